@@ -1,0 +1,29 @@
+//! Compiles the protos in pure Rust, so that a build needs no `protoc`.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use prost::Message;
+
+const PUBLIC: &[&str] = &[
+    "sandboxd/v1/call.proto",
+    "sandboxd/v1/file.proto",
+    "sandboxd/v1/host.proto",
+    "sandboxd/v1/port.proto",
+    "sandboxd/v1/run.proto",
+];
+const PRIVATE: &[&str] = &["sandboxd/agent/v1/agent.proto", "sandboxd/agent/v1/boot.proto"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=sandboxd");
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out_dir.join("public.binpb"), protox::compile(PUBLIC, ["."])?.encode_to_vec())?;
+
+    let mut config = prost_build::Config::new();
+    config.bytes(["."]).btree_map(["."]);
+    #[cfg(feature = "grpc")]
+    config.service_generator(tonic_prost_build::configure().service_generator());
+    config.compile_fds(protox::compile([PUBLIC, PRIVATE].concat(), ["."])?)?;
+    Ok(())
+}

@@ -1,0 +1,25 @@
+//! The gRPC API of sandboxd ([`v1`]), and the private protocol of its agent ([`agent`]).
+
+pub mod frame;
+
+// Nested as the proto packages are, because the generated code refers to its siblings by path.
+#[allow(clippy::large_enum_variant)]
+mod generated {
+    pub mod v1 {
+        include!(concat!(env!("OUT_DIR"), "/sandboxd.v1.rs"));
+    }
+    pub mod agent {
+        pub mod v1 {
+            include!(concat!(env!("OUT_DIR"), "/sandboxd.agent.v1.rs"));
+        }
+    }
+}
+
+pub use generated::agent::v1 as agent;
+pub use generated::v1;
+
+/// The public API as an encoded `FileDescriptorSet`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.binpb"));
+
+/// The `domain` of the `google.rpc.ErrorInfo` in every error.
+pub const ERROR_DOMAIN: &str = "sandboxd";
