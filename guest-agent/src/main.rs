@@ -1,1 +1,32 @@
-fn main(){}
+//! PID 1 of every Run: it builds the Run's root, confines itself, and then serves the daemon.
+//!
+//! The program never starts a thread. [`sys::fork`] relies on that.
+
+mod calls;
+mod confine;
+mod failure;
+mod files;
+mod forward;
+mod jail;
+mod process;
+mod rootfs;
+mod server;
+mod sys;
+mod users;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let result = match std::env::args().nth(1).as_deref() {
+        Some("jail") => jail::launch(),
+        Some(files::HELPER_ARGUMENT) => files::serve_one(),
+        _ => Err(anyhow::anyhow!("this program is started by sandboxd")),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Turns a request into exactly what is executed: user, directory, environment and paths to try.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use sandboxd_proto::agent::{FailureCode, Start};
+use sandboxd_proto::v1::StartFailure;
+
+use super::session::{Environment, MAX_SESSIONS, Recorder, SessionKey, State};
+use crate::failure::describe;
+use crate::process::{Program, StartError, Stdio, Step};
+use crate::server::Agent;
+use crate::users::User;
+
+const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Why a call did not start.
+pub struct NotStarted(pub StartFailure, pub String);
+
+impl From<io::Error> for NotStarted {
+    fn from(error: io::Error) -> Self {
+        let exhausted = [libc::EAGAIN, libc::ENOMEM, libc::ENOSPC, libc::EMFILE, libc::ENFILE];
+        match error.raw_os_error().is_some_and(|errno| exhausted.contains(&errno)) {
+            true => Self(StartFailure::NoResources, describe(&error)),
+            false => Self(StartFailure::Other, describe(&error)),
+        }
+    }
+}
+
+pub struct Command {
+    argv: Vec<String>,
+    env: Environment,
+    user: User,
+    workdir: PathBuf,
+    session: Option<SessionKey>,
+    recorder: Option<Recorder>,
+}
+
+impl Command {
+    pub fn resolve(agent: &Agent, start: &Start) -> Result<Self, NotStarted> {
+        let identity = start.identity.clone().unwrap_or_default();
+        let user = agent.user(&identity.user).map_err(|failure| match failure.code() {
+            FailureCode::RootForbidden => NotStarted(StartFailure::RootForbidden, failure.message),
+            _ => NotStarted(StartFailure::UnknownUser, failure.message),
+        })?;
+
+        let mut argv = start.argv.clone();
+        let session = (!start.session.is_empty()).then(|| (start.session.clone(), user.uid));
+        let (state, recorder) = match &session {
+            None => (State::default(), None),
+            Some(key) => {
+                let full = || {
+                    NotStarted(StartFailure::Other, format!("the Run has {MAX_SESSIONS} sessions already"))
+                };
+                (agent.calls.sessions.open(key).ok_or_else(full)?, Recorder::install(&mut argv)?)
+            }
+        };
+
+        let mut env = state.env.unwrap_or_else(|| {
+            let base =
+                [("PATH", BASE_PATH), ("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)];
+            let base = base
+                .into_iter()
+                .chain([("LANG", "C.UTF-8")])
+                .map(|(name, value)| (name.into(), value.into()));
+            base.chain(variables(&start.run_env)).collect()
+        });
+        if start.terminal.is_some() {
+            env.entry("TERM".into()).or_insert("xterm-256color".into());
+        }
+        env.extend(variables(&start.env));
+
+        let base_dir = state.directory.unwrap_or(identity.workdir.into());
+        let workdir = Path::new(OsStr::from_bytes(&base_dir)).join(&start.workdir).components().collect();
+        Ok(Self { argv, env, user, workdir, session, recorder })
+    }
+
+    pub fn program<'a>(&'a self, stdio: Stdio<'a>) -> io::Result<Program<'a>> {
+        let name = self.argv.first().map_or(&[][..], String::as_bytes);
+        let candidates = if name.contains(&b'/') {
+            vec![name.to_vec()]
+        } else {
+            let path = self.env.get(&b"PATH"[..]).map_or(BASE_PATH.as_bytes(), Vec::as_slice);
+            path.split(|byte| *byte == b':')
+                .filter(|dir| !dir.is_empty())
+                .map(|dir| [dir, b"/", name].concat())
+                .collect()
+        };
+        Ok(Program {
+            candidates: c_strings(candidates)?,
+            argv: c_strings(self.argv.iter().map(String::as_bytes))?,
+            env: c_strings(self.env.iter().map(|(name, value)| [name, &b"="[..], value].concat()))?,
+            user: &self.user,
+            workdir: self.workdir.as_os_str().as_bytes(),
+            stdio,
+            extra_fd: self.recorder.as_ref().map(AsFd::as_fd),
+        })
+    }
+
+    /// Hands the shell's final state on to the session's next call.
+    pub fn save_session(self, agent: &Agent) {
+        if let (Some(key), Some(recorder)) = (self.session, self.recorder) {
+            agent.calls.sessions.save(key, recorder);
+        }
+    }
+
+    pub fn explain(self, agent: &Agent, start: &Start, StartError { step, error }: StartError) -> NotStarted {
+        let about = |subject: &dyn std::fmt::Debug| format!("{subject:?}: {}", describe(&error));
+        let program = self.argv.first().map_or("", String::as_str);
+        match (step, error.raw_os_error()) {
+            (Step::ChangeDirectory, _) => {
+                // A session whose directory is gone fails once, and does not run elsewhere unannounced.
+                if let Some(key) = self.session.filter(|_| start.workdir.is_empty()) {
+                    agent.calls.sessions.forget_directory(key);
+                }
+                NotStarted(StartFailure::BadWorkdir, about(&self.workdir))
+            }
+            (Step::Execute, Some(libc::ENOENT)) => NotStarted(StartFailure::NotFound, about(&program)),
+            (Step::Execute, Some(libc::EACCES | libc::ENOEXEC | libc::ETXTBSY | libc::ELOOP)) => {
+                NotStarted(StartFailure::NotExecutable, about(&program))
+            }
+            _ => error.into(),
+        }
+    }
+}
+
+fn variables(map: &BTreeMap<String, String>) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
+    map.iter().map(|(name, value)| (name.clone().into(), value.clone().into()))
+}
+
+fn c_strings(items: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> io::Result<Vec<CString>> {
+    items.into_iter().map(|item| Ok(CString::new(item)?)).collect()
+}

@@ -1,0 +1,277 @@
+//! The life of one call, from its fork to its ending.
+
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::pin::pin;
+use std::process::ExitStatus;
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::pipe::{PipeFlags, pipe_with};
+use sandboxd_proto::agent::{Ended, Start};
+use sandboxd_proto::v1::Ending;
+use tokio::io::Interest;
+use tokio::task::{spawn_local, yield_now};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::call::{Call, Channel, Running};
+use super::command::{Command, NotStarted};
+use crate::process::{CallCgroup, Child, Stdio};
+use crate::server::Agent;
+use crate::sys::{self, Reaped};
+
+/// How long killed processes get to disappear.
+const KILL_CONFIRMATION: Duration = Duration::from_secs(10);
+/// The most grace that is left once the Run itself has expired.
+const GRACE_AT_EXPIRY: Duration = Duration::from_secs(1);
+const READ_BYTES: usize = 64 << 10;
+/// The most that a pipe can hold. Background processes may refill it for ever, so a last drain stops here.
+const MAX_PIPE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Interruption {
+    Canceled,
+    TimedOut,
+    RunExpired,
+}
+
+/// The agent's ends of a call's stdio.
+#[derive(Default)]
+struct Channels {
+    stdin: Option<Channel>,
+    /// Stdout, and then stderr unless it is merged.
+    outputs: Vec<Channel>,
+}
+
+pub async fn run(agent: Rc<Agent>, call: Rc<Call>, start: Start) {
+    let began = Instant::now();
+    let cgroups = &agent.spawner.cgroups;
+    let outcome = match cgroups.take() {
+        Ok(cgroup) => {
+            let outcome = execute(&agent, &call, start, &cgroup).await;
+            cgroups.give_back(cgroup);
+            outcome
+        }
+        Err(error) => Err(error.into()),
+    };
+    let ended = outcome.unwrap_or_else(|NotStarted(reason, start_error)| Ended {
+        ending: Ending::FailedToStart.into(),
+        start_failure: reason.into(),
+        start_error: start_error.chars().take(500).collect(),
+        ..Ended::default()
+    });
+    let [stdout_bytes, stderr_bytes] = call.output.totals();
+    let (wall_micros, truncated) = (began.elapsed().as_micros() as u64, call.output.is_truncated());
+    agent.calls.finish(call, Ended { wall_micros, stdout_bytes, stderr_bytes, truncated, ..ended });
+}
+
+async fn execute(
+    agent: &Rc<Agent>,
+    call: &Rc<Call>,
+    start: Start,
+    cgroup: &CallCgroup,
+) -> Result<Ended, NotStarted> {
+    if agent.has_expired() {
+        return Ok(Ended { ending: Ending::TimedOut.into(), run_expired: true, ..Ended::default() });
+    }
+    let (cpu_before, oom_kills_before) = (cgroup.cpu_micros(), cgroup.oom_kills());
+    let command = Command::resolve(agent, &start)?;
+    let (mut child, mut channels) = spawn(agent, &command, &start, cgroup)?;
+    let grace = Duration::from_millis(start.kill_grace_millis);
+
+    // The clock runs while the child is starting too, because other processes in the Run can stall it there.
+    let mut interrupted = pin!(interruption(agent, call, start.timeout_millis));
+    let mut interruption = tokio::select! {
+        biased;
+        started = child.started() => match started.and_then(|master| Ok(connect(agent, call, &child, master, &mut channels)?)) {
+            Ok(()) => None,
+            Err(error) => {
+                // It is exiting by itself, unless the fault was ours.
+                let _ = sys::kill(child.pid, libc::SIGKILL);
+                let _ = child.exit.await;
+                return Err(command.explain(agent, &start, error));
+            }
+        },
+        interruption = &mut interrupted => Some(interruption),
+    };
+    let mut exit = None;
+    if interruption.is_none() {
+        tokio::select! {
+            biased;
+            reaped = &mut child.exit => exit = reaped.ok(),
+            cause = interrupted => interruption = Some(cause),
+        }
+    }
+
+    let kill = interruption.is_some() || (start.kill_background && !cgroup.is_empty());
+    if kill {
+        kill_tree(agent, cgroup, grace).await;
+    }
+    if interruption.is_some() {
+        // A tracer in another call can keep the zombie from us. It is dead all the same.
+        exit = timeout(Duration::from_secs(1), child.exit).await.ok().and_then(Result::ok);
+    }
+    for (stream, channel) in channels.outputs.iter().enumerate() {
+        drain(agent, call, stream, channel);
+    }
+
+    let ended = classify(interruption, exit, cgroup.oom_kills() > oom_kills_before);
+    if ended.ending() == Ending::Exited {
+        command.save_session(agent);
+    }
+    Ok(Ended {
+        cpu_micros: cgroup.cpu_micros().saturating_sub(cpu_before),
+        background_processes: if cgroup.is_empty() { 0 } else { cgroup.processes().len() as u32 },
+        killed_cgroup: kill.then_some(cgroup.number),
+        ..ended
+    })
+}
+
+fn classify(interruption: Option<Interruption>, exit: Option<Reaped>, saw_oom_kill: bool) -> Ended {
+    let status = exit.as_ref().map(|exit| ExitStatus::from_raw(exit.status));
+    let ending = match (interruption, status) {
+        (Some(Interruption::Canceled), _) => Ending::Canceled,
+        (Some(_), _) => Ending::TimedOut,
+        (None, Some(status)) if saw_oom_kill && !status.success() => Ending::OutOfMemory,
+        (None, Some(status)) if status.code().is_some() => Ending::Exited,
+        (None, _) => Ending::Signaled,
+    };
+    Ended {
+        ending: ending.into(),
+        exit_code: status.and_then(|status| status.code()).filter(|_| ending == Ending::Exited),
+        signal: status.and_then(|status| status.signal()),
+        max_rss_bytes: exit.map_or(0, |exit| exit.max_rss_bytes),
+        run_expired: interruption == Some(Interruption::RunExpired),
+        ..Ended::default()
+    }
+}
+
+async fn interruption(agent: &Agent, call: &Call, timeout_millis: Option<u64>) -> Interruption {
+    tokio::select! {
+        biased;
+        () = call.canceled() => Interruption::Canceled,
+        () = sleep(timeout_millis.map_or(Duration::MAX, Duration::from_millis)) => Interruption::TimedOut,
+        () = agent.expired() => Interruption::RunExpired,
+    }
+}
+
+/// Returns only once the cgroup is empty.
+async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
+    for pid in cgroup.processes() {
+        // A stopped process must be woken to act on TERM.
+        let _ = sys::kill(pid, libc::SIGTERM).and_then(|()| sys::kill(pid, libc::SIGCONT));
+    }
+    tokio::select! {
+        () = emptied(cgroup) => return,
+        () = sleep(grace) => {}
+        () = async { agent.expired().await; sleep(GRACE_AT_EXPIRY).await } => {}
+    }
+    if cgroup.kill().is_err() || timeout(KILL_CONFIRMATION, emptied(cgroup)).await.is_err() {
+        // No ending would be true. Exiting takes the whole Run down, and the daemon reports that.
+        eprintln!("the processes of a call outlived SIGKILL by {KILL_CONFIRMATION:?}");
+        std::process::exit(1);
+    }
+}
+
+/// Polls, because the kernel's own notice of this comes at most every 10 ms.
+async fn emptied(cgroup: &CallCgroup) {
+    let mut pause = Duration::from_millis(1);
+    while !cgroup.is_empty() {
+        sleep(pause).await;
+        pause = (pause * 5 / 4).min(Duration::from_millis(20));
+    }
+}
+
+fn spawn(
+    agent: &Agent,
+    command: &Command,
+    start: &Start,
+    cgroup: &CallCgroup,
+) -> io::Result<(Child, Channels)> {
+    let spawn = |stdio| agent.spawner.spawn(&command.program(stdio)?, cgroup);
+    if let Some(size) = start.terminal {
+        return Ok((spawn(Stdio::Terminal(size))?, Channels::default()));
+    }
+    let mut channels = Channels::default();
+    let stdin = if start.open_stdin || !start.stdin.is_empty() {
+        let (theirs, ours) = pipe()?;
+        channels.stdin = Some(channel(ours)?);
+        theirs
+    } else {
+        File::open("/dev/null")?.into()
+    };
+    let mut output = || -> io::Result<OwnedFd> {
+        let (ours, theirs) = pipe()?;
+        channels.outputs.push(channel(ours)?);
+        Ok(theirs)
+    };
+    let stdout = output()?;
+    let stderr = if start.merge_stderr { stdout.try_clone()? } else { output()? };
+    Ok((spawn(Stdio::Descriptors([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]))?, channels))
+}
+
+fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
+    // Opening /dev/stdout opens the pipe anew, which its mode must allow to the call's user.
+    rustix::fs::fchmod(&read, Mode::from_raw_mode(0o666))?;
+    Ok((read, write))
+}
+
+fn channel(fd: OwnedFd) -> io::Result<Channel> {
+    rustix::fs::fcntl_setfl(&fd, OFlags::NONBLOCK)?;
+    Ok(Rc::new(sys::register(fd)?))
+}
+
+/// Starts the flow of a started child's input and output.
+fn connect(
+    agent: &Rc<Agent>,
+    call: &Rc<Call>,
+    child: &Child,
+    terminal: Option<OwnedFd>,
+    channels: &mut Channels,
+) -> io::Result<()> {
+    let terminal = terminal.map(channel).transpose()?;
+    channels.outputs.extend(terminal.clone());
+    for (stream, channel) in channels.outputs.iter().enumerate() {
+        spawn_local(pump(agent.clone(), call.clone(), stream, channel.clone()));
+    }
+    call.set_running(Running { process_group: child.pid, stdin: channels.stdin.take(), terminal });
+    Ok(())
+}
+
+/// Runs until the last writer has gone, which may be long after the call: a background process must not die
+/// of SIGPIPE or block on a full pipe.
+async fn pump(agent: Rc<Agent>, call: Rc<Call>, stream: usize, channel: Channel) {
+    loop {
+        call.until(|| (call.has_ended() || call.output.has_room(stream)).then_some(())).await;
+        match channel.async_io(Interest::READABLE, |fd| read_once(&agent, &call, stream, fd)).await {
+            // A terminal gives EIO where a pipe gives its end.
+            Ok(0) | Err(_) => return,
+            Ok(_) => yield_now().await,
+        }
+    }
+}
+
+/// Takes what was written before the call ended, whether or not its readers have room.
+fn drain(agent: &Agent, call: &Call, stream: usize, channel: &Channel) {
+    let mut drained = 0;
+    while drained < MAX_PIPE_BYTES
+        && let Ok(count @ 1..) = read_once(agent, call, stream, channel.get_ref())
+    {
+        drained += count;
+    }
+}
+
+fn read_once(agent: &Agent, call: &Call, stream: usize, fd: &OwnedFd) -> io::Result<usize> {
+    let mut buffer = [MaybeUninit::uninit(); READ_BYTES];
+    let (data, _) = rustix::io::read(fd, &mut buffer)?;
+    if !data.is_empty() && !call.has_ended() {
+        agent.calls.make_room();
+        call.output.append(stream, data);
+    }
+    Ok(data.len())
+}

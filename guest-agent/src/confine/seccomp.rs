@@ -1,0 +1,175 @@
+//! The seccomp filters of a Run.
+//!
+//! A filter has one action, so several are stacked and the kernel takes the strictest answer. The allowlist
+//! is the guard; the others only narrow calls that it lets through. They need no check of their own for x32
+//! numbers, because the allowlist has none of those.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+use syscalls::Sysno;
+
+const ALLOWLIST: &str = include_str!("syscalls.allow");
+
+/// (index of the argument, comparison, value)
+type Condition = (u8, SeccompCmpOp, u64);
+
+/// Matches a system call when all of the conditions hold.
+type Rule = (&'static str, Vec<Condition>);
+
+/// What a call adds to the agent's filters, just before it executes.
+pub struct CallFilter(BpfProgram);
+
+impl CallFilter {
+    pub fn apply(&self) -> Result<(), seccompiler::Error> {
+        seccompiler::apply_filter(&self.0)
+    }
+}
+
+pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
+    let mut forbidden = forbidden_arguments();
+    // These two take their arguments in a structure, which a filter cannot read. The agent needs both.
+    let mut opaque = vec![("clone3", vec![])];
+    if writable_host_mounts {
+        forbidden.extend(privileged_files());
+        opaque.push(("openat2", vec![]));
+    }
+    let allowed = allowed_names().map(|name| (name, vec![])).collect();
+    for filter in [
+        compile(allowed, SeccompAction::Allow, errno(libc::ENOSYS))?,
+        compile(forbidden, errno(libc::EPERM), SeccompAction::Allow)?,
+        compile(foreign_sockets(), errno(libc::EAFNOSUPPORT), SeccompAction::Allow)?,
+    ] {
+        seccompiler::apply_filter(&filter)?;
+    }
+    Ok(CallFilter(compile(opaque, errno(libc::ENOSYS), SeccompAction::Allow)?))
+}
+
+fn allowed_names() -> impl Iterator<Item = &'static str> {
+    ALLOWLIST.lines().filter(|line| !line.starts_with('#')).flat_map(str::split_whitespace)
+}
+
+fn forbidden_arguments() -> Vec<Rule> {
+    let namespaces = [
+        libc::CLONE_NEWCGROUP,
+        libc::CLONE_NEWIPC,
+        libc::CLONE_NEWNET,
+        libc::CLONE_NEWNS,
+        libc::CLONE_NEWPID,
+        libc::CLONE_NEWUSER,
+        libc::CLONE_NEWUTS,
+    ];
+    let mut rules: Vec<Rule> = namespaces.map(|flag| ("clone", vec![has_bits(0, flag as u32)])).into();
+    rules.extend([
+        // Both type into a terminal as if its user had.
+        ("ioctl", vec![(1, Eq, libc::TIOCSTI)]),
+        ("ioctl", vec![(1, Eq, libc::TIOCLINUX)]),
+        // Both load kernel code that no ordinary program needs: line disciplines, and TLS in the kernel.
+        ("ioctl", vec![(1, Eq, libc::TIOCSETD)]),
+        ("setsockopt", vec![is(1, libc::IPPROTO_TCP), is(2, libc::TCP_ULP)]),
+    ]);
+    rules
+}
+
+/// A writable mount puts files on the host as the folder's owner, where `nosuid` and `nodev` no longer apply.
+/// A filter cannot see paths, so such a Run may make no setuid file, setgid file or device node anywhere.
+fn privileged_files() -> Vec<Rule> {
+    let mut rules = Vec::new();
+    for bit in [libc::S_ISUID, libc::S_ISGID] {
+        let mode_arguments = [
+            ("chmod", 1),
+            ("fchmod", 1),
+            ("fchmodat", 2),
+            ("fchmodat2", 2),
+            ("creat", 1),
+            ("mknod", 1),
+            ("mknodat", 2),
+        ];
+        rules.extend(mode_arguments.map(|(name, mode)| (name, vec![has_bits(mode, bit)])));
+        // The mode of an open counts only when it creates. Otherwise that register holds anything.
+        for creates in [libc::O_CREAT, libc::O_TMPFILE] {
+            let open = |name, flags| (name, vec![has_bits(flags, creates as u32), has_bits(flags + 1, bit)]);
+            rules.extend([open("open", 1), open("openat", 2)]);
+        }
+    }
+    // A whiteout is a character device that takes no capability to make.
+    let character_device = |mode| (mode, MaskedEq(libc::S_IFMT.into()), libc::S_IFCHR.into());
+    rules.extend([
+        ("mknod", vec![character_device(1)]),
+        ("mknodat", vec![character_device(2)]),
+        ("renameat2", vec![has_bits(4, libc::RENAME_WHITEOUT)]),
+    ]);
+    rules
+}
+
+/// All but Unix sockets, TCP, UDP, ping and route netlink. A network namespace does not contain `AF_VSOCK`,
+/// and each other family or protocol is more kernel code within reach.
+fn foreign_sockets() -> Vec<Rule> {
+    let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+    let mut rules = vec![
+        ("socket", families.map(|family| is_not(0, family)).into()),
+        ("socket", vec![is(0, libc::AF_NETLINK), is_not(2, libc::NETLINK_ROUTE)]),
+        ("socketpair", vec![is_not(0, libc::AF_UNIX)]),
+    ];
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        let protocols = [0, libc::IPPROTO_TCP, libc::IPPROTO_UDP, libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6];
+        rules.push(("socket", protocols.map(|p| is_not(2, p)).into_iter().chain([is(0, family)]).collect()));
+        // Stream, datagram and raw are types 1 to 3. A higher one selects SCTP, DCCP or packet sockets.
+        rules.extend([4, 8].map(|bit| ("socket", vec![is(0, family), has_bits(1, bit)])));
+    }
+    rules
+}
+
+fn is(argument: u8, value: libc::c_int) -> Condition {
+    (argument, Eq, value as u64)
+}
+
+fn is_not(argument: u8, value: libc::c_int) -> Condition {
+    (argument, Ne, value as u64)
+}
+
+fn has_bits(argument: u8, bits: u32) -> Condition {
+    (argument, MaskedEq(bits.into()), bits.into())
+}
+
+fn errno(number: libc::c_int) -> SeccompAction {
+    SeccompAction::Errno(number as u32)
+}
+
+fn compile(rules: Vec<Rule>, matched: SeccompAction, otherwise: SeccompAction) -> Result<BpfProgram> {
+    let numbers: BTreeMap<_, _> = Sysno::iter().map(|call| (call.name(), i64::from(call.id()))).collect();
+    let mut by_number: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
+    for (name, conditions) in rules {
+        let Some(number) = numbers.get(name) else { continue };
+        let alternatives = by_number.entry(*number).or_default();
+        if !conditions.is_empty() {
+            // The kernel ignores the upper half of each of these arguments, so the filter must too.
+            let conditions = conditions
+                .into_iter()
+                .map(|(index, op, value)| SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, value));
+            alternatives.push(SeccompRule::new(conditions.collect::<Result<_, _>>()?)?);
+        }
+    }
+    let filter = SeccompFilter::new(by_number, otherwise, matched, std::env::consts::ARCH.try_into()?)?;
+    Ok(filter.try_into()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A misspelt name would be skipped like one from another architecture, and its rule with it.
+    #[test]
+    fn every_name_is_a_system_call() {
+        let rules = [forbidden_arguments(), privileged_files(), foreign_sockets()].concat();
+        for name in allowed_names().chain(rules.iter().map(|rule| rule.0)) {
+            let known = name.parse::<syscalls::x86_64::Sysno>().is_ok()
+                || name.parse::<syscalls::aarch64::Sysno>().is_ok();
+            assert!(known, "{name}");
+        }
+    }
+}

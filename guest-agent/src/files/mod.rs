@@ -1,0 +1,162 @@
+//! File operations. Each is done by a helper process, in a call's cgroup and as the user that the request
+//! names, so the kernel applies the Run's caps and that user's permissions. The agent only starts it.
+
+mod archive;
+mod inspect;
+mod wire;
+mod write;
+
+use std::ffi::CString;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use sandboxd_proto::agent::file_operation::Action;
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::{Failure, FailureCode, Identity};
+use tokio::net::UnixStream;
+
+use self::wire::Wire;
+use crate::failure::{describe, failure};
+use crate::process::{CallCgroup, Program, StartError, Stdio};
+use crate::server::{Agent, DONE, Stop};
+use crate::users::User;
+
+pub const HELPER_ARGUMENT: &str = "files";
+
+/// Starts a helper with the daemon's connection as its stdin, and waits for it.
+pub async fn hand_over(agent: &Agent, identity: &Identity, connection: &UnixStream) -> Result<(), Stop> {
+    let user = agent.user(&identity.user)?;
+    let outcome = match agent.spawner.cgroups.take() {
+        Ok(cgroup) => {
+            let outcome = run_helper(agent, &user, &identity.workdir, connection, &cgroup).await;
+            agent.spawner.cgroups.give_back(cgroup);
+            outcome
+        }
+        Err(error) => Err(error.into()),
+    };
+    outcome.map_err(|StartError { error, .. }| {
+        let message = format!("the Run may be at its cap on processes or memory: {}", describe(&error));
+        failure(FailureCode::Busy, message).into()
+    })
+}
+
+async fn run_helper(
+    agent: &Agent,
+    user: &User,
+    workdir: &str,
+    connection: &UnixStream,
+    cgroup: &CallCgroup,
+) -> Result<(), StartError> {
+    let null = File::open("/dev/null")?;
+    let argv = ["guest-agent", HELPER_ARGUMENT, workdir].map(CString::new);
+    let program = Program {
+        // Nobody may read that file, so the kernel lets nothing in the Run trace the helper.
+        candidates: vec![c"/proc/self/exe".into()],
+        argv: argv.into_iter().collect::<Result<_, _>>().map_err(io::Error::from)?,
+        env: Vec::new(),
+        user,
+        workdir: b"/",
+        stdio: Stdio::Descriptors([connection.as_fd(), null.as_fd(), null.as_fd()]),
+        extra_fd: None,
+    };
+    let mut child = agent.spawner.spawn(&program, cgroup)?;
+    let started = child.started().await;
+    let exit = (&mut child.exit).await;
+    started?;
+    match exit.is_ok_and(|exit| exit.status == 0) {
+        true => Ok(()),
+        false => Err(io::Error::other("the file operation was killed").into()),
+    }
+}
+
+/// The helper's whole life.
+pub fn serve_one() -> anyhow::Result<()> {
+    let workdir = std::env::args_os().nth(2).unwrap_or_default();
+    let mut wire = Wire::from_stdin()?;
+    let operation = wire.operation()?;
+    let path = Path::new(&workdir).join(&operation.path);
+    let reply = match operation.action {
+        Some(action) => {
+            perform(&path, action, &mut wire).unwrap_or_else(|error| Kind::Failure(explain(&path, error)))
+        }
+        None => Kind::Failure(failure(FailureCode::Unspecified, "this Run's agent is too old for that")),
+    };
+    Ok(wire.reply(reply)?)
+}
+
+fn perform(path: &Path, action: Action, wire: &mut Wire) -> io::Result<Kind> {
+    match action {
+        Action::Read(read) => {
+            let mut file = open_regular(path, OpenOptions::new().read(true))?;
+            if read.offset > 0 {
+                file.seek(SeekFrom::Start(read.offset))?;
+            }
+            wire.send_with(|to| {
+                io::copy(&mut file.take(read.limit_bytes.unwrap_or(u64::MAX)), to).map(drop)
+            })?;
+            return Ok(DONE);
+        }
+        Action::Pack(_) => return wire.send_with(|to| archive::pack(path, to)).map(|()| DONE),
+        Action::Remove(remove) => return self::remove(path, remove.recursive).map(|()| DONE),
+        Action::List(list) => return inspect::list(path, &list).map(Kind::DirectoryPage),
+        Action::Stat(stat) => return inspect::stat(path, stat.follow_symlink).map(Kind::FileInfo),
+        Action::Write(create) => write::replace(path, create.mode, wire)?,
+        Action::Unpack(_) => archive::unpack(path, wire)?,
+        Action::MakeDirectory(create) => make_directory(path, create.mode)?,
+    }
+    inspect::stat(path, true).map(Kind::FileInfo)
+}
+
+fn make_directory(path: &Path, mode: Option<u32>) -> io::Result<()> {
+    if let Some(parent) = path.parent() {
+        write::make_parents(parent)?;
+    }
+    rustix::process::umask(rustix::fs::Mode::empty());
+    DirBuilder::new().recursive(true).mode(mode.unwrap_or(0o755)).create(path)
+}
+
+fn remove(path: &Path, recursive: bool) -> io::Result<()> {
+    match (path.symlink_metadata()?.is_dir(), recursive) {
+        (true, true) => fs::remove_dir_all(path),
+        (true, false) => fs::remove_dir(path),
+        (false, _) => fs::remove_file(path),
+    }
+}
+
+/// A pipe would block the helper and a device might never end, so only regular files are opened.
+fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    match file.metadata()?.file_type() {
+        kind if kind.is_file() => Ok(file),
+        kind if kind.is_dir() => Err(io::Error::from_raw_os_error(libc::EISDIR)),
+        _ => Err(io::Error::from_raw_os_error(libc::ENXIO)),
+    }
+}
+
+fn explain(path: &Path, error: io::Error) -> Failure {
+    use io::ErrorKind::*;
+    let code = match error.kind() {
+        NotFound => FailureCode::FileNotFound,
+        PermissionDenied | ReadOnlyFilesystem | ExecutableFileBusy => FailureCode::PermissionDenied,
+        IsADirectory => FailureCode::IsADirectory,
+        NotADirectory => FailureCode::NotADirectory,
+        AlreadyExists => FailureCode::FileExists,
+        DirectoryNotEmpty => FailureCode::DirectoryNotEmpty,
+        StorageFull | QuotaExceeded | FileTooLarge => FailureCode::DiskFull,
+        InvalidData => FailureCode::BadArchive,
+        InvalidFilename | InvalidInput | ResourceBusy => FailureCode::BadPath,
+        _ => match error.raw_os_error() {
+            Some(libc::ENXIO) => {
+                return failure(FailureCode::NotARegularFile, format!("{path:?} is not a regular file"));
+            }
+            // Inside a mount, only the Run's default user has an id on the host.
+            Some(libc::EOVERFLOW) => FailureCode::PermissionDenied,
+            Some(libc::ELOOP) => FailureCode::BadPath,
+            _ => FailureCode::Unspecified,
+        },
+    };
+    failure(code, format!("{path:?}: {}", describe(&error)))
+}

@@ -1,0 +1,78 @@
+//! The file helper's connection to the daemon, as plain blocking streams.
+
+use std::io::{self, BufWriter, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use bytes::{Buf, Bytes};
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::{FileOperation, Reply, Request};
+use sandboxd_proto::frame;
+
+pub struct Wire {
+    socket: UnixStream,
+    unread: Bytes,
+    upload_finished: bool,
+}
+
+impl Wire {
+    pub fn from_stdin() -> io::Result<Self> {
+        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        socket.set_nonblocking(false)?;
+        Ok(Self { socket, unread: Bytes::new(), upload_finished: false })
+    }
+
+    pub fn operation(&mut self) -> io::Result<FileOperation> {
+        match self.receive()? {
+            Some(Operation::FileOperation(operation)) => Ok(operation),
+            _ => Err(io::Error::other("no file operation came")),
+        }
+    }
+
+    /// Sends all that `produce` writes, in full frames.
+    pub fn send_with(
+        &mut self,
+        produce: impl FnOnce(&mut BufWriter<&mut Self>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut buffered = BufWriter::with_capacity(frame::CHUNK_BYTES, self);
+        produce(&mut buffered)?;
+        buffered.flush()
+    }
+
+    pub fn reply(&mut self, kind: Kind) -> io::Result<()> {
+        frame::write_blocking(&mut self.socket, &Reply { kind: Some(kind) })
+    }
+
+    fn receive(&mut self) -> io::Result<Option<Operation>> {
+        Ok(frame::read_blocking::<Request>(&mut self.socket, frame::MAX_REQUEST_BYTES)?.operation)
+    }
+}
+
+/// Reads an upload. It ends only where the sender said so; one that is cut off gives an error.
+impl Read for Wire {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.unread.is_empty() && !self.upload_finished {
+            match self.receive() {
+                Ok(Some(Operation::Data(data))) => self.unread = data,
+                Ok(Some(Operation::Done(_))) => self.upload_finished = true,
+                _ => return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the upload was cut off")),
+            }
+        }
+        let count = buffer.len().min(self.unread.len());
+        self.unread.copy_to_slice(&mut buffer[..count]);
+        Ok(count)
+    }
+}
+
+impl Write for Wire {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let chunk = &data[..data.len().min(frame::CHUNK_BYTES)];
+        self.reply(Kind::Data(Bytes::copy_from_slice(chunk)))?;
+        Ok(chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,49 @@
+//! Puts the host folders that the daemon opened into the Run.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{FileType, fstat};
+use sandboxd_proto::agent::JailMount;
+
+use super::namespaces::id_map;
+use crate::{rootfs, sys};
+
+/// Attaches each tree with its owner shown as `owner`, a host (uid, gid). Returns caveats for the Run.
+pub fn attach(mounts: &[JailMount], trees: Vec<OwnedFd>, owner: (u32, u32)) -> Result<Vec<String>> {
+    ensure!(mounts.len() == trees.len(), "{} of {} mounts came", trees.len(), mounts.len());
+    let mut caveats = Vec::new();
+    // Id maps are made through /proc, so all of them come before a mount can cover it.
+    for (mount, tree) in mounts.iter().zip(&trees) {
+        caveats.extend(restrict(mount, tree, owner).with_context(|| format!("mount {}", mount.target))?);
+    }
+    for (mount, tree) in mounts.iter().zip(&trees) {
+        let is_folder = FileType::from_raw_mode(fstat(tree)?.st_mode).is_dir();
+        let make = if is_folder { |path| rootfs::make_folder(path, None) } else { rootfs::make_file };
+        make(&mount.target)
+            .and_then(|point| rootfs::attach(tree, point))
+            .with_context(|| format!("make the mount point {}; choose another target", mount.target))?;
+    }
+    Ok(caveats)
+}
+
+fn restrict(mount: &JailMount, tree: &OwnedFd, owner: (u32, u32)) -> Result<Option<String>> {
+    let read_only = if mount.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
+    let flags = rootfs::INERT | read_only;
+    let source = fstat(tree)?;
+    let map = id_map((source.st_uid, source.st_gid), owner).context("create its id map")?;
+    match sys::set_mount_attributes(tree.as_fd(), flags, Some(map.as_fd())) {
+        Ok(()) => Ok(None),
+        // The filesystem cannot be id-mapped. Unmapped, the Run has only the rights of "others" in it.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+            ensure!(
+                !mount.writable,
+                "its filesystem cannot be id-mapped, so it can only be mounted read-only"
+            );
+            sys::set_mount_attributes(tree.as_fd(), flags, None)?;
+            let target = &mount.target;
+            Ok(Some(format!("{target} cannot be id-mapped, so only its world-readable files can be read")))
+        }
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,84 @@
+//! User and cgroup namespaces, made ahead of the process that will use them.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::Uid;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::thread::set_thread_res_uid;
+use sandboxd_proto::agent::JailPlan;
+
+use crate::sys;
+
+pub struct RunNamespaces {
+    pub user: OwnedFd,
+    /// Rooted at the Run's outer cgroup, so that the agent can start calls anywhere beneath it.
+    pub cgroup: OwnedFd,
+}
+
+impl RunNamespaces {
+    pub fn create(plan: &JailPlan) -> Result<Self> {
+        let outer = Path::new(&plan.cgroup_dir);
+        let outer_dir = File::open(outer).with_context(|| format!("open {}", plan.cgroup_dir))?;
+
+        // Per-user kernel limits, such as inotify instances, are also charged to a namespace's creator.
+        // With root as the creator, one Run could use up root's and with them every other Run's.
+        set_thread_res_uid(None, Uid::from_raw(plan.agent_uid), None)?;
+        let holder = Holder::start(libc::CLONE_NEWUSER | libc::CLONE_NEWCGROUP, Some(outer_dir.as_fd()));
+        set_thread_res_uid(None, Uid::ROOT, None)?;
+        let holder = holder.context("create a user namespace")?;
+
+        let range = format!("0 {} {}", plan.uid_base, plan.uid_count);
+        let user = holder.map_ids(&range, &range).context("map the Run's ids")?;
+        let cgroup = holder.namespace("cgroup")?;
+        drop(holder);
+
+        // A v2 cgroup hands controllers down only while it has no process of its own, hence only now.
+        if plan.legacy_cgroup_dirs.is_empty() {
+            fs::write(outer.join("cgroup.subtree_control"), "+cpu +memory +pids")
+                .and_then(|()| fs::write(outer.join("workload/cgroup.subtree_control"), "+memory"))
+                .context("enable the cgroup controllers")?;
+        }
+        Ok(Self { user, cgroup })
+    }
+}
+
+/// An id map that shows the files of one owner, a (uid, gid), as another's.
+pub fn id_map(on_disk: (u32, u32), shown: (u32, u32)) -> io::Result<OwnedFd> {
+    let holder = Holder::start(libc::CLONE_NEWUSER, None)?;
+    holder.map_ids(&format!("{} {} 1", on_disk.0, shown.0), &format!("{} {} 1", on_disk.1, shown.1))
+}
+
+/// A process that only keeps new namespaces alive until they have been opened.
+struct Holder(Pid);
+
+impl Holder {
+    fn start(flags: libc::c_int, cgroup: Option<BorrowedFd>) -> io::Result<Self> {
+        let wait_to_be_killed = || {
+            nix::unistd::pause();
+            0
+        };
+        sys::fork(flags, cgroup, wait_to_be_killed).map(Self)
+    }
+
+    fn map_ids(&self, uids: &str, gids: &str) -> io::Result<OwnedFd> {
+        fs::write(format!("/proc/{}/uid_map", self.0), uids)?;
+        fs::write(format!("/proc/{}/gid_map", self.0), gids)?;
+        self.namespace("user")
+    }
+
+    fn namespace(&self, kind: &str) -> io::Result<OwnedFd> {
+        File::open(format!("/proc/{}/ns/{kind}", self.0)).map(OwnedFd::from)
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        // It is our child and not yet reaped, so neither call can fail.
+        let _ = kill_process(self.0, Signal::KILL);
+        let _ = waitpid(Some(self.0), WaitOptions::empty());
+    }
+}

@@ -1,0 +1,176 @@
+//! The cgroup of each call, beneath the Run's `workload`.
+//!
+//! The v2 tree gives killing, emptiness and CPU time on every host. Where the controllers are v1, a call also
+//! has a memory cgroup there, to tell whose process an OOM kill hit.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
+
+/// Emptied cgroups are used again: a fresh one is slow to make, and a removed one lingers in the kernel.
+const MAX_SPARE: usize = 8;
+
+pub struct Cgroups {
+    workload: OwnedFd,
+    legacy: Option<Legacy>,
+    memory_bytes: u64,
+    next_number: Cell<u64>,
+    spare: RefCell<Vec<CallCgroup>>,
+    /// Those that still hold background processes of a call that has ended.
+    occupied: RefCell<VecDeque<CallCgroup>>,
+}
+
+/// The `workload` cgroup in each v1 tree.
+struct Legacy {
+    cpu: OwnedFd,
+    memory: OwnedFd,
+    pids: OwnedFd,
+}
+
+pub struct CallCgroup {
+    pub number: u64,
+    dir: OwnedFd,
+    legacy_memory: Option<OwnedFd>,
+    killed: Cell<bool>,
+}
+
+impl Cgroups {
+    /// Takes the paths of the Run's outer cgroup, while they can still be resolved.
+    pub fn open(outer: &str, legacy: &BTreeMap<String, String>, memory_bytes: u64) -> Result<Self> {
+        let workload = |outer: &str| -> Result<OwnedFd> {
+            Ok(File::open(Path::new(outer).join("workload")).with_context(|| format!("open {outer}"))?.into())
+        };
+        let tree = |name| workload(legacy.get(name).with_context(|| format!("no {name} cgroup"))?);
+        let legacy = match legacy.is_empty() {
+            true => None,
+            false => Some(Legacy { cpu: tree("cpu")?, memory: tree("memory")?, pids: tree("pids")? }),
+        };
+        Ok(Self {
+            workload: workload(outer)?,
+            legacy,
+            memory_bytes,
+            next_number: Cell::new(1),
+            spare: RefCell::default(),
+            occupied: RefCell::default(),
+        })
+    }
+
+    /// The folders that the agent writes beneath.
+    pub fn writable_dirs(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let legacy = self.legacy.iter().flat_map(|legacy| [&legacy.cpu, &legacy.memory, &legacy.pids]);
+        legacy.chain([&self.workload]).map(AsFd::as_fd)
+    }
+
+    /// Returns an empty cgroup.
+    pub fn take(&self) -> io::Result<CallCgroup> {
+        // Two for each one taken, so that the queue shrinks once its processes have gone.
+        for _ in 0..2 {
+            let oldest = self.occupied.borrow_mut().pop_front();
+            oldest.into_iter().for_each(|cgroup| self.give_back(cgroup));
+        }
+        let spare = self.spare.borrow_mut().pop();
+        spare.map_or_else(|| self.create(), Ok)
+    }
+
+    pub fn give_back(&self, cgroup: CallCgroup) {
+        if !cgroup.is_empty() {
+            self.occupied.borrow_mut().push_back(cgroup);
+        // Some kernels kill a process that is born into a cgroup that was killed before.
+        } else if !cgroup.killed.get() && self.spare.borrow().len() < MAX_SPARE {
+            self.spare.borrow_mut().push(cgroup);
+        } else {
+            for parent in self.legacy.iter().map(|legacy| &legacy.memory).chain([&self.workload]) {
+                // One that stays is removed with the Run.
+                let _ = unlinkat(parent, format!("call-{}", cgroup.number), AtFlags::REMOVEDIR);
+            }
+        }
+    }
+
+    fn create(&self) -> io::Result<CallCgroup> {
+        let number = self.next_number.replace(self.next_number.get() + 1);
+        let make = |parent: &OwnedFd| -> io::Result<OwnedFd> {
+            let name = format!("call-{number}");
+            mkdirat(parent, &name, Mode::from_raw_mode(0o755))?;
+            Ok(openat(parent, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+        };
+        let dir = make(&self.workload)?;
+        let legacy_memory = self.legacy.as_ref().map(|legacy| make(&legacy.memory)).transpose()?;
+        // The cap is enforced above. This copy is for runtimes that size their heap from their own cgroup.
+        match &legacy_memory {
+            Some(memory) => write(memory, "memory.limit_in_bytes", &self.memory_bytes.to_string())?,
+            None => write(&dir, "memory.max", &self.memory_bytes.to_string())?,
+        }
+        Ok(CallCgroup { number, dir, legacy_memory, killed: Cell::new(false) })
+    }
+
+    /// Moves the calling process into the v1 trees, into which nothing can be born.
+    pub fn join_legacy(&self, cgroup: &CallCgroup) -> io::Result<()> {
+        let (Some(legacy), Some(memory)) = (&self.legacy, &cgroup.legacy_memory) else { return Ok(()) };
+        for dir in [&legacy.pids, &legacy.cpu, memory] {
+            // Through `tasks` a thread moves itself without the host-wide lock that `cgroup.procs` takes.
+            write(dir, "tasks", "0")?;
+        }
+        // The kernel refuses a fork at the cap, but lets a move pass it.
+        let number = |name| read(&legacy.pids, name)?.trim().parse::<u64>().map_err(io::Error::other);
+        if number("pids.current")? > number("pids.max")? {
+            return Err(io::Error::from_raw_os_error(libc::EAGAIN));
+        }
+        Ok(())
+    }
+}
+
+impl CallCgroup {
+    /// What cannot be read counts as not empty.
+    pub fn is_empty(&self) -> bool {
+        counter(&self.dir, "cgroup.events", "populated") == Some(0)
+    }
+
+    pub fn processes(&self) -> Vec<i32> {
+        let list = read(&self.dir, "cgroup.procs").unwrap_or_default();
+        list.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect()
+    }
+
+    pub fn kill(&self) -> io::Result<()> {
+        self.killed.set(true);
+        write(&self.dir, "cgroup.kill", "1")
+    }
+
+    /// Counts from the cgroup's creation, so it includes earlier calls.
+    pub fn cpu_micros(&self) -> u64 {
+        counter(&self.dir, "cpu.stat", "usage_usec").unwrap_or(0)
+    }
+
+    /// Counts from the cgroup's creation, so it includes earlier calls.
+    pub fn oom_kills(&self) -> u64 {
+        match &self.legacy_memory {
+            Some(memory) => counter(memory, "memory.oom_control", "oom_kill"),
+            None => counter(&self.dir, "memory.events", "oom_kill"),
+        }
+        .unwrap_or(0)
+    }
+}
+
+impl AsFd for CallCgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.dir.as_fd()
+    }
+}
+
+fn read(dir: &OwnedFd, name: &str) -> io::Result<String> {
+    io::read_to_string(File::from(openat(dir, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?))
+}
+
+fn write(dir: &OwnedFd, name: &str, value: &str) -> io::Result<()> {
+    rustix::io::write(openat(dir, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, value.as_bytes())?;
+    Ok(())
+}
+
+fn counter(dir: &OwnedFd, name: &str, key: &str) -> Option<u64> {
+    read(dir, name).ok()?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}

@@ -1,0 +1,152 @@
+//! What a new process does between its birth and `execve`.
+#![allow(unsafe_code)]
+
+use std::convert::Infallible;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use rustix::fs::{Gid, Mode, OFlags, Uid};
+use rustix::io::FdFlags;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::pty::OpenptFlags;
+use rustix::termios::{InputModes, OptionalActions, Winsize};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, CpuSet};
+use rustix::{process, pty, stdio, termios};
+use sandboxd_proto::v1::TerminalSize;
+
+use super::{CallCgroup, Program, Spawner, StartError, Stdio};
+use crate::sys;
+use crate::users::User;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Step {
+    Prepare,
+    ChangeDirectory,
+    Execute,
+}
+
+/// Returns only if the program could not be executed, having said why on `reports`.
+pub fn run(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, reports: BorrowedFd) -> i32 {
+    let Err(StartError { step, error }) = execute(spawner, program, cgroup, reports);
+    let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
+    let _ = rustix::io::write(reports, &[step as u8, errno as u8]);
+    127
+}
+
+pub fn decode_failure([step, errno]: [u8; 2]) -> StartError {
+    let step = [Step::ChangeDirectory, Step::Execute].into_iter().find(|known| *known as u8 == step);
+    StartError { step: step.unwrap_or(Step::Prepare), error: io::Error::from_raw_os_error(errno.into()) }
+}
+
+fn execute(
+    spawner: &Spawner,
+    program: &Program,
+    cgroup: &CallCgroup,
+    reports: BorrowedFd,
+) -> Result<Infallible, StartError> {
+    prepare(spawner, program, cgroup, reports)?;
+    // As the user, and with the agent's descriptors closed: the path could name one of them through /proc.
+    process::chdir(program.workdir)
+        .map_err(|e| StartError { step: Step::ChangeDirectory, error: e.into() })?;
+
+    // As a shell does: go on past what is missing or forbidden, and remember the more telling error.
+    let mut error = io::Error::from_raw_os_error(libc::ENOENT);
+    for path in &program.candidates {
+        let failed = sys::execve(path, &program.argv, &program.env);
+        match failed.raw_os_error() {
+            Some(libc::ENOENT | libc::ENOTDIR) => {}
+            Some(libc::EACCES) => error = failed,
+            _ => return Err(StartError { step: Step::Execute, error: failed }),
+        }
+    }
+    Err(StartError { step: Step::Execute, error })
+}
+
+fn prepare(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, reports: BorrowedFd) -> io::Result<()> {
+    // First, while this process still has the agent's uid, which owns the cgroup files.
+    spawner.cgroups.join_legacy(cgroup)?;
+    process::setsid()?;
+    process::umask(Mode::from_raw_mode(0o022));
+    sys::restore_signal(libc::SIGPIPE);
+    narrow_affinity(spawner.cpus)?;
+
+    if let Stdio::Descriptors(descriptors) = program.stdio {
+        set_stdio(descriptors)?;
+    }
+    if let Some(fd) = program.extra_fd {
+        rustix::io::fcntl_setfd(fd, FdFlags::empty())?;
+    }
+    let mut keep: Vec<_> = program.extra_fd.iter().chain([&reports]).map(AsRawFd::as_raw_fd).collect();
+    // SAFETY: from here this process uses only `keep` and descriptors that it opens itself. It ends in
+    // `execve` or `_exit`, so the agent's values are never dropped.
+    unsafe { sys::close_other_fds(&mut keep) }?;
+
+    become_user(program.user)?;
+    if let Stdio::Terminal(size) = program.stdio {
+        // As the user, because a terminal belongs to whoever opens it.
+        open_terminal(size, reports)?;
+    }
+    spawner.filter.apply().map_err(io::Error::other)
+}
+
+/// Makes `nproc` true. It starts from the CPU that the kernel chose for this process, which is an idle one
+/// if there is any, so calls spread over the host.
+fn narrow_affinity(cpus: usize) -> io::Result<()> {
+    let allowed = thread::sched_getaffinity(None)?;
+    let here = thread::sched_getcpu();
+    let mut chosen = CpuSet::new();
+    for cpu in (here..CpuSet::MAX_CPU).chain(0..here).filter(|cpu| allowed.is_set(*cpu)).take(cpus) {
+        chosen.set(cpu);
+    }
+    Ok(thread::sched_setaffinity(None, &chosen)?)
+}
+
+fn become_user(user: &User) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    thread::set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    thread::set_thread_res_uid(uid, uid, uid)?;
+    // The kernel clears capabilities only on a change from root, which the agent is not.
+    if !uid.is_root() {
+        let none = CapabilitySet::empty();
+        thread::set_capabilities(
+            None,
+            CapabilitySets { effective: none, permitted: none, inheritable: none },
+        )?;
+    }
+    Ok(())
+}
+
+fn set_stdio([input, output, error]: [BorrowedFd; 3]) -> io::Result<()> {
+    stdio::dup2_stdin(input)?;
+    stdio::dup2_stdout(output)?;
+    Ok(stdio::dup2_stderr(error)?)
+}
+
+/// Makes a new terminal the controlling one and the stdio of this process, and sends the agent its other side.
+fn open_terminal(size: TerminalSize, reports: BorrowedFd) -> io::Result<()> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = pty::openpt(flags)?;
+    pty::unlockpt(&master)?;
+    resize_terminal(master.as_fd(), size)?;
+    let terminal = pty::ioctl_tiocgptpeer(&master, flags)?;
+    process::ioctl_tiocsctty(&terminal)?;
+    let mut modes = termios::tcgetattr(&terminal)?;
+    modes.input_modes |= InputModes::IUTF8;
+    termios::tcsetattr(&terminal, OptionalActions::Now, &modes)?;
+    set_stdio([terminal.as_fd(); 3])?;
+
+    rustix::fs::fcntl_setfl(&master, OFlags::NONBLOCK)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let fds = [master.as_fd()];
+    control.push(SendAncillaryMessage::ScmRights(&fds));
+    rustix::net::sendmsg(reports, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    Ok(())
+}
+
+pub fn resize_terminal(master: BorrowedFd, size: TerminalSize) -> io::Result<()> {
+    let size = Winsize { ws_row: size.rows as u16, ws_col: size.columns as u16, ws_xpixel: 0, ws_ypixel: 0 };
+    Ok(termios::tcsetwinsize(master, size)?)
+}

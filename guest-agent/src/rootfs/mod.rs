@@ -1,0 +1,154 @@
+//! Assembles a Run's root filesystem and moves into it.
+//!
+//! What comes from the host is cloned first, and attached only after the pivot. No path of the Run is ever
+//! resolved while the host's tree is in reach, so no symlink in an image can lead there.
+
+mod kernel;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{CWD, Gid, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Uid, fchown, mkdirat, openat2};
+use rustix::io::Errno;
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use sandboxd_proto::agent::{JailPlan, Settings};
+
+use crate::sys;
+
+pub const WORKSPACE: &str = "/workspace";
+
+/// Mount attributes under which no file can raise privileges or reach a device.
+pub const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+
+/// Folders bound straight from the disk, because small files cost half as much again on an overlay:
+/// (name on the disk, path in the Run, mode).
+const DISK_FOLDERS: [(&str, &str, u32); 3] =
+    [("workspace", WORKSPACE, 0o755), ("tmp", "/tmp", 0o1777), ("var-tmp", "/var/tmp", 0o1777)];
+
+pub struct Root {
+    /// `/proc/sys`, from before it was made read-only.
+    pub sysctls: OwnedFd,
+}
+
+pub fn enter(plan: &JailPlan, settings: &Settings, disk: &OwnedFd, id_map: BorrowedFd) -> Result<Root> {
+    mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)
+        .context("make mounts private")?;
+    // Modes below are exact. Calls get their own mask.
+    rustix::process::umask(Mode::empty());
+
+    let mut trees = Vec::new();
+    for path in &plan.image_binds {
+        // Not id-mapped: what only the host's root may read there stays closed to the Run's root.
+        trees.push((path.clone(), read_only_clone(path).with_context(|| format!("bind {path}"))?));
+    }
+    let kernel_views = kernel::clone_views(plan)?;
+    mount_overlay(plan, disk, id_map)?;
+    for (name, path, mode) in DISK_FOLDERS {
+        mkdirat(CWD, name, Mode::from_raw_mode(mode)).with_context(|| format!("make {name} on the disk"))?;
+        trees.push((path.into(), clone_tree(name)?));
+    }
+
+    // Pivoting onto the same folder stacks the old root on the new one, from where it is detached.
+    rustix::process::chdir("root")?;
+    rustix::process::pivot_root(".", ".").context("pivot into the Run's root")?;
+    mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
+    rustix::process::chdir("/")?;
+
+    for (path, tree) in &trees {
+        attach_at(tree, path)?;
+    }
+    // Before /proc exists, so that these paths cannot lead through it.
+    set_hostname(&settings.hostname).context("set the hostname")?;
+    let sysctls = kernel::mount_all(settings, kernel_views)?;
+    Ok(Root { sysctls })
+}
+
+/// Leaves the working directory on the disk, with the overlay at `root` in it.
+fn mount_overlay(plan: &JailPlan, disk: &OwnedFd, id_map: BorrowedFd) -> Result<()> {
+    let image = clone_tree(&plan.image_dir).with_context(|| format!("open the image {}", plan.image_dir))?;
+    sys::set_mount_attributes(image.as_fd(), INERT | libc::MOUNT_ATTR_RDONLY, Some(id_map))
+        .context("id-map the image; the state directory must be on ext4, XFS or Btrfs")?;
+    sys::set_mount_attributes(disk.as_fd(), INERT, Some(id_map)).context("id-map the disk")?;
+
+    attach(disk, File::open(&plan.staging_dir)?).context("attach the disk")?;
+    rustix::process::fchdir(disk)?;
+    for name in ["lower", "upper", "work", "root"] {
+        mkdirat(CWD, name, Mode::from_raw_mode(0o755)).with_context(|| format!("make {name} on the disk"))?;
+    }
+    attach(&image, File::open("lower")?).context("attach the image")?;
+    // Without redirect_dir, renaming a folder of the image fails with EXDEV.
+    let options = c"lowerdir=lower,upperdir=upper,workdir=work,redirect_dir=on,index=off";
+    mount::mount("overlay", "root", "overlay", MountFlags::NOSUID | MountFlags::NODEV, options)
+        .context("mount the overlay")?;
+    let flags = rustix::fs::statvfs("root")?.f_flag;
+    ensure!(!flags.contains(StatVfsMountFlags::RDONLY), "the overlay came up read-only");
+    Ok(())
+}
+
+fn set_hostname(hostname: &str) -> io::Result<()> {
+    rustix::system::sethostname(hostname.as_bytes())?;
+    let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
+    for (path, text) in [("/etc/hostname", format!("{hostname}\n")), ("/etc/hosts", hosts)] {
+        // Whatever the image has there is replaced, not written through.
+        let _ = fs::remove_file(path);
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+        File::from(open_in_run(path.as_ref(), flags)?).write_all(text.as_bytes())?;
+    }
+    Ok(())
+}
+
+fn clone_tree(path: &str) -> io::Result<OwnedFd> {
+    let flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+    Ok(mount::open_tree(CWD, path, flags)?)
+}
+
+fn read_only_clone(path: &str) -> io::Result<OwnedFd> {
+    let tree = clone_tree(path)?;
+    sys::set_mount_attributes(tree.as_fd(), INERT | libc::MOUNT_ATTR_RDONLY, None)?;
+    Ok(tree)
+}
+
+pub fn attach(tree: &OwnedFd, point: impl AsFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(mount::move_mount(tree, "", point, "", flags)?)
+}
+
+fn attach_at(tree: &OwnedFd, path: &str) -> Result<()> {
+    make_folder(path, None).and_then(|point| attach(tree, point)).with_context(|| format!("mount {path}"))
+}
+
+/// Never follows a link in /proc, where our own descriptors still lead to the host.
+fn open_in_run(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let mode = if flags.contains(OFlags::CREATE) { Mode::from_raw_mode(0o644) } else { Mode::empty() };
+    openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)
+}
+
+/// Opens a folder of the Run, first making what is missing of it for `owner`, a host (uid, gid).
+pub fn make_folder(path: impl AsRef<Path>, owner: Option<(u32, u32)>) -> io::Result<OwnedFd> {
+    let path = path.as_ref();
+    match (open_in_run(path, OFlags::PATH | OFlags::DIRECTORY), path.parent(), path.file_name()) {
+        (Err(Errno::NOENT), Some(parent), Some(name)) => {
+            mkdirat(make_folder(parent, owner)?, name, Mode::from_raw_mode(0o755))?;
+            let folder = open_in_run(path, OFlags::DIRECTORY | OFlags::NOFOLLOW)?;
+            if let Some((uid, gid)) = owner {
+                fchown(&folder, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;
+            }
+            Ok(folder)
+        }
+        (opened, ..) => Ok(opened?),
+    }
+}
+
+/// Opens a file of the Run as a mount point, first making it and its parents if need be.
+pub fn make_file(path: &str) -> io::Result<OwnedFd> {
+    let path = Path::new(path);
+    make_folder(path.parent().unwrap_or(path), None)?;
+    match open_in_run(path, OFlags::PATH) {
+        Err(Errno::NOENT) => Ok(open_in_run(path, OFlags::CREATE | OFlags::EXCL)?),
+        opened => Ok(opened?),
+    }
+}

@@ -1,0 +1,237 @@
+//! Serves the daemon, one operation per connection, until the Run's deadline.
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::{Empty, Failure, FailureCode, Reply, Request, Settings};
+use sandboxd_proto::frame;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::calls::{self, Calls};
+use crate::confine::CallFilter;
+use crate::failure::failure;
+use crate::process::{Cgroups, Reaper, Spawner};
+use crate::users::{self, User};
+use crate::{files, forward, sys};
+
+pub const DONE: Kind = Kind::Done(Empty {});
+
+/// After the deadline: how long calls get to die, and then how long the daemon gets to collect their results.
+const WIND_DOWN: Duration = Duration::from_secs(2);
+
+/// What a backend hands over once the Run is built and confined.
+pub struct Parts {
+    pub settings: Settings,
+    pub listener: std::os::unix::net::UnixListener,
+    /// The Run ends when this closes.
+    pub tether: Option<std::os::unix::net::UnixStream>,
+    pub disk: OwnedFd,
+    pub cgroups: Cgroups,
+    pub call_filter: CallFilter,
+}
+
+pub struct Agent {
+    pub spawner: Spawner,
+    pub calls: Calls,
+    allow_root: bool,
+    disk: OwnedFd,
+    deadline: watch::Sender<Instant>,
+    connections: Cell<usize>,
+}
+
+/// Why an operation stopped short.
+pub enum Stop {
+    Refused(Failure),
+    Disconnected,
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Refused(failure)
+    }
+}
+
+pub fn run(parts: Parts) -> Result<()> {
+    let Parts { settings, listener, tether, disk, cgroups, call_filter } = parts;
+    let agent = Rc::new(Agent {
+        spawner: Spawner {
+            cgroups,
+            reaper: Reaper::default(),
+            filter: call_filter,
+            cpus: settings.cpus as usize,
+        },
+        calls: Calls::new(settings.output_budget_bytes),
+        allow_root: settings.allow_root,
+        disk,
+        deadline: watch::Sender::new(Instant::now() + Duration::from_millis(settings.ttl_millis)),
+        connections: Cell::new(0),
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // When this returns the agent exits, and the kernel kills whatever is left in the Run.
+    LocalSet::new().block_on(&runtime, async {
+        listener.set_nonblocking(true)?;
+        tokio::select! {
+            result = agent.spawner.reaper.run() => result.context("reap processes"),
+            result = accept(&agent, UnixListener::from_std(listener)?) => result,
+            result = closed(tether) => result.context("watch the daemon"),
+            () = agent.wind_down_at_deadline() => Ok(()),
+        }
+    })
+}
+
+async fn accept(agent: &Rc<Agent>, listener: UnixListener) -> Result<()> {
+    loop {
+        let Ok((mut connection, _)) = listener.accept().await else {
+            // Out of descriptors or memory, until some operation finishes.
+            sleep(Duration::from_millis(10)).await;
+            continue;
+        };
+        let agent = agent.clone();
+        spawn_local(async move {
+            agent.connections.update(|count| count + 1);
+            if let Err(Stop::Refused(failure)) = serve(&agent, &mut connection).await {
+                let _ = send(&mut connection, Kind::Failure(failure)).await;
+            }
+            agent.connections.update(|count| count - 1);
+        });
+    }
+}
+
+async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Stop> {
+    let call = |id: &str| agent.calls.get(id);
+    let last_reply = match receive(connection).await? {
+        Operation::Start(start) => {
+            let call = calls::start(agent, start)?;
+            send(connection, DONE).await?;
+            Kind::Ended(unless_closed(connection, call.ended()).await?)
+        }
+        Operation::Wait(wait) => Kind::Ended(unless_closed(connection, call(&wait.call_id)?.ended()).await?),
+        Operation::Attach(attach) => {
+            calls::attach(call(&attach.call_id)?, &attach, connection).await.map(|()| DONE)?
+        }
+        Operation::Excerpt(excerpt) => {
+            calls::excerpt(call(&excerpt.call_id)?, excerpt.limit_bytes, connection).await.map(|()| DONE)?
+        }
+        Operation::WriteStdin(write) => {
+            let call = call(&write.call_id)?;
+            let written = call.write_stdin(&write.data, write.offset, write.close);
+            Kind::StdinOffset(unless_closed(connection, written).await??)
+        }
+        Operation::Signal(signal) => call(&signal.call_id)?.signal(signal.signal).await.map(|()| DONE)?,
+        Operation::Resize(resize) => {
+            call(&resize.call_id)?.resize(resize.size.unwrap_or_default()).await.map(|()| DONE)?
+        }
+        Operation::Cancel(cancel) => {
+            call(&cancel.call_id)?.cancel();
+            DONE
+        }
+        Operation::SetTtlMillis(millis) => agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?,
+        Operation::MeasureDisk(_) => Kind::DiskUsedBytes(agent.disk_used_bytes()?),
+        Operation::OpenFiles(identity) => return files::hand_over(agent, &identity, connection).await,
+        Operation::ConnectPort(port) => return forward::relay(port as u16, connection).await,
+        Operation::FileOperation(_) | Operation::Data(_) | Operation::Done(_) | Operation::Detach(_) => {
+            return Err(failure(FailureCode::Unspecified, "that request cannot come first").into());
+        }
+    };
+    send(connection, last_reply).await
+}
+
+impl Agent {
+    pub fn user(&self, wanted: &str) -> Result<User, Failure> {
+        let user = users::look_up(wanted).map_err(|message| failure(FailureCode::UnknownUser, message))?;
+        if user.uid == 0 && !self.allow_root {
+            return Err(failure(FailureCode::RootForbidden, "the Run's profile forbids root"));
+        }
+        Ok(user)
+    }
+
+    pub fn has_expired(&self) -> bool {
+        *self.deadline.borrow() <= Instant::now()
+    }
+
+    /// Completes at the Run's deadline, wherever that has been moved to by then.
+    pub async fn expired(&self) {
+        let mut deadline = self.deadline.subscribe();
+        loop {
+            let current = *deadline.borrow_and_update();
+            tokio::select! {
+                biased;
+                _ = deadline.changed() => {}
+                () = sleep_until(current) => return,
+            }
+        }
+    }
+
+    fn set_ttl(&self, ttl: Duration) -> Result<(), Failure> {
+        if self.has_expired() {
+            return Err(failure(FailureCode::RunExpired, "the Run has passed its deadline"));
+        }
+        self.deadline.send_replace(Instant::now() + ttl);
+        Ok(())
+    }
+
+    fn disk_used_bytes(&self) -> Result<u64, Failure> {
+        let disk = rustix::fs::fstatvfs(&self.disk)
+            .map_err(|error| failure(FailureCode::Unspecified, format!("measure the disk: {error}")))?;
+        Ok((disk.f_blocks - disk.f_bfree) * disk.f_frsize)
+    }
+
+    async fn wind_down_at_deadline(&self) {
+        const TICK: Duration = Duration::from_millis(100);
+        self.expired().await;
+        // Each call sees the deadline too, and ends itself as timed out.
+        let _ = timeout(WIND_DOWN, async {
+            while self.calls.running() > 0 {
+                sleep(TICK).await;
+            }
+        })
+        .await;
+        let _ = sys::kill(-1, libc::SIGKILL);
+        let _ = timeout(WIND_DOWN, async {
+            // One tick at least, because the daemon asks for a call's output after it has seen the ending.
+            sleep(TICK).await;
+            while self.connections.get() > 0 {
+                sleep(TICK).await;
+            }
+        })
+        .await;
+    }
+}
+
+async fn closed(tether: Option<std::os::unix::net::UnixStream>) -> io::Result<()> {
+    let Some(tether) = tether else { return std::future::pending().await };
+    tether.set_nonblocking(true)?;
+    let _ = UnixStream::from_std(tether)?.read_u8().await;
+    Ok(())
+}
+
+/// Waits for `work`, but not once the daemon has hung up.
+async fn unless_closed<T>(connection: &mut UnixStream, work: impl Future<Output = T>) -> Result<T, Stop> {
+    tokio::select! {
+        biased;
+        result = work => Ok(result),
+        _ = connection.read_u8() => Err(Stop::Disconnected),
+    }
+}
+
+pub async fn receive(from: &mut (impl AsyncRead + Unpin)) -> Result<Operation, Stop> {
+    let request: Request =
+        frame::read(from, frame::MAX_REQUEST_BYTES).await.map_err(|_| Stop::Disconnected)?;
+    let unknown =
+        || failure(FailureCode::Unspecified, "this Run's agent is too old for that; create a new Run");
+    Ok(request.operation.ok_or_else(unknown)?)
+}
+
+pub async fn send(to: &mut (impl AsyncWrite + Unpin), kind: Kind) -> Result<(), Stop> {
+    frame::write(to, &Reply { kind: Some(kind) }).await.map_err(|_| Stop::Disconnected)
+}

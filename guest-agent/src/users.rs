@@ -1,0 +1,112 @@
+//! Who a call runs as, according to the Run's current `/etc/passwd` and `/etc/group`.
+
+use std::fs::File;
+use std::io::Read;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+
+/// A Run has the ids 0 to 65535.
+const ID_COUNT: u32 = 1 << 16;
+const MAX_DATABASE_BYTES: u64 = 1 << 20;
+const MAX_GROUPS: usize = 256;
+
+#[derive(Debug, PartialEq)]
+pub struct User {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+/// Looks up `NAME`, `UID`, `NAME:GROUP` or `UID:GID`. The error says what is unknown.
+pub fn look_up(wanted: &str) -> Result<User, String> {
+    find(wanted, &read_database("/etc/passwd"), &read_database("/etc/group"))
+}
+
+/// Root in the Run may have put anything at `path`: a pipe, a huge file, a link to a descriptor of ours.
+fn read_database(path: &str) -> String {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let mut bytes = Vec::new();
+    if let Ok(file) = openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS).map(File::from)
+        && file.metadata().is_ok_and(|metadata| metadata.is_file())
+    {
+        // What could not be read holds no users.
+        let _ = file.take(MAX_DATABASE_BYTES).read_to_end(&mut bytes);
+    }
+    String::from_utf8_lossy(&bytes).replace('\0', "")
+}
+
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|id| *id < ID_COUNT)
+}
+
+fn records(database: &str) -> impl Iterator<Item = Vec<&str>> {
+    database.lines().map(|line| line.split(':').collect())
+}
+
+fn find(wanted: &str, passwd: &str, group: &str) -> Result<User, String> {
+    let (wanted_user, wanted_group) = wanted.split_once(':').map_or((wanted, None), |(u, g)| (u, Some(g)));
+    let wanted_uid = parse_id(wanted_user);
+    let listed = records(passwd).find_map(|record| {
+        let [name, _, uid, gid, _, home, ..] = record[..] else { return None };
+        let (uid, gid) = (parse_id(uid)?, parse_id(gid)?);
+        let matches = wanted_uid.map_or(name == wanted_user, |wanted| wanted == uid);
+        matches.then(|| User { name: name.into(), uid, gid, groups: Vec::new(), home: home.into() })
+    });
+    let unlisted =
+        |uid| User { name: wanted_user.into(), uid, gid: uid, groups: Vec::new(), home: "/tmp".into() };
+    let mut user = listed
+        .or(wanted_uid.map(unlisted))
+        .ok_or_else(|| format!("there is no user {wanted_user:?} in the Run's /etc/passwd"))?;
+
+    let mut groups = records(group).filter_map(|record| {
+        let [name, _, gid, members, ..] = record[..] else { return None };
+        Some((name, parse_id(gid)?, members))
+    });
+    if let Some(wanted) = wanted_group {
+        user.gid = parse_id(wanted)
+            .or_else(|| groups.find(|(name, ..)| *name == wanted).map(|(_, gid, _)| gid))
+            .ok_or_else(|| format!("there is no group {wanted:?} in the Run's /etc/group"))?;
+    } else {
+        let joined = groups.filter(|(.., members)| members.split(',').any(|member| member == user.name));
+        user.groups = joined.map(|(_, gid, _)| gid).take(MAX_GROUPS).collect();
+    }
+    Ok(user)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PASSWD: &str =
+        "root:x:0:0::/root:/bin/sh\nbroken\nann:x:1000:100::/home/ann:/bin/sh\nbig:x:70000:0::/:\n";
+    const GROUP: &str = "users:x:100:\nstaff:x:50:bob,ann\nother:x:51:anna\n";
+
+    #[test]
+    fn a_name_and_its_uid_give_the_same_user() {
+        let ann =
+            User { name: "ann".into(), uid: 1000, gid: 100, groups: vec![50], home: "/home/ann".into() };
+        assert_eq!(find("ann", PASSWD, GROUP).as_ref(), Ok(&ann));
+        assert_eq!(find("1000", PASSWD, GROUP), Ok(ann));
+    }
+
+    #[test]
+    fn a_named_group_replaces_all_of_the_users_own() {
+        let user = find("ann:other", PASSWD, GROUP).unwrap();
+        assert_eq!((user.gid, user.groups), (51, vec![]));
+    }
+
+    #[test]
+    fn an_unlisted_uid_works_and_has_a_writable_home() {
+        let user = find("4242", PASSWD, GROUP).unwrap();
+        assert_eq!((user.uid, user.gid, user.home.as_str()), (4242, 4242, "/tmp"));
+    }
+
+    #[test]
+    fn unknown_names_and_ids_outside_the_run_are_refused() {
+        for wanted in ["nobody-here", "ann:nowhere", "big", "65536", "ann:65536", "-1", ""] {
+            assert!(find(wanted, PASSWD, GROUP).is_err(), "{wanted}");
+        }
+    }
+}
