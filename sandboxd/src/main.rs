@@ -1,1 +1,20 @@
-fn main(){}
+//! sandboxd gives each Run of an AI agent a disposable sandbox.
+//!
+//! Imports point one way: `cli → daemon → api → gate → run → backend → image → host`. `store`, `config` and
+//! `model` are leaves.
+
+mod api;
+mod backend;
+mod cli;
+mod config;
+mod daemon;
+mod gate;
+mod host;
+mod image;
+mod model;
+mod run;
+mod store;
+
+fn main() {
+    std::process::exit(cli::main());
+}

@@ -1,0 +1,34 @@
+//! Builds the agent as a static program, for `sandboxd` to carry inside itself.
+//!
+//! It must be static because it runs in images that have no libc, and Cargo cannot yet depend on another
+//! package's binary. So this runs a second Cargo.
+
+use std::env;
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::Command;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    for input in ["../guest-agent", "../proto", "../Cargo.toml", "../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let target = env::var("TARGET")?;
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    // Beside the outer build's profiles, so that debug, release and clippy share one build of the agent.
+    let profile_dir = out_dir.ancestors().find(|dir| dir.ends_with("build")).and_then(|dir| dir.parent());
+    let target_dir = profile_dir.and_then(|dir| dir.parent()).unwrap_or(&out_dir).join("guest-agent");
+
+    let status = Command::new(env::var("CARGO")?)
+        .args(["build", "--locked", "--package=guest-agent", "--profile=agent", "--target", &target])
+        .arg("--target-dir")
+        .arg(&target_dir)
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env("CARGO_BUILD_BUILD_DIR", &target_dir)
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()?;
+    if !status.success() {
+        return Err("the agent did not build".into());
+    }
+    std::fs::copy(target_dir.join(target).join("agent/guest-agent"), out_dir.join("guest-agent"))?;
+    Ok(())
+}

@@ -1,0 +1,141 @@
+use std::future::ready;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandboxd_proto::v1::file_service_server::FileService;
+use sandboxd_proto::v1::*;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, Reply, Stream, from_wire};
+use crate::gate::Paging;
+use crate::model::{Caller, Error, Reason, Result};
+use crate::run::{Download, FileTarget, Upload};
+
+/// What follows the `start` of either kind of upload.
+enum Content {
+    Data(Bytes),
+    Finish,
+    Other,
+}
+
+impl Api {
+    async fn locate(&self, caller: &Caller, location: Option<Location>) -> Result<FileTarget> {
+        let location = from_wire::required("location", location)?;
+        self.gate.file(caller, &location.run_id, location.path, location.user).await
+    }
+}
+
+fn mode(requested: Option<i32>) -> Result<Option<u32>> {
+    requested.map(|mode| from_wire::in_range("mode", mode, 0, 0o7777)).transpose()
+}
+
+fn out_of_order() -> Status {
+    Error::invalid("part", "send `start` once and first, then `data`, then `finish`").into()
+}
+
+/// Reads the first piece before it answers, so that a missing file fails the RPC and not its stream.
+async fn chunks(mut download: Download) -> Result<Stream<Bytes>> {
+    let Some(first) = download.next().await? else { return Ok(stream::empty().boxed()) };
+    let next =
+        async |mut download: Download| Ok::<_, Status>(download.next().await?.map(|data| (data, download)));
+    Ok(stream::once(ready(Ok(first))).chain(stream::try_unfold(download, next)).boxed())
+}
+
+async fn receive<T>(
+    mut upload: Upload,
+    mut parts: Streaming<T>,
+    content: fn(T) -> Content,
+) -> Result<FileInfo, Status> {
+    while let Some(part) = parts.message().await? {
+        match content(part) {
+            Content::Data(data) => upload.send(data).await?,
+            Content::Finish => return Ok(upload.finish().await?),
+            Content::Other => return Err(out_of_order()),
+        }
+    }
+    Err(Error::new(Reason::UploadIncomplete, "the upload ended without `finish`; send it again").into())
+}
+
+#[tonic::async_trait]
+impl FileService for Api {
+    type ReadFileStream = Stream<ReadFileResponse>;
+    type DownloadArchiveStream = Stream<DownloadArchiveResponse>;
+
+    async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
+        let (caller, request) = self.open(request)?;
+        let offset = from_wire::offset("offset", request.offset)?;
+        let limit = request.limit_bytes.map(|limit| from_wire::offset("limit_bytes", limit)).transpose()?;
+        let download = self.locate(&caller, request.location).await?.read(offset, limit).await?;
+        Ok(Response::new(chunks(download).await?.map_ok(|data| ReadFileResponse { data }).boxed()))
+    }
+
+    async fn write_file(&self, request: Request<Streaming<WriteFileRequest>>) -> Reply<WriteFileResponse> {
+        use write_file_request::Part;
+        let (caller, mut parts) = self.open(request)?;
+        let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
+            return Err(out_of_order());
+        };
+        let upload = self.locate(&caller, start.location).await?.write(mode(start.mode)?).await?;
+        let content = |request: WriteFileRequest| match request.part {
+            Some(Part::Data(data)) => Content::Data(data),
+            Some(Part::Finish(_)) => Content::Finish,
+            _ => Content::Other,
+        };
+        Ok(Response::new(WriteFileResponse { info: Some(receive(upload, parts, content).await?) }))
+    }
+
+    async fn stat_file(&self, request: Request<StatFileRequest>) -> Reply<StatFileResponse> {
+        let (caller, request) = self.open(request)?;
+        let info = self.locate(&caller, request.location).await?.stat(request.follow_symlink).await?;
+        Ok(Response::new(StatFileResponse { info: Some(info) }))
+    }
+
+    async fn list_directory(&self, request: Request<ListDirectoryRequest>) -> Reply<ListDirectoryResponse> {
+        let (caller, request) = self.open(request)?;
+        let paging = Paging { size: request.page_size, token: request.page_token };
+        let page =
+            self.locate(&caller, request.location).await?.list(paging.bytes()?, paging.size()?).await?;
+        let next_page_token = Paging::token_for(&page.resume_after);
+        Ok(Response::new(ListDirectoryResponse { entries: page.entries, next_page_token }))
+    }
+
+    async fn make_directory(&self, request: Request<MakeDirectoryRequest>) -> Reply<MakeDirectoryResponse> {
+        let (caller, request) = self.open(request)?;
+        let info = self.locate(&caller, request.location).await?.make_directory(mode(request.mode)?).await?;
+        Ok(Response::new(MakeDirectoryResponse { info: Some(info) }))
+    }
+
+    async fn remove_file(&self, request: Request<RemoveFileRequest>) -> Reply<RemoveFileResponse> {
+        let (caller, request) = self.open(request)?;
+        self.locate(&caller, request.location).await?.remove(request.recursive).await?;
+        Ok(Response::new(RemoveFileResponse {}))
+    }
+
+    async fn upload_archive(
+        &self,
+        request: Request<Streaming<UploadArchiveRequest>>,
+    ) -> Reply<UploadArchiveResponse> {
+        use upload_archive_request::Part;
+        let (caller, mut parts) = self.open(request)?;
+        let Some(Part::Start(location)) = parts.message().await?.and_then(|first| first.part) else {
+            return Err(out_of_order());
+        };
+        let upload = self.locate(&caller, Some(location)).await?.unpack().await?;
+        let content = |request: UploadArchiveRequest| match request.part {
+            Some(Part::Data(data)) => Content::Data(data),
+            Some(Part::Finish(_)) => Content::Finish,
+            _ => Content::Other,
+        };
+        receive(upload, parts, content).await?;
+        Ok(Response::new(UploadArchiveResponse {}))
+    }
+
+    async fn download_archive(
+        &self,
+        request: Request<DownloadArchiveRequest>,
+    ) -> Reply<Self::DownloadArchiveStream> {
+        let (caller, request) = self.open(request)?;
+        let download = self.locate(&caller, request.location).await?.pack().await?;
+        Ok(Response::new(chunks(download).await?.map_ok(|data| DownloadArchiveResponse { data }).boxed()))
+    }
+}

@@ -1,0 +1,68 @@
+//! Errors as gRPC statuses, with `google.rpc` details.
+
+use std::collections::HashMap;
+
+use sandboxd_proto::ERROR_DOMAIN;
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::model::limits::MESSAGE_BYTES;
+use crate::model::units::format_size;
+use crate::model::{Error, Reason};
+
+/// A status travels in headers, of which clients take only 8 KiB, and its text is escaped there.
+const MAX_TEXT_BYTES: usize = 900;
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        if error.reason == Reason::Internal {
+            tracing::error!(%error, "an operation failed");
+        }
+        let message = &error.message[..error.message.floor_char_boundary(MAX_TEXT_BYTES)];
+        let reason = serde_json::to_value(error.reason).unwrap_or_default();
+        let mut details = ErrorDetails::new();
+        details.set_error_info(reason.as_str().unwrap_or_default(), ERROR_DOMAIN, HashMap::new());
+        if let Some(field) = &error.field {
+            details.add_bad_request_violation(field, message);
+        }
+        if error.retry_after.is_some() {
+            details.set_retry_info(error.retry_after);
+        }
+        Status::with_error_details(code(error.reason), message, details)
+    }
+}
+
+fn code(reason: Reason) -> Code {
+    use Reason::*;
+    match reason {
+        InvalidField | MessageTooLarge | UnknownUser | BadPath | BadArchive => Code::InvalidArgument,
+        UnknownCaller => Code::Unauthenticated,
+        AboveProfileMax | RootForbidden | FilePermissionDenied => Code::PermissionDenied,
+        RunNotFound | CallNotFound | FileNotFound => Code::NotFound,
+        FileExists => Code::AlreadyExists,
+        HostFull | RunBusy | DiskFull => Code::ResourceExhausted,
+        BackendUnavailable | RunEnded | CallEnded | StdinClosed | NoTerminal | PortClosed => {
+            Code::FailedPrecondition
+        }
+        IsADirectory | NotADirectory | NotARegularFile | DirectoryNotEmpty => Code::FailedPrecondition,
+        BadOffset => Code::OutOfRange,
+        UploadIncomplete => Code::Aborted,
+        RunUnresponsive => Code::Unavailable,
+        Internal => Code::Internal,
+    }
+}
+
+/// tonic refuses an oversized message before any service sees it, with no reason and no mend.
+pub fn explain_oversized_message(
+    response: http::Response<tonic::body::Body>,
+) -> http::Response<tonic::body::Body> {
+    let is_oversized = |status: Status| status.code() == Code::OutOfRange && status.details().is_empty();
+    if !Status::from_header_map(response.headers()).is_some_and(is_oversized) {
+        return response;
+    }
+    let limit = format_size(MESSAGE_BYTES as u64);
+    let message = format!(
+        "a message is over the limit of {limit}; send large data in parts, by WriteFile or WriteStdin"
+    );
+    Status::from(Error::new(Reason::MessageTooLarge, message)).into_http()
+}

@@ -1,0 +1,173 @@
+//! Domain types out.
+
+use std::time::Duration;
+
+use sandboxd_proto::v1;
+
+use crate::config::Profile;
+use crate::gate::Paging;
+use crate::model::{
+    Allowance, BackendKind, CallRecord, CallResult, Caps, EndCause, Ending, Mount, RunRecord, RunUsage,
+    StartFailure,
+};
+use crate::run::Excerpt;
+
+/// Some of these numbers come from an agent, and may be anything.
+pub fn int(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}
+
+fn duration(value: Duration) -> Option<prost_types::Duration> {
+    value.try_into().ok()
+}
+
+pub fn page_token(next: Option<i64>) -> String {
+    next.map(|position| Paging::token_for(&position.to_be_bytes())).unwrap_or_default()
+}
+
+fn backend(kind: BackendKind) -> i32 {
+    match kind {
+        BackendKind::Jail => v1::Backend::Jail.into(),
+        BackendKind::Microvm => v1::Backend::Microvm.into(),
+    }
+}
+
+fn caps(caps: &Caps) -> Option<v1::Caps> {
+    let [memory_bytes, disk_bytes, pids] = [caps.memory, caps.disk, caps.pids].map(|value| Some(int(value)));
+    Some(v1::Caps { cpus: Some(caps.cpus), memory_bytes, disk_bytes, pids })
+}
+
+fn mounts(mounts: &[Mount]) -> Vec<v1::Mount> {
+    let mount = |mount: &Mount| v1::Mount {
+        source: mount.source.to_string_lossy().into(),
+        target: mount.target.to_string_lossy().into(),
+        writable: mount.writable,
+    };
+    mounts.iter().map(mount).collect()
+}
+
+pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
+    let allowance = |allowance: &Allowance| v1::Allowance {
+        caps: caps(&allowance.caps),
+        ttl: duration(allowance.ttl),
+        timeout: duration(allowance.timeout),
+        kept_output_bytes: int(allowance.output),
+        mounts: mounts(&allowance.mounts),
+    };
+    v1::Profile {
+        name: name.into(),
+        backend: backend(profile.backend),
+        image: profile.image.clone(),
+        root_allowed: profile.allow_root,
+        defaults: Some(allowance(&profile.defaults)),
+        max: Some(allowance(&profile.max)),
+    }
+}
+
+pub fn run(record: RunRecord, usage: Option<RunUsage>) -> v1::Run {
+    let RunRecord { id, owner, spec, enforcement, create_time, expire_time, end } = record;
+    let state = match end.as_ref().map(|end| &end.cause) {
+        None => v1::RunState::Running,
+        Some(EndCause::Expired) => v1::RunState::Expired,
+        Some(EndCause::Lost(_) | EndCause::Destroyed) => v1::RunState::Lost,
+    };
+    v1::Run {
+        id: id.to_string(),
+        owner,
+        profile: spec.profile,
+        backend: backend(spec.backend),
+        image: spec.image,
+        state: state.into(),
+        caps: caps(&spec.granted.caps),
+        mounts: mounts(&spec.granted.mounts),
+        labels: spec.labels,
+        defaults: Some(v1::CallDefaults {
+            env: spec.defaults.env,
+            user: spec.defaults.user,
+            workdir: spec.defaults.workdir,
+        }),
+        create_time: Some(create_time.into()),
+        expire_time: Some(expire_time.into()),
+        end_time: end.as_ref().map(|end| end.time.into()),
+        end_reason: end.map(|end| end.cause.to_string()).unwrap_or_default(),
+        enforcement: Some(v1::Enforcement {
+            namespaces: enforcement.namespaces,
+            landlock_abi: enforcement.landlock_abi,
+            seccomp: enforcement.seccomp,
+            no_new_privs: enforcement.no_new_privs,
+            root_capabilities: enforcement.root_capabilities,
+            root_allowed: spec.allow_root,
+            cgroups: enforcement.cgroups,
+            host_uid_base: enforcement.host_uid_base.into(),
+            caveats: enforcement.caveats,
+        }),
+        usage: usage.map(|usage| v1::RunUsage {
+            cpu_time: duration(usage.cpu_time),
+            memory_bytes: int(usage.memory),
+            disk_bytes: int(usage.disk),
+            pids: int(usage.pids),
+            oom_kills: int(usage.oom_kills),
+        }),
+    }
+}
+
+pub fn call(record: CallRecord) -> v1::Call {
+    v1::Call {
+        id: record.id,
+        run_id: record.run_id.to_string(),
+        argv: record.argv,
+        start_time: Some(record.start_time.into()),
+        timeout: record.timeout.and_then(duration),
+        terminal: record.terminal,
+        result: record.result.map(result),
+    }
+}
+
+fn result(CallResult { ending, signal, message, usage, end_time }: CallResult) -> v1::CallResult {
+    let (wire_ending, exit_code, failure) = match ending {
+        Ending::Exited(code) => (v1::Ending::Exited, Some(code), None),
+        Ending::Signaled => (v1::Ending::Signaled, None, None),
+        Ending::TimedOut => (v1::Ending::TimedOut, None, None),
+        Ending::OutOfMemory => (v1::Ending::OutOfMemory, None, None),
+        Ending::Canceled => (v1::Ending::Canceled, None, None),
+        Ending::FailedToStart(failure) => (v1::Ending::FailedToStart, None, Some(failure)),
+        Ending::Lost => (v1::Ending::Lost, None, None),
+    };
+    let start_failure = match failure {
+        None => v1::StartFailure::Unspecified,
+        Some(StartFailure::NotFound) => v1::StartFailure::NotFound,
+        Some(StartFailure::NotExecutable) => v1::StartFailure::NotExecutable,
+        Some(StartFailure::BadWorkdir) => v1::StartFailure::BadWorkdir,
+        Some(StartFailure::UnknownUser) => v1::StartFailure::UnknownUser,
+        Some(StartFailure::RootForbidden) => v1::StartFailure::RootForbidden,
+        Some(StartFailure::NoResources) => v1::StartFailure::NoResources,
+        Some(StartFailure::Other) => v1::StartFailure::Other,
+    };
+    v1::CallResult {
+        ending: wire_ending.into(),
+        exit_code,
+        signal,
+        start_failure: start_failure.into(),
+        message,
+        usage: Some(v1::CallUsage {
+            wall_time: duration(usage.wall_time),
+            cpu_time: duration(usage.cpu_time),
+            max_rss_bytes: int(usage.max_rss),
+        }),
+        background_processes: usage.background_processes.try_into().unwrap_or(i32::MAX),
+        stdout_bytes: int(usage.output_bytes[0]),
+        stderr_bytes: int(usage.output_bytes[1]),
+        truncated: usage.truncated,
+        end_time: Some(end_time.into()),
+    }
+}
+
+pub fn output(excerpt: Excerpt) -> Option<v1::Output> {
+    let cut = excerpt.cut();
+    Some(v1::Output {
+        total_bytes: int(excerpt.total),
+        truncated: cut.is_some(),
+        head_bytes: cut.unwrap_or(0) as i64,
+        data: excerpt.data.into(),
+    })
+}

@@ -1,0 +1,154 @@
+//! Starts the agent that `sandboxd` carries inside itself.
+
+use std::fs::{File, Permissions};
+use std::io::{self, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::fs::{MemfdFlags, OFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use sandboxd_proto::agent::boot_event::Kind;
+use sandboxd_proto::agent::{BootEvent, BootFailure, JailPlan, Ready};
+use sandboxd_proto::frame;
+use tokio::io::unix::AsyncFd;
+
+use crate::host::sys;
+use crate::model::{Error, clip};
+
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest-agent"));
+const BOOT_PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Launcher {
+    program: File,
+}
+
+impl Launcher {
+    pub fn new() -> Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = match rustix::fs::memfd_create("guest-agent", flags | MemfdFlags::EXEC) {
+            // Kernels before 6.3 lack the flag, and need none.
+            Err(Errno::INVAL) => rustix::fs::memfd_create("guest-agent", flags),
+            file => file,
+        };
+        let mut file = File::from(file.context("load the agent; vm.memfd_noexec must be 0 or 1")?);
+        file.write_all(AGENT)?;
+        // Every Run executes this one file, so none may change it. None may read it either, which makes the
+        // kernel refuse to let them trace a process that runs it.
+        rustix::fs::fcntl_add_seals(
+            &file,
+            SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,
+        )?;
+        file.set_permissions(Permissions::from_mode(0o111))?;
+        Ok(Self { program: file })
+    }
+
+    pub fn launch(&self, plan: &JailPlan, handles: &[BorrowedFd]) -> Result<(AgentProcess, Ready)> {
+        let (mut socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(BOOT_PATIENCE))?;
+        socket.set_write_timeout(Some(BOOT_PATIENCE))?;
+        let mut launcher = Command::new(format!("/proc/self/fd/{}", self.program.as_raw_fd()))
+            .arg0("guest-agent")
+            .arg("jail")
+            .env_clear()
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .context("start the agent")?;
+
+        let mut init = None;
+        let ready = send_plan(&mut socket, plan, handles).and_then(|()| await_ready(&mut socket, &mut init));
+        // Its work is done or has failed. Either way it must not keep us waiting.
+        let _ = launcher.kill();
+        let stderr = launcher.stderr.take().map(|pipe| File::from(OwnedFd::from(pipe)));
+        launcher.wait()?;
+
+        let mut agent = init.map(AgentProcess::open).transpose()?;
+        if let (Some(agent), Some(stderr)) = (&mut agent, stderr) {
+            rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
+            agent.stderr = Some(stderr);
+            agent._tether = plan.tethered.then_some(socket);
+        }
+        match (agent, ready) {
+            (Some(agent), Ok(ready)) => Ok((agent, ready)),
+            (agent, ready) => {
+                agent.inspect(AgentProcess::kill_and_reap);
+                Err(ready.err().unwrap_or(anyhow!("the agent did not start")))
+            }
+        }
+    }
+}
+
+fn send_plan(socket: &mut UnixStream, plan: &JailPlan, handles: &[BorrowedFd]) -> Result<()> {
+    let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(handles.len()))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(handles));
+    rustix::net::sendmsg(&socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+    frame::write_blocking(socket, plan).context("send the agent its plan")
+}
+
+/// Sets `init` whenever there is such a process, even if it has failed: it is our child, and must be reaped.
+fn await_ready(socket: &mut UnixStream, init: &mut Option<Pid>) -> Result<Ready> {
+    let mut outcome = None;
+    loop {
+        match frame::read_blocking::<BootEvent>(socket, frame::MAX_REPLY_BYTES).map(|event| event.kind) {
+            Ok(Some(Kind::InitPid(pid))) => *init = Pid::from_raw(pid),
+            Ok(Some(Kind::Ready(ready))) => outcome = Some(Ok(ready)),
+            Ok(Some(Kind::Failed(BootFailure { message, field }))) => {
+                outcome = Some(Err(match field.is_empty() {
+                    true => anyhow!("build the jail: {}", clip(&message, 500)),
+                    false => Error::invalid(&field, clip(&message, 500)).into(),
+                }));
+            }
+            Ok(None) => bail!("the agent sent an unknown event"),
+            Err(error) => {
+                return Err(outcome
+                    .and_then(Result::err)
+                    .unwrap_or(anyhow!("the agent did not start: {error}")));
+            }
+        }
+        if let Some(outcome) = outcome.take_if(|_| init.is_some()) {
+            return outcome;
+        }
+    }
+}
+
+/// A jail's PID 1.
+pub struct AgentProcess {
+    pidfd: AsyncFd<OwnedFd>,
+    /// Lost when the daemon restarts.
+    stderr: Option<File>,
+    _tether: Option<UnixStream>,
+}
+
+impl AgentProcess {
+    pub fn open(pid: Pid) -> io::Result<Self> {
+        let pidfd = sys::watch_readable(process::pidfd_open(pid, PidfdFlags::empty())?)?;
+        Ok(Self { pidfd, stderr: None, _tether: None })
+    }
+
+    /// By then the kernel has also killed every other process in its PID namespace.
+    pub async fn exited(&self) -> String {
+        let _ = self.pidfd.readable().await;
+        let mut last_words = [0; 1024];
+        let length = self.stderr.as_ref().and_then(|mut pipe| pipe.read(&mut last_words).ok()).unwrap_or(0);
+        match String::from_utf8_lossy(&last_words[..length]).trim() {
+            "" => "its agent died".into(),
+            words => format!("its agent died: {}", clip(words, 500)),
+        }
+    }
+
+    /// Blocks until it is dead. An adopted agent is not our child, and is reaped by another.
+    pub fn kill_and_reap(&self) {
+        let _ = process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+        let _ = process::waitid(WaitId::PidFd(std::os::fd::AsFd::as_fd(&self.pidfd)), WaitIdOptions::EXITED);
+    }
+}

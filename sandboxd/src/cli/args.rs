@@ -1,0 +1,318 @@
+//! The command line. The comments on its fields are the text of `--help`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
+use sandboxd_proto::v1;
+
+use crate::model::Mount;
+use crate::model::units::{parse_duration, parse_size};
+
+const EXAMPLES: &str = "\
+Examples:
+  sandboxd run -- python3 -c 'print(6*7)'
+  sandboxd run --mount .:/workspace:rw --memory 2G --timeout 10m -- make test
+  run=$(sandboxd create) && sandboxd exec -it $run -- bash
+
+Environment:
+  SANDBOXD_ADDRESS  The daemon's socket [default: /run/sandboxd/sandboxd.sock]
+  SANDBOXD_LOG      What to log, such as `debug`";
+
+const EXIT_STATUS: &str = "\
+Exits with the command's status; 124 on a timeout, 125 if sandboxd refused or failed, 126 or 127 if the \
+command could not start, and 128+N on signal N.";
+
+/// Disposable sandboxes, called Runs, for the commands of AI agents
+#[derive(Parser)]
+#[command(name = "sandboxd", version, after_help = EXAMPLES, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run one command in a Run of its own
+    ///
+    /// If no daemon is running and SANDBOXD_ADDRESS is unset, a private one is started. That needs root.
+    #[command(after_help = EXIT_STATUS)]
+    Run(RunArgs),
+    /// Create a Run and print its id
+    Create(CreateArgs),
+    /// Run a command in an existing Run
+    #[command(after_help = EXIT_STATUS)]
+    Exec(ExecArgs),
+    /// Copy a file or a folder into or out of a Run
+    ///
+    /// As with `cp -r`, a source goes into a destination folder that exists; `FOLDER/.` copies what a folder
+    /// holds. Symlinks that lead out of a downloaded folder are skipped.
+    Cp(CopyArgs),
+    /// List Runs
+    Ls(ListArgs),
+    /// Print a Run as JSON, with its usage, what is enforced on it, and its calls
+    Inspect {
+        /// The Run's id
+        run: String,
+    },
+    /// Move a Run's deadline
+    Update {
+        /// The Run's id
+        run: String,
+        /// How long it should live from now
+        #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
+        ttl: Duration,
+    },
+    /// Destroy Runs
+    Rm {
+        /// Their ids
+        #[arg(required = true, value_name = "RUN")]
+        runs: Vec<String>,
+    },
+    /// Print a call's output
+    Logs {
+        /// Keep printing until the call ends
+        #[arg(short, long)]
+        follow: bool,
+        /// The Run's id
+        run: String,
+        /// The call's id [default: the latest call]
+        call: Option<String>,
+    },
+    /// Kill a call and all its processes
+    Cancel {
+        /// The Run's id
+        run: String,
+        /// The call's id
+        call: String,
+    },
+    /// Forward a port on this machine's loopback into a Run
+    Forward {
+        /// The Run's id
+        run: String,
+        /// The port in the Run, and a local one if that differs; 0 picks a free one
+        #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_ports)]
+        ports: (u16, u16),
+    },
+    /// Run the daemon
+    Serve(DaemonFlags),
+    /// Say what this host can enforce, and how to mend the rest
+    Doctor(DaemonFlags),
+    /// Work with the config file
+    #[command(subcommand)]
+    Config(ConfigCommand),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum ConfigCommand {
+    /// Check a config file without starting anything
+    Check {
+        /// [default: /etc/sandboxd/sandboxd.toml]
+        file: Option<PathBuf>,
+        /// The same as FILE
+        #[arg(long, value_name = "FILE", conflicts_with = "file")]
+        config: Option<PathBuf>,
+    },
+}
+
+#[derive(Args)]
+pub struct DaemonFlags {
+    /// The config file [default: /etc/sandboxd/sandboxd.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where disks and records are kept [default: /var/lib/sandboxd]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub state_dir: Option<PathBuf>,
+    /// The daemon's socket [default: /run/sandboxd/sandboxd.sock]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// The config file of a private daemon
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub run: RunFlags,
+    #[command(flatten)]
+    pub call: CallFlags,
+}
+
+#[derive(Args)]
+pub struct CreateArgs {
+    #[command(flatten)]
+    pub run: RunFlags,
+    #[command(flatten, next_help_heading = "Defaults for its calls")]
+    pub context: ContextFlags,
+}
+
+#[derive(Args)]
+pub struct ExecArgs {
+    /// The Run's id
+    pub run: String,
+    #[command(flatten)]
+    pub call: CallFlags,
+}
+
+#[derive(Args)]
+pub struct CopyArgs {
+    /// Whose rights to use in the Run [default: the Run's user]
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// A local path, or RUN:PATH
+    #[arg(value_name = "SRC", value_hint = ValueHint::AnyPath)]
+    pub source: String,
+    /// RUN:PATH, or a local path
+    #[arg(value_name = "DST", value_hint = ValueHint::AnyPath)]
+    pub destination: String,
+}
+
+#[derive(Args)]
+pub struct ListArgs {
+    /// Print only ids
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// Also list the Runs that expired or were lost in the last 24 hours
+    #[arg(short, long)]
+    pub all: bool,
+    /// Only Runs with this label; repeatable
+    #[arg(long, value_name = "K=V", value_parser = parse_pair)]
+    pub label: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Backend {
+    Jail,
+    Microvm,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "The Run (each defaults to the profile's)")]
+pub struct RunFlags {
+    /// The operator's named defaults and limits [default: default]
+    #[arg(long, value_name = "NAME")]
+    pub profile: Option<String>,
+    /// What isolates it
+    #[arg(long)]
+    pub backend: Option<Backend>,
+    /// Its root filesystem; `host` has this host's programs
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
+    /// Its CPU cap, such as 0.5
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub cpus: Option<f64>,
+    /// Its memory cap, such as 256M
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    pub memory: Option<u64>,
+    /// Its disk cap, such as 1G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    pub disk: Option<u64>,
+    /// Its cap on processes and threads
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub pids: Option<i64>,
+    /// How long it lives, such as 10m
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    pub ttl: Option<Duration>,
+    /// Show a host folder in it, read-only unless marked rw; repeatable
+    #[arg(long, value_name = "SRC[:DST][:ro|rw]", value_parser = parse_mount, value_hint = ValueHint::AnyPath)]
+    pub mount: Vec<v1::Mount>,
+    /// Label it; repeatable
+    #[arg(long, value_name = "K=V", value_parser = parse_pair)]
+    pub label: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub struct ContextFlags {
+    /// Set a variable, or pass on yours if no value is given; repeatable
+    #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
+    pub env: Vec<(String, String)>,
+    /// NAME, UID, NAME:GROUP or UID:GID [default: sandbox]
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// The working directory [default: /workspace]
+    #[arg(short, long, value_name = "DIR")]
+    pub workdir: Option<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The call")]
+pub struct CallFlags {
+    /// Kill it and all its processes after this long [default: the profile's; none with -t or --detach]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub context: ContextFlags,
+    /// Start with the directory and exported variables that this session's last `sh -c` left
+    #[arg(long, value_name = "NAME")]
+    pub session: Option<String>,
+    /// Pass on stdin
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Give it a terminal
+    #[arg(short, long)]
+    pub tty: bool,
+    /// Leave it running, and print its id (`run` prints the Run's id first)
+    #[arg(short, long, conflicts_with = "interactive")]
+    pub detach: bool,
+    /// Print one JSON object with its ending and output
+    #[arg(long)]
+    pub json: bool,
+    /// The program and its arguments. No shell is involved
+    #[arg(required = true, num_args = 1.., trailing_var_arg = true, value_name = "COMMAND", help_heading = None)]
+    pub argv: Vec<String>,
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), String> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE".into())
+}
+
+fn parse_variable(text: &str) -> Result<(String, String), String> {
+    let from_environment = |_| std::env::var(text).map(|value| (text.into(), value));
+    parse_pair(text)
+        .or_else(from_environment)
+        .map_err(|_| format!("{text} is not set here; write {text}=VALUE"))
+}
+
+fn parse_ports(text: &str) -> Result<(u16, u16), String> {
+    let (local, remote) = text.split_once(':').unwrap_or((text, text));
+    let ports = local.parse().ok().zip(remote.parse().ok().filter(|port| *port != 0));
+    ports.ok_or("write PORT or LOCAL:PORT, with ports up to 65535".into())
+}
+
+/// The daemon takes only absolute paths, and knows nothing of this process's directory.
+fn parse_mount(text: &str) -> Result<v1::Mount, String> {
+    let (source, target, writable) = Mount::split(text)?;
+    let has_parent_part = source.split('/').any(|part| part == "..");
+    let absolute = if has_parent_part { std::fs::canonicalize(source) } else { std::path::absolute(source) };
+    let source = absolute.map_err(|error| format!("{source:?}: {error}"))?.to_string_lossy().into();
+    Ok(v1::Mount { source, target: target.into(), writable })
+}
+
+impl RunFlags {
+    pub fn into_request(self) -> v1::CreateRunRequest {
+        let backend = match self.backend {
+            None => v1::Backend::Unspecified,
+            Some(Backend::Jail) => v1::Backend::Jail,
+            Some(Backend::Microvm) => v1::Backend::Microvm,
+        };
+        let [memory_bytes, disk_bytes] = [self.memory, self.disk].map(|size| size.map(|bytes| bytes as i64));
+        v1::CreateRunRequest {
+            profile: self.profile.unwrap_or_default(),
+            backend: backend.into(),
+            image: self.image.unwrap_or_default(),
+            caps: Some(v1::Caps { cpus: self.cpus, memory_bytes, disk_bytes, pids: self.pids }),
+            ttl: self.ttl.map(wire_duration),
+            mounts: self.mount,
+            labels: self.label.into_iter().collect(),
+            defaults: None,
+        }
+    }
+}
+
+/// One too long for the wire stays too long, so that the daemon refuses it.
+pub fn wire_duration(duration: Duration) -> prost_types::Duration {
+    duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+}

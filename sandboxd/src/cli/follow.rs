@@ -1,0 +1,248 @@
+//! Follows one call from a terminal: output, stdin and signals, through a restart of the daemon too.
+
+use std::future::pending;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use bytes::BytesMut;
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use sandboxd_proto::v1::attach_call_response::Event;
+use sandboxd_proto::v1::{self, stream_exec_response};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tonic::Status;
+
+use super::client::{Client, reason};
+use super::{complain, terminal};
+
+/// As long as an agent holds a call's output for a daemon that has died.
+const RECONNECT_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The signals that ask this process to stop.
+pub struct Interrupts {
+    signals: [Signal; 3],
+    last: Option<i32>,
+}
+
+impl Interrupts {
+    pub fn catch() -> io::Result<Self> {
+        let signals = [
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ];
+        Ok(Self { signals, last: None })
+    }
+
+    pub fn last(&self) -> Option<i32> {
+        self.last
+    }
+
+    async fn next(&mut self) -> i32 {
+        let [interrupt, terminate, hangup] = &mut self.signals;
+        *self.last.insert(tokio::select! {
+            _ = interrupt.recv() => libc::SIGINT,
+            _ = terminate.recv() => libc::SIGTERM,
+            _ = hangup.recv() => libc::SIGHUP,
+        })
+    }
+}
+
+#[derive(Clone)]
+struct Target {
+    client: Client,
+    run_id: String,
+    call_id: String,
+}
+
+pub struct Follower {
+    target: Target,
+    events: BoxStream<'static, Result<Option<Event>, Status>>,
+    /// Of stdout and stderr.
+    offsets: [i64; 2],
+    print: bool,
+    follow: bool,
+}
+
+impl Follower {
+    pub async fn start(client: &Client, run_id: String, command: v1::Command, print: bool) -> Result<Self> {
+        let request = v1::StreamExecRequest {
+            run_id: run_id.clone(),
+            command: Some(command),
+            cancel_on_disconnect: true,
+        };
+        let mut stream = client.calls().stream_exec(request).await?.into_inner();
+        let Some(stream_exec_response::Event::Started(call)) =
+            stream.message().await?.and_then(|first| first.event)
+        else {
+            bail!("the daemon did not say that the call had started");
+        };
+        let events = stream.map_ok(|response| match response.event? {
+            stream_exec_response::Event::Output(chunk) => Some(Event::Output(chunk)),
+            stream_exec_response::Event::Ended(call) => Some(Event::Ended(call)),
+            stream_exec_response::Event::Started(_) => None,
+        });
+        let target = Target { client: client.clone(), run_id, call_id: call.id };
+        Ok(Self { target, events: events.boxed(), offsets: [0, 0], print, follow: true })
+    }
+
+    pub async fn attach(client: &Client, run_id: String, call_id: String, follow: bool) -> Result<Self> {
+        let target = Target { client: client.clone(), run_id, call_id };
+        let events = target.attach([0, 0], follow).await?;
+        Ok(Self { target, events, offsets: [0, 0], print: true, follow })
+    }
+
+    /// Passes on input and signals until the call has ended.
+    pub async fn interact(
+        self,
+        stdin: bool,
+        terminal: bool,
+        interrupts: &mut Interrupts,
+    ) -> Result<v1::Call> {
+        let target = self.target.clone();
+        let input = async {
+            if stdin {
+                target.pass_on_stdin().await.context("pass on stdin")?;
+            }
+            pending().await
+        };
+        // In a task of its own, because printing blocks while nobody reads, and signals must still get through.
+        let output = tokio::spawn(self.finish());
+        tokio::select! {
+            ended = output => ended??.context("the daemon did not say how the call ended"),
+            failed = input => failed,
+            failed = target.pass_on_signals(terminal, interrupts) => failed,
+        }
+    }
+
+    /// Returns the ended call, or nothing if it is still running and is not being followed.
+    pub async fn finish(mut self) -> Result<Option<v1::Call>> {
+        loop {
+            match self.events.try_next().await {
+                Ok(None) if !self.follow => return Ok(None),
+                Ok(Some(None)) => {}
+                Ok(Some(Some(Event::Output(chunk)))) => self.show(&chunk)?,
+                Ok(Some(Some(Event::Ended(call)))) => {
+                    let totals = call
+                        .result
+                        .as_ref()
+                        .map_or([0, 0], |result| [result.stdout_bytes, result.stderr_bytes]);
+                    (0..2).for_each(|stream| self.skip_to(stream, totals[stream]));
+                    return Ok(Some(call));
+                }
+                Err(status) if reason(&status).is_some() => return Err(status.into()),
+                Ok(None) | Err(_) => {
+                    self.events = retry(|| self.target.attach(self.offsets, self.follow)).await?
+                }
+            }
+        }
+    }
+
+    fn show(&mut self, chunk: &v1::OutputChunk) -> io::Result<()> {
+        let stream = usize::from(chunk.stream() == v1::Stream::Stderr);
+        self.skip_to(stream, chunk.offset);
+        self.offsets[stream] = chunk.offset.saturating_add(chunk.data.len() as i64);
+        tokio::task::block_in_place(|| match stream {
+            _ if !self.print => Ok(()),
+            0 => io::stdout().write_all(&chunk.data).and_then(|()| io::stdout().flush()),
+            _ => io::stderr().write_all(&chunk.data),
+        })
+    }
+
+    fn skip_to(&self, stream: usize, offset: i64) {
+        if self.print && offset > self.offsets[stream] {
+            complain(&format!(
+                "{} bytes of {} were not kept",
+                offset - self.offsets[stream],
+                ["stdout", "stderr"][stream]
+            ));
+        }
+    }
+}
+
+impl Target {
+    fn ids(&self) -> (String, String) {
+        (self.run_id.clone(), self.call_id.clone())
+    }
+
+    async fn attach(
+        &self,
+        offsets: [i64; 2],
+        follow: bool,
+    ) -> Result<BoxStream<'static, Result<Option<Event>, Status>>, Status> {
+        let ((run_id, call_id), [stdout_offset, stderr_offset]) = (self.ids(), offsets);
+        let request =
+            v1::AttachCallRequest { run_id, call_id, stdout_offset, stderr_offset, no_follow: !follow };
+        Ok(self
+            .client
+            .calls()
+            .attach_call(request)
+            .await?
+            .into_inner()
+            .map_ok(|response| response.event)
+            .boxed())
+    }
+
+    async fn pass_on_stdin(&self) -> Result<()> {
+        let (mut stdin, mut offset) = (tokio::io::stdin(), 0);
+        loop {
+            let mut data = BytesMut::with_capacity(256 << 10);
+            let close = stdin.read_buf(&mut data).await? == 0;
+            let (run_id, call_id) = self.ids();
+            let request =
+                v1::WriteStdinRequest { run_id, call_id, data: data.freeze(), offset: Some(offset), close };
+            match retry(|| async { self.client.calls().write_stdin(request.clone()).await }).await {
+                Ok(written) if !close => offset = written.into_inner().offset,
+                // The call has ended or stopped reading, which its ending will tell.
+                Err(status) if status.code() != tonic::Code::FailedPrecondition => return Err(status.into()),
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    /// The first Ctrl-C is the command's to handle. A second, or any other signal, cancels the call.
+    /// Returns only when told to stop once more after that.
+    async fn pass_on_signals<T>(&self, terminal: bool, interrupts: &mut Interrupts) -> Result<T> {
+        let mut resizes = signal(SignalKind::window_change())?;
+        let mut canceled = false;
+        loop {
+            let ((run_id, call_id), mut calls, is_first) =
+                (self.ids(), self.client.calls(), interrupts.last.is_none());
+            // Their answers do not matter: whatever they achieve shows in the call's output and ending.
+            tokio::select! {
+                _ = resizes.recv(), if terminal => {
+                    let request = v1::ResizeTerminalRequest { run_id, call_id, size: Some(terminal::size()) };
+                    let _ = calls.resize_terminal(request).await;
+                }
+                signal = interrupts.next() => {
+                    if canceled {
+                        bail!("stopped waiting for the call to end");
+                    } else if is_first && signal == libc::SIGINT {
+                        tokio::spawn(async move { calls.signal_call(v1::SignalCallRequest { run_id, call_id, signal }).await });
+                    } else {
+                        canceled = true;
+                        tokio::spawn(async move { calls.cancel_call(v1::CancelCallRequest { run_id, call_id }).await });
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Repeats a request that is safe to repeat, while the daemon cannot be reached.
+async fn retry<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
+    let mut first_failure = None;
+    loop {
+        match request().await {
+            Err(status)
+                if reason(&status).is_none()
+                    && first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_PATIENCE =>
+            {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! `forward`: a port on this machine's loopback that leads into a Run.
+
+use std::future::ready;
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, stream};
+use sandboxd_proto::v1::{self, forward_request, forward_response};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::io::ReaderStream;
+
+use super::client::Client;
+use super::{complain, describe, say};
+
+pub async fn listen(client: Client, run_id: String, (local_port, port): (u16, u16)) -> Result<()> {
+    client.runs().get_run(v1::GetRunRequest { run_id: run_id.clone() }).await?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port)).await;
+    let listener = listener.with_context(|| format!("listen on port {local_port}"))?;
+    say(format_args!("{} leads to port {port} of {run_id}", listener.local_addr()?))?;
+    loop {
+        let (socket, _) = listener.accept().await?;
+        let (client, open) =
+            (client.clone(), forward_request::Open { run_id: run_id.clone(), port: port.into() });
+        tokio::spawn(async move {
+            relay(client, open, socket).await.inspect_err(|error| complain(&describe(error)))
+        });
+    }
+}
+
+async fn relay(client: Client, open: forward_request::Open, socket: TcpStream) -> Result<()> {
+    socket.set_nodelay(true)?;
+    let (reader, mut writer) = socket.into_split();
+    let data = ReaderStream::with_capacity(reader, 64 << 10).scan((), |(), data| ready(data.ok()));
+    let parts =
+        stream::once(ready(forward_request::Part::Open(open))).chain(data.map(forward_request::Part::Data));
+    let requests = parts.map(|part| v1::ForwardRequest { part: Some(part) });
+
+    let mut responses = client.ports().forward(requests).await?.into_inner();
+    while let Some(response) = responses.message().await? {
+        let written = match response.part {
+            Some(forward_response::Part::Data(data)) => writer.write_all(&data).await,
+            _ => writer.shutdown().await,
+        };
+        // A local client that hangs up is no fault to report.
+        if written.is_err() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! What `--json` and `inspect` print. Programs read it, so keys are only ever added.
+
+use std::time::{Duration, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sandboxd_proto::v1;
+use serde_json::{Value, json};
+
+/// `ENDING_TIMED_OUT` becomes `timed_out`.
+pub fn enum_name(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase()
+}
+
+fn time(timestamp: Option<prost_types::Timestamp>) -> Option<String> {
+    Some(humantime::format_rfc3339_millis(SystemTime::try_from(timestamp?).ok()?).to_string())
+}
+
+fn seconds(duration: Option<prost_types::Duration>) -> Option<f64> {
+    Some(Duration::try_from(duration?).ok()?.as_secs_f64())
+}
+
+pub fn call(call: &v1::Call) -> Value {
+    let result = call.result.as_ref();
+    let usage = result.and_then(|result| result.usage);
+    let start_failure =
+        result.map(v1::CallResult::start_failure).filter(|failure| *failure != v1::StartFailure::Unspecified);
+    json!({
+        "run_id": call.run_id,
+        "call_id": call.id,
+        "argv": call.argv,
+        "start_time": time(call.start_time),
+        "ending": result.map(|result| enum_name(result.ending().as_str_name(), "ENDING_")),
+        "exit_code": result.and_then(|result| result.exit_code),
+        "signal": result.and_then(|result| result.signal),
+        "start_failure": start_failure.map(|failure| enum_name(failure.as_str_name(), "START_FAILURE_")),
+        "message": result.map(|result| &result.message),
+        "background_processes": result.map(|result| result.background_processes),
+        "stdout_bytes": result.map(|result| result.stdout_bytes),
+        "stderr_bytes": result.map(|result| result.stderr_bytes),
+        "usage": usage.map(|usage| json!({
+            "wall_seconds": seconds(usage.wall_time),
+            "cpu_seconds": seconds(usage.cpu_time),
+            "max_rss_bytes": usage.max_rss_bytes,
+        })),
+    })
+}
+
+/// A call with its output.
+pub fn outcome(response: &v1::WaitCallResponse) -> Value {
+    let mut object = call(&response.call.clone().unwrap_or_default());
+    let mut truncated = false;
+    for (name, output) in [("stdout", &response.stdout), ("stderr", &response.stderr)] {
+        let output = output.clone().unwrap_or_default();
+        truncated |= output.truncated;
+        object[name] = String::from_utf8_lossy(&output.data).into();
+        // JSON holds only text, and no byte may be lost.
+        if str::from_utf8(&output.data).is_err() {
+            object[format!("{name}_base64")] = BASE64_STANDARD.encode(&output.data).into();
+        }
+    }
+    object["truncated"] = truncated.into();
+    object
+}
+
+pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
+    let mount = |mount: &v1::Mount| json!({"source": mount.source, "target": mount.target, "writable": mount.writable});
+    json!({
+        "id": run.id,
+        "owner": run.owner,
+        "state": enum_name(run.state().as_str_name(), "RUN_STATE_"),
+        "profile": run.profile,
+        "backend": enum_name(run.backend().as_str_name(), "BACKEND_"),
+        "image": run.image,
+        "labels": run.labels,
+        "create_time": time(run.create_time),
+        "expire_time": time(run.expire_time),
+        "end_time": time(run.end_time),
+        "end_reason": run.end_time.map(|_| &run.end_reason),
+        "caps": run.caps.map(|caps| json!({
+            "cpus": caps.cpus,
+            "memory_bytes": caps.memory_bytes,
+            "disk_bytes": caps.disk_bytes,
+            "pids": caps.pids,
+        })),
+        "usage": run.usage.map(|usage| json!({
+            "cpu_seconds": seconds(usage.cpu_time),
+            "memory_bytes": usage.memory_bytes,
+            "disk_bytes": usage.disk_bytes,
+            "pids": usage.pids,
+            "oom_kills": usage.oom_kills,
+        })),
+        "mounts": run.mounts.iter().map(mount).collect::<Value>(),
+        "defaults": run.defaults.as_ref().map(|defaults| json!({
+            "env": defaults.env,
+            "user": defaults.user,
+            "workdir": defaults.workdir,
+        })),
+        "enforcement": run.enforcement.as_ref().map(|enforced| json!({
+            "namespaces": enforced.namespaces,
+            "landlock_abi": enforced.landlock_abi,
+            "seccomp": enforced.seccomp,
+            "no_new_privs": enforced.no_new_privs,
+            "root_allowed": enforced.root_allowed,
+            "root_capabilities": enforced.root_capabilities,
+            "cgroups": enforced.cgroups,
+            "host_uid_base": enforced.host_uid_base,
+            "caveats": enforced.caveats,
+        })),
+        "calls": calls.iter().map(call).collect::<Value>(),
+    })
+}

@@ -1,0 +1,130 @@
+//! The commands. They reach Runs through the public API alone.
+
+mod args;
+mod call;
+mod client;
+mod copy;
+mod doctor;
+mod follow;
+mod forward;
+mod json;
+mod runs;
+mod terminal;
+mod unpack;
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use tracing_subscriber::EnvFilter;
+
+use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
+use self::client::Client;
+use crate::config::{self, Config};
+use crate::daemon;
+use crate::model::Inert;
+
+/// What `run` and `exec` exit with when the fault is not the command's.
+const SANDBOXD_FAILED: i32 = 125;
+const BROKEN_PIPE: i32 = 128 + libc::SIGPIPE;
+
+/// Returns the exit status.
+pub fn main() -> i32 {
+    let passes_status_on = std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "exec");
+    let failure_status = if passes_status_on { SANDBOXD_FAILED } else { 1 };
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) => {
+            let _ = error.print();
+            return if passes_status_on && error.use_stderr() { SANDBOXD_FAILED } else { error.exit_code() };
+        }
+    };
+    start_logging(if matches!(command, Command::Serve(_)) { "info" } else { "off" });
+
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(command));
+        // Dropping its tasks would look like callers leaving, and so would cancel calls that must carry on.
+        std::mem::forget(runtime);
+        outcome
+    });
+    match outcome {
+        Ok(status) => status,
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => {
+            BROKEN_PIPE
+        }
+        Err(error) => {
+            complain(&describe(&error));
+            failure_status
+        }
+    }
+}
+
+async fn dispatch(command: Command) -> Result<i32> {
+    let client = Client::connect;
+    match command {
+        Command::Run(args) => return call::run(args).await,
+        Command::Exec(args) => return call::exec(&client().await?, args).await,
+        Command::Doctor(flags) => return doctor::examine(load(flags)).await,
+        Command::Rm { runs } => return runs::remove(&client().await?, &runs).await,
+        Command::Serve(flags) => daemon::serve(load(flags)?).await?,
+        Command::Create(args) => runs::create(&client().await?, args).await?,
+        Command::Ls(args) => runs::list(&client().await?, args).await?,
+        Command::Inspect { run } => runs::inspect(&client().await?, run).await?,
+        Command::Update { run, ttl } => runs::update(&client().await?, run, ttl).await?,
+        Command::Logs { follow, run, call } => call::logs(&client().await?, run, call, follow).await?,
+        Command::Cancel { run, call } => call::cancel(&client().await?, run, call).await?,
+        Command::Cp(args) => copy::copy(&client().await?, args).await?,
+        Command::Forward { run, ports } => forward::listen(client().await?, run, ports).await?,
+        Command::Config(ConfigCommand::Check { file, config }) => {
+            let file = file.or(config).unwrap_or(config::DEFAULT_FILE.into());
+            let profiles: Vec<_> = Config::load(Some(&file))?.profiles.into_keys().collect();
+            say(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?;
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sandboxd", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(0)
+}
+
+fn load(flags: DaemonFlags) -> Result<Config> {
+    let config = Config::load(flags.config.as_deref())?;
+    Ok(Config {
+        state_dir: flags.state_dir.unwrap_or(config.state_dir),
+        socket: flags.socket.unwrap_or(config.socket),
+        ..config
+    })
+}
+
+fn start_logging(default_level: &str) {
+    let filter = EnvFilter::try_from_env("SANDBOXD_LOG").unwrap_or_else(|_| EnvFilter::new(default_level));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(io::stderr().is_terminal())
+        .with_writer(io::stderr)
+        .init();
+}
+
+/// Unlike `println!`, it does not panic on a closed pipe.
+fn say(line: impl std::fmt::Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{line}")
+}
+
+fn complain(message: &str) {
+    let _ = writeln!(io::stderr(), "sandboxd: {}", Inert(message));
+}
+
+fn describe(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for cause in error.chain() {
+        if let Some(status) = cause.downcast_ref::<tonic::Status>() {
+            parts.push(client::describe(status));
+            break;
+        }
+        parts.push(cause.to_string());
+    }
+    parts.join(": ")
+}

@@ -1,0 +1,120 @@
+//! `create`, `ls`, `inspect`, `update` and `rm`.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use sandboxd_proto::v1;
+
+use super::args::{CreateArgs, ListArgs, RunFlags, wire_duration};
+use super::client::{self, Client};
+use super::{complain, json, say};
+use crate::model::Inert;
+use crate::model::units::{format_duration, format_size};
+
+pub async fn create(client: &Client, CreateArgs { run, context }: CreateArgs) -> Result<()> {
+    let defaults = v1::CallDefaults {
+        env: context.env.into_iter().collect(),
+        user: context.user.unwrap_or_default(),
+        workdir: context.workdir.unwrap_or_default(),
+    };
+    Ok(say(create_run(client, run, defaults).await?)?)
+}
+
+/// Returns the Run's id.
+pub async fn create_run(client: &Client, flags: RunFlags, defaults: v1::CallDefaults) -> Result<String> {
+    let request = v1::CreateRunRequest { defaults: Some(defaults), ..flags.into_request() };
+    let run = client.runs().create_run(request).await?.into_inner().run.unwrap_or_default();
+    for caveat in run.enforcement.unwrap_or_default().caveats {
+        complain(&format!("note: {caveat}"));
+    }
+    Ok(run.id)
+}
+
+pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
+    let labels = args.label.into_iter().collect();
+    let mut request =
+        v1::ListRunsRequest { page_size: 1000, labels, show_ended: args.all, ..Default::default() };
+    let mut runs = Vec::new();
+    loop {
+        let page = client.runs().list_runs(request.clone()).await?.into_inner();
+        runs.extend(page.runs);
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            break;
+        }
+    }
+    if args.quiet {
+        return Ok(runs.iter().try_for_each(|run| say(&run.id))?);
+    }
+    let heading = ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"]
+        .map(String::from);
+    let rows: Vec<_> = [heading].into_iter().chain(runs.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; 9] = std::array::from_fn(width);
+    for row in &rows {
+        say(row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect::<String>()
+            .trim_end())?;
+    }
+    Ok(())
+}
+
+fn row(run: &v1::Run) -> [String; 9] {
+    let caps = run.caps.unwrap_or_default();
+    let expire_time =
+        run.expire_time.filter(|_| run.end_time.is_none()).and_then(|time| SystemTime::try_from(time).ok());
+    let left = expire_time.and_then(|time| time.duration_since(SystemTime::now()).ok());
+    let labels: Vec<_> = run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    [
+        run.id.clone(),
+        json::enum_name(run.state().as_str_name(), "RUN_STATE_"),
+        run.owner.clone(),
+        run.profile.clone(),
+        caps.cpus().to_string(),
+        format_size(caps.memory_bytes() as u64),
+        format_size(caps.disk_bytes() as u64),
+        left.map_or("-".into(), |left| format_duration(Duration::from_secs(left.as_secs()))),
+        labels.join(","),
+    ]
+    .map(|cell| Inert(&cell).to_string())
+}
+
+pub async fn inspect(client: &Client, run_id: String) -> Result<()> {
+    let run = client.runs().get_run(v1::GetRunRequest { run_id }).await?.into_inner().run.unwrap_or_default();
+    Ok(say(format_args!("{:#}", json::run(&run, &calls(client, &run.id).await?)))?)
+}
+
+/// All of a Run's calls, oldest first.
+pub async fn calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> {
+    let mut request = v1::ListCallsRequest { run_id: run_id.into(), page_size: 1000, ..Default::default() };
+    let mut calls = Vec::new();
+    loop {
+        let page = client.calls().list_calls(request.clone()).await?.into_inner();
+        calls.extend(page.calls);
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return Ok(calls);
+        }
+    }
+}
+
+pub async fn update(client: &Client, run_id: String, ttl: Duration) -> Result<()> {
+    client.runs().extend_run(v1::ExtendRunRequest { run_id, ttl: Some(wire_duration(ttl)) }).await?;
+    Ok(())
+}
+
+/// One that fails does not spare the rest.
+pub async fn remove(client: &Client, run_ids: &[String]) -> Result<i32> {
+    let mut exit_status = 0;
+    for run_id in run_ids {
+        if let Err(status) = client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await
+        {
+            complain(&client::describe(&status));
+            exit_status = 1;
+        }
+    }
+    Ok(exit_status)
+}

@@ -1,0 +1,145 @@
+//! Unpacks an archive that a Run made, so that nothing in it reaches outside the destination: not while it is
+//! unpacked, and not later through a symlink.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::path::{Component, Path};
+use std::time::{Duration, UNIX_EPOCH};
+
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, renameat, symlinkat, unlinkat};
+use rustix::io::Errno;
+use tar::{Archive, Entry, EntryType};
+
+use super::complain;
+use crate::model::random_id;
+
+const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+pub fn unpack(archive: impl Read, destination: &Path) -> io::Result<()> {
+    fs::create_dir_all(destination)?;
+    let root = rustix::fs::open(destination, FOLDER, Mode::empty())?;
+    let mut archive = Archive::new(archive);
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let path = entry.path()?.into_owned();
+        unpack_entry(&root, &path, &mut entry)
+            .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
+    }
+    // An archive that failed halfway may look complete. The stream's own end says whether it is.
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+}
+
+fn unpack_entry(root: &OwnedFd, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
+    let names = plain_names(path).ok_or(io::Error::other("the path leaves the folder"))?;
+    let Some((name, parents)) = names.split_last() else { return Ok(()) };
+    let parent = parents.iter().try_fold(root.try_clone()?, |parent, name| enter(&parent, name, 0o755))?;
+    // No setuid, setgid or sticky bit, and the umask applies.
+    let mode = entry.header().mode()? & 0o777;
+    let staged = format!(".download-{}", random_id());
+
+    let made = match entry.header().entry_type() {
+        EntryType::Directory => return enter(&parent, name, mode | 0o700).map(drop),
+        EntryType::Regular => write_file(&parent, &staged, mode, entry),
+        EntryType::Symlink => {
+            let target = entry.link_name()?.unwrap_or_default();
+            if !stays_inside(&target, parents.len()) {
+                complain(&format!(
+                    "skipped {path:?}, a symlink to {target:?}, which may lead out of the copy"
+                ));
+                return Ok(());
+            }
+            symlinkat(&*target, &parent, &staged).map_err(Into::into)
+        }
+        _ => Err(io::Error::other("it is not a file, a folder or a symlink")),
+    };
+    // A rename replaces a symlink of that name, and never follows it.
+    made.and_then(|()| Ok(renameat(&parent, &staged, &parent, *name)?)).inspect_err(|_| {
+        let _ = unlinkat(&parent, &staged, AtFlags::empty());
+    })
+}
+
+fn write_file(parent: &OwnedFd, name: &str, mode: u32, entry: &mut Entry<impl Read>) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut file = File::from(openat(parent, name, flags, Mode::from_raw_mode(mode))?);
+    if io::copy(entry, &mut file)? != entry.size() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    UNIX_EPOCH
+        .checked_add(Duration::from_secs(entry.header().mtime()?))
+        .map_or(Ok(()), |time| file.set_modified(time))
+}
+
+/// Opens a real folder, first making it if need be.
+fn enter(parent: &OwnedFd, name: &OsStr, mode: u32) -> io::Result<OwnedFd> {
+    match mkdirat(parent, name, Mode::from_raw_mode(mode)) {
+        Ok(()) | Err(Errno::EXIST) => Ok(openat(parent, name, FOLDER, Mode::empty())?),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn plain_names(path: &Path) -> Option<Vec<&OsStr>> {
+    let parts = path.components().filter(|part| *part != Component::CurDir);
+    parts.map(|part| if let Component::Normal(name) = part { Some(name) } else { None }).collect()
+}
+
+/// `..` may come only first, where it climbs real folders. After a name, it could climb out of another symlink.
+fn stays_inside(target: &Path, depth: usize) -> bool {
+    let mut parts = target.components().filter(|part| *part != Component::CurDir).peekable();
+    let climbs = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
+    climbs <= depth && parts.all(|part| matches!(part, Component::Normal(_)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{MetadataExt, symlink};
+
+    use super::*;
+
+    /// Writes names as they are, which the tar crate's own setters would refuse to.
+    fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+        let mut builder = tar::Builder::new(Vec::new());
+        for (kind, name, link) in entries {
+            let mut header = tar::Header::new_old();
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());
+            header.set_entry_type(*kind);
+            header.set_mode(0o6755);
+            header.set_size(0);
+            header.set_cksum();
+            builder.append(&header, io::empty()).unwrap();
+        }
+        builder.into_inner().unwrap()
+    }
+
+    #[test]
+    fn no_entry_writes_outside() {
+        let dir = tempfile::tempdir().unwrap();
+        let (inside, outside) = (dir.path().join("in"), dir.path().join("out"));
+        fs::create_dir(&inside).and_then(|()| fs::create_dir(&outside)).unwrap();
+        symlink(&outside, inside.join("planted")).unwrap();
+        let absolute = outside.join("x").display().to_string();
+        for entry in [
+            (EntryType::Regular, "../out/x", ""),
+            (EntryType::Regular, &absolute, ""),
+            (EntryType::Regular, "planted/x", ""),
+            (EntryType::Link, "x", "../out"),
+            (EntryType::Char, "x", ""),
+        ] {
+            assert!(unpack(&archive(&[entry])[..], &inside).is_err(), "{entry:?}");
+        }
+        assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn only_symlinks_that_stay_inside_are_made_and_no_file_is_setuid() {
+        let dir = tempfile::tempdir().unwrap();
+        let links = [("a/up", ".."), ("absolute", "/etc"), ("parent", ".."), ("through", "a/up/..")];
+        let mut entries = links.map(|(name, target)| (EntryType::Symlink, name, target)).to_vec();
+        entries.push((EntryType::Regular, "file", ""));
+        unpack(&archive(&entries)[..], dir.path()).unwrap();
+        assert_eq!(links.map(|(name, _)| dir.path().join(name).is_symlink()), [true, false, false, false]);
+        assert_eq!(dir.path().join("file").metadata().unwrap().mode() & 0o7000, 0);
+    }
+}

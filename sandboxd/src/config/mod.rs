@@ -1,0 +1,143 @@
+//! The operator's settings. Every key has a safe default, so no file is needed.
+
+mod file;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::model::{Allowance, BackendKind, CallDefaults};
+
+pub const DEFAULT_FILE: &str = "/etc/sandboxd/sandboxd.toml";
+pub const DEFAULT_SOCKET: &str = "/run/sandboxd/sandboxd.sock";
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/sandboxd";
+pub const DEFAULT_PROFILE: &str = "default";
+
+#[derive(Debug)]
+pub struct Config {
+    pub node: String,
+    pub socket: PathBuf,
+    pub socket_gid: Option<u32>,
+    pub state_dir: PathBuf,
+    pub cgroup_root: Option<PathBuf>,
+    pub admin_uids: Vec<u32>,
+    pub capacity: Capacity,
+    /// Always has [`DEFAULT_PROFILE`].
+    pub profiles: BTreeMap<String, Profile>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub max_runs: u64,
+    pub disk_overcommit: f64,
+    pub memory_overcommit: f64,
+}
+
+#[derive(Debug)]
+pub struct Profile {
+    pub backend: BackendKind,
+    pub image: String,
+    pub allow_root: bool,
+    pub call_defaults: CallDefaults,
+    pub defaults: Allowance,
+    /// Its mounts include those of `defaults`.
+    pub max: Allowance,
+}
+
+impl Config {
+    /// Reads `path`, or else the default file if there is one.
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let file = path.unwrap_or(DEFAULT_FILE.as_ref());
+        let bytes = match fs::read(file) {
+            Err(error) if path.is_none() && error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read.with_context(|| format!("read {}", file.display()))?,
+        };
+        Self::parse(&bytes).map_err(|problem| anyhow!("{}, {problem}", file.display()))
+    }
+
+    /// The error starts with the number of the line at fault.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let at = |offset: usize, problem: &str| {
+            let line = 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
+            format!("line {line}: {problem}")
+        };
+        let text = str::from_utf8(bytes)
+            .map_err(|error| at(error.valid_up_to(), "not UTF-8; save the file as UTF-8"))?;
+        // Spaces in place of a byte order mark, and no other change, so that offsets stay true.
+        let text = text.strip_prefix('\u{feff}').map_or(text.into(), |rest| format!("   {rest}"));
+        file::parse(&text).map_err(|problem| at(problem.offset, &problem.message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::model::units::{GIB, MIB};
+
+    fn error(text: &str) -> String {
+        Config::parse(text.as_bytes()).unwrap_err()
+    }
+
+    #[test]
+    fn the_example_is_valid_and_states_the_defaults() {
+        let example = include_str!("../../../deploy/sandboxd.toml");
+        let parsed = |text: &str| format!("{:?}", Config::parse(text.as_bytes()).unwrap());
+        assert_eq!(parsed(example), parsed(""));
+    }
+
+    #[test]
+    fn a_byte_order_mark_and_crlf_change_nothing() {
+        let clean = "[profiles.a]\nmemory = \"1G\"\nenv = { A = \"\"\"x\ny\"\"\" }\n";
+        let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let parsed = |text: &str| format!("{:?}", Config::parse(text.as_bytes()).unwrap());
+        assert_eq!(parsed(&windows), parsed(clean));
+    }
+
+    #[test]
+    fn a_typo_names_its_line_and_the_nearest_key() {
+        assert_eq!(
+            error("\n[profiles.a]\nmemroy = \"1G\""),
+            "line 3: unknown key `memroy`; did you mean `memory`?"
+        );
+        assert_eq!(error("[profile.a]"), "line 1: unknown key `profile`; did you mean `profiles`?");
+    }
+
+    #[test]
+    fn a_bad_value_names_its_line_and_the_mend() {
+        for (text, expected) in [
+            ("[profiles.a]\ncpus = 0", "line 2: cpus: 0 is out of range; give 0.01 to 1024"),
+            ("[profiles.a]\nmemory = 512", "line 2: memory: 512 bytes is out of range; give 16MiB to 16TiB"),
+            ("[profiles.a]\npids = -1", "line 2: pids: -1 is out of range; give 1 to 65536"),
+            ("[profiles.a]\nttl = \"soon\"", "line 2: ttl: \"soon\" is not a duration"),
+            (
+                "[profiles.a]\nmounts = [\n\"data\"]",
+                "line 3: mounts: the source \"data\" must be an absolute",
+            ),
+            (
+                "[profiles.a]\nmemory = \"2G\"\nmax.memory = \"1G\"",
+                "line 2: memory: 2GiB is above the profile's max",
+            ),
+            ("admins = [\"no-such-user\"]", "line 1: admins: there is no user"),
+            ("node = \"A B\"", "line 1: node:"),
+        ] {
+            assert!(error(text).starts_with(expected), "{}", error(text));
+        }
+    }
+
+    #[test]
+    fn a_built_in_value_gives_way_to_one_that_the_operator_set() {
+        let config =
+            Config::parse(b"[profiles.a]\nmemory = \"32G\"\nmax.timeout = 5\nmax.disk = \"64M\"").unwrap();
+        let profile = &config.profiles["a"];
+        assert_eq!(profile.max.caps.memory, 32 * GIB);
+        assert_eq!(
+            (profile.defaults.timeout, profile.defaults.caps.disk),
+            (Duration::from_secs(5), 64 * MIB)
+        );
+    }
+}

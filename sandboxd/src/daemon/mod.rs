@@ -1,0 +1,63 @@
+//! Puts a daemon together, and takes it apart.
+
+mod private;
+mod socket;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::Mode;
+use rustix::process::{self, Resource, Rlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::private::PrivateDaemon;
+use self::socket::Socket;
+use crate::api;
+use crate::backend::jail::Jails;
+use crate::config::Config;
+use crate::gate::Gate;
+use crate::host::HostSize;
+use crate::host::state_dir::StateDir;
+use crate::run::{Ledger, Runs};
+use crate::store::Store;
+
+/// Serves until SIGTERM or SIGINT. Runs carry on, for the next daemon to adopt.
+pub async fn serve(config: Config) -> Result<()> {
+    ensure!(
+        process::geteuid().is_root(),
+        "the daemon needs root, to make namespaces, mounts and cgroups; use sudo"
+    );
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let state = StateDir::lock(&config.state_dir)?;
+    // Before the slow part: a client that comes early waits, and is not told that there is no daemon.
+    let (socket, listener) = Socket::bind(&config.socket, config.socket_gid)?;
+    private::sweep_abandoned(state.path()).await;
+    let (gate, runs) = assemble(config, state, false).await?;
+    tracing::info!(socket = %socket.path().display(), version = env!("CARGO_PKG_VERSION"), "serving");
+
+    let outcome = tokio::select! {
+        result = api::serve(gate, listener) => result,
+        () = runs.forget_old_records() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    runs.close();
+    outcome
+}
+
+/// With `tethered`, each Run dies when this process does.
+async fn assemble(config: Config, state: StateDir, tethered: bool) -> Result<(Gate, Arc<Runs>)> {
+    // Each Run and each call holds descriptors, and the usual soft limit is 1,024.
+    let hard = process::getrlimit(Resource::Nofile).maximum;
+    process::setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
+    // Runs read their own cgroup files, which a stricter inherited mask would close to them.
+    process::umask(Mode::from_raw_mode(0o022));
+
+    let (state, host) = (Arc::new(state), HostSize::measure()?);
+    let store = Store::open(&state.path().join("sandboxd.db"))?;
+    let jails = Jails::new(state.clone(), config.cgroup_root.as_deref(), tethered)
+        .context("this host cannot run jails (`sandboxd doctor` says more)")?;
+    let ledger = Ledger::new(config.capacity, host.memory, state);
+    let runs = Runs::recover(config.node.clone(), Box::new(jails), ledger, store.clone()).await?;
+    Ok((Gate::new(config, host, runs.clone(), store), runs))
+}

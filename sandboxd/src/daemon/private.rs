@@ -1,0 +1,86 @@
+//! A daemon inside a CLI process, for a host on which none is running. Its Runs die with that process.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::net::UnixListener;
+
+use super::assemble;
+use crate::api;
+use crate::backend::Backend;
+use crate::backend::jail::Jails;
+use crate::config::Config;
+use crate::host::state_dir::{StateDir, make_private_dir};
+use crate::model::{is_random_id, random_id};
+use crate::run::Runs;
+
+/// In a state directory: the folder that has one state directory for each private daemon.
+const PRIVATE: &str = "private";
+
+pub struct PrivateDaemon {
+    dir: File,
+    path: PathBuf,
+    runs: Arc<Runs>,
+}
+
+impl PrivateDaemon {
+    pub async fn start(config: Config) -> Result<Self> {
+        let parent = config.state_dir.join(PRIVATE);
+        make_private_dir(&parent)?;
+        sweep_abandoned(&config.state_dir).await;
+        let state = {
+            // So that no sweep takes the new folder for abandoned before it is locked.
+            let _turn = take_turn(&parent)?;
+            StateDir::lock(&parent.join(random_id()))?
+        };
+        let (dir, path) = (File::open(state.path())?, state.path().to_owned());
+        let (gate, runs) =
+            assemble(config, state, true).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
+        let daemon = Self { dir, path, runs };
+        tokio::spawn(api::serve(gate, UnixListener::bind(daemon.socket())?));
+        Ok(daemon)
+    }
+
+    /// Named through a descriptor, so it is short enough wherever the state directory is.
+    pub fn socket(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/socket", std::os::fd::AsRawFd::as_raw_fd(&self.dir)).into()
+    }
+
+    pub async fn stop(self) -> Result<()> {
+        self.runs.destroy_all().await?;
+        self.runs.close();
+        let _turn = take_turn(self.path.parent().unwrap_or(&self.path))?;
+        Ok(fs::remove_dir_all(&self.path)?)
+    }
+}
+
+fn take_turn(parent: &Path) -> std::io::Result<File> {
+    let dir = File::open(parent)?;
+    dir.lock()?;
+    Ok(dir)
+}
+
+/// Removes what killed private daemons left beneath `state_dir`.
+pub async fn sweep_abandoned(state_dir: &Path) {
+    let parent = state_dir.join(PRIVATE);
+    let Ok(_turn) = take_turn(&parent) else { return };
+    for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
+        // One that is still locked has a living owner.
+        if is_random_id(&entry.file_name().to_string_lossy())
+            && let Ok(state) = StateDir::lock(&entry.path())
+            && let Err(error) = sweep(Arc::new(state)).await
+        {
+            tracing::warn!("cannot sweep {}: {error:#}", entry.path().display());
+        }
+    }
+}
+
+async fn sweep(state: Arc<StateDir>) -> Result<()> {
+    let jails = Jails::new(state.clone(), None, true)?;
+    jails.recover(Vec::new()).await?;
+    jails.close();
+    anyhow::ensure!(state.run_ids()?.is_empty(), "a Run is still there");
+    Ok(fs::remove_dir_all(state.path())?)
+}

@@ -1,0 +1,262 @@
+//! Decides what Run a request gets. Asking for too much is refused, never clamped.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::fields::{self, within_max};
+use crate::config::{DEFAULT_PROFILE, Profile};
+use crate::host::HostSize;
+use crate::model::limits::{self, Bounds};
+use crate::model::{
+    Allowance, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount, Reason, Result,
+    RunSpec, clip, plain_absolute_path,
+};
+
+const DEFAULT_USER: &str = "sandbox";
+const DEFAULT_WORKDIR: &str = "/workspace";
+const MAX_LABELS: usize = 64;
+const MAX_ENV_BYTES: usize = 256 << 10;
+
+/// What is absent or empty comes from the profile.
+#[derive(Clone, Debug, Default)]
+pub struct RunRequest {
+    pub profile: String,
+    pub backend: Option<BackendKind>,
+    pub image: String,
+    pub cpus: Option<f64>,
+    pub memory: Option<u64>,
+    pub disk: Option<u64>,
+    pub pids: Option<u64>,
+    pub ttl: Option<Duration>,
+    pub mounts: Vec<Mount>,
+    pub labels: Labels,
+    pub defaults: CallDefaults,
+}
+
+pub fn approve(
+    request: RunRequest,
+    caller: &Caller,
+    profiles: &BTreeMap<String, Profile>,
+    host: HostSize,
+) -> Result<RunSpec> {
+    let name = first_named([&request.profile, DEFAULT_PROFILE]);
+    let profile = profiles.get(&name).ok_or_else(|| {
+        let known = clip(&profiles.keys().cloned().collect::<Vec<_>>().join(", "), 400);
+        Error::invalid("profile", format!("there is no profile \"{}\"; use one of: {known}", clip(&name, 80)))
+    })?;
+    let image = first_named([&request.image, &profile.image]);
+    if image != HOST_IMAGE {
+        return Err(Error::invalid(
+            "image",
+            format!("there is no image \"{}\"; use {HOST_IMAGE:?}", clip(&image, 200)),
+        ));
+    }
+    let backend = request.backend.unwrap_or(profile.backend);
+    if backend == BackendKind::Jail && profile.backend == BackendKind::Microvm && !caller.is_admin {
+        let problem = "the profile asks for a microVM, and a jail is weaker; leave the backend out";
+        return Err(Error::about(Reason::AboveProfileMax, "backend", problem));
+    }
+    check_labels(&request.labels)?;
+
+    let (defaults, max) = (&profile.defaults, &profile.max);
+    let granted = Allowance {
+        caps: caps(&request, caller, profile, host)?,
+        ttl: within_max("ttl", request.ttl.unwrap_or(defaults.ttl), &limits::TTL, max.ttl, caller)?,
+        mounts: mounts(request.mounts, caller, profile)?,
+        ..defaults.clone()
+    };
+    Ok(RunSpec {
+        profile: name,
+        backend,
+        image,
+        allow_root: profile.allow_root,
+        granted,
+        max: max.clone(),
+        labels: request.labels,
+        defaults: call_defaults(request.defaults, &profile.call_defaults)?,
+    })
+}
+
+fn first_named<const N: usize>(choices: [&str; N]) -> String {
+    choices.into_iter().find(|choice| !choice.is_empty()).unwrap_or_default().into()
+}
+
+fn caps(request: &RunRequest, caller: &Caller, profile: &Profile, host: HostSize) -> Result<Caps> {
+    let (defaults, max) = (&profile.defaults.caps, &profile.max.caps);
+    // A cap above what the host has would cap nothing.
+    let cpus = Bounds { max: host.cpus.into(), ..limits::CPUS };
+    let memory = Bounds { max: host.memory >> 20 << 20, ..limits::MEMORY };
+    Ok(Caps {
+        cpus: within_max("caps.cpus", request.cpus.unwrap_or(defaults.cpus), &cpus, max.cpus, caller)?,
+        memory: within_max(
+            "caps.memory_bytes",
+            request.memory.unwrap_or(defaults.memory),
+            &memory,
+            max.memory,
+            caller,
+        )?,
+        disk: within_max(
+            "caps.disk_bytes",
+            request.disk.unwrap_or(defaults.disk),
+            &limits::DISK,
+            max.disk,
+            caller,
+        )?,
+        pids: within_max(
+            "caps.pids",
+            request.pids.unwrap_or(defaults.pids),
+            &limits::PIDS,
+            max.pids,
+            caller,
+        )?,
+    })
+}
+
+fn mounts(requested: Vec<Mount>, caller: &Caller, profile: &Profile) -> Result<Vec<Mount>> {
+    let covering = |mount: &Mount| {
+        let source = mount.source.clone();
+        profile.max.mounts.iter().filter(move |grant| source.starts_with(&grant.source))
+    };
+    // A Run may have planted symlinks anywhere in a writable grant, so resolving starts at the outermost
+    // of those, and otherwise at the innermost folder that the operator named.
+    let confine = |mount: &Mount| {
+        let outermost_writable =
+            covering(mount).filter(|grant| grant.writable).map(|grant| &grant.source).min();
+        let within = outermost_writable.or(covering(mount).map(|grant| &grant.source).max()).cloned();
+        Mount { within, ..mount.clone() }
+    };
+
+    // By target, in which order a mount comes after the one that it lies in.
+    let mut mounts = BTreeMap::new();
+    for (index, mount) in requested.into_iter().enumerate() {
+        let field = format!("mounts[{index}]");
+        if !caller.is_admin && !covering(&mount).any(|grant| grant.writable || !mount.writable) {
+            let (source, how) = (&mount.source, if mount.writable { "writing" } else { "reading" });
+            let problem = format!(
+                "the profile does not grant {source:?} for {how}; ask the operator to add it to max.mounts"
+            );
+            return Err(Error::about(Reason::AboveProfileMax, &field, problem));
+        }
+        let mount = if caller.is_admin { mount } else { confine(&mount) };
+        if let Some(twin) = mounts.insert(mount.target.clone(), mount) {
+            return Err(Error::invalid(
+                &field,
+                format!("two mounts have the target {:?}; drop one", twin.target),
+            ));
+        }
+    }
+    for mount in &profile.defaults.mounts {
+        mounts.entry(mount.target.clone()).or_insert_with(|| confine(mount));
+    }
+    if mounts.len() > limits::MOUNTS {
+        return Err(Error::invalid(
+            "mounts",
+            format!("a Run can have {}; mount a common parent", limits::MOUNTS),
+        ));
+    }
+    Ok(mounts.into_values().collect())
+}
+
+fn check_labels(labels: &Labels) -> Result<()> {
+    if labels.len() > MAX_LABELS {
+        return Err(Error::invalid("labels", format!("a Run can have {MAX_LABELS}; drop some")));
+    }
+    for (key, value) in labels {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
+        if !(1..=128).contains(&key.len()) || !key.chars().all(allowed) {
+            let problem =
+                format!("\"{}\" cannot be a key; use 1 to 128 letters, digits and `-_./`", clip(key, 60));
+            return Err(Error::invalid("labels", problem));
+        }
+        fields::name(&format!("labels[{key}]"), value)?;
+    }
+    Ok(())
+}
+
+fn call_defaults(requested: CallDefaults, profile: &CallDefaults) -> Result<CallDefaults> {
+    let user = first_named([&requested.user, &profile.user, DEFAULT_USER]);
+    fields::name("defaults.user", &user)?;
+    let workdir = first_named([&requested.workdir, &profile.workdir, DEFAULT_WORKDIR]);
+    plain_absolute_path(&workdir).map_err(|problem| Error::invalid("defaults.workdir", problem))?;
+    let env = profile.env.clone().into_iter().chain(requested.env).collect();
+    fields::environment("defaults.env", &env)?;
+    fields::total_size("defaults.env", fields::stack_bytes(&[], &env), MAX_ENV_BYTES)?;
+    Ok(CallDefaults { env, user, workdir })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::option::of;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::config::Config;
+    use crate::model::units::GIB;
+
+    const CONFIG: &str = r#"
+        [profiles.default]
+        mounts = ["/w/data:/data"]
+        max = { cpus = 2, memory = "1G", pids = 300, mounts = ["/r", "/w:rw"] }
+        [profiles.vm]
+        backend = "microvm"
+    "#;
+
+    fn decide(request: RunRequest, is_admin: bool) -> Result<RunSpec> {
+        let config = Config::parse(CONFIG.as_bytes()).unwrap();
+        approve(
+            request,
+            &Caller { name: "uid:7".into(), is_admin },
+            &config.profiles,
+            HostSize { cpus: 8, memory: 8 * GIB },
+        )
+    }
+
+    fn with_mount(mount: &str) -> RunRequest {
+        RunRequest { mounts: vec![mount.parse().unwrap()], ..RunRequest::default() }
+    }
+
+    proptest! {
+        #[test]
+        fn caps_are_granted_as_asked_or_refused(
+            cpus in of(prop_oneof![any::<f64>(), 0.0..4.0]),
+            memory in of(prop_oneof![0..2 * GIB, GIB - 1..GIB + 2]),
+            pids in of(0..600u64),
+            is_admin: bool,
+        ) {
+            let asked = Caps { cpus: cpus.unwrap_or(1.0), memory: memory.unwrap_or(GIB / 2), disk: GIB, pids: pids.unwrap_or(256) };
+            let sane = (0.01..=8.0).contains(&asked.cpus) && asked.memory >= 16 << 20 && asked.pids > 0;
+            let in_max = asked.cpus <= 2.0 && asked.memory <= GIB && asked.pids <= 300;
+            let granted = decide(RunRequest { cpus, memory, pids, ..RunRequest::default() }, is_admin);
+            prop_assert_eq!(granted.ok().map(|spec| spec.granted.caps), (sane && (in_max || is_admin)).then_some(asked));
+        }
+    }
+
+    #[test]
+    fn a_mount_must_lie_in_a_grant_that_is_at_least_as_open() {
+        for granted in ["/r", "/r/sub:/x", "/w/sub:rw", "/w:ro"] {
+            assert!(decide(with_mount(granted), false).is_ok(), "{granted}");
+        }
+        for refused in ["/r:rw", "/r/sub:rw", "/rx", "/etc", "/:/host"] {
+            assert_eq!(
+                decide(with_mount(refused), false).unwrap_err().reason,
+                Reason::AboveProfileMax,
+                "{refused}"
+            );
+            assert!(decide(with_mount(refused), true).is_ok(), "{refused}");
+        }
+    }
+
+    #[test]
+    fn a_profiles_own_mount_is_confined_to_the_writable_grant_around_it() {
+        let mounts = decide(RunRequest::default(), true).unwrap().granted.mounts;
+        assert_eq!(mounts[0].within, Some("/w".into()));
+    }
+
+    #[test]
+    fn only_an_admin_may_trade_a_microvm_for_a_jail() {
+        let request =
+            RunRequest { profile: "vm".into(), backend: Some(BackendKind::Jail), ..RunRequest::default() };
+        assert_eq!(decide(request.clone(), false).unwrap_err().reason, Reason::AboveProfileMax);
+        assert!(decide(request, true).is_ok());
+    }
+}

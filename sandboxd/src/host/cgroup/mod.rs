@@ -1,0 +1,173 @@
+//! Cgroups, on hosts with v2 alone and on hybrid ones.
+//!
+//! ```text
+//! sandboxd-HASH/            one daemon's root
+//!   RUN/                    outer: the Run's caps, and room for the agent
+//!     agent/
+//!     workload/             the Run's caps exactly
+//!       call-N/             made by the agent
+//! ```
+//!
+//! Every host has the v2 tree, which gives killing, emptiness and CPU time. On a hybrid host the caps are in
+//! v1 trees of the same shape.
+
+mod caps;
+mod root;
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+pub use self::root::describe_host;
+use super::ignore_missing;
+use crate::model::RunUsage;
+
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+
+/// One cgroup, as its folder in each tree.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cgroup {
+    pub unified: PathBuf,
+    /// By controller. Empty on a v2 host.
+    pub legacy: BTreeMap<String, PathBuf>,
+}
+
+impl Cgroup {
+    pub fn child(&self, name: &str) -> Self {
+        let legacy =
+            self.legacy.iter().map(|(controller, dir)| (controller.clone(), dir.join(name))).collect();
+        Self { unified: self.unified.join(name), legacy }
+    }
+
+    pub fn is_v2(&self) -> bool {
+        self.legacy.is_empty()
+    }
+
+    fn dirs(&self) -> impl Iterator<Item = &PathBuf> {
+        self.legacy.values().chain([&self.unified])
+    }
+
+    /// The folder that has a controller's files.
+    fn dir(&self, controller: &str) -> &Path {
+        self.legacy.get(controller).unwrap_or(&self.unified)
+    }
+
+    pub fn create(&self) -> Result<()> {
+        // Controllers may share a tree, so a folder may exist already.
+        self.dirs()
+            .try_for_each(|dir| fs::create_dir_all(dir).with_context(|| format!("make {}", dir.display())))
+    }
+
+    /// Makes `agent` and `workload`. The agent's uid gets to make cgroups in `workload` and to start processes
+    /// in them. Every file that holds a cap stays root's.
+    pub fn create_for_agent(&self, agent_uid: u32) -> Result<()> {
+        let workload = self.child("workload");
+        workload.create()?;
+        fs::create_dir(self.unified.join("agent"))?;
+        // The kernel asks for write access to `cgroup.procs` of the common ancestor.
+        let mut delegated = vec![self.unified.join("cgroup.procs"), workload.unified.clone()];
+        if !self.is_v2() {
+            delegated.extend([
+                workload.dir("memory").into(),
+                workload.dir("cpu").join("tasks"),
+                workload.dir("pids").join("tasks"),
+            ]);
+        }
+        let delegate = |path: &PathBuf| {
+            chown(path, Some(agent_uid), None).with_context(|| format!("chown {}", path.display()))
+        };
+        delegated.iter().try_for_each(delegate)
+    }
+
+    /// Whether no process is in it or beneath it. One that has been removed is empty.
+    pub fn is_empty(&self) -> bool {
+        match fs::read_to_string(self.unified.join("cgroup.events")) {
+            Ok(events) => counter(&events, "populated") == Some(0),
+            Err(error) => {
+                error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(libc::ENODEV)
+            }
+        }
+    }
+
+    pub fn processes(&self) -> Vec<i32> {
+        read(&self.unified, "cgroup.procs").lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    /// The disk is not a cgroup's to know, and is left at zero.
+    pub fn usage(&self) -> RunUsage {
+        let number = |controller, file| read(self.dir(controller), file).trim().parse().unwrap_or(0);
+        let oom_kills = if self.is_v2() {
+            counter(&read(&self.unified, "memory.events"), "oom_kill").unwrap_or(0)
+        } else {
+            // v1 counts a kill only in the cgroup of its victim.
+            let kills = |dir: PathBuf| counter(&read(&dir, "memory.oom_control"), "oom_kill");
+            children(self.dir("memory")).into_iter().filter_map(kills).sum()
+        };
+        RunUsage {
+            cpu_time: Duration::from_micros(
+                counter(&read(&self.unified, "cpu.stat"), "usage_usec").unwrap_or(0),
+            ),
+            memory: number("memory", if self.is_v2() { "memory.current" } else { "memory.usage_in_bytes" }),
+            disk: 0,
+            pids: number("pids", "pids.current"),
+            oom_kills,
+        }
+    }
+
+    /// Sends SIGKILL to every process in it and beneath it.
+    pub fn kill(&self) -> io::Result<()> {
+        ignore_missing(fs::write(self.unified.join("cgroup.kill"), "1"))
+    }
+
+    /// Kills what is in it, waits until that is gone, and removes it with all beneath it.
+    pub fn destroy(&self, patience: Duration) -> Result<()> {
+        let (began, mut pause) = (Instant::now(), Duration::from_micros(200));
+        loop {
+            // Each time round, because a launcher that outlived its daemon may still be adding a process.
+            let failure = match self.is_empty() {
+                true => self.dirs().try_for_each(|dir| remove_tree(dir)).err(),
+                false => {
+                    Some(self.kill().err().unwrap_or(io::Error::other("its processes outlived SIGKILL")))
+                }
+            };
+            match failure {
+                None => return Ok(()),
+                Some(error) if began.elapsed() > patience => {
+                    bail!("remove {}: {error}", self.unified.display())
+                }
+                Some(_) => thread::sleep(pause),
+            }
+            pause = (pause * 5 / 4).min(Duration::from_millis(50));
+        }
+    }
+}
+
+/// Empty if the file cannot be read.
+fn read(dir: &Path, file: &str) -> String {
+    fs::read_to_string(dir.join(file)).unwrap_or_default()
+}
+
+fn counter(table: &str, key: &str) -> Option<u64> {
+    table.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+fn children(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+fn remove_tree(dir: &Path) -> io::Result<()> {
+    if ignore_missing(fs::remove_dir(dir)).is_ok() {
+        return Ok(());
+    }
+    children(dir).iter().try_for_each(|child| remove_tree(child))?;
+    ignore_missing(fs::remove_dir(dir))
+}

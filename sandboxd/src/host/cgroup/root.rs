@@ -1,0 +1,119 @@
+//! Finds the place for a daemon's root cgroup.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cgroups_rs::fs::hierarchies::{Mountinfo, mountinfo_self};
+
+use super::{CONTROLLERS, Cgroup, children, read};
+use crate::host::fingerprint;
+use crate::host::state_dir::StateDir;
+
+const RECORD: &str = "cgroups.json";
+
+impl Cgroup {
+    /// Makes the daemon's root beneath `parent`, a path within the cgroup trees, or else beneath its own cgroup.
+    pub fn open_root(state: &StateDir, parent: Option<&Path>) -> Result<Self> {
+        // A restarted daemon may find itself in another cgroup, but its Runs are where they were.
+        let record = state.path().join(RECORD);
+        if let Some(earlier) =
+            fs::read(&record).ok().and_then(|json| serde_json::from_slice::<Self>(&json).ok())
+        {
+            if earlier.dirs().any(|dir| !children(dir).is_empty()) {
+                return Ok(earlier);
+            }
+            earlier.remove_if_unused();
+        }
+
+        let (mut base, unified_mount) = locate(parent)?;
+        if base.is_v2() {
+            base.unified = delegating_parent(&base.unified, &unified_mount, parent.is_some())?;
+        }
+        let root = base.child(&format!("sandboxd-{}", fingerprint(state.path())));
+        fs::write(&record, serde_json::to_vec(&root)?)
+            .with_context(|| format!("write {}", record.display()))?;
+        root.create()?;
+        if root.is_v2() {
+            enable_controllers(&root.unified)?;
+        }
+        Ok(root)
+    }
+
+    pub fn remove_if_unused(&self) {
+        for dir in self.dirs() {
+            // The kernel refuses while a Run is beneath it.
+            let _ = fs::remove_dir(dir);
+        }
+    }
+}
+
+/// Says what kind of cgroups this host has, or what it lacks.
+pub fn describe_host() -> Result<&'static str> {
+    Ok(if locate(None)?.0.is_v2() { "v2" } else { "hybrid: v1 controllers beside a v2 tree" })
+}
+
+/// Returns the cgroup at `path`, or else this process's own, and where the v2 tree is mounted.
+fn locate(path: Option<&Path>) -> Result<(Cgroup, PathBuf)> {
+    let mounts = mountinfo_self();
+    let memberships = fs::read_to_string("/proc/self/cgroup")?;
+    // Lines are ID:CONTROLLERS:PATH, and that of the v2 tree has no controllers.
+    let dir_in = |mount: &Mountinfo, controller: &str| {
+        let own = memberships.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            controllers.split(',').any(|name| name == controller).then_some(Path::new(path))
+        });
+        Some(mount.mount_point.join(path.or(own)?.strip_prefix(&mount.mount_root).ok()?))
+    };
+
+    let mut unified_mounts = mounts.iter().filter(|mount| mount.fs_type.0 == "cgroup2");
+    let (unified, unified_mount) = unified_mounts
+        .find_map(|mount| Some((dir_in(mount, "")?, mount.mount_point.clone())))
+        .context("no cgroup v2 tree is mounted; boot with systemd.unified_cgroup_hierarchy=1")?;
+    let mut cgroup = Cgroup { unified, legacy: Default::default() };
+    if !lists_controllers(&unified_mount, "cgroup.controllers") {
+        for controller in CONTROLLERS {
+            let dir = mounts
+                .iter()
+                .filter(|mount| mount.fs_type.0 == "cgroup" && mount.super_opts.iter().any(|name| name == controller))
+                .find_map(|mount| dir_in(mount, controller))
+                .context("the cpu, memory and pids controllers must all be v2 or all be v1; enable or delegate them")?;
+            cgroup.legacy.insert(controller.into(), dir);
+        }
+    }
+    Ok((cgroup, unified_mount))
+}
+
+/// A v2 cgroup can hand controllers down only while it has no process of its own. Returns one that does.
+fn delegating_parent(wanted: &Path, mount: &Path, configured: bool) -> Result<PathBuf> {
+    let is_alone = read(wanted, "cgroup.procs").trim() == std::process::id().to_string();
+    let parent = if configured {
+        wanted
+    } else if is_alone && lists_controllers(wanted, "cgroup.controllers") {
+        let leaf = wanted.join("daemon");
+        fs::create_dir_all(&leaf)
+            .and_then(|()| fs::write(leaf.join("cgroup.procs"), "0"))
+            .context("move to a leaf cgroup")?;
+        wanted
+    } else {
+        // Started from a shell, whose cgroup is not ours to rearrange.
+        let mut ancestors = wanted.ancestors().take_while(|dir| dir.starts_with(mount));
+        ancestors.find(|dir| lists_controllers(dir, "cgroup.subtree_control")).unwrap_or(mount)
+    };
+    enable_controllers(parent)
+        .context("set cgroup_root to an empty cgroup that has the cpu, memory and pids controllers")?;
+    Ok(parent.into())
+}
+
+fn lists_controllers(dir: &Path, file: &str) -> bool {
+    let listed = read(dir, file);
+    CONTROLLERS.iter().all(|controller| listed.split_whitespace().any(|name| name == *controller))
+}
+
+fn enable_controllers(dir: &Path) -> Result<()> {
+    if lists_controllers(dir, "cgroup.subtree_control") {
+        return Ok(());
+    }
+    fs::write(dir.join("cgroup.subtree_control"), CONTROLLERS.map(|name| format!("+{name}")).join(" "))
+        .with_context(|| format!("enable controllers in {}", dir.display()))
+}

@@ -1,0 +1,95 @@
+//! The folder in which one daemon keeps everything.
+//!
+//! ```text
+//! lock  sandboxd.db  cgroups.json  images/NAME/  runs/ID/{disk, agent.sock, image}
+//! ```
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::model::RunId;
+
+/// Locked for as long as it lives.
+pub struct StateDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+pub fn make_private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("make {}", path.display()))
+}
+
+impl StateDir {
+    pub fn lock(path: &Path) -> Result<Self> {
+        make_private_dir(path)?;
+        let path = path.canonicalize()?;
+        let shown = path.display();
+        ensure!(path.to_str().is_some(), "the path of the state directory {shown} is not UTF-8");
+        let metadata = path.metadata()?;
+        // Whoever can rename what is in it chooses what the daemon mounts and deletes.
+        ensure!(
+            metadata.uid() == 0 && metadata.mode() & 0o022 == 0,
+            "the state directory {shown} must belong to root, and nobody else may write to it"
+        );
+        let lock = File::options().append(true).create(true).mode(0o600).open(path.join("lock"))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another sandboxd is using {shown}; stop it, or pass --state-dir")
+            }
+            locked => locked.with_context(|| format!("lock {shown}"))?,
+        }
+        let state = Self { path, _lock: lock };
+        make_private_dir(&state.runs())?;
+        make_private_dir(&state.images())?;
+        Ok(state)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn images(&self) -> PathBuf {
+        self.path.join("images")
+    }
+
+    pub fn runs(&self) -> PathBuf {
+        self.path.join("runs")
+    }
+
+    /// Made before all else that a Run has and removed after it, so a sweep can go by these folders.
+    pub fn run(&self, id: &RunId) -> PathBuf {
+        self.runs().join(id.as_str())
+    }
+
+    pub fn disk(&self, id: &RunId) -> PathBuf {
+        self.run(id).join("disk")
+    }
+
+    pub fn run_ids(&self) -> io::Result<Vec<RunId>> {
+        let names = fs::read_dir(self.runs())?.flatten().map(|entry| entry.file_name());
+        Ok(names.filter_map(|name| RunId::parse(name.to_str()?)).collect())
+    }
+
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let filesystem = rustix::fs::statvfs(&self.path)?;
+        Ok(filesystem.f_bavail * filesystem.f_frsize)
+    }
+
+    /// What the Runs' sparse disks really take up.
+    pub fn disk_bytes(&self) -> io::Result<u64> {
+        Ok(self
+            .run_ids()?
+            .iter()
+            .filter_map(|id| self.disk(id).metadata().ok())
+            .map(|disk| disk.blocks() * 512)
+            .sum())
+    }
+}

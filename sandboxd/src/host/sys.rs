@@ -1,0 +1,52 @@
+//! The calls that no library wraps safely. All of the daemon's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use linux_raw_sys::loop_device::{self as linux, loop_config, loop_info64};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+nix::ioctl_none_bad!(loop_ctl_get_free, linux::LOOP_CTL_GET_FREE);
+nix::ioctl_write_ptr_bad!(loop_configure, linux::LOOP_CONFIGURE, loop_config);
+nix::ioctl_read_bad!(loop_get_status, linux::LOOP_GET_STATUS64, loop_info64);
+nix::ioctl_write_ptr_bad!(ext4_shutdown, nix::request_code_read!(b'X', 125, size_of::<u32>()), u32);
+
+const DIRECT_IO: u32 = linux::LO_FLAGS_DIRECT_IO as u32;
+
+/// The number of a loop device that is free at this moment. Another process may still take it first.
+pub fn free_loop_number(control: &File) -> io::Result<i32> {
+    // SAFETY: the request takes no argument, and `control` is open.
+    Ok(unsafe { loop_ctl_get_free(control.as_raw_fd()) }?)
+}
+
+/// Backs `device` with `file`, until its last user has closed it. Returns whether it bypasses the page cache.
+pub fn configure_loop(device: &File, file: &File, block_size: u32) -> io::Result<bool> {
+    // SAFETY: `loop_config` holds only integers and arrays of them, for which zero is valid.
+    let mut config: loop_config = unsafe { std::mem::zeroed() };
+    config.fd = file.as_raw_fd() as u32;
+    config.block_size = block_size;
+    config.info.lo_flags = linux::LO_FLAGS_AUTOCLEAR as u32 | DIRECT_IO;
+    // SAFETY: the request reads one `loop_config`, and the descriptor in it is borrowed for the call.
+    unsafe { loop_configure(device.as_raw_fd(), &config) }?;
+    // SAFETY: the request writes one `loop_info64`, and `config.info` is one.
+    unsafe { loop_get_status(device.as_raw_fd(), &mut config.info) }?;
+    Ok(config.info.lo_flags & DIRECT_IO != 0)
+}
+
+/// Makes the ext4 filesystem that `root` is on fail all writes, those that are pending too.
+pub fn shut_down_ext4(root: &OwnedFd) -> io::Result<()> {
+    const WITHOUT_FLUSHING: u32 = 2;
+    // SAFETY: the request reads one `u32`, and the pointer is to one.
+    unsafe { ext4_shutdown(root.as_raw_fd(), &WITHOUT_FLUSHING) }?;
+    Ok(())
+}
+
+/// Lets the runtime wait until a descriptor is readable.
+pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives, and the daemon never swaps the
+    // one inside an `AsyncFd`.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}

@@ -1,0 +1,233 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{is_random_id, random_id};
+
+pub type Labels = BTreeMap<String, String>;
+pub type Environment = BTreeMap<String, String>;
+
+/// `NODE-RANDOM`. Safe as a file name, a cgroup name and a hostname.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RunId(String);
+
+impl RunId {
+    pub fn generate(node: &str) -> Self {
+        Self(format!("{node}-{}", random_id()))
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (node, random) = text.rsplit_once('-')?;
+        (is_node_name(node) && is_random_id(random)).then(|| Self(text.into()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+pub fn is_node_name(text: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    (1..=40).contains(&text.len()) && !text.starts_with('-') && text.bytes().all(allowed)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Jail,
+    Microvm,
+}
+
+/// The built-in image, made of the host's own programs.
+pub const HOST_IMAGE: &str = "host";
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caps {
+    pub cpus: f64,
+    pub memory: u64,
+    pub disk: u64,
+    pub pids: u64,
+}
+
+/// All that a profile has both a default and a `max` for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Allowance {
+    pub caps: Caps,
+    pub ttl: Duration,
+    pub timeout: Duration,
+    pub output: u64,
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub writable: bool,
+    /// A folder that `source` must not lead out of, by any symlink.
+    pub within: Option<PathBuf>,
+}
+
+impl Mount {
+    /// An empty `target` means the same path as `source`.
+    pub fn new(source: &str, target: &str, writable: bool) -> Result<Self, String> {
+        let source = plain_absolute_path(source).map_err(|problem| format!("the source {problem}"))?;
+        let target = match target {
+            "" => source.clone(),
+            _ => plain_absolute_path(target).map_err(|problem| format!("the target {problem}"))?,
+        };
+        if target == Path::new("/") || ["/dev", "/proc", "/sys"].iter().any(|own| target.starts_with(own)) {
+            return Err(format!("nothing can be mounted at {target:?}; choose another target"));
+        }
+        Ok(Self { source, target, writable, within: None })
+    }
+
+    /// Splits `SRC[:DST][:ro|rw]` into the arguments of [`Mount::new`].
+    pub fn split(text: &str) -> Result<(&str, &str, bool), String> {
+        match text.split(':').collect::<Vec<_>>()[..] {
+            [source] => Ok((source, "", false)),
+            [source, mode @ ("ro" | "rw")] => Ok((source, "", mode == "rw")),
+            [source, target] => Ok((source, target, false)),
+            [source, target, mode @ ("ro" | "rw")] => Ok((source, target, mode == "rw")),
+            _ => Err(format!("{text:?} is not a mount; write SRC[:DST][:ro|rw]")),
+        }
+    }
+}
+
+impl FromStr for Mount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (source, target, writable) = Self::split(text)?;
+        Self::new(source, target, writable)
+    }
+}
+
+/// With no `..`, so that a prefix means what it seems to.
+pub fn plain_absolute_path(text: &str) -> Result<PathBuf, String> {
+    let path = Path::new(text);
+    if text.len() >= libc::PATH_MAX as usize {
+        Err(format!("is longer than {} bytes", libc::PATH_MAX - 1))
+    } else if text.contains('\0') {
+        Err("has a NUL in it; remove that".into())
+    } else if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        Err(format!("\"{}\" must be an absolute path with no `..`", super::clip(text, 200)))
+    } else {
+        Ok(path.components().collect())
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CallDefaults {
+    pub env: Environment,
+    pub user: String,
+    pub workdir: String,
+}
+
+/// A Run as the gate has approved it. It holds all that it needs of its profile, which may change or go.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunSpec {
+    pub profile: String,
+    pub backend: BackendKind,
+    pub image: String,
+    pub allow_root: bool,
+    pub granted: Allowance,
+    pub max: Allowance,
+    pub labels: Labels,
+    pub defaults: CallDefaults,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunRecord {
+    pub id: RunId,
+    pub owner: String,
+    pub spec: RunSpec,
+    pub enforcement: Enforcement,
+    pub create_time: SystemTime,
+    pub expire_time: SystemTime,
+    /// Absent while it runs. A destroyed Run has no record.
+    pub end: Option<RunEnd>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunEnd {
+    pub time: SystemTime,
+    pub cause: EndCause,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EndCause {
+    Destroyed,
+    Expired,
+    Lost(String),
+}
+
+impl fmt::Display for EndCause {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Destroyed => "it was destroyed",
+            Self::Expired => "it reached its deadline",
+            Self::Lost(reason) => reason,
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Enforcement {
+    pub namespaces: Vec<String>,
+    pub landlock_abi: i32,
+    pub seccomp: bool,
+    pub no_new_privs: bool,
+    pub root_capabilities: Vec<String>,
+    pub cgroups: String,
+    pub host_uid_base: u32,
+    pub caveats: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RunUsage {
+    pub cpu_time: Duration,
+    pub memory: u64,
+    pub disk: u64,
+    pub pids: u64,
+    pub oom_kills: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_could_have_been_generated_is_an_id() {
+        let id = RunId::generate("node-7");
+        assert_eq!(RunId::parse(id.as_str()), Some(id));
+        for text in
+            ["", "local-", "local-short", "../x-0123456789abcdef", "-0123456789abcdef", "experiment-1"]
+        {
+            assert_eq!(RunId::parse(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_mount_is_read_only_and_at_its_own_path_unless_it_says_otherwise() {
+        let parts = |text: &str| text.parse::<Mount>().map(|mount| (mount.target, mount.writable));
+        assert_eq!(parts("/a//b/"), Ok(("/a/b".into(), false)));
+        assert_eq!(parts("/a:rw"), Ok(("/a".into(), true)));
+        assert_eq!(parts("/a:/b"), Ok(("/b".into(), false)));
+        assert_eq!(parts("/a:/b:rw"), Ok(("/b".into(), true)));
+        for text in ["", "a", "/a/../b", "/a:b", "/a:/b:wr", "/a:/", "/a:/proc/self", "/dev/sda"] {
+            assert!(parts(text).is_err(), "{text}");
+        }
+    }
+}

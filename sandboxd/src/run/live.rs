@@ -1,0 +1,243 @@
+//! One Run, from the moment that it can take calls. One task, [`Run::live`], moves it through its phases.
+//!
+//! ```text
+//!          destroy, deadline,            sandbox gone              calls settled,
+//!          or a dead or stuck agent                                record written
+//! Running ─────────────────────▶ Ending ─────────────▶ Dead ───────────────────▶ Closed
+//! ```
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::{Empty, Identity};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::agent::{Connection, PATIENCE, unexpected};
+use super::call::Call;
+use super::lock;
+use crate::backend::Sandbox;
+use crate::model::{EndCause, Error, Reason, Result, RunEnd, RunId, RunRecord, RunSpec, RunUsage};
+use crate::store::Store;
+
+/// The agent ends the Run at its deadline, and hands over its calls' results. This is how long it may take.
+const EXPIRY_ALLOWANCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+enum Phase {
+    Running,
+    Ending(EndCause),
+    Dead(EndCause),
+    /// With the error, if something could not be freed.
+    Closed(EndCause, Result<()>),
+}
+
+pub struct Run {
+    pub id: RunId,
+    pub owner: String,
+    pub spec: RunSpec,
+    pub(super) sandbox: Box<dyn Sandbox>,
+    pub(super) store: Store,
+    /// Those whose result is not in the store yet.
+    pub(super) calls: watch::Sender<HashMap<String, Arc<Call>>>,
+    record: Mutex<RunRecord>,
+    /// Held while the record is changed and stored, so that the store sees changes in order.
+    record_turn: tokio::sync::Mutex<()>,
+    expire_time: watch::Sender<SystemTime>,
+    phase: watch::Sender<Phase>,
+}
+
+pub fn has_ended(id: &RunId, cause: &EndCause) -> Error {
+    Error::new(Reason::RunEnded, format!("Run {id} has ended, because {cause}; create a new Run"))
+}
+
+impl Run {
+    pub(super) fn new(record: RunRecord, sandbox: Box<dyn Sandbox>, store: Store) -> Self {
+        Self {
+            id: record.id.clone(),
+            owner: record.owner.clone(),
+            spec: record.spec.clone(),
+            sandbox,
+            store,
+            calls: watch::Sender::default(),
+            expire_time: watch::Sender::new(record.expire_time),
+            record: Mutex::new(record),
+            record_turn: tokio::sync::Mutex::default(),
+            phase: watch::Sender::new(Phase::Running),
+        }
+    }
+
+    pub fn record(&self) -> RunRecord {
+        lock(&self.record).clone()
+    }
+
+    /// The disk is left at zero if the agent is slow to measure it.
+    pub async fn usage(&self) -> RunUsage {
+        let disk = match timeout(Duration::from_secs(2), self.ask(Operation::MeasureDisk(Empty {}))).await {
+            Ok(Ok(Kind::DiskUsedBytes(bytes))) => bytes.min(self.spec.granted.caps.disk),
+            _ => 0,
+        };
+        RunUsage { disk, ..self.sandbox.usage() }
+    }
+
+    pub async fn extend(self: Arc<Self>, ttl: Duration) -> Result<()> {
+        // In a task of its own, so that the agent and the store cannot be left with different deadlines.
+        let extend = async move {
+            let _turn = self.record_turn.lock().await;
+            self.ensure_running()?;
+            let expire_time = SystemTime::now() + ttl;
+            let Kind::Done(_) = self.ask(Operation::SetTtlMillis(ttl.as_millis() as u64)).await? else {
+                return Err(unexpected());
+            };
+            self.expire_time.send_replace(expire_time);
+            lock(&self.record).expire_time = expire_time;
+            Ok(self.store.put_run(&self.record()).await?)
+        };
+        tokio::spawn(extend).await.map_err(anyhow::Error::from)?
+    }
+
+    /// Returns once nothing is left of the Run, not even its record.
+    pub async fn destroy(&self) -> Result<()> {
+        self.end(EndCause::Destroyed);
+        let closed = |phase: &Phase| match phase {
+            Phase::Closed(cause, outcome) => Some((cause.clone(), outcome.clone())),
+            _ => None,
+        };
+        let (cause, outcome) = self.reach(closed).await;
+        outcome?;
+        if cause != EndCause::Destroyed {
+            self.store.delete_run(&self.id).await?;
+        }
+        Ok(())
+    }
+
+    /// Asks for the Run's end. The first cause stands.
+    pub(super) fn end(&self, cause: EndCause) {
+        self.phase.send_if_modified(|phase| {
+            let is_first = matches!(phase, Phase::Running);
+            if is_first {
+                *phase = Phase::Ending(cause);
+            }
+            is_first
+        });
+    }
+
+    pub(super) fn ensure_running(&self) -> Result<()> {
+        match &*self.phase.borrow() {
+            Phase::Running if self.is_past_deadline() => Err(has_ended(&self.id, &EndCause::Expired)),
+            Phase::Running => Ok(()),
+            Phase::Ending(cause) | Phase::Dead(cause) | Phase::Closed(cause, _) => {
+                Err(has_ended(&self.id, cause))
+            }
+        }
+    }
+
+    /// Completes once the sandbox is gone.
+    pub(super) async fn death(&self) -> EndCause {
+        self.reach(|phase| match phase {
+            Phase::Dead(cause) | Phase::Closed(cause, _) => Some(cause.clone()),
+            _ => None,
+        })
+        .await
+    }
+
+    /// Who to act as, and where. An empty `user` means the Run's.
+    pub(super) fn identity(&self, user: String) -> Identity {
+        let defaults = &self.spec.defaults;
+        Identity {
+            user: if user.is_empty() { defaults.user.clone() } else { user },
+            workdir: defaults.workdir.clone(),
+        }
+    }
+
+    /// Opens a connection to the agent, and sends it one request.
+    pub(super) async fn request(&self, operation: Operation) -> Result<Connection> {
+        let open = async { Connection::open(self.sandbox.connect().await, operation).await };
+        let opened = timeout(PATIENCE, open).await.unwrap_or_else(|_| Err(super::agent::silent()));
+        opened.map_err(|error| self.explain(error))
+    }
+
+    /// For a request with one prompt reply.
+    pub(super) async fn ask(&self, operation: Operation) -> Result<Kind> {
+        self.request(operation).await?.receive_within(PATIENCE).await.map_err(|error| self.explain(error))
+    }
+
+    /// A broken connection is most often just the Run's end.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match error.reason {
+            Reason::RunUnresponsive => self.ensure_running().err().unwrap_or(error),
+            _ => error,
+        }
+    }
+
+    /// `leave` takes the Run off the daemon's books.
+    pub(super) async fn live(self: Arc<Self>, leave: impl FnOnce()) {
+        let requested =
+            |phase: &Phase| if let Phase::Ending(cause) = phase { Some(cause.clone()) } else { None };
+        let mut cause = tokio::select! {
+            biased;
+            cause = self.reach(requested) => cause,
+            why = self.sandbox.exited() => if self.is_past_deadline() { EndCause::Expired } else { EndCause::Lost(why) },
+            () = self.overdue() => EndCause::Expired,
+        };
+        self.phase.send_replace(Phase::Ending(cause.clone()));
+
+        let destroyed = self.sandbox.destroy().await.map_err(Error::from);
+        if let Err(error) = &destroyed {
+            // No call may now be reported as canceled or timed out: its processes might still be there.
+            cause = EndCause::Lost(format!("it could not be destroyed: {error}"));
+        }
+        self.phase.send_replace(Phase::Dead(cause.clone()));
+        let _ = self.calls.subscribe().wait_for(HashMap::is_empty).await;
+        let recorded =
+            self.record_end(&cause).await.inspect_err(|error| tracing::error!(run = %self.id, %error));
+        tracing::info!(run = %self.id, %cause, "ended");
+
+        if destroyed.is_err() {
+            self.phase.send_replace(Phase::Closed(cause.clone(), destroyed));
+            // It keeps its share of the host for as long as it holds it.
+            while let Err(error) = self.sandbox.destroy().await {
+                tracing::error!(run = %self.id, "still cannot destroy: {error:#}");
+                sleep(Duration::from_secs(60)).await;
+            }
+        }
+        leave();
+        self.phase.send_replace(Phase::Closed(cause, recorded));
+    }
+
+    async fn record_end(&self, cause: &EndCause) -> Result<()> {
+        let _turn = self.record_turn.lock().await;
+        if *cause == EndCause::Destroyed {
+            return Ok(self.store.delete_run(&self.id).await?);
+        }
+        lock(&self.record).end = Some(RunEnd { time: SystemTime::now(), cause: cause.clone() });
+        Ok(self.store.put_run(&self.record()).await?)
+    }
+
+    fn is_past_deadline(&self) -> bool {
+        *self.expire_time.borrow() <= SystemTime::now()
+    }
+
+    async fn overdue(&self) {
+        let mut expire_time = self.expire_time.subscribe();
+        loop {
+            let limit = *expire_time.borrow_and_update() + EXPIRY_ALLOWANCE;
+            let Ok(left) = limit.duration_since(SystemTime::now()) else { return };
+            let _ = timeout(left, expire_time.changed()).await;
+        }
+    }
+
+    async fn reach<T>(&self, wanted: impl Fn(&Phase) -> Option<T>) -> T {
+        let mut phase = self.phase.subscribe();
+        loop {
+            if let Some(value) = wanted(&phase.borrow_and_update()) {
+                return value;
+            }
+            // The sender is part of `self`, so it cannot have gone.
+            let _ = phase.changed().await;
+        }
+    }
+}

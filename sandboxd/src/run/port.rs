@@ -1,0 +1,50 @@
+//! A connection to a port on a Run's loopback. It may idle for as long as the Run lives.
+
+use bytes::Bytes;
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::frame::CHUNK_BYTES;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+
+use super::agent::{self, DONE, PATIENCE, unexpected};
+use super::live::Run;
+use crate::model::Result;
+
+pub struct PortReader(OwnedReadHalf);
+
+/// Dropping it closes the connection both ways.
+pub struct PortWriter(OwnedWriteHalf);
+
+impl Run {
+    pub async fn connect_port(&self, port: u16) -> Result<(PortReader, PortWriter)> {
+        self.ensure_running()?;
+        let mut connection = self.request(Operation::ConnectPort(port.into())).await?;
+        connection.receive_within(PATIENCE).await.map_err(|error| self.explain(error))?;
+        let (reader, writer) = connection.0.into_split();
+        Ok((PortReader(reader), PortWriter(writer)))
+    }
+}
+
+impl PortReader {
+    /// Gives nothing once the server has closed its side.
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        match agent::receive(&mut self.0).await? {
+            Kind::Data(data) => Ok(Some(data)),
+            Kind::Done(_) => Ok(None),
+            _ => Err(unexpected()),
+        }
+    }
+}
+
+impl PortWriter {
+    pub async fn send(&mut self, mut data: Bytes) -> Result<()> {
+        while !data.is_empty() {
+            agent::send(&mut self.0, Operation::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn half_close(&mut self) -> Result<()> {
+        agent::send(&mut self.0, DONE).await
+    }
+}

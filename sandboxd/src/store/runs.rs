@@ -1,0 +1,56 @@
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+
+use super::{Store, execute, page, records};
+use crate::model::{Labels, Page, RunId, RunRecord};
+
+pub struct RunFilter {
+    /// Everyone's Runs, if absent.
+    pub owner: Option<String>,
+    pub labels: Labels,
+    pub show_ended: bool,
+}
+
+fn unix_seconds(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as i64
+}
+
+impl Store {
+    pub async fn put_run(&self, run: &RunRecord) -> Result<()> {
+        let end_time = run.end.as_ref().map(|end| unix_seconds(end.time));
+        let row = (run.id.to_string(), run.owner.clone(), end_time, serde_json::to_string(run)?);
+        let sql = "INSERT INTO runs (id, owner, end_time, record) VALUES (?1, ?2, ?3, ?4)
+                   ON CONFLICT (id) DO UPDATE SET end_time = ?3, record = ?4";
+        self.with(move |db| execute(db, sql, row)).await
+    }
+
+    pub async fn run(&self, id: &RunId) -> Result<Option<RunRecord>> {
+        let id = id.to_string();
+        self.with(move |db| Ok(records(db, "SELECT record FROM runs WHERE id = ?", [id])?.pop())).await
+    }
+
+    pub async fn running_runs(&self) -> Result<Vec<RunRecord>> {
+        self.with(|db| records(db, "SELECT record FROM runs WHERE end_time IS NULL", [])).await
+    }
+
+    pub async fn list_runs(&self, filter: RunFilter, from: i64, size: usize) -> Result<Page<RunRecord>> {
+        let sql = "SELECT seq, record FROM runs
+                   WHERE seq >= ?1 AND (?2 IS NULL OR owner = ?2) AND (?3 OR end_time IS NULL)
+                     AND NOT EXISTS (SELECT key, value FROM json_each(?4)
+                                     EXCEPT SELECT key, value FROM json_each(record, '$.spec.labels'))
+                   ORDER BY seq";
+        let params = (from, filter.owner, filter.show_ended, serde_json::to_string(&filter.labels)?);
+        self.with(move |db| page(db, sql, params, size)).await
+    }
+
+    /// Its calls go with it.
+    pub async fn delete_run(&self, id: &RunId) -> Result<()> {
+        let id = id.to_string();
+        self.with(move |db| execute(db, "DELETE FROM runs WHERE id = ?", [id])).await
+    }
+
+    pub async fn delete_runs_ended_before(&self, time: SystemTime) -> Result<()> {
+        self.with(move |db| execute(db, "DELETE FROM runs WHERE end_time < ?", [unix_seconds(time)])).await
+    }
+}
