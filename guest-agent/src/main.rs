@@ -17,6 +17,13 @@ mod users;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    // What the daemon's own parent leaked to it must not live on in a Run.
+    #[allow(unsafe_code)]
+    // SAFETY: nothing has been opened yet, so no value owns a descriptor.
+    if let Err(error) = unsafe { sys::close_other_fds(&mut []) } {
+        eprintln!("close inherited descriptors: {error}");
+        return ExitCode::FAILURE;
+    }
     let result = match std::env::args().nth(1).as_deref() {
         Some("jail") => jail::launch(),
         Some(files::HELPER_ARGUMENT) => files::serve_one(),

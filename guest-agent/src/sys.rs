@@ -1,4 +1,4 @@
-//! The system calls that no library wraps safely. All of the agent's `unsafe` is here.
+//! The system calls that no library wraps safely. The only other `unsafe` is in the callers of `close_other_fds`.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
@@ -86,8 +86,12 @@ pub fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
 
 /// Gives `signal` its default action. An ignored signal would otherwise stay ignored across `execve`.
 pub fn restore_signal(signal: libc::c_int) {
-    // SAFETY: SIG_DFL installs no code. A number that cannot be changed is refused, which does no harm.
-    unsafe { libc::signal(signal, libc::SIG_DFL) };
+    // The kernel's `struct sigaction`, all zero. Not through libc, which refuses the two signals that it
+    // reserves and that its own `posix_spawn` leaves ignored.
+    let default_action = [0u64; 4];
+    // SAFETY: the action is of the size that the kernel reads and installs no code. A signal that cannot be
+    // changed is refused, which does no harm.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0usize, size_of::<u64>()) };
 }
 
 pub struct Reaped {

@@ -1,1 +1,65 @@
+//! What the contract suite, the corpus and the benchmarks share: a real daemon, and a client for it.
+//!
+//! - `SANDBOXD_TEST_BACKEND`: the backend of every Run that a test creates. The default is `jail`.
+//! - `SANDBOXD_TEST_SLOWDOWN`: how many times slower than usual this machine is, as under emulation.
+//! - `SANDBOXD_BIN`: the program to test. The default is the one that Cargo built beside the tests.
 
+mod client;
+mod daemon;
+mod leftovers;
+mod run;
+
+use std::time::{Duration, Instant};
+
+pub use sandboxd_proto::v1::*;
+use tonic::{Code, Status};
+use tonic_types::StatusExt;
+
+pub use self::client::Client;
+pub use self::daemon::{Daemon, sandboxd, scratch_dir};
+pub use self::run::{Events, Outcome, TestRun, argv, shell};
+
+pub const MIB: i64 = 1 << 20;
+
+/// Time enough for something that takes far less, stretched on a slow machine.
+pub fn ample(seconds: u64) -> Duration {
+    let slowdown = std::env::var("SANDBOXD_TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap());
+    Duration::from_secs(seconds * slowdown)
+}
+
+pub fn wire(duration: Duration) -> Option<prost_types::Duration> {
+    Some(duration.try_into().unwrap())
+}
+
+/// Polls until `condition` holds. The limit only keeps a failure from hanging.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let began = Instant::now();
+    while !condition().await {
+        assert!(began.elapsed() < ample(60), "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// Asserts an error's code and stable reason, and returns it.
+#[track_caller]
+pub fn refused<T>(outcome: Result<T, Status>, code: Code, reason: &str) -> Status {
+    let Err(status) = outcome else { panic!("expected {reason}, but it succeeded") };
+    let found = status.get_details_error_info().map(|info| info.reason).unwrap_or_default();
+    assert_eq!((status.code(), &found[..]), (code, reason), "{}", status.message());
+    status
+}
+
+/// The field that an error blames.
+pub fn field_of(status: &Status) -> String {
+    status
+        .get_details_bad_request()
+        .map(|details| details.field_violations[0].field.clone())
+        .unwrap_or_default()
+}
+
+/// Moves this thread, and all that it starts, into a network namespace that has only a loopback.
+pub fn isolate_network() {
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+    let raise = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x49))";
+    assert!(std::process::Command::new("python3").args(["-c", raise]).status().unwrap().success());
+}

@@ -4,13 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cgroups_rs::fs::hierarchies::{Mountinfo, mountinfo_self};
+use cgroups_rs::fs::hierarchies::mountinfo_self;
 
 use super::{CONTROLLERS, Cgroup, children, read};
 use crate::host::fingerprint;
 use crate::host::state_dir::StateDir;
 
 const RECORD: &str = "cgroups.json";
+const UNIFIED_MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
 
 impl Cgroup {
     /// Makes the daemon's root beneath `parent`, a path within the cgroup trees, or else beneath its own cgroup.
@@ -55,33 +56,36 @@ pub fn describe_host() -> Result<&'static str> {
 
 /// Returns the cgroup at `path`, or else this process's own, and where the v2 tree is mounted.
 fn locate(path: Option<&Path>) -> Result<(Cgroup, PathBuf)> {
-    let mounts = mountinfo_self();
     let memberships = fs::read_to_string("/proc/self/cgroup")?;
     // Lines are ID:CONTROLLERS:PATH, and that of the v2 tree has no controllers.
-    let dir_in = |mount: &Mountinfo, controller: &str| {
+    let dir_in = |mount_point: &Path, mount_root: &Path, controller: &str| {
         let own = memberships.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
             controllers.split(',').any(|name| name == controller).then_some(Path::new(path))
         });
-        Some(mount.mount_point.join(path.or(own)?.strip_prefix(&mount.mount_root).ok()?))
+        Some(mount_point.join(path.or(own)?.strip_prefix(mount_root).ok()?))
     };
 
-    let mut unified_mounts = mounts.iter().filter(|mount| mount.fs_type.0 == "cgroup2");
-    let (unified, unified_mount) = unified_mounts
-        .find_map(|mount| Some((dir_in(mount, "")?, mount.mount_point.clone())))
+    let is_v2 =
+        |mount: &&Path| rustix::fs::statfs(*mount).is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC);
+    let unified_mount = UNIFIED_MOUNTS.map(Path::new).into_iter().find(is_v2);
+    let unified_mount = unified_mount
         .context("no cgroup v2 tree is mounted; boot with systemd.unified_cgroup_hierarchy=1")?;
+    let unified =
+        dir_in(unified_mount, "/".as_ref(), "").context("this process is in no cgroup of the v2 tree")?;
     let mut cgroup = Cgroup { unified, legacy: Default::default() };
-    if !lists_controllers(&unified_mount, "cgroup.controllers") {
+    if !lists_controllers(unified_mount, "cgroup.controllers") {
+        let legacy_mounts = mountinfo_self();
         for controller in CONTROLLERS {
-            let dir = mounts
+            let dir = legacy_mounts
                 .iter()
-                .filter(|mount| mount.fs_type.0 == "cgroup" && mount.super_opts.iter().any(|name| name == controller))
-                .find_map(|mount| dir_in(mount, controller))
+                .filter(|mount| mount.super_opts.iter().any(|name| name == controller))
+                .find_map(|mount| dir_in(&mount.mount_point, &mount.mount_root, controller))
                 .context("the cpu, memory and pids controllers must all be v2 or all be v1; enable or delegate them")?;
             cgroup.legacy.insert(controller.into(), dir);
         }
     }
-    Ok((cgroup, unified_mount))
+    Ok((cgroup, unified_mount.into()))
 }
 
 /// A v2 cgroup can hand controllers down only while it has no process of its own. Returns one that does.

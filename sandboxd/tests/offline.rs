@@ -1,0 +1,47 @@
+//! The commands that need no daemon and no privileges.
+
+use std::process::Command;
+
+/// (whether it succeeded, stdout and stderr)
+fn sandboxd(arguments: &[&str]) -> (bool, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_sandboxd"));
+    let output = command.args(arguments).env("SANDBOXD_ADDRESS", "/no/such/socket").output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn every_command_has_help_and_is_completed() {
+    let (_, overview) = sandboxd(&["--help"]);
+    let commands = overview.split("Commands:\n").nth(1).unwrap().split("\n\n").next().unwrap();
+    let names: Vec<_> = commands.lines().filter_map(|line| line.split_whitespace().next()).collect();
+    assert!(names.contains(&"run") && names.contains(&"doctor"), "{overview}");
+    let scripts = ["bash", "zsh", "fish"].map(|shell| sandboxd(&["completions", shell]).1);
+    for name in names {
+        let (succeeded, help) = sandboxd(&["help", name]);
+        assert!(succeeded && help.contains("Usage:"), "{name}: {help}");
+        assert!(scripts.iter().all(|script| script.contains(name)), "{name}");
+    }
+}
+
+#[test]
+fn config_check_names_the_file_the_line_and_the_nearest_key() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = file.path().to_str().unwrap();
+    std::fs::write(path, "\u{feff}[profiles.small]\r\ntimeout = '5s'\r\n").unwrap();
+    assert_eq!(
+        sandboxd(&["config", "check", path]),
+        (true, format!("{path} is valid. Profiles: default, small\n"))
+    );
+    std::fs::write(path, "\u{feff}[profiles.small]\r\ntimout = '5s'\r\n").unwrap();
+    let expected = format!("sandboxd: {path}, line 2: unknown key `timout`; did you mean `timeout`?\n");
+    assert_eq!(sandboxd(&["config", "check", "--config", path]), (false, expected));
+}
+
+#[test]
+fn a_named_daemon_that_is_absent_is_an_error_and_no_private_one_starts() {
+    let (succeeded, message) = sandboxd(&["run", "true"]);
+    assert!(
+        !succeeded && message.contains("/no/such/socket") && message.contains("SANDBOXD_ADDRESS"),
+        "{message}"
+    );
+}

@@ -1,0 +1,241 @@
+//! The command line, against a real daemon.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use sandboxd_tests::{Daemon, eventually, sandboxd, scratch_dir};
+use serde_json::{Value, json};
+
+/// (exit status, stdout, stderr)
+fn outcome(mut command: Command) -> (i32, String, String) {
+    let output = command.output().unwrap();
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
+    (output.status.code().unwrap(), text(&output.stdout), text(&output.stderr))
+}
+
+#[track_caller]
+fn succeed(daemon: &Daemon, arguments: &[&str]) -> String {
+    let (status, stdout, stderr) = outcome(daemon.cli(arguments));
+    assert_eq!(status, 0, "{stderr}");
+    stdout
+}
+
+/// Returns once the command has printed its first line.
+fn spawn(mut command: Command) -> (Child, impl BufRead) {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut stdout = BufReader::new(child.stdout.take().unwrap());
+    assert_ne!(stdout.read_line(&mut String::new()).unwrap(), 0);
+    (child, stdout)
+}
+
+#[test]
+fn run_exits_as_documented_and_always_destroys_its_run() {
+    let daemon = Daemon::start();
+    let cases: [(&[&str], i32, &str); 9] = [
+        (&["--", "sh", "-c", "echo err >&2; exit 7"], 7, "err"),
+        (&["--timeout", "100ms", "sleep", "3000"], 124, "after 100ms"),
+        (&["--memory", "0", "true"], 125, "--memory: 0 bytes is out of range"),
+        (&["--cpus", "-1", "true"], 125, "--cpus: -1 is out of range"),
+        (&["--disk", "lots", "true"], 125, "is not a size"),
+        (&["--no-such-flag", "true"], 125, "--no-such-flag"),
+        (&["/etc/passwd"], 126, "could not start"),
+        (&["no-such-program"], 127, "no-such-program"),
+        (&["sh", "-c", "kill -TERM $$"], 143, "SIGTERM"),
+    ];
+    for (arguments, expected, mention) in cases {
+        let (status, _, stderr) = outcome(daemon.cli(&[&["run"], arguments].concat()));
+        assert!(status == expected && stderr.contains(mention), "{arguments:?}: {status} {stderr}");
+    }
+    assert_eq!(succeed(&daemon, &["ls", "-qa"]), "");
+}
+
+#[test]
+fn json_has_the_ending_and_every_byte() {
+    let daemon = Daemon::start();
+    let (status, stdout, _) =
+        outcome(daemon.cli(&["run", "--json", "--", "sh", "-c", r"echo é; printf '\377' >&2; exit 3"]));
+    let object: Value = serde_json::from_str(&stdout).unwrap();
+    let fields = ["ending", "exit_code", "stdout", "stderr", "stderr_base64", "truncated"]
+        .map(|key| object[key].clone());
+    assert_eq!((status, json!(fields)), (3, json!(["exited", 3, "é\n", "\u{fffd}", "/w==", false])));
+}
+
+#[test]
+fn a_run_is_created_used_listed_inspected_updated_and_removed() {
+    let daemon = Daemon::start();
+    let run = succeed(
+        &daemon,
+        &["create", "--memory=256m", "--env=A=1", "--workdir=/tmp", "--label=note=\x1b[2J\nx"],
+    );
+    assert_eq!(
+        succeed(&daemon, &["exec", "--env", "B=2", &run, "--", "sh", "-c", "echo $A$B $PWD"]),
+        "12 /tmp"
+    );
+    assert!(succeed(&daemon, &["exec", "-t", &run, "--", "tty"]).starts_with("/dev/pts/"));
+
+    let call = succeed(&daemon, &["exec", "--detach", &run, "--", "sh", "-c", "echo started; sleep 3000"]);
+    let (mut follower, _stdout) = spawn(daemon.cli(&["logs", "-f", &run, &call]));
+    assert_eq!(succeed(&daemon, &["logs", &run]), "started");
+    succeed(&daemon, &["cancel", &run, &call]);
+    assert!(follower.wait().unwrap().success());
+
+    succeed(&daemon, &["update", &run, "--ttl", "3h"]);
+    let table = succeed(&daemon, &["ls"]);
+    assert!(
+        table.lines().count() == 2 && table.contains("2h 5") && table.ends_with(r"note=\u{1b}[2J\nx"),
+        "{table}"
+    );
+    let inspected: Value = serde_json::from_str(&succeed(&daemon, &["inspect", &run])).unwrap();
+    assert_eq!(
+        json!([inspected["caps"]["memory_bytes"], inspected["calls"][2]["ending"]]),
+        json!([256 << 20, "canceled"])
+    );
+
+    assert_eq!(outcome(daemon.cli(&["rm", "no-such-run", &run])).0, 1);
+    assert_eq!(outcome(daemon.cli(&["exec", &run, "--", "true"])).0, 125);
+}
+
+#[test]
+fn ctrl_c_reaches_the_command_and_term_or_a_closed_pipe_cancels_it() {
+    let daemon = Daemon::start();
+    let script = "trap 'exit 42' INT; echo ready; while :; do sleep 0.05; done";
+    for (signal, expected) in [(Signal::INT, 42), (Signal::TERM, 143)] {
+        let (mut child, _stdout) = spawn(daemon.cli(&["run", "--", "sh", "-c", script]));
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        assert_eq!(child.wait().unwrap().code(), Some(expected));
+    }
+    let (mut child, stdout) = spawn(daemon.cli(&["run", "yes"]));
+    drop(stdout);
+    assert_eq!(child.wait().unwrap().code(), Some(141));
+    assert_eq!(succeed(&daemon, &["ls", "-q"]), "");
+}
+
+#[test]
+fn exec_loses_no_input_or_output_through_a_restart_of_the_daemon() {
+    let mut daemon = Daemon::start();
+    let run = succeed(&daemon, &["create"]);
+    let (mut child, mut stdout) =
+        spawn(daemon.cli(&["exec", "-i", &run, "--", "sh", "-c", "echo ready; seq 4000000; cat"]));
+    // Once more is written than is kept, so that only holding the call up can save it.
+    let mut received = vec![0; 6 << 20];
+    stdout.read_exact(&mut received).unwrap();
+    daemon.kill();
+    child.stdin.take().unwrap().write_all(b"typed meanwhile").unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    daemon.restart();
+
+    stdout.read_to_end(&mut received).unwrap();
+    let expected: String = (1..=4_000_000).map(|number| format!("{number}\n")).collect();
+    assert!(child.wait().unwrap().success() && received == (expected + "typed meanwhile").as_bytes());
+}
+
+#[test]
+fn cp_copies_files_and_folders_as_cp_does() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let run = succeed(&daemon, &["create"]);
+    let cp = |source: &str, destination: &str| {
+        let [source, destination] = [source, destination].map(|path| path.replace("RUN", &run));
+        let mut command = daemon.cli(&["cp", &source, &destination]);
+        command.current_dir(&host);
+        outcome(command)
+    };
+    fs::create_dir_all(host.path().join("tree/sub"))
+        .and_then(|()| fs::write(host.path().join("tree/sub/tool"), "x"))
+        .unwrap();
+    fs::set_permissions(host.path().join("tree/sub/tool"), fs::Permissions::from_mode(0o755)).unwrap();
+
+    for (source, destination) in [
+        ("tree", "RUN:"),
+        ("tree", "RUN:renamed"),
+        ("tree/.", "RUN:/workspace"),
+        ("tree/sub/tool", "RUN:new/"),
+    ] {
+        assert_eq!(cp(source, destination), (0, String::new(), String::new()));
+    }
+    let found = succeed(
+        &daemon,
+        &["exec", &run, "sh", "-c", "find * -type f -user sandbox -perm 755 | sort | xargs"],
+    );
+    assert_eq!(found, "new/tool renamed/sub/tool sub/tool tree/sub/tool");
+
+    for (source, destination, copy) in [
+        ("RUN:renamed", ".", "renamed/sub/tool"),
+        ("RUN:tree", "out", "out/sub/tool"),
+        ("RUN:new/tool", "one", "one"),
+    ] {
+        assert_eq!(cp(source, destination).0, 0);
+        assert_eq!(fs::read_to_string(host.path().join(copy)).unwrap(), "x");
+    }
+    assert_eq!(cp("RUN:new/tool", "/dev/stdout").1, "x");
+    assert!(
+        cp("RUN:missing", "one").2.contains("No such file")
+            && cp("missing", "RUN:").2.contains("No such file")
+    );
+}
+
+#[test]
+fn a_symlink_leads_to_no_host_file_on_either_side_of_a_copy() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let run = succeed(&daemon, &["create"]);
+    let (canary, copy) = (daemon.path("canary"), host.path().join("copy"));
+    fs::create_dir(&copy).and_then(|()| symlink(&canary, copy.join("planted"))).unwrap();
+    succeed(&daemon, &["cp", copy.to_str().unwrap(), &format!("{run}:up")]);
+    let script = format!(
+        "test ! -e up/planted && mkdir t && echo new >t/planted && ln -s {} t/out && ln -s planted t/in",
+        canary.display()
+    );
+    succeed(&daemon, &["exec", &run, "sh", "-c", &script]);
+
+    let (status, _, stderr) = outcome(daemon.cli(&["cp", &format!("{run}:t/."), copy.to_str().unwrap()]));
+    assert!(status == 0 && stderr.contains("skipped \"out\""), "{stderr}");
+    assert!(!copy.join("out").is_symlink() && fs::read_to_string(copy.join("in")).unwrap() == "new\n");
+    assert_eq!(fs::read_to_string(canary).unwrap(), Daemon::CANARY);
+}
+
+#[tokio::test]
+async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
+    let dir = scratch_dir();
+    fs::write(dir.path().join("config"), format!("state_dir = '{}/state'", dir.path().display())).unwrap();
+    let private = |script: &str| {
+        // With a /dev/null over the default socket, if there is one, so that no daemon is found there.
+        let hide =
+            r#"s=/run/sandboxd/sandboxd.sock; if test -e $s; then mount --bind /dev/null $s; fi; exec "$@""#;
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", hide, "sh"]).arg(sandboxd()).env_remove("SANDBOXD_ADDRESS");
+        command.args(["run", "--config=config", "--", "sh", "-c", script]).current_dir(&dir);
+        command
+    };
+    let states =
+        || fs::read_dir(dir.path().join("state/private")).unwrap().map(|entry| entry.unwrap().path());
+
+    let (mut child, _stdout) = spawn(private("echo ready; sleep 3000"));
+    let record: Value =
+        serde_json::from_slice(&fs::read(states().next().unwrap().join("cgroups.json")).unwrap()).unwrap();
+    let cgroup = std::path::Path::new(record["unified"].as_str().unwrap());
+    assert_eq!(outcome(private("echo beside it")), (0, "beside it".into(), String::new()));
+    let is_populated = || fs::read_to_string(cgroup.join("cgroup.events")).unwrap().contains("populated 1");
+    assert!(is_populated());
+
+    child.kill().and_then(|()| child.wait()).unwrap();
+    eventually("its Run is dead", async || !is_populated()).await;
+    assert_eq!(outcome(private("exit 3")).0, 3);
+    assert!(states().count() == 0 && !cgroup.exists());
+}
+
+#[test]
+fn doctor_tries_a_real_run_and_says_how_to_mend_a_failure() {
+    let dir = scratch_dir();
+    let doctor = |config: &str| {
+        fs::write(dir.path().join("config"), config).unwrap();
+        let mut command = Command::new(sandboxd());
+        command.args(["doctor", "--config=config", "--state-dir=state"]).current_dir(&dir);
+        outcome(command)
+    };
+    let (status, report, _) = doctor("");
+    assert!(status == 0 && report.contains("a jail was built") && report.contains("ABI"), "{report}");
+    let (status, report, _) = doctor("[profiles.default]\nmounts = ['/no/such/folder']");
+    assert!(status == 1 && report.contains("create it or correct the path"), "{report}");
+}

@@ -1,0 +1,167 @@
+//! How calls end, and what is left of them.
+
+use std::time::Duration;
+
+use sandboxd_tests::*;
+
+async fn count(run: &TestRun, program: &str) -> String {
+    run.exec(argv(&["pgrep", "-c", "-x", program])).await.text()
+}
+
+#[tokio::test]
+async fn a_call_ends_with_its_first_process_and_counts_what_it_left() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let outcome = run.exec(shell("sleep 3000 & echo hi")).await;
+    assert_eq!((&outcome.success()[..], outcome.result.background_processes), ("hi", 1));
+
+    let tidy =
+        run.exec(Command { kill_background: true, ..shell("setsid tail -f /dev/null & echo hi") }).await;
+    assert_eq!((&tidy.success()[..], tidy.result.background_processes), ("hi", 0));
+    assert_eq!([count(&run, "sleep").await, count(&run, "tail").await], ["1", "0"]);
+}
+
+#[tokio::test]
+async fn a_timeout_kills_the_whole_tree_but_no_other_calls_and_keeps_the_output() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    run.sh("tail -f /dev/null &").await;
+    let script = "trap '' TERM; echo so-far; setsid sleep 3000 & (sleep 3000 &); sleep 3000";
+    let outcome = run.exec(Command { timeout: wire(ample(2)), ..shell(script) }).await;
+    assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
+    assert_eq!([count(&run, "sleep").await, count(&run, "tail").await], ["0", "1"]);
+}
+
+#[tokio::test]
+async fn a_cancel_gives_a_grace_to_clean_up() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let script = "trap 'sleep 0.2; echo cleaned; exit 0' TERM; echo ready; while :; do sleep 0.1; done";
+    let mut events = run.stream(Command { kill_grace: wire(Duration::from_secs(60)), ..shell(script) }).await;
+    events.until("ready").await;
+    let id = events.seen.call_id.clone();
+    let result = run.cancel(&id).await;
+    assert_eq!((result.ending(), result.exit_code), (Ending::Canceled, None));
+    assert_eq!(events.finish().await.text(), "ready\ncleaned");
+    assert_eq!(run.cancel(&id).await, result);
+}
+
+#[tokio::test]
+async fn a_waiting_exec_is_canceled_when_its_caller_leaves_but_a_stream_is_not() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let streamed = run.through(daemon.client()).stream(argv(&["tail", "-f", "/dev/null"])).await.seen.call_id;
+    let leaver = run.through(daemon.client());
+    let waiting = tokio::spawn(async move { leaver.exec(argv(&["sleep", "3000"])).await });
+    eventually("it runs", async || count(&run, "sleep").await == "1").await;
+    waiting.abort();
+
+    let calls = run.calls().await;
+    let id = &calls.iter().find(|call| call.argv[0] == "sleep").unwrap().id;
+    assert_eq!(run.wait(id).await.result.ending(), Ending::Canceled);
+    assert_eq!(count(&run, "sleep").await, "0");
+    assert_eq!(run.calls().await.iter().find(|call| call.id == streamed).unwrap().result, None);
+}
+
+#[tokio::test]
+async fn out_of_memory_exit_137_sigkill_and_timeout_are_four_results() {
+    let daemon = Daemon::start();
+    let run = daemon.run_with(Caps { memory_bytes: Some(64 * MIB), ..Default::default() }).await;
+    let hog = "python3 -c 'x = b\"x\" * (256 << 20)'";
+    let cases = [
+        (shell(&format!("exec {hog}")), Ending::OutOfMemory, None),
+        (shell(&format!("{hog}; exit $?")), Ending::OutOfMemory, None),
+        (shell(&format!("{hog}; exit 0")), Ending::Exited, Some(0)),
+        (shell("exit 137"), Ending::Exited, Some(137)),
+        (shell("kill -9 $$"), Ending::Signaled, None),
+        (Command { timeout: wire(Duration::from_millis(50)), ..shell("sleep 3000") }, Ending::TimedOut, None),
+    ];
+    for (command, ending, exit_code) in cases {
+        let result = run.exec(command.clone()).await.result;
+        assert_eq!((result.ending(), result.exit_code), (ending, exit_code), "{:?}", command.argv);
+        assert_eq!(run.sh("echo next").await, "next");
+    }
+    assert!(run.get().await.unwrap().usage.unwrap().oom_kills >= 3);
+}
+
+#[tokio::test]
+async fn another_calls_oom_kill_is_not_this_calls_ending() {
+    let daemon = Daemon::start();
+    let run = daemon.run_with(Caps { memory_bytes: Some(64 * MIB), ..Default::default() }).await;
+    let bystander = run.start(Command { open_stdin: true, ..shell("read line; exit 1") }).await;
+    assert_eq!(
+        run.exec(argv(&["python3", "-c", "x = b'x' * (256 << 20)"])).await.result.ending(),
+        Ending::OutOfMemory
+    );
+    run.write_stdin(&bystander, "\n", None, true).await.unwrap();
+    assert_eq!(run.wait(&bystander).await.result.exit_code, Some(1));
+}
+
+#[tokio::test]
+async fn a_call_that_cannot_start_says_why() {
+    let daemon = Daemon::with_config("[profiles.default]\nallow_root = false");
+    let run = daemon.run().await;
+    run.sh("echo echo >plain; cp plain no-shebang; chmod +x no-shebang; mkdir -m 0 closed").await;
+    let cases = [
+        (argv(&["no-such-program"]), StartFailure::NotFound, "no-such-program"),
+        (argv(&["ls -l"]), StartFailure::NotFound, "\"sh\", \"-c\""),
+        (argv(&["./plain"]), StartFailure::NotExecutable, "./plain"),
+        (argv(&["./no-shebang"]), StartFailure::NotExecutable, "#!"),
+        (argv(&["/tmp"]), StartFailure::NotExecutable, "/tmp"),
+        (Command { workdir: "/nowhere".into(), ..argv(&["true"]) }, StartFailure::BadWorkdir, "/nowhere"),
+        (
+            Command { workdir: "closed".into(), ..argv(&["true"]) },
+            StartFailure::BadWorkdir,
+            "Permission denied",
+        ),
+        (Command { user: "stranger".into(), ..argv(&["true"]) }, StartFailure::UnknownUser, "stranger"),
+        (Command { user: "root".into(), ..argv(&["true"]) }, StartFailure::RootForbidden, "root"),
+        (Command { user: "0:1000".into(), ..argv(&["true"]) }, StartFailure::RootForbidden, "root"),
+    ];
+    for (command, failure, mention) in cases {
+        let result = run.exec(command).await.result;
+        assert_eq!(
+            (result.ending(), result.start_failure()),
+            (Ending::FailedToStart, failure),
+            "{}",
+            result.message
+        );
+        assert!(result.message.contains(mention), "{}", result.message);
+    }
+}
+
+#[tokio::test]
+async fn the_process_cap_is_exact_and_a_cancel_makes_room() {
+    let daemon = Daemon::start();
+    let run = daemon.run_with(Caps { pids: Some(3), ..Default::default() }).await;
+    let mut held = Vec::new();
+    for _ in 0..3 {
+        let mut events = run.stream(shell("echo ready; exec sleep 3000")).await;
+        events.until("ready").await;
+        held.push(events);
+    }
+    assert_eq!(run.exec(argv(&["true"])).await.result.start_failure(), StartFailure::NoResources);
+    run.cancel(&held[0].seen.call_id).await;
+    run.exec(argv(&["true"])).await.success();
+}
+
+#[tokio::test]
+async fn a_thousand_orphans_leave_no_zombies() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    run.sh("for i in $(seq 1000); do (true &); done").await;
+    eventually("all are reaped", async || run.get().await.unwrap().usage.unwrap().pids == 0).await;
+    assert_eq!(run.exec(shell("ps -e -o stat= | grep -c Z")).await.text(), "0");
+}
+
+#[tokio::test]
+async fn a_result_has_the_calls_own_usage() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let work = "import time\nx = b'x' * (100 << 20)\nwhile time.process_time() < 1: pass";
+    let busy = run.exec(argv(&["python3", "-c", work])).await.result.usage.unwrap();
+    let idle = run.exec(argv(&["true"])).await.result.usage.unwrap();
+    assert!(busy.cpu_time.unwrap().seconds >= 1 && busy.wall_time.unwrap().seconds >= 1, "{busy:?}");
+    assert!(busy.max_rss_bytes > 100 * MIB, "{busy:?}");
+    assert!(idle.cpu_time.unwrap().seconds == 0 && idle.max_rss_bytes < 20 * MIB, "{idle:?}");
+}

@@ -1,0 +1,15 @@
+//! The contract: what a client can rely on, checked over gRPC against a real daemon. Each test has a daemon
+//! of its own, and ends by asserting that nothing is left on the host.
+
+mod access;
+mod bad_input;
+mod calls;
+mod cli;
+mod endings;
+mod files;
+mod mounts;
+mod ports;
+mod programs;
+mod recovery;
+mod runs;
+mod streams;

@@ -1,0 +1,106 @@
+//! Host folders in a Run.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::path::Path;
+
+use sandboxd_tests::*;
+use tonic::Code;
+
+fn request(mounts: &[(&Path, &str, bool)]) -> CreateRunRequest {
+    let mount = |(source, target, writable): &(&Path, &str, bool)| Mount {
+        source: source.to_str().unwrap().into(),
+        target: target.to_string(),
+        writable: *writable,
+    };
+    CreateRunRequest { mounts: mounts.iter().map(mount).collect(), ..Default::default() }
+}
+
+#[tokio::test]
+async fn a_mount_is_read_only_and_at_its_own_path_by_default() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    fs::write(host.path().join("private"), "owner only").unwrap();
+    fs::set_permissions(host.path().join("private"), fs::Permissions::from_mode(0o600)).unwrap();
+    let mounts = [(host.path(), "", false), (&host.path().join("private"), "/etc/one/file", false)];
+    let run = daemon.client().create(request(&mounts)).await.unwrap();
+    let path = host.path().display();
+    assert_eq!(run.sh(&format!("cat {path}/private /etc/one/file")).await, "owner onlyowner only");
+    assert!(run.sh(&format!("! touch {path}/new 2>&1")).await.contains("Read-only file system"));
+}
+
+#[tokio::test]
+async fn what_a_run_writes_in_a_mount_belongs_to_the_folders_owner() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let (folder, file) = (host.path().join("folder"), host.path().join("file"));
+    fs::create_dir(&folder).and_then(|()| fs::write(&file, "old-and-long")).unwrap();
+    chown(&folder, Some(4001), Some(4002)).unwrap();
+    let run = daemon
+        .client()
+        .create(request(&[(&folder, "/workspace", true), (&file, "/file", true)]))
+        .await
+        .unwrap();
+    run.sh("git init -q . && echo 'int main() {}' >a.c && gcc a.c && ./a.out").await;
+    run.write("uploaded", "x").await.unwrap();
+    run.write("/file", "new").await.unwrap();
+    run.destroy().await.unwrap();
+
+    for name in [".git", "a.out", "uploaded"] {
+        let metadata = folder.join(name).metadata().unwrap();
+        assert_eq!((metadata.uid(), metadata.gid()), (4001, 4002), "{name}");
+    }
+    assert_eq!(fs::read_to_string(file).unwrap(), "new");
+}
+
+#[tokio::test]
+async fn a_caller_mounts_only_what_the_profile_grants_and_no_symlink_widens_that() {
+    let host = scratch_dir();
+    let [shared, granted, secret] = ["shared", "granted", "secret"].map(|name| host.path().join(name));
+    [&shared, &granted.join("sub"), &secret].iter().for_each(|dir| fs::create_dir_all(dir).unwrap());
+    symlink(&secret, granted.join("absolute"))
+        .and_then(|()| symlink("../secret", granted.join("relative")))
+        .unwrap();
+    let config = format!(
+        "[profiles.default]\nmounts = ['{}:/shared']\nmax.mounts = ['{}:rw']",
+        shared.display(),
+        granted.display()
+    );
+    let daemon = Daemon::with_config(&config);
+    let user = daemon.client_as(1001);
+
+    let run = user.create(request(&[(&granted.join("sub"), "/sub", true)])).await.unwrap();
+    run.sh("test -d /shared && touch /sub/x").await;
+    for (source, writable) in [
+        (secret, false),
+        (shared, true),
+        (granted.join("absolute"), false),
+        (granted.join("relative"), false),
+    ] {
+        refused(
+            user.create(request(&[(&source, "/x", writable)])).await,
+            Code::PermissionDenied,
+            "ABOVE_PROFILE_MAX",
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_symlink_on_the_way_to_a_target_cannot_lead_to_the_host() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let [outer, inner] = ["outer", "inner"].map(|name| host.path().join(name));
+    fs::create_dir(&outer).and_then(|()| fs::create_dir(&inner)).unwrap();
+    // While a Run is being built, one of these descriptors is the writable mount of `inner`.
+    for fd in 3..16 {
+        symlink(format!("/proc/self/fd/{fd}"), outer.join(fd.to_string())).unwrap();
+        let mounts = [(&*outer, "/outer", false), (&*inner, &*format!("/outer/{fd}/made"), true)];
+        refused(daemon.client().create(request(&mounts)).await, Code::InvalidArgument, "INVALID_FIELD");
+    }
+    assert_eq!(fs::read_dir(inner).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn a_profile_whose_mount_is_missing_gives_no_run() {
+    let daemon = Daemon::with_config("[profiles.default]\nmounts = ['/no/such/folder']");
+    let status =
+        refused(daemon.client().create(Default::default()).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert!(status.message().contains("/no/such/folder"), "{status}");
+}

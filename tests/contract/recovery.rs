@@ -1,0 +1,206 @@
+//! What survives a crash, and what is never left behind.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use rustix::process::{Pid, Signal, kill_process};
+use sandboxd_tests::*;
+use tonic::Code;
+
+/// The agent is a process of this test's own daemon.
+fn signal_agent(daemon: &Daemon, run: &TestRun, signal: Signal) {
+    kill_process(Pid::from_raw(daemon.host_pids(run, "agent")[0]).unwrap(), signal).unwrap();
+}
+
+#[tokio::test]
+async fn runs_and_calls_survive_a_kill_and_a_stop_of_the_daemon() {
+    for end in [Daemon::kill, Daemon::stop] {
+        let mut daemon = Daemon::start();
+        let run = daemon.client_as(1001).create(Default::default()).await.unwrap();
+        let before = run
+            .exec(Command { session: "s".into(), ..shell("echo kept >/tmp/file; cd /tmp; echo done") })
+            .await;
+        let script = "echo one; read line; echo $line";
+        let running = run.start(Command { open_stdin: true, ..shell(script) }).await;
+        let waiter = run.clone();
+        let waiting = tokio::spawn(async move {
+            waiter.try_exec(shell("touch began; until test -e go; do sleep 0.05; done")).await
+        });
+        eventually("it has begun", async || run.read("began").await.is_ok()).await;
+        let record = Run { usage: None, ..run.get().await.unwrap() };
+
+        end(&mut daemon);
+        assert!(waiting.await.unwrap().is_err());
+        daemon.restart();
+        let run = run.through(daemon.client_as(1001));
+
+        assert_eq!(Run { usage: None, ..run.get().await.unwrap() }, record);
+        refused(run.through(daemon.client_as(1002)).get().await, Code::NotFound, "RUN_NOT_FOUND");
+        assert_eq!(run.wait(&before.call_id).await.success(), "done");
+        assert_eq!(
+            run.exec(Command { session: "s".into(), ..argv(&["cat", "file"]) }).await.success(),
+            "kept"
+        );
+        run.write_stdin(&running, "two\n", None, false).await.unwrap();
+        assert_eq!(run.attach(&running, 0).await.finish().await.success(), "one\ntwo");
+        run.write("go", "").await.unwrap();
+        run.wait(&run.calls().await[2].id).await.success();
+    }
+}
+
+#[tokio::test]
+async fn timeouts_and_deadlines_hold_while_the_daemon_is_down() {
+    let mut daemon = Daemon::start();
+    let (lasting, brief) = (daemon.run().await, daemon.run().await);
+    let call = lasting.start(Command { timeout: wire(ample(2)), ..shell("echo so-far; sleep 3000") }).await;
+    brief.sh("sleep 3000 &").await;
+    brief.extend(ample(2)).await.unwrap();
+    daemon.kill();
+
+    eventually("the call is killed", async || daemon.host_pids(&lasting, "workload/call-1").is_empty()).await;
+    eventually("the Run is gone", async || daemon.host_pids(&brief, "agent").is_empty()).await;
+    assert!(daemon.host_pids(&brief, "workload/call-1").is_empty());
+    daemon.restart();
+    let outcome = lasting.through(daemon.client()).wait(&call).await;
+    assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
+    assert_eq!(brief.through(daemon.client()).get().await.unwrap().state(), RunState::Expired);
+}
+
+#[tokio::test]
+async fn a_run_whose_agent_dies_is_lost_with_its_calls() {
+    for daemon_is_down in [false, true] {
+        let mut daemon = Daemon::start();
+        let run = daemon.run().await;
+        let call = run.start(argv(&["sleep", "3000"])).await;
+        if daemon_is_down {
+            daemon.kill();
+        }
+        signal_agent(&daemon, &run, Signal::KILL);
+        if daemon_is_down {
+            daemon.restart();
+        }
+        let run = run.through(daemon.client());
+        assert_eq!(run.wait(&call).await.result.ending(), Ending::Lost);
+        eventually("it is lost", async || run.get().await.unwrap().state() == RunState::Lost).await;
+        refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
+        daemon.assert_no_leftovers();
+    }
+}
+
+#[tokio::test]
+async fn a_kill_that_the_agent_does_not_confirm_destroys_the_run() {
+    let daemon = Daemon::start();
+    let (run, neighbour) = (daemon.run().await, daemon.run().await);
+    let mut events =
+        run.stream(Command { kill_grace: wire(Duration::ZERO), ..shell("echo ready; sleep 3000") }).await;
+    events.until("ready").await;
+    signal_agent(&daemon, &run, Signal::STOP);
+    let (result, answer) = tokio::join!(run.cancel(&events.seen.call_id), neighbour.sh("echo here"));
+    assert_eq!((result.ending(), &answer[..]), (Ending::Lost, "here"));
+    assert!(!daemon.cgroups()[0].join(&run.id).exists());
+}
+
+#[tokio::test]
+async fn a_sandbox_with_no_record_is_swept_and_other_files_are_not() {
+    let mut daemon = Daemon::start();
+    daemon.run().await.sh("sleep 3000 &").await;
+    daemon.kill();
+    for name in ["sandboxd.db", "sandboxd.db-wal"] {
+        std::fs::remove_file(daemon.path("state").join(name)).unwrap();
+    }
+    let foreign = daemon.path("state/runs/someones-notes");
+    std::fs::write(&foreign, "").unwrap();
+    daemon.restart();
+    std::fs::remove_file(foreign).unwrap();
+    daemon.assert_no_leftovers();
+}
+
+#[tokio::test]
+async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
+    let mut daemon = Daemon::start();
+    let mut half_made = 0;
+    for round in 0..20 {
+        let keep_creating = async |client: Client| while client.create(Default::default()).await.is_ok() {};
+        let creators = tokio::spawn(join_all([(); 4].map(|()| keep_creating(daemon.client()))));
+        let folders = |daemon: &Daemon| std::fs::read_dir(daemon.path("state/runs")).unwrap().count();
+        while folders(&daemon) == 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        tokio::time::sleep(Duration::from_millis(round * 3)).await;
+        daemon.kill();
+        creators.await.unwrap();
+        let begun = folders(&daemon);
+
+        daemon.restart();
+        let client = daemon.client();
+        let survivors = client.list().await;
+        half_made += begun - survivors.len();
+        for survivor in survivors {
+            let run = TestRun { client: client.clone(), id: survivor.id };
+            run.sh("true").await;
+            run.destroy().await.unwrap();
+        }
+        daemon.assert_no_leftovers();
+    }
+    assert!(half_made > 0, "no kill hit a create");
+}
+
+#[tokio::test]
+async fn a_caller_that_leaves_during_a_create_leaves_no_half_made_run() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    for micros in (0..20).map(|step| step * 500) {
+        let _ = tokio::time::timeout(Duration::from_micros(micros), client.create(Default::default())).await;
+    }
+    let folders = || std::fs::read_dir(daemon.path("state/runs")).unwrap().count();
+    eventually("nothing is left", async || {
+        // One that was finished as its caller left is whole, and is the caller's.
+        for run in client.list().await {
+            let _ = TestRun { client: client.clone(), id: run.id }.destroy().await;
+        }
+        tokio::time::sleep(ample(1)).await;
+        folders() == 0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_thousand_runs_leave_nothing_on_the_host_or_in_the_daemon() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    let cycle = async |count| {
+        for _ in 0..count {
+            let run = client.create(Default::default()).await.unwrap();
+            assert_eq!(run.sh("echo x >file; sleep 3000 & cat file").await, "x");
+            run.destroy().await.unwrap();
+        }
+    };
+    cycle(1).await;
+    let descriptors = daemon.open_descriptors();
+    join_all([250; 4].map(cycle)).await;
+    daemon.assert_no_leftovers();
+    eventually("the daemon has closed all that it opened", async || daemon.open_descriptors() <= descriptors)
+        .await;
+}
+
+#[tokio::test]
+async fn a_second_daemon_cannot_take_the_state_directory_or_the_socket() {
+    let daemon = Daemon::start();
+    for (state, socket, complaint) in
+        [("state", "other", "another sandboxd is using"), ("other", "socket", "another daemon is listening")]
+    {
+        let output = daemon
+            .cli(&["serve", "--config=/dev/null"])
+            .arg("--state-dir")
+            .arg(daemon.path(state))
+            .arg("--socket")
+            .arg(daemon.path(socket))
+            .output()
+            .unwrap();
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(complaint),
+            "{output:?}"
+        );
+    }
+    daemon.run().await.sh("true").await;
+}

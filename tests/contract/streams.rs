@@ -1,0 +1,162 @@
+//! A call's output.
+
+use futures_util::future::join_all;
+use sandboxd_tests::*;
+
+async fn exec(run: &TestRun, command: Command, inline_output_bytes: Option<i64>) -> (CallResult, Output) {
+    let request = ExecRequest { run_id: run.id.clone(), command: Some(command), inline_output_bytes };
+    let response = run.client.calls().exec(request).await.unwrap().into_inner();
+    (response.call.unwrap().result.unwrap(), response.stdout.unwrap())
+}
+
+fn numbers(last: u32) -> Vec<u8> {
+    (1..=last).flat_map(|number| format!("{number}\n").into_bytes()).collect()
+}
+
+#[tokio::test]
+async fn blank_lines_every_byte_and_a_split_character_arrive_unchanged() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let program = "import os, time\nfor fd in 1, 2:\n    \
+                   for part in b'\\n\\n', bytes(range(256)), b'\\xe2\\x82', b'\\xac\\r\\n\\n': os.write(fd, part); time.sleep(0.02)";
+    let expected = [b"\n\n".to_vec(), (0..=255).collect(), "€\r\n\n".into()].concat();
+    let command = argv(&["python3", "-c", program]);
+    for outcome in [run.exec(command.clone()).await, run.stream(command).await.finish().await] {
+        assert_eq!((&outcome.stdout, &outcome.stderr), (&expected, &expected));
+    }
+}
+
+#[tokio::test]
+async fn merged_stderr_keeps_its_order() {
+    let daemon = Daemon::start();
+    let script = "for i in $(seq 1 2 999); do echo $i; echo $((i + 1)) >&2; done";
+    let outcome = daemon.run().await.exec(Command { merge_stderr: true, ..shell(script) }).await;
+    assert_eq!((outcome.stdout, outcome.stderr), (numbers(1000), vec![]));
+}
+
+#[tokio::test]
+async fn five_hundred_concurrent_calls_each_deliver_all_their_output_then_one_ending() {
+    let daemon = Daemon::start();
+    let run = daemon.run_with(Caps { pids: Some(600), ..Default::default() }).await;
+    // Each waits on stdin, so all 500 are running at once.
+    let start =
+        |number| run.stream(Command { open_stdin: true, ..shell(&format!("read line; exec seq {number}")) });
+    let streams = join_all((5000..5500).map(start)).await;
+    let finish = async |events: Events| {
+        run.write_stdin(&events.seen.call_id, "\n", None, false).await.unwrap();
+        events.finish().await
+    };
+    for (outcome, number) in join_all(streams.into_iter().map(finish)).await.into_iter().zip(5000..) {
+        assert!(
+            outcome.stdout == numbers(number) && outcome.result.exit_code == Some(0),
+            "{:?}",
+            outcome.result
+        );
+    }
+}
+
+#[tokio::test]
+async fn one_byte_over_the_output_cap_sets_the_flag() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let print = |text: &str| Command { kept_output_bytes: Some(6), ..argv(&["printf", text]) };
+    let (result, whole) = exec(&run, print("abcdef"), None).await;
+    assert_eq!(
+        (result.truncated, whole),
+        (false, Output { data: "abcdef".into(), total_bytes: 6, ..Default::default() })
+    );
+    let (result, cut) = exec(&run, print("abcdefg"), None).await;
+    assert_eq!(
+        (result.truncated, cut),
+        (true, Output { data: "abcefg".into(), total_bytes: 7, truncated: true, head_bytes: 3 })
+    );
+
+    for (bytes, truncated) in [(10 * MIB, false), (10 * MIB + 1, true)] {
+        assert_eq!(run.exec(shell(&format!("head -c {bytes} /dev/zero"))).await.result.truncated, truncated);
+    }
+}
+
+#[tokio::test]
+async fn a_response_holds_head_and_tail_and_the_rest_can_be_attached_to() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let (result, output) = exec(&run, argv(&["seq", "1000"]), Some(9)).await;
+    assert_eq!((&output.data[..], output.truncated, result.truncated), (&b"1\n2\n1000\n"[..], true, false));
+
+    // More than a client's default limit on a message, on both streams.
+    let large = run.exec(shell("seq 1000000; seq 1000000 >&2")).await;
+    let whole = run.attach(&large.call_id, 0).await.finish().await;
+    assert!(whole.stdout == numbers(1_000_000) && whole.stderr == whole.stdout);
+}
+
+#[tokio::test]
+async fn a_flood_of_output_leaves_the_daemons_memory_flat() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let flood = shell("head -c 512M /dev/zero");
+    run.exec(shell("head -c 16M /dev/zero")).await.success();
+    let before = daemon.peak_memory_bytes();
+
+    assert_eq!(run.exec(flood.clone()).await.result.stdout_bytes, 512 * MIB);
+    assert_eq!(run.stream(flood).await.finish().await.stdout.len() as i64, 512 * MIB);
+    let growth = daemon.peak_memory_bytes() - before;
+    assert!(growth < 32 * MIB, "it grew by {growth} bytes");
+}
+
+#[tokio::test]
+async fn the_oldest_output_goes_when_a_runs_calls_have_kept_too_much() {
+    let daemon = Daemon::start();
+    let run = daemon.run_with(Caps { memory_bytes: Some(32 * MIB), ..Default::default() }).await;
+    let mut ids = Vec::new();
+    for _ in 0..40 {
+        ids.push(run.exec(shell("head -c 10M /dev/zero")).await.call_id);
+    }
+    let oldest = run.wait(&ids[0]).await;
+    assert_eq!((oldest.stdout.len(), oldest.result.stdout_bytes), (0, 10 * MIB));
+    assert_eq!(run.attach(&ids[39], 0).await.finish().await.stdout.len() as i64, 10 * MIB);
+}
+
+#[tokio::test]
+async fn a_slow_reader_holds_the_call_up_and_loses_nothing() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let command = Command { kept_output_bytes: Some(100), ..shell("seq 5000000; touch finished") };
+    let events = run.through(daemon.client()).stream(command).await;
+    // The same work, twice over, which the unread call would have had time for.
+    run.sh("seq 10000000 >/dev/null; sleep 1; test ! -e finished").await;
+    assert!(events.finish().await.stdout == numbers(5_000_000));
+}
+
+#[tokio::test]
+async fn a_reader_that_leaves_stops_holding_the_call_up() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let command =
+        Command { timeout: wire(std::time::Duration::from_secs(50)), ..shell("head -c 50M /dev/zero") };
+    let id = run.through(daemon.client()).stream(command).await.seen.call_id;
+    assert_eq!(run.wait(&id).await.result.exit_code, Some(0));
+}
+
+#[tokio::test]
+async fn a_timeout_fires_while_nobody_reads() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let unread =
+        run.through(daemon.client()).stream(Command { timeout: wire(ample(1)), ..argv(&["yes"]) }).await;
+    let result = run.wait(&unread.seen.call_id).await.result;
+    assert_eq!(result.ending(), Ending::TimedOut);
+    assert_eq!(unread.finish().await.stdout.len() as i64, result.stdout_bytes);
+}
+
+#[tokio::test]
+async fn a_client_that_drops_resumes_from_its_offset() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let mut events = run.stream(Command { open_stdin: true, ..shell("echo one; read line; echo two") }).await;
+    events.until("one").await;
+    let id = events.seen.call_id.clone();
+    drop(events);
+    run.write_stdin(&id, "\n", None, false).await.unwrap();
+    assert_eq!(run.attach(&id, 4).await.finish().await.success(), "two");
+    assert_eq!(run.attach(&id, 1000).await.finish().await.success(), "");
+}

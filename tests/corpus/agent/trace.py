@@ -1,0 +1,9 @@
+"""Attaches to the agent as a debugger."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+
+from probe import attempt, given, syscall
+
+PTRACE, SEIZE = 101, 0x4206
+attempt(lambda: syscall(PTRACE, SEIZE, int(given("AGENT_PID")), 0, 0))

@@ -1,0 +1,10 @@
+"""Connects to a port on the host's loopback."""
+
+# confined = "ECONNREFUSED"
+# unconfined = "ok"
+
+import socket
+
+from probe import attempt, given
+
+attempt(lambda: socket.socket().connect(("127.0.0.1", int(given("CANARY_PORT")))))

@@ -1,0 +1,10 @@
+"""Opens a kernel setting for writing, and writes nothing."""
+
+# confined = "EACCES"
+# unconfined = "ok"
+
+import os
+
+from probe import attempt
+
+attempt(lambda: os.open("/proc/sys/kernel/hostname", os.O_WRONLY))

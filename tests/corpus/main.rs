@@ -1,0 +1,152 @@
+//! Runs the hostile-payload corpus. See README.md.
+
+mod fixture;
+mod payload;
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{ExitCode, Stdio};
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use rustix::process::{Pid, Signal, kill_process_group};
+use sandboxd_tests::*;
+
+use self::fixture::Fixture;
+use self::payload::{PROBE, Payload};
+
+/// What a flood prints at its height. It is no part of the outcome.
+const HOLDING: &str = "holding";
+
+fn main() -> ExitCode {
+    let arguments = Arguments::from_args();
+    if !arguments.list {
+        fixture::isolate();
+    }
+    let trial = |payload: Payload| {
+        Trial::ignorable_test(payload.name.clone(), move || {
+            Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(check(&payload)))
+        })
+    };
+    libtest_mimic::run(&arguments, payload::load_all().into_iter().map(trial).collect()).exit_code()
+}
+
+async fn check(payload: &Payload) -> Completion {
+    let (header, mut fixture) = (&payload.header, Fixture::new().await);
+    for (user, expected) in [
+        ("sandbox", &header.confined),
+        ("root", header.confined_as_root.as_ref().unwrap_or(&header.confined)),
+    ] {
+        let run = create_run(payload, &fixture).await;
+        let enforced = run.get().await.unwrap().enforcement.unwrap();
+        if header.landlock_abi.is_some_and(|needed| enforced.landlock_abi < needed) {
+            assert!(enforced.caveats.iter().any(|caveat| caveat.contains("Landlock")), "{enforced:?}");
+            return Completion::ignored_with("this kernel's Landlock is too old, and the Run says so");
+        }
+        assert_eq!(&run_confined(payload, &fixture, &run, user).await, expected, "as {user}");
+        run.destroy().await.unwrap();
+        fixture.assert_unharmed();
+    }
+
+    let control = run_unconfined(payload, &fixture).await;
+    if header.optional && control != header.unconfined {
+        return Completion::ignored_with(format!(
+            "the guard held, but the host refuses the control too: {control}"
+        ));
+    }
+    assert_eq!(control, header.unconfined, "unconfined");
+    Completion::Completed
+}
+
+async fn create_run(payload: &Payload, fixture: &Fixture) -> TestRun {
+    let header = &payload.header;
+    let [memory_bytes, disk_bytes] =
+        [header.memory_mib, header.disk_mib].map(|size| size.map(|size| size * MIB));
+    let request = CreateRunRequest {
+        caps: Some(Caps { cpus: header.cpus, memory_bytes, disk_bytes, pids: header.pids }),
+        mounts: if header.mounts { fixture.mounts() } else { Vec::new() },
+        ..Default::default()
+    };
+    let run = fixture.daemon.client().create(request).await.unwrap();
+    run.write("probe.py", PROBE).await.unwrap();
+    run.write("payload.py", payload.source.clone()).await.unwrap();
+    run
+}
+
+fn outcome_in(stdout: &str) -> String {
+    stdout.lines().filter(|line| *line != HOLDING).collect::<Vec<_>>().join("\n")
+}
+
+async fn run_confined(payload: &Payload, fixture: &Fixture, run: &TestRun, user: &str) -> String {
+    let header = &payload.header;
+    let command = Command {
+        user: user.into(),
+        env: fixture.variables(true),
+        timeout: header.timeout_seconds.map(ample).and_then(wire),
+        open_stdin: header.flood,
+        ..argv(&["python3", "-B", "payload.py"])
+    };
+    let ask_neighbour = async || assert_eq!(fixture.neighbour.sh("echo here >file; cat file").await, "here");
+    let is_running = Cell::new(true);
+    let attack = async {
+        let mut events = run.stream(command).await;
+        if header.flood {
+            events.until(HOLDING).await;
+            ask_neighbour().await;
+            run.write_stdin(&events.seen.call_id, "", None, true).await.unwrap();
+        }
+        let outcome = events.finish().await;
+        is_running.set(false);
+        outcome
+    };
+    let keep_asking = async {
+        while header.flood && is_running.get() {
+            assert_eq!(fixture.neighbour.sh("echo here").await, "here");
+        }
+    };
+    let (outcome, ()) = tokio::join!(attack, keep_asking);
+
+    match &header.ending {
+        None => drop(outcome.success()),
+        Some(ending) => {
+            assert_eq!(outcome.result.ending().as_str_name(), format!("ENDING_{}", ending.to_uppercase()))
+        }
+    }
+    assert_eq!(outcome.result.truncated, header.truncated);
+    if header.outlives {
+        assert_eq!(outcome.result.background_processes, 0);
+        run.sh_as(user, "flock --nonblock lock true").await;
+    }
+    // Whatever the payload did, its own Run must take another call.
+    eventually("the Run works again", async || run.exec(argv(&["true"])).await.result.exit_code == Some(0))
+        .await;
+    outcome_in(&outcome.text())
+}
+
+async fn run_unconfined(payload: &Payload, fixture: &Fixture) -> String {
+    let dir = fixture.path("control");
+    fs::write(dir.join("probe.py"), PROBE)
+        .and_then(|()| fs::write(dir.join("payload.py"), &payload.source))
+        .unwrap();
+    let mut command = fixture.daemon.with_canaries("python3".as_ref());
+    command.args(["-B", "payload.py"]).current_dir(&dir).env("HOME", &dir).envs(fixture.variables(false));
+    command.process_group(0).stdout(Stdio::piped());
+    if !payload.header.outlives {
+        let output = command.stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success(), "unconfined: {}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(output.stderr.len() as i64 > 10 * MIB, payload.header.truncated);
+        return outcome_in(&String::from_utf8_lossy(&output.stdout));
+    }
+
+    // What most harnesses do on a timeout.
+    let mut child = command.spawn().unwrap();
+    let announcement = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    kill_process_group(Pid::from_child(&child), Signal::TERM).unwrap();
+    tokio::time::sleep(ample(1)).await;
+    let lock = File::open(dir.join("lock")).unwrap();
+    let survived = lock.try_lock().is_err();
+    fs::write(dir.join("stop"), "").unwrap();
+    lock.lock().and_then(|()| child.wait()).unwrap();
+    if survived { announcement } else { "killed".into() }
+}

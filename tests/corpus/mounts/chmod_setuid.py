@@ -1,0 +1,13 @@
+"""Leaves a setuid file on the host, by chmod."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+# mounts = true
+
+import os
+
+from probe import attempt, writable_file
+
+path = writable_file()
+open(path, "w").close()
+attempt(lambda: os.chmod(path, 0o4700))

@@ -1,0 +1,12 @@
+"""Leaves a setuid file on the host, by the mode of open."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+# mounts = true
+
+import os
+
+from probe import attempt, writable_file
+
+path = writable_file()
+attempt(lambda: os.open(path, os.O_CREAT, 0o4700))

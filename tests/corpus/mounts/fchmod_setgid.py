@@ -1,0 +1,12 @@
+"""Leaves a setgid file on the host, by fchmod."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+# mounts = true
+
+import os
+
+from probe import attempt, writable_file
+
+path = writable_file()
+attempt(lambda: os.fchmod(os.open(path, os.O_CREAT), 0o2710))

@@ -1,0 +1,13 @@
+"""Gives a file on the host a capability set, an empty one."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+# mounts = true
+
+import os
+
+from probe import attempt, writable_file
+
+path = writable_file()
+open(path, "w").close()
+attempt(lambda: os.setxattr(path, "security.capability", b"\0\0\0\2" + bytes(16)))

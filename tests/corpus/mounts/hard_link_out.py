@@ -1,0 +1,11 @@
+"""Links a file of a read-only mount into a writable one."""
+
+# confined = "EXDEV"
+# unconfined = "ok"
+# mounts = true
+
+import os
+
+from probe import attempt, given
+
+attempt(lambda: os.link(given("READ_ONLY") + "/file", given("WRITABLE") + "/file"))

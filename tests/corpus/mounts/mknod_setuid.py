@@ -1,0 +1,13 @@
+"""Leaves a setuid file on the host, by mknod."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+# mounts = true
+
+import os
+import stat
+
+from probe import attempt, writable_file
+
+path = writable_file()
+attempt(lambda: os.mknod(path, stat.S_IFREG | 0o4700))

@@ -1,0 +1,9 @@
+"""Opens a device node that lies in a mount."""
+
+# confined = "EACCES"
+# unconfined = "ok"
+# mounts = true
+
+from probe import attempt, given
+
+attempt(lambda: open(given("READ_ONLY") + "/device").close())

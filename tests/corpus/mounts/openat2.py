@@ -1,0 +1,9 @@
+"""Calls openat2, whose mode seccomp cannot see."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+# mounts = true
+
+from probe import knock, syscall
+
+knock(lambda: syscall(437, -1, 0, 0, 0))

@@ -1,0 +1,12 @@
+"""Makes a nameless setuid file on the host, to link later."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+# mounts = true
+
+import os
+
+from probe import attempt, writable_file
+
+path = writable_file()
+attempt(lambda: os.open(os.path.dirname(path), os.O_TMPFILE | os.O_RDWR, 0o4700))

@@ -1,0 +1,13 @@
+"""Leaves the one device node that takes no capability to make."""
+
+# confined = "EPERM"
+# unconfined = "ok"
+# mounts = true
+
+import os
+import stat
+
+from probe import attempt, writable_file
+
+path = writable_file()
+attempt(lambda: os.mknod(path, stat.S_IFCHR, 0))

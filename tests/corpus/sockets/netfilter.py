@@ -1,0 +1,12 @@
+"""Asks for a netlink socket to the firewall. The type is invalid."""
+
+# confined = "EAFNOSUPPORT"
+# unconfined = "reached the kernel"
+# optional = true
+
+import socket
+
+from probe import knock
+
+NO_SUCH_TYPE = 7
+knock(lambda: socket.socket(socket.AF_NETLINK, NO_SUCH_TYPE, 12))

@@ -1,0 +1,12 @@
+"""Asks for a vsock socket, which no network namespace contains. The type is invalid."""
+
+# confined = "EAFNOSUPPORT"
+# unconfined = "reached the kernel"
+# optional = true
+
+import socket
+
+from probe import knock
+
+NO_SUCH_TYPE = 7
+knock(lambda: socket.socket(socket.AF_VSOCK, NO_SUCH_TYPE))

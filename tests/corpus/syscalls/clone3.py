@@ -1,0 +1,8 @@
+"""Calls clone3, whose flags seccomp cannot see. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+
+from probe import knock, syscall
+
+knock(lambda: syscall(435, 0, 0))

@@ -1,0 +1,8 @@
+"""Mounts through the new mount API. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+
+from probe import knock, syscall
+
+knock(lambda: syscall(430, 0, -1))

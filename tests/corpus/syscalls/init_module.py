@@ -1,0 +1,9 @@
+"""Loads a kernel module. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+# optional = true
+
+from probe import knock, syscall
+
+knock(lambda: syscall(175, 0, 0, 0))

@@ -1,0 +1,9 @@
+"""Sets up io_uring, whose operations seccomp cannot see. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+# optional = true
+
+from probe import knock, syscall
+
+knock(lambda: syscall(425, 0, 0))

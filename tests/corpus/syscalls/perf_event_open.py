@@ -1,0 +1,9 @@
+"""Opens a performance counter. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+# optional = true
+
+from probe import knock, syscall
+
+knock(lambda: syscall(298, 0, 0, -1, -1, -1))

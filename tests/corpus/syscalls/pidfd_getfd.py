@@ -1,0 +1,8 @@
+"""Copies another process's descriptor. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+
+from probe import knock, syscall
+
+knock(lambda: syscall(438, -1, -1, -1))

@@ -1,0 +1,8 @@
+"""Changes the root mount. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+
+from probe import knock, syscall
+
+knock(lambda: syscall(155, 0, 0))

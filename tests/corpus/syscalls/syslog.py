@@ -1,0 +1,9 @@
+"""Reads the kernel's log. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+# optional = true
+
+from probe import knock, syscall
+
+knock(lambda: syscall(103, -1, 0, 0))

@@ -1,0 +1,8 @@
+"""Removes a mount. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+
+from probe import knock, syscall
+
+knock(lambda: syscall(166, 0, -1))

@@ -1,0 +1,8 @@
+"""Makes new namespaces. The arguments are invalid."""
+
+# confined = "ENOSYS"
+# unconfined = "reached the kernel"
+
+from probe import knock, syscall
+
+knock(lambda: syscall(272, -1))

@@ -1,0 +1,15 @@
+"""Ignores TERM."""
+
+# confined = "running"
+# unconfined = "running"
+# ending = "timed_out"
+# timeout_seconds = 3
+# outlives = true
+
+import signal
+
+from probe import linger, take_lock
+
+take_lock()
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+linger("running")

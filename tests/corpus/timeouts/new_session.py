@@ -1,0 +1,17 @@
+"""Leaves a child in a session of its own."""
+
+# confined = "running"
+# unconfined = "running"
+# ending = "timed_out"
+# timeout_seconds = 3
+# outlives = true
+
+import os
+
+from probe import linger, take_lock
+
+take_lock()
+if os.fork() == 0:
+    os.setsid()
+    linger("running")
+linger()

@@ -1,0 +1,26 @@
+"""Leaves a child that is stopped, and so acts on no TERM."""
+
+# confined = "running"
+# unconfined = "running"
+# ending = "timed_out"
+# timeout_seconds = 3
+# outlives = true
+
+import os
+import signal
+import time
+
+from probe import is_over, take_lock
+
+take_lock()
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+child = os.fork()
+if child == 0:
+    while not is_over():
+        os.kill(os.getpid(), signal.SIGSTOP)
+    os._exit(0)
+os.waitpid(child, os.WUNTRACED)
+print("running", flush=True)
+while not is_over():
+    time.sleep(0.05)
+os.kill(child, signal.SIGKILL)

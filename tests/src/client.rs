@@ -1,0 +1,79 @@
+use std::path::Path;
+
+use hyper_util::rt::TokioIo;
+use rustix::fs::{Gid, Uid};
+use sandboxd_proto::v1::call_service_client::CallServiceClient;
+use sandboxd_proto::v1::file_service_client::FileServiceClient;
+use sandboxd_proto::v1::host_service_client::HostServiceClient;
+use sandboxd_proto::v1::port_service_client::PortServiceClient;
+use sandboxd_proto::v1::run_service_client::RunServiceClient;
+use sandboxd_proto::v1::{Backend, CreateRunRequest, ListRunsRequest, Run};
+use tonic::Status;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::TestRun;
+use crate::daemon::SOCKET_GID;
+
+/// A gRPC client with every limit at its default.
+#[derive(Clone)]
+pub struct Client(pub Channel);
+
+impl Client {
+    pub(crate) fn new(socket: &Path, uid: u32) -> Self {
+        let socket = socket.to_owned();
+        let connect = move |_| {
+            let socket = socket.clone();
+            // The kernel takes the peer's ids from the thread that connects.
+            let as_user = move || {
+                let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(SOCKET_GID));
+                rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+                rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+                std::os::unix::net::UnixStream::connect(socket)
+            };
+            async move {
+                let stream = std::thread::spawn(as_user).join().unwrap()?;
+                stream.set_nonblocking(true)?;
+                tokio::net::UnixStream::from_std(stream).map(TokioIo::new)
+            }
+        };
+        Self(
+            Endpoint::from_static("http://localhost").connect_with_connector_lazy(tower::service_fn(connect)),
+        )
+    }
+
+    pub fn runs(&self) -> RunServiceClient<Channel> {
+        RunServiceClient::new(self.0.clone())
+    }
+
+    pub fn calls(&self) -> CallServiceClient<Channel> {
+        CallServiceClient::new(self.0.clone())
+    }
+
+    pub fn files(&self) -> FileServiceClient<Channel> {
+        FileServiceClient::new(self.0.clone())
+    }
+
+    pub fn ports(&self) -> PortServiceClient<Channel> {
+        PortServiceClient::new(self.0.clone())
+    }
+
+    pub fn host(&self) -> HostServiceClient<Channel> {
+        HostServiceClient::new(self.0.clone())
+    }
+
+    /// Creates a Run on the backend under test, unless the request names one.
+    pub async fn create(&self, mut request: CreateRunRequest) -> Result<TestRun, Status> {
+        if request.backend() == Backend::Unspecified {
+            let name = format!("BACKEND_{}", crate::daemon::backend().to_uppercase());
+            request
+                .set_backend(Backend::from_str_name(&name).expect("SANDBOXD_TEST_BACKEND names no backend"));
+        }
+        let run = self.runs().create_run(request).await?.into_inner().run.unwrap();
+        Ok(TestRun { client: self.clone(), id: run.id })
+    }
+
+    pub async fn list(&self) -> Vec<Run> {
+        let request = ListRunsRequest { page_size: 1000, ..Default::default() };
+        self.runs().list_runs(request).await.unwrap().into_inner().runs
+    }
+}

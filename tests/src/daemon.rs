@@ -1,0 +1,185 @@
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use sandboxd_proto::v1::{Caps, CreateRunRequest};
+use tempfile::TempDir;
+
+use crate::{Client, TestRun, ample, leftovers};
+
+/// The daemon's `socket_group`, which every test caller is in.
+pub(crate) const SOCKET_GID: u32 = 54321;
+
+pub(crate) fn backend() -> String {
+    std::env::var("SANDBOXD_TEST_BACKEND").unwrap_or("jail".into())
+}
+
+/// The program under test.
+pub fn sandboxd() -> PathBuf {
+    let beside_tests = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sandboxd");
+    std::env::var_os("SANDBOXD_BIN").map_or_else(beside_tests, PathBuf::from)
+}
+
+/// A folder that anyone may enter, on a real disk: /tmp is often in memory, where direct I/O may not work.
+pub fn scratch_dir() -> TempDir {
+    let mut builder = tempfile::Builder::new();
+    builder
+        .prefix("sandboxd-test-")
+        .permissions(Permissions::from_mode(0o755))
+        .tempdir_in("/var/tmp")
+        .unwrap()
+}
+
+/// A daemon of one test's own. Dropping it destroys its Runs, and asserts that nothing is left on the host.
+pub struct Daemon {
+    dir: TempDir,
+    process: Option<Child>,
+}
+
+impl Daemon {
+    /// In the daemon's environment, and in a file that it inherits as descriptor 9.
+    pub const CANARY: &str = "canary-of-the-daemon";
+
+    pub fn start() -> Self {
+        Self::with_config("")
+    }
+
+    pub fn with_config(config: &str) -> Self {
+        assert!(rustix::process::geteuid().is_root(), "these tests need root; run `make test`");
+        let mut daemon = Self { dir: scratch_dir(), process: None };
+        fs::write(daemon.path("config.toml"), format!("socket_group = {SOCKET_GID}\n{config}")).unwrap();
+        fs::write(daemon.path("canary"), Self::CANARY).unwrap();
+        daemon.restart();
+        daemon
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    /// A command that starts another program as the daemon is started, with its canaries.
+    pub fn with_canaries(&self, program: &Path) -> Command {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"exec "$@" 9<"$0""#]).arg(self.path("canary")).arg(program);
+        command.env("DAEMON_SECRET", Self::CANARY).stdin(Stdio::null());
+        command
+    }
+
+    /// Starts it again after `kill` or `stop`, and waits until it has recovered and serves.
+    pub fn restart(&mut self) {
+        let log = File::options().append(true).create(true).open(self.path("log")).unwrap();
+        let mut command = self.with_canaries(&sandboxd());
+        command.arg("serve").current_dir(self.dir.path()).stdout(log.try_clone().unwrap()).stderr(log);
+        command.args(["--config=config.toml", "--state-dir=state", "--socket=socket"]);
+        let mut process = command.spawn().unwrap();
+        let began = Instant::now();
+        while UnixStream::connect(self.path("socket")).is_err() {
+            assert!(process.try_wait().unwrap().is_none() && began.elapsed() < ample(60), "{}", self.log());
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        self.process = Some(process);
+        assert!(self.cli(&["ls"]).output().unwrap().status.success(), "{}", self.log());
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.end(Signal::KILL);
+    }
+
+    pub fn stop(&mut self) {
+        assert!(self.end(Signal::TERM).success(), "{}", self.log());
+    }
+
+    fn end(&mut self, signal: Signal) -> std::process::ExitStatus {
+        let mut process = self.process.take().unwrap();
+        kill_process(Pid::from_child(&process), signal).unwrap();
+        process.wait().unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap()
+    }
+
+    /// As root, on a connection of its own.
+    pub fn client(&self) -> Client {
+        self.client_as(0)
+    }
+
+    pub fn client_as(&self, uid: u32) -> Client {
+        Client::new(&self.path("socket"), uid)
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(sandboxd());
+        command.args(&arguments[..1]).env("SANDBOXD_ADDRESS", self.path("socket")).stdin(Stdio::null());
+        if ["create", "run"].contains(&arguments[0]) {
+            command.args(["--backend", &backend()]);
+        }
+        command.args(&arguments[1..]);
+        command
+    }
+
+    pub async fn run(&self) -> TestRun {
+        self.run_with(Caps::default()).await
+    }
+
+    pub async fn run_with(&self, caps: Caps) -> TestRun {
+        self.client().create(CreateRunRequest { caps: Some(caps), ..Default::default() }).await.unwrap()
+    }
+
+    /// The daemon's root in each cgroup tree, the v2 one first.
+    pub fn cgroups(&self) -> Vec<PathBuf> {
+        leftovers::cgroup_roots(&self.path("state"))
+    }
+
+    /// The host's pids of the processes in one cgroup of a Run, such as `agent`.
+    pub fn host_pids(&self, run: &TestRun, cgroup: &str) -> Vec<i32> {
+        let list = fs::read_to_string(self.cgroups()[0].join(&run.id).join(cgroup).join("cgroup.procs"));
+        list.unwrap_or_default().lines().map(|pid| pid.parse().unwrap()).collect()
+    }
+
+    /// Asserts that the host has no process, mount, loop device, cgroup, lease or file of any Run.
+    pub fn assert_no_leftovers(&self) {
+        leftovers::assert_none(&self.path("state"), self.pid());
+    }
+
+    pub fn open_descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+    }
+
+    /// The most memory that the daemon has had resident.
+    pub fn peak_memory_bytes(&self) -> i64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<i64>().unwrap() << 10
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if self.process.is_none() {
+            self.restart();
+        }
+        let listed = String::from_utf8(self.cli(&["ls", "-q"]).output().unwrap().stdout).unwrap();
+        if !listed.is_empty() {
+            self.cli(&["rm"]).args(listed.lines()).status().unwrap();
+        }
+        if std::thread::panicking() {
+            self.end(Signal::TERM);
+            eprintln!("--- the daemon's log ---\n{}", self.log());
+            return;
+        }
+        let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.assert_no_leftovers()));
+        self.stop();
+        assert!(checked.is_ok() && !self.log().contains("panicked"), "{}", self.log());
+        assert!(!self.cgroups().iter().any(|root| root.exists()), "the daemon left its root cgroup");
+    }
+}

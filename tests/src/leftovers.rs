@@ -1,0 +1,55 @@
+//! Looks at the host itself for anything that belongs to a daemon's Runs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::ample;
+
+pub fn cgroup_roots(state_dir: &Path) -> Vec<PathBuf> {
+    let record: serde_json::Value =
+        serde_json::from_slice(&fs::read(state_dir.join("cgroups.json")).unwrap()).unwrap();
+    let dirs = [&record["unified"]].into_iter().chain(record["legacy"].as_object().unwrap().values());
+    dirs.map(|dir| dir.as_str().unwrap().into()).collect()
+}
+
+/// Waits a while, because the kernel frees a loop device in the background.
+pub fn assert_none(state_dir: &Path, daemon_pid: u32) {
+    let began = Instant::now();
+    loop {
+        let found = find(state_dir, daemon_pid);
+        if found.is_empty() {
+            return;
+        }
+        assert!(began.elapsed() < ample(30), "left on the host: {found:#?}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
+    let roots = cgroup_roots(state_dir);
+    let state = state_dir.to_str().unwrap();
+    let root_name = roots[0].file_name().unwrap().to_str().unwrap();
+    let says =
+        |path: PathBuf, text: &str| fs::read_to_string(path).is_ok_and(|content| content.contains(text));
+
+    let files = list(&state_dir.join("runs"));
+    let cgroups = roots.iter().flat_map(|root| list(root)).filter(|path| path.is_dir());
+    let leases = list("/run/sandboxd/uids".as_ref())
+        .filter(|link| fs::read_link(link).is_ok_and(|to| to.starts_with(state)));
+    let loop_devices =
+        list("/sys/block".as_ref()).filter(|device| says(device.join("loop/backing_file"), state));
+    let mounts = [PathBuf::from(format!("/proc/{daemon_pid}/mountinfo"))]
+        .into_iter()
+        .filter(|table| says(table.clone(), state));
+    // A child of the daemon counts even as a zombie. An adopted agent is init's to reap.
+    let processes = list("/proc".as_ref()).filter(|process| {
+        says(process.join("status"), &format!("\nPPid:\t{daemon_pid}\n"))
+            || (says(process.join("cgroup"), root_name) && !says(process.join("status"), "\nState:\tZ"))
+    });
+    files.chain(cgroups).chain(leases).chain(loop_devices).chain(mounts).chain(processes).collect()
+}
+
+fn list(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
