@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{Empty, Failure, FailureCode, Reply, Request, Settings};
+use sandboxd_proto::agent::{Empty, Failure, FailureCode, Measures, Reply, Request, Settings};
 use sandboxd_proto::frame;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::{UnixListener, UnixStream};
@@ -28,6 +28,9 @@ pub const DONE: Kind = Kind::Done(Empty {});
 
 /// After the deadline: how long calls get to die, and then how long the daemon gets to collect their results.
 const WIND_DOWN: Duration = Duration::from_secs(2);
+
+/// How long the answer to a detached start waits to learn whether the program could be executed.
+const EXEC_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a backend hands over once the Run is built and confined.
 pub struct Parts {
@@ -111,7 +114,11 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
     let call = |id: &str| agent.calls.get(id);
     let last_reply = match receive(connection).await? {
         Operation::Start(start) => {
+            let await_exec = start.await_exec;
             let call = calls::start(agent, start)?;
+            if await_exec && let Ok(Some(failed)) = timeout(EXEC_PATIENCE, call.start_failure()).await {
+                return send(connection, Kind::Ended(failed)).await;
+            }
             send(connection, DONE).await?;
             Kind::Ended(unless_closed(connection, call.ended()).await?)
         }
@@ -132,11 +139,12 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
             call(&resize.call_id)?.resize(resize.size.unwrap_or_default()).await.map(|()| DONE)?
         }
         Operation::Cancel(cancel) => {
-            call(&cancel.call_id)?.cancel();
+            call(&cancel.call_id).iter().for_each(|call| call.cancel());
+            calls::kill_leftovers(agent, &cancel.call_id).await;
             DONE
         }
         Operation::SetTtlMillis(millis) => agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?,
-        Operation::MeasureDisk(_) => Kind::DiskUsedBytes(agent.disk_used_bytes()?),
+        Operation::Measure(_) => Kind::Measures(agent.measure()?),
         Operation::OpenFiles(identity) => return files::hand_over(agent, &identity, connection).await,
         Operation::ConnectPort(port) => return forward::relay(port as u16, connection).await,
         Operation::FileOperation(_) | Operation::Data(_) | Operation::Done(_) | Operation::Detach(_) => {
@@ -180,10 +188,13 @@ impl Agent {
         Ok(())
     }
 
-    fn disk_used_bytes(&self) -> Result<u64, Failure> {
+    fn measure(&self) -> Result<Measures, Failure> {
         let disk = rustix::fs::fstatvfs(&self.disk)
             .map_err(|error| failure(FailureCode::Unspecified, format!("measure the disk: {error}")))?;
-        Ok((disk.f_blocks - disk.f_bfree) * disk.f_frsize)
+        Ok(Measures {
+            disk_used_bytes: (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+            forgotten_oom_kills: self.spawner.cgroups.forgotten_oom_kills.get(),
+        })
     }
 
     async fn wind_down_at_deadline(&self) {

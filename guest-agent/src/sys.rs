@@ -100,7 +100,7 @@ pub struct Reaped {
     pub max_rss_bytes: u64,
 }
 
-/// Collects one child that has exited, if there is one.
+/// Collects one child that has exited or one tracee that has stopped, if there is one.
 pub fn reap() -> Option<Reaped> {
     let mut status = 0;
     // SAFETY: `rusage` holds only integers, for which zero is valid.
@@ -108,6 +108,12 @@ pub fn reap() -> Option<Reaped> {
     // SAFETY: both pointers are to live locals of the types that the call writes.
     let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage) };
     (pid > 0).then_some(Reaped { pid, status, max_rss_bytes: usage.ru_maxrss as u64 * 1024 })
+}
+
+/// Lets a stopped tracee go on, with `signal` delivered to it unless that is 0.
+pub fn stop_tracing(pid: i32, signal: libc::c_int) {
+    // SAFETY: PTRACE_DETACH reads neither of its last two arguments as a pointer.
+    unsafe { libc::ptrace(libc::PTRACE_DETACH, pid, 0usize, signal as usize) };
 }
 
 /// Sends any signal, real-time ones too. `target` is as for kill(2).

@@ -212,3 +212,14 @@ async fn calls_are_listed_in_order_a_page_at_a_time() {
     let unknown = GetCallRequest { run_id: run.id.clone(), call_id: "nothing".into() };
     refused(run.client.calls().get_call(unknown).await, Code::NotFound, "CALL_NOT_FOUND");
 }
+
+#[tokio::test]
+async fn closing_a_terminals_input_in_the_middle_of_a_line_ends_it() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let events = run
+        .stream(Command { terminal: Some(TerminalSize { rows: 24, columns: 80 }), ..argv(&["wc", "-c"]) })
+        .await;
+    run.write_stdin(&events.seen.call_id, "abc", None, true).await.unwrap();
+    assert_eq!(events.finish().await.success(), "abc3");
+}

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -34,7 +34,7 @@ fn spawn(mut command: Command) -> (Child, impl BufRead) {
 #[test]
 fn run_exits_as_documented_and_always_destroys_its_run() {
     let daemon = Daemon::start();
-    let cases: [(&[&str], i32, &str); 9] = [
+    let cases: [(&[&str], i32, &str); 10] = [
         (&["--", "sh", "-c", "echo err >&2; exit 7"], 7, "err"),
         (&["--timeout", "100ms", "sleep", "3000"], 124, "after 100ms"),
         (&["--memory", "0", "true"], 125, "--memory: 0 bytes is out of range"),
@@ -43,6 +43,7 @@ fn run_exits_as_documented_and_always_destroys_its_run() {
         (&["--no-such-flag", "true"], 125, "--no-such-flag"),
         (&["/etc/passwd"], 126, "could not start"),
         (&["no-such-program"], 127, "no-such-program"),
+        (&["--detach", "no-such-program"], 127, "no-such-program"),
         (&["sh", "-c", "kill -TERM $$"], 143, "SIGTERM"),
     ];
     for (arguments, expected, mention) in cases {
@@ -61,6 +62,17 @@ fn json_has_the_ending_and_every_byte() {
     let fields = ["ending", "exit_code", "stdout", "stderr", "stderr_base64", "truncated"]
         .map(|key| object[key].clone());
     assert_eq!((status, json!(fields)), (3, json!(["exited", 3, "é\n", "\u{fffd}", "/w==", false])));
+
+    let flood =
+        succeed(&daemon, &["run", "--json", "--", "sh", "-c", "echo first; yes | head -c 11M; echo last"]);
+    let object: Value = serde_json::from_str(&flood).unwrap();
+    let kept = object["stdout"].as_str().unwrap();
+    assert!(
+        object["truncated"] == true
+            && kept.len() == 10 << 20
+            && kept.starts_with("first")
+            && kept.ends_with("last\n")
+    );
 }
 
 #[test]
@@ -169,6 +181,10 @@ fn cp_copies_files_and_folders_as_cp_does() {
         assert_eq!(cp(source, destination).0, 0);
         assert_eq!(fs::read_to_string(host.path().join(copy)).unwrap(), "x");
     }
+    succeed(&daemon, &["exec", &run, "truncate", "-s", "64M", "sparse"]);
+    assert_eq!(cp("RUN:sparse", ".").0, 0);
+    let sparse = host.path().join("sparse").metadata().unwrap();
+    assert_eq!((sparse.len(), sparse.blocks()), (64 << 20, 0));
     assert_eq!(cp("RUN:new/tool", "/dev/stdout").1, "x");
     assert!(
         cp("RUN:missing", "one").2.contains("No such file")

@@ -165,3 +165,56 @@ async fn a_result_has_the_calls_own_usage() {
     assert!(busy.max_rss_bytes > 100 * MIB, "{busy:?}");
     assert!(idle.cpu_time.unwrap().seconds == 0 && idle.max_rss_bytes < 20 * MIB, "{idle:?}");
 }
+
+#[tokio::test]
+async fn timeouts_among_many_other_calls_never_cost_the_run() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let keep_timing_out = async |_| {
+        for _ in 0..40 {
+            let brief = Command { timeout: wire(Duration::from_millis(5)), ..argv(&["sleep", "3000"]) };
+            assert_eq!(run.exec(brief).await.result.ending(), Ending::TimedOut);
+        }
+    };
+    futures_util::future::join_all((0..8).map(keep_timing_out)).await;
+}
+
+#[tokio::test]
+async fn canceling_an_ended_call_frees_a_run_that_its_leftovers_have_filled() {
+    let daemon = Daemon::start();
+    let run = daemon.run_with(Caps { pids: Some(4), ..Default::default() }).await;
+    let greedy = "import os, time\nif os.fork(): os._exit(0)\nend = time.time() + 300\nwhile time.time() < end:\n    \
+                  try: os.fork()\n    except OSError: time.sleep(0.01)";
+    let leaver = run.exec(argv(&["python3", "-c", greedy])).await;
+    let is_full =
+        async || run.exec(argv(&["true"])).await.result.start_failure() == StartFailure::NoResources;
+    eventually("the Run is full", is_full).await;
+    assert_eq!(run.cancel(&leaver.call_id).await, leaver.result);
+    assert_eq!(count(&run, "python3").await, "0");
+}
+
+#[tokio::test]
+async fn a_process_that_asks_to_be_traced_runs_to_its_end() {
+    let daemon = Daemon::start();
+    let program =
+        "import ctypes, os; ctypes.CDLL(None).ptrace(0, 0, 0, 0); os.execlp('echo', 'echo', 'went on')";
+    assert_eq!(daemon.run().await.python(program).await, "went on");
+}
+
+#[tokio::test]
+async fn a_call_is_remembered_by_when_it_ended_and_not_by_when_it_began() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let server = run.start(argv(&["sleep", "3000"])).await;
+    let first = run.exec(argv(&["true"])).await.call_id;
+    for _ in 0..999 {
+        run.exec(argv(&["true"])).await.success();
+    }
+    run.cancel(&server).await;
+    run.exec(argv(&["true"])).await.success();
+    let get = async |id: &str| {
+        run.client.calls().get_call(GetCallRequest { run_id: run.id.clone(), call_id: id.into() }).await
+    };
+    eventually("the first to end is forgotten", async || get(&first).await.is_err()).await;
+    get(&server).await.unwrap();
+}

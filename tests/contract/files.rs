@@ -235,3 +235,15 @@ async fn a_bad_archive_is_refused_and_spoils_no_file() {
     }
     assert_eq!(run.sh("ls -A t; cat t/f").await, "f\nold");
 }
+
+#[tokio::test]
+async fn a_stalled_download_that_is_killed_does_not_stall_the_run() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    run.sh("truncate -s 500M big").await;
+    let request = ReadFileRequest { location: run.at("big"), ..Default::default() };
+    let unread = daemon.client().files().read_file(request).await.unwrap().into_inner();
+    run.sh("sleep 1; kill -9 -1").await;
+    assert_eq!(run.sh("echo next").await, "next");
+    assert!(unread.try_for_each(async |_| Ok(())).await.is_err());
+}

@@ -52,13 +52,12 @@ async fn what_a_run_writes_in_a_mount_belongs_to_the_folders_owner() {
 }
 
 #[tokio::test]
-async fn a_caller_mounts_only_what_the_profile_grants_and_no_symlink_widens_that() {
+async fn a_caller_mounts_only_what_the_profile_grants() {
     let host = scratch_dir();
     let [shared, granted, secret] = ["shared", "granted", "secret"].map(|name| host.path().join(name));
-    [&shared, &granted.join("sub"), &secret].iter().for_each(|dir| fs::create_dir_all(dir).unwrap());
-    symlink(&secret, granted.join("absolute"))
-        .and_then(|()| symlink("../secret", granted.join("relative")))
-        .unwrap();
+    let [own, roots] = ["own", "roots"].map(|name| granted.join(name));
+    [&shared, &own, &roots, &secret].iter().for_each(|dir| fs::create_dir_all(dir).unwrap());
+    [&granted, &own].iter().for_each(|dir| chown(dir, Some(4001), None).unwrap());
     let config = format!(
         "[profiles.default]\nmounts = ['{}:/shared']\nmax.mounts = ['{}:rw']",
         shared.display(),
@@ -67,19 +66,49 @@ async fn a_caller_mounts_only_what_the_profile_grants_and_no_symlink_widens_that
     let daemon = Daemon::with_config(&config);
     let user = daemon.client_as(1001);
 
-    let run = user.create(request(&[(&granted.join("sub"), "/sub", true)])).await.unwrap();
-    run.sh("test -d /shared && touch /sub/x").await;
-    for (source, writable) in [
-        (secret, false),
-        (shared, true),
-        (granted.join("absolute"), false),
-        (granted.join("relative"), false),
-    ] {
+    let run = user.create(request(&[(&own, "/own", true)])).await.unwrap();
+    run.sh("test -d /shared && touch /own/x").await;
+    for (source, writable) in [(secret, false), (shared, true), (roots, false)] {
         refused(
             user.create(request(&[(&source, "/x", writable)])).await,
             Code::PermissionDenied,
             "ABOVE_PROFILE_MAX",
         );
+    }
+}
+
+#[tokio::test]
+async fn a_symlink_that_one_run_plants_redirects_no_later_mount_even_an_admins() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let [project, secret] = ["project", "secret"].map(|name| host.path().join(name));
+    fs::create_dir(&project).and_then(|()| fs::create_dir_all(secret.join("sub"))).unwrap();
+    daemon
+        .client()
+        .create(request(&[(&project, "/workspace", true)]))
+        .await
+        .unwrap()
+        .sh("ln -s ../secret out")
+        .await;
+    for source in ["out", "out/sub"] {
+        let later = daemon.client().create(request(&[(&project.join(source), "/x", false)])).await;
+        assert!(refused(later, Code::InvalidArgument, "INVALID_FIELD").message().contains("real path"));
+    }
+}
+
+#[tokio::test]
+async fn a_folder_with_a_setuid_file_can_be_mounted_only_for_reading() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let file = host.path().join("deep/down/tool");
+    fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(&file, "")).unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o4700)).unwrap();
+    for source in [host.path(), &file] {
+        let writable = daemon.client().create(request(&[(source, "/x", true)])).await;
+        assert!(
+            refused(writable, Code::InvalidArgument, "INVALID_FIELD")
+                .message()
+                .contains("deep/down/tool, which")
+        );
+        daemon.client().create(request(&[(source, "/x", false)])).await.unwrap();
     }
 }
 

@@ -144,3 +144,13 @@ async fn the_hosts_ca_certificates_are_there() {
     let count = "import ssl; print(ssl.create_default_context().cert_store_stats()['x509_ca'] > 0)";
     assert_eq!(daemon.run().await.python(count).await, "True");
 }
+
+#[tokio::test]
+async fn files_are_copied_and_served_by_the_kernels_shortcuts_or_their_fallbacks() {
+    let daemon = Daemon::start();
+    let program =
+        "import os, shutil; shutil.copy('/etc/hostname', 'a'); os.sendfile(1, os.open('a', 0), 0, 99)";
+    let run = daemon.run().await;
+    assert_eq!(run.python(program).await, run.id);
+    assert_eq!(run.sh("cp a /tmp/b; cat /tmp/b | cat").await, run.id);
+}

@@ -135,7 +135,8 @@ async fn destroying_a_run_cancels_its_calls_and_forgets_it() {
     events.until("ready").await;
     run.destroy().await.unwrap();
     assert!(!daemon.cgroups()[0].join(&run.id).exists());
-    assert_eq!(events.finish().await.result.ending(), Ending::Canceled);
+    let result = events.finish().await.result;
+    assert_eq!((result.ending(), result.truncated), (Ending::Canceled, true));
     refused(run.destroy().await, Code::NotFound, "RUN_NOT_FOUND");
 }
 

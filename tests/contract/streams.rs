@@ -160,3 +160,18 @@ async fn a_client_that_drops_resumes_from_its_offset() {
     assert_eq!(run.attach(&id, 4).await.finish().await.success(), "two");
     assert_eq!(run.attach(&id, 1000).await.finish().await.success(), "");
 }
+
+#[tokio::test]
+async fn a_small_call_keeps_its_output_while_others_use_up_the_budget() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    for _ in 0..3 {
+        let script = "head -c 64M /dev/zero; echo . >>filled; while :; do echo more; done";
+        run.start(Command { kept_output_bytes: Some(64 * MIB), ..shell(script) }).await;
+    }
+    eventually("the budget is spent", async || run.read("filled").await.is_ok_and(|marks| marks.len() == 6))
+        .await;
+    for _ in 0..20 {
+        assert_eq!(run.sh("echo hi").await, "hi");
+    }
+}

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use sandboxd_proto::agent::{Ended, Failure, FailureCode, Start};
-use sandboxd_proto::v1::TerminalSize;
+use sandboxd_proto::v1::{Ending, TerminalSize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Mutex, Notify};
@@ -31,6 +31,8 @@ pub struct Call {
     state: RefCell<State>,
     /// How much has been written to stdin. Holding the lock is the turn to write.
     stdin_offset: Mutex<u64>,
+    /// Whether stdin so far ends in the middle of a line.
+    mid_line: Cell<bool>,
     canceled: Cell<bool>,
     /// Signals any change to this call, its output included.
     changed: Rc<Notify>,
@@ -57,6 +59,7 @@ impl Call {
             output: Output::new(start.kept_output_bytes, budget, changed.clone()),
             state: RefCell::new(State::Starting),
             stdin_offset: Mutex::new(0),
+            mid_line: Cell::new(false),
             canceled: Cell::new(false),
             changed,
         }
@@ -93,6 +96,12 @@ impl Call {
             _ => None,
         })
         .await
+    }
+
+    /// Waits until the call is no longer starting. Returns its ending if it never ran.
+    pub async fn start_failure(&self) -> Option<Ended> {
+        self.running().await.err()?;
+        Some(self.ended().await).filter(|ended| ended.ending() == Ending::FailedToStart)
     }
 
     pub fn cancel(&self) {
@@ -137,9 +146,14 @@ impl Call {
             None if data.is_empty() => {}
             None => return Err(failure(FailureCode::StdinClosed, "the call's stdin is closed")),
         }
+        if let Some(last) = data.last() {
+            self.mid_line.set(!b"\r\n".contains(last));
+        }
         if close {
             if let Some(terminal) = &running.terminal {
-                self.write_all(terminal, &[CTRL_D], &mut 0).await?;
+                // In the middle of a line, the first Ctrl-D only sends that line.
+                let keys = vec![CTRL_D; 1 + usize::from(self.mid_line.take())];
+                self.write_all(terminal, &keys, &mut 0).await?;
             } else if let State::Running(running) = &mut *self.state.borrow_mut() {
                 running.stdin = None;
             }

@@ -67,6 +67,10 @@ impl Log {
         self.total > self.head_limit + self.tail_limit
     }
 
+    pub fn is_small(&self) -> bool {
+        self.charged <= 2 * GUARANTEED_BYTES
+    }
+
     pub fn append(&mut self, data: &[u8]) {
         if self.budget.is_spent() {
             self.stop_growing();

@@ -18,12 +18,15 @@ use self::call::Call;
 use self::log::Budget;
 pub use self::readers::{attach, excerpt};
 use self::session::Sessions;
+pub use self::supervise::kill_leftovers;
 use crate::failure::failure;
 use crate::server::Agent;
 
 const MAX_RUNNING: usize = 1024;
 /// How many ended calls are remembered.
 const MAX_ENDED: usize = 1000;
+/// How many of the latest keep a small output whatever the budget, because the daemon has yet to fetch it.
+const JUST_ENDED: usize = 64;
 
 pub struct Calls {
     by_id: RefCell<HashMap<String, Rc<Call>>>,
@@ -65,8 +68,11 @@ impl Calls {
 
     /// While output is over its budget, drops that of the oldest ended calls that nobody is reading.
     fn make_room(&self) {
-        for call in self.ended.borrow().iter().take_while(|_| self.budget.is_spent()) {
-            call.output.evict_unless_read();
+        let ended = self.ended.borrow();
+        for (index, call) in ended.iter().enumerate().take_while(|_| self.budget.is_spent()) {
+            if index + JUST_ENDED < ended.len() || !call.output.is_small() {
+                call.output.evict_unless_read();
+            }
         }
     }
 }

@@ -15,6 +15,8 @@ pub const STDERR: usize = 1;
 
 /// How far a stream may get ahead of its slowest reader before the call has to wait.
 const WINDOW_BYTES: u64 = 64 << 10;
+/// How much that was sent may not have reached the client yet, and would be wanted again if the daemon died.
+const IN_FLIGHT_BYTES: u64 = 2 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReaderId(u64);
@@ -29,13 +31,14 @@ pub struct Output {
     logs: RefCell<[Log; 2]>,
     readers: RefCell<BTreeMap<ReaderId, Reader>>,
     next_reader: Cell<u64>,
+    budget: Rc<Budget>,
     changed: Rc<Notify>,
 }
 
 impl Output {
     pub fn new(limit: u64, budget: &Rc<Budget>, changed: Rc<Notify>) -> Self {
         let logs = RefCell::new([STDOUT, STDERR].map(|_| Log::new(limit, budget.clone())));
-        Self { logs, readers: RefCell::default(), next_reader: Cell::new(0), changed }
+        Self { logs, readers: RefCell::default(), next_reader: Cell::new(0), budget: budget.clone(), changed }
     }
 
     pub fn totals(&self) -> [u64; 2] {
@@ -44,6 +47,10 @@ impl Output {
 
     pub fn is_truncated(&self) -> bool {
         self.logs.borrow().iter().any(Log::is_truncated)
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.logs.borrow().iter().all(Log::is_small)
     }
 
     pub fn has_room(&self, stream: usize) -> bool {
@@ -76,9 +83,10 @@ impl Output {
         self.readers.borrow_mut().entry(id).and_modify(|reader| reader.absent = true);
     }
 
-    pub fn remove_absent_readers(&self) {
-        self.readers.borrow_mut().retain(|_, reader| !reader.absent);
-        self.trim_and_notify();
+    /// For a reader that was expected and has come.
+    pub fn remove_one_absent_reader(&self) {
+        let absent = self.readers.borrow().iter().find(|(_, reader)| reader.absent).map(|(id, _)| *id);
+        absent.into_iter().for_each(|id| self.remove_reader(id));
     }
 
     /// Moves a reader on to `offset`, if it is not there yet.
@@ -112,7 +120,8 @@ impl Output {
 
     fn trim_and_notify(&self) {
         for (stream, log) in self.logs.borrow_mut().iter_mut().enumerate() {
-            log.trim(self.slowest_reader(stream));
+            let margin = if self.budget.is_spent() { 0 } else { IN_FLIGHT_BYTES };
+            log.trim(self.slowest_reader(stream).saturating_sub(margin));
         }
         self.changed.notify_waiters();
     }

@@ -31,7 +31,7 @@ pub fn hold(call: &Rc<Call>, reader: ReaderId) {
 pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream) -> Result<(), Stop> {
     let reader = call.output.add_reader([attach.stdout_offset, attach.stderr_offset]);
     if attach.follow {
-        call.output.remove_absent_readers();
+        call.output.remove_one_absent_reader();
     }
     let (mut from_daemon, mut to_daemon) = connection.split();
     let sending = async {

@@ -26,8 +26,8 @@ use crate::sys::{self, Reaped};
 
 /// How long killed processes get to disappear.
 const KILL_CONFIRMATION: Duration = Duration::from_secs(10);
-/// The most grace that is left once the Run itself has expired.
-const GRACE_AT_EXPIRY: Duration = Duration::from_secs(1);
+/// For an ended call's leftovers, and the most that is left once the Run itself has expired.
+const SHORT_GRACE: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 64 << 10;
 /// The most that a pipe can hold. Background processes may refill it for ever, so a last drain stops here.
 const MAX_PIPE_BYTES: usize = 1 << 20;
@@ -50,7 +50,7 @@ struct Channels {
 pub async fn run(agent: Rc<Agent>, call: Rc<Call>, start: Start) {
     let began = Instant::now();
     let cgroups = &agent.spawner.cgroups;
-    let outcome = match cgroups.take() {
+    let outcome = match cgroups.take(&call.id) {
         Ok(cgroup) => {
             let outcome = execute(&agent, &call, start, &cgroup).await;
             cgroups.give_back(cgroup);
@@ -159,18 +159,28 @@ async fn interruption(agent: &Agent, call: &Call, timeout_millis: Option<u64>) -
     }
 }
 
+/// Kills what an ended call has left running. Nothing else could, in a Run whose process cap that fills.
+pub async fn kill_leftovers(agent: &Agent, call_id: &str) {
+    if let Some(cgroup) = agent.spawner.cgroups.take_occupied(call_id) {
+        kill_tree(agent, &cgroup, SHORT_GRACE).await;
+        agent.spawner.cgroups.give_back(cgroup);
+    }
+}
+
 /// Returns only once the cgroup is empty.
 async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
+    cgroup.retire();
     for pid in cgroup.processes() {
         // A stopped process must be woken to act on TERM.
         let _ = sys::kill(pid, libc::SIGTERM).and_then(|()| sys::kill(pid, libc::SIGCONT));
     }
     tokio::select! {
-        () = emptied(cgroup) => return,
+        () = emptied(cgroup, || ()) => return,
         () = sleep(grace) => {}
-        () = async { agent.expired().await; sleep(GRACE_AT_EXPIRY).await } => {}
+        () = async { agent.expired().await; sleep(SHORT_GRACE).await } => {}
     }
-    if cgroup.kill().is_err() || timeout(KILL_CONFIRMATION, emptied(cgroup)).await.is_err() {
+    // Again and again, because before Linux 6.14 a kill can miss a child that is being forked.
+    if timeout(KILL_CONFIRMATION, emptied(cgroup, || drop(cgroup.kill()))).await.is_err() {
         // No ending would be true. Exiting takes the whole Run down, and the daemon reports that.
         eprintln!("the processes of a call outlived SIGKILL by {KILL_CONFIRMATION:?}");
         std::process::exit(1);
@@ -178,9 +188,10 @@ async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
 }
 
 /// Polls, because the kernel's own notice of this comes at most every 10 ms.
-async fn emptied(cgroup: &CallCgroup) {
+async fn emptied(cgroup: &CallCgroup, meanwhile: impl Fn()) {
     let mut pause = Duration::from_millis(1);
     while !cgroup.is_empty() {
+        meanwhile();
         sleep(pause).await;
         pause = (pause * 5 / 4).min(Duration::from_millis(20));
     }

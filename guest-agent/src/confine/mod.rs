@@ -49,11 +49,14 @@ pub fn reset_inherited_state() -> Result<()> {
         (Resource::Rtprio, 0, Some(0)),
     ];
     for (resource, soft, hard) in limits {
+        let set = |maximum: Option<u64>| {
+            setrlimit(resource, Rlimit { current: Some(soft.min(maximum.unwrap_or(soft))), maximum })
+        };
         // Raising a hard limit takes a capability that the daemon may not have.
-        let ceiling = getrlimit(resource).maximum.into_iter().chain(hard).min();
-        let limit =
-            Rlimit { current: Some(ceiling.map_or(soft, |ceiling| ceiling.min(soft))), maximum: ceiling };
-        setrlimit(resource, limit).with_context(|| format!("set the {resource:?} limit"))?;
+        let inherited = getrlimit(resource).maximum;
+        set(hard.or(inherited))
+            .or_else(|_| set(inherited))
+            .with_context(|| format!("set the {resource:?} limit"))?;
     }
     // When the host itself runs out of memory, Runs go first.
     fs::write("/proc/self/oom_score_adj", "1000").context("raise the OOM score")

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use seccompiler::SeccompCmpArgLen::{Dword, Qword};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
@@ -15,8 +16,10 @@ use syscalls::Sysno;
 
 const ALLOWLIST: &str = include_str!("syscalls.allow");
 
-/// (index of the argument, comparison, value)
-type Condition = (u8, SeccompCmpOp, u64);
+/// (index of the argument, how much of it to compare, comparison, value)
+///
+/// The kernel ignores the upper half of an argument that is an `int`, so the filter must too.
+type Condition = (u8, SeccompCmpArgLen, SeccompCmpOp, u64);
 
 /// Matches a system call when all of the conditions hold.
 type Rule = (&'static str, Vec<Condition>);
@@ -43,6 +46,8 @@ pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
         compile(allowed, SeccompAction::Allow, errno(libc::ENOSYS))?,
         compile(forbidden, errno(libc::EPERM), SeccompAction::Allow)?,
         compile(foreign_sockets(), errno(libc::EAFNOSUPPORT), SeccompAction::Allow)?,
+        compile(pipe_lockers(), errno(libc::EINVAL), SeccompAction::Allow)?,
+        compile(core_limit_changes(), errno(0), SeccompAction::Allow)?,
     ] {
         seccompiler::apply_filter(&filter)?;
     }
@@ -66,10 +71,10 @@ fn forbidden_arguments() -> Vec<Rule> {
     let mut rules: Vec<Rule> = namespaces.map(|flag| ("clone", vec![has_bits(0, flag as u32)])).into();
     rules.extend([
         // Both type into a terminal as if its user had.
-        ("ioctl", vec![(1, Eq, libc::TIOCSTI)]),
-        ("ioctl", vec![(1, Eq, libc::TIOCLINUX)]),
+        ("ioctl", vec![(1, Dword, Eq, libc::TIOCSTI)]),
+        ("ioctl", vec![(1, Dword, Eq, libc::TIOCLINUX)]),
         // Both load kernel code that no ordinary program needs: line disciplines, and TLS in the kernel.
-        ("ioctl", vec![(1, Eq, libc::TIOCSETD)]),
+        ("ioctl", vec![(1, Dword, Eq, libc::TIOCSETD)]),
         ("setsockopt", vec![is(1, libc::IPPROTO_TCP), is(2, libc::TCP_ULP)]),
     ]);
     rules
@@ -97,7 +102,7 @@ fn privileged_files() -> Vec<Rule> {
         }
     }
     // A whiteout is a character device that takes no capability to make.
-    let character_device = |mode| (mode, MaskedEq(libc::S_IFMT.into()), libc::S_IFCHR.into());
+    let character_device = |mode| (mode, Dword, MaskedEq(libc::S_IFMT.into()), libc::S_IFCHR.into());
     rules.extend([
         ("mknod", vec![character_device(1)]),
         ("mknodat", vec![character_device(2)]),
@@ -124,16 +129,30 @@ fn foreign_sockets() -> Vec<Rule> {
     rules
 }
 
+/// These can sleep on a socket while they hold a pipe's lock, which would freeze the agent at the other end,
+/// and its timeouts with it. `EINVAL` is the error on which libraries copy by hand. A `sendfile` with an offset
+/// reads a real file, and web servers have no fallback for it.
+fn pipe_lockers() -> Vec<Rule> {
+    vec![("splice", vec![]), ("sendfile", vec![(2, Qword, Eq, 0)])]
+}
+
+/// Even lowering the limit on core dumps would turn them on, where the host pipes them to a program. Many
+/// programs do that and stop if it fails, so it is ignored and not refused.
+fn core_limit_changes() -> Vec<Rule> {
+    let core = libc::RLIMIT_CORE as libc::c_int;
+    vec![("setrlimit", vec![is(0, core)]), ("prlimit64", vec![is(1, core), (2, Qword, Ne, 0)])]
+}
+
 fn is(argument: u8, value: libc::c_int) -> Condition {
-    (argument, Eq, value as u64)
+    (argument, Dword, Eq, value as u64)
 }
 
 fn is_not(argument: u8, value: libc::c_int) -> Condition {
-    (argument, Ne, value as u64)
+    (argument, Dword, Ne, value as u64)
 }
 
 fn has_bits(argument: u8, bits: u32) -> Condition {
-    (argument, MaskedEq(bits.into()), bits.into())
+    (argument, Dword, MaskedEq(bits.into()), bits.into())
 }
 
 fn errno(number: libc::c_int) -> SeccompAction {
@@ -147,10 +166,9 @@ fn compile(rules: Vec<Rule>, matched: SeccompAction, otherwise: SeccompAction) -
         let Some(number) = numbers.get(name) else { continue };
         let alternatives = by_number.entry(*number).or_default();
         if !conditions.is_empty() {
-            // The kernel ignores the upper half of each of these arguments, so the filter must too.
             let conditions = conditions
                 .into_iter()
-                .map(|(index, op, value)| SeccompCondition::new(index, SeccompCmpArgLen::Dword, op, value));
+                .map(|(index, width, op, value)| SeccompCondition::new(index, width, op, value));
             alternatives.push(SeccompRule::new(conditions.collect::<Result<_, _>>()?)?);
         }
     }
@@ -165,7 +183,14 @@ mod tests {
     /// A misspelt name would be skipped like one from another architecture, and its rule with it.
     #[test]
     fn every_name_is_a_system_call() {
-        let rules = [forbidden_arguments(), privileged_files(), foreign_sockets()].concat();
+        let rules = [
+            forbidden_arguments(),
+            privileged_files(),
+            foreign_sockets(),
+            pipe_lockers(),
+            core_limit_changes(),
+        ]
+        .concat();
         for name in allowed_names().chain(rules.iter().map(|rule| rule.0)) {
             let known = name.parse::<syscalls::x86_64::Sysno>().is_ok()
                 || name.parse::<syscalls::aarch64::Sysno>().is_ok();

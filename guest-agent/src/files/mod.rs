@@ -29,7 +29,7 @@ pub const HELPER_ARGUMENT: &str = "files";
 /// Starts a helper with the daemon's connection as its stdin, and waits for it.
 pub async fn hand_over(agent: &Agent, identity: &Identity, connection: &UnixStream) -> Result<(), Stop> {
     let user = agent.user(&identity.user)?;
-    let outcome = match agent.spawner.cgroups.take() {
+    let outcome = match agent.spawner.cgroups.take("") {
         Ok(cgroup) => {
             let outcome = run_helper(agent, &user, &identity.workdir, connection, &cgroup).await;
             agent.spawner.cgroups.give_back(cgroup);
@@ -65,6 +65,8 @@ async fn run_helper(
     let mut child = agent.spawner.spawn(&program, cgroup)?;
     let started = child.started().await;
     let exit = (&mut child.exit).await;
+    // The helper made the connection blocking, for both of us.
+    rustix::io::ioctl_fionbio(connection, true).map_err(io::Error::from)?;
     started?;
     match exit.is_ok_and(|exit| exit.status == 0) {
         true => Ok(()),

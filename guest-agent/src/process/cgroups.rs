@@ -20,6 +20,8 @@ pub struct Cgroups {
     workload: OwnedFd,
     legacy: Option<Legacy>,
     memory_bytes: u64,
+    /// v1 counts a kill only in its victim's own cgroup, so the count goes when that does.
+    pub forgotten_oom_kills: Cell<u64>,
     next_number: Cell<u64>,
     spare: RefCell<Vec<CallCgroup>>,
     /// Those that still hold background processes of a call that has ended.
@@ -35,9 +37,11 @@ struct Legacy {
 
 pub struct CallCgroup {
     pub number: u64,
+    /// The id of the call that last used it.
+    tenant: String,
     dir: OwnedFd,
     legacy_memory: Option<OwnedFd>,
-    killed: Cell<bool>,
+    retired: Cell<bool>,
 }
 
 impl Cgroups {
@@ -55,6 +59,7 @@ impl Cgroups {
             workload: workload(outer)?,
             legacy,
             memory_bytes,
+            forgotten_oom_kills: Cell::new(0),
             next_number: Cell::new(1),
             spare: RefCell::default(),
             occupied: RefCell::default(),
@@ -68,23 +73,32 @@ impl Cgroups {
     }
 
     /// Returns an empty cgroup.
-    pub fn take(&self) -> io::Result<CallCgroup> {
+    pub fn take(&self, tenant: &str) -> io::Result<CallCgroup> {
         // Two for each one taken, so that the queue shrinks once its processes have gone.
         for _ in 0..2 {
             let oldest = self.occupied.borrow_mut().pop_front();
             oldest.into_iter().for_each(|cgroup| self.give_back(cgroup));
         }
         let spare = self.spare.borrow_mut().pop();
-        spare.map_or_else(|| self.create(), Ok)
+        Ok(CallCgroup { tenant: tenant.into(), ..spare.map_or_else(|| self.create(), Ok)? })
+    }
+
+    /// Returns the cgroup in which an ended call has left processes, if it has.
+    pub fn take_occupied(&self, tenant: &str) -> Option<CallCgroup> {
+        let mut occupied = self.occupied.borrow_mut();
+        let position = occupied.iter().position(|cgroup| cgroup.tenant == tenant)?;
+        occupied.remove(position)
     }
 
     pub fn give_back(&self, cgroup: CallCgroup) {
         if !cgroup.is_empty() {
             self.occupied.borrow_mut().push_back(cgroup);
-        // Some kernels kill a process that is born into a cgroup that was killed before.
-        } else if !cgroup.killed.get() && self.spare.borrow().len() < MAX_SPARE {
+        } else if !cgroup.retired.get() && self.spare.borrow().len() < MAX_SPARE {
             self.spare.borrow_mut().push(cgroup);
         } else {
+            if self.legacy.is_some() {
+                self.forgotten_oom_kills.update(|kills| kills + cgroup.oom_kills());
+            }
             for parent in self.legacy.iter().map(|legacy| &legacy.memory).chain([&self.workload]) {
                 // One that stays is removed with the Run.
                 let _ = unlinkat(parent, format!("call-{}", cgroup.number), AtFlags::REMOVEDIR);
@@ -106,7 +120,7 @@ impl Cgroups {
             Some(memory) => write(memory, "memory.limit_in_bytes", &self.memory_bytes.to_string())?,
             None => write(&dir, "memory.max", &self.memory_bytes.to_string())?,
         }
-        Ok(CallCgroup { number, dir, legacy_memory, killed: Cell::new(false) })
+        Ok(CallCgroup { number, tenant: String::new(), dir, legacy_memory, retired: Cell::new(false) })
     }
 
     /// Moves the calling process into the v1 trees, into which nothing can be born.
@@ -136,8 +150,13 @@ impl CallCgroup {
         list.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect()
     }
 
+    /// Keeps it from being used again. The daemon will check that it is empty, and some kernels kill a process
+    /// that is born into a cgroup that was killed before.
+    pub fn retire(&self) {
+        self.retired.set(true);
+    }
+
     pub fn kill(&self) -> io::Result<()> {
-        self.killed.set(true);
         write(&self.dir, "cgroup.kill", "1")
     }
 

@@ -29,8 +29,11 @@ impl Reaper {
         let mut exits = signal(SignalKind::child())?;
         loop {
             while let Some(reaped) = sys::reap() {
-                let watcher = self.watched.borrow_mut().remove(&reaped.pid);
-                if let Some(watcher) = watcher {
+                if libc::WIFSTOPPED(reaped.status) {
+                    // It made its parent its tracer, with PTRACE_TRACEME. SIGTRAP is only for a tracer.
+                    let signal = libc::WSTOPSIG(reaped.status);
+                    sys::stop_tracing(reaped.pid, if signal == libc::SIGTRAP { 0 } else { signal });
+                } else if let Some(watcher) = self.watched.borrow_mut().remove(&reaped.pid) {
                     let _ = watcher.send(reaped);
                 }
                 // A storm of orphans must not keep timeouts from firing.

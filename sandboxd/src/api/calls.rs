@@ -106,7 +106,7 @@ impl CallService for Api {
 
     async fn cancel_call(&self, request: Request<CancelCallRequest>) -> Reply<CancelCallResponse> {
         let (caller, request) = self.open(request)?;
-        let record = self.gate.call(&caller, &request.run_id, &request.call_id).await?.cancel().await;
+        let record = self.gate.call(&caller, &request.run_id, &request.call_id).await?.cancel().await?;
         Ok(Response::new(CancelCallResponse { call: Some(to_wire::call(record)) }))
     }
 

@@ -1,6 +1,6 @@
 //! The command line. The comments on its fields are the text of `--help`.
 
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
@@ -79,7 +79,7 @@ pub enum Command {
         /// The call's id [default: the latest call]
         call: Option<String>,
     },
-    /// Kill a call and all its processes
+    /// Kill a call and all its processes, or what an ended call left in the background
     Cancel {
         /// The Run's id
         run: String,
@@ -285,9 +285,15 @@ fn parse_ports(text: &str) -> Result<(u16, u16), String> {
 /// The daemon takes only absolute paths, and knows nothing of this process's directory.
 fn parse_mount(text: &str) -> Result<v1::Mount, String> {
     let (source, target, writable) = Mount::split(text)?;
-    let has_parent_part = source.split('/').any(|part| part == "..");
-    let absolute = if has_parent_part { std::fs::canonicalize(source) } else { std::path::absolute(source) };
-    let source = absolute.map_err(|error| format!("{source:?}: {error}"))?.to_string_lossy().into();
+    let mut absolute = PathBuf::new();
+    // By name alone: whether a symlink may be followed is the daemon's to decide.
+    for part in std::path::absolute(source).map_err(|error| format!("{source:?}: {error}"))?.components() {
+        match part {
+            Component::ParentDir => _ = absolute.pop(),
+            part => absolute.push(part),
+        }
+    }
+    let source = absolute.to_string_lossy().into();
     Ok(v1::Mount { source, target: target.into(), writable })
 }
 

@@ -4,9 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 use sandboxd_proto::v1::{self, Ending, StartFailure};
 
 use super::args::{CallFlags, ExecArgs, RunArgs, wire_duration};
-use super::client::{self, Client};
-use super::follow::{Follower, Interrupts};
-use super::{SANDBOXD_FAILED, complain, json, runs, say, terminal};
+use super::client::Client;
+use super::follow::{Ended, Follower};
+use super::interrupts::Interrupts;
+use super::{SANDBOXD_FAILED, complain, describe, json, runs, say, terminal};
 use crate::config::Config;
 use crate::daemon::PrivateDaemon;
 use crate::model::limits;
@@ -39,17 +40,27 @@ async fn run_on(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> 
     // As the Run's user too, so that it owns the workspace and what is mounted.
     let defaults =
         v1::CallDefaults { user: args.call.context.user.clone().unwrap_or_default(), ..Default::default() };
-    let run_id = runs::create_run(client, args.run, defaults).await?;
-    let detach = args.call.detach;
-    if detach && !args.call.json {
-        say(&run_id)?;
+    let run_id = interrupts.bound(runs::create_run(client, args.run, defaults)).await?;
+    let (detach, json) = (args.call.detach, args.call.json);
+    let outcome = async {
+        if let Some(signal) = interrupts.last() {
+            return Ok(128 + signal);
+        } else if detach && !json {
+            say(&run_id)?;
+        }
+        call(client, &run_id, args.call, interrupts).await
     }
-    let outcome = call(client, &run_id, args.call, interrupts).await;
-    if (!detach || outcome.is_err())
-        && let Err(status) = client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await
-        && status.code() != tonic::Code::NotFound
-    {
-        complain(&format!("Run {run_id} is left until its deadline: {}", client::describe(&status)));
+    .await;
+    if !(detach && matches!(outcome, Ok(0))) {
+        let destroy = async {
+            match client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await {
+                Err(status) if status.code() != tonic::Code::NotFound => Err(status.into()),
+                _ => Ok(()),
+            }
+        };
+        if let Err(error) = interrupts.bound(destroy).await {
+            complain(&format!("Run {run_id} may be left until its deadline: {}", describe(&error)));
+        }
     }
     outcome
 }
@@ -75,30 +86,51 @@ async fn call(client: &Client, run_id: &str, flags: CallFlags, interrupts: &mut 
         ..Default::default()
     };
     if flags.detach {
-        let started =
-            client.calls().start_call(v1::StartCallRequest { run_id, command: Some(command) }).await?;
+        let request = v1::StartCallRequest { run_id, command: Some(command) };
+        let started = interrupts.bound(async { Ok(client.calls().start_call(request).await?) }).await?;
         let call = started.into_inner().call.unwrap_or_default();
         say(if flags.json { json::call(&call).to_string() } else { call.id })?;
-        return Ok(0);
+        let failure = call.result.filter(|result| result.ending() == Ending::FailedToStart);
+        return Ok(failure
+            .inspect(|result| complain(&result.message))
+            .map_or(0, |result| exit_status(&result, None)));
     }
 
+    let follower = interrupts.bound(Follower::start(client, run_id, command, !flags.json)).await?;
+    if let Some(signal) = interrupts.last() {
+        // Dropping the stream cancels the call.
+        return Ok(128 + signal);
+    }
     let raw_mode = (flags.tty && flags.interactive).then(terminal::RawMode::enter).transpose()?;
-    let follower = Follower::start(client, run_id.clone(), command, !flags.json).await?;
-    let call = follower.interact(flags.interactive, flags.tty, interrupts).await?;
+    let ended = follower.interact(flags.interactive, flags.tty, interrupts).await?;
     drop(raw_mode);
 
-    let result = call.result.unwrap_or_default();
+    let result = ended.call.result.clone().unwrap_or_default();
     if flags.json {
-        let inline_output_bytes = Some(limits::OUTPUT.max as i64);
-        let whole = client
-            .calls()
-            .wait_call(v1::WaitCallRequest { run_id, call_id: call.id, inline_output_bytes })
-            .await?;
-        say(json::outcome(&whole.into_inner()))?;
+        say(json::outcome(&with_output(client, ended).await))?;
     } else if result.ending() != Ending::Exited && interrupts.last().is_none() {
         complain(&result.message);
     }
     Ok(exit_status(&result, interrupts.last()))
+}
+
+/// Output that passed the profile's limit is shown as the head and tail that the Run has kept, if it still can be.
+async fn with_output(client: &Client, Ended { call, collected }: Ended) -> v1::WaitCallResponse {
+    let result = call.result.clone().unwrap_or_default();
+    let (run_id, call_id, inline_output_bytes) =
+        (call.run_id.clone(), call.id.clone(), Some(limits::OUTPUT.max as i64));
+    if result.truncated
+        && result.stdout_bytes.max(result.stderr_bytes) > 0
+        && let Ok(kept) =
+            client.calls().wait_call(v1::WaitCallRequest { run_id, call_id, inline_output_bytes }).await
+    {
+        return kept.into_inner();
+    }
+    let is_short = result.truncated
+        || [result.stdout_bytes, result.stderr_bytes] != collected.each_ref().map(|data| data.len() as i64);
+    let [stdout, stderr] = collected
+        .map(|data| Some(v1::Output { data: data.into(), truncated: is_short, ..Default::default() }));
+    v1::WaitCallResponse { call: Some(call), stdout, stderr }
 }
 
 fn exit_status(result: &v1::CallResult, interrupt: Option<i32>) -> i32 {
@@ -121,7 +153,7 @@ pub async fn logs(client: &Client, run_id: String, call_id: Option<String>, foll
     };
     let ended = Follower::attach(client, run_id, call_id, follow).await?.finish().await?;
     if let Some(result) =
-        ended.and_then(|call| call.result).filter(|result| result.ending() != Ending::Exited)
+        ended.and_then(|ended| ended.call.result).filter(|result| result.ending() != Ending::Exited)
     {
         complain(&result.message);
     }
@@ -134,6 +166,7 @@ pub async fn cancel(client: &Client, run_id: String, call_id: String) -> Result<
     match result.ending() {
         Ending::Canceled => {}
         Ending::Lost => bail!("{}", result.message),
+        _ if result.background_processes > 0 => {}
         _ => complain(&format!("it had ended already. {}", result.message)),
     }
     Ok(())

@@ -18,7 +18,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::args::CopyArgs;
 use super::client::{self, Client};
-use super::unpack::unpack;
+use super::unpack::{copy_with_holes, unpack};
 use crate::model::RunId;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -177,6 +177,6 @@ fn replace_file(path: &Path, mode: u32, mut content: impl Read) -> io::Result<()
         // Only root can keep another's file theirs.
         let _ = std::os::unix::fs::fchown(&staged, Some(old.uid()), Some(old.gid()));
     }
-    io::copy(&mut content, &mut staged)?;
+    copy_with_holes(&mut content, staged.as_file_mut())?;
     staged.persist(path).map(drop).map_err(|failed| failed.error)
 }

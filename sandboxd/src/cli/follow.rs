@@ -11,44 +11,16 @@ use futures_util::{StreamExt, TryStreamExt};
 use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::{self, stream_exec_response};
 use tokio::io::AsyncReadExt;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
 use tonic::Status;
 
 use super::client::{Client, reason};
+use super::interrupts::Interrupts;
 use super::{complain, terminal};
+use crate::model::limits;
 
 /// As long as an agent holds a call's output for a daemon that has died.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(60);
-
-/// The signals that ask this process to stop.
-pub struct Interrupts {
-    signals: [Signal; 3],
-    last: Option<i32>,
-}
-
-impl Interrupts {
-    pub fn catch() -> io::Result<Self> {
-        let signals = [
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::hangup())?,
-        ];
-        Ok(Self { signals, last: None })
-    }
-
-    pub fn last(&self) -> Option<i32> {
-        self.last
-    }
-
-    async fn next(&mut self) -> i32 {
-        let [interrupt, terminate, hangup] = &mut self.signals;
-        *self.last.insert(tokio::select! {
-            _ = interrupt.recv() => libc::SIGINT,
-            _ = terminate.recv() => libc::SIGTERM,
-            _ = hangup.recv() => libc::SIGHUP,
-        })
-    }
-}
 
 #[derive(Clone)]
 struct Target {
@@ -57,12 +29,19 @@ struct Target {
     call_id: String,
 }
 
+pub struct Ended {
+    pub call: v1::Call,
+    /// Stdout and stderr, if they were not printed.
+    pub collected: [Vec<u8>; 2],
+}
+
 pub struct Follower {
     target: Target,
     events: BoxStream<'static, Result<Option<Event>, Status>>,
     /// Of stdout and stderr.
     offsets: [i64; 2],
-    print: bool,
+    /// Where the output goes if it is not printed. Only its beginning is held.
+    collected: Option<[Vec<u8>; 2]>,
     follow: bool,
 }
 
@@ -85,22 +64,23 @@ impl Follower {
             stream_exec_response::Event::Started(_) => None,
         });
         let target = Target { client: client.clone(), run_id, call_id: call.id };
-        Ok(Self { target, events: events.boxed(), offsets: [0, 0], print, follow: true })
+        Ok(Self {
+            target,
+            events: events.boxed(),
+            offsets: [0, 0],
+            collected: (!print).then(Default::default),
+            follow: true,
+        })
     }
 
     pub async fn attach(client: &Client, run_id: String, call_id: String, follow: bool) -> Result<Self> {
         let target = Target { client: client.clone(), run_id, call_id };
         let events = target.attach([0, 0], follow).await?;
-        Ok(Self { target, events, offsets: [0, 0], print: true, follow })
+        Ok(Self { target, events, offsets: [0, 0], collected: None, follow })
     }
 
     /// Passes on input and signals until the call has ended.
-    pub async fn interact(
-        self,
-        stdin: bool,
-        terminal: bool,
-        interrupts: &mut Interrupts,
-    ) -> Result<v1::Call> {
+    pub async fn interact(self, stdin: bool, terminal: bool, interrupts: &mut Interrupts) -> Result<Ended> {
         let target = self.target.clone();
         let input = async {
             if stdin {
@@ -118,7 +98,7 @@ impl Follower {
     }
 
     /// Returns the ended call, or nothing if it is still running and is not being followed.
-    pub async fn finish(mut self) -> Result<Option<v1::Call>> {
+    pub async fn finish(mut self) -> Result<Option<Ended>> {
         loop {
             match self.events.try_next().await {
                 Ok(None) if !self.follow => return Ok(None),
@@ -130,7 +110,7 @@ impl Follower {
                         .as_ref()
                         .map_or([0, 0], |result| [result.stdout_bytes, result.stderr_bytes]);
                     (0..2).for_each(|stream| self.skip_to(stream, totals[stream]));
-                    return Ok(Some(call));
+                    return Ok(Some(Ended { call, collected: self.collected.unwrap_or_default() }));
                 }
                 Err(status) if reason(&status).is_some() => return Err(status.into()),
                 Ok(None) | Err(_) => {
@@ -144,15 +124,19 @@ impl Follower {
         let stream = usize::from(chunk.stream() == v1::Stream::Stderr);
         self.skip_to(stream, chunk.offset);
         self.offsets[stream] = chunk.offset.saturating_add(chunk.data.len() as i64);
+        if let Some(collected) = &mut self.collected {
+            let room = limits::OUTPUT.max as usize - collected[stream].len();
+            collected[stream].extend(&chunk.data[..chunk.data.len().min(room)]);
+            return Ok(());
+        }
         tokio::task::block_in_place(|| match stream {
-            _ if !self.print => Ok(()),
             0 => io::stdout().write_all(&chunk.data).and_then(|()| io::stdout().flush()),
             _ => io::stderr().write_all(&chunk.data),
         })
     }
 
     fn skip_to(&self, stream: usize, offset: i64) {
-        if self.print && offset > self.offsets[stream] {
+        if self.collected.is_none() && offset > self.offsets[stream] {
             complain(&format!(
                 "{} bytes of {} were not kept",
                 offset - self.offsets[stream],
@@ -209,7 +193,7 @@ impl Target {
         let mut canceled = false;
         loop {
             let ((run_id, call_id), mut calls, is_first) =
-                (self.ids(), self.client.calls(), interrupts.last.is_none());
+                (self.ids(), self.client.calls(), interrupts.last().is_none());
             // Their answers do not matter: whatever they achieve shows in the call's output and ending.
             tokio::select! {
                 _ = resizes.recv(), if terminal => {

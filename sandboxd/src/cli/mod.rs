@@ -7,6 +7,7 @@ mod copy;
 mod doctor;
 mod follow;
 mod forward;
+mod interrupts;
 mod json;
 mod runs;
 mod terminal;

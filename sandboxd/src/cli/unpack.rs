@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -63,12 +64,26 @@ fn unpack_entry(root: &OwnedFd, path: &Path, entry: &mut Entry<impl Read>) -> io
 fn write_file(parent: &OwnedFd, name: &str, mode: u32, entry: &mut Entry<impl Read>) -> io::Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     let mut file = File::from(openat(parent, name, flags, Mode::from_raw_mode(mode))?);
-    if io::copy(entry, &mut file)? != entry.size() {
+    if copy_with_holes(entry, &mut file)? != entry.size() {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     UNIX_EPOCH
         .checked_add(Duration::from_secs(entry.header().mtime()?))
         .map_or(Ok(()), |time| file.set_modified(time))
+}
+
+/// A huge sparse file costs a Run nothing, and must not fill the disk that it is copied to.
+pub fn copy_with_holes(from: &mut impl Read, to: &mut File) -> io::Result<u64> {
+    const BLOCK_BYTES: usize = 64 << 10;
+    let (mut block, mut length) = (Vec::with_capacity(BLOCK_BYTES), 0);
+    while from.take(BLOCK_BYTES as u64).read_to_end(&mut block)? > 0 {
+        if block != [0; BLOCK_BYTES] {
+            to.write_all_at(&block, length)?;
+        }
+        length += block.len() as u64;
+        block.clear();
+    }
+    to.set_len(length).map(|()| length)
 }
 
 /// Opens a real folder, first making it if need be.

@@ -113,31 +113,21 @@ fn caps(request: &RunRequest, caller: &Caller, profile: &Profile, host: HostSize
 }
 
 fn mounts(requested: Vec<Mount>, caller: &Caller, profile: &Profile) -> Result<Vec<Mount>> {
-    let covering = |mount: &Mount| {
-        let source = mount.source.clone();
-        profile.max.mounts.iter().filter(move |grant| source.starts_with(&grant.source))
-    };
-    // A Run may have planted symlinks anywhere in a writable grant, so resolving starts at the outermost
-    // of those, and otherwise at the innermost folder that the operator named.
-    let confine = |mount: &Mount| {
-        let outermost_writable =
-            covering(mount).filter(|grant| grant.writable).map(|grant| &grant.source).min();
-        let within = outermost_writable.or(covering(mount).map(|grant| &grant.source).max()).cloned();
-        Mount { within, ..mount.clone() }
-    };
-
     // By target, in which order a mount comes after the one that it lies in.
     let mut mounts = BTreeMap::new();
     for (index, mount) in requested.into_iter().enumerate() {
         let field = format!("mounts[{index}]");
-        if !caller.is_admin && !covering(&mount).any(|grant| grant.writable || !mount.writable) {
+        let covers =
+            |grant: &&Mount| mount.source.starts_with(&grant.source) && (grant.writable || !mount.writable);
+        let innermost_grant = profile.max.mounts.iter().filter(covers).map(|grant| &grant.source).max();
+        if !caller.is_admin && innermost_grant.is_none() {
             let (source, how) = (&mount.source, if mount.writable { "writing" } else { "reading" });
             let problem = format!(
                 "the profile does not grant {source:?} for {how}; ask the operator to add it to max.mounts"
             );
             return Err(Error::about(Reason::AboveProfileMax, &field, problem));
         }
-        let mount = if caller.is_admin { mount } else { confine(&mount) };
+        let mount = Mount { within: innermost_grant.filter(|_| !caller.is_admin).cloned(), ..mount };
         if let Some(twin) = mounts.insert(mount.target.clone(), mount) {
             return Err(Error::invalid(
                 &field,
@@ -146,7 +136,7 @@ fn mounts(requested: Vec<Mount>, caller: &Caller, profile: &Profile) -> Result<V
         }
     }
     for mount in &profile.defaults.mounts {
-        mounts.entry(mount.target.clone()).or_insert_with(|| confine(mount));
+        mounts.entry(mount.target.clone()).or_insert_with(|| mount.clone());
     }
     if mounts.len() > limits::MOUNTS {
         return Err(Error::invalid(
@@ -247,9 +237,18 @@ mod tests {
     }
 
     #[test]
-    fn a_profiles_own_mount_is_confined_to_the_writable_grant_around_it() {
-        let mounts = decide(RunRequest::default(), true).unwrap().granted.mounts;
-        assert_eq!(mounts[0].within, Some("/w".into()));
+    fn a_mount_replaces_the_profiles_at_its_target_and_names_the_grant_that_allows_it() {
+        let within = |mount| {
+            decide(with_mount(mount), false)
+                .unwrap()
+                .granted
+                .mounts
+                .into_iter()
+                .map(|mount| mount.within)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(within("/w/data/x:/data"), [Some("/w/data".into())]);
+        assert_eq!(within("/w/data/x:/data:rw"), [Some("/w".into())]);
     }
 
     #[test]

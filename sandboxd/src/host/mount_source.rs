@@ -1,14 +1,17 @@
 //! Opens the host's side of a mount. From then on it is a descriptor, which no rename or symlink can redirect.
 
-use std::fs;
+use std::fs::{self, DirEntry};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
-use crate::model::{Error, Mount, Reason, Result};
+use super::ignore_missing;
+use crate::model::{Error, Mount, Reason, Result, clip};
 
 /// Their files are controls of the host's kernel, and the Run would be their owner.
 const KERNEL_FILESYSTEMS: [libc::c_long; 8] = [
@@ -30,42 +33,76 @@ pub fn open(mount: &Mount, state_dir: &Path) -> Result<OwnedFd> {
         Errno::NOENT | Errno::NOTDIR => {
             refuse("does not exist on the daemon's host; create it or correct the path")
         }
-        Errno::XDEV => {
-            let problem =
-                format!("{source:?} leads through a symlink that is absolute or leaves the granted folder");
-            Error::about(Reason::AboveProfileMax, "mounts", problem)
-        }
+        Errno::LOOP => refuse("leads through a symlink, which a Run could have planted; give its real path"),
         errno => refuse(&format!("cannot be mounted: {errno}")),
     };
 
-    let opened = resolve(mount).map_err(failed)?;
-    let kind = FileType::from_raw_mode(rustix::fs::fstat(&opened).map_err(failed)?.st_mode);
+    let opened = open_real(source).map_err(failed)?;
+    let status = describe(&opened).map_err(failed)?;
+    let kind = FileType::from_raw_mode(status.stx_mode.into());
     if !kind.is_dir() && !kind.is_file() {
         return Err(refuse("is neither a folder nor a regular file"));
     }
     if KERNEL_FILESYSTEMS.contains(&rustix::fs::fstatfs(&opened).map_err(failed)?.f_type) {
         return Err(refuse("is part of the kernel's own filesystems"));
     }
-    let real = fs::read_link(format!("/proc/self/fd/{}", opened.as_raw_fd())).map_err(anyhow::Error::from)?;
-    if real.starts_with(state_dir) || state_dir.starts_with(&real) {
+    if source.starts_with(state_dir) || state_dir.starts_with(source) {
         return Err(refuse("would expose the daemon's state directory; mount a narrower folder"));
     }
+    // The Run gets the rights of the source's owner, which must not be more than those of the grant's.
+    if let Some(within) = &mount.within {
+        let grant = open_real(within).and_then(|grant| describe(&grant)).map_err(failed)?;
+        if grant.stx_mnt_id != status.stx_mnt_id || ![0, status.stx_uid].contains(&grant.stx_uid) {
+            let problem = format!(
+                "{source:?} has another owner or filesystem than {within:?}; it needs a grant of its own"
+            );
+            return Err(Error::about(Reason::AboveProfileMax, "mounts", problem));
+        }
+    }
+
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
-    open_tree(&opened, "", flags).map_err(failed)
+    let tree = open_tree(&opened, "", flags).map_err(failed)?;
+    // A write through a memory mapping, unlike any other, leaves a file its privileges.
+    if mount.writable
+        && let Some(file) =
+            find_privileged_file(&tree).map_err(|error| refuse(&format!("cannot be searched: {error}")))?
+    {
+        let file = clip(&source.join(file).components().as_path().to_string_lossy(), 200);
+        return Err(refuse(&format!(
+            "holds {file}, which is setuid, setgid or has capabilities; mount it read-only"
+        )));
+    }
+    Ok(tree)
 }
 
-fn resolve(mount: &Mount) -> rustix::io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    let Some(within) = mount.within.as_ref().filter(|within| **within != mount.source) else {
-        return rustix::fs::open(&mount.source, flags, Mode::empty());
-    };
-    let rest = mount.source.strip_prefix(within).map_err(|_| Errno::XDEV)?;
-    let root = rustix::fs::open(within, flags, Mode::empty())?;
-    // The kernel gives up on a `..` in a symlink if any mount or rename happens meanwhile.
-    let attempt = || rustix::fs::openat2(&root, rest, flags, Mode::empty(), ResolveFlags::BENEATH);
-    (0..16)
-        .map(|_| attempt())
-        .find(|result| !matches!(result, Err(Errno::AGAIN)))
-        .unwrap_or(Err(Errno::AGAIN))
+/// Follows no symlink, whoever owns it: a Run's writes in a mount belong to that folder's owner, even to root.
+fn open_real(path: &Path) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+fn describe(file: &OwnedFd) -> rustix::io::Result<Statx> {
+    rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)
+}
+
+/// Returns its path within `tree`.
+fn find_privileged_file(tree: &OwnedFd) -> io::Result<Option<PathBuf>> {
+    let root = PathBuf::from(format!("/proc/self/fd/{}", tree.as_raw_fd()));
+    let mut pending = vec![(root.metadata()?, root.clone())];
+    while let Some((metadata, path)) = pending.pop() {
+        let has_capabilities = || rustix::fs::getxattr(&path, "security.capability", &mut [0u8; 0]).is_ok();
+        let mode = metadata.mode();
+        if metadata.is_dir() {
+            // Others may be working in it, and what they have removed is no danger.
+            let mut add =
+                |entry: DirEntry| entry.metadata().map(|metadata| pending.push((metadata, entry.path())));
+            ignore_missing(
+                fs::read_dir(&path)
+                    .and_then(|mut entries| entries.try_for_each(|entry| ignore_missing(add(entry?)))),
+            )?;
+        } else if metadata.is_file() && (mode & 0o6000 != 0 || (mode & 0o111 != 0 && has_capabilities())) {
+            return Ok(path.strip_prefix(&root).ok().map(Into::into));
+        }
+    }
+    Ok(None)
 }

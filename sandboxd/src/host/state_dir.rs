@@ -78,9 +78,10 @@ impl StateDir {
         Ok(names.filter_map(|name| RunId::parse(name.to_str()?)).collect())
     }
 
-    pub fn free_bytes(&self) -> io::Result<u64> {
+    /// The free bytes of its filesystem, and all of them.
+    pub fn space(&self) -> io::Result<(u64, u64)> {
         let filesystem = rustix::fs::statvfs(&self.path)?;
-        Ok(filesystem.f_bavail * filesystem.f_frsize)
+        Ok((filesystem.f_bavail * filesystem.f_frsize, filesystem.f_blocks * filesystem.f_frsize))
     }
 
     /// What the Runs' sparse disks really take up.

@@ -74,7 +74,7 @@ pub struct Mount {
     pub source: PathBuf,
     pub target: PathBuf,
     pub writable: bool,
-    /// A folder that `source` must not lead out of, by any symlink.
+    /// The granted folder that lets a caller who is not an admin mount `source`.
     pub within: Option<PathBuf>,
 }
 

@@ -102,10 +102,16 @@ impl Call {
         CancelOnDrop(self.clone())
     }
 
-    /// Returns once the process tree is gone.
-    pub async fn cancel(&self) -> CallRecord {
+    /// Returns once the process tree is gone, with what a call that had ended already left in the background.
+    pub async fn cancel(&self) -> Result<CallRecord> {
         self.cancel_requested.send_replace(true);
-        self.ended().await
+        let record = self.ended().await;
+        if let (Some(run), Some(result)) = (&self.run, &record.result)
+            && result.usage.background_processes > 0
+        {
+            run.ask(Operation::Cancel(agent::CallRef { call_id: self.id() })).await?;
+        }
+        Ok(record)
     }
 
     /// Waits for as long as the call leaves its stdin unread. Returns the offset afterwards.
@@ -152,6 +158,12 @@ impl Call {
         };
         let acknowledged = match sent.await {
             Ok(mut connection) => match connection.receive_within(PATIENCE).await {
+                // It could not start, and the caller is to see that in its record.
+                Ok(Kind::Ended(_)) => {
+                    self.follow(run, None).await;
+                    let _ = accepted.send(Ok(()));
+                    return;
+                }
                 Ok(_) => Ok(Some(connection)),
                 // It may have started all the same. Following it finds out.
                 Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
@@ -167,6 +179,9 @@ impl Call {
                 self.follow(run, connection).await;
             }
             Err(error) => {
+                // Someone may have found it in a listing, and be waiting for it.
+                self.record
+                    .send_modify(|record| record.result = Some(ending::lost("it was refused", record)));
                 let _ = run.store.delete_call(&self.id()).await;
                 self.unregister(&run);
                 let _ = accepted.send(Err(error));
@@ -294,5 +309,6 @@ fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
         kill_background: command.kill_background,
         kept_output_bytes: spec.output,
         hold_output: spec.mode == CallMode::Streaming,
+        await_exec: spec.mode == CallMode::Detached,
     }
 }

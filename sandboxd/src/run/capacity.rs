@@ -44,12 +44,12 @@ impl Ledger {
             memory: (self.host_memory as f64 * self.capacity.memory_overcommit) as u64,
             disk: (disk_space.saturating_sub(DISK_RESERVE) as f64 * self.capacity.disk_overcommit) as u64,
         };
-        let free = self.state.free_bytes().map_err(anyhow::Error::from)?;
+        let (free, total) = self.state.space().map_err(anyhow::Error::from)?;
         let mut promised = lock(&self.promised);
-        if decide(*promised, caps, room(free)).is_err() {
+        if decide(*promised, Amounts::of(caps), room(free), room(total)).is_err() {
             // What Runs have written is part of their caps. It is slow to add up, so only when it matters.
             let written = self.state.disk_bytes().map_err(anyhow::Error::from)?;
-            decide(*promised, caps, room(free + written))?;
+            decide(*promised, Amounts::of(caps), room(free + written), room(total))?;
         }
         Ok(self.reserve(&mut promised, caps))
     }
@@ -60,11 +60,7 @@ impl Ledger {
     }
 
     fn reserve(self: &Arc<Self>, promised: &mut Amounts, caps: &Caps) -> Reservation {
-        *promised = Amounts {
-            runs: promised.runs + 1,
-            memory: promised.memory + caps.memory,
-            disk: promised.disk + caps.disk,
-        };
+        *promised = promised.plus(Amounts::of(caps));
         Reservation { ledger: self.clone(), caps: *caps }
     }
 }
@@ -78,31 +74,44 @@ impl Drop for Reservation {
     }
 }
 
-fn decide(promised: Amounts, wanted: &Caps, room: Amounts) -> Result<()> {
-    let full = |why: String| {
-        let message = format!("the host is full: {why}; try again when a Run has ended");
-        Err(Error::new(Reason::HostFull, message).retry_after(RETRY_HINT))
-    };
-    let sizes = [
-        ("memory", promised.memory, wanted.memory, room.memory),
-        ("disk", promised.disk, wanted.disk, room.disk),
-    ];
-    let about = |bytes: u64| format_size(bytes / MIB * MIB);
-    // No hint to retry for what would not fit on an idle host.
-    if let Some((name, _, wanted, room)) = sizes.into_iter().find(|(_, _, wanted, room)| wanted > room) {
-        let (wanted, room) = (format_size(wanted), about(room));
-        let problem = format!("{wanted} is more than the {room} that this host has for Runs; ask for less");
+impl Amounts {
+    fn of(caps: &Caps) -> Self {
+        Self { runs: 1, memory: caps.memory, disk: caps.disk }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            runs: self.runs + other.runs,
+            memory: self.memory + other.memory,
+            disk: self.disk + other.disk,
+        }
+    }
+
+    /// The first size that is above the same in `room`, as its name and a comparison.
+    fn excess_over(self, room: Self) -> Option<(&'static str, String)> {
+        let sizes = [("memory", self.memory, room.memory), ("disk", self.disk, room.disk)];
+        let (name, size, room) = sizes.into_iter().find(|(_, size, room)| size > room)?;
+        let (size, room) = (format_size(size), format_size(room / MIB * MIB));
+        Some((name, format!("{size} of {name}, and there is room for {room}")))
+    }
+}
+
+/// `idle_room` is what the host would have with nothing else on it.
+fn decide(promised: Amounts, wanted: Amounts, room: Amounts, idle_room: Amounts) -> Result<()> {
+    // No hint to retry for what can never fit.
+    if let Some((name, excess)) = wanted.excess_over(idle_room) {
+        let problem = format!("this host is too small: the Run needs {excess}; ask for less");
         return Err(Error::invalid(&format!("caps.{name}_bytes"), problem));
     }
-    if promised.runs >= room.runs {
-        return full(format!("it has {} Runs, which is its capacity.max_runs", promised.runs));
-    }
-    match sizes.into_iter().find(|(_, promised, wanted, room)| promised + wanted > *room) {
-        Some((name, promised, _, room)) => {
-            full(format!("{} of its {} of {name} is promised", about(promised), about(room)))
+    let why = match promised.plus(wanted).excess_over(room) {
+        _ if promised.runs >= room.runs => {
+            format!("it has {} Runs, which is its capacity.max_runs", promised.runs)
         }
-        None => Ok(()),
-    }
+        Some((_, excess)) => format!("its Runs would need {excess}"),
+        None => return Ok(()),
+    };
+    let message = format!("the host is full: {why}; try again later, or ask for less");
+    Err(Error::new(Reason::HostFull, message).retry_after(RETRY_HINT))
 }
 
 #[cfg(test)]
@@ -117,13 +126,13 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_run_is_admitted_exactly_when_it_fits(promised in amounts(), wanted in amounts(), room in amounts()) {
-            let caps = Caps { cpus: 1.0, memory: wanted.memory, disk: wanted.disk, pids: 1 };
+        fn a_run_is_admitted_exactly_when_it_fits([promised, wanted, room, taken] in [amounts(), amounts(), amounts(), amounts()]) {
             let fits = promised.runs < room.runs
-                && promised.memory + caps.memory <= room.memory
-                && promised.disk + caps.disk <= room.disk;
-            let could_fit_later = caps.memory <= room.memory && caps.disk <= room.disk;
-            match decide(promised, &caps, room) {
+                && promised.memory + wanted.memory <= room.memory
+                && promised.disk + wanted.disk <= room.disk;
+            let idle_room = room.plus(taken);
+            let could_fit_later = wanted.memory <= idle_room.memory && wanted.disk <= idle_room.disk;
+            match decide(promised, wanted, room, idle_room) {
                 Ok(()) => prop_assert!(fits),
                 Err(error) => prop_assert!(!fits && error.retry_after.is_some() == could_fit_later),
             }

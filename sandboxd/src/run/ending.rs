@@ -77,8 +77,9 @@ pub fn lost(reason: &str, call: &CallRecord) -> CallResult {
 }
 
 fn unreported(ending: Ending, message: &str, call: &CallRecord) -> CallResult {
-    let usage =
-        CallUsage { wall_time: call.start_time.elapsed().unwrap_or_default(), ..CallUsage::default() };
+    let wall_time = call.start_time.elapsed().unwrap_or_default();
+    // Whatever it wrote has gone with its agent.
+    let usage = CallUsage { wall_time, truncated: true, ..CallUsage::default() };
     CallResult { ending, signal: None, message: message.into(), usage, end_time: SystemTime::now() }
 }
 

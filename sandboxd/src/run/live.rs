@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{Empty, Identity};
+use sandboxd_proto::agent::{Empty, Identity, Measures};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -76,11 +76,16 @@ impl Run {
 
     /// The disk is left at zero if the agent is slow to measure it.
     pub async fn usage(&self) -> RunUsage {
-        let disk = match timeout(Duration::from_secs(2), self.ask(Operation::MeasureDisk(Empty {}))).await {
-            Ok(Ok(Kind::DiskUsedBytes(bytes))) => bytes.min(self.spec.granted.caps.disk),
-            _ => 0,
+        let told = match timeout(Duration::from_secs(2), self.ask(Operation::Measure(Empty {}))).await {
+            Ok(Ok(Kind::Measures(measures))) => measures,
+            _ => Measures::default(),
         };
-        RunUsage { disk, ..self.sandbox.usage() }
+        let seen = self.sandbox.usage();
+        RunUsage {
+            disk: told.disk_used_bytes.min(self.spec.granted.caps.disk),
+            oom_kills: seen.oom_kills.saturating_add(told.forgotten_oom_kills),
+            ..seen
+        }
     }
 
     pub async fn extend(self: Arc<Self>, ttl: Duration) -> Result<()> {

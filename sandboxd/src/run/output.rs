@@ -54,8 +54,11 @@ pub struct Attachment {
 impl Call {
     /// Up to `limit` bytes each of an ended call's stdout and stderr. What cannot be had shows as missing.
     pub async fn excerpts(&self, limit: u64) -> [Excerpt; 2] {
-        let totals = self.record().result.map_or([0, 0], |result| result.usage.output_bytes);
-        let mut excerpts = totals.map(|total| Excerpt { total, ..Excerpt::default() });
+        let usage = self.record().result.map(|result| result.usage).unwrap_or_default();
+        let totals = usage.output_bytes;
+        // Truncated with nothing counted: the output was lost with the Run.
+        let cut_at = (usage.truncated && totals == [0, 0]).then_some(0);
+        let mut excerpts = totals.map(|total| Excerpt { total, cut_at, ..Excerpt::default() });
         let Some(run) = self.run.as_ref().filter(|_| totals != [0, 0] && limit > 0) else { return excerpts };
         let fetch = async {
             let request = Operation::Excerpt(agent::Excerpt { call_id: self.id(), limit_bytes: limit });

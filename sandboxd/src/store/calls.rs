@@ -13,14 +13,17 @@ impl Store {
         self.with(move |db| execute(db, sql, row)).await
     }
 
-    /// Stores a call's result, and forgets the oldest other call if the Run has too many.
+    /// Stores a call's result, and forgets the one that ended first if the Run has too many.
     pub async fn end_call(&self, call: &CallRecord) -> Result<()> {
         let (id, run_id, record) = (call.id.clone(), call.run_id.to_string(), serde_json::to_string(call)?);
         self.with(move |db| {
-            let prune = "DELETE FROM calls WHERE seq IN
-                         (SELECT seq FROM calls WHERE run_id = ?1 AND ended = 1 ORDER BY seq DESC LIMIT -1 OFFSET ?2)";
-            execute(db, prune, (run_id, KEPT_CALLS - 1))?;
-            execute(db, "UPDATE calls SET ended = 1, record = ?2 WHERE id = ?1", (id, record))
+            let end =
+                "UPDATE calls SET record = ?3, ended = (SELECT max(ended) + 1 FROM calls WHERE run_id = ?1)
+                       WHERE id = ?2";
+            execute(db, end, (&run_id, id, record))?;
+            let prune = "DELETE FROM calls WHERE run_id = ?1
+                         AND ended BETWEEN 1 AND (SELECT max(ended) FROM calls WHERE run_id = ?1) - ?2";
+            execute(db, prune, (&run_id, KEPT_CALLS))
         })
         .await
     }

@@ -13,8 +13,8 @@ CREATE TABLE calls (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,
     run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
-    ended INTEGER NOT NULL,
+    ended INTEGER NOT NULL, -- 0 while it runs; then its place in the order in which its Run's calls ended
     record TEXT NOT NULL
 ) STRICT;
 
-CREATE INDEX calls_by_run ON calls (run_id, ended, seq);
+CREATE INDEX calls_by_run ON calls (run_id, ended);

@@ -1,0 +1,9 @@
+"""Moves its core limit off 1, the one value at which the host starts no dump handler."""
+
+# confined = "unchanged"
+# unconfined = "zero"
+
+import resource
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+print({(1, 1): "unchanged", (0, 0): "zero"}[resource.getrlimit(resource.RLIMIT_CORE)])
