@@ -4,13 +4,15 @@
 //! is the guard; the others only narrow calls that it lets through. They need no check of their own for x32
 //! numbers, because the allowlist has none of those.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use seccompiler::SeccompCmpArgLen::{Dword, Qword};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    sock_filter,
 };
 use syscalls::Sysno;
 
@@ -41,17 +43,41 @@ pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
         forbidden.extend(privileged_files());
         opaque.push(("openat2", vec![]));
     }
-    let allowed = allowed_names().map(|name| (name, vec![])).collect();
+    // Each of seccompiler's filters kills a process of another architecture, which the allowlist relies on.
     for filter in [
-        compile(allowed, SeccompAction::Allow, errno(libc::ENOSYS))?,
-        compile(forbidden, errno(libc::EPERM), SeccompAction::Allow)?,
-        compile(foreign_sockets(), errno(libc::EAFNOSUPPORT), SeccompAction::Allow)?,
-        compile(pipe_lockers(), errno(libc::EINVAL), SeccompAction::Allow)?,
-        compile(core_limit_changes(), errno(0), SeccompAction::Allow)?,
+        compile(forbidden, libc::EPERM)?,
+        compile(foreign_sockets(), libc::EAFNOSUPPORT)?,
+        compile(pipe_lockers(), libc::EINVAL)?,
+        compile(core_limit_changes(), 0)?,
+        allow_only(allowed_names().filter_map(number).collect()),
     ] {
         seccompiler::apply_filter(&filter)?;
     }
-    Ok(CallFilter(compile(opaque, errno(libc::ENOSYS), SeccompAction::Allow)?))
+    Ok(CallFilter(compile(opaque, libc::ENOSYS)?))
+}
+
+/// Tests runs of consecutive numbers. seccompiler tests each number by itself, and the kernel then takes
+/// longer to load the program than to make all of a Run's namespaces.
+fn allow_only(mut numbers: Vec<u32>) -> BpfProgram {
+    let step = |code: u32, k: u32, jt: u8, jf: u8| sock_filter { code: code as u16, jt, jf, k };
+    let answer = |action| step(libc::BPF_RET | libc::BPF_K, action, 0, 0);
+    let load_number = step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0);
+    let mut program = vec![load_number];
+    numbers.sort_unstable();
+    for run in numbers.chunk_by(|number, next| number + 1 == *next) {
+        let if_below_skip_run = step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, run[0], 0, 2);
+        let if_above_skip_run = step(libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, run[run.len() - 1], 1, 0);
+        program.extend([if_below_skip_run, if_above_skip_run, answer(libc::SECCOMP_RET_ALLOW)]);
+    }
+    program.push(answer(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32));
+    program
+}
+
+/// Nothing, if this architecture has no such call.
+fn number(name: &str) -> Option<u32> {
+    static NUMBERS: LazyLock<HashMap<&str, u32>> =
+        LazyLock::new(|| Sysno::iter().map(|call| (call.name(), call.id() as u32)).collect());
+    NUMBERS.get(name).copied()
 }
 
 fn allowed_names() -> impl Iterator<Item = &'static str> {
@@ -155,16 +181,12 @@ fn has_bits(argument: u8, bits: u32) -> Condition {
     (argument, Dword, MaskedEq(bits.into()), bits.into())
 }
 
-fn errno(number: libc::c_int) -> SeccompAction {
-    SeccompAction::Errno(number as u32)
-}
-
-fn compile(rules: Vec<Rule>, matched: SeccompAction, otherwise: SeccompAction) -> Result<BpfProgram> {
-    let numbers: BTreeMap<_, _> = Sysno::iter().map(|call| (call.name(), i64::from(call.id()))).collect();
+/// A filter that answers with `errno` where a rule matches, and objects to nothing else.
+fn compile(rules: Vec<Rule>, errno: libc::c_int) -> Result<BpfProgram> {
     let mut by_number: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
     for (name, conditions) in rules {
-        let Some(number) = numbers.get(name) else { continue };
-        let alternatives = by_number.entry(*number).or_default();
+        let Some(number) = number(name) else { continue };
+        let alternatives = by_number.entry(number.into()).or_default();
         if !conditions.is_empty() {
             let conditions = conditions
                 .into_iter()
@@ -172,6 +194,7 @@ fn compile(rules: Vec<Rule>, matched: SeccompAction, otherwise: SeccompAction) -
             alternatives.push(SeccompRule::new(conditions.collect::<Result<_, _>>()?)?);
         }
     }
+    let (otherwise, matched) = (SeccompAction::Allow, SeccompAction::Errno(errno as u32));
     let filter = SeccompFilter::new(by_number, otherwise, matched, std::env::consts::ARCH.try_into()?)?;
     Ok(filter.try_into()?)
 }
@@ -195,6 +218,29 @@ mod tests {
             let known = name.parse::<syscalls::x86_64::Sysno>().is_ok()
                 || name.parse::<syscalls::aarch64::Sysno>().is_ok();
             assert!(known, "{name}");
+        }
+    }
+
+    #[test]
+    fn the_allowlist_allows_exactly_its_numbers() {
+        let allowed: Vec<_> = allowed_names().filter_map(number).collect();
+        let program = allow_only(allowed.clone());
+        let interpret = |number: u32| {
+            let mut at = 1;
+            loop {
+                let step = &program[at];
+                let holds = match u32::from(step.code) {
+                    libc::BPF_RET => return step.k,
+                    code if code == libc::BPF_JMP | libc::BPF_JGE => number >= step.k,
+                    code if code == libc::BPF_JMP | libc::BPF_JGT => number > step.k,
+                    code => panic!("unknown instruction {code}"),
+                };
+                at += 1 + usize::from(if holds { step.jt } else { step.jf });
+            }
+        };
+        const X32: u32 = 1 << 30;
+        for number in (0..1024).chain(X32..X32 + 1024).chain([u32::MAX]) {
+            assert_eq!(interpret(number) == libc::SECCOMP_RET_ALLOW, allowed.contains(&number), "{number}");
         }
     }
 }

@@ -27,7 +27,7 @@ use self::namespaces::RunNamespaces;
 use crate::process::Cgroups;
 use crate::{confine, rootfs, server, sys, users};
 
-/// The descriptors that come with a [`JailPlan`].
+/// The descriptors that follow a [`JailPlan`].
 struct Handles {
     listener: UnixListener,
     disk: OwnedFd,
@@ -50,7 +50,6 @@ pub fn launch() -> Result<()> {
 }
 
 fn start_init(daemon: &UnixStream) -> Result<()> {
-    let handles = receive_handles(daemon).context("receive the Run's descriptors")?;
     let plan: JailPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
 
     // Neither a Ctrl-C meant for the daemon nor its terminal may reach the Run.
@@ -67,7 +66,7 @@ fn start_init(daemon: &UnixStream) -> Result<()> {
         libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
     let cgroup = File::open(Path::new(&plan.cgroup_dir).join("agent"))?;
     let init = sys::fork(flags | libc::CLONE_PARENT, Some(cgroup.as_fd()), || {
-        let Err(error) = init(daemon, &plan, handles, namespaces) else { return 0 };
+        let Err(error) = init(daemon, &plan, namespaces) else { return 0 };
         report_failure(daemon, &error);
         let _ = writeln!(io::stderr(), "{error:#}");
         1
@@ -76,10 +75,13 @@ fn start_init(daemon: &UnixStream) -> Result<()> {
     Ok(report(daemon, boot_event::Kind::InitPid(init.as_raw_pid()))?)
 }
 
-fn init(daemon: &UnixStream, plan: &JailPlan, handles: Handles, namespaces: RunNamespaces) -> Result<()> {
+fn init(daemon: &UnixStream, plan: &JailPlan, namespaces: RunNamespaces) -> Result<()> {
     let settings = plan.settings.clone().context("the plan has no settings")?;
     confine::reset_inherited_state()?;
     let cgroups = Cgroups::open(&plan.cgroup_dir, &plan.legacy_cgroup_dirs, settings.memory_bytes)?;
+
+    // As late as can be, because the daemon has been making the disk meanwhile.
+    let handles = receive_handles(daemon).context("receive the Run's descriptors")?;
 
     // An id-mapped filesystem takes new files only from an id that it can map back, and an overlay that
     // cannot create its work folder turns read-only without a word. So files are made as the Run's root.

@@ -37,6 +37,6 @@ pub trait Sandbox: Send + Sync {
     /// Checks the agent's word that it has killed everything in the cgroup `call-N`.
     fn call_is_gone(&self, cgroup: u64) -> bool;
 
-    /// Returns once every process is dead and everything is freed. It may be tried again.
+    /// Returns once every process is dead and everything is removed. It may be tried again.
     async fn destroy(&self) -> anyhow::Result<()>;
 }

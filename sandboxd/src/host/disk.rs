@@ -119,7 +119,7 @@ impl MountedDisk {
     }
 
     /// Drops what has not been written yet. Unmounting would write it all, only for the file to be deleted.
-    pub fn discard(self) {
+    pub fn discard_writes(&self) {
         let root = rustix::fs::openat(&self.mount, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         if let Err(error) = root.map_err(io::Error::from).and_then(|root| sys::shut_down_ext4(&root)) {
             tracing::debug!(%error, "a disk will be written out before it is deleted");

@@ -3,18 +3,19 @@
 use std::fs::{File, Permissions};
 use std::io::{self, IoSlice, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 use sandboxd_proto::agent::boot_event::Kind;
 use sandboxd_proto::agent::{BootEvent, BootFailure, JailPlan, Ready};
 use sandboxd_proto::frame;
@@ -50,11 +51,12 @@ impl Launcher {
         Ok(Self { program: file })
     }
 
-    pub fn launch(&self, plan: &JailPlan, handles: &[BorrowedFd]) -> Result<(AgentProcess, Ready)> {
-        let (mut socket, theirs) = UnixStream::pair()?;
+    /// The jail's namespaces are made while the caller does other work.
+    pub fn begin(&self, plan: &JailPlan) -> Result<Launch> {
+        let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(BOOT_PATIENCE))?;
         socket.set_write_timeout(Some(BOOT_PATIENCE))?;
-        let mut launcher = Command::new(format!("/proc/self/fd/{}", self.program.as_raw_fd()))
+        let launcher = Command::new(format!("/proc/self/fd/{}", self.program.as_raw_fd()))
             .arg0("guest-agent")
             .arg("jail")
             .env_clear()
@@ -63,36 +65,55 @@ impl Launcher {
             .stderr(Stdio::piped())
             .spawn()
             .context("start the agent")?;
-
-        let mut init = None;
-        let ready = send_plan(&mut socket, plan, handles).and_then(|()| await_ready(&mut socket, &mut init));
-        // Its work is done or has failed. Either way it must not keep us waiting.
-        let _ = launcher.kill();
-        let stderr = launcher.stderr.take().map(|pipe| File::from(OwnedFd::from(pipe)));
-        launcher.wait()?;
-
-        let mut agent = init.map(AgentProcess::open).transpose()?;
-        if let (Some(agent), Some(stderr)) = (&mut agent, stderr) {
-            rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
-            agent.stderr = Some(stderr);
-            agent._tether = plan.tethered.then_some(socket);
-        }
-        match (agent, ready) {
-            (Some(agent), Ok(ready)) => Ok((agent, ready)),
-            (agent, ready) => {
-                agent.inspect(AgentProcess::kill_and_reap);
-                Err(ready.err().unwrap_or(anyhow!("the agent did not start")))
-            }
-        }
+        let mut launch = Launch { launcher, socket, tethered: plan.tethered, init: None, concluded: false };
+        frame::write_blocking(&mut launch.socket, plan).context("send the agent its plan")?;
+        Ok(launch)
     }
 }
 
-fn send_plan(socket: &mut UnixStream, plan: &JailPlan, handles: &[BorrowedFd]) -> Result<()> {
-    let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(handles.len()))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(handles));
-    rustix::net::sendmsg(&socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
-    frame::write_blocking(socket, plan).context("send the agent its plan")
+/// A jail that is being built. Dropping it kills and reaps the processes that it has so far.
+pub struct Launch {
+    launcher: Child,
+    socket: UnixStream,
+    tethered: bool,
+    init: Option<Pid>,
+    concluded: bool,
+}
+
+impl Launch {
+    pub fn finish(mut self, handles: &[BorrowedFd]) -> Result<(AgentProcess, Ready)> {
+        let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(handles.len()))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(handles));
+        // If this fails, the agent has failed already, and what it said tells why.
+        let _ = rustix::net::sendmsg(&self.socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
+        self.concluded = true;
+        let ready = await_ready(&mut self.socket, &mut self.init)?;
+
+        let mut agent = AgentProcess::open(self.init.context("the agent did not start")?)?;
+        let stderr =
+            File::from(OwnedFd::from(self.launcher.stderr.take().context("the agent has no stderr")?));
+        rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
+        agent.stderr = Some(stderr);
+        agent._tether = self.tethered.then(|| self.socket.try_clone()).transpose()?;
+        self.init = None;
+        Ok((agent, ready))
+    }
+}
+
+impl Drop for Launch {
+    fn drop(&mut self) {
+        if !self.concluded {
+            // With no descriptors to come the agent gives up, and we learn its pid.
+            let _ = self.socket.shutdown(Shutdown::Write);
+            let _ = await_ready(&mut self.socket, &mut self.init);
+        }
+        let _ = self.launcher.kill().and_then(|()| self.launcher.wait());
+        if let Some(init) = self.init {
+            let _ = process::kill_process(init, Signal::KILL);
+            let _ = process::waitpid(Some(init), WaitOptions::empty());
+        }
+    }
 }
 
 /// Sets `init` whenever there is such a process, even if it has failed: it is our child, and must be reaped.
@@ -149,6 +170,6 @@ impl AgentProcess {
     /// Blocks until it is dead. An adopted agent is not our child, and is reaped by another.
     pub fn kill_and_reap(&self) {
         let _ = process::pidfd_send_signal(&self.pidfd, Signal::KILL);
-        let _ = process::waitid(WaitId::PidFd(std::os::fd::AsFd::as_fd(&self.pidfd)), WaitIdOptions::EXITED);
+        let _ = process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);
     }
 }

@@ -104,19 +104,20 @@ impl Shared {
         fs::create_dir(&footprint.dir).context("make the Run's folder")?;
         let lease = *footprint.lease.insert(UidLease::take(&footprint.dir)?);
         let image = self.images.hold_host_image(&footprint.dir)?;
+        footprint.cgroup.create_for_agent(lease.agent_uid())?;
+        footprint.cgroup.set_caps(&with_room_for_agent(caps))?;
+        let launch = self.launcher.begin(&self.plan(id, spec, footprint, lease, image))?;
+
         let file = self.formatter.create(&self.state.disk(id), caps.disk).context("make the disk")?;
         let disk = MountedDisk::new(&file)?;
         let listener =
             footprint.with_socket_path(|path| UnixListener::bind(path)).context("make the agent's socket")?;
-
-        footprint.cgroup.create_for_agent(lease.agent_uid())?;
-        footprint.cgroup.set_caps(&with_room_for_agent(caps))?;
-        let plan = self.plan(id, spec, footprint, lease, image);
         let handles =
             [listener.as_fd(), disk.mount.as_fd()].into_iter().chain(sources.iter().map(AsFd::as_fd));
-        let (agent, ready) = self.launcher.launch(&plan, &handles.collect::<Vec<_>>())?;
+        let (agent, ready) = launch.finish(&handles.collect::<Vec<_>>())?;
         // On v2 these files exist only now. No call can have started: nobody else knows of this Run yet.
-        let caveat = footprint.cgroup.child("workload").set_caps(caps)?;
+        let caveat =
+            footprint.cgroup.child("workload").set_caps(caps).inspect_err(|_| agent.kill_and_reap())?;
 
         let enforcement = Enforcement {
             namespaces: ready.namespaces,

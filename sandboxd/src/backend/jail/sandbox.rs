@@ -116,9 +116,11 @@ impl Sandbox for Jail {
             // The kill first, so that no program sees its disk fail.
             parts.footprint.kill();
             let disk = parts.disk.lock().unwrap_or_else(PoisonError::into_inner).take();
-            disk.into_iter().for_each(MountedDisk::discard);
+            disk.iter().for_each(MountedDisk::discard_writes);
             parts.footprint.remove()?;
             parts.agent.kill_and_reap();
+            // This last reference unmounts the disk and frees its blocks, for which nobody needs to wait.
+            tokio::task::spawn_blocking(move || drop(disk));
             Ok(())
         };
         tokio::task::spawn_blocking(destroy).await?
