@@ -91,7 +91,16 @@ impl Exchange {
     }
 
     async fn receive(&mut self) -> Result<Kind> {
-        self.connection.receive_within(PATIENCE).await.map_err(|error| self.run.explain(error))
+        let reply = self.connection.receive_within(PATIENCE).await.map_err(|error| self.run.explain(error));
+        let is_last_word = match &reply {
+            Ok(kind) => !matches!(kind, Kind::Data(_)),
+            Err(error) => error.reason != Reason::RunUnresponsive,
+        };
+        if is_last_word {
+            // The agent hangs up once the helper is gone. Until then that counts against the process cap.
+            let _ = self.connection.receive_within(PATIENCE).await;
+        }
+        reply
     }
 
     async fn file_info(mut self) -> Result<FileInfo> {
