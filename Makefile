@@ -8,8 +8,9 @@ ONLY ?=
 CARGO_AS_ROOT = cargo --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/as-root"'
 # Tests of programs that this machine may have no way to install.
 SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" command -v grpcurl >/dev/null || echo grpcurl)
+NEEDS = needs-build needs-test needs-test-host needs-bench needs-lint
 
-.PHONY: run test test-unit test-contract test-corpus bench lint needs-build needs-test needs-bench needs-lint
+.PHONY: run test test-unit test-contract test-corpus test-host bench lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -30,6 +31,9 @@ test-corpus: needs-test
 	cargo build --locked --workspace --bins --tests
 	$(CARGO_AS_ROOT) test --locked --workspace --test corpus -- $(ONLY)
 
+test-host: needs-test-host
+	tests/host/run-suites $(ONLY)
+
 bench: needs-bench
 	cargo build --locked --release --workspace --bins --benches
 	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup
@@ -39,7 +43,7 @@ lint: needs-lint
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
 	ruff check --quiet && ruff format --check --quiet
-	shellcheck .ci/run scripts/* tests/host/make-image tests/host/run
+	shellcheck .ci/run scripts/* tests/host/make-image tests/host/run tests/host/run-suites
 
-needs-build needs-test needs-bench needs-lint:
+$(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)
