@@ -49,6 +49,18 @@ def knock(action):
     print(answer if answer in ("ENOSYS", "EPERM", "EAFNOSUPPORT") else "reached the kernel")
 
 
+def signal_agent(number):
+    """Sending may succeed and still do nothing, so this watches whether the agent stops or dies."""
+    agent = int(given("AGENT_PID"))
+    outcome(lambda: os.kill(agent, number))
+    for _ in range(100):
+        state = open(f"/proc/{agent}/stat").read().split()[2]
+        if state in "TZ":
+            break
+        time.sleep(0.02)
+    print("hit" if state in "TZ" else "unharmed")
+
+
 def writable_file():
     """A new path in the writable mount. Only that folder's owner can create there, so root acts as it."""
     folder = os.stat(given("WRITABLE"))

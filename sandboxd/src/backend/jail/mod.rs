@@ -8,7 +8,6 @@ mod sandbox;
 use std::collections::HashMap;
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -110,8 +109,7 @@ impl Shared {
 
         let file = self.formatter.create(&self.state.disk(id), caps.disk).context("make the disk")?;
         let disk = MountedDisk::new(&file)?;
-        let listener =
-            footprint.with_socket_path(|path| UnixListener::bind(path)).context("make the agent's socket")?;
+        let listener = footprint.listen().context("make the agent's socket")?;
         let handles =
             [listener.as_fd(), disk.mount.as_fd()].into_iter().chain(sources.iter().map(AsFd::as_fd));
         let (agent, ready) = launch.finish(&handles.collect::<Vec<_>>())?;

@@ -3,7 +3,8 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -39,9 +40,9 @@ impl Footprint {
         Ok((dir, path.into()))
     }
 
-    pub fn with_socket_path<T>(&self, use_it: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    pub fn listen(&self) -> io::Result<UnixListener> {
         let (_dir, path) = self.socket_path()?;
-        use_it(&path)
+        UnixListener::bind(path)
     }
 
     pub fn remove(&self) -> Result<()> {
