@@ -47,7 +47,7 @@ pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), Stop> {
     };
     // The daemon hangs up once both directions are done.
     tokio::select! {
-        () = inbound => Ok(()),
+        () = inbound => Err(Stop::Disconnected),
         result = outbound => result,
     }
 }

@@ -1,4 +1,5 @@
 //! PID 1 of every Run: it builds the Run's root, confines itself, and then serves the daemon.
+//! The same program is a microVM's init, and on the host the keeper of its VMM.
 //!
 //! The program never starts a thread. [`sys::fork`] relies on that.
 
@@ -8,6 +9,9 @@ mod failure;
 mod files;
 mod forward;
 mod jail;
+mod keeper;
+mod launch;
+mod machine;
 mod process;
 mod rootfs;
 mod server;
@@ -25,7 +29,9 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     let result = match std::env::args().nth(1).as_deref() {
-        Some("jail") => jail::launch(),
+        _ if machine::is_init() => machine::run(),
+        Some("jail") => launch::from_stdin(jail::launch),
+        Some("keeper") => launch::from_stdin(keeper::launch),
         Some(files::HELPER_ARGUMENT) => files::serve_one(),
         _ => Err(anyhow::anyhow!("this program is started by sandboxd")),
     };

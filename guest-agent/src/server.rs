@@ -7,12 +7,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::net::SocketFlags;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{Empty, Failure, FailureCode, Measures, Reply, Request, Settings};
 use sandboxd_proto::frame;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
+use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -35,8 +37,9 @@ const EXEC_PATIENCE: Duration = Duration::from_secs(10);
 /// What a backend hands over once the Run is built and confined.
 pub struct Parts {
     pub settings: Settings,
-    pub listener: std::os::unix::net::UnixListener,
-    /// The Run ends when this closes.
+    /// A Unix socket or a vsock.
+    pub listener: OwnedFd,
+    /// The Run ends when this closes. A microVM's init sends the Run's own settings on it.
     pub tether: Option<std::os::unix::net::UnixStream>,
     pub disk: OwnedFd,
     pub cgroups: Cgroups,
@@ -46,7 +49,7 @@ pub struct Parts {
 pub struct Agent {
     pub spawner: Spawner,
     pub calls: Calls,
-    allow_root: bool,
+    allow_root: Cell<bool>,
     disk: OwnedFd,
     deadline: watch::Sender<Instant>,
     connections: Cell<usize>,
@@ -74,7 +77,7 @@ pub fn run(parts: Parts) -> Result<()> {
             cpus: settings.cpus as usize,
         },
         calls: Calls::new(settings.output_budget_bytes),
-        allow_root: settings.allow_root,
+        allow_root: Cell::new(settings.allow_root),
         disk,
         deadline: watch::Sender::new(Instant::now() + Duration::from_millis(settings.ttl_millis)),
         connections: Cell::new(0),
@@ -82,19 +85,24 @@ pub fn run(parts: Parts) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // When this returns the agent exits, and the kernel kills whatever is left in the Run.
     LocalSet::new().block_on(&runtime, async {
-        listener.set_nonblocking(true)?;
+        rustix::io::ioctl_fionbio(&listener, true)?;
         tokio::select! {
             result = agent.spawner.reaper.run() => result.context("reap processes"),
-            result = accept(&agent, UnixListener::from_std(listener)?) => result,
-            result = closed(tether) => result.context("watch the daemon"),
+            result = accept(&agent, sys::register(listener)?) => result,
+            result = agent.follow(tether) => result.context("watch the tether"),
             () = agent.wind_down_at_deadline() => Ok(()),
         }
     })
 }
 
-async fn accept(agent: &Rc<Agent>, listener: UnixListener) -> Result<()> {
+async fn accept(agent: &Rc<Agent>, listener: AsyncFd<OwnedFd>) -> Result<()> {
+    // A connection is only read and written, so the type of a Unix stream serves for a vsock too.
+    let take = |listener: &OwnedFd| {
+        let socket = rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+        UnixStream::from_std(socket.into())
+    };
     loop {
-        let Ok((mut connection, _)) = listener.accept().await else {
+        let Ok(mut connection) = listener.async_io(Interest::READABLE, take).await else {
             // Out of descriptors or memory, until some operation finishes.
             sleep(Duration::from_millis(10)).await;
             continue;
@@ -102,8 +110,11 @@ async fn accept(agent: &Rc<Agent>, listener: UnixListener) -> Result<()> {
         let agent = agent.clone();
         spawn_local(async move {
             agent.connections.update(|count| count + 1);
-            if let Err(Stop::Refused(failure)) = serve(&agent, &mut connection).await {
-                let _ = send(&mut connection, Kind::Failure(failure)).await;
+            match serve(&agent, &mut connection).await {
+                // Two seconds after a guest hangs up, Firecracker drops what a slow reader has yet to take.
+                Ok(()) => drop(connection.read_u8().await),
+                Err(Stop::Refused(failure)) => drop(send(&mut connection, Kind::Failure(failure)).await),
+                Err(Stop::Disconnected) => {}
             }
             agent.connections.update(|count| count - 1);
         });
@@ -145,7 +156,9 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
         }
         Operation::SetTtlMillis(millis) => agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?,
         Operation::Measure(_) => Kind::Measures(agent.measure()?),
-        Operation::OpenFiles(identity) => return files::hand_over(agent, &identity, connection).await,
+        Operation::OpenFiles(identity) => {
+            files::hand_over(agent, &identity, connection).await.map(|()| DONE)?
+        }
         Operation::ConnectPort(port) => return forward::relay(port as u16, connection).await,
         Operation::FileOperation(_) | Operation::Data(_) | Operation::Done(_) | Operation::Detach(_) => {
             return Err(failure(FailureCode::Unspecified, "that request cannot come first").into());
@@ -157,7 +170,7 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
 impl Agent {
     pub fn user(&self, wanted: &str) -> Result<User, Failure> {
         let user = users::look_up(wanted).map_err(|message| failure(FailureCode::UnknownUser, message))?;
-        if user.uid == 0 && !self.allow_root {
+        if user.uid == 0 && !self.allow_root.get() {
             return Err(failure(FailureCode::RootForbidden, "the Run's profile forbids root"));
         }
         Ok(user)
@@ -191,10 +204,21 @@ impl Agent {
     fn measure(&self) -> Result<Measures, Failure> {
         let disk = rustix::fs::fstatvfs(&self.disk)
             .map_err(|error| failure(FailureCode::Unspecified, format!("measure the disk: {error}")))?;
-        Ok(Measures {
-            disk_used_bytes: (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
-            forgotten_oom_kills: self.spawner.cgroups.forgotten_oom_kills.get(),
-        })
+        let disk_used_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize;
+        Ok(Measures { disk_used_bytes, ..self.spawner.cgroups.measure() })
+    }
+
+    /// Completes when the tether closes.
+    async fn follow(&self, tether: Option<std::os::unix::net::UnixStream>) -> io::Result<()> {
+        let Some(tether) = tether else { return std::future::pending().await };
+        tether.set_nonblocking(true)?;
+        let mut tether = UnixStream::from_std(tether)?;
+        while let Ok(settings) = frame::read::<Settings>(&mut tether, frame::MAX_REQUEST_BYTES).await {
+            self.allow_root.set(settings.allow_root);
+            self.deadline.send_replace(Instant::now() + Duration::from_millis(settings.ttl_millis));
+            frame::write(&mut tether, &Empty {}).await?;
+        }
+        Ok(())
     }
 
     async fn wind_down_at_deadline(&self) {
@@ -217,13 +241,6 @@ impl Agent {
         })
         .await;
     }
-}
-
-async fn closed(tether: Option<std::os::unix::net::UnixStream>) -> io::Result<()> {
-    let Some(tether) = tether else { return std::future::pending().await };
-    tether.set_nonblocking(true)?;
-    let _ = UnixStream::from_std(tether)?.read_u8().await;
-    Ok(())
 }
 
 /// Waits for `work`, but not once the daemon has hung up.

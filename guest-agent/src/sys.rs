@@ -146,6 +146,13 @@ pub fn set_mount_attributes(mount: BorrowedFd, set: u64, id_map: Option<Borrowed
     check(result).map(drop)
 }
 
+/// Makes the kernel's generator start again from its pool, with whatever has just been written to `random`.
+pub fn reseed(random: BorrowedFd) -> io::Result<()> {
+    const RNDRESEEDCRNG: libc::c_ulong = 0x5207;
+    // SAFETY: the request takes no argument.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }.into()).map(drop)
+}
+
 /// Brings up the loopback interface of the network namespace that `socket` belongs to.
 pub fn raise_loopback(socket: BorrowedFd) -> io::Result<()> {
     // SAFETY: `ifreq` holds only integers, arrays and a raw pointer, for which zero is valid.

@@ -1,6 +1,7 @@
 //! The gRPC API of sandboxd ([`v1`]), and the private protocol of its agent ([`agent`]).
 
 pub mod frame;
+pub mod handles;
 
 // Nested as the proto packages are, because the generated code refers to its siblings by path.
 #[allow(clippy::large_enum_variant)]

@@ -4,6 +4,7 @@
 //! leads outside, for a host socket inside a mount, and against any change to the mounts.
 
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, bail};
 use landlock::{
@@ -17,6 +18,8 @@ const FLOOR: ABI = ABI::V2;
 const NEWEST: ABI = ABI::V9;
 /// From here on, a Unix socket whose server is outside the domain can be refused.
 pub const SOCKET_ABI: i32 = 9;
+
+const OWN_PROGRAM: &str = "/proc/self/exe";
 
 /// Returns the ABI version in force.
 pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result<i32> {
@@ -35,6 +38,11 @@ pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result
         .add_rule(PathBeneath::new(PathFd::new("/dev")?, on_devices))?;
     for dir in cgroup_dirs {
         ruleset = ruleset.add_rule(PathBeneath::new(dir, on_files))?;
+    }
+    // File helpers run the agent's own program. A memory file needs no rule, and can have none.
+    if std::fs::metadata(OWN_PROGRAM)?.nlink() > 0 {
+        ruleset = ruleset
+            .add_rule(PathBeneath::new(PathFd::new(OWN_PROGRAM)?, AccessFs::Execute | AccessFs::ReadFile))?;
     }
     let status = ruleset.restrict_self()?;
     match status.landlock {

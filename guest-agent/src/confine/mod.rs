@@ -77,12 +77,12 @@ pub fn apply(cgroups: &Cgroups, mounts: HostMounts) -> Result<(Ready, CallFilter
         caveats.push("this kernel's Landlock cannot block Unix sockets inside a mount".to_owned());
     }
     let ready = Ready {
-        namespaces: Vec::new(),
         landlock_abi,
         seccomp: fs::read_to_string("/proc/self/status")?.contains("\nSeccomp:\t2\n"),
         no_new_privs: rustix::thread::no_new_privs()?,
         capabilities,
         caveats,
+        ..Ready::default()
     };
     Ok((ready, call_filter))
 }

@@ -1,5 +1,6 @@
 //! Puts the host folders that the daemon opened into the Run.
 
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
@@ -10,14 +11,17 @@ use super::namespaces::id_map;
 use crate::{rootfs, sys};
 
 /// Attaches each tree with its owner shown as `owner`, a host (uid, gid). Returns caveats for the Run.
-pub fn attach(mounts: &[JailMount], trees: Vec<OwnedFd>, owner: (u32, u32)) -> Result<Vec<String>> {
+pub fn attach(
+    mounts: &[JailMount],
+    trees: Vec<OwnedFd>,
+    owner: (u32, u32),
+    proc: &File,
+) -> Result<Vec<String>> {
     ensure!(mounts.len() == trees.len(), "{} of {} mounts came", trees.len(), mounts.len());
     let mut caveats = Vec::new();
-    // Id maps are made through /proc, so all of them come before a mount can cover it.
     for (mount, tree) in mounts.iter().zip(&trees) {
-        caveats.extend(restrict(mount, tree, owner).with_context(|| format!("mount {}", mount.target))?);
-    }
-    for (mount, tree) in mounts.iter().zip(&trees) {
+        caveats
+            .extend(restrict(mount, tree, owner, proc).with_context(|| format!("mount {}", mount.target))?);
         let is_folder = FileType::from_raw_mode(fstat(tree)?.st_mode).is_dir();
         let make = if is_folder { |path| rootfs::make_folder(path, None) } else { rootfs::make_file };
         make(&mount.target)
@@ -27,11 +31,11 @@ pub fn attach(mounts: &[JailMount], trees: Vec<OwnedFd>, owner: (u32, u32)) -> R
     Ok(caveats)
 }
 
-fn restrict(mount: &JailMount, tree: &OwnedFd, owner: (u32, u32)) -> Result<Option<String>> {
+fn restrict(mount: &JailMount, tree: &OwnedFd, owner: (u32, u32), proc: &File) -> Result<Option<String>> {
     let read_only = if mount.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
     let flags = rootfs::INERT | read_only;
     let source = fstat(tree)?;
-    let map = id_map((source.st_uid, source.st_gid), owner).context("create its id map")?;
+    let map = id_map(proc, (source.st_uid, source.st_gid), owner).context("create its id map")?;
     match sys::set_mount_attributes(tree.as_fd(), flags, Some(map.as_fd())) {
         Ok(()) => Ok(None),
         // The filesystem cannot be id-mapped. Unmapped, the Run has only the rights of "others" in it.

@@ -1,4 +1,4 @@
-//! Builds a jail. This is the only part of the agent that runs as the host's root.
+//! Builds a jail, on the host or in a microVM. Until it is built, the agent is that machine's root.
 //!
 //! ```text
 //! daemon ─exec─▶ launcher ─clone─▶ init: root filesystem ─▶ confinement ─▶ server
@@ -8,94 +8,43 @@
 mod host_mounts;
 mod namespaces;
 
-use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
-use sandboxd_proto::agent::{BootEvent, BootFailure, JailPlan, Settings, boot_event};
-use sandboxd_proto::frame;
+use sandboxd_proto::agent::{JailMount, JailPlan, OuterCgroup, Settings, boot_event};
+use sandboxd_proto::{frame, handles};
 
 use self::namespaces::RunNamespaces;
+use crate::launch::{self, Blame, report};
 use crate::process::Cgroups;
-use crate::{confine, rootfs, server, sys, users};
+use crate::{confine, rootfs, server, users};
 
-/// The descriptors that follow a [`JailPlan`].
-struct Handles {
-    listener: UnixListener,
-    disk: OwnedFd,
-    mounts: Vec<OwnedFd>,
-}
-
-/// Marks an error as the fault of a field in the request for the Run.
-#[derive(Debug)]
-struct Blame(&'static str);
-
-impl fmt::Display for Blame {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(self.0)
-    }
-}
-
-pub fn launch() -> Result<()> {
-    let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    start_init(&daemon).inspect_err(|error| report_failure(&daemon, error))
-}
-
-fn start_init(daemon: &UnixStream) -> Result<()> {
+pub fn launch(daemon: &UnixStream) -> Result<()> {
     let plan: JailPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
-
-    // Neither a Ctrl-C meant for the daemon nor its terminal may reach the Run.
-    rustix::process::setsid().context("start a session")?;
-    // Ids change several times below. Capabilities are dropped once, and on purpose.
-    thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
-    for dir in plan.legacy_cgroup_dirs.values() {
-        fs::write(Path::new(dir).join("tasks"), "0").with_context(|| format!("join the cgroup {dir}"))?;
-    }
-    let namespaces = RunNamespaces::create(&plan)?;
-
-    // These namespaces belong to the host's user namespace, so no capability in the Run counts in them.
-    let flags =
-        libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-    let cgroup = File::open(Path::new(&plan.cgroup_dir).join("agent"))?;
-    let init = sys::fork(flags | libc::CLONE_PARENT, Some(cgroup.as_fd()), || {
-        let Err(error) = init(daemon, &plan, namespaces) else { return 0 };
-        report_failure(daemon, &error);
-        let _ = writeln!(io::stderr(), "{error:#}");
-        1
-    })
-    .context("create the Run's namespaces")?;
-    Ok(report(daemon, boot_event::Kind::InitPid(init.as_raw_pid()))?)
+    let cgroup = plan.cgroup.as_ref().context("the plan has no cgroup")?;
+    launch::leave_daemon(cgroup)?;
+    keep_capabilities()?;
+    let namespaces = RunNamespaces::create(&plan, cgroup)?;
+    launch::start_init(daemon, cgroup, || init(daemon, &plan, cgroup, namespaces))
 }
 
-fn init(daemon: &UnixStream, plan: &JailPlan, namespaces: RunNamespaces) -> Result<()> {
+fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: RunNamespaces) -> Result<()> {
     let settings = plan.settings.clone().context("the plan has no settings")?;
     confine::reset_inherited_state()?;
-    let cgroups = Cgroups::open(&plan.cgroup_dir, &plan.legacy_cgroup_dirs, settings.memory_bytes)?;
+    let cgroups = Cgroups::open(cgroup, settings.memory_bytes)?;
 
     // As late as can be, because the daemon has been making the disk meanwhile.
-    let handles = receive_handles(daemon).context("receive the Run's descriptors")?;
+    let ([listener, disk, image], trees) =
+        handles::receive(daemon).context("receive the Run's descriptors")?;
+    let layers = rootfs::Layers { image, disk };
 
-    // An id-mapped filesystem takes new files only from an id that it can map back, and an overlay that
-    // cannot create its work folder turns read-only without a word. So files are made as the Run's root.
-    nix::unistd::setfsuid(plan.uid_base.into());
-    nix::unistd::setfsgid(plan.uid_base.into());
-    let root = rootfs::enter(plan, &settings, &handles.disk, namespaces.user.as_fd())?;
-
-    let user = default_user(&settings).context(Blame("defaults.user"))?;
-    let owner = (plan.uid_base + user.uid, plan.uid_base + user.gid);
-    std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("own the workspace")?;
-    let mut caveats = host_mounts::attach(&plan.mounts, handles.mounts, owner).context(Blame("mounts"))?;
-    rootfs::make_folder(&settings.workdir, Some(owner))
-        .with_context(|| format!("make {}", settings.workdir))
-        .context(Blame("defaults.workdir"))?;
+    make_files_as(plan.uid_base);
+    let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
+    let mut caveats = furnish(&settings, plan.uid_base, &plan.mounts, trees, File::open("/proc")?)?;
 
     become_agent(plan.agent_uid, namespaces, root.sysctls)?;
     let host_mounts = confine::HostMounts {
@@ -108,14 +57,40 @@ fn init(daemon: &UnixStream, plan: &JailPlan, namespaces: RunNamespaces) -> Resu
     report(daemon, boot_event::Kind::Ready(ready))?;
 
     let tether = plan.tethered.then(|| daemon.try_clone()).transpose()?;
-    server::run(server::Parts {
-        settings,
-        listener: handles.listener,
-        tether,
-        disk: handles.disk,
-        cgroups,
-        call_filter,
-    })
+    drop(layers.image);
+    server::run(server::Parts { settings, listener, tether, disk: layers.disk, cgroups, call_filter })
+}
+
+/// Ids change several times while a jail is built. Capabilities are dropped once, and on purpose.
+pub fn keep_capabilities() -> Result<()> {
+    Ok(thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?)
+}
+
+/// An id-mapped filesystem takes new files only from an id that it can map back, and an overlay that cannot
+/// create its work folder turns read-only without a word. So files are made as the Run's root.
+pub fn make_files_as(uid_base: u32) {
+    nix::unistd::setfsuid(uid_base.into());
+    nix::unistd::setfsgid(uid_base.into());
+}
+
+/// Gives the root that this process is in what is particular to one Run: its name, its user's folders and its
+/// mounts. `proc` is the /proc of this process's own PID namespace. Returns caveats for the Run.
+pub fn furnish(
+    settings: &Settings,
+    uid_base: u32,
+    mounts: &[JailMount],
+    trees: Vec<OwnedFd>,
+    proc: File,
+) -> Result<Vec<String>> {
+    rootfs::set_hostname(&settings.hostname).context("set the hostname")?;
+    let user = default_user(settings).context(Blame("defaults.user"))?;
+    let owner = (uid_base + user.uid, uid_base + user.gid);
+    std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("own the workspace")?;
+    let caveats = host_mounts::attach(mounts, trees, owner, &proc).context(Blame("mounts"))?;
+    rootfs::make_folder(&settings.workdir, Some(owner))
+        .with_context(|| format!("make {}", settings.workdir))
+        .context(Blame("defaults.workdir"))?;
+    Ok(caveats)
 }
 
 fn default_user(settings: &Settings) -> Result<users::User> {
@@ -142,26 +117,4 @@ fn become_agent(agent_uid: u32, namespaces: RunNamespaces, sysctls: OwnedFd) -> 
     let limit = openat(sysctls, "user/max_user_namespaces", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
     limit.and_then(|limit| rustix::io::write(limit, b"0")).context("forbid nested user namespaces")?;
     Ok(())
-}
-
-fn receive_handles(daemon: &UnixStream) -> Result<Handles> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(253))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(daemon, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next() else { bail!("none came") };
-    let listener = fds.next().context("no socket came")?.into();
-    let disk = fds.next().context("no disk came")?;
-    Ok(Handles { listener, disk, mounts: fds.collect() })
-}
-
-fn report(mut daemon: &UnixStream, kind: boot_event::Kind) -> io::Result<()> {
-    frame::write_blocking(&mut daemon, &BootEvent { kind: Some(kind) })
-}
-
-fn report_failure(daemon: &UnixStream, error: &anyhow::Error) {
-    let field = error.downcast_ref::<Blame>().map(|blame| blame.0);
-    let causes: Vec<_> = error.chain().skip(field.map_or(0, |_| 1)).map(ToString::to_string).collect();
-    let failure = BootFailure { message: causes.join(": "), field: field.unwrap_or_default().into() };
-    // If the daemon is gone, so is the need to tell it.
-    let _ = report(daemon, boot_event::Kind::Failed(failure));
 }

@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::Uid;
+use rustix::fs::{Mode, OFlags, Uid, openat};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use rustix::thread::set_thread_res_uid;
-use sandboxd_proto::agent::JailPlan;
+use sandboxd_proto::agent::{JailPlan, OuterCgroup};
 
 use crate::sys;
 
@@ -20,9 +20,9 @@ pub struct RunNamespaces {
 }
 
 impl RunNamespaces {
-    pub fn create(plan: &JailPlan) -> Result<Self> {
-        let outer = Path::new(&plan.cgroup_dir);
-        let outer_dir = File::open(outer).with_context(|| format!("open {}", plan.cgroup_dir))?;
+    pub fn create(plan: &JailPlan, outer_cgroup: &OuterCgroup) -> Result<Self> {
+        let outer = Path::new(&outer_cgroup.dir);
+        let outer_dir = File::open(outer).with_context(|| format!("open {}", outer_cgroup.dir))?;
 
         // Per-user kernel limits, such as inotify instances, are also charged to a namespace's creator.
         // With root as the creator, one Run could use up root's and with them every other Run's.
@@ -32,12 +32,13 @@ impl RunNamespaces {
         let holder = holder.context("create a user namespace")?;
 
         let range = format!("0 {} {}", plan.uid_base, plan.uid_count);
-        let user = holder.map_ids(&range, &range).context("map the Run's ids")?;
-        let cgroup = holder.namespace("cgroup")?;
+        let proc = File::open("/proc")?;
+        let user = holder.map_ids(&proc, &range, &range).context("map the Run's ids")?;
+        let cgroup = holder.namespace(&proc, "cgroup")?;
         drop(holder);
 
         // A v2 cgroup hands controllers down only while it has no process of its own, hence only now.
-        if plan.legacy_cgroup_dirs.is_empty() {
+        if outer_cgroup.legacy_dirs.is_empty() {
             fs::write(outer.join("cgroup.subtree_control"), "+cpu +memory +pids")
                 .and_then(|()| fs::write(outer.join("workload/cgroup.subtree_control"), "+memory"))
                 .context("enable the cgroup controllers")?;
@@ -47,9 +48,10 @@ impl RunNamespaces {
 }
 
 /// An id map that shows the files of one owner, a (uid, gid), as another's.
-pub fn id_map(on_disk: (u32, u32), shown: (u32, u32)) -> io::Result<OwnedFd> {
+/// `proc` is the /proc of this process's own PID namespace.
+pub fn id_map(proc: &File, on_disk: (u32, u32), shown: (u32, u32)) -> io::Result<OwnedFd> {
     let holder = Holder::start(libc::CLONE_NEWUSER, None)?;
-    holder.map_ids(&format!("{} {} 1", on_disk.0, shown.0), &format!("{} {} 1", on_disk.1, shown.1))
+    holder.map_ids(proc, &format!("{} {} 1", on_disk.0, shown.0), &format!("{} {} 1", on_disk.1, shown.1))
 }
 
 /// A process that only keeps new namespaces alive until they have been opened.
@@ -64,14 +66,18 @@ impl Holder {
         sys::fork(flags, cgroup, wait_to_be_killed).map(Self)
     }
 
-    fn map_ids(&self, uids: &str, gids: &str) -> io::Result<OwnedFd> {
-        fs::write(format!("/proc/{}/uid_map", self.0), uids)?;
-        fs::write(format!("/proc/{}/gid_map", self.0), gids)?;
-        self.namespace("user")
+    fn map_ids(&self, proc: &File, uids: &str, gids: &str) -> io::Result<OwnedFd> {
+        rustix::io::write(self.open(proc, "uid_map", OFlags::WRONLY)?, uids.as_bytes())?;
+        rustix::io::write(self.open(proc, "gid_map", OFlags::WRONLY)?, gids.as_bytes())?;
+        self.namespace(proc, "user")
     }
 
-    fn namespace(&self, kind: &str) -> io::Result<OwnedFd> {
-        File::open(format!("/proc/{}/ns/{kind}", self.0)).map(OwnedFd::from)
+    fn namespace(&self, proc: &File, kind: &str) -> io::Result<OwnedFd> {
+        self.open(proc, &format!("ns/{kind}"), OFlags::RDONLY)
+    }
+
+    fn open(&self, proc: &File, name: &str, access: OFlags) -> io::Result<OwnedFd> {
+        Ok(openat(proc, format!("{}/{name}", self.0), access | OFlags::CLOEXEC, Mode::empty())?)
     }
 }
 

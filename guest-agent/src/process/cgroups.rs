@@ -4,7 +4,7 @@
 //! has a memory cgroup there, to tell whose process an OOM kill hit.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,6 +12,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
+use sandboxd_proto::agent::{Measures, OuterCgroup};
 
 /// Emptied cgroups are used again: a fresh one is slow to make, and a removed one lingers in the kernel.
 const MAX_SPARE: usize = 8;
@@ -21,7 +22,7 @@ pub struct Cgroups {
     legacy: Option<Legacy>,
     memory_bytes: u64,
     /// v1 counts a kill only in its victim's own cgroup, so the count goes when that does.
-    pub forgotten_oom_kills: Cell<u64>,
+    forgotten_oom_kills: Cell<u64>,
     next_number: Cell<u64>,
     spare: RefCell<Vec<CallCgroup>>,
     /// Those that still hold background processes of a call that has ended.
@@ -46,7 +47,8 @@ pub struct CallCgroup {
 
 impl Cgroups {
     /// Takes the paths of the Run's outer cgroup, while they can still be resolved.
-    pub fn open(outer: &str, legacy: &BTreeMap<String, String>, memory_bytes: u64) -> Result<Self> {
+    pub fn open(cgroup: &OuterCgroup, memory_bytes: u64) -> Result<Self> {
+        let OuterCgroup { dir: outer, legacy_dirs: legacy } = cgroup;
         let workload = |outer: &str| -> Result<OwnedFd> {
             Ok(File::open(Path::new(outer).join("workload")).with_context(|| format!("open {outer}"))?.into())
         };
@@ -70,6 +72,19 @@ impl Cgroups {
     pub fn writable_dirs(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let legacy = self.legacy.iter().flat_map(|legacy| [&legacy.cpu, &legacy.memory, &legacy.pids]);
         legacy.chain([&self.workload]).map(AsFd::as_fd)
+    }
+
+    /// The disk is left at zero.
+    pub fn measure(&self) -> Measures {
+        let number =
+            |name| read(&self.workload, name).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+        Measures {
+            disk_used_bytes: 0,
+            forgotten_oom_kills: self.forgotten_oom_kills.get(),
+            memory_bytes: number("memory.current"),
+            pids: number("pids.current"),
+            oom_kills: counter(&self.workload, "memory.events", "oom_kill").unwrap_or(0),
+        }
     }
 
     /// Returns an empty cgroup.

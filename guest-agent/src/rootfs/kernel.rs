@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{self, MountFlags};
 use rustix::net::{AddressFamily, SocketType};
-use sandboxd_proto::agent::{JailPlan, Settings};
+use sandboxd_proto::agent::{OuterCgroup, Settings};
 
 use super::{attach_at, make_folder, read_only_clone};
 use crate::sys;
@@ -56,14 +56,12 @@ const NO_CODE: MountFlags = MountFlags::NOSUID.union(MountFlags::NOEXEC);
 const DATA_ONLY: MountFlags = NO_CODE.union(MountFlags::NODEV);
 
 /// Clones what the Run's /sys will show, as (path in the Run, tree).
-pub fn clone_views(plan: &JailPlan) -> Result<Vec<(String, OwnedFd)>> {
-    let unified =
-        if plan.legacy_cgroup_dirs.is_empty() { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/unified" };
-    let legacy =
-        plan.legacy_cgroup_dirs.iter().map(|(name, dir)| (format!("/sys/fs/cgroup/{name}"), &dir[..]));
+pub fn clone_views(cgroup: &OuterCgroup) -> Result<Vec<(String, OwnedFd)>> {
+    let unified = if cgroup.legacy_dirs.is_empty() { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/unified" };
+    let legacy = cgroup.legacy_dirs.iter().map(|(name, dir)| (format!("/sys/fs/cgroup/{name}"), &dir[..]));
     let views = SYS_VIEWS.into_iter().filter(|path| Path::new(path).exists()).map(|path| (path.into(), path));
     views
-        .chain([(unified.into(), &plan.cgroup_dir[..])])
+        .chain([(unified.into(), &cgroup.dir[..])])
         .chain(legacy)
         .map(|(path, source)| Ok((path, read_only_clone(source).with_context(|| format!("bind {source}"))?)))
         .collect()

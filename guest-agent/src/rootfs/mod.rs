@@ -5,16 +5,19 @@
 
 mod kernel;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{CWD, Gid, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Uid, fchown, mkdirat, openat2};
+use rustix::fs::{
+    AtFlags, CWD, Gid, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Uid, fchown, mkdirat, openat, openat2,
+    unlinkat,
+};
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
-use sandboxd_proto::agent::{JailPlan, Settings};
+use sandboxd_proto::agent::{JailPlan, OuterCgroup, Settings};
 
 use crate::sys;
 
@@ -33,7 +36,19 @@ pub struct Root {
     pub sysctls: OwnedFd,
 }
 
-pub fn enter(plan: &JailPlan, settings: &Settings, disk: &OwnedFd, id_map: BorrowedFd) -> Result<Root> {
+/// The overlay's two sides, as detached mounts.
+pub struct Layers {
+    pub image: OwnedFd,
+    pub disk: OwnedFd,
+}
+
+pub fn enter(
+    plan: &JailPlan,
+    settings: &Settings,
+    cgroup: &OuterCgroup,
+    layers: &Layers,
+    id_map: BorrowedFd,
+) -> Result<Root> {
     mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)
         .context("make mounts private")?;
     // Modes below are exact. Calls get their own mask.
@@ -44,8 +59,8 @@ pub fn enter(plan: &JailPlan, settings: &Settings, disk: &OwnedFd, id_map: Borro
         // Not id-mapped: what only the host's root may read there stays closed to the Run's root.
         trees.push((path.clone(), read_only_clone(path).with_context(|| format!("bind {path}"))?));
     }
-    let kernel_views = kernel::clone_views(plan)?;
-    mount_overlay(plan, disk, id_map)?;
+    let kernel_views = kernel::clone_views(cgroup)?;
+    mount_overlay(plan, layers, id_map)?;
     for (name, path, mode) in DISK_FOLDERS {
         mkdirat(CWD, name, Mode::from_raw_mode(mode)).with_context(|| format!("make {name} on the disk"))?;
         trees.push((path.into(), clone_tree(name)?));
@@ -60,15 +75,12 @@ pub fn enter(plan: &JailPlan, settings: &Settings, disk: &OwnedFd, id_map: Borro
     for (path, tree) in &trees {
         attach_at(tree, path)?;
     }
-    // Before /proc exists, so that these paths cannot lead through it.
-    set_hostname(&settings.hostname).context("set the hostname")?;
     let sysctls = kernel::mount_all(settings, kernel_views)?;
     Ok(Root { sysctls })
 }
 
 /// Leaves the working directory on the disk, with the overlay at `root` in it.
-fn mount_overlay(plan: &JailPlan, disk: &OwnedFd, id_map: BorrowedFd) -> Result<()> {
-    let image = clone_tree(&plan.image_dir).with_context(|| format!("open the image {}", plan.image_dir))?;
+fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: BorrowedFd) -> Result<()> {
     sys::set_mount_attributes(image.as_fd(), INERT | libc::MOUNT_ATTR_RDONLY, Some(id_map))
         .context("id-map the image; the state directory must be on ext4, XFS or Btrfs")?;
     sys::set_mount_attributes(disk.as_fd(), INERT, Some(id_map)).context("id-map the disk")?;
@@ -78,7 +90,7 @@ fn mount_overlay(plan: &JailPlan, disk: &OwnedFd, id_map: BorrowedFd) -> Result<
     for name in ["lower", "upper", "work", "root"] {
         mkdirat(CWD, name, Mode::from_raw_mode(0o755)).with_context(|| format!("make {name} on the disk"))?;
     }
-    attach(&image, File::open("lower")?).context("attach the image")?;
+    attach(image, File::open("lower")?).context("attach the image")?;
     // Without redirect_dir, renaming a folder of the image fails with EXDEV.
     let options = c"lowerdir=lower,upperdir=upper,workdir=work,redirect_dir=on,index=off";
     mount::mount("overlay", "root", "overlay", MountFlags::NOSUID | MountFlags::NODEV, options)
@@ -88,19 +100,20 @@ fn mount_overlay(plan: &JailPlan, disk: &OwnedFd, id_map: BorrowedFd) -> Result<
     Ok(())
 }
 
-fn set_hostname(hostname: &str) -> io::Result<()> {
+pub fn set_hostname(hostname: &str) -> io::Result<()> {
     rustix::system::sethostname(hostname.as_bytes())?;
     let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
-    for (path, text) in [("/etc/hostname", format!("{hostname}\n")), ("/etc/hosts", hosts)] {
+    let etc = make_folder("/etc", None)?;
+    for (name, text) in [("hostname", format!("{hostname}\n")), ("hosts", hosts)] {
         // Whatever the image has there is replaced, not written through.
-        let _ = fs::remove_file(path);
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        File::from(open_in_run(path.as_ref(), flags)?).write_all(text.as_bytes())?;
+        let _ = unlinkat(&etc, name, AtFlags::empty());
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        File::from(openat(&etc, name, flags, Mode::from_raw_mode(0o644))?).write_all(text.as_bytes())?;
     }
     Ok(())
 }
 
-fn clone_tree(path: &str) -> io::Result<OwnedFd> {
+pub fn clone_tree(path: &str) -> io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
     Ok(mount::open_tree(CWD, path, flags)?)

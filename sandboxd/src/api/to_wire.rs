@@ -57,7 +57,7 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
     v1::Profile {
         name: name.into(),
         backend: backend(profile.backend),
-        image: profile.image.clone(),
+        image: profile.image.clone().unwrap_or(profile.backend.default_image().into()),
         root_allowed: profile.allow_root,
         defaults: Some(allowance(&profile.defaults)),
         max: Some(allowance(&profile.max)),
@@ -100,6 +100,7 @@ pub fn run(record: RunRecord, usage: Option<RunUsage>) -> v1::Run {
             cgroups: enforcement.cgroups,
             host_uid_base: enforcement.host_uid_base.into(),
             caveats: enforcement.caveats,
+            guest_kernel: enforcement.guest_kernel,
         }),
         usage: usage.map(|usage| v1::RunUsage {
             cpu_time: duration(usage.cpu_time),

@@ -1,42 +1,162 @@
 //! What isolates a Run. A backend builds a box, connects to the agent in it, and destroys it. All else is
 //! the agent's work, and so is the same on every backend.
 
-pub mod jail;
+mod footprint;
+mod jail;
+mod launch;
+pub mod microvm;
+mod site;
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
+use sandboxd_proto::agent::{Measures, Ready, Settings};
 use tokio::net::UnixStream;
 
-use crate::model::{Enforcement, Result, RunId, RunSpec, RunUsage};
-
-#[async_trait]
-pub trait Backend: Send + Sync {
-    /// Returns once the agent is confined and serving. A failure leaves nothing behind.
-    async fn create(&self, id: &RunId, spec: &RunSpec) -> Result<(Box<dyn Sandbox>, Enforcement)>;
-
-    /// Takes over those of `wanted` that are still alive, and removes all else that an earlier daemon left.
-    async fn recover(&self, wanted: Vec<RunId>) -> Result<HashMap<RunId, Box<dyn Sandbox>>>;
-
-    /// Gives back what is shared between Runs, unless some are left.
-    fn close(&self);
-}
+use self::footprint::Footprint;
+use self::jail::Jail;
+use self::microvm::{Microvm, Microvms};
+use self::site::Site;
+use crate::config::Config;
+use crate::host::state_dir::StateDir;
+use crate::model::units::{KIB, MIB};
+use crate::model::{BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits};
 
 /// Dropping one leaves it running, because Runs outlive the daemon.
 #[async_trait]
 pub trait Sandbox: Send + Sync {
+    /// The caller must bound the wait.
     async fn connect(&self) -> io::Result<UnixStream>;
 
-    /// Completes when the agent has gone, with whatever is known of why.
-    async fn exited(&self) -> String;
+    /// How many connections it can have at once, if that is fewer than its agent could serve.
+    fn max_connections(&self) -> Option<usize> {
+        None
+    }
 
-    /// As the host measures it. The disk is left at zero.
-    fn usage(&self) -> RunUsage;
+    /// Completes when the agent has gone, with what has become of it.
+    async fn exited(&self) -> &'static str;
 
-    /// Checks the agent's word that it has killed everything in the cgroup `call-N`.
+    /// What it last wrote to its own log, clipped and inert. That may tell why it was lost.
+    fn last_words(&self) -> Option<String>;
+
+    /// As the host measures it, and as the agent tells it where the host cannot. The disk is left at zero.
+    fn usage(&self, told: &Measures) -> RunUsage;
+
+    /// Checks the agent's word that it has killed everything in the cgroup `call-N`, as far as the host can.
     fn call_is_gone(&self, cgroup: u64) -> bool;
 
     /// Returns once every process is dead and everything is removed. It may be tried again.
     async fn destroy(&self) -> anyhow::Result<()>;
+}
+
+pub struct Built {
+    pub sandbox: Box<dyn Sandbox>,
+    pub enforcement: Enforcement,
+    /// Just before the agent began to count the Run's ttl.
+    pub start_time: SystemTime,
+}
+
+pub struct Backends {
+    site: Arc<Site>,
+    microvms: Microvms,
+}
+
+impl Backends {
+    /// With `tethered`, each Run dies when this process does.
+    pub fn new(state: Arc<StateDir>, config: &Config, tethered: bool) -> anyhow::Result<Self> {
+        let site = Arc::new(Site::new(state, config, tethered)?);
+        Ok(Self { microvms: Microvms::new(site.clone(), config.microvm.clone()), site })
+    }
+
+    /// Returns once the agent is confined and serving. A failure leaves nothing behind, if this is not canceled.
+    pub async fn create(&self, id: &RunId, spec: &RunSpec) -> Result<Built> {
+        Ok(match spec.backend {
+            BackendKind::Jail => {
+                let (site, id, spec) = (self.site.clone(), id.clone(), spec.clone());
+                blocking(move || jail::create(&site, &id, &spec)).await?
+            }
+            BackendKind::Microvm => self.microvms.create(id, spec).await?,
+        })
+    }
+
+    /// Takes over those of `wanted` that are still alive, and removes all else that an earlier daemon left.
+    pub async fn recover(
+        &self,
+        wanted: HashMap<RunId, BackendKind>,
+    ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
+        let adopt = move |id: &RunId, footprint: &Footprint| {
+            Ok(match wanted.get(id) {
+                None => None,
+                Some(BackendKind::Jail) => {
+                    Jail::adopt(footprint)?.map(|jail| Box::new(jail) as Box<dyn Sandbox>)
+                }
+                Some(BackendKind::Microvm) => Microvm::adopt(footprint)?.map(|vm| Box::new(vm) as _),
+            })
+        };
+        let site = self.site.clone();
+        Ok(blocking(move || site.sweep(adopt)).await?)
+    }
+
+    /// Removes what was kept for later Runs and has not been used.
+    pub async fn prune(&self) {
+        self.microvms.prune().await;
+    }
+
+    /// Gives back what is shared between Runs, unless some are left.
+    pub fn close(&self) {
+        self.site.close();
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
+    Settings {
+        hostname: id.to_string(),
+        user: spec.defaults.user.clone(),
+        workdir: spec.defaults.workdir.clone(),
+        allow_root: spec.allow_root,
+        ttl_millis: spec.granted.ttl.as_millis() as u64,
+        memory_bytes: spec.granted.caps.memory,
+        cpus: spec.granted.caps.cpus.ceil() as u32,
+        output_budget_bytes: limits::OUTPUT_PER_RUN,
+    }
+}
+
+/// What is added keeps the agent alive and answering while the workload is at its own caps.
+fn with_room_for_agent(caps: &Caps) -> Caps {
+    // Each running call may hold a little output beyond the budget.
+    let output = limits::OUTPUT_PER_RUN + caps.pids.min(1024) * 384 * KIB;
+    Caps {
+        cpus: caps.cpus + 0.25,
+        memory: caps.memory + output + 96 * MIB,
+        pids: caps.pids + 1024,
+        disk: caps.disk,
+    }
+}
+
+/// `caveats` are the host's own.
+fn enforcement(
+    ready: Ready,
+    footprint: &Footprint,
+    caveats: impl IntoIterator<Item = String>,
+) -> Enforcement {
+    Enforcement {
+        namespaces: ready.namespaces,
+        landlock_abi: ready.landlock_abi,
+        seccomp: ready.seccomp,
+        no_new_privs: ready.no_new_privs,
+        root_capabilities: ready.capabilities,
+        cgroups: if footprint.cgroup.is_v2() { "v2" } else { "hybrid" }.into(),
+        host_uid_base: footprint.lease.map_or(0, |lease| lease.base()),
+        caveats: ready.caveats.into_iter().chain(caveats).collect(),
+        guest_kernel: ready.guest_kernel,
+    }
 }

@@ -198,7 +198,7 @@ pub struct RunFlags {
     /// What isolates it
     #[arg(long)]
     pub backend: Option<Backend>,
-    /// Its root filesystem; `host` has this host's programs
+    /// Its root filesystem: `host` has this host's programs, and `base` is a small Debian
     #[arg(long, value_name = "NAME")]
     pub image: Option<String>,
     /// Its CPU cap, such as 0.5

@@ -1,6 +1,6 @@
 //! `doctor`: what this host can enforce, and how to mend the rest.
 //!
-//! A feature that is present may still not work, so the last check builds a real jail and runs a command in it.
+//! A feature that is present may still not work, so the last checks run a command in a real jail and a real microVM.
 
 use std::fs;
 use std::path::Path;
@@ -10,10 +10,11 @@ use sandboxd_proto::v1;
 
 use super::client::Client;
 use super::{describe, say};
+use crate::backend::microvm;
 use crate::config::Config;
 use crate::daemon::PrivateDaemon;
 use crate::host::{cgroup, disk};
-use crate::model::Inert;
+use crate::model::{BASE_IMAGE, BackendKind, Inert};
 
 /// The first with Landlock ABI 2 and id-mapped layers in an overlay.
 const OLDEST_KERNEL: (u32, u32) = (5, 19);
@@ -54,10 +55,7 @@ pub async fn examine(config: Result<Config>) -> Result<i32> {
 
     match config.ok().filter(|_| report.failures == 0) {
         None => line("-", "trial Run", "not tried; mend the above first")?,
-        Some(config) => match trial(config).await {
-            Ok(enforced) => describe_enforcement(&enforced)?,
-            Err(error) => report.check("trial Run", Err(error))?,
-        },
+        Some(config) => try_backends(config, &mut report).await?,
     }
     Ok(i32::from(report.failures > 0))
 }
@@ -95,26 +93,66 @@ fn loop_devices() -> Result<String> {
     Ok("/dev/loop-control".into())
 }
 
-async fn trial(config: Config) -> Result<v1::Enforcement> {
-    let daemon = PrivateDaemon::start(config).await?;
+async fn try_backends(config: Config, report: &mut Report) -> Result<()> {
+    let installed = microvm::describe_installation(&config.microvm);
+    let wanted = config.profiles.iter().find(|(_, profile)| profile.backend == BackendKind::Microvm);
+    let microvm_request = match wanted {
+        Some((name, _)) => v1::CreateRunRequest { profile: name.clone(), ..Default::default() },
+        None => v1::CreateRunRequest {
+            backend: v1::Backend::Microvm.into(),
+            image: BASE_IMAGE.into(),
+            ..Default::default()
+        },
+    };
+    let is_wanted = wanted.is_some();
+    let daemon = match PrivateDaemon::start(config).await {
+        Ok(daemon) => daemon,
+        Err(error) => return report.check("trial Run", Err(error)),
+    };
     let client = Client::at(&daemon.socket());
     let outcome = async {
-        let request = v1::CreateRunRequest { backend: v1::Backend::Jail.into(), ..Default::default() };
-        let run = client.runs().create_run(request).await?.into_inner().run.unwrap_or_default();
-        let command = Some(v1::Command { argv: vec!["true".into()], ..Default::default() });
-        let done =
-            client.calls().exec(v1::ExecRequest { run_id: run.id, command, ..Default::default() }).await?;
-        let result = done.into_inner().call.and_then(|call| call.result).unwrap_or_default();
-        ensure!(result.exit_code == Some(0), "{}", result.message);
-        Ok(run.enforcement.unwrap_or_default())
+        match trial(&client, v1::CreateRunRequest { backend: v1::Backend::Jail.into(), ..Default::default() })
+            .await
+        {
+            Ok(enforced) => describe_enforcement(&enforced)?,
+            Err(error) => report.check("trial Run", Err(error))?,
+        }
+        match installed {
+            Err(error) if !is_wanted => {
+                line("-", "microVM", &format!("not set up, and no profile asks for it ({error})"))
+            }
+            Err(error) => report.check("microVM", Err(error)),
+            Ok(installed) => {
+                line("ok", "Firecracker", &installed)?;
+                describe_microvm(trial(&client, microvm_request).await, report)
+            }
+        }
     }
     .await;
-    daemon.stop().await?;
-    outcome
+    daemon.stop().await.and(outcome)
+}
+
+fn describe_microvm(enforced: Result<v1::Enforcement>, report: &mut Report) -> Result<()> {
+    let enforced = match enforced {
+        Ok(enforced) => enforced,
+        Err(error) => return report.check("microVM", Err(error)),
+    };
+    let (kernel, abi) = (enforced.guest_kernel, enforced.landlock_abi);
+    line("ok", "microVM", &format!("a guest ran a command, on Linux {kernel} with Landlock ABI {abi}"))?;
+    enforced.caveats.iter().try_for_each(|caveat| line("note", "caveat", caveat))
+}
+
+async fn trial(client: &Client, request: v1::CreateRunRequest) -> Result<v1::Enforcement> {
+    let run = client.runs().create_run(request).await?.into_inner().run.unwrap_or_default();
+    let command = Some(v1::Command { argv: vec!["true".into()], ..Default::default() });
+    let done = client.calls().exec(v1::ExecRequest { run_id: run.id, command, ..Default::default() }).await?;
+    let result = done.into_inner().call.and_then(|call| call.result).unwrap_or_default();
+    ensure!(result.exit_code == Some(0), "{}", result.message);
+    Ok(run.enforcement.unwrap_or_default())
 }
 
 fn describe_enforcement(enforced: &v1::Enforcement) -> Result<()> {
-    line("ok", "trial Run", "a jail was built, ran a command and was removed")?;
+    line("ok", "trial Run", "a jail was built and ran a command")?;
     line("ok", "caps", "CPU, memory, processes and disk")?;
     line("ok", "namespaces", &enforced.namespaces.join(", "))?;
     line("ok", "seccomp", "an allowlist is in force")?;

@@ -105,6 +105,7 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
             "cgroups": enforced.cgroups,
             "host_uid_base": enforced.host_uid_base,
             "caveats": enforced.caveats,
+            "guest_kernel": enforced.guest_kernel,
         })),
         "calls": calls.iter().map(call).collect::<Value>(),
     })

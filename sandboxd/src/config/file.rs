@@ -6,14 +6,16 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::microvm::MicrovmTable;
 use super::values::{self, Problem, Raw, duration, number, optional, read, size};
 use super::{Capacity, Config, DEFAULT_PROFILE, DEFAULT_SOCKET, DEFAULT_STATE_DIR, Profile};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB};
 use crate::model::{
-    self, Allowance, BackendKind, CallDefaults, Caps, HOST_IMAGE, Mount, plain_absolute_path,
+    self, Allowance, BackendKind, CallDefaults, Caps, Mount, check_image_name, plain_absolute_path,
 };
 
+const IMAGE_DIR: &str = "/usr/local/share/sandboxd/images";
 const HOUR: Duration = Duration::from_secs(3600);
 const RUNS: Bounds<u64> = Bounds { min: 1, max: 4000, show: |runs| runs.to_string() };
 const OVERCOMMIT: Bounds<f64> = Bounds { min: 0.01, max: 1000.0, show: |factor| factor.to_string() };
@@ -26,8 +28,10 @@ struct File {
     socket_group: Option<Raw>,
     state_dir: Option<Raw>,
     cgroup_root: Option<Raw>,
+    image_dir: Option<Raw>,
     admins: Vec<Raw>,
     capacity: CapacityTable,
+    microvm: MicrovmTable,
     profiles: BTreeMap<Spanned<String>, ProfileTable>,
 }
 
@@ -101,6 +105,7 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
         state_dir: optional(&file.state_dir, "state_dir", plain_absolute_path)?
             .unwrap_or(DEFAULT_STATE_DIR.into()),
         cgroup_root: optional(&file.cgroup_root, "cgroup_root", plain_absolute_path)?,
+        image_dir: optional(&file.image_dir, "image_dir", plain_absolute_path)?.unwrap_or(IMAGE_DIR.into()),
         admin_uids: file
             .admins
             .iter()
@@ -112,6 +117,7 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
             disk_overcommit: factor(&file.capacity.disk_overcommit, "disk_overcommit")?.unwrap_or(1.0),
             memory_overcommit: factor(&file.capacity.memory_overcommit, "memory_overcommit")?.unwrap_or(4.0),
         },
+        microvm: file.microvm.read()?,
         profiles,
     })
 }
@@ -143,13 +149,9 @@ fn profile(table: &ProfileTable) -> Result<Profile, Problem> {
         mounts: mounts[i].clone(),
     });
 
-    let image = |name: &str| match name {
-        HOST_IMAGE => Ok(name.to_owned()),
-        _ => Err(format!("there is no image {name:?}; the only one is {HOST_IMAGE:?}")),
-    };
     Ok(Profile {
         backend: table.backend.unwrap_or(BackendKind::Jail),
-        image: optional(&table.image, "image", image)?.unwrap_or(HOST_IMAGE.into()),
+        image: optional(&table.image, "image", check_image_name)?,
         allow_root: table.allow_root.unwrap_or(true),
         call_defaults: call_defaults(table)?,
         defaults,

@@ -1,10 +1,12 @@
 //! The operator's settings. Every key has a safe default, so no file is needed.
 
 mod file;
+mod microvm;
 mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
@@ -23,8 +25,10 @@ pub struct Config {
     pub socket_gid: Option<u32>,
     pub state_dir: PathBuf,
     pub cgroup_root: Option<PathBuf>,
+    pub image_dir: PathBuf,
     pub admin_uids: Vec<u32>,
     pub capacity: Capacity,
+    pub microvm: MicrovmConfig,
     /// Always has [`DEFAULT_PROFILE`].
     pub profiles: BTreeMap<String, Profile>,
 }
@@ -36,10 +40,23 @@ pub struct Capacity {
     pub memory_overcommit: f64,
 }
 
+#[derive(Clone, Debug)]
+pub struct MicrovmConfig {
+    /// Without it, the one on PATH.
+    pub firecracker: Option<PathBuf>,
+    pub kernel: PathBuf,
+    pub initramfs: Option<PathBuf>,
+    pub kernel_args: String,
+    pub boot_timeout: Duration,
+    pub template_dir: PathBuf,
+    pub max_templates: usize,
+}
+
 #[derive(Debug)]
 pub struct Profile {
     pub backend: BackendKind,
-    pub image: String,
+    /// Without it, that of the Run's backend.
+    pub image: Option<String>,
     pub allow_root: bool,
     pub call_defaults: CallDefaults,
     pub defaults: Allowance,
@@ -74,8 +91,6 @@ impl Config {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::model::units::{GIB, MIB};
 
@@ -124,9 +139,20 @@ mod tests {
             ),
             ("admins = [\"no-such-user\"]", "line 1: admins: there is no user"),
             ("node = \"A B\"", "line 1: node:"),
+            ("[profiles.a]\nimage = \"../x\"", "line 2: image: there is no image"),
+            ("[microvm]\nkernel = \"vmlinux\"", "line 2: kernel: \"vmlinux\" must be an absolute"),
+            ("[microvm]\nkernel_args = \"a\\nb\"", "line 2: kernel_args: give one line"),
         ] {
             assert!(error(text).starts_with(expected), "{}", error(text));
         }
+    }
+
+    #[test]
+    fn another_kernel_does_not_get_the_modules_of_the_default_one() {
+        let initramfs = |text: &str| Config::parse(text.as_bytes()).unwrap().microvm.initramfs;
+        assert_eq!(initramfs(""), Some("/usr/local/share/sandboxd/initramfs".into()));
+        assert_eq!(initramfs("microvm.kernel = '/k'"), None);
+        assert_eq!(initramfs("microvm = { kernel = '/k', initramfs = '/i' }"), Some("/i".into()));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 pub use self::private::PrivateDaemon;
 use self::socket::Socket;
 use crate::api;
-use crate::backend::jail::Jails;
+use crate::backend::Backends;
 use crate::config::Config;
 use crate::gate::Gate;
 use crate::host::HostSize;
@@ -31,13 +31,13 @@ pub async fn serve(config: Config) -> Result<()> {
     let state = StateDir::lock(&config.state_dir)?;
     // Before the slow part: a client that comes early waits, and is not told that there is no daemon.
     let (socket, listener) = Socket::bind(&config.socket, config.socket_gid)?;
-    private::sweep_abandoned(state.path()).await;
+    private::sweep_abandoned(state.path(), &config).await;
     let (gate, runs) = assemble(config, state, false).await?;
     tracing::info!(socket = %socket.path().display(), version = env!("CARGO_PKG_VERSION"), "serving");
 
     let outcome = tokio::select! {
         result = api::serve(gate, listener) => result,
-        () = runs.forget_old_records() => Ok(()),
+        () = runs.keep_tidy() => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
@@ -55,9 +55,9 @@ async fn assemble(config: Config, state: StateDir, tethered: bool) -> Result<(Ga
 
     let (state, host) = (Arc::new(state), HostSize::measure()?);
     let store = Store::open(&state.path().join("sandboxd.db"))?;
-    let jails = Jails::new(state.clone(), config.cgroup_root.as_deref(), tethered)
-        .context("this host cannot run jails (`sandboxd doctor` says more)")?;
+    let backends = Backends::new(state.clone(), &config, tethered)
+        .context("this host cannot run sandboxes (`sandboxd doctor` says more)")?;
     let ledger = Ledger::new(config.capacity, host.memory, state);
-    let runs = Runs::recover(config.node.clone(), Box::new(jails), ledger, store.clone()).await?;
+    let runs = Runs::recover(config.node.clone(), backends, ledger, store.clone()).await?;
     Ok((Gate::new(config, host, runs.clone(), store), runs))
 }

@@ -1,5 +1,6 @@
 //! A daemon inside a CLI process, for a host on which none is running. Its Runs die with that process.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,9 +10,9 @@ use tokio::net::UnixListener;
 
 use super::assemble;
 use crate::api;
-use crate::backend::Backend;
-use crate::backend::jail::Jails;
+use crate::backend::Backends;
 use crate::config::Config;
+use crate::host::path_of;
 use crate::host::state_dir::{StateDir, make_private_dir};
 use crate::model::{is_random_id, random_id};
 use crate::run::Runs;
@@ -29,7 +30,7 @@ impl PrivateDaemon {
     pub async fn start(config: Config) -> Result<Self> {
         let parent = config.state_dir.join(PRIVATE);
         make_private_dir(&parent)?;
-        sweep_abandoned(&config.state_dir).await;
+        sweep_abandoned(&config.state_dir, &config).await;
         let state = {
             // So that no sweep takes the new folder for abandoned before it is locked.
             let _turn = take_turn(&parent)?;
@@ -45,7 +46,7 @@ impl PrivateDaemon {
 
     /// Named through a descriptor, so it is short enough wherever the state directory is.
     pub fn socket(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/socket", std::os::fd::AsRawFd::as_raw_fd(&self.dir)).into()
+        path_of(&self.dir).join("socket")
     }
 
     pub async fn stop(self) -> Result<()> {
@@ -63,24 +64,24 @@ fn take_turn(parent: &Path) -> std::io::Result<File> {
 }
 
 /// Removes what killed private daemons left beneath `state_dir`.
-pub async fn sweep_abandoned(state_dir: &Path) {
+pub async fn sweep_abandoned(state_dir: &Path, config: &Config) {
     let parent = state_dir.join(PRIVATE);
     let Ok(_turn) = take_turn(&parent) else { return };
     for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
         // One that is still locked has a living owner.
         if is_random_id(&entry.file_name().to_string_lossy())
             && let Ok(state) = StateDir::lock(&entry.path())
-            && let Err(error) = sweep(Arc::new(state)).await
+            && let Err(error) = sweep(Arc::new(state), config).await
         {
             tracing::warn!("cannot sweep {}: {error:#}", entry.path().display());
         }
     }
 }
 
-async fn sweep(state: Arc<StateDir>) -> Result<()> {
-    let jails = Jails::new(state.clone(), None, true)?;
-    jails.recover(Vec::new()).await?;
-    jails.close();
+async fn sweep(state: Arc<StateDir>, config: &Config) -> Result<()> {
+    let backends = Backends::new(state.clone(), config, true)?;
+    backends.recover(HashMap::new()).await?;
+    backends.close();
     anyhow::ensure!(state.run_ids()?.is_empty(), "a Run is still there");
     Ok(fs::remove_dir_all(state.path())?)
 }

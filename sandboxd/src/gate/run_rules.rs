@@ -8,8 +8,8 @@ use crate::config::{DEFAULT_PROFILE, Profile};
 use crate::host::HostSize;
 use crate::model::limits::{self, Bounds};
 use crate::model::{
-    Allowance, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount, Reason, Result,
-    RunSpec, clip, plain_absolute_path,
+    Allowance, BASE_IMAGE, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount, Reason,
+    Result, RunSpec, check_image_name, clip, plain_absolute_path,
 };
 
 const DEFAULT_USER: &str = "sandbox";
@@ -44,18 +44,13 @@ pub fn approve(
         let known = clip(&profiles.keys().cloned().collect::<Vec<_>>().join(", "), 400);
         Error::invalid("profile", format!("there is no profile \"{}\"; use one of: {known}", clip(&name, 80)))
     })?;
-    let image = first_named([&request.image, &profile.image]);
-    if image != HOST_IMAGE {
-        return Err(Error::invalid(
-            "image",
-            format!("there is no image \"{}\"; use {HOST_IMAGE:?}", clip(&image, 200)),
-        ));
-    }
     let backend = request.backend.unwrap_or(profile.backend);
     if backend == BackendKind::Jail && profile.backend == BackendKind::Microvm && !caller.is_admin {
         let problem = "the profile asks for a microVM, and a jail is weaker; leave the backend out";
         return Err(Error::about(Reason::AboveProfileMax, "backend", problem));
     }
+    let image = first_named([&request.image, profile.image.as_deref().unwrap_or(backend.default_image())]);
+    let image = check_image_name(&image).map_err(|problem| Error::invalid("image", problem))?;
     check_labels(&request.labels)?;
 
     let (defaults, max) = (&profile.defaults, &profile.max);
@@ -65,6 +60,9 @@ pub fn approve(
         mounts: mounts(request.mounts, caller, profile)?,
         ..defaults.clone()
     };
+    if backend == BackendKind::Microvm {
+        check_for_microvm(&image, &granted)?;
+    }
     Ok(RunSpec {
         profile: name,
         backend,
@@ -75,6 +73,23 @@ pub fn approve(
         labels: request.labels,
         defaults: call_defaults(request.defaults, &profile.call_defaults)?,
     })
+}
+
+fn check_for_microvm(image: &str, granted: &Allowance) -> Result<()> {
+    if image == HOST_IMAGE {
+        let problem =
+            format!("a microVM cannot share the host's programs; use {BASE_IMAGE:?} or another image file");
+        return Err(Error::invalid("image", problem));
+    }
+    if let Some(mount) = granted.mounts.iter().find(|mount| mount.writable) {
+        let problem = format!(
+            "a microVM gets only a copy of {:?}, so no write could reach the host; mount it read-only and copy results out",
+            mount.source
+        );
+        return Err(Error::invalid("mounts", problem));
+    }
+    let cpus = Bounds { max: limits::MICROVM_CPUS, ..limits::CPUS };
+    cpus.check(granted.caps.cpus).map(drop).map_err(|problem| Error::invalid("caps.cpus", problem))
 }
 
 fn first_named<const N: usize>(choices: [&str; N]) -> String {
@@ -249,6 +264,25 @@ mod tests {
         };
         assert_eq!(within("/w/data/x:/data"), [Some("/w/data".into())]);
         assert_eq!(within("/w/data/x:/data:rw"), [Some("/w".into())]);
+    }
+
+    #[test]
+    fn each_backend_has_its_own_default_image() {
+        let image = |backend| {
+            decide(RunRequest { backend: Some(backend), ..RunRequest::default() }, false).unwrap().image
+        };
+        assert_eq!([BackendKind::Jail, BackendKind::Microvm].map(image), ["host", "base"]);
+    }
+
+    #[test]
+    fn a_microvm_takes_neither_the_hosts_programs_nor_a_writable_mount_even_for_an_admin() {
+        let refused_field =
+            |request| decide(RunRequest { profile: "vm".into(), ..request }, true).unwrap_err().field;
+        assert_eq!(
+            refused_field(RunRequest { image: "host".into(), ..RunRequest::default() }).unwrap(),
+            "image"
+        );
+        assert_eq!(refused_field(with_mount("/w:rw")).unwrap(), "mounts");
     }
 
     #[test]

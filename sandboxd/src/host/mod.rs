@@ -2,14 +2,20 @@
 
 pub mod cgroup;
 pub mod disk;
-
+pub mod installed;
+pub mod loop_mount;
 pub mod mount_source;
 pub mod state_dir;
 pub mod sys;
+pub mod tree_copy;
 pub mod uids;
 
 use std::hash::Hasher;
 use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
+
+use rustix::mount::{OpenTreeFlags, open_tree};
 
 /// How much the machine has.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +35,29 @@ impl HostSize {
 /// Treats "it is not there" as success, for steps that remove something and may be repeated.
 pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Names what is open, for as long as it is. That is also short enough for the address of a socket.
+pub fn path_of(opened: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", opened.as_fd().as_raw_fd()).into()
+}
+
+/// A detached mount of one file or folder, without what is mounted beneath it.
+pub fn clone_mount(opened: impl AsFd) -> rustix::io::Result<OwnedFd> {
+    let flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+    open_tree(opened, "", flags)
+}
+
+/// Looks in PATH, and then where a service's PATH often does not reach.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders =
+        std::env::split_paths(&path).chain(["/usr/local/bin", "/usr/sbin", "/sbin"].map(PathBuf::from));
+    folders
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| folder.join(name))
+        .find(|program| program.is_file())
 }
 
 /// A short name for what was hashed. It may differ between releases.

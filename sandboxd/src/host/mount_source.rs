@@ -2,15 +2,14 @@
 
 use std::fs::{self, DirEntry};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::{OpenTreeFlags, open_tree};
 
-use super::ignore_missing;
+use super::{clone_mount, ignore_missing, path_of};
 use crate::model::{Error, Mount, Reason, Result, clip};
 
 /// Their files are controls of the host's kernel, and the Run would be their owner.
@@ -60,9 +59,7 @@ pub fn open(mount: &Mount, state_dir: &Path) -> Result<OwnedFd> {
         }
     }
 
-    let flags =
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
-    let tree = open_tree(&opened, "", flags).map_err(failed)?;
+    let tree = clone_mount(&opened).map_err(failed)?;
     // A write through a memory mapping, unlike any other, leaves a file its privileges.
     if mount.writable
         && let Some(file) =
@@ -87,7 +84,7 @@ fn describe(file: &OwnedFd) -> rustix::io::Result<Statx> {
 
 /// Returns its path within `tree`.
 fn find_privileged_file(tree: &OwnedFd) -> io::Result<Option<PathBuf>> {
-    let root = PathBuf::from(format!("/proc/self/fd/{}", tree.as_raw_fd()));
+    let root = path_of(tree);
     let mut pending = vec![(root.metadata()?, root.clone())];
     while let Some((metadata, path)) = pending.pop() {
         let has_capabilities = || rustix::fs::getxattr(&path, "security.capability", &mut [0u8; 0]).is_ok();

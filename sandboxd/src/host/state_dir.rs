@@ -1,7 +1,7 @@
 //! The folder in which one daemon keeps everything.
 //!
 //! ```text
-//! lock  sandboxd.db  cgroups.json  images/NAME/  runs/ID/{disk, agent.sock, image}
+//! lock  sandboxd.db  cgroups.json  images/NAME/  runs/ID/disk
 //! ```
 
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -27,18 +27,24 @@ pub fn make_private_dir(path: &Path) -> Result<()> {
         .with_context(|| format!("make {}", path.display()))
 }
 
+/// Whoever can rename what is in such a folder chooses what the daemon mounts, boots and deletes.
+pub fn make_trusted_dir(path: &Path, name: &str) -> Result<()> {
+    make_private_dir(path)?;
+    let metadata = path.metadata()?;
+    ensure!(
+        metadata.uid() == 0 && metadata.mode() & 0o022 == 0,
+        "{name} {} must belong to root, and nobody else may write to it",
+        path.display()
+    );
+    Ok(())
+}
+
 impl StateDir {
     pub fn lock(path: &Path) -> Result<Self> {
-        make_private_dir(path)?;
+        make_trusted_dir(path, "the state directory")?;
         let path = path.canonicalize()?;
         let shown = path.display();
         ensure!(path.to_str().is_some(), "the path of the state directory {shown} is not UTF-8");
-        let metadata = path.metadata()?;
-        // Whoever can rename what is in it chooses what the daemon mounts and deletes.
-        ensure!(
-            metadata.uid() == 0 && metadata.mode() & 0o022 == 0,
-            "the state directory {shown} must belong to root, and nobody else may write to it"
-        );
         let lock = File::options().append(true).create(true).mode(0o600).open(path.join("lock"))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
@@ -73,6 +79,11 @@ impl StateDir {
         self.run(id).join("disk")
     }
 
+    /// Of a microVM's mounts.
+    pub fn copies(&self, id: &RunId) -> PathBuf {
+        self.run(id).join("copies")
+    }
+
     pub fn run_ids(&self) -> io::Result<Vec<RunId>> {
         let names = fs::read_dir(self.runs())?.flatten().map(|entry| entry.file_name());
         Ok(names.filter_map(|name| RunId::parse(name.to_str()?)).collect())
@@ -89,7 +100,8 @@ impl StateDir {
         Ok(self
             .run_ids()?
             .iter()
-            .filter_map(|id| self.disk(id).metadata().ok())
+            .flat_map(|id| [self.disk(id), self.copies(id)])
+            .filter_map(|disk| disk.metadata().ok())
             .map(|disk| disk.blocks() * 512)
             .sum())
     }

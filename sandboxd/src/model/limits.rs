@@ -29,6 +29,8 @@ pub const OUTPUT: Bounds<u64> = Bounds { min: 1, max: OUTPUT_PER_RUN / 2, show: 
 pub const OUTPUT_PER_RUN: u64 = GIB / 8;
 pub const MESSAGE_BYTES: usize = 4 << 20;
 pub const MOUNTS: usize = 32;
+/// Firecracker's limit.
+pub const MICROVM_CPUS: f64 = 32.0;
 
 impl<T: PartialOrd + Copy> Bounds<T> {
     pub fn check(&self, value: T) -> Result<T, String> {

@@ -50,6 +50,29 @@ pub enum BackendKind {
 
 /// The built-in image, made of the host's own programs.
 pub const HOST_IMAGE: &str = "host";
+/// The small Debian that `make microvm` installs.
+pub const BASE_IMAGE: &str = "base";
+
+impl BackendKind {
+    pub fn default_image(self) -> &'static str {
+        match self {
+            Self::Jail => HOST_IMAGE,
+            Self::Microvm => BASE_IMAGE,
+        }
+    }
+}
+
+/// Such a name is safe as a part of a file's name.
+pub fn check_image_name(name: &str) -> Result<String, String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    match (1..=64).contains(&name.len()) && !name.starts_with('.') && name.chars().all(allowed) {
+        true => Ok(name.into()),
+        false => Err(format!(
+            "there is no image \"{}\"; a name is 1 to 64 letters, digits and `-_.`, with no dot first",
+            super::clip(name, 200)
+        )),
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Caps {
@@ -147,6 +170,14 @@ pub struct RunSpec {
     pub defaults: CallDefaults,
 }
 
+impl RunSpec {
+    /// What it counts for against the host's capacity.
+    pub fn share_of_host(&self) -> Caps {
+        let has_copies = self.backend == BackendKind::Microvm && !self.granted.mounts.is_empty();
+        Caps { disk: self.granted.caps.disk * if has_copies { 2 } else { 1 }, ..self.granted.caps }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunRecord {
     pub id: RunId,
@@ -193,6 +224,8 @@ pub struct Enforcement {
     pub cgroups: String,
     pub host_uid_base: u32,
     pub caveats: Vec<String>,
+    #[serde(default)]
+    pub guest_kernel: String,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

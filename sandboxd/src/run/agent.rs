@@ -10,6 +10,7 @@ use sandboxd_proto::agent::{Empty, Failure, FailureCode, Reply, Request};
 use sandboxd_proto::frame;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use crate::model::{Error, Reason, Result, clip};
@@ -19,22 +20,33 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub const DONE: Operation = Operation::Done(Empty {});
 
-pub struct Connection(pub UnixStream);
+/// Of a sandbox's connections, those kept for requests that are answered at once, such as a cancel.
+pub const RESERVED_CONNECTIONS: usize = 8;
+
+pub struct Connection {
+    pub stream: UnixStream,
+    /// Its share of a sandbox that has only so many.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
 
 impl Connection {
-    pub async fn open(stream: io::Result<UnixStream>, operation: Operation) -> Result<Self> {
+    pub async fn open(
+        stream: io::Result<UnixStream>,
+        permit: Option<OwnedSemaphorePermit>,
+        operation: Operation,
+    ) -> Result<Self> {
         let mut stream = stream.map_err(broken)?;
         send(&mut stream, operation).await?;
-        Ok(Self(stream))
+        Ok(Self { stream, permit })
     }
 
     pub async fn send_within(&mut self, patience: Duration, operation: Operation) -> Result<()> {
-        timeout(patience, send(&mut self.0, operation)).await.map_err(|_| silent())?
+        timeout(patience, send(&mut self.stream, operation)).await.map_err(|_| silent())?
     }
 
     /// The caller must bound the wait. The Run's deadline always does, by closing the connection.
     pub async fn receive(&mut self) -> Result<Kind> {
-        receive(&mut self.0).await
+        receive(&mut self.stream).await
     }
 
     pub async fn receive_within(&mut self, patience: Duration) -> Result<Kind> {
@@ -91,6 +103,10 @@ fn refusal(failure: &Failure) -> Error {
         FailureCode::Busy => Reason::RunBusy,
         FailureCode::RunExpired => Reason::RunEnded,
     };
-    let error = Error::new(reason, clip(&failure.message, 400));
-    if reason == Reason::RunBusy { error.retry_after(Duration::from_secs(1)) } else { error }
+    let message = clip(&failure.message, 400);
+    if reason == Reason::RunBusy { busy(message) } else { Error::new(reason, message) }
+}
+
+pub fn busy(message: String) -> Error {
+    Error::new(Reason::RunBusy, message).retry_after(Duration::from_secs(1))
 }

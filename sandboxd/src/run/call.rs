@@ -152,6 +152,7 @@ impl Call {
         // After `register`: a Run that ends from here on waits for this call to be settled.
         let sent = async {
             run.ensure_running()?;
+            run.ensure_room_for_calls()?;
             // On record before it starts, so that a crash cannot leave a call that nobody knows of.
             run.store.insert_call(&self.record()).await?;
             run.request(Operation::Start(start_request(&run, self.id(), spec))).await

@@ -97,7 +97,7 @@ impl Exchange {
             Err(error) => error.reason != Reason::RunUnresponsive,
         };
         if is_last_word {
-            // The agent hangs up once the helper is gone. Until then that counts against the process cap.
+            // The agent says when the helper is gone. Until then that counts against the process cap.
             let _ = self.connection.receive_within(PATIENCE).await;
         }
         reply

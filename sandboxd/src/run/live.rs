@@ -13,10 +13,10 @@ use std::time::{Duration, SystemTime};
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{Empty, Identity, Measures};
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::agent::{Connection, PATIENCE, unexpected};
+use super::agent::{Connection, PATIENCE, RESERVED_CONNECTIONS, busy, unexpected};
 use super::call::Call;
 use super::lock;
 use crate::backend::Sandbox;
@@ -43,6 +43,8 @@ pub struct Run {
     pub(super) store: Store,
     /// Those whose result is not in the store yet.
     pub(super) calls: watch::Sender<HashMap<String, Arc<Call>>>,
+    /// For connections that may last, if the sandbox has only so many.
+    permits: Option<Arc<Semaphore>>,
     record: Mutex<RunRecord>,
     /// Held while the record is changed and stored, so that the store sees changes in order.
     record_turn: tokio::sync::Mutex<()>,
@@ -60,6 +62,9 @@ impl Run {
             id: record.id.clone(),
             owner: record.owner.clone(),
             spec: record.spec.clone(),
+            permits: sandbox
+                .max_connections()
+                .map(|max| Arc::new(Semaphore::new(max - RESERVED_CONNECTIONS))),
             sandbox,
             store,
             calls: watch::Sender::default(),
@@ -74,18 +79,13 @@ impl Run {
         lock(&self.record).clone()
     }
 
-    /// The disk is left at zero if the agent is slow to measure it.
+    /// What only the agent can measure is left at zero if it is slow to.
     pub async fn usage(&self) -> RunUsage {
         let told = match timeout(Duration::from_secs(2), self.ask(Operation::Measure(Empty {}))).await {
             Ok(Ok(Kind::Measures(measures))) => measures,
             _ => Measures::default(),
         };
-        let seen = self.sandbox.usage();
-        RunUsage {
-            disk: told.disk_used_bytes.min(self.spec.granted.caps.disk),
-            oom_kills: seen.oom_kills.saturating_add(told.forgotten_oom_kills),
-            ..seen
-        }
+        RunUsage { disk: told.disk_used_bytes.min(self.spec.granted.caps.disk), ..self.sandbox.usage(&told) }
     }
 
     pub async fn extend(self: Arc<Self>, ttl: Duration) -> Result<()> {
@@ -160,14 +160,32 @@ impl Run {
 
     /// Opens a connection to the agent, and sends it one request.
     pub(super) async fn request(&self, operation: Operation) -> Result<Connection> {
-        let open = async { Connection::open(self.sandbox.connect().await, operation).await };
+        let Some(permits) = &self.permits else { return self.open(None, operation).await };
+        let permit = timeout(PATIENCE, permits.clone().acquire_owned()).await.ok().and_then(Result::ok);
+        let full =
+            || busy("the Run has all the streams, transfers and forwarded connections that it can".into());
+        self.open(Some(permit.ok_or_else(full)?), operation).await
+    }
+
+    /// Each call takes one connection for its ending and one for its output, and some must be left for stdin.
+    pub(super) fn ensure_room_for_calls(&self) -> Result<()> {
+        match self.sandbox.max_connections().map(|max| max / 2 - RESERVED_CONNECTIONS) {
+            Some(max) if self.calls.borrow().len() > max => {
+                Err(busy(format!("{max} calls are running in it already")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn open(&self, permit: Option<OwnedSemaphorePermit>, operation: Operation) -> Result<Connection> {
+        let open = async { Connection::open(self.sandbox.connect().await, permit, operation).await };
         let opened = timeout(PATIENCE, open).await.unwrap_or_else(|_| Err(super::agent::silent()));
         opened.map_err(|error| self.explain(error))
     }
 
     /// For a request with one prompt reply.
     pub(super) async fn ask(&self, operation: Operation) -> Result<Kind> {
-        self.request(operation).await?.receive_within(PATIENCE).await.map_err(|error| self.explain(error))
+        self.open(None, operation).await?.receive_within(PATIENCE).await.map_err(|error| self.explain(error))
     }
 
     /// A broken connection is most often just the Run's end.
@@ -185,9 +203,15 @@ impl Run {
         let mut cause = tokio::select! {
             biased;
             cause = self.reach(requested) => cause,
-            why = self.sandbox.exited() => if self.is_past_deadline() { EndCause::Expired } else { EndCause::Lost(why) },
+            why = self.sandbox.exited() => if self.may_have_expired() { EndCause::Expired } else { EndCause::Lost(why.into()) },
+            () = self.fallen_silent() => EndCause::Lost("its agent stopped answering".into()),
             () = self.overdue() => EndCause::Expired,
         };
+        if let EndCause::Lost(reason) = &mut cause
+            && let Some(words) = self.sandbox.last_words()
+        {
+            *reason = format!("{reason}; {words}");
+        }
         self.phase.send_replace(Phase::Ending(cause.clone()));
 
         let destroyed = self.sandbox.destroy().await.map_err(Error::from);
@@ -224,6 +248,12 @@ impl Run {
 
     fn is_past_deadline(&self) -> bool {
         *self.expire_time.borrow() <= SystemTime::now()
+    }
+
+    /// A guest's clock may run fast by as much as NTP slows the host's: one part in 2,000.
+    fn may_have_expired(&self) -> bool {
+        let drift = lock(&self.record).create_time.elapsed().unwrap_or_default() / 2000;
+        *self.expire_time.borrow() <= SystemTime::now() + drift
     }
 
     async fn overdue(&self) {

@@ -8,6 +8,7 @@ mod files;
 mod live;
 mod output;
 mod port;
+mod watchdog;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -22,10 +23,8 @@ pub use self::files::{Download, FileTarget, Upload};
 pub use self::live::{Run, has_ended};
 pub use self::output::{Attachment, Event, Excerpt};
 pub use self::port::{PortReader, PortWriter};
-use crate::backend::{Backend, Sandbox};
-use crate::model::{
-    BackendKind, CallRecord, EndCause, Error, Reason, Result, RunEnd, RunId, RunRecord, RunSpec,
-};
+use crate::backend::{Backends, Built, Sandbox};
+use crate::model::{CallRecord, EndCause, Result, RunEnd, RunId, RunRecord, RunSpec};
 use crate::store::Store;
 
 /// How long the record of an expired or lost Run is kept.
@@ -38,7 +37,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub struct Runs {
     node: String,
-    jails: Box<dyn Backend>,
+    backends: Backends,
     ledger: Arc<Ledger>,
     store: Store,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
@@ -48,20 +47,22 @@ impl Runs {
     /// Adopts the Runs that are on record and alive, marks the dead ones, and sweeps everything else.
     pub async fn recover(
         node: String,
-        jails: Box<dyn Backend>,
+        backends: Backends,
         ledger: Ledger,
         store: Store,
     ) -> Result<Arc<Self>> {
-        let runs = Arc::new(Self { node, jails, ledger: Arc::new(ledger), store, live: Mutex::default() });
+        let runs = Arc::new(Self { node, backends, ledger: Arc::new(ledger), store, live: Mutex::default() });
         let records = runs.store.running_runs().await?;
-        let mut sandboxes =
-            runs.jails.recover(records.iter().map(|record| record.id.clone()).collect()).await?;
+        let mut sandboxes = runs
+            .backends
+            .recover(records.iter().map(|record| (record.id.clone(), record.spec.backend)).collect())
+            .await?;
         for record in records {
             let calls = runs.store.running_calls(&record.id).await?;
             match sandboxes.remove(&record.id) {
                 Some(sandbox) => {
                     tracing::info!(run = %record.id, calls = calls.len(), "adopted");
-                    let reservation = runs.ledger.count(&record.spec.granted.caps);
+                    let reservation = runs.ledger.count(&record.spec.share_of_host());
                     runs.enlist(record, sandbox, reservation, calls);
                 }
                 None => runs.record_death(record, calls).await?,
@@ -97,16 +98,10 @@ impl Runs {
     }
 
     async fn build(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<Arc<Run>> {
-        let backend = match spec.backend {
-            BackendKind::Jail => &self.jails,
-            BackendKind::Microvm => {
-                let problem = "this sandboxd has no microVM backend; ask for a jail";
-                return Err(Error::about(Reason::BackendUnavailable, "backend", problem));
-            }
-        };
-        let reservation = self.ledger.admit(&spec.granted.caps)?;
-        let (id, create_time) = (RunId::generate(&self.node), SystemTime::now());
-        let (sandbox, enforcement) = backend.create(&id, &spec).await?;
+        let reservation = self.ledger.admit(&spec.share_of_host())?;
+        let id = RunId::generate(&self.node);
+        let Built { sandbox, enforcement, start_time: create_time } =
+            self.backends.create(&id, &spec).await?;
 
         // A crash before this line leaves a sandbox with no record, which the next daemon sweeps.
         let expire_time = create_time + spec.granted.ttl;
@@ -141,14 +136,15 @@ impl Runs {
         lock(&self.live).get(id).cloned()
     }
 
-    /// Never returns.
-    pub async fn forget_old_records(&self) {
+    /// Deletes old records and unused templates. Never returns.
+    pub async fn keep_tidy(&self) {
         loop {
             if let Err(error) =
                 self.store.delete_runs_ended_before(SystemTime::now() - RECORD_RETENTION).await
             {
                 tracing::warn!("cannot delete old records: {error:#}");
             }
+            self.backends.prune().await;
             tokio::time::sleep(RECORD_RETENTION / 144).await;
         }
     }
@@ -160,6 +156,6 @@ impl Runs {
 
     /// Leaves live Runs as they are, for the next daemon.
     pub fn close(&self) {
-        self.jails.close();
+        self.backends.close();
     }
 }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{self, Empty, Request};
-use sandboxd_proto::frame;
+use sandboxd_proto::agent::{self, Empty};
 use sandboxd_proto::v1::{OutputChunk, Stream};
 
 use super::agent::{Connection, PATIENCE, unexpected};
@@ -126,10 +125,13 @@ impl Attachment {
 impl Drop for Attachment {
     /// Without this word the agent takes the daemon for dead, and holds the call up for its return.
     fn drop(&mut self) {
-        if let Some(Connection(stream)) = &self.connection {
-            let _ =
-                stream.try_write(&frame::encode(&Request { operation: Some(Operation::Detach(Empty {})) }));
-        }
+        let Some(mut connection) = self.connection.take() else { return };
+        let detach = async move {
+            connection.send_within(PATIENCE, Operation::Detach(Empty {})).await.ok()?;
+            // The agent hangs up first. Firecracker would drop the word if it had output for a closed socket.
+            tokio::io::copy(&mut connection.stream, &mut tokio::io::sink()).await.ok()
+        };
+        tokio::spawn(tokio::time::timeout(PATIENCE, detach));
     }
 }
 

@@ -5,6 +5,7 @@ use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::frame::CHUNK_BYTES;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::agent::{self, DONE, PATIENCE, unexpected};
 use super::live::Run;
@@ -13,15 +14,18 @@ use crate::model::Result;
 pub struct PortReader(OwnedReadHalf);
 
 /// Dropping it closes the connection both ways.
-pub struct PortWriter(OwnedWriteHalf);
+pub struct PortWriter {
+    stream: OwnedWriteHalf,
+    _permit: Option<OwnedSemaphorePermit>,
+}
 
 impl Run {
     pub async fn connect_port(&self, port: u16) -> Result<(PortReader, PortWriter)> {
         self.ensure_running()?;
         let mut connection = self.request(Operation::ConnectPort(port.into())).await?;
         connection.receive_within(PATIENCE).await.map_err(|error| self.explain(error))?;
-        let (reader, writer) = connection.0.into_split();
-        Ok((PortReader(reader), PortWriter(writer)))
+        let (reader, writer) = connection.stream.into_split();
+        Ok((PortReader(reader), PortWriter { stream: writer, _permit: connection.permit }))
     }
 }
 
@@ -39,12 +43,13 @@ impl PortReader {
 impl PortWriter {
     pub async fn send(&mut self, mut data: Bytes) -> Result<()> {
         while !data.is_empty() {
-            agent::send(&mut self.0, Operation::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
+            agent::send(&mut self.stream, Operation::Data(data.split_to(data.len().min(CHUNK_BYTES))))
+                .await?;
         }
         Ok(())
     }
 
     pub async fn half_close(&mut self) -> Result<()> {
-        agent::send(&mut self.0, DONE).await
+        agent::send(&mut self.stream, DONE).await
     }
 }

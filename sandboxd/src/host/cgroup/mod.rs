@@ -6,6 +6,8 @@
 //!     agent/
 //!     workload/             the Run's caps exactly
 //!       call-N/             made by the agent
+//!   RUN/                    a microVM: its caps, and room for the guest's kernel and the VMM
+//!     agent/  vmm/          its keeper, and Firecracker
 //! ```
 //!
 //! Every host has the v2 tree, which gives killing, emptiness and CPU time. On a hybrid host the caps are in
@@ -82,6 +84,12 @@ impl Cgroup {
             chown(path, Some(agent_uid), None).with_context(|| format!("chown {}", path.display()))
         };
         delegated.iter().try_for_each(delegate)
+    }
+
+    /// Makes `agent` and `vmm`, which share this cgroup's caps.
+    pub fn create_for_vmm(&self) -> Result<()> {
+        self.create()?;
+        Ok(["agent", "vmm"].iter().try_for_each(|name| fs::create_dir(self.unified.join(name)))?)
     }
 
     /// Whether no process is in it or beneath it. One that has been removed is empty.

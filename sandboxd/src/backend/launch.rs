@@ -1,10 +1,9 @@
-//! Starts the agent that `sandboxd` carries inside itself.
+//! Starts the agent that `sandboxd` carries inside itself, as a jail's PID 1 or as the keeper of a VMM.
 
 use std::fs::{File, Permissions};
-use std::io::{self, IoSlice, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -12,27 +11,30 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 use sandboxd_proto::agent::boot_event::Kind;
-use sandboxd_proto::agent::{BootEvent, BootFailure, JailPlan, Ready};
-use sandboxd_proto::frame;
+use sandboxd_proto::agent::{BootEvent, BootFailure, Ready};
+use sandboxd_proto::{frame, handles};
 use tokio::io::unix::AsyncFd;
 
-use crate::host::sys;
+use super::footprint::Footprint;
+use crate::host::{path_of, sys};
 use crate::model::{Error, clip};
 
-const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest-agent"));
+pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest-agent"));
 const BOOT_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Launcher {
     program: File,
+    /// Whether what it starts must die when this process does.
+    pub tethered: bool,
 }
 
 impl Launcher {
-    pub fn new() -> Result<Self> {
+    pub fn new(tethered: bool) -> Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = match rustix::fs::memfd_create("guest-agent", flags | MemfdFlags::EXEC) {
             // Kernels before 6.3 lack the flag, and need none.
@@ -48,30 +50,30 @@ impl Launcher {
             SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,
         )?;
         file.set_permissions(Permissions::from_mode(0o111))?;
-        Ok(Self { program: file })
+        Ok(Self { program: file, tethered })
     }
 
-    /// The jail's namespaces are made while the caller does other work.
-    pub fn begin(&self, plan: &JailPlan) -> Result<Launch> {
+    /// The namespaces are made while the caller does other work.
+    pub fn begin(&self, role: &str, plan: &impl prost::Message) -> Result<Launch> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(BOOT_PATIENCE))?;
         socket.set_write_timeout(Some(BOOT_PATIENCE))?;
-        let launcher = Command::new(format!("/proc/self/fd/{}", self.program.as_raw_fd()))
+        let launcher = Command::new(path_of(&self.program))
             .arg0("guest-agent")
-            .arg("jail")
+            .arg(role)
             .env_clear()
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .spawn()
             .context("start the agent")?;
-        let mut launch = Launch { launcher, socket, tethered: plan.tethered, init: None, concluded: false };
+        let mut launch = Launch { launcher, socket, tethered: self.tethered, init: None, concluded: false };
         frame::write_blocking(&mut launch.socket, plan).context("send the agent its plan")?;
         Ok(launch)
     }
 }
 
-/// A jail that is being built. Dropping it kills and reaps the processes that it has so far.
+/// A sandbox that is being built. Dropping it kills and reaps the processes that it has so far.
 pub struct Launch {
     launcher: Child,
     socket: UnixStream,
@@ -82,11 +84,8 @@ pub struct Launch {
 
 impl Launch {
     pub fn finish(mut self, handles: &[BorrowedFd]) -> Result<(AgentProcess, Ready)> {
-        let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(handles.len()))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(handles));
         // If this fails, the agent has failed already, and what it said tells why.
-        let _ = rustix::net::sendmsg(&self.socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
+        let _ = handles::send(&self.socket, handles);
         self.concluded = true;
         let ready = await_ready(&mut self.socket, &mut self.init)?;
 
@@ -123,12 +122,7 @@ fn await_ready(socket: &mut UnixStream, init: &mut Option<Pid>) -> Result<Ready>
         match frame::read_blocking::<BootEvent>(socket, frame::MAX_REPLY_BYTES).map(|event| event.kind) {
             Ok(Some(Kind::InitPid(pid))) => *init = Pid::from_raw(pid),
             Ok(Some(Kind::Ready(ready))) => outcome = Some(Ok(ready)),
-            Ok(Some(Kind::Failed(BootFailure { message, field }))) => {
-                outcome = Some(Err(match field.is_empty() {
-                    true => anyhow!("build the jail: {}", clip(&message, 500)),
-                    false => Error::invalid(&field, clip(&message, 500)).into(),
-                }));
-            }
+            Ok(Some(Kind::Failed(failure))) => outcome = Some(Err(boot_error(&failure))),
             Ok(None) => bail!("the agent sent an unknown event"),
             Err(error) => {
                 return Err(outcome
@@ -142,8 +136,16 @@ fn await_ready(socket: &mut UnixStream, init: &mut Option<Pid>) -> Result<Ready>
     }
 }
 
-/// A jail's PID 1.
+pub fn boot_error(BootFailure { message, field }: &BootFailure) -> anyhow::Error {
+    match field.is_empty() {
+        true => anyhow!("build the sandbox: {}", clip(message, 500)),
+        false => Error::invalid(&clip(field, 40), clip(message, 500)).into(),
+    }
+}
+
+/// PID 1 of a Run's processes on the host.
 pub struct AgentProcess {
+    pub pid: Pid,
     pidfd: AsyncFd<OwnedFd>,
     /// Lost when the daemon restarts.
     stderr: Option<File>,
@@ -151,20 +153,37 @@ pub struct AgentProcess {
 }
 
 impl AgentProcess {
-    pub fn open(pid: Pid) -> io::Result<Self> {
+    /// Finds one that an earlier daemon started, if it still lives.
+    pub fn find(footprint: &Footprint) -> io::Result<Option<Self>> {
+        let cgroup = footprint.cgroup.child("agent");
+        let Some(pid) = cgroup.processes().pop().and_then(Pid::from_raw) else { return Ok(None) };
+        let agent = match Self::open(pid) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(None),
+            agent => agent?,
+        };
+        // The number could have passed to another process before it was opened.
+        Ok((cgroup.processes() == [pid.as_raw_pid()]).then_some(agent))
+    }
+
+    fn open(pid: Pid) -> io::Result<Self> {
         let pidfd = sys::watch_readable(process::pidfd_open(pid, PidfdFlags::empty())?)?;
-        Ok(Self { pidfd, stderr: None, _tether: None })
+        Ok(Self { pid, pidfd, stderr: None, _tether: None })
     }
 
     /// By then the kernel has also killed every other process in its PID namespace.
-    pub async fn exited(&self) -> String {
+    pub async fn exited(&self) {
         let _ = self.pidfd.readable().await;
+    }
+
+    pub fn has_exited(&self) -> bool {
+        poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+    }
+
+    pub fn last_words(&self) -> Option<String> {
         let mut last_words = [0; 1024];
         let length = self.stderr.as_ref().and_then(|mut pipe| pipe.read(&mut last_words).ok()).unwrap_or(0);
-        match String::from_utf8_lossy(&last_words[..length]).trim() {
-            "" => "its agent died".into(),
-            words => format!("its agent died: {}", clip(words, 500)),
-        }
+        let words = clip(String::from_utf8_lossy(&last_words[..length]).trim(), 500);
+        (!words.is_empty()).then(|| format!("its last words: {words}"))
     }
 
     /// Blocks until it is dead. An adopted agent is not our child, and is reaped by another.

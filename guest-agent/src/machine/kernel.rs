@@ -1,0 +1,85 @@
+//! What init asks of the guest's kernel.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags};
+use rustix::time::{ClockId, clock_settime};
+
+use crate::sys;
+
+/// (type, mount point)
+const FILESYSTEMS: [(&str, &str); 4] =
+    [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", "/sys/fs/cgroup")];
+
+pub fn prepare() -> Result<()> {
+    load_modules()?;
+    leave_initramfs().context("leave the initramfs")?;
+    for (kind, path) in FILESYSTEMS {
+        fs::create_dir_all(path)?;
+        mount::mount(kind, path, kind, MountFlags::NOSUID | MountFlags::NOEXEC, None)
+            .with_context(|| format!("mount {kind}"))?;
+    }
+    // A kernel that was built without modules lacks the setting, and needs none.
+    let no_more_modules = "/proc/sys/kernel/modules_disabled";
+    if fs::exists(no_more_modules)? {
+        fs::write(no_more_modules, "1")?;
+    }
+    // By default these follow the size of RAM, and a small guest would run out before a cap is reached.
+    for (name, value) in [("kernel/threads-max", "131072"), ("kernel/pid_max", "4194304")] {
+        fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("set {name}"))?;
+    }
+    let unlimited = rustix::process::Rlimit { current: None, maximum: None };
+    Ok(rustix::process::setrlimit(rustix::process::Resource::Nproc, unlimited)?)
+}
+
+fn load_modules() -> Result<()> {
+    let mut paths: Vec<_> =
+        fs::read_dir("/modules").into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    for path in paths {
+        rustix::system::finit_module(File::open(&path)?, c"", 0)
+            .with_context(|| format!("load {}; is the initramfs for this kernel?", path.display()))?;
+    }
+    Ok(())
+}
+
+/// The kernel refuses to pivot away from its first root, as a jail does.
+fn leave_initramfs() -> io::Result<()> {
+    fs::create_dir("/next")?;
+    mount::mount("tmpfs", "/next", "tmpfs", MountFlags::NOSUID, c"mode=755")?;
+    rustix::process::chdir("/next")?;
+    mount::mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+    Ok(rustix::process::chdir("/")?)
+}
+
+/// Returns it detached.
+pub fn mount_drive(device: &str, writable: bool) -> Result<OwnedFd> {
+    let mount = || {
+        let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        mount::fsconfig_set_string(&context, "source", device)?;
+        // Zeroing inode tables would fill the sparse file, and a disk never has to survive a crash.
+        let flags: &[_] =
+            if writable { &["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"] } else { &["ro"] };
+        flags.iter().try_for_each(|flag| mount::fsconfig_set_flag(&context, *flag))?;
+        mount::fsconfig_create(&context)?;
+        mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+    };
+    mount().with_context(|| format!("mount {device} as ext4"))
+}
+
+/// A restored guest still has the time of its template.
+pub fn set_clock(unix_time_nanos: u64) -> Result<()> {
+    Ok(clock_settime(ClockId::Realtime, Duration::from_nanos(unix_time_nanos).try_into()?)?)
+}
+
+/// Firecracker tells the kernel of a restore too, but nothing would show when, or whether, that has been heard.
+pub fn reseed(entropy: &[u8]) -> io::Result<()> {
+    let mut random = File::options().write(true).open("/dev/urandom")?;
+    random.write_all(entropy)?;
+    sys::reseed(random.as_fd())
+}

@@ -1,0 +1,128 @@
+//! The jail: namespaces, Landlock, seccomp and cgroups on the host's kernel.
+//!
+//! This side gathers what a Run takes from the host. The agent's `jail` module assembles it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use sandboxd_proto::agent::{JailMount, JailPlan, Measures};
+use tokio::net::UnixStream;
+
+use super::footprint::{Footprint, text};
+use super::launch::AgentProcess;
+use super::site::Site;
+use super::{Built, Sandbox, agent_settings, blocking, enforcement, with_room_for_agent};
+use crate::host::loop_mount::MountedDisk;
+use crate::host::path_of;
+use crate::host::uids::UIDS_PER_RUN;
+use crate::model::{RunId, RunSpec, RunUsage};
+
+const SOCKET: &str = "agent.sock";
+
+pub fn create(site: &Site, id: &RunId, spec: &RunSpec) -> Result<Built> {
+    let (caps, start_time) = (&spec.granted.caps, SystemTime::now());
+    // First, so that a bad mount is refused before anything exists.
+    let sources = site.open_mounts(spec)?;
+    site.build(id, |footprint, lease| {
+        let image = site.images.mount_for_jail(&spec.image, &footprint.dir)?;
+        footprint.cgroup.create_for_agent(lease.agent_uid())?;
+        footprint.cgroup.set_caps(&with_room_for_agent(caps))?;
+        let mounts = spec.granted.mounts.iter();
+        let plan = JailPlan {
+            settings: Some(agent_settings(id, spec)),
+            uid_base: lease.base(),
+            uid_count: UIDS_PER_RUN,
+            agent_uid: lease.agent_uid(),
+            staging_dir: text(&footprint.dir),
+            image_binds: image.binds,
+            mounts: mounts
+                .map(|mount| JailMount { target: text(&mount.target), writable: mount.writable })
+                .collect(),
+            cgroup: Some(footprint.outer_cgroup()),
+            tethered: site.launcher.tethered,
+        };
+        let launch = site.launcher.begin("jail", &plan)?;
+
+        let file = site.formatter.create(&site.state.disk(id), caps.disk).context("make the disk")?;
+        let disk = MountedDisk::new(&file)?;
+        let dir = File::open(&footprint.dir)?;
+        let listener = UnixListener::bind(path_of(&dir).join(SOCKET)).context("make the agent's socket")?;
+        let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
+        let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
+        let (agent, ready) = launch.finish(&handles)?;
+        // On v2 these files exist only now. No call can have started: nobody else knows of this Run yet.
+        let caveat =
+            footprint.cgroup.child("workload").set_caps(caps).inspect_err(|_| agent.kill_and_reap())?;
+
+        let sandbox = Box::new(Jail::new(footprint, agent, Some(disk)));
+        Ok(Built { sandbox, enforcement: enforcement(ready, footprint, caveat), start_time })
+    })
+}
+
+pub struct Jail(Arc<Parts>);
+
+struct Parts {
+    footprint: Footprint,
+    agent: AgentProcess,
+    /// Lost when the daemon restarts, which only makes teardown slower.
+    disk: Mutex<Option<MountedDisk>>,
+}
+
+impl Jail {
+    fn new(footprint: &Footprint, agent: AgentProcess, disk: Option<MountedDisk>) -> Self {
+        Self(Arc::new(Parts { footprint: footprint.clone(), agent, disk: Mutex::new(disk) }))
+    }
+
+    /// Takes over an earlier daemon's jail, if it still lives.
+    pub fn adopt(footprint: &Footprint) -> io::Result<Option<Self>> {
+        Ok(AgentProcess::find(footprint)?.map(|agent| Self::new(footprint, agent, None)))
+    }
+}
+
+#[async_trait]
+impl Sandbox for Jail {
+    async fn connect(&self) -> io::Result<UnixStream> {
+        let dir = File::open(&self.0.footprint.dir)?;
+        UnixStream::connect(path_of(&dir).join(SOCKET)).await
+    }
+
+    async fn exited(&self) -> &'static str {
+        self.0.agent.exited().await;
+        "its agent died"
+    }
+
+    fn last_words(&self) -> Option<String> {
+        self.0.agent.last_words()
+    }
+
+    fn usage(&self, told: &Measures) -> RunUsage {
+        let seen = self.0.footprint.cgroup.child("workload").usage();
+        RunUsage { oom_kills: seen.oom_kills.saturating_add(told.forgotten_oom_kills), ..seen }
+    }
+
+    fn call_is_gone(&self, cgroup: u64) -> bool {
+        self.0.footprint.cgroup.child(&format!("workload/call-{cgroup}")).is_empty()
+    }
+
+    async fn destroy(&self) -> Result<()> {
+        let parts = self.0.clone();
+        blocking(move || {
+            // The kill first, so that no program sees its disk fail.
+            parts.footprint.kill();
+            let disk = parts.disk.lock().unwrap_or_else(PoisonError::into_inner).take();
+            disk.iter().for_each(MountedDisk::discard_writes);
+            parts.footprint.remove_killed()?;
+            parts.agent.kill_and_reap();
+            // This last reference unmounts the disk and frees its blocks, for which nobody needs to wait.
+            tokio::task::spawn_blocking(move || drop(disk));
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,97 @@
+//! The few requests that sandboxd makes of Firecracker. All come before a guest has run anything of a Run's.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use http::{Method, Request};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+
+use super::shape::Shape;
+use super::vmm::{self, Vmm};
+use crate::model::clip;
+use crate::model::units::MIB;
+
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
+/// Nobody but its own VMM ever sees it, so all guests can have the same.
+const GUEST_CID: u32 = 3;
+
+pub struct Api(SendRequest<Full<Bytes>>);
+
+impl Api {
+    /// Waits for a VMM that has just been started.
+    pub async fn connect(vmm: &Vmm) -> Result<Self> {
+        let listening = async {
+            let mut pause = Duration::from_millis(1);
+            loop {
+                match vmm.connect(vmm::API_SOCKET).await {
+                    Err(error)
+                        if [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused]
+                            .contains(&error.kind()) => {}
+                    connected => return connected,
+                }
+                tokio::time::sleep(pause).await;
+                pause = (pause * 9 / 8).min(Duration::from_millis(20));
+            }
+        };
+        let stream = vmm.while_alive(listening).await?.context("connect to Firecracker")?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        Ok(Self(sender))
+    }
+
+    pub async fn boot(&mut self, shape: &Shape, kernel_arguments: &str) -> Result<()> {
+        let machine = json!({ "vcpu_count": shape.vcpus, "mem_size_mib": shape.ram / MIB });
+        self.send(Method::PUT, "/machine-config", machine).await?;
+        let source = json!({ "kernel_image_path": vmm::KERNEL, "initrd_path": vmm::INITRAMFS, "boot_args": kernel_arguments });
+        self.send(Method::PUT, "/boot-source", source).await?;
+        // The guest knows them by their order.
+        for name in [vmm::IMAGE, vmm::DISK, vmm::COPIES] {
+            let read_only = name != vmm::DISK;
+            let drive = json!({ "drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only });
+            self.send(Method::PUT, &format!("/drives/{name}"), drive).await?;
+        }
+        self.send(Method::PUT, "/vsock", json!({ "guest_cid": GUEST_CID, "uds_path": vmm::VSOCK_SOCKET }))
+            .await?;
+        self.send(Method::PUT, "/actions", json!({ "action_type": "InstanceStart" })).await
+    }
+
+    /// Leaves the guest paused.
+    pub async fn save(&mut self) -> Result<()> {
+        self.send(Method::PATCH, "/vm", json!({ "state": "Paused" })).await?;
+        // Against a guest that was booted, not restored, a diff is whole: it leaves holes for pages that were
+        // never touched. It takes those that are not resident for such, so it relies on the cgroup having no swap.
+        let snapshot =
+            json!({ "snapshot_type": "Diff", "snapshot_path": vmm::STATE, "mem_file_path": vmm::MEMORY });
+        self.send(Method::PUT, "/snapshot/create", snapshot).await
+    }
+
+    /// The guest shares the file's pages with others until it writes to them.
+    pub async fn restore(&mut self) -> Result<()> {
+        let memory = json!({ "backend_type": "File", "backend_path": vmm::MEMORY });
+        let snapshot = json!({ "snapshot_path": vmm::STATE, "mem_backend": memory, "resume_vm": true });
+        self.send(Method::PUT, "/snapshot/load", snapshot).await
+    }
+
+    async fn send(&mut self, method: Method, path: &str, body: Value) -> Result<()> {
+        let request = Request::builder().method(method).uri(path).body(Full::from(body.to_string()))?;
+        let exchange = async {
+            self.0.ready().await?;
+            self.0.send_request(request).await
+        };
+        let response = exchange.await.with_context(|| format!("ask Firecracker for {path}"))?;
+        if response.status().is_success() {
+            return Ok(());
+        }
+        let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
+        let fault: Value = serde_json::from_slice(&body.unwrap_or_default().to_bytes()).unwrap_or_default();
+        bail!(
+            "Firecracker refused {path}: {}",
+            clip(fault["fault_message"].as_str().unwrap_or_default(), 400)
+        )
+    }
+}

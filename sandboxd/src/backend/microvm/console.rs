@@ -1,0 +1,42 @@
+//! Picks from a microVM's console what may tell why it was lost. The guest chooses that text.
+
+use std::time::Duration;
+
+use crate::model::clip;
+
+/// Time enough for a dying VMM's last lines to reach the file.
+pub const DELAY: Duration = Duration::from_secs(1);
+
+const LINES: usize = 5;
+const LINE_CHARS: usize = 160;
+
+/// On one line, and inert.
+pub fn last_lines(console: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(console);
+    let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let (earlier, last) = lines.split_at(lines.len().saturating_sub(LINES));
+    // A panic's reason comes before a long trace.
+    let panic = earlier.iter().rfind(|line| line.contains("Kernel panic"));
+    let shown: Vec<_> = panic.into_iter().chain(last).map(|line| clip(line, LINE_CHARS)).collect();
+    (!shown.is_empty()).then(|| format!("its console's last lines: {}", shown.join(" | ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_is_shown_however_long_its_trace() {
+        let console = format!("boot\r\nKernel panic - why\r\n{}\r\n\x1b[2J\n", "trace\r\n".repeat(50));
+        assert_eq!(
+            last_lines(console.as_bytes()).unwrap(),
+            r"its console's last lines: Kernel panic - why | trace | trace | trace | trace | \u{1b}[2J"
+        );
+    }
+
+    #[test]
+    fn a_blank_console_says_nothing_and_a_long_line_is_cut() {
+        assert_eq!(last_lines(b"\r\n \n"), None);
+        assert!(last_lines(&[b'x'; 9000]).unwrap().len() < 200);
+    }
+}

@@ -1,0 +1,109 @@
+//! Reaches into a guest over vsock, which Firecracker offers as a Unix socket.
+
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::{
+    Assignment, BootEvent, Identity, MachinePlan, Ready, Reply, Request, Start, VsockPort, boot_event, reply,
+};
+use sandboxd_proto::frame;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::shape::Shape;
+use super::vmm::{VSOCK_SOCKET, Vmm};
+use crate::backend::launch::boot_error;
+use crate::model::limits;
+
+/// Firecracker's own is 1,023.
+pub const MAX_CONNECTIONS: usize = 1016;
+/// Room for a caveat about each mount, and no more: this ends up in the store.
+const MAX_READY_BYTES: usize = 16 << 10;
+
+/// Tries again for as long as the guest does not take the connection. The caller must bound that.
+pub async fn connect(vmm: &Vmm, port: VsockPort) -> io::Result<UnixStream> {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
+    let mut pause = Duration::from_millis(2);
+    loop {
+        match try_connect(vmm, port).await {
+            // The guest is not listening yet or was slow to answer, or the VMM has all the connections that it can.
+            Err(error)
+                if [BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock].contains(&error.kind()) => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 3 / 2).min(Duration::from_millis(100));
+    }
+}
+
+async fn try_connect(vmm: &Vmm, port: VsockPort) -> io::Result<UnixStream> {
+    let mut stream = vmm.connect(VSOCK_SOCKET).await?;
+    stream.write_all(format!("CONNECT {}\n", port as u32).as_bytes()).await?;
+    // "OK PORT\n". Nothing can follow it before we have spoken.
+    let (mut answer, mut length) = ([0; 32], 0);
+    while length < answer.len() && !answer[..length].ends_with(b"\n") {
+        match stream.read(&mut answer[length..]).await? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => length += count,
+        }
+    }
+    match answer.starts_with(b"OK ") && answer[..length].ends_with(b"\n") {
+        true => Ok(stream),
+        false => Err(io::Error::new(io::ErrorKind::InvalidData, "the VMM's answer makes no sense")),
+    }
+}
+
+/// Has a guest that is booting build its jail.
+pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<()> {
+    let mut init = connect(vmm, VsockPort::Init).await.context("the guest stopped")?;
+    let plan = MachinePlan {
+        memory_bytes: shape.memory,
+        cpus: shape.vcpus,
+        output_budget_bytes: limits::OUTPUT_PER_RUN,
+    };
+    frame::write(&mut init, &plan).await?;
+    await_ready(&mut init).await?;
+    warm_up(vmm).await.context("try a call")
+}
+
+/// Reads the shell and the C library into pages that all Runs will share. An image need have neither.
+async fn warm_up(vmm: &Vmm) -> io::Result<()> {
+    let start = Start {
+        call_id: "warm-up".into(),
+        argv: ["/bin/sh", "-c", "/bin/true"].map(String::from).into(),
+        identity: Some(Identity { user: "65534".into(), workdir: "/".into() }),
+        kept_output_bytes: 1,
+        kill_background: true,
+        ..Start::default()
+    };
+    let mut agent = connect(vmm, VsockPort::Agent).await?;
+    frame::write(&mut agent, &Request { operation: Some(Operation::Start(start)) }).await?;
+    while let Some(reply::Kind::Done(_)) =
+        frame::read::<Reply>(&mut agent, frame::MAX_REPLY_BYTES).await?.kind
+    {}
+    Ok(())
+}
+
+/// Makes a restored guest one Run's, with a clock and entropy of its own. Returns the time that it was given.
+pub async fn assign(vmm: &Vmm, assignment: Assignment) -> Result<(SystemTime, Ready)> {
+    let mut init = connect(vmm, VsockPort::Init).await.context("the restored guest stopped")?;
+    // As late as can be, because the guest's clock will be behind by as long as this takes to arrive.
+    let now = SystemTime::now();
+    let assignment = Assignment {
+        unix_time_nanos: now.duration_since(SystemTime::UNIX_EPOCH)?.as_nanos() as u64,
+        entropy: rand::random::<[u8; 32]>().to_vec().into(),
+        ..assignment
+    };
+    frame::write(&mut init, &assignment).await?;
+    Ok((now, await_ready(&mut init).await?))
+}
+
+async fn await_ready(init: &mut UnixStream) -> Result<Ready> {
+    match frame::read::<BootEvent>(init, MAX_READY_BYTES).await.context("hear from the guest's init")?.kind {
+        Some(boot_event::Kind::Ready(ready)) => Ok(ready),
+        Some(boot_event::Kind::Failed(failure)) => Err(boot_error(&failure)),
+        _ => bail!("the guest's init sent an unknown event"),
+    }
+}

@@ -1,0 +1,155 @@
+//! The microVM: Firecracker under its jailer, with a jail inside the guest.
+//!
+//! No Run boots. The first of a shape has a guest booted and saved as a template, and each is restored from that.
+
+mod api;
+mod boot;
+mod console;
+mod copies;
+mod guest;
+mod parts;
+mod sandbox;
+mod shape;
+mod templates;
+mod vmm;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use sandboxd_proto::agent::{Assignment, JailMount};
+
+use self::parts::Parts;
+pub use self::parts::describe_installation;
+pub use self::sandbox::Microvm;
+use self::shape::Shape;
+use self::templates::{Template, Templates};
+use self::vmm::{Vmm, VmmFile};
+use super::footprint::text;
+use super::site::Site;
+use super::{Built, agent_settings, blocking, enforcement};
+use crate::config::MicrovmConfig;
+use crate::host::disk;
+use crate::model::{Enforcement, Error, Reason, RunId, RunSpec};
+
+pub struct Microvms {
+    site: Arc<Site>,
+    config: Arc<MicrovmConfig>,
+    templates: Arc<Templates>,
+}
+
+/// All that one microVM is made from.
+struct Order {
+    id: RunId,
+    spec: RunSpec,
+    shape: Shape,
+    parts: Parts,
+    mount_sources: Vec<OwnedFd>,
+}
+
+impl Microvms {
+    pub fn new(site: Arc<Site>, config: MicrovmConfig) -> Self {
+        let templates = Arc::new(Templates::new(config.template_dir.clone(), config.max_templates));
+        Self { site, config: Arc::new(config), templates }
+    }
+
+    pub async fn create(&self, id: &RunId, spec: &RunSpec) -> Result<Built> {
+        let (site, config, id, spec) = (self.site.clone(), self.config.clone(), id.clone(), spec.clone());
+        let gather = move || {
+            let parts = Parts::open(&config, &site.images, &spec.image)?;
+            let mount_sources = site.open_mounts(&spec)?;
+            Ok(Order { id, shape: Shape::of(&spec.granted.caps), spec, parts, mount_sources })
+        };
+        let order = Arc::new(blocking(gather).await?);
+
+        let template = self.template_for(&order).await?;
+        let vmm = match self.restore(&order, &template).await {
+            Err(error) if !template.is_new && !error.is::<Error>() => {
+                // It may have been damaged, or be unfit for this host in a way that its name does not show.
+                tracing::warn!(template = %template, "discarded: {error:#}");
+                template.discard()?;
+                self.restore(&order, &self.template_for(&order).await?).await?
+            }
+            restored => restored?,
+        };
+        match self.assign(&order, &vmm).await {
+            Ok((start_time, enforcement)) => {
+                Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, start_time })
+            }
+            Err(error) => Err(vmm.abandon(error).await),
+        }
+    }
+
+    pub async fn prune(&self) {
+        let templates = self.templates.clone();
+        if let Err(error) = blocking(move || templates.prune()).await {
+            tracing::warn!("cannot prune templates: {error:#}");
+        }
+    }
+
+    async fn template_for(&self, order: &Arc<Order>) -> Result<Template> {
+        let name = format!("{}-{}-{}", order.spec.image, order.shape, order.parts.fingerprint);
+        let make = async |files| boot::make_template(&self.site, &self.config, order, files).await;
+        let template = self.templates.get_or_make(&name, make).await?;
+        if template.is_new {
+            tracing::info!(%template, "made");
+            self.prune().await;
+        }
+        Ok(template)
+    }
+
+    async fn restore(&self, order: &Arc<Order>, template: &Template) -> Result<Vmm> {
+        let (site, order, saved) = (self.site.clone(), order.clone(), template.open()?);
+        let start = move || {
+            site.build(&order.id, |footprint, lease| {
+                let disk = disk::copy(&saved.disk, &site.state.disk(&order.id)).context("make the disk")?;
+                let (copies, caveats) = copies::make(&site, &order)?;
+                let files = [
+                    VmmFile::read(vmm::IMAGE, &order.parts.image),
+                    VmmFile::write(vmm::DISK, &disk),
+                    // With no mounts, any file of the right size will do. The guest never reads it.
+                    VmmFile::read(vmm::COPIES, copies.as_ref().unwrap_or(&saved.disk)),
+                    VmmFile::read(vmm::STATE, &saved.state),
+                    VmmFile::read(vmm::MEMORY, &saved.memory),
+                ];
+                let caps = order.shape.host_caps(order.spec.granted.caps.cpus);
+                let mut vmm = Vmm::start(&site, footprint, lease, &order.parts.programs, &caps, &files)?;
+                vmm.caveats.extend(caveats);
+                Ok(vmm)
+            })
+        };
+        let vmm = blocking(start).await?;
+        match self.within_boot_timeout(async { api::Api::connect(&vmm).await?.restore().await }).await {
+            Ok(()) => Ok(vmm),
+            Err(error) => Err(vmm.abandon(error.context("restore the microVM")).await),
+        }
+    }
+
+    async fn assign(&self, order: &Order, vmm: &Vmm) -> Result<(SystemTime, Enforcement)> {
+        let granted = &order.spec.granted;
+        let mounts =
+            granted.mounts.iter().map(|mount| JailMount { target: text(&mount.target), writable: false });
+        let assignment = Assignment {
+            settings: Some(agent_settings(&order.id, &order.spec)),
+            cpus: granted.caps.cpus,
+            pids: granted.caps.pids,
+            mounts: mounts.collect(),
+            ..Assignment::default()
+        };
+        let (start_time, ready) = self.within_boot_timeout(guest::assign(vmm, assignment)).await?;
+        let unfiltered = (!vmm.has_seccomp_filter()).then(|| {
+            "this Firecracker has no seccomp filter of its own; install an official release".to_owned()
+        });
+        Ok((start_time, enforcement(ready, &vmm.footprint, vmm.caveats.iter().cloned().chain(unfiltered))))
+    }
+
+    async fn within_boot_timeout<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        boot::within(self.config.boot_timeout, work).await
+    }
+}
+
+/// This host cannot make microVMs. There is never a jail in its place.
+fn unavailable(problem: impl std::fmt::Display) -> anyhow::Error {
+    Error::about(Reason::BackendUnavailable, "backend", problem).into()
+}

@@ -1,0 +1,59 @@
+//! One live microVM.
+
+use std::io;
+
+use async_trait::async_trait;
+use sandboxd_proto::agent::{Measures, VsockPort};
+use tokio::net::UnixStream;
+
+use super::guest;
+use super::vmm::Vmm;
+use crate::backend::Sandbox;
+use crate::backend::footprint::Footprint;
+use crate::model::RunUsage;
+
+pub struct Microvm(Vmm);
+
+impl Microvm {
+    pub(super) fn new(vmm: Vmm) -> Self {
+        Self(vmm)
+    }
+
+    pub(in crate::backend) fn adopt(footprint: &Footprint) -> io::Result<Option<Self>> {
+        Ok(Vmm::adopt(footprint)?.map(Self))
+    }
+}
+
+#[async_trait]
+impl Sandbox for Microvm {
+    async fn connect(&self) -> io::Result<UnixStream> {
+        guest::connect(&self.0, VsockPort::Agent).await
+    }
+
+    fn max_connections(&self) -> Option<usize> {
+        Some(guest::MAX_CONNECTIONS)
+    }
+
+    async fn exited(&self) -> &'static str {
+        self.0.exited().await;
+        "its microVM stopped"
+    }
+
+    fn last_words(&self) -> Option<String> {
+        self.0.last_words()
+    }
+
+    fn usage(&self, told: &Measures) -> RunUsage {
+        let cpu_time = self.0.footprint.cgroup.usage().cpu_time;
+        RunUsage { cpu_time, memory: told.memory_bytes, disk: 0, pids: told.pids, oom_kills: told.oom_kills }
+    }
+
+    /// Only the guest can see its cgroups.
+    fn call_is_gone(&self, _: u64) -> bool {
+        true
+    }
+
+    async fn destroy(&self) -> anyhow::Result<()> {
+        self.0.destroy().await
+    }
+}

@@ -1,0 +1,88 @@
+//! What the Runs of one daemon share on their host, whatever their backend.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+
+use super::Sandbox;
+use super::footprint::Footprint;
+use super::launch::Launcher;
+use crate::config::Config;
+use crate::host::cgroup::Cgroup;
+use crate::host::disk::Formatter;
+use crate::host::mount_source;
+use crate::host::state_dir::StateDir;
+use crate::host::uids::UidLease;
+use crate::image::Images;
+use crate::model::{RunId, RunSpec};
+
+pub struct Site {
+    pub state: Arc<StateDir>,
+    pub images: Images,
+    pub formatter: Formatter,
+    pub launcher: Launcher,
+    pub node: String,
+    cgroup_root: Cgroup,
+}
+
+impl Site {
+    pub fn new(state: Arc<StateDir>, config: &Config, tethered: bool) -> Result<Self> {
+        UidLease::prepare()?;
+        Ok(Self {
+            launcher: Launcher::new(tethered)?,
+            cgroup_root: Cgroup::open_root(&state, config.cgroup_root.as_deref())?,
+            images: Images::new(state.clone(), config.image_dir.clone()),
+            formatter: Formatter::default(),
+            node: config.node.clone(),
+            state,
+        })
+    }
+
+    pub fn open_mounts(&self, spec: &RunSpec) -> Result<Vec<OwnedFd>> {
+        spec.granted.mounts.iter().map(|mount| Ok(mount_source::open(mount, self.state.path())?)).collect()
+    }
+
+    /// Gives `build` a new Run's folder and uids, and removes all that it has made if it fails.
+    pub fn build<T>(&self, id: &RunId, build: impl FnOnce(&Footprint, UidLease) -> Result<T>) -> Result<T> {
+        let mut footprint = self.footprint(id, None);
+        let attempt = || {
+            fs::create_dir(&footprint.dir).context("make the Run's folder")?;
+            let lease = *footprint.lease.insert(UidLease::take(&footprint.dir)?);
+            build(&footprint, lease)
+        };
+        attempt().inspect_err(|_| {
+            if let Err(error) = footprint.remove() {
+                tracing::error!(run = %id, "cannot clean up after a failed create: {error:#}");
+            }
+        })
+    }
+
+    /// Removes every Run that `adopt` does not take.
+    pub fn sweep(
+        &self,
+        adopt: impl Fn(&RunId, &Footprint) -> io::Result<Option<Box<dyn Sandbox>>>,
+    ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
+        let leases = UidLease::all().context("read the uid leases")?;
+        let mut adopted = HashMap::new();
+        for id in self.state.run_ids()? {
+            let footprint = self.footprint(&id, leases.get(&self.state.run(&id)).copied());
+            if let Some(sandbox) = adopt(&id, &footprint).with_context(|| format!("adopt {id}"))? {
+                adopted.insert(id, sandbox);
+            } else if let Err(error) = footprint.remove() {
+                tracing::error!(run = %id, "cannot sweep: {error:#}");
+            }
+        }
+        Ok(adopted)
+    }
+
+    pub fn close(&self) {
+        self.cgroup_root.remove_if_unused();
+    }
+
+    fn footprint(&self, id: &RunId, lease: Option<UidLease>) -> Footprint {
+        Footprint { dir: self.state.run(id), cgroup: self.cgroup_root.child(id.as_str()), lease }
+    }
+}

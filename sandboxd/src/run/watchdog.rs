@@ -1,0 +1,34 @@
+//! Notices an agent that has fallen silent. A call with no timeout would otherwise wait for the Run's deadline.
+
+use std::time::Duration;
+
+use sandboxd_proto::agent::Empty;
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use tokio::time::{sleep, timeout};
+
+use super::live::Run;
+
+const INTERVAL: Duration = Duration::from_secs(5);
+const SILENCE: Duration = Duration::from_secs(45);
+
+impl Run {
+    /// Completes once the agent has given no sound answer for too long. A Run with no calls is left in peace.
+    pub(super) async fn fallen_silent(&self) {
+        let mut calls = self.calls.subscribe();
+        loop {
+            drop(calls.wait_for(|calls| !calls.is_empty()).await);
+            sleep(INTERVAL).await;
+            let is_idle = calls.borrow().is_empty();
+            if !is_idle && timeout(SILENCE, self.sound_answer()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn sound_answer(&self) {
+        while !matches!(self.ask(Operation::Measure(Empty {})).await, Ok(Kind::Measures(_))) {
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+}
