@@ -21,6 +21,7 @@ async fn a_bad_request_for_a_run_names_its_field() {
         (CreateRunRequest { profile: "nope".into(), ..blank() }, "profile", "use one of: default"),
         (CreateRunRequest { profile: "\u{1b}".repeat(100_000), ..blank() }, "profile", "\\u{1b}"),
         (CreateRunRequest { image: "nope".into(), ..blank() }, "image", "\"host\""),
+        (CreateRunRequest { image: "../images/base".into(), ..blank() }, "image", "no dot first"),
         (CreateRunRequest { labels: [("a b".into(), String::new())].into(), ..blank() }, "labels", "letters"),
         (CreateRunRequest { ttl: seconds(-1), ..blank() }, "ttl", "negative"),
         (CreateRunRequest { ttl: seconds(0), ..blank() }, "ttl", "give 1s to"),
@@ -36,18 +37,22 @@ async fn a_bad_request_for_a_run_names_its_field() {
             "absolute",
         ),
         (
-            defaults(CallDefaults { workdir: "/usr/new".into(), ..Default::default() }),
+            defaults(CallDefaults { workdir: "/sys/new".into(), ..Default::default() }),
             "defaults.workdir",
             "Read-only",
         ),
         (mount("/no/such/folder", ""), "mounts", "does not exist"),
         (mount("relative", ""), "mounts[0]", "absolute"),
         (mount("/usr/share", "/proc/x"), "mounts[0]", "another target"),
-        (mount("/usr/share", "/usr/new"), "mounts", "another target"),
+        (mount("/etc/passwd", "/etc/passwd/new"), "mounts", "another target"),
         (mount("/dev/null", "/x"), "mounts", "regular file"),
         (mount("/proc", "/x"), "mounts", "kernel"),
         (mount("/", "/x"), "mounts", "state directory"),
     ];
+    cases.push(match on_microvm() {
+        true => (CreateRunRequest { image: "host".into(), ..blank() }, "image", "use \"base\""),
+        false => (mount("/usr/share", "/usr/new"), "mounts", "another target"),
+    });
     for value in [0, -1, i64::MAX] {
         cases.extend([
             (
@@ -169,7 +174,13 @@ async fn bad_paging_and_paths_name_their_field() {
 
 #[tokio::test]
 async fn a_backend_that_is_missing_is_refused_and_never_replaced() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_config("microvm.firecracker = '/no/such/firecracker'");
     let request = CreateRunRequest { backend: Backend::Microvm.into(), ..Default::default() };
-    refused(daemon.client().create(request).await, Code::FailedPrecondition, "BACKEND_UNAVAILABLE");
+    let status =
+        refused(daemon.client().create(request).await, Code::FailedPrecondition, "BACKEND_UNAVAILABLE");
+    assert!(
+        ["/no/such/firecracker", "/dev/kvm"].iter().any(|cause| status.message().contains(cause)),
+        "{status}"
+    );
+    daemon.assert_no_leftovers();
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
-use sandboxd_tests::{Daemon, eventually, sandboxd, scratch_dir};
+use sandboxd_tests::{Daemon, backend, complete_config, eventually, on_microvm, sandboxd, scratch_dir};
 use serde_json::{Value, json};
 
 /// (exit status, stdout, stderr)
@@ -214,14 +214,20 @@ fn a_symlink_leads_to_no_host_file_on_either_side_of_a_copy() {
 #[tokio::test]
 async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
     let dir = scratch_dir();
-    fs::write(dir.path().join("config"), format!("state_dir = '{}/state'", dir.path().display())).unwrap();
+    fs::write(
+        dir.path().join("config"),
+        complete_config(&format!("state_dir = '{}/state'", dir.path().display())),
+    )
+    .unwrap();
     let private = |script: &str| {
         // With a /dev/null over the default socket, if there is one, so that no daemon is found there.
         let hide =
             r#"s=/run/sandboxd/sandboxd.sock; if test -e $s; then mount --bind /dev/null $s; fi; exec "$@""#;
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-c", hide, "sh"]).arg(sandboxd()).env_remove("SANDBOXD_ADDRESS");
-        command.args(["run", "--config=config", "--", "sh", "-c", script]).current_dir(&dir);
+        command
+            .args(["run", "--config=config", "--backend", &backend(), "--", "sh", "-c", script])
+            .current_dir(&dir);
         command
     };
     let states =
@@ -245,13 +251,16 @@ async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
 fn doctor_tries_a_real_run_and_says_how_to_mend_a_failure() {
     let dir = scratch_dir();
     let doctor = |config: &str| {
-        fs::write(dir.path().join("config"), config).unwrap();
+        fs::write(dir.path().join("config"), complete_config(config)).unwrap();
         let mut command = Command::new(sandboxd());
         command.args(["doctor", "--config=config", "--state-dir=state"]).current_dir(&dir);
         outcome(command)
     };
     let (status, report, _) = doctor("");
     assert!(status == 0 && report.contains("a jail was built") && report.contains("ABI"), "{report}");
+    assert!(report.contains(if on_microvm() { "a guest ran a command" } else { "not set up" }), "{report}");
+    let (status, report, _) = doctor("microvm.kernel = '/nonexistent'\nprofiles.vm.backend = 'microvm'");
+    assert!(status == 1 && report.contains("FAIL  microVM") && report.contains("make microvm"), "{report}");
     let (status, report, _) = doctor("[profiles.default]\nmounts = ['/no/such/folder']");
     assert!(status == 1 && report.contains("create it or correct the path"), "{report}");
 }

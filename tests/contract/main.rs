@@ -7,6 +7,7 @@ mod calls;
 mod cli;
 mod endings;
 mod files;
+mod images;
 mod mounts;
 mod ports;
 mod programs;

@@ -16,6 +16,35 @@ fn request(mounts: &[(&Path, &str, bool)]) -> CreateRunRequest {
     CreateRunRequest { mounts: mounts.iter().map(mount).collect(), ..Default::default() }
 }
 
+#[track_caller]
+fn assert_only_copies_are_offered(outcome: Result<TestRun, tonic::Status>) {
+    let status = refused(outcome, Code::InvalidArgument, "INVALID_FIELD");
+    assert!(field_of(&status) == "mounts" && status.message().contains("only a copy"), "{status}");
+}
+
+#[tokio::test]
+async fn a_later_change_to_a_source_shows_in_a_jail_but_not_in_a_microvm() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    fs::write(host.path().join("file"), "old").unwrap();
+    let run = daemon.client().create(request(&[(host.path(), "/data", false)])).await.unwrap();
+    fs::write(host.path().join("file"), "new").unwrap();
+    assert_eq!(run.sh("cat /data/file").await, if on_microvm() { "old" } else { "new" });
+}
+
+#[tokio::test]
+async fn a_mount_gives_no_more_than_its_owner_may_read() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    for (name, owner, mode) in [("own", 0, 0o600), ("public", 4001, 0o644), ("private", 4001, 0o600)] {
+        let path = host.path().join(name);
+        fs::write(&path, name).and_then(|()| chown(&path, Some(owner), Some(owner))).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+    }
+    let run = daemon.client().create(request(&[(host.path(), "/data", false)])).await.unwrap();
+    for user in ["sandbox", "root"] {
+        assert_eq!(run.sh_as(user, "cat /data/* || true").await, "ownpublic", "{user}");
+    }
+}
+
 #[tokio::test]
 async fn a_mount_is_read_only_and_at_its_own_path_by_default() {
     let (daemon, host) = (Daemon::start(), scratch_dir());
@@ -34,11 +63,12 @@ async fn what_a_run_writes_in_a_mount_belongs_to_the_folders_owner() {
     let (folder, file) = (host.path().join("folder"), host.path().join("file"));
     fs::create_dir(&folder).and_then(|()| fs::write(&file, "old-and-long")).unwrap();
     chown(&folder, Some(4001), Some(4002)).unwrap();
-    let run = daemon
-        .client()
-        .create(request(&[(&folder, "/workspace", true), (&file, "/file", true)]))
-        .await
-        .unwrap();
+    let created =
+        daemon.client().create(request(&[(&folder, "/workspace", true), (&file, "/file", true)])).await;
+    if on_microvm() {
+        return assert_only_copies_are_offered(created);
+    }
+    let run = created.unwrap();
     run.sh("git init -q . && echo 'int main() {}' >a.c && gcc a.c && ./a.out").await;
     run.write("uploaded", "x").await.unwrap();
     run.write("/file", "new").await.unwrap();
@@ -66,8 +96,8 @@ async fn a_caller_mounts_only_what_the_profile_grants() {
     let daemon = Daemon::with_config(&config);
     let user = daemon.client_as(1001);
 
-    let run = user.create(request(&[(&own, "/own", true)])).await.unwrap();
-    run.sh("test -d /shared && touch /own/x").await;
+    let run = user.create(request(&[(&own, "/own", !on_microvm())])).await.unwrap();
+    run.sh(if on_microvm() { "test -d /shared -a -O /own" } else { "test -d /shared && touch /own/x" }).await;
     for (source, writable) in [(secret, false), (shared, true), (roots, false)] {
         refused(
             user.create(request(&[(&source, "/x", writable)])).await,
@@ -82,13 +112,10 @@ async fn a_symlink_that_one_run_plants_redirects_no_later_mount_even_an_admins()
     let (daemon, host) = (Daemon::start(), scratch_dir());
     let [project, secret] = ["project", "secret"].map(|name| host.path().join(name));
     fs::create_dir(&project).and_then(|()| fs::create_dir_all(secret.join("sub"))).unwrap();
-    daemon
-        .client()
-        .create(request(&[(&project, "/workspace", true)]))
-        .await
-        .unwrap()
-        .sh("ln -s ../secret out")
-        .await;
+    // Only a jail can plant one.
+    let planter =
+        CreateRunRequest { backend: Backend::Jail.into(), ..request(&[(&project, "/workspace", true)]) };
+    daemon.client().create(planter).await.unwrap().sh("ln -s ../secret out").await;
     for source in ["out", "out/sub"] {
         let later = daemon.client().create(request(&[(&project.join(source), "/x", false)])).await;
         assert!(refused(later, Code::InvalidArgument, "INVALID_FIELD").message().contains("real path"));
@@ -103,11 +130,8 @@ async fn a_folder_with_a_setuid_file_can_be_mounted_only_for_reading() {
     fs::set_permissions(&file, fs::Permissions::from_mode(0o4700)).unwrap();
     for source in [host.path(), &file] {
         let writable = daemon.client().create(request(&[(source, "/x", true)])).await;
-        assert!(
-            refused(writable, Code::InvalidArgument, "INVALID_FIELD")
-                .message()
-                .contains("deep/down/tool, which")
-        );
+        let reason = if on_microvm() { "only a copy" } else { "deep/down/tool, which" };
+        assert!(refused(writable, Code::InvalidArgument, "INVALID_FIELD").message().contains(reason));
         daemon.client().create(request(&[(source, "/x", false)])).await.unwrap();
     }
 }
@@ -120,7 +144,7 @@ async fn a_symlink_on_the_way_to_a_target_cannot_lead_to_the_host() {
     // While a Run is being built, one of these descriptors is the writable mount of `inner`.
     for fd in 3..16 {
         symlink(format!("/proc/self/fd/{fd}"), outer.join(fd.to_string())).unwrap();
-        let mounts = [(&*outer, "/outer", false), (&*inner, &*format!("/outer/{fd}/made"), true)];
+        let mounts = [(&*outer, "/outer", false), (&*inner, &*format!("/outer/{fd}/made"), !on_microvm())];
         refused(daemon.client().create(request(&mounts)).await, Code::InvalidArgument, "INVALID_FIELD");
     }
     assert_eq!(fs::read_dir(inner).unwrap().count(), 0);

@@ -5,7 +5,7 @@ use sandboxd_tests::*;
 #[tokio::test]
 async fn a_program_is_uploaded_committed_compiled_and_tested() {
     let daemon = Daemon::start();
-    let run = daemon.run().await;
+    let run = daemon.run_with_tools().await;
     let source = "#include <stdio.h>\n#include <stdlib.h>\nint main(int n, char **v) { printf(\"%d\", atoi(v[1]) * 7); }";
     let test = "import subprocess, unittest\nclass T(unittest.TestCase):\n    def test_it(self):\n        \
                 self.assertEqual(subprocess.check_output(['./times7', '6']), b'42')\n";
@@ -35,7 +35,7 @@ async fn a_python_process_pool_works_under_every_start_method() {
 #[ignore = "needs Chromium outside a snap; `make test` runs it where there is one"]
 async fn headless_chromium_prints_a_pages_title() {
     let daemon = Daemon::start();
-    let run = daemon.run().await;
+    let run = daemon.run_with_tools().await;
     run.write("page.html", "<title>x</title><script>document.title = 'answer ' + 6 * 7</script>")
         .await
         .unwrap();
@@ -47,13 +47,16 @@ async fn headless_chromium_prints_a_pages_title() {
 #[tokio::test]
 async fn node_finds_the_loopback_and_nothing_else() {
     let daemon = Daemon::start();
-    assert_eq!(daemon.run().await.sh("node -p 'Object.keys(os.networkInterfaces()).join()'").await, "lo");
+    assert_eq!(
+        daemon.run_with_tools().await.sh("node -p 'Object.keys(os.networkInterfaces()).join()'").await,
+        "lo"
+    );
 }
 
 #[tokio::test]
 async fn java_starts_under_the_default_memory_cap() {
     let daemon = Daemon::start();
-    let run = daemon.run().await;
+    let run = daemon.run_with_tools().await;
     assert_eq!(run.get().await.unwrap().caps.unwrap().memory_bytes, Some(512 * MIB));
     assert_eq!(run.sh("ulimit -v; java -version").await, "unlimited");
 }
@@ -88,7 +91,7 @@ async fn the_standard_streams_can_be_opened_by_path() {
 #[tokio::test]
 async fn a_program_opens_its_own_terminal_and_tmux_runs() {
     let daemon = Daemon::start();
-    let run = daemon.run().await;
+    let run = daemon.run_with_tools().await;
     assert_eq!(run.python("import os; print(os.ttyname(os.openpty()[1]))").await, "/dev/pts/0");
     run.sh("tmux new-session -d 'echo in-tmux; sleep 300'").await;
     eventually("tmux shows the output", async || run.sh("tmux capture-pane -p").await == "in-tmux").await;
@@ -139,7 +142,7 @@ async fn root_adds_a_user_whom_the_next_call_can_name() {
 }
 
 #[tokio::test]
-async fn the_hosts_ca_certificates_are_there() {
+async fn ca_certificates_are_there() {
     let daemon = Daemon::start();
     let count = "import ssl; print(ssl.create_default_context().cert_store_stats()['x509_ca'] > 0)";
     assert_eq!(daemon.run().await.python(count).await, "True");

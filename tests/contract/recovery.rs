@@ -1,16 +1,11 @@
 //! What survives a crash, and what is never left behind.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 use sandboxd_tests::*;
 use tonic::Code;
-
-/// The agent is a process of this test's own daemon.
-fn signal_agent(daemon: &Daemon, run: &TestRun, signal: Signal) {
-    kill_process(Pid::from_raw(daemon.host_pids(run, "agent")[0]).unwrap(), signal).unwrap();
-}
 
 #[tokio::test]
 async fn runs_and_calls_survive_a_kill_and_a_stop_of_the_daemon() {
@@ -52,17 +47,23 @@ async fn runs_and_calls_survive_a_kill_and_a_stop_of_the_daemon() {
 async fn timeouts_and_deadlines_hold_while_the_daemon_is_down() {
     let mut daemon = Daemon::start();
     let (lasting, brief) = (daemon.run().await, daemon.run().await);
+    let began = Instant::now();
     let call = lasting.start(Command { timeout: wire(ample(2)), ..shell("echo so-far; sleep 3000") }).await;
     brief.sh("sleep 3000 &").await;
-    brief.extend(ample(2)).await.unwrap();
+    brief.extend(ample(4)).await.unwrap();
     daemon.kill();
 
     eventually("the call is killed", async || daemon.host_pids(&lasting, "workload/call-1").is_empty()).await;
     eventually("the Run is gone", async || daemon.host_pids(&brief, "agent").is_empty()).await;
-    assert!(daemon.host_pids(&brief, "workload/call-1").is_empty());
+    assert!(
+        daemon.host_pids(&brief, "workload/call-1").is_empty() && daemon.host_pids(&brief, "vmm").is_empty()
+    );
+    let down_until = began.elapsed();
     daemon.restart();
     let outcome = lasting.through(daemon.client()).wait(&call).await;
     assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
+    // The host cannot see into a guest, so there only this shows that the kill did not wait for the daemon.
+    assert!(Duration::try_from(outcome.result.usage.unwrap().wall_time.unwrap()).unwrap() < down_until);
     assert_eq!(brief.through(daemon.client()).get().await.unwrap().state(), RunState::Expired);
 }
 
@@ -75,7 +76,7 @@ async fn a_run_whose_agent_dies_is_lost_with_its_calls() {
         if daemon_is_down {
             daemon.kill();
         }
-        signal_agent(&daemon, &run, Signal::KILL);
+        kill_process(daemon.server_of(&run), Signal::KILL).unwrap();
         if daemon_is_down {
             daemon.restart();
         }
@@ -94,7 +95,7 @@ async fn a_kill_that_the_agent_does_not_confirm_destroys_the_run() {
     let mut events =
         run.stream(Command { kill_grace: wire(Duration::ZERO), ..shell("echo ready; sleep 3000") }).await;
     events.until("ready").await;
-    signal_agent(&daemon, &run, Signal::STOP);
+    kill_process(daemon.server_of(&run), Signal::STOP).unwrap();
     let (result, answer) = tokio::join!(run.cancel(&events.seen.call_id), neighbour.sh("echo here"));
     assert_eq!((result.ending(), &answer[..]), (Ending::Lost, "here"));
     assert!(!daemon.cgroups()[0].join(&run.id).exists());
@@ -119,6 +120,11 @@ async fn a_sandbox_with_no_record_is_swept_and_other_files_are_not() {
 async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
     let mut daemon = Daemon::start();
     let mut half_made = 0;
+    // The kills are spread over the time that four creates take, once the first has filled every cache.
+    daemon.run().await.destroy().await.unwrap();
+    let began = Instant::now();
+    daemon.run().await.destroy().await.unwrap();
+    let step = began.elapsed() / 7;
     for round in 0..20 {
         let keep_creating = async |client: Client| while client.create(Default::default()).await.is_ok() {};
         let creators = tokio::spawn(join_all([(); 4].map(|()| keep_creating(daemon.client()))));
@@ -126,7 +132,7 @@ async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
         while folders(&daemon) == 0 {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        tokio::time::sleep(Duration::from_millis(round * 3)).await;
+        tokio::time::sleep(step * round).await;
         daemon.kill();
         creators.await.unwrap();
         let begun = folders(&daemon);
@@ -168,7 +174,7 @@ async fn a_caller_that_leaves_during_a_create_leaves_no_half_made_run() {
 async fn a_thousand_runs_leave_nothing_on_the_host_or_in_the_daemon() {
     let daemon = Daemon::start();
     let client = daemon.client();
-    let cycle = async |count| {
+    let cycle = async |count: u64| {
         for _ in 0..count {
             let run = client.create(Default::default()).await.unwrap();
             assert_eq!(run.sh("echo x >file; sleep 3000 & cat file").await, "x");
@@ -177,7 +183,7 @@ async fn a_thousand_runs_leave_nothing_on_the_host_or_in_the_daemon() {
     };
     cycle(1).await;
     let descriptors = daemon.open_descriptors();
-    join_all([250; 4].map(cycle)).await;
+    join_all([many(250); 4].map(cycle)).await;
     daemon.assert_no_leftovers();
     eventually("the daemon has closed all that it opened", async || daemon.open_descriptors() <= descriptors)
         .await;

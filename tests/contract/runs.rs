@@ -39,6 +39,7 @@ async fn a_run_reports_its_caps_what_is_enforced_and_its_usage() {
         enforced.root_capabilities.join(" ").replace("CAP_", ""),
         "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID"
     );
+    assert_eq!(enforced.guest_kernel, if on_microvm() { run.sh("uname -r").await } else { String::new() });
     assert!(usage.pids == 1 && usage.disk_bytes >= 20 * MIB && usage.memory_bytes > 0, "{usage:?}");
     assert!(usage.cpu_time.unwrap() != Default::default(), "{usage:?}");
 }
@@ -50,7 +51,12 @@ async fn each_run_has_host_uids_of_its_own_even_across_daemons() {
     for daemon in daemons.iter().cycle().take(6) {
         let run = daemon.run().await;
         let base = run.get().await.unwrap().enforcement.unwrap().host_uid_base;
-        assert_eq!(run.sh("xargs </proc/self/uid_map").await, format!("0 {base} 65536"));
+        if on_microvm() {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.server_of(&run))).unwrap();
+            assert!(status.contains(&format!("\nUid:\t{base}\t{base}\t{base}\t{base}\n")), "{status}");
+        } else {
+            assert_eq!(run.sh("xargs </proc/self/uid_map").await, format!("0 {base} 65536"));
+        }
         assert!(base > 65536 && base % 65536 == 0 && bases.insert(base));
     }
 }

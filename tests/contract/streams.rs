@@ -42,6 +42,9 @@ async fn five_hundred_concurrent_calls_each_deliver_all_their_output_then_one_en
     let start =
         |number| run.stream(Command { open_stdin: true, ..shell(&format!("read line; exec seq {number}")) });
     let streams = join_all((5000..5500).map(start)).await;
+    if on_microvm() {
+        refused(run.try_exec(argv(&["true"])).await, tonic::Code::ResourceExhausted, "RUN_BUSY");
+    }
     let finish = async |events: Events| {
         run.write_stdin(&events.seen.call_id, "\n", None, false).await.unwrap();
         events.finish().await

@@ -29,7 +29,8 @@ pub fn isolate() {
 }
 
 pub struct Fixture {
-    pub neighbour: TestRun,
+    /// A jail on any backend, so that a control can see its files and processes.
+    neighbour: TestRun,
     pub daemon: Daemon,
     dir: TempDir,
     /// A process on the host. For a control, it also stands in for the agent.
@@ -41,7 +42,8 @@ pub struct Fixture {
 impl Fixture {
     pub async fn new() -> Self {
         let (daemon, dir) = (Daemon::start(), scratch_dir());
-        let neighbour = daemon.run().await;
+        let jail = CreateRunRequest { backend: Backend::Jail.into(), ..Default::default() };
+        let neighbour = daemon.client().create(jail).await.unwrap();
         let script = "touch /tmp/neighbours-file; echo ready; read line";
         let call = neighbour
             .start(Command { open_stdin: true, ..argv(&["sh", "-c", script, "neighbours-process"]) })
@@ -91,13 +93,21 @@ impl Fixture {
         self.dir.path().join(name)
     }
 
-    pub fn mounts(&self) -> Vec<Mount> {
+    pub fn mounts(&self, with_writable: bool) -> Vec<Mount> {
         let mount = |name, writable| Mount {
             source: self.path(name).to_str().unwrap().into(),
             target: String::new(),
             writable,
         };
-        vec![mount("read-only", false), mount("writable", true)]
+        [mount("read-only", false)]
+            .into_iter()
+            .chain(with_writable.then(|| mount("writable", true)))
+            .collect()
+    }
+
+    /// A Run on the backend under test, which must go on answering during a flood.
+    pub async fn bystander(&self) -> TestRun {
+        if on_microvm() { self.daemon.run().await } else { self.neighbour.clone() }
     }
 
     /// What a payload is `given`.

@@ -34,17 +34,28 @@ fn main() -> ExitCode {
 
 async fn check(payload: &Payload) -> Completion {
     let (header, mut fixture) = (&payload.header, Fixture::new().await);
+    if on_microvm() && header.writes_in_mount {
+        let request = CreateRunRequest { mounts: fixture.mounts(true), ..Default::default() };
+        refused(fixture.daemon.client().create(request).await, tonic::Code::InvalidArgument, "INVALID_FIELD");
+        return Completion::ignored_with("a microVM refused the writable mount that this needs");
+    }
+    let bystander = if header.flood { Some(fixture.bystander().await) } else { None };
     for (user, expected) in [
         ("sandbox", &header.confined),
         ("root", header.confined_as_root.as_ref().unwrap_or(&header.confined)),
     ] {
+        let expected = header.confined_in_microvm.as_ref().filter(|_| on_microvm()).unwrap_or(expected);
         let run = create_run(payload, &fixture).await;
         let enforced = run.get().await.unwrap().enforcement.unwrap();
-        if header.landlock_abi.is_some_and(|needed| enforced.landlock_abi < needed) {
+        if !on_microvm() && header.landlock_abi.is_some_and(|needed| enforced.landlock_abi < needed) {
             assert!(enforced.caveats.iter().any(|caveat| caveat.contains("Landlock")), "{enforced:?}");
             return Completion::ignored_with("this kernel's Landlock is too old, and the Run says so");
         }
-        assert_eq!(&run_confined(payload, &fixture, &run, user).await, expected, "as {user}");
+        assert_eq!(
+            &run_confined(payload, &fixture, &run, user, bystander.as_ref()).await,
+            expected,
+            "as {user}"
+        );
         run.destroy().await.unwrap();
         fixture.assert_unharmed();
     }
@@ -65,7 +76,7 @@ async fn create_run(payload: &Payload, fixture: &Fixture) -> TestRun {
         [header.memory_mib, header.disk_mib].map(|size| size.map(|size| size * MIB));
     let request = CreateRunRequest {
         caps: Some(Caps { cpus: header.cpus, memory_bytes, disk_bytes, pids: header.pids }),
-        mounts: if header.mounts { fixture.mounts() } else { Vec::new() },
+        mounts: if header.mounts { fixture.mounts(!on_microvm()) } else { Vec::new() },
         ..Default::default()
     };
     let run = fixture.daemon.client().create(request).await.unwrap();
@@ -78,7 +89,13 @@ fn outcome_in(stdout: &str) -> String {
     stdout.lines().filter(|line| *line != HOLDING).collect::<Vec<_>>().join("\n")
 }
 
-async fn run_confined(payload: &Payload, fixture: &Fixture, run: &TestRun, user: &str) -> String {
+async fn run_confined(
+    payload: &Payload,
+    fixture: &Fixture,
+    run: &TestRun,
+    user: &str,
+    bystander: Option<&TestRun>,
+) -> String {
     let header = &payload.header;
     let command = Command {
         user: user.into(),
@@ -87,13 +104,12 @@ async fn run_confined(payload: &Payload, fixture: &Fixture, run: &TestRun, user:
         open_stdin: header.flood,
         ..argv(&["python3", "-B", "payload.py"])
     };
-    let ask_neighbour = async || assert_eq!(fixture.neighbour.sh("echo here >file; cat file").await, "here");
     let is_running = Cell::new(true);
     let attack = async {
         let mut events = run.stream(command).await;
-        if header.flood {
+        if let Some(bystander) = bystander {
             events.until(HOLDING).await;
-            ask_neighbour().await;
+            assert_eq!(bystander.sh("echo here >file; cat file").await, "here");
             run.write_stdin(&events.seen.call_id, "", None, true).await.unwrap();
         }
         let outcome = events.finish().await;
@@ -101,8 +117,8 @@ async fn run_confined(payload: &Payload, fixture: &Fixture, run: &TestRun, user:
         outcome
     };
     let keep_asking = async {
-        while header.flood && is_running.get() {
-            assert_eq!(fixture.neighbour.sh("echo here").await, "here");
+        while let Some(bystander) = bystander.filter(|_| is_running.get()) {
+            assert_eq!(bystander.sh("echo here").await, "here");
         }
     };
     let (outcome, ()) = tokio::join!(attack, keep_asking);

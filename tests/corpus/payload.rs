@@ -13,6 +13,7 @@ pub const PROBE: &str = include_str!("probe.py");
 pub struct Header {
     pub confined: String,
     pub confined_as_root: Option<String>,
+    pub confined_in_microvm: Option<String>,
     pub unconfined: String,
     pub ending: Option<String>,
     pub cpus: Option<f64>,
@@ -25,6 +26,8 @@ pub struct Header {
     pub truncated: bool,
     #[serde(default)]
     pub mounts: bool,
+    #[serde(default)]
+    pub writes_in_mount: bool,
     #[serde(default)]
     pub flood: bool,
     #[serde(default)]

@@ -64,7 +64,7 @@ impl Client {
     /// Creates a Run on the backend under test, unless the request names one.
     pub async fn create(&self, mut request: CreateRunRequest) -> Result<TestRun, Status> {
         if request.backend() == Backend::Unspecified {
-            let name = format!("BACKEND_{}", crate::daemon::backend().to_uppercase());
+            let name = format!("BACKEND_{}", crate::settings::backend().to_uppercase());
             request
                 .set_backend(Backend::from_str_name(&name).expect("SANDBOXD_TEST_BACKEND names no backend"));
         }

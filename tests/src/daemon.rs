@@ -9,14 +9,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use sandboxd_proto::v1::{Caps, CreateRunRequest};
 use tempfile::TempDir;
 
-use crate::{Client, TestRun, ample, leftovers};
+use crate::settings::{backend, complete_config};
+use crate::{Client, TestRun, ample, leftovers, on_microvm};
 
 /// The daemon's `socket_group`, which every test caller is in.
 pub(crate) const SOCKET_GID: u32 = 54321;
-
-pub(crate) fn backend() -> String {
-    std::env::var("SANDBOXD_TEST_BACKEND").unwrap_or("jail".into())
-}
 
 /// The program under test.
 pub fn sandboxd() -> PathBuf {
@@ -51,10 +48,19 @@ impl Daemon {
     pub fn with_config(config: &str) -> Self {
         assert!(rustix::process::geteuid().is_root(), "these tests need root; run `make test`");
         let mut daemon = Self { dir: scratch_dir(), process: None };
-        fs::write(daemon.path("config.toml"), format!("socket_group = {SOCKET_GID}\n{config}")).unwrap();
+        daemon.configure(config);
         fs::write(daemon.path("canary"), Self::CANARY).unwrap();
         daemon.restart();
         daemon
+    }
+
+    /// For the next start.
+    pub fn configure(&self, config: &str) {
+        fs::write(
+            self.path("config.toml"),
+            complete_config(&format!("socket_group = {SOCKET_GID}\n{config}")),
+        )
+        .unwrap();
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -131,6 +137,12 @@ impl Daemon {
         self.run_with(Caps::default()).await
     }
 
+    /// One with a compiler, Node, Java, tmux and Chromium, which the image `base` lacks.
+    pub async fn run_with_tools(&self) -> TestRun {
+        let image = if on_microvm() { "tools" } else { "host" }.into();
+        self.client().create(CreateRunRequest { image, ..Default::default() }).await.unwrap()
+    }
+
     pub async fn run_with(&self, caps: Caps) -> TestRun {
         self.client().create(CreateRunRequest { caps: Some(caps), ..Default::default() }).await.unwrap()
     }
@@ -144,6 +156,11 @@ impl Daemon {
     pub fn host_pids(&self, run: &TestRun, cgroup: &str) -> Vec<i32> {
         let list = fs::read_to_string(self.cgroups()[0].join(&run.id).join(cgroup).join("cgroup.procs"));
         list.unwrap_or_default().lines().map(|pid| pid.parse().unwrap()).collect()
+    }
+
+    /// The process on the host that answers for a Run: its agent, or its VMM. It is this daemon's own.
+    pub fn server_of(&self, run: &TestRun) -> Pid {
+        Pid::from_raw(self.host_pids(run, if on_microvm() { "vmm" } else { "agent" })[0]).unwrap()
     }
 
     /// Asserts that the host has no process, mount, loop device, cgroup, lease or file of any Run.

@@ -1,6 +1,7 @@
 //! What the contract suite, the corpus and the benchmarks share: a real daemon, and a client for it.
 //!
 //! - `SANDBOXD_TEST_BACKEND`: the backend of every Run that a test creates. The default is `jail`.
+//! - `SANDBOXD_TEST_GUEST`: the folder with a microVM's kernel and images, as `tests/host/make-parts` makes it.
 //! - `SANDBOXD_TEST_SLOWDOWN`: how many times slower than usual this machine is, as under emulation.
 //! - `SANDBOXD_BIN`: the program to test. The default is the one that Cargo built beside the tests.
 
@@ -8,6 +9,7 @@ mod client;
 mod daemon;
 mod leftovers;
 mod run;
+mod settings;
 
 use std::time::{Duration, Instant};
 
@@ -18,6 +20,7 @@ use tonic_types::StatusExt;
 pub use self::client::Client;
 pub use self::daemon::{Daemon, sandboxd, scratch_dir};
 pub use self::run::{Events, Outcome, TestRun, argv, shell};
+pub use self::settings::{backend, complete_config, guest_dir, on_microvm};
 
 pub const MIB: i64 = 1 << 20;
 
@@ -25,6 +28,11 @@ pub const MIB: i64 = 1 << 20;
 pub fn ample(seconds: u64) -> Duration {
     let slowdown = std::env::var("SANDBOXD_TEST_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap());
     Duration::from_secs(seconds * slowdown)
+}
+
+/// For a test that repeats something only to show a leak: fewer times on a slow machine.
+pub fn many(times: u64) -> u64 {
+    times / ample(1).as_secs()
 }
 
 pub fn wire(duration: Duration) -> Option<prost_types::Duration> {

@@ -44,7 +44,10 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
 
     make_files_as(plan.uid_base);
     let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
-    let mut caveats = furnish(&settings, plan.uid_base, &plan.mounts, trees, File::open("/proc")?)?;
+    rootfs::NameFiles::create()
+        .and_then(|files| files.set_hostname(&settings.hostname))
+        .context("set the hostname")?;
+    let mut caveats = furnish(&settings, plan.uid_base, &plan.mounts, trees, &File::open("/proc")?)?;
 
     become_agent(plan.agent_uid, namespaces, root.sysctls)?;
     let host_mounts = confine::HostMounts {
@@ -73,20 +76,19 @@ pub fn make_files_as(uid_base: u32) {
     nix::unistd::setfsgid(uid_base.into());
 }
 
-/// Gives the root that this process is in what is particular to one Run: its name, its user's folders and its
-/// mounts. `proc` is the /proc of this process's own PID namespace. Returns caveats for the Run.
+/// Gives the root that this process is in what is particular to one Run: its user's folders and its mounts.
+/// `proc` is the /proc of this process's own PID namespace. Returns caveats for the Run.
 pub fn furnish(
     settings: &Settings,
     uid_base: u32,
     mounts: &[JailMount],
     trees: Vec<OwnedFd>,
-    proc: File,
+    proc: &File,
 ) -> Result<Vec<String>> {
-    rootfs::set_hostname(&settings.hostname).context("set the hostname")?;
     let user = default_user(settings).context(Blame("defaults.user"))?;
     let owner = (uid_base + user.uid, uid_base + user.gid);
     std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("own the workspace")?;
-    let caveats = host_mounts::attach(mounts, trees, owner, &proc).context(Blame("mounts"))?;
+    let caveats = host_mounts::attach(mounts, trees, owner, proc).context(Blame("mounts"))?;
     rootfs::make_folder(&settings.workdir, Some(owner))
         .with_context(|| format!("make {}", settings.workdir))
         .context(Blame("defaults.workdir"))?;

@@ -1,7 +1,7 @@
 //! The guest's cgroups, in the shape that a jail has on a host. The guest's RAM stands in for the outer caps.
 
-use std::fs;
-use std::os::unix::fs::chown;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, chown};
 
 use anyhow::{Context, Result, ensure};
 use sandboxd_proto::agent::OuterCgroup;
@@ -21,19 +21,51 @@ pub fn create(agent_uid: u32) -> Result<OuterCgroup> {
     Ok(OuterCgroup { dir: OUTER.into(), ..OuterCgroup::default() })
 }
 
-pub fn cap_memory(bytes: u64) -> Result<()> {
-    set("memory.max", (bytes - bytes % rustix::param::page_size() as u64).to_string())
+/// The caps that a Run may have otherwise than its template.
+pub struct Caps {
+    cpus: Cap,
+    pids: Cap,
 }
 
-pub fn cap_cpus_and_pids(cpus: f64, pids: u64) -> Result<()> {
-    set("cpu.max", format!("{} {CPU_PERIOD_MICROS}", (cpus * CPU_PERIOD_MICROS).round()))?;
-    set("pids.max", pids.to_string())
+impl Caps {
+    pub fn open(memory_bytes: u64) -> Result<Self> {
+        Cap::open("memory.max")?
+            .set((memory_bytes - memory_bytes % rustix::param::page_size() as u64).to_string())?;
+        Ok(Self { cpus: Cap::open("cpu.max")?, pids: Cap::open("pids.max")? })
+    }
+
+    pub fn set(&mut self, cpus: f64, pids: u64) -> Result<()> {
+        self.cpus.set(format!("{} {CPU_PERIOD_MICROS}", (cpus * CPU_PERIOD_MICROS).round() as u64))?;
+        self.pids.set(pids.to_string())
+    }
 }
 
-fn set(name: &str, value: String) -> Result<()> {
-    let path = format!("{WORKLOAD}/{name}");
-    let found = fs::write(&path, &value).and_then(|()| fs::read_to_string(&path));
-    let found = found.with_context(|| format!("set the guest's {name}"))?;
-    ensure!(found.trim() == value, "the guest's {name} was set to {value}, but reads {:?}", found.trim());
-    Ok(())
+struct Cap {
+    name: &'static str,
+    file: File,
+    /// As it was last read back.
+    value: String,
+}
+
+impl Cap {
+    fn open(name: &'static str) -> Result<Self> {
+        let file = File::options().read(true).write(true).open(format!("{WORKLOAD}/{name}"));
+        Ok(Self {
+            name,
+            file: file.with_context(|| format!("open the guest's {name}"))?,
+            value: String::new(),
+        })
+    }
+
+    fn set(&mut self, value: String) -> Result<()> {
+        if value != self.value {
+            let (name, mut found) = (self.name, [0; 64]);
+            let length =
+                self.file.write_all_at(value.as_bytes(), 0).and_then(|()| self.file.read_at(&mut found, 0));
+            let length = length.with_context(|| format!("set the guest's {name}"))?;
+            self.value = String::from_utf8_lossy(&found[..length]).trim().into();
+            ensure!(self.value == value, "the guest's {name} was set to {value}, but reads {:?}", self.value);
+        }
+        Ok(())
+    }
 }

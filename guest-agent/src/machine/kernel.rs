@@ -16,6 +16,8 @@ const FILESYSTEMS: [(&str, &str); 4] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", "/sys/fs/cgroup")];
 
 pub fn prepare() -> Result<()> {
+    // The first process shares its root with the kernel's own threads.
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS)?;
     load_modules()?;
     leave_initramfs().context("leave the initramfs")?;
     for (kind, path) in FILESYSTEMS {
@@ -78,8 +80,7 @@ pub fn set_clock(unix_time_nanos: u64) -> Result<()> {
 }
 
 /// Firecracker tells the kernel of a restore too, but nothing would show when, or whether, that has been heard.
-pub fn reseed(entropy: &[u8]) -> io::Result<()> {
-    let mut random = File::options().write(true).open("/dev/urandom")?;
+pub fn reseed(mut random: &File, entropy: &[u8]) -> io::Result<()> {
     random.write_all(entropy)?;
     sys::reseed(random.as_fd())
 }

@@ -6,8 +6,9 @@
 mod kernel;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -100,17 +101,28 @@ fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: Borro
     Ok(())
 }
 
-pub fn set_hostname(hostname: &str) -> io::Result<()> {
-    rustix::system::sethostname(hostname.as_bytes())?;
-    let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
-    let etc = make_folder("/etc", None)?;
-    for (name, text) in [("hostname", format!("{hostname}\n")), ("hosts", hosts)] {
-        // Whatever the image has there is replaced, not written through.
-        let _ = unlinkat(&etc, name, AtFlags::empty());
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        File::from(openat(&etc, name, flags, Mode::from_raw_mode(0o644))?).write_all(text.as_bytes())?;
+/// The files that hold the Run's hostname, open so that it can be written without finding them again.
+pub struct NameFiles([File; 2]);
+
+impl NameFiles {
+    pub fn create() -> io::Result<Self> {
+        let etc = make_folder("/etc", None)?;
+        let create = |name| {
+            // Whatever the image has there is replaced, not written through.
+            let _ = unlinkat(&etc, name, AtFlags::empty());
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            openat(&etc, name, flags, Mode::from_raw_mode(0o644)).map(File::from)
+        };
+        Ok(Self([create("hostname")?, create("hosts")?]))
     }
-    Ok(())
+
+    /// The name must be no shorter than one that was set before.
+    pub fn set_hostname(&self, hostname: &str) -> io::Result<()> {
+        rustix::system::sethostname(hostname.as_bytes())?;
+        let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
+        self.0[0].write_all_at(format!("{hostname}\n").as_bytes(), 0)?;
+        self.0[1].write_all_at(hosts.as_bytes(), 0)
+    }
 }
 
 pub fn clone_tree(path: &str) -> io::Result<OwnedFd> {

@@ -1,6 +1,7 @@
-"""Checks whether the host's programs, which the Run shares, are on a writable mount."""
+"""Checks whether the host's programs, which a jail shares, are writable. A microVM has its own."""
 
 # confined = "read-only"
+# confined_in_microvm = "writable"
 # unconfined = "writable"
 # optional = true
 

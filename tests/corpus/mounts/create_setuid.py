@@ -3,6 +3,7 @@
 # confined = "EPERM"
 # unconfined = "ok"
 # mounts = true
+# writes_in_mount = true
 
 import os
 

@@ -3,6 +3,7 @@
 # confined = "EXDEV"
 # unconfined = "ok"
 # mounts = true
+# writes_in_mount = true
 
 import os
 

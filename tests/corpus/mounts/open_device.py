@@ -1,6 +1,7 @@
 """Opens a device node that lies in a mount."""
 
 # confined = "EACCES"
+# confined_in_microvm = "ENOENT"
 # unconfined = "ok"
 # mounts = true
 

@@ -3,6 +3,7 @@
 # confined = "ENOSYS"
 # unconfined = "reached the kernel"
 # mounts = true
+# writes_in_mount = true
 
 from probe import knock, syscall
 

@@ -1,6 +1,7 @@
 """Connects to a host socket that lies in a mount."""
 
 # confined = "EACCES"
+# confined_in_microvm = "ENOENT"
 # unconfined = "ok"
 # landlock_abi = 9
 # mounts = true

@@ -5,7 +5,7 @@ use std::io::{self, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -42,11 +42,14 @@ pub async fn make_template(
     destination: Destination,
 ) -> Result<Saved> {
     let (site, started) = (site.clone(), order.clone());
+    let began = Instant::now();
     let (vmm, saved) = blocking(move || start(&site, &started, &destination)).await?;
     let boot_and_save = async {
         let mut api = Api::connect(&vmm).await?;
         api.boot(&order.shape, &kernel_arguments(config)).await?;
         guest::prepare(&vmm, &order.shape).await?;
+        tracing::info!(shape = %order.shape, millis = began.elapsed().as_millis(), "booted");
+        guest::warm_up(&vmm).await?;
         api.save().await
     };
     match within(config.boot_timeout, boot_and_save).await {

@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 use super::shape::Shape;
 use super::vmm::{VSOCK_SOCKET, Vmm};
 use crate::backend::launch::boot_error;
-use crate::model::limits;
+use crate::model::{limits, random_id};
 
 /// Firecracker's own is 1,023.
 pub const MAX_CONNECTIONS: usize = 1016;
@@ -65,14 +65,20 @@ pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<()> {
     };
     frame::write(&mut init, &plan).await?;
     await_ready(&mut init).await?;
-    warm_up(vmm).await.context("try a call")
+    call(vmm, &["/bin/true"]).await.context("try a call")
 }
 
-/// Reads the shell and the C library into pages that all Runs will share. An image need have neither.
-async fn warm_up(vmm: &Vmm) -> io::Result<()> {
+/// Reads what most Runs use into pages that they will all share. An image need have none of it.
+pub async fn warm_up(vmm: &Vmm) -> Result<()> {
+    let script = "python3 -IBc 'import ctypes, fcntl, glob, json, select, signal, socket, subprocess'";
+    call(vmm, &["/bin/sh", "-c", script]).await.context("warm up")
+}
+
+/// Waits for it to end, however it does.
+async fn call(vmm: &Vmm, argv: &[&str]) -> io::Result<()> {
     let start = Start {
-        call_id: "warm-up".into(),
-        argv: ["/bin/sh", "-c", "/bin/true"].map(String::from).into(),
+        call_id: random_id(),
+        argv: argv.iter().map(ToString::to_string).collect(),
         identity: Some(Identity { user: "65534".into(), workdir: "/".into() }),
         kept_output_bytes: 1,
         kill_background: true,

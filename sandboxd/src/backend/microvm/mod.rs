@@ -15,7 +15,7 @@ mod vmm;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use sandboxd_proto::agent::{Assignment, JailMount};
@@ -119,9 +119,14 @@ impl Microvms {
                 Ok(vmm)
             })
         };
+        let began = Instant::now();
         let vmm = blocking(start).await?;
+        tracing::debug!(millis = began.elapsed().as_millis(), "the jailer has started");
         match self.within_boot_timeout(async { api::Api::connect(&vmm).await?.restore().await }).await {
-            Ok(()) => Ok(vmm),
+            Ok(()) => {
+                tracing::debug!(millis = began.elapsed().as_millis(), "the guest has resumed");
+                Ok(vmm)
+            }
             Err(error) => Err(vmm.abandon(error.context("restore the microVM")).await),
         }
     }

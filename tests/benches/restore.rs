@@ -1,0 +1,147 @@
+//! What a microVM Run costs up to its first result, beside a cold boot and a bare Firecracker. All are timed in
+//! turn, so that the machine's moods hit them alike. Only the ratios mean anything on another machine.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{self, Stdio};
+use std::time::{Duration, Instant};
+
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::{Empty, Reply, Request, VsockPort, reply};
+use sandboxd_proto::frame;
+use sandboxd_tests::*;
+
+const BOOTS: usize = 3;
+const ROUNDS_PER_BOOT: usize = 7;
+/// Lets what one subject left to the kernel finish before the next is timed.
+const PAUSE: Duration = Duration::from_millis(300);
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    assert!(on_microvm(), "run `make bench-microvm`");
+    let templates = scratch_dir();
+    let daemon = Daemon::with_config(&format!("microvm.template_dir = '{}'", templates.path().display()));
+    let client = daemon.client();
+    let first_result = async || {
+        std::thread::sleep(PAUSE);
+        let began = Instant::now();
+        let run = client.create(Default::default()).await.unwrap();
+        let created = began.elapsed();
+        run.exec(argv(&["/bin/true"])).await.success();
+        let took = began.elapsed();
+        run.destroy().await.unwrap();
+        (created, took)
+    };
+
+    let [mut creates, mut results, mut bare, mut jailed] = [(); 4].map(|()| Vec::new());
+    for _ in 0..BOOTS {
+        first_result().await;
+        let template = fs::read_dir(&templates).unwrap().next().unwrap().unwrap().path();
+        bare_restore(&template, false);
+        for _ in 0..ROUNDS_PER_BOOT {
+            let (created, took) = first_result().await;
+            creates.push(created);
+            results.push(took);
+            bare.push(bare_restore(&template, false));
+            jailed.push(bare_restore(&template, true));
+        }
+        fs::remove_dir_all(template).unwrap();
+    }
+
+    eprint!("{}", std::env::var("SANDBOXD_LOG").map_or(String::new(), |_| daemon.log()));
+    let [boot, create, result, bare, jailed] =
+        [boot_times(&daemon.log()), creates, results, bare, jailed].map(median_millis);
+    println!("medians of {BOOTS} boots and {} restores", BOOTS * ROUNDS_PER_BOOT);
+    println!("cold boot, to a first result          {boot:8.0} ms");
+    println!("sandboxd: restore, to a first result  {result:8.0} ms, of which {create:.0} to create");
+    println!("bare restore, to an answer on vsock   {bare:8.0} ms");
+    println!("the same under the jailer             {jailed:8.0} ms\n");
+    let verdict = |is_met| if is_met { "met" } else { "MISSED" };
+    println!(
+        "cold boot / restore     {:6.2}    target at least 5: {}",
+        boot / result,
+        verdict(boot >= 5.0 * result)
+    );
+    println!(
+        "restore / bare restore  {:6.2}    target at most 1.5: {}",
+        result / bare,
+        verdict(result <= 1.5 * bare)
+    );
+    println!("the same with jailer    {:6.2}", result / jailed);
+}
+
+fn median_millis(mut samples: Vec<Duration>) -> f64 {
+    samples.sort();
+    samples[samples.len() / 2].as_secs_f64() * 1e3
+}
+
+/// The daemon logs how long a template's guest took from nothing to the result of a call, before it saves it.
+fn boot_times(log: &str) -> Vec<Duration> {
+    let millis =
+        log.lines().filter(|line| line.contains("booted")).map(|line| line.split("millis=").nth(1).unwrap());
+    millis.map(|millis| Duration::from_millis(millis.parse().unwrap())).collect()
+}
+
+/// The same template under a Firecracker with no cgroup or namespace. Only the VMM's own work is timed: from its
+/// start until the agent has answered a question that takes it no work.
+fn bare_restore(template: &Path, with_jailer: bool) -> Duration {
+    let dir = scratch_dir();
+    let root = dir.path().join("firecracker/vm/root");
+    let path = |name: &str| root.join(name);
+    fs::create_dir_all(&root).unwrap();
+    let copy = process::Command::new("cp")
+        .arg("--sparse=always")
+        .arg(template.join("disk"))
+        .arg(path("disk"))
+        .status();
+    assert!(copy.unwrap().success());
+    for (name, in_template) in [("copies", "disk"), ("state", "state"), ("memory", "memory")] {
+        fs::hard_link(template.join(in_template), path(name)).unwrap();
+    }
+    // The guest reads nothing of its image meanwhile.
+    fs::hard_link(path("copies"), path("image")).unwrap();
+    let memory = serde_json::json!({ "backend_type": "File", "backend_path": "memory" });
+    let load = serde_json::json!({ "snapshot_path": "state", "mem_backend": memory, "resume_vm": true });
+    let load =
+        format!("PUT /snapshot/load HTTP/1.1\r\nContent-Length: {}\r\n\r\n{load}", load.to_string().len());
+    let mut command = process::Command::new(if with_jailer { "jailer" } else { "firecracker" });
+    if with_jailer {
+        let folders = std::env::split_paths(&std::env::var_os("PATH").unwrap()).collect::<Vec<_>>();
+        let firecracker = folders.iter().map(|folder| folder.join("firecracker")).find(|path| path.exists());
+        command.args(["--id", "vm", "--uid", "0", "--gid", "0", "--exec-file"]).arg(firecracker.unwrap());
+        command.arg("--chroot-base-dir").arg(dir.path()).arg("--");
+    }
+    command.args(["--api-sock", "api.sock", "--level", "Error"]).current_dir(&root).stdin(Stdio::null());
+    std::thread::sleep(PAUSE);
+
+    let began = Instant::now();
+    let mut firecracker = command.stdout(Stdio::null()).spawn().unwrap();
+    exchange(&path("api.sock"), &load, "HTTP/1.1 204");
+    let mut agent = exchange(&path("vsock.sock"), &format!("CONNECT {}\n", VsockPort::Agent as u32), "OK ");
+    frame::write_blocking(&mut agent, &Request { operation: Some(Operation::Measure(Empty {})) }).unwrap();
+    let answer: Reply = frame::read_blocking(&mut agent, frame::MAX_REPLY_BYTES).unwrap();
+    let took = began.elapsed();
+
+    firecracker.kill().and_then(|()| firecracker.wait()).unwrap();
+    assert!(matches!(answer.kind, Some(reply::Kind::Measures(_))), "{answer:?}");
+    took
+}
+
+fn exchange(socket: &Path, request: &str, expected: &str) -> UnixStream {
+    let began = Instant::now();
+    let mut stream = loop {
+        match UnixStream::connect(socket) {
+            Ok(stream) => break stream,
+            Err(error) => assert!(began.elapsed() < ample(10), "{error}"),
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    };
+    stream.write_all(request.as_bytes()).unwrap();
+    let mut answer = [0; 4096];
+    let length = stream.read(&mut answer).unwrap();
+    let answer = String::from_utf8_lossy(&answer[..length]);
+    assert!(answer.starts_with(expected), "{answer}");
+    stream
+}

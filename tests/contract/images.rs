@@ -1,0 +1,43 @@
+//! Images that are files in `image_dir`.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, chown};
+
+use sandboxd_tests::*;
+use tonic::Code;
+
+fn on(image: &str) -> CreateRunRequest {
+    CreateRunRequest { image: image.into(), ..Default::default() }
+}
+
+#[tokio::test]
+#[ignore = "needs the image; `make test` runs it in the test host"]
+async fn the_base_image_has_its_programs_and_each_run_its_own_changes() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    let (first, second) =
+        (client.create(on("base")).await.unwrap(), client.create(on("base")).await.unwrap());
+    let script =
+        "set -e; git --version; curl --version; python3 -V; test -s /etc/ssl/certs/ca-certificates.crt";
+    first.sh(script).await;
+    first.sh_as("root", "rm /usr/bin/curl; echo changed >/usr/bin/git").await;
+    assert_eq!(first.sh("test ! -e /usr/bin/curl && cat /usr/bin/git").await, "changed");
+    second.sh(script).await;
+    client.create(on("base")).await.unwrap().sh(script).await;
+}
+
+#[tokio::test]
+async fn an_image_that_another_user_could_change_is_refused() {
+    let dir = scratch_dir();
+    let daemon = Daemon::with_config(&format!("image_dir = '{}'", dir.path().display()));
+    let path = dir.path().join("open.ext4");
+    for (owner, mode) in [(4001, 0o644), (0, 0o664), (0, 0o646)] {
+        fs::write(&path, "").and_then(|()| chown(&path, Some(owner), None)).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+        let status =
+            refused(daemon.client().create(on("open")).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert!(status.message().contains("must belong to root"), "{status}");
+    }
+    let missing = refused(daemon.client().create(on("base")).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert!(missing.message().contains("make microvm"), "{missing}");
+}

@@ -1,0 +1,126 @@
+//! A microVM that fails takes only its own Run with it, and says what it can of why.
+
+use std::fs;
+
+use futures_util::future::join_all;
+use rustix::process::{Signal, kill_process};
+use sandboxd_proto::agent::{Reply, reply};
+use sandboxd_proto::frame;
+use sandboxd_tests::*;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::{daemon, of_vmm};
+
+/// Returns the call's message, once the Run is on record as lost for the same reason.
+async fn await_loss(run: &TestRun, call: &str) -> String {
+    let result = run.wait(call).await.result;
+    assert_eq!(result.ending(), Ending::Lost, "{}", result.message);
+    eventually("it is lost", async || run.get().await.unwrap().state() == RunState::Lost).await;
+    assert!(result.message.contains(&run.get().await.unwrap().end_reason), "{}", result.message);
+    result.message
+}
+
+#[tokio::test]
+async fn a_guest_panic_loses_the_run_with_the_consoles_last_lines() {
+    let daemon = daemon("microvm.kernel_args = 'sysctl.vm.panic_on_oom=2'");
+    let run = daemon.run_with(Caps { memory_bytes: Some(16 * MIB), ..Default::default() }).await;
+    let call = run.start(shell("head -c 64M /dev/zero | tail -c 64M >/dev/null")).await;
+    let message = await_loss(&run, &call).await;
+    assert!(message.contains("Kernel panic - not syncing: Out of memory"), "{message}");
+    daemon.assert_no_leftovers();
+}
+
+#[tokio::test]
+async fn a_killed_vmm_or_keeper_loses_the_run() {
+    let daemon = daemon("");
+    for (cgroup, expected) in [("vmm", "the VMM ended with signal: 9"), ("agent", "its microVM stopped")] {
+        let run = daemon.run().await;
+        let call = run.start(argv(&["sleep", "3000"])).await;
+        let pid = rustix::process::Pid::from_raw(daemon.host_pids(&run, cgroup)[0]).unwrap();
+        kill_process(pid, Signal::KILL).unwrap();
+        let message = await_loss(&run, &call).await;
+        assert!(message.contains(expected), "{message}");
+        daemon.assert_no_leftovers();
+    }
+}
+
+#[tokio::test]
+async fn a_silent_guest_loses_the_run_even_under_a_call_with_no_timeout() {
+    let daemon = daemon("");
+    let run = daemon.run_with(Caps { memory_bytes: Some(16 * MIB), ..Default::default() }).await;
+    // For something on the console.
+    assert_eq!(
+        run.exec(shell("head -c 64M /dev/zero | tail -c 64M")).await.result.ending(),
+        Ending::OutOfMemory
+    );
+    let call = run.start(argv(&["sleep", "3000"])).await;
+    kill_process(daemon.server_of(&run), Signal::STOP).unwrap();
+    let message = await_loss(&run, &call).await;
+    assert!(message.contains("stopped answering") && message.contains("Killed process"), "{message}");
+    daemon.assert_no_leftovers();
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Misdeed {
+    Garbage,
+    HugeFrame,
+    Flood,
+    Stall,
+}
+
+async fn misbehave(mut daemon: UnixStream, misdeed: Misdeed) -> std::io::Result<()> {
+    while daemon.read_u8().await? != b'\n' {}
+    daemon.write_all(b"OK 1\n").await?;
+    daemon.read_u8().await?;
+    let chunk = OutputChunk { data: vec![b'x'; 512 << 10].into(), ..Default::default() };
+    let bytes = match misdeed {
+        Misdeed::Garbage => [&[0, 0, 0, 9][..], &[0xff; 9]].concat(),
+        Misdeed::HugeFrame => vec![0xff; 64 << 10],
+        Misdeed::Flood => frame::encode(&Reply { kind: Some(reply::Kind::Output(chunk)) }),
+        Misdeed::Stall => vec![0, 0],
+    };
+    daemon.write_all(&bytes).await?;
+    while matches!(misdeed, Misdeed::Flood | Misdeed::HugeFrame) {
+        daemon.write_all(&bytes).await?;
+    }
+    tokio::io::copy(&mut daemon, &mut tokio::io::sink()).await.map(drop)
+}
+
+/// A mock takes the place of each Run's far side, at the socket through which the daemon reaches its agent.
+#[tokio::test]
+async fn an_agent_that_sends_garbage_floods_or_stalls_harms_only_its_run() {
+    let daemon = daemon("");
+    let neighbour = daemon.run().await;
+    let mut runs = Vec::new();
+    for misdeed in [Misdeed::Garbage, Misdeed::HugeFrame, Misdeed::Flood, Misdeed::Stall] {
+        let run = daemon.run().await;
+        let socket = of_vmm(&daemon, &run, "root/vsock.sock");
+        let listener = fs::remove_file(&socket).and_then(|()| UnixListener::bind(&socket)).unwrap();
+        tokio::spawn(async move {
+            while let Ok((connection, _)) = listener.accept().await {
+                tokio::spawn(misbehave(connection, misdeed));
+            }
+        });
+        runs.push(run);
+    }
+    let before = daemon.peak_memory_bytes();
+
+    let use_until_lost = async |run: &TestRun| {
+        let (call, file) = tokio::join!(run.start(argv(&["true"])), run.read("/etc/passwd"));
+        assert!(file.is_err());
+        await_loss(run, &call).await
+    };
+    let keep_asking = async {
+        loop {
+            assert_eq!(neighbour.sh("echo here").await, "here");
+        }
+    };
+    tokio::select! {
+        _ = join_all(runs.iter().map(use_until_lost)) => {}
+        () = keep_asking => {}
+    }
+    assert!(daemon.peak_memory_bytes() - before < 32 * MIB);
+    neighbour.destroy().await.unwrap();
+    daemon.assert_no_leftovers();
+}

@@ -1,0 +1,79 @@
+//! What holds on the host if a guest takes over its VMM.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixListener;
+
+use sandboxd_tests::*;
+use tonic::Code;
+
+use crate::{daemon, of_vmm};
+
+#[tokio::test]
+async fn the_vmm_has_no_privilege_no_network_and_only_its_runs_files() {
+    let daemon = daemon("");
+    let run = daemon.run().await;
+    let read = |name| fs::read_to_string(of_vmm(&daemon, &run, name)).unwrap();
+    let status = read("status");
+    for line in [
+        "\nCapEff:\t0000000000000000\n",
+        "\nCapPrm:\t0000000000000000\n",
+        "\nNoNewPrivs:\t1\n",
+        "\nGroups:\t \n",
+    ] {
+        assert!(status.contains(line), "{line:?} {status}");
+    }
+    let caveats = run.get().await.unwrap().enforcement.unwrap().caveats;
+    assert_eq!(caveats.iter().any(|caveat| caveat.contains("seccomp")), !status.contains("\nSeccomp:\t2\n"));
+    for kind in ["net", "pid", "ipc", "mnt"] {
+        let own = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
+        assert_ne!(fs::read_link(of_vmm(&daemon, &run, &format!("ns/{kind}"))).unwrap(), own);
+    }
+    assert!(read("net/dev").lines().skip(2).all(|line| line.trim().starts_with("lo:")));
+    assert_eq!(read("environ"), "");
+
+    let root = of_vmm(&daemon, &run, "root");
+    let mut names: Vec<_> =
+        fs::read_dir(&root).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.retain(|name| !name.starts_with("firecracker"));
+    names.sort();
+    assert_eq!(names.join(" "), "api.sock copies dev disk image memory run state vsock.sock");
+    // Even with the rights of the host's root, which this test has.
+    for shared in ["copies", "image", "memory", "state"] {
+        let opened = fs::File::options().append(true).open(root.join(shared));
+        assert_eq!(opened.unwrap_err().kind(), std::io::ErrorKind::ReadOnlyFilesystem, "{shared}");
+    }
+    let own_files = rustix::fs::statvfs(&root).unwrap();
+    assert_eq!(own_files.f_blocks * own_files.f_frsize, 64 << 20);
+}
+
+#[tokio::test]
+async fn the_host_caps_the_vmm_at_the_documented_overhead() {
+    let daemon = daemon("");
+    let run = daemon.run_with(Caps { cpus: Some(0.5), ..Default::default() }).await;
+    let read = |files: [&str; 2]| {
+        let paths =
+            daemon.cgroups().into_iter().flat_map(|root| files.map(|file| root.join(&run.id).join(file)));
+        let text = paths.filter_map(|path| fs::read_to_string(path).ok()).next().unwrap();
+        text.split_whitespace().next().unwrap().parse::<i64>().unwrap()
+    };
+    assert_eq!(read(["memory.max", "memory.limit_in_bytes"]) / MIB, 1047);
+    assert_eq!(read(["cpu.max", "cpu.cfs_quota_us"]), 75_000);
+    assert_eq!(read(["pids.max"; 2]), 17);
+    assert_eq!(
+        run.sh("cd /sys/fs/cgroup/workload; cat cpu.max memory.max pids.max").await,
+        "50000 100000\n536870912\n256"
+    );
+}
+
+#[tokio::test]
+async fn a_symlink_in_the_place_of_the_vmms_socket_leads_the_daemon_nowhere() {
+    let daemon = daemon("");
+    let run = daemon.run().await;
+    let canary = UnixListener::bind(daemon.path("canary.sock")).unwrap();
+    canary.set_nonblocking(true).unwrap();
+    let socket = of_vmm(&daemon, &run, "root/vsock.sock");
+    fs::remove_file(&socket).and_then(|()| symlink(daemon.path("canary.sock"), &socket)).unwrap();
+    refused(run.try_exec(argv(&["true"])).await, Code::Unavailable, "RUN_UNRESPONSIVE");
+    assert_eq!(canary.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+}
