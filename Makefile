@@ -8,42 +8,59 @@ ONLY ?=
 CARGO_AS_ROOT = cargo --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/as-root"'
 # Tests of programs that this machine may have no way to install.
 SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" command -v grpcurl >/dev/null || echo grpcurl)
-NEEDS = needs-build needs-test needs-test-host needs-bench needs-lint
+HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
+NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
+SHARE = /usr/local/share/sandboxd
+NEEDS = needs-build needs-images needs-test needs-test-host needs-bench needs-lint needs-firecracker
 
-.PHONY: run test test-unit test-contract test-corpus test-host bench lint $(NEEDS)
+.PHONY: run microvm test test-unit test-contract test-corpus test-host test-microvm bench bench-microvm lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
 	cargo build --locked --release --package sandboxd
 	scripts/as-root target/release/sandboxd run -- sh -c 'echo "Hello from $$(whoami) in Run $$(hostname)"'
 
-test: test-unit test-contract test-corpus
+microvm: needs-images
+	scripts/as-root scripts/install-firecracker /usr/local/bin
+	scripts/as-root images/make-kernel $(SHARE)
+	scripts/as-root install -d -m 700 $(SHARE)/images
+	scripts/as-root images/make-base $(SHARE)/images/base.ext4
+	@echo "Installed in $(SHARE). \`sudo sandboxd doctor\` boots a guest to check it."
+
+test: test-unit test-contract test-corpus test-host $(if $(HAS_FIRECRACKER),test-microvm)
 	@$(foreach name,$(SKIPPED),echo "Not run: the test that needs $(name), which is not installed.";) true
+	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
 
 test-unit: needs-test
 	cargo test --locked --workspace --lib --bins --test offline -- $(ONLY)
 
 test-contract: needs-test
 	cargo build --locked --workspace --bins --tests
-	$(CARGO_AS_ROOT) test --locked --workspace --test contract -- --include-ignored $(SKIPPED:%=--skip %) $(ONLY)
+	$(CARGO_AS_ROOT) test --locked --workspace --test contract -- --include-ignored --skip the_base_image $(SKIPPED:%=--skip %) $(ONLY)
 
 test-corpus: needs-test
 	cargo build --locked --workspace --bins --tests
 	$(CARGO_AS_ROOT) test --locked --workspace --test corpus -- $(ONLY)
 
 test-host: needs-test-host
-	tests/host/run-suites $(ONLY)
+	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites jail contract corpus
+
+test-microvm: needs-firecracker needs-test needs-test-host
+	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites microvm contract corpus microvm
 
 bench: needs-bench
 	cargo build --locked --release --workspace --bins --benches
 	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup
+
+bench-microvm: needs-firecracker needs-test-host
+	tests/host/run-suites microvm restore
 
 lint: needs-lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
 	ruff check --quiet && ruff format --check --quiet
-	shellcheck .ci/run scripts/* tests/host/make-image tests/host/run tests/host/run-suites
+	shellcheck .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run*
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

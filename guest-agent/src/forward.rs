@@ -14,8 +14,7 @@ use crate::failure::{describe, failure};
 use crate::server::{DONE, Stop, receive, send};
 
 pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), Stop> {
-    let closed =
-        |error| Stop::from(failure(FailureCode::PortClosed, format!("port {port}: {}", describe(&error))));
+    let closed = |error| failure(FailureCode::PortClosed, format!("port {port}: {}", describe(&error)));
     // A server that binds "localhost" may have got either address.
     let mut server = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
         Ok(server) => server,
@@ -38,14 +37,19 @@ pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), Stop> {
     let outbound = async {
         loop {
             let mut data = BytesMut::with_capacity(CHUNK_BYTES / 4);
-            if from_server.read_buf(&mut data).await.map_err(closed)? == 0 {
-                send(&mut to_daemon, DONE).await?;
-                return std::future::pending().await;
-            }
-            send(&mut to_daemon, Kind::Data(data.freeze())).await?;
+            let last_word = match from_server.read_buf(&mut data).await {
+                Ok(0) => DONE,
+                Ok(_) => {
+                    send(&mut to_daemon, Kind::Data(data.freeze())).await?;
+                    continue;
+                }
+                Err(error) => Kind::Failure(closed(error)),
+            };
+            send(&mut to_daemon, last_word).await?;
+            return std::future::pending().await;
         }
     };
-    // The daemon hangs up once both directions are done.
+    // The daemon hangs up once both directions are done, or one has failed.
     tokio::select! {
         () = inbound => Err(Stop::Disconnected),
         result = outbound => result,

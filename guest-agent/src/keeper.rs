@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Gid, Uid};
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
 use rustix::thread;
 use sandboxd_proto::agent::{KeeperPlan, OuterCgroup, Ready, boot_event};
 use sandboxd_proto::{frame, handles};
@@ -48,7 +48,9 @@ fn keep(daemon: &UnixStream, plan: &KeeperPlan, cgroup: &OuterCgroup) -> Result<
     launch::report(daemon, boot_event::Kind::Ready(Ready::default()))?;
 
     let mut console = Console { file: log.into(), tail: Vec::new() };
-    if console.record(output, plan.tethered.then_some(daemon))? {
+    let tether = plan.tethered.then_some(daemon);
+    // A VMM may close its output and live on.
+    if console.record(output, tether)? && await_readable(pidfd_open(vmm, PidfdFlags::empty())?, tether)? {
         let (_, status) = waitpid(Some(vmm), WaitOptions::empty())?.context("the VMM is no child")?;
         console
             .append(format!("\nthe VMM ended with {}\n", ExitStatus::from_raw(status.as_raw())).as_bytes());
@@ -90,6 +92,14 @@ fn start_vmm(plan: &KeeperPlan, cgroup: &OuterCgroup) -> Result<(Pid, PipeReader
     Ok((pid, output))
 }
 
+/// Returns false if the tether closes first.
+fn await_readable(fd: impl AsFd, tether: Option<&UnixStream>) -> io::Result<bool> {
+    let watched = [fd.as_fd()].into_iter().chain(tether.map(AsFd::as_fd));
+    let mut watched: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+    Ok(watched.get(1).is_none_or(|tether| tether.revents().is_empty()))
+}
+
 /// The end of all that the guest and the VMM have written, in a file of bounded size.
 struct Console {
     file: File,
@@ -100,19 +110,14 @@ impl Console {
     /// Returns true once the VMM has closed its output, or false once the tether has closed.
     fn record(&mut self, mut output: PipeReader, tether: Option<&UnixStream>) -> io::Result<bool> {
         let mut buffer = vec![0; 64 << 10];
-        loop {
-            let watched = [output.as_fd()].into_iter().chain(tether.map(AsFd::as_fd));
-            let mut watched: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-            if watched.get(1).is_some_and(|tether| !tether.revents().is_empty()) {
-                return Ok(false);
-            }
+        while await_readable(&output, tether)? {
             match output.read(&mut buffer)? {
                 0 => return Ok(true),
                 length => self.append(&buffer[..length]),
             }
             std::thread::sleep(CONSOLE_PAUSE);
         }
+        Ok(false)
     }
 
     fn append(&mut self, bytes: &[u8]) {

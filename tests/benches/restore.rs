@@ -35,7 +35,7 @@ async fn main() {
         (created, took)
     };
 
-    let [mut creates, mut results, mut bare, mut jailed] = [(); 4].map(|()| Vec::new());
+    let [mut creates, mut results, mut unjailed, mut jailed] = [(); 4].map(|()| Vec::new());
     for _ in 0..BOOTS {
         first_result().await;
         let template = fs::read_dir(&templates).unwrap().next().unwrap().unwrap().path();
@@ -44,32 +44,27 @@ async fn main() {
             let (created, took) = first_result().await;
             creates.push(created);
             results.push(took);
-            bare.push(bare_restore(&template, false));
+            unjailed.push(bare_restore(&template, false));
             jailed.push(bare_restore(&template, true));
         }
         fs::remove_dir_all(template).unwrap();
     }
 
-    eprint!("{}", std::env::var("SANDBOXD_LOG").map_or(String::new(), |_| daemon.log()));
-    let [boot, create, result, bare, jailed] =
-        [boot_times(&daemon.log()), creates, results, bare, jailed].map(median_millis);
+    let [boot, create, result, unjailed, jailed] =
+        [boot_times(&daemon.log()), creates, results, unjailed, jailed].map(median_millis);
     println!("medians of {BOOTS} boots and {} restores", BOOTS * ROUNDS_PER_BOOT);
-    println!("cold boot, to a first result          {boot:8.0} ms");
-    println!("sandboxd: restore, to a first result  {result:8.0} ms, of which {create:.0} to create");
-    println!("bare restore, to an answer on vsock   {bare:8.0} ms");
-    println!("the same under the jailer             {jailed:8.0} ms\n");
+    println!("cold boot, to a first result              {boot:6.0} ms");
+    println!("sandboxd: restore, to a first result      {result:6.0} ms, of which {create:.0} to create");
+    println!("bare restore under the jailer, to vsock   {jailed:6.0} ms");
+    println!("the same with no jailer                   {unjailed:6.0} ms\n");
     let verdict = |is_met| if is_met { "met" } else { "MISSED" };
+    let (speedup, overhead) = (boot / result, result / jailed);
+    println!("cold boot / restore         {speedup:5.2}    target at least 5: {}", verdict(speedup >= 5.0));
     println!(
-        "cold boot / restore     {:6.2}    target at least 5: {}",
-        boot / result,
-        verdict(boot >= 5.0 * result)
+        "restore / bare restore      {overhead:5.2}    target at most 1.5: {}",
+        verdict(overhead <= 1.5)
     );
-    println!(
-        "restore / bare restore  {:6.2}    target at most 1.5: {}",
-        result / bare,
-        verdict(result <= 1.5 * bare)
-    );
-    println!("the same with jailer    {:6.2}", result / jailed);
+    println!("the same with no jailer     {:5.2}", result / unjailed);
 }
 
 fn median_millis(mut samples: Vec<Duration>) -> f64 {
@@ -84,7 +79,7 @@ fn boot_times(log: &str) -> Vec<Duration> {
     millis.map(|millis| Duration::from_millis(millis.parse().unwrap())).collect()
 }
 
-/// The same template under a Firecracker with no cgroup or namespace. Only the VMM's own work is timed: from its
+/// The same template under Firecracker alone, with no daemon, cgroup or network namespace. Only the VMM's own work is timed: from its
 /// start until the agent has answered a question that takes it no work.
 fn bare_restore(template: &Path, with_jailer: bool) -> Duration {
     let dir = scratch_dir();

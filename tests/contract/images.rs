@@ -27,6 +27,30 @@ async fn the_base_image_has_its_programs_and_each_run_its_own_changes() {
 }
 
 #[tokio::test]
+async fn no_run_may_write_where_images_or_templates_are_kept() {
+    let dir = scratch_dir();
+    let path = |name| dir.path().join(name).to_str().unwrap().to_owned();
+    fs::create_dir_all(path("a/images")).and_then(|()| fs::create_dir(path("b"))).unwrap();
+    std::os::unix::fs::symlink("b", path("link")).unwrap();
+    let daemon = Daemon::with_config(&format!(
+        "image_dir = '{}'\nmicrovm.template_dir = '{}'",
+        path("a/images"),
+        path("link/not-yet-made")
+    ));
+    for source in ["a", "a/images", "b"] {
+        let mount = |writable| CreateRunRequest {
+            backend: Backend::Jail.into(),
+            mounts: vec![Mount { source: path(source), target: "/x".into(), writable }],
+            ..Default::default()
+        };
+        let status =
+            refused(daemon.client().create(mount(true)).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert!(status.message().contains("other Runs start from"), "{status}");
+        daemon.client().create(mount(false)).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn an_image_that_another_user_could_change_is_refused() {
     let dir = scratch_dir();
     let daemon = Daemon::with_config(&format!("image_dir = '{}'", dir.path().display()));

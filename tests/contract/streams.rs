@@ -96,12 +96,13 @@ async fn a_response_holds_head_and_tail_and_the_rest_can_be_attached_to() {
 async fn a_flood_of_output_leaves_the_daemons_memory_flat() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let flood = shell("head -c 512M /dev/zero");
+    let size = many(512).max(100) as i64 * MIB;
+    let flood = shell(&format!("head -c {size} /dev/zero"));
     run.exec(shell("head -c 16M /dev/zero")).await.success();
     let before = daemon.peak_memory_bytes();
 
-    assert_eq!(run.exec(flood.clone()).await.result.stdout_bytes, 512 * MIB);
-    assert_eq!(run.stream(flood).await.finish().await.stdout.len() as i64, 512 * MIB);
+    assert_eq!(run.exec(flood.clone()).await.result.stdout_bytes, size);
+    assert_eq!(run.stream(flood).await.finish().await.stdout.len() as i64, size);
     let growth = daemon.peak_memory_bytes() - before;
     assert!(growth < 32 * MIB, "it grew by {growth} bytes");
 }
@@ -111,12 +112,13 @@ async fn the_oldest_output_goes_when_a_runs_calls_have_kept_too_much() {
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { memory_bytes: Some(32 * MIB), ..Default::default() }).await;
     let mut ids = Vec::new();
-    for _ in 0..40 {
+    // More than the 128 MiB that a Run keeps, however slow the machine.
+    for _ in 0..many(40).max(15) {
         ids.push(run.exec(shell("head -c 10M /dev/zero")).await.call_id);
     }
     let oldest = run.wait(&ids[0]).await;
     assert_eq!((oldest.stdout.len(), oldest.result.stdout_bytes), (0, 10 * MIB));
-    assert_eq!(run.attach(&ids[39], 0).await.finish().await.stdout.len() as i64, 10 * MIB);
+    assert_eq!(run.attach(ids.last().unwrap(), 0).await.finish().await.stdout.len() as i64, 10 * MIB);
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ use sandboxd_proto::frame;
 use sandboxd_tests::*;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::task::{JoinHandle, JoinSet};
 
 use crate::{daemon, of_vmm};
 
@@ -54,10 +55,13 @@ async fn a_silent_guest_loses_the_run_even_under_a_call_with_no_timeout() {
         run.exec(shell("head -c 64M /dev/zero | tail -c 64M")).await.result.ending(),
         Ending::OutOfMemory
     );
-    let call = run.start(argv(&["sleep", "3000"])).await;
+    let before = run.start(argv(&["sleep", "3000"])).await;
     kill_process(daemon.server_of(&run), Signal::STOP).unwrap();
-    let message = await_loss(&run, &call).await;
-    assert!(message.contains("stopped answering") && message.contains("Killed process"), "{message}");
+    let after = run.start(argv(&["true"])).await;
+    for call in [before, after] {
+        let message = await_loss(&run, &call).await;
+        assert!(message.contains("stopped answering") && message.contains("Killed process"), "{message}");
+    }
     daemon.assert_no_leftovers();
 }
 
@@ -97,19 +101,23 @@ async fn an_agent_that_sends_garbage_floods_or_stalls_harms_only_its_run() {
         let run = daemon.run().await;
         let socket = of_vmm(&daemon, &run, "root/vsock.sock");
         let listener = fs::remove_file(&socket).and_then(|()| UnixListener::bind(&socket)).unwrap();
-        tokio::spawn(async move {
+        let mock = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
             while let Ok((connection, _)) = listener.accept().await {
-                tokio::spawn(misbehave(connection, misdeed));
+                connections.spawn(misbehave(connection, misdeed));
             }
         });
-        runs.push(run);
+        runs.push((run, mock));
     }
     let before = daemon.peak_memory_bytes();
 
-    let use_until_lost = async |run: &TestRun| {
-        let (call, file) = tokio::join!(run.start(argv(&["true"])), run.read("/etc/passwd"));
-        assert!(file.is_err());
-        await_loss(run, &call).await
+    let use_until_lost = async |(run, mock): &(TestRun, JoinHandle<()>)| {
+        let call = async {
+            await_loss(run, &run.start(argv(&["true"])).await).await;
+            // As the VMM that it stands for has.
+            mock.abort();
+        };
+        assert!(tokio::join!(call, run.read("/etc/passwd")).1.is_err());
     };
     let keep_asking = async {
         loop {

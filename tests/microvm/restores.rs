@@ -61,3 +61,16 @@ async fn four_at_once_work_apart_and_share_their_templates_pages() {
         assert!(kib("Shared_Clean:") > 1024 && kib("Anonymous:") < 48 << 10, "{guest_memory}");
     }
 }
+
+/// Firecracker lays out RAM above 3 GiB, and the state of several CPUs, otherwise.
+#[tokio::test]
+async fn a_large_guest_is_restored_with_all_its_memory_and_cpus() {
+    let daemon = daemon("");
+    let cpus = rustix::thread::sched_getaffinity(None).unwrap().count().min(2);
+    let run = daemon
+        .run_with(Caps { cpus: Some(cpus.into()), memory_bytes: Some(3200 * MIB), ..Default::default() })
+        .await;
+    let script = "for cpu in $(seq 0 $(($(nproc) - 1))); do taskset -c $cpu python3 -c 'print(len(b\"x\" * 9999999))'; done";
+    assert_eq!(run.sh(script).await, vec!["9999999"; cpus as usize].join("\n"));
+    run.sh("test $(awk '/^MemAvailable/ { print $2 }' /proc/meminfo) -gt $((3200 * 1024))").await;
+}

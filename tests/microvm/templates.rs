@@ -37,9 +37,14 @@ async fn runs_that_come_together_and_after_a_restart_share_one_boot_and_a_damage
     daemon.run().await.sh("true").await;
     assert_eq!((boots(&daemon), templates(&dir).len()), (1, 1));
 
-    fs::write(templates(&dir)[0].join("state"), "damaged").unwrap();
-    daemon.run().await.sh("true").await;
-    assert_eq!((boots(&daemon), templates(&dir).len()), (2, 1));
+    // Firecracker refuses the first, but loads the second.
+    for (name, expected) in [("state", 2), ("memory", 3)] {
+        let path = templates(&dir)[0].join(name);
+        let length = path.metadata().unwrap().len();
+        fs::remove_file(&path).and_then(|()| File::create(&path)?.set_len(length)).unwrap();
+        daemon.run().await.sh("true").await;
+        assert_eq!((boots(&daemon), templates(&dir).len()), (expected, 1), "{name}");
+    }
 }
 
 #[tokio::test]

@@ -24,7 +24,15 @@ async fn the_vmm_has_no_privilege_no_network_and_only_its_runs_files() {
         assert!(status.contains(line), "{line:?} {status}");
     }
     let caveats = run.get().await.unwrap().enforcement.unwrap().caveats;
-    assert_eq!(caveats.iter().any(|caveat| caveat.contains("seccomp")), !status.contains("\nSeccomp:\t2\n"));
+    let filters =
+        |status: &str| status.lines().find(|line| line.starts_with("Seccomp_filters")).unwrap().to_owned();
+    let has_only_ours = filters(&status) == filters(&fs::read_to_string("/proc/self/status").unwrap());
+    assert_eq!(caveats.iter().any(|caveat| caveat.contains("seccomp")), has_only_ours);
+    let limits = read("limits");
+    assert!(
+        limits.lines().any(|line| line.starts_with("Max file size") && line.contains(" 1073741824 ")),
+        "{limits}"
+    );
     for kind in ["net", "pid", "ipc", "mnt"] {
         let own = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
         assert_ne!(fs::read_link(of_vmm(&daemon, &run, &format!("ns/{kind}"))).unwrap(), own);
@@ -67,6 +75,17 @@ async fn the_host_caps_the_vmm_at_the_documented_overhead() {
 }
 
 #[tokio::test]
+async fn a_guests_whole_ram_counts_against_the_hosts_capacity() {
+    let host_mib = (rustix::system::sysinfo().totalram >> 20) as f64;
+    let daemon = daemon(&format!("capacity.memory_overcommit = {}", (1500.0 / host_mib).max(0.01)));
+    let mut admitted = 0.0;
+    while daemon.client().create(Default::default()).await.is_ok() {
+        admitted += 1.0;
+    }
+    assert_eq!(admitted, (1500f64.max(host_mib / 100.0) / 912.0).floor());
+}
+
+#[tokio::test]
 async fn a_symlink_in_the_place_of_the_vmms_socket_leads_the_daemon_nowhere() {
     let daemon = daemon("");
     let run = daemon.run().await;
@@ -74,6 +93,6 @@ async fn a_symlink_in_the_place_of_the_vmms_socket_leads_the_daemon_nowhere() {
     canary.set_nonblocking(true).unwrap();
     let socket = of_vmm(&daemon, &run, "root/vsock.sock");
     fs::remove_file(&socket).and_then(|()| symlink(daemon.path("canary.sock"), &socket)).unwrap();
-    refused(run.try_exec(argv(&["true"])).await, Code::Unavailable, "RUN_UNRESPONSIVE");
+    refused(run.read("/etc/passwd").await, Code::Unavailable, "RUN_UNRESPONSIVE");
     assert_eq!(canary.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 }

@@ -30,7 +30,7 @@ pub fn ample(seconds: u64) -> Duration {
     Duration::from_secs(seconds * slowdown)
 }
 
-/// For a test that repeats something only to show a leak: fewer times on a slow machine.
+/// For an amount that only has to be large enough to show a leak: less on a slow machine.
 pub fn many(times: u64) -> u64 {
     times / ample(1).as_secs()
 }

@@ -111,6 +111,14 @@ impl Backends {
     }
 }
 
+/// What a Run counts for against the host's capacity.
+pub fn share_of_host(spec: &RunSpec) -> Caps {
+    match spec.backend {
+        BackendKind::Jail => spec.granted.caps,
+        BackendKind::Microvm => microvm::share_of_host(&spec.granted),
+    }
+}
+
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fs, io};
 
@@ -13,9 +14,9 @@ use super::launch::Launcher;
 use crate::config::Config;
 use crate::host::cgroup::Cgroup;
 use crate::host::disk::Formatter;
-use crate::host::mount_source;
 use crate::host::state_dir::StateDir;
 use crate::host::uids::UidLease;
+use crate::host::{find_program, mount_source};
 use crate::image::Images;
 use crate::model::{RunId, RunSpec};
 
@@ -26,12 +27,19 @@ pub struct Site {
     pub launcher: Launcher,
     pub node: String,
     cgroup_root: Cgroup,
+    /// What no Run may be able to write.
+    trusted: Vec<PathBuf>,
 }
 
 impl Site {
     pub fn new(state: Arc<StateDir>, config: &Config, tethered: bool) -> Result<Self> {
         UidLease::prepare()?;
+        let vm = &config.microvm;
+        let programs = vm.firecracker.clone().or_else(|| find_program("firecracker"));
+        let programs = programs.into_iter().flat_map(|path| [path.with_file_name("jailer"), path]);
+        let files = [&config.image_dir, &vm.template_dir, &vm.kernel].into_iter().chain(&vm.initramfs);
         Ok(Self {
+            trusted: files.cloned().chain(programs).collect(),
             launcher: Launcher::new(tethered)?,
             cgroup_root: Cgroup::open_root(&state, config.cgroup_root.as_deref())?,
             images: Images::new(state.clone(), config.image_dir.clone()),
@@ -42,7 +50,11 @@ impl Site {
     }
 
     pub fn open_mounts(&self, spec: &RunSpec) -> Result<Vec<OwnedFd>> {
-        spec.granted.mounts.iter().map(|mount| Ok(mount_source::open(mount, self.state.path())?)).collect()
+        spec.granted
+            .mounts
+            .iter()
+            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &self.trusted)?))
+            .collect()
     }
 
     /// Gives `build` a new Run's folder and uids, and removes all that it has made if it fails.

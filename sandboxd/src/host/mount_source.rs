@@ -24,8 +24,9 @@ const KERNEL_FILESYSTEMS: [libc::c_long; 8] = [
     libc::BPF_FS_MAGIC,
 ];
 
-/// Returns a detached copy of the source alone, without what is mounted beneath it.
-pub fn open(mount: &Mount, state_dir: &Path) -> Result<OwnedFd> {
+/// Returns a detached copy of the source alone, without what is mounted beneath it. `trusted` are the
+/// paths that later Runs are made from.
+pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf]) -> Result<OwnedFd> {
     let source = &mount.source;
     let refuse = |problem: &str| Error::invalid("mounts", format!("the source {source:?} {problem}"));
     let failed = |errno: Errno| match errno {
@@ -47,6 +48,14 @@ pub fn open(mount: &Mount, state_dir: &Path) -> Result<OwnedFd> {
     }
     if source.starts_with(state_dir) || state_dir.starts_with(source) {
         return Err(refuse("would expose the daemon's state directory; mount a narrower folder"));
+    }
+    let overlaps = |path: &PathBuf| source.starts_with(path) || path.starts_with(source);
+    if mount.writable
+        && let Some(path) = trusted.iter().map(|path| real_path(path)).find(overlaps)
+    {
+        return Err(refuse(&format!(
+            "would let the Run change {path:?}, which other Runs start from; mount it read-only"
+        )));
     }
     // The Run gets the rights of the source's owner, which must not be more than those of the grant's.
     if let Some(within) = &mount.within {
@@ -71,6 +80,12 @@ pub fn open(mount: &Mount, state_dir: &Path) -> Result<OwnedFd> {
         )));
     }
     Ok(tree)
+}
+
+/// With the symlinks resolved in as much of it as exists.
+fn real_path(path: &Path) -> PathBuf {
+    let resolve = |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
+    path.ancestors().find_map(resolve).unwrap_or(path.into())
 }
 
 /// Follows no symlink, whoever owns it: a Run's writes in a mount belong to that folder's owner, even to root.

@@ -15,6 +15,8 @@ use super::path_of;
 
 /// Each level holds descriptors and stack.
 const MAX_DEPTH: usize = 128;
+/// What is left out takes no room, so a full drive alone would not bound the work.
+const MAX_LEFT_OUT: u64 = 100_000;
 /// A pipe must not block the open, if one has been put in a file's place.
 const READ: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
@@ -80,6 +82,11 @@ fn copy_opened(
 fn copy_entries(source: OwnedFd, copy: &OwnedFd, depth: usize, left_out: &mut u64) -> io::Result<()> {
     for entry in Dir::new(source.try_clone()?)? {
         let entry = entry?;
+        if *left_out > MAX_LEFT_OUT {
+            return Err(io::Error::other(format!(
+                "more than {MAX_LEFT_OUT} of its entries would be left out"
+            )));
+        }
         let name = entry.file_name();
         if name == c"." || name == c".." {
             continue;

@@ -170,14 +170,6 @@ pub struct RunSpec {
     pub defaults: CallDefaults,
 }
 
-impl RunSpec {
-    /// What it counts for against the host's capacity.
-    pub fn share_of_host(&self) -> Caps {
-        let has_copies = self.backend == BackendKind::Microvm && !self.granted.mounts.is_empty();
-        Caps { disk: self.granted.caps.disk * if has_copies { 2 } else { 1 }, ..self.granted.caps }
-    }
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunRecord {
     pub id: RunId,

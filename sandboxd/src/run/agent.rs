@@ -20,9 +20,6 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub const DONE: Operation = Operation::Done(Empty {});
 
-/// Of a sandbox's connections, those kept for requests that are answered at once, such as a cancel.
-pub const RESERVED_CONNECTIONS: usize = 8;
-
 pub struct Connection {
     pub stream: UnixStream,
     /// Its share of a sandbox that has only so many.
@@ -68,6 +65,9 @@ pub async fn receive(from: &mut (impl AsyncRead + Unpin)) -> Result<Kind> {
 }
 
 fn broken(error: io::Error) -> Error {
+    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
+        return busy(format!("the daemon itself is short of resources: {error}"));
+    }
     Error::new(Reason::RunUnresponsive, format!("the connection to the Run's agent broke: {error}"))
 }
 

@@ -152,7 +152,7 @@ impl Call {
         // After `register`: a Run that ends from here on waits for this call to be settled.
         let sent = async {
             run.ensure_running()?;
-            run.ensure_room_for_calls()?;
+            run.room.iter().try_for_each(|room| room.admit_call(run.calls.borrow().len()))?;
             // On record before it starts, so that a crash cannot leave a call that nobody knows of.
             run.store.insert_call(&self.record()).await?;
             run.request(Operation::Start(start_request(&run, self.id(), spec))).await
@@ -170,6 +170,8 @@ impl Call {
                 Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
                 Err(error) => Err(error),
             },
+            // Likewise. If the agent stays out of reach, the call is lost with its Run.
+            Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
             Err(error) => Err(error),
         };
         match acknowledged {

@@ -13,12 +13,13 @@ use std::time::{Duration, SystemTime};
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{Empty, Identity, Measures};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
 
-use super::agent::{Connection, PATIENCE, RESERVED_CONNECTIONS, busy, unexpected};
+use super::agent::{Connection, PATIENCE, unexpected};
 use super::call::Call;
 use super::lock;
+use super::room::Room;
 use crate::backend::Sandbox;
 use crate::model::{EndCause, Error, Reason, Result, RunEnd, RunId, RunRecord, RunSpec, RunUsage};
 use crate::store::Store;
@@ -44,7 +45,7 @@ pub struct Run {
     /// Those whose result is not in the store yet.
     pub(super) calls: watch::Sender<HashMap<String, Arc<Call>>>,
     /// For connections that may last, if the sandbox has only so many.
-    permits: Option<Arc<Semaphore>>,
+    pub(super) room: Option<Room>,
     record: Mutex<RunRecord>,
     /// Held while the record is changed and stored, so that the store sees changes in order.
     record_turn: tokio::sync::Mutex<()>,
@@ -62,9 +63,7 @@ impl Run {
             id: record.id.clone(),
             owner: record.owner.clone(),
             spec: record.spec.clone(),
-            permits: sandbox
-                .max_connections()
-                .map(|max| Arc::new(Semaphore::new(max - RESERVED_CONNECTIONS))),
+            room: sandbox.max_connections().map(Room::new),
             sandbox,
             store,
             calls: watch::Sender::default(),
@@ -160,21 +159,8 @@ impl Run {
 
     /// Opens a connection to the agent, and sends it one request.
     pub(super) async fn request(&self, operation: Operation) -> Result<Connection> {
-        let Some(permits) = &self.permits else { return self.open(None, operation).await };
-        let permit = timeout(PATIENCE, permits.clone().acquire_owned()).await.ok().and_then(Result::ok);
-        let full =
-            || busy("the Run has all the streams, transfers and forwarded connections that it can".into());
-        self.open(Some(permit.ok_or_else(full)?), operation).await
-    }
-
-    /// Each call takes one connection for its ending and one for its output, and some must be left for stdin.
-    pub(super) fn ensure_room_for_calls(&self) -> Result<()> {
-        match self.sandbox.max_connections().map(|max| max / 2 - RESERVED_CONNECTIONS) {
-            Some(max) if self.calls.borrow().len() > max => {
-                Err(busy(format!("{max} calls are running in it already")))
-            }
-            _ => Ok(()),
-        }
+        let Some(room) = &self.room else { return self.open(None, operation).await };
+        self.open(Some(room.enter().await?), operation).await
     }
 
     async fn open(&self, permit: Option<OwnedSemaphorePermit>, operation: Operation) -> Result<Connection> {

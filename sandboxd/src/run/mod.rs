@@ -8,6 +8,7 @@ mod files;
 mod live;
 mod output;
 mod port;
+mod room;
 mod watchdog;
 
 use std::collections::HashMap;
@@ -23,7 +24,7 @@ pub use self::files::{Download, FileTarget, Upload};
 pub use self::live::{Run, has_ended};
 pub use self::output::{Attachment, Event, Excerpt};
 pub use self::port::{PortReader, PortWriter};
-use crate::backend::{Backends, Built, Sandbox};
+use crate::backend::{Backends, Built, Sandbox, share_of_host};
 use crate::model::{CallRecord, EndCause, Result, RunEnd, RunId, RunRecord, RunSpec};
 use crate::store::Store;
 
@@ -62,7 +63,7 @@ impl Runs {
             match sandboxes.remove(&record.id) {
                 Some(sandbox) => {
                     tracing::info!(run = %record.id, calls = calls.len(), "adopted");
-                    let reservation = runs.ledger.count(&record.spec.share_of_host());
+                    let reservation = runs.ledger.count(&share_of_host(&record.spec));
                     runs.enlist(record, sandbox, reservation, calls);
                 }
                 None => runs.record_death(record, calls).await?,
@@ -98,7 +99,7 @@ impl Runs {
     }
 
     async fn build(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<Arc<Run>> {
-        let reservation = self.ledger.admit(&spec.share_of_host())?;
+        let reservation = self.ledger.admit(&share_of_host(&spec))?;
         let id = RunId::generate(&self.node);
         let Built { sandbox, enforcement, start_time: create_time } =
             self.backends.create(&id, &spec).await?;

@@ -8,6 +8,7 @@ use sandboxd_proto::agent::request::Operation;
 use tokio::time::{sleep, timeout};
 
 use super::live::Run;
+use crate::model::Reason;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(45);
@@ -27,8 +28,13 @@ impl Run {
     }
 
     async fn sound_answer(&self) {
-        while !matches!(self.ask(Operation::Measure(Empty {})).await, Ok(Kind::Measures(_))) {
-            sleep(Duration::from_secs(1)).await;
+        loop {
+            match self.ask(Operation::Measure(Empty {})).await {
+                Ok(Kind::Measures(_)) => return,
+                // The daemon could not ask, for which the agent is not to blame.
+                Err(error) if error.reason == Reason::RunBusy => return,
+                _ => sleep(Duration::from_secs(1)).await,
+            }
         }
     }
 }

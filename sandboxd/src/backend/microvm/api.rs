@@ -45,7 +45,9 @@ impl Api {
     }
 
     pub async fn boot(&mut self, shape: &Shape, kernel_arguments: &str) -> Result<()> {
-        let machine = json!({ "vcpu_count": shape.vcpus, "mem_size_mib": shape.ram / MIB });
+        // Untracked, a page that is not resident passes for untouched, and one that was swapped out would be lost.
+        let has_swap = rustix::system::sysinfo().totalswap > 0;
+        let machine = json!({ "vcpu_count": shape.vcpus, "mem_size_mib": shape.ram / MIB, "track_dirty_pages": has_swap });
         self.send(Method::PUT, "/machine-config", machine).await?;
         let source = json!({ "kernel_image_path": vmm::KERNEL, "initrd_path": vmm::INITRAMFS, "boot_args": kernel_arguments });
         self.send(Method::PUT, "/boot-source", source).await?;
@@ -64,7 +66,7 @@ impl Api {
     pub async fn save(&mut self) -> Result<()> {
         self.send(Method::PATCH, "/vm", json!({ "state": "Paused" })).await?;
         // Against a guest that was booted, not restored, a diff is whole: it leaves holes for pages that were
-        // never touched. It takes those that are not resident for such, so it relies on the cgroup having no swap.
+        // never touched.
         let snapshot =
             json!({ "snapshot_type": "Diff", "snapshot_path": vmm::STATE, "mem_file_path": vmm::MEMORY });
         self.send(Method::PUT, "/snapshot/create", snapshot).await

@@ -42,8 +42,7 @@ pub async fn make_template(
     destination: Destination,
 ) -> Result<Saved> {
     let (site, started) = (site.clone(), order.clone());
-    let began = Instant::now();
-    let (vmm, saved) = blocking(move || start(&site, &started, &destination)).await?;
+    let (vmm, saved, began) = blocking(move || start(&site, &started, &destination)).await?;
     let boot_and_save = async {
         let mut api = Api::connect(&vmm).await?;
         api.boot(&order.shape, &kernel_arguments(config)).await?;
@@ -70,7 +69,7 @@ pub async fn within<T>(boot_timeout: Duration, work: impl Future<Output = Result
 }
 
 /// The guest passes for a Run with no record, so that the next daemon sweeps it if this one is killed.
-fn start(site: &Site, order: &Order, destination: &Destination) -> Result<(Vmm, Saved)> {
+fn start(site: &Site, order: &Order, destination: &Destination) -> Result<(Vmm, Saved, Instant)> {
     let (shape, parts) = (&order.shape, &order.parts);
     parts.programs.check_version()?;
     let saved = Saved {
@@ -78,7 +77,7 @@ fn start(site: &Site, order: &Order, destination: &Destination) -> Result<(Vmm, 
         memory: create(&destination.memory)?,
         disk: site.formatter.create(&destination.disk, shape.disk).context("make the disk")?,
     };
-    let vmm = site.build(&RunId::generate(&site.node), |footprint, lease| {
+    let (vmm, began) = site.build(&RunId::generate(&site.node), |footprint, lease| {
         let initramfs = create(&footprint.dir.join("initramfs"))?;
         write_initramfs(&initramfs, parts.initramfs.as_ref()).context("write the initramfs")?;
         let no_copies = create(&footprint.dir.join("copies"))?;
@@ -92,9 +91,10 @@ fn start(site: &Site, order: &Order, destination: &Destination) -> Result<(Vmm, 
             VmmFile::write(vmm::STATE, &saved.state),
             VmmFile::write(vmm::MEMORY, &saved.memory),
         ];
-        Vmm::start(site, footprint, lease, &parts.programs, &shape.host_caps(shape.vcpus.into()), &files)
+        let (caps, began) = (shape.host_caps(shape.vcpus.into()), Instant::now());
+        Ok((Vmm::start(site, footprint, lease, &parts.programs, &caps, &files)?, began))
     })?;
-    Ok((vmm, saved))
+    Ok((vmm, saved, began))
 }
 
 fn create(path: &Path) -> Result<File> {

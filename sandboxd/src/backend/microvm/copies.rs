@@ -38,7 +38,8 @@ pub fn make(site: &Site, order: &Order) -> Result<(Option<File>, Vec<String>)> {
             Error::invalid("mounts", problem)
         })?;
         if left_out > 0 {
-            let (target, why) = (mount.target.display(), "are special, or closed to its owner");
+            let (target, why) =
+                (clip(&mount.target.to_string_lossy(), 200), "are special, or closed to its owner");
             caveats.push(format!("the copy at {target} lacks {left_out} entries that {why}"));
         }
     }

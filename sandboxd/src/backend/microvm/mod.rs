@@ -15,15 +15,17 @@ mod vmm;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use sandboxd_proto::agent::{Assignment, JailMount};
+use tokio::sync::Semaphore;
 
 use self::parts::Parts;
 pub use self::parts::describe_installation;
 pub use self::sandbox::Microvm;
 use self::shape::Shape;
+pub use self::shape::share_of_host;
 use self::templates::{Template, Templates};
 use self::vmm::{Vmm, VmmFile};
 use super::footprint::text;
@@ -33,10 +35,14 @@ use crate::config::MicrovmConfig;
 use crate::host::disk;
 use crate::model::{Enforcement, Error, Reason, RunId, RunSpec};
 
+/// A boot takes whole CPUs, whatever share of one its Run asked for.
+const MAX_BOOTS: usize = 2;
+
 pub struct Microvms {
     site: Arc<Site>,
     config: Arc<MicrovmConfig>,
     templates: Arc<Templates>,
+    boots: Semaphore,
 }
 
 /// All that one microVM is made from.
@@ -51,7 +57,7 @@ struct Order {
 impl Microvms {
     pub fn new(site: Arc<Site>, config: MicrovmConfig) -> Self {
         let templates = Arc::new(Templates::new(config.template_dir.clone(), config.max_templates));
-        Self { site, config: Arc::new(config), templates }
+        Self { site, config: Arc::new(config), templates, boots: Semaphore::new(MAX_BOOTS) }
     }
 
     pub async fn create(&self, id: &RunId, spec: &RunSpec) -> Result<Built> {
@@ -63,21 +69,23 @@ impl Microvms {
         };
         let order = Arc::new(blocking(gather).await?);
 
-        let template = self.template_for(&order).await?;
-        let vmm = match self.restore(&order, &template).await {
-            Err(error) if !template.is_new && !error.is::<Error>() => {
-                // It may have been damaged, or be unfit for this host in a way that its name does not show.
-                tracing::warn!(template = %template, "discarded: {error:#}");
-                template.discard()?;
-                self.restore(&order, &self.template_for(&order).await?).await?
+        let mut is_second_try = false;
+        loop {
+            let template = self.template_for(&order).await?;
+            let vmm = self.start_vmm(&order, &template).await?;
+            let error = match self.resume(&order, &vmm).await {
+                Ok((start_time, enforcement)) => {
+                    return Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, start_time });
+                }
+                Err(error) => vmm.abandon(error).await,
+            };
+            if is_second_try || template.is_new || error.is::<Error>() {
+                return Err(error);
             }
-            restored => restored?,
-        };
-        match self.assign(&order, &vmm).await {
-            Ok((start_time, enforcement)) => {
-                Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, start_time })
-            }
-            Err(error) => Err(vmm.abandon(error).await),
+            // It may have been damaged, or be unfit for this host in a way that its name does not show.
+            tracing::warn!(%template, "discarded: {error:#}");
+            template.discard()?;
+            is_second_try = true;
         }
     }
 
@@ -90,7 +98,10 @@ impl Microvms {
 
     async fn template_for(&self, order: &Arc<Order>) -> Result<Template> {
         let name = format!("{}-{}-{}", order.spec.image, order.shape, order.parts.fingerprint);
-        let make = async |files| boot::make_template(&self.site, &self.config, order, files).await;
+        let make = async |files| {
+            let _turn = self.boots.acquire().await?;
+            boot::make_template(&self.site, &self.config, order, files).await
+        };
         let template = self.templates.get_or_make(&name, make).await?;
         if template.is_new {
             tracing::info!(%template, "made");
@@ -99,7 +110,7 @@ impl Microvms {
         Ok(template)
     }
 
-    async fn restore(&self, order: &Arc<Order>, template: &Template) -> Result<Vmm> {
+    async fn start_vmm(&self, order: &Arc<Order>, template: &Template) -> Result<Vmm> {
         let (site, order, saved) = (self.site.clone(), order.clone(), template.open()?);
         let start = move || {
             site.build(&order.id, |footprint, lease| {
@@ -119,19 +130,14 @@ impl Microvms {
                 Ok(vmm)
             })
         };
-        let began = Instant::now();
-        let vmm = blocking(start).await?;
-        tracing::debug!(millis = began.elapsed().as_millis(), "the jailer has started");
-        match self.within_boot_timeout(async { api::Api::connect(&vmm).await?.restore().await }).await {
-            Ok(()) => {
-                tracing::debug!(millis = began.elapsed().as_millis(), "the guest has resumed");
-                Ok(vmm)
-            }
-            Err(error) => Err(vmm.abandon(error.context("restore the microVM")).await),
-        }
+        blocking(start).await
     }
 
-    async fn assign(&self, order: &Order, vmm: &Vmm) -> Result<(SystemTime, Enforcement)> {
+    /// Returns when the Run's time began, and what is enforced on it.
+    async fn resume(&self, order: &Order, vmm: &Vmm) -> Result<(SystemTime, Enforcement)> {
+        let restore = async { api::Api::connect(vmm).await?.restore().await };
+        self.within_boot_timeout(restore).await.context("restore the microVM")?;
+
         let granted = &order.spec.granted;
         let mounts =
             granted.mounts.iter().map(|mount| JailMount { target: text(&mount.target), writable: false });

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::backend::with_room_for_agent;
-use crate::model::Caps;
 use crate::model::units::MIB;
+use crate::model::{Allowance, Caps};
 
 /// A guest's RAM is sized for this many running calls or for the most that it can have, so that caps on
 /// processes do not each need a template.
@@ -40,6 +40,12 @@ impl Shape {
         let vmm = 128 * MIB + self.ram / 128;
         Caps { cpus: cpus + 0.25, memory: self.ram + vmm, pids: u64::from(self.vcpus) + 16, disk: self.disk }
     }
+}
+
+/// A guest comes to use all its RAM for caches, and the copies of its mounts may take as much as its disk.
+pub fn share_of_host(granted: &Allowance) -> Caps {
+    let drives = if granted.mounts.is_empty() { 1 } else { 2 };
+    Caps { memory: Shape::of(&granted.caps).ram, disk: granted.caps.disk * drives, ..granted.caps }
 }
 
 impl fmt::Display for Shape {

@@ -11,7 +11,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::backend::blocking;
 use crate::host::ignore_missing;
@@ -64,17 +64,23 @@ impl Templates {
         make: impl AsyncFnOnce(Destination) -> Result<Saved>,
     ) -> Result<Template> {
         make_trusted_dir(&self.dir, "microvm.template_dir")?;
+        // There each page that a guest writes would be charged to it twice.
+        ensure!(
+            rustix::fs::statfs(&self.dir)?.f_type != libc::TMPFS_MAGIC,
+            "microvm.template_dir {} is in memory; choose a folder on a disk",
+            self.dir.display()
+        );
         let path = self.dir.join(format!("{name}.{EXTENSION}"));
         loop {
             make_private_dir(&path)?;
             if let Some(folder) = lock(&path, File::try_lock_shared)?
-                && path.join(STATE).exists()
+                && is_whole(&path)
             {
                 folder.set_modified(SystemTime::now())?;
                 return Ok(Template { path, folder, is_new: false });
             }
             if let Some(folder) = lock(&path, File::try_lock)?
-                && !path.join(STATE).exists()
+                && !is_whole(&path)
             {
                 fill(&path, make).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
                 // Only a pruner could slip in between the two locks, and it would take the newest last.
@@ -99,7 +105,7 @@ impl Templates {
         }
         templates.sort();
         for (rank, (unused, path)) in templates.iter().enumerate() {
-            let is_wanted = || rank < self.max_count && *unused < UNUSED_LIFE && path.join(STATE).exists();
+            let is_wanted = || rank < self.max_count && *unused < UNUSED_LIFE && is_whole(path);
             if !is_wanted()
                 && let Some(_lock) = lock(path, File::try_lock)?
                 && !is_wanted()
@@ -109,6 +115,10 @@ impl Templates {
         }
         Ok(())
     }
+}
+
+fn is_whole(path: &Path) -> bool {
+    [STATE, MEMORY, DISK].iter().all(|name| path.join(name).exists())
 }
 
 /// Gives nothing if another has it, or has removed it.
@@ -126,7 +136,9 @@ fn lock(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Res
 
 async fn fill(path: &Path, make: impl AsyncFnOnce(Destination) -> Result<Saved>) -> Result<()> {
     let [state, memory, disk] = [UNFINISHED_STATE, MEMORY, DISK].map(|name| path.join(name));
-    [&state, &memory, &disk].into_iter().try_for_each(|left| ignore_missing(fs::remove_file(left)))?;
+    [&path.join(STATE), &state, &memory, &disk]
+        .into_iter()
+        .try_for_each(|left| ignore_missing(fs::remove_file(left)))?;
     let saved = make(Destination { state, memory, disk }).await?;
     let path = path.to_owned();
     blocking(move || {
@@ -149,8 +161,12 @@ impl Template {
 
     /// Has the next who asks for it make it again.
     pub fn discard(self) -> io::Result<()> {
-        ignore_missing(fs::remove_file(self.path.join(STATE)))?;
-        self.folder.unlock()
+        // Unless another has, and the name is already that of its successor.
+        if self.folder.metadata()?.nlink() == 0 {
+            Ok(())
+        } else {
+            ignore_missing(fs::remove_dir_all(&self.path))
+        }
     }
 }
 

@@ -80,8 +80,10 @@ impl Vmm {
         let program = programs.firecracker.file_name().unwrap_or_default();
         let root_dir = footprint.dir.join(program).join(JAILER_ID).join("root");
         std::os::unix::fs::symlink(&root_dir, footprint.dir.join(ROOT_LINK))?;
+        let saves_memory = files.iter().any(|file| file.name == MEMORY && file.writable);
+        let largest_file = if saves_memory { caps.disk.max(caps.memory) } else { caps.disk };
         let plan = KeeperPlan {
-            argv: command_line(programs, &footprint.dir, lease.base(), caps),
+            argv: command_line(programs, &footprint.dir, lease.base(), largest_file),
             keeper_uid: lease.agent_uid(),
             staging_dir: text(&footprint.dir),
             root_dir: text(&root_dir),
@@ -142,15 +144,14 @@ impl Vmm {
         read_console(&self.footprint).or_else(|| self.keeper.last_words())
     }
 
-    /// Only a Firecracker that was built with musl has one.
+    /// Of its own, beyond any that it inherited from the daemon. Only one that was built with musl has.
     pub fn has_seccomp_filter(&self) -> bool {
-        let status = |pid| fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        self.footprint
-            .cgroup
-            .child("vmm")
-            .processes()
-            .into_iter()
-            .any(|pid| status(pid).contains("\nSeccomp:\t2\n"))
+        let filters = |pid: i32| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            status.lines().find_map(|line| line.strip_prefix("Seccomp_filters:")?.trim().parse::<u32>().ok())
+        };
+        let own = self.footprint.cgroup.child("vmm").processes().pop().and_then(filters);
+        own.zip(filters(self.keeper.pid.as_raw_pid())).is_some_and(|(own, inherited)| own > inherited)
     }
 
     pub async fn destroy(&self) -> Result<()> {
@@ -176,8 +177,7 @@ impl Vmm {
     }
 }
 
-fn command_line(programs: &Programs, base_dir: &Path, uid: u32, caps: &Caps) -> Vec<String> {
-    let largest_file = caps.disk.max(caps.memory);
+fn command_line(programs: &Programs, base_dir: &Path, uid: u32, largest_file: u64) -> Vec<String> {
     let jailer_options = [
         ("--id", JAILER_ID.into()),
         ("--exec-file", text(&programs.firecracker)),
