@@ -196,7 +196,9 @@ impl Drop for Daemon {
         }
         let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.assert_no_leftovers()));
         self.stop();
-        assert!(checked.is_ok() && !self.log().contains("panicked"), "{}", self.log());
+        // A test may give Firecracker cause to, and then its last words are in the log.
+        let has_panicked = self.log().replace("Firecracker panicked", "").contains("panicked");
+        assert!(checked.is_ok() && !has_panicked, "{}", self.log());
         assert!(!self.cgroups().iter().any(|root| root.exists()), "the daemon left its root cgroup");
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::{agent, v1};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 use tokio::time::sleep;
 
 use super::agent::{Connection, PATIENCE, unexpected};
@@ -53,6 +53,8 @@ impl Call {
     /// Returns once the agent knows of the call. A caller that leaves before that cancels it, because it
     /// has not learnt the call's id.
     pub async fn start(run: &Arc<Run>, spec: CallSpec) -> Result<Arc<Self>> {
+        // Before the call's time begins.
+        let turn = run.starts.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let record = CallRecord {
             id: random_id(),
             run_id: run.id.clone(),
@@ -65,7 +67,7 @@ impl Call {
         };
         let call = Self::register(run, record);
         let (accepted, acceptance) = oneshot::channel();
-        tokio::spawn(call.clone().launch(run.clone(), spec, accepted));
+        tokio::spawn(call.clone().launch(run.clone(), spec, turn, accepted));
         acceptance.await.map_err(anyhow::Error::from)?.map(|()| call)
     }
 
@@ -148,7 +150,13 @@ impl Call {
         run.ok_or_else(|| Error::new(Reason::CallEnded, "the call has ended"))
     }
 
-    async fn launch(self: Arc<Self>, run: Arc<Run>, spec: CallSpec, accepted: oneshot::Sender<Result<()>>) {
+    async fn launch(
+        self: Arc<Self>,
+        run: Arc<Run>,
+        spec: CallSpec,
+        turn: OwnedSemaphorePermit,
+        accepted: oneshot::Sender<Result<()>>,
+    ) {
         // After `register`: a Run that ends from here on waits for this call to be settled.
         let sent = async {
             run.ensure_running()?;
@@ -174,6 +182,7 @@ impl Call {
             Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
             Err(error) => Err(error),
         };
+        drop(turn);
         match acknowledged {
             Ok(connection) => {
                 if accepted.send(Ok(())).is_err() {

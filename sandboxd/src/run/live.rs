@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{Empty, Identity, Measures};
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::agent::{Connection, PATIENCE, unexpected};
@@ -26,6 +26,9 @@ use crate::store::Store;
 
 /// The agent ends the Run at its deadline, and hands over its calls' results. This is how long it may take.
 const EXPIRY_ALLOWANCE: Duration = Duration::from_secs(5);
+
+/// Calls that the agent has yet to acknowledge. With hundreds before it, a request would take a busy agent for silent.
+const MAX_STARTS: usize = 16;
 
 #[derive(Clone)]
 enum Phase {
@@ -46,6 +49,7 @@ pub struct Run {
     pub(super) calls: watch::Sender<HashMap<String, Arc<Call>>>,
     /// For connections that may last, if the sandbox has only so many.
     pub(super) room: Option<Room>,
+    pub(super) starts: Arc<Semaphore>,
     record: Mutex<RunRecord>,
     /// Held while the record is changed and stored, so that the store sees changes in order.
     record_turn: tokio::sync::Mutex<()>,
@@ -66,6 +70,7 @@ impl Run {
             room: sandbox.max_connections().map(Room::new),
             sandbox,
             store,
+            starts: Arc::new(Semaphore::new(MAX_STARTS)),
             calls: watch::Sender::default(),
             expire_time: watch::Sender::new(record.expire_time),
             record: Mutex::new(record),
