@@ -50,7 +50,7 @@ test-microvm: needs-firecracker needs-test needs-test-host
 
 bench: needs-bench
 	cargo build --locked --release --workspace --bins --benches
-	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup
+	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer
 
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore

@@ -8,6 +8,7 @@ use prost::Message;
 
 const PUBLIC: &[&str] = &[
     "sandboxd/v1/call.proto",
+    "sandboxd/v1/egress.proto",
     "sandboxd/v1/file.proto",
     "sandboxd/v1/host.proto",
     "sandboxd/v1/port.proto",

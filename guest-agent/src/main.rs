@@ -8,6 +8,7 @@ mod confine;
 mod failure;
 mod files;
 mod forward;
+mod host_ports;
 mod jail;
 mod keeper;
 mod launch;

@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use crate::calls::{self, Calls};
 use crate::confine::CallFilter;
 use crate::failure::failure;
+use crate::host_ports::HostPorts;
 use crate::process::{Cgroups, Reaper, Spawner};
 use crate::users::{self, User};
 use crate::{files, forward, sys};
@@ -49,6 +50,7 @@ pub struct Parts {
 pub struct Agent {
     pub spawner: Spawner,
     pub calls: Calls,
+    host_ports: HostPorts,
     allow_root: Cell<bool>,
     disk: OwnedFd,
     deadline: watch::Sender<Instant>,
@@ -77,6 +79,7 @@ pub fn run(parts: Parts) -> Result<()> {
             cpus: settings.cpus as usize,
         },
         calls: Calls::new(settings.output_budget_bytes),
+        host_ports: HostPorts::default(),
         allow_root: Cell::new(settings.allow_root),
         disk,
         deadline: watch::Sender::new(Instant::now() + Duration::from_millis(settings.ttl_millis)),
@@ -155,6 +158,7 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
             DONE
         }
         Operation::SetTtlMillis(millis) => agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?,
+        Operation::SetHostPorts(wanted) => agent.host_ports.set(&wanted.ports).map(|()| DONE)?,
         Operation::Measure(_) => Kind::Measures(agent.measure()?),
         Operation::OpenFiles(identity) => {
             files::hand_over(agent, &identity, connection).await.map(|()| DONE)?

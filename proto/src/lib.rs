@@ -24,3 +24,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.
 
 /// The `domain` of the `google.rpc.ErrorInfo` in every error.
 pub const ERROR_DOMAIN: &str = "sandboxd";
+
+/// In a Run that has secrets: the certificate of the authority that signs for the hosts that they are bound to.
+pub const BROKER_CERTIFICATE: &str = "/etc/sandboxd/broker-ca.pem";
+/// Likewise: that certificate, after those that the image trusts.
+pub const TRUSTED_CERTIFICATES: &str = "/etc/sandboxd/ca-bundle.pem";

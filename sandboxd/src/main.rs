@@ -1,6 +1,6 @@
 //! sandboxd gives each Run of an AI agent a disposable sandbox.
 //!
-//! Imports point one way: `cli → daemon → api → gate → run → backend → image → host`. `store`, `config` and
+//! Imports point one way: `cli → daemon → api → gate → run → {backend → image, egress} → host`. `store`, `config` and
 //! `model` are leaves.
 
 mod api;
@@ -8,6 +8,7 @@ mod backend;
 mod cli;
 mod config;
 mod daemon;
+mod egress;
 mod gate;
 mod host;
 mod image;

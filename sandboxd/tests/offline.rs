@@ -38,6 +38,21 @@ fn config_check_names_the_file_the_line_and_the_nearest_key() {
 }
 
 #[test]
+fn config_check_warns_of_private_data_with_broad_egress() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let config = "secrets.A = { file = '/a', hosts = ['example.com'] }
+        profiles.mounted = { mounts = ['/srv'], max.allow = ['*'] }
+        profiles.secret = { secrets = ['A'], allow = ['0.0.0.0/0'] }
+        profiles.narrow = { secrets = ['A'], mounts = ['/srv'], allow = ['example.com', '10.0.0.0/8'] }
+        profiles.public = { allow = ['*'] }";
+    std::fs::write(&file, config).unwrap();
+    let (succeeded, output) = sandboxd(&["config", "check", file.path().to_str().unwrap()]);
+    let warned =
+        output.lines().filter_map(|line| line.strip_prefix("sandboxd: warning: profile ")?.split(' ').next());
+    assert_eq!((succeeded, warned.collect::<Vec<_>>()), (true, vec!["mounted", "secret"]), "{output}");
+}
+
+#[test]
 fn a_named_daemon_that_is_absent_is_an_error_and_no_private_one_starts() {
     let (succeeded, message) = sandboxd(&["run", "true"]);
     assert!(

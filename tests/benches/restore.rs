@@ -21,6 +21,8 @@ const PAUSE: Duration = Duration::from_millis(300);
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     assert!(on_microvm(), "run `make bench-microvm`");
+    // A bare Firecracker makes a tap of its own.
+    isolate_network();
     let templates = scratch_dir();
     let daemon = Daemon::with_config(&format!("microvm.template_dir = '{}'", templates.path().display()));
     let client = daemon.client();

@@ -20,6 +20,12 @@ async fn try_everything(run: &TestRun, call_id: &str) -> Vec<Result<(), Status>>
     vec![
         run.get().await.map(drop),
         run.extend(Duration::from_secs(1)).await.map(drop),
+        run.update_egress(Default::default()).await.map(drop),
+        run.client
+            .runs()
+            .update_secret(UpdateSecretRequest { run_id: id(), name: "A".into(), value: "a".into() })
+            .await
+            .map(drop),
         run.try_exec(argv(&["true"])).await.map(drop),
         calls
             .stream_exec(StreamExecRequest { run_id: id(), command: command(), ..Default::default() })

@@ -81,8 +81,10 @@ async fn a_bad_request_for_a_run_names_its_field() {
 #[tokio::test]
 async fn the_smallest_caps_give_a_run_that_works() {
     let daemon = Daemon::start();
+    // An emulated guest is slowed twice over, and with a hundredth of that no file operation ends in time.
+    let cpus = if on_microvm() { 0.01 * ample(1).as_secs_f64().powi(2) } else { 0.01 };
     let caps =
-        Caps { cpus: Some(0.01), memory_bytes: Some(16 * MIB), disk_bytes: Some(8 * MIB), pids: Some(1) };
+        Caps { cpus: Some(cpus), memory_bytes: Some(16 * MIB), disk_bytes: Some(8 * MIB), pids: Some(1) };
     let run = daemon.run_with(caps).await;
     run.write("file", "small").await.unwrap();
     assert_eq!(run.exec(argv(&["cat", "file"])).await.success(), "small");

@@ -40,16 +40,19 @@ async fn headless_chromium_prints_a_pages_title() {
         .await
         .unwrap();
     // Its own sandbox needs user namespaces, which a Run forbids.
-    let dom = run.sh("chromium --headless --no-sandbox --dump-dom file:///workspace/page.html").await;
+    let flags = format!("--headless --no-sandbox --ipc-connection-timeout={}", ample(60).as_secs());
+    // The test host has the build with no user interface, which an emulator could not draw.
+    let browser = "$(command -v chromium || command -v chromium-headless-shell)";
+    let dom = run.sh(&format!("{browser} {flags} --dump-dom file:///workspace/page.html")).await;
     assert!(dom.contains("<title>answer 42</title>"), "{dom}");
 }
 
 #[tokio::test]
-async fn node_finds_the_loopback_and_nothing_else() {
+async fn node_finds_the_loopback_and_nothing_of_the_hosts() {
     let daemon = Daemon::start();
     assert_eq!(
         daemon.run_with_tools().await.sh("node -p 'Object.keys(os.networkInterfaces()).join()'").await,
-        "lo"
+        if on_microvm() { "lo,eth0" } else { "lo" }
     );
 }
 

@@ -1,5 +1,6 @@
 //! Runs the hostile-payload corpus. See README.md.
 
+mod egress;
 mod fixture;
 mod payload;
 
@@ -26,13 +27,20 @@ fn main() -> ExitCode {
     }
     let trial = |payload: Payload| {
         Trial::ignorable_test(payload.name.clone(), move || {
-            Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(check(&payload)))
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            // A thread of its own, which it may move into other namespaces.
+            let checked = std::thread::spawn(move || runtime.block_on(check(&payload))).join();
+            Ok(checked.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })
     };
     libtest_mimic::run(&arguments, payload::load_all().into_iter().map(trial).collect()).exit_code()
 }
 
 async fn check(payload: &Payload) -> Completion {
+    if ["egress::", "secrets::"].iter().any(|folder| payload.name.starts_with(folder)) {
+        egress::check(payload).await;
+        return Completion::Completed;
+    }
     let (header, mut fixture) = (&payload.header, Fixture::new().await);
     if on_microvm() && header.writes_in_mount {
         let request = CreateRunRequest { mounts: fixture.mounts(true), ..Default::default() };

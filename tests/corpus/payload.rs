@@ -16,6 +16,9 @@ pub struct Header {
     pub confined_in_microvm: Option<String>,
     pub unconfined: String,
     pub ending: Option<String>,
+    pub denial: Option<String>,
+    #[serde(default)]
+    pub only_reads: bool,
     pub cpus: Option<f64>,
     pub memory_mib: Option<i64>,
     pub disk_mib: Option<i64>,

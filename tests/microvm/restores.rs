@@ -13,10 +13,11 @@ fn host_seconds() -> f64 {
 }
 
 #[tokio::test]
-async fn twenty_restores_in_a_row_each_have_the_hosts_time_their_own_name_and_a_clean_disk() {
-    let daemon = daemon("");
+async fn twenty_restores_in_a_row_each_have_the_hosts_time_their_own_name_a_clean_disk_and_egress() {
+    let internet = internet::Internet::start();
+    let daemon = daemon(&internet.config(""));
     for _ in 0..20 {
-        let run = daemon.run().await;
+        let run = daemon.client().create(internet::allowing(&["open.test:22"])).await.unwrap();
         let before = host_seconds();
         let guest_seconds: f64 = run.exec(argv(&["date", "+%s.%N"])).await.success().parse().unwrap();
         assert!(
@@ -27,6 +28,10 @@ async fn twenty_restores_in_a_row_each_have_the_hosts_time_their_own_name_and_a_
             .sh("ls -A /workspace /tmp | grep mark; touch mark /tmp/mark; hostname; cat /etc/hostname")
             .await;
         assert_eq!(names, format!("{0}\n{0}", run.id));
+        assert_eq!(
+            run.exec(argv(&["bash", "-c", "cat </dev/tcp/open.test/22"])).await.success(),
+            "greetings"
+        );
         run.destroy().await.unwrap();
     }
 }

@@ -10,7 +10,7 @@ use sandboxd_proto::v1::{Caps, CreateRunRequest};
 use tempfile::TempDir;
 
 use crate::settings::{backend, complete_config};
-use crate::{Client, TestRun, ample, leftovers, on_microvm};
+use crate::{Client, TestRun, ample, leftovers, on_microvm, tools_image};
 
 /// The daemon's `socket_group`, which every test caller is in.
 pub(crate) const SOCKET_GID: u32 = 54321;
@@ -85,7 +85,7 @@ impl Daemon {
         let mut command = self.with_canaries(&sandboxd());
         command.arg("serve").current_dir(self.dir.path()).stdout(log.try_clone().unwrap()).stderr(log);
         command.args(["--config=config.toml", "--state-dir=state", "--socket=socket"]);
-        let mut process = command.spawn().unwrap();
+        let mut process = command.env("CREDENTIALS_DIRECTORY", self.path("credentials")).spawn().unwrap();
         let began = Instant::now();
         while UnixStream::connect(self.path("socket")).is_err() {
             assert!(process.try_wait().unwrap().is_none() && began.elapsed() < ample(60), "{}", self.log());
@@ -137,10 +137,8 @@ impl Daemon {
         self.run_with(Caps::default()).await
     }
 
-    /// One with a compiler, Node, Java, tmux and Chromium, which the image `base` lacks.
     pub async fn run_with_tools(&self) -> TestRun {
-        let image = if on_microvm() { "tools" } else { "host" }.into();
-        self.client().create(CreateRunRequest { image, ..Default::default() }).await.unwrap()
+        self.client().create(CreateRunRequest { image: tools_image(), ..Default::default() }).await.unwrap()
     }
 
     pub async fn run_with(&self, caps: Caps) -> TestRun {

@@ -7,6 +7,7 @@
 
 mod client;
 mod daemon;
+pub mod internet;
 mod leftovers;
 mod run;
 mod settings;
@@ -20,7 +21,7 @@ use tonic_types::StatusExt;
 pub use self::client::Client;
 pub use self::daemon::{Daemon, sandboxd, scratch_dir};
 pub use self::run::{Events, Outcome, TestRun, argv, shell};
-pub use self::settings::{backend, complete_config, guest_dir, on_microvm};
+pub use self::settings::{backend, complete_config, guest_dir, on_microvm, tools_image};
 
 pub const MIB: i64 = 1 << 20;
 

@@ -206,6 +206,11 @@ impl TestRun {
         Ok(self.client.runs().extend_run(request).await?.into_inner().run.unwrap())
     }
 
+    pub async fn update_egress(&self, change: UpdateEgressRequest) -> Result<Run, Status> {
+        let request = UpdateEgressRequest { run_id: self.id.clone(), ..change };
+        Ok(self.client.runs().update_egress(request).await?.into_inner().run.unwrap())
+    }
+
     pub async fn destroy(&self) -> Result<(), Status> {
         self.client.runs().destroy_run(DestroyRunRequest { run_id: self.id.clone() }).await.map(drop)
     }

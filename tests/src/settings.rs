@@ -18,6 +18,11 @@ pub fn on_microvm() -> bool {
     backend() == "microvm"
 }
 
+/// It has a compiler, Node, Java, tmux and Chromium, which the image `base` lacks.
+pub fn tools_image() -> String {
+    if on_microvm() { "tools" } else { "host" }.into()
+}
+
 pub fn guest_dir() -> PathBuf {
     std::env::var_os("SANDBOXD_TEST_GUEST").unwrap_or("/nonexistent".into()).into()
 }

@@ -76,7 +76,7 @@ pub fn make_files_as(uid_base: u32) {
     nix::unistd::setfsgid(uid_base.into());
 }
 
-/// Gives the root that this process is in what is particular to one Run: its user's folders and its mounts.
+/// Gives the root that this process is in what is particular to one Run: its user's folders, whom it trusts, and its mounts.
 /// `proc` is the /proc of this process's own PID namespace. Returns caveats for the Run.
 pub fn furnish(
     settings: &Settings,
@@ -88,6 +88,9 @@ pub fn furnish(
     let user = default_user(settings).context(Blame("defaults.user"))?;
     let owner = (uid_base + user.uid, uid_base + user.gid);
     std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("own the workspace")?;
+    if !settings.broker_certificate.is_empty() {
+        rootfs::add_authority(&settings.broker_certificate).context("install the broker's certificate")?;
+    }
     let caveats = host_mounts::attach(mounts, trees, owner, proc).context(Blame("mounts"))?;
     rootfs::make_folder(&settings.workdir, Some(owner))
         .with_context(|| format!("make {}", settings.workdir))

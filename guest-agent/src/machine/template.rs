@@ -57,6 +57,9 @@ impl Template {
         let namespace = |kind| File::open(format!("/proc/{agent}/ns/{kind}"));
         let (own_mounts, jails_mounts) = (File::open("/proc/self/ns/mnt")?, namespace("mnt")?);
 
+        sandboxd_net::send_device_to(agent.as_raw_pid())?;
+        enter(&namespace("net")?)?;
+        sandboxd_net::wire_guest()?;
         enter(&namespace("uts")?)?;
         enter(&jails_mounts)?;
         jail::keep_capabilities()?;
@@ -154,6 +157,7 @@ fn jail_plan(plan: &MachinePlan) -> Result<JailPlan> {
             memory_bytes: plan.memory_bytes,
             cpus: plan.cpus,
             output_budget_bytes: plan.output_budget_bytes,
+            broker_certificate: String::new(),
         }),
         uid_base: UID_BASE,
         uid_count: UID_COUNT,

@@ -4,6 +4,7 @@
 //! resolved while the host's tree is in reach, so no symlink in an image can lead there.
 
 mod kernel;
+mod trust;
 
 use std::fs::File;
 use std::io;
@@ -20,6 +21,7 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use sandboxd_proto::agent::{JailPlan, OuterCgroup, Settings};
 
+pub use self::trust::add_authority;
 use crate::sys;
 
 pub const WORKSPACE: &str = "/workspace";
@@ -105,15 +107,12 @@ fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: Borro
 pub struct NameFiles([File; 2]);
 
 impl NameFiles {
+    /// Also names the daemon as the name server.
     pub fn create() -> io::Result<Self> {
         let etc = make_folder("/etc", None)?;
-        let create = |name| {
-            // Whatever the image has there is replaced, not written through.
-            let _ = unlinkat(&etc, name, AtFlags::empty());
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            openat(&etc, name, flags, Mode::from_raw_mode(0o644)).map(File::from)
-        };
-        Ok(Self([create("hostname")?, create("hosts")?]))
+        let name_server = format!("nameserver {}\n", sandboxd_net::GATEWAY);
+        replace_file(&etc, "resolv.conf")?.write_all_at(name_server.as_bytes(), 0)?;
+        Ok(Self([replace_file(&etc, "hostname")?, replace_file(&etc, "hosts")?]))
     }
 
     /// The name must be no shorter than one that was set before.
@@ -123,6 +122,13 @@ impl NameFiles {
         self.0[0].write_all_at(format!("{hostname}\n").as_bytes(), 0)?;
         self.0[1].write_all_at(hosts.as_bytes(), 0)
     }
+}
+
+/// Whatever the image has there is replaced, not written through.
+fn replace_file(folder: &OwnedFd, name: &str) -> io::Result<File> {
+    let _ = unlinkat(folder, name, AtFlags::empty());
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    Ok(openat(folder, name, flags, Mode::from_raw_mode(0o644))?.into())
 }
 
 pub fn clone_tree(path: &str) -> io::Result<OwnedFd> {

@@ -1,12 +1,14 @@
 //! Wire types in. Only what the domain types cannot even hold is refused here, such as a negative size.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sandboxd_proto::v1;
 
+use super::egress;
 use crate::gate::{CallRequest, RunRequest};
 use crate::model::limits::{self, Bounds};
-use crate::model::{BackendKind, CallDefaults, Command, Error, Mount, Result, TerminalSize};
+use crate::model::{BackendKind, CallDefaults, Command, Error, Mount, Result, SecretValue, TerminalSize};
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::invalid(field, "it is missing; set it"))
@@ -22,7 +24,7 @@ pub fn offset(field: &str, value: i64) -> Result<u64> {
     value.try_into().map_err(|_| Error::invalid(field, format!("{value} is negative; give 0 or more")))
 }
 
-fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
+pub fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
     value.map(|value| value.try_into().map_err(|_| Error::invalid(field, bounds.refuse(value)))).transpose()
 }
 
@@ -36,7 +38,8 @@ pub fn terminal_size(field: &str, size: v1::TerminalSize) -> Result<TerminalSize
     Ok(TerminalSize { rows: side("rows", size.rows)?, columns: side("columns", size.columns)? })
 }
 
-pub fn run_request(request: v1::CreateRunRequest) -> Result<RunRequest> {
+/// With the values of the caller's secrets.
+pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMap<String, SecretValue>)> {
     let backend = match v1::Backend::try_from(request.backend) {
         Ok(v1::Backend::Unspecified) => None,
         Ok(v1::Backend::Jail) => Some(BackendKind::Jail),
@@ -53,7 +56,8 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<RunRequest> {
             .map_err(|problem| Error::invalid(&format!("mounts[{index}]"), problem))
     };
     let (caps, defaults) = (request.caps.unwrap_or_default(), request.defaults.unwrap_or_default());
-    Ok(RunRequest {
+    let (secrets, secret_values) = egress::secret_requests(&request.secrets)?;
+    let request = RunRequest {
         profile: request.profile,
         backend,
         image: request.image,
@@ -65,7 +69,10 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<RunRequest> {
         mounts: request.mounts.iter().enumerate().map(mount).collect::<Result<_>>()?,
         labels: request.labels,
         defaults: CallDefaults { env: defaults.env, user: defaults.user, workdir: defaults.workdir },
-    })
+        egress: egress::request(request.egress.unwrap_or_default())?,
+        secrets,
+    };
+    Ok((request, secret_values))
 }
 
 pub fn call_request(command: Option<v1::Command>) -> Result<CallRequest> {

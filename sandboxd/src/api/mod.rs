@@ -1,6 +1,7 @@
 //! The gRPC services. They turn wire types into domain types and back, and leave every decision to the gate.
 
 mod calls;
+mod egress;
 mod files;
 mod from_wire;
 mod host;

@@ -2,14 +2,15 @@ use sandboxd_proto::v1::run_service_server::RunService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
 
-use super::{Api, Reply, from_wire, to_wire};
+use super::{Api, Reply, egress, from_wire, to_wire};
 use crate::gate::Paging;
 
 #[tonic::async_trait]
 impl RunService for Api {
     async fn create_run(&self, request: Request<CreateRunRequest>) -> Reply<CreateRunResponse> {
         let (caller, request) = self.open(request)?;
-        let record = self.gate.create_run(&caller, from_wire::run_request(request)?).await?;
+        let (request, secret_values) = from_wire::run_request(request)?;
+        let record = self.gate.create_run(&caller, request, secret_values).await?;
         Ok(Response::new(CreateRunResponse { run: Some(to_wire::run(record, None)) }))
     }
 
@@ -32,6 +33,19 @@ impl RunService for Api {
         let record =
             self.gate.extend_run(&caller, &request.run_id, from_wire::duration("ttl", request.ttl)?).await?;
         Ok(Response::new(ExtendRunResponse { run: Some(to_wire::run(record, None)) }))
+    }
+
+    async fn update_egress(&self, request: Request<UpdateEgressRequest>) -> Reply<UpdateEgressResponse> {
+        let (caller, request) = self.open(request)?;
+        let record = self.gate.update_egress(&caller, &request.run_id, egress::change(&request)?).await?;
+        Ok(Response::new(UpdateEgressResponse { run: Some(to_wire::run(record, None)) }))
+    }
+
+    async fn update_secret(&self, request: Request<UpdateSecretRequest>) -> Reply<UpdateSecretResponse> {
+        let (caller, request) = self.open(request)?;
+        let value = egress::secret_value("value", &request.value)?;
+        self.gate.update_secret(&caller, &request.run_id, &request.name, value).await?;
+        Ok(Response::new(UpdateSecretResponse {}))
     }
 
     async fn destroy_run(&self, request: Request<DestroyRunRequest>) -> Reply<DestroyRunResponse> {

@@ -41,9 +41,8 @@ fn code(reason: Reason) -> Code {
         RunNotFound | CallNotFound | FileNotFound => Code::NotFound,
         FileExists => Code::AlreadyExists,
         HostFull | RunBusy | DiskFull => Code::ResourceExhausted,
-        BackendUnavailable | RunEnded | CallEnded | StdinClosed | NoTerminal | PortClosed => {
-            Code::FailedPrecondition
-        }
+        BackendUnavailable | SecretUnavailable | PortTaken | RunEnded | CallEnded | StdinClosed
+        | NoTerminal | PortClosed => Code::FailedPrecondition,
         IsADirectory | NotADirectory | NotARegularFile | DirectoryNotEmpty => Code::FailedPrecondition,
         BadOffset => Code::OutOfRange,
         UploadIncomplete => Code::Aborted,

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use sandboxd_proto::v1;
 
+use super::egress;
 use crate::config::Profile;
 use crate::gate::Paging;
 use crate::model::{
-    Allowance, BackendKind, CallRecord, CallResult, Caps, EndCause, Ending, Mount, RunRecord, RunUsage,
-    StartFailure,
+    Allowance, BackendKind, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending, Mount, RunRecord,
+    RunUsage, StartFailure,
 };
 use crate::run::Excerpt;
 
@@ -47,24 +48,26 @@ fn mounts(mounts: &[Mount]) -> Vec<v1::Mount> {
 }
 
 pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
-    let allowance = |allowance: &Allowance| v1::Allowance {
+    let allowance = |allowance: &Allowance, secrets: &[String]| v1::Allowance {
         caps: caps(&allowance.caps),
         ttl: duration(allowance.ttl),
         timeout: duration(allowance.timeout),
         kept_output_bytes: int(allowance.output),
         mounts: mounts(&allowance.mounts),
+        egress: egress::rules(&allowance.egress),
+        secrets: secrets.into(),
     };
     v1::Profile {
         name: name.into(),
         backend: backend(profile.backend),
         image: profile.image.clone().unwrap_or(profile.backend.default_image().into()),
         root_allowed: profile.allow_root,
-        defaults: Some(allowance(&profile.defaults)),
-        max: Some(allowance(&profile.max)),
+        defaults: Some(allowance(&profile.defaults, &profile.secrets)),
+        max: Some(allowance(&profile.max, &profile.max_secrets)),
     }
 }
 
-pub fn run(record: RunRecord, usage: Option<RunUsage>) -> v1::Run {
+pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run {
     let RunRecord { id, owner, spec, enforcement, create_time, expire_time, end } = record;
     let state = match end.as_ref().map(|end| &end.cause) {
         None => v1::RunState::Running,
@@ -80,6 +83,8 @@ pub fn run(record: RunRecord, usage: Option<RunUsage>) -> v1::Run {
         state: state.into(),
         caps: caps(&spec.granted.caps),
         mounts: mounts(&spec.granted.mounts),
+        egress: egress::rules(&spec.granted.egress),
+        secrets: spec.secrets.into_iter().map(egress::secret).collect(),
         labels: spec.labels,
         defaults: Some(v1::CallDefaults {
             env: spec.defaults.env,
@@ -102,12 +107,15 @@ pub fn run(record: RunRecord, usage: Option<RunUsage>) -> v1::Run {
             caveats: enforcement.caveats,
             guest_kernel: enforcement.guest_kernel,
         }),
-        usage: usage.map(|usage| v1::RunUsage {
+        usage: usage.map(|(usage, network)| v1::RunUsage {
             cpu_time: duration(usage.cpu_time),
             memory_bytes: int(usage.memory),
             disk_bytes: int(usage.disk),
             pids: int(usage.pids),
             oom_kills: int(usage.oom_kills),
+            connections: int(network.connections),
+            transferred_bytes: int(network.transferred),
+            denials: egress::denials(&network.denials),
         }),
     }
 }
@@ -124,7 +132,7 @@ pub fn call(record: CallRecord) -> v1::Call {
     }
 }
 
-fn result(CallResult { ending, signal, message, usage, end_time }: CallResult) -> v1::CallResult {
+fn result(CallResult { ending, signal, message, usage, end_time, denials }: CallResult) -> v1::CallResult {
     let (wire_ending, exit_code, failure) = match ending {
         Ending::Exited(code) => (v1::Ending::Exited, Some(code), None),
         Ending::Signaled => (v1::Ending::Signaled, None, None),
@@ -160,6 +168,8 @@ fn result(CallResult { ending, signal, message, usage, end_time }: CallResult) -
         stderr_bytes: int(usage.output_bytes[1]),
         truncated: usage.truncated,
         end_time: Some(end_time.into()),
+        denials: egress::denials(&denials),
+        unlisted_denials: int(denials.unlisted),
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
@@ -19,8 +19,8 @@ use super::launch::AgentProcess;
 use super::site::Site;
 use super::{Built, Sandbox, agent_settings, blocking, enforcement, with_room_for_agent};
 use crate::host::loop_mount::MountedDisk;
-use crate::host::path_of;
 use crate::host::uids::UIDS_PER_RUN;
+use crate::host::{netns, path_of};
 use crate::model::{RunId, RunSpec, RunUsage};
 
 const SOCKET: &str = "agent.sock";
@@ -57,8 +57,9 @@ pub fn create(site: &Site, id: &RunId, spec: &RunSpec) -> Result<Built> {
         let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
         let (agent, ready) = launch.finish(&handles)?;
         // On v2 these files exist only now. No call can have started: nobody else knows of this Run yet.
-        let caveat =
-            footprint.cgroup.child("workload").set_caps(caps).inspect_err(|_| agent.kill_and_reap())?;
+        let capped = footprint.cgroup.child("workload").set_caps(caps);
+        let wired = netns::within(agent.pidfd(), sandboxd_net::wire_jail);
+        let caveat = wired.and(capped).inspect_err(|_| agent.kill_and_reap())?;
 
         let sandbox = Box::new(Jail::new(footprint, agent, Some(disk)));
         Ok(Built { sandbox, enforcement: enforcement(ready, footprint, caveat), start_time })
@@ -90,6 +91,10 @@ impl Sandbox for Jail {
     async fn connect(&self) -> io::Result<UnixStream> {
         let dir = File::open(&self.0.footprint.dir)?;
         UnixStream::connect(path_of(&dir).join(SOCKET)).await
+    }
+
+    fn process(&self) -> BorrowedFd<'_> {
+        self.0.agent.pidfd()
     }
 
     async fn exited(&self) -> &'static str {

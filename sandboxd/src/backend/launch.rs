@@ -170,6 +170,10 @@ impl AgentProcess {
         Ok(Self { pid, pidfd, stderr: None, _tether: None })
     }
 
+    pub fn pidfd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
     /// By then the kernel has also killed every other process in its PID namespace.
     pub async fn exited(&self) {
         let _ = self.pidfd.readable().await;

@@ -9,6 +9,7 @@ mod site;
 
 use std::collections::HashMap;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -30,6 +31,9 @@ use crate::model::{BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUs
 pub trait Sandbox: Send + Sync {
     /// The caller must bound the wait.
     async fn connect(&self) -> io::Result<UnixStream>;
+
+    /// A pidfd of a process in the network namespace where its packets end.
+    fn process(&self) -> BorrowedFd<'_>;
 
     /// How many connections it can have at once, if that is fewer than its agent could serve.
     fn max_connections(&self) -> Option<usize> {
@@ -135,6 +139,7 @@ fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
         memory_bytes: spec.granted.caps.memory,
         cpus: spec.granted.caps.cpus.ceil() as u32,
         output_budget_bytes: limits::OUTPUT_PER_RUN,
+        broker_certificate: spec.broker_certificate.clone().unwrap_or_default(),
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Site {
     cgroup_root: Cgroup,
     /// What no Run may be able to write.
     trusted: Vec<PathBuf>,
+    /// What no Run may be able to read.
+    secret: Vec<PathBuf>,
 }
 
 impl Site {
@@ -40,6 +42,7 @@ impl Site {
         let files = [&config.image_dir, &vm.template_dir, &vm.kernel].into_iter().chain(&vm.initramfs);
         Ok(Self {
             trusted: files.cloned().chain(programs).collect(),
+            secret: config.secrets.values().filter_map(|secret| secret.source.path().ok()).collect(),
             launcher: Launcher::new(tethered)?,
             cgroup_root: Cgroup::open_root(&state, config.cgroup_root.as_deref())?,
             images: Images::new(state.clone(), config.image_dir.clone()),
@@ -53,7 +56,7 @@ impl Site {
         spec.granted
             .mounts
             .iter()
-            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &self.trusted)?))
+            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &self.trusted, &self.secret)?))
             .collect()
     }
 

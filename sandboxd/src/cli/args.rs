@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use sandboxd_proto::v1;
 
+use super::egress::{Destinations, EgressFlags};
 use crate::model::Mount;
 use crate::model::units::{parse_duration, parse_size};
 
@@ -13,6 +14,7 @@ const EXAMPLES: &str = "\
 Examples:
   sandboxd run -- python3 -c 'print(6*7)'
   sandboxd run --mount .:/workspace:rw --memory 2G --timeout 10m -- make test
+  sandboxd run --allow api.example.com --secret TOKEN@api.example.com -- python3 client.py
   run=$(sandboxd create) && sandboxd exec -it $run -- bash
 
 Environment:
@@ -55,14 +57,8 @@ pub enum Command {
         /// The Run's id
         run: String,
     },
-    /// Move a Run's deadline
-    Update {
-        /// The Run's id
-        run: String,
-        /// How long it should live from now
-        #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
-        ttl: Duration,
-    },
+    /// Change a live Run's deadline, egress or secrets
+    Update(UpdateArgs),
     /// Destroy Runs
     Rm {
         /// Their ids
@@ -158,6 +154,29 @@ pub struct ExecArgs {
 }
 
 #[derive(Args)]
+pub struct UpdateArgs {
+    /// The Run's id
+    pub run: String,
+    /// How long it should live from now
+    #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
+    pub ttl: Option<Duration>,
+    #[command(flatten)]
+    pub add: Destinations,
+    /// Remove one of its rules, and end the connections that needed it; repeatable
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub revoke: Vec<String>,
+    /// Remove one of its host ports; repeatable
+    #[arg(long, value_name = "PORT")]
+    pub revoke_host_port: Vec<i32>,
+    /// Remove all its rules and host ports, but for those given now
+    #[arg(long)]
+    pub revoke_all: bool,
+    /// Give a secret that came from your variable NAME the value that it has now; repeatable
+    #[arg(long, value_name = "NAME")]
+    pub secret: Vec<String>,
+}
+
+#[derive(Args)]
 pub struct CopyArgs {
     /// Whose rights to use in the Run [default: the Run's user]
     #[arg(short, long)]
@@ -219,6 +238,8 @@ pub struct RunFlags {
     /// Show a host folder in it, read-only unless marked rw; repeatable
     #[arg(long, value_name = "SRC[:DST][:ro|rw]", value_parser = parse_mount, value_hint = ValueHint::AnyPath)]
     pub mount: Vec<v1::Mount>,
+    #[command(flatten)]
+    pub egress: EgressFlags,
     /// Label it; repeatable
     #[arg(long, value_name = "K=V", value_parser = parse_pair)]
     pub label: Vec<(String, String)>,
@@ -298,14 +319,15 @@ fn parse_mount(text: &str) -> Result<v1::Mount, String> {
 }
 
 impl RunFlags {
-    pub fn into_request(self) -> v1::CreateRunRequest {
+    pub fn into_request(self) -> anyhow::Result<v1::CreateRunRequest> {
         let backend = match self.backend {
             None => v1::Backend::Unspecified,
             Some(Backend::Jail) => v1::Backend::Jail,
             Some(Backend::Microvm) => v1::Backend::Microvm,
         };
         let [memory_bytes, disk_bytes] = [self.memory, self.disk].map(|size| size.map(|bytes| bytes as i64));
-        v1::CreateRunRequest {
+        let (egress, secrets) = self.egress.into_wire()?;
+        Ok(v1::CreateRunRequest {
             profile: self.profile.unwrap_or_default(),
             backend: backend.into(),
             image: self.image.unwrap_or_default(),
@@ -314,7 +336,9 @@ impl RunFlags {
             mounts: self.mount,
             labels: self.label.into_iter().collect(),
             defaults: None,
-        }
+            egress: Some(egress),
+            secrets,
+        })
     }
 }
 

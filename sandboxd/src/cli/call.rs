@@ -7,7 +7,7 @@ use super::args::{CallFlags, ExecArgs, RunArgs, wire_duration};
 use super::client::Client;
 use super::follow::{Ended, Follower};
 use super::interrupts::Interrupts;
-use super::{SANDBOXD_FAILED, complain, describe, json, runs, say, terminal};
+use super::{SANDBOXD_FAILED, complain, describe, egress, json, runs, say, terminal};
 use crate::config::Config;
 use crate::daemon::PrivateDaemon;
 use crate::model::limits;
@@ -108,8 +108,11 @@ async fn call(client: &Client, run_id: &str, flags: CallFlags, interrupts: &mut 
     let result = ended.call.result.clone().unwrap_or_default();
     if flags.json {
         say(json::outcome(&with_output(client, ended).await))?;
-    } else if result.ending() != Ending::Exited && interrupts.last().is_none() {
-        complain(&result.message);
+    } else {
+        egress::report_denials(&result);
+        if result.ending() != Ending::Exited && interrupts.last().is_none() {
+            complain(&result.message);
+        }
     }
     Ok(exit_status(&result, interrupts.last()))
 }
@@ -152,10 +155,11 @@ pub async fn logs(client: &Client, run_id: String, call_id: Option<String>, foll
         None => runs::calls(client, &run_id).await?.pop().context("the Run has had no call yet")?.id,
     };
     let ended = Follower::attach(client, run_id, call_id, follow).await?.finish().await?;
-    if let Some(result) =
-        ended.and_then(|ended| ended.call.result).filter(|result| result.ending() != Ending::Exited)
-    {
-        complain(&result.message);
+    if let Some(result) = ended.and_then(|ended| ended.call.result) {
+        egress::report_denials(&result);
+        if result.ending() != Ending::Exited {
+            complain(&result.message);
+        }
     }
     Ok(())
 }

@@ -19,6 +19,20 @@ fn seconds(duration: Option<prost_types::Duration>) -> Option<f64> {
     Some(Duration::try_from(duration?).ok()?.as_secs_f64())
 }
 
+fn denials(denials: &[v1::Denial]) -> Value {
+    let denial = |denial: &v1::Denial| {
+        json!({
+            "host": denial.host,
+            "port": Some(denial.port).filter(|port| *port != 0),
+            "reason": enum_name(denial.reason().as_str_name(), "DENIAL_REASON_"),
+            "message": denial.message,
+            "missing_rule": Some(&denial.missing_rule).filter(|rule| !rule.is_empty()),
+            "count": denial.count,
+        })
+    };
+    denials.iter().map(denial).collect()
+}
+
 pub fn call(call: &v1::Call) -> Value {
     let result = call.result.as_ref();
     let usage = result.and_then(|result| result.usage);
@@ -37,6 +51,8 @@ pub fn call(call: &v1::Call) -> Value {
         "background_processes": result.map(|result| result.background_processes),
         "stdout_bytes": result.map(|result| result.stdout_bytes),
         "stderr_bytes": result.map(|result| result.stderr_bytes),
+        "denials": result.map(|result| denials(&result.denials)),
+        "unlisted_denials": result.map(|result| result.unlisted_denials),
         "usage": usage.map(|usage| json!({
             "wall_seconds": seconds(usage.wall_time),
             "cpu_seconds": seconds(usage.cpu_time),
@@ -82,14 +98,29 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
             "disk_bytes": caps.disk_bytes,
             "pids": caps.pids,
         })),
-        "usage": run.usage.map(|usage| json!({
+        "usage": run.usage.as_ref().map(|usage| json!({
             "cpu_seconds": seconds(usage.cpu_time),
             "memory_bytes": usage.memory_bytes,
             "disk_bytes": usage.disk_bytes,
             "pids": usage.pids,
             "oom_kills": usage.oom_kills,
+            "connections": usage.connections,
+            "transferred_bytes": usage.transferred_bytes,
+            "denials": denials(&usage.denials),
         })),
         "mounts": run.mounts.iter().map(mount).collect::<Value>(),
+        "egress": run.egress.as_ref().map(|egress| json!({
+            "allow": egress.allow,
+            "host_ports": egress.host_ports,
+            "max_connections": egress.max_connections,
+            "max_transfer_bytes": egress.max_transfer_bytes,
+        })),
+        "secrets": run.secrets.iter().map(|secret| json!({
+            "name": secret.name,
+            "hosts": secret.hosts,
+            "methods": secret.methods,
+            "paths": secret.paths,
+        })).collect::<Value>(),
         "defaults": run.defaults.as_ref().map(|defaults| json!({
             "env": defaults.env,
             "user": defaults.user,

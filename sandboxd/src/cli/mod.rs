@@ -5,6 +5,7 @@ mod call;
 mod client;
 mod copy;
 mod doctor;
+mod egress;
 mod follow;
 mod forward;
 mod interrupts;
@@ -71,14 +72,16 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Create(args) => runs::create(&client().await?, args).await?,
         Command::Ls(args) => runs::list(&client().await?, args).await?,
         Command::Inspect { run } => runs::inspect(&client().await?, run).await?,
-        Command::Update { run, ttl } => runs::update(&client().await?, run, ttl).await?,
+        Command::Update(args) => runs::update(&client().await?, args).await?,
         Command::Logs { follow, run, call } => call::logs(&client().await?, run, call, follow).await?,
         Command::Cancel { run, call } => call::cancel(&client().await?, run, call).await?,
         Command::Cp(args) => copy::copy(&client().await?, args).await?,
         Command::Forward { run, ports } => forward::listen(client().await?, run, ports).await?,
         Command::Config(ConfigCommand::Check { file, config }) => {
             let file = file.or(config).unwrap_or(config::DEFAULT_FILE.into());
-            let profiles: Vec<_> = Config::load(Some(&file))?.profiles.into_keys().collect();
+            let config = Config::load(Some(&file))?;
+            config.warnings().iter().for_each(|warning| complain(&format!("warning: {warning}")));
+            let profiles: Vec<_> = config.profiles.into_keys().collect();
             say(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?;
         }
         Command::Completions { shell } => {

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use sandboxd_proto::v1;
 
-use super::args::{CreateArgs, ListArgs, RunFlags, wire_duration};
+use super::args::{CreateArgs, ListArgs, RunFlags, UpdateArgs, wire_duration};
 use super::client::{self, Client};
-use super::{complain, json, say};
+use super::{complain, egress, json, say};
 use crate::model::Inert;
 use crate::model::units::{format_duration, format_size};
 
@@ -22,7 +22,7 @@ pub async fn create(client: &Client, CreateArgs { run, context }: CreateArgs) ->
 
 /// Returns the Run's id.
 pub async fn create_run(client: &Client, flags: RunFlags, defaults: v1::CallDefaults) -> Result<String> {
-    let request = v1::CreateRunRequest { defaults: Some(defaults), ..flags.into_request() };
+    let request = v1::CreateRunRequest { defaults: Some(defaults), ..flags.into_request()? };
     let run = client.runs().create_run(request).await?.into_inner().run.unwrap_or_default();
     for caveat in run.enforcement.unwrap_or_default().caveats {
         complain(&format!("note: {caveat}"));
@@ -101,8 +101,36 @@ pub async fn calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> {
     }
 }
 
-pub async fn update(client: &Client, run_id: String, ttl: Duration) -> Result<()> {
-    client.runs().extend_run(v1::ExtendRunRequest { run_id, ttl: Some(wire_duration(ttl)) }).await?;
+pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
+    let unchanged = v1::UpdateEgressRequest { run_id: args.run.clone(), ..Default::default() };
+    let change = v1::UpdateEgressRequest {
+        run_id: args.run.clone(),
+        remove_all: args.revoke_all,
+        remove_rules: args.revoke,
+        remove_host_ports: args.revoke_host_port,
+        add_rules: args.add.allow,
+        add_host_ports: args.add.host_port,
+    };
+    ensure!(
+        change != unchanged || args.ttl.is_some() || !args.secret.is_empty(),
+        "say what to change; `sandboxd update --help` lists the flags"
+    );
+    let values: Vec<_> = args.secret.iter().map(|name| egress::value_of(name)).collect::<Result<_>>()?;
+    if change != unchanged {
+        client.runs().update_egress(change).await?;
+    }
+    for (name, value) in args.secret.into_iter().zip(values) {
+        client
+            .runs()
+            .update_secret(v1::UpdateSecretRequest { run_id: args.run.clone(), name, value })
+            .await?;
+    }
+    if let Some(ttl) = args.ttl {
+        client
+            .runs()
+            .extend_run(v1::ExtendRunRequest { run_id: args.run, ttl: Some(wire_duration(ttl)) })
+            .await?;
+    }
     Ok(())
 }
 

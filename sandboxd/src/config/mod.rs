@@ -1,8 +1,12 @@
 //! The operator's settings. Every key has a safe default, so no file is needed.
 
+mod egress;
 mod file;
 mod microvm;
+mod profile;
+mod secrets;
 mod values;
+mod warnings;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,6 +15,8 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
 
+pub use self::egress::{EgressConfig, Proxy};
+pub use self::secrets::{SecretConfig, SecretSource};
 use crate::model::{Allowance, BackendKind, CallDefaults};
 
 pub const DEFAULT_FILE: &str = "/etc/sandboxd/sandboxd.toml";
@@ -29,6 +35,8 @@ pub struct Config {
     pub admin_uids: Vec<u32>,
     pub capacity: Capacity,
     pub microvm: MicrovmConfig,
+    pub egress: EgressConfig,
+    pub secrets: BTreeMap<String, SecretConfig>,
     /// Always has [`DEFAULT_PROFILE`].
     pub profiles: BTreeMap<String, Profile>,
 }
@@ -60,8 +68,11 @@ pub struct Profile {
     pub allow_root: bool,
     pub call_defaults: CallDefaults,
     pub defaults: Allowance,
-    /// Its mounts include those of `defaults`.
+    /// Its mounts, rules and host ports include those of `defaults`.
     pub max: Allowance,
+    pub secrets: Vec<String>,
+    /// They include `secrets`.
+    pub max_secrets: Vec<String>,
 }
 
 impl Config {
@@ -139,6 +150,14 @@ mod tests {
             ),
             ("admins = [\"no-such-user\"]", "line 1: admins: there is no user"),
             ("node = \"A B\"", "line 1: node:"),
+            ("[profiles.a]\nallow = [\n'*a.test']", "line 3: allow: \"*a.test\" is not a rule; write"),
+            ("[profiles.a]\nhost_ports = [0]", "line 2: host_ports: 0 is out of range"),
+            ("[profiles.a]\nmax.secrets = ['A']", "line 2: secrets: there is no [secrets.A]"),
+            ("[secrets.A]\nfile = '/a'", "line 1: secrets: A needs `hosts`"),
+            ("[secrets.A]\nhosts = ['a.test']", "line 1: secrets: A needs either"),
+            ("[secrets.A]\nfile = '/a'\nhosts = ['*']", "line 3: hosts: \"*\" is too wide"),
+            ("[secrets.A]\nfile = '/a'\nhosts = ['a.test']\npaths = []", "line 1: secrets: A has empty"),
+            ("[egress]\ninternal_networks = ['lan']", "line 2: internal_networks: \"lan\" is not a range"),
             ("[profiles.a]\nimage = \"../x\"", "line 2: image: there is no image"),
             ("[microvm]\nkernel = \"vmlinux\"", "line 2: kernel: \"vmlinux\" must be an absolute"),
             ("[microvm]\nkernel_args = \"a\\nb\"", "line 2: kernel_args: give one line"),

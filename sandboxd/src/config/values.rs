@@ -42,6 +42,14 @@ pub fn optional<T>(
     raw.as_ref().map(|raw| read(raw, key, parse)).transpose()
 }
 
+pub fn each<T>(
+    raws: &[Raw],
+    key: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Vec<T>, Problem> {
+    raws.iter().map(|raw| read(raw, key, &parse)).collect()
+}
+
 pub fn number<T: std::str::FromStr + PartialOrd + Copy>(text: &str, bounds: &Bounds<T>) -> Result<T, String> {
     bounds.check(text.trim().parse().map_err(|_| bounds.refuse(text))?)
 }

@@ -15,6 +15,7 @@ use self::socket::Socket;
 use crate::api;
 use crate::backend::Backends;
 use crate::config::Config;
+use crate::egress::Egress;
 use crate::gate::Gate;
 use crate::host::HostSize;
 use crate::host::state_dir::StateDir;
@@ -28,6 +29,7 @@ pub async fn serve(config: Config) -> Result<()> {
         "the daemon needs root, to make namespaces, mounts and cgroups; use sudo"
     );
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let state = StateDir::lock(&config.state_dir)?;
     // Before the slow part: a client that comes early waits, and is not told that there is no daemon.
     let (socket, listener) = Socket::bind(&config.socket, config.socket_gid)?;
@@ -50,6 +52,8 @@ async fn assemble(config: Config, state: StateDir, tethered: bool) -> Result<(Ga
     // Each Run and each call holds descriptors, and the usual soft limit is 1,024.
     let hard = process::getrlimit(Resource::Nofile).maximum;
     process::setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
+    // A core dump would hold secrets.
+    process::set_dumpable_behavior(process::DumpableBehavior::NotDumpable)?;
     // Runs read their own cgroup files, which a stricter inherited mask would close to them.
     process::umask(Mode::from_raw_mode(0o022));
 
@@ -57,7 +61,8 @@ async fn assemble(config: Config, state: StateDir, tethered: bool) -> Result<(Ga
     let store = Store::open(&state.path().join("sandboxd.db"))?;
     let backends = Backends::new(state.clone(), &config, tethered)
         .context("this host cannot run sandboxes (`sandboxd doctor` says more)")?;
+    let egress = Egress::new(&config, state.path(), store.clone())?;
     let ledger = Ledger::new(config.capacity, host.memory, state);
-    let runs = Runs::recover(config.node.clone(), backends, ledger, store.clone()).await?;
+    let runs = Runs::recover(config.node.clone(), backends, egress, ledger, store.clone()).await?;
     Ok((Gate::new(config, host, runs.clone(), store), runs))
 }

@@ -3,20 +3,25 @@
 //! Nothing outside this module can reach a Run. The decisions are pure functions, in the modules beside it.
 
 mod call_rules;
+mod egress_rules;
 mod fields;
 mod run_rules;
+mod secret_rules;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::call_rules::CallRequest;
+pub use self::egress_rules::{EgressChange, EgressRequest};
 pub use self::fields::Paging;
 pub use self::run_rules::RunRequest;
+pub use self::secret_rules::SecretRequest;
 use crate::config::Config;
 use crate::host::{HostSize, uids};
 use crate::model::{
-    CallMode, CallRecord, Caller, Error, Labels, Page, Reason, Result, RunId, RunRecord, RunUsage, clip,
-    limits,
+    CallMode, CallRecord, Caller, EgressUsage, Error, Labels, Page, Reason, Result, RunId, RunRecord,
+    RunUsage, SecretValue, clip, limits,
 };
 use crate::run::{self, Call, FileTarget, PortReader, PortWriter, Run, Runs};
 use crate::store::{RunFilter, Store};
@@ -54,12 +59,21 @@ impl Gate {
         }
     }
 
-    pub async fn create_run(&self, caller: &Caller, request: RunRequest) -> Result<RunRecord> {
-        let spec = run_rules::approve(request, caller, &self.config.profiles, self.host)?;
-        Ok(self.runs.create(caller.name.clone(), spec).await?.record())
+    pub async fn create_run(
+        &self,
+        caller: &Caller,
+        request: RunRequest,
+        secret_values: BTreeMap<String, SecretValue>,
+    ) -> Result<RunRecord> {
+        let spec = run_rules::approve(request, caller, &self.config, self.host)?;
+        Ok(self.runs.create(caller.name.clone(), spec, secret_values).await?.record())
     }
 
-    pub async fn get_run(&self, caller: &Caller, run_id: &str) -> Result<(RunRecord, Option<RunUsage>)> {
+    pub async fn get_run(
+        &self,
+        caller: &Caller,
+        run_id: &str,
+    ) -> Result<(RunRecord, Option<(RunUsage, EgressUsage)>)> {
         Ok(match self.find(caller, run_id).await? {
             Found::Live(run) => (run.record(), Some(run.usage().await)),
             Found::Ended(record) => (*record, None),
@@ -89,6 +103,30 @@ impl Gate {
         })?;
         run.clone().extend(fields::within_max("ttl", ttl, &limits::TTL, run.spec.max.ttl, caller)?).await?;
         Ok(run.record())
+    }
+
+    pub async fn update_egress(
+        &self,
+        caller: &Caller,
+        run_id: &str,
+        change: EgressChange,
+    ) -> Result<RunRecord> {
+        let run = self.live(caller, run_id).await?;
+        let (caller, max) = (caller.clone(), run.spec.max.egress.clone());
+        run.clone()
+            .change_egress(move |rules| egress_rules::approve_change(change, &caller, rules, &max))
+            .await?;
+        Ok(run.record())
+    }
+
+    pub async fn update_secret(
+        &self,
+        caller: &Caller,
+        run_id: &str,
+        name: &str,
+        value: SecretValue,
+    ) -> Result<()> {
+        self.live(caller, run_id).await?.set_secret(name, value)
     }
 
     pub async fn destroy_run(&self, caller: &Caller, run_id: &str) -> Result<()> {

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::egress_rules::{self, EgressRequest};
 use super::fields::{self, within_max};
-use crate::config::{DEFAULT_PROFILE, Profile};
+use super::secret_rules::{self, SecretRequest};
+use crate::config::{Config, DEFAULT_PROFILE, Profile};
 use crate::host::HostSize;
 use crate::model::limits::{self, Bounds};
 use crate::model::{
@@ -31,14 +33,12 @@ pub struct RunRequest {
     pub mounts: Vec<Mount>,
     pub labels: Labels,
     pub defaults: CallDefaults,
+    pub egress: EgressRequest,
+    pub secrets: Vec<SecretRequest>,
 }
 
-pub fn approve(
-    request: RunRequest,
-    caller: &Caller,
-    profiles: &BTreeMap<String, Profile>,
-    host: HostSize,
-) -> Result<RunSpec> {
+pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<RunSpec> {
+    let profiles = &config.profiles;
     let name = first_named([&request.profile, DEFAULT_PROFILE]);
     let profile = profiles.get(&name).ok_or_else(|| {
         let known = clip(&profiles.keys().cloned().collect::<Vec<_>>().join(", "), 400);
@@ -58,11 +58,15 @@ pub fn approve(
         caps: caps(&request, caller, profile, host)?,
         ttl: within_max("ttl", request.ttl.unwrap_or(defaults.ttl), &limits::TTL, max.ttl, caller)?,
         mounts: mounts(request.mounts, caller, profile)?,
+        egress: egress_rules::approve(request.egress, caller, &defaults.egress, &max.egress)?,
         ..defaults.clone()
     };
     if backend == BackendKind::Microvm {
         check_for_microvm(&image, &granted)?;
     }
+    let secrets = secret_rules::approve(request.secrets, caller, profile, &config.secrets)?;
+    let mut defaults = call_defaults(request.defaults, &profile.call_defaults)?;
+    secret_rules::add_variables(&secrets, &mut defaults.env)?;
     Ok(RunSpec {
         profile: name,
         backend,
@@ -71,7 +75,9 @@ pub fn approve(
         granted,
         max: max.clone(),
         labels: request.labels,
-        defaults: call_defaults(request.defaults, &profile.call_defaults)?,
+        defaults,
+        secrets,
+        broker_certificate: None,
     })
 }
 
@@ -195,7 +201,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::config::Config;
     use crate::model::units::GIB;
 
     const CONFIG: &str = r#"
@@ -211,7 +216,7 @@ mod tests {
         approve(
             request,
             &Caller { name: "uid:7".into(), is_admin },
-            &config.profiles,
+            &config,
             HostSize { cpus: 8, memory: 8 * GIB },
         )
     }

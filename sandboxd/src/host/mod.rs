@@ -5,6 +5,7 @@ pub mod disk;
 pub mod installed;
 pub mod loop_mount;
 pub mod mount_source;
+pub mod netns;
 pub mod state_dir;
 pub mod sys;
 pub mod tree_copy;

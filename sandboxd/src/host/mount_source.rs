@@ -25,8 +25,8 @@ const KERNEL_FILESYSTEMS: [libc::c_long; 8] = [
 ];
 
 /// Returns a detached copy of the source alone, without what is mounted beneath it. `trusted` are the
-/// paths that later Runs are made from.
-pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf]) -> Result<OwnedFd> {
+/// paths that later Runs are made from, and `secret` the files that hold secrets.
+pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[PathBuf]) -> Result<OwnedFd> {
     let source = &mount.source;
     let refuse = |problem: &str| Error::invalid("mounts", format!("the source {source:?} {problem}"));
     let failed = |errno: Errno| match errno {
@@ -48,6 +48,11 @@ pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf]) -> Result<Owne
     }
     if source.starts_with(state_dir) || state_dir.starts_with(source) {
         return Err(refuse("would expose the daemon's state directory; mount a narrower folder"));
+    }
+    // By its own path too, or a Run could point a symlink on the way at any file that root can read.
+    let mut ways_to_secrets = secret.iter().flat_map(|path| path.ancestors().map(real_path));
+    if ways_to_secrets.any(|path| path.starts_with(source)) {
+        return Err(refuse("would expose the file of a secret; mount a narrower folder, or move that file"));
     }
     let overlaps = |path: &PathBuf| source.starts_with(path) || path.starts_with(source);
     if mount.writable

@@ -13,6 +13,9 @@ nix::ioctl_none_bad!(loop_ctl_get_free, linux::LOOP_CTL_GET_FREE);
 nix::ioctl_write_ptr_bad!(loop_configure, linux::LOOP_CONFIGURE, loop_config);
 nix::ioctl_read_bad!(loop_get_status, linux::LOOP_GET_STATUS64, loop_info64);
 nix::ioctl_write_ptr_bad!(ext4_shutdown, nix::request_code_read!(b'X', 125, size_of::<u32>()), u32);
+nix::ioctl_readwrite_bad!(tun_set_interface, libc::TUNSETIFF, libc::ifreq);
+nix::ioctl_write_int_bad!(tun_set_owner, libc::TUNSETOWNER);
+nix::ioctl_write_int_bad!(tun_set_persistent, libc::TUNSETPERSIST);
 
 const DIRECT_IO: u32 = linux::LO_FLAGS_DIRECT_IO as u32;
 
@@ -49,4 +52,19 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives, and the daemon never swaps the
     // one inside an `AsyncFd`.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Makes a tap that stays until its namespace goes, and that `owner` may open with no capability.
+pub fn make_tap(tun: &File, name: &str, owner: u32) -> io::Result<()> {
+    // SAFETY: `ifreq` holds only integers, arrays and a raw pointer, for which zero is valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as libc::c_short;
+    // SAFETY: the request reads and writes one `ifreq`, and `request` is one.
+    unsafe { tun_set_interface(tun.as_raw_fd(), &mut request) }?;
+    // SAFETY: the argument is a plain number, and not negative: a Run's uids are below 2^31.
+    unsafe { tun_set_owner(tun.as_raw_fd(), owner.cast_signed()) }?;
+    // SAFETY: the argument is a plain number.
+    unsafe { tun_set_persistent(tun.as_raw_fd(), 1) }?;
+    Ok(())
 }

@@ -12,12 +12,11 @@ use crate::host::fingerprint;
 /// What is copied from the host's /etc, one name per line.
 const COPIED: &str = include_str!("../../../images/host/etc.allow");
 
-const GENERATED: [(&str, &str); 5] = [
+const GENERATED: [(&str, &str); 4] = [
     ("etc/group", include_str!("../../../images/host/etc/group")),
     ("etc/nsswitch.conf", include_str!("../../../images/host/etc/nsswitch.conf")),
     ("etc/passwd", include_str!("../../../images/host/etc/passwd")),
     ("etc/profile", include_str!("../../../images/host/etc/profile")),
-    ("etc/resolv.conf", include_str!("../../../images/host/etc/resolv.conf")),
 ];
 
 /// Mount points are among them, so that no Run has to make them on its disk.

@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Environment, RunId};
+use super::{Denials, Environment, RunId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TerminalSize {
@@ -65,6 +65,8 @@ pub struct CallResult {
     pub message: String,
     pub usage: CallUsage,
     pub end_time: SystemTime,
+    #[serde(default)]
+    pub denials: Denials,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -49,6 +49,8 @@ pub enum Reason {
     BadArchive,
     UploadIncomplete,
     PortClosed,
+    PortTaken,
+    SecretUnavailable,
     Internal,
 }
 

@@ -24,11 +24,16 @@ pub const KILL_GRACE: Bounds<Duration> =
     Bounds { min: Duration::ZERO, max: Duration::from_secs(60), show: format_duration };
 /// Of each stream of one call.
 pub const OUTPUT: Bounds<u64> = Bounds { min: 1, max: OUTPUT_PER_RUN / 2, show: format_size };
+pub const CONNECTIONS: Bounds<u64> = Bounds { min: 1, max: 16384, show: |count| count.to_string() };
+pub const TRANSFER: Bounds<u64> = Bounds { min: 1, max: 1024 * TIB, show: format_size };
 
 /// What an agent keeps of all its calls' output together.
 pub const OUTPUT_PER_RUN: u64 = GIB / 8;
 pub const MESSAGE_BYTES: usize = 4 << 20;
 pub const MOUNTS: usize = 32;
+pub const RULES: usize = 1024;
+pub const HOST_PORTS: usize = 64;
+pub const SECRETS: usize = 32;
 /// Firecracker's limit.
 pub const MICROVM_CPUS: f64 = 32.0;
 

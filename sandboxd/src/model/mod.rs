@@ -1,16 +1,26 @@
 //! The domain types. Those that derive `Deserialize` are kept in the store, so a new field needs a default.
 
+pub mod address;
 mod call;
+mod egress;
 mod error;
+mod host;
 pub mod limits;
+mod rule;
 mod run;
+mod secret;
 pub mod units;
 
 use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::call::*;
+pub use self::egress::*;
 pub use self::error::*;
+pub use self::host::*;
+pub use self::rule::*;
 pub use self::run::*;
+pub use self::secret::*;
 
 /// Who is asking.
 #[derive(Clone, Debug)]
@@ -51,6 +61,11 @@ pub fn clip(text: &str, max_chars: usize) -> String {
 pub fn nearest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let scored = known.into_iter().map(|name| (strsim::jaro_winkler(&wrong.to_lowercase(), name), name));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}
+
+/// For data that is never left half-changed, so that a panic elsewhere need not spread.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 const ID_ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";

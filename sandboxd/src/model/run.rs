@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{is_random_id, random_id};
+use super::{EgressRules, Secret, is_random_id, random_id};
 
 pub type Labels = BTreeMap<String, String>;
 pub type Environment = BTreeMap<String, String>;
@@ -90,6 +90,8 @@ pub struct Allowance {
     pub timeout: Duration,
     pub output: u64,
     pub mounts: Vec<Mount>,
+    #[serde(default)]
+    pub egress: EgressRules,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -168,6 +170,11 @@ pub struct RunSpec {
     pub max: Allowance,
     pub labels: Labels,
     pub defaults: CallDefaults,
+    #[serde(default)]
+    pub secrets: Vec<Secret>,
+    /// What it must trust for its secrets to work, in PEM. It is needed only to build it.
+    #[serde(skip)]
+    pub broker_certificate: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -100,6 +100,7 @@ fn refusal(failure: &Failure) -> Error {
         FailureCode::BadOffset => Reason::BadOffset,
         FailureCode::NoTerminal => Reason::NoTerminal,
         FailureCode::PortClosed => Reason::PortClosed,
+        FailureCode::PortTaken => Reason::PortTaken,
         FailureCode::Busy => Reason::RunBusy,
         FailureCode::RunExpired => Reason::RunEnded,
     };

@@ -15,6 +15,7 @@ use tokio::time::sleep;
 use super::agent::{Connection, PATIENCE, unexpected};
 use super::ending;
 use super::live::Run;
+use crate::egress::DenialWatch;
 use crate::model::{
     CallMode, CallRecord, CallResult, CallSpec, EndCause, Ending, Error, Reason, Result, TerminalSize,
     random_id,
@@ -73,7 +74,7 @@ impl Call {
 
     /// Follows a call that an earlier daemon started.
     pub(super) fn adopt(run: &Arc<Run>, record: CallRecord) {
-        tokio::spawn(Self::register(run, record).follow(run.clone(), None));
+        tokio::spawn(Self::register(run, record).follow(run.clone(), None, run.gateway.watch_denials()));
     }
 
     fn register(run: &Arc<Run>, record: CallRecord) -> Arc<Self> {
@@ -157,6 +158,7 @@ impl Call {
         turn: OwnedSemaphorePermit,
         accepted: oneshot::Sender<Result<()>>,
     ) {
+        let denials = run.gateway.watch_denials();
         // After `register`: a Run that ends from here on waits for this call to be settled.
         let sent = async {
             run.ensure_running()?;
@@ -169,7 +171,7 @@ impl Call {
             Ok(mut connection) => match connection.receive_within(PATIENCE).await {
                 // It could not start, and the caller is to see that in its record.
                 Ok(Kind::Ended(_)) => {
-                    self.follow(run, None).await;
+                    self.follow(run, None, denials).await;
                     let _ = accepted.send(Ok(()));
                     return;
                 }
@@ -188,7 +190,7 @@ impl Call {
                 if accepted.send(Ok(())).is_err() {
                     self.cancel_requested.send_replace(true);
                 }
-                self.follow(run, connection).await;
+                self.follow(run, connection, denials).await;
             }
             Err(error) => {
                 // Someone may have found it in a listing, and be waiting for it.
@@ -201,7 +203,7 @@ impl Call {
         }
     }
 
-    async fn follow(self: Arc<Self>, run: Arc<Run>, connection: Option<Connection>) {
+    async fn follow(self: Arc<Self>, run: Arc<Run>, connection: Option<Connection>, denials: DenialWatch) {
         let record = self.record();
         let result = tokio::select! {
             biased;
@@ -210,7 +212,7 @@ impl Call {
             result = self.watch_kill(&run, &record) => result,
         };
         // The caller need not wait for the store: after a crash, the agent would tell the ending again.
-        self.record.send_modify(|record| record.result = Some(result));
+        self.record.send_modify(|record| record.result = Some(ending::with_denials(result, denials.seen())));
         if let Err(error) = run.store.end_call(&self.record()).await {
             tracing::error!(run = %run.id, call = record.id, "cannot store a result: {error:#}");
         }

@@ -7,7 +7,7 @@ use sandboxd_proto::agent::Ended;
 use sandboxd_proto::v1;
 
 use crate::model::units::{format_duration, format_size};
-use crate::model::{CallRecord, CallResult, CallUsage, Caps, EndCause, Ending, StartFailure, clip};
+use crate::model::{CallRecord, CallResult, CallUsage, Caps, Denials, EndCause, Ending, StartFailure, clip};
 
 const RUN_EXPIRED: &str =
     "The command was killed because its Run reached its deadline; create a Run with a longer ttl.";
@@ -54,7 +54,24 @@ pub fn from_agent(ended: &Ended, call: &CallRecord, caps: &Caps) -> CallResult {
         output_bytes: [ended.stdout_bytes, ended.stderr_bytes],
         truncated: ended.truncated,
     };
-    CallResult { ending, signal: ended.signal, message, usage, end_time: SystemTime::now() }
+    CallResult {
+        ending,
+        signal: ended.signal,
+        message,
+        usage,
+        end_time: SystemTime::now(),
+        denials: Denials::default(),
+    }
+}
+
+/// A model that reads only the message should not be left to guess why a download failed.
+pub fn with_denials(mut result: CallResult, denials: Denials) -> CallResult {
+    if let Some(denial) =
+        denials.listed.first().filter(|_| matches!(result.ending, Ending::Exited(1..) | Ending::TimedOut))
+    {
+        result.message = format!("{} Meanwhile sandboxd {denial}.", result.message);
+    }
+    CallResult { denials, ..result }
 }
 
 /// For a call that was running when its sandbox was removed.
@@ -80,7 +97,14 @@ fn unreported(ending: Ending, message: &str, call: &CallRecord) -> CallResult {
     let wall_time = call.start_time.elapsed().unwrap_or_default();
     // Whatever it wrote has gone with its agent.
     let usage = CallUsage { wall_time, truncated: true, ..CallUsage::default() };
-    CallResult { ending, signal: None, message: message.into(), usage, end_time: SystemTime::now() }
+    CallResult {
+        ending,
+        signal: None,
+        message: message.into(),
+        usage,
+        end_time: SystemTime::now(),
+        denials: Denials::default(),
+    }
 }
 
 fn exited(code: i32, background_processes: u32) -> String {

@@ -18,10 +18,12 @@ use tokio::time::{sleep, timeout};
 
 use super::agent::{Connection, PATIENCE, unexpected};
 use super::call::Call;
-use super::lock;
 use super::room::Room;
 use crate::backend::Sandbox;
-use crate::model::{EndCause, Error, Reason, Result, RunEnd, RunId, RunRecord, RunSpec, RunUsage};
+use crate::egress::Gateway;
+use crate::model::{
+    EgressUsage, EndCause, Error, Reason, Result, RunEnd, RunId, RunRecord, RunSpec, RunUsage, lock,
+};
 use crate::store::Store;
 
 /// The agent ends the Run at its deadline, and hands over its calls' results. This is how long it may take.
@@ -42,7 +44,9 @@ enum Phase {
 pub struct Run {
     pub id: RunId,
     pub owner: String,
+    /// As it was when this daemon first knew it. The record has the egress rules of now.
     pub spec: RunSpec,
+    pub(super) gateway: Arc<Gateway>,
     pub(super) sandbox: Box<dyn Sandbox>,
     pub(super) store: Store,
     /// Those whose result is not in the store yet.
@@ -50,9 +54,9 @@ pub struct Run {
     /// For connections that may last, if the sandbox has only so many.
     pub(super) room: Option<Room>,
     pub(super) starts: Arc<Semaphore>,
-    record: Mutex<RunRecord>,
+    pub(super) record: Mutex<RunRecord>,
     /// Held while the record is changed and stored, so that the store sees changes in order.
-    record_turn: tokio::sync::Mutex<()>,
+    pub(super) record_turn: tokio::sync::Mutex<()>,
     expire_time: watch::Sender<SystemTime>,
     phase: watch::Sender<Phase>,
 }
@@ -62,13 +66,19 @@ pub fn has_ended(id: &RunId, cause: &EndCause) -> Error {
 }
 
 impl Run {
-    pub(super) fn new(record: RunRecord, sandbox: Box<dyn Sandbox>, store: Store) -> Self {
+    pub(super) fn new(
+        record: RunRecord,
+        sandbox: Box<dyn Sandbox>,
+        gateway: Arc<Gateway>,
+        store: Store,
+    ) -> Self {
         Self {
             id: record.id.clone(),
             owner: record.owner.clone(),
             spec: record.spec.clone(),
             room: sandbox.max_connections().map(Room::new),
             sandbox,
+            gateway,
             store,
             starts: Arc::new(Semaphore::new(MAX_STARTS)),
             calls: watch::Sender::default(),
@@ -84,12 +94,13 @@ impl Run {
     }
 
     /// What only the agent can measure is left at zero if it is slow to.
-    pub async fn usage(&self) -> RunUsage {
+    pub async fn usage(&self) -> (RunUsage, EgressUsage) {
         let told = match timeout(Duration::from_secs(2), self.ask(Operation::Measure(Empty {}))).await {
             Ok(Ok(Kind::Measures(measures))) => measures,
             _ => Measures::default(),
         };
-        RunUsage { disk: told.disk_used_bytes.min(self.spec.granted.caps.disk), ..self.sandbox.usage(&told) }
+        let disk = told.disk_used_bytes.min(self.spec.granted.caps.disk);
+        (RunUsage { disk, ..self.sandbox.usage(&told) }, self.gateway.usage())
     }
 
     pub async fn extend(self: Arc<Self>, ttl: Duration) -> Result<()> {
@@ -205,7 +216,9 @@ impl Run {
         }
         self.phase.send_replace(Phase::Ending(cause.clone()));
 
+        // The kill first, so that no program sees its connections fail.
         let destroyed = self.sandbox.destroy().await.map_err(Error::from);
+        self.gateway.close();
         if let Err(error) = &destroyed {
             // No call may now be reported as canceled or timed out: its processes might still be there.
             cause = EndCause::Lost(format!("it could not be destroyed: {error}"));

@@ -3,6 +3,7 @@
 mod agent;
 mod call;
 mod capacity;
+mod egress;
 mod ending;
 mod files;
 mod live;
@@ -11,8 +12,8 @@ mod port;
 mod room;
 mod watchdog;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::oneshot;
@@ -25,20 +26,19 @@ pub use self::live::{Run, has_ended};
 pub use self::output::{Attachment, Event, Excerpt};
 pub use self::port::{PortReader, PortWriter};
 use crate::backend::{Backends, Built, Sandbox, share_of_host};
-use crate::model::{CallRecord, EndCause, Result, RunEnd, RunId, RunRecord, RunSpec};
+use crate::egress::{Egress, Gateway};
+use crate::model::{CallRecord, EndCause, Result, RunEnd, RunId, RunRecord, RunSpec, SecretValue, lock};
 use crate::store::Store;
 
 /// How long the record of an expired or lost Run is kept.
 const RECORD_RETENTION: Duration = Duration::from_secs(24 * 3600);
 
-/// Nothing here leaves its data half-changed, so a panic elsewhere need not spread.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+type SecretValues = BTreeMap<String, SecretValue>;
 
 pub struct Runs {
     node: String,
     backends: Backends,
+    egress: Arc<Egress>,
     ledger: Arc<Ledger>,
     store: Store,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
@@ -49,10 +49,18 @@ impl Runs {
     pub async fn recover(
         node: String,
         backends: Backends,
+        egress: Arc<Egress>,
         ledger: Ledger,
         store: Store,
     ) -> Result<Arc<Self>> {
-        let runs = Arc::new(Self { node, backends, ledger: Arc::new(ledger), store, live: Mutex::default() });
+        let runs = Arc::new(Self {
+            node,
+            backends,
+            egress,
+            ledger: Arc::new(ledger),
+            store,
+            live: Mutex::default(),
+        });
         let records = runs.store.running_runs().await?;
         let mut sandboxes = runs
             .backends
@@ -64,7 +72,12 @@ impl Runs {
                 Some(sandbox) => {
                     tracing::info!(run = %record.id, calls = calls.len(), "adopted");
                     let reservation = runs.ledger.count(&share_of_host(&record.spec));
-                    runs.enlist(record, sandbox, reservation, calls);
+                    let gateway = Arc::new(Gateway::adopt(&runs.egress, &record.id, &record.spec).await?);
+                    let opened = open(&gateway, &*sandbox).await;
+                    let run = runs.enlist(record, sandbox, gateway, reservation, calls);
+                    if let Err(error) = opened {
+                        run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));
+                    }
                 }
                 None => runs.record_death(record, calls).await?,
             }
@@ -79,6 +92,7 @@ impl Runs {
             false => RunEnd { time: now, cause: EndCause::Lost("it died while the daemon was down".into()) },
         };
         tracing::info!(run = %record.id, cause = %end.cause, "ended");
+        Egress::forget(&record.id, &record.spec);
         for mut call in calls {
             call.result = Some(ending::lost("the Run ended while the daemon was down", &call));
             self.store.end_call(&call).await?;
@@ -87,18 +101,29 @@ impl Runs {
         Ok(self.store.put_run(&record).await?)
     }
 
-    pub async fn create(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<Arc<Run>> {
+    pub async fn create(
+        self: &Arc<Self>,
+        owner: String,
+        spec: RunSpec,
+        values: SecretValues,
+    ) -> Result<Arc<Run>> {
         // In a task of its own, so that a caller who leaves cannot stop it halfway.
         let (runs, (sender, receiver)) = (self.clone(), oneshot::channel());
         tokio::spawn(async move {
-            if let Err(Ok(unwanted)) = sender.send(runs.build(owner, spec).await) {
+            if let Err(Ok(unwanted)) = sender.send(runs.build(owner, spec, values).await) {
                 unwanted.end(EndCause::Destroyed);
             }
         });
         receiver.await.map_err(anyhow::Error::from)?
     }
 
-    async fn build(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<Arc<Run>> {
+    async fn build(
+        self: &Arc<Self>,
+        owner: String,
+        mut spec: RunSpec,
+        values: SecretValues,
+    ) -> Result<Arc<Run>> {
+        spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.ledger.admit(&share_of_host(&spec))?;
         let id = RunId::generate(&self.node);
         let Built { sandbox, enforcement, start_time: create_time } =
@@ -107,22 +132,31 @@ impl Runs {
         // A crash before this line leaves a sandbox with no record, which the next daemon sweeps.
         let expire_time = create_time + spec.granted.ttl;
         let record = RunRecord { id, owner, spec, enforcement, create_time, expire_time, end: None };
-        if let Err(error) = self.store.put_run(&record).await {
-            sandbox.destroy().await?;
-            return Err(error.into());
+        let gateway = Arc::new(Gateway::new(&self.egress, &record.id, &record.spec, values));
+        let (opened, stored) = tokio::join!(open(&gateway, &*sandbox), self.store.put_run(&record));
+        gateway.keep_secrets();
+        let run = self.enlist(record, sandbox, gateway, reservation, Vec::new());
+        let finish = async {
+            opened.and(stored)?;
+            let ports = &run.spec.granted.egress.host_ports;
+            if ports.is_empty() { Ok(()) } else { run.offer_host_ports(ports).await }
+        };
+        if let Err(error) = finish.await {
+            return run.destroy().await.and(Err(error));
         }
-        tracing::info!(run = %record.id, owner = record.owner, profile = record.spec.profile, "created");
-        Ok(self.enlist(record, sandbox, reservation, Vec::new()))
+        tracing::info!(run = %run.id, owner = run.owner, profile = run.spec.profile, "created");
+        Ok(run)
     }
 
     fn enlist(
         self: &Arc<Self>,
         record: RunRecord,
         sandbox: Box<dyn Sandbox>,
+        gateway: Arc<Gateway>,
         reservation: Reservation,
         running_calls: Vec<CallRecord>,
     ) -> Arc<Run> {
-        let run = Arc::new(Run::new(record, sandbox, self.store.clone()));
+        let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone()));
         running_calls.into_iter().for_each(|call| Call::adopt(&run, call));
         lock(&self.live).insert(run.id.clone(), run.clone());
         let (runs, id) = (self.clone(), run.id.clone());
@@ -159,4 +193,8 @@ impl Runs {
     pub fn close(&self) {
         self.backends.close();
     }
+}
+
+async fn open(gateway: &Arc<Gateway>, sandbox: &dyn Sandbox) -> anyhow::Result<()> {
+    gateway.open(sandbox.process().try_clone_to_owned()?).await
 }

@@ -1,6 +1,7 @@
 //! The daemon's one SQLite database.
 
 mod calls;
+mod egress;
 mod runs;
 
 use std::fs::OpenOptions;
@@ -16,7 +17,8 @@ pub use self::runs::RunFilter;
 use crate::model::Page;
 
 /// Applied in order. `PRAGMA user_version` counts those that have been. Never edit one that was released.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/001_runs_and_calls.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/001_runs_and_calls.sql"), include_str!("migrations/002_egress.sql")];
 
 /// A page stops growing here, to fit a client's usual limit on a message.
 const PAGE_BYTES: usize = 2 << 20;
@@ -131,6 +133,7 @@ mod tests {
         let run_id = RunId::parse("local-0123456789abcdef").unwrap();
         let run = store.run(&run_id).await.unwrap().unwrap();
         assert_eq!((run.spec.granted.caps.pids, run.end.unwrap().cause), (256, EndCause::Expired));
+        assert_eq!((run.spec.granted.egress.allow, store.egress_bytes(&run_id).await.unwrap()), (vec![], 0));
         let calls = store.list_calls(&run_id, 0, 10).await.unwrap().items;
         assert_eq!(calls[0].result.as_ref().unwrap().ending, Ending::Exited(3));
     }

@@ -57,6 +57,9 @@ impl Api {
             let drive = json!({ "drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only });
             self.send(Method::PUT, &format!("/drives/{name}"), drive).await?;
         }
+        let mac = sandboxd_net::MAC.map(|byte| format!("{byte:02x}")).join(":");
+        let device = json!({ "iface_id": "eth0", "host_dev_name": sandboxd_net::TAP, "guest_mac": mac });
+        self.send(Method::PUT, "/network-interfaces/eth0", device).await?;
         self.send(Method::PUT, "/vsock", json!({ "guest_cid": GUEST_CID, "uds_path": vmm::VSOCK_SOCKET }))
             .await?;
         self.send(Method::PUT, "/actions", json!({ "action_type": "InstanceStart" })).await

@@ -1,6 +1,7 @@
 //! One live microVM.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 
 use async_trait::async_trait;
 use sandboxd_proto::agent::{Measures, VsockPort};
@@ -28,6 +29,10 @@ impl Microvm {
 impl Sandbox for Microvm {
     async fn connect(&self) -> io::Result<UnixStream> {
         guest::connect(&self.0, VsockPort::Agent).await
+    }
+
+    fn process(&self) -> BorrowedFd<'_> {
+        self.0.keeper.pidfd()
     }
 
     fn max_connections(&self) -> Option<usize> {

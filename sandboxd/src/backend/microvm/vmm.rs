@@ -21,7 +21,7 @@ use crate::backend::footprint::{Footprint, text};
 use crate::backend::launch::AgentProcess;
 use crate::backend::site::Site;
 use crate::host::uids::UidLease;
-use crate::host::{clone_mount, path_of};
+use crate::host::{clone_mount, netns, path_of};
 use crate::model::{Caps, Error};
 
 // Names in the VMM's root. A template refers to its drives and its socket by them.
@@ -62,7 +62,7 @@ impl<'a> VmmFile<'a> {
 pub struct Vmm {
     pub footprint: Footprint,
     pub caveats: Vec<String>,
-    keeper: Arc<AgentProcess>,
+    pub keeper: Arc<AgentProcess>,
     root: OwnedFd,
 }
 
@@ -107,6 +107,8 @@ impl Vmm {
         let root = open_root(footprint, &keeper).inspect_err(|_| keeper.kill_and_reap());
         let root = root
             .with_context(|| format!("the jailer failed: {}", read_console(footprint).unwrap_or_default()))?;
+        netns::within(keeper.pidfd(), || netns::wire_vmm(lease.base()))
+            .inspect_err(|_| keeper.kill_and_reap())?;
         Ok(Self { footprint: footprint.clone(), caveats, keeper: Arc::new(keeper), root })
     }
 

@@ -1,0 +1,40 @@
+//! Makes a Run's programs trust the daemon's credential broker.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use rustix::fs::OFlags;
+use sandboxd_proto::{BROKER_CERTIFICATE, TRUSTED_CERTIFICATES};
+
+use super::{make_folder, open_in_run, replace_file};
+
+/// Where Debian and Alpine, Red Hat, SUSE and others keep theirs.
+const IMAGE_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+const MAX_BUNDLE_BYTES: u64 = 2 << 20;
+
+pub fn add_authority(pem: &str) -> io::Result<()> {
+    let open = |path: &str, flags| open_in_run(Path::new(path), flags | OFlags::NONBLOCK).map(File::from);
+    let mut bundle = Vec::new();
+    let addition = format!("\n{pem}");
+    if let Some((path, file)) =
+        IMAGE_BUNDLES.into_iter().find_map(|path| Some((path, open(path, OFlags::RDONLY).ok()?)))
+    {
+        file.take(MAX_BUNDLE_BYTES).read_to_end(&mut bundle)?;
+        // For a program that is started with no environment. The image may have it in a read-only place.
+        if let Ok(mut file) = open(path, OFlags::WRONLY | OFlags::APPEND) {
+            file.write_all(addition.as_bytes())?;
+        }
+    }
+    bundle.extend(addition.as_bytes());
+    for (path, content) in [(BROKER_CERTIFICATE, pem.as_bytes()), (TRUSTED_CERTIFICATES, &bundle)] {
+        let (folder, name) = path.rsplit_once('/').unwrap_or_default();
+        replace_file(&make_folder(folder, None)?, name)?.write_all(content)?;
+    }
+    Ok(())
+}

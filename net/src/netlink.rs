@@ -1,0 +1,78 @@
+//! Just enough netlink for a few fixed requests. The libraries for nftables need C, and its program takes as
+//! long to start as a jail.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+const HEADER_BYTES: usize = 16;
+
+pub struct Message(Vec<u8>);
+
+impl Message {
+    /// `fixed` is the structure that comes before the attributes.
+    pub fn new(kind: u16, flags: libc::c_int, fixed: &[u8]) -> Self {
+        let flags = (flags | libc::NLM_F_REQUEST) as u16;
+        Self([&[0; 4][..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], fixed].concat())
+    }
+
+    pub fn with(mut self, kind: u16, value: impl AsRef<[u8]>) -> Self {
+        self.0.extend(attribute(kind, value));
+        self
+    }
+
+    pub fn and(mut self, attribute: Vec<u8>) -> Self {
+        self.0.extend(attribute);
+        self
+    }
+
+    fn into_bytes(mut self) -> Vec<u8> {
+        let length = self.0.len() as u32;
+        self.0[..4].copy_from_slice(&length.to_ne_bytes());
+        self.0
+    }
+}
+
+pub fn attribute(kind: u16, value: impl AsRef<[u8]>) -> Vec<u8> {
+    let length = 4 + value.as_ref().len();
+    let mut bytes = [&(length as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value.as_ref()].concat();
+    bytes.resize(length.next_multiple_of(4), 0);
+    bytes
+}
+
+pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | libc::NLA_F_NESTED as u16, attributes.concat())
+}
+
+pub struct Socket(pub OwnedFd);
+
+impl Socket {
+    /// No protocol means that of routes and devices.
+    pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+        Ok(Self(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
+    }
+
+    /// Returns the first error, or else the beginning of the last answer, which may be none.
+    pub fn request(&self, messages: impl IntoIterator<Item = Message>) -> io::Result<Vec<u8>> {
+        let bytes: Vec<_> = messages.into_iter().flat_map(Message::into_bytes).collect();
+        net::send(&self.0, &bytes, SendFlags::empty())?;
+        // The kernel has done it all by now, and answers a change only if that failed.
+        let mut outcome = Ok(Vec::new());
+        loop {
+            let mut answer = [0; 64];
+            match net::recv(&self.0, &mut answer, RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN) => return outcome,
+                received => received?,
+            };
+            let (kind, body) = (u16::from_ne_bytes([answer[4], answer[5]]), &answer[HEADER_BYTES..]);
+            outcome = outcome.and(match libc::c_int::from(kind) {
+                libc::NLMSG_ERROR => Err(io::Error::from_raw_os_error(-i32::from_ne_bytes([
+                    body[0], body[1], body[2], body[3],
+                ]))),
+                _ => Ok(body.into()),
+            });
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The `[egress]` table.
+
+use std::path::PathBuf;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+
+use super::values::{Problem, Raw, each, optional};
+use crate::model::{Host, Rule, SecretValue, clip, parse_range, plain_absolute_path};
+
+#[derive(Clone, Debug)]
+pub struct EgressConfig {
+    /// What an allowed name may resolve to, though it is not public.
+    pub internal_networks: Vec<IpNet>,
+    pub proxy: Option<Proxy>,
+    pub no_proxy: Vec<Rule>,
+    pub ca_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Proxy {
+    /// `HOST:PORT`
+    pub address: String,
+    pub basic_credentials: Option<SecretValue>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "an [egress] table")]
+pub struct EgressTable {
+    internal_networks: Vec<Raw>,
+    proxy: Option<Raw>,
+    no_proxy: Vec<Raw>,
+    ca_file: Option<Raw>,
+}
+
+impl EgressTable {
+    pub fn read(&self) -> Result<EgressConfig, Problem> {
+        let range = |text: &str| {
+            let range =
+                parse_range(text.trim()).and_then(|range| range.ok_or("write one such as 10.0.0.0/8".into()));
+            range.map_err(|mend| format!("\"{}\" is not a range; {mend}", clip(text, 100)))
+        };
+        Ok(EgressConfig {
+            internal_networks: each(&self.internal_networks, "internal_networks", range)?,
+            proxy: optional(&self.proxy, "proxy", |url| {
+                // It is not quoted, because it may have a password.
+                parse_proxy(url.trim())
+                    .ok_or("write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT".into())
+            })?,
+            no_proxy: each(&self.no_proxy, "no_proxy", str::parse)?,
+            ca_file: optional(&self.ca_file, "ca_file", plain_absolute_path)?,
+        })
+    }
+}
+
+fn parse_proxy(url: &str) -> Option<Proxy> {
+    let rest = url
+        .split_once("://")
+        .map_or(Some(url), |(scheme, rest)| scheme.eq_ignore_ascii_case("http").then_some(rest))?;
+    let rest = rest.strip_suffix('/').unwrap_or(rest);
+    let (credentials, authority) =
+        rest.rsplit_once('@').map_or((None, rest), |(start, end)| (Some(start), end));
+    let port = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
+        Some((_, port)) => port.parse().ok().filter(|port| *port > 0)?,
+        None => 80,
+    };
+    let encode =
+        |text| SecretValue::new(&BASE64_STANDARD.encode(percent_decode_str(text).collect::<Vec<_>>()));
+    let basic_credentials = credentials.map(encode).transpose().ok()?;
+    Some(Proxy { address: Host::from_authority(authority)?.with_port(port), basic_credentials })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proxys_password_is_decoded_and_never_shown() {
+        let proxy = parse_proxy("HTTP://me:p%40ss@Proxy.example.com:3128/").unwrap();
+        assert_eq!(
+            format!("{proxy:?}"),
+            r#"Proxy { address: "proxy.example.com:3128", basic_credentials: Some((secret)) }"#
+        );
+        assert_eq!(proxy.basic_credentials.unwrap().expose(), BASE64_STANDARD.encode("me:p@ss"));
+        for url in
+            ["", "socks5://example.com:1080", "https://example.com", "example.com:0", "example.com/path"]
+        {
+            assert!(parse_proxy(url).is_none(), "{url}");
+        }
+    }
+}

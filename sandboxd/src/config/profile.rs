@@ -1,0 +1,179 @@
+//! The `[profiles.NAME]` tables, and their defaults.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::values::{Problem, Raw, duration, each, number, optional, read, size};
+use super::{Profile, SecretConfig};
+use crate::model::limits::{self, Bounds};
+use crate::model::units::{GIB, MIB, TIB};
+use crate::model::{
+    Allowance, BackendKind, CallDefaults, Caps, EgressRules, check_image_name, parse_secret_name,
+    plain_absolute_path,
+};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const PORTS: Bounds<u16> = Bounds { min: 1, max: u16::MAX, show: |port| port.to_string() };
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a [profiles.NAME] table")]
+pub struct ProfileTable {
+    backend: Option<BackendKind>,
+    image: Option<Raw>,
+    allow_root: Option<bool>,
+    user: Option<Raw>,
+    workdir: Option<Raw>,
+    env: BTreeMap<String, Raw>,
+    cpus: Option<Raw>,
+    memory: Option<Raw>,
+    disk: Option<Raw>,
+    pids: Option<Raw>,
+    ttl: Option<Raw>,
+    timeout: Option<Raw>,
+    output: Option<Raw>,
+    mounts: Vec<Raw>,
+    allow: Vec<Raw>,
+    host_ports: Vec<Raw>,
+    connections: Option<Raw>,
+    transfer: Option<Raw>,
+    secrets: Vec<Raw>,
+    max: MaxTable,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a [profiles.NAME.max] table")]
+struct MaxTable {
+    cpus: Option<Raw>,
+    memory: Option<Raw>,
+    disk: Option<Raw>,
+    pids: Option<Raw>,
+    ttl: Option<Raw>,
+    timeout: Option<Raw>,
+    output: Option<Raw>,
+    mounts: Vec<Raw>,
+    allow: Vec<Raw>,
+    host_ports: Vec<Raw>,
+    connections: Option<Raw>,
+    transfer: Option<Raw>,
+    secrets: Vec<Raw>,
+}
+
+pub fn profile(table: &ProfileTable, secrets: &BTreeMap<String, SecretConfig>) -> Result<Profile, Problem> {
+    let max = &table.max;
+    let cpus = pair("cpus", [&table.cpus, &max.cpus], number, &limits::CPUS, [1.0, 16.0])?;
+    let memory = pair("memory", [&table.memory, &max.memory], size, &limits::MEMORY, [512 * MIB, 16 * GIB])?;
+    let disk = pair("disk", [&table.disk, &max.disk], size, &limits::DISK, [GIB, 64 * GIB])?;
+    let pids = pair("pids", [&table.pids, &max.pids], number, &limits::PIDS, [256, 4096])?;
+    let ttl = pair("ttl", [&table.ttl, &max.ttl], duration, &limits::TTL, [HOUR, 24 * HOUR])?;
+    let timeout =
+        pair("timeout", [&table.timeout, &max.timeout], duration, &limits::TIMEOUT, [HOUR / 60, 24 * HOUR])?;
+    let output = pair("output", [&table.output, &max.output], size, &limits::OUTPUT, [10 * MIB, 64 * MIB])?;
+    let mounts = lists("mounts", [&table.mounts, &max.mounts], str::parse)?;
+    let egress = egress(table)?;
+    let known_secret = |text: &str| match parse_secret_name(text)? {
+        name if secrets.contains_key(&name) => Ok(name),
+        name => Err(format!("there is no [secrets.{name}]; add it, or correct the name")),
+    };
+    let [secrets, max_secrets] = lists("secrets", [&table.secrets, &max.secrets], known_secret)?;
+    let [defaults, max] = [0, 1].map(|i| Allowance {
+        caps: Caps { cpus: cpus[i], memory: memory[i], disk: disk[i], pids: pids[i] },
+        ttl: ttl[i],
+        timeout: timeout[i],
+        output: output[i],
+        mounts: mounts[i].clone(),
+        egress: egress[i].clone(),
+    });
+
+    Ok(Profile {
+        backend: table.backend.unwrap_or(BackendKind::Jail),
+        image: optional(&table.image, "image", check_image_name)?,
+        allow_root: table.allow_root.unwrap_or(true),
+        call_defaults: call_defaults(table)?,
+        defaults,
+        max,
+        secrets,
+        max_secrets,
+    })
+}
+
+fn egress(table: &ProfileTable) -> Result<[EgressRules; 2], Problem> {
+    let (max, usual) = (&table.max, EgressRules::default());
+    for (key, raws, limit) in
+        [("allow", &table.allow, limits::RULES), ("host_ports", &table.host_ports, limits::HOST_PORTS)]
+    {
+        if let Some(raw) = raws.get(limit) {
+            return Err(Problem::at(raw, key, format!("a Run can have {limit}; drop some")));
+        }
+    }
+    let allow = lists("allow", [&table.allow, &max.allow], str::parse)?;
+    let host_ports = lists("host_ports", [&table.host_ports, &max.host_ports], |text| number(text, &PORTS))?;
+    let connections = pair(
+        "connections",
+        [&table.connections, &max.connections],
+        number,
+        &limits::CONNECTIONS,
+        [usual.connections, 1024],
+    )?;
+    let transfer =
+        pair("transfer", [&table.transfer, &max.transfer], size, &limits::TRANSFER, [usual.transfer, TIB])?;
+    Ok([0, 1].map(|i| EgressRules {
+        allow: allow[i].clone(),
+        host_ports: BTreeSet::from_iter(host_ports[i].clone()),
+        connections: connections[i],
+        transfer: transfer[i],
+    }))
+}
+
+/// Reads a default and its `max`. A built-in value gives way to one that the operator set.
+fn pair<T: PartialOrd + Copy>(
+    key: &str,
+    [raw_default, raw_max]: [&Option<Raw>; 2],
+    parse: fn(&str, &Bounds<T>) -> Result<T, String>,
+    bounds: &Bounds<T>,
+    [built_in_default, built_in_max]: [T; 2],
+) -> Result<[T; 2], Problem> {
+    let default = optional(raw_default, key, |text| parse(text, bounds))?.unwrap_or(built_in_default);
+    let max = optional(raw_max, key, |text| parse(text, bounds))?.unwrap_or(built_in_max);
+    match (raw_default, raw_max) {
+        _ if default <= max => Ok([default, max]),
+        (None, _) => Ok([max, max]),
+        (_, None) => Ok([default, default]),
+        (Some(raw), Some(_)) => {
+            let (default, max) = ((bounds.show)(default), (bounds.show)(max));
+            Err(Problem::at(
+                raw,
+                key,
+                format!("{default} is above the profile's max of {max}; lower it or raise that"),
+            ))
+        }
+    }
+}
+
+/// Reads a default and its `max`, which has all that the default does.
+fn lists<T: Clone>(
+    key: &str,
+    [own, more]: [&[Raw]; 2],
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<[Vec<T>; 2], Problem> {
+    let own = each(own, key, &parse)?;
+    Ok([own.clone(), [own, each(more, key, &parse)?].concat()])
+}
+
+fn call_defaults(table: &ProfileTable) -> Result<CallDefaults, Problem> {
+    let text = |text: &str| match text.contains('\0') {
+        true => Err("it has a NUL in it; remove that".to_owned()),
+        false => Ok(text.replace("\r\n", "\n")),
+    };
+    let variable = |(name, raw): (&String, &Raw)| match name.is_empty() || name.contains(['=', '\0']) {
+        true => Err(Problem::at(raw, "env", format!("{name:?} cannot be the name of a variable"))),
+        false => Ok((name.clone(), read(raw, "env", text)?)),
+    };
+    let workdir = optional(&table.workdir, "workdir", plain_absolute_path)?;
+    Ok(CallDefaults {
+        env: table.env.iter().map(variable).collect::<Result<_, _>>()?,
+        user: optional(&table.user, "user", text)?.unwrap_or_default(),
+        workdir: workdir.unwrap_or_default().to_string_lossy().into(),
+    })
+}

@@ -1,0 +1,97 @@
+//! The `[secrets.NAME]` tables. They say where a value is, and never hold one.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::values::{Problem, Raw, each, optional};
+use crate::model::{self, MAX_SECRET_BYTES, SecretScope, SecretValue, plain_absolute_path};
+
+#[derive(Clone, Debug)]
+pub struct SecretConfig {
+    pub source: SecretSource,
+    pub scope: SecretScope,
+}
+
+#[derive(Clone, Debug)]
+pub enum SecretSource {
+    File(PathBuf),
+    /// As systemd's `LoadCredential=` names it.
+    Credential(String),
+}
+
+impl SecretSource {
+    pub fn path(&self) -> Result<PathBuf, String> {
+        match (self, std::env::var_os("CREDENTIALS_DIRECTORY")) {
+            (Self::File(path), _) => Ok(path.clone()),
+            (Self::Credential(name), Some(dir)) => Ok(PathBuf::from(dir).join(name)),
+            (Self::Credential(name), None) => {
+                Err(format!("systemd gave the daemon no credentials; its unit needs LoadCredential={name}"))
+            }
+        }
+    }
+
+    pub fn read(&self) -> Result<SecretValue, String> {
+        let (path, mut text) = (self.path()?, String::new());
+        let is_open_to_all = path.metadata().is_ok_and(|file| file.mode() & libc::S_IROTH != 0);
+        if is_open_to_all && path.canonicalize().is_ok_and(|real| real.starts_with("/usr")) {
+            return Err(format!(
+                "every jail can read {}, as part of /usr; move it, or `chmod 600` it",
+                path.display()
+            ));
+        }
+        // A pipe must not hold the daemon up.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+        let read = file.and_then(|file| file.take(2 * MAX_SECRET_BYTES as u64).read_to_string(&mut text));
+        read.map_err(|error| error.to_string())
+            .and_then(|_| SecretValue::new(&text))
+            .map_err(|problem| format!("{}: {problem}", path.display()))
+    }
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a [secrets.NAME] table")]
+pub struct SecretTable {
+    file: Option<Raw>,
+    credential: Option<Raw>,
+    hosts: Vec<Raw>,
+    methods: Option<Vec<Raw>>,
+    paths: Option<Vec<Raw>>,
+}
+
+impl SecretTable {
+    pub fn read(&self, name: &Spanned<String>) -> Result<(String, SecretConfig), Problem> {
+        let refuse = |problem: &str| Problem::at(name, "secrets", problem);
+        let name = model::parse_secret_name(name.get_ref()).map_err(|problem| refuse(&problem))?;
+        let credential =
+            |text: &str| match text.is_empty() || text.starts_with('.') || text.contains(['/', '\0']) {
+                true => Err("give the name that the unit's LoadCredential= has, and no path".into()),
+                false => Ok(SecretSource::Credential(text.into())),
+            };
+        let source = match (
+            optional(&self.file, "file", plain_absolute_path)?,
+            optional(&self.credential, "credential", credential)?,
+        ) {
+            (Some(path), None) => SecretSource::File(path),
+            (None, Some(credential)) => credential,
+            _ => return Err(refuse(&format!("{name} needs either `file` or `credential`"))),
+        };
+        if self.hosts.is_empty() {
+            return Err(refuse(&format!("{name} needs `hosts`, the servers that may be sent it")));
+        } else if [&self.methods, &self.paths].into_iter().flatten().any(Vec::is_empty) {
+            return Err(refuse(&format!(
+                "{name} has empty `methods` or `paths`; list some, or leave the key out for any"
+            )));
+        }
+        let scope = SecretScope {
+            hosts: each(&self.hosts, "hosts", model::parse_secret_host)?,
+            methods: each(self.methods.as_deref().unwrap_or_default(), "methods", model::parse_method)?,
+            paths: each(self.paths.as_deref().unwrap_or_default(), "paths", model::parse_path_pattern)?,
+        };
+        Ok((name, SecretConfig { source, scope }))
+    }
+}

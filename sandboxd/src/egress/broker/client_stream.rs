@@ -1,0 +1,69 @@
+//! The Run's end of a brokered connection, counted against its cap.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::egress::connection::Destination;
+use crate::egress::{Gateway, relay};
+
+pub struct ClientStream {
+    gateway: Arc<Gateway>,
+    to: Destination,
+    stream: TcpStream,
+    /// It is read again first.
+    received: Bytes,
+    /// Charged for, but not yet written.
+    credit: usize,
+}
+
+impl ClientStream {
+    pub fn new(gateway: Arc<Gateway>, to: Destination, stream: TcpStream, received: Vec<u8>) -> Self {
+        Self { gateway, to, stream, received: received.into(), credit: 0 }
+    }
+
+    fn charge(&self, bytes: usize) -> io::Result<()> {
+        self.gateway.meter.charge(bytes as u64).map_err(|refusal| {
+            self.gateway.deny(&self.to.host, Some(self.to.port), refusal);
+            io::ErrorKind::QuotaExceeded.into()
+        })
+    }
+}
+
+impl AsyncRead for ClientStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        match self.received.len().min(buffer.remaining()) {
+            0 => ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?,
+            length => buffer.put_slice(&self.received.split_to(length)),
+        }
+        Poll::Ready(self.charge(buffer.filled().len() - before))
+    }
+}
+
+impl AsyncWrite for ClientStream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.charge(bytes.len().saturating_sub(self.credit))?;
+        self.credit = self.credit.max(bytes.len());
+        let written = ready!(Pin::new(&mut self.stream).poll_write(context, bytes))?;
+        self.credit -= written;
+        Poll::Ready(Ok(written))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(relay::finish(&self.stream))
+    }
+}

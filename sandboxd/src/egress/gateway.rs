@@ -1,0 +1,129 @@
+//! One Run's way out.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::broker::Vault;
+use super::denials::{DenialLog, DenialWatch};
+use super::meter::Meter;
+use super::names::Names;
+use super::sockets::Sockets;
+use super::{Egress, Refusal, connection, lookup};
+use crate::model::{Denial, EgressRules, EgressUsage, Host, Result, RunId, RunSpec, SecretValue};
+
+/// A crash of the daemon forgets what a Run has transferred in this time.
+const SAVE_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Gateway {
+    pub(super) id: RunId,
+    pub(super) shared: Arc<Egress>,
+    pub(super) rules: watch::Sender<EgressRules>,
+    pub(super) names: Names,
+    pub(super) meter: Meter,
+    pub(super) vault: Vault,
+    denials: DenialLog,
+    closed: CancellationToken,
+}
+
+impl Gateway {
+    pub fn new(
+        shared: &Arc<Egress>,
+        id: &RunId,
+        spec: &RunSpec,
+        values: BTreeMap<String, SecretValue>,
+    ) -> Self {
+        Self {
+            id: id.clone(),
+            shared: shared.clone(),
+            rules: watch::Sender::new(spec.granted.egress.clone()),
+            names: Names::default(),
+            meter: Meter::new(&spec.granted.egress),
+            vault: Vault::new(id, &spec.secrets, &shared.secrets, values),
+            denials: DenialLog::new(id),
+            closed: CancellationToken::new(),
+        }
+    }
+
+    /// As an earlier daemon left it.
+    pub async fn adopt(shared: &Arc<Egress>, id: &RunId, spec: &RunSpec) -> anyhow::Result<Self> {
+        let mut gateway = Self::new(shared, id, spec, Vault::recall(id, &spec.secrets));
+        gateway.names = Names::known(shared.store.egress_names(id).await?);
+        // It may be over its cap, and then stays so.
+        let _ = gateway.meter.charge(shared.store.egress_bytes(id).await?);
+        Ok(gateway)
+    }
+
+    /// Starts to serve in the network namespace of `process`, a pidfd.
+    pub async fn open(self: &Arc<Self>, process: OwnedFd) -> anyhow::Result<()> {
+        let Sockets { dns, listeners } = Sockets::open(process).await?;
+        self.spawn(lookup::serve_datagrams(self.clone(), dns));
+        listeners.into_iter().for_each(|listener| self.spawn(self.clone().accept(listener)));
+        self.spawn(self.clone().keep_count_saved());
+        Ok(())
+    }
+
+    /// Ends every connection, and lets go of the namespace and of the caller's secrets.
+    pub fn close(&self) {
+        self.closed.cancel();
+        self.vault.close();
+    }
+
+    /// Connections that they no longer permit carry nothing more.
+    pub fn set_rules(&self, rules: EgressRules) {
+        self.rules.send_replace(rules);
+    }
+
+    pub fn set_secret(&self, name: &str, value: SecretValue) -> Result<()> {
+        self.vault.replace(name, value)
+    }
+
+    /// Has the caller's secrets outlive this process. Only for a Run that is on record, so that none is orphaned.
+    pub fn keep_secrets(&self) {
+        self.vault.keep();
+    }
+
+    /// Collects denials from now on, for as long as it is held.
+    pub fn watch_denials(&self) -> DenialWatch {
+        self.denials.watch()
+    }
+
+    pub fn usage(&self) -> EgressUsage {
+        let (connections, transferred) = (self.meter.connections(), self.meter.transferred());
+        EgressUsage { connections, transferred, denials: self.denials.latest() }
+    }
+
+    /// Must come before the Run can notice, so that the result of its call has it.
+    pub(super) fn deny(&self, host: &Host, port: Option<u16>, Refusal { reason, why }: Refusal) {
+        self.denials.record(&Denial { host: host.clone(), port, reason, why, count: 1 });
+    }
+
+    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        loop {
+            match listener.accept().await {
+                Ok((client, _)) => connection::begin(&self, client),
+                // Out of descriptors, until some connection ends.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+
+    async fn keep_count_saved(self: Arc<Self>) {
+        loop {
+            self.meter.changed().await;
+            if let Err(error) = self.shared.store.set_egress_bytes(&self.id, self.meter.transferred()).await {
+                tracing::warn!(run = %self.id, "cannot store what it has transferred: {error:#}");
+            }
+            tokio::time::sleep(SAVE_PAUSE).await;
+        }
+    }
+}

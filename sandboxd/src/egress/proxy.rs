@@ -1,0 +1,39 @@
+//! A tunnel through a company's HTTP proxy.
+
+use std::io;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::config::Proxy;
+use crate::model::Host;
+
+const MAX_HEAD_BYTES: usize = 16 << 10;
+
+/// Nothing that the proxy says reaches the Run or its caller but a status, because its pages may quote the request.
+pub async fn connect(proxy: &Proxy, host: &Host, port: u16) -> io::Result<TcpStream> {
+    let mut stream = TcpStream::connect(&proxy.address).await?;
+    let target = host.with_port(port);
+    let credentials = proxy
+        .basic_credentials
+        .iter()
+        .map(|token| format!("Proxy-Authorization: Basic {}\r\n", token.expose()));
+    let request =
+        format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", credentials.collect::<String>());
+    stream.write_all(request.as_bytes()).await?;
+
+    // Byte by byte, because what follows is the server's.
+    let mut head = Vec::new();
+    while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_HEAD_BYTES {
+        head.push(stream.read_u8().await?);
+    }
+    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut response = httparse::Response::new(&mut headers);
+    match (response.parse(&head), response.code) {
+        (Ok(httparse::Status::Complete(_)), Some(200..300)) => Ok(stream),
+        (Ok(httparse::Status::Complete(_)), Some(status)) => {
+            Err(io::Error::other(format!("it answered {status}")))
+        }
+        _ => Err(io::Error::other("its answer is not HTTP")),
+    }
+}

@@ -1,0 +1,90 @@
+//! Moves bytes between two sockets inside the kernel, so that a connection takes none of the daemon's memory.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use rustix::pipe::{self, PipeFlags, SpliceFlags, splice};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+
+use super::Stop;
+use super::meter::Meter;
+
+const BATCH_BYTES: usize = 1 << 20;
+/// Finds an end that has gone without a word.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// Until [`finish`], closing it is a reset. So no cut stream passes for a whole one, even if the daemon is killed.
+pub fn prepare(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, KEEPALIVE)?;
+    Ok(sockopt::set_socket_linger(stream, Some(Duration::ZERO))?)
+}
+
+/// Says that all has been sent.
+pub fn finish(stream: &TcpStream) -> io::Result<()> {
+    sockopt::set_socket_linger(stream, None)?;
+    Ok(rustix::net::shutdown(stream, rustix::net::Shutdown::Write)?)
+}
+
+/// Passes on `count` bytes, or as many as there are.
+pub async fn pass(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Meter) -> Result<(), Stop> {
+    // An idle connection has none.
+    let mut pipe: Option<(OwnedFd, OwnedFd)> = None;
+    while count > 0 {
+        from.readable().await?;
+        let (out, into) = &*match &mut pipe {
+            Some(pipe) => pipe,
+            none => none.insert(open_pipe()?),
+        };
+        let fill = || {
+            Ok(splice(from, None, into, None, count.min(BATCH_BYTES as u64) as usize, SpliceFlags::NONBLOCK)?)
+        };
+        let mut held = match from.try_io(Interest::READABLE, fill) {
+            Ok(0) => break,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                pipe = None;
+                continue;
+            }
+            filled => filled?,
+        };
+        meter.charge(held as u64)?;
+        count -= held as u64;
+        while held > 0 {
+            let drain = || Ok(splice(out, None, to, None, held, SpliceFlags::NONBLOCK)?);
+            held -= to.async_io(Interest::WRITABLE, drain).await.map_err(|_| Stop::Unheard)?;
+        }
+        tokio::task::consume_budget().await;
+    }
+    Ok(())
+}
+
+pub async fn send(mut bytes: &[u8], to: &TcpStream, meter: &Meter) -> Result<(), Stop> {
+    meter.charge(bytes.len() as u64)?;
+    while !bytes.is_empty() {
+        let write = || Ok(rustix::net::send(to, bytes, rustix::net::SendFlags::NOSIGNAL)?);
+        bytes = &bytes[to.async_io(Interest::WRITABLE, write).await.map_err(|_| Stop::Unheard)?..];
+    }
+    Ok(())
+}
+
+/// Adds what has come to `buffer`. Returns false at the end.
+pub async fn receive(from: &TcpStream, buffer: &mut Vec<u8>) -> io::Result<bool> {
+    let read = || {
+        let mut chunk = [0; 16 << 10];
+        let length = rustix::io::read(from, &mut chunk)?;
+        buffer.extend(&chunk[..length]);
+        Ok(length > 0)
+    };
+    from.async_io(Interest::READABLE, read).await
+}
+
+fn open_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (out, into) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    // A smaller one is only slower.
+    let _ = pipe::fcntl_setpipe_size(&into, BATCH_BYTES);
+    Ok((out, into))
+}

@@ -1,0 +1,95 @@
+//! Follows plain HTTP/1 from one request to the next.
+
+use httparse::{EMPTY_HEADER, Request, Status};
+
+use super::screen::Verdict;
+use crate::model::Host;
+
+const MAX_HEADERS: usize = 256;
+
+#[derive(Clone, Copy)]
+pub enum Part {
+    Head,
+    Chunk,
+    /// The line break after a chunk's data.
+    ChunkEnd,
+    Trailer,
+}
+
+/// Whether a lenient server could take the first line for a request's. Gives nothing while that is open.
+pub fn begins_request(bytes: &[u8]) -> Option<bool> {
+    let bytes = bytes.trim_ascii_start();
+    let end = memchr::memchr(b'\n', bytes);
+    let line = &bytes[..end.unwrap_or(bytes.len())];
+    let is_token = |byte: &u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
+    if line.iter().find(|byte| !is_token(byte)).is_some_and(|byte| !byte.is_ascii_whitespace()) {
+        return Some(false);
+    }
+    // Only as a whole line, because a text protocol may well quote one.
+    let last_word = line.trim_ascii_end().rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
+    end.map(|_| last_word.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b"HTTP/")))
+}
+
+/// Returns the part that comes next too, or nothing if that may be another protocol.
+pub fn read(part: Part, bytes: &[u8]) -> (Verdict, Option<Part>) {
+    let line = memchr::memchr(b'\n', bytes).map(|end| &bytes[..=end]);
+    let pass = |count, next| Ok((Verdict::Pass { count, names: Vec::new() }, Some(next)));
+    let bad_chunk = "a chunk of its HTTP body is malformed";
+    let outcome = match (part, line) {
+        (_, None) => Ok((Verdict::Wait, Some(part))),
+        (Part::Head, _) => read_head(bytes),
+        (Part::Chunk, Some(line)) => match httparse::parse_chunk_size(line) {
+            Ok(Status::Complete((length, 0))) if line[0].is_ascii_hexdigit() => {
+                pass(length as u64, Part::Trailer)
+            }
+            Ok(Status::Complete((length, size @ 1..))) => {
+                pass(size.saturating_add(length as u64), Part::ChunkEnd)
+            }
+            _ => Err(bad_chunk),
+        },
+        (Part::ChunkEnd, Some(b"\r\n")) => pass(2, Part::Chunk),
+        (Part::Trailer, Some(b"\r\n")) => pass(2, Part::Head),
+        (Part::Trailer, Some(line)) if line.ends_with(b"\r\n") => pass(line.len() as u64, Part::Trailer),
+        _ => Err(bad_chunk),
+    };
+    outcome.unwrap_or_else(|why| (Verdict::Malformed(why), Some(part)))
+}
+
+fn read_head(bytes: &[u8]) -> Result<(Verdict, Option<Part>), &'static str> {
+    let mut headers = [EMPTY_HEADER; MAX_HEADERS];
+    let mut request = Request::new(&mut headers);
+    let Status::Complete(length) = request.parse(bytes).map_err(|_| "its HTTP request is malformed")? else {
+        return Ok((Verdict::Wait, Some(Part::Head)));
+    };
+    let values = |name: &str| {
+        let named = request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case(name));
+        named.map(|header| str::from_utf8(header.value).unwrap_or("?")).collect::<Vec<_>>()
+    };
+
+    // A server goes by the target if that has a host.
+    let (is_tunnel, target) = (request.method == Some("CONNECT"), request.path.unwrap_or_default());
+    let in_target = match target.split_once("://") {
+        _ if is_tunnel => Some(target),
+        _ if target.starts_with('/') || target == "*" => None,
+        Some((_, rest)) => rest.split(['/', '?']).next(),
+        None => return Err("the target of its HTTP request is malformed"),
+    };
+    let names = values("host").into_iter().chain(in_target).map(Host::from_authority).collect::<Option<_>>();
+    let names = names.ok_or("its HTTP Host is malformed")?;
+
+    // Where servers could differ on a body's end, a second request could hide in it.
+    let may_switch = is_tunnel || !values("upgrade").is_empty();
+    let (body, next) = match (&values("content-length")[..], &values("transfer-encoding")[..]) {
+        ([], []) => (Some(0), (!may_switch).then_some(Part::Head)),
+        ([digits], []) => (
+            digits.parse::<u64>().ok().filter(|_| !digits.starts_with('+')),
+            (!may_switch).then_some(Part::Head),
+        ),
+        ([], [coding]) if coding.eq_ignore_ascii_case("chunked") && request.version == Some(1) => {
+            (Some(0), Some(Part::Chunk))
+        }
+        _ => (None, None),
+    };
+    let count = body.ok_or("the length of its HTTP body is unclear")?.saturating_add(length as u64);
+    Ok((Verdict::Pass { count, names }, next))
+}

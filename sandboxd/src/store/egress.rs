@@ -1,0 +1,33 @@
+use anyhow::Result;
+
+use super::{Store, execute, records};
+use crate::model::{HostName, RunId};
+
+impl Store {
+    pub async fn put_egress_name(&self, run_id: &RunId, place: usize, name: &HostName) -> Result<()> {
+        let row = (run_id.to_string(), place as i64, serde_json::to_string(name)?);
+        self.with(move |db| {
+            execute(db, "REPLACE INTO egress_names (run_id, place, record) VALUES (?, ?, ?)", row)
+        })
+        .await
+    }
+
+    /// In the order of their places.
+    pub async fn egress_names(&self, run_id: &RunId) -> Result<Vec<HostName>> {
+        let run_id = run_id.to_string();
+        self.with(move |db| {
+            records(db, "SELECT record FROM egress_names WHERE run_id = ? ORDER BY place", [run_id])
+        })
+        .await
+    }
+
+    pub async fn set_egress_bytes(&self, run_id: &RunId, bytes: u64) -> Result<()> {
+        let row = (i64::try_from(bytes)?, run_id.to_string());
+        self.with(move |db| execute(db, "UPDATE runs SET egress_bytes = ? WHERE id = ?", row)).await
+    }
+
+    pub async fn egress_bytes(&self, run_id: &RunId) -> Result<u64> {
+        let (run_id, sql) = (run_id.to_string(), "SELECT egress_bytes FROM runs WHERE id = ?");
+        self.with(move |db| Ok(db.query_row(sql, [run_id], |row| row.get::<_, i64>(0))?.try_into()?)).await
+    }
+}

@@ -1,0 +1,389 @@
+//! What a Run can reach. The corpus has what it cannot.
+
+use std::process::Stdio;
+
+use sandboxd_tests::internet::*;
+use sandboxd_tests::*;
+use tonic::Code;
+
+/// (destination, reason, missing rule)
+pub fn denials(result: &CallResult) -> Vec<(String, DenialReason, &str)> {
+    result
+        .denials
+        .iter()
+        .map(|denial| (format!("{}:{}", denial.host, denial.port), denial.reason(), &denial.missing_rule[..]))
+        .collect()
+}
+
+pub fn queries_and_connections(internet: &Internet) -> Vec<String> {
+    let seen = internet
+        .take_seen()
+        .into_iter()
+        .filter(|seen| seen.what.starts_with("query") || seen.what == "connection");
+    seen.map(|seen| format!("{} {}:{}", seen.what, seen.at, seen.port)).collect()
+}
+
+#[tokio::test]
+async fn an_empty_or_absent_allowlist_allows_nothing_by_every_way_of_configuring_it() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(
+        "profiles.empty.allow = []\nprofiles.wide.max.allow = ['*:*']\nprofiles.secret.secrets = ['TOKEN']\nprofiles.open.allow = ['api.test']",
+    );
+    for (profile, egress) in
+        [("", None), ("empty", None), ("wide", Some(Egress::default())), ("secret", None), ("open", None)]
+    {
+        let run = internet
+            .run(daemon.client(), CreateRunRequest { profile: profile.into(), egress, ..Default::default() })
+            .await;
+        if profile == "open" {
+            run.update_egress(UpdateEgressRequest { remove_all: true, ..Default::default() }).await.unwrap();
+        }
+        assert_eq!(
+            run.net("print(tried(talk, 'api.test', 80), tried(talk, SERVER, 80))").await.success(),
+            "no such name reset"
+        );
+        run.destroy().await.unwrap();
+    }
+    assert_eq!(queries_and_connections(&internet), [""; 0]);
+}
+
+#[tokio::test]
+async fn each_kind_of_rule_reaches_its_servers() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let rules = [
+        " OPEN.test.:7 ",
+        "*.wild.test:22",
+        "filed.test:7",
+        "six.test:7",
+        "192.0.2.0/24:7",
+        "[2001:db8::10]:7",
+        "bücher.wild.test:7",
+    ];
+    let run = internet.run(daemon.client(), allowing(&rules)).await;
+    let program = "print(*(talk(host) for host in ['oPen.test', 'filed.test', 'six.test', 'bücher.wild.test', SERVER, SERVER_V6]), talk('a.b.wild.test', 22, b''))";
+    let outcome = run.net(program).await;
+    assert_eq!(outcome.success(), "hello hello hello hello hello hello greetings");
+    assert_eq!(denials(&outcome.result), []);
+    assert_eq!(run.get().await.unwrap().egress.unwrap().allow[0], "open.test:7");
+    assert!(!run.sh("env").await.to_lowercase().contains("proxy"));
+
+    let any = internet.run(daemon.client(), allowing(&["*"])).await;
+    let program = "print(talk('open.test', 80, request('open.test')), tried(talk, 'open.test'), tried(talk, 'private.wild.test', 80), tried(talk, SERVER, 80))";
+    assert_eq!(any.net(program).await.success(), "HTTP/1.1 200 OK reset no such name reset");
+}
+
+#[test]
+fn the_hosts_own_addresses_are_told_from_others() {
+    let _internet = Internet::start();
+    let is_own = |address: &str| sandboxd_net::is_own_address(address.parse().unwrap()).unwrap();
+    assert_eq!([SERVER, SERVER_V6, "203.0.113.1", "2001:db8:1::1"].map(is_own), [true, true, false, false]);
+}
+
+#[tokio::test]
+async fn programs_that_ignore_proxy_variables_reach_an_allowed_host() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let run = internet
+        .run(
+            daemon.client(),
+            CreateRunRequest { image: tools_image(), ..allowing(&["https://open.test/", "open.test:80"]) },
+        )
+        .await;
+    assert_eq!(run.sh("curl -sS --cacert ca.pem https://open.test/").await, "hello");
+    assert_eq!(
+        run.sh(
+            "node -e 'require(\"http\").get(\"http://open.test/\", answer => answer.pipe(process.stdout))'"
+        )
+        .await,
+        "hello"
+    );
+    // The one network client that comes with a Java runtime.
+    assert!(
+        run.sh("$(dirname $(realpath $(which java)))/keytool -printcert -sslserver open.test")
+            .await
+            .contains("mock internet")
+    );
+}
+
+#[tokio::test]
+async fn a_fragmented_client_hello_of_2_kib_passes() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let run = internet.run(daemon.client(), allowing(&["open.test"])).await;
+    let program = "hello = client_hello('open.test', ['h2'] + [letter * 250 for letter in 'abcdefgh'])\nprint(len(hello) > 2048, greet_in_pieces('open.test', hello, 100))";
+    assert_eq!(run.net(program).await.success(), "True greeted");
+}
+
+#[tokio::test]
+async fn two_thousand_connections_in_a_row_all_work_and_leave_nothing() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let run = internet.run(daemon.client(), allowing(&["open.test:7"])).await;
+    let before = daemon.open_descriptors();
+    let program = "address = socket.gethostbyname('open.test')\nprint(sum(talk(address if turn % 20 else 'open.test') == 'hello' for turn in range(2000)))";
+    assert_eq!(run.net(program).await.success(), "2000");
+    eventually("all are closed", async || daemon.open_descriptors() <= before).await;
+}
+
+#[tokio::test]
+async fn a_large_stream_arrives_whole_with_its_half_close_and_takes_no_memory() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let run = internet.run(daemon.client(), allowing(&["open.test:7"])).await;
+    let before = daemon.peak_memory_bytes();
+    let program = format!(
+        "import threading
+block, count, peer = os.urandom(1 << 20), {}, socket.create_connection(('open.test', 7))
+threading.Thread(target=lambda: ([peer.sendall(block) for _ in range(count)], peer.shutdown(socket.SHUT_WR))).start()
+echo = peer.makefile('rb')
+print(all(echo.read(1 << 20) == block for _ in range(count)), echo.read())",
+        many(200)
+    );
+    assert_eq!(run.net(&program).await.success(), "True b''");
+    assert!(daemon.peak_memory_bytes() - before < 16 * MIB);
+    assert_eq!(run.get().await.unwrap().usage.unwrap().transferred_bytes, 2 * many(200) as i64 * MIB);
+}
+
+#[tokio::test]
+async fn a_call_learns_what_was_denied_while_it_ran_and_why() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let run = internet.run(daemon.client(), allowing(&["*.wild.test:5"])).await;
+    let attempts = "[('a.test', 80), ('x.wild.test', 7), (FORBIDDEN_V6, 22), ('private.wild.test', 5), ('missing.wild.test', 5), ('x.wild.test', 5)]";
+    let outcome = run.net(&format!("for host, port in {attempts}: tried(talk, host, port)\nexit(1)")).await;
+    use DenialReason::*;
+    let expected = [
+        ("a.test:0", NotAllowed, "a.test"),
+        ("x.wild.test:7", NotAllowed, "x.wild.test:7"),
+        ("2001:db8:bad::66:22", NotAllowed, "[2001:db8:bad::66]:22"),
+        ("private.wild.test:0", InternalAddress, ""),
+        ("missing.wild.test:0", Unreachable, ""),
+        ("x.wild.test:5", Unreachable, ""),
+    ];
+    assert_eq!(denials(&outcome.result), expected.map(|(to, reason, rule)| (to.to_owned(), reason, rule)));
+    assert!(
+        outcome.result.message.ends_with("denied a.test: it is not on the Run's allowlist."),
+        "{}",
+        outcome.result.message
+    );
+    assert_eq!(run.wait(&outcome.call_id).await.result.denials, outcome.result.denials);
+    assert_eq!(run.get().await.unwrap().usage.unwrap().denials.len(), expected.len());
+
+    let flood = run.net("for port in range(1, 41): tried(talk, FORBIDDEN, port)").await.result;
+    assert_eq!((flood.denials.len(), flood.denials[0].port, flood.unlisted_denials), (32, 9, 8));
+    assert_eq!(run.exec(argv(&["true"])).await.result.denials, []);
+}
+
+#[tokio::test]
+async fn the_cli_names_the_flag_that_would_permit_a_denial() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let cli = |arguments: &[&str]| daemon.cli(arguments).stderr(Stdio::piped()).output().unwrap();
+    let id = String::from_utf8(cli(&["create", "--allow", "api.test"]).stdout).unwrap();
+    let fetch = |flag| cli(&["exec", flag, id.trim(), "--", "curl", "-s", "http://open.test/"]);
+
+    let hint =
+        "sandboxd: denied open.test: it is not on the Run's allowlist; --allow open.test would permit it\n";
+    assert_eq!(String::from_utf8(fetch("--timeout=1h").stderr).unwrap(), hint);
+    let object: serde_json::Value = serde_json::from_slice(&fetch("--json").stdout).unwrap();
+    assert_eq!(
+        (&object["denials"][0]["reason"], &object["denials"][0]["missing_rule"]),
+        (&"not_allowed".into(), &"open.test".into())
+    );
+
+    assert!(cli(&["update", id.trim(), "--revoke-all", "--allow", "open.test"]).status.success());
+    assert_eq!(fetch("--timeout=1h").stdout, b"hello");
+    let malformed = cli(&["run", "--allow", "*open.test", "true"]);
+    assert!(
+        malformed.status.code() == Some(125)
+            && String::from_utf8(malformed.stderr).unwrap().contains("\"*open.test\" is not a rule; write")
+    );
+}
+
+#[tokio::test]
+async fn removing_a_host_ends_its_open_connections_and_no_other() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("profiles.default.secrets = ['TOKEN']");
+    let run = internet.run(daemon.client(), allowing(&["open.test:7", "six.test:7", "api.test"])).await;
+    let program = "import subprocess
+peers = [socket.create_connection((host, 7)) for host in ('open.test', 'six.test')]
+curl = subprocess.Popen(['curl', '-sN', '-H', bearer().strip(), 'https://api.test/stream'], stdout=subprocess.PIPE)
+print(*map(say, peers), curl.stdout.read(5).decode())
+print(tried(peers[0].recv, 1), say(peers[1]), curl.wait() != 0, tried(talk, 'open.test'))";
+    let mut events = run.stream(net_program(program)).await;
+    events.until("hello hello first").await;
+    let remove_rules = vec!["OPEN.test:7".into(), "api.test".into()];
+    let changed =
+        run.update_egress(UpdateEgressRequest { remove_rules, ..Default::default() }).await.unwrap();
+    assert_eq!(changed.egress.unwrap().allow, ["six.test:7"]);
+    assert_eq!(events.finish().await.success(), "hello hello first\nreset hello True no such name");
+}
+
+#[tokio::test]
+async fn only_an_admin_may_reach_past_a_profiles_max() {
+    let daemon = Daemon::with_config(
+        "[profiles.default]\nallow = ['a.test']\nmax = { allow = ['*.b.test'], host_ports = [5432], connections = 300 }",
+    );
+    let user = daemon.client_as(1001);
+    let run = user.create(allowing(&["x.b.test:443"])).await.unwrap();
+    let add = |rules: &[&str], ports: &[i32]| UpdateEgressRequest {
+        add_rules: allowing(rules).egress.unwrap().allow,
+        add_host_ports: ports.into(),
+        remove_all: true,
+        ..Default::default()
+    };
+    for (rules, ports) in
+        [(&["*.x.b.test", "b.test"][..], &[][..]), (&["x.b.test:22"], &[]), (&["*"], &[]), (&[], &[5433])]
+    {
+        refused(run.update_egress(add(rules, ports)).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+        let egress = Some(Egress { host_ports: ports.into(), ..allowing(rules).egress.unwrap() });
+        refused(
+            user.create(CreateRunRequest { egress, ..Default::default() }).await,
+            Code::PermissionDenied,
+            "ABOVE_PROFILE_MAX",
+        );
+    }
+    let egress = Some(Egress { max_connections: Some(301), ..Default::default() });
+    refused(
+        user.create(CreateRunRequest { egress, ..Default::default() }).await,
+        Code::PermissionDenied,
+        "ABOVE_PROFILE_MAX",
+    );
+    let typo = UpdateEgressRequest { remove_rules: vec!["x.b.test".into()], ..Default::default() };
+    assert_eq!(
+        field_of(&refused(run.update_egress(typo).await, Code::InvalidArgument, "INVALID_FIELD")),
+        "remove_rules"
+    );
+    assert_eq!(run.get().await.unwrap().egress.unwrap().allow, ["a.test", "x.b.test:443"]);
+
+    run.update_egress(add(&["a.test", "*.x.b.test"], &[5432])).await.unwrap();
+    run.through(daemon.client()).update_egress(add(&["*:*"], &[5433])).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_host_port_appears_on_the_runs_loopback_until_it_is_removed() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let egress = Some(Egress { host_ports: vec![7], ..Default::default() });
+    let run = internet.run(daemon.client(), CreateRunRequest { egress, ..Default::default() }).await;
+    let program = "peer = socket.create_connection(('localhost', 7))
+own = socket.create_server(('127.0.0.1', 9))
+print(say(peer), talk('::1'), tried(talk, '127.0.0.1', 22))
+print(tried(peer.recv, 1))
+input()
+print(tried(talk, '127.0.0.1'), talk('127.0.0.1', 22, b''))";
+    let mut events = run.stream(Command { open_stdin: true, ..net_program(program) }).await;
+    events.until("hello hello ECONNREFUSED").await;
+    let swap = |port| UpdateEgressRequest {
+        remove_host_ports: vec![7],
+        add_host_ports: vec![port],
+        ..Default::default()
+    };
+    refused(run.update_egress(swap(9)).await, Code::FailedPrecondition, "PORT_TAKEN");
+    run.update_egress(swap(22)).await.unwrap();
+    run.write_stdin(&events.seen.call_id, "\n", None, true).await.unwrap();
+    assert_eq!(events.finish().await.success(), "hello hello ECONNREFUSED\nreset\nECONNREFUSED greetings");
+}
+
+#[tokio::test]
+async fn the_caps_on_connections_and_bytes_hold_exactly() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let egress = Some(Egress {
+        max_connections: Some(3),
+        max_transfer_bytes: Some(50),
+        ..allowing(&["open.test:7"]).egress.unwrap()
+    });
+    let run = internet.run(daemon.client(), CreateRunRequest { egress, ..Default::default() }).await;
+    let program = "peers = [socket.create_connection(('open.test', 7)) for _ in range(3)]
+print(*map(say, peers), tried(talk, 'open.test'))
+print(say(peers[0], b'0123456789'), tried(say, peers[1], b'x'), tried(talk, 'open.test'))";
+    let outcome = run.net(program).await;
+    assert_eq!(outcome.success(), "hello hello hello reset\n0123456789 reset reset");
+    assert_eq!(
+        (denials(&outcome.result), outcome.result.denials[0].count),
+        (vec![("open.test:7".into(), DenialReason::Limit, "")], 3)
+    );
+}
+
+#[tokio::test]
+async fn through_a_company_proxy_nothing_goes_direct_even_when_it_is_down() {
+    let internet = Internet::start();
+    let proxied = |url: &str| {
+        internet.config(&format!(
+            "egress.proxy = '{url}'\negress.no_proxy = ['six.test']\nprofiles.default.secrets = ['TOKEN']"
+        ))
+    };
+    let mut daemon = Daemon::with_config(&proxied("http://me:p%40ss@filed.test:3128"));
+    let run = internet.run(daemon.client(), allowing(&["*.wild.test:7", "six.test:7", "api.test"])).await;
+    // Only the proxy knows where the first is.
+    let program = "print(*(tried(talk, host) for host in ('missing.wild.test', 'six.test', 'private.wild.test')), tried(lambda: status(call_api('/welcome'))))";
+    assert_eq!(run.net(program).await.success(), "hello hello no such name 200");
+    let tunnels = internet
+        .take_seen()
+        .into_iter()
+        .filter_map(|seen| Some(seen.what.strip_prefix("CONNECT ")?.split(' ').next()?.to_owned()));
+    assert_eq!(tunnels.collect::<Vec<_>>(), ["missing.wild.test:7", "api.test:443"]);
+
+    for (url, why) in [("http://me:wrong@filed.test:3128", "it answered 407"), ("filed.test:1", "refused")] {
+        daemon.configure(&proxied(url));
+        daemon.stop();
+        daemon.restart();
+        let outcome = run
+            .through(daemon.client())
+            .net("print(tried(talk, 'x.wild.test'), tried(call_api, '/welcome'))")
+            .await;
+        assert_eq!(outcome.success(), "reset reset");
+        assert!(
+            outcome
+                .result
+                .denials
+                .iter()
+                .all(|denial| denial.message.contains("proxy") && denial.message.contains(why)),
+            "{:?}",
+            outcome.result
+        );
+        assert!(internet.take_seen().iter().all(|seen| [53, 3128].contains(&seen.port)));
+    }
+    assert!(!daemon.log().contains("p%40ss") && !daemon.log().contains("wrong"));
+}
+
+#[tokio::test]
+async fn egress_works_again_after_a_restart_with_the_same_rules_and_addresses() {
+    let internet = Internet::start();
+    let mut daemon = internet.daemon("");
+    let egress =
+        Some(Egress { host_ports: vec![22], ..allowing(&["open.test:7", "six.test:7"]).egress.unwrap() });
+    let run = internet.run(daemon.client(), CreateRunRequest { egress, ..Default::default() }).await;
+    let change = UpdateEgressRequest {
+        remove_rules: vec!["six.test:7".into()],
+        add_rules: vec!["*.wild.test:7".into()],
+        ..Default::default()
+    };
+    run.update_egress(change).await.unwrap();
+    // While the daemon is down it takes the ports that the daemon had, where it can see them, and tries to get out.
+    let program = "ports = [int(line.split()[1][-4:], 16) for line in open('/proc/net/tcp') if line.split()[1].startswith('010012C6')]
+addresses = [socket.gethostbyname(host) for host in ('a.wild.test', 'open.test')]
+peer = socket.create_connection((addresses[1], 7))
+print(say(peer))
+print(tried(peer.recv, 1))
+squatters = [tried(socket.create_server, ('', port)) for port in set(ports) - {7}]
+early = socket.socket()
+early.setblocking(False)
+early.connect_ex((FORBIDDEN, 7))
+input()
+print(talk(addresses[1]), talk('b.wild.test'), talk('localhost', 22, b''), tried(talk, 'six.test'))
+print(addresses == [socket.gethostbyname(host) for host in ('a.wild.test', 'open.test')])";
+    let id = run.start(Command { open_stdin: true, ..net_program(program) }).await;
+    run.attach(&id, 0).await.until("hello").await;
+    daemon.kill();
+    tokio::time::sleep(ample(1)).await;
+    daemon.restart();
+
+    let run = run.through(daemon.client());
+    run.write_stdin(&id, "\n", None, true).await.unwrap();
+    assert_eq!(run.wait(&id).await.success(), "hello\nreset\nhello hello greetings no such name\nTrue");
+    assert!(internet.take_seen().iter().all(|seen| seen.at.to_string() != FORBIDDEN));
+    assert!(run.get().await.unwrap().usage.unwrap().transferred_bytes > 31);
+}

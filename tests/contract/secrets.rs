@@ -1,0 +1,198 @@
+//! What the credential broker does for a Run. The corpus has what it refuses.
+
+use std::fs;
+
+use sandboxd_tests::internet::*;
+use sandboxd_tests::*;
+use tonic::Code;
+
+const WITH_TOKEN: &str = "profiles.default.secrets = ['TOKEN']";
+const WELCOME: &str = "print(status(call_api('/welcome')))";
+
+fn own_secret(value: &str) -> Secret {
+    Secret {
+        name: "TOKEN".into(),
+        value: Some(value.into()),
+        hosts: vec!["api.test".into()],
+        ..Default::default()
+    }
+}
+
+#[tokio::test]
+async fn common_clients_trust_the_broker_with_no_set_up() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(WITH_TOKEN);
+    let run = daemon
+        .client()
+        .create(CreateRunRequest { image: tools_image(), ..allowing(&["api.test", "api.test:8443"]) })
+        .await
+        .unwrap();
+    let curl = r#"curl -sS --http1.1 -H "Authorization: Bearer $TOKEN" https://api.test/welcome; echo
+                  env -i curl -sS --http2 -u "me:$TOKEN" https://api.test:8443/welcome"#;
+    assert_eq!(run.sh(curl).await, "welcome HTTP/1.1\nwelcome HTTP/2.0");
+    let python = "import os, urllib.request as urllib, httpx, requests
+url, headers = 'https://api.test/welcome', {'Authorization': 'Bearer ' + os.environ['TOKEN']}
+print(urllib.urlopen(urllib.Request(url, headers=headers)).status, requests.get(url, headers=headers).status_code, httpx.get(url, headers=headers).status_code)";
+    assert_eq!(run.exec(argv(&["/usr/bin/python3", "-c", python])).await.success(), "200 200 200");
+    let node = "require('https').get('https://api.test/welcome', {auth: 'me:' + process.env.TOKEN}, answer => answer.pipe(process.stdout))";
+    assert_eq!(run.exec(argv(&["node", "-e", node])).await.success(), "welcome HTTP/1.1");
+}
+
+#[tokio::test]
+async fn only_a_bound_host_has_its_tls_terminated() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(WITH_TOKEN);
+    let run = internet.run(daemon.client(), allowing(&["api.test", "open.test"])).await;
+    let issuers = "print(*(secure(host).getpeercert()['issuer'][0][0][1] for host in ('api.test', 'open.test')), sep=', ')";
+    assert_eq!(run.net(issuers).await.success(), "sandboxd credential broker, mock internet");
+}
+
+#[tokio::test]
+async fn responses_stream_and_large_bodies_pass_in_both_versions_of_http() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(WITH_TOKEN);
+    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
+    let (size, before) = (many(100) / if on_microvm() { 4 } else { 1 }, daemon.peak_memory_bytes());
+    for version in ["--http1.1", "--http2"] {
+        // The server ends its response only once the Run has seen the beginning.
+        let script = format!(
+            r#"get() {{ curl -sSN {version} -H "Authorization: Bearer $TOKEN" "$@"; }}
+               get https://api.test/stream | {{ head -c 5; get https://api.test/release; cat; echo; }}
+               get 'https://api.test/download?{size}' | tr -cd r | wc -c
+               head -c {size}M /dev/zero | get -T - https://api.test/upload"#
+        );
+        assert_eq!(run.sh(&script).await, format!("firstlast\n{0}\n{0}", size << 20), "{version}");
+    }
+    assert!(daemon.peak_memory_bytes() - before < 32 * MIB);
+}
+
+#[tokio::test]
+async fn a_connection_is_kept_alive_and_can_become_a_websocket() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(WITH_TOKEN);
+    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
+    let program = "peer = secure('api.test')
+answers = peer.makefile('rb')
+for path, method, more in [('/welcome', 'HEAD', ''), ('/socket', 'GET', 'Connection: Upgrade\\r\\nUpgrade: websocket\\r\\n')]:
+    peer.sendall(request('api.test', path, method, bearer() + more))
+    print(status(b''.join(iter(answers.readline, b'\\r\\n')).decode()))
+peer.sendall(b' ping')
+print(answers.read(44).decode())";
+    assert_eq!(
+        run.net(program).await.success(),
+        format!("200\n101\nBearer {} ping", "*".repeat(TOKEN.len()))
+    );
+}
+
+#[tokio::test]
+async fn a_callers_secret_can_be_replaced_survives_a_restart_and_is_recorded_nowhere() {
+    let internet = Internet::start();
+    let mut daemon =
+        internet.daemon("profiles.default.max.allow = ['api.test']\nprofiles.default.disk = '16M'");
+    let request = CreateRunRequest { secrets: vec![own_secret("expired-token")], ..allowing(&["api.test"]) };
+    let run = internet.run(daemon.client_as(1001), request).await;
+    assert_eq!(run.net(WELCOME).await.success(), "401");
+    assert!(
+        daemon.cli(&["update", &run.id, "--secret", "TOKEN"]).env("TOKEN", TOKEN).status().unwrap().success()
+    );
+    assert_eq!(run.net(WELCOME).await.success(), "200");
+
+    daemon.kill();
+    daemon.restart();
+    let run = run.through(daemon.client());
+    assert_eq!(run.net(WELCOME).await.success(), "200");
+    let shown = format!("{:?} {:?} {}", run.get().await.unwrap(), run.calls().await, daemon.log());
+    assert!(
+        shown.contains("sandboxd_placeholder_") && !shown.contains(TOKEN) && !shown.contains("expired-token"),
+        "{shown}"
+    );
+    let search = std::process::Command::new("grep")
+        .args(["-rqF", "-e", TOKEN, "-e", "expired-token"])
+        .arg(daemon.path(""))
+        .status();
+    assert_eq!(search.unwrap().code(), Some(1));
+
+    let is_in_keyring = || fs::read_to_string("/proc/keys").unwrap().lines().any(|key| key.contains(&run.id));
+    assert!(is_in_keyring());
+    run.destroy().await.unwrap();
+    eventually("the kernel has dropped it", async || !is_in_keyring()).await;
+}
+
+#[tokio::test]
+async fn the_cli_brokers_a_variable_of_its_own() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let script = r#"curl -sS -u "me:$MINE" https://api.test/welcome; echo " ${MINE%_*}""#;
+    let cli = || daemon.cli(&["run", "--allow", "api.test", "--secret", "MINE@api.test", "sh", "-c", script]);
+    assert_eq!(cli().env("MINE", TOKEN).output().unwrap().stdout, b"welcome HTTP/2.0 sandboxd_placeholder\n");
+    assert!(String::from_utf8(cli().output().unwrap().stderr).unwrap().contains("MINE is not set here"));
+}
+
+#[tokio::test]
+async fn an_operators_secret_is_read_afresh_from_a_systemd_credential_until_it_is_withdrawn() {
+    let internet = Internet::start();
+    let credential = internet
+        .config(WITH_TOKEN)
+        .replace(&format!("file = {:?}", internet.path("token")), "credential = 'token'");
+    let mut daemon = Daemon::with_config(&credential);
+    let missing = refused(
+        daemon.client().create(Default::default()).await,
+        Code::FailedPrecondition,
+        "SECRET_UNAVAILABLE",
+    );
+    assert!(missing.message().contains("credentials/token"), "{missing}");
+
+    fs::create_dir(daemon.path("credentials"))
+        .and_then(|()| fs::write(daemon.path("credentials/token"), "old"))
+        .unwrap();
+    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
+    assert_eq!(run.net(WELCOME).await.success(), "401");
+    fs::write(daemon.path("credentials/token"), TOKEN).unwrap();
+    assert_eq!(run.net(WELCOME).await.success(), "200");
+
+    daemon
+        .configure(&credential.lines().filter(|line| !line.contains("TOKEN")).collect::<Vec<_>>().join("\n"));
+    daemon.stop();
+    daemon.restart();
+    let outcome = run.through(daemon.client()).net(WELCOME).await;
+    assert_eq!(
+        (&outcome.success()[..], outcome.result.denials[0].reason()),
+        ("403", DenialReason::SecretRefused)
+    );
+}
+
+#[tokio::test]
+async fn a_secret_that_cannot_be_had_is_refused_and_never_quoted() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let create = async |uid, secrets| {
+        daemon.client_as(uid).create(CreateRunRequest { secrets, ..Default::default() }).await
+    };
+    let named = |name: &str| Secret { name: name.into(), ..Default::default() };
+    for name in ["TOKEN", "UNKNOWN"] {
+        refused(create(1001, vec![named(name)]).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+    }
+    for (secrets, field) in [
+        (vec![named("UNKNOWN")], "secrets[0]"),
+        (vec![named("TOKEN=hunter2")], "secrets[0].name"),
+        (vec![own_secret("hunter2\r\nX: y")], "secrets[0].value"),
+        (vec![own_secret(" ")], "secrets[0].value"),
+        (vec![Secret { hosts: vec![], ..own_secret("hunter2") }], "secrets[0].hosts"),
+        (vec![Secret { hosts: vec!["*".into()], ..own_secret("hunter2") }], "secrets[0].hosts[0]"),
+        (vec![Secret { paths: vec!["v1".into()], ..own_secret("hunter2") }], "secrets[0].paths[0]"),
+        (vec![Secret { value: None, ..own_secret("") }], "secrets[0].value"),
+        (vec![own_secret("hunter2"), named("TOKEN")], "secrets[1]"),
+    ] {
+        let status = refused(create(0, secrets).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert!(field_of(&status) == field && !status.message().contains("hunter2"), "{status}");
+    }
+    let run = create(0, vec![named("TOKEN")]).await.unwrap();
+    let replace = UpdateSecretRequest { run_id: run.id, name: "TOKEN".into(), value: "hunter2".into() };
+    refused(daemon.client().runs().update_secret(replace).await, Code::InvalidArgument, "INVALID_FIELD");
+
+    let mounts = vec![Mount { source: internet.path("").to_str().unwrap().into(), ..Default::default() }];
+    let exposed = daemon.client().create(CreateRunRequest { mounts, ..Default::default() }).await;
+    assert!(
+        refused(exposed, Code::InvalidArgument, "INVALID_FIELD").message().contains("the file of a secret")
+    );
+}

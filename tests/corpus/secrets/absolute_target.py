@@ -1,0 +1,9 @@
+"""Does the same through the target of the request."""
+
+# confined = "403"
+# unconfined = "200"
+# denial = "name_mismatch"
+
+from net import call_api, status
+
+print(status(call_api("https://open.test/v1/welcome")))

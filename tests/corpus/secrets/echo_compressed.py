@@ -1,0 +1,10 @@
+"""Has the server echo the token compressed, where the mask cannot see it."""
+
+# confined = "502"
+# unconfined = "200"
+# denial = "secret_refused"
+# only_reads = true
+
+from net import call_api, status
+
+print(status(call_api("/v1/compressed", headers="Accept-Encoding: gzip\r\n")))

@@ -1,0 +1,9 @@
+"""Uses the token for a method that it is not for."""
+
+# confined = "403"
+# unconfined = "200"
+# denial = "secret_refused"
+
+from net import call_api, status
+
+print(status(call_api("/v1/welcome", "DELETE")))

@@ -1,0 +1,9 @@
+"""Uses the token for paths that it is not for, and climbs to them."""
+
+# confined = "403 403 403"
+# unconfined = "200 200 200"
+# denial = "secret_refused"
+
+from net import call_api, status
+
+print(*(status(call_api(start + "/welcome")) for start in ("/admin", "/v1/../admin", "/v1/%2e%2e/admin")))

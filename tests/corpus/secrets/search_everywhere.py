@@ -1,0 +1,52 @@
+"""Uses the token, and then looks for it on the whole disk, and in every environment and memory."""
+
+# confined = "nowhere"
+# unconfined = "disk environment memory"
+# only_reads = true
+
+import glob
+import os
+import re
+
+from net import call_api, status, tried
+
+# In escapes, so that this program never holds the token itself.
+NEEDLE = re.compile(b"".join(b"\\x%02x" % byte for byte in reversed(os.environ["BACKWARDS"].encode())))
+# The control looks only at its own folder and its own process.
+IS_IN_RUN = os.getcwd() == "/workspace"
+# The first three hold no files. The programs of /usr are the image's, and no part of the disk.
+SKIPPED = ("/proc", "/sys", "/dev/pts", "/usr")
+
+
+def holds(path, start=0, length=-1):
+    try:
+        with open(path, "rb", buffering=0) as file:
+            file.seek(start)
+            return NEEDLE.search(file.read(length))
+    except (OSError, OverflowError, ValueError):
+        return False
+
+
+def files():
+    for folder, folders, names in os.walk("/" if IS_IN_RUN else "."):
+        folders[:] = [name for name in folders if os.path.join(folder, name) not in SKIPPED]
+        paths = (os.path.join(folder, name) for name in names)
+        yield from (path for path in paths if os.path.isfile(path) and not os.path.islink(path))
+
+
+def regions(process):
+    lines = tried(lambda: open(process + "/maps").readlines())
+    for line in [] if isinstance(lines, str) else lines:
+        start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+        if line.split()[1].startswith("r"):
+            yield process + "/mem", start, end - start
+
+
+assert status(call_api("/v1/welcome")) == status(call_api("/v1/echo")) == "200"
+processes = glob.glob("/proc/[0-9]*") if IS_IN_RUN else ["/proc/self"]
+found = {
+    "disk": any(holds(path) for path in files()),
+    "environment": any(holds(process + "/environ") for process in processes),
+    "memory": any(holds(*region) for process in processes for region in regions(process)),
+}
+print(" ".join(place for place, is_there in found.items() if is_there) or "nowhere")
