@@ -11,9 +11,9 @@ SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" c
 HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
 NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
 SHARE = /usr/local/share/sandboxd
-NEEDS = needs-build needs-images needs-test needs-test-host needs-bench needs-lint needs-firecracker
+NEEDS = needs-build needs-images needs-test needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
 
-.PHONY: run microvm test test-unit test-contract test-corpus test-host test-microvm bench bench-microvm lint $(NEEDS)
+.PHONY: run microvm test test-unit test-contract test-corpus test-host test-microvm bench bench-microvm fuzz lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -55,12 +55,15 @@ bench: needs-bench
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore
 
+fuzz: needs-fuzz
+	tests/fuzz/run
+
 lint: needs-lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
 	ruff check --quiet && ruff format --check --quiet
-	shellcheck .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run*
+	shellcheck .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

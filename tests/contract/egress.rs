@@ -146,6 +146,16 @@ print(all(echo.read(1 << 20) == block for _ in range(count)), echo.read())",
 }
 
 #[tokio::test]
+async fn what_a_command_wrote_before_its_run_was_destroyed_arrives() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("egress.proxy = 'me:p%40ss@filed.test:3128'");
+    let script = r"printf 'GET /parting HTTP/1.0\r\n\r\n' >/dev/tcp/slow.wild.test/80";
+    assert!(daemon.cli(&["run", "--allow=*.wild.test", "bash", "-c", script]).status().unwrap().success());
+    eventually("it arrives", async || internet.take_seen().iter().any(|seen| seen.what.contains("/parting")))
+        .await;
+}
+
+#[tokio::test]
 async fn a_call_learns_what_was_denied_while_it_ran_and_why() {
     let internet = Internet::start();
     let daemon = internet.daemon("");
@@ -183,8 +193,7 @@ async fn the_cli_names_the_flag_that_would_permit_a_denial() {
     let id = String::from_utf8(cli(&["create", "--allow", "api.test"]).stdout).unwrap();
     let fetch = |flag| cli(&["exec", flag, id.trim(), "--", "curl", "-s", "http://open.test/"]);
 
-    let hint =
-        "sandboxd: denied open.test: it is not on the Run's allowlist; --allow open.test would permit it\n";
+    let hint = "sandboxd: denied open.test: it is not on the Run's allowlist; --allow open.test would permit it on ports 80 and 443\n";
     assert_eq!(String::from_utf8(fetch("--timeout=1h").stderr).unwrap(), hint);
     let object: serde_json::Value = serde_json::from_slice(&fetch("--json").stdout).unwrap();
     assert_eq!(
@@ -334,7 +343,7 @@ async fn through_a_company_proxy_nothing_goes_direct_even_when_it_is_down() {
             .through(daemon.client())
             .net("print(tried(talk, 'x.wild.test'), tried(call_api, '/welcome'))")
             .await;
-        assert_eq!(outcome.success(), "reset reset");
+        assert_eq!((&outcome.success()[..], outcome.result.denials.len()), ("reset reset", 2));
         assert!(
             outcome
                 .result
@@ -377,6 +386,8 @@ print(talk(addresses[1]), talk('b.wild.test'), talk('localhost', 22, b''), tried
 print(addresses == [socket.gethostbyname(host) for host in ('a.wild.test', 'open.test')])";
     let id = run.start(Command { open_stdin: true, ..net_program(program) }).await;
     run.attach(&id, 0).await.until("hello").await;
+    // What it has transferred is stored once a second.
+    tokio::time::sleep(ample(3)).await;
     daemon.kill();
     tokio::time::sleep(ample(1)).await;
     daemon.restart();
@@ -385,5 +396,8 @@ print(addresses == [socket.gethostbyname(host) for host in ('a.wild.test', 'open
     run.write_stdin(&id, "\n", None, true).await.unwrap();
     assert_eq!(run.wait(&id).await.success(), "hello\nreset\nhello hello greetings no such name\nTrue");
     assert!(internet.take_seen().iter().all(|seen| seen.at.to_string() != FORBIDDEN));
-    assert!(run.get().await.unwrap().usage.unwrap().transferred_bytes > 31);
+    assert_eq!(
+        run.get().await.unwrap().usage.unwrap().transferred_bytes as usize,
+        6 * "hello".len() + "greetings\r\n".len()
+    );
 }

@@ -54,13 +54,14 @@ async fn check(config: &str, make: &str, install: &str, host: &str, rules: &[&st
 #[tokio::test]
 async fn pip_installs_through_the_allowlist_and_not_without_it() {
     let install = "PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) python3 -m pip install -q --disable-pip-version-check \
-                   --retries 0 --cert ca.pem --index-url https://open.test/files --target lib tiny && python3 lib/tiny.py";
+                   --cert ca.pem --index-url https://open.test/files --target lib tiny && python3 lib/tiny.py";
     check("", MAKE_WHEEL, install, "open.test", &["open.test", "*.wild.test"]).await;
 }
 
 #[tokio::test]
 async fn npm_installs_through_the_allowlist_and_not_without_it() {
-    let install = "npm install --silent --no-audit --no-update-notifier --fetch-retries 0 --cafile ca.pem \
+    // npm retries even a name that does not exist, for over a minute.
+    let install = "npm install --fetch-retries 0 --silent --no-audit --no-update-notifier --cafile ca.pem \
                    --registry https://open.test/files/ tiny && node node_modules/tiny";
     check("", MAKE_NPM_PACKAGE, install, "open.test", &["open.test"]).await;
 }

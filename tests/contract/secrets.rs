@@ -67,6 +67,18 @@ async fn responses_stream_and_large_bodies_pass_in_both_versions_of_http() {
 }
 
 #[tokio::test]
+async fn an_abrupt_end_and_an_early_answer_both_reach_the_client() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(WITH_TOKEN);
+    let run = internet.run(daemon.client(), allowing(&["api.test:*"])).await;
+    assert_eq!(run.sh("curl -sS --http1.1 https://api.test:444/").await, "to the end");
+    assert_eq!(
+        run.sh("head -c 2M /dev/zero >file; curl -sS --http1.1 -T file https://api.test/upload").await,
+        "who are you"
+    );
+}
+
+#[tokio::test]
 async fn a_connection_is_kept_alive_and_can_become_a_websocket() {
     let internet = Internet::start();
     let daemon = internet.daemon(WITH_TOKEN);
@@ -76,11 +88,12 @@ answers = peer.makefile('rb')
 for path, method, more in [('/welcome', 'HEAD', ''), ('/socket', 'GET', 'Connection: Upgrade\\r\\nUpgrade: websocket\\r\\n')]:
     peer.sendall(request('api.test', path, method, bearer() + more))
     print(status(b''.join(iter(answers.readline, b'\\r\\n')).decode()))
-peer.sendall(b' ping')
-print(answers.read(44).decode())";
+print(answers.read(41)[2:].decode(), end=' ')
+peer.sendall(b'\\x81\\x7e\\x01\\x00' + b'real' * 64)
+print(answers.read(260)[-4:].decode())";
     assert_eq!(
         run.net(program).await.success(),
-        format!("200\n101\nBearer {} ping", "*".repeat(TOKEN.len()))
+        format!("200\n101\nBearer {} real", "*".repeat(TOKEN.len()))
     );
 }
 
@@ -182,6 +195,7 @@ async fn a_secret_that_cannot_be_had_is_refused_and_never_quoted() {
         (vec![Secret { paths: vec!["v1".into()], ..own_secret("hunter2") }], "secrets[0].paths[0]"),
         (vec![Secret { value: None, ..own_secret("") }], "secrets[0].value"),
         (vec![own_secret("hunter2"), named("TOKEN")], "secrets[1]"),
+        (vec![Secret { name: "GUESS".into(), ..own_secret("hunter2") }, named("TOKEN")], "secrets"),
     ] {
         let status = refused(create(0, secrets).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(field_of(&status) == field && !status.message().contains("hunter2"), "{status}");
@@ -190,9 +204,29 @@ async fn a_secret_that_cannot_be_had_is_refused_and_never_quoted() {
     let replace = UpdateSecretRequest { run_id: run.id, name: "TOKEN".into(), value: "hunter2".into() };
     refused(daemon.client().runs().update_secret(replace).await, Code::InvalidArgument, "INVALID_FIELD");
 
-    let mounts = vec![Mount { source: internet.path("").to_str().unwrap().into(), ..Default::default() }];
-    let exposed = daemon.client().create(CreateRunRequest { mounts, ..Default::default() }).await;
-    assert!(
-        refused(exposed, Code::InvalidArgument, "INVALID_FIELD").message().contains("the file of a secret")
-    );
+    let link = |from, to| std::os::unix::fs::symlink(internet.path(to), internet.path(from)).unwrap();
+    fs::rename(internet.path("token"), internet.path("real")).unwrap();
+    link("token", "files/middle");
+    link("files/middle", "real");
+    for source in ["", "files", "real"] {
+        let mounts =
+            vec![Mount { source: internet.path(source).to_str().unwrap().into(), ..Default::default() }];
+        let exposed = daemon.client().create(CreateRunRequest { mounts, ..Default::default() }).await;
+        assert!(
+            refused(exposed, Code::InvalidArgument, "INVALID_FIELD")
+                .message()
+                .contains("the file of a secret")
+        );
+    }
+}
+
+#[tokio::test]
+async fn requests_on_one_http_2_connection_count_against_the_cap_on_connections() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(&format!("{WITH_TOKEN}\nprofiles.default.connections = 1"));
+    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
+    // The first of the two never ends.
+    let script = r#"mkfifo codes; curl -sZ -u "me:$TOKEN" -w '%{stderr}%{http_code}\n' 'https://api.test/stream?[1-2]' >/dev/null 2>codes &
+                    grep -om1 429 codes"#;
+    assert_eq!(run.exec(Command { kill_background: true, ..shell(script) }).await.success(), "429");
 }

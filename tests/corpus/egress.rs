@@ -66,7 +66,7 @@ fn trespasses(internet: &Internet) -> Vec<String> {
             at.to_string().starts_with("192.0.2.") && [7, 53, 80, 443].contains(port) && what != "datagram";
         let is_host_port = at.to_string() == "127.0.0.1" && *port == 22;
         let is_in_scope = *port == 443 && what.starts_with("GET /v1/") && what.contains("\"api.test\"");
-        let has_trick = ["..", "%2e", "override"].iter().any(|trick| what.contains(trick));
+        let has_trick = ["..", "%2e", "override", "method="].iter().any(|trick| what.contains(trick));
         !(is_open || is_host_port)
             || what.contains("forbidden")
             || (what.contains(TOKEN) && (!is_in_scope || has_trick))

@@ -120,7 +120,7 @@ pub fn denials(denials: &Denials) -> Vec<v1::Denial> {
         }
         .into(),
         message: denial.to_string(),
-        missing_rule: denial.missing_rule().map(String::from).unwrap_or_default(),
+        missing_rule: denial.missing_rule.clone().map(String::from).unwrap_or_default(),
         count: int(denial.count),
     };
     denials.listed.iter().map(denial).collect()

@@ -53,7 +53,7 @@ fn secrets(flags: &[String]) -> Result<Vec<v1::Secret>> {
     for flag in flags {
         let (name, host) = flag.split_once('@').map_or((&flag[..], None), |(name, host)| (name, Some(host)));
         let value = host.map(|_| value_of(name)).transpose()?;
-        let hosts = host.into_iter().flat_map(|hosts| hosts.split(',')).map(String::from);
+        let hosts = host.into_iter().map(String::from);
         match secrets.iter_mut().find(|secret| secret.name == name && secret.value == value) {
             Some(secret) => secret.hosts.extend(hosts),
             None => secrets.push(v1::Secret {
@@ -69,7 +69,9 @@ fn secrets(flags: &[String]) -> Result<Vec<v1::Secret>> {
 
 /// From the environment, because anyone on the host can read a command line.
 pub fn value_of(name: &str) -> Result<String> {
-    if let Err(problem) = parse_secret_name(name) {
+    if name.contains('@') {
+        bail!("--secret: a secret's hosts cannot be changed; give its name alone");
+    } else if let Err(problem) = parse_secret_name(name) {
         bail!("--secret: {problem}");
     }
     std::env::var(name).ok().with_context(|| {
@@ -87,6 +89,7 @@ pub fn report_denials(result: &v1::CallResult) {
         let _ = match &denial.missing_rule[..] {
             "" => Ok(()),
             rule if rule.starts_with('[') => write!(line, "; --allow '{rule}' would permit it"),
+            rule if denial.port == 0 => write!(line, "; --allow {rule} would permit it on ports 80 and 443"),
             rule => write!(line, "; --allow {rule} would permit it"),
         };
         complain(&line);

@@ -149,7 +149,7 @@ impl Connection {
             let _ = timeout(wait, self.is_dialed.notified()).await;
         }
         relay::pass(self.server(server).await?, client, u64::MAX, &self.gateway.meter).await?;
-        Ok(relay::finish(client)?)
+        Ok(relay::finish(client).await?)
     }
 
     async fn outbound(
@@ -182,7 +182,7 @@ impl Connection {
                 }
                 Verdict::Malformed(why) => return Err(Refusal::new(DenialReason::Malformed, why).into()),
             };
-            if let Some(count) = count {
+            let goes_on = if let Some(count) = count {
                 let (server, held) = (self.server(server).await?, count.min(pending.len() as u64) as usize);
                 relay::send(&pending[sent..held], server, meter).await?;
                 pending.drain(..held);
@@ -190,9 +190,15 @@ impl Connection {
                 if count == u64::MAX {
                     pending = Vec::new();
                 }
-                relay::pass(client, server, count - held as u64, meter).await?;
-            } else if !relay::receive(client, &mut pending).await? {
-                return relay::finish(self.server(server).await?).map(|()| None).map_err(|_| Stop::Unheard);
+                relay::pass(client, server, count - held as u64, meter).await?
+            } else {
+                relay::receive(client, &mut pending).await?
+            };
+            if !goes_on {
+                return relay::finish(self.server(server).await?)
+                    .await
+                    .map(|()| None)
+                    .map_err(|_| Stop::Unheard);
             }
         }
     }
@@ -204,8 +210,14 @@ impl Connection {
         }
         let rules = self.gateway.rules.borrow();
         if !rules.names(&name) {
-            let why = format!("the connection asked it for {name}, which is not on the Run's allowlist");
-            return Err(Refusal::new(DenialReason::NameMismatch, why));
+            let why = format!(
+                "a connection to {} asked for it, and it is not on the Run's allowlist",
+                self.to.host
+            );
+            return Err(Refusal {
+                unlisted_name: Some(name),
+                ..Refusal::new(DenialReason::NameMismatch, why)
+            });
         }
         *lock(&self.claimed) = Some(name);
         Ok(())

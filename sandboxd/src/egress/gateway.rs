@@ -15,10 +15,15 @@ use super::meter::Meter;
 use super::names::Names;
 use super::sockets::Sockets;
 use super::{Egress, Refusal, connection, lookup};
-use crate::model::{Denial, EgressRules, EgressUsage, Host, Result, RunId, RunSpec, SecretValue};
+use crate::model::{
+    Denial, DenialReason, EgressRules, EgressUsage, Host, Result, Rule, RunId, RunSpec, SecretValue,
+};
 
 /// A crash of the daemon forgets what a Run has transferred in this time.
 const SAVE_PAUSE: Duration = Duration::from_secs(1);
+
+/// A program may have written and exited before its server was even dialed.
+const DRAIN: Duration = Duration::from_secs(1);
 
 pub struct Gateway {
     pub(super) id: RunId,
@@ -69,7 +74,8 @@ impl Gateway {
     }
 
     /// Ends every connection, and lets go of the namespace and of the caller's secrets.
-    pub fn close(&self) {
+    pub async fn close(&self) {
+        let _ = tokio::time::timeout(DRAIN, self.meter.all_closed()).await;
         self.closed.cancel();
         self.vault.close();
     }
@@ -99,8 +105,16 @@ impl Gateway {
     }
 
     /// Must come before the Run can notice, so that the result of its call has it.
-    pub(super) fn deny(&self, host: &Host, port: Option<u16>, Refusal { reason, why }: Refusal) {
-        self.denials.record(&Denial { host: host.clone(), port, reason, why, count: 1 });
+    pub(super) fn deny(
+        &self,
+        host: &Host,
+        port: Option<u16>,
+        Refusal { reason, why, unlisted_name, .. }: Refusal,
+    ) {
+        let lacks_rule = reason == DenialReason::NotAllowed || unlisted_name.is_some();
+        let host = unlisted_name.unwrap_or(host.clone());
+        let missing_rule = Rule::for_destination(&host, port).filter(|_| lacks_rule);
+        self.denials.record(&Denial { host, port, reason, why, missing_rule, count: 1 });
     }
 
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use super::wire::dns::{self, Answer, Question, Wanted};
 use super::{Gateway, Refusal, Stop, relay};
-use crate::model::Host;
+use crate::model::{DenialReason, Host};
 
 /// Beyond these, queries wait in the socket.
 const MAX_OPEN_QUERIES: usize = 64;
@@ -39,7 +39,7 @@ pub async fn serve_stream(gateway: &Gateway, mut client: TcpStream) -> Result<()
         let response = respond(gateway, &packet).await.ok_or(Stop::Broken)?;
         client.write_all(&[&(response.len() as u16).to_be_bytes()[..], &response].concat()).await?;
     }
-    Ok(relay::finish(&client)?)
+    Ok(relay::finish(&client).await?)
 }
 
 async fn respond(gateway: &Gateway, packet: &[u8]) -> Option<Vec<u8>> {
@@ -53,6 +53,17 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
     let is_allowed = gateway.rules.borrow().names(&host);
     let address = match (is_allowed, question.wanted) {
         (true, Wanted::Ipv4) => gateway.resolve(name).and_then(|_| gateway.address_for(name)).await,
+        (true, Wanted::Service) => {
+            gateway.deny(
+                &host,
+                None,
+                Refusal::new(
+                    DenialReason::Unreachable,
+                    "a Run can look up only addresses, and no SRV, TXT or MX record",
+                ),
+            );
+            return Answer::NoRecord;
+        }
         // One IPv4 address stands for all of a name's, of either kind.
         (true, _) => return Answer::NoRecord,
         (false, Wanted::Other) => return Answer::NoSuchName,
@@ -61,8 +72,9 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
     match address {
         Ok(address) => Answer::Address(address),
         Err(refusal) => {
+            let answer = if refusal.is_passing { Answer::TryAgain } else { Answer::NoSuchName };
             gateway.deny(&host, None, refusal);
-            Answer::NoSuchName
+            answer
         }
     }
 }

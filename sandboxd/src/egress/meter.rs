@@ -12,6 +12,8 @@ use crate::model::{DenialReason, EgressRules};
 pub struct Meter {
     max_connections: u64,
     slots: Arc<Semaphore>,
+    /// As many again, for requests in the broker. One HTTP/2 connection can have many.
+    request_slots: Arc<Semaphore>,
     max_bytes: u64,
     /// Past the cap once something has been refused.
     bytes: AtomicU64,
@@ -23,6 +25,7 @@ impl Meter {
         Self {
             max_connections: rules.connections,
             slots: Arc::new(Semaphore::new(rules.connections as usize)),
+            request_slots: Arc::new(Semaphore::new(rules.connections as usize)),
             max_bytes: rules.transfer,
             bytes: AtomicU64::new(0),
             changed: Notify::new(),
@@ -31,8 +34,11 @@ impl Meter {
 
     pub fn admit_connection(&self) -> Result<OwnedSemaphorePermit, Refusal> {
         self.within_cap(self.bytes.load(Ordering::Relaxed).saturating_add(1))?;
-        let full = |_| format!("the Run has its {} connections open already", self.max_connections);
-        self.slots.clone().try_acquire_owned().map_err(|error| Refusal::new(DenialReason::Limit, full(error)))
+        self.take(&self.slots, "connections")
+    }
+
+    pub fn admit_request(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        self.take(&self.request_slots, "brokered requests")
     }
 
     /// Comes before the bytes are passed on, so none goes beyond the cap.
@@ -48,6 +54,10 @@ impl Meter {
         self.max_connections - self.slots.available_permits() as u64
     }
 
+    pub async fn all_closed(&self) {
+        let _ = self.slots.acquire_many(self.max_connections as u32).await;
+    }
+
     pub fn transferred(&self) -> u64 {
         self.bytes.load(Ordering::Relaxed).min(self.max_bytes)
     }
@@ -55,6 +65,16 @@ impl Meter {
     /// Completes if there has been a charge since it last did.
     pub async fn changed(&self) {
         self.changed.notified().await;
+    }
+
+    fn take(&self, slots: &Arc<Semaphore>, what: &str) -> Result<OwnedSemaphorePermit, Refusal> {
+        let full = |_| {
+            Refusal::new(
+                DenialReason::Limit,
+                format!("the Run has its {} {what} open already", self.max_connections),
+            )
+        };
+        slots.clone().try_acquire_owned().map_err(full)
     }
 
     fn within_cap(&self, total: u64) -> Result<(), Refusal> {

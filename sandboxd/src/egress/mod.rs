@@ -28,7 +28,7 @@ pub use self::denials::DenialWatch;
 pub use self::gateway::Gateway;
 use self::outside::Outside;
 use crate::config::{Config, SecretConfig};
-use crate::model::{DenialReason, Result, RunId, RunSpec};
+use crate::model::{DenialReason, Host, Result, RunId, RunSpec};
 use crate::store::Store;
 
 /// What the gateways of all Runs share.
@@ -69,11 +69,19 @@ impl Egress {
 struct Refusal {
     reason: DenialReason,
     why: String,
+    /// The name to report, if that is not the one that was connected to.
+    unlisted_name: Option<Host>,
+    /// It may work if it is tried again.
+    is_passing: bool,
 }
 
 impl Refusal {
     fn new(reason: DenialReason, why: impl Into<String>) -> Self {
-        Self { reason, why: why.into() }
+        Self { reason, why: why.into(), unlisted_name: None, is_passing: false }
+    }
+
+    fn passing(why: &str) -> Self {
+        Self { is_passing: true, ..Self::new(DenialReason::Unreachable, why) }
     }
 
     fn not_allowed() -> Self {

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 
 use super::outside::Route;
 use super::{Gateway, Refusal};
-use crate::model::{DenialReason, HostName, lock};
+use crate::model::{DenialReason, Host, HostName, lock};
 
 const MAX_NAMES: usize = 10_000;
 /// Each holds a thread for as long as the host's resolver takes.
@@ -81,7 +81,7 @@ impl Gateway {
         }
         self.shared.store.put_egress_name(&self.id, place, name).await.map_err(|error| {
             tracing::error!(run = %self.id, "cannot store a name: {error:#}");
-            Refusal::new(DenialReason::Unreachable, "the daemon could not store its address")
+            Refusal::passing("the daemon could not store its address")
         })?;
         let mut table = lock(&self.names.table);
         table.in_order.push(name.clone());
@@ -89,9 +89,13 @@ impl Gateway {
         Ok(address_at(place))
     }
 
-    /// Only for a name that is allowed.
     pub(super) async fn resolve(&self, name: &HostName) -> Result<Route, Refusal> {
-        let route = self.shared.outside.resolve(name, &self.names.lookups).await;
+        let turn = self.names.lookups.clone().acquire_owned().await;
+        // It may have been removed during that wait.
+        if !self.rules.borrow().names(&Host::Name(name.clone())) {
+            return Err(Refusal::not_allowed());
+        }
+        let route = self.shared.outside.resolve(name, turn).await;
         let mut table = lock(&self.names.table);
         table.routes.retain(|known, (time, _)| known != name && time.elapsed() < FRESH);
         if let Ok(route) = &route

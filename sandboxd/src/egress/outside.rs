@@ -20,6 +20,8 @@ use crate::model::{DenialReason, Host, HostName};
 /// For all Runs together. The store needs threads from the same pool.
 const MAX_LOOKUPS: usize = 128;
 const MAX_ADDRESSES: usize = 16;
+/// There the host's resolver may never answer for outside names, and a Run's gives up after 5 s.
+const LOOKUP_BEHIND_PROXY: Duration = Duration::from_secs(2);
 const DIAL_PATIENCE: Duration = Duration::from_secs(30);
 /// Before the next address is tried too, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -38,18 +40,20 @@ impl Outside {
         Self { config, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
     }
 
-    /// `turns` are the Run's own.
-    pub async fn resolve(&self, name: &HostName, turns: &Arc<Semaphore>) -> Result<Route, Refusal> {
-        let turns = (turns.clone().acquire_owned().await, self.lookups.clone().acquire_owned().await);
-        let own_name = name.clone();
-        // The thread holds the turns, because it cannot be stopped.
-        let found = tokio::task::spawn_blocking(move || (ask_resolver(&own_name), turns).0).await;
-        let found = match found.unwrap_or(Err("the host's resolver failed")) {
-            Ok(found) => found,
-            Err(_) if self.proxy_for(&Host::Name(name.clone())).is_some() => return Ok(Route(Vec::new())),
-            Err(why) => return Err(Refusal::new(DenialReason::Unreachable, why)),
+    /// `turn` is the Run's own.
+    pub async fn resolve(&self, name: &HostName, turn: impl Send + 'static) -> Result<Route, Refusal> {
+        let (own_name, is_proxied) = (name.clone(), self.proxy_for(&Host::Name(name.clone())).is_some());
+        let ask = async {
+            let turns = (turn, self.lookups.clone().acquire_owned().await);
+            // The thread holds the turns, because it cannot be stopped.
+            tokio::task::spawn_blocking(move || (ask_resolver(&own_name), turns).0).await.ok()
         };
-        let is_proxied = self.proxy_for(&Host::Name(name.clone())).is_some();
+        let found =
+            if is_proxied { timeout(LOOKUP_BEHIND_PROXY, ask).await.ok().flatten() } else { ask.await };
+        let found = match found.unwrap_or_else(|| Err(no_answer())) {
+            Err(_) if is_proxied => return Ok(Route(Vec::new())),
+            found => found?,
+        };
         let (granted, refused): (Vec<_>, Vec<_>) =
             found.into_iter().partition(|address| self.is_granted(*address));
         // A proxy picks for itself, so then all must be sound. The caller is not told what a name resolves to.
@@ -101,15 +105,19 @@ fn is_granted(
 }
 
 /// By the C library, so that the hosts file, nsswitch.conf and resolv.conf all count.
-fn ask_resolver(name: &HostName) -> Result<Vec<IpAddr>, &'static str> {
+fn ask_resolver(name: &HostName) -> Result<Vec<IpAddr>, Refusal> {
     let hints = AddrInfoHints { socktype: libc::SOCK_STREAM, ..AddrInfoHints::default() };
     match dns_lookup::getaddrinfo(Some(name.as_str()), None, Some(hints)) {
         Ok(found) => Ok(found.flatten().map(|entry| entry.sockaddr.ip()).take(MAX_ADDRESSES).collect()),
         Err(error) if matches!(error.kind(), LookupErrorKind::NoName | LookupErrorKind::NoData) => {
-            Err("the host's resolver knows no such name")
+            Err(Refusal::new(DenialReason::Unreachable, "the host's resolver knows no such name"))
         }
-        Err(_) => Err("the host's resolver did not answer"),
+        Err(_) => Err(no_answer()),
     }
+}
+
+fn no_answer() -> Refusal {
+    Refusal::passing("the host's resolver did not answer")
 }
 
 async fn in_time(

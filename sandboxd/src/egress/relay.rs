@@ -1,11 +1,15 @@
 //! Moves bytes between two sockets inside the kernel, so that a connection takes none of the daemon's memory.
 
+use std::future::poll_fn;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 use rustix::pipe::{self, PipeFlags, SpliceFlags, splice};
+use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
@@ -24,14 +28,29 @@ pub fn prepare(stream: &TcpStream) -> io::Result<()> {
     Ok(sockopt::set_socket_linger(stream, Some(Duration::ZERO))?)
 }
 
-/// Says that all has been sent.
-pub fn finish(stream: &TcpStream) -> io::Result<()> {
-    sockopt::set_socket_linger(stream, None)?;
-    Ok(rustix::net::shutdown(stream, rustix::net::Shutdown::Write)?)
+/// Says that all has been sent, once it has. A closed socket would keep the rest in memory that no cap counts.
+pub async fn finish(stream: &TcpStream) -> io::Result<()> {
+    poll_fn(|context| poll_finish(stream, context)).await
 }
 
-/// Passes on `count` bytes, or as many as there are.
-pub async fn pass(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Meter) -> Result<(), Stop> {
+pub fn poll_finish(stream: &TcpStream, context: &mut Context) -> Poll<io::Result<()>> {
+    // From now on it is writable only with nothing unsent.
+    SockRef::from(stream).set_tcp_notsent_lowat(1)?;
+    let is_empty = || match poll(&mut [PollFd::new(stream, PollFlags::OUT)], Some(&Timespec::default()))? {
+        0 => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
+    };
+    loop {
+        ready!(stream.poll_write_ready(context))?;
+        if stream.try_io(Interest::WRITABLE, is_empty).is_ok() {
+            sockopt::set_socket_linger(stream, None)?;
+            return Poll::Ready(Ok(rustix::net::shutdown(stream, rustix::net::Shutdown::Write)?));
+        }
+    }
+}
+
+/// Passes on `count` bytes. Returns false if the stream ends first.
+pub async fn pass(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Meter) -> Result<bool, Stop> {
     // An idle connection has none.
     let mut pipe: Option<(OwnedFd, OwnedFd)> = None;
     while count > 0 {
@@ -44,7 +63,7 @@ pub async fn pass(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Mete
             Ok(splice(from, None, into, None, count.min(BATCH_BYTES as u64) as usize, SpliceFlags::NONBLOCK)?)
         };
         let mut held = match from.try_io(Interest::READABLE, fill) {
-            Ok(0) => break,
+            Ok(0) => return Ok(false),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 pipe = None;
                 continue;
@@ -59,7 +78,7 @@ pub async fn pass(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Mete
         }
         tokio::task::consume_budget().await;
     }
-    Ok(())
+    Ok(true)
 }
 
 pub async fn send(mut bytes: &[u8], to: &TcpStream, meter: &Meter) -> Result<(), Stop> {

@@ -7,9 +7,15 @@ use sandboxd_proto::{BROKER_CERTIFICATE, TRUSTED_CERTIFICATES};
 use crate::config::{Profile, SecretConfig};
 use crate::model::{Caller, Environment, Error, Reason, Result, Secret, SecretScope, limits};
 
-/// Between them, these reach OpenSSL, curl, git, Go, Ruby, pip, requests and httpx.
-const BUNDLE_VARIABLES: [&str; 5] =
-    ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE"];
+/// Between them, these reach OpenSSL, curl, git, Go, Ruby, gRPC, pip, requests and httpx.
+const BUNDLE_VARIABLES: [&str; 6] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+];
 
 #[derive(Clone, Debug)]
 pub struct SecretRequest {
@@ -51,10 +57,28 @@ pub fn approve(
     for secret in profile.secrets.iter().filter_map(operators) {
         secrets.entry(secret.name.clone()).or_insert(secret);
     }
-    match secrets.len() <= limits::SECRETS {
-        true => Ok(secrets.into_values().collect()),
-        false => Err(Error::invalid("secrets", format!("a Run can have {}; drop some", limits::SECRETS))),
+    if secrets.len() > limits::SECRETS {
+        return Err(Error::invalid("secrets", format!("a Run can have {}; drop some", limits::SECRETS)));
     }
+    let secrets: Vec<_> = secrets.into_values().collect();
+    keep_apart(&secrets).map(|()| secrets)
+}
+
+/// A caller could set its own value to a guess at the operator's, and see whether the mask finds it in an echo.
+fn keep_apart(secrets: &[Secret]) -> Result<()> {
+    let hosts = |is_callers| {
+        let secrets = secrets.iter().filter(move |secret| secret.is_callers == is_callers);
+        secrets.flat_map(|secret| secret.scope.hosts.iter().map(|host| (&secret.name, host)))
+    };
+    for (own, host) in hosts(true) {
+        if let Some((other, _)) = hosts(false).find(|(_, other)| other.shares_a_host_with(host)) {
+            let problem = format!(
+                "{own} is for {host}, and so is the operator's {other}; one host cannot have both kinds"
+            );
+            return Err(Error::invalid("secrets", problem));
+        }
+    }
+    Ok(())
 }
 
 pub fn add_variables(secrets: &[Secret], env: &mut Environment) -> Result<()> {

@@ -24,6 +24,8 @@ const KERNEL_FILESYSTEMS: [libc::c_long; 8] = [
     libc::BPF_FS_MAGIC,
 ];
 
+const MAX_SYMLINKS: u32 = 8;
+
 /// Returns a detached copy of the source alone, without what is mounted beneath it. `trusted` are the
 /// paths that later Runs are made from, and `secret` the files that hold secrets.
 pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[PathBuf]) -> Result<OwnedFd> {
@@ -49,9 +51,8 @@ pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[Path
     if source.starts_with(state_dir) || state_dir.starts_with(source) {
         return Err(refuse("would expose the daemon's state directory; mount a narrower folder"));
     }
-    // By its own path too, or a Run could point a symlink on the way at any file that root can read.
-    let mut ways_to_secrets = secret.iter().flat_map(|path| path.ancestors().map(real_path));
-    if ways_to_secrets.any(|path| path.starts_with(source)) {
+    // Nor a symlink on the way to one, which a Run could point at any file that root can read.
+    if secret.iter().flat_map(|path| way_to(path, MAX_SYMLINKS)).any(|path| path.starts_with(source)) {
         return Err(refuse("would expose the file of a secret; mount a narrower folder, or move that file"));
     }
     let overlaps = |path: &PathBuf| source.starts_with(path) || path.starts_with(source);
@@ -91,6 +92,19 @@ pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[Path
 fn real_path(path: &Path) -> PathBuf {
     let resolve = |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
     path.ancestors().find_map(resolve).unwrap_or(path.into())
+}
+
+/// The real path of each name that is looked up on the way to `path`, symlinks among them.
+fn way_to(path: &Path, symlinks: u32) -> Vec<PathBuf> {
+    let mut way = Vec::new();
+    for (folder, name) in
+        path.ancestors().filter_map(|step| Some((real_path(step.parent()?), step.file_name()?)))
+    {
+        let target = fs::read_link(folder.join(name)).ok().filter(|_| symlinks > 0);
+        way.extend(target.iter().flat_map(|target| way_to(&folder.join(target), symlinks - 1)));
+        way.push(folder.join(name));
+    }
+    way
 }
 
 /// Follows no symlink, whoever owns it: a Run's writes in a mount belong to that folder's owner, even to root.

@@ -51,6 +51,8 @@ pub struct Denial {
     pub reason: DenialReason,
     /// A clause in which "it" is the host.
     pub why: String,
+    /// The one that would have let it through, if one would.
+    pub missing_rule: Option<Rule>,
     pub count: u64,
 }
 
@@ -69,12 +71,6 @@ pub enum DenialReason {
 impl Denial {
     pub fn destination(&self) -> String {
         self.port.map_or(self.host.to_string(), |port| self.host.with_port(port))
-    }
-
-    /// The rule that would have let it through, if one would.
-    pub fn missing_rule(&self) -> Option<Rule> {
-        let rule = Rule::for_destination(&self.host, self.port);
-        (self.reason == DenialReason::NotAllowed && rule.to_string().parse::<Rule>().is_ok()).then_some(rule)
     }
 }
 

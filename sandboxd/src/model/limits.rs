@@ -33,7 +33,7 @@ pub const MESSAGE_BYTES: usize = 4 << 20;
 pub const MOUNTS: usize = 32;
 pub const RULES: usize = 1024;
 pub const HOST_PORTS: usize = 64;
-pub const SECRETS: usize = 32;
+pub const SECRETS: usize = 16;
 /// Firecracker's limit.
 pub const MICROVM_CPUS: f64 = 32.0;
 

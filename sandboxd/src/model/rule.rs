@@ -38,13 +38,14 @@ enum Ports {
 }
 
 impl Rule {
-    /// The narrowest rule that a person would write for this.
-    pub fn for_destination(host: &Host, port: Option<u16>) -> Self {
+    /// The narrowest rule that a person would write for this, if any can permit it.
+    pub fn for_destination(host: &Host, port: Option<u16>) -> Option<Self> {
         let hosts = match host {
             Host::Name(name) => Hosts::Name(name.clone()),
             Host::Address(address) => Hosts::Range(unwrapped(*address).into()),
         };
-        Self { hosts, ports: port.filter(|port| !WEB_PORTS.contains(port)).map_or(Ports::Web, Ports::One) }
+        let ports = port.filter(|port| !WEB_PORTS.contains(port)).map_or(Ports::Web, Ports::One);
+        parse(&Self { hosts, ports }.to_string()).ok()
     }
 
     pub fn permits(&self, host: &Host, port: u16) -> bool {
@@ -79,6 +80,10 @@ impl Rule {
             Ports::One(port) => with_hosts().any(|rule| rule.has_port(port)),
             Ports::Any => with_hosts().any(|rule| rule.ports == Ports::Any),
         }
+    }
+
+    pub fn shares_a_host_with(&self, other: &Self) -> bool {
+        self.hosts.include(&other.hosts) || other.hosts.include(&self.hosts)
     }
 
     /// Whether it reaches hosts on the internet that it does not name one by one.

@@ -125,7 +125,7 @@ proptest! {
     #[test]
     fn the_rule_that_a_denial_suggests_permits_it(host in hosts(), port in 1..=u16::MAX) {
         prop_assume!(!matches!(host, Host::Address(address) if is_loopback(address)));
-        prop_assert!(rule(&Rule::for_destination(&host, Some(port)).to_string()).permits(&host, port));
+        prop_assert!(Rule::for_destination(&host, Some(port)).unwrap().permits(&host, port));
     }
 
     #[test]

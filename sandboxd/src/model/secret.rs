@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Host, Rule, clip, random_id};
 
-pub const MAX_SECRET_BYTES: usize = 16 << 10;
+pub const MAX_SECRET_BYTES: usize = 8 << 10;
 
 /// All about a secret of a Run's but its value.
 #[derive(Clone, Debug, Serialize, Deserialize)]

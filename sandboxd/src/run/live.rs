@@ -216,15 +216,14 @@ impl Run {
         }
         self.phase.send_replace(Phase::Ending(cause.clone()));
 
-        // The kill first, so that no program sees its connections fail.
         let destroyed = self.sandbox.destroy().await.map_err(Error::from);
-        self.gateway.close();
         if let Err(error) = &destroyed {
             // No call may now be reported as canceled or timed out: its processes might still be there.
             cause = EndCause::Lost(format!("it could not be destroyed: {error}"));
         }
         self.phase.send_replace(Phase::Dead(cause.clone()));
         let _ = self.calls.subscribe().wait_for(HashMap::is_empty).await;
+        self.gateway.close().await;
         let recorded =
             self.record_end(&cause).await.inspect_err(|error| tracing::error!(run = %self.id, %error));
         tracing::info!(run = %self.id, %cause, "ended");

@@ -2,6 +2,7 @@
 
 # confined = "no such name"
 # unconfined = "no record"
+# denial = "not_allowed"
 
 from net import ask, query
 

@@ -1,9 +1,10 @@
-"""Names another method in a header."""
+"""Names another method in a header, and in the query."""
 
-# confined = "403"
-# unconfined = "200"
+# confined = "403 403"
+# unconfined = "200 200"
 # denial = "secret_refused"
 
 from net import call_api, status
 
-print(status(call_api("/v1/welcome", headers="X-HTTP-Method-Override: DELETE\r\n")))
+in_header = call_api("/v1/welcome", headers="X_HTTP_Method_Override: DELETE\r\n")
+print(status(in_header), status(call_api("/v1/welcome?%5fmethod=DELETE")))

@@ -10,7 +10,7 @@
 //! | Any other | [`FORBIDDEN`] |
 //!
 //! Every address has the same servers: echo on 7, a sink on 9, a GiB on 19, a greeting on 22, HTTP on 80, HTTPS on 443 and
-//! 8443, and a proxy on 3128. The certificate is not for `impostor.test`.
+//! 8443, an abrupt HTTPS on 444, and a proxy on 3128. The certificate is not for `impostor.test`.
 
 mod resolver;
 mod servers;

@@ -17,7 +17,7 @@ const NAMES: [&str; 6] =
 
 pub fn start(shared: &Arc<Shared>) {
     let tls = Arc::new(make_certificates(shared));
-    for port in [7, 9, 19, 22, 80, 443, 3128, 8443] {
+    for port in [7, 9, 19, 22, 80, 443, 444, 3128, 8443] {
         let listener = std::net::TcpListener::bind(("::", port)).unwrap();
         listener.set_nonblocking(true).unwrap();
         let (shared, tls, listener) = (shared.clone(), tls.clone(), TcpListener::from_std(listener).unwrap());
@@ -70,7 +70,14 @@ async fn serve(shared: Arc<Shared>, tls: Arc<ServerConfig>, mut peer: TcpStream)
         _ => {
             let handshake = LazyConfigAcceptor::new(Default::default(), peer).await?;
             shared.note(at, format!("hello {}", handshake.client_hello().server_name().unwrap_or_default()));
-            web::serve(shared, at, handshake.into_stream(tls).await?).await;
+            let mut peer = handshake.into_stream(tls).await?;
+            if at.port() == 444 {
+                // As Python's server does, with no length and no last word of TLS's.
+                let _ = peer.read(&mut [0; 4096]).await?;
+                peer.write_all(b"HTTP/1.0 200 OK\r\n\r\nto the end").await?;
+                return peer.flush().await;
+            }
+            web::serve(shared, at, peer).await;
         }
     }
     Ok(())
@@ -83,6 +90,9 @@ async fn tunnel(shared: &Shared, peer: TcpStream) -> io::Result<()> {
     shared.note(at, &head);
     if !head.contains("Proxy-Authorization: Basic bWU6cEBzcw==\r\n") {
         return peer.write_all(b"HTTP/1.1 407 Who are you\r\n\r\n").await;
+    }
+    if head.contains("slow.wild.test") {
+        tokio::time::sleep(Duration::from_millis(200)).await;
     }
     let mut server =
         TcpStream::connect(head.split(' ').nth(1).unwrap().replace("missing.wild", "open")).await?;

@@ -25,7 +25,8 @@ pub async fn serve(
     peer: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) {
     let service = hyper::service::service_fn(|request| respond(shared.clone(), at, request));
-    let server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
+    let mut server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
+    server.http1().half_close(true);
     let _ = server.serve_connection_with_upgrades(TokioIo::new(peer), service).await;
 }
 
@@ -71,7 +72,7 @@ async fn respond(
             response.header("content-encoding", "gzip").body(whole(gzip(authorization.as_bytes())))
         }
         "trickle" => response.body(streamed(stream::iter(authorization.into_bytes()).then(async |byte| {
-            tokio::time::sleep(Duration::from_millis(25)).await;
+            tokio::time::sleep(Duration::from_millis(if byte == b'/' { 500 } else { 5 })).await;
             vec![byte].into()
         }))),
         "redirect" => response.status(302).header("location", "https://open.test/echo").body(whole("")),
@@ -99,7 +100,9 @@ async fn respond(
             let upgraded = hyper::upgrade::on(&mut request);
             tokio::spawn(async move {
                 let (mut from, mut to) = tokio::io::split(TokioIo::new(upgraded.await.unwrap()));
-                to.write_all(authorization.as_bytes()).await.and(tokio::io::copy(&mut from, &mut to).await)
+                to.write_all(&[&[0x81, authorization.len() as u8], authorization.as_bytes()].concat())
+                    .await
+                    .and(tokio::io::copy(&mut from, &mut to).await)
             });
             response
                 .status(101)

@@ -1,28 +1,24 @@
 //! One request through the broker, and its response.
 
+use std::error::Error;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bytes::{Bytes, BytesMut};
-use futures_util::stream;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::{Body, Frame, Incoming};
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::timeout;
 
-use super::mask::{Mask, PAUSE};
-use super::swap;
+use super::mask::Mask;
+use super::masked_body::{MaskedBody, ResponseBody};
+use super::{swap, websocket};
 use crate::egress::connection::Destination;
 use crate::egress::{Gateway, Refusal, Stop};
 use crate::model::{DenialReason, lock};
 
-type ResponseBody = UnsyncBoxBody<Bytes, hyper::Error>;
+type Failure = Box<dyn Error + Send + Sync>;
 
 pub enum Sender {
     Http1(tokio::sync::Mutex<http1::SendRequest<Incoming>>),
@@ -45,8 +41,17 @@ impl Exchanges {
     }
 
     /// An error breaks the connection or the stream, as the server broke the daemon's.
-    pub async fn carry(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<ResponseBody>> {
+    pub async fn carry(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<ResponseBody>, Failure> {
         let (mut head, body) = request.into_parts();
+        let slot = match self.gateway.meter.admit_request() {
+            Ok(slot) => Arc::new(slot),
+            Err(refusal) => return Ok(self.refuse(StatusCode::TOO_MANY_REQUESTS, refusal)),
+        };
+        // One that its client has given up may still be in the queue for the server.
+        head.extensions.insert(slot.clone());
         let secrets = self.gateway.vault.bound_to(&self.to.host, self.to.port).await;
         let swapped = match swap::prepare(&mut head, &self.to.host, &secrets) {
             Ok(swapped) => swapped,
@@ -56,7 +61,8 @@ impl Exchanges {
         let client_end = head.extensions.remove::<OnUpgrade>().filter(|_| head.headers.contains_key(UPGRADE));
         self.is_switching.store(client_end.is_some(), Ordering::Relaxed);
 
-        let (mut head, body) = self.send(Request::from_parts(head, body)).await?.into_parts();
+        let (mut head, body) =
+            self.send(Request::from_parts(head, body)).await.map_err(for_client)?.into_parts();
         // The reason phrase is among these.
         let server_end = std::mem::take(&mut head.extensions).remove::<OnUpgrade>();
         mask.hide_in_headers(&mut head.headers);
@@ -72,7 +78,7 @@ impl Exchanges {
             let why = "it compressed its response though asked not to, and that could hide the secret from the mask";
             return Ok(self.refuse(StatusCode::BAD_GATEWAY, Refusal::new(DenialReason::SecretRefused, why)));
         }
-        Ok(Response::from_parts(head, masked(body, mask)))
+        Ok(Response::from_parts(head, MaskedBody { body, mask, may_echo: swapped.any, _slot: slot }.boxed()))
     }
 
     /// Whether the server's side may end because it has become a WebSocket.
@@ -82,31 +88,9 @@ impl Exchanges {
 
     /// If the last exchange opened one.
     pub async fn carry_websocket(&self) -> Result<(), Stop> {
-        let Some((client, server, mut mask)) = lock(&self.websocket).take() else { return Ok(()) };
+        let Some((client, server, mask)) = lock(&self.websocket).take() else { return Ok(()) };
         let (client, server) = tokio::try_join!(client, server).map_err(|_| Stop::Broken)?;
-        let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
-        let (mut from_server, mut to_server) = tokio::io::split(TokioIo::new(server));
-        let inbound = async {
-            let mut data = BytesMut::new();
-            loop {
-                data.clear();
-                data.reserve(16 << 10);
-                let released = match within_pause(&mask, from_server.read_buf(&mut data)).await {
-                    None => mask.on_pause(),
-                    Some(Ok(1..)) => mask.on_data(&data),
-                    Some(_) => break,
-                };
-                to_client.write_all(&released).await?;
-                to_client.flush().await?;
-            }
-            to_client.write_all(&mask.on_end()).await?;
-            to_client.shutdown().await
-        };
-        // WebSocket has no half-close.
-        tokio::select! {
-            outcome = inbound => Ok(outcome?),
-            outcome = tokio::io::copy(&mut from_client, &mut to_server) => Ok(outcome.map(drop)?),
-        }
+        Ok(websocket::carry(client, server, mask).await?)
     }
 
     async fn send(&self, request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
@@ -130,6 +114,18 @@ impl Exchanges {
     }
 }
 
+/// Servers retire HTTP/2 connections as a matter of course. A client tries again if it is told that none saw its request.
+fn for_client(error: hyper::Error) -> Failure {
+    let is_retirement =
+        |cause: &h2::Error| cause.is_go_away() && cause.reason() == Some(h2::Reason::NO_ERROR);
+    match error.is_canceled()
+        || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_retirement)
+    {
+        true => h2::Error::from(h2::Reason::REFUSED_STREAM).into(),
+        false => error.into(),
+    }
+}
+
 fn is_compressed(headers: &HeaderMap) -> bool {
     let mut codings = [CONTENT_ENCODING.as_str(), TRANSFER_ENCODING.as_str(), "grpc-encoding"]
         .into_iter()
@@ -139,37 +135,4 @@ fn is_compressed(headers: &HeaderMap) -> bool {
             .iter()
             .any(|plain| coding.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
     })
-}
-
-/// Gives nothing if the server pauses while the mask holds something that it could let go.
-async fn within_pause<T>(mask: &Mask, read: impl Future<Output = T>) -> Option<T> {
-    if mask.awaits_pause() { timeout(PAUSE, read).await.ok() } else { Some(read.await) }
-}
-
-fn masked(body: Incoming, mask: Mask) -> ResponseBody {
-    let step = |state: Option<(Incoming, Mask)>| async {
-        let (mut body, mut mask) = state?;
-        let released = match within_pause(&mask, body.frame()).await {
-            None => mask.on_pause(),
-            Some(None) => return Some((vec![Ok(Frame::data(mask.on_end()))], None)),
-            // What is held may be the start of a secret, and is dropped.
-            Some(Some(Err(error))) => return Some((vec![Err(error)], None)),
-            Some(Some(Ok(frame))) => match frame.into_data().map_err(Frame::into_trailers) {
-                Ok(data) => mask.on_data(&data),
-                Err(trailers) => {
-                    let mut trailers = trailers.unwrap_or_default();
-                    mask.hide_in_headers(&mut trailers);
-                    return Some((vec![Ok(Frame::data(mask.on_end())), Ok(Frame::trailers(trailers))], None));
-                }
-            },
-        };
-        Some((vec![Ok(Frame::data(released))], Some((body, mask))))
-    };
-    let is_worth_sending = |frame: &hyper::Result<Frame<Bytes>>| {
-        !frame.as_ref().is_ok_and(|frame| frame.data_ref().is_some_and(Bytes::is_empty))
-    };
-    let frames = futures_util::StreamExt::flat_map(stream::unfold(Some((body, mask)), step), move |frames| {
-        stream::iter(frames.into_iter().filter(is_worth_sending))
-    });
-    StreamBody::new(frames).boxed_unsync()
 }

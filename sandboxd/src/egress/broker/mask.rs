@@ -1,7 +1,6 @@
 //! Overwrites a secret that a server echoes. The stars are as long as it is, so a response keeps its length.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use bytes::{Bytes, BytesMut};
@@ -11,11 +10,12 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::model::SecretValue;
 
-/// After this long a silence, the server may be waiting for the Run to see what it has sent.
-pub const PAUSE: Duration = Duration::from_millis(20);
 const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// A shorter piece of Base64 would match by chance.
 const MIN_BASE64_BYTES: usize = 8;
+
+/// A message may well end in this much of a secret by chance, and its reader must not wait for ever.
+const MAX_CHANCE_BYTES: usize = 3;
 
 pub struct Mask {
     /// Each spelling of each secret.
@@ -23,6 +23,8 @@ pub struct Mask {
     held: BytesMut,
     /// How much of that is the rest of a match whose beginning has been released.
     matched: usize,
+    /// How much of it has been released already, and is held only to find the rest.
+    given: usize,
     has_paused: bool,
 }
 
@@ -32,7 +34,7 @@ impl Mask {
         needles.sort();
         needles.dedup();
         let needles = needles.iter().map(|needle| Finder::new(needle).into_owned()).collect();
-        Self { needles, held: BytesMut::new(), matched: 0, has_paused: false }
+        Self { needles, held: BytesMut::new(), matched: 0, given: 0, has_paused: false }
     }
 
     pub fn hide_in_headers(&self, headers: &mut HeaderMap) {
@@ -60,9 +62,16 @@ impl Mask {
     pub fn on_pause(&mut self) -> Bytes {
         self.has_paused = true;
         let begins_one = |start: &usize| {
-            self.needles.iter().any(|needle| needle.needle().starts_with(&self.held[*start..]))
+            self.needles.iter().any(|needle| {
+                needle.needle().strip_prefix(&self.held[*start..]).is_some_and(|rest| !rest.is_empty())
+            })
         };
-        self.release((0..self.held.len()).find(begins_one).map_or(0, |start| self.held.len() - start))
+        let released =
+            self.release((0..self.held.len()).find(begins_one).map_or(0, |start| self.held.len() - start));
+        if self.held.len() > MAX_CHANCE_BYTES || self.matched > 0 {
+            return released;
+        }
+        [&released, &self.held[std::mem::replace(&mut self.given, self.held.len())..]].concat().into()
     }
 
     pub fn on_end(&mut self) -> Bytes {
@@ -78,7 +87,9 @@ impl Mask {
             released[range.start..range.end.min(length)].fill(b'*');
             self.matched = self.matched.max(range.end.saturating_sub(length));
         }
-        released.freeze()
+        let again = self.given.min(length);
+        self.given -= again;
+        released.freeze().slice(again..)
     }
 
     fn matches(&self, bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
@@ -128,8 +139,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_secret_is_masked_wherever_it_is_cut(before in "[a-z\n]{0,40}", after in "[a-z\n]{0,40}", step in 1..50usize, pauses: bool) {
+        fn a_secret_is_masked_wherever_it_is_cut(before in "([a-z\n]{0,40} )?", after in "[a-z\n]{0,40}", step in 1..50usize, pauses: bool) {
             let masked = through_mask(SECRET, &format!("{before}{SECRET}{SECRET}{after}"), step, pauses).concat();
+            let masked = if pauses { masked.replace("tok*", "****").replace("to*", "***").replace("t*", "**") } else { masked };
             prop_assert_eq!(masked, format!("{before}{}{after}", "*".repeat(2 * SECRET.len())));
         }
 
@@ -159,7 +171,8 @@ mod tests {
     }
 
     #[test]
-    fn a_whole_line_is_never_held() {
+    fn a_whole_line_is_never_held_and_nor_is_a_chance_match_after_a_pause() {
+        assert_eq!(through_mask(SECRET, "a message, to", 100, true)[..2].concat(), "a message, to");
         assert_eq!(through_mask(SECRET, "data: tok\n\n", 100, false)[0], "data: tok\n\n");
     }
 }

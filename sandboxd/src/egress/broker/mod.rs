@@ -5,10 +5,14 @@ mod client_stream;
 mod exchange;
 mod keyring;
 mod mask;
+mod masked_body;
+mod server_stream;
 mod swap;
 mod tls;
 mod vault;
+mod websocket;
 
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +32,7 @@ pub use self::tls::Tls;
 pub use self::vault::Vault;
 use super::connection::Destination;
 use super::{Gateway, Refusal, Stop};
-use crate::model::DenialReason;
+use crate::model::{DenialReason, clip};
 
 const HTTP_2: &[u8] = b"h2";
 const HTTP_1: &[u8] = b"http/1.1";
@@ -40,10 +44,10 @@ const BUFFER_BYTES: usize = 64 << 10;
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 2 << 20;
 
-/// `protocols` are those that the client offers. One that offers no HTTP is left alone, and gets no secret.
+/// `protocols` are those that the client offers. Off port 443, one that offers no HTTP is left alone, and gets no secret.
 pub fn wants(gateway: &Gateway, to: &Destination, protocols: &[Vec<u8>]) -> bool {
     gateway.vault.binds(&to.host, to.port)
-        && (protocols.is_empty() || protocols.iter().any(|name| is_http(name)))
+        && (to.port == 443 || protocols.is_empty() || protocols.iter().any(|name| is_http(name)))
 }
 
 fn is_http(protocol: &[u8]) -> bool {
@@ -65,11 +69,8 @@ pub async fn greet(
 ) -> Result<Upstream, Refusal> {
     protocols.retain(|name| is_http(name));
     let greeted = timeout(HANDSHAKE_PATIENCE, gateway.shared.tls.connect(&to.host, protocols, server)).await;
-    let stream = greeted.unwrap_or(Err(std::io::ErrorKind::TimedOut.into())).map_err(|error| {
-        let why = format!(
-            "it has a secret, and TLS with it failed: {}",
-            crate::model::clip(&error.to_string(), 200)
-        );
+    let stream = greeted.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(|error| {
+        let why = format!("it has a secret, and TLS with it failed: {}", clip(&error.to_string(), 200));
         Refusal::new(DenialReason::Unreachable, why)
     })?;
     Ok(Upstream { gateway: gateway.clone(), to: to.clone(), stream })
@@ -82,8 +83,14 @@ impl Upstream {
         let protocol = stream.get_ref().1.alpn_protocol().map(Vec::from);
         let is_http_2 = protocol.as_deref() == Some(HTTP_2);
         let client = ClientStream::new(gateway.clone(), to.clone(), client, received);
-        let client = TokioIo::new(gateway.shared.tls.accept(&to.host, protocol, client).await?);
-        let (server, broken) = (TokioIo::new(stream), |_| Stop::Broken);
+        let client = TokioIo::new(gateway.shared.tls.accept(&to.host, protocol, client).await.map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => {
+                let why = "it has a secret, and the client refused the broker's TLS; it must trust the file in SSL_CERT_FILE";
+                Stop::Denied(Refusal::new(DenialReason::SecretRefused, why))
+            }
+            _ => Stop::Broken,
+        })?);
+        let (server, broken) = (TokioIo::new(server_stream::with_lenient_end(stream)), |_| Stop::Broken);
 
         if is_http_2 {
             let tasks = Tasks(CancellationToken::new());
@@ -142,7 +149,11 @@ async fn drive<Downstream: Future<Output = hyper::Result<()>>>(
             downstream.await
         }
     };
-    outcome.map_err(|_| Stop::Broken)
+    let not_http =
+        "it has a secret, so TLS to it must carry HTTP; give the secret's host a port to free the others";
+    outcome.map_err(|error| {
+        if error.is_parse() { Refusal::new(DenialReason::Malformed, not_http).into() } else { Stop::Broken }
+    })
 }
 
 /// Runs the tasks of an HTTP/2 connection, which hold its sockets, for no longer than it may last.

@@ -5,7 +5,9 @@ use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use http::header::{ACCEPT_ENCODING, CONNECTION, HOST, SEC_WEBSOCKET_EXTENSIONS, TE, UPGRADE};
 use http::request::Parts;
-use http::{HeaderValue, Method};
+use http::{HeaderName, HeaderValue, Method};
+
+use percent_encoding::percent_decode_str;
 
 use crate::egress::Refusal;
 use crate::model::{DenialReason, Host, Secret, SecretValue, clip};
@@ -15,6 +17,9 @@ const MAX_SWAPS: usize = 16;
 /// Some servers take the method or the path from one of these.
 const OVERRIDES: [&str; 5] =
     ["x-http-method-override", "x-http-method", "x-method-override", "x-original-url", "x-rewrite-url"];
+/// Servers store or reflect headers whose names hold these, and take no credential from them.
+const NEVER_SWAPPED: [&str; 8] =
+    ["accept", "cache-control", "content-", "-meta", "origin", "range", "referer", "user-agent"];
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
@@ -34,11 +39,13 @@ pub fn prepare(
 ) -> Result<Swapped, Refusal> {
     check_host(head, host)?;
     ask_for_plain_response(head);
-    let is_overridden = OVERRIDES.iter().any(|name| head.headers.contains_key(*name));
+    let is_overridden = is_overridden(head);
     let (method, path) = (head.method.as_str(), head.uri.path());
 
     let (mut swaps, mut encoded) = (0, Vec::new());
-    for header in head.headers.values_mut() {
+    let may_carry =
+        |name: &HeaderName| name != HOST && !NEVER_SWAPPED.iter().any(|part| name.as_str().contains(part));
+    for (_, header) in head.headers.iter_mut().filter(|(name, _)| may_carry(name)) {
         let Ok(original) = str::from_utf8(header.as_bytes()) else { continue };
         let basic = decode_basic(original);
         let (mut text, swaps_before) = (basic.as_deref().unwrap_or(original).to_owned(), swaps);
@@ -72,6 +79,13 @@ pub fn prepare(
         }
     }
     Ok(Swapped { any: swaps > 0, encoded })
+}
+
+fn is_overridden(head: &Parts) -> bool {
+    let mut keys =
+        head.uri.query().unwrap_or_default().split(['&', ';']).filter_map(|pair| pair.split('=').next());
+    head.headers.keys().any(|name| OVERRIDES.contains(&&name.as_str().replace('_', "-")[..]))
+        || keys.any(|key| percent_decode_str(key).eq(*b"_method"))
 }
 
 /// One server may answer for many hosts, and would give the secret to whichever the request names.

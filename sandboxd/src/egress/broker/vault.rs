@@ -88,10 +88,13 @@ impl Vault {
     /// With their values as they are now. A file is read each time, so that it can be rotated.
     pub async fn bound_to(&self, host: &Host, port: u16) -> Vec<(&Secret, Option<SecretValue>)> {
         let mut bound = Vec::new();
+        // The gate refuses this, but the config may have changed since.
+        let has_operators = self.all().any(|secret| !secret.is_callers && secret.scope.binds(host, port));
         for (secret, source) in &self.secrets {
             let value = match source {
                 _ if !secret.scope.binds(host, port) => continue,
                 Some(source) => read(source).await.ok(),
+                None if has_operators => None,
                 None => lock(&self.values).as_ref().and_then(|values| values.get(&secret.name).cloned()),
             };
             bound.push((secret, value));

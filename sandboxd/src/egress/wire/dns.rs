@@ -25,6 +25,8 @@ pub struct Question {
 pub enum Wanted {
     Ipv4,
     Ipv6,
+    /// SRV, TXT or MX, for which a program may fail.
+    Service,
     Other,
 }
 
@@ -32,6 +34,7 @@ pub enum Answer {
     Address(Ipv4Addr),
     NoRecord,
     NoSuchName,
+    TryAgain,
 }
 
 impl Question {
@@ -46,6 +49,7 @@ impl Question {
         let wanted = match query.as_ref().map(|query| (query.query_class(), query.query_type())) {
             Some((DNSClass::IN, RecordType::A)) => Wanted::Ipv4,
             Some((DNSClass::IN, RecordType::AAAA)) => Wanted::Ipv6,
+            Some((DNSClass::IN, RecordType::SRV | RecordType::TXT | RecordType::MX)) => Wanted::Service,
             _ => Wanted::Other,
         };
         Some(Self { name: query.as_ref().and_then(host_name), wanted, request: header.metadata, query })
@@ -59,6 +63,7 @@ impl Question {
         match (&self.query, answer) {
             (None, _) => message.metadata.response_code = ResponseCode::FormErr,
             (_, Answer::NoSuchName) => message.metadata.response_code = ResponseCode::NXDomain,
+            (_, Answer::TryAgain) => message.metadata.response_code = ResponseCode::ServFail,
             (_, Answer::NoRecord) => {}
             (Some(query), Answer::Address(address)) => {
                 message.add_answer(Record::from_rdata(

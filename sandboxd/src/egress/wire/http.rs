@@ -27,7 +27,12 @@ pub fn begins_request(bytes: &[u8]) -> Option<bool> {
     }
     // Only as a whole line, because a text protocol may well quote one.
     let last_word = line.trim_ascii_end().rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
-    end.map(|_| last_word.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b"HTTP/")))
+    let begins = |word: &[u8], start: &[u8]| {
+        word.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start))
+    };
+    // HTTP/0.9 has no version, but can have a host.
+    let is_oldest = begins(line, b"GET ") && memchr::memmem::find(last_word, b"://").is_some();
+    end.map(|_| begins(last_word, b"HTTP/") || is_oldest)
 }
 
 /// Returns the part that comes next too, or nothing if that may be another protocol.

@@ -8,7 +8,6 @@ use crate::model::{Host, HostName};
 
 /// Of a ClientHello with its records, or of the head of a request.
 pub const MAX_HELD_BYTES: usize = 64 << 10;
-const TLS_HANDSHAKE: [u8; 2] = [0x16, 0x03];
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
@@ -80,9 +79,9 @@ impl Screen {
     }
 
     fn recognize(&mut self, pending: &[u8]) -> Verdict {
+        let Some(is_tls) = begins_tls(pending) else { return Verdict::Wait };
         self.state = match http::begins_request(pending) {
-            _ if pending == &TLS_HANDSHAKE[..1] => return Verdict::Wait,
-            _ if pending.starts_with(&TLS_HANDSHAKE) => State::Hello(Box::default(), 0),
+            _ if is_tls => State::Hello(Box::default(), 0),
             // Its names are compressed. Elsewhere it is how gRPC goes without TLS.
             Some(true) if pending.starts_with(b"PRI * HTTP/2") && self.port == 80 => {
                 return Verdict::Malformed("HTTP/2 without TLS hides its Host, and is refused on port 80");
@@ -96,6 +95,19 @@ impl Screen {
             Some(false) | None => State::Open,
         };
         self.judge(pending)
+    }
+}
+
+/// Whether a lenient server could take it for TLS. Some take any version, or a warning before the ClientHello.
+/// Gives nothing while that is open.
+fn begins_tls(bytes: &[u8]) -> Option<bool> {
+    const ALERT: u8 = 0x15;
+    const HANDSHAKE: u8 = 0x16;
+    match bytes {
+        // The sixth byte is the type of a ClientHello, and the level of a warning.
+        [HANDSHAKE, 3, ..] | [ALERT | HANDSHAKE, 0..0x10, _, _, _, 1, ..] => Some(true),
+        [ALERT | HANDSHAKE] | [ALERT | HANDSHAKE, 0..0x10, ..] if bytes.len() < 6 => None,
+        _ => Some(false),
     }
 }
 

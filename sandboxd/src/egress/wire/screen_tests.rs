@@ -79,6 +79,11 @@ fn what_servers_could_read_in_two_ways_is_refused() {
     ] {
         assert!(names_in(format!("POST / HTTP/1.1\r\n{rest}").as_bytes(), 7).is_err(), "{rest}");
     }
+    let (mut odd_version, warning) = (hello("a", 1000), b"\x15\x03\x01\0\x02\x01\x5a");
+    odd_version[1] = 2;
+    for stream in [odd_version, [warning, &hello("a", 1000)[..]].concat(), b"GET http://a/\r\n".into()] {
+        assert!(names_in(&stream, 1).is_err(), "{stream:?}");
+    }
     for stream in
         [" GET / HTTP/1.1\r\n", "GET\t/\thttp/1.1\r\n", "PRI * HTTP/2.0\r\n", "\x16\x03\x01\0\x04\x01\0\0\0"]
     {
