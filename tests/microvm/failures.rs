@@ -84,11 +84,12 @@ async fn misbehave(mut daemon: UnixStream, misdeed: Misdeed) -> std::io::Result<
         Misdeed::Flood => frame::encode(&Reply { kind: Some(reply::Kind::Output(chunk)) }),
         Misdeed::Stall => vec![0, 0],
     };
-    daemon.write_all(&bytes).await?;
-    while matches!(misdeed, Misdeed::Flood | Misdeed::HugeFrame) {
+    loop {
         daemon.write_all(&bytes).await?;
+        if matches!(misdeed, Misdeed::Garbage | Misdeed::Stall) {
+            return tokio::io::copy(&mut daemon, &mut tokio::io::sink()).await.map(drop);
+        }
     }
-    tokio::io::copy(&mut daemon, &mut tokio::io::sink()).await.map(drop)
 }
 
 /// A mock takes the place of each Run's far side, at the socket through which the daemon reaches its agent.

@@ -51,7 +51,7 @@ impl CallService for Api {
         let started = Wire::Started(Call { result: None, ..to_wire::call(call.record()) });
         let rest = events(call.attach([0, 0], true).await?, guard).map_ok(|event| match event {
             Event::Output(chunk) => Wire::Output(chunk),
-            Event::Ended(record) => Wire::Ended(to_wire::call(record)),
+            Event::Ended(record) => Wire::Ended(to_wire::call(*record)),
         });
         let all = stream::once(ready(Ok(started))).chain(rest);
         Ok(Response::new(all.map_ok(|event| StreamExecResponse { event: Some(event) }).boxed()))
@@ -74,7 +74,7 @@ impl CallService for Api {
         let call = self.gate.call(&caller, &request.run_id, &request.call_id).await?;
         let all = events(call.attach(offsets, !request.no_follow).await?, None).map_ok(|event| match event {
             Event::Output(chunk) => Wire::Output(chunk),
-            Event::Ended(record) => Wire::Ended(to_wire::call(record)),
+            Event::Ended(record) => Wire::Ended(to_wire::call(*record)),
         });
         Ok(Response::new(all.map_ok(|event| AttachCallResponse { event: Some(event) }).boxed()))
     }

@@ -38,7 +38,7 @@ impl Excerpt {
 
 pub enum Event {
     Output(OutputChunk),
-    Ended(CallRecord),
+    Ended(Box<CallRecord>),
 }
 
 /// A reader of one call's output. The call waits for it.
@@ -115,7 +115,7 @@ impl Attachment {
             }
         }
         Ok(if std::mem::take(&mut self.ending_due) {
-            Some(Event::Ended(self.call.ended().await))
+            Some(Event::Ended(self.call.ended().await.into()))
         } else {
             None
         })
