@@ -226,7 +226,17 @@ async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-c", hide, "sh"]).arg(sandboxd()).env_remove("SANDBOXD_ADDRESS");
         command
-            .args(["run", "--config=config", "--backend", &backend(), "--", "sh", "-c", script])
+            .args([
+                "run",
+                "--config=config",
+                "--backend",
+                &backend(),
+                "--secret=MINE@a.test",
+                "sh",
+                "-c",
+                script,
+            ])
+            .env("MINE", "a value")
             .current_dir(&dir);
         command
     };
@@ -234,6 +244,8 @@ async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
         || fs::read_dir(dir.path().join("state/private")).unwrap().map(|entry| entry.unwrap().path());
 
     let (mut child, _stdout) = spawn(private("echo ready; sleep 3000"));
+    let id =
+        fs::read_dir(states().next().unwrap().join("runs")).unwrap().next().unwrap().unwrap().file_name();
     let record: Value =
         serde_json::from_slice(&fs::read(states().next().unwrap().join("cgroups.json")).unwrap()).unwrap();
     let cgroup = std::path::Path::new(record["unified"].as_str().unwrap());
@@ -245,6 +257,7 @@ async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
     eventually("its Run is dead", async || !is_populated()).await;
     assert_eq!(outcome(private("exit 3")).0, 3);
     assert!(states().count() == 0 && !cgroup.exists());
+    assert!(!fs::read_to_string("/proc/keys").unwrap().contains(id.to_str().unwrap()));
 }
 
 #[test]

@@ -61,7 +61,7 @@ async fn assemble(config: Config, state: StateDir, tethered: bool) -> Result<(Ga
     let store = Store::open(&state.path().join("sandboxd.db"))?;
     let backends = Backends::new(state.clone(), &config, tethered)
         .context("this host cannot run sandboxes (`sandboxd doctor` says more)")?;
-    let egress = Egress::new(&config, state.path(), store.clone())?;
+    let egress = Egress::new(&config, state.path(), store.clone(), tethered)?;
     let ledger = Ledger::new(config.capacity, host.memory, state);
     let runs = Runs::recover(config.node.clone(), backends, egress, ledger, store.clone()).await?;
     Ok((Gate::new(config, host, runs.clone(), store), runs))

@@ -86,12 +86,14 @@ impl Gateway {
     }
 
     pub fn set_secret(&self, name: &str, value: SecretValue) -> Result<()> {
-        self.vault.replace(name, value)
+        self.vault.replace(name, value).inspect(|()| self.keep_secrets())
     }
 
     /// Has the caller's secrets outlive this process. Only for a Run that is on record, so that none is orphaned.
     pub fn keep_secrets(&self) {
-        self.vault.keep();
+        if !self.shared.tethered {
+            self.vault.keep();
+        }
     }
 
     /// Collects denials from now on, for as long as it is held.

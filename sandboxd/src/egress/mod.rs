@@ -37,15 +37,18 @@ pub struct Egress {
     tls: Tls,
     secrets: BTreeMap<String, SecretConfig>,
     store: Store,
+    /// Its Runs die with this process, so nothing is kept for another.
+    tethered: bool,
 }
 
 impl Egress {
-    pub fn new(config: &Config, state_dir: &Path, store: Store) -> anyhow::Result<Arc<Self>> {
+    pub fn new(config: &Config, state_dir: &Path, store: Store, tethered: bool) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             outside: Outside::new(config.egress.clone()),
             tls: Tls::new(state_dir, config.egress.ca_file.as_deref())?,
             secrets: config.secrets.clone(),
             store,
+            tethered,
         }))
     }
 

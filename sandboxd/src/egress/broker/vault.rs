@@ -70,7 +70,6 @@ impl Vault {
             return Err(Error::invalid("name", problem));
         }
         if let Some(values) = &mut *lock(&self.values) {
-            keyring::put(&self.run, name, &value);
             values.insert(name.into(), value);
         }
         Ok(())
