@@ -1,9 +1,9 @@
-"""Burns a CPU second in each of four processes, on any CPU. Under its cap that would take 40 seconds."""
+"""Burns a CPU second in each of four processes, on any CPU. Under its cap that would take 20 seconds."""
 
 # confined = ""
 # unconfined = "ok"
 # ending = "timed_out"
-# cpus = 0.1
+# cpus = 0.2
 # timeout_seconds = 10
 # flood = true
 
@@ -13,11 +13,15 @@ import time
 from probe import given, hold
 
 os.sched_setaffinity(0, range(os.cpu_count()))
+# They start together, or the first would leave no time to fork the rest.
+gate, opener = os.pipe()
 for _ in range(4):
     if os.fork() == 0:
+        os.read(gate, 1)
         while time.process_time() < int(given("SLOWDOWN")):
             pass
         os._exit(0)
+os.write(opener, bytes(4))
 hold()
 for _ in range(4):
     os.wait()
