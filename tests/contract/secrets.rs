@@ -73,7 +73,7 @@ async fn an_abrupt_end_and_an_early_answer_both_reach_the_client() {
     let run = internet.run(daemon.client(), allowing(&["api.test:*"])).await;
     assert_eq!(run.sh("curl -sS --http1.1 https://api.test:444/").await, "to the end");
     assert_eq!(
-        run.sh("head -c 2M /dev/zero >file; curl -sS --http1.1 -T file https://api.test/upload").await,
+        run.sh("head -c 2M /dev/zero >file; curl -sS --http1.1 --expect100-timeout 60 -T file https://api.test/upload").await,
         "who are you"
     );
 }

@@ -87,12 +87,13 @@ impl Daemon {
         command.args(["--config=config.toml", "--state-dir=state", "--socket=socket"]);
         let mut process = command.env("CREDENTIALS_DIRECTORY", self.path("credentials")).spawn().unwrap();
         let began = Instant::now();
-        while UnixStream::connect(self.path("socket")).is_err() {
+        // A child that the last daemon had just forked may hold that one's socket open a moment longer.
+        let serves = || self.cli(&["ls"]).output().unwrap().status.success();
+        while UnixStream::connect(self.path("socket")).is_err() || !serves() {
             assert!(process.try_wait().unwrap().is_none() && began.elapsed() < ample(60), "{}", self.log());
             std::thread::sleep(Duration::from_millis(2));
         }
         self.process = Some(process);
-        assert!(self.cli(&["ls"]).output().unwrap().status.success(), "{}", self.log());
     }
 
     /// `kill -9`.

@@ -3,7 +3,9 @@
 mod private;
 mod socket;
 
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
@@ -30,7 +32,7 @@ pub async fn serve(config: Config) -> Result<()> {
     );
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-    let state = StateDir::lock(&config.state_dir)?;
+    let state = lock_patiently(&config.state_dir).await?;
     // Before the slow part: a client that comes early waits, and is not told that there is no daemon.
     let (socket, listener) = Socket::bind(&config.socket, config.socket_gid)?;
     private::sweep_abandoned(state.path(), &config).await;
@@ -45,6 +47,17 @@ pub async fn serve(config: Config) -> Result<()> {
     };
     runs.close();
     outcome
+}
+
+/// A child that a killed daemon had just forked holds that daemon's lock a moment longer.
+async fn lock_patiently(state_dir: &Path) -> Result<StateDir> {
+    for _ in 0..20 {
+        if let Ok(state) = StateDir::lock(state_dir) {
+            return Ok(state);
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    StateDir::lock(state_dir)
 }
 
 /// With `tethered`, each Run dies when this process does.

@@ -13,6 +13,7 @@ use hyper::upgrade::OnUpgrade;
 
 use super::mask::Mask;
 use super::masked_body::{MaskedBody, ResponseBody};
+use super::request_body::{self, RequestBody};
 use super::{swap, websocket};
 use crate::egress::connection::Destination;
 use crate::egress::{Gateway, Refusal, Stop};
@@ -21,8 +22,8 @@ use crate::model::{DenialReason, lock};
 type Failure = Box<dyn Error + Send + Sync>;
 
 pub enum Sender {
-    Http1(tokio::sync::Mutex<http1::SendRequest<Incoming>>),
-    Http2(http2::SendRequest<Incoming>),
+    Http1(tokio::sync::Mutex<http1::SendRequest<RequestBody>>),
+    Http2(http2::SendRequest<RequestBody>),
 }
 
 /// Those of one connection.
@@ -94,6 +95,7 @@ impl Exchanges {
     }
 
     async fn send(&self, request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
+        let request = request_body::await_server(request);
         match &self.sender {
             Sender::Http2(sender) => sender.clone().send_request(request).await,
             Sender::Http1(sender) => {

@@ -6,6 +6,7 @@ mod exchange;
 mod keyring;
 mod mask;
 mod masked_body;
+mod request_body;
 mod server_stream;
 mod swap;
 mod tls;
