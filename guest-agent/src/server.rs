@@ -228,6 +228,7 @@ impl Agent {
     async fn wind_down_at_deadline(&self) {
         const TICK: Duration = Duration::from_millis(100);
         self.expired().await;
+        let had_calls = self.calls.running() > 0;
         // Each call sees the deadline too, and ends itself as timed out.
         let _ = timeout(WIND_DOWN, async {
             while self.calls.running() > 0 {
@@ -237,8 +238,8 @@ impl Agent {
         .await;
         let _ = sys::kill(-1, libc::SIGKILL);
         let _ = timeout(WIND_DOWN, async {
-            // One tick at least, because the daemon asks for a call's output after it has seen the ending.
-            sleep(TICK).await;
+            // The daemon asks for a call's output after it has seen the ending, and on a busy host not at once.
+            sleep(if had_calls { WIND_DOWN } else { TICK }).await;
             while self.connections.get() > 0 {
                 sleep(TICK).await;
             }

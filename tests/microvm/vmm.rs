@@ -10,7 +10,7 @@ use tonic::Code;
 use crate::{daemon, of_vmm};
 
 #[tokio::test]
-async fn the_vmm_has_no_privilege_no_network_and_only_its_runs_files() {
+async fn the_vmm_has_no_privilege_no_device_but_its_tap_and_only_its_runs_files() {
     let daemon = daemon("");
     let run = daemon.run().await;
     let read = |name| fs::read_to_string(of_vmm(&daemon, &run, name)).unwrap();
@@ -37,7 +37,9 @@ async fn the_vmm_has_no_privilege_no_network_and_only_its_runs_files() {
         let own = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
         assert_ne!(fs::read_link(of_vmm(&daemon, &run, &format!("ns/{kind}"))).unwrap(), own);
     }
-    assert!(read("net/dev").lines().skip(2).all(|line| line.trim().starts_with("lo:")));
+    let devices = read("net/dev");
+    let devices: Vec<_> = devices.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())).collect();
+    assert_eq!(devices, ["lo", "tap0"]);
     assert_eq!(read("environ"), "");
 
     let root = of_vmm(&daemon, &run, "root");
