@@ -173,7 +173,8 @@ async fn timeouts_among_many_other_calls_never_cost_the_run() {
     let keep_timing_out = async |_| {
         for _ in 0..40 {
             let brief = Command { timeout: wire(Duration::from_millis(5)), ..argv(&["sleep", "3000"]) };
-            assert_eq!(run.exec(brief).await.result.ending(), Ending::TimedOut);
+            let result = run.exec(brief).await.result;
+            assert_eq!(result.ending(), Ending::TimedOut, "{}", result.message);
         }
     };
     futures_util::future::join_all((0..8).map(keep_timing_out)).await;

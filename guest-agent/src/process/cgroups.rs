@@ -201,7 +201,9 @@ fn read(dir: &OwnedFd, name: &str) -> io::Result<String> {
 }
 
 fn write(dir: &OwnedFd, name: &str, value: &str) -> io::Result<()> {
-    rustix::io::write(openat(dir, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, value.as_bytes())?;
+    let file = openat(dir, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    // v1 refuses a memory limit while any signal is pending, as SIGCHLD often is, and never restarts the write.
+    rustix::io::retry_on_intr(|| rustix::io::write(&file, value.as_bytes()))?;
     Ok(())
 }
 
