@@ -144,7 +144,9 @@ impl Internet {
 
 impl Drop for Internet {
     fn drop(&mut self) {
-        self.runtime.take().unwrap().shutdown_background();
+        // On another thread, because this one may be async. Its tasks hold the folder, so they must be gone.
+        let runtime = self.runtime.take();
+        std::thread::spawn(move || drop(runtime)).join().unwrap();
     }
 }
 
