@@ -148,6 +148,13 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
             let written = call.write_stdin(&write.data, write.offset, write.close);
             Kind::StdinOffset(unless_closed(connection, written).await??)
         }
+        Operation::StreamStdin(stream) => {
+            let call = call(&stream.call_id)?;
+            while let Operation::Data(data) = receive(connection).await? {
+                call.write_stdin(&data, None, false).await?;
+            }
+            call.write_stdin(&[], None, true).await.map(|_| DONE)?
+        }
         Operation::Signal(signal) => call(&signal.call_id)?.signal(signal.signal).await.map(|()| DONE)?,
         Operation::Resize(resize) => {
             call(&resize.call_id)?.resize(resize.size.unwrap_or_default()).await.map(|()| DONE)?

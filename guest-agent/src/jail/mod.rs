@@ -95,6 +95,9 @@ pub fn furnish(
     rootfs::make_folder(&settings.workdir, Some(owner))
         .with_context(|| format!("make {}", settings.workdir))
         .context(Blame("defaults.workdir"))?;
+    if settings.read_only_root {
+        rootfs::make_read_only().context("make the root read-only")?;
+    }
     Ok(caveats)
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, chown};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use sandboxd_proto::agent::OuterCgroup;
@@ -21,6 +22,23 @@ pub fn create(agent_uid: u32) -> Result<OuterCgroup> {
     Ok(OuterCgroup { dir: OUTER.into(), ..OuterCgroup::default() })
 }
 
+/// Takes the pages that have been read so far off the workload's account, and caps its memory anew.
+///
+/// All Runs share them, as jails share the host's. Charged to a workload at its cap, they would be dropped and read
+/// again without end, and it would crawl where it should be killed.
+pub fn disown_pages(memory_bytes: u64) -> Result<()> {
+    // A page stays with the account that was charged for it, and this closes that account.
+    for (dir, change) in
+        [(WORKLOAD, "-memory"), (OUTER, "-memory"), (OUTER, "+memory"), (WORKLOAD, "+memory")]
+    {
+        fs::write(format!("{dir}/cgroup.subtree_control"), change)?;
+    }
+    let cap = (memory_bytes - memory_bytes % rustix::param::page_size() as u64).to_string();
+    let spare_calls =
+        fs::read_dir(WORKLOAD)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    spare_calls.chain([WORKLOAD.into()]).try_for_each(|dir| Cap::open(&dir, "memory.max")?.set(cap.clone()))
+}
+
 /// The caps that a Run may have otherwise than its template.
 pub struct Caps {
     cpus: Cap,
@@ -28,10 +46,11 @@ pub struct Caps {
 }
 
 impl Caps {
-    pub fn open(memory_bytes: u64) -> Result<Self> {
-        Cap::open("memory.max")?
-            .set((memory_bytes - memory_bytes % rustix::param::page_size() as u64).to_string())?;
-        Ok(Self { cpus: Cap::open("cpu.max")?, pids: Cap::open("pids.max")? })
+    pub fn open() -> Result<Self> {
+        Ok(Self {
+            cpus: Cap::open(WORKLOAD.as_ref(), "cpu.max")?,
+            pids: Cap::open(WORKLOAD.as_ref(), "pids.max")?,
+        })
     }
 
     pub fn set(&mut self, cpus: f64, pids: u64) -> Result<()> {
@@ -48,8 +67,8 @@ struct Cap {
 }
 
 impl Cap {
-    fn open(name: &'static str) -> Result<Self> {
-        let file = File::options().read(true).write(true).open(format!("{WORKLOAD}/{name}"));
+    fn open(dir: &Path, name: &'static str) -> Result<Self> {
+        let file = File::options().read(true).write(true).open(dir.join(name));
         Ok(Self {
             name,
             file: file.with_context(|| format!("open the guest's {name}"))?,

@@ -1,7 +1,7 @@
 //! The init of a microVM. It does for a jail in the guest what the daemon does for one on the host.
 //!
 //! ```text
-//! boot ─▶ MachinePlan: build a jail ─▶ (saved as a template) ┄┄▶ Assignment: become one Run ─▶ wait
+//! boot ─▶ MachinePlan: build a jail ─▶ (warmed up) ─▶ settle ─▶ (saved as a template) ┄┄▶ Assignment: become one Run ─▶ wait
 //! ```
 //!
 //! Whatever can be is done before the template is saved, because a restored guest pays for each page that it
@@ -19,7 +19,7 @@ use nix::sys::socket::{VsockAddr, bind};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::{WaitOptions, waitpid};
 use sandboxd_proto::agent::boot_event::Kind;
-use sandboxd_proto::agent::{Ready, VsockPort};
+use sandboxd_proto::agent::{Empty, Ready, VsockPort};
 use sandboxd_proto::frame;
 
 use self::template::Template;
@@ -40,6 +40,8 @@ pub fn run() -> Result<()> {
         .and_then(Template::build);
     let template = answer(&daemon, built, |template| template.ready.clone())?;
     let agent = template.agent;
+    frame::read_blocking::<Empty>(&mut &daemon, 0)?;
+    answer(&daemon, template.settle(), |()| Ready::default())?;
     drop(daemon);
 
     let daemon = accept(&control)?;

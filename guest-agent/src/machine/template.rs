@@ -39,6 +39,7 @@ pub struct Template {
     pub agent: Pid,
     pub ready: Ready,
     tether: UnixStream,
+    memory_bytes: u64,
     caps: Caps,
     names: NameFiles,
     random: File,
@@ -51,7 +52,9 @@ impl Template {
     pub fn build(plan: MachinePlan) -> Result<Self> {
         let (agent, ready, tether) = start_jail(&plan)?;
         let guest_kernel = rustix::system::uname().release().to_string_lossy().into();
-        let mut caps = Caps::open(plan.memory_bytes)?;
+        // For now, so that an image cannot take the guest's RAM while it is warmed up.
+        cgroup::disown_pages(plan.memory_bytes)?;
+        let mut caps = Caps::open()?;
         caps.set(plan.cpus.into(), USUAL_PIDS)?;
         let (random, proc) = (File::options().write(true).open("/dev/urandom")?, File::open("/proc")?);
         let namespace = |kind| File::open(format!("/proc/{agent}/ns/{kind}"));
@@ -70,7 +73,25 @@ impl Template {
         // Or every Run would write the same blocks.
         rustix::fs::sync();
         let ready = Ready { guest_kernel, ..ready };
-        Ok(Self { agent, ready, tether, caps, names, random, proc, own_mounts, jails_mounts })
+        Ok(Self {
+            agent,
+            ready,
+            tether,
+            memory_bytes: plan.memory_bytes,
+            caps,
+            names,
+            random,
+            proc,
+            own_mounts,
+            jails_mounts,
+        })
+    }
+
+    /// The last step before it is saved, after the daemon has warmed it up.
+    pub fn settle(&self) -> Result<()> {
+        enter(&self.own_mounts)?;
+        cgroup::disown_pages(self.memory_bytes).context("share the warmed pages")?;
+        enter(&self.jails_mounts)
     }
 
     /// Drops all that it holds of the jail, but returns the tether, on which the Run's life depends.
@@ -82,6 +103,8 @@ impl Template {
         self.caps.set(assignment.cpus, assignment.pids)?;
         self.names.set_hostname(&settings.hostname).context("set the hostname")?;
         let copies = self.open_copies(assignment.mounts.len()).context("open the copies of the mounts")?;
+        // A root cannot be made read-only while a file in it is open for writing.
+        drop(self.names);
         self.ready.caveats.extend(jail::furnish(
             &settings,
             UID_BASE,
@@ -157,7 +180,7 @@ fn jail_plan(plan: &MachinePlan) -> Result<JailPlan> {
             memory_bytes: plan.memory_bytes,
             cpus: plan.cpus,
             output_budget_bytes: plan.output_budget_bytes,
-            broker_certificate: String::new(),
+            ..Settings::default()
         }),
         uid_base: UID_BASE,
         uid_count: UID_COUNT,

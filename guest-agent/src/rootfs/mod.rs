@@ -103,6 +103,12 @@ fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: Borro
     Ok(())
 }
 
+/// The overlay alone, and not what is mounted on it.
+pub fn make_read_only() -> io::Result<()> {
+    let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
+    Ok(mount::mount_remount("/", flags, "")?)
+}
+
 /// The files that hold the Run's hostname, open so that it can be written without finding them again.
 pub struct NameFiles([File; 2]);
 

@@ -46,9 +46,9 @@ pub async fn make_template(
     let boot_and_save = async {
         let mut api = Api::connect(&vmm).await?;
         api.boot(&order.shape, &kernel_arguments(config)).await?;
-        guest::prepare(&vmm, &order.shape).await?;
+        let init = guest::prepare(&vmm, &order.shape).await?;
         tracing::info!(shape = %order.shape, millis = began.elapsed().as_millis(), "booted");
-        guest::warm_up(&vmm).await?;
+        guest::warm_up(&vmm, init).await?;
         api.save().await
     };
     match within(config.boot_timeout, boot_and_save).await {

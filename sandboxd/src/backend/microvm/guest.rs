@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail};
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{
-    Assignment, BootEvent, Identity, MachinePlan, Ready, Reply, Request, Start, VsockPort, boot_event, reply,
+    Assignment, BootEvent, Empty, Identity, MachinePlan, Ready, Reply, Request, Start, VsockPort, boot_event,
+    reply,
 };
 use sandboxd_proto::frame;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -55,8 +56,8 @@ async fn try_connect(vmm: &Vmm, port: VsockPort) -> io::Result<UnixStream> {
     }
 }
 
-/// Has a guest that is booting build its jail.
-pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<()> {
+/// Has a guest that is booting build its jail. Returns the connection to its init.
+pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<UnixStream> {
     let mut init = connect(vmm, VsockPort::Init).await.context("the guest stopped")?;
     let plan = MachinePlan {
         memory_bytes: shape.memory,
@@ -65,13 +66,17 @@ pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<()> {
     };
     frame::write(&mut init, &plan).await?;
     await_ready(&mut init).await?;
-    call(vmm, &["/bin/true"]).await.context("try a call")
+    call(vmm, &["/bin/true"]).await.context("try a call").map(|()| init)
 }
 
 /// Reads what most Runs use into pages that they will all share. An image need have none of it.
-pub async fn warm_up(vmm: &Vmm) -> Result<()> {
+pub async fn warm_up(vmm: &Vmm, mut init: UnixStream) -> Result<()> {
     let script = "python3 -IBc 'import ctypes, fcntl, glob, json, select, signal, socket, subprocess'";
-    call(vmm, &["/bin/sh", "-c", script]).await.context("warm up")
+    call(vmm, &["/bin/sh", "-c", script]).await.context("warm up")?;
+    frame::write(&mut init, &Empty {}).await?;
+    await_ready(&mut init).await?;
+    // Init hangs up once it is waiting for its Run.
+    Ok(init.read(&mut [0]).await.map(drop)?)
 }
 
 /// Waits for it to end, however it does.
