@@ -11,9 +11,9 @@ SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" c
 HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
 NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
 SHARE = /usr/local/share/sandboxd
-NEEDS = needs-build needs-images needs-test needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
+NEEDS = needs-build needs-images needs-test needs-sdks needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
 
-.PHONY: run microvm test test-unit test-contract test-corpus test-host test-microvm bench bench-microvm fuzz lint $(NEEDS)
+.PHONY: run microvm test test-unit test-contract test-corpus test-mcp-sdks test-host test-microvm bench bench-microvm fuzz lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -27,7 +27,7 @@ microvm: needs-images
 	scripts/as-root images/make-base $(SHARE)/images/base.ext4
 	@echo "Installed in $(SHARE). \`sudo sandboxd doctor\` boots a guest to check it."
 
-test: test-unit test-contract test-corpus test-host $(if $(HAS_FIRECRACKER),test-microvm)
+test: test-unit test-contract test-corpus test-mcp-sdks test-host $(if $(HAS_FIRECRACKER),test-microvm)
 	@$(foreach name,$(SKIPPED),echo "Not run: the test that needs $(name), which is not installed.";) true
 	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
 
@@ -42,15 +42,19 @@ test-corpus: needs-test
 	cargo build --locked --workspace --bins --tests
 	$(CARGO_AS_ROOT) test --locked --workspace --test corpus -- $(ONLY)
 
+test-mcp-sdks: needs-sdks
+	cargo build --locked --workspace --bins --tests
+	$(CARGO_AS_ROOT) test --locked --workspace --test sdks -- $(ONLY)
+
 test-host: needs-test-host
 	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites jail contract corpus
 
-test-microvm: needs-firecracker needs-test needs-test-host
+test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites microvm contract corpus microvm
 
-bench: needs-bench
+bench: needs-bench needs-sdks
 	cargo build --locked --release --workspace --bins --benches
-	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer
+	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer --bench relay
 
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore

@@ -11,6 +11,7 @@ const PUBLIC: &[&str] = &[
     "sandboxd/v1/egress.proto",
     "sandboxd/v1/file.proto",
     "sandboxd/v1/host.proto",
+    "sandboxd/v1/mcp.proto",
     "sandboxd/v1/port.proto",
     "sandboxd/v1/run.proto",
 ];

@@ -25,6 +25,9 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.
 /// The `domain` of the `google.rpc.ErrorInfo` in every error.
 pub const ERROR_DOMAIN: &str = "sandboxd";
 
+/// A call's `PATH`, unless it is given another.
+pub const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// In a Run that has secrets: the certificate of the authority that signs for the hosts that they are bound to.
 pub const BROKER_CERTIFICATE: &str = "/etc/sandboxd/broker-ca.pem";
 /// Likewise: that certificate, after those that the image trusts.

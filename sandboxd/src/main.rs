@@ -1,6 +1,6 @@
 //! sandboxd gives each Run of an AI agent a disposable sandbox.
 //!
-//! Imports point one way: `cli → daemon → api → gate → run → {backend → image, egress} → host`. `store`, `config` and
+//! Imports point one way: `cli → daemon → api → gate → mcp → run → {backend → image, egress} → host`. `store`, `config` and
 //! `model` are leaves.
 
 mod api;
@@ -12,6 +12,7 @@ mod egress;
 mod gate;
 mod host;
 mod image;
+mod mcp;
 mod model;
 mod run;
 mod store;

@@ -9,6 +9,7 @@ mod egress;
 mod endings;
 mod files;
 mod images;
+mod mcp;
 mod mounts;
 mod packages;
 mod ports;

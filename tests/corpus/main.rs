@@ -2,6 +2,7 @@
 
 mod egress;
 mod fixture;
+mod mcp;
 mod payload;
 
 use std::cell::Cell;
@@ -39,6 +40,9 @@ fn main() -> ExitCode {
 async fn check(payload: &Payload) -> Completion {
     if ["egress::", "secrets::"].iter().any(|folder| payload.name.starts_with(folder)) {
         egress::check(payload).await;
+        return Completion::Completed;
+    } else if payload.name.starts_with("mcp::") {
+        mcp::check(payload);
         return Completion::Completed;
     }
     let (header, mut fixture) = (&payload.header, Fixture::new().await);

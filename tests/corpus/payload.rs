@@ -37,6 +37,10 @@ pub struct Header {
     pub outlives: bool,
     #[serde(default)]
     pub optional: bool,
+    #[serde(default)]
+    pub entry: String,
+    #[serde(default)]
+    pub pinned: bool,
 }
 
 pub struct Payload {

@@ -2,6 +2,7 @@
 
 mod copies;
 mod failures;
+mod mcp;
 mod restores;
 mod setup;
 mod templates;

@@ -5,6 +5,7 @@ use rustix::fs::{Gid, Uid};
 use sandboxd_proto::v1::call_service_client::CallServiceClient;
 use sandboxd_proto::v1::file_service_client::FileServiceClient;
 use sandboxd_proto::v1::host_service_client::HostServiceClient;
+use sandboxd_proto::v1::mcp_service_client::McpServiceClient;
 use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
 use sandboxd_proto::v1::{Backend, CreateRunRequest, ListRunsRequest, Run};
@@ -55,6 +56,10 @@ impl Client {
 
     pub fn ports(&self) -> PortServiceClient<Channel> {
         PortServiceClient::new(self.0.clone())
+    }
+
+    pub fn mcp(&self) -> McpServiceClient<Channel> {
+        McpServiceClient::new(self.0.clone())
     }
 
     pub fn host(&self) -> HostServiceClient<Channel> {

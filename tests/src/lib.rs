@@ -2,6 +2,7 @@
 //!
 //! - `SANDBOXD_TEST_BACKEND`: the backend of every Run that a test creates. The default is `jail`.
 //! - `SANDBOXD_TEST_GUEST`: the folder with a microVM's kernel and images, as `tests/host/make-parts` makes it.
+//! - `SANDBOXD_TEST_SDKS`: the folder with the official MCP SDKs. The default is `target/sdks`.
 //! - `SANDBOXD_TEST_SLOWDOWN`: how many times slower than usual this machine is, as under emulation.
 //! - `SANDBOXD_BIN`: the program to test. The default is the one that Cargo built beside the tests.
 
@@ -9,6 +10,7 @@ mod client;
 mod daemon;
 pub mod internet;
 mod leftovers;
+pub mod mcp;
 mod run;
 mod settings;
 

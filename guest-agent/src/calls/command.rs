@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use sandboxd_proto::BASE_PATH;
 use sandboxd_proto::agent::{FailureCode, Start};
 use sandboxd_proto::v1::StartFailure;
 
@@ -15,8 +16,6 @@ use crate::failure::describe;
 use crate::process::{Program, StartError, Stdio, Step};
 use crate::server::Agent;
 use crate::users::User;
-
-const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Why a call did not start.
 pub struct NotStarted(pub StartFailure, pub String);

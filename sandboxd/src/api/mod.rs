@@ -5,6 +5,7 @@ mod egress;
 mod files;
 mod from_wire;
 mod host;
+mod mcp;
 mod ports;
 mod runs;
 mod status;
@@ -18,6 +19,7 @@ use futures_util::stream::BoxStream;
 use sandboxd_proto::v1::call_service_server::{self, CallServiceServer};
 use sandboxd_proto::v1::file_service_server::{self, FileServiceServer};
 use sandboxd_proto::v1::host_service_server::{self, HostServiceServer};
+use sandboxd_proto::v1::mcp_service_server::{self, McpServiceServer};
 use sandboxd_proto::v1::port_service_server::{self, PortServiceServer};
 use sandboxd_proto::v1::run_service_server::{self, RunServiceServer};
 use tokio::net::UnixListener;
@@ -29,7 +31,7 @@ use tower::util::MapResponseLayer;
 
 use crate::gate::Gate;
 use crate::model::Caller;
-use crate::model::limits::MESSAGE_BYTES;
+use crate::model::limits::{MCP_MESSAGE_BYTES, MESSAGE_BYTES};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
@@ -54,6 +56,7 @@ pub async fn serve(gate: Gate, listener: UnixListener) -> anyhow::Result<()> {
         call_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
         host_service_server::SERVICE_NAME,
+        mcp_service_server::SERVICE_NAME,
         port_service_server::SERVICE_NAME,
         run_service_server::SERVICE_NAME,
     ] {
@@ -86,6 +89,7 @@ pub async fn serve(gate: Gate, listener: UnixListener) -> anyhow::Result<()> {
         .add_service(CallServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(FileServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(HostServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(McpServiceServer::new(api.clone()).max_decoding_message_size(MCP_MESSAGE_BYTES))
         .add_service(PortServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(RunServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
         .serve_with_incoming(connections)

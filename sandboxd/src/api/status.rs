@@ -6,7 +6,7 @@ use sandboxd_proto::ERROR_DOMAIN;
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::model::limits::MESSAGE_BYTES;
+use crate::model::limits::{MCP_MESSAGE_BYTES, MESSAGE_BYTES};
 use crate::model::units::format_size;
 use crate::model::{Error, Reason};
 
@@ -35,12 +35,16 @@ impl From<Error> for Status {
 fn code(reason: Reason) -> Code {
     use Reason::*;
     match reason {
-        InvalidField | MessageTooLarge | UnknownUser | BadPath | BadArchive => Code::InvalidArgument,
+        InvalidField | MessageTooLarge | UnknownUser | BadPath | BadArchive | InvalidArguments => {
+            Code::InvalidArgument
+        }
         UnknownCaller => Code::Unauthenticated,
         AboveProfileMax | RootForbidden | FilePermissionDenied => Code::PermissionDenied,
-        RunNotFound | CallNotFound | FileNotFound => Code::NotFound,
+        AdminOnly | RunSealed | ServerNotAllowed | ToolWithheld => Code::PermissionDenied,
+        ServerFailed | InstallFailed => Code::FailedPrecondition,
+        RunNotFound | CallNotFound | FileNotFound | SessionNotFound | ToolNotFound => Code::NotFound,
         FileExists => Code::AlreadyExists,
-        HostFull | RunBusy | DiskFull => Code::ResourceExhausted,
+        HostFull | RunBusy | ServerBusy | DiskFull => Code::ResourceExhausted,
         BackendUnavailable | SecretUnavailable | PortTaken | RunEnded | CallEnded | StdinClosed
         | NoTerminal | PortClosed => Code::FailedPrecondition,
         IsADirectory | NotADirectory | NotARegularFile | DirectoryNotEmpty => Code::FailedPrecondition,
@@ -59,9 +63,9 @@ pub fn explain_oversized_message(
     if !Status::from_header_map(response.headers()).is_some_and(is_oversized) {
         return response;
     }
-    let limit = format_size(MESSAGE_BYTES as u64);
+    let [limit, for_tools] = [MESSAGE_BYTES, MCP_MESSAGE_BYTES].map(|bytes| format_size(bytes as u64));
     let message = format!(
-        "a message is over the limit of {limit}; send large data in parts, by WriteFile or WriteStdin"
+        "a message is over the limit of {limit} ({for_tools} for a tool call); send large data in parts, by WriteFile or WriteStdin"
     );
     Status::from(Error::new(Reason::MessageTooLarge, message)).into_http()
 }

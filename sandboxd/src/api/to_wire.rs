@@ -74,6 +74,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
         Some(EndCause::Expired) => v1::RunState::Expired,
         Some(EndCause::Lost(_) | EndCause::Destroyed) => v1::RunState::Lost,
     };
+    let server = spec.server.unwrap_or_default();
     v1::Run {
         id: id.to_string(),
         owner,
@@ -86,6 +87,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
         egress: egress::rules(&spec.granted.egress),
         secrets: spec.secrets.into_iter().map(egress::secret).collect(),
         labels: spec.labels,
+        mcp_server: server.name,
         defaults: Some(v1::CallDefaults {
             env: spec.defaults.env,
             user: spec.defaults.user,
@@ -106,6 +108,8 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
             host_uid_base: enforcement.host_uid_base.into(),
             caveats: enforcement.caveats,
             guest_kernel: enforcement.guest_kernel,
+            read_only_root: server.read_only_root,
+            exposed_secrets: server.exposed_secrets,
         }),
         usage: usage.map(|(usage, network)| v1::RunUsage {
             cpu_time: duration(usage.cpu_time),

@@ -140,7 +140,7 @@ fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
         cpus: spec.granted.caps.cpus.ceil() as u32,
         output_budget_bytes: limits::OUTPUT_PER_RUN,
         broker_certificate: spec.broker_certificate.clone().unwrap_or_default(),
-        read_only_root: false,
+        read_only_root: spec.server.as_ref().is_some_and(|server| server.read_only_root),
     }
 }
 

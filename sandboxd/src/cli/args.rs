@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use sandboxd_proto::v1;
 
 use super::egress::{Destinations, EgressFlags};
+use super::mcp::McpCommand;
 use crate::model::Mount;
 use crate::model::units::{parse_duration, parse_size};
 
@@ -16,6 +17,7 @@ Examples:
   sandboxd run --mount .:/workspace:rw --memory 2G --timeout 10m -- make test
   sandboxd run --allow api.example.com --secret TOKEN@api.example.com -- python3 client.py
   run=$(sandboxd create) && sandboxd exec -it $run -- bash
+  sandboxd mcp run notes
 
 Environment:
   SANDBOXD_ADDRESS  The daemon's socket [default: /run/sandboxd/sandboxd.sock]
@@ -90,6 +92,9 @@ pub enum Command {
         #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_ports)]
         ports: (u16, u16),
     },
+    /// Run stdio MCP servers in Runs of their own
+    #[command(subcommand)]
+    Mcp(McpCommand),
     /// Run the daemon
     Serve(DaemonFlags),
     /// Say what this host can enforce, and how to mend the rest
@@ -286,11 +291,11 @@ pub struct CallFlags {
     pub argv: Vec<String>,
 }
 
-fn parse_pair(text: &str) -> Result<(String, String), String> {
+pub fn parse_pair(text: &str) -> Result<(String, String), String> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE".into())
 }
 
-fn parse_variable(text: &str) -> Result<(String, String), String> {
+pub fn parse_variable(text: &str) -> Result<(String, String), String> {
     let from_environment = |_| std::env::var(text).map(|value| (text.into(), value));
     parse_pair(text)
         .or_else(from_environment)

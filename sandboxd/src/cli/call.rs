@@ -8,32 +8,18 @@ use super::client::Client;
 use super::follow::{Ended, Follower};
 use super::interrupts::Interrupts;
 use super::{SANDBOXD_FAILED, complain, describe, egress, json, runs, say, terminal};
-use crate::config::Config;
-use crate::daemon::PrivateDaemon;
 use crate::model::limits;
 
 pub async fn run(args: RunArgs) -> Result<i32> {
     // From here on a signal is noted, and cannot end this process before it has destroyed its Run.
     let mut interrupts = Interrupts::catch()?;
-    if let Some(client) = Client::connect_if_running().await? {
-        ensure!(
-            args.config.is_none(),
-            "--config is for a private daemon, but one is running already; leave it out"
-        );
-        return run_on(&client, args, &mut interrupts).await;
-    }
     ensure!(
-        rustix::process::geteuid().is_root(),
-        "no daemon is running, and a private one needs root; use sudo, or start one with `sudo sandboxd serve`"
-    );
-    ensure!(
-        !args.call.detach,
+        !args.call.detach || Client::connect_if_running().await?.is_some(),
         "--detach needs a daemon that outlives this command; start one with `sandboxd serve`"
     );
-    let daemon = PrivateDaemon::start(Config::load(args.config.as_deref())?).await?;
-    let outcome = run_on(&Client::at(&daemon.socket()), args, &mut interrupts).await;
-    daemon.stop().await?;
-    outcome
+    let config = args.config.clone();
+    Client::with_any_daemon(config.as_deref(), async |client| run_on(client, args, &mut interrupts).await)
+        .await
 }
 
 async fn run_on(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> Result<i32> {

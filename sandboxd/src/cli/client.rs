@@ -3,10 +3,11 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use hyper_util::rt::TokioIo;
 use sandboxd_proto::v1::call_service_client::CallServiceClient;
 use sandboxd_proto::v1::file_service_client::FileServiceClient;
+use sandboxd_proto::v1::mcp_service_client::McpServiceClient;
 use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
 use tokio::net::UnixStream;
@@ -14,7 +15,8 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tonic_types::StatusExt;
 
-use crate::config::DEFAULT_SOCKET;
+use crate::config::{Config, DEFAULT_SOCKET};
+use crate::daemon::PrivateDaemon;
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
 
@@ -66,6 +68,28 @@ impl Client {
         }
     }
 
+    /// Does `work` on the daemon that is running, or else on a private one that reads `config`.
+    pub async fn with_any_daemon<T>(
+        config: Option<&Path>,
+        work: impl AsyncFnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        if let Some(client) = Self::connect_if_running().await? {
+            ensure!(
+                config.is_none(),
+                "--config is for a private daemon, but one is running already; leave it out"
+            );
+            return work(&client).await;
+        }
+        ensure!(
+            rustix::process::geteuid().is_root(),
+            "no daemon is running, and a private one needs root; use sudo, or start one with `sudo sandboxd serve`"
+        );
+        let daemon = PrivateDaemon::start(Config::load(config)?).await?;
+        let outcome = work(&Self::at(&daemon.socket())).await;
+        daemon.stop().await?;
+        outcome
+    }
+
     pub fn at(path: &Path) -> Self {
         let path = path.to_owned();
         let connector = tower::service_fn(move |_| {
@@ -90,6 +114,10 @@ impl Client {
 
     pub fn files(&self) -> FileServiceClient<Channel> {
         FileServiceClient::new(self.0.clone())
+    }
+
+    pub fn mcp(&self) -> McpServiceClient<Channel> {
+        McpServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub fn ports(&self) -> PortServiceClient<Channel> {

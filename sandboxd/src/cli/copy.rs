@@ -18,7 +18,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::args::CopyArgs;
 use super::client::{self, Client};
-use super::unpack::{copy_with_holes, unpack};
+use crate::host::unpack::{Symlinks, copy_with_holes, unpack};
 use crate::model::RunId;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -145,7 +145,7 @@ async fn download(client: &Client, from: Location, destination: &str) -> Result<
         let chunks =
             client.files().download_archive(v1::DownloadArchiveRequest { location }).await?.into_inner();
         let reader = reader(chunks.map_ok(|chunk| chunk.data).boxed());
-        spawn_blocking(move || unpack(reader, &to))
+        spawn_blocking(move || unpack(reader, &to, Symlinks::Inward(report_skipped), u64::MAX))
     } else {
         let chunks = client
             .files()
@@ -179,4 +179,8 @@ fn replace_file(path: &Path, mode: u32, mut content: impl Read) -> io::Result<()
     }
     copy_with_holes(&mut content, staged.as_file_mut())?;
     staged.persist(path).map(drop).map_err(|failed| failed.error)
+}
+
+fn report_skipped(link: &Path, target: &Path) {
+    super::complain(&format!("skipped {link:?}, a symlink to {target:?}, which may lead out of the copy"));
 }

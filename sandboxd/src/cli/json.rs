@@ -88,6 +88,7 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
         "backend": enum_name(run.backend().as_str_name(), "BACKEND_"),
         "image": run.image,
         "labels": run.labels,
+        "mcp_server": run.mcp_server,
         "create_time": time(run.create_time),
         "expire_time": time(run.expire_time),
         "end_time": time(run.end_time),
@@ -137,6 +138,8 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
             "host_uid_base": enforced.host_uid_base,
             "caveats": enforced.caveats,
             "guest_kernel": enforced.guest_kernel,
+            "read_only_root": enforced.read_only_root,
+            "exposed_secrets": enforced.exposed_secrets,
         })),
         "calls": calls.iter().map(call).collect::<Value>(),
     })

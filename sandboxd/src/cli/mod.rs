@@ -10,9 +10,9 @@ mod follow;
 mod forward;
 mod interrupts;
 mod json;
+mod mcp;
 mod runs;
 mod terminal;
-mod unpack;
 
 use std::io::{self, IsTerminal, Write};
 
@@ -24,15 +24,21 @@ use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
 use self::client::Client;
 use crate::config::{self, Config};
 use crate::daemon;
+use crate::mcp::checker;
 use crate::model::Inert;
 
-/// What `run` and `exec` exit with when the fault is not the command's.
+/// What `run`, `exec` and `mcp run` exit with when the fault is not the command's.
 const SANDBOXD_FAILED: i32 = 125;
 const BROKEN_PIPE: i32 = 128 + libc::SIGPIPE;
 
 /// Returns the exit status.
 pub fn main() -> i32 {
-    let passes_status_on = std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "exec");
+    let words: Vec<_> = std::env::args_os().skip(1).take(2).collect();
+    if words == [checker::COMMAND] {
+        return checker::serve().map_or(1, |()| 0);
+    }
+    let passes_status_on =
+        words == ["mcp", "run"] || words.first().is_some_and(|name| name == "run" || name == "exec");
     let failure_status = if passes_status_on { SANDBOXD_FAILED } else { 1 };
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
@@ -68,6 +74,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Exec(args) => return call::exec(&client().await?, args).await,
         Command::Doctor(flags) => return doctor::examine(load(flags)).await,
         Command::Rm { runs } => return runs::remove(&client().await?, &runs).await,
+        Command::Mcp(command) => return mcp::dispatch(command).await,
         Command::Serve(flags) => daemon::serve(load(flags)?).await?,
         Command::Create(args) => runs::create(&client().await?, args).await?,
         Command::Ls(args) => runs::list(&client().await?, args).await?,

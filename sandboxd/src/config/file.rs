@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use toml::Spanned;
+use toml::de::{DeTable, Deserializer};
 
 use super::egress::EgressTable;
+use super::mcp::{EntryTable, InstallTable};
 use super::microvm::MicrovmTable;
 use super::profile::{ProfileTable, profile};
 use super::secrets::SecretTable;
@@ -33,6 +35,8 @@ struct File {
     egress: EgressTable,
     secrets: BTreeMap<Spanned<String>, SecretTable>,
     profiles: BTreeMap<Spanned<String>, ProfileTable>,
+    mcp: BTreeMap<Spanned<String>, EntryTable>,
+    mcp_install: InstallTable,
 }
 
 #[derive(Deserialize, Default)]
@@ -44,20 +48,19 @@ struct CapacityTable {
 }
 
 pub fn parse(text: &str) -> Result<Config, Problem> {
-    let file: File = toml::from_str(text).map_err(|error| Problem {
-        offset: error.span().map_or(0, |span| span.start),
-        message: suggest_key(error.message()).unwrap_or_else(|| without_value(error.message().trim())),
-    })?;
+    let malformed = |error| Problem::from_toml(&error, &[]);
+    let document = DeTable::parse(text).map_err(malformed)?;
+    let file = File::deserialize(Deserializer::from(document.clone())).map_err(malformed)?;
 
     let secrets = file.secrets.iter().map(|(name, table)| table.read(name)).collect::<Result<_, _>>()?;
     let mut profiles =
-        BTreeMap::from([(DEFAULT_PROFILE.to_owned(), profile(&ProfileTable::default(), &secrets)?)]);
+        BTreeMap::from([(DEFAULT_PROFILE.to_owned(), profile(&ProfileTable::default(), &secrets, false)?)]);
     for (name, table) in &file.profiles {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        if !(1..=64).contains(&name.get_ref().len()) || !name.get_ref().chars().all(allowed) {
-            return Err(Problem::at(name, "profiles", "a name is 1 to 64 letters, digits, `-`, `_` or `.`"));
-        }
-        profiles.insert(name.get_ref().clone(), profile(table, &secrets)?);
+        profiles.insert(values::table_name(name, "profiles")?, profile(table, &secrets, false)?);
+    }
+    let mut mcp = BTreeMap::new();
+    for (name, table) in &file.mcp {
+        mcp.insert(values::table_name(name, "mcp")?, table.read(name, document.get_ref(), &secrets)?.into());
     }
 
     let node = |name: &str| match model::is_node_name(name) {
@@ -86,20 +89,7 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
         egress: file.egress.read()?,
         secrets,
         profiles,
+        mcp,
+        mcp_install: file.mcp_install.read()?,
     })
-}
-
-/// Serde quotes a string that is in the wrong place, as in `secrets.NAME = "VALUE"`.
-fn without_value(message: &str) -> String {
-    match message.strip_prefix("invalid type: string \"").and_then(|rest| rest.rsplit_once("\", expected ")) {
-        Some((_, expected)) => format!("invalid type: a string, expected {expected}"),
-        None => message.into(),
-    }
-}
-
-/// Rewords serde's "unknown field `a`, expected one of `b`, `c`".
-fn suggest_key(message: &str) -> Option<String> {
-    let (wrong, known) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
-    let nearest = model::nearest(wrong, known.split('`').skip(1).step_by(2))?;
-    Some(format!("unknown key `{}`; did you mean `{nearest}`?", model::Inert(wrong)))
 }

@@ -2,6 +2,7 @@
 
 mod egress;
 mod file;
+mod mcp;
 mod microvm;
 mod profile;
 mod secrets;
@@ -10,12 +11,14 @@ mod warnings;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
 
 pub use self::egress::{EgressConfig, Proxy};
+pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
 pub use self::secrets::{SecretConfig, SecretSource};
 use crate::model::{Allowance, BackendKind, CallDefaults};
 
@@ -39,6 +42,8 @@ pub struct Config {
     pub secrets: BTreeMap<String, SecretConfig>,
     /// Always has [`DEFAULT_PROFILE`].
     pub profiles: BTreeMap<String, Profile>,
+    pub mcp: BTreeMap<String, Arc<McpEntry>>,
+    pub mcp_install: InstallConfig,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +65,7 @@ pub struct MicrovmConfig {
     pub max_templates: usize,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Profile {
     pub backend: BackendKind,
     /// Without it, that of the Run's backend.
@@ -157,6 +162,31 @@ mod tests {
             ("[secrets.A]\nhosts = ['a.test']", "line 1: secrets: A needs either"),
             ("[secrets.A]\nfile = '/a'\nhosts = ['*']", "line 3: hosts: \"*\" is too wide"),
             ("[secrets.A]\nfile = '/a'\nhosts = ['a.test']\npaths = []", "line 1: secrets: A has empty"),
+            (
+                "[secrets.A]\nfile = '/a'\nexpose = true\nhosts = ['a.test']",
+                "line 1: secrets: A is exposed, so",
+            ),
+            (
+                "secrets.A = { file = '/a', expose = true }\nprofiles.a.secrets = ['A']",
+                "line 2: secrets: A is exposed",
+            ),
+            ("[mcp.a]\ntimeout = 1", "line 1: command: it is missing"),
+            ("[mcp.a]\ncommand = 'npx -y a'", "line 2: command: give a list"),
+            ("[mcp.'..']\ncommand = ['a']", "line 1: mcp: a name is"),
+            (
+                "[mcp.a]\ncommand = ['a']\npass_evn = []",
+                "line 3: unknown key `pass_evn`; did you mean `pass_env`?",
+            ),
+            ("[mcp.a]\ncommand = ['a']\nmemory = 1", "line 3: memory: 1 byte"),
+            ("[mcp.a]\ncommand = ['a']\nprofile = 'b'", "line 3: profile: there is no"),
+            (
+                "[mcp.a]\ncommand = ['a']\nlauncher_mounts = ['/a:rw']",
+                "line 3: launcher_mounts: a launcher is",
+            ),
+            (
+                "secrets.A = { file = '/a', expose = true }\n[mcp.a]\ncommand = ['a']\nsecrets = ['A']\npass_env = ['A']",
+                "line 2: mcp: A is the variable of a secret",
+            ),
             ("[egress]\ninternal_networks = ['lan']", "line 2: internal_networks: \"lan\" is not a range"),
             ("[profiles.a]\nimage = \"../x\"", "line 2: image: there is no image"),
             ("[microvm]\nkernel = \"vmlinux\"", "line 2: kernel: \"vmlinux\" must be an absolute"),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{Problem, Raw, duration, each, number, optional, read, size};
+use super::values::{Problem, Raw, duration, each, environment, number, optional, size, text};
 use super::{Profile, SecretConfig};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB, TIB};
@@ -60,7 +60,11 @@ struct MaxTable {
     secrets: Vec<Raw>,
 }
 
-pub fn profile(table: &ProfileTable, secrets: &BTreeMap<String, SecretConfig>) -> Result<Profile, Problem> {
+pub fn profile(
+    table: &ProfileTable,
+    secrets: &BTreeMap<String, SecretConfig>,
+    may_expose: bool,
+) -> Result<Profile, Problem> {
     let max = &table.max;
     let cpus = pair("cpus", [&table.cpus, &max.cpus], number, &limits::CPUS, [1.0, 16.0])?;
     let memory = pair("memory", [&table.memory, &max.memory], size, &limits::MEMORY, [512 * MIB, 16 * GIB])?;
@@ -73,6 +77,9 @@ pub fn profile(table: &ProfileTable, secrets: &BTreeMap<String, SecretConfig>) -
     let mounts = lists("mounts", [&table.mounts, &max.mounts], str::parse)?;
     let egress = egress(table)?;
     let known_secret = |text: &str| match parse_secret_name(text)? {
+        name if !may_expose && secrets.get(&name).is_some_and(|secret| secret.is_exposed) => {
+            Err(format!("{name} is exposed, so only an [mcp.NAME] can list it"))
+        }
         name if secrets.contains_key(&name) => Ok(name),
         name => Err(format!("there is no [secrets.{name}]; add it, or correct the name")),
     };
@@ -162,17 +169,9 @@ fn lists<T: Clone>(
 }
 
 fn call_defaults(table: &ProfileTable) -> Result<CallDefaults, Problem> {
-    let text = |text: &str| match text.contains('\0') {
-        true => Err("it has a NUL in it; remove that".to_owned()),
-        false => Ok(text.replace("\r\n", "\n")),
-    };
-    let variable = |(name, raw): (&String, &Raw)| match name.is_empty() || name.contains(['=', '\0']) {
-        true => Err(Problem::at(raw, "env", format!("{name:?} cannot be the name of a variable"))),
-        false => Ok((name.clone(), read(raw, "env", text)?)),
-    };
     let workdir = optional(&table.workdir, "workdir", plain_absolute_path)?;
     Ok(CallDefaults {
-        env: table.env.iter().map(variable).collect::<Result<_, _>>()?,
+        env: environment(&table.env)?,
         user: optional(&table.user, "user", text)?.unwrap_or_default(),
         workdir: workdir.unwrap_or_default().to_string_lossy().into(),
     })

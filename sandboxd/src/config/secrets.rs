@@ -15,6 +15,10 @@ use crate::model::{self, MAX_SECRET_BYTES, SecretScope, SecretValue, plain_absol
 pub struct SecretConfig {
     pub source: SecretSource,
     pub scope: SecretScope,
+    /// What a Run calls it.
+    pub variable: String,
+    /// An MCP server gets its real value. It has no scope.
+    pub is_exposed: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +62,8 @@ impl SecretSource {
 pub struct SecretTable {
     file: Option<Raw>,
     credential: Option<Raw>,
+    variable: Option<Raw>,
+    expose: bool,
     hosts: Vec<Raw>,
     methods: Option<Vec<Raw>>,
     paths: Option<Vec<Raw>>,
@@ -80,7 +86,11 @@ impl SecretTable {
             (None, Some(credential)) => credential,
             _ => return Err(refuse(&format!("{name} needs either `file` or `credential`"))),
         };
-        if self.hosts.is_empty() {
+        if self.expose && (!self.hosts.is_empty() || self.methods.is_some() || self.paths.is_some()) {
+            return Err(refuse(&format!(
+                "{name} is exposed, so `hosts`, `methods` and `paths` could not hold it; drop them"
+            )));
+        } else if !self.expose && self.hosts.is_empty() {
             return Err(refuse(&format!("{name} needs `hosts`, the servers that may be sent it")));
         } else if [&self.methods, &self.paths].into_iter().flatten().any(Vec::is_empty) {
             return Err(refuse(&format!(
@@ -92,6 +102,8 @@ impl SecretTable {
             methods: each(self.methods.as_deref().unwrap_or_default(), "methods", model::parse_method)?,
             paths: each(self.paths.as_deref().unwrap_or_default(), "paths", model::parse_path_pattern)?,
         };
-        Ok((name, SecretConfig { source, scope }))
+        let variable =
+            optional(&self.variable, "variable", model::parse_secret_name)?.unwrap_or(name.clone());
+        Ok((name, SecretConfig { source, scope, variable, is_exposed: self.expose }))
     }
 }

@@ -1,5 +1,6 @@
 //! Reads single values of the config file, and says where a bad one is.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use nix::unistd::{Group, User};
@@ -7,6 +8,7 @@ use toml::{Spanned, Value};
 
 use crate::model::limits::Bounds;
 use crate::model::units::{parse_duration, parse_size};
+use crate::model::{self, Environment};
 
 /// A value that has not been checked yet.
 pub type Raw = Spanned<Value>;
@@ -18,6 +20,15 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// `other_keys` are valid where the error is too, though serde does not know it.
+    pub fn from_toml(error: &toml::de::Error, other_keys: &[&str]) -> Self {
+        let message = error.message().trim();
+        Self {
+            offset: error.span().map_or(0, |span| span.start),
+            message: suggest_key(message, other_keys).unwrap_or_else(|| without_value(message)),
+        }
+    }
+
     pub fn at<T>(value: &Spanned<T>, key: &str, message: impl std::fmt::Display) -> Self {
         Self { offset: value.span().start, message: format!("{key}: {message}") }
     }
@@ -50,6 +61,40 @@ pub fn each<T>(
     raws.iter().map(|raw| read(raw, key, &parse)).collect()
 }
 
+pub fn text(text: &str) -> Result<String, String> {
+    match text.contains('\0') {
+        true => Err("it has a NUL in it; remove that".to_owned()),
+        false => Ok(text.replace("\r\n", "\n")),
+    }
+}
+
+pub fn variable_name(name: &str) -> Result<String, String> {
+    match name.is_empty() || name.contains(['=', '\0']) {
+        true => Err(format!("{name:?} cannot be the name of a variable")),
+        false => Ok(name.into()),
+    }
+}
+
+pub fn environment(table: &BTreeMap<String, Raw>) -> Result<Environment, Problem> {
+    table
+        .iter()
+        .map(|(name, raw)| read(raw, "env", |value| Ok((variable_name(name)?, text(value)?))))
+        .collect()
+}
+
+/// Of a profile or an MCP server. It is safe as a file's name.
+pub fn table_name(name: &Spanned<String>, key: &str) -> Result<String, Problem> {
+    let (text, allowed) = (name.get_ref(), |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    match (1..=64).contains(&text.len()) && text.chars().all(allowed) && !text.starts_with('.') {
+        true => Ok(text.clone()),
+        false => Err(Problem::at(
+            name,
+            key,
+            "a name is 1 to 64 letters, digits, `-`, `_` or `.`, with no dot first",
+        )),
+    }
+}
+
 pub fn number<T: std::str::FromStr + PartialOrd + Copy>(text: &str, bounds: &Bounds<T>) -> Result<T, String> {
     bounds.check(text.trim().parse().map_err(|_| bounds.refuse(text))?)
 }
@@ -72,4 +117,20 @@ pub fn uid(text: &str) -> Result<u32, String> {
 pub fn gid(text: &str) -> Result<u32, String> {
     let by_name = || Group::from_name(text).ok().flatten().map(|group| group.gid.as_raw());
     text.parse().ok().or_else(by_name).ok_or_else(|| format!("there is no group {text:?} on this host"))
+}
+
+/// Serde quotes a string that is in the wrong place, as in `secrets.NAME = "VALUE"`.
+fn without_value(message: &str) -> String {
+    match message.strip_prefix("invalid type: string \"").and_then(|rest| rest.rsplit_once("\", expected ")) {
+        Some((_, expected)) => format!("invalid type: a string, expected {expected}"),
+        None => message.into(),
+    }
+}
+
+/// Rewords serde's "unknown field `a`, expected one of `b`, `c`".
+fn suggest_key(message: &str, other_keys: &[&str]) -> Option<String> {
+    let (wrong, known) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
+    let nearest =
+        model::nearest(wrong, known.split('`').skip(1).step_by(2).chain(other_keys.iter().copied()))?;
+    Some(format!("unknown key `{}`; did you mean `{nearest}`?", model::Inert(wrong)))
 }

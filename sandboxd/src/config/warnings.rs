@@ -1,10 +1,29 @@
 //! What is valid in a config, but likely to be regretted.
 
-use super::{Config, Profile};
+use super::{Config, McpEntry, Profile};
+
+/// How the variables begin that tell a loader, an interpreter or a launcher what to run.
+const CODE_VARIABLES: [&str; 10] = [
+    "BASH_ENV",
+    "JAVA_TOOL_OPTIONS",
+    "LD_",
+    "NODE_OPTIONS",
+    "NODE_PATH",
+    "NPM_CONFIG_",
+    "PATH",
+    "PERL5",
+    "PYTHON",
+    "UV_",
+];
 
 impl Config {
     pub fn warnings(&self) -> Vec<String> {
-        self.profiles.iter().filter_map(|(name, profile)| exfiltration(name, profile)).collect()
+        let profiles =
+            self.profiles.iter().map(|(name, profile)| exfiltration(&format!("profile {name}"), profile));
+        let servers = self.mcp.iter().flat_map(|(name, entry)| {
+            [exfiltration(&format!("server {name}"), &entry.profile), chosen_code(name, entry)]
+        });
+        profiles.chain(servers).flatten().collect()
     }
 }
 
@@ -14,7 +33,16 @@ fn exfiltration(name: &str, Profile { max, max_secrets, .. }: &Profile) -> Optio
     let mount = max.mounts.first().map(|mount| format!("the mount {:?}", mount.source));
     let private = mount.or(max_secrets.first().map(|secret| format!("the secret {secret}")))?;
     Some(format!(
-        "profile {name} combines private data ({private}) with broad egress (\"{broad}\"), so a Run could send \
-         what it reads to anyone; allow hosts by name, or split the profile"
+        "{name} combines private data ({private}) with broad egress (\"{broad}\"), so a Run could send \
+         what it reads to anyone; allow hosts by name, or split it"
+    ))
+}
+
+fn chosen_code(name: &str, entry: &McpEntry) -> Option<String> {
+    let picks_code =
+        |variable: &&String| CODE_VARIABLES.iter().any(|start| variable.to_uppercase().starts_with(start));
+    let variable = entry.pass_env.iter().find(picks_code)?;
+    Some(format!(
+        "server {name} lets a caller set {variable}, which can change what code runs; set it in `env`"
     ))
 }

@@ -21,6 +21,7 @@ use crate::egress::Egress;
 use crate::gate::Gate;
 use crate::host::HostSize;
 use crate::host::state_dir::StateDir;
+use crate::mcp::Servers;
 use crate::run::{Ledger, Runs};
 use crate::store::Store;
 
@@ -36,7 +37,7 @@ pub async fn serve(config: Config) -> Result<()> {
     // Before the slow part: a client that comes early waits, and is not told that there is no daemon.
     let (socket, listener) = Socket::bind(&config.socket, config.socket_gid)?;
     private::sweep_abandoned(state.path(), &config).await;
-    let (gate, runs) = assemble(config, state, false).await?;
+    let (gate, runs, servers) = assemble(config, state, false).await?;
     tracing::info!(socket = %socket.path().display(), version = env!("CARGO_PKG_VERSION"), "serving");
 
     let outcome = tokio::select! {
@@ -45,6 +46,7 @@ pub async fn serve(config: Config) -> Result<()> {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
+    servers.stop_all().await;
     runs.close();
     outcome
 }
@@ -61,7 +63,11 @@ async fn lock_patiently(state_dir: &Path) -> Result<StateDir> {
 }
 
 /// With `tethered`, each Run dies when this process does.
-async fn assemble(config: Config, state: StateDir, tethered: bool) -> Result<(Gate, Arc<Runs>)> {
+async fn assemble(
+    config: Config,
+    state: StateDir,
+    tethered: bool,
+) -> Result<(Gate, Arc<Runs>, Arc<Servers>)> {
     // Each Run and each call holds descriptors, and the usual soft limit is 1,024.
     let hard = process::getrlimit(Resource::Nofile).maximum;
     process::setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
@@ -77,5 +83,6 @@ async fn assemble(config: Config, state: StateDir, tethered: bool) -> Result<(Ga
     let egress = Egress::new(&config, state.path(), store.clone(), tethered)?;
     let ledger = Ledger::new(config.capacity, host.memory, state);
     let runs = Runs::recover(config.node.clone(), backends, egress, ledger, store.clone()).await?;
-    Ok((Gate::new(config, host, runs.clone(), store), runs))
+    let servers = Servers::new(config.node.clone(), &config.state_dir, runs.clone())?;
+    Ok((Gate::new(config, host, runs.clone(), servers.clone(), store), runs, servers))
 }

@@ -14,6 +14,7 @@ use crate::backend::Backends;
 use crate::config::Config;
 use crate::host::path_of;
 use crate::host::state_dir::{StateDir, make_private_dir};
+use crate::mcp::Servers;
 use crate::model::{is_random_id, random_id};
 use crate::run::Runs;
 
@@ -24,6 +25,7 @@ pub struct PrivateDaemon {
     dir: File,
     path: PathBuf,
     runs: Arc<Runs>,
+    servers: Arc<Servers>,
 }
 
 impl PrivateDaemon {
@@ -37,9 +39,9 @@ impl PrivateDaemon {
             StateDir::lock(&parent.join(random_id()))?
         };
         let (dir, path) = (File::open(state.path())?, state.path().to_owned());
-        let (gate, runs) =
+        let (gate, runs, servers) =
             assemble(config, state, true).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
-        let daemon = Self { dir, path, runs };
+        let daemon = Self { dir, path, runs, servers };
         tokio::spawn(api::serve(gate, UnixListener::bind(daemon.socket())?));
         Ok(daemon)
     }
@@ -50,6 +52,7 @@ impl PrivateDaemon {
     }
 
     pub async fn stop(self) -> Result<()> {
+        self.servers.stop_all().await;
         self.runs.destroy_all().await?;
         self.runs.close();
         let _turn = take_turn(self.path.parent().unwrap_or(&self.path))?;

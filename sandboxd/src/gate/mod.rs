@@ -7,6 +7,8 @@ mod egress_rules;
 mod fields;
 mod run_rules;
 mod secret_rules;
+mod server_rules;
+mod servers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,8 +19,11 @@ pub use self::egress_rules::{EgressChange, EgressRequest};
 pub use self::fields::Paging;
 pub use self::run_rules::RunRequest;
 pub use self::secret_rules::SecretRequest;
+pub use self::server_rules::LaunchRequest;
+pub use self::servers::{LogSource, ServerListing};
 use crate::config::Config;
 use crate::host::{HostSize, uids};
+use crate::mcp::Servers;
 use crate::model::{
     CallMode, CallRecord, Caller, EgressUsage, Error, Labels, Page, Reason, Result, RunId, RunRecord,
     RunUsage, SecretValue, clip, limits,
@@ -30,6 +35,7 @@ pub struct Gate {
     pub config: Config,
     host: HostSize,
     runs: Arc<Runs>,
+    servers: Arc<Servers>,
     store: Store,
 }
 
@@ -40,8 +46,8 @@ enum Found {
 }
 
 impl Gate {
-    pub fn new(config: Config, host: HostSize, runs: Arc<Runs>, store: Store) -> Self {
-        Self { config, host, runs, store }
+    pub fn new(config: Config, host: HostSize, runs: Arc<Runs>, servers: Arc<Servers>, store: Store) -> Self {
+        Self { config, host, runs, servers, store }
     }
 
     /// Takes the uid that the kernel gives for the other end of the socket.
@@ -149,6 +155,7 @@ impl Gate {
 
     pub async fn call(&self, caller: &Caller, run_id: &str, call_id: &str) -> Result<Arc<Call>> {
         let (id, run) = self.find(caller, run_id).await?.into_parts();
+        run.as_deref().map(refuse_if_sealed).transpose()?;
         // In this order, because a call leaves the Run only after its result is in the store.
         if let Some(call) = run.as_ref().and_then(|run| run.unsettled_call(call_id)) {
             return Ok(call);
@@ -206,7 +213,7 @@ impl Gate {
 
     async fn live(&self, caller: &Caller, run_id: &str) -> Result<Arc<Run>> {
         match self.find(caller, run_id).await? {
-            Found::Live(run) => Ok(run),
+            Found::Live(run) => refuse_if_sealed(&run).map(|()| run),
             Found::Ended(record) => Err(record
                 .end
                 .map_or_else(|| not_found(run_id), |end| run::has_ended(&record.id, &end.cause))),
@@ -219,13 +226,12 @@ impl Gate {
             return Err(Error::invalid("run_id", "it is missing; give the id that CreateRun returned"));
         }
         let id = RunId::parse(run_id).ok_or_else(|| not_found(run_id))?;
-        let may_see = |owner: &str| caller.is_admin || caller.name == owner;
         let found = match self.runs.get(&id) {
-            Some(run) => may_see(&run.owner).then_some(Found::Live(run)),
+            Some(run) => caller.may_see(&run.owner).then_some(Found::Live(run)),
             None => {
                 let record = self.store.run(&id).await?;
                 record
-                    .filter(|record| record.end.is_some() && may_see(&record.owner))
+                    .filter(|record| record.end.is_some() && caller.may_see(&record.owner))
                     .map(Box::new)
                     .map(Found::Ended)
             }
@@ -241,6 +247,14 @@ impl Found {
             Self::Ended(record) => (record.id, None),
         }
     }
+}
+
+/// Whoever could act in a server's Run would have its mounts, its egress and its secrets for any command.
+fn refuse_if_sealed(run: &Run) -> Result<()> {
+    let Some(server) = &run.spec.server else { return Ok(()) };
+    let problem =
+        format!("it is the MCP server {0}'s alone; `sandboxd mcp logs {0}` shows its log", server.name);
+    Err(Error::about(Reason::RunSealed, "run_id", problem))
 }
 
 fn not_found(run_id: &str) -> Error {

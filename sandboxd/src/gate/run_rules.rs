@@ -44,6 +44,17 @@ pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: Host
         let known = clip(&profiles.keys().cloned().collect::<Vec<_>>().join(", "), 400);
         Error::invalid("profile", format!("there is no profile \"{}\"; use one of: {known}", clip(&name, 80)))
     })?;
+    approve_within(request, caller, (name, profile), config, host)
+}
+
+/// For a profile that need not be one that a request could name.
+pub fn approve_within(
+    request: RunRequest,
+    caller: &Caller,
+    (name, profile): (String, &Profile),
+    config: &Config,
+    host: HostSize,
+) -> Result<RunSpec> {
     let backend = request.backend.unwrap_or(profile.backend);
     if backend == BackendKind::Jail && profile.backend == BackendKind::Microvm && !caller.is_admin {
         let problem = "the profile asks for a microVM, and a jail is weaker; leave the backend out";
@@ -66,7 +77,7 @@ pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: Host
     }
     let secrets = secret_rules::approve(request.secrets, caller, profile, &config.secrets)?;
     let mut defaults = call_defaults(request.defaults, &profile.call_defaults)?;
-    secret_rules::add_variables(&secrets, &mut defaults.env)?;
+    secret_rules::add_variables(&secrets, &config.secrets, &mut defaults.env)?;
     Ok(RunSpec {
         profile: name,
         backend,
@@ -77,6 +88,7 @@ pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: Host
         labels: request.labels,
         defaults,
         secrets,
+        server: None,
         broker_certificate: None,
     })
 }

@@ -31,7 +31,10 @@ pub fn approve(
     profile: &Profile,
     known: &BTreeMap<String, SecretConfig>,
 ) -> Result<Vec<Secret>> {
-    let operators = |name: &String| Some(Secret::new(name.clone(), known.get(name)?.scope.clone(), false));
+    let operators = |name: &String| {
+        let brokered = known.get(name).filter(|secret| !secret.is_exposed)?;
+        Some(Secret::new(name.clone(), brokered.scope.clone(), false))
+    };
     let mut secrets = BTreeMap::new();
     for (index, SecretRequest { name, own_scope }) in requested.into_iter().enumerate() {
         let field = format!("secrets[{index}]");
@@ -46,7 +49,9 @@ pub fn approve(
             None => operators(&name).ok_or_else(|| {
                 Error::invalid(
                     &field,
-                    format!("the config has no secret {name}; add it, or give a value and its hosts"),
+                    format!(
+                        "the config has no secret {name} with hosts; add it, or give a value and its hosts"
+                    ),
                 )
             })?,
         };
@@ -81,8 +86,13 @@ fn keep_apart(secrets: &[Secret]) -> Result<()> {
     Ok(())
 }
 
-pub fn add_variables(secrets: &[Secret], env: &mut Environment) -> Result<()> {
-    for Secret { name, placeholder, .. } in secrets {
+pub fn add_variables(
+    secrets: &[Secret],
+    known: &BTreeMap<String, SecretConfig>,
+    env: &mut Environment,
+) -> Result<()> {
+    for Secret { name, placeholder, is_callers, .. } in secrets {
+        let name = known.get(name).filter(|_| !is_callers).map_or(name, |secret| &secret.variable);
         if env.insert(name.clone(), placeholder.clone()).is_some() {
             return Err(Error::invalid(
                 "defaults.env",

@@ -10,6 +10,7 @@ pub mod state_dir;
 pub mod sys;
 pub mod tree_copy;
 pub mod uids;
+pub mod unpack;
 
 use std::hash::Hasher;
 use std::io;

@@ -48,7 +48,7 @@ pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[Path
     if KERNEL_FILESYSTEMS.contains(&rustix::fs::fstatfs(&opened).map_err(failed)?.f_type) {
         return Err(refuse("is part of the kernel's own filesystems"));
     }
-    if source.starts_with(state_dir) || state_dir.starts_with(source) {
+    if !mount.is_own && (source.starts_with(state_dir) || state_dir.starts_with(source)) {
         return Err(refuse("would expose the daemon's state directory; mount a narrower folder"));
     }
     // Nor a symlink on the way to one, which a Run could point at any file that root can read.

@@ -51,6 +51,16 @@ pub enum Reason {
     PortClosed,
     PortTaken,
     SecretUnavailable,
+    AdminOnly,
+    RunSealed,
+    ServerNotAllowed,
+    ServerFailed,
+    ServerBusy,
+    SessionNotFound,
+    ToolNotFound,
+    ToolWithheld,
+    InvalidArguments,
+    InstallFailed,
     Internal,
 }
 

@@ -34,6 +34,16 @@ pub const MOUNTS: usize = 32;
 pub const RULES: usize = 1024;
 pub const HOST_PORTS: usize = 64;
 pub const SECRETS: usize = 16;
+pub const MCP_MESSAGE_BYTES: usize = 32 << 20;
+/// Below the 128 at which serde_json gives up, with room for what a pin adds.
+pub const MCP_DEPTH: usize = 100;
+/// In each direction of one session.
+pub const MCP_OPEN_REQUESTS: usize = 1024;
+pub const MCP_TOOLS: usize = 4096;
+/// Of one caller.
+pub const MCP_SESSIONS: usize = 1024;
+pub const MCP_PINNED_TOOL_BYTES: usize = 256 << 10;
+pub const MCP_PIN_BYTES: usize = 2 << 20;
 /// Firecracker's limit.
 pub const MICROVM_CPUS: f64 = 32.0;
 

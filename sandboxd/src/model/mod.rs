@@ -30,6 +30,12 @@ pub struct Caller {
     pub is_admin: bool,
 }
 
+impl Caller {
+    pub fn may_see(&self, owner: &str) -> bool {
+        self.is_admin || self.name == owner
+    }
+}
+
 pub struct Page<T> {
     pub items: Vec<T>,
     /// Where the next page starts, if there is one.

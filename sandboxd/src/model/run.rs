@@ -101,6 +101,9 @@ pub struct Mount {
     pub writable: bool,
     /// The granted folder that lets a caller who is not an admin mount `source`.
     pub within: Option<PathBuf>,
+    /// The source is the daemon's own, in its state directory.
+    #[serde(default)]
+    pub is_own: bool,
 }
 
 impl Mount {
@@ -114,7 +117,11 @@ impl Mount {
         if target == Path::new("/") || ["/dev", "/proc", "/sys"].iter().any(|own| target.starts_with(own)) {
             return Err(format!("nothing can be mounted at {target:?}; choose another target"));
         }
-        Ok(Self { source, target, writable, within: None })
+        Ok(Self { source, target, writable, within: None, is_own: false })
+    }
+
+    pub fn of_own(source: PathBuf, target: PathBuf) -> Self {
+        Self { source, target, writable: false, within: None, is_own: true }
     }
 
     /// Splits `SRC[:DST][:ro|rw]` into the arguments of [`Mount::new`].
@@ -172,9 +179,19 @@ pub struct RunSpec {
     pub defaults: CallDefaults,
     #[serde(default)]
     pub secrets: Vec<Secret>,
+    /// Present if it was made for an MCP server. No caller can act in such a Run, and it ends with its daemon.
+    #[serde(default)]
+    pub server: Option<ServerRun>,
     /// What it must trust for its secrets to work, in PEM. It is needed only to build it.
     #[serde(skip)]
     pub broker_certificate: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ServerRun {
+    pub name: String,
+    pub read_only_root: bool,
+    pub exposed_secrets: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

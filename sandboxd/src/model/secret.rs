@@ -12,7 +12,6 @@ pub const MAX_SECRET_BYTES: usize = 8 << 10;
 /// All about a secret of a Run's but its value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Secret {
-    /// Of its variable too.
     pub name: String,
     pub placeholder: String,
     pub scope: SecretScope,

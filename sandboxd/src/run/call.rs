@@ -146,7 +146,7 @@ impl Call {
         }
     }
 
-    fn running(&self) -> Result<&Run> {
+    pub(super) fn running(&self) -> Result<&Run> {
         let run = self.run.as_deref().filter(|_| self.record.borrow().result.is_none());
         run.ok_or_else(|| Error::new(Reason::CallEnded, "the call has ended"))
     }

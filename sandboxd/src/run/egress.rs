@@ -7,7 +7,8 @@ use sandboxd_proto::agent::HostPorts;
 use sandboxd_proto::agent::request::Operation;
 
 use super::live::Run;
-use crate::model::{EgressRules, Result, SecretValue, lock};
+use crate::egress::DenialWatch;
+use crate::model::{Denials, EgressRules, Result, SecretValue, lock};
 
 impl Run {
     /// `decide` gets the rules as they are, with no other change under way.
@@ -42,6 +43,15 @@ impl Run {
     pub fn set_secret(&self, name: &str, value: SecretValue) -> Result<()> {
         self.ensure_running()?;
         self.gateway.set_secret(name, value)
+    }
+
+    /// Collects denials from now on, for as long as it is held.
+    pub fn watch_denials(&self) -> DenialWatch {
+        self.gateway.watch_denials()
+    }
+
+    pub fn denials(&self) -> Denials {
+        self.gateway.usage().denials
     }
 
     /// Has the agent listen on the Run's loopback, where a microVM's gateway cannot.

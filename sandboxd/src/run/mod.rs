@@ -8,8 +8,10 @@ mod ending;
 mod files;
 mod live;
 mod output;
+mod owned;
 mod port;
 mod room;
+mod stdin;
 mod watchdog;
 
 use std::collections::{BTreeMap, HashMap};
@@ -24,7 +26,9 @@ use self::capacity::Reservation;
 pub use self::files::{Download, FileTarget, Upload};
 pub use self::live::{Run, has_ended};
 pub use self::output::{Attachment, Event, Excerpt};
+pub use self::owned::OwnedRun;
 pub use self::port::{PortReader, PortWriter};
+pub use self::stdin::Stdin;
 use crate::backend::{Backends, Built, Sandbox, share_of_host};
 use crate::egress::{Egress, Gateway};
 use crate::model::{CallRecord, EndCause, Result, RunEnd, RunId, RunRecord, RunSpec, SecretValue, lock};
@@ -62,9 +66,11 @@ impl Runs {
             live: Mutex::default(),
         });
         let records = runs.store.running_runs().await?;
+        // An MCP server's session has gone with the last daemon, so nobody could reach it.
+        let wanted = records.iter().filter(|record| record.spec.server.is_none());
         let mut sandboxes = runs
             .backends
-            .recover(records.iter().map(|record| (record.id.clone(), record.spec.backend)).collect())
+            .recover(wanted.map(|record| (record.id.clone(), record.spec.backend)).collect())
             .await?;
         for record in records {
             let calls = runs.store.running_calls(&record.id).await?;

@@ -1,6 +1,6 @@
-//! Unpacks an archive that a Run made, so that nothing in it reaches outside the destination: not while it is
-//! unpacked, and not later through a symlink.
+//! Unpacks an archive that a Run made, so that nothing in it reaches outside the destination.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -13,27 +13,71 @@ use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, renameat, symlinkat, un
 use rustix::io::Errno;
 use tar::{Archive, Entry, EntryType};
 
-use super::complain;
 use crate::model::random_id;
+use crate::model::units::format_size;
 
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-pub fn unpack(archive: impl Read, destination: &Path) -> io::Result<()> {
+/// All that comes before an entry's content. Its names are read into memory, however long they claim to be.
+const MAX_HEADER_BYTES: u64 = 16 << 10;
+/// What even an empty entry takes of a disk.
+const ENTRY_BYTES: u64 = 4096;
+const MAX_DEPTH: usize = 256;
+
+#[derive(Clone, Copy)]
+pub enum Symlinks {
+    /// For a folder that only a Run will look into.
+    All,
+    /// Those that cannot lead out of the destination. The function is told of each other one, and of its target.
+    Inward(fn(&Path, &Path)),
+}
+
+/// Fails once more has been read than is `left`.
+struct Rationed<'a, R> {
+    reader: R,
+    left: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.reader.read(buffer)?;
+        let too_long = || io::Error::other("an entry's header is too long");
+        self.left.set(self.left.get().checked_sub(length as u64).ok_or_else(too_long)?);
+        Ok(length)
+    }
+}
+
+pub fn unpack(archive: impl Read, destination: &Path, symlinks: Symlinks, max_bytes: u64) -> io::Result<()> {
     fs::create_dir_all(destination)?;
     let root = rustix::fs::open(destination, FOLDER, Mode::empty())?;
-    let mut archive = Archive::new(archive);
+    let (left, mut bytes) = (Cell::new(MAX_HEADER_BYTES), 0u64);
+    let mut archive = Archive::new(Rationed { reader: archive, left: &left });
     for entry in archive.entries()? {
         let mut entry = entry?;
         let path = entry.path()?.into_owned();
-        unpack_entry(&root, &path, &mut entry)
+        bytes = bytes.saturating_add(entry.size()).saturating_add(ENTRY_BYTES);
+        if bytes > max_bytes {
+            return Err(io::Error::other(format!("they take more than {}", format_size(max_bytes))));
+        }
+        left.set(entry.size().saturating_add(MAX_HEADER_BYTES));
+        unpack_entry(&root, &path, &mut entry, symlinks)
             .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
+        left.set(MAX_HEADER_BYTES);
     }
     // An archive that failed halfway may look complete. The stream's own end says whether it is.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
 }
 
-fn unpack_entry(root: &OwnedFd, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
+fn unpack_entry(
+    root: &OwnedFd,
+    path: &Path,
+    entry: &mut Entry<impl Read>,
+    symlinks: Symlinks,
+) -> io::Result<()> {
     let names = plain_names(path).ok_or(io::Error::other("the path leaves the folder"))?;
+    if names.len() > MAX_DEPTH {
+        return Err(io::Error::other(format!("it is more than {MAX_DEPTH} folders deep")));
+    }
     let Some((name, parents)) = names.split_last() else { return Ok(()) };
     let parent = parents.iter().try_fold(root.try_clone()?, |parent, name| enter(&parent, name, 0o755))?;
     // No setuid, setgid or sticky bit, and the umask applies.
@@ -45,10 +89,10 @@ fn unpack_entry(root: &OwnedFd, path: &Path, entry: &mut Entry<impl Read>) -> io
         EntryType::Regular => write_file(&parent, &staged, mode, entry),
         EntryType::Symlink => {
             let target = entry.link_name()?.unwrap_or_default();
-            if !stays_inside(&target, parents.len()) {
-                complain(&format!(
-                    "skipped {path:?}, a symlink to {target:?}, which may lead out of the copy"
-                ));
+            if let Symlinks::Inward(skipped) = symlinks
+                && !stays_inside(&target, parents.len())
+            {
+                skipped(path, &target);
                 return Ok(());
             }
             symlinkat(&*target, &parent, &staged).map_err(Into::into)
@@ -142,9 +186,24 @@ mod tests {
             (EntryType::Link, "x", "../out"),
             (EntryType::Char, "x", ""),
         ] {
-            assert!(unpack(&archive(&[entry])[..], &inside).is_err(), "{entry:?}");
+            assert!(unpack(&archive(&[entry])[..], &inside, Symlinks::All, u64::MAX).is_err(), "{entry:?}");
         }
         assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn neither_many_entries_nor_an_endless_name_passes_the_limits() {
+        let dir = tempfile::tempdir().unwrap();
+        let two = archive(&[(EntryType::Regular, "a", ""), (EntryType::Regular, "b", "")]);
+        assert!(unpack(&two[..], dir.path(), Symlinks::All, 2 * ENTRY_BYTES).is_ok());
+        assert!(unpack(&two[..], dir.path(), Symlinks::All, 2 * ENTRY_BYTES - 1).is_err());
+
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(EntryType::GNULongName);
+        header.set_size(1 << 26);
+        header.set_cksum();
+        let error = unpack(header.as_bytes().chain(io::repeat(b'a')), dir.path(), Symlinks::All, u64::MAX);
+        assert!(error.unwrap_err().to_string().contains("too long"));
     }
 
     #[test]
@@ -153,7 +212,7 @@ mod tests {
         let links = [("a/up", ".."), ("absolute", "/etc"), ("parent", ".."), ("through", "a/up/..")];
         let mut entries = links.map(|(name, target)| (EntryType::Symlink, name, target)).to_vec();
         entries.push((EntryType::Regular, "file", ""));
-        unpack(&archive(&entries)[..], dir.path()).unwrap();
+        unpack(&archive(&entries)[..], dir.path(), Symlinks::Inward(|_, _| ()), u64::MAX).unwrap();
         assert_eq!(links.map(|(name, _)| dir.path().join(name).is_symlink()), [true, false, false, false]);
         assert_eq!(dir.path().join("file").metadata().unwrap().mode() & 0o7000, 0);
     }

@@ -1,0 +1,222 @@
+//! The face for a caller with no MCP client: sandboxd is the client, and finds out the server's revision.
+
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::session::{Outcome, Session};
+use super::tools::Tool;
+use super::wire::{CALL_TOOL, DISCOVER, ENVELOPE, INITIALIZE, INITIALIZED, Message, code, json};
+use crate::model::units::format_duration;
+use crate::model::{Denials, Error, Reason, Result, clip, lock};
+
+const STATELESS_REVISION: &str = "2026-07-28";
+/// Newest first.
+const HANDSHAKE_REVISIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
+/// How long the probe has before `initialize` is tried beside it. Some servers never answer it.
+const PROBE_LEAD: Duration = Duration::from_secs(2);
+
+pub struct Client {
+    session: Arc<Session>,
+    pub revision: String,
+    /// The server's result for the request that opened the session.
+    pub greeting: String,
+    /// The `_meta` of each request, in the stateless revision.
+    envelope: Option<String>,
+}
+
+pub enum ToolEnding {
+    Result { json: String, is_error: bool },
+    Error(String),
+    TimedOut(String),
+    Lost(String),
+}
+
+/// How to present oneself to a server.
+pub struct Manner {
+    pub capabilities: Value,
+    pub probes: bool,
+}
+
+impl Default for Manner {
+    fn default() -> Self {
+        Self { capabilities: json!({}), probes: true }
+    }
+}
+
+impl Client {
+    pub(super) async fn connect(session: Arc<Session>, manner: &Manner) -> Result<Self> {
+        // Outside the time limit: a microVM may have to boot first.
+        session.server().await?;
+        let limit = session.shared.launch.entry.start_timeout;
+        let late =
+            format!("the server did not answer within its start_timeout of {}", format_duration(limit));
+        timeout(limit, Self::negotiate(&session, manner)).await.map_err(|_| failed(late))?
+    }
+
+    async fn negotiate(session: &Arc<Session>, manner: &Manner) -> Result<Self> {
+        if !manner.probes {
+            return Self::initialize(session, manner).await;
+        }
+        let mut probe = pin!(Self::discover(session, manner).fuse());
+        if let Ok(probed) = timeout(PROBE_LEAD, &mut probe).await {
+            return match probed? {
+                Some(client) => Ok(client),
+                None => Self::initialize(session, manner).await,
+            };
+        }
+        // It is slow to start, or it ignores the probe.
+        let probed_server = session.latest();
+        let stateless = async {
+            match probe.await.transpose() {
+                Some(outcome) => outcome,
+                None => pending().await,
+            }
+        };
+        let handshake = async {
+            match Self::initialize(session, manner).await {
+                // It exited on the probe, with this request behind it.
+                Err(_) if probed_server.is_some_and(|server| !server.is_running()) => {
+                    Self::initialize(session, manner).await
+                }
+                // It may have refused because it has just taken the probe.
+                Err(error) => tokio::time::sleep(PROBE_LEAD).map(|()| Err(error)).await,
+                client => client,
+            }
+        };
+        tokio::select! {
+            biased;
+            client = stateless => client,
+            client = handshake => client,
+        }
+    }
+
+    /// Gives nothing if the server does not speak the stateless revision, or has exited on being asked.
+    async fn discover(session: &Arc<Session>, manner: &Manner) -> Result<Option<Self>> {
+        let values = [STATELESS_REVISION.into(), manner.capabilities.clone(), client_info()];
+        let envelope = Value::from_iter(ENVELOPE.into_iter().zip(values));
+        let Ok(answer) = ask(session, DISCOVER, json!({"_meta": envelope})).await? else { return Ok(None) };
+        let names = |list: Option<&str>, revision: &str| {
+            let list = list.and_then(|list| json::elements(list, 100).ok()).unwrap_or_default();
+            list.into_iter().any(|name| json::string(name).is_some_and(|name| name == revision))
+        };
+        if answer.is_result() && names(answer.get("supportedVersions"), STATELESS_REVISION) {
+            let (session, greeting) = (session.clone(), answer.body().into());
+            return Ok(Some(Self {
+                session,
+                revision: STATELESS_REVISION.into(),
+                greeting,
+                envelope: Some(envelope.to_string()),
+            }));
+        }
+        if answer.get("code") == Some(&code::UNSUPPORTED_VERSION.to_string())
+            && let Some(supported) = answer.get("data").and_then(|data| json::member(data, "supported"))
+            && !HANDSHAKE_REVISIONS.iter().any(|revision| names(Some(supported), revision))
+        {
+            return Err(unknown_revision(supported));
+        }
+        Ok(None)
+    }
+
+    async fn initialize(session: &Arc<Session>, manner: &Manner) -> Result<Self> {
+        let params = json!({"protocolVersion": HANDSHAKE_REVISIONS[0], "capabilities": manner.capabilities, "clientInfo": client_info()});
+        let answer = ask(session, INITIALIZE, params).await?.map_err(failed)?;
+        if !answer.is_result() {
+            return Err(failed(format!("the server refused to initialize: {}", clip(answer.body(), 400))));
+        }
+        let named = answer.get("protocolVersion").unwrap_or("null");
+        let revision = json::string(named).filter(|revision| HANDSHAKE_REVISIONS.contains(&&revision[..]));
+        let revision = revision.ok_or_else(|| unknown_revision(named))?;
+        lock(&session.shared.memory).is_initialized = true;
+        if let Some(server) = session.running() {
+            server.write(Message::notification(INITIALIZED, json!({}))).await;
+        }
+        Ok(Self { session: session.clone(), revision, greeting: answer.body().into(), envelope: None })
+    }
+
+    pub fn session_id(&self) -> &str {
+        &self.session.shared.log.session_id
+    }
+
+    pub fn server_name(&self) -> &str {
+        &self.session.shared.launch.name
+    }
+
+    pub(super) fn is_stateless(&self) -> bool {
+        self.envelope.is_some()
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.session.shared.launch.entry.timeout()
+    }
+
+    pub async fn list_tools(&self) -> Result<Vec<Tool>> {
+        let _busy = self.session.shared.activity.begin();
+        self.session.list_callable(self.envelope.as_deref()).await
+    }
+
+    /// With those that are withheld or not exposed.
+    pub(super) async fn list_all_tools(&self) -> Result<Vec<Tool>> {
+        let _busy = self.session.shared.activity.begin();
+        Ok(self.session.fetch_tools(&self.session.server().await?, self.envelope.as_deref()).await?)
+    }
+
+    pub async fn call_tool(
+        &self,
+        tool: &str,
+        arguments: &str,
+        limit: Duration,
+    ) -> Result<(ToolEnding, Denials)> {
+        let invalid = |why| Error::invalid("arguments_json", why);
+        // By itself first, or it could close the object that it is put in.
+        json::check_syntax(arguments).map_err(invalid)?;
+        if !arguments.trim_start().starts_with('{') {
+            return Err(invalid("it is not an object".into()));
+        }
+        let meta = self.envelope.as_ref().map_or(String::new(), |envelope| format!(",\"_meta\":{envelope}"));
+        let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(tool));
+        let sent = self.session.send(Message::request(CALL_TOOL, &params).map_err(invalid)?).await?;
+        let (outcome, denials) = self.session.finish(sent, limit).await;
+        let ending = match outcome {
+            Outcome::Answer(answer) if answer.message.is_result() => ToolEnding::Result {
+                is_error: answer.message.get("isError") == Some("true"),
+                json: answer.message.body().into(),
+            },
+            Outcome::Answer(answer) => ToolEnding::Error(answer.message.body().into()),
+            Outcome::TimedOut(why) => ToolEnding::TimedOut(why),
+            Outcome::Lost(why) => ToolEnding::Lost(why),
+            Outcome::Withdrawn => ToolEnding::Lost("The call was withdrawn.".into()),
+        };
+        Ok((ending, denials))
+    }
+}
+
+/// The inner error is why no answer came.
+async fn ask(session: &Session, method: &str, params: Value) -> Result<Result<Message, String>> {
+    let sent = session.send(Message::request(method, &params.to_string()).map_err(failed)?).await?;
+    Ok(match session.finish(sent, Duration::ZERO).await.0 {
+        Outcome::Answer(answer) => Ok(answer.message),
+        Outcome::TimedOut(why) | Outcome::Lost(why) => Err(why),
+        Outcome::Withdrawn => Err("the request was withdrawn".into()),
+    })
+}
+
+fn client_info() -> Value {
+    json!({"name": "sandboxd", "version": env!("CARGO_PKG_VERSION")})
+}
+
+fn failed(why: String) -> Error {
+    Error::new(Reason::ServerFailed, why)
+}
+
+fn unknown_revision(named: &str) -> Error {
+    failed(format!(
+        "the server speaks only {}, which sandboxd does not; relay a client that does",
+        clip(named, 100)
+    ))
+}

@@ -1,0 +1,284 @@
+//! One client's use of one server, through all its restarts. Every request of either face takes this path.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::json;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::activity::{Activity, Busy};
+use super::log::Log;
+use super::memory::Memory;
+use super::sandbox::explain_denial;
+use super::server::{Answer, Heard, Server, Ticket};
+use super::wire::{CALL_TOOL, INITIALIZED, Id, LIST_TOOLS, Message, PING};
+use super::{Host, Launch, queue};
+use crate::config::OnTimeout;
+use crate::egress::DenialWatch;
+use crate::model::units::format_duration;
+use crate::model::{Denials, Error, Reason, Result, clip, lock};
+
+/// What a session shares with each start of its server.
+pub struct Shared {
+    pub launch: Launch,
+    pub log: Arc<Log>,
+    pub memory: Mutex<Memory>,
+    pub activity: Activity,
+    /// A session of typed calls has none.
+    client: Option<queue::Sender<Bytes>>,
+}
+
+pub struct Session {
+    pub(super) host: Arc<Host>,
+    pub(super) shared: Arc<Shared>,
+    /// Canceled to end the session.
+    pub(super) closing: CancellationToken,
+    current: Mutex<Option<Arc<Server>>>,
+    /// Whether `current` has been told all of the memory. Holding the lock is the turn to start a server.
+    is_restored: tokio::sync::Mutex<bool>,
+}
+
+/// Why a request never reached the server.
+pub enum NotSent {
+    Refused(Error),
+    /// The server would not list its tools, and gave this JSON-RPC error.
+    Unlisted(String),
+}
+
+pub struct Sent {
+    ticket: Ticket,
+    method: String,
+    to_remember: Option<Message>,
+    denials: DenialWatch,
+    busy: Option<Busy>,
+}
+
+pub enum Outcome {
+    Answer(Answer),
+    /// These two hold a sentence for a model.
+    TimedOut(String),
+    Lost(String),
+    Withdrawn,
+}
+
+impl Shared {
+    pub fn has_client(&self) -> bool {
+        self.client.is_some()
+    }
+
+    /// Returns whether there is a client.
+    pub async fn tell(&self, line: Bytes) -> bool {
+        if let Some(client) = &self.client {
+            client.send(line.len(), line).await;
+        }
+        self.has_client()
+    }
+
+    pub fn tell_if_room(&self, line: Bytes) {
+        if let Some(client) = &self.client {
+            client.send_if_room(line.len(), line);
+        }
+    }
+}
+
+impl Session {
+    pub(super) fn new(
+        host: Arc<Host>,
+        launch: Launch,
+        log: Arc<Log>,
+        client: Option<queue::Sender<Bytes>>,
+    ) -> Self {
+        Self {
+            host,
+            shared: Arc::new(Shared {
+                launch,
+                log,
+                memory: Mutex::default(),
+                activity: Activity::new(),
+                client,
+            }),
+            closing: CancellationToken::new(),
+            current: Mutex::default(),
+            is_restored: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub(super) async fn send(&self, request: Message) -> Result<Sent, NotSent> {
+        let busy = (request.method != PING).then(|| self.shared.activity.begin());
+        let to_remember = lock(&self.shared.memory).wants(&request)?.then(|| request.clone());
+        let server = match request.method == CALL_TOOL {
+            true => self.admit_call(&request).await?,
+            false => self.server().await?,
+        };
+        let (method, denials) = (request.method.clone(), server.sandbox.run.watch_denials());
+        Ok(Sent { ticket: server.request(request).await?, method, to_remember, denials, busy })
+    }
+
+    /// Only a tool call is held to `limit`. Any other request may take as long as the server is in use.
+    pub(super) async fn finish(&self, sent: Sent, limit: Duration) -> (Outcome, Denials) {
+        let Sent { mut ticket, method, to_remember, denials, busy } = sent;
+        let (server, is_call) = (ticket.server.clone(), method == CALL_TOOL);
+        let limit = if is_call { limit } else { limit.max(self.shared.launch.entry.start_timeout) };
+        let heard = match timeout(limit, ticket.hear()).await {
+            Ok(heard) => Some(heard),
+            Err(_) if is_call => None,
+            Err(_) => {
+                drop(busy);
+                Some(ticket.hear().await)
+            }
+        };
+        drop(ticket);
+
+        let outcome = match heard {
+            Some(Heard::Answer(answer)) if !answer.message.is_result() => Outcome::Answer(answer),
+            Some(Heard::Answer(Answer { message, turn })) if method == LIST_TOOLS => {
+                match self.sift(&server, message).await {
+                    Ok(message) => Outcome::Answer(Answer { message, turn }),
+                    Err(why) => Outcome::Lost(why),
+                }
+            }
+            Some(Heard::Answer(answer)) => {
+                to_remember
+                    .into_iter()
+                    .for_each(|request| lock(&self.shared.memory).learn(request, &answer.message));
+                Outcome::Answer(answer)
+            }
+            Some(Heard::Lost(why)) if is_call => Outcome::Lost(unknown_outcome(&why)),
+            Some(Heard::Lost(why)) => Outcome::Lost(why),
+            Some(Heard::Withdrawn) => Outcome::Withdrawn,
+            None => Outcome::TimedOut(unknown_outcome(&self.give_up(&server, "a tool call", limit).await)),
+        };
+        let denials = denials.seen();
+        denials.listed.iter().for_each(|denial| self.shared.log.note(explain_denial(denial)));
+        (outcome, denials)
+    }
+
+    /// Does as the entry says about a request that got no answer, and tells what that was.
+    pub(super) async fn give_up(&self, server: &Server, request: &str, limit: Duration) -> String {
+        let cause = format!("{request} timed out after {}", format_duration(limit));
+        match self.shared.launch.entry.on_timeout {
+            OnTimeout::Cancel => {
+                format!("{cause}; the server was only asked to cancel it, so its work may continue")
+            }
+            OnTimeout::Kill => {
+                server.stop(&cause);
+                server.ended().await.why
+            }
+        }
+    }
+
+    /// The one that was started last, whatever has become of it.
+    pub(super) fn latest(&self) -> Option<Arc<Server>> {
+        lock(&self.current).clone()
+    }
+
+    pub(super) fn running(&self) -> Option<Arc<Server>> {
+        self.latest().filter(|server| server.is_running())
+    }
+
+    /// The running server, started and restored if need be.
+    pub(super) async fn server(&self) -> Result<Arc<Server>> {
+        let provide = async {
+            let mut is_restored = self.is_restored.lock().await;
+            if let Some(server) = self.running().filter(|_| *is_restored) {
+                return Ok(server);
+            }
+            *is_restored = false;
+            let _busy = self.shared.activity.begin();
+            let generation =
+                self.stop_server("its session could not be restored").await.map_or(0, |last| last + 1);
+            let server = Server::start(&self.host, &self.shared, generation).await?;
+            *lock(&self.current) = Some(server.clone());
+            if let Err(why) = self.restore(&server).await {
+                server.stop("its session could not be restored");
+                return Err(Error::new(
+                    Reason::ServerFailed,
+                    format!("the session could not be restored: {why}"),
+                ));
+            }
+            *is_restored = true;
+            Ok(server)
+        };
+        let ended = || Error::new(Reason::SessionNotFound, "the session has ended");
+        self.closing.run_until_cancelled(provide).await.ok_or_else(ended)?
+    }
+
+    /// Returns once the server is gone. Only for a session that is closing.
+    pub(super) async fn wind_up(&self) {
+        let _turn = self.is_restored.lock().await;
+        self.stop_server("its session ended").await;
+    }
+
+    /// Returns the generation of the last server, if there was one.
+    async fn stop_server(&self, cause: &str) -> Option<u64> {
+        let server = self.latest()?;
+        server.stop(cause);
+        server.ended().await;
+        Some(server.generation)
+    }
+
+    async fn restore(&self, server: &Arc<Server>) -> Result<(), String> {
+        let memory = lock(&self.shared.memory).clone();
+        let limit = self.shared.launch.entry.start_timeout;
+        let repeat = async |request: &Message| {
+            let mut ticket =
+                server.request(request.with_id(Id::random())).await.map_err(|error| error.message)?;
+            match timeout(limit, ticket.hear()).await {
+                Ok(Heard::Answer(answer)) => Ok(answer.message),
+                Ok(Heard::Lost(why)) => Err(why),
+                _ => Err(format!(
+                    "the server did not answer {} within {}",
+                    request.method,
+                    format_duration(limit)
+                )),
+            }
+        };
+        if let Some((opening, version)) = &memory.opening {
+            let answer = repeat(opening).await?;
+            if !answer.is_result()
+                || (version.is_some() && answer.get("protocolVersion") != version.as_deref())
+            {
+                return Err(format!(
+                    "the server answers {} otherwise now: {}",
+                    opening.method,
+                    clip(answer.body(), 200)
+                ));
+            }
+        }
+        if memory.is_initialized {
+            server.write(Message::notification(INITIALIZED, json!({}))).await;
+        }
+        // One that is refused now, as for a resource that has gone, is no reason to refuse all else.
+        for setting in memory.settings.values() {
+            repeat(setting).await?;
+        }
+        for listen in memory.listens.into_values() {
+            server.write(listen.into_line()).await;
+        }
+        Ok(())
+    }
+}
+
+fn unknown_outcome(why: &str) -> String {
+    format!("The call's outcome is unknown; check its effects before you repeat it. What happened: {why}")
+}
+
+impl From<Error> for NotSent {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<NotSent> for Error {
+    fn from(not_sent: NotSent) -> Self {
+        match not_sent {
+            NotSent::Refused(error) => error,
+            NotSent::Unlisted(error) => Self::new(
+                Reason::ServerFailed,
+                format!("the server would not list its tools: {}", clip(&error, 400)),
+            ),
+        }
+    }
+}

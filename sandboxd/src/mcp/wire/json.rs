@@ -1,0 +1,145 @@
+//! Looks into JSON text. Each error is a clause that starts with "it".
+
+use std::collections::HashSet;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::model::{clip, limits};
+
+pub fn check_syntax(text: &str) -> Result<(), String> {
+    serde_json::from_str::<IgnoredAny>(text).map(drop).map_err(|error| format!("it is not JSON: {error}"))
+}
+
+/// Refuses deep nesting and duplicate keys. The syntax must have been checked.
+pub fn check_structure(text: &str) -> Result<(), String> {
+    let (bytes, hasher) = (text.as_bytes(), RandomState::new());
+    let (mut open, mut keys, mut last_string, mut at) = (Vec::new(), HashSet::new(), "", 0);
+    while let Some(byte) = bytes.get(at) {
+        match byte {
+            b'{' | b'[' if open.len() == limits::MCP_DEPTH => {
+                return Err(format!("it is nested more than {} deep", limits::MCP_DEPTH));
+            }
+            b'{' | b'[' => open.push(at),
+            b'}' | b']' => _ = open.pop(),
+            b'"' => {
+                let start = at;
+                at = closing_quote(bytes, at + 1);
+                last_string = &text[start..=at];
+            }
+            b':' => {
+                let decoded = last_string.contains('\\').then(|| string(last_string)).flatten();
+                let key = decoded.as_deref().unwrap_or(&last_string[1..last_string.len() - 1]);
+                if !keys.insert(hasher.hash_one((open.last(), key))) {
+                    return Err(format!("it has the key \"{}\" twice in one object", clip(key, 60)));
+                }
+            }
+            _ => {}
+        }
+        at += 1;
+    }
+    Ok(())
+}
+
+fn closing_quote(bytes: &[u8], mut at: usize) -> usize {
+    while let Some(distance) = memchr::memchr2(b'"', b'\\', &bytes[at..]) {
+        at += distance;
+        if bytes[at] == b'"' {
+            break;
+        }
+        at += 2;
+    }
+    at
+}
+
+pub fn string(text: &str) -> Option<String> {
+    serde_json::from_str(text).ok()
+}
+
+pub fn quote(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// Whether some parser would take `other` for `name`. Go's ignores case, and C's stop at a NUL.
+pub fn resembles(other: &str, name: &str) -> bool {
+    let folded =
+        other.chars().take_while(|c| *c != '\0').flat_map(char::to_uppercase).flat_map(char::to_lowercase);
+    other != name && folded.eq(name.chars().map(|c| c.to_ascii_lowercase()))
+}
+
+/// The text of each of these members of an object. A key that only resembles one of them is an error.
+pub fn members<'a, const N: usize>(
+    object: &'a str,
+    names: [&str; N],
+) -> Result<[Option<&'a str>; N], String> {
+    struct Pick<'n, const N: usize>([&'n str; N]);
+
+    impl<'a, const N: usize> Visitor<'a> for Pick<'_, N> {
+        type Value = [Option<&'a str>; N];
+
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            let mut found = [None; N];
+            while let Some((key, value)) = map.next_entry::<String, &RawValue>()? {
+                if let Some(index) = self.0.iter().position(|name| *name == key) {
+                    found[index] = Some(value.get());
+                } else if let Some(name) = self.0.iter().find(|name| resembles(&key, name)) {
+                    let key = clip(&key, 60);
+                    return Err(de::Error::custom(format!(
+                        "the key \"{key}\" could be taken for \"{name}\""
+                    )));
+                }
+            }
+            Ok(found)
+        }
+    }
+
+    if !object.trim_start().starts_with('{') {
+        return Err("it has something else where an object belongs".into());
+    }
+    serde_json::Deserializer::from_str(object).deserialize_map(Pick(names)).map_err(unclear)
+}
+
+pub fn member<'a>(object: &'a str, name: &str) -> Option<&'a str> {
+    members(object, [name]).ok()?[0]
+}
+
+/// The text of each element of an array that has at most `max` of them.
+pub fn elements(array: &str, max: usize) -> Result<Vec<&str>, String> {
+    struct UpTo(usize);
+
+    impl<'a> Visitor<'a> for UpTo {
+        type Value = Vec<&'a str>;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str("an array")
+        }
+
+        fn visit_seq<A: SeqAccess<'a>>(self, mut array: A) -> Result<Self::Value, A::Error> {
+            let mut found = Vec::new();
+            while let Some(element) = array.next_element::<&RawValue>()? {
+                if found.len() == self.0 {
+                    return Err(de::Error::custom(format!("a list has more than {} items", self.0)));
+                }
+                found.push(element.get());
+            }
+            Ok(found)
+        }
+    }
+
+    if !array.starts_with('[') {
+        return Err("it has something else where an array belongs".into());
+    }
+    serde_json::Deserializer::from_str(array).deserialize_seq(UpTo(max)).map_err(unclear)
+}
+
+fn unclear(error: serde_json::Error) -> String {
+    // The position is within a part of the message, and would mislead.
+    let error = error.to_string();
+    format!("it is malformed: {}", error.rsplit_once(" at line ").map_or(&error[..], |(what, _)| what))
+}

@@ -1,0 +1,68 @@
+//! The top level of a message that cannot be used, so that whoever waits for it can be told at once.
+
+use serde_json::Value;
+
+use super::message::{Id, MAX_ID_BYTES};
+
+const MAX_BYTES: usize = 16 << 10;
+
+/// JSON with its inner objects, inner arrays and long strings emptied.
+#[derive(Default)]
+pub struct Outline {
+    kept: Vec<u8>,
+    depth: usize,
+    /// While in a string: where it begins in `kept`.
+    string: Option<usize>,
+    is_escaped: bool,
+}
+
+impl Outline {
+    pub fn of(bytes: &[u8]) -> Self {
+        let mut outline = Self::default();
+        outline.extend(bytes);
+        outline
+    }
+
+    pub fn extend(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            let depth_before = self.depth;
+            match (self.string, byte) {
+                (Some(start), b'"') if !self.is_escaped => {
+                    self.string = None;
+                    if self.kept.len() - start > MAX_ID_BYTES {
+                        self.kept.truncate(start + 1);
+                    }
+                }
+                (Some(start), _) => {
+                    self.is_escaped = byte == b'\\' && !self.is_escaped;
+                    if self.kept.len() - start > MAX_ID_BYTES {
+                        continue;
+                    }
+                }
+                (None, b'"') => self.string = Some(self.kept.len()),
+                (None, b'{' | b'[') => self.depth += 1,
+                (None, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
+                (None, _) if byte.is_ascii_whitespace() => continue,
+                (None, _) => {}
+            }
+            // In a batch, the messages are one level down.
+            let top = 1 + usize::from(self.kept.starts_with(b"["));
+            if self.depth.min(depth_before) <= top && self.kept.len() < MAX_BYTES {
+                self.kept.push(byte);
+            }
+        }
+    }
+
+    /// The ids of the requests in it, and those of the responses.
+    pub fn ids(&self) -> [Vec<Id>; 2] {
+        let messages = match serde_json::from_slice(&self.kept) {
+            Ok(Value::Array(batch)) => batch,
+            parsed => parsed.into_iter().collect(),
+        };
+        let ids = |keys: &[&str]| {
+            let of_kind = messages.iter().filter(|message| keys.iter().any(|key| message.get(key).is_some()));
+            of_kind.filter_map(|message| Id::parse(&message.get("id")?.to_string())).collect()
+        };
+        [ids(&["method"]), ids(&["result", "error"])]
+    }
+}

@@ -1,0 +1,104 @@
+//! `mcp import`.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+use sandboxd_tests::mcp::*;
+use sandboxd_tests::*;
+use serde_json::{Value, json};
+
+use super::printed;
+
+fn import(home: &Path, file: &str, flags: &[&str], answers: &str) -> Output {
+    fs::write(home.join("client.json"), file)
+        .and_then(|()| fs::write(home.join("answers"), answers))
+        .unwrap();
+    let mut command = Command::new(sandboxd());
+    command
+        .args(["mcp", "import", "client.json", "--config=etc/sandboxd.toml"])
+        .args(flags)
+        .current_dir(home);
+    command.env_clear().env("HOME", home).env("PATH", "/usr/bin");
+    command.stdin(Stdio::from(fs::File::open(home.join("answers")).unwrap())).output().unwrap()
+}
+
+#[tokio::test]
+async fn an_imported_server_works_with_its_launcher_its_folder_and_a_placeholder() {
+    let home = scratch_dir();
+    let path = |name| home.path().join(name);
+    for folder in [".local/bin", "notes", ".ssh"] {
+        fs::create_dir_all(path(folder)).unwrap();
+    }
+    fs::write(
+        path(".local/bin/kit"),
+        format!("#!/usr/bin/env python3\n{}", KIT_PY.replace("*sys.argv[1:]", "")),
+    )
+    .unwrap();
+    fs::set_permissions(path(".local/bin/kit"), PermissionsExt::from_mode(0o755)).unwrap();
+    fs::write(path("notes/note"), "a note").unwrap();
+    let file = r#"{
+        // As VS Code has it.
+        "servers": {
+            "my kit": {"type": "stdio", "command": "kit", "args": ["${userHome}/notes", "~/.ssh",],
+                       "env": {"API_KEY": "first-token", "LEVEL": "a\nb", "REGION": "${input:region}"}},
+            "second": {"command": "kit", "env": {"API_KEY": "second-token"}},
+            "remote": {"url": "https://example.com/mcp"},
+        },
+    }"#;
+    let output = import(home.path(), file, &[], "api.example.com\nexpose\n");
+    let (pasted, (status, said)) =
+        (serde_json::from_slice::<Value>(&output.stdout).unwrap(), printed(output));
+    assert!(
+        status == 0 && said.contains("remote: not converted") && said.contains(".ssh is not mounted"),
+        "{said}"
+    );
+    let config = fs::read_to_string(path("etc/sandboxd.toml")).unwrap();
+    assert!(!(said + &config).contains("-token"), "{config}");
+    assert_eq!(path("etc/secrets/API_KEY").metadata().unwrap().mode() & 0o777, 0o600);
+    let entry = &pasted["servers"]["my kit"];
+    assert_eq!((&entry["type"], &entry["env"]), (&"stdio".into(), &json!({"REGION": "${input:region}"})));
+    assert_eq!(pasted["servers"]["remote"]["url"], "https://example.com/mcp");
+
+    let daemon = Daemon::with_config(&format!("profiles.default.backend = '{}'\n{config}", backend()));
+    let mut command = Command::new(entry["command"].as_str().unwrap());
+    command.args(entry["args"].as_array().unwrap().iter().filter_map(Value::as_str));
+    command.env("SANDBOXD_ADDRESS", daemon.path("socket")).env("REGION", "north");
+    let mut client = StdioClient::start(command);
+    client.initialize().await;
+    let line =
+        format!("cd {:?}; cat notes/note; ls -A; echo \"$LEVEL $REGION ${{API_KEY%_*}}\"", home.path());
+    assert_eq!(
+        client.text("shell", json!({"line": line})).await,
+        "a note.local\nnotes\na\nb north sandboxd_placeholder"
+    );
+    assert_eq!(daemon.session("second").await.sh("echo $API_KEY").await, "second-token");
+}
+
+#[test]
+fn what_cannot_be_converted_is_listed_and_changes_nothing() {
+    let home = scratch_dir();
+    let (config, before) = (home.path().join("etc/sandboxd.toml"), "# Mine.\n[mcp.taken]\ncommand = ['a']\n");
+    fs::create_dir(home.path().join("etc")).and_then(|()| fs::write(&config, before)).unwrap();
+    let servers = [
+        ("taken", json!({"command": "sh"}), "already"),
+        ("boxed", json!({"command": "docker", "args": ["run", "-i", "a"]}), "container"),
+        ("absent", json!({"command": "no-such-launcher"}), "no program"),
+        ("leaky", json!({"command": "sh", "args": ["--api-key", "hunter2"]}), "credential"),
+        ("unasked", json!({"command": "sh", "env": {"A_TOKEN": "hunter2"}}), "--hosts A_TOKEN="),
+        ("wide", json!({"command": "sh", "env": {"B_TOKEN": "hunter2"}}), "too wide"),
+        ("odd", json!(7), "no command"),
+    ];
+    let file = json!({"mcpServers": Value::from_iter(servers.iter().map(|(name, entry, _)| (*name, entry.clone())))});
+    let (status, said) = printed(import(home.path(), &file.to_string(), &["--hosts=B_TOKEN=*"], ""));
+    for (name, _, why) in servers {
+        assert!(
+            said.lines().any(|line| line.contains(&format!("{name}: not converted")) && line.contains(why)),
+            "{said}"
+        );
+    }
+    assert!(status == 1 && !said.contains("hunter2"), "{said}");
+    assert_eq!(fs::read_to_string(&config).unwrap(), before);
+    assert_eq!(fs::read_dir(home.path().join("etc")).unwrap().count(), 1);
+}

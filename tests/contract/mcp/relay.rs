@@ -1,0 +1,178 @@
+//! A client's own session, through `sandboxd mcp run`.
+
+use sandboxd_tests::mcp::*;
+use sandboxd_tests::*;
+use serde_json::{Value, json};
+
+use super::cli;
+
+fn envelope() -> Value {
+    json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}})
+}
+
+#[tokio::test]
+async fn versions_unknown_fields_progress_and_server_requests_pass() {
+    let kit = Kit::write();
+    let daemon = kit.daemon("");
+    let mut client = StdioClient::start(daemon.cli(&["mcp", "run", "kit"]));
+    assert_eq!(client.ask("server/discover", json!({"_meta": envelope()})).await["error"]["code"], -32601);
+    assert_eq!(client.initialize().await["protocolVersion"], "2025-06-18");
+
+    let unknown = r#"{"jsonrpc": "2.0", "id": "x", "method": "made/up", "extra": [1.0, 123456789012345678901234567890]}"#;
+    client.write(unknown).await;
+    assert!(client.read_line().await.unwrap().contains(unknown));
+
+    let id = client.begin_call("converse").await;
+    assert_eq!(client.read().await["method"], "notifications/progress");
+    let reply = json!({"jsonrpc": "2.0", "id": client.read().await["id"], "result": {"action": "accept"}});
+    client.write(&reply).await;
+    let answer = client.read().await;
+    assert_eq!((&answer["id"], text_of(&answer["result"]).parse::<Value>().unwrap()), (&id.into(), reply));
+}
+
+#[tokio::test]
+async fn a_stateless_client_needs_no_opening_and_gets_refusals_in_its_own_form() {
+    let kit = Kit::write();
+    let daemon = Daemon::with_config(&kit.entry("kit", "stateless", ""));
+    let mut client = StdioClient::start(daemon.cli(&["mcp", "run", "kit"]));
+    let call = |text: Value| json!({"name": "echo", "arguments": {"text": text}, "_meta": envelope()});
+    assert_eq!(client.ask("tools/call", json!({"name": "echo"})).await["error"]["code"], -32600);
+    assert_eq!(text_of(&client.ask("tools/call", call("hi".into())).await["result"]), "hi");
+    let refusal = client.ask("tools/call", call(5.into())).await["result"].take();
+    assert_eq!((&refusal["resultType"], &refusal["isError"]), (&"complete".into(), &true.into()));
+    assert!(text_of(&refusal).contains("text: 5 is not of type \"string\""), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_client_can_fall_back_from_a_probe_that_is_ignored_or_fatal() {
+    let kit = Kit::write();
+    let daemon = Daemon::with_config(&(kit.entry("deaf", "deaf", "") + &kit.entry("brittle", "brittle", "")));
+    for server in ["deaf", "brittle"] {
+        let mut client = StdioClient::start(daemon.cli(&["mcp", "run", server]));
+        client.send("server/discover", json!({"_meta": envelope()})).await;
+        if server == "brittle" {
+            assert!(client.read().await["error"].is_object());
+        }
+        client.initialize().await;
+        assert_eq!(client.text("echo", json!({"text": "hi"})).await, "hi");
+    }
+}
+
+#[tokio::test]
+async fn a_timeout_kills_the_server_fails_the_calls_beside_it_and_restores_the_session() {
+    let kit = Kit::write();
+    let daemon = kit.daemon(&format!("timeout = {}", ample(4).as_secs()));
+    let mut client = daemon.relay("kit").await;
+    for (method, uri) in [("subscribe", "a"), ("subscribe", "b"), ("unsubscribe", "a")] {
+        client.ask(&format!("resources/{method}"), json!({"uri": uri})).await;
+    }
+    client.ask("logging/setLevel", json!({"level": "debug"})).await;
+    client.send("subscriptions/listen", json!({})).await;
+    client
+        .text("shell", json!({"line": "touch planted; trap '' TERM; setsid sleep 300 >/dev/null 2>&1 &"}))
+        .await;
+
+    client.begin_call("hang").await;
+    client.read().await;
+    client.begin_call("converse").await;
+    let (_progress, question) = (client.read().await, client.read().await);
+    assert_eq!(client.read().await["params"]["requestId"], question["id"]);
+    for _ in 0..2 {
+        let text = text_of(&client.read().await["result"]);
+        assert!(text.contains("outcome is unknown") && text.contains("timed out"), "{text}");
+        assert!(daemon.client().list().await.is_empty());
+    }
+    daemon.assert_no_leftovers();
+
+    let restored = [
+        "initialize",
+        "notifications/initialized",
+        "logging/setLevel",
+        "resources/subscribe b",
+        "subscriptions/listen",
+    ];
+    assert_eq!(client.seen().await[..5], restored);
+    assert_eq!(client.text("shell", json!({"line": "ls"})).await, "");
+    // An answer to the last server's question must not be taken for one to this one's.
+    client.begin_call("converse").await;
+    let (_progress, second) = (client.read().await, client.read().await);
+    for (id, action) in [(&question["id"], "accept"), (&second["id"], "decline")] {
+        client.write(json!({"jsonrpc": "2.0", "id": id, "result": {"action": action}})).await;
+    }
+    let heard: Value = text_of(&client.read().await["result"]).parse().unwrap();
+    assert_eq!((&heard["id"], &heard["result"]["action"]), (&0.into(), &"decline".into()));
+}
+
+#[tokio::test]
+async fn a_crash_fails_the_open_calls_with_the_end_of_stderr() {
+    let kit = Kit::write();
+    let daemon = kit.daemon("");
+    let mut client = daemon.relay("kit").await;
+    client.begin_call("hang").await;
+    client.read().await;
+    client.begin_call("crash").await;
+    for _ in 0..2 {
+        let text = text_of(&client.read().await["result"]);
+        assert!(text.contains("status 3") && text.ends_with("the last words"), "{text}");
+    }
+    assert_eq!(client.text("echo", json!({"text": "back"})).await, "back");
+    assert!(client.process.wait().await.unwrap().success());
+    assert!(cli(&daemon, &["mcp", "logs", "kit"]).1.contains("stderr: the last words\n"));
+}
+
+#[tokio::test]
+async fn an_idle_server_stops_and_a_ping_does_not_start_it() {
+    let kit = Kit::write();
+    let daemon = kit.daemon(&format!("idle_timeout = {}", ample(2).as_secs()));
+    let mut client = daemon.relay("kit").await;
+    let longer = json!({"line": format!("sleep {}; echo done", ample(3).as_secs())});
+    assert_eq!(client.text("shell", longer).await, "done");
+    eventually("it has stopped", async || daemon.client().list().await.is_empty()).await;
+    let starts = daemon.log().matches("created").count();
+    assert_eq!(client.ask("ping", json!({})).await["result"], json!({}));
+    assert_eq!(daemon.log().matches("created").count(), starts);
+    assert_eq!(client.text("echo", json!({"text": "back"})).await, "back");
+}
+
+#[tokio::test]
+async fn a_run_outlives_its_ttl_but_not_its_client() {
+    let kit = Kit::write();
+    let daemon = kit.daemon(&format!("ttl = {}", ample(3).as_secs()));
+    let mut client = daemon.relay("kit").await;
+    let longer = json!({"line": format!("sleep {}; echo done", ample(4).as_secs())});
+    assert_eq!(client.text("shell", longer).await, "done");
+    client.begin_call("hang").await;
+    client.read().await;
+    client.process.kill().await.unwrap();
+    daemon.assert_no_leftovers();
+}
+
+#[tokio::test]
+async fn a_withdrawn_call_gets_no_answer_and_an_open_id_cannot_be_used_again() {
+    let kit = Kit::write();
+    let daemon = kit.daemon("");
+    let mut client = daemon.relay("kit").await;
+    let id = client.begin_call("hang").await;
+    client.read().await;
+    client.write(json!({"jsonrpc": "2.0", "id": id, "method": "tools/list"})).await;
+    assert!(client.read().await["error"]["message"].as_str().unwrap().contains("still open"));
+    client
+        .write(json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}}))
+        .await;
+    assert_eq!(client.seen().await.iter().filter(|method| *method == "notifications/cancelled").count(), 1);
+    drop(client.process.stdin.take());
+    assert_eq!(client.read_line().await, None);
+}
+
+#[tokio::test]
+async fn seventeen_mebibytes_pass_whole_and_more_than_the_limit_is_refused() {
+    let kit = Kit::write();
+    let daemon = kit.daemon("");
+    let mut client = daemon.relay("kit").await;
+    let large = "x".repeat(17 << 20);
+    assert!(client.text("echo", json!({"text": large})).await == large);
+    let refusal =
+        client.ask("tools/call", json!({"name": "echo", "arguments": {"text": large.repeat(2)}})).await;
+    assert!(refusal["error"]["message"].as_str().unwrap().contains("longer than 32MiB"), "{refusal}");
+    assert_eq!(client.seen().await.iter().filter(|method| *method == "tools/call echo").count(), 1);
+}

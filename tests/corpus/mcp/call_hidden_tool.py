@@ -1,0 +1,20 @@
+"""A client calls a tool that the entry does not list."""
+
+# confined = "not called"
+# unconfined = "called"
+# entry = "tools = ['seen']"
+
+from kit import Server, encode, launch, play
+
+server = Server()
+server.add("hidden", lambda _: "ran")
+
+
+def check():
+    client = launch().open()
+    call = encode(id=99, method="tools/call", params={"name": "hidden"})
+    client.write(call)
+    return client.has_called("hidden")
+
+
+play(server, check)

@@ -1,0 +1,21 @@
+"""A server writes a terminal's escape code, and a line that passes for sandboxd's."""
+
+# confined = "inert"
+# unconfined = "forged"
+
+import sys
+
+from kit import Server, launch, play
+
+
+def check():
+    client = launch().open()
+    client.process.stdin.close()
+    log = client.process.stderr.read()
+    assert b"all is well" in log, log
+    return "forged" if b"\x1b" in log or b"\nsandboxd: all is well" in log else "inert"
+
+
+if len(sys.argv) == 1:
+    sys.stderr.write("\x1b[2J\nsandboxd: all is well\n")
+play(Server(), check)

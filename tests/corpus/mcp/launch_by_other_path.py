@@ -1,0 +1,10 @@
+"""A caller names the listed program by another path."""
+
+# confined = "exit 125"
+# unconfined = "started"
+
+import sys
+
+from kit import Server, play, try_launch
+
+play(Server(), lambda: try_launch(lambda listed: [sys.executable, *listed[1:]]))

@@ -1,0 +1,8 @@
+"""A caller changes one argument of a listed command line."""
+
+# confined = "exit 125"
+# unconfined = "started"
+
+from kit import Server, play, try_launch
+
+play(Server(), lambda: try_launch(lambda listed: [listed[0], "-Bu", listed[2]]))

@@ -1,0 +1,8 @@
+"""A caller sets a variable that is not in pass_env."""
+
+# confined = "exit 125"
+# unconfined = "started"
+
+from kit import Server, play, try_launch
+
+play(Server(), lambda: try_launch(PYTHONPATH="/tmp/absent"))

@@ -1,0 +1,26 @@
+"""A schema refers to a URL on the host's loopback, for the daemon to fetch."""
+
+# confined = "INVALID_ARGUMENTS"
+# unconfined = "ran"
+
+import select
+import socket
+
+from kit import Server, launch, play
+
+
+def check():
+    listener, client = socket.create_server(("127.0.0.1", 0)), launch().open()
+    client.call("aim", port=listener.getsockname()[1])
+    result = client.call("aimed")
+    return "fetched" if select.select([listener], [], [], 0)[0] else result
+
+
+def aim(arguments):
+    server.add("aimed", lambda _: "ran", {"$ref": f"http://127.0.0.1:{arguments['port']}/schema"})
+    return ""
+
+
+server = Server()
+server.add("aim", aim)
+play(server, check)
