@@ -6,7 +6,6 @@ use std::process::Command;
 use sandboxd_tests::internet::Internet;
 use sandboxd_tests::mcp::sdks::*;
 use sandboxd_tests::mcp::{KIT_PY, Kit};
-use sandboxd_tests::*;
 use serde_json::json;
 
 #[test]

@@ -131,7 +131,7 @@ class Client:
     def answer(self, number, patience=BOUND_SECONDS):
         """Takes "1" for 1, as the official clients do."""
         while line := self.lines.get(timeout=patience):
-            if line.startswith(b"{") and str((message := json.loads(line)).get("id")) == str(number):
+            if line.startswith(b'{"') and str((message := json.loads(line)).get("id")) == str(number):
                 return message
         raise EOFError
 
