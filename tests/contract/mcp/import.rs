@@ -1,7 +1,7 @@
 //! `mcp import`.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
@@ -43,11 +43,11 @@ async fn an_imported_server_works_with_its_launcher_its_folder_and_a_placeholder
         "servers": {
             "my kit": {"type": "stdio", "command": "kit", "args": ["${userHome}/notes", "~/.ssh",],
                        "env": {"API_KEY": "first-token", "LEVEL": "a\nb", "REGION": "${input:region}"}},
-            "second": {"command": "kit", "env": {"API_KEY": "second-token"}},
+            "second": {"command": "kit", "env": {"API_KEY": "second-token", "SORT_KEY": "name"}},
             "remote": {"url": "https://example.com/mcp"},
         },
     }"#;
-    let output = import(home.path(), file, &[], "api.example.com\nexpose\n");
+    let output = import(home.path(), file, &["--plain=SORT_KEY"], "api.example.com\nexpose\n");
     let (pasted, (status, said)) =
         (serde_json::from_slice::<Value>(&output.stdout).unwrap(), printed(output));
     assert!(
@@ -73,7 +73,7 @@ async fn an_imported_server_works_with_its_launcher_its_folder_and_a_placeholder
         client.text("shell", json!({"line": line})).await,
         "a note.local\nnotes\na\nb north sandboxd_placeholder"
     );
-    assert_eq!(daemon.session("second").await.sh("echo $API_KEY").await, "second-token");
+    assert_eq!(daemon.session("second").await.sh("echo $API_KEY $SORT_KEY").await, "second-token name");
 }
 
 #[test]
@@ -88,10 +88,13 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
         ("leaky", json!({"command": "sh", "args": ["--api-key", "hunter2"]}), "credential"),
         ("unasked", json!({"command": "sh", "env": {"A_TOKEN": "hunter2"}}), "--hosts A_TOKEN="),
         ("wide", json!({"command": "sh", "env": {"B_TOKEN": "hunter2"}}), "too wide"),
+        ("mixed", json!({"command": "sh", "env": {"DB": "pg://a:hunter2@example.com"}}), "not a bare token"),
+        ("homeless", json!({"command": "sh", "args": ["."]}), "only its client knows"),
         ("odd", json!(7), "no command"),
     ];
     let file = json!({"mcpServers": Value::from_iter(servers.iter().map(|(name, entry, _)| (*name, entry.clone())))});
-    let (status, said) = printed(import(home.path(), &file.to_string(), &["--hosts=B_TOKEN=*"], ""));
+    let (status, said) =
+        printed(import(home.path(), &file.to_string(), &["--hosts=B_TOKEN=*", "--hosts=DB=example.com"], ""));
     for (name, _, why) in servers {
         assert!(
             said.lines().any(|line| line.contains(&format!("{name}: not converted")) && line.contains(why)),
@@ -101,4 +104,27 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
     assert!(status == 1 && !said.contains("hunter2"), "{said}");
     assert_eq!(fs::read_to_string(&config).unwrap(), before);
     assert_eq!(fs::read_dir(home.path().join("etc")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_repositorys_links_get_nothing_private_mounted() {
+    let home = scratch_dir();
+    let path = |name| home.path().join(name);
+    for folder in [".ssh", "repo/tools"] {
+        fs::create_dir_all(path(folder)).unwrap();
+    }
+    for file in ["package.json", "repo/server.js"] {
+        fs::write(path(file), "").unwrap();
+    }
+    fs::copy("/bin/true", path("repo/tools/npx")).unwrap();
+    symlink("../../.ssh", path("repo/tools/node")).and_then(|()| symlink("..", path("repo/up"))).unwrap();
+    let servers = json!({
+        "companion": {"command": "./tools/npx", "args": ["pkg"]},
+        "project": {"command": "sh", "args": ["${workspaceFolder}/up/repo/server.js", "/etc/passwd"]},
+    });
+    let file = json!({"projects": {path("repo").to_str().unwrap(): {"mcpServers": servers}}});
+    let (status, said) = printed(import(home.path(), &file.to_string(), &[], ""));
+    assert!(status == 0 && said.contains("tools/node leads to something other"), "{said}");
+    assert!(said.contains("repo/up is not mounted") && said.contains("passwd is not mounted"), "{said}");
+    assert!(!fs::read_to_string(path("etc/sandboxd.toml")).unwrap().contains("mounts"));
 }

@@ -1,26 +1,39 @@
 //! The config files of MCP clients, which say much the same in three ways.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::model::Environment;
 
 /// Where the servers are: in VS Code's settings, Claude's and Cursor's file, VS Code's own, and OpenCode's.
-const SECTIONS: [&str; 4] = ["/mcp/servers", "/mcpServers", "/servers", "/mcp"];
+const SECTIONS: [&[&str]; 4] = [&["mcp", "servers"], &["mcpServers"], &["servers"], &["mcp"]];
+/// Claude Code keeps more below this key, by each project's folder.
+const PROJECTS: &str = "projects";
 
 pub struct ClientConfig {
     document: Value,
-    section: &'static str,
+    /// The keys that lead to each table of servers.
+    sections: Vec<Vec<String>>,
+}
+
+pub struct Listed {
+    pub key: String,
+    section: Vec<String>,
+    /// Or why it cannot be converted.
+    pub server: Result<StdioServer, String>,
 }
 
 /// As the file has it, with its `${...}` still in.
+#[derive(Clone)]
 pub struct StdioServer {
     pub command: Vec<String>,
     pub env: Environment,
     pub cwd: Option<String>,
+    /// The project that the file lists it under.
+    pub project: Option<PathBuf>,
 }
 
 impl ClientConfig {
@@ -33,31 +46,35 @@ impl ClientConfig {
             jsonc_parser::parse_to_serde_value(text.trim_start_matches('\u{feff}'), &Default::default())
                 .map_err(|error| anyhow!("it is not JSON: {error}"))?;
         // OpenCode may have a server that is called "servers".
-        let has_servers = |section: &&str| {
-            document
-                .pointer(section)
-                .and_then(Value::as_object)
-                .is_some_and(|found| !found.is_empty() && !found.contains_key("type"))
+        let has_servers = |section: &Vec<String>| {
+            table(&document, section).is_some_and(|found| !found.is_empty() && !found.contains_key("type"))
         };
-        let section = SECTIONS.into_iter().find(has_servers);
-        Ok(Self {
-            section: section.context("it has no servers under \"mcpServers\", \"servers\" or \"mcp\"")?,
-            document,
-        })
+        let owned = |keys: &[&str]| keys.iter().map(|key| key.to_string()).collect();
+        let projects = document[PROJECTS].as_object().into_iter().flat_map(Map::keys);
+        let of_projects = projects.map(|folder| owned(&[PROJECTS, folder, "mcpServers"])).filter(has_servers);
+        let sections: Vec<_> =
+            SECTIONS.map(owned).into_iter().find(has_servers).into_iter().chain(of_projects).collect();
+        ensure!(!sections.is_empty(), "it has no servers under \"mcpServers\", \"servers\" or \"mcp\"");
+        Ok(Self { document, sections })
     }
 
-    /// Each by its name, or why it cannot be converted.
-    pub fn servers(&self) -> Vec<(String, Result<StdioServer, String>)> {
-        let section = self.document.pointer(self.section).and_then(Value::as_object);
-        section.into_iter().flatten().map(|(name, entry)| (name.clone(), stdio_server(entry))).collect()
+    pub fn servers(&self) -> Vec<Listed> {
+        let mut servers = Vec::new();
+        for section in &self.sections {
+            let project = (section[0] == PROJECTS).then(|| PathBuf::from(&section[1]));
+            for (key, entry) in table(&self.document, section).into_iter().flatten() {
+                let server = stdio_server(entry, project.clone());
+                servers.push(Listed { key: key.clone(), section: section.clone(), server });
+            }
+        }
+        servers
     }
 
-    /// Has the entry `key` start sandboxd's server `name`. Its other settings stay.
-    pub fn redirect(&mut self, key: &str, name: &str, env: &Environment) -> Result<()> {
+    /// Has the entry start sandboxd's server `name`. Its other settings stay.
+    pub fn redirect(&mut self, listed: &Listed, name: &str, env: &Environment) -> Result<()> {
         // By its path, because a desktop program's PATH is seldom the shell's.
         let program = std::env::current_exe()?.to_string_lossy().into_owned();
-        let entry =
-            self.document.pointer_mut(self.section).and_then(|section| section.get_mut(key)?.as_object_mut());
+        let entry = place(&mut self.document, &listed.section)[&listed.key].as_object_mut();
         let entry = entry.context("the entry has gone")?;
         entry.retain(|key, _| !["args", "cwd", "env", "environment"].contains(&&key[..]));
         let env_key = if entry["command"].is_array() {
@@ -72,25 +89,25 @@ impl ClientConfig {
         Ok(())
     }
 
-    /// The section with the servers, and nothing else of the file.
+    /// The sections with servers, and nothing else of the file.
     pub fn to_paste(&self) -> String {
-        let section = self.document.pointer(self.section).cloned().unwrap_or_default();
-        let keys = self.section.rsplit('/').filter(|key| !key.is_empty());
-        format!("{:#}", keys.fold(section, |inner, key| json!({key: inner})))
-    }
-
-    /// On the servers that the file has elsewhere.
-    pub fn remarks(&self) -> impl Iterator<Item = String> {
-        let projects = self.document.get("projects").and_then(Value::as_object).into_iter().flatten();
-        let with_servers = projects
-            .filter(|(_, project)| project["mcpServers"].as_object().is_some_and(|all| !all.is_empty()));
-        with_servers.map(|(path, _)| {
-            format!("the servers of the project {path}: not converted; import them from a file of their own")
-        })
+        let mut parts = Value::Null;
+        for section in &self.sections {
+            *place(&mut parts, section) = json!(table(&self.document, section));
+        }
+        format!("{parts:#}")
     }
 }
 
-fn stdio_server(entry: &Value) -> Result<StdioServer, String> {
+fn table<'a>(document: &'a Value, section: &[String]) -> Option<&'a Map<String, Value>> {
+    section.iter().try_fold(document, |inner, key| inner.get(key))?.as_object()
+}
+
+fn place<'a>(document: &'a mut Value, section: &[String]) -> &'a mut Value {
+    section.iter().fold(document, |inner, key| &mut inner[key])
+}
+
+fn stdio_server(entry: &Value, project: Option<PathBuf>) -> Result<StdioServer, String> {
     if ["url", "serverUrl"].iter().any(|key| entry.get(key).is_some()) {
         return Err("it is a remote server, which runs nothing here".into());
     } else if entry.get("envFile").is_some() {
@@ -123,6 +140,7 @@ fn stdio_server(entry: &Value) -> Result<StdioServer, String> {
         command,
         env: env.ok_or("its env has a value that is not a string")?,
         cwd: scalar(&entry["cwd"]),
+        project,
     })
 }
 
@@ -144,12 +162,13 @@ mod tests {
             r#"{"mcpServers": {"a": {"command": "npx", "args": ["-y", "b"], "env": {"PORT": "1"}}}}"#,
             "\u{feff}{\"mcpServers\": {\"a\": {\"command\": \"npx -y b\", \"env\": {\"PORT\": 1, \"X\": null}}}}\r\n",
             r#"{/* VS Code */ "servers": {"a": {"type": "stdio", "command": "npx", "args": ["-y", "b",], "env": {"PORT": 1},},}}"#,
+            r#"{"projects": {"/a/b": {}, "/a/c": {"mcpServers": {"a": {"command": "npx -y b", "env": {"PORT": 1}}}}}}"#,
             r#"{"mcp": {"servers": {"a": {"command": "npx", "args": ["-y", "b"], "env": {"PORT": "1"}}}}}"#,
             r#"{"mcp": {"a": {"type": "local", "command": ["npx", "-y", "b"], "environment": {"PORT": "1"}}}}"#,
         ] {
-            let (name, server) = ClientConfig::parse(text).unwrap().servers().remove(0);
+            let Listed { key, server, .. } = ClientConfig::parse(text).unwrap().servers().remove(0);
             let server = server.unwrap();
-            assert_eq!((&name[..], server.command.join("|")), ("a", "npx|-y|b".into()), "{text}");
+            assert_eq!((&key[..], server.command.join("|")), ("a", "npx|-y|b".into()), "{text}");
             assert_eq!(server.env, [("PORT".into(), "1".into())].into());
         }
     }

@@ -1,19 +1,20 @@
 //! Turns one server of a client's into an entry, its secrets, and what the client must still set.
 
 use std::collections::BTreeSet;
-use std::fmt::Write;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use sandboxd_proto::BASE_PATH;
 use toml::{Table, Value};
 
 use super::client_config::StdioServer;
-use super::paths::Person;
+use super::paths::{Person, mount};
+use super::references::References;
+use super::secret::{Secret, choose_handling};
 use super::{ImportArgs, tokens};
-use crate::cli::mcp::ask;
-use crate::config::Config;
+use crate::config::{Config, DEFAULT_PROFILE};
 use crate::mcp::Package;
-use crate::model::{Environment, SecretValue};
+use crate::model::{Environment, HOST_IMAGE};
 
 /// They fetch a package at each start, and `mcp install` does not know them.
 const OTHER_FETCHERS: [&str; 7] = ["bunx", "deno", "npm", "pipx", "pnpm", "uv", "yarn"];
@@ -28,7 +29,7 @@ pub struct Converter<'a> {
 pub struct Converted {
     pub name: String,
     pub toml: String,
-    pub secret_files: Vec<(PathBuf, String)>,
+    pub secrets: Vec<Secret>,
     /// What the client fills in, and `pass_env` lets through.
     pub client_env: Environment,
     pub needs_install: bool,
@@ -41,8 +42,6 @@ struct Draft {
     env: Environment,
     launcher_mounts: Vec<String>,
     mounts: BTreeSet<String>,
-    allow: BTreeSet<String>,
-    secrets: Vec<String>,
 }
 
 impl Converter<'_> {
@@ -50,26 +49,48 @@ impl Converter<'_> {
     pub fn convert(&self, key: &str, server: StdioServer, known: &Config) -> Result<Converted, String> {
         let name = key.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "-");
         let name = name.trim_start_matches(['.', '-']).to_owned();
+        let references = References::new(&self.person, &self.args.file, server.project);
         let cwd = server
             .cwd
-            .map(|cwd| self.expand(&cwd).ok_or("only its client can fill in its cwd"))
+            .map(|cwd| references.expand(&cwd).ok_or("only its client can fill in its cwd"))
             .transpose()?;
-        let command = self.command(&server.command, cwd.as_deref())?;
+        let command = command(&server.command, &references, cwd.as_deref())?;
         if known.mcp.contains_key(&name) {
             return Err(format!("there is an [mcp.{name}] already; remove that, or rename this one"));
         }
         let (mut converted, mut draft) = (Converted { name, ..Converted::default() }, Draft::default());
         let launcher = self.person.launcher(&command[0])?;
+        if !launcher.mounts.is_empty() {
+            converted.notes.push(format!("it and its installation can read {}", launcher.mounts.join(", ")));
+        }
         draft.launcher_mounts = launcher.mounts;
         for (variable, value) in server.env {
-            match self.expand(&value) {
+            let literal = references.expand(&value);
+            let handling = match tokens::is_token(&variable, &value) {
+                true => choose_handling(
+                    self.args,
+                    &converted.name,
+                    &variable,
+                    literal.as_ref().unwrap_or(&value),
+                )?,
+                false => None,
+            };
+            match (handling, literal) {
                 // This host's folders are not the Run's.
                 _ if variable == "PATH" || variable == "HOME" => {}
-                literal if !value.is_empty() && tokens::is_token(&variable, &value) => {
-                    self.add_secret(&variable, literal, known, &mut draft, &mut converted)?;
+                (Some(handling), literal) => {
+                    let secret = Secret::new(
+                        &converted.name,
+                        variable,
+                        literal,
+                        handling,
+                        (known, &self.secrets_dir),
+                    )?;
+                    converted.notes.push(secret.note());
+                    converted.secrets.push(secret);
                 }
-                Some(literal) => _ = draft.env.insert(variable, literal),
-                None => _ = converted.client_env.insert(variable, value),
+                (None, Some(literal)) => _ = draft.env.insert(variable, literal),
+                (None, None) => _ = converted.client_env.insert(variable, value),
             }
         }
 
@@ -77,8 +98,12 @@ impl Converter<'_> {
             .iter()
             .map(|argument| argument.split_once('=').map_or(&argument[..], |(_, value)| value));
         for path in named.chain(draft.env.values().chain(&cwd).map(String::as_str)) {
-            match self.person.mount_for(Path::new(path)) {
-                Ok(mount) => draft.mounts.extend(mount),
+            match self.person.share_for(Path::new(path)) {
+                Ok(None) => {}
+                Ok(Some(shared)) => {
+                    draft.mounts.insert(mount(&shared)?);
+                    converted.notes.extend(self.warn_of_tokens_in(&shared));
+                }
                 Err(note) => converted.notes.push(note),
             }
         }
@@ -88,6 +113,13 @@ impl Converter<'_> {
         if !draft.mounts.is_empty() {
             let mounts = Vec::from_iter(draft.mounts.iter().cloned()).join(", ");
             converted.notes.push(format!("it can read {mounts}; `:rw` after a mount lets it write"));
+        }
+        let profile = &known.profiles[DEFAULT_PROFILE];
+        let image = profile.image.as_deref().unwrap_or(profile.backend.default_image());
+        if image != HOST_IMAGE {
+            converted
+                .notes
+                .push(format!("it gets the default profile's image, {image}, which must have its runtime"));
         }
         match Package::of(&command) {
             Ok(_) => converted.needs_install = true,
@@ -99,132 +131,47 @@ impl Converter<'_> {
             Err(why) if ["npx", "uvx"].contains(&program_name(&command)) => return Err(why),
             Err(_) => {}
         }
-        converted.toml = draft.render(&converted, command, cwd) + &converted.toml;
+        converted.toml = draft.render(&converted, command, cwd);
         Ok(converted)
     }
 
-    fn command(&self, written: &[String], cwd: Option<&str>) -> Result<Vec<String>, String> {
-        let fixed = |word: &String| {
-            self.expand(word).ok_or("only its client can fill in one of its arguments; write that out")
-        };
-        let mut command = written.iter().map(fixed).collect::<Result<Vec<_>, _>>()?;
-        match program_name(&command) {
-            "" => return Err("it has no command".into()),
-            "sandboxd" => return Err("it is in a sandbox already".into()),
-            "docker" | "podman" => return Err("it runs a container, which a Run cannot".into()),
-            _ => {}
-        }
-        if let Some(index) = tokens::find_in_arguments(&command) {
-            return Err(format!(
-                "its argument {index} seems to hold a credential, which every caller could see; pass it in env"
-            ));
-        }
-        // A client starts a server in its cwd, or else in the project.
-        let base = cwd.map_or(self.workspace(), Into::into);
-        for (index, word) in command.iter_mut().enumerate() {
-            let is_path = word.contains('/') || (index > 0 && word.contains('.'));
-            if let Some(path) =
-                base.join(&*word).canonicalize().ok().filter(|_| is_path && !word.starts_with('/'))
-            {
-                // A program may be a link into a virtual environment, and must be run as that.
-                *word = if index == 0 { base.join(&*word).components().collect() } else { path }
-                    .to_string_lossy()
-                    .into();
-            }
-        }
-        Ok(command)
+    fn warn_of_tokens_in(&self, folder: &Path) -> Option<String> {
+        let folder = folder.canonicalize().ok()?;
+        let mut files = [folder.join(".env"), self.args.file.canonicalize().ok()?].into_iter();
+        let file = files.find(|file| file.starts_with(&folder) && file.exists())?;
+        Some(format!("it can read {}; keep no token there", file.display()))
     }
+}
 
-    /// Gives nothing if it has a reference that only the client can fill in.
-    fn expand(&self, text: &str) -> Option<String> {
-        let (home, workspace) = (self.person.home.to_string_lossy(), self.workspace());
-        let text = text.strip_prefix("~/").map_or(text.into(), |rest| format!("{home}/{rest}"));
-        let text = ["${userHome}", "${HOME}", "${env:HOME}", "{env:HOME}"]
-            .iter()
-            .fold(text, |text, name| text.replace(name, &home));
-        let text = text.replace("${workspaceFolder}", &workspace.to_string_lossy());
-        Some(text).filter(|text| !["${", "{env:", "{file:"].iter().any(|start| text.contains(start)))
+fn command(written: &[String], references: &References, cwd: Option<&str>) -> Result<Vec<String>, String> {
+    let fixed = |word: &String| {
+        references.expand(word).ok_or("only its client can fill in one of its arguments; write that out")
+    };
+    let mut command = written.iter().map(fixed).collect::<Result<Vec<_>, _>>()?;
+    match program_name(&command) {
+        "" => return Err("it has no command".into()),
+        "sandboxd" => return Err("it is in a sandbox already".into()),
+        "docker" | "podman" => return Err("it runs a container, which a Run cannot".into()),
+        _ => {}
     }
-
-    fn workspace(&self) -> PathBuf {
-        let file = self.args.file.canonicalize().unwrap_or_default();
-        let is_clients = |folder: &&Path| folder.ends_with(".vscode") || folder.ends_with(".cursor");
-        file.ancestors().skip(1).find(|folder| !is_clients(folder)).map(Path::to_owned).unwrap_or_default()
+    if let Some(index) = tokens::find_in_arguments(&command) {
+        return Err(format!(
+            "its argument {index} seems to hold a credential, which every caller could see; pass it in env"
+        ));
     }
-
-    fn add_secret(
-        &self,
-        variable: &str,
-        value: Option<String>,
-        known: &Config,
-        draft: &mut Draft,
-        converted: &mut Converted,
-    ) -> Result<(), String> {
-        let answer = match self.args.hosts.iter().rfind(|(named, _)| named == variable) {
-            Some((_, hosts)) => hosts.clone(),
-            None if self.args.expose.iter().any(|named| named == variable) => "expose".into(),
-            None => ask(&format!("{}: which hosts may be sent {variable}? Name them, or say `expose` to hand it over as it is:", converted.name))
-                .map_err(|error| error.to_string())?,
-        };
-        let hosts: Vec<_> =
-            answer.split([',', ' ']).filter(|host| !host.is_empty()).map(String::from).collect();
-        if hosts.is_empty() {
-            return Err(format!(
-                "the hosts for {variable} are unknown; give --hosts {variable}=HOST, or --expose {variable}"
-            ));
-        }
-        value
-            .as_deref()
-            .map(SecretValue::new)
-            .transpose()
-            .map_err(|problem| format!("of {variable}: {problem}"))?;
-
-        // Two servers may call different tokens the same.
-        let own = format!("{variable}_{}", converted.name.replace(['-', '.'], "_"));
-        let is_free = |name: &String| {
-            !known.secrets.contains_key(name) && self.secrets_dir.join(name).symlink_metadata().is_err()
-        };
-        let name = [variable.to_owned(), own]
-            .into_iter()
-            .find(is_free)
-            .ok_or(format!("there are secrets for {variable} already"))?;
-        let file = self.secrets_dir.join(&name);
-        let _ = write!(
-            converted.toml,
-            "\n[secrets.{}]\nfile = {}\n",
-            key(&name),
-            Value::from(file.to_string_lossy().into_owned())
-        );
-        if name != variable {
-            let _ = writeln!(converted.toml, "variable = {}", Value::from(variable));
-        }
-        if hosts == ["expose"] {
-            converted.toml += "expose = true\n";
-        } else {
-            let _ = writeln!(converted.toml, "hosts = {}", Value::from(hosts.clone()));
-            draft.allow.extend(hosts);
-        }
-        converted.notes.push(match value {
-            Some(_) => format!("{variable} is now in {}", file.display()),
-            None => format!(
-                "only its client knows {variable}; put the value in {} before you start it",
-                file.display()
-            ),
-        });
-        converted.secret_files.push((file, value.unwrap_or_default()));
-        draft.secrets.push(name);
-        Ok(())
-    }
+    references.make_paths_absolute(&mut command, cwd)?;
+    Ok(command)
 }
 
 impl Draft {
     fn render(self, converted: &Converted, command: Vec<String>, cwd: Option<String>) -> String {
+        let hosts: BTreeSet<_> = converted.secrets.iter().flat_map(Secret::hosts).cloned().collect();
         let lists: [(_, Vec<String>); 6] = [
             ("command", command),
             ("launcher_mounts", self.launcher_mounts),
             ("mounts", self.mounts.into_iter().collect()),
-            ("allow", self.allow.into_iter().collect()),
-            ("secrets", self.secrets),
+            ("allow", hosts.into_iter().collect()),
+            ("secrets", converted.secrets.iter().map(|secret| secret.name.clone()).collect()),
             ("pass_env", converted.client_env.keys().cloned().collect()),
         ];
         let env = Table::from_iter(self.env.into_iter().map(|(name, value)| (name, value.into())));
@@ -235,10 +182,14 @@ impl Draft {
         let values = values
             .chain(cwd.map(|cwd| ("workdir", cwd.into())))
             .chain((!env.is_empty()).then(|| ("env", env.into())));
-        values.fold(format!("[mcp.{}]\n", key(&converted.name)), |text, (key, value)| {
-            format!("{text}{key} = {value}\n")
-        })
+        let secrets = converted.secrets.iter().map(|secret| table("secrets", &secret.name, secret.keys()));
+        secrets.fold(table("mcp", &converted.name, values), |text, secret| format!("{text}\n{secret}"))
     }
+}
+
+fn table(section: &str, name: &str, keys: impl IntoIterator<Item = (impl Display, Value)>) -> String {
+    keys.into_iter()
+        .fold(format!("[{section}.{}]\n", key(name)), |text, (key, value)| format!("{text}{key} = {value}\n"))
 }
 
 fn program_name(command: &[String]) -> &str {

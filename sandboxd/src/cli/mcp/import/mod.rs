@@ -3,6 +3,8 @@
 mod client_config;
 mod convert;
 mod paths;
+mod references;
+mod secret;
 mod tokens;
 
 use std::collections::BTreeSet;
@@ -32,6 +34,9 @@ pub struct ImportArgs {
     /// Give a server this secret as it is, such as a database's password; repeatable
     #[arg(long, value_name = "VARIABLE")]
     expose: Vec<String>,
+    /// This variable is no secret, whatever it looks like; repeatable
+    #[arg(long, value_name = "VARIABLE")]
+    plain: Vec<String>,
     /// The config file to add to. Tokens go in `secrets` beside it
     #[arg(long, value_name = "FILE", default_value = config::DEFAULT_FILE)]
     config: PathBuf,
@@ -52,20 +57,23 @@ pub fn import(args: ImportArgs) -> Result<i32> {
 
     let converter = Converter { args: &args, person, secrets_dir: folder.join("secrets") };
     let (mut added, mut has_failures) = (Vec::new(), false);
-    for (key, server) in client.servers() {
+    for listed in client.servers() {
+        let key = &listed.key;
         let known =
             Config::parse(text.as_bytes()).map_err(|problem| anyhow!("{}, {problem}", path.display()))?;
         let converted =
-            server.and_then(|server| converter.convert(&key, server, &known)).and_then(|converted| {
-                let longer = format!("{text}\n{}", converted.toml);
-                Config::parse(longer.as_bytes())
-                    .map_err(|problem| problem.split_once(": ").unwrap_or_default().1.to_owned())?;
-                Ok((longer, converted))
-            });
+            listed.server.clone().and_then(|server| converter.convert(key, server, &known)).and_then(
+                |converted| {
+                    let longer = format!("{text}\n{}", converted.toml);
+                    Config::parse(longer.as_bytes())
+                        .map_err(|problem| problem.split_once(": ").unwrap_or_default().1.to_owned())?;
+                    Ok((longer, converted))
+                },
+            );
         match converted {
             Ok((longer, converted)) => {
                 text = longer;
-                client.redirect(&key, &converted.name, &converted.client_env)?;
+                client.redirect(&listed, &converted.name, &converted.client_env)?;
                 added.push(converted);
             }
             Err(why) => {
@@ -78,8 +86,8 @@ pub fn import(args: ImportArgs) -> Result<i32> {
     if !added.is_empty() {
         added
             .iter()
-            .flat_map(|entry| &entry.secret_files)
-            .try_for_each(|(path, value)| write_secret(path, value))?;
+            .flat_map(|entry| &entry.secrets)
+            .try_for_each(|secret| write_secret(&secret.file, secret.value.as_deref().unwrap_or_default()))?;
         staged.write_all(text.as_bytes()).and_then(|()| staged.as_file().sync_all())?;
         if let Ok(old) = path.metadata() {
             std::os::unix::fs::fchown(staged.as_file(), Some(old.uid()), Some(old.gid()))?;
@@ -88,7 +96,7 @@ pub fn import(args: ImportArgs) -> Result<i32> {
         staged.persist(&path).with_context(|| format!("write {}", path.display()))?;
         say(client.to_paste())?;
     }
-    report(&added, notes.into_iter().chain(client.remarks()), &path, &args.file);
+    report(&added, &notes, &path, &args.file);
     Ok(i32::from(added.is_empty() && has_failures))
 }
 
@@ -113,12 +121,12 @@ fn write_secret(path: &Path, value: &str) -> Result<()> {
     written.with_context(|| format!("write {}", path.display()))
 }
 
-fn report(added: &[Converted], notes: impl Iterator<Item = String>, config: &Path, client_config: &Path) {
+fn report(added: &[Converted], notes: &[String], config: &Path, client_config: &Path) {
     for Converted { name, notes, .. } in added {
         complain(&format!("{name}: added to {}", config.display()));
         notes.iter().for_each(|note| complain(&format!("{name}: {note}")));
     }
-    notes.for_each(|note| complain(&note));
+    notes.iter().for_each(|note| complain(note));
     if added.is_empty() {
         return complain("nothing was changed");
     }

@@ -33,11 +33,11 @@ impl Person {
     pub fn find() -> Result<Self> {
         let by_sudo = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|uid| *uid != 0);
         let Some(user) = by_sudo.map(|uid| User::from_uid(Uid::from_raw(uid))).transpose()?.flatten() else {
-            let home = std::env::home_dir().context("HOME is not set")?;
+            let home = resolved(std::env::home_dir().context("HOME is not set")?);
             return Ok(Self { uid: Uid::effective().as_raw(), home, own_group: None });
         };
         let own_group = Group::from_gid(user.gid)?.map(|group| group.name);
-        Ok(Self { uid: user.uid.as_raw(), home: user.dir, own_group })
+        Ok(Self { uid: user.uid.as_raw(), home: resolved(user.dir), own_group })
     }
 
     pub fn launcher(&self, program: &str) -> Result<Launcher, String> {
@@ -85,34 +85,63 @@ impl Person {
                 .map(Path::to_owned),
         );
 
+        if let Some(part) = parts.iter().find(|part| !self.is_launcher(part)) {
+            return Err(format!(
+                "{} leads to something other than a program of yours or its installation",
+                part.display()
+            ));
+        }
         let mounts = parts.iter().map(|part| mount(part)).collect::<Result<_, _>>()?;
         Ok(Launcher { mounts, folder: Some(folder.to_owned()).filter(|folder| !is_in_image(folder)) })
     }
 
+    /// The file may have come with a repository, whose links lead wherever it likes.
+    fn is_launcher(&self, part: &Path) -> bool {
+        let real = resolved(part.into());
+        let has_mode = |path: &Path, bits| path.metadata().is_ok_and(|file| file.mode() & bits != 0);
+        let is_public =
+            has_mode(&real, 0o004) && real.ancestors().skip(1).all(|folder| has_mode(folder, 0o001));
+        let is_installation =
+            self.is_narrow(&real) && ["bin", "lib"].iter().all(|name| real.join(name).is_dir());
+        (is_public || self.owns(&real)) && (is_installation || (real.is_file() && has_mode(&real, 0o111)))
+    }
+
+    /// Root owns the whole system, so only its home counts.
+    fn owns(&self, real: &Path) -> bool {
+        real.metadata().is_ok_and(|file| file.uid() == self.uid)
+            && (self.uid != 0 || real.starts_with(&self.home))
+    }
+
     /// For a path that a command names. A script brings its project. The error is why there is no mount.
-    pub fn mount_for(&self, path: &Path) -> Result<Option<String>, String> {
-        let Some(real) = path.canonicalize().ok().filter(|_| path.is_absolute() && !is_in_image(path)) else {
+    pub fn share_for(&self, path: &Path) -> Result<Option<PathBuf>, String> {
+        if !path.is_absolute() || is_in_image(path) {
             return Ok(None);
-        };
+        }
+
         let is_script =
             path.extension().is_some_and(|ending| SCRIPT_ENDINGS.iter().any(|known| ending == *known));
         let is_project = |folder: &&Path| PROJECT_FILES.iter().any(|name| folder.join(name).exists());
-        let project =
-            path.ancestors().take_while(|folder| is_script && self.is_narrow(folder)).find(is_project);
-        let is_hidden = |path: &Path| {
-            path.strip_prefix(&self.home).is_ok_and(|rest| rest.to_string_lossy().starts_with('.'))
-        };
-        // The file may have come with a repository, so it gets to name only what is plainly this person's to share.
-        if !self.is_narrow(&real)
-            || is_hidden(&real)
-            || !real.metadata().is_ok_and(|file| file.uid() == self.uid)
-        {
+        let path = path
+            .ancestors()
+            .take_while(|folder| is_script && self.is_narrow(folder))
+            .find(is_project)
+            .unwrap_or(path);
+        let real = path.canonicalize().map_err(|_| {
+            format!("{} does not exist; if the server is to make it, mount its folder `:rw`", path.display())
+        })?;
+
+        // Only what is plainly this person's to share.
+        if !self.is_narrow(&real) || self.hides(&real) || !self.owns(&real) {
             return Err(format!(
                 "{} is not mounted, being too wide, hidden or not yours; add it to `mounts` if you mean it",
                 path.display()
             ));
         }
-        mount(project.unwrap_or(path)).map(Some)
+        Ok(Some(path.into()))
+    }
+
+    pub fn hides(&self, path: &Path) -> bool {
+        path.strip_prefix(&self.home).is_ok_and(|rest| rest.to_string_lossy().starts_with('.'))
     }
 
     /// Whether it is neither a folder at the top, nor a home, nor all of `~/.local`.
@@ -155,12 +184,16 @@ impl Person {
     }
 }
 
+fn resolved(path: PathBuf) -> PathBuf {
+    path.canonicalize().unwrap_or(path)
+}
+
 fn is_in_image(path: &Path) -> bool {
     IN_IMAGE.iter().any(|folder| path.starts_with(folder))
 }
 
 /// The daemon follows no symlink, so the source is the real path.
-fn mount(path: &Path) -> Result<String, String> {
+pub fn mount(path: &Path) -> Result<String, String> {
     let (real, path) = (
         path.canonicalize().map_err(|error| format!("{}: {error}", path.display()))?,
         path.components().collect::<PathBuf>(),

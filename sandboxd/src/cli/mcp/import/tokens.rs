@@ -5,11 +5,22 @@ const TELLING_WORDS: [&str; 8] =
 const TELLING_ENDINGS: [&str; 6] = ["KEY", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET", "TOKEN"];
 /// A name that ends so is about a credential, and does not hold one.
 const HARMLESS_ENDINGS: [&str; 8] = ["DIR", "FILE", "METHOD", "MODE", "PATH", "TYPE", "URI", "URL"];
+const SWITCHES: [&str; 7] = ["", "0", "1", "false", "no", "true", "yes"];
 const TOKEN_STARTS: [&str; 10] =
     ["AIza", "AKIA", "Bearer ", "eyJ", "ghp_", "github_pat_", "glpat-", "sk-", "sk_", "xox"];
 
 pub fn is_token(name: &str, value: &str) -> bool {
-    names_one(name) || holds_one(value)
+    let is_switch = SWITCHES.iter().any(|switch| value.eq_ignore_ascii_case(switch));
+    let refers_to_one =
+        ["${", "{env:", "{file:"].iter().any(|start| value.contains(start)) && names_one(value);
+    !is_switch && (names_one(name) || refers_to_one || holds_one(value))
+}
+
+/// A placeholder takes the place of the whole value, so it cannot serve for one that a server takes apart or opens.
+pub fn can_be_brokered(value: &str) -> bool {
+    let is_json = value.trim_start().starts_with('{') && value.contains('"');
+    let is_file = value.starts_with('/') && std::path::Path::new(value).exists();
+    !(is_json || is_file || value.contains("://") || value.find("Bearer ").is_some_and(|at| at > 0))
 }
 
 /// The position of an argument that seems to be one, or to hold one.
@@ -25,7 +36,8 @@ pub fn find_in_arguments(arguments: &[String]) -> Option<usize> {
 
 fn names_one(name: &str) -> bool {
     let name = name.to_uppercase();
-    let words: Vec<_> = name.split(|c: char| !c.is_ascii_alphanumeric()).collect();
+    let words: Vec<_> =
+        name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let tells =
         |word: &&str| TELLING_WORDS.contains(word) || TELLING_ENDINGS.iter().any(|end| word.ends_with(end));
     words.iter().any(tells) && !words.last().is_some_and(|last| HARMLESS_ENDINGS.contains(last))
@@ -35,7 +47,7 @@ fn holds_one(value: &str) -> bool {
     let authority = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
     let has_password = authority
         .and_then(|authority| authority.rsplit_once('@'))
-        .is_some_and(|(user, _)| user.contains(':'));
+        .is_some_and(|(user, _)| user.contains(':') || holds_one(user));
     has_password
         || value.contains("Bearer ")
         || (value.len() >= 16 && TOKEN_STARTS.iter().any(|start| value.starts_with(start)))
@@ -61,6 +73,19 @@ mod tests {
             assert!(!is_token(name, "https://me@example.com/a:b"), "{name}");
         }
         assert!(is_token("DATABASE_URL", "postgres://me:pw@example.com/db"));
+        assert!(
+            is_token("GH", "${env:GITHUB_TOKEN}")
+                && is_token("REPO", "https://ghp_0123456789abcdef@example.com")
+        );
+        assert!(!is_token("USE_AUTH", "False") && !is_token("CERT", "${env:KEY_FILE}"));
+    }
+
+    #[test]
+    fn only_a_value_that_is_all_credential_can_be_brokered() {
+        assert_eq!(["abc", "Bearer abc", "/no/such+file=", "{env:A}"].map(can_be_brokered), [true; 4]);
+        let mixed =
+            ["postgres://a:b@example.com", r#"{"X-Key": "a"}"#, "Authorization: Bearer a", "/etc/passwd"];
+        assert_eq!(mixed.map(can_be_brokered), [false; 4]);
     }
 
     #[test]
