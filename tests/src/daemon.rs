@@ -186,7 +186,8 @@ impl Drop for Daemon {
         }
         let listed = String::from_utf8(self.cli(&["ls", "-q"]).output().unwrap().stdout).unwrap();
         if !listed.is_empty() {
-            self.cli(&["rm"]).args(listed.lines()).status().unwrap();
+            // A server's Run may end by itself meanwhile. What counts is that nothing is left.
+            self.cli(&["rm"]).args(listed.lines()).output().unwrap();
         }
         if std::thread::panicking() {
             self.end(Signal::TERM);

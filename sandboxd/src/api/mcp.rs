@@ -111,6 +111,11 @@ impl McpService for Api {
             self.gate.call_tool(&session, &request.tool, &request.arguments_json, timeout).await?;
         let (ending, json, is_error, message) = match ending {
             mcp::ToolEnding::Result { json, is_error } => (ToolEnding::Result, json, is_error, String::new()),
+            mcp::ToolEnding::InputRequired(json) => {
+                let message =
+                    "The tool has not finished: it asks for input that only an MCP client can give.";
+                (ToolEnding::InputRequired, json, true, message.into())
+            }
             mcp::ToolEnding::Error(json) => (ToolEnding::Error, json, true, String::new()),
             mcp::ToolEnding::TimedOut(message) => (ToolEnding::TimedOut, String::new(), true, message),
             mcp::ToolEnding::Lost(message) => (ToolEnding::Lost, String::new(), true, message),

@@ -80,8 +80,22 @@ const OWN_KEYS: [&str; 11] = [
     "check_arguments",
     "tools",
 ];
-/// What a server gets from a profile only if it names that profile.
-const GRANTS: [&str; 6] = ["allow", "env", "host_ports", "mounts", "secrets", "workdir"];
+/// What an entry that names no profile takes from the default one. None of them grants anything of the host's.
+const BASIC_KEYS: [&str; 13] = [
+    "backend",
+    "image",
+    "allow_root",
+    "user",
+    "cpus",
+    "memory",
+    "disk",
+    "pids",
+    "ttl",
+    "timeout",
+    "output",
+    "connections",
+    "transfer",
+];
 
 #[derive(Deserialize, Default)]
 #[serde(default, expecting = "an [mcp.NAME] table")]
@@ -190,7 +204,7 @@ fn table_at<'a, 'i>(document: &'a DeTable<'i>, section: &str, name: &str) -> Opt
 fn profile_keys<'i>(document: &DeTable<'i>, entry: &str, profile: &Option<String>) -> DeTable<'i> {
     let table = |section, name| table_at(document, section, name).cloned().unwrap_or_default().into_iter();
     // A profile's `max` bounds its callers, and this is the operator.
-    let is_inherited = |key: &str| key != "max" && (profile.is_some() || !GRANTS.contains(&key));
+    let is_inherited = |key: &str| key != "max" && (profile.is_some() || BASIC_KEYS.contains(&key));
     let base = table("profiles", profile.as_deref().unwrap_or(DEFAULT_PROFILE));
     let mut keys: DeTable = base.filter(|(key, _)| is_inherited(key.get_ref())).collect();
     for (key, value) in table("mcp", entry).filter(|(key, _)| !OWN_KEYS.contains(&&key.get_ref()[..])) {

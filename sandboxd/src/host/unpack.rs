@@ -47,20 +47,30 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
+struct Budget {
+    spent: u64,
+    max: u64,
+}
+
+impl Budget {
+    fn spend(&mut self, bytes: u64) -> io::Result<()> {
+        self.spent = self.spent.saturating_add(bytes);
+        let too_much = || io::Error::other(format!("they take more than {}", format_size(self.max)));
+        (self.spent <= self.max).then_some(()).ok_or_else(too_much)
+    }
+}
+
 pub fn unpack(archive: impl Read, destination: &Path, symlinks: Symlinks, max_bytes: u64) -> io::Result<()> {
     fs::create_dir_all(destination)?;
     let root = rustix::fs::open(destination, FOLDER, Mode::empty())?;
-    let (left, mut bytes) = (Cell::new(MAX_HEADER_BYTES), 0u64);
+    let (left, mut budget) = (Cell::new(MAX_HEADER_BYTES), Budget { spent: 0, max: max_bytes });
     let mut archive = Archive::new(Rationed { reader: archive, left: &left });
     for entry in archive.entries()? {
         let mut entry = entry?;
         let path = entry.path()?.into_owned();
-        bytes = bytes.saturating_add(entry.size()).saturating_add(ENTRY_BYTES);
-        if bytes > max_bytes {
-            return Err(io::Error::other(format!("they take more than {}", format_size(max_bytes))));
-        }
+        budget.spend(entry.size().saturating_add(ENTRY_BYTES))?;
         left.set(entry.size().saturating_add(MAX_HEADER_BYTES));
-        unpack_entry(&root, &path, &mut entry, symlinks)
+        unpack_entry(&root, &path, &mut entry, symlinks, &mut budget)
             .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
         left.set(MAX_HEADER_BYTES);
     }
@@ -73,13 +83,20 @@ fn unpack_entry(
     path: &Path,
     entry: &mut Entry<impl Read>,
     symlinks: Symlinks,
+    budget: &mut Budget,
 ) -> io::Result<()> {
     let names = plain_names(path).ok_or(io::Error::other("the path leaves the folder"))?;
     if names.len() > MAX_DEPTH {
         return Err(io::Error::other(format!("it is more than {MAX_DEPTH} folders deep")));
     }
     let Some((name, parents)) = names.split_last() else { return Ok(()) };
-    let parent = parents.iter().try_fold(root.try_clone()?, |parent, name| enter(&parent, name, 0o755))?;
+    let parent = parents.iter().try_fold(root.try_clone()?, |parent, name| {
+        match openat(&parent, *name, FOLDER, Mode::empty()) {
+            // No entry has paid for this one.
+            Err(Errno::NOENT) => budget.spend(ENTRY_BYTES).and_then(|()| enter(&parent, name, 0o755)),
+            opened => Ok(opened?),
+        }
+    })?;
     // No setuid, setgid or sticky bit, and the umask applies.
     let mode = entry.header().mode()? & 0o777;
     let staged = format!(".download-{}", random_id());
@@ -197,6 +214,8 @@ mod tests {
         let two = archive(&[(EntryType::Regular, "a", ""), (EntryType::Regular, "b", "")]);
         assert!(unpack(&two[..], dir.path(), Symlinks::All, 2 * ENTRY_BYTES).is_ok());
         assert!(unpack(&two[..], dir.path(), Symlinks::All, 2 * ENTRY_BYTES - 1).is_err());
+        let deep = archive(&[(EntryType::Regular, "c/d/e", "")]);
+        assert!(unpack(&deep[..], dir.path(), Symlinks::All, 3 * ENTRY_BYTES - 1).is_err());
 
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(EntryType::GNULongName);

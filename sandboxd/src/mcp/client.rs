@@ -7,19 +7,23 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::session::{Outcome, Session};
+use super::session::{Outcome, Sent, Session};
 use super::tools::Tool;
 use super::wire::{CALL_TOOL, DISCOVER, ENVELOPE, INITIALIZE, INITIALIZED, Message, code, json};
 use crate::model::units::format_duration;
-use crate::model::{Denials, Error, Reason, Result, clip, lock};
+use crate::model::{Denials, Error, Reason, Result, clip, limits, lock};
 
 const STATELESS_REVISION: &str = "2026-07-28";
 /// Newest first.
 const HANDSHAKE_REVISIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
 /// How long the probe has before `initialize` is tried beside it. Some servers never answer it.
 const PROBE_LEAD: Duration = Duration::from_secs(2);
+
+/// Of the calls that wait for the server to start or for their check. Each counts for at least its share.
+const WAITING_BYTES: usize = 2 * limits::MCP_MESSAGE_BYTES;
 
 pub struct Client {
     session: Arc<Session>,
@@ -28,10 +32,12 @@ pub struct Client {
     pub greeting: String,
     /// The `_meta` of each request, in the stateless revision.
     envelope: Option<String>,
+    waiting_room: Semaphore,
 }
 
 pub enum ToolEnding {
     Result { json: String, is_error: bool },
+    InputRequired(String),
     Error(String),
     TimedOut(String),
     Lost(String),
@@ -106,13 +112,12 @@ impl Client {
             list.into_iter().any(|name| json::string(name).is_some_and(|name| name == revision))
         };
         if answer.is_result() && names(answer.get("supportedVersions"), STATELESS_REVISION) {
-            let (session, greeting) = (session.clone(), answer.body().into());
-            return Ok(Some(Self {
+            return Ok(Some(Self::new(
                 session,
-                revision: STATELESS_REVISION.into(),
-                greeting,
-                envelope: Some(envelope.to_string()),
-            }));
+                STATELESS_REVISION.into(),
+                &answer,
+                Some(envelope.to_string()),
+            )));
         }
         if answer.get("code") == Some(&code::UNSUPPORTED_VERSION.to_string())
             && let Some(supported) = answer.get("data").and_then(|data| json::member(data, "supported"))
@@ -136,7 +141,12 @@ impl Client {
         if let Some(server) = session.running() {
             server.write(Message::notification(INITIALIZED, json!({}))).await;
         }
-        Ok(Self { session: session.clone(), revision, greeting: answer.body().into(), envelope: None })
+        Ok(Self::new(session, revision, &answer, None))
+    }
+
+    fn new(session: &Arc<Session>, revision: String, greeting: &Message, envelope: Option<String>) -> Self {
+        let (greeting, waiting_room) = (greeting.body().into(), Semaphore::new(WAITING_BYTES));
+        Self { session: session.clone(), revision, greeting, envelope, waiting_room }
     }
 
     pub fn session_id(&self) -> &str {
@@ -172,17 +182,15 @@ impl Client {
         arguments: &str,
         limit: Duration,
     ) -> Result<(ToolEnding, Denials)> {
-        let invalid = |why| Error::invalid("arguments_json", why);
-        // By itself first, or it could close the object that it is put in.
-        json::check_syntax(arguments).map_err(invalid)?;
-        if !arguments.trim_start().starts_with('{') {
-            return Err(invalid("it is not an object".into()));
-        }
-        let meta = self.envelope.as_ref().map_or(String::new(), |envelope| format!(",\"_meta\":{envelope}"));
-        let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(tool));
-        let sent = self.session.send(Message::request(CALL_TOOL, &params).map_err(invalid)?).await?;
+        let sent = self.send_call(tool, arguments).await?;
         let (outcome, denials) = self.session.finish(sent, limit).await;
+        let asks_for_input = |result: &Message| {
+            result.get("resultType").and_then(json::string).is_some_and(|kind| kind == "input_required")
+        };
         let ending = match outcome {
+            Outcome::Answer(answer) if asks_for_input(&answer.message) => {
+                ToolEnding::InputRequired(answer.message.body().into())
+            }
             Outcome::Answer(answer) if answer.message.is_result() => ToolEnding::Result {
                 is_error: answer.message.get("isError") == Some("true"),
                 json: answer.message.body().into(),
@@ -193,6 +201,22 @@ impl Client {
             Outcome::Withdrawn => ToolEnding::Lost("The call was withdrawn.".into()),
         };
         Ok((ending, denials))
+    }
+
+    async fn send_call(&self, tool: &str, arguments: &str) -> Result<Sent> {
+        let size =
+            (tool.len() + arguments.len()).clamp(WAITING_BYTES / limits::MCP_OPEN_REQUESTS, WAITING_BYTES);
+        let busy = |_| Error::new(Reason::ServerBusy, "too many calls wait to be sent; wait for some");
+        let _place = self.waiting_room.try_acquire_many(size as u32).map_err(busy)?;
+        let invalid = |why| Error::invalid("arguments_json", why);
+        // By itself first, or it could close the object that it is put in.
+        json::check_syntax(arguments).map_err(invalid)?;
+        if !arguments.trim_start().starts_with('{') {
+            return Err(invalid("it is not an object".into()));
+        }
+        let meta = self.envelope.as_ref().map_or(String::new(), |envelope| format!(",\"_meta\":{envelope}"));
+        let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(tool));
+        Ok(self.session.send(Message::request(CALL_TOOL, &params).map_err(invalid)?).await?)
     }
 }
 

@@ -8,6 +8,7 @@ use crate::model::{Error, Reason, Result};
 /// Of the settings and the subscriptions together.
 const MAX_COUNT: usize = 1024;
 const MAX_BYTES: usize = 16 << 10;
+const MAX_OPENING_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Default)]
 pub struct Memory {
@@ -28,13 +29,19 @@ impl Memory {
     /// Whether `request` will have to be remembered. One that could not be is refused.
     pub fn wants(&self, request: &Message) -> Result<bool> {
         let is_full = self.settings.len() + self.listens.len() >= MAX_COUNT;
-        match &request.method[..] {
-            SET_LEVEL | SUBSCRIBE | LISTEN if is_full || request.size() > MAX_BYTES => Err(Error::new(
-                Reason::ServerBusy,
-                format!("a session can have {MAX_COUNT} subscriptions, of up to {MAX_BYTES} bytes each"),
-            )),
-            method => Ok([INITIALIZE, DISCOVER, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE].contains(&method)),
-        }
+        let max_bytes = match &request.method[..] {
+            SET_LEVEL | SUBSCRIBE | LISTEN if is_full => {
+                return Err(Error::new(
+                    Reason::ServerBusy,
+                    format!("a session can have {MAX_COUNT} subscriptions; end some"),
+                ));
+            }
+            SET_LEVEL | SUBSCRIBE | UNSUBSCRIBE | LISTEN => MAX_BYTES,
+            INITIALIZE | DISCOVER => MAX_OPENING_BYTES,
+            _ => return Ok(false),
+        };
+        let too_long = || Error::invalid("params", format!("{} can have {max_bytes} bytes", request.method));
+        (request.size() <= max_bytes).then_some(true).ok_or_else(too_long)
     }
 
     pub fn learn(&mut self, request: Message, result: &Message) {

@@ -105,7 +105,12 @@ impl Servers {
 
     /// Lists the tools as each kind of client would see them: with no capabilities and with all, in each era.
     async fn survey(self: &Arc<Self>, owner: &str, launch: &Launch) -> Result<Pin> {
-        let able = json!({"roots": {}, "sampling": {}, "elicitation": {"form": {}, "url": {}}});
+        let able = json!({
+            "roots": {"listChanged": true},
+            "sampling": {"context": {}, "tools": {}},
+            "elicitation": {"form": {}, "url": {}},
+            "tasks": {"requests": {"sampling": {"createMessage": {}}, "elicitation": {"create": {}}}},
+        });
         let (is_stateless, mut tools) = self.look(owner, launch, &Manner::default()).await?;
         tools.extend(
             self.look(owner, launch, &Manner { capabilities: able.clone(), probes: is_stateless }).await?.1,
@@ -125,7 +130,8 @@ impl Servers {
                 read(tool).ok_or_else(|| unpinnable(&format!("\"{}\"", clip(&tool.name, 128))))?;
             let known = pin.tools.entry(tool.name.clone()).or_default();
             if !known.contains(&definition) {
-                bytes += tool.definition.len();
+                // As it is printed, which deep nesting makes far longer.
+                bytes += format!("{definition:#}").len();
                 known.push(definition);
             }
             if bytes > limits::MCP_PIN_BYTES {

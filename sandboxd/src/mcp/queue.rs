@@ -29,6 +29,11 @@ impl<T> Sender<T> {
         }
     }
 
+    /// Waits behind every sender that is waiting for room.
+    pub async fn ready(&self) {
+        drop(self.room.acquire().await);
+    }
+
     pub fn send_if_room(&self, size: usize, item: T) {
         if let Ok(room) = self.room.clone().try_acquire_many_owned(cost(size)) {
             let _ = self.items.send((item, room));

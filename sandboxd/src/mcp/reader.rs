@@ -112,11 +112,14 @@ impl<'a> Reader<'a> {
                 let _ = turn_over.await;
                 true
             }
-            None if lock(&self.shared.memory).listens.remove(id).is_some() => {
-                self.shared.tell(message.into_line()).await
-            }
-            None => false,
+            None => self.end_listen(id, message).await,
         }
+    }
+
+    /// A server that is being stopped may end its subscriptions, but its successor takes them over.
+    async fn end_listen(&self, id: &Id, message: Message) -> bool {
+        let has_ended = self.server.is_running() && lock(&self.shared.memory).listens.remove(id).is_some();
+        has_ended && self.shared.tell(message.into_line()).await
     }
 
     async fn ask(&self, id: Id, request: Message) -> bool {
@@ -143,10 +146,14 @@ impl<'a> Reader<'a> {
             self.server.catalog.forget();
         } else if message.method == CANCELLED
             && let Some(text) = message.get("requestId")
-            && let Some(known_as) = Id::parse(text).map(|id| clients_id(self.server, &id))
-            && lock(&self.server.traffic).questions.remove(&known_as)
+            && let Some(id) = Id::parse(text)
         {
-            message = message.replace(text, known_as.as_json());
+            let known_as = clients_id(self.server, &id);
+            if lock(&self.server.traffic).questions.remove(&known_as) {
+                message = message.replace(text, known_as.as_json());
+            } else if lock(&self.shared.memory).listens.contains_key(&id) {
+                return self.end_listen(&id, message).await;
+            }
         }
         self.shared.tell(message.into_line()).await
     }

@@ -119,7 +119,7 @@ async fn carry(session: Arc<Session>, input: impl Stream<Item = Result<Bytes>>) 
     let outcome = session.closing.run_until_cancelled(both).await.unwrap_or_else(stopped);
     session.closing.cancel();
     session.wind_up().await;
-    if let Some(server) = session.latest().filter(|server| !lock(&server.traffic).has_answered)
+    if let Some(server) = session.latest().filter(|server| !server.has_answered())
         && server.ended().await.is_failure
     {
         return Err(Error::new(Reason::ServerFailed, "the server failed before it had answered anything"));
@@ -208,6 +208,8 @@ async fn notify(session: &Session, message: Message) {
 
 async fn request(session: &Arc<Session>, id: Id, message: Message, answers: &TaskTracker) {
     let shared = &session.shared;
+    // Or answers would pile up for a client that only writes.
+    shared.client_has_caught_up().await;
     let asker = Asker::of(id, &message);
     let refusal = if lock(&shared.memory).listens.contains_key(&asker.id) {
         asker.refusal(Error::invalid("id", "a request with that id is still open; use another").into())

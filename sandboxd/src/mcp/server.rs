@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::checker::Checker;
@@ -21,8 +21,10 @@ use super::reader::Reader;
 use super::sandbox::Sandbox;
 use super::session::Shared;
 use super::tools::Catalog;
-use super::wire::{CALL_TOOL, Id, Message};
+use super::wire::{CALL_TOOL, Id, Message, PING};
 use super::{Host, queue};
+use crate::config::{McpEntry, OnTimeout};
+use crate::model::units::format_duration;
 use crate::model::{Error, Reason, Result, limits, lock};
 use crate::run::{Attachment, Stdin};
 
@@ -40,6 +42,7 @@ pub struct Server {
     input: queue::Sender<Option<Bytes>>,
     /// How long it may leave its input unread.
     patience: Duration,
+    call_was_canceled: Notify,
     phase: watch::Sender<Phase>,
 }
 
@@ -104,6 +107,7 @@ impl Server {
             traffic: Mutex::default(),
             input,
             patience: entry.timeout().max(entry.start_timeout),
+            call_was_canceled: Notify::new(),
             phase: watch::Sender::new(Phase::Running),
         });
         tokio::spawn(server.clone().live(shared.clone(), output, stdin, queued));
@@ -150,6 +154,10 @@ impl Server {
         }
     }
 
+    pub fn has_answered(&self) -> bool {
+        lock(&self.traffic).has_answered
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(*self.phase.borrow(), Phase::Running)
     }
@@ -193,7 +201,12 @@ impl Server {
             let idle =
                 shared.activity.when_idle_for(shared.launch.entry.idle_timeout, || self.stop("it was idle"));
             // If writing fails, the server has ended or closed its stdin. Its output or its silence will tell.
-            let _ = tokio::join!(idle, feed(stdin, queued), self.sandbox.keep_alive());
+            let _ = tokio::join!(
+                idle,
+                feed(stdin, queued),
+                self.sandbox.keep_alive(),
+                self.stop_if_stuck(&shared.launch.entry)
+            );
             pending().await
         };
         tokio::select! {
@@ -219,6 +232,21 @@ impl Server {
             .for_each(|id| shared.tell_if_room(Message::cancellation(id, "the server has ended")));
         self.phase.send_replace(Phase::Ended(end));
     }
+
+    /// A canceled call is owed no answer, so its timeout passes to a ping. Otherwise a client that gives up
+    /// before the timeout would keep a stuck server for good. An error is an answer too.
+    async fn stop_if_stuck(self: &Arc<Self>, entry: &McpEntry) {
+        while matches!(entry.on_timeout, OnTimeout::Kill) {
+            self.call_was_canceled.notified().await;
+            if let Ok(ping) = Message::request(PING, "{}")
+                && let Ok(mut ticket) = self.request(ping).await
+                && timeout(entry.timeout(), ticket.hear()).await.is_err()
+            {
+                let limit = format_duration(entry.timeout());
+                self.stop(&format!("it did not answer for {limit} after a tool call was canceled"));
+            }
+        }
+    }
 }
 
 async fn feed(stdin: Result<Stdin>, mut queued: queue::Receiver<Option<Bytes>>) -> Result<()> {
@@ -231,11 +259,15 @@ async fn feed(stdin: Result<Stdin>, mut queued: queue::Receiver<Option<Bytes>>) 
 
 impl Ticket {
     pub async fn hear(&mut self) -> Heard {
-        tokio::select! {
+        let heard = tokio::select! {
             biased;
             Ok(heard) = &mut self.heard => heard,
             end = self.server.ended() => Heard::Lost(end.why),
+        };
+        if self.is_tool_call && matches!(heard, Heard::Withdrawn) {
+            self.server.call_was_canceled.notify_one();
         }
+        heard
     }
 }
 
@@ -248,6 +280,7 @@ impl Drop for Ticket {
             waiting.remove(&self.id);
             if self.is_tool_call {
                 self.server.write_if_room(Message::cancellation(&self.id, "nobody waits for it any more"));
+                self.server.call_was_canceled.notify_one();
             }
         }
     }

@@ -76,6 +76,12 @@ impl Shared {
         self.has_client()
     }
 
+    pub async fn client_has_caught_up(&self) {
+        if let Some(client) = &self.client {
+            client.ready().await;
+        }
+    }
+
     pub fn tell_if_room(&self, line: Bytes) {
         if let Some(client) = &self.client {
             client.send_if_room(line.len(), line);
@@ -116,15 +122,27 @@ impl Session {
         Ok(Sent { ticket: server.request(request).await?, method, to_remember, denials, busy })
     }
 
-    /// Only a tool call is held to `limit`. Any other request may take as long as the server is in use.
+    /// Only a tool call is held to `limit`. Once the server has answered something, any other request may take as
+    /// long as the server is in use.
     pub(super) async fn finish(&self, sent: Sent, limit: Duration) -> (Outcome, Denials) {
         let Sent { mut ticket, method, to_remember, denials, busy } = sent;
         let (server, is_call) = (ticket.server.clone(), method == CALL_TOOL);
-        let limit = if is_call { limit } else { limit.max(self.shared.launch.entry.start_timeout) };
+        let start_timeout = self.shared.launch.entry.start_timeout;
+        let limit = match (is_call, server.has_answered()) {
+            (true, _) => limit,
+            (false, true) => limit.max(start_timeout),
+            (false, false) => start_timeout,
+        };
         let heard = match timeout(limit, ticket.hear()).await {
             Ok(heard) => Some(heard),
             Err(_) if is_call => None,
             Err(_) => {
+                if !server.has_answered() {
+                    server.stop(&format!(
+                        "it did not answer within its start_timeout of {}",
+                        format_duration(limit)
+                    ));
+                }
                 drop(busy);
                 Some(ticket.hear().await)
             }
@@ -237,14 +255,14 @@ impl Session {
         };
         if let Some((opening, version)) = &memory.opening {
             let answer = repeat(opening).await?;
-            if !answer.is_result()
-                || (version.is_some() && answer.get("protocolVersion") != version.as_deref())
-            {
-                return Err(format!(
-                    "the server answers {} otherwise now: {}",
-                    opening.method,
-                    clip(answer.body(), 200)
-                ));
+            if !answer.is_result() {
+                return Err(format!("the server refused {}: {}", opening.method, clip(answer.body(), 200)));
+            } else if version.is_some() && answer.get("protocolVersion") != version.as_deref() {
+                // No later start would do better.
+                self.closing.cancel();
+                let why = "the server speaks another revision of MCP now; connect again";
+                self.shared.log.note(why);
+                return Err(why.into());
             }
         }
         if memory.is_initialized {

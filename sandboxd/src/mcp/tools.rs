@@ -144,8 +144,8 @@ impl Session {
             Error::new(Reason::ServerFailed, format!("the server's tools cannot be listed: {why}"))
         };
         let entry = &self.shared.launch.entry;
-        let has_answered = lock(&server.traffic).has_answered;
-        let limit = if has_answered { entry.timeout() } else { entry.timeout().max(entry.start_timeout) };
+        let limit =
+            if server.has_answered() { entry.timeout() } else { entry.timeout().max(entry.start_timeout) };
         let (deadline, mut tools, mut bytes, mut cursor) =
             (Instant::now() + limit, Vec::new(), 0, None::<String>);
         for _ in 0..MCP_TOOLS {

@@ -65,7 +65,9 @@ pub fn clip(text: &str, max_chars: usize) -> String {
 
 /// The known name that `wrong` is most likely a typo of.
 pub fn nearest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let scored = known.into_iter().map(|name| (strsim::jaro_winkler(&wrong.to_lowercase(), name), name));
+    // A caller's text may be of any length, and the comparison is quadratic.
+    let wrong = wrong.chars().take(64).collect::<String>().to_lowercase();
+    let scored = known.into_iter().map(|name| (strsim::jaro_winkler(&wrong, name), name));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
 

@@ -156,9 +156,7 @@ async fn a_withdrawn_call_gets_no_answer_and_an_open_id_cannot_be_used_again() {
     client.read().await;
     client.write(json!({"jsonrpc": "2.0", "id": id, "method": "tools/list"})).await;
     assert!(client.read().await["error"]["message"].as_str().unwrap().contains("still open"));
-    client
-        .write(json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}}))
-        .await;
+    client.withdraw(id).await;
     assert_eq!(client.seen().await.iter().filter(|method| *method == "notifications/cancelled").count(), 1);
     drop(client.process.stdin.take());
     assert_eq!(client.read_line().await, None);
@@ -175,4 +173,57 @@ async fn seventeen_mebibytes_pass_whole_and_more_than_the_limit_is_refused() {
         client.ask("tools/call", json!({"name": "echo", "arguments": {"text": large.repeat(2)}})).await;
     assert!(refusal["error"]["message"].as_str().unwrap().contains("longer than 32MiB"), "{refusal}");
     assert_eq!(client.seen().await.iter().filter(|method| *method == "tools/call echo").count(), 1);
+}
+
+#[tokio::test]
+async fn a_server_that_is_stuck_in_a_withdrawn_call_is_killed_and_one_that_answers_is_not() {
+    let kit = Kit::write();
+    let daemon = kit.daemon(&format!("timeout = {}", ample(3).as_secs()));
+    let mut client = daemon.relay("kit").await;
+    for tool in ["hang", "freeze"] {
+        let id = client.begin_call(tool).await;
+        client.read().await;
+        client.withdraw(id).await;
+        while tool == "hang" && !client.seen().await.contains(&"ping".into()) {}
+    }
+    eventually("it is gone", async || daemon.client().list().await.is_empty()).await;
+    assert_eq!(client.text("echo", json!({"text": "back"})).await, "back");
+    assert_eq!(cli(&daemon, &["mcp", "logs", "kit"]).1.matches("after a tool call was canceled").count(), 1);
+}
+
+#[tokio::test]
+async fn a_server_that_never_answers_is_stopped_at_its_start_timeout() {
+    let kit = Kit::write();
+    let daemon = kit.daemon("command = ['sleep', '300']\nstart_timeout = 1");
+    let mut client = StdioClient::start(daemon.cli(&["mcp", "run", "kit"]));
+    let long = client.ask("initialize", json!({"padding": "x".repeat(64 << 10)})).await;
+    assert!(long["error"]["message"].as_str().unwrap().contains("65536 bytes"), "{long}");
+    let answer = client.ask("initialize", json!({})).await;
+    assert!(answer["error"]["message"].as_str().unwrap().contains("start_timeout of 1s"), "{answer}");
+    assert!(daemon.client().list().await.is_empty());
+}
+
+#[tokio::test]
+async fn a_session_ends_if_its_restarted_server_speaks_another_revision() {
+    let kit = Kit::write();
+    let daemon = kit.daemon("");
+    let mut client = daemon.relay("kit").await;
+    std::fs::write(kit.path("kit.py"), KIT_PY.replace("2025-06-18", "2025-11-25")).unwrap();
+    client.text("crash", json!({})).await;
+    assert!(client.text("seen", json!({})).await.contains("connect again"));
+    assert_eq!(client.read_line().await, None);
+}
+
+#[tokio::test]
+async fn a_subscription_that_its_server_has_ended_is_not_restored() {
+    let kit = Kit::write();
+    let daemon = kit.daemon("");
+    let mut client = daemon.relay("kit").await;
+    let listen = client.send("subscriptions/listen", json!({})).await;
+    let ending = json!({"method": "notifications/cancelled", "params": {"requestId": listen}});
+    client.send("tools/call", json!({"name": "say", "arguments": ending})).await;
+    assert_eq!(client.read().await["params"], ending["params"]);
+    client.read().await;
+    client.text("crash", json!({})).await;
+    assert!(!client.seen().await.contains(&"subscriptions/listen".into()));
 }

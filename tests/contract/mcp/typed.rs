@@ -41,6 +41,8 @@ async fn a_timeout_and_a_crash_are_endings_and_the_next_call_works() {
     let lost = session.call("crash", "").await.unwrap();
     assert!(lost.ending() == ToolEnding::Lost && lost.message.contains("the last words"), "{lost:?}");
     assert!(session.text("converse", "").await.contains("-32601"));
+    let unfinished = session.call("reply", json!({"resultType": "input_required"})).await.unwrap();
+    assert_eq!((unfinished.ending(), unfinished.is_error), (ToolEnding::InputRequired, true));
     let too_long = session.call_within("hang", "", Some(ample(61))).await;
     assert_eq!(field_of(&refused(too_long, Code::InvalidArgument, "INVALID_FIELD")), "timeout");
 }

@@ -213,12 +213,23 @@ def add_usual_tools(server):
         time.sleep(BOUND_SECONDS)
         return "woke"
 
+    def freeze(_):
+        with server.turn:
+            print(encode(method="notifications/message", params={"data": "frozen"}), flush=True)
+            time.sleep(BOUND_SECONDS)
+        return "thawed"
+
+    def say(message):
+        server.write(encode(**message))
+        return "said"
+
     schema = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
     server.add(
         "echo", lambda arguments: str(arguments["text"]), schema, os.environ.get("DESCRIPTION", "Echoes.")
     )
     server.add("environment", lambda _: open("/proc/self/environ").read().replace("\0", "\n"))
-    for tool in [shell, crash, converse, hang]:
+    server.add("reply", lambda result: result)
+    for tool in [shell, crash, converse, hang, freeze, say]:
         server.add(tool.__name__, tool)
 
 

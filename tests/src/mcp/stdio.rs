@@ -71,6 +71,13 @@ impl StdioClient {
         self.send("tools/call", json!({"name": tool})).await
     }
 
+    pub async fn withdraw(&mut self, id: u64) {
+        self.write(
+            json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}}),
+        )
+        .await;
+    }
+
     pub async fn text(&mut self, tool: &str, arguments: Value) -> String {
         text_of(&self.ask("tools/call", json!({"name": tool, "arguments": arguments})).await["result"])
     }

@@ -9,11 +9,14 @@ use serde_json::value::RawValue;
 
 use crate::model::{clip, limits};
 
+/// serde_json reads the string under such a key as more JSON, and takes that for the whole object.
+const RESERVED_KEYS: &str = "$serde_json::private::";
+
 pub fn check_syntax(text: &str) -> Result<(), String> {
     serde_json::from_str::<IgnoredAny>(text).map(drop).map_err(|error| format!("it is not JSON: {error}"))
 }
 
-/// Refuses deep nesting and duplicate keys. The syntax must have been checked.
+/// Refuses deep nesting, and duplicate and reserved keys. The syntax must have been checked.
 pub fn check_structure(text: &str) -> Result<(), String> {
     let (bytes, hasher) = (text.as_bytes(), RandomState::new());
     let (mut open, mut keys, mut last_string, mut at) = (Vec::new(), HashSet::new(), "", 0);
@@ -34,6 +37,8 @@ pub fn check_structure(text: &str) -> Result<(), String> {
                 let key = decoded.as_deref().unwrap_or(&last_string[1..last_string.len() - 1]);
                 if !keys.insert(hasher.hash_one((open.last(), key))) {
                     return Err(format!("it has the key \"{}\" twice in one object", clip(key, 60)));
+                } else if key.starts_with(RESERVED_KEYS) {
+                    return Err(format!("it has the reserved key \"{}\"", clip(key, 60)));
                 }
             }
             _ => {}

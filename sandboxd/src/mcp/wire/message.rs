@@ -12,6 +12,7 @@ use crate::model::units::format_size;
 use crate::model::{limits, random_id};
 
 pub const MAX_ID_BYTES: usize = 512;
+const MAX_METHOD_BYTES: usize = 512;
 /// Reading a longer message would hold up the other tasks of a thread.
 const BRIEF_BYTES: usize = 1 << 20;
 
@@ -94,7 +95,7 @@ impl Message {
             str::from_utf8(bytes).map_err(|_| (code::PARSE_ERROR, "it is not UTF-8".into()))?.trim_ascii();
         json::check_syntax(text).map_err(|why| (code::PARSE_ERROR, why))?;
         // In JSON these can only be spaces. Python ends a line at either, and would find a message within this one.
-        let text = text.replace('\r', " ").replace('\n', " ");
+        let text = text.replace(['\r', '\n'], " ");
         Self::classify(text).map_err(|why| (code::INVALID_REQUEST, why))
     }
 
@@ -121,6 +122,9 @@ impl Message {
             _ => return Err("it is not exactly one of a request, a notification and a response".into()),
         };
         let method = method.unwrap_or_default();
+        if method.len() > MAX_METHOD_BYTES {
+            return Err(format!("its method is longer than {MAX_METHOD_BYTES} bytes"));
+        }
         for gated in [CALL_TOOL, LIST_TOOLS] {
             if json::resembles(method.trim(), gated) || (method != gated && method.trim() == gated) {
                 return Err(format!("its method could be taken for {gated}"));

@@ -61,6 +61,8 @@ fn what_parsers_could_read_in_two_ways_is_refused_by_its_id() {
         r#""method":"ping","method\u0000":"tools/call""#,
         r#""method":"ping","paramſ":{}"#,
         r#""method":"ping","params":{"a":[{"b":1,"b":2}]}"#,
+        r#""method":"ping","params":{"a":{"\u0024serde_json::private::RawValue":"1"}}"#,
+        &format!(r#""method":"{}""#, "m".repeat(513)),
         r#""method":"Tools/Call""#,
         r#""method":"tools/call ""#,
         r#""method":"tools/call\u0000""#,
