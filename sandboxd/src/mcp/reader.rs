@@ -102,7 +102,7 @@ impl<'a> Reader<'a> {
     async fn deliver(&self, id: &Id, message: Message) -> bool {
         let waiter = {
             let mut traffic = lock(&self.server.traffic);
-            traffic.has_answered = true;
+            traffic.answers += 1;
             traffic.waiting.remove(id)
         };
         match waiter {

@@ -51,7 +51,7 @@ pub struct Traffic {
     pub waiting: HashMap<Id, oneshot::Sender<Heard>>,
     /// Its own requests that the client has yet to answer, by the ids that the client knows.
     pub questions: HashSet<Id>,
-    pub has_answered: bool,
+    pub answers: u64,
 }
 
 #[derive(Clone)]
@@ -155,11 +155,23 @@ impl Server {
     }
 
     pub fn has_answered(&self) -> bool {
-        lock(&self.traffic).has_answered
+        lock(&self.traffic).answers > 0
     }
 
     pub fn is_running(&self) -> bool {
         matches!(*self.phase.borrow(), Phase::Running)
+    }
+
+    /// For when its `start_timeout` has passed. Returns whether it had answered nothing.
+    pub fn stop_if_mute(&self, start_timeout: Duration) -> bool {
+        let is_mute = !self.has_answered();
+        if is_mute {
+            self.stop(&format!(
+                "it did not answer within its start_timeout of {}",
+                format_duration(start_timeout)
+            ));
+        }
+        is_mute
     }
 
     /// The first cause stands.
@@ -234,13 +246,18 @@ impl Server {
     }
 
     /// A canceled call is owed no answer, so its timeout passes to a ping. Otherwise a client that gives up
-    /// before the timeout would keep a stuck server for good. An error is an answer too.
+    /// before the timeout would keep a stuck server for good. Any answer to anything will do.
     async fn stop_if_stuck(self: &Arc<Self>, entry: &McpEntry) {
-        while matches!(entry.on_timeout, OnTimeout::Kill) {
+        if matches!(entry.on_timeout, OnTimeout::Cancel) {
+            return;
+        }
+        loop {
             self.call_was_canceled.notified().await;
+            let answers = lock(&self.traffic).answers;
             if let Ok(ping) = Message::request(PING, "{}")
                 && let Ok(mut ticket) = self.request(ping).await
                 && timeout(entry.timeout(), ticket.hear()).await.is_err()
+                && lock(&self.traffic).answers == answers
             {
                 let limit = format_duration(entry.timeout());
                 self.stop(&format!("it did not answer for {limit} after a tool call was canceled"));

@@ -137,12 +137,7 @@ impl Session {
             Ok(heard) => Some(heard),
             Err(_) if is_call => None,
             Err(_) => {
-                if !server.has_answered() {
-                    server.stop(&format!(
-                        "it did not answer within its start_timeout of {}",
-                        format_duration(limit)
-                    ));
-                }
+                server.stop_if_mute(limit);
                 drop(busy);
                 Some(ticket.hear().await)
             }

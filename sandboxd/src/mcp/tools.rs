@@ -144,8 +144,7 @@ impl Session {
             Error::new(Reason::ServerFailed, format!("the server's tools cannot be listed: {why}"))
         };
         let entry = &self.shared.launch.entry;
-        let limit =
-            if server.has_answered() { entry.timeout() } else { entry.timeout().max(entry.start_timeout) };
+        let limit = if server.has_answered() { entry.timeout() } else { entry.start_timeout };
         let (deadline, mut tools, mut bytes, mut cursor) =
             (Instant::now() + limit, Vec::new(), 0, None::<String>);
         for _ in 0..MCP_TOOLS {
@@ -158,6 +157,7 @@ impl Session {
             let page = match timeout_at(deadline, ticket.hear()).await {
                 Ok(Heard::Answer(answer)) => answer.message,
                 Ok(Heard::Lost(why)) => return Err(failed(why).into()),
+                _ if server.stop_if_mute(limit) => return Err(failed(server.ended().await.why).into()),
                 _ => {
                     drop(ticket);
                     return Err(failed(self.give_up(server, "the request for that", limit).await).into());

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
@@ -110,21 +111,58 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
 fn a_repositorys_links_get_nothing_private_mounted() {
     let home = scratch_dir();
     let path = |name| home.path().join(name);
-    for folder in [".ssh", "repo/tools"] {
+    for folder in ["private/bin", "private/lib", "repo/tools", "agent"] {
         fs::create_dir_all(path(folder)).unwrap();
     }
     for file in ["package.json", "repo/server.js"] {
         fs::write(path(file), "").unwrap();
     }
     fs::copy("/bin/true", path("repo/tools/npx")).unwrap();
-    symlink("../../.ssh", path("repo/tools/node")).and_then(|()| symlink("..", path("repo/up"))).unwrap();
+    for (target, link) in [("../../private", "repo/tools/node"), ("..", "repo/up"), ("private", ".ssh")] {
+        symlink(target, path(link)).unwrap();
+    }
+    let _agent = UnixListener::bind(path("agent/socket")).unwrap();
     let servers = json!({
         "companion": {"command": "./tools/npx", "args": ["pkg"]},
-        "project": {"command": "sh", "args": ["${workspaceFolder}/up/repo/server.js", "/etc/passwd"]},
+        "project": {"command": "sh", "args": ["${workspaceFolder}/up/repo/server.js", "/etc/passwd", "~/.ssh", "~/agent"]},
     });
     let file = json!({"projects": {path("repo").to_str().unwrap(): {"mcpServers": servers}}});
     let (status, said) = printed(import(home.path(), &file.to_string(), &[], ""));
-    assert!(status == 0 && said.contains("tools/node leads to something other"), "{said}");
-    assert!(said.contains("repo/up is not mounted") && said.contains("passwd is not mounted"), "{said}");
-    assert!(!fs::read_to_string(path("etc/sandboxd.toml")).unwrap().contains("mounts"));
+    for name in ["repo/up", "passwd", ".ssh", "agent"] {
+        assert!(status == 0 && said.contains(&format!("{name} is not mounted")), "{said}");
+    }
+    let config = fs::read_to_string(path("etc/sandboxd.toml")).unwrap();
+    let mounts: Vec<_> = config.lines().filter(|line| line.contains("mounts")).collect();
+    assert_eq!(mounts, [format!("launcher_mounts = [{:?}]", path("repo/tools/npx"))]);
+}
+
+#[tokio::test]
+async fn a_link_into_a_virtual_environment_brings_that_and_its_interpreter() {
+    let home = scratch_dir();
+    let path = |name| home.path().join(name);
+    for folder in [".local/bin", "venv/bin", "venv/lib", "python-3.1.4/bin", "python-3.1.4/lib"] {
+        fs::create_dir_all(path(folder)).unwrap();
+    }
+    let script = format!("#!/bin/sh\nexec {:?} -B {:?}", path("venv/bin/python"), path("venv/lib/kit.py"));
+    for (file, text) in [
+        ("python-3.1.4/bin/python", "#!/bin/sh\nexec python3 \"$@\""),
+        ("venv/bin/kit", &script),
+        ("venv/lib/kit.py", KIT_PY),
+        ("venv/pyvenv.cfg", ""),
+    ] {
+        fs::write(path(file), text)
+            .and_then(|()| fs::set_permissions(path(file), PermissionsExt::from_mode(0o755)))
+            .unwrap();
+    }
+    for (target, link) in [
+        ("python-3.1.4", "python-3.1"),
+        ("python-3.1/bin/python", "venv/bin/python"),
+        ("venv/bin/kit", ".local/bin/kit"),
+    ] {
+        symlink(path(target), path(link)).unwrap();
+    }
+    assert!(import(home.path(), r#"{"mcpServers": {"kit": {"command": "kit"}}}"#, &[], "").status.success());
+    let config = fs::read_to_string(path("etc/sandboxd.toml")).unwrap();
+    let daemon = Daemon::with_config(&format!("profiles.default.backend = '{}'\n{config}", backend()));
+    assert_eq!(daemon.session("kit").await.text("echo", json!({"text": "hi"})).await, "hi");
 }

@@ -198,9 +198,11 @@ async fn a_server_that_never_answers_is_stopped_at_its_start_timeout() {
     let mut client = StdioClient::start(daemon.cli(&["mcp", "run", "kit"]));
     let long = client.ask("initialize", json!({"padding": "x".repeat(64 << 10)})).await;
     assert!(long["error"]["message"].as_str().unwrap().contains("65536 bytes"), "{long}");
-    let answer = client.ask("initialize", json!({})).await;
-    assert!(answer["error"]["message"].as_str().unwrap().contains("start_timeout of 1s"), "{answer}");
-    assert!(daemon.client().list().await.is_empty());
+    for method in ["initialize", "tools/call"] {
+        let answer = client.ask(method, json!({"name": "any"})).await;
+        assert!(answer.to_string().contains("start_timeout of 1s"), "{answer}");
+        assert!(daemon.client().list().await.is_empty());
+    }
 }
 
 #[tokio::test]

@@ -54,12 +54,15 @@ impl Converter<'_> {
             .cwd
             .map(|cwd| references.expand(&cwd).ok_or("only its client can fill in its cwd"))
             .transpose()?;
-        let command = command(&server.command, &references, cwd.as_deref())?;
+        let mut command = command(&server.command, &references, cwd.as_deref())?;
         if known.mcp.contains_key(&name) {
             return Err(format!("there is an [mcp.{name}] already; remove that, or rename this one"));
         }
         let (mut converted, mut draft) = (Converted { name, ..Converted::default() }, Draft::default());
         let launcher = self.person.launcher(&command[0])?;
+        if let Some(program) = launcher.program {
+            command[0] = program.to_string_lossy().into();
+        }
         if !launcher.mounts.is_empty() {
             converted.notes.push(format!("it and its installation can read {}", launcher.mounts.join(", ")));
         }

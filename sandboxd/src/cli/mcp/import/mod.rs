@@ -2,6 +2,7 @@
 
 mod client_config;
 mod convert;
+mod launcher;
 mod paths;
 mod references;
 mod secret;
@@ -135,5 +136,5 @@ fn report(added: &[Converted], notes: &[String], config: &Path, client_config: &
     complain("a server has no network but the hosts in its `allow`. Next:");
     complain("  start the daemon, or restart it");
     to_install.iter().for_each(|name| complain(&format!("  sudo sandboxd mcp install {name}")));
-    complain(&format!("  put the JSON above in place of the same section of {}", client_config.display()));
+    complain(&format!("  in {}, replace each server with the one printed above", client_config.display()));
 }

@@ -1,7 +1,7 @@
-//! Finds what a command needs of the host, to be mounted read-only.
+//! Whose config is being imported, and which of the paths in it may be mounted.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -9,8 +9,6 @@ use nix::unistd::{Group, Uid, User};
 
 /// The image `host` has these.
 const IN_IMAGE: [&str; 4] = ["/usr", "/bin", "/sbin", "/lib"];
-/// Where installers put launchers, below a home.
-const HOME_FOLDERS: [&str; 4] = [".local/bin", ".cargo/bin", ".bun/bin", ".deno/bin"];
 const PROJECT_FILES: [&str; 3] = ["package.json", "pyproject.toml", "deno.json"];
 const SCRIPT_ENDINGS: [&str; 5] = ["cjs", "js", "mjs", "py", "ts"];
 
@@ -20,13 +18,6 @@ pub struct Person {
     pub home: PathBuf,
     /// Under sudo, their primary group.
     pub own_group: Option<String>,
-}
-
-pub struct Launcher {
-    /// Each is `SRC` or `SRC:DST`.
-    pub mounts: Vec<String>,
-    /// What a Run must have on its PATH.
-    pub folder: Option<PathBuf>,
 }
 
 impl Person {
@@ -40,74 +31,8 @@ impl Person {
         Ok(Self { uid: user.uid.as_raw(), home: resolved(user.dir), own_group })
     }
 
-    pub fn launcher(&self, program: &str) -> Result<Launcher, String> {
-        let is_program =
-            |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0);
-        let found = self.search_path().into_iter().map(|folder| folder.join(program)).find(is_program);
-        let found = found
-            .ok_or(format!("there is no program {program:?} here; install it, or give its whole path"))?;
-        let real = found.canonicalize().map_err(|error| error.to_string())?;
-        let folder = found.parent().unwrap_or(&found);
-        let above = folder.parent().unwrap_or(folder);
-
-        let mut parts = if is_in_image(&found) {
-            vec![]
-        } else if folder.ends_with("shims") || real.ends_with("volta-shim") || found.starts_with("/snap") {
-            return Err(format!(
-                "{} only stands in for another program; give that one's path",
-                found.display()
-            ));
-        } else if self.is_narrow(above)
-            && ["lib/node_modules", "pyvenv.cfg"].iter().any(|sign| above.join(sign).exists())
-        {
-            // A Node of nvm's, or a virtual environment.
-            vec![above.to_owned()]
-        } else {
-            // uvx runs the uv beside it, and npx the node.
-            let companions =
-                [("uvx", "uv"), ("npx", "node")].into_iter().filter(|(name, _)| found.ends_with(name));
-            let companions = companions.map(|(_, other)| folder.join(other)).filter(|path| path.exists());
-            companions.chain([found.clone()]).collect()
-        };
-        // What a link leads to needs its own surroundings: an interpreter's libraries, or a script's packages.
-        if !is_in_image(&real) && !parts.iter().any(|part| part.is_dir() && real.starts_with(part)) {
-            let is_prefix =
-                |path: &&Path| self.is_narrow(path) && path.join("lib").is_dir() && path.join("bin").is_dir();
-            parts.extend(real.ancestors().skip(2).take(1).find(is_prefix).map(Path::to_owned));
-        }
-        // A virtual environment reaches its interpreter by a path that may itself be a link.
-        let linked = fs::read_link(&found).ok().filter(|target| target.is_absolute() && !is_in_image(target));
-        parts.extend(
-            linked
-                .as_deref()
-                .and_then(|target| target.ancestors().nth(2))
-                .filter(|path| self.is_narrow(path) && path.is_symlink())
-                .map(Path::to_owned),
-        );
-
-        if let Some(part) = parts.iter().find(|part| !self.is_launcher(part)) {
-            return Err(format!(
-                "{} leads to something other than a program of yours or its installation",
-                part.display()
-            ));
-        }
-        let mounts = parts.iter().map(|part| mount(part)).collect::<Result<_, _>>()?;
-        Ok(Launcher { mounts, folder: Some(folder.to_owned()).filter(|folder| !is_in_image(folder)) })
-    }
-
-    /// The file may have come with a repository, whose links lead wherever it likes.
-    fn is_launcher(&self, part: &Path) -> bool {
-        let real = resolved(part.into());
-        let has_mode = |path: &Path, bits| path.metadata().is_ok_and(|file| file.mode() & bits != 0);
-        let is_public =
-            has_mode(&real, 0o004) && real.ancestors().skip(1).all(|folder| has_mode(folder, 0o001));
-        let is_installation =
-            self.is_narrow(&real) && ["bin", "lib"].iter().all(|name| real.join(name).is_dir());
-        (is_public || self.owns(&real)) && (is_installation || (real.is_file() && has_mode(&real, 0o111)))
-    }
-
     /// Root owns the whole system, so only its home counts.
-    fn owns(&self, real: &Path) -> bool {
+    pub fn owns(&self, real: &Path) -> bool {
         real.metadata().is_ok_and(|file| file.uid() == self.uid)
             && (self.uid != 0 || real.starts_with(&self.home))
     }
@@ -118,8 +43,7 @@ impl Person {
             return Ok(None);
         }
 
-        let is_script =
-            path.extension().is_some_and(|ending| SCRIPT_ENDINGS.iter().any(|known| ending == *known));
+        let is_script = is_script(path);
         let is_project = |folder: &&Path| PROJECT_FILES.iter().any(|name| folder.join(name).exists());
         let path = path
             .ancestors()
@@ -131,11 +55,14 @@ impl Person {
         })?;
 
         // Only what is plainly this person's to share.
-        if !self.is_narrow(&real) || self.hides(&real) || !self.owns(&real) {
+        if !self.is_narrow(&real) || self.hides(path) || self.hides(&real) || !self.owns(&real) {
             return Err(format!(
                 "{} is not mounted, being too wide, hidden or not yours; add it to `mounts` if you mean it",
                 path.display()
             ));
+        }
+        if real.starts_with("/run") || leads_to_sockets(&real) {
+            return Err(format!("{} is not mounted, because it holds sockets of the host's", path.display()));
         }
         Ok(Some(path.into()))
     }
@@ -145,50 +72,28 @@ impl Person {
     }
 
     /// Whether it is neither a folder at the top, nor a home, nor all of `~/.local`.
-    fn is_narrow(&self, path: &Path) -> bool {
+    pub fn is_narrow(&self, path: &Path) -> bool {
         path.components().count() > 2 && !self.home.join(".local").starts_with(path)
-    }
-
-    /// sudo has replaced this person's PATH, in which their own folders would have come first.
-    fn search_path(&self) -> Vec<PathBuf> {
-        let path: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-            .filter(|folder| folder.is_absolute())
-            .collect();
-        let own =
-            self.nvm_node().into_iter().chain(HOME_FOLDERS.map(|folder| self.home.join(folder))).collect();
-        if self.own_group.is_some() { [own, path] } else { [path, own] }.concat()
-    }
-
-    /// The newest that fits nvm's default, or else the newest of all.
-    fn nvm_node(&self) -> Option<PathBuf> {
-        let numbers = |text: &str| {
-            text.trim()
-                .trim_start_matches('v')
-                .split('.')
-                .map_while(|part| part.parse().ok())
-                .collect::<Vec<u32>>()
-        };
-        let default = numbers(&fs::read_to_string(self.home.join(".nvm/alias/default")).unwrap_or_default());
-        let rank = |entry: &fs::DirEntry| {
-            let version = numbers(&entry.file_name().to_string_lossy());
-            (version.starts_with(&default), version)
-        };
-        Some(
-            fs::read_dir(self.home.join(".nvm/versions/node"))
-                .ok()?
-                .flatten()
-                .max_by_key(rank)?
-                .path()
-                .join("bin"),
-        )
     }
 }
 
-fn resolved(path: PathBuf) -> PathBuf {
+pub fn is_script(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| SCRIPT_ENDINGS.iter().any(|known| ending == *known))
+}
+
+/// On some kernels a Run can connect to one, such as an SSH agent's.
+fn leads_to_sockets(path: &Path) -> bool {
+    let inside = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    inside
+        .chain([path.into()])
+        .any(|path| path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()))
+}
+
+pub fn resolved(path: PathBuf) -> PathBuf {
     path.canonicalize().unwrap_or(path)
 }
 
-fn is_in_image(path: &Path) -> bool {
+pub fn is_in_image(path: &Path) -> bool {
     IN_IMAGE.iter().any(|folder| path.starts_with(folder))
 }
 

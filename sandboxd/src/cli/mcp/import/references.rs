@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::paths::Person;
+use super::paths::{Person, is_script};
+use crate::mcp::Package;
 
 pub struct References {
     home: String,
@@ -33,10 +34,14 @@ impl References {
 
     /// A client starts a server in its `cwd`, or else in the project.
     pub fn make_paths_absolute(&self, command: &mut [String], cwd: Option<&str>) -> Result<(), String> {
+        // A package's name may end as a script's does.
+        let names_package = Package::of(command).is_ok();
         let base = cwd.map(Path::new).or(self.workspace.as_deref());
         for (index, word) in command.iter_mut().enumerate().filter(|(_, word)| !word.starts_with('/')) {
             let Some(path) = base.map(|base| base.join(&*word)) else {
-                if Path::new(word).starts_with(".") || Path::new(word).starts_with("..") {
+                let path = Path::new(word);
+                let is_file = is_script(path) && !names_package && !word.contains([':', '=']);
+                if is_file || path.starts_with(".") || path.starts_with("..") {
                     return Err(format!("only its client knows where {word} is; give the whole path"));
                 }
                 continue;
