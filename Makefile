@@ -5,6 +5,8 @@ export PATH := $(HOME)/.cargo/bin:$(PATH)
 
 # Only the tests whose names hold this.
 ONLY ?=
+# The jail tests whose names hold one of these are not run again in the test host.
+HOST_SKIP ?=
 CARGO_AS_ROOT = cargo --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/as-root"'
 # Tests of programs that this machine may have no way to install.
 SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" command -v grpcurl >/dev/null || echo grpcurl)
@@ -29,6 +31,7 @@ microvm: needs-images
 
 test: test-unit test-contract test-corpus test-mcp-sdks test-host $(if $(HAS_FIRECRACKER),test-microvm)
 	@$(foreach name,$(SKIPPED),echo "Not run: the test that needs $(name), which is not installed.";) true
+	@$(if $(HOST_SKIP),echo "Not run again in the test host: $(HOST_SKIP)",true)
 	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
 
 test-unit: needs-test
@@ -47,7 +50,7 @@ test-mcp-sdks: needs-sdks
 	$(CARGO_AS_ROOT) test --locked --workspace --test sdks -- $(ONLY)
 
 test-host: needs-test-host
-	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites jail contract corpus
+	ONLY=$(ONLY) SKIP='$(NO_GRPCURL) $(HOST_SKIP)' tests/host/run-suites jail contract corpus
 
 test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites microvm contract corpus microvm
