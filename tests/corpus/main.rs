@@ -109,10 +109,15 @@ async fn run_confined(
     bystander: Option<&TestRun>,
 ) -> String {
     let header = &payload.header;
+    // A guest counts time that the host gave to a neighbour as its own, so under a small cap even Python's start is
+    // long. The payload's work grows with its timeout.
+    let stretch = if on_microvm() && header.cpus.is_some() { 2 } else { 1 };
+    let mut env = fixture.variables(true);
+    env.insert("SLOWDOWN".into(), ample(stretch).as_secs().to_string());
     let command = Command {
         user: user.into(),
-        env: fixture.variables(true),
-        timeout: header.timeout_seconds.map(ample).and_then(wire),
+        env,
+        timeout: header.timeout_seconds.and_then(|seconds| wire(ample(seconds * stretch))),
         open_stdin: header.flood,
         ..argv(&["python3", "-B", "payload.py"])
     };
