@@ -117,6 +117,7 @@ async fn a_fragmented_client_hello_of_2_kib_passes() {
 
 #[tokio::test]
 async fn two_thousand_connections_in_a_row_all_work_and_leave_nothing() {
+    let _turn = turn_for_heavy_load().await;
     let internet = Internet::start();
     let daemon = internet.daemon("");
     let run = internet.run(daemon.client(), allowing(&["open.test:7"])).await;
@@ -128,6 +129,7 @@ async fn two_thousand_connections_in_a_row_all_work_and_leave_nothing() {
 
 #[tokio::test]
 async fn a_large_stream_arrives_whole_with_its_half_close_and_takes_no_memory() {
+    let _turn = turn_for_heavy_load().await;
     let internet = Internet::start();
     let daemon = internet.daemon("");
     let run = internet.run(daemon.client(), allowing(&["open.test:7"])).await;

@@ -23,6 +23,7 @@ async fn a_call_ends_with_its_first_process_and_counts_what_it_left() {
 
 #[tokio::test]
 async fn a_timeout_kills_the_whole_tree_but_no_other_calls_and_keeps_the_output() {
+    let _turn = turn_for_short_limits().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.sh("tail -f /dev/null &").await;
@@ -168,6 +169,7 @@ async fn a_result_has_the_calls_own_usage() {
 
 #[tokio::test]
 async fn timeouts_among_many_other_calls_never_cost_the_run() {
+    let _turn = turn_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let keep_timing_out = async |_| {
@@ -204,6 +206,7 @@ async fn a_process_that_asks_to_be_traced_runs_to_its_end() {
 
 #[tokio::test]
 async fn a_call_is_remembered_by_when_it_ended_and_not_by_when_it_began() {
+    let _turn = turn_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let server = run.start(argv(&["sleep", "3000"])).await;

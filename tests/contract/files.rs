@@ -38,6 +38,7 @@ async fn pack(run: &TestRun, path: &str) -> Result<Vec<u8>, Status> {
 
 #[tokio::test]
 async fn a_200_mib_file_goes_in_and_out_of_a_small_run_with_default_limits() {
+    let _turn = turn_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { memory_bytes: Some(64 * MIB), ..Default::default() }).await;
     let block: Vec<u8> = (0..251).collect();

@@ -34,6 +34,7 @@ async fn a_python_process_pool_works_under_every_start_method() {
 #[tokio::test]
 #[ignore = "needs Chromium outside a snap; `make test` runs it where there is one"]
 async fn headless_chromium_prints_a_pages_title() {
+    let _turn = turn_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run_with_tools().await;
     run.write("page.html", "<title>x</title><script>document.title = 'answer ' + 6 * 7</script>")

@@ -45,6 +45,7 @@ async fn runs_and_calls_survive_a_kill_and_a_stop_of_the_daemon() {
 
 #[tokio::test]
 async fn timeouts_and_deadlines_hold_while_the_daemon_is_down() {
+    let _turn = turn_for_short_limits().await;
     let mut daemon = Daemon::start();
     let (lasting, brief) = (daemon.run().await, daemon.run().await);
     let began = Instant::now();
@@ -118,6 +119,7 @@ async fn a_sandbox_with_no_record_is_swept_and_other_files_are_not() {
 
 #[tokio::test]
 async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
+    let _turn = turn_for_heavy_load().await;
     let mut daemon = Daemon::start();
     let mut half_made = 0;
     // The kills are spread over the time that four creates take, once the first has filled every cache.
@@ -172,6 +174,7 @@ async fn a_caller_that_leaves_during_a_create_leaves_no_half_made_run() {
 
 #[tokio::test]
 async fn a_thousand_runs_leave_nothing_on_the_host_or_in_the_daemon() {
+    let _turn = turn_for_heavy_load().await;
     let daemon = Daemon::start();
     let client = daemon.client();
     let cycle = async |count: u64| {

@@ -104,6 +104,7 @@ async fn runs_are_listed_by_label_a_page_at_a_time() {
 
 #[tokio::test]
 async fn at_its_deadline_a_run_ends_its_calls_and_leaves_only_a_record() {
+    let _turn = turn_for_short_limits().await;
     let daemon = Daemon::start();
     let run = with_ttl(&daemon, ample(3)).await;
     let outcome = run.exec(shell("trap '' TERM; echo so-far; sleep 3000")).await;
@@ -124,6 +125,7 @@ async fn at_its_deadline_a_run_ends_its_calls_and_leaves_only_a_record() {
 
 #[tokio::test]
 async fn extending_moves_the_deadline_for_running_calls_too() {
+    let _turn = turn_for_short_limits().await;
     let daemon = Daemon::start();
     let run = with_ttl(&daemon, ample(3)).await;
     let call = run.start(shell(&format!("sleep {}", ample(4).as_secs()))).await;

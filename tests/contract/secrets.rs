@@ -49,6 +49,7 @@ async fn only_a_bound_host_has_its_tls_terminated() {
 
 #[tokio::test]
 async fn responses_stream_and_large_bodies_pass_in_both_versions_of_http() {
+    let _turn = turn_for_heavy_load().await;
     let internet = Internet::start();
     let daemon = internet.daemon(WITH_TOKEN);
     let run = internet.run(daemon.client(), allowing(&["api.test"])).await;

@@ -36,6 +36,7 @@ async fn merged_stderr_keeps_its_order() {
 
 #[tokio::test]
 async fn five_hundred_concurrent_calls_each_deliver_all_their_output_then_one_ending() {
+    let _turn = turn_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { pids: Some(600), ..Default::default() }).await;
     // Each waits on stdin, so all 500 are running at once.
@@ -94,6 +95,7 @@ async fn a_response_holds_head_and_tail_and_the_rest_can_be_attached_to() {
 
 #[tokio::test]
 async fn a_flood_of_output_leaves_the_daemons_memory_flat() {
+    let _turn = turn_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let size = many(512).max(100) as i64 * MIB;
@@ -144,6 +146,7 @@ async fn a_reader_that_leaves_stops_holding_the_call_up() {
 
 #[tokio::test]
 async fn a_timeout_fires_while_nobody_reads() {
+    let _turn = turn_for_short_limits().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let unread =

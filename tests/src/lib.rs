@@ -13,6 +13,7 @@ mod leftovers;
 pub mod mcp;
 mod run;
 mod settings;
+mod turns;
 
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,7 @@ pub use self::client::Client;
 pub use self::daemon::{Daemon, sandboxd, scratch_dir};
 pub use self::run::{Events, Outcome, TestRun, argv, shell};
 pub use self::settings::{backend, complete_config, guest_dir, on_microvm, tools_image};
+pub use self::turns::{turn_for_heavy_load, turn_for_short_limits};
 
 pub const MIB: i64 = 1 << 20;
 

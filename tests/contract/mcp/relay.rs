@@ -60,6 +60,7 @@ async fn a_client_can_fall_back_from_a_probe_that_is_ignored_or_fatal() {
 
 #[tokio::test]
 async fn a_timeout_kills_the_server_fails_the_calls_beside_it_and_restores_the_session() {
+    let _turn = turn_for_short_limits().await;
     let kit = Kit::write();
     let daemon = kit.daemon(&format!("timeout = {}", ample(4).as_secs()));
     let mut client = daemon.relay("kit").await;
@@ -122,6 +123,7 @@ async fn a_crash_fails_the_open_calls_with_the_end_of_stderr() {
 
 #[tokio::test]
 async fn an_idle_server_stops_and_a_ping_does_not_start_it() {
+    let _turn = turn_for_short_limits().await;
     let kit = Kit::write();
     let daemon = kit.daemon(&format!("idle_timeout = {}", ample(2).as_secs()));
     let mut client = daemon.relay("kit").await;
@@ -136,6 +138,7 @@ async fn an_idle_server_stops_and_a_ping_does_not_start_it() {
 
 #[tokio::test]
 async fn a_run_outlives_its_ttl_but_not_its_client() {
+    let _turn = turn_for_short_limits().await;
     let kit = Kit::write();
     let daemon = kit.daemon(&format!("ttl = {}", ample(3).as_secs()));
     let mut client = daemon.relay("kit").await;
@@ -177,6 +180,7 @@ async fn seventeen_mebibytes_pass_whole_and_more_than_the_limit_is_refused() {
 
 #[tokio::test]
 async fn a_server_that_is_stuck_in_a_withdrawn_call_is_killed_and_one_that_answers_is_not() {
+    let _turn = turn_for_short_limits().await;
     let kit = Kit::write();
     let daemon = kit.daemon(&format!("timeout = {}", ample(3).as_secs()));
     let mut client = daemon.relay("kit").await;

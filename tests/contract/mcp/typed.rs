@@ -98,6 +98,7 @@ async fn a_session_is_its_creators_alone_and_set_up_is_an_admins() {
 
 #[tokio::test]
 async fn a_session_that_is_forgotten_ends_after_its_ttl() {
+    let _turn = turn_for_short_limits().await;
     let kit = Kit::write();
     let daemon = kit.daemon(&format!("ttl = {}", ample(3).as_secs()));
     let session = daemon.session("kit").await;
