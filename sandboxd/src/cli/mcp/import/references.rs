@@ -29,7 +29,7 @@ impl References {
         if let Some(workspace) = &self.workspace {
             text = text.replace("${workspaceFolder}", &workspace.to_string_lossy());
         }
-        Some(text).filter(|text| !["${", "{env:", "{file:"].iter().any(|start| text.contains(start)))
+        Some(text).filter(|text| !has_reference(text))
     }
 
     /// A client starts a server in its `cwd`, or else in the project.
@@ -55,4 +55,8 @@ impl References {
         }
         Ok(())
     }
+}
+
+pub fn has_reference(text: &str) -> bool {
+    ["${", "{env:", "{file:"].iter().any(|start| text.contains(start))
 }

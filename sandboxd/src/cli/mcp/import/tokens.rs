@@ -1,5 +1,7 @@
 //! Guesses which values are credentials. A wrong yes costs a question, and a wrong no leaves a token in the config.
 
+use super::references::has_reference;
+
 const TELLING_WORDS: [&str; 8] =
     ["AUTH", "AUTHORIZATION", "COOKIE", "CREDENTIAL", "CREDENTIALS", "PASS", "PAT", "PWD"];
 const TELLING_ENDINGS: [&str; 6] = ["KEY", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET", "TOKEN"];
@@ -11,8 +13,7 @@ const TOKEN_STARTS: [&str; 10] =
 
 pub fn is_token(name: &str, value: &str) -> bool {
     let is_switch = SWITCHES.iter().any(|switch| value.eq_ignore_ascii_case(switch));
-    let refers_to_one =
-        ["${", "{env:", "{file:"].iter().any(|start| value.contains(start)) && names_one(value);
+    let refers_to_one = has_reference(value) && names_one(value);
     !is_switch && (names_one(name) || refers_to_one || holds_one(value))
 }
 
