@@ -7,6 +7,8 @@ use std::{env, fs};
 use prost::Message;
 
 const PUBLIC: &[&str] = &[
+    "sandboxd/v1/approval.proto",
+    "sandboxd/v1/audit.proto",
     "sandboxd/v1/call.proto",
     "sandboxd/v1/egress.proto",
     "sandboxd/v1/file.proto",

@@ -164,6 +164,11 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
             calls::kill_leftovers(agent, &cancel.call_id).await;
             DONE
         }
+        Operation::CancelAll(_) => {
+            calls::cancel_all(agent).await;
+            DONE
+        }
+        Operation::Inquire(inquiry) => agent.calls.inquire(inquiry.call_id).map(|()| DONE)?,
         Operation::SetTtlMillis(millis) => agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?,
         Operation::SetHostPorts(wanted) => agent.host_ports.set(&wanted.ports).map(|()| DONE)?,
         Operation::Measure(_) => Kind::Measures(agent.measure()?),

@@ -25,6 +25,9 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.
 /// The `domain` of the `google.rpc.ErrorInfo` in every error.
 pub const ERROR_DOMAIN: &str = "sandboxd";
 
+/// The request header in which a harness names its step, for the audit log.
+pub const STEP_HEADER: &str = "sandboxd-step";
+
 /// A call's `PATH`, unless it is given another.
 pub const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -32,3 +35,7 @@ pub const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/
 pub const BROKER_CERTIFICATE: &str = "/etc/sandboxd/broker-ca.pem";
 /// Likewise: that certificate, after those that the image trusts.
 pub const TRUSTED_CERTIFICATES: &str = "/etc/sandboxd/ca-bundle.pem";
+
+/// How many ended calls an agent remembers. Until that many have ended after a call, not knowing it proves that it
+/// never started.
+pub const REMEMBERED_CALLS: usize = 1000;

@@ -1,9 +1,10 @@
 //! sandboxd gives each Run of an AI agent a disposable sandbox.
 //!
-//! Imports point one way: `cli → daemon → api → gate → mcp → run → {backend → image, egress} → host`. `store`, `config` and
-//! `model` are leaves.
+//! Imports point one way: `cli → daemon → api → gate → mcp → run → {backend → image, egress} → host`. `store`, `audit`,
+//! `config` and `model` are leaves.
 
 mod api;
+mod audit;
 mod backend;
 mod cli;
 mod config;

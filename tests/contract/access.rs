@@ -31,7 +31,10 @@ async fn try_everything(run: &TestRun, call_id: &str) -> Vec<Result<(), Status>>
             .stream_exec(StreamExecRequest { run_id: id(), command: command(), ..Default::default() })
             .await
             .map(drop),
-        calls.start_call(StartCallRequest { run_id: id(), command: command() }).await.map(drop),
+        calls
+            .start_call(StartCallRequest { run_id: id(), command: command(), ..Default::default() })
+            .await
+            .map(drop),
         calls
             .attach_call(AttachCallRequest { run_id: id(), call_id: call(), ..Default::default() })
             .await

@@ -8,6 +8,7 @@ mod cli;
 mod egress;
 mod endings;
 mod files;
+mod gate;
 mod images;
 mod mcp;
 mod mounts;

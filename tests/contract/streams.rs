@@ -4,7 +4,12 @@ use futures_util::future::join_all;
 use sandboxd_tests::*;
 
 async fn exec(run: &TestRun, command: Command, inline_output_bytes: Option<i64>) -> (CallResult, Output) {
-    let request = ExecRequest { run_id: run.id.clone(), command: Some(command), inline_output_bytes };
+    let request = ExecRequest {
+        run_id: run.id.clone(),
+        command: Some(command),
+        inline_output_bytes,
+        ..Default::default()
+    };
     let response = run.client.calls().exec(request).await.unwrap().into_inner();
     (response.call.unwrap().result.unwrap(), response.stdout.unwrap())
 }

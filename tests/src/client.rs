@@ -1,14 +1,18 @@
 use std::path::Path;
 
+use futures_util::TryStreamExt;
 use hyper_util::rt::TokioIo;
 use rustix::fs::{Gid, Uid};
+use sandboxd_proto::v1::approval_service_client::ApprovalServiceClient;
+use sandboxd_proto::v1::audit_service_client::AuditServiceClient;
 use sandboxd_proto::v1::call_service_client::CallServiceClient;
 use sandboxd_proto::v1::file_service_client::FileServiceClient;
 use sandboxd_proto::v1::host_service_client::HostServiceClient;
 use sandboxd_proto::v1::mcp_service_client::McpServiceClient;
 use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
-use sandboxd_proto::v1::{Backend, CreateRunRequest, ListRunsRequest, Run};
+use sandboxd_proto::v1::{Backend, CreateRunRequest, ListRunsRequest, ReadAuditRequest, Run};
+use serde_json::Value;
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 
@@ -64,6 +68,23 @@ impl Client {
 
     pub fn host(&self) -> HostServiceClient<Channel> {
         HostServiceClient::new(self.0.clone())
+    }
+
+    pub fn approvals(&self) -> ApprovalServiceClient<Channel> {
+        ApprovalServiceClient::new(self.0.clone())
+    }
+
+    pub fn audit(&self) -> AuditServiceClient<Channel> {
+        AuditServiceClient::new(self.0.clone())
+    }
+
+    /// Those of the audit log that this caller may see, with that action. An empty one means all.
+    pub async fn records(&self, action: &str) -> Vec<Value> {
+        let batches =
+            self.audit().read_audit(ReadAuditRequest { action: action.into(), ..Default::default() }).await;
+        let lines =
+            batches.unwrap().into_inner().map_ok(|batch| batch.records_json).try_concat().await.unwrap();
+        lines.iter().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     /// Creates a Run on the backend under test, unless the request names one.

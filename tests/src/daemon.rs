@@ -54,6 +54,13 @@ impl Daemon {
         daemon
     }
 
+    /// Has it take another config now.
+    pub fn reload(&self, config: &str) {
+        self.configure(config);
+        let output = self.cli(&["config", "reload"]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+
     /// For the next start.
     pub fn configure(&self, config: &str) {
         fs::write(
@@ -81,11 +88,8 @@ impl Daemon {
 
     /// Starts it again after `kill` or `stop`, and waits until it has recovered and serves.
     pub fn restart(&mut self) {
-        let log = File::options().append(true).create(true).open(self.path("log")).unwrap();
-        let mut command = self.with_canaries(&sandboxd());
-        command.arg("serve").current_dir(self.dir.path()).stdout(log.try_clone().unwrap()).stderr(log);
-        command.args(["--config=config.toml", "--state-dir=state", "--socket=socket"]);
-        let mut process = command.env("CREDENTIALS_DIRECTORY", self.path("credentials")).spawn().unwrap();
+        self.spawn();
+        let mut process = self.process.take().unwrap();
         let began = Instant::now();
         // A child that the last daemon had just forked may hold that one's socket open a moment longer.
         let serves = || self.cli(&["ls"]).output().unwrap().status.success();
@@ -94,6 +98,15 @@ impl Daemon {
             std::thread::sleep(Duration::from_millis(2));
         }
         self.process = Some(process);
+    }
+
+    /// Starts it again, and does not wait.
+    pub fn spawn(&mut self) {
+        let log = File::options().append(true).create(true).open(self.path("log")).unwrap();
+        let mut command = self.with_canaries(&sandboxd());
+        command.arg("serve").current_dir(self.dir.path()).stdout(log.try_clone().unwrap()).stderr(log);
+        command.args(["--config=config.toml", "--state-dir=state", "--socket=socket"]);
+        self.process = Some(command.env("CREDENTIALS_DIRECTORY", self.path("credentials")).spawn().unwrap());
     }
 
     /// `kill -9`.

@@ -11,6 +11,7 @@ mod daemon;
 pub mod internet;
 mod leftovers;
 pub mod mcp;
+pub mod remote;
 mod run;
 mod settings;
 mod turns;
@@ -68,6 +69,15 @@ pub fn field_of(status: &Status) -> String {
         .get_details_bad_request()
         .map(|details| details.field_violations[0].field.clone())
         .unwrap_or_default()
+}
+
+/// An entry of the metadata in an error's details.
+pub fn detail_of(status: &Status, name: &str) -> String {
+    status.get_details_error_info().and_then(|mut info| info.metadata.remove(name)).unwrap_or_default()
+}
+
+pub fn retry_delay(status: &Status) -> Option<Duration> {
+    status.get_details_retry_info()?.retry_delay
 }
 
 /// Moves this thread, and all that it starts, into a network namespace that has only a loopback.

@@ -105,6 +105,19 @@ impl TestRun {
         self.try_exec(command).await.unwrap()
     }
 
+    /// Also says whether it was a repeat.
+    pub async fn exec_once(&self, key: &str, command: Command) -> Result<(Outcome, bool), Status> {
+        let command = Some(Command { timeout: wire(ample(120)), ..command });
+        let request = ExecRequest {
+            run_id: self.id.clone(),
+            command,
+            idempotency_key: key.into(),
+            ..Default::default()
+        };
+        let response = self.client.calls().exec(request).await?.into_inner();
+        Ok((Outcome::new(response.call, response.stdout, response.stderr), response.replayed))
+    }
+
     /// Runs a script that must succeed, and returns its stdout.
     pub async fn sh(&self, script: &str) -> String {
         self.exec(shell(script)).await.success()
@@ -120,7 +133,8 @@ impl TestRun {
 
     /// Starts a detached call, and returns its id.
     pub async fn start(&self, command: Command) -> String {
-        let request = StartCallRequest { run_id: self.id.clone(), command: Some(command) };
+        let request =
+            StartCallRequest { run_id: self.id.clone(), command: Some(command), ..Default::default() };
         self.client.calls().start_call(request).await.unwrap().into_inner().call.unwrap().id
     }
 

@@ -9,22 +9,21 @@ mod session;
 mod supervise;
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::rc::Rc;
 
+use sandboxd_proto::REMEMBERED_CALLS;
 use sandboxd_proto::agent::{Ended, Failure, FailureCode, Start};
 
 use self::call::Call;
 use self::log::Budget;
 pub use self::readers::{attach, excerpt};
 use self::session::Sessions;
-pub use self::supervise::kill_leftovers;
+pub use self::supervise::{cancel_all, kill_leftovers};
 use crate::failure::failure;
 use crate::server::Agent;
 
 const MAX_RUNNING: usize = 1024;
-/// How many ended calls are remembered.
-const MAX_ENDED: usize = 1000;
 /// How many of the latest keep a small output whatever the budget, because the daemon has yet to fetch it.
 const JUST_ENDED: usize = 64;
 
@@ -32,6 +31,8 @@ pub struct Calls {
     by_id: RefCell<HashMap<String, Rc<Call>>>,
     /// Oldest first.
     ended: RefCell<VecDeque<Rc<Call>>>,
+    /// The daemon has been told that these never started, so they never may.
+    barred: RefCell<HashSet<String>>,
     budget: Rc<Budget>,
     sessions: Sessions,
 }
@@ -41,6 +42,7 @@ impl Calls {
         Self {
             by_id: RefCell::default(),
             ended: RefCell::default(),
+            barred: RefCell::default(),
             budget: Rc::new(Budget::new(output_budget_bytes)),
             sessions: Sessions::default(),
         }
@@ -51,6 +53,10 @@ impl Calls {
         call.ok_or_else(|| failure(FailureCode::NoSuchCall, "the agent has no record of that call"))
     }
 
+    pub fn inquire(&self, id: String) -> Result<(), Failure> {
+        self.get(&id).map(drop).inspect_err(|_| _ = self.barred.borrow_mut().insert(id))
+    }
+
     pub fn running(&self) -> usize {
         self.by_id.borrow().len() - self.ended.borrow().len()
     }
@@ -59,7 +65,7 @@ impl Calls {
         call.finish(ended);
         let mut ended = self.ended.borrow_mut();
         ended.push_back(call);
-        if ended.len() > MAX_ENDED
+        if ended.len() > REMEMBERED_CALLS
             && let Some(oldest) = ended.pop_front()
         {
             self.by_id.borrow_mut().remove(&oldest.id);
@@ -81,6 +87,8 @@ pub fn start(agent: &Rc<Agent>, start: Start) -> Result<Rc<Call>, Failure> {
     let calls = &agent.calls;
     if let Ok(known) = calls.get(&start.call_id) {
         return Ok(known);
+    } else if calls.barred.borrow().contains(&start.call_id) {
+        return Err(failure(FailureCode::NoSuchCall, "the daemon has given that call up"));
     }
     if calls.running() >= MAX_RUNNING {
         return Err(failure(FailureCode::Busy, format!("{MAX_RUNNING} calls are running in it already")));

@@ -167,6 +167,13 @@ pub async fn kill_leftovers(agent: &Agent, call_id: &str) {
     }
 }
 
+pub async fn cancel_all(agent: &Agent) {
+    agent.calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
+    for call_id in agent.spawner.cgroups.occupants() {
+        kill_leftovers(agent, &call_id).await;
+    }
+}
+
 /// Returns only once the cgroup is empty.
 async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
     cgroup.retire();

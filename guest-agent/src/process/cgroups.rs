@@ -105,6 +105,11 @@ impl Cgroups {
         occupied.remove(position)
     }
 
+    /// The ended calls that may have left processes.
+    pub fn occupants(&self) -> Vec<String> {
+        self.occupied.borrow().iter().map(|cgroup| cgroup.tenant.clone()).collect()
+    }
+
     pub fn give_back(&self, cgroup: CallCgroup) {
         if !cgroup.is_empty() {
             self.occupied.borrow_mut().push_back(cgroup);

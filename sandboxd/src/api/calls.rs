@@ -6,7 +6,7 @@ use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, Stream, from_wire, to_wire};
-use crate::gate::Paging;
+use crate::gate::{Paging, Started, Visit};
 use crate::model::{CallMode, Result, limits};
 use crate::run::{Attachment, CancelOnDrop, Event};
 
@@ -26,52 +26,99 @@ fn events(attachment: Attachment, guard: Option<CancelOnDrop>) -> Stream<Event> 
     stream::try_unfold((attachment, guard), next).boxed()
 }
 
+impl Api {
+    async fn start(
+        &self,
+        visit: &Visit,
+        (run_id, command): (String, Option<Command>),
+        mode: CallMode,
+        key: String,
+        dry_run: bool,
+    ) -> Result<Started> {
+        let command = from_wire::required("command", command)?;
+        let terms = from_wire::call_terms(&run_id, &command, key, dry_run);
+        self.gate.start_call(visit, run_id, from_wire::call_request(command)?, mode, terms).await
+    }
+}
+
 #[tonic::async_trait]
 impl CallService for Api {
     type StreamExecStream = Stream<StreamExecResponse>;
     type AttachCallStream = Stream<AttachCallResponse>;
 
     async fn exec(&self, request: Request<ExecRequest>) -> Reply<ExecResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let limit = inline_limit(request.inline_output_bytes)?;
-        let command = from_wire::call_request(request.command)?;
-        let call = self.gate.start_call(&caller, &request.run_id, command, CallMode::Waiting).await?;
-        let _guard = call.cancel_on_drop();
+        let ExecRequest { run_id, command, idempotency_key: key, dry_run, .. } = request;
+        let has_key = !key.is_empty();
+        let (call, replayed) =
+            match self.start(&visit, (run_id, command), CallMode::Waiting, key, dry_run).await? {
+                Started::New(call) => (call, false),
+                Started::Repeat(call) => (call, true),
+                Started::DryRun(record) => {
+                    return Ok(Response::new(ExecResponse {
+                        call: Some(to_wire::call(*record)),
+                        ..Default::default()
+                    }));
+                }
+            };
+        let _guard = (!has_key).then(|| call.cancel_on_drop());
         let record = call.ended().await;
         let [stdout, stderr] = call.excerpts(limit).await.map(to_wire::output);
-        Ok(Response::new(ExecResponse { call: Some(to_wire::call(record)), stdout, stderr }))
+        Ok(Response::new(ExecResponse { call: Some(to_wire::call(record)), stdout, stderr, replayed }))
     }
 
     async fn stream_exec(&self, request: Request<StreamExecRequest>) -> Reply<Self::StreamExecStream> {
         use stream_exec_response::Event as Wire;
-        let (caller, request) = self.open(request)?;
-        let command = from_wire::call_request(request.command)?;
-        let call = self.gate.start_call(&caller, &request.run_id, command, CallMode::Streaming).await?;
-        let guard = request.cancel_on_disconnect.then(|| call.cancel_on_drop());
-        let started = Wire::Started(Call { result: None, ..to_wire::call(call.record()) });
-        let rest = events(call.attach([0, 0], true).await?, guard).map_ok(|event| match event {
+        let (
+            visit,
+            StreamExecRequest { run_id, command, cancel_on_disconnect, idempotency_key: key, dry_run },
+        ) = self.open(request)?;
+        let started = |record, replayed| {
+            let event = Some(Wire::Started(Call { result: None, ..to_wire::call(record) }));
+            stream::once(ready(Ok(StreamExecResponse { event, replayed })))
+        };
+        let (call, replayed) =
+            match self.start(&visit, (run_id, command), CallMode::Streaming, key, dry_run).await? {
+                Started::New(call) => (call, false),
+                Started::Repeat(call) => (call, true),
+                Started::DryRun(record) => return Ok(Response::new(started(*record, false).boxed())),
+            };
+        let (guard, started) =
+            (cancel_on_disconnect.then(|| call.cancel_on_drop()), started(call.record(), replayed));
+        let attachment =
+            if replayed { call.attach_again().await? } else { call.attach([0, 0], true).await? };
+        let rest = events(attachment, guard).map_ok(|event| match event {
             Event::Output(chunk) => Wire::Output(chunk),
             Event::Ended(record) => Wire::Ended(to_wire::call(*record)),
         });
-        let all = stream::once(ready(Ok(started))).chain(rest);
-        Ok(Response::new(all.map_ok(|event| StreamExecResponse { event: Some(event) }).boxed()))
+        Ok(Response::new(
+            started
+                .chain(rest.map_ok(|event| StreamExecResponse { event: Some(event), replayed: false }))
+                .boxed(),
+        ))
     }
 
     async fn start_call(&self, request: Request<StartCallRequest>) -> Reply<StartCallResponse> {
-        let (caller, request) = self.open(request)?;
-        let command = from_wire::call_request(request.command)?;
-        let call = self.gate.start_call(&caller, &request.run_id, command, CallMode::Detached).await?;
-        Ok(Response::new(StartCallResponse { call: Some(to_wire::call(call.record())) }))
+        let (visit, StartCallRequest { run_id, command, idempotency_key: key, dry_run }) =
+            self.open(request)?;
+        let (record, replayed) =
+            match self.start(&visit, (run_id, command), CallMode::Detached, key, dry_run).await? {
+                Started::New(call) => (call.record(), false),
+                Started::Repeat(call) => (call.record(), true),
+                Started::DryRun(record) => (*record, false),
+            };
+        Ok(Response::new(StartCallResponse { call: Some(to_wire::call(record)), replayed }))
     }
 
     async fn attach_call(&self, request: Request<AttachCallRequest>) -> Reply<Self::AttachCallStream> {
         use attach_call_response::Event as Wire;
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let offsets = [
             from_wire::offset("stdout_offset", request.stdout_offset)?,
             from_wire::offset("stderr_offset", request.stderr_offset)?,
         ];
-        let call = self.gate.call(&caller, &request.run_id, &request.call_id).await?;
+        let call = self.gate.call(&visit, &request.run_id, &request.call_id).await?;
         let all = events(call.attach(offsets, !request.no_follow).await?, None).map_ok(|event| match event {
             Event::Output(chunk) => Wire::Output(chunk),
             Event::Ended(record) => Wire::Ended(to_wire::call(*record)),
@@ -80,17 +127,17 @@ impl CallService for Api {
     }
 
     async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let offset = request.offset.map(|offset| from_wire::offset("offset", offset)).transpose()?;
-        let call = self.gate.call(&caller, &request.run_id, &request.call_id).await?;
+        let call = self.gate.call(&visit, &request.run_id, &request.call_id).await?;
         let offset = call.write_stdin(request.data, offset, request.close).await?;
         Ok(Response::new(WriteStdinResponse { offset: to_wire::int(offset) }))
     }
 
     async fn signal_call(&self, request: Request<SignalCallRequest>) -> Reply<SignalCallResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let signal = from_wire::in_range("signal", request.signal, 1, 64)?;
-        self.gate.call(&caller, &request.run_id, &request.call_id).await?.signal(signal).await?;
+        self.gate.call(&visit, &request.run_id, &request.call_id).await?.signal(signal).await?;
         Ok(Response::new(SignalCallResponse {}))
     }
 
@@ -98,37 +145,37 @@ impl CallService for Api {
         &self,
         request: Request<ResizeTerminalRequest>,
     ) -> Reply<ResizeTerminalResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let size = from_wire::terminal_size("size", from_wire::required("size", request.size)?)?;
-        self.gate.call(&caller, &request.run_id, &request.call_id).await?.resize(size).await?;
+        self.gate.call(&visit, &request.run_id, &request.call_id).await?.resize(size).await?;
         Ok(Response::new(ResizeTerminalResponse {}))
     }
 
     async fn cancel_call(&self, request: Request<CancelCallRequest>) -> Reply<CancelCallResponse> {
-        let (caller, request) = self.open(request)?;
-        let record = self.gate.call(&caller, &request.run_id, &request.call_id).await?.cancel().await?;
+        let (visit, request) = self.open(request)?;
+        let record = self.gate.cancel_call(&visit, &request.run_id, &request.call_id).await?;
         Ok(Response::new(CancelCallResponse { call: Some(to_wire::call(record)) }))
     }
 
     async fn get_call(&self, request: Request<GetCallRequest>) -> Reply<GetCallResponse> {
-        let (caller, request) = self.open(request)?;
-        let record = self.gate.call(&caller, &request.run_id, &request.call_id).await?.record();
+        let (visit, request) = self.open(request)?;
+        let record = self.gate.call(&visit, &request.run_id, &request.call_id).await?.record();
         Ok(Response::new(GetCallResponse { call: Some(to_wire::call(record)) }))
     }
 
     async fn wait_call(&self, request: Request<WaitCallRequest>) -> Reply<WaitCallResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let limit = inline_limit(request.inline_output_bytes)?;
-        let call = self.gate.call(&caller, &request.run_id, &request.call_id).await?;
+        let call = self.gate.call(&visit, &request.run_id, &request.call_id).await?;
         let record = call.ended().await;
         let [stdout, stderr] = call.excerpts(limit).await.map(to_wire::output);
         Ok(Response::new(WaitCallResponse { call: Some(to_wire::call(record)), stdout, stderr }))
     }
 
     async fn list_calls(&self, request: Request<ListCallsRequest>) -> Reply<ListCallsResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let paging = Paging { size: request.page_size, token: request.page_token };
-        let page = self.gate.list_calls(&caller, &request.run_id, paging).await?;
+        let page = self.gate.list_calls(&visit, &request.run_id, paging).await?;
         let calls = page.items.into_iter().map(to_wire::call).collect();
         Ok(Response::new(ListCallsResponse { calls, next_page_token: to_wire::page_token(page.next) }))
     }

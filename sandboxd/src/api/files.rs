@@ -7,9 +7,9 @@ use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Reply, Stream, from_wire};
-use crate::gate::Paging;
-use crate::model::{Caller, Error, Reason, Result};
-use crate::run::{Download, FileTarget, Upload};
+use crate::gate::{self, Paging, Writing};
+use crate::model::{Error, Reason, Result};
+use crate::run::Download;
 
 /// What follows the `start` of either kind of upload.
 enum Content {
@@ -18,11 +18,9 @@ enum Content {
     Other,
 }
 
-impl Api {
-    async fn locate(&self, caller: &Caller, location: Option<Location>) -> Result<FileTarget> {
-        let location = from_wire::required("location", location)?;
-        self.gate.file(caller, &location.run_id, location.path, location.user).await
-    }
+fn location(location: Option<Location>) -> Result<gate::Location> {
+    let Location { run_id, path, user } = from_wire::required("location", location)?;
+    Ok(gate::Location { run_id, path, user })
 }
 
 fn mode(requested: Option<i32>) -> Result<Option<u32>> {
@@ -42,13 +40,13 @@ async fn chunks(mut download: Download) -> Result<Stream<Bytes>> {
 }
 
 async fn receive<T>(
-    mut upload: Upload,
+    mut upload: Writing,
     mut parts: Streaming<T>,
     content: fn(T) -> Content,
 ) -> Result<FileInfo, Status> {
     while let Some(part) = parts.message().await? {
         match content(part) {
-            Content::Data(data) => upload.send(data).await?,
+            Content::Data(data) => upload = upload.send(data).await?,
             Content::Finish => return Ok(upload.finish().await?),
             Content::Other => return Err(out_of_order()),
         }
@@ -62,20 +60,25 @@ impl FileService for Api {
     type DownloadArchiveStream = Stream<DownloadArchiveResponse>;
 
     async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let offset = from_wire::offset("offset", request.offset)?;
         let limit = request.limit_bytes.map(|limit| from_wire::offset("limit_bytes", limit)).transpose()?;
-        let download = self.locate(&caller, request.location).await?.read(offset, limit).await?;
+        let download = self
+            .gate
+            .read_file(&visit, location(request.location)?, "read")
+            .await?
+            .read(offset, limit)
+            .await?;
         Ok(Response::new(chunks(download).await?.map_ok(|data| ReadFileResponse { data }).boxed()))
     }
 
     async fn write_file(&self, request: Request<Streaming<WriteFileRequest>>) -> Reply<WriteFileResponse> {
         use write_file_request::Part;
-        let (caller, mut parts) = self.open(request)?;
+        let (visit, mut parts) = self.open(request)?;
         let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
             return Err(out_of_order());
         };
-        let upload = self.locate(&caller, start.location).await?.write(mode(start.mode)?).await?;
+        let upload = self.gate.write_file(&visit, location(start.location)?, mode(start.mode)?).await?;
         let content = |request: WriteFileRequest| match request.part {
             Some(Part::Data(data)) => Content::Data(data),
             Some(Part::Finish(_)) => Content::Finish,
@@ -85,29 +88,38 @@ impl FileService for Api {
     }
 
     async fn stat_file(&self, request: Request<StatFileRequest>) -> Reply<StatFileResponse> {
-        let (caller, request) = self.open(request)?;
-        let info = self.locate(&caller, request.location).await?.stat(request.follow_symlink).await?;
+        let (visit, request) = self.open(request)?;
+        let info = self
+            .gate
+            .read_file(&visit, location(request.location)?, "stat")
+            .await?
+            .stat(request.follow_symlink)
+            .await?;
         Ok(Response::new(StatFileResponse { info: Some(info) }))
     }
 
     async fn list_directory(&self, request: Request<ListDirectoryRequest>) -> Reply<ListDirectoryResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let paging = Paging { size: request.page_size, token: request.page_token };
-        let page =
-            self.locate(&caller, request.location).await?.list(paging.bytes()?, paging.size()?).await?;
+        let page = self
+            .gate
+            .read_file(&visit, location(request.location)?, "list")
+            .await?
+            .list(paging.bytes()?, paging.size()?)
+            .await?;
         let next_page_token = Paging::token_for(&page.resume_after);
         Ok(Response::new(ListDirectoryResponse { entries: page.entries, next_page_token }))
     }
 
     async fn make_directory(&self, request: Request<MakeDirectoryRequest>) -> Reply<MakeDirectoryResponse> {
-        let (caller, request) = self.open(request)?;
-        let info = self.locate(&caller, request.location).await?.make_directory(mode(request.mode)?).await?;
+        let (visit, request) = self.open(request)?;
+        let info = self.gate.make_directory(&visit, location(request.location)?, mode(request.mode)?).await?;
         Ok(Response::new(MakeDirectoryResponse { info: Some(info) }))
     }
 
     async fn remove_file(&self, request: Request<RemoveFileRequest>) -> Reply<RemoveFileResponse> {
-        let (caller, request) = self.open(request)?;
-        self.locate(&caller, request.location).await?.remove(request.recursive).await?;
+        let (visit, request) = self.open(request)?;
+        self.gate.remove_file(&visit, location(request.location)?, request.recursive).await?;
         Ok(Response::new(RemoveFileResponse {}))
     }
 
@@ -116,11 +128,11 @@ impl FileService for Api {
         request: Request<Streaming<UploadArchiveRequest>>,
     ) -> Reply<UploadArchiveResponse> {
         use upload_archive_request::Part;
-        let (caller, mut parts) = self.open(request)?;
-        let Some(Part::Start(location)) = parts.message().await?.and_then(|first| first.part) else {
+        let (visit, mut parts) = self.open(request)?;
+        let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
             return Err(out_of_order());
         };
-        let upload = self.locate(&caller, Some(location)).await?.unpack().await?;
+        let upload = self.gate.unpack(&visit, location(Some(start))?).await?;
         let content = |request: UploadArchiveRequest| match request.part {
             Some(Part::Data(data)) => Content::Data(data),
             Some(Part::Finish(_)) => Content::Finish,
@@ -134,8 +146,8 @@ impl FileService for Api {
         &self,
         request: Request<DownloadArchiveRequest>,
     ) -> Reply<Self::DownloadArchiveStream> {
-        let (caller, request) = self.open(request)?;
-        let download = self.locate(&caller, request.location).await?.pack().await?;
+        let (visit, request) = self.open(request)?;
+        let download = self.gate.read_file(&visit, location(request.location)?, "pack").await?.pack().await?;
         Ok(Response::new(chunks(download).await?.map_ok(|data| DownloadArchiveResponse { data }).boxed()))
     }
 }

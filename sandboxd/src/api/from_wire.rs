@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use prost::Message;
 use sandboxd_proto::v1;
 
 use super::egress;
-use crate::gate::{CallRequest, RunRequest};
+use crate::gate::{CallRequest, RunRequest, Terms};
 use crate::model::limits::{self, Bounds};
-use crate::model::{BackendKind, CallDefaults, Command, Error, Mount, Result, SecretValue, TerminalSize};
+use crate::model::{
+    BackendKind, CallDefaults, Command, Digest, Error, Mount, Result, SecretValue, TerminalSize,
+};
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::invalid(field, "it is missing; set it"))
@@ -36,6 +39,24 @@ pub fn duration(field: &str, value: Option<prost_types::Duration>) -> Result<Opt
 pub fn terminal_size(field: &str, size: v1::TerminalSize) -> Result<TerminalSize> {
     let side = |name, value| in_range(&format!("{field}.{name}"), value, 1, u16::MAX.into());
     Ok(TerminalSize { rows: side("rows", size.rows)?, columns: side("columns", size.columns)? })
+}
+
+/// Stored keys depend on these bytes. A field that a later release adds changes none of them while it is unset.
+pub fn run_terms(request: &v1::CreateRunRequest) -> Terms {
+    let mut bare = v1::CreateRunRequest { idempotency_key: String::new(), dry_run: false, ..request.clone() };
+    // Not even a hash of one is stored.
+    bare.secrets.iter_mut().filter_map(|secret| secret.value.as_mut()).for_each(String::clear);
+    let fingerprint = Digest::of_parts(&[b"create_run", &bare.encode_to_vec()]);
+    Terms { key: request.idempotency_key.clone(), dry_run: request.dry_run, fingerprint }
+}
+
+/// Likewise.
+pub fn call_terms(run_id: &str, command: &v1::Command, key: String, dry_run: bool) -> Terms {
+    Terms {
+        key,
+        dry_run,
+        fingerprint: Digest::of_parts(&[b"exec", run_id.as_bytes(), &command.encode_to_vec()]),
+    }
 }
 
 /// With the values of the caller's secrets.
@@ -75,8 +96,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
     Ok((request, secret_values))
 }
 
-pub fn call_request(command: Option<v1::Command>) -> Result<CallRequest> {
-    let command = required("command", command)?;
+pub fn call_request(command: v1::Command) -> Result<CallRequest> {
     Ok(CallRequest {
         timeout: duration("command.timeout", command.timeout)?,
         kill_grace: duration("command.kill_grace", command.kill_grace)?,

@@ -8,20 +8,27 @@ use crate::gate::Paging;
 #[tonic::async_trait]
 impl HostService for Api {
     async fn get_host(&self, request: Request<GetHostRequest>) -> Reply<GetHostResponse> {
-        let (caller, _) = self.open(request)?;
+        let (visit, _) = self.open(request)?;
         Ok(Response::new(GetHostResponse {
-            node: self.gate.config.node.clone(),
+            node: self.gate.config.get().node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
-            caller: caller.name,
-            caller_is_admin: caller.is_admin,
+            caller: visit.name.clone(),
+            caller_is_admin: visit.is_admin,
+            caller_tenant: visit.tenant.clone(),
+            caller_scopes: visit.scopes.iter().cloned().collect(),
         }))
+    }
+
+    async fn reload_config(&self, request: Request<ReloadConfigRequest>) -> Reply<ReloadConfigResponse> {
+        let (visit, _) = self.open(request)?;
+        Ok(Response::new(ReloadConfigResponse { warnings: self.gate.reload_for(&visit).await? }))
     }
 
     async fn list_profiles(&self, request: Request<ListProfilesRequest>) -> Reply<ListProfilesResponse> {
         let (_, request) = self.open(request)?;
         let paging = Paging { size: request.page_size, token: request.page_token };
-        let first = paging.bytes()?;
-        let mut rest = self.gate.config.profiles.iter().skip_while(|(name, _)| name.as_bytes() < &first[..]);
+        let (first, config) = (paging.bytes()?, self.gate.config.get());
+        let mut rest = config.profiles.iter().skip_while(|(name, _)| name.as_bytes() < &first[..]);
         let profiles = rest
             .by_ref()
             .take(paging.size()?)

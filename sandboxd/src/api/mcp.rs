@@ -6,13 +6,13 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Reply, Stream, egress, from_wire};
-use crate::gate::{LaunchRequest, LogSource, Paging, ServerListing};
-use crate::mcp::{self, Relay};
+use crate::gate::{LaunchRequest, LogSource, Paging, ServerListing, ToolRequest, ToolResult};
+use crate::mcp::{self, Outcome, Relay, ToolCall, outcome};
 use crate::model::{Error, Reason, Result};
 
 fn launch(launch: Option<McpLaunch>) -> Result<LaunchRequest> {
-    let McpLaunch { server, command, env } = from_wire::required("launch", launch)?;
-    Ok(LaunchRequest { server, command, env })
+    let McpLaunch { server, command, env, dry_run } = from_wire::required("launch", launch)?;
+    Ok(LaunchRequest { server, command, env, dry_run })
 }
 
 fn listing(ServerListing { name, entry, needs_install, is_pinned }: ServerListing) -> McpServer {
@@ -23,6 +23,38 @@ fn listing(ServerListing { name, entry, needs_install, is_pinned }: ServerListin
         require_env: entry.require_env.iter().cloned().collect(),
         needs_install,
         pinned: is_pinned,
+    }
+}
+
+fn tool_response(
+    tool: String,
+    ToolResult { server, outcome, denials, attempts, is_replayed }: ToolResult,
+) -> CallToolResponse {
+    let (ending, json, is_error, message) = match &outcome {
+        Outcome::Answer(answer) if answer.asks_for_input() => {
+            let message = "The tool has not finished: it asks for input that only an MCP client can give.";
+            (ToolEnding::InputRequired, answer.json(), true, message)
+        }
+        Outcome::Answer(answer) if answer.is_result() => {
+            (ToolEnding::Result, answer.json(), answer.is_error(), "")
+        }
+        Outcome::Answer(answer) => (ToolEnding::Error, answer.json(), true, ""),
+        Outcome::TimedOut(message) => (ToolEnding::TimedOut, "", true, &message[..]),
+        Outcome::Lost(message) => (ToolEnding::Lost, "", true, &message[..]),
+        Outcome::Withdrawn => (ToolEnding::Lost, "", true, "The call was withdrawn."),
+        Outcome::DryRun => (ToolEnding::DryRun, "", false, outcome::DRY_RUN),
+        Outcome::NotKept { is_error } => (ToolEnding::NotKept, "", *is_error, outcome::NOT_KEPT),
+    };
+    CallToolResponse {
+        server,
+        tool,
+        ending: ending.into(),
+        json: json.into(),
+        is_error,
+        message: message.into(),
+        denials: egress::denials(&denials),
+        replayed: is_replayed,
+        attempts: attempts as i32,
     }
 }
 
@@ -52,7 +84,7 @@ impl McpService for Api {
 
     async fn relay_mcp(&self, request: Request<Streaming<RelayMcpRequest>>) -> Reply<Self::RelayMcpStream> {
         use relay_mcp_request::Part;
-        let (caller, mut requests) = self.open(request)?;
+        let (visit, mut requests) = self.open(request)?;
         let Some(Part::Launch(first)) = requests.message().await?.and_then(|first| first.part) else {
             return Err(out_of_order().into());
         };
@@ -70,7 +102,7 @@ impl McpService for Api {
             });
             Ok::<_, Status>(part.map(|part| (RelayMcpResponse { part: Some(part) }, relay)))
         };
-        let relay = self.gate.relay(&caller, launch(Some(first))?, input).await?;
+        let relay = self.gate.relay(&visit, launch(Some(first))?, input).await?;
         Ok(Response::new(stream::try_unfold(relay, next).boxed()))
     }
 
@@ -78,11 +110,11 @@ impl McpService for Api {
         &self,
         request: Request<StartMcpSessionRequest>,
     ) -> Reply<StartMcpSessionResponse> {
-        let (caller, request) = self.open(request)?;
-        let client = self.gate.start_session(&caller, launch(request.launch)?).await?;
+        let (visit, request) = self.open(request)?;
+        let client = self.gate.start_session(&visit, launch(request.launch)?).await?;
         let session = McpSession {
-            id: client.session_id().into(),
-            server: client.server_name().into(),
+            id: client.session.id().into(),
+            server: client.session.launch().name.clone(),
             protocol_version: client.revision.clone(),
             greeting_json: client.greeting.clone(),
         };
@@ -90,11 +122,11 @@ impl McpService for Api {
     }
 
     async fn list_tools(&self, request: Request<ListToolsRequest>) -> Reply<ListToolsResponse> {
-        let (caller, request) = self.open(request)?;
-        let session = self.gate.session(&caller, &request.session_id)?;
-        let tools = session.list_tools().await?.into_iter();
+        let (visit, request) = self.open(request)?;
+        let client = self.gate.session(&visit, &request.session_id)?;
+        let tools = client.list_tools().await?.into_iter();
         let tools = tools.map(|tool| Tool {
-            server: session.server_name().into(),
+            server: client.session.launch().name.clone(),
             name: tool.name,
             definition_json: tool.definition,
         });
@@ -102,52 +134,31 @@ impl McpService for Api {
     }
 
     async fn call_tool(&self, request: Request<CallToolRequest>) -> Reply<CallToolResponse> {
-        let (caller, request) = self.open(request)?;
-        let (session, timeout) = (
-            self.gate.session(&caller, &request.session_id)?,
-            from_wire::duration("timeout", request.timeout)?,
-        );
-        let (ending, denials) =
-            self.gate.call_tool(&session, &request.tool, &request.arguments_json, timeout).await?;
-        let (ending, json, is_error, message) = match ending {
-            mcp::ToolEnding::Result { json, is_error } => (ToolEnding::Result, json, is_error, String::new()),
-            mcp::ToolEnding::InputRequired(json) => {
-                let message =
-                    "The tool has not finished: it asks for input that only an MCP client can give.";
-                (ToolEnding::InputRequired, json, true, message.into())
-            }
-            mcp::ToolEnding::Error(json) => (ToolEnding::Error, json, true, String::new()),
-            mcp::ToolEnding::TimedOut(message) => (ToolEnding::TimedOut, String::new(), true, message),
-            mcp::ToolEnding::Lost(message) => (ToolEnding::Lost, String::new(), true, message),
-        };
-        let (server, tool, denials) = (session.server_name().into(), request.tool, egress::denials(&denials));
-        Ok(Response::new(CallToolResponse {
-            server,
-            tool,
-            ending: ending.into(),
-            json,
-            is_error,
-            message,
-            denials,
-        }))
+        let (visit, request) = self.open(request)?;
+        let CallToolRequest { session_id, tool, arguments_json, timeout, idempotency_key: key, dry_run } =
+            request;
+        let call = ToolCall::new(&tool, if arguments_json.is_empty() { "{}" } else { &arguments_json })?;
+        drop(arguments_json);
+        let request = ToolRequest { call, timeout: from_wire::duration("timeout", timeout)?, key, dry_run };
+        Ok(Response::new(tool_response(tool, self.gate.call_tool(&visit, &session_id, request).await?)))
     }
 
     async fn stop_mcp_session(
         &self,
         request: Request<StopMcpSessionRequest>,
     ) -> Reply<StopMcpSessionResponse> {
-        let (caller, request) = self.open(request)?;
-        self.gate.stop_session(&caller, &request.session_id).await?;
+        let (visit, request) = self.open(request)?;
+        self.gate.stop_session(&visit, &request.session_id).await?;
         Ok(Response::new(StopMcpSessionResponse {}))
     }
 
     async fn read_mcp_log(&self, request: Request<ReadMcpLogRequest>) -> Reply<ReadMcpLogResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let source = match from_wire::required("source", request.source)? {
             read_mcp_log_request::Source::SessionId(id) => LogSource::Session(id),
             read_mcp_log_request::Source::Server(name) => LogSource::Server(name),
         };
-        let log = self.gate.read_log(&caller, &source)?;
+        let log = self.gate.read_log(&visit, &source)?;
         Ok(Response::new(ReadMcpLogResponse { session_id: log.session_id.clone(), text: log.read(&mut 0) }))
     }
 
@@ -155,14 +166,9 @@ impl McpService for Api {
         &self,
         request: Request<InstallMcpServerRequest>,
     ) -> Reply<Self::InstallMcpServerStream> {
-        let (caller, request) = self.open(request)?;
-        let (gate, (progress, output)) = (self.gate.clone(), mpsc::channel(1));
-        let install = tokio::spawn(async move {
-            tokio::select! {
-                outcome = gate.install_server(&caller, request.server, &progress) => outcome,
-                () = progress.closed() => Ok(()),
-            }
-        });
+        let (visit, request) = self.open(request)?;
+        let (progress, output) = mpsc::channel(1);
+        let install = tokio::spawn(self.gate.install_server(&visit, request.server, progress).await?);
         let failure = stream::once(install).filter_map(async |outcome| {
             outcome
                 .unwrap_or_else(|panic| Err(anyhow::Error::from(panic).into()))
@@ -175,9 +181,9 @@ impl McpService for Api {
     }
 
     async fn pin_mcp_server(&self, request: Request<PinMcpServerRequest>) -> Reply<PinMcpServerResponse> {
-        let (caller, request) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
         let mcp::PinOutcome { is_pinned, difference, digest, tools } =
-            self.gate.pin_server(&caller, launch(request.launch)?, &request.accept_digest).await?;
+            self.gate.pin_server(&visit, launch(request.launch)?, &request.accept_digest).await?;
         Ok(Response::new(PinMcpServerResponse { pinned: is_pinned, difference, digest, tools }))
     }
 }

@@ -20,13 +20,13 @@ impl PortService for Api {
     type ForwardStream = Stream<ForwardResponse>;
 
     async fn forward(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::ForwardStream> {
-        let (caller, mut requests) = self.open(request)?;
+        let (visit, mut requests) = self.open(request)?;
         let Some(forward_request::Part::Open(open)) = requests.message().await?.and_then(|first| first.part)
         else {
             return Err(out_of_order());
         };
         let port = from_wire::in_range("open.port", open.port, 1, u16::MAX.into())?;
-        let (reader, mut writer) = self.gate.connect_port(&caller, &open.run_id, port).await?;
+        let (reader, mut writer) = self.gate.connect_port(&visit, &open.run_id, port).await?;
 
         let (responses, stream) = mpsc::channel(1);
         tokio::spawn(async move {

@@ -8,7 +8,7 @@ use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::model::limits::{MCP_MESSAGE_BYTES, MESSAGE_BYTES};
 use crate::model::units::format_size;
-use crate::model::{Error, Reason};
+use crate::model::{Error, Reason, name_of};
 
 /// A status travels in headers, of which clients take only 8 KiB, and its text is escaped there.
 const MAX_TEXT_BYTES: usize = 900;
@@ -19,9 +19,11 @@ impl From<Error> for Status {
             tracing::error!(%error, "an operation failed");
         }
         let message = &error.message[..error.message.floor_char_boundary(MAX_TEXT_BYTES)];
-        let reason = serde_json::to_value(error.reason).unwrap_or_default();
+        let metadata = error.metadata.iter().map(|(name, value)| {
+            (name.to_string(), value[..value.floor_char_boundary(MAX_TEXT_BYTES / 3)].into())
+        });
         let mut details = ErrorDetails::new();
-        details.set_error_info(reason.as_str().unwrap_or_default(), ERROR_DOMAIN, HashMap::new());
+        details.set_error_info(name_of(error.reason), ERROR_DOMAIN, HashMap::from_iter(metadata));
         if let Some(field) = &error.field {
             details.add_bad_request_violation(field, message);
         }
@@ -48,9 +50,15 @@ fn code(reason: Reason) -> Code {
         BackendUnavailable | SecretUnavailable | PortTaken | RunEnded | CallEnded | StdinClosed
         | NoTerminal | PortClosed => Code::FailedPrecondition,
         IsADirectory | NotADirectory | NotARegularFile | DirectoryNotEmpty => Code::FailedPrecondition,
+        KeyReused => Code::InvalidArgument,
+        PolicyDenied | PolicyFailed | ApprovalDenied | MayNotApprove => Code::PermissionDenied,
+        ApprovalRequired | ApprovalClosed | BadConfig => Code::FailedPrecondition,
+        ApprovalNotFound => Code::NotFound,
+        RateLimited | QuotaExceeded | BudgetSpent | StateDiskFull => Code::ResourceExhausted,
+        AuditBroken => Code::DataLoss,
         BadOffset => Code::OutOfRange,
         UploadIncomplete => Code::Aborted,
-        RunUnresponsive => Code::Unavailable,
+        RunUnresponsive | ServerDown | AuditUnavailable => Code::Unavailable,
         Internal => Code::Internal,
     }
 }

@@ -8,10 +8,9 @@ use super::egress;
 use crate::config::Profile;
 use crate::gate::Paging;
 use crate::model::{
-    Allowance, BackendKind, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending, Mount, RunRecord,
-    RunUsage, StartFailure,
+    Allowance, BackendKind, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending, Excerpt, Mount,
+    RunRecord, RunSpec, RunUsage, StartFailure,
 };
-use crate::run::Excerpt;
 
 /// Some of these numbers come from an agent, and may be anything.
 pub fn int(value: u64) -> i64 {
@@ -67,6 +66,28 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
     }
 }
 
+/// What is known of a Run before it is built.
+pub fn spec(spec: RunSpec) -> v1::Run {
+    v1::Run {
+        tenant: spec.tenant,
+        profile: spec.profile,
+        backend: backend(spec.backend),
+        image: spec.image,
+        caps: caps(&spec.granted.caps),
+        mounts: mounts(&spec.granted.mounts),
+        egress: egress::rules(&spec.granted.egress),
+        secrets: spec.secrets.into_iter().map(egress::secret).collect(),
+        labels: spec.labels,
+        mcp_server: spec.server.unwrap_or_default().name,
+        defaults: Some(v1::CallDefaults {
+            env: spec.defaults.env,
+            user: spec.defaults.user,
+            workdir: spec.defaults.workdir,
+        }),
+        ..Default::default()
+    }
+}
+
 pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run {
     let RunRecord { id, owner, spec, enforcement, create_time, expire_time, end } = record;
     let state = match end.as_ref().map(|end| &end.cause) {
@@ -74,25 +95,11 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
         Some(EndCause::Expired) => v1::RunState::Expired,
         Some(EndCause::Lost(_) | EndCause::Destroyed) => v1::RunState::Lost,
     };
-    let server = spec.server.unwrap_or_default();
+    let (server, root_allowed) = (spec.server.clone().unwrap_or_default(), spec.allow_root);
     v1::Run {
         id: id.to_string(),
         owner,
-        profile: spec.profile,
-        backend: backend(spec.backend),
-        image: spec.image,
         state: state.into(),
-        caps: caps(&spec.granted.caps),
-        mounts: mounts(&spec.granted.mounts),
-        egress: egress::rules(&spec.granted.egress),
-        secrets: spec.secrets.into_iter().map(egress::secret).collect(),
-        labels: spec.labels,
-        mcp_server: server.name,
-        defaults: Some(v1::CallDefaults {
-            env: spec.defaults.env,
-            user: spec.defaults.user,
-            workdir: spec.defaults.workdir,
-        }),
         create_time: Some(create_time.into()),
         expire_time: Some(expire_time.into()),
         end_time: end.as_ref().map(|end| end.time.into()),
@@ -103,7 +110,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
             seccomp: enforcement.seccomp,
             no_new_privs: enforcement.no_new_privs,
             root_capabilities: enforcement.root_capabilities,
-            root_allowed: spec.allow_root,
+            root_allowed,
             cgroups: enforcement.cgroups,
             host_uid_base: enforcement.host_uid_base.into(),
             caveats: enforcement.caveats,
@@ -121,6 +128,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
             transferred_bytes: int(network.transferred),
             denials: egress::denials(&network.denials),
         }),
+        ..self::spec(spec)
     }
 }
 
@@ -178,11 +186,11 @@ fn result(CallResult { ending, signal, message, usage, end_time, denials }: Call
 }
 
 pub fn output(excerpt: Excerpt) -> Option<v1::Output> {
-    let cut = excerpt.cut();
+    let cut = excerpt.cut;
     Some(v1::Output {
         total_bytes: int(excerpt.total),
         truncated: cut.is_some(),
         head_bytes: cut.unwrap_or(0) as i64,
-        data: excerpt.data.into(),
+        data: excerpt.data,
     })
 }

@@ -19,12 +19,12 @@ use tokio::net::UnixStream;
 
 use self::footprint::Footprint;
 use self::jail::Jail;
-use self::microvm::{Microvm, Microvms};
+use self::microvm::{Microvm, Microvms, Parts};
 use self::site::Site;
-use crate::config::Config;
+use crate::config::Live;
 use crate::host::state_dir::StateDir;
 use crate::model::units::{KIB, MIB};
-use crate::model::{BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits};
+use crate::model::{BackendKind, Caps, Enforcement, HOST_IMAGE, Result, RunId, RunSpec, RunUsage, limits};
 
 /// Dropping one leaves it running, because Runs outlive the daemon.
 #[async_trait]
@@ -70,9 +70,9 @@ pub struct Backends {
 
 impl Backends {
     /// With `tethered`, each Run dies when this process does.
-    pub fn new(state: Arc<StateDir>, config: &Config, tethered: bool) -> anyhow::Result<Self> {
+    pub fn new(state: Arc<StateDir>, config: &Live, tethered: bool) -> anyhow::Result<Self> {
         let site = Arc::new(Site::new(state, config, tethered)?);
-        Ok(Self { microvms: Microvms::new(site.clone(), config.microvm.clone()), site })
+        Ok(Self { microvms: Microvms::new(site.clone(), config.get().microvm.clone()), site })
     }
 
     /// Returns once the agent is confined and serving. A failure leaves nothing behind, if this is not canceled.
@@ -84,6 +84,20 @@ impl Backends {
             }
             BackendKind::Microvm => self.microvms.create(id, spec).await?,
         })
+    }
+
+    /// Refuses what [`Backends::create`] would for its image, its mounts or a missing part, and builds nothing.
+    pub async fn check(&self, spec: &RunSpec) -> Result<()> {
+        let (site, config, spec) = (self.site.clone(), self.microvms.config.clone(), spec.clone());
+        let check = move || {
+            match spec.backend {
+                BackendKind::Jail if spec.image == HOST_IMAGE => {}
+                BackendKind::Jail => _ = site.images.open_file(&spec.image)?,
+                BackendKind::Microvm => _ = Parts::open(&config, &site.images, &spec.image)?,
+            }
+            site.open_mounts(&spec).map(drop)
+        };
+        Ok(blocking(check).await?)
     }
 
     /// Takes over those of `wanted` that are still alive, and removes all else that an earlier daemon left.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use super::Sandbox;
 use super::footprint::Footprint;
 use super::launch::Launcher;
-use crate::config::Config;
+use crate::config::Live;
 use crate::host::cgroup::Cgroup;
 use crate::host::disk::Formatter;
 use crate::host::state_dir::StateDir;
@@ -29,12 +29,12 @@ pub struct Site {
     cgroup_root: Cgroup,
     /// What no Run may be able to write.
     trusted: Vec<PathBuf>,
-    /// What no Run may be able to read.
-    secret: Vec<PathBuf>,
+    config: Live,
 }
 
 impl Site {
-    pub fn new(state: Arc<StateDir>, config: &Config, tethered: bool) -> Result<Self> {
+    pub fn new(state: Arc<StateDir>, live: &Live, tethered: bool) -> Result<Self> {
+        let config = live.get();
         UidLease::prepare()?;
         let vm = &config.microvm;
         let programs = vm.firecracker.clone().or_else(|| find_program("firecracker"));
@@ -42,7 +42,7 @@ impl Site {
         let files = [&config.image_dir, &vm.template_dir, &vm.kernel].into_iter().chain(&vm.initramfs);
         Ok(Self {
             trusted: files.cloned().chain(programs).collect(),
-            secret: config.secrets.values().filter_map(|secret| secret.source.path().ok()).collect(),
+            config: live.clone(),
             launcher: Launcher::new(tethered)?,
             cgroup_root: Cgroup::open_root(&state, config.cgroup_root.as_deref())?,
             images: Images::new(state.clone(), config.image_dir.clone()),
@@ -53,10 +53,13 @@ impl Site {
     }
 
     pub fn open_mounts(&self, spec: &RunSpec) -> Result<Vec<OwnedFd>> {
+        let config = self.config.get();
+        let (trusted, secret) =
+            ([self.trusted.clone(), config.access_files()].concat(), config.secret_files());
         spec.granted
             .mounts
             .iter()
-            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &self.trusted, &self.secret)?))
+            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &trusted, &secret)?))
             .collect()
     }
 

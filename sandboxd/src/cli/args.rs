@@ -6,6 +6,8 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use sandboxd_proto::v1;
 
+use super::approvals::ApprovalsCommand;
+use super::audit::AuditArgs;
 use super::egress::{Destinations, EgressFlags};
 use super::mcp::McpCommand;
 use crate::model::Mount;
@@ -20,8 +22,12 @@ Examples:
   sandboxd mcp run notes
 
 Environment:
-  SANDBOXD_ADDRESS  The daemon's socket [default: /run/sandboxd/sandboxd.sock]
-  SANDBOXD_LOG      What to log, such as `debug`";
+  SANDBOXD_ADDRESS     The daemon's socket, or https://HOST:PORT [default: /run/sandboxd/sandboxd.sock]
+  SANDBOXD_CA_FILE     What a remote daemon's certificate is checked against [default: this host's roots]
+  SANDBOXD_CERT_FILE   Your client certificate, with SANDBOXD_KEY_FILE
+  SANDBOXD_TOKEN       Your token; or SANDBOXD_TOKEN_FILE, which is read for each request
+  SANDBOXD_STEP        The step to name in the audit log; TRACEPARENT gives the trace
+  SANDBOXD_LOG         What to log, such as `debug`";
 
 const EXIT_STATUS: &str = "\
 Exits with the command's status; 124 on a timeout, 125 if sandboxd refused or failed, 126 or 127 if the \
@@ -95,6 +101,11 @@ pub enum Command {
     /// Run stdio MCP servers in Runs of their own
     #[command(subcommand)]
     Mcp(McpCommand),
+    /// List, watch and decide the requests that the policy holds
+    #[command(subcommand)]
+    Approvals(ApprovalsCommand),
+    /// Read or verify the audit log
+    Audit(AuditArgs),
     /// Run the daemon
     Serve(DaemonFlags),
     /// Say what this host can enforce, and how to mend the rest
@@ -116,6 +127,8 @@ pub enum ConfigCommand {
         #[arg(long, value_name = "FILE", conflicts_with = "file")]
         config: Option<PathBuf>,
     },
+    /// Have the daemon read its config and policy again, as SIGHUP does; if either is bad, nothing changes
+    Reload,
 }
 
 #[derive(Args)]
@@ -146,6 +159,8 @@ pub struct RunArgs {
 pub struct CreateArgs {
     #[command(flatten)]
     pub run: RunFlags,
+    #[command(flatten)]
+    pub once: OnceFlags,
     #[command(flatten, next_help_heading = "Defaults for its calls")]
     pub context: ContextFlags,
 }
@@ -250,7 +265,17 @@ pub struct RunFlags {
     pub label: Vec<(String, String)>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Default)]
+pub struct OnceFlags {
+    /// An idempotency key: a repeat with it gets the first result, and does nothing again
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub key: Option<String>,
+    /// Make every check, and nothing else (`run` still makes a Run to check the command against)
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args, Clone)]
 pub struct ContextFlags {
     /// Set a variable, or pass on yours if no value is given; repeatable
     #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
@@ -263,7 +288,7 @@ pub struct ContextFlags {
     pub workdir: Option<String>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "The call")]
 pub struct CallFlags {
     /// Kill it and all its processes after this long [default: the profile's; none with -t or --detach]
@@ -286,6 +311,8 @@ pub struct CallFlags {
     /// Print one JSON object with its ending and output
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub once: OnceFlags,
     /// The program and its arguments. No shell is involved
     #[arg(required = true, num_args = 1.., trailing_var_arg = true, value_name = "COMMAND", help_heading = None)]
     pub argv: Vec<String>,
@@ -340,9 +367,9 @@ impl RunFlags {
             ttl: self.ttl.map(wire_duration),
             mounts: self.mount,
             labels: self.label.into_iter().collect(),
-            defaults: None,
             egress: Some(egress),
             secrets,
+            ..Default::default()
         })
     }
 }

@@ -1,64 +1,30 @@
-//! `run`, `exec`, `logs` and `cancel`.
+//! `exec`, `logs` and `cancel`.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use sandboxd_proto::v1::{self, Ending, StartFailure};
 
-use super::args::{CallFlags, ExecArgs, RunArgs, wire_duration};
+use super::args::{CallFlags, ExecArgs, wire_duration};
 use super::client::Client;
 use super::follow::{Ended, Follower};
 use super::interrupts::Interrupts;
-use super::{SANDBOXD_FAILED, complain, describe, egress, json, runs, say, terminal};
+use super::{SANDBOXD_FAILED, complain, egress, json, runs, say, terminal};
 use crate::model::limits;
-
-pub async fn run(args: RunArgs) -> Result<i32> {
-    // From here on a signal is noted, and cannot end this process before it has destroyed its Run.
-    let mut interrupts = Interrupts::catch()?;
-    ensure!(
-        !args.call.detach || Client::connect_if_running().await?.is_some(),
-        "--detach needs a daemon that outlives this command; start one with `sandboxd serve`"
-    );
-    let config = args.config.clone();
-    Client::with_any_daemon(config.as_deref(), async |client| run_on(client, args, &mut interrupts).await)
-        .await
-}
-
-async fn run_on(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> Result<i32> {
-    // As the Run's user too, so that it owns the workspace and what is mounted.
-    let defaults =
-        v1::CallDefaults { user: args.call.context.user.clone().unwrap_or_default(), ..Default::default() };
-    let run_id = interrupts.bound(runs::create_run(client, args.run, defaults)).await?;
-    let (detach, json) = (args.call.detach, args.call.json);
-    let outcome = async {
-        if let Some(signal) = interrupts.last() {
-            return Ok(128 + signal);
-        } else if detach && !json {
-            say(&run_id)?;
-        }
-        call(client, &run_id, args.call, interrupts).await
-    }
-    .await;
-    if !(detach && matches!(outcome, Ok(0))) {
-        let destroy = async {
-            match client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await {
-                Err(status) if status.code() != tonic::Code::NotFound => Err(status.into()),
-                _ => Ok(()),
-            }
-        };
-        if let Err(error) = interrupts.bound(destroy).await {
-            complain(&format!("Run {run_id} may be left until its deadline: {}", describe(&error)));
-        }
-    }
-    outcome
-}
 
 pub async fn exec(client: &Client, mut args: ExecArgs) -> Result<i32> {
     if args.call.argv.len() > 1 && args.call.argv[0] == "--" {
         args.call.argv.remove(0);
     }
-    call(client, &args.run, args.call, &mut Interrupts::catch()?).await
+    call(client, &args.run, args.call, false, &mut Interrupts::catch()?).await
 }
 
-async fn call(client: &Client, run_id: &str, flags: CallFlags, interrupts: &mut Interrupts) -> Result<i32> {
+/// `is_new_run` has `--detach` print the Run's id too.
+pub async fn call(
+    client: &Client,
+    run_id: &str,
+    flags: CallFlags,
+    is_new_run: bool,
+    interrupts: &mut Interrupts,
+) -> Result<i32> {
     let run_id = run_id.to_owned();
     let command = v1::Command {
         argv: flags.argv,
@@ -71,10 +37,17 @@ async fn call(client: &Client, run_id: &str, flags: CallFlags, interrupts: &mut 
         terminal: flags.tty.then(terminal::size),
         ..Default::default()
     };
+    let (command, idempotency_key, dry_run) =
+        (Some(command), flags.once.key.unwrap_or_default(), flags.once.dry_run);
     if flags.detach {
-        let request = v1::StartCallRequest { run_id, command: Some(command) };
+        let request = v1::StartCallRequest { run_id, command, idempotency_key, dry_run };
         let started = interrupts.bound(async { Ok(client.calls().start_call(request).await?) }).await?;
         let call = started.into_inner().call.unwrap_or_default();
+        if dry_run {
+            return Ok(report_dry_run());
+        } else if is_new_run && !flags.json {
+            say(&call.run_id)?;
+        }
         say(if flags.json { json::call(&call).to_string() } else { call.id })?;
         let failure = call.result.filter(|result| result.ending() == Ending::FailedToStart);
         return Ok(failure
@@ -82,9 +55,13 @@ async fn call(client: &Client, run_id: &str, flags: CallFlags, interrupts: &mut 
             .map_or(0, |result| exit_status(&result, None)));
     }
 
-    let follower = interrupts.bound(Follower::start(client, run_id, command, !flags.json)).await?;
-    if let Some(signal) = interrupts.last() {
-        // Dropping the stream cancels the call.
+    let cancel_on_disconnect = idempotency_key.is_empty();
+    let request = v1::StreamExecRequest { run_id, command, cancel_on_disconnect, idempotency_key, dry_run };
+    let follower = interrupts.bound(Follower::start(client, request, !flags.json)).await?;
+    if dry_run {
+        return Ok(report_dry_run());
+    } else if let Some(signal) = interrupts.last() {
+        // Dropping the stream cancels the call, unless it has a key.
         return Ok(128 + signal);
     }
     let raw_mode = (flags.tty && flags.interactive).then(terminal::RawMode::enter).transpose()?;
@@ -101,6 +78,11 @@ async fn call(client: &Client, run_id: &str, flags: CallFlags, interrupts: &mut 
         }
     }
     Ok(exit_status(&result, interrupts.last()))
+}
+
+fn report_dry_run() -> i32 {
+    complain("dry run: the command would be started");
+    0
 }
 
 /// Output that passed the profile's limit is shown as the head and tail that the Run has kept, if it still can be.

@@ -3,25 +3,30 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hyper_util::rt::TokioIo;
+use sandboxd_proto::v1::approval_service_client::ApprovalServiceClient;
+use sandboxd_proto::v1::audit_service_client::AuditServiceClient;
 use sandboxd_proto::v1::call_service_client::CallServiceClient;
 use sandboxd_proto::v1::file_service_client::FileServiceClient;
+use sandboxd_proto::v1::host_service_client::HostServiceClient;
 use sandboxd_proto::v1::mcp_service_client::McpServiceClient;
 use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
 use tokio::net::UnixStream;
 use tonic::Status;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic_types::StatusExt;
 
-use crate::config::{Config, DEFAULT_SOCKET};
+use super::remote::{self, Headers};
+use crate::config::{DEFAULT_SOCKET, Live, Source};
 use crate::daemon::PrivateDaemon;
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
 
 /// The flag that sets each field which an error may name.
-const FLAGS: [(&str, &str); 12] = [
+const FLAGS: [(&str, &str); 13] = [
     ("backend", "--backend"),
     ("caps.cpus", "--cpus"),
     ("caps.disk_bytes", "--disk"),
@@ -30,6 +35,7 @@ const FLAGS: [(&str, &str); 12] = [
     ("command.timeout", "--timeout"),
     ("defaults.user", "--user"),
     ("defaults.workdir", "--workdir"),
+    ("idempotency_key", "--key"),
     ("image", "--image"),
     ("mounts", "--mount"),
     ("profile", "--profile"),
@@ -38,7 +44,9 @@ const FLAGS: [(&str, &str); 12] = [
 
 /// Connects again by itself after the daemon has restarted.
 #[derive(Clone)]
-pub struct Client(Channel);
+pub struct Client(Link);
+
+type Link = InterceptedService<Channel, Headers>;
 
 impl Client {
     pub async fn connect() -> Result<Self> {
@@ -49,10 +57,20 @@ impl Client {
 
     /// Gives nothing if no address was named and no daemon is at the default one.
     pub async fn connect_if_running() -> Result<Option<Self>> {
-        let named = std::env::var_os(ADDRESS_VARIABLE).filter(|address| !address.is_empty());
-        let path = named
-            .as_ref()
-            .map_or(Ok(DEFAULT_SOCKET.into()), |address| socket_path(&address.to_string_lossy()))?;
+        let named = remote::variable(ADDRESS_VARIABLE);
+        if let Some(url) = named.as_ref().filter(|address| address.starts_with("https://")) {
+            let connect = async {
+                anyhow::Ok(
+                    with_windows(Endpoint::from_shared(url.clone())?)
+                        .tls_config(remote::tls()?)?
+                        .connect()
+                        .await?,
+                )
+            };
+            let channel = connect.await.with_context(|| format!("connect to {url}"))?;
+            return Ok(Some(Self(Link::new(channel, Headers { is_remote: true }))));
+        }
+        let path = named.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
         let is_absent =
             |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
         match UnixStream::connect(&path).await {
@@ -84,7 +102,9 @@ impl Client {
             rustix::process::geteuid().is_root(),
             "no daemon is running, and a private one needs root; use sudo, or start one with `sudo sandboxd serve`"
         );
-        let daemon = PrivateDaemon::start(Config::load(config)?).await?;
+        let daemon =
+            PrivateDaemon::start(Live::load(Source { file: config.map(Into::into), ..Source::default() })?)
+                .await?;
         let outcome = work(&Self::at(&daemon.socket())).await;
         daemon.stop().await?;
         outcome
@@ -96,40 +116,55 @@ impl Client {
             let path = path.clone();
             async move { UnixStream::connect(path).await.map(TokioIo::new) }
         });
-        // Far apart, so that one stalled forwarded connection does not stall the others.
-        let endpoint = Endpoint::from_static("http://localhost")
-            .initial_stream_window_size(512 << 10)
-            .initial_connection_window_size(64 << 20);
-        Self(endpoint.connect_with_connector_lazy(connector))
+        let channel =
+            with_windows(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(connector);
+        Self(Link::new(channel, Headers { is_remote: false }))
     }
 
-    pub fn runs(&self) -> RunServiceClient<Channel> {
+    pub fn approvals(&self) -> ApprovalServiceClient<Link> {
+        ApprovalServiceClient::new(self.0.clone())
+    }
+
+    pub fn audit(&self) -> AuditServiceClient<Link> {
+        AuditServiceClient::new(self.0.clone())
+    }
+
+    pub fn host(&self) -> HostServiceClient<Link> {
+        HostServiceClient::new(self.0.clone())
+    }
+
+    pub fn runs(&self) -> RunServiceClient<Link> {
         RunServiceClient::new(self.0.clone())
     }
 
     /// `--json` asks for all the output that is kept, which is more than the usual limit.
-    pub fn calls(&self) -> CallServiceClient<Channel> {
+    pub fn calls(&self) -> CallServiceClient<Link> {
         CallServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
-    pub fn files(&self) -> FileServiceClient<Channel> {
+    pub fn files(&self) -> FileServiceClient<Link> {
         FileServiceClient::new(self.0.clone())
     }
 
-    pub fn mcp(&self) -> McpServiceClient<Channel> {
+    pub fn mcp(&self) -> McpServiceClient<Link> {
         McpServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
-    pub fn ports(&self) -> PortServiceClient<Channel> {
+    pub fn ports(&self) -> PortServiceClient<Link> {
         PortServiceClient::new(self.0.clone())
     }
+}
+
+/// Far apart, so that one stalled forwarded connection does not stall the others.
+fn with_windows(endpoint: Endpoint) -> Endpoint {
+    endpoint.initial_stream_window_size(512 << 10).initial_connection_window_size(64 << 20)
 }
 
 fn socket_path(address: &str) -> Result<PathBuf> {
     match address.strip_prefix("unix://").or(address.strip_prefix("unix:")) {
         Some(path) => Ok(path.into()),
         None if address.contains("://") => {
-            bail!("{ADDRESS_VARIABLE} must be a socket's path or a unix:// URL")
+            bail!("{ADDRESS_VARIABLE} must be a socket's path, a unix:// URL or an https:// URL")
         }
         None => Ok(address.into()),
     }

@@ -11,7 +11,7 @@ use sandboxd_proto::v1;
 use super::client::Client;
 use super::{describe, say};
 use crate::backend::microvm;
-use crate::config::Config;
+use crate::config::Live;
 use crate::daemon::PrivateDaemon;
 use crate::host::{cgroup, disk};
 use crate::model::{BASE_IMAGE, BackendKind, Inert};
@@ -38,10 +38,10 @@ fn line(verdict: &str, subject: &str, text: &str) -> Result<()> {
     Ok(say(format_args!("{verdict:5} {subject:16} {}", Inert(text)))?)
 }
 
-pub async fn examine(config: Result<Config>) -> Result<i32> {
+pub async fn examine(config: Result<Live>) -> Result<i32> {
     let mut report = Report::default();
     let profiles =
-        config.as_ref().map(|config| config.profiles.keys().cloned().collect::<Vec<_>>().join(", "));
+        config.as_ref().map(|config| config.get().profiles.keys().cloned().collect::<Vec<_>>().join(", "));
     report.check(
         "config",
         profiles.map(|names| format!("profiles: {names}")).map_err(|error| anyhow::anyhow!("{error:#}")),
@@ -93,7 +93,8 @@ fn loop_devices() -> Result<String> {
     Ok("/dev/loop-control".into())
 }
 
-async fn try_backends(config: Config, report: &mut Report) -> Result<()> {
+async fn try_backends(live: Live, report: &mut Report) -> Result<()> {
+    let config = live.get();
     let installed = microvm::describe_installation(&config.microvm);
     let wanted = config.profiles.iter().find(|(_, profile)| profile.backend == BackendKind::Microvm);
     let microvm_request = match wanted {
@@ -105,7 +106,7 @@ async fn try_backends(config: Config, report: &mut Report) -> Result<()> {
         },
     };
     let is_wanted = wanted.is_some();
-    let daemon = match PrivateDaemon::start(config).await {
+    let daemon = match PrivateDaemon::start(live.without_rules()?).await {
         Ok(daemon) => daemon,
         Err(error) => return report.check("trial Run", Err(error)),
     };

@@ -46,12 +46,8 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub async fn start(client: &Client, run_id: String, command: v1::Command, print: bool) -> Result<Self> {
-        let request = v1::StreamExecRequest {
-            run_id: run_id.clone(),
-            command: Some(command),
-            cancel_on_disconnect: true,
-        };
+    pub async fn start(client: &Client, request: v1::StreamExecRequest, print: bool) -> Result<Self> {
+        let run_id = request.run_id.clone();
         let mut stream = client.calls().stream_exec(request).await?.into_inner();
         let Some(stream_exec_response::Event::Started(call)) =
             stream.message().await?.and_then(|first| first.event)

@@ -11,7 +11,7 @@ pub fn enum_name(name: &str, prefix: &str) -> String {
     name.trim_start_matches(prefix).to_lowercase()
 }
 
-fn time(timestamp: Option<prost_types::Timestamp>) -> Option<String> {
+pub fn time(timestamp: Option<prost_types::Timestamp>) -> Option<String> {
     Some(humantime::format_rfc3339_millis(SystemTime::try_from(timestamp?).ok()?).to_string())
 }
 
@@ -83,6 +83,7 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
     json!({
         "id": run.id,
         "owner": run.owner,
+        "tenant": run.tenant,
         "state": enum_name(run.state().as_str_name(), "RUN_STATE_"),
         "profile": run.profile,
         "backend": enum_name(run.backend().as_str_name(), "BACKEND_"),

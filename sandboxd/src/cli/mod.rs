@@ -1,6 +1,8 @@
 //! The commands. They reach Runs through the public API alone.
 
+mod approvals;
 mod args;
+mod audit;
 mod call;
 mod client;
 mod copy;
@@ -11,18 +13,22 @@ mod forward;
 mod interrupts;
 mod json;
 mod mcp;
+mod remote;
+mod run;
 mod runs;
+mod table;
 mod terminal;
 
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use sandboxd_proto::v1;
 use tracing_subscriber::EnvFilter;
 
 use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
 use self::client::Client;
-use crate::config::{self, Config};
+use crate::config::{self, Config, Live, Source};
 use crate::daemon;
 use crate::mcp::checker;
 use crate::model::Inert;
@@ -70,11 +76,13 @@ pub fn main() -> i32 {
 async fn dispatch(command: Command) -> Result<i32> {
     let client = Client::connect;
     match command {
-        Command::Run(args) => return call::run(args).await,
+        Command::Run(args) => return run::run(args).await,
         Command::Exec(args) => return call::exec(&client().await?, args).await,
         Command::Doctor(flags) => return doctor::examine(load(flags)).await,
         Command::Rm { runs } => return runs::remove(&client().await?, &runs).await,
         Command::Mcp(command) => return mcp::dispatch(command).await,
+        Command::Approvals(command) => approvals::dispatch(&client().await?, command).await?,
+        Command::Audit(args) => audit::dispatch(args).await?,
         Command::Serve(flags) => daemon::serve(load(flags)?).await?,
         Command::Create(args) => runs::create(&client().await?, args).await?,
         Command::Ls(args) => runs::list(&client().await?, args).await?,
@@ -91,6 +99,11 @@ async fn dispatch(command: Command) -> Result<i32> {
             let profiles: Vec<_> = config.profiles.into_keys().collect();
             say(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?;
         }
+        Command::Config(ConfigCommand::Reload) => {
+            let reloaded =
+                client().await?.host().reload_config(v1::ReloadConfigRequest {}).await?.into_inner();
+            reloaded.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "sandboxd", &mut script);
@@ -100,13 +113,8 @@ async fn dispatch(command: Command) -> Result<i32> {
     Ok(0)
 }
 
-fn load(flags: DaemonFlags) -> Result<Config> {
-    let config = Config::load(flags.config.as_deref())?;
-    Ok(Config {
-        state_dir: flags.state_dir.unwrap_or(config.state_dir),
-        socket: flags.socket.unwrap_or(config.socket),
-        ..config
-    })
+fn load(DaemonFlags { config, state_dir, socket }: DaemonFlags) -> Result<Live> {
+    Live::load(Source { file: config, state_dir, socket })
 }
 
 fn start_logging(default_level: &str) {

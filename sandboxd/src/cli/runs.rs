@@ -2,32 +2,38 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use sandboxd_proto::v1;
 
-use super::args::{CreateArgs, ListArgs, RunFlags, UpdateArgs, wire_duration};
+use super::args::{CreateArgs, ListArgs, UpdateArgs, wire_duration};
 use super::client::{self, Client};
-use super::{complain, egress, json, say};
-use crate::model::Inert;
+use super::{complain, egress, json, say, table};
 use crate::model::units::{format_duration, format_size};
 
-pub async fn create(client: &Client, CreateArgs { run, context }: CreateArgs) -> Result<()> {
+pub async fn create(client: &Client, CreateArgs { run, once, context }: CreateArgs) -> Result<()> {
     let defaults = v1::CallDefaults {
         env: context.env.into_iter().collect(),
         user: context.user.unwrap_or_default(),
         workdir: context.workdir.unwrap_or_default(),
     };
-    Ok(say(create_run(client, run, defaults).await?)?)
+    let (idempotency_key, dry_run) = (once.key.unwrap_or_default(), once.dry_run);
+    let request =
+        v1::CreateRunRequest { defaults: Some(defaults), idempotency_key, dry_run, ..run.into_request()? };
+    let run = create_run(client, request).await?.run.unwrap_or_default();
+    match run.state() {
+        _ if dry_run => complain("dry run: the Run would be created"),
+        v1::RunState::Running => say(run.id)?,
+        _ => bail!("--key: it has created Run {}, which has ended; use a new key", run.id),
+    }
+    Ok(())
 }
 
-/// Returns the Run's id.
-pub async fn create_run(client: &Client, flags: RunFlags, defaults: v1::CallDefaults) -> Result<String> {
-    let request = v1::CreateRunRequest { defaults: Some(defaults), ..flags.into_request()? };
-    let run = client.runs().create_run(request).await?.into_inner().run.unwrap_or_default();
-    for caveat in run.enforcement.unwrap_or_default().caveats {
+pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
+    let created = client.runs().create_run(request).await?.into_inner();
+    for caveat in created.run.iter().flat_map(|run| &run.enforcement).flat_map(|enforced| &enforced.caveats) {
         complain(&format!("note: {caveat}"));
     }
-    Ok(run.id)
+    Ok(created)
 }
 
 pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
@@ -46,20 +52,8 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
     if args.quiet {
         return Ok(runs.iter().try_for_each(|run| say(&run.id))?);
     }
-    let heading = ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"]
-        .map(String::from);
-    let rows: Vec<_> = [heading].into_iter().chain(runs.iter().map(row)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; 9] = std::array::from_fn(width);
-    for row in &rows {
-        say(row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect::<String>()
-            .trim_end())?;
-    }
-    Ok(())
+    let heading = ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"];
+    Ok(table::print(heading, runs.iter().map(row))?)
 }
 
 fn row(run: &v1::Run) -> [String; 9] {
@@ -79,7 +73,6 @@ fn row(run: &v1::Run) -> [String; 9] {
         left.map_or("-".into(), |left| format_duration(Duration::from_secs(left.as_secs()))),
         labels.join(","),
     ]
-    .map(|cell| Inert(&cell).to_string())
 }
 
 pub async fn inspect(client: &Client, run_id: String) -> Result<()> {

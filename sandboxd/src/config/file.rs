@@ -6,11 +6,16 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, Deserializer};
 
+use super::callers::{self, UserTable};
 use super::egress::EgressTable;
 use super::mcp::{EntryTable, InstallTable};
 use super::microvm::MicrovmTable;
+use super::policy::PolicyTable;
 use super::profile::{ProfileTable, profile};
+use super::records::{AuditTable, KeysTable};
+use super::remote::RemoteTable;
 use super::secrets::SecretTable;
+use super::tenants::{Limits, LimitsTable};
 use super::values::{self, Problem, Raw, each, number, optional};
 use super::{Capacity, Config, DEFAULT_PROFILE, DEFAULT_SOCKET, DEFAULT_STATE_DIR};
 use crate::model::limits::Bounds;
@@ -30,6 +35,13 @@ struct File {
     cgroup_root: Option<Raw>,
     image_dir: Option<Raw>,
     admins: Vec<Raw>,
+    users: BTreeMap<Spanned<String>, UserTable>,
+    remote: Option<Spanned<RemoteTable>>,
+    policy: PolicyTable,
+    limits: LimitsTable,
+    tenants: BTreeMap<Spanned<String>, LimitsTable>,
+    keys: KeysTable,
+    audit: AuditTable,
     capacity: CapacityTable,
     microvm: MicrovmTable,
     egress: EgressTable,
@@ -63,6 +75,12 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
         mcp.insert(values::table_name(name, "mcp")?, table.read(name, document.get_ref(), &secrets)?.into());
     }
 
+    let limits = file.limits.read(&Limits::default(), &mcp)?;
+    let mut tenants = BTreeMap::new();
+    for (name, table) in &file.tenants {
+        tenants.insert(callers::tenant(name)?, table.read(&limits, &mcp)?);
+    }
+
     let node = |name: &str| match model::is_node_name(name) {
         true => Ok(name.to_owned()),
         false => {
@@ -78,7 +96,14 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
             .unwrap_or(DEFAULT_STATE_DIR.into()),
         cgroup_root: optional(&file.cgroup_root, "cgroup_root", plain_absolute_path)?,
         image_dir: optional(&file.image_dir, "image_dir", plain_absolute_path)?.unwrap_or(IMAGE_DIR.into()),
-        admin_uids: each(&file.admins, "admins", values::uid)?,
+        admins: each(&file.admins, "admins", callers::name)?.into_iter().collect(),
+        users: callers::users(&file.users)?,
+        remote: file.remote.as_ref().map(RemoteTable::read).transpose()?,
+        policy: file.policy.read()?.map(Into::into),
+        limits,
+        tenants,
+        keys: file.keys.read()?,
+        sync_audit: file.audit.sync,
         capacity: Capacity {
             max_runs: optional(&file.capacity.max_runs, "max_runs", |text| number(text, &RUNS))?
                 .unwrap_or(1024),

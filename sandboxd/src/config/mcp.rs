@@ -11,7 +11,7 @@ use super::profile::{ProfileTable, profile};
 use super::values::{self, Problem, Raw, duration, each, optional, size, text, variable_name};
 use super::{DEFAULT_PROFILE, Profile, SecretConfig};
 use crate::model::units::GIB;
-use crate::model::{Environment, Mount, Rule, limits};
+use crate::model::{Environment, Mount, Rule, SideEffect, limits};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -35,6 +35,7 @@ pub struct McpEntry {
     pub check_arguments: bool,
     /// Without it, all.
     tools: Option<BTreeSet<String>>,
+    side_effects: BTreeMap<String, SideEffect>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -60,6 +61,11 @@ impl McpEntry {
         self.tools.as_ref().is_none_or(|tools| tools.contains(tool))
     }
 
+    /// What a server says of its own tools counts for nothing.
+    pub fn side_effect(&self, tool: &str) -> SideEffect {
+        self.side_effects.get(tool).copied().unwrap_or_default()
+    }
+
     /// Of one tool call.
     pub fn timeout(&self) -> Duration {
         self.profile.defaults.timeout
@@ -67,7 +73,7 @@ impl McpEntry {
 }
 
 /// Any other key of an entry is a profile's, or an error.
-const OWN_KEYS: [&str; 11] = [
+const OWN_KEYS: [&str; 12] = [
     "command",
     "profile",
     "launcher_mounts",
@@ -79,6 +85,7 @@ const OWN_KEYS: [&str; 11] = [
     "idle_timeout",
     "check_arguments",
     "tools",
+    "side_effects",
 ];
 /// What an entry that names no profile takes from the default one. None of them grants anything of the host's.
 const BASIC_KEYS: [&str; 13] = [
@@ -111,6 +118,7 @@ pub struct EntryTable {
     idle_timeout: Option<Raw>,
     check_arguments: Option<bool>,
     tools: Option<Vec<Raw>>,
+    side_effects: BTreeMap<String, SideEffect>,
 }
 
 impl EntryTable {
@@ -175,6 +183,7 @@ impl EntryTable {
                 .as_ref()
                 .map(|tools| each(tools, "tools", text).map(BTreeSet::from_iter))
                 .transpose()?,
+            side_effects: self.side_effects.clone(),
         })
     }
 

@@ -1,15 +1,21 @@
 //! The operator's settings. Every key has a safe default, so no file is needed.
 
+mod callers;
 mod egress;
 mod file;
+mod live;
 mod mcp;
 mod microvm;
+mod policy;
 mod profile;
+mod records;
+mod remote;
 mod secrets;
+mod tenants;
 mod values;
 mod warnings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +23,15 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
 
+use self::callers::LocalUser;
 pub use self::egress::{EgressConfig, Proxy};
+pub use self::live::{Live, Source};
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
+pub use self::policy::{ASK, Policy};
+pub use self::records::KeysConfig;
+pub use self::remote::{CRYPTO, Remote, Tokens};
 pub use self::secrets::{SecretConfig, SecretSource};
+pub use self::tenants::{Budget, Limits};
 use crate::model::{Allowance, BackendKind, CallDefaults};
 
 pub const DEFAULT_FILE: &str = "/etc/sandboxd/sandboxd.toml";
@@ -35,7 +47,17 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub cgroup_root: Option<PathBuf>,
     pub image_dir: PathBuf,
-    pub admin_uids: Vec<u32>,
+    /// As the API names callers.
+    pub admins: BTreeSet<String>,
+    pub users: BTreeMap<u32, LocalUser>,
+    pub remote: Option<Remote>,
+    pub policy: Option<Arc<Policy>>,
+    /// For a tenant that is not in `tenants`.
+    limits: Limits,
+    tenants: BTreeMap<String, Limits>,
+    pub keys: KeysConfig,
+    /// Whether each audit record reaches the disk before its action starts.
+    pub sync_audit: bool,
     pub capacity: Capacity,
     pub microvm: MicrovmConfig,
     pub egress: EgressConfig,
@@ -53,7 +75,7 @@ pub struct Capacity {
     pub memory_overcommit: f64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MicrovmConfig {
     /// Without it, the one on PATH.
     pub firecracker: Option<PathBuf>,
@@ -89,6 +111,22 @@ impl Config {
             read => read.with_context(|| format!("read {}", file.display()))?,
         };
         Self::parse(&bytes).map_err(|problem| anyhow!("{}, {problem}", file.display()))
+    }
+
+    pub fn limits(&self, tenant: &str) -> &Limits {
+        self.tenants.get(tenant).unwrap_or(&self.limits)
+    }
+
+    /// What no Run may be able to read.
+    pub fn secret_files(&self) -> Vec<PathBuf> {
+        let secrets = self.secrets.values().filter_map(|secret| secret.source.path().ok());
+        secrets.chain(self.remote.iter().map(|remote| remote.key_file.clone())).collect()
+    }
+
+    /// What says who may do what, and so what no Run may be able to write.
+    pub fn access_files(&self) -> Vec<PathBuf> {
+        let remote = self.remote.iter().flat_map(|remote| remote.trust_files.clone());
+        remote.chain(self.policy.iter().map(|policy| policy.file.clone())).collect()
     }
 
     /// The error starts with the number of the line at fault.
@@ -188,6 +226,17 @@ mod tests {
                 "line 2: mcp: A is the variable of a secret",
             ),
             ("[egress]\ninternal_networks = ['lan']", "line 2: internal_networks: \"lan\" is not a range"),
+            ("admins = ['a:b/c']", "line 1: admins: \"a:b\" cannot be a tenant"),
+            ("[users.root]\ntenant = 'a/b'", "line 2: tenant: \"a/b\" cannot be a tenant"),
+            ("[users.root]\n[users.0]", "line 1: users: uid 0 is listed twice"),
+            ("[limits.rates]\nexec = 5", "line 2: rates: \"5\" is not a rate"),
+            ("[limits.rates]\nexce = '5/s'", "line 2: rates: \"exce\" is not"),
+            ("[limits.rates]\n'a/b' = '5/s'", "line 2: rates: there is no [mcp.a]"),
+            ("[tenants.a]\nper_day.cals = 1", "line 2: unknown key `cals`; did you mean `calls`?"),
+            ("[mcp.a]\ncommand = ['a']\nside_effects.b = 'read'", "line 3: unknown variant `read`"),
+            ("[keys]\nretention = 0", "line 2: retention: 0s is out of range"),
+            ("[policy]\nfile = '/nonexistent'", "line 2: file: /nonexistent: No such file"),
+            ("[remote]\nlisten = '127.0.0.1:1'", "line 1: remote: it needs `client_ca` or [remote.tokens]"),
             ("[profiles.a]\nimage = \"../x\"", "line 2: image: there is no image"),
             ("[microvm]\nkernel = \"vmlinux\"", "line 2: kernel: \"vmlinux\" must be an absolute"),
             ("[microvm]\nkernel_args = \"a\\nb\"", "line 2: kernel_args: give one line"),

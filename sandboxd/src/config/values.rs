@@ -1,7 +1,9 @@
 //! Reads single values of the config file, and says where a bad one is.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
+use std::{fs, io};
 
 use nix::unistd::{Group, User};
 use toml::{Spanned, Value};
@@ -65,6 +67,18 @@ pub fn text(text: &str) -> Result<String, String> {
     match text.contains('\0') {
         true => Err("it has a NUL in it; remove that".to_owned()),
         false => Ok(text.replace("\r\n", "\n")),
+    }
+}
+
+/// Reads the file that a key names. An error of `parse` is about that file.
+pub fn file<T>(text: &str, parse: impl FnOnce(&[u8]) -> Result<T, String>) -> Result<(PathBuf, T), String> {
+    let path = model::plain_absolute_path(text)?;
+    // A pipe would hold the daemon up.
+    let read =
+        || if path.metadata()?.is_file() { fs::read(&path) } else { Err(io::Error::other("not a file")) };
+    match read().map_err(|error| error.to_string()).and_then(|bytes| parse(&bytes)) {
+        Ok(parsed) => Ok((path, parsed)),
+        Err(problem) => Err(format!("{}: {problem}", path.display())),
     }
 }
 

@@ -23,7 +23,25 @@ impl Config {
         let servers = self.mcp.iter().flat_map(|(name, entry)| {
             [exfiltration(&format!("server {name}"), &entry.profile), chosen_code(name, entry)]
         });
-        profiles.chain(servers).flatten().collect()
+        profiles.chain(servers).flatten().chain(self.idle_rules()).collect()
+    }
+
+    /// A `forbid` with a misspelt name forbids nothing.
+    fn idle_rules(&self) -> impl Iterator<Item = String> {
+        let entities = self.policy.iter().flat_map(|policy| &policy.entities);
+        let is_absent = |(kind, name): &&(String, String)| match &kind[..] {
+            "Profile" => !self.profiles.contains_key(name),
+            "Server" => !self.mcp.contains_key(name),
+            "Tool" => name
+                .split_once('/')
+                .is_none_or(|(server, tool)| self.mcp.get(server).is_none_or(|entry| !entry.exposes(tool))),
+            _ => false,
+        };
+        entities.filter(is_absent).map(|(kind, name)| {
+            format!(
+                "the policy names {kind}::{name:?}, which the config does not have, so nothing matches it"
+            )
+        })
     }
 }
 

@@ -10,44 +10,64 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
 use rustix::process::{self, Resource, Rlimit};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::private::PrivateDaemon;
 use self::socket::Socket;
 use crate::api;
+use crate::audit::Audit;
 use crate::backend::Backends;
-use crate::config::Config;
+use crate::config::Live;
 use crate::egress::Egress;
-use crate::gate::Gate;
+use crate::gate::{Accounts, Gate, Parts};
 use crate::host::HostSize;
-use crate::host::state_dir::StateDir;
+use crate::host::state_dir::{StateDir, make_trusted_dir};
 use crate::mcp::Servers;
+use crate::model::Entry;
 use crate::run::{Ledger, Runs};
 use crate::store::Store;
 
-/// Serves until SIGTERM or SIGINT. Runs carry on, for the next daemon to adopt.
-pub async fn serve(config: Config) -> Result<()> {
+/// Serves until SIGTERM or SIGINT, and reloads on SIGHUP. Runs carry on, for the next daemon to adopt.
+pub async fn serve(live: Live) -> Result<()> {
     ensure!(
         process::geteuid().is_root(),
         "the daemon needs root, to make namespaces, mounts and cgroups; use sudo"
     );
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
+    let config = live.get();
     config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let state = lock_patiently(&config.state_dir).await?;
     // Before the slow part: a client that comes early waits, and is not told that there is no daemon.
-    let (socket, listener) = Socket::bind(&config.socket, config.socket_gid)?;
-    private::sweep_abandoned(state.path(), &config).await;
-    let (gate, runs, servers) = assemble(config, state, false).await?;
-    tracing::info!(socket = %socket.path().display(), version = env!("CARGO_PKG_VERSION"), "serving");
+    let (socket, local) = Socket::bind(&config.socket, config.socket_gid)?;
+    let remote = match config.remote.as_ref().map(|remote| remote.listen) {
+        Some(address) => {
+            Some(TcpListener::bind(address).await.with_context(|| format!("listen on {address}"))?)
+        }
+        None => None,
+    };
+    private::sweep_abandoned(state.path(), &live).await;
+    let gate = assemble(live, state, false).await?;
+    gate.record_daemon_start();
+    let address = remote.as_ref().and_then(|remote| remote.local_addr().ok()).map(tracing::field::display);
+    tracing::info!(socket = %socket.path().display(), address, version = env!("CARGO_PKG_VERSION"), "serving");
 
+    let reload_on_hangup = async {
+        while hangup.recv().await.is_some() {
+            // It has logged why.
+            let _ = gate.clone().reload(Entry::new("reload_config", "")).await;
+        }
+    };
     let outcome = tokio::select! {
-        result = api::serve(gate, listener) => result,
-        () = runs.keep_tidy() => Ok(()),
+        result = api::serve(gate.clone(), local, remote) => result,
+        () = gate.runs.keep_tidy() => Ok(()),
+        () = gate.keep_tidy() => Ok(()),
+        () = reload_on_hangup => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
-    servers.stop_all().await;
-    runs.close();
+    gate.close().await;
     outcome
 }
 
@@ -62,12 +82,8 @@ async fn lock_patiently(state_dir: &Path) -> Result<StateDir> {
     StateDir::lock(state_dir)
 }
 
-/// With `tethered`, each Run dies when this process does.
-async fn assemble(
-    config: Config,
-    state: StateDir,
-    tethered: bool,
-) -> Result<(Gate, Arc<Runs>, Arc<Servers>)> {
+/// The Runs of a private daemon die when this process does.
+async fn assemble(live: Live, state: StateDir, is_private: bool) -> Result<Arc<Gate>> {
     // Each Run and each call holds descriptors, and the usual soft limit is 1,024.
     let hard = process::getrlimit(Resource::Nofile).maximum;
     process::setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
@@ -76,13 +92,22 @@ async fn assemble(
     // Runs read their own cgroup files, which a stricter inherited mask would close to them.
     process::umask(Mode::from_raw_mode(0o022));
 
-    let (state, host) = (Arc::new(state), HostSize::measure()?);
+    let (config, state, host) = (live.get(), Arc::new(state), HostSize::measure()?);
     let store = Store::open(&state.path().join("sandboxd.db"))?;
-    let backends = Backends::new(state.clone(), &config, tethered)
+    let audit = if is_private { Audit::default() } else { open_audit(&state, config.sync_audit)? };
+    let backends = Backends::new(state.clone(), &live, is_private)
         .context("this host cannot run sandboxes (`sandboxd doctor` says more)")?;
-    let egress = Egress::new(&config, state.path(), store.clone(), tethered)?;
-    let ledger = Ledger::new(config.capacity, host.memory, state);
-    let runs = Runs::recover(config.node.clone(), backends, egress, ledger, store.clone()).await?;
-    let servers = Servers::new(config.node.clone(), &config.state_dir, runs.clone())?;
-    Ok((Gate::new(config, host, runs.clone(), servers.clone(), store), runs, servers))
+    let egress = Egress::new(&live, state.path(), store.clone(), is_private)?;
+    let ledger = Ledger::new(live.clone(), host.memory, state);
+    let accounts = Accounts::open(live.clone(), store.clone(), audit.clone()).await?;
+    let runs =
+        Runs::recover(config.node.clone(), backends, egress, ledger, store.clone(), accounts.clone()).await?;
+    let servers = Servers::new(&config.state_dir, runs.clone())?;
+    Ok(Gate::new(Parts { config: live, runs, servers, host, store, audit, accounts, is_private }).await?)
+}
+
+fn open_audit(state: &StateDir, sync: bool) -> Result<Audit> {
+    let dir = state.path().join("audit");
+    make_trusted_dir(&dir, "the audit log's folder")?;
+    Audit::open(&dir, sync)
 }

@@ -11,12 +11,11 @@ use tokio::net::UnixListener;
 use super::assemble;
 use crate::api;
 use crate::backend::Backends;
-use crate::config::Config;
+use crate::config::Live;
+use crate::gate::Gate;
 use crate::host::path_of;
 use crate::host::state_dir::{StateDir, make_private_dir};
-use crate::mcp::Servers;
 use crate::model::{is_random_id, random_id};
-use crate::run::Runs;
 
 /// In a state directory: the folder that has one state directory for each private daemon.
 const PRIVATE: &str = "private";
@@ -24,25 +23,25 @@ const PRIVATE: &str = "private";
 pub struct PrivateDaemon {
     dir: File,
     path: PathBuf,
-    runs: Arc<Runs>,
-    servers: Arc<Servers>,
+    gate: Arc<Gate>,
 }
 
 impl PrivateDaemon {
-    pub async fn start(config: Config) -> Result<Self> {
-        let parent = config.state_dir.join(PRIVATE);
+    pub async fn start(config: Live) -> Result<Self> {
+        let state_dir = config.get().state_dir.clone();
+        let parent = state_dir.join(PRIVATE);
         make_private_dir(&parent)?;
-        sweep_abandoned(&config.state_dir, &config).await;
+        sweep_abandoned(&state_dir, &config).await;
         let state = {
             // So that no sweep takes the new folder for abandoned before it is locked.
             let _turn = take_turn(&parent)?;
             StateDir::lock(&parent.join(random_id()))?
         };
         let (dir, path) = (File::open(state.path())?, state.path().to_owned());
-        let (gate, runs, servers) =
-            assemble(config, state, true).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
-        let daemon = Self { dir, path, runs, servers };
-        tokio::spawn(api::serve(gate, UnixListener::bind(daemon.socket())?));
+        let gate = assemble(config, state, true).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
+        let daemon = Self { dir, path, gate: gate.clone() };
+        tokio::spawn(api::serve(gate.clone(), UnixListener::bind(daemon.socket())?, None));
+        tokio::spawn(async move { gate.runs.hold_to_cpu_budgets().await });
         Ok(daemon)
     }
 
@@ -52,9 +51,9 @@ impl PrivateDaemon {
     }
 
     pub async fn stop(self) -> Result<()> {
-        self.servers.stop_all().await;
-        self.runs.destroy_all().await?;
-        self.runs.close();
+        self.gate.servers.stop_all().await;
+        self.gate.runs.destroy_all().await?;
+        self.gate.runs.close();
         let _turn = take_turn(self.path.parent().unwrap_or(&self.path))?;
         Ok(fs::remove_dir_all(&self.path)?)
     }
@@ -67,7 +66,7 @@ fn take_turn(parent: &Path) -> std::io::Result<File> {
 }
 
 /// Removes what killed private daemons left beneath `state_dir`.
-pub async fn sweep_abandoned(state_dir: &Path, config: &Config) {
+pub async fn sweep_abandoned(state_dir: &Path, config: &Live) {
     let parent = state_dir.join(PRIVATE);
     let Ok(_turn) = take_turn(&parent) else { return };
     for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
@@ -81,7 +80,7 @@ pub async fn sweep_abandoned(state_dir: &Path, config: &Config) {
     }
 }
 
-async fn sweep(state: Arc<StateDir>, config: &Config) -> Result<()> {
+async fn sweep(state: Arc<StateDir>, config: &Live) -> Result<()> {
     let backends = Backends::new(state.clone(), config, true)?;
     backends.recover(HashMap::new()).await?;
     backends.close();

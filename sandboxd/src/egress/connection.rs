@@ -13,7 +13,7 @@ use tokio::sync::{Notify, OnceCell};
 use tokio::time::timeout;
 
 use super::wire::screen::{Screen, Verdict};
-use super::{Gateway, Refusal, Stop, broker, lookup, relay};
+use super::{Gateway, Passage, Refusal, Stop, broker, lookup, relay};
 use crate::model::{DenialReason, EgressRules, Host, WEB_PORTS, lock};
 
 /// How long a client has to speak first, so that a server need never hear of one that is denied for what it says.
@@ -226,6 +226,11 @@ impl Connection {
     async fn server<'a>(&self, server: &'a OnceCell<TcpStream>) -> Result<&'a TcpStream, Stop> {
         let dial = || async {
             let (outside, Destination { host, port, kind }) = (&self.gateway.shared.outside, &self.to);
+            self.gateway
+                .witness
+                .permit(Passage::Connection(host.with_port(*port)))
+                .await
+                .map_err(Refusal::from)?;
             let stream = match host {
                 _ if *kind == Kind::HostPort => outside.dial_loopback(*port).await?,
                 Host::Name(name) => outside.dial(host, *port, self.gateway.route_to(name).await?).await?,

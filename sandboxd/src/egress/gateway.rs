@@ -14,7 +14,7 @@ use super::denials::{DenialLog, DenialWatch};
 use super::meter::Meter;
 use super::names::Names;
 use super::sockets::Sockets;
-use super::{Egress, Refusal, connection, lookup};
+use super::{Egress, Refusal, Witness, connection, lookup};
 use crate::model::{
     Denial, DenialReason, EgressRules, EgressUsage, Host, Result, Rule, RunId, RunSpec, SecretValue,
 };
@@ -32,6 +32,7 @@ pub struct Gateway {
     pub(super) names: Names,
     pub(super) meter: Meter,
     pub(super) vault: Vault,
+    pub(super) witness: Arc<dyn Witness>,
     denials: DenialLog,
     closed: CancellationToken,
 }
@@ -42,25 +43,31 @@ impl Gateway {
         id: &RunId,
         spec: &RunSpec,
         values: BTreeMap<String, SecretValue>,
+        witness: Arc<dyn Witness>,
     ) -> Self {
         Self {
             id: id.clone(),
             shared: shared.clone(),
             rules: watch::Sender::new(spec.granted.egress.clone()),
             names: Names::default(),
-            meter: Meter::new(&spec.granted.egress),
-            vault: Vault::new(id, &spec.secrets, &shared.secrets, values),
+            meter: Meter::new(&spec.granted.egress, witness.clone()),
+            vault: Vault::new(id, &spec.secrets, shared.config.clone(), values),
+            witness,
             denials: DenialLog::new(id),
             closed: CancellationToken::new(),
         }
     }
 
     /// As an earlier daemon left it.
-    pub async fn adopt(shared: &Arc<Egress>, id: &RunId, spec: &RunSpec) -> anyhow::Result<Self> {
-        let mut gateway = Self::new(shared, id, spec, Vault::recall(id, &spec.secrets));
+    pub async fn adopt(
+        shared: &Arc<Egress>,
+        id: &RunId,
+        spec: &RunSpec,
+        witness: Arc<dyn Witness>,
+    ) -> anyhow::Result<Self> {
+        let mut gateway = Self::new(shared, id, spec, Vault::recall(id, &spec.secrets), witness);
         gateway.names = Names::known(shared.store.egress_names(id).await?);
-        // It may be over its cap, and then stays so.
-        let _ = gateway.meter.charge(shared.store.egress_bytes(id).await?);
+        gateway.meter.resume_at(shared.store.egress_bytes(id).await?);
         Ok(gateway)
     }
 
@@ -116,7 +123,9 @@ impl Gateway {
         let lacks_rule = reason == DenialReason::NotAllowed || unlisted_name.is_some();
         let host = unlisted_name.unwrap_or(host.clone());
         let missing_rule = Rule::for_destination(&host, port).filter(|_| lacks_rule);
-        self.denials.record(&Denial { host, port, reason, why, missing_rule, count: 1 });
+        let denial = Denial { host, port, reason, why, missing_rule, count: 1 };
+        self.denials.record(&denial);
+        self.witness.denied(&denial);
     }
 
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {

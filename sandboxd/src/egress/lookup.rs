@@ -1,15 +1,15 @@
 //! A Run's name server. No query is passed on: only a name that is allowed reaches the host's resolver.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use futures_util::TryFutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
 use super::wire::dns::{self, Answer, Question, Wanted};
-use super::{Gateway, Refusal, Stop, relay};
-use crate::model::{DenialReason, Host};
+use super::{Gateway, Passage, Refusal, Stop, relay};
+use crate::model::{DenialReason, Host, HostName};
 
 /// Beyond these, queries wait in the socket.
 const MAX_OPEN_QUERIES: usize = 64;
@@ -52,7 +52,7 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
     let host = Host::Name(name.clone());
     let is_allowed = gateway.rules.borrow().names(&host);
     let address = match (is_allowed, question.wanted) {
-        (true, Wanted::Ipv4) => gateway.resolve(name).and_then(|_| gateway.address_for(name)).await,
+        (true, Wanted::Ipv4) => look_up(gateway, name).await,
         (true, Wanted::Service) => {
             gateway.deny(
                 &host,
@@ -77,4 +77,10 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
             answer
         }
     }
+}
+
+async fn look_up(gateway: &Gateway, name: &HostName) -> Result<Ipv4Addr, Refusal> {
+    gateway.witness.permit(Passage::Lookup(name)).await?;
+    gateway.resolve(name).await?;
+    gateway.address_for(name).await
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-use super::Refusal;
+use super::{Refusal, Witness};
 use crate::model::units::format_size;
 use crate::model::{DenialReason, EgressRules};
 
@@ -18,10 +18,11 @@ pub struct Meter {
     /// Past the cap once something has been refused.
     bytes: AtomicU64,
     changed: Notify,
+    witness: Arc<dyn Witness>,
 }
 
 impl Meter {
-    pub fn new(rules: &EgressRules) -> Self {
+    pub fn new(rules: &EgressRules, witness: Arc<dyn Witness>) -> Self {
         Self {
             max_connections: rules.connections,
             slots: Arc::new(Semaphore::new(rules.connections as usize)),
@@ -29,7 +30,12 @@ impl Meter {
             max_bytes: rules.transfer,
             bytes: AtomicU64::new(0),
             changed: Notify::new(),
+            witness,
         }
+    }
+
+    pub fn resume_at(&self, transferred: u64) {
+        self.bytes.store(transferred, Ordering::Relaxed);
     }
 
     pub fn admit_connection(&self) -> Result<OwnedSemaphorePermit, Refusal> {
@@ -47,7 +53,8 @@ impl Meter {
         if bytes > 0 {
             self.changed.notify_one();
         }
-        self.within_cap(total)
+        self.within_cap(total)?;
+        Ok(self.witness.charge(bytes)?)
     }
 
     pub fn connections(&self) -> u64 {

@@ -18,8 +18,8 @@ mod proxy;
 mod relay;
 mod sockets;
 mod wire;
+mod witness;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -27,7 +27,8 @@ use self::broker::{Tls, Vault};
 pub use self::denials::DenialWatch;
 pub use self::gateway::Gateway;
 use self::outside::Outside;
-use crate::config::{Config, SecretConfig};
+pub use self::witness::{Passage, Witness};
+use crate::config::Live;
 use crate::model::{DenialReason, Host, Result, RunId, RunSpec};
 use crate::store::Store;
 
@@ -35,18 +36,18 @@ use crate::store::Store;
 pub struct Egress {
     outside: Outside,
     tls: Tls,
-    secrets: BTreeMap<String, SecretConfig>,
+    config: Live,
     store: Store,
     /// Its Runs die with this process, so nothing is kept for another.
     tethered: bool,
 }
 
 impl Egress {
-    pub fn new(config: &Config, state_dir: &Path, store: Store, tethered: bool) -> anyhow::Result<Arc<Self>> {
+    pub fn new(config: &Live, state_dir: &Path, store: Store, tethered: bool) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            outside: Outside::new(config.egress.clone()),
-            tls: Tls::new(state_dir, config.egress.ca_file.as_deref())?,
-            secrets: config.secrets.clone(),
+            outside: Outside::new(config.clone()),
+            tls: Tls::new(state_dir, config.get().egress.ca_file.as_deref())?,
+            config: config.clone(),
             store,
             tethered,
         }))
@@ -57,7 +58,7 @@ impl Egress {
         if spec.secrets.is_empty() {
             return Ok(None);
         }
-        Vault::check(&spec.secrets, &self.secrets).await?;
+        Vault::check(&spec.secrets, &self.config.get().secrets).await?;
         Ok(Some(self.tls.authority()?.certificate_pem.clone()))
     }
 

@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::{Refusal, proxy};
-use crate::config::{EgressConfig, Proxy};
+use crate::config::{Live, Proxy};
 use crate::model::address::{is_public, unwrapped};
 use crate::model::{DenialReason, Host, HostName};
 
@@ -27,7 +27,7 @@ const DIAL_PATIENCE: Duration = Duration::from_secs(30);
 const HEAD_START: Duration = Duration::from_millis(250);
 
 pub struct Outside {
-    config: EgressConfig,
+    config: Live,
     lookups: Arc<Semaphore>,
 }
 
@@ -36,7 +36,7 @@ pub struct Outside {
 pub struct Route(Vec<IpAddr>);
 
 impl Outside {
-    pub fn new(config: EgressConfig) -> Self {
+    pub fn new(config: Live) -> Self {
         Self { config, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
     }
 
@@ -75,7 +75,7 @@ impl Outside {
 
     pub async fn dial(&self, host: &Host, port: u16, route: Route) -> Result<TcpStream, Refusal> {
         match self.proxy_for(host) {
-            Some(proxy) => in_time("the upstream proxy failed", proxy::connect(proxy, host, port)).await,
+            Some(proxy) => in_time("the upstream proxy failed", proxy::connect(&proxy, host, port)).await,
             None => in_time("the daemon could not connect to it", race(route.0, port)).await,
         }
     }
@@ -85,12 +85,13 @@ impl Outside {
         in_time("the daemon could not connect to it", race(addresses, port)).await
     }
 
-    fn proxy_for(&self, host: &Host) -> Option<&Proxy> {
-        self.config.proxy.as_ref().filter(|_| !self.config.no_proxy.iter().any(|rule| rule.names(host)))
+    fn proxy_for(&self, host: &Host) -> Option<Proxy> {
+        let config = &self.config.get().egress;
+        config.proxy.clone().filter(|_| !config.no_proxy.iter().any(|rule| rule.names(host)))
     }
 
     fn is_granted(&self, address: IpAddr) -> bool {
-        is_granted(address, &self.config.internal_networks, sandboxd_net::is_own_address)
+        is_granted(address, &self.config.get().egress.internal_networks, sandboxd_net::is_own_address)
     }
 }
 

@@ -13,7 +13,7 @@ pub struct EgressRequest {
 }
 
 /// Applied in the order of its fields.
-#[derive(Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct EgressChange {
     pub remove_all: bool,
     pub remove_rules: Vec<Rule>,

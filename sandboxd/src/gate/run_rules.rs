@@ -79,6 +79,7 @@ pub fn approve_within(
     let mut defaults = call_defaults(request.defaults, &profile.call_defaults)?;
     secret_rules::add_variables(&secrets, &config.secrets, &mut defaults.env)?;
     Ok(RunSpec {
+        tenant: caller.tenant.clone(),
         profile: name,
         backend,
         image,
@@ -227,7 +228,7 @@ mod tests {
         let config = Config::parse(CONFIG.as_bytes()).unwrap();
         approve(
             request,
-            &Caller { name: "uid:7".into(), is_admin },
+            &Caller { is_admin, ..Caller::default() },
             &config,
             HostSize { cpus: 8, memory: 8 * GIB },
         )

@@ -8,8 +8,8 @@ use crate::config::{Config, McpEntry};
 use crate::host::HostSize;
 use crate::mcp::Launch;
 use crate::model::{
-    CallDefaults, Caller, EgressRules, Environment, Error, Reason, Result, RunSpec, ServerRun, clip, limits,
-    nearest,
+    CallDefaults, Caller, Digest, EgressRules, Environment, Error, Reason, Result, RunSpec, ServerRun, clip,
+    limits, nearest,
 };
 
 const MAX_ENV_BYTES: usize = 256 << 10;
@@ -23,12 +23,13 @@ pub struct LaunchRequest {
     pub server: String,
     pub command: Vec<String>,
     pub env: Environment,
+    pub dry_run: bool,
 }
 
 pub fn approve(request: LaunchRequest, config: &Config, host: HostSize) -> Result<Launch> {
     let (name, entry) = choose(&request, config)?;
     check_variables(&request.env, name, entry)?;
-    Ok(Launch { env: request.env, ..as_listed(name, entry, config, host)? })
+    Ok(Launch { env: request.env, dry_run: request.dry_run, ..as_listed(name, entry, config, host)? })
 }
 
 /// With no variables of a caller's.
@@ -44,9 +45,20 @@ pub fn as_listed(name: &str, entry: &Arc<McpEntry>, config: &Config, host: HostS
         spec.defaults.env.entry("HOME".into()).or_insert(SCRATCH_HOME.into());
     }
     let exposed_secrets = entry.exposed_secrets.keys().cloned().collect();
-    spec.server =
-        Some(ServerRun { name: name.into(), read_only_root: entry.read_only_root, exposed_secrets });
-    Ok(Launch { name: name.into(), entry: entry.clone(), spec, env: Environment::new() })
+    spec.server = Some(ServerRun {
+        name: name.into(),
+        read_only_root: entry.read_only_root,
+        exposed_secrets,
+        ..ServerRun::default()
+    });
+    Ok(Launch {
+        name: name.into(),
+        entry: entry.clone(),
+        spec,
+        env: Environment::new(),
+        dry_run: false,
+        session_id: String::new(),
+    })
 }
 
 /// The Run that fetches a server's package, and so runs its install scripts. Of the entry it has only the launcher.
@@ -74,12 +86,23 @@ pub fn for_install(launch: &Launch, config: &Config, host: HostSize) -> Result<R
         config,
         host,
     )?;
-    Ok(RunSpec { server: Some(ServerRun { name: launch.name.clone(), ..ServerRun::default() }), ..spec })
+    Ok(RunSpec {
+        tenant: launch.spec.tenant.clone(),
+        server: Some(ServerRun { name: launch.name.clone(), ..ServerRun::default() }),
+        ..spec
+    })
+}
+
+/// They may say which account a server acts on, so a key and an approval are bound to them.
+pub fn variables_digest(launch: &Launch) -> Digest {
+    Digest::of_parts(&Vec::from_iter(
+        launch.env.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]),
+    ))
 }
 
 /// All that goes into these Runs is from the config file.
 fn operator() -> Caller {
-    Caller { name: String::new(), is_admin: true }
+    Caller { is_admin: true, ..Caller::default() }
 }
 
 pub fn choose<'a>(request: &LaunchRequest, config: &'a Config) -> Result<(&'a String, &'a Arc<McpEntry>)> {
@@ -93,7 +116,7 @@ pub fn choose<'a>(request: &LaunchRequest, config: &'a Config) -> Result<(&'a St
     } else if !server.is_empty() && !config.mcp.contains_key(server) {
         let hint = nearest(server, config.mcp.keys().map(String::as_str))
             .map_or(String::new(), |near| format!("did you mean {near}? "));
-        let (server, mend) = (clip(server, 80), "The operator adds it, and restarts the daemon");
+        let (server, mend) = (clip(server, 80), "The operator adds it, and runs `sandboxd config reload`");
         return refuse("launch.server", format!("the daemon's config has no [mcp.{server}]; {hint}{mend}"));
     }
     let mut matches = config.mcp.iter().filter(|(name, entry)| {
@@ -175,7 +198,7 @@ mod tests {
         let request = |server: &str| LaunchRequest {
             server: server.into(),
             command: vec!["a".into()],
-            env: Environment::new(),
+            ..LaunchRequest::default()
         };
         let chosen = |server| {
             choose(&request(server), &config()).map(|(name, _)| name.clone()).map_err(|error| error.reason)

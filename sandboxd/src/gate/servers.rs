@@ -2,19 +2,23 @@
 
 use std::ops::Bound;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::Stream;
 use sandboxd_proto::v1::OutputChunk;
+use serde_json::json;
 use tokio::sync::mpsc;
 
+use super::admission::Pass;
+use super::deed::Deed;
 use super::server_rules::{self, LaunchRequest};
-use super::{Gate, Paging};
+use super::warden::RelayWarden;
+use super::{Gate, Paging, Visit, require_admin};
 use crate::config::McpEntry;
-use crate::mcp::{Client, Log, PinOutcome, Relay, ToolEnding};
-use crate::model::limits::{self, Bounds};
-use crate::model::{Caller, Denials, Error, Reason, Result, clip};
+use crate::mcp::{Client, Launch, Log, PinOutcome, Relay};
+use crate::model::{Action, Caller, Error, Reason, Result, clip, name_of};
+
+const CHANGES_A_SERVER: &str = "this changes a server for every caller";
 
 pub struct ServerListing {
     pub name: String,
@@ -31,13 +35,14 @@ pub enum LogSource {
 impl Gate {
     /// Also says whether there are more.
     pub async fn list_servers(&self, paging: Paging) -> Result<(Vec<ServerListing>, bool)> {
+        let config = self.config.get();
         let after = String::from_utf8_lossy(&paging.bytes()?).into_owned();
         let (mut entries, mut page) =
-            (self.config.mcp.range((Bound::Excluded(after), Bound::Unbounded)), Vec::new());
+            (config.mcp.range((Bound::Excluded(after), Bound::Unbounded)), Vec::new());
         for (name, entry) in entries.by_ref().take(paging.size()?) {
             // One that cannot start says why when it is launched, and must not hide the others.
             let readiness = async {
-                self.servers.readiness(&server_rules::as_listed(name, entry, &self.config, self.host)?).await
+                self.servers.readiness(&server_rules::as_listed(name, entry, &config, self.host)?).await
             };
             let (needs_install, is_pinned) = readiness.await.unwrap_or_default();
             page.push(ServerListing { name: name.clone(), entry: entry.clone(), needs_install, is_pinned });
@@ -46,37 +51,44 @@ impl Gate {
     }
 
     pub async fn relay(
-        &self,
-        caller: &Caller,
+        self: &Arc<Self>,
+        visit: &Visit,
         request: LaunchRequest,
         input: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> Result<Relay> {
-        self.servers
-            .relay(&caller.name, server_rules::approve(request, &self.config, self.host)?, input)
-            .await
+        let (launch, pass) = self.admit_launch(visit, request).await?;
+        let warden = Arc::new(RelayWarden { gate: self.clone(), opening: visit.clone() });
+        pass.conclude(self.servers.relay(&visit.name, launch, warden, input).await)
     }
 
-    pub async fn start_session(&self, caller: &Caller, request: LaunchRequest) -> Result<Arc<Client>> {
-        self.servers.start(&caller.name, server_rules::approve(request, &self.config, self.host)?).await
+    pub async fn start_session(
+        self: &Arc<Self>,
+        visit: &Visit,
+        request: LaunchRequest,
+    ) -> Result<Arc<Client>> {
+        let (launch, pass) = self.admit_launch(visit, request).await?;
+        pass.conclude(self.servers.start(&visit.name, launch).await)
+    }
+
+    async fn admit_launch(self: &Arc<Self>, visit: &Visit, request: LaunchRequest) -> Result<(Launch, Pass)> {
+        visit.describe(|entry| entry.action = name_of(Action::StartServer));
+        let mut launch = for_caller(visit, server_rules::approve(request, &self.config.get(), self.host)?);
+        launch.session_id = self.runs.new_id().to_string();
+        visit.describe(|entry| entry.session = launch.session_id.clone());
+        let deed = Deed {
+            server: launch.name.clone(),
+            hidden: server_rules::variables_digest(&launch),
+            ..Deed::new(Action::StartServer, &launch.spec.tenant, &launch.spec.profile)
+        };
+        self.accounts.check_quota(&launch.spec)?;
+        let pass =
+            self.let_through(visit, deed, json!({"variables": Vec::from_iter(launch.env.keys())})).await?;
+        Ok((launch, pass))
     }
 
     pub fn session(&self, caller: &Caller, session_id: &str) -> Result<Arc<Client>> {
         self.read_log(caller, &LogSource::Session(session_id.into()))?;
         self.servers.client(session_id).ok_or_else(|| no_session(session_id))
-    }
-
-    pub async fn call_tool(
-        &self,
-        session: &Client,
-        tool: &str,
-        arguments: &str,
-        timeout: Option<Duration>,
-    ) -> Result<(ToolEnding, Denials)> {
-        let bounds = Bounds { max: session.timeout(), ..limits::TIMEOUT };
-        let timeout = bounds
-            .check(timeout.unwrap_or(bounds.max))
-            .map_err(|problem| Error::invalid("timeout", problem))?;
-        session.call_tool(tool, if arguments.is_empty() { "{}" } else { arguments }, timeout).await
     }
 
     pub async fn stop_session(&self, caller: &Caller, session_id: &str) -> Result<()> {
@@ -99,36 +111,45 @@ impl Gate {
         })
     }
 
+    /// Refuses at once, or gives the work to be done.
     pub async fn install_server(
-        &self,
-        caller: &Caller,
+        self: &Arc<Self>,
+        visit: &Visit,
         server: String,
-        progress: &mpsc::Sender<OutputChunk>,
-    ) -> Result<()> {
-        require_admin(caller)?;
-        let (name, entry) =
-            server_rules::choose(&LaunchRequest { server, ..LaunchRequest::default() }, &self.config)?;
-        let launch = server_rules::as_listed(name, entry, &self.config, self.host)?;
-        let spec = server_rules::for_install(&launch, &self.config, self.host)?;
-        self.servers.install(&caller.name, &launch, spec, progress).await
+        progress: mpsc::Sender<OutputChunk>,
+    ) -> Result<impl Future<Output = Result<()>> + use<>> {
+        require_admin(visit, CHANGES_A_SERVER)?;
+        let (config, request) = (self.config.get(), LaunchRequest { server, ..LaunchRequest::default() });
+        let (name, entry) = server_rules::choose(&request, &config)?;
+        let launch = for_caller(visit, server_rules::as_listed(name, entry, &config, self.host)?);
+        let spec = server_rules::for_install(&launch, &config, self.host)?;
+        let (pass, servers, owner) =
+            (self.record_start(visit).await?, self.servers.clone(), visit.name.clone());
+        Ok(async move {
+            tokio::select! {
+                outcome = servers.install(&owner, &launch, spec, &progress) => pass.conclude(outcome),
+                () = progress.closed() => Ok(()),
+            }
+        })
     }
 
     pub async fn pin_server(
-        &self,
-        caller: &Caller,
+        self: &Arc<Self>,
+        visit: &Visit,
         request: LaunchRequest,
         accept_digest: &str,
     ) -> Result<PinOutcome> {
-        require_admin(caller)?;
-        self.servers
-            .pin(&caller.name, server_rules::approve(request, &self.config, self.host)?, accept_digest)
-            .await
+        require_admin(visit, CHANGES_A_SERVER)?;
+        let launch = for_caller(visit, server_rules::approve(request, &self.config.get(), self.host)?);
+        let pass = self.record_start(visit).await?;
+        pass.conclude(self.servers.pin(&visit.name, launch, accept_digest).await)
     }
 }
 
-fn require_admin(caller: &Caller) -> Result<()> {
-    let problem = "this changes a server for every caller, so it needs root or an admin; use sudo";
-    caller.is_admin.then_some(()).ok_or_else(|| Error::new(Reason::AdminOnly, problem))
+fn for_caller(visit: &Visit, mut launch: Launch) -> Launch {
+    visit.describe(|entry| entry.target = launch.name.clone());
+    launch.spec.tenant = visit.tenant.clone();
+    launch
 }
 
 fn no_session(id: &str) -> Error {

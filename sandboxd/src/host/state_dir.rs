@@ -1,7 +1,7 @@
 //! The folder in which one daemon keeps everything.
 //!
 //! ```text
-//! lock  sandboxd.db  cgroups.json  images/NAME/  runs/ID/disk
+//! lock  sandboxd.db  cgroups.json  audit/  images/NAME/  runs/ID/disk
 //! ```
 
 use std::fs::{self, DirBuilder, File, TryLockError};

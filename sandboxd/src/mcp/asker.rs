@@ -3,9 +3,12 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::session::{NotSent, Outcome, Session};
+use super::outcome::{DRY_RUN, NOT_KEPT, Outcome};
+use super::session::{NotSent, Session};
 use super::wire::{CALL_TOOL, Id, Message, code};
 use crate::model::Reason;
+
+const REASON: &str = "sandboxd/reason";
 
 pub struct Asker {
     pub id: Id,
@@ -21,10 +24,20 @@ impl Asker {
     }
 
     pub async fn report(&self, session: &Session, outcome: Outcome) {
+        let instead =
+            |reason: &str, text: &str| self.failure(code::INTERNAL_ERROR, json!({REASON: reason}), text);
         let (line, _turn) = match outcome {
-            Outcome::Answer(answer) => (answer.message.into_line(), Some(answer.turn)),
-            Outcome::TimedOut(why) => (self.failure(code::INTERNAL_ERROR, "TIMED_OUT".into(), &why), None),
-            Outcome::Lost(why) => (self.failure(code::INTERNAL_ERROR, "LOST".into(), &why), None),
+            Outcome::Answer(answer) if answer.message.id() == Some(&self.id) => {
+                (answer.message.into_line(), Some(answer.turn))
+            }
+            Outcome::Answer(answer) => {
+                (answer.message.with_id(self.id.clone()).into_line(), Some(answer.turn))
+            }
+            Outcome::TimedOut(why) => (instead("TIMED_OUT", &why), None),
+            Outcome::Lost(why) => (instead("LOST", &why), None),
+            // As errors, because a client checks any other result against the tool's output schema.
+            Outcome::DryRun => (instead("DRY_RUN", DRY_RUN), None),
+            Outcome::NotKept { .. } => (instead("NOT_KEPT", NOT_KEPT), None),
             Outcome::Withdrawn => return,
         };
         session.shared.tell(line).await;
@@ -35,32 +48,33 @@ impl Asker {
             NotSent::Unlisted(error) => return Message::error(Some(&self.id), error),
             NotSent::Refused(error) => error,
         };
-        let reason = json!(error.reason);
+        let mut meta = json!({REASON: error.reason});
+        let retry_after = error.retry_after.map(|delay| ("retry_after_ms", delay.as_millis().to_string()));
+        for (name, value) in error.metadata.into_iter().chain(retry_after) {
+            meta[format!("sandboxd/{}", name.replace('_', "-"))] = value.into();
+        }
         match error.reason {
             Reason::InvalidField | Reason::ToolNotFound | Reason::ToolWithheld => {
-                self.error(code::INVALID_PARAMS, reason, &error.message)
+                self.error(code::INVALID_PARAMS, meta, &error.message)
             }
-            Reason::InvalidArguments => self.failure(code::INVALID_PARAMS, reason, &error.message),
-            _ => self.failure(code::INTERNAL_ERROR, reason, &error.message),
+            Reason::InvalidArguments => self.failure(code::INVALID_PARAMS, meta, &error.message),
+            _ => self.failure(code::INTERNAL_ERROR, meta, &error.message),
         }
     }
 
-    fn failure(&self, code: i32, reason: Value, text: &str) -> Bytes {
+    fn failure(&self, code: i32, meta: Value, text: &str) -> Bytes {
         if !self.takes_tool_result {
-            return self.error(code, reason, text);
+            return self.error(code, meta, text);
         }
         let content = json!([{"type": "text", "text": text}]);
-        let mut result = json!({"content": content, "isError": true, "_meta": {"sandboxd/reason": reason}});
+        let mut result = json!({"content": content, "isError": true, "_meta": meta});
         if self.is_stateless {
             result["resultType"] = "complete".into();
         }
         Message::result(&self.id, result)
     }
 
-    fn error(&self, code: i32, reason: Value, text: &str) -> Bytes {
-        Message::error(
-            Some(&self.id),
-            json!({"code": code, "message": text, "data": {"sandboxd/reason": reason}}),
-        )
+    fn error(&self, code: i32, meta: Value, text: &str) -> Bytes {
+        Message::error(Some(&self.id), json!({"code": code, "message": text, "data": meta}))
     }
 }

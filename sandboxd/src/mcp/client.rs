@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::session::{Outcome, Sent, Session};
+use super::outcome::Outcome;
+use super::session::Session;
+use super::tool_call::ToolCall;
 use super::tools::Tool;
-use super::wire::{CALL_TOOL, DISCOVER, ENVELOPE, INITIALIZE, INITIALIZED, Message, code, json};
+use super::wire::{DISCOVER, ENVELOPE, INITIALIZE, INITIALIZED, Message, code, json};
 use crate::model::units::format_duration;
-use crate::model::{Denials, Error, Reason, Result, clip, limits, lock};
+use crate::model::{Error, Reason, Result, clip, lock};
 
 const STATELESS_REVISION: &str = "2026-07-28";
 /// Newest first.
@@ -22,25 +23,13 @@ const HANDSHAKE_REVISIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26"
 /// How long the probe has before `initialize` is tried beside it. Some servers never answer it.
 const PROBE_LEAD: Duration = Duration::from_secs(2);
 
-/// Of the calls that wait for the server to start or for their check. Each counts for at least its share.
-const WAITING_BYTES: usize = 2 * limits::MCP_MESSAGE_BYTES;
-
 pub struct Client {
-    session: Arc<Session>,
+    pub session: Arc<Session>,
     pub revision: String,
     /// The server's result for the request that opened the session.
     pub greeting: String,
     /// The `_meta` of each request, in the stateless revision.
     envelope: Option<String>,
-    waiting_room: Semaphore,
-}
-
-pub enum ToolEnding {
-    Result { json: String, is_error: bool },
-    InputRequired(String),
-    Error(String),
-    TimedOut(String),
-    Lost(String),
 }
 
 /// How to present oneself to a server.
@@ -145,24 +134,11 @@ impl Client {
     }
 
     fn new(session: &Arc<Session>, revision: String, greeting: &Message, envelope: Option<String>) -> Self {
-        let (greeting, waiting_room) = (greeting.body().into(), Semaphore::new(WAITING_BYTES));
-        Self { session: session.clone(), revision, greeting, envelope, waiting_room }
-    }
-
-    pub fn session_id(&self) -> &str {
-        &self.session.shared.log.session_id
-    }
-
-    pub fn server_name(&self) -> &str {
-        &self.session.shared.launch.name
+        Self { session: session.clone(), revision, greeting: greeting.body().into(), envelope }
     }
 
     pub(super) fn is_stateless(&self) -> bool {
         self.envelope.is_some()
-    }
-
-    pub fn timeout(&self) -> Duration {
-        self.session.shared.launch.entry.timeout()
     }
 
     pub async fn list_tools(&self) -> Result<Vec<Tool>> {
@@ -176,47 +152,12 @@ impl Client {
         Ok(self.session.fetch_tools(&self.session.server().await?, self.envelope.as_deref()).await?)
     }
 
-    pub async fn call_tool(
-        &self,
-        tool: &str,
-        arguments: &str,
-        limit: Duration,
-    ) -> Result<(ToolEnding, Denials)> {
-        let sent = self.send_call(tool, arguments).await?;
-        let (outcome, denials) = self.session.finish(sent, limit).await;
-        let asks_for_input = |result: &Message| {
-            result.get("resultType").and_then(json::string).is_some_and(|kind| kind == "input_required")
-        };
-        let ending = match outcome {
-            Outcome::Answer(answer) if asks_for_input(&answer.message) => {
-                ToolEnding::InputRequired(answer.message.body().into())
-            }
-            Outcome::Answer(answer) if answer.message.is_result() => ToolEnding::Result {
-                is_error: answer.message.get("isError") == Some("true"),
-                json: answer.message.body().into(),
-            },
-            Outcome::Answer(answer) => ToolEnding::Error(answer.message.body().into()),
-            Outcome::TimedOut(why) => ToolEnding::TimedOut(why),
-            Outcome::Lost(why) => ToolEnding::Lost(why),
-            Outcome::Withdrawn => ToolEnding::Lost("The call was withdrawn.".into()),
-        };
-        Ok((ending, denials))
-    }
-
-    async fn send_call(&self, tool: &str, arguments: &str) -> Result<Sent> {
-        let size =
-            (tool.len() + arguments.len()).clamp(WAITING_BYTES / limits::MCP_OPEN_REQUESTS, WAITING_BYTES);
-        let busy = |_| Error::new(Reason::ServerBusy, "too many calls wait to be sent; wait for some");
-        let _place = self.waiting_room.try_acquire_many(size as u32).map_err(busy)?;
-        let invalid = |why| Error::invalid("arguments_json", why);
-        // By itself first, or it could close the object that it is put in.
-        json::check_syntax(arguments).map_err(invalid)?;
-        if !arguments.trim_start().starts_with('{') {
-            return Err(invalid("it is not an object".into()));
+    /// Gives a call what the session's revision needs in it.
+    pub fn address(&self, call: ToolCall) -> Result<ToolCall> {
+        match &self.envelope {
+            Some(envelope) => call.with_meta(envelope),
+            None => Ok(call),
         }
-        let meta = self.envelope.as_ref().map_or(String::new(), |envelope| format!(",\"_meta\":{envelope}"));
-        let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(tool));
-        Ok(self.session.send(Message::request(CALL_TOOL, &params).map_err(invalid)?).await?)
     }
 }
 
@@ -226,7 +167,7 @@ async fn ask(session: &Session, method: &str, params: Value) -> Result<Result<Me
     Ok(match session.finish(sent, Duration::ZERO).await.0 {
         Outcome::Answer(answer) => Ok(answer.message),
         Outcome::TimedOut(why) | Outcome::Lost(why) => Err(why),
-        Outcome::Withdrawn => Err("the request was withdrawn".into()),
+        _ => Err("the request was withdrawn".into()),
     })
 }
 

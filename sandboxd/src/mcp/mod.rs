@@ -1,10 +1,10 @@
 //! Stdio MCP servers, each start of which has a Run of its own.
 //!
 //! ```text
-//! an MCP client ─▶ relay ──┐                      ┌─▶ server ─▶ sandbox: the Run and its call
-//!                          ├─▶ session ─▶ tools ──┤
-//! typed RPCs ────▶ client ─┘   (memory)   (pin,   └── reader ◀─ its stdout and stderr
-//!                                         checker)
+//! an MCP client ─▶ relay ──┐                                  ┌─▶ server ─▶ sandbox: the Run and its call
+//!                          ├─▶ the gate ─▶ session ─▶ tools ──┤
+//! typed RPCs ────▶ client ─┘   (tool       (memory)   (pin,   └── reader ◀─ its stdout and stderr
+//!                              calls)                 checker)
 //! ```
 
 mod activity;
@@ -14,6 +14,7 @@ mod client;
 mod install;
 mod log;
 mod memory;
+pub mod outcome;
 mod package;
 mod pin;
 mod queue;
@@ -23,6 +24,7 @@ mod sandbox;
 mod server;
 mod session;
 mod shelf;
+mod tool_call;
 mod tools;
 mod wire;
 
@@ -34,16 +36,19 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio_util::sync::DropGuard;
 
+pub use self::client::Client;
 use self::client::Manner;
-pub use self::client::{Client, ToolEnding};
 pub use self::log::Log;
+pub use self::outcome::Outcome;
 pub use self::package::Package;
 pub use self::pin::PinOutcome;
-pub use self::relay::{Output, Relay};
-use self::session::Session;
+pub use self::relay::{Output, Relay, Warden};
+pub use self::session::{NotSent, Ready, Sent, Session};
 use self::shelf::Shelf;
+pub use self::tool_call::ToolCall;
+pub use self::wire::json;
 use crate::config::McpEntry;
-use crate::model::{Environment, Error, Reason, Result, RunSpec, limits, lock, random_id};
+use crate::model::{Environment, Error, Reason, Result, RunSpec, limits, lock};
 use crate::run::Runs;
 
 /// How many logs of ended sessions are kept.
@@ -57,6 +62,10 @@ pub struct Launch {
     pub spec: RunSpec,
     /// The caller's variables.
     pub env: Environment,
+    /// Every tool call is a dry run.
+    pub dry_run: bool,
+    /// Of the session that it opens.
+    pub session_id: String,
 }
 
 /// What a session needs of the daemon.
@@ -66,7 +75,6 @@ struct Host {
 }
 
 pub struct Servers {
-    node: String,
     host: Arc<Host>,
     book: Mutex<Book>,
 }
@@ -81,9 +89,9 @@ struct Book {
 }
 
 impl Servers {
-    pub fn new(node: String, state_dir: &Path, runs: Arc<Runs>) -> anyhow::Result<Arc<Self>> {
+    pub fn new(state_dir: &Path, runs: Arc<Runs>) -> anyhow::Result<Arc<Self>> {
         let host = Arc::new(Host { runs, shelf: Shelf::open(state_dir)? });
-        Ok(Arc::new(Self { node, host, book: Mutex::default() }))
+        Ok(Arc::new(Self { host, book: Mutex::default() }))
     }
 
     pub async fn start(self: &Arc<Self>, owner: &str, launch: Launch) -> Result<Arc<Client>> {
@@ -97,8 +105,8 @@ impl Servers {
             }
         };
         let mut book = lock(&self.book);
-        if book.sessions.contains_key(client.session_id()) {
-            book.clients.insert(client.session_id().into(), client.clone());
+        if book.sessions.contains_key(client.session.id()) {
+            book.clients.insert(client.session.id().into(), client.clone());
         }
         closer.disarm();
         Ok(client)
@@ -116,7 +124,16 @@ impl Servers {
     }
 
     pub async fn stop_all(&self) {
-        let sessions: Vec<_> = lock(&self.book).sessions.values().cloned().collect();
+        self.stop_where(|_| true).await;
+    }
+
+    pub async fn stop_where(&self, is_unwanted: impl Fn(&Launch) -> bool) {
+        let sessions: Vec<_> = lock(&self.book)
+            .sessions
+            .values()
+            .filter(|session| is_unwanted(session.launch()))
+            .cloned()
+            .collect();
         futures_util::future::join_all(sessions.iter().map(|session| self.close(session))).await;
     }
 
@@ -138,7 +155,7 @@ impl Servers {
     fn open(
         self: &Arc<Self>,
         owner: &str,
-        launch: Launch,
+        mut launch: Launch,
         client: Option<queue::Sender<Bytes>>,
     ) -> Result<(Arc<Session>, DropGuard)> {
         let mut book = lock(&self.book);
@@ -148,7 +165,8 @@ impl Servers {
             let problem = format!("a caller can have {} sessions; stop some", limits::MCP_SESSIONS);
             return Err(Error::new(Reason::HostFull, problem).retry_after(Duration::from_secs(1)));
         }
-        let (id, ttl) = (format!("{}-{}", self.node, random_id()), launch.spec.granted.ttl);
+        let (id, ttl) = (launch.session_id.clone(), launch.spec.granted.ttl);
+        launch.spec.server.get_or_insert_default().session_id = id.clone();
         let log = Arc::new(Log::new(id.clone(), owner.into(), launch.name.clone()));
         let session = Arc::new(Session::new(self.host.clone(), launch, log.clone(), client));
         book.sessions.insert(id, session.clone());

@@ -11,7 +11,7 @@ use similar::TextDiff;
 use super::client::{Client, Manner};
 use super::tools::Tool;
 use super::{Launch, Servers};
-use crate::model::{Error, Inert, Reason, Result, clip, limits};
+use crate::model::{Digest, Error, Inert, Reason, Result, clip, limits};
 
 /// It is stored, so a new field needs a default.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -82,8 +82,7 @@ impl Servers {
     ) -> Result<PinOutcome> {
         let new = self.survey(owner, &launch).await?;
         let (old, shown) = (self.host.shelf.pin(&launch.name).await?, new.show());
-        let digest = ring::digest::digest(&ring::digest::SHA256, shown.as_bytes());
-        let digest: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = Digest::of(&shown).to_string();
         let is_pinned = old.as_ref().is_none_or(|old| *old == new) || accept_digest == digest;
         let compare = move || {
             let old = old.as_ref().map(Pin::show).unwrap_or_default();
@@ -148,7 +147,11 @@ impl Servers {
         launch: &Launch,
         manner: &Manner,
     ) -> Result<(bool, Vec<Tool>)> {
-        let (session, closer) = self.open(owner, launch.clone(), None)?;
+        let (session, closer) = self.open(
+            owner,
+            Launch { session_id: self.host.runs.new_id().to_string(), ..launch.clone() },
+            None,
+        )?;
         let list = async {
             let client = Client::connect(session.clone(), manner).await?;
             Ok((client.is_stateless(), client.list_all_tools().await?))

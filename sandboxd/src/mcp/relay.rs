@@ -4,18 +4,24 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use serde_json::json;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::DropGuard;
 use tokio_util::task::TaskTracker;
 
 use super::asker::Asker;
+use super::outcome::Outcome;
 use super::reader::take_question;
-use super::session::Session;
-use super::wire::{CANCELLED, INITIALIZED, Id, Kind, LISTEN, Line, Lines, Message, PING, Unusable};
+use super::session::{NotSent, Session};
+use super::tool_call::ToolCall;
+use super::wire::{
+    CALL_TOOL, CANCELLED, INITIALIZED, Id, Kind, LISTEN, Line, Lines, Message, PING, Unusable,
+};
 use super::{Launch, Servers, queue};
 use crate::model::{Error, Reason, Result, lock};
 
@@ -25,6 +31,18 @@ const EXIT: Duration = Duration::from_secs(1);
 /// Between two pieces of the log, so that a flood is cut and not carried.
 const LOG_PAUSE: Duration = Duration::from_millis(50);
 const CHUNK_BYTES: usize = 256 << 10;
+
+/// The gate, as a relay needs it. No tool call reaches the server in any other way.
+#[async_trait]
+pub trait Warden: Send + Sync {
+    /// The client's later messages wait until `in_order` is dropped.
+    async fn call(
+        &self,
+        session: Arc<Session>,
+        call: Result<ToolCall>,
+        in_order: oneshot::Sender<()>,
+    ) -> Result<Outcome, NotSent>;
+}
 
 pub enum Output {
     Data(Bytes),
@@ -52,12 +70,13 @@ impl Servers {
         self: &Arc<Self>,
         owner: &str,
         launch: Launch,
+        warden: Arc<dyn Warden>,
         input: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> Result<Relay> {
         let (client, lines) = queue::new();
         let (session, closer) = self.open(owner, launch, Some(client))?;
         session.server().await?;
-        let progress = Progress::Carrying(tokio::spawn(carry(session.clone(), input)));
+        let progress = Progress::Carrying(tokio::spawn(carry(session.clone(), warden, input)));
         Ok(Relay {
             session,
             lines,
@@ -101,10 +120,14 @@ impl Relay {
 }
 
 /// Returns once the server is gone.
-async fn carry(session: Arc<Session>, input: impl Stream<Item = Result<Bytes>>) -> Result<()> {
+async fn carry(
+    session: Arc<Session>,
+    warden: Arc<dyn Warden>,
+    input: impl Stream<Item = Result<Bytes>>,
+) -> Result<()> {
     let (in_order, queued) = queue::new();
     let both = async {
-        let mut passing = pin!(pass_in_order(&session, queued));
+        let mut passing = pin!(pass_in_order(&session, &warden, queued));
         tokio::select! {
             read = read(&session, input, in_order) => read?,
             () = &mut passing => return Ok(()),
@@ -177,11 +200,15 @@ async fn answer_server(session: &Session, known_as: &Id, answer: impl FnOnce(Id)
 }
 
 /// Returns once the queue has ended, and all in it has been answered.
-async fn pass_in_order(session: &Arc<Session>, mut queued: queue::Receiver<Message>) {
+async fn pass_in_order(
+    session: &Arc<Session>,
+    warden: &Arc<dyn Warden>,
+    mut queued: queue::Receiver<Message>,
+) {
     let answers = TaskTracker::new();
     while let Some(message) = queued.next().await {
         match message.id().cloned() {
-            Some(id) => request(session, id, message, &answers).await,
+            Some(id) => request(session, warden, id, message, &answers).await,
             None => notify(session, message).await,
         }
     }
@@ -206,7 +233,13 @@ async fn notify(session: &Session, message: Message) {
     }
 }
 
-async fn request(session: &Arc<Session>, id: Id, message: Message, answers: &TaskTracker) {
+async fn request(
+    session: &Arc<Session>,
+    warden: &Arc<dyn Warden>,
+    id: Id,
+    message: Message,
+    answers: &TaskTracker,
+) {
     let shared = &session.shared;
     // Or answers would pile up for a client that only writes.
     shared.client_has_caught_up().await;
@@ -221,6 +254,15 @@ async fn request(session: &Arc<Session>, id: Id, message: Message, answers: &Tas
             Ok(()) => return,
             Err(error) => asker.refusal(error.into()),
         }
+    } else if message.method == CALL_TOOL {
+        let (session, warden, (in_order, passed)) = (session.clone(), warden.clone(), oneshot::channel());
+        answers.spawn(async move {
+            match warden.call(session.clone(), ToolCall::read(message), in_order).await {
+                Ok(outcome) => asker.report(&session, outcome).await,
+                Err(not_sent) => _ = session.shared.tell(asker.refusal(not_sent)).await,
+            }
+        });
+        return drop(passed.await);
     } else {
         match session.send(message).await {
             Ok(sent) => {
@@ -231,7 +273,7 @@ async fn request(session: &Arc<Session>, id: Id, message: Message, answers: &Tas
                 });
                 return;
             }
-            Err(not_sent) => asker.refusal(not_sent),
+            Err(error) => asker.refusal(error.into()),
         }
     };
     shared.tell(refusal).await;

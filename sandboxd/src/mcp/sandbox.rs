@@ -13,8 +13,8 @@ use super::shelf::Installation;
 use super::{Host, Launch};
 use crate::model::units::format_size;
 use crate::model::{
-    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Reason, Result, StartFailure,
-    clip,
+    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Papers, Reason, Result,
+    StartFailure, clip,
 };
 use crate::run::{Call, OwnedRun};
 
@@ -58,7 +58,7 @@ impl Sandbox {
 
         let run = host.runs.create_owned(owner.into(), spec).await?;
         let command = Command { argv, env, open_stdin: true, ..Command::default() };
-        let call = Call::start(&run, streaming_call(command, None)).await?;
+        let call = Call::start(&run, streaming_call(command, None), Papers::default()).await?;
         Ok(Self { run, call, installation })
     }
 
@@ -96,6 +96,9 @@ impl Sandbox {
                 "could not start: its Run has no \"{}\", or lacks its interpreter; check `command` and `mounts`",
                 clip(&self.call.record().argv.swap_remove(0), 100)
             ),
+            Ending::Canceled if self.run.is_out_of_cpu() => {
+                write!(why, "was killed, because a budget of CPU time is spent")
+            }
             Ending::Canceled => write!(why, "was killed, because its Run was destroyed"),
             _ => write!(why, "was lost. {}", result.map(|result| result.message).unwrap_or_default()),
         };

@@ -5,20 +5,27 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::activity::{Activity, Busy};
 use super::log::Log;
 use super::memory::Memory;
+use super::outcome::{self, Outcome};
 use super::sandbox::explain_denial;
 use super::server::{Answer, Heard, Server, Ticket};
+use super::tool_call::ToolCall;
 use super::wire::{CALL_TOOL, INITIALIZED, Id, LIST_TOOLS, Message, PING};
 use super::{Host, Launch, queue};
 use crate::config::OnTimeout;
 use crate::egress::DenialWatch;
 use crate::model::units::format_duration;
-use crate::model::{Denials, Error, Reason, Result, clip, lock};
+use crate::model::{Denials, Error, Reason, Result, RunId, clip, limits, lock};
+use crate::run::Tab;
+
+/// Of the tool calls that are yet to be sent. Each counts for at least its share.
+const WAITING_BYTES: usize = 2 * limits::MCP_MESSAGE_BYTES;
 
 /// What a session shares with each start of its server.
 pub struct Shared {
@@ -38,13 +45,22 @@ pub struct Session {
     current: Mutex<Option<Arc<Server>>>,
     /// Whether `current` has been told all of the memory. Holding the lock is the turn to start a server.
     is_restored: tokio::sync::Mutex<bool>,
+    waiting_room: Arc<Semaphore>,
+    _tab: Tab,
 }
 
 /// Why a request never reached the server.
+#[derive(Clone)]
 pub enum NotSent {
     Refused(Error),
     /// The server would not list its tools, and gave this JSON-RPC error.
     Unlisted(String),
+}
+
+/// A server that may be sent a tool call.
+pub struct Ready {
+    server: Arc<Server>,
+    busy: Busy,
 }
 
 pub struct Sent {
@@ -55,12 +71,26 @@ pub struct Sent {
     busy: Option<Busy>,
 }
 
-pub enum Outcome {
-    Answer(Answer),
-    /// These two hold a sentence for a model.
-    TimedOut(String),
-    Lost(String),
-    Withdrawn,
+impl Ready {
+    pub fn run_id(&self) -> RunId {
+        self.server.sandbox.run.id.clone()
+    }
+
+    pub async fn send(self, call: ToolCall) -> Result<Sent> {
+        Sent::new(&self.server, call.message, None, Some(self.busy)).await
+    }
+}
+
+impl Sent {
+    async fn new(
+        server: &Arc<Server>,
+        request: Message,
+        to_remember: Option<Message>,
+        busy: Option<Busy>,
+    ) -> Result<Self> {
+        let (method, denials) = (request.method.clone(), server.sandbox.run.watch_denials());
+        Ok(Self { ticket: server.request(request).await?, method, to_remember, denials, busy })
+    }
 }
 
 impl Shared {
@@ -97,6 +127,8 @@ impl Session {
         client: Option<queue::Sender<Bytes>>,
     ) -> Self {
         Self {
+            _tab: host.runs.books.tab(&log.session_id),
+            waiting_room: Semaphore::new(WAITING_BYTES).into(),
             host,
             shared: Arc::new(Shared {
                 launch,
@@ -111,20 +143,46 @@ impl Session {
         }
     }
 
-    pub(super) async fn send(&self, request: Message) -> Result<Sent, NotSent> {
+    pub fn id(&self) -> &str {
+        &self.shared.log.session_id
+    }
+
+    pub fn launch(&self) -> &Launch {
+        &self.shared.launch
+    }
+
+    /// For a tool call, until it has been sent for the last time.
+    pub fn wait_in_line(&self, call: &ToolCall) -> Result<OwnedSemaphorePermit> {
+        let size = call.size().clamp(WAITING_BYTES / limits::MCP_OPEN_REQUESTS, WAITING_BYTES);
+        let busy = |_| Error::new(Reason::ServerBusy, "too many calls wait to be sent; wait for some");
+        self.waiting_room.clone().try_acquire_many_owned(size as u32).map_err(busy)
+    }
+
+    /// Starts the server if need be, and checks the call against its tools.
+    pub async fn prepare(&self, call: &ToolCall) -> Result<Ready, NotSent> {
+        let busy = self.shared.activity.begin();
+        Ok(Ready { server: self.admit_call(call).await?, busy })
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
+    /// Whether the start of the server in that Run is over.
+    pub fn has_outlived(&self, run: &RunId) -> bool {
+        self.running().is_none_or(|server| server.sandbox.run.id != *run)
+    }
+
+    /// For any request but a tool call.
+    pub(super) async fn send(&self, request: Message) -> Result<Sent> {
         let busy = (request.method != PING).then(|| self.shared.activity.begin());
         let to_remember = lock(&self.shared.memory).wants(&request)?.then(|| request.clone());
-        let server = match request.method == CALL_TOOL {
-            true => self.admit_call(&request).await?,
-            false => self.server().await?,
-        };
-        let (method, denials) = (request.method.clone(), server.sandbox.run.watch_denials());
-        Ok(Sent { ticket: server.request(request).await?, method, to_remember, denials, busy })
+        Sent::new(&self.server().await?, request, to_remember, busy).await
     }
 
     /// Only a tool call is held to `limit`. Once the server has answered something, any other request may take as
     /// long as the server is in use.
-    pub(super) async fn finish(&self, sent: Sent, limit: Duration) -> (Outcome, Denials) {
+    pub async fn finish(&self, sent: Sent, limit: Duration) -> (Outcome, Denials) {
         let Sent { mut ticket, method, to_remember, denials, busy } = sent;
         let (server, is_call) = (ticket.server.clone(), method == CALL_TOOL);
         let start_timeout = self.shared.launch.entry.start_timeout;
@@ -158,10 +216,10 @@ impl Session {
                     .for_each(|request| lock(&self.shared.memory).learn(request, &answer.message));
                 Outcome::Answer(answer)
             }
-            Some(Heard::Lost(why)) if is_call => Outcome::Lost(unknown_outcome(&why)),
+            Some(Heard::Lost(why)) if is_call => Outcome::Lost(outcome::unknown(&why)),
             Some(Heard::Lost(why)) => Outcome::Lost(why),
             Some(Heard::Withdrawn) => Outcome::Withdrawn,
-            None => Outcome::TimedOut(unknown_outcome(&self.give_up(&server, "a tool call", limit).await)),
+            None => Outcome::TimedOut(outcome::unknown(&self.give_up(&server, "a tool call", limit).await)),
         };
         let denials = denials.seen();
         denials.listed.iter().for_each(|denial| self.shared.log.note(explain_denial(denial)));
@@ -272,10 +330,6 @@ impl Session {
         }
         Ok(())
     }
-}
-
-fn unknown_outcome(why: &str) -> String {
-    format!("The call's outcome is unknown; check its effects before you repeat it. What happened: {why}")
 }
 
 impl From<Error> for NotSent {

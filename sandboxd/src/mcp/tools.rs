@@ -5,10 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use tokio::time::{Instant, timeout_at};
 
+use super::Launch;
 use super::pin::Pin;
 use super::server::{Heard, Server};
 use super::session::{NotSent, Session};
 use super::shelf::PinStamp;
+use super::tool_call::ToolCall;
 use super::wire::{LIST_TOOLS, Message, json};
 use crate::model::limits::{MCP_MESSAGE_BYTES, MCP_TOOLS};
 use crate::model::{Error, Reason, Result, clip, lock};
@@ -69,17 +71,23 @@ impl Catalog {
     }
 }
 
+impl Launch {
+    pub fn no_such_tool(&self, tool: &str) -> Error {
+        self.refuse_tool(tool, Reason::ToolNotFound, "does not exist; call one that is listed")
+    }
+
+    fn refuse_tool(&self, tool: &str, reason: Reason, what: &str) -> Error {
+        Error::new(reason, format!("the tool \"{}\" of server {} {what}", clip(tool, 128), self.name))
+    }
+}
+
 impl Session {
     /// Returns the server that may be sent this tool call.
-    pub(super) async fn admit_call(&self, call: &Message) -> Result<Arc<Server>, NotSent> {
-        let (launch, invalid) = (&self.shared.launch, |why| Error::invalid("params", why));
-        let [name, arguments] = json::members(call.body(), ["name", "arguments"]).map_err(invalid)?;
-        let name = name.and_then(json::string).ok_or_else(|| invalid("it names no tool".into()))?;
-        let refuse = |reason, what: &str| {
-            Error::new(reason, format!("the tool \"{}\" of server {} {what}", clip(&name, 128), launch.name))
-        };
-        let unknown = || refuse(Reason::ToolNotFound, "does not exist; call one that is listed");
-        if !launch.entry.exposes(&name) {
+    pub(super) async fn admit_call(&self, call: &ToolCall) -> Result<Arc<Server>, NotSent> {
+        let (launch, name) = (&self.shared.launch, &call.tool);
+        let (refuse, unknown) =
+            (|reason, what: &str| launch.refuse_tool(name, reason, what), || launch.no_such_tool(name));
+        if !launch.entry.exposes(name) {
             return Err(unknown().into());
         }
         let (server, pin) = (self.server().await?, self.host.shelf.pin_stamp(&launch.name)?);
@@ -95,19 +103,18 @@ impl Session {
             )),
             Some(Verdict::Callable(_)) if !launch.entry.check_arguments => Ok(()),
             Some(Verdict::Callable(schema)) => {
-                let arguments = arguments.filter(|text| *text != "null").unwrap_or("{}");
-                let problem = server.checker.check(&schema, arguments).await;
+                let problem = server.checker.check(&schema, call.arguments()).await;
                 problem.map_err(|problem| {
                     refuse(Reason::InvalidArguments, &format!("was not called: {problem}"))
                 })
             }
         };
         // A server may change its tools without a word, so nothing is refused on an old list's account.
-        if decide(server.catalog.get(&name, pin)).await.is_err() {
+        if decide(server.catalog.get(name, pin)).await.is_err() {
             let changes = server.catalog.changes();
-            let tools = self.fetch_tools(&server, call.envelope().as_deref()).await?;
+            let tools = self.fetch_tools(&server, call.message.envelope().as_deref()).await?;
             let judged = self.judge(&server, tools, changes).await?;
-            decide(judged.into_iter().rfind(|(tool, _)| tool.name == name).map(|(_, verdict)| verdict))
+            decide(judged.into_iter().rfind(|(tool, _)| tool.name == *name).map(|(_, verdict)| verdict))
                 .await?;
         }
         Ok(server)

@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Denials, Environment, RunId};
+use super::{Denials, Entry, Environment, Key, RunId, random_id};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TerminalSize {
@@ -44,6 +44,20 @@ pub struct CallSpec {
     pub output: u64,
 }
 
+/// What the gate has on a call. One that the daemon makes for itself has none.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Papers {
+    /// The record of its start.
+    pub entry: Option<Entry>,
+    pub key: Option<Key>,
+}
+
+impl Papers {
+    pub fn call_id(&self) -> String {
+        self.entry.as_ref().map_or_else(random_id, |entry| entry.id.clone())
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CallRecord {
     pub id: String,
@@ -55,6 +69,8 @@ pub struct CallRecord {
     pub kill_grace: Duration,
     pub terminal: bool,
     pub result: Option<CallResult>,
+    #[serde(default)]
+    pub papers: Papers,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,6 +95,20 @@ pub enum Ending {
     Canceled,
     FailedToStart(StartFailure),
     Lost,
+}
+
+impl Ending {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exited(_) => "exited",
+            Self::Signaled => "signaled",
+            Self::TimedOut => "timed_out",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Canceled => "canceled",
+            Self::FailedToStart(_) => "failed_to_start",
+            Self::Lost => "lost",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The one error type of every operation.
 
 use std::fmt::Display;
+use std::io;
 use std::time::Duration;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,6 +15,8 @@ pub struct Error {
     /// The field of the request that is at fault.
     pub field: Option<String>,
     pub retry_after: Option<Duration>,
+    /// For programs and the audit log, such as which limit it was. Clients match on these names too.
+    pub metadata: Vec<(&'static str, String)>,
 }
 
 /// Clients match on these names, in SCREAMING_SNAKE_CASE, so none may ever change.
@@ -61,12 +64,28 @@ pub enum Reason {
     ToolWithheld,
     InvalidArguments,
     InstallFailed,
+    ServerDown,
+    KeyReused,
+    PolicyDenied,
+    PolicyFailed,
+    ApprovalRequired,
+    ApprovalDenied,
+    ApprovalNotFound,
+    ApprovalClosed,
+    MayNotApprove,
+    RateLimited,
+    QuotaExceeded,
+    BudgetSpent,
+    StateDiskFull,
+    AuditUnavailable,
+    AuditBroken,
+    BadConfig,
     Internal,
 }
 
 impl Error {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into(), field: None, retry_after: None }
+        Self { reason, message: message.into(), field: None, retry_after: None, metadata: Vec::new() }
     }
 
     pub fn about(reason: Reason, field: &str, problem: impl Display) -> Self {
@@ -80,11 +99,29 @@ impl Error {
     pub fn retry_after(self, delay: Duration) -> Self {
         Self { retry_after: Some(delay), ..self }
     }
+
+    pub fn with(mut self, name: &'static str, value: impl Into<String>) -> Self {
+        self.metadata.push((name, value.into()));
+        self
+    }
+
+    pub fn state_disk_full() -> Self {
+        let problem = "the disk with the daemon's state is full, so it cannot keep a record; \
+                       destroy a Run or tell the operator, and try again";
+        Self::new(Reason::StateDiskFull, problem).retry_after(Duration::from_secs(5))
+    }
 }
 
 /// A fault of the host, unless it wraps a typed error.
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
+        if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_out_of_space) {
+            return Self::state_disk_full();
+        }
         error.downcast().unwrap_or_else(|error| Self::new(Reason::Internal, format!("{error:#}")))
     }
+}
+
+pub fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

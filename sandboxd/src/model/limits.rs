@@ -44,6 +44,8 @@ pub const MCP_TOOLS: usize = 4096;
 pub const MCP_SESSIONS: usize = 1024;
 pub const MCP_PINNED_TOOL_BYTES: usize = 256 << 10;
 pub const MCP_PIN_BYTES: usize = 2 << 20;
+/// Of each stream of a command: the head and tail that its record in the audit log has the hash of.
+pub const HASHED_OUTPUT: u64 = 64 << 10;
 /// Firecracker's limit.
 pub const MICROVM_CPUS: f64 = 32.0;
 

@@ -1,40 +1,42 @@
 //! The domain types. Those that derive `Deserialize` are kept in the store, so a new field needs a default.
 
 pub mod address;
+mod approval;
 mod call;
+mod caller;
+mod digest;
 mod egress;
+mod entry;
 mod error;
+mod excerpt;
 mod host;
+mod key;
 pub mod limits;
+pub mod rate;
 mod rule;
 mod run;
 mod secret;
+mod spent;
 pub mod units;
 
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
+pub use self::approval::*;
 pub use self::call::*;
+pub use self::caller::*;
+pub use self::digest::*;
 pub use self::egress::*;
+pub use self::entry::*;
 pub use self::error::*;
+pub use self::excerpt::*;
 pub use self::host::*;
+pub use self::key::*;
 pub use self::rule::*;
 pub use self::run::*;
 pub use self::secret::*;
-
-/// Who is asking.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    /// Such as `uid:1000`.
-    pub name: String,
-    pub is_admin: bool,
-}
-
-impl Caller {
-    pub fn may_see(&self, owner: &str) -> bool {
-        self.is_admin || self.name == owner
-    }
-}
+pub use self::spent::*;
 
 pub struct Page<T> {
     pub items: Vec<T>,
@@ -69,6 +71,15 @@ pub fn nearest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     let wrong = wrong.chars().take(64).collect::<String>().to_lowercase();
     let scored = known.into_iter().map(|name| (strsim::jaro_winkler(&wrong, name), name));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}
+
+/// The name that an enum's variant has in JSON, and so in the API, the policy and the audit log.
+pub fn name_of(variant: impl serde::Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().into()
+}
+
+pub fn unix_seconds(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() as i64
 }
 
 /// For data that is never left half-changed, so that a panic elsewhere need not spread.

@@ -169,6 +169,7 @@ pub struct CallDefaults {
 /// A Run as the gate has approved it. It holds all that it needs of its profile, which may change or go.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
+    pub tenant: String,
     pub profile: String,
     pub backend: BackendKind,
     pub image: String,
@@ -192,6 +193,9 @@ pub struct ServerRun {
     pub name: String,
     pub read_only_root: bool,
     pub exposed_secrets: Vec<String>,
+    /// Empty for the Run that installs it.
+    #[serde(default)]
+    pub session_id: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,9 +1,8 @@
-//! One call. A task of its own follows it to its ending, whatever becomes of the caller.
+//! One call, and its start.
 
 use std::collections::HashMap;
-use std::future::pending;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
@@ -15,21 +14,21 @@ use tokio::time::sleep;
 use super::agent::{Connection, PATIENCE, unexpected};
 use super::ending;
 use super::live::Run;
-use crate::egress::DenialWatch;
 use crate::model::{
-    CallMode, CallRecord, CallResult, CallSpec, EndCause, Ending, Error, Reason, Result, TerminalSize,
-    random_id,
+    CallMode, CallRecord, CallSpec, Error, Excerpt, Papers, Reason, Result, RunId, TerminalSize,
 };
 
-/// How long after the grace an agent has to confirm a kill, before the whole Run is destroyed.
-const KILL_CONFIRMATION: Duration = Duration::from_secs(15);
 const RECORDED_ARGV_BYTES: usize = 4096;
 
 pub struct Call {
     /// Absent once the Run has ended.
     pub(super) run: Option<Arc<Run>>,
-    record: watch::Sender<CallRecord>,
-    cancel_requested: watch::Sender<bool>,
+    pub(super) record: watch::Sender<CallRecord>,
+    pub(super) cancel_requested: watch::Sender<bool>,
+    /// Absent until it is sure whether the agent was ever asked to start it.
+    pub(super) has_begun: watch::Sender<Option<bool>>,
+    /// What the daemon holds of its output, once it has ended.
+    pub(super) kept: OnceLock<[Excerpt; 2]>,
 }
 
 /// Cancels a call that has not ended when its caller goes away.
@@ -48,24 +47,45 @@ impl Call {
             run,
             record: watch::Sender::new(record),
             cancel_requested: watch::Sender::new(false),
+            has_begun: watch::Sender::new(None),
+            kept: OnceLock::new(),
         })
     }
 
-    /// Returns once the agent knows of the call. A caller that leaves before that cancels it, because it
-    /// has not learnt the call's id.
-    pub async fn start(run: &Arc<Run>, spec: CallSpec) -> Result<Arc<Self>> {
-        // Before the call's time begins.
-        let turn = run.starts.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
-        let record = CallRecord {
-            id: random_id(),
-            run_id: run.id.clone(),
+    /// For a record that was kept under a key.
+    pub fn replay(run: Option<Arc<Run>>, record: CallRecord, output: [Excerpt; 2]) -> Arc<Self> {
+        let call = Self::from_record(run, record);
+        call.kept.get_or_init(|| output);
+        call
+    }
+
+    /// For a key whose call has ended, and whose result the store has failed to take.
+    pub fn unrecorded(record: CallRecord) -> Arc<Self> {
+        let result = Some(ending::lost("its result could not be stored", &record));
+        Self::from_record(None, CallRecord { result, ..record })
+    }
+
+    /// The record of a call that is not on its way yet, and so has no id.
+    pub fn outline(run_id: &RunId, spec: &CallSpec) -> CallRecord {
+        CallRecord {
+            id: String::new(),
+            run_id: run_id.clone(),
             argv: beginning_of(&spec.command.argv),
             start_time: SystemTime::now(),
             timeout: spec.timeout,
             kill_grace: spec.kill_grace,
             terminal: spec.command.terminal.is_some(),
             result: None,
-        };
+            papers: Papers::default(),
+        }
+    }
+
+    /// Returns once the agent knows of the call. A caller that leaves before that cancels it, because it
+    /// has not learnt the call's id.
+    pub async fn start(run: &Arc<Run>, spec: CallSpec, papers: Papers) -> Result<Arc<Self>> {
+        // Before the call's time begins.
+        let turn = run.starts.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
+        let record = CallRecord { id: papers.call_id(), papers, ..Self::outline(&run.id, &spec) };
         let call = Self::register(run, record);
         let (accepted, acceptance) = oneshot::channel();
         tokio::spawn(call.clone().launch(run.clone(), spec, turn, accepted));
@@ -84,7 +104,7 @@ impl Call {
         call
     }
 
-    fn unregister(&self, run: &Run) {
+    pub(super) fn unregister(&self, run: &Run) {
         run.calls.send_modify(|calls| drop(calls.remove(&self.id())));
     }
 
@@ -99,6 +119,15 @@ impl Call {
     pub async fn ended(&self) -> CallRecord {
         let _ = self.record.subscribe().wait_for(|record| record.result.is_some()).await;
         self.record()
+    }
+
+    /// For one that is not settled. If this is false, its key is free again.
+    pub async fn has_begun(&self) -> bool {
+        self.has_begun
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await
+            .is_ok_and(|has_begun| *has_begun == Some(true))
     }
 
     pub fn cancel_on_drop(self: &Arc<Self>) -> CancelOnDrop {
@@ -160,11 +189,13 @@ impl Call {
     ) {
         let denials = run.gateway.watch_denials();
         // After `register`: a Run that ends from here on waits for this call to be settled.
+        let mut is_stored = false;
         let sent = async {
             run.ensure_running()?;
             run.room.iter().try_for_each(|room| room.admit_call(run.calls.borrow().len()))?;
             // On record before it starts, so that a crash cannot leave a call that nobody knows of.
             run.store.insert_call(&self.record()).await?;
+            is_stored = true;
             run.request(Operation::Start(start_request(&run, self.id(), spec))).await
         };
         let acknowledged = match sent.await {
@@ -196,80 +227,15 @@ impl Call {
                 // Someone may have found it in a listing, and be waiting for it.
                 self.record
                     .send_modify(|record| record.result = Some(ending::lost("it was refused", record)));
-                let _ = run.store.delete_call(&self.id()).await;
+                let record = self.record();
+                if is_stored && let Err(error) = run.store.insist(|| run.store.delete_call(&record)).await {
+                    tracing::error!(run = %run.id, call = record.id, "cannot forget a refused call: {error:#}");
+                }
+                self.has_begun.send_replace(Some(false));
                 self.unregister(&run);
                 let _ = accepted.send(Err(error));
             }
         }
-    }
-
-    async fn follow(self: Arc<Self>, run: Arc<Run>, connection: Option<Connection>, denials: DenialWatch) {
-        let record = self.record();
-        let result = tokio::select! {
-            biased;
-            result = self.hear_ending(&run, &record, connection) => result,
-            cause = run.death() => ending::with_run(&cause, &record),
-            result = self.watch_kill(&run, &record) => result,
-        };
-        // The caller need not wait for the store: after a crash, the agent would tell the ending again.
-        self.record.send_modify(|record| record.result = Some(ending::with_denials(result, denials.seen())));
-        if let Err(error) = run.store.end_call(&self.record()).await {
-            tracing::error!(run = %run.id, call = record.id, "cannot store a result: {error:#}");
-        }
-        self.unregister(&run);
-    }
-
-    async fn hear_ending(
-        &self,
-        run: &Run,
-        record: &CallRecord,
-        mut connection: Option<Connection>,
-    ) -> CallResult {
-        let ended = loop {
-            let wait = Operation::Wait(agent::CallRef { call_id: record.id.clone() });
-            let reply = match connection.take() {
-                Some(mut connection) => connection.receive().await,
-                None => async { run.request(wait).await?.receive().await }.await,
-            };
-            match reply {
-                Ok(Kind::Ended(ended)) => break ended,
-                Err(error) if error.reason == Reason::CallNotFound => {
-                    return ending::lost("the Run has no memory of it", record);
-                }
-                // Most likely the Run is ending, which ends this loop too.
-                _ => sleep(Duration::from_millis(200)).await,
-            }
-        };
-        let result = ending::from_agent(&ended, record, &run.spec.granted.caps);
-        // The agent's word is not enough for "dead means dead".
-        if matches!(result.ending, Ending::TimedOut | Ending::Canceled)
-            && !ended.killed_cgroup.is_none_or(|cgroup| run.sandbox.call_is_gone(cgroup))
-        {
-            return abandon(run, "its agent reported a kill that had not happened").await;
-        }
-        result
-    }
-
-    /// Passes on a cancel, and gives up on the Run if a kill that is due is not confirmed.
-    async fn watch_kill(&self, run: &Run, record: &CallRecord) -> CallResult {
-        let elapsed = record.start_time.elapsed().unwrap_or_default();
-        let timed_out =
-            sleep(record.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(elapsed)));
-        let mut cancel_requested = self.cancel_requested.subscribe();
-        tokio::select! {
-            () = timed_out => {}
-            () = async { drop(cancel_requested.wait_for(|requested| *requested).await) } => {}
-        }
-        let pass_on_cancel = async {
-            drop(cancel_requested.wait_for(|requested| *requested).await);
-            while run.ask(Operation::Cancel(agent::CallRef { call_id: record.id.clone() })).await.is_err() {
-                sleep(Duration::from_millis(200)).await;
-            }
-            pending().await
-        };
-        let _: Result<(), _> =
-            tokio::time::timeout(record.kill_grace + KILL_CONFIRMATION, pass_on_cancel).await;
-        abandon(run, "its agent did not confirm a kill in time").await
     }
 }
 
@@ -282,12 +248,6 @@ impl Run {
     pub fn unsettled_calls(&self) -> HashMap<String, Arc<Call>> {
         self.calls.borrow().clone()
     }
-}
-
-/// Never returns: the call ends with the Run.
-async fn abandon(run: &Run, reason: &str) -> CallResult {
-    run.end(EndCause::Lost(reason.into()));
-    pending().await
 }
 
 fn beginning_of(argv: &[String]) -> Vec<String> {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::lock;
-use crate::config::Capacity;
+use crate::config::Live;
 use crate::host::state_dir::StateDir;
 use crate::model::units::{MIB, format_size};
 use crate::model::{Caps, Error, Reason, Result};
@@ -21,7 +21,7 @@ struct Amounts {
 }
 
 pub struct Ledger {
-    capacity: Capacity,
+    config: Live,
     host_memory: u64,
     state: Arc<StateDir>,
     promised: Mutex<Amounts>,
@@ -34,15 +34,16 @@ pub struct Reservation {
 }
 
 impl Ledger {
-    pub fn new(capacity: Capacity, host_memory: u64, state: Arc<StateDir>) -> Self {
-        Self { capacity, host_memory, state, promised: Mutex::default() }
+    pub fn new(config: Live, host_memory: u64, state: Arc<StateDir>) -> Self {
+        Self { config, host_memory, state, promised: Mutex::default() }
     }
 
     pub fn admit(self: &Arc<Self>, caps: &Caps) -> Result<Reservation> {
+        let capacity = self.config.get().capacity;
         let room = |disk_space: u64| Amounts {
-            runs: self.capacity.max_runs,
-            memory: (self.host_memory as f64 * self.capacity.memory_overcommit) as u64,
-            disk: (disk_space.saturating_sub(DISK_RESERVE) as f64 * self.capacity.disk_overcommit) as u64,
+            runs: capacity.max_runs,
+            memory: (self.host_memory as f64 * capacity.memory_overcommit) as u64,
+            disk: (disk_space.saturating_sub(DISK_RESERVE) as f64 * capacity.disk_overcommit) as u64,
         };
         let (free, total) = self.state.space().map_err(anyhow::Error::from)?;
         let mut promised = lock(&self.promised);

@@ -54,6 +54,11 @@ impl Run {
         self.gateway.usage().denials
     }
 
+    pub(super) async fn offer_host_ports_again(self: Arc<Self>) -> Result<()> {
+        let _turn = self.record_turn.lock().await;
+        self.offer_host_ports(&self.record().spec.granted.egress.host_ports).await
+    }
+
     /// Has the agent listen on the Run's loopback, where a microVM's gateway cannot.
     pub(super) async fn offer_host_ports(&self, ports: &BTreeSet<u16>) -> Result<()> {
         let ports = ports.iter().map(|port| u32::from(*port)).collect();

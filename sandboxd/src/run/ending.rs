@@ -93,6 +93,17 @@ pub fn lost(reason: &str, call: &CallRecord) -> CallResult {
     unreported(Ending::Lost, &message, call)
 }
 
+pub fn never_started() -> CallResult {
+    CallResult {
+        ending: Ending::FailedToStart(StartFailure::Other),
+        signal: None,
+        message: "The command never reached its Run, and nothing of it ran; send it again.".into(),
+        usage: CallUsage::default(),
+        end_time: SystemTime::now(),
+        denials: Denials::default(),
+    }
+}
+
 fn unreported(ending: Ending, message: &str, call: &CallRecord) -> CallResult {
     let wall_time = call.start_time.elapsed().unwrap_or_default();
     // Whatever it wrote has gone with its agent.

@@ -7,6 +7,7 @@
 //! ```
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -17,6 +18,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::agent::{Connection, PATIENCE, unexpected};
+use super::books::Account;
 use super::call::Call;
 use super::room::Room;
 use crate::backend::Sandbox;
@@ -49,6 +51,9 @@ pub struct Run {
     pub(super) gateway: Arc<Gateway>,
     pub(super) sandbox: Box<dyn Sandbox>,
     pub(super) store: Store,
+    pub(super) account: Arc<dyn Account>,
+    /// Its processes have been killed, because a budget is spent.
+    pub(super) is_out_of_cpu: AtomicBool,
     /// Those whose result is not in the store yet.
     pub(super) calls: watch::Sender<HashMap<String, Arc<Call>>>,
     /// For connections that may last, if the sandbox has only so many.
@@ -71,6 +76,7 @@ impl Run {
         sandbox: Box<dyn Sandbox>,
         gateway: Arc<Gateway>,
         store: Store,
+        account: Arc<dyn Account>,
     ) -> Self {
         Self {
             id: record.id.clone(),
@@ -80,6 +86,8 @@ impl Run {
             sandbox,
             gateway,
             store,
+            account,
+            is_out_of_cpu: AtomicBool::new(false),
             starts: Arc::new(Semaphore::new(MAX_STARTS)),
             calls: watch::Sender::default(),
             expire_time: watch::Sender::new(record.expire_time),
@@ -216,6 +224,7 @@ impl Run {
         }
         self.phase.send_replace(Phase::Ending(cause.clone()));
 
+        self.count_cpu();
         let destroyed = self.sandbox.destroy().await.map_err(Error::from);
         if let Err(error) = &destroyed {
             // No call may now be reported as canceled or timed out: its processes might still be there.
@@ -224,6 +233,7 @@ impl Run {
         self.phase.send_replace(Phase::Dead(cause.clone()));
         let _ = self.calls.subscribe().wait_for(HashMap::is_empty).await;
         self.gateway.close().await;
+        self.account.close(&cause).await;
         let recorded =
             self.record_end(&cause).await.inspect_err(|error| tracing::error!(run = %self.id, %error));
         tracing::info!(run = %self.id, %cause, "ended");
@@ -243,10 +253,11 @@ impl Run {
     async fn record_end(&self, cause: &EndCause) -> Result<()> {
         let _turn = self.record_turn.lock().await;
         if *cause == EndCause::Destroyed {
-            return Ok(self.store.delete_run(&self.id).await?);
+            return Ok(self.store.insist(|| self.store.delete_run(&self.id)).await?);
         }
         lock(&self.record).end = Some(RunEnd { time: SystemTime::now(), cause: cause.clone() });
-        Ok(self.store.put_run(&self.record()).await?)
+        let record = self.record();
+        Ok(self.store.insist(|| self.store.put_run(&record)).await?)
     }
 
     fn is_past_deadline(&self) -> bool {

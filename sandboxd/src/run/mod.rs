@@ -1,11 +1,14 @@
 //! The Runs of this daemon: creating them, finding them, and taking them over after a restart.
 
 mod agent;
+mod books;
 mod call;
 mod capacity;
+mod cpu;
 mod egress;
 mod ending;
 mod files;
+mod follow;
 mod live;
 mod output;
 mod owned;
@@ -20,26 +23,37 @@ use std::time::{Duration, SystemTime};
 
 use tokio::sync::oneshot;
 
+pub use self::books::{Account, Books, Tab};
 pub use self::call::{Call, CancelOnDrop};
 pub use self::capacity::Ledger;
 use self::capacity::Reservation;
 pub use self::files::{Download, FileTarget, Upload};
 pub use self::live::{Run, has_ended};
-pub use self::output::{Attachment, Event, Excerpt};
+pub use self::output::{Attachment, Event};
 pub use self::owned::OwnedRun;
 pub use self::port::{PortReader, PortWriter};
 pub use self::stdin::Stdin;
 use crate::backend::{Backends, Built, Sandbox, share_of_host};
 use crate::egress::{Egress, Gateway};
-use crate::model::{CallRecord, EndCause, Result, RunEnd, RunId, RunRecord, RunSpec, SecretValue, lock};
+use crate::model::{CallRecord, EndCause, Key, Result, RunEnd, RunId, RunRecord, RunSpec, SecretValue, lock};
 use crate::store::Store;
 
 /// How long the record of an expired or lost Run is kept.
 const RECORD_RETENTION: Duration = Duration::from_secs(24 * 3600);
 
-type SecretValues = BTreeMap<String, SecretValue>;
+pub type SecretValues = BTreeMap<String, SecretValue>;
+
+/// A Run that the gate has let through.
+pub struct Order {
+    pub id: RunId,
+    pub owner: String,
+    pub spec: RunSpec,
+    pub secret_values: SecretValues,
+    pub key: Option<Key>,
+}
 
 pub struct Runs {
+    pub books: Arc<dyn Books>,
     node: String,
     backends: Backends,
     egress: Arc<Egress>,
@@ -56,8 +70,10 @@ impl Runs {
         egress: Arc<Egress>,
         ledger: Ledger,
         store: Store,
+        books: Arc<dyn Books>,
     ) -> Result<Arc<Self>> {
         let runs = Arc::new(Self {
+            books,
             node,
             backends,
             egress,
@@ -74,24 +90,35 @@ impl Runs {
             .await?;
         for record in records {
             let calls = runs.store.running_calls(&record.id).await?;
+            let account = runs.books.reopen(&record).await?;
             match sandboxes.remove(&record.id) {
                 Some(sandbox) => {
                     tracing::info!(run = %record.id, calls = calls.len(), "adopted");
                     let reservation = runs.ledger.count(&share_of_host(&record.spec));
-                    let gateway = Arc::new(Gateway::adopt(&runs.egress, &record.id, &record.spec).await?);
+                    let gateway = Arc::new(
+                        Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
+                    );
                     let opened = open(&gateway, &*sandbox).await;
-                    let run = runs.enlist(record, sandbox, gateway, reservation, calls);
+                    let run = runs.enlist(record, sandbox, gateway, (reservation, account), calls);
                     if let Err(error) = opened {
                         run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));
+                    } else if !run.spec.granted.egress.host_ports.is_empty() {
+                        // The last daemon may have died before it could.
+                        tokio::spawn(run.offer_host_ports_again());
                     }
                 }
-                None => runs.record_death(record, calls).await?,
+                None => runs.record_death(record, calls, &*account).await?,
             }
         }
         Ok(runs)
     }
 
-    async fn record_death(&self, mut record: RunRecord, calls: Vec<CallRecord>) -> Result<()> {
+    async fn record_death(
+        &self,
+        mut record: RunRecord,
+        calls: Vec<CallRecord>,
+        account: &dyn Account,
+    ) -> Result<()> {
         let now = SystemTime::now();
         let end = match record.expire_time <= now {
             true => RunEnd { time: record.expire_time, cause: EndCause::Expired },
@@ -101,22 +128,30 @@ impl Runs {
         Egress::forget(&record.id, &record.spec);
         for mut call in calls {
             call.result = Some(ending::lost("the Run ended while the daemon was down", &call));
-            self.store.end_call(&call).await?;
+            let output = output::nothing_of(&call);
+            follow::put_on_record(&call, Some(&output), account, &self.store).await?;
         }
+        account.close(&end.cause).await;
         record.end = Some(end);
         Ok(self.store.put_run(&record).await?)
     }
 
-    pub async fn create(
-        self: &Arc<Self>,
-        owner: String,
-        spec: RunSpec,
-        values: SecretValues,
-    ) -> Result<Arc<Run>> {
+    pub fn new_id(&self) -> RunId {
+        RunId::generate(&self.node)
+    }
+
+    /// Whether the host could build such a Run now.
+    pub async fn check(&self, spec: &RunSpec) -> Result<()> {
+        self.egress.prepare_secrets(spec).await?;
+        self.ledger.admit(&share_of_host(spec))?;
+        self.backends.check(spec).await
+    }
+
+    pub async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Run>> {
         // In a task of its own, so that a caller who leaves cannot stop it halfway.
         let (runs, (sender, receiver)) = (self.clone(), oneshot::channel());
         tokio::spawn(async move {
-            if let Err(Ok(unwanted)) = sender.send(runs.build(owner, spec, values).await) {
+            if let Err(Ok(unwanted)) = sender.send(runs.build(order).await) {
                 unwanted.end(EndCause::Destroyed);
             }
         });
@@ -125,29 +160,33 @@ impl Runs {
 
     async fn build(
         self: &Arc<Self>,
-        owner: String,
-        mut spec: RunSpec,
-        values: SecretValues,
+        Order { id, owner, mut spec, secret_values, key }: Order,
     ) -> Result<Arc<Run>> {
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.ledger.admit(&share_of_host(&spec))?;
-        let id = RunId::generate(&self.node);
+        let account = self.books.open(&id, &owner, &spec).await?;
         let Built { sandbox, enforcement, start_time: create_time } =
             self.backends.create(&id, &spec).await?;
 
         // A crash before this line leaves a sandbox with no record, which the next daemon sweeps.
         let expire_time = create_time + spec.granted.ttl;
         let record = RunRecord { id, owner, spec, enforcement, create_time, expire_time, end: None };
-        let gateway = Arc::new(Gateway::new(&self.egress, &record.id, &record.spec, values));
-        let (opened, stored) = tokio::join!(open(&gateway, &*sandbox), self.store.put_run(&record));
+        let gateway =
+            Arc::new(Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone()));
+        let (opened, stored) =
+            tokio::join!(open(&gateway, &*sandbox), self.store.put_run_under(key.as_ref(), &record));
         gateway.keep_secrets();
-        let run = self.enlist(record, sandbox, gateway, reservation, Vec::new());
+        let run = self.enlist(record, sandbox, gateway, (reservation, account), Vec::new());
         let finish = async {
             opened.and(stored)?;
             let ports = &run.spec.granted.egress.host_ports;
             if ports.is_empty() { Ok(()) } else { run.offer_host_ports(ports).await }
         };
         if let Err(error) = finish.await {
+            run.end(EndCause::Destroyed);
+            if let Some(key) = &key {
+                self.store.release_key(key).await?;
+            }
             return run.destroy().await.and(Err(error));
         }
         tracing::info!(run = %run.id, owner = run.owner, profile = run.spec.profile, "created");
@@ -159,10 +198,10 @@ impl Runs {
         record: RunRecord,
         sandbox: Box<dyn Sandbox>,
         gateway: Arc<Gateway>,
-        reservation: Reservation,
+        (reservation, account): (Reservation, Arc<dyn Account>),
         running_calls: Vec<CallRecord>,
     ) -> Arc<Run> {
-        let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone()));
+        let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone(), account));
         running_calls.into_iter().for_each(|call| Call::adopt(&run, call));
         lock(&self.live).insert(run.id.clone(), run.clone());
         let (runs, id) = (self.clone(), run.id.clone());
@@ -193,6 +232,10 @@ impl Runs {
     pub async fn destroy_all(&self) -> Result<()> {
         let runs: Vec<_> = lock(&self.live).values().cloned().collect();
         futures_util::future::join_all(runs.iter().map(|run| run.destroy())).await.into_iter().collect()
+    }
+
+    pub fn record_counts(&self) {
+        lock(&self.live).values().for_each(|run| run.account.record_counts());
     }
 
     /// Leaves live Runs as they are, for the next daemon.

@@ -1,30 +1,32 @@
 //! Reading a call's output, which the agent keeps. The daemon holds only what is on its way to a client.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{self, Empty};
+use sandboxd_proto::frame::CHUNK_BYTES;
 use sandboxd_proto::v1::{OutputChunk, Stream};
 
 use super::agent::{Connection, PATIENCE, unexpected};
 use super::call::Call;
-use crate::model::{CallRecord, Ending, Reason, Result};
+use super::live::Run;
+use crate::model::{CallRecord, Ending, Excerpt, Reason, Result};
 
-/// One stream, whole or with its middle missing.
-#[derive(Debug, Default)]
-pub struct Excerpt {
-    pub data: Vec<u8>,
-    pub total: u64,
+/// An excerpt as its chunks come in.
+#[derive(Default)]
+struct Assembly {
+    data: Vec<u8>,
     /// Where in `data` the tail begins, if something before it is missing.
     cut_at: Option<usize>,
     next_offset: u64,
 }
 
-impl Excerpt {
-    /// The length of the head, if anything is missing.
-    pub fn cut(&self) -> Option<usize> {
-        self.cut_at.or((self.next_offset < self.total).then_some(self.data.len()))
+impl Assembly {
+    fn finish(self, total: u64) -> Excerpt {
+        let cut = self.cut_at.or((self.next_offset < total).then_some(self.data.len()));
+        Excerpt { data: self.data.into(), total, cut }
     }
 
     fn push(&mut self, chunk: &OutputChunk) {
@@ -44,32 +46,80 @@ pub enum Event {
 /// A reader of one call's output. The call waits for it.
 pub struct Attachment {
     call: Arc<Call>,
+    held: VecDeque<OutputChunk>,
     /// Absent once the output is exhausted.
     connection: Option<Connection>,
     /// Whether the ending is still to be given.
     ending_due: bool,
 }
 
+/// An ended call's output, with all of it missing.
+pub fn nothing_of(call: &CallRecord) -> [Excerpt; 2] {
+    let usage = call.result.as_ref().map(|result| result.usage).unwrap_or_default();
+    // Truncated with nothing counted: the output was lost with the Run.
+    let is_lost = usage.truncated && usage.output_bytes == [0, 0];
+    usage.output_bytes.map(|total| Excerpt {
+        total,
+        cut: (total > 0 || is_lost).then_some(0),
+        ..Excerpt::default()
+    })
+}
+
+/// From the agent. What cannot be had shows as missing.
+pub async fn fetch(run: Option<&Run>, call: &CallRecord, limit: u64) -> [Excerpt; 2] {
+    let nothing = nothing_of(call);
+    let totals = nothing.each_ref().map(|excerpt| excerpt.total);
+    let Some(run) = run.filter(|_| totals != [0, 0] && limit > 0) else { return nothing };
+    let mut streams: [Assembly; 2] = Default::default();
+    let fetch = async {
+        let request = Operation::Excerpt(agent::Excerpt { call_id: call.id.clone(), limit_bytes: limit });
+        let mut connection = run.request(request).await.ok()?;
+        while let Kind::Output(chunk) = connection.receive().await.ok()? {
+            let stream = &mut streams[usize::from(chunk.stream() == Stream::Stderr)];
+            ((stream.data.len() + chunk.data.len()) as u64 <= limit).then(|| stream.push(&chunk))?;
+        }
+        Some(())
+    };
+    let _ = tokio::time::timeout(PATIENCE, fetch).await;
+    let [stdout, stderr] = streams;
+    [stdout.finish(totals[0]), stderr.finish(totals[1])]
+}
+
+fn chunks_of(output: &[Excerpt; 2]) -> VecDeque<OutputChunk> {
+    let mut chunks = VecDeque::new();
+    for (stream, excerpt) in [Stream::Stdout, Stream::Stderr].into_iter().zip(output) {
+        for (start, part) in excerpt.parts() {
+            let chunk = |at: usize| OutputChunk {
+                stream: stream.into(),
+                offset: (start + at as u64) as i64,
+                data: part.slice(at..part.len().min(at + CHUNK_BYTES)),
+            };
+            chunks.extend((0..part.len()).step_by(CHUNK_BYTES).map(chunk));
+        }
+    }
+    chunks
+}
+
 impl Call {
     /// Up to `limit` bytes each of an ended call's stdout and stderr. What cannot be had shows as missing.
     pub async fn excerpts(&self, limit: u64) -> [Excerpt; 2] {
-        let usage = self.record().result.map(|result| result.usage).unwrap_or_default();
-        let totals = usage.output_bytes;
-        // Truncated with nothing counted: the output was lost with the Run.
-        let cut_at = (usage.truncated && totals == [0, 0]).then_some(0);
-        let mut excerpts = totals.map(|total| Excerpt { total, cut_at, ..Excerpt::default() });
-        let Some(run) = self.run.as_ref().filter(|_| totals != [0, 0] && limit > 0) else { return excerpts };
-        let fetch = async {
-            let request = Operation::Excerpt(agent::Excerpt { call_id: self.id(), limit_bytes: limit });
-            let mut connection = run.request(request).await.ok()?;
-            while let Kind::Output(chunk) = connection.receive().await.ok()? {
-                let excerpt = &mut excerpts[usize::from(chunk.stream() == Stream::Stderr)];
-                ((excerpt.data.len() + chunk.data.len()) as u64 <= limit).then(|| excerpt.push(&chunk))?;
-            }
-            Some(())
-        };
-        let _ = tokio::time::timeout(PATIENCE, fetch).await;
-        excerpts
+        let record = self.record();
+        let kept =
+            self.kept.get().cloned().unwrap_or_else(|| nothing_of(&record)).map(|kept| kept.within(limit));
+        if kept.iter().all(|kept| kept.data.len() as u64 >= kept.total.min(limit)) {
+            return kept;
+        }
+        let fetched = fetch(self.run.as_deref(), &record, limit).await;
+        std::cmp::max_by_key(kept, fetched, |[stdout, stderr]| stdout.data.len() + stderr.data.len())
+    }
+
+    /// For a repeat of a request: from the beginning, with what the daemon holds if the agent can have no more.
+    pub async fn attach_again(self: Arc<Self>) -> Result<Attachment> {
+        let is_best = |kept: &&[Excerpt; 2]| self.run.is_none() || kept.iter().all(|kept| kept.cut.is_none());
+        match self.kept.get().filter(is_best).map(chunks_of) {
+            Some(held) => Ok(Attachment { call: self, held, connection: None, ending_due: true }),
+            None => self.attach([0, 0], true).await,
+        }
     }
 
     pub async fn attach(
@@ -88,13 +138,15 @@ impl Call {
             },
             None => None,
         };
-        Ok(Attachment { call: self, connection, ending_due })
+        Ok(Attachment { call: self, held: VecDeque::new(), connection, ending_due })
     }
 }
 
 impl Attachment {
     pub async fn next(&mut self) -> Result<Option<Event>> {
-        if let Some(connection) = &mut self.connection {
+        if let Some(chunk) = self.held.pop_front() {
+            return Ok(Some(Event::Output(chunk)));
+        } else if let Some(connection) = &mut self.connection {
             let reply = self.call.receive_while_running(connection).await;
             if let Ok(Kind::Output(chunk)) = reply {
                 return Ok(Some(Event::Output(chunk)));
@@ -140,11 +192,12 @@ mod tests {
     use super::*;
 
     fn assemble(total: u64, chunks: &[(i64, &'static str)]) -> (String, Option<usize>) {
-        let mut excerpt = Excerpt { total, ..Excerpt::default() };
+        let mut assembly = Assembly::default();
         for (offset, data) in chunks {
-            excerpt.push(&OutputChunk { stream: 0, offset: *offset, data: (*data).into() });
+            assembly.push(&OutputChunk { stream: 0, offset: *offset, data: (*data).into() });
         }
-        (String::from_utf8(excerpt.data.clone()).unwrap(), excerpt.cut())
+        let excerpt = assembly.finish(total);
+        (String::from_utf8(excerpt.data.into()).unwrap(), excerpt.cut)
     }
 
     #[test]

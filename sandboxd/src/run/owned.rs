@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Run, Runs, SecretValues};
+use super::{Order, Run, Runs, SecretValues};
 use crate::model::{EndCause, Result, RunSpec};
 
 /// Dropping it destroys the Run.
@@ -11,7 +11,9 @@ pub struct OwnedRun(Arc<Run>);
 
 impl Runs {
     pub async fn create_owned(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<OwnedRun> {
-        self.create(owner, spec, SecretValues::new()).await.map(OwnedRun)
+        self.create(Order { id: self.new_id(), owner, spec, secret_values: SecretValues::new(), key: None })
+            .await
+            .map(OwnedRun)
     }
 }
 

@@ -1,48 +1,92 @@
 //! The daemon's one SQLite database.
 
+mod approvals;
 mod calls;
 mod egress;
+mod keys;
 mod runs;
+mod spending;
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use rusqlite::{Connection, Params};
+use rusqlite::{Connection, ErrorCode, Params};
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
 pub use self::runs::RunFilter;
-use crate::model::Page;
+use crate::model::{Error, Page, Reason, lock, unix_seconds};
 
 /// Applied in order. `PRAGMA user_version` counts those that have been. Never edit one that was released.
-const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/001_runs_and_calls.sql"), include_str!("migrations/002_egress.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/001_runs_and_calls.sql"),
+    include_str!("migrations/002_egress.sql"),
+    include_str!("migrations/003_gate.sql"),
+];
 
 /// A page stops growing here, to fit a client's usual limit on a message.
 const PAGE_BYTES: usize = 2 << 20;
 
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
+
 #[derive(Clone)]
-pub struct Store(Arc<Mutex<Connection>>);
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    connection: Mutex<Connection>,
+    /// SQLite's write-ahead log. Syncing it here makes a commit durable without holding the connection.
+    log: File,
+    /// How many writes wait for room on the disk.
+    stalls: watch::Sender<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Survives {
+    /// Of the daemon. A power cut may lose the write, but it ends the Run that it describes too.
+    Crash,
+    PowerCut,
+}
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || -> Result<Connection> {
+        let open = || -> Result<Shared> {
             // SQLite gives its side files the mode of this one.
             OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
             let mut connection = Connection::open(path)?;
-            // NORMAL survives any crash of the daemon. A power cut may lose the last records, but it ends
-            // the Runs that they describe too.
             connection.execute_batch(
                 "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-                 PRAGMA foreign_keys = ON;",
+                 PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 16777216;",
             )?;
+            connection.set_prepared_statement_cache_capacity(64);
             migrate(&mut connection)?;
-            Ok(connection)
+            let log = File::open(format!("{}-wal", path.display()))?;
+            Ok(Shared { connection: connection.into(), log, stalls: watch::Sender::new(0) })
         };
-        let connection = open().with_context(|| format!("open the store {}", path.display()))?;
-        Ok(Self(Arc::new(Mutex::new(connection))))
+        Ok(Self(open().with_context(|| format!("open the store {}", path.display()))?.into()))
+    }
+
+    /// For what has happened already, and so cannot be refused: tries again until the disk has room.
+    pub async fn insist<Write: Future<Output = Result<()>>>(&self, write: impl Fn() -> Write) -> Result<()> {
+        let is_full = |error: &anyhow::Error| {
+            error.downcast_ref::<Error>().is_some_and(|error| error.reason == Reason::StateDiskFull)
+        };
+        loop {
+            match write().await {
+                Err(error) if is_full(&error) => self.0.stalls.send_modify(|stalls| *stalls += 1),
+                outcome => return outcome,
+            }
+            tokio::time::sleep(WAIT_FOR_ROOM).await;
+            self.0.stalls.send_modify(|stalls| *stalls -= 1);
+        }
+    }
+
+    /// Completes once some write waits for room.
+    pub async fn stalled(&self) {
+        let _ = self.0.stalls.subscribe().wait_for(|stalls| *stalls > 0).await;
     }
 
     /// Off the async threads, because a Run that floods the disk can make a write slow.
@@ -50,9 +94,47 @@ impl Store {
         &self,
         work: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let connection = self.0.clone();
-        let task = move || work(&connection.lock().unwrap_or_else(PoisonError::into_inner));
-        tokio::task::spawn_blocking(task).await?.context("the store failed")
+        self.blocking(move |shared| work(&lock(&shared.connection))).await
+    }
+
+    /// All of `work`, or nothing of it.
+    async fn commit(
+        &self,
+        survives: Survives,
+        work: impl FnOnce(&Connection) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        self.blocking(move |shared| {
+            {
+                let mut connection = lock(&shared.connection);
+                let transaction = connection.transaction()?;
+                work(&transaction)?;
+                transaction.commit()?;
+            }
+            if survives == Survives::PowerCut {
+                shared.log.sync_data()?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let shared = self.0.clone();
+        let outcome = tokio::task::spawn_blocking(move || work(&shared)).await?;
+        outcome.map_err(|error| match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
+            Some(ErrorCode::DiskFull) => Error::state_disk_full().into(),
+            _ => error.context("the store failed"),
+        })
+    }
+}
+
+impl Survives {
+    /// What was done under a key may have left the host, and must not be done again after a reboot.
+    fn as_needed_for<T>(key: &Option<T>) -> Self {
+        if key.is_some() { Self::PowerCut } else { Self::Crash }
     }
 }
 
@@ -64,11 +146,16 @@ fn migrate(connection: &mut Connection) -> Result<()> {
         "its format is {version}, and this sandboxd reads up to {}; run a newer sandboxd",
         MIGRATIONS.len()
     );
-    for migration in &MIGRATIONS[version..] {
+    for (index, migration) in MIGRATIONS.iter().enumerate().skip(version) {
         transaction.execute_batch(migration)?;
+        transaction.pragma_update(None, "user_version", index as u32 + 1)?;
     }
-    transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
     Ok(transaction.commit()?)
+}
+
+/// As the tables have times.
+fn now() -> i64 {
+    unix_seconds(SystemTime::now())
 }
 
 fn execute(connection: &Connection, sql: &str, params: impl Params) -> Result<()> {
@@ -134,6 +221,7 @@ mod tests {
         let run = store.run(&run_id).await.unwrap().unwrap();
         assert_eq!((run.spec.granted.caps.pids, run.end.unwrap().cause), (256, EndCause::Expired));
         assert_eq!((run.spec.granted.egress.allow, store.egress_bytes(&run_id).await.unwrap()), (vec![], 0));
+        assert_eq!((&run.spec.tenant[..], store.spent_by_run(&run_id).await.unwrap().calls), ("uid:0", 0));
         let calls = store.list_calls(&run_id, 0, 10).await.unwrap().items;
         assert_eq!(calls[0].result.as_ref().unwrap().ending, Ending::Exited(3));
     }

@@ -1,9 +1,9 @@
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::{Store, execute, page, records};
-use crate::model::{Labels, Page, RunId, RunRecord};
+use super::{Store, Survives, execute, keys, page, records};
+use crate::model::{Key, Labels, Page, RunId, RunRecord, Work, unix_seconds};
 
 pub struct RunFilter {
     /// Everyone's Runs, if absent.
@@ -12,17 +12,22 @@ pub struct RunFilter {
     pub show_ended: bool,
 }
 
-fn unix_seconds(time: SystemTime) -> i64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as i64
-}
-
 impl Store {
     pub async fn put_run(&self, run: &RunRecord) -> Result<()> {
+        self.put_run_under(None, run).await
+    }
+
+    pub async fn put_run_under(&self, key: Option<&Key>, run: &RunRecord) -> Result<()> {
+        let claim = key.map(|key| (key.clone(), Work::Run(run.clone().into())));
         let end_time = run.end.as_ref().map(|end| unix_seconds(end.time));
         let row = (run.id.to_string(), run.owner.clone(), end_time, serde_json::to_string(run)?);
         let sql = "INSERT INTO runs (id, owner, end_time, record) VALUES (?1, ?2, ?3, ?4)
                    ON CONFLICT (id) DO UPDATE SET end_time = ?3, record = ?4";
-        self.with(move |db| execute(db, sql, row)).await
+        self.commit(Survives::as_needed_for(&claim), move |db| {
+            execute(db, sql, row)?;
+            claim.map_or(Ok(()), |(key, work)| keys::claim(db, &key, &work))
+        })
+        .await
     }
 
     pub async fn run(&self, id: &RunId) -> Result<Option<RunRecord>> {

@@ -12,10 +12,10 @@ use std::process::Output;
 use sandboxd_tests::Daemon;
 
 /// Its status, and all that it printed.
-fn cli(daemon: &Daemon, arguments: &[&str]) -> (i32, String) {
+pub fn cli(daemon: &Daemon, arguments: &[&str]) -> (i32, String) {
     printed(daemon.cli(arguments).output().unwrap())
 }
 
-fn printed(output: Output) -> (i32, String) {
+pub fn printed(output: Output) -> (i32, String) {
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }

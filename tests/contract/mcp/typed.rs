@@ -93,7 +93,7 @@ async fn a_session_is_its_creators_alone_and_set_up_is_an_admins() {
         .await;
     refused(pin, Code::PermissionDenied, "ADMIN_ONLY");
     let install = own.client.mcp().install_mcp_server(InstallMcpServerRequest { server: "kit".into() }).await;
-    refused(install.unwrap().into_inner().message().await, Code::PermissionDenied, "ADMIN_ONLY");
+    refused(install, Code::PermissionDenied, "ADMIN_ONLY");
 }
 
 #[tokio::test]

@@ -90,12 +90,19 @@ impl TypedSession {
         arguments: impl ToString,
         timeout: Option<Duration>,
     ) -> Result<CallToolResponse, Status> {
-        let request = CallToolRequest {
-            session_id: self.session.id.clone(),
-            tool: tool.into(),
-            arguments_json: arguments.to_string(),
-            timeout: timeout.and_then(wire),
-        };
+        self.send(tool, arguments, CallToolRequest { timeout: timeout.and_then(wire), ..Default::default() })
+            .await
+    }
+
+    /// `rest` has the other fields.
+    pub async fn send(
+        &self,
+        tool: &str,
+        arguments: impl ToString,
+        rest: CallToolRequest,
+    ) -> Result<CallToolResponse, Status> {
+        let (session_id, arguments_json) = (self.session.id.clone(), arguments.to_string());
+        let request = CallToolRequest { session_id, tool: tool.into(), arguments_json, ..rest };
         Ok(self.client.mcp().max_decoding_message_size(usize::MAX).call_tool(request).await?.into_inner())
     }
 

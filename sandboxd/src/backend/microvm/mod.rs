@@ -21,7 +21,7 @@ use anyhow::{Context, Result};
 use sandboxd_proto::agent::{Assignment, JailMount};
 use tokio::sync::Semaphore;
 
-use self::parts::Parts;
+pub use self::parts::Parts;
 pub use self::parts::describe_installation;
 pub use self::sandbox::Microvm;
 use self::shape::Shape;
@@ -40,7 +40,7 @@ const MAX_BOOTS: usize = 2;
 
 pub struct Microvms {
     site: Arc<Site>,
-    config: Arc<MicrovmConfig>,
+    pub config: Arc<MicrovmConfig>,
     templates: Arc<Templates>,
     boots: Semaphore,
 }

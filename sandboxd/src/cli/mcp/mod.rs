@@ -31,6 +31,9 @@ pub enum McpCommand {
         name: Option<String>,
         #[command(flatten)]
         flags: LaunchFlags,
+        /// Check every tool call, and send only those to `read_only` tools
+        #[arg(long)]
+        dry_run: bool,
         /// Its command line, which must equal a listed one in every argument
         #[arg(last = true)]
         command: Vec<String>,
@@ -82,9 +85,13 @@ pub struct LaunchFlags {
 pub async fn dispatch(command: McpCommand) -> Result<i32> {
     match command {
         McpCommand::Import(args) => import::import(args),
-        McpCommand::Run { name, flags, command } => {
+        McpCommand::Run { name, flags, dry_run, command } => {
             let run = async |client: &Client| {
-                relay::run(client, launch(client, name, command, flags.env).await?).await
+                relay::run(
+                    client,
+                    v1::McpLaunch { dry_run, ..launch(client, name, command, flags.env).await? },
+                )
+                .await
             };
             flags.daemon.until_interrupted(run).await
         }
@@ -147,7 +154,12 @@ async fn launch(
         |server: &v1::McpServer| name.as_ref().map_or(server.command == command, |name| server.name == *name);
     let pass_env = servers(client).await?.into_iter().find(is_meant).unwrap_or_default().pass_env;
     let own = pass_env.into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
-    Ok(v1::McpLaunch { server: name.unwrap_or_default(), command, env: own.chain(given).collect() })
+    Ok(v1::McpLaunch {
+        server: name.unwrap_or_default(),
+        command,
+        env: own.chain(given).collect(),
+        dry_run: false,
+    })
 }
 
 async fn list(client: &Client) -> Result<()> {

@@ -16,7 +16,7 @@ use super::masked_body::{MaskedBody, ResponseBody};
 use super::request_body::{self, RequestBody};
 use super::{swap, websocket};
 use crate::egress::connection::Destination;
-use crate::egress::{Gateway, Refusal, Stop};
+use crate::egress::{Gateway, Passage, Refusal, Stop};
 use crate::model::{DenialReason, lock};
 
 type Failure = Box<dyn Error + Send + Sync>;
@@ -58,6 +58,13 @@ impl Exchanges {
             Ok(swapped) => swapped,
             Err(refusal) => return Ok(self.refuse(StatusCode::FORBIDDEN, refusal)),
         };
+        for name in &swapped.names {
+            let passage = Passage::Secret { name, destination: self.to.host.with_port(self.to.port) };
+            if let Err(error) = self.gateway.witness.permit(passage).await {
+                return Ok(self.refuse(StatusCode::SERVICE_UNAVAILABLE, error.into()));
+            }
+        }
+        let may_echo = !swapped.names.is_empty();
         let mask = Mask::new(secrets.iter().filter_map(|(_, value)| value.as_ref()), swapped.encoded);
         let client_end = head.extensions.remove::<OnUpgrade>().filter(|_| head.headers.contains_key(UPGRADE));
         self.is_switching.store(client_end.is_some(), Ordering::Relaxed);
@@ -75,11 +82,11 @@ impl Exchanges {
         self.is_switching.store(false, Ordering::Relaxed);
         if body.is_end_stream() {
             return Ok(Response::from_parts(head, body.boxed_unsync()));
-        } else if swapped.any && is_compressed(&head.headers) {
+        } else if may_echo && is_compressed(&head.headers) {
             let why = "it compressed its response though asked not to, and that could hide the secret from the mask";
             return Ok(self.refuse(StatusCode::BAD_GATEWAY, Refusal::new(DenialReason::SecretRefused, why)));
         }
-        Ok(Response::from_parts(head, MaskedBody { body, mask, may_echo: swapped.any, _slot: slot }.boxed()))
+        Ok(Response::from_parts(head, MaskedBody { body, mask, may_echo, _slot: slot }.boxed()))
     }
 
     /// Whether the server's side may end because it has become a WebSocket.

@@ -1,5 +1,7 @@
 //! Puts secrets in the place of their placeholders, in the headers of a request that may carry them.
 
+use std::collections::BTreeSet;
+
 use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
@@ -26,7 +28,8 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 );
 
 pub struct Swapped {
-    pub any: bool,
+    /// Of the secrets that the request now carries.
+    pub names: BTreeSet<String>,
     /// The Basic credentials that were made, which a server could echo as they are.
     pub encoded: Vec<String>,
 }
@@ -35,14 +38,14 @@ pub struct Swapped {
 pub fn prepare(
     head: &mut Parts,
     host: &Host,
-    secrets: &[(&Secret, Option<SecretValue>)],
+    secrets: &[(Secret, Option<SecretValue>)],
 ) -> Result<Swapped, Refusal> {
     check_host(head, host)?;
     ask_for_plain_response(head);
     let is_overridden = is_overridden(head);
     let (method, path) = (head.method.as_str(), head.uri.path());
 
-    let (mut swaps, mut encoded) = (0, Vec::new());
+    let (mut swaps, mut names, mut encoded) = (0, BTreeSet::new(), Vec::new());
     let may_carry =
         |name: &HeaderName| name != HOST && !NEVER_SWAPPED.iter().any(|part| name.as_str().contains(part));
     for (_, header) in head.headers.iter_mut().filter(|(name, _)| may_carry(name)) {
@@ -61,6 +64,7 @@ pub fn prepare(
                 None => format!("the daemon has no value for the secret {name}"),
                 Some(value) => {
                     text = text.replace(placeholder, value.expose());
+                    names.insert(name.clone());
                     continue;
                 }
             };
@@ -78,7 +82,7 @@ pub fn prepare(
             header.set_sensitive(true);
         }
     }
-    Ok(Swapped { any: swaps > 0, encoded })
+    Ok(Swapped { names, encoded })
 }
 
 fn is_overridden(head: &Parts) -> bool {

@@ -10,7 +10,6 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
-use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -18,13 +17,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 use super::client_stream::ClientStream;
+use crate::config::CRYPTO;
 use crate::model::{Host, lock};
-
-#[expect(
-    deprecated,
-    reason = "it has no post-quantum key exchange, but builds in seconds with only a C compiler"
-)]
-static CRYPTO: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(ring::default_provider()));
 
 const KEY_FILE: &str = "broker-ca.key";
 /// On either side of now, because a guest's clock may be off.

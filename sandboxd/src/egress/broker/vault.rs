@@ -4,34 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::keyring;
-use crate::config::{SecretConfig, SecretSource};
+use crate::config::{Live, SecretConfig, SecretSource};
 use crate::model::{Error, Host, Reason, Result, RunId, Secret, SecretValue, clip, lock};
 
 pub struct Vault {
     run: RunId,
-    /// With the source of each that is the operator's, unless the config no longer has it.
-    secrets: Vec<(Secret, Option<SecretSource>)>,
+    secrets: Vec<Secret>,
+    config: Live,
     /// The caller's. Absent once the Run has ended.
     values: Mutex<Option<BTreeMap<String, SecretValue>>>,
 }
 
 impl Vault {
-    /// An operator's secret goes by the config as it is now, so that narrowing or removing it reaches older Runs.
-    pub fn new(
-        run: &RunId,
-        secrets: &[Secret],
-        config: &BTreeMap<String, SecretConfig>,
-        values: BTreeMap<String, SecretValue>,
-    ) -> Self {
-        let with_source = |secret: &Secret| match config.get(&secret.name).filter(|_| !secret.is_callers) {
-            Some(now) => (Secret { scope: now.scope.clone(), ..secret.clone() }, Some(now.source.clone())),
-            None => (secret.clone(), None),
-        };
-        Self {
-            run: run.clone(),
-            secrets: secrets.iter().map(with_source).collect(),
-            values: Mutex::new(Some(values)),
-        }
+    pub fn new(run: &RunId, secrets: &[Secret], config: Live, values: BTreeMap<String, SecretValue>) -> Self {
+        Self { run: run.clone(), secrets: secrets.into(), config, values: Mutex::new(Some(values)) }
     }
 
     /// Fails if one of the operator's cannot be read.
@@ -62,7 +48,7 @@ impl Vault {
     }
 
     pub fn replace(&self, name: &str, value: SecretValue) -> Result<()> {
-        if !callers(self.all()).any(|own| own == name) {
+        if !callers(&self.secrets).any(|own| own == name) {
             let problem = format!(
                 "the Run was not created with a value for \"{}\"; name one that it was",
                 clip(name, 128)
@@ -77,32 +63,41 @@ impl Vault {
 
     pub fn close(&self) {
         lock(&self.values).take();
-        Self::forget(&self.run, self.all());
+        Self::forget(&self.run, &self.secrets);
     }
 
     pub fn binds(&self, host: &Host, port: u16) -> bool {
-        self.all().any(|secret| secret.scope.binds(host, port))
+        !self.bound(host, port).is_empty()
     }
 
     /// With their values as they are now. A file is read each time, so that it can be rotated.
-    pub async fn bound_to(&self, host: &Host, port: u16) -> Vec<(&Secret, Option<SecretValue>)> {
-        let mut bound = Vec::new();
+    pub async fn bound_to(&self, host: &Host, port: u16) -> Vec<(Secret, Option<SecretValue>)> {
+        let (bound, mut with_values) = (self.bound(host, port), Vec::new());
         // The gate refuses this, but the config may have changed since.
-        let has_operators = self.all().any(|secret| !secret.is_callers && secret.scope.binds(host, port));
-        for (secret, source) in &self.secrets {
+        let has_operators = bound.iter().any(|(secret, _)| !secret.is_callers);
+        for (secret, source) in bound {
             let value = match source {
-                _ if !secret.scope.binds(host, port) => continue,
-                Some(source) => read(source).await.ok(),
+                Some(source) => read(&source).await.ok(),
                 None if has_operators => None,
                 None => lock(&self.values).as_ref().and_then(|values| values.get(&secret.name).cloned()),
             };
-            bound.push((secret, value));
+            with_values.push((secret, value));
         }
-        bound
+        with_values
     }
 
-    fn all(&self) -> impl Iterator<Item = &Secret> {
-        self.secrets.iter().map(|(secret, _)| secret)
+    /// With the source of each that is the operator's. Those go by the config as it is now, so that narrowing or
+    /// removing one reaches older Runs.
+    fn bound(&self, host: &Host, port: u16) -> Vec<(Secret, Option<SecretSource>)> {
+        let config = self.config.get();
+        let as_now = |secret: &Secret| {
+            let now = config.secrets.get(&secret.name).filter(|_| !secret.is_callers);
+            let scope = now.map_or(&secret.scope, |now| &now.scope);
+            scope.binds(host, port).then(|| {
+                (Secret { scope: scope.clone(), ..secret.clone() }, now.map(|now| now.source.clone()))
+            })
+        };
+        self.secrets.iter().filter_map(as_now).collect()
     }
 }
 

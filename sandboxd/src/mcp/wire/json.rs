@@ -1,8 +1,9 @@
 //! Looks into JSON text. Each error is a clause that starts with "it".
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
@@ -141,6 +142,32 @@ pub fn elements(array: &str, max: usize) -> Result<Vec<&str>, String> {
         return Err("it has something else where an array belongs".into());
     }
     serde_json::Deserializer::from_str(array).deserialize_seq(UpTo(max)).map_err(unclear)
+}
+
+/// `part` must have come from `whole`.
+pub fn range_of(part: &str, whole: &str) -> Range<usize> {
+    let start = part.as_ptr().addr() - whole.as_ptr().addr();
+    start..start + part.len()
+}
+
+/// One spelling for all that differ only in spaces, escapes and the order of keys. Numbers stay as they were written.
+pub fn canonical(text: &str) -> Option<String> {
+    let text = text.trim();
+    Some(match text.as_bytes().first()? {
+        b'{' => {
+            let members: BTreeMap<String, &RawValue> = serde_json::from_str(text).ok()?;
+            let member = |(key, value): (&String, &&RawValue)| {
+                Some(format!("{}:{}", quote(key), canonical(value.get())?))
+            };
+            format!("{{{}}}", members.iter().map(member).collect::<Option<Vec<_>>>()?.join(","))
+        }
+        b'[' => {
+            let elements = elements(text, usize::MAX).ok()?.into_iter().map(canonical);
+            format!("[{}]", elements.collect::<Option<Vec<_>>>()?.join(","))
+        }
+        b'"' => quote(&string(text)?),
+        _ => text.into(),
+    })
 }
 
 fn unclear(error: serde_json::Error) -> String {

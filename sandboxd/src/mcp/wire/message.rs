@@ -132,7 +132,7 @@ impl Message {
                 return Err(format!("it is a {gated} with no id"));
             }
         }
-        let body = body.map(|body| range_of(body, &text));
+        let body = body.map(|body| json::range_of(body, &text));
         Ok(Self { kind, method, text, body })
     }
 
@@ -204,7 +204,7 @@ impl Message {
 
     /// `part` must have come from this message.
     pub fn replace(&self, part: &str, new: &str) -> Self {
-        let (mut changed, old) = (self.clone(), range_of(part, &self.text));
+        let (mut changed, old) = (self.clone(), json::range_of(part, &self.text));
         changed.text.replace_range(old.clone(), new);
         let moved = |at: usize| if at >= old.end { at + new.len() - old.len() } else { at };
         changed.body = changed.body.map(|body| moved(body.start)..moved(body.end));
@@ -223,9 +223,4 @@ fn line(mut text: String) -> Bytes {
 
 fn too_long() -> String {
     format!("it is longer than {}", format_size(limits::MCP_MESSAGE_BYTES as u64))
-}
-
-fn range_of(part: &str, whole: &str) -> Range<usize> {
-    let start = part.as_ptr().addr() - whole.as_ptr().addr();
-    start..start + part.len()
 }

@@ -1,0 +1,60 @@
+use futures_util::{StreamExt, stream};
+use sandboxd_proto::v1::audit_service_server::AuditService;
+use sandboxd_proto::v1::*;
+use tonic::{Request, Response, Status};
+
+use super::{Api, Reply, Stream, from_wire, to_wire};
+use crate::audit::Anchors;
+use crate::gate::AuditStream;
+use crate::model::{Digest, Entry, Error, Result};
+
+fn hash(field: &str, text: String) -> Result<Option<Digest>> {
+    (!text.is_empty()).then(|| text.try_into().map_err(|problem| Error::invalid(field, problem))).transpose()
+}
+
+#[tonic::async_trait]
+impl AuditService for Api {
+    type ReadAuditStream = Stream<ReadAuditResponse>;
+
+    async fn read_audit(&self, request: Request<ReadAuditRequest>) -> Reply<Self::ReadAuditStream> {
+        let (visit, request) = self.open(request)?;
+        let ReadAuditRequest {
+            tenant,
+            caller,
+            run_id,
+            action,
+            outcome,
+            step,
+            trace_id,
+            since_time,
+            after_seq,
+            follow,
+        } = request;
+        let like =
+            Entry { tenant, caller, run: run_id, action, outcome, step, trace: trace_id, ..Entry::default() };
+        let since = since_time
+            .map(TryInto::try_into)
+            .transpose()
+            .map_err(|_| Error::invalid("since_time", "it is out of range"))?;
+        let records = self
+            .gate
+            .read_audit(&visit, like, since, from_wire::offset("after_seq", after_seq)?, follow)
+            .await?;
+        let next = async |mut records: AuditStream| {
+            Ok::<_, Status>(
+                records.next().await?.map(|records_json| (ReadAuditResponse { records_json }, records)),
+            )
+        };
+        Ok(Response::new(stream::try_unfold(records, next).boxed()))
+    }
+
+    async fn verify_audit(&self, request: Request<VerifyAuditRequest>) -> Reply<VerifyAuditResponse> {
+        let (visit, request) = self.open(request)?;
+        let anchors = Anchors { head: hash("head", request.head)?, after: hash("after", request.after)? };
+        let verified = self.gate.verify_audit(&visit, anchors).await?;
+        Ok(Response::new(VerifyAuditResponse {
+            records: to_wire::int(verified.records),
+            head: verified.head.to_string(),
+        }))
+    }
+}

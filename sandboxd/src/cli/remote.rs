@@ -1,0 +1,73 @@
+//! What the environment says about TLS, and about the headers of each request.
+
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+use sandboxd_proto::STEP_HEADER;
+use tonic::service::Interceptor;
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+use tonic::{Request, Status};
+
+pub fn variable(name: &str) -> Option<String> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into())
+}
+
+fn file(name: &str) -> Result<Option<Vec<u8>>> {
+    variable(name)
+        .map(|path| fs::read(&path).with_context(|| format!("read {path}, from {name}")))
+        .transpose()
+}
+
+pub fn tls() -> Result<ClientTlsConfig> {
+    let tls = match file("SANDBOXD_CA_FILE")? {
+        Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    match (file("SANDBOXD_CERT_FILE")?, file("SANDBOXD_KEY_FILE")?) {
+        (Some(certificate), Some(key)) => Ok(tls.identity(Identity::from_pem(certificate, key))),
+        (None, None) => Ok(tls),
+        _ => bail!("set both SANDBOXD_CERT_FILE and SANDBOXD_KEY_FILE, or neither"),
+    }
+}
+
+#[derive(Clone)]
+pub struct Headers {
+    /// A token goes only where TLS protects it.
+    pub is_remote: bool,
+}
+
+impl Headers {
+    fn add_to(&self, request: &mut Request<()>) -> Result<()> {
+        let from_file = || {
+            Ok::<_, anyhow::Error>(
+                file("SANDBOXD_TOKEN_FILE")?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
+            )
+        };
+        let token = if self.is_remote { from_file()?.or(variable("SANDBOXD_TOKEN")) } else { None };
+        for (header, source, value) in [
+            ("authorization", "the token", token.map(|token| format!("Bearer {}", token.trim()))),
+            (STEP_HEADER, "SANDBOXD_STEP", variable("SANDBOXD_STEP")),
+            (
+                "traceparent",
+                "TRACEPARENT",
+                variable("TRACEPARENT").filter(|text| text.bytes().all(|byte| byte.is_ascii_graphic())),
+            ),
+        ] {
+            if let Some(value) = value {
+                request.metadata_mut().insert(
+                    header,
+                    value.parse().with_context(|| format!("{source} cannot be sent in a header"))?,
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Interceptor for Headers {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        self.add_to(&mut request)
+            .map(|()| request)
+            .map_err(|error| Status::invalid_argument(format!("{error:#}")))
+    }
+}

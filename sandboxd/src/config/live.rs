@@ -1,0 +1,84 @@
+//! The config that is in force, which a reload replaces whole.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, bail};
+
+use super::{Config, DEFAULT_FILE};
+use crate::model::lock;
+
+/// Where a daemon's config comes from: a file, and the flags that override it.
+#[derive(Clone, Default)]
+pub struct Source {
+    pub file: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct Live {
+    source: Source,
+    current: Arc<Mutex<Arc<Config>>>,
+}
+
+impl Source {
+    pub fn load(&self) -> Result<Config> {
+        let config = Config::load(self.file.as_deref())?;
+        Ok(Config {
+            state_dir: self.state_dir.clone().unwrap_or(config.state_dir),
+            socket: self.socket.clone().unwrap_or(config.socket),
+            ..config
+        })
+    }
+}
+
+impl Live {
+    pub fn load(mut source: Source) -> Result<Self> {
+        // If it goes missing later, a reload must fail, and not drop every rule.
+        source.file = source.file.or(Some(PathBuf::from(DEFAULT_FILE)).filter(|file| file.exists()));
+        Ok(Self { current: Arc::new(Mutex::new(source.load()?.into())), source })
+    }
+
+    /// One decision should go by one of these.
+    pub fn get(&self) -> Arc<Config> {
+        lock(&self.current).clone()
+    }
+
+    /// Reads the config again, and changes nothing yet.
+    pub fn read_again(&self) -> Result<Config> {
+        let (old, new) = (self.get(), self.source.load()?);
+        let listen = |config: &Config| config.remote.as_ref().map(|remote| remote.listen);
+        let fixed = [
+            ("node", old.node == new.node),
+            ("socket", old.socket == new.socket),
+            ("socket_group", old.socket_gid == new.socket_gid),
+            ("state_dir", old.state_dir == new.state_dir),
+            ("cgroup_root", old.cgroup_root == new.cgroup_root),
+            ("image_dir", old.image_dir == new.image_dir),
+            ("[microvm]", old.microvm == new.microvm),
+            ("egress.ca_file", old.egress.ca_file == new.egress.ca_file),
+            ("remote.listen", listen(&old) == listen(&new)),
+            ("audit.sync", old.sync_audit == new.sync_audit),
+        ];
+        match fixed.into_iter().find(|(_, is_same)| !is_same) {
+            Some((key, _)) => bail!("{key} has changed, which needs a restart of the daemon"),
+            None => Ok(new),
+        }
+    }
+
+    /// For a trial of the host, which no policy or limit should fail.
+    pub fn without_rules(self) -> Result<Self> {
+        self.set(Config {
+            policy: None,
+            limits: Default::default(),
+            tenants: Default::default(),
+            ..self.source.load()?
+        });
+        Ok(self)
+    }
+
+    pub fn set(&self, config: Config) {
+        *lock(&self.current) = config.into();
+    }
+}

@@ -1,0 +1,174 @@
+//! The `[policy]` table, and the Cedar file that it names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cedar_policy::{Effect, ParseErrors, PolicyId, PolicySet};
+use miette::Diagnostic;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::values::{self, Problem, Raw, duration, optional};
+use crate::model::{Action, Digest, limits};
+
+/// The annotation that turns a `forbid` into a question.
+pub const ASK: &str = "ask";
+const ENTITY_TYPES: [&str; 7] = ["Action", "Json", "Profile", "Server", "Tenant", "Tool", "User"];
+
+#[derive(Debug)]
+pub struct Policy {
+    pub file: PathBuf,
+    pub digest: Digest,
+    pub approval_ttl: Duration,
+    /// Each has its `@id` as its id, or else its place in the file.
+    pub rules: PolicySet,
+    /// As they stand once a request is approved.
+    pub rules_but_asks: PolicySet,
+    /// The type and the name of each that a rule names.
+    pub entities: BTreeSet<(String, String)>,
+    /// The keys that a rule looks for, at any depth, in a tool's arguments.
+    pub argument_keys: BTreeSet<String>,
+    pub reads_repeats: bool,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a [policy] table")]
+pub struct PolicyTable {
+    file: Option<Raw>,
+    approval_ttl: Option<Raw>,
+}
+
+impl PolicyTable {
+    pub fn read(&self) -> Result<Option<Policy>, Problem> {
+        let ttl = optional(&self.approval_ttl, "approval_ttl", |text| duration(text, &limits::TTL))?;
+        let read = optional(&self.file, "file", |text| values::file(text, Policy::parse))?;
+        Ok(read.map(|(file, policy)| Policy {
+            file,
+            approval_ttl: ttl.unwrap_or(policy.approval_ttl),
+            ..policy
+        }))
+    }
+}
+
+impl Policy {
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let text = str::from_utf8(bytes).map_err(|_| "not UTF-8; save the file as UTF-8")?;
+        let text = text.trim_start_matches('\u{feff}');
+        let parsed: PolicySet = text.parse().map_err(|errors| explain(&errors, text))?;
+        if parsed.num_of_templates() > 0 {
+            return Err(
+                "it has a template, and nothing links one; name the principal and the resource".into()
+            );
+        } else if !parsed.policies().any(|rule| rule.effect() == Effect::Permit) {
+            return Err(
+                "it has no `permit`, so it would deny everything; add permit(principal, action, resource);"
+                    .into(),
+            );
+        }
+        let (mut rules, mut entities, mut attributes) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
+        for rule in parsed.policies() {
+            let place = rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
+            let name = rule.annotation("id").map_or(format!("rule {place}"), Into::into);
+            entities.extend(check(rule).map_err(|problem| format!("{name}: {problem}"))?);
+            gather_attributes(&rule.to_json().map_err(|error| error.to_string())?, &mut attributes);
+            if rules.insert(name.clone(), rule.new_id(PolicyId::new(&name))).is_some() {
+                return Err(format!("two rules have the id {name:?}; rename one"));
+            }
+        }
+        let set = |with_asks: bool| {
+            let wanted = rules.values().filter(|rule| with_asks || rule.annotation(ASK).is_none());
+            PolicySet::from_policies(wanted.cloned()).map_err(|error| error.to_string())
+        };
+        Ok(Self {
+            file: PathBuf::new(),
+            digest: Digest::of(bytes),
+            approval_ttl: Duration::from_secs(3600),
+            rules: set(true)?,
+            rules_but_asks: set(false)?,
+            entities,
+            reads_repeats: attributes.iter().any(|(name, _)| name == "is_repeat"),
+            argument_keys: attributes
+                .into_iter()
+                .filter_map(|(name, is_argument)| is_argument.then_some(name))
+                .collect(),
+        })
+    }
+}
+
+/// Returns the entities that it names. A `forbid` with a misspelt action or type would forbid nothing.
+fn check(rule: &cedar_policy::Policy) -> Result<Vec<(String, String)>, String> {
+    if rule.effect() == Effect::Permit && rule.annotation(ASK).is_some() {
+        return Err("@ask belongs on a `forbid`".into());
+    }
+    let known = |uid: cedar_policy::EntityUid| match (uid.type_name().to_string(), uid.id().unescaped()) {
+        (kind, _) if !ENTITY_TYPES.contains(&&kind[..]) => {
+            Err(format!("there is no type {kind}; use one of: {}", ENTITY_TYPES.join(", ")))
+        }
+        (kind, name) if kind == "Action" => match serde_json::from_value::<Action>(name.into()) {
+            Ok(_) => Ok((kind, name.into())),
+            Err(error) => Err(error.to_string().replace("variant", "action")),
+        },
+        (kind, name) => Ok((kind, name.into())),
+    };
+    rule.entity_literals().into_iter().map(known).collect()
+}
+
+/// From a rule in Cedar's JSON form: each name after a `.` or a `has`, and whether it is within `arguments`.
+fn gather_attributes(node: &Value, found: &mut Vec<(String, bool)>) {
+    let path: Vec<_> = match &node["attr"] {
+        Value::Array(names) => names.iter().filter_map(Value::as_str).collect(),
+        name => name.as_str().into_iter().collect(),
+    };
+    let mut is_argument = !path.is_empty() && node["left"].to_string().contains("\"arguments\"");
+    for name in path {
+        found.push((name.into(), is_argument));
+        is_argument |= name == "arguments";
+    }
+    let members = node.as_object().into_iter().flat_map(|object| object.values());
+    members.chain(node.as_array().into_iter().flatten()).for_each(|child| gather_attributes(child, found));
+}
+
+fn explain(errors: &ParseErrors, text: &str) -> String {
+    let label = errors.labels().into_iter().flatten().next();
+    let line = 1 + text
+        .bytes()
+        .take(label.as_ref().map_or(0, |label| label.offset()))
+        .filter(|byte| *byte == b'\n')
+        .count();
+    let hint =
+        errors.help().map(|help| help.to_string()).or(label.and_then(|label| label.label().map(Into::into)));
+    format!("line {line}: {errors}{}", hint.map(|hint| format!("; {hint}")).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(rules: &str) -> Result<Policy, String> {
+        Policy::parse(format!("permit(principal, action, resource);\n{rules}").as_bytes())
+    }
+
+    #[test]
+    fn a_rule_that_could_not_do_what_it_seems_to_is_refused() {
+        for (rule, expected) in [
+            ("forbid(principal, action, resource)\nwhen { 1 + };", "line 3: unexpected token"),
+            ("forbid(principal, action == Action::\"exce\", resource);", "rule 2: unknown action `exce`"),
+            ("@id(\"a\") forbid(principal == Usr::\"a\", action, resource);", "a: there is no type Usr"),
+            ("@ask permit(principal, action, resource);", "rule 2: @ask belongs on"),
+            ("forbid(principal == ?principal, action, resource);", "it has a template"),
+            ("@id(\"rule 1\") forbid(principal, action, resource);", "two rules have the id"),
+        ] {
+            let error = parse(rule).unwrap_err();
+            assert!(error.starts_with(expected), "{error}");
+        }
+        assert!(Policy::parse(b"").unwrap_err().contains("no `permit`"));
+    }
+
+    #[test]
+    fn the_keys_of_arguments_are_found_in_every_spelling() {
+        let condition = r#"context has arguments.a.b && context.arguments["c d"].e == principal.user"#;
+        let policy = parse(&format!("forbid(principal, action, resource) when {{ {condition} }};")).unwrap();
+        assert_eq!(Vec::from_iter(policy.argument_keys), ["a", "b", "c d", "e"]);
+    }
+}

@@ -1,0 +1,32 @@
+//! Client certificates. In the subject, O is the tenant, CN the user and each OU a scope.
+
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+use x509_cert::der::oid::ObjectIdentifier;
+use x509_cert::der::oid::db::rfc4519::{CN, O, OU};
+use x509_cert::ext::pkix::name::DirectoryString;
+
+use super::Claims;
+
+/// For each request, because a connection can outlast its certificate, and a reload can revoke it.
+pub fn verify(
+    own: &CertificateDer,
+    issuers: &[CertificateDer],
+    verifier: &dyn ClientCertVerifier,
+) -> Result<Claims, String> {
+    verifier.verify_client_cert(own, issuers, UnixTime::now()).map_err(|error| error.to_string())?;
+    let certificate = Certificate::from_der(own).map_err(|error| error.to_string())?;
+    let all = |kind: ObjectIdentifier| {
+        let attributes =
+            certificate.tbs_certificate().subject().iter().filter(|attribute| attribute.oid == kind);
+        let texts = attributes
+            .map(|attribute| Some(DirectoryString::try_from(&attribute.value).ok()?.value().into_owned()));
+        texts.collect::<Option<Vec<_>>>().ok_or("its subject cannot be read as text")
+    };
+    match (&all(O)?[..], &all(CN)?[..]) {
+        ([tenant], [user]) => Ok(Claims { tenant: tenant.clone(), user: user.clone(), scopes: all(OU)? }),
+        _ => Err("its subject needs one O, the tenant, and one CN, the user".into()),
+    }
+}

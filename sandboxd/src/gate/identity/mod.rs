@@ -1,0 +1,79 @@
+//! Decides who a caller is.
+
+mod certificate;
+mod signatures;
+mod token;
+
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
+
+use crate::config::Config;
+use crate::host::uids;
+use crate::model::{Caller, Error, Reason, Result, remote_name};
+
+#[derive(Clone)]
+pub enum Credentials {
+    /// The uid that the kernel gives for the other end of the socket.
+    Local(Option<u32>),
+    /// The client has proved that it has the key of the first certificate. A token counts before it.
+    Remote { certificates: Arc<[CertificateDer<'static>]>, token: Option<String> },
+}
+
+/// What a certificate or a token says.
+struct Claims {
+    tenant: String,
+    user: String,
+    scopes: Vec<String>,
+}
+
+pub fn identify(credentials: &Credentials, config: &Config) -> Result<Caller> {
+    let caller = match credentials {
+        Credentials::Local(uid) => local(*uid, config),
+        Credentials::Remote { certificates, token } => remote(certificates, token.as_deref(), config),
+    };
+    let caller = caller.map_err(|problem| Error::new(Reason::UnknownCaller, problem))?;
+    Ok(Caller { is_admin: caller.is_admin || config.admins.contains(&caller.name), ..caller })
+}
+
+fn local(uid: Option<u32>, config: &Config) -> Result<Caller, String> {
+    let uid = uid.ok_or("the connection has no peer credentials")?;
+    // A Run could reach the socket through a mount, on a kernel whose Landlock cannot stop it.
+    if uids::belongs_to_a_run(uid) {
+        return Err("a Run cannot be a caller".into());
+    }
+    let (name, user) = (format!("uid:{uid}"), config.users.get(&uid).cloned().unwrap_or_default());
+    Ok(Caller {
+        tenant: user.tenant.unwrap_or(name.clone()),
+        user: name.clone(),
+        name,
+        scopes: user.scopes,
+        is_admin: uid == 0,
+    })
+}
+
+fn remote(certificates: &[CertificateDer], token: Option<&str>, config: &Config) -> Result<Caller, String> {
+    let remote = config.remote.as_ref().ok_or("this daemon takes no remote callers")?;
+    let Claims { tenant, user, scopes } = match (token, certificates.split_first()) {
+        (Some(token), _) => {
+            let issuer = remote.tokens.as_ref().ok_or("this daemon takes no tokens")?;
+            token::verify(token, issuer).map_err(|why| format!("the token was refused: {why}"))?
+        }
+        (None, Some((own, issuers))) => {
+            let verifier =
+                remote.certificates.as_deref().ok_or("this daemon takes no client certificates")?;
+            certificate::verify(own, issuers, verifier)
+                .map_err(|why| format!("the certificate was refused: {why}"))?
+        }
+        (None, None) => {
+            return Err("send a token as `authorization: Bearer TOKEN`, or show a client certificate".into());
+        }
+    };
+    Ok(Caller {
+        name: remote_name(&tenant, &user)?,
+        tenant,
+        user,
+        scopes: scopes.into_iter().collect(),
+        is_admin: false,
+    })
+}

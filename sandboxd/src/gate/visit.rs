@@ -1,0 +1,108 @@
+//! One request, from when its caller is known.
+
+use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use super::identity::{Credentials, identify};
+use super::{Gate, fields};
+use crate::model::{Caller, Entry, Reason, Result, clip, lock, name_of, random_id};
+
+/// What comes with a request, beside what it asks for.
+pub struct Arrival {
+    pub credentials: Credentials,
+    /// What the audit log calls it, until the gate knows better.
+    pub action: String,
+    pub step: String,
+    pub traceparent: String,
+}
+
+#[derive(Clone)]
+pub struct Visit(Arc<State>);
+
+struct State {
+    caller: Caller,
+    credentials: Credentials,
+    /// What is known so far, for whichever record it comes to.
+    entry: Mutex<Entry>,
+    is_admitted: AtomicBool,
+}
+
+impl Gate {
+    pub fn receive(&self, Arrival { credentials, action, step, traceparent }: Arrival) -> Result<Visit> {
+        let entry = Entry {
+            id: random_id(),
+            trace: trace_id(&traceparent).unwrap_or_default().into(),
+            ..Entry::new(&clip(&action, 64), "")
+        };
+        let caller = identify(&credentials, &self.config.get());
+        let caller = caller
+            .inspect_err(|error| self.remarks.add(entry.clone().with_outcome("refused").with_error(error)))?;
+        let entry = Entry { caller: caller.name.clone(), tenant: caller.tenant.clone(), ..entry };
+        let visit =
+            Visit(Arc::new(State { caller, credentials, entry: entry.into(), is_admitted: false.into() }));
+        fields::name("step", &step)
+            .inspect_err(|error| self.record_refusal(&visit, name_of(error.reason), []))?;
+        visit.describe(|entry| entry.step = step);
+        Ok(visit)
+    }
+
+    /// Takes any error that the request has ended in. One that came after its admission is no refusal.
+    pub fn record_refusal(
+        &self,
+        visit: &Visit,
+        reason: String,
+        metadata: impl IntoIterator<Item = (String, String)>,
+    ) {
+        if !visit.0.is_admitted.load(Relaxed) {
+            let outcome = if reason == name_of(Reason::ApprovalRequired) { "held" } else { "refused" };
+            let entry = visit.entry(outcome).with("reason", reason);
+            self.remarks
+                .add(metadata.into_iter().fold(entry, |entry, (name, value)| entry.with(&name, value)));
+        }
+    }
+
+    /// For a stream that outlasts a token or a reload: its caller, as of now.
+    pub(super) fn identify_again(&self, visit: &Visit) -> Result<Caller> {
+        identify(&visit.0.credentials, &self.config.get())
+    }
+}
+
+impl Visit {
+    pub(super) fn credentials(&self) -> Credentials {
+        self.0.credentials.clone()
+    }
+
+    pub(super) fn describe(&self, change: impl FnOnce(&mut Entry)) {
+        change(&mut lock(&self.0.entry));
+    }
+
+    pub(super) fn entry(&self, outcome: &str) -> Entry {
+        lock(&self.0.entry).clone().with_outcome(outcome)
+    }
+
+    pub(super) fn admit(&self) {
+        self.0.is_admitted.store(true, Relaxed);
+    }
+}
+
+impl Deref for Visit {
+    type Target = Caller;
+
+    fn deref(&self) -> &Caller {
+        &self.0.caller
+    }
+}
+
+/// W3C Trace Context has a malformed header ignored.
+fn trace_id(traceparent: &str) -> Option<&str> {
+    let is_hex = |text: &str, length| {
+        text.len() == length && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    };
+    let [version, trace, parent, flags, ..] = traceparent.splitn(5, '-').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let is_sound = is_hex(version, 2) && is_hex(trace, 32) && is_hex(parent, 16) && is_hex(flags, 2);
+    (is_sound && version != "ff" && trace.contains(|digit| digit != '0')).then_some(trace)
+}

@@ -1,0 +1,83 @@
+//! What one record of the audit log says. docs/audit.md describes each field, and none may change.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Digest, Error, name_of};
+
+/// What a policy decides on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    CreateRun,
+    ExtendRun,
+    UpdateEgress,
+    UpdateSecret,
+    Exec,
+    ReadFile,
+    WriteFile,
+    Forward,
+    StartServer,
+    CallTool,
+}
+
+impl Action {
+    /// What a budget of calls counts.
+    pub fn is_call(self) -> bool {
+        matches!(self, Self::Exec | Self::CallTool)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    pub action: String,
+    pub outcome: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub caller: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub tenant: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub run: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub session: String,
+    /// The records of one request share it. For a command it is the call's id.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub step: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub trace: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub target: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arguments: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<Digest>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub detail: BTreeMap<String, Value>,
+}
+
+impl Entry {
+    pub fn new(action: &str, outcome: &str) -> Self {
+        Self { action: action.into(), outcome: outcome.into(), ..Self::default() }
+    }
+
+    pub fn with_outcome(self, outcome: &str) -> Self {
+        Self { outcome: outcome.into(), ..self }
+    }
+
+    pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.detail.insert(name.into(), value.into());
+        self
+    }
+
+    /// Without the message, which may quote arguments.
+    pub fn with_error(mut self, error: &Error) -> Self {
+        self.detail
+            .extend(error.metadata.iter().map(|(name, value)| (name.to_string(), value.clone().into())));
+        self.with("reason", name_of(error.reason))
+    }
+}

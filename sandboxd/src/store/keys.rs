@@ -1,0 +1,88 @@
+//! Idempotency keys. One is claimed in the same transaction as the record of what it starts.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use bytes::Bytes;
+use rusqlite::{Connection, OptionalExtension};
+
+use super::{Store, Survives, execute, now};
+use crate::model::{Digest, Key, KeyRecord, ToolRecord, Work, unix_seconds};
+
+/// An output of this size is kept even for a tenant whose share is used up.
+const ALWAYS_KEPT_BYTES: u64 = 4 << 10;
+
+impl Store {
+    pub async fn key(&self, id: Digest) -> Result<Option<KeyRecord>> {
+        let sql = "SELECT fingerprint, record, stdout, stderr FROM keys
+                   WHERE id = ? AND (expire_time IS NULL OR expire_time >= ?)";
+        self.with(move |db| {
+            let mut statement = db.prepare_cached(sql)?;
+            let row =
+                statement.query_row((id.0, now()), |row| <(_, String, Vec<u8>, Vec<u8>)>::try_from(row));
+            let Some((fingerprint, work, stdout, stderr)) = row.optional()? else { return Ok(None) };
+            let (fingerprint, work) = (Digest(fingerprint), serde_json::from_str(&work)?);
+            Ok(Some(KeyRecord { fingerprint, work, output: [stdout.into(), stderr.into()] }))
+        })
+        .await
+    }
+
+    pub async fn claim_tool_key(&self, key: &Key, call: &ToolRecord) -> Result<()> {
+        let (key, work) = (key.clone(), Work::Tool(call.clone()));
+        self.commit(Survives::PowerCut, move |db| claim(db, &key, &work)).await
+    }
+
+    /// Keeps all of the answer or, if that is too much, none.
+    pub async fn settle_tool_key(&self, key: &Key, call: &ToolRecord, answer: &Bytes) -> Result<()> {
+        let (key, work, answer) = (key.clone(), Work::Tool(call.clone()), answer.clone());
+        self.commit(Survives::PowerCut, move |db| {
+            let fits = answer.len() as u64 <= room_for(db, &key, answer.len())?;
+            settle(db, &key, &work, [if fits { &answer } else { &[] }, &[]])
+        })
+        .await
+    }
+
+    /// For a key under which nothing was done after all.
+    pub async fn release_key(&self, key: &Key) -> Result<()> {
+        let key = key.clone();
+        self.with(move |db| release(db, &key)).await
+    }
+
+    /// Deletes up to `count`. Returns whether there may be more.
+    pub async fn delete_expired_keys(&self, count: u32) -> Result<bool> {
+        let sql = "DELETE FROM keys WHERE seq IN (SELECT seq FROM keys WHERE expire_time < ? LIMIT ?)";
+        self.with(move |db| Ok(db.prepare_cached(sql)?.execute((now(), count))? == count as usize)).await
+    }
+}
+
+/// Fails if the key is taken.
+pub(super) fn claim(db: &Connection, key: &Key, work: &Work) -> Result<()> {
+    execute(db, "DELETE FROM keys WHERE id = ? AND expire_time < ?", (key.id.0, now()))?;
+    // A command may run for longer than a key lasts, and some daemon will always end it.
+    let expire_time = (!matches!(work, Work::Call { .. })).then(|| expire_time(key));
+    let sql = "INSERT INTO keys (id, fingerprint, tenant, expire_time, record) VALUES (?, ?, ?, ?, ?)";
+    execute(db, sql, (key.id.0, key.fingerprint.0, &key.tenant, expire_time, serde_json::to_string(work)?))
+}
+
+pub(super) fn settle(db: &Connection, key: &Key, work: &Work, [stdout, stderr]: [&[u8]; 2]) -> Result<()> {
+    // A tool call may have outlasted its claim.
+    let claim = "INSERT OR IGNORE INTO keys (id, fingerprint, tenant, record) VALUES (?, ?, ?, '')";
+    execute(db, claim, (key.id.0, key.fingerprint.0, &key.tenant))?;
+    let sql = "UPDATE keys SET expire_time = ?, record = ?, stdout = ?, stderr = ? WHERE id = ?";
+    execute(db, sql, (expire_time(key), serde_json::to_string(work)?, stdout, stderr, key.id.0))
+}
+
+pub(super) fn release(db: &Connection, key: &Key) -> Result<()> {
+    execute(db, "DELETE FROM keys WHERE id = ?", [key.id.0])
+}
+
+/// How much may be kept of each stream, of an output that has `bytes` in all.
+pub(super) fn room_for(db: &Connection, key: &Key, bytes: usize) -> Result<u64> {
+    let mut statement = db.prepare_cached("SELECT bytes FROM kept_output WHERE tenant = ?")?;
+    let kept: i64 = statement.query_row([&key.tenant], |row| row.get(0)).optional()?.unwrap_or(0);
+    Ok(if kept as u64 + bytes as u64 <= key.max_tenant_output { key.max_output } else { ALWAYS_KEPT_BYTES })
+}
+
+fn expire_time(key: &Key) -> i64 {
+    unix_seconds(SystemTime::now() + key.retention)
+}

@@ -1,0 +1,168 @@
+//! Requests that the policy holds, with the example of deploy/policy.cedar.
+
+use futures_util::future::join_all;
+use sandboxd_tests::mcp::*;
+use sandboxd_tests::*;
+use serde_json::json;
+use tonic::Code;
+
+use super::*;
+
+const ASK_FOR_COMMANDS: &str =
+    r#"permit(principal, action, resource); @ask forbid(principal, action == Action::"exec", resource);"#;
+
+#[tokio::test]
+async fn a_refund_over_100_passes_once_when_someone_else_has_approved_that_very_refund() {
+    let kit = Kit::write();
+    let mut daemon =
+        Daemon::with_config(&[USERS, &policy(&kit, EXAMPLE_POLICY), &payments(&kit, "")].concat());
+    let session = daemon.client_as(ALICE).start_session(named("payments")).await.unwrap();
+    let mut watch = daemon
+        .client_as(BOB)
+        .approvals()
+        .watch_approvals(WatchApprovalsRequest {})
+        .await
+        .unwrap()
+        .into_inner();
+    assert_eq!(session.text("refund", r#"{"amount":100.00}"#).await, "refund 1");
+    let large = r#"{"amount":100.01}"#;
+    let id = held(session.call("refund", large).await);
+    assert_eq!(held(session.call("refund", large).await), id);
+    let asked = watch.message().await.unwrap().unwrap().approval.unwrap();
+    assert_eq!(
+        [asked.id, asked.target, asked.request_json, asked.reason],
+        [&id[..], "payments/refund", large, "Refunds over 100 need approval"]
+    );
+    assert_eq!(session.text("count", "").await, "1");
+
+    daemon.kill();
+    daemon.restart();
+    let [alice, bob, carol] = [ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
+    refused(decide(&alice, &id, ApprovalState::Approved).await, Code::PermissionDenied, "MAY_NOT_APPROVE");
+    refused(decide(&carol, &id, ApprovalState::Approved).await, Code::NotFound, "APPROVAL_NOT_FOUND");
+    assert_eq!(decide(&bob, &id, ApprovalState::Approved).await.unwrap().decider, format!("uid:{BOB}"));
+
+    daemon.kill();
+    daemon.restart();
+    let [own, bobs] = [ALICE, BOB].map(|uid| daemon.client_as(uid));
+    let (session, bobs) = (
+        own.start_session(named("payments")).await.unwrap(),
+        bobs.start_session(named("payments")).await.unwrap(),
+    );
+    assert_ne!(held(session.call("refund", r#"{"amount":100.02}"#).await), id);
+    let bobs_own = held(bobs.call("refund", large).await);
+    refused(
+        decide(&bobs.client, &bobs_own, ApprovalState::Approved).await,
+        Code::PermissionDenied,
+        "MAY_NOT_APPROVE",
+    );
+    assert_eq!(session.send("refund", large, keyed("k")).await.unwrap().attempts, 1);
+    assert!(session.send("refund", large, keyed("k")).await.unwrap().replayed);
+    assert_ne!(held(session.call("refund", large).await), id);
+    assert_eq!(session.text("count", "").await, "1");
+    refused(
+        decide(&bobs.client, &id, ApprovalState::Denied).await,
+        Code::FailedPrecondition,
+        "APPROVAL_CLOSED",
+    );
+}
+
+#[tokio::test]
+async fn a_write_that_repeats_one_of_its_session_is_held_and_a_model_is_told_so() {
+    let kit = Kit::write();
+    let daemon = Daemon::with_config(&[USERS, &policy(&kit, EXAMPLE_POLICY), &payments(&kit, "")].concat());
+    let (mut relay, refund) =
+        (daemon.relay("payments").await, json!({"name": "refund", "arguments": {"amount": 5}}));
+    assert_eq!(relay.text("refund", json!({"amount": 5})).await, "refund 1");
+    let told = relay.ask("tools/call", refund).await["result"].take();
+    assert!(told["isError"] == true && text_of(&told).contains("repeats an earlier one"), "{told}");
+    assert_eq!([relay.text("count", json!({})).await, relay.text("count", json!({})).await], ["1", "1"]);
+    assert_eq!(daemon.session("payments").await.text("refund", json!({"amount": 5})).await, "refund 1");
+    let id = told["_meta"]["sandboxd/approval-id"].as_str().unwrap();
+    assert!(cli(&daemon, &["approvals", "approve", id]).1.contains("nobody can decide their own"));
+}
+
+#[tokio::test]
+async fn one_approval_lets_one_of_many_requests_through_and_a_denial_stands() {
+    let kit = Kit::write();
+    let daemon = Daemon::with_config(&policy(&kit, ASK_FOR_COMMANDS));
+    let run = daemon.client_as(ALICE).create(Default::default()).await.unwrap();
+    let (wanted, unwanted) = (shell("echo once >>log"), shell("echo \x1b[2J\nnever >>log"));
+    let (first, second) =
+        (held(run.try_exec(wanted.clone()).await), held(run.try_exec(unwanted.clone()).await));
+    let (_, listing) = cli(&daemon, &["approvals", "ls"]);
+    assert!(
+        listing.lines().count() == 3 && listing.contains(&first) && !listing.contains('\x1b'),
+        "{listing}"
+    );
+    assert_eq!(
+        [
+            cli(&daemon, &["approvals", "approve", &first]).0,
+            cli(&daemon, &["approvals", "deny", &second, "-m", "not today"]).0
+        ],
+        [0, 0]
+    );
+
+    let results = join_all((0..20).map(|_| run.try_exec(wanted.clone()))).await;
+    assert_eq!((results.iter().flatten().count(), run.read("log").await.unwrap()), (1, b"once\n".into()));
+    assert!(
+        refused(run.try_exec(unwanted).await, Code::PermissionDenied, "APPROVAL_DENIED")
+            .message()
+            .contains("not today")
+    );
+    assert_eq!(
+        outcomes(&daemon.client().records("approval").await),
+        ["requested", "requested", "approved", "denied", "requested"]
+    );
+    assert!(
+        daemon
+            .client()
+            .records("exec")
+            .await
+            .iter()
+            .any(|record| record["outcome"] == "started" && record["detail"]["approval_id"] == first)
+    );
+}
+
+#[tokio::test]
+async fn an_approval_expires() {
+    let _turn = turn_for_short_limits().await;
+    let kit = Kit::write();
+    let daemon = Daemon::with_config(&format!(
+        "policy.approval_ttl = {}\n{}",
+        ample(3).as_secs(),
+        policy(&kit, ASK_FOR_COMMANDS)
+    ));
+    let (run, root) = (daemon.client_as(ALICE).create(Default::default()).await.unwrap(), daemon.client());
+    let (approved, pending) =
+        (held(run.try_exec(shell("true")).await), held(run.try_exec(shell("false")).await));
+    decide(&root, &approved, ApprovalState::Approved).await.unwrap();
+    tokio::time::sleep(ample(3)).await;
+    assert_ne!(held(run.try_exec(shell("true")).await), approved);
+    assert!(
+        refused(
+            decide(&root, &pending, ApprovalState::Approved).await,
+            Code::FailedPrecondition,
+            "APPROVAL_CLOSED"
+        )
+        .message()
+        .contains("expired")
+    );
+}
+
+#[tokio::test]
+async fn a_keyed_run_waits_for_the_approval_of_its_command() {
+    let kit = Kit::write();
+    let daemon = Daemon::with_config(&format!("admins = [{BOB}]\n{}", policy(&kit, ASK_FOR_COMMANDS)));
+    let arguments = ["run", "--key", "k", "--", "echo", "done"];
+    assert_eq!(cli(&daemon, &arguments).0, 125);
+    decide(
+        &daemon.client_as(BOB),
+        cli(&daemon, &["approvals", "ls", "-q"]).1.trim(),
+        ApprovalState::Approved,
+    )
+    .await
+    .unwrap();
+    assert_eq!(cli(&daemon, &arguments), (0, "done\n".into()));
+    assert!(daemon.client().list().await.is_empty());
+}

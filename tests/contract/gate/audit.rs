@@ -1,0 +1,229 @@
+//! What the audit log holds, and that it shows tampering.
+
+use std::fs;
+use std::path::PathBuf;
+
+use ring::digest::{SHA256, digest};
+use sandboxd_tests::internet::*;
+use sandboxd_tests::mcp::*;
+use sandboxd_tests::*;
+use serde_json::json;
+
+use super::*;
+
+fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    digest(&SHA256, bytes.as_ref()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn first_file(daemon: &Daemon) -> PathBuf {
+    daemon.path("state/audit/00000000000000000001.jsonl")
+}
+
+fn head(daemon: &Daemon) -> String {
+    cli(daemon, &["audit", "verify"]).1.split_whitespace().last().unwrap().into()
+}
+
+#[tokio::test]
+async fn all_that_is_done_is_on_record_and_no_argument_or_secret_is() {
+    let (internet, kit) = (Internet::start(), Kit::write());
+    let daemon = internet.daemon(&format!("profiles.default.secrets = ['TOKEN']\n{}", payments(&kit, "")));
+    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
+    assert_eq!(
+        run.net("print(status(call_api('/welcome')), tried(talk, 'open.test'))").await.success(),
+        "200 no such name"
+    );
+    let (trace, mut exec) =
+        ("4bf92f3577b34da6a3ce929d0e0e4736", daemon.cli(&["exec", &run.id, "echo", "private words"]));
+    assert!(
+        exec.env("SANDBOXD_STEP", "step 7")
+            .env("TRACEPARENT", format!("00-{trace}-00f067aa0ba902b7-01"))
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    run.through(daemon.client_as(CAROL)).destroy().await.unwrap_err();
+    run.destroy().await.unwrap();
+    let session = daemon.session("payments").await;
+    let answer = session.call("echo", json!({"text": "private words"})).await.unwrap();
+    session.stop().await.unwrap();
+
+    let records = run.client.records("").await;
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let lines: Vec<_> = records
+        .iter()
+        .map(|record| ["action", "outcome", "target"].map(|name| text(&record[name])).join(" "))
+        .collect();
+    let find = |line: &str| {
+        &records[lines
+            .iter()
+            .position(|own| own.trim() == line)
+            .unwrap_or_else(|| panic!("no {line} in {lines:#?}"))]
+    };
+    for line in [
+        "create_run started default",
+        "lookup allowed api.test",
+        "connect allowed api.test:443",
+        "lookup denied open.test",
+        "destroy_run requested",
+        "end_run destroyed",
+    ] {
+        assert_eq!([&find(line)["run"], &find(line)["caller"]], [&run.id[..], "uid:0"], "{line}");
+    }
+    assert_eq!(find("use_secret allowed api.test:443")["detail"]["secret"], "TOKEN");
+    assert_eq!(find("write_file succeeded net.py")["result"], sha256(NET_PY));
+    assert_eq!(
+        [&find("destroy_run refused")["caller"], &find("destroy_run refused")["detail"]["reason"]],
+        ["uid:1003", "RUN_NOT_FOUND"]
+    );
+    let (started, exited) = (find("exec started echo"), find("exec exited echo"));
+    assert_eq!(
+        [&exited["step"], &exited["trace"], &exited["id"], &exited["arguments"]],
+        [&json!("step 7"), &json!(trace), &started["id"], &started["arguments"]]
+    );
+    assert_eq!(exited["result"], sha256([&14u64.to_be_bytes()[..], b"private words\n", &[0; 8]].concat()));
+    assert_eq!(
+        [&find("call_tool result payments/echo")["result"], &find("server_run started payments")["session"]],
+        [&sha256(answer.json)[..], &session.session.id]
+    );
+
+    let log = fs::read_to_string(first_file(&daemon)).unwrap();
+    assert!(!log.contains("private words") && !log.contains(TOKEN) && !log.contains("placeholder"));
+    assert_eq!(cli(&daemon, &["audit", "--json"]).1, log);
+    let mut previous = "0".repeat(64);
+    for (line, record) in log.lines().zip(&records) {
+        let hash = sha256(line.rsplit_once(",\"hash\":").unwrap().0);
+        assert_eq!([&record["prev"], &record["hash"]], [&previous, &hash]);
+        previous = hash;
+    }
+    for (filter, count) in [
+        (&["--step", "step 7"][..], 2),
+        (&["--trace", trace, "--outcome", "exited"], 1),
+        (&["--caller", "uid:1003"], 1),
+        (&["--since", "2999-01-01"], 0),
+    ] {
+        assert_eq!(cli(&daemon, &[&["audit"], filter].concat()).1.lines().count(), count, "{filter:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_follower_gets_each_record_once_and_text_from_a_caller_stays_text() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let request = ReadAuditRequest { action: "write_file".into(), follow: true, ..Default::default() };
+    run.write("before", "").await.unwrap();
+    let (mut follower, mut seen) =
+        (run.client.audit().read_audit(request).await.unwrap().into_inner(), Vec::new());
+    run.write("a\n9 forged\x1b[2J", "").await.unwrap();
+    while seen.len() < 4 {
+        seen.extend(
+            follower
+                .message()
+                .await
+                .unwrap()
+                .unwrap()
+                .records_json
+                .iter()
+                .map(|line| line.parse::<Value>().unwrap()),
+        );
+    }
+    assert_eq!(seen, run.client.records("write_file").await);
+    let (_, shown) = cli(&daemon, &["audit", "--action", "write_file"]);
+    assert!(shown.lines().count() == 4 && !shown.contains('\x1b'), "{shown}");
+}
+
+#[tokio::test]
+async fn a_changed_removed_or_moved_record_is_found() {
+    let daemon = Daemon::start();
+    daemon.run().await.sh("true").await;
+    let (head, log) = (head(&daemon), fs::read_to_string(first_file(&daemon)).unwrap());
+    let lines: Vec<_> = log.split_inclusive('\n').map(String::from).collect();
+    let rehashed = |line: &str| {
+        let content = line.rsplit_once(",\"hash\":").unwrap().0.replace("\"time\":\"2", "\"time\":\"1");
+        format!("{content},\"hash\":\"{}\"}}\n", sha256(&content))
+    };
+    assert!(lines.len() >= 5);
+    for at in 0..lines.len() {
+        let mut tampered = [(); 4].map(|()| lines.clone());
+        tampered[0][at] = lines[at].replace("\"time\":\"2", "\"time\":\"1");
+        tampered[1][at] = rehashed(&lines[at]);
+        tampered[2].remove(at);
+        tampered[3].swap(at, (at + 1) % lines.len());
+        for (kind, tampered) in tampered.iter().enumerate() {
+            fs::write(first_file(&daemon), tampered.concat()).unwrap();
+            for arguments in [
+                &["audit", "verify"][..],
+                &["audit", "verify", "--head", &head, first_file(&daemon).to_str().unwrap()],
+            ] {
+                let (status, text) = cli(&daemon, arguments);
+                assert!(status == 1 && text.contains("is broken"), "kind {kind} at {at}: {text}");
+            }
+        }
+    }
+    fs::write(first_file(&daemon), log).unwrap();
+    assert_chain_holds(&daemon);
+}
+
+#[tokio::test]
+async fn an_end_that_was_cut_off_while_the_daemon_was_down_is_found_and_half_a_line_is_mended() {
+    let mut daemon = Daemon::start();
+    daemon.stop();
+    let log = fs::read_to_string(first_file(&daemon)).unwrap();
+    fs::write(first_file(&daemon), format!("{log}{{\"seq\":3,\"ti")).unwrap();
+    daemon.restart();
+    assert_chain_holds(&daemon);
+    assert_eq!(outcomes(&daemon.client().records("audit").await), ["mended"]);
+
+    let kept_elsewhere = head(&daemon);
+    daemon.stop();
+    fs::write(first_file(&daemon), &log).unwrap();
+    daemon.restart();
+    assert!(cli(&daemon, &["audit", "verify"]).1.contains("some were removed"));
+
+    // Whoever is root can make a whole new log, and then only the hash that was kept elsewhere tells.
+    daemon.stop();
+    fs::remove_dir_all(daemon.path("state/audit")).unwrap();
+    daemon.restart();
+    assert_chain_holds(&daemon);
+    assert!(
+        cli(&daemon, &["audit", "verify", "--head", &kept_elsewhere])
+            .1
+            .contains("has no record with the hash")
+    );
+}
+
+#[tokio::test]
+async fn after_older_files_are_archived_the_rest_verifies_from_their_last_hash() {
+    let daemon = Daemon::start();
+    let archived = head(&daemon);
+    fs::remove_file(first_file(&daemon)).unwrap();
+    daemon.run().await;
+    assert_eq!(
+        [cli(&daemon, &["audit", "verify"]).0, cli(&daemon, &["audit", "verify", "--after", &archived]).0],
+        [1, 0]
+    );
+}
+
+#[tokio::test]
+async fn floods_of_egress_and_of_refusals_are_counted_and_not_written_out() {
+    let _turn = turn_for_heavy_load().await;
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let (run, queries) = (internet.run(daemon.client(), allowing(&["api.test"])).await, 2500);
+    run.net(&format!("for number in range({queries}): ask(query(f'{{number}}.test'))\ntalk('api.test', 80)"))
+        .await;
+    run.destroy().await.unwrap();
+    let lookups = run.client.records("lookup").await;
+    let denied = lookups.iter().filter(|record| record["outcome"] == "denied");
+    assert_eq!(denied.map(|record| record["detail"]["count"].as_u64().unwrap_or(1)).sum::<u64>(), queries);
+    assert!(
+        lookups.len() < 1010 && lookups.iter().any(|record| record["outcome"] == "allowed"),
+        "{}",
+        lookups.len()
+    );
+
+    for _ in 0..1500 {
+        run.get().await.unwrap_err();
+    }
+    assert!((1000..1400).contains(&run.client.records("get_run").await.len()));
+}

@@ -1,0 +1,183 @@
+//! Callers over TCP.
+
+use std::fs;
+use std::process::Command as Process;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use rcgen::{
+    CertificateParams, CertificateRevocationListParams, KeyIdMethod, RevokedCertParams, date_time_ymd,
+};
+use sandboxd_tests::mcp::*;
+use sandboxd_tests::remote::*;
+use sandboxd_tests::*;
+use serde_json::json;
+use tonic::transport::Endpoint;
+use tonic::{Code, Request, Status};
+
+use super::*;
+
+async fn who(client: &Client, token: Option<&str>) -> Result<GetHostResponse, Status> {
+    let mut request = Request::new(GetHostRequest {});
+    token.map(|token| {
+        request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap())
+    });
+    Ok(client.host().get_host(request).await?.into_inner())
+}
+
+#[tokio::test]
+async fn a_token_must_be_signed_by_the_issuer_for_this_audience_and_not_have_expired() {
+    let authority = Authority::start();
+    let daemon = Daemon::with_config(&authority.config());
+    let (client, sound) = (
+        authority.client(None),
+        authority.token(json!({"scope": "audit approve", "aud": ["other", "sandboxd"]})),
+    );
+    let host = who(&client, Some(&sound)).await.unwrap();
+    assert_eq!(
+        (&host.caller[..], &host.caller_tenant[..], host.caller_scopes.join(" "), host.caller_is_admin),
+        ("acme/alice", "acme", "approve audit".into(), false)
+    );
+
+    let public_keys =
+        ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &fs::read(authority.path("jwks.json")).unwrap());
+    let (usual, signature) =
+        (|| claims(json!({})), BASE64_URL_SAFE_NO_PAD.decode(sound.rsplit('.').next().unwrap()).unwrap());
+    let bad = [
+        (authority.token(json!({"exp": now() - 1})), "has expired"),
+        (authority.token(json!({"exp": 0})), "token was refused"),
+        (authority.token(json!({"exp": null})), "\"exp\""),
+        (authority.token(json!({"exp": "never"})), "\"exp\""),
+        (authority.token(json!({"nbf": now() + 600})), "not valid yet"),
+        (authority.token(json!({"aud": "other"})), "another audience"),
+        (authority.token(json!({"aud": null})), "\"aud\""),
+        (authority.token(json!({"aud": 7})), "\"aud\""),
+        (authority.token(json!({"iss": "https://other.example.com"})), "another issuer"),
+        (authority.token(json!({"iss": null})), "\"iss\""),
+        (authority.token(json!({"tenant": null})), "\"tenant\""),
+        (authority.token(json!({"tenant": "uid:0"})), "cannot be a tenant"),
+        (jwt(json!({"alg": "none"}), usual(), |_| vec![]), "not a signed JWT"),
+        (jwt(json!({"alg": "ES256"}), usual(), |_| vec![]), "no signature by"),
+        (jwt(json!({"alg": "ES256", "kid": "one"}), usual(), |_| signature), "no signature by"),
+        (
+            jwt(json!({"alg": "HS256"}), usual(), |message| {
+                ring::hmac::sign(&public_keys, message).as_ref().into()
+            }),
+            "no signature by",
+        ),
+        (
+            jwt(json!({"alg": "ES256", "crit": ["x"], "x": 1}), usual(), |message| authority.sign(message)),
+            "token was refused",
+        ),
+        (Authority::unrelated().token(json!({})), "no signature by"),
+    ];
+    for (token, expected) in &bad {
+        let status = refused(who(&client, Some(token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+        assert!(status.message().contains(expected), "{expected}: {}", status.message());
+    }
+    refused(who(&client, None).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    assert_eq!(daemon.client().records("get_host").await.len(), bad.len() + 1);
+}
+
+#[tokio::test]
+async fn an_rsa_token_from_openssl_passes_once_its_key_has_been_loaded() {
+    let authority = Authority::start();
+    let daemon = Daemon::with_config(&authority.config());
+    let openssl = |line: &str| {
+        Process::new("sh").args(["-c", line]).current_dir(authority.path("")).output().unwrap().stdout
+    };
+    let modulus = openssl(
+        "openssl genrsa -out rsa.key 2048 && openssl rsa -in rsa.key -noout -modulus | cut -d= -f2 | basenc --base16 -d",
+    );
+    let token = jwt(json!({"alg": "RS256"}), claims(json!({})), |message| {
+        fs::write(authority.path("message"), message).unwrap();
+        openssl("openssl dgst -sha256 -sign rsa.key message")
+    });
+    let client = authority.client(None);
+    refused(who(&client, Some(&token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    fs::write(
+        authority.path("jwks.json"),
+        json!({"keys": [{"kty": "RSA", "n": encode(modulus), "e": "AQAB"}]}).to_string(),
+    )
+    .unwrap();
+    daemon.reload(&authority.config());
+    assert_eq!(who(&client, Some(&token)).await.unwrap().caller, "acme/alice");
+    refused(who(&client, Some(&authority.token(json!({})))).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+}
+
+#[tokio::test]
+async fn a_certificate_must_be_the_authoritys_valid_and_not_revoked_and_there_is_no_tcp_without_tls() {
+    let authority = Authority::start();
+    let config = format!("admins = ['acme/bob']\n{}", authority.config());
+    let daemon = Daemon::with_config(&config);
+    let subject = |change: fn(&mut CertificateParams)| {
+        let mut params = Authority::subject("acme", "bob", "approve");
+        change(&mut params);
+        params
+    };
+    let bob = authority
+        .client(Some(authority.issue("bob", subject(|params| params.serial_number = Some(7.into())))));
+    let host = who(&bob, None).await.unwrap();
+    assert_eq!(
+        (&host.caller[..], host.caller_scopes, host.caller_is_admin),
+        ("acme/bob", vec!["approve".into()], true)
+    );
+    for client in [
+        authority.client(Some(Authority::unrelated().issue("bob", subject(|_| ())))),
+        authority.client(Some(
+            authority.issue("old", subject(|params| params.not_after = date_time_ymd(2001, 1, 1))),
+        )),
+        authority.client_of("", "bob", ""),
+        Client(Endpoint::from_static("http://127.0.0.1:7443").connect_lazy()),
+    ] {
+        who(&client, None).await.unwrap_err();
+    }
+
+    let revoked = RevokedCertParams {
+        serial_number: 7.into(),
+        revocation_time: date_time_ymd(2001, 1, 1),
+        reason_code: None,
+        invalidity_date: None,
+    };
+    let list = CertificateRevocationListParams {
+        this_update: date_time_ymd(2001, 1, 1),
+        next_update: date_time_ymd(2999, 1, 1),
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: vec![revoked],
+        key_identifier_method: KeyIdMethod::Sha256,
+    };
+    fs::write(authority.path("crl.pem"), list.signed_by(&authority.issuer).unwrap().pem().unwrap()).unwrap();
+    daemon.reload(&format!("{config}client_crl = {:?}", authority.path("crl.pem")));
+    refused(who(&bob, None).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    who(&authority.client_of("acme", "alice", ""), None).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_cli_works_with_either_and_a_relayed_session_outlasts_no_token() {
+    let (authority, kit) = (Authority::start(), Kit::write());
+    let daemon = Daemon::with_config(&(authority.config() + &payments(&kit, "")));
+    let remote = |arguments: &[&str]| {
+        let mut command = daemon.cli(arguments);
+        command.env("SANDBOXD_ADDRESS", URL).env("SANDBOXD_CA_FILE", authority.path("ca.pem"));
+        command
+    };
+    authority.client_of("acme", "bob", "");
+    let with_certificate =
+        [("SANDBOXD_CERT_FILE", authority.path("bob.pem")), ("SANDBOXD_KEY_FILE", authority.path("bob.key"))];
+    assert_eq!(
+        printed(remote(&["run", "--", "echo", "hi"]).envs(with_certificate).output().unwrap()),
+        (0, "hi\n".into())
+    );
+    let (status, text) = printed(remote(&["ls"]).output().unwrap());
+    assert!(status == 1 && text.contains("send a token"), "{text}");
+
+    let mut command = remote(&["mcp", "run", "payments"]);
+    command.env("SANDBOXD_TOKEN", authority.token(json!({})));
+    let mut relay = StdioClient::start(command);
+    relay.initialize().await;
+    assert_eq!(relay.text("count", json!({})).await, "0");
+    daemon.reload(
+        &(authority.config().replace("audience = 'sandboxd'", "audience = 'other'") + &payments(&kit, "")),
+    );
+    assert!(relay.text("count", json!({})).await.contains("another audience"));
+}
