@@ -57,7 +57,7 @@ test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 
 bench: needs-bench needs-sdks
 	cargo build --locked --release --workspace --bins --benches
-	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer --bench relay
+	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer --bench relay --bench keys
 
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore

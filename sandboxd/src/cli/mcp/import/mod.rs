@@ -134,7 +134,7 @@ fn report(added: &[Converted], notes: &[String], config: &Path, client_config: &
     let to_install: BTreeSet<_> =
         added.iter().filter(|entry| entry.needs_install).map(|entry| &entry.name).collect();
     complain("a server has no network but the hosts in its `allow`. Next:");
-    complain("  start the daemon, or restart it");
+    complain("  start the daemon, or run `sandboxd config reload`");
     to_install.iter().for_each(|name| complain(&format!("  sudo sandboxd mcp install {name}")));
     complain(&format!("  in {}, replace each server with the one printed above", client_config.display()));
 }
