@@ -29,7 +29,13 @@ impl Times {
 
 impl std::fmt::Display for Times {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "median {:.2} ms, p99 {:.2} ms, slowest {:.1} ms", self.millis(0.5), self.millis(0.99), self.millis(1.0))
+        write!(
+            formatter,
+            "median {:.2} ms, p99 {:.2} ms, slowest {:.1} ms",
+            self.millis(0.5),
+            self.millis(0.99),
+            self.millis(1.0)
+        )
     }
 }
 
@@ -38,7 +44,8 @@ fn verdict(is_met: bool) -> &'static str {
 }
 
 async fn call(run: &TestRun) {
-    let (outcome, is_repeat) = run.exec_once(&rand::random::<u128>().to_string(), argv(&["/bin/echo", "done"])).await.unwrap();
+    let (outcome, is_repeat) =
+        run.exec_once(&rand::random::<u128>().to_string(), argv(&["/bin/echo", "done"])).await.unwrap();
     assert!(outcome.success() == "done" && !is_repeat);
 }
 
@@ -78,7 +85,8 @@ async fn sustain(daemon: &Daemon) {
     let runs = futures_util::future::join_all((0..RUNS).map(|_| daemon.run())).await;
     let (began, mut calls) = (Instant::now(), Vec::new());
     for number in 0..RATE * SECONDS {
-        let (due, run) = (began + Duration::from_secs(1) * number / RATE, runs[number as usize % RUNS].clone());
+        let (due, run) =
+            (began + Duration::from_secs(1) * number / RATE, runs[number as usize % RUNS].clone());
         tokio::time::sleep_until(due.into()).await;
         calls.push(tokio::spawn(async move {
             call(&run).await;
@@ -88,7 +96,10 @@ async fn sustain(daemon: &Daemon) {
     let times = Times::new(futures_util::future::try_join_all(calls).await.unwrap());
     let seconds = began.elapsed().as_secs_f64();
     println!("{} calls at {RATE} a second took {seconds:.2} s: {times}", times.0.len());
-    println!("  target no backlog, with every call done within a second: {}", verdict(times.millis(1.0) < 1e3));
+    println!(
+        "  target no backlog, with every call done within a second: {}",
+        verdict(times.millis(1.0) < 1e3)
+    );
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -100,18 +111,26 @@ async fn main() {
                          SELECT randomblob(32), randomblob(32), tenant, expire_time - 86400 + number / 100, record, stdout
                          FROM (SELECT * FROM keys LIMIT 1), counter";
     let (_, bytes) = edit_store(&mut full, |store| store.execute(copy_real_key, [STORED_KEYS]).unwrap());
-    compare(&format!("{STORED_KEYS} stored keys, in {:.1} GiB", bytes as f64 / f64::from(1 << 30)), [&empty, &full]).await;
+    compare(
+        &format!("{STORED_KEYS} stored keys, in {:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+        [&empty, &full],
+    )
+    .await;
     sustain(&full).await;
 
-    edit_store(&mut full, |store| store.execute("UPDATE keys SET expire_time = 1 WHERE seq <= ?", [EXPIRING_KEYS]).unwrap());
+    edit_store(&mut full, |store| {
+        store.execute("UPDATE keys SET expire_time = 1 WHERE seq <= ?", [EXPIRING_KEYS]).unwrap()
+    });
     let began = Instant::now();
     compare(&format!("the same, while {EXPIRING_KEYS} of them are being deleted"), [&empty, &full]).await;
     let (seconds, count) = (began.elapsed().as_secs_f64(), "SELECT count(*) FROM keys WHERE expire_time = 1");
-    let (left, _) = edit_store(&mut full, |store| store.query_row(count, [], |row| row.get::<_, i64>(0)).unwrap());
+    let (left, _) =
+        edit_store(&mut full, |store| store.query_row(count, [], |row| row.get::<_, i64>(0)).unwrap());
     assert!((1..EXPIRING_KEYS).contains(&left), "expiry was not under way throughout");
     println!("  {:.0} keys were deleted a second", (EXPIRING_KEYS - left) as f64 / seconds);
 
-    let verified = full.client().audit().verify_audit(VerifyAuditRequest::default()).await.unwrap().into_inner();
+    let verified =
+        full.client().audit().verify_audit(VerifyAuditRequest::default()).await.unwrap().into_inner();
     assert!(verified.records > 2 * i64::from(RATE * SECONDS));
     println!("the audit chain of {} records holds", verified.records);
 }

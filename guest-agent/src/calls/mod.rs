@@ -14,6 +14,7 @@ use std::rc::Rc;
 
 use sandboxd_proto::REMEMBERED_CALLS;
 use sandboxd_proto::agent::{Ended, Failure, FailureCode, Start};
+use tokio::sync::Notify;
 
 use self::call::Call;
 use self::log::Budget;
@@ -33,6 +34,7 @@ pub struct Calls {
     ended: RefCell<VecDeque<Rc<Call>>>,
     /// The daemon has been told that these never started, so they never may.
     barred: RefCell<HashSet<String>>,
+    grace_is_over: Notify,
     budget: Rc<Budget>,
     sessions: Sessions,
 }
@@ -43,6 +45,7 @@ impl Calls {
             by_id: RefCell::default(),
             ended: RefCell::default(),
             barred: RefCell::default(),
+            grace_is_over: Notify::new(),
             budget: Rc::new(Budget::new(output_budget_bytes)),
             sessions: Sessions::default(),
         }

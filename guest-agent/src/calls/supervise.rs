@@ -167,8 +167,11 @@ pub async fn kill_leftovers(agent: &Agent, call_id: &str) {
     }
 }
 
+/// With only a short grace, because a caller's own could be long enough to do its work in.
 pub async fn cancel_all(agent: &Agent) {
     agent.calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
+    sleep(SHORT_GRACE).await;
+    agent.calls.grace_is_over.notify_waiters();
     for call_id in agent.spawner.cgroups.occupants() {
         kill_leftovers(agent, &call_id).await;
     }
@@ -184,6 +187,7 @@ async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
     tokio::select! {
         () = emptied(cgroup, || ()) => return,
         () = sleep(grace) => {}
+        () = agent.calls.grace_is_over.notified() => {}
         () = async { agent.expired().await; sleep(SHORT_GRACE).await } => {}
     }
     // Again and again, because before Linux 6.14 a kill can miss a child that is being forked.

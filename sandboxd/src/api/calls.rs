@@ -74,6 +74,7 @@ impl CallService for Api {
             visit,
             StreamExecRequest { run_id, command, cancel_on_disconnect, idempotency_key: key, dry_run },
         ) = self.open(request)?;
+        let has_key = !key.is_empty();
         let started = |record, replayed| {
             let event = Some(Wire::Started(Call { result: None, ..to_wire::call(record) }));
             stream::once(ready(Ok(StreamExecResponse { event, replayed })))
@@ -87,7 +88,7 @@ impl CallService for Api {
         let (guard, started) =
             (cancel_on_disconnect.then(|| call.cancel_on_drop()), started(call.record(), replayed));
         let attachment =
-            if replayed { call.attach_again().await? } else { call.attach([0, 0], true).await? };
+            if has_key { call.attach_under_key(replayed).await? } else { call.attach([0, 0], true).await? };
         let rest = events(attachment, guard).map_ok(|event| match event {
             Event::Output(chunk) => Wire::Output(chunk),
             Event::Ended(record) => Wire::Ended(to_wire::call(*record)),

@@ -3,8 +3,8 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -25,8 +25,9 @@ use crate::gate::Credentials;
 const MAX_REMOTE: usize = 2048;
 const KEEPALIVE: Duration = Duration::from_secs(60);
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
-/// How long a remote connection lasts unless someone is identified on it.
+/// How long a remote connection lasts, and for how many requests, unless someone is identified on it.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(30);
+const STRANGER_REQUESTS: u64 = 32;
 
 trait Io: AsyncRead + AsyncWrite + Send {}
 
@@ -36,7 +37,13 @@ impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
 pub struct Peer {
     /// With no token, because each request has its own.
     pub credentials: Credentials,
-    pub is_identified: Arc<AtomicBool>,
+    pub standing: Arc<Standing>,
+}
+
+#[derive(Default)]
+pub struct Standing {
+    pub is_identified: AtomicBool,
+    pub requests: AtomicU64,
 }
 
 pub struct Connection {
@@ -54,7 +61,7 @@ pub fn accept(
         let credentials = Credentials::Local(stream.peer_cred().ok().map(|peer| peer.uid()));
         Connection {
             io: Box::pin(stream),
-            peer: Peer { credentials, is_identified: Arc::default() },
+            peer: Peer { credentials, standing: Arc::default() },
             remote: None,
         }
     });
@@ -95,7 +102,7 @@ async fn greet(stream: TcpStream, config: Live, slots: Arc<Semaphore>) -> Option
         certificates: stream.get_ref().1.peer_certificates().unwrap_or_default().into(),
         token: None,
     };
-    let peer = Peer { credentials, is_identified: Arc::default() };
+    let peer = Peer { credentials, standing: Arc::default() };
     Some(Connection { io: Box::pin(stream), peer, remote: Some((Box::pin(sleep(STRANGER_PATIENCE)), slot)) })
 }
 
@@ -103,8 +110,9 @@ impl Connection {
     /// Its socket, unless a stranger has had it for too long.
     fn io(&mut self, context: &mut Context) -> io::Result<Pin<&mut dyn Io>> {
         if let Some((patience, _)) = &mut self.remote
-            && !self.peer.is_identified.load(Relaxed)
-            && patience.as_mut().poll(context).is_ready()
+            && !self.peer.standing.is_identified.load(Relaxed)
+            && (patience.as_mut().poll(context).is_ready()
+                || self.peer.standing.requests.load(Relaxed) > STRANGER_REQUESTS)
         {
             return Err(io::ErrorKind::TimedOut.into());
         }

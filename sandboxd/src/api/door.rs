@@ -16,23 +16,24 @@ use super::connections::Peer;
 use super::status::explain_oversized_message;
 use crate::gate::{Arrival, Credentials, Gate};
 
-/// Health and reflection, which tell nothing of any caller.
-const OPEN_SERVICES: &str = "/grpc.";
+/// For load balancers. It tells nothing of any caller.
+const OPEN_SERVICE: &str = "/grpc.health.";
 
 pub async fn enter(
     gate: Arc<Gate>,
     routes: Routes,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Infallible> {
-    if request.uri().path().starts_with(OPEN_SERVICES) {
+    let peer = request.extensions_mut().remove::<Peer>();
+    peer.iter().for_each(|peer| _ = peer.standing.requests.fetch_add(1, Relaxed));
+    if request.uri().path().starts_with(OPEN_SERVICE) {
         return routes.oneshot(request).await;
     }
-    let peer = request.extensions_mut().remove::<Peer>();
     let visit = match gate.receive(arrival(&request, peer.as_ref())) {
         Ok(visit) => visit,
         Err(error) => return Ok(Status::from(error).into_http()),
     };
-    peer.iter().for_each(|peer| peer.is_identified.store(true, Relaxed));
+    peer.iter().for_each(|peer| peer.standing.is_identified.store(true, Relaxed));
     request.extensions_mut().insert(visit.clone());
 
     let response = explain_oversized_message(routes.oneshot(request).await?);

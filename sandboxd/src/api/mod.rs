@@ -36,6 +36,9 @@ use tower::service_fn;
 use crate::gate::{Gate, Visit};
 use crate::model::limits::{MCP_MESSAGE_BYTES, MESSAGE_BYTES};
 
+/// Anyone may send one.
+const HEALTH_MESSAGE_BYTES: usize = 512;
+
 type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -51,6 +54,7 @@ impl Api {
             .get()
             .cloned()
             .ok_or_else(|| Status::internal("the caller was not identified"))?;
+        self.gate.confirm(&visit)?;
         Ok((visit, request.into_inner()))
     }
 }
@@ -89,7 +93,7 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         .initial_stream_window_size(512 << 10)
         .initial_connection_window_size(64 << 20)
         .layer(door)
-        .add_service(health)
+        .add_service(health.max_decoding_message_size(HEALTH_MESSAGE_BYTES))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .add_service(ApprovalServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))

@@ -13,8 +13,17 @@ const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// In order, each with the number of its first record.
 pub fn segments(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let numbered =
-        |path: PathBuf| Some((path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse().ok()?, path));
+    let numbered = |path: PathBuf| {
+        Some((
+            path.file_name()?
+                .to_str()?
+                .strip_suffix(".jsonl")
+                .filter(|name| name.len() == 20)?
+                .parse()
+                .ok()?,
+            path,
+        ))
+    };
     let paths = fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     let mut segments: Vec<_> = paths.into_iter().filter_map(numbered).collect();
     segments.sort();

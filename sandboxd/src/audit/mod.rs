@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Context;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use self::chain::Head;
 pub use self::chain::Record;
@@ -30,6 +30,9 @@ use crate::model::{Entry, Error, Reason, Result};
 /// Of the records that wait for the disk. Beyond it they are only counted.
 const MAX_BACKLOG: usize = 50_000;
 
+/// For all readers together. The store needs threads from the same pool, and calls need the CPU.
+const READING_THREADS: usize = 1;
+
 /// The default keeps no log.
 #[derive(Clone, Default)]
 pub struct Audit(Option<Arc<Log>>);
@@ -39,6 +42,7 @@ struct Log {
     jobs: mpsc::Sender<Job>,
     backlog: Arc<Backlog>,
     head: watch::Receiver<Head>,
+    reading: Arc<Semaphore>,
 }
 
 impl Audit {
@@ -47,8 +51,13 @@ impl Audit {
         let writer =
             Writer::open(dir, sync).with_context(|| format!("open the audit log {}", dir.display()))?;
         let (jobs, queue) = mpsc::channel();
-        let log =
-            Log { dir: dir.into(), jobs, backlog: writer.backlog.clone(), head: writer.head.subscribe() };
+        let log = Log {
+            dir: dir.into(),
+            jobs,
+            backlog: writer.backlog.clone(),
+            head: writer.head.subscribe(),
+            reading: Semaphore::new(READING_THREADS).into(),
+        };
         std::thread::Builder::new().name("audit".into()).spawn(move || writer.serve(&queue))?;
         Ok(Self(Some(log.into())))
     }
@@ -61,6 +70,11 @@ impl Audit {
         outcome.await.map_err(|_| {
             Error::new(Reason::AuditUnavailable, "the audit log has stopped; restart the daemon")
         })?
+    }
+
+    /// Whether the disk has room for [`Audit::require`].
+    pub fn check_room(&self) -> Result<()> {
+        self.0.iter().try_for_each(|log| writer::check_room(&log.dir).map_err(writer::explain))
     }
 
     /// For what has happened. If it cannot be written now, it is when it can be.
@@ -88,7 +102,7 @@ impl Audit {
     pub async fn read(&self, filter: Filter, follow: bool) -> Result<Reader> {
         let log = self.log()?;
         self.catch_up(false).await;
-        Ok(Reader::new(log.dir.clone(), filter, log.head.clone(), follow))
+        Ok(Reader::new(log.dir.clone(), log.reading.clone(), filter, log.head.clone(), follow))
     }
 
     pub async fn verify(&self, anchors: Anchors) -> Result<Verified> {

@@ -1,11 +1,12 @@
-//! Reads the records that match a filter. A line that is not a record is passed over: `verify` is what finds those.
+//! Reads the records that match a filter. A line that is not a record, or is out of order, is passed over: `verify` is what finds those.
 
 use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use super::chain::{Head, Record};
 use super::files;
@@ -25,6 +26,7 @@ pub struct Filter {
 
 pub struct Reader {
     cursor: Cursor,
+    turns: Arc<Semaphore>,
     head: watch::Receiver<Head>,
     /// The last record to read, unless it follows the log.
     last: Option<u64>,
@@ -55,9 +57,15 @@ impl Filter {
 }
 
 impl Reader {
-    pub(super) fn new(dir: PathBuf, filter: Filter, head: watch::Receiver<Head>, follow: bool) -> Self {
+    pub(super) fn new(
+        dir: PathBuf,
+        turns: Arc<Semaphore>,
+        filter: Filter,
+        head: watch::Receiver<Head>,
+        follow: bool,
+    ) -> Self {
         let last = (!follow).then(|| head.borrow().seq);
-        Self { cursor: Cursor { dir, filter, position: (0, 0) }, head, last }
+        Self { cursor: Cursor { dir, filter, position: (0, 0) }, turns, head, last }
     }
 
     /// Gives some lines, or nothing at the end.
@@ -65,7 +73,8 @@ impl Reader {
         loop {
             let (mut cursor, last) =
                 (self.cursor.clone(), self.last.unwrap_or(self.head.borrow_and_update().seq));
-            let step = move || cursor.step(last).map(|found| (cursor, found));
+            let turn = self.turns.clone().acquire_owned().await;
+            let step = move || (cursor.step(last).map(|found| (cursor, found)), turn).0;
             let stepped = tokio::task::spawn_blocking(step).await.map_err(anyhow::Error::from)?;
             let (cursor, lines) =
                 stepped.map_err(|error| anyhow::Error::from(error).context("read the audit log"))?;
@@ -86,7 +95,7 @@ impl Cursor {
         // Those before this one hold nothing that is wanted.
         let wanted = segments.iter().map(|(first, _)| *first).rfind(|first| *first <= self.filter.after + 1);
         let from = self.position.0.max(wanted.unwrap_or(0));
-        let mut rest = segments.iter().filter(|(first, _)| *first >= from);
+        let mut rest = segments.iter().filter(|(first, _)| (from..=last).contains(first));
         let Some((first, path)) = rest.next() else { return Ok(Vec::new()) };
         if *first != self.position.0 {
             self.position = (*first, 0);
@@ -102,10 +111,15 @@ impl Cursor {
             match serde_json::from_slice::<Record>(&line) {
                 // It is being written, and may yet be taken back.
                 Ok(record) if record.seq > last => break,
-                Ok(record) if self.filter.matches(&record) => {
-                    found.push(String::from_utf8_lossy(line.trim_ascii_end()).into())
+                Ok(record) => {
+                    found.extend(
+                        self.filter
+                            .matches(&record)
+                            .then(|| String::from_utf8_lossy(line.trim_ascii_end()).into()),
+                    );
+                    self.filter.after = self.filter.after.max(record.seq);
                 }
-                _ => {}
+                Err(_) => {}
             }
             bytes += line.len();
             self.position.1 += line.len() as u64;

@@ -26,21 +26,33 @@ pub struct Verified {
 pub fn verify(path: &Path, anchors: Anchors, own: Option<Head>) -> Result<Verified> {
     let unreadable =
         |error| Error::new(Reason::AuditUnavailable, format!("cannot read {}: {error}", path.display()));
-    let paths =
-        if path.is_dir() { files::segments(path).map_err(unreadable)? } else { vec![(0, path.into())] };
+    let paths = match path.is_dir() {
+        true => files::segments(path)
+            .map_err(unreadable)?
+            .into_iter()
+            .map(|(first, path)| (Some(first), path))
+            .collect(),
+        false => vec![(None, path.to_owned())],
+    };
     let (mut last, mut records, mut line) = (None::<Head>, 0, Vec::new());
     let mut missing = anchors.head.filter(|head| Some(*head) != anchors.after);
 
-    'files: for (_, path) in paths {
+    'files: for (first, path) in paths {
         let mut file = BufReader::new(File::open(&path).map_err(unreadable)?);
         for number in 1.. {
             if own.is_some() && last == own {
                 break 'files;
             } else if !files::read_line(&mut file, &mut line).map_err(unreadable)? {
+                // Readers go by the names. A crash can leave an empty file for the next record.
+                if number == 1 && first.zip(last).is_some_and(|(first, last)| first != last.seq + 1) {
+                    return Err(broken(&format!("at {}: it is empty", path.display())));
+                }
                 break;
             }
             let linked = chain::check(&line).map_err(String::from).and_then(|(record, head)| {
-                check_link(last, anchors.after, head.seq, record.prev).map(|()| head)
+                check_link(last, anchors.after, head.seq, record.prev)?;
+                let is_misnamed = number == 1 && first.is_some_and(|first| first != head.seq);
+                if is_misnamed { Err("the file is not named for its first record".into()) } else { Ok(head) }
             });
             let head =
                 linked.map_err(|why| broken(&format!("at {}, line {number}: {why}", path.display())))?;
@@ -55,6 +67,8 @@ pub fn verify(path: &Path, anchors: Anchors, own: Option<Head>) -> Result<Verifi
             "at its end: the daemon last wrote record {}, which is not there as it was",
             own.seq
         )));
+    } else if records == 0 && anchors.after.is_none() {
+        return Err(broken(&format!("or is not there: {} has no records", path.display())));
     } else if let Some(hash) = missing {
         return Err(broken(&format!("or is another: it has no record with the hash {hash}")));
     }

@@ -147,10 +147,7 @@ impl Writer {
         if entries.is_empty() {
             return Ok(());
         }
-        let disk = rustix::fs::statvfs(&self.dir)?;
-        if disk.f_bavail * disk.f_frsize < RESERVE_BYTES {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
+        check_room(&self.dir)?;
         self.append(entries)?;
         if self.always_syncs { self.sync() } else { Ok(()) }
     }
@@ -204,7 +201,15 @@ impl Writer {
     }
 }
 
-fn explain(error: io::Error) -> Error {
+pub fn check_room(dir: &Path) -> io::Result<()> {
+    let disk = rustix::fs::statvfs(dir)?;
+    if disk.f_bavail * disk.f_frsize < RESERVE_BYTES {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
+    Ok(())
+}
+
+pub fn explain(error: io::Error) -> Error {
     if is_out_of_space(&error) {
         return Error::state_disk_full();
     }

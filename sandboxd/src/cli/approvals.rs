@@ -52,8 +52,8 @@ pub struct Decision {
     comment: Option<String>,
 }
 
-pub async fn dispatch(client: &Client, command: ApprovalsCommand) -> Result<()> {
-    match command {
+pub async fn dispatch(client: &Client, command: Option<ApprovalsCommand>) -> Result<()> {
+    match command.unwrap_or(ApprovalsCommand::Ls { all: false, quiet: false, json: false }) {
         ApprovalsCommand::Ls { all, quiet, json } => {
             let approvals = list(client, all).await?;
             match (quiet, json) {

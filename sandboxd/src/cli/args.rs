@@ -102,8 +102,10 @@ pub enum Command {
     #[command(subcommand)]
     Mcp(McpCommand),
     /// List, watch and decide the requests that the policy holds
-    #[command(subcommand)]
-    Approvals(ApprovalsCommand),
+    Approvals {
+        #[command(subcommand)]
+        command: Option<ApprovalsCommand>,
+    },
     /// Read or verify the audit log
     Audit(AuditArgs),
     /// Run the daemon

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use sandboxd_proto::v1::{self, Ending, StartFailure};
+use serde_json::{Value, json};
 
 use super::args::{CallFlags, ExecArgs, wire_duration};
 use super::client::Client;
@@ -10,11 +11,19 @@ use super::interrupts::Interrupts;
 use super::{SANDBOXD_FAILED, complain, egress, json, runs, say, terminal};
 use crate::model::limits;
 
+/// How far a call had come when it returned.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Asking,
+    Started,
+    Ended,
+}
+
 pub async fn exec(client: &Client, mut args: ExecArgs) -> Result<i32> {
     if args.call.argv.len() > 1 && args.call.argv[0] == "--" {
         args.call.argv.remove(0);
     }
-    call(client, &args.run, args.call, false, &mut Interrupts::catch()?).await
+    call(client, &args.run, args.call, false, &mut Stage::Asking, &mut Interrupts::catch()?).await
 }
 
 /// `is_new_run` has `--detach` print the Run's id too.
@@ -23,6 +32,7 @@ pub async fn call(
     run_id: &str,
     flags: CallFlags,
     is_new_run: bool,
+    stage: &mut Stage,
     interrupts: &mut Interrupts,
 ) -> Result<i32> {
     let run_id = run_id.to_owned();
@@ -42,13 +52,15 @@ pub async fn call(
     if flags.detach {
         let request = v1::StartCallRequest { run_id, command, idempotency_key, dry_run };
         let started = interrupts.bound(async { Ok(client.calls().start_call(request).await?) }).await?;
-        let call = started.into_inner().call.unwrap_or_default();
+        let v1::StartCallResponse { call, replayed } = started.into_inner();
+        let call = call.unwrap_or_default();
+        *stage = if call.result.is_some() { Stage::Ended } else { Stage::Started };
         if dry_run {
-            return Ok(report_dry_run());
+            return report_dry_run(flags.json);
         } else if is_new_run && !flags.json {
             say(&call.run_id)?;
         }
-        say(if flags.json { json::call(&call).to_string() } else { call.id })?;
+        say(if flags.json { with_replayed(json::call(&call), replayed) } else { call.id })?;
         let failure = call.result.filter(|result| result.ending() == Ending::FailedToStart);
         return Ok(failure
             .inspect(|result| complain(&result.message))
@@ -58,8 +70,10 @@ pub async fn call(
     let cancel_on_disconnect = idempotency_key.is_empty();
     let request = v1::StreamExecRequest { run_id, command, cancel_on_disconnect, idempotency_key, dry_run };
     let follower = interrupts.bound(Follower::start(client, request, !flags.json)).await?;
+    let replayed = follower.is_replayed;
+    *stage = Stage::Started;
     if dry_run {
-        return Ok(report_dry_run());
+        return report_dry_run(flags.json);
     } else if let Some(signal) = interrupts.last() {
         // Dropping the stream cancels the call, unless it has a key.
         return Ok(128 + signal);
@@ -67,10 +81,11 @@ pub async fn call(
     let raw_mode = (flags.tty && flags.interactive).then(terminal::RawMode::enter).transpose()?;
     let ended = follower.interact(flags.interactive, flags.tty, interrupts).await?;
     drop(raw_mode);
+    *stage = Stage::Ended;
 
     let result = ended.call.result.clone().unwrap_or_default();
     if flags.json {
-        say(json::outcome(&with_output(client, ended).await))?;
+        say(with_replayed(json::outcome(&with_output(client, ended).await), replayed))?;
     } else {
         egress::report_denials(&result);
         if result.ending() != Ending::Exited && interrupts.last().is_none() {
@@ -80,9 +95,18 @@ pub async fn call(
     Ok(exit_status(&result, interrupts.last()))
 }
 
-fn report_dry_run() -> i32 {
-    complain("dry run: the command would be started");
-    0
+fn with_replayed(mut object: Value, replayed: bool) -> String {
+    object["replayed"] = replayed.into();
+    object.to_string()
+}
+
+fn report_dry_run(as_json: bool) -> Result<i32> {
+    if as_json {
+        say(json!({"dry_run": true}))?
+    } else {
+        complain("dry run: the command would be started")
+    }
+    Ok(0)
 }
 
 /// Output that passed the profile's limit is shown as the head and tail that the Run has kept, if it still can be.

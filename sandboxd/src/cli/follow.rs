@@ -12,7 +12,7 @@ use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::{self, stream_exec_response};
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::client::{Client, reason};
 use super::interrupts::Interrupts;
@@ -43,15 +43,15 @@ pub struct Follower {
     /// Where the output goes if it is not printed. Only its beginning is held.
     collected: Option<[Vec<u8>; 2]>,
     follow: bool,
+    pub is_replayed: bool,
 }
 
 impl Follower {
     pub async fn start(client: &Client, request: v1::StreamExecRequest, print: bool) -> Result<Self> {
         let run_id = request.run_id.clone();
         let mut stream = client.calls().stream_exec(request).await?.into_inner();
-        let Some(stream_exec_response::Event::Started(call)) =
-            stream.message().await?.and_then(|first| first.event)
-        else {
+        let first = stream.message().await?.unwrap_or_default();
+        let Some(stream_exec_response::Event::Started(call)) = first.event else {
             bail!("the daemon did not say that the call had started");
         };
         let events = stream.map_ok(|response| match response.event? {
@@ -66,13 +66,14 @@ impl Follower {
             offsets: [0, 0],
             collected: (!print).then(Default::default),
             follow: true,
+            is_replayed: first.replayed,
         })
     }
 
     pub async fn attach(client: &Client, run_id: String, call_id: String, follow: bool) -> Result<Self> {
         let target = Target { client: client.clone(), run_id, call_id };
         let events = target.attach([0, 0], follow).await?;
-        Ok(Self { target, events, offsets: [0, 0], collected: None, follow })
+        Ok(Self { target, events, offsets: [0, 0], collected: None, follow, is_replayed: false })
     }
 
     /// Passes on input and signals until the call has ended.
@@ -176,7 +177,9 @@ impl Target {
             match retry(|| async { self.client.calls().write_stdin(request.clone()).await }).await {
                 Ok(written) if !close => offset = written.into_inner().offset,
                 // The call has ended or stopped reading, which its ending will tell.
-                Err(status) if status.code() != tonic::Code::FailedPrecondition => return Err(status.into()),
+                Err(status) if ![Code::FailedPrecondition, Code::NotFound].contains(&status.code()) => {
+                    return Err(status.into());
+                }
                 _ => return Ok(()),
             }
         }

@@ -81,7 +81,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Doctor(flags) => return doctor::examine(load(flags)).await,
         Command::Rm { runs } => return runs::remove(&client().await?, &runs).await,
         Command::Mcp(command) => return mcp::dispatch(command).await,
-        Command::Approvals(command) => approvals::dispatch(&client().await?, command).await?,
+        Command::Approvals { command } => approvals::dispatch(&client().await?, command).await?,
         Command::Audit(args) => audit::dispatch(args).await?,
         Command::Serve(flags) => daemon::serve(load(flags)?).await?,
         Command::Create(args) => runs::create(&client().await?, args).await?,

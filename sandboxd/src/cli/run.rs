@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use sandboxd_proto::v1;
 
 use super::args::{CallFlags, RunArgs};
-use super::call::call;
+use super::call::{Stage, call};
 use super::client::{self, Client};
 use super::interrupts::Interrupts;
 use super::{complain, describe, runs};
@@ -28,34 +28,51 @@ async fn run_on(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> 
     let defaults =
         v1::CallDefaults { user: args.call.context.user.clone().unwrap_or_default(), ..Default::default() };
     let request = v1::CreateRunRequest { defaults: Some(defaults), ..args.run.into_request()? };
-    let Some(key) = args.call.once.key.clone().filter(|_| !args.call.once.dry_run) else {
-        let run_id = interrupts.bound(runs::create_run(client, request)).await?.run.unwrap_or_default().id;
-        let outcome = call_in_own_run(client, &run_id, args.call.clone(), interrupts).await;
-        if refusal(&outcome).is_some_and(|reason| reason == "APPROVAL_REQUIRED") {
-            complain("an approval is for one Run, and this one ends now; with --key it would wait for you");
-        }
-        if !(args.call.detach && !args.call.once.dry_run && matches!(outcome, Ok(0))) {
-            destroy(client, run_id, interrupts).await;
-        }
-        return outcome;
-    };
+    if args.call.once.dry_run {
+        // So that the real one, which the command is checked against, asks nobody for an approval.
+        interrupts
+            .bound(runs::create_run(client, v1::CreateRunRequest { dry_run: true, ..request.clone() }))
+            .await?;
+    } else if let Some(key) = &args.call.once.key {
+        return run_once(client, key, request, &args.call, interrupts).await;
+    }
+    let run_id = interrupts.bound(runs::create_run(client, request)).await?.run.unwrap_or_default().id;
+    let stays = args.call.detach && !args.call.once.dry_run;
+    let (outcome, _) = call_in_own_run(client, &run_id, args.call, interrupts).await;
+    if refusal(&outcome).is_some_and(|reason| reason == "APPROVAL_REQUIRED") {
+        complain("an approval is for one Run, and this one ends now; with --key it would wait for you");
+    }
+    if !(stays && matches!(outcome, Ok(0))) {
+        destroy(client, run_id, interrupts).await;
+    }
+    outcome
+}
 
-    // A key stands for one Run. If that has ended and the command never ran in it, the next key is tried.
+/// A key stands for one Run. If that has ended and the command never started in it, the next key is tried.
+async fn run_once(
+    client: &Client,
+    key: &str,
+    request: v1::CreateRunRequest,
+    flags: &CallFlags,
+    interrupts: &mut Interrupts,
+) -> Result<i32> {
     let mut attempt = 0;
     loop {
         attempt += 1;
         let request =
             v1::CreateRunRequest { idempotency_key: format!("{key}/{attempt}/run"), ..request.clone() };
         let created = interrupts.bound(runs::create_run(client, request)).await?;
-        let (run, mut flags) = (created.run.unwrap_or_default(), args.call.clone());
-        flags.once.key = Some(format!("{key}/{attempt}/call"));
-        let outcome = call_in_own_run(client, &run.id, flags, interrupts).await;
-        let is_done_with_run = match (&outcome, refusal(&outcome).as_deref()) {
-            (_, Some("RUN_NOT_FOUND" | "RUN_ENDED")) if run.state() != v1::RunState::Running => continue,
-            (Ok(status), _) => !(args.call.detach && *status == 0),
+        let (run, mut own_flags) = (created.run.unwrap_or_default(), flags.clone());
+        own_flags.once.key = Some(format!("{key}/{attempt}/call"));
+        let (outcome, stage) = call_in_own_run(client, &run.id, own_flags, interrupts).await;
+        let is_done_with_run = match (stage, refusal(&outcome).as_deref()) {
+            (Stage::Asking, Some("RUN_NOT_FOUND" | "RUN_ENDED")) if run.state() != v1::RunState::Running => {
+                continue;
+            }
             // The command may be running, or be about to, for this key's sake.
-            (Err(_), None | Some("APPROVAL_REQUIRED")) => false,
-            (Err(_), Some(_)) => !created.replayed,
+            (Stage::Started, _) | (Stage::Asking, None | Some("APPROVAL_REQUIRED")) => false,
+            (Stage::Asking, Some(_)) => !created.replayed,
+            (Stage::Ended, _) => !(flags.detach && matches!(outcome, Ok(0))),
         };
         if is_done_with_run && run.state() != v1::RunState::Gone {
             destroy(client, run.id, interrupts).await;
@@ -69,11 +86,13 @@ async fn call_in_own_run(
     run_id: &str,
     flags: CallFlags,
     interrupts: &mut Interrupts,
-) -> Result<i32> {
-    if let Some(signal) = interrupts.last() {
-        return Ok(128 + signal);
-    }
-    call(client, run_id, flags, true, interrupts).await
+) -> (Result<i32>, Stage) {
+    let mut stage = Stage::Asking;
+    let outcome = match interrupts.last() {
+        Some(signal) => Ok(128 + signal),
+        None => call(client, run_id, flags, true, &mut stage, interrupts).await,
+    };
+    (outcome, stage)
 }
 
 /// The reason, if it is the daemon that has refused.

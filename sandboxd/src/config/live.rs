@@ -18,12 +18,14 @@ pub struct Source {
 
 #[derive(Clone)]
 pub struct Live {
-    source: Source,
+    source: Arc<Mutex<Source>>,
     current: Arc<Mutex<Arc<Config>>>,
 }
 
 impl Source {
-    pub fn load(&self) -> Result<Config> {
+    fn load(&mut self) -> Result<Config> {
+        // If the default file goes missing later, a reload must fail, and not drop every rule.
+        self.file = self.file.take().or(Some(PathBuf::from(DEFAULT_FILE)).filter(|file| file.exists()));
         let config = Config::load(self.file.as_deref())?;
         Ok(Config {
             state_dir: self.state_dir.clone().unwrap_or(config.state_dir),
@@ -35,9 +37,7 @@ impl Source {
 
 impl Live {
     pub fn load(mut source: Source) -> Result<Self> {
-        // If it goes missing later, a reload must fail, and not drop every rule.
-        source.file = source.file.or(Some(PathBuf::from(DEFAULT_FILE)).filter(|file| file.exists()));
-        Ok(Self { current: Arc::new(Mutex::new(source.load()?.into())), source })
+        Ok(Self { current: Arc::new(Mutex::new(source.load()?.into())), source: Arc::new(source.into()) })
     }
 
     /// One decision should go by one of these.
@@ -47,7 +47,7 @@ impl Live {
 
     /// Reads the config again, and changes nothing yet.
     pub fn read_again(&self) -> Result<Config> {
-        let (old, new) = (self.get(), self.source.load()?);
+        let (old, new) = (self.get(), lock(&self.source).load()?);
         let listen = |config: &Config| config.remote.as_ref().map(|remote| remote.listen);
         let fixed = [
             ("node", old.node == new.node),
@@ -73,7 +73,7 @@ impl Live {
             policy: None,
             limits: Default::default(),
             tenants: Default::default(),
-            ..self.source.load()?
+            ..lock(&self.source).load()?
         });
         Ok(self)
     }

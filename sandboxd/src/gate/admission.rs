@@ -52,6 +52,7 @@ impl Gate {
         visit.describe(|entry| {
             (entry.action, entry.arguments) = (name_of(deed.action), Some(deed.fingerprint))
         });
+        self.confirm(visit)?;
         let Some(policy) = self.config.get().policy.clone() else {
             return Ok(Cleared { deed, question: None, first_write: None });
         };
@@ -82,7 +83,8 @@ impl Gate {
         self.accounts.charge(&deed).await?;
         let mut pass = Pass::new(self);
         if deed.dry_run {
-            self.audit.require(visit.entry("dry_run")).await?;
+            self.audit.check_room()?;
+            self.remarks.add(visit.entry("dry_run"));
             return Ok(pass);
         }
 
@@ -98,7 +100,7 @@ impl Gate {
                 self.store.put_write(&deed.place, deed.fingerprint).await?;
             }
             match deed.action {
-                Action::ReadFile => visit.admit(),
+                Action::ReadFile => visit.mark_admitted(),
                 _ => pass.record_start(visit).await?,
             }
             Ok(())
@@ -125,7 +127,7 @@ impl Pass {
         let entry = visit.entry("started");
         self.gate.audit.require(entry.clone()).await?;
         self.entry = Some(entry);
-        visit.admit();
+        visit.mark_admitted();
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::{Mutex, MutexGuard, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use super::deed::Deed;
 use super::policy::Question;
@@ -24,13 +24,15 @@ const ACTION: &str = "approval";
 
 pub struct Approvals {
     /// Held from the reading of an approval to its change.
-    turn: Mutex<()>,
+    turn: Arc<Mutex<()>>,
     /// Counts changes.
     changes: watch::Sender<i64>,
 }
 
 /// An approved request, which nobody else can use or deny while this lives.
-pub struct Permission<'a>(Approval, MutexGuard<'a, ()>);
+pub struct Permission(Approval, Turn);
+
+type Turn = OwnedMutexGuard<()>;
 
 pub struct ApprovalWatch {
     gate: Arc<Gate>,
@@ -44,7 +46,7 @@ pub struct ApprovalWatch {
 
 impl Approvals {
     pub fn new(last_change: i64) -> Self {
-        Self { turn: Mutex::default(), changes: watch::Sender::new(last_change) }
+        Self { turn: Arc::default(), changes: watch::Sender::new(last_change) }
     }
 }
 
@@ -56,7 +58,7 @@ impl Gate {
         deed: &Deed,
         question: Question,
         arguments: String,
-    ) -> Result<Permission<'_>> {
+    ) -> Result<Permission> {
         let obstacle = match () {
             () if self.is_private => Some("a private daemon cannot hold it; use `sandboxd serve`".into()),
             () if !deed.can_wait => Some("an upload cannot be held for one".into()),
@@ -75,7 +77,7 @@ impl Gate {
         let texts = [&action, run_id, &deed.server, &arguments, &question.rules].map(str::as_bytes);
         let fingerprint = Digest::of_parts(&[&texts[..], &[&deed.fingerprint.0, &deed.hidden.0]].concat());
 
-        let turn = self.approvals.turn.lock().await;
+        let turn = self.approvals.turn.clone().lock_owned().await;
         let approval = match self.store.open_approval(&visit.name, fingerprint).await? {
             Some(approval) => approval,
             None if deed.dry_run => {
@@ -101,16 +103,17 @@ impl Gate {
                     decider: String::new(),
                     comment: String::new(),
                 };
-                self.request_approval(visit, &approval).await.map(|()| approval)?
+                self.request_approval(turn, visit, &approval).await?;
+                return Err(not_approved(approval, question.rules));
             }
         };
         match approval.state {
             ApprovalState::Approved => Ok(Permission(approval, turn)),
-            _ => Err(not_approved(&approval).with("approval_id", approval.id).with("rule", question.rules)),
+            _ => Err(not_approved(approval, question.rules)),
         }
     }
 
-    async fn request_approval(&self, visit: &Visit, approval: &Approval) -> Result<()> {
+    async fn request_approval(&self, turn: Turn, visit: &Visit, approval: &Approval) -> Result<()> {
         if self.store.count_open_approvals(&approval.requester).await? >= MAX_OPEN {
             let problem = format!(
                 "a caller can have {MAX_OPEN} approvals that are neither used nor expired; try again later"
@@ -125,22 +128,20 @@ impl Gate {
                     .with("approval_id", approval.id.clone()),
             )
             .await?;
-        self.put_approval(approval).await
+        self.store.trim_expired_approvals(&approval.requester, MAX_OPEN).await?;
+        self.put_approval(turn, approval).await
     }
 
-    pub(super) async fn use_permission(
-        &self,
-        Permission(approval, _turn): Permission<'_>,
-    ) -> Result<Approval> {
-        self.put_approval(&Approval { state: ApprovalState::Used, ..approval.clone() })
+    pub(super) async fn use_permission(&self, Permission(approval, turn): Permission) -> Result<Approval> {
+        self.put_approval(turn, &Approval { state: ApprovalState::Used, ..approval.clone() })
             .await
             .map(|()| approval)
     }
 
     /// Takes one as it was before it was used. If this fails, its requester has to ask again.
     pub(super) async fn restore_approval(&self, approval: Approval) {
-        let _turn = self.approvals.turn.lock().await;
-        let _ = self.put_approval(&approval).await;
+        let turn = self.approvals.turn.clone().lock_owned().await;
+        let _ = self.put_approval(turn, &approval).await;
     }
 
     pub async fn approval(&self, caller: &Caller, id: &str) -> Result<Approval> {
@@ -192,7 +193,7 @@ impl Gate {
         comment: String,
     ) -> Result<Approval> {
         fields::name("comment", &comment)?;
-        let _turn = self.approvals.turn.lock().await;
+        let turn = self.approvals.turn.clone().lock_owned().await;
         let approval = self.approval(visit, id).await?;
         visit.describe(|entry| {
             (entry.tenant, entry.run, entry.target) =
@@ -221,18 +222,18 @@ impl Gate {
             }
         }
         let approval = Approval { state, decider: visit.name.clone(), comment, ..approval };
-        self.put_approval(&approval).await.map(|()| approval)
+        self.put_approval(turn, &approval).await.map(|()| approval)
     }
 
-    /// The turn must be held.
-    async fn put_approval(&self, approval: &Approval) -> Result<()> {
+    async fn put_approval(&self, turn: Turn, approval: &Approval) -> Result<()> {
         let (store, changes, approval) =
             (self.store.clone(), self.approvals.changes.clone(), approval.clone());
         let change = *changes.borrow() + 1;
-        // In a task of its own, so that a caller who leaves cannot leave the count behind the store.
+        // In a task of its own, so that a caller who leaves cannot end the turn before the change is made.
         let put = async move {
             let stored = store.put_approval(&approval, change).await;
-            changes.send_modify(|latest| *latest = change.max(*latest));
+            changes.send_replace(change);
+            drop(turn);
             stored
         };
         Ok(tokio::spawn(put).await.map_err(anyhow::Error::from)??)
@@ -254,16 +255,14 @@ impl ApprovalWatch {
     }
 }
 
-fn not_approved(Approval { id, state, reason, decider, comment, .. }: &Approval) -> Error {
-    if *state == ApprovalState::Denied {
-        let comment = if comment.is_empty() { String::new() } else { format!(": {}", clip(comment, 256)) };
-        return Error::new(
-            Reason::ApprovalDenied,
-            format!("{decider} has denied this request ({id}){comment}"),
-        );
-    }
-    let problem = format!(
-        "this needs an approval: {reason}. Nothing was done. Once someone has approved {id}, send the same request again"
-    );
-    Error::new(Reason::ApprovalRequired, problem).retry_after(RETRY_HINT)
+fn not_approved(Approval { id, state, reason, decider, comment, .. }: Approval, rules: String) -> Error {
+    let error = if state == ApprovalState::Denied {
+        let comment = if comment.is_empty() { comment } else { format!(": {}", clip(&comment, 256)) };
+        Error::new(Reason::ApprovalDenied, format!("{decider} has denied this request ({id}){comment}"))
+    } else {
+        let next = format!("Nothing was done. Once someone has approved {id}, send the same request again");
+        Error::new(Reason::ApprovalRequired, format!("this needs an approval: {reason}. {next}"))
+            .retry_after(RETRY_HINT)
+    };
+    error.with("approval_id", id).with("rule", rules)
 }

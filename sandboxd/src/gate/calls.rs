@@ -35,7 +35,7 @@ impl Gate {
         });
         let turn = match self.claim(visit, &terms, &[], || ()).await? {
             Claim::Fresh(turn) => turn,
-            Claim::Repeat(turn, kept) => match self.first_call(&turn, kept).await? {
+            Claim::Repeat(turn, kept) => match self.first_call(&turn, *kept).await? {
                 Some(call) => {
                     visit.describe(|entry| entry.run = run_id);
                     self.record_replay(visit, &call.id());
@@ -111,7 +111,7 @@ impl Gate {
     pub async fn call(&self, visit: &Visit, run_id: &str, call_id: &str) -> Result<Arc<Call>> {
         let (id, run) = self.find(visit, run_id).await?.into_parts();
         run.as_deref().map(refuse_if_sealed).transpose()?;
-        visit.admit();
+        visit.mark_admitted();
         // In this order, because a call leaves the Run only after its result is in the store.
         if let Some(call) = run.as_ref().and_then(|run| run.unsettled_call(call_id)) {
             return Ok(call);

@@ -1,5 +1,7 @@
 //! What a request would do, in the terms that the policy, the limits and the audit log share.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
@@ -92,16 +94,18 @@ pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
     })
 }
 
-/// Likewise for a command.
+/// A command as it would run, with its Run's defaults.
 pub fn command_arguments(CallSpec { command, mode, timeout, .. }: &CallSpec, run: &RunSpec) -> Value {
+    let is_placeholder = |value: &String| run.secrets.iter().any(|secret| secret.placeholder == *value);
+    let env = run.defaults.env.iter().filter(|(_, value)| !is_placeholder(value)).chain(&command.env);
     let mut arguments = json!({
         "program": command.argv.first(),
         "argv": command.argv,
         // Cedar has no lists, only sets.
         "line": command.argv.join(" "),
-        "env": command.env,
+        "env": BTreeMap::from_iter(env),
         "user": if command.user.is_empty() { &run.defaults.user } else { &command.user },
-        "workdir": command.workdir,
+        "workdir": if command.workdir.is_empty() { &run.defaults.workdir } else { &command.workdir },
         "session": command.session,
         "stdin": String::from_utf8_lossy(&command.stdin),
         "open_stdin": command.open_stdin,

@@ -22,7 +22,7 @@ pub struct Terms {
 pub enum Claim {
     /// There is no turn without a key, or in a dry run.
     Fresh(Option<Turn>),
-    Repeat(Turn, KeyRecord),
+    Repeat(Turn, Box<KeyRecord>),
 }
 
 pub struct Turn {
@@ -56,6 +56,12 @@ impl Gate {
             return Ok(Claim::Fresh(None));
         }
         fields::name("idempotency_key", &terms.key)?;
+        if self.is_private {
+            return Err(Error::invalid(
+                "idempotency_key",
+                "a private daemon would forget it; start one with `sandboxd serve`",
+            ));
+        }
         visit.describe(|entry| {
             entry.arguments = Some(terms.fingerprint);
             entry.detail.insert("key".into(), terms.key.clone().into());
@@ -73,7 +79,7 @@ impl Gate {
             if terms.dry_run { None } else { Some(self.flights.take_turn(key.clone(), on_wait).await?) };
         match (self.store.key(key.id).await?, turn) {
             (Some(kept), _) if kept.fingerprint != key.fingerprint => Err(reused()),
-            (Some(kept), Some(turn)) => Ok(Claim::Repeat(turn, kept)),
+            (Some(kept), Some(turn)) => Ok(Claim::Repeat(turn, Box::new(kept))),
             (_, turn) => Ok(Claim::Fresh(turn)),
         }
     }
@@ -81,7 +87,7 @@ impl Gate {
     /// `first` is the id of what the first request made.
     pub(super) fn record_replay(&self, visit: &Visit, first: &str) {
         self.remarks.add(visit.entry("replayed").with("of", first));
-        visit.admit();
+        visit.mark_admitted();
     }
 }
 

@@ -1,4 +1,4 @@
-//! The one path of every operation. Nothing outside this module can reach a Run.
+//! The one path of every operation. No request reaches a Run in any other way.
 //!
 //! ```text
 //! identify ─▶ key ─▶ validate ─▶ policy ─▶ approval ─▶ limits ─▶ record ─▶ execute ─▶ record
@@ -20,8 +20,9 @@ mod files;
 mod health;
 mod identity;
 mod keys;
-mod operator;
 mod policy;
+mod records;
+mod reload;
 mod remarks;
 mod run_rules;
 mod runs;
@@ -29,6 +30,7 @@ mod secret_rules;
 mod server_rules;
 mod servers;
 mod tool_calls;
+mod upkeep;
 mod visit;
 mod warden;
 
@@ -46,7 +48,8 @@ use self::health::Health;
 pub use self::identity::Credentials;
 use self::keys::Flights;
 pub use self::keys::Terms;
-pub use self::operator::AuditStream;
+pub use self::records::AuditStream;
+use self::records::Readers;
 use self::remarks::Remarks;
 pub use self::run_rules::RunRequest;
 pub use self::runs::Created;
@@ -79,6 +82,7 @@ pub struct Gate {
     approvals: Approvals,
     flights: Flights,
     health: Health,
+    readers: Readers,
     remarks: Remarks,
     reloading: tokio::sync::Mutex<()>,
 }
@@ -102,6 +106,7 @@ impl Gate {
             approvals: Approvals::new(store.last_approval_change().await?),
             flights: Flights::default(),
             health: Health::default(),
+            readers: Readers::default(),
             remarks: Remarks::new(audit.clone()),
             reloading: Default::default(),
             config,

@@ -17,9 +17,6 @@ use crate::model::{
 use crate::run::{self, Order, PortReader, PortWriter, Run, SecretValues};
 use crate::store::RunFilter;
 
-/// How long a destroyed Run may wait for room for its last records, before its caller is told so.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
-
 pub enum Created {
     New(RunRecord),
     /// As it is now.
@@ -150,12 +147,13 @@ impl Gate {
         let (caller, max, arguments) = (Caller::clone(visit), run.spec.max.egress.clone(), json!(change));
         let adds_nothing = change.add_rules.is_empty() && change.add_host_ports.is_empty();
         let decide = move |rules| egress_rules::approve_change(change, &caller, rules, &max);
+        let rules = run.record().spec.granted.egress;
+        let is_change = decide.clone()(rules.clone())? != rules;
         // Nothing may stand in the way of closing a way out.
-        if adds_nothing {
+        if adds_nothing && is_change {
             run.clone().change_egress(decide).await?;
             self.audit.note(visit.entry("revoked"));
-        } else {
-            decide.clone()(run.record().spec.granted.egress)?;
+        } else if !adds_nothing {
             let pass = self.let_through(visit, Deed::in_run(Action::UpdateEgress, &run), arguments).await?;
             pass.conclude(run.clone().change_egress(decide).await)?;
         }
@@ -201,14 +199,10 @@ impl Gate {
     pub async fn destroy_run(&self, visit: &Visit, run_id: &str) -> Result<()> {
         let found = self.find(visit, run_id).await?;
         self.audit.note(visit.entry("requested"));
-        visit.admit();
-        let run = match found {
-            Found::Live(run) => run,
-            Found::Ended(record) => return Ok(self.store.delete_run(&record.id).await?),
-        };
-        tokio::select! {
-            outcome = run.destroy() => outcome,
-            () = async { tokio::time::sleep(WAIT_FOR_ROOM).await; self.store.stalled().await } => Err(Error::state_disk_full()),
+        visit.mark_admitted();
+        match found {
+            Found::Live(run) => run.destroy().await,
+            Found::Ended(record) => Ok(self.store.delete_run(&record.id).await?),
         }
     }
 

@@ -105,7 +105,7 @@ impl Gate {
         let turn = match self.claim(visit, &terms, part, || in_order = None).await? {
             Claim::Fresh(turn) => turn,
             Claim::Repeat(turn, kept) => {
-                return Ok(self.replay_tool_call(visit, session.ok().as_deref(), &turn, kept)?);
+                return Ok(self.replay_tool_call(visit, session.ok().as_deref(), &turn, *kept)?);
             }
         };
 
@@ -150,15 +150,20 @@ impl Gate {
 impl Errand {
     async fn run(mut self, mut call: ToolCall, terms: Terms) -> Result<ToolResult, NotSent> {
         let (session, server) = (self.session.clone(), self.session.launch().name.clone());
+        let _hold = self.turn.is_some().then(|| session.hold_open());
         let deed = self.deed(&call, &terms)?;
         let (side_effect, is_dry_run) = (deed.side_effect, deed.dry_run);
+        let trial = Deed { dry_run: true, ..deed.clone() };
         let cleared = self.gate.authorize(&self.visit, deed, || canonical(call.arguments()))?;
+        // Before the server is started and the arguments are checked, which are work too.
+        self.gate.accounts.charge(&trial).await?;
         self.health(|record| record.admit(&server, Instant::now()))?;
         let ready = self.prepare(&call).await?;
+        let names_a_caller = call.meta([CALLER])? != [None];
         if self.turn.is_some() {
             call =
                 call.with_meta(&json!({KEY: terms.key, CALLER: self.visit.name}).to_string())?.with_own_id();
-        } else if call.meta([CALLER])? != [None] {
+        } else if names_a_caller {
             call = call.with_meta(&json!({CALLER: self.visit.name}).to_string())?;
         }
         let pass = self.gate.admit(&self.visit, cleared).await?;
@@ -191,7 +196,7 @@ impl Errand {
             (outcome, denials) =
                 session.finish(sent, deadline.saturating_duration_since(Instant::now())).await;
         }
-        self.put_on_record(pass, &outcome, &denials, &run).await;
+        self.put_on_record(pass, &mut outcome, &denials, &run).await;
         Ok(result(outcome, denials, attempts))
     }
 
@@ -226,8 +231,20 @@ impl Errand {
 
     async fn claim_and_send(&self, ready: Ready, call: ToolCall) -> Result<Sent> {
         let Some(Turn { key, .. }) = &self.turn else { return ready.send(call).await };
-        self.gate.store.claim_tool_key(key, &self.record(KeptEnding::Unknown, Denials::default())).await?;
-        let sent = ready.send(call).await;
+        let send = async {
+            self.gate
+                .store
+                .claim_tool_key(key, &self.record(KeptEnding::Unknown, Denials::default()))
+                .await?;
+            if self.session.has_outlived(&ready.run_id()) {
+                return Err(Error::new(
+                    Reason::ServerFailed,
+                    "the server ended before it was sent the call; send it again",
+                ));
+            }
+            ready.send(call).await
+        };
+        let sent = send.await;
         if sent.is_err() {
             self.gate.store.release_key(key).await?;
         }
@@ -271,9 +288,9 @@ impl Errand {
         Some((ready.send(call.clone()).await.ok()?, run))
     }
 
-    async fn put_on_record(&mut self, pass: Pass, outcome: &Outcome, denials: &Denials, run: &RunId) {
+    async fn put_on_record(&mut self, pass: Pass, outcome: &mut Outcome, denials: &Denials, run: &RunId) {
         let (name, result) =
-            weigh(if let Outcome::Answer(answer) = outcome { answer.json().len() } else { 0 }, || {
+            weigh(if let Outcome::Answer(answer) = &outcome { answer.json().len() } else { 0 }, || {
                 outcome.summary()
             });
         let entry =
@@ -282,6 +299,7 @@ impl Errand {
         let Some(mut turn) = self.turn.take() else {
             return entry.into_iter().for_each(|entry| self.gate.audit.note(entry));
         };
+        outcome.let_others_pass();
         // Both before the caller hears of it.
         if let Some(entry) = entry {
             self.gate.audit.report(entry).await;

@@ -4,10 +4,14 @@ use std::ops::Deref;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use super::identity::{Credentials, identify};
 use super::{Gate, fields};
-use crate::model::{Caller, Entry, Reason, Result, clip, lock, name_of, random_id};
+use crate::model::{Caller, Entry, Error, Reason, Result, clip, lock, name_of, random_id};
+
+/// Within this time, a caller is not identified twice.
+const PROMPTLY: Duration = Duration::from_millis(100);
 
 /// What comes with a request, beside what it asks for.
 pub struct Arrival {
@@ -26,6 +30,7 @@ struct State {
     credentials: Credentials,
     /// What is known so far, for whichever record it comes to.
     entry: Mutex<Entry>,
+    arrival: Instant,
     is_admitted: AtomicBool,
 }
 
@@ -40,8 +45,13 @@ impl Gate {
         let caller = caller
             .inspect_err(|error| self.remarks.add(entry.clone().with_outcome("refused").with_error(error)))?;
         let entry = Entry { caller: caller.name.clone(), tenant: caller.tenant.clone(), ..entry };
-        let visit =
-            Visit(Arc::new(State { caller, credentials, entry: entry.into(), is_admitted: false.into() }));
+        let visit = Visit(Arc::new(State {
+            caller,
+            credentials,
+            entry: entry.into(),
+            arrival: Instant::now(),
+            is_admitted: false.into(),
+        }));
         fields::name("step", &step)
             .inspect_err(|error| self.record_refusal(&visit, name_of(error.reason), []))?;
         visit.describe(|entry| entry.step = step);
@@ -60,6 +70,14 @@ impl Gate {
             let entry = visit.entry(outcome).with("reason", reason);
             self.remarks
                 .add(metadata.into_iter().fold(entry, |entry, (name, value)| entry.with(&name, value)));
+        }
+    }
+
+    /// A request's body may come long after its headers. It must not act with rights that have gone since.
+    pub fn confirm(&self, visit: &Visit) -> Result<()> {
+        match visit.0.arrival.elapsed() < PROMPTLY || self.identify_again(visit)? == **visit {
+            true => Ok(()),
+            false => Err(Error::new(Reason::UnknownCaller, "the caller's rights have changed; ask again")),
         }
     }
 
@@ -82,7 +100,7 @@ impl Visit {
         lock(&self.0.entry).clone().with_outcome(outcome)
     }
 
-    pub(super) fn admit(&self) {
+    pub(super) fn mark_admitted(&self) {
         self.0.is_admitted.store(true, Relaxed);
     }
 }

@@ -25,6 +25,10 @@ pub struct RelayWarden {
 
 #[async_trait]
 impl Warden for RelayWarden {
+    fn confirm(&self) -> Result<()> {
+        self.gate.identify_again(&self.opening).map(drop)
+    }
+
     async fn call(
         &self,
         session: Arc<Session>,

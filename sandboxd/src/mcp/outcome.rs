@@ -59,6 +59,13 @@ impl Outcome {
         }
     }
 
+    /// Has the server's later messages go on without waiting for this one.
+    pub fn let_others_pass(&mut self) {
+        if let Self::Answer(answer) = self {
+            answer.turn = oneshot::channel().0;
+        }
+    }
+
     pub fn to_keep(&self) -> (KeptEnding, Bytes) {
         match self {
             Self::Answer(answer) => {

@@ -11,7 +11,6 @@ use serde_json::json;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout};
-use tokio_util::sync::DropGuard;
 use tokio_util::task::TaskTracker;
 
 use super::asker::Asker;
@@ -35,6 +34,9 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// The gate, as a relay needs it. No tool call reaches the server in any other way.
 #[async_trait]
 pub trait Warden: Send + Sync {
+    /// Whether the client may still have its server started again.
+    fn confirm(&self) -> Result<()>;
+
     /// The client's later messages wait until `in_order` is dropped.
     async fn call(
         &self,
@@ -49,7 +51,7 @@ pub enum Output {
     Log(String),
 }
 
-/// Dropping it ends the session.
+/// Dropping it ends the session, once no call holds that open.
 pub struct Relay {
     session: Arc<Session>,
     lines: queue::Receiver<Bytes>,
@@ -57,7 +59,6 @@ pub struct Relay {
     log_position: usize,
     log_due: Instant,
     progress: Progress,
-    _closer: DropGuard,
 }
 
 enum Progress {
@@ -76,16 +77,9 @@ impl Servers {
         let (client, lines) = queue::new();
         let (session, closer) = self.open(owner, launch, Some(client))?;
         session.server().await?;
+        closer.disarm();
         let progress = Progress::Carrying(tokio::spawn(carry(session.clone(), warden, input)));
-        Ok(Relay {
-            session,
-            lines,
-            unsent: Bytes::new(),
-            log_position: 0,
-            log_due: Instant::now(),
-            progress,
-            _closer: closer,
-        })
+        Ok(Relay { session, lines, unsent: Bytes::new(), log_position: 0, log_due: Instant::now(), progress })
     }
 }
 
@@ -119,6 +113,16 @@ impl Relay {
     }
 }
 
+impl Drop for Relay {
+    fn drop(&mut self) {
+        let session = self.session.clone();
+        tokio::spawn(async move {
+            session.holds.wait().await;
+            session.closing.cancel();
+        });
+    }
+}
+
 /// Returns once the server is gone.
 async fn carry(
     session: Arc<Session>,
@@ -128,11 +132,15 @@ async fn carry(
     let (in_order, queued) = queue::new();
     let both = async {
         let mut passing = pin!(pass_in_order(&session, &warden, queued));
-        tokio::select! {
-            read = read(&session, input, in_order) => read?,
+        let read = tokio::select! {
+            read = read(&session, input, in_order) => read,
             () = &mut passing => return Ok(()),
+        };
+        if read.is_ok() {
+            let _ = timeout(LAST_ANSWERS, passing).await;
         }
-        let _ = timeout(LAST_ANSWERS, passing).await;
+        session.holds.wait().await;
+        read?;
         if let Some(server) = session.latest() {
             let _ = timeout(EXIT, server.ended()).await;
         }
@@ -212,6 +220,8 @@ async fn pass_in_order(
             None => notify(session, message).await,
         }
     }
+    // Most servers exit at the end of their input, whatever they are doing.
+    session.holds.wait().await;
     if let Some(server) = session.running() {
         server.close_input().await;
     }
@@ -249,6 +259,11 @@ async fn request(
     } else if message.method == PING && session.running().is_none() && lock(&shared.memory).is_initialized {
         // Or a client that pings would keep starting a server that has nothing to do.
         Message::result(&asker.id, json!({}))
+    } else if message.method != CALL_TOOL
+        && session.running().is_none()
+        && let Err(error) = warden.confirm()
+    {
+        asker.refusal(error.into())
     } else if message.method == LISTEN {
         match listen(session, &asker.id, message).await {
             Ok(()) => return,

@@ -232,7 +232,9 @@ impl Server {
             _ => None,
         };
         let mut end = self.sandbox.explain(cause, &shared.launch, &reader.finish());
-        if let Err(error) = self.sandbox.run.destroy().await {
+        if let Err(error) = self.sandbox.run.destroy().await
+            && error.reason != Reason::StateDiskFull
+        {
             end.why =
                 format!("the server may still be running, because its Run cannot be destroyed: {error}");
         }

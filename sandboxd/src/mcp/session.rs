@@ -8,6 +8,8 @@ use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::activity::{Activity, Busy};
 use super::log::Log;
@@ -46,6 +48,8 @@ pub struct Session {
     /// Whether `current` has been told all of the memory. Holding the lock is the turn to start a server.
     is_restored: tokio::sync::Mutex<bool>,
     waiting_room: Arc<Semaphore>,
+    /// The calls that are to go on if the client leaves.
+    pub(super) holds: TaskTracker,
     _tab: Tab,
 }
 
@@ -126,7 +130,10 @@ impl Session {
         log: Arc<Log>,
         client: Option<queue::Sender<Bytes>>,
     ) -> Self {
+        let holds = TaskTracker::new();
+        holds.close();
         Self {
+            holds,
             _tab: host.runs.books.tab(&log.session_id),
             waiting_room: Semaphore::new(WAITING_BYTES).into(),
             host,
@@ -162,6 +169,11 @@ impl Session {
     pub async fn prepare(&self, call: &ToolCall) -> Result<Ready, NotSent> {
         let busy = self.shared.activity.begin();
         Ok(Ready { server: self.admit_call(call).await?, busy })
+    }
+
+    /// While this lives, the session does not end because its client has left.
+    pub fn hold_open(&self) -> TaskTrackerToken {
+        self.holds.token()
     }
 
     pub fn is_closing(&self) -> bool {

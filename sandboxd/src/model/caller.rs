@@ -11,7 +11,7 @@ pub const AUDIT_SCOPE: &str = "audit";
 
 const MAX_USER_BYTES: usize = 190;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Caller {
     /// `uid:1000`, or for a remote caller `TENANT/USER`.
     pub name: String,
@@ -22,7 +22,7 @@ pub struct Caller {
 }
 
 /// Whose approvals or records a caller may see.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub enum Sight {
     All,
     Tenant(String),

@@ -80,8 +80,8 @@ impl Call {
         }
     }
 
-    /// Returns once the agent knows of the call. A caller that leaves before that cancels it, because it
-    /// has not learnt the call's id.
+    /// Returns once the agent knows of the call. Dropping this before that cancels it, because nobody
+    /// has learnt the call's id.
     pub async fn start(run: &Arc<Run>, spec: CallSpec, papers: Papers) -> Result<Arc<Self>> {
         // Before the call's time begins.
         let turn = run.starts.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
@@ -189,13 +189,11 @@ impl Call {
     ) {
         let denials = run.gateway.watch_denials();
         // After `register`: a Run that ends from here on waits for this call to be settled.
-        let mut is_stored = false;
         let sent = async {
             run.ensure_running()?;
             run.room.iter().try_for_each(|room| room.admit_call(run.calls.borrow().len()))?;
             // On record before it starts, so that a crash cannot leave a call that nobody knows of.
             run.store.insert_call(&self.record()).await?;
-            is_stored = true;
             run.request(Operation::Start(start_request(&run, self.id(), spec))).await
         };
         let acknowledged = match sent.await {
@@ -228,7 +226,7 @@ impl Call {
                 self.record
                     .send_modify(|record| record.result = Some(ending::lost("it was refused", record)));
                 let record = self.record();
-                if is_stored && let Err(error) = run.store.insist(|| run.store.delete_call(&record)).await {
+                if let Err(error) = run.store.insist(|| run.store.delete_call(&record)).await {
                     tracing::error!(run = %run.id, call = record.id, "cannot forget a refused call: {error:#}");
                 }
                 self.has_begun.send_replace(Some(false));

@@ -81,6 +81,8 @@ impl Call {
         while connection.is_none() {
             match run.ask(Operation::Inquire(call())).await {
                 Ok(_) => break,
+                // An older agent does not know the question.
+                Err(error) if error.reason == Reason::Internal => break,
                 Err(error) if error.reason == Reason::CallNotFound => {
                     let would_be_remembered = run
                         .store

@@ -31,6 +31,9 @@ use crate::store::Store;
 /// The agent ends the Run at its deadline, and hands over its calls' results. This is how long it may take.
 const EXPIRY_ALLOWANCE: Duration = Duration::from_secs(5);
 
+/// How long a destroyed Run may wait for room for its last records, before its caller is told so.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
+
 /// Calls that the agent has yet to acknowledge. With hundreds before it, a request would take a busy agent for silent.
 const MAX_STARTS: usize = 16;
 
@@ -134,7 +137,15 @@ impl Run {
             Phase::Closed(cause, outcome) => Some((cause.clone(), outcome.clone())),
             _ => None,
         };
-        let (cause, outcome) = self.reach(closed).await;
+        let stalled = async {
+            self.death().await;
+            sleep(WAIT_FOR_ROOM).await;
+            self.store.stalled().await;
+        };
+        let (cause, outcome) = tokio::select! {
+            closed = self.reach(closed) => closed,
+            () = stalled => return Err(Error::state_disk_full()),
+        };
         outcome?;
         if cause != EndCause::Destroyed {
             self.store.delete_run(&self.id).await?;

@@ -107,17 +107,21 @@ impl Runs {
                         tokio::spawn(run.offer_host_ports_again());
                     }
                 }
-                None => runs.record_death(record, calls, &*account).await?,
+                // On a full disk it is finished later, so that the other Runs can be served and destroyed.
+                None => tokio::select! {
+                    recorded = tokio::spawn(runs.clone().record_death(record, calls, account)) => recorded.map_err(anyhow::Error::from)??,
+                    () = runs.store.stalled() => {}
+                },
             }
         }
         Ok(runs)
     }
 
     async fn record_death(
-        &self,
+        self: Arc<Self>,
         mut record: RunRecord,
         calls: Vec<CallRecord>,
-        account: &dyn Account,
+        account: Arc<dyn Account>,
     ) -> Result<()> {
         let now = SystemTime::now();
         let end = match record.expire_time <= now {
@@ -129,11 +133,11 @@ impl Runs {
         for mut call in calls {
             call.result = Some(ending::lost("the Run ended while the daemon was down", &call));
             let output = output::nothing_of(&call);
-            follow::put_on_record(&call, Some(&output), account, &self.store).await?;
+            follow::put_on_record(&call, Some(&output), &*account, &self.store).await?;
         }
         account.close(&end.cause).await;
         record.end = Some(end);
-        Ok(self.store.put_run(&record).await?)
+        Ok(self.store.insist(|| self.store.put_run(&record)).await?)
     }
 
     pub fn new_id(&self) -> RunId {

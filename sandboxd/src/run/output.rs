@@ -47,6 +47,8 @@ pub enum Event {
 pub struct Attachment {
     call: Arc<Call>,
     held: VecDeque<OutputChunk>,
+    /// How far each stream has been read, while the rest is still to be taken from what was kept.
+    reached: Option<[u64; 2]>,
     /// Absent once the output is exhausted.
     connection: Option<Connection>,
     /// Whether the ending is still to be given.
@@ -85,16 +87,17 @@ pub async fn fetch(run: Option<&Run>, call: &CallRecord, limit: u64) -> [Excerpt
     [stdout.finish(totals[0]), stderr.finish(totals[1])]
 }
 
-fn chunks_of(output: &[Excerpt; 2]) -> VecDeque<OutputChunk> {
+/// What there is from `offsets` on.
+fn chunks_of(output: &[Excerpt; 2], offsets: [u64; 2]) -> VecDeque<OutputChunk> {
     let mut chunks = VecDeque::new();
-    for (stream, excerpt) in [Stream::Stdout, Stream::Stderr].into_iter().zip(output) {
+    for ((stream, excerpt), from) in [Stream::Stdout, Stream::Stderr].into_iter().zip(output).zip(offsets) {
         for (start, part) in excerpt.parts() {
             let chunk = |at: usize| OutputChunk {
                 stream: stream.into(),
                 offset: (start + at as u64) as i64,
                 data: part.slice(at..part.len().min(at + CHUNK_BYTES)),
             };
-            chunks.extend((0..part.len()).step_by(CHUNK_BYTES).map(chunk));
+            chunks.extend((from.saturating_sub(start) as usize..part.len()).step_by(CHUNK_BYTES).map(chunk));
         }
     }
     chunks
@@ -113,13 +116,22 @@ impl Call {
         std::cmp::max_by_key(kept, fetched, |[stdout, stderr]| stdout.data.len() + stderr.data.len())
     }
 
-    /// For a repeat of a request: from the beginning, with what the daemon holds if the agent can have no more.
-    pub async fn attach_again(self: Arc<Self>) -> Result<Attachment> {
-        let is_best = |kept: &&[Excerpt; 2]| self.run.is_none() || kept.iter().all(|kept| kept.cut.is_none());
-        match self.kept.get().filter(is_best).map(chunks_of) {
-            Some(held) => Ok(Attachment { call: self, held, connection: None, ending_due: true }),
-            None => self.attach([0, 0], true).await,
-        }
+    /// For a request with a key: from the beginning, with what was kept wherever the agent has nothing.
+    pub async fn attach_under_key(self: Arc<Self>, is_repeat: bool) -> Result<Attachment> {
+        let is_whole =
+            is_repeat && self.kept.get().is_some_and(|kept| kept.iter().all(|kept| kept.cut.is_none()));
+        let mut attachment = match is_whole {
+            true => Attachment {
+                call: self,
+                held: VecDeque::new(),
+                reached: None,
+                connection: None,
+                ending_due: true,
+            },
+            false => self.attach([0, 0], true).await?,
+        };
+        attachment.reached = Some([0, 0]);
+        Ok(attachment)
     }
 
     pub async fn attach(
@@ -138,17 +150,19 @@ impl Call {
             },
             None => None,
         };
-        Ok(Attachment { call: self, held: VecDeque::new(), connection, ending_due })
+        Ok(Attachment { call: self, held: VecDeque::new(), reached: None, connection, ending_due })
     }
 }
 
 impl Attachment {
     pub async fn next(&mut self) -> Result<Option<Event>> {
-        if let Some(chunk) = self.held.pop_front() {
-            return Ok(Some(Event::Output(chunk)));
-        } else if let Some(connection) = &mut self.connection {
+        if let Some(connection) = &mut self.connection {
             let reply = self.call.receive_while_running(connection).await;
             if let Ok(Kind::Output(chunk)) = reply {
+                if let Some(reached) = &mut self.reached {
+                    reached[usize::from(chunk.stream() == Stream::Stderr)] =
+                        (chunk.offset as u64).saturating_add(chunk.data.len() as u64);
+                }
                 return Ok(Some(Event::Output(chunk)));
             }
             self.connection = None;
@@ -160,13 +174,22 @@ impl Attachment {
                 Err(error) => {
                     let record = tokio::time::timeout(PATIENCE, self.call.ended()).await.ok();
                     let ending = record.and_then(|record| record.result).map(|result| result.ending);
-                    if !matches!(ending, Some(Ending::Lost | Ending::Canceled | Ending::TimedOut)) {
+                    let is_covered = self.reached.is_some() && ending.is_some();
+                    if !is_covered
+                        && !matches!(ending, Some(Ending::Lost | Ending::Canceled | Ending::TimedOut))
+                    {
                         return Err(self.call.run.iter().fold(error, |error, run| run.explain(error)));
                     }
                 }
             }
         }
-        Ok(if std::mem::take(&mut self.ending_due) {
+        if let Some(reached) = self.reached.take() {
+            self.call.ended().await;
+            self.held = self.call.kept.get().map(|kept| chunks_of(kept, reached)).unwrap_or_default();
+        }
+        Ok(if let Some(chunk) = self.held.pop_front() {
+            Some(Event::Output(chunk))
+        } else if std::mem::take(&mut self.ending_due) {
             Some(Event::Ended(self.call.ended().await.into()))
         } else {
             None

@@ -87,6 +87,14 @@ impl Store {
         .await
     }
 
+    /// Leaves the latest `kept` of those that have expired.
+    pub async fn trim_expired_approvals(&self, requester: &str, kept: u32) -> Result<()> {
+        let params = (requester.to_owned(), now(), kept);
+        let sql = "DELETE FROM approvals WHERE seq IN (SELECT seq FROM approvals WHERE requester = ? AND expire_time < ?
+                                                       ORDER BY expire_time DESC LIMIT -1 OFFSET ?)";
+        self.with(move |db| execute(db, sql, params)).await
+    }
+
     pub async fn delete_approvals_expired_before(&self, time: SystemTime) -> Result<()> {
         self.with(move |db| execute(db, "DELETE FROM approvals WHERE expire_time < ?", [unix_seconds(time)]))
             .await

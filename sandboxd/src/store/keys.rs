@@ -1,6 +1,6 @@
 //! Idempotency keys. One is claimed in the same transaction as the record of what it starts.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -48,6 +48,13 @@ impl Store {
         self.with(move |db| release(db, &key)).await
     }
 
+    /// For those of commands whose results the store failed to take.
+    pub async fn expire_orphaned_keys(&self, retention: Duration) -> Result<()> {
+        let sql = "UPDATE keys SET expire_time = ? WHERE expire_time IS NULL
+                   AND NOT EXISTS (SELECT 1 FROM calls WHERE id = keys.record ->> '$.call.record.id')";
+        self.with(move |db| execute(db, sql, [unix_seconds(SystemTime::now() + retention)])).await
+    }
+
     /// Deletes up to `count`. Returns whether there may be more.
     pub async fn delete_expired_keys(&self, count: u32) -> Result<bool> {
         let sql = "DELETE FROM keys WHERE seq IN (SELECT seq FROM keys WHERE expire_time < ? LIMIT ?)";
@@ -58,7 +65,7 @@ impl Store {
 /// Fails if the key is taken.
 pub(super) fn claim(db: &Connection, key: &Key, work: &Work) -> Result<()> {
     execute(db, "DELETE FROM keys WHERE id = ? AND expire_time < ?", (key.id.0, now()))?;
-    // A command may run for longer than a key lasts, and some daemon will always end it.
+    // A command may run for longer than a key lasts.
     let expire_time = (!matches!(work, Work::Call { .. })).then(|| expire_time(key));
     let sql = "INSERT INTO keys (id, fingerprint, tenant, expire_time, record) VALUES (?, ?, ?, ?, ?)";
     execute(db, sql, (key.id.0, key.fingerprint.0, &key.tenant, expire_time, serde_json::to_string(work)?))

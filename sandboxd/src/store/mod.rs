@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 pub use self::runs::RunFilter;
-use crate::model::{Error, Page, Reason, lock, unix_seconds};
+use crate::model::{Error, Page, Reason, is_out_of_space, lock, unix_seconds};
 
 /// Applied in order. `PRAGMA user_version` counts those that have been. Never edit one that was released.
 const MIGRATIONS: &[&str] = &[
@@ -46,7 +46,7 @@ struct Shared {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Survives {
-    /// Of the daemon. A power cut may lose the write, but it ends the Run that it describes too.
+    /// Of the daemon. A power cut may lose the last such writes, and ends every Run too.
     Crash,
     PowerCut,
 }
@@ -74,14 +74,17 @@ impl Store {
         let is_full = |error: &anyhow::Error| {
             error.downcast_ref::<Error>().is_some_and(|error| error.reason == Reason::StateDiskFull)
         };
-        loop {
-            match write().await {
-                Err(error) if is_full(&error) => self.0.stalls.send_modify(|stalls| *stalls += 1),
-                outcome => return outcome,
+        let mut outcome = write().await;
+        if outcome.as_ref().is_err_and(is_full) {
+            tracing::warn!("the state disk is full, so a record waits for room");
+            self.0.stalls.send_modify(|stalls| *stalls += 1);
+            while outcome.as_ref().is_err_and(is_full) {
+                tokio::time::sleep(WAIT_FOR_ROOM).await;
+                outcome = write().await;
             }
-            tokio::time::sleep(WAIT_FOR_ROOM).await;
             self.0.stalls.send_modify(|stalls| *stalls -= 1);
         }
+        outcome
     }
 
     /// Completes once some write waits for room.
@@ -126,6 +129,7 @@ impl Store {
         let outcome = tokio::task::spawn_blocking(move || work(&shared)).await?;
         outcome.map_err(|error| match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
             Some(ErrorCode::DiskFull) => Error::state_disk_full().into(),
+            _ if error.downcast_ref().is_some_and(is_out_of_space) => Error::state_disk_full().into(),
             _ => error.context("the store failed"),
         })
     }

@@ -18,7 +18,15 @@ impl Store {
     }
 
     pub async fn put_run_under(&self, key: Option<&Key>, run: &RunRecord) -> Result<()> {
-        let claim = key.map(|key| (key.clone(), Work::Run(run.clone().into())));
+        let claim = key.map(|key| {
+            // A key outlasts its Run, and these may be large or private.
+            let mut kept = Box::new(run.clone());
+            kept.spec.defaults.env.clear();
+            kept.spec.granted.egress.allow.clear();
+            kept.spec.max.egress.allow.clear();
+            kept.spec.secrets.clear();
+            (key.clone(), Work::Run(kept))
+        });
         let end_time = run.end.as_ref().map(|end| unix_seconds(end.time));
         let row = (run.id.to_string(), run.owner.clone(), end_time, serde_json::to_string(run)?);
         let sql = "INSERT INTO runs (id, owner, end_time, record) VALUES (?1, ?2, ?3, ?4)

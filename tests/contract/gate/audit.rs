@@ -160,8 +160,16 @@ async fn a_changed_removed_or_moved_record_is_found() {
             }
         }
     }
-    fs::write(first_file(&daemon), log).unwrap();
+    fs::write(first_file(&daemon), &log).unwrap();
     assert_chain_holds(&daemon);
+
+    // Nor can a file's name add records to what is shown, or hide any.
+    let named = |number: u64| daemon.path(&format!("state/audit/{number:020}.jsonl"));
+    fs::write(named(1 << 40), rehashed(&lines[1])).unwrap();
+    assert_eq!(cli(&daemon, &["audit", "--json"]).1, log);
+    fs::rename(named(1), named(0)).unwrap();
+    assert!(cli(&daemon, &["audit", "verify"]).1.contains("not named for its first record"));
+    assert_eq!(cli(&daemon, &["audit", "verify", daemon.path("state").to_str().unwrap()]).0, 1);
 }
 
 #[tokio::test]
@@ -210,8 +218,10 @@ async fn floods_of_egress_and_of_refusals_are_counted_and_not_written_out() {
     let internet = Internet::start();
     let daemon = internet.daemon("");
     let (run, queries) = (internet.run(daemon.client(), allowing(&["api.test"])).await, 2500);
-    run.net(&format!("for number in range({queries}): ask(query(f'{{number}}.test'))\ntalk('api.test', 80)"))
-        .await;
+    run.net(&format!(
+        "for number in range({queries}): ask(query([b'%d' % number, b'test']))\ntalk('api.test', 80)"
+    ))
+    .await;
     run.destroy().await.unwrap();
     let lookups = run.client.records("lookup").await;
     let denied = lookups.iter().filter(|record| record["outcome"] == "denied");

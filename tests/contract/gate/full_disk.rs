@@ -78,8 +78,7 @@ async fn nothing_starts_on_a_full_disk_and_all_goes_on_when_there_is_room() {
     );
     assert_chain_holds(&daemon);
 
-    // A daemon that starts on a full disk must still let Runs be destroyed.
-    session.stop().await.unwrap();
+    // A daemon that starts on a full disk must still let Runs be destroyed, though it has a dead server to record.
     on_host(&daemon, FILL);
     daemon.kill();
     daemon.restart();

@@ -186,6 +186,14 @@ async fn a_key_is_free_again_after_its_retention() {
 }
 
 #[tokio::test]
+async fn a_repeat_with_stdin_and_much_output_is_still_a_repeat() {
+    let daemon = Daemon::start();
+    let arguments = ["run", "-i", "--key", "k", "--", "sh", "-c", "hostname; seq 150000"];
+    let first = cli(&daemon, &arguments);
+    assert!(first.0 == 0 && first.1.ends_with("\n150000\n") && cli(&daemon, &arguments) == first);
+}
+
+#[tokio::test]
 async fn the_cli_runs_a_keyed_command_once_and_leaves_no_run() {
     let daemon = Daemon::start();
     let arguments = ["run", "--key", "k", "--", "sh", "-c", "hostname; exit 3"];

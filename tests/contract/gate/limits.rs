@@ -117,7 +117,14 @@ async fn a_spent_cpu_budget_kills_what_runs_and_leaves_the_files() {
     let mut daemon = Daemon::with_config(&format!("limits.per_day.cpu = {budget}"));
     let run = daemon.run().await;
     run.sh("echo kept >file; timeout 300 sh -c 'while :; do :; done' >/dev/null 2>&1 &").await;
-    let killed = run.exec(argv(&["sleep", "3000"])).await.result;
+    let killed = run
+        .exec(Command {
+            kill_grace: wire(Duration::from_secs(60)),
+            ..shell("trap '' TERM; timeout -s KILL 50 sh -c 'while :; do :; done'; echo survived")
+        })
+        .await;
+    assert_eq!(killed.text(), "");
+    let killed = killed.result;
     assert!(killed.ending() == Ending::Canceled && killed.message.contains("per_day.cpu"), "{killed:?}");
     eventually("the background has gone too", async || run.get().await.unwrap().usage.unwrap().pids == 0)
         .await;
@@ -135,7 +142,7 @@ async fn budgets_of_egress_cut_a_transfer_and_survive_a_restart() {
     let mut daemon = internet.daemon("limits = { per_run.egress = '2M', per_day.egress = '3M' }");
     for (limit, most) in [("per_run.egress", 2 * MIB), ("per_day.egress", MIB), ("per_day.egress", 0)] {
         let run = internet.run(daemon.client(), allowing(&[&format!("{SERVER}:19")])).await;
-        let outcome = run.net("peer = socket.create_connection((SERVER, 19))\nwhile data := peer.recv(65536): print(len(data))").await;
+        let outcome = run.net("peer = socket.create_connection((SERVER, 19)); peer.send(b'.')\nwhile data := peer.recv(65536): print(len(data))").await;
         assert!(outcome.text().lines().map(|line| line.parse::<i64>().unwrap()).sum::<i64>() <= most);
         assert!(outcome.result.denials[0].message.contains(limit), "{:?}", outcome.result);
         daemon.stop();

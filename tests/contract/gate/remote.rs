@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::process::Command as Process;
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use futures_util::stream;
 use rcgen::{
     CertificateParams, CertificateRevocationListParams, KeyIdMethod, RevokedCertParams, date_time_ymd,
 };
@@ -11,8 +13,12 @@ use sandboxd_tests::mcp::*;
 use sandboxd_tests::remote::*;
 use sandboxd_tests::*;
 use serde_json::json;
+use tokio::sync::Notify;
 use tonic::transport::Endpoint;
 use tonic::{Code, Request, Status};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+use tower::ServiceExt;
 
 use super::*;
 
@@ -180,4 +186,43 @@ async fn the_cli_works_with_either_and_a_relayed_session_outlasts_no_token() {
         &(authority.config().replace("audience = 'sandboxd'", "audience = 'other'") + &payments(&kit, "")),
     );
     assert!(relay.text("count", json!({})).await.contains("another audience"));
+}
+
+#[tokio::test]
+async fn a_request_whose_body_comes_late_has_the_rights_of_that_time() {
+    let authority = Authority::start();
+    let daemon = Daemon::with_config(&format!("admins = ['acme/bob']\n{}", authority.config()));
+    let (run, bob) = (daemon.run().await, authority.client_of("acme", "bob", ""));
+    who(&bob, None).await.unwrap();
+    let (go, location) = (Arc::new(Notify::new()), run.at("made"));
+    let (wait, start) = (go.clone(), write_file_request::Start { location, mode: None });
+    let body = stream::once(async move {
+        wait.notified().await;
+        WriteFileRequest { part: Some(write_file_request::Part::Start(start)) }
+    });
+    let mut files = bob.files();
+    let (late, ()) = tokio::join!(files.write_file(body), async {
+        who(&bob, None).await.unwrap();
+        tokio::time::sleep(ample(1)).await;
+        daemon.reload(&authority.config());
+        go.notify_one();
+    });
+    refused(late, Code::Unauthenticated, "UNKNOWN_CALLER");
+}
+
+#[tokio::test]
+async fn a_stranger_gets_health_checks_but_no_reflection() {
+    let authority = Authority::start();
+    let _daemon = Daemon::with_config(&authority.config());
+    let stranger = authority.client(None);
+    HealthClient::new(stranger.0.clone()).check(HealthCheckRequest::default()).await.unwrap();
+    HealthClient::new(stranger.0.clone())
+        .check(HealthCheckRequest { service: "x".repeat(512) })
+        .await
+        .unwrap_err();
+    let path = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+    let request =
+        http::Request::post(path).header("content-type", "application/grpc").body(tonic::body::Body::empty());
+    let response = stranger.0.oneshot(request.unwrap()).await.unwrap();
+    assert_eq!(Status::from_header_map(response.headers()).unwrap().code(), Code::Unauthenticated);
 }

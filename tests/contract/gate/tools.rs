@@ -142,3 +142,34 @@ async fn a_dry_run_is_checked_and_sends_only_what_reads() {
     assert!(relay.text("refund", json!({"amount": 1})).await.contains("dry run"));
     assert_eq!(relay.text("count", json!({})).await, "0");
 }
+
+#[tokio::test]
+async fn a_keyed_call_goes_on_when_its_relayed_client_dies_or_ends_its_input() {
+    let kit = Kit::write();
+    let daemon = Daemon::with_config(&payments(&kit, ""));
+    let (session, arguments) = (daemon.session("payments").await, json!({"line": "sleep 2; echo done"}));
+    for (count, key) in [(1, "dies"), (2, "ends")] {
+        let mut relay = daemon.relay("payments").await;
+        relay
+            .send(
+                "tools/call",
+                json!({"name": "shell", "arguments": arguments, "_meta": {"sandboxd/idempotency-key": key}}),
+            )
+            .await;
+        let started = async || {
+            outcomes(&daemon.client().records("call_tool").await)
+                .iter()
+                .filter(|outcome| **outcome == "started")
+                .count()
+        };
+        eventually("it has started", async || started().await == count).await;
+        if key == "dies" {
+            relay.process.kill().await.unwrap()
+        } else {
+            drop(relay.process.stdin.take())
+        }
+        let repeat = session.send("shell", &arguments, keyed(key)).await.unwrap();
+        assert!(repeat.replayed && repeat.json.contains("done"), "{key}: {repeat:?}");
+        eventually("its server is gone", async || daemon.client().list().await.len() == 1).await;
+    }
+}

@@ -66,8 +66,9 @@ impl<'a> Reader<'a> {
     }
 
     fn object(&mut self, members: BTreeMap<String, &RawValue>, depth: usize) -> Option<Expression> {
-        let mut others = members.keys().filter(|key| !self.keys.contains(*key));
-        if let Some(key) = others.find(|key| self.keys.iter().any(|known| json::resembles(key, known))) {
+        if let Some(key) =
+            members.keys().find(|key| self.keys.iter().any(|known| json::resembles(key, known)))
+        {
             return Some(
                 self.unreadable(format!("the argument \"{}\" could be taken for another", clip(key, 60))),
             );
