@@ -120,7 +120,9 @@ async fn a_spent_cpu_budget_kills_what_runs_and_leaves_the_files() {
     let killed = run
         .exec(Command {
             kill_grace: wire(Duration::from_secs(60)),
-            ..shell("trap '' TERM; timeout -s KILL 50 sh -c 'while :; do :; done'; echo survived")
+            ..shell(
+                "trap '' TERM; timeout -s KILL 50 sh -c 'trap : TERM; while :; do :; done'; echo survived",
+            )
         })
         .await;
     assert_eq!(killed.text(), "");
