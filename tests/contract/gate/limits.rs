@@ -120,9 +120,10 @@ async fn a_spent_cpu_budget_kills_what_runs_and_leaves_the_files() {
     let killed = run
         .exec(Command {
             kill_grace: wire(Duration::from_secs(60)),
-            ..shell(
-                "trap '' TERM; timeout -s KILL 50 sh -c 'trap : TERM; while :; do :; done'; echo survived",
-            )
+            ..shell(&format!(
+                "trap '' TERM; timeout -s KILL {} sh -c 'trap : TERM; while :; do :; done'; echo survived",
+                40 + 6 * budget
+            ))
         })
         .await;
     assert_eq!(killed.text(), "");
@@ -141,11 +142,15 @@ async fn a_spent_cpu_budget_kills_what_runs_and_leaves_the_files() {
 async fn budgets_of_egress_cut_a_transfer_and_survive_a_restart() {
     wait_out_midnight().await;
     let internet = Internet::start();
-    let mut daemon = internet.daemon("limits = { per_run.egress = '2M', per_day.egress = '3M' }");
-    for (limit, most) in [("per_run.egress", 2 * MIB), ("per_day.egress", MIB), ("per_day.egress", 0)] {
+    let mut daemon = internet.daemon("limits = { per_run.egress = '4M', per_day.egress = '6M' }");
+    // Bytes pass up to 1 MiB at a time, so the budgets are further apart than that.
+    let mut received = 0;
+    for (limit, most) in [("per_run.egress", 4 * MIB), ("per_day.egress", 6 * MIB), ("per_day.egress", 0)] {
         let run = internet.run(daemon.client(), allowing(&[&format!("{SERVER}:19")])).await;
         let outcome = run.net("peer = socket.create_connection((SERVER, 19)); peer.send(b'.')\nwhile data := peer.recv(65536): print(len(data))").await;
-        assert!(outcome.text().lines().map(|line| line.parse::<i64>().unwrap()).sum::<i64>() <= most);
+        let bytes = outcome.text().lines().map(|line| line.parse::<i64>().unwrap()).sum::<i64>();
+        received += bytes;
+        assert!(bytes <= most && received <= 6 * MIB, "{bytes} of {received}");
         assert!(outcome.result.denials[0].message.contains(limit), "{:?}", outcome.result);
         daemon.stop();
         daemon.restart();
