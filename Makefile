@@ -57,7 +57,7 @@ test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 
 bench: needs-bench needs-sdks
 	cargo build --locked --release --workspace --bins --benches
-	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer --bench relay --bench keys
+	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer --bench relay --bench keys --bench images
 
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore
@@ -70,7 +70,7 @@ lint: needs-lint
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
 	ruff check --quiet && ruff format --check --quiet
-	shellcheck .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run
+	shellcheck .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

@@ -13,9 +13,11 @@ const PUBLIC: &[&str] = &[
     "sandboxd/v1/egress.proto",
     "sandboxd/v1/file.proto",
     "sandboxd/v1/host.proto",
+    "sandboxd/v1/image.proto",
     "sandboxd/v1/mcp.proto",
     "sandboxd/v1/port.proto",
     "sandboxd/v1/run.proto",
+    "sandboxd/v1/snapshot.proto",
 ];
 const PRIVATE: &[&str] = &["sandboxd/agent/v1/agent.proto", "sandboxd/agent/v1/boot.proto"];
 

@@ -231,6 +231,7 @@ impl Agent {
         let mut tether = UnixStream::from_std(tether)?;
         while let Ok(settings) = frame::read::<Settings>(&mut tether, frame::MAX_REQUEST_BYTES).await {
             self.allow_root.set(settings.allow_root);
+            self.calls.expect_no_readers();
             self.deadline.send_replace(Instant::now() + Duration::from_millis(settings.ttl_millis));
             frame::write(&mut tether, &Empty {}).await?;
         }

@@ -1,12 +1,17 @@
 //! Who a call runs as, according to the Run's current `/etc/passwd` and `/etc/group`.
 
+use std::collections::HashSet;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Write};
+use std::path::Path;
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::OFlags;
+
+use crate::rootfs::open_in_run;
 
 /// A Run has the ids 0 to 65535.
 const ID_COUNT: u32 = 1 << 16;
+const FIRST_ORDINARY_ID: u32 = 1000;
 const MAX_DATABASE_BYTES: u64 = 1 << 20;
 const MAX_GROUPS: usize = 256;
 
@@ -24,11 +29,33 @@ pub fn look_up(wanted: &str) -> Result<User, String> {
     find(wanted, &read_database("/etc/passwd"), &read_database("/etc/group"))
 }
 
+/// Adds an ordinary user and its group, with the first id that is free for both. Its home is not made.
+pub fn add(name: &str) -> io::Result<User> {
+    let databases = ["/etc/passwd", "/etc/group"].map(|path| (path, read_database(path)));
+    let taken: HashSet<_> = databases
+        .iter()
+        .flat_map(|(_, text)| records(text))
+        .filter_map(|record| parse_id(record.get(2)?))
+        .collect();
+    let id = (FIRST_ORDINARY_ID..ID_COUNT)
+        .find(|id| !taken.contains(id))
+        .ok_or(io::Error::other("no id is free"))?;
+    let home = format!("/home/{name}");
+    let lines = [format!("{name}:x:{id}:{id}::{home}:/bin/sh\n"), format!("{name}:x:{id}:\n")];
+    for ((path, text), line) in databases.iter().zip(lines) {
+        let separator = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::NOCTTY;
+        File::from(open_in_run(Path::new(path), flags)?)
+            .write_all(format!("{separator}{line}").as_bytes())?;
+    }
+    Ok(User { name: name.into(), uid: id, gid: id, groups: Vec::new(), home })
+}
+
 /// Root in the Run may have put anything at `path`: a pipe, a huge file, a link to a descriptor of ours.
 fn read_database(path: &str) -> String {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
     let mut bytes = Vec::new();
-    if let Ok(file) = openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS).map(File::from)
+    if let Ok(file) = open_in_run(Path::new(path), flags).map(File::from)
         && file.metadata().is_ok_and(|metadata| metadata.is_file())
     {
         // What could not be read holds no users.
@@ -54,8 +81,9 @@ fn find(wanted: &str, passwd: &str, group: &str) -> Result<User, String> {
         let matches = wanted_uid.map_or(name == wanted_user, |wanted| wanted == uid);
         matches.then(|| User { name: name.into(), uid, gid, groups: Vec::new(), home: home.into() })
     });
+    // With group 0, as in Docker. Images count on that.
     let unlisted =
-        |uid| User { name: wanted_user.into(), uid, gid: uid, groups: Vec::new(), home: "/tmp".into() };
+        |uid| User { name: wanted_user.into(), uid, gid: 0, groups: Vec::new(), home: "/tmp".into() };
     let mut user = listed
         .or(wanted_uid.map(unlisted))
         .ok_or_else(|| format!("there is no user {wanted_user:?} in the Run's /etc/passwd"))?;
@@ -100,7 +128,7 @@ mod tests {
     #[test]
     fn an_unlisted_uid_works_and_has_a_writable_home() {
         let user = find("4242", PASSWD, GROUP).unwrap();
-        assert_eq!((user.uid, user.gid, user.home.as_str()), (4242, 4242, "/tmp"));
+        assert_eq!((user.uid, user.gid, user.home.as_str()), (4242, 0, "/tmp"));
     }
 
     #[test]

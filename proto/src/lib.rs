@@ -28,6 +28,9 @@ pub const ERROR_DOMAIN: &str = "sandboxd";
 /// The request header in which a harness names its step, for the audit log.
 pub const STEP_HEADER: &str = "sandboxd-step";
 
+/// Whom calls run as when nothing names another. An image that lacks this user gets it.
+pub const DEFAULT_USER: &str = "sandbox";
+
 /// A call's `PATH`, unless it is given another.
 pub const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -39,3 +42,6 @@ pub const TRUSTED_CERTIFICATES: &str = "/etc/sandboxd/ca-bundle.pem";
 /// How many ended calls an agent remembers. Until that many have ended after a call, not knowing it proves that it
 /// never started.
 pub const REMEMBERED_CALLS: usize = 1000;
+
+/// How long a workload may take to stop, for a pause or a snapshot.
+pub const FREEZE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);

@@ -1,5 +1,6 @@
 //! Runs the hostile-payload corpus. See README.md.
 
+mod archives;
 mod egress;
 mod fixture;
 mod mcp;
@@ -40,6 +41,9 @@ fn main() -> ExitCode {
 async fn check(payload: &Payload) -> Completion {
     if ["egress::", "secrets::"].iter().any(|folder| payload.name.starts_with(folder)) {
         egress::check(payload).await;
+        return Completion::Completed;
+    } else if payload.name.starts_with("archives::") {
+        archives::check(payload);
         return Completion::Completed;
     } else if payload.name.starts_with("mcp::") {
         mcp::check(payload);

@@ -5,6 +5,7 @@ mod failures;
 mod mcp;
 mod restores;
 mod setup;
+mod snapshots;
 mod templates;
 mod vmm;
 

@@ -8,9 +8,11 @@ use sandboxd_proto::v1::audit_service_client::AuditServiceClient;
 use sandboxd_proto::v1::call_service_client::CallServiceClient;
 use sandboxd_proto::v1::file_service_client::FileServiceClient;
 use sandboxd_proto::v1::host_service_client::HostServiceClient;
+use sandboxd_proto::v1::image_service_client::ImageServiceClient;
 use sandboxd_proto::v1::mcp_service_client::McpServiceClient;
 use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
+use sandboxd_proto::v1::snapshot_service_client::SnapshotServiceClient;
 use sandboxd_proto::v1::{Backend, CreateRunRequest, ListRunsRequest, ReadAuditRequest, Run};
 use serde_json::Value;
 use tonic::Status;
@@ -56,6 +58,14 @@ impl Client {
 
     pub fn files(&self) -> FileServiceClient<Channel> {
         FileServiceClient::new(self.0.clone())
+    }
+
+    pub fn images(&self) -> ImageServiceClient<Channel> {
+        ImageServiceClient::new(self.0.clone())
+    }
+
+    pub fn snapshots(&self) -> SnapshotServiceClient<Channel> {
+        SnapshotServiceClient::new(self.0.clone())
     }
 
     pub fn ports(&self) -> PortServiceClient<Channel> {

@@ -31,7 +31,7 @@ pub fn scratch_dir() -> TempDir {
         .unwrap()
 }
 
-/// A daemon of one test's own. Dropping it destroys its Runs, and asserts that nothing is left on the host.
+/// A daemon of one test's own. Dropping it destroys its Runs, snapshots and images, and asserts that nothing is left on the host.
 pub struct Daemon {
     dir: TempDir,
     process: Option<Child>,
@@ -201,6 +201,15 @@ impl Drop for Daemon {
         if !listed.is_empty() {
             // A server's Run may end by itself meanwhile. What counts is that nothing is left.
             self.cli(&["rm"]).args(listed.lines()).output().unwrap();
+        }
+        if self.path("state/snapshots").exists() {
+            let table = String::from_utf8(self.cli(&["snapshot", "ls"]).output().unwrap().stdout).unwrap();
+            for row in table.lines().skip(1).map(|row| Vec::from_iter(row.split_whitespace())) {
+                self.cli(&["snapshot", "rm", row[0], "--owner", row[1]]).output().unwrap();
+            }
+        }
+        if self.path("state/library").exists() {
+            self.cli(&["image", "prune", "--all"]).output().unwrap();
         }
         if std::thread::panicking() {
             self.end(Signal::TERM);

@@ -33,7 +33,9 @@ fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
     let says =
         |path: PathBuf, text: &str| fs::read_to_string(path).is_ok_and(|content| content.contains(text));
 
-    let files = list(&state_dir.join("runs"));
+    let files = ["runs", "snapshots", "library/trees", "library/work"]
+        .into_iter()
+        .flat_map(|dir| list(&state_dir.join(dir)));
     let cgroups = roots.iter().flat_map(|root| list(root)).filter(|path| path.is_dir());
     let leases = list("/run/sandboxd/uids".as_ref())
         .filter(|link| fs::read_link(link).is_ok_and(|to| to.starts_with(state)));

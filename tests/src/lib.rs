@@ -8,6 +8,7 @@
 
 mod client;
 mod daemon;
+pub mod images;
 pub mod internet;
 mod leftovers;
 pub mod mcp;

@@ -225,6 +225,19 @@ impl TestRun {
         Ok(self.client.runs().update_egress(request).await?.into_inner().run.unwrap())
     }
 
+    pub async fn set_paused(&self, is_paused: bool) -> Result<Run, Status> {
+        let (mut runs, run_id) = (self.client.runs(), self.id.clone());
+        Ok(match is_paused {
+            true => runs.pause_run(PauseRunRequest { run_id }).await?.into_inner().run.unwrap(),
+            false => runs.resume_run(ResumeRunRequest { run_id }).await?.into_inner().run.unwrap(),
+        })
+    }
+
+    pub async fn snapshot(&self, name: &str) -> Result<Snapshot, Status> {
+        let request = CreateSnapshotRequest { run_id: self.id.clone(), name: name.into(), ttl: None };
+        Ok(self.client.snapshots().create_snapshot(request).await?.into_inner().snapshot.unwrap())
+    }
+
     pub async fn destroy(&self) -> Result<(), Status> {
         self.client.runs().destroy_run(DestroyRunRequest { run_id: self.id.clone() }).await.map(drop)
     }

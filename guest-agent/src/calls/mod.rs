@@ -60,6 +60,11 @@ impl Calls {
         self.get(&id).map(drop).inspect_err(|_| _ = self.barred.borrow_mut().insert(id))
     }
 
+    /// In a copy of a Run, nobody comes back for the output of the calls that it has inherited.
+    pub fn expect_no_readers(&self) {
+        self.by_id.borrow().values().for_each(|call| call.output.remove_absent_readers());
+    }
+
     pub fn running(&self) -> usize {
         self.by_id.borrow().len() - self.ended.borrow().len()
     }

@@ -89,6 +89,11 @@ impl Output {
         absent.into_iter().for_each(|id| self.remove_reader(id));
     }
 
+    pub fn remove_absent_readers(&self) {
+        self.readers.borrow_mut().retain(|_, reader| !reader.absent);
+        self.trim_and_notify();
+    }
+
     /// Moves a reader on to `offset`, if it is not there yet.
     pub fn skip_to(&self, id: ReaderId, stream: usize, offset: u64) {
         if let Some(reader) = self.readers.borrow_mut().get_mut(&id) {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{FileType, fstat};
+use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags, fstat, statx};
 use sandboxd_proto::agent::JailMount;
 
 use super::namespaces::id_map;
@@ -27,6 +27,21 @@ pub fn attach(
         make(&mount.target)
             .and_then(|point| rootfs::attach(tree, point))
             .with_context(|| format!("make the mount point {}; choose another target", mount.target))?;
+    }
+    // Links in an image or a snapshot can make a path lead elsewhere once something is mounted on it. A read-only
+    // mount would then miss the writable one that it is meant to cover a part of.
+    for (mount, tree) in mounts.iter().zip(&trees) {
+        let identity = |file: &OwnedFd| {
+            statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)
+                .map(|found| (found.stx_mnt_id, found.stx_ino))
+        };
+        let found =
+            rootfs::open_in_run(mount.target.as_ref(), OFlags::PATH).and_then(|point| identity(&point));
+        ensure!(
+            found == Ok(identity(tree)?),
+            "a link leads {} away from its mount; choose another target",
+            mount.target
+        );
     }
     Ok(caveats)
 }

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
 use sandboxd_proto::agent::{JailMount, JailPlan, OuterCgroup, Settings, boot_event};
-use sandboxd_proto::{frame, handles};
+use sandboxd_proto::{DEFAULT_USER, frame, handles};
 
 use self::namespaces::RunNamespaces;
 use crate::launch::{self, Blame, report};
@@ -85,6 +85,9 @@ pub fn furnish(
     trees: Vec<OwnedFd>,
     proc: &File,
 ) -> Result<Vec<String>> {
+    if settings.user == DEFAULT_USER && users::look_up(DEFAULT_USER).is_err() {
+        add_default_user(uid_base).context("add the default user to the image").context(Blame("image"))?;
+    }
     let user = default_user(settings).context(Blame("defaults.user"))?;
     let owner = (uid_base + user.uid, uid_base + user.gid);
     std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("own the workspace")?;
@@ -99,6 +102,12 @@ pub fn furnish(
         rootfs::make_read_only().context("make the root read-only")?;
     }
     Ok(caveats)
+}
+
+fn add_default_user(uid_base: u32) -> std::io::Result<OwnedFd> {
+    let user = users::add(DEFAULT_USER)?;
+    rootfs::make_folder("/home", None)?;
+    rootfs::make_folder(user.home, Some((uid_base + user.uid, uid_base + user.gid)))
 }
 
 fn default_user(settings: &Settings) -> Result<users::User> {

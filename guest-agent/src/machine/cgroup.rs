@@ -3,8 +3,11 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, chown};
 use std::path::Path;
+use std::time::Duration;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use sandboxd_proto::FREEZE_PATIENCE;
 use sandboxd_proto::agent::OuterCgroup;
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -56,6 +59,32 @@ impl Caps {
     pub fn set(&mut self, cpus: f64, pids: u64) -> Result<()> {
         self.cpus.set(format!("{} {CPU_PERIOD_MICROS}", (cpus * CPU_PERIOD_MICROS).round() as u64))?;
         self.pids.set(pids.to_string())
+    }
+}
+
+pub struct Freezer {
+    switch: Cap,
+    events: File,
+}
+
+impl Freezer {
+    pub fn open() -> Result<Self> {
+        let events = File::open(format!("{WORKLOAD}/cgroup.events"))?;
+        Ok(Self { switch: Cap::open(WORKLOAD.as_ref(), "cgroup.freeze")?, events })
+    }
+
+    /// Returns once every process of the workload has stopped, or has been let go.
+    pub fn set(&mut self, is_frozen: bool) -> Result<()> {
+        self.switch.set(u8::from(is_frozen).to_string())?;
+        let (began, mut events) = (Instant::now(), [0; 256]);
+        while is_frozen && {
+            let length = self.events.read_at(&mut events, 0)?;
+            !String::from_utf8_lossy(&events[..length]).contains("frozen 1")
+        } {
+            ensure!(began.elapsed() < FREEZE_PATIENCE, "some of its processes do not stop");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
     }
 }
 

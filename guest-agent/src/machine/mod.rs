@@ -1,11 +1,11 @@
 //! The init of a microVM. It does for a jail in the guest what the daemon does for one on the host.
 //!
 //! ```text
-//! boot ─▶ MachinePlan: build a jail ─▶ (warmed up) ─▶ settle ─▶ (saved as a template) ┄┄▶ Assignment: become one Run ─▶ wait
+//! boot ─▶ MachinePlan: build a jail ─▶ (warmed up) ─▶ settle ─▶ (saved as a template) ┄┄▶ Assignment: become one Run ─▶ Controls
 //! ```
 //!
 //! Whatever can be is done before the template is saved, because a restored guest pays for each page that it
-//! touches. This process stays the guest's root, unconfined, and takes no requests once it has a Run.
+//! touches. This process stays the guest's root, unconfined. Only the daemon can reach it, because the jail has no vsock.
 
 mod cgroup;
 mod kernel;
@@ -14,12 +14,14 @@ mod template;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sys::socket::{VsockAddr, bind};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::process::{WaitOptions, waitpid};
+use rustix::process::{PidfdFlags, pidfd_open};
 use sandboxd_proto::agent::boot_event::Kind;
-use sandboxd_proto::agent::{Empty, Ready, VsockPort};
+use sandboxd_proto::agent::control::Order;
+use sandboxd_proto::agent::{Control, Empty, Ready, VsockPort};
 use sandboxd_proto::frame;
 
 use self::template::Template;
@@ -38,7 +40,7 @@ pub fn run() -> Result<()> {
     let built = frame::read_blocking(&mut &daemon, frame::MAX_REQUEST_BYTES)
         .map_err(Into::into)
         .and_then(Template::build);
-    let template = answer(&daemon, built, |template| template.ready.clone())?;
+    let mut template = answer(&daemon, built, |template| template.ready.clone())?;
     let agent = template.agent;
     frame::read_blocking::<Empty>(&mut &daemon, 0)?;
     answer(&daemon, template.settle(), |()| Ready::default())?;
@@ -48,12 +50,30 @@ pub fn run() -> Result<()> {
     let assigned = frame::read_blocking(&mut &daemon, frame::MAX_REQUEST_BYTES)
         .map_err(Into::into)
         .and_then(|assignment| template.assign(assignment));
-    let _tether = answer(&daemon, assigned, |(ready, _)| ready.clone())?;
-    drop((daemon, control));
+    answer(&daemon, assigned, Ready::clone)?;
+    drop(daemon);
 
-    waitpid(Some(agent), WaitOptions::empty())?;
+    let agent = pidfd_open(agent, PidfdFlags::empty())?;
+    loop {
+        let mut watched = [&agent, &control].map(|fd| PollFd::new(fd, PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        if !watched[0].revents().is_empty() {
+            break;
+        }
+        // The daemon is told, or has gone. Neither is a reason to end the Run.
+        let _ =
+            accept(&control).and_then(|daemon| answer(&daemon, obey(&mut template, &daemon), Ready::clone));
+    }
     eprintln!("the agent has exited");
     Ok(rustix::system::reboot(rustix::system::RebootCommand::Restart)?)
+}
+
+fn obey(template: &mut Template, daemon: &UnixStream) -> Result<Ready> {
+    match frame::read_blocking::<Control>(&mut &*daemon, frame::MAX_REQUEST_BYTES)?.order {
+        Some(Order::Freeze(is_wanted)) => template.freezer.set(is_wanted).map(|()| Ready::default()),
+        Some(Order::Reassign(assignment)) => template.assign(assignment),
+        None => bail!("this guest's agent is too old for that"),
+    }
 }
 
 fn listen(port: VsockPort) -> Result<OwnedFd> {

@@ -14,7 +14,7 @@ use sandboxd_proto::agent::{
 };
 use sandboxd_proto::{frame, handles};
 
-use super::cgroup::{self, Caps};
+use super::cgroup::{self, Caps, Freezer};
 use super::{kernel, listen};
 use crate::launch::report_failure;
 use crate::rootfs::{self, NameFiles};
@@ -38,10 +38,12 @@ const NO_NAME: &str = "-";
 pub struct Template {
     pub agent: Pid,
     pub ready: Ready,
+    pub freezer: Freezer,
+    /// The Run ends when this closes.
     tether: UnixStream,
     memory_bytes: u64,
     caps: Caps,
-    names: NameFiles,
+    names: Option<NameFiles>,
     random: File,
     proc: File,
     own_mounts: File,
@@ -54,7 +56,7 @@ impl Template {
         let guest_kernel = rustix::system::uname().release().to_string_lossy().into();
         // For now, so that an image cannot take the guest's RAM while it is warmed up.
         cgroup::disown_pages(plan.memory_bytes)?;
-        let mut caps = Caps::open()?;
+        let (mut caps, freezer) = (Caps::open()?, Freezer::open()?);
         caps.set(plan.cpus.into(), USUAL_PIDS)?;
         let (random, proc) = (File::options().write(true).open("/dev/urandom")?, File::open("/proc")?);
         let namespace = |kind| File::open(format!("/proc/{agent}/ns/{kind}"));
@@ -79,7 +81,8 @@ impl Template {
             tether,
             memory_bytes: plan.memory_bytes,
             caps,
-            names,
+            names: Some(names),
+            freezer,
             random,
             proc,
             own_mounts,
@@ -94,26 +97,26 @@ impl Template {
         enter(&self.jails_mounts)
     }
 
-    /// Drops all that it holds of the jail, but returns the tether, on which the Run's life depends.
-    pub fn assign(mut self, assignment: Assignment) -> Result<(Ready, UnixStream)> {
+    /// Makes it one Run's. A guest that is restored from that Run's snapshot is then assigned again.
+    pub fn assign(&mut self, assignment: Assignment) -> Result<Ready> {
         kernel::set_clock(assignment.unix_time_nanos).context("set the clock")?;
         kernel::reseed(&self.random, &assignment.entropy).context("reseed the random generator")?;
         let settings = assignment.settings.context("the assignment has no settings")?;
         frame::write_blocking(&mut self.tether, &settings)?;
         self.caps.set(assignment.cpus, assignment.pids)?;
-        self.names.set_hostname(&settings.hostname).context("set the hostname")?;
+        // They are closed here, because a root cannot be made read-only while a file in it is open for writing.
+        match self.names.take() {
+            Some(names) => names.set_hostname(&settings.hostname),
+            // The last Run may have filled the disk, or have had a mount there.
+            None => NameFiles::create()
+                .and_then(|names| names.set_hostname(&settings.hostname))
+                .or_else(|_| Ok(rustix::system::sethostname(settings.hostname.as_bytes())?)),
+        }
+        .context("set the hostname")?;
         let copies = self.open_copies(assignment.mounts.len()).context("open the copies of the mounts")?;
-        // A root cannot be made read-only while a file in it is open for writing.
-        drop(self.names);
-        self.ready.caveats.extend(jail::furnish(
-            &settings,
-            UID_BASE,
-            &assignment.mounts,
-            copies,
-            &self.proc,
-        )?);
+        let caveats = jail::furnish(&settings, UID_BASE, &assignment.mounts, copies, &self.proc)?;
         frame::read_blocking::<Empty>(&mut self.tether, 0).context("hand the agent its settings")?;
-        Ok((self.ready, self.tether))
+        Ok(Ready { caveats: [self.ready.caveats.clone(), caveats].concat(), ..self.ready.clone() })
     }
 
     fn open_copies(&self, count: usize) -> Result<Vec<OwnedFd>> {

@@ -6,16 +6,18 @@
 mod kernel;
 mod trust;
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{
-    AtFlags, CWD, Gid, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Uid, fchown, mkdirat, openat, openat2,
-    unlinkat,
+    AtFlags, CWD, FsWord, Gid, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Uid, fchown, fstatfs, mkdirat,
+    openat, openat2, readlinkat, unlinkat,
 };
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
@@ -33,6 +35,14 @@ pub const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 /// (name on the disk, path in the Run, mode).
 const DISK_FOLDERS: [(&str, &str, u32); 3] =
     [("workspace", WORKSPACE, 0o755), ("tmp", "/tmp", 0o1777), ("var-tmp", "/var/tmp", 0o1777)];
+
+const KERNEL_FILESYSTEMS: [FsWord; 5] = [
+    libc::PROC_SUPER_MAGIC,
+    libc::SYSFS_MAGIC,
+    libc::CGROUP_SUPER_MAGIC,
+    libc::CGROUP2_SUPER_MAGIC,
+    libc::DEVPTS_SUPER_MAGIC,
+];
 
 pub struct Root {
     /// `/proc/sys`, from before it was made read-only.
@@ -64,9 +74,10 @@ pub fn enter(
     }
     let kernel_views = kernel::clone_views(cgroup)?;
     mount_overlay(plan, layers, id_map)?;
+    let mut disk_folders = Vec::new();
     for (name, path, mode) in DISK_FOLDERS {
-        mkdirat(CWD, name, Mode::from_raw_mode(mode)).with_context(|| format!("make {name} on the disk"))?;
-        trees.push((path.into(), clone_tree(name)?));
+        make_on_disk(name, mode)?;
+        disk_folders.push((path, clone_tree(name)?));
     }
 
     // Pivoting onto the same folder stacks the old root on the new one, from where it is detached.
@@ -78,8 +89,30 @@ pub fn enter(
     for (path, tree) in &trees {
         attach_at(tree, path)?;
     }
+    for path in ["/dev", "/proc", "/sys"] {
+        make_real_folder(path).with_context(|| format!("make {path}"))?;
+    }
+    for (path, tree) in disk_folders {
+        attach_disk_folder(tree, path).with_context(|| format!("mount {path}"))?;
+    }
     let sysctls = kernel::mount_all(settings, kernel_views)?;
     Ok(Root { sysctls })
+}
+
+/// Replaces a link or a file of the image's. Through a link, /proc could be mounted in one place and masked in another.
+fn make_real_folder(path: &str) -> io::Result<OwnedFd> {
+    let (parent, name) = path.rsplit_once('/').unwrap_or_default();
+    match unlinkat(make_folder(format!("{parent}/"), None)?, name, AtFlags::empty()) {
+        Ok(()) | Err(Errno::ISDIR | Errno::NOENT) => make_folder(path, None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Where the image has files, its own folder is bound instead. That keeps them, and stays writable under a read-only root.
+fn attach_disk_folder(tree: OwnedFd, path: &str) -> io::Result<()> {
+    let point = make_real_folder(path)?;
+    let has_files = std::fs::read_dir(path)?.next().is_some();
+    attach(&if has_files { clone_tree(path)? } else { tree }, point)
 }
 
 /// Leaves the working directory on the disk, with the overlay at `root` in it.
@@ -91,7 +124,7 @@ fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: Borro
     attach(disk, File::open(&plan.staging_dir)?).context("attach the disk")?;
     rustix::process::fchdir(disk)?;
     for name in ["lower", "upper", "work", "root"] {
-        mkdirat(CWD, name, Mode::from_raw_mode(0o755)).with_context(|| format!("make {name} on the disk"))?;
+        make_on_disk(name, 0o755)?;
     }
     attach(image, File::open("lower")?).context("attach the image")?;
     // Without redirect_dir, renaming a folder of the image fails with EXDEV.
@@ -101,6 +134,14 @@ fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: Borro
     let flags = rustix::fs::statvfs("root")?.f_flag;
     ensure!(!flags.contains(StatVfsMountFlags::RDONLY), "the overlay came up read-only");
     Ok(())
+}
+
+/// A disk from a snapshot has it already. No Run can reach the top of its disk, to have put anything else there.
+fn make_on_disk(name: &str, mode: u32) -> Result<()> {
+    match mkdirat(CWD, name, Mode::from_raw_mode(mode)) {
+        Err(Errno::EXIST) => Ok(()),
+        made => made.with_context(|| format!("make {name} on the disk")),
+    }
 }
 
 /// The overlay alone, and not what is mounted on it.
@@ -158,10 +199,12 @@ fn attach_at(tree: &OwnedFd, path: &str) -> Result<()> {
     make_folder(path, None).and_then(|point| attach(tree, point)).with_context(|| format!("mount {path}"))
 }
 
-/// Never follows a link in /proc, where our own descriptors still lead to the host.
-fn open_in_run(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+/// Any path may be a link of the image's, and this process may still be the host's root. So it follows no link in
+/// /proc, where our own descriptors lead to the host, and gives none of the kernel's own files.
+pub fn open_in_run(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let mode = if flags.contains(OFlags::CREATE) { Mode::from_raw_mode(0o644) } else { Mode::empty() };
-    openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)
+    let file = openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)?;
+    if KERNEL_FILESYSTEMS.contains(&fstatfs(&file)?.f_type) { Err(Errno::PERM) } else { Ok(file) }
 }
 
 /// Opens a folder of the Run, first making what is missing of it for `owner`, a host (uid, gid).
@@ -169,7 +212,12 @@ pub fn make_folder(path: impl AsRef<Path>, owner: Option<(u32, u32)>) -> io::Res
     let path = path.as_ref();
     match (open_in_run(path, OFlags::PATH | OFlags::DIRECTORY), path.parent(), path.file_name()) {
         (Err(Errno::NOENT), Some(parent), Some(name)) => {
-            mkdirat(make_folder(parent, owner)?, name, Mode::from_raw_mode(0o755))?;
+            let above = make_folder(parent, owner)?;
+            // A link that leads nowhere yet. Had it led in a circle, the kernel would have said so.
+            if let Ok(target) = readlinkat(&above, name, []) {
+                return make_folder(parent.join(OsStr::from_bytes(target.as_bytes())), owner);
+            }
+            mkdirat(above, name, Mode::from_raw_mode(0o755))?;
             let folder = open_in_run(path, OFlags::DIRECTORY | OFlags::NOFOLLOW)?;
             if let Some((uid, gid)) = owner {
                 fchown(&folder, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;

@@ -27,8 +27,12 @@ fn mode(requested: Option<i32>) -> Result<Option<u32>> {
     requested.map(|mode| from_wire::in_range("mode", mode, 0, 0o7777)).transpose()
 }
 
-fn out_of_order() -> Status {
-    Error::invalid("part", "send `start` once and first, then `data`, then `finish`").into()
+pub fn out_of_order() -> Error {
+    Error::invalid("part", "send `start` once and first, then `data`, then `finish`")
+}
+
+pub fn unfinished() -> Error {
+    Error::new(Reason::UploadIncomplete, "the upload ended without `finish`; send it again")
 }
 
 /// Reads the first piece before it answers, so that a missing file fails the RPC and not its stream.
@@ -48,10 +52,10 @@ async fn receive<T>(
         match content(part) {
             Content::Data(data) => upload = upload.send(data).await?,
             Content::Finish => return Ok(upload.finish().await?),
-            Content::Other => return Err(out_of_order()),
+            Content::Other => return Err(out_of_order().into()),
         }
     }
-    Err(Error::new(Reason::UploadIncomplete, "the upload ended without `finish`; send it again").into())
+    Err(unfinished().into())
 }
 
 #[tonic::async_trait]
@@ -76,7 +80,7 @@ impl FileService for Api {
         use write_file_request::Part;
         let (visit, mut parts) = self.open(request)?;
         let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
-            return Err(out_of_order());
+            return Err(out_of_order().into());
         };
         let upload = self.gate.write_file(&visit, location(start.location)?, mode(start.mode)?).await?;
         let content = |request: WriteFileRequest| match request.part {
@@ -130,7 +134,7 @@ impl FileService for Api {
         use upload_archive_request::Part;
         let (visit, mut parts) = self.open(request)?;
         let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
-            return Err(out_of_order());
+            return Err(out_of_order().into());
         };
         let upload = self.gate.unpack(&visit, location(Some(start))?).await?;
         let content = |request: UploadArchiveRequest| match request.part {

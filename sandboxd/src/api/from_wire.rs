@@ -82,6 +82,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         profile: request.profile,
         backend,
         image: request.image,
+        snapshot: request.snapshot,
         cpus: caps.cpus,
         memory: amount("caps.memory_bytes", caps.memory_bytes, &limits::MEMORY)?,
         disk: amount("caps.disk_bytes", caps.disk_bytes, &limits::DISK)?,

@@ -9,9 +9,11 @@ mod egress;
 mod files;
 mod from_wire;
 mod host;
+mod images;
 mod mcp;
 mod ports;
 mod runs;
+mod snapshots;
 mod status;
 mod to_wire;
 
@@ -23,9 +25,11 @@ use sandboxd_proto::v1::audit_service_server::{self, AuditServiceServer};
 use sandboxd_proto::v1::call_service_server::{self, CallServiceServer};
 use sandboxd_proto::v1::file_service_server::{self, FileServiceServer};
 use sandboxd_proto::v1::host_service_server::{self, HostServiceServer};
+use sandboxd_proto::v1::image_service_server::{self, ImageServiceServer};
 use sandboxd_proto::v1::mcp_service_server::{self, McpServiceServer};
 use sandboxd_proto::v1::port_service_server::{self, PortServiceServer};
 use sandboxd_proto::v1::run_service_server::{self, RunServiceServer};
+use sandboxd_proto::v1::snapshot_service_server::{self, SnapshotServiceServer};
 use tokio::net::{TcpListener, UnixListener};
 use tonic::service::Routes;
 use tonic::transport::Server;
@@ -69,9 +73,11 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         call_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
         host_service_server::SERVICE_NAME,
+        image_service_server::SERVICE_NAME,
         mcp_service_server::SERVICE_NAME,
         port_service_server::SERVICE_NAME,
         run_service_server::SERVICE_NAME,
+        snapshot_service_server::SERVICE_NAME,
     ] {
         reporter.set_service_status(service, tonic_health::ServingStatus::Serving).await;
     }
@@ -101,9 +107,11 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         .add_service(CallServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(FileServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(HostServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(ImageServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(McpServiceServer::new(api.clone()).max_decoding_message_size(MCP_MESSAGE_BYTES))
         .add_service(PortServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
-        .add_service(RunServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(SnapshotServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
         .serve_with_incoming(connections)
         .await?;
     Ok(())

@@ -43,6 +43,18 @@ impl RunService for Api {
         Ok(Response::new(ExtendRunResponse { run: Some(to_wire::run(record, None)) }))
     }
 
+    async fn pause_run(&self, request: Request<PauseRunRequest>) -> Reply<PauseRunResponse> {
+        let (visit, request) = self.open(request)?;
+        let record = self.gate.set_paused(&visit, &request.run_id, true).await?;
+        Ok(Response::new(PauseRunResponse { run: Some(to_wire::run(record, None)) }))
+    }
+
+    async fn resume_run(&self, request: Request<ResumeRunRequest>) -> Reply<ResumeRunResponse> {
+        let (visit, request) = self.open(request)?;
+        let record = self.gate.set_paused(&visit, &request.run_id, false).await?;
+        Ok(Response::new(ResumeRunResponse { run: Some(to_wire::run(record, None)) }))
+    }
+
     async fn update_egress(&self, request: Request<UpdateEgressRequest>) -> Reply<UpdateEgressResponse> {
         let (visit, request) = self.open(request)?;
         let record = self.gate.update_egress(&visit, &request.run_id, egress::change(&request)?).await?;

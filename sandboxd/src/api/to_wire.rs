@@ -8,8 +8,8 @@ use super::egress;
 use crate::config::Profile;
 use crate::gate::Paging;
 use crate::model::{
-    Allowance, BackendKind, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending, Excerpt, Mount,
-    RunRecord, RunSpec, RunUsage, StartFailure,
+    Allowance, BackendKind, CallDefaults, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending,
+    Excerpt, Mount, RunRecord, RunSpec, RunUsage, StartFailure,
 };
 
 /// Some of these numbers come from an agent, and may be anything.
@@ -46,6 +46,10 @@ fn mounts(mounts: &[Mount]) -> Vec<v1::Mount> {
     mounts.iter().map(mount).collect()
 }
 
+pub fn call_defaults(CallDefaults { env, user, workdir }: CallDefaults) -> Option<v1::CallDefaults> {
+    Some(v1::CallDefaults { env, user, workdir })
+}
+
 pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
     let allowance = |allowance: &Allowance, secrets: &[String]| v1::Allowance {
         caps: caps(&allowance.caps),
@@ -59,7 +63,9 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
     v1::Profile {
         name: name.into(),
         backend: backend(profile.backend),
-        image: profile.image.clone().unwrap_or(profile.backend.default_image().into()),
+        image: profile.image_for(profile.backend).to_string(),
+        images: profile.max_images.iter().flatten().map(ToString::to_string).collect(),
+        local_images_allowed: profile.max_images.is_none(),
         root_allowed: profile.allow_root,
         defaults: Some(allowance(&profile.defaults, &profile.secrets)),
         max: Some(allowance(&profile.max, &profile.max_secrets)),
@@ -73,24 +79,23 @@ pub fn spec(spec: RunSpec) -> v1::Run {
         profile: spec.profile,
         backend: backend(spec.backend),
         image: spec.image,
+        snapshot: spec.snapshot,
+        image_digest: spec.stored_image.map(|image| image.digest.oci()).unwrap_or_default(),
         caps: caps(&spec.granted.caps),
         mounts: mounts(&spec.granted.mounts),
         egress: egress::rules(&spec.granted.egress),
         secrets: spec.secrets.into_iter().map(egress::secret).collect(),
         labels: spec.labels,
         mcp_server: spec.server.unwrap_or_default().name,
-        defaults: Some(v1::CallDefaults {
-            env: spec.defaults.env,
-            user: spec.defaults.user,
-            workdir: spec.defaults.workdir,
-        }),
+        defaults: call_defaults(spec.defaults),
         ..Default::default()
     }
 }
 
 pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run {
-    let RunRecord { id, owner, spec, enforcement, create_time, expire_time, end } = record;
+    let RunRecord { id, owner, spec, enforcement, create_time, expire_time, end, is_paused, .. } = record;
     let state = match end.as_ref().map(|end| &end.cause) {
+        None if is_paused => v1::RunState::Paused,
         None => v1::RunState::Running,
         Some(EndCause::Expired) => v1::RunState::Expired,
         Some(EndCause::Lost(_) | EndCause::Destroyed) => v1::RunState::Lost,

@@ -46,6 +46,11 @@ impl Footprint {
             .with_context(|| format!("remove {}", self.dir.display()))
     }
 
+    /// Puts a hard link to one of its files in `dir`, if it has that file.
+    pub fn share(&self, name: &str, dir: &Path) -> std::io::Result<()> {
+        ignore_missing(fs::hard_link(self.dir.join(name), dir.join(name)))
+    }
+
     pub fn outer_cgroup(&self) -> OuterCgroup {
         let legacy_dirs = self.cgroup.legacy.iter().map(|(name, dir)| (name.clone(), text(dir))).collect();
         OuterCgroup { dir: text(&self.cgroup.unified), legacy_dirs }

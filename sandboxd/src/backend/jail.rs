@@ -6,11 +6,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use sandboxd_proto::FREEZE_PATIENCE;
 use sandboxd_proto::agent::{JailMount, JailPlan, Measures};
 use tokio::net::UnixStream;
 
@@ -19,18 +21,19 @@ use super::launch::AgentProcess;
 use super::site::Site;
 use super::{Built, Sandbox, agent_settings, blocking, enforcement, with_room_for_agent};
 use crate::host::loop_mount::MountedDisk;
+use crate::host::state_dir::{DISK, IMAGE_HOLD};
 use crate::host::uids::UIDS_PER_RUN;
-use crate::host::{netns, path_of};
-use crate::model::{RunId, RunSpec, RunUsage};
+use crate::host::{disk, netns, path_of};
+use crate::model::{Caps, Error, Reason, RunId, RunSpec, RunUsage};
 
 const SOCKET: &str = "agent.sock";
 
-pub fn create(site: &Site, id: &RunId, spec: &RunSpec) -> Result<Built> {
+pub fn create(site: &Site, id: &RunId, spec: &RunSpec, snapshot: Option<&Path>) -> Result<Built> {
     let (caps, start_time) = (&spec.granted.caps, SystemTime::now());
     // First, so that a bad mount is refused before anything exists.
     let sources = site.open_mounts(spec)?;
     site.build(id, |footprint, lease| {
-        let image = site.images.mount_for_jail(&spec.image, &footprint.dir)?;
+        let image = site.images.mount_for_jail(spec, &footprint.dir)?;
         footprint.cgroup.create_for_agent(lease.agent_uid())?;
         footprint.cgroup.set_caps(&with_room_for_agent(caps))?;
         let mounts = spec.granted.mounts.iter();
@@ -49,7 +52,13 @@ pub fn create(site: &Site, id: &RunId, spec: &RunSpec) -> Result<Built> {
         };
         let launch = site.launcher.begin("jail", &plan)?;
 
-        let file = site.formatter.create(&site.state.disk(id), caps.disk).context("make the disk")?;
+        let file = match snapshot {
+            Some(dir) => {
+                disk::copy(&File::open(dir.join(DISK))?, &site.state.disk(id), caps.disk).map_err(Into::into)
+            }
+            None => site.formatter.create(&site.state.disk(id), caps.disk),
+        };
+        let file = file.context("make the disk")?;
         let disk = MountedDisk::new(&file)?;
         let dir = File::open(&footprint.dir)?;
         let listener = UnixListener::bind(path_of(&dir).join(SOCKET)).context("make the agent's socket")?;
@@ -86,6 +95,29 @@ impl Jail {
     }
 }
 
+impl Parts {
+    /// The filesystem is not frozen, because it would stay so if the daemon died. A process that is killed can still
+    /// change it, so the copy counts only if nothing was written meanwhile: the host's kernel will mount it.
+    fn save(&self, dir: &Path) -> Result<()> {
+        let root = File::open(format!("/proc/{}/root", self.agent.pid))?;
+        // Or else the number may have been another's by then.
+        ensure!(!self.agent.has_exited(), "its agent has died");
+        let file = File::open(self.footprint.dir.join(DISK))?;
+        let settle = || anyhow::Ok(rustix::fs::syncfs(&root).map(|()| file.metadata())??.modified()?);
+        for _ in 0..3 {
+            let last_write = settle()?;
+            // A file's time moves in ticks, and a later write must show.
+            std::thread::sleep(Duration::from_millis(11));
+            disk::copy(&file, &dir.join(DISK), file.metadata()?.len())?;
+            if settle()? == last_write {
+                return Ok(self.footprint.share(IMAGE_HOLD, dir)?);
+            }
+            std::fs::remove_file(dir.join(DISK))?;
+        }
+        Err(Error::new(Reason::RunBusy, "its disk keeps changing; try again").into())
+    }
+}
+
 #[async_trait]
 impl Sandbox for Jail {
     async fn connect(&self) -> io::Result<UnixStream> {
@@ -113,6 +145,21 @@ impl Sandbox for Jail {
 
     fn call_is_gone(&self, cgroup: u64) -> bool {
         self.0.footprint.cgroup.child(&format!("workload/call-{cgroup}")).is_empty()
+    }
+
+    async fn set_frozen(&self, is_frozen: bool) -> Result<()> {
+        let (workload, began) = (self.0.footprint.cgroup.child("workload"), Instant::now());
+        workload.set_frozen(is_frozen)?;
+        while is_frozen && !workload.is_frozen() {
+            ensure!(began.elapsed() < FREEZE_PATIENCE, "some of its processes do not stop");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+
+    async fn save(&self, _: &Caps, dir: &Path) -> Result<()> {
+        let (parts, dir) = (self.0.clone(), dir.to_owned());
+        blocking(move || parts.save(&dir)).await
     }
 
     async fn destroy(&self) -> Result<()> {

@@ -10,6 +10,7 @@ mod site;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -23,6 +24,7 @@ use self::microvm::{Microvm, Microvms, Parts};
 use self::site::Site;
 use crate::config::Live;
 use crate::host::state_dir::StateDir;
+use crate::image::Images;
 use crate::model::units::{KIB, MIB};
 use crate::model::{BackendKind, Caps, Enforcement, HOST_IMAGE, Result, RunId, RunSpec, RunUsage, limits};
 
@@ -52,6 +54,22 @@ pub trait Sandbox: Send + Sync {
     /// Checks the agent's word that it has killed everything in the cgroup `call-N`, as far as the host can.
     fn call_is_gone(&self, cgroup: u64) -> bool;
 
+    /// Returns once every process of the workload has stopped, or has been let go. The agent runs on.
+    async fn set_frozen(&self, is_frozen: bool) -> anyhow::Result<()>;
+
+    /// Takes the CPU from all that the host does not trust to stay frozen, the agent included, or gives it back.
+    fn set_asleep(&self, _is_asleep: bool) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Puts in `dir` all that a copy is made from. The workload must be frozen. Connections to the agent may break.
+    async fn save(&self, caps: &Caps, dir: &Path) -> anyhow::Result<()>;
+
+    /// Sets it going after a daemon has died in the midst of saving it.
+    async fn recover_from_saving(&self, _: &Caps) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     /// Returns once every process is dead and everything is removed. It may be tried again.
     async fn destroy(&self) -> anyhow::Result<()>;
 }
@@ -75,15 +93,34 @@ impl Backends {
         Ok(Self { microvms: Microvms::new(site.clone(), config.get().microvm.clone()), site })
     }
 
+    pub fn images(&self) -> Arc<Images> {
+        self.site.images.clone()
+    }
+
     /// Returns once the agent is confined and serving. A failure leaves nothing behind, if this is not canceled.
-    pub async fn create(&self, id: &RunId, spec: &RunSpec) -> Result<Built> {
+    /// One that is made from the folder of a `snapshot` may be frozen.
+    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<Built> {
+        if let Some(dir) = &snapshot {
+            self.check_snapshot(spec, dir).await?;
+        }
         Ok(match spec.backend {
             BackendKind::Jail => {
                 let (site, id, spec) = (self.site.clone(), id.clone(), spec.clone());
-                blocking(move || jail::create(&site, &id, &spec)).await?
+                blocking(move || jail::create(&site, &id, &spec, snapshot.as_deref())).await?
             }
-            BackendKind::Microvm => self.microvms.create(id, spec).await?,
+            BackendKind::Microvm => self.microvms.create(id, spec, snapshot).await?,
         })
+    }
+
+    pub async fn check_snapshot(&self, spec: &RunSpec, dir: &Path) -> Result<()> {
+        let (site, spec, dir) = (self.site.clone(), spec.clone(), dir.to_owned());
+        let check = move || {
+            if spec.backend == BackendKind::Microvm {
+                microvm::check_host(&dir)?;
+            }
+            site.images.check_unchanged(&spec, &dir)
+        };
+        Ok(blocking(check).await?)
     }
 
     /// Refuses what [`Backends::create`] would for its image, its mounts or a missing part, and builds nothing.
@@ -92,8 +129,8 @@ impl Backends {
         let check = move || {
             match spec.backend {
                 BackendKind::Jail if spec.image == HOST_IMAGE => {}
-                BackendKind::Jail => _ = site.images.open_file(&spec.image)?,
-                BackendKind::Microvm => _ = Parts::open(&config, &site.images, &spec.image)?,
+                BackendKind::Jail => _ = site.images.open_file(&spec)?,
+                BackendKind::Microvm => _ = Parts::open(&config, &site.images, &spec)?,
             }
             site.open_mounts(&spec).map(drop)
         };
@@ -121,6 +158,10 @@ impl Backends {
     /// Removes what was kept for later Runs and has not been used.
     pub async fn prune(&self) {
         self.microvms.prune().await;
+        let images = self.images();
+        if let Err(error) = blocking(move || images.collect()).await {
+            tracing::warn!("cannot free unused images: {error:#}");
+        }
     }
 
     /// Gives back what is shared between Runs, unless some are left.
@@ -135,6 +176,12 @@ pub fn share_of_host(spec: &RunSpec) -> Caps {
         BackendKind::Jail => spec.granted.caps,
         BackendKind::Microvm => microvm::share_of_host(&spec.granted),
     }
+}
+
+/// The most that saving it can take of the host's disk, for a time.
+pub fn room_to_save(spec: &RunSpec) -> u64 {
+    let share = share_of_host(spec);
+    spec.granted.caps.disk + if spec.backend == BackendKind::Microvm { 2 * share.memory } else { 0 }
 }
 
 async fn blocking<T: Send + 'static>(

@@ -22,7 +22,7 @@ use crate::model::{RunId, RunSpec};
 
 pub struct Site {
     pub state: Arc<StateDir>,
-    pub images: Images,
+    pub images: Arc<Images>,
     pub formatter: Formatter,
     pub launcher: Launcher,
     pub node: String,
@@ -45,7 +45,7 @@ impl Site {
             config: live.clone(),
             launcher: Launcher::new(tethered)?,
             cgroup_root: Cgroup::open_root(&state, config.cgroup_root.as_deref())?,
-            images: Images::new(state.clone(), config.image_dir.clone()),
+            images: Arc::new(Images::new(state.clone(), &config)),
             formatter: Formatter::default(),
             node: config.node.clone(),
             state,

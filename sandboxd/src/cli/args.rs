@@ -9,7 +9,9 @@ use sandboxd_proto::v1;
 use super::approvals::ApprovalsCommand;
 use super::audit::AuditArgs;
 use super::egress::{Destinations, EgressFlags};
+use super::images::ImageArgs;
 use super::mcp::McpCommand;
+use super::snapshots::SnapshotCommand;
 use crate::model::Mount;
 use crate::model::units::{parse_duration, parse_size};
 
@@ -17,6 +19,7 @@ const EXAMPLES: &str = "\
 Examples:
   sandboxd run -- python3 -c 'print(6*7)'
   sandboxd run --mount .:/workspace:rw --memory 2G --timeout 10m -- make test
+  sandboxd run --image node:24 -- node --version
   sandboxd run --allow api.example.com --secret TOKEN@api.example.com -- python3 client.py
   run=$(sandboxd create) && sandboxd exec -it $run -- bash
   sandboxd mcp run notes
@@ -67,6 +70,19 @@ pub enum Command {
     },
     /// Change a live Run's deadline, egress or secrets
     Update(UpdateArgs),
+    /// Stop every process of a Run, until it is resumed. Its deadline and its calls' timeouts still hold
+    Pause {
+        /// The Run's id
+        run: String,
+    },
+    /// Let a paused Run go on
+    Resume {
+        /// The Run's id
+        run: String,
+    },
+    /// Save a Run under a name, to make copies of it
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
     /// Destroy Runs
     Rm {
         /// Their ids
@@ -98,6 +114,8 @@ pub enum Command {
         #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_ports)]
         ports: (u16, u16),
     },
+    /// Pull, import, list and remove images
+    Image(ImageArgs),
     /// Run stdio MCP servers in Runs of their own
     #[command(subcommand)]
     Mcp(McpCommand),
@@ -239,9 +257,12 @@ pub struct RunFlags {
     /// What isolates it
     #[arg(long)]
     pub backend: Option<Backend>,
-    /// Its root filesystem: `host` has this host's programs, and `base` is a small Debian
+    /// Its root filesystem: `host` for this host's programs, a local name, or a reference such as debian:13
     #[arg(long, value_name = "NAME")]
     pub image: Option<String>,
+    /// Make it a copy of this snapshot of yours, whose caps and mounts are then the defaults
+    #[arg(long, value_name = "NAME", conflicts_with = "image", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub snapshot: Option<String>,
     /// Its CPU cap, such as 0.5
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub cpus: Option<f64>,
@@ -282,10 +303,10 @@ pub struct ContextFlags {
     /// Set a variable, or pass on yours if no value is given; repeatable
     #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
     pub env: Vec<(String, String)>,
-    /// NAME, UID, NAME:GROUP or UID:GID [default: sandbox]
+    /// NAME, UID, NAME:GROUP or UID:GID [default: the image's, or sandbox]
     #[arg(short, long)]
     pub user: Option<String>,
-    /// The working directory [default: /workspace]
+    /// The working directory [default: the image's, or /workspace]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<String>,
 }
@@ -365,6 +386,7 @@ impl RunFlags {
             profile: self.profile.unwrap_or_default(),
             backend: backend.into(),
             image: self.image.unwrap_or_default(),
+            snapshot: self.snapshot.unwrap_or_default(),
             caps: Some(v1::Caps { cpus: self.cpus, memory_bytes, disk_bytes, pids: self.pids }),
             ttl: self.ttl.map(wire_duration),
             mounts: self.mount,

@@ -10,9 +10,11 @@ use sandboxd_proto::v1::audit_service_client::AuditServiceClient;
 use sandboxd_proto::v1::call_service_client::CallServiceClient;
 use sandboxd_proto::v1::file_service_client::FileServiceClient;
 use sandboxd_proto::v1::host_service_client::HostServiceClient;
+use sandboxd_proto::v1::image_service_client::ImageServiceClient;
 use sandboxd_proto::v1::mcp_service_client::McpServiceClient;
 use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
+use sandboxd_proto::v1::snapshot_service_client::SnapshotServiceClient;
 use tokio::net::UnixStream;
 use tonic::Status;
 use tonic::service::interceptor::InterceptedService;
@@ -26,7 +28,7 @@ use crate::daemon::PrivateDaemon;
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
 
 /// The flag that sets each field which an error may name.
-const FLAGS: [(&str, &str); 13] = [
+const FLAGS: [(&str, &str); 14] = [
     ("backend", "--backend"),
     ("caps.cpus", "--cpus"),
     ("caps.disk_bytes", "--disk"),
@@ -39,6 +41,7 @@ const FLAGS: [(&str, &str); 13] = [
     ("image", "--image"),
     ("mounts", "--mount"),
     ("profile", "--profile"),
+    ("snapshot", "--snapshot"),
     ("ttl", "--ttl"),
 ];
 
@@ -133,6 +136,10 @@ impl Client {
         HostServiceClient::new(self.0.clone())
     }
 
+    pub fn images(&self) -> ImageServiceClient<Link> {
+        ImageServiceClient::new(self.0.clone())
+    }
+
     pub fn runs(&self) -> RunServiceClient<Link> {
         RunServiceClient::new(self.0.clone())
     }
@@ -150,9 +157,24 @@ impl Client {
         McpServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    pub fn snapshots(&self) -> SnapshotServiceClient<Link> {
+        SnapshotServiceClient::new(self.0.clone())
+    }
+
     pub fn ports(&self) -> PortServiceClient<Link> {
         PortServiceClient::new(self.0.clone())
     }
+}
+
+/// `fetch` takes a page's token, and gives that page and the next one's token.
+pub async fn all_pages<T>(fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
+    let (mut all, mut token) = fetch(String::new()).await?;
+    while !token.is_empty() {
+        let page;
+        (page, token) = fetch(token).await?;
+        all.extend(page);
+    }
+    Ok(all)
 }
 
 /// Far apart, so that one stalled forwarded connection does not stall the others.

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::future::ready;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -11,17 +11,14 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use sandboxd_proto::v1::{self, Finish, Location, upload_archive_request, write_file_request};
-use tokio::sync::mpsc;
-use tokio::task::{JoinHandle, spawn_blocking};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::task::spawn_blocking;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::args::CopyArgs;
 use super::client::{self, Client};
+use super::produce::produce;
 use crate::host::unpack::{Symlinks, copy_with_holes, unpack};
 use crate::model::RunId;
-
-const CHUNK_BYTES: usize = 256 << 10;
 
 pub async fn copy(client: &Client, CopyArgs { user, source, destination }: CopyArgs) -> Result<()> {
     let in_run = |argument: &str| {
@@ -96,39 +93,6 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
         producer.await?.with_context(|| format!("read {source}"))?;
     }
     Ok(sent?)
-}
-
-/// Streams what `write` writes, and then `None` if it succeeded.
-fn produce(
-    write: impl FnOnce(&mut BufWriter<Chunks>) -> io::Result<()> + Send + 'static,
-) -> (ReceiverStream<Option<Bytes>>, JoinHandle<io::Result<()>>) {
-    let (sender, receiver) = mpsc::channel(2);
-    let producer = spawn_blocking(move || {
-        let mut out = BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender));
-        write(&mut out)?;
-        out.flush()?;
-        out.get_ref().send(None)
-    });
-    (ReceiverStream::new(receiver), producer)
-}
-
-struct Chunks(mpsc::Sender<Option<Bytes>>);
-
-impl Chunks {
-    fn send(&self, item: Option<Bytes>) -> io::Result<()> {
-        self.0.blocking_send(item).map_err(|_| io::Error::other("the upload has stopped"))
-    }
-}
-
-impl Write for Chunks {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let chunk = &data[..data.len().min(CHUNK_BYTES)];
-        self.send(Some(Bytes::copy_from_slice(chunk))).map(|()| chunk.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 async fn download(client: &Client, from: Location, destination: &str) -> Result<()> {

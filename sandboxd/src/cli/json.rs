@@ -78,6 +78,23 @@ pub fn outcome(response: &v1::WaitCallResponse) -> Value {
     object
 }
 
+pub fn image(image: &v1::Image) -> Value {
+    let defaults = image.defaults.clone().unwrap_or_default();
+    json!({
+        "name": image.name,
+        "digest": image.digest,
+        "size_bytes": image.size_bytes,
+        "create_time": time(image.create_time),
+        "pulled": image.pulled,
+        "users": image.users,
+        "env": defaults.env,
+        "user": defaults.user,
+        "workdir": defaults.workdir,
+        "entrypoint": image.entrypoint,
+        "cmd": image.cmd,
+    })
+}
+
 pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
     let mount = |mount: &v1::Mount| json!({"source": mount.source, "target": mount.target, "writable": mount.writable});
     json!({
@@ -88,6 +105,8 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
         "profile": run.profile,
         "backend": enum_name(run.backend().as_str_name(), "BACKEND_"),
         "image": run.image,
+        "image_digest": run.image_digest,
+        "snapshot": run.snapshot,
         "labels": run.labels,
         "mcp_server": run.mcp_server,
         "create_time": time(run.create_time),

@@ -10,12 +10,16 @@ mod doctor;
 mod egress;
 mod follow;
 mod forward;
+mod images;
 mod interrupts;
 mod json;
 mod mcp;
+mod private;
+mod produce;
 mod remote;
 mod run;
 mod runs;
+mod snapshots;
 mod table;
 mod terminal;
 
@@ -79,7 +83,15 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Run(args) => return run::run(args).await,
         Command::Exec(args) => return call::exec(&client().await?, args).await,
         Command::Doctor(flags) => return doctor::examine(load(flags)).await,
-        Command::Rm { runs } => return runs::remove(&client().await?, &runs).await,
+        Command::Rm { runs } => return Ok(runs::remove(&client().await?, runs).await),
+        Command::Snapshot(command) => return snapshots::dispatch(&client().await?, command).await,
+        Command::Pause { run } => {
+            _ = client().await?.runs().pause_run(v1::PauseRunRequest { run_id: run }).await?
+        }
+        Command::Resume { run } => {
+            _ = client().await?.runs().resume_run(v1::ResumeRunRequest { run_id: run }).await?
+        }
+        Command::Image(args) => return images::dispatch(args).await,
         Command::Mcp(command) => return mcp::dispatch(command).await,
         Command::Approvals { command } => approvals::dispatch(&client().await?, command).await?,
         Command::Audit(args) => audit::dispatch(args).await?,

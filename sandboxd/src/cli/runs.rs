@@ -7,7 +7,7 @@ use sandboxd_proto::v1;
 
 use super::args::{CreateArgs, ListArgs, UpdateArgs, wire_duration};
 use super::client::{self, Client};
-use super::{complain, egress, json, say, table};
+use super::{complain, egress, images, json, say, table};
 use crate::model::units::{format_duration, format_size};
 
 pub async fn create(client: &Client, CreateArgs { run, once, context }: CreateArgs) -> Result<()> {
@@ -22,14 +22,15 @@ pub async fn create(client: &Client, CreateArgs { run, once, context }: CreateAr
     let run = create_run(client, request).await?.run.unwrap_or_default();
     match run.state() {
         _ if dry_run => complain("dry run: the Run would be created"),
-        v1::RunState::Running => say(run.id)?,
+        v1::RunState::Running | v1::RunState::Paused => say(run.id)?,
         _ => bail!("--key: it has created Run {}, which has ended; use a new key", run.id),
     }
     Ok(())
 }
 
 pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
-    let created = client.runs().create_run(request).await?.into_inner();
+    let created =
+        images::while_pulling(&request.image.clone(), client.runs().create_run(request)).await?.into_inner();
     for caveat in created.run.iter().flat_map(|run| &run.enforcement).flat_map(|enforced| &enforced.caveats) {
         complain(&format!("note: {caveat}"));
     }
@@ -38,17 +39,16 @@ pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Resul
 
 pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
     let labels = args.label.into_iter().collect();
-    let mut request =
-        v1::ListRunsRequest { page_size: 1000, labels, show_ended: args.all, ..Default::default() };
-    let mut runs = Vec::new();
-    loop {
-        let page = client.runs().list_runs(request.clone()).await?.into_inner();
-        runs.extend(page.runs);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            break;
-        }
-    }
+    let request = v1::ListRunsRequest { page_size: 1000, labels, show_ended: args.all, ..Default::default() };
+    let runs = client::all_pages(async |page_token| {
+        let page = client
+            .runs()
+            .list_runs(v1::ListRunsRequest { page_token, ..request.clone() })
+            .await?
+            .into_inner();
+        Ok((page.runs, page.next_page_token))
+    })
+    .await?;
     if args.quiet {
         return Ok(runs.iter().try_for_each(|run| say(&run.id))?);
     }
@@ -58,9 +58,6 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
 
 fn row(run: &v1::Run) -> [String; 9] {
     let caps = run.caps.unwrap_or_default();
-    let expire_time =
-        run.expire_time.filter(|_| run.end_time.is_none()).and_then(|time| SystemTime::try_from(time).ok());
-    let left = expire_time.and_then(|time| time.duration_since(SystemTime::now()).ok());
     let labels: Vec<_> = run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     [
         run.id.clone(),
@@ -70,9 +67,14 @@ fn row(run: &v1::Run) -> [String; 9] {
         caps.cpus().to_string(),
         format_size(caps.memory_bytes() as u64),
         format_size(caps.disk_bytes() as u64),
-        left.map_or("-".into(), |left| format_duration(Duration::from_secs(left.as_secs()))),
+        time_left(run.expire_time.filter(|_| run.end_time.is_none())),
         labels.join(","),
     ]
+}
+
+pub fn time_left(until: Option<prost_types::Timestamp>) -> String {
+    let left = until.and_then(|time| SystemTime::try_from(time).ok()?.duration_since(SystemTime::now()).ok());
+    left.map_or("-".into(), |left| format_duration(Duration::from_secs(left.as_secs())))
 }
 
 pub async fn inspect(client: &Client, run_id: String) -> Result<()> {
@@ -82,16 +84,12 @@ pub async fn inspect(client: &Client, run_id: String) -> Result<()> {
 
 /// All of a Run's calls, oldest first.
 pub async fn calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> {
-    let mut request = v1::ListCallsRequest { run_id: run_id.into(), page_size: 1000, ..Default::default() };
-    let mut calls = Vec::new();
-    loop {
-        let page = client.calls().list_calls(request.clone()).await?.into_inner();
-        calls.extend(page.calls);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            return Ok(calls);
-        }
-    }
+    client::all_pages(async |page_token| {
+        let request = v1::ListCallsRequest { run_id: run_id.into(), page_size: 1000, page_token };
+        let page = client.calls().list_calls(request).await?.into_inner();
+        Ok((page.calls, page.next_page_token))
+    })
+    .await
 }
 
 pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
@@ -127,15 +125,22 @@ pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
     Ok(())
 }
 
-/// One that fails does not spare the rest.
-pub async fn remove(client: &Client, run_ids: &[String]) -> Result<i32> {
+pub async fn remove(client: &Client, run_ids: Vec<String>) -> i32 {
+    remove_each(run_ids, async |run_id| client.runs().destroy_run(v1::DestroyRunRequest { run_id }).await)
+        .await
+}
+
+/// One that fails does not spare the rest. Returns the exit status.
+pub async fn remove_each<T>(
+    names: Vec<String>,
+    remove: impl AsyncFn(String) -> Result<T, tonic::Status>,
+) -> i32 {
     let mut exit_status = 0;
-    for run_id in run_ids {
-        if let Err(status) = client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await
-        {
+    for name in names {
+        if let Err(status) = remove(name).await {
             complain(&client::describe(&status));
             exit_status = 1;
         }
     }
-    Ok(exit_status)
+    exit_status
 }

@@ -8,11 +8,12 @@ use toml::de::{DeTable, Deserializer};
 
 use super::callers::{self, UserTable};
 use super::egress::EgressTable;
+use super::images::{self, ImagesTable, RegistryTable};
 use super::mcp::{EntryTable, InstallTable};
 use super::microvm::MicrovmTable;
 use super::policy::PolicyTable;
 use super::profile::{ProfileTable, profile};
-use super::records::{AuditTable, KeysTable};
+use super::records::{AuditTable, KeysTable, SnapshotsTable};
 use super::remote::RemoteTable;
 use super::secrets::SecretTable;
 use super::tenants::{Limits, LimitsTable};
@@ -34,6 +35,8 @@ struct File {
     state_dir: Option<Raw>,
     cgroup_root: Option<Raw>,
     image_dir: Option<Raw>,
+    images: ImagesTable,
+    registries: BTreeMap<Spanned<String>, RegistryTable>,
     admins: Vec<Raw>,
     users: BTreeMap<Spanned<String>, UserTable>,
     remote: Option<Spanned<RemoteTable>>,
@@ -41,6 +44,7 @@ struct File {
     limits: LimitsTable,
     tenants: BTreeMap<Spanned<String>, LimitsTable>,
     keys: KeysTable,
+    snapshots: SnapshotsTable,
     audit: AuditTable,
     capacity: CapacityTable,
     microvm: MicrovmTable,
@@ -96,6 +100,8 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
             .unwrap_or(DEFAULT_STATE_DIR.into()),
         cgroup_root: optional(&file.cgroup_root, "cgroup_root", plain_absolute_path)?,
         image_dir: optional(&file.image_dir, "image_dir", plain_absolute_path)?.unwrap_or(IMAGE_DIR.into()),
+        images: file.images.read()?,
+        registries: images::registries(&file.registries)?,
         admins: each(&file.admins, "admins", callers::name)?.into_iter().collect(),
         users: callers::users(&file.users)?,
         remote: file.remote.as_ref().map(RemoteTable::read).transpose()?,
@@ -103,6 +109,7 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
         limits,
         tenants,
         keys: file.keys.read()?,
+        snapshots: file.snapshots.read()?,
         sync_audit: file.audit.sync,
         capacity: Capacity {
             max_runs: optional(&file.capacity.max_runs, "max_runs", |text| number(text, &RUNS))?

@@ -3,6 +3,7 @@
 mod callers;
 mod egress;
 mod file;
+mod images;
 mod live;
 mod mcp;
 mod microvm;
@@ -25,14 +26,15 @@ use anyhow::{Context, Result, anyhow};
 
 use self::callers::LocalUser;
 pub use self::egress::{EgressConfig, Proxy};
+pub use self::images::{ImageLimits, RegistryConfig};
 pub use self::live::{Live, Source};
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
 pub use self::policy::{ASK, Policy};
-pub use self::records::KeysConfig;
+pub use self::records::{KeysConfig, SnapshotsConfig};
 pub use self::remote::{CRYPTO, Remote, Tokens};
 pub use self::secrets::{SecretConfig, SecretSource};
 pub use self::tenants::{Budget, Limits};
-use crate::model::{Allowance, BackendKind, CallDefaults};
+use crate::model::{Allowance, BackendKind, CallDefaults, ImageName, ImageRule};
 
 pub const DEFAULT_FILE: &str = "/etc/sandboxd/sandboxd.toml";
 pub const DEFAULT_SOCKET: &str = "/run/sandboxd/sandboxd.sock";
@@ -47,6 +49,8 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub cgroup_root: Option<PathBuf>,
     pub image_dir: PathBuf,
+    pub images: ImageLimits,
+    pub registries: BTreeMap<String, RegistryConfig>,
     /// As the API names callers.
     pub admins: BTreeSet<String>,
     pub users: BTreeMap<u32, LocalUser>,
@@ -56,6 +60,7 @@ pub struct Config {
     limits: Limits,
     tenants: BTreeMap<String, Limits>,
     pub keys: KeysConfig,
+    pub snapshots: SnapshotsConfig,
     /// Whether each audit record reaches the disk before its action starts.
     pub sync_audit: bool,
     pub capacity: Capacity,
@@ -91,7 +96,9 @@ pub struct MicrovmConfig {
 pub struct Profile {
     pub backend: BackendKind,
     /// Without it, that of the Run's backend.
-    pub image: Option<String>,
+    pub image: Option<ImageName>,
+    /// What a caller may ask for besides. Without it, any local name.
+    pub max_images: Option<Vec<ImageRule>>,
     pub allow_root: bool,
     pub call_defaults: CallDefaults,
     pub defaults: Allowance,
@@ -100,6 +107,12 @@ pub struct Profile {
     pub secrets: Vec<String>,
     /// They include `secrets`.
     pub max_secrets: Vec<String>,
+}
+
+impl Profile {
+    pub fn image_for(&self, backend: BackendKind) -> ImageName {
+        self.image.clone().unwrap_or(ImageName::Local(backend.default_image().into()))
+    }
 }
 
 impl Config {
@@ -119,7 +132,9 @@ impl Config {
 
     /// What no Run may be able to read.
     pub fn secret_files(&self) -> Vec<PathBuf> {
-        let secrets = self.secrets.values().filter_map(|secret| secret.source.path().ok());
+        let passwords = self.registries.values().filter_map(|registry| Some(&registry.login.as_ref()?.1));
+        let sources = self.secrets.values().map(|secret| &secret.source).chain(passwords);
+        let secrets = sources.filter_map(|source| source.path().ok());
         secrets.chain(self.remote.iter().map(|remote| remote.key_file.clone())).collect()
     }
 
@@ -187,10 +202,7 @@ mod tests {
                 "[profiles.a]\nmounts = [\n\"data\"]",
                 "line 3: mounts: the source \"data\" must be an absolute",
             ),
-            (
-                "[profiles.a]\nmemory = \"2G\"\nmax.memory = \"1G\"",
-                "line 2: memory: 2GiB is above the profile's max",
-            ),
+            ("[profiles.a]\nmemory = \"2G\"\nmax.memory = \"1G\"", "line 2: memory: 2GiB is above its max"),
             ("admins = [\"no-such-user\"]", "line 1: admins: there is no user"),
             ("node = \"A B\"", "line 1: node:"),
             ("[profiles.a]\nallow = [\n'*a.test']", "line 3: allow: \"*a.test\" is not a rule; write"),
@@ -238,6 +250,10 @@ mod tests {
             ("[policy]\nfile = '/nonexistent'", "line 2: file: /nonexistent: No such file"),
             ("[remote]\nlisten = '127.0.0.1:1'", "line 1: remote: it needs `client_ca` or [remote.tokens]"),
             ("[profiles.a]\nimage = \"../x\"", "line 2: image: there is no image"),
+            ("[profiles.a]\nmax.images = ['*']", "line 2: images: \"*\" is not a rule"),
+            ("[images]\nmax_size = 1", "line 2: max_size: 1 byte"),
+            ("[registries.'https://a.test']", "line 1: registries: \"https://a.test\" is not a registry"),
+            ("[registries.'a.test']\nusername = 'a'", "line 1: registries: a.test needs both"),
             ("[microvm]\nkernel = \"vmlinux\"", "line 2: kernel: \"vmlinux\" must be an absolute"),
             ("[microvm]\nkernel_args = \"a\\nb\"", "line 2: kernel_args: give one line"),
         ] {

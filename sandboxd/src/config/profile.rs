@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{Problem, Raw, duration, each, environment, number, optional, size, text};
+use super::values::{Problem, Raw, duration, each, environment, number, optional, pair, size, text};
 use super::{Profile, SecretConfig};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB, TIB};
 use crate::model::{
-    Allowance, BackendKind, CallDefaults, Caps, EgressRules, check_image_name, parse_secret_name,
-    plain_absolute_path,
+    Allowance, BackendKind, CallDefaults, Caps, EgressRules, parse_secret_name, plain_absolute_path,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -45,6 +44,7 @@ pub struct ProfileTable {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a [profiles.NAME.max] table")]
 struct MaxTable {
+    images: Option<Vec<Raw>>,
     cpus: Option<Raw>,
     memory: Option<Raw>,
     disk: Option<Raw>,
@@ -95,7 +95,8 @@ pub fn profile(
 
     Ok(Profile {
         backend: table.backend.unwrap_or(BackendKind::Jail),
-        image: optional(&table.image, "image", check_image_name)?,
+        image: optional(&table.image, "image", str::parse)?,
+        max_images: table.max.images.as_ref().map(|rules| each(rules, "images", str::parse)).transpose()?,
         allow_root: table.allow_root.unwrap_or(true),
         call_defaults: call_defaults(table)?,
         defaults,
@@ -131,31 +132,6 @@ fn egress(table: &ProfileTable) -> Result<[EgressRules; 2], Problem> {
         connections: connections[i],
         transfer: transfer[i],
     }))
-}
-
-/// Reads a default and its `max`. A built-in value gives way to one that the operator set.
-fn pair<T: PartialOrd + Copy>(
-    key: &str,
-    [raw_default, raw_max]: [&Option<Raw>; 2],
-    parse: fn(&str, &Bounds<T>) -> Result<T, String>,
-    bounds: &Bounds<T>,
-    [built_in_default, built_in_max]: [T; 2],
-) -> Result<[T; 2], Problem> {
-    let default = optional(raw_default, key, |text| parse(text, bounds))?.unwrap_or(built_in_default);
-    let max = optional(raw_max, key, |text| parse(text, bounds))?.unwrap_or(built_in_max);
-    match (raw_default, raw_max) {
-        _ if default <= max => Ok([default, max]),
-        (None, _) => Ok([max, max]),
-        (_, None) => Ok([default, default]),
-        (Some(raw), Some(_)) => {
-            let (default, max) = ((bounds.show)(default), (bounds.show)(max));
-            Err(Problem::at(
-                raw,
-                key,
-                format!("{default} is above the profile's max of {max}; lower it or raise that"),
-            ))
-        }
-    }
 }
 
 /// Reads a default and its `max`, which has all that the default does.

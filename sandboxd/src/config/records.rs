@@ -1,10 +1,10 @@
-//! The `[keys]` and `[audit]` tables.
+//! The `[keys]`, `[snapshots]` and `[audit]` tables.
 
 use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{Problem, Raw, duration, optional, size};
+use super::values::{Problem, Raw, duration, optional, pair, size};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB};
 
@@ -27,6 +27,27 @@ pub struct KeysTable {
 #[serde(deny_unknown_fields, default, expecting = "an [audit] table")]
 pub struct AuditTable {
     pub sync: bool,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a [snapshots] table")]
+pub struct SnapshotsTable {
+    ttl: Option<Raw>,
+    max_ttl: Option<Raw>,
+}
+
+#[derive(Debug)]
+pub struct SnapshotsConfig {
+    pub ttl: Duration,
+    pub max_ttl: Duration,
+}
+
+impl SnapshotsTable {
+    pub fn read(&self) -> Result<SnapshotsConfig, Problem> {
+        let built_in = [7, 30].map(|days| Duration::from_secs(days * 86_400));
+        let [ttl, max_ttl] = pair("ttl", [&self.ttl, &self.max_ttl], duration, &limits::TTL, built_in)?;
+        Ok(SnapshotsConfig { ttl, max_ttl })
+    }
 }
 
 impl KeysTable {

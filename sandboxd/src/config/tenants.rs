@@ -17,13 +17,15 @@ const COUNT: Bounds<u64> = Bounds { min: 0, max: i64::MAX as u64, show: |count| 
 
 type Servers = BTreeMap<String, Arc<McpEntry>>;
 
-/// What is absent has no limit.
+/// What is absent has no limit, but for snapshots.
 #[derive(Clone, Debug, Default)]
 pub struct Limits {
     /// By `SERVER/TOOL`, `SERVER/*`, an action, or `*` for all calls.
     pub rates: BTreeMap<String, Rate>,
     pub runs: Option<u64>,
     pub memory: Option<u64>,
+    pub snapshots: Option<u64>,
+    pub snapshot_size: Option<u64>,
     pub per_run: Budget,
     pub per_day: Budget,
 }
@@ -41,6 +43,8 @@ pub struct LimitsTable {
     rates: BTreeMap<Spanned<String>, Raw>,
     runs: Option<Raw>,
     memory: Option<Raw>,
+    snapshots: Option<Raw>,
+    snapshot_size: Option<Raw>,
     per_run: BudgetTable,
     per_day: BudgetTable,
 }
@@ -65,6 +69,12 @@ impl LimitsTable {
             rates,
             runs: optional(&self.runs, "runs", |text| number(text, &COUNT))?.or(base.runs),
             memory: optional(&self.memory, "memory", |text| size(text, &limits::MEMORY))?.or(base.memory),
+            snapshots: optional(&self.snapshots, "snapshots", |text| number(text, &COUNT))?
+                .or(base.snapshots),
+            snapshot_size: optional(&self.snapshot_size, "snapshot_size", |text| {
+                size(text, &limits::TRANSFER)
+            })?
+            .or(base.snapshot_size),
             per_run: self.per_run.read(base.per_run)?,
             per_day: self.per_day.read(base.per_day)?,
         })

@@ -63,6 +63,27 @@ pub fn each<T>(
     raws.iter().map(|raw| read(raw, key, &parse)).collect()
 }
 
+/// Reads a default and its `max`. A built-in value gives way to one that the operator set.
+pub fn pair<T: PartialOrd + Copy>(
+    key: &str,
+    [raw_default, raw_max]: [&Option<Raw>; 2],
+    parse: fn(&str, &Bounds<T>) -> Result<T, String>,
+    bounds: &Bounds<T>,
+    [built_in_default, built_in_max]: [T; 2],
+) -> Result<[T; 2], Problem> {
+    let default = optional(raw_default, key, |text| parse(text, bounds))?.unwrap_or(built_in_default);
+    let max = optional(raw_max, key, |text| parse(text, bounds))?.unwrap_or(built_in_max);
+    match (raw_default, raw_max) {
+        _ if default <= max => Ok([default, max]),
+        (None, _) => Ok([max, max]),
+        (_, None) => Ok([default, default]),
+        (Some(raw), Some(_)) => {
+            let (default, max) = ((bounds.show)(default), (bounds.show)(max));
+            Err(Problem::at(raw, key, format!("{default} is above its max of {max}; lower it or raise that")))
+        }
+    }
+}
+
 pub fn text(text: &str) -> Result<String, String> {
     match text.contains('\0') {
         true => Err("it has a NUL in it; remove that".to_owned()),

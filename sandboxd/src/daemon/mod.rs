@@ -25,7 +25,7 @@ use crate::host::HostSize;
 use crate::host::state_dir::{StateDir, make_trusted_dir};
 use crate::mcp::Servers;
 use crate::model::Entry;
-use crate::run::{Ledger, Runs};
+use crate::run::{Ledger, Runs, Snapshots};
 use crate::store::Store;
 
 /// Serves until SIGTERM or SIGINT, and reloads on SIGHUP. Runs carry on, for the next daemon to adopt.
@@ -98,12 +98,23 @@ async fn assemble(live: Live, state: StateDir, is_private: bool) -> Result<Arc<G
     let backends = Backends::new(state.clone(), &live, is_private)
         .context("this host cannot run sandboxes (`sandboxd doctor` says more)")?;
     let egress = Egress::new(&live, state.path(), store.clone(), is_private)?;
+    let snapshots = Snapshots::open(state.path())?;
     let ledger = Ledger::new(live.clone(), host.memory, state);
     let accounts = Accounts::open(live.clone(), store.clone(), audit.clone()).await?;
-    let runs =
-        Runs::recover(config.node.clone(), backends, egress, ledger, store.clone(), accounts.clone()).await?;
+    let images = backends.images();
+    let runs = Runs::recover(
+        config.node.clone(),
+        backends,
+        egress,
+        ledger,
+        store.clone(),
+        accounts.clone(),
+        snapshots,
+    )
+    .await?;
     let servers = Servers::new(&config.state_dir, runs.clone())?;
-    Ok(Gate::new(Parts { config: live, runs, servers, host, store, audit, accounts, is_private }).await?)
+    Ok(Gate::new(Parts { config: live, runs, servers, images, host, store, audit, accounts, is_private })
+        .await?)
 }
 
 fn open_audit(state: &StateDir, sync: bool) -> Result<Audit> {

@@ -16,7 +16,7 @@ use super::names::Names;
 use super::sockets::Sockets;
 use super::{Egress, Refusal, Witness, connection, lookup};
 use crate::model::{
-    Denial, DenialReason, EgressRules, EgressUsage, Host, Result, Rule, RunId, RunSpec, SecretValue,
+    Denial, DenialReason, EgressRules, EgressUsage, Host, HostName, Result, Rule, RunId, RunSpec, SecretValue,
 };
 
 /// A crash of the daemon forgets what a Run has transferred in this time.
@@ -56,6 +56,15 @@ impl Gateway {
             denials: DenialLog::new(id),
             closed: CancellationToken::new(),
         }
+    }
+
+    /// For a copy of a Run, whose processes may remember the addresses that these names had.
+    pub fn knowing(self, names: Vec<HostName>) -> Self {
+        Self { names: Names::known(names), ..self }
+    }
+
+    pub fn known_names(&self) -> Vec<HostName> {
+        self.names.in_order()
     }
 
     /// As an earlier daemon left it.

@@ -51,6 +51,10 @@ impl Names {
         }
     }
 
+    pub fn in_order(&self) -> Vec<HostName> {
+        lock(&self.table).in_order.clone()
+    }
+
     pub fn name_at(&self, address: Ipv4Addr) -> Option<HostName> {
         let place = address.to_bits().checked_sub(FIRST_NAME.to_bits())?;
         lock(&self.table).in_order.get(place as usize).cloned()

@@ -75,6 +75,7 @@ pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
         "profile": spec.profile,
         "backend": spec.backend,
         "image": spec.image,
+        "snapshot": spec.snapshot,
         "cpus": granted.caps.cpus,
         "memory": granted.caps.memory,
         "disk": granted.caps.disk,

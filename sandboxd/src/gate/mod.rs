@@ -5,7 +5,7 @@
 //!              └─▶ a repeat: what the first request got
 //! ```
 //!
-//! `visit`, `keys` and `admission` are that path. `runs`, `calls`, `files`, `servers` and `tool_calls` take each
+//! `visit`, `keys` and `admission` are that path. `runs`, `calls`, `files`, `images`, `snapshots`, `servers` and `tool_calls` take each
 //! operation along it. The decisions are pure functions, in `identity`, `policy` and the `*_rules`.
 
 mod accounts;
@@ -19,6 +19,8 @@ mod fields;
 mod files;
 mod health;
 mod identity;
+mod image_rules;
+mod images;
 mod keys;
 mod policy;
 mod records;
@@ -29,6 +31,8 @@ mod runs;
 mod secret_rules;
 mod server_rules;
 mod servers;
+mod snapshot_rules;
+mod snapshots;
 mod tool_calls;
 mod upkeep;
 mod visit;
@@ -61,6 +65,7 @@ pub use self::visit::{Arrival, Visit};
 use crate::audit::Audit;
 use crate::config::Live;
 use crate::host::HostSize;
+use crate::image::{Images, Intake};
 use crate::mcp::Servers;
 use crate::model::{Caller, Error, Reason, Result};
 use crate::run::Runs;
@@ -73,6 +78,8 @@ pub struct Gate {
     pub config: Live,
     pub runs: Arc<Runs>,
     pub servers: Arc<Servers>,
+    images: Arc<Images>,
+    intake: Intake,
     host: HostSize,
     store: Store,
     audit: Audit,
@@ -91,6 +98,7 @@ pub struct Parts {
     pub config: Live,
     pub runs: Arc<Runs>,
     pub servers: Arc<Servers>,
+    pub images: Arc<Images>,
     pub host: HostSize,
     pub store: Store,
     pub audit: Audit,
@@ -100,7 +108,7 @@ pub struct Parts {
 
 impl Gate {
     pub async fn new(
-        Parts { config, runs, servers, host, store, audit, accounts, is_private }: Parts,
+        Parts { config, runs, servers, images, host, store, audit, accounts, is_private }: Parts,
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             approvals: Approvals::new(store.last_approval_change().await?),
@@ -109,6 +117,8 @@ impl Gate {
             readers: Readers::default(),
             remarks: Remarks::new(audit.clone()),
             reloading: Default::default(),
+            intake: Intake::new(images.clone(), config.clone(), runs.room_check()),
+            images,
             config,
             runs,
             servers,

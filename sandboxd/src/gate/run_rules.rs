@@ -5,17 +5,16 @@ use std::time::Duration;
 
 use super::egress_rules::{self, EgressRequest};
 use super::fields::{self, within_max};
+use super::image_rules;
 use super::secret_rules::{self, SecretRequest};
 use crate::config::{Config, DEFAULT_PROFILE, Profile};
 use crate::host::HostSize;
 use crate::model::limits::{self, Bounds};
 use crate::model::{
     Allowance, BASE_IMAGE, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount, Reason,
-    Result, RunSpec, check_image_name, clip, plain_absolute_path,
+    Result, RunSpec, clip, plain_absolute_path,
 };
 
-const DEFAULT_USER: &str = "sandbox";
-const DEFAULT_WORKDIR: &str = "/workspace";
 const MAX_LABELS: usize = 64;
 const MAX_ENV_BYTES: usize = 256 << 10;
 
@@ -25,6 +24,8 @@ pub struct RunRequest {
     pub profile: String,
     pub backend: Option<BackendKind>,
     pub image: String,
+    /// The name of one of the caller's, to be copied.
+    pub snapshot: String,
     pub cpus: Option<f64>,
     pub memory: Option<u64>,
     pub disk: Option<u64>,
@@ -37,6 +38,7 @@ pub struct RunRequest {
     pub secrets: Vec<SecretRequest>,
 }
 
+/// What the image has a say in is left to [`image_rules::settle`].
 pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<RunSpec> {
     let profiles = &config.profiles;
     let name = first_named([&request.profile, DEFAULT_PROFILE]);
@@ -60,8 +62,7 @@ pub fn approve_within(
         let problem = "the profile asks for a microVM, and a jail is weaker; leave the backend out";
         return Err(Error::about(Reason::AboveProfileMax, "backend", problem));
     }
-    let image = first_named([&request.image, profile.image.as_deref().unwrap_or(backend.default_image())]);
-    let image = check_image_name(&image).map_err(|problem| Error::invalid("image", problem))?;
+    let image = image_rules::approve(&request.image, backend, caller, profile)?.to_string();
     check_labels(&request.labels)?;
 
     let (defaults, max) = (&profile.defaults, &profile.max);
@@ -83,6 +84,8 @@ pub fn approve_within(
         profile: name,
         backend,
         image,
+        stored_image: None,
+        snapshot: request.snapshot,
         allow_root: profile.allow_root,
         granted,
         max: max.clone(),
@@ -97,7 +100,7 @@ pub fn approve_within(
 fn check_for_microvm(image: &str, granted: &Allowance) -> Result<()> {
     if image == HOST_IMAGE {
         let problem =
-            format!("a microVM cannot share the host's programs; use {BASE_IMAGE:?} or another image file");
+            format!("a microVM cannot share the host's programs; use {BASE_IMAGE:?} or another image");
         return Err(Error::invalid("image", problem));
     }
     if let Some(mount) = granted.mounts.iter().find(|mount| mount.writable) {
@@ -198,10 +201,12 @@ fn check_labels(labels: &Labels) -> Result<()> {
 }
 
 fn call_defaults(requested: CallDefaults, profile: &CallDefaults) -> Result<CallDefaults> {
-    let user = first_named([&requested.user, &profile.user, DEFAULT_USER]);
+    let user = first_named([&requested.user, &profile.user]);
     fields::name("defaults.user", &user)?;
-    let workdir = first_named([&requested.workdir, &profile.workdir, DEFAULT_WORKDIR]);
-    plain_absolute_path(&workdir).map_err(|problem| Error::invalid("defaults.workdir", problem))?;
+    let workdir = first_named([&requested.workdir, &profile.workdir]);
+    if !workdir.is_empty() {
+        plain_absolute_path(&workdir).map_err(|problem| Error::invalid("defaults.workdir", problem))?;
+    }
     let env = profile.env.clone().into_iter().chain(requested.env).collect();
     fields::environment("defaults.env", &env)?;
     fields::total_size("defaults.env", fields::stack_bytes(&[], &env), MAX_ENV_BYTES)?;

@@ -9,10 +9,10 @@ use super::deed::{Deed, run_arguments};
 use super::egress_rules::{self, EgressChange};
 use super::keys::{Claim, Terms, Turn, carry_on, reused};
 use super::run_rules::{self, RunRequest};
-use super::{Gate, Paging, Visit, fields};
+use super::{Gate, Paging, Visit, fields, snapshot_rules};
 use crate::model::{
-    Action, Caller, EgressUsage, Error, Labels, Page, Reason, Result, RunId, RunRecord, RunSpec, RunUsage,
-    SecretValue, Work, clip, limits,
+    Action, Caller, Digest, EgressUsage, Error, Labels, Page, Reason, Result, RunId, RunRecord, RunSpec,
+    RunUsage, SecretValue, Work, clip, limits, unusable_snapshot,
 };
 use crate::run::{self, Order, PortReader, PortWriter, Run, SecretValues};
 use crate::store::RunFilter;
@@ -74,25 +74,51 @@ impl Gate {
         turn: Option<Turn>,
     ) -> Result<Created> {
         let env = json!(request.defaults.env);
-        let spec = run_rules::approve(request, &visit, &self.config.get(), self.host)?;
+        let snapshot = match &request.snapshot[..] {
+            "" => None,
+            name => Some(self.runs.snapshots.get(&visit.name, name)?),
+        };
+        let saved = snapshot
+            .as_ref()
+            .map(|snapshot| snapshot.spec.as_ref().map_err(unusable_snapshot))
+            .transpose()?;
+        let request = match saved {
+            Some(saved) => snapshot_rules::inherit(request, saved, &visit)?,
+            None => request,
+        };
+        let mut spec = run_rules::approve(request, &visit, &self.config.get(), self.host)?;
         visit.describe(|entry| entry.target = spec.profile.clone());
+        match saved {
+            Some(saved) => snapshot_rules::fit(&mut spec, saved)?,
+            None => self.settle_image(&visit, &mut spec, terms.dry_run).await?,
+        }
+        let snapshot = snapshot.map(|snapshot| snapshot.dir.clone());
         let deed = Deed {
             labels: spec.labels.clone(),
             fingerprint: terms.fingerprint,
+            // Or an approval would pass to another snapshot that is given the same name.
+            hidden: snapshot
+                .as_ref()
+                .map(|dir| Digest::of(dir.as_os_str().as_encoded_bytes()))
+                .unwrap_or_default(),
             dry_run: terms.dry_run,
             ..Deed::new(Action::CreateRun, &spec.tenant, &spec.profile)
         };
         let cleared = self.authorize(&visit, deed, || run_arguments(&spec, env).to_string())?;
         self.accounts.check_quota(&spec)?;
         if terms.dry_run {
-            self.runs.check(&spec).await?;
+            self.runs.check(&spec, snapshot.as_deref()).await?;
             return self.admit(&visit, cleared).await.map(|_| Created::DryRun(spec));
         }
         let id = self.runs.new_id();
         visit.describe(|entry| entry.run = id.to_string());
         let pass = self.admit(&visit, cleared).await?;
         let key = turn.as_ref().map(|turn| turn.key.clone());
-        match self.runs.create(Order { id, owner: visit.name.clone(), spec, secret_values, key }).await {
+        match self
+            .runs
+            .create(Order { id, owner: visit.name.clone(), spec, secret_values, key, snapshot })
+            .await
+        {
             Ok(run) => pass.conclude(Ok(Created::New(run.record()))),
             Err(error) => Err(pass.not_started(error).await),
         }
@@ -135,6 +161,18 @@ impl Gate {
             .let_through(visit, Deed::in_run(Action::ExtendRun, &run), json!({"ttl": ttl.as_secs()}))
             .await?;
         pass.conclude(run.clone().extend(ttl).await).map(|()| run.record())
+    }
+
+    pub async fn set_paused(
+        self: &Arc<Self>,
+        visit: &Visit,
+        run_id: &str,
+        is_paused: bool,
+    ) -> Result<RunRecord> {
+        let run = self.live(visit, run_id).await?;
+        let action = if is_paused { Action::PauseRun } else { Action::ResumeRun };
+        let pass = self.let_through(visit, Deed::in_run(action, &run), json!({})).await?;
+        pass.conclude(run.clone().set_paused(is_paused).await).map(|()| run.record())
     }
 
     pub async fn update_egress(

@@ -88,6 +88,17 @@ impl Gate {
 }
 
 impl Visit {
+    /// For a deed that this request needs first, and that has records of its own.
+    pub(super) fn errand(&self) -> Self {
+        Self(Arc::new(State {
+            caller: self.0.caller.clone(),
+            credentials: self.credentials(),
+            entry: Entry { id: random_id(), ..self.entry("") }.into(),
+            arrival: self.0.arrival,
+            is_admitted: false.into(),
+        }))
+    }
+
     pub(super) fn credentials(&self) -> Credentials {
         self.0.credentials.clone()
     }

@@ -14,6 +14,8 @@ use rustix::fs::SeekFrom;
 use super::find_program;
 
 pub const BLOCK_BYTES: usize = 4096;
+/// For twice the usual number of inodes, which the likes of node_modules need.
+pub const BYTES_PER_INODE: u64 = 8192;
 const MAX_TEMPLATES: usize = 16;
 
 /// The blocks of an empty filesystem that are not zero, as (offset, bytes).
@@ -44,10 +46,12 @@ impl Formatter {
     }
 }
 
-/// For a disk that is nearly empty. It goes by bytes, so it does not matter who wrote them.
-pub fn copy(source: &File, path: &Path) -> io::Result<File> {
-    let file = create_sparse(path, source.metadata()?.len())?;
-    write_template(&read_template(source)?, &file).map(|()| file)
+/// Copies the first `length` bytes, with holes for all zeros. It goes by bytes, so it does not matter who wrote them.
+///
+/// It shares no blocks even where the filesystem could, because each disk's blocks are counted as space that it has used.
+pub fn copy(source: &File, path: &Path, length: u64) -> io::Result<File> {
+    let file = create_sparse(path, length)?;
+    each_extent(source, length, |offset, bytes| file.write_all_at(bytes, offset)).map(|()| file)
 }
 
 fn create_sparse(path: &Path, size: u64) -> io::Result<File> {
@@ -71,8 +75,7 @@ fn format(path: &Path) -> Result<()> {
         // The host's settings could turn on any feature.
         .env("MKE2FS_CONFIG", "/dev/null")
         .args(["-q", "-F", "-b", "4096", "-I", "256", "-m", "0"])
-        // Twice the usual number of inodes, for the likes of node_modules.
-        .args(["-i", "8192"])
+        .args(["-i", &BYTES_PER_INODE.to_string()])
         // No journal and no spare superblocks: a disk never has to survive a crash.
         .args(["-O", "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2,large_file"])
         .args(["-O", "huge_file,uninit_bg,dir_nlink,extra_isize"])
@@ -87,22 +90,39 @@ fn format(path: &Path) -> Result<()> {
 
 fn read_template(file: &File) -> io::Result<Template> {
     let mut template = Template::new();
-    let mut position = 0;
+    let keep = |offset, bytes: &[u8]| {
+        template.push((offset, bytes.into()));
+        Ok(())
+    };
+    each_extent(file, u64::MAX, keep).map(|()| template)
+}
+
+/// Gives `take` all before `end` but the blocks that are zero, in order.
+fn each_extent(file: &File, end: u64, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    let (mut position, mut buffer) = (0, vec![0; 64 * BLOCK_BYTES]);
     loop {
-        let start = match rustix::fs::seek(file, SeekFrom::Data(position)) {
-            Err(rustix::io::Errno::NXIO) => return Ok(template),
+        position = match rustix::fs::seek(file, SeekFrom::Data(position)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
             start => start?,
         };
-        position = rustix::fs::seek(file, SeekFrom::Hole(start))?;
-        for offset in (start..position).step_by(BLOCK_BYTES) {
-            let mut block = [0; BLOCK_BYTES];
-            let length = file.read_at(&mut block, offset)?;
-            match template.last_mut() {
-                _ if block == [0; BLOCK_BYTES] => {}
-                Some((first, bytes)) if *first + bytes.len() as u64 == offset => {
-                    bytes.extend(&block[..length])
+        let hole = rustix::fs::seek(file, SeekFrom::Hole(position))?.min(end);
+        if hole <= position {
+            return Ok(());
+        }
+        while position < hole {
+            let piece = &mut buffer[..(hole - position).min(64 * BLOCK_BYTES as u64) as usize];
+            file.read_exact_at(piece, position)?;
+            let is_zero = Vec::from_iter(
+                piece.chunks(BLOCK_BYTES).map(|block| *block == [0; BLOCK_BYTES][..block.len()]),
+            );
+            let mut rest = &piece[..];
+            for blocks in is_zero.chunk_by(PartialEq::eq) {
+                let bytes;
+                (bytes, rest) = rest.split_at(rest.len().min(blocks.len() * BLOCK_BYTES));
+                if !blocks[0] {
+                    take(position, bytes)?;
                 }
-                _ => template.push((offset, block[..length].to_vec())),
+                position += bytes.len() as u64;
             }
         }
     }

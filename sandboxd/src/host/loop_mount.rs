@@ -4,10 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Mode, OFlags};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
+use rustix::io::Errno;
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
 
 use super::disk::BLOCK_BYTES;
 use super::sys;
@@ -19,6 +21,15 @@ pub struct MountedDisk {
 
 impl MountedDisk {
     pub fn new(file: &File) -> Result<Self> {
+        Self::with_flags(file, &[])
+    }
+
+    /// For one that will be kept: what is deleted in it is given back to the host.
+    pub fn thrifty(file: &File) -> Result<Self> {
+        Self::with_flags(file, &["discard"])
+    }
+
+    fn with_flags(file: &File, more: &[&str]) -> Result<Self> {
         let device = attach_loop(file, BLOCK_BYTES as u32)?;
         // The host would cache the disk a second time, outside the Run's memory cap.
         ensure!(
@@ -26,7 +37,8 @@ impl MountedDisk {
             "the state directory's filesystem has no direct I/O; use ext4, XFS or Btrfs"
         );
         // Zeroing inode tables would fill the sparse file, and a barrier would flush the host's disk.
-        Ok(Self { mount: device.mount(&["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"])? })
+        let flags = [&["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"], more].concat();
+        Ok(Self { mount: device.mount(&flags)? })
     }
 
     /// Puts all that was written in the file, and says if that failed, which unmounting would not.
@@ -34,7 +46,26 @@ impl MountedDisk {
         Ok(rustix::fs::syncfs(self.open_root()?)?)
     }
 
-    fn open_root(&self) -> io::Result<OwnedFd> {
+    /// As [`Self::finish`], and nothing more is written to the file, however late the kernel unmounts it.
+    pub fn seal(&self) -> io::Result<()> {
+        rustix::fs::syncfs(self.open_root()?)?;
+        let make_read_only = || {
+            let context =
+                mount::fspick(&self.mount, "", FsPickFlags::FSPICK_CLOEXEC | FsPickFlags::FSPICK_EMPTY_PATH)?;
+            mount::fsconfig_set_flag(&context, "ro")?;
+            mount::fsconfig_reconfigure(&context)
+        };
+        // A child that another thread has just forked has our files open until it executes.
+        for _ in 0..500 {
+            match make_read_only() {
+                Err(Errno::BUSY) => std::thread::sleep(Duration::from_millis(10)),
+                outcome => return Ok(outcome?),
+            }
+        }
+        Err(Errno::BUSY.into())
+    }
+
+    pub fn open_root(&self) -> io::Result<OwnedFd> {
         Ok(rustix::fs::openat(&self.mount, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
     }
 

@@ -51,6 +51,14 @@ pub fn clone_mount(opened: impl AsFd) -> rustix::io::Result<OwnedFd> {
     open_tree(opened, "", flags)
 }
 
+/// For work that enters a namespace, so that no thread that other work shares can be left in there.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().map_err(|_| anyhow::anyhow!("a thread panicked"))?
+    })
+}
+
 /// Looks in PATH, and then where a service's PATH often does not reach.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -3,25 +3,18 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
-use super::sys;
+use super::{on_own_thread, sys};
 
 /// Does `work` in the namespace of `process`, a pidfd. A socket that it makes stays there.
 pub fn within<T: Send>(process: impl AsFd, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let process = process.as_fd();
-    let enter_and_work = move || {
+    on_own_thread(move || {
         move_into_thread_name_spaces(process, ThreadNameSpaceType::NETWORK)
             .context("enter the Run's network")?;
         work()
-    };
-    // A thread of its own, so that none that other work shares can be left in there.
-    std::thread::scope(|scope| {
-        std::thread::Builder::new()
-            .spawn_scoped(scope, enter_and_work)?
-            .join()
-            .map_err(|_| anyhow!("a thread panicked"))?
     })
 }
 

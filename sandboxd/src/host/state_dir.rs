@@ -1,7 +1,7 @@
 //! The folder in which one daemon keeps everything.
 //!
 //! ```text
-//! lock  sandboxd.db  cgroups.json  audit/  images/NAME/  runs/ID/disk
+//! lock  sandboxd.db  cgroups.json  audit/  images/NAME/  library/  runs/ID/disk  snapshots/
 //! ```
 
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -12,6 +12,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::model::RunId;
+
+// In the folder of a Run, and in that of a snapshot.
+pub const DISK: &str = "disk";
+pub const COPIES: &str = "copies";
+/// It stands for the image: a hard link that keeps a stored one, or the stamp of an installed file.
+pub const IMAGE_HOLD: &str = "image-hold";
 
 /// Locked for as long as it lives.
 pub struct StateDir {
@@ -37,6 +43,25 @@ pub fn make_trusted_dir(path: &Path, name: &str) -> Result<()> {
         path.display()
     );
     Ok(())
+}
+
+/// Gives nothing if another has it, or has removed it.
+pub fn lock_folder(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<File>> {
+    let folder = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        folder => folder?,
+    };
+    match try_lock(&folder) {
+        Ok(()) => Ok((folder.metadata()?.nlink() > 0).then_some(folder)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+/// The free bytes of the filesystem that `path` is on, and all of them.
+pub fn space(path: &Path) -> io::Result<(u64, u64)> {
+    let filesystem = rustix::fs::statvfs(path)?;
+    Ok((filesystem.f_bavail * filesystem.f_frsize, filesystem.f_blocks * filesystem.f_frsize))
 }
 
 impl StateDir {
@@ -76,23 +101,17 @@ impl StateDir {
     }
 
     pub fn disk(&self, id: &RunId) -> PathBuf {
-        self.run(id).join("disk")
+        self.run(id).join(DISK)
     }
 
     /// Of a microVM's mounts.
     pub fn copies(&self, id: &RunId) -> PathBuf {
-        self.run(id).join("copies")
+        self.run(id).join(COPIES)
     }
 
     pub fn run_ids(&self) -> io::Result<Vec<RunId>> {
         let names = fs::read_dir(self.runs())?.flatten().map(|entry| entry.file_name());
         Ok(names.filter_map(|name| RunId::parse(name.to_str()?)).collect())
-    }
-
-    /// The free bytes of its filesystem, and all of them.
-    pub fn space(&self) -> io::Result<(u64, u64)> {
-        let filesystem = rustix::fs::statvfs(&self.path)?;
-        Ok((filesystem.f_bavail * filesystem.f_frsize, filesystem.f_blocks * filesystem.f_frsize))
     }
 
     /// What the Runs' sparse disks really take up.

@@ -29,6 +29,15 @@ impl Digest {
         hasher.finish()
     }
 
+    /// As OCI writes it.
+    pub fn oci(self) -> String {
+        format!("sha256:{self}")
+    }
+
+    pub fn parse_oci(text: &str) -> Option<Self> {
+        Self::parse(text.strip_prefix("sha256:")?)
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         let digit = |byte: &u8| b"0123456789abcdef".iter().position(|digit| digit == byte);
         let byte = |pair: &[u8]| Some((digit(pair.first()?)? << 4 | digit(pair.get(1)?)?) as u8);

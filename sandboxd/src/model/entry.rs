@@ -12,7 +12,11 @@ use super::{Digest, Error, name_of};
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     CreateRun,
+    PullImage,
     ExtendRun,
+    PauseRun,
+    ResumeRun,
+    CreateSnapshot,
     UpdateEgress,
     UpdateSecret,
     Exec,

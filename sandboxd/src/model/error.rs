@@ -80,6 +80,16 @@ pub enum Reason {
     AuditUnavailable,
     AuditBroken,
     BadConfig,
+    ImageNotFound,
+    ImageInUse,
+    BadImage,
+    ImageTooLarge,
+    RegistryDenied,
+    RegistryUnavailable,
+    RunPaused,
+    SnapshotNotFound,
+    SnapshotExists,
+    SnapshotUnusable,
     Internal,
 }
 

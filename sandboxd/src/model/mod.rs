@@ -10,12 +10,15 @@ mod entry;
 mod error;
 mod excerpt;
 mod host;
+mod image;
 mod key;
 pub mod limits;
 pub mod rate;
+mod reference;
 mod rule;
 mod run;
 mod secret;
+mod snapshot;
 mod spent;
 pub mod units;
 
@@ -32,10 +35,13 @@ pub use self::entry::*;
 pub use self::error::*;
 pub use self::excerpt::*;
 pub use self::host::*;
+pub use self::image::*;
 pub use self::key::*;
+pub use self::reference::*;
 pub use self::rule::*;
 pub use self::run::*;
 pub use self::secret::*;
+pub use self::snapshot::*;
 pub use self::spent::*;
 
 pub struct Page<T> {

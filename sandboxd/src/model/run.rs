@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{EgressRules, Secret, is_random_id, random_id};
+use super::{EgressRules, ImageLink, Secret, is_random_id, random_id};
 
 pub type Labels = BTreeMap<String, String>;
 pub type Environment = BTreeMap<String, String>;
@@ -59,18 +59,6 @@ impl BackendKind {
             Self::Jail => HOST_IMAGE,
             Self::Microvm => BASE_IMAGE,
         }
-    }
-}
-
-/// Such a name is safe as a part of a file's name.
-pub fn check_image_name(name: &str) -> Result<String, String> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    match (1..=64).contains(&name.len()) && !name.starts_with('.') && name.chars().all(allowed) {
-        true => Ok(name.into()),
-        false => Err(format!(
-            "there is no image \"{}\"; a name is 1 to 64 letters, digits and `-_.`, with no dot first",
-            super::clip(name, 200)
-        )),
     }
 }
 
@@ -173,6 +161,12 @@ pub struct RunSpec {
     pub profile: String,
     pub backend: BackendKind,
     pub image: String,
+    /// What that name stood for, if it was a pulled or imported image.
+    #[serde(default)]
+    pub stored_image: Option<ImageLink>,
+    /// The name of the snapshot that it was made from, if it was.
+    #[serde(default)]
+    pub snapshot: String,
     pub allow_root: bool,
     pub granted: Allowance,
     pub max: Allowance,
@@ -208,6 +202,11 @@ pub struct RunRecord {
     pub expire_time: SystemTime,
     /// Absent while it runs. A destroyed Run has no record.
     pub end: Option<RunEnd>,
+    #[serde(default)]
+    pub is_paused: bool,
+    /// A daemon has it stopped for work of its own. If that daemon dies, the next must set it going.
+    #[serde(default)]
+    pub is_held: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

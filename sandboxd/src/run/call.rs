@@ -150,10 +150,16 @@ impl Call {
     pub async fn write_stdin(&self, data: Bytes, offset: Option<u64>, close: bool) -> Result<u64> {
         let run = self.running()?;
         let write = agent::WriteStdin { call_id: self.id(), data, offset, close };
-        let mut connection = run.request(Operation::WriteStdin(write)).await?;
-        match self.receive_while_running(&mut connection).await.map_err(|error| run.explain(error))? {
-            Kind::StdinOffset(offset) => Ok(offset),
-            _ => Err(unexpected()),
+        loop {
+            let mark = run.saves.none_under_way().await;
+            let mut connection = run.request(Operation::WriteStdin(write.clone())).await?;
+            return match self.receive_while_running(&mut connection).await {
+                Ok(Kind::StdinOffset(offset)) => Ok(offset),
+                Ok(_) => Err(unexpected()),
+                // Saving a microVM breaks its connections, and a write with an offset is safe to repeat.
+                Err(_) if offset.is_some() && run.saves.any_since(mark) => continue,
+                Err(error) => Err(run.explain(error)),
+            };
         }
     }
 
@@ -190,7 +196,7 @@ impl Call {
         let denials = run.gateway.watch_denials();
         // After `register`: a Run that ends from here on waits for this call to be settled.
         let sent = async {
-            run.ensure_running()?;
+            run.ensure_active()?;
             run.room.iter().try_for_each(|room| room.admit_call(run.calls.borrow().len()))?;
             // On record before it starts, so that a crash cannot leave a call that nobody knows of.
             run.store.insert_call(&self.record()).await?;

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::lock;
-use crate::config::Live;
-use crate::host::state_dir::StateDir;
+use crate::config::{Capacity, Live};
+use crate::host::state_dir::{self, StateDir};
 use crate::model::units::{MIB, format_size};
 use crate::model::{Caps, Error, Reason, Result};
 
@@ -30,7 +30,7 @@ pub struct Ledger {
 /// One Run's share, until it is dropped.
 pub struct Reservation {
     ledger: Arc<Ledger>,
-    caps: Caps,
+    amounts: Amounts,
 }
 
 impl Ledger {
@@ -39,39 +39,50 @@ impl Ledger {
     }
 
     pub fn admit(self: &Arc<Self>, caps: &Caps) -> Result<Reservation> {
-        let capacity = self.config.get().capacity;
+        self.take(Amounts::of(caps), self.config.get().capacity)
+    }
+
+    /// For work that is no Run.
+    pub fn borrow_disk(self: &Arc<Self>, disk: u64) -> Result<Reservation> {
+        self.take(
+            Amounts { disk, ..Amounts::default() },
+            Capacity { max_runs: u64::MAX, ..self.config.get().capacity },
+        )
+    }
+
+    fn take(self: &Arc<Self>, wanted: Amounts, capacity: Capacity) -> Result<Reservation> {
         let room = |disk_space: u64| Amounts {
             runs: capacity.max_runs,
             memory: (self.host_memory as f64 * capacity.memory_overcommit) as u64,
             disk: (disk_space.saturating_sub(DISK_RESERVE) as f64 * capacity.disk_overcommit) as u64,
         };
-        let (free, total) = self.state.space().map_err(anyhow::Error::from)?;
+        let (free, total) = state_dir::space(self.state.path()).map_err(anyhow::Error::from)?;
         let mut promised = lock(&self.promised);
-        if decide(*promised, Amounts::of(caps), room(free), room(total)).is_err() {
+        if decide(*promised, wanted, room(free), room(total)).is_err() {
             // What Runs have written is part of their caps. It is slow to add up, so only when it matters.
             let written = self.state.disk_bytes().map_err(anyhow::Error::from)?;
-            decide(*promised, Amounts::of(caps), room(free + written), room(total))?;
+            decide(*promised, wanted, room(free + written), room(total))?;
         }
-        Ok(self.reserve(&mut promised, caps))
+        Ok(self.reserve(&mut promised, wanted))
     }
 
     /// For a Run that exists already, whether or not there is room.
     pub fn count(self: &Arc<Self>, caps: &Caps) -> Reservation {
-        self.reserve(&mut lock(&self.promised), caps)
+        self.reserve(&mut lock(&self.promised), Amounts::of(caps))
     }
 
-    fn reserve(self: &Arc<Self>, promised: &mut Amounts, caps: &Caps) -> Reservation {
-        *promised = promised.plus(Amounts::of(caps));
-        Reservation { ledger: self.clone(), caps: *caps }
+    fn reserve(self: &Arc<Self>, promised: &mut Amounts, amounts: Amounts) -> Reservation {
+        *promised = promised.plus(amounts);
+        Reservation { ledger: self.clone(), amounts }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         let mut promised = lock(&self.ledger.promised);
-        promised.runs -= 1;
-        promised.memory -= self.caps.memory;
-        promised.disk -= self.caps.disk;
+        promised.runs -= self.amounts.runs;
+        promised.memory -= self.amounts.memory;
+        promised.disk -= self.amounts.disk;
     }
 }
 

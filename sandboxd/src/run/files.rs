@@ -72,7 +72,7 @@ impl FileTarget {
     }
 
     async fn begin(self, action: Action) -> Result<Exchange> {
-        self.run.ensure_running()?;
+        self.run.ensure_active()?;
         let connection = self.run.request(Operation::OpenFiles(self.run.identity(self.user))).await?;
         let mut exchange = Exchange { run: self.run, connection };
         exchange

@@ -16,7 +16,7 @@ use super::live::Run;
 use super::{ending, output};
 use crate::egress::DenialWatch;
 use crate::model::limits::HASHED_OUTPUT;
-use crate::model::{CallRecord, CallResult, Digest, EndCause, Ending, Entry, Excerpt, Reason, Result};
+use crate::model::{CallRecord, CallResult, Digest, EndCause, Ending, Entry, Excerpt, Reason};
 use crate::store::Store;
 
 /// How long after the grace an agent has to confirm a kill, before the whole Run is destroyed.
@@ -135,8 +135,8 @@ impl Call {
             }
             pending().await
         };
-        let _: Result<(), _> =
-            tokio::time::timeout(record.kill_grace + KILL_CONFIRMATION, pass_on_cancel).await;
+        let _awake = run.sleep.wake();
+        let _: Option<()> = run.saves.timeout(record.kill_grace + KILL_CONFIRMATION, pass_on_cancel).await;
         abandon(run, "its agent did not confirm a kill in time").await
     }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::OptionFuture;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{Empty, Identity, Measures};
@@ -20,11 +21,13 @@ use tokio::time::{sleep, timeout};
 use super::agent::{Connection, PATIENCE, unexpected};
 use super::books::Account;
 use super::call::Call;
+use super::pause::{Saves, Sleep};
 use super::room::Room;
 use crate::backend::Sandbox;
 use crate::egress::Gateway;
 use crate::model::{
-    EgressUsage, EndCause, Error, Reason, Result, RunEnd, RunId, RunRecord, RunSpec, RunUsage, lock,
+    BackendKind, EgressUsage, EndCause, Error, Reason, Result, RunEnd, RunId, RunRecord, RunSpec, RunUsage,
+    lock,
 };
 use crate::store::Store;
 
@@ -52,7 +55,9 @@ pub struct Run {
     /// As it was when this daemon first knew it. The record has the egress rules of now.
     pub spec: RunSpec,
     pub(super) gateway: Arc<Gateway>,
-    pub(super) sandbox: Box<dyn Sandbox>,
+    pub(super) sandbox: Arc<dyn Sandbox>,
+    pub(super) sleep: Arc<Sleep>,
+    pub(super) saves: Saves,
     pub(super) store: Store,
     pub(super) account: Arc<dyn Account>,
     /// Its processes have been killed, because a budget is spent.
@@ -65,6 +70,8 @@ pub struct Run {
     pub(super) record: Mutex<RunRecord>,
     /// Held while the record is changed and stored, so that the store sees changes in order.
     pub(super) record_turn: tokio::sync::Mutex<()>,
+    /// Held while it is paused, resumed or saved.
+    pub(super) freezer_turn: tokio::sync::Mutex<()>,
     expire_time: watch::Sender<SystemTime>,
     phase: watch::Sender<Phase>,
 }
@@ -81,7 +88,10 @@ impl Run {
         store: Store,
         account: Arc<dyn Account>,
     ) -> Self {
+        let sandbox = Arc::<dyn Sandbox>::from(sandbox);
         Self {
+            sleep: Sleep::new(sandbox.clone(), &record),
+            saves: Saves::default(),
             id: record.id.clone(),
             owner: record.owner.clone(),
             spec: record.spec.clone(),
@@ -96,6 +106,7 @@ impl Run {
             expire_time: watch::Sender::new(record.expire_time),
             record: Mutex::new(record),
             record_turn: tokio::sync::Mutex::default(),
+            freezer_turn: tokio::sync::Mutex::default(),
             phase: watch::Sender::new(Phase::Running),
         }
     }
@@ -104,10 +115,12 @@ impl Run {
         lock(&self.record).clone()
     }
 
-    /// What only the agent can measure is left at zero if it is slow to.
+    /// What only the agent can measure is left at zero if it is slow to, or would have to be woken.
     pub async fn usage(&self) -> (RunUsage, EgressUsage) {
-        let told = match timeout(Duration::from_secs(2), self.ask(Operation::Measure(Empty {}))).await {
-            Ok(Ok(Kind::Measures(measures))) => measures,
+        let measure = timeout(Duration::from_secs(2), self.ask(Operation::Measure(Empty {})));
+        let is_asleep = self.spec.backend == BackendKind::Microvm && self.is_paused();
+        let told = match OptionFuture::from((!is_asleep).then_some(measure)).await {
+            Some(Ok(Ok(Kind::Measures(measures)))) => measures,
             _ => Measures::default(),
         };
         let disk = told.disk_used_bytes.min(self.spec.granted.caps.disk);
@@ -117,6 +130,8 @@ impl Run {
     pub async fn extend(self: Arc<Self>, ttl: Duration) -> Result<()> {
         // In a task of its own, so that the agent and the store cannot be left with different deadlines.
         let extend = async move {
+            // Not with the turn, which a change of its egress needs too.
+            self.saves.none_under_way().await;
             let _turn = self.record_turn.lock().await;
             self.ensure_running()?;
             let expire_time = SystemTime::now() + ttl;
@@ -199,13 +214,16 @@ impl Run {
     }
 
     async fn open(&self, permit: Option<OwnedSemaphorePermit>, operation: Operation) -> Result<Connection> {
+        self.saves.none_under_way().await;
+        let _awake = self.sleep.wake();
         let open = async { Connection::open(self.sandbox.connect().await, permit, operation).await };
-        let opened = timeout(PATIENCE, open).await.unwrap_or_else(|_| Err(super::agent::silent()));
+        let opened = self.saves.timeout(PATIENCE, open).await.unwrap_or_else(|| Err(super::agent::silent()));
         opened.map_err(|error| self.explain(error))
     }
 
     /// For a request with one prompt reply.
     pub(super) async fn ask(&self, operation: Operation) -> Result<Kind> {
+        let _awake = self.sleep.wake();
         self.open(None, operation).await?.receive_within(PATIENCE).await.map_err(|error| self.explain(error))
     }
 
@@ -284,8 +302,11 @@ impl Run {
     async fn overdue(&self) {
         let mut expire_time = self.expire_time.subscribe();
         loop {
-            let limit = *expire_time.borrow_and_update() + EXPIRY_ALLOWANCE;
-            let Ok(left) = limit.duration_since(SystemTime::now()) else { return };
+            let (deadline, now) = (*expire_time.borrow_and_update(), SystemTime::now());
+            // A paused one's agent has that time too.
+            let awake = (deadline <= now).then(|| self.sleep.wake());
+            let limit = if awake.is_some() { deadline + EXPIRY_ALLOWANCE } else { deadline };
+            let Ok(left) = limit.duration_since(now) else { return };
             let _ = timeout(left, expire_time.changed()).await;
         }
     }

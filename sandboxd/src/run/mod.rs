@@ -12,12 +12,15 @@ mod follow;
 mod live;
 mod output;
 mod owned;
+mod pause;
 mod port;
 mod room;
+mod snapshots;
 mod stdin;
 mod watchdog;
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -32,10 +35,14 @@ pub use self::live::{Run, has_ended};
 pub use self::output::{Attachment, Event};
 pub use self::owned::OwnedRun;
 pub use self::port::{PortReader, PortWriter};
+pub use self::snapshots::{Draft, FORMAT as SNAPSHOT_FORMAT, Snapshots};
 pub use self::stdin::Stdin;
-use crate::backend::{Backends, Built, Sandbox, share_of_host};
+use crate::backend::{Backends, Built, Sandbox, room_to_save, share_of_host};
 use crate::egress::{Egress, Gateway};
-use crate::model::{CallRecord, EndCause, Key, Result, RunEnd, RunId, RunRecord, RunSpec, SecretValue, lock};
+use crate::image::RoomCheck;
+use crate::model::{
+    CallRecord, EndCause, Key, Result, RunEnd, RunId, RunRecord, RunSpec, SecretValue, Snapshot, lock,
+};
 use crate::store::Store;
 
 /// How long the record of an expired or lost Run is kept.
@@ -50,10 +57,13 @@ pub struct Order {
     pub spec: RunSpec,
     pub secret_values: SecretValues,
     pub key: Option<Key>,
+    /// The folder of the one that it is a copy of.
+    pub snapshot: Option<PathBuf>,
 }
 
 pub struct Runs {
     pub books: Arc<dyn Books>,
+    pub snapshots: Arc<Snapshots>,
     node: String,
     backends: Backends,
     egress: Arc<Egress>,
@@ -71,9 +81,11 @@ impl Runs {
         ledger: Ledger,
         store: Store,
         books: Arc<dyn Books>,
+        snapshots: Arc<Snapshots>,
     ) -> Result<Arc<Self>> {
         let runs = Arc::new(Self {
             books,
+            snapshots,
             node,
             backends,
             egress,
@@ -100,6 +112,7 @@ impl Runs {
                     );
                     let opened = open(&gateway, &*sandbox).await;
                     let run = runs.enlist(record, sandbox, gateway, (reservation, account), calls);
+                    tokio::spawn(run.clone().settle());
                     if let Err(error) = opened {
                         run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));
                     } else if !run.spec.granted.egress.host_ports.is_empty() {
@@ -145,7 +158,10 @@ impl Runs {
     }
 
     /// Whether the host could build such a Run now.
-    pub async fn check(&self, spec: &RunSpec) -> Result<()> {
+    pub async fn check(&self, spec: &RunSpec, snapshot: Option<&Path>) -> Result<()> {
+        if let Some(dir) = snapshot {
+            self.backends.check_snapshot(spec, dir).await?;
+        }
         self.egress.prepare_secrets(spec).await?;
         self.ledger.admit(&share_of_host(spec))?;
         self.backends.check(spec).await
@@ -164,27 +180,51 @@ impl Runs {
 
     async fn build(
         self: &Arc<Self>,
-        Order { id, owner, mut spec, secret_values, key }: Order,
+        Order { id, owner, mut spec, secret_values, key, snapshot }: Order,
     ) -> Result<Arc<Run>> {
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.ledger.admit(&share_of_host(&spec))?;
         let account = self.books.open(&id, &owner, &spec).await?;
+        let (is_copy, names) = (
+            snapshot.is_some(),
+            snapshot.as_deref().map(snapshots::names_in).transpose()?.unwrap_or_default(),
+        );
         let Built { sandbox, enforcement, start_time: create_time } =
-            self.backends.create(&id, &spec).await?;
+            self.backends.create(&id, &spec, snapshot).await?;
 
         // A crash before this line leaves a sandbox with no record, which the next daemon sweeps.
         let expire_time = create_time + spec.granted.ttl;
-        let record = RunRecord { id, owner, spec, enforcement, create_time, expire_time, end: None };
-        let gateway =
-            Arc::new(Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone()));
+        let record = RunRecord {
+            id,
+            owner,
+            spec,
+            enforcement,
+            create_time,
+            expire_time,
+            end: None,
+            is_paused: false,
+            is_held: is_copy,
+        };
+        let gateway = Arc::new(
+            Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone())
+                .knowing(names.clone()),
+        );
         let (opened, stored) =
-            tokio::join!(open(&gateway, &*sandbox), self.store.put_run_under(key.as_ref(), &record));
+            tokio::join!(open(&gateway, &*sandbox), self.store.put_new_run(key.as_ref(), &record, &names));
         gateway.keep_secrets();
         let run = self.enlist(record, sandbox, gateway, (reservation, account), Vec::new());
         let finish = async {
             opened.and(stored)?;
             let ports = &run.spec.granted.egress.host_ports;
-            if ports.is_empty() { Ok(()) } else { run.offer_host_ports(ports).await }
+            // A copy's agent may still offer those of the Run that was saved.
+            if is_copy || !ports.is_empty() {
+                run.offer_host_ports(ports).await?;
+            }
+            if is_copy {
+                let _turn = run.freezer_turn.lock().await;
+                run.release(run.is_paused()).await?;
+            }
+            Ok(())
         };
         if let Err(error) = finish.await {
             run.end(EndCause::Destroyed);
@@ -216,11 +256,37 @@ impl Runs {
         run
     }
 
+    /// It goes on to its end if the caller leaves.
+    pub async fn snapshot(&self, run: Arc<Run>, draft: Draft) -> Result<Arc<Snapshot>> {
+        let room = self.ledger.borrow_disk(room_to_save(&run.spec))?;
+        let save = async move {
+            let (saved, _room) = (run.save(&draft.dir).await, room);
+            // Dropping the draft blocks too.
+            tokio::task::block_in_place(move || {
+                Ok(saved.map(|()| draft)?.finish(run.record().spec, &run.gateway.known_names())?)
+            })
+        };
+        tokio::spawn(save).await.map_err(anyhow::Error::from)?
+    }
+
+    /// For what fills the disk and is no Run.
+    pub fn room_check(&self) -> RoomCheck {
+        let ledger = self.ledger.clone();
+        Arc::new(move |bytes| ledger.borrow_disk(bytes).map(drop))
+    }
+
+    pub async fn remove_expired_snapshots(&self) {
+        let snapshots = self.snapshots.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || snapshots.remove_expired()).await {
+            tracing::warn!("cannot remove expired snapshots: {error:#}");
+        }
+    }
+
     pub fn get(&self, id: &RunId) -> Option<Arc<Run>> {
         lock(&self.live).get(id).cloned()
     }
 
-    /// Deletes old records and unused templates. Never returns.
+    /// Deletes old records, expired snapshots, and unused templates and images. Never returns.
     pub async fn keep_tidy(&self) {
         loop {
             if let Err(error) =
@@ -228,6 +294,7 @@ impl Runs {
             {
                 tracing::warn!("cannot delete old records: {error:#}");
             }
+            self.remove_expired_snapshots().await;
             self.backends.prune().await;
             tokio::time::sleep(RECORD_RETENTION / 144).await;
         }

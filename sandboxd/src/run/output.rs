@@ -47,8 +47,13 @@ pub enum Event {
 pub struct Attachment {
     call: Arc<Call>,
     held: VecDeque<OutputChunk>,
-    /// How far each stream has been read, while the rest is still to be taken from what was kept.
-    reached: Option<[u64; 2]>,
+    /// How far each stream has been read.
+    reached: [u64; 2],
+    follow: bool,
+    /// Whether the rest is still to be taken from what was kept.
+    has_fallback: bool,
+    /// From before `connection` was opened.
+    saves_mark: u64,
     /// Absent once the output is exhausted.
     connection: Option<Connection>,
     /// Whether the ending is still to be given.
@@ -72,6 +77,18 @@ pub async fn fetch(run: Option<&Run>, call: &CallRecord, limit: u64) -> [Excerpt
     let nothing = nothing_of(call);
     let totals = nothing.each_ref().map(|excerpt| excerpt.total);
     let Some(run) = run.filter(|_| totals != [0, 0] && limit > 0) else { return nothing };
+    let _awake = run.sleep.wake();
+    loop {
+        let mark = run.saves.none_under_way().await;
+        let ([stdout, stderr], is_whole) = try_fetch(run, call, limit).await;
+        // Saving a microVM breaks its connections.
+        if is_whole || !run.saves.any_since(mark) {
+            return [stdout.finish(totals[0]), stderr.finish(totals[1])];
+        }
+    }
+}
+
+async fn try_fetch(run: &Run, call: &CallRecord, limit: u64) -> ([Assembly; 2], bool) {
     let mut streams: [Assembly; 2] = Default::default();
     let fetch = async {
         let request = Operation::Excerpt(agent::Excerpt { call_id: call.id.clone(), limit_bytes: limit });
@@ -82,9 +99,8 @@ pub async fn fetch(run: Option<&Run>, call: &CallRecord, limit: u64) -> [Excerpt
         }
         Some(())
     };
-    let _ = tokio::time::timeout(PATIENCE, fetch).await;
-    let [stdout, stderr] = streams;
-    [stdout.finish(totals[0]), stderr.finish(totals[1])]
+    let is_whole = run.saves.timeout(PATIENCE, fetch).await.flatten().is_some();
+    (streams, is_whole)
 }
 
 /// What there is from `offsets` on.
@@ -120,49 +136,77 @@ impl Call {
     pub async fn attach_under_key(self: Arc<Self>, is_repeat: bool) -> Result<Attachment> {
         let is_whole =
             is_repeat && self.kept.get().is_some_and(|kept| kept.iter().all(|kept| kept.cut.is_none()));
-        let mut attachment = match is_whole {
-            true => Attachment {
-                call: self,
-                held: VecDeque::new(),
-                reached: None,
-                connection: None,
-                ending_due: true,
-            },
-            false => self.attach([0, 0], true).await?,
-        };
-        attachment.reached = Some([0, 0]);
+        let mut attachment = Attachment::new(self, [0, 0], true);
+        attachment.has_fallback = true;
+        if !is_whole {
+            attachment.connect().await?;
+        }
         Ok(attachment)
     }
 
-    pub async fn attach(
-        self: Arc<Self>,
-        [stdout_offset, stderr_offset]: [u64; 2],
-        follow: bool,
-    ) -> Result<Attachment> {
-        // Decided first: without `follow`, an ending may come only after all of the output.
-        let ending_due = follow || self.record().result.is_some();
-        let request =
-            Operation::Attach(agent::Attach { call_id: self.id(), stdout_offset, stderr_offset, follow });
-        let connection = match &self.run {
-            Some(run) => match run.request(request).await {
-                Err(error) if error.reason == Reason::RunEnded => None,
-                connection => Some(connection?),
-            },
-            None => None,
-        };
-        Ok(Attachment { call: self, held: VecDeque::new(), reached: None, connection, ending_due })
+    pub async fn attach(self: Arc<Self>, offsets: [u64; 2], follow: bool) -> Result<Attachment> {
+        let mut attachment = Attachment::new(self, offsets, follow);
+        attachment.connect().await.map(|()| attachment)
     }
 }
 
 impl Attachment {
-    pub async fn next(&mut self) -> Result<Option<Event>> {
-        if let Some(connection) = &mut self.connection {
-            let reply = self.call.receive_while_running(connection).await;
-            if let Ok(Kind::Output(chunk)) = reply {
-                if let Some(reached) = &mut self.reached {
-                    reached[usize::from(chunk.stream() == Stream::Stderr)] =
-                        (chunk.offset as u64).saturating_add(chunk.data.len() as u64);
+    fn new(call: Arc<Call>, reached: [u64; 2], follow: bool) -> Self {
+        // Decided first: without `follow`, an ending may come only after all of the output.
+        let ending_due = follow || call.record().result.is_some();
+        let (held, connection) = (VecDeque::new(), None);
+        Self { call, held, reached, follow, has_fallback: false, saves_mark: 0, connection, ending_due }
+    }
+
+    async fn connect(&mut self) -> Result<()> {
+        let Some(run) = &self.call.run else { return Ok(()) };
+        let [stdout_offset, stderr_offset] = self.reached;
+        let attach =
+            agent::Attach { call_id: self.call.id(), stdout_offset, stderr_offset, follow: self.follow };
+        self.saves_mark = run.saves.none_under_way().await;
+        self.connection = match run.request(Operation::Attach(attach)).await {
+            Err(error) if error.reason == Reason::RunEnded => None,
+            connection => Some(connection?),
+        };
+        Ok(())
+    }
+
+    /// A reader that follows a running call must not keep a paused Run awake, so it may wait until that is resumed.
+    async fn receive(&mut self) -> Option<Result<Kind>> {
+        loop {
+            let (connection, run) = (self.connection.as_mut()?, self.call.run.as_ref()?);
+            let (call, follow) = (&self.call, self.follow);
+            let wake_when_due = async {
+                if follow {
+                    call.ended().await;
                 }
+                let _awake = run.sleep.wake();
+                std::future::pending().await
+            };
+            let reply = tokio::select! {
+                biased;
+                reply = call.receive_while_running(connection) => reply,
+                never = wake_when_due => never,
+            };
+            match reply {
+                // Saving a microVM breaks its connections.
+                Err(error)
+                    if error.reason == Reason::RunUnresponsive && run.saves.any_since(self.saves_mark) =>
+                {
+                    if let Err(error) = self.connect().await {
+                        return Some(Err(error));
+                    }
+                }
+                reply => return Some(reply),
+            }
+        }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Event>> {
+        if let Some(reply) = self.receive().await {
+            if let Ok(Kind::Output(chunk)) = reply {
+                self.reached[usize::from(chunk.stream() == Stream::Stderr)] =
+                    (chunk.offset as u64).saturating_add(chunk.data.len() as u64);
                 return Ok(Some(Event::Output(chunk)));
             }
             self.connection = None;
@@ -174,7 +218,7 @@ impl Attachment {
                 Err(error) => {
                     let record = tokio::time::timeout(PATIENCE, self.call.ended()).await.ok();
                     let ending = record.and_then(|record| record.result).map(|result| result.ending);
-                    let is_covered = self.reached.is_some() && ending.is_some();
+                    let is_covered = self.has_fallback && ending.is_some();
                     if !is_covered
                         && !matches!(ending, Some(Ending::Lost | Ending::Canceled | Ending::TimedOut))
                     {
@@ -183,9 +227,9 @@ impl Attachment {
                 }
             }
         }
-        if let Some(reached) = self.reached.take() {
+        if std::mem::take(&mut self.has_fallback) {
             self.call.ended().await;
-            self.held = self.call.kept.get().map(|kept| chunks_of(kept, reached)).unwrap_or_default();
+            self.held = self.call.kept.get().map(|kept| chunks_of(kept, self.reached)).unwrap_or_default();
         }
         Ok(if let Some(chunk) = self.held.pop_front() {
             Some(Event::Output(chunk))

@@ -11,9 +11,16 @@ pub struct OwnedRun(Arc<Run>);
 
 impl Runs {
     pub async fn create_owned(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<OwnedRun> {
-        self.create(Order { id: self.new_id(), owner, spec, secret_values: SecretValues::new(), key: None })
-            .await
-            .map(OwnedRun)
+        self.create(Order {
+            id: self.new_id(),
+            owner,
+            spec,
+            secret_values: SecretValues::new(),
+            key: None,
+            snapshot: None,
+        })
+        .await
+        .map(OwnedRun)
     }
 }
 

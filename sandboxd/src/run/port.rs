@@ -21,7 +21,7 @@ pub struct PortWriter {
 
 impl Run {
     pub async fn connect_port(&self, port: u16) -> Result<(PortReader, PortWriter)> {
-        self.ensure_running()?;
+        self.ensure_active()?;
         let mut connection = self.request(Operation::ConnectPort(port.into())).await?;
         connection.receive_within(PATIENCE).await.map_err(|error| self.explain(error))?;
         let (reader, writer) = connection.stream.into_split();

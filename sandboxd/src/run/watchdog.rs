@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandboxd_proto::agent::Empty;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::live::Run;
 use crate::model::Reason;
@@ -14,14 +14,14 @@ const INTERVAL: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(45);
 
 impl Run {
-    /// Completes once the agent has given no sound answer for too long. A Run with no calls is left in peace.
+    /// Completes once the agent has given no sound answer for too long. One that is paused or has no calls is left in peace.
     pub(super) async fn fallen_silent(&self) {
         let mut calls = self.calls.subscribe();
         loop {
             drop(calls.wait_for(|calls| !calls.is_empty()).await);
             sleep(INTERVAL).await;
-            let is_idle = calls.borrow().is_empty();
-            if !is_idle && timeout(SILENCE, self.sound_answer()).await.is_err() {
+            let is_idle = calls.borrow().is_empty() || self.is_paused();
+            if !is_idle && self.saves.timeout(SILENCE, self.sound_answer()).await.is_none() {
                 return;
             }
         }

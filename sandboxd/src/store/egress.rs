@@ -3,13 +3,17 @@ use anyhow::Result;
 use super::{Store, execute, records};
 use crate::model::{HostName, RunId};
 
+pub const PUT_NAMES: &str = "REPLACE INTO egress_names (run_id, place, record) SELECT ?, ? + key, json_quote(value) FROM json_each(?)";
+
+/// They take the places from `first` on.
+pub fn names_row(run_id: &RunId, first: usize, names: &[HostName]) -> Result<(String, i64, String)> {
+    Ok((run_id.to_string(), first as i64, serde_json::to_string(names)?))
+}
+
 impl Store {
     pub async fn put_egress_name(&self, run_id: &RunId, place: usize, name: &HostName) -> Result<()> {
-        let row = (run_id.to_string(), place as i64, serde_json::to_string(name)?);
-        self.with(move |db| {
-            execute(db, "REPLACE INTO egress_names (run_id, place, record) VALUES (?, ?, ?)", row)
-        })
-        .await
+        let row = names_row(run_id, place, std::slice::from_ref(name))?;
+        self.with(move |db| execute(db, PUT_NAMES, row)).await
     }
 
     /// In the order of their places.

@@ -2,8 +2,8 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::{Store, Survives, execute, keys, page, records};
-use crate::model::{Key, Labels, Page, RunId, RunRecord, Work, unix_seconds};
+use super::{Store, Survives, egress, execute, keys, page, records};
+use crate::model::{HostName, Key, Labels, Page, RunId, RunRecord, Work, unix_seconds};
 
 pub struct RunFilter {
     /// Everyone's Runs, if absent.
@@ -14,10 +14,12 @@ pub struct RunFilter {
 
 impl Store {
     pub async fn put_run(&self, run: &RunRecord) -> Result<()> {
-        self.put_run_under(None, run).await
+        self.put_new_run(None, run, &[]).await
     }
 
-    pub async fn put_run_under(&self, key: Option<&Key>, run: &RunRecord) -> Result<()> {
+    /// `names` are those that it begins by knowing.
+    pub async fn put_new_run(&self, key: Option<&Key>, run: &RunRecord, names: &[HostName]) -> Result<()> {
+        let names = (!names.is_empty()).then(|| egress::names_row(&run.id, 0, names)).transpose()?;
         let claim = key.map(|key| {
             // A key outlasts its Run, and these may be large or private.
             let mut kept = Box::new(run.clone());
@@ -33,6 +35,7 @@ impl Store {
                    ON CONFLICT (id) DO UPDATE SET end_time = ?3, record = ?4";
         self.commit(Survives::as_needed_for(&claim), move |db| {
             execute(db, sql, row)?;
+            names.into_iter().try_for_each(|row| execute(db, egress::PUT_NAMES, row))?;
             claim.map_or(Ok(()), |(key, work)| keys::claim(db, &key, &work))
         })
         .await

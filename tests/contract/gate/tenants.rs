@@ -17,8 +17,8 @@ use tonic::{Code, Request, Status};
 use super::*;
 
 /// These act on nothing that exists, or list what the caller may see. Any other RPC must find nothing.
-const NAMING_NOTHING: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ReadAudit RelayMcp StartMcpSession WatchApprovals";
-const FOR_ADMINS: &str = "InstallMcpServer PinMcpServer ReloadConfig VerifyAudit";
+const NAMING_NOTHING: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ListSnapshots ReadAudit RelayMcp StartMcpSession WatchApprovals";
+const FOR_ADMINS: &str = "DeleteImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig VerifyAudit";
 const KEY: &str = "the-same-key";
 
 #[derive(Clone)]
@@ -143,6 +143,15 @@ async fn no_rpc_shows_a_tenant_anything_of_anothers_and_none_answers_a_stranger(
     };
     let keyed_call = owner.calls().start_call(start).await.unwrap().into_inner().call.unwrap().id;
 
+    let small = Caps { memory_bytes: Some(64 * MIB), ..Default::default() };
+    owner
+        .create(CreateRunRequest { caps: Some(small), ..Default::default() })
+        .await
+        .unwrap()
+        .snapshot("A")
+        .await
+        .unwrap();
+
     let ids = [
         ("run_id", run.id.clone()),
         ("call_id", call_id),
@@ -159,6 +168,7 @@ async fn no_rpc_shows_a_tenant_anything_of_anothers_and_none_answers_a_stranger(
         ("value", "a"),
         ("idempotency_key", KEY),
         ("tenant", "first-tenant"),
+        ("owner", "first-tenant/alice"),
     ];
     let mut walker = Walker {
         messages: HashMap::new(),
@@ -203,12 +213,12 @@ async fn no_rpc_shows_a_tenant_anything_of_anothers_and_none_answers_a_stranger(
         }
         walked += 1;
     }
-    assert!(walked >= 45, "{walked}");
+    assert!(walked >= 57, "{walked}");
 
     assert!(run.calls().await[0].result.is_none() && session.text("count", "").await == "0");
     let [colleague, auditor] = ["", "audit"].map(|scope| authority.client_of("first-tenant", "bob", scope));
     assert!(colleague.records("").await.is_empty() && colleague.list().await.is_empty());
     assert_eq!(auditor.records("create_run").await, owner.records("create_run").await);
-    assert_eq!(outcomes(&owner.records("create_run").await), ["started", "succeeded"]);
+    assert_eq!(outcomes(&owner.records("create_run").await), ["started", "succeeded"].repeat(2));
     assert_chain_holds(&daemon);
 }

@@ -84,7 +84,7 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
     fs::create_dir(home.path().join("etc")).and_then(|()| fs::write(&config, before)).unwrap();
     let servers = [
         ("taken", json!({"command": "sh"}), "already"),
-        ("boxed", json!({"command": "docker", "args": ["run", "-i", "a"]}), "container"),
+        ("boxed", json!({"command": "docker", "args": ["run", "--privileged", "a"]}), "--privileged"),
         ("absent", json!({"command": "no-such-launcher"}), "no program"),
         ("leaky", json!({"command": "sh", "args": ["--api-key", "hunter2"]}), "credential"),
         ("unasked", json!({"command": "sh", "env": {"A_TOKEN": "hunter2"}}), "--hosts A_TOKEN="),

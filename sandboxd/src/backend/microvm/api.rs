@@ -1,4 +1,4 @@
-//! The few requests that sandboxd makes of Firecracker. All come before a guest has run anything of a Run's.
+//! The few requests that sandboxd makes of Firecracker. A guest may have taken it over, so the caller bounds each wait.
 
 use std::io;
 use std::time::Duration;
@@ -66,13 +66,23 @@ impl Api {
     }
 
     /// Leaves the guest paused.
-    pub async fn save(&mut self) -> Result<()> {
-        self.send(Method::PATCH, "/vm", json!({ "state": "Paused" })).await?;
+    pub async fn save_template(&mut self) -> Result<()> {
         // Against a guest that was booted, not restored, a diff is whole: it leaves holes for pages that were
         // never touched.
-        let snapshot =
-            json!({ "snapshot_type": "Diff", "snapshot_path": vmm::STATE, "mem_file_path": vmm::MEMORY });
+        self.pause_and_save("Diff", [vmm::STATE, vmm::MEMORY]).await
+    }
+
+    /// Leaves the guest paused. `files` are for its state and its memory.
+    pub async fn pause_and_save(&mut self, kind: &str, files: [&str; 2]) -> Result<()> {
+        self.send(Method::PATCH, "/vm", json!({ "state": "Paused" })).await?;
+        let snapshot = json!({ "snapshot_type": kind, "snapshot_path": files[0], "mem_file_path": files[1] });
         self.send(Method::PUT, "/snapshot/create", snapshot).await
+    }
+
+    /// Only after an attempt to save. After a bare pause, Firecracker 1.16.1 would wait for ever for the guest to
+    /// acknowledge a reset of vsock that it was never sent.
+    pub async fn resume(&mut self) -> Result<()> {
+        self.send(Method::PATCH, "/vm", json!({ "state": "Resumed" })).await
     }
 
     /// The guest shares the file's pages with others until it writes to them.

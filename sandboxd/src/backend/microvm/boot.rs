@@ -49,7 +49,7 @@ pub async fn make_template(
         let init = guest::prepare(&vmm, &order.shape).await?;
         tracing::info!(shape = %order.shape, millis = began.elapsed().as_millis(), "booted");
         guest::warm_up(&vmm, init).await?;
-        api.save().await
+        api.save_template().await
     };
     match within(config.boot_timeout, boot_and_save).await {
         Ok(()) => vmm.destroy().await.map(|()| saved),

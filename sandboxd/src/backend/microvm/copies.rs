@@ -1,6 +1,6 @@
 //! A microVM's mounts: copies of their sources, on a drive of the size of the Run's disk.
 
-use std::fs::{File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::{Context, Result};
@@ -9,14 +9,19 @@ use rustix::io::Errno;
 use super::Order;
 use crate::backend::site::Site;
 use crate::host::loop_mount::MountedDisk;
+use crate::host::state_dir::COPIES;
 use crate::host::tree_copy;
 use crate::model::units::format_size;
 use crate::model::{Error, clip};
 
 /// Returns the drive, unless there are no mounts, and caveats for the Run.
 pub fn make(site: &Site, order: &Order) -> Result<(Option<File>, Vec<String>)> {
-    if order.mount_sources.is_empty() {
+    if order.spec.granted.mounts.is_empty() {
         return Ok((None, Vec::new()));
+    } else if let Some(snapshot) = &order.snapshot {
+        // The guest has them mounted already.
+        fs::hard_link(snapshot.join(COPIES), site.state.copies(&order.id))?;
+        return Ok((Some(File::open(site.state.copies(&order.id))?), Vec::new()));
     }
     let file = site
         .formatter

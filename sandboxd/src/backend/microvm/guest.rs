@@ -4,10 +4,11 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
+use sandboxd_proto::agent::control::Order;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{
-    Assignment, BootEvent, Empty, Identity, MachinePlan, Ready, Reply, Request, Start, VsockPort, boot_event,
-    reply,
+    Assignment, BootEvent, Control, Empty, Identity, MachinePlan, Ready, Reply, Request, Start, VsockPort,
+    boot_event, reply,
 };
 use sandboxd_proto::frame;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -98,7 +99,7 @@ async fn call(vmm: &Vmm, argv: &[&str]) -> io::Result<()> {
 }
 
 /// Makes a restored guest one Run's, with a clock and entropy of its own. Returns the time that it was given.
-pub async fn assign(vmm: &Vmm, assignment: Assignment) -> Result<(SystemTime, Ready)> {
+pub async fn assign(vmm: &Vmm, assignment: Assignment, was_a_run: bool) -> Result<(SystemTime, Ready)> {
     let mut init = connect(vmm, VsockPort::Init).await.context("the restored guest stopped")?;
     // As late as can be, because the guest's clock will be behind by as long as this takes to arrive.
     let now = SystemTime::now();
@@ -107,8 +108,17 @@ pub async fn assign(vmm: &Vmm, assignment: Assignment) -> Result<(SystemTime, Re
         entropy: rand::random::<[u8; 32]>().to_vec().into(),
         ..assignment
     };
-    frame::write(&mut init, &assignment).await?;
+    match was_a_run {
+        true => frame::write(&mut init, &Control { order: Some(Order::Reassign(assignment)) }).await?,
+        false => frame::write(&mut init, &assignment).await?,
+    }
     Ok((now, await_ready(&mut init).await?))
+}
+
+pub async fn set_frozen(vmm: &Vmm, is_frozen: bool) -> Result<()> {
+    let mut init = connect(vmm, VsockPort::Init).await.context("reach the guest's init")?;
+    frame::write(&mut init, &Control { order: Some(Order::Freeze(is_frozen)) }).await?;
+    await_ready(&mut init).await.map(drop)
 }
 
 async fn await_ready(init: &mut UnixStream) -> Result<Ready> {

@@ -9,11 +9,13 @@ mod copies;
 mod guest;
 mod parts;
 mod sandbox;
+mod saving;
 mod shape;
 mod templates;
 mod vmm;
 
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -24,16 +26,17 @@ use tokio::sync::Semaphore;
 pub use self::parts::Parts;
 pub use self::parts::describe_installation;
 pub use self::sandbox::Microvm;
-use self::shape::Shape;
+pub use self::saving::check_host;
+pub use self::shape::Shape;
 pub use self::shape::share_of_host;
-use self::templates::{Template, Templates};
+use self::templates::{Saved, Template, Templates};
 use self::vmm::{Vmm, VmmFile};
 use super::footprint::text;
 use super::site::Site;
 use super::{Built, agent_settings, blocking, enforcement};
 use crate::config::MicrovmConfig;
 use crate::host::disk;
-use crate::model::{Enforcement, Error, Reason, RunId, RunSpec};
+use crate::model::{Enforcement, Error, Reason, RunId, RunSpec, unusable_snapshot};
 
 /// A boot takes whole CPUs, whatever share of one its Run asked for.
 const MAX_BOOTS: usize = 2;
@@ -52,6 +55,8 @@ struct Order {
     shape: Shape,
     parts: Parts,
     mount_sources: Vec<OwnedFd>,
+    /// The folder of the Run's snapshot that it is a copy of.
+    snapshot: Option<PathBuf>,
 }
 
 impl Microvms {
@@ -60,24 +65,29 @@ impl Microvms {
         Self { site, config: Arc::new(config), templates, boots: Semaphore::new(MAX_BOOTS) }
     }
 
-    pub async fn create(&self, id: &RunId, spec: &RunSpec) -> Result<Built> {
+    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<Built> {
         let (site, config, id, spec) = (self.site.clone(), self.config.clone(), id.clone(), spec.clone());
         let gather = move || {
-            let parts = Parts::open(&config, &site.images, &spec.image)?;
-            let mount_sources = site.open_mounts(&spec)?;
-            Ok(Order { id, shape: Shape::of(&spec.granted.caps), spec, parts, mount_sources })
+            let parts = Parts::open(&config, &site.images, &spec)?;
+            let mount_sources = if snapshot.is_some() { Vec::new() } else { site.open_mounts(&spec)? };
+            Ok(Order { id, shape: Shape::of(&spec.granted.caps), spec, parts, mount_sources, snapshot })
         };
         let order = Arc::new(blocking(gather).await?);
+        if let Some(dir) = &order.snapshot {
+            return self.restore(&order, saving::open(dir)?).await?.map_err(|error| {
+                match error.downcast::<Error>() {
+                    Ok(typed) => typed.into(),
+                    Err(error) => unusable_snapshot(format!("{error:#}")).into(),
+                }
+            });
+        }
 
         let mut is_second_try = false;
         loop {
             let template = self.template_for(&order).await?;
-            let vmm = self.start_vmm(&order, &template).await?;
-            let error = match self.resume(&order, &vmm).await {
-                Ok((start_time, enforcement)) => {
-                    return Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, start_time });
-                }
-                Err(error) => vmm.abandon(error).await,
+            let error = match self.restore(&order, template.open()?).await? {
+                Ok(built) => return Ok(built),
+                Err(error) => error,
             };
             if is_second_try || template.is_new || error.is::<Error>() {
                 return Err(error);
@@ -97,7 +107,9 @@ impl Microvms {
     }
 
     async fn template_for(&self, order: &Arc<Order>) -> Result<Template> {
-        let name = format!("{}-{}-{}", order.spec.image, order.shape, order.parts.fingerprint);
+        // A reference is no name for a file, and the fingerprint tells images apart.
+        let image = if order.spec.stored_image.is_some() { "stored" } else { &order.spec.image };
+        let name = format!("{image}-{}-{}", order.shape, order.parts.fingerprint);
         let make = async |files| {
             let _turn = self.boots.acquire().await?;
             boot::make_template(&self.site, &self.config, order, files).await
@@ -110,11 +122,24 @@ impl Microvms {
         Ok(template)
     }
 
-    async fn start_vmm(&self, order: &Arc<Order>, template: &Template) -> Result<Vmm> {
-        let (site, order, saved) = (self.site.clone(), order.clone(), template.open()?);
+    /// The inner error may be the fault of what was saved.
+    async fn restore(&self, order: &Arc<Order>, saved: Saved) -> Result<Result<Built>> {
+        let vmm = self.start_vmm(order, saved).await?;
+        Ok(match self.resume(order, &vmm).await {
+            Ok((start_time, enforcement)) => {
+                Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, start_time })
+            }
+            Err(error) => Err(vmm.abandon(error).await),
+        })
+    }
+
+    async fn start_vmm(&self, order: &Arc<Order>, saved: Saved) -> Result<Vmm> {
+        let (site, order) = (self.site.clone(), order.clone());
         let start = move || {
             site.build(&order.id, |footprint, lease| {
-                let disk = disk::copy(&saved.disk, &site.state.disk(&order.id)).context("make the disk")?;
+                site.images.hold(&order.spec, &order.parts.image, &footprint.dir)?;
+                let disk = disk::copy(&saved.disk, &site.state.disk(&order.id), order.shape.disk)
+                    .context("make the disk")?;
                 let (copies, caveats) = copies::make(&site, &order)?;
                 let files = [
                     VmmFile::read(vmm::IMAGE, &order.parts.image),
@@ -139,8 +164,11 @@ impl Microvms {
         self.within_boot_timeout(restore).await.context("restore the microVM")?;
 
         let granted = &order.spec.granted;
-        let mounts =
-            granted.mounts.iter().map(|mount| JailMount { target: text(&mount.target), writable: false });
+        let mounts = granted
+            .mounts
+            .iter()
+            .filter(|_| order.snapshot.is_none())
+            .map(|mount| JailMount { target: text(&mount.target), writable: false });
         let assignment = Assignment {
             settings: Some(agent_settings(&order.id, &order.spec)),
             cpus: granted.caps.cpus,
@@ -148,7 +176,8 @@ impl Microvms {
             mounts: mounts.collect(),
             ..Assignment::default()
         };
-        let (start_time, ready) = self.within_boot_timeout(guest::assign(vmm, assignment)).await?;
+        let (start_time, ready) =
+            self.within_boot_timeout(guest::assign(vmm, assignment, order.snapshot.is_some())).await?;
         let unfiltered = (!vmm.has_seccomp_filter()).then(|| {
             "this Firecracker has no seccomp filter of its own; install an official release".to_owned()
         });

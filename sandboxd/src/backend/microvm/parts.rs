@@ -15,7 +15,7 @@ use crate::config::MicrovmConfig;
 use crate::host::installed::{self, Stamp};
 use crate::host::{find_program, fingerprint};
 use crate::image::Images;
-use crate::model::clip;
+use crate::model::{RunSpec, clip};
 
 const OLDEST_FIRECRACKER: (u32, u32) = (1, 16);
 const INSTALL: &str = "`make microvm` installs it";
@@ -36,12 +36,12 @@ pub struct Programs {
 }
 
 impl Parts {
-    pub fn open(config: &MicrovmConfig, images: &Images, image: &str) -> Result<Self> {
+    pub fn open(config: &MicrovmConfig, images: &Images, spec: &RunSpec) -> Result<Self> {
         static AGENT_AND_HOST: LazyLock<String> = LazyLock::new(|| fingerprint((AGENT, describe_host())));
         check_kvm()?;
         let programs = Programs::find(config)?;
         let (kernel, initramfs) = open_kernel(config)?;
-        let image = images.open_file(image)?;
+        let image = images.open_file(spec)?;
 
         let files = [&kernel, &image].into_iter().chain(&initramfs).map(File::metadata);
         let stamps = files.chain([programs.firecracker.metadata()]).map(|metadata| metadata.map(Stamp::of));
@@ -110,13 +110,21 @@ fn open_kernel(config: &MicrovmConfig) -> Result<(File, Option<File>)> {
     Ok((kernel, config.initramfs.as_deref().map(|path| open("initramfs", path)).transpose()?))
 }
 
-/// A snapshot holds the state of one model of CPU, as one kernel's KVM shows it.
+/// A saved guest holds the state of one model of CPU.
+pub fn describe_cpu() -> String {
+    cpu_lines(&["vendor_id", "cpu family", "model", "flags"]).join("\n")
+}
+
+/// A template is cheap to make again, so it goes by the microcode and the host's kernel too.
 fn describe_host() -> Vec<String> {
-    let fields = ["vendor_id", "cpu family", "model", "stepping", "microcode", "flags"];
+    let rest = [describe_cpu(), fs::read_to_string("/proc/version").unwrap_or_default()];
+    cpu_lines(&["stepping", "microcode"]).into_iter().chain(rest).collect()
+}
+
+fn cpu_lines(fields: &[&str]) -> Vec<String> {
     let lines = File::open("/proc/cpuinfo")
         .into_iter()
         .flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
     let first_cpu = lines.take_while(|line| !line.is_empty());
-    let cpu = first_cpu.filter(|line| fields.iter().any(|field| line.starts_with(field)));
-    cpu.chain(fs::read_to_string("/proc/version")).collect()
+    first_cpu.filter(|line| fields.iter().any(|field| line.starts_with(field))).collect()
 }

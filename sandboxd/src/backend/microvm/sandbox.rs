@@ -2,16 +2,20 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::path::Path;
 
+use anyhow::Context;
 use async_trait::async_trait;
+use sandboxd_proto::FREEZE_PATIENCE;
 use sandboxd_proto::agent::{Measures, VsockPort};
 use tokio::net::UnixStream;
 
-use super::guest;
+use super::shape::Shape;
 use super::vmm::Vmm;
+use super::{guest, saving};
 use crate::backend::Sandbox;
 use crate::backend::footprint::Footprint;
-use crate::model::RunUsage;
+use crate::model::{Caps, RunUsage};
 
 pub struct Microvm(Vmm);
 
@@ -56,6 +60,24 @@ impl Sandbox for Microvm {
     /// Only the guest can see its cgroups.
     fn call_is_gone(&self, _: u64) -> bool {
         true
+    }
+
+    async fn set_frozen(&self, is_frozen: bool) -> anyhow::Result<()> {
+        let answered = tokio::time::timeout(2 * FREEZE_PATIENCE, guest::set_frozen(&self.0, is_frozen)).await;
+        answered.context("its guest did not answer")?
+    }
+
+    /// By the host's freezer. Firecracker's own pause would break vsock, and is the VMM's word.
+    fn set_asleep(&self, is_asleep: bool) -> io::Result<()> {
+        self.0.footprint.cgroup.child("vmm").set_frozen(is_asleep)
+    }
+
+    async fn save(&self, caps: &Caps, dir: &Path) -> anyhow::Result<()> {
+        saving::save(&self.0, Shape::of(caps), dir).await
+    }
+
+    async fn recover_from_saving(&self, caps: &Caps) -> anyhow::Result<()> {
+        saving::recover(&self.0, Shape::of(caps)).await
     }
 
     async fn destroy(&self) -> anyhow::Result<()> {

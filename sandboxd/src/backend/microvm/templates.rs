@@ -5,7 +5,7 @@
 //! lock, because it has the files open.
 
 use std::fmt;
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::backend::blocking;
 use crate::host::ignore_missing;
-use crate::host::state_dir::{make_private_dir, make_trusted_dir};
+use crate::host::state_dir::{lock_folder, make_private_dir, make_trusted_dir};
 
 const EXTENSION: &str = "template";
 const UNUSED_LIFE: Duration = Duration::from_secs(24 * 3600);
@@ -73,13 +73,13 @@ impl Templates {
         let path = self.dir.join(format!("{name}.{EXTENSION}"));
         loop {
             make_private_dir(&path)?;
-            if let Some(folder) = lock(&path, File::try_lock_shared)?
+            if let Some(folder) = lock_folder(&path, File::try_lock_shared)?
                 && is_whole(&path)
             {
                 folder.set_modified(SystemTime::now())?;
                 return Ok(Template { path, folder, is_new: false });
             }
-            if let Some(folder) = lock(&path, File::try_lock)?
+            if let Some(folder) = lock_folder(&path, File::try_lock)?
                 && !is_whole(&path)
             {
                 fill(&path, make).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
@@ -107,7 +107,7 @@ impl Templates {
         for (rank, (unused, path)) in templates.iter().enumerate() {
             let is_wanted = || rank < self.max_count && *unused < UNUSED_LIFE && is_whole(path);
             if !is_wanted()
-                && let Some(_lock) = lock(path, File::try_lock)?
+                && let Some(_lock) = lock_folder(path, File::try_lock)?
                 && !is_wanted()
             {
                 fs::remove_dir_all(path).with_context(|| format!("remove {}", path.display()))?;
@@ -119,19 +119,6 @@ impl Templates {
 
 fn is_whole(path: &Path) -> bool {
     [STATE, MEMORY, DISK].iter().all(|name| path.join(name).exists())
-}
-
-/// Gives nothing if another has it, or has removed it.
-fn lock(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<File>> {
-    let folder = match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        folder => folder?,
-    };
-    match try_lock(&folder) {
-        Ok(()) => Ok((folder.metadata()?.nlink() > 0).then_some(folder)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
 }
 
 async fn fill(path: &Path, make: impl AsyncFnOnce(Destination) -> Result<Saved>) -> Result<()> {

@@ -63,7 +63,7 @@ pub struct Vmm {
     pub footprint: Footprint,
     pub caveats: Vec<String>,
     pub keeper: Arc<AgentProcess>,
-    root: OwnedFd,
+    pub root: OwnedFd,
 }
 
 impl Vmm {

@@ -5,7 +5,6 @@ mod relay;
 mod setup;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -14,8 +13,8 @@ use sandboxd_proto::v1::read_mcp_log_request::Source;
 
 use self::import::ImportArgs;
 use super::args::parse_variable;
-use super::client::Client;
-use super::interrupts::Interrupts;
+use super::client::{Client, all_pages};
+use super::private::PrivateConfig;
 use super::{complain, say};
 use crate::model::Inert;
 
@@ -67,13 +66,6 @@ pub enum McpCommand {
 }
 
 #[derive(Args)]
-pub struct PrivateConfig {
-    /// The config file of a private daemon, which is started if none is running
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-}
-
-#[derive(Args)]
 pub struct LaunchFlags {
     /// Set one of the variables in its pass_env [default: those that are set here]; repeatable
     #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
@@ -113,34 +105,16 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
     }
 }
 
-impl PrivateConfig {
-    /// A signal abandons the work, which the daemon then undoes.
-    async fn until_interrupted(&self, work: impl AsyncFnOnce(&Client) -> Result<()>) -> Result<i32> {
-        let mut interrupts = Interrupts::catch()?;
-        let work = async |client: &Client| {
-            tokio::select! {
-                outcome = work(client) => outcome.map(|()| 0),
-                signal = interrupts.next() => Ok(128 + signal),
-            }
-        };
-        Client::with_any_daemon(self.config.as_deref(), work).await
-    }
-}
-
 async fn servers(client: &Client) -> Result<Vec<v1::McpServer>> {
-    let (mut servers, mut page_token) = (Vec::new(), String::new());
-    loop {
+    all_pages(async |page_token| {
         let page = client
             .mcp()
             .list_mcp_servers(v1::ListMcpServersRequest { page_size: 0, page_token })
             .await?
             .into_inner();
-        servers.extend(page.servers);
-        page_token = page.next_page_token;
-        if page_token.is_empty() {
-            return Ok(servers);
-        }
-    }
+        Ok((page.servers, page.next_page_token))
+    })
+    .await
 }
 
 /// Of this process's own variables, only those in the entry's `pass_env` ever leave it.

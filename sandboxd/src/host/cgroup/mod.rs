@@ -127,6 +127,15 @@ impl Cgroup {
         }
     }
 
+    /// Only asks for it. A frozen process can still be killed.
+    pub fn set_frozen(&self, is_frozen: bool) -> io::Result<()> {
+        fs::write(self.unified.join("cgroup.freeze"), if is_frozen { "1" } else { "0" })
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        counter(&read(&self.unified, "cgroup.events"), "frozen") == Some(1)
+    }
+
     /// Sends SIGKILL to every process in it and beneath it.
     pub fn kill(&self) -> io::Result<()> {
         ignore_missing(fs::write(self.unified.join("cgroup.kill"), "1"))

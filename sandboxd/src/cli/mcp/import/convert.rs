@@ -1,17 +1,18 @@
 //! Turns one server of a client's into an entry, its secrets, and what the client must still set.
 
 use std::collections::BTreeSet;
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use sandboxd_proto::BASE_PATH;
-use toml::{Table, Value};
 
 use super::client_config::StdioServer;
+use super::container::Container;
+use super::draft::Draft;
 use super::paths::{Person, mount};
 use super::references::References;
 use super::secret::{Secret, choose_handling};
 use super::{ImportArgs, tokens};
+use crate::cli::images::pinned_name;
 use crate::config::{Config, DEFAULT_PROFILE};
 use crate::mcp::Package;
 use crate::model::{Environment, HOST_IMAGE};
@@ -36,29 +37,60 @@ pub struct Converted {
     pub notes: Vec<String>,
 }
 
-/// The lists and tables of an entry, as they grow.
-#[derive(Default)]
-struct Draft {
-    env: Environment,
-    launcher_mounts: Vec<String>,
-    mounts: BTreeSet<String>,
-}
-
 impl Converter<'_> {
     /// The error is a clause that follows "because".
     pub fn convert(&self, key: &str, server: StdioServer, known: &Config) -> Result<Converted, String> {
         let name = key.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "-");
         let name = name.trim_start_matches(['.', '-']).to_owned();
-        let references = References::new(&self.person, &self.args.file, server.project);
+        let references = References::new(&self.person, &self.args.file, server.project.clone());
+        let mut converted = Converted { name, ..Converted::default() };
+        let draft = match program_name(&server.command) {
+            "sandboxd" => return Err("it is in a sandbox already".into()),
+            _ if known.mcp.contains_key(&converted.name) => {
+                return Err(format!(
+                    "there is an [mcp.{}] already; remove that, or rename this one",
+                    converted.name
+                ));
+            }
+            "docker" | "podman" => self.container(server, &references, known, &mut converted)?,
+            _ => self.program(server, &references, known, &mut converted)?,
+        };
+        if !draft.mounts.is_empty() {
+            let mounts = Vec::from_iter(draft.mounts.iter().cloned()).join(", ");
+            converted.notes.push(format!("it can read {mounts}; `:rw` after a mount lets it write"));
+        }
+        match Package::of(&draft.command) {
+            _ if draft.image.is_some() => {}
+            Ok(_) => converted.needs_install = true,
+            Err(_) if OTHER_FETCHERS.contains(&program_name(&draft.command)) => {
+                converted
+                    .notes
+                    .push("if it fetches packages as it starts, add their hosts to `allow`".into());
+            }
+            Err(why) if ["npx", "uvx"].contains(&program_name(&draft.command)) => return Err(why),
+            Err(_) => {}
+        }
+        converted.toml = draft.render(&converted);
+        Ok(converted)
+    }
+
+    /// For a server that is a program of this host's.
+    fn program(
+        &self,
+        mut server: StdioServer,
+        references: &References,
+        known: &Config,
+        converted: &mut Converted,
+    ) -> Result<Draft, String> {
         let cwd = server
             .cwd
             .map(|cwd| references.expand(&cwd).ok_or("only its client can fill in its cwd"))
             .transpose()?;
-        let mut command = command(&server.command, &references, cwd.as_deref())?;
-        if known.mcp.contains_key(&name) {
-            return Err(format!("there is an [mcp.{name}] already; remove that, or rename this one"));
+        let mut command = filled_in(&server.command, references)?;
+        if program_name(&command).is_empty() {
+            return Err("it has no command".into());
         }
-        let (mut converted, mut draft) = (Converted { name, ..Converted::default() }, Draft::default());
+        references.make_paths_absolute(&mut command, cwd.as_deref())?;
         let launcher = self.person.launcher(&command[0])?;
         if let Some(program) = launcher.program {
             command[0] = program.to_string_lossy().into();
@@ -66,8 +98,83 @@ impl Converter<'_> {
         if !launcher.mounts.is_empty() {
             converted.notes.push(format!("it and its installation can read {}", launcher.mounts.join(", ")));
         }
-        draft.launcher_mounts = launcher.mounts;
-        for (variable, value) in server.env {
+        // This host's folders are not the Run's.
+        server.env.retain(|variable, _| variable != "PATH" && variable != "HOME");
+        let (mut env, mut mounts) =
+            (self.sort_variables(server.env, references, known, converted)?, BTreeSet::new());
+
+        let named = command[1..]
+            .iter()
+            .map(|argument| argument.split_once('=').map_or(&argument[..], |(_, value)| value));
+        for path in named.chain(env.values().chain(&cwd).map(String::as_str)) {
+            match self.person.share_for(Path::new(path)) {
+                Ok(None) => {}
+                Ok(Some(shared)) => {
+                    mounts.insert(mount(&shared)?);
+                    converted.notes.extend(self.warn_of_tokens_in(&shared));
+                }
+                Err(note) => converted.notes.push(note),
+            }
+        }
+        env.extend(
+            launcher.folder.map(|folder| ("PATH".into(), format!("{}:{BASE_PATH}", folder.display()))),
+        );
+        let profile = &known.profiles[DEFAULT_PROFILE];
+        let image = profile.image_for(profile.backend).to_string();
+        if image != HOST_IMAGE {
+            converted
+                .notes
+                .push(format!("it gets the default profile's image, {image}, which must have its runtime"));
+        }
+        Ok(Draft { command, env, launcher_mounts: launcher.mounts, mounts, workdir: cwd, ..Draft::default() })
+    }
+
+    /// The entry is pinned to the image as it is now, because its command comes from that.
+    fn container(
+        &self,
+        server: StdioServer,
+        references: &References,
+        known: &Config,
+        converted: &mut Converted,
+    ) -> Result<Draft, String> {
+        let mut container = Container::parse(&server.command[1..], &server.env)?;
+        container.arguments = filled_in(&container.arguments, references)?;
+        let mut mounts = BTreeSet::new();
+        for (source, target) in &container.mounts {
+            let source = references.expand(source).ok_or("only its client can fill in a mount's source")?;
+            let is_shared = self.person.share_for(Path::new(&source))?.is_some();
+            let real = Path::new(&source).canonicalize().ok().filter(|_| is_shared);
+            let real = real.ok_or(format!("it mounts {source}, which is no file or folder of yours"))?;
+            mounts.insert(format!("{}:{target}", mount(&real)?));
+            converted.notes.extend(self.warn_of_tokens_in(&real));
+        }
+        let env = self.sort_variables(container.env.clone(), references, known, converted)?;
+        let image = container.fetch(&self.args.config)?;
+        let names_a_user = image.defaults.as_ref().is_some_and(|defaults| !defaults.user.is_empty());
+        Ok(Draft {
+            command: Some(container.command(&image))
+                .filter(|words| !words.is_empty())
+                .ok_or("its image runs nothing")?,
+            image: Some(pinned_name(&image)),
+            // As in Docker.
+            user: container.user.or((!names_a_user).then(|| "0".into())),
+            workdir: container.workdir,
+            env,
+            mounts,
+            ..Draft::default()
+        })
+    }
+
+    /// Sets aside the secrets and what only the client knows, and returns the rest.
+    fn sort_variables(
+        &self,
+        all: Environment,
+        references: &References,
+        known: &Config,
+        converted: &mut Converted,
+    ) -> Result<Environment, String> {
+        let mut plain = Environment::new();
+        for (variable, value) in all {
             let literal = references.expand(&value);
             let handling = match tokens::is_token(&variable, &value) {
                 true => choose_handling(
@@ -79,8 +186,6 @@ impl Converter<'_> {
                 false => None,
             };
             match (handling, literal) {
-                // This host's folders are not the Run's.
-                _ if variable == "PATH" || variable == "HOME" => {}
                 (Some(handling), literal) => {
                     let secret = Secret::new(
                         &converted.name,
@@ -92,50 +197,11 @@ impl Converter<'_> {
                     converted.notes.push(secret.note());
                     converted.secrets.push(secret);
                 }
-                (None, Some(literal)) => _ = draft.env.insert(variable, literal),
+                (None, Some(literal)) => _ = plain.insert(variable, literal),
                 (None, None) => _ = converted.client_env.insert(variable, value),
             }
         }
-
-        let named = command[1..]
-            .iter()
-            .map(|argument| argument.split_once('=').map_or(&argument[..], |(_, value)| value));
-        for path in named.chain(draft.env.values().chain(&cwd).map(String::as_str)) {
-            match self.person.share_for(Path::new(path)) {
-                Ok(None) => {}
-                Ok(Some(shared)) => {
-                    draft.mounts.insert(mount(&shared)?);
-                    converted.notes.extend(self.warn_of_tokens_in(&shared));
-                }
-                Err(note) => converted.notes.push(note),
-            }
-        }
-        draft.env.extend(
-            launcher.folder.map(|folder| ("PATH".into(), format!("{}:{BASE_PATH}", folder.display()))),
-        );
-        if !draft.mounts.is_empty() {
-            let mounts = Vec::from_iter(draft.mounts.iter().cloned()).join(", ");
-            converted.notes.push(format!("it can read {mounts}; `:rw` after a mount lets it write"));
-        }
-        let profile = &known.profiles[DEFAULT_PROFILE];
-        let image = profile.image.as_deref().unwrap_or(profile.backend.default_image());
-        if image != HOST_IMAGE {
-            converted
-                .notes
-                .push(format!("it gets the default profile's image, {image}, which must have its runtime"));
-        }
-        match Package::of(&command) {
-            Ok(_) => converted.needs_install = true,
-            Err(_) if OTHER_FETCHERS.contains(&program_name(&command)) => {
-                converted
-                    .notes
-                    .push("if it fetches packages as it starts, add their hosts to `allow`".into());
-            }
-            Err(why) if ["npx", "uvx"].contains(&program_name(&command)) => return Err(why),
-            Err(_) => {}
-        }
-        converted.toml = draft.render(&converted, command, cwd);
-        Ok(converted)
+        Ok(plain)
     }
 
     fn warn_of_tokens_in(&self, folder: &Path) -> Option<String> {
@@ -146,60 +212,19 @@ impl Converter<'_> {
     }
 }
 
-fn command(written: &[String], references: &References, cwd: Option<&str>) -> Result<Vec<String>, String> {
+fn filled_in(written: &[String], references: &References) -> Result<Vec<String>, String> {
     let fixed = |word: &String| {
         references.expand(word).ok_or("only its client can fill in one of its arguments; write that out")
     };
-    let mut command = written.iter().map(fixed).collect::<Result<Vec<_>, _>>()?;
-    match program_name(&command) {
-        "" => return Err("it has no command".into()),
-        "sandboxd" => return Err("it is in a sandbox already".into()),
-        "docker" | "podman" => return Err("it runs a container, which a Run cannot".into()),
-        _ => {}
-    }
-    if let Some(index) = tokens::find_in_arguments(&command) {
-        return Err(format!(
+    let words = written.iter().map(fixed).collect::<Result<Vec<_>, _>>()?;
+    match tokens::find_in_arguments(&words) {
+        Some(index) => Err(format!(
             "its argument {index} seems to hold a credential, which every caller could see; pass it in env"
-        ));
+        )),
+        None => Ok(words),
     }
-    references.make_paths_absolute(&mut command, cwd)?;
-    Ok(command)
-}
-
-impl Draft {
-    fn render(self, converted: &Converted, command: Vec<String>, cwd: Option<String>) -> String {
-        let hosts: BTreeSet<_> = converted.secrets.iter().flat_map(Secret::hosts).cloned().collect();
-        let lists: [(_, Vec<String>); 6] = [
-            ("command", command),
-            ("launcher_mounts", self.launcher_mounts),
-            ("mounts", self.mounts.into_iter().collect()),
-            ("allow", hosts.into_iter().collect()),
-            ("secrets", converted.secrets.iter().map(|secret| secret.name.clone()).collect()),
-            ("pass_env", converted.client_env.keys().cloned().collect()),
-        ];
-        let env = Table::from_iter(self.env.into_iter().map(|(name, value)| (name, value.into())));
-        let values = lists
-            .into_iter()
-            .filter(|(_, list)| !list.is_empty())
-            .map(|(key, list)| (key, Value::from(list)));
-        let values = values
-            .chain(cwd.map(|cwd| ("workdir", cwd.into())))
-            .chain((!env.is_empty()).then(|| ("env", env.into())));
-        let secrets = converted.secrets.iter().map(|secret| table("secrets", &secret.name, secret.keys()));
-        secrets.fold(table("mcp", &converted.name, values), |text, secret| format!("{text}\n{secret}"))
-    }
-}
-
-fn table(section: &str, name: &str, keys: impl IntoIterator<Item = (impl Display, Value)>) -> String {
-    keys.into_iter()
-        .fold(format!("[{section}.{}]\n", key(name)), |text, (key, value)| format!("{text}{key} = {value}\n"))
 }
 
 fn program_name(command: &[String]) -> &str {
     command.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default()
-}
-
-fn key(name: &str) -> String {
-    let is_bare = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-    if is_bare { name.into() } else { Value::from(name).to_string() }
 }

@@ -1,7 +1,9 @@
 //! `mcp import`: from a client's config file to entries of sandboxd's, and back.
 
 mod client_config;
+mod container;
 mod convert;
+mod draft;
 mod launcher;
 mod paths;
 mod references;

@@ -3,12 +3,9 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
 
+use sandboxd_tests::images::on;
 use sandboxd_tests::*;
 use tonic::Code;
-
-fn on(image: &str) -> CreateRunRequest {
-    CreateRunRequest { image: image.into(), ..Default::default() }
-}
 
 #[tokio::test]
 #[ignore = "needs the image; `make test` runs it in the test host"]

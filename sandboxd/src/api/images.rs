@@ -1,0 +1,127 @@
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt, stream};
+use sandboxd_proto::v1::image_service_server::ImageService;
+use sandboxd_proto::v1::*;
+use tokio::sync::watch;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::files::{out_of_order, unfinished};
+use super::to_wire::{self, int};
+use super::{Api, Reply, Stream, egress};
+use crate::gate::Paging;
+use crate::image::Progress;
+use crate::model::{self, ImageConfig, Login};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+
+fn summary(image: &model::Image) -> Image {
+    Image {
+        name: image.link.name.to_string(),
+        digest: image.link.digest.oci(),
+        size_bytes: int(image.bytes),
+        create_time: Some(image.link.create_time.into()),
+        pulled: image.link.was_pulled,
+        users: image.users as i32,
+        ..Default::default()
+    }
+}
+
+fn whole(image: model::Image) -> Option<Image> {
+    let (summary, ImageConfig { defaults, entrypoint, cmd }) = (summary(&image), image.config);
+    Some(Image { defaults: to_wire::call_defaults(defaults), entrypoint, cmd, ..summary })
+}
+
+#[tonic::async_trait]
+impl ImageService for Api {
+    type PullImageStream = Stream<PullImageResponse>;
+
+    async fn pull_image(&self, request: Request<PullImageRequest>) -> Reply<Self::PullImageStream> {
+        let (visit, PullImageRequest { name, username, password }) = self.open(request)?;
+        let login = match username.is_empty() && password.is_empty() {
+            true => None,
+            false => Some(Login { username, password: egress::secret_value("password", &password)? }),
+        };
+        let (sender, progress) = watch::channel(Progress::default());
+        let pull = self.gate.pull_image(&visit, &name, login, sender).await?;
+        // In a task, so that a caller who is slow to read holds up nobody who waits for the same image.
+        let pull = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(pull));
+        let report = move |image| {
+            let Progress { done_bytes, total_bytes } = *progress.borrow();
+            PullImageResponse { done_bytes: int(done_bytes), total_bytes: int(total_bytes), image }
+        };
+        let next = move |pull: Option<_>| {
+            let report = report.clone();
+            async move {
+                let Some(mut pull) = pull else { return Ok(None) };
+                Ok::<_, Status>(Some(match tokio::time::timeout(PROGRESS_INTERVAL, &mut pull).await {
+                    Err(_) => (report(None), Some(pull)),
+                    Ok(ended) => (report(finished(ended)?), None),
+                }))
+            }
+            .boxed()
+        };
+        Ok(Response::new(stream::try_unfold(Some(pull), next).boxed()))
+    }
+
+    async fn import_image(
+        &self,
+        request: Request<Streaming<ImportImageRequest>>,
+    ) -> Reply<ImportImageResponse> {
+        use import_image_request::Part;
+        let (visit, mut parts) = self.open(request)?;
+        let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
+            return Err(out_of_order().into());
+        };
+        let next = async |mut parts: Streaming<ImportImageRequest>| match parts
+            .message()
+            .await
+            .ok()
+            .flatten()
+            .ok_or_else(unfinished)?
+            .part
+        {
+            Some(Part::Data(data)) => Ok(Some((data, parts))),
+            Some(Part::Finish(_)) => Ok(None),
+            _ => Err(out_of_order()),
+        };
+        let image = self.gate.import_image(&visit, &start.name, stream::try_unfold(parts, next)).await?;
+        Ok(Response::new(ImportImageResponse { image: whole(image) }))
+    }
+
+    async fn get_image(&self, request: Request<GetImageRequest>) -> Reply<GetImageResponse> {
+        let (visit, request) = self.open(request)?;
+        Ok(Response::new(GetImageResponse {
+            image: whole(self.gate.get_image(&visit, &request.name).await?),
+        }))
+    }
+
+    async fn list_images(&self, request: Request<ListImagesRequest>) -> Reply<ListImagesResponse> {
+        let (visit, request) = self.open(request)?;
+        let paging = Paging { size: request.page_size, token: request.page_token };
+        let (page, has_more) = self.gate.list_images(&visit, paging).await?;
+        let images: Vec<_> = page.iter().map(summary).collect();
+        let last = images.last().filter(|_| has_more);
+        let next_page_token = last.map(|last| Paging::token_for(last.name.as_bytes())).unwrap_or_default();
+        Ok(Response::new(ListImagesResponse { images, next_page_token }))
+    }
+
+    async fn delete_image(&self, request: Request<DeleteImageRequest>) -> Reply<DeleteImageResponse> {
+        let (visit, request) = self.open(request)?;
+        self.gate.delete_image(&visit, &request.name).await?;
+        Ok(Response::new(DeleteImageResponse {}))
+    }
+
+    async fn prune_images(&self, request: Request<PruneImagesRequest>) -> Reply<PruneImagesResponse> {
+        let (visit, request) = self.open(request)?;
+        let (links, freed) = self.gate.prune_images(&visit, request.imported).await?;
+        let names = links.iter().map(|link| link.name.to_string()).collect();
+        Ok(Response::new(PruneImagesResponse { names, freed_bytes: int(freed) }))
+    }
+}
+
+fn finished(
+    ended: Result<model::Result<model::Image>, tokio::task::JoinError>,
+) -> model::Result<Option<Image>> {
+    Ok(whole(ended.map_err(anyhow::Error::from)??))
+}

@@ -1,0 +1,219 @@
+//! `sandboxd image`. The comments on its fields are the text of `--help`.
+
+use std::fs::File;
+use std::future::ready;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, Subcommand, ValueHint};
+use futures_util::{StreamExt, stream};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use sandboxd_proto::v1::{self, import_image_request};
+
+use super::client::{self, Client};
+use super::private::PrivateConfig;
+use super::produce::produce;
+use super::runs::remove_each;
+use super::{complain, json, say, table};
+
+#[derive(Args)]
+pub struct ImageArgs {
+    #[command(subcommand)]
+    command: ImageCommand,
+    #[command(flatten)]
+    daemon: PrivateConfig,
+}
+
+#[derive(Subcommand)]
+enum ImageCommand {
+    /// Fetch an image from its registry, or update it, and print its name with its digest
+    Pull {
+        /// Such as debian:13 or example.com/team/tools@sha256:HEX
+        #[arg(value_name = "REF")]
+        name: String,
+        /// Log in as this user [default: the operator's login for the registry]
+        #[arg(short, long, requires = "password_stdin")]
+        username: Option<String>,
+        /// Read the password from stdin
+        #[arg(long, requires = "username")]
+        password_stdin: bool,
+    },
+    /// Make an image of a `docker save` archive, an OCI layout, or a root filesystem
+    Import {
+        /// A tar file, plain or in gzip or zstd; a folder; or - for stdin
+        #[arg(value_hint = ValueHint::AnyPath)]
+        path: PathBuf,
+        /// What to call it. Of several in an archive, the one with this name or tag is taken
+        name: String,
+    },
+    /// List the pulled and imported images
+    Ls {
+        /// Print only names
+        #[arg(short, long)]
+        quiet: bool,
+    },
+    /// Print an image as JSON
+    Inspect { name: String },
+    /// Remove images that no Run or snapshot uses
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Remove every pulled image that no Run or snapshot uses
+    Prune {
+        /// The imported ones too
+        #[arg(short, long)]
+        all: bool,
+    },
+}
+
+pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
+    let mut removal_status = 0;
+    let work = async |client: &Client| match command {
+        ImageCommand::Pull { name, username, password_stdin } => {
+            let read = || tokio::task::spawn_blocking(|| io::read_to_string(io::stdin()));
+            let password =
+                if password_stdin { read().await?.context("read the password")? } else { String::new() };
+            announce(
+                &pull(
+                    client,
+                    v1::PullImageRequest { name, username: username.unwrap_or_default(), password },
+                )
+                .await?,
+            )
+        }
+        ImageCommand::Import { path, name } => import(client, path, name).await,
+        ImageCommand::Ls { quiet } => list(client, quiet).await,
+        ImageCommand::Inspect { name } => {
+            let found = client.images().get_image(v1::GetImageRequest { name }).await?.into_inner();
+            Ok(say(format_args!("{:#}", json::image(&found.image.unwrap_or_default())))?)
+        }
+        ImageCommand::Rm { names } => {
+            let remove = async |name| client.images().delete_image(v1::DeleteImageRequest { name }).await;
+            removal_status = remove_each(names, remove).await;
+            Ok(())
+        }
+        ImageCommand::Prune { all } => {
+            let pruned =
+                client.images().prune_images(v1::PruneImagesRequest { imported: all }).await?.into_inner();
+            pruned.names.iter().try_for_each(say)?;
+            complain(&format!("freed {}", HumanBytes(pruned.freed_bytes as u64)));
+            Ok(())
+        }
+    };
+    Ok(daemon.until_interrupted(work).await?.max(removal_status))
+}
+
+/// It is drawn only on a terminal, and is gone once it is dropped.
+fn progress_bar(length: Option<u64>) -> Result<ProgressBar> {
+    let bar = if length.is_some() { "{wide_bar} {bytes} of {total_bytes}" } else { "{spinner} {bytes}" };
+    let style = ProgressStyle::with_template(&format!("{bar}, {{bytes_per_sec}}"))?;
+    Ok(ProgressBar::new(length.unwrap_or(0)).with_style(style))
+}
+
+pub async fn pull(client: &Client, request: v1::PullImageRequest) -> Result<v1::Image> {
+    let (mut reports, bar) =
+        (client.images().pull_image(request).await?.into_inner(), progress_bar(Some(0))?);
+    while let Some(report) = reports.message().await? {
+        if let Some(image) = report.image {
+            bar.finish_and_clear();
+            return Ok(image);
+        } else if report.total_bytes > 0 {
+            bar.set_length(report.total_bytes as u64);
+            bar.set_position(report.done_bytes as u64);
+        }
+    }
+    bail!("the daemon ended the pull with no image")
+}
+
+async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
+    use import_image_request::{Part, Start};
+    let reading = format!("read {}", path.display());
+    let found = (path != Path::new("-")).then(|| path.metadata()).transpose().context(reading.clone())?;
+    let bar = progress_bar(found.as_ref().filter(|found| found.is_file()).map(|file| file.len()))?;
+    let counter = bar.clone();
+    let (content, producer) = produce(move |out| match (found, &mut counter.wrap_write(out)) {
+        (None, out) => io::copy(&mut io::stdin(), out).map(drop),
+        (Some(found), out) if found.is_dir() => pack(&path, out),
+        (_, out) => io::copy(&mut File::open(path)?, out).map(drop),
+    });
+    let parts = stream::once(ready(Part::Start(Start { name })))
+        .chain(content.map(|data| data.map_or(Part::Finish(v1::Finish {}), Part::Data)));
+    let sent =
+        client.images().import_image(parts.map(|part| v1::ImportImageRequest { part: Some(part) })).await;
+    bar.finish_and_clear();
+    // If the upload stopped short, the cause may be on this side.
+    if sent.as_ref().is_err_and(|status| client::reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
+        producer.await?.context(reading)?;
+    }
+    announce(&sent?.into_inner().image.unwrap_or_default())
+}
+
+/// By GNU tar, because the `tar` crate would lose hard links and extended attributes.
+fn pack(folder: &Path, out: &mut impl Write) -> io::Result<()> {
+    let mut tar = Command::new("tar")
+        .args(["--create", "--file=-", "--format=posix", "--numeric-owner", "--one-file-system"])
+        .args(["--xattrs", "--xattrs-include=*", "."])
+        .current_dir(folder)
+        .env_remove("TAR_OPTIONS")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()
+        .map_err(|error| io::Error::other(format!("run tar: {error}")))?;
+    let copied = tar.stdout.take().map(|mut archive| io::copy(&mut archive, out)).transpose();
+    let status = tar.wait()?;
+    copied.and_then(|_| if status.success() { Ok(()) } else { Err(io::Error::other("tar has failed")) })
+}
+
+fn announce(image: &v1::Image) -> Result<()> {
+    Ok(say(pinned_name(image))?)
+}
+
+pub fn pinned_name(image: &v1::Image) -> String {
+    format!("{}@{}", image.name.split('@').next().unwrap_or_default(), image.digest)
+}
+
+async fn list(client: &Client, quiet: bool) -> Result<()> {
+    let images = client::all_pages(async |page_token| {
+        let page = client
+            .images()
+            .list_images(v1::ListImagesRequest { page_size: 1000, page_token })
+            .await?
+            .into_inner();
+        Ok((page.images, page.next_page_token))
+    })
+    .await?;
+    if quiet {
+        return Ok(images.iter().try_for_each(|image| say(&image.name))?);
+    }
+    let row = |image: v1::Image| {
+        let time = image.create_time.and_then(|time| SystemTime::try_from(time).ok());
+        let time = time.map(|time| humantime::format_rfc3339_seconds(time).to_string());
+        [
+            image.name,
+            image.digest.chars().take("sha256:".len() + 12).collect(),
+            HumanBytes(image.size_bytes as u64).to_string(),
+            image.users.to_string(),
+            format!("{} {}", if image.pulled { "pulled" } else { "imported" }, time.unwrap_or_default()),
+        ]
+    };
+    Ok(table::print(["IMAGE", "DIGEST", "SIZE", "USED BY", "ADDED"], images.into_iter().map(row))?)
+}
+
+/// Does `create`, and shows on a terminal why that is slow.
+pub async fn while_pulling<T>(image: &str, create: impl Future<Output = T>) -> T {
+    let show = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let spinner =
+            ProgressBar::new_spinner().with_message(format!("getting {} ready", crate::model::Inert(image)));
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        std::future::pending().await
+    };
+    tokio::select! {
+        created = create => created,
+        never = show, if image.contains(['/', ':', '@']) => never,
+    }
+}

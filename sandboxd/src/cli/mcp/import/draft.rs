@@ -1,0 +1,56 @@
+//! An entry that has been worked out, and its TOML.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use toml::{Table, Value};
+
+use super::convert::Converted;
+use super::secret::Secret;
+use crate::model::Environment;
+
+#[derive(Default)]
+pub struct Draft {
+    pub command: Vec<String>,
+    pub image: Option<String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub env: Environment,
+    pub launcher_mounts: Vec<String>,
+    pub mounts: BTreeSet<String>,
+}
+
+impl Draft {
+    pub fn render(self, converted: &Converted) -> String {
+        let hosts: BTreeSet<_> = converted.secrets.iter().flat_map(Secret::hosts).cloned().collect();
+        let lists: [(_, Vec<String>); 6] = [
+            ("command", self.command),
+            ("launcher_mounts", self.launcher_mounts),
+            ("mounts", self.mounts.into_iter().collect()),
+            ("allow", hosts.into_iter().collect()),
+            ("secrets", converted.secrets.iter().map(|secret| secret.name.clone()).collect()),
+            ("pass_env", converted.client_env.keys().cloned().collect()),
+        ];
+        let env = Table::from_iter(self.env.into_iter().map(|(name, value)| (name, value.into())));
+        let values = lists
+            .into_iter()
+            .filter(|(_, list)| !list.is_empty())
+            .map(|(key, list)| (key, Value::from(list)));
+        let texts = [("image", self.image), ("user", self.user), ("workdir", self.workdir)];
+        let values = values
+            .chain(texts.into_iter().filter_map(|(key, text)| Some((key, text?.into()))))
+            .chain((!env.is_empty()).then(|| ("env", env.into())));
+        let secrets = converted.secrets.iter().map(|secret| table("secrets", &secret.name, secret.keys()));
+        secrets.fold(table("mcp", &converted.name, values), |text, secret| format!("{text}\n{secret}"))
+    }
+}
+
+fn table(section: &str, name: &str, keys: impl IntoIterator<Item = (impl Display, Value)>) -> String {
+    keys.into_iter()
+        .fold(format!("[{section}.{}]\n", key(name)), |text, (key, value)| format!("{text}{key} = {value}\n"))
+}
+
+fn key(name: &str) -> String {
+    let is_bare = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    if is_bare { name.into() } else { Value::from(name).to_string() }
+}

@@ -1,0 +1,90 @@
+//! `sandboxd snapshot`. The comments on its fields are the text of `--help`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Subcommand;
+use indicatif::HumanBytes;
+use sandboxd_proto::v1;
+
+use super::args::wire_duration;
+use super::client::Client;
+use super::runs::{remove_each, time_left};
+use super::{json, say, table};
+use crate::model::units::parse_duration;
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Save a live Run, which then goes on; `--snapshot NAME` makes a copy of it
+    Create {
+        /// The Run's id
+        run: String,
+        name: String,
+        /// How long it is kept, such as 12h [default: the operator's]
+        #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
+        ttl: Option<Duration>,
+    },
+    /// List snapshots
+    Ls {
+        /// Print only names
+        #[arg(short, long)]
+        quiet: bool,
+    },
+    /// Remove snapshots. Runs that were made from them are not harmed
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        /// Whose they are, for an admin [default: yours]
+        #[arg(long)]
+        owner: Option<String>,
+    },
+}
+
+pub async fn dispatch(client: &Client, command: SnapshotCommand) -> Result<i32> {
+    match command {
+        SnapshotCommand::Create { run, name, ttl } => {
+            let request = v1::CreateSnapshotRequest { run_id: run, name, ttl: ttl.map(wire_duration) };
+            say(client
+                .snapshots()
+                .create_snapshot(request)
+                .await?
+                .into_inner()
+                .snapshot
+                .unwrap_or_default()
+                .name)?;
+        }
+        SnapshotCommand::Ls { quiet } => list(client, quiet).await?,
+        SnapshotCommand::Rm { names, owner } => {
+            let request = |name| v1::DeleteSnapshotRequest { name, owner: owner.clone().unwrap_or_default() };
+            return Ok(remove_each(names, async |name| {
+                client.snapshots().delete_snapshot(request(name)).await
+            })
+            .await);
+        }
+    }
+    Ok(0)
+}
+
+async fn list(client: &Client, quiet: bool) -> Result<()> {
+    let snapshots = super::client::all_pages(async |page_token| {
+        let page = client
+            .snapshots()
+            .list_snapshots(v1::ListSnapshotsRequest { page_size: 1000, page_token })
+            .await?
+            .into_inner();
+        Ok((page.snapshots, page.next_page_token))
+    })
+    .await?;
+    if quiet {
+        return Ok(snapshots.iter().try_for_each(|snapshot| say(&snapshot.name))?);
+    }
+    let row = |snapshot: v1::Snapshot| {
+        let backend = json::enum_name(snapshot.backend().as_str_name(), "BACKEND_");
+        let size = HumanBytes(snapshot.size_bytes as u64).to_string();
+        [snapshot.name, snapshot.owner, backend, snapshot.image, size, time_left(snapshot.expire_time)]
+    };
+    Ok(table::print(
+        ["SNAPSHOT", "OWNER", "BACKEND", "IMAGE", "SIZE", "TIME LEFT"],
+        snapshots.into_iter().map(row),
+    )?)
+}

@@ -1,0 +1,152 @@
+//! The operations on stored images, and finding the one for a Run.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::Stream;
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::admission::Pass;
+use super::deed::Deed;
+use super::{Gate, Paging, Visit, image_rules, require_admin};
+use crate::image::{Images, Progress, Pull, not_found};
+use crate::model::{
+    Action, Entry, Error, Image, ImageLink, ImageName, Login, Reason, Reference, Result, RunSpec,
+};
+
+const SHARED: &str = "stored images are shared by every caller";
+
+impl Gate {
+    /// Completes a Run's spec from its image, which is pulled if need be. A dry run pulls nothing.
+    pub(super) async fn settle_image(
+        self: &Arc<Self>,
+        visit: &Visit,
+        spec: &mut RunSpec,
+        dry_run: bool,
+    ) -> Result<()> {
+        let name: ImageName = spec.image.parse().map_err(|problem| Error::invalid("image", problem))?;
+        let image = match name {
+            ImageName::Local(name) if self.images.is_installed(&name) => None,
+            ImageName::Local(name) => match name.parse() {
+                Ok(name) => self.with_images(move |images| images.library.find(&name)).await?,
+                Err(_) => None,
+            },
+            ImageName::Reference(name) => Some(self.find_or_pull(visit, name, spec, dry_run).await?),
+        };
+        image_rules::settle(spec, image)
+    }
+
+    async fn find_or_pull(
+        self: &Arc<Self>,
+        visit: &Visit,
+        name: Reference,
+        spec: &RunSpec,
+        dry_run: bool,
+    ) -> Result<Image> {
+        let wanted = name.clone();
+        if let Some(image) = self.with_images(move |images| images.library.find(&wanted)).await? {
+            return Ok(image);
+        } else if dry_run {
+            let problem = format!("{name} has not been pulled yet, and a dry run pulls nothing");
+            return Err(Error::about(Reason::ImageNotFound, "image", problem));
+        }
+        self.accounts.check_quota(spec)?;
+        let (errand, deed) = (visit.errand(), Deed::new(Action::PullImage, &spec.tenant, &spec.profile));
+        errand.describe(|entry| entry.target = spec.image.clone());
+        let pass = self.let_through(&errand, deed, json!({"image": spec.image})).await?;
+        let pull =
+            Pull { name, login: None, for_tenant: Some(spec.tenant.clone()), progress: Default::default() };
+        conclude(pass, self.intake.pull(pull).await)
+    }
+
+    /// Refuses at once, or gives the work to be done.
+    pub async fn pull_image(
+        self: &Arc<Self>,
+        visit: &Visit,
+        name: &str,
+        login: Option<Login>,
+        progress: watch::Sender<Progress>,
+    ) -> Result<impl Future<Output = Result<Image>> + use<>> {
+        let pull = Pull { name: named(visit, name)?, login, for_tenant: None, progress };
+        let (pass, gate) = (self.record_start(visit).await?, self.clone());
+        Ok(async move { conclude(pass, gate.intake.pull(pull).await) })
+    }
+
+    pub async fn import_image(
+        self: &Arc<Self>,
+        visit: &Visit,
+        text: &str,
+        archive: impl Stream<Item = Result<Bytes>> + Send + 'static,
+    ) -> Result<Image> {
+        let name = named(visit, text)?;
+        if name.digest.is_some() {
+            return Err(Error::invalid("name", "an image gets its digest from its content; leave that out"));
+        } else if matches!(text.parse(), Ok(ImageName::Local(local)) if self.images.is_installed(&local)) {
+            return Err(Error::invalid(
+                "name",
+                format!("{text} is built in, or a file in image_dir; choose another"),
+            ));
+        }
+        let pass = self.record_start(visit).await?;
+        conclude(pass, self.intake.import(name, archive).await)
+    }
+
+    pub async fn get_image(&self, visit: &Visit, name: &str) -> Result<Image> {
+        let name = named(visit, name)?;
+        self.with_images(move |images| Ok(images.library.find(&name)?.ok_or_else(|| not_found(&name))?)).await
+    }
+
+    /// Also says whether there are more.
+    pub async fn list_images(&self, visit: &Visit, paging: Paging) -> Result<(Vec<Image>, bool)> {
+        require_admin(visit, SHARED)?;
+        let (after, size) = (paging.bytes()?, paging.size()?);
+        let mut page = self.with_images(|images| images.library.list()).await?;
+        page.retain(|image| image.link.name.to_string().as_bytes() > &after[..]);
+        let has_more = page.len() > size;
+        page.truncate(size);
+        Ok((page, has_more))
+    }
+
+    /// As with a Run, a full disk does not stand in the way.
+    pub async fn delete_image(&self, visit: &Visit, name: &str) -> Result<()> {
+        let name = named(visit, name)?;
+        self.with_images(move |images| images.library.remove(&name).and_then(|()| images.collect())).await?;
+        self.audit.note(visit.entry("succeeded"));
+        Ok(())
+    }
+
+    /// Returns what has gone, and the bytes that were freed.
+    pub async fn prune_images(&self, visit: &Visit, imported_too: bool) -> Result<(Vec<ImageLink>, u64)> {
+        require_admin(visit, SHARED)?;
+        let is_wanted = move |link: &ImageLink| !link.was_pulled && !imported_too;
+        let (links, freed) =
+            self.with_images(move |images| Ok((images.library.prune(is_wanted)?, images.collect()?))).await?;
+        for link in &links {
+            self.audit.note(Entry { target: link.name.to_string(), ..visit.entry("succeeded") });
+        }
+        Ok((links, freed))
+    }
+
+    async fn with_images<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Images) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let images = self.images.clone();
+        Ok(tokio::task::spawn_blocking(move || work(&images)).await.map_err(anyhow::Error::from)??)
+    }
+}
+
+/// The image that an admin's request is about.
+fn named(visit: &Visit, name: &str) -> Result<Reference> {
+    require_admin(visit, SHARED)?;
+    let name: Reference = name.parse().map_err(|problem| Error::invalid("name", problem))?;
+    visit.describe(|entry| entry.target = name.to_string());
+    Ok(name)
+}
+
+fn conclude(pass: Pass, outcome: Result<Image>) -> Result<Image> {
+    let Ok(image) = &outcome else { return pass.conclude(outcome) };
+    pass.end(|entry| Entry { result: Some(image.link.digest), ..entry }.with_outcome("succeeded"));
+    outcome
+}

@@ -1,0 +1,91 @@
+//! Decides what a Run that is made from a snapshot takes from it. All of that is then judged as if it had been asked for.
+
+use super::run_rules::RunRequest;
+use crate::backend::microvm::Shape;
+use crate::model::units::format_size;
+use crate::model::{BackendKind, CallDefaults, Caller, Error, Mount, Reason, Result, RunSpec};
+
+/// Fills in what the request leaves open. Egress and secrets are never inherited.
+pub fn inherit(request: RunRequest, saved: &RunSpec, caller: &Caller) -> Result<RunRequest> {
+    if !request.image.is_empty() {
+        return Err(Error::invalid("image", "a snapshot has its own; leave it out"));
+    } else if !caller.is_admin && !["", &saved.profile].contains(&&request.profile[..]) {
+        // What was done under one profile's rules would get another's grants.
+        let problem = format!("a copy keeps its snapshot's profile, {}; leave it out", saved.profile);
+        return Err(Error::about(Reason::AboveProfileMax, "profile", problem));
+    }
+    let or_saved = |own: String, saved: &String| if own.is_empty() { saved.clone() } else { own };
+    let is_placeholder = |value: &String| saved.secrets.iter().any(|secret| secret.placeholder == *value);
+    let env = saved.defaults.env.clone().into_iter().filter(|(_, value)| !is_placeholder(value));
+    let is_replaced = |mount: &&Mount| request.mounts.iter().any(|own| own.target == mount.target);
+    let kept = saved.granted.mounts.iter().filter(|mount| !is_replaced(mount));
+    let caps = saved.granted.caps;
+    Ok(RunRequest {
+        profile: or_saved(request.profile, &saved.profile),
+        backend: request.backend.or(Some(saved.backend)),
+        image: saved.image.clone(),
+        cpus: request.cpus.or(Some(caps.cpus)),
+        memory: request.memory.or(Some(caps.memory)),
+        disk: request.disk.or(Some(caps.disk)),
+        pids: request.pids.or(Some(caps.pids)),
+        mounts: request.mounts.iter().chain(kept).cloned().collect(),
+        labels: saved.labels.clone().into_iter().chain(request.labels).collect(),
+        defaults: CallDefaults {
+            env: env.chain(request.defaults.env).collect(),
+            user: or_saved(request.defaults.user, &saved.defaults.user),
+            workdir: or_saved(request.defaults.workdir, &saved.defaults.workdir),
+        },
+        ..request
+    })
+}
+
+/// Refuses a change that a copy cannot have, and gives it the saved Run's image and placeholders.
+pub fn fit(spec: &mut RunSpec, saved: &RunSpec) -> Result<()> {
+    let fixed =
+        |field, what: String| Err(Error::invalid(field, format!("a copy keeps its snapshot's {what}")));
+    let (caps, old) = (spec.granted.caps, saved.granted.caps);
+    if spec.backend != saved.backend {
+        return fixed("backend", "backend; leave it out".into());
+    } else if caps.disk != old.disk {
+        return fixed("caps.disk_bytes", format!("disk, of {}", format_size(old.disk)));
+    } else if spec.image != saved.image && !is_pinned_to(&spec.image, saved) {
+        let problem = format!("the profile pins {}, which is not the snapshot's image", spec.image);
+        return Err(Error::about(Reason::AboveProfileMax, "snapshot", problem));
+    }
+    if spec.backend == BackendKind::Microvm {
+        let (shape, old_shape) = (Shape::of(&caps), Shape::of(&old));
+        let places = |spec: &RunSpec| {
+            Vec::from_iter(
+                spec.granted.mounts.iter().map(|mount| (mount.source.clone(), mount.target.clone())),
+            )
+        };
+        if shape.vcpus != old_shape.vcpus {
+            return fixed("caps.cpus", format!("vCPUs, so this must round up to {}", old_shape.vcpus));
+        } else if shape.memory != old_shape.memory {
+            return fixed("caps.memory_bytes", format!("memory, of {}", format_size(old.memory)));
+        } else if shape != old_shape {
+            return fixed("caps.pids", format!("RAM, which was sized for {} processes", old.pids));
+        } else if places(spec) != places(saved) {
+            return fixed(
+                "mounts",
+                "mounts on a microVM, and can have no others, not even its profile's".into(),
+            );
+        } else if saved.allow_root && !spec.allow_root {
+            let problem = "the profile forbids root, whose processes the snapshot may have";
+            return Err(Error::about(Reason::AboveProfileMax, "snapshot", problem));
+        }
+    }
+    for secret in &mut spec.secrets {
+        if let Some(old) = saved.secrets.iter().find(|old| old.name == secret.name) {
+            let variables = spec.defaults.env.values_mut().filter(|value| **value == secret.placeholder);
+            variables.for_each(|value| value.clone_from(&old.placeholder));
+            secret.placeholder.clone_from(&old.placeholder);
+        }
+    }
+    spec.stored_image = saved.stored_image.clone();
+    Ok(())
+}
+
+fn is_pinned_to(name: &str, saved: &RunSpec) -> bool {
+    saved.stored_image.as_ref().is_some_and(|image| name.ends_with(&format!("@{}", image.digest.oci())))
+}

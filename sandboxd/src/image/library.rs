@@ -1,0 +1,285 @@
+//! The pulled and imported images. They are files, and not rows of the store, because private daemons share them.
+//!
+//! ```text
+//! names/HASH               one name, and the tree that it stands for
+//! trees/ID/disk  record    an ext4 file, and its config; a Run or a snapshot holds it by a hard link to `record`
+//! work/NAME/               what is being made or deleted; it is rubbish unless it is locked
+//! ```
+//!
+//! A tree comes and goes by one rename. The lock on the whole folder is shared to read or hold, and exclusive to change.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::host::ignore_missing;
+use crate::host::state_dir::{IMAGE_HOLD, lock_folder, make_private_dir};
+use crate::model::{Digest, Error, Image, ImageConfig, ImageLink, Reason, Reference, random_id};
+
+const FORMAT: u32 = 1;
+const NAMES: &str = "names";
+const TREES: &str = "trees";
+const WORK: &str = "work";
+const DISK: &str = "disk";
+const RECORD: &str = "record";
+
+pub struct Library {
+    dir: PathBuf,
+}
+
+/// An empty folder that nobody else has. It goes when this is dropped.
+pub struct Work {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+impl Library {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { dir: state_dir.join("library") }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn find(&self, name: &Reference) -> Result<Option<Image>> {
+        let _turn = self.lock(File::lock_shared)?;
+        let mut link = read(&self.name_path(name))?;
+        if link.is_none() && name.digest.is_some() {
+            link = self.links()?.into_iter().find(|link| is_meant(link, name));
+        }
+        link.map(|link| self.describe(link)).transpose()
+    }
+
+    /// Sorted by name.
+    pub fn list(&self) -> Result<Vec<Image>> {
+        let _turn = self.lock(File::lock_shared)?;
+        let describe = |path: PathBuf| read(&path)?.map(|link| self.describe(link)).transpose();
+        let readable = |path| {
+            describe(path).inspect_err(|error| tracing::warn!("an image is not listed: {error:#}")).ok()?
+        };
+        let mut images: Vec<_> = self.name_paths()?.filter_map(readable).collect();
+        images.sort_by_cached_key(|image| image.link.name.to_string());
+        Ok(images)
+    }
+
+    pub fn total_bytes(&self) -> Result<u64> {
+        Ok(self.entries(TREES)?.iter().map(|tree| disk_bytes(tree)).sum())
+    }
+
+    pub fn open_disk(&self, link: &ImageLink) -> Result<File> {
+        File::open(self.tree_path(link.tree).join(DISK)).map_err(|error| explain_loss(error, link))
+    }
+
+    pub fn hold(&self, link: &ImageLink, run_dir: &Path) -> Result<()> {
+        let _turn = self.lock(File::lock_shared)?;
+        fs::hard_link(self.tree_path(link.tree).join(RECORD), run_dir.join(IMAGE_HOLD))
+            .map_err(|error| explain_loss(error, link))
+    }
+
+    /// Gives nothing while another has the folder for `purpose`, in this process or any other.
+    pub fn try_claim(&self, purpose: Digest) -> Result<Option<Work>> {
+        let path = self.dir.join(WORK).join(purpose.to_string());
+        make_private_dir(&path)?;
+        let Some(lock) = lock_folder(&path, File::try_lock)? else { return Ok(None) };
+        let work = Work { path, _lock: lock };
+        // If a daemon died in it, it goes whole, and the next try makes it anew.
+        Ok(fs::read_dir(&work.path)?.next().is_none().then_some(work))
+    }
+
+    /// Names a tree that is there already. Gives nothing if it is not.
+    pub fn link(&self, link: &ImageLink) -> Result<Option<Image>> {
+        let _turn = self.lock(File::lock)?;
+        self.tree_path(link.tree).exists().then(|| self.write_link(link)).transpose()
+    }
+
+    /// Takes the tree whose disk is in `work`.
+    pub fn publish(&self, work: &Work, config: &ImageConfig, link: &ImageLink) -> Result<Image> {
+        write(&work.tree(), RECORD, config)?;
+        let _turn = self.lock(File::lock)?;
+        fs::rename(work.tree(), self.tree_path(link.tree))?;
+        File::open(self.dir.join(TREES))?.sync_all()?;
+        self.write_link(link)
+    }
+
+    /// A digest stands for each name that has it. Their trees are left to [`Self::collect`].
+    pub fn remove(&self, name: &Reference) -> Result<()> {
+        let _turn = self.lock(File::lock)?;
+        if read::<ImageLink>(&self.name_path(name)).is_err() {
+            // Nothing else could mend one that is damaged.
+            return Ok(fs::remove_file(self.name_path(name))?);
+        }
+        let links: Vec<_> = self.links()?.into_iter().filter(|link| is_meant(link, name)).collect();
+        ensure!(!links.is_empty(), not_found(name));
+        if let Some(runs) =
+            links.iter().map(|link| holders(&self.tree_path(link.tree))).find(|runs| *runs > 0)
+        {
+            let problem = format!("{name} is in use by {runs} of the Runs and snapshots; remove them first");
+            return Err(Error::about(Reason::ImageInUse, "name", problem).into());
+        }
+        self.remove_links(&links)
+    }
+
+    /// Removes the names that no Run uses and that `is_wanted` does not keep, and returns them.
+    pub fn prune(&self, is_wanted: impl Fn(&ImageLink) -> bool) -> Result<Vec<ImageLink>> {
+        let _turn = self.lock(File::lock)?;
+        let mut links = self.links()?;
+        links.retain(|link| !is_wanted(link) && holders(&self.tree_path(link.tree)) == 0);
+        self.remove_links(&links).map(|()| links)
+    }
+
+    /// Deletes abandoned work, and the trees with no name and no Run. Returns the size of those.
+    pub fn collect(&self) -> Result<u64> {
+        let mut freed = 0;
+        if !self.entries(TREES)?.is_empty() {
+            let _turn = self.lock(File::lock)?;
+            let named: HashSet<_> = self.links()?.iter().map(|link| self.tree_path(link.tree)).collect();
+            for tree in
+                self.entries(TREES)?.iter().filter(|tree| !named.contains(*tree) && holders(tree) == 0)
+            {
+                freed += disk_bytes(tree);
+                fs::rename(tree, self.dir.join(WORK).join(random_id()))?;
+            }
+        }
+        for path in self.entries(WORK)? {
+            if let Some(_lock) = lock_folder(&path, File::try_lock)? {
+                ignore_missing(fs::remove_dir_all(path))?;
+            }
+        }
+        Ok(freed)
+    }
+
+    fn lock(&self, lock: fn(&File) -> io::Result<()>) -> Result<File> {
+        [NAMES, TREES, WORK].iter().try_for_each(|folder| make_private_dir(&self.dir.join(folder)))?;
+        let dir = File::open(&self.dir)?;
+        Ok(lock(&dir).map(|()| dir)?)
+    }
+
+    fn entries(&self, folder: &str) -> io::Result<Vec<PathBuf>> {
+        match fs::read_dir(self.dir.join(folder)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+        }
+    }
+
+    fn links(&self) -> Result<Vec<ImageLink>> {
+        self.name_paths()?.filter_map(|path| read(&path).transpose()).collect()
+    }
+
+    fn name_paths(&self) -> io::Result<impl Iterator<Item = PathBuf>> {
+        Ok(self.entries(NAMES)?.into_iter().filter(|path| path.extension().is_none()))
+    }
+
+    fn write_link(&self, link: &ImageLink) -> Result<Image> {
+        write(&self.dir.join(NAMES), &file_name(&link.name), link)?;
+        self.describe(link.clone())
+    }
+
+    fn remove_links(&self, links: &[ImageLink]) -> Result<()> {
+        links.iter().try_for_each(|link| fs::remove_file(self.name_path(&link.name)))?;
+        // Or a power cut could bring back a name whose tree has gone.
+        Ok(File::open(self.dir.join(NAMES))?.sync_all()?)
+    }
+
+    fn describe(&self, link: ImageLink) -> Result<Image> {
+        let tree = self.tree_path(link.tree);
+        let config = read(&tree.join(RECORD))?;
+        let config = config.with_context(|| format!("the files of {} are missing; remove it", link.name))?;
+        Ok(Image { link, config, bytes: disk_bytes(&tree), users: holders(&tree) })
+    }
+
+    fn name_path(&self, name: &Reference) -> PathBuf {
+        self.dir.join(NAMES).join(file_name(name))
+    }
+
+    fn tree_path(&self, id: Digest) -> PathBuf {
+        self.dir.join(TREES).join(id.to_string())
+    }
+}
+
+impl Work {
+    /// Where to make the disk of the tree that is to be published.
+    pub fn disk(&self) -> Result<PathBuf> {
+        make_private_dir(&self.tree()).map(|()| self.tree().join(DISK))
+    }
+
+    fn tree(&self) -> PathBuf {
+        self.path.join("tree")
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir_all(&self.path) {
+            tracing::warn!("cannot remove {}: {error}", self.path.display());
+        }
+    }
+}
+
+pub fn not_found(name: &Reference) -> Error {
+    Error::new(Reason::ImageNotFound, format!("there is no image {name}; `sandboxd image ls` lists them"))
+}
+
+fn is_meant(link: &ImageLink, name: &Reference) -> bool {
+    link.name.has_repository_of(name)
+        && name.digest.map_or(link.name.tag == name.tag, |own| own == link.digest)
+}
+
+fn file_name(name: &Reference) -> String {
+    Digest::of(name.essence().to_string()).to_string()
+}
+
+fn holders(tree: &Path) -> u64 {
+    tree.join(RECORD).metadata().map_or(0, |record| record.nlink() - 1)
+}
+
+fn disk_bytes(tree: &Path) -> u64 {
+    tree.join(DISK).metadata().map_or(0, |disk| disk.blocks() * 512)
+}
+
+fn explain_loss(error: io::Error, link: &ImageLink) -> anyhow::Error {
+    let problem = format!("{} was removed or replaced meanwhile; try again", link.name);
+    match error.kind() {
+        io::ErrorKind::NotFound => Error::about(Reason::ImageNotFound, "image", problem).into(),
+        _ => error.into(),
+    }
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let parse = |bytes: Vec<u8>| {
+        let Versioned { format, content } = serde_json::from_slice::<Versioned<serde_json::Value>>(&bytes)?;
+        ensure!(
+            format == FORMAT,
+            "it has format {format}, and this sandboxd knows only {FORMAT}; upgrade it"
+        );
+        Ok(Some(serde_json::from_value(content)?))
+    };
+    match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        bytes => {
+            bytes.map_err(Into::into).and_then(parse).with_context(|| format!("read {}", path.display()))
+        }
+    }
+}
+
+fn write(dir: &Path, name: &str, content: &impl Serialize) -> Result<()> {
+    let unfinished = dir.join("next.new");
+    let mut file = File::create(&unfinished)?;
+    file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, content })?)?;
+    file.sync_all()?;
+    fs::rename(unfinished, dir.join(name))?;
+    Ok(File::open(dir)?.sync_all()?)
+}

@@ -1,0 +1,118 @@
+//! The kinds of archive, and the limits on them.
+
+use futures_util::stream;
+use sandboxd_tests::images::*;
+use sandboxd_tests::*;
+use tonic::Code;
+
+#[tokio::test]
+async fn layers_may_be_plain_or_in_several_gzip_members_or_zstd_frames() {
+    let (daemon, workshop) = (Daemon::start(), Workshop::open());
+    workshop.forge(
+        "import subprocess
+zstd = lambda data: subprocess.run(['zstd', '-c'], input=data, capture_output=True, check=True).stdout
+skippable = bytes.fromhex('502a4d1803000000') + b'abc'
+packers = iter([
+    lambda tar: tar,
+    lambda tar: gzip.compress(tar[:700]) + gzip.compress(tar[700:]),
+    lambda tar: skippable + zstd(tar[:700]) + skippable + zstd(tar[700:]) + skippable,
+])
+layers = [shell(), layer(file('gzip', b'g' * 1000)), layer(file('zstd', b'z' * 300000))]
+save(gzip.compress(layout(image(*layers, pack=lambda tar: next(packers)(tar))), 1))",
+    );
+    let archive = std::fs::File::open(workshop.path("image.tar")).unwrap();
+    succeeded(daemon.cli(&["image", "import", "-", "mixed"]).stdin(archive).output().unwrap());
+    let run = daemon.client().create(on("mixed")).await.unwrap();
+    assert_eq!(run.sh("tr -dc g </gzip | wc -c; tr -dc z </zstd | wc -c").await, "1000\n300000");
+}
+
+#[test]
+fn of_several_images_in_an_archive_the_name_picks_one() {
+    let (daemon, workshop) = (Daemon::start(), Workshop::open());
+    let tagged = "{**image(layer(), Cmd=[tag]), 'annotations': {'org.opencontainers.image.ref.name': tag}}";
+    workshop.import(&daemon, "tools:b", &format!("layout(*[{tagged} for tag in 'abc'])"));
+    assert!(daemon.image(&["inspect", "tools:b"]).contains("\"b\""));
+    let why = daemon.image_error(&["import", workshop.path("image.tar").to_str().unwrap(), "own"]);
+    assert!(why.contains("one of: a, b, c"), "{why}");
+
+    // As Docker saves two images that have the same tag.
+    let names = "{'io.containerd.image.name': f'docker.io/library/{name}:latest', 'org.opencontainers.image.ref.name': 'latest'}";
+    workshop.import(
+        &daemon,
+        "y",
+        &format!("layout(*[{{**image(layer(), Cmd=[name]), 'annotations': {names}}} for name in 'xy'])"),
+    );
+    assert!(daemon.image(&["inspect", "y"]).contains("\"y\""));
+}
+
+#[test]
+fn each_limit_holds_just_over_and_not_at_it() {
+    let daemon = Daemon::with_config("images = { max_size = '1M', max_entries = 100 }");
+    let workshop = Workshop::open();
+    let path = workshop.path("image.tar").to_str().unwrap().to_owned();
+    let sized = |bytes| format!("layer(file('a', bytes({bytes} - 512)))[:{bytes}]");
+    let counted = |entries| format!("layer(*[file(str(number)) for number in range({entries})])");
+    for (within, over, key) in
+        [(sized(MIB), sized(MIB + 1), "max_size"), (counted(100), counted(101), "max_entries")]
+    {
+        workshop.import(&daemon, "within", &within);
+        workshop.forge(&format!("save({over})"));
+        assert!(daemon.image_error(&["import", &path, "over"]).contains(&format!("over images.{key}")));
+    }
+    daemon.reload("images.max_total = 1");
+    assert!(daemon.image_error(&["import", &path, "over"]).contains("images.max_total"));
+    assert_eq!((daemon.image(&["ls", "-q"]), daemon.stored("trees")), ("within:latest".into(), 1));
+}
+
+#[test]
+fn what_is_no_image_is_refused_with_its_cause_and_replaces_nothing() {
+    let (daemon, workshop) = (Daemon::start(), Workshop::open());
+    let kept = workshop.import(&daemon, "kept", "layer(file('a'))");
+    let path = workshop.path("image.tar").to_str().unwrap().to_owned();
+    for (archive, why) in [
+        ("b''", "is empty"),
+        ("b'not an archive' * 100", "not a tar archive"),
+        ("layer(file('a', bytes(5000)))[:2000]", "cut short"),
+        ("gzip.compress(layer(file('a', os.urandom(5000))))[:2000]", "cannot be used"),
+        ("__import__('lzma').compress(layer(file('a')))", "packed with xz"),
+        ("layer(file('manifest.json', b'[{'))", "manifest.json is malformed"),
+        ("layer(file('oci-layout'))", "lacks \"index.json\""),
+        ("layout(blob({'schemaVersion': 1}))", "schema 1"),
+        ("layout(image(layer(), WorkingDir='/a/../b'))", "working directory"),
+        (
+            "layout(index(image(layer(), architecture='arm64'), image(layer(), architecture='s390x')))",
+            "linux/arm64, linux/s390x",
+        ),
+    ] {
+        workshop.forge(&format!("save({archive})"));
+        let said = daemon.image_error(&["import", &path, "kept"]);
+        assert!(said.contains(why), "{archive}: {said}");
+    }
+    for (path, name, why) in [
+        ("/nonexistent", "a", "No such file"),
+        (&path, "Upper", "lower case"),
+        (&path, "host", "built in"),
+        (&path, &kept, "digest"),
+    ] {
+        assert!(daemon.image_error(&["import", path, name]).contains(why), "{name}");
+    }
+    assert!(daemon.image(&["inspect", &kept]).contains("kept:latest"));
+}
+
+#[tokio::test]
+async fn an_upload_that_merely_ends_is_not_kept() {
+    use import_image_request::{Part, Start};
+    let (daemon, workshop) = (Daemon::start(), Workshop::open());
+    workshop.forge("save(layer(file('a')))");
+    let parts = [
+        Part::Start(Start { name: "a".into() }),
+        Part::Data(std::fs::read(workshop.path("image.tar")).unwrap().into()),
+    ];
+    let sent = daemon
+        .client()
+        .images()
+        .import_image(stream::iter(parts.map(|part| ImportImageRequest { part: Some(part) })))
+        .await;
+    refused(sent, Code::Aborted, "UPLOAD_INCOMPLETE");
+    daemon.assert_no_leftovers();
+}

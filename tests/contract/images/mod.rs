@@ -1,0 +1,5 @@
+mod import;
+mod installed;
+mod library;
+mod pull;
+mod runs;

@@ -1,0 +1,265 @@
+//! Saving a Run, and making copies of it.
+
+use std::collections::HashSet;
+use std::fs;
+use std::time::Duration;
+
+use sandboxd_tests::images::*;
+use sandboxd_tests::internet::*;
+use sandboxd_tests::*;
+use tonic::Code;
+
+/// Saving a microVM writes out all its RAM.
+const SMALL: &str = "profiles.default.memory = '128M'\n";
+
+fn copy_of(snapshot: &str) -> CreateRunRequest {
+    CreateRunRequest { snapshot: snapshot.into(), ..Default::default() }
+}
+
+/// The counter is in the shell's memory alone. It counts each line that is written to `ask`.
+async fn start_counter(run: &TestRun) {
+    run.sh(
+        "mkfifo ask answer; (n=0; while read line <ask; do echo $((n += 1)) >answer; done) >/dev/null 2>&1 &",
+    )
+    .await;
+}
+
+async fn count(run: &TestRun) -> String {
+    run.sh("echo >ask; cat answer").await
+}
+
+async fn check_eight_copies(daemon: &Daemon, source: TestRun, check_installed: &str) {
+    start_counter(&source).await;
+    source.sh("echo before >/tmp/file").await;
+    assert_eq!(count(&source).await, "1");
+    source.snapshot("ready").await.unwrap();
+    source.sh("echo after >/tmp/file").await;
+    assert_eq!(count(&source).await, "2");
+    source.destroy().await.unwrap();
+
+    let (mut copies, mut random) = (Vec::new(), HashSet::new());
+    for number in 0..8 {
+        let copy = daemon.client().create(copy_of("ready")).await.unwrap();
+        random.insert(copy.sh("head -c 16 /dev/urandom | od -x").await);
+        copy.sh_as(
+            "root",
+            &format!("echo {number} >>/tmp/file; echo {number} >>/etc/mine; touch from-{number}"),
+        )
+        .await;
+        copies.push(copy);
+    }
+    assert_eq!(random.len(), 8);
+    for (number, copy) in copies.iter().enumerate() {
+        let seen = copy
+            .sh(&format!("{check_installed}; cat /tmp/file /etc/mine /etc/hostname; ls from-*; uname -n"))
+            .await;
+        assert_eq!(seen, format!("hello\nbefore\n{number}\n{number}\n{0}\nfrom-{number}\n{0}", copy.id));
+        if on_microvm() {
+            assert_eq!([count(copy).await, count(copy).await], ["2", "3"]);
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the image; `make test` runs it in the test host"]
+async fn eight_copies_of_a_run_on_the_base_image_have_the_package_that_it_installed() {
+    let _turn = turn_for_heavy_load().await;
+    let daemon = Daemon::with_config(SMALL);
+    let source = daemon.client().create(on("base")).await.unwrap();
+    source.sh_as("root", INSTALL_A_PACKAGE).await;
+    check_eight_copies(&daemon, source, "dpkg -s greet >/dev/null && greet").await;
+}
+
+#[tokio::test]
+async fn copies_have_what_was_changed_in_an_imported_image_and_keep_that_image() {
+    let daemon = Daemon::with_config(SMALL);
+    Workshop::open().import(
+        &daemon,
+        "own",
+        "layout(image(shell(), layer(file('old/a', b'hello\\n'), file('gone'))))",
+    );
+    let source = daemon.client().create(on("own")).await.unwrap();
+    source.sh_as("0", "echo root:x:0:0::/:/bin/sh >>/etc/passwd; mv /old /new; rm /gone").await;
+    check_eight_copies(&daemon, source, "test ! -e /gone -a ! -e /old && cat /new/a").await;
+    for run in daemon.client().list().await {
+        daemon.client().runs().destroy_run(DestroyRunRequest { run_id: run.id }).await.unwrap();
+    }
+    assert!(daemon.image_error(&["rm", "own"]).contains("in use by 1"));
+}
+
+#[tokio::test]
+async fn a_stream_goes_on_through_snapshots_and_a_copy_can_be_saved_in_turn() {
+    let (daemon, data) = (Daemon::with_config(SMALL), scratch_dir());
+    fs::write(data.path().join("given"), "given").unwrap();
+    let mounts =
+        vec![Mount { source: data.path().to_str().unwrap().into(), target: "/data".into(), writable: false }];
+    let defaults = Some(CallDefaults { env: [("A".into(), "kept".into())].into(), ..Default::default() });
+    let run =
+        daemon.client().create(CreateRunRequest { mounts, defaults, ..Default::default() }).await.unwrap();
+    let script = "n=0; until test -e stop; do echo $((n += 1)); sleep 0.05; done";
+    let mut events = run.stream(Command { timeout: wire(ample(600)), ..shell(script) }).await;
+    events.until("2\n").await;
+    run.snapshot("first").await.unwrap();
+    run.set_paused(true).await.unwrap();
+    run.snapshot("while-paused").await.unwrap();
+    assert_eq!(run.get().await.unwrap().state(), RunState::Paused);
+    run.set_paused(false).await.unwrap();
+    run.sh("touch stop").await;
+    let lines = events.finish().await.success();
+    assert!(lines.lines().zip(1..).all(|(line, number)| line == number.to_string()), "{lines}");
+
+    let copy = daemon.client().create(copy_of("while-paused")).await.unwrap();
+    assert!(copy.calls().await.is_empty());
+    copy.sh("touch stop; echo second >generation").await;
+    succeeded(daemon.cli(&["snapshot", "rm", "first", "while-paused"]).output().unwrap());
+    succeeded(daemon.cli(&["snapshot", "create", &copy.id, "second"]).output().unwrap());
+    let script = "echo $(cat generation /data/given) $A";
+    assert_eq!(
+        succeeded(daemon.cli(&["run", "--snapshot=second", "--", "sh", "-c", script]).output().unwrap()),
+        "second given kept"
+    );
+}
+
+#[tokio::test]
+async fn a_copy_keeps_its_placeholders_but_has_only_the_egress_and_secrets_that_it_is_granted() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(SMALL);
+    let with_token = |value: &str, request| CreateRunRequest {
+        secrets: vec![Secret {
+            name: "OWN".into(),
+            value: Some(value.into()),
+            hosts: vec!["api.test".into()],
+            ..Default::default()
+        }],
+        egress: allowing(&["open.test", "api.test"]).egress,
+        ..request
+    };
+    let source = internet.run(daemon.client(), with_token("first", Default::default())).await;
+    let look_up = |name: &str| format!("print(socket.gethostbyname('{name}'))");
+    let address = source.net(&look_up("open.test")).await.success();
+    source.sh("echo $OWN >placeholder").await;
+    source.snapshot("online").await.unwrap();
+    let fetch = format!(
+        "peer = socket.create_connection(('{address}', 80)); peer.sendall(b'GET / HTTP/1.1\\r\\nHost: open.test\\r\\n\\r\\n'); print(peer.recv(12))"
+    );
+
+    let bare = daemon.client().create(copy_of("online")).await.unwrap();
+    assert_eq!(bare.sh("echo ${OWN-unset}").await, "unset");
+    assert_eq!(bare.net(&fetch).await.result.denials[0].host, "open.test");
+
+    let granted = daemon.client().create(with_token("second", copy_of("online"))).await.unwrap();
+    assert_eq!(granted.sh("echo $OWN").await, granted.sh("cat placeholder").await);
+    assert_ne!(granted.net(&look_up("api.test")).await.success(), address);
+    assert_eq!(granted.net(&fetch).await.success(), "b'HTTP/1.1 200'");
+}
+
+#[tokio::test]
+async fn only_its_owner_can_use_one_and_a_copy_is_held_to_its_shape_and_its_profile() {
+    let data = scratch_dir();
+    let daemon = Daemon::with_config(&format!(
+        "{SMALL}profiles.default.max.mounts = [{:?}]\n[profiles.plain]",
+        data.path()
+    ));
+    let (owner, other) = (daemon.client_as(4001), daemon.client_as(4002));
+    let mounts =
+        vec![Mount { source: data.path().to_str().unwrap().into(), target: "/data".into(), writable: false }];
+    let run = owner.create(CreateRunRequest { mounts, ..Default::default() }).await.unwrap();
+    run.snapshot("mine").await.unwrap();
+    refused(run.snapshot("mine").await, Code::AlreadyExists, "SNAPSHOT_EXISTS");
+    refused(run.snapshot("../mine").await, Code::InvalidArgument, "INVALID_FIELD");
+    for stranger in [&other, &daemon.client()] {
+        refused(stranger.create(copy_of("mine")).await, Code::NotFound, "SNAPSHOT_NOT_FOUND");
+    }
+
+    let with_caps = |caps| CreateRunRequest { caps: Some(caps), ..copy_of("mine") };
+    let other_backend = if on_microvm() { Backend::Jail } else { Backend::Microvm };
+    for (request, field) in [
+        (with_caps(Caps { disk_bytes: Some(64 * MIB), ..Default::default() }), "caps.disk_bytes"),
+        (CreateRunRequest { image: "base".into(), ..copy_of("mine") }, "image"),
+        (CreateRunRequest { profile: "plain".into(), ..copy_of("mine") }, "profile"),
+    ] {
+        assert_eq!(field_of(&owner.create(request).await.err().unwrap()), field);
+    }
+    assert!(
+        owner.create(CreateRunRequest { backend: other_backend.into(), ..copy_of("mine") }).await.is_err()
+    );
+    let larger = owner.create(with_caps(Caps { memory_bytes: Some(256 * MIB), ..Default::default() })).await;
+    assert_eq!(
+        larger.err().map(|status| field_of(&status)),
+        on_microvm().then(|| "caps.memory_bytes".into())
+    );
+    let fewer = owner.create(with_caps(Caps { pids: Some(20), ..Default::default() })).await.unwrap();
+    let script = "import os, time\ntry:\n    for n in range(40):\n        if not os.fork(): time.sleep(2); os._exit(0)\nexcept OSError: print(n)";
+    assert_eq!(fewer.python(script).await, "19");
+    daemon.reload(SMALL);
+    refused(owner.create(copy_of("mine")).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+}
+
+#[tokio::test]
+async fn snapshots_count_against_quotas_survive_a_restart_and_expire() {
+    let mut daemon = Daemon::with_config(&format!("{SMALL}limits.snapshot_size = '4K'"));
+    let run = daemon.run().await;
+    run.sh("echo kept >file").await;
+    let over = |outcome| detail_of(&refused(outcome, Code::ResourceExhausted, "QUOTA_EXCEEDED"), "limit");
+    assert_eq!(over(run.snapshot("large").await), "snapshot_size");
+    daemon.reload(&format!("{SMALL}limits.snapshots = 2"));
+    run.snapshot("lasting").await.unwrap();
+    let brief = CreateSnapshotRequest {
+        run_id: run.id.clone(),
+        name: "brief".into(),
+        ttl: wire(Duration::from_secs(1)),
+    };
+    daemon.client().snapshots().create_snapshot(brief).await.unwrap();
+    let list = |daemon: &Daemon| succeeded(daemon.cli(&["snapshot", "ls", "-q"]).output().unwrap());
+    eventually("one has expired", async || list(&daemon) == "lasting").await;
+    refused(daemon.client().create(copy_of("brief")).await, Code::NotFound, "SNAPSHOT_NOT_FOUND");
+    run.snapshot("brief").await.unwrap();
+    assert_eq!(over(run.snapshot("third").await), "snapshots");
+    run.destroy().await.unwrap();
+
+    daemon.kill();
+    for entry in fs::read_dir(daemon.path("state/snapshots")).unwrap() {
+        let path = entry.unwrap().path().join("label");
+        let label = fs::read_to_string(&path).unwrap();
+        fs::write(path, label.replace(r#""format":1,"name":"brief""#, r#""format":2,"name":"brief""#))
+            .unwrap();
+    }
+    daemon.restart();
+    assert_eq!(list(&daemon), "brief\nlasting");
+    assert_eq!(daemon.client().create(copy_of("lasting")).await.unwrap().sh("cat file").await, "kept");
+    let status = refused(
+        daemon.client().create(copy_of("brief")).await,
+        Code::FailedPrecondition,
+        "SNAPSHOT_UNUSABLE",
+    );
+    assert!(status.message().contains("it has format 2"), "{status}");
+}
+
+#[tokio::test]
+async fn a_run_goes_on_and_nothing_is_half_made_if_the_daemon_dies_while_it_saves() {
+    let mut daemon = Daemon::with_config(SMALL);
+    let mut run = daemon.run().await;
+    start_counter(&run).await;
+    run.sh(&format!("yes | head -c {}M >large", many(200))).await;
+    let unfinished = |daemon: &Daemon| {
+        let folders = fs::read_dir(daemon.path("state/snapshots")).into_iter().flatten().flatten();
+        folders.map(|folder| folder.path()).find(|path| path.extension().is_some())
+    };
+    // At its very start, and while the disk is being copied.
+    for (round, sign) in [(1, "."), (2, "disk")] {
+        let mut saving =
+            daemon.cli(&["snapshot", "create", &run.id, &format!("cut-{round}")]).spawn().unwrap();
+        while !unfinished(&daemon).is_some_and(|dir| dir.join(sign).exists())
+            && saving.try_wait().unwrap().is_none()
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        daemon.kill();
+        saving.wait().unwrap();
+        daemon.restart();
+        run = run.through(daemon.client());
+        assert_eq!((count(&run).await, unfinished(&daemon)), (round.to_string(), None));
+    }
+    run.snapshot("whole").await.unwrap();
+    daemon.client().create(copy_of("whole")).await.unwrap().sh("test -s large").await;
+}

@@ -1,0 +1,9 @@
+"""Empties a host's folder by an opaque whiteout beyond a link."""
+
+# confined = "imported; canary intact"
+# unconfined = "unpacked; canary gone"
+
+from forge import file, layer, symlink
+from trial import OUTSIDE, attempt
+
+attempt(layer(symlink("door", OUTSIDE)), layer(file("door/.wh..wh..opq")))

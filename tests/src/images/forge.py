@@ -1,0 +1,134 @@
+"""Makes images, sound and hostile, and serves one as a registry would."""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+import shutil
+import sys
+import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+BLOBS = {}
+
+
+def member(name, kind=tarfile.REGTYPE, content=b"", **fields):
+    info = tarfile.TarInfo(name)
+    info.type, info.size, info.mode = kind, len(content), 0o755
+    for field, value in fields.items():
+        setattr(info, field, value)
+    return info, content
+
+
+def file(name, content=b"changed", **fields):
+    return member(name, content=content, **fields)
+
+
+def folder(name, **fields):
+    return member(name, tarfile.DIRTYPE, **fields)
+
+
+def symlink(name, target):
+    return member(name, tarfile.SYMTYPE, linkname=target)
+
+
+def hard_link(name, target):
+    return member(name, tarfile.LNKTYPE, linkname=target)
+
+
+def layer(*members):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w", format=tarfile.PAX_FORMAT) as archive:
+        for info, content in members:
+            archive.addfile(info, io.BytesIO(content))
+    return out.getvalue()
+
+
+def shell():
+    with open(shutil.which("busybox"), "rb") as busybox:
+        links = [symlink(f"bin/{name}", "busybox") for name in "cat grep head ls mount sh wc".split()]
+        return layer(file("bin/busybox", busybox.read()), *links)
+
+
+def digest(content):
+    return "sha256:" + hashlib.sha256(content).hexdigest()
+
+
+def blob(content, **more):
+    content = content if isinstance(content, bytes) else json.dumps(content).encode()
+    BLOBS[digest(content)] = content
+    return {"mediaType": MANIFEST, "digest": digest(content), "size": len(content), **more}
+
+
+def image(*layers, pack=lambda tar: gzip.compress(tar, 1), architecture="amd64", diff_ids=None, **config):
+    platform = {"os": "linux", "architecture": architecture}
+    rootfs = {"type": "layers", "diff_ids": diff_ids or [digest(tar) for tar in layers]}
+    config = blob({**platform, "config": config, "rootfs": rootfs})
+    return blob({"config": config, "layers": [blob(pack(tar)) for tar in layers]}, platform=platform)
+
+
+def index(*manifests):
+    return blob({"manifests": manifests})
+
+
+def layout(*manifests):
+    blobs = [file("blobs/" + name.replace(":", "/"), content) for name, content in BLOBS.items()]
+    top = json.dumps({"manifests": manifests}).encode()
+    return layer(*blobs, file("index.json", top), file("oci-layout", b'{"imageLayoutVersion":"1.0.0"}'))
+
+
+def save(archive, name="image.tar"):
+    with open(name, "wb") as out:
+        out.write(archive)
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Port 5000 is the registry, 5001 its token service, and 5002 where it sends clients for blobs.
+
+    Each request is a line in the file `requests`. The second half of a large blob is held back while the file
+    `stall` exists. If the file `cut` does, it is not sent, and that file is removed.
+    """
+
+    def do_GET(self):
+        port, authorization = self.server.server_port, self.headers["Authorization"]
+        with open("requests", "a") as log:
+            print(port, self.path, authorization, file=log)
+        name = self.path.rsplit("/", 1)[-1]
+        if port == 5001:
+            self.answer(200, b'{"token": "a-token"}')
+        elif port == 5002:
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            self.answer(206 if start else 200, BLOBS[name][start:])
+        elif authorization != "Bearer a-token":
+            self.answer(401, b"", ("WWW-Authenticate", 'Bearer realm="http://127.0.0.1:5001/",service="a"'))
+        elif "/blobs/" in self.path:
+            self.answer(307, b"", ("Location", f"http://127.0.0.1:5002/{name}"))
+        else:
+            newest = self.server.tags[int(os.path.exists("moved"))]["digest"]
+            content = BLOBS.get(newest if name == "latest" else name)
+            self.answer(200 if content else 404, content or b"")
+
+    def answer(self, status, body, *headers):
+        self.send_response_only(status)
+        for header in [("Content-Length", len(body)), *headers]:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2])
+        if len(body) > 65536 and os.path.exists("cut"):
+            return os.remove("cut")
+        while len(body) > 65536 and os.path.exists("stall"):
+            threading.Event().wait(0.02)
+        self.wfile.write(body[len(body) // 2 :])
+
+
+def serve(*tags):
+    """`latest` is the first of `tags`, or the second once the file `moved` exists. It ends with stdin."""
+    for port in 5000, 5001, 5002:
+        server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
+        server.tags, server.handle_error = tags, lambda *_: None
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(tags[0]["digest"], flush=True)
+    sys.stdin.read()
