@@ -1,6 +1,6 @@
 # Each target installs what it needs, and uses sudo where it must.
 
-export PATH := $(PATH):$(CURDIR)/target/tools/bin
+export PATH := $(PATH):$(CURDIR)/target/tools/bin:$(CURDIR)/target/registry/usr/bin
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
 # Only the tests whose names hold this.

@@ -283,3 +283,26 @@ fn write(dir: &Path, name: &str, content: &impl Serialize) -> Result<()> {
     fs::rename(unfinished, dir.join(name))?;
     Ok(File::open(dir)?.sync_all()?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails if a change to the types or to the names of files would strand what users have stored.
+    #[test]
+    fn a_library_of_format_1_still_opens() {
+        let state = tempfile::tempdir().unwrap();
+        let library = Library::new(state.path());
+        let paths = [
+            "names/aeb2deb472c4271c8c1694b969042a4f97fe7d0fc52690ea4bb42e3ad4442313",
+            "trees/30ff2fe5a75aa542b189e6095cb9174bcea14b7c72003096636c30f984b4bf1c/record",
+        ];
+        for (path, content) in
+            paths.map(|path| library.dir.join(path)).iter().zip(include_str!("format_1_sample.jsonl").lines())
+        {
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, content)).unwrap();
+        }
+        let image = library.find(&"example.com/tools:1".parse().unwrap()).unwrap().unwrap();
+        assert_eq!((&image.config.defaults.workdir[..], &image.config.cmd[0][..]), ("/app", "sh"));
+    }
+}

@@ -219,3 +219,24 @@ fn exceeded(limit: &str, problem: String) -> Error {
     Error::new(Reason::QuotaExceeded, format!("{problem}; remove one, or ask the operator"))
         .with("limit", limit)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails if a change to the types would strand what users have stored.
+    #[test]
+    fn a_snapshot_of_format_1_still_opens() {
+        let state = tempfile::tempdir().unwrap();
+        let dir = state.path().join("snapshots/0123456789abcdef");
+        fs::create_dir_all(&dir).unwrap();
+        for (name, content) in
+            ["label", "spec", "names"].iter().zip(include_str!("snapshot_1_sample.jsonl").lines())
+        {
+            fs::write(dir.join(name), content).unwrap();
+        }
+        let snapshot = Snapshots::open(state.path()).unwrap().get("uid:0", "ready").unwrap();
+        assert_eq!(snapshot.spec.as_ref().unwrap().secrets[0].name, "T");
+        assert_eq!(names_in(&dir).unwrap()[0].as_str(), "api.example.com");
+    }
+}
