@@ -21,8 +21,9 @@ use tokio::time::{sleep, timeout};
 use super::agent::{Connection, PATIENCE, unexpected};
 use super::books::Account;
 use super::call::Call;
-use super::pause::{Saves, Sleep};
 use super::room::Room;
+use super::saves::Saves;
+use super::sleep::Sleep;
 use crate::backend::Sandbox;
 use crate::egress::Gateway;
 use crate::model::{

@@ -1,103 +1,12 @@
-//! Stopping a Run's workload: for its owner, or while it is saved.
-//!
-//! The agent is not stopped with it, so deadlines and cancels still hold. A paused microVM is also put to sleep as a
-//! whole, by the host, whenever the daemon needs nothing of its agent.
+//! Stopping a Run's workload: for its owner, or while it is saved. The agent is not stopped with it, so deadlines and
+//! cancels still hold.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-
-use tokio::sync::watch;
+use std::sync::Arc;
 
 use super::agent::busy;
 use super::live::Run;
-use crate::backend::Sandbox;
 use crate::model::{EndCause, Error, Reason, Result, RunRecord, lock};
-
-/// Puts a sandbox to sleep while it is paused and nobody needs it awake.
-pub struct Sleep {
-    sandbox: Arc<dyn Sandbox>,
-    state: Mutex<Drowsiness>,
-}
-
-#[derive(Default)]
-struct Drowsiness {
-    is_paused: bool,
-    wakers: usize,
-    /// Unknown at first, because an earlier daemon may have left it either way.
-    is_asleep: Option<bool>,
-}
-
-/// The agent runs for as long as this lives.
-pub struct Awake(Arc<Sleep>);
-
-/// Counts the beginnings and the ends of a Run's saves, so it is odd during one.
-#[derive(Default)]
-pub struct Saves(watch::Sender<u64>);
-
-impl Sleep {
-    pub fn new(sandbox: Arc<dyn Sandbox>, record: &RunRecord) -> Arc<Self> {
-        let is_asleep = (!record.is_paused && !record.is_held).then_some(false);
-        Arc::new(Self { sandbox, state: Drowsiness { is_asleep, ..Default::default() }.into() })
-    }
-
-    pub fn wake(self: &Arc<Self>) -> Awake {
-        self.change(|state| state.wakers += 1);
-        Awake(self.clone())
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Drowsiness)) {
-        let mut state = lock(&self.state);
-        change(&mut state);
-        let is_due = state.is_paused && state.wakers == 0;
-        if state.is_asleep != Some(is_due) {
-            // It fails only for a sandbox that has gone.
-            state.is_asleep = self.sandbox.set_asleep(is_due).ok().map(|()| is_due);
-        }
-    }
-}
-
-impl Drop for Awake {
-    fn drop(&mut self) {
-        self.0.change(|state| state.wakers -= 1);
-    }
-}
-
-impl Saves {
-    /// Waits until none is under way. Returns a mark for [`Self::any_since`].
-    pub async fn none_under_way(&self) -> u64 {
-        self.0.subscribe().wait_for(|count| count % 2 == 0).await.map_or(0, |count| *count)
-    }
-
-    pub fn any_since(&self, mark: u64) -> bool {
-        *self.0.borrow() != mark
-    }
-
-    /// Gives `work` that much time in one stretch with no save in it, because an agent may not answer during one.
-    pub async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-        let late = async {
-            loop {
-                let mark = self.none_under_way().await;
-                tokio::time::sleep(limit).await;
-                if !self.any_since(mark) {
-                    return;
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            outcome = work => Some(outcome),
-            () = late => None,
-        }
-    }
-
-    async fn count<T>(&self, save: impl Future<Output = T>) -> T {
-        self.0.send_modify(|count| *count += 1);
-        let outcome = save.await;
-        self.0.send_modify(|count| *count += 1);
-        outcome
-    }
-}
 
 impl Run {
     pub fn is_paused(&self) -> bool {
@@ -147,7 +56,7 @@ impl Run {
         let (_turn, _awake) = (self.freezer_turn.lock().await, self.sleep.wake());
         let RunRecord { is_paused, is_held, .. } = self.record();
         if !is_held {
-            return self.sleep.change(|state| state.is_paused = is_paused);
+            return self.sleep.set_paused(is_paused);
         }
         let recover = async {
             match self.sandbox.recover_from_saving(&self.spec.granted.caps).await {
@@ -171,7 +80,7 @@ impl Run {
         self.sandbox.set_frozen(is_paused).await.unwrap_or_else(|error| self.give_up(&error));
         let _turn = self.record_turn.lock().await;
         self.ensure_running()?;
-        self.sleep.change(|state| state.is_paused = is_paused);
+        self.sleep.set_paused(is_paused);
         let record = RunRecord { is_paused, is_held: false, ..self.record() };
         *lock(&self.record) = record.clone();
         Ok(self.store.put_run(&record).await?)

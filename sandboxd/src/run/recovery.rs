@@ -1,0 +1,92 @@
+//! Taking over the Runs of an earlier daemon.
+
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use super::{Account, Books, Ledger, Runs, Snapshots, ending, follow, open, output};
+use crate::backend::{Backends, share_of_host};
+use crate::egress::{Egress, Gateway};
+use crate::model::{CallRecord, EndCause, Result, RunEnd, RunRecord};
+use crate::store::Store;
+
+impl Runs {
+    /// Adopts the Runs that are on record and alive, marks the dead ones, and sweeps everything else.
+    pub async fn recover(
+        node: String,
+        backends: Backends,
+        egress: Arc<Egress>,
+        ledger: Ledger,
+        store: Store,
+        books: Arc<dyn Books>,
+        snapshots: Arc<Snapshots>,
+    ) -> Result<Arc<Self>> {
+        let runs = Arc::new(Self {
+            books,
+            snapshots,
+            node,
+            backends,
+            egress,
+            ledger: Arc::new(ledger),
+            store,
+            live: Mutex::default(),
+        });
+        let records = runs.store.running_runs().await?;
+        // An MCP server's session has gone with the last daemon, so nobody could reach it.
+        let wanted = records.iter().filter(|record| record.spec.server.is_none());
+        let mut sandboxes = runs
+            .backends
+            .recover(wanted.map(|record| (record.id.clone(), record.spec.backend)).collect())
+            .await?;
+        for record in records {
+            let calls = runs.store.running_calls(&record.id).await?;
+            let account = runs.books.reopen(&record).await?;
+            match sandboxes.remove(&record.id) {
+                Some(sandbox) => {
+                    tracing::info!(run = %record.id, calls = calls.len(), "adopted");
+                    let reservation = runs.ledger.count(&share_of_host(&record.spec));
+                    let gateway = Arc::new(
+                        Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
+                    );
+                    let opened = open(&gateway, &*sandbox).await;
+                    let run = runs.enlist(record, sandbox, gateway, (reservation, account), calls);
+                    tokio::spawn(run.clone().settle());
+                    if let Err(error) = opened {
+                        run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));
+                    } else if !run.spec.granted.egress.host_ports.is_empty() {
+                        // The last daemon may have died before it could.
+                        tokio::spawn(run.offer_host_ports_again());
+                    }
+                }
+                // On a full disk it is finished later, so that the other Runs can be served and destroyed.
+                None => tokio::select! {
+                    recorded = tokio::spawn(runs.clone().record_death(record, calls, account)) => recorded.map_err(anyhow::Error::from)??,
+                    () = runs.store.stalled() => {}
+                },
+            }
+        }
+        Ok(runs)
+    }
+
+    async fn record_death(
+        self: Arc<Self>,
+        mut record: RunRecord,
+        calls: Vec<CallRecord>,
+        account: Arc<dyn Account>,
+    ) -> Result<()> {
+        let now = SystemTime::now();
+        let end = match record.expire_time <= now {
+            true => RunEnd { time: record.expire_time, cause: EndCause::Expired },
+            false => RunEnd { time: now, cause: EndCause::Lost("it died while the daemon was down".into()) },
+        };
+        tracing::info!(run = %record.id, cause = %end.cause, "ended");
+        Egress::forget(&record.id, &record.spec);
+        for mut call in calls {
+            call.result = Some(ending::lost("the Run ended while the daemon was down", &call));
+            let output = output::nothing_of(&call);
+            follow::put_on_record(&call, Some(&output), &*account, &self.store).await?;
+        }
+        account.close(&end.cause).await;
+        record.end = Some(end);
+        Ok(self.store.insist(|| self.store.put_run(&record)).await?)
+    }
+}
