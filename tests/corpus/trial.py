@@ -38,7 +38,7 @@ def attempt_archive(archive, unpack_carelessly, script=None, flags=()):
     if not SANDBOXD:
         unpack_carelessly()
         inside = ["unshare", "--mount", "--pid", "--fork", "chroot", ROOT]
-        said = run(*inside, "/bin/sh", "-c", script) if script else "unpacked"
+        said = run(*inside, "/bin/sh", "-c", f"PATH=/bin; {script}") if script else "unpacked"
     elif (said := run(SANDBOXD, "image", "import", "image.tar", "hostile")).startswith("hostile:latest@"):
         inside = [SANDBOXD, "run", "--image=hostile", "--backend", os.environ["BACKEND"], *flags, "--"]
         said = run(*inside, "/bin/sh", "-c", script) if script else "imported"
