@@ -70,7 +70,9 @@ pub enum Command {
     },
     /// Change a live Run's deadline, egress or secrets
     Update(UpdateArgs),
-    /// Stop every process of a Run, until it is resumed. Its deadline and its calls' timeouts still hold
+    /// Stop every process of a Run, until it is resumed
+    ///
+    /// Its deadline and its calls' timeouts still hold.
     Pause {
         /// The Run's id
         run: String,
