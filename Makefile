@@ -13,9 +13,9 @@ SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" c
 HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
 NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
 SHARE = /usr/local/share/sandboxd
-NEEDS = needs-build needs-images needs-test needs-sdks needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
+NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
 
-.PHONY: run microvm test test-unit test-contract test-corpus test-mcp-sdks test-host test-microvm bench bench-microvm fuzz lint $(NEEDS)
+.PHONY: run microvm wheel test test-unit test-contract test-corpus test-mcp-sdks test-sdk test-host test-microvm bench bench-microvm fuzz lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -29,7 +29,11 @@ microvm: needs-images
 	scripts/as-root images/make-base $(SHARE)/images/base.ext4
 	@echo "Installed in $(SHARE). \`sudo sandboxd doctor\` boots a guest to check it."
 
-test: test-unit test-contract test-corpus test-mcp-sdks test-host $(if $(HAS_FIRECRACKER),test-microvm)
+wheel: needs-python
+	rm -rf target/python/dist
+	target/python/venv/bin/pip wheel --quiet --no-deps --wheel-dir target/python/dist ./sdk/python
+
+test: test-unit test-contract test-corpus test-mcp-sdks test-sdk test-host $(if $(HAS_FIRECRACKER),test-microvm)
 	@$(foreach name,$(SKIPPED),echo "Not run: the test that needs $(name), which is not installed.";) true
 	@$(if $(HOST_SKIP),echo "Not run again in the test host: $(HOST_SKIP)",true)
 	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
@@ -49,6 +53,10 @@ test-mcp-sdks: needs-sdks
 	cargo build --locked --workspace --bins --tests
 	$(CARGO_AS_ROOT) test --locked --workspace --test sdks -- $(ONLY)
 
+test-sdk: wheel
+	cargo build --locked --workspace --bins --tests
+	sdk/python/tests/run $(if $(ONLY),-k '$(ONLY)')
+
 test-host: needs-test-host
 	ONLY=$(ONLY) SKIP='$(NO_GRPCURL) $(HOST_SKIP)' tests/host/run-suites jail contract corpus
 
@@ -65,12 +73,13 @@ bench-microvm: needs-firecracker needs-test-host
 fuzz: needs-fuzz
 	tests/fuzz/run
 
-lint: needs-lint
+lint: needs-lint wheel
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
 	ruff check --quiet && ruff format --check --quiet
-	shellcheck .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh
+	cd sdk/python && ../../target/python/venv/bin/mypy src generate.py ../../examples
+	shellcheck sdk/python/tests/run .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

@@ -143,6 +143,9 @@ async fn root_adds_a_user_whom_the_next_call_can_name() {
     let run = daemon.run().await;
     run.sh_as("root", "useradd -m -G users extra").await;
     assert_eq!(run.sh_as("extra", "touch ~/mine; echo $HOME; id -Gn").await, "/home/extra\nextra users");
+    // These go through PAM.
+    let renamed = run.sh_as("root", "chfn -f Renamed extra && runuser -u extra -- getent passwd extra").await;
+    assert!(renamed.contains(":Renamed"), "{renamed}");
 }
 
 #[tokio::test]

@@ -188,3 +188,46 @@ async fn a_small_call_keeps_its_output_while_others_use_up_the_budget() {
         assert_eq!(run.sh("echo hi").await, "hi");
     }
 }
+
+#[tokio::test]
+async fn a_named_reader_loses_nothing_whether_or_not_its_old_stream_has_closed() {
+    const TOTAL: i64 = 12 << 20;
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let (run_id, reader) = (run.id.clone(), "mine".to_owned());
+    // So little is kept that whatever passed with no reader would be gone.
+    let command = Command {
+        kept_output_bytes: Some(1024),
+        timeout: wire(ample(50)),
+        ..argv(&["head", "-c", &TOTAL.to_string(), "/dev/zero"])
+    };
+    let request = StreamExecRequest {
+        run_id: run_id.clone(),
+        command: Some(command),
+        reader: reader.clone(),
+        ..Default::default()
+    };
+    let mut first = daemon.client().calls().stream_exec(request).await.unwrap().into_inner();
+    let Some(stream_exec_response::Event::Started(call)) = first.message().await.unwrap().unwrap().event
+    else {
+        panic!("no start")
+    };
+    drop(first);
+    // Time in which a call that nothing held would run to its end.
+    tokio::time::sleep(ample(1)).await;
+
+    let (mut stdout_offset, mut stalled) = (0, Vec::new());
+    for end in [TOTAL / 4, TOTAL] {
+        let (run_id, call_id, reader) = (run_id.clone(), call.id.clone(), reader.clone());
+        let request = AttachCallRequest { run_id, call_id, stdout_offset, reader, ..Default::default() };
+        let mut stream = daemon.client().calls().attach_call(request).await.unwrap().into_inner();
+        while stdout_offset < end {
+            let event = stream.message().await.unwrap().unwrap().event;
+            let Some(attach_call_response::Event::Output(chunk)) = event else { panic!("{event:?}") };
+            assert_eq!(chunk.offset, stdout_offset);
+            stdout_offset += chunk.data.len() as i64;
+        }
+        stalled.push(stream);
+    }
+    assert_eq!(run.wait(&call.id).await.result.exit_code, Some(0));
+}

@@ -15,13 +15,15 @@ pub const STDERR: usize = 1;
 
 /// How far a stream may get ahead of its slowest reader before the call has to wait.
 const WINDOW_BYTES: u64 = 64 << 10;
-/// How much that was sent may not have reached the client yet, and would be wanted again if the daemon died.
-const IN_FLIGHT_BYTES: u64 = 2 << 20;
+/// How much that was sent may not have reached the client yet, and would be wanted again after a break.
+const IN_FLIGHT_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReaderId(u64);
 
 struct Reader {
+    /// Empty unless a client may come back under it.
+    name: String,
     offsets: [u64; 2],
     /// Nobody is connected. The place is kept for someone who is expected.
     absent: bool,
@@ -70,7 +72,7 @@ impl Output {
 
     pub fn add_reader(&self, offsets: [u64; 2]) -> ReaderId {
         let id = ReaderId(self.next_reader.replace(self.next_reader.get() + 1));
-        self.readers.borrow_mut().insert(id, Reader { offsets, absent: false });
+        self.readers.borrow_mut().insert(id, Reader { name: String::new(), offsets, absent: false });
         id
     }
 
@@ -83,10 +85,17 @@ impl Output {
         self.readers.borrow_mut().entry(id).and_modify(|reader| reader.absent = true);
     }
 
-    /// For a reader that was expected and has come.
-    pub fn remove_one_absent_reader(&self) {
-        let absent = self.readers.borrow().iter().find(|(_, reader)| reader.absent).map(|(id, _)| *id);
-        absent.into_iter().for_each(|id| self.remove_reader(id));
+    /// Has `id` relieve the reader of that name, or else a nameless one that was expected.
+    pub fn take_place(&self, id: ReaderId, name: &str) {
+        let mut readers = self.readers.borrow_mut();
+        let namesake = readers.iter().find(|(_, reader)| !name.is_empty() && reader.name == name);
+        let expected = || readers.iter().find(|(_, reader)| reader.absent && reader.name.is_empty());
+        if let Some((&relieved, _)) = namesake.or_else(expected) {
+            readers.remove(&relieved);
+        }
+        readers.entry(id).and_modify(|reader| reader.name = name.into());
+        drop(readers);
+        self.trim_and_notify();
     }
 
     pub fn remove_absent_readers(&self) {

@@ -31,7 +31,7 @@ pub fn hold(call: &Rc<Call>, reader: ReaderId) {
 pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream) -> Result<(), Stop> {
     let reader = call.output.add_reader([attach.stdout_offset, attach.stderr_offset]);
     if attach.follow {
-        call.output.remove_one_absent_reader();
+        call.output.take_place(reader, &attach.reader);
     }
     let (mut from_daemon, mut to_daemon) = connection.split();
     let sending = async {
@@ -50,7 +50,7 @@ pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream
     };
     match last_word {
         None | Some(Ok(Operation::Detach(_))) => call.output.remove_reader(reader),
-        // The daemon died. Its client may well be back.
+        // The daemon died, or a named reader has lost its connection. The client may well be back.
         Some(_) => hold(&call, reader),
     }
     last_word.map_or(Ok(()), |_| Err(Stop::Disconnected))

@@ -6,7 +6,7 @@ use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, Stream, from_wire, to_wire};
-use crate::gate::{Paging, Started, Visit};
+use crate::gate::{Paging, Started, Visit, fields};
 use crate::model::{CallMode, Result, limits};
 use crate::run::{Attachment, CancelOnDrop, Event};
 
@@ -32,11 +32,10 @@ impl Api {
         visit: &Visit,
         (run_id, command): (String, Option<Command>),
         mode: CallMode,
-        key: String,
-        dry_run: bool,
+        once: from_wire::Once,
     ) -> Result<Started> {
         let command = from_wire::required("command", command)?;
-        let terms = from_wire::call_terms(&run_id, &command, key, dry_run);
+        let terms = from_wire::call_terms(&run_id, &command, once)?;
         self.gate.start_call(visit, run_id, from_wire::call_request(command)?, mode, terms).await
     }
 }
@@ -49,10 +48,10 @@ impl CallService for Api {
     async fn exec(&self, request: Request<ExecRequest>) -> Reply<ExecResponse> {
         let (visit, request) = self.open(request)?;
         let limit = inline_limit(request.inline_output_bytes)?;
-        let ExecRequest { run_id, command, idempotency_key: key, dry_run, .. } = request;
+        let ExecRequest { run_id, command, idempotency_key: key, key_ttl, dry_run, .. } = request;
         let has_key = !key.is_empty();
         let (call, replayed) =
-            match self.start(&visit, (run_id, command), CallMode::Waiting, key, dry_run).await? {
+            match self.start(&visit, (run_id, command), CallMode::Waiting, (key, key_ttl, dry_run)).await? {
                 Started::New(call) => (call, false),
                 Started::Repeat(call) => (call, true),
                 Started::DryRun(record) => {
@@ -70,25 +69,37 @@ impl CallService for Api {
 
     async fn stream_exec(&self, request: Request<StreamExecRequest>) -> Reply<Self::StreamExecStream> {
         use stream_exec_response::Event as Wire;
-        let (
-            visit,
-            StreamExecRequest { run_id, command, cancel_on_disconnect, idempotency_key: key, dry_run },
-        ) = self.open(request)?;
+        let (visit, request) = self.open(request)?;
+        let StreamExecRequest {
+            run_id,
+            command,
+            cancel_on_disconnect,
+            idempotency_key: key,
+            key_ttl,
+            dry_run,
+            reader,
+        } = request;
+        fields::name("reader", &reader)?;
         let has_key = !key.is_empty();
         let started = |record, replayed| {
             let event = Some(Wire::Started(Call { result: None, ..to_wire::call(record) }));
             stream::once(ready(Ok(StreamExecResponse { event, replayed })))
         };
-        let (call, replayed) =
-            match self.start(&visit, (run_id, command), CallMode::Streaming, key, dry_run).await? {
-                Started::New(call) => (call, false),
-                Started::Repeat(call) => (call, true),
-                Started::DryRun(record) => return Ok(Response::new(started(*record, false).boxed())),
-            };
+        let (call, replayed) = match self
+            .start(&visit, (run_id, command), CallMode::Streaming, (key, key_ttl, dry_run))
+            .await?
+        {
+            Started::New(call) => (call, false),
+            Started::Repeat(call) => (call, true),
+            Started::DryRun(record) => return Ok(Response::new(started(*record, false).boxed())),
+        };
         let (guard, started) =
             (cancel_on_disconnect.then(|| call.cancel_on_drop()), started(call.record(), replayed));
-        let attachment =
-            if has_key { call.attach_under_key(replayed).await? } else { call.attach([0, 0], true).await? };
+        let attachment = if has_key {
+            call.attach_under_key(replayed, reader).await?
+        } else {
+            call.attach([0, 0], true, reader).await?
+        };
         let rest = events(attachment, guard).map_ok(|event| match event {
             Event::Output(chunk) => Wire::Output(chunk),
             Event::Ended(record) => Wire::Ended(to_wire::call(*record)),
@@ -101,10 +112,10 @@ impl CallService for Api {
     }
 
     async fn start_call(&self, request: Request<StartCallRequest>) -> Reply<StartCallResponse> {
-        let (visit, StartCallRequest { run_id, command, idempotency_key: key, dry_run }) =
+        let (visit, StartCallRequest { run_id, command, idempotency_key: key, key_ttl, dry_run }) =
             self.open(request)?;
         let (record, replayed) =
-            match self.start(&visit, (run_id, command), CallMode::Detached, key, dry_run).await? {
+            match self.start(&visit, (run_id, command), CallMode::Detached, (key, key_ttl, dry_run)).await? {
                 Started::New(call) => (call.record(), false),
                 Started::Repeat(call) => (call.record(), true),
                 Started::DryRun(record) => (*record, false),
@@ -119,8 +130,10 @@ impl CallService for Api {
             from_wire::offset("stdout_offset", request.stdout_offset)?,
             from_wire::offset("stderr_offset", request.stderr_offset)?,
         ];
+        fields::name("reader", &request.reader)?;
         let call = self.gate.call(&visit, &request.run_id, &request.call_id).await?;
-        let all = events(call.attach(offsets, !request.no_follow).await?, None).map_ok(|event| match event {
+        let attachment = call.attach(offsets, !request.no_follow, request.reader).await?;
+        let all = events(attachment, None).map_ok(|event| match event {
             Event::Output(chunk) => Wire::Output(chunk),
             Event::Ended(record) => Wire::Ended(to_wire::call(*record)),
         });

@@ -1,6 +1,7 @@
 //! Wire types in. Only what the domain types cannot even hold is refused here, such as a negative size.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::time::Duration;
 
 use prost::Message;
@@ -41,22 +42,25 @@ pub fn terminal_size(field: &str, size: v1::TerminalSize) -> Result<TerminalSize
     Ok(TerminalSize { rows: side("rows", size.rows)?, columns: side("columns", size.columns)? })
 }
 
+/// What a request says of how it is to be carried out: its key, that key's ttl, and whether it is a dry run.
+pub type Once = (String, Option<prost_types::Duration>, bool);
+
+fn terms((key, key_ttl, dry_run): Once, fingerprint: Digest) -> Result<Terms> {
+    Ok(Terms { key, key_ttl: duration("key_ttl", key_ttl)?, dry_run, fingerprint })
+}
+
 /// Stored keys depend on these bytes. A field that a later release adds changes none of them while it is unset.
-pub fn run_terms(request: &v1::CreateRunRequest) -> Terms {
-    let mut bare = v1::CreateRunRequest { idempotency_key: String::new(), dry_run: false, ..request.clone() };
+pub fn run_terms(request: &v1::CreateRunRequest) -> Result<Terms> {
+    let mut bare = request.clone();
+    let once = (take(&mut bare.idempotency_key), bare.key_ttl.take(), take(&mut bare.dry_run));
     // Not even a hash of one is stored.
     bare.secrets.iter_mut().filter_map(|secret| secret.value.as_mut()).for_each(String::clear);
-    let fingerprint = Digest::of_parts(&[b"create_run", &bare.encode_to_vec()]);
-    Terms { key: request.idempotency_key.clone(), dry_run: request.dry_run, fingerprint }
+    terms(once, Digest::of_parts(&[b"create_run", &bare.encode_to_vec()]))
 }
 
 /// Likewise.
-pub fn call_terms(run_id: &str, command: &v1::Command, key: String, dry_run: bool) -> Terms {
-    Terms {
-        key,
-        dry_run,
-        fingerprint: Digest::of_parts(&[b"exec", run_id.as_bytes(), &command.encode_to_vec()]),
-    }
+pub fn call_terms(run_id: &str, command: &v1::Command, once: Once) -> Result<Terms> {
+    terms(once, Digest::of_parts(&[b"exec", run_id.as_bytes(), &command.encode_to_vec()]))
 }
 
 /// With the values of the caller's secrets.
@@ -91,6 +95,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         mounts: request.mounts.iter().enumerate().map(mount).collect::<Result<_>>()?,
         labels: request.labels,
         defaults: CallDefaults { env: defaults.env, user: defaults.user, workdir: defaults.workdir },
+        fallback_user: request.fallback_user,
         egress: egress::request(request.egress.unwrap_or_default())?,
         secrets,
     };

@@ -135,11 +135,20 @@ impl McpService for Api {
 
     async fn call_tool(&self, request: Request<CallToolRequest>) -> Reply<CallToolResponse> {
         let (visit, request) = self.open(request)?;
-        let CallToolRequest { session_id, tool, arguments_json, timeout, idempotency_key: key, dry_run } =
-            request;
+        let CallToolRequest {
+            session_id,
+            tool,
+            arguments_json,
+            timeout,
+            idempotency_key: key,
+            key_ttl,
+            dry_run,
+        } = request;
         let call = ToolCall::new(&tool, if arguments_json.is_empty() { "{}" } else { &arguments_json })?;
         drop(arguments_json);
-        let request = ToolRequest { call, timeout: from_wire::duration("timeout", timeout)?, key, dry_run };
+        let (timeout, key_ttl) =
+            (from_wire::duration("timeout", timeout)?, from_wire::duration("key_ttl", key_ttl)?);
+        let request = ToolRequest { call, timeout, key, key_ttl, dry_run };
         Ok(Response::new(tool_response(tool, self.gate.call_tool(&visit, &session_id, request).await?)))
     }
 

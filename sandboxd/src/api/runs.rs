@@ -9,7 +9,7 @@ use crate::gate::{Created, Paging};
 impl RunService for Api {
     async fn create_run(&self, request: Request<CreateRunRequest>) -> Reply<CreateRunResponse> {
         let (visit, request) = self.open(request)?;
-        let terms = from_wire::run_terms(&request);
+        let terms = from_wire::run_terms(&request)?;
         let (request, secret_values) = from_wire::run_request(request)?;
         let (run, replayed) = match self.gate.create_run(&visit, request, secret_values, terms).await? {
             Created::New(record) => (to_wire::run(record, None), false),

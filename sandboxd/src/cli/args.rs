@@ -375,6 +375,16 @@ fn parse_mount(text: &str) -> Result<v1::Mount, String> {
     Ok(v1::Mount { source, target: target.into(), writable })
 }
 
+impl From<ContextFlags> for v1::CallDefaults {
+    fn from(ContextFlags { env, user, workdir }: ContextFlags) -> Self {
+        Self {
+            env: env.into_iter().collect(),
+            user: user.unwrap_or_default(),
+            workdir: workdir.unwrap_or_default(),
+        }
+    }
+}
+
 impl RunFlags {
     pub fn into_request(self) -> anyhow::Result<v1::CreateRunRequest> {
         let backend = match self.backend {

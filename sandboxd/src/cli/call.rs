@@ -50,7 +50,7 @@ pub async fn call(
     let (command, idempotency_key, dry_run) =
         (Some(command), flags.once.key.unwrap_or_default(), flags.once.dry_run);
     if flags.detach {
-        let request = v1::StartCallRequest { run_id, command, idempotency_key, dry_run };
+        let request = v1::StartCallRequest { run_id, command, idempotency_key, dry_run, key_ttl: None };
         let started = interrupts.bound(async { Ok(client.calls().start_call(request).await?) }).await?;
         let v1::StartCallResponse { call, replayed } = started.into_inner();
         let call = call.unwrap_or_default();
@@ -68,7 +68,14 @@ pub async fn call(
     }
 
     let cancel_on_disconnect = idempotency_key.is_empty();
-    let request = v1::StreamExecRequest { run_id, command, cancel_on_disconnect, idempotency_key, dry_run };
+    let request = v1::StreamExecRequest {
+        run_id,
+        command,
+        cancel_on_disconnect,
+        idempotency_key,
+        dry_run,
+        ..Default::default()
+    };
     let follower = interrupts.bound(Follower::start(client, request, !flags.json)).await?;
     let replayed = follower.is_replayed;
     *stage = Stage::Started;

@@ -154,8 +154,14 @@ impl Target {
         follow: bool,
     ) -> Result<BoxStream<'static, Result<Option<Event>, Status>>, Status> {
         let ((run_id, call_id), [stdout_offset, stderr_offset]) = (self.ids(), offsets);
-        let request =
-            v1::AttachCallRequest { run_id, call_id, stdout_offset, stderr_offset, no_follow: !follow };
+        let request = v1::AttachCallRequest {
+            run_id,
+            call_id,
+            stdout_offset,
+            stderr_offset,
+            no_follow: !follow,
+            ..Default::default()
+        };
         Ok(self
             .client
             .calls()

@@ -37,7 +37,7 @@ use crate::daemon;
 use crate::mcp::checker;
 use crate::model::Inert;
 
-/// What `run`, `exec` and `mcp run` exit with when the fault is not the command's.
+/// What `run`, `exec`, `mcp run` and `mcp serve` exit with when the fault is not the command's.
 const SANDBOXD_FAILED: i32 = 125;
 const BROKEN_PIPE: i32 = 128 + libc::SIGPIPE;
 
@@ -47,8 +47,9 @@ pub fn main() -> i32 {
     if words == [checker::COMMAND] {
         return checker::serve().map_or(1, |()| 0);
     }
-    let passes_status_on =
-        words == ["mcp", "run"] || words.first().is_some_and(|name| name == "run" || name == "exec");
+    let passes_status_on = words == ["mcp", "run"]
+        || words == ["mcp", "serve"]
+        || words.first().is_some_and(|name| name == "run" || name == "exec");
     let failure_status = if passes_status_on { SANDBOXD_FAILED } else { 1 };
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,

@@ -100,7 +100,7 @@ fn refusal(outcome: &Result<i32>) -> Option<String> {
     client::reason(outcome.as_ref().err()?.downcast_ref()?)
 }
 
-async fn destroy(client: &Client, run_id: String, interrupts: &mut Interrupts) {
+pub async fn destroy(client: &Client, run_id: String, interrupts: &mut Interrupts) {
     let destroy = async {
         match client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await {
             Err(status) if status.code() != tonic::Code::NotFound => Err(status.into()),

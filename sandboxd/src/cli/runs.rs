@@ -11,14 +11,13 @@ use super::{complain, egress, images, json, say, table};
 use crate::model::units::{format_duration, format_size};
 
 pub async fn create(client: &Client, CreateArgs { run, once, context }: CreateArgs) -> Result<()> {
-    let defaults = v1::CallDefaults {
-        env: context.env.into_iter().collect(),
-        user: context.user.unwrap_or_default(),
-        workdir: context.workdir.unwrap_or_default(),
-    };
     let (idempotency_key, dry_run) = (once.key.unwrap_or_default(), once.dry_run);
-    let request =
-        v1::CreateRunRequest { defaults: Some(defaults), idempotency_key, dry_run, ..run.into_request()? };
+    let request = v1::CreateRunRequest {
+        defaults: Some(context.into()),
+        idempotency_key,
+        dry_run,
+        ..run.into_request()?
+    };
     let run = create_run(client, request).await?.run.unwrap_or_default();
     match run.state() {
         _ if dry_run => complain("dry run: the Run would be created"),

@@ -38,11 +38,12 @@ pub fn approve(
 }
 
 /// Fills in what the request and the profile have left open: from a stored image, and then from the built-in defaults.
-pub fn settle(spec: &mut RunSpec, image: Option<Image>) -> Result<()> {
+pub fn settle(spec: &mut RunSpec, image: Option<Image>, fallback_user: &str) -> Result<()> {
+    let user = if fallback_user.is_empty() { DEFAULT_USER } else { fallback_user };
     let (link, config) = image.map(|image| (image.link, image.config)).unzip();
     let (own, images) = (&mut spec.defaults, config.unwrap_or_default().defaults);
     for (value, images, built_in) in
-        [(&mut own.user, images.user, DEFAULT_USER), (&mut own.workdir, images.workdir, DEFAULT_WORKDIR)]
+        [(&mut own.user, images.user, user), (&mut own.workdir, images.workdir, DEFAULT_WORKDIR)]
     {
         if value.is_empty() {
             *value = if images.is_empty() { built_in.into() } else { images };

@@ -23,6 +23,7 @@ impl Gate {
         self: &Arc<Self>,
         visit: &Visit,
         spec: &mut RunSpec,
+        fallback_user: &str,
         dry_run: bool,
     ) -> Result<()> {
         let name: ImageName = spec.image.parse().map_err(|problem| Error::invalid("image", problem))?;
@@ -34,7 +35,7 @@ impl Gate {
             },
             ImageName::Reference(name) => Some(self.find_or_pull(visit, name, spec, dry_run).await?),
         };
-        image_rules::settle(spec, image)
+        image_rules::settle(spec, image, fallback_user)
     }
 
     async fn find_or_pull(

@@ -2,18 +2,21 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::OwnedMutexGuard;
 
 use super::{Gate, Visit, fields};
-use crate::model::{Digest, Error, Key, KeyRecord, Reason, Result, lock};
+use crate::model::{Digest, Error, Key, KeyRecord, Reason, Result, limits, lock};
 
 /// How a request is to be carried out.
 #[derive(Default)]
 pub struct Terms {
     /// Empty for none.
     pub key: String,
+    /// The caller needs the key for no longer than this.
+    pub key_ttl: Option<Duration>,
     pub dry_run: bool,
     /// Of all of the request that a repeat must have the same.
     pub fingerprint: Digest,
@@ -56,6 +59,8 @@ impl Gate {
             return Ok(Claim::Fresh(None));
         }
         fields::name("idempotency_key", &terms.key)?;
+        let ttl = terms.key_ttl.map(|ttl| limits::TTL.check(ttl)).transpose();
+        let ttl = ttl.map_err(|problem| Error::invalid("key_ttl", problem))?;
         if self.is_private {
             return Err(Error::invalid(
                 "idempotency_key",
@@ -71,7 +76,7 @@ impl Gate {
             id: Digest::of_parts(&[visit.name.as_bytes(), terms.key.as_bytes(), part]),
             fingerprint: terms.fingerprint,
             tenant: visit.tenant.clone(),
-            retention: config.retention,
+            retention: ttl.map_or(config.retention, |ttl| ttl.min(config.retention)),
             max_output: config.output,
             max_tenant_output: config.output_per_tenant,
         };

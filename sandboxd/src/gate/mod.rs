@@ -15,7 +15,7 @@ mod call_rules;
 mod calls;
 mod deed;
 mod egress_rules;
-mod fields;
+pub mod fields;
 mod files;
 mod health;
 mod identity;

@@ -34,6 +34,8 @@ pub struct RunRequest {
     pub mounts: Vec<Mount>,
     pub labels: Labels,
     pub defaults: CallDefaults,
+    /// In place of the built-in user.
+    pub fallback_user: String,
     pub egress: EgressRequest,
     pub secrets: Vec<SecretRequest>,
 }
@@ -64,6 +66,7 @@ pub fn approve_within(
     }
     let image = image_rules::approve(&request.image, backend, caller, profile)?.to_string();
     check_labels(&request.labels)?;
+    fields::name("fallback_user", &request.fallback_user)?;
 
     let (defaults, max) = (&profile.defaults, &profile.max);
     let granted = Allowance {

@@ -73,7 +73,7 @@ impl Gate {
         terms: Terms,
         turn: Option<Turn>,
     ) -> Result<Created> {
-        let env = json!(request.defaults.env);
+        let (env, fallback_user) = (json!(request.defaults.env), request.fallback_user.clone());
         let snapshot = match &request.snapshot[..] {
             "" => None,
             name => Some(self.runs.snapshots.get(&visit.name, name)?),
@@ -90,7 +90,7 @@ impl Gate {
         visit.describe(|entry| entry.target = spec.profile.clone());
         match saved {
             Some(saved) => snapshot_rules::fit(&mut spec, saved)?,
-            None => self.settle_image(&visit, &mut spec, terms.dry_run).await?,
+            None => self.settle_image(&visit, &mut spec, &fallback_user, terms.dry_run).await?,
         }
         let snapshot = snapshot.map(|snapshot| snapshot.dir.clone());
         let deed = Deed {

@@ -73,7 +73,7 @@ impl Gate {
     async fn admit_launch(self: &Arc<Self>, visit: &Visit, request: LaunchRequest) -> Result<(Launch, Pass)> {
         visit.describe(|entry| entry.action = name_of(Action::StartServer));
         let mut launch = for_caller(visit, server_rules::approve(request, &self.config.get(), self.host)?);
-        self.settle_image(visit, &mut launch.spec, false).await?;
+        self.settle_image(visit, &mut launch.spec, "", false).await?;
         launch.session_id = self.runs.new_id().to_string();
         visit.describe(|entry| entry.session = launch.session_id.clone());
         let deed = Deed {
@@ -124,7 +124,7 @@ impl Gate {
         let (name, entry) = server_rules::choose(&request, &config)?;
         let launch = for_caller(visit, server_rules::as_listed(name, entry, &config, self.host)?);
         let mut spec = server_rules::for_install(&launch, &config, self.host)?;
-        self.settle_image(visit, &mut spec, false).await?;
+        self.settle_image(visit, &mut spec, "", false).await?;
         let (pass, servers, owner) =
             (self.record_start(visit).await?, self.servers.clone(), visit.name.clone());
         Ok(async move {
@@ -143,7 +143,7 @@ impl Gate {
     ) -> Result<PinOutcome> {
         require_admin(visit, CHANGES_A_SERVER)?;
         let mut launch = for_caller(visit, server_rules::approve(request, &self.config.get(), self.host)?);
-        self.settle_image(visit, &mut launch.spec, false).await?;
+        self.settle_image(visit, &mut launch.spec, "", false).await?;
         let pass = self.record_start(visit).await?;
         pass.conclude(self.servers.pin(&visit.name, launch, accept_digest).await)
     }

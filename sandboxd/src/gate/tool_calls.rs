@@ -32,6 +32,7 @@ pub struct ToolRequest {
     pub timeout: Option<Duration>,
     /// Empty for none.
     pub key: String,
+    pub key_ttl: Option<Duration>,
     pub dry_run: bool,
 }
 
@@ -73,7 +74,7 @@ impl Gate {
         self: &Arc<Self>,
         visit: &Visit,
         session: Result<Arc<Session>>,
-        ToolRequest { call, timeout, key, dry_run }: ToolRequest,
+        ToolRequest { call, timeout, key, key_ttl, dry_run }: ToolRequest,
         mut in_order: Option<oneshot::Sender<()>>,
     ) -> Result<ToolResult, NotSent> {
         if let Ok(session) = &session {
@@ -97,6 +98,7 @@ impl Gate {
         });
         let terms = Terms {
             key,
+            key_ttl,
             dry_run: dry_run || session.as_ref().is_ok_and(|session| session.launch().dry_run),
             fingerprint,
         };

@@ -73,5 +73,5 @@ fn request(call: ToolCall) -> Result<ToolRequest> {
         .unwrap_or("false")
         .parse()
         .map_err(|_| Error::invalid(DRY_RUN, "it must be true or false"))?;
-    Ok(ToolRequest { call, timeout: None, key, dry_run })
+    Ok(ToolRequest { call, timeout: None, key, key_ttl: None, dry_run })
 }

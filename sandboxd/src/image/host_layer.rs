@@ -12,9 +12,10 @@ use crate::host::fingerprint;
 /// What is copied from the host's /etc, one name per line.
 const COPIED: &str = include_str!("../../../images/host/etc.allow");
 
-const GENERATED: [(&str, &str); 4] = [
+const GENERATED: [(&str, &str); 5] = [
     ("etc/group", include_str!("../../../images/host/etc/group")),
     ("etc/nsswitch.conf", include_str!("../../../images/host/etc/nsswitch.conf")),
+    ("etc/pam.d/other", include_str!("../../../images/host/etc/pam.d/other")),
     ("etc/passwd", include_str!("../../../images/host/etc/passwd")),
     ("etc/profile", include_str!("../../../images/host/etc/profile")),
 ];

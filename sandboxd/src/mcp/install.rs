@@ -52,7 +52,7 @@ async fn fetch(run: &Arc<Run>, package: &Package, progress: &mpsc::Sender<Output
     let command = Command { argv: package.fetch_command(), ..Command::default() };
     let call =
         Call::start(run, streaming_call(command, Some(run.spec.granted.timeout)), Papers::default()).await?;
-    let mut output = call.clone().attach([0, 0], true).await?;
+    let mut output = call.clone().attach([0, 0], true, String::new()).await?;
     while let Some(Event::Output(chunk)) = output.next().await? {
         let _ = progress.send(chunk).await;
     }

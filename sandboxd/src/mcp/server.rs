@@ -95,8 +95,10 @@ impl Server {
     pub async fn start(host: &Host, shared: &Arc<Shared>, generation: u64) -> Result<Arc<Self>> {
         let sandbox = Sandbox::start(host, &shared.log.owner, &shared.launch).await?;
         shared.log.note(format_args!("started in Run {}", sandbox.run.id));
-        let (output, stdin) =
-            (sandbox.call.clone().attach([0, 0], true).await?, sandbox.call.stream_stdin().await);
+        let (output, stdin) = (
+            sandbox.call.clone().attach([0, 0], true, String::new()).await?,
+            sandbox.call.stream_stdin().await,
+        );
         let (input, queued) = queue::new();
         let entry = &shared.launch.entry;
         let server = Arc::new(Self {

@@ -50,6 +50,8 @@ pub struct Attachment {
     /// How far each stream has been read.
     reached: [u64; 2],
     follow: bool,
+    /// If it is not empty, the call waits for a reader of this name after a break.
+    reader: String,
     /// Whether the rest is still to be taken from what was kept.
     has_fallback: bool,
     /// From before `connection` was opened.
@@ -133,10 +135,10 @@ impl Call {
     }
 
     /// For a request with a key: from the beginning, with what was kept wherever the agent has nothing.
-    pub async fn attach_under_key(self: Arc<Self>, is_repeat: bool) -> Result<Attachment> {
+    pub async fn attach_under_key(self: Arc<Self>, is_repeat: bool, reader: String) -> Result<Attachment> {
         let is_whole =
             is_repeat && self.kept.get().is_some_and(|kept| kept.iter().all(|kept| kept.cut.is_none()));
-        let mut attachment = Attachment::new(self, [0, 0], true);
+        let mut attachment = Attachment::new(self, [0, 0], true, reader);
         attachment.has_fallback = true;
         if !is_whole {
             attachment.connect().await?;
@@ -144,25 +146,40 @@ impl Call {
         Ok(attachment)
     }
 
-    pub async fn attach(self: Arc<Self>, offsets: [u64; 2], follow: bool) -> Result<Attachment> {
-        let mut attachment = Attachment::new(self, offsets, follow);
+    pub async fn attach(
+        self: Arc<Self>,
+        offsets: [u64; 2],
+        follow: bool,
+        reader: String,
+    ) -> Result<Attachment> {
+        let mut attachment = Attachment::new(self, offsets, follow, reader);
         attachment.connect().await.map(|()| attachment)
     }
 }
 
 impl Attachment {
-    fn new(call: Arc<Call>, reached: [u64; 2], follow: bool) -> Self {
+    fn new(call: Arc<Call>, reached: [u64; 2], follow: bool, reader: String) -> Self {
         // Decided first: without `follow`, an ending may come only after all of the output.
         let ending_due = follow || call.record().result.is_some();
         let (held, connection) = (VecDeque::new(), None);
-        Self { call, held, reached, follow, has_fallback: false, saves_mark: 0, connection, ending_due }
+        Self {
+            call,
+            held,
+            reached,
+            follow,
+            reader,
+            has_fallback: false,
+            saves_mark: 0,
+            connection,
+            ending_due,
+        }
     }
 
     async fn connect(&mut self) -> Result<()> {
         let Some(run) = &self.call.run else { return Ok(()) };
         let [stdout_offset, stderr_offset] = self.reached;
-        let attach =
-            agent::Attach { call_id: self.call.id(), stdout_offset, stderr_offset, follow: self.follow };
+        let (call_id, follow, reader) = (self.call.id(), self.follow, self.reader.clone());
+        let attach = agent::Attach { call_id, stdout_offset, stderr_offset, follow, reader };
         self.saves_mark = run.saves.none_under_way().await;
         self.connection = match run.request(Operation::Attach(attach)).await {
             Err(error) if error.reason == Reason::RunEnded => None,
@@ -242,9 +259,10 @@ impl Attachment {
 }
 
 impl Drop for Attachment {
-    /// Without this word the agent takes the daemon for dead, and holds the call up for its return.
+    /// Without this word the agent holds the call up for the reader's return.
     fn drop(&mut self) {
-        let Some(mut connection) = self.connection.take() else { return };
+        let is_expected_back = self.follow && !self.reader.is_empty();
+        let Some(mut connection) = self.connection.take().filter(|_| !is_expected_back) else { return };
         let detach = async move {
             connection.send_within(PATIENCE, Operation::Detach(Empty {})).await.ok()?;
             // The agent hangs up first. Firecracker would drop the word if it had output for a closed socket.

@@ -38,7 +38,7 @@ async fn nothing_starts_on_a_full_disk_and_all_goes_on_when_there_is_room() {
         run_id: run.id.clone(),
         command,
         idempotency_key: "under way".into(),
-        dry_run: false,
+        ..Default::default()
     };
     let under_way = run.client.calls().start_call(start.clone()).await.unwrap().into_inner().call.unwrap().id;
 

@@ -1,6 +1,7 @@
 //! Idempotency keys on Runs and commands.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::join_all;
@@ -69,7 +70,7 @@ async fn a_repeat_by_any_rpc_gets_the_result_after_the_run_is_gone() {
         run_id: run_id.clone(),
         command: command.clone(),
         idempotency_key: idempotency_key.clone(),
-        dry_run: false,
+        ..Default::default()
     };
     assert_eq!(
         run.client.calls().start_call(start).await.unwrap().into_inner().call.unwrap().id,
@@ -183,6 +184,21 @@ async fn a_key_is_free_again_after_its_retention() {
     let run = daemon.run().await;
     run.exec_once("k", shell("true")).await.unwrap();
     eventually("it has expired", async || run.exec_once("k", shell("false")).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn a_key_ttl_shortens_the_retention_and_never_lengthens_it() {
+    for (config, seconds) in [("", 1), ("keys.retention = 1", 3600)] {
+        let daemon = Daemon::with_config(config);
+        let (run, key_ttl) = (daemon.run().await, wire(Duration::from_secs(seconds)));
+        let (run_id, command) = (run.id.clone(), Some(shell("true")));
+        let request =
+            ExecRequest { run_id, command, idempotency_key: "k".into(), key_ttl, ..Default::default() };
+        let zero = ExecRequest { key_ttl: wire(Duration::ZERO), ..request.clone() };
+        assert!(run.client.calls().exec(zero).await.unwrap_err().message().starts_with("key_ttl: "));
+        run.client.calls().exec(request).await.unwrap();
+        eventually("it has expired", async || run.exec_once("k", shell("false")).await.is_ok()).await;
+    }
 }
 
 #[tokio::test]

@@ -139,7 +139,7 @@ async fn no_rpc_shows_a_tenant_anything_of_anothers_and_none_answers_a_stranger(
         run_id: run.id.clone(),
         command: Some(argv(&["true"])),
         idempotency_key: KEY.into(),
-        dry_run: false,
+        ..Default::default()
     };
     let keyed_call = owner.calls().start_call(start).await.unwrap().into_inner().call.unwrap().id;
 

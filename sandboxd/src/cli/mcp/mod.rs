@@ -2,6 +2,7 @@
 
 mod import;
 mod relay;
+mod serve;
 mod setup;
 
 use std::io::{self, Write};
@@ -12,6 +13,7 @@ use sandboxd_proto::v1;
 use sandboxd_proto::v1::read_mcp_log_request::Source;
 
 use self::import::ImportArgs;
+use self::serve::ServeArgs;
 use super::args::parse_variable;
 use super::client::{Client, all_pages};
 use super::private::PrivateConfig;
@@ -37,6 +39,11 @@ pub enum McpCommand {
         #[arg(last = true)]
         command: Vec<String>,
     },
+    /// Be a stdio MCP server whose tools run commands and handle files in one Run
+    ///
+    /// Put this in your client's config. The Run lasts as long as the client is connected, and these flags alone say
+    /// what it may do. Exits with 125 if it is refused.
+    Serve(Box<ServeArgs>),
     /// Add the servers of a client's config file to sandboxd's, and print what to paste back
     Import(ImportArgs),
     /// Fetch an npx or uvx server, so that it starts offline; again to update it
@@ -77,6 +84,7 @@ pub struct LaunchFlags {
 pub async fn dispatch(command: McpCommand) -> Result<i32> {
     match command {
         McpCommand::Import(args) => import::import(args),
+        McpCommand::Serve(args) => serve::serve(*args).await,
         McpCommand::Run { name, flags, dry_run, command } => {
             let run = async |client: &Client| {
                 relay::run(

@@ -1,0 +1,90 @@
+//! Bytes as text for a model: cut between characters, with a note on what is left and how to get it.
+
+use sandboxd_proto::v1;
+
+/// Leaves out a character that has only begun.
+fn whole_characters(bytes: &[u8]) -> &[u8] {
+    let broken = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let has_only_begun = str::from_utf8(broken).is_err_and(|error| error.error_len().is_none());
+    if has_only_begun { &bytes[..bytes.len() - broken.len()] } else { bytes }
+}
+
+/// Leaves out the end of a character that began earlier.
+fn from_first_character(bytes: &[u8]) -> &[u8] {
+    &bytes[bytes.iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count()..]
+}
+
+/// Puts a note of sandboxd's on a line of its own.
+pub fn add_note(text: &mut String, note: &str) {
+    if !text.is_empty() && !text.ends_with('\n') {
+        text.push('\n');
+    }
+    text.push_str(&format!("[{note}]\n"));
+}
+
+/// A call's output, whole or as its head and tail.
+pub fn excerpt(output: &v1::Output, call_id: &str) -> String {
+    if !output.truncated {
+        return String::from_utf8_lossy(&output.data).into();
+    }
+    let (head, tail) = output.data.split_at(output.data.len().min(output.head_bytes as usize));
+    let (head, tail, total) = (whole_characters(head), from_first_character(tail), output.total_bytes);
+    let mut text = String::from_utf8_lossy(head).into_owned();
+    let missing = (total as usize).saturating_sub(head.len() + tail.len());
+    if missing > 0 {
+        let how = format!("read_output with call_id \"{call_id}\" and offset {}", head.len());
+        add_note(&mut text, &format!("{missing} of {total} bytes are left out here. To read on: {how}"));
+    }
+    text + &String::from_utf8_lossy(tail)
+}
+
+/// `data` is what lies at `offset` of `total` bytes.
+pub fn page(data: &[u8], offset: u64, total: u64) -> String {
+    let is_last = offset + data.len() as u64 >= total;
+    let shown = Some(whole_characters(data)).filter(|shown| !is_last && !shown.is_empty()).unwrap_or(data);
+    let (mut text, end) = (String::from_utf8_lossy(shown).into_owned(), offset + shown.len() as u64);
+    if str::from_utf8(shown).is_err() {
+        add_note(&mut text, "Some bytes are not UTF-8, and are shown as \u{fffd}");
+    }
+    match (is_last, offset) {
+        (true, 0) if data.is_empty() => add_note(&mut text, "It is empty"),
+        (true, 0) => {}
+        (true, _) if data.is_empty() => add_note(&mut text, &format!("It has only {total} bytes")),
+        (true, _) => add_note(&mut text, &format!("Bytes {offset} to {end}, which is the end")),
+        (false, _) => {
+            add_note(&mut text, &format!("Bytes {offset} to {end} of {total}. To read on: offset {end}"))
+        }
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn pages_add_up_to_the_text_wherever_they_are_cut(text in "[aé€😀]{1,40}", size in 4..12usize) {
+            let (bytes, mut read) = (text.as_bytes(), String::new());
+            while read.len() < bytes.len() {
+                let data = &bytes[read.len()..bytes.len().min(read.len() + size)];
+                let page = page(data, read.len() as u64, bytes.len() as u64);
+                read.push_str(page.lines().next().unwrap());
+                let names_next = page.ends_with(&format!("offset {}]\n", read.len()));
+                prop_assert_eq!(names_next, read.len() < bytes.len());
+            }
+            prop_assert_eq!(read, text);
+        }
+    }
+
+    #[test]
+    fn an_excerpt_drops_broken_characters_at_its_cut_and_counts_them() {
+        let data = b"ab\xe2\x82\xacyz"[..].into();
+        let output = v1::Output { data, total_bytes: 100, truncated: true, head_bytes: 4 };
+        let note =
+            "[96 of 100 bytes are left out here. To read on: read_output with call_id \"c\" and offset 2]";
+        assert_eq!(excerpt(&output, "c"), format!("ab\n{note}\nyz"));
+    }
+}

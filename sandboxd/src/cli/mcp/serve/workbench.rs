@@ -1,0 +1,188 @@
+//! What each tool does in the Run, and what it tells the model.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use bytes::Bytes;
+use futures_util::stream;
+use sandboxd_proto::v1::attach_call_response::Event;
+use sandboxd_proto::v1::write_file_request::{Part, Start};
+use sandboxd_proto::v1::{self, Ending, FileType};
+
+use super::page::{add_note, excerpt, page};
+use crate::cli::args::wire_duration;
+use crate::cli::client::Client;
+use crate::model::Inert;
+use crate::model::units::{format_duration, format_size};
+
+const SESSION: &str = "mcp";
+const PART_BYTES: usize = 1 << 20;
+/// What a line of a listing is taken to need.
+const ENTRY_BYTES: usize = 64;
+
+pub struct Workbench {
+    client: Client,
+    run: v1::Run,
+    default_timeout: Duration,
+    max_timeout: Duration,
+    page_size: usize,
+}
+
+impl Workbench {
+    pub fn new(client: Client, run: v1::Run, profile: &v1::Profile, page_size: usize) -> Self {
+        let [default_timeout, max_timeout] = [&profile.defaults, &profile.max]
+            .map(|allowance| allowance.as_ref()?.timeout?.try_into().ok())
+            .map(Option::unwrap_or_default);
+        Self { client, run, default_timeout, max_timeout, page_size }
+    }
+
+    pub fn describe(&self) -> String {
+        let (caps, defaults) =
+            (self.run.caps.unwrap_or_default(), self.run.defaults.clone().unwrap_or_default());
+        let egress = self.run.egress.clone().unwrap_or_default();
+        let host_ports = egress.host_ports.iter().map(|port| format!("localhost:{port}"));
+        let network = match Vec::from_iter(egress.allow.into_iter().chain(host_ports)).join(", ") {
+            hosts if hosts.is_empty() => "It has no network".into(),
+            hosts => format!("It can connect only to {hosts}"),
+        };
+        format!(
+            "These tools work in one Linux sandbox, which is deleted when this connection ends. You are the user {} \
+             there, in {}; sudo does not work. It has {} CPUs, {} of memory and {} of disk. {network}. A command has \
+             {} unless you give it more, up to {}. No tool can raise these limits.",
+            defaults.user,
+            defaults.workdir,
+            caps.cpus(),
+            format_size(caps.memory_bytes() as u64),
+            format_size(caps.disk_bytes() as u64),
+            format_duration(self.default_timeout),
+            format_duration(self.max_timeout),
+        )
+    }
+
+    /// Dropping this cancels the command. Any ending but an exit with 0 is an error, which holds the output.
+    pub async fn run_command(&self, script: String, timeout: Option<Duration>) -> Result<String> {
+        // The daemon would let an admin have more, and the model must not gain from who started this.
+        ensure!(
+            timeout.is_none_or(|timeout| timeout <= self.max_timeout),
+            "timeout_seconds may be at most {}; run longer work in the background",
+            self.max_timeout.as_secs()
+        );
+        let command = v1::Command {
+            argv: vec!["sh".into(), "-c".into(), script],
+            session: SESSION.into(),
+            timeout: timeout.map(wire_duration),
+            merge_stderr: true,
+            ..Default::default()
+        };
+        let request = v1::ExecRequest {
+            run_id: self.run.id.clone(),
+            command: Some(command),
+            inline_output_bytes: Some(self.page_size as i64),
+            ..Default::default()
+        };
+        let done = self.client.calls().exec(request).await?.into_inner();
+        let call = done.call.unwrap_or_default();
+        let (mut text, result) =
+            (excerpt(&done.stdout.unwrap_or_default(), &call.id), call.result.unwrap_or_default());
+        add_note(&mut text, &result.message);
+        ensure!(result.ending() == Ending::Exited && result.exit_code() == 0, text);
+        Ok(text)
+    }
+
+    pub async fn read_output(&self, call_id: String, offset: u64) -> Result<String> {
+        let run_id = self.run.id.clone();
+        let call = v1::GetCallRequest { run_id: run_id.clone(), call_id: call_id.clone() };
+        let call = self.client.calls().get_call(call).await?.into_inner().call;
+        let Some(result) = call.and_then(|call| call.result) else { bail!("that command is still running") };
+        let (total, stdout_offset) = (result.stdout_bytes as u64, offset.try_into()?);
+        let request =
+            v1::AttachCallRequest { run_id, call_id, stdout_offset, no_follow: true, ..Default::default() };
+        let mut events = self.client.calls().attach_call(request).await?.into_inner();
+
+        // A page is one unbroken stretch, which begins later than was asked if the middle was not kept.
+        let (mut start, mut data) = (total.max(offset), Vec::new());
+        while data.len() < self.page_size
+            && let Some(Event::Output(chunk)) = events.message().await?.and_then(|response| response.event)
+        {
+            if data.is_empty() {
+                start = chunk.offset as u64;
+            } else if chunk.offset as u64 != start + data.len() as u64 {
+                break;
+            }
+            data.extend(chunk.data);
+        }
+        data.truncate(self.page_size);
+        let mut text = String::new();
+        if start > offset {
+            add_note(
+                &mut text,
+                &format!("Bytes {offset} to {start} were not kept. Send output this long to a file"),
+            );
+        }
+        Ok(text + &page(&data, start, total))
+    }
+
+    pub async fn read_file(&self, path: String, offset: u64) -> Result<String> {
+        let (location, mut files) = (self.locate(path), self.client.files());
+        // One more, to see whether there is more: the size of a file in /proc does not tell.
+        let (start, limit_bytes) = (offset.try_into()?, Some(self.page_size as i64 + 1));
+        let request = v1::ReadFileRequest { location: location.clone(), offset: start, limit_bytes };
+        let (mut parts, mut data) = (files.read_file(request).await?.into_inner(), Vec::new());
+        while data.len() <= self.page_size
+            && let Some(part) = parts.message().await?
+        {
+            data.extend(part.data);
+        }
+        let stat = files.stat_file(v1::StatFileRequest { location, follow_symlink: true }).await?;
+        let (size, end) =
+            (stat.into_inner().info.unwrap_or_default().size_bytes as u64, offset + data.len() as u64);
+        let total = match data.len() {
+            0 => size.min(offset),
+            length if length > self.page_size => size.max(end),
+            _ => end,
+        };
+        data.truncate(self.page_size);
+        Ok(page(&data, offset, total))
+    }
+
+    pub async fn write_file(&self, path: String, content: String) -> Result<String> {
+        let report = format!("Wrote {} bytes to {path}", content.len());
+        let data = content.as_bytes().chunks(PART_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
+        let start = Part::Start(Start { location: self.locate(path), mode: None });
+        let parts = [start].into_iter().chain(data).chain([Part::Finish(v1::Finish {})]);
+        let requests = Vec::from_iter(parts.map(|part| v1::WriteFileRequest { part: Some(part) }));
+        self.client.files().write_file(stream::iter(requests)).await?;
+        Ok(report)
+    }
+
+    pub async fn list_files(&self, path: String, page_token: String) -> Result<String> {
+        let page_size = (self.page_size / ENTRY_BYTES).min(1000) as i32;
+        let request = v1::ListDirectoryRequest { location: self.locate(path), page_size, page_token };
+        let listed = self.client.files().list_directory(request).await?.into_inner();
+        let mut text: String = listed.entries.iter().map(entry_line).collect();
+        if !listed.next_page_token.is_empty() {
+            add_note(
+                &mut text,
+                &format!("There are more. To read on: page_token \"{}\"", listed.next_page_token),
+            );
+        } else if text.is_empty() {
+            add_note(&mut text, "It is empty");
+        }
+        Ok(text)
+    }
+
+    fn locate(&self, path: String) -> Option<v1::Location> {
+        Some(v1::Location { run_id: self.run.id.clone(), path, user: String::new() })
+    }
+}
+
+/// One line, whatever the name holds.
+fn entry_line(entry: &v1::FileInfo) -> String {
+    let name = Inert(&entry.name);
+    match entry.r#type() {
+        FileType::Directory => format!("{name}/\n"),
+        FileType::Regular => format!("{name} ({} bytes)\n", entry.size_bytes),
+        FileType::Symlink => format!("{name} -> {}\n", Inert(&entry.symlink_target)),
+        FileType::Other | FileType::Unspecified => format!("{name} (a device, socket or pipe)\n"),
+    }
+}

@@ -1,0 +1,52 @@
+"""The client of sandboxd.
+
+    with sandboxd.Client() as client, client.create_run() as run:
+        print(run.exec(["python3", "-c", "print(6*7)"]).stdout)
+
+Each class has a twin for asyncio, whose name begins with `Async`.
+"""
+
+from sandboxd import errors, v1
+from sandboxd._aio.call import AsyncCall
+from sandboxd._aio.client import AsyncClient
+from sandboxd._aio.files import AsyncFiles
+from sandboxd._aio.forward import AsyncForward
+from sandboxd._aio.mcp import AsyncMcpSession, Tool, ToolEnding, ToolResult
+from sandboxd._aio.run import AsyncRun
+from sandboxd._blocking import Call, Client, Files, Forward, McpSession, Run
+from sandboxd._keys import stable_key, step
+from sandboxd._options import CallOptions, ClientOptions, Mount, RunOptions, Secret
+from sandboxd._results import Chunk, Ending, Output, Result
+from sandboxd.errors import Error
+
+__all__ = [
+    "AsyncCall",
+    "AsyncClient",
+    "AsyncFiles",
+    "AsyncForward",
+    "AsyncMcpSession",
+    "AsyncRun",
+    "Call",
+    "CallOptions",
+    "Chunk",
+    "Client",
+    "ClientOptions",
+    "Ending",
+    "Error",
+    "Files",
+    "Forward",
+    "McpSession",
+    "Mount",
+    "Output",
+    "Result",
+    "Run",
+    "RunOptions",
+    "Secret",
+    "Tool",
+    "ToolEnding",
+    "ToolResult",
+    "errors",
+    "stable_key",
+    "step",
+    "v1",
+]

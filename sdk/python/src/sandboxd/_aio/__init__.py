@@ -1,0 +1,1 @@
+"""The one implementation. The blocking classes run it on a thread."""

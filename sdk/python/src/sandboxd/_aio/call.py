@@ -1,0 +1,159 @@
+"""One command in a Run."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
+from typing import Self, TypeVar
+
+from sandboxd import errors, v1
+from sandboxd._aio.link import Link
+from sandboxd._aio.output import STREAMS, Progress, Reader
+from sandboxd._aio.stdin import PART_BYTES, Stdin
+from sandboxd._aio.tasks import Resource, see_through, undone_if_canceled
+from sandboxd._options import CallOptions, Command, Size, to_bytes, to_command, to_size
+from sandboxd._results import Chunk, Collector, Output, Result
+
+DEFAULT_MAX_OUTPUT = 10 << 20
+
+T = TypeVar("T")
+
+
+class AsyncCall(Resource):
+    """Iterate over it for its output. Leaving its `with` block cancels it, unless it is known to have ended.
+
+    One from `Run.stream` waits for you to read, and is canceled by an interrupt. A detached one does neither.
+    """
+
+    def __init__(self, link: Link, call: v1.Call, stdin_offset: int | None = None) -> None:
+        self.id = call.id
+        self.replayed = False
+        self._link, self._progress = link, Progress(call)
+        self._stdin = Stdin(link, call, stdin_offset)
+        self._own_reader: Reader | None = None
+        self._feeding: asyncio.Task[None] | None = None
+        self._feeding_error: errors.Error | None = None
+        self._is_abandoned = False
+
+    @classmethod
+    async def _start(
+        cls, link: Link, run_id: str, command: Command, options: CallOptions, detach: bool
+    ) -> Self:
+        wire, stdin = to_command(command, options), to_bytes(options.get("stdin") or b"")
+        wire.stdin, rest = stdin[:PART_BYTES], stdin[PART_BYTES:]
+        closes = not (wire.open_stdin or wire.HasField("terminal"))
+        wire.open_stdin = wire.open_stdin or bool(rest)
+        detached = v1.StartCallRequest(run_id=run_id, command=wire if detach else None)
+        streamed = v1.StreamExecRequest(
+            run_id=run_id, command=None if detach else wire, reader=uuid.uuid4().hex
+        )
+        until = link.add_key(detached if detach else streamed, options.get("key"))
+
+        async def start_detached() -> tuple[Self, bool]:
+            response = await link.stubs.calls.StartCall(detached, metadata=link.endpoint.headers())
+            return cls(link, response.call, len(wire.stdin)), response.replayed
+
+        async def start_streamed() -> tuple[Self, bool]:
+            events = link.stubs.calls.StreamExec(streamed, metadata=link.endpoint.headers())
+            first = await events.read()
+            if not isinstance(first, v1.StreamExecResponse):
+                raise errors.ConnectionLost("the daemon did not say that the call had started")
+            call = cls(link, first.started, len(wire.stdin))
+            call._own_reader = Reader(link, call._progress, streamed.reader)
+            call._own_reader.read_from(events)
+            return call, first.replayed
+
+        async def undo(started: tuple[Self, bool]) -> None:
+            await started[0]._release()
+
+        start = start_detached if detach else start_streamed
+        call, replayed = await link.retry(lambda: undone_if_canceled(start(), undo), until)
+        call.replayed = replayed and options.get("key") is not None
+        if rest:
+            call._feeding = link.add_chore(call._feed(rest, closes))
+            # So that it takes its turn before any `write`.
+            await call._guard(asyncio.sleep(0))
+        return call
+
+    @property
+    def info(self) -> v1.Call:
+        """As the daemon last described it. It has a `result` once the call is known to have ended."""
+        return self._progress.call
+
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        """Goes on from where the last iteration stopped. Raises `OutputLost` at a gap."""
+        return self if self._own_reader else Reader(self._link, self._progress)
+
+    async def __anext__(self) -> Chunk:
+        return await self._guard(anext(self._own_reader or Reader(self._link, self._progress)))
+
+    async def wait(self, *, max_output: Size = DEFAULT_MAX_OUTPUT) -> Result:
+        """The result has the output that has not been iterated over: up to `max_output` of each stream."""
+        stdout, stderr = await _collect(aiter(self), to_size(max_output))
+        if self._feeding_error:
+            raise self._feeding_error
+        return Result(self._progress.call, stdout, stderr, self.replayed)
+
+    async def output_so_far(self, *, max_output: Size = DEFAULT_MAX_OUTPUT) -> tuple[Output, Output]:
+        """Stdout and stderr from their beginning, as the Run has kept them. It does not wait for more."""
+        call = v1.Call(id=self.id, run_id=self.info.run_id)
+        return await _collect(Reader(self._link, Progress(call), follow=False), to_size(max_output))
+
+    async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
+        """Needs `open_stdin` or a terminal. Returns once the bytes are in the command's pipe."""
+        await self._guard(self._stdin.write(to_bytes(data), close))
+
+    async def signal(self, number: int) -> None:
+        """To its process group."""
+        request = v1.SignalCallRequest(run_id=self.info.run_id, call_id=self.id, signal=number)
+        await self._link.send_once(self._link.stubs.calls.SignalCall, request)
+
+    async def resize(self, rows: int, columns: int) -> None:
+        size = v1.TerminalSize(rows=rows, columns=columns)
+        request = v1.ResizeTerminalRequest(run_id=self.info.run_id, call_id=self.id, size=size)
+        await self._link.send(self._link.stubs.calls.ResizeTerminal, request)
+
+    async def cancel(self) -> None:
+        """Returns once all its processes are gone, also those that it left in the background."""
+        request = v1.CancelCallRequest(run_id=self.info.run_id, call_id=self.id)
+        await self._link.send(self._link.stubs.calls.CancelCall, request)
+
+    async def _release(self) -> None:
+        was_abandoned, self._is_abandoned = self._is_abandoned, True
+        if self._feeding:
+            self._feeding.cancel()
+        if self._own_reader:
+            self._own_reader.close()
+        if not (was_abandoned or self.info.HasField("result")):
+            with suppress(errors.RunNotFound):
+                await self.cancel()
+
+    async def _guard(self, work: Awaitable[T]) -> T:
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if self._own_reader:
+                await see_through(self._release(), unwinding=True)
+            raise
+
+    async def _feed(self, data: bytes, close: bool) -> None:
+        try:
+            await self._stdin.write(data, close)
+        except errors.Error as error:
+            # A command need not read all of its input.
+            if error.reason in ("CALL_ENDED", "STDIN_CLOSED"):
+                return
+            # It must not take a part of its input for the whole, or wait for ever.
+            self._feeding_error = error
+            await see_through(self.cancel(), unwinding=True)
+
+
+async def _collect(chunks: AsyncIterator[Chunk], limit: int) -> tuple[Output, Output]:
+    collectors: dict[str, Collector] = {stream: Collector(limit) for stream in STREAMS}
+    while True:
+        try:
+            async for chunk in chunks:
+                collectors[chunk.stream].add(chunk.data)
+            return collectors["stdout"].finish(), collectors["stderr"].finish()
+        except errors.OutputLost as gap:
+            collectors[gap.stream].skip(gap.missing_bytes)

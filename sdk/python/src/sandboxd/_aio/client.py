@@ -1,0 +1,111 @@
+"""One connection to a daemon."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Unpack
+
+from sandboxd import errors, v1
+from sandboxd._aio.link import Link
+from sandboxd._aio.mcp import AsyncMcpSession
+from sandboxd._aio.run import AsyncRun
+from sandboxd._aio.tasks import Resource, log, opens, undone_if_canceled
+from sandboxd._options import ClientOptions, RunOptions, Seconds, to_run_request, to_seconds
+
+# Those that pass as other Runs end, or within a moment. A day's budget does not.
+WORTH_WAITING_FOR = {"HOST_FULL", "QUOTA_EXCEEDED", "RATE_LIMITED"}
+
+
+class AsyncClient(Resource):
+    """`address` is a socket's path or an https:// URL: by default SANDBOXD_ADDRESS, or the usual socket.
+
+    It connects on first use, and from then on belongs to that event loop. Closing it destroys no Run.
+    """
+
+    def __init__(
+        self, address: str | os.PathLike[str] | None = None, **options: Unpack[ClientOptions]
+    ) -> None:
+        self._link = Link(address, options)
+
+    @opens
+    async def create_run(self, *, wait: Seconds = 0, **options: Unpack[RunOptions]) -> AsyncRun:
+        """`wait` is how long to wait for room, if the host is full or the tenant is at a quota."""
+        deadline, has_said = time.monotonic() + to_seconds(wait), False
+        while True:
+            try:
+                return await self._create(options)
+            except errors.ResourceExhausted as error:
+                left = deadline - time.monotonic()
+                if error.reason not in WORTH_WAITING_FOR or error.retry_after is None or left <= 0:
+                    raise
+                if not has_said:
+                    log.info("waiting to create a Run: %s", error)
+                has_said = True
+                await asyncio.sleep(min(left, error.retry_after * random.uniform(1, 1.5)))
+
+    async def dry_run(self, **options: Unpack[RunOptions]) -> v1.Run:
+        """Raises what `create_run` would, or describes the Run that it would make. It pulls no image."""
+        request = to_run_request(options)
+        request.dry_run = True
+        return (await self._link.send(self._link.stubs.runs.CreateRun, request)).run
+
+    @opens
+    async def get_run(self, run_id: str) -> AsyncRun:
+        run = AsyncRun(self._link, v1.Run(id=run_id))
+        await run.refresh()
+        return run
+
+    async def list_runs(
+        self, *, labels: Mapping[str, str] | None = None, show_ended: bool = False
+    ) -> list[v1.Run]:
+        request = v1.ListRunsRequest(labels=labels, show_ended=show_ended)
+        return await self._link.all_pages(self._link.stubs.runs.ListRuns, request, lambda page: page.runs)
+
+    async def list_snapshots(self) -> list[v1.Snapshot]:
+        method = self._link.stubs.snapshots.ListSnapshots
+        return await self._link.all_pages(method, v1.ListSnapshotsRequest(), lambda page: page.snapshots)
+
+    async def delete_snapshot(self, name: str) -> None:
+        """One that does not exist is no error."""
+        with suppress(errors.NotFound):
+            await self._link.send(
+                self._link.stubs.snapshots.DeleteSnapshot, v1.DeleteSnapshotRequest(name=name)
+            )
+
+    async def list_mcp_servers(self) -> list[v1.McpServer]:
+        method = self._link.stubs.mcp.ListMcpServers
+        return await self._link.all_pages(method, v1.ListMcpServersRequest(), lambda page: page.servers)
+
+    @opens
+    async def start_mcp(self, server: str, *, env: Mapping[str, str] | None = None) -> AsyncMcpSession:
+        """Starts one of the operator's MCP servers, in a Run of its own."""
+        session = AsyncMcpSession(self._link, v1.McpLaunch(server=server, env=env))
+        await session._start()
+        return session
+
+    async def get_host(self) -> v1.GetHostResponse:
+        """The daemon's version, and who it takes you to be."""
+        return await self._link.send(self._link.stubs.host.GetHost, v1.GetHostRequest())
+
+    async def close(self) -> None:
+        await self._link.close()
+
+    async def _release(self) -> None:
+        await self.close()
+
+    async def _create(self, options: RunOptions) -> AsyncRun:
+        link, request, key = self._link, to_run_request(options), options.get("key")
+        until = link.add_key(request, key)
+
+        async def create() -> AsyncRun:
+            return AsyncRun(
+                link, (await link.stubs.runs.CreateRun(request, metadata=link.endpoint.headers())).run
+            )
+
+        # Whoever has a key of their own can come back for the Run.
+        return await link.retry(
+            create if key else lambda: undone_if_canceled(create(), AsyncRun.destroy), until
+        )

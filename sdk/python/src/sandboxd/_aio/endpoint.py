@@ -1,0 +1,88 @@
+"""Where the daemon is, and how to show it who is calling. The variables are those of the command line."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import grpc
+
+from sandboxd._keys import current_step
+from sandboxd._options import ClientOptions
+
+DEFAULT_SOCKET = "/run/sandboxd/sandboxd.sock"
+CONNECT_SECONDS = 5
+
+Channel = TypeVar("Channel")
+
+CHANNEL_OPTIONS = [
+    # What is on its way when a stream breaks is lost, and a Run keeps only so much to send again.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # Despite its name, this bounds one attempt to connect.
+    ("grpc.min_reconnect_backoff_ms", CONNECT_SECONDS * 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    # A tool's result may have 32 MiB.
+    ("grpc.max_receive_message_length", 40 << 20),
+]
+# Without these, a quiet call would wait for ever on a connection that a firewall has forgotten.
+REMOTE_OPTIONS = [
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+class Endpoint:
+    def __init__(self, address: str, options: ClientOptions) -> None:
+        self.address, self._options = address, dict(options)
+        self._is_remote = address.startswith("https://")
+        if "://" in address and not address.startswith(("https://", "unix://")):
+            raise ValueError(
+                f"the address {address!r} must be a socket's path, a unix:// URL or an https:// URL"
+            )
+        if self._is_remote and bool(self._setting("cert_file")) != bool(self._setting("key_file")):
+            raise ValueError("give both cert_file and key_file, or neither")
+
+    def open_channel(self, secure: Callable[..., Channel], insecure: Callable[..., Channel]) -> Channel:
+        """With the functions of `grpc`, or those of `grpc.aio`."""
+        if self._is_remote:
+            ca, key, certificate = map(self._read, ["ca_file", "key_file", "cert_file"])
+            credentials = grpc.ssl_channel_credentials(ca, key, certificate)
+            host = self.address.removeprefix("https://").rstrip("/")
+            return secure(f"dns:///{host}", credentials, CHANNEL_OPTIONS + REMOTE_OPTIONS)
+        path = os.path.abspath(self.address.removeprefix("unix:").removeprefix("//"))
+        # gRPC would send the path as the authority, which is not a valid one.
+        return insecure(f"unix://{quote(path)}", [*CHANNEL_OPTIONS, ("grpc.default_authority", "localhost")])
+
+    def headers(self) -> tuple[tuple[str, str], ...]:
+        token = self._token()
+        headers = {
+            "authorization": token and f"Bearer {token}",
+            "sandboxd-step": current_step.get() or os.environ.get("SANDBOXD_STEP", ""),
+            "traceparent": os.environ.get("TRACEPARENT", ""),
+        }
+        return tuple((name, value) for name, value in headers.items() if value)
+
+    def _token(self) -> str:
+        """It goes only where TLS protects it. A file is read each time, so that it can be renewed."""
+        if not self._is_remote:
+            return ""
+        in_file = None if "token" in self._options else self._read("token_file")
+        token = (self._setting("token") if in_file is None else in_file.decode(errors="replace")).strip()
+        # gRPC's own error would quote it.
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("the token cannot be sent in a header; it must be one line of ASCII")
+        return token
+
+    def _setting(self, name: str) -> str:
+        return str(self._options.get(name) or os.environ.get(f"SANDBOXD_{name.upper()}", ""))
+
+    def _read(self, name: str) -> bytes | None:
+        path = self._setting(name)
+        return Path(path).read_bytes() if path else None

@@ -1,0 +1,188 @@
+"""The connection to the daemon, and the rules for sending a request again."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+import grpc
+from google.protobuf.duration_pb2 import Duration
+
+from sandboxd import errors, v1
+from sandboxd._aio.endpoint import CONNECT_SECONDS, DEFAULT_SOCKET, Endpoint
+from sandboxd._aio.tasks import spawn
+from sandboxd._options import ClientOptions, refuse_unknown, to_seconds
+from sandboxd._status import to_error
+
+# As long as a Run holds a call's output for a reader that has gone.
+DEFAULT_PATIENCE_SECONDS = 60
+KEY_SECONDS = 600
+PAUSE_SECONDS = 0.1
+
+T = TypeVar("T")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+class Keyed(Protocol):
+    idempotency_key: str
+
+    @property
+    def key_ttl(self) -> Duration: ...
+
+
+class Paged(Protocol):
+    page_size: int
+    page_token: str
+
+
+class Page(Protocol):
+    next_page_token: str
+
+
+PagedRequest = TypeVar("PagedRequest", bound=Paged)
+PagedResponse = TypeVar("PagedResponse", bound=Page)
+
+
+class Stubs:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.channel = channel
+        self.calls = v1.CallServiceStub(channel)
+        self.files = v1.FileServiceStub(channel)
+        self.host = v1.HostServiceStub(channel)
+        self.mcp = v1.McpServiceStub(channel)
+        self.ports = v1.PortServiceStub(channel)
+        self.runs = v1.RunServiceStub(channel)
+        self.snapshots = v1.SnapshotServiceStub(channel)
+
+
+class Link:
+    def __init__(self, address: str | os.PathLike[str] | None, options: ClientOptions) -> None:
+        refuse_unknown(options, ClientOptions.__annotations__)
+        named = os.fspath(address or os.environ.get("SANDBOXD_ADDRESS") or DEFAULT_SOCKET)
+        self.endpoint = Endpoint(named, options)
+        self._patience = to_seconds(options.get("patience", DEFAULT_PATIENCE_SECONDS))
+        self._chores: set[asyncio.Task[None]] = set()
+        self._has_answered = self._is_closed = False
+
+    @cached_property
+    def stubs(self) -> Stubs:
+        """Made on first use, because a channel belongs to the loop that is running then."""
+        return Stubs(self.endpoint.open_channel(grpc.aio.secure_channel, grpc.aio.insecure_channel))
+
+    @cached_property
+    def upload_channel(self) -> grpc.Channel:
+        """When a stream is refused in the middle of a write, `grpc.aio` often loses the reason."""
+        return self.endpoint.open_channel(grpc.secure_channel, grpc.insecure_channel)
+
+    def add_key(self, request: Keyed, own: str | None) -> float:
+        """Returns the time until which the request may be sent again, for `retry`."""
+        if own == "":
+            raise ValueError("the key is empty; leave it out to get a random one")
+        request.idempotency_key = own or f"sdk-{uuid.uuid4().hex}"
+        if own:
+            return math.inf
+        request.key_ttl.FromSeconds(KEY_SECONDS)
+        # By the wall clock, which goes on while this machine sleeps. Half leaves time for the way there.
+        return time.time() + KEY_SECONDS / 2
+
+    async def retry(self, attempt: Callable[[], Awaitable[T]], until: float = math.inf) -> T:
+        """`attempt` must be safe to repeat, up to the time `until`."""
+        await self._greet()
+        gone_since = None
+        while True:
+            began = time.monotonic()
+            try:
+                return await self._typed(attempt)
+            except errors.ConnectionLost:
+                now = time.monotonic()
+                # An attempt that lasted so long had reached the daemon.
+                if gone_since is None or now - began > 2 * CONNECT_SECONDS:
+                    gone_since = now
+                await asyncio.sleep(PAUSE_SECONDS)
+                if now - gone_since >= self._patience or time.time() > until:
+                    raise
+
+    async def send(
+        self,
+        method: grpc.aio.UnaryUnaryMultiCallable[Request, Response],
+        request: Request,
+        until: float = math.inf,
+    ) -> Response:
+        return await self.retry(lambda: method(request, metadata=self.endpoint.headers()), until)
+
+    async def send_once(
+        self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Response], request: Request
+    ) -> Response:
+        """For a request that is not safe to repeat. It still waits for a daemon that is away now."""
+        await self.send(self.stubs.host.GetHost, v1.GetHostRequest())
+        return await self.send(method, request, until=0)
+
+    async def all_pages(
+        self,
+        method: grpc.aio.UnaryUnaryMultiCallable[PagedRequest, PagedResponse],
+        request: PagedRequest,
+        items_of: Callable[[PagedResponse], Iterable[T]],
+        limit: float = math.inf,
+    ) -> list[T]:
+        items: list[T] = []
+        request.page_size = 1000
+        while True:
+            page = await self.send(method, request)
+            items += items_of(page)
+            if len(items) > limit:
+                raise errors.TooLarge(f"there are more than {limit} entries; raise max_entries")
+            if not page.next_page_token:
+                return items
+            request.page_token = page.next_page_token
+
+    def add_chore(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs it in the background, at the longest until the link is closed."""
+        task = spawn(work)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        self._is_closed = True
+        if "upload_channel" in vars(self):
+            self.upload_channel.close()
+        if "stubs" in vars(self):
+            await self.stubs.channel.close(None)
+
+    async def _greet(self) -> None:
+        """An address that has never answered is more likely wrong than restarting, so it gets no patience."""
+        if self._has_answered:
+            return
+        try:
+            await self._typed(
+                lambda: self.stubs.host.GetHost(v1.GetHostRequest(), metadata=self.endpoint.headers())
+            )
+        except errors.ConnectionLost as error:
+            advice = "start one with `sudo sandboxd serve`, join its socket_group, or set SANDBOXD_ADDRESS"
+            raise errors.ConnectionLost(
+                f"no daemon answers at {self.endpoint.address}; {advice} ({error})"
+            ) from None
+        self._has_answered = True
+
+    async def _typed(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        try:
+            if not self._is_closed:
+                return await attempt()
+        except grpc.aio.AioRpcError as failure:
+            raise to_error(failure) from None
+        except asyncio.CancelledError:
+            # It is also how gRPC says that the channel was closed under a request.
+            task = asyncio.current_task()
+            if not self._is_closed or (task and task.cancelling()):
+                raise
+        raise errors.Error("the client has been closed")

@@ -1,0 +1,136 @@
+"""Calling the tools of a stdio MCP server that the operator has listed."""
+
+import asyncio
+import enum
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from sandboxd import errors, v1
+from sandboxd._aio.link import Link
+from sandboxd._aio.tasks import Resource
+from sandboxd._options import Seconds, to_duration
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    definition: dict[str, Any]
+    """As the server gave it, with `description` and `inputSchema`."""
+
+
+class ToolEnding(enum.StrEnum):
+    RESULT = "result"
+    ERROR = "error"
+    TIMED_OUT = "timed_out"
+    LOST = "lost"
+    INPUT_REQUIRED = "input_required"
+    DRY_RUN = "dry_run"
+    NOT_KEPT = "not_kept"
+
+
+ENDINGS = {v1.ToolEnding.Value(f"TOOL_ENDING_{ending.name}"): ending for ending in ToolEnding}
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    response: v1.CallToolResponse
+
+    @property
+    def ending(self) -> ToolEnding:
+        return ENDINGS.get(self.response.ending, ToolEnding.LOST)
+
+    @property
+    def ok(self) -> bool:
+        return not self.response.is_error
+
+    @cached_property
+    def value(self) -> Any:
+        """The server's result or error, or None if it gave neither."""
+        return json.loads(self.response.json) if self.response.json else None
+
+    @property
+    def text(self) -> str:
+        """For a model: the text of the result, or else what went wrong."""
+        # The server is not trusted to keep to the shape.
+        match self.value:
+            case {"content": list(blocks)} if self.ending is ToolEnding.RESULT:
+                texts = (block.get("text") for block in blocks if isinstance(block, dict))
+                return "\n".join(text for text in texts if isinstance(text, str))
+        return self.response.message or self.response.json
+
+
+class AsyncMcpSession(Resource):
+    """If the daemon has ended the session, as by a restart, the next request starts the server again."""
+
+    def __init__(self, link: Link, launch: v1.McpLaunch) -> None:
+        self._link, self._launch = link, launch
+        self._turn, self._is_stopped = asyncio.Lock(), False
+        self.info = v1.McpSession()
+
+    async def list_tools(self) -> list[Tool]:
+        def send(session_id: str) -> Awaitable[v1.ListToolsResponse]:
+            return self._link.send(self._link.stubs.mcp.ListTools, v1.ListToolsRequest(session_id=session_id))
+
+        return [
+            Tool(tool.name, json.loads(tool.definition_json)) for tool in (await self._in_session(send)).tools
+        ]
+
+    async def call_tool(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        timeout: Seconds | None = None,
+        key: str | None = None,
+        dry_run: bool = False,
+    ) -> ToolResult:
+        """After an interrupt the tool goes on, until its timeout or the session's end."""
+        text = json.dumps(dict(arguments or {}), allow_nan=False)
+        request = v1.CallToolRequest(
+            tool=tool, arguments_json=text, timeout=to_duration(timeout), dry_run=dry_run
+        )
+        until = self._link.add_key(request, key)
+
+        def send(session_id: str) -> Awaitable[v1.CallToolResponse]:
+            request.session_id = session_id
+            return self._link.send(self._link.stubs.mcp.CallTool, request, until)
+
+        return ToolResult(await self._in_session(send))
+
+    async def log(self) -> str:
+        """The end of the server's stderr, with control characters escaped."""
+        request = v1.ReadMcpLogRequest(session_id=self.info.id)
+        return (await self._link.send(self._link.stubs.mcp.ReadMcpLog, request)).text
+
+    async def stop(self) -> None:
+        """Returns once the server's processes are gone."""
+        self._is_stopped = True
+        async with self._turn:
+            request = v1.StopMcpSessionRequest(session_id=self.info.id)
+            with suppress(errors.NotFound):
+                await self._link.send(self._link.stubs.mcp.StopMcpSession, request)
+
+    async def _release(self) -> None:
+        await self.stop()
+
+    async def _start(self) -> None:
+        request = v1.StartMcpSessionRequest(launch=self._launch)
+        self.info = (await self._link.send(self._link.stubs.mcp.StartMcpSession, request)).session
+
+    async def _in_session(self, send: Callable[[str], Awaitable[T]]) -> T:
+        session_id = self.info.id
+        try:
+            return await send(session_id)
+        except errors.NotFound as error:
+            async with self._turn:
+                if error.reason != "SESSION_NOT_FOUND" or self._is_stopped:
+                    raise
+                if self.info.id == session_id:
+                    await self._start()
+        return await send(self.info.id)

@@ -1,0 +1,55 @@
+"""gRPC statuses as typed errors."""
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from sandboxd import errors
+
+BY_CODE: dict[grpc.StatusCode, type[errors.Error]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgument,
+    grpc.StatusCode.OUT_OF_RANGE: errors.InvalidArgument,
+    grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
+    grpc.StatusCode.PERMISSION_DENIED: errors.PermissionDenied,
+    grpc.StatusCode.NOT_FOUND: errors.NotFound,
+    grpc.StatusCode.ALREADY_EXISTS: errors.AlreadyExists,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
+    grpc.StatusCode.FAILED_PRECONDITION: errors.FailedPrecondition,
+    grpc.StatusCode.UNAVAILABLE: errors.Unavailable,
+}
+BY_REASON: dict[str, type[errors.Error]] = {
+    "KEY_REUSED": errors.KeyReused,
+    "RUN_NOT_FOUND": errors.RunNotFound,
+    "HOST_FULL": errors.HostFull,
+    "RUN_ENDED": errors.RunEnded,
+    "APPROVAL_REQUIRED": errors.ApprovalRequired,
+    "FILE_NOT_FOUND": errors.FileNotFound,
+    "FILE_EXISTS": errors.FileExists,
+    "FILE_PERMISSION_DENIED": errors.FilePermissionDenied,
+    "IS_A_DIRECTORY": errors.IsADirectory,
+    "NOT_A_DIRECTORY": errors.NotADirectory,
+}
+# What gRPC makes of a closed connection or a reset stream.
+BREAKS = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNKNOWN,
+}
+
+
+def to_error(failure: grpc.aio.AioRpcError) -> errors.Error:
+    packed = (failure.trailing_metadata() or grpc.aio.Metadata()).get("grpc-status-details-bin")
+    info, request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
+    retry = error_details_pb2.RetryInfo()
+    for detail in status_pb2.Status.FromString(packed).details if isinstance(packed, bytes) else []:
+        for known in (info, request, retry):
+            detail.Unpack(known)
+    if not info.reason and failure.code() in BREAKS:
+        return errors.ConnectionLost(f"the connection to the daemon failed: {failure.details()}")
+    error = BY_REASON.get(info.reason, BY_CODE.get(failure.code(), errors.Error))(failure.details())
+    error.reason, error.metadata = info.reason, dict(info.metadata)
+    error.field = next((violation.field for violation in request.field_violations), "")
+    if retry.HasField("retry_delay"):
+        error.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
+    return error

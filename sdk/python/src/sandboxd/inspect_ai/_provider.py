@@ -1,0 +1,239 @@
+"""One Run for each sample."""
+
+import asyncio
+import errno
+import math
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from logging import getLogger
+from typing import Any, ClassVar, Literal, overload
+
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxConnection,
+    SandboxEnvironment,
+    SandboxEnvironmentConfigType,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+    sandboxenv,
+)
+
+from sandboxd import AsyncClient, AsyncRun, Ending, Result, errors, v1
+from sandboxd._aio.tasks import see_through
+from sandboxd.inspect_ai import _compose
+from sandboxd.inspect_ai._config import Plan, SandboxdConfig
+
+Config = SandboxEnvironmentConfigType | None
+
+log = getLogger(__name__)
+
+TASK_LABEL = "inspect-ai/task"
+LABEL_BYTES = 256
+# With one of these, `OSError` makes the subclass that Inspect looks for.
+FILE_ERRORS = {
+    "FILE_NOT_FOUND": errno.ENOENT,
+    "FILE_PERMISSION_DENIED": errno.EACCES,
+    "IS_A_DIRECTORY": errno.EISDIR,
+    "NOT_A_DIRECTORY": errno.ENOTDIR,
+    "DISK_FULL": errno.ENOSPC,
+}
+
+
+@sandboxenv(name="sandboxd")
+class SandboxdEnvironment(SandboxEnvironment):
+    # Those that no `sample_cleanup` has reached yet.
+    _open: ClassVar[dict["SandboxdEnvironment", Config]] = {}
+
+    def __init__(self, client: AsyncClient, run: AsyncRun) -> None:
+        super().__init__()
+        self.run = run
+        """For what Inspect has no word for, such as ports and snapshots."""
+        self._client = client
+        self._longest_timeout: timedelta | None = None
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        # A Dockerfile is listed to be refused. Inspect would otherwise run the task without it.
+        return ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> SandboxdConfig:
+        return SandboxdConfig(**config)
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: Config) -> None:
+        _compose.check(config)
+        async with AsyncClient() as client:
+            await client.get_host()
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: Config, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        plan, client, run = _compose.plan_for(config, metadata), AsyncClient(), None
+        label = task_name.encode()[:LABEL_BYTES].decode(errors="ignore")
+        try:
+            if plan.must_not_pull:
+                # It fails if the image is missing. A lack of room passes.
+                with suppress(errors.ResourceExhausted):
+                    await client.dry_run(**plan.options)
+            run = await client.create_run(wait=math.inf, **plan.options | {"labels": {TASK_LABEL: label}})
+            environment = cls(client, run)
+            await environment._prepare(plan)
+        except BaseException:
+            await see_through(_discard(client, run), unwinding=True)
+            raise
+        cls._open[environment] = config
+        return {plan.service: environment}
+
+    @classmethod
+    async def sample_cleanup(
+        cls, task_name: str, config: Config, environments: dict[str, SandboxEnvironment], interrupted: bool
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(cls)._close(destroy=True)
+
+    @classmethod
+    async def task_cleanup(cls, task_name: str, config: Config, cleanup: bool) -> None:
+        left = [environment for environment, its_config in cls._open.items() if its_config == config]
+        await asyncio.gather(*(environment._close(destroy=cleanup) for environment in left))
+        if left and not cleanup:
+            ids = ", ".join(environment.run.id for environment in left)
+            log.warning("These Runs stay until their ttl, or `inspect sandbox cleanup sandboxd`: %s", ids)
+
+    @classmethod
+    async def cli_cleanup(cls, id: str | None) -> None:
+        async with AsyncClient() as client:
+            # An admin is shown everyone's.
+            caller = (await client.get_host()).caller
+            own = [
+                run for run in await client.list_runs() if TASK_LABEL in run.labels and run.owner == caller
+            ]
+            for run_id in [id] if id else [run.id for run in own]:
+                await (await client.get_run(run_id)).destroy()
+                print(f"Destroyed {run_id}")
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        try:
+            with _as_inspect_errors():
+                result = await self.run.exec(
+                    cmd,
+                    stdin=input,
+                    workdir=cwd,
+                    env=env,
+                    user=user,
+                    timeout=timeout or self._longest_timeout,
+                    max_output=SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
+                )
+        except errors.InvalidArgument as error:
+            # A model has written a NUL, or too much. That must not end its sample.
+            if error.field.startswith("command.argv") or error.reason == "MESSAGE_TOO_LARGE":
+                return ExecResult(False, 126, "", f"sandboxd: {error}\n")
+            raise
+        return _exec_result(result, user)
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        with _as_inspect_errors(file):
+            await self.run.files.write(file, contents, user=user)
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        with _as_inspect_errors(file):
+            content = await self.run.files.read(
+                file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE, user=user
+            )
+        return content.decode() if text else content
+
+    async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        words = [
+            "sandboxd",
+            "exec",
+            "-it",
+            *(["--user", user] if user else []),
+            self.run.id,
+            "--",
+            "bash",
+            "-l",
+        ]
+        return SandboxConnection(type="sandboxd", command=shlex.join(words))
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    async def _prepare(self, plan: Plan) -> None:
+        profile = await self.run.get_profile()
+        # To Inspect, no timeout means none, and not the profile's default.
+        self._longest_timeout = profile.max.timeout.ToTimedelta()
+        await self.run.keep_alive(plan.options.get("ttl") or profile.defaults.ttl.ToTimedelta())
+        if plan.is_offline and (self.run.info.egress.allow or self.run.info.egress.host_ports):
+            await self.run.revoke_all()
+        if plan.command:
+            terminal = (24, 80) if plan.has_terminal else None
+            call = await self.run.start(plan.command, terminal=terminal, open_stdin=plan.keeps_stdin_open)
+            if call.info.result.ending == v1.ENDING_FAILED_TO_START:
+                raise ValueError(f"the command of the service {plan.service}: {call.info.result.message}")
+
+    async def _close(self, destroy: bool) -> None:
+        if self in self._open:
+            del self._open[self]
+            await see_through(_discard(self._client, self.run if destroy else None), unwinding=False)
+
+
+async def _discard(client: AsyncClient, run: AsyncRun | None) -> None:
+    async with client:
+        if run:
+            await run.destroy()
+
+
+def _exec_result(result: Result, user: str | None) -> ExecResult[str]:
+    failure = result.call.result.start_failure
+    if result.ending is Ending.TIMED_OUT:
+        raise SandboxTimeoutError(result.message, result.stdout + result.stderr, reason="command")
+    if result.ending is Ending.LOST:
+        raise SandboxUnavailableError(result.message)
+    if failure == v1.START_FAILURE_NOT_EXECUTABLE:
+        raise PermissionError(result.message)
+    if failure in (v1.START_FAILURE_ROOT_FORBIDDEN, v1.START_FAILURE_UNKNOWN_USER):
+        raise SandboxUserUnsupportedError(f"{user or 'the default user'}: {result.message}")
+    is_plain = result.ending is Ending.EXITED and (result.ok or not result.call.result.denials)
+    stderr = result.stderr if is_plain else f"{result.stderr}sandboxd: {result.message}\n"
+    return ExecResult(result.ok, result.status, result.stdout, stderr)
+
+
+@contextmanager
+def _as_inspect_errors(file: str | None = None) -> Iterator[None]:
+    """Inspect shows a model these kinds, and ends the sample on any other."""
+    try:
+        yield
+    except errors.TooLarge:
+        raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
+    except (errors.RunNotFound, errors.RunEnded, errors.Unavailable) as error:
+        raise SandboxUnavailableError(str(error)) from error
+    except errors.Error as error:
+        if error.reason in ("UNKNOWN_USER", "ROOT_FORBIDDEN"):
+            raise SandboxUserUnsupportedError(str(error)) from error
+        if file is not None and error.reason in FILE_ERRORS:
+            raise OSError(FILE_ERRORS[error.reason], str(error), file) from error
+        if error.reason == "POLICY_DENIED":
+            raise PermissionError(errno.EPERM, str(error)) from error
+        raise

@@ -1,0 +1,169 @@
+"""Whole evals with a scripted model. Nothing here registers the provider: Inspect has to find it."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+from inspect_ai import Task, eval
+from inspect_ai.dataset import Sample
+from inspect_ai.log import read_eval_log
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.solver import generate, solver, use_tools
+from inspect_ai.tool import bash, bash_session, text_editor
+from inspect_ai.util import sandbox
+
+from harness import SLOWDOWN
+from sandboxd.inspect_ai import SandboxdConfig, SandboxdEnvironment
+
+MODEL = "mockllm/model"
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "XDG_DATA_HOME", "XDG_CACHE_HOME":
+        monkeypatch.setenv(name, str(tmp_path))
+
+
+def evaluate(steps, config=None, samples=None, model=MODEL, **options):
+    task = Task(
+        samples or [Sample("go")], solver=steps, sandbox=("sandboxd", config) if config else "sandboxd"
+    )
+    [log] = eval(task, model=model, display="none", **options)
+    return read_eval_log(log.location)
+
+
+def tool_results(tools, *calls):
+    outputs = [ModelOutput.for_tool_call(MODEL, *call) for call in calls] + [
+        ModelOutput.from_content(MODEL, "done")
+    ]
+    for output in outputs:
+        # Or Inspect would download a tokenizer to count them.
+        output.usage = ModelUsage(input_tokens=1, output_tokens=1, total_tokens=2)
+    log = evaluate([use_tools(tools), generate()], model=get_model(MODEL, custom_outputs=outputs))
+    assert log.status == "success", log.error
+    return [message for message in log.samples[0].messages if message.role == "tool"]
+
+
+@solver
+def script(text, pause=0):
+    async def solve(state, _):
+        await anyio.sleep(pause)
+        result = await sandbox().exec(["sh", "-c", text])
+        state.metadata["said"] = result.stdout + result.stderr
+        return state
+
+    return solve
+
+
+def said(log):
+    assert log.status == "success", log.error
+    return [sample.metadata["said"] for sample in log.samples]
+
+
+def test_inspect_finds_the_provider_by_its_name():
+    find = "import inspect_ai.util._sandbox.registry as r; print(r.registry_find_sandboxenv('sandboxd'))"
+    assert b"SandboxdEnvironment" in subprocess.check_output([sys.executable, "-c", find])
+
+
+def test_bash_session_keeps_its_shell_and_the_editor_works(daemon):
+    def submit(text):
+        return "bash_session", {"action": "type_submit", "input": text}
+
+    results = tool_results(
+        [bash_session(wait_for_output=20 * SLOWDOWN), text_editor()],
+        submit("cd /tmp; answer=$((6*7))"),
+        ("text_editor", {"command": "create", "path": "/tmp/note", "file_text": "edited"}),
+        submit("echo $(whoami)-$answer-$(cat note)"),
+    )
+    assert "sandbox-42-edited" in results[2].text, results
+
+
+def test_what_a_model_gets_wrong_does_not_end_its_sample(daemon):
+    commands = ["echo \0", "#" * 140_000, "echo partial; sleep 600", "getent hosts example.com", "echo fine"]
+    nul, long, slow, denied, fine = tool_results(
+        bash(timeout=2 * SLOWDOWN), *(("bash", {"command": text}) for text in commands)
+    )
+    assert "NUL" in nul.text and "argv" in long.text and "denied example.com" in denied.text
+    assert (slow.error.type, fine.text) == ("timeout", "fine\n")
+
+
+def test_samples_wait_for_a_full_host(start_daemon):
+    start_daemon("capacity.max_runs = 1")
+    samples = [Sample("go", files={"note": str(number)}, setup="echo set >>note") for number in range(3)]
+    assert said(evaluate(script("cat note"), samples=samples)) == ["0set\n", "1set\n", "2set\n"]
+
+
+def test_a_run_lasts_as_long_as_its_sample_and_no_timeout_means_none(start_daemon):
+    start_daemon("profiles.default.timeout = 1")
+    ttl = 3 * SLOWDOWN
+    log = evaluate(
+        script(f"sleep {ttl}; echo alive", pause=2), SandboxdConfig(ttl=ttl, allow=["example.com"])
+    )
+    assert (said(log), log.eval.sandbox.config.allow) == (["alive\n"], ("example.com",))
+
+
+def test_a_sample_that_is_cut_short_leaves_no_run(daemon):
+    log = evaluate(script("sleep 600"), time_limit=2)
+    assert (log.samples[0].limit.type, daemon.run_ids()) == ("time", [])
+
+
+def test_runs_stay_when_asked_and_are_cleaned_up_later(daemon):
+    evaluate(script("true"), sandbox_cleanup=False)
+    other = daemon.cli("create").stdout.strip()
+    assert len(daemon.run_ids()) == 2
+    anyio.run(SandboxdEnvironment.cli_cleanup, None)
+    assert daemon.run_ids() == [other]
+    daemon.cli("rm", other)
+
+
+COMPOSE = """
+services:
+  default:
+    image: example.com/tiny:${TAG:-1}
+    command: sh -c 'echo $$GREETING >/started; tail -f /dev/null'
+    init: true
+    working_dir: /app
+    environment: ["GREETING=hello ${SAMPLE_METADATA_NAME}"]
+    volumes: ["./data:/data:ro"]
+    network_mode: none
+    mem_limit: 0.5gb
+    deploy: {resources: {limits: {pids: 77}}}
+    stop_grace_period: 1s
+"""
+
+
+def test_a_compose_file_beside_the_task_is_honoured(start_daemon, tmp_path):
+    daemon = start_daemon("profiles.default.allow = ['example.com']")
+    for folder in "root/bin", "data":
+        Path(folder).mkdir(parents=True)
+    shutil.copy("/bin/busybox", "root/bin")
+    for program in "sh", "cat", "id", "sleep", "tail":
+        Path("root/bin", program).symlink_to("busybox")
+    daemon.cli("image", "import", str(tmp_path / "root"), "example.com/tiny:1")
+    Path("data/note").write_text("mounted\n")
+    Path("compose.yaml").write_text(COMPOSE)
+    seen = []
+
+    @solver
+    def look():
+        async def solve(state, _):
+            seen.append(await sandbox().as_type(SandboxdEnvironment).run.refresh())
+            return state
+
+        return solve
+
+    steps = [look(), script("until [ -s /started ]; do sleep 0.1; done; cat /started /data/note; id -u; pwd")]
+    assert said(evaluate(steps, samples=[Sample("go", metadata={"name": "you"})])) == [
+        "hello you\nmounted\n0\n/app\n"
+    ]
+    assert (seen[0].caps.memory_bytes, seen[0].caps.pids, list(seen[0].egress.allow)) == (512 << 20, 77, [])
+
+
+def test_a_dockerfile_beside_the_task_fails_it(daemon):
+    Path("Dockerfile").write_text("FROM example.com/tiny")
+    log = evaluate(script("true"))
+    assert log.status == "error" and "builds no image" in log.error.message

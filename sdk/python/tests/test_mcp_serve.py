@@ -1,0 +1,128 @@
+"""`sandboxd mcp serve`, through the official client."""
+
+import asyncio
+import re
+import signal
+import subprocess
+from contextlib import asynccontextmanager
+
+import anyio
+import mcp
+import pytest
+
+import sandboxd
+from harness import SANDBOXD, SLOWDOWN, eventually
+from sandboxd import v1
+
+
+@asynccontextmanager
+async def serve(daemon, *flags, **options):
+    server = mcp.StdioServerParameters(command=SANDBOXD, args=["mcp", "serve", *flags], env=daemon.env)
+    async with mcp.Client(server, **options) as client:
+        yield client
+    eventually(lambda: not daemon.run_ids())
+
+
+async def call(client, tool, fails=False, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert result.is_error == fails, result
+    return result.content[0].text
+
+
+@pytest.mark.parametrize(("mode", "revision"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
+async def test_a_program_is_written_run_and_read_back(daemon, mode, revision):
+    program = "open('answer', 'w').write(str(6 * 7))\nprint('héllo')\n"
+    async with serve(daemon, mode=mode) as client:
+        assert client.protocol_version == revision and "no network" in client.instructions
+        tools = (await client.list_tools()).tools
+        assert {tool.name for tool in tools} == {
+            "run_command",
+            "read_output",
+            "read_file",
+            "write_file",
+            "list_files",
+        }
+        assert all(
+            tool.description
+            and all("description" in part for part in tool.input_schema["properties"].values())
+            for tool in tools
+        )
+        await call(client, "write_file", path="app/main.py", content=program)
+        await call(client, "run_command", command="cd app")
+        assert (
+            await call(client, "run_command", command="python3 main.py")
+            == "héllo\n[The command exited with status 0.]\n"
+        )
+        assert await call(client, "read_file", path="app/main.py") == program
+        assert await call(client, "read_file", path="app/answer") == "42"
+        assert await call(client, "list_files") == "app/\n"
+        assert "absent" in await call(client, "read_file", fails=True, path="absent")
+        assert "status 3" in await call(client, "run_command", fails=True, command="exit 3")
+
+
+async def test_long_output_files_and_listings_come_in_pages_that_add_up(daemon):
+    async def read_on(tool, offset, **arguments):
+        page, note = (await call(client, tool, offset=offset, **arguments)).split("\n", 1)
+        more = re.search(r"offset (\d+)", note)
+        return page + (await read_on(tool, int(more[1]), **arguments) if more else "")
+
+    whole = "".join(f"{number}€" for number in range(1, 1001))
+    async with serve(daemon, "--page-size=1K") as client:
+        head, note, tail, _ = (
+            await call(client, "run_command", command="printf '%s€' $(seq 1000) | tee file")
+        ).splitlines()
+        assert whole.startswith(head) and whole.endswith(tail) and f"of {len(whole.encode())} bytes" in note
+        call_id, offset = re.search(r'call_id "(.*)" and offset (\d+)', note).groups()
+        assert head + await read_on("read_output", int(offset), call_id=call_id) == whole
+        assert await read_on("read_file", 0, path="file") == whole
+
+        await call(client, "run_command", command="mkdir d; cd d; touch $(seq 10 29) 'a\nb'")
+        *first, note = (await call(client, "list_files", path="d")).splitlines()
+        rest = await call(client, "list_files", path="d", page_token=note.split('"')[1])
+        assert [line.split()[0] for line in first + rest.splitlines()] == [*map(str, range(10, 30)), "a\\nb"]
+
+
+async def test_output_that_the_run_did_not_keep_is_named_as_such(start_daemon):
+    async with serve(start_daemon("profiles.default.output = '2K'"), "--page-size=1K") as client:
+        call_id = (await call(client, "run_command", command="seq 100000")).split('"')[1]
+        page = await call(client, "read_output", call_id=call_id, offset=1024)
+        assert page.startswith("[Bytes 1024 to 587871 were not kept") and "\n100000\n" in page
+
+
+async def test_the_model_cannot_widen_what_the_operator_chose(start_daemon):
+    async with serve(start_daemon("profiles.default.max.timeout = 600"), "--env=A=b") as client:
+        assert (await call(client, "run_command", command="echo $A $USER", timeout_seconds=600)).startswith(
+            "b sandbox"
+        )
+        assert "at most 600" in await call(
+            client, "run_command", fails=True, command="true", timeout_seconds=601
+        )
+        assert "unknown field" in await call(client, "run_command", fails=True, command="id", user="root")
+        await call(client, "write_file", fails=True, path="/etc/passwd", content="")
+        assert "denied" in await call(client, "run_command", fails=True, command="getent hosts example.com")
+
+
+async def test_a_canceled_request_kills_its_command_and_the_run_outlasts_its_ttl_and_a_restart(daemon):
+    ttl = 4 * SLOWDOWN
+    async with serve(daemon, f"--ttl={ttl}") as client:
+        with sandboxd.Client() as observer:
+            run = observer.get_run(*daemon.run_ids())
+            async with anyio.create_task_group() as group:
+                group.start_soon(client.call_tool, "run_command", {"command": "sleep 600"})
+                await asyncio.to_thread(eventually, run.list_calls)
+                group.cancel_scope.cancel()
+            await asyncio.to_thread(
+                eventually, lambda: run.list_calls()[0].result.ending == v1.ENDING_CANCELED
+            )
+        daemon.restart()
+        await call(client, "run_command", command=f"sleep {ttl}")
+
+
+def test_a_signal_or_an_early_end_of_input_leaves_no_run_and_a_refusal_is_125(daemon):
+    with subprocess.Popen([SANDBOXD, "mcp", "serve"], env=daemon.env, stdin=subprocess.PIPE) as server:
+        eventually(daemon.run_ids)
+        server.send_signal(signal.SIGTERM)
+        assert (server.wait(), daemon.run_ids()) == (143, [])
+    assert (daemon.cli("mcp", "serve").stdout, daemon.run_ids()) == ("", [])
+    refused = daemon.cli("mcp", "serve", "--profile=absent", check=False)
+    assert refused.returncode == 125 and "--profile" in refused.stderr
