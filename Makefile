@@ -15,7 +15,7 @@ NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
 SHARE = /usr/local/share/sandboxd
 NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
 
-.PHONY: run microvm wheel test test-unit test-contract test-corpus test-mcp-sdks test-sdk test-host test-microvm bench bench-microvm fuzz lint $(NEEDS)
+.PHONY: run microvm wheel test test-unit test-contract test-corpus test-mcp-sdks test-sdk test-host test-microvm test-sdk-microvm bench bench-microvm fuzz lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -62,6 +62,9 @@ test-host: needs-test-host
 
 test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites microvm contract corpus microvm
+
+test-sdk-microvm: needs-firecracker needs-test-host wheel
+	ONLY=$(ONLY) tests/host/run-suites microvm python
 
 bench: needs-bench needs-sdks
 	cargo build --locked --release --workspace --bins --benches

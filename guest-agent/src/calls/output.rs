@@ -85,12 +85,12 @@ impl Output {
         self.readers.borrow_mut().entry(id).and_modify(|reader| reader.absent = true);
     }
 
-    /// Has `id` relieve the reader of that name, or else a nameless one that was expected.
+    /// Has `id` relieve the reader of that name, or else one that is absent, whose client may have crashed.
     pub fn take_place(&self, id: ReaderId, name: &str) {
         let mut readers = self.readers.borrow_mut();
         let namesake = readers.iter().find(|(_, reader)| !name.is_empty() && reader.name == name);
-        let expected = || readers.iter().find(|(_, reader)| reader.absent && reader.name.is_empty());
-        if let Some((&relieved, _)) = namesake.or_else(expected) {
+        let absent = readers.iter().filter(|(_, reader)| reader.absent);
+        if let Some((&relieved, _)) = namesake.or(absent.min_by_key(|(_, reader)| !reader.name.is_empty())) {
             readers.remove(&relieved);
         }
         readers.entry(id).and_modify(|reader| reader.name = name.into());

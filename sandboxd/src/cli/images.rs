@@ -88,7 +88,11 @@ pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
         ImageCommand::Import { path, name } => import(client, path, name).await,
         ImageCommand::Ls { quiet } => list(client, quiet).await,
         ImageCommand::Inspect { name } => {
-            let found = client.images().get_image(v1::GetImageRequest { name }).await?.into_inner();
+            let found = client
+                .images()
+                .get_image(v1::GetImageRequest { name, ..Default::default() })
+                .await?
+                .into_inner();
             Ok(say(format_args!("{:#}", json::image(&found.image.unwrap_or_default())))?)
         }
         ImageCommand::Rm { names } => {

@@ -98,6 +98,14 @@ impl Gate {
         self.with_images(move |images| Ok(images.library.find(&name)?.ok_or_else(|| not_found(&name))?)).await
     }
 
+    pub async fn image_of_run(&self, visit: &Visit, run_id: &str) -> Result<Image> {
+        let run = self.live(visit, run_id).await?;
+        let problem = format!("the image {} is built in, or a file in image_dir", run.spec.image);
+        let link = run.spec.stored_image.clone().ok_or_else(|| Error::new(Reason::ImageNotFound, problem))?;
+        // How many others use it is not this caller's to know.
+        Ok(Image { users: 0, ..self.with_images(move |images| images.library.describe(link)).await? })
+    }
+
     /// Also says whether there are more.
     pub async fn list_images(&self, visit: &Visit, paging: Paging) -> Result<(Vec<Image>, bool)> {
         require_admin(visit, SHARED)?;

@@ -194,7 +194,7 @@ impl Library {
         Ok(File::open(self.dir.join(NAMES))?.sync_all()?)
     }
 
-    fn describe(&self, link: ImageLink) -> Result<Image> {
+    pub fn describe(&self, link: ImageLink) -> Result<Image> {
         let tree = self.tree_path(link.tree);
         let config = read(&tree.join(RECORD))?;
         let config = config.with_context(|| format!("the files of {} are missing; remove it", link.name))?;

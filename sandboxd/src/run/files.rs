@@ -65,8 +65,13 @@ impl FileTarget {
     }
 
     pub async fn list(self, after: Bytes, page_size: usize) -> Result<DirectoryPage> {
-        match self.begin(Action::List(List { page_size: page_size as u32, after })).await?.receive().await? {
-            Kind::DirectoryPage(page) => Ok(page),
+        let list = List { page_size: page_size as u32, after };
+        match self.begin(Action::List(list)).await?.receive().await? {
+            Kind::DirectoryPage(page)
+                if page.entries.len() <= page_size && page.entries.iter().all(could_exist) =>
+            {
+                Ok(page)
+            }
             _ => Err(unexpected()),
         }
     }
@@ -80,6 +85,12 @@ impl FileTarget {
             .await?;
         Ok(exchange)
     }
+}
+
+/// A client may join a name to a path of its own. Each byte that is not UTF-8 has become three.
+fn could_exist(FileInfo { name, symlink_target, .. }: &FileInfo) -> bool {
+    let is_name = !["", ".", ".."].contains(&&name[..]) && !name.contains(['/', '\0']);
+    is_name && name.len() <= 3 * 255 && symlink_target.len() <= 3 * 4096
 }
 
 impl Exchange {

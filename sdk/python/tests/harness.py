@@ -1,5 +1,6 @@
 """A real daemon of a test's own. The variables are those of the Rust suites."""
 
+import math
 import os
 import shutil
 import signal
@@ -92,6 +93,7 @@ class Wire:
         self.pairs = []
         # While it is set, the daemon's answers go nowhere.
         self.is_deaf = threading.Event()
+        self.bytes_until_cut = math.inf
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
@@ -106,6 +108,10 @@ class Wire:
     def carry(self, source, sink, is_deaf):
         with suppress(OSError):
             while data := source.recv(1 << 16):
+                self.bytes_until_cut -= len(data)
+                if self.bytes_until_cut < 0:
+                    self.bytes_until_cut = math.inf
+                    self.cut()
                 if not is_deaf.is_set():
                     sink.sendall(data)
 

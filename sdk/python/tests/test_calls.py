@@ -84,6 +84,26 @@ def test_a_detached_call_does_not_wait_for_a_reader_that_has_left(run):
     assert stdout.head.startswith(b"ready") and stdout.missing_bytes > 19_000_000
 
 
+def test_two_handles_write_in_turn_and_a_later_reader_relieves_an_earlier(run):
+    call = run.start("echo ready; cat; head -c 4000000 /dev/zero", open_stdin=True)
+    idle = iter(call)
+    next(idle)
+    run.get_call(call.id).write("one ")
+    call.write("two", close=True)
+    assert call.wait().raw_stdout.data == b"one two" + bytes(4000000)
+
+
+def test_a_script_still_starts_when_its_session_has_lost_its_path(run):
+    run.exec("export PATH=/nowhere", session="s")
+    assert run.exec("echo $PATH", session="s").stdout == "/nowhere\n"
+
+
+def test_closing_the_client_cancels_a_call_whose_stdin_it_was_still_sending(run):
+    with sandboxd.Client() as client:
+        call = client.get_run(run.id).start("sleep 600", stdin=bytes(3 << 20))
+    assert run.get_call(call.id).wait().ending is Ending.CANCELED
+
+
 def test_a_gap_is_raised_and_then_passed(run):
     call = run.start("printf A; head -c 100000 /dev/zero; printf Z", kept_output=2)
     eventually(lambda: run.get_call(call.id).info.HasField("result"))

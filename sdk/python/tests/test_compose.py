@@ -3,7 +3,7 @@ import re
 import pytest
 from inspect_ai.util import ComposeConfig, ComposeService
 
-from sandboxd import Mount
+from sandboxd import Mount, v1
 from sandboxd.inspect_ai._compose import plan_for
 
 
@@ -11,7 +11,7 @@ from sandboxd.inspect_ai._compose import plan_for
 def plan(tmp_path):
     def plan(service, rest=""):
         (tmp_path / "compose.yaml").write_text(f"services: {{web: {{image: tiny, {service}}}}}\n{rest}")
-        return plan_for(str(tmp_path / "compose.yaml"), {"a b": "x", "empty": ""})
+        return plan_for(str(tmp_path / "compose.yaml"), {"a b": "x", "empty": "", "up": "../x"})
 
     return plan
 
@@ -33,6 +33,12 @@ def plan(tmp_path):
         ("volumes: ['named:/data']", "named:/data"),
         ("volumes: ['./a:/data:z']", "./a:/data:z"),
         ("volumes: [{type: tmpfs, target: /a}]", "tmpfs"),
+        ("environment: [A: b]", "NAME=VALUE"),
+        ("deploy.resources.limits.memory: 1g", "deploy.resources.limits.memory"),
+        ("mem_limit: 1g, deploy: {resources: {limits: {memory: 2g}}}", "contradicts"),
+        ("tty: maybe", "tty"),
+        ("volumes: ['./d/${SAMPLE_METADATA_UP}:/d']", "SAMPLE_METADATA_UP"),
+        ("volumes: ['./d/${SAMPLE_METADATA_EMPTY}:/d']", "SAMPLE_METADATA_EMPTY"),
         ("mem_limit: lots", "lots"),
         ("user: '${ABSENT_HERE}'", "ABSENT_HERE"),
         ("user: '${A:-${B}}'", "nested"),
@@ -61,6 +67,28 @@ def test_images_and_volumes_mean_what_they_do_in_docker(plan, tmp_path):
     assert options["image"] == "tiny:latest"
     assert options["mounts"] == [Mount(f"{tmp_path}/a", "/a", True), Mount("/b", "/b", False)]
     assert plan("x-local: true").must_not_pull
+
+
+def test_values_stay_as_they_were_written(plan):
+    made = plan("user: 1000:50, environment: {A: NO, B: 1.10, C: 010}, tty: 'false'")
+    assert (made.options["user"], made.options["env"], made.has_terminal) == (
+        "1000:50",
+        {"A": "NO", "B": "1.10", "C": "010"},
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("service", "argv"),
+    [
+        ("", ["entry", "default"]),
+        ("command: a b", ["entry", "a", "b"]),
+        ("entrypoint: [own]", ["own"]),
+        ("entrypoint: []", []),
+    ],
+)
+def test_the_command_is_put_together_as_in_docker(plan, service, argv):
+    assert plan(service).argv(v1.Image(entrypoint=["entry"], cmd=["default"])) == argv
 
 
 def test_a_compose_config_is_read_as_a_file_is():

@@ -57,10 +57,18 @@ def test_a_folder_goes_in_and_comes_out_without_the_links_that_lead_out_of_it(ru
     (tmp_path / "in/bin/tool").chmod(0o755)
     run.files.upload(tmp_path / "in", "project")
     run.files.upload(tmp_path / "in/bin/tool", "project/copy")
-    pairs = ["../copy bin/inside", "/etc absolute", ".. bin/up", "bin/up/.. sly", "../x above"]
+    pairs = [
+        "../copy bin/inside",
+        "/etc absolute",
+        ".. bin/up",
+        "bin/up/.. sly",
+        "../x above",
+        "copy " + "n" * 200,
+    ]
     links = "; ".join(f"ln -s {pair}" for pair in pairs)
     assert run.exec(f"cd project; {links}; bin/tool; ./copy").stdout == "ran\nran\n"
     assert sorted(run.files.download("project", tmp_path / "out")) == ["above", "absolute", "sly"]
+    assert (tmp_path / "out" / ("n" * 200)).samefile(tmp_path / "out/copy")
     assert os.access(tmp_path / "out/bin/inside", os.X_OK)
     with pytest.raises(FileExistsError):
         run.files.download("project", tmp_path / "out")
@@ -77,6 +85,8 @@ SYMLINK, HARD_LINK, FILE = tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.REGTYPE
         [("link", HARD_LINK, "../canary")],
         [("link", HARD_LINK, "{outside}/canary")],
         [("here", SYMLINK, "."), ("here/up", SYMLINK, "..")],
+        [("long" * 2000, FILE, "")],
+        [("/".join("d" * depth), tarfile.DIRTYPE, "") for depth in range(1, 258)],
         [("twice", FILE, ""), ("twice", FILE, "")],
     ],
 )
@@ -84,11 +94,11 @@ def test_a_forged_archive_is_refused_and_reaches_nothing_outside(tmp_path, entri
     canary, folder, forged = tmp_path / "canary", tmp_path / "folder", io.BytesIO()
     canary.write_text("intact")
     folder.mkdir()
-    with tarfile.open(fileobj=forged, mode="w") as archive:
+    with tarfile.open(fileobj=forged, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, kind, target in entries:
             entry = tarfile.TarInfo(name.format(outside=tmp_path))
             entry.type, entry.linkname = kind, target.format(outside=tmp_path)
             archive.addfile(entry)
     with pytest.raises(errors.BadArchive):
-        _archive.unpack(io.BytesIO(forged.getvalue()), folder, 1 << 20)
+        _archive.unpack(io.BytesIO(forged.getvalue()), folder, 2 << 20)
     assert (canary.read_text(), canary.stat().st_nlink) == ("intact", 1)

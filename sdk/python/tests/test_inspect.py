@@ -78,17 +78,34 @@ def test_bash_session_keeps_its_shell_and_the_editor_works(daemon):
         submit("cd /tmp; answer=$((6*7))"),
         ("text_editor", {"command": "create", "path": "/tmp/note", "file_text": "edited"}),
         submit("echo $(whoami)-$answer-$(cat note)"),
+        # The tool returns at a pause in the output, which may come before the answer.
+        *[submit("true")] * SLOWDOWN,
     )
-    assert "sandbox-42-edited" in results[2].text, results
+    assert "sandbox-42-edited" in "".join(result.text for result in results[2:]), results
 
 
-def test_what_a_model_gets_wrong_does_not_end_its_sample(daemon):
-    commands = ["echo \0", "#" * 140_000, "echo partial; sleep 600", "getent hosts example.com", "echo fine"]
-    nul, long, slow, denied, fine = tool_results(
-        bash(timeout=2 * SLOWDOWN), *(("bash", {"command": text}) for text in commands)
-    )
+def test_what_a_model_gets_wrong_does_not_end_its_sample(start_daemon):
+    start_daemon("limits.rates.exec = '1/s'")
+    commands = ["echo \0", "#" * 140_000, "getent hosts example.com", "echo fine"]
+    nul, long, denied, fine = tool_results(bash(), *(("bash", {"command": text}) for text in commands))
     assert "NUL" in nul.text and "argv" in long.text and "denied example.com" in denied.text
-    assert (slow.error.type, fine.text) == ("timeout", "fine\n")
+    assert fine.text == "fine\n"
+
+
+def test_a_timeout_is_cut_to_what_the_profile_grants(start_daemon):
+    start_daemon(f"profiles.default.max.timeout = {SLOWDOWN**2}")
+    [slow] = tool_results(bash(timeout=3600), ("bash", {"command": "sleep 600"}))
+    assert slow.error.type == "timeout"
+
+
+async def test_a_file_that_a_model_has_rigged_gives_an_error_that_inspect_knows(daemon):
+    environments = await SandboxdEnvironment.sample_init("rigged", None, {})
+    environment = environments["default"]
+    await environment.exec(["sh", "-c", "mkfifo pipe; ln -s loop loop; touch file"])
+    for path in "pipe", "loop", "file/below", "nul\0", "long" * 100, "":
+        with pytest.raises((FileNotFoundError, PermissionError, IsADirectoryError)):
+            await environment.read_file(path)
+    await SandboxdEnvironment.sample_cleanup("rigged", None, environments, False)
 
 
 def test_samples_wait_for_a_full_host(start_daemon):

@@ -57,6 +57,7 @@ async def test_a_program_is_written_run_and_read_back(daemon, mode, revision):
         assert await call(client, "read_file", path="app/answer") == "42"
         assert await call(client, "list_files") == "app/\n"
         assert "absent" in await call(client, "read_file", fails=True, path="absent")
+        await call(client, "run_command", command="export PATH=/nowhere")
         assert "status 3" in await call(client, "run_command", fails=True, command="exit 3")
 
 
@@ -103,7 +104,7 @@ async def test_the_model_cannot_widen_what_the_operator_chose(start_daemon):
 
 
 async def test_a_canceled_request_kills_its_command_and_the_run_outlasts_its_ttl_and_a_restart(daemon):
-    ttl = 4 * SLOWDOWN
+    ttl = 9 * SLOWDOWN
     async with serve(daemon, f"--ttl={ttl}") as client:
         with sandboxd.Client() as observer:
             run = observer.get_run(*daemon.run_ids())
@@ -126,3 +127,11 @@ def test_a_signal_or_an_early_end_of_input_leaves_no_run_and_a_refusal_is_125(da
     assert (daemon.cli("mcp", "serve").stdout, daemon.run_ids()) == ("", [])
     refused = daemon.cli("mcp", "serve", "--profile=absent", check=False)
     assert refused.returncode == 125 and "--profile" in refused.stderr
+
+
+def test_the_server_ends_when_its_run_has_gone(daemon):
+    with subprocess.Popen(
+        [SANDBOXD, "mcp", "serve", f"--ttl={6 * SLOWDOWN}"], env=daemon.env, stdin=subprocess.PIPE
+    ) as server:
+        daemon.cli("rm", *eventually(daemon.run_ids))
+        assert server.wait() == 125

@@ -1,7 +1,10 @@
+import asyncio
 import hashlib
+import math
 import random
 import sqlite3
-import threading
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -10,7 +13,7 @@ import pytest
 
 import sandboxd
 from harness import SLOWDOWN, eventually
-from sandboxd import errors
+from sandboxd import errors, v1
 
 LINES = 6_000_000 // SLOWDOWN
 BREAKS = 6
@@ -73,23 +76,54 @@ def test_a_request_whose_answer_was_lost_is_carried_out_once(daemon, wire):
             assert daemon.run_ids() == [run.id]
 
 
-def test_stdin_and_files_arrive_whole_through_restarts(daemon, run):
-    data, is_done = random.Random(1).randbytes(20_000_000 // SLOWDOWN), threading.Event()
+def test_stdin_and_files_arrive_whole_though_each_is_cut_in_the_middle(wire):
+    data = random.Random(1).randbytes(8 << 20)
 
-    def keep_restarting():
-        for restarts in range(1, 9):
-            daemon.restart()
-            if is_done.wait(0.05 * restarts * SLOWDOWN):
-                break
+    def cut_in(transfer, *arguments, **options):
+        wire.bytes_until_cut = len(data) // 2
+        outcome = transfer(*arguments, **options)
+        assert wire.bytes_until_cut == math.inf
+        return outcome
 
-    with ThreadPoolExecutor(1) as operator:
-        restarting = operator.submit(keep_restarting)
-        digest = run.exec(["sha256sum"], stdin=data, timeout=600).stdout.split()[0]
-        run.files.write("copy", data)
-        copy = run.files.read("copy")
-        is_done.set()
-        restarting.result()
-    assert digest == hashlib.sha256(data).hexdigest() and copy == data
+    with sandboxd.Client(wire.address) as client, client.create_run() as run:
+        digest = cut_in(run.exec, ["sha256sum"], stdin=data, timeout=600).stdout.split()[0]
+        cut_in(run.files.write, "copy", data)
+        assert digest == hashlib.sha256(data).hexdigest() and cut_in(run.files.read, "copy") == data
+
+
+def test_a_harness_that_has_crashed_takes_its_running_call_up_again(run):
+    """Within less than the 60 s for which the call would wait for the reader that has died."""
+    script = "touch begun; until [ -e go ]; do sleep 0.1; done; head -c 3000000 /dev/zero"
+    options = {"key": "k", "timeout": 40 * SLOWDOWN}
+    program = f"import sandboxd; sandboxd.Client().get_run({run.id!r}).exec({script!r}, **{options})"
+    with subprocess.Popen([sys.executable, "-c", program]) as harness:
+        eventually(run.files.list_dir)
+        harness.kill()
+    run.files.write("go", "")
+    result = run.exec(script, **options)
+    assert (result.ok, result.replayed, len(result.stdout)) == (True, True, 3000000)
+
+
+async def test_a_cancel_undoes_what_may_have_arrived_and_sends_nothing_else(daemon, wire, run):
+    async with sandboxd.AsyncClient(wire.address) as client:
+        twin = await client.get_run(run.id)
+        wire.is_deaf.set()
+        unanswered = asyncio.create_task(twin.start("sleep 600"))
+        await asyncio.to_thread(eventually, run.list_calls)
+        unanswered.cancel()
+        wire.cut()
+        await asyncio.wait([unanswered])
+        await asyncio.to_thread(eventually, lambda: run.list_calls()[0].result.ending == v1.ENDING_CANCELED)
+
+    async with sandboxd.AsyncClient() as client:
+        twin = await client.get_run(run.id)
+        daemon.kill()
+        for request in twin.refresh, lambda: twin.exec("true"):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(request(), 0.5)
+        daemon.start()
+        await twin.exec("false")
+        assert [call.argv[-1] for call in await twin.list_calls()] == ["sleep 600", "false"]
 
 
 def test_a_daemon_that_stays_away_is_an_error_after_the_clients_patience(daemon, run):

@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import subprocess
 import time
@@ -11,6 +12,9 @@ import sandboxd
 from harness import CHECKOUT, SLOWDOWN, eventually
 from sandboxd import Ending, ToolEnding, errors, v1
 
+KIT = (
+    f"mcp.kit = {{ command = ['python3', '/kit.py'], mounts = ['{CHECKOUT}/tests/src/mcp/kit.py:/kit.py'] }}"
+)
 ECHO_SERVER = """
 import socket
 listener = socket.create_server(("127.0.0.1", 7000))
@@ -122,8 +126,7 @@ def test_a_held_call_names_its_approval(start_daemon, tmp_path):
 
 
 def test_an_mcp_server_is_called_and_comes_back_after_a_restart(start_daemon):
-    kit = CHECKOUT / "tests/src/mcp/kit.py"
-    daemon = start_daemon(f"mcp.kit = {{ command = ['python3', '/kit.py'], mounts = ['{kit}:/kit.py'] }}")
+    daemon = start_daemon(KIT)
     with sandboxd.Client() as client, client.start_mcp("kit") as session:
         assert [server.name for server in client.list_mcp_servers()] == ["kit"]
         assert "shell" in [tool.name for tool in session.list_tools()]
@@ -136,6 +139,15 @@ def test_an_mcp_server_is_called_and_comes_back_after_a_restart(start_daemon):
         ) and first.text == repeat.text != fresh.text
         with pytest.raises(errors.NotFound):
             session.call_tool("absent")
+
+
+async def test_a_canceled_tool_call_ends_with_its_server(start_daemon):
+    daemon = start_daemon(KIT)
+    async with sandboxd.AsyncClient() as client, client.start_mcp("kit") as session:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(session.call_tool("shell", {"line": "sleep 600"}), SLOWDOWN)
+        assert daemon.run_ids() == []
+        assert (await session.call_tool("echo", {"text": "back"})).text == "back"
 
 
 def test_a_remote_caller_is_known_by_a_certificate_or_a_token(start_daemon, tmp_path):

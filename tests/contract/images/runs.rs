@@ -108,3 +108,13 @@ async fn a_dangling_link_is_followed_but_none_may_lead_a_mount_astray() {
     );
     assert!(status.message().contains("away from its mount"), "{status}");
 }
+
+#[tokio::test]
+async fn only_a_runs_owner_may_ask_what_its_image_is() {
+    let daemon = Daemon::start();
+    let run = daemon.client_as(2001).create(CreateRunRequest::default()).await.unwrap();
+    for (uid, reason) in [(2001, "IMAGE_NOT_FOUND"), (2002, "RUN_NOT_FOUND")] {
+        let request = GetImageRequest { run_id: run.id.clone(), ..Default::default() };
+        refused(daemon.client_as(uid).images().get_image(request).await, Code::NotFound, reason);
+    }
+}

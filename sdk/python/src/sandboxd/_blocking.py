@@ -144,6 +144,7 @@ class Run(BlockingResource[AsyncRun]):
     resume = blocking(AsyncRun.resume)
     refresh = blocking(AsyncRun.refresh)
     get_profile = blocking(AsyncRun.get_profile)
+    get_image = blocking(AsyncRun.get_image)
     extend = blocking(AsyncRun.extend)
     keep_alive = blocking(AsyncRun.keep_alive)
     destroy = blocking(AsyncRun.destroy)

@@ -16,7 +16,7 @@ Size = int | str
 """Bytes, or text such as "256M". Sizes are binary."""
 LocalPath = str | os.PathLike[str]
 Command = str | Sequence[str]
-"""A script for `sh -c`, or a program and its arguments."""
+"""A script for `/bin/sh -c`, or a program and its arguments."""
 
 BACKENDS = {"jail": v1.BACKEND_JAIL, "microvm": v1.BACKEND_MICROVM}
 
@@ -189,7 +189,7 @@ def to_command(command: Command, options: CallOptions) -> v1.Command:
     refuse_unknown(options, CallOptions.__annotations__)
     terminal = options.get("terminal")
     return v1.Command(
-        argv=["sh", "-c", command] if isinstance(command, str) else command,
+        argv=["/bin/sh", "-c", command] if isinstance(command, str) else command,
         env=options.get("env"),
         user=options.get("user") or "",
         workdir=options.get("workdir") or "",

@@ -120,6 +120,12 @@ class Result:
         return self.call.result.message
 
     @property
+    def remark(self) -> str:
+        """`message`, if that tells more than the exit code does. Otherwise it is empty."""
+        is_plain = self.ok or (self.ending is Ending.EXITED and not self.call.result.denials)
+        return "" if is_plain else self.message
+
+    @property
     def status(self) -> int:
         """Any ending as one number, as `sandboxd exec` would exit with."""
         result = self.call.result

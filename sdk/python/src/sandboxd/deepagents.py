@@ -3,7 +3,7 @@
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
-from sandboxd import Ending, Run, errors
+from sandboxd import Run, errors
 from sandboxd._bridge import wait, wait_async
 from sandboxd._options import Size
 
@@ -52,8 +52,7 @@ class SandboxdBackend(BaseSandbox):
         except errors.Error as error:
             return ExecuteResponse(f"sandboxd refused the command: {error}", exit_code=125)
         # The base class parses the output of its own scripts, so nothing is added after a plain exit.
-        is_plain = result.ending is Ending.EXITED and (result.ok or not result.call.result.denials)
-        output = result.stdout if is_plain else f"{result.stdout}\n[{result.message}]".lstrip("\n")
+        output = f"{result.stdout}\n[{result.remark}]".lstrip("\n") if result.remark else result.stdout
         return ExecuteResponse(output, result.status, result.truncated)
 
     def _upload(self, path: str, content: bytes) -> FileUploadResponse:

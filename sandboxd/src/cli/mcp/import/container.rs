@@ -82,7 +82,7 @@ impl Container {
         let name = self.image.parse::<Reference>()?.to_string();
         let find = async |client: &Client| match client
             .images()
-            .get_image(v1::GetImageRequest { name: name.clone() })
+            .get_image(v1::GetImageRequest { name: name.clone(), ..Default::default() })
             .await
         {
             Err(status) if client::reason(&status).as_deref() == Some("IMAGE_NOT_FOUND") => {

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use clap::Args;
 use sandboxd_proto::v1;
+use tonic::Status;
 
 use self::workbench::Workbench;
 use crate::cli::args::{ContextFlags, RunFlags, wire_duration};
@@ -18,6 +19,8 @@ use crate::cli::interrupts::Interrupts;
 use crate::cli::{complain, run, runs};
 use crate::model::units::{KIB, MIB, parse_size};
 
+/// It also bounds how long a client sees a server whose Run has gone.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
 /// How soon a deadline that could not be moved is tried again.
 const RENEWAL_RETRY: Duration = Duration::from_secs(1);
 
@@ -50,7 +53,7 @@ pub async fn serve(ServeArgs { config, page_size, run, context }: ServeArgs) -> 
             Some(signal) => Ok(128 + signal),
             None => tokio::select! {
                 outcome = answer(client, &run, page_size) => outcome.map(|()| 0),
-                never = keep_alive(client, &run) => never,
+                gone = keep_alive(client, &run) => Err(gone.into()),
                 signal = interrupts.next() => Ok(128 + signal),
             },
         };
@@ -71,22 +74,22 @@ async fn answer(client: &Client, run: &v1::Run, page_size: usize) -> Result<()> 
     tools::serve_stdio(Workbench::new(client.clone(), run.clone(), &profile, page_size)).await
 }
 
-/// The ttl is a lease, which frees the Run if this process is killed. Never returns.
-async fn keep_alive<T>(client: &Client, run: &v1::Run) -> T {
+/// The ttl is a lease, which frees the Run if this process is killed. Returns once the Run has gone.
+async fn keep_alive(client: &Client, run: &v1::Run) -> Status {
     let [created, expires] = [run.create_time, run.expire_time].map(|time| SystemTime::try_from(time?).ok());
     let lived = created.zip(expires).and_then(|(created, expires)| expires.duration_since(created).ok());
     let ttl = Duration::from_secs(lived.unwrap_or_default().as_secs().max(1));
     let request = v1::ExtendRunRequest { run_id: run.id.clone(), ttl: Some(wire_duration(ttl)) };
-    let mut pause = ttl / 3;
+    let interval = LONGEST_INTERVAL.min(ttl / 3);
+    let mut pause = interval;
     loop {
         tokio::time::sleep(pause).await;
-        pause = match client.runs().extend_run(request.clone()).await {
-            Ok(_) => ttl / 3,
-            Err(status) if client::reason(&status).is_none() => RENEWAL_RETRY.min(ttl / 3),
-            Err(status) => {
-                complain(&format!("cannot keep the Run alive: {}", client::describe(&status)));
-                ttl / 3
-            }
-        };
+        pause = interval;
+        let Err(status) = client.runs().extend_run(request.clone()).await else { continue };
+        match client::reason(&status).as_deref() {
+            None => pause = RENEWAL_RETRY.min(interval),
+            Some("RUN_ENDED" | "RUN_NOT_FOUND") => return status,
+            Some(_) => complain(&format!("cannot keep the Run alive: {}", client::describe(&status))),
+        }
     }
 }

@@ -38,9 +38,10 @@ pub fn excerpt(output: &v1::Output, call_id: &str) -> String {
     text + &String::from_utf8_lossy(tail)
 }
 
-/// `data` is what lies at `offset` of `total` bytes.
-pub fn page(data: &[u8], offset: u64, total: u64) -> String {
-    let is_last = offset + data.len() as u64 >= total;
+/// `data` is what lies at `offset` of `total` bytes. Without a total, there is more.
+pub fn page(data: &[u8], offset: u64, total: Option<u64>) -> String {
+    let is_last = total.is_some_and(|total| offset + data.len() as u64 >= total);
+    let total = total.map_or("more".into(), |total| total.to_string());
     let shown = Some(whole_characters(data)).filter(|shown| !is_last && !shown.is_empty()).unwrap_or(data);
     let (mut text, end) = (String::from_utf8_lossy(shown).into_owned(), offset + shown.len() as u64);
     if str::from_utf8(shown).is_err() {
@@ -70,7 +71,7 @@ mod tests {
             let (bytes, mut read) = (text.as_bytes(), String::new());
             while read.len() < bytes.len() {
                 let data = &bytes[read.len()..bytes.len().min(read.len() + size)];
-                let page = page(data, read.len() as u64, bytes.len() as u64);
+                let page = page(data, read.len() as u64, Some(bytes.len() as u64));
                 read.push_str(page.lines().next().unwrap());
                 let names_next = page.ends_with(&format!("offset {}]\n", read.len()));
                 prop_assert_eq!(names_next, read.len() < bytes.len());

@@ -45,10 +45,15 @@ impl Workbench {
             hosts if hosts.is_empty() => "It has no network".into(),
             hosts => format!("It can connect only to {hosts}"),
         };
+        let mounts = self.run.mounts.iter().map(|mount| match mount.writable {
+            true => format!(" {} is the user's real files, and what you change there lasts.", mount.target),
+            false => format!(" {} shows the user's files, read-only.", mount.target),
+        });
+        let mounts: String = mounts.collect();
         format!(
             "These tools work in one Linux sandbox, which is deleted when this connection ends. You are the user {} \
              there, in {}; sudo does not work. It has {} CPUs, {} of memory and {} of disk. {network}. A command has \
-             {} unless you give it more, up to {}. No tool can raise these limits.",
+             {} unless you give it more, up to {}. No tool can raise these limits.{mounts}",
             defaults.user,
             defaults.workdir,
             caps.cpus(),
@@ -68,7 +73,8 @@ impl Workbench {
             self.max_timeout.as_secs()
         );
         let command = v1::Command {
-            argv: vec!["sh".into(), "-c".into(), script],
+            // By its path, because the session's PATH is the model's to break.
+            argv: vec!["/bin/sh".into(), "-c".into(), script],
             session: SESSION.into(),
             timeout: timeout.map(wire_duration),
             merge_stderr: true,
@@ -84,7 +90,7 @@ impl Workbench {
         let call = done.call.unwrap_or_default();
         let (mut text, result) =
             (excerpt(&done.stdout.unwrap_or_default(), &call.id), call.result.unwrap_or_default());
-        add_note(&mut text, &result.message);
+        add_note(&mut text, &ending(&result));
         ensure!(result.ending() == Ending::Exited && result.exit_code() == 0, text);
         Ok(text)
     }
@@ -119,7 +125,7 @@ impl Workbench {
                 &format!("Bytes {offset} to {start} were not kept. Send output this long to a file"),
             );
         }
-        Ok(text + &page(&data, start, total))
+        Ok(text + &page(&data, start, Some(total)))
     }
 
     pub async fn read_file(&self, path: String, offset: u64) -> Result<String> {
@@ -137,9 +143,9 @@ impl Workbench {
         let (size, end) =
             (stat.into_inner().info.unwrap_or_default().size_bytes as u64, offset + data.len() as u64);
         let total = match data.len() {
-            0 => size.min(offset),
-            length if length > self.page_size => size.max(end),
-            _ => end,
+            0 => Some(size.min(offset)),
+            length if length > self.page_size => (size >= end).then_some(size),
+            _ => Some(end),
         };
         data.truncate(self.page_size);
         Ok(page(&data, offset, total))
@@ -174,6 +180,21 @@ impl Workbench {
     fn locate(&self, path: String) -> Option<v1::Location> {
         Some(v1::Location { run_id: self.run.id.clone(), path, user: String::new() })
     }
+}
+
+/// For these two, the daemon's advice is for those who can detach a call or create a Run.
+fn ending(result: &v1::CallResult) -> String {
+    let said = match result.ending() {
+        Ending::TimedOut => {
+            "The command timed out, and all its processes were killed. Raise timeout_seconds, or run it in the background."
+        }
+        Ending::OutOfMemory => "The command ran out of memory. Use less at a time.",
+        _ => return result.message.clone(),
+    };
+    result
+        .denials
+        .first()
+        .map_or(said.into(), |denial| format!("{said} Meanwhile sandboxd {}.", denial.message))
 }
 
 /// One line, whatever the name holds.

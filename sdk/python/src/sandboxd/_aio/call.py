@@ -1,16 +1,18 @@
 """One command in a Run."""
 
+from __future__ import annotations
+
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from sandboxd import errors, v1
 from sandboxd._aio.link import Link
 from sandboxd._aio.output import STREAMS, Progress, Reader
 from sandboxd._aio.stdin import PART_BYTES, Stdin
-from sandboxd._aio.tasks import Resource, see_through, undone_if_canceled
+from sandboxd._aio.tasks import Resource, see_through
 from sandboxd._options import CallOptions, Command, Size, to_bytes, to_command, to_size
 from sandboxd._results import Chunk, Collector, Output, Result
 
@@ -25,20 +27,20 @@ class AsyncCall(Resource):
     One from `Run.stream` waits for you to read, and is canceled by an interrupt. A detached one does neither.
     """
 
-    def __init__(self, link: Link, call: v1.Call, stdin_offset: int | None = None) -> None:
+    def __init__(self, link: Link, call: v1.Call) -> None:
         self.id = call.id
         self.replayed = False
         self._link, self._progress = link, Progress(call)
-        self._stdin = Stdin(link, call, stdin_offset)
+        self._stdin = Stdin(link, call)
         self._own_reader: Reader | None = None
         self._feeding: asyncio.Task[None] | None = None
-        self._feeding_error: errors.Error | None = None
+        self._feeding_error: Exception | None = None
         self._is_abandoned = False
 
     @classmethod
     async def _start(
         cls, link: Link, run_id: str, command: Command, options: CallOptions, detach: bool
-    ) -> Self:
+    ) -> AsyncCall:
         wire, stdin = to_command(command, options), to_bytes(options.get("stdin") or b"")
         wire.stdin, rest = stdin[:PART_BYTES], stdin[PART_BYTES:]
         closes = not (wire.open_stdin or wire.HasField("terminal"))
@@ -49,28 +51,28 @@ class AsyncCall(Resource):
         )
         until = link.add_key(detached if detach else streamed, options.get("key"))
 
-        async def start_detached() -> tuple[Self, bool]:
+        async def start_detached() -> tuple[AsyncCall, bool]:
             response = await link.stubs.calls.StartCall(detached, metadata=link.endpoint.headers())
-            return cls(link, response.call, len(wire.stdin)), response.replayed
+            return cls(link, response.call), response.replayed
 
-        async def start_streamed() -> tuple[Self, bool]:
+        async def start_streamed() -> tuple[AsyncCall, bool]:
             events = link.stubs.calls.StreamExec(streamed, metadata=link.endpoint.headers())
             first = await events.read()
             if not isinstance(first, v1.StreamExecResponse):
                 raise errors.ConnectionLost("the daemon did not say that the call had started")
-            call = cls(link, first.started, len(wire.stdin))
+            call = cls(link, first.started)
             call._own_reader = Reader(link, call._progress, streamed.reader)
             call._own_reader.read_from(events)
             return call, first.replayed
 
-        async def undo(started: tuple[Self, bool]) -> None:
+        async def undo(started: tuple[AsyncCall, bool]) -> None:
             await started[0]._release()
 
         start = start_detached if detach else start_streamed
-        call, replayed = await link.retry(lambda: undone_if_canceled(start(), undo), until)
+        call, replayed = await link.begin(start, until, undo)
         call.replayed = replayed and options.get("key") is not None
         if rest:
-            call._feeding = link.add_chore(call._feed(rest, closes))
+            call._feeding = link.add_chore(call._feed(rest, len(wire.stdin), closes))
             # So that it takes its turn before any `write`.
             await call._guard(asyncio.sleep(0))
         return call
@@ -136,15 +138,15 @@ class AsyncCall(Resource):
                 await see_through(self._release(), unwinding=True)
             raise
 
-    async def _feed(self, data: bytes, close: bool) -> None:
+    async def _feed(self, data: bytes, offset: int, close: bool) -> None:
         try:
-            await self._stdin.write(data, close)
-        except errors.Error as error:
-            # A command need not read all of its input.
-            if error.reason in ("CALL_ENDED", "STDIN_CLOSED"):
+            await self._stdin.write(data, close, offset)
+        except (Exception, asyncio.CancelledError) as error:
+            is_unwanted = isinstance(error, errors.Error) and error.reason in ("CALL_ENDED", "STDIN_CLOSED")
+            if is_unwanted or self._is_abandoned or self.info.HasField("result"):
                 return
-            # It must not take a part of its input for the whole, or wait for ever.
-            self._feeding_error = error
+            # The command would wait for the rest for ever.
+            self._feeding_error = error if isinstance(error, Exception) else None
             await see_through(self.cancel(), unwinding=True)
 
 

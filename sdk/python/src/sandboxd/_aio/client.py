@@ -12,7 +12,7 @@ from sandboxd import errors, v1
 from sandboxd._aio.link import Link
 from sandboxd._aio.mcp import AsyncMcpSession
 from sandboxd._aio.run import AsyncRun
-from sandboxd._aio.tasks import Resource, log, opens, undone_if_canceled
+from sandboxd._aio.tasks import Resource, opens
 from sandboxd._options import ClientOptions, RunOptions, Seconds, to_run_request, to_seconds
 
 # Those that pass as other Runs end, or within a moment. A day's budget does not.
@@ -33,7 +33,7 @@ class AsyncClient(Resource):
     @opens
     async def create_run(self, *, wait: Seconds = 0, **options: Unpack[RunOptions]) -> AsyncRun:
         """`wait` is how long to wait for room, if the host is full or the tenant is at a quota."""
-        deadline, has_said = time.monotonic() + to_seconds(wait), False
+        deadline = time.monotonic() + to_seconds(wait)
         while True:
             try:
                 return await self._create(options)
@@ -41,9 +41,6 @@ class AsyncClient(Resource):
                 left = deadline - time.monotonic()
                 if error.reason not in WORTH_WAITING_FOR or error.retry_after is None or left <= 0:
                     raise
-                if not has_said:
-                    log.info("waiting to create a Run: %s", error)
-                has_said = True
                 await asyncio.sleep(min(left, error.retry_after * random.uniform(1, 1.5)))
 
     async def dry_run(self, **options: Unpack[RunOptions]) -> v1.Run:
@@ -106,6 +103,4 @@ class AsyncClient(Resource):
             )
 
         # Whoever has a key of their own can come back for the Run.
-        return await link.retry(
-            create if key else lambda: undone_if_canceled(create(), AsyncRun.destroy), until
-        )
+        return await (link.retry(create, until) if key else link.begin(create, until, AsyncRun.destroy))

@@ -81,7 +81,8 @@ class Endpoint:
         return token
 
     def _setting(self, name: str) -> str:
-        return str(self._options.get(name) or os.environ.get(f"SANDBOXD_{name.upper()}", ""))
+        given = self._options.get(name)
+        return os.environ.get(f"SANDBOXD_{name.upper()}", "") if given is None else str(given)
 
     def _read(self, name: str) -> bytes | None:
         path = self._setting(name)

@@ -138,7 +138,7 @@ class AsyncFiles:
             finally:
                 parts.cancel()
 
-        await self._link.retry(attempt)
+        await self._link.retry(attempt, starts_over=True)
 
     async def _send_file(self, location: v1.Location, source: IO[bytes], mode: int | None) -> None:
         start = v1.WriteFileRequest.Start(location=location, mode=mode)

@@ -16,7 +16,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from sandboxd import errors, v1
 from sandboxd._aio.endpoint import CONNECT_SECONDS, DEFAULT_SOCKET, Endpoint
-from sandboxd._aio.tasks import spawn
+from sandboxd._aio.tasks import spawn, undone_if_canceled
 from sandboxd._options import ClientOptions, refuse_unknown, to_seconds
 from sandboxd._status import to_error
 
@@ -56,6 +56,7 @@ class Stubs:
         self.calls = v1.CallServiceStub(channel)
         self.files = v1.FileServiceStub(channel)
         self.host = v1.HostServiceStub(channel)
+        self.images = v1.ImageServiceStub(channel)
         self.mcp = v1.McpServiceStub(channel)
         self.ports = v1.PortServiceStub(channel)
         self.runs = v1.RunServiceStub(channel)
@@ -92,7 +93,9 @@ class Link:
         # By the wall clock, which goes on while this machine sleeps. Half leaves time for the way there.
         return time.time() + KEY_SECONDS / 2
 
-    async def retry(self, attempt: Callable[[], Awaitable[T]], until: float = math.inf) -> T:
+    async def retry(
+        self, attempt: Callable[[], Awaitable[T]], until: float = math.inf, starts_over: bool = False
+    ) -> T:
         """`attempt` must be safe to repeat, up to the time `until`."""
         await self._greet()
         gone_since = None
@@ -102,12 +105,21 @@ class Link:
                 return await self._typed(attempt)
             except errors.ConnectionLost:
                 now = time.monotonic()
-                # An attempt that lasted so long had reached the daemon.
-                if gone_since is None or now - began > 2 * CONNECT_SECONDS:
+                # One that lasted so long had reached the daemon. If its work is lost, it might never finish.
+                if gone_since is None or (now - began > 2 * CONNECT_SECONDS and not starts_over):
                     gone_since = now
                 await asyncio.sleep(PAUSE_SECONDS)
                 if now - gone_since >= self._patience or time.time() > until:
                     raise
+
+    async def begin(
+        self, attempt: Callable[[], Awaitable[T]], until: float, undo: Callable[[T], Awaitable[object]]
+    ) -> T:
+        """As `retry`, for what a cancel must undo. Once that may have been sent, only its answer says how."""
+        if self.stubs.channel.get_state(False) != grpc.ChannelConnectivity.READY:
+            # So that what is canceled during an outage is not sent afterwards.
+            await self._wait_for_daemon()
+        return await undone_if_canceled(self.retry(attempt, until), undo)
 
     async def send(
         self,
@@ -121,7 +133,7 @@ class Link:
         self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Response], request: Request
     ) -> Response:
         """For a request that is not safe to repeat. It still waits for a daemon that is away now."""
-        await self.send(self.stubs.host.GetHost, v1.GetHostRequest())
+        await self._wait_for_daemon()
         return await self.send(method, request, until=0)
 
     async def all_pages(
@@ -132,11 +144,13 @@ class Link:
         limit: float = math.inf,
     ) -> list[T]:
         items: list[T] = []
-        request.page_size = 1000
+        request.page_size, pages = 1000, 0
         while True:
             page = await self.send(method, request)
             items += items_of(page)
-            if len(items) > limit:
+            # A Run could send empty pages without end.
+            pages += 1
+            if max(len(items), pages - 1) > limit:
                 raise errors.TooLarge(f"there are more than {limit} entries; raise max_entries")
             if not page.next_page_token:
                 return items
@@ -158,6 +172,9 @@ class Link:
             self.upload_channel.close()
         if "stubs" in vars(self):
             await self.stubs.channel.close(None)
+
+    async def _wait_for_daemon(self) -> None:
+        await self.send(self.stubs.host.GetHost, v1.GetHostRequest())
 
     async def _greet(self) -> None:
         """An address that has never answered is more likely wrong than restarting, so it gets no patience."""

@@ -11,10 +11,15 @@ from typing import Any, TypeVar
 
 from sandboxd import errors, v1
 from sandboxd._aio.link import Link
-from sandboxd._aio.tasks import Resource
+from sandboxd._aio.tasks import Resource, see_through
 from sandboxd._options import Seconds, to_duration
 
 T = TypeVar("T")
+
+
+def _parse(text: str) -> Any:
+    """Python refuses an integer of thousands of digits, which must not let a server crash its caller."""
+    return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits))
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class ToolResult:
     @cached_property
     def value(self) -> Any:
         """The server's result or error, or None if it gave neither."""
-        return json.loads(self.response.json) if self.response.json else None
+        return _parse(self.response.json) if self.response.json else None
 
     @property
     def text(self) -> str:
@@ -70,7 +75,7 @@ class AsyncMcpSession(Resource):
 
     def __init__(self, link: Link, launch: v1.McpLaunch) -> None:
         self._link, self._launch = link, launch
-        self._turn, self._is_stopped = asyncio.Lock(), False
+        self._turn, self._is_stopped, self._open_calls = asyncio.Lock(), False, 0
         self.info = v1.McpSession()
 
     async def list_tools(self) -> list[Tool]:
@@ -78,7 +83,7 @@ class AsyncMcpSession(Resource):
             return self._link.send(self._link.stubs.mcp.ListTools, v1.ListToolsRequest(session_id=session_id))
 
         return [
-            Tool(tool.name, json.loads(tool.definition_json)) for tool in (await self._in_session(send)).tools
+            Tool(tool.name, _parse(tool.definition_json)) for tool in (await self._in_session(send)).tools
         ]
 
     async def call_tool(
@@ -90,7 +95,7 @@ class AsyncMcpSession(Resource):
         key: str | None = None,
         dry_run: bool = False,
     ) -> ToolResult:
-        """After an interrupt the tool goes on, until its timeout or the session's end."""
+        """An interrupt kills the server, unless it has other calls open. The next request starts it again."""
         text = json.dumps(dict(arguments or {}), allow_nan=False)
         request = v1.CallToolRequest(
             tool=tool, arguments_json=text, timeout=to_duration(timeout), dry_run=dry_run
@@ -101,7 +106,15 @@ class AsyncMcpSession(Resource):
             request.session_id = session_id
             return self._link.send(self._link.stubs.mcp.CallTool, request, until)
 
-        return ToolResult(await self._in_session(send))
+        self._open_calls += 1
+        try:
+            return ToolResult(await self._in_session(send))
+        except asyncio.CancelledError:
+            if self._open_calls == 1:
+                await see_through(self._end(), unwinding=True)
+            raise
+        finally:
+            self._open_calls -= 1
 
     async def log(self) -> str:
         """The end of the server's stderr, with control characters escaped."""
@@ -111,6 +124,9 @@ class AsyncMcpSession(Resource):
     async def stop(self) -> None:
         """Returns once the server's processes are gone."""
         self._is_stopped = True
+        await self._end()
+
+    async def _end(self) -> None:
         async with self._turn:
             request = v1.StopMcpSessionRequest(session_id=self.info.id)
             with suppress(errors.NotFound):
@@ -121,7 +137,7 @@ class AsyncMcpSession(Resource):
 
     async def _start(self) -> None:
         request = v1.StartMcpSessionRequest(launch=self._launch)
-        self.info = (await self._link.send(self._link.stubs.mcp.StartMcpSession, request)).session
+        self.info = (await self._link.send_once(self._link.stubs.mcp.StartMcpSession, request)).session
 
     async def _in_session(self, send: Callable[[str], Awaitable[T]]) -> T:
         session_id = self.info.id

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ class Progress:
     # What came after a gap, until that has been reported.
     held: Chunk | None = None
     is_at_end: bool = False
+    is_being_read: bool = False
+    last_reader: weakref.ref[Reader] | None = None
 
 
 class Reader:
@@ -46,8 +49,17 @@ class Reader:
 
     async def __anext__(self) -> Chunk:
         progress = self._progress
-        while not (progress.held or progress.is_at_end):
-            await self._link.retry(self._receive)
+        if progress.is_being_read:
+            raise RuntimeError("this call is being read already; `get_call` gives a reader of your own")
+        # An earlier loop's stream would hold the call up, and repeat what this one takes.
+        if (last := progress.last_reader and progress.last_reader()) and last is not self:
+            last.close()
+        progress.is_being_read, progress.last_reader = True, weakref.ref(self)
+        try:
+            while not (progress.held or progress.is_at_end):
+                await self._link.retry(self._receive)
+        finally:
+            progress.is_being_read = False
         if chunk := progress.held:
             self._skip_to(chunk.stream, chunk.offset)
             progress.held, progress.offsets[chunk.stream] = None, chunk.offset + len(chunk.data)

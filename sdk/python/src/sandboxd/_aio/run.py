@@ -129,6 +129,12 @@ class AsyncRun(Resource):
                 return profile
         raise errors.NotFound(f"the profile {self.info.profile!r} has been removed")
 
+    async def get_image(self) -> v1.Image:
+        """With its entrypoint. Raises `NotFound` unless it was pulled or imported."""
+        return (
+            await self._link.send(self._link.stubs.images.GetImage, v1.GetImageRequest(run_id=self.id))
+        ).image
+
     async def extend(self, ttl: Seconds) -> None:
         """Its deadline is now this long away."""
         request = v1.ExtendRunRequest(run_id=self.id, ttl=to_duration(ttl))

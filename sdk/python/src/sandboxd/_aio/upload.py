@@ -59,4 +59,4 @@ async def upload(
             trailers = grpc.aio.Metadata(*call.trailing_metadata() or ())
             raise grpc.aio.AioRpcError(call.code(), grpc.aio.Metadata(), trailers, call.details(), None)
 
-    await link.retry(attempt)
+    await link.retry(attempt, starts_over=True)

@@ -2,17 +2,19 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 
 from sandboxd import Mount, RunOptions
-from sandboxd._options import optional_size
+from sandboxd._options import to_size
 from sandboxd.inspect_ai._config import Plan, SandboxdConfig
-from sandboxd.inspect_ai._variables import for_sample, interpolate
+from sandboxd.inspect_ai._variables import check_paths, for_sample, interpolate
+
+T = TypeVar("T")
 
 HONOURED = {
     "image", "command", "entrypoint", "working_dir", "user", "environment", "volumes", "network_mode", "tty",
@@ -30,6 +32,15 @@ ADVICE = {
 }
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as they were written. PyYAML would make 60050 of the user 1000:50, and False of NO."""
+
+    yaml_implicit_resolvers = {
+        first: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
 def check(config: SandboxEnvironmentConfigType | None) -> None:
     """As far as that can be done without a sample's variables."""
     if config is not None and not isinstance(config, SandboxdConfig):
@@ -40,8 +51,10 @@ def plan_for(config: SandboxEnvironmentConfigType | None, metadata: Mapping[str,
     if config is None or isinstance(config, SandboxdConfig):
         return Plan(config.to_options() if config else {})
     name, service, folder = _read(config)
-    variables = for_sample(metadata)
+    # As with Docker, only a file can name a sample's metadata.
+    variables = for_sample(metadata if isinstance(config, str) else {})
     try:
+        check_paths(service.get("volumes"), variables)
         return _plan(name, interpolate(service, variables), folder, variables)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{_label(config)}: services.{name}: {error}") from error
@@ -60,7 +73,7 @@ def _read(config: SandboxEnvironmentConfigType) -> tuple[str, dict[str, Any], Pa
     elif is_dockerfile(config):
         raise ValueError(f"{config}: sandboxd builds no image; {ADVICE['build']} of a compose file")
     else:
-        document, folder = yaml.safe_load(Path(config).read_bytes()), Path(config).resolve().parent
+        document, folder = _load(Path(config)), Path(config).resolve().parent
     services = document.get("services") if isinstance(document, dict) else None
     if not (
         services and isinstance(services, dict) and all(isinstance(keys, dict) for keys in services.values())
@@ -83,6 +96,12 @@ def _read(config: SandboxEnvironmentConfigType) -> tuple[str, dict[str, Any], Pa
     return str(name), service, folder
 
 
+def _load(file: Path) -> Any:
+    # As a stream, so that an error names the file.
+    with file.open("rb") as stream:
+        return yaml.load(stream, _TextLoader)
+
+
 def _is_foreign(key: object) -> bool:
     """Another program's extension is meant to be ignored. One that looks like ours is a mistake."""
     return str(key).startswith("x-") and not str(key).startswith("x-sandbox")
@@ -95,24 +114,32 @@ def _unknown_keys(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _unknown_keys(value, f"{path}.")
         elif path == "network_mode" and value != "none":
             yield path
-        elif path not in HONOURED | WITHOUT_EFFECT and not _is_foreign(key):
+        elif (path not in HONOURED | WITHOUT_EFFECT or "." in str(key)) and not _is_foreign(key):
             yield path
 
 
 def _plan(name: str, service: dict[str, Any], folder: Path, variables: Mapping[str, str]) -> Plan:
     limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
-    cpus, pids = service.get("cpus", limits.get("cpus")), service.get("pids_limit", limits.get("pids"))
+
+    def cap(key: str, other_key: str, parse: Callable[[Any], T]) -> T | None:
+        values = {parse(value) for value in (service.get(key), limits.get(other_key)) if value is not None}
+        if len(values) > 1:
+            raise ValueError(f"`{key}` contradicts `deploy.resources.limits.{other_key}`; leave one out")
+        return next(iter(values), None)
+
     image, own = str(service["image"]), SandboxdConfig.model_validate(service.get("x-sandboxd") or {})
-    is_offline = "network_mode" in service
+    is_offline, is_local = "network_mode" in service, _flag(service, "x-local")
+    if own.image or own.snapshot:
+        raise ValueError("`x-sandboxd` takes no image and no snapshot beside the service's `image`")
     if is_offline and (own.allow or own.host_ports):
         raise ValueError("`network_mode: none` contradicts the hosts in `x-sandboxd`; leave one out")
     options: RunOptions = {
         # To sandboxd, one bare word is a local name that is never pulled.
-        "image": image if service.get("x-local") or set(image) & set(":/@") else f"{image}:latest",
-        "cpus": None if cpus is None else float(cpus),
-        "memory": optional_size(service.get("mem_limit", limits.get("memory"))),
-        "pids": None if pids is None else int(pids),
-        "user": str(service.get("user", "")),
+        "image": image if is_local or set(image) & set(":/@") else f"{image}:latest",
+        "cpus": cap("cpus", "cpus", float),
+        "memory": cap("mem_limit", "memory", to_size),
+        "pids": cap("pids_limit", "pids", int),
+        "user": service.get("user"),
         "fallback_user": "0",
         "workdir": service.get("working_dir"),
         "env": _environment(service.get("environment") or {}, variables),
@@ -121,31 +148,36 @@ def _plan(name: str, service: dict[str, Any], folder: Path, variables: Mapping[s
     return Plan(
         options | own.to_options(),
         service=name,
-        command=_words(service.get("entrypoint")) + _words(service.get("command")),
-        has_terminal=bool(service.get("tty")),
-        keeps_stdin_open=bool(service.get("stdin_open")),
+        is_service=True,
+        entrypoint=_words(service.get("entrypoint")),
+        command=_words(service.get("command")),
+        has_terminal=_flag(service, "tty"),
+        keeps_stdin_open=_flag(service, "stdin_open"),
         is_offline=is_offline,
-        must_not_pull=bool(service.get("x-local")),
+        must_not_pull=is_local,
     )
 
 
-def _words(command: str | list[Any] | None) -> list[str]:
-    return shlex.split(command) if isinstance(command, str) else [_text(word) for word in command or []]
+def _words(command: str | list[str] | None) -> list[str] | None:
+    return shlex.split(command) if isinstance(command, str) else command
 
 
-def _text(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _flag(table: Mapping[Any, Any], key: str) -> bool:
+    text = str(table.get(key) or False).lower()
+    if text not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"`{key}` must be true or false, and is {table[key]!r}")
+    return text in ("true", "yes", "on")
 
 
 def _environment(entries: dict[str, Any] | list[str], variables: Mapping[str, str]) -> dict[str, str]:
     """A name with no value is passed on, if it is set."""
-    if isinstance(entries, list):
-        parts = (str(entry).partition("=") for entry in entries)
+    if isinstance(entries, list) and all(isinstance(entry, str) for entry in entries):
+        parts = (entry.partition("=") for entry in entries)
         entries = {name: value if equals else None for name, equals, value in parts}
     elif not isinstance(entries, dict):
-        raise ValueError("`environment` must be a list or a mapping")
+        raise ValueError("`environment` must be a mapping, or a list of NAME=VALUE")
     values = {str(name): variables.get(name) if value is None else value for name, value in entries.items()}
-    return {name: _text(value) for name, value in values.items() if value is not None}
+    return {name: str(value) for name, value in values.items() if value is not None}
 
 
 def _mount(volume: object, folder: Path) -> Mount:
@@ -159,7 +191,7 @@ def _mount(volume: object, folder: Path) -> Mount:
         case {"type": "bind", "source": str(source), "target": str(target), **rest} if rest.keys() <= {
             "read_only"
         }:
-            writable = rest.get("read_only", False) is False
+            writable = not _flag(rest, "read_only")
         case _:
             raise ValueError(
                 f"sandboxd cannot honour the volume {volume!r}; it takes a host path, a target and ro or rw"

@@ -1,11 +1,11 @@
 """What a task may say about its Runs, and what is made of that."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, cast
 
 from pydantic import BaseModel
 
-from sandboxd import RunOptions
+from sandboxd import RunOptions, v1
 
 
 class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
@@ -38,10 +38,18 @@ class Plan:
 
     options: RunOptions
     service: str = "default"
-    command: list[str] = field(default_factory=list)
-    """Started in it, and left running."""
+    entrypoint: list[str] | None = None
+    command: list[str] | None = None
+    is_service: bool = False
+    """It comes from a compose file, so its command is started and left running."""
     has_terminal: bool = False
     keeps_stdin_open: bool = False
     is_offline: bool = False
     """Not even the profile's rules apply."""
     must_not_pull: bool = False
+
+    def argv(self, image: v1.Image) -> list[str]:
+        """What Docker would start. An entrypoint of the service's own also voids the image's command."""
+        if self.entrypoint is not None:
+            return self.entrypoint + (self.command or [])
+        return [*image.entrypoint, *(image.cmd if self.command is None else self.command)]

@@ -1,32 +1,26 @@
 """One Run for each sample."""
 
 import asyncio
-import errno
 import math
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import suppress
 from logging import getLogger
 from typing import Any, ClassVar, Literal, overload
 
 from inspect_ai.util import (
     ExecResult,
-    OutputLimitExceededError,
     SandboxConnection,
     SandboxEnvironment,
     SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
-    SandboxTimeoutError,
-    SandboxUnavailableError,
-    SandboxUserUnsupportedError,
     sandboxenv,
 )
 
-from sandboxd import AsyncClient, AsyncRun, Ending, Result, errors, v1
+from sandboxd import AsyncClient, AsyncRun, RunOptions, errors, v1
 from sandboxd._aio.tasks import see_through
 from sandboxd.inspect_ai import _compose
 from sandboxd.inspect_ai._config import Plan, SandboxdConfig
+from sandboxd.inspect_ai._outcomes import as_inspect_expects, to_exec_result
 
 Config = SandboxEnvironmentConfigType | None
 
@@ -34,14 +28,7 @@ log = getLogger(__name__)
 
 TASK_LABEL = "inspect-ai/task"
 LABEL_BYTES = 256
-# With one of these, `OSError` makes the subclass that Inspect looks for.
-FILE_ERRORS = {
-    "FILE_NOT_FOUND": errno.ENOENT,
-    "FILE_PERMISSION_DENIED": errno.EACCES,
-    "IS_A_DIRECTORY": errno.EISDIR,
-    "NOT_A_DIRECTORY": errno.ENOTDIR,
-    "DISK_FULL": errno.ENOSPC,
-}
+QUIET_WAIT_SECONDS = 60
 
 
 @sandboxenv(name="sandboxd")
@@ -54,7 +41,7 @@ class SandboxdEnvironment(SandboxEnvironment):
         self.run = run
         """For what Inspect has no word for, such as ports and snapshots."""
         self._client = client
-        self._longest_timeout: timedelta | None = None
+        self._longest_timeout = math.inf
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -82,7 +69,7 @@ class SandboxdEnvironment(SandboxEnvironment):
                 # It fails if the image is missing. A lack of room passes.
                 with suppress(errors.ResourceExhausted):
                     await client.dry_run(**plan.options)
-            run = await client.create_run(wait=math.inf, **plan.options | {"labels": {TASK_LABEL: label}})
+            run = await _create_when_there_is_room(client, plan.options | {"labels": {TASK_LABEL: label}})
             environment = cls(client, run)
             await environment._prepare(plan)
         except BaseException:
@@ -129,27 +116,27 @@ class SandboxdEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
+        # To Inspect, no timeout means none. And its tools have fixed ones, which a profile may not grant.
+        seconds, limit = (
+            min(timeout or math.inf, self._longest_timeout),
+            SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
+        )
         try:
-            with _as_inspect_errors():
-                result = await self.run.exec(
-                    cmd,
-                    stdin=input,
-                    workdir=cwd,
-                    env=env,
-                    user=user,
-                    timeout=timeout or self._longest_timeout,
-                    max_output=SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
-                )
+            result = await as_inspect_expects(
+                lambda: self.run.exec(
+                    cmd, stdin=input, workdir=cwd, env=env, user=user, timeout=seconds, max_output=limit
+                ),
+                user,
+            )
         except errors.InvalidArgument as error:
             # A model has written a NUL, or too much. That must not end its sample.
             if error.field.startswith("command.argv") or error.reason == "MESSAGE_TOO_LARGE":
                 return ExecResult(False, 126, "", f"sandboxd: {error}\n")
             raise
-        return _exec_result(result, user)
+        return to_exec_result(result, user)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        with _as_inspect_errors(file):
-            await self.run.files.write(file, contents, user=user)
+        await as_inspect_expects(lambda: self.run.files.write(file, contents, user=user), user, file)
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -158,10 +145,10 @@ class SandboxdEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        with _as_inspect_errors(file):
-            content = await self.run.files.read(
-                file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE, user=user
-            )
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        content = await as_inspect_expects(
+            lambda: self.run.files.read(file, max_bytes=limit, user=user), user, file
+        )
         return content.decode() if text else content
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
@@ -182,16 +169,18 @@ class SandboxdEnvironment(SandboxEnvironment):
 
     async def _prepare(self, plan: Plan) -> None:
         profile = await self.run.get_profile()
-        # To Inspect, no timeout means none, and not the profile's default.
-        self._longest_timeout = profile.max.timeout.ToTimedelta()
+        self._longest_timeout = profile.max.timeout.ToTimedelta().total_seconds()
         await self.run.keep_alive(plan.options.get("ttl") or profile.defaults.ttl.ToTimedelta())
         if plan.is_offline and (self.run.info.egress.allow or self.run.info.egress.host_ports):
             await self.run.revoke_all()
-        if plan.command:
+        if plan.is_service and (argv := plan.argv(await self._image())):
             terminal = (24, 80) if plan.has_terminal else None
-            call = await self.run.start(plan.command, terminal=terminal, open_stdin=plan.keeps_stdin_open)
+            call = await self.run.start(argv, terminal=terminal, open_stdin=plan.keeps_stdin_open)
             if call.info.result.ending == v1.ENDING_FAILED_TO_START:
                 raise ValueError(f"the command of the service {plan.service}: {call.info.result.message}")
+
+    async def _image(self) -> v1.Image:
+        return await self.run.get_image() if self.run.info.image_digest else v1.Image()
 
     async def _close(self, destroy: bool) -> None:
         if self in self._open:
@@ -199,41 +188,16 @@ class SandboxdEnvironment(SandboxEnvironment):
             await see_through(_discard(self._client, self.run if destroy else None), unwinding=False)
 
 
+async def _create_when_there_is_room(client: AsyncClient, options: RunOptions) -> AsyncRun:
+    try:
+        return await client.create_run(wait=QUIET_WAIT_SECONDS, **options)
+    except errors.ResourceExhausted as error:
+        if error.retry_after is not None:
+            log.warning("A sample waits for room, which --no-sandbox-cleanup would never free: %s", error)
+    return await client.create_run(wait=math.inf, **options)
+
+
 async def _discard(client: AsyncClient, run: AsyncRun | None) -> None:
     async with client:
         if run:
             await run.destroy()
-
-
-def _exec_result(result: Result, user: str | None) -> ExecResult[str]:
-    failure = result.call.result.start_failure
-    if result.ending is Ending.TIMED_OUT:
-        raise SandboxTimeoutError(result.message, result.stdout + result.stderr, reason="command")
-    if result.ending is Ending.LOST:
-        raise SandboxUnavailableError(result.message)
-    if failure == v1.START_FAILURE_NOT_EXECUTABLE:
-        raise PermissionError(result.message)
-    if failure in (v1.START_FAILURE_ROOT_FORBIDDEN, v1.START_FAILURE_UNKNOWN_USER):
-        raise SandboxUserUnsupportedError(f"{user or 'the default user'}: {result.message}")
-    is_plain = result.ending is Ending.EXITED and (result.ok or not result.call.result.denials)
-    stderr = result.stderr if is_plain else f"{result.stderr}sandboxd: {result.message}\n"
-    return ExecResult(result.ok, result.status, result.stdout, stderr)
-
-
-@contextmanager
-def _as_inspect_errors(file: str | None = None) -> Iterator[None]:
-    """Inspect shows a model these kinds, and ends the sample on any other."""
-    try:
-        yield
-    except errors.TooLarge:
-        raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
-    except (errors.RunNotFound, errors.RunEnded, errors.Unavailable) as error:
-        raise SandboxUnavailableError(str(error)) from error
-    except errors.Error as error:
-        if error.reason in ("UNKNOWN_USER", "ROOT_FORBIDDEN"):
-            raise SandboxUserUnsupportedError(str(error)) from error
-        if file is not None and error.reason in FILE_ERRORS:
-            raise OSError(FILE_ERRORS[error.reason], str(error), file) from error
-        if error.reason == "POLICY_DENIED":
-            raise PermissionError(errno.EPERM, str(error)) from error
-        raise

@@ -13,9 +13,17 @@ REFERENCE = re.compile(rf"\$(?:(\$)|({NAME})|\{{({NAME})(?:(:?)([-?+])([^$}}]*))
 def for_sample(metadata: Mapping[str, object]) -> dict[str, str]:
     """The same names as Inspect gives to Docker."""
     named = {
-        f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}": str(value) for key, value in metadata.items()
+        f"SAMPLE_METADATA_{str(key).replace(' ', '_').upper()}": str(value) for key, value in metadata.items()
     }
     return {**os.environ, **named}
+
+
+def check_paths(volumes: object, variables: Mapping[str, str]) -> None:
+    """A dataset must not steer a mount out of the folder that the task has named."""
+    for name in re.findall(r"SAMPLE_METADATA_\w+", str(volumes)):
+        value = variables.get(name, "unset")
+        if not value or ":" in value or ".." in value.split("/"):
+            raise ValueError(f"{name} is part of a volume, and cannot be {value!r}")
 
 
 def interpolate(node: Any, variables: Mapping[str, str]) -> Any:

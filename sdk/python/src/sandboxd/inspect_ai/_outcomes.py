@@ -1,0 +1,76 @@
+"""Results and errors in Inspect's terms. It shows a model a few kinds, and any other ends a sample."""
+
+import asyncio
+import errno
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+)
+
+from sandboxd import Ending, Result, errors, v1
+
+T = TypeVar("T")
+
+# What a model can bring about, each as the nearest of those kinds. `OSError` picks its subclass by these.
+ERRNOS = {
+    "FILE_NOT_FOUND": errno.ENOENT,
+    "NOT_A_DIRECTORY": errno.ENOENT,
+    "BAD_PATH": errno.ENOENT,
+    "IS_A_DIRECTORY": errno.EISDIR,
+    "FILE_PERMISSION_DENIED": errno.EACCES,
+    "NOT_A_REGULAR_FILE": errno.EPERM,
+    "DISK_FULL": errno.EPERM,
+    "POLICY_DENIED": errno.EPERM,
+    "APPROVAL_REQUIRED": errno.EPERM,
+    "APPROVAL_DENIED": errno.EPERM,
+}
+UNAVAILABLE = (errors.RunNotFound, errors.RunEnded, errors.Unavailable, errors.ResourceExhausted)
+
+
+def to_exec_result(result: Result, user: str | None) -> ExecResult[str]:
+    failure = result.call.result.start_failure
+    if result.ending is Ending.TIMED_OUT:
+        raise SandboxTimeoutError(result.message, result.stdout + result.stderr, reason="command")
+    if result.ending is Ending.LOST:
+        raise SandboxUnavailableError(result.message)
+    if failure == v1.START_FAILURE_NOT_EXECUTABLE:
+        raise PermissionError(result.message)
+    if user and failure in (v1.START_FAILURE_ROOT_FORBIDDEN, v1.START_FAILURE_UNKNOWN_USER):
+        raise SandboxUserUnsupportedError(f"{user}: {result.message}")
+    stderr = f"{result.stderr}sandboxd: {result.remark}\n" if result.remark else result.stderr
+    return ExecResult(result.ok, result.status, result.stdout, stderr)
+
+
+async def as_inspect_expects(
+    request: Callable[[], Awaitable[T]], user: str | None, file: str | None = None
+) -> T:
+    """It also waits out a rate limit, which says nothing about the model."""
+    while True:
+        try:
+            return await request()
+        except errors.Error as error:
+            if error.reason == "RATE_LIMITED" and error.retry_after is not None:
+                await asyncio.sleep(error.retry_after)
+            elif translated := _translate(error, user, file):
+                raise translated from error
+            else:
+                raise
+
+
+def _translate(error: errors.Error, user: str | None, file: str | None) -> Exception | None:
+    if isinstance(error, errors.TooLarge):
+        return OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
+    if error.reason in ("UNKNOWN_USER", "ROOT_FORBIDDEN"):
+        return (SandboxUserUnsupportedError if user else SandboxUnavailableError)(str(error))
+    if error.reason in ERRNOS:
+        return OSError(ERRNOS[error.reason], str(error), file)
+    if error.field == "location.path":
+        return FileNotFoundError(errno.ENOENT, str(error), file)
+    return SandboxUnavailableError(str(error)) if isinstance(error, UNAVAILABLE) else None
