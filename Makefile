@@ -1,6 +1,7 @@
 # Each target installs what it needs, and uses sudo where it must.
 
-export PATH := $(PATH):$(CURDIR)/target/tools/bin:$(CURDIR)/target/registry/usr/bin
+export PATH := $(PATH):$(CURDIR)/target/tools/bin:$(CURDIR)/target/registry/usr/bin:$(CURDIR)/target/prometheus/usr/bin
+export PATH := $(PATH):$(CURDIR)/target/haproxy/usr/sbin:$(CURDIR)/target/nomad/bin
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
 # Only the tests whose names hold this.
@@ -12,10 +13,9 @@ CARGO_AS_ROOT = cargo --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/
 SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" command -v grpcurl >/dev/null || echo grpcurl)
 HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
 NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
-SHARE = /usr/local/share/sandboxd
-NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
+NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-deploy needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
 
-.PHONY: run microvm wheel test test-unit test-contract test-corpus test-mcp-sdks test-sdk test-host test-microvm test-sdk-microvm bench bench-microvm fuzz lint $(NEEDS)
+.PHONY: run microvm deb wheel test test-unit test-contract test-corpus test-mcp-sdks test-sdk test-deploy test-host test-microvm test-sdk-microvm bench bench-microvm fuzz lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -23,17 +23,17 @@ run: needs-build
 	scripts/as-root target/release/sandboxd run -- sh -c 'echo "Hello from $$(whoami) in Run $$(hostname)"'
 
 microvm: needs-images
-	scripts/as-root scripts/install-firecracker /usr/local/bin
-	scripts/as-root images/make-kernel $(SHARE)
-	scripts/as-root install -d -m 700 $(SHARE)/images
-	scripts/as-root images/make-base $(SHARE)/images/base.ext4
-	@echo "Installed in $(SHARE). \`sudo sandboxd doctor\` boots a guest to check it."
+	scripts/as-root scripts/set-up-microvms
+
+deb: needs-build
+	cargo build --locked --release --package sandboxd
+	deploy/make-deb target/release/sandboxd target/deb
 
 wheel: needs-python
 	rm -rf target/python/dist
 	target/python/venv/bin/pip wheel --quiet --no-deps --wheel-dir target/python/dist ./sdk/python
 
-test: test-unit test-contract test-corpus test-mcp-sdks test-sdk test-host $(if $(HAS_FIRECRACKER),test-microvm)
+test: test-unit test-contract test-corpus test-mcp-sdks test-sdk test-deploy test-host $(if $(HAS_FIRECRACKER),test-microvm)
 	@$(foreach name,$(SKIPPED),echo "Not run: the test that needs $(name), which is not installed.";) true
 	@$(if $(HOST_SKIP),echo "Not run again in the test host: $(HOST_SKIP)",true)
 	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
@@ -56,6 +56,12 @@ test-mcp-sdks: needs-sdks
 test-sdk: wheel
 	cargo build --locked --workspace --bins --tests
 	sdk/python/tests/run $(if $(ONLY),-k '$(ONLY)')
+
+test-deploy: needs-deploy needs-test-host wheel
+	cargo build --locked --workspace --bins --tests
+	scripts/as-root env PYTHONPATH=sdk/python/tests:sdk/python/src target/python/venv/bin/python -B -m pytest \
+		-c sdk/python/pyproject.toml -p conftest tests/deploy -k '$(ONLY)'
+	tests/deploy/run
 
 test-host: needs-test-host
 	ONLY=$(ONLY) SKIP='$(NO_GRPCURL) $(HOST_SKIP)' tests/host/run-suites jail contract corpus
@@ -82,7 +88,7 @@ lint: needs-lint wheel
 	cd proto && buf lint && buf format --diff --exit-code
 	ruff check --quiet && ruff format --check --quiet
 	cd sdk/python && ../../target/python/venv/bin/mypy src generate.py ../../examples
-	shellcheck sdk/python/tests/run .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh
+	shellcheck deploy/make-deb deploy/debian/p* tests/deploy/run tests/deploy/service sdk/python/tests/run .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

@@ -15,6 +15,7 @@ mod host;
 mod image;
 mod mcp;
 mod model;
+mod monitoring;
 mod run;
 mod store;
 

@@ -1,23 +1,46 @@
 //! What every request passes before any of its body is read, and every response on its way out.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
-use http::{Request, Response};
-use sandboxd_proto::STEP_HEADER;
+use http::{HeaderMap, Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Frame;
+use prost::Message;
+use prost_types::FileDescriptorSet;
+use sandboxd_proto::{DESCRIPTORS, STEP_HEADER};
 use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
-use tonic_types::StatusExt;
+use tonic_types::{ErrorInfo, StatusExt};
 use tower::ServiceExt;
 
 use super::connections::Peer;
 use super::status::explain_oversized_message;
 use crate::gate::{Arrival, Credentials, Gate};
+use crate::model::name_of;
+use crate::monitoring::counts::COUNTS;
+use crate::monitoring::traces::Span;
 
 /// For load balancers. It tells nothing of any caller.
 const OPEN_SERVICE: &str = "/grpc.health.";
+
+/// Only these become a label or a span's name, and not whatever path a caller makes up.
+static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let mut names = HashSet::new();
+    for file in FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file {
+        for service in &file.service {
+            let name = |method: &prost_types::MethodDescriptorProto| {
+                format!("{}.{}/{}", file.package(), service.name(), method.name())
+            };
+            names.extend(service.method.iter().map(name));
+        }
+    }
+    names
+});
 
 pub async fn enter(
     gate: Arc<Gate>,
@@ -29,20 +52,41 @@ pub async fn enter(
     if request.uri().path().starts_with(OPEN_SERVICE) {
         return routes.oneshot(request).await;
     }
-    let visit = match gate.receive(arrival(&request, peer.as_ref())) {
+    let (began, arrival) = (Instant::now(), arrival(&request, peer.as_ref()));
+    let traceparent = arrival.traceparent.clone();
+    let visit = match gate.receive(arrival) {
         Ok(visit) => visit,
-        Err(error) => return Ok(Status::from(error).into_http()),
+        Err(error) => {
+            COUNTS.refusal(&name_of(error.reason));
+            return Ok(Status::from(error).into_http());
+        }
     };
     peer.iter().for_each(|peer| peer.standing.is_identified.store(true, Relaxed));
     request.extensions_mut().insert(visit.clone());
+    let method = METHODS.get(request.uri().path().trim_start_matches('/'));
+    let mut span = method.and_then(|method| Span::begin(&traceparent, method));
 
     let response = explain_oversized_message(routes.oneshot(request).await?);
-    if let Some(info) =
-        Status::from_header_map(response.headers()).and_then(|status| status.get_details_error_info())
-    {
+    if let Some((_, name)) = method.and_then(|method| method.split_once('/')) {
+        COUNTS.request(name, began.elapsed().as_secs_f64());
+    }
+    span.iter_mut().for_each(|span| span.describe(visit.entry("")));
+    if let Some(info) = note_refusal(response.headers(), &mut span) {
         gate.record_refusal(&visit, info.reason, info.metadata);
     }
-    Ok(response)
+    // The body owns the span, which so lasts as long as a stream does.
+    let watch = move |frame: Frame<_>| {
+        frame.trailers_ref().and_then(|trailers| note_refusal(trailers, &mut span));
+        frame
+    };
+    Ok(response.map(|body| Body::new(body.map_frame(watch))))
+}
+
+fn note_refusal(headers: &HeaderMap, span: &mut Option<Span>) -> Option<ErrorInfo> {
+    let info = Status::from_header_map(headers)?.get_details_error_info()?;
+    COUNTS.refusal(&info.reason);
+    span.iter_mut().for_each(|span| span.fail(&info.reason));
+    Some(info)
 }
 
 fn arrival(request: &Request<Body>, peer: Option<&Peer>) -> Arrival {

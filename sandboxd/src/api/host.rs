@@ -2,7 +2,7 @@ use sandboxd_proto::v1::host_service_server::HostService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
 
-use super::{Api, Reply, to_wire};
+use super::{Api, Reply, from_wire, to_wire};
 use crate::gate::Paging;
 
 #[tonic::async_trait]
@@ -16,7 +16,15 @@ impl HostService for Api {
             caller_is_admin: visit.is_admin,
             caller_tenant: visit.tenant.clone(),
             caller_scopes: visit.scopes.iter().cloned().collect(),
+            draining: self.gate.is_draining(),
         }))
+    }
+
+    async fn set_draining(&self, request: Request<SetDrainingRequest>) -> Reply<SetDrainingResponse> {
+        let (visit, request) = self.open(request)?;
+        let notice = from_wire::duration("notice", request.notice)?.unwrap_or_default();
+        self.gate.set_draining(&visit, request.draining, notice).await?;
+        Ok(Response::new(SetDrainingResponse {}))
     }
 
     async fn reload_config(&self, request: Request<ReloadConfigRequest>) -> Reply<ReloadConfigResponse> {

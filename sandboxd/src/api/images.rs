@@ -11,7 +11,7 @@ use super::to_wire::{self, int};
 use super::{Api, Reply, Stream, egress};
 use crate::gate::Paging;
 use crate::image::Progress;
-use crate::model::{self, Error, ImageConfig, Login};
+use crate::model::{self, ImageConfig, Login};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -91,10 +91,9 @@ impl ImageService for Api {
 
     async fn get_image(&self, request: Request<GetImageRequest>) -> Reply<GetImageResponse> {
         let (visit, request) = self.open(request)?;
-        let image = match (&request.name[..], &request.run_id[..]) {
-            (name, "") => self.gate.get_image(&visit, name).await?,
-            ("", run_id) => self.gate.image_of_run(&visit, run_id).await?,
-            _ => return Err(Error::invalid("run_id", "give either it or `name`").into()),
+        let image = match request.name.is_empty() && !request.run_id.is_empty() {
+            true => self.gate.image_of_run(&visit, &request.run_id).await?,
+            false => self.gate.get_image(&visit, &request.name).await?,
         };
         Ok(Response::new(GetImageResponse { image: whole(image) }))
     }

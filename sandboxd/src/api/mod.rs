@@ -11,6 +11,7 @@ mod from_wire;
 mod host;
 mod images;
 mod mcp;
+mod metrics;
 mod ports;
 mod runs;
 mod snapshots;
@@ -34,9 +35,11 @@ use tokio::net::{TcpListener, UnixListener};
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::{Request, Response, Status};
+use tonic_health::ServingStatus;
 use tower::layer::layer_fn;
 use tower::service_fn;
 
+pub use self::metrics::serve_metrics;
 use crate::gate::{Gate, Visit};
 use crate::model::limits::{MCP_MESSAGE_BYTES, MESSAGE_BYTES};
 
@@ -76,11 +79,22 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         image_service_server::SERVICE_NAME,
         mcp_service_server::SERVICE_NAME,
         port_service_server::SERVICE_NAME,
-        run_service_server::SERVICE_NAME,
         snapshot_service_server::SERVICE_NAME,
     ] {
-        reporter.set_service_status(service, tonic_health::ServingStatus::Serving).await;
+        reporter.set_service_status(service, ServingStatus::Serving).await;
     }
+    let mut draining = gate.watch_draining();
+    let report_draining = async {
+        loop {
+            let status = if draining.borrow_and_update().is_some() {
+                ServingStatus::NotServing
+            } else {
+                ServingStatus::Serving
+            };
+            reporter.set_service_status(run_service_server::SERVICE_NAME, status).await;
+            draining.changed().await?;
+        }
+    };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(sandboxd_proto::DESCRIPTORS)
@@ -94,7 +108,7 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         service_fn(move |request| door::enter(gate.clone(), routes.clone(), request))
     });
 
-    Server::builder()
+    let serving = Server::builder()
         // Far apart, so that uploads which a Run is slow to take do not stall the rest of a connection.
         .initial_stream_window_size(512 << 10)
         .initial_connection_window_size(64 << 20)
@@ -112,7 +126,10 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         .add_service(PortServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(SnapshotServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES))
-        .serve_with_incoming(connections)
-        .await?;
-    Ok(())
+        .serve_with_incoming(connections);
+    tokio::select! {
+        biased;
+        stopped = report_draining => stopped,
+        stopped = serving => Ok(stopped?),
+    }
 }

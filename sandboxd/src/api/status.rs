@@ -65,7 +65,7 @@ fn code(reason: Reason) -> Code {
         AuditBroken => Code::DataLoss,
         BadOffset => Code::OutOfRange,
         UploadIncomplete => Code::Aborted,
-        RunUnresponsive | ServerDown | AuditUnavailable => Code::Unavailable,
+        Draining | RunUnresponsive | ServerDown | AuditUnavailable => Code::Unavailable,
         Internal => Code::Internal,
     }
 }

@@ -143,6 +143,10 @@ impl Sandbox for Jail {
         RunUsage { oom_kills: seen.oom_kills.saturating_add(told.forgotten_oom_kills), ..seen }
     }
 
+    fn host_memory(&self) -> u64 {
+        self.0.footprint.cgroup.usage().memory
+    }
+
     fn call_is_gone(&self, cgroup: u64) -> bool {
         self.0.footprint.cgroup.child(&format!("workload/call-{cgroup}")).is_empty()
     }

@@ -51,6 +51,9 @@ pub trait Sandbox: Send + Sync {
     /// As the host measures it, and as the agent tells it where the host cannot. The disk is left at zero.
     fn usage(&self, told: &Measures) -> RunUsage;
 
+    /// All that it takes of the host's, with its agent or its VMM.
+    fn host_memory(&self) -> u64;
+
     /// Checks the agent's word that it has killed everything in the cgroup `call-N`, as far as the host can.
     fn call_is_gone(&self, cgroup: u64) -> bool;
 

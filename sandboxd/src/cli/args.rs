@@ -30,7 +30,7 @@ Environment:
   SANDBOXD_CERT_FILE   Your client certificate, with SANDBOXD_KEY_FILE
   SANDBOXD_TOKEN       Your token; or SANDBOXD_TOKEN_FILE, which is read for each request
   SANDBOXD_STEP        The step to name in the audit log; TRACEPARENT gives the trace
-  SANDBOXD_LOG         What to log, such as `debug`";
+  SANDBOXD_LOG         What to log, such as `debug`; SANDBOXD_LOG_FORMAT=json makes each line an object";
 
 const EXIT_STATUS: &str = "\
 Exits with the command's status; 124 on a timeout, 125 if sandboxd refused or failed, 126 or 127 if the \
@@ -63,6 +63,12 @@ pub enum Command {
     Cp(CopyArgs),
     /// List Runs
     Ls(ListArgs),
+    /// Show live Runs, with their use against their caps
+    Top {
+        /// Print one table and exit, as it does where there is no terminal
+        #[arg(long)]
+        once: bool,
+    },
     /// Print a Run as JSON, with its usage, what is enforced on it, and its calls
     Inspect {
         /// The Run's id
@@ -130,6 +136,20 @@ pub enum Command {
     Audit(AuditArgs),
     /// Run the daemon
     Serve(DaemonFlags),
+    /// Refuse new Runs, and let the others finish
+    ///
+    /// It lasts through restarts and reboots, until `drain --undo`.
+    Drain {
+        /// Return only when no Run is left
+        #[arg(long)]
+        wait: bool,
+        /// Fail health checks for this long before the first refusal, so that a load balancer can notice
+        #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
+        notice: Option<Duration>,
+        /// Take new Runs again
+        #[arg(long, conflicts_with_all = ["wait", "notice"])]
+        undo: bool,
+    },
     /// Say what this host can enforce, and how to mend the rest
     Doctor(DaemonFlags),
     /// Work with the config file
@@ -137,6 +157,9 @@ pub enum Command {
     Config(ConfigCommand),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -164,6 +187,9 @@ pub struct DaemonFlags {
     /// The daemon's socket [default: /run/sandboxd/sandboxd.sock]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
+    /// The cgroup beneath which Runs go, as a path within the tree [default: the daemon's own]
+    #[arg(long, value_name = "PATH", value_parser = crate::model::plain_absolute_path)]
+    pub cgroup_root: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ mod call;
 mod client;
 mod copy;
 mod doctor;
+mod drain;
 mod egress;
 mod follow;
 mod forward;
@@ -22,6 +23,7 @@ mod runs;
 mod snapshots;
 mod table;
 mod terminal;
+mod top;
 
 use std::io::{self, IsTerminal, Write};
 
@@ -99,6 +101,9 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Serve(flags) => daemon::serve(load(flags)?).await?,
         Command::Create(args) => runs::create(&client().await?, args).await?,
         Command::Ls(args) => runs::list(&client().await?, args).await?,
+        Command::Top { once } => top::show(&client().await?, once).await?,
+        Command::Drain { wait, notice, undo } => drain::set(&client().await?, !undo, wait, notice).await?,
+        Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::Inspect { run } => runs::inspect(&client().await?, run).await?,
         Command::Update(args) => runs::update(&client().await?, args).await?,
         Command::Logs { follow, run, call } => call::logs(&client().await?, run, call, follow).await?,
@@ -126,18 +131,19 @@ async fn dispatch(command: Command) -> Result<i32> {
     Ok(0)
 }
 
-fn load(DaemonFlags { config, state_dir, socket }: DaemonFlags) -> Result<Live> {
-    Live::load(Source { file: config, state_dir, socket })
+fn load(DaemonFlags { config, state_dir, socket, cgroup_root }: DaemonFlags) -> Result<Live> {
+    Live::load(Source { file: config, state_dir, socket, cgroup_root })
 }
 
 fn start_logging(default_level: &str) {
     let filter = EnvFilter::try_from_env("SANDBOXD_LOG").unwrap_or_else(|_| EnvFilter::new(default_level));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(io::stderr().is_terminal())
-        .with_writer(io::stderr)
-        .init();
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
+    match std::env::var("SANDBOXD_LOG_FORMAT").unwrap_or_default().as_str() {
+        "json" => return log.json().flatten_event(true).init(),
+        "" | "text" => {}
+        other => complain(&format!("SANDBOXD_LOG_FORMAT is {other:?}, and not text or json; using text")),
+    }
+    log.with_ansi(io::stderr().is_terminal()).init();
 }
 
 /// Unlike `println!`, it does not panic on a closed pipe.

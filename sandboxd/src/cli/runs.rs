@@ -38,21 +38,22 @@ pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Resul
 
 pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
     let labels = args.label.into_iter().collect();
-    let request = v1::ListRunsRequest { page_size: 1000, labels, show_ended: args.all, ..Default::default() };
-    let runs = client::all_pages(async |page_token| {
-        let page = client
-            .runs()
-            .list_runs(v1::ListRunsRequest { page_token, ..request.clone() })
-            .await?
-            .into_inner();
-        Ok((page.runs, page.next_page_token))
-    })
-    .await?;
+    let runs =
+        all(client, v1::ListRunsRequest { labels, show_ended: args.all, ..Default::default() }).await?;
     if args.quiet {
         return Ok(runs.iter().try_for_each(|run| say(&run.id))?);
     }
     let heading = ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"];
     Ok(table::print(heading, runs.iter().map(row))?)
+}
+
+pub async fn all(client: &Client, filter: v1::ListRunsRequest) -> Result<Vec<v1::Run>> {
+    client::all_pages(async |page_token| {
+        let request = v1::ListRunsRequest { page_size: 1000, page_token, ..filter.clone() };
+        let page = client.runs().list_runs(request).await?.into_inner();
+        Ok((page.runs, page.next_page_token))
+    })
+    .await
 }
 
 fn row(run: &v1::Run) -> [String; 9] {

@@ -11,6 +11,7 @@ use super::egress::EgressTable;
 use super::images::{self, ImagesTable, RegistryTable};
 use super::mcp::{EntryTable, InstallTable};
 use super::microvm::MicrovmTable;
+use super::monitoring::MonitoringTable;
 use super::policy::PolicyTable;
 use super::profile::{ProfileTable, profile};
 use super::records::{AuditTable, KeysTable, SnapshotsTable};
@@ -46,6 +47,7 @@ struct File {
     keys: KeysTable,
     snapshots: SnapshotsTable,
     audit: AuditTable,
+    monitoring: MonitoringTable,
     capacity: CapacityTable,
     microvm: MicrovmTable,
     egress: EgressTable,
@@ -111,6 +113,7 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
         keys: file.keys.read()?,
         snapshots: file.snapshots.read()?,
         sync_audit: file.audit.sync,
+        monitoring: file.monitoring.read()?,
         capacity: Capacity {
             max_runs: optional(&file.capacity.max_runs, "max_runs", |text| number(text, &RUNS))?
                 .unwrap_or(1024),

@@ -14,6 +14,7 @@ pub struct Source {
     pub file: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub socket: Option<PathBuf>,
+    pub cgroup_root: Option<PathBuf>,
 }
 
 #[derive(Clone)]
@@ -30,6 +31,7 @@ impl Source {
         Ok(Config {
             state_dir: self.state_dir.clone().unwrap_or(config.state_dir),
             socket: self.socket.clone().unwrap_or(config.socket),
+            cgroup_root: self.cgroup_root.clone().or(config.cgroup_root),
             ..config
         })
     }
@@ -59,6 +61,7 @@ impl Live {
             ("[microvm]", old.microvm == new.microvm),
             ("egress.ca_file", old.egress.ca_file == new.egress.ca_file),
             ("remote.listen", listen(&old) == listen(&new)),
+            ("[monitoring]", old.monitoring == new.monitoring),
             ("audit.sync", old.sync_audit == new.sync_audit),
         ];
         match fixed.into_iter().find(|(_, is_same)| !is_same) {

@@ -7,6 +7,7 @@ mod images;
 mod live;
 mod mcp;
 mod microvm;
+mod monitoring;
 mod policy;
 mod profile;
 mod records;
@@ -29,6 +30,7 @@ pub use self::egress::{EgressConfig, Proxy};
 pub use self::images::{ImageLimits, RegistryConfig};
 pub use self::live::{Live, Source};
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
+use self::monitoring::Monitoring;
 pub use self::policy::{ASK, Policy};
 pub use self::records::{KeysConfig, SnapshotsConfig};
 pub use self::remote::{CRYPTO, Remote, Tokens};
@@ -63,6 +65,7 @@ pub struct Config {
     pub snapshots: SnapshotsConfig,
     /// Whether each audit record reaches the disk before its action starts.
     pub sync_audit: bool,
+    pub monitoring: Monitoring,
     pub capacity: Capacity,
     pub microvm: MicrovmConfig,
     pub egress: EgressConfig,

@@ -81,10 +81,7 @@ impl RemoteTable {
         let (Some(listen), Some(chain), Some(key)) = (&own.listen, &own.certificate, &own.key) else {
             return Err(refuse(&"it needs `listen`, `certificate` and `key`; there is no TCP without TLS"));
         };
-        let address = |text: &str| {
-            text.trim().parse().map_err(|_| "write an address and a port, such as 0.0.0.0:7443".into())
-        };
-        let listen = values::read(listen, "listen", address)?;
+        let listen = values::read(listen, "listen", values::address)?;
         let (_, chain) = values::read(chain, "certificate", |path| values::file(path, all_in_pem))?;
         // The parser's own error could quote a line of the key.
         let private_key = |pem: &[u8]| {

@@ -149,6 +149,10 @@ pub fn uid(text: &str) -> Result<u32, String> {
     by_number.or_else(by_name).ok_or_else(|| format!("there is no user {text:?} on this host"))
 }
 
+pub fn address(text: &str) -> Result<std::net::SocketAddr, String> {
+    text.trim().parse().map_err(|_| "write an address and a port, such as 127.0.0.1:7443".into())
+}
+
 pub fn gid(text: &str) -> Result<u32, String> {
     let by_name = || Group::from_name(text).ok().flatten().map(|group| group.gid.as_raw());
     text.parse().ok().or_else(by_name).ok_or_else(|| format!("there is no group {text:?} on this host"))

@@ -1,8 +1,10 @@
 //! Puts a daemon together, and takes it apart.
 
 mod private;
+mod service;
 mod socket;
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
 use rustix::process::{self, Resource, Rlimit};
+use sd_notify::NotifyState;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -20,11 +23,12 @@ use crate::audit::Audit;
 use crate::backend::Backends;
 use crate::config::Live;
 use crate::egress::Egress;
-use crate::gate::{Accounts, Gate, Parts};
+use crate::gate::{Accounts, Drain, Gate, Parts};
 use crate::host::HostSize;
 use crate::host::state_dir::{StateDir, make_trusted_dir};
 use crate::mcp::Servers;
 use crate::model::Entry;
+use crate::monitoring::traces::Exporter;
 use crate::run::{Ledger, Runs, Snapshots};
 use crate::store::Store;
 
@@ -40,18 +44,22 @@ pub async fn serve(live: Live) -> Result<()> {
     config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let state = lock_patiently(&config.state_dir).await?;
     // Before the slow part: a client that comes early waits, and is not told that there is no daemon.
-    let (socket, local) = Socket::bind(&config.socket, config.socket_gid)?;
-    let remote = match config.remote.as_ref().map(|remote| remote.listen) {
-        Some(address) => {
-            Some(TcpListener::bind(address).await.with_context(|| format!("listen on {address}"))?)
-        }
-        None => None,
+    let (_own_file, local) = match service::passed_socket()? {
+        Some(passed) => (None, passed),
+        None => Socket::bind(&config.socket, config.socket_gid).map(|(file, own)| (Some(file), own))?,
     };
+    let remote = listen(config.remote.as_ref().map(|remote| remote.listen)).await?;
+    let scrapes = listen(config.monitoring.metrics).await?;
+    let traces =
+        config.monitoring.traces.as_deref().map(|url| Exporter::start(url, &config.node)).transpose()?;
     private::sweep_abandoned(state.path(), &live).await;
     let gate = assemble(live, state, false).await?;
     gate.record_daemon_start();
-    let address = remote.as_ref().and_then(|remote| remote.local_addr().ok()).map(tracing::field::display);
-    tracing::info!(socket = %socket.path().display(), address, version = env!("CARGO_PKG_VERSION"), "serving");
+    let [address, metrics] =
+        [&remote, &scrapes].map(|listener| listener.as_ref()?.local_addr().ok().map(tracing::field::display));
+    let socket = local.local_addr()?.as_pathname().unwrap_or(&config.socket).display().to_string();
+    tracing::info!(%socket, address, metrics, version = env!("CARGO_PKG_VERSION"), "serving");
+    service::announce(NotifyState::Ready);
 
     let reload_on_hangup = async {
         while hangup.recv().await.is_some() {
@@ -61,14 +69,25 @@ pub async fn serve(live: Live) -> Result<()> {
     };
     let outcome = tokio::select! {
         result = api::serve(gate.clone(), local, remote) => result,
+        () = api::serve_metrics(&gate, scrapes) => Ok(()),
+        () = service::feed_watchdog(&gate) => Ok(()),
         () = gate.runs.keep_tidy() => Ok(()),
         () = gate.keep_tidy() => Ok(()),
         () = reload_on_hangup => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
+    service::announce(NotifyState::Stopping);
     gate.close().await;
+    if let Some(traces) = traces {
+        traces.stop().await;
+    }
     outcome
+}
+
+async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
+    let Some(address) = address else { return Ok(None) };
+    TcpListener::bind(address).await.map(Some).with_context(|| format!("listen on {address}"))
 }
 
 /// A child that a killed daemon had just forked holds that daemon's lock a moment longer.
@@ -98,6 +117,7 @@ async fn assemble(live: Live, state: StateDir, is_private: bool) -> Result<Arc<G
     let backends = Backends::new(state.clone(), &live, is_private)
         .context("this host cannot run sandboxes (`sandboxd doctor` says more)")?;
     let egress = Egress::new(&live, state.path(), store.clone(), is_private)?;
+    let drain = Drain::open(state.path())?;
     let snapshots = Snapshots::open(state.path())?;
     let ledger = Ledger::new(live.clone(), host.memory, state);
     let accounts = Accounts::open(live.clone(), store.clone(), audit.clone()).await?;
@@ -113,8 +133,19 @@ async fn assemble(live: Live, state: StateDir, is_private: bool) -> Result<Arc<G
     )
     .await?;
     let servers = Servers::new(&config.state_dir, runs.clone())?;
-    Ok(Gate::new(Parts { config: live, runs, servers, images, host, store, audit, accounts, is_private })
-        .await?)
+    Ok(Gate::new(Parts {
+        drain,
+        config: live,
+        runs,
+        servers,
+        images,
+        host,
+        store,
+        audit,
+        accounts,
+        is_private,
+    })
+    .await?)
 }
 
 fn open_audit(state: &StateDir, sync: bool) -> Result<Audit> {

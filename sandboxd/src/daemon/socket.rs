@@ -29,10 +29,6 @@ impl Socket {
         };
         bind().with_context(|| format!("listen on {}", path.display()))
     }
-
-    pub fn path(&self) -> &Path {
-        &self.0
-    }
 }
 
 impl Drop for Socket {

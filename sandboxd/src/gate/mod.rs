@@ -14,6 +14,7 @@ mod approvals;
 mod call_rules;
 mod calls;
 mod deed;
+mod drain;
 mod egress_rules;
 pub mod fields;
 mod files;
@@ -45,6 +46,7 @@ pub use self::approvals::ApprovalWatch;
 use self::approvals::Approvals;
 pub use self::call_rules::CallRequest;
 pub use self::calls::Started;
+pub use self::drain::Drain;
 pub use self::egress_rules::{EgressChange, EgressRequest};
 pub use self::fields::Paging;
 pub use self::files::{Location, Writing};
@@ -87,6 +89,7 @@ pub struct Gate {
     /// It lives for one command, so nobody could come back to it.
     is_private: bool,
     approvals: Approvals,
+    drain: Drain,
     flights: Flights,
     health: Health,
     readers: Readers,
@@ -103,12 +106,13 @@ pub struct Parts {
     pub store: Store,
     pub audit: Audit,
     pub accounts: Arc<Accounts>,
+    pub drain: Drain,
     pub is_private: bool,
 }
 
 impl Gate {
     pub async fn new(
-        Parts { config, runs, servers, images, host, store, audit, accounts, is_private }: Parts,
+        Parts { config, runs, servers, images, host, store, audit, accounts, drain, is_private }: Parts,
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             approvals: Approvals::new(store.last_approval_change().await?),
@@ -126,6 +130,7 @@ impl Gate {
             store,
             audit,
             accounts,
+            drain,
             is_private,
         }))
     }

@@ -73,6 +73,7 @@ impl Gate {
         terms: Terms,
         turn: Option<Turn>,
     ) -> Result<Created> {
+        self.drain.check()?;
         let (env, fallback_user) = (json!(request.defaults.env), request.fallback_user.clone());
         let snapshot = match &request.snapshot[..] {
             "" => None,
@@ -114,11 +115,8 @@ impl Gate {
         visit.describe(|entry| entry.run = id.to_string());
         let pass = self.admit(&visit, cleared).await?;
         let key = turn.as_ref().map(|turn| turn.key.clone());
-        match self
-            .runs
-            .create(Order { id, owner: visit.name.clone(), spec, secret_values, key, snapshot })
-            .await
-        {
+        let order = Order { id, owner: visit.name.clone(), spec, secret_values, key, snapshot };
+        match self.drain.unless_on(self.runs.create(order)).await {
             Ok(run) => pass.conclude(Ok(Created::New(run.record()))),
             Err(error) => Err(pass.not_started(error).await),
         }

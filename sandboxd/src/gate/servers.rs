@@ -58,7 +58,7 @@ impl Gate {
     ) -> Result<Relay> {
         let (launch, pass) = self.admit_launch(visit, request).await?;
         let warden = Arc::new(RelayWarden { gate: self.clone(), opening: visit.clone() });
-        pass.conclude(self.servers.relay(&visit.name, launch, warden, input).await)
+        pass.conclude(self.drain.unless_on(self.servers.relay(&visit.name, launch, warden, input)).await)
     }
 
     pub async fn start_session(
@@ -67,11 +67,12 @@ impl Gate {
         request: LaunchRequest,
     ) -> Result<Arc<Client>> {
         let (launch, pass) = self.admit_launch(visit, request).await?;
-        pass.conclude(self.servers.start(&visit.name, launch).await)
+        pass.conclude(self.drain.unless_on(self.servers.start(&visit.name, launch)).await)
     }
 
     async fn admit_launch(self: &Arc<Self>, visit: &Visit, request: LaunchRequest) -> Result<(Launch, Pass)> {
         visit.describe(|entry| entry.action = name_of(Action::StartServer));
+        self.drain.check()?;
         let mut launch = for_caller(visit, server_rules::approve(request, &self.config.get(), self.host)?);
         self.settle_image(visit, &mut launch.spec, "", false).await?;
         launch.session_id = self.runs.new_id().to_string();

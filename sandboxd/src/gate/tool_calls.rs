@@ -20,6 +20,7 @@ use crate::model::{
     Action, Denials, Digest, Entry, Error, KeptEnding, KeyRecord, Reason, Result, RunId, SideEffect,
     ToolRecord, Work, clip, name_of,
 };
+use crate::monitoring::counts::COUNTS;
 
 /// Larger arguments are compared as they were written.
 const MAX_CANONICAL_BYTES: usize = 1 << 20;
@@ -295,6 +296,8 @@ impl Errand {
             weigh(if let Outcome::Answer(answer) = &outcome { answer.json().len() } else { 0 }, || {
                 outcome.summary()
             });
+        COUNTS.tool_call(name);
+        COUNTS.usage_of(&self.session.launch().spec.tenant).calls.inc();
         let entry =
             pass.entry().map(|entry| Entry { result, run: run.to_string(), ..entry }.with_outcome(name));
         pass.hand_over();

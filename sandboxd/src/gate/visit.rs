@@ -107,7 +107,7 @@ impl Visit {
         change(&mut lock(&self.0.entry));
     }
 
-    pub(super) fn entry(&self, outcome: &str) -> Entry {
+    pub fn entry(&self, outcome: &str) -> Entry {
         lock(&self.0.entry).clone().with_outcome(outcome)
     }
 

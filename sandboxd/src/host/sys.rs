@@ -3,7 +3,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Mutex;
 
 use linux_raw_sys::loop_device::{self as linux, loop_config, loop_info64};
 use tokio::io::Interest;
@@ -67,4 +68,22 @@ pub fn make_tap(tun: &File, name: &str, owner: u32) -> io::Result<()> {
     // SAFETY: the argument is a plain number.
     unsafe { tun_set_persistent(tun.as_raw_fd(), 1) }?;
     Ok(())
+}
+
+/// The one socket that a service manager has passed to this process. Only the first call can get it.
+pub fn take_passed_socket() -> io::Result<Option<OwnedFd>> {
+    const FIRST_PASSED: i32 = 3;
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    // SAFETY: it only reads a flag, and fails for a number that is not open.
+    if unsafe { libc::fcntl(FIRST_PASSED, libc::F_GETFD) } != 0 {
+        return Ok(None);
+    }
+    match Vec::from_iter(sd_notify::listen_fds()?)[..] {
+        [] => Ok(None),
+        // SAFETY: it is open, and had no close-on-exec flag, which all that this process opens has. So it was
+        // inherited, and has no owner. `listen_fds` has now set that flag, which keeps a later call from it.
+        [FIRST_PASSED] => Ok(Some(unsafe { OwnedFd::from_raw_fd(FIRST_PASSED) })),
+        _ => Err(io::Error::other("systemd has passed several sockets; give the unit one ListenStream")),
+    }
 }

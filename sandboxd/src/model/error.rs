@@ -29,6 +29,7 @@ pub enum Reason {
     AboveProfileMax,
     BackendUnavailable,
     HostFull,
+    Draining,
     RunNotFound,
     RunEnded,
     RunBusy,

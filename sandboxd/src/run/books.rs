@@ -25,6 +25,7 @@ pub trait Books: Send + Sync {
 /// One Run's. It counts against its tenant's quota until it is closed or dropped.
 #[async_trait]
 pub trait Account: Witness {
+    /// Of a command that has ended.
     async fn report(&self, entry: Entry);
 
     fn has_cpu_budget(&self) -> bool;

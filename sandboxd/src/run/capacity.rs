@@ -8,6 +8,7 @@ use crate::config::{Capacity, Live};
 use crate::host::state_dir::{self, StateDir};
 use crate::model::units::{MIB, format_size};
 use crate::model::{Caps, Error, Reason, Result};
+use crate::monitoring::gauges::Gauges;
 
 /// Left free for the store.
 const DISK_RESERVE: u64 = 256 * MIB;
@@ -51,11 +52,7 @@ impl Ledger {
     }
 
     fn take(self: &Arc<Self>, wanted: Amounts, capacity: Capacity) -> Result<Reservation> {
-        let room = |disk_space: u64| Amounts {
-            runs: capacity.max_runs,
-            memory: (self.host_memory as f64 * capacity.memory_overcommit) as u64,
-            disk: (disk_space.saturating_sub(DISK_RESERVE) as f64 * capacity.disk_overcommit) as u64,
-        };
+        let room = |disk_space| self.room(capacity, disk_space);
         let (free, total) = state_dir::space(self.state.path()).map_err(anyhow::Error::from)?;
         let mut promised = lock(&self.promised);
         if decide(*promised, wanted, room(free), room(total)).is_err() {
@@ -64,6 +61,29 @@ impl Ledger {
             decide(*promised, wanted, room(free + written), room(total))?;
         }
         Ok(self.reserve(&mut promised, wanted))
+    }
+
+    fn room(&self, capacity: Capacity, disk_space: u64) -> Amounts {
+        Amounts {
+            runs: capacity.max_runs,
+            memory: (self.host_memory as f64 * capacity.memory_overcommit) as u64,
+            disk: (disk_space.saturating_sub(DISK_RESERVE) as f64 * capacity.disk_overcommit) as u64,
+        }
+    }
+
+    pub fn measure(&self, gauges: &Gauges) -> std::io::Result<()> {
+        let (free, _) = state_dir::space(self.state.path())?;
+        let room = self.room(self.config.get().capacity, free + self.state.disk_bytes()?);
+        let promised = *lock(&self.promised);
+        for (resource, promised, room) in [
+            ("runs", promised.runs, room.runs),
+            ("memory", promised.memory, room.memory),
+            ("disk", promised.disk, room.disk),
+        ] {
+            gauges.set_capacity_used(resource, if room == 0 { 1.0 } else { promised as f64 / room as f64 });
+        }
+        gauges.state_disk_free_bytes.set(free as i64);
+        Ok(())
     }
 
     /// For a Run that exists already, whether or not there is room.

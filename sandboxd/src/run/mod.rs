@@ -10,6 +10,7 @@ mod ending;
 mod files;
 mod follow;
 mod live;
+mod measure;
 mod output;
 mod owned;
 mod pause;
@@ -209,6 +210,10 @@ impl Runs {
         lock(&self.live).get(id).cloned()
     }
 
+    pub fn all(&self) -> Vec<Arc<Run>> {
+        lock(&self.live).values().cloned().collect()
+    }
+
     /// Deletes old records, expired snapshots, and unused templates and images. Never returns.
     pub async fn keep_tidy(&self) {
         loop {
@@ -224,7 +229,7 @@ impl Runs {
     }
 
     pub async fn destroy_all(&self) -> Result<()> {
-        let runs: Vec<_> = lock(&self.live).values().cloned().collect();
+        let runs = self.all();
         futures_util::future::join_all(runs.iter().map(|run| run.destroy())).await.into_iter().collect()
     }
 

@@ -1,14 +1,11 @@
 import asyncio
 import socket
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import jwt
 import pytest
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import sandboxd
+from authority import Authority
 from harness import CHECKOUT, SLOWDOWN, eventually
 from sandboxd import Ending, ToolEnding, errors, v1
 
@@ -151,40 +148,24 @@ async def test_a_canceled_tool_call_ends_with_its_server(start_daemon):
 
 
 def test_a_remote_caller_is_known_by_a_certificate_or_a_token(start_daemon, tmp_path):
-    def issue(name, subject, *rest):
-        command = (
-            f"openssl req -x509 -newkey ec -pkeyopt group:P-256 -nodes -keyout {name}.key -out {name}.pem"
-        )
-        subprocess.run(
-            [*command.split(), "-subj", subject, *rest], cwd=tmp_path, check=True, capture_output=True
-        )
-
-    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
-    issue("ca", "/CN=ca")
-    issue("server", "/CN=server", *signed, "-addext", "subjectAltName=IP:127.0.0.1")
-    issue("alice", "/O=acme/CN=alice", *signed)
-    key = ec.generate_private_key(ec.SECP256R1())
-    (tmp_path / "jwks").write_text(f'{{"keys": [{jwt.algorithms.ECAlgorithm.to_jwk(key.public_key())}]}}')
+    authority = Authority(tmp_path, ["127.0.0.1"])
     start_daemon(f"""
         [remote]
         listen = "127.0.0.1:7443"
         certificate = "{tmp_path}/server.pem"
         key = "{tmp_path}/server.key"
         client_ca = "{tmp_path}/ca.pem"
-        tokens = {{ issuer = "https://example.com", audience = "sandboxd", jwks = "{tmp_path}/jwks" }}""")
-    claims = {
-        "iss": "https://example.com",
-        "aud": "sandboxd",
-        "sub": "bob",
-        "tenant": "acme",
-        "exp": int(time.time()) + 3600,
-    }
-    (tmp_path / "token").write_text(jwt.encode(claims, key, "ES256") + "\n")
+        [remote.tokens]
+        issuer = "{Authority.ISSUER}"
+        audience = "sandboxd"
+        jwks = "{tmp_path}/jwks.json"
+        """)
+    (tmp_path / "token").write_text(authority.token("bob") + "\n")
 
     def connect(**options):
         return sandboxd.Client("https://127.0.0.1:7443", ca_file=tmp_path / "ca.pem", **options)
 
-    with connect(cert_file=tmp_path / "alice.pem", key_file=tmp_path / "alice.key") as alice:
+    with connect(**authority.certify("alice")) as alice:
         with alice.create_run() as run, connect(token_file=tmp_path / "token") as bob:
             assert run.exec("true").ok and (run.info.owner, bob.get_host().caller) == (
                 "acme/alice",

@@ -18,7 +18,7 @@ use super::*;
 
 /// These act on nothing that exists, or list what the caller may see. Any other RPC must find nothing.
 const NAMING_NOTHING: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ListSnapshots ReadAudit RelayMcp StartMcpSession WatchApprovals";
-const FOR_ADMINS: &str = "DeleteImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig VerifyAudit";
+const FOR_ADMINS: &str = "DeleteImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig SetDraining VerifyAudit";
 const KEY: &str = "the-same-key";
 
 #[derive(Clone)]

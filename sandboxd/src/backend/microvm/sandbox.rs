@@ -57,6 +57,10 @@ impl Sandbox for Microvm {
         RunUsage { cpu_time, memory: told.memory_bytes, disk: 0, pids: told.pids, oom_kills: told.oom_kills }
     }
 
+    fn host_memory(&self) -> u64 {
+        self.0.footprint.cgroup.usage().memory
+    }
+
     /// Only the guest can see its cgroups.
     fn call_is_gone(&self, _: u64) -> bool {
         true

@@ -15,6 +15,7 @@ use crate::egress::{Passage, Witness};
 use crate::model::{
     Denial, EndCause, Entry, Error, Reason, Result, RunId, RunRecord, RunSpec, lock, name_of,
 };
+use crate::monitoring::counts::{COUNTS, Usage};
 use crate::run::{Account, Books, Tab};
 
 const USE_SECRET: &str = "use_secret";
@@ -29,6 +30,7 @@ struct RunAccount {
     share: Mutex<Option<Share>>,
     counted_cpu: Mutex<Duration>,
     tally: Arc<Mutex<Tally>>,
+    usage: Usage,
 }
 
 #[async_trait]
@@ -82,6 +84,7 @@ impl Accounts {
             share: Some(share).into(),
             counted_cpu: Mutex::default(),
             tally: Arc::default(),
+            usage: COUNTS.usage_of(&spec.tenant),
         }
     }
 }
@@ -111,6 +114,8 @@ impl RunAccount {
 #[async_trait]
 impl Account for RunAccount {
     async fn report(&self, entry: Entry) {
+        COUNTS.command(&entry.outcome);
+        self.usage.calls.inc();
         self.audit.report(entry).await;
     }
 
@@ -122,6 +127,7 @@ impl Account for RunAccount {
         let mut counted = lock(&self.counted_cpu);
         let new = total.saturating_sub(*counted);
         *counted += new;
+        self.usage.cpu_seconds.inc_by(new.as_secs_f64());
         self.purses().iter().for_each(|(purse, _)| purse.change(|spent| spent.cpu += new));
         new
     }
@@ -144,6 +150,7 @@ impl Account for RunAccount {
             EndCause::Expired => "expired",
             EndCause::Lost(_) => "lost",
         };
+        COUNTS.ended_run(outcome);
         let cpu_ms = lock(&self.counted_cpu).as_millis() as u64;
         self.audit.report(self.entry("end_run", outcome).with("cpu_ms", cpu_ms)).await;
     }
@@ -153,6 +160,7 @@ impl Account for RunAccount {
 impl Witness for RunAccount {
     async fn permit(&self, passage: Passage<'_>) -> Result<()> {
         self.check(Kind::Egress)?;
+        let is_connection = matches!(passage, Passage::Connection(_));
         let event = match passage {
             Passage::Lookup(name) => {
                 Event { action: "lookup", target: name.to_string(), about: String::new() }
@@ -179,10 +187,12 @@ impl Witness for RunAccount {
                 tokio::spawn(record).await.map_err(anyhow::Error::from)??;
             }
         }
+        COUNTS.connections.inc_by(is_connection.into());
         Ok(())
     }
 
     fn denied(&self, denial: &Denial) {
+        COUNTS.denial(&name_of(denial.reason));
         let action = if denial.port.is_some() { "connect" } else { "lookup" };
         let event = Event { action, target: denial.destination(), about: name_of(denial.reason) };
         if lock(&self.tally).deny(&event) {
@@ -191,6 +201,8 @@ impl Witness for RunAccount {
     }
 
     fn charge(&self, bytes: u64) -> Result<()> {
-        self.purses().into_iter().try_for_each(|(purse, budget)| purse.charge_egress(bytes, budget))
+        self.purses().into_iter().try_for_each(|(purse, budget)| purse.charge_egress(bytes, budget))?;
+        self.usage.egress_bytes.inc_by(bytes);
+        Ok(())
     }
 }

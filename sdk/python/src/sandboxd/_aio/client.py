@@ -16,7 +16,7 @@ from sandboxd._aio.tasks import Resource, opens
 from sandboxd._options import ClientOptions, RunOptions, Seconds, to_run_request, to_seconds
 
 # Those that pass as other Runs end, or within a moment. A day's budget does not.
-WORTH_WAITING_FOR = {"HOST_FULL", "QUOTA_EXCEEDED", "RATE_LIMITED"}
+WORTH_WAITING_FOR = {"DRAINING", "HOST_FULL", "QUOTA_EXCEEDED", "RATE_LIMITED"}
 
 
 class AsyncClient(Resource):
@@ -32,12 +32,12 @@ class AsyncClient(Resource):
 
     @opens
     async def create_run(self, *, wait: Seconds = 0, **options: Unpack[RunOptions]) -> AsyncRun:
-        """`wait` is how long to wait for room, if the host is full or the tenant is at a quota."""
+        """`wait` is how long to wait for room, if the host is full or draining, or a quota is reached."""
         deadline = time.monotonic() + to_seconds(wait)
         while True:
             try:
                 return await self._create(options)
-            except errors.ResourceExhausted as error:
+            except errors.Error as error:
                 left = deadline - time.monotonic()
                 if error.reason not in WORTH_WAITING_FOR or error.retry_after is None or left <= 0:
                     raise

@@ -191,9 +191,10 @@ class SandboxdEnvironment(SandboxEnvironment):
 async def _create_when_there_is_room(client: AsyncClient, options: RunOptions) -> AsyncRun:
     try:
         return await client.create_run(wait=QUIET_WAIT_SECONDS, **options)
-    except errors.ResourceExhausted as error:
-        if error.retry_after is not None:
-            log.warning("A sample waits for room, which --no-sandbox-cleanup would never free: %s", error)
+    except errors.Error as error:
+        if error.retry_after is None:
+            raise
+        log.warning("A sample waits for room, which --no-sandbox-cleanup would never free: %s", error)
     return await client.create_run(wait=math.inf, **options)
 
 

@@ -1,0 +1,57 @@
+//! How things stand at the moment of a scrape.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+
+use super::counts::COUNTS;
+use crate::model::{BackendKind, name_of};
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Default)]
+pub struct Gauges {
+    runs: Family<Labels, Gauge>,
+    memory: Family<Labels, Gauge>,
+    capacity: Family<Labels, Gauge<f64, AtomicU64>>,
+    pub state_disk_free_bytes: Gauge,
+    pub draining: Gauge,
+}
+
+impl Gauges {
+    pub fn add_run(&self, tenant: &str, backend: BackendKind, memory_bytes: u64) {
+        let tenant = ("tenant", COUNTS.label_for(tenant).to_owned());
+        self.runs.get_or_create(&vec![tenant.clone(), ("backend", name_of(backend))]).inc();
+        self.memory.get_or_create(&vec![tenant]).inc_by(memory_bytes as i64);
+    }
+
+    pub fn set_capacity_used(&self, resource: &str, ratio: f64) {
+        self.capacity.get_or_create(&vec![("resource", resource.into())]).set(ratio);
+    }
+
+    /// With the counts, as OpenMetrics text.
+    pub fn render(self) -> Result<String, std::fmt::Error> {
+        let mut registry = Registry::with_prefix("sandboxd");
+        registry.register(
+            "build",
+            "The daemon's version",
+            Info::new([("version", env!("CARGO_PKG_VERSION"))]),
+        );
+        registry.register("draining", "Whether new Runs are refused", self.draining);
+        registry.register("runs", "Live Runs", self.runs);
+        registry.register("tenant_memory_bytes", "The host's memory that a tenant's Runs take", self.memory);
+        registry.register("capacity_used_ratio", "How much of [capacity] is promised to Runs", self.capacity);
+        registry.register(
+            "state_disk_free_bytes",
+            "Free space on the state directory's disk",
+            self.state_disk_free_bytes,
+        );
+        COUNTS.register(&mut registry);
+        let mut text = String::new();
+        encode(&mut text, &registry).map(|()| text)
+    }
+}

@@ -1,0 +1,157 @@
+"""Real Nomad and HAProxy with three nodes. Each is a set of namespaces, on a bridge with no way out."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+from authority import Authority
+from harness import CHECKOUT, SANDBOXD, eventually
+
+PROXY = "192.0.2.1"
+# One name begins with another, and one holds a hyphen.
+NODES = {"a": "192.0.2.11", "a-b": "192.0.2.12", "c3": "192.0.2.13"}
+
+AGENT = """
+name = "{name}"
+data_dir = "{folder}/nomad"
+bind_addr = "{address}"
+disable_update_check = true
+server {{
+  enabled = {is_server}
+  bootstrap_expect = 1
+}}
+client {{
+  enabled = true
+  servers = ["{server}"]
+  node_class = "{node_class}"
+  network_interface = "eth0"
+  cpu_total_compute = 2000
+  options = {{
+    "fingerprint.denylist" = "env_aws,env_azure,env_digitalocean,env_gce,consul,vault"
+    "driver.allowlist" = "raw_exec"
+  }}
+}}
+consul {{
+  auto_advertise = false
+  client_auto_join = false
+  server_auto_join = false
+}}
+plugin "raw_exec" {{
+  config {{ enabled = true }}
+}}
+"""
+# Nomad would make cgroups at this machine's root, so it does not see them. The daemon moves them back.
+BOOT = 'read wired; ip link set lo up; mount --move /sys/fs/cgroup /mnt; nomad agent -config "$0" & wait'
+UNCOVERED = ["/usr/bin/unshare", "--mount", "/bin/sh", "-ec", 'mount --move /mnt /sys/fs/cgroup; exec "$@"', "-"]
+
+
+def ip(words, namespace_of=None):
+    enter = ["nsenter", f"--net=/proc/{namespace_of}/ns/net"] if namespace_of else []
+    subprocess.run([*enter, "ip", *words.split()], check=True)
+
+
+class Fleet:
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="sandboxd-test-", dir="/var/tmp"))
+        self.folder.chmod(0o755)
+        self.authority = Authority(self.folder, [PROXY, *NODES.values()])
+        self.machines = {}
+        self.env = {
+            "SANDBOXD_ADDRESS": f"https://{PROXY}:7443",
+            "SANDBOXD_CA_FILE": str(self.folder / "ca.pem"),
+            "SANDBOXD_TOKEN": self.authority.token("alice"),
+        }
+
+    def start(self, config):
+        for words in "link add name eth0 type bridge", f"address add {PROXY}/24 dev eth0", "link set eth0 up":
+            ip(words)
+        self.boot("proxy", PROXY)
+        for name, address in NODES.items():
+            self.boot(name, address)
+        eventually(lambda: [node["Status"] for node in self.ask_nomad("nodes")] == ["ready"] * 4)
+
+        own = f"{self.folder}/${{node.unique.name}}"
+        command = [*UNCOVERED, SANDBOXD, "serve", f"--state-dir={own}/state", f"--socket={own}/socket"]
+        command = json.dumps(command).replace("${", "$${")
+        self.run_job("sandboxd", issuer=Authority.ISSUER, command=command, config=config)
+        (self.folder / "proxy.pem").write_text(
+            "".join((self.folder / name).read_text() for name in ["server.pem", "server.key"])
+        )
+        self.run_job("haproxy", haproxy=shutil.which("haproxy"))
+
+    def boot(self, name, address):
+        folder, is_proxy = self.folder / name, name == "proxy"
+        folder.mkdir()
+        settings = {"is_server": str(is_proxy).lower(), "node_class": "proxy" if is_proxy else "sandboxd"}
+        (folder / "agent.hcl").write_text(
+            AGENT.format(name=name, folder=folder, address=address, server=PROXY, **settings)
+        )
+        namespaces = ["--pid", "--mount-proc", "--kill-child", *([] if is_proxy else ["--net"])]
+        with open(folder / "log", "w") as log:
+            command = ["unshare", *namespaces, "sh", "-ec", BOOT, folder / "agent.hcl"]
+            machine = self.machines[name] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log
+            )
+        if not is_proxy:
+            eventually(lambda: not os.path.samefile(f"/proc/{machine.pid}/ns/net", "/proc/self/ns/net"))
+            ip(f"link add name to-{name} master eth0 up type veth peer name eth0 netns {machine.pid}")
+            ip(f"address add {address}/24 dev eth0", machine.pid)
+            ip("link set eth0 up", machine.pid)
+        machine.stdin.write(b"\n")
+        machine.stdin.close()
+
+    def ask_nomad(self, path):
+        with (
+            suppress(OSError),
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"http://{PROXY}:4646/v1/{path}"
+            ) as response,
+        ):
+            return json.load(response)
+        return []
+
+    def nomad(self, *arguments):
+        env = {"PATH": os.environ["PATH"], "NOMAD_ADDR": f"http://{PROXY}:4646"}
+        subprocess.run(["nomad", *arguments], cwd=CHECKOUT / "deploy/fleet", env=env, check=True)
+
+    def run_job(self, job, **variables):
+        flags = [f"-var={name}={value}" for name, value in {"tls_dir": self.folder, **variables}.items()]
+        self.nomad("job", "run", "-detach", *flags, f"{job}.nomad.hcl")
+
+    def members(self):
+        return {service["Tags"][0] for service in self.ask_nomad("service/sandboxd")}
+
+    def on_node(self, name, *arguments):
+        """The command line, as root on that node."""
+        return ["env", f"SANDBOXD_ADDRESS={self.folder}/{name}/socket", SANDBOXD, *arguments]
+
+    def power_off(self, name):
+        """The cable first, so that no connection hears of it."""
+        subprocess.run(["ip", "link", "delete", f"to-{name}"], stderr=subprocess.DEVNULL)
+        machine = self.machines.pop(name)
+        machine.kill()
+        machine.wait()
+
+    def close(self):
+        for name in list(self.machines):
+            self.power_off(name)
+        for log in sorted(
+            [*self.folder.glob("*/log"), *self.folder.glob("*/nomad/alloc/*/alloc/logs/*.stderr.0")]
+        ):
+            print(f"--- {log}", *log.read_text().splitlines()[-8:], sep="\n")
+        # Each daemon once more, to sweep up its dead Runs.
+        for state in self.folder.glob("*/state"):
+            socket = state.with_name("sweeping")
+            with subprocess.Popen(
+                [SANDBOXD, "serve", "--config=/dev/null", f"--state-dir={state}", f"--socket={socket}"],
+                stderr=subprocess.PIPE,
+            ) as daemon:
+                assert any(b"serving" in line for line in daemon.stderr)
+                daemon.terminate()
+            assert list(state.glob("runs/*")) == []
+        shutil.rmtree(self.folder)
