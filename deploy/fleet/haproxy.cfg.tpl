@@ -2,22 +2,22 @@
 global
   user nobody
   maxconn 4096
-  # A CreateRun must fit for its key to be read.
-  tune.bufsize 65536
-  tune.h2.initial-window-size 524288
+  # A stream's whole window must fit, or one slow reader stalls its connection. So must a CreateRun, for its key.
+  tune.bufsize 131072
+  tune.h2.initial-window-size 65535
   tune.h2.max-concurrent-streams 1024
 
 defaults
   mode http
   timeout connect 1s
   timeout http-request 10s
-  # A call may be silent for long. TCP notices a peer that has gone.
+  # A call may be silent for long. TCP notices a node that has gone, by a tcp-ut that default-server would drop.
   timeout client 24h
   timeout server 24h
   option tcpka
   srvtcpka-idle 5s
   srvtcpka-intvl 1s
-  default-server ssl alpn h2 verify required ca-file "{{ env "TLS_DIR" }}/ca.pem" tcp-ut 10s check port 9464 no-check-ssl inter 1s fall 2 rise 1
+  default-server ssl alpn h2 verify required ca-file "{{ env "TLS_DIR" }}/ca.pem" check port 9464 no-check-ssl inter 1s fall 2 rise 1
 
 frontend fleet
   bind {{ env "NOMAD_ADDR_grpc" }} ssl crt "{{ env "TLS_DIR" }}/proxy.pem" alpn h2
@@ -56,7 +56,7 @@ backend new_runs
   http-request return status 200 hdr grpc-status 14 hdr grpc-message "no node takes new Runs" if { nbsrv eq 0 }
 {{- range $nodes }}{{ $octets := split "." .Address }}
   # The id places it among the keys, so it must not change when other nodes come and go.
-  server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} id {{ index $octets 2 | parseInt | multiply 256 | add (index $octets 3 | parseInt) | add 1 }}
+  server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} tcp-ut 8s weight 100 id {{ index $octets 2 | parseInt | multiply 256 | add (index $octets 3 | parseInt) | add 1 }}
 {{- end }}
 
 backend any_node
@@ -65,7 +65,7 @@ backend any_node
   hash-type consistent
   option redispatch 1
 {{- range $nodes }}
-  server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} no-check track node_{{ index .Tags 0 }}/sandboxd
+  server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} tcp-ut 8s no-check track node_{{ index .Tags 0 }}/sandboxd
 {{- end }}
 
 backend node_is_down
@@ -75,5 +75,5 @@ backend node_{{ index .Tags 0 }}
   # One that drains still serves its Runs.
   option httpchk GET /ready
   http-check expect status 200,503
-  server sandboxd {{ .Address }}:{{ .Port }}
+  server sandboxd {{ .Address }}:{{ .Port }} tcp-ut 8s
 {{ end }}

@@ -47,7 +47,14 @@ plugin "raw_exec" {{
 """
 # Nomad would make cgroups at this machine's root, so it does not see them. The daemon moves them back.
 BOOT = 'read wired; ip link set lo up; mount --move /sys/fs/cgroup /mnt; nomad agent -config "$0" & wait'
-UNCOVERED = ["/usr/bin/unshare", "--mount", "/bin/sh", "-ec", 'mount --move /mnt /sys/fs/cgroup; exec "$@"', "-"]
+UNCOVERED = [
+    "/usr/bin/unshare",
+    "--mount",
+    "/bin/sh",
+    "-ec",
+    'mount --move /mnt /sys/fs/cgroup; exec "$@"',
+    "-",
+]
 
 
 def ip(words, namespace_of=None):
@@ -108,9 +115,7 @@ class Fleet:
     def ask_nomad(self, path):
         with (
             suppress(OSError),
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"http://{PROXY}:4646/v1/{path}"
-            ) as response,
+            urllib.request.urlopen(f"http://{PROXY}:4646/v1/{path}") as response,
         ):
             return json.load(response)
         return []

@@ -68,8 +68,6 @@ def fleet():
         stack.callback(fleet.close)
         for name, value in fleet.env.items():
             patch.setenv(name, value)
-        patch.setenv("no_proxy", "*")
-        patch.delenv("https_proxy", raising=False)
         fleet.start(CONFIG)
         with sandboxd.Client(patience=1) as client:
             eventually(lambda: nodes_that_take_runs(client) == NODES.keys())
@@ -104,6 +102,16 @@ def test_every_kind_of_request_reaches_its_runs_node(client, node, tmp_path):
         with client.create_run(snapshot=name) as copy:
             assert (node_of(copy.id), len(copy.files.list_dir())) == (node, 2)
     client.delete_snapshot(name)
+
+
+def test_a_reader_that_stalls_holds_up_no_other_call_on_its_connection(client):
+    """A stalled connection would be dropped and made anew, which a client with no patience reports."""
+    with sandboxd.Client(patience=0) as hasty, client.create_run() as run:
+        twin = hasty.get_run(run.id)
+        with twin.stream("yes"):
+            data = os.urandom(3 << 20)
+            for _ in range(3):
+                assert twin.exec(["cat"], stdin=data).raw_stdout.data == data
 
 
 def test_mcp_sessions_spread_and_are_found_again(client):

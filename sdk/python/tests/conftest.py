@@ -16,6 +16,8 @@ def pytest_configure():
     """Every test, with its daemons and frameworks, has a network of only loopback."""
     if ctypes.CDLL(None).unshare(CLONE_NEWNET):
         raise pytest.UsageError("these tests need root; run `make test-sdk`")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
     with socket.socket() as control:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
