@@ -78,6 +78,8 @@ class Fleet:
         for words in "link add name eth0 type bridge", f"address add {PROXY}/24 dev eth0", "link set eth0 up":
             ip(words)
         self.boot("proxy", PROXY)
+        # A client that finds no leader waits long before it tries again.
+        eventually(lambda: self.ask_nomad("status/leader"))
         for name, address in NODES.items():
             self.boot(name, address)
         eventually(lambda: [node["Status"] for node in self.ask_nomad("nodes")] == ["ready"] * 4)

@@ -27,11 +27,15 @@ def node_of(id):
 
 def nodes_that_take_runs(client):
     nodes = set()
-    with suppress(errors.Unavailable):
-        for _ in range(60):
-            with client.create_run() as run:
-                nodes.add(node_of(run.id))
+    for _ in range(60):
+        with client.create_run() as run:
+            nodes.add(node_of(run.id))
     return nodes
+
+
+def is_up():
+    with suppress(errors.Unavailable), sandboxd.Client(patience=1) as client:
+        return nodes_that_take_runs(client) == NODES.keys()
 
 
 def run_on(client, node):
@@ -69,8 +73,7 @@ def fleet():
         for name, value in fleet.env.items():
             patch.setenv(name, value)
         fleet.start(CONFIG)
-        with sandboxd.Client(patience=1) as client:
-            eventually(lambda: nodes_that_take_runs(client) == NODES.keys())
+        eventually(is_up)
         yield fleet
 
 
@@ -97,6 +100,7 @@ def test_every_kind_of_request_reaches_its_runs_node(client, node, tmp_path):
         ):
             connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
             assert b"again/" in connection.makefile("rb").read()
+        assert "exec" in subprocess.check_output([SANDBOXD, "audit", "--run", run.id], text=True)
         name = run.snapshot(f"{run.id}.ready").name
     for _ in range(5):
         with client.create_run(snapshot=name) as copy:
@@ -112,6 +116,13 @@ def test_a_reader_that_stalls_holds_up_no_other_call_on_its_connection(client):
             data = os.urandom(3 << 20)
             for _ in range(3):
                 assert twin.exec(["cat"], stdin=data).raw_stdout.data == data
+
+
+def test_a_name_that_only_resembles_an_id_reaches_a_node(client):
+    with pytest.raises(errors.NotFound):
+        client.create_run(snapshot="base-" + "0123456789" * 4)
+    with pytest.raises(errors.RunNotFound):
+        client.get_run("mcp-server-sequentialthinking")
 
 
 def test_mcp_sessions_spread_and_are_found_again(client):

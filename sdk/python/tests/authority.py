@@ -27,7 +27,7 @@ class Authority:
         return {"cert_file": self.folder / f"{user}.pem", "key_file": self.folder / f"{user}.key"}
 
     def token(self, user):
-        claims = {"iss": self.ISSUER, "aud": "sandboxd", "sub": user, "tenant": "acme"}
+        claims = {"iss": self.ISSUER, "aud": "sandboxd", "sub": user, "tenant": "acme", "scope": "audit"}
         return jwt.encode({**claims, "exp": int(time.time()) + 3600}, self.key, "ES256")
 
     def openssl(self, name, subject, *rest):
