@@ -15,7 +15,7 @@ HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
 NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
 NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-deploy needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
 
-.PHONY: run microvm deb wheel test test-unit test-contract test-corpus test-mcp-sdks test-sdk test-deploy test-host test-microvm test-sdk-microvm bench bench-microvm fuzz lint $(NEEDS)
+.PHONY: run microvm deb wheel test test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-host test-microvm test-sdk-microvm soak bench bench-microvm fuzz lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -33,7 +33,7 @@ wheel: needs-python
 	rm -rf target/python/dist
 	target/python/venv/bin/pip wheel --quiet --no-deps --wheel-dir target/python/dist ./sdk/python
 
-test: test-unit test-contract test-corpus test-mcp-sdks test-sdk test-deploy test-host $(if $(HAS_FIRECRACKER),test-microvm)
+test: test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-host $(if $(HAS_FIRECRACKER),test-microvm)
 	@$(foreach name,$(SKIPPED),echo "Not run: the test that needs $(name), which is not installed.";) true
 	@$(if $(HOST_SKIP),echo "Not run again in the test host: $(HOST_SKIP)",true)
 	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
@@ -48,6 +48,10 @@ test-contract: needs-test
 test-corpus: needs-test
 	cargo build --locked --workspace --bins --tests
 	$(CARGO_AS_ROOT) test --locked --workspace --test corpus -- $(ONLY)
+
+test-load: needs-test
+	cargo build --locked --workspace --bins --tests
+	$(CARGO_AS_ROOT) test --locked --workspace --test load -- --nocapture --test-threads=1 $(ONLY)
 
 test-mcp-sdks: needs-sdks
 	cargo build --locked --workspace --bins --tests
@@ -72,9 +76,12 @@ test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 test-sdk-microvm: needs-firecracker needs-test-host wheel
 	ONLY=$(ONLY) tests/host/run-suites microvm python
 
+soak:
+	SANDBOXD_SOAK_SECONDS=1200 $(MAKE) test-load ONLY=soak
+
 bench: needs-bench needs-sdks
 	cargo build --locked --release --workspace --bins --benches
-	$(CARGO_AS_ROOT) bench --locked --workspace --bench startup --bench transfer --bench relay --bench keys --bench images
+	$(CARGO_AS_ROOT) bench --locked --workspace --bench runs --bench transfer --bench relay --bench keys --bench images
 
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore

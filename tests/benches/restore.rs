@@ -54,11 +54,15 @@ async fn main() {
 
     let [boot, create, result, unjailed, jailed] =
         [boot_times(&daemon.log()), creates, results, unjailed, jailed].map(median_millis);
+    drop(daemon);
+    let [warm, live] = from_a_pool().await.map(median_millis);
     println!("medians of {BOOTS} boots and {} restores", BOOTS * ROUNDS_PER_BOOT);
     println!("cold boot, to a first result              {boot:6.0} ms");
     println!("sandboxd: restore, to a first result      {result:6.0} ms, of which {create:.0} to create");
     println!("bare restore under the jailer, to vsock   {jailed:6.0} ms");
-    println!("the same with no jailer                   {unjailed:6.0} ms\n");
+    println!("the same with no jailer                   {unjailed:6.0} ms");
+    println!("from a warm pool, to a first result       {warm:6.0} ms");
+    println!("a call in a live Run                      {live:6.0} ms\n");
     let verdict = |is_met| if is_met { "met" } else { "MISSED" };
     let (speedup, overhead) = (boot / result, result / jailed);
     println!("cold boot / restore         {speedup:5.2}    target at least 5: {}", verdict(speedup >= 5.0));
@@ -67,6 +71,36 @@ async fn main() {
         verdict(overhead <= 1.5)
     );
     println!("the same with no jailer     {:5.2}", result / unjailed);
+    println!("warm pool / live call       {:5.2}    target at most 2: {}", warm / live, verdict(warm / live <= 2.0));
+}
+
+/// The times to a first result, and those of a call in a Run that has had many.
+async fn from_a_pool() -> [Vec<Duration>; 2] {
+    let daemon = Daemon::with_config("profiles.default = { backend = 'microvm', warm = 1 }");
+    let (client, mut live, mut times) = (daemon.client(), None, [Vec::new(), Vec::new()]);
+    for round in 0..=BOOTS * ROUNDS_PER_BOOT {
+        eventually("the pool is full", async || daemon.log().matches("ready sandbox=").count() > round).await;
+        std::thread::sleep(PAUSE);
+        if let Some(live) = &live {
+            times[1].push(time_call(live).await);
+            std::thread::sleep(PAUSE);
+        }
+        let began = Instant::now();
+        let run = client.create(Default::default()).await.unwrap();
+        time_call(&run).await;
+        if live.is_some() {
+            times[0].push(began.elapsed());
+            run.destroy().await.unwrap();
+        }
+        live.get_or_insert(run);
+    }
+    times
+}
+
+async fn time_call(run: &TestRun) -> Duration {
+    let began = Instant::now();
+    run.exec(argv(&["/bin/true"])).await.success();
+    began.elapsed()
 }
 
 fn median_millis(mut samples: Vec<Duration>) -> f64 {

@@ -3,6 +3,7 @@
 
 mod access;
 mod bad_input;
+mod bounds;
 mod calls;
 mod cli;
 mod egress;
@@ -14,6 +15,7 @@ mod mcp;
 mod mounts;
 mod packages;
 mod pause;
+mod pools;
 mod ports;
 mod programs;
 mod recovery;

@@ -99,7 +99,7 @@ async fn a_kill_that_the_agent_does_not_confirm_destroys_the_run() {
     kill_process(daemon.server_of(&run), Signal::STOP).unwrap();
     let (result, answer) = tokio::join!(run.cancel(&events.seen.call_id), neighbour.sh("echo here"));
     assert_eq!((result.ending(), &answer[..]), (Ending::Lost, "here"));
-    assert!(!daemon.cgroups()[0].join(&run.id).exists());
+    assert!(daemon.is_dead(&run));
 }
 
 #[tokio::test]

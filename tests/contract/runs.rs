@@ -142,7 +142,7 @@ async fn destroying_a_run_cancels_its_calls_and_forgets_it() {
     let mut events = run.stream(shell("trap '' TERM; echo ready; sleep 3000")).await;
     events.until("ready").await;
     run.destroy().await.unwrap();
-    assert!(!daemon.cgroups()[0].join(&run.id).exists());
+    assert!(daemon.is_dead(&run));
     let result = events.finish().await.result;
     assert_eq!((result.ending(), result.truncated), (Ending::Canceled, true));
     refused(run.destroy().await, Code::NotFound, "RUN_NOT_FOUND");

@@ -26,7 +26,7 @@ use crate::daemon::SOCKET_GID;
 pub struct Client(pub Channel);
 
 impl Client {
-    pub(crate) fn new(socket: &Path, uid: u32) -> Self {
+    pub fn new(socket: &Path, uid: u32) -> Self {
         let socket = socket.to_owned();
         let connect = move |_| {
             let socket = socket.clone();

@@ -170,6 +170,12 @@ impl Daemon {
         list.unwrap_or_default().lines().map(|pid| pid.parse().unwrap()).collect()
     }
 
+    /// Whether nothing of it runs on the host.
+    pub fn is_dead(&self, run: &TestRun) -> bool {
+        let events = fs::read_to_string(self.cgroups()[0].join(&run.id).join("cgroup.events"));
+        !events.is_ok_and(|events| events.contains("populated 1"))
+    }
+
     /// The process on the host that answers for a Run: its agent, or its VMM. It is this daemon's own.
     pub fn server_of(&self, run: &TestRun) -> Pid {
         Pid::from_raw(self.host_pids(run, if on_microvm() { "vmm" } else { "agent" })[0]).unwrap()
@@ -186,8 +192,17 @@ impl Daemon {
 
     /// The most memory that the daemon has had resident.
     pub fn peak_memory_bytes(&self) -> i64 {
+        self.memory_in_status("VmHWM:")
+    }
+
+    /// Without the pages of its program, which it takes in as it first needs them.
+    pub fn own_memory_bytes(&self) -> i64 {
+        self.memory_in_status("RssAnon:")
+    }
+
+    fn memory_in_status(&self, key: &str) -> i64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
         line.trim_end_matches("kB").trim().parse::<i64>().unwrap() << 10
     }
 }
@@ -196,6 +211,10 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         if self.process.is_none() {
             self.restart();
+        }
+        if fs::read_to_string(self.path("config.toml")).is_ok_and(|config| config.contains("warm =")) {
+            // It empties the pools.
+            self.cli(&["drain"]).output().unwrap();
         }
         let listed = String::from_utf8(self.cli(&["ls", "-q"]).output().unwrap().stdout).unwrap();
         if !listed.is_empty() {

@@ -64,6 +64,13 @@ pub fn refused<T>(outcome: Result<T, Status>, code: Code, reason: &str) -> Statu
     status
 }
 
+/// Asserts that a refusal is only for now, and names the bound that was reached.
+#[track_caller]
+pub fn refused_at_bound<T>(outcome: Result<T, Status>, reason: &str, bound: usize) {
+    let status = refused(outcome, Code::ResourceExhausted, reason);
+    assert!(status.message().contains(&bound.to_string()) && retry_delay(&status).is_some(), "{status}");
+}
+
 /// The field that an error blames.
 pub fn field_of(status: &Status) -> String {
     status

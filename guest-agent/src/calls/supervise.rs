@@ -180,15 +180,17 @@ pub async fn cancel_all(agent: &Agent) {
 /// Returns only once the cgroup is empty.
 async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
     cgroup.retire();
-    for pid in cgroup.processes() {
-        // A stopped process must be woken to act on TERM.
-        let _ = sys::kill(pid, libc::SIGTERM).and_then(|()| sys::kill(pid, libc::SIGCONT));
-    }
-    tokio::select! {
-        () = emptied(cgroup, || ()) => return,
-        () = sleep(grace) => {}
-        () = agent.calls.grace_is_over.notified() => {}
-        () = async { agent.expired().await; sleep(SHORT_GRACE).await } => {}
+    if !grace.is_zero() {
+        for pid in cgroup.processes() {
+            // A stopped process must be woken to act on TERM.
+            let _ = sys::kill(pid, libc::SIGTERM).and_then(|()| sys::kill(pid, libc::SIGCONT));
+        }
+        tokio::select! {
+            () = emptied(cgroup, || ()) => return,
+            () = sleep(grace) => {}
+            () = agent.calls.grace_is_over.notified() => {}
+            () = async { agent.expired().await; sleep(SHORT_GRACE).await } => {}
+        }
     }
     // Again and again, because before Linux 6.14 a kill can miss a child that is being forked.
     if timeout(KILL_CONFIRMATION, emptied(cgroup, || drop(cgroup.kill()))).await.is_err() {

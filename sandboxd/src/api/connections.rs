@@ -22,7 +22,9 @@ use crate::config::Live;
 use crate::gate::Credentials;
 
 /// So that the network cannot take the descriptors that Runs and local callers need.
-const MAX_REMOTE: usize = 2048;
+pub const MAX_REMOTE: usize = 2048;
+/// These are kept only to be told that there is no room. Any more are closed with no word.
+const MAX_SURPLUS: usize = 64;
 const KEEPALIVE: Duration = Duration::from_secs(60);
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a remote connection lasts, and for how many requests, unless someone is identified on it.
@@ -38,6 +40,7 @@ pub struct Peer {
     /// With no token, because each request has its own.
     pub credentials: Credentials,
     pub standing: Arc<Standing>,
+    pub is_surplus: bool,
 }
 
 #[derive(Default)]
@@ -61,17 +64,17 @@ pub fn accept(
         let credentials = Credentials::Local(stream.peer_cred().ok().map(|peer| peer.uid()));
         Connection {
             io: Box::pin(stream),
-            peer: Peer { credentials, standing: Arc::default() },
+            peer: Peer { credentials, standing: Arc::default(), is_surplus: false },
             remote: None,
         }
     });
-    let slots = Arc::new(Semaphore::new(MAX_REMOTE));
+    let slots = [MAX_REMOTE, MAX_SURPLUS].map(|count| Arc::new(Semaphore::new(count)));
     let remote = stream::iter(remote)
         .flat_map(TcpListenerStream::new)
         .filter_map(survive)
         // In tasks of their own, so that their cryptography does not hold up the accepting of others.
         .map(move |stream| tokio::spawn(greet(stream, config.clone(), slots.clone())))
-        .buffer_unordered(MAX_REMOTE + 1)
+        .buffer_unordered(MAX_REMOTE + MAX_SURPLUS + 1)
         .filter_map(async |greeted| greeted.ok().flatten());
     stream::select(local, remote).map(Ok)
 }
@@ -85,8 +88,12 @@ async fn survive<T>(accepted: io::Result<T>) -> Option<T> {
     accepted.ok()
 }
 
-async fn greet(stream: TcpStream, config: Live, slots: Arc<Semaphore>) -> Option<Connection> {
-    let (slot, from) = (slots.try_acquire_owned().ok()?, stream.peer_addr().ok()?);
+async fn greet(stream: TcpStream, config: Live, [slots, surplus]: [Arc<Semaphore>; 2]) -> Option<Connection> {
+    let (slot, is_surplus) = match slots.try_acquire_owned() {
+        Ok(slot) => (slot, false),
+        Err(_) => (surplus.try_acquire_owned().ok()?, true),
+    };
+    let from = stream.peer_addr().ok()?;
     stream.set_nodelay(true).ok()?;
     // A peer that has gone without a word must not keep its slot and its calls for good.
     SockRef::from(&stream)
@@ -102,7 +109,7 @@ async fn greet(stream: TcpStream, config: Live, slots: Arc<Semaphore>) -> Option
         certificates: stream.get_ref().1.peer_certificates().unwrap_or_default().into(),
         token: None,
     };
-    let peer = Peer { credentials, standing: Arc::default() };
+    let peer = Peer { credentials, standing: Arc::default(), is_surplus };
     Some(Connection { io: Box::pin(stream), peer, remote: Some((Box::pin(sleep(STRANGER_PATIENCE)), slot)) })
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
@@ -18,10 +18,10 @@ use tonic::service::Routes;
 use tonic_types::{ErrorInfo, StatusExt};
 use tower::ServiceExt;
 
-use super::connections::Peer;
+use super::connections::{MAX_REMOTE, Peer};
 use super::status::explain_oversized_message;
 use crate::gate::{Arrival, Credentials, Gate};
-use crate::model::name_of;
+use crate::model::{Error, Reason, name_of};
 use crate::monitoring::counts::COUNTS;
 use crate::monitoring::traces::Span;
 
@@ -49,17 +49,16 @@ pub async fn enter(
 ) -> Result<Response<Body>, Infallible> {
     let peer = request.extensions_mut().remove::<Peer>();
     peer.iter().for_each(|peer| _ = peer.standing.requests.fetch_add(1, Relaxed));
-    if request.uri().path().starts_with(OPEN_SERVICE) {
+    if peer.as_ref().is_some_and(|peer| peer.is_surplus) {
+        return Ok(refuse(too_many_connections()));
+    } else if request.uri().path().starts_with(OPEN_SERVICE) {
         return routes.oneshot(request).await;
     }
     let (began, arrival) = (Instant::now(), arrival(&request, peer.as_ref()));
     let traceparent = arrival.traceparent.clone();
     let visit = match gate.receive(arrival) {
         Ok(visit) => visit,
-        Err(error) => {
-            COUNTS.refusal(&name_of(error.reason));
-            return Ok(Status::from(error).into_http());
-        }
+        Err(error) => return Ok(refuse(error)),
     };
     peer.iter().for_each(|peer| peer.standing.is_identified.store(true, Relaxed));
     request.extensions_mut().insert(visit.clone());
@@ -80,6 +79,17 @@ pub async fn enter(
         frame
     };
     Ok(response.map(|body| Body::new(body.map_frame(watch))))
+}
+
+/// For a request whose caller is not known.
+fn refuse(error: Error) -> Response<Body> {
+    COUNTS.refusal(&name_of(error.reason));
+    Status::from(error).into_http()
+}
+
+fn too_many_connections() -> Error {
+    let problem = format!("the daemon has {MAX_REMOTE} remote connections already; close some, and connect again");
+    Error::new(Reason::QuotaExceeded, problem).with("limit", "remote_connections").retry_after(Duration::from_secs(1))
 }
 
 fn note_refusal(headers: &HeaderMap, span: &mut Option<Span>) -> Option<ErrorInfo> {

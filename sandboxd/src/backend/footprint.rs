@@ -7,8 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use sandboxd_proto::agent::OuterCgroup;
 
+use super::teardown::Teardown;
 use crate::host::cgroup::Cgroup;
 use crate::host::ignore_missing;
+use crate::host::state_dir::IMAGE_HOLD;
 use crate::host::uids::UidLease;
 
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
@@ -20,6 +22,7 @@ pub struct Footprint {
     pub dir: PathBuf,
     pub cgroup: Cgroup,
     pub lease: Option<UidLease>,
+    pub teardown: Teardown,
 }
 
 impl Footprint {
@@ -33,6 +36,12 @@ impl Footprint {
         let _ = self.cgroup.kill();
         self.cgroup.lift_cpu_cap();
         self.cgroup.child("workload").lift_cpu_cap();
+    }
+
+    /// Returns once its processes are dead. Its image is free from then on, so that a prune can follow.
+    pub fn confirm_death(&self) -> Result<()> {
+        self.cgroup.await_death(KILL_PATIENCE)?;
+        Ok(ignore_missing(fs::remove_file(self.dir.join(IMAGE_HOLD)))?)
     }
 
     /// Repeats the kill for as long as need be, and reports if it does not work.

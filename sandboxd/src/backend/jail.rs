@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
@@ -24,7 +24,7 @@ use crate::host::loop_mount::MountedDisk;
 use crate::host::state_dir::{DISK, IMAGE_HOLD};
 use crate::host::uids::UIDS_PER_RUN;
 use crate::host::{disk, netns, path_of};
-use crate::model::{Caps, Error, Reason, RunId, RunSpec, RunUsage};
+use crate::model::{Caps, Error, Reason, RunId, RunSpec, RunUsage, lock};
 
 const SOCKET: &str = "agent.sock";
 
@@ -168,17 +168,21 @@ impl Sandbox for Jail {
 
     async fn destroy(&self) -> Result<()> {
         let parts = self.0.clone();
-        blocking(move || {
+        let kill = move || {
             // The kill first, so that no program sees its disk fail.
             parts.footprint.kill();
-            let disk = parts.disk.lock().unwrap_or_else(PoisonError::into_inner).take();
-            disk.iter().for_each(MountedDisk::discard_writes);
-            parts.footprint.remove_killed()?;
+            lock(&parts.disk).iter().for_each(MountedDisk::discard_writes);
+            parts.agent.await_exit();
+            parts.footprint.confirm_death().map(|()| parts)
+        };
+        let (parts, footprint) = (blocking(kill).await?, &self.0.footprint);
+        let release = move || {
             parts.agent.kill_and_reap();
-            // This last reference unmounts the disk and frees its blocks, for which nobody needs to wait.
-            tokio::task::spawn_blocking(move || drop(disk));
-            Ok(())
-        })
-        .await
+            // This last reference unmounts the disk.
+            let disk = lock(&parts.disk).take();
+            drop(disk);
+        };
+        footprint.teardown.begin(footprint.clone(), release).await;
+        Ok(())
     }
 }

@@ -26,6 +26,7 @@ use crate::model::{Error, clip};
 
 pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest-agent"));
 const BOOT_PATIENCE: Duration = Duration::from_secs(60);
+const USUAL_EXIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 pub struct Launcher {
     program: File,
@@ -181,6 +182,11 @@ impl AgentProcess {
 
     pub fn has_exited(&self) -> bool {
         poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+    }
+
+    /// For one that has been killed. It spares the polling of its cgroup, and proves nothing.
+    pub fn await_exit(&self) {
+        let _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&USUAL_EXIT));
     }
 
     pub fn last_words(&self) -> Option<String> {

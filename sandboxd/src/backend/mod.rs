@@ -4,8 +4,10 @@
 mod footprint;
 mod jail;
 mod launch;
+mod likeness;
 pub mod microvm;
 mod site;
+mod teardown;
 
 use std::collections::HashMap;
 use std::io;
@@ -20,13 +22,14 @@ use tokio::net::UnixStream;
 
 use self::footprint::Footprint;
 use self::jail::Jail;
-use self::microvm::{Microvm, Microvms, Parts};
+pub use self::likeness::are_built_alike;
+use self::microvm::{Microvm, Microvms};
 use self::site::Site;
 use crate::config::Live;
 use crate::host::state_dir::StateDir;
 use crate::image::Images;
 use crate::model::units::{KIB, MIB};
-use crate::model::{BackendKind, Caps, Enforcement, HOST_IMAGE, Result, RunId, RunSpec, RunUsage, limits};
+use crate::model::{BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits};
 
 /// Dropping one leaves it running, because Runs outlive the daemon.
 #[async_trait]
@@ -73,7 +76,7 @@ pub trait Sandbox: Send + Sync {
         Ok(())
     }
 
-    /// Returns once every process is dead and everything is removed. It may be tried again.
+    /// Returns once every process is dead. The rest is removed soon after. It may be tried again if it fails.
     async fn destroy(&self) -> anyhow::Result<()>;
 }
 
@@ -127,17 +130,11 @@ impl Backends {
     }
 
     /// Refuses what [`Backends::create`] would for its image, its mounts or a missing part, and builds nothing.
-    pub async fn check(&self, spec: &RunSpec) -> Result<()> {
-        let (site, config, spec) = (self.site.clone(), self.microvms.config.clone(), spec.clone());
-        let check = move || {
-            match spec.backend {
-                BackendKind::Jail if spec.image == HOST_IMAGE => {}
-                BackendKind::Jail => _ = site.images.open_file(&spec)?,
-                BackendKind::Microvm => _ = Parts::open(&config, &site.images, &spec)?,
-            }
-            site.open_mounts(&spec).map(drop)
-        };
-        Ok(blocking(check).await?)
+    /// Returns a name for those as they are now.
+    pub async fn check(&self, spec: &RunSpec) -> Result<String> {
+        let check = || likeness::origin(&self.site, &self.microvms.config, spec);
+        // Without mounts it looks at a few files, which takes less than waking a thread.
+        Ok(if spec.granted.mounts.is_empty() { check() } else { tokio::task::block_in_place(check) }?)
     }
 
     /// Takes over those of `wanted` that are still alive, and removes all else that an earlier daemon left.
@@ -167,9 +164,9 @@ impl Backends {
         }
     }
 
-    /// Gives back what is shared between Runs, unless some are left.
-    pub fn close(&self) {
-        self.site.close();
+    /// Finishes removing dead Runs, and gives back what is shared between Runs unless some are left.
+    pub async fn close(&self) {
+        self.site.close().await;
     }
 }
 

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use super::Sandbox;
 use super::footprint::Footprint;
 use super::launch::Launcher;
+use super::teardown::Teardown;
 use crate::config::Live;
 use crate::host::cgroup::Cgroup;
 use crate::host::disk::Formatter;
@@ -26,6 +27,7 @@ pub struct Site {
     pub formatter: Formatter,
     pub launcher: Launcher,
     pub node: String,
+    teardown: Teardown,
     cgroup_root: Cgroup,
     /// What no Run may be able to write.
     trusted: Vec<PathBuf>,
@@ -47,6 +49,7 @@ impl Site {
             cgroup_root: Cgroup::open_root(&state, config.cgroup_root.as_deref())?,
             images: Arc::new(Images::new(state.clone(), &config)),
             formatter: Formatter::default(),
+            teardown: Teardown::default(),
             node: config.node.clone(),
             state,
         })
@@ -96,11 +99,13 @@ impl Site {
         Ok(adopted)
     }
 
-    pub fn close(&self) {
+    pub async fn close(&self) {
+        self.teardown.finished().await;
         self.cgroup_root.remove_if_unused();
     }
 
     fn footprint(&self, id: &RunId, lease: Option<UidLease>) -> Footprint {
-        Footprint { dir: self.state.run(id), cgroup: self.cgroup_root.child(id.as_str()), lease }
+        let cgroup = self.cgroup_root.child(id.as_str());
+        Footprint { dir: self.state.run(id), cgroup, lease, teardown: self.teardown.clone() }
     }
 }

@@ -141,6 +141,9 @@ impl EntryTable {
         ));
         let keys = ProfileTable::deserialize(keys).map_err(|error| Problem::from_toml(&error, &OWN_KEYS))?;
         let mut profile = profile(&keys, secrets, true)?;
+        if profile.warm > 0 {
+            return Err(Problem::at(name, "warm", "a server's Run comes from no pool; drop it"));
+        }
 
         let launcher_mount = |text: &str| match text.parse::<Mount>()? {
             mount if mount.writable => Err("a launcher is always read-only; drop `:rw`".to_owned()),
@@ -212,8 +215,8 @@ fn table_at<'a, 'i>(document: &'a DeTable<'i>, section: &str, name: &str) -> Opt
 /// The entry's keys, laid over its profile's. Each replaces the profile's, but `env` adds to it.
 fn profile_keys<'i>(document: &DeTable<'i>, entry: &str, profile: &Option<String>) -> DeTable<'i> {
     let table = |section, name| table_at(document, section, name).cloned().unwrap_or_default().into_iter();
-    // A profile's `max` bounds its callers, and this is the operator.
-    let is_inherited = |key: &str| key != "max" && (profile.is_some() || BASIC_KEYS.contains(&key));
+    // A profile's `max` and its pool are for its callers, and this is the operator.
+    let is_inherited = |key: &str| !["max", "warm"].contains(&key) && (profile.is_some() || BASIC_KEYS.contains(&key));
     let base = table("profiles", profile.as_deref().unwrap_or(DEFAULT_PROFILE));
     let mut keys: DeTable = base.filter(|(key, _)| is_inherited(key.get_ref())).collect();
     for (key, value) in table("mcp", entry).filter(|(key, _)| !OWN_KEYS.contains(&&key.get_ref()[..])) {

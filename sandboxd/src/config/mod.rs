@@ -103,6 +103,8 @@ pub struct Profile {
     /// What a caller may ask for besides. Without it, any local name.
     pub max_images: Option<Vec<ImageRule>>,
     pub allow_root: bool,
+    /// How many sandboxes are kept ready.
+    pub warm: usize,
     pub call_defaults: CallDefaults,
     pub defaults: Allowance,
     /// Its mounts, rules and host ports include those of `defaults`.
@@ -206,6 +208,9 @@ mod tests {
                 "line 3: mounts: the source \"data\" must be an absolute",
             ),
             ("[profiles.a]\nmemory = \"2G\"\nmax.memory = \"1G\"", "line 2: memory: 2GiB is above its max"),
+            ("[profiles.a]\nwarm = 257", "line 2: warm: 257 is out of range; give 0 to 256"),
+            ("[profiles.a]\nbackend = 'microvm'\nmounts = ['/a']\nwarm = 1", "line 4: warm: a microVM"),
+            ("[mcp.a]\ncommand = ['a']\nwarm = 1", "line 1: warm: a server's Run"),
             ("admins = [\"no-such-user\"]", "line 1: admins: there is no user"),
             ("node = \"A B\"", "line 1: node:"),
             ("[profiles.a]\nallow = [\n'*a.test']", "line 3: allow: \"*a.test\" is not a rule; write"),

@@ -22,6 +22,7 @@ pub struct ProfileTable {
     backend: Option<BackendKind>,
     image: Option<Raw>,
     allow_root: Option<bool>,
+    warm: Option<Raw>,
     user: Option<Raw>,
     workdir: Option<Raw>,
     env: BTreeMap<String, Raw>,
@@ -98,12 +99,24 @@ pub fn profile(
         image: optional(&table.image, "image", str::parse)?,
         max_images: table.max.images.as_ref().map(|rules| each(rules, "images", str::parse)).transpose()?,
         allow_root: table.allow_root.unwrap_or(true),
+        warm: warm(table)?,
         call_defaults: call_defaults(table)?,
         defaults,
         max,
         secrets,
         max_secrets,
     })
+}
+
+fn warm(table: &ProfileTable) -> Result<usize, Problem> {
+    let has_copies = table.backend == Some(BackendKind::Microvm) && !table.mounts.is_empty();
+    let size = |text: &str| match number(text, &limits::WARM)? {
+        1.. if has_copies => {
+            Err("a microVM's mounts are copies, which would go stale in a pool; drop `warm` or `mounts`".to_owned())
+        }
+        size => Ok(size as usize),
+    };
+    Ok(optional(&table.warm, "warm", size)?.unwrap_or(0))
 }
 
 fn egress(table: &ProfileTable) -> Result<[EgressRules; 2], Problem> {

@@ -53,7 +53,7 @@ impl PrivateDaemon {
     pub async fn stop(self) -> Result<()> {
         self.gate.servers.stop_all().await;
         self.gate.runs.destroy_all().await?;
-        self.gate.runs.close();
+        self.gate.runs.close().await;
         let _turn = take_turn(self.path.parent().unwrap_or(&self.path))?;
         Ok(fs::remove_dir_all(&self.path)?)
     }
@@ -83,7 +83,7 @@ pub async fn sweep_abandoned(state_dir: &Path, config: &Live) {
 async fn sweep(state: Arc<StateDir>, config: &Live) -> Result<()> {
     let backends = Backends::new(state.clone(), config, true)?;
     backends.recover(HashMap::new()).await?;
-    backends.close();
+    backends.close().await;
     anyhow::ensure!(state.run_ids()?.is_empty(), "a Run is still there");
     Ok(fs::remove_dir_all(state.path())?)
 }

@@ -1,7 +1,6 @@
 //! One Run's way out.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -80,13 +79,10 @@ impl Gateway {
         Ok(gateway)
     }
 
-    /// Starts to serve in the network namespace of `process`, a pidfd.
-    pub async fn open(self: &Arc<Self>, process: OwnedFd) -> anyhow::Result<()> {
-        let Sockets { dns, listeners } = Sockets::open(process).await?;
+    pub fn serve(self: &Arc<Self>, Sockets { dns, listeners }: Sockets) {
         self.spawn(lookup::serve_datagrams(self.clone(), dns));
         listeners.into_iter().for_each(|listener| self.spawn(self.clone().accept(listener)));
         self.spawn(self.clone().keep_count_saved());
-        Ok(())
     }
 
     /// Ends every connection, and lets go of the namespace and of the caller's secrets.

@@ -27,6 +27,7 @@ use self::broker::{Tls, Vault};
 pub use self::denials::DenialWatch;
 pub use self::gateway::Gateway;
 use self::outside::Outside;
+pub use self::sockets::Sockets;
 pub use self::witness::{Passage, Witness};
 use crate::config::Live;
 use crate::model::{DenialReason, Host, Result, RunId, RunSpec};

@@ -14,12 +14,12 @@ use crate::host::netns;
 const BACKLOG: i32 = 1024;
 
 pub struct Sockets {
-    pub dns: UdpSocket,
-    pub listeners: Vec<TcpListener>,
+    pub(super) dns: UdpSocket,
+    pub(super) listeners: Vec<TcpListener>,
 }
 
 impl Sockets {
-    /// On fresh ports, because the Run may have taken those of an earlier daemon.
+    /// In the namespace of `process`, a pidfd. On fresh ports, because the Run may have taken those of an earlier daemon.
     pub async fn open(process: OwnedFd) -> Result<Self> {
         let (dns, listeners, netlink) =
             tokio::task::spawn_blocking(move || netns::within(process, bind_all)).await??;

@@ -69,10 +69,16 @@ impl Gate {
     }
 
     /// A dry run takes and uses up nothing.
-    pub(super) async fn admit(
+    pub(super) async fn admit(self: &Arc<Self>, visit: &Visit, cleared: Cleared) -> Result<Pass> {
+        self.admit_with(visit, cleared, async {}).await
+    }
+
+    /// `prepare` comes after all that could refuse the caller, and before the record.
+    pub(super) async fn admit_with(
         self: &Arc<Self>,
         visit: &Visit,
         Cleared { deed, question, first_write }: Cleared,
+        prepare: impl Future<Output = ()>,
     ) -> Result<Pass> {
         let permission = match question {
             Some((question, arguments)) => {
@@ -99,6 +105,7 @@ impl Gate {
             if pass.first_write.is_some() {
                 self.store.put_write(&deed.place, deed.fingerprint).await?;
             }
+            prepare.await;
             match deed.action {
                 Action::ReadFile => visit.mark_admitted(),
                 _ => pass.record_start(visit).await?,

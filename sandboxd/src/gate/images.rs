@@ -17,6 +17,12 @@ use crate::model::{
 
 const SHARED: &str = "stored images are shared by every caller";
 
+enum Lookup {
+    /// With the stored image, unless the name is not the library's.
+    Here(Option<Box<Image>>),
+    Elsewhere(Reference),
+}
+
 impl Gate {
     /// Completes a Run's spec from its image, which is pulled if need be. A dry run pulls nothing.
     pub(super) async fn settle_image(
@@ -26,32 +32,38 @@ impl Gate {
         fallback_user: &str,
         dry_run: bool,
     ) -> Result<()> {
-        let name: ImageName = spec.image.parse().map_err(|problem| Error::invalid("image", problem))?;
-        let image = match name {
-            ImageName::Local(name) if self.images.is_installed(&name) => None,
-            ImageName::Local(name) => match name.parse() {
-                Ok(name) => self.with_images(move |images| images.library.find(&name)).await?,
-                Err(_) => None,
-            },
-            ImageName::Reference(name) => Some(self.find_or_pull(visit, name, spec, dry_run).await?),
+        let image = match self.find_image(&spec.image).await? {
+            Lookup::Here(image) => image.map(|image| *image),
+            Lookup::Elsewhere(name) if dry_run => return Err(not_pulled(&name, "a dry run")),
+            Lookup::Elsewhere(name) => Some(self.pull_for(visit, name, spec).await?),
         };
         image_rules::settle(spec, image, fallback_user)
     }
 
-    async fn find_or_pull(
-        self: &Arc<Self>,
-        visit: &Visit,
-        name: Reference,
-        spec: &RunSpec,
-        dry_run: bool,
-    ) -> Result<Image> {
-        let wanted = name.clone();
-        if let Some(image) = self.with_images(move |images| images.library.find(&wanted)).await? {
-            return Ok(image);
-        } else if dry_run {
-            let problem = format!("{name} has not been pulled yet, and a dry run pulls nothing");
-            return Err(Error::about(Reason::ImageNotFound, "image", problem));
+    /// The same for a pool, which has no caller to pull for.
+    pub(super) async fn settle_stored_image(&self, spec: &mut RunSpec) -> Result<()> {
+        match self.find_image(&spec.image).await? {
+            Lookup::Here(image) => image_rules::settle(spec, image.map(|image| *image), ""),
+            Lookup::Elsewhere(name) => Err(not_pulled(&name, "a pool")),
         }
+    }
+
+    async fn find_image(&self, name: &str) -> Result<Lookup> {
+        let find = async |name| self.with_images(move |images| Ok(images.library.find(&name)?.map(Box::new))).await;
+        Ok(match name.parse().map_err(|problem| Error::invalid("image", problem))? {
+            ImageName::Local(name) if self.images.is_installed(&name) => Lookup::Here(None),
+            ImageName::Local(name) => Lookup::Here(match name.parse() {
+                Ok(name) => find(name).await?,
+                Err(_) => None,
+            }),
+            ImageName::Reference(name) => match find(name.clone()).await? {
+                None => Lookup::Elsewhere(name),
+                image => Lookup::Here(image),
+            },
+        })
+    }
+
+    async fn pull_for(self: &Arc<Self>, visit: &Visit, name: Reference, spec: &RunSpec) -> Result<Image> {
         self.accounts.check_quota(spec)?;
         let (errand, deed) = (visit.errand(), Deed::new(Action::PullImage, &spec.tenant, &spec.profile));
         errand.describe(|entry| entry.target = spec.image.clone());
@@ -144,6 +156,10 @@ impl Gate {
         let images = self.images.clone();
         Ok(tokio::task::spawn_blocking(move || work(&images)).await.map_err(anyhow::Error::from)??)
     }
+}
+
+fn not_pulled(name: &Reference, asker: &str) -> Error {
+    Error::about(Reason::ImageNotFound, "image", format!("{name} has not been pulled yet, and {asker} pulls nothing"))
 }
 
 /// The image that an admin's request is about.

@@ -24,6 +24,7 @@ mod image_rules;
 mod images;
 mod keys;
 mod policy;
+mod pools;
 mod records;
 mod reload;
 mod remarks;

@@ -111,11 +111,15 @@ impl Gate {
             self.runs.check(&spec, snapshot.as_deref()).await?;
             return self.admit(&visit, cleared).await.map(|_| Created::DryRun(spec));
         }
-        let id = self.runs.new_id();
-        visit.describe(|entry| entry.run = id.to_string());
-        let pass = self.admit(&visit, cleared).await?;
+        let (mut id, mut spare) = (self.runs.new_id(), None);
+        // So late, or a caller who is refused could empty a pool.
+        let name_the_run = async {
+            spare = self.runs.take_spare(&spec).await.inspect(|spare| id = spare.id.clone());
+            visit.describe(|entry| entry.run = id.to_string());
+        };
+        let pass = self.admit_with(&visit, cleared, name_the_run).await?;
         let key = turn.as_ref().map(|turn| turn.key.clone());
-        let order = Order { id, owner: visit.name.clone(), spec, secret_values, key, snapshot };
+        let order = Order { id, owner: visit.name.clone(), spec, secret_values, key, snapshot, spare };
         match self.drain.unless_on(self.runs.create(order)).await {
             Ok(run) => pass.conclude(Ok(Created::New(run.record()))),
             Err(error) => Err(pass.not_started(error).await),

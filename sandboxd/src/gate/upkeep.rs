@@ -57,7 +57,7 @@ impl Gate {
                     .await;
                 }
             };
-        tokio::join!(save, tidy, expire, self.runs.hold_to_cpu_budgets());
+        tokio::join!(save, tidy, expire, self.keep_pools_planned(), self.runs.hold_to_cpu_budgets());
     }
 
     /// Leaves live Runs as they are, for the next daemon.
@@ -70,6 +70,6 @@ impl Gate {
         self.runs.record_counts();
         self.audit.note(Entry::new("daemon", "stopped"));
         self.audit.sync().await;
-        self.runs.close();
+        self.runs.close().await;
     }
 }

@@ -45,7 +45,7 @@ const USER_HOME: (&str, u32) = ("home/sandbox", 1000);
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
 /// Changes when a package is installed or removed, and is cheap enough to take for every Run.
-#[derive(PartialEq)]
+#[derive(Hash, PartialEq)]
 pub struct Stamp([Option<SystemTime>; 3]);
 
 impl Stamp {

@@ -40,7 +40,7 @@ pub use self::library::{Library, not_found};
 use self::mounts::Mounts;
 use crate::config::Config;
 use crate::host::state_dir::{IMAGE_HOLD, StateDir};
-use crate::host::{clone_mount, installed};
+use crate::host::{clone_mount, fingerprint, installed};
 use crate::model::{BASE_IMAGE, Error, HOST_IMAGE, Reason, RunSpec, clip, unusable_snapshot};
 
 const EXTENSION: &str = "ext4";
@@ -90,6 +90,14 @@ impl Images {
             ensure!(is_same, unusable_snapshot(format!("its image, {}, has been replaced", spec.image)));
         }
         Ok(())
+    }
+
+    /// Differs once the image of such a Run has changed.
+    pub fn version(&self, spec: &RunSpec) -> Result<String> {
+        Ok(match spec.image == HOST_IMAGE {
+            true => fingerprint(host_layer::Stamp::take()),
+            false => fingerprint(installed::Stamp::of(self.open_file(spec)?.metadata()?)),
+        })
     }
 
     /// For the Run in `run_dir`.

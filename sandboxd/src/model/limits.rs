@@ -25,6 +25,7 @@ pub const KILL_GRACE: Bounds<Duration> =
 /// Of each stream of one call.
 pub const OUTPUT: Bounds<u64> = Bounds { min: 1, max: OUTPUT_PER_RUN / 2, show: format_size };
 pub const CONNECTIONS: Bounds<u64> = Bounds { min: 1, max: 16384, show: |count| count.to_string() };
+pub const WARM: Bounds<u64> = Bounds { min: 0, max: 256, show: |count| count.to_string() };
 pub const TRANSFER: Bounds<u64> = Bounds { min: 1, max: 1024 * TIB, show: format_size };
 
 /// What an agent keeps of all its calls' output together.

@@ -26,6 +26,7 @@ pub struct Counts {
     tool_calls: ByOne<Counter>,
     ended_runs: ByOne<Counter>,
     denials: ByOne<Counter>,
+    pool_requests: Family<[(&'static str, String); 2], Counter>,
     pub connections: Counter,
     calls: ByOne<Counter>,
     cpu: ByOne<Counter<f64, AtomicU64>>,
@@ -44,6 +45,11 @@ fn counter(family: &ByOne<Counter>, label: &'static str, value: &str) -> Counter
     family.get_or_create(&[(label, value.into())]).clone()
 }
 
+/// The library puts a label's value between quotes as it is.
+pub fn quotable(value: &str) -> String {
+    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
 impl Counts {
     fn new() -> Self {
         let counts = Self {
@@ -53,6 +59,7 @@ impl Counts {
             tool_calls: Family::default(),
             ended_runs: Family::default(),
             denials: Family::default(),
+            pool_requests: Family::default(),
             connections: Counter::default(),
             calls: Family::default(),
             cpu: Family::default(),
@@ -98,6 +105,11 @@ impl Counts {
         counter(&self.denials, "reason", reason).inc();
     }
 
+    /// `profile` must be one that has a pool.
+    pub fn pool_request(&self, profile: &str, outcome: &str) {
+        self.pool_requests.get_or_create(&[("profile", quotable(profile)), ("outcome", outcome.into())]).inc();
+    }
+
     pub fn usage_of(&self, tenant: &str) -> Usage {
         let label = self.label_for(tenant);
         Usage {
@@ -131,6 +143,7 @@ impl Counts {
             "Lookups, connections and requests that did not get through",
             self.denials.clone(),
         );
+        registry.register("pool_requests", "New Runs of a profile that has a pool", self.pool_requests.clone());
         registry.register("tenant_calls", "Commands and tool calls that have ended", self.calls.clone());
         registry.register("tenant_cpu_seconds", "CPU time of a tenant's Runs", self.cpu.clone());
         registry.register("tenant_egress_bytes", "Bytes to and from a tenant's Runs", self.egress.clone());

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use super::counts::COUNTS;
+use super::counts::{COUNTS, quotable};
 use crate::model::{BackendKind, name_of};
 
 type Labels = Vec<(&'static str, String)>;
@@ -17,6 +17,8 @@ type Labels = Vec<(&'static str, String)>;
 pub struct Gauges {
     runs: Family<Labels, Gauge>,
     memory: Family<Labels, Gauge>,
+    pool_ready: Family<Labels, Gauge>,
+    pool_size: Family<Labels, Gauge>,
     capacity: Family<Labels, Gauge<f64, AtomicU64>>,
     pub state_disk_free_bytes: Gauge,
     pub draining: Gauge,
@@ -27,6 +29,12 @@ impl Gauges {
         let tenant = ("tenant", COUNTS.label_for(tenant).to_owned());
         self.runs.get_or_create(&vec![tenant.clone(), ("backend", name_of(backend))]).inc();
         self.memory.get_or_create(&vec![tenant]).inc_by(memory_bytes as i64);
+    }
+
+    pub fn add_pool(&self, profile: &str, ready: usize, size: usize) {
+        let labels = vec![("profile", quotable(profile))];
+        self.pool_ready.get_or_create(&labels).set(ready as i64);
+        self.pool_size.get_or_create(&labels).set(size as i64);
     }
 
     pub fn set_capacity_used(&self, resource: &str, ratio: f64) {
@@ -44,6 +52,8 @@ impl Gauges {
         registry.register("draining", "Whether new Runs are refused", self.draining);
         registry.register("runs", "Live Runs", self.runs);
         registry.register("tenant_memory_bytes", "The host's memory that a tenant's Runs take", self.memory);
+        registry.register("pool_ready", "Sandboxes that wait in a profile's pool", self.pool_ready);
+        registry.register("pool_size", "How many the profile asks for", self.pool_size);
         registry.register("capacity_used_ratio", "How much of [capacity] is promised to Runs", self.capacity);
         registry.register(
             "state_disk_free_bytes",

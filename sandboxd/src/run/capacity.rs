@@ -26,17 +26,20 @@ pub struct Ledger {
     host_memory: u64,
     state: Arc<StateDir>,
     promised: Mutex<Amounts>,
+    /// To sandboxes in pools. They have only what Runs leave, so no Run is ever refused for them.
+    lent: Mutex<Amounts>,
 }
 
 /// One Run's share, until it is dropped.
 pub struct Reservation {
     ledger: Arc<Ledger>,
     amounts: Amounts,
+    is_loan: bool,
 }
 
 impl Ledger {
     pub fn new(config: Live, host_memory: u64, state: Arc<StateDir>) -> Self {
-        Self { config, host_memory, state, promised: Mutex::default() }
+        Self { config, host_memory, state, promised: Mutex::default(), lent: Mutex::default() }
     }
 
     pub fn admit(self: &Arc<Self>, caps: &Caps) -> Result<Reservation> {
@@ -49,6 +52,22 @@ impl Ledger {
             Amounts { disk, ..Amounts::default() },
             Capacity { max_runs: u64::MAX, ..self.config.get().capacity },
         )
+    }
+
+    /// For a sandbox in a pool.
+    pub fn lend(self: &Arc<Self>, caps: &Caps) -> Option<Reservation> {
+        let amounts = Amounts::of(caps);
+        lock(&self.lent).add(amounts);
+        let loan = Reservation { ledger: self.clone(), amounts, is_loan: true };
+        (!self.is_overlent()).then_some(loan)
+    }
+
+    /// Whether Runs have come to need what was lent.
+    pub fn is_overlent(&self) -> bool {
+        let free = state_dir::space(self.state.path()).map_or(0, |(free, _)| free);
+        let (room, mut taken) = (self.room(self.config.get().capacity, free), *lock(&self.promised));
+        taken.add(*lock(&self.lent));
+        taken.runs > room.runs || taken.excess_over(room).is_some()
     }
 
     fn take(self: &Arc<Self>, wanted: Amounts, capacity: Capacity) -> Result<Reservation> {
@@ -92,23 +111,27 @@ impl Ledger {
     }
 
     fn reserve(self: &Arc<Self>, promised: &mut Amounts, amounts: Amounts) -> Reservation {
-        *promised = promised.plus(amounts);
-        Reservation { ledger: self.clone(), amounts }
+        promised.add(amounts);
+        Reservation { ledger: self.clone(), amounts, is_loan: false }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut promised = lock(&self.ledger.promised);
-        promised.runs -= self.amounts.runs;
-        promised.memory -= self.amounts.memory;
-        promised.disk -= self.amounts.disk;
+        let mut total = lock(if self.is_loan { &self.ledger.lent } else { &self.ledger.promised });
+        total.runs -= self.amounts.runs;
+        total.memory -= self.amounts.memory;
+        total.disk -= self.amounts.disk;
     }
 }
 
 impl Amounts {
     fn of(caps: &Caps) -> Self {
         Self { runs: 1, memory: caps.memory, disk: caps.disk }
+    }
+
+    fn add(&mut self, other: Self) {
+        *self = self.plus(other);
     }
 
     fn plus(self, other: Self) -> Self {

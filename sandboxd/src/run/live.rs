@@ -1,7 +1,7 @@
 //! One Run, from the moment that it can take calls. One task, [`Run::live`], moves it through its phases.
 //!
 //! ```text
-//!          destroy, deadline,            sandbox gone              calls settled,
+//!          destroy, deadline,            processes gone            calls settled,
 //!          or a dead or stuck agent                                record written
 //! Running ─────────────────────▶ Ending ─────────────▶ Dead ───────────────────▶ Closed
 //! ```
@@ -146,7 +146,7 @@ impl Run {
         tokio::spawn(extend).await.map_err(anyhow::Error::from)?
     }
 
-    /// Returns once nothing is left of the Run, not even its record.
+    /// Returns once its processes and its record are gone.
     pub async fn destroy(&self) -> Result<()> {
         self.end(EndCause::Destroyed);
         let closed = |phase: &Phase| match phase {
@@ -190,7 +190,7 @@ impl Run {
         }
     }
 
-    /// Completes once the sandbox is gone.
+    /// Completes once the processes are gone.
     pub(super) async fn death(&self) -> EndCause {
         self.reach(|phase| match phase {
             Phase::Dead(cause) | Phase::Closed(cause, _) => Some(cause.clone()),

@@ -14,6 +14,7 @@ impl Runs {
             }
             gauges.add_run(&run.spec.tenant, run.spec.backend, run.sandbox.host_memory());
         }
+        self.pools.measure(&gauges);
         self.ledger.measure(&gauges)?;
         Ok(gauges)
     }

@@ -14,12 +14,14 @@ mod measure;
 mod output;
 mod owned;
 mod pause;
+mod pool;
 mod port;
 mod recovery;
 mod room;
 mod saves;
 mod sleep;
 mod snapshots;
+mod spare;
 mod stdin;
 mod watchdog;
 
@@ -38,11 +40,14 @@ pub use self::files::{Download, FileTarget, Upload};
 pub use self::live::{Run, has_ended};
 pub use self::output::{Attachment, Event};
 pub use self::owned::OwnedRun;
+pub use self::pool::PoolPlan;
+use self::pool::Pools;
 pub use self::port::{PortReader, PortWriter};
 pub use self::snapshots::{Draft, FORMAT as SNAPSHOT_FORMAT, Snapshots};
+use self::spare::Spare;
 pub use self::stdin::Stdin;
 use crate::backend::{Backends, Built, Sandbox, room_to_save, share_of_host};
-use crate::egress::{Egress, Gateway};
+use crate::egress::{Egress, Gateway, Sockets};
 use crate::image::RoomCheck;
 use crate::model::{
     CallRecord, EndCause, Key, Result, RunId, RunRecord, RunSpec, SecretValue, Snapshot, lock,
@@ -51,6 +56,8 @@ use crate::store::Store;
 
 /// How long the record of an expired or lost Run is kept.
 const RECORD_RETENTION: Duration = Duration::from_secs(24 * 3600);
+/// Well within the time that systemd gives a daemon to stop.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(20);
 
 pub type SecretValues = BTreeMap<String, SecretValue>;
 
@@ -63,6 +70,8 @@ pub struct Order {
     pub key: Option<Key>,
     /// The folder of the one that it is a copy of.
     pub snapshot: Option<PathBuf>,
+    /// Its sandbox, if that is built already. It has the same id.
+    pub spare: Option<Spare>,
 }
 
 pub struct Runs {
@@ -73,6 +82,7 @@ pub struct Runs {
     egress: Arc<Egress>,
     ledger: Arc<Ledger>,
     store: Store,
+    pools: Pools,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
 }
 
@@ -88,7 +98,7 @@ impl Runs {
         }
         self.egress.prepare_secrets(spec).await?;
         self.ledger.admit(&share_of_host(spec))?;
-        self.backends.check(spec).await
+        self.backends.check(spec).await.map(drop)
     }
 
     pub async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Run>> {
@@ -104,7 +114,7 @@ impl Runs {
 
     async fn build(
         self: &Arc<Self>,
-        Order { id, owner, mut spec, secret_values, key, snapshot }: Order,
+        Order { id, owner, mut spec, secret_values, key, snapshot, spare }: Order,
     ) -> Result<Arc<Run>> {
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.ledger.admit(&share_of_host(&spec))?;
@@ -113,8 +123,11 @@ impl Runs {
             snapshot.is_some(),
             snapshot.as_deref().map(snapshots::names_in).transpose()?.unwrap_or_default(),
         );
-        let Built { sandbox, enforcement, start_time: create_time } =
-            self.backends.create(&id, &spec, snapshot).await?;
+        let is_warm = spare.is_some();
+        let (Built { sandbox, enforcement, start_time: create_time }, sockets) = match spare {
+            Some(spare) => spare.hand_over().map(|(built, sockets)| (built, Some(sockets)))?,
+            None => (self.backends.create(&id, &spec, snapshot).await?, None),
+        };
 
         // A crash before this line leaves a sandbox with no record, which the next daemon sweeps.
         let expire_time = create_time + spec.granted.ttl;
@@ -134,7 +147,7 @@ impl Runs {
                 .knowing(names.clone()),
         );
         let (opened, stored) =
-            tokio::join!(open(&gateway, &*sandbox), self.store.put_new_run(key.as_ref(), &record, &names));
+            tokio::join!(open(&gateway, &*sandbox, sockets), self.store.put_new_run(key.as_ref(), &record, &names));
         gateway.keep_secrets();
         let run = self.enlist(record, sandbox, gateway, (reservation, account), Vec::new());
         let finish = async {
@@ -157,7 +170,7 @@ impl Runs {
             }
             return run.destroy().await.and(Err(error));
         }
-        tracing::info!(run = %run.id, owner = run.owner, profile = run.spec.profile, "created");
+        tracing::info!(run = %run.id, owner = run.owner, profile = run.spec.profile, is_warm, "created");
         Ok(run)
     }
 
@@ -238,11 +251,26 @@ impl Runs {
     }
 
     /// Leaves live Runs as they are, for the next daemon.
-    pub fn close(&self) {
-        self.backends.close();
+    pub async fn close(&self) {
+        let tidy = async {
+            self.pools.close().await;
+            self.backends.close().await;
+        };
+        if tokio::time::timeout(CLOSE_PATIENCE, tidy).await.is_err() {
+            tracing::warn!("some sandboxes are left for the next daemon to remove");
+        }
     }
 }
 
-async fn open(gateway: &Arc<Gateway>, sandbox: &dyn Sandbox) -> anyhow::Result<()> {
-    gateway.open(sandbox.process().try_clone_to_owned()?).await
+/// `sockets` are the sandbox's, if they are open already.
+async fn open(gateway: &Arc<Gateway>, sandbox: &dyn Sandbox, sockets: Option<Sockets>) -> anyhow::Result<()> {
+    gateway.serve(match sockets {
+        Some(sockets) => sockets,
+        None => open_sockets(sandbox).await?,
+    });
+    Ok(())
+}
+
+async fn open_sockets(sandbox: &dyn Sandbox) -> anyhow::Result<Sockets> {
+    Sockets::open(sandbox.process().try_clone_to_owned()?).await
 }

@@ -18,6 +18,7 @@ impl Runs {
             secret_values: SecretValues::new(),
             key: None,
             snapshot: None,
+            spare: None,
         })
         .await
         .map(OwnedRun)

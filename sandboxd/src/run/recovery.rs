@@ -28,6 +28,7 @@ impl Runs {
             egress,
             ledger: Arc::new(ledger),
             store,
+            pools: Default::default(),
             live: Mutex::default(),
         });
         let records = runs.store.running_runs().await?;
@@ -47,7 +48,7 @@ impl Runs {
                     let gateway = Arc::new(
                         Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
                     );
-                    let opened = open(&gateway, &*sandbox).await;
+                    let opened = open(&gateway, &*sandbox, None).await;
                     let run = runs.enlist(record, sandbox, gateway, (reservation, account), calls);
                     tokio::spawn(run.clone().settle());
                     if let Err(error) = opened {

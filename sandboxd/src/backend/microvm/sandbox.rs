@@ -13,8 +13,8 @@ use tokio::net::UnixStream;
 use super::shape::Shape;
 use super::vmm::Vmm;
 use super::{guest, saving};
-use crate::backend::Sandbox;
 use crate::backend::footprint::Footprint;
+use crate::backend::{Sandbox, blocking};
 use crate::model::{Caps, RunUsage};
 
 pub struct Microvm(Vmm);
@@ -85,6 +85,14 @@ impl Sandbox for Microvm {
     }
 
     async fn destroy(&self) -> anyhow::Result<()> {
-        self.0.destroy().await
+        let (footprint, keeper) = (self.0.footprint.clone(), self.0.keeper.clone());
+        let kill = move || {
+            footprint.kill();
+            keeper.await_exit();
+            footprint.confirm_death().map(|()| (footprint, keeper))
+        };
+        let (footprint, keeper) = blocking(kill).await?;
+        self.0.footprint.teardown.begin(footprint, move || keeper.kill_and_reap()).await;
+        Ok(())
     }
 }

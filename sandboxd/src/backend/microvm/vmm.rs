@@ -156,6 +156,7 @@ impl Vmm {
         own.zip(filters(self.keeper.pid.as_raw_pid())).is_some_and(|(own, inherited)| own > inherited)
     }
 
+    /// Returns once nothing is left of it, so its id can be used again.
     pub async fn destroy(&self) -> Result<()> {
         let (footprint, keeper) = (self.footprint.clone(), self.keeper.clone());
         blocking(move || footprint.remove().map(|()| keeper.kill_and_reap())).await

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 pub use self::root::describe_host;
@@ -141,26 +141,34 @@ impl Cgroup {
         ignore_missing(fs::write(self.unified.join("cgroup.kill"), "1"))
     }
 
-    /// Kills what is in it, waits until that is gone, and removes it with all beneath it.
+    /// Kills what is in it, and waits until that is gone.
+    pub fn await_death(&self, patience: Duration) -> Result<()> {
+        persist(patience, || self.check_dead()).with_context(|| format!("empty {}", self.unified.display()))
+    }
+
+    /// The same, and then removes it with all beneath it.
     pub fn destroy(&self, patience: Duration) -> Result<()> {
-        let (began, mut pause) = (Instant::now(), Duration::from_micros(200));
-        loop {
-            // Each time round, because a launcher that outlived its daemon may still be adding a process.
-            let failure = match self.is_empty() {
-                true => self.dirs().try_for_each(|dir| remove_tree(dir)).err(),
-                false => {
-                    Some(self.kill().err().unwrap_or(io::Error::other("its processes outlived SIGKILL")))
-                }
-            };
-            match failure {
-                None => return Ok(()),
-                Some(error) if began.elapsed() > patience => {
-                    bail!("remove {}: {error}", self.unified.display())
-                }
-                Some(_) => thread::sleep(pause),
-            }
-            pause = (pause * 5 / 4).min(Duration::from_millis(50));
+        // The check each time round, because a launcher that outlived its daemon may still be adding a process.
+        persist(patience, || self.check_dead().and_then(|()| self.dirs().try_for_each(|dir| remove_tree(dir))))
+            .with_context(|| format!("remove {}", self.unified.display()))
+    }
+
+    fn check_dead(&self) -> io::Result<()> {
+        match self.is_empty() {
+            true => Ok(()),
+            false => self.kill().and(Err(io::Error::other("its processes outlived SIGKILL"))),
         }
+    }
+}
+
+fn persist(patience: Duration, attempt: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    let (began, mut pause) = (Instant::now(), Duration::from_micros(200));
+    loop {
+        match attempt() {
+            Err(_) if began.elapsed() <= patience => thread::sleep(pause),
+            outcome => return outcome,
+        }
+        pause = (pause * 5 / 4).min(Duration::from_millis(50));
     }
 }
 

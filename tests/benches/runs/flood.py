@@ -1,0 +1,44 @@
+"""Presses on every cap of its Run at once: CPU, output, disk, memory and processes. It stops after a minute."""
+
+import contextlib
+import os
+import signal
+import time
+
+MIB = 1 << 20
+
+
+def burn():
+    pass
+
+
+def shout():
+    os.write(1, bytes(MIB))
+
+
+def fill_disk():
+    with contextlib.suppress(OSError), open("file", "wb", buffering=0) as file:
+        for _ in range(2048):
+            file.write(bytes(MIB))
+
+
+def fill_memory():
+    return b"x" * (300 * MIB)
+
+
+def fork():
+    with contextlib.suppress(OSError):
+        for _ in range(300):
+            os.posix_spawn("/bin/sleep", ["sleep", "0.5"], {})
+    with contextlib.suppress(ChildProcessError):
+        while os.wait():
+            pass
+
+
+floods = [burn, burn, shout, fill_disk, fill_memory, fork]
+for flood in floods:
+    if os.fork() == 0:
+        signal.alarm(60)
+        while True:
+            flood()
+time.sleep(60)

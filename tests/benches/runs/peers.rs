@@ -1,0 +1,72 @@
+//! The other ways to run a command.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, Stdio};
+
+use sandboxd_tests::scratch_dir;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub fn bare(argv: &[&str]) -> Command {
+    let mut command = Command::new(argv[0]);
+    // Cargo's library path would slow the loader of every peer, but not that of a call.
+    command.args(&argv[1..]).env_remove("LD_LIBRARY_PATH").stdin(Stdio::null());
+    command
+}
+
+pub fn bubblewrap() -> Command {
+    bare(&Vec::from_iter("bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev /bin/true".split(' ')))
+}
+
+pub fn succeed(mut command: Command) {
+    assert!(command.status().is_ok_and(|status| status.success()), "{command:?} failed");
+}
+
+/// runc's own default configuration, with the host's /usr as in the `host` image, and a folder as /workspace.
+pub struct Bundle(TempDir);
+
+impl Bundle {
+    pub fn of(argv: &[&str], workspace: Option<&Path>) -> Self {
+        let bundle = Self(scratch_dir());
+        for name in ["usr", "tmp", "workspace"] {
+            fs::create_dir_all(bundle.path("rootfs").join(name)).unwrap();
+        }
+        for name in ["bin", "lib", "lib64"] {
+            symlink(format!("usr/{name}"), bundle.path("rootfs").join(name)).unwrap();
+        }
+        succeed(bundle.command(&["runc", "spec"]));
+        let mut config: Value = serde_json::from_slice(&fs::read(bundle.path("config.json")).unwrap()).unwrap();
+        config["process"]["terminal"] = json!(false);
+        config["process"]["args"] = json!(argv);
+        config["process"]["cwd"] = json!("/workspace");
+        let bind = |source: &Path, target: &str, mode: &str| {
+            json!({"destination": target, "type": "bind", "source": source, "options": ["rbind", mode]})
+        };
+        let mounts = config["mounts"].as_array_mut().unwrap();
+        mounts.push(bind("/usr".as_ref(), "/usr", "ro"));
+        mounts.extend(workspace.map(|folder| bind(folder, "/workspace", "rw")));
+        fs::write(bundle.path("config.json"), config.to_string()).unwrap();
+        bundle
+    }
+
+    pub fn runc(&self) -> Command {
+        self.command(&["runc", "--root=state", "run", &format!("bench-{}", process::id())])
+    }
+
+    pub fn gvisor(&self) -> Command {
+        let (root, id) = (format!("--root={}", self.path("state").display()), format!("bench-{}", process::id()));
+        self.command(&["runsc", &root, "--network=none", "--ignore-cgroups", "run", &id])
+    }
+
+    fn command(&self, argv: &[&str]) -> Command {
+        let mut command = bare(argv);
+        command.current_dir(&self.0);
+        command
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+}

@@ -1,0 +1,145 @@
+//! Warm pools: a Run from one is what it would have been without.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use rustix::process::{Signal, kill_process};
+use sandboxd_tests::images::{Workshop, on};
+use sandboxd_tests::internet::*;
+use sandboxd_tests::*;
+use tonic::Code;
+
+fn profile(keys: &str) -> String {
+    format!("[profiles.default]\nbackend = '{}'\n{keys}", backend())
+}
+
+/// The ids of the sandboxes in the pool, once there are just so many.
+async fn spares(daemon: &Daemon, count: usize) -> BTreeSet<String> {
+    let mut found = BTreeSet::new();
+    eventually(&format!("{count} are spare"), async || {
+        let (log, runs) = (daemon.log(), daemon.client().list().await);
+        let folders = fs::read_dir(daemon.path("state/runs")).unwrap();
+        let ids = folders.map(|folder| folder.unwrap().file_name().into_string().unwrap());
+        found = ids.filter(|id| runs.iter().all(|run| run.id != *id)).collect();
+        found.len() == count && found.iter().all(|id| log.contains(&format!("ready sandbox={id}")))
+    })
+    .await;
+    found
+}
+
+#[tokio::test]
+async fn each_sandbox_is_used_once_and_gets_all_that_is_particular_to_its_run() {
+    let internet = Internet::start();
+    let daemon = internet.daemon(&profile("warm = 1\nsecrets = ['TOKEN']"));
+    let mut seen = BTreeSet::new();
+    for (host, answers) in [("api.test", "200 no such name"), ("open.test", "no such name hello")] {
+        let waiting = spares(&daemon, 1).await;
+        let defaults = CallDefaults { env: [("HOST".into(), host.into())].into(), ..Default::default() };
+        let run = internet.run(daemon.client(), CreateRunRequest { defaults: Some(defaults), ..allowing(&[host]) }).await;
+        assert!(waiting.contains(&run.id) && seen.insert(run.id.clone()) && run.calls().await.is_empty());
+        let found = run.sh("echo $(hostname) $HOST $(ls -A /tmp); touch /tmp/mark").await;
+        assert_eq!(found, format!("{} {host}", run.id));
+        let program = "print(tried(lambda: status(call_api('/welcome'))), tried(talk, 'open.test'))";
+        assert_eq!(run.net(program).await.success(), answers);
+
+        let got = run.get().await.unwrap();
+        assert_eq!(got.expire_time.unwrap().seconds - got.create_time.unwrap().seconds, 3600);
+        assert!(got.enforcement.unwrap().seccomp);
+        let records = run.client.records("create_run").await;
+        assert_eq!(records.iter().filter(|record| record["run"] == run.id).count(), 2);
+        run.destroy().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn its_agent_keeps_the_runs_deadline_and_a_dead_daemons_spares_are_swept() {
+    let _turn = turn_for_short_limits().await;
+    let mut daemon = Daemon::with_config(&profile("warm = 2"));
+    let waiting = spares(&daemon, 2).await;
+    let run = daemon.client().create(CreateRunRequest { ttl: wire(ample(1)), ..Default::default() }).await.unwrap();
+    daemon.kill();
+    assert!(waiting.contains(&run.id));
+    eventually("it has expired", async || daemon.is_dead(&run)).await;
+    daemon.restart();
+    assert!(spares(&daemon, 2).await.is_disjoint(&waiting));
+
+    daemon.stop();
+    assert_eq!(fs::read_dir(daemon.path("state/runs")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn a_request_that_differs_or_is_refused_takes_nothing_from_the_pool() {
+    let daemon = Daemon::with_config(&format!("limits.rates.create_run = '2/h'\n{}", profile("warm = 1")));
+    let (waiting, client) = (spares(&daemon, 1).await, daemon.client_as(1001));
+    let caps = Caps { pids: Some(7), ..Default::default() };
+    let run = client.create(CreateRunRequest { caps: Some(caps), ..Default::default() }).await.unwrap();
+    assert_eq!(run.get().await.unwrap().caps.unwrap().pids, Some(7));
+    let defaults = CallDefaults { user: "root".into(), ..Default::default() };
+    let run = client.create(CreateRunRequest { defaults: Some(defaults), ..Default::default() }).await.unwrap();
+    assert_eq!(run.sh("stat -c %U .").await, "root");
+    refused(client.create(Default::default()).await, Code::ResourceExhausted, "RATE_LIMITED");
+    assert_eq!(spares(&daemon, 1).await, waiting);
+}
+
+#[tokio::test]
+async fn a_pool_has_only_the_room_that_runs_leave() {
+    let daemon = Daemon::with_config(&format!("capacity.max_runs = 2\n{}", profile("warm = 5")));
+    spares(&daemon, 2).await;
+    let unusual = Caps { pids: Some(7), ..Default::default() };
+    let (first, _second) = (daemon.run_with(unusual).await, daemon.run_with(unusual).await);
+    spares(&daemon, 0).await;
+    refused(daemon.client().create(Default::default()).await, Code::ResourceExhausted, "HOST_FULL");
+    first.destroy().await.unwrap();
+    spares(&daemon, 1).await;
+}
+
+#[tokio::test]
+async fn a_pool_follows_a_reload_and_a_drain_and_a_dead_sandbox_is_passed_over() {
+    let daemon = Daemon::with_config(&profile("warm = 1"));
+    spares(&daemon, 1).await;
+    daemon.reload(&profile("warm = 1\nallow_root = false"));
+    let as_root = daemon.run().await.exec(Command { user: "root".into(), ..argv(&["true"]) }).await;
+    assert_eq!(as_root.result.start_failure(), StartFailure::RootForbidden);
+
+    assert!(daemon.cli(&["drain"]).output().unwrap().status.success());
+    spares(&daemon, 0).await;
+    assert!(daemon.cli(&["drain", "--undo"]).output().unwrap().status.success());
+    let spare = TestRun { client: daemon.client(), id: spares(&daemon, 1).await.pop_first().unwrap() };
+    refused(spare.try_exec(argv(&["true"])).await, Code::NotFound, "RUN_NOT_FOUND");
+    kill_process(daemon.server_of(&spare), Signal::KILL).unwrap();
+    eventually("it is dead", async || daemon.is_dead(&spare)).await;
+    assert_eq!(daemon.run().await.sh("echo here").await, "here");
+}
+
+#[tokio::test]
+async fn no_run_gets_an_image_that_has_been_replaced() {
+    let (daemon, workshop) = (Daemon::with_config(&profile("warm = 1\nimage = 'own:1'")), Workshop::open());
+    eventually("it has said so", async || daemon.log().contains("has not been pulled yet")).await;
+    let version = |text| format!("layout(image(shell(), layer(file('version', b'{text}'))))");
+    workshop.import(&daemon, "own:1", &version(1));
+    spares(&daemon, 1).await;
+    workshop.import(&daemon, "own:1", &version(2));
+    assert_eq!(daemon.client().create(on("own:1")).await.unwrap().sh("cat /version").await, "2");
+}
+
+#[tokio::test]
+async fn a_mount_is_checked_again_when_its_sandbox_is_taken() {
+    let dir = scratch_dir();
+    let source = dir.path().join("source");
+    fs::create_dir(&source).unwrap();
+    let daemon = Daemon::with_config(&format!("profiles.default = {{ warm = 1, mounts = ['{}:/data:rw'] }}", source.display()));
+    let (client, jail) = (daemon.client(), CreateRunRequest { backend: Backend::Jail.into(), ..Default::default() });
+    let waiting = spares(&daemon, 1).await;
+    assert!(waiting.contains(&client.create(jail.clone()).await.unwrap().id));
+
+    spares(&daemon, 1).await;
+    fs::rename(&source, dir.path().join("old")).and_then(|()| fs::create_dir(&source)).unwrap();
+    let run = client.create(jail.clone()).await.unwrap();
+    run.sh("echo new >/data/file").await;
+    assert_eq!(fs::read_to_string(source.join("file")).unwrap(), "new\n");
+
+    spares(&daemon, 1).await;
+    fs::set_permissions(source.join("file"), std::os::unix::fs::PermissionsExt::from_mode(0o4644)).unwrap();
+    let status = refused(client.create(jail).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert!(status.message().contains("setuid"), "{status}");
+}

@@ -1,0 +1,4 @@
+//! The daemon under load, on the jail. These take the whole machine, and so run one at a time.
+
+mod bounds;
+mod soak;

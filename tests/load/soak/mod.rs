@@ -1,0 +1,78 @@
+//! Mixed work on one daemon for `SANDBOXD_SOAK_SECONDS`. In the first rounds the daemon is killed again and again. In
+//! the rest it lives on, so that a leak has time to show.
+
+mod careless;
+#[expect(dead_code, reason = "the floods have few of the header's keys")]
+#[path = "../../corpus/payload.rs"]
+mod payload;
+mod round;
+mod work;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandboxd_tests::internet::{FORBIDDEN, Internet};
+use sandboxd_tests::mcp::Kit;
+use sandboxd_tests::*;
+use tokio::time::sleep;
+
+use self::round::Round;
+
+const ROUNDS: u32 = 8;
+const ROUNDS_WITH_KILLS: u32 = 3;
+/// For the allocator, which keeps some of what a burst has needed.
+const MEMORY_SLACK: i64 = 32 * MIB;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn under_mixed_load_no_result_is_wrong_or_lost_and_nothing_piles_up() {
+    let seconds = std::env::var("SANDBOXD_SOAK_SECONDS").map_or(32, |seconds| seconds.parse().unwrap());
+    let (internet, kit) = (Internet::start(), Kit::write());
+    let config = |warm| format!("profiles.warm.warm = {warm}\n{}", kit.entry("kit", "handshake", ""));
+    let mut daemon = internet.daemon(&config(0));
+    let (mut totals, mut levels) = (BTreeMap::new(), Vec::new());
+    for number in 0..ROUNDS {
+        daemon.reload(&internet.config(&config(4)));
+        let round = Arc::new(Round::new(&daemon, Duration::from_secs(seconds) / ROUNDS));
+        let workers = work::start_all(&round);
+        while number < ROUNDS_WITH_KILLS && !round.is_over() {
+            sleep(Duration::from_millis(rand::random_range(200..4000))).await;
+            round.while_down(|| {
+                daemon.kill();
+                daemon.restart();
+            });
+            *totals.entry("daemon kills").or_default() += 1;
+        }
+        for (name, worker) in workers {
+            let done = tokio::time::timeout(Duration::from_secs(seconds) / ROUNDS + ample(120), worker).await;
+            *totals.entry(name).or_default() += done.unwrap_or_else(|_| panic!("{name} are stuck")).unwrap();
+        }
+        drop(round);
+
+        assert!(internet.take_seen().iter().all(|seen| seen.at.to_string() != FORBIDDEN));
+        daemon.reload(&internet.config(&config(0)));
+        eventually("no Run is left", async || daemon.client().list().await.is_empty()).await;
+        daemon.assert_no_leftovers();
+        let (memory, descriptors) = (daemon.own_memory_bytes(), fewest_descriptors(&daemon).await);
+        println!("round {number}: {:.1} MiB, {descriptors} descriptors, so far {totals:?}", memory as f64 / MIB as f64);
+        levels.push((memory, descriptors));
+    }
+
+    let ((memory, descriptors), last) = (levels[ROUNDS_WITH_KILLS as usize], levels[ROUNDS as usize - 1]);
+    assert!(last.0 <= memory + MEMORY_SLACK, "its memory has grown: {levels:?}");
+    eventually("its descriptors are level", async || daemon.open_descriptors() <= descriptors).await;
+    assert!(totals.values().all(|count: &u64| *count > 0), "{totals:?}");
+    assert!(!daemon.log().contains(" ERROR "), "{}", daemon.log().lines().filter(|line| line.contains(" ERROR ")).collect::<Vec<_>>().join("\n"));
+    let verified = daemon.client().audit().verify_audit(VerifyAuditRequest::default()).await.unwrap();
+    println!("the audit chain of {} records holds", verified.into_inner().records);
+}
+
+/// The last connections take a moment to close.
+async fn fewest_descriptors(daemon: &Daemon) -> usize {
+    let mut fewest = usize::MAX;
+    for _ in 0..10 {
+        sleep(Duration::from_millis(20)).await;
+        fewest = fewest.min(daemon.open_descriptors());
+    }
+    fewest
+}
