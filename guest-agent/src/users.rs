@@ -54,7 +54,7 @@ pub fn add(name: &str) -> io::Result<User> {
 /// Root in the Run may have put anything at `path`: a pipe, a huge file, a link to a descriptor of ours.
 fn read_database(path: &str) -> String {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(4096);
     if let Ok(file) = open_in_run(Path::new(path), flags).map(File::from)
         && file.metadata().is_ok_and(|metadata| metadata.is_file())
     {

@@ -24,7 +24,9 @@ const IN6_ADDR_GEN_MODE_NONE: u8 = 1;
 
 /// For the namespace of a jail's processes. What they send out comes back in, where [`crate::divert`] takes it.
 pub fn wire_jail() -> Result<()> {
-    route_run_through(&Socket::open(None)?, LOOPBACK).context("add the Run's routes")
+    let socket = Socket::open(None)?;
+    socket.request([change_link(LOOPBACK, libc::IFF_UP)]).context("bring up lo")?;
+    route_run_through(&socket, LOOPBACK).context("add the Run's routes")
 }
 
 /// For the namespace of a guest's processes, once [`send_device_to`] has given it the device.

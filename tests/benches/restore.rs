@@ -71,7 +71,11 @@ async fn main() {
         verdict(overhead <= 1.5)
     );
     println!("the same with no jailer     {:5.2}", result / unjailed);
-    println!("warm pool / live call       {:5.2}    target at most 2: {}", warm / live, verdict(warm / live <= 2.0));
+    println!(
+        "warm pool / live call       {:5.2}    target at most 2: {}",
+        warm / live,
+        verdict(warm / live <= 2.0)
+    );
 }
 
 /// The times to a first result, and those of a call in a Run that has had many.

@@ -41,21 +41,43 @@ async fn the_lists_and_names_in_a_request_for_a_run_have_their_bounds() {
     };
     let bounds: [(&str, usize, &dyn Fn(usize) -> CreateRunRequest); _] = [
         ("mounts", 32, &|n| CreateRunRequest { mounts: (0..n).map(mount).collect(), ..blank() }),
-        ("labels", 64, &|n| CreateRunRequest { labels: (0..n).map(|n| (n.to_string(), "".into())).collect(), ..blank() }),
+        ("labels", 64, &|n| CreateRunRequest {
+            labels: (0..n).map(|n| (n.to_string(), "".into())).collect(),
+            ..blank()
+        }),
         ("labels", 128, &|n| label("k".repeat(n), "".into())),
         ("labels[k]", 256, &|n| label("k".into(), "v".repeat(n))),
         ("idempotency_key", 256, &|n| CreateRunRequest { idempotency_key: "k".repeat(n), ..blank() }),
-        ("egress.allow", 1024, &|n| egress(Egress { allow: (0..n).map(|n| format!("h{n}.example.com")).collect(), ..Default::default() })),
-        ("egress.host_ports", 64, &|n| egress(Egress { host_ports: (1..=n as i32).collect(), ..Default::default() })),
-        ("egress.max_connections", 16384, &|n| egress(Egress { max_connections: Some(n as i64), ..Default::default() })),
-        ("secrets", 16, &|n| CreateRunRequest { secrets: (0..n).map(|n| secret(n, 20)).collect(), ..blank() }),
+        ("egress.allow", 1024, &|n| {
+            egress(Egress {
+                allow: (0..n).map(|n| format!("h{n}.example.com")).collect(),
+                ..Default::default()
+            })
+        }),
+        ("egress.host_ports", 64, &|n| {
+            egress(Egress { host_ports: (1..=n as i32).collect(), ..Default::default() })
+        }),
+        ("egress.max_connections", 16384, &|n| {
+            egress(Egress { max_connections: Some(n as i64), ..Default::default() })
+        }),
+        ("secrets", 16, &|n| CreateRunRequest {
+            secrets: (0..n).map(|n| secret(n, 20)).collect(),
+            ..blank()
+        }),
         ("secrets[0].value", 8192, &|n| CreateRunRequest { secrets: vec![secret(0, n)], ..blank() }),
-        ("caps.pids", 65536, &|n| CreateRunRequest { caps: Some(Caps { pids: Some(n as i64), ..Default::default() }), ..blank() }),
-        ("ttl", 365 * 24 * 3600, &|n| CreateRunRequest { ttl: wire(std::time::Duration::from_secs(n as u64)), ..blank() }),
+        ("caps.pids", 65536, &|n| CreateRunRequest {
+            caps: Some(Caps { pids: Some(n as i64), ..Default::default() }),
+            ..blank()
+        }),
+        ("ttl", 365 * 24 * 3600, &|n| CreateRunRequest {
+            ttl: wire(std::time::Duration::from_secs(n as u64)),
+            ..blank()
+        }),
     ];
     for (field, bound, request) in bounds {
         daemon.client().create(request(bound)).await.unwrap_or_else(|status| panic!("{field}: {status}"));
-        let status = refused(daemon.client().create(request(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
+        let status =
+            refused(daemon.client().create(request(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
         assert_eq!(field_of(&status), field, "{status}");
     }
 }
@@ -92,21 +114,28 @@ async fn a_run_takes_so_many_calls_at_once_and_more_when_one_has_ended() {
 async fn a_run_has_256_sessions() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let in_session = async |number: usize| run.exec(Command { session: number.to_string(), ..argv(&["true"]) }).await;
+    let in_session =
+        async |number: usize| run.exec(Command { session: number.to_string(), ..argv(&["true"]) }).await;
     for number in 0..256 {
         in_session(number).await.success();
     }
     let one_more = in_session(256).await.result;
-    assert!(one_more.ending() == Ending::FailedToStart && one_more.message.contains("256 sessions"), "{one_more:?}");
+    assert!(
+        one_more.ending() == Ending::FailedToStart && one_more.message.contains("256 sessions"),
+        "{one_more:?}"
+    );
     in_session(0).await.success();
 }
 
 #[tokio::test]
 async fn a_caller_has_16_streams_of_the_audit_log() {
     let daemon = Daemon::start();
-    let follow = async |client: &Client| client.audit().read_audit(ReadAuditRequest { follow: true, ..Default::default() }).await;
+    let follow = async |client: &Client| {
+        client.audit().read_audit(ReadAuditRequest { follow: true, ..Default::default() }).await
+    };
     let client = daemon.client();
-    let mut streams = Vec::from_iter(join_all((0..16).map(|_| follow(&client))).await.into_iter().map(Result::unwrap));
+    let mut streams =
+        Vec::from_iter(join_all((0..16).map(|_| follow(&client))).await.into_iter().map(Result::unwrap));
     refused_at_bound(follow(&client).await, "QUOTA_EXCEEDED", 16);
     follow(&daemon.client_as(1001)).await.unwrap();
     streams.pop();
@@ -117,10 +146,16 @@ async fn a_caller_has_16_streams_of_the_audit_log() {
 async fn a_caller_has_256_open_approvals() {
     let dir = scratch_dir();
     let policy = dir.path().join("policy.cedar");
-    std::fs::write(&policy, "permit(principal, action, resource); @ask forbid(principal, action, resource);").unwrap();
+    std::fs::write(&policy, "permit(principal, action, resource); @ask forbid(principal, action, resource);")
+        .unwrap();
     let daemon = Daemon::with_config(&format!("policy.file = {policy:?}"));
     let client = daemon.client_as(1001);
-    let ask = |number: usize| client.create(CreateRunRequest { labels: [("n".into(), number.to_string())].into(), ..Default::default() });
+    let ask = |number: usize| {
+        client.create(CreateRunRequest {
+            labels: [("n".into(), number.to_string())].into(),
+            ..Default::default()
+        })
+    };
     for number in 0..256 {
         refused(ask(number).await, Code::FailedPrecondition, "APPROVAL_REQUIRED");
     }

@@ -17,11 +17,14 @@ fn profile(keys: &str) -> String {
 async fn spares(daemon: &Daemon, count: usize) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     eventually(&format!("{count} are spare"), async || {
-        let (log, runs) = (daemon.log(), daemon.client().list().await);
-        let folders = fs::read_dir(daemon.path("state/runs")).unwrap();
+        let (log, folders) = (daemon.log(), fs::read_dir(daemon.path("state/runs")).unwrap());
         let ids = folders.map(|folder| folder.unwrap().file_name().into_string().unwrap());
-        found = ids.filter(|id| runs.iter().all(|run| run.id != *id)).collect();
-        found.len() == count && found.iter().all(|id| log.contains(&format!("ready sandbox={id}")))
+        found = ids.filter(|id| !log.contains(&format!("created run={id}"))).collect();
+        let is_ready = |id: &String| {
+            log.contains(&format!("ready sandbox={id}"))
+                && !daemon.is_dead(&TestRun { client: daemon.client(), id: id.clone() })
+        };
+        found.len() == count && found.iter().all(is_ready)
     })
     .await;
     found
@@ -35,7 +38,9 @@ async fn each_sandbox_is_used_once_and_gets_all_that_is_particular_to_its_run() 
     for (host, answers) in [("api.test", "200 no such name"), ("open.test", "no such name hello")] {
         let waiting = spares(&daemon, 1).await;
         let defaults = CallDefaults { env: [("HOST".into(), host.into())].into(), ..Default::default() };
-        let run = internet.run(daemon.client(), CreateRunRequest { defaults: Some(defaults), ..allowing(&[host]) }).await;
+        let run = internet
+            .run(daemon.client(), CreateRunRequest { defaults: Some(defaults), ..allowing(&[host]) })
+            .await;
         assert!(waiting.contains(&run.id) && seen.insert(run.id.clone()) && run.calls().await.is_empty());
         let found = run.sh("echo $(hostname) $HOST $(ls -A /tmp); touch /tmp/mark").await;
         assert_eq!(found, format!("{} {host}", run.id));
@@ -56,7 +61,8 @@ async fn its_agent_keeps_the_runs_deadline_and_a_dead_daemons_spares_are_swept()
     let _turn = turn_for_short_limits().await;
     let mut daemon = Daemon::with_config(&profile("warm = 2"));
     let waiting = spares(&daemon, 2).await;
-    let run = daemon.client().create(CreateRunRequest { ttl: wire(ample(1)), ..Default::default() }).await.unwrap();
+    let run =
+        daemon.client().create(CreateRunRequest { ttl: wire(ample(1)), ..Default::default() }).await.unwrap();
     daemon.kill();
     assert!(waiting.contains(&run.id));
     eventually("it has expired", async || daemon.is_dead(&run)).await;
@@ -75,7 +81,8 @@ async fn a_request_that_differs_or_is_refused_takes_nothing_from_the_pool() {
     let run = client.create(CreateRunRequest { caps: Some(caps), ..Default::default() }).await.unwrap();
     assert_eq!(run.get().await.unwrap().caps.unwrap().pids, Some(7));
     let defaults = CallDefaults { user: "root".into(), ..Default::default() };
-    let run = client.create(CreateRunRequest { defaults: Some(defaults), ..Default::default() }).await.unwrap();
+    let run =
+        client.create(CreateRunRequest { defaults: Some(defaults), ..Default::default() }).await.unwrap();
     assert_eq!(run.sh("stat -c %U .").await, "root");
     refused(client.create(Default::default()).await, Code::ResourceExhausted, "RATE_LIMITED");
     assert_eq!(spares(&daemon, 1).await, waiting);
@@ -127,8 +134,12 @@ async fn a_mount_is_checked_again_when_its_sandbox_is_taken() {
     let dir = scratch_dir();
     let source = dir.path().join("source");
     fs::create_dir(&source).unwrap();
-    let daemon = Daemon::with_config(&format!("profiles.default = {{ warm = 1, mounts = ['{}:/data:rw'] }}", source.display()));
-    let (client, jail) = (daemon.client(), CreateRunRequest { backend: Backend::Jail.into(), ..Default::default() });
+    let daemon = Daemon::with_config(&format!(
+        "profiles.default = {{ warm = 1, mounts = ['{}:/data:rw'] }}",
+        source.display()
+    ));
+    let (client, jail) =
+        (daemon.client(), CreateRunRequest { backend: Backend::Jail.into(), ..Default::default() });
     let waiting = spares(&daemon, 1).await;
     assert!(waiting.contains(&client.create(jail.clone()).await.unwrap().id));
 

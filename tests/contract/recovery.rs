@@ -127,6 +127,7 @@ async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
     let began = Instant::now();
     daemon.run().await.destroy().await.unwrap();
     let step = began.elapsed() / 7;
+    daemon.assert_no_leftovers();
     for round in 0..20 {
         let keep_creating = async |client: Client| while client.create(Default::default()).await.is_ok() {};
         let creators = tokio::spawn(join_all([(); 4].map(|()| keep_creating(daemon.client()))));

@@ -198,3 +198,15 @@ def test_a_draining_host_refuses_new_runs_and_lets_the_others_finish(daemon, cli
         daemon.cli("drain", "--undo")
         waiting.result().destroy()
         assert takes_runs()
+
+
+def test_a_pool_shows_what_is_ready_and_whether_it_was_of_use(start_daemon):
+    start_daemon(f"{METRICS}\nprofiles.a.warm = 1")
+
+    def has(line):
+        return f"\nsandboxd_pool_{line}\n" in get("http://127.0.0.1:9464/metrics")
+
+    eventually(lambda: has('ready{profile="a"} 1') and has('size{profile="a"} 1'))
+    with sandboxd.Client() as client, client.create_run(profile="a"), client.create_run(profile="a", pids=7):
+        assert has('requests_total{profile="a",outcome="hit"} 1')
+        assert has('requests_total{profile="a",outcome="different"} 1')

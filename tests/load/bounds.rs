@@ -8,7 +8,9 @@ use serde_json::json;
 
 #[tokio::test]
 async fn a_caller_has_1024_mcp_sessions() {
-    let daemon = Daemon::with_config("mcp.cat = { command = ['cat'], disk = '8M', memory = '16M' }\ncapacity.max_runs = 2000");
+    let daemon = Daemon::with_config(
+        "mcp.cat = { command = ['cat'], disk = '8M', memory = '16M' }\ncapacity.max_runs = 2000",
+    );
     let client = daemon.client();
     let open = async || {
         let launch = RelayMcpRequest { part: Some(relay_mcp_request::Part::Launch(named("cat"))) };
@@ -29,7 +31,10 @@ async fn an_mcp_message_may_have_32_mib_and_a_session_1024_open_requests() {
     let daemon = kit.daemon(&format!("command = ['python3', '-B', {:?}]", kit.path("deaf.py")));
     let mut client = daemon.relay("kit").await;
     let mut send = async |size: usize| {
-        let ping = |padding| json!({"jsonrpc": "2.0", "id": "large", "method": "ping", "params": {"a": "x".repeat(padding)}}).to_string();
+        let ping = |padding| {
+            json!({"jsonrpc": "2.0", "id": "large", "method": "ping", "params": {"a": "x".repeat(padding)}})
+                .to_string()
+        };
         client.write(ping(size - ping(0).len())).await;
         client.read().await
     };
@@ -59,8 +64,9 @@ async fn the_remote_port_has_2048_connections_and_tells_the_next_why_not() {
     for _ in 0..2048 {
         clients.push(connect().await.unwrap());
     }
-    refused_at_bound(connect().await, "QUOTA_EXCEEDED", 2048);
+    let one_more = authority.client(Some(identity.clone()));
+    refused_at_bound(one_more.host().get_host(GetHostRequest {}).await, "QUOTA_EXCEEDED", 2048);
     daemon.client().host().get_host(GetHostRequest {}).await.unwrap();
     clients.pop();
-    eventually("there is room", async || connect().await.is_ok()).await;
+    eventually("there is room", async || one_more.host().get_host(GetHostRequest {}).await.is_ok()).await;
 }

@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
@@ -202,7 +202,10 @@ impl AsFd for CallCgroup {
 }
 
 fn read(dir: &OwnedFd, name: &str) -> io::Result<String> {
-    io::read_to_string(File::from(openat(dir, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?))
+    let file = File::from(openat(dir, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?);
+    // Through `take`, which does not first ask for a size that these files lack.
+    let mut text = String::with_capacity(1024);
+    file.take(u64::MAX).read_to_string(&mut text).map(|_| text)
 }
 
 fn write(dir: &OwnedFd, name: &str, value: &str) -> io::Result<()> {

@@ -2,9 +2,9 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ use tonic::transport::server::Connected;
 
 use crate::config::Live;
 use crate::gate::Credentials;
+use crate::model::lock;
 
 /// So that the network cannot take the descriptors that Runs and local callers need.
 pub const MAX_REMOTE: usize = 2048;
@@ -40,7 +41,29 @@ pub struct Peer {
     /// With no token, because each request has its own.
     pub credentials: Credentials,
     pub standing: Arc<Standing>,
-    pub is_surplus: bool,
+    /// Absent for a local one.
+    pub seat: Option<Arc<Seat>>,
+}
+
+/// A remote connection's share of [`MAX_REMOTE`].
+pub struct Seat {
+    all: Arc<Semaphore>,
+    own: OnceLock<OwnedSemaphorePermit>,
+    /// Held until it has its own.
+    surplus: Mutex<Option<OwnedSemaphorePermit>>,
+}
+
+impl Seat {
+    /// Whether it has one, or can take one now.
+    pub fn secure(&self) -> bool {
+        if self.own.get().is_none()
+            && let Ok(permit) = self.all.clone().try_acquire_owned()
+        {
+            self.own.get_or_init(|| permit);
+            lock(&self.surplus).take();
+        }
+        self.own.get().is_some()
+    }
 }
 
 #[derive(Default)]
@@ -52,7 +75,8 @@ pub struct Standing {
 pub struct Connection {
     io: Pin<Box<dyn Io>>,
     peer: Peer,
-    remote: Option<(Pin<Box<Sleep>>, OwnedSemaphorePermit)>,
+    /// Only a remote one has it.
+    patience: Option<Pin<Box<Sleep>>>,
 }
 
 pub fn accept(
@@ -64,8 +88,8 @@ pub fn accept(
         let credentials = Credentials::Local(stream.peer_cred().ok().map(|peer| peer.uid()));
         Connection {
             io: Box::pin(stream),
-            peer: Peer { credentials, standing: Arc::default(), is_surplus: false },
-            remote: None,
+            peer: Peer { credentials, standing: Arc::default(), seat: None },
+            patience: None,
         }
     });
     let slots = [MAX_REMOTE, MAX_SURPLUS].map(|count| Arc::new(Semaphore::new(count)));
@@ -89,10 +113,10 @@ async fn survive<T>(accepted: io::Result<T>) -> Option<T> {
 }
 
 async fn greet(stream: TcpStream, config: Live, [slots, surplus]: [Arc<Semaphore>; 2]) -> Option<Connection> {
-    let (slot, is_surplus) = match slots.try_acquire_owned() {
-        Ok(slot) => (slot, false),
-        Err(_) => (surplus.try_acquire_owned().ok()?, true),
-    };
+    let seat = Seat { all: slots, own: OnceLock::new(), surplus: Mutex::default() };
+    if !seat.secure() {
+        *lock(&seat.surplus) = Some(surplus.try_acquire_owned().ok()?);
+    }
     let from = stream.peer_addr().ok()?;
     stream.set_nodelay(true).ok()?;
     // A peer that has gone without a word must not keep its slot and its calls for good.
@@ -109,14 +133,14 @@ async fn greet(stream: TcpStream, config: Live, [slots, surplus]: [Arc<Semaphore
         certificates: stream.get_ref().1.peer_certificates().unwrap_or_default().into(),
         token: None,
     };
-    let peer = Peer { credentials, standing: Arc::default(), is_surplus };
-    Some(Connection { io: Box::pin(stream), peer, remote: Some((Box::pin(sleep(STRANGER_PATIENCE)), slot)) })
+    let peer = Peer { credentials, standing: Arc::default(), seat: Some(seat.into()) };
+    Some(Connection { io: Box::pin(stream), peer, patience: Some(Box::pin(sleep(STRANGER_PATIENCE))) })
 }
 
 impl Connection {
     /// Its socket, unless a stranger has had it for too long.
     fn io(&mut self, context: &mut Context) -> io::Result<Pin<&mut dyn Io>> {
-        if let Some((patience, _)) = &mut self.remote
+        if let Some(patience) = &mut self.patience
             && !self.peer.standing.is_identified.load(Relaxed)
             && (patience.as_mut().poll(context).is_ready()
                 || self.peer.standing.requests.load(Relaxed) > STRANGER_REQUESTS)

@@ -49,7 +49,7 @@ pub async fn enter(
 ) -> Result<Response<Body>, Infallible> {
     let peer = request.extensions_mut().remove::<Peer>();
     peer.iter().for_each(|peer| _ = peer.standing.requests.fetch_add(1, Relaxed));
-    if peer.as_ref().is_some_and(|peer| peer.is_surplus) {
+    if peer.iter().flat_map(|peer| &peer.seat).any(|seat| !seat.secure()) {
         return Ok(refuse(too_many_connections()));
     } else if request.uri().path().starts_with(OPEN_SERVICE) {
         return routes.oneshot(request).await;
@@ -88,8 +88,11 @@ fn refuse(error: Error) -> Response<Body> {
 }
 
 fn too_many_connections() -> Error {
-    let problem = format!("the daemon has {MAX_REMOTE} remote connections already; close some, and connect again");
-    Error::new(Reason::QuotaExceeded, problem).with("limit", "remote_connections").retry_after(Duration::from_secs(1))
+    let problem =
+        format!("the daemon has {MAX_REMOTE} remote connections already; close some, and try again");
+    Error::new(Reason::QuotaExceeded, problem)
+        .with("limit", "remote_connections")
+        .retry_after(Duration::from_secs(1))
 }
 
 fn note_refusal(headers: &HeaderMap, span: &mut Option<Span>) -> Option<ErrorInfo> {

@@ -112,6 +112,8 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         // Far apart, so that uploads which a Run is slow to take do not stall the rest of a connection.
         .initial_stream_window_size(512 << 10)
         .initial_connection_window_size(64 << 20)
+        // An upload in frames of the usual 16 KiB costs several times the CPU.
+        .max_frame_size(256 << 10)
         .layer(door)
         .add_service(health.max_decoding_message_size(HEALTH_MESSAGE_BYTES))
         .add_service(reflection().build_v1()?)

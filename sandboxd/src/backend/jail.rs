@@ -21,9 +21,10 @@ use super::launch::AgentProcess;
 use super::site::Site;
 use super::{Built, Sandbox, agent_settings, blocking, enforcement, with_room_for_agent};
 use crate::host::loop_mount::MountedDisk;
+use crate::host::sockets::Sockets;
 use crate::host::state_dir::{DISK, IMAGE_HOLD};
 use crate::host::uids::UIDS_PER_RUN;
-use crate::host::{disk, netns, path_of};
+use crate::host::{disk, path_of};
 use crate::model::{Caps, Error, Reason, RunId, RunSpec, RunUsage, lock};
 
 const SOCKET: &str = "agent.sock";
@@ -64,14 +65,14 @@ pub fn create(site: &Site, id: &RunId, spec: &RunSpec, snapshot: Option<&Path>) 
         let listener = UnixListener::bind(path_of(&dir).join(SOCKET)).context("make the agent's socket")?;
         let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
         let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
-        let (agent, ready) = launch.finish(&handles)?;
-        // On v2 these files exist only now. No call can have started: nobody else knows of this Run yet.
-        let capped = footprint.cgroup.child("workload").set_caps(caps);
-        let wired = netns::within(agent.pidfd(), sandboxd_net::wire_jail);
-        let caveat = wired.and(capped).inspect_err(|_| agent.kill_and_reap())?;
+        // On v2 the files of these caps exist only now. No call can start: nobody else knows of this Run yet.
+        let (agent, ready, (caveat, sockets)) = launch.finish(&handles, |agent| {
+            let caveat = footprint.cgroup.child("workload").set_caps(caps)?;
+            Ok((caveat, Some(Sockets::open_after(agent, sandboxd_net::wire_jail)?)))
+        })?;
 
         let sandbox = Box::new(Jail::new(footprint, agent, Some(disk)));
-        Ok(Built { sandbox, enforcement: enforcement(ready, footprint, caveat), start_time })
+        Ok(Built { sandbox, enforcement: enforcement(ready, footprint, caveat), sockets, start_time })
     })
 }
 

@@ -68,7 +68,8 @@ impl Launcher {
             .stderr(Stdio::piped())
             .spawn()
             .context("start the agent")?;
-        let mut launch = Launch { launcher, socket, tethered: self.tethered, init: None, concluded: false };
+        let mut launch =
+            Launch { launcher, socket, tethered: self.tethered, init: None, outcome: None, concluded: false };
         frame::write_blocking(&mut launch.socket, plan).context("send the agent its plan")?;
         Ok(launch)
     }
@@ -80,24 +81,68 @@ pub struct Launch {
     socket: UnixStream,
     tethered: bool,
     init: Option<Pid>,
+    outcome: Option<Result<Ready>>,
     concluded: bool,
 }
 
 impl Launch {
-    pub fn finish(mut self, handles: &[BorrowedFd]) -> Result<(AgentProcess, Ready)> {
+    /// `meanwhile` gets a pidfd of the agent, as soon as that has its namespaces and cgroups.
+    pub fn finish<T>(
+        mut self,
+        handles: &[BorrowedFd],
+        meanwhile: impl FnOnce(BorrowedFd) -> Result<T>,
+    ) -> Result<(AgentProcess, Ready, T)> {
         // If this fails, the agent has failed already, and what it said tells why.
         let _ = handles::send(&self.socket, handles);
         self.concluded = true;
-        let ready = await_ready(&mut self.socket, &mut self.init)?;
+        let mut agent = AgentProcess::open(self.await_init()?)?;
+        let done = meanwhile(agent.pidfd());
+        // The agent's own failure first, because it would have caused the other.
+        let (ready, done) = (self.await_ready()?, done?);
 
-        let mut agent = AgentProcess::open(self.init.context("the agent did not start")?)?;
         let stderr =
             File::from(OwnedFd::from(self.launcher.stderr.take().context("the agent has no stderr")?));
         rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
         agent.stderr = Some(stderr);
         agent._tether = self.tethered.then(|| self.socket.try_clone()).transpose()?;
         self.init = None;
-        Ok((agent, ready))
+        Ok((agent, ready, done))
+    }
+
+    /// It gives the pid even of an agent that has failed: that is our child, and must be reaped.
+    fn await_init(&mut self) -> Result<Pid> {
+        loop {
+            match self.init {
+                Some(init) => return Ok(init),
+                None => self.hear()?,
+            }
+        }
+    }
+
+    fn await_ready(&mut self) -> Result<Ready> {
+        loop {
+            match self.outcome.take() {
+                Some(outcome) => return outcome,
+                None => self.hear()?,
+            }
+        }
+    }
+
+    /// The launcher and the agent both report, in either order.
+    fn hear(&mut self) -> Result<()> {
+        match frame::read_blocking::<BootEvent>(&mut self.socket, frame::MAX_REPLY_BYTES)
+            .map(|event| event.kind)
+        {
+            Ok(Some(Kind::InitPid(pid))) => self.init = Pid::from_raw(pid),
+            Ok(Some(Kind::Ready(ready))) => self.outcome = Some(Ok(ready)),
+            Ok(Some(Kind::Failed(failure))) => self.outcome = Some(Err(boot_error(&failure))),
+            Ok(None) => bail!("the agent sent an unknown event"),
+            Err(error) => {
+                let said = self.outcome.take().and_then(Result::err);
+                return Err(said.unwrap_or(anyhow!("the agent did not start: {error}")));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -106,33 +151,12 @@ impl Drop for Launch {
         if !self.concluded {
             // With no descriptors to come the agent gives up, and we learn its pid.
             let _ = self.socket.shutdown(Shutdown::Write);
-            let _ = await_ready(&mut self.socket, &mut self.init);
+            let _ = self.await_init();
         }
         let _ = self.launcher.kill().and_then(|()| self.launcher.wait());
         if let Some(init) = self.init {
             let _ = process::kill_process(init, Signal::KILL);
             let _ = process::waitpid(Some(init), WaitOptions::empty());
-        }
-    }
-}
-
-/// Sets `init` whenever there is such a process, even if it has failed: it is our child, and must be reaped.
-fn await_ready(socket: &mut UnixStream, init: &mut Option<Pid>) -> Result<Ready> {
-    let mut outcome = None;
-    loop {
-        match frame::read_blocking::<BootEvent>(socket, frame::MAX_REPLY_BYTES).map(|event| event.kind) {
-            Ok(Some(Kind::InitPid(pid))) => *init = Pid::from_raw(pid),
-            Ok(Some(Kind::Ready(ready))) => outcome = Some(Ok(ready)),
-            Ok(Some(Kind::Failed(failure))) => outcome = Some(Err(boot_error(&failure))),
-            Ok(None) => bail!("the agent sent an unknown event"),
-            Err(error) => {
-                return Err(outcome
-                    .and_then(Result::err)
-                    .unwrap_or(anyhow!("the agent did not start: {error}")));
-            }
-        }
-        if let Some(outcome) = outcome.take_if(|_| init.is_some()) {
-            return outcome;
         }
     }
 }

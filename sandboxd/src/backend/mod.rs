@@ -26,6 +26,7 @@ pub use self::likeness::are_built_alike;
 use self::microvm::{Microvm, Microvms};
 use self::site::Site;
 use crate::config::Live;
+use crate::host::sockets::Sockets;
 use crate::host::state_dir::StateDir;
 use crate::image::Images;
 use crate::model::units::{KIB, MIB};
@@ -83,6 +84,8 @@ pub trait Sandbox: Send + Sync {
 pub struct Built {
     pub sandbox: Box<dyn Sandbox>,
     pub enforcement: Enforcement,
+    /// Present if they could be opened while the agent was starting.
+    pub sockets: Option<Sockets>,
     /// Just before the agent began to count the Run's ttl.
     pub start_time: SystemTime,
 }

@@ -33,18 +33,17 @@ impl Teardown {
                 first.remove_killed()
             })
             .await;
-            // One that is stuck must not hold up the rest.
-            drop(place);
             while let Err(error) = removed {
                 tracing::error!("cannot remove what a Run has left: {error:#}");
                 tokio::time::sleep(RETRY_PAUSE).await;
                 let again = footprint.clone();
                 removed = blocking(move || again.remove_killed()).await;
             }
+            drop(place);
         });
     }
 
-    /// Completes once all that was begun has been tried.
+    /// Completes once all that was begun is done.
     pub async fn finished(&self) {
         drop(self.0.acquire_many(BACKLOG).await);
     }

@@ -57,12 +57,12 @@ enum ImageCommand {
     },
     /// Print an image as JSON
     Inspect { name: String },
-    /// Remove images that no Run or snapshot uses
+    /// Remove images that no Run, pool or snapshot uses
     Rm {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
-    /// Remove every pulled image that no Run or snapshot uses
+    /// Remove every pulled image that no Run, pool or snapshot uses
     Prune {
         /// The imported ones too
         #[arg(short, long)]

@@ -216,7 +216,8 @@ fn table_at<'a, 'i>(document: &'a DeTable<'i>, section: &str, name: &str) -> Opt
 fn profile_keys<'i>(document: &DeTable<'i>, entry: &str, profile: &Option<String>) -> DeTable<'i> {
     let table = |section, name| table_at(document, section, name).cloned().unwrap_or_default().into_iter();
     // A profile's `max` and its pool are for its callers, and this is the operator.
-    let is_inherited = |key: &str| !["max", "warm"].contains(&key) && (profile.is_some() || BASIC_KEYS.contains(&key));
+    let is_inherited =
+        |key: &str| !["max", "warm"].contains(&key) && (profile.is_some() || BASIC_KEYS.contains(&key));
     let base = table("profiles", profile.as_deref().unwrap_or(DEFAULT_PROFILE));
     let mut keys: DeTable = base.filter(|(key, _)| is_inherited(key.get_ref())).collect();
     for (key, value) in table("mcp", entry).filter(|(key, _)| !OWN_KEYS.contains(&&key.get_ref()[..])) {

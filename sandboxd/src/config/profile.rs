@@ -112,7 +112,8 @@ fn warm(table: &ProfileTable) -> Result<usize, Problem> {
     let has_copies = table.backend == Some(BackendKind::Microvm) && !table.mounts.is_empty();
     let size = |text: &str| match number(text, &limits::WARM)? {
         1.. if has_copies => {
-            Err("a microVM's mounts are copies, which would go stale in a pool; drop `warm` or `mounts`".to_owned())
+            Err("a microVM's mounts are copies, which would go stale in a pool; drop `warm` or `mounts`"
+                .to_owned())
         }
         size => Ok(size as usize),
     };

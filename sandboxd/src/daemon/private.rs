@@ -54,6 +54,8 @@ impl PrivateDaemon {
         self.gate.servers.stop_all().await;
         self.gate.runs.destroy_all().await?;
         self.gate.runs.close().await;
+        // The next sweep goes by what is in the folder.
+        anyhow::ensure!(fs::read_dir(self.path.join("runs"))?.next().is_none(), "a Run could not be removed");
         let _turn = take_turn(self.path.parent().unwrap_or(&self.path))?;
         Ok(fs::remove_dir_all(&self.path)?)
     }

@@ -12,8 +12,8 @@ use super::broker::Vault;
 use super::denials::{DenialLog, DenialWatch};
 use super::meter::Meter;
 use super::names::Names;
-use super::sockets::Sockets;
 use super::{Egress, Refusal, Witness, connection, lookup};
+use crate::host::sockets::Sockets;
 use crate::model::{
     Denial, DenialReason, EgressRules, EgressUsage, Host, HostName, Result, Rule, RunId, RunSpec, SecretValue,
 };

@@ -16,7 +16,6 @@ mod names;
 mod outside;
 mod proxy;
 mod relay;
-mod sockets;
 mod wire;
 mod witness;
 
@@ -27,7 +26,6 @@ use self::broker::{Tls, Vault};
 pub use self::denials::DenialWatch;
 pub use self::gateway::Gateway;
 use self::outside::Outside;
-pub use self::sockets::Sockets;
 pub use self::witness::{Passage, Witness};
 use crate::config::Live;
 use crate::model::{DenialReason, Host, Result, RunId, RunSpec};

@@ -83,6 +83,7 @@ impl Gate {
         if is_on {
             tokio::time::sleep(notice).await;
             drop(self.drain.building.write().await);
+            self.runs.empty_pools().await;
         }
         Ok(())
     }

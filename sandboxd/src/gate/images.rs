@@ -49,7 +49,8 @@ impl Gate {
     }
 
     async fn find_image(&self, name: &str) -> Result<Lookup> {
-        let find = async |name| self.with_images(move |images| Ok(images.library.find(&name)?.map(Box::new))).await;
+        let find =
+            async |name| self.with_images(move |images| Ok(images.library.find(&name)?.map(Box::new))).await;
         Ok(match name.parse().map_err(|problem| Error::invalid("image", problem))? {
             ImageName::Local(name) if self.images.is_installed(&name) => Lookup::Here(None),
             ImageName::Local(name) => Lookup::Here(match name.parse() {
@@ -159,7 +160,11 @@ impl Gate {
 }
 
 fn not_pulled(name: &Reference, asker: &str) -> Error {
-    Error::about(Reason::ImageNotFound, "image", format!("{name} has not been pulled yet, and {asker} pulls nothing"))
+    Error::about(
+        Reason::ImageNotFound,
+        "image",
+        format!("{name} has not been pulled yet, and {asker} pulls nothing"),
+    )
 }
 
 /// The image that an admin's request is about.

@@ -127,7 +127,9 @@ impl Library {
         if let Some(runs) =
             links.iter().map(|link| holders(&self.tree_path(link.tree))).find(|runs| *runs > 0)
         {
-            let problem = format!("{name} is in use by {runs} of the Runs and snapshots; remove them first");
+            let problem = format!(
+                "{name} is in use by {runs} of the Runs, warm sandboxes and snapshots; remove them first"
+            );
             return Err(Error::about(Reason::ImageInUse, "name", problem).into());
         }
         self.remove_links(&links)

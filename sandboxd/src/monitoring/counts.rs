@@ -45,11 +45,6 @@ fn counter(family: &ByOne<Counter>, label: &'static str, value: &str) -> Counter
     family.get_or_create(&[(label, value.into())]).clone()
 }
 
-/// The library puts a label's value between quotes as it is.
-pub fn quotable(value: &str) -> String {
-    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
-}
-
 impl Counts {
     fn new() -> Self {
         let counts = Self {
@@ -107,7 +102,7 @@ impl Counts {
 
     /// `profile` must be one that has a pool.
     pub fn pool_request(&self, profile: &str, outcome: &str) {
-        self.pool_requests.get_or_create(&[("profile", quotable(profile)), ("outcome", outcome.into())]).inc();
+        self.pool_requests.get_or_create(&[("profile", profile.into()), ("outcome", outcome.into())]).inc();
     }
 
     pub fn usage_of(&self, tenant: &str) -> Usage {
@@ -143,7 +138,11 @@ impl Counts {
             "Lookups, connections and requests that did not get through",
             self.denials.clone(),
         );
-        registry.register("pool_requests", "New Runs of a profile that has a pool", self.pool_requests.clone());
+        registry.register(
+            "pool_requests",
+            "New Runs of a profile that has a pool",
+            self.pool_requests.clone(),
+        );
         registry.register("tenant_calls", "Commands and tool calls that have ended", self.calls.clone());
         registry.register("tenant_cpu_seconds", "CPU time of a tenant's Runs", self.cpu.clone());
         registry.register("tenant_egress_bytes", "Bytes to and from a tenant's Runs", self.egress.clone());

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use super::counts::{COUNTS, quotable};
+use super::counts::COUNTS;
 use crate::model::{BackendKind, name_of};
 
 type Labels = Vec<(&'static str, String)>;
@@ -32,7 +32,7 @@ impl Gauges {
     }
 
     pub fn add_pool(&self, profile: &str, ready: usize, size: usize) {
-        let labels = vec![("profile", quotable(profile))];
+        let labels = vec![("profile", profile.to_owned())];
         self.pool_ready.get_or_create(&labels).set(ready as i64);
         self.pool_size.get_or_create(&labels).set(size as i64);
     }

@@ -56,18 +56,26 @@ impl Ledger {
 
     /// For a sandbox in a pool.
     pub fn lend(self: &Arc<Self>, caps: &Caps) -> Option<Reservation> {
-        let amounts = Amounts::of(caps);
-        lock(&self.lent).add(amounts);
-        let loan = Reservation { ledger: self.clone(), amounts, is_loan: true };
-        (!self.is_overlent()).then_some(loan)
+        let (amounts, mut lent) = (Amounts::of(caps), lock(&self.lent));
+        self.has_room_for(lent.plus(amounts)).then(|| {
+            lent.add(amounts);
+            Reservation { ledger: self.clone(), amounts, is_loan: true }
+        })
     }
 
     /// Whether Runs have come to need what was lent.
     pub fn is_overlent(&self) -> bool {
+        !self.has_room_for(*lock(&self.lent))
+    }
+
+    fn has_room_for(&self, loans: Amounts) -> bool {
+        let taken = lock(&self.promised).plus(loans);
+        let fits = |disk_space| {
+            let room = self.room(self.config.get().capacity, disk_space);
+            taken.runs <= room.runs && taken.excess_over(room).is_none()
+        };
         let free = state_dir::space(self.state.path()).map_or(0, |(free, _)| free);
-        let (room, mut taken) = (self.room(self.config.get().capacity, free), *lock(&self.promised));
-        taken.add(*lock(&self.lent));
-        taken.runs > room.runs || taken.excess_over(room).is_some()
+        fits(free) || (fits(u64::MAX) && fits(free + self.state.disk_bytes().unwrap_or(0)))
     }
 
     fn take(self: &Arc<Self>, wanted: Amounts, capacity: Capacity) -> Result<Reservation> {

@@ -47,7 +47,8 @@ pub use self::snapshots::{Draft, FORMAT as SNAPSHOT_FORMAT, Snapshots};
 use self::spare::Spare;
 pub use self::stdin::Stdin;
 use crate::backend::{Backends, Built, Sandbox, room_to_save, share_of_host};
-use crate::egress::{Egress, Gateway, Sockets};
+use crate::egress::{Egress, Gateway};
+use crate::host::sockets::Sockets;
 use crate::image::RoomCheck;
 use crate::model::{
     CallRecord, EndCause, Key, Result, RunId, RunRecord, RunSpec, SecretValue, Snapshot, lock,
@@ -124,9 +125,12 @@ impl Runs {
             snapshot.as_deref().map(snapshots::names_in).transpose()?.unwrap_or_default(),
         );
         let is_warm = spare.is_some();
-        let (Built { sandbox, enforcement, start_time: create_time }, sockets) = match spare {
-            Some(spare) => spare.hand_over().map(|(built, sockets)| (built, Some(sockets)))?,
-            None => (self.backends.create(&id, &spec, snapshot).await?, None),
+        if !is_warm {
+            self.thin_out_pools();
+        }
+        let Built { sandbox, enforcement, sockets, start_time: create_time } = match spare {
+            Some(spare) => spare.hand_over()?,
+            None => self.backends.create(&id, &spec, snapshot).await?,
         };
 
         // A crash before this line leaves a sandbox with no record, which the next daemon sweeps.
@@ -146,8 +150,10 @@ impl Runs {
             Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone())
                 .knowing(names.clone()),
         );
-        let (opened, stored) =
-            tokio::join!(open(&gateway, &*sandbox, sockets), self.store.put_new_run(key.as_ref(), &record, &names));
+        let (opened, stored) = tokio::join!(
+            open(&gateway, &*sandbox, sockets),
+            self.store.put_new_run(key.as_ref(), &record, &names)
+        );
         gateway.keep_secrets();
         let run = self.enlist(record, sandbox, gateway, (reservation, account), Vec::new());
         let finish = async {
@@ -253,7 +259,7 @@ impl Runs {
     /// Leaves live Runs as they are, for the next daemon.
     pub async fn close(&self) {
         let tidy = async {
-            self.pools.close().await;
+            self.empty_pools().await;
             self.backends.close().await;
         };
         if tokio::time::timeout(CLOSE_PATIENCE, tidy).await.is_err() {
@@ -262,15 +268,14 @@ impl Runs {
     }
 }
 
-/// `sockets` are the sandbox's, if they are open already.
 async fn open(gateway: &Arc<Gateway>, sandbox: &dyn Sandbox, sockets: Option<Sockets>) -> anyhow::Result<()> {
-    gateway.serve(match sockets {
-        Some(sockets) => sockets,
-        None => open_sockets(sandbox).await?,
-    });
-    Ok(())
+    sockets_of(sandbox, sockets).await.map(|sockets| gateway.serve(sockets))
 }
 
-async fn open_sockets(sandbox: &dyn Sandbox) -> anyhow::Result<Sockets> {
-    Sockets::open(sandbox.process().try_clone_to_owned()?).await
+/// Opens them, unless its backend has.
+async fn sockets_of(sandbox: &dyn Sandbox, open: Option<Sockets>) -> anyhow::Result<Sockets> {
+    match open {
+        Some(sockets) => Ok(sockets),
+        None => Sockets::open(sandbox.process().try_clone_to_owned()?).await,
+    }
 }

@@ -10,8 +10,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Runs;
 use super::spare::Spare;
+use super::{CLOSE_PATIENCE, Runs};
 use crate::backend::{are_built_alike, share_of_host};
 use crate::host::HostSize;
 use crate::model::{Result, RunSpec, lock};
@@ -21,6 +21,7 @@ use crate::monitoring::gauges::Gauges;
 /// How often a pool looks for room, and for sandboxes to give up.
 const INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+const MAX_DYING: usize = 16;
 
 /// What a profile wants kept ready.
 pub struct PoolPlan {
@@ -31,8 +32,9 @@ pub struct PoolPlan {
 #[derive(Default)]
 pub struct Pools {
     by_profile: Mutex<HashMap<String, Arc<Pool>>>,
-    /// Those that fill the pools, and those that destroy what was not used.
-    pub(super) tasks: TaskTracker,
+    fillers: TaskTracker,
+    /// Each destroys a sandbox that was not used.
+    pub(super) dying: TaskTracker,
 }
 
 struct Pool {
@@ -48,13 +50,6 @@ impl Pools {
         for (profile, pool) in lock(&self.by_profile).iter() {
             gauges.add_pool(profile, lock(&pool.spares).len(), pool.plan.size);
         }
-    }
-
-    /// Returns once every spare sandbox is dead.
-    pub(super) async fn close(&self) {
-        lock(&self.by_profile).drain().for_each(|(_, pool)| pool.closed.cancel());
-        self.tasks.close();
-        self.tasks.wait().await;
     }
 }
 
@@ -72,6 +67,21 @@ impl Runs {
             pools.insert(profile, kept.unwrap_or_else(|| self.open_pool(plan)));
         }
         old.values().for_each(|pool| pool.closed.cancel());
+    }
+
+    /// Returns once every spare sandbox is dead, unless that takes long.
+    pub async fn empty_pools(&self) {
+        lock(&self.pools.by_profile).drain().for_each(|(_, pool)| pool.closed.cancel());
+        for tasks in [&self.pools.fillers, &self.pools.dying] {
+            tasks.close();
+            let _ = timeout(CLOSE_PATIENCE, tasks.wait()).await;
+        }
+    }
+
+    /// For when a Run has taken room that a pool may have had.
+    pub(super) fn thin_out_pools(&self) {
+        let pools = Vec::from_iter(lock(&self.pools.by_profile).values().cloned());
+        pools.iter().for_each(|pool| self.thin_out(pool));
     }
 
     /// Takes a sandbox that is just what [`Runs::create`] would build for `spec`, if there is one.
@@ -103,7 +113,7 @@ impl Runs {
     fn open_pool(self: &Arc<Self>, plan: PoolPlan) -> Arc<Pool> {
         let (spares, taken, closed) = Default::default();
         let pool = Arc::new(Pool { plan, spares, taken, closed });
-        self.pools.tasks.spawn(self.clone().tend(pool.clone()));
+        self.pools.fillers.spawn(self.clone().tend(pool.clone()));
         pool
     }
 
@@ -138,8 +148,8 @@ impl Runs {
         let mut spares = lock(&pool.spares);
         // One at a time, so that those which were built together do not leave it empty together.
         if spares.front().is_some_and(Spare::is_too_old) {
- spares.pop_front();
-}
+            spares.pop_front();
+        }
         while !spares.is_empty() && self.ledger.is_overlent() {
             spares.pop_front();
         }
@@ -149,6 +159,8 @@ impl Runs {
     async fn add_spares(&self, pool: &Pool) -> Result<usize> {
         let PoolPlan { spec, size } = &pool.plan;
         let at_once = HostSize::measure().map_or(1, |host| host.cpus.div_ceil(2) as usize);
+        // Those that were given up hold uids until they are dead.
+        let at_once = if self.pools.dying.len() < MAX_DYING { at_once } else { 0 };
         let missing = size.saturating_sub(lock(&pool.spares).len());
         let loans = (0..missing.min(at_once)).map_while(|_| self.ledger.lend(&share_of_host(spec)));
         let add = async |loan| {

@@ -5,20 +5,22 @@ use std::time::{Duration, Instant, SystemTime};
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{Identity, Start};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use super::agent::{Connection, PATIENCE, silent, unexpected};
 use super::capacity::Reservation;
-use super::{Runs, open_sockets};
+use super::{Runs, sockets_of};
 use crate::backend::{Built, Sandbox};
-use crate::egress::Sockets;
+use crate::host::sockets::Sockets;
 use crate::model::{BackendKind, Enforcement, Result, RunId, RunSpec, random_id};
 
 /// Then it is replaced, so that a guest's clock cannot be far off.
 const SHELF_LIFE: Duration = Duration::from_secs(15 * 60);
 /// Then its agent ends it, in case no daemon does.
 const TTL: Duration = Duration::from_secs(20 * 60);
+/// Then the caller gets a new one.
+const HAND_OVER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Spare {
     pub id: RunId,
@@ -45,14 +47,15 @@ impl Spare {
         spec.broker_certificate = runs.egress.prepare_secrets(&spec).await?;
         // First, so that a change during the build makes it stale.
         let origin = runs.backends.check(&spec).await?;
-        let Built { sandbox, enforcement, start_time } = runs.backends.create(&id, &spec, None).await?;
+        let Built { sandbox, enforcement, sockets, start_time } =
+            runs.backends.create(&id, &spec, None).await?;
         let prepared = async {
-            // Before it has a way out, so that nothing can be waiting there for the Run's allowlist.
+            // Before a guest has a way out, so that nothing can be waiting there for the Run's allowlist.
             rehearse(&*sandbox, spec.backend).await?;
-            Result::<_>::Ok(open_sockets(&*sandbox).await?)
+            Result::<_>::Ok(sockets_of(&*sandbox, sockets).await?)
         };
         let sockets = prepared.await;
-        let sandbox = Unclaimed { sandbox: Some(sandbox), tasks: runs.pools.tasks.clone() };
+        let sandbox = Unclaimed { sandbox: Some(sandbox), tasks: runs.pools.dying.clone() };
         Ok(Self { id, origin, sandbox, enforcement, sockets: sockets?, build_time, start_time, _loan })
     }
 
@@ -68,15 +71,20 @@ impl Spare {
             let operation = Operation::SetTtlMillis(ttl.as_millis() as u64);
             Connection::open(sandbox.connect().await, None, operation).await?.receive().await
         };
-        match timeout(PATIENCE, ask).await.map_err(|_| silent())?? {
+        match timeout(HAND_OVER_PATIENCE, ask).await.map_err(|_| silent())?? {
             Kind::Done(_) => Ok(()),
             _ => Err(unexpected()),
         }
     }
 
-    pub(super) fn hand_over(mut self) -> Result<(Built, Sockets)> {
+    pub(super) fn hand_over(mut self) -> Result<Built> {
         let sandbox = self.sandbox.sandbox.take().ok_or_else(unexpected)?;
-        Ok((Built { sandbox, enforcement: self.enforcement, start_time: self.start_time }, self.sockets))
+        Ok(Built {
+            sandbox,
+            enforcement: self.enforcement,
+            sockets: Some(self.sockets),
+            start_time: self.start_time,
+        })
     }
 }
 
@@ -84,8 +92,9 @@ impl Drop for Unclaimed {
     fn drop(&mut self) {
         let Some(sandbox) = self.sandbox.take() else { return };
         self.tasks.spawn(async move {
-            if let Err(error) = sandbox.destroy().await {
+            while let Err(error) = sandbox.destroy().await {
                 tracing::error!("cannot destroy a sandbox of a pool: {error:#}");
+                sleep(Duration::from_secs(60)).await;
             }
         });
     }

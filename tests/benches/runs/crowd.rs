@@ -43,7 +43,9 @@ pub async fn measure() {
     sample(&client, &runs[0], &mut few).await;
 
     judge("memory of an idle Run, MiB", each, AtMost(2.0));
-    for (work, many, few, target) in [("create", &many.create, &few.create, 2.0), ("a call", &many.call, &few.call, 1.5)] {
+    for (work, many, few, target) in
+        [("create", &many.create, &few.create, 2.0), ("a call", &many.call, &few.call, 1.5)]
+    {
         show(&format!("{work} with {MANY} Runs"), many);
         show(&format!("with {FEW}"), few);
         judge("ratio", many.median() / few.median(), AtMost(target));

@@ -37,13 +37,12 @@ impl Bundle {
             symlink(format!("usr/{name}"), bundle.path("rootfs").join(name)).unwrap();
         }
         succeed(bundle.command(&["runc", "spec"]));
-        let mut config: Value = serde_json::from_slice(&fs::read(bundle.path("config.json")).unwrap()).unwrap();
+        let mut config: Value =
+            serde_json::from_slice(&fs::read(bundle.path("config.json")).unwrap()).unwrap();
         config["process"]["terminal"] = json!(false);
         config["process"]["args"] = json!(argv);
         config["process"]["cwd"] = json!("/workspace");
-        let bind = |source: &Path, target: &str, mode: &str| {
-            json!({"destination": target, "type": "bind", "source": source, "options": ["rbind", mode]})
-        };
+        let bind = |source: &Path, target: &str, mode: &str| json!({"destination": target, "type": "bind", "source": source, "options": ["rbind", mode]});
         let mounts = config["mounts"].as_array_mut().unwrap();
         mounts.push(bind("/usr".as_ref(), "/usr", "ro"));
         mounts.extend(workspace.map(|folder| bind(folder, "/workspace", "rw")));
@@ -56,7 +55,8 @@ impl Bundle {
     }
 
     pub fn gvisor(&self) -> Command {
-        let (root, id) = (format!("--root={}", self.path("state").display()), format!("bench-{}", process::id()));
+        let (root, id) =
+            (format!("--root={}", self.path("state").display()), format!("bench-{}", process::id()));
         self.command(&["runsc", &root, "--network=none", "--ignore-cgroups", "run", &id])
     }
 

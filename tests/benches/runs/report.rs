@@ -55,7 +55,10 @@ pub fn judge(what: &str, value: f64, target: Target) {
         Target::AtMost(bound) => ("most", bound, value <= bound),
         Target::AtLeast(bound) => ("least", bound, value >= bound),
     };
-    println!("= {what:52}{value:6.2}   target at {words} {bound:.2}: {}", if is_met { "met" } else { "MISSED" });
+    println!(
+        "= {what:52}{value:6.2}   target at {words} {bound:.2}: {}",
+        if is_met { "met" } else { "MISSED" }
+    );
 }
 
 pub async fn group(name: &str, measure: impl Future<Output = ()>) {
@@ -72,6 +75,7 @@ pub async fn group(name: &str, measure: impl Future<Output = ()>) {
 /// Those that a hypervisor gave to others, and all.
 fn cpu_ticks() -> (f64, f64) {
     let stat = std::fs::read_to_string("/proc/stat").unwrap();
-    let ticks: Vec<f64> = stat.split_whitespace().skip(1).take(8).map(|count| count.parse().unwrap()).collect();
+    let ticks: Vec<f64> =
+        stat.split_whitespace().skip(1).take(8).map(|count| count.parse().unwrap()).collect();
     (ticks[7], ticks.iter().sum())
 }

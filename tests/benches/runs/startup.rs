@@ -23,7 +23,8 @@ pub async fn call(run: &TestRun) {
 }
 
 async fn first_result(client: &Client, profile: &str) -> TestRun {
-    let run = client.create(CreateRunRequest { profile: profile.into(), ..Default::default() }).await.unwrap();
+    let run =
+        client.create(CreateRunRequest { profile: profile.into(), ..Default::default() }).await.unwrap();
     call(&run).await;
     run
 }
@@ -43,7 +44,9 @@ pub async fn one_at_a_time() {
         }
         std::thread::sleep(PAUSE);
         calls.time(call(&live)).await;
-        for (times, command) in [(bubblewrap, peers::bubblewrap()), (runc, bundle.runc()), (bare, peers::bare(&["/bin/true"]))] {
+        for (times, command) in
+            [(bubblewrap, peers::bubblewrap()), (runc, bundle.runc()), (bare, peers::bare(&["/bin/true"]))]
+        {
             std::thread::sleep(PAUSE);
             times.time(async { succeed(command) }).await;
         }
@@ -61,7 +64,7 @@ pub async fn one_at_a_time() {
     }
 }
 
-/// Each Run is destroyed before its client makes the next, so teardown counts in full.
+/// The clock runs until every Run has been removed.
 pub async fn sustained() {
     let daemon = crate::daemon("");
     let client = daemon.client();
@@ -79,6 +82,9 @@ pub async fn sustained() {
             times
         };
         runs.extend(join_all((0..AT_ONCE).map(keep_running)).await.concat());
+        while daemon.path("state/runs").read_dir().unwrap().next().is_some() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         runs_time += began.elapsed();
         daemon.assert_no_leftovers();
         std::thread::sleep(SPELL / 4);
@@ -99,13 +105,14 @@ pub async fn sustained() {
         std::thread::sleep(SPELL / 4);
     }
 
-    let [own, peer] = [("create, /bin/true, destroy", runs, runs_time), ("bwrap --unshare-all", wraps, wraps_time)].map(
-        |(subject, samples, time)| {
-            let (rate, mut times) = (samples.len() as f64 / time.as_secs_f64(), Times::default());
-            samples.into_iter().for_each(|sample| times.push(sample));
-            show(&format!("{subject}, {AT_ONCE} at a time"), format!("{times}; {rate:.0} a second"));
-            rate
-        },
-    );
+    let [own, peer] =
+        [("create, /bin/true, destroy", runs, runs_time), ("bwrap --unshare-all", wraps, wraps_time)].map(
+            |(subject, samples, time)| {
+                let (rate, mut times) = (samples.len() as f64 / time.as_secs_f64(), Times::default());
+                samples.into_iter().for_each(|sample| times.push(sample));
+                show(&format!("{subject}, {AT_ONCE} at a time"), format!("{times}; {rate:.0} a second"));
+                rate
+            },
+        );
     judge("ratio of rates", own / peer, AtLeast(0.6));
 }

@@ -19,12 +19,16 @@ const FLOOD: &str = include_str!("flood.py");
 
 pub async fn deadline() {
     let (daemon, [mut own, mut direct]) = (crate::daemon(""), <[Times; 2]>::default());
-    let tree = shell(&format!("i=1; while [ $i -lt {PROCESSES} ]; do sleep 60 & i=$((i + 1)); done; echo ready; wait"));
+    let tree = shell(&format!(
+        "i=1; while [ $i -lt {PROCESSES} ]; do sleep 60 & i=$((i + 1)); done; echo ready; wait"
+    ));
     let run = daemon.run().await;
     for _ in 0..KILLS {
         // From the client, so the way there and back counts against sandboxd too.
         let began = Instant::now();
-        let outcome = run.exec(Command { timeout: wire(TIMEOUT), kill_grace: wire(Duration::ZERO), ..tree.clone() }).await;
+        let outcome = run
+            .exec(Command { timeout: wire(TIMEOUT), kill_grace: wire(Duration::ZERO), ..tree.clone() })
+            .await;
         own.push(began.elapsed() - TIMEOUT);
         assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "ready"));
 

@@ -24,7 +24,10 @@ pub async fn measure() {
     for _ in 0..ROUNDS {
         let [stdout, upload, download] = &mut times;
         // The default disk has no room for the file.
-        let (run, folder) = (daemon.run_with(Caps { disk_bytes: Some(2048 * MIB), ..Default::default() }).await, scratch_dir());
+        let (run, folder) = (
+            daemon.run_with(Caps { disk_bytes: Some(2048 * MIB), ..Default::default() }).await,
+            scratch_dir(),
+        );
         assert_eq!(stdout[0].time(stream_stdout(&run)).await, GIB);
         assert_eq!(stdout[1].time(async { read_pipe(&PRODUCER, folder.path()) }).await, GIB);
         assert_eq!(upload[0].time(write_file(&run)).await, GIB);
@@ -35,7 +38,8 @@ pub async fn measure() {
         assert_eq!(download[1].time(async { read_pipe(&["cat", "file"], folder.path()) }).await, GIB);
         peaks.push(daemon.peak_memory_bytes() as f64 / MIB as f64);
     }
-    for (work, [own, pipe]) in ["1 GiB of stdout", "a 1 GiB file in", "the file out"].into_iter().zip(&times) {
+    for (work, [own, pipe]) in ["1 GiB of stdout", "a 1 GiB file in", "the file out"].into_iter().zip(&times)
+    {
         show(work, own);
         show("through a local pipe", pipe);
         judge("ratio of rates", pipe.median() / own.median(), AtLeast(0.25));
@@ -45,7 +49,8 @@ pub async fn measure() {
 }
 
 async fn stream_stdout(run: &TestRun) -> usize {
-    let request = StreamExecRequest { run_id: run.id.clone(), command: Some(argv(&PRODUCER)), ..Default::default() };
+    let request =
+        StreamExecRequest { run_id: run.id.clone(), command: Some(argv(&PRODUCER)), ..Default::default() };
     let size = |response: StreamExecResponse| match response.event {
         Some(stream_exec_response::Event::Output(chunk)) => chunk.data.len(),
         _ => 0,
@@ -80,7 +85,8 @@ fn read_pipe(argv: &[&str], folder: &Path) -> usize {
 }
 
 fn write_pipe(folder: &Path) {
-    let mut child = bare(&["sh", "-c", "cat >file"]).current_dir(folder).stdin(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        bare(&["sh", "-c", "cat >file"]).current_dir(folder).stdin(Stdio::piped()).spawn().unwrap();
     (0..GIB / BLOCK.len()).for_each(|_| child.stdin.as_ref().unwrap().write_all(&BLOCK).unwrap());
     assert!(child.wait().unwrap().success());
 }

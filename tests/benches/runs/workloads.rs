@@ -15,7 +15,8 @@ const ROUNDS: usize = 9;
 pub async fn measure() {
     let daemon = crate::daemon("");
     let compile = "for file in *.c; do gcc -O2 -c $file; done";
-    compare(&daemon, "compile 20 C files", sources(), &format!("tar xof input; {}", timed(compile)), 1.1).await;
+    compare(&daemon, "compile 20 C files", sources(), &format!("tar xof input; {}", timed(compile)), 1.1)
+        .await;
     compare(&daemon, "unpack 10,000 files of 1 KiB", small_files(), &timed("tar xof input"), 1.25).await;
 }
 

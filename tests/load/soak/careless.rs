@@ -13,7 +13,8 @@ use super::round::{Round, create, destroy, exec, insist, token, wait};
 pub async fn vanish(round: Arc<Round>) {
     let soon = || Duration::from_micros(rand::random_range(0..60_000));
     // It may get a Run that nobody learns of, which has to go by itself.
-    let brief = CreateRunRequest { profile: "warm".into(), ttl: wire(Duration::from_secs(1)), ..Default::default() };
+    let brief =
+        CreateRunRequest { profile: "warm".into(), ttl: wire(Duration::from_secs(1)), ..Default::default() };
     let _ = timeout(soon(), round.client().create(brief)).await;
 
     let run = create(&round.client(), Default::default()).await;
@@ -22,7 +23,8 @@ pub async fn vanish(round: Arc<Round>) {
         write_file_request::Part::Start(write_file_request::Start { location: run.at("half"), mode: None }),
         write_file_request::Part::Data(vec![0; 1 << 20].into()),
     ];
-    let requests = stream::iter(parts.map(|part| WriteFileRequest { part: Some(part) })).chain(stream::pending());
+    let requests =
+        stream::iter(parts.map(|part| WriteFileRequest { part: Some(part) })).chain(stream::pending());
     let _ = timeout(soon(), round.client().files().write_file(requests)).await;
     assert_eq!(exec(&run, shell("test -e half || echo none")).await.success(), "none");
     destroy(run).await;
@@ -31,7 +33,12 @@ pub async fn vanish(round: Arc<Round>) {
 pub async fn never_read(round: Arc<Round>) {
     let run = create(&round.client(), Default::default()).await;
     let command = Command { timeout: wire(Duration::from_secs(1)), ..argv(&["yes"]) };
-    let request = StreamExecRequest { run_id: run.id.clone(), command: Some(command), idempotency_key: token(), ..Default::default() };
+    let request = StreamExecRequest {
+        run_id: run.id.clone(),
+        command: Some(command),
+        idempotency_key: token(),
+        ..Default::default()
+    };
     let deaf = round.client();
     let (call, _unread) = insist(|| async {
         let mut responses = deaf.calls().stream_exec(request.clone()).await?.into_inner();

@@ -54,7 +54,10 @@ async fn under_mixed_load_no_result_is_wrong_or_lost_and_nothing_piles_up() {
         eventually("no Run is left", async || daemon.client().list().await.is_empty()).await;
         daemon.assert_no_leftovers();
         let (memory, descriptors) = (daemon.own_memory_bytes(), fewest_descriptors(&daemon).await);
-        println!("round {number}: {:.1} MiB, {descriptors} descriptors, so far {totals:?}", memory as f64 / MIB as f64);
+        println!(
+            "round {number}: {:.1} MiB, {descriptors} descriptors, so far {totals:?}",
+            memory as f64 / MIB as f64
+        );
         levels.push((memory, descriptors));
     }
 
@@ -62,7 +65,11 @@ async fn under_mixed_load_no_result_is_wrong_or_lost_and_nothing_piles_up() {
     assert!(last.0 <= memory + MEMORY_SLACK, "its memory has grown: {levels:?}");
     eventually("its descriptors are level", async || daemon.open_descriptors() <= descriptors).await;
     assert!(totals.values().all(|count: &u64| *count > 0), "{totals:?}");
-    assert!(!daemon.log().contains(" ERROR "), "{}", daemon.log().lines().filter(|line| line.contains(" ERROR ")).collect::<Vec<_>>().join("\n"));
+    assert!(
+        !daemon.log().contains(" ERROR "),
+        "{}",
+        daemon.log().lines().filter(|line| line.contains(" ERROR ")).collect::<Vec<_>>().join("\n")
+    );
     let verified = daemon.client().audit().verify_audit(VerifyAuditRequest::default()).await.unwrap();
     println!("the audit chain of {} records holds", verified.into_inner().records);
 }

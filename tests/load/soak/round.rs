@@ -55,7 +55,9 @@ impl Round {
 pub async fn insist<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
     loop {
         match request().await {
-            Err(status) if status.get_details_error_info().is_none() => tokio::time::sleep(Duration::from_millis(10)).await,
+            Err(status) if status.get_details_error_info().is_none() => {
+                tokio::time::sleep(Duration::from_millis(10)).await
+            }
             outcome => return outcome,
         }
     }
@@ -73,7 +75,12 @@ pub async fn exec(run: &TestRun, command: Command) -> Outcome {
 
 /// Returns the id of a detached call.
 pub async fn start(run: &TestRun, command: Command) -> String {
-    let request = StartCallRequest { run_id: run.id.clone(), command: Some(command), idempotency_key: token(), ..Default::default() };
+    let request = StartCallRequest {
+        run_id: run.id.clone(),
+        command: Some(command),
+        idempotency_key: token(),
+        ..Default::default()
+    };
     let started = insist(|| async { run.client.calls().start_call(request.clone()).await }).await;
     started.unwrap().into_inner().call.unwrap().id
 }

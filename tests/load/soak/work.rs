@@ -29,7 +29,10 @@ pub fn start_all(round: &Arc<Round>) -> Vec<(&'static str, JoinHandle<u64>)> {
     ]
 }
 
-fn repeat<F: Future<Output = ()> + Send + 'static>(round: &Arc<Round>, piece: fn(Arc<Round>) -> F) -> JoinHandle<u64> {
+fn repeat<F: Future<Output = ()> + Send + 'static>(
+    round: &Arc<Round>,
+    piece: fn(Arc<Round>) -> F,
+) -> JoinHandle<u64> {
     let round = round.clone();
     tokio::spawn(async move {
         let mut count = 0;
@@ -43,7 +46,8 @@ fn repeat<F: Future<Output = ()> + Send + 'static>(round: &Arc<Round>, piece: fn
 
 /// The file would show a call that ran twice, and a sandbox that was used twice.
 async fn short_run(round: Arc<Round>, profile: &str) {
-    let run = create(&round.client(), CreateRunRequest { profile: profile.into(), ..Default::default() }).await;
+    let run =
+        create(&round.client(), CreateRunRequest { profile: profile.into(), ..Default::default() }).await;
     let token = token();
     assert_eq!(exec(&run, shell(&format!("echo {token} >>log"))).await.success(), "");
     assert_eq!(exec(&run, shell("cat log; hostname")).await.success(), format!("{token}\n{}", run.id));
@@ -52,11 +56,20 @@ async fn short_run(round: Arc<Round>, profile: &str) {
 
 async fn long_call(round: Arc<Round>) {
     let run = create(&round.client(), Default::default()).await;
-    let call_id = start(&run, shell("for i in $(seq 0 29); do seq $((i * 10000 + 1)) $((i * 10000 + 10000)); sleep 0.1; done")).await;
+    let call_id = start(
+        &run,
+        shell("for i in $(seq 0 29); do seq $((i * 10000 + 1)) $((i * 10000 + 10000)); sleep 0.1; done"),
+    )
+    .await;
     let received = std::sync::Mutex::new(Vec::new());
     let resume = || async {
         let stdout_offset = received.lock().unwrap().len() as i64;
-        let request = AttachCallRequest { run_id: run.id.clone(), call_id: call_id.clone(), stdout_offset, ..Default::default() };
+        let request = AttachCallRequest {
+            run_id: run.id.clone(),
+            call_id: call_id.clone(),
+            stdout_offset,
+            ..Default::default()
+        };
         let mut responses = run.client.calls().attach_call(request).await?.into_inner();
         while let Some(response) = responses.try_next().await? {
             match response.event.unwrap() {
@@ -73,10 +86,12 @@ async fn long_call(round: Arc<Round>) {
 }
 
 async fn flood(round: Arc<Round>) {
-    static FLOODS: LazyLock<Vec<Payload>> =
-        LazyLock::new(|| payload::load_all().into_iter().filter(|payload| payload.name.starts_with("floods::")).collect());
+    static FLOODS: LazyLock<Vec<Payload>> = LazyLock::new(|| {
+        payload::load_all().into_iter().filter(|payload| payload.name.starts_with("floods::")).collect()
+    });
     let Payload { name, source, header } = &FLOODS[rand::random_range(0..FLOODS.len())];
-    let [memory_bytes, disk_bytes] = [header.memory_mib, header.disk_mib].map(|size| size.map(|size| size * MIB));
+    let [memory_bytes, disk_bytes] =
+        [header.memory_mib, header.disk_mib].map(|size| size.map(|size| size * MIB));
     let caps = Caps { cpus: header.cpus, memory_bytes, disk_bytes, pids: header.pids };
     let run = create(&round.client(), CreateRunRequest { caps: Some(caps), ..Default::default() }).await;
     insist(|| run.write("probe.py", PROBE)).await.unwrap();
@@ -89,7 +104,11 @@ async fn flood(round: Arc<Round>) {
     let (stdout, result) = (response.stdout.unwrap().data, response.call.unwrap().result.unwrap());
     let ending = format!("ENDING_{}", header.ending.as_deref().unwrap_or("exited").to_uppercase());
     let said = String::from_utf8_lossy(&stdout).replace("holding\n", "");
-    assert_eq!((result.ending().as_str_name(), said.trim_end()), (&ending[..], &header.confined[..]), "{name}");
+    assert_eq!(
+        (result.ending().as_str_name(), said.trim_end()),
+        (&ending[..], &header.confined[..]),
+        "{name}"
+    );
     destroy(run).await;
 }
 

@@ -127,7 +127,7 @@ impl Microvms {
         let vmm = self.start_vmm(order, saved).await?;
         Ok(match self.resume(order, &vmm).await {
             Ok((start_time, enforcement)) => {
-                Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, start_time })
+                Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, sockets: None, start_time })
             }
             Err(error) => Err(vmm.abandon(error).await),
         })

@@ -103,7 +103,7 @@ impl Vmm {
             }
             handles.push(clone_mount(file).with_context(|| format!("give the VMM its {name}"))?);
         }
-        let (keeper, _) = launch.finish(&handles.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        let (keeper, ..) = launch.finish(&handles.iter().map(AsFd::as_fd).collect::<Vec<_>>(), |_| Ok(()))?;
         let root = open_root(footprint, &keeper).inspect_err(|_| keeper.kill_and_reap());
         let root = root
             .with_context(|| format!("the jailer failed: {}", read_console(footprint).unwrap_or_default()))?;

@@ -3,11 +3,12 @@
 mod values;
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::LazyLock;
 
 use anyhow::Result as Fallible;
 use cedar_policy::{
-    AuthorizationError, Authorizer, Context, Decision, Entities, Entity, EntityId, EntityUid, Request,
-    RestrictedExpression as Expression,
+    AuthorizationError, Authorizer, Context, Decision, Entities, Entity, EntityId, EntityTypeName, EntityUid,
+    Request, RestrictedExpression as Expression,
 };
 
 use self::values::Reader;
@@ -120,7 +121,13 @@ fn describe(
 }
 
 fn uid(kind: &str, name: &str) -> Fallible<EntityUid> {
-    Ok(EntityUid::from_type_name_and_id(kind.parse()?, EntityId::new(name)))
+    // Parsing these would take longer than the decision does.
+    static KINDS: LazyLock<HashMap<&str, EntityTypeName>> = LazyLock::new(|| {
+        let kinds = ["Action", "Profile", "Server", "Tenant", "Tool", "User"];
+        kinds.into_iter().filter_map(|kind| Some((kind, kind.parse().ok()?))).collect()
+    });
+    let kind = KINDS.get(kind).ok_or_else(|| anyhow::anyhow!("{kind} is no kind of entity"))?;
+    Ok(EntityUid::from_type_name_and_id(kind.clone(), EntityId::new(name)))
 }
 
 #[cfg(test)]

@@ -149,8 +149,10 @@ impl Cgroup {
     /// The same, and then removes it with all beneath it.
     pub fn destroy(&self, patience: Duration) -> Result<()> {
         // The check each time round, because a launcher that outlived its daemon may still be adding a process.
-        persist(patience, || self.check_dead().and_then(|()| self.dirs().try_for_each(|dir| remove_tree(dir))))
-            .with_context(|| format!("remove {}", self.unified.display()))
+        persist(patience, || {
+            self.check_dead().and_then(|()| self.dirs().try_for_each(|dir| remove_tree(dir)))
+        })
+        .with_context(|| format!("remove {}", self.unified.display()))
     }
 
     fn check_dead(&self) -> io::Result<()> {

@@ -2,27 +2,31 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use sandboxd_net::{GATEWAY, GATEWAY_V6, Ports};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket};
 
-use crate::host::netns;
+use super::netns;
 
 const BACKLOG: i32 = 1024;
 
 pub struct Sockets {
-    pub(super) dns: UdpSocket,
-    pub(super) listeners: Vec<TcpListener>,
+    pub dns: UdpSocket,
+    pub listeners: Vec<TcpListener>,
 }
 
 impl Sockets {
     /// In the namespace of `process`, a pidfd. On fresh ports, because the Run may have taken those of an earlier daemon.
     pub async fn open(process: OwnedFd) -> Result<Self> {
-        let (dns, listeners, netlink) =
-            tokio::task::spawn_blocking(move || netns::within(process, bind_all)).await??;
+        tokio::task::spawn_blocking(move || Self::open_after(process.as_fd(), || Ok(()))).await?
+    }
+
+    /// The same, once `wire` has run in that namespace. It blocks.
+    pub fn open_after(process: BorrowedFd, wire: fn() -> Result<()>) -> Result<Self> {
+        let (dns, listeners, netlink) = netns::within(process, || wire().and_then(|()| bind_all()))?;
         tokio::task::spawn_blocking(move || drop(netlink));
         let listeners = listeners.into_iter().map(|socket| TcpListener::from_std(socket.into()));
         Ok(Self { dns: UdpSocket::from_std(dns.into())?, listeners: listeners.collect::<Result<_, _>>()? })
