@@ -35,7 +35,7 @@ async fn each_sandbox_is_used_once_and_gets_all_that_is_particular_to_its_run() 
     let internet = Internet::start();
     let daemon = internet.daemon(&profile("warm = 1\nsecrets = ['TOKEN']"));
     let mut seen = BTreeSet::new();
-    for (host, answers) in [("api.test", "200 no such name"), ("open.test", "no such name hello")] {
+    for (host, answers) in [("api.test", "200 no such name"), ("open.test:7", "no such name hello")] {
         let waiting = spares(&daemon, 1).await;
         let defaults = CallDefaults { env: [("HOST".into(), host.into())].into(), ..Default::default() };
         let run = internet

@@ -1,4 +1,4 @@
-"""Presses on every cap of its Run at once: CPU, output, disk, memory and processes. It stops after a minute."""
+"""Presses on every cap of its Run at once, for a minute: CPU, output, disk, memory and processes."""
 
 import contextlib
 import os

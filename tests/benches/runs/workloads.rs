@@ -32,7 +32,9 @@ async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, targ
         daemon.assert_no_leftovers();
 
         let [plain, sandboxed] = [(); 2].map(|()| scratch_dir());
-        [&plain, &sandboxed].map(|folder| fs::write(folder.path().join("input"), &input).unwrap());
+        for folder in [&plain, &sandboxed] {
+            fs::write(folder.path().join("input"), &input).unwrap();
+        }
         let mut command = bare(&["sh", "-c", script]);
         command.current_dir(&plain).env_clear().env("PATH", "/usr/bin").env("LANG", "C.UTF-8");
         note(&mut outside, &stdout_of(command));

@@ -123,7 +123,7 @@ fn describe(
 fn uid(kind: &str, name: &str) -> Fallible<EntityUid> {
     // Parsing these would take longer than the decision does.
     static KINDS: LazyLock<HashMap<&str, EntityTypeName>> = LazyLock::new(|| {
-        let kinds = ["Action", "Profile", "Server", "Tenant", "Tool", "User"];
+        let kinds = ["Action", "Json", "Profile", "Server", "Tenant", "Tool", "User"];
         kinds.into_iter().filter_map(|kind| Some((kind, kind.parse().ok()?))).collect()
     });
     let kind = KINDS.get(kind).ok_or_else(|| anyhow::anyhow!("{kind} is no kind of entity"))?;
