@@ -39,7 +39,8 @@ async fn the_lists_and_names_in_a_request_for_a_run_have_their_bounds() {
         hosts: vec!["example.com".into()],
         ..Default::default()
     };
-    let bounds: [(&str, usize, &dyn Fn(usize) -> CreateRunRequest); _] = [
+    type WithCount<'a> = &'a dyn Fn(usize) -> CreateRunRequest;
+    let bounds: [(&str, usize, WithCount); _] = [
         ("mounts", 32, &|n| CreateRunRequest { mounts: (0..n).map(mount).collect(), ..blank() }),
         ("labels", 64, &|n| CreateRunRequest {
             labels: (0..n).map(|n| (n.to_string(), "".into())).collect(),
