@@ -15,12 +15,15 @@ HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
 NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
 NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-deploy needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
 
-.PHONY: run microvm deb wheel test test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-host test-microvm test-sdk-microvm soak bench bench-microvm fuzz lint $(NEEDS)
+.PHONY: run build microvm deb wheel test test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-host test-microvm test-sdk-microvm soak bench bench-microvm fuzz lint $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
 	cargo build --locked --release --package sandboxd
 	scripts/as-root target/release/sandboxd run -- sh -c 'echo "Hello from $$(whoami) in Run $$(hostname)"'
+
+build: needs-build
+	cargo build --locked --workspace --bins --tests
 
 microvm: needs-images
 	scripts/as-root scripts/set-up-microvms
@@ -41,28 +44,22 @@ test: test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-
 test-unit: needs-test
 	cargo test --locked --workspace --lib --bins --test offline -- $(ONLY)
 
-test-contract: needs-test
-	cargo build --locked --workspace --bins --tests
+test-contract: needs-test build
 	$(CARGO_AS_ROOT) test --locked --workspace --test contract -- --include-ignored --skip the_base_image $(SKIPPED:%=--skip %) $(ONLY)
 
-test-corpus: needs-test
-	cargo build --locked --workspace --bins --tests
+test-corpus: needs-test build
 	$(CARGO_AS_ROOT) test --locked --workspace --test corpus -- $(ONLY)
 
-test-load: needs-test
-	cargo build --locked --workspace --bins --tests
+test-load: needs-test build
 	$(CARGO_AS_ROOT) test --locked --workspace --test load -- --nocapture --test-threads=1 $(ONLY)
 
-test-mcp-sdks: needs-sdks
-	cargo build --locked --workspace --bins --tests
+test-mcp-sdks: needs-sdks build
 	$(CARGO_AS_ROOT) test --locked --workspace --test sdks -- $(ONLY)
 
-test-sdk: wheel
-	cargo build --locked --workspace --bins --tests
+test-sdk: wheel build
 	sdk/python/tests/run $(if $(ONLY),-k '$(ONLY)')
 
-test-deploy: needs-deploy needs-test-host wheel
-	cargo build --locked --workspace --bins --tests
+test-deploy: needs-deploy needs-test-host wheel build
 	scripts/as-root env PYTHONPATH=sdk/python/tests:sdk/python/src target/python/venv/bin/python -B -m pytest \
 		-c sdk/python/pyproject.toml -p conftest tests/deploy -k '$(ONLY)'
 	tests/deploy/run
