@@ -217,11 +217,12 @@ async fn floods_of_egress_and_of_refusals_are_counted_and_not_written_out() {
     let _turn = turn_for_heavy_load().await;
     let internet = Internet::start();
     let daemon = internet.daemon("");
-    let (run, queries) = (internet.run(daemon.client(), allowing(&["api.test"])).await, 2500);
+    let (run, queries) = (internet.run(daemon.client(), allowing(&["api.test:*"])).await, 2500);
     run.net(&format!(
-        "for number in range({queries}): ask(query([b'%d' % number, b'test']))\ntalk('api.test', 80)"
+        "for number in range({queries}): ask(query([b'%d' % number, b'test']))\ntalk('api.test')"
     ))
-    .await;
+    .await
+    .success();
     run.destroy().await.unwrap();
     let lookups = run.client.records("lookup").await;
     let denied = lookups.iter().filter(|record| record["outcome"] == "denied");
