@@ -131,7 +131,9 @@ class Fleet:
         self.nomad("job", "run", "-detach", *flags, f"{job}.nomad.hcl")
 
     def members(self):
-        return {service["Tags"][0] for service in self.ask_nomad("service/sandboxd")}
+        """As HAProxy has been told them, which is some seconds after Nomad knows."""
+        [config] = self.folder.glob("proxy/nomad/alloc/*/haproxy/local/haproxy.cfg")
+        return {name for name in NODES if f"backend node_{name}\n" in config.read_text()}
 
     def on_node(self, name, *arguments):
         """The command line, as root on that node."""

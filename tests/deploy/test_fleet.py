@@ -181,7 +181,8 @@ def test_a_node_that_dies_gives_clear_errors_for_its_runs_and_harms_no_other(fle
     doomed = run_on(client, "c3")
     with run_on(client, "a") as other, no_call_fails(lambda: other.exec("true").check()):
         with other.stream("read line; echo whole", open_stdin=True, timeout=300) as call:
-            with sandboxd.Client(patience=3) as hasty:
+            # Enough to outlast the requests that HAProxy sends on before it knows.
+            with sandboxd.Client(patience=10) as hasty:
                 waiting = hasty.get_run(doomed.id).start("sleep 600")
                 fleet.power_off("c3")
                 with pytest.raises(errors.ConnectionLost, match="node that this id names is down"):
