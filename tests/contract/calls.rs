@@ -125,6 +125,15 @@ async fn stdin_is_streamed_and_a_retried_write_is_not_repeated() {
 }
 
 #[tokio::test]
+async fn a_write_that_follows_stdin_which_the_call_cut_short_is_told_that_it_closed() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let deaf = argv(&["sh", "-c", "exec sleep 300 <&-"]);
+    let id = run.start(Command { open_stdin: true, stdin: vec![7; 1 << 20].into(), ..deaf }).await;
+    refused(run.write_stdin(&id, "x", Some(1 << 20), false).await, Code::FailedPrecondition, "STDIN_CLOSED");
+}
+
+#[tokio::test]
 async fn a_signal_reaches_the_calls_process_group() {
     let daemon = Daemon::start();
     let run = daemon.run().await;

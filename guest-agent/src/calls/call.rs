@@ -33,6 +33,8 @@ pub struct Call {
     stdin_offset: Mutex<u64>,
     /// Whether stdin so far ends in the middle of a line.
     mid_line: Cell<bool>,
+    /// Whether a write has failed because the call no longer reads.
+    stdin_broke: Cell<bool>,
     canceled: Cell<bool>,
     /// Signals any change to this call, its output included.
     changed: Rc<Notify>,
@@ -60,6 +62,7 @@ impl Call {
             state: RefCell::new(State::Starting),
             stdin_offset: Mutex::new(0),
             mid_line: Cell::new(false),
+            stdin_broke: Cell::new(false),
             canceled: Cell::new(false),
             changed,
         }
@@ -137,6 +140,10 @@ impl Call {
         let mut written = self.stdin_offset.lock().await;
         let running = self.running().await?;
         let repeated = written.checked_sub(offset.unwrap_or(*written)).ok_or_else(|| {
+            // Nobody is told when the stdin that came with the command is cut short, so its sender goes on after it.
+            if self.stdin_broke.get() {
+                return failure(FailureCode::StdinClosed, "the call closed its stdin");
+            }
             failure(FailureCode::BadOffset, format!("only {written} bytes have been written to stdin so far"))
         })?;
         let data = data.get(repeated as usize..).unwrap_or_default();
@@ -168,6 +175,7 @@ impl Call {
                 biased;
                 _ = self.ended() => return Err(has_ended()),
                 count = write => count.map_err(|error| {
+                    self.stdin_broke.set(true);
                     failure(FailureCode::StdinClosed, format!("the call closed its stdin: {}", describe(&error)))
                 })?,
             };
