@@ -132,8 +132,9 @@ class Fleet:
 
     def members(self):
         """As HAProxy has been told them, which is some seconds after Nomad knows."""
-        [config] = self.folder.glob("proxy/nomad/alloc/*/haproxy/local/haproxy.cfg")
-        return {name for name in NODES if f"backend node_{name}\n" in config.read_text()}
+        [path] = self.folder.glob("proxy/nomad/alloc/*/haproxy/local/haproxy.cfg")
+        config = path.read_text()
+        return {name for name in NODES if f"backend node_{name}\n" in config}
 
     def on_node(self, name, *arguments):
         """The command line, as root on that node."""
