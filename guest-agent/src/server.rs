@@ -38,6 +38,8 @@ const EXEC_PATIENCE: Duration = Duration::from_secs(10);
 /// What a backend hands over once the Run is built and confined.
 pub struct Parts {
     pub settings: Settings,
+    /// What the ttl counts from.
+    pub start_time: std::time::Instant,
     /// A Unix socket or a vsock.
     pub listener: OwnedFd,
     /// The Run ends when this closes. A microVM's init sends the Run's own settings on it.
@@ -70,7 +72,7 @@ impl From<Failure> for Stop {
 }
 
 pub fn run(parts: Parts) -> Result<()> {
-    let Parts { settings, listener, tether, disk, cgroups, call_filter } = parts;
+    let Parts { settings, start_time, listener, tether, disk, cgroups, call_filter } = parts;
     let agent = Rc::new(Agent {
         spawner: Spawner {
             cgroups,
@@ -82,7 +84,7 @@ pub fn run(parts: Parts) -> Result<()> {
         host_ports: HostPorts::default(),
         allow_root: Cell::new(settings.allow_root),
         disk,
-        deadline: watch::Sender::new(Instant::now() + Duration::from_millis(settings.ttl_millis)),
+        deadline: watch::Sender::new((start_time + Duration::from_millis(settings.ttl_millis)).into()),
         connections: Cell::new(0),
     });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::io::Read;
+use std::process::Stdio;
 use std::time::Duration;
 
 use sandboxd_tests::images::*;
@@ -233,6 +235,37 @@ async fn snapshots_count_against_quotas_survive_a_restart_and_expire() {
         "SNAPSHOT_UNUSABLE",
     );
     assert!(status.message().contains("it has format 2"), "{status}");
+}
+
+/// Holds up whoever opens the file next, for six seconds. That is longer than the daemon waits past a deadline.
+const STALL_OPEN: &str = "
+import fcntl, signal, sys, time
+file = open(sys.argv[1])
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+print(flush=True)
+assert signal.sigtimedwait([signal.SIGIO], 300)
+time.sleep(6)
+";
+
+#[tokio::test]
+async fn a_slow_build_takes_nothing_from_the_ttl_and_loses_no_output_at_the_deadline() {
+    let _turn = turn_for_short_limits().await;
+    let daemon = Daemon::with_config(SMALL);
+    let source = daemon.run().await;
+    source.snapshot("ready").await.unwrap();
+    source.destroy().await.unwrap();
+    let saved = fs::read_dir(daemon.path("state/snapshots")).unwrap().next().unwrap().unwrap().path();
+    let mut stall = std::process::Command::new("python3");
+    let mut stall =
+        stall.args(["-c", STALL_OPEN]).arg(saved.join("disk")).stdout(Stdio::piped()).spawn().unwrap();
+    stall.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+
+    let request = CreateRunRequest { ttl: wire(ample(3)), ..copy_of("ready") };
+    let copy = daemon.client().create(request).await.unwrap();
+    assert!(stall.wait().unwrap().success());
+    let outcome = copy.exec(shell("trap '' TERM; echo so-far; sleep 3000")).await;
+    assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ mod namespaces;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
@@ -40,6 +41,8 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
     // As late as can be, because the daemon has been making the disk meanwhile.
     let ([listener, disk, image], trees) =
         handles::receive(daemon).context("receive the Run's descriptors")?;
+    // The daemon's count of the ttl began as it sent them.
+    let start_time = Instant::now();
     let layers = rootfs::Layers { image, disk };
 
     make_files_as(plan.uid_base);
@@ -61,7 +64,15 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
 
     let tether = plan.tethered.then(|| daemon.try_clone()).transpose()?;
     drop(layers.image);
-    server::run(server::Parts { settings, listener, tether, disk: layers.disk, cgroups, call_filter })
+    server::run(server::Parts {
+        settings,
+        start_time,
+        listener,
+        tether,
+        disk: layers.disk,
+        cgroups,
+        call_filter,
+    })
 }
 
 /// Ids change several times while a jail is built. Capabilities are dropped once, and on purpose.

@@ -30,7 +30,7 @@ use crate::model::{Caps, Error, Reason, RunId, RunSpec, RunUsage, lock};
 const SOCKET: &str = "agent.sock";
 
 pub fn create(site: &Site, id: &RunId, spec: &RunSpec, snapshot: Option<&Path>) -> Result<Built> {
-    let (caps, start_time) = (&spec.granted.caps, SystemTime::now());
+    let caps = &spec.granted.caps;
     // First, so that a bad mount is refused before anything exists.
     let sources = site.open_mounts(spec)?;
     site.build(id, |footprint, lease| {
@@ -65,6 +65,8 @@ pub fn create(site: &Site, id: &RunId, spec: &RunSpec, snapshot: Option<&Path>) 
         let listener = UnixListener::bind(path_of(&dir).join(SOCKET)).context("make the agent's socket")?;
         let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
         let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
+        // The agent counts the ttl from when it gets these. The image and the disk may have taken long.
+        let start_time = SystemTime::now();
         // On v2 the files of these caps exist only now. No call can start: nobody else knows of this Run yet.
         let (agent, ready, (caveat, sockets)) = launch.finish(&handles, |agent| {
             let caveat = footprint.cgroup.child("workload").set_caps(caps)?;
