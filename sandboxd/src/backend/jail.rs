@@ -51,7 +51,7 @@ pub fn create(site: &Site, id: &RunId, spec: &RunSpec, snapshot: Option<&Path>) 
             cgroup: Some(footprint.outer_cgroup()),
             tethered: site.launcher.tethered,
         };
-        let launch = site.launcher.begin("jail", &plan)?;
+        let mut launch = site.launcher.begin("jail", &plan)?;
 
         let file = match snapshot {
             Some(dir) => {
@@ -65,7 +65,8 @@ pub fn create(site: &Site, id: &RunId, spec: &RunSpec, snapshot: Option<&Path>) 
         let listener = UnixListener::bind(path_of(&dir).join(SOCKET)).context("make the agent's socket")?;
         let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
         let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
-        // The agent counts the ttl from when it gets these. The image and the disk may have taken long.
+        // The agent counts the ttl from when it gets these, so nothing slow may come between the two clocks' starts.
+        launch.await_init()?;
         let start_time = SystemTime::now();
         // On v2 the files of these caps exist only now. No call can start: nobody else knows of this Run yet.
         let (agent, ready, (caveat, sockets)) = launch.finish(&handles, |agent| {

@@ -110,7 +110,7 @@ impl Launch {
     }
 
     /// It gives the pid even of an agent that has failed: that is our child, and must be reaped.
-    fn await_init(&mut self) -> Result<Pid> {
+    pub fn await_init(&mut self) -> Result<Pid> {
         loop {
             match self.init {
                 Some(init) => return Ok(init),
