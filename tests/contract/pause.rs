@@ -61,7 +61,7 @@ async fn timeouts_cancels_logs_and_the_deadline_work_while_it_is_paused() {
     assert_eq!(daemon.cli(&["logs", &run.id, &untimed]).output().unwrap().stdout, b"said\n");
     assert_eq!(run.cancel(&untimed).await.ending(), Ending::Canceled);
     assert_uses_no_cpu(&run).await;
-    run.extend(Duration::from_secs(1)).await.unwrap();
+    run.extend(ample(1)).await.unwrap();
     eventually("it has expired", async || run.get().await.unwrap().state() == RunState::Expired).await;
 }
 

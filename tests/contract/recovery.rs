@@ -133,6 +133,7 @@ async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
         let creators = tokio::spawn(join_all([(); 4].map(|()| keep_creating(daemon.client()))));
         let folders = |daemon: &Daemon| std::fs::read_dir(daemon.path("state/runs")).unwrap().count();
         while folders(&daemon) == 0 {
+            assert!(!creators.is_finished(), "every create was refused");
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         tokio::time::sleep(step * round).await;

@@ -23,7 +23,13 @@ async fn a_run_reports_its_caps_what_is_enforced_and_its_usage() {
         .await;
     assert_eq!(status, "NoNewPrivs:\t1\nSeccomp:\t2");
 
-    let got = run.get().await.unwrap();
+    // The disk's use is left at zero if the agent is slow to tell it.
+    let mut got = Run::default();
+    eventually("the agent has measured in time", async || {
+        got = run.get().await.unwrap();
+        got.usage.as_ref().unwrap().disk_bytes > 0
+    })
+    .await;
     assert!(
         got.id.starts_with("n-7-") && got.owner == "uid:0" && got.state() == RunState::Running,
         "{got:?}"
@@ -131,7 +137,7 @@ async fn extending_moves_the_deadline_for_running_calls_too() {
     let call = run.start(shell(&format!("sleep {}", ample(4).as_secs()))).await;
     run.extend(ample(600)).await.unwrap();
     run.wait(&call).await.success();
-    run.extend(Duration::from_secs(1)).await.unwrap();
+    run.extend(ample(1)).await.unwrap();
     eventually("it has expired", async || run.get().await.unwrap().state() == RunState::Expired).await;
 }
 

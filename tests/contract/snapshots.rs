@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::io::Read;
 use std::process::Stdio;
 use std::time::Duration;
 
 use sandboxd_tests::images::*;
 use sandboxd_tests::internet::*;
 use sandboxd_tests::*;
+use tokio::io::AsyncReadExt;
 use tonic::Code;
 
 /// Saving a microVM writes out all its RAM.
@@ -256,14 +256,14 @@ async fn a_slow_build_takes_nothing_from_the_ttl_and_loses_no_output_at_the_dead
     source.snapshot("ready").await.unwrap();
     source.destroy().await.unwrap();
     let saved = fs::read_dir(daemon.path("state/snapshots")).unwrap().next().unwrap().unwrap().path();
-    let mut stall = std::process::Command::new("python3");
-    let mut stall =
-        stall.args(["-c", STALL_OPEN]).arg(saved.join("disk")).stdout(Stdio::piped()).spawn().unwrap();
-    stall.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let mut python = tokio::process::Command::new("python3");
+    python.args(["-c", STALL_OPEN]).arg(saved.join("disk")).stdout(Stdio::piped()).kill_on_drop(true);
+    let mut stall = python.spawn().unwrap();
+    stall.stdout.as_mut().unwrap().read_u8().await.unwrap();
 
     let request = CreateRunRequest { ttl: wire(ample(3)), ..copy_of("ready") };
     let copy = daemon.client().create(request).await.unwrap();
-    assert!(stall.wait().unwrap().success());
+    assert!(stall.wait().await.unwrap().success());
     let outcome = copy.exec(shell("trap '' TERM; echo so-far; sleep 3000")).await;
     assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
 }
