@@ -1,4 +1,5 @@
-//! The `callers` key, which says who may use a profile or an MCP entry.
+//! The `callers` key, which says who may use a profile or an MCP entry. The gate checks it before it creates
+//! a Run or starts a server.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -15,9 +16,11 @@ const PACKAGE_GROUP: &str = "sandboxd";
 /// One item of a `callers` list.
 #[derive(Clone, Debug)]
 pub enum CallerRule {
+    /// `*`: any caller.
     Everyone,
+    /// `tenant:NAME`: any caller in that tenant.
     Tenant(String),
-    /// One caller, named as the API names it.
+    /// One caller, in the form that the API uses: `uid:N` or `TENANT/USER`.
     Name(String),
 }
 
@@ -29,7 +32,7 @@ impl FromStr for CallerRule {
             Some(tenant) => check_tenant_name(tenant).map(Self::Tenant),
             None if text == "*" => Ok(Self::Everyone),
             None if text.contains('*') => {
-                Err("`*` stands alone, for every caller; write tenant:NAME for a whole tenant".into())
+                Err("`*` must stand alone, and means every caller; write tenant:NAME for a whole tenant".into())
             }
             None => callers::name(text).map(Self::Name),
         }
@@ -49,7 +52,7 @@ impl CallerRule {
 impl Profile {
     /// Whether a Run can get any of the operator's secrets or host folders through this profile.
     pub fn has_secrets_or_mounts(&self) -> bool {
-        // An MCP entry's launcher mounts are only among the defaults.
+        // An MCP entry's launcher mounts are in `defaults` but not in `max`, so both must be checked.
         !(self.max_secrets.is_empty() && self.max.mounts.is_empty() && self.defaults.mounts.is_empty())
     }
 }
@@ -64,7 +67,8 @@ impl Config {
             }
     }
 
-    /// Like [`Self::may_use`], but explains a refusal. `table` names the table, such as `mcp.notes`.
+    /// Like [`Self::may_use`], but explains a refusal. `table` is the config table that defines the profile,
+    /// such as `mcp.notes`.
     pub fn check_caller(&self, table: &str, profile: &Profile, caller: &Caller) -> Result<(), String> {
         if self.may_use(profile, caller) {
             return Ok(());
@@ -79,14 +83,14 @@ impl Config {
         })
     }
 
-    /// Warns of each table that only admins can use because it has no `callers`.
-    pub(super) fn missing_callers(&self) -> impl Iterator<Item = String> {
+    /// Returns a warning for each table that only admins can use because it has no `callers`.
+    pub(super) fn missing_callers_warnings(&self) -> impl Iterator<Item = String> {
         let profiles = self.profiles.iter().map(|(name, profile)| (format!("profiles.{name}"), profile));
         let entries = self.mcp.iter().map(|(name, entry)| (format!("mcp.{name}"), &entry.profile));
-        let is_closed = |(_, profile): &(String, &Profile)| {
+        let is_admin_only = |(_, profile): &(String, &Profile)| {
             profile.callers.is_none() && profile.has_secrets_or_mounts() && self.only_user.is_none()
         };
-        profiles.chain(entries).filter(is_closed).map(|(table, _)| {
+        profiles.chain(entries).filter(is_admin_only).map(|(table, _)| {
             format!(
                 "[{table}] has secrets or mounts and no `callers`, so only admins can use it; list who else \
                  may, or write callers = [] if nobody may"
@@ -95,21 +99,21 @@ impl Config {
     }
 }
 
-/// Returns the caller's name of the only user in the socket's group, if that group has exactly one.
+/// If the socket's group has exactly one member besides root, returns that user's caller name (`uid:N`).
 pub fn only_user(socket_gid: Option<u32>) -> Option<String> {
     let group = match socket_gid {
         Some(gid) => Group::from_gid(Gid::from_raw(gid)),
         None => Group::from_name(PACKAGE_GROUP),
     };
     let (group, passwd) = (group.ok()??, fs::read_to_string("/etc/passwd").ok()?);
-    let added = group.mem.iter().map(|name| values::uid(name).ok());
-    let mut uids = added.collect::<Option<BTreeSet<_>>>()?;
+    let listed_members = group.mem.iter().map(|name| values::uid(name).ok());
+    let mut uids = listed_members.collect::<Option<BTreeSet<_>>>()?;
     uids.extend(primary_members(&passwd, group.gid.as_raw()));
     uids.remove(&0);
     uids.first().filter(|_| uids.len() == 1).map(|uid| format!("uid:{uid}"))
 }
 
-/// A group's own entry does not list the users whose primary group it is.
+/// Returns the uids of the users whose primary group is `gid`. The group database does not list them.
 fn primary_members(passwd: &str, gid: u32) -> impl Iterator<Item = u32> {
     passwd.lines().filter_map(move |line| {
         let mut ids = line.split(':').skip(2).map(|id| id.parse::<u32>().ok());

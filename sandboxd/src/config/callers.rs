@@ -1,4 +1,5 @@
-//! `admins`, and the `[users.NAME]` tables, which give local users what a token gives a remote one.
+//! Caller names, and the `[users.NAME]` tables. Those tables give a local user a tenant and scopes, which a
+//! remote caller gets from its token.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,12 +8,13 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Config;
-use super::values::{self, Problem, Raw, each, optional};
-use crate::model::{check_tenant_name, remote_name};
+use super::values::{self, ConfigError, RawValue, read_list, read_optional};
+use crate::model::{check_tenant_name, remote_caller_name};
 
+/// The settings of one `[users.NAME]` table.
 #[derive(Clone, Debug, Default)]
 pub struct LocalUser {
-    /// Without it, the user is a tenant alone.
+    /// The user's tenant. If it is `None`, the user is the only member of the tenant `uid:N`.
     pub tenant: Option<String>,
     pub scopes: BTreeSet<String>,
 }
@@ -20,75 +22,81 @@ pub struct LocalUser {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a [users.NAME] table")]
 pub struct UserTable {
-    tenant: Option<Raw>,
-    scopes: Vec<Raw>,
+    tenant: Option<RawValue>,
+    scopes: Vec<RawValue>,
 }
 
-pub fn users(tables: &BTreeMap<Spanned<String>, UserTable>) -> Result<BTreeMap<u32, LocalUser>, Problem> {
+/// Validates the `[users.NAME]` tables, and returns them by uid.
+pub fn users(tables: &BTreeMap<Spanned<String>, UserTable>) -> Result<BTreeMap<u32, LocalUser>, ConfigError> {
     let mut users = BTreeMap::new();
     for (name, table) in tables {
-        let uid = values::uid(name.get_ref()).map_err(|problem| Problem::at(name, "users", problem))?;
+        let uid = values::uid(name.get_ref()).map_err(|problem| ConfigError::at(name, "users", problem))?;
         let user = LocalUser {
-            tenant: optional(&table.tenant, "tenant", check_tenant_name)?,
-            scopes: each(&table.scopes, "scopes", values::text)?.into_iter().collect(),
+            tenant: read_optional(&table.tenant, "tenant", check_tenant_name)?,
+            scopes: read_list(&table.scopes, "scopes", values::text)?.into_iter().collect(),
         };
         if users.insert(uid, user).is_some() {
-            return Err(Problem::at(name, "users", format!("uid {uid} is listed twice; drop one")));
+            return Err(ConfigError::at(name, "users", format!("uid {uid} is listed twice; drop one")));
         }
     }
     Ok(users)
 }
 
-/// From a local user's name or uid, or `TENANT/USER`.
+/// Converts a login name, a uid or `TENANT/USER` to the caller name that the API uses.
 pub fn name(text: &str) -> Result<String, String> {
     match text.split_once('/') {
-        Some((tenant, user)) => remote_name(tenant, user),
+        Some((tenant, user)) => remote_caller_name(tenant, user),
         None => values::uid(text.strip_prefix("uid:").unwrap_or(text)).map(|uid| format!("uid:{uid}")),
     }
 }
 
-/// The name of the local caller that has this login name.
-pub fn by_login(login: &str) -> Option<String> {
+/// Returns the caller name (`uid:N`) of the local user who has this login name.
+pub fn name_for_login(login: &str) -> Option<String> {
     User::from_name(login).ok().flatten().map(|user| format!("uid:{}", user.uid))
 }
 
-/// What a config tells of who its callers can be.
+/// What the config says about possible callers. It is used to resolve the tenant and user names that the
+/// operator writes, and to warn about names that are probably mistakes.
 #[derive(Default)]
-pub struct Directory {
-    /// The tenant of each local caller that `[users]` gives one.
+pub struct CallerDirectory {
+    /// The tenants that `[users]` assigns, by caller name.
     tenants: BTreeMap<String, String>,
+    /// Whether the config has a `[remote]` table, so that there can be remote callers.
     pub has_remote: bool,
 }
 
-impl Directory {
+impl CallerDirectory {
     pub fn new(users: &BTreeMap<u32, LocalUser>, has_remote: bool) -> Self {
         let tenants =
             users.iter().filter_map(|(uid, user)| Some((format!("uid:{uid}"), user.tenant.clone()?)));
         Self { tenants: tenants.collect(), has_remote }
     }
 
-    /// A local user who is a tenant alone is the tenant `uid:N`, which may be written `uid:LOGIN`. The login name
-    /// by itself means the same, unless some other tenant could have that name.
-    pub fn tenant(&self, text: &str) -> Result<String, String> {
+    /// Converts a tenant name, as the operator wrote it, to the name that the daemon uses.
+    ///
+    /// A local user with no assigned tenant is in the tenant `uid:N`, which may be written `uid:LOGIN`. A
+    /// bare login name means the same, unless another tenant could have that name.
+    pub fn resolve_tenant(&self, text: &str) -> Result<String, String> {
         if text.starts_with("uid:") {
             return name(text);
         }
         match check_tenant_name(text) {
-            Ok(tenant) if self.has_remote || self.lists(&tenant) => Ok(tenant),
-            checked => by_login(text).map_or(checked, Ok),
+            Ok(tenant) if self.has_remote || self.has_local_members(&tenant) => Ok(tenant),
+            checked => name_for_login(text).map_or(checked, Ok),
         }
     }
 
-    /// Says why a tenant, as [`Self::tenant`] gives it, is unlikely to have the members that were meant.
-    pub fn doubt_about_tenant(&self, tenant: &str) -> Option<String> {
+    /// Returns a warning if a tenant is unlikely to have the members that the operator meant. `tenant` must
+    /// come from [`Self::resolve_tenant`].
+    pub fn tenant_warning(&self, tenant: &str) -> Option<String> {
         if tenant.starts_with("uid:") {
-            let own = self.tenants.get(tenant)?;
-            Some(format!("nobody is in the tenant {tenant}, because [users] puts that user in {own}"))
-        } else if self.lists(tenant) {
+            let assigned = self.tenants.get(tenant)?;
+            Some(format!("nobody is in the tenant {tenant}, because [users] puts that user in {assigned}"))
+        } else if self.has_local_members(tenant) {
             None
         } else if self.has_remote {
             let advice = format!("for the local user, write \"uid:{tenant}\"");
-            by_login(tenant).map(|_| format!("only remote callers can be in the tenant {tenant}; {advice}"))
+            name_for_login(tenant).map(|_| format!("only remote callers can be in the tenant {tenant}; {advice}"))
         } else {
             Some(format!(
                 "nobody is in the tenant {tenant}: it is no login name, and [users] does not name it"
@@ -96,18 +104,19 @@ impl Directory {
         }
     }
 
-    fn lists(&self, tenant: &str) -> bool {
+    /// Whether `[users]` assigns any user to `tenant`.
+    fn has_local_members(&self, tenant: &str) -> bool {
         self.tenants.values().any(|listed| listed == tenant)
     }
 }
 
 impl Config {
-    pub fn directory(&self) -> Directory {
-        Directory::new(&self.users, self.remote.is_some())
+    pub fn caller_directory(&self) -> CallerDirectory {
+        CallerDirectory::new(&self.users, self.remote.is_some())
     }
 
-    /// Whether `[users]` puts the local caller in that tenant.
+    /// Whether `[users]` assigns the local `caller` to `tenant`.
     pub fn is_in_tenant(&self, caller: &str, tenant: &str) -> bool {
-        self.directory().tenants.get(caller).is_some_and(|own| own == tenant)
+        self.caller_directory().tenants.get(caller).is_some_and(|assigned| assigned == tenant)
     }
 }

@@ -1,4 +1,4 @@
-//! The `[egress]` table.
+//! The `[egress]` table: the host-wide settings for outbound connections, which Runs and image pulls use.
 
 use std::path::PathBuf;
 
@@ -7,50 +7,54 @@ use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-use super::values::{Problem, Raw, each, optional};
-use crate::model::{Host, Rule, SecretValue, clip, parse_range, plain_absolute_path};
+use super::values::{ConfigError, RawValue, read_list, read_optional};
+use crate::model::{Host, Rule, SecretValue, clip, parse_range, parse_absolute_path};
 
 #[derive(Clone, Debug)]
 pub struct EgressConfig {
-    /// What an allowed name may resolve to, though it is not public.
+    /// The non-public address ranges that an allowed host name may resolve to.
     pub internal_networks: Vec<IpNet>,
     pub proxy: Option<Proxy>,
+    /// The destinations that are reached directly, and not through `proxy`.
     pub no_proxy: Vec<Rule>,
+    /// A PEM file with more CA certificates to trust.
     pub ca_file: Option<PathBuf>,
 }
 
+/// An upstream HTTP proxy.
 #[derive(Clone, Debug)]
 pub struct Proxy {
-    /// `HOST:PORT`
+    /// The proxy's address, as `HOST:PORT`.
     pub address: String,
+    /// `USER:PASSWORD` in base64, for HTTP Basic authentication.
     pub basic_credentials: Option<SecretValue>,
 }
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "an [egress] table")]
 pub struct EgressTable {
-    internal_networks: Vec<Raw>,
-    proxy: Option<Raw>,
-    no_proxy: Vec<Raw>,
-    ca_file: Option<Raw>,
+    internal_networks: Vec<RawValue>,
+    proxy: Option<RawValue>,
+    no_proxy: Vec<RawValue>,
+    ca_file: Option<RawValue>,
 }
 
 impl EgressTable {
-    pub fn read(&self) -> Result<EgressConfig, Problem> {
+    pub fn read(&self) -> Result<EgressConfig, ConfigError> {
         let range = |text: &str| {
             let range =
                 parse_range(text.trim()).and_then(|range| range.ok_or("write one such as 10.0.0.0/8".into()));
-            range.map_err(|mend| format!("\"{}\" is not a range; {mend}", clip(text, 100)))
+            range.map_err(|advice| format!("\"{}\" is not a range; {advice}", clip(text, 100)))
         };
         Ok(EgressConfig {
-            internal_networks: each(&self.internal_networks, "internal_networks", range)?,
-            proxy: optional(&self.proxy, "proxy", |url| {
-                // It is not quoted, because it may have a password.
+            internal_networks: read_list(&self.internal_networks, "internal_networks", range)?,
+            proxy: read_optional(&self.proxy, "proxy", |url| {
+                // The error does not quote the URL, because the URL may contain a password.
                 parse_proxy(url.trim())
                     .ok_or("write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT".into())
             })?,
-            no_proxy: each(&self.no_proxy, "no_proxy", str::parse)?,
-            ca_file: optional(&self.ca_file, "ca_file", plain_absolute_path)?,
+            no_proxy: read_list(&self.no_proxy, "no_proxy", str::parse)?,
+            ca_file: read_optional(&self.ca_file, "ca_file", parse_absolute_path)?,
         })
     }
 }

@@ -1,4 +1,5 @@
-//! The keys of the config file, and their defaults.
+//! Parses the whole config file. It lists the top-level keys and their defaults, and passes each table to the
+//! sibling module that validates it. [`Config::parse`] is the only caller.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +8,7 @@ use toml::Spanned;
 use toml::de::{DeTable, Deserializer};
 
 use super::allowed_callers::only_user;
-use super::callers::{self, Directory, UserTable};
+use super::callers::{self, CallerDirectory, UserTable};
 use super::egress::EgressTable;
 use super::images::{self, ImagesTable, RegistryTable};
 use super::mcp::{EntryTable, InstallTable};
@@ -15,31 +16,32 @@ use super::microvm::MicrovmTable;
 use super::monitoring::MonitoringTable;
 use super::policy::PolicyTable;
 use super::profile::{ProfileTable, profile};
-use super::records::{AuditTable, KeysTable, SnapshotsTable};
+use super::storage::{AuditTable, KeysTable, SnapshotsTable};
 use super::remote::RemoteTable;
 use super::secrets::SecretTable;
-use super::tenants::{Limits, LimitsTable};
-use super::values::{self, Problem, Raw, each, number, optional};
+use super::tenant_limits::{Limits, LimitsTable};
+use super::values::{self, ConfigError, RawValue, read_list, number, read_optional};
 use super::{Capacity, Config, DEFAULT_PROFILE, DEFAULT_SOCKET, DEFAULT_STATE_DIR};
 use crate::model::limits::Bounds;
-use crate::model::{self, plain_absolute_path};
+use crate::model::{self, parse_absolute_path};
 
 const IMAGE_DIR: &str = "/usr/local/share/sandboxd/images";
 const RUNS: Bounds<u64> = Bounds { min: 1, max: 4000, show: |runs| runs.to_string() };
 const OVERCOMMIT: Bounds<f64> = Bounds { min: 0.01, max: 1000.0, show: |factor| factor.to_string() };
 
+/// The config file as serde reads it, before any value is validated.
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a table")]
-struct File {
-    node: Option<Raw>,
-    socket: Option<Raw>,
-    socket_group: Option<Raw>,
-    state_dir: Option<Raw>,
-    cgroup_root: Option<Raw>,
-    image_dir: Option<Raw>,
+struct ConfigFile {
+    node: Option<RawValue>,
+    socket: Option<RawValue>,
+    socket_group: Option<RawValue>,
+    state_dir: Option<RawValue>,
+    cgroup_root: Option<RawValue>,
+    image_dir: Option<RawValue>,
     images: ImagesTable,
     registries: BTreeMap<Spanned<String>, RegistryTable>,
-    admins: Vec<Raw>,
+    admins: Vec<RawValue>,
     users: BTreeMap<Spanned<String>, UserTable>,
     remote: Option<Spanned<RemoteTable>>,
     policy: PolicyTable,
@@ -61,16 +63,16 @@ struct File {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a [capacity] table")]
 struct CapacityTable {
-    max_runs: Option<Raw>,
-    disk_overcommit: Option<Raw>,
-    memory_overcommit: Option<Raw>,
-    mount_reserve: Option<Raw>,
+    max_runs: Option<RawValue>,
+    disk_overcommit: Option<RawValue>,
+    memory_overcommit: Option<RawValue>,
+    mount_reserve: Option<RawValue>,
 }
 
-pub fn parse(text: &str) -> Result<Config, Problem> {
-    let malformed = |error| Problem::from_toml(&error, &[]);
+pub fn parse(text: &str) -> Result<Config, ConfigError> {
+    let malformed = |error| ConfigError::from_toml(&error, &[]);
     let document = DeTable::parse(text).map_err(malformed)?;
-    let file = File::deserialize(Deserializer::from(document.clone())).map_err(malformed)?;
+    let file = ConfigFile::deserialize(Deserializer::from(document.clone())).map_err(malformed)?;
 
     let secrets = file.secrets.iter().map(|(name, table)| table.read(name)).collect::<Result<_, _>>()?;
     let mut profiles =
@@ -84,12 +86,12 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
     }
 
     let users = callers::users(&file.users)?;
-    let directory = Directory::new(&users, file.remote.is_some());
+    let directory = CallerDirectory::new(&users, file.remote.is_some());
     let limits = file.limits.read(&Limits::default(), &mcp)?;
     let mut tenants = BTreeMap::new();
     for (name, table) in &file.tenants {
-        let refuse = |problem| Problem::at(name, "tenants", problem);
-        let tenant = directory.tenant(name.get_ref()).map_err(refuse)?;
+        let refuse = |problem| ConfigError::at(name, "tenants", problem);
+        let tenant = directory.resolve_tenant(name.get_ref()).map_err(refuse)?;
         if tenants.insert(tenant.clone(), table.read(&limits, &mcp)?).is_some() {
             return Err(refuse(format!("{tenant} is listed twice; drop one")));
         }
@@ -101,20 +103,20 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
             Err("a name is 1 to 40 lower-case letters, digits or hyphens, with no hyphen first".to_owned())
         }
     };
-    let factor = |raw, key| optional(raw, key, |text| number(text, &OVERCOMMIT));
-    let socket_gid = optional(&file.socket_group, "socket_group", values::gid)?;
+    let factor = |raw, key| read_optional(raw, key, |text| number(text, &OVERCOMMIT));
+    let socket_gid = read_optional(&file.socket_group, "socket_group", values::gid)?;
     Ok(Config {
         file: None,
-        node: optional(&file.node, "node", node)?.unwrap_or("local".into()),
-        socket: optional(&file.socket, "socket", plain_absolute_path)?.unwrap_or(DEFAULT_SOCKET.into()),
+        node: read_optional(&file.node, "node", node)?.unwrap_or("local".into()),
+        socket: read_optional(&file.socket, "socket", parse_absolute_path)?.unwrap_or(DEFAULT_SOCKET.into()),
         socket_gid,
-        state_dir: optional(&file.state_dir, "state_dir", plain_absolute_path)?
+        state_dir: read_optional(&file.state_dir, "state_dir", parse_absolute_path)?
             .unwrap_or(DEFAULT_STATE_DIR.into()),
-        cgroup_root: optional(&file.cgroup_root, "cgroup_root", plain_absolute_path)?,
-        image_dir: optional(&file.image_dir, "image_dir", plain_absolute_path)?.unwrap_or(IMAGE_DIR.into()),
+        cgroup_root: read_optional(&file.cgroup_root, "cgroup_root", parse_absolute_path)?,
+        image_dir: read_optional(&file.image_dir, "image_dir", parse_absolute_path)?.unwrap_or(IMAGE_DIR.into()),
         images: file.images.read()?,
         registries: images::registries(&file.registries)?,
-        admins: each(&file.admins, "admins", callers::name)?.into_iter().collect(),
+        admins: read_list(&file.admins, "admins", callers::name)?.into_iter().collect(),
         users,
         only_user: only_user(socket_gid).filter(|_| file.remote.is_none()),
         remote: file.remote.as_ref().map(RemoteTable::read).transpose()?,
@@ -126,11 +128,11 @@ pub fn parse(text: &str) -> Result<Config, Problem> {
         sync_audit: file.audit.sync,
         monitoring: file.monitoring.read()?,
         capacity: Capacity {
-            max_runs: optional(&file.capacity.max_runs, "max_runs", |text| number(text, &RUNS))?
+            max_runs: read_optional(&file.capacity.max_runs, "max_runs", |text| number(text, &RUNS))?
                 .unwrap_or(1024),
             disk_overcommit: factor(&file.capacity.disk_overcommit, "disk_overcommit")?.unwrap_or(1.0),
             memory_overcommit: factor(&file.capacity.memory_overcommit, "memory_overcommit")?.unwrap_or(4.0),
-            mount_reserve: optional(&file.capacity.mount_reserve, "mount_reserve", |text| {
+            mount_reserve: read_optional(&file.capacity.mount_reserve, "mount_reserve", |text| {
                 values::size(text, &model::limits::DISK)
             })?
             .unwrap_or(4 * model::units::GIB),

@@ -1,4 +1,4 @@
-//! The `[images]` and `[registries."HOST"]` tables.
+//! The `[images]` and `[registries."HOST"]` tables: the limits on images, and how to reach each registry.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,84 +9,91 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::SecretSource;
-use super::values::{self, Problem, Raw, duration, number, optional, size, text};
+use super::values::{self, ConfigError, RawValue, duration, number, read_optional, size, text};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB, TIB, format_size};
-use crate::model::{parse_registry, plain_absolute_path};
+use crate::model::{parse_registry, parse_absolute_path};
 
 const SIZE: Bounds<u64> = Bounds { min: MIB, max: TIB, show: format_size };
 const ENTRIES: Bounds<u64> = Bounds { min: 1, max: 100_000_000, show: |count| count.to_string() };
 
+/// The settings of the `[images]` table.
 #[derive(Clone, Copy, Debug)]
 pub struct ImageLimits {
-    /// Of all the layers of one image, unpacked.
+    /// The most bytes that all the layers of one image may have when they are unpacked.
     pub max_size: u64,
+    /// The most files, folders, links and whiteouts that all the layers of one image may have.
     pub max_entries: u64,
+    /// The most bytes that all the stored images may take together.
     pub max_total: u64,
     pub timeout: Duration,
 }
 
+/// The settings of one `[registries."HOST"]` table.
 #[derive(Clone, Debug, Default)]
 pub struct RegistryConfig {
-    /// A user's name, and where the password is.
+    /// The user name, and where to read the password.
     pub login: Option<(String, SecretSource)>,
-    /// Beside the host's own.
-    pub authorities: Vec<CertificateDer<'static>>,
+    /// The CA certificates to trust in addition to the host's.
+    pub ca_certificates: Vec<CertificateDer<'static>>,
+    /// Whether to connect without TLS. By default, this is true only for a loopback registry with no
+    /// `ca_file`.
     pub plain_http: Option<bool>,
 }
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "an [images] table")]
 pub struct ImagesTable {
-    max_size: Option<Raw>,
-    max_entries: Option<Raw>,
-    max_total: Option<Raw>,
-    timeout: Option<Raw>,
+    max_size: Option<RawValue>,
+    max_entries: Option<RawValue>,
+    max_total: Option<RawValue>,
+    timeout: Option<RawValue>,
 }
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a [registries.\"HOST\"] table")]
 pub struct RegistryTable {
-    username: Option<Raw>,
-    password_file: Option<Raw>,
-    ca_file: Option<Raw>,
+    username: Option<RawValue>,
+    password_file: Option<RawValue>,
+    ca_file: Option<RawValue>,
     plain_http: Option<bool>,
 }
 
 impl ImagesTable {
-    pub fn read(&self) -> Result<ImageLimits, Problem> {
-        let bytes = |raw, key, bounds| optional(raw, key, |text| size(text, bounds));
+    pub fn read(&self) -> Result<ImageLimits, ConfigError> {
+        let bytes = |raw, key, bounds| read_optional(raw, key, |text| size(text, bounds));
         Ok(ImageLimits {
             max_size: bytes(&self.max_size, "max_size", &SIZE)?.unwrap_or(32 * GIB),
-            max_entries: optional(&self.max_entries, "max_entries", |text| number(text, &ENTRIES))?
+            max_entries: read_optional(&self.max_entries, "max_entries", |text| number(text, &ENTRIES))?
                 .unwrap_or(1_000_000),
             max_total: bytes(&self.max_total, "max_total", &limits::TRANSFER)?.unwrap_or(256 * GIB),
-            timeout: optional(&self.timeout, "timeout", |text| duration(text, &limits::TTL))?
+            timeout: read_optional(&self.timeout, "timeout", |text| duration(text, &limits::TTL))?
                 .unwrap_or(Duration::from_secs(3600)),
         })
     }
 }
 
+/// Validates the `[registries."HOST"]` tables, and returns them by host.
 pub fn registries(
     tables: &BTreeMap<Spanned<String>, RegistryTable>,
-) -> Result<BTreeMap<String, RegistryConfig>, Problem> {
+) -> Result<BTreeMap<String, RegistryConfig>, ConfigError> {
     let mut registries = BTreeMap::new();
     for (name, table) in tables {
-        let refuse = |problem: String| Problem::at(name, "registries", problem);
+        let refuse = |problem: String| ConfigError::at(name, "registries", problem);
         let host = parse_registry(name.get_ref()).map_err(refuse)?;
         let login = match (
-            optional(&table.username, "username", text)?,
-            optional(&table.password_file, "password_file", plain_absolute_path)?,
+            read_optional(&table.username, "username", text)?,
+            read_optional(&table.password_file, "password_file", parse_absolute_path)?,
         ) {
             (Some(username), Some(file)) => Some((username, SecretSource::File(file))),
             (None, None) => None,
             _ => return Err(refuse(format!("{host} needs both `username` and `password_file`, or neither"))),
         };
-        let authorities =
-            optional(&table.ca_file, "ca_file", |path| Ok(values::file(path, certificates)?.1))?;
+        let ca_certificates =
+            read_optional(&table.ca_file, "ca_file", |path| Ok(values::file(path, parse_certificates)?.1))?;
         let config = RegistryConfig {
             login,
-            authorities: authorities.unwrap_or_default(),
+            ca_certificates: ca_certificates.unwrap_or_default(),
             plain_http: table.plain_http,
         };
         if registries.insert(host.clone(), config).is_some() {
@@ -96,7 +103,7 @@ pub fn registries(
     Ok(registries)
 }
 
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+fn parse_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
     let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
     all.filter(|all| !all.is_empty()).ok_or("it has no PEM certificate".into())
 }

@@ -1,4 +1,5 @@
-//! The config that is in force, which a reload replaces whole.
+//! Holds the config that is in force. The parts of the daemon share one [`LiveConfig`], and a reload replaces
+//! the whole config in one step.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -11,22 +12,24 @@ use crate::model::lock;
 
 /// Where a daemon's config comes from: a file, and the flags that override it.
 #[derive(Clone, Default)]
-pub struct Source {
+pub struct ConfigSource {
     pub file: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub socket: Option<PathBuf>,
     pub cgroup_root: Option<PathBuf>,
 }
 
+/// A handle to the current config. All clones see the same config.
 #[derive(Clone)]
-pub struct Live {
-    source: Arc<Mutex<Source>>,
+pub struct LiveConfig {
+    source: Arc<Mutex<ConfigSource>>,
     current: watch::Sender<Arc<Config>>,
 }
 
-impl Source {
+impl ConfigSource {
     fn load(&mut self) -> Result<Config> {
-        // If the default file goes missing later, a reload must fail, and not drop every rule.
+        // Remember that the default file was used. If it goes missing later, a reload must fail instead of
+        // falling back to an empty config with no rules.
         self.file = self.file.take().or(Some(PathBuf::from(DEFAULT_FILE)).filter(|file| file.exists()));
         let config = Config::load(self.file.as_deref())?;
         Ok(Config {
@@ -38,26 +41,28 @@ impl Source {
     }
 }
 
-impl Live {
-    pub fn load(mut source: Source) -> Result<Self> {
+impl LiveConfig {
+    pub fn load(mut source: ConfigSource) -> Result<Self> {
         Ok(Self { current: watch::Sender::new(source.load()?.into()), source: Arc::new(source.into()) })
     }
 
-    /// One decision should go by one of these.
+    /// Returns the current config. Call this once for each decision, so that a reload cannot change the
+    /// settings halfway through.
     pub fn get(&self) -> Arc<Config> {
         self.current.borrow().clone()
     }
 
-    /// Tells of each reload from now on.
+    /// Returns a receiver that is notified of each later reload.
     pub fn subscribe(&self) -> watch::Receiver<Arc<Config>> {
         self.current.subscribe()
     }
 
-    /// Reads the config again, and changes nothing yet.
+    /// Reads the config again without applying it; [`Self::set`] does that. Fails if a key has changed that
+    /// needs a restart.
     pub fn read_again(&self) -> Result<Config> {
         let (old, new) = (self.get(), lock(&self.source).load()?);
         let listen = |config: &Config| config.remote.as_ref().map(|remote| remote.listen);
-        let fixed = [
+        let restart_only_keys = [
             ("node", old.node == new.node),
             ("socket", old.socket == new.socket),
             ("socket_group", old.socket_gid == new.socket_gid),
@@ -70,14 +75,14 @@ impl Live {
             ("[monitoring]", old.monitoring == new.monitoring),
             ("audit.sync", old.sync_audit == new.sync_audit),
         ];
-        match fixed.into_iter().find(|(_, is_same)| !is_same) {
+        match restart_only_keys.into_iter().find(|(_, is_same)| !is_same) {
             Some((key, _)) => bail!("{key} has changed, which needs a restart of the daemon"),
             None => Ok(new),
         }
     }
 
-    /// For a trial of the host, which no policy or limit should fail.
-    pub fn without_rules(self) -> Result<Self> {
+    /// Removes the policy and the tenant limits, so that they cannot fail the checks of `sandboxd doctor`.
+    pub fn without_policy_and_limits(self) -> Result<Self> {
         self.set(Config {
             policy: None,
             limits: Default::default(),

@@ -1,4 +1,5 @@
-//! The `[mcp.NAME]` tables, which are the allowlist of command lines, and `[mcp_install]`.
+//! The `[mcp.NAME]` tables and `[mcp_install]`. Each `[mcp.NAME]` table is called an entry, and the entries
+//! are the allowlist of MCP servers that callers may start.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,52 +9,60 @@ use toml::de::{DeTable, DeValue, Deserializer};
 use toml::{Spanned, Value};
 
 use super::profile::{ProfileTable, profile};
-use super::values::{self, Problem, Raw, duration, each, optional, size, text, variable_name};
+use super::values::{self, ConfigError, RawValue, duration, read_list, read_optional, size, text, variable_name};
 use super::{DEFAULT_PROFILE, Profile, SecretConfig};
 use crate::model::units::GIB;
 use crate::model::{Environment, Mount, Rule, SideEffect, limits};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
+/// The settings of one `[mcp.NAME]` table.
 #[derive(Debug)]
 pub struct McpEntry {
     pub command: Vec<String>,
     pub profile_name: String,
-    /// That profile, with the entry's own keys. Its mounts include `launcher_mounts`.
+    /// The profile `profile_name`, overridden by the entry's own keys. Its mounts include `launcher_mounts`.
     pub profile: Profile,
+    /// Read-only mounts that provide the program that starts the server.
     pub launcher_mounts: Vec<Mount>,
-    /// It includes `require_env`.
+    /// The environment variables that a caller may set. They include `require_env`.
     pub pass_env: BTreeSet<String>,
+    /// The environment variables that a caller must set.
     pub require_env: BTreeSet<String>,
-    /// The names of all that the entry, its secrets or a caller may set.
+    /// The names of all the environment variables that the entry, its secrets or a caller may set.
     pub variables: BTreeSet<String>,
+    /// The secrets whose real values the server gets in its environment, by name.
     pub exposed_secrets: BTreeMap<String, SecretConfig>,
     pub read_only_root: bool,
     pub on_timeout: OnTimeout,
     pub start_timeout: Duration,
     pub idle_timeout: Duration,
-    /// Unless the operator says otherwise, a server may hold state that its client counts on.
+    /// Whether the server may hold state that its client relies on. It is true by default.
     pub keeps_state: bool,
+    /// Whether a tool call's arguments are validated against the tool's input schema.
     pub check_arguments: bool,
-    /// The prompts whose text a pin leaves out.
+    /// The prompts whose text may change, and so is left out of the server's pin.
     pub dynamic_prompts: BTreeSet<String>,
-    /// Without it, all.
+    /// The tools that clients may see and call. `None` means all of them.
     tools: Option<BTreeSet<String>>,
     side_effects: BTreeMap<String, SideEffect>,
 }
 
+/// What to do when a request to a server times out.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OnTimeout {
+    /// Stop the server and all its processes.
     #[default]
     Kill,
+    /// Only ask the server to cancel the request.
     Cancel,
 }
 
-/// For the Run that fetches a package.
+/// The settings of `[mcp_install]`, for the Run that fetches a server's package.
 #[derive(Debug)]
 pub struct InstallConfig {
-    /// Without it, only the launcher's registry or the configured mirrors.
+    /// The hosts that the Run may reach. `None` means only the launcher's registry or the configured mirrors.
     pub allow: Option<Vec<Rule>>,
     pub env: Environment,
     pub memory: u64,
@@ -62,23 +71,25 @@ pub struct InstallConfig {
 }
 
 impl McpEntry {
+    /// Whether the entry lets clients see and call `tool`.
     pub fn exposes(&self, tool: &str) -> bool {
         self.tools.as_ref().is_none_or(|tools| tools.contains(tool))
     }
 
-    /// What a server says of its own tools counts for nothing.
+    /// Returns the side effect that the operator has declared for `tool`. The server's own annotations are
+    /// not trusted.
     pub fn side_effect(&self, tool: &str) -> SideEffect {
         self.side_effects.get(tool).copied().unwrap_or_default()
     }
 
-    /// Of one tool call.
+    /// Returns the timeout of one tool call.
     pub fn timeout(&self) -> Duration {
         self.profile.defaults.timeout
     }
 }
 
-/// Any other key of an entry is a profile's, or an error.
-const OWN_KEYS: [&str; 14] = [
+/// The keys that only an entry has. Any other key in an entry must be a valid key of a profile.
+const ENTRY_KEYS: [&str; 14] = [
     "command",
     "profile",
     "launcher_mounts",
@@ -94,8 +105,9 @@ const OWN_KEYS: [&str; 14] = [
     "tools",
     "side_effects",
 ];
-/// What an entry that names no profile takes from the default one. None of them grants anything of the host's.
-const BASIC_KEYS: [&str; 13] = [
+/// The keys that an entry inherits from the default profile if it names no profile. None of them gives access
+/// to the host's files, network or secrets.
+const KEYS_FROM_DEFAULT_PROFILE: [&str; 13] = [
     "backend",
     "image",
     "allow_root",
@@ -114,19 +126,19 @@ const BASIC_KEYS: [&str; 13] = [
 #[derive(Deserialize, Default)]
 #[serde(default, expecting = "an [mcp.NAME] table")]
 pub struct EntryTable {
-    command: Option<Raw>,
-    profile: Option<Raw>,
-    launcher_mounts: Vec<Raw>,
-    pass_env: Vec<Raw>,
-    require_env: Vec<Raw>,
+    command: Option<RawValue>,
+    profile: Option<RawValue>,
+    launcher_mounts: Vec<RawValue>,
+    pass_env: Vec<RawValue>,
+    require_env: Vec<RawValue>,
     read_only_root: Option<bool>,
     on_timeout: OnTimeout,
-    start_timeout: Option<Raw>,
-    idle_timeout: Option<Raw>,
+    start_timeout: Option<RawValue>,
+    idle_timeout: Option<RawValue>,
     keeps_state: Option<bool>,
     check_arguments: Option<bool>,
-    dynamic_prompts: Vec<Raw>,
-    tools: Option<Vec<Raw>>,
+    dynamic_prompts: Vec<RawValue>,
+    tools: Option<Vec<RawValue>>,
     side_effects: BTreeMap<String, SideEffect>,
 }
 
@@ -136,46 +148,46 @@ impl EntryTable {
         name: &Spanned<String>,
         document: &DeTable,
         secrets: &BTreeMap<String, SecretConfig>,
-    ) -> Result<McpEntry, Problem> {
+    ) -> Result<McpEntry, ConfigError> {
         let command = self.command(name)?;
         let known_profile =
             |name: &str| match name == DEFAULT_PROFILE || table_at(document, "profiles", name).is_some() {
                 true => Ok(name.to_owned()),
                 false => Err(format!("there is no [profiles.{name}]; add it, or correct the name")),
             };
-        let profile_name = optional(&self.profile, "profile", known_profile)?;
+        let profile_name = read_optional(&self.profile, "profile", known_profile)?;
         let keys = Deserializer::from(Spanned::new(
             name.span(),
-            profile_keys(document, name.get_ref(), &profile_name),
+            merged_profile_keys(document, name.get_ref(), &profile_name),
         ));
-        let keys = ProfileTable::deserialize(keys).map_err(|error| Problem::from_toml(&error, &OWN_KEYS))?;
+        let keys = ProfileTable::deserialize(keys).map_err(|error| ConfigError::from_toml(&error, &ENTRY_KEYS))?;
         let mut profile = profile(&keys, secrets, true)?;
         if profile.warm > 0 {
-            return Err(Problem::at(name, "warm", "a server's Run comes from no pool; drop it"));
+            return Err(ConfigError::at(name, "warm", "a server's Run comes from no pool; drop it"));
         }
 
         let launcher_mount = |text: &str| match text.parse::<Mount>()? {
             mount if mount.writable => Err("a launcher is always read-only; drop `:rw`".to_owned()),
             mount => Ok(mount),
         };
-        let launcher_mounts = each(&self.launcher_mounts, "launcher_mounts", launcher_mount)?;
+        let launcher_mounts = read_list(&self.launcher_mounts, "launcher_mounts", launcher_mount)?;
         profile.defaults.mounts.extend(launcher_mounts.clone());
 
-        let require_env = BTreeSet::from_iter(each(&self.require_env, "require_env", variable_name)?);
-        let pass_env = &BTreeSet::from_iter(each(&self.pass_env, "pass_env", variable_name)?) | &require_env;
+        let require_env = BTreeSet::from_iter(read_list(&self.require_env, "require_env", variable_name)?);
+        let pass_env = &BTreeSet::from_iter(read_list(&self.pass_env, "pass_env", variable_name)?) | &require_env;
         let mut variables: BTreeSet<_> =
             pass_env.iter().chain(profile.call_defaults.env.keys()).cloned().collect();
         let own_secrets: BTreeMap<_, _> =
             profile.secrets.iter().map(|name| (name.clone(), secrets[name].clone())).collect();
-        if let Some(twin) = own_secrets.values().find(|secret| !variables.insert(secret.variable.clone())) {
+        if let Some(duplicate) = own_secrets.values().find(|secret| !variables.insert(secret.variable.clone())) {
             let problem = format!(
                 "{} is the variable of a secret, and is set in another way too; drop one",
-                twin.variable
+                duplicate.variable
             );
-            return Err(Problem::at(name, "mcp", problem));
+            return Err(ConfigError::at(name, "mcp", problem));
         }
 
-        let span = |raw, key| optional(raw, key, |text| duration(text, &limits::TIMEOUT));
+        let read_timeout = |raw, key| read_optional(raw, key, |text| duration(text, &limits::TIMEOUT));
         Ok(McpEntry {
             command,
             profile_name: profile_name.unwrap_or(DEFAULT_PROFILE.into()),
@@ -187,35 +199,35 @@ impl EntryTable {
             exposed_secrets: own_secrets.into_iter().filter(|(_, secret)| secret.is_exposed).collect(),
             read_only_root: self.read_only_root.unwrap_or(true),
             on_timeout: self.on_timeout,
-            start_timeout: span(&self.start_timeout, "start_timeout")?.unwrap_or(MINUTE),
-            idle_timeout: span(&self.idle_timeout, "idle_timeout")?.unwrap_or(30 * MINUTE),
+            start_timeout: read_timeout(&self.start_timeout, "start_timeout")?.unwrap_or(MINUTE),
+            idle_timeout: read_timeout(&self.idle_timeout, "idle_timeout")?.unwrap_or(30 * MINUTE),
             keeps_state: self.keeps_state.unwrap_or(true),
             check_arguments: self.check_arguments.unwrap_or(true),
-            dynamic_prompts: BTreeSet::from_iter(each(&self.dynamic_prompts, "dynamic_prompts", text)?),
+            dynamic_prompts: BTreeSet::from_iter(read_list(&self.dynamic_prompts, "dynamic_prompts", text)?),
             tools: self
                 .tools
                 .as_ref()
-                .map(|tools| each(tools, "tools", text).map(BTreeSet::from_iter))
+                .map(|tools| read_list(tools, "tools", text).map(BTreeSet::from_iter))
                 .transpose()?,
             side_effects: self.side_effects.clone(),
         })
     }
 
-    fn command(&self, name: &Spanned<String>) -> Result<Vec<String>, Problem> {
+    fn command(&self, name: &Spanned<String>) -> Result<Vec<String>, ConfigError> {
         let example = r#"such as ["npx", "-y", "PACKAGE"]"#;
         let raw = self
             .command
             .as_ref()
-            .ok_or_else(|| Problem::at(name, "command", format!("it is missing; give a list, {example}")))?;
-        let words = raw
+            .ok_or_else(|| ConfigError::at(name, "command", format!("it is missing; give a list, {example}")))?;
+        let argv = raw
             .get_ref()
             .as_array()
             .and_then(|list| list.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
-        let words = words.filter(|words| words.first().is_some_and(|program| !program.is_empty()));
-        let words = words.ok_or(format!("give a list of strings, {example}; no shell splits it"));
-        words
-            .and_then(|words| words.into_iter().map(text).collect())
-            .map_err(|problem| Problem::at(raw, "command", problem))
+        let argv = argv.filter(|argv| argv.first().is_some_and(|program| !program.is_empty()));
+        let argv = argv.ok_or(format!("give a list of strings, {example}; no shell splits it"));
+        argv
+            .and_then(|argv| argv.into_iter().map(text).collect())
+            .map_err(|problem| ConfigError::at(raw, "command", problem))
     }
 }
 
@@ -223,23 +235,24 @@ fn table_at<'a, 'i>(document: &'a DeTable<'i>, section: &str, name: &str) -> Opt
     document.get(section)?.get_ref().as_table()?.get(name)?.get_ref().as_table()
 }
 
-/// The entry's keys, laid over its profile's. Each replaces the profile's, but `env` adds to it.
-fn profile_keys<'i>(document: &DeTable<'i>, entry: &str, profile: &Option<String>) -> DeTable<'i> {
+/// Returns the keys of the entry's profile, overridden by the entry's own. A key of the entry replaces the
+/// profile's value, except that a table such as `env` is merged with it.
+fn merged_profile_keys<'i>(document: &DeTable<'i>, entry: &str, profile: &Option<String>) -> DeTable<'i> {
     let table = |section, name| table_at(document, section, name).cloned().unwrap_or_default().into_iter();
     // A profile's `callers` were chosen for what the profile grants, and not for what an entry adds to it.
     let has_own_grants = table("mcp", entry).any(|(key, value)| {
         ["secrets", "mounts", "launcher_mounts"].contains(&&key.get_ref()[..])
             && value.get_ref().as_array().is_some_and(|items| !items.is_empty())
     });
-    // A profile's `max` and its pool are for its callers, and this is the operator.
+    // A profile's `max` and `warm` serve callers who create Runs. The operator alone sets a server's caps.
     let is_inherited = |key: &str| match key {
         "max" | "warm" => false,
         "callers" if has_own_grants => false,
-        _ => profile.is_some() || BASIC_KEYS.contains(&key),
+        _ => profile.is_some() || KEYS_FROM_DEFAULT_PROFILE.contains(&key),
     };
     let base = table("profiles", profile.as_deref().unwrap_or(DEFAULT_PROFILE));
     let mut keys: DeTable = base.filter(|(key, _)| is_inherited(key.get_ref())).collect();
-    for (key, value) in table("mcp", entry).filter(|(key, _)| !OWN_KEYS.contains(&&key.get_ref()[..])) {
+    for (key, value) in table("mcp", entry).filter(|(key, _)| !ENTRY_KEYS.contains(&&key.get_ref()[..])) {
         match (keys.get_mut(&key).map(Spanned::get_mut), value.get_ref()) {
             (Some(DeValue::Table(inherited)), DeValue::Table(own)) => inherited.extend(own.clone()),
             _ => _ = keys.insert(key, value),
@@ -251,21 +264,21 @@ fn profile_keys<'i>(document: &DeTable<'i>, entry: &str, profile: &Option<String
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "an [mcp_install] table")]
 pub struct InstallTable {
-    allow: Option<Vec<Raw>>,
-    env: BTreeMap<String, Raw>,
-    memory: Option<Raw>,
-    disk: Option<Raw>,
-    timeout: Option<Raw>,
+    allow: Option<Vec<RawValue>>,
+    env: BTreeMap<String, RawValue>,
+    memory: Option<RawValue>,
+    disk: Option<RawValue>,
+    timeout: Option<RawValue>,
 }
 
 impl InstallTable {
-    pub fn read(&self) -> Result<InstallConfig, Problem> {
+    pub fn read(&self) -> Result<InstallConfig, ConfigError> {
         Ok(InstallConfig {
-            allow: self.allow.as_ref().map(|rules| each(rules, "allow", str::parse)).transpose()?,
+            allow: self.allow.as_ref().map(|rules| read_list(rules, "allow", str::parse)).transpose()?,
             env: values::environment(&self.env)?,
-            memory: optional(&self.memory, "memory", |text| size(text, &limits::MEMORY))?.unwrap_or(GIB),
-            disk: optional(&self.disk, "disk", |text| size(text, &limits::DISK))?.unwrap_or(2 * GIB),
-            timeout: optional(&self.timeout, "timeout", |text| duration(text, &limits::TIMEOUT))?
+            memory: read_optional(&self.memory, "memory", |text| size(text, &limits::MEMORY))?.unwrap_or(GIB),
+            disk: read_optional(&self.disk, "disk", |text| size(text, &limits::DISK))?.unwrap_or(2 * GIB),
+            timeout: read_optional(&self.timeout, "timeout", |text| duration(text, &limits::TIMEOUT))?
                 .unwrap_or(10 * MINUTE),
         })
     }

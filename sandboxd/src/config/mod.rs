@@ -1,4 +1,9 @@
-//! The operator's settings. Every key has a safe default, so no file is needed.
+//! The operator's settings, read from one TOML file. Every key has a safe default, so no file is needed.
+//!
+//! `file` parses the document, and passes each table to the module that is named after it. In those modules,
+//! a type such as `EgressTable` is the table as serde reads it, and its `read` method validates it and fills
+//! in the defaults. `values` parses single values and locates errors, `warnings` finds valid but risky
+//! settings, and `live` holds the config that is in force and reloads it.
 
 mod allowed_callers;
 mod callers;
@@ -11,10 +16,10 @@ mod microvm;
 mod monitoring;
 mod policy;
 mod profile;
-mod records;
 mod remote;
 mod secrets;
-mod tenants;
+mod storage;
+mod tenant_limits;
 mod values;
 mod warnings;
 
@@ -31,15 +36,15 @@ use self::callers::LocalUser;
 pub use self::callers::name as caller_name;
 pub use self::egress::{EgressConfig, Proxy};
 pub use self::images::{ImageLimits, RegistryConfig};
-pub use self::live::{Live, Source};
+pub use self::live::{LiveConfig, ConfigSource};
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
 pub use self::monitoring::Collector;
 use self::monitoring::Monitoring;
-pub use self::policy::{ASK, Policy};
-pub use self::records::{KeysConfig, SnapshotsConfig};
-pub use self::remote::{CRYPTO, Remote, Tokens};
+pub use self::policy::{ASK_ANNOTATION, Policy};
+pub use self::remote::{CRYPTO_PROVIDER, RemoteConfig, TokenConfig};
 pub use self::secrets::{SecretConfig, SecretSource};
-pub use self::tenants::{Budget, Limits};
+pub use self::storage::{KeysConfig, SnapshotsConfig};
+pub use self::tenant_limits::{Budget, Limits};
 use crate::model::{Allowance, BackendKind, CallDefaults, ImageName, ImageRule};
 
 pub const DEFAULT_FILE: &str = "/etc/sandboxd/sandboxd.toml";
@@ -47,9 +52,10 @@ pub const DEFAULT_SOCKET: &str = "/run/sandboxd/sandboxd.sock";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/sandboxd";
 pub const DEFAULT_PROFILE: &str = "default";
 
+/// The validated settings. docs/configuration.md describes the keys.
 #[derive(Debug)]
 pub struct Config {
-    /// The absolute path that it was read from.
+    /// The absolute path of the config file.
     pub file: Option<PathBuf>,
     pub node: String,
     pub socket: PathBuf,
@@ -59,14 +65,16 @@ pub struct Config {
     pub image_dir: PathBuf,
     pub images: ImageLimits,
     pub registries: BTreeMap<String, RegistryConfig>,
-    /// As the API names callers.
+    /// The caller names of the admins, as `uid:N` or `TENANT/USER`.
     pub admins: BTreeSet<String>,
+    /// The `[users.NAME]` tables, by uid.
     pub users: BTreeMap<u32, LocalUser>,
-    /// The one caller beside root that can connect, if there is exactly one. It may use whatever names no `callers`.
+    /// The only caller besides root who can connect, if there is exactly one. This caller may use every
+    /// profile and MCP entry that has no `callers` key.
     only_user: Option<String>,
-    pub remote: Option<Remote>,
+    pub remote: Option<RemoteConfig>,
     pub policy: Option<Arc<Policy>>,
-    /// For a tenant that is not in `tenants`.
+    /// The limits of each tenant that is not in `tenants`.
     limits: Limits,
     tenants: BTreeMap<String, Limits>,
     pub keys: KeysConfig,
@@ -78,24 +86,28 @@ pub struct Config {
     pub microvm: MicrovmConfig,
     pub egress: EgressConfig,
     pub secrets: BTreeMap<String, SecretConfig>,
-    /// Always has [`DEFAULT_PROFILE`].
+    /// The profiles, by name. There is always one named [`DEFAULT_PROFILE`].
     pub profiles: BTreeMap<String, Profile>,
     pub mcp: BTreeMap<String, Arc<McpEntry>>,
     pub mcp_install: InstallConfig,
 }
 
+/// The settings of the `[capacity]` table, which limit what all Runs together may take of the host.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub max_runs: u64,
+    /// The disk caps of all Runs may add up to this many times the free space on the state disk.
     pub disk_overcommit: f64,
+    /// The memory caps of all Runs may add up to this many times the host's memory.
     pub memory_overcommit: f64,
     /// The bytes that a Run must leave free on the filesystem behind a writable mount.
     pub mount_reserve: u64,
 }
 
+/// The settings of the `[microvm]` table.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MicrovmConfig {
-    /// Without it, the one on PATH.
+    /// The path of the Firecracker program. If it is `None`, PATH is searched.
     pub firecracker: Option<PathBuf>,
     pub kernel: PathBuf,
     pub initramfs: Option<PathBuf>,
@@ -105,24 +117,28 @@ pub struct MicrovmConfig {
     pub max_templates: usize,
 }
 
+/// A named set of defaults for a Run, with the maximums that a request may ask for.
 #[derive(Clone, Debug)]
 pub struct Profile {
-    /// Who may use it. [`Config::may_use`] applies the default.
+    /// Who may use the profile. [`Config::may_use`] decides for a profile that does not say.
     callers: Option<Vec<CallerRule>>,
     pub backend: BackendKind,
-    /// Without it, that of the Run's backend.
+    /// The default image. If it is `None`, the Run gets the default image of its backend.
     pub image: Option<ImageName>,
-    /// What a caller may ask for besides. Without it, any local name.
+    /// The other images that a caller may ask for. `None` allows any local image name.
     pub max_images: Option<Vec<ImageRule>>,
     pub allow_root: bool,
-    /// How many sandboxes are kept ready.
+    /// How many pooled sandboxes are kept ready.
     pub warm: usize,
     pub call_defaults: CallDefaults,
+    /// What a Run gets if its request does not say otherwise.
     pub defaults: Allowance,
-    /// Its mounts, rules and host ports include those of `defaults`.
+    /// The most that a request may ask for. Its mounts, egress rules and host ports include those of
+    /// `defaults`.
     pub max: Allowance,
+    /// The names of the secrets that a Run gets by default.
     pub secrets: Vec<String>,
-    /// They include `secrets`.
+    /// The names of the secrets that a request may ask for. They include `secrets`.
     pub max_secrets: Vec<String>,
 }
 
@@ -145,9 +161,10 @@ impl Config {
             secrets::check_hidden_from_jails(file)
                 .map_err(|problem| anyhow!("it has a password, and {problem}"))?;
         }
-        // A path such as ../sandboxd.toml must not count as leading through the current folder, which may be mounted.
-        let climbs = file.components().any(|part| part == std::path::Component::ParentDir);
-        let file = if climbs { file.canonicalize()? } else { std::path::absolute(file)? };
+        // Resolve `..`. Otherwise a path such as ../sandboxd.toml would seem to be inside the current folder,
+        // which a Run may mount.
+        let has_parent_component = file.components().any(|part| part == std::path::Component::ParentDir);
+        let file = if has_parent_component { file.canonicalize()? } else { std::path::absolute(file)? };
         Ok(Self { file: Some(file), ..config })
     }
 
@@ -155,8 +172,8 @@ impl Config {
         self.tenants.get(tenant).unwrap_or(&self.limits)
     }
 
-    /// What no Run may be able to read. A config can hold the proxy's password, and the default one may belong to
-    /// another daemon on this host.
+    /// Returns the files that no Run may be able to read. They include the config file, which can hold the
+    /// proxy's password, and the default config file, which may belong to another daemon on this host.
     pub fn secret_files(&self) -> Vec<PathBuf> {
         let passwords = self.registries.values().filter_map(|registry| Some(&registry.login.as_ref()?.1));
         let sources = self.secrets.values().map(|secret| &secret.source).chain(passwords);
@@ -165,13 +182,13 @@ impl Config {
         secrets.chain(configs).chain(self.remote.iter().map(|remote| remote.key_file.clone())).collect()
     }
 
-    /// What says who may do what, and so what no Run may be able to write.
-    pub fn access_files(&self) -> Vec<PathBuf> {
+    /// Returns the files that decide who may do what. No Run may be able to write them.
+    pub fn access_control_files(&self) -> Vec<PathBuf> {
         let remote = self.remote.iter().flat_map(|remote| remote.trust_files.clone());
         remote.chain(self.policy.iter().map(|policy| policy.file.clone())).collect()
     }
 
-    /// The error starts with the number of the line at fault.
+    /// Parses the contents of a config file. An error starts with the number of the line at fault.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let at = |offset: usize, problem: &str| {
             let line = 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
@@ -179,7 +196,7 @@ impl Config {
         };
         let text = str::from_utf8(bytes)
             .map_err(|error| at(error.valid_up_to(), "not UTF-8; save the file as UTF-8"))?;
-        // Spaces in place of a byte order mark, and no other change, so that offsets stay true.
+        // Replace a byte order mark with three spaces, so that byte offsets still match the file.
         let text = text.strip_prefix('\u{feff}').map_or(text.into(), |rest| format!("   {rest}"));
         file::parse(&text).map_err(|problem| at(problem.offset, &problem.message))
     }
@@ -219,7 +236,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_value_names_its_line_and_the_mend() {
+    fn a_bad_value_names_its_line_and_the_fix() {
         for (text, expected) in [
             ("[profiles.a]\ncpus = 0", "line 2: cpus: 0 is out of range; give 0.01 to 1024"),
             ("[profiles.a]\nmemory = 512", "line 2: memory: 512 bytes is out of range; give 16MiB to 16TiB"),
@@ -300,7 +317,7 @@ mod tests {
     }
 
     #[test]
-    fn a_built_in_value_gives_way_to_one_that_the_operator_set() {
+    fn a_built_in_value_is_adjusted_to_fit_what_the_operator_set() {
         let config =
             Config::parse(b"[profiles.a]\nmemory = \"32G\"\nmax.timeout = 5\nmax.disk = \"64M\"").unwrap();
         let profile = &config.profiles["a"];

@@ -1,4 +1,4 @@
-//! The `[monitoring]` table.
+//! The `[monitoring]` table: where the daemon serves metrics, and where it sends traces.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,43 +7,43 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 
-use super::values::{self, Problem, Raw, address, optional};
+use super::values::{self, ConfigError, RawValue, address, read_optional};
 
 #[derive(Debug, PartialEq)]
 pub struct Monitoring {
-    /// Where Prometheus scrapes.
+    /// The address on which the daemon serves metrics for Prometheus.
     pub metrics: Option<SocketAddr>,
     pub traces: Option<Box<Collector>>,
 }
 
-/// An OTLP/gRPC receiver.
+/// An OpenTelemetry collector that receives traces over OTLP/gRPC.
 #[derive(Debug, PartialEq)]
 pub struct Collector {
     pub url: Uri,
-    /// The PEM certificates that are trusted for it, instead of the host's own.
-    pub authorities: Option<Vec<u8>>,
+    /// The CA certificates, in PEM, that are trusted for the collector instead of the host's.
+    pub ca_certificates: Option<Vec<u8>>,
 }
 
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a [monitoring] table")]
 pub struct MonitoringTable {
-    metrics: Option<Raw>,
-    traces: Option<Raw>,
-    traces_ca_file: Option<Raw>,
+    metrics: Option<RawValue>,
+    traces: Option<RawValue>,
+    traces_ca_file: Option<RawValue>,
     traces_plain_http: bool,
 }
 
 impl MonitoringTable {
-    pub fn read(&self) -> Result<Monitoring, Problem> {
-        let url = optional(&self.traces, "traces", |text| collector_url(text, self.traces_plain_http))?;
+    pub fn read(&self) -> Result<Monitoring, ConfigError> {
+        let url = read_optional(&self.traces, "traces", |text| collector_url(text, self.traces_plain_http))?;
         let has_tls = url.as_ref().is_some_and(|url| url.scheme_str() == Some("https"));
-        let authorities = optional(&self.traces_ca_file, "traces_ca_file", |path| match has_tls {
-            true => Ok(values::file(path, certificates)?.1),
+        let ca_certificates = read_optional(&self.traces_ca_file, "traces_ca_file", |path| match has_tls {
+            true => Ok(values::file(path, parse_certificates)?.1),
             false => Err("it has no effect unless `traces` is an https:// URL".into()),
         })?;
         Ok(Monitoring {
-            metrics: optional(&self.metrics, "metrics", address)?,
-            traces: url.map(|url| Box::new(Collector { url, authorities })),
+            metrics: read_optional(&self.metrics, "metrics", address)?,
+            traces: url.map(|url| Box::new(Collector { url, ca_certificates })),
         })
     }
 }
@@ -74,7 +74,7 @@ fn is_loopback(host: &str) -> bool {
         || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
-fn certificates(pem: &[u8]) -> Result<Vec<u8>, String> {
+fn parse_certificates(pem: &[u8]) -> Result<Vec<u8>, String> {
     CertificateDer::from_pem_slice(pem).map(|_| pem.to_vec()).map_err(|_| "it has no PEM certificate".into())
 }
 

@@ -1,7 +1,11 @@
-//! The `[policy]` table, and the Cedar file that it names.
+//! The `[policy]` table, and the Cedar file that it names. This module loads and checks the rules, and the
+//! gate evaluates them.
+//!
+//! `validation` checks each rule against a schema, which `attribute_usage` completes for that rule.
+//! `login_names` then replaces the login names in the rule with uids.
 
-mod names;
-mod usage;
+mod attribute_usage;
+mod login_names;
 mod validation;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,64 +17,72 @@ use miette::Diagnostic;
 use serde::Deserialize;
 use serde_json::Value;
 
-use self::names::Resolver;
-use super::callers::Directory;
-use super::values::{self, Problem, Raw, duration, optional};
+use self::login_names::Resolver;
+use super::callers::CallerDirectory;
+use super::values::{self, ConfigError, RawValue, duration, read_optional};
 use crate::model::{Action, Digest, limits};
 
-/// The annotation that turns a `forbid` into a question.
-pub const ASK: &str = "ask";
+/// The annotation that makes a `forbid` rule ask for approval instead of denying the request.
+pub const ASK_ANNOTATION: &str = "ask";
 const ENTITY_TYPES: [&str; 7] = ["Action", "Json", "Profile", "Server", "Tenant", "Tool", "User"];
 
+/// A validated Cedar policy, with what the gate needs to know about its rules.
 #[derive(Debug)]
 pub struct Policy {
     pub file: PathBuf,
+    /// The hash of the file's contents.
     pub digest: Digest,
     pub approval_ttl: Duration,
-    /// Each has its `@id` as its id, or else its place in the file.
+    /// All the rules. A rule's id is its `@id` annotation, or else `rule N` for its position in the file.
     pub rules: PolicySet,
-    /// As they stand once a request is approved.
-    pub rules_but_asks: PolicySet,
-    /// The type and the name of each that a rule names.
+    /// The rules that have no `@ask` annotation. They decide a request once it has been approved.
+    pub rules_without_asks: PolicySet,
+    /// The type and the name of each entity that a rule mentions.
     pub entities: BTreeSet<(String, String)>,
     /// The keys that a rule looks for, at any depth, in a tool's arguments.
     pub argument_keys: BTreeSet<String>,
-    /// Whether a rule that reads arguments has a record to compare them with. Its keys are among `argument_keys`.
+    /// Whether a rule that reads arguments contains a record literal, which it may compare them with. The
+    /// keys of such records are included in `argument_keys`.
     pub compares_records: bool,
+    /// Whether any rule reads `context.is_repeat`.
     pub reads_repeats: bool,
-    /// Each starts with its line.
+    /// The warnings about the rules. Each starts with a line number.
     pub warnings: Vec<String>,
 }
 
 /// An error or a warning about one rule.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Finding {
-    place: Place,
+    location: Location,
     message: String,
 }
 
+/// Where in the policy file a [`Finding`] points.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Place {
-    /// In bytes, from the start of the file.
+enum Location {
+    /// A byte offset from the start of the file.
     Offset(usize),
-    /// Where this text first is in the rule.
+    /// The first occurrence of this text in the rule.
     Text(String),
+    /// The start of the rule.
     Rule,
 }
 
 impl Finding {
     fn in_rule(message: impl ToString) -> Self {
-        Self { place: Place::Rule, message: message.to_string() }
+        Self { location: Location::Rule, message: message.to_string() }
     }
 
+    /// Formats the finding with its line number. `file` is the text of the policy file, and `name` is the
+    /// rule's id.
     fn show(&self, file: &str, rule: &cedar_policy::Policy, name: &str) -> String {
         // A rule prints as the text that it was parsed from.
         let source = rule.to_string();
         let start = file.find(&source).unwrap_or(0);
-        let offset = match &self.place {
-            Place::Offset(offset) => *offset,
-            Place::Text(text) => start + source.find(text).unwrap_or(0),
-            Place::Rule => start,
+        let offset = match &self.location {
+            Location::Offset(offset) => *offset,
+            Location::Text(text) => start + source.find(text).unwrap_or(0),
+            Location::Rule => start,
         };
         format!("line {}: {name}: {}", line_at(file, offset), self.message)
     }
@@ -79,15 +91,15 @@ impl Finding {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a [policy] table")]
 pub struct PolicyTable {
-    file: Option<Raw>,
-    approval_ttl: Option<Raw>,
+    file: Option<RawValue>,
+    approval_ttl: Option<RawValue>,
 }
 
 impl PolicyTable {
-    pub fn read(&self, directory: &Directory) -> Result<Option<Policy>, Problem> {
-        let ttl = optional(&self.approval_ttl, "approval_ttl", |text| duration(text, &limits::TTL))?;
+    pub fn read(&self, directory: &CallerDirectory) -> Result<Option<Policy>, ConfigError> {
+        let ttl = read_optional(&self.approval_ttl, "approval_ttl", |text| duration(text, &limits::TTL))?;
         let read =
-            optional(&self.file, "file", |text| values::file(text, |bytes| Policy::parse(bytes, directory)))?;
+            read_optional(&self.file, "file", |text| values::file(text, |bytes| Policy::parse(bytes, directory)))?;
         Ok(read.map(|(file, policy)| Policy {
             file,
             approval_ttl: ttl.unwrap_or(policy.approval_ttl),
@@ -97,13 +109,13 @@ impl PolicyTable {
 }
 
 impl Policy {
-    pub fn parse(bytes: &[u8], directory: &Directory) -> Result<Self, String> {
+    pub fn parse(bytes: &[u8], directory: &CallerDirectory) -> Result<Self, String> {
         let text = str::from_utf8(bytes).map_err(|_| "not UTF-8; save the file as UTF-8")?;
         let text = text.trim_start_matches('\u{feff}');
-        let parsed: PolicySet = text.parse().map_err(|errors| explain(&errors, text))?;
+        let parsed: PolicySet = text.parse().map_err(|errors| describe_parse_errors(&errors, text))?;
         if parsed.num_of_templates() > 0 {
             return Err(
-                "it has a template, and nothing links one; name the principal and the resource".into()
+                "it has a template, which sandboxd does not support; name the principal and the resource".into()
             );
         } else if !parsed.policies().any(|rule| rule.effect() == Effect::Permit) {
             return Err(
@@ -114,14 +126,14 @@ impl Policy {
         let (mut rules, mut entities, mut attributes) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
         let (mut warnings, mut record_keys) = (Vec::new(), Vec::<String>::new());
         for rule in parsed.policies() {
-            let place = rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
-            let name = rule.annotation("id").map_or(format!("rule {place}"), Into::into);
+            let position = rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
+            let name = rule.annotation("id").map_or(format!("rule {position}"), Into::into);
             let show = |finding: Finding| finding.show(text, rule, &name);
-            entities.extend(check(rule).map_err(Finding::in_rule).map_err(show)?);
+            entities.extend(check_rule(rule).map_err(Finding::in_rule).map_err(show)?);
             let json = rule.to_json().map_err(|error| error.to_string())?;
-            gather_attributes(&json, &mut attributes);
+            collect_attributes(&json, &mut attributes);
             if json.to_string().contains("\"arguments\"") {
-                gather_record_keys(&json, &mut record_keys);
+                collect_record_keys(&json, &mut record_keys);
             }
             warnings.extend(validation::validate(rule, &json).map_err(show)?.map(show));
 
@@ -139,15 +151,15 @@ impl Policy {
             }
         }
         let set = |with_asks: bool| {
-            let wanted = rules.values().filter(|rule| with_asks || rule.annotation(ASK).is_none());
+            let wanted = rules.values().filter(|rule| with_asks || rule.annotation(ASK_ANNOTATION).is_none());
             PolicySet::from_policies(wanted.cloned()).map_err(|error| error.to_string())
         };
         Ok(Self {
             file: PathBuf::new(),
-            digest: Digest::of(bytes),
+            digest: Digest::sha256(bytes),
             approval_ttl: Duration::from_secs(3600),
             rules: set(true)?,
-            rules_but_asks: set(false)?,
+            rules_without_asks: set(false)?,
             entities,
             warnings,
             reads_repeats: attributes.iter().any(|(name, _)| name == "is_repeat"),
@@ -161,9 +173,10 @@ impl Policy {
     }
 }
 
-/// Returns the entities that it names. A `forbid` with a misspelt action or type would forbid nothing.
-fn check(rule: &cedar_policy::Policy) -> Result<Vec<(String, String)>, String> {
-    if rule.effect() == Effect::Permit && rule.annotation(ASK).is_some() {
+/// Checks a rule's `@ask` annotation and its entities, and returns the type and the name of each entity.
+/// Unknown actions and types are errors, because a `forbid` with a misspelt one would forbid nothing.
+fn check_rule(rule: &cedar_policy::Policy) -> Result<Vec<(String, String)>, String> {
+    if rule.effect() == Effect::Permit && rule.annotation(ASK_ANNOTATION).is_some() {
         return Err("@ask belongs on a `forbid`".into());
     }
     let known = |uid: cedar_policy::EntityUid| match (uid.type_name().to_string(), uid.id().unescaped()) {
@@ -179,8 +192,9 @@ fn check(rule: &cedar_policy::Policy) -> Result<Vec<(String, String)>, String> {
     rule.entity_literals().into_iter().map(known).collect()
 }
 
-/// From a rule in Cedar's JSON form: each name after a `.` or a `has`, and whether it is within `arguments`.
-fn gather_attributes(node: &Value, found: &mut Vec<(String, bool)>) {
+/// Collects each attribute name that follows a `.` or a `has`, and whether the attribute is inside
+/// `arguments`. `node` is part of a rule in Cedar's JSON form.
+fn collect_attributes(node: &Value, found: &mut Vec<(String, bool)>) {
     let path: Vec<_> = match &node["attr"] {
         Value::Array(names) => names.iter().filter_map(Value::as_str).collect(),
         name => name.as_str().into_iter().collect(),
@@ -191,21 +205,21 @@ fn gather_attributes(node: &Value, found: &mut Vec<(String, bool)>) {
         is_argument |= name == "arguments";
     }
     let members = node.as_object().into_iter().flat_map(|object| object.values());
-    members.chain(node.as_array().into_iter().flatten()).for_each(|child| gather_attributes(child, found));
+    members.chain(node.as_array().into_iter().flatten()).for_each(|child| collect_attributes(child, found));
 }
 
-/// From a rule in Cedar's JSON form: the keys of each record that is written out in it.
-fn gather_record_keys(node: &Value, found: &mut Vec<String>) {
+/// Collects the keys of each record literal. `node` is part of a rule in Cedar's JSON form.
+fn collect_record_keys(node: &Value, found: &mut Vec<String>) {
     found.extend(node["Record"].as_object().into_iter().flat_map(|record| record.keys().cloned()));
     let members = node.as_object().into_iter().flat_map(|object| object.values());
-    members.chain(node.as_array().into_iter().flatten()).for_each(|child| gather_record_keys(child, found));
+    members.chain(node.as_array().into_iter().flatten()).for_each(|child| collect_record_keys(child, found));
 }
 
 fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
 }
 
-fn explain(errors: &ParseErrors, text: &str) -> String {
+fn describe_parse_errors(errors: &ParseErrors, text: &str) -> String {
     let label = errors.labels().into_iter().flatten().next();
     let line = line_at(text, label.as_ref().map_or(0, |label| label.offset()));
     let hint =
@@ -220,7 +234,7 @@ mod tests {
     fn parse(rules: &str) -> Result<Policy, String> {
         Policy::parse(
             format!("permit(principal, action, resource);\n{rules}").as_bytes(),
-            &Directory::default(),
+            &CallerDirectory::default(),
         )
     }
 
@@ -243,7 +257,7 @@ mod tests {
             let error = parse(rule).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
         }
-        assert!(Policy::parse(b"", &Directory::default()).unwrap_err().contains("no `permit`"));
+        assert!(Policy::parse(b"", &CallerDirectory::default()).unwrap_err().contains("no `permit`"));
     }
 
     #[test]

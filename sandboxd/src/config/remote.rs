@@ -1,4 +1,5 @@
-//! The `[remote]` table: TCP, always with TLS, and what a caller must show.
+//! The `[remote]` table: the TCP listener, which always uses TLS, and the certificates and tokens that remote
+//! callers authenticate with. The files that the table names are read here, and the gate checks callers.
 
 mod revocation;
 
@@ -19,31 +20,35 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use self::revocation::Revocations;
-use super::values::{self, Problem, Raw, optional, text};
+use super::values::{self, ConfigError, RawValue, read_optional, text};
 
-/// For all of the daemon's TLS.
+/// The rustls crypto provider for all of the daemon's TLS.
 #[expect(
     deprecated,
     reason = "it has no post-quantum key exchange, but builds in seconds with only a C compiler"
 )]
-pub static CRYPTO: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(ring::default_provider()));
+pub static CRYPTO_PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(ring::default_provider()));
 
+/// The settings of the `[remote]` table, with the contents of the files that it names.
 #[derive(Debug)]
-pub struct Remote {
+pub struct RemoteConfig {
     pub listen: SocketAddr,
     pub tls: Arc<ServerConfig>,
-    /// Absent if no client certificate is taken.
-    pub certificates: Option<Arc<dyn ClientCertVerifier>>,
-    pub tokens: Option<Tokens>,
+    /// Verifies client certificates. It is `None` if the daemon accepts none.
+    pub client_verifier: Option<Arc<dyn ClientCertVerifier>>,
+    pub tokens: Option<TokenConfig>,
+    /// The file with the daemon's private TLS key.
     pub key_file: PathBuf,
+    /// The files that decide which callers are trusted: `client_ca`, `client_crl` and `jwks`.
     pub trust_files: Vec<PathBuf>,
-    /// When each list in `client_crl` goes out of date.
+    /// The expiry time of each revocation list in `client_crl`.
     pub revocation_expiries: Vec<SystemTime>,
     expiry_report: Once,
 }
 
-impl Remote {
-    /// Logs it once if a revocation list has gone out of date. Its callers see only a failed handshake.
+impl RemoteConfig {
+    /// Logs an error, only once, if a revocation list has expired. The remote callers who are refused because
+    /// of it see only a failed handshake.
     pub fn report_expired_revocations(&self) {
         if self.revocation_expiries.iter().any(|time| *time <= SystemTime::now()) {
             self.expiry_report.call_once(|| {
@@ -55,18 +60,21 @@ impl Remote {
     }
 }
 
+/// The settings of the `[remote.tokens]` table, for verifying JSON Web Tokens.
 #[derive(Debug)]
-pub struct Tokens {
+pub struct TokenConfig {
     pub issuer: String,
     pub audience: String,
+    /// The name of the claim that holds the caller's tenant.
     pub tenant_claim: String,
     pub keys: Vec<SigningKey>,
 }
 
+/// One public key from the issuer's JWK set.
 #[derive(Debug)]
 pub struct SigningKey {
     pub id: Option<String>,
-    /// The only one that it is for, if it says.
+    /// The only algorithm that the key may be used with, if the JWK names one.
     pub algorithm: Option<Algorithm>,
     pub key: DecodingKey,
 }
@@ -74,62 +82,62 @@ pub struct SigningKey {
 #[derive(Deserialize, Default)]
 #[serde(deny_unknown_fields, default, expecting = "a [remote] table")]
 pub struct RemoteTable {
-    listen: Option<Raw>,
-    certificate: Option<Raw>,
-    key: Option<Raw>,
-    client_ca: Option<Raw>,
-    client_crl: Option<Raw>,
+    listen: Option<RawValue>,
+    certificate: Option<RawValue>,
+    key: Option<RawValue>,
+    client_ca: Option<RawValue>,
+    client_crl: Option<RawValue>,
     tokens: Option<TokensTable>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [remote.tokens] table")]
 struct TokensTable {
-    issuer: Raw,
-    audience: Raw,
-    jwks: Raw,
-    tenant_claim: Option<Raw>,
+    issuer: RawValue,
+    audience: RawValue,
+    jwks: RawValue,
+    tenant_claim: Option<RawValue>,
 }
 
 impl RemoteTable {
-    pub fn read(table: &Spanned<Self>) -> Result<Remote, Problem> {
-        let (own, refuse) =
-            (table.get_ref(), |problem: &dyn ToString| Problem::at(table, "remote", problem.to_string()));
-        if own.client_ca.is_none() && own.tokens.is_none() {
+    pub fn read(table: &Spanned<Self>) -> Result<RemoteConfig, ConfigError> {
+        let (settings, refuse) =
+            (table.get_ref(), |problem: &dyn ToString| ConfigError::at(table, "remote", problem.to_string()));
+        if settings.client_ca.is_none() && settings.tokens.is_none() {
             return Err(refuse(&"it needs `client_ca` or [remote.tokens], to tell who a caller is"));
         }
-        let (Some(listen), Some(chain), Some(key)) = (&own.listen, &own.certificate, &own.key) else {
+        let (Some(listen), Some(chain), Some(key)) = (&settings.listen, &settings.certificate, &settings.key) else {
             return Err(refuse(&"it needs `listen`, `certificate` and `key`; there is no TCP without TLS"));
         };
         let listen = values::read(listen, "listen", values::address)?;
-        let (_, chain) = values::read(chain, "certificate", |path| values::file(path, all_in_pem))?;
-        // The parser's own error could quote a line of the key.
+        let (_, chain) = values::read(chain, "certificate", |path| values::file(path, parse_pem_items))?;
+        // The parser's error is discarded, because it could quote a line of the private key.
         let private_key = |pem: &[u8]| {
             PrivateKeyDer::from_pem_slice(pem)
-                .map_err(|_| "it has no private key in PEM, with no password".into())
+                .map_err(|_| "it has no private key in PEM that can be read without a password".into())
         };
         let (key_file, key) = values::read(key, "key", |path| values::file(path, private_key))?;
 
-        let (crl_file, revocations) = optional(&own.client_crl, "client_crl", |path| match own.client_ca {
+        let (crl_file, revocations) = read_optional(&settings.client_crl, "client_crl", |path| match settings.client_ca {
             Some(_) => values::file(path, Revocations::parse),
             None => Err("it needs `client_ca`".into()),
         })?
         .unzip();
         let (mut trust_files, revocations) = (Vec::from_iter(crl_file), revocations.unwrap_or_default());
-        let certificates = own.verifier(&revocations, &mut trust_files)?;
-        let tokens = own.tokens.as_ref().map(|tokens| tokens.read(&mut trust_files)).transpose()?;
-        let verifier = certificates.clone().unwrap_or_else(WebPkiClientVerifier::no_client_auth);
+        let client_verifier = settings.build_client_verifier(&revocations, &mut trust_files)?;
+        let tokens = settings.tokens.as_ref().map(|tokens| tokens.read(&mut trust_files)).transpose()?;
+        let verifier = client_verifier.clone().unwrap_or_else(WebPkiClientVerifier::no_client_auth);
         let builder =
-            ServerConfig::builder_with_provider(CRYPTO.clone()).with_safe_default_protocol_versions();
+            ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions();
         let tls = builder
             .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key));
         let mut tls =
             tls.map_err(|error| refuse(&format!("`certificate` and `key` cannot be used: {error}")))?;
         tls.alpn_protocols = vec![b"h2".into()];
-        Ok(Remote {
+        Ok(RemoteConfig {
             listen,
             tls: tls.into(),
-            certificates,
+            client_verifier,
             tokens,
             key_file,
             trust_files,
@@ -138,14 +146,15 @@ impl RemoteTable {
         })
     }
 
-    fn verifier(
+    /// Builds the verifier of client certificates if `client_ca` is set, and adds that file to `files`.
+    fn build_client_verifier(
         &self,
         revocations: &Revocations,
         files: &mut Vec<PathBuf>,
-    ) -> Result<Option<Arc<dyn ClientCertVerifier>>, Problem> {
+    ) -> Result<Option<Arc<dyn ClientCertVerifier>>, ConfigError> {
         let build = |pem: &[u8]| {
             let (mut roots, authorities) =
-                (RootCertStore::empty(), revocations.without_revoked(all_in_pem(pem)?));
+                (RootCertStore::empty(), revocations.without_revoked(parse_pem_items(pem)?));
             if authorities.is_empty() {
                 return Err(
                     "`client_crl` revokes every authority in it; name another, or leave `client_ca` out"
@@ -156,49 +165,50 @@ impl RemoteTable {
                 .into_iter()
                 .try_for_each(|root| roots.add(root))
                 .map_err(|error| error.to_string())?;
-            // Every certificate below the authority is checked, and one whose issuer has no current list is refused.
-            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), CRYPTO.clone())
+            // Every certificate below the CA is checked for revocation. A certificate is refused if its
+            // issuer has no current revocation list.
+            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), CRYPTO_PROVIDER.clone())
                 .with_crls(revocations.lists())
                 .enforce_revocation_expiration();
             let builder = if self.tokens.is_some() { builder.allow_unauthenticated() } else { builder };
             builder.build().map_err(|error| error.to_string())
         };
         let (ca_file, verifier) =
-            optional(&self.client_ca, "client_ca", |path| values::file(path, build))?.unzip();
+            read_optional(&self.client_ca, "client_ca", |path| values::file(path, build))?.unzip();
         files.extend(ca_file);
         Ok(verifier)
     }
 }
 
 impl TokensTable {
-    fn read(&self, files: &mut Vec<PathBuf>) -> Result<Tokens, Problem> {
+    fn read(&self, files: &mut Vec<PathBuf>) -> Result<TokenConfig, ConfigError> {
         let (file, keys) = values::read(&self.jwks, "jwks", |path| values::file(path, signing_keys))?;
         files.push(file);
-        let named = |value: &str| if value.is_empty() { Err("it is empty".into()) } else { text(value) };
-        Ok(Tokens {
-            issuer: values::read(&self.issuer, "issuer", named)?,
-            audience: values::read(&self.audience, "audience", named)?,
-            tenant_claim: optional(&self.tenant_claim, "tenant_claim", named)?.unwrap_or("tenant".into()),
+        let non_empty = |value: &str| if value.is_empty() { Err("it is empty".into()) } else { text(value) };
+        Ok(TokenConfig {
+            issuer: values::read(&self.issuer, "issuer", non_empty)?,
+            audience: values::read(&self.audience, "audience", non_empty)?,
+            tenant_claim: read_optional(&self.tenant_claim, "tenant_claim", non_empty)?.unwrap_or("tenant".into()),
             keys,
         })
     }
 }
 
-fn all_in_pem<T: PemObject>(pem: &[u8]) -> Result<Vec<T>, String> {
+fn parse_pem_items<T: PemObject>(pem: &[u8]) -> Result<Vec<T>, String> {
     let found = T::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
     found.filter(|found| !found.is_empty()).ok_or("it has nothing of that kind in PEM".into())
 }
 
-/// An issuer's set may hold keys for other uses, and of kinds that are unknown here. Those are passed over.
+/// Parses a JWK set. Keys that are not for signing, and keys of unknown types, are skipped.
 fn signing_keys(json: &[u8]) -> Result<Vec<SigningKey>, String> {
     let set: serde_json::Value = serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))
         .map_err(|error| format!("it is not JSON: {error}"))?;
     let usable = |value: &serde_json::Value| {
         let jwk = Jwk::deserialize(value).ok()?;
         let is_shared_secret = matches!(jwk.algorithm, AlgorithmParameters::OctetKey(_));
-        let signs = jwk.common.public_key_use.as_ref().is_none_or(|usage| *usage == PublicKeyUse::Signature);
+        let is_for_signing = jwk.common.public_key_use.as_ref().is_none_or(|usage| *usage == PublicKeyUse::Signature);
         let algorithm = value["alg"].as_str().map(str::parse).transpose().ok()?;
-        let key = DecodingKey::from_jwk(&jwk).ok().filter(|_| signs && !is_shared_secret)?;
+        let key = DecodingKey::from_jwk(&jwk).ok().filter(|_| is_for_signing && !is_shared_secret)?;
         Some(SigningKey { id: jwk.common.key_id, algorithm, key })
     };
     let keys: Vec<_> = set["keys"].as_array().into_iter().flatten().filter_map(usable).collect();

@@ -1,9 +1,10 @@
-//! What is valid in a config, but likely to be regretted.
+//! Finds settings that are valid but are probably mistakes or security risks. They do not stop a config from
+//! loading.
 
 use super::{Config, McpEntry, Profile};
 
-/// How the variables begin that tell a loader, an interpreter or a launcher what to run.
-const CODE_VARIABLES: [&str; 10] = [
+/// Prefixes of the environment variables that tell a loader, an interpreter or a launcher what code to run.
+const CODE_VARIABLE_PREFIXES: [&str; 10] = [
     "BASH_ENV",
     "JAVA_TOOL_OPTIONS",
     "LD_",
@@ -19,29 +20,31 @@ const CODE_VARIABLES: [&str; 10] = [
 impl Config {
     pub fn warnings(&self) -> Vec<String> {
         let profiles =
-            self.profiles.iter().map(|(name, profile)| exfiltration(&format!("profile {name}"), profile));
+            self.profiles.iter().map(|(name, profile)| exfiltration_warning(&format!("profile {name}"), profile));
         let servers = self.mcp.iter().flat_map(|(name, entry)| {
-            [exfiltration(&format!("server {name}"), &entry.profile), chosen_code(name, entry)]
+            [exfiltration_warning(&format!("server {name}"), &entry.profile), code_injection_warning(name, entry)]
         });
         profiles
             .chain(servers)
             .flatten()
-            .chain(self.missing_callers())
-            .chain(self.idle_rules())
-            .chain(self.doubtful_names())
+            .chain(self.missing_callers_warnings())
+            .chain(self.unknown_entity_warnings())
+            .chain(self.name_warnings())
             .collect()
     }
 
-    fn doubtful_names(&self) -> Vec<String> {
-        let directory = self.directory();
-        let tenants = self.tenants.keys().filter_map(|tenant| directory.doubt_about_tenant(tenant));
+    /// Returns the warnings about tenant names, and the warnings that were found when the policy was loaded.
+    fn name_warnings(&self) -> Vec<String> {
+        let directory = self.caller_directory();
+        let tenants = self.tenants.keys().filter_map(|tenant| directory.tenant_warning(tenant));
         let rules = self.policy.iter().flat_map(|policy| &policy.warnings);
-        let tenants = tenants.map(|doubt| format!("[tenants]: {doubt}"));
+        let tenants = tenants.map(|warning| format!("[tenants]: {warning}"));
         tenants.chain(rules.map(|warning| format!("the policy, {warning}"))).collect()
     }
 
-    /// A `forbid` with a misspelt name forbids nothing.
-    fn idle_rules(&self) -> impl Iterator<Item = String> {
+    /// Warns about each profile, server and tool that the policy names and the config lacks. A `forbid` with
+    /// a misspelt name forbids nothing.
+    fn unknown_entity_warnings(&self) -> impl Iterator<Item = String> {
         let entities = self.policy.iter().flat_map(|policy| &policy.entities);
         let is_absent = |(kind, name): &&(String, String)| match &kind[..] {
             "Profile" => !self.profiles.contains_key(name),
@@ -59,8 +62,9 @@ impl Config {
     }
 }
 
-/// Whatever a Run reads may tell it what to do, and then it needs only private data and a way out.
-fn exfiltration(name: &str, Profile { max, max_secrets, .. }: &Profile) -> Option<String> {
+/// Warns if a profile has both private data and broad egress. Any text that an AI agent reads may contain
+/// instructions, and those two are all that an attacker then needs in order to steal the data.
+fn exfiltration_warning(name: &str, Profile { max, max_secrets, .. }: &Profile) -> Option<String> {
     let broad = max.egress.allow.iter().find(|rule| rule.is_broad())?;
     let mount = max.mounts.first().map(|mount| format!("the mount {:?}", mount.source));
     let private = mount.or(max_secrets.first().map(|secret| format!("the secret {secret}")))?;
@@ -70,10 +74,11 @@ fn exfiltration(name: &str, Profile { max, max_secrets, .. }: &Profile) -> Optio
     ))
 }
 
-fn chosen_code(name: &str, entry: &McpEntry) -> Option<String> {
-    let picks_code =
-        |variable: &&String| CODE_VARIABLES.iter().any(|start| variable.to_uppercase().starts_with(start));
-    let variable = entry.pass_env.iter().find(picks_code)?;
+/// Warns if a caller may set an environment variable that changes what code the server runs.
+fn code_injection_warning(name: &str, entry: &McpEntry) -> Option<String> {
+    let selects_code =
+        |variable: &&String| CODE_VARIABLE_PREFIXES.iter().any(|prefix| variable.to_uppercase().starts_with(prefix));
+    let variable = entry.pass_env.iter().find(selects_code)?;
     Some(format!(
         "server {name} lets a caller set {variable}, which can change what code runs; set it in `env`"
     ))

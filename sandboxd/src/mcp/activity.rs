@@ -1,4 +1,4 @@
-//! Whether a session is in use.
+//! Tracks whether a session is in use, so that an idle server can be stopped and an idle session closed.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -7,46 +7,48 @@ use tokio::time::{Instant, sleep};
 
 use crate::model::lock;
 
+/// Counts the uses of a session that are in progress, and remembers when the last one ended.
 #[derive(Clone)]
 pub struct Activity(Arc<Mutex<State>>);
 
 struct State {
-    busy: usize,
-    last: Instant,
+    active_uses: usize,
+    last_used: Instant,
 }
 
-/// The session is in use while one of these lives.
-pub struct Busy(Activity);
+/// The session counts as in use until this guard is dropped.
+pub struct BusyGuard(Activity);
 
 impl Activity {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(State { busy: 0, last: Instant::now() })))
+        Self(Arc::new(Mutex::new(State { active_uses: 0, last_used: Instant::now() })))
     }
 
-    pub fn begin(&self) -> Busy {
-        lock(&self.0).busy += 1;
-        Busy(self.clone())
+    pub fn begin(&self) -> BusyGuard {
+        lock(&self.0).active_uses += 1;
+        BusyGuard(self.clone())
     }
 
-    /// Waits until the session has been idle for `span`. No use can begin between that and the end of `act`.
-    pub async fn when_idle_for(&self, span: Duration, act: impl FnOnce()) {
+    /// Waits until the session has been idle for `duration`, and then calls `on_idle`. No use can begin
+    /// between the check and the return of `on_idle`.
+    pub async fn when_idle_for(&self, duration: Duration, on_idle: impl FnOnce()) {
         loop {
-            let left = {
+            let remaining = {
                 let state = lock(&self.0);
-                let left = if state.busy > 0 { span } else { span.saturating_sub(state.last.elapsed()) };
-                if left.is_zero() {
-                    return act();
+                let remaining = if state.active_uses > 0 { duration } else { duration.saturating_sub(state.last_used.elapsed()) };
+                if remaining.is_zero() {
+                    return on_idle();
                 }
-                left
+                remaining
             };
-            sleep(left).await;
+            sleep(remaining).await;
         }
     }
 }
 
-impl Drop for Busy {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
         let mut state = lock(&self.0.0);
-        *state = State { busy: state.busy - 1, last: Instant::now() };
+        *state = State { active_uses: state.active_uses - 1, last_used: Instant::now() };
     }
 }

@@ -1,7 +1,9 @@
-//! Checks arguments against a tool's schema, in a process of its own.
+//! Validates a tool call's arguments against the tool's input schema, in an unprivileged helper process.
 //!
-//! The server writes the schema, and a short one can take any amount of time, memory or stack. So the daemon
-//! sends a line with the schema and a line with the arguments, and reads a line with what is wrong.
+//! The server writes the schema, and even a short schema can take any amount of time, memory or stack to
+//! evaluate. So the daemon does not evaluate it. For each check it sends the helper one line with the schema
+//! and one with the arguments, and reads one line that says what is wrong. `tools` uses the daemon's side,
+//! [`Checker`], and the CLI runs the helper's side, [`serve`].
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Write};
@@ -20,18 +22,21 @@ use tokio::sync::Mutex;
 use super::key_case::KeyCheck;
 use crate::model::clip;
 
-/// The hidden command that calls [`serve`].
+/// The name of the hidden subcommand that calls [`serve`].
 pub const COMMAND: &str = "check-arguments";
 
+/// The CPU time that the helper may use for one check.
 const CPU_SECONDS: u64 = 5;
 const MEMORY_BYTES: u64 = 512 << 20;
-/// Only for a helper that gets no CPU at all.
-const PATIENCE: Duration = Duration::from_secs(120);
-const NOBODY: u32 = 65534;
+/// The wall-clock limit of one check. It only matters if the helper gets no CPU time at all, because the CPU
+/// limit normally ends a slow check first.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(120);
+const NOBODY_ID: u32 = 65534;
 const MAX_PROBLEMS: usize = 10;
-const MAX_CACHED: usize = 128;
-const OPT_OUT: &str = "the operator can set check_arguments = false";
+const MAX_CACHED_SCHEMAS: usize = 128;
+const OPT_OUT_HINT: &str = "the operator can set check_arguments = false";
 
+/// Owns one helper process, which is started on first use. Checks run one at a time.
 #[derive(Default)]
 pub struct Checker(Mutex<Option<Helper>>);
 
@@ -42,28 +47,29 @@ struct Helper {
 }
 
 impl Checker {
-    /// Both are JSON on one line. The error is a clause.
+    /// Validates `arguments` against `schema`. Each must be JSON on one line. An error is a clause about the
+    /// tool, for use in a longer message.
     pub async fn check(&self, schema: &str, arguments: &str) -> Result<(), String> {
         let mut slot = self.0.lock().await;
-        // Taken out, so that a check which is abandoned halfway takes its helper with it.
+        // The helper is taken out of its slot, so that it is killed if this future is dropped halfway.
         let mut helper = match slot.take() {
             Some(helper) => helper,
             None => Helper::start().map_err(|error| format!("its arguments cannot be checked: {error}"))?,
         };
-        match tokio::time::timeout(PATIENCE, helper.ask(schema, arguments)).await {
+        match tokio::time::timeout(CHECK_TIMEOUT, helper.check(schema, arguments)).await {
             Ok(Ok(problem)) => {
                 *slot = Some(helper);
                 problem.map_or(Ok(()), Err)
             }
             _ => {
                 let _ = helper.process.kill().await;
-                Err(format!("checking its arguments takes too much time or memory; {OPT_OUT}"))
+                Err(format!("checking its arguments takes too much time or memory; {OPT_OUT_HINT}"))
             }
         }
     }
 
     pub async fn stop(&self) {
-        // A check that is under way keeps its helper until this value is dropped.
+        // If a check is in progress, its helper is left running, and is killed when `self` is dropped.
         if let Some(mut helper) = self.0.try_lock().ok().and_then(|mut slot| slot.take()) {
             let _ = helper.process.kill().await;
         }
@@ -81,7 +87,8 @@ impl Helper {
         Ok(Self { process, input, output: BufReader::new(output) })
     }
 
-    async fn ask(&mut self, schema: &str, arguments: &str) -> io::Result<Option<String>> {
+    /// Sends one check to the helper. Returns what is wrong with the arguments, or `None` if they are valid.
+    async fn check(&mut self, schema: &str, arguments: &str) -> io::Result<Option<String>> {
         self.input.write_all([schema, "\n", arguments, "\n"].concat().as_bytes()).await?;
         let mut answer = String::new();
         (&mut self.output).take(1 << 20).read_line(&mut answer).await?;
@@ -89,11 +96,12 @@ impl Helper {
     }
 }
 
-/// The helper's whole life. It must be called before any thread is started.
+/// The main function of the helper process. It must be called before any thread is started, because it drops
+/// the privileges of the calling thread only.
 pub fn serve() -> io::Result<()> {
     setrlimit(Resource::Data, Rlimit { current: Some(MEMORY_BYTES), maximum: Some(MEMORY_BYTES) })?;
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
-    let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+    let (uid, gid) = (Uid::from_raw(NOBODY_ID), Gid::from_raw(NOBODY_ID));
     thread::set_no_new_privs(true)?;
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
@@ -101,17 +109,17 @@ pub fn serve() -> io::Result<()> {
 
     let (mut lines, mut validators) = (io::stdin().lock().lines(), HashMap::new());
     while let Some((schema, arguments)) = lines.next().transpose()?.zip(lines.next().transpose()?) {
-        let allowed = clock_gettime(ClockId::ProcessCPUTime).tv_sec as u64 + 1 + CPU_SECONDS;
+        let cpu_limit = clock_gettime(ClockId::ProcessCPUTime).tv_sec as u64 + 1 + CPU_SECONDS;
         setrlimit(
             Resource::Cpu,
-            Rlimit { current: Some(allowed), ..rustix::process::getrlimit(Resource::Cpu) },
+            Rlimit { current: Some(cpu_limit), ..rustix::process::getrlimit(Resource::Cpu) },
         )?;
-        if validators.len() == MAX_CACHED {
+        if validators.len() == MAX_CACHED_SCHEMAS {
             validators.clear();
         }
         let problem = match validators.entry(schema).or_insert_with_key(|schema| compile(schema)) {
             Ok(compiled) => problems(compiled, &arguments),
-            Err(why) => Some(format!("its input schema cannot be used ({}); {OPT_OUT}", clip(why, 200))),
+            Err(why) => Some(format!("its input schema cannot be used ({}); {OPT_OUT_HINT}", clip(why, 200))),
         };
         writeln!(io::stdout(), "{}", Value::from(problem))?;
     }
@@ -120,7 +128,7 @@ pub fn serve() -> io::Result<()> {
 
 fn compile(schema: &str) -> Result<(Value, Validator), String> {
     let schema: Value = serde_json::from_str(schema).map_err(|error| error.to_string())?;
-    // Servers treat a format as a hint, and a call that one would take must not be refused.
+    // Servers treat `format` as a hint, and a call that the server would accept must not be refused.
     let validator = jsonschema::options()
         .offline()
         .should_validate_formats(false)
@@ -129,6 +137,7 @@ fn compile(schema: &str) -> Result<(Value, Validator), String> {
     Ok((schema, validator))
 }
 
+/// Says what is wrong with `arguments`, or returns `None` if they are valid.
 fn problems((schema, validator): &(Value, Validator), arguments: &str) -> Option<String> {
     let arguments = match serde_json::from_str(arguments) {
         Ok(arguments @ Value::Object(_)) => arguments,
@@ -143,7 +152,7 @@ fn problems((schema, validator): &(Value, Validator), arguments: &str) -> Option
     }
     let found: Vec<_> = validator.iter_errors(&arguments).take(MAX_PROBLEMS).map(describe).collect();
     Some(format!(
-        "its arguments do not fit its input schema. Mend these, and call it again: {}",
+        "its arguments do not fit its input schema. Fix these, and call it again: {}",
         found.join("; ")
     ))
 }

@@ -1,4 +1,5 @@
-//! Fetches a server's package in a Run that has nothing to lose, and keeps the files.
+//! Implements `sandboxd mcp install`. It fetches a server's package in a temporary Run that has no secrets or
+//! private data, and copies the files to the server store, so that later starts need no network.
 
 use std::io;
 use std::sync::Arc;
@@ -12,11 +13,12 @@ use super::package::{INSTALL_DIR, Launcher, NPX_SHELL, PROGRAM_FILE, Package};
 use super::sandbox::{explain_denial, streaming_call};
 use super::{Launch, Servers};
 use crate::host::unpack::{Symlinks, unpack};
-use crate::model::{Command, Ending, Error, Papers, Reason, Result, RunSpec, clip, plain_absolute_path};
+use crate::model::{Command, Ending, Error, CallAdmission, Reason, Result, RunSpec, clip, parse_absolute_path};
 use crate::run::{Call, Download, Event, FileTarget, Run};
 
 impl Servers {
-    /// `spec` is for the Run that fetches. Its output goes to `progress`.
+    /// Installs the package that `launch` would run. `spec` describes the Run that fetches the package, and
+    /// that Run's output is sent to `progress`.
     pub async fn install(
         &self,
         owner: &str,
@@ -25,25 +27,25 @@ impl Servers {
         progress: &mpsc::Sender<OutputChunk>,
     ) -> Result<()> {
         let package =
-            Package::of(&launch.entry.command).map_err(|problem| Error::invalid("server", problem))?;
+            Package::parse(&launch.entry.command).map_err(|problem| Error::invalid("server", problem))?;
         for (name, value) in package.fetch_variables() {
             spec.defaults.env.entry((*name).into()).or_insert((*value).into());
         }
         spec.defaults.workdir = INSTALL_DIR.into();
-        let run = self.host.runs.create_owned(owner.into(), spec).await?;
-        let keep = async {
+        let run = self.services.runs.create_owned(owner.into(), spec).await?;
+        let fetch_and_save = async {
             let program = fetch(&run, &package, progress).await?;
             let (archive, max_bytes) = (file(&run, INSTALL_DIR).pack().await?, run.spec.granted.caps.disk);
             let archive =
                 SyncIoBridge::new(StreamReader::new(Box::pin(stream::try_unfold(archive, next_chunk))));
             let fill = move |dir: &std::path::Path| unpack(archive, dir, Symlinks::All, max_bytes);
-            self.host.shelf.put_installation(launch, &package, program, fill).await
+            self.services.store.save_installation(launch, &package, program, fill).await
         };
-        keep.await.and(run.destroy().await)
+        fetch_and_save.await.and(run.destroy().await)
     }
 }
 
-/// Returns the path of the server's program.
+/// Runs the launcher to fetch the package, and returns the path of the server's program inside the Run.
 async fn fetch(run: &Arc<Run>, package: &Package, progress: &mpsc::Sender<OutputChunk>) -> Result<String> {
     let mut shell = file(run, NPX_SHELL.0).write(Some(0o755)).await?;
     shell.send(NPX_SHELL.1.into()).await?;
@@ -51,14 +53,15 @@ async fn fetch(run: &Arc<Run>, package: &Package, progress: &mpsc::Sender<Output
 
     let command = Command { argv: package.fetch_command(), ..Command::default() };
     let call =
-        Call::start(run, streaming_call(command, Some(run.spec.granted.timeout)), Papers::default()).await?;
+        Call::start(run, streaming_call(command, Some(run.spec.granted.timeout)), CallAdmission::default()).await?;
     let mut output = call.clone().attach([0, 0], true, String::new()).await?;
     while let Some(Event::Output(chunk)) = output.next().await? {
         let _ = progress.send(chunk).await;
     }
     let failed = |why: String| Error::new(Reason::InstallFailed, why);
     match call.ended().await.result {
-        // An install script may have hidden its failure, so the operator is told what it could not reach.
+        // An install script may have hidden its failure, so report any denied connections even after a
+        // success.
         Some(result) if result.ending == Ending::Exited(0) => {
             for denial in &result.denials.listed {
                 let data = format!("sandboxd: {}; see [mcp_install]\n", explain_denial(denial)).into();
@@ -82,14 +85,14 @@ async fn fetch(run: &Arc<Run>, package: &Package, progress: &mpsc::Sender<Output
     }
 
     if package.launcher == Launcher::Npx {
-        // The downloads, which would double its size.
+        // Remove npm's download cache, which would double the size of the installation.
         let _ = file(run, &format!("{INSTALL_DIR}/_cacache")).remove(true).await;
     }
     let written =
         async { file(run, PROGRAM_FILE).read(0, Some(libc::PATH_MAX as u64)).await?.next().await }.await;
     let program = String::from_utf8_lossy(&written.ok().flatten().unwrap_or_default()).trim().to_owned();
     let name = clip(package.source.last().map_or("", String::as_str), 100);
-    plain_absolute_path(&program)
+    parse_absolute_path(&program)
         .map(|_| program)
         .map_err(|_| failed(format!("the package has no program for \"{name}\"")))
 }

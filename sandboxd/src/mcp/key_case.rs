@@ -1,7 +1,8 @@
 //! Finds argument keys that a server could read differently from the schema's validator.
 //!
-//! A validator compares keys exactly, but many servers ignore case, as Go's JSON decoder does. Such a server reads
-//! `PATH` as `path`, whose limits the validator never applied to it. This runs in the checker's helper process.
+//! A validator compares keys exactly, but many servers ignore case, as Go's JSON decoder does. Such a server
+//! reads `PATH` as `path`, although the validator never checked that value against the schema of `path`.
+//! `checker` runs this check in its helper process, after the arguments have passed validation.
 
 use std::collections::{HashMap, HashSet};
 use std::ptr;
@@ -12,31 +13,35 @@ use serde_json::{Map, Value, json};
 use super::wire::json::fold_case;
 use crate::model::clip;
 
-/// The keywords whose schemas apply to the same value as the schema that has them.
-const IN_PLACE: [&str; 7] = ["allOf", "anyOf", "oneOf", "not", "if", "then", "else"];
+/// The keywords whose subschemas apply to the same value as the schema that contains them.
+const IN_PLACE_KEYWORDS: [&str; 7] = ["allOf", "anyOf", "oneOf", "not", "if", "then", "else"];
 /// The keywords that map the name of a property to a schema, or to a list of other names.
-const DEPENDENT: [&str; 3] = ["dependencies", "dependentRequired", "dependentSchemas"];
-const FOR_ELEMENTS: [&str; 5] = ["items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"];
+const DEPENDENCY_KEYWORDS: [&str; 3] = ["dependencies", "dependentRequired", "dependentSchemas"];
+/// The keywords whose subschemas apply to the elements of an array.
+const ARRAY_KEYWORDS: [&str; 5] = ["items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"];
 
+/// Walks a tool's arguments together with its input schema.
 pub struct KeyCheck<'a> {
     root: &'a Value,
-    /// A schema with an id of its own changes what the references inside it mean.
+    /// Whether a subschema has an `$id`. That changes what the references inside it mean, so none is
+    /// followed.
     has_nested_ids: bool,
-    /// Each pattern as it was written, and as it would be if case were ignored.
+    /// A cache of compiled patterns. Each has a case-sensitive validator and a case-insensitive one.
     patterns: HashMap<&'a str, Option<[Validator; 2]>>,
 }
 
-/// All that may apply to one value of the arguments. Every branch counts, whether or not the value takes it.
+/// The parts of the schema that may apply to one value in the arguments. Every branch of `anyOf`, `if` and
+/// similar keywords is included, whether or not the value matches it.
 #[derive(Default)]
 struct Scope<'a> {
     schemas: Vec<&'a Map<String, Value>>,
     /// The values of `const` and `enum` that the value is compared with.
     constants: Vec<&'a Value>,
-    /// A reference could not be followed, so any part of the whole schema may apply.
-    is_unknown: bool,
+    /// Whether a reference could not be followed. If so, any part of the whole schema may apply.
+    has_unresolved_ref: bool,
 }
 
-/// The keys that a scope says something about.
+/// The property names and name patterns that a [`Scope`] mentions.
 #[derive(Default)]
 struct Names<'a> {
     exact: HashSet<&'a str>,
@@ -44,30 +49,30 @@ struct Names<'a> {
 }
 
 impl<'a> KeyCheck<'a> {
-    /// Returns a clause about the first key that has two readings.
+    /// Checks every key in `arguments`. An error is a clause about the first ambiguous key.
     pub fn run(schema: &'a Value, arguments: &Value) -> Result<(), String> {
         let has_id = |value: &Value| value["$id"].is_string() || value["id"].is_string();
         let has_nested_ids = descendants(schema).into_iter().skip(1).any(has_id);
         let mut check = Self { root: schema, has_nested_ids, patterns: HashMap::new() };
-        let scope = check.scope(vec![schema], Vec::new(), false);
-        check.value(arguments, &scope)
+        let scope = check.build_scope(vec![schema], Vec::new(), false);
+        check.check_value(arguments, &scope)
     }
 
-    fn value(&mut self, value: &Value, scope: &Scope<'a>) -> Result<(), String> {
-        let has_keys = |value: &Value| value.is_object() || value.is_array();
+    fn check_value(&mut self, value: &Value, scope: &Scope<'a>) -> Result<(), String> {
+        let is_container = |value: &Value| value.is_object() || value.is_array();
         match value {
             Value::Object(object) => {
-                self.keys(object, scope)?;
-                for (key, member) in object.iter().filter(|(_, member)| has_keys(member)) {
-                    self.value(member, &self.member_scope(scope, key))?;
+                self.check_keys(object, scope)?;
+                for (key, member) in object.iter().filter(|(_, member)| is_container(member)) {
+                    self.check_value(member, &self.member_scope(scope, key))?;
                 }
             }
             Value::Array(elements) => {
-                let schemas = scope.keywords(&FOR_ELEMENTS).flat_map(one_or_many).collect();
+                let schemas = scope.keywords(&ARRAY_KEYWORDS).flat_map(one_or_many).collect();
                 let constants = scope.constants.iter().filter_map(|list| list.as_array()).flatten().collect();
-                let scope = self.scope(schemas, constants, scope.is_unknown);
+                let scope = self.build_scope(schemas, constants, scope.has_unresolved_ref);
                 for element in elements {
-                    self.value(element, &scope)?;
+                    self.check_value(element, &scope)?;
                 }
             }
             _ => {}
@@ -75,10 +80,11 @@ impl<'a> KeyCheck<'a> {
         Ok(())
     }
 
-    fn keys(&mut self, object: &Map<String, Value>, scope: &Scope<'a>) -> Result<(), String> {
-        let names = if scope.is_unknown { self.all_names() } else { scope.names() };
-        // A map, such as one of environment variables, holds all its values to the same schema.
-        let is_map = !scope.is_unknown
+    fn check_keys(&mut self, object: &Map<String, Value>, scope: &Scope<'a>) -> Result<(), String> {
+        let names = if scope.has_unresolved_ref { self.all_names() } else { scope.names() };
+        // A map, such as one of environment variables, applies the same schema to all its values, so the case
+        // of its keys cannot bypass a check.
+        let is_map = !scope.has_unresolved_ref
             && names.exact.is_empty()
             && names.patterns.is_empty()
             && scope.keywords(&["additionalProperties"]).next().is_some();
@@ -90,15 +96,15 @@ impl<'a> KeyCheck<'a> {
             spellings.entry(fold_case(name)).or_default().push(name);
         }
         for key in object.keys() {
-            // A server whose schema has both `n` and `N` in one place tells them apart.
-            if !scope.is_unknown && names.exact.contains(key.as_str()) {
+            // An exact match is safe: if the schema has both `n` and `N` here, the server tells them apart.
+            if !scope.has_unresolved_ref && names.exact.contains(key.as_str()) {
                 continue;
             }
             let shown = clip(key, 60);
             if let Some(other) = spellings[&fold_case(key)].iter().find(|other| **other != key.as_str()) {
                 return Err(format!("the key \"{shown}\" could be taken for \"{}\"", clip(other, 60)));
             }
-            if let Some(pattern) = names.patterns.iter().find(|pattern| self.misses_by_case(pattern, key)) {
+            if let Some(pattern) = names.patterns.iter().find(|pattern| self.matches_only_ignoring_case(pattern, key)) {
                 let pattern = clip(pattern, 60);
                 return Err(format!("the key \"{shown}\" could be taken for one that matches \"{pattern}\""));
             }
@@ -106,7 +112,8 @@ impl<'a> KeyCheck<'a> {
         Ok(())
     }
 
-    fn misses_by_case(&mut self, pattern: &'a str, key: &str) -> bool {
+    /// Whether `key` matches `pattern` only if case is ignored.
+    fn matches_only_ignoring_case(&mut self, pattern: &'a str, key: &str) -> bool {
         let compile = |pattern: String| jsonschema::validator_for(&json!({"pattern": pattern})).ok();
         let both = || Some([compile(pattern.into())?, compile(format!("(?i){pattern}"))?]);
         self.patterns.entry(pattern).or_insert_with(both).as_ref().is_some_and(|[exact, lenient]| {
@@ -115,6 +122,7 @@ impl<'a> KeyCheck<'a> {
         })
     }
 
+    /// Returns the scope of the member `key` of an object that has the scope `scope`.
     fn member_scope(&self, scope: &Scope<'a>, key: &str) -> Scope<'a> {
         let mut schemas = Vec::new();
         for &schema in &scope.schemas {
@@ -129,12 +137,12 @@ impl<'a> KeyCheck<'a> {
         }
         schemas.extend(scope.keywords(&["patternProperties"]).flat_map(members).map(|(_, schema)| schema));
         let constants = scope.constants.iter().filter_map(|constant| constant.get(key)).collect();
-        self.scope(schemas, constants, scope.is_unknown)
+        self.build_scope(schemas, constants, scope.has_unresolved_ref)
     }
 
-    /// Adds to `pending` the schemas that they refer to or combine.
-    fn scope(&self, mut pending: Vec<&'a Value>, constants: Vec<&'a Value>, is_unknown: bool) -> Scope<'a> {
-        let (mut scope, mut seen) = (Scope { schemas: Vec::new(), constants, is_unknown }, HashSet::new());
+    /// Builds a scope from the schemas in `pending`, and all the schemas that they refer to or combine.
+    fn build_scope(&self, mut pending: Vec<&'a Value>, constants: Vec<&'a Value>, has_unresolved_ref: bool) -> Scope<'a> {
+        let (mut scope, mut seen) = (Scope { schemas: Vec::new(), constants, has_unresolved_ref }, HashSet::new());
         while let Some(schema) = pending.pop() {
             let Some(keywords) = schema.as_object().filter(|_| seen.insert(ptr::from_ref(schema))) else {
                 continue;
@@ -142,18 +150,18 @@ impl<'a> KeyCheck<'a> {
             scope.schemas.push(keywords);
             for (keyword, value) in keywords {
                 match keyword.as_str() {
-                    "$ref" => match self.follow(value) {
+                    "$ref" => match self.resolve_ref(value) {
                         Some(target) => pending.push(target),
-                        None => scope.is_unknown = true,
+                        None => scope.has_unresolved_ref = true,
                     },
-                    "$dynamicRef" | "$recursiveRef" => scope.is_unknown = true,
+                    "$dynamicRef" | "$recursiveRef" => scope.has_unresolved_ref = true,
                     "propertyNames" => {
-                        scope.is_unknown |= descendants(value).iter().any(|part| part.get("$ref").is_some());
+                        scope.has_unresolved_ref |= descendants(value).iter().any(|part| part.get("$ref").is_some());
                     }
                     "const" => scope.constants.push(value),
                     "enum" => scope.constants.extend(one_or_many(value)),
-                    name if IN_PLACE.contains(&name) => pending.extend(one_or_many(value)),
-                    name if DEPENDENT.contains(&name) => {
+                    name if IN_PLACE_KEYWORDS.contains(&name) => pending.extend(one_or_many(value)),
+                    name if DEPENDENCY_KEYWORDS.contains(&name) => {
                         pending.extend(members(value).map(|(_, schema)| schema))
                     }
                     _ => {}
@@ -163,11 +171,13 @@ impl<'a> KeyCheck<'a> {
         scope
     }
 
-    fn follow(&self, reference: &Value) -> Option<&'a Value> {
+    /// Resolves a `$ref`, if it is a plain JSON pointer into the root schema.
+    fn resolve_ref(&self, reference: &Value) -> Option<&'a Value> {
         let pointer = reference.as_str()?.strip_prefix('#')?;
         self.root.pointer(pointer).filter(|_| !self.has_nested_ids && !pointer.contains('%'))
     }
 
+    /// Returns the names that any part of the root schema mentions.
     fn all_names(&self) -> Names<'a> {
         let schemas = descendants(self.root).into_iter().filter_map(Value::as_object).collect();
         let mut scope = Scope { schemas, ..Scope::default() };
@@ -182,7 +192,7 @@ impl<'a> KeyCheck<'a> {
 }
 
 impl<'a> Scope<'a> {
-    /// The values that these keywords have in any of the schemas.
+    /// Returns the values that these keywords have in any of the scope's schemas.
     fn keywords(&self, names: &[&str]) -> std::vec::IntoIter<&'a Value> {
         let mut values = Vec::new();
         for &schema in &self.schemas {
@@ -193,14 +203,14 @@ impl<'a> Scope<'a> {
 
     fn names(&self) -> Names<'a> {
         let mut names = Names::default();
-        let objects = self.keywords(&["properties"]).chain(self.keywords(&DEPENDENT));
+        let objects = self.keywords(&["properties"]).chain(self.keywords(&DEPENDENCY_KEYWORDS));
         names
             .exact
             .extend(objects.chain(self.constants.iter().copied()).flat_map(members).map(|(name, _)| name));
         names.patterns.extend(self.keywords(&["patternProperties"]).flat_map(members).map(|(name, _)| name));
 
         let mut lists: Vec<_> = self.keywords(&["required"]).collect();
-        lists.extend(self.keywords(&DEPENDENT).flat_map(members).map(|(_, list)| list));
+        lists.extend(self.keywords(&DEPENDENCY_KEYWORDS).flat_map(members).map(|(_, list)| list));
         for schema in self.keywords(&["propertyNames"]).flat_map(descendants) {
             lists.extend([&schema["const"], &schema["enum"]]);
             names.patterns.extend(schema["pattern"].as_str());
@@ -218,7 +228,7 @@ fn members(value: &Value) -> impl Iterator<Item = (&str, &Value)> {
     value.as_object().into_iter().flatten().map(|(name, member)| (name.as_str(), member))
 }
 
-/// The value itself comes first.
+/// Returns `value` itself, followed by every value that is nested in it.
 fn descendants(value: &Value) -> Vec<&Value> {
     let (mut found, mut next) = (vec![value], 0);
     while let Some(&value) = found.get(next) {

@@ -1,20 +1,21 @@
-//! Reads a server's lists of tools and prompts.
+//! Fetches and parses a server's lists of tools and prompts, for `tools`, `prompts` and `inspection`.
 
 use std::sync::Arc;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::server::{Heard, Server};
+use super::server::{WaitResult, ServerInstance};
 use super::session::{NotSent, Session};
-use super::tools::Tool;
+use super::tools::ListItem;
 use super::wire::{LIST_PROMPTS, LIST_TOOLS, Message, json};
 use crate::model::limits::{MCP_MESSAGE_BYTES, MCP_TOOLS};
 use crate::model::{Error, Reason};
 
-pub const TOOLS: Listing = Listing { method: LIST_TOOLS, member: "tools", parameters: "inputSchema" };
-pub const PROMPTS: Listing = Listing { method: LIST_PROMPTS, member: "prompts", parameters: "arguments" };
+pub const TOOLS: ListKind = ListKind { method: LIST_TOOLS, member: "tools", parameters: "inputSchema" };
+pub const PROMPTS: ListKind = ListKind { method: LIST_PROMPTS, member: "prompts", parameters: "arguments" };
 
-pub struct Listing {
+/// Describes one kind of list: [`TOOLS`] or [`PROMPTS`].
+pub struct ListKind {
     method: &'static str,
     /// The member of the result that holds the list.
     member: &'static str,
@@ -22,12 +23,13 @@ pub struct Listing {
     parameters: &'static str,
 }
 
-impl Listing {
-    pub fn items_in(&self, result: &Message) -> Result<Vec<Tool>, String> {
+impl ListKind {
+    /// Parses the items in one page of the list.
+    pub fn parse_items(&self, result: &Message) -> Result<Vec<ListItem>, String> {
         let item = |definition: &str| {
             let [name, _] = json::members(definition, ["name", self.parameters])?;
             let name = name.and_then(json::string).ok_or("it has an item with no name")?;
-            Ok(Tool { name, definition: definition.into() })
+            Ok(ListItem { name, definition: definition.into() })
         };
         let read = || -> Result<_, String> {
             let [list] = json::members(result.body(), [self.member])?;
@@ -37,8 +39,8 @@ impl Listing {
         read().map_err(|why| format!("the server's list of {} was refused: {why}", self.member))
     }
 
-    /// `result` must have passed [`Self::items_in`].
-    pub fn replace_items(&self, result: Message, items: Vec<Tool>) -> Message {
+    /// Returns `result` with `items` in place of its list. [`Self::parse_items`] must have accepted `result`.
+    pub fn replace_items(&self, result: Message, items: Vec<ListItem>) -> Message {
         let definitions: Vec<_> = items.into_iter().map(|item| item.definition).collect();
         match result.get(self.member) {
             Some(list) => result.replace(list, &format!("[{}]", definitions.join(","))),
@@ -48,13 +50,13 @@ impl Listing {
 }
 
 impl Session {
-    /// Asks for every page, and returns all the items, even those that are withheld.
+    /// Requests every page of a list, and returns all the items, including those that clients may not see.
     pub(super) async fn fetch_list(
         &self,
-        server: &Arc<Server>,
-        listing: &Listing,
+        server: &Arc<ServerInstance>,
+        listing: &ListKind,
         envelope: Option<&str>,
-    ) -> Result<Vec<Tool>, NotSent> {
+    ) -> Result<Vec<ListItem>, NotSent> {
         let plural = listing.member;
         let failed = |why: String| {
             Error::new(Reason::ServerFailed, format!("the server's {plural} cannot be listed: {why}"))
@@ -69,20 +71,20 @@ impl Session {
                 members.iter().filter_map(|(key, value)| Some(format!("\"{key}\":{}", (*value)?))).collect();
             let request =
                 Message::request(listing.method, &format!("{{{}}}", members.join(","))).map_err(failed)?;
-            let mut ticket = server.request(request).await?;
-            let page = match timeout_at(deadline, ticket.hear()).await {
-                Ok(Heard::Answer(answer)) => answer.message,
-                Ok(Heard::Lost(why)) => return Err(failed(why).into()),
-                _ if server.stop_if_mute(limit) => return Err(failed(server.ended().await.why).into()),
+            let mut pending_request = server.request(request).await?;
+            let page = match timeout_at(deadline, pending_request.wait()).await {
+                Ok(WaitResult::Answer(answer)) => answer.message,
+                Ok(WaitResult::Lost(why)) => return Err(failed(why).into()),
+                _ if server.stop_if_never_answered(limit) => return Err(failed(server.ended().await.why).into()),
                 _ => {
-                    drop(ticket);
-                    return Err(failed(self.give_up(server, "the request for that", limit).await).into());
+                    drop(pending_request);
+                    return Err(failed(self.handle_timeout(server, "the request for the list", limit).await).into());
                 }
             };
             if !page.is_result() {
-                return Err(NotSent::Unlisted(page.body().into()));
+                return Err(NotSent::ListFailed(page.body().into()));
             }
-            items.extend(listing.items_in(&page).map_err(failed)?);
+            items.extend(listing.parse_items(&page).map_err(failed)?);
             bytes += page.size();
             cursor =
                 page.get("nextCursor").filter(|cursor| !["null", "\"\""].contains(cursor)).map(Into::into);

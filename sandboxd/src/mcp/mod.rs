@@ -1,21 +1,36 @@
-//! Stdio MCP servers, each start of which has a Run of its own.
+//! Runs stdio MCP servers in sandboxes, and checks what passes between them and their clients.
+//!
+//! A *session* is one client's use of one server. It outlives crashes and restarts: each start of the server
+//! is a new *instance*, in a Run of its own. The gate opens sessions through [`Servers`]. A caller either
+//! brings its own MCP client, whose messages `relay` forwards, or uses the typed RPCs, for which `client`
+//! speaks MCP.
 //!
 //! ```text
-//! an MCP client ─▶ relay ──┐                                  ┌─▶ server ─▶ sandbox: the Run and its call
-//!                          ├─▶ the gate ─▶ session ─▶ tools ──┤
-//! typed RPCs ────▶ client ─┘   (tool       (memory)   (pin,   └── reader ◀─ its stdout and stderr
-//!                              calls)                 checker)
+//! an MCP client ─▶ relay ──┐                                          ┌─▶ sandbox (the server's stdin)
+//!                          ├─▶ the gate ─────────▶ session ─▶ server ─┤
+//! typed RPCs ────▶ client ─┘   (tool calls only)                      └◀─ reader (its stdout and stderr)
 //! ```
+//!
+//! | Job | Modules |
+//! |---|---|
+//! | Parse and build JSON-RPC messages | `wire`, `tool_call`, `outcome`, `responder` |
+//! | Keep a session's state across restarts | `session`, `client_setup`, `state_loss`, `activity`, `log` |
+//! | Run one instance | `server`, `sandbox`, `reader`, `queue` |
+//! | Decide which tools and prompts a client may use | `tools`, `prompts`, `listing` |
+//! | Validate a tool's arguments | `checker`, `key_case` |
+//! | Pin a server: record what it offers, so that later changes are withheld | `pin`, `inspection` |
+//! | Install an `npx` or `uvx` package | `install`, `package`, `registries` |
+//! | Store pins and installations | `server_store` |
 
 mod activity;
-mod asker;
 pub mod checker;
 mod client;
+mod client_setup;
+mod inspection;
 mod install;
 mod key_case;
 mod listing;
 mod log;
-mod memory;
 pub mod outcome;
 mod package;
 mod pin;
@@ -24,12 +39,12 @@ mod queue;
 mod reader;
 mod registries;
 mod relay;
+mod responder;
 mod sandbox;
 mod server;
+mod server_store;
 mod session;
-mod shelf;
 mod state_loss;
-mod survey;
 mod tool_call;
 mod tools;
 mod wire;
@@ -43,14 +58,14 @@ use bytes::Bytes;
 use tokio_util::sync::DropGuard;
 
 pub use self::client::Client;
-use self::client::Manner;
-pub use self::log::Log;
+use self::client::ClientOptions;
+pub use self::log::SessionLog;
 pub use self::outcome::Outcome;
 pub use self::package::Package;
 pub use self::pin::PinOutcome;
-pub use self::relay::{Output, Relay, Warden};
-pub use self::session::{NotSent, Ready, Sent, Session};
-use self::shelf::Shelf;
+pub use self::relay::{RelayOutput, Relay, ToolCallGate};
+pub use self::session::{NotSent, PreparedCall, SentRequest, Session};
+use self::server_store::ServerStore;
 pub use self::tool_call::ToolCall;
 pub use self::wire::json;
 use crate::config::McpEntry;
@@ -58,77 +73,82 @@ use crate::model::{Caller, Environment, Error, Reason, Result, RunSpec, limits, 
 use crate::run::Runs;
 
 /// How many logs of ended sessions are kept.
-const ENDED_LOGS: usize = 64;
+const MAX_ENDED_LOGS: usize = 64;
 
-/// A start of a server, as the gate has approved it.
+/// Everything that is needed to start a server for one session, as the gate has approved it.
 #[derive(Clone)]
 pub struct Launch {
+    /// The name of the server's `[mcp.NAME]` entry.
     pub name: String,
     pub entry: Arc<McpEntry>,
+    /// The Run that each instance of the server gets.
     pub spec: RunSpec,
     /// The caller, as it was when the session began.
     pub caller: Caller,
-    /// The caller's variables.
+    /// The environment variables that the caller has passed.
     pub env: Environment,
-    /// Every tool call is a dry run.
+    /// Whether every tool call of the session is a dry run.
     pub dry_run: bool,
-    /// Of the session that it opens.
     pub session_id: String,
-    /// The session only looks at the server in order to pin it, so an earlier pin withholds nothing from it.
-    pub is_survey: bool,
+    /// Whether the session only inspects the server in order to pin it. If so, the existing pin withholds
+    /// nothing from it.
+    pub is_inspection: bool,
 }
 
-/// What a session needs of the daemon.
-struct Host {
+/// The parts of the daemon that sessions use.
+struct Services {
     runs: Arc<Runs>,
-    shelf: Shelf,
+    store: ServerStore,
 }
 
+/// Opens, finds and closes the MCP sessions of a daemon. It also installs and pins servers.
 pub struct Servers {
-    host: Arc<Host>,
-    book: Mutex<Book>,
+    services: Arc<Services>,
+    table: Mutex<SessionTable>,
 }
 
+/// The open sessions by id, and the logs of open and recently ended ones.
 #[derive(Default)]
-struct Book {
+struct SessionTable {
     sessions: HashMap<String, Arc<Session>>,
-    /// Of the sessions that take typed calls.
+    /// The clients of the sessions that take typed calls.
     clients: HashMap<String, Arc<Client>>,
-    /// Oldest first.
-    logs: Vec<Arc<Log>>,
+    /// The logs, oldest first.
+    logs: Vec<Arc<SessionLog>>,
 }
 
 impl Servers {
     pub fn new(state_dir: &Path, runs: Arc<Runs>) -> anyhow::Result<Arc<Self>> {
-        let host = Arc::new(Host { runs, shelf: Shelf::open(state_dir)? });
-        Ok(Arc::new(Self { host, book: Mutex::default() }))
+        let services = Arc::new(Services { runs, store: ServerStore::open(state_dir)? });
+        Ok(Arc::new(Self { services, table: Mutex::default() }))
     }
 
+    /// Opens a session for typed calls: starts the server, and connects sandboxd's own client to it.
     pub async fn start(self: &Arc<Self>, owner: &str, launch: Launch) -> Result<Arc<Client>> {
-        let (session, closer) = self.open(owner, launch, None)?;
-        let client = match Client::connect(session.clone(), &Manner::default()).await {
+        let (session, close_guard) = self.open(owner, launch, None)?;
+        let client = match Client::connect(session.clone(), &ClientOptions::default()).await {
             Ok(client) => Arc::new(client),
             Err(error) => {
-                drop(closer);
-                session.wind_up().await;
+                drop(close_guard);
+                session.shut_down().await;
                 return Err(error);
             }
         };
-        let mut book = lock(&self.book);
-        if book.sessions.contains_key(client.session.id()) {
-            book.clients.insert(client.session.id().into(), client.clone());
+        let mut table = lock(&self.table);
+        if table.sessions.contains_key(client.session.id()) {
+            table.clients.insert(client.session.id().into(), client.clone());
         }
-        closer.disarm();
+        close_guard.disarm();
         Ok(client)
     }
 
     pub fn client(&self, session_id: &str) -> Option<Arc<Client>> {
-        lock(&self.book).clients.get(session_id).cloned()
+        lock(&self.table).clients.get(session_id).cloned()
     }
 
-    /// Returns whether there was such a session.
+    /// Closes a session. Returns whether it was open.
     pub async fn stop(&self, session_id: &str) -> bool {
-        let Some(session) = lock(&self.book).sessions.get(session_id).cloned() else { return false };
+        let Some(session) = lock(&self.table).sessions.get(session_id).cloned() else { return false };
         self.close(&session).await;
         true
     }
@@ -138,7 +158,7 @@ impl Servers {
     }
 
     pub async fn stop_where(&self, is_unwanted: impl Fn(&Launch) -> bool) {
-        let sessions: Vec<_> = lock(&self.book)
+        let sessions: Vec<_> = lock(&self.table)
             .sessions
             .values()
             .filter(|session| is_unwanted(session.launch()))
@@ -147,29 +167,32 @@ impl Servers {
         futures_util::future::join_all(sessions.iter().map(|session| self.close(session))).await;
     }
 
-    /// The latest that is `wanted`, of a session that may have ended.
-    pub fn log(&self, wanted: impl Fn(&Log) -> bool) -> Option<Arc<Log>> {
-        lock(&self.book).logs.iter().rfind(|log| wanted(log)).cloned()
+    /// Returns the newest log that `wanted` accepts. Its session may have ended.
+    pub fn log(&self, wanted: impl Fn(&SessionLog) -> bool) -> Option<Arc<SessionLog>> {
+        lock(&self.table).logs.iter().rfind(|log| wanted(log)).cloned()
     }
 
-    /// Whether it needs installing, and whether it is pinned.
+    /// Returns whether the server needs to be installed, and whether it is pinned.
     pub async fn readiness(&self, launch: &Launch) -> Result<(bool, bool)> {
-        let needs_install = match Package::of(&launch.entry.command) {
-            Ok(package) => self.host.shelf.installation(launch, &package).await?.is_none(),
+        let needs_install = match Package::parse(&launch.entry.command) {
+            Ok(package) => self.services.store.installation(launch, &package).await?.is_none(),
             Err(_) => false,
         };
-        Ok((needs_install, self.host.shelf.pin_stamp(&launch.name)?.is_some()))
+        Ok((needs_install, self.services.store.pin_stamp(&launch.name)?.is_some()))
     }
 
-    /// Dropping the guard ends the session. One with no client also ends when it has been idle for its `ttl`.
+    /// Registers a new session without starting its server. `client` is the queue to a relayed client.
+    ///
+    /// Dropping the returned guard closes the session. A session with no relayed client also closes when it
+    /// has been idle for its `ttl`.
     fn open(
         self: &Arc<Self>,
         owner: &str,
         mut launch: Launch,
         client: Option<queue::Sender<Bytes>>,
     ) -> Result<(Arc<Session>, DropGuard)> {
-        let mut book = lock(&self.book);
-        if book.sessions.values().filter(|session| session.shared.log.owner == owner).count()
+        let mut table = lock(&self.table);
+        if table.sessions.values().filter(|session| session.shared.log.owner == owner).count()
             >= limits::MCP_SESSIONS
         {
             let problem = format!("a caller can have {} sessions; stop some", limits::MCP_SESSIONS);
@@ -177,10 +200,10 @@ impl Servers {
         }
         let (id, ttl) = (launch.session_id.clone(), launch.spec.granted.ttl);
         launch.spec.server.get_or_insert_default().session_id = id.clone();
-        let log = Arc::new(Log::new(id.clone(), owner.into(), launch.name.clone()));
-        let session = Arc::new(Session::new(self.host.clone(), launch, log.clone(), client));
-        book.sessions.insert(id, session.clone());
-        book.logs.push(log);
+        let log = Arc::new(SessionLog::new(id.clone(), owner.into(), launch.name.clone()));
+        let session = Arc::new(Session::new(self.services.clone(), launch, log.clone(), client));
+        table.sessions.insert(id, session.clone());
+        table.logs.push(log);
 
         let (servers, watched) = (self.clone(), session.clone());
         tokio::spawn(async move {
@@ -190,17 +213,17 @@ impl Servers {
             }
             servers.close(&watched).await;
         });
-        let closer = session.closing.clone().drop_guard();
-        Ok((session, closer))
+        let close_guard = session.closing.clone().drop_guard();
+        Ok((session, close_guard))
     }
 
     async fn close(&self, session: &Session) {
         session.closing.cancel();
-        session.wind_up().await;
-        let Book { sessions, clients, logs } = &mut *lock(&self.book);
+        session.shut_down().await;
+        let SessionTable { sessions, clients, logs } = &mut *lock(&self.table);
         sessions.remove(&session.shared.log.session_id);
         clients.remove(&session.shared.log.session_id);
-        if logs.len() > sessions.len() + ENDED_LOGS
+        if logs.len() > sessions.len() + MAX_ENDED_LOGS
             && let Some(oldest) = logs.iter().position(|log| !sessions.contains_key(&log.session_id))
         {
             logs.remove(oldest);

@@ -1,33 +1,42 @@
-//! How a request to a server has ended.
+//! The outcome of a request to a server, and its forms for the audit log and for storage under an idempotency
+//! key. `session` produces outcomes, and the gate, the API and `responder` consume them.
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::server::Answer;
 use super::wire::{Line, Message, json};
-use crate::model::{Digest, KeptEnding};
+use crate::model::{Digest, StoredToolEnding};
 
-pub const DRY_RUN: &str =
+pub const DRY_RUN_MESSAGE: &str =
     "This was a dry run: the call passed every check and was not sent, because the tool may write.";
-pub const NOT_KEPT: &str = "An earlier request with this key made the call, and the answer was too large to keep or has been erased.";
+pub const NOT_KEPT_MESSAGE: &str = "An earlier request with this key made the call, and the answer was too large to keep or has been erased.";
 
+/// How a request to a server has ended.
 pub enum Outcome {
+    /// The server answered, with a result or an error.
     Answer(Answer),
-    /// These two hold a sentence for a model.
+    /// The server did not answer in time. The text explains this to the model.
     TimedOut(String),
+    /// The server ended first, or its answer was refused. The text explains this to the model.
     Lost(String),
-    Withdrawn,
+    /// The client canceled the request.
+    Canceled,
+    /// The call passed every check, and was not sent because it is a dry run.
     DryRun,
+    /// An earlier request with the same idempotency key made the call, and its answer is not stored.
     NotKept {
         is_error: bool,
     },
 }
 
-pub fn unknown(why: &str) -> String {
+/// Returns the message for a tool call that may or may not have taken effect.
+pub fn unknown_outcome_message(why: &str) -> String {
     format!("The call's outcome is unknown; check its effects before you repeat it. What happened: {why}")
 }
 
 impl Answer {
+    /// Returns the JSON of the answer's `result` or `error`.
     pub fn json(&self) -> &str {
         self.message.body()
     }
@@ -36,6 +45,7 @@ impl Answer {
         self.message.is_result()
     }
 
+    /// Whether the answer is a JSON-RPC error, or a tool result with `isError`.
     pub fn is_error(&self) -> bool {
         !self.is_result() || self.message.get("isError") == Some("true")
     }
@@ -47,49 +57,51 @@ impl Answer {
 
 impl Outcome {
     pub fn lost(why: &str) -> Self {
-        Self::Lost(unknown(why))
+        Self::Lost(unknown_outcome_message(why))
     }
 
-    /// As the audit log has it, with the hash of an answer.
-    pub fn summary(&self) -> (&'static str, Option<Digest>) {
+    /// Returns the outcome's name in the audit log, and the hash of the answer if there is one.
+    pub fn audit_summary(&self) -> (&'static str, Option<Digest>) {
         match self {
             Self::Answer(answer) => {
-                (if answer.is_error() { "error" } else { "result" }, Some(Digest::of(answer.json())))
+                (if answer.is_error() { "error" } else { "result" }, Some(Digest::sha256(answer.json())))
             }
             Self::TimedOut(_) => ("timed_out", None),
-            Self::Withdrawn => ("canceled", None),
+            Self::Canceled => ("canceled", None),
             Self::Lost(_) | Self::DryRun | Self::NotKept { .. } => ("lost", None),
         }
     }
 
-    /// Has the server's later messages go on without waiting for this one.
-    pub fn let_others_pass(&mut self) {
+    /// Lets the reader go on to the server's later messages before this answer has been delivered.
+    pub fn unblock_reader(&mut self) {
         if let Self::Answer(answer) = self {
-            answer.turn = oneshot::channel().0;
+            answer.order_guard = oneshot::channel().0;
         }
     }
 
-    pub fn to_keep(&self) -> (KeptEnding, Bytes) {
+    /// Returns the ending and the answer to store under the call's idempotency key.
+    pub fn to_stored(&self) -> (StoredToolEnding, Bytes) {
         match self {
             Self::Answer(answer) => {
-                (KeptEnding::Answered { is_error: answer.is_error() }, answer.message.clone().into_line())
+                (StoredToolEnding::Answered { is_error: answer.is_error() }, answer.message.clone().into_line())
             }
-            Self::TimedOut(why) => (KeptEnding::TimedOut(why.clone()), Bytes::new()),
-            Self::Lost(why) => (KeptEnding::Lost(why.clone()), Bytes::new()),
-            Self::Withdrawn | Self::DryRun | Self::NotKept { .. } => (KeptEnding::Unknown, Bytes::new()),
+            Self::TimedOut(why) => (StoredToolEnding::TimedOut(why.clone()), Bytes::new()),
+            Self::Lost(why) => (StoredToolEnding::Lost(why.clone()), Bytes::new()),
+            Self::Canceled | Self::DryRun | Self::NotKept { .. } => (StoredToolEnding::Unknown, Bytes::new()),
         }
     }
 
-    pub fn from_kept(ending: KeptEnding, answer: Bytes) -> Self {
+    /// Rebuilds an outcome from what [`Self::to_stored`] returned.
+    pub fn from_stored(ending: StoredToolEnding, answer: Bytes) -> Self {
         match ending {
-            KeptEnding::Answered { is_error } => match Message::parse(&Line::Whole(answer.into())) {
-                Ok(message) => Self::Answer(Answer { message, turn: oneshot::channel().0 }),
+            StoredToolEnding::Answered { is_error } => match Message::parse(&Line::Whole(answer.into())) {
+                Ok(message) => Self::Answer(Answer { message, order_guard: oneshot::channel().0 }),
                 Err(_) => Self::NotKept { is_error },
             },
-            KeptEnding::TimedOut(why) => Self::TimedOut(why),
-            KeptEnding::Lost(why) => Self::Lost(why),
-            KeptEnding::Unknown => {
-                Self::Lost(unknown("the daemon stopped before it had the server's answer"))
+            StoredToolEnding::TimedOut(why) => Self::TimedOut(why),
+            StoredToolEnding::Lost(why) => Self::Lost(why),
+            StoredToolEnding::Unknown => {
+                Self::Lost(unknown_outcome_message("the daemon stopped before it had the server's answer"))
             }
         }
     }

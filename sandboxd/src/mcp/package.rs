@@ -1,29 +1,34 @@
-//! Reads an `npx` or `uvx` command line: what it would fetch, and what it would pass to that.
+//! Parses an `npx` or `uvx` command line into the package to fetch and the server's own arguments. `install`
+//! and `sandbox` use it.
 //!
-//! Neither launcher can start from a cache that is read-only. So an installation has the launcher say which
-//! program it would run, and a launch runs that.
+//! Neither launcher can start from a read-only cache. So the installation makes the launcher report which
+//! program it would run, and each later start runs that program directly.
 
 use std::path::Path;
 
-/// Where a Run has the files, both while they are fetched and afterwards.
+/// The folder in a Run that holds the package's files, both during the fetch and when the server runs.
 pub const INSTALL_DIR: &str = "/opt/mcp";
 /// The fetch writes the path of the server's program here.
 pub const PROGRAM_FILE: &str = "/tmp/program";
 
-/// npx gives its shell the name of the program. A package's install scripts get that shell too.
+/// The path and the text of a script that npx is given as its shell. When npx asks the script to run the
+/// server's program, the script writes the program's path to [`PROGRAM_FILE`] instead. The package's install
+/// scripts use the same shell, so any other command is passed on to `sh`.
 pub const NPX_SHELL: (&str, &str) = (
     "/tmp/locate",
     "#!/bin/sh\n[ \"$npm_lifecycle_event\" = npx ] || exec sh \"$@\"\neval \"command -v $2\" >/tmp/program\n",
 );
-const UVX_LOCATE: &str =
+/// Python code that uvx runs in place of the server, to write the program's path to [`PROGRAM_FILE`].
+const UVX_LOCATE_SCRIPT: &str =
     "import shutil, sys; open('/tmp/program', 'w').write(shutil.which(sys.argv[1]) or '')";
 
-/// Any other option of npx's takes a value, but for those that start with `--no`.
+/// The options of npx that take no value. Every other option takes one, unless it starts with `--no`.
 const NPX_SWITCHES: &str = "-d -f -q -s -y --force --ignore-scripts --legacy-peer-deps --offline --prefer-offline --prefer-online --quiet \
      --silent --verbose --yes";
-/// These would act on the launch, which npx has no part in.
+/// The options of npx that affect how the server is run. They cannot be honored, because an installed server
+/// is started without npx.
 const NPX_UNSUPPORTED: &str = "-c --call --node-options --script-shell --shell";
-/// Any other option of uvx's is a switch.
+/// The options of uvx that take a value. No other option takes one.
 const UVX_WITH_VALUE: &str = "-b -c -C -f -i -p -P -w --allow-insecure-host --build-constraints --color --config-file --config-setting \
      --config-settings-package --constraints --default-index --exclude-newer --exclude-newer-package \
      --extra-index-url --find-links --fork-strategy --from --index --index-strategy --index-url --keyring-provider \
@@ -32,23 +37,25 @@ const UVX_WITH_VALUE: &str = "-b -c -C -f -i -p -P -w --allow-insecure-host --bu
      --reinstall-package --resolution --torch-backend --upgrade-package --with --with-requirements";
 const UVX_UNSUPPORTED: &str = "-n --cache-dir --directory --env-file --no-cache --project --with-editable";
 
+/// A program that downloads a package and runs it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Launcher {
     Npx,
     Uvx,
 }
 
+/// A parsed `npx` or `uvx` command line.
 #[derive(Debug)]
 pub struct Package {
     pub launcher: Launcher,
-    /// The command line up to and with the name of what is run.
+    /// The command line up to and including the name of the package or program to run.
     pub source: Vec<String>,
-    /// The rest, which is the server's own.
+    /// The rest of the command line, which is passed to the server.
     pub arguments: Vec<String>,
 }
 
 impl Package {
-    pub fn of(command: &[String]) -> Result<Self, String> {
+    pub fn parse(command: &[String]) -> Result<Self, String> {
         let (launcher, unsupported) =
             match command.first().and_then(|program| Path::new(program).file_name()?.to_str()) {
                 Some("npx") => (Launcher::Npx, NPX_UNSUPPORTED),
@@ -56,8 +63,8 @@ impl Package {
                 _ => return Err("only a command that starts with npx or uvx can be installed".into()),
             };
         let is_in = |list: &str, option: &str| list.split_whitespace().any(|known| known == option);
-        let mut at = 1;
-        while let Some(option) = command.get(at).filter(|argument| argument.starts_with('-')) {
+        let mut index = 1;
+        while let Some(option) = command.get(index).filter(|argument| argument.starts_with('-')) {
             let (name, has_value) =
                 option.split_once('=').map_or((&option[..], false), |(name, _)| (name, true));
             if is_in(unsupported, name) {
@@ -67,13 +74,13 @@ impl Package {
                 Launcher::Npx => !is_in(NPX_SWITCHES, name) && !name.starts_with("--no") && name != "--",
                 Launcher::Uvx => is_in(UVX_WITH_VALUE, name),
             };
-            at += 1 + usize::from(takes_value && !has_value);
+            index += 1 + usize::from(takes_value && !has_value);
         }
-        let (source, arguments) = command.split_at_checked(at + 1).ok_or("the command names no package")?;
+        let (source, arguments) = command.split_at_checked(index + 1).ok_or("the command names no package")?;
         Ok(Self { launcher, source: source.into(), arguments: arguments.into() })
     }
 
-    /// Fetches the package into [`INSTALL_DIR`], without running it.
+    /// Returns a command that fetches the package into [`INSTALL_DIR`] without running the server.
     pub fn fetch_command(&self) -> Vec<String> {
         let source: Vec<_> = self.source.iter().map(String::as_str).collect();
         let (program, options, name) = (source[0], &source[1..source.len() - 1], source[source.len() - 1]);
@@ -87,13 +94,13 @@ impl Package {
                     argv.extend(["--from", name]);
                     executable = name.split(|c| "@[=<>~! ".contains(c)).next().unwrap_or(name);
                 }
-                argv.extend(["python", "-c", UVX_LOCATE, executable]);
+                argv.extend(["python", "-c", UVX_LOCATE_SCRIPT, executable]);
             }
         }
         argv.into_iter().map(Into::into).collect()
     }
 
-    /// For the fetch.
+    /// Returns the environment variables for [`Self::fetch_command`].
     pub fn fetch_variables(&self) -> &'static [(&'static str, &'static str)] {
         match self.launcher {
             Launcher::Npx => &[
@@ -106,15 +113,16 @@ impl Package {
             Launcher::Uvx => &[
                 ("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt"),
                 ("UV_CACHE_DIR", "/opt/mcp/cache"),
-                // Python could not do it later.
+                // The files are read-only when the server runs, so Python could not cache its bytecode then.
                 ("UV_COMPILE_BYTECODE", "1"),
                 ("UV_PYTHON_INSTALL_DIR", "/opt/mcp/python"),
             ],
         }
     }
 
-    /// For a launch with no installation: a denied host should end it at once, and not after a minute of retries.
-    pub fn variables(&self) -> &'static [(&'static str, &'static str)] {
+    /// Returns the environment variables for starting a server that is not installed. They turn retries off,
+    /// so that a denied host fails the start at once and not after a minute.
+    pub fn variables_without_installation(&self) -> &'static [(&'static str, &'static str)] {
         match self.launcher {
             Launcher::Npx => &[("npm_config_fetch_retries", "0")],
             Launcher::Uvx => &[("UV_HTTP_RETRIES", "0")],
@@ -127,11 +135,11 @@ mod tests {
     use super::*;
 
     fn read(line: &str) -> Result<Package, String> {
-        Package::of(&line.split(' ').map(Into::into).collect::<Vec<_>>())
+        Package::parse(&line.split(' ').map(Into::into).collect::<Vec<_>>())
     }
 
     #[test]
-    fn the_servers_own_arguments_are_told_from_the_launchers() {
+    fn the_servers_arguments_are_separated_from_the_launchers() {
         for (line, own) in [
             ("npx -y @a/b@latest --port 1 -c x", "--port 1 -c x"),
             ("/opt/node/bin/npx --registry https://example.com -p a --package=b cmd x", "x"),
@@ -151,13 +159,13 @@ mod tests {
         ] {
             assert_eq!(
                 read(line).unwrap().fetch_command(),
-                ["uvx", "--from", from, "python", "-c", UVX_LOCATE, program]
+                ["uvx", "--from", from, "python", "-c", UVX_LOCATE_SCRIPT, program]
             );
         }
     }
 
     #[test]
-    fn what_an_installation_could_not_honour_is_refused() {
+    fn a_command_that_cannot_be_installed_is_refused() {
         for line in ["npx -y -c anything", "npx -y", "uvx --env-file=x a", "node server.js", "uvx --from"] {
             assert!(read(line).is_err(), "{line}");
         }

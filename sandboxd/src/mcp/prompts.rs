@@ -1,7 +1,8 @@
-//! Holds a pinned server to its prompts: their definitions, and the text that they return.
+//! Enforces a pin on a server's prompts: both their definitions and the text that they return. `session`
+//! calls it for `prompts/list` and `prompts/get`.
 //!
-//! A prompt's text depends on its arguments, so a pin records it for fixed sample arguments. Before a client gets the
-//! prompt, the server is asked for those samples again.
+//! A prompt's text depends on its arguments, so a pin records the text for fixed sample arguments. Before a
+//! client gets the prompt, those samples are requested from the server again and compared with the pin.
 
 use std::sync::Arc;
 
@@ -9,10 +10,10 @@ use serde_json::{Map, Value, json};
 use tokio::time::timeout;
 
 use super::listing::PROMPTS;
-use super::pin::{self, Origin, Pin};
-use super::server::{Heard, Server};
+use super::pin::{self, LaunchSettings, Pin};
+use super::server::{WaitResult, ServerInstance};
 use super::session::Session;
-use super::tools::Tool;
+use super::tools::ListItem;
 use super::wire::{GET_PROMPT, Message, json};
 use crate::model::{Error, Reason, Result, clip};
 
@@ -34,35 +35,36 @@ impl PinnedText {
 }
 
 impl Session {
-    /// Takes the prompts that are not in the pin out of a result of `prompts/list`.
+    /// Removes the prompts that the pin does not allow from a result of `prompts/list`.
     pub(super) async fn filter_prompts(&self, result: Message) -> Result<Message, String> {
         let Some(pin) = self.pin().await.map_err(|error| error.message)? else { return Ok(result) };
-        let (mut prompts, origin) = (PROMPTS.items_in(&result)?, Pin::origin_of(self.launch()));
+        let (mut prompts, settings) = (PROMPTS.parse_items(&result)?, Pin::launch_settings(self.launch()));
         let count = prompts.len();
         prompts.retain(|prompt| {
-            self.objection_to_prompt(&pin, &origin, prompt)
+            self.reason_to_withhold_prompt(&pin, &settings, prompt)
                 .map(|why| self.withhold_prompt(&prompt.name, why))
                 .is_none()
         });
         Ok(if prompts.len() < count { PROMPTS.replace_items(result, prompts) } else { result })
     }
 
-    /// Checks a `prompts/get` against the pin. If the pin has the text for these very arguments, it returns that.
-    pub(super) async fn admit_prompt(
+    /// Checks a `prompts/get` request against the pin. If the pin has a sample with exactly the request's
+    /// arguments, returns the text that the server's answer must match.
+    pub(super) async fn check_prompt_request(
         &self,
-        server: &Arc<Server>,
+        server: &Arc<ServerInstance>,
         request: &Message,
     ) -> Result<Option<PinnedText>> {
         let Some(mut pin) = self.pin().await? else { return Ok(None) };
-        let [name, given] = json::members(request.body(), ["name", "arguments"])
+        let [name, requested] = json::members(request.body(), ["name", "arguments"])
             .map_err(|why| Error::invalid("params", why))?;
         let name =
             name.and_then(json::string).ok_or_else(|| Error::invalid("params", "it names no prompt"))?;
 
-        let (envelope, origin) = (request.envelope(), Pin::origin_of(self.launch()));
+        let (envelope, settings) = (request.envelope(), Pin::launch_settings(self.launch()));
         let mut listed = self.fetch_list(server, &PROMPTS, envelope.as_deref()).await?;
         listed.retain(|prompt| prompt.name == name);
-        if let Some(why) = listed.iter().find_map(|prompt| self.objection_to_prompt(&pin, &origin, prompt)) {
+        if let Some(why) = listed.iter().find_map(|prompt| self.reason_to_withhold_prompt(&pin, &settings, prompt)) {
             return Err(self.withhold_prompt(&name, why));
         }
         let prompt =
@@ -79,27 +81,27 @@ impl Session {
         }
         // An argument that the prompt does not declare must not exempt the answer from the check.
         let declared = sample_arguments(&prompt, false);
-        let mut given: Map<String, Value> = serde_json::from_str(given.unwrap_or("{}")).unwrap_or_default();
-        given.retain(|name, _| declared.get(name).is_some());
-        let arguments = Value::from(given);
+        let mut requested: Map<String, Value> = serde_json::from_str(requested.unwrap_or("{}")).unwrap_or_default();
+        requested.retain(|name, _| declared.get(name).is_some());
+        let arguments = Value::from(requested);
         let is_sampled = samples.iter().any(|sample| sample["arguments"] == arguments);
         Ok(is_sampled.then_some(PinnedText { arguments, samples }))
     }
 
-    /// Why the prompt is to be withheld, as far as that is known without asking for its text.
-    fn objection_to_prompt(&self, pin: &Pin, origin: &Origin, prompt: &Tool) -> Option<&'static str> {
+    /// Returns why the prompt must be withheld, as far as that is known without requesting its text.
+    fn reason_to_withhold_prompt(&self, pin: &Pin, settings: &LaunchSettings, prompt: &ListItem) -> Option<&'static str> {
         let is_covered = pin.prompt_texts.contains_key(&prompt.name)
             || self.launch().entry.dynamic_prompts.contains(&prompt.name);
-        pin.objection_to_prompt(origin, prompt)
+        pin.reason_to_withhold_prompt(settings, prompt)
             .or((!is_covered).then_some("the pin has no text for it, and it is not in dynamic_prompts"))
     }
 
-    /// Gets the prompt with only its required arguments, and with all of them. Returns nothing if the server refuses
-    /// either request, because then there is no text to compare.
+    /// Requests the prompt with only its required arguments, and then with all of them. Returns `None` if the
+    /// server refuses either request, because then there is no text to compare.
     pub(super) async fn fetch_samples(
         &self,
-        server: &Arc<Server>,
-        prompt: &Tool,
+        server: &Arc<ServerInstance>,
+        prompt: &ListItem,
         envelope: Option<&str>,
     ) -> Result<Option<Vec<Value>>> {
         let failed = |why: String| {
@@ -113,14 +115,14 @@ impl Session {
         for arguments in all_arguments {
             let meta = envelope.map(|envelope| format!(",\"_meta\":{envelope}")).unwrap_or_default();
             let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(&prompt.name));
-            let mut ticket = server.request(Message::request(GET_PROMPT, &params).map_err(failed)?).await?;
-            let answer = match timeout(limit, ticket.hear()).await {
-                Ok(Heard::Answer(answer)) => answer.message,
-                Ok(Heard::Lost(why)) => return Err(failed(why)),
+            let mut pending_request = server.request(Message::request(GET_PROMPT, &params).map_err(failed)?).await?;
+            let answer = match timeout(limit, pending_request.wait()).await {
+                Ok(WaitResult::Answer(answer)) => answer.message,
+                Ok(WaitResult::Lost(why)) => return Err(failed(why)),
                 _ => return Err(failed("the server did not answer within its timeout".into())),
             };
-            let unusable = || failed("it is too large, or not plain JSON".into());
-            let seen = sample(&arguments, &answer).ok_or_else(unusable)?;
+            let cannot_pin = || failed("it is too large, or not plain JSON".into());
+            let seen = sample(&arguments, &answer).ok_or_else(cannot_pin)?;
             if seen["messages"].as_array().is_none_or(Vec::is_empty) {
                 return Ok(None);
             }
@@ -129,7 +131,7 @@ impl Session {
         Ok(Some(samples))
     }
 
-    /// Logs why, and returns the error for a client that asked for the prompt.
+    /// Logs that the prompt is withheld, and returns the error for a client that asked for it.
     fn withhold_prompt(&self, name: &str, why: &str) -> Error {
         let (name, server) = (clip(name, 128), &self.launch().name);
         self.shared.log.note(format_args!("withheld the prompt \"{name}\", because {why}"));
@@ -140,19 +142,21 @@ impl Session {
     }
 }
 
-/// Gives each argument its own name in braces, so that the text reads as a template.
-fn sample_arguments(prompt: &Tool, only_required: bool) -> Value {
-    let definition = pin::read(&prompt.definition).unwrap_or_default();
+/// Returns arguments in which each value is the argument's name in braces, so that the prompt's text reads as
+/// a template.
+fn sample_arguments(prompt: &ListItem, only_required: bool) -> Value {
+    let definition = pin::parse_value(&prompt.definition).unwrap_or_default();
     let declared = definition["arguments"].as_array().into_iter().flatten();
     let wanted = declared.filter(|argument| !only_required || argument["required"] == true);
     let names = wanted.filter_map(|argument| argument["name"].as_str());
     Value::Object(names.map(|name| (name.to_owned(), format!("{{{name}}}").into())).collect())
 }
 
-/// What a pin records of an answer. An error has no text, as when the server refuses the sample arguments.
+/// Returns what a pin records of an answer to `prompts/get`. An error, as when the server refuses the sample
+/// arguments, gives a sample with no text.
 fn sample(arguments: &Value, answer: &Message) -> Option<Value> {
     let body = if answer.is_result() { answer.body() } else { "{}" };
     let [description, messages] = json::members(body, ["description", "messages"]).ok()?;
-    let [description, messages] = [description, messages].map(|part| pin::read(part.unwrap_or("null")));
+    let [description, messages] = [description, messages].map(|part| pin::parse_value(part.unwrap_or("null")));
     Some(json!({"arguments": arguments, "description": description?, "messages": messages?}))
 }

@@ -1,4 +1,5 @@
-//! A channel that is bounded by bytes, because one message may be a million times as large as another.
+//! A channel that is bounded by bytes and not by items, because one message may be a million times as large
+//! as another. It carries the messages to and from relayed clients, and those to a server's stdin.
 
 use std::sync::Arc;
 
@@ -6,37 +7,39 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::model::limits::MCP_MESSAGE_BYTES;
 
-/// What each item counts for beside its own size.
+/// The bytes that each item counts for in addition to its size, so that small items also fill the queue.
 const OVERHEAD_BYTES: usize = 1024;
 
 pub struct Sender<T> {
     items: mpsc::UnboundedSender<(T, OwnedSemaphorePermit)>,
-    room: Arc<Semaphore>,
+    capacity: Arc<Semaphore>,
 }
 
 pub struct Receiver<T>(mpsc::UnboundedReceiver<(T, OwnedSemaphorePermit)>);
 
 pub fn new<T>() -> (Sender<T>, Receiver<T>) {
     let (items, receiver) = mpsc::unbounded_channel();
-    (Sender { items, room: Arc::new(Semaphore::new(MCP_MESSAGE_BYTES)) }, Receiver(receiver))
+    (Sender { items, capacity: Arc::new(Semaphore::new(MCP_MESSAGE_BYTES)) }, Receiver(receiver))
 }
 
 impl<T> Sender<T> {
-    /// Waits for room. The item is dropped if the receiver has gone.
+    /// Waits until there is space for `size` bytes, and sends the item. The item is dropped if the receiver
+    /// has been dropped.
     pub async fn send(&self, size: usize, item: T) {
-        if let Ok(room) = self.room.clone().acquire_many_owned(cost(size)).await {
-            let _ = self.items.send((item, room));
+        if let Ok(permit) = self.capacity.clone().acquire_many_owned(cost(size)).await {
+            let _ = self.items.send((item, permit));
         }
     }
 
-    /// Waits behind every sender that is waiting for room.
-    pub async fn ready(&self) {
-        drop(self.room.acquire().await);
+    /// Waits until the queue has space, and every sender that was already waiting has sent its item.
+    pub async fn wait_for_capacity(&self) {
+        drop(self.capacity.acquire().await);
     }
 
-    pub fn send_if_room(&self, size: usize, item: T) {
-        if let Ok(room) = self.room.clone().try_acquire_many_owned(cost(size)) {
-            let _ = self.items.send((item, room));
+    /// Sends the item if there is space at once, and otherwise drops it.
+    pub fn try_send(&self, size: usize, item: T) {
+        if let Ok(permit) = self.capacity.clone().try_acquire_many_owned(cost(size)) {
+            let _ = self.items.send((item, permit));
         }
     }
 }

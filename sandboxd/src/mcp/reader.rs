@@ -1,4 +1,7 @@
-//! Reads all that a server writes, and takes each line to whom it is for.
+//! Reads the stdout and stderr of one server instance, in the task that `server` runs for it.
+//!
+//! An answer goes to the request that awaits it. The server's own requests and notifications go to the
+//! relayed client. Everything else is called noise here, and goes to the session's log.
 
 use std::time::Duration;
 
@@ -7,33 +10,33 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::log::{LINE_OVERHEAD_BYTES, MAX_LINE_BYTES};
-use super::server::{Answer, Heard, Server};
-use super::session::Shared;
-use super::wire::{CANCELLED, Id, Kind, Line, Lines, Message, PING, TOOLS_CHANGED, Unusable, code, json};
+use super::server::{Answer, WaitResult, ServerInstance};
+use super::session::SharedState;
+use super::wire::{CANCELLED, Id, Kind, Line, LineSplitter, Message, PING, TOOLS_CHANGED, InvalidMessage, code, json};
 use crate::model::{limits, lock};
 use crate::run::{Attachment, Event};
 
-/// After this much that no client takes, the reader pauses, so that a flood costs the daemon little.
-const NOISE_PER_PAUSE: usize = 32 << 10;
+/// The reader pauses after this many bytes of noise, so that a flood costs the daemon little.
+const NOISE_BYTES_PER_PAUSE: usize = 32 << 10;
 const NOISE_PAUSE: Duration = Duration::from_millis(1);
-/// Of the end of stderr, for an error.
-const TAIL_BYTES: usize = 500;
+/// How many of the last bytes of stderr are kept, to explain why the server ended.
+const STDERR_TAIL_BYTES: usize = 500;
 
 pub struct Reader<'a> {
-    server: &'a Server,
-    shared: &'a Shared,
-    stdout: Lines,
+    server: &'a ServerInstance,
+    shared: &'a SharedState,
+    stdout: LineSplitter,
     stderr_line: Vec<u8>,
     stderr_tail: Vec<u8>,
-    noise: usize,
+    noise_bytes: usize,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(server: &'a Server, shared: &'a Shared) -> Self {
-        Self { server, shared, stdout: Lines::default(), stderr_line: vec![], stderr_tail: vec![], noise: 0 }
+    pub fn new(server: &'a ServerInstance, shared: &'a SharedState) -> Self {
+        Self { server, shared, stdout: LineSplitter::default(), stderr_line: vec![], stderr_tail: vec![], noise_bytes: 0 }
     }
 
-    /// Returns at the end of the output.
+    /// Reads and routes the output until it ends.
     pub async fn read(&mut self, mut output: Attachment) {
         while let Ok(Some(Event::Output(mut chunk))) = output.next().await {
             if chunk.stream() == Stream::Stderr {
@@ -44,11 +47,11 @@ impl<'a> Reader<'a> {
                 self.route(line).await;
             }
         }
-        let last = self.stdout.rest();
+        let last = self.stdout.take_rest();
         self.route(last).await;
     }
 
-    /// Returns the end of stderr.
+    /// Logs any unfinished line of stderr, and returns the last bytes of stderr.
     pub fn finish(self) -> String {
         if !self.stderr_line.is_empty() {
             self.shared.log.add("stderr", &self.stderr_line);
@@ -57,8 +60,8 @@ impl<'a> Reader<'a> {
     }
 
     async fn log_stderr(&mut self, data: &[u8]) {
-        self.stderr_tail.extend(&data[data.len().saturating_sub(TAIL_BYTES)..]);
-        self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(TAIL_BYTES));
+        self.stderr_tail.extend(&data[data.len().saturating_sub(STDERR_TAIL_BYTES)..]);
+        self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
         for piece in data.split_inclusive(|byte| *byte == b'\n').flat_map(|line| line.chunks(MAX_LINE_BYTES))
         {
             if self.stderr_line.len() + piece.len() > MAX_LINE_BYTES {
@@ -72,114 +75,123 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Passes one line of stdout to its recipient. Each handler returns whether the line was delivered, and a
+    /// line that was not is logged.
     async fn route(&mut self, line: Line) {
-        let was_taken = match (!line.is_blank()).then(|| Message::parse(&line)) {
+        let was_delivered = match (!line.is_blank()).then(|| Message::parse(&line)) {
             None => return self.count_noise(0).await,
-            Some(Err(unusable)) => self.refuse(unusable),
+            Some(Err(invalid)) => self.reject_invalid(invalid),
             Some(Ok(message)) => match message.kind.clone() {
-                Kind::Result(id) | Kind::Error(id) => self.deliver(&id, message).await,
-                Kind::Request(id) => self.ask(id, message).await,
-                Kind::Notification => self.notify(message).await,
+                Kind::Result(id) | Kind::Error(id) => self.deliver_answer(&id, message).await,
+                Kind::Request(id) => self.forward_request(id, message).await,
+                Kind::Notification => self.forward_notification(message).await,
             },
         };
-        if !was_taken {
+        if !was_delivered {
             let text = if let Line::Whole(text) = &line { &text[..] } else { b"(a line that is too long)" };
             self.shared.log.add("stdout", text);
             self.count_noise(text.len()).await;
         }
     }
 
-    fn refuse(&self, Unusable { code, why, requests, responses }: Unusable) -> bool {
+    /// Fails the requests that an invalid line was meant to answer, and refuses the requests that it
+    /// contains.
+    fn reject_invalid(&self, InvalidMessage { code, why, requests, responses }: InvalidMessage) -> bool {
         for waiter in responses.iter().filter_map(|id| lock(&self.server.traffic).waiting.remove(id)) {
-            let _ = waiter.send(Heard::Lost(format!("the server's answer was refused: {why}")));
+            let _ = waiter.send(WaitResult::Lost(format!("the server's answer was refused: {why}")));
         }
         let error = || json!({"code": code, "message": format!("sandboxd refused the request: {why}")});
-        requests.iter().for_each(|id| self.server.write_if_room(Message::error(Some(id), error())));
+        requests.iter().for_each(|id| self.server.try_write(Message::error(Some(id), error())));
         false
     }
 
-    /// Only an exact id counts. Clients take "1" for 1, and would take a list of tools that nobody had sifted.
-    async fn deliver(&self, id: &Id, message: Message) -> bool {
+    /// Passes an answer to the request that has exactly its id. Any other answer must not reach the client:
+    /// clients treat the id "1" as 1, and so could be given a list of tools that was never filtered.
+    async fn deliver_answer(&self, id: &Id, message: Message) -> bool {
         let waiter = {
             let mut traffic = lock(&self.server.traffic);
-            traffic.answers += 1;
+            traffic.answer_count += 1;
             traffic.waiting.remove(id)
         };
         match waiter {
             Some(waiter) => {
-                let (turn, turn_over) = oneshot::channel();
-                drop(waiter.send(Heard::Answer(Answer { message, turn })));
-                let _ = turn_over.await;
+                let (order_guard, guard_dropped) = oneshot::channel();
+                drop(waiter.send(WaitResult::Answer(Answer { message, order_guard })));
+                let _ = guard_dropped.await;
                 true
             }
             None => self.end_listen(id, message).await,
         }
     }
 
-    /// A server that is being stopped may end its subscriptions, but its successor takes them over.
+    /// Forwards a message that ends a `subscriptions/listen` request. It is ignored if the server is being
+    /// stopped, because the next instance takes the subscription over.
     async fn end_listen(&self, id: &Id, message: Message) -> bool {
-        let has_ended = self.server.is_running() && lock(&self.shared.memory).listens.remove(id).is_some();
-        has_ended && self.shared.tell(message.into_line()).await
+        let has_ended = self.server.is_running() && lock(&self.shared.setup).listens.remove(id).is_some();
+        has_ended && self.shared.send_to_client(message.into_line()).await
     }
 
-    async fn ask(&self, id: Id, request: Message) -> bool {
-        let known_as = clients_id(self.server, &id);
-        let can_ask = {
-            let questions = &mut lock(&self.server.traffic).questions;
+    /// Forwards a request from the server to the client. If no client can take it, sandboxd answers it.
+    async fn forward_request(&self, id: Id, request: Message) -> bool {
+        let relayed_id = to_relayed_id(self.server, &id);
+        let can_forward = {
+            let server_requests = &mut lock(&self.server.traffic).server_requests;
             self.shared.has_client()
-                && questions.len() < limits::MCP_OPEN_REQUESTS
-                && questions.insert(known_as.clone())
+                && server_requests.len() < limits::MCP_OPEN_REQUESTS
+                && server_requests.insert(relayed_id.clone())
         };
-        if can_ask {
-            return self.shared.tell(request.with_id(known_as).into_line()).await;
+        if can_forward {
+            return self.shared.send_to_client(request.with_id(relayed_id).into_line()).await;
         }
         let refusal = json!({"code": code::METHOD_NOT_FOUND, "message": "no client can take this request"});
-        self.server.write_if_room(match request.method == PING {
+        self.server.try_write(match request.method == PING {
             true => Message::result(&id, json!({})),
             false => Message::error(Some(&id), refusal),
         });
         false
     }
 
-    async fn notify(&self, mut message: Message) -> bool {
+    async fn forward_notification(&self, mut message: Message) -> bool {
         if message.method == TOOLS_CHANGED {
-            self.server.catalog.forget();
+            self.server.verdict_cache.invalidate();
         } else if message.method == CANCELLED
             && let Some(text) = message.get("requestId")
             && let Some(id) = Id::parse(text)
         {
-            let known_as = clients_id(self.server, &id);
-            if lock(&self.server.traffic).questions.remove(&known_as) {
-                message = message.replace(text, known_as.as_json());
-            } else if lock(&self.shared.memory).listens.contains_key(&id) {
+            let relayed_id = to_relayed_id(self.server, &id);
+            if lock(&self.server.traffic).server_requests.remove(&relayed_id) {
+                message = message.replace(text, relayed_id.as_json());
+            } else if lock(&self.shared.setup).listens.contains_key(&id) {
                 return self.end_listen(&id, message).await;
             }
         }
-        self.shared.tell(message.into_line()).await
+        self.shared.send_to_client(message.into_line()).await
     }
 
     async fn count_noise(&mut self, bytes: usize) {
-        self.noise += bytes + LINE_OVERHEAD_BYTES;
-        if self.noise > NOISE_PER_PAUSE {
-            let pauses = std::mem::take(&mut self.noise) / NOISE_PER_PAUSE;
+        self.noise_bytes += bytes + LINE_OVERHEAD_BYTES;
+        if self.noise_bytes > NOISE_BYTES_PER_PAUSE {
+            let pauses = std::mem::take(&mut self.noise_bytes) / NOISE_BYTES_PER_PAUSE;
             tokio::time::sleep(NOISE_PAUSE * pauses as u32).await;
         }
     }
 }
 
-/// A restarted server counts its ids from the start again, and must not get an answer that was for the last one.
-fn clients_id(server: &Server, id: &Id) -> Id {
+/// Returns the id that the client sees for a request from the server. A restarted server reuses its ids, so
+/// the generation is added to keep it from getting an answer that was meant for an earlier instance.
+fn to_relayed_id(server: &ServerInstance, id: &Id) -> Id {
     match server.generation {
         0 => id.clone(),
         generation => Id::from_text(&format!("restart-{generation}:{id}")),
     }
 }
 
-/// The id under which the server waits for an answer that the client has given, if it does.
-pub fn take_question(server: &Server, known_as: &Id) -> Option<Id> {
-    lock(&server.traffic).questions.take(known_as)?;
+/// Marks the server's request that the client knows as `relayed_id` as answered, and returns the server's own
+/// id for it. Returns `None` if no such request is open.
+pub fn take_server_request(server: &ServerInstance, relayed_id: &Id) -> Option<Id> {
+    lock(&server.traffic).server_requests.take(relayed_id)?;
     match server.generation {
-        0 => Some(known_as.clone()),
-        _ => Id::parse(json::string(known_as.as_json())?.split_once(':')?.1),
+        0 => Some(relayed_id.clone()),
+        _ => Id::parse(json::string(relayed_id.as_json())?.split_once(':')?.1),
     }
 }

@@ -1,4 +1,5 @@
-//! Works out which hosts an installation may reach when the operator has not listed any.
+//! Works out which hosts the Run that installs a package may reach, if `[mcp_install]` has no `allow` list.
+//! The gate calls it when it builds that Run's spec.
 
 use reqwest::Url;
 
@@ -10,7 +11,7 @@ const PYTHON_INDEX_HOST: &str = "pypi.org";
 /// The public Python index links to this host for every file.
 const PYTHON_FILES: &str = "https://files.pythonhosted.org";
 
-/// What a setting of a launcher does to the places that it fetches from.
+/// How an option or an environment variable changes where a launcher fetches from.
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
     ReplacesRegistry,
@@ -18,7 +19,8 @@ enum Effect {
 }
 
 impl Package {
-    /// The launcher's public registry or what replaces it, and any other mirror that its options or `env` name.
+    /// Returns egress rules for the launcher's public registry or its configured replacement, and for any
+    /// other mirror that the launcher's options or `env` name.
     pub fn registries(&self, env: &Environment) -> Vec<Rule> {
         let variables = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let settings: Vec<_> = variables
@@ -40,14 +42,14 @@ impl Package {
         urls.iter().filter_map(rule).filter(|rule: &Rule| !rule.is_broad()).collect()
     }
 
-    /// Each of the launcher's options, with the text after its `=` or else the next argument.
+    /// Returns each of the launcher's options with its value: the text after `=`, or else the next argument.
     fn options(&self) -> impl Iterator<Item = (&str, &str)> {
         let pairs = self.source.windows(2).filter(|pair| pair[0].starts_with('-'));
         pairs.map(|pair| pair[0].split_once('=').unwrap_or((pair[0].as_str(), pair[1].as_str())))
     }
 }
 
-/// `name` is that of an option or of a variable.
+/// Returns the effect of the option or environment variable `name`, if it has one.
 fn effect(launcher: Launcher, name: &str) -> Option<Effect> {
     match launcher {
         Launcher::Npx => {
@@ -71,7 +73,7 @@ fn effect(launcher: Launcher, name: &str) -> Option<Effect> {
     }
 }
 
-/// uv takes lists, whose items may be written as `NAME=URL`.
+/// Returns the HTTP and HTTPS URLs in a setting. uv accepts lists, whose items may be written as `NAME=URL`.
 fn urls_in(value: &str) -> impl Iterator<Item = Url> {
     let url = |item: &str| Url::parse(item).ok().or_else(|| Url::parse(item.split_once('=')?.1).ok());
     value.split([' ', ',']).filter_map(url).filter(|url| ["http", "https"].contains(&url.scheme()))
@@ -82,7 +84,7 @@ mod tests {
     use super::*;
 
     fn hosts(line: &str, env: &[(&str, &str)]) -> String {
-        let package = Package::of(&line.split(' ').map(Into::into).collect::<Vec<_>>()).unwrap();
+        let package = Package::parse(&line.split(' ').map(Into::into).collect::<Vec<_>>()).unwrap();
         let env = env.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         Vec::from_iter(package.registries(&env).iter().map(Rule::to_string)).join(" ")
     }

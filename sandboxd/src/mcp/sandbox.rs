@@ -1,4 +1,5 @@
-//! A server's Run and its one call: what they are made from, and what has become of them.
+//! Creates the Run of one server instance and the call that runs the server's command, and later explains why
+//! that call ended. `server` owns the result.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -8,35 +9,36 @@ use std::time::Duration;
 use sandboxd_proto::BASE_PATH;
 
 use super::package::{INSTALL_DIR, Package};
-use super::server::End;
-use super::shelf::Installation;
-use super::{Host, Launch};
+use super::server::EndInfo;
+use super::server_store::Installation;
+use super::{Services, Launch};
 use crate::model::units::format_size;
 use crate::model::{
-    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Papers, Reason, Result,
+    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, CallAdmission, Reason, Result,
     StartFailure, clip,
 };
 use crate::run::{Call, OwnedRun};
 
 const KILL_GRACE: Duration = Duration::from_secs(1);
 
+/// The Run of one server instance, and the call in it that is the server's process.
 pub struct Sandbox {
     pub run: OwnedRun,
     pub call: Arc<Call>,
-    /// Held, so that a later installation does not remove these files.
+    /// The installed package, if any. Holding it keeps a later installation from removing its files.
     installation: Option<Installation>,
 }
 
 impl Sandbox {
-    pub async fn start(host: &Host, owner: &str, launch: &Launch) -> Result<Self> {
+    pub async fn start(services: &Services, owner: &str, launch: &Launch) -> Result<Self> {
         let (mut spec, mut argv) = (launch.spec.clone(), launch.entry.command.clone());
-        // In the call's environment and not the Run's, which is stored and shown.
+        // These variables go in the call's environment, because the Run's environment is stored and shown.
         let mut env = launch.env.clone();
         env.extend(exposed_secrets(launch).await?);
 
-        let package = Package::of(&launch.entry.command).ok();
+        let package = Package::parse(&launch.entry.command).ok();
         let installation = match &package {
-            Some(package) => host.shelf.installation(launch, package).await?,
+            Some(package) => services.store.installation(launch, package).await?,
             None => None,
         };
         match (package, &installation) {
@@ -46,36 +48,36 @@ impl Sandbox {
                 let folder = Path::new(program).parent().unwrap_or(INSTALL_DIR.as_ref()).display();
                 env.insert("PATH".into(), format!("{folder}:{path}"));
                 argv = [vec![program.clone()], package.arguments].concat();
-                spec.granted.mounts.insert(0, Mount::of_own(dir.clone(), INSTALL_DIR.into()));
+                spec.granted.mounts.insert(0, Mount::daemon_owned(dir.clone(), INSTALL_DIR.into()));
             }
             (Some(package), None) => {
-                for (name, value) in package.variables() {
+                for (name, value) in package.variables_without_installation() {
                     spec.defaults.env.entry((*name).into()).or_insert((*value).into());
                 }
             }
             (None, _) => {}
         }
 
-        let run = host.runs.create_owned(owner.into(), spec).await?;
+        let run = services.runs.create_owned(owner.into(), spec).await?;
         let command = Command { argv, env, open_stdin: true, ..Command::default() };
-        let call = Call::start(&run, streaming_call(command, None), Papers::default()).await?;
+        let call = Call::start(&run, streaming_call(command, None), CallAdmission::default()).await?;
         Ok(Self { run, call, installation })
     }
 
-    /// Moves the Run's deadline on, for as long as this is polled.
+    /// Keeps extending the Run's deadline for as long as this future is polled. It never returns.
     pub async fn keep_alive(&self) {
         let ttl = self.run.spec.granted.ttl;
         loop {
             tokio::time::sleep(ttl / 4).await;
-            // If it fails, the Run has ended or there are more tries to come.
+            // A failure is ignored: either the Run has ended, or there are more attempts before the deadline.
             let _ = Arc::clone(&self.run).extend(ttl).await;
         }
     }
 
-    /// `cause` is why it was told to stop, if it was.
-    pub fn explain(&self, cause: Option<String>, launch: &Launch, stderr: &str) -> End {
+    /// Explains why the server ended. `cause` is why sandboxd stopped it, if sandboxd did.
+    pub fn explain_end(&self, cause: Option<String>, launch: &Launch, stderr: &str) -> EndInfo {
         if let Some(cause) = cause {
-            return End {
+            return EndInfo {
                 why: format!("the server and all its processes were stopped, because {cause}"),
                 is_failure: false,
             };
@@ -104,14 +106,14 @@ impl Sandbox {
         };
         if let Some(denial) = self.run.denials().listed.last() {
             let _ = write!(why, "; sandboxd had {}", explain_denial(denial));
-            if self.installation.is_none() && Package::of(&launch.entry.command).is_ok() {
+            if self.installation.is_none() && Package::parse(&launch.entry.command).is_ok() {
                 let _ = write!(why, ", and after `sandboxd mcp install {}` it starts offline", launch.name);
             }
         }
         if !stderr.is_empty() {
             let _ = write!(why, "; its stderr ends: {}", clip(stderr, usize::MAX));
         }
-        End { why, is_failure: ending != Ending::Exited(0) }
+        EndInfo { why, is_failure: ending != Ending::Exited(0) }
     }
 }
 
@@ -122,12 +124,14 @@ pub fn explain_denial(denial: &Denial) -> String {
     }
 }
 
-/// One whose output is all read as it comes, and which leaves nothing in the background.
+/// Returns the spec of a call whose output is all read as it arrives, and which leaves no background
+/// processes.
 pub fn streaming_call(command: Command, timeout: Option<Duration>) -> CallSpec {
     let command = Command { kill_background: true, ..command };
     CallSpec { command, mode: CallMode::Streaming, timeout, kill_grace: KILL_GRACE, output: 1 }
 }
 
+/// Reads the values of the entry's exposed secrets, as environment variables.
 async fn exposed_secrets(launch: &Launch) -> Result<Environment> {
     let entry = launch.entry.clone();
     let read = move || {

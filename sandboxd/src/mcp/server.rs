@@ -1,11 +1,15 @@
-//! One start of a server, in a Run of its own. One task, [`Server::live`], takes it to its end.
+//! One instance of an MCP server: a single start of it, in a Run of its own. `session` starts instances and
+//! sends them requests. One task, [`ServerInstance::supervise`], runs each instance until it has ended.
 //!
 //! ```text
-//!         exit, crash, or stop: TERM, then KILL           its Run is destroyed
-//! Running ─────────────────────────────────────▶ Stopping ────────────────────▶ Ended
+//!           its output ends (it exited or crashed),
+//!           or `stop` is called (TERM, then KILL)               its Run is destroyed
+//! Running ───────────────────────────────────────────▶ Stopping ────────────────────▶ Ended
 //! ```
 //!
-//! Those who wait for an answer hear of the end only in the last state, so dead means dead.
+//! sandboxd calls `stop` when the server is idle, times out or stops reading, and when its session closes.
+//! Pending requests fail only in `Ended`, so by the time a caller hears that the server has ended, none of
+//! its processes is left.
 
 use std::collections::{HashMap, HashSet};
 use std::future::pending;
@@ -19,83 +23,92 @@ use tokio::time::{sleep, timeout};
 use super::checker::Checker;
 use super::reader::Reader;
 use super::sandbox::Sandbox;
-use super::session::Shared;
-use super::tools::Catalog;
+use super::session::SharedState;
+use super::tools::VerdictCache;
 use super::wire::{CALL_TOOL, Id, Message, PING};
-use super::{Host, queue, state_loss};
+use super::{Services, queue, state_loss};
 use crate::config::{McpEntry, OnTimeout};
 use crate::model::units::format_duration;
 use crate::model::{Error, Reason, Result, limits, lock};
 use crate::run::{Attachment, Stdin};
 
-/// For what a stopped server wrote last, if its client is slow to take that.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+/// How long a stopped server's remaining output is still read, in case the client is slow to accept it.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub struct Server {
-    /// How many starts the session has had before this one.
+/// A handle to one instance of a server.
+pub struct ServerInstance {
+    /// How many instances the session has had before this one.
     pub generation: u64,
     pub sandbox: Sandbox,
-    pub catalog: Catalog,
+    pub verdict_cache: VerdictCache,
     pub checker: Checker,
     pub(super) traffic: Mutex<Traffic>,
-    /// `None` closes its stdin.
+    /// The lines to write to the server's stdin. `None` closes stdin.
     input: queue::Sender<Option<Bytes>>,
-    /// How long it may leave its input unread.
-    patience: Duration,
+    /// How long the server may leave its stdin unread before it is stopped.
+    write_timeout: Duration,
     call_was_canceled: Notify,
     phase: watch::Sender<Phase>,
 }
 
+/// The requests between sandboxd and one instance, in both directions.
 #[derive(Default)]
 pub struct Traffic {
-    pub waiting: HashMap<Id, oneshot::Sender<Heard>>,
-    /// Its own requests that the client has yet to answer, by the ids that the client knows.
-    pub questions: HashSet<Id>,
-    pub answers: u64,
-    /// It has been sent more than what a client sends to connect.
+    /// The requests that the server has yet to answer.
+    pub waiting: HashMap<Id, oneshot::Sender<WaitResult>>,
+    /// The server's own requests that the client has yet to answer, by the ids that the client sees.
+    pub server_requests: HashSet<Id>,
+    /// How many answers the server has sent.
+    pub answer_count: u64,
+    /// Whether the server has been sent any request besides those that a client sends just to connect.
     is_used: bool,
 }
 
 #[derive(Clone)]
 enum Phase {
     Running,
+    /// The text says why sandboxd stops the server. It is empty once the server's call is over.
     Stopping(String),
-    Ended(End),
+    Ended(EndInfo),
 }
 
+/// Why an instance has ended.
 #[derive(Clone)]
-pub struct End {
+pub struct EndInfo {
     /// A sentence that starts with "the server".
     pub why: String,
-    /// It ended by itself, and not with status 0.
+    /// Whether the server ended without being stopped by sandboxd, and other than by exiting with status 0.
     pub is_failure: bool,
 }
 
-pub enum Heard {
+/// What ends the wait of a [`PendingRequest`].
+pub enum WaitResult {
     Answer(Answer),
-    /// The answer was unusable, or the server has ended.
+    /// The answer was invalid, or the server has ended. The text says which.
     Lost(String),
-    /// The client has withdrawn the request.
-    Withdrawn,
+    /// The client has canceled the request.
+    Canceled,
 }
 
+/// The server's JSON-RPC response to a request: a result or an error.
 pub struct Answer {
     pub message: Message,
     /// Nothing more is read from the server until this is dropped, so that its messages stay in order.
-    pub turn: oneshot::Sender<()>,
+    pub order_guard: oneshot::Sender<()>,
 }
 
-/// A request that has been sent. A tool call is canceled if this is dropped too early.
-pub struct Ticket {
-    pub server: Arc<Server>,
+/// A request that has been sent to an instance. If this is dropped before the answer to a tool call arrives,
+/// the server is told to cancel the call.
+pub struct PendingRequest {
+    pub server: Arc<ServerInstance>,
     id: Id,
     is_tool_call: bool,
-    heard: oneshot::Receiver<Heard>,
+    receiver: oneshot::Receiver<WaitResult>,
 }
 
-impl Server {
-    pub async fn start(host: &Host, shared: &Arc<Shared>, generation: u64) -> Result<Arc<Self>> {
-        let sandbox = Sandbox::start(host, &shared.log.owner, &shared.launch).await?;
+impl ServerInstance {
+    pub async fn start(services: &Services, shared: &Arc<SharedState>, generation: u64) -> Result<Arc<Self>> {
+        let sandbox = Sandbox::start(services, &shared.log.owner, &shared.launch).await?;
         shared.log.note(format_args!("started in Run {}", sandbox.run.id));
         let (output, stdin) = (
             sandbox.call.clone().attach([0, 0], true, String::new()).await?,
@@ -106,21 +119,22 @@ impl Server {
         let server = Arc::new(Self {
             generation,
             sandbox,
-            catalog: Catalog::default(),
+            verdict_cache: VerdictCache::default(),
             checker: Checker::default(),
             traffic: Mutex::default(),
             input,
-            patience: entry.timeout().max(entry.start_timeout),
+            write_timeout: entry.timeout().max(entry.start_timeout),
             call_was_canceled: Notify::new(),
             phase: watch::Sender::new(Phase::Running),
         });
-        tokio::spawn(server.clone().live(shared.clone(), output, stdin, queued));
+        tokio::spawn(server.clone().supervise(shared.clone(), output, stdin, queued));
         Ok(server)
     }
 
-    pub async fn request(self: &Arc<Self>, request: Message) -> Result<Ticket> {
+    /// Sends a request. Fails if its id is in use, or if too many requests are open.
+    pub async fn request(self: &Arc<Self>, request: Message) -> Result<PendingRequest> {
         let id = request.id().cloned().ok_or_else(|| Error::invalid("id", "it is missing"))?;
-        let (sender, heard) = oneshot::channel();
+        let (sender, receiver) = oneshot::channel();
         {
             let Traffic { waiting, is_used, .. } = &mut *lock(&self.traffic);
             if waiting.contains_key(&id) {
@@ -131,55 +145,59 @@ impl Server {
                 return Err(Error::new(Reason::ServerBusy, problem));
             }
             waiting.insert(id.clone(), sender);
-            *is_used |= state_loss::is_use(&request.method);
+            *is_used |= state_loss::counts_as_use(&request.method);
         }
-        let ticket = Ticket { server: self.clone(), id, is_tool_call: request.method == CALL_TOOL, heard };
+        let pending_request = PendingRequest { server: self.clone(), id, is_tool_call: request.method == CALL_TOOL, receiver };
         self.write(request.into_line()).await;
-        Ok(ticket)
+        Ok(pending_request)
     }
 
+    /// Queues a line for the server's stdin. Stops the server if the queue stays full for too long.
     pub async fn write(&self, line: Bytes) {
-        if timeout(self.patience, self.input.send(line.len(), Some(line))).await.is_err() {
+        if timeout(self.write_timeout, self.input.send(line.len(), Some(line))).await.is_err() {
             self.stop("it did not read its input");
         }
     }
 
-    /// For what must not wait, and matters little to a server that reads nothing.
-    pub fn write_if_room(&self, line: Bytes) {
-        self.input.send_if_room(line.len(), Some(line));
+    /// Queues a line without waiting, or drops it if the queue is full. Use it for lines that matter little
+    /// to a server that is not reading.
+    pub fn try_write(&self, line: Bytes) {
+        self.input.try_send(line.len(), Some(line));
     }
 
     pub async fn close_input(&self) {
         self.input.send(0, None).await;
     }
 
-    pub fn withdraw(&self, id: &Id) {
+    /// Ends the wait for a request that the client has canceled.
+    pub fn mark_canceled(&self, id: &Id) {
         if let Some(waiter) = lock(&self.traffic).waiting.remove(id) {
-            let _ = waiter.send(Heard::Withdrawn);
+            let _ = waiter.send(WaitResult::Canceled);
         }
     }
 
     pub fn has_answered(&self) -> bool {
-        lock(&self.traffic).answers > 0
+        lock(&self.traffic).answer_count > 0
     }
 
     pub fn is_running(&self) -> bool {
         matches!(*self.phase.borrow(), Phase::Running)
     }
 
-    /// For when its `start_timeout` has passed. Returns whether it had answered nothing.
-    pub fn stop_if_mute(&self, start_timeout: Duration) -> bool {
-        let is_mute = !self.has_answered();
-        if is_mute {
+    /// Stops the server if it has never answered, and returns whether that was so. Call this once the
+    /// server's `start_timeout` has passed.
+    pub fn stop_if_never_answered(&self, start_timeout: Duration) -> bool {
+        let never_answered = !self.has_answered();
+        if never_answered {
             self.stop(&format!(
                 "it did not answer within its start_timeout of {}",
                 format_duration(start_timeout)
             ));
         }
-        is_mute
+        never_answered
     }
 
-    /// The first cause stands.
+    /// Begins to stop the server. Only the first `cause` is kept.
     pub fn stop(&self, cause: &str) {
         self.phase.send_if_modified(|phase| {
             let is_first = matches!(phase, Phase::Running);
@@ -190,7 +208,8 @@ impl Server {
         });
     }
 
-    pub async fn ended(&self) -> End {
+    /// Waits until the server has ended and its Run has been destroyed.
+    pub async fn ended(&self) -> EndInfo {
         let mut phase = self.phase.subscribe();
         loop {
             if let Phase::Ended(end) = &*phase.borrow_and_update() {
@@ -201,27 +220,29 @@ impl Server {
         }
     }
 
-    async fn live(
+    /// Moves the server's input and output until it exits or is stopped, and then destroys its Run.
+    async fn supervise(
         self: Arc<Self>,
-        shared: Arc<Shared>,
+        shared: Arc<SharedState>,
         output: Attachment,
         stdin: Result<Stdin>,
         queued: queue::Receiver<Option<Bytes>>,
     ) {
         let mut reader = Reader::new(&self, &shared);
-        let obey_stop = async {
+        let handle_stop = async {
             drop(self.phase.subscribe().wait_for(|phase| !matches!(phase, Phase::Running)).await);
             let _ = self.sandbox.call.cancel().await;
-            sleep(LAST_WORDS).await;
+            sleep(DRAIN_TIMEOUT).await;
         };
-        let upkeep = async {
+        let background = async {
             let idle = shared
                 .activity
                 .when_idle_for(shared.launch.entry.idle_timeout, || self.stop_if_unused(&shared));
-            // If writing fails, the server has ended or closed its stdin. Its output or its silence will tell.
+            // A write fails if the server has ended or has closed its stdin. The error is ignored, because
+            // the end of the output or a timeout will reveal either.
             let _ = tokio::join!(
                 idle,
-                feed(stdin, queued),
+                write_stdin(stdin, queued),
                 self.sandbox.keep_alive(),
                 self.stop_if_stuck(&shared.launch.entry)
             );
@@ -229,15 +250,15 @@ impl Server {
         };
         tokio::select! {
             () = reader.read(output) => {}
-            () = obey_stop => {}
-            () = upkeep => {}
+            () = handle_stop => {}
+            () = background => {}
         }
 
         let cause = match self.phase.send_replace(Phase::Stopping(String::new())) {
             Phase::Stopping(cause) => Some(cause),
             _ => None,
         };
-        let mut end = self.sandbox.explain(cause, &shared.launch, &reader.finish());
+        let mut end = self.sandbox.explain_end(cause, &shared.launch, &reader.finish());
         if let Err(error) = self.sandbox.run.destroy().await
             && error.reason != Reason::StateDiskFull
         {
@@ -246,35 +267,37 @@ impl Server {
         }
         self.checker.stop().await;
         shared.log.note(&end.why);
-        let questions = std::mem::take(&mut lock(&self.traffic).questions);
-        questions
+        let server_requests = std::mem::take(&mut lock(&self.traffic).server_requests);
+        server_requests
             .iter()
-            .for_each(|id| shared.tell_if_room(Message::cancellation(id, "the server has ended")));
+            .for_each(|id| shared.try_send_to_client(Message::cancellation(id, "the server has ended")));
         self.phase.send_replace(Phase::Ended(end));
     }
 
-    /// Stopping a server that has been used would drop its state and the updates that its client waits for.
-    fn stop_if_unused(&self, shared: &Shared) {
+    /// Stops an idle server, unless it keeps state and has been used. Stopping such a server would lose its
+    /// state, and the updates that its client has subscribed to.
+    fn stop_if_unused(&self, shared: &SharedState) {
         let is_used = lock(&self.traffic).is_used;
-        let has_listeners = !lock(&shared.memory).listens.is_empty();
+        let has_listeners = !lock(&shared.setup).listens.is_empty();
         if !shared.launch.entry.keeps_state || !(is_used || has_listeners) {
             self.stop("it was idle");
         }
     }
 
-    /// A canceled call is owed no answer, so its timeout passes to a ping. Otherwise a client that gives up
-    /// before the timeout would keep a stuck server for good. Any answer to anything will do.
+    /// Pings the server after each canceled tool call, and stops it if it answers nothing at all within the
+    /// timeout. A server need not answer a canceled call, so without the ping, a client that always cancels
+    /// before the timeout would keep a stuck server forever.
     async fn stop_if_stuck(self: &Arc<Self>, entry: &McpEntry) {
         if matches!(entry.on_timeout, OnTimeout::Cancel) {
             return;
         }
         loop {
             self.call_was_canceled.notified().await;
-            let answers = lock(&self.traffic).answers;
+            let answer_count = lock(&self.traffic).answer_count;
             if let Ok(ping) = Message::request(PING, "{}")
-                && let Ok(mut ticket) = self.request(ping).await
-                && timeout(entry.timeout(), ticket.hear()).await.is_err()
-                && lock(&self.traffic).answers == answers
+                && let Ok(mut pending_request) = self.request(ping).await
+                && timeout(entry.timeout(), pending_request.wait()).await.is_err()
+                && lock(&self.traffic).answer_count == answer_count
             {
                 let limit = format_duration(entry.timeout());
                 self.stop(&format!("it did not answer for {limit} after a tool call was canceled"));
@@ -283,7 +306,8 @@ impl Server {
     }
 }
 
-async fn feed(stdin: Result<Stdin>, mut queued: queue::Receiver<Option<Bytes>>) -> Result<()> {
+/// Writes the queued lines to the server's stdin, and then closes it.
+async fn write_stdin(stdin: Result<Stdin>, mut queued: queue::Receiver<Option<Bytes>>) -> Result<()> {
     let mut stdin = stdin?;
     while let Some(Some(line)) = queued.next().await {
         stdin.write(line).await?;
@@ -291,29 +315,31 @@ async fn feed(stdin: Result<Stdin>, mut queued: queue::Receiver<Option<Bytes>>) 
     stdin.close().await
 }
 
-impl Ticket {
-    pub async fn hear(&mut self) -> Heard {
-        let heard = tokio::select! {
+impl PendingRequest {
+    /// Waits until the request is answered or canceled, or the server has ended.
+    pub async fn wait(&mut self) -> WaitResult {
+        let result = tokio::select! {
             biased;
-            Ok(heard) = &mut self.heard => heard,
-            end = self.server.ended() => Heard::Lost(end.why),
+            Ok(result) = &mut self.receiver => result,
+            end = self.server.ended() => WaitResult::Lost(end.why),
         };
-        if self.is_tool_call && matches!(heard, Heard::Withdrawn) {
+        if self.is_tool_call && matches!(result, WaitResult::Canceled) {
             self.server.call_was_canceled.notify_one();
         }
-        heard
+        result
     }
 }
 
-impl Drop for Ticket {
+impl Drop for PendingRequest {
     fn drop(&mut self) {
-        self.heard.close();
+        self.receiver.close();
         let waiting = &mut lock(&self.server.traffic).waiting;
-        // Once it has been answered, the id may be another request's.
+        // Once this request has been answered, another may reuse its id. The entry is only ours if it is
+        // closed.
         if waiting.get(&self.id).is_some_and(oneshot::Sender::is_closed) {
             waiting.remove(&self.id);
             if self.is_tool_call {
-                self.server.write_if_room(Message::cancellation(&self.id, "nobody waits for it any more"));
+                self.server.try_write(Message::cancellation(&self.id, "nobody waits for it any more"));
                 self.server.call_was_canceled.notify_one();
             }
         }

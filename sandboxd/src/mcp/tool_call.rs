@@ -1,4 +1,4 @@
-//! A `tools/call`, as the gate sees it.
+//! A parsed `tools/call` request. `relay` and the API create one, the gate checks it, and `session` sends it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,14 +8,17 @@ use serde_json::value::RawValue;
 use super::wire::{CALL_TOOL, Id, Message, json};
 use crate::model::{Error, Result};
 
+/// A `tools/call` request. It keeps the original text, with the positions of the parts that the gate reads.
 #[derive(Clone)]
 pub struct ToolCall {
     pub tool: String,
     pub(super) message: Message,
-    /// Where these are in its `params`.
+    /// The position of `arguments` in the message's `params`.
     arguments: Option<Range<usize>>,
+    /// The position of `_meta`.
     meta: Option<Range<usize>>,
-    round: [Option<Range<usize>>; 2],
+    /// The positions of `inputResponses` and `requestState`.
+    follow_up_input: [Option<Range<usize>>; 2],
 }
 
 fn invalid(why: String) -> Error {
@@ -23,9 +26,11 @@ fn invalid(why: String) -> Error {
 }
 
 impl ToolCall {
+    /// Builds a call from a tool's name and the JSON text of its arguments.
     pub fn new(tool: &str, arguments: &str) -> Result<Self> {
         let invalid = |why| Error::invalid("arguments_json", why);
-        // By itself first, or it could close the object that it is put in.
+        // Check the arguments on their own first. Otherwise they could close the object that they are
+        // inserted into, and add members to it.
         json::check_syntax(arguments).map_err(invalid)?;
         if !arguments.trim_start().starts_with('{') {
             return Err(invalid("it is not an object".into()));
@@ -40,8 +45,8 @@ impl ToolCall {
             json::members(params, ["name", "arguments", "_meta", "inputResponses", "requestState"])
                 .map_err(invalid)?;
         let tool = name.and_then(json::string).ok_or_else(|| invalid("it names no tool".into()))?;
-        let [arguments, meta, round @ ..] = rest.map(|part| part.map(|part| json::range_of(part, params)));
-        Ok(Self { tool, message, arguments, meta, round })
+        let [arguments, meta, follow_up_input @ ..] = rest.map(|part| part.map(|part| json::range_of(part, params)));
+        Ok(Self { tool, message, arguments, meta, follow_up_input })
     }
 
     pub fn size(&self) -> usize {
@@ -52,18 +57,19 @@ impl ToolCall {
         self.part(&self.arguments).unwrap_or("{}")
     }
 
-    /// What it adds to an earlier call that asked for input. Both are empty in a first call.
-    pub fn round(&self) -> [&str; 2] {
-        self.round.each_ref().map(|range| self.part(range).unwrap_or_default())
+    /// Returns the JSON of `inputResponses` and `requestState`, with which a call continues an earlier one
+    /// that asked for input. Both are empty in a first call.
+    pub fn follow_up_input(&self) -> [&str; 2] {
+        self.follow_up_input.each_ref().map(|range| self.part(range).unwrap_or_default())
     }
 
-    /// The JSON of these members of its `_meta`.
+    /// Returns the JSON of the named members of the call's `_meta`.
     pub fn meta<const N: usize>(&self, names: [&str; N]) -> Result<[Option<&str>; N]> {
         json::members(self.part(&self.meta).unwrap_or("{}"), names)
             .map_err(|why| Error::invalid("params._meta", why))
     }
 
-    /// Sets the members of the JSON object `members` in its `_meta`.
+    /// Merges the JSON object `members` into the call's `_meta`.
     pub fn with_meta(self, members: &str) -> Result<Self> {
         let parse = |text| serde_json::from_str::<BTreeMap<String, &RawValue>>(text);
         let merge = || {
@@ -79,8 +85,8 @@ impl ToolCall {
         })
     }
 
-    /// Then its client cannot cancel it.
-    pub fn with_own_id(self) -> Self {
+    /// Replaces the request's id with a random one, so that the client cannot cancel the call.
+    pub fn with_random_id(self) -> Self {
         Self { message: self.message.with_id(Id::random()), ..self }
     }
 
@@ -97,7 +103,7 @@ mod tests {
     fn setting_meta_keeps_the_rest_of_it_and_the_arguments_as_they_were() {
         let arguments = r#"{"b": 1e999, "a": "\ud83d"}"#;
         let call = ToolCall::new("t", arguments).unwrap().with_meta(r#"{"x":1.50,"y":1}"#).unwrap();
-        let call = call.with_meta(r#"{"y":"2"}"#).unwrap().with_own_id();
+        let call = call.with_meta(r#"{"y":"2"}"#).unwrap().with_random_id();
         assert_eq!(
             (call.arguments(), call.meta(["x", "y"]).unwrap()),
             (arguments, [Some("1.50"), Some("\"2\"")])

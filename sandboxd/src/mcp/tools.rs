@@ -1,4 +1,6 @@
-//! Which of a server's tools a client may see and call.
+//! Decides which of a server's tools a client may see and call. A tool must be exposed by the server's entry
+//! and match the pin if there is one, and a call's arguments must fit the tool's schema. `session` calls this
+//! module for `tools/list` and `tools/call`.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -6,67 +8,70 @@ use std::sync::{Arc, Mutex};
 use super::Launch;
 use super::listing::TOOLS;
 use super::pin::Pin;
-use super::server::Server;
+use super::server::ServerInstance;
 use super::session::{NotSent, Session};
-use super::shelf::PinStamp;
+use super::server_store::PinStamp;
 use super::tool_call::ToolCall;
 use super::wire::{Message, json};
 use crate::model::limits::{MCP_MESSAGE_BYTES, MCP_TOOLS};
 use crate::model::{Error, Reason, Result, clip, lock};
 
-/// A prompt is listed in the same way, and uses this type too.
-pub struct Tool {
+/// One tool or prompt from a server's list.
+pub struct ListItem {
     pub name: String,
-    /// As the server wrote it.
+    /// The item's JSON, exactly as the server wrote it.
     pub definition: String,
 }
 
+/// Whether the pin allows a tool.
 #[derive(Clone)]
 enum Verdict {
-    /// With its input schema.
+    /// The tool may be called. This holds its input schema.
     Callable(Arc<str>),
-    /// With a clause that starts with "it".
+    /// The tool is withheld. This holds the reason, as a clause that can follow "because".
     Withheld(&'static str),
 }
 
-/// The verdicts on the tools that one start of a server has listed.
+/// Caches the verdicts on the tools that one server instance has listed.
 #[derive(Default)]
-pub struct Catalog(Mutex<Known>);
+pub struct VerdictCache(Mutex<CacheState>);
 
 #[derive(Default)]
-struct Known {
+struct CacheState {
     verdicts: HashMap<String, Verdict>,
     bytes: usize,
-    /// The pin that they were judged by.
+    /// Identifies the pin that the verdicts are based on.
     pin: PinStamp,
-    /// How often the server has said that its tools changed.
-    changes: u64,
+    /// How many times the server has announced that its tools have changed.
+    change_count: u64,
 }
 
-impl Catalog {
-    pub fn forget(&self) {
-        let mut known = lock(&self.0);
-        *known = Known { changes: known.changes + 1, ..Known::default() };
+impl VerdictCache {
+    /// Discards all the verdicts, because the server's tools have changed.
+    pub fn invalidate(&self) {
+        let mut cache = lock(&self.0);
+        *cache = CacheState { change_count: cache.change_count + 1, ..CacheState::default() };
     }
 
-    fn changes(&self) -> u64 {
-        lock(&self.0).changes
+    fn change_count(&self) -> u64 {
+        lock(&self.0).change_count
     }
 
     fn get(&self, name: &str, pin: PinStamp) -> Option<Verdict> {
-        let known = lock(&self.0);
-        known.verdicts.get(name).filter(|_| known.pin == pin).cloned()
+        let cache = lock(&self.0);
+        cache.verdicts.get(name).filter(|_| cache.pin == pin).cloned()
     }
 
-    /// `changes` is the count from before the tools were listed.
-    fn record(&self, judged: &[(Tool, Verdict)], pin: PinStamp, changes: u64) {
-        let mut known = lock(&self.0);
-        if known.pin != pin || known.bytes > MCP_MESSAGE_BYTES || known.verdicts.len() > MCP_TOOLS {
-            *known = Known { pin, changes: known.changes, ..Known::default() };
+    /// Caches the verdicts, unless the tools have changed since they were listed. `change_count` is the count
+    /// from before the list was requested.
+    fn record(&self, evaluated: &[(ListItem, Verdict)], pin: PinStamp, change_count: u64) {
+        let mut cache = lock(&self.0);
+        if cache.pin != pin || cache.bytes > MCP_MESSAGE_BYTES || cache.verdicts.len() > MCP_TOOLS {
+            *cache = CacheState { pin, change_count: cache.change_count, ..CacheState::default() };
         }
-        if known.changes == changes {
-            known.bytes += judged.iter().map(|(tool, _)| tool.definition.len()).sum::<usize>();
-            known.verdicts.extend(judged.iter().map(|(tool, verdict)| (tool.name.clone(), verdict.clone())));
+        if cache.change_count == change_count {
+            cache.bytes += evaluated.iter().map(|(tool, _)| tool.definition.len()).sum::<usize>();
+            cache.verdicts.extend(evaluated.iter().map(|(tool, verdict)| (tool.name.clone(), verdict.clone())));
         }
     }
 }
@@ -82,15 +87,15 @@ impl Launch {
 }
 
 impl Session {
-    /// Returns the server that may be sent this tool call.
-    pub(super) async fn admit_call(&self, call: &ToolCall) -> Result<Arc<Server>, NotSent> {
+    /// Checks a tool call, and returns the instance that it may be sent to.
+    pub(super) async fn check_call(&self, call: &ToolCall) -> Result<Arc<ServerInstance>, NotSent> {
         let (launch, name) = (&self.shared.launch, &call.tool);
         let (refuse, unknown) =
             (|reason, what: &str| launch.refuse_tool(name, reason, what), || launch.no_such_tool(name));
         if !launch.entry.exposes(name) {
             return Err(unknown().into());
         }
-        let (server, pin) = (self.server().await?, self.host.shelf.pin_stamp(&launch.name)?);
+        let (server, pin) = (self.server().await?, self.services.store.pin_stamp(&launch.name)?);
         self.state.check(&server, &call.message).await?;
         if !launch.entry.check_arguments && pin.is_none() {
             return Ok(server);
@@ -110,53 +115,53 @@ impl Session {
                 })
             }
         };
-        // A server may change its tools without a word, so nothing is refused on an old list's account.
-        if decide(server.catalog.get(name, pin)).await.is_err() {
-            let changes = server.catalog.changes();
+        // A server may change its tools without announcing it, so a call is only refused after a fresh list.
+        if decide(server.verdict_cache.get(name, pin)).await.is_err() {
+            let change_count = server.verdict_cache.change_count();
             let tools = self.fetch_list(&server, &TOOLS, call.message.envelope().as_deref()).await?;
-            let judged = self.judge(&server, tools, changes).await?;
-            decide(judged.into_iter().rfind(|(tool, _)| tool.name == *name).map(|(_, verdict)| verdict))
+            let evaluated = self.evaluate_tools(&server, tools, change_count).await?;
+            decide(evaluated.into_iter().rfind(|(tool, _)| tool.name == *name).map(|(_, verdict)| verdict))
                 .await?;
         }
         Ok(server)
     }
 
-    /// Takes what the client may not see out of a result of `tools/list`.
-    pub(super) async fn sift(&self, server: &Server, result: Message) -> Result<Message, String> {
-        let tools = TOOLS.items_in(&result)?;
+    /// Removes the tools that the client may not see from a result of `tools/list`.
+    pub(super) async fn filter_tools(&self, server: &ServerInstance, result: Message) -> Result<Message, String> {
+        let tools = TOOLS.parse_items(&result)?;
         let count = tools.len();
         let kept =
-            self.callable(server, tools, server.catalog.changes()).await.map_err(|error| error.message)?;
+            self.callable_tools(server, tools, server.verdict_cache.change_count()).await.map_err(|error| error.message)?;
         Ok(if kept.len() < count { TOOLS.replace_items(result, kept) } else { result })
     }
 
-    pub(super) async fn list_callable(&self, envelope: Option<&str>) -> Result<Vec<Tool>> {
+    pub(super) async fn list_callable(&self, envelope: Option<&str>) -> Result<Vec<ListItem>> {
         let server = self.server().await?;
-        let changes = server.catalog.changes();
-        self.callable(&server, self.fetch_list(&server, &TOOLS, envelope).await?, changes).await
+        let change_count = server.verdict_cache.change_count();
+        self.callable_tools(&server, self.fetch_list(&server, &TOOLS, envelope).await?, change_count).await
     }
 
-    async fn callable(&self, server: &Server, tools: Vec<Tool>, changes: u64) -> Result<Vec<Tool>> {
-        let judged = self.judge(server, tools, changes).await?.into_iter();
-        Ok(judged
+    async fn callable_tools(&self, server: &ServerInstance, tools: Vec<ListItem>, change_count: u64) -> Result<Vec<ListItem>> {
+        let evaluated = self.evaluate_tools(server, tools, change_count).await?.into_iter();
+        Ok(evaluated
             .filter(|(_, verdict)| matches!(verdict, Verdict::Callable(_)))
             .map(|(tool, _)| tool)
             .collect())
     }
 
-    /// Leaves out those that the entry does not expose.
-    async fn judge(
+    /// Returns a verdict on each tool that the entry exposes, and caches the verdicts.
+    async fn evaluate_tools(
         &self,
-        server: &Server,
-        mut tools: Vec<Tool>,
-        changes: u64,
-    ) -> Result<Vec<(Tool, Verdict)>> {
+        server: &ServerInstance,
+        mut tools: Vec<ListItem>,
+        change_count: u64,
+    ) -> Result<Vec<(ListItem, Verdict)>> {
         let launch = &self.shared.launch;
         tools.retain(|tool| launch.entry.exposes(&tool.name));
-        // The stamp first: if the pin is replaced meanwhile, these verdicts pass for old ones.
-        let stamp = self.host.shelf.pin_stamp(&launch.name)?;
-        let (pin, origin) = (self.host.shelf.pin(&launch.name).await?, Pin::origin_of(launch));
-        let verdict = |tool: &Tool| match pin.as_ref().and_then(|pin| pin.objection(&origin, tool)) {
+        // Read the stamp before the pin. If the pin is replaced in between, the verdicts then count as stale.
+        let stamp = self.services.store.pin_stamp(&launch.name)?;
+        let (pin, settings) = (self.services.store.pin(&launch.name).await?, Pin::launch_settings(launch));
+        let verdict = |tool: &ListItem| match pin.as_ref().and_then(|pin| pin.reason_to_withhold_tool(&settings, tool)) {
             Some(why) => {
                 self.shared.log.note(format_args!("withheld \"{}\", because {why}", clip(&tool.name, 128)));
                 Verdict::Withheld(why)
@@ -164,8 +169,8 @@ impl Session {
             None => Verdict::Callable(json::member(&tool.definition, "inputSchema").unwrap_or("{}").into()),
         };
         let verdicts: Vec<_> = tools.iter().map(verdict).collect();
-        let judged: Vec<_> = tools.into_iter().zip(verdicts).collect();
-        server.catalog.record(&judged, stamp, changes);
-        Ok(judged)
+        let evaluated: Vec<_> = tools.into_iter().zip(verdicts).collect();
+        server.verdict_cache.record(&evaluated, stamp, change_count);
+        Ok(evaluated)
     }
 }

@@ -1,4 +1,4 @@
-//! The certificate revocation lists in `client_crl`.
+//! Reads the certificate revocation lists in `client_crl`, for the verifier that the parent module builds.
 
 use std::cmp::Reverse;
 use std::time::SystemTime;
@@ -8,17 +8,17 @@ use x509_cert::Certificate;
 use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
-use super::all_in_pem;
+use super::parse_pem_items;
 
-/// The lists, newest first, because only the first list of each issuer is consulted.
+/// The revocation lists, newest first, because the verifier consults only the first list of each issuer.
 #[derive(Default)]
 pub struct Revocations(Vec<(CertificateList, CertificateRevocationListDer<'static>)>);
 
 impl Revocations {
-    /// Refuses a list that is past its `nextUpdate`, since it lacks whatever has been revoked since.
+    /// Parses the lists. A list that is past its `nextUpdate` is an error, because it may lack revocations.
     pub fn parse(pem: &[u8]) -> Result<Self, String> {
         let mut lists = Vec::new();
-        for der in all_in_pem::<CertificateRevocationListDer>(pem)? {
+        for der in parse_pem_items::<CertificateRevocationListDer>(pem)? {
             let list: CertificateList =
                 CertificateList::from_der(&der).map_err(|error| format!("a list cannot be read: {error}"))?;
             let issuer = &list.tbs_cert_list.issuer;
@@ -41,13 +41,13 @@ impl Revocations {
         self.0.iter().map(|(_, der)| der.clone())
     }
 
-    /// When each list goes out of date.
+    /// Returns the expiry time of each list.
     pub fn expiries(&self) -> Vec<SystemTime> {
         self.0.iter().filter_map(|(list, _)| Some(list.tbs_cert_list.next_update?.to_system_time())).collect()
     }
 
-    /// Leaves out each authority that is revoked, and each that a revoked one has issued. `client_ca` often holds
-    /// intermediates beside their root, and a verifier checks no revocation for what it is told to trust.
+    /// Removes each CA that is revoked, and each CA that a revoked one has issued. `client_ca` often holds
+    /// intermediate CAs as well as their root, and a verifier never checks its trust anchors for revocation.
     pub fn without_revoked(&self, authorities: Vec<CertificateDer<'static>>) -> Vec<CertificateDer<'static>> {
         let parse = |der: CertificateDer<'static>| (Certificate::from_der(&der).ok(), der);
         let mut trusted = Vec::from_iter(authorities.into_iter().map(parse));
@@ -55,7 +55,7 @@ impl Revocations {
         loop {
             let is_revoked = |certificate: &Certificate| {
                 let issuer = certificate.tbs_certificate().issuer();
-                self.names(certificate)
+                self.is_listed(certificate)
                     || revoked.iter().any(|other| other.tbs_certificate().subject() == issuer)
             };
             match trusted.iter().position(|(certificate, _)| certificate.as_ref().is_some_and(is_revoked)) {
@@ -65,7 +65,8 @@ impl Revocations {
         }
     }
 
-    fn names(&self, certificate: &Certificate) -> bool {
+    /// Whether a list from the certificate's issuer has the certificate's serial number.
+    fn is_listed(&self, certificate: &Certificate) -> bool {
         let certificate = certificate.tbs_certificate();
         let lists = self.0.iter().map(|(list, _)| &list.tbs_cert_list);
         lists

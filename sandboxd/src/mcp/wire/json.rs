@@ -1,4 +1,5 @@
-//! Looks into JSON text. Each error is a clause that starts with "it".
+//! Checks JSON text and extracts parts of it as slices, without building a tree. Each error is a clause that
+//! starts with "it", for use in a longer message.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -10,14 +11,15 @@ use serde_json::value::RawValue;
 
 use crate::model::{clip, limits};
 
-/// serde_json reads the string under such a key as more JSON, and takes that for the whole object.
-const RESERVED_KEYS: &str = "$serde_json::private::";
+/// The prefix of the keys that serde_json treats specially: it parses the string under such a key as more
+/// JSON, and uses that in place of the whole object.
+const RESERVED_KEY_PREFIX: &str = "$serde_json::private::";
 
 pub fn check_syntax(text: &str) -> Result<(), String> {
     serde_json::from_str::<IgnoredAny>(text).map(drop).map_err(|error| format!("it is not JSON: {error}"))
 }
 
-/// Refuses deep nesting, and duplicate and reserved keys. The syntax must have been checked.
+/// Refuses deep nesting, duplicate keys and reserved keys. `text` must have passed [`check_syntax`].
 pub fn check_structure(text: &str) -> Result<(), String> {
     let (bytes, hasher) = (text.as_bytes(), RandomState::new());
     let (mut open, mut keys, mut last_string, mut at) = (Vec::new(), HashSet::new(), "", 0);
@@ -38,7 +40,7 @@ pub fn check_structure(text: &str) -> Result<(), String> {
                 let key = decoded.as_deref().unwrap_or(&last_string[1..last_string.len() - 1]);
                 if !keys.insert(hasher.hash_one((open.last(), key))) {
                     return Err(format!("it has the key \"{}\" twice in one object", clip(key, 60)));
-                } else if key.starts_with(RESERVED_KEYS) {
+                } else if key.starts_with(RESERVED_KEY_PREFIX) {
                     return Err(format!("it has the reserved key \"{}\"", clip(key, 60)));
                 }
             }
@@ -49,6 +51,7 @@ pub fn check_structure(text: &str) -> Result<(), String> {
     Ok(())
 }
 
+/// Returns the index of the quote that ends a string. `at` is the index after the opening quote.
 fn closing_quote(bytes: &[u8], mut at: usize) -> usize {
     while let Some(distance) = memchr::memchr2(b'"', b'\\', &bytes[at..]) {
         at += distance;
@@ -60,39 +63,43 @@ fn closing_quote(bytes: &[u8], mut at: usize) -> usize {
     at
 }
 
+/// Decodes a JSON string. Returns `None` if `text` is anything else.
 pub fn string(text: &str) -> Option<String> {
     serde_json::from_str(text).ok()
 }
 
+/// Encodes `text` as a JSON string.
 pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// Whether some parser would take `other` for `name`. Go's ignores case, and C's stop at a NUL.
+/// Whether `other` differs from `name`, but some JSON parser would treat the two as the same key. Go's parser
+/// ignores case, and parsers written in C stop at a NUL.
 pub fn resembles(other: &str, name: &str) -> bool {
     other != name && folded(other).eq(folded(name))
 }
 
-/// Gives the same text for all the keys that resemble each other.
+/// Returns a form of `key` that is the same for all the keys that resemble each other.
 pub fn fold_case(key: &str) -> String {
     folded(key).collect()
 }
 
-/// Lower case comes first, because the capital sharp s reaches "ss" only by way of the small one. Java and .NET can
-/// take the dotted capital I for a plain one.
+/// Folds the case of `key`, up to its first NUL. It is lowercased first, because the capital sharp s (U+1E9E)
+/// only becomes "ss" by way of the small one. The dotted capital I (U+0130) becomes `i`, because Java and
+/// .NET can treat it as a plain I.
 fn folded(key: &str) -> impl Iterator<Item = char> {
     let letters = key.chars().take_while(|c| *c != '\0').map(|c| if c == '\u{130}' { 'i' } else { c });
     letters.flat_map(char::to_lowercase).flat_map(char::to_uppercase).flat_map(char::to_lowercase)
 }
 
-/// The text of each of these members of an object. A key that only resembles one of them is an error.
+/// Returns the JSON text of each named member of an object. A key that only [`resembles`] a name is an error.
 pub fn members<'a, const N: usize>(
     object: &'a str,
     names: [&str; N],
 ) -> Result<[Option<&'a str>; N], String> {
-    struct Pick<'n, const N: usize>([&'n str; N]);
+    struct MemberVisitor<'n, const N: usize>([&'n str; N]);
 
-    impl<'a, const N: usize> Visitor<'a> for Pick<'_, N> {
+    impl<'a, const N: usize> Visitor<'a> for MemberVisitor<'_, N> {
         type Value = [Option<&'a str>; N];
 
         fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -118,18 +125,19 @@ pub fn members<'a, const N: usize>(
     if !object.trim_start().starts_with('{') {
         return Err("it has something else where an object belongs".into());
     }
-    serde_json::Deserializer::from_str(object).deserialize_map(Pick(names)).map_err(unclear)
+    serde_json::Deserializer::from_str(object).deserialize_map(MemberVisitor(names)).map_err(describe_parse_error)
 }
 
+/// Like [`members`] for one name, but returns `None` in place of an error.
 pub fn member<'a>(object: &'a str, name: &str) -> Option<&'a str> {
     members(object, [name]).ok()?[0]
 }
 
-/// The text of each element of an array that has at most `max` of them.
+/// Returns the JSON text of each element of an array. More than `max` elements are an error.
 pub fn elements(array: &str, max: usize) -> Result<Vec<&str>, String> {
-    struct UpTo(usize);
+    struct ElementVisitor(usize);
 
-    impl<'a> Visitor<'a> for UpTo {
+    impl<'a> Visitor<'a> for ElementVisitor {
         type Value = Vec<&'a str>;
 
         fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -151,16 +159,17 @@ pub fn elements(array: &str, max: usize) -> Result<Vec<&str>, String> {
     if !array.starts_with('[') {
         return Err("it has something else where an array belongs".into());
     }
-    serde_json::Deserializer::from_str(array).deserialize_seq(UpTo(max)).map_err(unclear)
+    serde_json::Deserializer::from_str(array).deserialize_seq(ElementVisitor(max)).map_err(describe_parse_error)
 }
 
-/// `part` must have come from `whole`.
+/// Returns the position of `part`, which must be a slice of `whole`.
 pub fn range_of(part: &str, whole: &str) -> Range<usize> {
     let start = part.as_ptr().addr() - whole.as_ptr().addr();
     start..start + part.len()
 }
 
-/// One spelling for all that differ only in spaces, escapes and the order of keys. Numbers stay as they were written.
+/// Returns a canonical form that is the same for all JSON texts that differ only in whitespace, escapes and
+/// the order of keys. Numbers stay as they were written.
 pub fn canonical(text: &str) -> Option<String> {
     let text = text.trim();
     Some(match text.as_bytes().first()? {
@@ -180,8 +189,8 @@ pub fn canonical(text: &str) -> Option<String> {
     })
 }
 
-fn unclear(error: serde_json::Error) -> String {
-    // The position is within a part of the message, and would mislead.
+fn describe_parse_error(error: serde_json::Error) -> String {
+    // Drop the error's position. It is relative to a part of the message, and so would mislead.
     let error = error.to_string();
     format!("it is malformed: {}", error.rsplit_once(" at line ").map_or(&error[..], |(what, _)| what))
 }

@@ -1,4 +1,4 @@
-//! One message, with the little that is known of what it says.
+//! Parses, builds and edits single JSON-RPC messages.
 
 use std::fmt;
 use std::ops::Range;
@@ -16,10 +16,10 @@ use crate::model::{limits, random_id};
 
 pub const MAX_ID_BYTES: usize = 512;
 const MAX_METHOD_BYTES: usize = 512;
-/// Reading a longer message would hold up the other tasks of a thread.
-const BRIEF_BYTES: usize = 1 << 20;
+/// A longer message is parsed in `block_in_place`, because parsing it would hold up the thread's other tasks.
+const MAX_INLINE_PARSE_BYTES: usize = 1 << 20;
 
-/// As JSON, in one spelling.
+/// A JSON-RPC id, as normalized JSON text, so that equal ids compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Id(String);
 
@@ -30,7 +30,7 @@ impl Id {
         (value.is_string() || value.is_i64() || value.is_u64()).then(|| Self(value.to_string()))
     }
 
-    /// For a request of sandboxd's own. No client can have chosen it.
+    /// Returns an id for a request that sandboxd makes itself. It cannot collide with a client's id.
     pub fn random() -> Self {
         Self::from_text(&format!("sandboxd-{}", random_id()))
     }
@@ -58,39 +58,43 @@ pub enum Kind {
     Error(Id),
 }
 
+/// A valid JSON-RPC message. It keeps its original text, and only its kind, id and method are parsed.
 #[derive(Clone, Debug)]
 pub struct Message {
     pub kind: Kind,
-    /// Empty in a response.
+    /// The method, which is empty in a response.
     pub method: String,
-    /// When the daemon read or made it. A changed copy keeps this time.
+    /// When the daemon read or created the message. An edited copy keeps this time.
     pub arrived: Instant,
     text: String,
-    /// Where its `params`, `result` or `error` is.
+    /// The position in `text` of the message's `params`, `result` or `error`.
     body: Option<Range<usize>>,
 }
 
-/// A line that must not be passed on.
+/// Describes a line that is not a valid message, and so must not be forwarded.
 #[derive(Debug)]
-pub struct Unusable {
+pub struct InvalidMessage {
+    /// The JSON-RPC error code.
     pub code: i32,
-    /// A clause that starts with "it".
+    /// What is wrong with the line, as a clause that starts with "it".
     pub why: String,
+    /// The ids of the requests that the line seems to contain.
     pub requests: Vec<Id>,
+    /// The ids of the responses that the line seems to contain.
     pub responses: Vec<Id>,
 }
 
 impl Message {
-    pub fn parse(line: &Line) -> Result<Self, Unusable> {
-        let unusable = |(code, why), outline: &Outline| {
+    pub fn parse(line: &Line) -> Result<Self, InvalidMessage> {
+        let invalid = |(code, why), outline: &Outline| {
             let [requests, responses] = outline.ids();
-            Unusable { code, why, requests, responses }
+            InvalidMessage { code, why, requests, responses }
         };
         match line {
-            Line::TooLong(outline) => Err(unusable((code::INVALID_REQUEST, too_long()), outline)),
+            Line::TooLong(outline) => Err(invalid((code::INVALID_REQUEST, too_long()), outline)),
             Line::Whole(bytes) => {
-                let read = || Self::read(bytes).map_err(|flaw| unusable(flaw, &Outline::of(bytes)));
-                if bytes.len() <= BRIEF_BYTES { read() } else { tokio::task::block_in_place(read) }
+                let read = || Self::read(bytes).map_err(|problem| invalid(problem, &Outline::from_bytes(bytes)));
+                if bytes.len() <= MAX_INLINE_PARSE_BYTES { read() } else { tokio::task::block_in_place(read) }
             }
         }
     }
@@ -99,7 +103,8 @@ impl Message {
         let text =
             str::from_utf8(bytes).map_err(|_| (code::PARSE_ERROR, "it is not UTF-8".into()))?.trim_ascii();
         json::check_syntax(text).map_err(|why| (code::PARSE_ERROR, why))?;
-        // In JSON these can only be spaces. Python ends a line at either, and would find a message within this one.
+        // In valid JSON, CR and LF can only be whitespace. Python ends a line at either, and so could find a
+        // second message inside this one.
         let text = text.replace(['\r', '\n'], " ");
         Self::classify(text).map_err(|why| (code::INVALID_REQUEST, why))
     }
@@ -130,22 +135,22 @@ impl Message {
         if method.len() > MAX_METHOD_BYTES {
             return Err(format!("its method is longer than {MAX_METHOD_BYTES} bytes"));
         }
-        for gated in [CALL_TOOL, LIST_TOOLS, GET_PROMPT, LIST_PROMPTS, INITIALIZE, DISCOVER] {
-            if json::resembles(method.trim(), gated) || (method != gated && method.trim() == gated) {
-                return Err(format!("its method could be taken for {gated}"));
-            } else if method == gated && kind == Kind::Notification {
-                return Err(format!("it is a {gated} with no id"));
+        for checked_method in [CALL_TOOL, LIST_TOOLS, GET_PROMPT, LIST_PROMPTS, INITIALIZE, DISCOVER] {
+            if json::resembles(method.trim(), checked_method) || (method != checked_method && method.trim() == checked_method) {
+                return Err(format!("its method could be taken for {checked_method}"));
+            } else if method == checked_method && kind == Kind::Notification {
+                return Err(format!("it is a {checked_method} with no id"));
             }
         }
         let body = body.map(|body| json::range_of(body, &text));
         Ok(Self { kind, method, arrived: Instant::now(), text, body })
     }
 
-    /// `params` is JSON text.
+    /// Builds a request with a random id. `params` is JSON text.
     pub fn request(method: &str, params: &str) -> Result<Self, String> {
         let id = Id::random();
         let text = format!(r#"{{"jsonrpc":"2.0","id":{id},"method":"{method}","params":{params}}}"#);
-        Self::parse(&Line::Whole(text.into_bytes())).map_err(|unusable| unusable.why)
+        Self::parse(&Line::Whole(text.into_bytes())).map_err(|invalid| invalid.why)
     }
 
     pub fn notification(method: &str, params: Value) -> Bytes {
@@ -161,7 +166,7 @@ impl Message {
         line(format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#))
     }
 
-    /// `error` is shown as JSON text.
+    /// Builds the line of an error response. `error` must display as JSON text.
     pub fn error(id: Option<&Id>, error: impl fmt::Display) -> Bytes {
         line(format!(r#"{{"jsonrpc":"2.0","id":{},"error":{error}}}"#, id.map_or("null", Id::as_json)))
     }
@@ -181,16 +186,19 @@ impl Message {
         self.text.len()
     }
 
+    /// Returns the JSON text of the message's `params`, `result` or `error`, or `{}` if it has none.
     pub fn body(&self) -> &str {
         self.body.clone().map_or("{}", |range| &self.text[range])
     }
 
-    /// A member of its body.
+    /// Returns the JSON text of one member of the body.
     pub fn get(&self, name: &str) -> Option<&str> {
         json::member(self.body(), name)
     }
 
-    /// In a stateless revision: the `_meta` that makes another request one of the same client's.
+    /// Returns the request's [`ENVELOPE`] members as a JSON object, if it is in a stateless revision.
+    /// sandboxd uses that object as the `_meta` of its own requests, so that the server treats them as the
+    /// same client's.
     pub fn envelope(&self) -> Option<String> {
         let values = json::members(self.get("_meta")?, ENVELOPE).ok().filter(|values| values[0].is_some())?;
         let members =
@@ -207,7 +215,7 @@ impl Message {
         changed
     }
 
-    /// `part` must have come from this message.
+    /// Returns a copy with `new` in place of `part`, which must be a slice of this message's text.
     pub fn replace(&self, part: &str, new: &str) -> Self {
         let (mut changed, old) = (self.clone(), json::range_of(part, &self.text));
         changed.text.replace_range(old.clone(), new);

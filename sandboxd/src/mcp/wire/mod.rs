@@ -1,7 +1,11 @@
-//! JSON-RPC as MCP puts it on stdio. Nothing here does I/O.
+//! The wire format of MCP over stdio: one JSON-RPC message on each line. Nothing here does I/O.
 //!
-//! A message is passed on as the text that it came as, and is never built into a tree: that would change numbers
-//! and keys, and cost many times its size. So whatever two parsers could read in two ways is refused.
+//! A message is forwarded as the text that it arrived as. It is never parsed into a tree, which would change
+//! numbers and keys and take many times the memory. The recipient therefore parses the text itself, so any
+//! message that two parsers could read differently is refused.
+//!
+//! `lines` splits a stream, `message` parses one line with the help of `json`, and `outline` recovers the ids
+//! from a line that is refused.
 
 pub mod json;
 mod lines;
@@ -10,8 +14,8 @@ mod outline;
 #[cfg(test)]
 mod tests;
 
-pub use self::lines::{Line, Lines};
-pub use self::message::{Id, Kind, Message, Unusable};
+pub use self::lines::{Line, LineSplitter};
+pub use self::message::{Id, Kind, Message, InvalidMessage};
 
 pub const CALL_TOOL: &str = "tools/call";
 pub const LIST_TOOLS: &str = "tools/list";
@@ -28,13 +32,15 @@ pub const SET_LEVEL: &str = "logging/setLevel";
 pub const SUBSCRIBE: &str = "resources/subscribe";
 pub const UNSUBSCRIBE: &str = "resources/unsubscribe";
 
-/// In the stateless revisions, every request has these in its `_meta`.
+/// The keys of the envelope. A stateless revision has no handshake, so every request describes its client
+/// with these members of its `_meta`.
 pub const ENVELOPE: [&str; 3] = [
     "io.modelcontextprotocol/protocolVersion",
     "io.modelcontextprotocol/clientCapabilities",
     "io.modelcontextprotocol/clientInfo",
 ];
 
+/// JSON-RPC error codes.
 pub mod code {
     pub const PARSE_ERROR: i32 = -32700;
     pub const INVALID_REQUEST: i32 = -32600;

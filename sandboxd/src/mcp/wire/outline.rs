@@ -1,4 +1,5 @@
-//! The top level of a message that cannot be used, so that whoever waits for it can be told at once.
+//! Recovers the ids from a line that is too long or is invalid, so that whoever waits for an answer can be
+//! given an error at once. It scans the line in pieces, with bounded memory.
 
 use serde_json::Value;
 
@@ -6,18 +7,18 @@ use super::message::{Id, MAX_ID_BYTES};
 
 const MAX_BYTES: usize = 16 << 10;
 
-/// JSON with its inner objects, inner arrays and long strings emptied.
+/// The top level of a JSON text: a copy in which nested objects, nested arrays and long strings are emptied.
 #[derive(Default)]
 pub struct Outline {
     kept: Vec<u8>,
     depth: usize,
-    /// While in a string: where it begins in `kept`.
+    /// The index in `kept` at which the current string begins, while the scan is inside a string.
     string: Option<usize>,
     is_escaped: bool,
 }
 
 impl Outline {
-    pub fn of(bytes: &[u8]) -> Self {
+    pub fn from_bytes(bytes: &[u8]) -> Self {
         let mut outline = Self::default();
         outline.extend(bytes);
         outline
@@ -53,7 +54,7 @@ impl Outline {
         }
     }
 
-    /// The ids of the requests in it, and those of the responses.
+    /// Returns the ids of the requests in the line, and the ids of the responses.
     pub fn ids(&self) -> [Vec<Id>; 2] {
         let messages = match serde_json::from_slice(&self.kept) {
             Ok(Value::Array(batch)) => batch,

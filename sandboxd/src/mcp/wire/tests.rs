@@ -1,3 +1,5 @@
+//! Tests that valid messages pass unchanged, and that ambiguous or oversized ones are refused.
+
 use bytes::Bytes;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -5,7 +7,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::model::limits::{MCP_DEPTH, MCP_MESSAGE_BYTES};
 
-fn parse(text: &str) -> Result<Message, Unusable> {
+fn parse(text: &str) -> Result<Message, InvalidMessage> {
     Message::parse(&Line::Whole(text.into()))
 }
 
@@ -30,7 +32,7 @@ fn any_json() -> impl Strategy<Value = Value> {
 
 proptest! {
     #[test]
-    fn any_sound_message_passes_unchanged_and_its_outline_has_its_id(params in any_json(), other in any_json()) {
+    fn any_valid_message_passes_unchanged_and_its_outline_has_its_id(params in any_json(), other in any_json()) {
         let text = json!({"other": other, "jsonrpc": "2.0", "method": "m", "params": params, "id": "x\""}).to_string();
         let message = parse(&text).unwrap();
         prop_assert_eq!(message.body(), params.to_string());
@@ -93,10 +95,10 @@ fn a_line_passes_up_to_the_limit_and_the_next_is_unharmed() {
     let padding = MCP_MESSAGE_BYTES - request(r#""result":"""#).len();
     let line = |length| request(&format!(r#""result":"{}""#, "x".repeat(length))) + "\n";
     let (stream, mut lines, mut parsed) =
-        ([line(padding), line(padding + 1), line(0)].concat(), Lines::default(), vec![]);
+        ([line(padding), line(padding + 1), line(0)].concat(), LineSplitter::default(), vec![]);
     for mut chunk in stream.as_bytes().chunks(100_000).map(Bytes::copy_from_slice) {
         while let Some(line) = lines.next(&mut chunk) {
-            parsed.push(Message::parse(&line).map(drop).map_err(|unusable| unusable.responses.len()));
+            parsed.push(Message::parse(&line).map(drop).map_err(|invalid| invalid.responses.len()));
         }
     }
     assert_eq!(parsed, [Ok(()), Err(1), Ok(())]);

@@ -1,31 +1,32 @@
-//! Finds the attributes that a rule reads, and the type that it needs each to have.
+//! Finds the attributes that a policy rule reads, and infers the type that each must have.
 //!
 //! A Cedar schema lists every key of a record, but labels, variables and a tool's arguments have keys that
-//! the caller chooses. So their types are written for each rule, from the way in which that rule uses them.
+//! the caller chooses. So `validation` has their types generated here, from the way that each rule uses them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-/// Such as `["context", "arguments", "amount"]`.
+/// A variable and the attributes that follow it, such as `["context", "arguments", "amount"]`.
 pub type Path = Vec<String>;
 
-/// The type of a value in a place that does not tell which type it needs.
+/// Stands for a type that cannot be inferred from the expression around a value.
 const UNKNOWN: &str = "?";
 
+/// How one rule uses attributes.
 #[derive(Default)]
-pub struct Usage {
-    /// The types that each path needs. One that is only tested with `has` needs none.
-    needs: BTreeMap<Path, BTreeSet<String>>,
+pub struct AttributeUsage {
+    /// The types that the rule requires each path to have. A path that is only tested with `has` has none.
+    required_types: BTreeMap<Path, BTreeSet<String>>,
     /// Each `has` test, as its path and its expression.
     pub presence_tests: Vec<(Path, Value)>,
-    /// Whether an argument of a tool was left out of the schema, because no one type fits its uses.
+    /// Whether a tool argument was left out of the schema, because no single type fits all its uses.
     pub has_untyped_argument: bool,
 }
 
-impl Usage {
-    /// `rule` is in Cedar's JSON form.
-    pub fn of(rule: &Value) -> Self {
+impl AttributeUsage {
+    /// Analyzes `rule`, which is in Cedar's JSON form.
+    pub fn analyze(rule: &Value) -> Self {
         let mut usage = Self::default();
         for condition in rule["conditions"].as_array().into_iter().flatten() {
             usage.visit(&condition["body"], Some("Bool"));
@@ -33,43 +34,46 @@ impl Usage {
         usage
     }
 
-    /// The types that `schema.cedarschema` leaves open.
-    pub fn open_types(&mut self) -> String {
+    /// Returns declarations of the three types that `schema.cedarschema` uses but does not declare.
+    pub fn type_declarations(&mut self) -> String {
         let keys_of = |paths: &[&str], kind: &str| {
             let paths = paths.iter().map(|path| Vec::from_iter(path.split('.').map(String::from)));
             let keys = BTreeSet::from_iter(paths.flat_map(|path| self.keys_in(&path)));
-            record(keys.into_iter().map(|key| (key, kind.into())))
+            record_type(keys.into_iter().map(|key| (key, kind.into())))
         };
         let strings =
             keys_of(&["context.labels", "context.arguments.labels", "context.arguments.env"], "String");
         let secrets = keys_of(&["context.arguments.own_secrets"], "SecretScope");
-        let arguments = self.record_at(&["context".into(), "arguments".into()]);
+        let arguments = self.record_type_at(&["context".into(), "arguments".into()]);
         format!(
             "type Strings = {strings};\ntype OwnSecrets = {secrets};\ntype ToolArguments = {arguments};\n"
         )
     }
 
+    /// Returns the keys that the rule uses directly under `path`.
     fn keys_in(&self, path: &[String]) -> BTreeSet<String> {
-        self.needs.keys().filter_map(|known| known.strip_prefix(path)?.first().cloned()).collect()
+        self.required_types.keys().filter_map(|known| known.strip_prefix(path)?.first().cloned()).collect()
     }
 
-    fn record_at(&mut self, path: &[String]) -> String {
+    /// Returns the Cedar type of the record at `path`.
+    fn record_type_at(&mut self, path: &[String]) -> String {
         let mut members = Vec::new();
         for key in self.keys_in(path) {
             let path = [path, std::slice::from_ref(&key)].concat();
-            let needs = Vec::from_iter(self.needs.get(&path).cloned().unwrap_or_default());
-            match (&needs[..], self.keys_in(&path).is_empty()) {
-                ([], _) => members.push((key, self.record_at(&path))),
+            let required_types = Vec::from_iter(self.required_types.get(&path).cloned().unwrap_or_default());
+            match (&required_types[..], self.keys_in(&path).is_empty()) {
+                ([], _) => members.push((key, self.record_type_at(&path))),
                 ([kind], true) if !kind.contains(UNKNOWN) => members.push((key, kind.clone())),
                 _ => self.has_untyped_argument = true,
             }
         }
-        record(members.into_iter())
+        record_type(members.into_iter())
     }
 
-    fn visit(&mut self, expression: &Value, needed: Option<&str>) {
+    /// Records the paths in `expression`. `required_type` is the type that the enclosing expression requires.
+    fn visit(&mut self, expression: &Value, required_type: Option<&str>) {
         if let Some(path) = path_of(expression) {
-            self.needs.entry(path).or_default().extend(needed.map(String::from));
+            self.required_types.entry(path).or_default().extend(required_type.map(String::from));
             return;
         }
         let Some((operator, operands)) = expression.as_object().and_then(|object| object.iter().next())
@@ -77,7 +81,7 @@ impl Usage {
             return;
         };
         let (left, right) = (&operands["left"], &operands["right"]);
-        let needed = match &operator[..] {
+        let required_type = match &operator[..] {
             "Value" => return,
             "has" => {
                 if let Some(mut path) = path_of(left) {
@@ -85,7 +89,7 @@ impl Usage {
                         .as_array()
                         .map_or(std::slice::from_ref(&operands["attr"]), Vec::as_slice);
                     path.extend(names.iter().filter_map(Value::as_str).map(String::from));
-                    self.needs.entry(path.clone()).or_default();
+                    self.required_types.entry(path.clone()).or_default();
                     self.presence_tests.push((path, expression.clone()));
                     return;
                 }
@@ -101,8 +105,8 @@ impl Usage {
             }
             "if-then-else" => {
                 self.visit(&operands["if"], Some("Bool"));
-                self.visit(&operands["then"], needed);
-                return self.visit(&operands["else"], needed);
+                self.visit(&operands["then"], required_type);
+                return self.visit(&operands["else"], required_type);
             }
             "&&" | "||" | "!" => "Bool",
             "like" | "decimal" => "String",
@@ -115,11 +119,11 @@ impl Usage {
         let members = operands.as_object().into_iter().flat_map(|object| object.values());
         members
             .chain(operands.as_array().into_iter().flatten())
-            .for_each(|operand| self.visit(operand, Some(needed)));
+            .for_each(|operand| self.visit(operand, Some(required_type)));
     }
 }
 
-/// The path, if the expression is a variable followed by any number of attributes.
+/// Returns the expression as a path, if it is a variable followed by any number of attributes.
 pub fn path_of(expression: &Value) -> Option<Path> {
     if let Some(variable) = expression["Var"].as_str() {
         return Some(vec![variable.into()]);
@@ -130,8 +134,8 @@ pub fn path_of(expression: &Value) -> Option<Path> {
     Some(path)
 }
 
-/// The type that an argument needs in order to equal this expression. Any argument may be `Json::"null"`, so
-/// an entity needs none.
+/// Returns the type that an argument must have in order to equal this expression. An entity requires no type,
+/// because any argument may be the entity `Json::"null"`.
 fn type_of(expression: &Value) -> Option<String> {
     Some(match &expression["Value"] {
         Value::String(_) => "String".into(),
@@ -146,7 +150,8 @@ fn type_of(expression: &Value) -> Option<String> {
     })
 }
 
-fn record(members: impl Iterator<Item = (String, String)>) -> String {
+/// Formats a Cedar record type in which every key is optional.
+fn record_type(members: impl Iterator<Item = (String, String)>) -> String {
     let members = Vec::from_iter(members.map(|(key, kind)| format!("{key:?}?: {kind}")));
     format!("{{ {} }}", members.join(", "))
 }
