@@ -1,45 +1,52 @@
-//! The form of one line. Its hash is of its own bytes up to `,"hash":`, so checking it takes no JSON library.
+//! The format of one line of the audit log, and the hash chain that links the lines.
+//!
+//! A line is a JSON object whose last field is `hash`. That hash covers the line's own bytes up to
+//! `,"hash":`, so it can be checked without a JSON library. `writer` builds lines here, and `verify` checks
+//! them here.
 
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Digest, Entry};
+use crate::model::{Digest, AuditEntry};
 
 const BEFORE_HASH: &str = ",\"hash\":\"";
 const AFTER_HASH: &str = "\"}\n";
 
-/// Names a record. The default is what comes before the first.
+/// Identifies the last record of a chain. The default value stands for an empty chain.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Head {
     pub seq: u64,
     pub hash: Digest,
 }
 
+/// One line of the log, without its own hash.
 #[derive(Serialize, Deserialize)]
-pub struct Record<E = Entry> {
+pub struct Record<E = AuditEntry> {
     pub seq: u64,
     pub time: String,
     #[serde(flatten)]
     pub entry: E,
+    /// The hash of the previous record.
     pub prev: Digest,
 }
 
 impl Head {
-    /// Adds to `lines` the record that follows this one, and becomes that.
-    pub fn append(&mut self, entry: &Entry, lines: &mut Vec<u8>) -> serde_json::Result<()> {
+    /// Appends the next record of the chain to `lines`, and advances `self` to that record.
+    pub fn append(&mut self, entry: &AuditEntry, lines: &mut Vec<u8>) -> serde_json::Result<()> {
         let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
         let mut line = serde_json::to_vec(&Record { seq: self.seq + 1, time, entry, prev: self.hash })?;
+        // The closing brace is removed, because the hash field comes before it.
         line.pop();
-        *self = Self { seq: self.seq + 1, hash: Digest::of(&line) };
+        *self = Self { seq: self.seq + 1, hash: Digest::sha256(&line) };
         lines.extend(line);
         lines.extend(format!("{BEFORE_HASH}{}{AFTER_HASH}", self.hash).as_bytes());
         Ok(())
     }
 }
 
-/// Reads a line, with its newline. The error is a clause.
-pub fn check(line: &[u8]) -> Result<(Record, Head), &'static str> {
+/// Parses a line, including its newline, and checks its hash. The error is a phrase for a longer message.
+pub fn parse_and_check(line: &[u8]) -> Result<(Record, Head), &'static str> {
     let split = || {
         let (content, hash) =
             str::from_utf8(line).ok()?.strip_suffix(AFTER_HASH)?.rsplit_once(BEFORE_HASH)?;
@@ -47,7 +54,7 @@ pub fn check(line: &[u8]) -> Result<(Record, Head), &'static str> {
     };
     let (record, content, hash) = split().ok_or("it is not a whole record")?;
     let head = Head { seq: record.seq, hash };
-    if Digest::of(content) == hash {
+    if Digest::sha256(content) == hash {
         Ok((record, head))
     } else {
         Err("the record was changed: it does not have the hash that it states")
@@ -64,12 +71,12 @@ mod tests {
         #[test]
         fn any_text_stays_one_line_and_no_bit_of_it_can_change(text in r#"(\PC|\n|,"hash":"){0,20}"#, at: prop::sample::Index, bit in 0..8u8) {
             let (mut head, mut line) = (Head::default(), Vec::new());
-            head.append(&Entry { target: text.clone(), ..Entry::default() }, &mut line).unwrap();
+            head.append(&AuditEntry { target: text.clone(), ..AuditEntry::default() }, &mut line).unwrap();
             prop_assert_eq!(line.iter().filter(|byte| **byte == b'\n').count(), 1);
-            let (record, checked) = check(&line).unwrap();
+            let (record, checked) = parse_and_check(&line).unwrap();
             prop_assert_eq!((record.entry.target, checked), (text, head));
             *at.get_mut(&mut line) ^= 1u8 << bit;
-            prop_assert!(check(&line).is_err());
+            prop_assert!(parse_and_check(&line).is_err());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The files of a log.
+//! Access to the files in the audit log's folder: the segments, which hold the records, and the `head` file.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, Read};
@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use super::chain::{self, Head};
 use crate::model::Digest;
 
-/// Far more than any record has.
+/// The longest line that is read. Every real record is far shorter.
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
-/// In order, each with the number of its first record.
+/// Lists the segment files in order, each with the sequence number of its first record.
 pub fn segments(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let numbered = |path: PathBuf| {
         Some((
@@ -30,6 +30,7 @@ pub fn segments(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     Ok(segments)
 }
 
+/// Opens or creates the segment whose first record is number `first`, and makes its name durable.
 pub fn open_segment(dir: &Path, first: u64) -> io::Result<File> {
     let file = File::options()
         .read(true)
@@ -40,30 +41,33 @@ pub fn open_segment(dir: &Path, first: u64) -> io::Result<File> {
     File::open(dir)?.sync_all().map(|()| file)
 }
 
-/// Returns false at the end.
+/// Reads the next line into `line`. Returns false at the end of the file.
 pub fn read_line(from: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
     line.clear();
     Ok(from.take(MAX_LINE_BYTES).read_until(b'\n', line)? > 0)
 }
 
-/// Cuts off a line that a crash left unfinished. Returns the last record, if that is sound, and how much was cut.
-pub fn mend_end(segment: &File) -> io::Result<(Option<Head>, u64)> {
+/// Truncates a last line that a crash left unfinished. Returns the segment's last record, if that record is
+/// valid, and the number of bytes that were removed.
+pub fn truncate_torn_line(segment: &File) -> io::Result<(Option<Head>, u64)> {
     let length = segment.metadata()?.len();
-    let mut end = vec![0; length.min(2 * MAX_LINE_BYTES) as usize];
-    let start = length - end.len() as u64;
-    segment.read_exact_at(&mut end, start)?;
-    let whole = memchr::memrchr(b'\n', &end).map_or(0, |newline| newline + 1);
-    if whole < end.len() {
-        segment.set_len(start + whole as u64)?;
+    let mut tail = vec![0; length.min(2 * MAX_LINE_BYTES) as usize];
+    let start = length - tail.len() as u64;
+    segment.read_exact_at(&mut tail, start)?;
+    let complete_bytes = memchr::memrchr(b'\n', &tail).map_or(0, |newline| newline + 1);
+    if complete_bytes < tail.len() {
+        segment.set_len(start + complete_bytes as u64)?;
     }
-    let last = end[..whole].split_inclusive(|byte| *byte == b'\n').next_back();
-    Ok((last.and_then(|line| chain::check(line).ok()).map(|(_, head)| head), (end.len() - whole) as u64))
+    let last = tail[..complete_bytes].split_inclusive(|byte| *byte == b'\n').next_back();
+    Ok((last.and_then(|line| chain::parse_and_check(line).ok()).map(|(_, head)| head), (tail.len() - complete_bytes) as u64))
 }
 
-/// It is always of one length and is written in place, so that it needs no room on a full disk.
+/// The `head` file, which identifies the last synced record. It has a fixed length and is overwritten in
+/// place, so it can be updated on a full disk.
 pub struct HeadFile(File);
 
 impl HeadFile {
+    /// Opens or creates the file. Also returns the head that it holds, if its content is valid.
     pub fn open(dir: &Path) -> io::Result<(Self, Option<Head>)> {
         let mut file = File::options()
             .read(true)

@@ -1,4 +1,7 @@
-//! Reads the records that match a filter. A line that is not a record, or is out of order, is passed over: `verify` is what finds those.
+//! Reads the audit records that match a filter, for the gate's audit streams.
+//!
+//! A line that is not a record, or that is out of order, is skipped. Detecting such lines is the job of
+//! `verify`.
 
 use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom};
@@ -10,25 +13,30 @@ use tokio::sync::{Semaphore, watch};
 
 use super::chain::{Head, Record};
 use super::files;
-use crate::model::{Entry, Result, Sight};
+use crate::model::{AuditEntry, Result, Visibility};
 
-/// Of the log, in one step.
+/// How much of the log a reader scans before it lets another reader use the thread.
 const STEP_BYTES: usize = 512 << 10;
 
+/// Selects the records that a [`Reader`] returns.
 #[derive(Clone)]
 pub struct Filter {
-    pub sight: Sight,
-    /// A record must have each of these that is not empty. `run` may be a session's id.
-    pub like: Entry,
+    /// Whose records the caller may see.
+    pub visibility: Visibility,
+    /// A record must equal each non-empty field of this entry. The `run` field also matches a session's id.
+    pub pattern: AuditEntry,
     pub since: Option<SystemTime>,
+    /// Only records with a higher sequence number match.
     pub after: u64,
 }
 
+/// Reads the log in batches, on a blocking thread.
 pub struct Reader {
     cursor: Cursor,
-    turns: Arc<Semaphore>,
+    /// Limits how many readers use a blocking thread at once.
+    reading_threads: Arc<Semaphore>,
     head: watch::Receiver<Head>,
-    /// The last record to read, unless it follows the log.
+    /// The sequence number of the last record to read, or `None` if the reader follows the log.
     last: Option<u64>,
 }
 
@@ -36,22 +44,22 @@ pub struct Reader {
 struct Cursor {
     dir: PathBuf,
     filter: Filter,
-    /// The number of a file, and an offset in it.
+    /// The current segment, identified by the number of its first record, and a byte offset in that segment.
     position: (u64, u64),
 }
 
 impl Filter {
     fn matches(&self, Record { seq, time, entry, .. }: &Record) -> bool {
-        let (like, is) = (&self.like, |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual);
+        let (pattern, accepts) = (&self.pattern, |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual);
         *seq > self.after
-            && self.sight.covers(&entry.tenant, &entry.caller)
-            && is(&like.tenant, &entry.tenant)
-            && is(&like.caller, &entry.caller)
-            && (is(&like.run, &entry.run) || like.run == entry.session)
-            && is(&like.action, &entry.action)
-            && is(&like.outcome, &entry.outcome)
-            && is(&like.step, &entry.step)
-            && is(&like.trace, &entry.trace)
+            && self.visibility.covers(&entry.tenant, &entry.caller)
+            && accepts(&pattern.tenant, &entry.tenant)
+            && accepts(&pattern.caller, &entry.caller)
+            && (accepts(&pattern.run, &entry.run) || pattern.run == entry.session)
+            && accepts(&pattern.action, &entry.action)
+            && accepts(&pattern.outcome, &entry.outcome)
+            && accepts(&pattern.step, &entry.step)
+            && accepts(&pattern.trace, &entry.trace)
             && self.since.is_none_or(|since| humantime::parse_rfc3339(time).is_ok_and(|time| time >= since))
     }
 }
@@ -59,22 +67,22 @@ impl Filter {
 impl Reader {
     pub(super) fn new(
         dir: PathBuf,
-        turns: Arc<Semaphore>,
+        reading_threads: Arc<Semaphore>,
         filter: Filter,
         head: watch::Receiver<Head>,
         follow: bool,
     ) -> Self {
         let last = (!follow).then(|| head.borrow().seq);
-        Self { cursor: Cursor { dir, filter, position: (0, 0) }, turns, head, last }
+        Self { cursor: Cursor { dir, filter, position: (0, 0) }, reading_threads, head, last }
     }
 
-    /// Gives some lines, or nothing at the end.
+    /// Returns the next batch of matching lines, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Vec<String>>> {
         loop {
             let (mut cursor, last) =
                 (self.cursor.clone(), self.last.unwrap_or(self.head.borrow_and_update().seq));
-            let turn = self.turns.clone().acquire_owned().await;
-            let step = move || (cursor.step(last).map(|found| (cursor, found)), turn).0;
+            let permit = self.reading_threads.clone().acquire_owned().await;
+            let step = move || (cursor.step(last).map(|found| (cursor, found)), permit).0;
             let stepped = tokio::task::spawn_blocking(step).await.map_err(anyhow::Error::from)?;
             let (cursor, lines) =
                 stepped.map_err(|error| anyhow::Error::from(error).context("read the audit log"))?;
@@ -89,10 +97,11 @@ impl Reader {
 }
 
 impl Cursor {
-    /// Stays where it is only if there is nothing more up to the record `last`.
+    /// Scans the next part of the log and returns the matching lines. The position stays unchanged only if
+    /// nothing is left to read up to record number `last`.
     fn step(&mut self, last: u64) -> io::Result<Vec<String>> {
         let segments = files::segments(&self.dir)?;
-        // Those before this one hold nothing that is wanted.
+        // Segments before `wanted` hold only records that `filter.after` excludes.
         let wanted = segments.iter().map(|(first, _)| *first).rfind(|first| *first <= self.filter.after + 1);
         let from = self.position.0.max(wanted.unwrap_or(0));
         let mut rest = segments.iter().filter(|(first, _)| (from..=last).contains(first));
@@ -109,7 +118,7 @@ impl Cursor {
                 break;
             }
             match serde_json::from_slice::<Record>(&line) {
-                // It is being written, and may yet be taken back.
+                // This record is still being written, and is removed again if the write fails.
                 Ok(record) if record.seq > last => break,
                 Ok(record) => {
                     found.extend(

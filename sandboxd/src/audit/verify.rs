@@ -1,4 +1,4 @@
-//! Checks a chain.
+//! Verifies the audit log's hash chain. The daemon calls it for its own log, and the CLI for a copy.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -8,22 +8,24 @@ use super::chain::{self, Head};
 use super::files;
 use crate::model::{Digest, Error, Reason, Result};
 
-/// Hashes that were kept elsewhere.
+/// Hashes that the operator kept outside the log, and against which the chain is checked.
 #[derive(Clone, Copy)]
 pub struct Anchors {
-    /// Of the record before the first, if older ones were archived.
+    /// The hash of the record just before the log's first record, if older records were archived.
     pub after: Option<Digest>,
-    /// Of a record that the chain must have.
+    /// The hash of a record that the chain must contain.
     pub head: Option<Digest>,
 }
 
+/// The result of a successful verification: the number of records, and the hash of the last record.
 pub struct Verified {
     pub records: u64,
     pub head: Digest,
 }
 
-/// `path` is a log's folder, or a file with all of its lines. `own` is the last record that its daemon has written.
-pub fn verify(path: &Path, anchors: Anchors, own: Option<Head>) -> Result<Verified> {
+/// Verifies the log at `path`, which is either the log's folder or one file that holds all of its lines.
+/// When a daemon verifies its own log, `daemon_head` is the last record that it has written.
+pub fn verify(path: &Path, anchors: Anchors, daemon_head: Option<Head>) -> Result<Verified> {
     let unreadable =
         |error| Error::new(Reason::AuditUnavailable, format!("cannot read {}: {error}", path.display()));
     let paths = match path.is_dir() {
@@ -40,16 +42,17 @@ pub fn verify(path: &Path, anchors: Anchors, own: Option<Head>) -> Result<Verifi
     'files: for (first, path) in paths {
         let mut file = BufReader::new(File::open(&path).map_err(unreadable)?);
         for number in 1.. {
-            if own.is_some() && last == own {
+            if daemon_head.is_some() && last == daemon_head {
                 break 'files;
             } else if !files::read_line(&mut file, &mut line).map_err(unreadable)? {
-                // Readers go by the names. A crash can leave an empty file for the next record.
+                // Readers find records by file name, so an empty segment must be named after the next record.
+                // A crash can leave such a segment.
                 if number == 1 && first.zip(last).is_some_and(|(first, last)| first != last.seq + 1) {
                     return Err(broken(&format!("at {}: it is empty", path.display())));
                 }
                 break;
             }
-            let linked = chain::check(&line).map_err(String::from).and_then(|(record, head)| {
+            let linked = chain::parse_and_check(&line).map_err(String::from).and_then(|(record, head)| {
                 check_link(last, anchors.after, head.seq, record.prev)?;
                 let is_misnamed = number == 1 && first.is_some_and(|first| first != head.seq);
                 if is_misnamed { Err("the file is not named for its first record".into()) } else { Ok(head) }
@@ -62,19 +65,20 @@ pub fn verify(path: &Path, anchors: Anchors, own: Option<Head>) -> Result<Verifi
     }
 
     let head = last.map(|last| last.hash).or(anchors.after).unwrap_or_default();
-    if let Some(own) = own.filter(|own| own.hash != head) {
+    if let Some(daemon_head) = daemon_head.filter(|daemon_head| daemon_head.hash != head) {
         return Err(broken(&format!(
-            "at its end: the daemon last wrote record {}, which is not there as it was",
-            own.seq
+            "at its end: the daemon last wrote record {}, which is now missing or changed",
+            daemon_head.seq
         )));
     } else if records == 0 && anchors.after.is_none() {
-        return Err(broken(&format!("or is not there: {} has no records", path.display())));
+        return Err(broken(&format!("or missing: {} has no records", path.display())));
     } else if let Some(hash) = missing {
-        return Err(broken(&format!("or is another: it has no record with the hash {hash}")));
+        return Err(broken(&format!("or is a different log: it has no record with the hash {hash}")));
     }
     Ok(Verified { records, head })
 }
 
+/// Checks that the record with the number `seq` and the previous hash `prev` directly follows `last`.
 fn check_link(last: Option<Head>, after: Option<Digest>, seq: u64, prev: Digest) -> Result<(), String> {
     let expected = last.unwrap_or_default();
     if last.is_none() && after == Some(prev) {

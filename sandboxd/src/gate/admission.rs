@@ -1,181 +1,199 @@
-//! The steps that every deed takes: the policy, an approval if that asks for one, the limits, and the audit log.
+//! The steps that every operation passes before it starts: the policy, an approval if the policy requires
+//! one, the limits, and the audit log. The gate's request handlers call them in this order:
+//!
+//! ```text
+//! Operation ─authorize─▶ Authorized ─admit─▶ Permit ─┬─ record_result, finish_with: the result is audited
+//!                                                    ├─ hand_over: other code audits the result
+//!                                                    ├─ roll_back: the charge and the approval are returned
+//!                                                    └─ drop: the operation is audited as "abandoned"
+//! ```
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::accounts::FirstWrite;
-use super::deed::Deed;
-use super::policy::{self, Facts, Question};
-use super::{Gate, Visit};
-use crate::model::{Action, Approval, Digest, Entry, Error, Result, SideEffect, name_of};
+use super::operation::Operation;
+use super::policy::{self, PolicyInput, ApprovalRequirement};
+use super::{Gate, RequestContext};
+use crate::model::{Action, Approval, Digest, AuditEntry, Error, Result, SideEffect, variant_name};
 
-/// A deed that the policy does not deny.
-pub struct Cleared {
-    deed: Deed,
-    /// With the arguments that it is about, as JSON.
-    question: Option<(Question, String)>,
+/// An operation that the policy does not deny. It may still need an approval, or exceed a limit.
+pub struct Authorized {
+    operation: Operation,
+    /// Set if the policy requires an approval. The string is the operation's arguments, as JSON.
+    requirement: Option<(ApprovalRequirement, String)>,
     first_write: Option<FirstWrite>,
 }
 
-/// A deed that may start. Dropped before its ending is told, it records that the caller left.
-pub struct Pass {
+/// Proof that an operation may start. If a permit is dropped before a result is recorded, the audit log
+/// records that the caller abandoned the operation.
+pub struct Permit {
     gate: Arc<Gate>,
-    /// The record of its start, if its ending is to have one.
-    entry: Option<Entry>,
-    /// To be given back if it does not start after all.
-    charged: Option<Deed>,
+    /// The audit entry of the operation's start. It is `None` if this permit has no result to record.
+    entry: Option<AuditEntry>,
+    /// The operation as it was charged, which is refunded if it does not start after all.
+    charged: Option<Operation>,
+    /// The approval that the operation used, which is restored if it does not start after all.
     approval: Option<Approval>,
     first_write: Option<FirstWrite>,
 }
 
 impl Gate {
-    /// For a deed whose request is all in `arguments`.
-    pub(super) async fn let_through(
+    /// Authorizes and admits an operation whose whole request is in `arguments`. The hash of `arguments`
+    /// becomes the operation's fingerprint.
+    pub(super) async fn authorize_and_admit(
         self: &Arc<Self>,
-        visit: &Visit,
-        deed: Deed,
+        context: &RequestContext,
+        operation: Operation,
         arguments: Value,
-    ) -> Result<Pass> {
+    ) -> Result<Permit> {
         let arguments = arguments.to_string();
-        let deed = Deed { fingerprint: Digest::of(&arguments), ..deed };
-        self.admit(visit, self.authorize(visit, deed, || arguments)?).await
+        let operation = Operation { fingerprint: Digest::sha256(&arguments), ..operation };
+        self.admit(context, self.authorize(context, operation, || arguments)?).await
     }
 
-    /// `arguments` gives JSON, and is called only if there is a policy.
+    /// Evaluates the policy for an operation. `arguments` returns JSON, and is called only if there is a
+    /// policy.
     pub(super) fn authorize(
         &self,
-        visit: &Visit,
-        deed: Deed,
+        context: &RequestContext,
+        operation: Operation,
         arguments: impl FnOnce() -> String,
-    ) -> Result<Cleared> {
-        visit.describe(|entry| {
-            (entry.action, entry.arguments) = (name_of(deed.action), Some(deed.fingerprint))
+    ) -> Result<Authorized> {
+        context.update_audit_entry(|entry| {
+            (entry.action, entry.arguments) = (variant_name(operation.action), Some(operation.fingerprint))
         });
-        self.confirm(visit)?;
+        self.check_rights_unchanged(context)?;
         let Some(policy) = self.config.get().policy.clone() else {
-            return Ok(Cleared { deed, question: None, first_write: None });
+            return Ok(Authorized { operation, requirement: None, first_write: None });
         };
-        let is_watched =
-            policy.reads_repeats && deed.action.is_call() && deed.side_effect != SideEffect::ReadOnly;
+        let tracks_repeats =
+            policy.reads_repeats && operation.action.is_call() && operation.side_effect != SideEffect::ReadOnly;
         let first_write =
-            is_watched.then(|| self.accounts.first_write(&deed.place, deed.fingerprint)).flatten();
-        let (arguments, is_repeat) = (arguments(), is_watched && first_write.is_none());
+            tracks_repeats.then(|| self.accounts.first_write(&operation.run_or_session_id, operation.fingerprint)).flatten();
+        let (arguments, is_repeat) = (arguments(), tracks_repeats && first_write.is_none());
         let decide = || {
-            policy::decide(&policy, &Facts { caller: visit, deed: &deed, arguments: &arguments, is_repeat })
+            policy::decide(&policy, &PolicyInput { caller: context, operation: &operation, arguments: &arguments, is_repeat })
         };
-        let question = super::weigh(arguments.len(), decide)?.map(|question| (question, arguments));
-        Ok(Cleared { deed, question, first_write })
+        let requirement = super::run_cpu_bound(arguments.len(), decide)?.map(|requirement| (requirement, arguments));
+        Ok(Authorized { operation, requirement, first_write })
     }
 
-    /// A dry run takes and uses up nothing.
-    pub(super) async fn admit(self: &Arc<Self>, visit: &Visit, cleared: Cleared) -> Result<Pass> {
-        self.admit_with(visit, cleared, async {}).await
+    /// Checks the approval and the limits, and audits the operation's start. A dry run consumes no approval,
+    /// rate limit or budget.
+    pub(super) async fn admit(self: &Arc<Self>, context: &RequestContext, authorized: Authorized) -> Result<Permit> {
+        self.admit_with(context, authorized, async {}).await
     }
 
-    /// `prepare` comes after all that could refuse the caller, and before the record.
+    /// Like [`Gate::admit`], but awaits `prepare` after every check that could refuse the caller, and before
+    /// the audit record is written.
     pub(super) async fn admit_with(
         self: &Arc<Self>,
-        visit: &Visit,
-        Cleared { deed, question, first_write }: Cleared,
+        context: &RequestContext,
+        Authorized { operation, requirement, first_write }: Authorized,
         prepare: impl Future<Output = ()>,
-    ) -> Result<Pass> {
-        let permission = match question {
-            Some((question, arguments)) => {
-                Some(self.find_permission(visit, &deed, question, arguments).await?)
+    ) -> Result<Permit> {
+        let approved = match requirement {
+            Some((requirement, arguments)) => {
+                Some(self.require_approval(context, &operation, requirement, arguments).await?)
             }
             None => None,
         };
-        self.accounts.charge(&deed).await?;
-        let mut pass = Pass::new(self);
-        if deed.dry_run {
-            self.audit.check_room()?;
-            self.remarks.add(visit.entry("dry_run"));
-            return Ok(pass);
+        self.accounts.charge(&operation).await?;
+        let mut permit = Permit::new(self);
+        if operation.dry_run {
+            self.audit.check_disk_space()?;
+            self.rate_limited_audit.add(context.audit_entry("dry_run"));
+            return Ok(permit);
         }
 
-        (pass.charged, pass.first_write) = (Some(deed.clone()), first_write);
+        (permit.charged, permit.first_write) = (Some(operation.clone()), first_write);
         let start = async {
-            if let Some(permission) = permission {
-                let approval = pass.approval.insert(self.use_permission(permission).await?);
-                visit.describe(|entry| {
+            if let Some(approved) = approved {
+                let approval = permit.approval.insert(self.use_approval(approved).await?);
+                context.update_audit_entry(|entry| {
                     _ = entry.detail.insert("approval_id".into(), approval.id.clone().into())
                 });
             }
-            if pass.first_write.is_some() {
-                self.store.put_write(&deed.place, deed.fingerprint).await?;
+            if permit.first_write.is_some() {
+                self.store.put_write(&operation.run_or_session_id, operation.fingerprint).await?;
             }
             prepare.await;
-            match deed.action {
-                Action::ReadFile => visit.mark_admitted(),
-                _ => pass.record_start(visit).await?,
+            match operation.action {
+                Action::ReadFile => context.mark_admitted(),
+                _ => permit.record_start(context).await?,
             }
             Ok(())
         };
         match start.await {
-            Ok(()) => Ok(pass),
-            Err(error) => Err(pass.not_started(error).await),
+            Ok(()) => Ok(permit),
+            Err(error) => Err(permit.roll_back(error).await),
         }
     }
 
-    /// For what only an admin can do, and no policy decides.
-    pub(super) async fn record_start(self: &Arc<Self>, visit: &Visit) -> Result<Pass> {
-        let mut pass = Pass::new(self);
-        pass.record_start(visit).await.map(|()| pass)
+    /// Audits the start of an operation that only an admin can request, and to which no policy applies.
+    pub(super) async fn admit_admin_operation(self: &Arc<Self>, context: &RequestContext) -> Result<Permit> {
+        let mut permit = Permit::new(self);
+        permit.record_start(context).await.map(|()| permit)
     }
 }
 
-impl Pass {
+impl Permit {
     fn new(gate: &Arc<Gate>) -> Self {
         Self { gate: gate.clone(), entry: None, charged: None, approval: None, first_write: None }
     }
 
-    async fn record_start(&mut self, visit: &Visit) -> Result<()> {
-        let entry = visit.entry("started");
-        self.gate.audit.require(entry.clone()).await?;
+    async fn record_start(&mut self, context: &RequestContext) -> Result<()> {
+        let entry = context.audit_entry("started");
+        self.gate.audit.write_required(entry.clone()).await?;
         self.entry = Some(entry);
-        visit.mark_admitted();
+        context.mark_admitted();
         Ok(())
     }
 
-    pub(super) fn entry(&self) -> Option<Entry> {
+    /// Returns the audit entry of the operation's start, if one was written.
+    pub(super) fn start_entry(&self) -> Option<AuditEntry> {
         self.entry.clone()
     }
 
-    /// For a deed whose ending is recorded elsewhere.
+    /// Consumes the permit without recording a result, for an operation whose result other code records.
     pub(super) fn hand_over(mut self) {
         self.entry = None;
     }
 
-    pub(super) fn end(mut self, describe: impl FnOnce(Entry) -> Entry) {
+    /// Audits the operation's end. `describe` turns the entry of its start into the entry of its end.
+    pub(super) fn finish_with(mut self, describe: impl FnOnce(AuditEntry) -> AuditEntry) {
         if let Some(entry) = self.entry.take() {
-            self.gate.audit.note(describe(entry));
+            self.gate.audit.enqueue(describe(entry));
         }
     }
 
-    pub fn conclude<T>(self, result: Result<T>) -> Result<T> {
-        self.end(|entry| match &result {
+    /// Audits the operation as succeeded or failed, according to `result`, and returns `result`.
+    pub fn record_result<T>(self, result: Result<T>) -> Result<T> {
+        self.finish_with(|entry| match &result {
             Ok(_) => entry.with_outcome("succeeded"),
             Err(error) => entry.with_outcome("failed").with_error(error),
         });
         result
     }
 
-    /// For a deed of which nothing has happened. Gives back its call and its approval.
-    pub(super) async fn not_started(mut self, error: Error) -> Error {
+    /// Undoes the admission of an operation that failed before it had any effect. Refunds its call, restores
+    /// its approval, audits the failure, and returns `error`.
+    pub(super) async fn roll_back(mut self, error: Error) -> Error {
         self.first_write = None;
-        self.charged.iter().for_each(|deed| self.gate.accounts.refund(deed));
+        self.charged.iter().for_each(|operation| self.gate.accounts.refund(operation));
         if let Some(approval) = self.approval.take() {
             self.gate.restore_approval(approval).await;
         }
-        self.end(|entry| entry.with_outcome("failed").with_error(&error));
+        self.finish_with(|entry| entry.with_outcome("failed").with_error(&error));
         error
     }
 }
 
-impl Drop for Pass {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.first_write.take().into_iter().for_each(FirstWrite::keep);
-        self.entry.take().into_iter().for_each(|entry| self.gate.audit.note(entry.with_outcome("abandoned")));
+        self.entry.take().into_iter().for_each(|entry| self.gate.audit.enqueue(entry.with_outcome("abandoned")));
     }
 }

@@ -1,4 +1,15 @@
-//! Requests that wait for a person's word. None holds a connection: the caller comes back with the same request.
+//! Approvals, for the requests that the policy allows only after a person has agreed.
+//!
+//! No connection stays open meanwhile. `admission` refuses the request with an approval's id, and the caller
+//! sends the same request again once it is approved. This file also lists, watches and decides approvals.
+//!
+//! ```text
+//! Pending ─approve─▶ Approved ─the request is admitted─▶ Used
+//!    │                 │  ▲                               │
+//!    └─deny─▶ Denied ◀─┘  └───── it fails to start ───────┘
+//! ```
+//!
+//! An approval that has not been used stops counting at its `expire_time`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,83 +17,88 @@ use std::time::{Duration, SystemTime};
 
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
-use super::deed::Deed;
-use super::policy::Question;
-use super::{Gate, Paging, Visit, fields};
+use super::operation::Operation;
+use super::policy::ApprovalRequirement;
+use super::{Gate, Paging, RequestContext, fields};
 use crate::model::units::format_size;
 use crate::model::{
-    APPROVE_SCOPE, Approval, ApprovalState, Caller, Digest, Entry, Error, Page, Reason, Result, clip, name_of,
+    APPROVE_SCOPE, Approval, ApprovalState, Caller, Digest, AuditEntry, Error, Page, Reason, Result, clip, variant_name,
 };
 
-/// What a person could be shown.
+/// The size of the largest request that an approver can be shown.
 const MAX_REQUEST_BYTES: usize = 256 << 10;
-/// Of one requester, that have neither expired nor been used.
+/// The most approvals that one requester may have that are neither expired nor used.
 const MAX_OPEN: u32 = 256;
 const RETRY_HINT: Duration = Duration::from_secs(5);
-/// In the audit log.
+/// The `action` of an approval's audit records.
 const ACTION: &str = "approval";
 
+/// The state that the gate keeps in memory for approvals. The approvals themselves are in the store.
 pub struct Approvals {
-    /// Held from the reading of an approval to its change.
-    turn: Arc<Mutex<()>>,
-    /// Counts changes.
+    /// Held from reading an approval until its change has been stored.
+    lock: Arc<Mutex<()>>,
+    /// The number of the latest change to any approval. Watchers wait on it.
     changes: watch::Sender<i64>,
 }
 
-/// An approved request, which nobody else can use or deny while this lives.
-pub struct Permission(Approval, Turn);
+/// An approved request together with the approvals lock, so that nobody else can use or deny it meanwhile.
+pub struct LockedApproval(Approval, ApprovalsGuard);
 
-type Turn = OwnedMutexGuard<()>;
+type ApprovalsGuard = OwnedMutexGuard<()>;
 
+/// A stream of the pending approvals that a caller may see, followed by each later change.
 pub struct ApprovalWatch {
     gate: Arc<Gate>,
-    visit: Visit,
+    context: RequestContext,
     changes: watch::Receiver<i64>,
-    /// The first change since the watch began, and the first that it has not looked at.
-    news: i64,
-    next: i64,
+    /// The number of the first change after the watch began.
+    first_new_change: i64,
+    /// The number of the first change that the watch has not read yet.
+    next_change: i64,
     ready: VecDeque<Approval>,
 }
 
 impl Approvals {
     pub fn new(last_change: i64) -> Self {
-        Self { turn: Arc::default(), changes: watch::Sender::new(last_change) }
+        Self { lock: Arc::default(), changes: watch::Sender::new(last_change) }
     }
 }
 
 impl Gate {
-    /// Asks for one if need be.
-    pub(super) async fn find_permission(
+    /// Returns the approval for this exact request if it has been approved. Otherwise this fails, after it
+    /// has created a pending approval if there was none.
+    pub(super) async fn require_approval(
         &self,
-        visit: &Visit,
-        deed: &Deed,
-        question: Question,
+        context: &RequestContext,
+        operation: &Operation,
+        requirement: ApprovalRequirement,
         arguments: String,
-    ) -> Result<Permission> {
-        let obstacle = match () {
+    ) -> Result<LockedApproval> {
+        let why_impossible = match () {
             () if self.is_private => Some("a private daemon cannot hold it; use `sandboxd serve`".into()),
-            () if !deed.can_wait => Some("an upload cannot be held for one".into()),
+            () if !operation.can_await_approval => Some("an upload cannot be held for one".into()),
             () if arguments.len() > MAX_REQUEST_BYTES => {
-                Some(format!("nobody can be shown over {}", format_size(MAX_REQUEST_BYTES as u64)))
+                Some(format!("an approver cannot be shown over {}", format_size(MAX_REQUEST_BYTES as u64)))
             }
             () => None::<String>,
         };
-        if let Some(obstacle) = obstacle {
-            let problem = format!("this needs an approval ({}), and {obstacle}", question.reason);
-            return Err(Error::new(Reason::PolicyDenied, problem).with("rule", question.rules));
+        if let Some(why_impossible) = why_impossible {
+            let problem = format!("this needs an approval ({}), and {why_impossible}", requirement.reason);
+            return Err(Error::new(Reason::PolicyDenied, problem).with("rule", requirement.rules));
         }
-        // A session does not outlast its daemon, and an approval does.
-        let run_id = if deed.server.is_empty() { &deed.place[..] } else { "" };
-        let action = name_of(deed.action);
-        let texts = [&action, run_id, &deed.server, &arguments, &question.rules].map(str::as_bytes);
-        let fingerprint = Digest::of_parts(&[&texts[..], &[&deed.fingerprint.0, &deed.hidden.0]].concat());
+        // An approval is not bound to an MCP session's id, because the approval survives a restart of the
+        // daemon and the session does not.
+        let run_id = if operation.server.is_empty() { &operation.run_or_session_id[..] } else { "" };
+        let action = variant_name(operation.action);
+        let texts = [&action, run_id, &operation.server, &arguments, &requirement.rules].map(str::as_bytes);
+        let fingerprint = Digest::sha256_parts(&[&texts[..], &[&operation.fingerprint.0, &operation.hidden_inputs_hash.0]].concat());
 
-        let turn = self.approvals.turn.clone().lock_owned().await;
-        let approval = match self.store.open_approval(&visit.name, fingerprint).await? {
+        let guard = self.approvals.lock.clone().lock_owned().await;
+        let approval = match self.store.open_approval(&context.name, fingerprint).await? {
             Some(approval) => approval,
-            None if deed.dry_run => {
-                let problem = format!("this would need an approval: {}", question.reason);
-                return Err(Error::new(Reason::ApprovalRequired, problem).with("rule", question.rules));
+            None if operation.dry_run => {
+                let problem = format!("this would need an approval: {}", requirement.reason);
+                return Err(Error::new(Reason::ApprovalRequired, problem).with("rule", requirement.rules));
             }
             None => {
                 let (now, ttl) =
@@ -90,30 +106,30 @@ impl Gate {
                 let approval = Approval {
                     id: self.runs.new_id().to_string(),
                     state: ApprovalState::Pending,
-                    requester: visit.name.clone(),
-                    tenant: deed.tenant.clone(),
+                    requester: context.name.clone(),
+                    tenant: operation.tenant.clone(),
                     fingerprint,
-                    action: deed.action,
-                    target: visit.entry("").target,
+                    action: operation.action,
+                    target: context.audit_entry("").target,
                     run_id: run_id.into(),
                     request: arguments,
-                    reason: question.reason,
+                    reason: requirement.reason,
                     create_time: now,
                     expire_time: now + ttl.unwrap_or_default(),
                     decider: String::new(),
                     comment: String::new(),
                 };
-                self.request_approval(turn, visit, &approval).await?;
-                return Err(not_approved(approval, question.rules));
+                self.request_approval(guard, context, &approval).await?;
+                return Err(not_approved(approval, requirement.rules));
             }
         };
         match approval.state {
-            ApprovalState::Approved => Ok(Permission(approval, turn)),
-            _ => Err(not_approved(approval, question.rules)),
+            ApprovalState::Approved => Ok(LockedApproval(approval, guard)),
+            _ => Err(not_approved(approval, requirement.rules)),
         }
     }
 
-    async fn request_approval(&self, turn: Turn, visit: &Visit, approval: &Approval) -> Result<()> {
+    async fn request_approval(&self, guard: ApprovalsGuard, context: &RequestContext, approval: &Approval) -> Result<()> {
         if self.store.count_open_approvals(&approval.requester).await? >= MAX_OPEN {
             let problem = format!(
                 "a caller can have {MAX_OPEN} approvals that are neither used nor expired; try again later"
@@ -123,35 +139,37 @@ impl Gate {
                 .retry_after(RETRY_HINT));
         }
         self.audit
-            .require(
-                Entry { action: ACTION.into(), ..visit.entry("requested") }
+            .write_required(
+                AuditEntry { action: ACTION.into(), ..context.audit_entry("requested") }
                     .with("approval_id", approval.id.clone()),
             )
             .await?;
         self.store.trim_expired_approvals(&approval.requester, MAX_OPEN).await?;
-        self.put_approval(turn, approval).await
+        self.put_approval(guard, approval).await
     }
 
-    pub(super) async fn use_permission(&self, Permission(approval, turn): Permission) -> Result<Approval> {
-        self.put_approval(turn, &Approval { state: ApprovalState::Used, ..approval.clone() })
+    /// Marks the approval as used. Returns its earlier value, for [`Gate::restore_approval`].
+    pub(super) async fn use_approval(&self, LockedApproval(approval, guard): LockedApproval) -> Result<Approval> {
+        self.put_approval(guard, &Approval { state: ApprovalState::Used, ..approval.clone() })
             .await
             .map(|()| approval)
     }
 
-    /// Takes one as it was before it was used. If this fails, its requester has to ask again.
+    /// Makes a used approval usable again. `approval` is its value from before it was used. If the write
+    /// fails, the requester has to ask for a new approval.
     pub(super) async fn restore_approval(&self, approval: Approval) {
-        let turn = self.approvals.turn.clone().lock_owned().await;
-        let _ = self.put_approval(turn, &approval).await;
+        let guard = self.approvals.lock.clone().lock_owned().await;
+        let _ = self.put_approval(guard, &approval).await;
     }
 
-    pub async fn approval(&self, caller: &Caller, id: &str) -> Result<Approval> {
+    pub async fn get_approval(&self, caller: &Caller, id: &str) -> Result<Approval> {
         let found = self
             .store
             .approval(id)
             .await?
-            .filter(|found| caller.sight(APPROVE_SCOPE).covers(&found.tenant, &found.requester));
+            .filter(|found| caller.visibility(APPROVE_SCOPE).covers(&found.tenant, &found.requester));
         found.ok_or_else(|| {
-            Error::about(
+            Error::for_field(
                 Reason::ApprovalNotFound,
                 "approval_id",
                 format!("there is no approval \"{}\"", clip(id, 80)),
@@ -167,73 +185,75 @@ impl Gate {
     ) -> Result<Page<Approval>> {
         Ok(self
             .store
-            .list_approvals(&caller.sight(APPROVE_SCOPE), show_all, paging.position()?, paging.size()?)
+            .list_approvals(&caller.visibility(APPROVE_SCOPE), show_all, paging.position()?, paging.size()?)
             .await?)
     }
 
-    pub fn watch_approvals(self: &Arc<Self>, visit: &Visit) -> ApprovalWatch {
+    pub fn watch_approvals(self: &Arc<Self>, context: &RequestContext) -> ApprovalWatch {
         let changes = self.approvals.changes.subscribe();
-        let news = *changes.borrow() + 1;
+        let first_new_change = *changes.borrow() + 1;
         ApprovalWatch {
             gate: self.clone(),
-            visit: visit.clone(),
+            context: context.clone(),
             changes,
-            news,
-            next: 0,
+            first_new_change,
+            next_change: 0,
             ready: VecDeque::new(),
         }
     }
 
-    /// `state` is approved or denied.
+    /// Approves or denies a request. `state` must be `Approved` or `Denied`.
     pub async fn decide_approval(
         &self,
-        visit: &Visit,
+        context: &RequestContext,
         id: &str,
         state: ApprovalState,
         comment: String,
     ) -> Result<Approval> {
         fields::name("comment", &comment)?;
-        let turn = self.approvals.turn.clone().lock_owned().await;
-        let approval = self.approval(visit, id).await?;
-        visit.describe(|entry| {
+        let guard = self.approvals.lock.clone().lock_owned().await;
+        let approval = self.get_approval(context, id).await?;
+        context.update_audit_entry(|entry| {
             (entry.tenant, entry.run, entry.target) =
                 (approval.tenant.clone(), approval.run_id.clone(), approval.target.clone());
             entry.detail.insert("approval_id".into(), id.into());
         });
-        // Whoever else can see it has the scope, or is an admin.
-        if approval.requester == visit.name {
+        // This is the only check needed: any other caller who can see the approval has the `approve` scope or
+        // is an admin.
+        if approval.requester == context.name {
             let problem = format!(
                 "nobody can decide their own request; ask an admin, or someone with the scope `{APPROVE_SCOPE}`"
             );
             return Err(Error::new(Reason::MayNotApprove, problem));
         }
-        let entry = Entry { action: ACTION.into(), ..visit.entry(&name_of(state)) };
-        match (approval.state_now(), state) {
+        let entry = AuditEntry { action: ACTION.into(), ..context.audit_entry(&variant_name(state)) };
+        match (approval.current_state(), state) {
             (old, new) if old == new => return Ok(approval),
-            (ApprovalState::Pending, ApprovalState::Approved) => self.audit.require(entry).await?,
+            (ApprovalState::Pending, ApprovalState::Approved) => self.audit.write_required(entry).await?,
             (ApprovalState::Pending | ApprovalState::Approved, ApprovalState::Denied) => {
-                self.audit.note(entry)
+                self.audit.enqueue(entry)
             }
             (old, _) => {
                 return Err(Error::new(
                     Reason::ApprovalClosed,
-                    format!("approval {id} is {} already", name_of(old)),
+                    format!("approval {id} is {} already", variant_name(old)),
                 ));
             }
         }
-        let approval = Approval { state, decider: visit.name.clone(), comment, ..approval };
-        self.put_approval(turn, &approval).await.map(|()| approval)
+        let approval = Approval { state, decider: context.name.clone(), comment, ..approval };
+        self.put_approval(guard, &approval).await.map(|()| approval)
     }
 
-    async fn put_approval(&self, turn: Turn, approval: &Approval) -> Result<()> {
+    async fn put_approval(&self, guard: ApprovalsGuard, approval: &Approval) -> Result<()> {
         let (store, changes, approval) =
             (self.store.clone(), self.approvals.changes.clone(), approval.clone());
         let change = *changes.borrow() + 1;
-        // In a task of its own, so that a caller who leaves cannot end the turn before the change is made.
+        // The write runs in a separate task, so that a caller who disconnects cannot release the lock before
+        // the change is stored.
         let put = async move {
             let stored = store.put_approval(&approval, change).await;
             changes.send_replace(change);
-            drop(turn);
+            drop(guard);
             stored
         };
         Ok(tokio::spawn(put).await.map_err(anyhow::Error::from)??)
@@ -247,10 +267,10 @@ impl ApprovalWatch {
                 return Ok(approval);
             }
             let latest =
-                *self.changes.wait_for(|latest| *latest >= self.next).await.map_err(anyhow::Error::from)?;
-            let sight = self.gate.identify_again(&self.visit)?.sight(APPROVE_SCOPE);
-            let page = self.gate.store.changed_approvals(&sight, self.next, latest, self.news).await?;
-            (self.ready, self.next) = (page.items.into(), page.next.unwrap_or(latest + 1));
+                *self.changes.wait_for(|latest| *latest >= self.next_change).await.map_err(anyhow::Error::from)?;
+            let visibility = self.gate.identify_again(&self.context)?.visibility(APPROVE_SCOPE);
+            let page = self.gate.store.changed_approvals(&visibility, self.next_change, latest, self.first_new_change).await?;
+            (self.ready, self.next_change) = (page.items.into(), page.next.unwrap_or(latest + 1));
         }
     }
 }

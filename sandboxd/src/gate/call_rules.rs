@@ -1,4 +1,5 @@
-//! Decides whether a command may start, and with what limits.
+//! Validates a request to run a command, and decides its timeout and output limit. These are pure functions,
+//! which `calls` and `dry_run` apply before the policy.
 
 use std::time::Duration;
 
@@ -6,10 +7,11 @@ use super::fields::{self, within_max};
 use crate::model::{CallMode, CallSpec, Caller, Command, Error, Result, RunSpec, limits};
 
 const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(1);
-/// The kernel allows 2 MiB. The rest is for the base environment and a session's.
+/// The limit on a command's arguments and variables together. The kernel allows 2 MiB, and the remainder is
+/// left for the base environment and a session's variables.
 const MAX_STACK_BYTES: usize = 1856 << 10;
 
-/// What is absent comes from the Run's profile.
+/// A request to run a command. A missing timeout or output limit comes from the Run's profile.
 #[derive(Debug, Default)]
 pub struct CallRequest {
     pub command: Command,
@@ -18,6 +20,7 @@ pub struct CallRequest {
     pub output: Option<u64>,
 }
 
+/// Validates the request and fills in its defaults.
 pub fn approve(request: CallRequest, mode: CallMode, caller: &Caller, run: &RunSpec) -> Result<CallSpec> {
     let command = request.command;
     check_command(&command, run)?;

@@ -1,124 +1,129 @@
-//! The operations on commands.
+//! The gate's handlers for calls: starting a command in a Run, and finding, listing and canceling calls.
+//! `api::calls` calls them, and they start commands through [`Call`].
 
 use std::sync::Arc;
 
 use super::call_rules::{self, CallRequest};
-use super::deed::{Deed, command_arguments};
-use super::keys::{Claim, Terms, Turn, carry_on, reused};
-use super::runs::refuse_if_sealed;
-use super::{Gate, Paging, Visit};
+use super::operation::{Operation, command_arguments};
+use super::keys::{KeyClaim, RequestOptions, KeyLock, detach_if, key_reused_error};
+use super::runs::refuse_if_server_run;
+use super::{Gate, Paging, RequestContext};
 use crate::model::{
-    Action, CallMode, CallRecord, Error, Excerpt, KeyRecord, Page, Papers, Reason, Result, Work, clip,
-    name_of,
+    Action, CallMode, CallRecord, Error, Excerpt, KeyRecord, Page, CallAdmission, Reason, Result, KeyedWork, clip,
+    variant_name,
 };
 use crate::run::Call;
 
+/// The outcome of [`Gate::start_call`].
 pub enum Started {
     New(Arc<Call>),
-    /// It may still be running.
+    /// The call that an earlier request with the same idempotency key started. It may still be running.
     Repeat(Arc<Call>),
     DryRun(Box<CallRecord>),
 }
 
 impl Gate {
+    /// Takes a command through the gate and starts it, unless the request is a repeat or a dry run.
     pub async fn start_call(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         run_id: String,
         request: CallRequest,
         mode: CallMode,
-        terms: Terms,
+        options: RequestOptions,
     ) -> Result<Started> {
-        visit.describe(|entry| {
+        context.update_audit_entry(|entry| {
             (entry.action, entry.target) =
-                (name_of(Action::Exec), clip(request.command.argv.first().map_or("", |program| program), 200))
+                (variant_name(Action::Exec), clip(request.command.argv.first().map_or("", |program| program), 200))
         });
-        let turn = match self.claim(visit, &terms, &[], || ()).await? {
-            Claim::Fresh(turn) => turn,
-            Claim::Repeat(turn, kept) => match self.first_call(&turn, *kept).await? {
+        let key_lock = match self.claim_key(context, &options, &[], || ()).await? {
+            KeyClaim::Fresh(key_lock) => key_lock,
+            KeyClaim::Repeat(key_lock, stored) => match self.original_call(&key_lock, *stored).await? {
                 Some(call) => {
-                    visit.describe(|entry| entry.run = run_id);
-                    self.record_replay(visit, &call.id());
+                    context.update_audit_entry(|entry| entry.run = run_id);
+                    self.record_replay(context, &call.id());
                     return Ok(Started::Repeat(call));
                 }
-                None => Some(turn),
+                None => Some(key_lock),
             },
         };
-        let (gate, visit) = (self.clone(), visit.clone());
-        carry_on(turn.is_some(), async move {
-            let run = gate.live(&visit, &run_id).await?;
-            let spec = call_rules::approve(request, mode, &visit, &run.spec)?;
-            let deed = Deed {
-                fingerprint: terms.fingerprint,
-                dry_run: terms.dry_run,
-                ..Deed::in_run(Action::Exec, &run)
+        let (gate, context) = (self.clone(), context.clone());
+        detach_if(key_lock.is_some(), async move {
+            let run = gate.find_live_run(&context, &run_id).await?;
+            let spec = call_rules::approve(request, mode, &context, &run.spec)?;
+            let operation = Operation {
+                fingerprint: options.fingerprint,
+                dry_run: options.dry_run,
+                ..Operation::in_run(Action::Exec, &run)
             };
-            let cleared = gate.authorize(&visit, deed, || command_arguments(&spec, &run.spec).to_string())?;
+            let authorized = gate.authorize(&context, operation, || command_arguments(&spec, &run.spec).to_string())?;
             run.count_budgeted_cpu();
-            let pass = gate.admit(&visit, cleared).await?;
-            if terms.dry_run {
-                return Ok(Started::DryRun(Call::outline(&run.id, &spec).into()));
+            let permit = gate.admit(&context, authorized).await?;
+            if options.dry_run {
+                return Ok(Started::DryRun(Call::preview_record(&run.id, &spec).into()));
             }
             match Call::start(
                 &run,
                 spec,
-                Papers { entry: pass.entry(), key: turn.as_ref().map(|turn| turn.key.clone()) },
+                CallAdmission { entry: permit.start_entry(), key: key_lock.as_ref().map(|key_lock| key_lock.key.clone()) },
             )
             .await
             {
                 Ok(call) => {
-                    pass.hand_over();
+                    permit.hand_over();
                     Ok(Started::New(call))
                 }
-                Err(error) => Err(pass.not_started(error).await),
+                Err(error) => Err(permit.roll_back(error).await),
             }
         })
         .await
     }
 
-    /// The call that a key stands for. Gives nothing if that turns out never to have started.
-    async fn first_call(&self, turn: &Turn, kept: KeyRecord) -> Result<Option<Arc<Call>>> {
-        let Work::Call { record, .. } = &kept.work else { return Err(reused()) };
+    /// Returns the call that was started under an idempotency key, or `None` if that call never started.
+    async fn original_call(&self, key_lock: &KeyLock, stored: KeyRecord) -> Result<Option<Arc<Call>>> {
+        let KeyedWork::Call { record, .. } = &stored.work else { return Err(key_reused_error()) };
         if record.result.is_some() {
-            return self.replay_call(kept).map(Some);
+            return self.replay_call(stored).map(Some);
         } else if let Some(call) =
-            self.runs.get(&record.run_id).and_then(|run| run.unsettled_call(&record.id))
+            self.runs.get(&record.run_id).and_then(|run| run.active_call(&record.id))
         {
-            return Ok(call.has_begun().await.then_some(call));
+            return Ok(call.has_started().await.then_some(call));
         }
-        // It has been settled since the key was read.
-        self.store.key(turn.key.id).await?.map(|kept| self.replay_call(kept)).transpose()
+        // The call is no longer in its Run, so it has ended since the key was read. The key is read again.
+        self.store.key(key_lock.key.id).await?.map(|stored| self.replay_call(stored)).transpose()
     }
 
+    /// Rebuilds a call from the result and the output that are stored under its key.
     fn replay_call(&self, KeyRecord { work, output: [stdout, stderr], .. }: KeyRecord) -> Result<Arc<Call>> {
-        let Work::Call { record, cuts } = work else { return Err(reused()) };
-        let Some(result) = &record.result else { return Ok(Call::unrecorded(*record)) };
+        let KeyedWork::Call { record, cut_positions } = work else { return Err(key_reused_error()) };
+        let Some(result) = &record.result else { return Ok(Call::with_lost_result(*record)) };
         let output = [(0, stdout), (1, stderr)].map(|(stream, data)| Excerpt {
             data,
             total: result.usage.output_bytes[stream],
-            cut: cuts[stream],
+            cut_at: cut_positions[stream],
         });
         Ok(Call::replay(self.runs.get(&record.run_id), *record, output))
     }
 
-    /// Nothing keeps a caller from stopping what it has started.
-    pub async fn cancel_call(&self, visit: &Visit, run_id: &str, call_id: &str) -> Result<CallRecord> {
-        let call = self.call(visit, run_id, call_id).await?;
-        self.remarks.add(visit.entry("requested").with("of", call.id()));
+    /// Cancels a call. No policy or limit applies, so a caller can always stop what it has started.
+    pub async fn cancel_call(&self, context: &RequestContext, run_id: &str, call_id: &str) -> Result<CallRecord> {
+        let call = self.get_call(context, run_id, call_id).await?;
+        self.rate_limited_audit.add(context.audit_entry("requested").with("of", call.id()));
         call.cancel().await
     }
 
-    pub async fn call(&self, visit: &Visit, run_id: &str, call_id: &str) -> Result<Arc<Call>> {
-        let (id, run) = self.find(visit, run_id).await?.into_parts();
-        run.as_deref().map(refuse_if_sealed).transpose()?;
-        visit.mark_admitted();
-        // In this order, because a call leaves the Run only after its result is in the store.
-        if let Some(call) = run.as_ref().and_then(|run| run.unsettled_call(call_id)) {
+    /// Finds a running or ended call in a Run that the caller may see.
+    pub async fn get_call(&self, context: &RequestContext, run_id: &str, call_id: &str) -> Result<Arc<Call>> {
+        let (id, run) = self.find_run(context, run_id).await?.into_parts();
+        run.as_deref().map(refuse_if_server_run).transpose()?;
+        context.mark_admitted();
+        // The Run is checked before the store, because a call leaves the Run only after its result is stored.
+        if let Some(call) = run.as_ref().and_then(|run| run.active_call(call_id)) {
             return Ok(call);
         }
         match self.store.call(&id, call_id).await? {
             Some(record) if record.result.is_some() => Ok(Call::from_record(run, record)),
-            _ => Err(Error::about(
+            _ => Err(Error::for_field(
                 Reason::CallNotFound,
                 "call_id",
                 format!("Run {id} has no call \"{}\"", clip(call_id, 80)),
@@ -126,13 +131,14 @@ impl Gate {
         }
     }
 
-    pub async fn list_calls(&self, visit: &Visit, run_id: &str, paging: Paging) -> Result<Page<CallRecord>> {
-        let (id, run) = self.find(visit, run_id).await?.into_parts();
-        // Taken first: a result that a client has seen is in one of these, or else in the store by now.
-        let unsettled = run.map(|run| run.unsettled_calls()).unwrap_or_default();
+    pub async fn list_calls(&self, context: &RequestContext, run_id: &str, paging: Paging) -> Result<Page<CallRecord>> {
+        let (id, run) = self.find_run(context, run_id).await?.into_parts();
+        // These calls are read before the store. Any result that a client has already seen is then either in
+        // one of them or in the store.
+        let active = run.map(|run| run.active_calls()).unwrap_or_default();
         let mut page = self.store.list_calls(&id, paging.position()?, paging.size()?).await?;
         for record in page.items.iter_mut().filter(|record| record.result.is_none()) {
-            record.result = unsettled.get(&record.id).and_then(|call| call.record().result);
+            record.result = active.get(&record.id).and_then(|call| call.record().result);
         }
         Ok(page)
     }

@@ -1,4 +1,11 @@
-//! Whether this host takes new Runs. A file in the state directory carries that through a restart.
+//! Draining, in which the host refuses new Runs while the existing Runs continue. The handlers that create
+//! Runs and start MCP servers check it. A marker file in the state directory preserves it across a restart.
+//!
+//! ```text
+//! serving ─drain─▶ notice period (reported as draining, still accepts Runs) ─▶ refusing new Runs
+//!    ▲                                  │                                              │
+//!    └─────────────── undo ─────────────┴──────────────────────────────────────────────┘
+//! ```
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,21 +15,22 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use tokio::sync::{RwLock, watch};
 
-use super::{Gate, Visit, require_admin};
+use super::{Gate, RequestContext, require_admin};
 use crate::host::ignore_missing;
 use crate::model::limits::Bounds;
 use crate::model::units::format_duration;
 use crate::model::{Error, Reason, Result, lock};
 
 const RETRY_HINT: Duration = Duration::from_secs(5);
-const NOTICE: Bounds<Duration> =
+const NOTICE_BOUNDS: Bounds<Duration> =
     Bounds { min: Duration::ZERO, max: Duration::from_secs(60), show: format_duration };
 
+/// Whether the host is draining.
 pub struct Drain {
     marker: Mutex<PathBuf>,
-    /// While it is on: from when new Runs are refused.
+    /// The time from which new Runs are refused, or `None` if the host is not draining.
     refuses_from: watch::Sender<Option<Instant>>,
-    /// Shared by the Runs that are being built.
+    /// Each Run that is being built holds this for reading, so a drain can wait for them by write-locking it.
     building: RwLock<()>,
 }
 
@@ -40,6 +48,7 @@ impl Drain {
         })
     }
 
+    /// Fails if the host refuses new Runs.
     pub fn check(&self) -> Result<()> {
         let problem = "this host is draining, and takes no new Run; try another, or later";
         match self.refuses_from.borrow().is_some_and(|time| time <= Instant::now()) {
@@ -48,15 +57,17 @@ impl Drain {
         }
     }
 
-    /// For the building of a Run. It checks again, because a pull may have taken long.
-    pub async fn unless_on<T>(&self, build: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Runs `build`, which builds a Run, unless the host refuses new Runs. The caller's earlier check may be
+    /// out of date, because pulling an image can take a long time.
+    pub async fn unless_draining<T>(&self, build: impl Future<Output = Result<T>>) -> Result<T> {
         self.check()?;
         let _building = self.building.read().await;
         self.check()?;
         build.await
     }
 
-    /// It blocks, but holds up no reader meanwhile.
+    /// Starts draining at the time `wanted`, or stops draining. This blocks on the disk, but does not delay
+    /// [`Drain::check`] meanwhile.
     fn set(&self, wanted: Option<Instant>) -> anyhow::Result<()> {
         let marker = lock(&self.marker);
         match wanted {
@@ -64,7 +75,7 @@ impl Drain {
             None => ignore_missing(fs::remove_file(&*marker)),
         }
         .with_context(|| format!("change {}", marker.display()))?;
-        // A second notice must not let Runs in again.
+        // The earlier time is kept, so that a second drain request cannot make the host accept Runs again.
         self.refuses_from
             .send_modify(|from| *from = wanted.map(|time| from.map_or(time, |from| from.min(time))));
         Ok(())
@@ -72,15 +83,16 @@ impl Drain {
 }
 
 impl Gate {
-    /// Returns once no Run is half-built, so that an empty listing from then on means an empty host.
-    pub async fn set_draining(&self, visit: &Visit, is_on: bool, notice: Duration) -> Result<()> {
-        require_admin(visit, "this changes the daemon for every caller")?;
-        NOTICE.check(notice).map_err(|problem| Error::invalid("notice", problem))?;
-        visit.mark_admitted();
-        tokio::task::block_in_place(|| self.drain.set(is_on.then(|| Instant::now() + notice)))?;
-        self.audit.report(visit.entry("succeeded").with("draining", is_on)).await;
-        tracing::info!(caller = visit.name, "{}", if is_on { "draining" } else { "no longer draining" });
-        if is_on {
+    /// Starts or stops draining. When it starts draining, it returns only after `notice` has passed and no
+    /// Run is still being built. From then on, an empty list of Runs means that the host is empty.
+    pub async fn set_draining(&self, context: &RequestContext, is_draining: bool, notice: Duration) -> Result<()> {
+        require_admin(context, "this changes the daemon for every caller")?;
+        NOTICE_BOUNDS.check(notice).map_err(|problem| Error::invalid("notice", problem))?;
+        context.mark_admitted();
+        tokio::task::block_in_place(|| self.drain.set(is_draining.then(|| Instant::now() + notice)))?;
+        self.audit.enqueue_and_flush(context.audit_entry("succeeded").with("draining", is_draining)).await;
+        tracing::info!(caller = context.name, "{}", if is_draining { "draining" } else { "no longer draining" });
+        if is_draining {
             tokio::time::sleep(notice).await;
             drop(self.drain.building.write().await);
             self.runs.empty_pools().await;

@@ -1,34 +1,36 @@
-//! Checking a command against a Run that a dry run has only described.
+//! Checks a command against a Run that does not exist, because a dry run of `CreateRun` only described it.
+//! `api::runs` calls it.
 
 use std::sync::Arc;
 
 use super::call_rules::{self, CallRequest};
-use super::deed::{Deed, command_arguments};
-use super::{Gate, Visit};
-use crate::model::{Action, CallMode, Digest, Result, RunSpec, clip, name_of};
+use super::operation::{Operation, command_arguments};
+use super::{Gate, RequestContext};
+use crate::model::{Action, CallMode, Digest, Result, RunSpec, clip, variant_name};
 
 impl Gate {
-    /// Fails as the command would if it were the first in a Run made from `run`. It uses up nothing.
+    /// Fails exactly as the command would if it were the first in a Run with the spec `run`. It consumes no
+    /// approval, rate limit or budget.
     pub async fn check_first_command(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         run: &RunSpec,
         request: CallRequest,
         mode: CallMode,
         fingerprint: Digest,
     ) -> Result<()> {
         let program = clip(request.command.argv.first().map_or("", |program| program), 200);
-        visit.describe(|entry| (entry.action, entry.target) = (name_of(Action::Exec), program));
-        let spec = call_rules::approve(request, mode, visit, run)?;
-        let deed = Deed {
+        context.update_audit_entry(|entry| (entry.action, entry.target) = (variant_name(Action::Exec), program));
+        let spec = call_rules::approve(request, mode, context, run)?;
+        let operation = Operation {
             labels: run.labels.clone(),
-            // An id that no Run has stands for a Run that has spent nothing yet.
-            place: self.runs.new_id().to_string(),
+            // A fresh id belongs to no Run, so the budgets see a Run that has spent nothing.
+            run_or_session_id: self.runs.new_id().to_string(),
             fingerprint,
             dry_run: true,
-            ..Deed::new(Action::Exec, &run.tenant, &run.profile)
+            ..Operation::new(Action::Exec, &run.tenant, &run.profile)
         };
-        let cleared = self.authorize(visit, deed, || command_arguments(&spec, run).to_string())?;
-        self.admit(visit, cleared).await.map(drop)
+        let authorized = self.authorize(context, operation, || command_arguments(&spec, run).to_string())?;
+        self.admit(context, authorized).await.map(drop)
     }
 }

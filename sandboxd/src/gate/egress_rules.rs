@@ -1,9 +1,10 @@
-//! Decides where a Run may connect.
+//! Decides where a Run may connect, by checking the requested egress rules against the profile's maximum.
+//! These are pure functions, which `run_rules` applies to a new Run and `runs` applies to a change.
 
 use super::fields::within_max;
 use crate::model::{Caller, EgressRules, Error, Reason, Result, Rule, limits};
 
-/// Added to what a profile or a Run has.
+/// The egress that a request asks for. Its rules and ports are added to the profile's defaults.
 #[derive(Clone, Debug, Default)]
 pub struct EgressRequest {
     pub allow: Vec<Rule>,
@@ -12,7 +13,8 @@ pub struct EgressRequest {
     pub transfer: Option<u64>,
 }
 
-/// Applied in the order of its fields.
+/// A change to a live Run's egress. The fields are applied in order. Approvals are bound to this type's JSON,
+/// so the names of the fields must not change.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct EgressChange {
     pub remove_all: bool,
@@ -22,6 +24,7 @@ pub struct EgressChange {
     pub add_host_ports: Vec<u16>,
 }
 
+/// Returns the egress rules of a new Run.
 pub fn approve(
     request: EgressRequest,
     caller: &Caller,
@@ -46,13 +49,15 @@ pub fn approve(
     Ok(rules)
 }
 
+/// Returns `rules` with the change applied.
 pub fn approve_change(
     change: EgressChange,
     caller: &Caller,
     mut rules: EgressRules,
     max: &EgressRules,
 ) -> Result<EgressRules> {
-    // Or a typo would leave open what its caller takes for closed.
+    // Removing something that is absent is an error. Otherwise a typo would leave a destination open that the
+    // caller believes to be closed.
     if let Some(absent) = change.remove_rules.iter().find(|rule| !rules.allow.contains(rule)) {
         return Err(Error::invalid(
             "remove_rules",
@@ -80,7 +85,7 @@ fn add_rules(
         if !caller.is_admin && !rule.is_within(&max.allow) {
             let problem =
                 format!("the profile does not grant \"{rule}\"; ask the operator to add it to max.allow");
-            return Err(Error::about(Reason::AboveProfileMax, &format!("{field}[{index}]"), problem));
+            return Err(Error::for_field(Reason::AboveProfileMax, &format!("{field}[{index}]"), problem));
         }
         rules.add(rule);
         if rules.allow.len() > limits::RULES {
@@ -103,7 +108,7 @@ fn add_host_ports(
     if let Some(port) = new.iter().find(|port| !caller.is_admin && !max.host_ports.contains(port)) {
         let problem =
             format!("the profile does not grant port {port}; ask the operator to add it to max.host_ports");
-        return Err(Error::about(Reason::AboveProfileMax, field, problem));
+        return Err(Error::for_field(Reason::AboveProfileMax, field, problem));
     }
     rules.host_ports.extend(new);
     match rules.host_ports.len() <= limits::HOST_PORTS {

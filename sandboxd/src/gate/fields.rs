@@ -1,4 +1,5 @@
-//! Checks of single fields. Each error names the field and the mend.
+//! Validation of single request fields, and the paging fields, which the gate and the API share. Each error
+//! names the field and says how to correct it.
 
 use bytes::Bytes;
 
@@ -6,13 +7,14 @@ use crate::model::limits::Bounds;
 use crate::model::units::format_size;
 use crate::model::{Caller, Environment, Error, Reason, Result, clip};
 
-/// The kernel's limit on one argument or variable, less its NUL.
+/// The kernel's limit on the length of one argument or variable, not counting its NUL.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
 const MAX_NAME_BYTES: usize = 256;
 const DEFAULT_PAGE_SIZE: usize = 100;
 const MAX_PAGE_SIZE: usize = 1000;
 
-/// Refuses what is out of bounds for anyone, and then what is above `max` for all but an admin.
+/// Checks `value` against `bounds`, which apply to every caller, and then against the profile's `max`, which
+/// does not apply to an admin.
 pub fn within_max<T: PartialOrd + Copy>(
     field: &str,
     value: T,
@@ -25,19 +27,19 @@ pub fn within_max<T: PartialOrd + Copy>(
         let (value, max) = ((bounds.show)(value), (bounds.show)(max));
         let problem =
             format!("{value} is above the profile's max of {max}; ask for less, or use another profile");
-        return Err(Error::about(Reason::AboveProfileMax, field, problem));
+        return Err(Error::for_field(Reason::AboveProfileMax, field, problem));
     }
     Ok(value)
 }
 
-fn text(field: &str, text: &str, max_bytes: usize, mend: &str) -> Result<()> {
+fn text(field: &str, text: &str, max_bytes: usize, advice: &str) -> Result<()> {
     match text.find('\0') {
         Some(at) => {
-            Err(Error::invalid(field, format!("it has a NUL at byte {at}, which Linux cannot pass; {mend}")))
+            Err(Error::invalid(field, format!("it has a NUL at byte {at}, which Linux cannot pass; {advice}")))
         }
         None if text.len() > max_bytes => Err(Error::invalid(
             field,
-            format!("it has {} bytes, and the limit is {max_bytes}; {mend}", text.len()),
+            format!("it has {} bytes, and the limit is {max_bytes}; {advice}", text.len()),
         )),
         None => Ok(()),
     }
@@ -68,7 +70,8 @@ pub fn environment(field: &str, env: &Environment) -> Result<()> {
     })
 }
 
-/// What a list of strings takes up on a new program's stack: each has a NUL and a pointer.
+/// Returns the space that these arguments and variables take on a new program's stack. Each string also needs
+/// a NUL and an 8-byte pointer.
 pub fn stack_bytes<'a>(argv: &'a [String], env: impl IntoIterator<Item = (&'a String, &'a String)>) -> usize {
     let variables = env.into_iter().map(|(name, value)| name.len() + 1 + value.len());
     argv.iter().map(String::len).chain(variables).map(|length| length + 9).sum()
@@ -85,7 +88,7 @@ pub fn total_size(field: &str, bytes: usize, max_bytes: usize) -> Result<()> {
     Ok(())
 }
 
-/// The paging fields of a request. A token is the hex of a position, and means nothing to a client.
+/// The paging fields of a request. A token is a position in the listing, in hex. It is opaque to clients.
 pub struct Paging {
     pub size: i32,
     pub token: String,
@@ -104,14 +107,15 @@ impl Paging {
         position.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
-    /// Empty for the first page.
-    pub fn bytes(&self) -> Result<Bytes> {
+    /// Returns the bytes that the token encodes. They are empty for the first page.
+    pub fn decode_token(&self) -> Result<Bytes> {
         let byte = |at| u8::from_str_radix(self.token.get(at..at + 2)?, 16).ok();
         (0..self.token.len()).step_by(2).map(byte).collect::<Option<_>>().ok_or_else(bad_token)
     }
 
+    /// Decodes the token of a listing whose positions are sequence numbers. The first page starts at 0.
     pub fn position(&self) -> Result<i64> {
-        match &self.bytes()?[..] {
+        match &self.decode_token()?[..] {
             [] => Ok(0),
             bytes => bytes.try_into().map(i64::from_be_bytes).map_err(|_| bad_token()),
         }

@@ -1,4 +1,4 @@
-//! The operations on a Run's files.
+//! The gate's handlers for a Run's files. `api::files` calls them, and they act through [`FileTarget`].
 
 use std::sync::Arc;
 
@@ -6,89 +6,91 @@ use bytes::Bytes;
 use sandboxd_proto::v1::FileInfo;
 use serde_json::{Value, json};
 
-use super::admission::Pass;
-use super::deed::Deed;
-use super::{Gate, Visit, fields};
-use crate::model::{Action, Entry, Error, Hasher, Result, clip};
+use super::admission::Permit;
+use super::operation::Operation;
+use super::{Gate, RequestContext, fields};
+use crate::model::{Action, AuditEntry, Error, Hasher, Result, clip};
 use crate::run::{FileTarget, Upload};
 
+/// A path in a Run, and the user as whom it is accessed. An empty `user` means the Run's default user.
 pub struct Location {
     pub run_id: String,
     pub path: String,
     pub user: String,
 }
 
-/// An upload, whose record gets the hash of what was sent.
-pub struct Writing {
+/// An upload in progress. When it finishes, its audit record gets the size and the hash of the data.
+pub struct AuditedUpload {
     upload: Upload,
-    pass: Pass,
+    permit: Permit,
     hasher: Hasher,
     bytes: u64,
 }
 
 impl Gate {
-    /// `operation` is what the policy is told.
+    /// Admits a read, and returns the file to read from. `operation` names the kind of read for the policy.
     pub async fn read_file(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         location: Location,
         operation: &str,
     ) -> Result<FileTarget> {
-        Ok(self.file(visit, location, Action::ReadFile, json!({"operation": operation})).await?.0)
+        Ok(self.admit_file_operation(context, location, Action::ReadFile, json!({"operation": operation})).await?.0)
     }
 
     pub async fn make_directory(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         location: Location,
         mode: Option<u32>,
     ) -> Result<FileInfo> {
-        let (target, pass) = self
-            .file(visit, location, Action::WriteFile, json!({"operation": "mkdir", "mode": mode}))
+        let (target, permit) = self
+            .admit_file_operation(context, location, Action::WriteFile, json!({"operation": "mkdir", "mode": mode}))
             .await?;
-        pass.conclude(target.make_directory(mode).await)
+        permit.record_result(target.make_directory(mode).await)
     }
 
     pub async fn remove_file(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         location: Location,
         recursive: bool,
     ) -> Result<()> {
-        let (target, pass) = self
-            .file(visit, location, Action::WriteFile, json!({"operation": "remove", "recursive": recursive}))
+        let (target, permit) = self
+            .admit_file_operation(context, location, Action::WriteFile, json!({"operation": "remove", "recursive": recursive}))
             .await?;
-        pass.conclude(target.remove(recursive).await)
+        permit.record_result(target.remove(recursive).await)
     }
 
     pub async fn write_file(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         location: Location,
         mode: Option<u32>,
         is_sparse: bool,
-    ) -> Result<Writing> {
-        let (target, pass) = self
-            .file(visit, location, Action::WriteFile, json!({"operation": "write", "mode": mode}))
+    ) -> Result<AuditedUpload> {
+        let (target, permit) = self
+            .admit_file_operation(context, location, Action::WriteFile, json!({"operation": "write", "mode": mode}))
             .await?;
         let upload = if is_sparse { target.write_sparse(mode).await } else { target.write(mode).await };
-        Writing::begin(upload, pass)
+        AuditedUpload::begin(upload, permit)
     }
 
-    pub async fn unpack(self: &Arc<Self>, visit: &Visit, location: Location) -> Result<Writing> {
-        let (target, pass) =
-            self.file(visit, location, Action::WriteFile, json!({"operation": "unpack"})).await?;
-        Writing::begin(target.unpack().await, pass)
+    pub async fn unpack(self: &Arc<Self>, context: &RequestContext, location: Location) -> Result<AuditedUpload> {
+        let (target, permit) =
+            self.admit_file_operation(context, location, Action::WriteFile, json!({"operation": "unpack"})).await?;
+        AuditedUpload::begin(target.unpack().await, permit)
     }
 
-    async fn file(
+    /// Validates the location and admits the operation. The path and the user are added to `arguments`.
+    async fn admit_file_operation(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         Location { run_id, path, user }: Location,
         action: Action,
         mut arguments: Value,
-    ) -> Result<(FileTarget, Pass)> {
-        let run = self.live(visit, &run_id).await?;
+    ) -> Result<(FileTarget, Permit)> {
+        let run = self.find_live_run(context, &run_id).await?;
         if path.is_empty() {
             return Err(Error::invalid("location.path", "it is empty; give \".\" for the working directory"));
         }
@@ -96,23 +98,23 @@ impl Gate {
         fields::name("location.user", &user)?;
         arguments["path"] = path.clone().into();
         arguments["user"] = json!(if user.is_empty() { &run.spec.defaults.user } else { &user });
-        visit.describe(|entry| {
+        context.update_audit_entry(|entry| {
             entry.target = clip(&path, 512);
             entry.detail.insert("operation".into(), arguments["operation"].clone());
         });
-        // An approval could not be bound to content that is yet to come.
-        let can_wait = arguments["operation"] != "write" && arguments["operation"] != "unpack";
-        let pass =
-            self.let_through(visit, Deed { can_wait, ..Deed::in_run(action, &run) }, arguments).await?;
-        Ok((FileTarget { run, path, user }, pass))
+        // An upload cannot be approved, because an approval cannot be bound to content that has not arrived.
+        let can_await_approval = arguments["operation"] != "write" && arguments["operation"] != "unpack";
+        let permit =
+            self.authorize_and_admit(context, Operation { can_await_approval, ..Operation::in_run(action, &run) }, arguments).await?;
+        Ok((FileTarget { run, path, user }, permit))
     }
 }
 
-impl Writing {
-    fn begin(upload: Result<Upload>, pass: Pass) -> Result<Self> {
+impl AuditedUpload {
+    fn begin(upload: Result<Upload>, permit: Permit) -> Result<Self> {
         match upload {
-            Ok(upload) => Ok(Self { upload, pass, hasher: Hasher::default(), bytes: 0 }),
-            Err(error) => pass.conclude(Err(error)),
+            Ok(upload) => Ok(Self { upload, permit, hasher: Hasher::default(), bytes: 0 }),
+            Err(error) => permit.record_result(Err(error)),
         }
     }
 
@@ -121,18 +123,18 @@ impl Writing {
         self.bytes += data.len() as u64;
         match self.upload.send(data).await {
             Ok(()) => Ok(self),
-            Err(error) => self.pass.conclude(Err(error)),
+            Err(error) => self.permit.record_result(Err(error)),
         }
     }
 
     pub async fn finish(self) -> Result<FileInfo> {
-        let Self { upload, pass, hasher, bytes } = self;
+        let Self { upload, permit, hasher, bytes } = self;
         let info = match upload.finish().await {
             Ok(info) => info,
-            failed => return pass.conclude(failed),
+            failed => return permit.record_result(failed),
         };
-        pass.end(|entry| {
-            Entry { result: Some(hasher.finish()), ..entry }.with_outcome("succeeded").with("bytes", bytes)
+        permit.finish_with(|entry| {
+            AuditEntry { result: Some(hasher.finish()), ..entry }.with_outcome("succeeded").with("bytes", bytes)
         });
         Ok(info)
     }

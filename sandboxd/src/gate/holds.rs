@@ -1,11 +1,13 @@
-//! Runs that last only while a client holds them, so that a client that is killed leaves no Run behind.
+//! Destroys a Run that was created with `needs_hold` once no client holds it, so that a killed client leaves
+//! no Run behind. A client holds a Run by keeping a `HoldRun` stream open. `maintenance` runs the loop that
+//! checks the holds.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::{Gate, Visit};
-use crate::model::{EndCause, Entry, Result, RunId, lock};
+use super::{Gate, RequestContext};
+use crate::model::{EndCause, AuditEntry, Result, RunId, lock};
 use crate::run::Run;
 
 /// How long a Run waits for its first hold, after its creation or a restart of the daemon.
@@ -14,6 +16,7 @@ const FIRST_HOLD_GRACE: Duration = Duration::from_secs(30);
 const RECONNECT_GRACE: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The holders of each Run.
 #[derive(Default)]
 pub struct Holds(Mutex<HashMap<RunId, Holders>>);
 
@@ -35,14 +38,14 @@ impl Holds {
         work(lock(&self.0).entry(id.clone()).or_insert_with(never_held))
     }
 
-    fn has_lapsed(&self, id: &RunId) -> bool {
+    fn has_expired(&self, id: &RunId) -> bool {
         self.with(id, |holders| holders.count == 0 && holders.deadline <= Instant::now())
     }
 }
 
 impl Hold {
     pub async fn run_has_ended(&self) {
-        self.run.death().await;
+        self.run.wait_until_dead().await;
     }
 }
 
@@ -55,15 +58,16 @@ impl Drop for Hold {
 }
 
 impl Gate {
-    pub async fn hold_run(self: &Arc<Self>, visit: &Visit, run_id: &str) -> Result<Hold> {
-        // A hold is only a safeguard. If the Run has ended, the request that acts on it is the one to record.
-        visit.mark_admitted();
-        let run = self.live(visit, run_id).await?;
+    pub async fn hold_run(self: &Arc<Self>, context: &RequestContext, run_id: &str) -> Result<Hold> {
+        // A failed hold is not audited. It fails if the Run has ended, and then the audit log records the
+        // client's request that acts on the Run.
+        context.mark_admitted();
+        let run = self.find_live_run(context, run_id).await?;
         self.holds.with(&run.id, |holders| holders.count += 1);
         Ok(Hold { gate: self.clone(), run })
     }
 
-    /// Never returns.
+    /// Periodically destroys the Runs that are abandoned. Never returns.
     pub(super) async fn destroy_abandoned_runs(&self) {
         loop {
             tokio::time::sleep(CHECK_INTERVAL).await;
@@ -73,29 +77,30 @@ impl Gate {
                     Ok(true) => self.destroy_abandoned(&run),
                     Ok(false) => {}
                     Err(error) => {
-                        tracing::warn!(run = %run.id, "cannot tell whether it is abandoned: {error}")
+                        tracing::warn!(run = %run.id, "cannot tell whether the Run is abandoned: {error}")
                     }
                 }
             }
         }
     }
 
-    /// A client may come back for a command that has a key, or for one that waits for an approval.
+    /// Whether the Run's hold has expired and no client is expected back. A client may come back for a
+    /// command that has an idempotency key, or for a command that waits for an approval.
     async fn is_abandoned(&self, run: &Run) -> Result<bool> {
-        let has_keyed_call = || run.unsettled_calls().values().any(|call| call.record().papers.key.is_some());
-        Ok(self.holds.has_lapsed(&run.id)
+        let has_keyed_call = || run.active_calls().values().any(|call| call.record().admission.key.is_some());
+        Ok(self.holds.has_expired(&run.id)
             && !has_keyed_call()
             && !self.store.has_open_approval_in(&run.owner, run.id.as_str()).await?
             // A client may have come back while the store was read.
-            && self.holds.has_lapsed(&run.id))
+            && self.holds.has_expired(&run.id))
     }
 
     fn destroy_abandoned(&self, run: &Run) {
         if run.ensure_running().is_ok() {
             run.end(EndCause::Destroyed);
-            tracing::info!(run = %run.id, "destroying it, because its client has gone");
+            tracing::info!(run = %run.id, "destroying the Run, because its client has gone");
             let (run_id, tenant) = (run.id.to_string(), run.spec.tenant.clone());
-            self.audit.note(Entry { run: run_id, tenant, ..Entry::new("destroy_run", "abandoned") });
+            self.audit.enqueue(AuditEntry { run: run_id, tenant, ..AuditEntry::new("destroy_run", "abandoned") });
         }
     }
 }

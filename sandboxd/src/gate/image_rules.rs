@@ -1,4 +1,5 @@
-//! Decides which image a request gets, and what its Run takes from that.
+//! Decides which image a request may use, and which defaults its Run takes from that image. These are pure
+//! functions, which `run_rules` and `images` apply.
 
 use sandboxd_proto::DEFAULT_USER;
 
@@ -8,50 +9,51 @@ use crate::model::{BackendKind, Caller, Error, Image, ImageName, ImageRule, Reas
 
 const DEFAULT_WORKDIR: &str = "/workspace";
 
-/// An empty `requested` means the profile's.
+/// Returns the image to use, if the profile grants it. An empty `requested` means the profile's image.
 pub fn approve(
     requested: &str,
     backend: BackendKind,
     caller: &Caller,
     profile: &Profile,
 ) -> Result<ImageName> {
-    let own = profile.image_for(backend);
+    let profile_image = profile.image_for(backend);
     let name = match requested {
-        "" => own.clone(),
+        "" => profile_image.clone(),
         _ => requested.parse().map_err(|problem| Error::invalid("image", problem))?,
     };
-    let own = ImageRule::Only(own);
-    let rules = || [&own].into_iter().chain(profile.max_images.iter().flatten());
-    // One word may stand for the stored `WORD:latest`.
-    let meant = name.to_string().parse().map_or(name.clone(), ImageName::Reference);
-    if let Some(pinned) = rules().find_map(|rule| rule.pin(&meant)) {
+    let profile_rule = ImageRule::Only(profile_image);
+    let rules = || [&profile_rule].into_iter().chain(profile.max_images.iter().flatten());
+    // A one-word name can refer to the stored image `WORD:latest`, so a pin of that tag applies to it too.
+    let as_reference = name.to_string().parse().map_or(name.clone(), ImageName::Reference);
+    if let Some(pinned) = rules().find_map(|rule| rule.pin(&as_reference)) {
         return Ok(pinned);
     }
-    let is_open = profile.max_images.is_none() && matches!(name, ImageName::Local(_));
-    if caller.is_admin || is_open || rules().any(|rule| rule.covers(&name)) {
+    let is_unrestricted = profile.max_images.is_none() && matches!(name, ImageName::Local(_));
+    if caller.is_admin || is_unrestricted || rules().any(|rule| rule.covers(&name)) {
         return Ok(name);
     }
     let granted = clip(&rules().map(ToString::to_string).collect::<Vec<_>>().join(", "), 300);
     let problem =
         format!("the profile grants {granted}, and not {name}; ask the operator to add it to max.images");
-    Err(Error::about(Reason::AboveProfileMax, "image", problem))
+    Err(Error::for_field(Reason::AboveProfileMax, "image", problem))
 }
 
-/// Fills in what the request and the profile have left open: from a stored image, and then from the built-in defaults.
-pub fn settle(spec: &mut RunSpec, image: Option<Image>, fallback_user: &str) -> Result<()> {
+/// Fills in the defaults that neither the request nor the profile has set. It takes them from the stored
+/// image if possible, and otherwise from `fallback_user` and the built-in defaults.
+pub fn apply_defaults(spec: &mut RunSpec, image: Option<Image>, fallback_user: &str) -> Result<()> {
     let user = if fallback_user.is_empty() { DEFAULT_USER } else { fallback_user };
     let (link, config) = image.map(|image| (image.link, image.config)).unzip();
-    let (own, images) = (&mut spec.defaults, config.unwrap_or_default().defaults);
-    for (value, images, built_in) in
-        [(&mut own.user, images.user, user), (&mut own.workdir, images.workdir, DEFAULT_WORKDIR)]
+    let (defaults, from_image) = (&mut spec.defaults, config.unwrap_or_default().defaults);
+    for (value, image_value, built_in) in
+        [(&mut defaults.user, from_image.user, user), (&mut defaults.workdir, from_image.workdir, DEFAULT_WORKDIR)]
     {
         if value.is_empty() {
-            *value = if images.is_empty() { built_in.into() } else { images };
+            *value = if image_value.is_empty() { built_in.into() } else { image_value };
         }
     }
-    own.env = images.env.into_iter().chain(std::mem::take(&mut own.env)).collect();
+    defaults.env = from_image.env.into_iter().chain(std::mem::take(&mut defaults.env)).collect();
     spec.stored_image = link;
-    fields::name("defaults.user", &own.user)
+    fields::name("defaults.user", &defaults.user)
 }
 
 #[cfg(test)]
@@ -74,7 +76,7 @@ mod tests {
     }
 
     #[test]
-    fn a_list_leaves_only_itself_and_the_profiles_own_image() {
+    fn a_list_allows_only_its_entries_and_the_profiles_image() {
         for keys in ["max.images = []", "max.images = ['example.com/*']"] {
             assert_eq!(decide(keys, "", false).unwrap(), "host");
             assert_eq!(decide(keys, "tools", false), Err(Reason::AboveProfileMax));
@@ -83,7 +85,7 @@ mod tests {
     }
 
     #[test]
-    fn one_word_does_not_get_round_a_pin() {
+    fn a_one_word_name_does_not_bypass_a_pin() {
         let pinned = format!("a:latest@sha256:{}", "1".repeat(64));
         assert_eq!(decide(&format!("image = '{pinned}'"), "a", false).unwrap(), pinned);
     }

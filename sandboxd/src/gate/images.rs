@@ -1,4 +1,5 @@
-//! The operations on stored images, and finding the one for a Run.
+//! The gate's handlers for stored images, which `api::images` calls. This file also finds or pulls the image
+//! of a new Run.
 
 use std::sync::Arc;
 
@@ -7,93 +8,98 @@ use futures_util::Stream;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::admission::Pass;
-use super::deed::Deed;
-use super::{Gate, Paging, Visit, image_rules, require_admin};
-use crate::image::{Images, Progress, Pull, not_found};
+use super::admission::Permit;
+use super::operation::Operation;
+use super::{Gate, Paging, RequestContext, image_rules, require_admin};
+use crate::image::{Images, Progress, PullRequest, not_found};
 use crate::model::{
-    Action, Entry, Error, Image, ImageLink, ImageName, Login, Reason, Reference, Result, RunSpec,
+    Action, AuditEntry, Error, Image, ImageLink, ImageName, RegistryLogin, Reason, Reference, Result, RunSpec,
 };
 
-const SHARED: &str = "stored images are shared by every caller";
+/// The reason why only an admin may manage stored images.
+const ADMIN_ONLY_REASON: &str = "stored images are shared by every caller";
 
-enum Lookup {
-    /// With the stored image, unless the name is not the library's.
-    Here(Option<Box<Image>>),
-    Elsewhere(Reference),
+enum ImageLookup {
+    /// The name needs no pull. This holds the stored image, or `None` if the name does not refer to one.
+    Local(Option<Box<Image>>),
+    /// The image must be pulled from a registry.
+    NeedsPull(Reference),
 }
 
 impl Gate {
-    /// Completes a Run's spec from its image, which is pulled if need be. A dry run pulls nothing.
-    pub(super) async fn settle_image(
+    /// Completes a Run's spec from its image, and pulls the image first if necessary. A dry run pulls
+    /// nothing.
+    pub(super) async fn resolve_image(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         spec: &mut RunSpec,
         fallback_user: &str,
         dry_run: bool,
     ) -> Result<()> {
         let image = match self.find_image(&spec.image).await? {
-            Lookup::Here(image) => image.map(|image| *image),
-            Lookup::Elsewhere(name) if dry_run => return Err(not_pulled(&name, "a dry run")),
-            Lookup::Elsewhere(name) => Some(self.pull_for(visit, name, spec).await?),
+            ImageLookup::Local(image) => image.map(|image| *image),
+            ImageLookup::NeedsPull(name) if dry_run => return Err(not_pulled(&name, "a dry run")),
+            ImageLookup::NeedsPull(name) => Some(self.pull_for_run(context, name, spec).await?),
         };
-        image_rules::settle(spec, image, fallback_user)
+        image_rules::apply_defaults(spec, image, fallback_user)
     }
 
-    /// The same for a pool, which has no caller to pull for.
-    pub(super) async fn settle_stored_image(&self, spec: &mut RunSpec) -> Result<()> {
+    /// Like [`Gate::resolve_image`], but never pulls. It is for warm pools, which have no caller on whose
+    /// behalf to pull.
+    pub(super) async fn resolve_stored_image(&self, spec: &mut RunSpec) -> Result<()> {
         match self.find_image(&spec.image).await? {
-            Lookup::Here(image) => image_rules::settle(spec, image.map(|image| *image), ""),
-            Lookup::Elsewhere(name) => Err(not_pulled(&name, "a pool")),
+            ImageLookup::Local(image) => image_rules::apply_defaults(spec, image.map(|image| *image), ""),
+            ImageLookup::NeedsPull(name) => Err(not_pulled(&name, "a pool")),
         }
     }
 
-    async fn find_image(&self, name: &str) -> Result<Lookup> {
+    async fn find_image(&self, name: &str) -> Result<ImageLookup> {
         let find =
             async |name| self.with_images(move |images| Ok(images.library.find(&name)?.map(Box::new))).await;
         Ok(match name.parse().map_err(|problem| Error::invalid("image", problem))? {
-            ImageName::Local(name) if self.images.is_installed(&name) => Lookup::Here(None),
-            ImageName::Local(name) => Lookup::Here(match name.parse() {
+            ImageName::Local(name) if self.images.is_installed(&name) => ImageLookup::Local(None),
+            ImageName::Local(name) => ImageLookup::Local(match name.parse() {
                 Ok(name) => find(name).await?,
                 Err(_) => None,
             }),
             ImageName::Reference(name) => match find(name.clone()).await? {
-                None => Lookup::Elsewhere(name),
-                image => Lookup::Here(image),
+                None => ImageLookup::NeedsPull(name),
+                image => ImageLookup::Local(image),
             },
         })
     }
 
-    async fn pull_for(self: &Arc<Self>, visit: &Visit, name: Reference, spec: &RunSpec) -> Result<Image> {
+    /// Pulls the image that a new Run needs. The pull is a separate operation, which the policy decides on.
+    async fn pull_for_run(self: &Arc<Self>, context: &RequestContext, name: Reference, spec: &RunSpec) -> Result<Image> {
         self.accounts.check_quota(spec)?;
-        let (errand, deed) = (visit.errand(), Deed::new(Action::PullImage, &spec.tenant, &spec.profile));
-        errand.describe(|entry| entry.target = spec.image.clone());
-        let pass = self.let_through(&errand, deed, json!({"image": spec.image})).await?;
+        let (pull_context, operation) = (context.for_prerequisite(), Operation::new(Action::PullImage, &spec.tenant, &spec.profile));
+        pull_context.update_audit_entry(|entry| entry.target = spec.image.clone());
+        let permit = self.authorize_and_admit(&pull_context, operation, json!({"image": spec.image})).await?;
         let pull =
-            Pull { name, login: None, for_tenant: Some(spec.tenant.clone()), progress: Default::default() };
-        conclude(pass, self.intake.pull(pull).await)
+            PullRequest { name, login: None, for_tenant: Some(spec.tenant.clone()), progress: Default::default() };
+        record_image_result(permit, self.ingester.pull(pull).await)
     }
 
-    /// Refuses at once, or gives the work to be done.
+    /// Admits an admin's request to pull an image, and returns the future that performs the pull.
     pub async fn pull_image(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         name: &str,
-        login: Option<Login>,
+        login: Option<RegistryLogin>,
         progress: watch::Sender<Progress>,
     ) -> Result<impl Future<Output = Result<Image>> + use<>> {
-        let pull = Pull { name: named(visit, name)?, login, for_tenant: None, progress };
-        let (pass, gate) = (self.record_start(visit).await?, self.clone());
-        Ok(async move { conclude(pass, gate.intake.pull(pull).await) })
+        let pull = PullRequest { name: parse_admin_target(context, name)?, login, for_tenant: None, progress };
+        let (permit, gate) = (self.admit_admin_operation(context).await?, self.clone());
+        Ok(async move { record_image_result(permit, gate.ingester.pull(pull).await) })
     }
 
     pub async fn import_image(
         self: &Arc<Self>,
-        visit: &Visit,
+        context: &RequestContext,
         text: &str,
         archive: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> Result<Image> {
-        let name = named(visit, text)?;
+        let name = parse_admin_target(context, text)?;
         if name.digest.is_some() {
             return Err(Error::invalid("name", "an image gets its digest from its content; leave that out"));
         } else if matches!(text.parse(), Ok(ImageName::Local(local)) if self.images.is_installed(&local)) {
@@ -102,27 +108,27 @@ impl Gate {
                 format!("{text} is built in, or a file in image_dir; choose another"),
             ));
         }
-        let pass = self.record_start(visit).await?;
-        conclude(pass, self.intake.import(name, archive).await)
+        let permit = self.admit_admin_operation(context).await?;
+        record_image_result(permit, self.ingester.import(name, archive).await)
     }
 
-    pub async fn get_image(&self, visit: &Visit, name: &str) -> Result<Image> {
-        let name = named(visit, name)?;
+    pub async fn get_image(&self, context: &RequestContext, name: &str) -> Result<Image> {
+        let name = parse_admin_target(context, name)?;
         self.with_images(move |images| Ok(images.library.find(&name)?.ok_or_else(|| not_found(&name))?)).await
     }
 
-    pub async fn image_of_run(&self, visit: &Visit, run_id: &str) -> Result<Image> {
-        let run = self.live(visit, run_id).await?;
+    pub async fn image_of_run(&self, context: &RequestContext, run_id: &str) -> Result<Image> {
+        let run = self.find_live_run(context, run_id).await?;
         let problem = format!("the image {} is built in, or a file in image_dir", run.spec.image);
         let link = run.spec.stored_image.clone().ok_or_else(|| Error::new(Reason::ImageNotFound, problem))?;
-        // How many others use it is not this caller's to know.
-        Ok(Image { users: 0, ..self.with_images(move |images| images.library.describe(link)).await? })
+        // The caller must not learn how many other Runs use the image.
+        Ok(Image { users: 0, ..self.with_images(move |images| images.library.load_image(link)).await? })
     }
 
-    /// Also says whether there are more.
-    pub async fn list_images(&self, visit: &Visit, paging: Paging) -> Result<(Vec<Image>, bool)> {
-        require_admin(visit, SHARED)?;
-        let (after, size) = (paging.bytes()?, paging.size()?);
+    /// Returns one page of the stored images, and whether there are more.
+    pub async fn list_images(&self, context: &RequestContext, paging: Paging) -> Result<(Vec<Image>, bool)> {
+        require_admin(context, ADMIN_ONLY_REASON)?;
+        let (after, size) = (paging.decode_token()?, paging.size()?);
         let mut page = self.with_images(|images| images.library.list()).await?;
         page.retain(|image| image.link.name.to_string().as_bytes() > &after[..]);
         let has_more = page.len() > size;
@@ -130,22 +136,22 @@ impl Gate {
         Ok((page, has_more))
     }
 
-    /// As with a Run, a full disk does not stand in the way.
-    pub async fn delete_image(&self, visit: &Visit, name: &str) -> Result<()> {
-        let name = named(visit, name)?;
-        self.with_images(move |images| images.library.remove(&name).and_then(|()| images.collect())).await?;
-        self.audit.note(visit.entry("succeeded"));
+    /// Deletes a stored image. Like destroying a Run, this works even if the disk is full.
+    pub async fn delete_image(&self, context: &RequestContext, name: &str) -> Result<()> {
+        let name = parse_admin_target(context, name)?;
+        self.with_images(move |images| images.library.remove(&name).and_then(|()| images.collect_garbage())).await?;
+        self.audit.enqueue(context.audit_entry("succeeded"));
         Ok(())
     }
 
-    /// Returns what has gone, and the bytes that were freed.
-    pub async fn prune_images(&self, visit: &Visit, imported_too: bool) -> Result<(Vec<ImageLink>, u64)> {
-        require_admin(visit, SHARED)?;
-        let is_wanted = move |link: &ImageLink| !link.was_pulled && !imported_too;
+    /// Removes unused images. Returns the removed images, and the number of bytes that were freed.
+    pub async fn prune_images(&self, context: &RequestContext, imported_too: bool) -> Result<(Vec<ImageLink>, u64)> {
+        require_admin(context, ADMIN_ONLY_REASON)?;
+        let should_keep = move |link: &ImageLink| !link.was_pulled && !imported_too;
         let (links, freed) =
-            self.with_images(move |images| Ok((images.library.prune(is_wanted)?, images.collect()?))).await?;
+            self.with_images(move |images| Ok((images.library.prune(should_keep)?, images.collect_garbage()?))).await?;
         for link in &links {
-            self.audit.note(Entry { target: link.name.to_string(), ..visit.entry("succeeded") });
+            self.audit.enqueue(AuditEntry { target: link.name.to_string(), ..context.audit_entry("succeeded") });
         }
         Ok((links, freed))
     }
@@ -159,24 +165,25 @@ impl Gate {
     }
 }
 
-fn not_pulled(name: &Reference, asker: &str) -> Error {
-    Error::about(
+fn not_pulled(name: &Reference, requester: &str) -> Error {
+    Error::for_field(
         Reason::ImageNotFound,
         "image",
-        format!("{name} has not been pulled yet, and {asker} pulls nothing"),
+        format!("{name} has not been pulled yet, and {requester} pulls nothing"),
     )
 }
 
-/// The image that an admin's request is about.
-fn named(visit: &Visit, name: &str) -> Result<Reference> {
-    require_admin(visit, SHARED)?;
+/// Checks that the caller is an admin, parses the image's name, and makes it the target of the audit entry.
+fn parse_admin_target(context: &RequestContext, name: &str) -> Result<Reference> {
+    require_admin(context, ADMIN_ONLY_REASON)?;
     let name: Reference = name.parse().map_err(|problem| Error::invalid("name", problem))?;
-    visit.describe(|entry| entry.target = name.to_string());
+    context.update_audit_entry(|entry| entry.target = name.to_string());
     Ok(name)
 }
 
-fn conclude(pass: Pass, outcome: Result<Image>) -> Result<Image> {
-    let Ok(image) = &outcome else { return pass.conclude(outcome) };
-    pass.end(|entry| Entry { result: Some(image.link.digest), ..entry }.with_outcome("succeeded"));
+/// Audits the result of a pull or an import, including the image's digest.
+fn record_image_result(permit: Permit, outcome: Result<Image>) -> Result<Image> {
+    let Ok(image) = &outcome else { return permit.record_result(outcome) };
+    permit.finish_with(|entry| AuditEntry { result: Some(image.link.digest), ..entry }.with_outcome("succeeded"));
     outcome
 }

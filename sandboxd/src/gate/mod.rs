@@ -1,25 +1,31 @@
-//! The one path of every operation. No request reaches a Run in any other way.
+//! The gate: the checks that every request passes between the API and a Run or an MCP server. No request
+//! reaches a Run in any other way.
 //!
 //! ```text
 //! identify ─▶ key ─▶ validate ─▶ policy ─▶ approval ─▶ limits ─▶ record ─▶ execute ─▶ record
-//!              └─▶ a repeat: what the first request got
+//!              └─▶ a repeat: the result of the first request
 //! ```
 //!
-//! `visit`, `keys` and `admission` are that path. `runs`, `calls`, `files`, `images`, `snapshots`, `servers` and `tool_calls` take each
-//! operation along it. The decisions are pure functions, in `identity`, `policy` and the `*_rules`.
+//! - The steps above are in `request_context` (identify), `keys` (key) and `admission` (from the policy to
+//!   the audit records). Admission takes an `operation`, and uses `approvals` and `accounts`.
+//! - The request handlers take each kind of request through those steps. They are `runs`, `calls`, `stdin`,
+//!   `files`, `images`, `snapshots`, `servers`, `tool_calls`, `relay_gate` and `dry_run`.
+//! - The decisions are pure functions, in `identity`, `policy`, `fields` and the `*_rules` modules.
+//! - `drain`, `reload` and `audit_queries` handle requests about the daemon itself.
+//! - `maintenance` runs the background tasks, including those of `holds` and `pools`.
 
 mod accounts;
 mod admission;
 mod approvals;
 mod call_rules;
 mod calls;
-mod deed;
+mod operation;
 mod drain;
 mod dry_run;
 mod egress_rules;
 pub mod fields;
 mod files;
-mod health;
+mod circuit_breaker;
 mod holds;
 mod identity;
 mod image_rules;
@@ -27,9 +33,9 @@ mod images;
 mod keys;
 mod policy;
 mod pools;
-mod records;
+mod audit_queries;
 mod reload;
-mod remarks;
+mod rate_limited_audit;
 mod run_rules;
 mod runs;
 mod secret_rules;
@@ -39,9 +45,9 @@ mod snapshot_rules;
 mod snapshots;
 mod stdin;
 mod tool_calls;
-mod upkeep;
-mod visit;
-mod warden;
+mod maintenance;
+mod request_context;
+mod relay_gate;
 
 use std::sync::Arc;
 
@@ -53,61 +59,65 @@ pub use self::calls::Started;
 pub use self::drain::Drain;
 pub use self::egress_rules::{EgressChange, EgressRequest};
 pub use self::fields::Paging;
-pub use self::files::{Location, Writing};
-use self::health::Health;
+pub use self::files::{Location, AuditedUpload};
+use self::circuit_breaker::CircuitBreakers;
 use self::holds::Holds;
-pub use self::identity::{Credentials, login_of};
-use self::keys::Flights;
-pub use self::keys::Terms;
-pub use self::records::AuditStream;
-use self::records::Readers;
-use self::remarks::Remarks;
+pub use self::identity::{Credentials, login_name};
+use self::keys::ActiveKeys;
+pub use self::keys::RequestOptions;
+pub use self::audit_queries::AuditStream;
+use self::audit_queries::AuditStreamSlots;
+use self::rate_limited_audit::RateLimitedAudit;
 pub use self::run_rules::RunRequest;
 pub use self::runs::Created;
 pub use self::secret_rules::SecretRequest;
 pub use self::server_rules::LaunchRequest;
 pub use self::servers::{LogSource, ServerListing};
-use self::stdin::StdinLedgers;
+use self::stdin::StdinTrackers;
 pub use self::stdin::StdinRequest;
 pub use self::tool_calls::{ToolRequest, ToolResult};
-pub use self::visit::{Arrival, Visit};
+pub use self::request_context::{RequestMetadata, RequestContext};
 use crate::audit::Audit;
-use crate::config::Live;
+use crate::config::LiveConfig;
 use crate::host::HostSize;
-use crate::image::{Images, Intake};
+use crate::image::{Images, Ingester};
 use crate::mcp::Servers;
 use crate::model::{Caller, Error, Reason, Result};
 use crate::run::Runs;
 use crate::store::Store;
 
-/// Hashing or judging more than this would hold up the other tasks of a thread.
-const LIGHT_BYTES: usize = 64 << 10;
+/// Hashing or evaluating more bytes than this would delay the other async tasks on the same thread.
+const MAX_INLINE_BYTES: usize = 64 << 10;
 
+/// The daemon's single gate. The API calls one of its methods for each RPC.
 pub struct Gate {
-    pub config: Live,
+    pub config: LiveConfig,
     pub runs: Arc<Runs>,
     pub servers: Arc<Servers>,
     images: Arc<Images>,
-    intake: Intake,
+    ingester: Ingester,
     host: HostSize,
     store: Store,
     audit: Audit,
     accounts: Arc<Accounts>,
-    /// It lives for one command, so nobody could come back to it.
+    /// Whether this is a private daemon. It lives for one CLI command only, so it cannot offer idempotency
+    /// keys or approvals, for which a caller has to come back.
     is_private: bool,
     approvals: Approvals,
     drain: Drain,
-    flights: Flights,
-    health: Health,
+    active_keys: ActiveKeys,
+    circuit_breakers: CircuitBreakers,
     holds: Holds,
-    readers: Readers,
-    remarks: Remarks,
-    stdin_ledgers: StdinLedgers,
+    audit_stream_slots: AuditStreamSlots,
+    rate_limited_audit: RateLimitedAudit,
+    stdin_trackers: StdinTrackers,
+    /// Held during a reload, so that reloads do not overlap.
     reloading: tokio::sync::Mutex<()>,
 }
 
-pub struct Parts {
-    pub config: Live,
+/// The components from which the daemon builds a [`Gate`].
+pub struct GateParts {
+    pub config: LiveConfig,
     pub runs: Arc<Runs>,
     pub servers: Arc<Servers>,
     pub images: Arc<Images>,
@@ -121,18 +131,18 @@ pub struct Parts {
 
 impl Gate {
     pub async fn new(
-        Parts { config, runs, servers, images, host, store, audit, accounts, drain, is_private }: Parts,
+        GateParts { config, runs, servers, images, host, store, audit, accounts, drain, is_private }: GateParts,
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             approvals: Approvals::new(store.last_approval_change().await?),
-            flights: Flights::default(),
-            health: Health::default(),
+            active_keys: ActiveKeys::default(),
+            circuit_breakers: CircuitBreakers::default(),
             holds: Holds::default(),
-            stdin_ledgers: StdinLedgers::default(),
-            readers: Readers::default(),
-            remarks: Remarks::new(audit.clone()),
+            stdin_trackers: StdinTrackers::default(),
+            audit_stream_slots: AuditStreamSlots::default(),
+            rate_limited_audit: RateLimitedAudit::new(audit.clone()),
             reloading: Default::default(),
-            intake: Intake::new(images.clone(), config.clone(), runs.room_check()),
+            ingester: Ingester::new(images.clone(), config.clone(), runs.disk_space_check()),
             images,
             config,
             runs,
@@ -147,13 +157,14 @@ impl Gate {
     }
 }
 
-/// `why` is a clause.
+/// Fails unless the caller is an admin. `why` is the reason, and begins the error's message.
 fn require_admin(caller: &Caller, why: &str) -> Result<()> {
     let refusal = || Error::new(Reason::AdminOnly, format!("{why}, so it needs root or an admin; use sudo"));
     caller.is_admin.then_some(()).ok_or_else(refusal)
 }
 
-/// Does work that grows with `bytes`.
-fn weigh<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes <= LIGHT_BYTES { work() } else { tokio::task::block_in_place(work) }
+/// Runs CPU-bound work on an input of `bytes` bytes. For a large input, the runtime first moves this thread's
+/// other tasks to another thread.
+fn run_cpu_bound<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes <= MAX_INLINE_BYTES { work() } else { tokio::task::block_in_place(work) }
 }

@@ -1,23 +1,26 @@
-//! Takes a new config and policy, whole or not at all.
+//! Reloads the config and the policy, on an admin's request or on a signal to the daemon. A reload applies
+//! either completely or not at all. This file also audits the daemon's start, which names the policy too.
 
 use std::sync::Arc;
 
 use super::identity::with_current_rights;
-use super::{Gate, Visit, require_admin};
+use super::{Gate, RequestContext, require_admin};
 use crate::config::Config;
 use crate::mcp::Launch;
-use crate::model::{Entry, Error, Reason, Result};
+use crate::model::{AuditEntry, Error, Reason, Result};
 
 impl Gate {
-    pub async fn reload_for(self: &Arc<Self>, visit: &Visit) -> Result<Vec<String>> {
-        require_admin(visit, "this changes the daemon for every caller")?;
-        visit.mark_admitted();
-        tokio::spawn(self.clone().reload(visit.entry(""))).await.map_err(anyhow::Error::from)?
+    /// Reloads on an admin's request. The reload continues even if the caller disconnects.
+    pub async fn reload_for_caller(self: &Arc<Self>, context: &RequestContext) -> Result<Vec<String>> {
+        require_admin(context, "this changes the daemon for every caller")?;
+        context.mark_admitted();
+        tokio::spawn(self.clone().reload(context.audit_entry(""))).await.map_err(anyhow::Error::from)?
     }
 
-    /// `entry` says who has asked for it. Returns the new config's warnings.
-    pub async fn reload(self: Arc<Self>, entry: Entry) -> Result<Vec<String>> {
-        let (_turn, live) = (self.reloading.lock().await, self.config.clone());
+    /// Reloads, and stops the MCP sessions that the new config no longer allows. `entry` is the audit entry
+    /// that says who asked for the reload. Returns the new config's warnings.
+    pub async fn reload(self: Arc<Self>, entry: AuditEntry) -> Result<Vec<String>> {
+        let (_guard, live) = (self.reloading.lock().await, self.config.clone());
         let config = match tokio::task::spawn_blocking(move || live.read_again())
             .await
             .map_err(anyhow::Error::from)?
@@ -29,33 +32,35 @@ impl Gate {
                     format!("the config was not reloaded, and the old one stays: {error:#}"),
                 );
                 tracing::error!("{error}");
-                self.audit.note(entry.with_outcome("failed").with_error(&error));
+                self.audit.enqueue(entry.with_outcome("failed").with_error(&error));
                 return Err(error);
             }
         };
-        self.audit.report(with_policy(entry.with_outcome("succeeded"), &config)).await;
+        self.audit.enqueue_and_flush(with_policy_digest(entry.with_outcome("succeeded"), &config)).await;
         self.config.set(config);
         let config = self.config.get();
-        self.servers.stop_where(|launch| !may_go_on(launch, &config)).await;
+        self.servers.stop_where(|launch| !is_still_allowed(launch, &config)).await;
         tracing::info!("reloaded");
         Ok(config.warnings())
             .inspect(|warnings| warnings.iter().for_each(|warning| tracing::warn!("{warning}")))
     }
 
     pub fn record_daemon_start(&self) {
-        self.audit.note(with_policy(
-            Entry::new("daemon", "started").with("version", env!("CARGO_PKG_VERSION")),
+        self.audit.enqueue(with_policy_digest(
+            AuditEntry::new("daemon", "started").with("version", env!("CARGO_PKG_VERSION")),
             &self.config.get(),
         ));
     }
 }
 
-fn with_policy(entry: Entry, config: &Config) -> Entry {
+fn with_policy_digest(entry: AuditEntry, config: &Config) -> AuditEntry {
     entry.with("policy", config.policy.as_ref().map(|policy| policy.digest.to_string()))
 }
 
-/// A session starts its server again as it first did, with the real values of its exposed secrets.
-fn may_go_on(Launch { name, entry: old, caller, .. }: &Launch, config: &Config) -> bool {
+/// Whether an open MCP session is still allowed under `config`. A session restarts its server with the
+/// original settings, including the real values of its exposed secrets, so it must end if the command has
+/// changed, if its caller has lost access, or if one of those secrets is no longer exposed.
+fn is_still_allowed(Launch { name, entry: old, caller, .. }: &Launch, config: &Config) -> bool {
     config.mcp.get(name).is_some_and(|new| {
         new.command == old.command
             && config.may_use(&new.profile, &with_current_rights(caller, config))

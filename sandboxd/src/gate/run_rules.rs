@@ -1,4 +1,6 @@
-//! Decides what Run a request gets. Asking for too much is refused, never clamped.
+//! Turns a request for a Run into a [`RunSpec`], by applying the profile's defaults and maximums. A request
+//! that asks for too much is refused, never reduced to fit. These are pure functions, which `runs`, `pools`
+//! and `server_rules` apply.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,19 +14,19 @@ use crate::host::HostSize;
 use crate::model::limits::{self, Bounds};
 use crate::model::{
     Allowance, BASE_IMAGE, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount, Reason,
-    Result, RunSpec, clip, plain_absolute_path,
+    Result, RunSpec, clip, parse_absolute_path,
 };
 
 const MAX_LABELS: usize = 64;
 const MAX_ENV_BYTES: usize = 256 << 10;
 
-/// What is absent or empty comes from the profile.
+/// A request for a new Run. A field that is absent or empty takes its value from the profile.
 #[derive(Clone, Debug, Default)]
 pub struct RunRequest {
     pub profile: String,
     pub backend: Option<BackendKind>,
     pub image: String,
-    /// The name of one of the caller's, to be copied.
+    /// The name of the caller's snapshot from which the Run is copied, if any.
     pub snapshot: String,
     pub cpus: Option<f64>,
     pub memory: Option<u64>,
@@ -34,16 +36,18 @@ pub struct RunRequest {
     pub mounts: Vec<Mount>,
     pub labels: Labels,
     pub defaults: CallDefaults,
-    /// In place of the built-in user.
+    /// The user for calls if neither the request, the profile nor the image names one. It replaces the
+    /// built-in default.
     pub fallback_user: String,
     pub egress: EgressRequest,
     pub secrets: Vec<SecretRequest>,
 }
 
-/// What the image has a say in is left to [`image_rules::settle`].
+/// Checks that the caller may use the requested profile, and returns the Run's spec. The defaults that depend
+/// on the image are filled in later, by [`image_rules::apply_defaults`].
 pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<RunSpec> {
     let profiles = &config.profiles;
-    let name = first_named([&request.profile, DEFAULT_PROFILE]);
+    let name = first_non_empty([&request.profile, DEFAULT_PROFILE]);
     let profile = profiles.get(&name).ok_or_else(|| {
         let usable = profiles.iter().filter(|(_, profile)| config.may_use(profile, caller));
         let known = clip(&usable.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", "), 400);
@@ -51,12 +55,13 @@ pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: Host
     })?;
     config
         .check_caller(&format!("profiles.{name}"), profile, caller)
-        .map_err(|problem| Error::about(Reason::ProfileNotAllowed, "profile", problem))?;
-    approve_within(request, caller, (name, profile), config, host)
+        .map_err(|problem| Error::for_field(Reason::ProfileNotAllowed, "profile", problem))?;
+    approve_with_profile(request, caller, (name, profile), config, host)
 }
 
-/// For a profile that need not be one that a request could name.
-pub fn approve_within(
+/// Like [`approve`], but takes the profile as an argument, and does not check whether the caller may use it.
+/// The profile need not be one that a request could name.
+pub fn approve_with_profile(
     request: RunRequest,
     caller: &Caller,
     (name, profile): (String, &Profile),
@@ -66,7 +71,7 @@ pub fn approve_within(
     let backend = request.backend.unwrap_or(profile.backend);
     if backend == BackendKind::Jail && profile.backend == BackendKind::Microvm && !caller.is_admin {
         let problem = "the profile asks for a microVM, and a jail is weaker; leave the backend out";
-        return Err(Error::about(Reason::AboveProfileMax, "backend", problem));
+        return Err(Error::for_field(Reason::AboveProfileMax, "backend", problem));
     }
     let image = image_rules::approve(&request.image, backend, caller, profile)?.to_string();
     check_labels(&request.labels)?;
@@ -122,13 +127,13 @@ fn check_for_microvm(image: &str, granted: &Allowance) -> Result<()> {
     cpus.check(granted.caps.cpus).map(drop).map_err(|problem| Error::invalid("caps.cpus", problem))
 }
 
-fn first_named<const N: usize>(choices: [&str; N]) -> String {
+fn first_non_empty<const N: usize>(choices: [&str; N]) -> String {
     choices.into_iter().find(|choice| !choice.is_empty()).unwrap_or_default().into()
 }
 
 fn caps(request: &RunRequest, caller: &Caller, profile: &Profile, host: HostSize) -> Result<Caps> {
     let (defaults, max) = (&profile.defaults.caps, &profile.max.caps);
-    // A cap above what the host has would cap nothing.
+    // A cap above the host's size would have no effect, so it is refused.
     let cpus = Bounds { max: host.cpus.into(), ..limits::CPUS };
     let memory = Bounds { max: host.memory >> 20 << 20, ..limits::MEMORY };
     Ok(Caps {
@@ -158,7 +163,7 @@ fn caps(request: &RunRequest, caller: &Caller, profile: &Profile, host: HostSize
 }
 
 fn mounts(requested: Vec<Mount>, caller: &Caller, profile: &Profile) -> Result<Vec<Mount>> {
-    // By target, in which order a mount comes after the one that it lies in.
+    // The map is sorted by target, so a nested mount comes after the mount that contains it.
     let mut mounts = BTreeMap::new();
     for (index, mount) in requested.into_iter().enumerate() {
         let field = format!("mounts[{index}]");
@@ -178,13 +183,13 @@ fn mounts(requested: Vec<Mount>, caller: &Caller, profile: &Profile) -> Result<V
             let problem = format!(
                 "the profile does not grant {source:?} for {how}; ask the operator to add it to max.mounts"
             );
-            return Err(Error::about(Reason::AboveProfileMax, &field, problem));
+            return Err(Error::for_field(Reason::AboveProfileMax, &field, problem));
         }
-        let mount = Mount { within: innermost_grant.filter(|_| !caller.is_admin).cloned(), ..mount };
-        if let Some(twin) = mounts.insert(mount.target.clone(), mount) {
+        let mount = Mount { granted_dir: innermost_grant.filter(|_| !caller.is_admin).cloned(), ..mount };
+        if let Some(duplicate) = mounts.insert(mount.target.clone(), mount) {
             return Err(Error::invalid(
                 &field,
-                format!("two mounts have the target {:?}; drop one", twin.target),
+                format!("two mounts have the target {:?}; drop one", duplicate.target),
             ));
         }
     }
@@ -217,11 +222,11 @@ fn check_labels(labels: &Labels) -> Result<()> {
 }
 
 fn call_defaults(requested: CallDefaults, profile: &CallDefaults) -> Result<CallDefaults> {
-    let user = first_named([&requested.user, &profile.user]);
+    let user = first_non_empty([&requested.user, &profile.user]);
     fields::name("defaults.user", &user)?;
-    let workdir = first_named([&requested.workdir, &profile.workdir]);
+    let workdir = first_non_empty([&requested.workdir, &profile.workdir]);
     if !workdir.is_empty() {
-        plain_absolute_path(&workdir).map_err(|problem| Error::invalid("defaults.workdir", problem))?;
+        parse_absolute_path(&workdir).map_err(|problem| Error::invalid("defaults.workdir", problem))?;
     }
     let env = profile.env.clone().into_iter().chain(requested.env).collect();
     fields::environment("defaults.env", &env)?;
@@ -299,7 +304,7 @@ mod tests {
                 .granted
                 .mounts
                 .into_iter()
-                .map(|mount| mount.within)
+                .map(|mount| mount.granted_dir)
                 .collect::<Vec<_>>()
         };
         assert_eq!(within("/w/data/x:/data"), [Some("/w/data".into())]);

@@ -1,4 +1,5 @@
-//! Decides which secrets a Run gets, and the variables that come with them.
+//! Decides which secrets a Run gets, and which environment variables come with them. These are pure
+//! functions, which `run_rules` applies.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +8,8 @@ use sandboxd_proto::{BROKER_CERTIFICATE, TRUSTED_CERTIFICATES};
 use crate::config::{Profile, SecretConfig};
 use crate::model::{Caller, Environment, Error, Reason, Result, Secret, SecretScope, limits};
 
-/// Between them, these reach OpenSSL, curl, git, Go, Ruby, gRPC, pip, requests and httpx.
+/// The variables that name a CA bundle. Together they cover OpenSSL, curl, git, Go, Ruby, gRPC, pip, requests
+/// and httpx.
 const BUNDLE_VARIABLES: [&str; 6] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -20,18 +22,19 @@ const BUNDLE_VARIABLES: [&str; 6] = [
 #[derive(Clone, Debug)]
 pub struct SecretRequest {
     pub name: String,
-    /// Present if the caller gave the value.
+    /// Where the secret may be sent, if the caller supplied its value. It is `None` for an operator's secret.
     pub own_scope: Option<SecretScope>,
 }
 
-/// One that is requested replaces the profile's of the same name.
+/// Returns the requested secrets together with the profile's secrets. A requested secret replaces a profile's
+/// secret of the same name.
 pub fn approve(
     requested: Vec<SecretRequest>,
     caller: &Caller,
     profile: &Profile,
     known: &BTreeMap<String, SecretConfig>,
 ) -> Result<Vec<Secret>> {
-    let operators = |name: &String| {
+    let operator_secret = |name: &String| {
         let brokered = known.get(name).filter(|secret| !secret.is_exposed)?;
         Some(Secret::new(name.clone(), brokered.scope.clone(), false))
     };
@@ -40,13 +43,13 @@ pub fn approve(
         let field = format!("secrets[{index}]");
         let secret = match own_scope {
             Some(scope) => Secret::new(name, scope, true),
-            // Whether there is such a secret is no business of this caller's.
+            // The grant is checked first, so that the error does not reveal whether the secret exists.
             None if !caller.is_admin && !profile.max_secrets.contains(&name) => {
                 let problem =
                     format!("the profile does not grant {name}; ask the operator to add it to max.secrets");
-                return Err(Error::about(Reason::AboveProfileMax, &field, problem));
+                return Err(Error::for_field(Reason::AboveProfileMax, &field, problem));
             }
-            None => operators(&name).ok_or_else(|| {
+            None => operator_secret(&name).ok_or_else(|| {
                 Error::invalid(
                     &field,
                     format!(
@@ -55,30 +58,31 @@ pub fn approve(
                 )
             })?,
         };
-        if let Some(twin) = secrets.insert(secret.name.clone(), secret) {
-            return Err(Error::invalid(&field, format!("two secrets are named {}; drop one", twin.name)));
+        if let Some(duplicate) = secrets.insert(secret.name.clone(), secret) {
+            return Err(Error::invalid(&field, format!("two secrets are named {}; drop one", duplicate.name)));
         }
     }
-    for secret in profile.secrets.iter().filter_map(operators) {
+    for secret in profile.secrets.iter().filter_map(operator_secret) {
         secrets.entry(secret.name.clone()).or_insert(secret);
     }
     if secrets.len() > limits::SECRETS {
         return Err(Error::invalid("secrets", format!("a Run can have {}; drop some", limits::SECRETS)));
     }
     let secrets: Vec<_> = secrets.into_values().collect();
-    keep_apart(&secrets).map(|()| secrets)
+    check_no_shared_host(&secrets).map(|()| secrets)
 }
 
-/// A caller could set its own value to a guess at the operator's, and see whether the mask finds it in an echo.
-fn keep_apart(secrets: &[Secret]) -> Result<()> {
-    let hosts = |is_callers| {
-        let secrets = secrets.iter().filter(move |secret| secret.is_callers == is_callers);
+/// Refuses a caller's secret and an operator's secret that share a host. Otherwise the caller could set its
+/// own secret to a guess at the operator's value, and watch whether the broker masks the guess in a response.
+fn check_no_shared_host(secrets: &[Secret]) -> Result<()> {
+    let hosts = |is_caller_supplied| {
+        let secrets = secrets.iter().filter(move |secret| secret.is_caller_supplied == is_caller_supplied);
         secrets.flat_map(|secret| secret.scope.hosts.iter().map(|host| (&secret.name, host)))
     };
-    for (own, host) in hosts(true) {
+    for (callers_secret, host) in hosts(true) {
         if let Some((other, _)) = hosts(false).find(|(_, other)| other.shares_a_host_with(host)) {
             let problem = format!(
-                "{own} is for {host}, and so is the operator's {other}; one host cannot have both kinds"
+                "{callers_secret} is for {host}, and so is the operator's {other}; one host cannot have both kinds"
             );
             return Err(Error::invalid("secrets", problem));
         }
@@ -86,13 +90,15 @@ fn keep_apart(secrets: &[Secret]) -> Result<()> {
     Ok(())
 }
 
+/// Adds a variable with each secret's placeholder to `env`. If there are any secrets, it also adds the
+/// variables that make TLS clients trust the broker.
 pub fn add_variables(
     secrets: &[Secret],
     known: &BTreeMap<String, SecretConfig>,
     env: &mut Environment,
 ) -> Result<()> {
-    for Secret { name, placeholder, is_callers, .. } in secrets {
-        let name = known.get(name).filter(|_| !is_callers).map_or(name, |secret| &secret.variable);
+    for Secret { name, placeholder, is_caller_supplied, .. } in secrets {
+        let name = known.get(name).filter(|_| !is_caller_supplied).map_or(name, |secret| &secret.variable);
         if env.insert(name.clone(), placeholder.clone()).is_some() {
             return Err(Error::invalid(
                 "defaults.env",

@@ -1,23 +1,26 @@
-//! Decides whether an MCP server may start, and with what. A caller picks from the operator's list, and adds nothing.
+//! Decides whether an MCP server may start, and builds the spec of its Run. A caller chooses from the servers
+//! in the config, and can add only the variables that the server's entry allows. These are pure functions,
+//! which `servers` applies.
 
 use std::sync::Arc;
 
 use super::fields;
-use super::run_rules::{RunRequest, approve_within};
+use super::run_rules::{RunRequest, approve_with_profile};
 use crate::config::{Config, McpEntry};
 use crate::host::HostSize;
 use crate::mcp::{Launch, Package};
 use crate::model::{
     CallDefaults, Caller, Digest, EgressRules, Environment, Error, Reason, Result, RunSpec, ServerRun, clip,
-    limits, nearest,
+    limits, closest_name,
 };
 
 const MAX_ENV_BYTES: usize = 256 << 10;
-/// Under a read-only root, programs still need a place for their caches.
+/// The `HOME` of a server with a read-only root, because programs still need a place for their caches.
 const SCRATCH_HOME: &str = "/tmp";
-/// How the variables begin that tell a launcher where to look.
+/// The prefixes of the variables that tell a launcher (`npx` or `uvx`) where to look for packages.
 const LAUNCHER_VARIABLES: [&str; 2] = ["NPM_CONFIG_", "UV_"];
 
+/// A request to start an MCP server, which it identifies by name, by command line, or by both.
 #[derive(Debug, Default)]
 pub struct LaunchRequest {
     pub server: String,
@@ -29,12 +32,12 @@ pub struct LaunchRequest {
 pub fn approve(request: LaunchRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<Launch> {
     let (name, entry) = choose(&request, caller, config)?;
     check_variables(&request.env, name, entry)?;
-    Ok(Launch { env: request.env, dry_run: request.dry_run, ..as_listed(name, entry, config, host)? })
+    Ok(Launch { env: request.env, dry_run: request.dry_run, ..launch_from_config(name, entry, config, host)? })
 }
 
-/// With no variables of a caller's.
-pub fn as_listed(name: &str, entry: &Arc<McpEntry>, config: &Config, host: HostSize) -> Result<Launch> {
-    let mut spec = approve_within(
+/// Returns the launch of a server exactly as the config lists it, without any variables from a caller.
+pub fn launch_from_config(name: &str, entry: &Arc<McpEntry>, config: &Config, host: HostSize) -> Result<Launch> {
+    let mut spec = approve_with_profile(
         RunRequest::default(),
         &operator(),
         (entry.profile_name.clone(), &entry.profile),
@@ -59,12 +62,14 @@ pub fn as_listed(name: &str, entry: &Arc<McpEntry>, config: &Config, host: HostS
         env: Environment::new(),
         dry_run: false,
         session_id: String::new(),
-        is_survey: false,
+        is_inspection: false,
     })
 }
 
-/// The Run that fetches a server's package, and so runs its install scripts. Of the entry it has only the launcher.
-pub fn for_install(launch: &Launch, config: &Config, host: HostSize) -> Result<RunSpec> {
+/// Returns the spec of the Run that fetches a server's package, and so runs the package's install scripts.
+/// That Run gets the launcher's mounts and variables, but none of the server's other mounts, variables, hosts
+/// or secrets.
+pub fn install_spec(launch: &Launch, config: &Config, host: HostSize) -> Result<RunSpec> {
     let (entry, install, mut profile) = (&launch.entry, &config.mcp_install, launch.entry.profile.clone());
     let is_for_launcher = |(name, _): &(String, String)| {
         name == "PATH" || LAUNCHER_VARIABLES.iter().any(|start| name.to_uppercase().starts_with(start))
@@ -74,7 +79,7 @@ pub fn for_install(launch: &Launch, config: &Config, host: HostSize) -> Result<R
     profile.call_defaults = CallDefaults { env: env.collect(), ..CallDefaults::default() };
     profile.secrets.clear();
     let registries = || {
-        let package = Package::of(&entry.command);
+        let package = Package::parse(&entry.command);
         package.map(|package| package.registries(&profile.call_defaults.env)).unwrap_or_default()
     };
     let allow = install.allow.clone().unwrap_or_else(registries);
@@ -83,10 +88,10 @@ pub fn for_install(launch: &Launch, config: &Config, host: HostSize) -> Result<R
     granted.egress = EgressRules { allow, ..EgressRules::default() };
     (granted.caps.memory, granted.caps.disk, granted.timeout) =
         (install.memory, install.disk, install.timeout);
-    // As long again, for copying the files out.
+    // The Run lives for twice the timeout, which leaves time to copy the files out.
     granted.ttl = (install.timeout * 2).clamp(limits::TTL.min, limits::TTL.max);
 
-    let spec = approve_within(
+    let spec = approve_with_profile(
         RunRequest::default(),
         &operator(),
         (entry.profile_name.clone(), &profile),
@@ -100,26 +105,29 @@ pub fn for_install(launch: &Launch, config: &Config, host: HostSize) -> Result<R
     })
 }
 
-/// They may say which account a server acts on, so a key and an approval are bound to them.
+/// Hashes the variables that the caller gave a server. They may select the account on which the server acts,
+/// so idempotency keys and approvals are bound to this hash.
 pub fn variables_digest(launch: &Launch) -> Digest {
-    Digest::of_parts(&Vec::from_iter(
+    Digest::sha256_parts(&Vec::from_iter(
         launch.env.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]),
     ))
 }
 
-/// All that goes into these Runs is from the config file.
+/// Returns an admin caller, to whom no profile's maximum applies. That is safe because everything in the spec
+/// of a server's Run comes from the config file.
 fn operator() -> Caller {
     Caller { is_admin: true, ..Caller::default() }
 }
 
-/// No error tells the caller anything about the command line of an entry that it may not use.
+/// Finds the config entry that the request names. No error reveals anything about the command line of an
+/// entry that the caller may not use.
 pub fn choose<'a>(
     request: &LaunchRequest,
     caller: &Caller,
     config: &'a Config,
 ) -> Result<(&'a String, &'a Arc<McpEntry>)> {
     let LaunchRequest { server, command, .. } = request;
-    let refuse = |field, problem: String| Err(Error::about(Reason::ServerNotAllowed, field, problem));
+    let refuse = |field, problem: String| Err(Error::for_field(Reason::ServerNotAllowed, field, problem));
     let usable = || config.mcp.iter().filter(|(_, entry)| config.may_use(&entry.profile, caller));
     if server.is_empty() && command.is_empty() {
         return Err(Error::invalid(
@@ -127,10 +135,10 @@ pub fn choose<'a>(
             "it is missing; give a server's name or its command line",
         ));
     } else if !server.is_empty() && !config.mcp.contains_key(server) {
-        let hint = nearest(server, usable().map(|(name, _)| name.as_str()))
+        let hint = closest_name(server, usable().map(|(name, _)| name.as_str()))
             .map_or(String::new(), |near| format!("did you mean {near}? "));
-        let (server, mend) = (clip(server, 80), "The operator adds it, and runs `sandboxd config reload`");
-        return refuse("launch.server", format!("the daemon's config has no [mcp.{server}]; {hint}{mend}"));
+        let (server, advice) = (clip(server, 80), "The operator adds it, and runs `sandboxd config reload`");
+        return refuse("launch.server", format!("the daemon's config has no [mcp.{server}]; {hint}{advice}"));
     } else if let Some(entry) = config.mcp.get(server)
         && let Err(problem) = config.check_caller(&format!("mcp.{server}"), &entry.profile, caller)
     {
@@ -158,7 +166,7 @@ pub fn choose<'a>(
 fn check_variables(env: &Environment, name: &str, entry: &McpEntry) -> Result<()> {
     if let Some(other) = env.keys().find(|variable| !entry.pass_env.contains(*variable)) {
         let problem = format!("{} is not in the pass_env of server {name}; leave it out", clip(other, 80));
-        return Err(Error::about(Reason::ServerNotAllowed, "launch.env", problem));
+        return Err(Error::for_field(Reason::ServerNotAllowed, "launch.env", problem));
     } else if let Some(missing) =
         entry.require_env.iter().find(|name| env.get(*name).is_none_or(String::is_empty))
     {
@@ -254,7 +262,7 @@ mod tests {
 
     #[test]
     fn an_installation_gets_the_launcher_and_nothing_private() {
-        let spec = for_install(&launch("rich"), &config(), HOST).unwrap();
+        let spec = install_spec(&launch("rich"), &config(), HOST).unwrap();
         assert_eq!(Vec::from_iter(spec.granted.mounts.iter().map(|mount| &mount.source)), ["/opt/uv"]);
         assert_eq!(Vec::from_iter(spec.defaults.env.keys()), ["PATH", "UV_PYTHON"]);
         assert!(spec.secrets.is_empty() && spec.granted.egress.host_ports.is_empty());

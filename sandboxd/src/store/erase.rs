@@ -1,7 +1,8 @@
-//! Deleting the output that keys hold, so that none of it stays in the database's files.
+//! Erases the output that is stored under idempotency keys, so that none of it stays in the database's files.
+//! This happens when a key expires and, for a key that the SDK generated, when its Run or MCP session ends.
 //!
-//! `secure_delete` overwrites what is deleted in the database. The write-ahead log has the old pages until the
-//! next checkpoint.
+//! SQLite's `secure_delete` overwrites deleted data in the database file. The write-ahead log keeps the old
+//! pages until the next checkpoint.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,39 +12,40 @@ use rusqlite::{Connection, Params};
 use super::{Shared, Store, execute, now};
 use crate::model::{RunId, lock};
 
-/// Deleted pages are overwritten through the log, so a transaction stops at this much output. That keeps the log
-/// small, and no call waits long for the store.
+/// One transaction erases about this much output at most. Deleted pages are overwritten through the
+/// write-ahead log, so this keeps that log small, and ensures that no call waits long for the store.
 const BATCH_BYTES: i64 = 2 << 20;
 const BATCH_ROWS: u32 = 64;
 
-/// At least one page. See [`pad`].
+/// The minimum length of a padded record, which is at least one database page. See [`pad`].
 const PADDING_BYTES: usize = 4096;
 
-/// Lengthens a key's JSON record so that the output after it lies wholly in overflow pages.
+/// Pads a key's JSON record with spaces, so that the output after it is stored entirely in overflow pages.
 ///
-/// SQLite copies the first part of a row when it rebalances a table, and does not always overwrite the old copy.
-/// It never copies overflow pages that way.
+/// SQLite copies the first part of a row when it rebalances a table, and does not always overwrite the old
+/// copy. It never copies overflow pages that way.
 pub(super) fn pad(record: &mut String) {
     record.push_str(&" ".repeat(PADDING_BYTES.saturating_sub(record.len())));
 }
 
 impl Store {
-    /// Deletes one batch. Returns whether there may be more.
+    /// Deletes one batch of expired keys. Returns whether there may be more.
     pub async fn delete_expired_keys(&self) -> Result<bool> {
         let find = "SELECT seq, length(stdout) + length(stderr) FROM keys WHERE expire_time < ? LIMIT ?";
         let delete = "DELETE FROM keys WHERE seq = ?";
         Ok(self.blocking(move |shared| shared.erase_batch(find, (now(), BATCH_ROWS), delete)).await?.is_full)
     }
 
-    pub(super) async fn erase_output_of(&self, run: &RunId) -> Result<()> {
+    pub(super) async fn erase_run_output(&self, run: &RunId) -> Result<()> {
         self.erase_output_from(run.as_str()).await
     }
 
-    /// Erases the output that was kept only for the life of `source`, which is the id of a Run or of an MCP session.
-    /// The keys and their results stay.
+    /// Erases the output that was kept only for the life of `source`, which is the id of a Run or of an MCP
+    /// session. The keys and their results stay.
     pub async fn erase_output_from(&self, source: &str) -> Result<()> {
         let find = "SELECT seq, length(stdout) + length(stderr) FROM keys WHERE output_source = ? LIMIT ?";
-        // A cut at 0 tells a repeat that all of a command's stream is missing.
+        // Setting a stream's entry in the stored `cuts` to 0 tells a repeated request that the whole stream
+        // is missing.
         let erase = "UPDATE keys SET output_source = NULL, stdout = x'', stderr = x'',
                      record = json_replace(record, '$.call.cuts', json_array(
                          iif(length(stdout) > 0, 0, record ->> '$.call.cuts[0]'),
@@ -58,7 +60,8 @@ impl Store {
                 break;
             }
         }
-        // A Run must end even on a full disk. The daemon's upkeep tries this again.
+        // A failure is only logged, because a Run must be able to end on a full disk. The gate's maintenance
+        // task retries the checkpoint.
         if has_erased
             && let Err(error) = self.blocking(|shared| shared.checkpoint(&lock(&shared.connection))).await
         {
@@ -82,7 +85,7 @@ impl Shared {
             }
         }
         transaction.commit()?;
-        self.log_has_deleted_output.fetch_or(bytes > 0, Relaxed);
+        self.wal_has_deleted_output.fetch_or(bytes > 0, Relaxed);
         Ok(Batch { has_erased: bytes > 0, is_full: rows == BATCH_ROWS || bytes >= BATCH_BYTES })
     }
 }

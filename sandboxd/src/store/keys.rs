@@ -1,4 +1,7 @@
-//! Idempotency keys. One is claimed in the same transaction as the record of what it starts.
+//! The queries on the `keys` table, which holds idempotency keys with their results and output.
+//!
+//! A key is claimed in the same transaction that stores the Run or the call that it starts, so `runs` and
+//! `calls` use the free functions here. A tool call has no other record, so the gate claims its key directly.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,16 +10,17 @@ use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension};
 
 use super::{Store, Survives, erase, execute, now, space};
-use crate::model::{Digest, Key, KeyRecord, ToolRecord, Work, unix_seconds};
+use crate::model::{Digest, IdempotencyKey, KeyRecord, ToolRecord, KeyedWork, unix_seconds};
 
 /// An output of this size is kept even when its tenant's share, or the store's share of the disk, is used up.
 const ALWAYS_KEPT_BYTES: u64 = 4 << 10;
 
 impl Store {
+    /// Returns what is stored under a key, unless the key has expired.
     pub async fn key(&self, id: Digest) -> Result<Option<KeyRecord>> {
         let sql = "SELECT fingerprint, record, stdout, stderr FROM keys
                    WHERE id = ? AND (expire_time IS NULL OR expire_time >= ?)";
-        self.with(move |db| {
+        self.with_connection(move |db| {
             let mut statement = db.prepare_cached(sql)?;
             let row =
                 statement.query_row((id.0, now()), |row| <(_, String, Vec<u8>, Vec<u8>)>::try_from(row));
@@ -27,60 +31,64 @@ impl Store {
         .await
     }
 
-    pub async fn claim_tool_key(&self, key: &Key, call: &ToolRecord) -> Result<()> {
-        let (key, work) = (key.clone(), Work::Tool(call.clone()));
+    pub async fn claim_tool_key(&self, key: &IdempotencyKey, call: &ToolRecord) -> Result<()> {
+        let (key, work) = (key.clone(), KeyedWork::Tool(call.clone()));
         self.commit(Survives::PowerCut, move |db| claim(db, &key, &work)).await
     }
 
-    /// Keeps all of the answer or, if that is too much, none.
-    pub async fn settle_tool_key(
+    /// Stores the result of a tool call under its key. The answer is stored whole or, if it is too large, not
+    /// at all.
+    pub async fn complete_tool_key(
         &self,
-        key: &Key,
+        key: &IdempotencyKey,
         call: &ToolRecord,
         answer: &Bytes,
         session_id: &str,
     ) -> Result<()> {
         let session_id = session_id.to_owned();
-        let (key, work, answer) = (key.clone(), Work::Tool(call.clone()), answer.clone());
+        let (key, work, answer) = (key.clone(), KeyedWork::Tool(call.clone()), answer.clone());
         self.commit(Survives::PowerCut, move |db| {
-            let fits = answer.len() as u64 <= room_for(db, &key, answer.len())?;
-            settle(db, &key, &work, &session_id, [if fits { &answer } else { &[] }, &[]])
+            let fits = answer.len() as u64 <= output_limit(db, &key, answer.len())?;
+            complete(db, &key, &work, &session_id, [if fits { &answer } else { &[] }, &[]])
         })
         .await
     }
 
-    /// For a key under which nothing was done after all.
-    pub async fn release_key(&self, key: &Key) -> Result<()> {
+    /// Deletes a key whose work never started, so that the key can be used again.
+    pub async fn release_key(&self, key: &IdempotencyKey) -> Result<()> {
         let key = key.clone();
-        self.with(move |db| release(db, &key)).await
+        self.with_connection(move |db| release(db, &key)).await
     }
 
-    /// For those of commands whose results the store failed to take.
+    /// Sets an expiry time on the keys of commands whose results could not be stored. Such a key has no
+    /// expiry time and no call, and would otherwise stay forever.
     pub async fn expire_orphaned_keys(&self, retention: Duration) -> Result<()> {
         let sql = "UPDATE keys SET expire_time = ? WHERE expire_time IS NULL
                    AND NOT EXISTS (SELECT 1 FROM calls WHERE id = keys.record ->> '$.call.record.id')";
-        self.with(move |db| execute(db, sql, [unix_seconds(SystemTime::now() + retention)])).await
+        self.with_connection(move |db| execute(db, sql, [unix_seconds(SystemTime::now() + retention)])).await
     }
 }
 
-/// Fails if the key is taken.
-pub(super) fn claim(db: &Connection, key: &Key, work: &Work) -> Result<()> {
+/// Inserts a key, replacing an expired key with the same id. Fails if the key is still in use.
+pub(super) fn claim(db: &Connection, key: &IdempotencyKey, work: &KeyedWork) -> Result<()> {
     execute(db, "DELETE FROM keys WHERE id = ? AND expire_time < ?", (key.id.0, now()))?;
-    // A command may run for longer than a key lasts.
-    let expire_time = (!matches!(work, Work::Call { .. })).then(|| expire_time(key));
+    // A command's key gets its expiry time only when the command ends, because a command may run for longer
+    // than the key's retention.
+    let expire_time = (!matches!(work, KeyedWork::Call { .. })).then(|| expire_time(key));
     let sql = "INSERT INTO keys (id, fingerprint, tenant, expire_time, record) VALUES (?, ?, ?, ?, ?)";
     execute(db, sql, (key.id.0, key.fingerprint.0, &key.tenant, expire_time, serde_json::to_string(work)?))
 }
 
-/// `source` is the id of the Run or the MCP session that gave the output.
-pub(super) fn settle(
+/// Stores the result and the output under a key, and restarts its retention. `source` is the id of the Run or
+/// the MCP session that produced the output.
+pub(super) fn complete(
     db: &Connection,
-    key: &Key,
-    work: &Work,
+    key: &IdempotencyKey,
+    work: &KeyedWork,
     source: &str,
     [stdout, stderr]: [&[u8]; 2],
 ) -> Result<()> {
-    // A tool call may have outlasted its claim.
+    // The key is inserted again if necessary, because it may have expired while a tool call was running.
     let claim = "INSERT OR IGNORE INTO keys (id, fingerprint, tenant, record) VALUES (?, ?, ?, '')";
     execute(db, claim, (key.id.0, key.fingerprint.0, &key.tenant))?;
     let mut record = serde_json::to_string(work)?;
@@ -93,12 +101,12 @@ pub(super) fn settle(
     execute(db, sql, (expire_time(key), record, stdout, stderr, output_source, key.id.0))
 }
 
-pub(super) fn release(db: &Connection, key: &Key) -> Result<()> {
+pub(super) fn release(db: &Connection, key: &IdempotencyKey) -> Result<()> {
     execute(db, "DELETE FROM keys WHERE id = ?", [key.id.0])
 }
 
-/// How much may be kept of each stream, of an output that has `bytes` in all.
-pub(super) fn room_for(db: &Connection, key: &Key, bytes: usize) -> Result<u64> {
+/// Returns how many bytes of each stream may be stored, for an output of `bytes` bytes in total.
+pub(super) fn output_limit(db: &Connection, key: &IdempotencyKey, bytes: usize) -> Result<u64> {
     if bytes as u64 > ALWAYS_KEPT_BYTES && !space::has_room_for_output(db, bytes as u64)? {
         return Ok(ALWAYS_KEPT_BYTES);
     }
@@ -107,6 +115,6 @@ pub(super) fn room_for(db: &Connection, key: &Key, bytes: usize) -> Result<u64> 
     Ok(if kept as u64 + bytes as u64 <= key.max_tenant_output { key.max_output } else { ALWAYS_KEPT_BYTES })
 }
 
-fn expire_time(key: &Key) -> i64 {
+fn expire_time(key: &IdempotencyKey) -> i64 {
     unix_seconds(SystemTime::now() + key.retention)
 }

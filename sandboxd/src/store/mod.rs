@@ -1,11 +1,16 @@
-//! The daemon's one SQLite database.
+//! The daemon's SQLite database, which the gate, `run` and `egress` use through [`Store`].
+//!
+//! This file opens and migrates the database, and runs its transactions. `runs`, `calls`, `keys`, `stdin`,
+//! `approvals`, `spending` and `egress` hold the queries for each kind of record. `erase` removes stored
+//! output, and `space` limits and reclaims disk space. `loss_check` detects lost records at startup, with the
+//! help of `sync_mark` and `wal`.
 
 mod approvals;
 mod calls;
 mod egress;
 mod erase;
 mod keys;
-mod loss;
+mod loss_check;
 mod runs;
 mod space;
 mod spending;
@@ -30,7 +35,8 @@ pub use self::space::own_bytes_used;
 use self::sync_mark::{MarkFile, SyncMark};
 use crate::model::{Error, Page, Reason, is_out_of_space, lock, unix_seconds};
 
-/// Applied in order. `PRAGMA user_version` counts those that have been. Never edit one that was released.
+/// The migrations, in the order in which they are applied. `PRAGMA user_version` counts the applied
+/// migrations. Never edit a migration that has been released.
 const MIGRATIONS: &[&str] = &[
     include_str!("migrations/001_runs_and_calls.sql"),
     include_str!("migrations/002_egress.sql"),
@@ -39,99 +45,106 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/005_key_stdin.sql"),
 ];
 
-// The store's files in a state directory. The mark's name does not begin with the database's, so that a command
-// that removes or replaces `sandboxd.db*` leaves it alone.
+// The store's files in a state directory. The sync mark's name does not begin with the database's name, so
+// that a command that removes or replaces `sandboxd.db*` leaves the mark alone.
 pub const DATABASE: &str = "sandboxd.db";
-const LOG: &str = "sandboxd.db-wal";
-const MARK: &str = "sync-mark";
+const WAL_FILE: &str = "sandboxd.db-wal";
+const SYNC_MARK_FILE: &str = "sync-mark";
 
-/// A page stops growing here, to fit a client's usual limit on a message.
+/// A page of a listing ends once it exceeds this size, so that it fits a client's usual limit on a message.
 const PAGE_BYTES: usize = 2 << 20;
 
-const WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
+const DISK_FULL_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
+/// A handle to the database. All clones share one connection.
 #[derive(Clone)]
 pub struct Store(Arc<Shared>);
 
 struct Shared {
     connection: Mutex<Connection>,
     /// SQLite's write-ahead log. Syncing it here makes a commit durable without holding the connection.
-    log: File,
-    /// The log may still have output that has been deleted from the database.
-    log_has_deleted_output: AtomicBool,
-    /// Absent for a store that no later daemon will open.
+    wal: File,
+    /// Whether the write-ahead log may still hold output that has been deleted from the database.
+    wal_has_deleted_output: AtomicBool,
+    /// The sync mark's file. It is `None` for a store that no later daemon will open, or if the disk was too
+    /// full to create the file.
     mark: Option<MarkFile>,
-    /// How many writes wait for room on the disk.
-    stalls: watch::Sender<usize>,
+    /// The number of writes that are waiting for disk space.
+    stalled_writes: watch::Sender<usize>,
 }
 
+/// The kind of failure that a commit must survive.
 #[derive(Clone, Copy, PartialEq)]
 enum Survives {
-    /// Of the daemon. A power cut may lose the last such writes, and ends every Run too.
+    /// A crash of the daemon. A power cut may lose the latest such commits, but it also ends every Run.
     Crash,
+    /// A power cut. The commit is synced to disk before it returns.
     PowerCut,
 }
 
 impl Store {
     /// Opens the store of the state directory `dir`. It fails if records that had been synced are gone.
     pub fn open_checked(dir: &Path) -> Result<Self> {
-        loss::check(dir)?;
+        loss_check::check(dir)?;
         let mut shared = Shared::open(&dir.join(DATABASE))?;
         // A full disk must not keep the daemon from starting, because only a daemon can destroy Runs.
-        match MarkFile::open(&dir.join(MARK)) {
+        match MarkFile::open(&dir.join(SYNC_MARK_FILE)) {
             Ok(mark) => shared.mark = Some(mark),
-            Err(error) if is_out_of_space(&error) => tracing::warn!(%error, "cannot make {MARK}"),
-            Err(error) => return Err(error).with_context(|| format!("open {MARK} in {}", dir.display())),
+            Err(error) if is_out_of_space(&error) => tracing::warn!(%error, "cannot make {SYNC_MARK_FILE}"),
+            Err(error) => return Err(error).with_context(|| format!("open {SYNC_MARK_FILE} in {}", dir.display())),
         }
         for outcome in [shared.sync_all(), shared.reclaim_space()] {
             outcome.unwrap_or_else(|error| tracing::warn!("cannot checkpoint the store: {error:#}"));
         }
-        loss::withdraw_consent(dir)?;
+        loss_check::remove_consent(dir)?;
         Ok(Self(shared.into()))
     }
 
-    /// Opens a store that lasts only as long as this process, so that nothing in it can have been lost.
+    /// Opens a store without checking for lost records, for a database that lasts only as long as this
+    /// process.
     pub fn open(path: &Path) -> Result<Self> {
         Ok(Self(Shared::open(path)?.into()))
     }
 
-    /// Leaves every record synced in the database file itself, and the write-ahead log empty.
+    /// Moves every record into the database file, syncs that file, and empties the write-ahead log.
     pub async fn sync_all(&self) -> Result<()> {
         self.blocking(Shared::sync_all).await
     }
 
-    /// For what has happened already, and so cannot be refused: tries again until the disk has room.
-    pub async fn insist<Write: Future<Output = Result<()>>>(&self, write: impl Fn() -> Write) -> Result<()> {
+    /// Retries `write` until the disk has space for it. This is for recording something that has already
+    /// happened, and so cannot be refused.
+    pub async fn retry_while_disk_full<Write: Future<Output = Result<()>>>(&self, write: impl Fn() -> Write) -> Result<()> {
         let is_full = |error: &anyhow::Error| {
             error.downcast_ref::<Error>().is_some_and(|error| error.reason == Reason::StateDiskFull)
         };
         let mut outcome = write().await;
         if outcome.as_ref().is_err_and(is_full) {
             tracing::warn!("the state disk is full, so a record waits for room");
-            self.0.stalls.send_modify(|stalls| *stalls += 1);
+            self.0.stalled_writes.send_modify(|stalled_writes| *stalled_writes += 1);
             while outcome.as_ref().is_err_and(is_full) {
-                tokio::time::sleep(WAIT_FOR_ROOM).await;
+                tokio::time::sleep(DISK_FULL_RETRY_INTERVAL).await;
                 outcome = write().await;
             }
-            self.0.stalls.send_modify(|stalls| *stalls -= 1);
+            self.0.stalled_writes.send_modify(|stalled_writes| *stalled_writes -= 1);
         }
         outcome
     }
 
-    /// Completes once some write waits for room.
-    pub async fn stalled(&self) {
-        let _ = self.0.stalls.subscribe().wait_for(|stalls| *stalls > 0).await;
+    /// Completes once any write is waiting for disk space.
+    pub async fn wait_for_stalled_write(&self) {
+        let _ = self.0.stalled_writes.subscribe().wait_for(|stalled_writes| *stalled_writes > 0).await;
     }
 
-    /// Off the async threads, because a Run that floods the disk can make a write slow.
-    async fn with<T: Send + 'static>(
+    /// Runs `work` with the connection. It uses a blocking thread, because a Run that floods the disk can
+    /// make a write slow.
+    async fn with_connection<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.blocking(move |shared| work(&lock(&shared.connection))).await
     }
 
-    /// All of `work`, or nothing of it.
+    /// Runs `work` in one transaction.
     async fn commit(
         &self,
         survives: Survives,
@@ -140,6 +153,7 @@ impl Store {
         self.blocking(move |shared| shared.commit(survives, work)).await
     }
 
+    /// Runs `work` on a blocking thread, and converts a full disk into the API's error for that.
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
@@ -157,13 +171,14 @@ impl Store {
 impl Shared {
     fn open(path: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
-            // SQLite gives its side files the mode of this one.
+            // The file is created here to set its mode, which SQLite copies to the write-ahead log.
             let is_new =
                 OpenOptions::new().append(true).create(true).mode(0o600).open(path)?.metadata()?.len() == 0;
             let mut connection = Connection::open(path)?;
             connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
             if is_new {
-                // This has to come before the first page is written. It makes each commit give back what it frees.
+                // `auto_vacuum` must be set before the first page is written. It makes each commit return the
+                // pages that it frees to the filesystem.
                 connection.execute_batch("PRAGMA synchronous = OFF; PRAGMA auto_vacuum = FULL")?;
             }
             connection.execute_batch(
@@ -174,10 +189,10 @@ impl Shared {
             migrate(&mut connection)?;
             Ok(Self {
                 connection: connection.into(),
-                log: File::options().write(true).open(format!("{}-wal", path.display()))?,
-                log_has_deleted_output: AtomicBool::new(false),
+                wal: File::options().write(true).open(format!("{}-wal", path.display()))?,
+                wal_has_deleted_output: AtomicBool::new(false),
                 mark: None,
-                stalls: watch::Sender::new(0),
+                stalled_writes: watch::Sender::new(0),
             })
         };
         open().with_context(|| format!("open the store {}", path.display()))
@@ -194,14 +209,15 @@ impl Shared {
             mark
         };
         if let Some(mark) = to_sync {
-            self.log.sync_data()?;
+            self.wal.sync_data()?;
             self.mark.iter().for_each(|file| file.write(mark));
         }
         Ok(())
     }
 
     fn sync_all(&self) -> Result<()> {
-        // Counting this commit makes every earlier one a synced record, whose loss the next daemon notices.
+        // This empty commit advances the sync mark, so that the next daemon notices if any earlier commit is
+        // lost.
         let counted = self.commit(Survives::PowerCut, |_| Ok(()));
         self.checkpoint(&lock(&self.connection))?;
         self.mark.iter().try_for_each(MarkFile::sync)?;
@@ -210,8 +226,9 @@ impl Shared {
 }
 
 impl Survives {
-    /// What was done under a key may have left the host, and must not be done again after a reboot.
-    fn as_needed_for<T>(key: &Option<T>) -> Self {
+    /// Returns `PowerCut` if there is an idempotency key. Work under a key may have had effects outside this
+    /// host, and must not be done again after a reboot.
+    fn required_for<T>(key: &Option<T>) -> Self {
         if key.is_some() { Self::PowerCut } else { Self::Crash }
     }
 }
@@ -231,7 +248,7 @@ fn migrate(connection: &mut Connection) -> Result<()> {
     Ok(transaction.commit()?)
 }
 
-/// As the tables have times.
+/// Returns the current time in Unix seconds, which is how the tables store times.
 fn now() -> i64 {
     unix_seconds(SystemTime::now())
 }
@@ -241,14 +258,14 @@ fn execute(connection: &Connection, sql: &str, params: impl Params) -> Result<()
     Ok(())
 }
 
-/// Runs a query for a `record` column.
+/// Runs a query that selects one JSON column, and deserializes each row.
 fn records<T: DeserializeOwned>(connection: &Connection, sql: &str, params: impl Params) -> Result<Vec<T>> {
     let mut statement = connection.prepare_cached(sql)?;
     let rows = statement.query_map(params, |row| row.get::<_, String>(0))?;
     rows.map(|record| Ok(serde_json::from_str(&record?)?)).collect()
 }
 
-/// Runs a query for `seq, record` in the order of `seq`, and takes one page of it.
+/// Runs a query that selects a position and a JSON record, ordered by position, and returns the first page.
 fn page<T: DeserializeOwned>(
     connection: &Connection,
     sql: &str,
@@ -286,7 +303,7 @@ mod tests {
         assert_eq!(version, Ok(99));
     }
 
-    /// Fails if a change to the domain types would strand what users have stored.
+    /// Fails if a change to the domain types would make the records that users have stored unreadable.
     #[tokio::test]
     async fn records_of_format_1_still_open() {
         let dir = tempfile::tempdir().unwrap();

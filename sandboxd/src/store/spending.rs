@@ -1,16 +1,17 @@
-//! What budgets and rules about repeats must remember through a restart.
+//! Stores what the gate's accounts must remember across a restart: the spending against each budget, and the
+//! fingerprints of a Run's writes, which policy rules about repeats need.
 
 use anyhow::Result;
 
 use super::{Store, Survives, execute, records};
-use crate::model::{Digest, RunId, Spent};
+use crate::model::{Digest, RunId, BudgetUsage};
 
 impl Store {
-    /// Both lists are by name. A Run that has no record is passed over.
+    /// Stores the totals of tenants, by name, and of Runs, by id. A Run that has no record is skipped.
     pub async fn put_spending(
         &self,
-        tenants: Vec<(String, Spent)>,
-        runs: Vec<(String, Spent)>,
+        tenants: Vec<(String, BudgetUsage)>,
+        runs: Vec<(String, BudgetUsage)>,
     ) -> Result<()> {
         self.commit(Survives::Crash, move |db| {
             for (sql, rows) in [
@@ -25,23 +26,24 @@ impl Store {
         .await
     }
 
-    pub async fn spent_by_tenants(&self, day: i64) -> Result<Vec<(String, Spent)>> {
+    /// Returns the totals of the tenants that have spent something on `day` or later.
+    pub async fn spent_by_tenants(&self, day: i64) -> Result<Vec<(String, BudgetUsage)>> {
         let sql = "SELECT json_array(tenant, json(record)) FROM spending WHERE record ->> 'day' >= ?";
-        self.with(move |db| records(db, sql, [day])).await
+        self.with_connection(move |db| records(db, sql, [day])).await
     }
 
-    pub async fn spent_by_run(&self, id: &RunId) -> Result<Spent> {
+    pub async fn spent_by_run(&self, id: &RunId) -> Result<BudgetUsage> {
         let id = id.to_string();
-        self.with(move |db| {
+        self.with_connection(move |db| {
             Ok(records(db, "SELECT spent FROM runs WHERE id = ?", [id])?.pop().unwrap_or_default())
         })
         .await
     }
 
-    /// Does nothing unless `place` is a Run that has a record.
-    pub async fn put_write(&self, place: &str, fingerprint: Digest) -> Result<()> {
-        let row = (serde_json::to_string(&fingerprint)?, place.to_owned());
-        self.with(move |db| {
+    /// Stores the fingerprint of a write. It does nothing unless `run_or_session` is a Run that has a record.
+    pub async fn put_write(&self, run_or_session: &str, fingerprint: Digest) -> Result<()> {
+        let row = (serde_json::to_string(&fingerprint)?, run_or_session.to_owned());
+        self.with_connection(move |db| {
             execute(db, "INSERT OR IGNORE INTO writes SELECT id, ? FROM runs WHERE id = ?", row)
         })
         .await
@@ -49,6 +51,6 @@ impl Store {
 
     pub async fn writes(&self, id: &RunId) -> Result<Vec<Digest>> {
         let id = id.to_string();
-        self.with(move |db| records(db, "SELECT record FROM writes WHERE run_id = ?", [id])).await
+        self.with_connection(move |db| records(db, "SELECT record FROM writes WHERE run_id = ?", [id])).await
     }
 }

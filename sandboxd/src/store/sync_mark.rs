@@ -1,7 +1,7 @@
 //! Counts the database's synced commits twice: in the database, and in a small file beside it.
 //!
-//! The file is written only after a commit is on the disk. So no crash or power cut can leave it ahead of the
-//! database. If it is ahead, records have been lost.
+//! The file is written only after a commit is on the disk, so no crash or power cut can leave the file ahead
+//! of the database. If `loss_check` finds the file ahead, records have been lost.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,29 +13,30 @@ use rusqlite::Connection;
 
 use crate::model::lock;
 
+/// Identifies a database, and counts its synced commits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SyncMark {
-    /// A random number that tells one database from another.
+    /// A random number that distinguishes this database from any other.
     pub database: i64,
     pub commits: i64,
 }
 
 impl SyncMark {
-    /// Returns nothing for a database from before the count was introduced.
-    pub fn of_database(db: &Connection) -> rusqlite::Result<Option<Self>> {
+    /// Reads the mark in the database. Returns `None` if the database's format is too old to have one.
+    pub fn from_database(db: &Connection) -> rusqlite::Result<Option<Self>> {
         if !db.table_exists(None::<&str>, "sync_mark")? {
             return Ok(None);
         }
         db.query_row("SELECT database_id, commits FROM sync_mark", [], Self::from_row).map(Some)
     }
 
-    /// Counts the transaction that `db` is in.
+    /// Increments the count, as part of the current transaction of `db`.
     pub fn advance(db: &Connection) -> rusqlite::Result<Self> {
         let sql = "UPDATE sync_mark SET commits = commits + 1 RETURNING database_id, commits";
         db.prepare_cached(sql)?.query_row([], Self::from_row)
     }
 
-    /// Returns nothing if the file is missing, or was left unfinished.
+    /// Reads the mark in the file. Returns `None` if the file is missing or incomplete.
     pub fn read(path: &Path) -> io::Result<Option<Self>> {
         let bytes = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -53,7 +54,8 @@ impl SyncMark {
     }
 }
 
-/// The file has a fixed length and is written in place, so that it needs no room on a full disk.
+/// The file that holds the mark. It has a fixed length and is overwritten in place, so it can be updated on a
+/// full disk.
 pub struct MarkFile {
     file: File,
     /// The highest count that was written. Commits can finish their syncs in any order.
@@ -66,7 +68,8 @@ impl MarkFile {
         Ok(Self { file, written: Mutex::new(0) })
     }
 
-    /// The commit has happened, so a failure here is only logged.
+    /// Writes the mark, unless a later mark has been written. A failure is only logged, because the commit
+    /// has already happened.
     pub fn write(&self, SyncMark { database, commits }: SyncMark) {
         let mut written = lock(&self.written);
         if commits > *written {

@@ -1,48 +1,57 @@
-//! What each tenant and each Run has used of its rates, quotas and budgets.
+//! Tracks what each tenant and each Run has used of its rate limits, quotas and budgets.
+//!
+//! Admission charges each operation to [`Accounts`]. `tenant` enforces a tenant's rate limits and quotas, and
+//! `budget` tracks the spending against one budget. `run_account` receives the usage that a live Run reports,
+//! and `egress_events` limits how many audit records a Run's network traffic can cause.
 
-mod purse;
+mod budget;
 mod run_account;
-mod tally;
+mod egress_events;
 mod tenant;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 
-use self::purse::{Kind, Purse, today};
+use self::budget::{Resource, BudgetTracker, today};
 use self::tenant::Tenant;
-use super::deed::Deed;
+use super::operation::Operation;
 use crate::audit::Audit;
-use crate::config::Live;
+use crate::config::LiveConfig;
 use crate::model::{Digest, Result, RunSpec, lock};
 use crate::store::Store;
 
-/// Of one place. Beyond it, every write counts as a repeat.
+/// The most write fingerprints that are remembered for one Run or session. Once it is reached, every write
+/// counts as a repeat.
 const MAX_WRITES: usize = 100_000;
 
+/// The usage of all tenants, Runs and MCP sessions.
 pub struct Accounts {
-    config: Live,
+    config: LiveConfig,
     store: Store,
     audit: Audit,
     tenants: Mutex<HashMap<String, Arc<Tenant>>>,
-    places: Mutex<HashMap<String, Weak<Place>>>,
-    /// So that the store gets sums in the order in which they were read.
+    runs_and_sessions: Mutex<HashMap<String, Weak<RunOrSession>>>,
+    /// Held while saving, so that totals reach the store in the order in which they were read.
     saving: tokio::sync::Mutex<()>,
 }
 
-/// A Run, or an MCP session with all the Runs that its server has had.
-struct Place {
-    purse: Purse,
+/// The usage of one Run, or of one MCP session together with all the Runs that its server has had.
+struct RunOrSession {
+    budget: BudgetTracker,
+    /// The fingerprints of the calls that may have had side effects, for policy rules that test `is_repeat`.
     writes: Mutex<HashSet<Digest>>,
 }
 
-/// A write that is the first of its kind in its place. It is forgotten if this is dropped before it is kept.
+/// Marks a write as the first with its fingerprint in a Run or session. Dropping this value forgets the
+/// fingerprint again, unless [`FirstWrite::keep`] was called.
 pub struct FirstWrite {
-    place: Option<Arc<Place>>,
+    run_or_session: Option<Arc<RunOrSession>>,
     fingerprint: Digest,
 }
 
 impl Accounts {
-    pub async fn open(config: Live, store: Store, audit: Audit) -> anyhow::Result<Arc<Self>> {
+    /// Loads from the store what each tenant has spent today.
+    pub async fn open(config: LiveConfig, store: Store, audit: Audit) -> anyhow::Result<Arc<Self>> {
         let tenants = store
             .spent_by_tenants(today())
             .await?
@@ -54,88 +63,89 @@ impl Accounts {
             store,
             audit,
             tenants,
-            places: Mutex::default(),
+            runs_and_sessions: Mutex::default(),
             saving: Default::default(),
         }))
     }
 
-    /// Takes from every rate and budget that applies, or from none.
-    pub async fn charge(&self, deed: &Deed) -> Result<()> {
-        let (config, tenant) = (self.config.get(), self.tenant(&deed.tenant));
-        let (limits, place) =
-            (config.limits(&deed.tenant), deed.action.is_call().then(|| self.place(&deed.place)));
-        let purses =
-            place.iter().flat_map(|place| [(&tenant.purse, limits.per_day), (&place.purse, limits.per_run)]);
-        tenant.take_rates(deed, limits, || {
-            for kind in [Kind::Calls, Kind::Cpu] {
-                purses.clone().try_for_each(|(purse, budget)| purse.check(kind, budget))?;
+    /// Charges the operation to every rate limit and budget that applies. If any of them refuses it, none is
+    /// charged. A dry run is only checked.
+    pub async fn charge(&self, operation: &Operation) -> Result<()> {
+        let (config, tenant) = (self.config.get(), self.tenant(&operation.tenant));
+        let (limits, run_or_session) =
+            (config.limits(&operation.tenant), operation.action.is_call().then(|| self.run_or_session(&operation.run_or_session_id)));
+        let budgets =
+            run_or_session.iter().flat_map(|run_or_session| [(&tenant.budget, limits.per_day), (&run_or_session.budget, limits.per_run)]);
+        tenant.take_rate_tokens(operation, limits, || {
+            for resource in [Resource::Calls, Resource::Cpu] {
+                budgets.clone().try_for_each(|(budget, limit)| budget.check(resource, limit))?;
             }
-            purses
+            budgets
                 .clone()
-                .filter(|_| !deed.dry_run)
-                .for_each(|(purse, _)| purse.change(|spent| spent.calls += 1));
+                .filter(|_| !operation.dry_run)
+                .for_each(|(budget, _)| budget.update(|spent| spent.calls += 1));
             Ok(())
         })?;
-        // A crash must not give back a call that was made.
-        if !deed.dry_run && purses.clone().any(|(_, budget)| budget.calls.is_some()) {
-            self.save().await.inspect_err(|_| self.refund(deed))?;
+        // The count is saved before the call starts, so that a crash cannot refund a call that was made.
+        if !operation.dry_run && budgets.clone().any(|(_, limit)| limit.calls.is_some()) {
+            self.save().await.inspect_err(|_| self.refund(operation))?;
         }
         Ok(())
     }
 
-    /// For a call that was charged, and then did not start.
-    pub fn refund(&self, deed: &Deed) {
-        if deed.action.is_call() {
-            for purse in [&self.tenant(&deed.tenant).purse, &self.place(&deed.place).purse] {
-                purse.change(|spent| spent.calls = spent.calls.saturating_sub(1));
+    /// Refunds a call that was charged but did not start.
+    pub fn refund(&self, operation: &Operation) {
+        if operation.action.is_call() {
+            for budget in [&self.tenant(&operation.tenant).budget, &self.run_or_session(&operation.run_or_session_id).budget] {
+                budget.update(|spent| spent.calls = spent.calls.saturating_sub(1));
             }
         }
     }
 
-    /// Whether its tenant has room for such a Run now.
+    /// Fails if the tenant's quota has no room for this Run at the moment. It reserves nothing.
     pub fn check_quota(&self, spec: &RunSpec) -> Result<()> {
         self.tenant(&spec.tenant).reserve(spec, Some(self.config.get().limits(&spec.tenant))).map(drop)
     }
 
-    /// Gives nothing if it repeats an earlier one.
-    pub fn first_write(&self, place: &str, fingerprint: Digest) -> Option<FirstWrite> {
-        let place = self.place(place);
+    /// Remembers the fingerprint of a write. Returns `None` if the write repeats an earlier one.
+    pub fn first_write(&self, run_or_session: &str, fingerprint: Digest) -> Option<FirstWrite> {
+        let run_or_session = self.run_or_session(run_or_session);
         let is_first = {
-            let mut writes = lock(&place.writes);
+            let mut writes = lock(&run_or_session.writes);
             writes.len() < MAX_WRITES && writes.insert(fingerprint)
         };
-        is_first.then(|| FirstWrite { place: Some(place), fingerprint })
+        is_first.then(|| FirstWrite { run_or_session: Some(run_or_session), fingerprint })
     }
 
-    /// Stores what has changed, and forgets what is of no more use.
+    /// Saves the totals that have changed, and removes the entries that are no longer in use from memory.
     pub async fn save(&self) -> Result<()> {
-        let _turn = self.saving.lock().await;
+        let _guard = self.saving.lock().await;
         let tenants =
             {
                 let mut tenants = lock(&self.tenants);
-                tenants.retain(|_, tenant| Arc::strong_count(tenant) > 1 || !tenant.is_blank());
+                tenants.retain(|_, tenant| Arc::strong_count(tenant) > 1 || !tenant.is_idle());
                 Vec::from_iter(tenants.iter().filter_map(|(name, tenant)| {
-                    Some((name.clone(), tenant.purse.unsaved()?, tenant.clone()))
+                    Some((name.clone(), tenant.budget.unsaved()?, tenant.clone()))
                 }))
             };
-        let places = {
-            let mut places = lock(&self.places);
-            places.retain(|_, place| place.strong_count() > 0);
-            let unsaved = |(name, place): (&String, &Weak<Place>)| {
-                let place = place.upgrade()?;
-                Some((name.clone(), place.purse.unsaved()?, place))
+        let runs_and_sessions = {
+            let mut runs_and_sessions = lock(&self.runs_and_sessions);
+            runs_and_sessions.retain(|_, run_or_session| run_or_session.strong_count() > 0);
+            let unsaved = |(name, run_or_session): (&String, &Weak<RunOrSession>)| {
+                let run_or_session = run_or_session.upgrade()?;
+                Some((name.clone(), run_or_session.budget.unsaved()?, run_or_session))
             };
-            Vec::from_iter(places.iter().filter_map(unsaved))
+            Vec::from_iter(runs_and_sessions.iter().filter_map(unsaved))
         };
-        if tenants.is_empty() && places.is_empty() {
+        if tenants.is_empty() && runs_and_sessions.is_empty() {
             return Ok(());
         }
         let by_tenant = tenants.iter().map(|(name, spent, _)| (name.clone(), *spent)).collect();
         self.store
-            .put_spending(by_tenant, places.iter().map(|(name, spent, _)| (name.clone(), *spent)).collect())
+            .put_spending(by_tenant, runs_and_sessions.iter().map(|(name, spent, _)| (name.clone(), *spent)).collect())
             .await?;
-        tenants.iter().for_each(|(_, spent, tenant)| tenant.purse.mark_saved(*spent));
-        places.iter().for_each(|(_, spent, place)| place.purse.mark_saved(*spent));
+        tenants.iter().for_each(|(_, spent, tenant)| tenant.budget.mark_saved(*spent));
+        runs_and_sessions.iter().for_each(|(_, spent, run_or_session)| run_or_session.budget.mark_saved(*spent));
         Ok(())
     }
 
@@ -146,24 +156,24 @@ impl Accounts {
             .clone()
     }
 
-    fn place(&self, name: &str) -> Arc<Place> {
-        let mut places = lock(&self.places);
-        places.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let place = Arc::new(Place { purse: Purse::of_run(), writes: Mutex::default() });
-            places.insert(name.into(), Arc::downgrade(&place));
-            place
+    fn run_or_session(&self, name: &str) -> Arc<RunOrSession> {
+        let mut runs_and_sessions = lock(&self.runs_and_sessions);
+        runs_and_sessions.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let run_or_session = Arc::new(RunOrSession { budget: BudgetTracker::for_run(), writes: Mutex::default() });
+            runs_and_sessions.insert(name.into(), Arc::downgrade(&run_or_session));
+            run_or_session
         })
     }
 }
 
 impl FirstWrite {
     pub fn keep(mut self) {
-        self.place = None;
+        self.run_or_session = None;
     }
 }
 
 impl Drop for FirstWrite {
     fn drop(&mut self) {
-        self.place.iter().for_each(|place| _ = lock(&place.writes).remove(&self.fingerprint));
+        self.run_or_session.iter().for_each(|run_or_session| _ = lock(&run_or_session.writes).remove(&self.fingerprint));
     }
 }

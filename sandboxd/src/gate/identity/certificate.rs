@@ -1,4 +1,5 @@
-//! Client certificates. In the subject, O is the tenant, CN the user and each OU a scope.
+//! Identifies a remote caller by a client certificate. In the certificate's subject, O is the tenant, CN is
+//! the user, and each OU is a scope.
 
 use std::time::SystemTime;
 
@@ -16,23 +17,24 @@ pub fn expiry(certificate: &CertificateDer) -> Option<SystemTime> {
     Some(Certificate::from_der(certificate).ok()?.tbs_certificate().validity().not_after.to_system_time())
 }
 
-/// For each request, because a connection can outlast its certificate, and a reload can revoke it.
+/// Verifies the certificate and returns its claims. This is done for each request and not only in the TLS
+/// handshake, because a connection can outlast its certificate, and a reload can revoke the certificate.
 pub fn verify(
-    own: &CertificateDer,
-    issuers: &[CertificateDer],
+    leaf: &CertificateDer,
+    intermediates: &[CertificateDer],
     verifier: &dyn ClientCertVerifier,
 ) -> Result<Claims, String> {
-    verifier.verify_client_cert(own, issuers, UnixTime::now()).map_err(|error| error.to_string())?;
-    let certificate = Certificate::from_der(own).map_err(|error| error.to_string())?;
-    let all = |kind: ObjectIdentifier| {
+    verifier.verify_client_cert(leaf, intermediates, UnixTime::now()).map_err(|error| error.to_string())?;
+    let certificate = Certificate::from_der(leaf).map_err(|error| error.to_string())?;
+    let subject_values = |kind: ObjectIdentifier| {
         let attributes =
             certificate.tbs_certificate().subject().iter().filter(|attribute| attribute.oid == kind);
         let texts = attributes
             .map(|attribute| Some(DirectoryString::try_from(&attribute.value).ok()?.value().into_owned()));
         texts.collect::<Option<Vec<_>>>().ok_or("its subject cannot be read as text")
     };
-    match (&all(O)?[..], &all(CN)?[..]) {
-        ([tenant], [user]) => Ok(Claims { tenant: tenant.clone(), user: user.clone(), scopes: all(OU)? }),
+    match (&subject_values(O)?[..], &subject_values(CN)?[..]) {
+        ([tenant], [user]) => Ok(Claims { tenant: tenant.clone(), user: user.clone(), scopes: subject_values(OU)? }),
         _ => Err("its subject needs one O, the tenant, and one CN, the user".into()),
     }
 }

@@ -1,4 +1,9 @@
-//! Decides who a caller is.
+//! Turns a request's credentials into a [`Caller`]. This is the gate's first step, which `request_context`
+//! calls.
+//!
+//! A local caller is identified by its uid. A remote caller is identified by a JWT (`token`, with
+//! `signatures`) or by a client certificate (`certificate`). `logins` finds the login name of a uid for
+//! display.
 
 mod certificate;
 mod logins;
@@ -10,26 +15,29 @@ use std::time::{Duration, SystemTime};
 
 use rustls::pki_types::CertificateDer;
 
-pub use self::logins::login_of;
+pub use self::logins::login_name;
 use crate::config::Config;
 use crate::host::uids;
-use crate::model::{Caller, Error, Reason, Result, remote_name};
+use crate::model::{Caller, Error, Reason, Result, remote_caller_name};
 
+/// What a request presents to prove who its caller is.
 #[derive(Clone)]
 pub enum Credentials {
-    /// The uid that the kernel gives for the other end of the socket.
+    /// The uid that the kernel reports for the peer of the Unix socket.
     Local(Option<u32>),
-    /// The client has proved that it has the key of the first certificate. A token counts before it.
+    /// A TLS client, which has proved that it has the private key of the first certificate, if it sent any. A
+    /// token takes precedence over the certificates.
     Remote { certificates: Arc<[CertificateDer<'static>]>, token: Option<String> },
 }
 
-/// What a certificate or a token says.
+/// The identity that a certificate or a token states.
 struct Claims {
     tenant: String,
     user: String,
     scopes: Vec<String>,
 }
 
+/// Verifies the credentials and returns their caller.
 pub fn identify(credentials: &Credentials, config: &Config) -> Result<Caller> {
     let caller = match credentials {
         Credentials::Local(uid) => local(*uid, config),
@@ -39,7 +47,8 @@ pub fn identify(credentials: &Credentials, config: &Config) -> Result<Caller> {
     Ok(with_admin_right(caller, config))
 }
 
-/// A new config may have changed who is an admin, and which tenant and scopes a local user has.
+/// Returns the caller with the rights that `config` gives it. A reload may have changed who is an admin, and
+/// which tenant and scopes a local user has.
 pub fn with_current_rights(caller: &Caller, config: &Config) -> Caller {
     let uid = caller.name.strip_prefix("uid:").and_then(|uid| uid.parse().ok());
     with_admin_right(uid.map_or_else(|| caller.clone(), |uid| local_user(uid, config)), config)
@@ -49,7 +58,8 @@ fn with_admin_right(caller: Caller, config: &Config) -> Caller {
     Caller { is_admin: caller.name == "uid:0" || config.admins.contains(&caller.name), ..caller }
 }
 
-/// The first time later than `after` at which [`identify`] may refuse the credentials with no change of config.
+/// Returns the first time after `after` at which [`identify`] may begin to refuse the credentials, even if
+/// the config does not change.
 pub fn next_expiry(credentials: &Credentials, config: &Config, after: SystemTime) -> Option<SystemTime> {
     let times = match credentials {
         Credentials::Local(_) => Vec::new(),
@@ -59,7 +69,7 @@ pub fn next_expiry(credentials: &Credentials, config: &Config, after: SystemTime
             certificates.iter().filter_map(certificate::expiry).chain(lists).collect()
         }
     };
-    // Some are still valid throughout the second that they name.
+    // Some credentials stay valid throughout the second in which they expire, so the next second counts too.
     let with_next_second = |time: SystemTime| [Some(time), time.checked_add(Duration::from_secs(1))];
     times.into_iter().flat_map(with_next_second).flatten().filter(|time| *time > after).min()
 }
@@ -91,19 +101,20 @@ fn remote(certificates: &[CertificateDer], token: Option<&str>, config: &Config)
             let issuer = remote.tokens.as_ref().ok_or("this daemon takes no tokens")?;
             token::verify(token, issuer).map_err(|why| format!("the token was refused: {why}"))?
         }
-        (None, Some((own, issuers))) => {
+        (None, Some((leaf, intermediates))) => {
             let verifier =
-                remote.certificates.as_deref().ok_or("this daemon takes no client certificates")?;
-            certificate::verify(own, issuers, verifier)
+                remote.client_verifier.as_deref().ok_or("this daemon takes no client certificates")?;
+            certificate::verify(leaf, intermediates, verifier)
                 .map_err(|why| format!("the certificate was refused: {why}"))?
         }
         (None, None) => {
             return Err("send a token as `authorization: Bearer TOKEN`, or show a client certificate".into());
         }
     };
-    let name = remote_name(&tenant, &user)?;
+    let name = remote_caller_name(&tenant, &user)?;
     Ok(Caller {
-        // Otherwise a rule about `principal.user` would take this caller for a local one.
+        // A remote user named `uid:N` gets its full name, so that a policy rule about `principal.user` cannot
+        // mistake it for a local user.
         user: if user.starts_with("uid:") { name.clone() } else { user },
         name,
         tenant,

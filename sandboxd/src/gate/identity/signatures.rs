@@ -1,4 +1,5 @@
-//! Has the JWT library check signatures with ring, which TLS uses too. No algorithm with a shared secret is here.
+//! Makes the `jsonwebtoken` crate verify signatures with ring, which TLS already uses. `token` installs this
+//! provider. It supports only public-key algorithms, and none that uses a shared secret.
 
 use jsonwebtoken::crypto::{CryptoProvider, JwtVerifier, KeyUtils};
 use jsonwebtoken::errors::{ErrorKind, Result};
@@ -19,8 +20,9 @@ enum PublicKey {
     Curve(UnparsedPublicKey<Vec<u8>>),
 }
 
-struct Check(Algorithm, PublicKey);
+struct RingVerifier(Algorithm, PublicKey);
 
+/// Makes this provider the default of the process. Later calls have no effect.
 pub fn install() {
     let _ = PROVIDER.install_default();
 }
@@ -47,10 +49,10 @@ fn verifier(algorithm: &Algorithm, key: &DecodingKey) -> Result<Box<dyn JwtVerif
         Algorithm::EdDSA => curve(&schemes::ED25519),
         _ => None,
     };
-    Ok(Box::new(Check(*algorithm, key.ok_or(ErrorKind::InvalidAlgorithm)?)))
+    Ok(Box::new(RingVerifier(*algorithm, key.ok_or(ErrorKind::InvalidAlgorithm)?)))
 }
 
-impl Verifier<Vec<u8>> for Check {
+impl Verifier<Vec<u8>> for RingVerifier {
     fn verify(&self, message: &[u8], signature: &Vec<u8>) -> std::result::Result<(), signature::Error> {
         let verified = match &self.1 {
             PublicKey::Rsa(key, parameters) => key.verify(parameters, message, signature),
@@ -60,7 +62,7 @@ impl Verifier<Vec<u8>> for Check {
     }
 }
 
-impl JwtVerifier for Check {
+impl JwtVerifier for RingVerifier {
     fn algorithm(&self) -> Algorithm {
         self.0
     }

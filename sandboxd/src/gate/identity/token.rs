@@ -1,4 +1,4 @@
-//! JSON Web Tokens.
+//! Identifies a remote caller by a JSON Web Token from the issuer that the config names.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,14 +7,16 @@ use jsonwebtoken::{Algorithm, Validation};
 use serde_json::Value;
 
 use super::{Claims, signatures};
-use crate::config::Tokens;
+use crate::config::TokenConfig;
 use crate::model::clip;
 
-/// For the issuer's clock, in seconds. It never lets an expired token pass.
-const EARLY_ALLOWANCE: u64 = 60;
+/// How many seconds before its `nbf` time a token is accepted, in case the issuer's clock is ahead. An
+/// expired token gets no such allowance.
+const NOT_BEFORE_LEEWAY_SECS: u64 = 60;
 
-/// The error is a clause, and quotes nothing of the token.
-pub fn verify(token: &str, issuer: &Tokens) -> Result<Claims, String> {
+/// Verifies the token and returns its claims. The error is a phrase for a longer message, and quotes no part
+/// of the token.
+pub fn verify(token: &str, issuer: &TokenConfig) -> Result<Claims, String> {
     signatures::install();
     let header = jsonwebtoken::decode_header(token).map_err(|_| "it is not a signed JWT")?;
     if header.crit.is_some() {
@@ -23,21 +25,22 @@ pub fn verify(token: &str, issuer: &Tokens) -> Result<Claims, String> {
     let validation = validation(header.alg, issuer);
     let keys = issuer.keys.iter().filter(|key| {
         key.algorithm.is_none_or(|algorithm| algorithm == header.alg)
-            && key.id.as_ref().zip(header.kid.as_ref()).is_none_or(|(own, named)| own == named)
+            && key.id.as_ref().zip(header.kid.as_ref()).is_none_or(|(key_id, header_id)| key_id == header_id)
     });
-    // Claims are checked only once a signature has been, so any of these errors is the last word.
+    // The library checks claims only after the signature has matched. An error about a claim is therefore
+    // final, and any other error means that the next key should be tried.
     for key in keys {
         return Err(
             match jsonwebtoken::decode::<Value>(token, &key.key, &validation)
                 .map_err(|error| error.into_kind())
             {
-                Ok(decoded) => return read(&decoded.claims, &issuer.tenant_claim),
+                Ok(decoded) => return read_claims(&decoded.claims, &issuer.tenant_claim),
                 Err(ErrorKind::ExpiredSignature) => "it has expired".into(),
                 Err(ErrorKind::ImmatureSignature) => "it is not valid yet".into(),
                 Err(ErrorKind::InvalidAudience) => "it is for another audience".into(),
                 Err(ErrorKind::InvalidIssuer) => "it is from another issuer".into(),
                 Err(ErrorKind::MissingRequiredClaim(name) | ErrorKind::InvalidClaimFormat(name)) => {
-                    lacks(&name)
+                    missing_claim(&name)
                 }
                 Err(_) => continue,
             },
@@ -46,28 +49,30 @@ pub fn verify(token: &str, issuer: &Tokens) -> Result<Claims, String> {
     Err("it has no signature by any of the issuer's keys".into())
 }
 
-/// It checks no signature, so it only tells when to call [`verify`] again.
+/// Returns the token's expiry without checking its signature. Use it only to decide when to call [`verify`]
+/// again.
 pub fn expiry(token: &str) -> Option<SystemTime> {
     let claims = jsonwebtoken::dangerous::insecure_decode::<Value>(token).ok()?.claims;
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(claims["exp"].as_f64()? as u64))
 }
 
-fn validation(algorithm: Algorithm, issuer: &Tokens) -> Validation {
+fn validation(algorithm: Algorithm, issuer: &TokenConfig) -> Validation {
     let mut validation = Validation::new(algorithm);
     validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
     validation.set_issuer(&[&issuer.issuer]);
     validation.set_audience(&[&issuer.audience]);
-    // The library has one leeway for both ends, so this takes it back from the expiry.
+    // The library applies one leeway to both `nbf` and `exp`. The `reject_tokens_...` setting cancels it for
+    // `exp`.
     Validation {
         validate_nbf: true,
-        leeway: EARLY_ALLOWANCE,
-        reject_tokens_expiring_in_less_than: EARLY_ALLOWANCE + 1,
+        leeway: NOT_BEFORE_LEEWAY_SECS,
+        reject_tokens_expiring_in_less_than: NOT_BEFORE_LEEWAY_SECS + 1,
         ..validation
     }
 }
 
-fn read(claims: &Value, tenant_claim: &str) -> Result<Claims, String> {
-    let text = |name: &str| claims[name].as_str().map(String::from).ok_or_else(|| lacks(name));
+fn read_claims(claims: &Value, tenant_claim: &str) -> Result<Claims, String> {
+    let text = |name: &str| claims[name].as_str().map(String::from).ok_or_else(|| missing_claim(name));
     let scopes = match claims.get("scope").unwrap_or(&claims["scp"]) {
         Value::Array(scopes) => scopes.iter().filter_map(Value::as_str).map(Into::into).collect(),
         scopes => scopes.as_str().unwrap_or_default().split_whitespace().map(Into::into).collect(),
@@ -75,6 +80,6 @@ fn read(claims: &Value, tenant_claim: &str) -> Result<Claims, String> {
     Ok(Claims { tenant: text(tenant_claim)?, user: text("sub")?, scopes })
 }
 
-fn lacks(claim: &str) -> String {
+fn missing_claim(claim: &str) -> String {
     format!("its claim \"{}\" is missing or malformed", clip(claim, 80))
 }

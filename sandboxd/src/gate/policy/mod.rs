@@ -1,62 +1,70 @@
-//! Asks Cedar whether a deed is allowed, denied, or a question for a person. docs/policy.md has what it is told.
+//! Evaluates the operator's Cedar policy for `admission`. An operation is allowed, is denied, or needs an
+//! approval. docs/policy.md describes what a rule can see, and `values` converts the arguments for Cedar.
 
 mod values;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::LazyLock;
 
-use anyhow::Result as Fallible;
+use anyhow::Result as AnyResult;
 use cedar_policy::{
     AuthorizationError, Authorizer, Context, Decision, Entities, Entity, EntityId, EntityTypeName, EntityUid,
     Request, RestrictedExpression as Expression,
 };
 
-use self::values::Reader;
-use super::deed::Deed;
-use crate::config::{ASK, Policy};
-use crate::model::{Action, Caller, Error, Reason, Result, clip, name_of};
+use self::values::Converter;
+use super::operation::Operation;
+use crate::config::{ASK_ANNOTATION, Policy};
+use crate::model::{Action, Caller, Error, Reason, Result, clip, variant_name};
 
-pub struct Facts<'a> {
+/// Everything that the policy is told about an operation.
+pub struct PolicyInput<'a> {
     pub caller: &'a Caller,
-    pub deed: &'a Deed,
-    /// As JSON.
+    pub operation: &'a Operation,
+    /// The operation's arguments, as JSON.
     pub arguments: &'a str,
+    /// Whether an identical call that may have side effects was already made in the same Run or session.
     pub is_repeat: bool,
 }
 
+/// The policy's decision that an operation needs an approval.
 #[derive(Debug)]
-pub struct Question {
-    /// The ids of the rules that ask it.
+pub struct ApprovalRequirement {
+    /// The ids of the `@ask` rules that matched, separated by commas.
     pub rules: String,
     pub reason: String,
 }
 
-pub fn decide(policy: &Policy, facts: &Facts) -> Result<Option<Question>> {
-    // Only a tool's arguments are read by a parser other than ours.
+/// Returns `None` if the operation is allowed, the requirement if it needs an approval, and an error if it is
+/// denied.
+pub fn decide(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalRequirement>> {
+    // Lookalike keys matter only in a tool's arguments, because only those are parsed again by another
+    // program.
     let no_keys = BTreeSet::new();
-    let mut reader =
-        Reader::new(if facts.deed.action == Action::CallTool { &policy.argument_keys } else { &no_keys });
+    let mut converter =
+        Converter::new(if input.operation.action == Action::CallTool { &policy.argument_keys } else { &no_keys });
     let failed = |problem: String| {
         Error::new(Reason::PolicyFailed, format!("the policy cannot decide, and so denies: {problem}"))
     };
-    let (request, entities) = describe(facts, reader.read(facts.arguments))
+    let (request, entities) = build_request(input, converter.convert(input.arguments))
         .map_err(|error| failed(clip(&error.to_string(), 300)))?;
 
-    // A comparison with a value that could not be shown does not fail. It is just false, which would skip a `forbid`.
+    // Comparing a record that holds an unconvertible value does not fail in Cedar. The comparison is simply
+    // false, which could bypass a `forbid` rule.
     if policy.compares_records
-        && facts.deed.action == Action::CallTool
-        && let Some(why) = reader.trouble.take()
+        && input.operation.action == Action::CallTool
+        && let Some(why) = converter.problem.take()
     {
         return Err(failed(why));
     }
 
     let authorizer = Authorizer::new();
     let response = authorizer.is_authorized(&request, &policy.rules, &entities);
-    // Cedar itself passes over a rule that fails, and that rule may be a `forbid`.
+    // Cedar skips a rule whose evaluation fails. That rule may be a `forbid`, so any failure denies.
     if let Some(AuthorizationError::PolicyEvaluationError(error)) = response.diagnostics().errors().next() {
         let (rule, why) = (
             error.policy_id().as_ref() as &str,
-            reader.trouble.unwrap_or_else(|| clip(&error.inner().to_string(), 300)),
+            converter.problem.unwrap_or_else(|| clip(&error.inner().to_string(), 300)),
         );
         return Err(failed(format!("in {rule}, {why}")).with("rule", rule));
     } else if response.decision() == Decision::Allow {
@@ -66,7 +74,7 @@ pub fn decide(policy: &Policy, facts: &Facts) -> Result<Option<Question>> {
     let mut matched: Vec<_> =
         response.diagnostics().reason().filter_map(|id| policy.rules.policy(id)).collect();
     matched.sort_by_key(|rule| rule.id().as_ref() as &str);
-    if let Some(rule) = matched.iter().find(|rule| rule.annotation(ASK).is_none()) {
+    if let Some(rule) = matched.iter().find(|rule| rule.annotation(ASK_ANNOTATION).is_none()) {
         let (id, reason) =
             (rule.id().as_ref() as &str, rule.annotation("reason").map(|reason| format!(": {reason}")));
         return Err(Error::new(
@@ -74,7 +82,7 @@ pub fn decide(policy: &Policy, facts: &Facts) -> Result<Option<Question>> {
             format!("the policy forbids this ({id}){}", reason.unwrap_or_default()),
         )
         .with("rule", id));
-    } else if authorizer.is_authorized(&request, &policy.rules_but_asks, &entities).decision()
+    } else if authorizer.is_authorized(&request, &policy.rules_without_asks, &entities).decision()
         == Decision::Deny
     {
         return Err(Error::new(Reason::PolicyDenied, "no rule of the policy permits this; ask the operator"));
@@ -83,14 +91,15 @@ pub fn decide(policy: &Policy, facts: &Facts) -> Result<Option<Question>> {
     let reasons = matched
         .iter()
         .zip(&ids)
-        .map(|(rule, id)| rule.annotation(ASK).filter(|text| !text.is_empty()).unwrap_or(id));
-    Ok(Some(Question { rules: ids.join(", "), reason: reasons.collect::<Vec<_>>().join("; ") }))
+        .map(|(rule, id)| rule.annotation(ASK_ANNOTATION).filter(|text| !text.is_empty()).unwrap_or(id));
+    Ok(Some(ApprovalRequirement { rules: ids.join(", "), reason: reasons.collect::<Vec<_>>().join("; ") }))
 }
 
-fn describe(
-    Facts { caller, deed, is_repeat, .. }: &Facts,
+/// Builds Cedar's request, and the entities that the request refers to.
+fn build_request(
+    PolicyInput { caller, operation, is_repeat, .. }: &PolicyInput,
     arguments: Expression,
-) -> Fallible<(Request, Entities)> {
+) -> AnyResult<(Request, Entities)> {
     let text = |text: &str| Expression::new_string(text.into());
     let attributes = [
         ("tenant", text(&caller.tenant)),
@@ -103,11 +112,11 @@ fn describe(
     let mut entities =
         vec![Entity::new(principal.clone(), attributes, [uid("Tenant", &caller.tenant)?].into())?];
 
-    // Each is in the one before it.
-    let mut resource = uid("Profile", &deed.profile)?;
-    let server = (!deed.server.is_empty()).then(|| uid("Server", &deed.server));
+    // The resource is the most specific of profile, server and tool. Each is a child of the previous entity.
+    let mut resource = uid("Profile", &operation.profile)?;
+    let server = (!operation.server.is_empty()).then(|| uid("Server", &operation.server));
     for inner in
-        server.into_iter().chain(deed.tool.iter().map(|tool| uid("Tool", &format!("{}/{tool}", deed.server))))
+        server.into_iter().chain(operation.tool.iter().map(|tool| uid("Tool", &format!("{}/{tool}", operation.server))))
     {
         let outer = std::mem::replace(&mut resource, inner?);
         entities.push(Entity::new_no_attrs(resource.clone(), [outer].into()));
@@ -115,21 +124,21 @@ fn describe(
 
     let context = [
         ("arguments", arguments),
-        ("profile", text(&deed.profile)),
+        ("profile", text(&operation.profile)),
         (
             "labels",
-            Expression::new_record(deed.labels.iter().map(|(key, value)| (key.clone(), text(value))))?,
+            Expression::new_record(operation.labels.iter().map(|(key, value)| (key.clone(), text(value))))?,
         ),
-        ("side_effect", text(&name_of(deed.side_effect))),
+        ("side_effect", text(&variant_name(operation.side_effect))),
         ("is_repeat", Expression::new_bool(*is_repeat)),
     ];
     let context = Context::from_pairs(context.map(|(name, value)| (name.into(), value)))?;
-    let request = Request::new(principal, uid("Action", &name_of(deed.action))?, resource, context, None)?;
+    let request = Request::new(principal, uid("Action", &variant_name(operation.action))?, resource, context, None)?;
     Ok((request, Entities::from_entities(entities, None)?))
 }
 
-fn uid(kind: &str, name: &str) -> Fallible<EntityUid> {
-    // Parsing these would take longer than the decision does.
+fn uid(kind: &str, name: &str) -> AnyResult<EntityUid> {
+    // The type names are parsed once, because parsing them takes longer than a decision does.
     static KINDS: LazyLock<HashMap<&str, EntityTypeName>> = LazyLock::new(|| {
         let kinds = ["Action", "Json", "Profile", "Server", "Tenant", "Tool", "User"];
         kinds.into_iter().filter_map(|kind| Some((kind, kind.parse().ok()?))).collect()
@@ -145,19 +154,19 @@ mod tests {
     const REFUNDS: &str = include_str!("../../../../deploy/policy.cedar");
 
     fn verdict(policy: &str, arguments: &str) -> Result<bool, Reason> {
-        let deed = Deed {
+        let operation = Operation {
             server: "payments".into(),
             tool: Some("refund".into()),
-            ..Deed::new(Action::CallTool, "t", "default")
+            ..Operation::new(Action::CallTool, "t", "default")
         };
-        let facts = Facts { caller: &Caller::default(), deed: &deed, arguments, is_repeat: false };
-        let asks = decide(&Policy::parse(policy.as_bytes(), &Default::default()).unwrap(), &facts)
-            .map(|question| question.is_some());
+        let input = PolicyInput { caller: &Caller::default(), operation: &operation, arguments, is_repeat: false };
+        let asks = decide(&Policy::parse(policy.as_bytes(), &Default::default()).unwrap(), &input)
+            .map(|requirement| requirement.is_some());
         asks.map_err(|error| error.reason)
     }
 
     #[test]
-    fn no_spelling_of_a_large_refund_passes_unasked() {
+    fn no_notation_of_a_large_refund_avoids_approval() {
         let refund = |amount: &str| verdict(REFUNDS, &format!(r#"{{"amount":{amount}}}"#));
         for small in ["100", "100.0", "99.99", "1e2", "0.00001E7", "100.000000000000000000000"] {
             assert_eq!(refund(small), Ok(false), "{small}");
@@ -172,19 +181,19 @@ mod tests {
             "1e99999999999999999999",
             "18446744073709551616",
         ];
-        for odd in unreadable.into_iter().chain([
+        for invalid in unreadable.into_iter().chain([
             "\"500\"",
             "null",
             "[500]",
             "1,\"Amount\":500",
             r#"{"__extn":{"fn":"decimal","arg":"1.0"}}"#,
         ]) {
-            assert_eq!(refund(odd), Err(Reason::PolicyFailed), "{odd}");
+            assert_eq!(refund(invalid), Err(Reason::PolicyFailed), "{invalid}");
         }
     }
 
     #[test]
-    fn padding_cannot_hide_an_argument_and_troubles_only_a_rule_that_looks() {
+    fn padding_cannot_hide_an_argument_and_fails_only_a_rule_that_reads_it() {
         let allow = "permit(principal, action, resource);";
         let guard =
             format!("{allow} forbid(principal, action, resource) when {{ context has arguments.force }};");
@@ -198,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn a_question_is_asked_only_about_what_would_otherwise_be_allowed() {
+    fn approval_is_required_only_for_what_would_otherwise_be_allowed() {
         let ask = "@ask forbid(principal, action, resource);";
         for (rest, expected) in [
             (r#"permit(principal, action, resource in Profile::"default");"#, Ok(true)),

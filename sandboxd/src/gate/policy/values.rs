@@ -1,6 +1,8 @@
-//! JSON as Cedar values, from its text, so that no number is rounded on the way.
+//! Converts an operation's JSON arguments to Cedar values. It works on the JSON text, so no number is
+//! rounded.
 //!
-//! What cannot be shown truly becomes a value of another type. Then a rule that looks into it fails, and so denies.
+//! A value that Cedar cannot represent faithfully is replaced by a value of a different type. A rule that
+//! inspects that value then fails, and a failed rule denies the operation.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,27 +16,29 @@ use crate::model::clip;
 const MAX_VALUES: usize = 10_000;
 const MAX_DEPTH: usize = 32;
 const MAX_BYTES: usize = 8 << 20;
-/// Of Cedar's decimals.
-const PLACES: i64 = 4;
+/// The number of decimal places in Cedar's decimal type.
+const DECIMAL_PLACES: i64 = 4;
 
-pub struct Reader<'a> {
-    /// Those that a rule looks for. A server's parser may take a key that only resembles one for it.
+/// Converts the arguments of one operation.
+pub struct Converter<'a> {
+    /// The object keys that the policy's rules look for. A key that merely resembles one of them is not
+    /// converted, because an MCP server's parser might treat the two as the same key.
     keys: &'a BTreeSet<String>,
     values: usize,
-    /// Why something could not be shown, as a clause.
-    pub trouble: Option<String>,
+    /// Why a value could not be converted, as a phrase for a longer message.
+    pub problem: Option<String>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> Converter<'a> {
     pub fn new(keys: &'a BTreeSet<String>) -> Self {
-        Self { keys, values: 0, trouble: None }
+        Self { keys, values: 0, problem: None }
     }
 
-    pub fn read(&mut self, text: &str) -> Expression {
+    pub fn convert(&mut self, text: &str) -> Expression {
         let value =
             Some(text.trim()).filter(|text| text.len() <= MAX_BYTES).and_then(|text| self.value(text, 0));
         value.unwrap_or_else(|| {
-            self.unreadable(format!(
+            self.unconvertible(format!(
                 "the arguments have over {MAX_VALUES} values or {} MiB, or broken Unicode",
                 MAX_BYTES >> 20
             ))
@@ -45,7 +49,7 @@ impl<'a> Reader<'a> {
         self.values += 1;
         Some(match text.as_bytes().first().filter(|_| self.values <= MAX_VALUES)? {
             b'{' | b'[' if depth == MAX_DEPTH => {
-                self.unreadable(format!("the arguments are nested over {MAX_DEPTH} deep"))
+                self.unconvertible(format!("the arguments are nested over {MAX_DEPTH} deep"))
             }
             b'{' => self.object(serde_json::from_str(text).ok()?, depth)?,
             b'[' => {
@@ -70,7 +74,7 @@ impl<'a> Reader<'a> {
             members.keys().find(|key| self.keys.iter().any(|known| json::resembles(key, known)))
         {
             return Some(
-                self.unreadable(format!("the argument \"{}\" could be taken for another", clip(key, 60))),
+                self.unconvertible(format!("the argument \"{}\" could be taken for another", clip(key, 60))),
             );
         }
         let members =
@@ -78,13 +82,14 @@ impl<'a> Reader<'a> {
         Expression::new_record(members.collect::<Option<Vec<_>>>()?).ok()
     }
 
-    /// A string, because `has` fails on one, and is merely false on an entity.
-    fn unreadable(&mut self, why: String) -> Expression {
-        Expression::new_string(self.trouble.insert(why).clone())
+    /// Records the problem and returns a replacement value. The replacement is a string because Cedar's `has`
+    /// fails on a string, whereas on an entity it is merely false.
+    fn unconvertible(&mut self, why: String) -> Expression {
+        Expression::new_string(self.problem.insert(why).clone())
     }
 }
 
-/// A JSON number as Cedar writes it, if Cedar can hold it exactly.
+/// Converts a JSON number to Cedar's decimal notation, if Cedar can represent the number exactly.
 fn decimal(number: &str) -> Option<String> {
     let (sign, number) = number.strip_prefix('-').map_or(("", number), |rest| ("-", rest));
     let (mantissa, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
@@ -95,9 +100,9 @@ fn decimal(number: &str) -> Option<String> {
         return Some("0.0".into());
     }
     let shift =
-        (PLACES + whole.len() as i64 - significant.len() as i64).checked_add(exponent.parse().ok()?)?;
+        (DECIMAL_PLACES + whole.len() as i64 - significant.len() as i64).checked_add(exponent.parse().ok()?)?;
     let scaled = significant.parse::<i64>().ok()?.checked_mul(10i64.checked_pow(shift.try_into().ok()?)?)?;
-    let unit = 10i64.pow(PLACES as u32);
+    let unit = 10i64.pow(DECIMAL_PLACES as u32);
     Some(format!("{sign}{}.{:04}", scaled / unit, scaled % unit))
 }
 
@@ -111,9 +116,9 @@ mod tests {
         #[test]
         fn a_number_is_the_same_wherever_its_point_is(whole in 0..1u64 << 40, fraction in 0..10_000u32, moved in 0..20usize) {
             let plain = format!("{whole}.{fraction:04}");
-            let spelt = format!("{whole}{fraction:04}{}e-{}", "0".repeat(moved), 4 + moved);
+            let scientific = format!("{whole}{fraction:04}{}e-{}", "0".repeat(moved), 4 + moved);
             prop_assume!(whole > 0 || fraction > 0);
-            prop_assert_eq!(decimal(&spelt), Some(plain.clone()));
+            prop_assert_eq!(decimal(&scientific), Some(plain.clone()));
             prop_assert_eq!(decimal(&format!("-{plain}")), Some(format!("-{plain}")));
             prop_assert_eq!(decimal(&format!("{plain}1")), None);
         }

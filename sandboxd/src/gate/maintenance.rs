@@ -1,22 +1,23 @@
-//! What the gate does by itself: saving what was spent, and deleting what has expired.
+//! The gate's background tasks, such as saving usage and deleting expired records. The daemon runs them while
+//! it serves, and calls [`Gate::close`] when it stops.
 
 use std::time::{Duration, SystemTime};
 
 use tokio::time::sleep;
 
 use super::Gate;
-use crate::model::Entry;
+use crate::model::AuditEntry;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
-const TIDY_INTERVAL: Duration = Duration::from_secs(60);
-/// After their `expire_time`.
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
+/// How long an approval is kept after its `expire_time`.
 const APPROVAL_RETENTION: Duration = Duration::from_secs(24 * 3600);
-/// Keys go a few at a time, so that no call waits long for the store.
+/// The pause between two batches of deleted keys. Small batches ensure that no call waits long for the store.
 const EXPIRY_PAUSE: Duration = Duration::from_millis(20);
 
 impl Gate {
-    /// Never returns.
-    pub async fn keep_tidy(&self) {
+    /// Runs all of the gate's background tasks. Never returns.
+    pub async fn run_maintenance(&self) {
         let warn = |what: &str, error: &dyn std::fmt::Display| tracing::warn!("cannot {what}: {error:#}");
         let save = async {
             loop {
@@ -27,9 +28,9 @@ impl Gate {
                 }
             }
         };
-        let tidy = async {
+        let clean_up = async {
             if let Err(error) = self.store.expire_orphaned_keys(self.config.get().keys.retention).await {
-                warn("look over the keys", &error);
+                warn("expire orphaned keys", &error);
             }
             loop {
                 if let Err(error) =
@@ -37,8 +38,8 @@ impl Gate {
                 {
                     warn("delete old approvals", &error);
                 }
-                sleep(TIDY_INTERVAL).await;
-                self.remarks.record_counts();
+                sleep(CLEANUP_INTERVAL).await;
+                self.rate_limited_audit.flush_counts();
             }
         };
         let expire = async {
@@ -65,25 +66,26 @@ impl Gate {
         };
         tokio::join!(
             save,
-            tidy,
+            clean_up,
             expire,
             reclaim,
             self.destroy_abandoned_runs(),
-            self.stdin_ledgers.drop_idle(),
-            self.keep_pools_planned(),
-            self.runs.hold_to_cpu_budgets()
+            self.stdin_trackers.drop_idle(),
+            self.update_pool_plans(),
+            self.runs.enforce_cpu_budgets()
         );
     }
 
-    /// Leaves live Runs as they are, for the next daemon.
+    /// Stops the MCP sessions, and saves usage and audit records before the daemon exits. Live Runs keep
+    /// running, and the next daemon adopts them.
     pub async fn close(&self) {
         self.servers.stop_all().await;
         if let Err(error) = self.accounts.save().await {
             tracing::warn!("cannot store what was spent: {error}");
         }
-        self.remarks.record_counts();
-        self.runs.record_counts();
-        self.audit.note(Entry::new("daemon", "stopped"));
+        self.rate_limited_audit.flush_counts();
+        self.runs.flush_event_counts();
+        self.audit.enqueue(AuditEntry::new("daemon", "stopped"));
         self.audit.sync().await;
         self.runs.close().await;
         if !self.is_private

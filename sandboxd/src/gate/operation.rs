@@ -1,4 +1,8 @@
-//! What a request would do, in the terms that the policy, the limits and the audit log share.
+//! Describes what a request would do, in the form that the policy, the limits and the audit log share. Each
+//! request handler builds an [`Operation`] and passes it to `admission`.
+//!
+//! The JSON that this file builds is shown to the policy and to approvers. It is also hashed into stored
+//! approvals, so changing it invalidates them.
 
 use std::collections::BTreeMap;
 
@@ -8,36 +12,39 @@ use serde_json::{Value, json};
 use crate::model::{Action, CallMode, CallSpec, Digest, Labels, Mount, RunSpec, SideEffect};
 use crate::run::Run;
 
+/// One action that a caller asks for.
 #[derive(Clone)]
-pub struct Deed {
+pub struct Operation {
     pub action: Action,
-    /// Whose limits it counts against.
+    /// The tenant whose limits the operation counts against.
     pub tenant: String,
     pub profile: String,
     pub labels: Labels,
-    /// The id of the Run or the session that it is in, if it is in one.
-    pub place: String,
-    /// Empty unless it is about an MCP server.
+    /// The id of the Run or MCP session in which the operation happens. It is empty if there is none.
+    pub run_or_session_id: String,
+    /// The name of the MCP server that the operation concerns. It is empty if there is none.
     pub server: String,
     pub tool: Option<String>,
     pub side_effect: SideEffect,
-    /// Of the request.
+    /// The SHA-256 of the request.
     pub fingerprint: Digest,
-    /// Of what an approval is bound to as well, but nobody is shown.
-    pub hidden: Digest,
-    /// Whether the same request can be made again after an approval.
-    pub can_wait: bool,
+    /// The SHA-256 of further inputs that an approval is bound to but that the approver is not shown, such as
+    /// the values of an MCP server's variables.
+    pub hidden_inputs_hash: Digest,
+    /// Whether the caller can send the identical request again after an approval. This is false for an
+    /// upload.
+    pub can_await_approval: bool,
     pub dry_run: bool,
 }
 
-impl Deed {
+impl Operation {
     pub fn new(action: Action, tenant: &str, profile: &str) -> Self {
         Self {
             action,
             tenant: tenant.into(),
             profile: profile.into(),
             labels: Labels::new(),
-            place: String::new(),
+            run_or_session_id: String::new(),
             server: String::new(),
             tool: None,
             side_effect: if action == Action::ReadFile {
@@ -46,32 +53,35 @@ impl Deed {
                 SideEffect::NonIdempotentWrite
             },
             fingerprint: Digest::default(),
-            hidden: Digest::default(),
-            can_wait: true,
+            hidden_inputs_hash: Digest::default(),
+            can_await_approval: true,
             dry_run: false,
         }
     }
 
+    /// Returns an operation in `run`, with the Run's tenant, profile and labels.
     pub fn in_run(action: Action, run: &Run) -> Self {
         Self {
             labels: run.spec.labels.clone(),
-            place: run.id.to_string(),
+            run_or_session_id: run.id.to_string(),
             ..Self::new(action, &run.spec.tenant, &run.spec.profile)
         }
     }
 }
 
-/// A Run as it would be, for the policy and an approver. Only the caller's own variables are shown.
+/// Describes the Run that would be created, for the policy and an approver. `env` holds only the variables
+/// that the caller gave.
 pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
     let (granted, egress) = (&spec.granted, &spec.granted.egress);
     let mount =
         |mount: &Mount| json!({"source": mount.source, "target": mount.target, "writable": mount.writable});
-    // These are not a field of each mount, because a policy can only compare a mount as a whole.
+    // Mounts that allow commits are listed separately instead of having one more field, because a policy can
+    // only compare a mount as a whole.
     let commit_mounts = granted.mounts.iter().filter(|mount| mount.allow_commits).map(mount);
     let callers_secrets = spec
         .secrets
         .iter()
-        .filter(|secret| secret.is_callers)
+        .filter(|secret| secret.is_caller_supplied)
         .map(|secret| (&secret.name, json!(secret.scope)));
     let mut arguments = json!({
         "profile": spec.profile,
@@ -95,21 +105,22 @@ pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
         "user": spec.defaults.user,
         "workdir": spec.defaults.workdir,
     });
-    // A stored approval is bound to this very text, so a new key is left out of the requests that do not use it.
+    // A stored approval is bound to the exact JSON text. A field that is newer than some stored approvals is
+    // therefore added only to the requests that use it.
     if granted.mounts.iter().any(|mount| mount.allow_commits) {
         arguments["commit_mounts"] = commit_mounts.collect();
     }
     arguments
 }
 
-/// A command as it would run, with its Run's defaults.
+/// Describes a command with its Run's defaults applied, for the policy and an approver.
 pub fn command_arguments(CallSpec { command, mode, timeout, .. }: &CallSpec, run: &RunSpec) -> Value {
     let is_placeholder = |value: &String| run.secrets.iter().any(|secret| secret.placeholder == *value);
     let env = run.defaults.env.iter().filter(|(_, value)| !is_placeholder(value)).chain(&command.env);
     let mut arguments = json!({
         "program": command.argv.first(),
         "argv": command.argv,
-        // Cedar has no lists, only sets.
+        // Cedar has only unordered sets, so a rule about the order of the arguments needs this string.
         "line": command.argv.join(" "),
         "env": BTreeMap::from_iter(env),
         "user": if command.user.is_empty() { &run.defaults.user } else { &command.user },
