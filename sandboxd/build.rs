@@ -1,7 +1,7 @@
-//! Builds the agent as a static program, for `sandboxd` to carry inside itself.
+//! Builds the guest agent as a static executable, which the `sandboxd` binary then embeds.
 //!
-//! It must be static because it runs in images that have no libc, and Cargo cannot yet depend on another
-//! package's binary. So this runs a second Cargo.
+//! The agent must be static because it runs in images that have no libc. Cargo cannot yet depend on another
+//! package's binary, so this script runs a nested `cargo build`.
 
 use std::env;
 use std::error::Error;
@@ -14,7 +14,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let target = env::var("TARGET")?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    // Beside the outer build's profiles, so that debug, release and clippy share one build of the agent.
+    // The agent's target directory sits next to the outer build's profile directories, so that debug, release
+    // and clippy builds share one build of the agent.
     let profile_dir = out_dir.ancestors().find(|dir| dir.ends_with("build")).and_then(|dir| dir.parent());
     let target_dir = profile_dir.and_then(|dir| dir.parent()).unwrap_or(&out_dir).join("guest-agent");
 

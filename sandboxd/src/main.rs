@@ -1,7 +1,14 @@
-//! sandboxd gives each Run of an AI agent a disposable sandbox.
+//! sandboxd gives each Run of an AI agent a disposable sandbox: a jail or a Firecracker microVM.
 //!
-//! Imports point one way: `cli → daemon → api → gate → mcp → run → {backend → image, egress} → host`. `store`, `audit`,
-//! `config` and `model` are leaves.
+//! This one binary is both the daemon (`sandboxd serve`) and its command-line client. The modules are layers,
+//! and imports point one way:
+//!
+//! ```text
+//! cli → daemon → api → gate → mcp → run → {backend → image, egress} → host
+//! ```
+//!
+//! `store`, `audit`, `config`, `model` and `monitoring` are support modules that the layers share.
+//! `docs/architecture.md` describes the design.
 
 mod api;
 mod audit;

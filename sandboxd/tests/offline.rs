@@ -1,8 +1,9 @@
-//! The commands that need no daemon and no privileges.
+//! Tests of the commands that need no daemon and no privileges. Each test runs the built `sandboxd` binary.
 
 use std::process::Command;
 
-/// (whether it succeeded, stdout and stderr)
+/// Runs `sandboxd` with a daemon address that does not exist. Returns whether the command succeeded, and its
+/// stdout followed by its stderr.
 fn sandboxd(arguments: &[&str]) -> (bool, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_sandboxd"));
     let output = command.args(arguments).env("SANDBOXD_ADDRESS", "/no/such/socket").output().unwrap();

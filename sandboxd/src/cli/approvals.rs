@@ -1,4 +1,6 @@
-//! `sandboxd approvals`. The comments on its fields are the text of `--help`.
+//! `sandboxd approvals`: lists, watches, approves and denies the requests that the policy holds for approval.
+//!
+//! The doc comments on the clap variants and fields are the `--help` text.
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
@@ -6,48 +8,48 @@ use sandboxd_proto::v1::{self, ApprovalState};
 use serde_json::json;
 
 use super::client::Client;
-use super::{json, say, table};
-use crate::model::Inert;
+use super::{json, print_line, table};
+use crate::model::Escaped;
 
-/// Of a request, in a table.
-const SHOWN_CHARS: usize = 60;
+/// How many characters of a request's JSON a table shows.
+const MAX_REQUEST_CHARS: usize = 60;
 
 #[derive(Subcommand)]
 pub enum ApprovalsCommand {
-    /// List those that are pending
+    /// List pending approvals
     Ls {
-        /// Also those that are decided, used or expired
+        /// Also list approvals that have been decided, used or have expired
         #[arg(short, long)]
         all: bool,
-        /// Print only ids
+        /// Print only the approval ids
         #[arg(short, long, conflicts_with = "json")]
         quiet: bool,
-        /// Print one JSON object a line
+        /// Print one JSON object per line
         #[arg(long)]
         json: bool,
     },
-    /// Print one, with all of its request
+    /// Print one approval, including its full request
     Show {
-        /// Its id
+        /// The approval's id
         id: String,
     },
-    /// Print those that are pending, and then each that is made, decided or used
+    /// Print pending approvals, then keep printing as any is created, decided or used
     Watch {
-        /// Print one JSON object a line
+        /// Print one JSON object per line
         #[arg(long)]
         json: bool,
     },
-    /// Let its request through, once
+    /// Approve a request, which allows it to be made once
     Approve(Decision),
-    /// Refuse its request until it expires
+    /// Deny a request, which is then refused until the approval expires
     Deny(Decision),
 }
 
 #[derive(Args)]
 pub struct Decision {
-    /// Its id
+    /// The approval's id
     id: String,
-    /// For the requester
+    /// A comment for the requester
     #[arg(short = 'm', long, value_name = "TEXT")]
     comment: Option<String>,
 }
@@ -57,23 +59,23 @@ pub async fn dispatch(client: &Client, command: Option<ApprovalsCommand>) -> Res
         ApprovalsCommand::Ls { all, quiet, json } => {
             let approvals = list(client, all).await?;
             match (quiet, json) {
-                (true, _) => approvals.iter().try_for_each(|approval| say(&approval.id))?,
-                (_, true) => approvals.iter().try_for_each(|approval| say(as_json(approval)))?,
+                (true, _) => approvals.iter().try_for_each(|approval| print_line(&approval.id))?,
+                (_, true) => approvals.iter().try_for_each(|approval| print_line(to_json(approval)))?,
                 _ => table::print(
                     ["APPROVAL", "STATE", "REQUESTER", "ACTION", "TARGET", "REASON", "REQUEST"],
-                    approvals.iter().map(row),
+                    approvals.iter().map(table_row),
                 )?,
             }
         }
         ApprovalsCommand::Show { id } => {
-            let found = client.approvals().get_approval(v1::GetApprovalRequest { approval_id: id }).await?;
-            show(&found.into_inner().approval.unwrap_or_default())?;
+            let response = client.approvals().get_approval(v1::GetApprovalRequest { approval_id: id }).await?;
+            show(&response.into_inner().approval.unwrap_or_default())?;
         }
         ApprovalsCommand::Watch { json } => {
             let mut changes =
                 client.approvals().watch_approvals(v1::WatchApprovalsRequest {}).await?.into_inner();
             while let Some(approval) = changes.message().await?.and_then(|change| change.approval) {
-                if json { say(as_json(&approval))? } else { say(Inert(&row(&approval).join("  ")))? }
+                if json { print_line(to_json(&approval))? } else { print_line(Escaped(&table_row(&approval).join("  ")))? }
             }
             bail!("the daemon has ended the watch");
         }
@@ -108,23 +110,24 @@ async fn decide(client: &Client, Decision { id, comment }: Decision, state: Appr
     show(&client.approvals().decide_approval(request).await?.into_inner().approval.unwrap_or_default())
 }
 
-fn state(approval: &v1::Approval) -> String {
+fn state_name(approval: &v1::Approval) -> String {
     json::enum_name(approval.state().as_str_name(), "APPROVAL_STATE_")
 }
 
-fn row(approval: &v1::Approval) -> [String; 7] {
+fn table_row(approval: &v1::Approval) -> [String; 7] {
     let v1::Approval { id, requester, action, target, reason, request_json, .. } = approval.clone();
-    let cut =
-        request_json.char_indices().nth(SHOWN_CHARS).map(|(end, _)| format!("{}…", &request_json[..end]));
-    let requester = table::caller(&requester, &approval.requester_login);
-    [id, state(approval), requester, action, target, reason, cut.unwrap_or(request_json)]
+    let truncated =
+        request_json.char_indices().nth(MAX_REQUEST_CHARS).map(|(end, _)| format!("{}…", &request_json[..end]));
+    let requester = table::caller_name(&requester, &approval.requester_login);
+    [id, state_name(approval), requester, action, target, reason, truncated.unwrap_or(request_json)]
 }
 
-/// The request stays the text that it is, so that no number in it is rounded.
-fn as_json(approval: &v1::Approval) -> serde_json::Value {
+/// Converts an approval to JSON. The request is included as a string and is not parsed, so that none of its
+/// numbers is rounded.
+fn to_json(approval: &v1::Approval) -> serde_json::Value {
     json!({
         "id": approval.id,
-        "state": state(approval),
+        "state": state_name(approval),
         "requester": approval.requester,
         "requester_login": approval.requester_login,
         "tenant": approval.tenant,
@@ -142,9 +145,9 @@ fn as_json(approval: &v1::Approval) -> serde_json::Value {
 }
 
 fn show(approval: &v1::Approval) -> Result<()> {
-    for (name, value) in as_json(approval).as_object().into_iter().flatten() {
+    for (name, value) in to_json(approval).as_object().into_iter().flatten() {
         if let Some(text) = value.as_str().filter(|text| !text.is_empty()) {
-            say(format_args!("{name:12}  {}", Inert(text)))?;
+            print_line(format_args!("{name:12}  {}", Escaped(text)))?;
         }
     }
     Ok(())

@@ -1,4 +1,7 @@
-//! The command line. The comments on its fields are the text of `--help`.
+//! The clap definition of the command line, and the conversion of its flags to API messages.
+//!
+//! The doc comments on the clap variants and fields are the `--help` text and the man pages. Commands that
+//! have subcommands, such as `image` and `mcp`, define those in their own modules.
 
 use std::path::{Component, PathBuf};
 use std::time::Duration;
@@ -8,7 +11,7 @@ use sandboxd_proto::v1;
 
 use super::approvals::ApprovalsCommand;
 use super::audit::AuditArgs;
-use super::egress::{Destinations, EgressFlags};
+use super::egress::{DestinationFlags, EgressFlags};
 use super::images::ImageArgs;
 use super::mcp::McpCommand;
 use super::snapshots::SnapshotCommand;
@@ -26,11 +29,15 @@ Examples:
 
 Environment:
   SANDBOXD_ADDRESS     The daemon's socket, or https://HOST:PORT [default: /run/sandboxd/sandboxd.sock]
-  SANDBOXD_CA_FILE     What a remote daemon's certificate is checked against [default: this host's roots]
-  SANDBOXD_CERT_FILE   Your client certificate, with SANDBOXD_KEY_FILE
-  SANDBOXD_TOKEN       Your token; or SANDBOXD_TOKEN_FILE, which is read for each request
-  SANDBOXD_STEP        The step to name in the audit log; TRACEPARENT gives the trace
-  SANDBOXD_LOG         What to log, such as `debug`; SANDBOXD_LOG_FORMAT=json makes each line an object";
+  SANDBOXD_CA_FILE     The CA certificates that verify a remote daemon [default: this host's trusted roots]
+  SANDBOXD_CERT_FILE   Your client certificate for a remote daemon
+  SANDBOXD_KEY_FILE    The private key of your client certificate
+  SANDBOXD_TOKEN       Your bearer token for a remote daemon
+  SANDBOXD_TOKEN_FILE  A file that holds the token, read for each request; overrides SANDBOXD_TOKEN
+  SANDBOXD_STEP        The step name to record with your requests in the audit log
+  TRACEPARENT          The W3C trace context to send with your requests
+  SANDBOXD_LOG         The log level or filter, such as `debug`
+  SANDBOXD_LOG_FORMAT  `text`, or `json` for one object per line [default: text]";
 
 const EXIT_STATUS: &str = "\
 Exits with the command's status; 124 on a timeout, 125 if sandboxd refused or failed, 126 or 127 if the \
@@ -46,9 +53,10 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run one command in a Run of its own
+    /// Run one command in a new Run, and destroy the Run afterwards
     ///
-    /// If no daemon is running and SANDBOXD_ADDRESS is unset, a private one is started. That needs root.
+    /// If no daemon is running and SANDBOXD_ADDRESS is not set, this starts a private daemon for the duration
+    /// of the command, which requires root.
     #[command(after_help = EXIT_STATUS)]
     Run(RunArgs),
     /// Create a Run and print its id
@@ -58,42 +66,43 @@ pub enum Command {
     Exec(ExecArgs),
     /// Copy a file or a folder into or out of a Run
     ///
-    /// As with `cp -r`, a source goes into a destination folder that exists; `FOLDER/.` copies what a folder
-    /// holds. Symlinks that lead out of a downloaded folder are skipped.
+    /// As with `cp -r`, if the destination is an existing folder, the source is copied into it. Write
+    /// `FOLDER/.` to copy a folder's contents instead of the folder. When a folder is copied out of a Run,
+    /// symlinks that point outside it are skipped.
     Cp(CopyArgs),
     /// List Runs
     Ls(ListArgs),
-    /// Show live Runs, with their use against their caps
+    /// Show live Runs with their resource usage and caps
     Top {
-        /// Print one table and exit, as it does where there is no terminal
+        /// Print one table and exit. This is the default if stdout is not a terminal
         #[arg(long)]
         once: bool,
     },
-    /// Print a Run as JSON, with its usage, what is enforced on it, and its calls
+    /// Print a Run as JSON, including its usage, its confinement and its calls
     Inspect {
         /// The Run's id
         run: String,
     },
     /// Change a live Run's deadline, egress or secrets
     Update(UpdateArgs),
-    /// Stop every process of a Run, until it is resumed
+    /// Freeze every process of a Run until it is resumed
     ///
-    /// Its deadline and its calls' timeouts still hold.
+    /// The Run's deadline and the timeouts of its calls keep counting down while it is paused.
     Pause {
         /// The Run's id
         run: String,
     },
-    /// Let a paused Run go on
+    /// Resume a paused Run
     Resume {
         /// The Run's id
         run: String,
     },
-    /// Save a Run under a name, to make copies of it
+    /// Create, list and remove snapshots, from which copies of a Run can be made
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
     /// Destroy Runs
     Rm {
-        /// Their ids
+        /// The ids of the Runs
         #[arg(required = true, value_name = "RUN")]
         runs: Vec<String>,
     },
@@ -107,30 +116,34 @@ pub enum Command {
         /// The call's id [default: the latest call]
         call: Option<String>,
     },
-    /// Kill a call and all its processes, or what an ended call left in the background
+    /// Kill a call and all of its processes
+    ///
+    /// If the call has already ended, this kills the processes that it left running in the background.
     Cancel {
         /// The Run's id
         run: String,
         /// The call's id
         call: String,
     },
-    /// Forward a port on this machine's loopback into a Run
+    /// Forward a port on this machine's loopback address into a Run
     Forward {
         /// The Run's id
         run: String,
-        /// The port in the Run, and a local one if that differs; 0 picks a free one
+        /// The port in the Run, optionally preceded by a different local port. A local port of 0 picks a free
+        /// one
         #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_ports)]
         ports: (u16, u16),
-        /// Serve every user of this machine [default: only you, and under sudo also the user who ran sudo]
+        /// Accept connections from every user of this machine [default: only from you and, under sudo, from
+        /// the user who ran sudo]
         #[arg(long)]
         all_users: bool,
     },
     /// Pull, import, list and remove images
     Image(ImageArgs),
-    /// Run stdio MCP servers in Runs of their own
+    /// Run and manage stdio MCP servers, each in its own Run
     #[command(subcommand)]
     Mcp(McpCommand),
-    /// List, watch and decide the requests that the policy holds
+    /// List, watch and decide the requests that are waiting for approval
     Approvals {
         #[command(subcommand)]
         command: Option<ApprovalsCommand>,
@@ -139,65 +152,75 @@ pub enum Command {
     Audit(AuditArgs),
     /// Run the daemon
     Serve(DaemonFlags),
-    /// Refuse new Runs, and let the others finish
+    /// Refuse new Runs, and let the existing Runs finish
     ///
-    /// It lasts through restarts and reboots, until `drain --undo`.
+    /// The daemon keeps draining across restarts and reboots, until you run `drain --undo`.
     Drain {
-        /// Return only when no Run is left
+        /// Wait until no Run is left
         #[arg(long)]
         wait: bool,
-        /// Fail health checks for this long before the first refusal, so that a load balancer can notice
+        /// Fail health checks for this long before refusing new Runs, so that a load balancer can stop
+        /// sending them first. At most 60s
         #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
         notice: Option<Duration>,
-        /// Take new Runs again
+        /// Stop draining, and accept new Runs again
         #[arg(long, conflicts_with_all = ["wait", "notice"])]
         undo: bool,
     },
-    /// Say what this host can enforce, and how to mend the rest
+    /// Check what this host can enforce, and say how to fix what is missing
     Doctor(DaemonFlags),
-    /// Work with the config file
+    /// Check or reload the config file
     #[command(subcommand)]
     Config(ConfigCommand),
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to print the script for
+        shell: clap_complete::Shell,
+    },
     /// Write a man page for each command into a folder
     #[command(hide = true)]
-    Manual { folder: PathBuf },
+    Manual {
+        /// The folder to write the pages into
+        folder: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {
     /// Check a config file without starting anything
     Check {
-        /// [default: /etc/sandboxd/sandboxd.toml]
+        /// The config file to check [default: /etc/sandboxd/sandboxd.toml]
         file: Option<PathBuf>,
-        /// The same as FILE
+        /// Another way to give FILE
         #[arg(long, value_name = "FILE", conflicts_with = "file")]
         config: Option<PathBuf>,
     },
-    /// Have the daemon read its config and policy again, as SIGHUP does; if either is bad, nothing changes
+    /// Make the daemon reload its config and policy, as SIGHUP does
+    ///
+    /// If either is invalid, the daemon keeps its current config and policy.
     Reload,
 }
 
+/// The flags of `serve` and `doctor`, which select the config file and override some of its settings.
 #[derive(Args)]
 pub struct DaemonFlags {
     /// The config file [default: /etc/sandboxd/sandboxd.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Where disks and records are kept [default: /var/lib/sandboxd]
+    /// The directory for the Runs' disks and the daemon's records [default: /var/lib/sandboxd]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub state_dir: Option<PathBuf>,
     /// The daemon's socket [default: /run/sandboxd/sandboxd.sock]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
-    /// The cgroup beneath which Runs go, as a path within the tree [default: the daemon's own]
-    #[arg(long, value_name = "PATH", value_parser = crate::model::plain_absolute_path)]
+    /// The parent cgroup of all Runs, as a path within the cgroup tree [default: the daemon's own cgroup]
+    #[arg(long, value_name = "PATH", value_parser = crate::model::parse_absolute_path)]
     pub cgroup_root: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// The config file of a private daemon
+    /// The config file for the private daemon that is started if no daemon is running
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     #[command(flatten)]
@@ -211,8 +234,8 @@ pub struct CreateArgs {
     #[command(flatten)]
     pub run: RunFlags,
     #[command(flatten)]
-    pub once: OnceFlags,
-    #[command(flatten, next_help_heading = "Defaults for its calls")]
+    pub request_flags: RequestFlags,
+    #[command(flatten, next_help_heading = "Defaults for the Run's calls")]
     pub context: ContextFlags,
 }
 
@@ -228,150 +251,163 @@ pub struct ExecArgs {
 pub struct UpdateArgs {
     /// The Run's id
     pub run: String,
-    /// How long it should live from now
+    /// Set the Run's deadline to this long from now, such as 10m
     #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
     pub ttl: Option<Duration>,
     #[command(flatten)]
-    pub add: Destinations,
-    /// Remove one of its rules, and end the connections that needed it; repeatable
+    pub add: DestinationFlags,
+    /// Remove an egress rule, and close the connections that are no longer allowed; repeatable
     #[arg(long, value_name = "HOST[:PORT]")]
     pub revoke: Vec<String>,
-    /// Remove one of its host ports; repeatable
+    /// Remove a host port; repeatable
     #[arg(long, value_name = "PORT")]
     pub revoke_host_port: Vec<i32>,
-    /// Remove all its rules and host ports, but for those given now
+    /// Remove all egress rules and host ports, except those added by this command
     #[arg(long)]
     pub revoke_all: bool,
-    /// Give a secret that came from your variable NAME the value that it has now; repeatable
+    /// Update a secret that you gave as `--secret NAME@HOST` to the current value of your environment
+    /// variable NAME; repeatable
     #[arg(long, value_name = "NAME")]
     pub secret: Vec<String>,
 }
 
 #[derive(Args)]
 pub struct CopyArgs {
-    /// Whose rights to use in the Run [default: the Run's user]
+    /// The user in the Run whose permissions apply to the copy [default: the Run's user]
     #[arg(short, long)]
     pub user: Option<String>,
-    /// The most that a copy out of a Run may write; a hole counts for 1/16 of its length [default: the Run's disk plus 1G]
+    /// The most data that a copy out of a Run may write. A hole in a sparse file counts as 1/16 of its length
+    /// [default: the Run's disk cap plus 1G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_size: Option<u64>,
-    /// A local path, or RUN:PATH
+    /// The source: a local path, or RUN:PATH
     #[arg(value_name = "SRC", value_hint = ValueHint::AnyPath)]
     pub source: String,
-    /// RUN:PATH, or a local path
+    /// The destination: RUN:PATH, or a local path
     #[arg(value_name = "DST", value_hint = ValueHint::AnyPath)]
     pub destination: String,
 }
 
 #[derive(Args)]
 pub struct ListArgs {
-    /// Print only ids
+    /// Print only the Run ids
     #[arg(short, long)]
     pub quiet: bool,
     /// Also list the Runs that expired or were lost in the last 24 hours
     #[arg(short, long)]
     pub all: bool,
-    /// Only Runs with this label; repeatable
+    /// List only the Runs that have this label; repeatable
     #[arg(long, value_name = "K=V", value_parser = parse_pair)]
     pub label: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Backend {
+    /// Linux namespaces, seccomp and Landlock, on the host's kernel
     Jail,
+    /// A Firecracker microVM with its own kernel
     Microvm,
 }
 
+/// The flags that describe a new Run, shared by `run`, `create` and `mcp serve`.
 #[derive(Args, Default)]
-#[command(next_help_heading = "The Run (each defaults to the profile's)")]
+#[command(next_help_heading = "The Run (defaults come from its profile)")]
 pub struct RunFlags {
-    /// The operator's named defaults and limits [default: default]
+    /// The profile in the operator's config that supplies the Run's defaults and limits [default: default]
     #[arg(long, value_name = "NAME")]
     pub profile: Option<String>,
-    /// What isolates it
+    /// The kind of sandbox that isolates the Run
     #[arg(long)]
     pub backend: Option<Backend>,
-    /// Its root filesystem: `host` for this host's programs, a local name, or a reference such as debian:13
+    /// The Run's root filesystem: `host` for this host's programs, the name of a local image, or a registry
+    /// reference such as debian:13
     #[arg(long, value_name = "NAME")]
     pub image: Option<String>,
-    /// Make it a copy of this snapshot of yours, whose caps and mounts are then the defaults
+    /// Create the Run as a copy of one of your snapshots. The snapshot's caps and mounts become the defaults
     #[arg(long, value_name = "NAME", conflicts_with = "image", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub snapshot: Option<String>,
-    /// Its CPU cap, such as 0.5
+    /// The CPU cap, in cores, such as 0.5
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub cpus: Option<f64>,
-    /// Its memory cap, such as 256M
+    /// The memory cap, such as 256M
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     pub memory: Option<u64>,
-    /// Its disk cap, such as 1G
+    /// The disk cap, such as 1G
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     pub disk: Option<u64>,
-    /// Its cap on processes and threads
+    /// The cap on the number of processes and threads
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub pids: Option<i64>,
-    /// How long it lives, such as 10m
+    /// How long the Run lives before it is destroyed, such as 10m
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     pub ttl: Option<Duration>,
-    /// Show a host folder in it, read-only unless marked rw. Its git directories stay read-only unless it is
-    /// marked rw,commit; repeatable
+    /// Mount a host folder in the Run; repeatable. The mount is read-only unless it is marked `rw`. Git
+    /// directories in it stay read-only unless it is marked `rw,commit`
     #[arg(long, value_name = "SRC[:DST][:ro|rw|rw,commit]", value_parser = parse_mount, value_hint = ValueHint::AnyPath)]
     pub mount: Vec<v1::Mount>,
     #[command(flatten)]
     pub egress: EgressFlags,
-    /// Label it; repeatable
+    /// Add a label to the Run; repeatable
     #[arg(long, value_name = "K=V", value_parser = parse_pair)]
     pub label: Vec<(String, String)>,
 }
 
+/// The flags that control whether a request is really executed: its idempotency key, and dry runs.
 #[derive(Args, Clone, Default)]
-pub struct OnceFlags {
-    /// An idempotency key: a repeat with it gets the first result, and does nothing again
+pub struct RequestFlags {
+    /// An idempotency key. Repeating the request with the same key returns the first result instead of doing
+    /// the work again
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub key: Option<String>,
-    /// Make every check, and nothing else
+    /// Check whether the request would be accepted, without carrying it out
     #[arg(long)]
     pub dry_run: bool,
 }
 
+/// The flags that set a command's execution context: its environment, user and working directory.
 #[derive(Args, Clone)]
 pub struct ContextFlags {
-    /// Set a variable, or pass on yours if no value is given; repeatable
+    /// Set an environment variable. Without `=V`, the value comes from your own environment; repeatable
     #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
     pub env: Vec<(String, String)>,
-    /// NAME, UID, NAME:GROUP or UID:GID [default: the image's, or sandbox]
+    /// The user to run as: NAME, UID, NAME:GROUP or UID:GID [default: the image's user, or sandbox]
     #[arg(short, long)]
     pub user: Option<String>,
-    /// The working directory [default: the image's, or /workspace]
+    /// The working directory [default: the image's working directory, or /workspace]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<String>,
 }
 
+/// The flags that describe a call, shared by `run` and `exec`.
 #[derive(Args, Clone)]
 #[command(next_help_heading = "The call")]
 pub struct CallFlags {
-    /// Kill it and all its processes after this long [default: the profile's; none with -t or --detach]
+    /// Kill the command and all of its processes after this long [default: the profile's timeout, or no
+    /// timeout with -t or --detach]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     pub timeout: Option<Duration>,
     #[command(flatten)]
     pub context: ContextFlags,
-    /// Start with the directory and exported variables that this session's last `sh -c` left
+    /// Run in a named shell session. The command starts with the working directory and exported variables
+    /// that the session's last `sh -c` command left
     #[arg(long, value_name = "NAME")]
     pub session: Option<String>,
-    /// Pass on stdin
+    /// Forward your stdin to the command
     #[arg(short, long)]
     pub interactive: bool,
-    /// Give it a terminal, and full control of yours; without this, your terminal gets only text and colours
+    /// Give the command a terminal, and pass its output to your terminal unfiltered. Without this flag, your
+    /// terminal receives only text and colours, and no other escape sequences
     #[arg(short, long)]
     pub tty: bool,
-    /// Leave it running, and print its id (`run` prints the Run's id first)
+    /// Start the command in the background, and print the call's id. `run` prints the Run's id first
     #[arg(short, long, conflicts_with = "interactive")]
     pub detach: bool,
-    /// Print one JSON object with its ending and output
+    /// Print one JSON object with the command's result and output
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub once: OnceFlags,
-    /// The program and its arguments. No shell is involved
+    pub request_flags: RequestFlags,
+    /// The program and its arguments, which are not interpreted by a shell
     #[arg(required = true, num_args = 1.., trailing_var_arg = true, value_name = "COMMAND", help_heading = None)]
     pub argv: Vec<String>,
 }
@@ -380,6 +416,7 @@ pub fn parse_pair(text: &str) -> Result<(String, String), String> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE".into())
 }
 
+/// Parses `KEY=VALUE`, or a bare `KEY` whose value is taken from this process's environment.
 pub fn parse_variable(text: &str) -> Result<(String, String), String> {
     let from_environment = |_| std::env::var(text).map(|value| (text.into(), value));
     parse_pair(text)
@@ -387,17 +424,19 @@ pub fn parse_variable(text: &str) -> Result<(String, String), String> {
         .map_err(|_| format!("{text} is not set here; write {text}=VALUE"))
 }
 
+/// Parses `[LOCAL:]PORT` into the local port and the port in the Run.
 fn parse_ports(text: &str) -> Result<(u16, u16), String> {
     let (local, remote) = text.split_once(':').unwrap_or((text, text));
     let ports = local.parse().ok().zip(remote.parse().ok().filter(|port| *port != 0));
     ports.ok_or("write PORT or LOCAL:PORT, with ports up to 65535".into())
 }
 
-/// The daemon takes only absolute paths, and knows nothing of this process's directory.
+/// Parses a `--mount` value and makes its source absolute, because the daemon accepts only absolute paths and
+/// does not know this process's working directory.
 fn parse_mount(text: &str) -> Result<v1::Mount, String> {
     let (source, target, writable, allow_commits) = Mount::split(text)?;
     let mut absolute = PathBuf::new();
-    // By name alone: whether a symlink may be followed is the daemon's to decide.
+    // Resolve `..` lexically and do not canonicalize, because the daemon decides whether to follow a symlink.
     for part in std::path::absolute(source).map_err(|error| format!("{source:?}: {error}"))?.components() {
         match part {
             Component::ParentDir => _ = absolute.pop(),
@@ -426,14 +465,14 @@ impl RunFlags {
             Some(Backend::Microvm) => v1::Backend::Microvm,
         };
         let [memory_bytes, disk_bytes] = [self.memory, self.disk].map(|size| size.map(|bytes| bytes as i64));
-        let (egress, secrets) = self.egress.into_wire()?;
+        let (egress, secrets) = self.egress.into_proto()?;
         Ok(v1::CreateRunRequest {
             profile: self.profile.unwrap_or_default(),
             backend: backend.into(),
             image: self.image.unwrap_or_default(),
             snapshot: self.snapshot.unwrap_or_default(),
             caps: Some(v1::Caps { cpus: self.cpus, memory_bytes, disk_bytes, pids: self.pids }),
-            ttl: self.ttl.map(wire_duration),
+            ttl: self.ttl.map(to_proto_duration),
             mounts: self.mount,
             labels: self.label.into_iter().collect(),
             egress: Some(egress),
@@ -443,7 +482,8 @@ impl RunFlags {
     }
 }
 
-/// One too long for the wire stays too long, so that the daemon refuses it.
-pub fn wire_duration(duration: Duration) -> prost_types::Duration {
+/// Converts a duration for the API. A duration that protobuf cannot represent becomes the largest one that it
+/// can, so that the daemon refuses it as too long.
+pub fn to_proto_duration(duration: Duration) -> prost_types::Duration {
     duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
 }

@@ -1,4 +1,7 @@
-//! `sandboxd audit`. The comments on its fields are the text of `--help`.
+//! `sandboxd audit`: prints the daemon's audit log, and verifies its hash chain.
+//!
+//! `audit verify PATH` reads the files directly and needs no daemon. The doc comments on the clap variants
+//! and fields are the `--help` text.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -9,10 +12,10 @@ use clap::{Args, Subcommand};
 use sandboxd_proto::v1;
 
 use super::client::Client;
-use super::say;
+use super::print_line;
 use crate::audit::{self, Anchors, Record};
 use crate::model::units::parse_duration;
-use crate::model::{Digest, Inert};
+use crate::model::{Digest, Escaped};
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -22,7 +25,7 @@ pub struct AuditArgs {
     /// Keep printing records as they are written
     #[arg(short, long)]
     follow: bool,
-    /// Print JSON Lines, exactly as they were hashed
+    /// Print the records as JSON Lines, byte for byte as they were hashed
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -30,47 +33,50 @@ pub struct AuditArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Only records with")]
+#[command(next_help_heading = "Filters")]
 struct FilterFlags {
-    /// This tenant
+    /// Show only the records of this tenant
     #[arg(long, value_name = "NAME")]
     tenant: Option<String>,
-    /// This caller: a login name, uid:1000, or a remote one such as acme/alice
+    /// Show only the records of this caller: a login name, a uid such as uid:1000, or a remote caller such as
+    /// acme/alice
     #[arg(long, value_name = "NAME")]
     caller: Option<String>,
-    /// This Run, or this MCP session
+    /// Show only the records of this Run or MCP session
     #[arg(long, value_name = "ID")]
     run: Option<String>,
-    /// This action, such as exec or call_tool
+    /// Show only the records with this action, such as exec or call_tool
     #[arg(long, value_name = "NAME")]
     action: Option<String>,
-    /// This outcome, such as refused
+    /// Show only the records with this outcome, such as refused
     #[arg(long, value_name = "NAME")]
     outcome: Option<String>,
-    /// This step
+    /// Show only the records with this step name, which callers set with SANDBOXD_STEP
     #[arg(long, value_name = "NAME")]
     step: Option<String>,
-    /// This trace id
+    /// Show only the records with this trace id
     #[arg(long, value_name = "ID")]
     trace: Option<String>,
-    /// A time from this on: how long ago, such as 10m, or one in UTC, such as 2030-01-31T08:00:00Z
+    /// Show only the records from this time on. Give a duration before now, such as 10m, or a time in UTC,
+    /// such as 2030-01-31T08:00:00Z
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<SystemTime>,
-    /// A higher number than this
+    /// Show only the records whose sequence number is higher than this
     #[arg(long, value_name = "SEQ")]
     after_seq: Option<i64>,
 }
 
 #[derive(Subcommand)]
 enum AuditCommand {
-    /// Check that no record was changed, removed or moved, and print the hash of the last
+    /// Check that no record was changed, removed or moved, and print the latest hash
     Verify {
-        /// A log's folder, or an export of all its records; this needs no daemon [default: the daemon's log]
+        /// An audit log's folder, or a file with all of its records. With a path, no daemon is needed
+        /// [default: the daemon's log]
         path: Option<PathBuf>,
-        /// A hash that you kept elsewhere, which the chain must have
+        /// A record's hash that you saved earlier. The check fails unless the log contains that record
         #[arg(long, value_name = "HASH", value_parser = parse_hash)]
         head: Option<Digest>,
-        /// The hash of the last record that was archived
+        /// If older records were archived, the hash of the last archived record
         #[arg(long, value_name = "HASH", value_parser = parse_hash)]
         after: Option<Digest>,
     },
@@ -100,9 +106,9 @@ pub async fn dispatch(AuditArgs { command, follow, json, filter }: AuditArgs) ->
     while let Some(batch) = batches.message().await? {
         for line in batch.records_json {
             if json {
-                say(line)?
+                print_line(line)?
             } else {
-                say(Inert(&describe(serde_json::from_str(&line)?, &batch.logins)))?
+                print_line(Escaped(&format_record(serde_json::from_str(&line)?, &batch.logins)))?
             }
         }
     }
@@ -123,14 +129,16 @@ async fn verify(path: Option<PathBuf>, anchors: Anchors) -> Result<()> {
             .into_inner();
         (verified.records as u64, verified.head)
     };
-    Ok(say(format_args!("The chain of {records} records holds. Its head is {head}"))?)
+    Ok(print_line(format_args!("The chain of {records} records holds. Its head is {head}"))?)
 }
 
-/// What a caller may have chosen is quoted, so that it cannot pass for another field.
-fn describe(Record { seq, time, entry, .. }: Record, logins: &BTreeMap<String, String>) -> String {
+/// Formats a record as one line. `logins` maps callers to their login names.
+///
+/// Values that a caller could have chosen are quoted, so that they cannot be mistaken for other fields.
+fn format_record(Record { seq, time, entry, .. }: Record, logins: &BTreeMap<String, String>) -> String {
     let caller = logins.get(&entry.caller).cloned().unwrap_or(entry.caller);
     let caller = if caller.contains(' ') { format!("{caller:?}") } else { caller };
-    let mut words = vec![
+    let mut parts = vec![
         seq.to_string(),
         time,
         if caller.is_empty() { "-".into() } else { caller },
@@ -144,24 +152,24 @@ fn describe(Record { seq, time, entry, .. }: Record, logins: &BTreeMap<String, S
         ("id", entry.id),
         ("step", entry.step),
     ];
-    words.extend(
+    parts.extend(
         fields
             .into_iter()
             .filter(|(_, text)| !text.is_empty())
             .map(|(name, text)| format!("{name}={text:?}")),
     );
-    words.extend(entry.detail.into_iter().map(|(name, value)| format!("{name}={value}")));
-    words.join(" ")
+    parts.extend(entry.detail.into_iter().map(|(name, value)| format!("{name}={value}")));
+    parts.join(" ")
 }
 
 fn parse_time(text: &str) -> Result<SystemTime, String> {
     let ago = parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
-    let at = || {
+    let absolute = || {
         [text, &format!("{text}T00:00:00Z")]
             .into_iter()
             .find_map(|text| humantime::parse_rfc3339_weak(text).ok())
     };
-    ago.or_else(at).ok_or("write one such as 10m, 2030-01-31 or 2030-01-31T08:00:00Z".into())
+    ago.or_else(absolute).ok_or("write one such as 10m, 2030-01-31 or 2030-01-31T08:00:00Z".into())
 }
 
 fn parse_hash(text: &str) -> Result<Digest, &'static str> {

@@ -1,23 +1,33 @@
-//! `exec`, `logs` and `cancel`.
+//! `sandboxd exec`, `logs` and `cancel`. `sandboxd run` also starts its command through [`call`].
+//!
+//! This module starts a call, reports its result and chooses the exit status. `follow` streams the call's
+//! output, and `stdin` forwards its input.
 
-mod input;
+mod stdin;
 
 use anyhow::{Context, Result, bail};
 use sandboxd_proto::v1::{self, Ending, StartFailure};
 use serde_json::{Value, json};
 
-pub use self::input::Input;
-use super::args::{CallFlags, ExecArgs, wire_duration};
+pub use self::stdin::StdinForwarder;
+use super::args::{CallFlags, ExecArgs, to_proto_duration};
 use super::client::Client;
-use super::follow::{Ended, Follower};
+use super::follow::{EndedCall, Follower};
 use super::interrupts::Interrupts;
-use super::{SANDBOXD_FAILED, complain, egress, json, runs, say, terminal};
+use super::{SANDBOXD_FAILED, print_notice, egress, json, runs, print_line, terminal};
 use crate::model::limits;
 
-/// How far a call had come when it returned.
+/// How far a call had progressed when [`call`] returned. `sandboxd run --key` uses this to decide whether to
+/// destroy the Run.
+///
+/// ```text
+/// Requesting ──▶ Started ──▶ Ended
+/// ```
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
-    Asking,
+    /// The daemon has not confirmed that the call started.
+    Requesting,
+    /// The call has started, and may still be running.
     Started,
     Ended,
 }
@@ -26,24 +36,27 @@ pub async fn exec(client: &Client, mut args: ExecArgs) -> Result<i32> {
     if args.call.argv.len() > 1 && args.call.argv[0] == "--" {
         args.call.argv.remove(0);
     }
-    call(client, &args.run, args.call, false, &mut Stage::Asking, &mut Interrupts::catch()?).await
+    call(client, &args.run, args.call, false, &mut Stage::Requesting, &mut Interrupts::catch()?).await
 }
 
-pub fn wire_command(flags: &CallFlags) -> v1::Command {
+pub fn to_proto_command(flags: &CallFlags) -> v1::Command {
     v1::Command {
         argv: flags.argv.clone(),
         env: flags.context.env.iter().cloned().collect(),
         user: flags.context.user.clone().unwrap_or_default(),
         workdir: flags.context.workdir.clone().unwrap_or_default(),
         session: flags.session.clone().unwrap_or_default(),
-        timeout: flags.timeout.map(wire_duration),
+        timeout: flags.timeout.map(to_proto_duration),
         open_stdin: flags.interactive,
         terminal: flags.tty.then(terminal::size),
         ..Default::default()
     }
 }
 
-/// `is_new_run` has `--detach` print the Run's id too.
+/// Starts a call in a Run and, unless it is detached, follows it to its end. Returns the exit status.
+///
+/// If `is_new_run` is set, `--detach` prints the Run's id as well as the call's. `stage` is updated as the
+/// call progresses, so that it is also available when this function fails.
 pub async fn call(
     client: &Client,
     run_id: &str,
@@ -53,24 +66,24 @@ pub async fn call(
     interrupts: &mut Interrupts,
 ) -> Result<i32> {
     let run_id = run_id.to_owned();
-    let command = wire_command(&flags);
+    let command = to_proto_command(&flags);
     let (command, idempotency_key, dry_run) =
-        (Some(command), flags.once.key.unwrap_or_default(), flags.once.dry_run);
+        (Some(command), flags.request_flags.key.unwrap_or_default(), flags.request_flags.dry_run);
     if flags.detach {
         let request = v1::StartCallRequest { run_id, command, idempotency_key, dry_run, key_ttl: None };
-        let started = interrupts.bound(async { Ok(client.calls().start_call(request).await?) }).await?;
+        let started = interrupts.wait_for(async { Ok(client.calls().start_call(request).await?) }).await?;
         let v1::StartCallResponse { call, replayed } = started.into_inner();
         let call = call.unwrap_or_default();
         *stage = if call.result.is_some() { Stage::Ended } else { Stage::Started };
         if dry_run {
             return report_dry_run(flags.json);
         } else if is_new_run && !flags.json {
-            say(&call.run_id)?;
+            print_line(&call.run_id)?;
         }
-        say(if flags.json { with_replayed(json::call(&call), replayed) } else { call.id })?;
+        print_line(if flags.json { with_replayed(json::call(&call), replayed) } else { call.id })?;
         let failure = call.result.filter(|result| result.ending() == Ending::FailedToStart);
         return Ok(failure
-            .inspect(|result| complain(&result.message))
+            .inspect(|result| print_notice(&result.message))
             .map_or(0, |result| exit_status(&result, None)));
     }
 
@@ -83,17 +96,17 @@ pub async fn call(
         dry_run,
         ..Default::default()
     };
-    let follower = interrupts.bound(Follower::start(client, request, !flags.json)).await?;
+    let follower = interrupts.wait_for(Follower::start(client, request, !flags.json)).await?;
     let replayed = follower.is_replayed;
     *stage = Stage::Started;
     if dry_run {
         return report_dry_run(flags.json);
-    } else if let Some(signal) = interrupts.last() {
-        // Dropping the stream cancels the call, unless it has a key.
+    } else if let Some(signal) = interrupts.last_signal() {
+        // Returning drops the stream, which cancels the call unless it has an idempotency key.
         return Ok(128 + signal);
     }
     let mut input = flags.interactive.then(|| follower.input());
-    // No output of the earlier call is shown until this is known to be the same request.
+    // A replayed call's output is shown only after stdin has been found to match the original request's.
     if let Some(signal) = compare_stdin(input.as_mut().filter(|_| replayed), interrupts).await? {
         return Ok(128 + signal);
     }
@@ -101,26 +114,28 @@ pub async fn call(
     let ended = follower.interact(input.as_mut(), flags.tty, interrupts).await?;
     drop(raw_mode);
     *stage = Stage::Ended;
-    // Another request with this key may have written to the call meanwhile.
-    let unchecked = input.as_mut().filter(|_| has_key && interrupts.last().is_none());
-    if let Some(signal) = compare_stdin(unchecked, interrupts).await? {
+    // Compare again, because another request with the same key may have written to the call's stdin
+    // meanwhile.
+    let input_to_compare = input.as_mut().filter(|_| has_key && interrupts.last_signal().is_none());
+    if let Some(signal) = compare_stdin(input_to_compare, interrupts).await? {
         return Ok(128 + signal);
     }
 
     let result = ended.call.result.clone().unwrap_or_default();
     if flags.json {
-        say(with_replayed(json::outcome(&with_output(client, ended).await), replayed))?;
+        print_line(with_replayed(json::call_with_output(&with_output(client, ended).await), replayed))?;
     } else {
         egress::report_denials(&result);
-        if result.ending() != Ending::Exited && interrupts.last().is_none() {
-            complain(&result.message);
+        if result.ending() != Ending::Exited && interrupts.last_signal().is_none() {
+            print_notice(&result.message);
         }
     }
-    Ok(exit_status(&result, interrupts.last()))
+    Ok(exit_status(&result, interrupts.last_signal()))
 }
 
-/// Returns the signal that interrupted it, if one did.
-async fn compare_stdin(input: Option<&mut Input>, interrupts: &mut Interrupts) -> Result<Option<i32>> {
+/// Checks that this process's stdin matches what the call has already received, if there is an `input`.
+/// Returns the signal that interrupted the comparison, if any.
+async fn compare_stdin(input: Option<&mut StdinForwarder>, interrupts: &mut Interrupts) -> Result<Option<i32>> {
     let Some(input) = input else { return Ok(None) };
     tokio::select! {
         compared = input.compare_with_earlier() => compared.map(|()| None),
@@ -135,32 +150,36 @@ fn with_replayed(mut object: Value, replayed: bool) -> String {
 
 pub fn report_dry_run(as_json: bool) -> Result<i32> {
     if as_json {
-        say(json!({"dry_run": true}))?
+        print_line(json!({"dry_run": true}))?
     } else {
-        complain("dry run: the command would be started")
+        print_notice("dry run: the command would be started")
     }
     Ok(0)
 }
 
-/// Output that passed the profile's limit is shown as the head and tail that the Run has kept, if it still can be.
-async fn with_output(client: &Client, Ended { call, collected }: Ended) -> v1::WaitCallResponse {
+/// Combines an ended call with its output, for `--json`.
+///
+/// If the output exceeded the profile's limit, this fetches the head and tail that the Run has kept. If that
+/// fails, or the output was within the limit, it uses the output that was collected while streaming.
+async fn with_output(client: &Client, EndedCall { call, collected }: EndedCall) -> v1::WaitCallResponse {
     let result = call.result.clone().unwrap_or_default();
     let (run_id, call_id, inline_output_bytes) =
         (call.run_id.clone(), call.id.clone(), Some(limits::OUTPUT.max as i64));
     if result.truncated
         && result.stdout_bytes.max(result.stderr_bytes) > 0
-        && let Ok(kept) =
+        && let Ok(response) =
             client.calls().wait_call(v1::WaitCallRequest { run_id, call_id, inline_output_bytes }).await
     {
-        return kept.into_inner();
+        return response.into_inner();
     }
-    let is_short = result.truncated
+    let is_incomplete = result.truncated
         || [result.stdout_bytes, result.stderr_bytes] != collected.each_ref().map(|data| data.len() as i64);
     let [stdout, stderr] = collected
-        .map(|data| Some(v1::Output { data: data.into(), truncated: is_short, ..Default::default() }));
+        .map(|data| Some(v1::Output { data: data.into(), truncated: is_incomplete, ..Default::default() }));
     v1::WaitCallResponse { call: Some(call), stdout, stderr }
 }
 
+/// Maps a call's result to this process's exit status. `interrupt` is the last signal that the CLI received.
 fn exit_status(result: &v1::CallResult, interrupt: Option<i32>) -> i32 {
     match result.ending() {
         Ending::Exited => result.exit_code(),
@@ -177,13 +196,13 @@ fn exit_status(result: &v1::CallResult, interrupt: Option<i32>) -> i32 {
 pub async fn logs(client: &Client, run_id: String, call_id: Option<String>, follow: bool) -> Result<()> {
     let call_id = match call_id {
         Some(call_id) => call_id,
-        None => runs::calls(client, &run_id).await?.pop().context("the Run has had no call yet")?.id,
+        None => runs::list_calls(client, &run_id).await?.pop().context("the Run has had no call yet")?.id,
     };
     let ended = Follower::attach(client, run_id, call_id, follow).await?.finish().await?;
     if let Some(result) = ended.and_then(|ended| ended.call.result) {
         egress::report_denials(&result);
         if result.ending() != Ending::Exited {
-            complain(&result.message);
+            print_notice(&result.message);
         }
     }
     Ok(())
@@ -196,7 +215,7 @@ pub async fn cancel(client: &Client, run_id: String, call_id: String) -> Result<
         Ending::Canceled => {}
         Ending::Lost => bail!("{}", result.message),
         _ if result.background_processes > 0 => {}
-        _ => complain(&format!("it had ended already. {}", result.message)),
+        _ => print_notice(&format!("it had ended already. {}", result.message)),
     }
     Ok(())
 }

@@ -1,4 +1,7 @@
-//! Finds the daemon, and connects to it.
+//! The gRPC client that every command uses.
+//!
+//! It finds the daemon through `SANDBOXD_ADDRESS` or the default socket, can start a private daemon if none
+//! is running, and turns the daemon's errors into messages for the user.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -21,14 +24,14 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic_types::StatusExt;
 
-use super::remote::{self, Headers};
-use crate::config::{DEFAULT_SOCKET, Live, Source};
+use super::environment::{self, HeaderInterceptor};
+use crate::config::{DEFAULT_SOCKET, LiveConfig, ConfigSource};
 use crate::daemon::PrivateDaemon;
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
 
-/// The flag that sets each field which an error may name.
-const FLAGS: [(&str, &str); 14] = [
+/// Maps the API fields that the daemon's errors can name to the flags that set them.
+const FLAG_FOR_FIELD: [(&str, &str); 14] = [
     ("backend", "--backend"),
     ("caps.cpus", "--cpus"),
     ("caps.disk_bytes", "--disk"),
@@ -45,11 +48,11 @@ const FLAGS: [(&str, &str); 14] = [
     ("ttl", "--ttl"),
 ];
 
-/// Connects again by itself after the daemon has restarted.
+/// A connection to the daemon, which reconnects automatically after the daemon restarts.
 #[derive(Clone)]
-pub struct Client(Link);
+pub struct Client(Transport);
 
-type Link = InterceptedService<Channel, Headers>;
+type Transport = InterceptedService<Channel, HeaderInterceptor>;
 
 impl Client {
     pub async fn connect() -> Result<Self> {
@@ -58,27 +61,28 @@ impl Client {
         })
     }
 
-    /// Gives nothing if no address was named and no daemon is at the default one.
+    /// Connects to the daemon. Returns `None` if `SANDBOXD_ADDRESS` is not set and no daemon is listening on
+    /// the default socket.
     pub async fn connect_if_running() -> Result<Option<Self>> {
-        let named = remote::variable(ADDRESS_VARIABLE);
-        if let Some(url) = named.as_ref().filter(|address| address.starts_with("https://")) {
+        let address_setting = environment::variable(ADDRESS_VARIABLE);
+        if let Some(url) = address_setting.as_ref().filter(|address| address.starts_with("https://")) {
             let connect = async {
                 anyhow::Ok(
-                    with_windows(Endpoint::from_shared(url.clone())?)
-                        .tls_config(remote::tls()?)?
+                    with_flow_control_windows(Endpoint::from_shared(url.clone())?)
+                        .tls_config(environment::tls()?)?
                         .connect()
                         .await?,
                 )
             };
             let channel = connect.await.with_context(|| format!("connect to {url}"))?;
-            return Ok(Some(Self(Link::new(channel, Headers { is_remote: true }))));
+            return Ok(Some(Self(Transport::new(channel, HeaderInterceptor { is_remote: true }))));
         }
-        let path = named.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
+        let path = address_setting.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
         let is_absent =
             |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
         match UnixStream::connect(&path).await {
-            Ok(_) => Ok(Some(Self::at(&path))),
-            Err(error) if named.is_none() && is_absent(&error) => Ok(None),
+            Ok(_) => Ok(Some(Self::for_socket(&path))),
+            Err(error) if address_setting.is_none() && is_absent(&error) => Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 bail!(
                     "you may not connect to {}; use sudo, or join the daemon's socket_group",
@@ -89,8 +93,9 @@ impl Client {
         }
     }
 
-    /// Does `work` on the daemon that is running, or else on a private one that reads `config`.
-    pub async fn with_any_daemon<T>(
+    /// Calls `work` with a client of the running daemon. If no daemon is running, this starts a private
+    /// daemon with the config file `config`, and stops it afterwards.
+    pub async fn with_running_or_private_daemon<T>(
         config: Option<&Path>,
         work: impl AsyncFnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
@@ -106,67 +111,70 @@ impl Client {
             "no daemon is running, and a private one needs root; use sudo, or start one with `sudo sandboxd serve`"
         );
         let daemon =
-            PrivateDaemon::start(Live::load(Source { file: config.map(Into::into), ..Source::default() })?)
+            PrivateDaemon::start(LiveConfig::load(ConfigSource { file: config.map(Into::into), ..ConfigSource::default() })?)
                 .await?;
-        let outcome = work(&Self::at(&daemon.socket())).await;
+        let outcome = work(&Self::for_socket(&daemon.socket())).await;
         daemon.stop().await?;
         outcome
     }
 
-    pub fn at(path: &Path) -> Self {
+    /// Creates a client for the Unix socket at `path`, which connects on its first request.
+    pub fn for_socket(path: &Path) -> Self {
         let path = path.to_owned();
         let connector = tower::service_fn(move |_| {
             let path = path.clone();
             async move { UnixStream::connect(path).await.map(TokioIo::new) }
         });
         let channel =
-            with_windows(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(connector);
-        Self(Link::new(channel, Headers { is_remote: false }))
+            with_flow_control_windows(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(connector);
+        Self(Transport::new(channel, HeaderInterceptor { is_remote: false }))
     }
 
-    pub fn approvals(&self) -> ApprovalServiceClient<Link> {
+    pub fn approvals(&self) -> ApprovalServiceClient<Transport> {
         ApprovalServiceClient::new(self.0.clone())
     }
 
-    pub fn audit(&self) -> AuditServiceClient<Link> {
+    pub fn audit(&self) -> AuditServiceClient<Transport> {
         AuditServiceClient::new(self.0.clone())
     }
 
-    pub fn host(&self) -> HostServiceClient<Link> {
+    pub fn host(&self) -> HostServiceClient<Transport> {
         HostServiceClient::new(self.0.clone())
     }
 
-    pub fn images(&self) -> ImageServiceClient<Link> {
+    pub fn images(&self) -> ImageServiceClient<Transport> {
         ImageServiceClient::new(self.0.clone())
     }
 
-    pub fn runs(&self) -> RunServiceClient<Link> {
+    pub fn runs(&self) -> RunServiceClient<Transport> {
         RunServiceClient::new(self.0.clone())
     }
 
-    /// `--json` asks for all the output that is kept, which is more than the usual limit.
-    pub fn calls(&self) -> CallServiceClient<Link> {
+    /// Returns a call client with no limit on the size of a response. `--json` requests all of the output
+    /// that the Run has kept, which can exceed tonic's default limit.
+    pub fn calls(&self) -> CallServiceClient<Transport> {
         CallServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
-    pub fn files(&self) -> FileServiceClient<Link> {
+    pub fn files(&self) -> FileServiceClient<Transport> {
         FileServiceClient::new(self.0.clone())
     }
 
-    pub fn mcp(&self) -> McpServiceClient<Link> {
+    pub fn mcp(&self) -> McpServiceClient<Transport> {
         McpServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
-    pub fn snapshots(&self) -> SnapshotServiceClient<Link> {
+    pub fn snapshots(&self) -> SnapshotServiceClient<Transport> {
         SnapshotServiceClient::new(self.0.clone())
     }
 
-    pub fn ports(&self) -> PortServiceClient<Link> {
+    pub fn ports(&self) -> PortServiceClient<Transport> {
         PortServiceClient::new(self.0.clone())
     }
 }
 
-/// `fetch` takes a page's token, and gives that page and the next one's token.
+/// Collects every page of a listing. `fetch` takes a page token, and returns that page's items and the next
+/// page's token.
 pub async fn all_pages<T>(fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
     let (mut all, mut token) = fetch(String::new()).await?;
     while !token.is_empty() {
@@ -177,8 +185,9 @@ pub async fn all_pages<T>(fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)
     Ok(all)
 }
 
-/// Far apart, so that one stalled forwarded connection does not stall the others.
-fn with_windows(endpoint: Endpoint) -> Endpoint {
+/// Sets the HTTP/2 flow-control windows. The connection's window is much larger than a stream's, so that one
+/// stalled stream of `sandboxd forward` does not stall the others.
+fn with_flow_control_windows(endpoint: Endpoint) -> Endpoint {
     endpoint.initial_stream_window_size(512 << 10).initial_connection_window_size(64 << 20)
 }
 
@@ -192,24 +201,26 @@ fn socket_path(address: &str) -> Result<PathBuf> {
     }
 }
 
-/// The stable reason of an error that the daemon gave. One without it comes from the connection.
-pub fn reason(status: &Status) -> Option<String> {
+/// Returns the stable reason code of an error from the daemon, such as `RUN_NOT_FOUND`. An error without a
+/// reason code comes from the connection and not from the daemon.
+pub fn error_reason(status: &Status) -> Option<String> {
     status.get_details_error_info().map(|info| info.reason)
 }
 
-/// Whether the connection broke, or the daemon ended an open request because its credentials had ended.
-/// A new request may succeed in both cases, since the token's file is read again for it.
+/// Returns whether the connection broke, or the daemon ended an open request because the caller's credentials
+/// were no longer valid. A retry may succeed in both cases, because each request reads the token file again.
 pub fn is_interruption(status: &Status) -> bool {
     status.get_details_error_info().is_none_or(|info| info.metadata.contains_key("interrupted"))
 }
 
-/// The daemon's message, naming a flag where it names a field.
-pub fn describe(status: &Status) -> String {
-    if reason(status).is_none() {
+/// Formats an error for the user. If the daemon's message starts with an API field that has a flag, the
+/// flag's name replaces the field's.
+pub fn describe_status(status: &Status) -> String {
+    if error_reason(status).is_none() {
         return format!("the connection to the daemon failed: {}", status.message());
     }
     let renamed = status.message().split_once(": ").and_then(|(field, problem)| {
-        let (_, flag) = FLAGS.iter().find(|(known, _)| field.split('[').next() == Some(known))?;
+        let (_, flag) = FLAG_FOR_FIELD.iter().find(|(known, _)| field.split('[').next() == Some(known))?;
         Some(format!("{flag}: {problem}"))
     });
     renamed.unwrap_or_else(|| status.message().into())

@@ -1,4 +1,6 @@
-//! `cp`: files and folders, into and out of a Run.
+//! `sandboxd cp`: copies files and folders into and out of a Run.
+//!
+//! This module decides the direction and implements uploads. `download` implements copying out of a Run.
 
 use std::fs::{self, File};
 use std::future::ready;
@@ -8,16 +10,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use futures_util::{StreamExt, stream};
-use sandboxd_archive::{Packer, Problem, data_extents};
+use sandboxd_archive::{Packer, PackError, data_extents};
 use sandboxd_proto::v1::{self, Finish, Location, upload_archive_request, write_file_request};
 
 use super::args::CopyArgs;
 use super::client::{self, Client};
 use super::download::download;
-use super::produce::produce;
+use super::upload_stream::stream_from_writer;
 use crate::model::RunId;
 
-/// Returns the exit status.
+/// Runs `sandboxd cp`, and returns the exit status.
 pub async fn copy(
     client: &Client,
     CopyArgs { user, max_size, source, destination }: CopyArgs,
@@ -34,7 +36,8 @@ pub async fn copy(
     }
 }
 
-/// The name that a source takes inside a destination folder. It always comes from the user, never from the Run.
+/// Returns the name that `source` gets inside a destination folder, or `None` if it has no name of its own,
+/// as with `FOLDER/.`. The name always comes from the user's argument, and never from the untrusted Run.
 pub fn name_in_folder(source: &str) -> Option<&str> {
     source.trim_end_matches('/').rsplit('/').next().filter(|name| !["", ".", ".."].contains(name))
 }
@@ -56,12 +59,12 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
     let path = PathBuf::from(source);
     let (sent, producer) = if metadata.is_dir() {
         use upload_archive_request::Part;
-        let (content, producer) = produce(move |out| {
+        let (content, producer) = stream_from_writer(move |out| {
             let mut packer = Packer::new(out);
             packer.add_root(&path)?;
             packer
                 .pack(&path, report_skipped)
-                .map_err(|Problem(name, error)| io::Error::new(error.kind(), format!("{name:?}: {error}")))
+                .map_err(|PackError(name, error)| io::Error::new(error.kind(), format!("{name:?}: {error}")))
         });
         let parts = stream::once(ready(Part::Start(to)))
             .chain(content.map(|data| data.map_or(Part::Finish(Finish {}), Part::Data)));
@@ -75,11 +78,11 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
         )
     } else {
         use write_file_request::{Part, Start};
-        // As cp does: a file that exists keeps its mode, and a new one gets the source's.
+        // As with `cp`, an existing file keeps its mode, and a new file gets the source's mode.
         let mode = stat(client, &to).await.is_err().then_some((metadata.mode() & 0o777) as i32);
         let has_holes = |file: File| data_extents(&file, metadata.len()).is_some();
         let is_sparse = metadata.is_file() && File::open(&path).is_ok_and(has_holes);
-        let (content, producer) = produce(move |out| io::copy(&mut File::open(path)?, out).map(drop));
+        let (content, producer) = stream_from_writer(move |out| io::copy(&mut File::open(path)?, out).map(drop));
         let start = Start { location: Some(to), mode };
         let start = if is_sparse { Part::SparseStart(start) } else { Part::Start(start) };
         let parts = stream::once(ready(start))
@@ -93,13 +96,13 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
             producer,
         )
     };
-    // If the upload stopped short, the cause is on this side.
-    if sent.as_ref().is_err_and(|status| client::reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
+    // An incomplete upload means that reading the local source failed, so report that error instead.
+    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
         producer.await?.with_context(|| format!("read {source}"))?;
     }
     Ok(sent?)
 }
 
 fn report_skipped(name: &Path) {
-    super::complain(&format!("skipped {name:?}, which is not a file, a folder or a link"));
+    super::print_notice(&format!("skipped {name:?}, which is not a file, a folder or a link"));
 }

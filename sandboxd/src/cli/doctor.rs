@@ -1,6 +1,7 @@
-//! `doctor`: what this host can enforce, and how to mend the rest.
+//! `sandboxd doctor`: checks what this host can enforce, and says how to fix what is missing.
 //!
-//! A feature that is present may still not work, so the last checks run a command in a real jail and a real microVM.
+//! A kernel feature can be present and still not work. The last checks therefore start a private daemon, and
+//! run a command in a real jail and a real microVM.
 
 use std::fs;
 use std::path::Path;
@@ -9,16 +10,17 @@ use anyhow::{Context, Result, ensure};
 use sandboxd_proto::v1;
 
 use super::client::Client;
-use super::{describe, say};
+use super::{describe_error, print_line};
 use crate::backend::microvm;
-use crate::config::Live;
+use crate::config::LiveConfig;
 use crate::daemon::PrivateDaemon;
 use crate::host::{cgroup, disk};
-use crate::model::{BASE_IMAGE, BackendKind, Inert};
+use crate::model::{BASE_IMAGE, BackendKind, Escaped};
 
-/// The first with Landlock ABI 2 and id-mapped layers in an overlay.
-const OLDEST_KERNEL: (u32, u32) = (5, 19);
+/// Linux 5.19 is the first version with Landlock ABI 2 and with id-mapped layers in an overlay filesystem.
+const MIN_KERNEL_VERSION: (u32, u32) = (5, 19);
 
+/// Prints the result of each check, and counts the failures.
 #[derive(Default)]
 struct Report {
     failures: u32,
@@ -28,17 +30,18 @@ impl Report {
     fn check(&mut self, subject: &str, finding: Result<String>) -> Result<()> {
         self.failures += u32::from(finding.is_err());
         match finding {
-            Ok(found) => line("ok", subject, &found),
-            Err(error) => line("FAIL", subject, &describe(&error)),
+            Ok(found) => print_finding("ok", subject, &found),
+            Err(error) => print_finding("FAIL", subject, &describe_error(&error)),
         }
     }
 }
 
-fn line(verdict: &str, subject: &str, text: &str) -> Result<()> {
-    Ok(say(format_args!("{verdict:5} {subject:16} {}", Inert(text)))?)
+fn print_finding(status: &str, subject: &str, text: &str) -> Result<()> {
+    Ok(print_line(format_args!("{status:5} {subject:16} {}", Escaped(text)))?)
 }
 
-pub async fn examine(config: Result<Live>) -> Result<i32> {
+/// Runs all checks and prints their results. Returns the exit status, which is 1 if any check failed.
+pub async fn check_host(config: Result<LiveConfig>) -> Result<i32> {
     let mut report = Report::default();
     let profiles =
         config.as_ref().map(|config| config.get().profiles.keys().cloned().collect::<Vec<_>>().join(", "));
@@ -46,46 +49,46 @@ pub async fn examine(config: Result<Live>) -> Result<i32> {
         "config",
         profiles.map(|names| format!("profiles: {names}")).map_err(|error| anyhow::anyhow!("{error:#}")),
     )?;
-    report.check("root", root())?;
-    report.check("kernel", kernel())?;
+    report.check("root", check_root())?;
+    report.check("kernel", check_kernel())?;
     report.check("cgroups", cgroup::describe_host().map(String::from))?;
-    report.check("user namespaces", user_namespaces())?;
-    report.check("loop devices", loop_devices())?;
+    report.check("user namespaces", check_user_namespaces())?;
+    report.check("loop devices", check_loop_devices())?;
     report.check("mke2fs", disk::find_mke2fs().map(|path| path.display().to_string()))?;
 
     match config.ok().filter(|_| report.failures == 0) {
-        None => line("-", "trial Run", "not tried; mend the above first")?,
+        None => print_finding("-", "trial Run", "not tried; fix the failures above first")?,
         Some(config) => try_backends(config, &mut report).await?,
     }
     Ok(i32::from(report.failures > 0))
 }
 
-fn root() -> Result<String> {
-    ensure!(rustix::process::geteuid().is_root(), "the daemon needs it, and so does this check; use sudo");
+fn check_root() -> Result<String> {
+    ensure!(rustix::process::geteuid().is_root(), "the daemon needs root, and so does this check; use sudo");
     Ok("yes".into())
 }
 
-fn kernel() -> Result<String> {
+fn check_kernel() -> Result<String> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
     ensure!(
-        version >= OLDEST_KERNEL,
+        version >= MIN_KERNEL_VERSION,
         "{release} is too old; upgrade to {}.{} or later",
-        OLDEST_KERNEL.0,
-        OLDEST_KERNEL.1
+        MIN_KERNEL_VERSION.0,
+        MIN_KERNEL_VERSION.1
     );
     Ok(release)
 }
 
-fn user_namespaces() -> Result<String> {
+fn check_user_namespaces() -> Result<String> {
     let limit = fs::read_to_string("/proc/sys/user/max_user_namespaces")
         .context("use a kernel with CONFIG_USER_NS")?;
     ensure!(limit.trim() != "0", "they are turned off; run `sysctl user.max_user_namespaces=16384`");
     Ok(format!("up to {}", limit.trim()))
 }
 
-fn loop_devices() -> Result<String> {
+fn check_loop_devices() -> Result<String> {
     ensure!(
         Path::new("/dev/loop-control").exists(),
         "missing; run `modprobe loop`, or give this container the host's /dev"
@@ -93,11 +96,13 @@ fn loop_devices() -> Result<String> {
     Ok("/dev/loop-control".into())
 }
 
-async fn try_backends(live: Live, report: &mut Report) -> Result<()> {
-    let config = live.get();
+/// Starts a private daemon and tries a jail, and then a microVM. A host without microVM support fails the
+/// check only if a profile uses that backend.
+async fn try_backends(live_config: LiveConfig, report: &mut Report) -> Result<()> {
+    let config = live_config.get();
     let installed = microvm::describe_installation(&config.microvm);
-    let wanted = config.profiles.iter().find(|(_, profile)| profile.backend == BackendKind::Microvm);
-    let microvm_request = match wanted {
+    let microvm_profile = config.profiles.iter().find(|(_, profile)| profile.backend == BackendKind::Microvm);
+    let microvm_request = match microvm_profile {
         Some((name, _)) => v1::CreateRunRequest { profile: name.clone(), ..Default::default() },
         None => v1::CreateRunRequest {
             backend: v1::Backend::Microvm.into(),
@@ -105,27 +110,27 @@ async fn try_backends(live: Live, report: &mut Report) -> Result<()> {
             ..Default::default()
         },
     };
-    let is_wanted = wanted.is_some();
-    let daemon = match PrivateDaemon::start(live.without_rules()?).await {
+    let has_microvm_profile = microvm_profile.is_some();
+    let daemon = match PrivateDaemon::start(live_config.without_policy_and_limits()?).await {
         Ok(daemon) => daemon,
         Err(error) => return report.check("trial Run", Err(error)),
     };
-    let client = Client::at(&daemon.socket());
+    let client = Client::for_socket(&daemon.socket());
     let outcome = async {
-        match trial(&client, v1::CreateRunRequest { backend: v1::Backend::Jail.into(), ..Default::default() })
+        match trial_run(&client, v1::CreateRunRequest { backend: v1::Backend::Jail.into(), ..Default::default() })
             .await
         {
-            Ok(enforced) => describe_enforcement(&enforced)?,
+            Ok(enforcement) => report_jail_enforcement(&enforcement)?,
             Err(error) => report.check("trial Run", Err(error))?,
         }
         match installed {
-            Err(error) if !is_wanted => {
-                line("-", "microVM", &format!("not set up, and no profile asks for it ({error})"))
+            Err(error) if !has_microvm_profile => {
+                print_finding("-", "microVM", &format!("not set up, and no profile asks for it ({error})"))
             }
             Err(error) => report.check("microVM", Err(error)),
             Ok(installed) => {
-                line("ok", "Firecracker", &installed)?;
-                describe_microvm(trial(&client, microvm_request).await, report)
+                print_finding("ok", "Firecracker", &installed)?;
+                report_microvm(trial_run(&client, microvm_request).await, report)
             }
         }
     }
@@ -133,34 +138,35 @@ async fn try_backends(live: Live, report: &mut Report) -> Result<()> {
     daemon.stop().await.and(outcome)
 }
 
-fn describe_microvm(enforced: Result<v1::Enforcement>, report: &mut Report) -> Result<()> {
-    let enforced = match enforced {
-        Ok(enforced) => enforced,
+fn report_microvm(enforcement: Result<v1::Enforcement>, report: &mut Report) -> Result<()> {
+    let enforcement = match enforcement {
+        Ok(enforcement) => enforcement,
         Err(error) => return report.check("microVM", Err(error)),
     };
-    let (kernel, abi) = (enforced.guest_kernel, enforced.landlock_abi);
-    line("ok", "microVM", &format!("a guest ran a command, on Linux {kernel} with Landlock ABI {abi}"))?;
-    enforced.caveats.iter().try_for_each(|caveat| line("note", "caveat", caveat))
+    let (kernel, abi) = (enforcement.guest_kernel, enforcement.landlock_abi);
+    print_finding("ok", "microVM", &format!("a guest ran a command, on Linux {kernel} with Landlock ABI {abi}"))?;
+    enforcement.caveats.iter().try_for_each(|caveat| print_finding("note", "caveat", caveat))
 }
 
-async fn trial(client: &Client, request: v1::CreateRunRequest) -> Result<v1::Enforcement> {
+/// Creates a Run, executes `true` in it, and returns the confinement that the Run reports.
+async fn trial_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::Enforcement> {
     let run = client.runs().create_run(request).await?.into_inner().run.unwrap_or_default();
     let command = Some(v1::Command { argv: vec!["true".into()], ..Default::default() });
-    let done = client.calls().exec(v1::ExecRequest { run_id: run.id, command, ..Default::default() }).await?;
-    let result = done.into_inner().call.and_then(|call| call.result).unwrap_or_default();
+    let response = client.calls().exec(v1::ExecRequest { run_id: run.id, command, ..Default::default() }).await?;
+    let result = response.into_inner().call.and_then(|call| call.result).unwrap_or_default();
     ensure!(result.exit_code == Some(0), "{}", result.message);
     Ok(run.enforcement.unwrap_or_default())
 }
 
-fn describe_enforcement(enforced: &v1::Enforcement) -> Result<()> {
-    line("ok", "trial Run", "a jail was built and ran a command")?;
-    line("ok", "caps", "CPU, memory, processes and disk")?;
-    line("ok", "namespaces", &enforced.namespaces.join(", "))?;
-    line("ok", "seccomp", "an allowlist is in force")?;
-    line("ok", "Landlock", &format!("ABI {}", enforced.landlock_abi))?;
-    if enforced.landlock_abi < 9 {
+fn report_jail_enforcement(enforcement: &v1::Enforcement) -> Result<()> {
+    print_finding("ok", "trial Run", "a jail was built and ran a command")?;
+    print_finding("ok", "caps", "CPU, memory, processes and disk")?;
+    print_finding("ok", "namespaces", &enforcement.namespaces.join(", "))?;
+    print_finding("ok", "seccomp", "an allowlist is in force")?;
+    print_finding("ok", "Landlock", &format!("ABI {}", enforcement.landlock_abi))?;
+    if enforcement.landlock_abi < 9 {
         let text = "before ABI 9, Runs can reach Unix sockets inside mounts; mount no folder that has one";
-        line("note", "Landlock", text)?;
+        print_finding("note", "Landlock", text)?;
     }
-    enforced.caveats.iter().try_for_each(|caveat| line("note", "caveat", caveat))
+    enforcement.caveats.iter().try_for_each(|caveat| print_finding("note", "caveat", caveat))
 }

@@ -1,4 +1,9 @@
-//! The half of `cp` that copies out of a Run. Nothing that the Run says about its files is trusted.
+//! The part of `sandboxd cp` that copies out of a Run. Nothing that the Run reports about its files is
+//! trusted.
+//!
+//! Files and folders are first written to a staging folder, within a size budget. They are then passed
+//! through [`GitFilter`] and moved into place, so a download that breaks off changes nothing at the
+//! destination.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -16,7 +21,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
 
 use super::client::{self, Client};
-use super::complain;
+use super::print_notice;
 use super::copy::{name_in_folder, stat};
 use super::git_filter::GitFilter;
 use super::interrupts::Interrupts;
@@ -25,11 +30,13 @@ use crate::host::staging::{Folder, Node, Staging};
 use crate::host::unpack::{Symlinks, stage};
 use crate::model::units::GIB;
 
-/// What a download may take beyond the Run's disk by default, for files of its image and its mounts.
+/// By default a download may be this much larger than the Run's disk cap, because it may include files from
+/// the Run's image and mounts.
 const DEFAULT_EXTRA_BYTES: u64 = GIB;
+/// The maximum number of filtered paths that are reported individually.
 const MAX_REPORTED: usize = 20;
 
-/// Returns the exit status.
+/// Copies a file or folder from a Run to the local path `destination`, and returns the exit status.
 pub async fn download(
     client: &Client,
     from: Location,
@@ -41,12 +48,14 @@ pub async fn download(
         Some(size) => size,
         None => disk_cap(client, &from.run_id).await? + DEFAULT_EXTRA_BYTES,
     };
-    let typed = Path::new(destination);
-    // A symlink that the user named is followed. One that merely has the source's name is not.
-    let named = fs::canonicalize(typed).unwrap_or(typed.into());
-    let name = name_in_folder(&from.path).filter(|_| typed.is_dir());
-    let to = name.map_or(named.clone(), |name| named.join(name));
-    let is_stream = name.is_none() && typed.metadata().is_ok_and(|old| !old.is_file() && !old.is_dir());
+    let given_path = Path::new(destination);
+    // Follow a symlink only if the user named it as the destination. A symlink in the destination folder that
+    // happens to have the source's name is not followed.
+    let resolved_path = fs::canonicalize(given_path).unwrap_or(given_path.into());
+    let name = name_in_folder(&from.path).filter(|_| given_path.is_dir());
+    let to = name.map_or(resolved_path.clone(), |name| resolved_path.join(name));
+    // The destination can be a pipe or a device, such as /dev/stdout, which is written to directly.
+    let is_stream = name.is_none() && given_path.metadata().is_ok_and(|old| !old.is_file() && !old.is_dir());
 
     let (location, budget) = (Some(from.clone()), Budget::new(max_size));
     let is_folder = info.r#type() == v1::FileType::Directory;
@@ -59,12 +68,12 @@ pub async fn download(
         response.into_inner().map_ok(|chunk| chunk.data).boxed()
     };
 
-    // A signal must not end the process while the staging folder exists. A pipe or a device has no such folder, and
-    // writing to it can block for good.
+    // Catch signals, so that they cannot end the process while the staging folder exists. Do not catch them
+    // for a pipe or a device, which needs no staging folder and where a write can block forever.
     let interrupts = (is_folder || !is_stream).then(Interrupts::catch).transpose()?;
     let stop = CancellationToken::new();
-    let reader = reader(chunks, stop.clone());
-    let mut written = spawn_blocking(move || {
+    let reader = blocking_reader(chunks, stop.clone());
+    let mut writer = spawn_blocking(move || {
         if is_folder {
             receive_folder(reader, &to, info.modify_time.and_then(|time| time.try_into().ok()), budget)
         } else if is_stream {
@@ -74,25 +83,26 @@ pub async fn download(
         }
     });
     let outcome = match interrupts {
-        None => written.await?,
+        None => writer.await?,
         Some(mut interrupts) => tokio::select! {
-            outcome = &mut written => outcome?,
+            outcome = &mut writer => outcome?,
             signal = interrupts.next() => {
-                // If everything has arrived already, it is still moved into place, so no half of a copy is left.
+                // Wait for the writer. If all data has already arrived, it finishes moving the files into
+                // place, so that no partial copy is left.
                 stop.cancel();
-                let _ = written.await;
+                let _ = writer.await;
                 return Ok(128 + signal);
             }
         },
     };
-    let explained = outcome.map_err(|error| match (error.kind(), error.to_string()) {
-        // The filesystem's own quota has the same kind.
+    let outcome = outcome.map_err(|error| match (error.kind(), error.to_string()) {
+        // The filesystem's own quota gives the same error kind, but `--max-size` would not help with that.
         (io::ErrorKind::QuotaExceeded, text) if !text.contains("os error") => {
             anyhow!("{text}; raise --max-size if you expect that much")
         }
         _ => error.into(),
     });
-    explained.map(|()| 0).with_context(|| format!("copy to {destination}"))
+    outcome.map(|()| 0).with_context(|| format!("copy to {destination}"))
 }
 
 async fn disk_cap(client: &Client, run_id: &str) -> Result<u64> {
@@ -100,27 +110,29 @@ async fn disk_cap(client: &Client, run_id: &str) -> Result<u64> {
     Ok(run.and_then(|run| run.caps?.disk_bytes).unwrap_or_default() as u64)
 }
 
-/// Reading fails once `stop` is canceled.
-fn reader(
+/// Adapts a stream of chunks to a blocking reader. Reads fail once `stop` is canceled.
+fn blocking_reader(
     chunks: BoxStream<'static, Result<Bytes, tonic::Status>>,
     stop: CancellationToken,
 ) -> impl Read + use<> {
     let chunks = stream::try_unfold((chunks, stop), |(mut chunks, stop)| async move {
         let next = stop.run_until_cancelled(chunks.try_next()).await;
         let next = next.ok_or_else(|| io::Error::other("stopped by a signal"))?;
-        let chunk = next.map_err(|status| io::Error::other(client::describe(&status)))?;
+        let chunk = next.map_err(|status| io::Error::other(client::describe_status(&status)))?;
         io::Result::Ok(chunk.map(|chunk| (chunk, (chunks, stop))))
     });
     SyncIoBridge::new(StreamReader::new(chunks.boxed()))
 }
 
+/// Unpacks `archive` into the folder `to`, and creates that folder and its parents if they are missing.
 fn receive_folder(
     archive: impl Read,
     to: &Path,
     modified: Option<SystemTime>,
     budget: Budget,
 ) -> io::Result<()> {
-    // The folders that have to be made are part of what arrives, because they too can complete a git directory.
+    // Missing parent folders are added to the downloaded tree, so that the git filter sees them. Creating a
+    // folder such as `objects` could otherwise complete a git directory.
     let to = std::path::absolute(to)?;
     let existing = to.ancestors().find(|folder| folder.symlink_metadata().is_ok()).unwrap_or(&to);
     if existing == to && !to.symlink_metadata()?.is_dir() {
@@ -128,18 +140,18 @@ fn receive_folder(
     }
     let base = existing.canonicalize()?;
     let mut staging = Staging::new(&base)?;
-    let mut tree = stage(archive, &mut staging, Symlinks::Inward(report_symlink), budget)?;
+    let mut tree = stage(archive, &mut staging, Symlinks::InsideOnly(report_symlink), budget)?;
     (tree.mode, tree.modified) = (0o777, modified);
-    let mut top = None;
+    let mut only_entry = None;
     for missing in to.ancestors().take_while(|folder| *folder != existing) {
         let name = missing.file_name().ok_or(io::ErrorKind::NotFound)?;
         tree = Folder { mode: 0o777, modified: None, entries: [(name.into(), Node::Folder(tree))].into() };
-        top = Some(base.join(name));
+        only_entry = Some(base.join(name));
     }
-    install(staging, tree, &base, top)
+    install(staging, tree, &base, only_entry)
 }
 
-/// A download that fails leaves the old file whole.
+/// Writes `content` to the file `to`. If the download fails, an existing file is left intact.
 fn receive_file(
     mut content: impl Read,
     to: &Path,
@@ -157,7 +169,8 @@ fn receive_file(
     let staged = staging.add_file(info.mode as u32 & 0o777, |file| {
         if let Some(old) = to.symlink_metadata().ok().filter(fs::Metadata::is_file) {
             file.set_permissions(Permissions::from_mode(old.mode() & 0o777))?;
-            // Only root can keep another's file theirs.
+            // Keep the old file's owner if possible. Only root can give a file to another user, so ignore
+            // errors.
             let _ = std::os::unix::fs::fchown(&*file, Some(old.uid()), Some(old.gid()));
         }
         budget.copy(&mut content, file).map(drop)
@@ -166,6 +179,7 @@ fn receive_file(
     install(staging, tree, &base, Some(base.join(name)))
 }
 
+/// Writes `content` directly to the existing pipe or device `to`.
 fn receive_stream(mut content: impl Read, to: &Path, mut budget: Budget) -> io::Result<()> {
     let (mut out, mut buffer) = (File::options().write(true).open(to)?, vec![0; 256 << 10]);
     loop {
@@ -178,29 +192,32 @@ fn receive_stream(mut content: impl Read, to: &Path, mut budget: Budget) -> io::
     }
 }
 
-/// `top` is the tree's one entry, if it has only one. Leaving that out is a failure, since nothing is copied.
-fn install(staging: Staging, tree: Folder, base: &Path, top: Option<PathBuf>) -> io::Result<()> {
+/// Moves the staged `tree` into `base` through the git filter, and reports what the filter removed.
+///
+/// `only_entry` is the path of the single file or folder that is being added to `base`, if there is just one.
+/// It is an error if the filter removes that entry, because then nothing is copied.
+fn install(staging: Staging, tree: Folder, base: &Path, only_entry: Option<PathBuf>) -> io::Result<()> {
     let mut filter = GitFilter::new(base);
     let installed =
-        staging.install(tree, &mut |staging, path, arriving| filter.apply(staging, path, arriving));
-    if let Some(top) = top.filter(|top| filter.left_out.contains(top)) {
+        staging.install(tree, &mut |staging, path, incoming| filter.apply(staging, path, incoming));
+    if let Some(only_entry) = only_entry.filter(|only_entry| filter.left_out.contains(only_entry)) {
         let message = format!(
-            "git could execute or follow {top:?}, so a Run's file may not go there; choose another place"
+            "git could execute or follow {only_entry:?}, so a Run's file may not go there; choose another place"
         );
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
     }
-    let reduced =
-        filter.reduced.iter().map(|path| format!("the settings in {path:?}, except the repository's format"));
-    let mut reports = filter.left_out.iter().map(|path| format!("{path:?}")).chain(reduced);
+    let stripped_configs =
+        filter.stripped_configs.iter().map(|path| format!("the settings in {path:?}, except the repository's format"));
+    let mut reports = filter.left_out.iter().map(|path| format!("{path:?}")).chain(stripped_configs);
     for what in reports.by_ref().take(MAX_REPORTED) {
-        complain(&format!("left out what git could execute or follow: {what}"));
+        print_notice(&format!("left out what git could execute or follow: {what}"));
     }
     if let more @ 1.. = reports.count() {
-        complain(&format!("left out {more} more for the same reason"));
+        print_notice(&format!("left out {more} more for the same reason"));
     }
     installed
 }
 
 fn report_symlink(link: &Path, target: &Path) {
-    complain(&format!("skipped {link:?}, a symlink to {target:?}, which may lead out of the copy"));
+    print_notice(&format!("skipped {link:?}, a symlink to {target:?}, which may lead out of the copy"));
 }

@@ -1,4 +1,6 @@
-//! The flags for egress and secrets, and how denials are shown.
+//! The flags for a Run's network access and secrets, and the messages that report denied connections.
+//!
+//! `args` includes these flags in its commands. The doc comments on the clap fields are the `--help` text.
 
 use std::fmt::Write;
 
@@ -6,58 +8,64 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use sandboxd_proto::v1;
 
-use super::complain;
+use super::print_notice;
 use crate::model::parse_secret_name;
 use crate::model::units::parse_size;
 
+/// The flags that add to what a Run may connect to. `update` shares them with the commands that create a Run.
 #[derive(Args, Default)]
-pub struct Destinations {
-    /// Let it connect to example.com, *.example.com, *, an address or a range; no port means 80 and 443; repeatable
+pub struct DestinationFlags {
+    /// Allow connections to a host; repeatable. HOST is a name such as example.com, a wildcard such as
+    /// *.example.com or *, an IP address, or an address range. Without a port, ports 80 and 443 are allowed
     #[arg(long, value_name = "HOST[:PORT]")]
     pub allow: Vec<String>,
-    /// Put a port of the host's loopback on its own; repeatable
+    /// Make this port of the host's loopback address reachable as localhost:PORT in the Run; repeatable
     #[arg(long, value_name = "PORT")]
     pub host_port: Vec<i32>,
 }
 
+/// The flags for a new Run's network access and secrets.
 #[derive(Args, Default)]
 pub struct EgressFlags {
     #[command(flatten)]
-    destinations: Destinations,
-    /// Its cap on open connections
+    destinations: DestinationFlags,
+    /// The cap on the number of open connections
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     connections: Option<i64>,
-    /// Its cap on what they carry in all, such as 10G
+    /// The cap on the total data that the Run may send and receive, such as 10G
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     transfer: Option<u64>,
-    /// Let it use one of the operator's secrets, or with @HOST your variable NAME, and read neither; repeatable
+    /// Let the Run use a secret without being able to read it; repeatable. NAME is a secret in the operator's
+    /// config. With NAME@HOST, the value comes from your environment variable NAME, and is sent only to HOST
     #[arg(long, value_name = "NAME[@HOST]")]
     secret: Vec<String>,
-    /// Let your secret NAME go in this header too, such as X-Service-Key or 'Cookie: session={}'; repeatable
+    /// Also allow a secret given as `--secret NAME@HOST` to be sent in this header, such as X-Service-Key or
+    /// 'Cookie: session={}'; repeatable
     #[arg(long, value_name = "NAME=HEADER")]
     secret_header: Vec<String>,
 }
 
 impl EgressFlags {
-    pub fn into_wire(self) -> Result<(v1::Egress, Vec<v1::Secret>)> {
+    pub fn into_proto(self) -> Result<(v1::Egress, Vec<v1::Secret>)> {
         let egress = v1::Egress {
             allow: self.destinations.allow,
             host_ports: self.destinations.host_port,
             max_connections: self.connections,
             max_transfer_bytes: self.transfer.map(|bytes| bytes as i64),
         };
-        let mut secrets = secrets(&self.secret)?;
+        let mut secrets = parse_secrets(&self.secret)?;
         self.secret_header.iter().try_for_each(|flag| add_header(&mut secrets, flag))?;
         Ok((egress, secrets))
     }
 }
 
-/// A name that is repeated with other hosts is one secret, for all of them.
-fn secrets(flags: &[String]) -> Result<Vec<v1::Secret>> {
+/// Parses the `--secret` flags. Flags that repeat a name with different hosts become one secret that may be
+/// sent to all of those hosts.
+fn parse_secrets(flags: &[String]) -> Result<Vec<v1::Secret>> {
     let mut secrets: Vec<v1::Secret> = Vec::new();
     for flag in flags {
         let (name, host) = flag.split_once('@').map_or((&flag[..], None), |(name, host)| (name, Some(host)));
-        let value = host.map(|_| value_of(name)).transpose()?;
+        let value = host.map(|_| read_secret_value(name)).transpose()?;
         let hosts = host.into_iter().map(String::from);
         match secrets.iter_mut().find(|secret| secret.name == name && secret.value == value) {
             Some(secret) => secret.hosts.extend(hosts),
@@ -74,15 +82,16 @@ fn secrets(flags: &[String]) -> Result<Vec<v1::Secret>> {
 
 fn add_header(secrets: &mut [v1::Secret], flag: &str) -> Result<()> {
     let (name, header) = flag.split_once('=').context("--secret-header: write NAME=HEADER")?;
-    let own = secrets.iter_mut().find(|secret| secret.name == name && secret.value.is_some());
+    let callers_secret = secrets.iter_mut().find(|secret| secret.name == name && secret.value.is_some());
     let problem = "--secret-header: NAME must be given with --secret NAME@HOST; an operator's secret has its \
                    `headers` in the config";
-    own.context(problem)?.headers.push(header.into());
+    callers_secret.context(problem)?.headers.push(header.into());
     Ok(())
 }
 
-/// From the environment, because anyone on the host can read a command line.
-pub fn value_of(name: &str) -> Result<String> {
+/// Reads a secret's value from the environment variable `name`. Values are not accepted on the command line,
+/// because any user of the host can read that.
+pub fn read_secret_value(name: &str) -> Result<String> {
     if name.contains('@') {
         bail!("--secret: a secret's hosts cannot be changed; give its name alone");
     } else if let Err(problem) = parse_secret_name(name) {
@@ -93,25 +102,26 @@ pub fn value_of(name: &str) -> Result<String> {
     })
 }
 
+/// Prints a call's hint and its denied connections, each with the `--allow` flag that would permit it.
 pub fn report_denials(result: &v1::CallResult) {
     if !result.hint.is_empty() {
-        complain(&result.hint);
+        print_notice(&result.hint);
     }
     for denial in &result.denials {
         let mut line = denial.message.clone();
         if denial.count > 1 && denial.port != 0 {
             let _ = write!(line, " ({} times)", denial.count);
         }
-        // A bracket is special to a shell. Nothing else in such a rule is.
+        // Quote an IPv6 rule, because brackets are special to a shell. No other suggested rule needs quoting.
         let _ = match &denial.missing_rule[..] {
             "" => Ok(()),
             rule if rule.starts_with('[') => write!(line, "; --allow '{rule}' would permit it"),
             rule if denial.port == 0 => write!(line, "; --allow {rule} would permit it on ports 80 and 443"),
             rule => write!(line, "; --allow {rule} would permit it"),
         };
-        complain(&line);
+        print_notice(&line);
     }
     if result.unlisted_denials > 0 {
-        complain(&format!("there were {} earlier denials too", result.unlisted_denials));
+        print_notice(&format!("there were {} earlier denials too", result.unlisted_denials));
     }
 }

@@ -1,4 +1,7 @@
-//! Follows one call from a terminal: output, stdin and signals, through a restart of the daemon too.
+//! Follows a running call: prints its output, and forwards stdin, signals and terminal resizes to it.
+//!
+//! `exec`, `run` and `logs` use this module. If the daemon restarts, the follower reattaches and continues
+//! from the last output that it received.
 
 use std::future::pending;
 use std::io::{self, Write};
@@ -12,43 +15,52 @@ use sandboxd_proto::v1::{self, stream_exec_response};
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::Status;
 
-use super::call::Input;
+use super::call::StdinForwarder;
 use super::client::{Client, is_interruption};
 use super::interrupts::Interrupts;
-use super::screen::Screen;
-use super::{complain, terminal};
+use super::output_filter::OutputFilter;
+use super::{print_notice, terminal};
 use crate::model::limits;
 
-/// As long as an agent holds a call's output for a daemon that has died.
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long to keep trying to reach the daemon. This equals the time for which the guest agent retains a
+/// call's output after the daemon has died.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Identifies a call, and has a client with which to make requests about it.
 #[derive(Clone)]
-struct Target {
+struct CallHandle {
     client: Client,
     run_id: String,
     call_id: String,
 }
 
-pub struct Ended {
+/// A call that has ended.
+pub struct EndedCall {
     pub call: v1::Call,
-    /// Stdout and stderr, if they were not printed.
+    /// The call's stdout and stderr if they were collected, or empty if they were printed.
     pub collected: [Vec<u8>; 2],
 }
 
+/// Receives the output of one call, and prints or collects it. Each two-element array in it has stdout at
+/// index 0 and stderr at index 1.
 pub struct Follower {
-    target: Target,
+    handle: CallHandle,
     events: BoxStream<'static, Result<Option<Event>, Status>>,
-    /// Of stdout and stderr.
+    /// The offset of the next expected byte of each stream.
     offsets: [i64; 2],
-    /// Where the output goes if it is not printed. Only its beginning is held.
+    /// The output so far, if it is being collected instead of printed. Only the first `limits::OUTPUT.max`
+    /// bytes of each stream are kept.
     collected: Option<[Vec<u8>; 2]>,
-    /// What stdout and stderr pass through if they are printed.
-    screens: [Screen; 2],
+    /// The filters that printed output passes through.
+    filters: [OutputFilter; 2],
+    /// Whether to wait for the call to end, instead of stopping after the output that it has produced so far.
     follow: bool,
+    /// Whether the idempotency key matched an earlier request, so that this is that request's call.
     pub is_replayed: bool,
 }
 
 impl Follower {
+    /// Starts a call. Its output will be printed if `print` is set, and collected otherwise.
     pub async fn start(client: &Client, request: v1::StreamExecRequest, print: bool) -> Result<Self> {
         let run_id = request.run_id.clone();
         let has_terminal = request.command.as_ref().is_some_and(|command| command.terminal.is_some());
@@ -62,102 +74,106 @@ impl Follower {
             stream_exec_response::Event::Ended(call) => Some(Event::Ended(call)),
             stream_exec_response::Event::Started(_) => None,
         });
-        let target = Target { client: client.clone(), run_id, call_id: call.id };
+        let handle = CallHandle { client: client.clone(), run_id, call_id: call.id };
         Ok(Self {
-            target,
+            handle,
             events: events.boxed(),
             offsets: [0, 0],
             collected: (!print).then(Default::default),
-            screens: if has_terminal { [Screen::unfiltered(), Screen::unfiltered()] } else { screens() },
+            filters: if has_terminal { [OutputFilter::unfiltered(), OutputFilter::unfiltered()] } else { stdio_filters() },
             follow: true,
             is_replayed: first.replayed,
         })
     }
 
+    /// Attaches to an existing call, to print its output from the beginning.
     pub async fn attach(client: &Client, run_id: String, call_id: String, follow: bool) -> Result<Self> {
-        let target = Target { client: client.clone(), run_id, call_id };
-        let events = target.attach([0, 0], follow).await?;
+        let handle = CallHandle { client: client.clone(), run_id, call_id };
+        let events = handle.attach([0, 0], follow).await?;
         Ok(Self {
-            target,
+            handle,
             events,
             offsets: [0, 0],
             collected: None,
-            screens: screens(),
+            filters: stdio_filters(),
             follow,
             is_replayed: false,
         })
     }
 
-    pub fn input(&self) -> Input {
-        let (run_id, call_id) = self.target.ids();
-        Input::new(&self.target.client, run_id, call_id)
+    pub fn input(&self) -> StdinForwarder {
+        let (run_id, call_id) = self.handle.ids();
+        StdinForwarder::new(&self.handle.client, run_id, call_id)
     }
 
-    /// Passes on input and signals until the call has ended.
+    /// Handles the call's output, and forwards stdin and signals to it, until it has ended.
     pub async fn interact(
         self,
-        stdin: Option<&mut Input>,
-        terminal: bool,
+        stdin: Option<&mut StdinForwarder>,
+        has_terminal: bool,
         interrupts: &mut Interrupts,
-    ) -> Result<Ended> {
-        let target = self.target.clone();
+    ) -> Result<EndedCall> {
+        let handle = self.handle.clone();
         let input = async {
             if let Some(stdin) = stdin {
-                stdin.pass_on().await.context("pass on stdin")?;
+                stdin.forward().await.context("pass on stdin")?;
             }
             pending().await
         };
-        // In a task of its own, because printing blocks while nobody reads, and signals must still get through.
+        // Output gets its own task, because printing blocks if nobody reads it, and signals must still be
+        // forwarded then.
         let output = tokio::spawn(self.finish());
         tokio::select! {
             ended = output => ended??.context("the daemon did not say how the call ended"),
             failed = input => failed,
-            failed = target.pass_on_signals(terminal, interrupts) => failed,
+            failed = handle.forward_signals(has_terminal, interrupts) => failed,
         }
     }
 
-    /// Returns the ended call, or nothing if it is still running and is not being followed.
-    pub async fn finish(mut self) -> Result<Option<Ended>> {
+    /// Prints or collects the rest of the output, and returns the ended call. Returns `None` if `follow` is
+    /// off and the call is still running.
+    pub async fn finish(mut self) -> Result<Option<EndedCall>> {
         loop {
             match self.events.try_next().await {
                 Ok(None) if !self.follow => return Ok(None),
                 Ok(Some(None)) => {}
-                Ok(Some(Some(Event::Output(chunk)))) => self.show(&chunk)?,
+                Ok(Some(Some(Event::Output(chunk)))) => self.write_chunk(&chunk)?,
                 Ok(Some(Some(Event::Ended(call)))) => {
                     let totals = call
                         .result
                         .as_ref()
                         .map_or([0, 0], |result| [result.stdout_bytes, result.stderr_bytes]);
-                    (0..2).for_each(|stream| self.skip_to(stream, totals[stream]));
-                    return Ok(Some(Ended { call, collected: self.collected.unwrap_or_default() }));
+                    (0..2).for_each(|stream| self.report_gap(stream, totals[stream]));
+                    return Ok(Some(EndedCall { call, collected: self.collected.unwrap_or_default() }));
                 }
                 Err(status) if !is_interruption(&status) => return Err(status.into()),
                 Ok(None) | Err(_) => {
-                    self.events = retry(|| self.target.attach(self.offsets, self.follow)).await?
+                    self.events = retry(|| self.handle.attach(self.offsets, self.follow)).await?
                 }
             }
         }
     }
 
-    fn show(&mut self, chunk: &v1::OutputChunk) -> io::Result<()> {
+    fn write_chunk(&mut self, chunk: &v1::OutputChunk) -> io::Result<()> {
         let stream = usize::from(chunk.stream() == v1::Stream::Stderr);
-        self.skip_to(stream, chunk.offset);
+        self.report_gap(stream, chunk.offset);
         self.offsets[stream] = chunk.offset.saturating_add(chunk.data.len() as i64);
         if let Some(collected) = &mut self.collected {
-            let room = limits::OUTPUT.max as usize - collected[stream].len();
-            collected[stream].extend(&chunk.data[..chunk.data.len().min(room)]);
+            let space_left = limits::OUTPUT.max as usize - collected[stream].len();
+            collected[stream].extend(&chunk.data[..chunk.data.len().min(space_left)]);
             return Ok(());
         }
-        let data = self.screens[stream].pass(&chunk.data);
+        let data = self.filters[stream].filter(&chunk.data);
         tokio::task::block_in_place(|| match stream {
             0 => io::stdout().write_all(&data).and_then(|()| io::stdout().flush()),
             _ => io::stderr().write_all(&data),
         })
     }
 
-    fn skip_to(&self, stream: usize, offset: i64) {
+    /// Tells the user if output before `offset` is missing because the Run did not keep it.
+    fn report_gap(&self, stream: usize, offset: i64) {
         if self.collected.is_none() && offset > self.offsets[stream] {
-            complain(&format!(
+            print_notice(&format!(
                 "{} bytes of {} were not kept",
                 offset - self.offsets[stream],
                 ["stdout", "stderr"][stream]
@@ -166,7 +182,7 @@ impl Follower {
     }
 }
 
-impl Target {
+impl CallHandle {
     fn ids(&self) -> (String, String) {
         (self.run_id.clone(), self.call_id.clone())
     }
@@ -195,17 +211,20 @@ impl Target {
             .boxed())
     }
 
-    /// The first Ctrl-C is the command's to handle. A second, or any other signal, cancels the call.
-    /// Returns only when told to stop once more after that.
-    async fn pass_on_signals<T>(&self, terminal: bool, interrupts: &mut Interrupts) -> Result<T> {
+    /// Forwards terminal resizes and signals to the call.
+    ///
+    /// The first Ctrl-C is sent to the command as SIGINT. A second Ctrl-C, or any other signal, cancels the
+    /// call. If yet another signal arrives after that, this function returns an error. It never returns `Ok`.
+    async fn forward_signals<T>(&self, has_terminal: bool, interrupts: &mut Interrupts) -> Result<T> {
         let mut resizes = signal(SignalKind::window_change())?;
         let mut canceled = false;
         loop {
             let ((run_id, call_id), mut calls, is_first) =
-                (self.ids(), self.client.calls(), interrupts.last().is_none());
-            // Their answers do not matter: whatever they achieve shows in the call's output and ending.
+                (self.ids(), self.client.calls(), interrupts.last_signal().is_none());
+            // The responses are ignored, because the effect of each request shows in the call's output and
+            // result.
             tokio::select! {
-                _ = resizes.recv(), if terminal => {
+                _ = resizes.recv(), if has_terminal => {
                     let request = v1::ResizeTerminalRequest { run_id, call_id, size: Some(terminal::size()) };
                     let _ = calls.resize_terminal(request).await;
                 }
@@ -224,18 +243,18 @@ impl Target {
     }
 }
 
-fn screens() -> [Screen; 2] {
-    [Screen::of(&io::stdout()), Screen::of(&io::stderr())]
+fn stdio_filters() -> [OutputFilter; 2] {
+    [OutputFilter::for_stream(&io::stdout()), OutputFilter::for_stream(&io::stderr())]
 }
 
-/// Repeats a request that is safe to repeat, while the daemon cannot be reached.
+/// Retries an idempotent request for up to `RECONNECT_TIMEOUT` while the daemon cannot be reached.
 pub async fn retry<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
     let mut first_failure = None;
     loop {
         match request().await {
             Err(status)
                 if is_interruption(&status)
-                    && first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_PATIENCE =>
+                    && first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_TIMEOUT =>
             {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }

@@ -1,4 +1,7 @@
-//! `forward`: a port on this machine's loopback that leads into a Run.
+//! `sandboxd forward`: forwards a port on this machine's loopback address into a Run.
+//!
+//! Each accepted connection becomes one `Forward` stream to the daemon. Unless `--all-users` is given,
+//! `peer_user` is asked who made the connection, and connections from other users are reset.
 
 use std::future::ready;
 use std::net::Ipv4Addr;
@@ -12,8 +15,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::ReaderStream;
 
 use super::client::Client;
-use super::peer_user::{own_users, user_of};
-use super::{complain, describe, say};
+use super::peer_user::{own_uids, peer_uid};
+use super::{print_notice, describe_error, print_line};
 
 pub async fn listen(
     client: Client,
@@ -24,25 +27,26 @@ pub async fn listen(
     client.runs().get_run(v1::GetRunRequest { run_id: run_id.clone() }).await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port)).await;
     let listener = listener.with_context(|| format!("listen on port {local_port}"))?;
-    say(format_args!("{} leads to port {port} of {run_id}", listener.local_addr()?))?;
-    let users = (!all_users).then(own_users);
+    print_line(format_args!("{} leads to port {port} of {run_id}", listener.local_addr()?))?;
+    let users = (!all_users).then(own_uids);
     loop {
         let (socket, _) = listener.accept().await?;
         let (client, open) =
             (client.clone(), forward_request::Open { run_id: run_id.clone(), port: port.into() });
         let users = users.clone();
         tokio::spawn(async move {
-            let serve = async { relay(client, open, admit(socket, users).await?).await };
-            serve.await.inspect_err(|error| complain(&describe(error)))
+            let serve = async { relay(client, open, check_peer(socket, users).await?).await };
+            serve.await.inspect_err(|error| print_notice(&describe_error(error)))
         });
     }
 }
 
-/// Resets the connection unless it comes from one of `users`. `None` admits everyone.
-async fn admit(socket: TcpStream, users: Option<Vec<u32>>) -> Result<TcpStream> {
+/// Returns the connection if it comes from one of the uids in `users`, and resets it otherwise. If `users` is
+/// `None`, every connection is accepted.
+async fn check_peer(socket: TcpStream, users: Option<Vec<u32>>) -> Result<TcpStream> {
     let Some(users) = users else { return Ok(socket) };
     let socket = socket.into_std()?;
-    let (user, socket) = tokio::task::spawn_blocking(move || (user_of(&socket), socket)).await?;
+    let (user, socket) = tokio::task::spawn_blocking(move || (peer_uid(&socket), socket)).await?;
     let who = match user {
         Some(uid) if users.contains(&uid) => return Ok(TcpStream::from_std(socket)?),
         Some(uid) => format!("from uid {uid}"),
@@ -52,6 +56,7 @@ async fn admit(socket: TcpStream, users: Option<Vec<u32>>) -> Result<TcpStream> 
     bail!("refused a connection {who}; --all-users serves every user of this machine")
 }
 
+/// Copies data in both directions between a local connection and the port in the Run.
 async fn relay(client: Client, open: forward_request::Open, socket: TcpStream) -> Result<()> {
     socket.set_nodelay(true)?;
     let (reader, mut writer) = socket.into_split();
@@ -66,7 +71,7 @@ async fn relay(client: Client, open: forward_request::Open, socket: TcpStream) -
             Some(forward_response::Part::Data(data)) => writer.write_all(&data).await,
             _ => writer.shutdown().await,
         };
-        // A local client that hangs up is no fault to report.
+        // The local client has disconnected, which is not an error.
         if written.is_err() {
             break;
         }

@@ -1,4 +1,7 @@
-//! `sandboxd image`. The comments on its fields are the text of `--help`.
+//! `sandboxd image`: pulls, imports, lists, inspects and removes images.
+//!
+//! These commands start a private daemon if no daemon is running. The doc comments on the clap variants and
+//! fields are the `--help` text.
 
 use std::fs::File;
 use std::future::ready;
@@ -14,57 +17,62 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use sandboxd_proto::v1::{self, import_image_request};
 
 use super::client::{self, Client};
-use super::private::PrivateConfig;
-use super::produce::produce;
+use super::private_daemon::PrivateDaemonFlags;
+use super::upload_stream::stream_from_writer;
 use super::runs::remove_each;
-use super::{complain, json, say, table};
+use super::{print_notice, json, print_line, table};
 
 #[derive(Args)]
 pub struct ImageArgs {
     #[command(subcommand)]
     command: ImageCommand,
     #[command(flatten)]
-    daemon: PrivateConfig,
+    daemon: PrivateDaemonFlags,
 }
 
 #[derive(Subcommand)]
 enum ImageCommand {
-    /// Fetch an image from its registry, or update it, and print its name with its digest
+    /// Download or update an image from a registry, and print its name and digest
     Pull {
-        /// Such as debian:13 or example.com/team/tools@sha256:HEX
+        /// The image reference, such as debian:13 or example.com/team/tools@sha256:HEX
         #[arg(value_name = "REF")]
         name: String,
-        /// Log in as this user [default: the operator's login for the registry]
+        /// Log in to the registry as this user [default: the login in the operator's config]
         #[arg(short, long, requires = "password_stdin")]
         username: Option<String>,
-        /// Read the password from stdin
+        /// Read the registry password from stdin
         #[arg(long, requires = "username")]
         password_stdin: bool,
     },
-    /// Make an image of a `docker save` archive, an OCI layout, or a root filesystem
+    /// Import a `docker save` archive, an OCI layout or a root filesystem as an image
     Import {
-        /// A tar file, plain or in gzip or zstd; a folder; or - for stdin
+        /// A tar file (uncompressed, gzip or zstd), a folder, or - for stdin
         #[arg(value_hint = ValueHint::AnyPath)]
         path: PathBuf,
-        /// What to call it. Of several in an archive, the one with this name or tag is taken
+        /// The name to give the image. If the archive contains several images, the one with this name or tag
+        /// is imported
         name: String,
     },
     /// List the pulled and imported images
     Ls {
-        /// Print only names
+        /// Print only the image names
         #[arg(short, long)]
         quiet: bool,
     },
     /// Print an image as JSON
-    Inspect { name: String },
+    Inspect {
+        /// The image's name
+        name: String,
+    },
     /// Remove images that no Run, pool or snapshot uses
     Rm {
+        /// The names of the images
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
     /// Remove every pulled image that no Run, pool or snapshot uses
     Prune {
-        /// The imported ones too
+        /// Also remove unused imported images
         #[arg(short, long)]
         all: bool,
     },
@@ -77,7 +85,7 @@ pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
             let read = || tokio::task::spawn_blocking(|| io::read_to_string(io::stdin()));
             let password =
                 if password_stdin { read().await?.context("read the password")? } else { String::new() };
-            announce(
+            print_pinned_name(
                 &pull(
                     client,
                     v1::PullImageRequest { name, username: username.unwrap_or_default(), password },
@@ -88,12 +96,12 @@ pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
         ImageCommand::Import { path, name } => import(client, path, name).await,
         ImageCommand::Ls { quiet } => list(client, quiet).await,
         ImageCommand::Inspect { name } => {
-            let found = client
+            let response = client
                 .images()
                 .get_image(v1::GetImageRequest { name, ..Default::default() })
                 .await?
                 .into_inner();
-            Ok(say(format_args!("{:#}", json::image(&found.image.unwrap_or_default())))?)
+            Ok(print_line(format_args!("{:#}", json::image(&response.image.unwrap_or_default())))?)
         }
         ImageCommand::Rm { names } => {
             let remove = async |name| client.images().delete_image(v1::DeleteImageRequest { name }).await;
@@ -103,15 +111,16 @@ pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
         ImageCommand::Prune { all } => {
             let pruned =
                 client.images().prune_images(v1::PruneImagesRequest { imported: all }).await?.into_inner();
-            pruned.names.iter().try_for_each(say)?;
-            complain(&format!("freed {}", HumanBytes(pruned.freed_bytes as u64)));
+            pruned.names.iter().try_for_each(print_line)?;
+            print_notice(&format!("freed {}", HumanBytes(pruned.freed_bytes as u64)));
             Ok(())
         }
     };
-    Ok(daemon.until_interrupted(work).await?.max(removal_status))
+    Ok(daemon.run_until_interrupted(work).await?.max(removal_status))
 }
 
-/// It is drawn only on a terminal, and is gone once it is dropped.
+/// Creates a progress bar, or a spinner if the length is unknown. It is drawn only on a terminal, and
+/// disappears when it is dropped.
 fn progress_bar(length: Option<u64>) -> Result<ProgressBar> {
     let bar = if length.is_some() { "{wide_bar} {bytes} of {total_bytes}" } else { "{spinner} {bytes}" };
     let style = ProgressStyle::with_template(&format!("{bar}, {{bytes_per_sec}}"))?;
@@ -135,13 +144,13 @@ pub async fn pull(client: &Client, request: v1::PullImageRequest) -> Result<v1::
 
 async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
     use import_image_request::{Part, Start};
-    let reading = format!("read {}", path.display());
-    let found = (path != Path::new("-")).then(|| path.metadata()).transpose().context(reading.clone())?;
-    let bar = progress_bar(found.as_ref().filter(|found| found.is_file()).map(|file| file.len()))?;
+    let error_context = format!("read {}", path.display());
+    let metadata = (path != Path::new("-")).then(|| path.metadata()).transpose().context(error_context.clone())?;
+    let bar = progress_bar(metadata.as_ref().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len()))?;
     let counter = bar.clone();
-    let (content, producer) = produce(move |out| match (found, &mut counter.wrap_write(out)) {
+    let (content, producer) = stream_from_writer(move |out| match (metadata, &mut counter.wrap_write(out)) {
         (None, out) => io::copy(&mut io::stdin(), out).map(drop),
-        (Some(found), out) if found.is_dir() => pack(&path, out),
+        (Some(metadata), out) if metadata.is_dir() => pack(&path, out),
         (_, out) => io::copy(&mut File::open(path)?, out).map(drop),
     });
     let parts = stream::once(ready(Part::Start(Start { name })))
@@ -149,14 +158,16 @@ async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
     let sent =
         client.images().import_image(parts.map(|part| v1::ImportImageRequest { part: Some(part) })).await;
     bar.finish_and_clear();
-    // If the upload stopped short, the cause may be on this side.
-    if sent.as_ref().is_err_and(|status| client::reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
-        producer.await?.context(reading)?;
+    // An incomplete upload may mean that reading the local source failed, so report that error if there is
+    // one.
+    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
+        producer.await?.context(error_context)?;
     }
-    announce(&sent?.into_inner().image.unwrap_or_default())
+    print_pinned_name(&sent?.into_inner().image.unwrap_or_default())
 }
 
-/// By GNU tar, because the `tar` crate would lose hard links and extended attributes.
+/// Writes `folder` to `out` as a tar archive. This runs GNU tar, because the `tar` crate would lose hard
+/// links and extended attributes.
 fn pack(folder: &Path, out: &mut impl Write) -> io::Result<()> {
     let mut tar = Command::new("tar")
         .args(["--create", "--file=-", "--format=posix", "--numeric-owner", "--one-file-system"])
@@ -172,10 +183,11 @@ fn pack(folder: &Path, out: &mut impl Write) -> io::Result<()> {
     copied.and_then(|_| if status.success() { Ok(()) } else { Err(io::Error::other("tar has failed")) })
 }
 
-fn announce(image: &v1::Image) -> Result<()> {
-    Ok(say(pinned_name(image))?)
+fn print_pinned_name(image: &v1::Image) -> Result<()> {
+    Ok(print_line(pinned_name(image))?)
 }
 
+/// Returns `NAME@DIGEST`, which identifies this exact version of the image.
 pub fn pinned_name(image: &v1::Image) -> String {
     format!("{}@{}", image.name.split('@').next().unwrap_or_default(), image.digest)
 }
@@ -191,7 +203,7 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
     })
     .await?;
     if quiet {
-        return Ok(images.iter().try_for_each(|image| say(&image.name))?);
+        return Ok(images.iter().try_for_each(|image| print_line(&image.name))?);
     }
     let row = |image: v1::Image| {
         let time = image.create_time.and_then(|time| SystemTime::try_from(time).ok());
@@ -207,12 +219,13 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
     Ok(table::print(["IMAGE", "DIGEST", "SIZE", "USED BY", "ADDED"], images.into_iter().map(row))?)
 }
 
-/// Does `create`, and shows on a terminal why that is slow.
-pub async fn while_pulling<T>(image: &str, create: impl Future<Output = T>) -> T {
+/// Awaits `create`, which creates a Run. If that takes more than a second and `image` is a registry
+/// reference, the image is probably being pulled, so a spinner that says so is shown on the terminal.
+pub async fn with_pull_spinner<T>(image: &str, create: impl Future<Output = T>) -> T {
     let show = async {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let spinner =
-            ProgressBar::new_spinner().with_message(format!("getting {} ready", crate::model::Inert(image)));
+            ProgressBar::new_spinner().with_message(format!("getting {} ready", crate::model::Escaped(image)));
         spinner.enable_steady_tick(Duration::from_millis(100));
         std::future::pending().await
     };

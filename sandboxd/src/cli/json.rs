@@ -1,4 +1,6 @@
-//! What `--json` and `inspect` print. Programs read it, so keys are only ever added.
+//! Converts API messages to the JSON that `--json` and the `inspect` commands print.
+//!
+//! Programs parse this output, so keys may be added but never renamed or removed.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sandboxd_proto::v1;
 use serde_json::{Value, json};
 
-/// `ENDING_TIMED_OUT` becomes `timed_out`.
+/// Converts a protobuf enum value's name for output. For example, `ENDING_TIMED_OUT` becomes `timed_out`.
 pub fn enum_name(name: &str, prefix: &str) -> String {
     name.trim_start_matches(prefix).to_lowercase()
 }
@@ -62,15 +64,15 @@ pub fn call(call: &v1::Call) -> Value {
     })
 }
 
-/// A call with its output.
-pub fn outcome(response: &v1::WaitCallResponse) -> Value {
+/// Converts a call together with its stdout and stderr.
+pub fn call_with_output(response: &v1::WaitCallResponse) -> Value {
     let mut object = call(&response.call.clone().unwrap_or_default());
     let mut truncated = false;
     for (name, output) in [("stdout", &response.stdout), ("stderr", &response.stderr)] {
         let output = output.clone().unwrap_or_default();
         truncated |= output.truncated;
         object[name] = String::from_utf8_lossy(&output.data).into();
-        // JSON holds only text, and no byte may be lost.
+        // A JSON string holds only valid Unicode, so other output is also given in base64 to lose no bytes.
         if str::from_utf8(&output.data).is_err() {
             object[format!("{name}_base64")] = BASE64_STANDARD.encode(&output.data).into();
         }
@@ -158,19 +160,19 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
             "user": defaults.user,
             "workdir": defaults.workdir,
         })),
-        "enforcement": run.enforcement.as_ref().map(|enforced| json!({
-            "namespaces": enforced.namespaces,
-            "landlock_abi": enforced.landlock_abi,
-            "seccomp": enforced.seccomp,
-            "no_new_privs": enforced.no_new_privs,
-            "root_allowed": enforced.root_allowed,
-            "root_capabilities": enforced.root_capabilities,
-            "cgroups": enforced.cgroups,
-            "host_uid_base": enforced.host_uid_base,
-            "caveats": enforced.caveats,
-            "guest_kernel": enforced.guest_kernel,
-            "read_only_root": enforced.read_only_root,
-            "exposed_secrets": enforced.exposed_secrets,
+        "enforcement": run.enforcement.as_ref().map(|enforcement| json!({
+            "namespaces": enforcement.namespaces,
+            "landlock_abi": enforcement.landlock_abi,
+            "seccomp": enforcement.seccomp,
+            "no_new_privs": enforcement.no_new_privs,
+            "root_allowed": enforcement.root_allowed,
+            "root_capabilities": enforcement.root_capabilities,
+            "cgroups": enforcement.cgroups,
+            "host_uid_base": enforcement.host_uid_base,
+            "caveats": enforcement.caveats,
+            "guest_kernel": enforcement.guest_kernel,
+            "read_only_root": enforcement.read_only_root,
+            "exposed_secrets": enforcement.exposed_secrets,
         })),
         "calls": calls.iter().map(call).collect::<Value>(),
     })

@@ -1,4 +1,13 @@
-//! The commands. They reach Runs through the public API alone.
+//! The command-line interface. Commands reach Runs only through the public gRPC API.
+//!
+//! `args` defines the command line, and [`main`] parses it and calls the module for that command. Most
+//! modules are named after their command; `call` has `exec`, `logs` and `cancel`, and `runs` has `create`,
+//! `ls`, `inspect`, `update` and `rm`. The other modules are shared:
+//! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
+//! - `follow`, `interrupts` and `terminal` stream a call's output and handle signals and the terminal.
+//! - `output_filter`, `table` and `json` prepare output.
+//! - `upload_stream`, `download` and `git_filter` transfer files.
+//! - `egress` has the flags for network access and secrets.
 
 mod approvals;
 mod args;
@@ -18,12 +27,12 @@ mod interrupts;
 mod json;
 mod mcp;
 mod peer_user;
-mod private;
-mod produce;
-mod remote;
+mod private_daemon;
+mod upload_stream;
+mod environment;
 mod run;
 mod runs;
-mod screen;
+mod output_filter;
 mod snapshots;
 mod table;
 mod terminal;
@@ -38,38 +47,41 @@ use tracing_subscriber::EnvFilter;
 
 use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
 use self::client::Client;
-use self::screen::Screen;
-use crate::config::{self, Config, Live, Source};
+use self::output_filter::OutputFilter;
+use crate::config::{self, Config, LiveConfig, ConfigSource};
 use crate::daemon;
 use crate::mcp::checker;
-use crate::model::Inert;
+use crate::model::Escaped;
 
-/// What `run`, `exec`, `mcp run` and `mcp serve` exit with when the fault is not the command's.
+/// The exit status of `run`, `exec`, `mcp run` and `mcp serve` when sandboxd itself refuses or fails, as
+/// opposed to the command in the Run.
 const SANDBOXD_FAILED: i32 = 125;
 const BROKEN_PIPE: i32 = 128 + libc::SIGPIPE;
 
-/// Returns the exit status.
+/// Runs the command on this process's command line, and returns the exit status.
 pub fn main() -> i32 {
-    let words: Vec<_> = std::env::args_os().skip(1).take(2).collect();
-    if words == [checker::COMMAND] {
+    let first_args: Vec<_> = std::env::args_os().skip(1).take(2).collect();
+    // The daemon runs this binary with a hidden argument as a helper process that checks tool arguments.
+    if first_args == [checker::COMMAND] {
         return checker::serve().map_or(1, |()| 0);
     }
-    let passes_status_on = words == ["mcp", "run"]
-        || words == ["mcp", "serve"]
-        || words.first().is_some_and(|name| name == "run" || name == "exec");
-    let failure_status = if passes_status_on { SANDBOXD_FAILED } else { 1 };
+    let forwards_exit_status = first_args == ["mcp", "run"]
+        || first_args == ["mcp", "serve"]
+        || first_args.first().is_some_and(|name| name == "run" || name == "exec");
+    let failure_status = if forwards_exit_status { SANDBOXD_FAILED } else { 1 };
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) => {
             let _ = error.print();
-            return if passes_status_on && error.use_stderr() { SANDBOXD_FAILED } else { error.exit_code() };
+            return if forwards_exit_status && error.use_stderr() { SANDBOXD_FAILED } else { error.exit_code() };
         }
     };
     start_logging(if matches!(command, Command::Serve(_)) { "info" } else { "off" });
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(command));
-        // Dropping its tasks would look like callers leaving, and so would cancel calls that must carry on.
+        // Leak the runtime. In the daemon, dropping its tasks would look as if every caller had disconnected,
+        // which would cancel calls that must keep running.
         std::mem::forget(runtime);
         outcome
     });
@@ -79,7 +91,7 @@ pub fn main() -> i32 {
             BROKEN_PIPE
         }
         Err(error) => {
-            complain(&describe(&error));
+            print_notice(&describe_error(&error));
             failure_status
         }
     }
@@ -90,7 +102,7 @@ async fn dispatch(command: Command) -> Result<i32> {
     match command {
         Command::Run(args) => return run::run(args).await,
         Command::Exec(args) => return call::exec(&client().await?, args).await,
-        Command::Doctor(flags) => return doctor::examine(load(flags)).await,
+        Command::Doctor(flags) => return doctor::check_host(load_config(flags)).await,
         Command::Rm { runs } => return Ok(runs::remove(&client().await?, runs).await),
         Command::Snapshot(command) => return snapshots::dispatch(&client().await?, command).await,
         Command::Pause { run } => {
@@ -103,11 +115,11 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Mcp(command) => return mcp::dispatch(command).await,
         Command::Approvals { command } => approvals::dispatch(&client().await?, command).await?,
         Command::Audit(args) => audit::dispatch(args).await?,
-        Command::Serve(flags) => daemon::serve(load(flags)?).await?,
+        Command::Serve(flags) => daemon::serve(load_config(flags)?).await?,
         Command::Create(args) => runs::create(&client().await?, args).await?,
         Command::Ls(args) => runs::list(&client().await?, args).await?,
         Command::Top { once } => top::show(&client().await?, once).await?,
-        Command::Drain { wait, notice, undo } => drain::set(&client().await?, !undo, wait, notice).await?,
+        Command::Drain { wait, notice, undo } => drain::set_draining(&client().await?, !undo, wait, notice).await?,
         Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::Inspect { run } => runs::inspect(&client().await?, run).await?,
         Command::Update(args) => runs::update(&client().await?, args).await?,
@@ -120,14 +132,14 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Config(ConfigCommand::Check { file, config }) => {
             let file = file.or(config).unwrap_or(config::DEFAULT_FILE.into());
             let config = Config::load(Some(&file))?;
-            config.warnings().iter().for_each(|warning| complain(&format!("warning: {warning}")));
+            config.warnings().iter().for_each(|warning| print_notice(&format!("warning: {warning}")));
             let profiles: Vec<_> = config.profiles.into_keys().collect();
-            say(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?;
+            print_line(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?;
         }
         Command::Config(ConfigCommand::Reload) => {
             let reloaded =
                 client().await?.host().reload_config(v1::ReloadConfigRequest {}).await?.into_inner();
-            reloaded.warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+            reloaded.warnings.iter().for_each(|warning| print_notice(&format!("warning: {warning}")));
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -138,8 +150,8 @@ async fn dispatch(command: Command) -> Result<i32> {
     Ok(0)
 }
 
-fn load(DaemonFlags { config, state_dir, socket, cgroup_root }: DaemonFlags) -> Result<Live> {
-    Live::load(Source { file: config, state_dir, socket, cgroup_root })
+fn load_config(DaemonFlags { config, state_dir, socket, cgroup_root }: DaemonFlags) -> Result<LiveConfig> {
+    LiveConfig::load(ConfigSource { file: config, state_dir, socket, cgroup_root })
 }
 
 fn start_logging(default_level: &str) {
@@ -148,33 +160,39 @@ fn start_logging(default_level: &str) {
     match std::env::var("SANDBOXD_LOG_FORMAT").unwrap_or_default().as_str() {
         "json" => return log.json().flatten_event(true).init(),
         "" | "text" => {}
-        other => complain(&format!("SANDBOXD_LOG_FORMAT is {other:?}, and not text or json; using text")),
+        other => print_notice(&format!("SANDBOXD_LOG_FORMAT is {other:?}, and not text or json; using text")),
     }
     log.with_ansi(io::stderr().is_terminal()).init();
 }
 
-/// Unlike `println!`, it does not panic on a closed pipe. The line may quote a Run, and JSON leaves C1 controls as they are.
-fn say(line: impl std::fmt::Display) -> io::Result<()> {
-    io::stdout().write_all(&Screen::of(&io::stdout()).pass(format!("{line}\n").as_bytes()))
+/// Prints a line to stdout. Unlike `println!`, this does not panic on a closed pipe.
+///
+/// The line goes through an [`OutputFilter`], because it may contain text from a Run. That applies to JSON
+/// too, because JSON encoding does not escape C1 control characters.
+fn print_line(line: impl std::fmt::Display) -> io::Result<()> {
+    io::stdout().write_all(&OutputFilter::for_stream(&io::stdout()).filter(format!("{line}\n").as_bytes()))
 }
 
-fn complain(message: &str) {
-    // With `-t`, or through a pipe to `tee`, a Run's output may have left the terminal concealing text.
+/// Prints an error, warning or progress message to stderr, with the prefix `sandboxd:`.
+fn print_notice(message: &str) {
+    // Reset the text style first. A Run's output is not filtered with `-t` or when it is piped through `tee`,
+    // so it may have switched the terminal to invisible text.
     let has_colours =
         io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
     let _ = writeln!(
         io::stderr(),
         "{}sandboxd: {}",
-        if has_colours { screen::RESET } else { "" },
-        Inert(message)
+        if has_colours { output_filter::RESET } else { "" },
+        Escaped(message)
     );
 }
 
-fn describe(error: &anyhow::Error) -> String {
+/// Formats an error and its causes as one line for the user.
+fn describe_error(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {
         if let Some(status) = cause.downcast_ref::<tonic::Status>() {
-            parts.push(client::describe(status));
+            parts.push(client::describe_status(status));
             break;
         }
         parts.push(cause.to_string());

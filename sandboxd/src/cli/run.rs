@@ -1,4 +1,7 @@
-//! `run`: a Run for one command.
+//! `sandboxd run`: creates a Run, executes one command in it, and destroys the Run.
+//!
+//! The command is executed by `call`. Meanwhile `hold` keeps a stream open to the daemon, so that the Run is
+//! also destroyed if this process is killed.
 
 mod hold;
 
@@ -7,54 +10,57 @@ use sandboxd_proto::v1;
 
 use self::hold::Hold;
 use super::args::{CallFlags, RunArgs};
-use super::call::{Stage, call, report_dry_run, wire_command};
+use super::call::{Stage, call, report_dry_run, to_proto_command};
 use super::client::{self, Client};
 use super::interrupts::Interrupts;
-use super::{complain, describe, runs};
+use super::{print_notice, describe_error, runs};
 
 pub async fn run(args: RunArgs) -> Result<i32> {
-    // From here on a signal is noted, and cannot end this process before it has destroyed its Run.
+    // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
     let mut interrupts = Interrupts::catch()?;
-    let needs_daemon = [(args.call.detach, "--detach"), (args.call.once.key.is_some(), "--key")];
+    let needs_daemon = [(args.call.detach, "--detach"), (args.call.request_flags.key.is_some(), "--key")];
     if let Some((_, flag)) = needs_daemon.into_iter().find(|(is_given, _)| *is_given) {
         let problem =
             format!("{flag} needs a daemon that outlives this command; start one with `sandboxd serve`");
         ensure!(Client::connect_if_running().await?.is_some(), problem);
     }
     let config = args.config.clone();
-    Client::with_any_daemon(config.as_deref(), async |client| run_on(client, args, &mut interrupts).await)
+    Client::with_running_or_private_daemon(config.as_deref(), async |client| run_with_client(client, args, &mut interrupts).await)
         .await
 }
 
-async fn run_on(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> Result<i32> {
-    // As the Run's user too, so that it owns the workspace and what is mounted.
+async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> Result<i32> {
+    // Make `--user` the Run's default user too, so that this user owns the workspace and the mounts.
     let defaults =
         v1::CallDefaults { user: args.call.context.user.clone().unwrap_or_default(), ..Default::default() };
-    let stays = args.call.detach;
+    let is_detached = args.call.detach;
     let request =
-        v1::CreateRunRequest { defaults: Some(defaults), needs_hold: !stays, ..args.run.into_request()? };
-    if args.call.once.dry_run {
-        let call = v1::DryRunCall { command: Some(wire_command(&args.call)), detached: args.call.detach };
+        v1::CreateRunRequest { defaults: Some(defaults), needs_hold: !is_detached, ..args.run.into_request()? };
+    if args.call.request_flags.dry_run {
+        let call = v1::DryRunCall { command: Some(to_proto_command(&args.call)), detached: args.call.detach };
         let request = v1::CreateRunRequest { dry_run: true, dry_run_call: Some(call), ..request };
-        interrupts.bound(runs::create_run(client, request)).await?;
+        interrupts.wait_for(runs::create_run(client, request)).await?;
         return report_dry_run(args.call.json);
-    } else if let Some(key) = &args.call.once.key {
-        return run_once(client, key, request, &args.call, interrupts).await;
+    } else if let Some(key) = &args.call.request_flags.key {
+        return run_with_key(client, key, request, &args.call, interrupts).await;
     }
-    let run_id = interrupts.bound(runs::create_run(client, request)).await?.run.unwrap_or_default().id;
-    let _hold = (!stays).then(|| Hold::take(client, &run_id));
+    let run_id = interrupts.wait_for(runs::create_run(client, request)).await?.run.unwrap_or_default().id;
+    let _hold = (!is_detached).then(|| Hold::acquire(client, &run_id));
     let (outcome, _) = call_in_own_run(client, &run_id, args.call, interrupts).await;
-    if refusal(&outcome).is_some_and(|reason| reason == "APPROVAL_REQUIRED") {
-        complain("an approval is for one Run, and this one ends now; with --key it would wait for you");
+    if refusal_reason(&outcome).is_some_and(|reason| reason == "APPROVAL_REQUIRED") {
+        print_notice("an approval is valid for one Run only, and this Run ends now; with --key the Run would wait for the approval");
     }
-    if !(stays && matches!(outcome, Ok(0))) {
+    if !(is_detached && matches!(outcome, Ok(0))) {
         destroy(client, run_id, interrupts).await;
     }
     outcome
 }
 
-/// A key stands for one Run. If that has ended and the command never started in it, the next key is tried.
-async fn run_once(
+/// Implements `run --key`, which executes the command at most once however often it is repeated.
+///
+/// The Run and the call each get an idempotency key derived from `key` and an attempt number. If an attempt's
+/// Run has already ended and the command never started in it, the next attempt number is tried.
+async fn run_with_key(
     client: &Client,
     key: &str,
     request: v1::CreateRunRequest,
@@ -66,44 +72,46 @@ async fn run_once(
         attempt += 1;
         let request =
             v1::CreateRunRequest { idempotency_key: format!("{key}/{attempt}/run"), ..request.clone() };
-        let created = interrupts.bound(runs::create_run(client, request)).await?;
-        let (run, mut own_flags) = (created.run.unwrap_or_default(), flags.clone());
-        let _hold = (!flags.detach).then(|| Hold::take(client, &run.id));
-        own_flags.once.key = Some(format!("{key}/{attempt}/call"));
-        let (outcome, stage) = call_in_own_run(client, &run.id, own_flags, interrupts).await;
-        let is_done_with_run = match (stage, refusal(&outcome).as_deref()) {
-            (Stage::Asking, Some("RUN_NOT_FOUND" | "RUN_ENDED")) if created.replayed => continue,
-            // The command may be running, or be about to, for this key's sake.
-            (Stage::Started, _) | (Stage::Asking, None | Some("APPROVAL_REQUIRED")) => false,
-            (Stage::Asking, Some(_)) => !created.replayed,
+        let created = interrupts.wait_for(runs::create_run(client, request)).await?;
+        let (run, mut keyed_flags) = (created.run.unwrap_or_default(), flags.clone());
+        let _hold = (!flags.detach).then(|| Hold::acquire(client, &run.id));
+        keyed_flags.request_flags.key = Some(format!("{key}/{attempt}/call"));
+        let (outcome, stage) = call_in_own_run(client, &run.id, keyed_flags, interrupts).await;
+        let should_destroy = match (stage, refusal_reason(&outcome).as_deref()) {
+            (Stage::Requesting, Some("RUN_NOT_FOUND" | "RUN_ENDED")) if created.replayed => continue,
+            // The command may be running or about to start, and a repeat with this key needs the Run.
+            (Stage::Started, _) | (Stage::Requesting, None | Some("APPROVAL_REQUIRED")) => false,
+            (Stage::Requesting, Some(_)) => !created.replayed,
             (Stage::Ended, _) => !(flags.detach && matches!(outcome, Ok(0))),
         };
-        if is_done_with_run && run.state() != v1::RunState::Gone {
+        if should_destroy && run.state() != v1::RunState::Gone {
             destroy(client, run.id, interrupts).await;
         }
         return outcome;
     }
 }
 
+/// Executes the command unless a signal has already arrived. Returns the outcome, and how far the call got.
 async fn call_in_own_run(
     client: &Client,
     run_id: &str,
     flags: CallFlags,
     interrupts: &mut Interrupts,
 ) -> (Result<i32>, Stage) {
-    let mut stage = Stage::Asking;
-    let outcome = match interrupts.last() {
+    let mut stage = Stage::Requesting;
+    let outcome = match interrupts.last_signal() {
         Some(signal) => Ok(128 + signal),
         None => call(client, run_id, flags, true, &mut stage, interrupts).await,
     };
     (outcome, stage)
 }
 
-/// The reason, if it is the daemon that has refused.
-fn refusal(outcome: &Result<i32>) -> Option<String> {
-    client::reason(outcome.as_ref().err()?.downcast_ref()?)
+/// Returns the reason code if `outcome` is an error from the daemon.
+fn refusal_reason(outcome: &Result<i32>) -> Option<String> {
+    client::error_reason(outcome.as_ref().err()?.downcast_ref()?)
 }
 
+/// Destroys a Run. A failure is only printed as a warning, because the Run still ends at its deadline.
 pub async fn destroy(client: &Client, run_id: String, interrupts: &mut Interrupts) {
     let destroy = async {
         match client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await {
@@ -111,7 +119,7 @@ pub async fn destroy(client: &Client, run_id: String, interrupts: &mut Interrupt
             _ => Ok(()),
         }
     };
-    if let Err(error) = interrupts.bound(destroy).await {
-        complain(&format!("Run {run_id} may be left until its deadline: {}", describe(&error)));
+    if let Err(error) = interrupts.wait_for(destroy).await {
+        print_notice(&format!("Run {run_id} may be left until its deadline: {}", describe_error(&error)));
     }
 }

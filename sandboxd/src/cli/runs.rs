@@ -1,20 +1,22 @@
-//! `create`, `ls`, `inspect`, `update` and `rm`.
+//! The commands that manage Runs: `sandboxd create`, `ls`, `inspect`, `update` and `rm`.
+//!
+//! Other commands reuse the helpers here to create and list Runs. `sandboxd run` is in the module `run`.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use sandboxd_proto::v1;
 
-use super::args::{CreateArgs, ListArgs, UpdateArgs, wire_duration};
+use super::args::{CreateArgs, ListArgs, UpdateArgs, to_proto_duration};
 use super::client::{self, Client};
-use super::{complain, egress, images, json, say, table};
+use super::{print_notice, egress, images, json, print_line, table};
 use crate::model::units::{format_duration, format_size};
 
-/// How long `rm` waits for a daemon that went away while it was asked.
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(60);
+/// How long `rm` keeps retrying if the connection to the daemon fails during a request.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub async fn create(client: &Client, CreateArgs { run, once, context }: CreateArgs) -> Result<()> {
-    let (idempotency_key, dry_run) = (once.key.unwrap_or_default(), once.dry_run);
+pub async fn create(client: &Client, CreateArgs { run, request_flags, context }: CreateArgs) -> Result<()> {
+    let (idempotency_key, dry_run) = (request_flags.key.unwrap_or_default(), request_flags.dry_run);
     let request = v1::CreateRunRequest {
         defaults: Some(context.into()),
         idempotency_key,
@@ -23,20 +25,21 @@ pub async fn create(client: &Client, CreateArgs { run, once, context }: CreateAr
     };
     let run = create_run(client, request).await?.run.unwrap_or_default();
     match run.state() {
-        _ if dry_run => complain("dry run: the Run would be created"),
-        v1::RunState::Running | v1::RunState::Paused => say(run.id)?,
+        _ if dry_run => print_notice("dry run: the Run would be created"),
+        v1::RunState::Running | v1::RunState::Paused => print_line(run.id)?,
         _ => bail!("--key: it has created Run {}, which has ended; use a new key", run.id),
     }
     Ok(())
 }
 
+/// Creates a Run, shows a spinner while its image is pulled, and prints any caveats about its confinement.
 pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
     let created =
-        images::while_pulling(&request.image.clone(), client.runs().create_run(request)).await?.into_inner();
+        images::with_pull_spinner(&request.image.clone(), client.runs().create_run(request)).await?.into_inner();
     let live =
         created.run.iter().filter(|run| [v1::RunState::Running, v1::RunState::Paused].contains(&run.state()));
-    for caveat in live.flat_map(|run| &run.enforcement).flat_map(|enforced| &enforced.caveats) {
-        complain(&format!("note: {caveat}"));
+    for caveat in live.flat_map(|run| &run.enforcement).flat_map(|enforcement| &enforcement.caveats) {
+        print_notice(&format!("note: {caveat}"));
     }
     Ok(created)
 }
@@ -44,15 +47,15 @@ pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Resul
 pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
     let labels = args.label.into_iter().collect();
     let runs =
-        all(client, v1::ListRunsRequest { labels, show_ended: args.all, ..Default::default() }).await?;
+        list_all(client, v1::ListRunsRequest { labels, show_ended: args.all, ..Default::default() }).await?;
     if args.quiet {
-        return Ok(runs.iter().try_for_each(|run| say(&run.id))?);
+        return Ok(runs.iter().try_for_each(|run| print_line(&run.id))?);
     }
     let heading = ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"];
-    Ok(table::print(heading, runs.iter().map(row))?)
+    Ok(table::print(heading, runs.iter().map(table_row))?)
 }
 
-pub async fn all(client: &Client, filter: v1::ListRunsRequest) -> Result<Vec<v1::Run>> {
+pub async fn list_all(client: &Client, filter: v1::ListRunsRequest) -> Result<Vec<v1::Run>> {
     client::all_pages(async |page_token| {
         let request = v1::ListRunsRequest { page_size: 1000, page_token, ..filter.clone() };
         let page = client.runs().list_runs(request).await?.into_inner();
@@ -61,13 +64,13 @@ pub async fn all(client: &Client, filter: v1::ListRunsRequest) -> Result<Vec<v1:
     .await
 }
 
-fn row(run: &v1::Run) -> [String; 9] {
+fn table_row(run: &v1::Run) -> [String; 9] {
     let caps = run.caps.unwrap_or_default();
     let labels: Vec<_> = run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     [
         run.id.clone(),
         json::enum_name(run.state().as_str_name(), "RUN_STATE_"),
-        table::caller(&run.owner, &run.owner_login),
+        table::caller_name(&run.owner, &run.owner_login),
         run.profile.clone(),
         caps.cpus().to_string(),
         format_size(caps.memory_bytes() as u64),
@@ -77,6 +80,7 @@ fn row(run: &v1::Run) -> [String; 9] {
     ]
 }
 
+/// Formats the time remaining before `until`, or `-` if there is no such time or it has passed.
 pub fn time_left(until: Option<prost_types::Timestamp>) -> String {
     let left = until.and_then(|time| SystemTime::try_from(time).ok()?.duration_since(SystemTime::now()).ok());
     left.map_or("-".into(), |left| format_duration(Duration::from_secs(left.as_secs())))
@@ -84,11 +88,11 @@ pub fn time_left(until: Option<prost_types::Timestamp>) -> String {
 
 pub async fn inspect(client: &Client, run_id: String) -> Result<()> {
     let run = client.runs().get_run(v1::GetRunRequest { run_id }).await?.into_inner().run.unwrap_or_default();
-    Ok(say(format_args!("{:#}", json::run(&run, &calls(client, &run.id).await?)))?)
+    Ok(print_line(format_args!("{:#}", json::run(&run, &list_calls(client, &run.id).await?)))?)
 }
 
-/// All of a Run's calls, oldest first.
-pub async fn calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> {
+/// Returns all of a Run's calls, oldest first.
+pub async fn list_calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> {
     client::all_pages(async |page_token| {
         let request = v1::ListCallsRequest { run_id: run_id.into(), page_size: 1000, page_token };
         let page = client.calls().list_calls(request).await?.into_inner();
@@ -111,7 +115,7 @@ pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
         change != unchanged || args.ttl.is_some() || !args.secret.is_empty(),
         "say what to change; `sandboxd update --help` lists the flags"
     );
-    let values: Vec<_> = args.secret.iter().map(|name| egress::value_of(name)).collect::<Result<_>>()?;
+    let values: Vec<_> = args.secret.iter().map(|name| egress::read_secret_value(name)).collect::<Result<_>>()?;
     if change != unchanged {
         client.runs().update_egress(change).await?;
     }
@@ -124,7 +128,7 @@ pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
     if let Some(ttl) = args.ttl {
         client
             .runs()
-            .extend_run(v1::ExtendRunRequest { run_id: args.run, ttl: Some(wire_duration(ttl)) })
+            .extend_run(v1::ExtendRunRequest { run_id: args.run, ttl: Some(to_proto_duration(ttl)) })
             .await?;
     }
     Ok(())
@@ -134,14 +138,15 @@ pub async fn remove(client: &Client, run_ids: Vec<String>) -> i32 {
     remove_each(run_ids, async |run_id| destroy(client, run_id).await).await
 }
 
-/// Asks again if the daemon restarts meanwhile. The Run may then be gone already, which is what was wanted.
+/// Destroys a Run, and retries if the daemon restarts meanwhile. On a retry, `RUN_NOT_FOUND` counts as
+/// success, because the first request may already have destroyed the Run.
 pub async fn destroy(client: &Client, run_id: String) -> Result<(), tonic::Status> {
     let (request, mut first_failure) = (v1::DestroyRunRequest { run_id }, None);
     loop {
         let Err(status) = client.runs().destroy_run(request.clone()).await else { return Ok(()) };
-        match client::reason(&status).as_deref() {
+        match client::error_reason(&status).as_deref() {
             Some("RUN_NOT_FOUND") if first_failure.is_some() => return Ok(()),
-            None if first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_PATIENCE => {
+            None if first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_TIMEOUT => {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             _ => return Err(status),
@@ -149,7 +154,8 @@ pub async fn destroy(client: &Client, run_id: String) -> Result<(), tonic::Statu
     }
 }
 
-/// One that fails does not spare the rest. Returns the exit status.
+/// Calls `remove` for each name, and continues after a failure. Returns the exit status, which is 1 if any
+/// removal failed.
 pub async fn remove_each<T>(
     names: Vec<String>,
     remove: impl AsyncFn(String) -> Result<T, tonic::Status>,
@@ -157,7 +163,7 @@ pub async fn remove_each<T>(
     let mut exit_status = 0;
     for name in names {
         if let Err(status) = remove(name).await {
-            complain(&client::describe(&status));
+            print_notice(&client::describe_status(&status));
             exit_status = 1;
         }
     }

@@ -1,4 +1,6 @@
-//! `sandboxd snapshot`. The comments on its fields are the text of `--help`.
+//! `sandboxd snapshot`: creates, lists and removes snapshots of Runs.
+//!
+//! The doc comments on the clap variants and fields are the `--help` text.
 
 use std::time::Duration;
 
@@ -8,34 +10,38 @@ use indicatif::HumanBytes;
 use sandboxd_proto::v1;
 use tonic::{Code, Request, Status};
 
-use super::args::wire_duration;
+use super::args::to_proto_duration;
 use super::client::Client;
 use super::runs::{remove_each, time_left};
-use super::{json, say, table};
+use super::{json, print_line, table};
 use crate::model::units::parse_duration;
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// Save a live Run, which then goes on; `--snapshot NAME` makes a copy of it
+    /// Save a snapshot of a live Run
+    ///
+    /// The Run continues afterwards. To make a copy of it, pass `--snapshot NAME` to `run` or `create`.
     Create {
         /// The Run's id
         run: String,
+        /// The name to give the snapshot
         name: String,
-        /// How long it is kept, such as 12h [default: the operator's]
+        /// How long the snapshot is kept, such as 12h [default: set in the operator's config]
         #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
         ttl: Option<Duration>,
     },
     /// List snapshots
     Ls {
-        /// Print only names
+        /// Print only the snapshot names
         #[arg(short, long)]
         quiet: bool,
     },
-    /// Remove snapshots. Runs that were made from them are not harmed
+    /// Remove snapshots. Runs that were created from them are not affected
     Rm {
+        /// The names of the snapshots
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
-        /// Whose they are, for an admin [default: yours]
+        /// The owner of the snapshots. Only an admin may name another owner [default: you]
         #[arg(long)]
         owner: Option<String>,
     },
@@ -44,8 +50,8 @@ pub enum SnapshotCommand {
 pub async fn dispatch(client: &Client, command: SnapshotCommand) -> Result<i32> {
     match command {
         SnapshotCommand::Create { run, name, ttl } => {
-            let request = v1::CreateSnapshotRequest { run_id: run, name, ttl: ttl.map(wire_duration) };
-            say(client
+            let request = v1::CreateSnapshotRequest { run_id: run, name, ttl: ttl.map(to_proto_duration) };
+            print_line(client
                 .snapshots()
                 .create_snapshot(request)
                 .await?
@@ -63,7 +69,8 @@ pub async fn dispatch(client: &Client, command: SnapshotCommand) -> Result<i32> 
     Ok(0)
 }
 
-/// Behind a fleet's proxy any node may have it. The proxy then lists the nodes, and each one is asked.
+/// Deletes a snapshot. In a fleet, the snapshot may be on any node. If the first request does not find it,
+/// the proxy's response lists the nodes, and this function sends the request to each of them.
 async fn delete(client: &Client, message: v1::DeleteSnapshotRequest) -> Result<(), Status> {
     let Err(mut refusal) = client.snapshots().delete_snapshot(message.clone()).await else { return Ok(()) };
     let nodes = (refusal.metadata().get("sandboxd-nodes").and_then(|nodes| nodes.to_str().ok()))
@@ -94,12 +101,12 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
     })
     .await?;
     if quiet {
-        return Ok(snapshots.iter().try_for_each(|snapshot| say(&snapshot.name))?);
+        return Ok(snapshots.iter().try_for_each(|snapshot| print_line(&snapshot.name))?);
     }
     let row = |snapshot: v1::Snapshot| {
         let backend = json::enum_name(snapshot.backend().as_str_name(), "BACKEND_");
         let size = HumanBytes(snapshot.size_bytes as u64).to_string();
-        let owner = table::caller(&snapshot.owner, &snapshot.owner_login);
+        let owner = table::caller_name(&snapshot.owner, &snapshot.owner_login);
         [snapshot.name, owner, backend, snapshot.image, size, time_left(snapshot.expire_time)]
     };
     Ok(table::print(

@@ -1,24 +1,26 @@
+//! Prints the aligned tables of the `ls` commands and of `top`.
+
 use std::io;
 
-use super::say;
-use crate::model::Inert;
+use super::print_line;
+use crate::model::Escaped;
 
-/// How a caller is shown: by its login name, if it has one.
-pub fn caller(name: &str, login: &str) -> String {
+/// Returns the name to show for a caller: its login name if it has one, and otherwise `name`.
+pub fn caller_name(name: &str, login: &str) -> String {
     if login.is_empty() { name } else { login }.into()
 }
 
-/// Every cell is made inert.
+/// Prints a table. Control characters in the cells are escaped, because a cell may contain untrusted text.
 pub fn print<const N: usize>(
     heading: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let rows = rows.into_iter().map(|row| row.map(|cell| Inert(&cell).to_string()));
+    let rows = rows.into_iter().map(|row| row.map(|cell| Escaped(&cell).to_string()));
     let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     rows.iter().try_for_each(|row| {
-        say(row
+        print_line(row
             .iter()
             .zip(widths)
             .map(|(cell, width)| format!("{cell:width$}  "))

@@ -1,10 +1,11 @@
-//! The terminal that the CLI itself runs on.
+//! Reads the size of the user's terminal, and switches it to raw mode for `exec -it` and `run -it`.
 
 use std::io::{self, IsTerminal};
 
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use sandboxd_proto::v1::TerminalSize;
 
+/// Returns the terminal's size, or 24 rows by 80 columns if there is no terminal.
 pub fn size() -> TerminalSize {
     match tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())) {
         Ok(size) if size.ws_row > 0 && size.ws_col > 0 => {
@@ -14,7 +15,8 @@ pub fn size() -> TerminalSize {
     }
 }
 
-/// While it lives, every key goes to the call unchanged. It does nothing if stdin is not a terminal.
+/// A guard that keeps the terminal in raw mode, so that every key reaches the call unchanged. It restores the
+/// original settings when it is dropped, and does nothing if stdin is not a terminal.
 pub struct RawMode(Option<Termios>);
 
 impl RawMode {
@@ -33,7 +35,8 @@ impl RawMode {
 impl Drop for RawMode {
     fn drop(&mut self) {
         if let Some(original) = &self.0 {
-            // Flushing drops any answer that the Run coaxed from the terminal, which the shell would read next.
+            // Discard unread input. The Run may have made the terminal send a reply, which the user's shell
+            // would otherwise read as typed input.
             let _ = tcsetattr(io::stdin(), OptionalActions::Flush, original);
         }
     }

@@ -1,4 +1,6 @@
-//! `top`: live Runs, the busiest first.
+//! `sandboxd top`: shows the live Runs with their usage and caps, sorted by CPU usage.
+//!
+//! It samples every Run once a second, and computes CPU usage from the difference between two samples.
 
 use std::collections::HashMap;
 use std::io::{self, IsTerminal, Write};
@@ -14,10 +16,11 @@ use super::client::Client;
 use super::{runs, table, terminal};
 use crate::model::units::format_size;
 
-const INTERVAL: Duration = Duration::from_secs(1);
-const REQUESTS_AT_ONCE: usize = 16;
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_CONCURRENT_REQUESTS: usize = 16;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
+/// A Run's usage, and the time at which it was read.
 struct Sample {
     run: v1::Run,
     time: Instant,
@@ -25,10 +28,10 @@ struct Sample {
 
 pub async fn show(client: &Client, once: bool) -> Result<()> {
     let is_live = !once && io::stdout().is_terminal();
-    let mut earlier = measure(client).await?;
+    let mut earlier = sample_runs(client).await?;
     loop {
-        tokio::time::sleep(INTERVAL).await;
-        let later = measure(client).await?;
+        tokio::time::sleep(REFRESH_INTERVAL).await;
+        let later = sample_runs(client).await?;
         let mut rows =
             Vec::from_iter(later.values().map(|now| (cpus_used(earlier.get(&now.run.id), now), &now.run)));
         rows.sort_by(|(cpus, run), (other_cpus, other)| {
@@ -40,7 +43,7 @@ pub async fn show(client: &Client, once: bool) -> Result<()> {
         }
         let heading =
             ["RUN", "TENANT", "CPUS", "MEMORY", "DISK", "PIDS", "CONNECTIONS", "OOM KILLS", "TIME LEFT"];
-        table::print(heading, rows.into_iter().map(|(cpus, run)| row(cpus, run)))?;
+        table::print(heading, rows.into_iter().map(|(cpus, run)| table_row(cpus, run)))?;
         if !is_live {
             return Ok(());
         }
@@ -48,7 +51,8 @@ pub async fn show(client: &Client, once: bool) -> Result<()> {
     }
 }
 
-async fn measure(client: &Client) -> Result<HashMap<String, Sample>> {
+/// Returns a sample of each live Run, by Run id. A Run that disappears meanwhile is skipped.
+async fn sample_runs(client: &Client) -> Result<HashMap<String, Sample>> {
     let sample =
         async |listed: v1::Run| match client.runs().get_run(v1::GetRunRequest { run_id: listed.id }).await {
             Ok(found) => {
@@ -57,12 +61,13 @@ async fn measure(client: &Client) -> Result<HashMap<String, Sample>> {
             Err(status) if status.code() == Code::NotFound => Ok(None),
             Err(status) => Err(status),
         };
-    let listed = runs::all(client, v1::ListRunsRequest::default()).await?;
+    let listed = runs::list_all(client, v1::ListRunsRequest::default()).await?;
     let samples: Vec<_> =
-        stream::iter(listed).map(sample).buffer_unordered(REQUESTS_AT_ONCE).try_collect().await?;
+        stream::iter(listed).map(sample).buffer_unordered(MAX_CONCURRENT_REQUESTS).try_collect().await?;
     Ok(samples.into_iter().flatten().collect())
 }
 
+/// Returns the average number of CPUs used between two samples, or 0 if there is no earlier sample.
 fn cpus_used(earlier: Option<&Sample>, later: &Sample) -> f64 {
     let cpu_time = |sample: &Sample| Duration::try_from(sample.run.usage.as_ref()?.cpu_time?).ok();
     let rate = |earlier: &Sample| {
@@ -71,13 +76,13 @@ fn cpus_used(earlier: Option<&Sample>, later: &Sample) -> f64 {
     earlier.and_then(rate).unwrap_or_default()
 }
 
-fn row(cpus: f64, run: &v1::Run) -> [String; 9] {
+fn table_row(cpus: f64, run: &v1::Run) -> [String; 9] {
     let (caps, used) = (run.caps.unwrap_or_default(), run.usage.clone().unwrap_or_default());
     let size = |used: i64, cap: i64| format!("{} / {}", HumanBytes(used as u64), format_size(cap as u64));
     [
         run.id.clone(),
         if run.tenant == run.owner {
-            table::caller(&run.owner, &run.owner_login)
+            table::caller_name(&run.owner, &run.owner_login)
         } else {
             run.tenant.clone()
         },

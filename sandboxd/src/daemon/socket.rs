@@ -1,4 +1,4 @@
-//! The daemon's Unix socket.
+//! Creates the daemon's Unix socket. `daemon::serve` uses this when systemd has not passed it a socket.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::ErrorKind;
@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tokio::net::{UnixListener, UnixSocket};
 
-/// Removes the socket's file when it is dropped.
-pub struct Socket(PathBuf);
+/// A guard that removes the socket's file when it is dropped.
+pub struct SocketFile(PathBuf);
 
-impl Socket {
-    /// Only root may connect, and the members of `group`.
+impl SocketFile {
+    /// Listens on `path`. Only root and the members of `group` may connect.
     pub fn bind(path: &Path, group: Option<u32>) -> Result<(Self, UnixListener)> {
         let bind = || -> Result<_> {
             rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
@@ -22,7 +22,8 @@ impl Socket {
             let socket = UnixSocket::new_stream()?;
             socket.bind(path)?;
             let file = Self(path.into());
-            // Nobody can connect before `listen`, so the mode is right from the first connection.
+            // Nobody can connect before `listen`, so setting the group and mode here leaves no window in
+            // which the wrong user could connect.
             chown(path, None, group)?;
             fs::set_permissions(path, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))?;
             Ok((file, socket.listen(4096)?))
@@ -31,13 +32,14 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for SocketFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);
     }
 }
 
-/// Removes a socket that a killed daemon left, and nothing else.
+/// Removes a socket file that a killed daemon left at `path`. Fails if `path` is another kind of file, or a
+/// socket that is still in use.
 fn remove_stale(path: &Path) -> Result<()> {
     let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
     ensure!(

@@ -1,4 +1,6 @@
-//! How things stand at the moment of a scrape.
+//! Prometheus gauges of the daemon's current state, and the text of a scrape's response.
+//!
+//! For each scrape, the `run` layer fills in a new [`Gauges`], which is then rendered with the counters.
 
 use std::sync::atomic::AtomicU64;
 
@@ -8,11 +10,12 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use super::counts::COUNTS;
-use crate::model::{BackendKind, name_of};
+use super::counters::COUNTERS;
+use crate::model::{BackendKind, variant_name};
 
 type Labels = Vec<(&'static str, String)>;
 
+/// The gauge values for one scrape. [`Gauges::render`] gives the exported name and meaning of each.
 #[derive(Default)]
 pub struct Gauges {
     runs: Family<Labels, Gauge>,
@@ -25,12 +28,14 @@ pub struct Gauges {
 }
 
 impl Gauges {
+    /// Counts one live Run, and adds its memory to its tenant's total.
     pub fn add_run(&self, tenant: &str, backend: BackendKind, memory_bytes: u64) {
-        let tenant = ("tenant", COUNTS.label_for(tenant).to_owned());
-        self.runs.get_or_create(&vec![tenant.clone(), ("backend", name_of(backend))]).inc();
+        let tenant = ("tenant", COUNTERS.tenant_label(tenant).to_owned());
+        self.runs.get_or_create(&vec![tenant.clone(), ("backend", variant_name(backend))]).inc();
         self.memory.get_or_create(&vec![tenant]).inc_by(memory_bytes as i64);
     }
 
+    /// Records how many pooled sandboxes of a profile are `ready`, and the pool's configured `size`.
     pub fn add_pool(&self, profile: &str, ready: usize, size: usize) {
         let labels = vec![("profile", profile.to_owned())];
         self.pool_ready.get_or_create(&labels).set(ready as i64);
@@ -41,7 +46,7 @@ impl Gauges {
         self.capacity.get_or_create(&vec![("resource", resource.into())]).set(ratio);
     }
 
-    /// With the counts, as OpenMetrics text.
+    /// Renders these gauges and the global counters in the OpenMetrics text format.
     pub fn render(self) -> Result<String, std::fmt::Error> {
         let mut registry = Registry::with_prefix("sandboxd");
         registry.register(
@@ -60,7 +65,7 @@ impl Gauges {
             "Free space on the state directory's disk",
             self.state_disk_free_bytes,
         );
-        COUNTS.register(&mut registry);
+        COUNTERS.register(&mut registry);
         let mut text = String::new();
         encode(&mut text, &registry).map(|()| text)
     }

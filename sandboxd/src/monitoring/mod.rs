@@ -1,5 +1,9 @@
-//! What the daemon tells an operator's tools. None of it holds an argument, a result or any other text from a Run.
+//! Metrics and traces for an operator's monitoring tools.
+//!
+//! `counters` accumulates events since the daemon started, `gauges` reports the current state at each
+//! Prometheus scrape, and `traces` exports OpenTelemetry spans. None of them includes a command's arguments,
+//! its result or any other text from a Run.
 
-pub mod counts;
+pub mod counters;
 pub mod gauges;
 pub mod traces;

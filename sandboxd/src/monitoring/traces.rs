@@ -1,4 +1,7 @@
-//! One span for each request whose caller is recording a trace.
+//! Exports OpenTelemetry traces to an OTLP collector.
+//!
+//! The daemon starts the [`Exporter`] if `monitoring.traces` is configured. The API's middleware then creates
+//! one [`Span`] for each request whose `traceparent` header says that the caller is recording a trace.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -15,15 +18,17 @@ use opentelemetry_sdk::trace::{self, SdkTracer, SdkTracerProvider};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use crate::config::Collector;
-use crate::model::Entry;
+use crate::model::AuditEntry;
 
-/// A collector that is down must not hold up a restart.
-const LAST_EXPORT: Duration = Duration::from_secs(1);
+/// How long shutdown waits for the final export. It is short so that a collector that is down cannot delay a
+/// restart.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The global tracer, which is set only if an exporter has been started.
 static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
-/// It sends in batches, from a bounded queue, and drops what does not fit.
+/// Sends spans to the collector in batches. Its queue is bounded, and spans that do not fit are dropped.
 pub struct Exporter(SdkTracerProvider);
 
 impl Exporter {
@@ -34,29 +39,31 @@ impl Exporter {
             .with_channel(channel)
             .build()
             .context("monitoring.traces")?;
-        let about = [
+        let attributes = [
             KeyValue::new("service.version", env!("CARGO_PKG_VERSION")),
             KeyValue::new("service.instance.id", node.to_owned()),
         ];
-        let resource = Resource::builder().with_service_name("sandboxd").with_attributes(about).build();
+        let resource = Resource::builder().with_service_name("sandboxd").with_attributes(attributes).build();
         let provider =
             SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
         TRACER.get_or_init(|| provider.tracer("sandboxd"));
         Ok(Self(provider))
     }
 
+    /// Sends the queued spans, waiting at most `SHUTDOWN_TIMEOUT`.
     pub async fn stop(self) {
-        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(LAST_EXPORT)).await;
+        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(SHUTDOWN_TIMEOUT)).await;
     }
 }
 
-/// The channel is made here so that only the config, and no `OTEL_` variable, decides where traces go and how.
-fn channel_to(Collector { url, authorities }: &Collector) -> Result<Channel> {
+/// Builds the gRPC channel to the collector. The OTLP library would read `OTEL_*` environment variables if it
+/// built the channel, and only the config file may decide where and how traces are sent.
+fn channel_to(Collector { url, ca_certificates }: &Collector) -> Result<Channel> {
     let mut endpoint = Endpoint::from(url.clone()).timeout(EXPORT_TIMEOUT);
     if url.scheme_str() == Some("https") {
         let name = url.host().unwrap_or_default().trim_matches(['[', ']']);
         let tls = ClientTlsConfig::new().domain_name(name);
-        endpoint = endpoint.tls_config(match authorities {
+        endpoint = endpoint.tls_config(match ca_certificates {
             Some(pem) => tls.ca_certificate(Certificate::from_pem(pem)),
             None => tls.with_native_roots(),
         })?;
@@ -64,11 +71,12 @@ fn channel_to(Collector { url, authorities }: &Collector) -> Result<Channel> {
     Ok(endpoint.connect_lazy())
 }
 
-/// It ends when it is dropped.
+/// The span of one request. The span ends when this value is dropped.
 pub struct Span(trace::Span);
 
 impl Span {
-    /// `method` is as in "sandboxd.v1.CallService/Exec".
+    /// Starts a span for the RPC `method`, such as "sandboxd.v1.CallService/Exec". Returns `None` if tracing
+    /// is not configured or if `traceparent` does not have the sampled flag.
     pub fn begin(traceparent: &str, method: &str) -> Option<Self> {
         let tracer = TRACER.get()?;
         let parent = TraceContextPropagator::new()
@@ -80,8 +88,8 @@ impl Span {
         parent.span().span_context().is_sampled().then(|| Self(span.start_with_context(tracer, &parent)))
     }
 
-    /// Takes only what finds the request in the audit log.
-    pub fn describe(&mut self, entry: Entry) {
+    /// Adds the ids that locate the request in the audit log. No other part of `entry` is exported.
+    pub fn set_audit_ids(&mut self, entry: AuditEntry) {
         let names = [
             ("sandboxd.request", entry.id),
             ("sandboxd.run", entry.run),
@@ -96,8 +104,9 @@ impl Span {
         );
     }
 
-    /// An error's message may quote arguments, so only its reason.
-    pub fn fail(&mut self, reason: &str) {
+    /// Marks the span as failed. Only the error's reason code is exported, because its message may quote the
+    /// request's arguments.
+    pub fn set_error(&mut self, reason: &str) {
         self.0.set_status(Status::error(reason.to_owned()));
     }
 }

@@ -1,13 +1,16 @@
-//! Checks the content of `.git` files and configs, which are data only if they hold the right things.
+//! Checks for the two kinds of file that the git filter must judge by their content: `.git` files and
+//! configs.
 
 use std::collections::BTreeMap;
 
 use crate::host::git::config;
 
+/// The boolean settings in `[core]` that only describe the repository, and so are safe to keep.
 const CORE_FLAGS: [&str; 6] =
     ["filemode", "bare", "logallrefupdates", "ignorecase", "symlinks", "precomposeunicode"];
 
-/// Whether a `.git` file leads to `.git/modules` of a repository above it, which is filtered too.
+/// Returns whether a `.git` file points into `.git/modules` of a repository in a parent folder. Such a file
+/// is safe, because the git directory that it points to is filtered too.
 pub fn is_submodule_pointer(content: &[u8]) -> bool {
     let text = String::from_utf8_lossy(content.strip_suffix(b"\n").unwrap_or(content));
     let is_name = |name: &str| !["", ".", ".."].contains(&name) && !name.contains(['\\', '\0', '\r', '\n']);
@@ -16,10 +19,11 @@ pub fn is_submodule_pointer(content: &[u8]) -> bool {
         .is_some_and(|module| module.split('/').all(is_name))
 }
 
-/// Returns a config with only the settings that describe the format, and whether that is all there was.
-pub fn plain_config(content: &[u8]) -> (String, bool) {
+/// Reduces a git config to the settings that describe the repository's format. Returns the new config, and
+/// whether it is complete, meaning that no setting was removed.
+pub fn strip_config(content: &[u8]) -> (String, bool) {
     let (mut core, mut extensions) = (BTreeMap::new(), BTreeMap::new());
-    let (settings, mut is_whole) = config::parse(content);
+    let (settings, mut is_complete) = config::parse(content);
     for setting in settings {
         let (key, value) = (&setting.key[..], String::from_utf8_lossy(&setting.value).to_ascii_lowercase());
         let kept = match (&setting.section[..], &setting.subsection, key, &value[..]) {
@@ -28,7 +32,7 @@ pub fn plain_config(content: &[u8]) -> (String, bool) {
             ("extensions", None, "objectformat", "sha1" | "sha256")
             | ("extensions", None, "refstorage", "files" | "reftable") => &mut extensions,
             _ => {
-                is_whole = false;
+                is_complete = false;
                 continue;
             }
         };
@@ -41,5 +45,5 @@ pub fn plain_config(content: &[u8]) -> (String, bool) {
         config.push_str("[extensions]\n");
         config.extend(extensions.into_values());
     }
-    (config, is_whole)
+    (config, is_complete)
 }

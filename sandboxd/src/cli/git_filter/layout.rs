@@ -1,15 +1,18 @@
-//! Recognizes git directories, and lists the paths in them that are plain data.
+//! Git's directory layout, as the git filter needs it: how to recognize a git directory, and which paths in
+//! one hold only data that git will not execute or follow.
 
 use std::path::Path;
 
 use crate::host::git::names::is_dot_git;
 
-/// The names by which git recognizes a git directory, whatever that is called.
+/// The entries by which git recognizes a git directory, whatever the directory's own name is.
 pub const MARKERS: [&str; 4] = ["HEAD", "objects", "refs", "commondir"];
 
-const PLAIN_FOLDERS: [&str; 8] =
+/// The folders that may be created in a git directory. Their entries are still checked one by one.
+const DATA_FOLDERS: [&str; 8] =
     ["branches/", "hooks/", "info/", "lfs/", "logs/", "objects/", "objects/info/", "reftable/"];
-const PLAIN_FILES: [&str; 19] = [
+/// The files in a git directory that hold only data.
+const DATA_FILES: [&str; 19] = [
     "HEAD",
     "ORIG_HEAD",
     "FETCH_HEAD",
@@ -30,47 +33,50 @@ const PLAIN_FILES: [&str; 19] = [
     "objects/info/packs",
     "objects/info/commit-graph",
 ];
-/// Everything beneath these is data.
+/// The folders in a git directory in which every file, at any depth, holds only data.
 const DATA_TREES: [&str; 6] =
     ["refs/", "logs/refs/", "reftable/", "lfs/objects/", "objects/pack/", "objects/info/commit-graphs/"];
 
-/// What a folder is to git.
+/// A folder's role for git, which decides what may be downloaded into it.
 #[derive(Clone, PartialEq)]
-pub enum Place {
+pub enum FolderKind {
+    /// The folder is not part of a git directory.
     Outside,
-    /// The folder's path within a git directory, with a slash after each name.
+    /// The folder is part of a git directory. The string is its path within that directory, with a slash
+    /// after each component, and is empty for the git directory itself.
     Inside(String),
-    /// A part of a git directory that takes nothing.
-    Closed,
+    /// The folder is a part of a git directory into which nothing may be downloaded.
+    Blocked,
 }
 
-impl Place {
-    /// The place of `folder`, which lies directly in this one.
+impl FolderKind {
+    /// Returns the kind of `folder`, which is a direct child of a folder of kind `self`.
     pub fn enter(&self, folder: &Path, is_git_directory: bool) -> Self {
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
         let is_submodule = matches!(self, Self::Inside(path) if path.starts_with("modules/"));
         match self {
             Self::Outside if is_git_directory || is_dot_git(&name) => Self::Inside(String::new()),
             Self::Outside => Self::Outside,
-            _ if is_dot_git(&name) => Self::Closed,
+            _ if is_dot_git(&name) => Self::Blocked,
             _ if is_git_directory && is_submodule => Self::Inside(String::new()),
-            _ if is_git_directory => Self::Closed,
+            _ if is_git_directory => Self::Blocked,
             // The user may keep a work tree inside a bare repository.
             _ if exists(&folder.join(".git")) => Self::Outside,
-            Self::Inside(above) => {
-                let path = format!("{above}{name}/");
-                let is_plain = PLAIN_FOLDERS.contains(&&path[..])
+            Self::Inside(parent) => {
+                let path = format!("{parent}{name}/");
+                let is_allowed = DATA_FOLDERS.contains(&&path[..])
                     || path.starts_with("modules/")
                     || is_in_data_tree(&path);
-                if is_plain { Self::Inside(path) } else { Self::Closed }
+                if is_allowed { Self::Inside(path) } else { Self::Blocked }
             }
-            Self::Closed => Self::Closed,
+            Self::Blocked => Self::Blocked,
         }
     }
 }
 
-pub fn is_plain_file(path: &str) -> bool {
-    PLAIN_FILES.contains(&path) || is_in_data_tree(path)
+/// Returns whether the file at `path`, relative to a git directory, holds only data.
+pub fn is_data_file(path: &str) -> bool {
+    DATA_FILES.contains(&path) || is_in_data_tree(path)
 }
 
 fn is_in_data_tree(path: &str) -> bool {
@@ -85,17 +91,19 @@ pub fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-/// The marker that an entry would be on a filesystem that ignores letter case.
-pub fn marker(name: &str, is_folder: bool) -> Option<&'static str> {
+/// Returns the one of `MARKERS` that an entry with this name counts as, if any. Case is ignored, because some
+/// filesystems ignore it.
+pub fn as_marker(name: &str, is_folder: bool) -> Option<&'static str> {
     let found = MARKERS.into_iter().find(|marker| marker.eq_ignore_ascii_case(name));
     found.filter(|marker| !(is_folder && *marker == "HEAD"))
 }
 
 pub fn markers_in(folder: &Path) -> Vec<&'static str> {
-    let present = |name| marker(name, folder.join(name).symlink_metadata().ok()?.is_dir());
-    MARKERS.into_iter().filter_map(present).collect()
+    let existing_marker = |name| as_marker(name, folder.join(name).symlink_metadata().ok()?.is_dir());
+    MARKERS.into_iter().filter_map(existing_marker).collect()
 }
 
+/// Returns whether git treats a folder that contains these markers as a git directory.
 pub fn is_git_directory(markers: &[&str]) -> bool {
     let has = |name| markers.contains(&name);
     has("HEAD") && (has("commondir") || (has("objects") && has("refs")))

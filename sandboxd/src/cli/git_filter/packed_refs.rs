@@ -1,30 +1,34 @@
-//! Lets a branch arrive in an existing repository even though the Run has packed its refs, as `git gc` does.
+//! Makes a download update the branches of an existing repository even if the Run has packed its refs, as
+//! `git gc` does.
 //!
-//! Git prefers a ref's own file to its line in `packed-refs`, so the host's older file would hide the Run's commits.
+//! Git prefers a loose ref (a file under `refs/`) to a line in `packed-refs`. Without this step, an older
+//! loose ref on the host would hide the Run's commits.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::path::Path;
 
-use super::read;
+use super::read_limited;
 use crate::host::staging::{Folder, Node, Staging};
 
 const MAX_PACKED_REFS_BYTES: u64 = 256 << 20;
 
-/// Adds to `arriving` a file for each packed ref that has one in `git_directory` but not in the Run.
+/// Adds a loose ref to `incoming` for each downloaded packed ref that is loose in `git_directory` but not in
+/// the download.
 ///
-/// A line that `git_directory` has too is not the Run's work. The ref's own file is newer than that line, and stays.
+/// Lines that are also in the host's `packed-refs` are skipped. The Run has not changed those refs, so the
+/// host's loose ref is newer and must stay.
 pub fn update_loose_refs(
     staging: &mut Staging,
     git_directory: &Path,
-    arriving: &mut Folder,
+    incoming: &mut Folder,
 ) -> io::Result<()> {
-    let Some(Node::File(packed)) = arriving.entries.get(OsStr::new("packed-refs")) else { return Ok(()) };
-    let packed = read(&staging.path_of(*packed), MAX_PACKED_REFS_BYTES);
-    let present = read(&git_directory.join("packed-refs"), MAX_PACKED_REFS_BYTES);
-    let (packed, present) = (String::from_utf8_lossy(&packed), String::from_utf8_lossy(&present));
-    let unchanged: HashSet<&str> = present.lines().collect();
+    let Some(Node::File(packed)) = incoming.entries.get(OsStr::new("packed-refs")) else { return Ok(()) };
+    let packed = read_limited(&staging.path_of(*packed), MAX_PACKED_REFS_BYTES);
+    let existing = read_limited(&git_directory.join("packed-refs"), MAX_PACKED_REFS_BYTES);
+    let (packed, existing) = (String::from_utf8_lossy(&packed), String::from_utf8_lossy(&existing));
+    let unchanged: HashSet<&str> = existing.lines().collect();
     let changed = packed.lines().filter(|line| !unchanged.contains(line));
     for (hash, name) in changed.filter_map(|line| line.split_once(' ')) {
         let is_ref =
@@ -33,7 +37,7 @@ pub fn update_loose_refs(
         if !is_ref || hash.len() > 64 || !git_directory.join(name).is_file() {
             continue;
         }
-        if let Some(folder) = parents.split('/').try_fold(&mut *arriving, subfolder)
+        if let Some(folder) = parents.split('/').try_fold(&mut *incoming, subfolder)
             && !folder.entries.contains_key(OsStr::new(last))
         {
             let staged = staging.add_file(0o666, |file| writeln!(file, "{hash}"))?;
@@ -43,6 +47,7 @@ pub fn update_loose_refs(
     Ok(())
 }
 
+/// Returns the subfolder `name`, and adds it if it is missing. Returns `None` if that entry is not a folder.
 fn subfolder<'a>(folder: &'a mut Folder, name: &str) -> Option<&'a mut Folder> {
     match folder.entries.entry(name.into()).or_insert(Node::Folder(Folder::default())) {
         Node::Folder(inner) => Some(inner),

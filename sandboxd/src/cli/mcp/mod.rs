@@ -1,9 +1,15 @@
-//! `sandboxd mcp`. The comments on its fields are the text of `--help`.
+//! `sandboxd mcp`: the commands for MCP (Model Context Protocol) servers.
+//!
+//! `relay` is `mcp run`, which connects an MCP client to a configured server that runs in a Run. `serve` is
+//! sandboxd's own MCP server, whose tools execute commands in a Run. `import` converts a client's config
+//! file, and `install_and_pin` has those two commands. `mcp ls` and `mcp logs` are in this file.
+//!
+//! The doc comments on the clap variants and fields are the `--help` text.
 
 mod import;
 mod relay;
 mod serve;
-mod setup;
+mod install_and_pin;
 
 use std::io::{self, Write};
 
@@ -16,73 +22,84 @@ use self::import::ImportArgs;
 use self::serve::ServeArgs;
 use super::args::parse_variable;
 use super::client::{Client, all_pages};
-use super::private::PrivateConfig;
-use super::screen::Screen;
-use super::{complain, say};
-use crate::model::Inert;
+use super::private_daemon::PrivateDaemonFlags;
+use super::output_filter::OutputFilter;
+use super::{print_notice, print_line};
+use crate::model::Escaped;
 
 #[derive(Subcommand)]
 pub enum McpCommand {
-    /// Be a stdio MCP server, which runs in a Run of its own
+    /// Start a configured MCP server in its own Run, and connect it to stdio
     ///
-    /// Put this in your client's config. The server's log goes to stderr. Exits with 125 if the launch is refused, or
-    /// the server fails before it has answered anything.
+    /// Put this command in your MCP client's config in place of the server's own command. The server's log
+    /// goes to stderr. Exits with 125 if the launch is refused, or if the server fails before its first
+    /// response.
     Run {
-        /// Its name in the operator's config
+        /// The server's name in the operator's config
         #[arg(required_unless_present = "command")]
         name: Option<String>,
         #[command(flatten)]
         flags: LaunchFlags,
-        /// Check every tool call, and send only those to `read_only` tools
+        /// Check every tool call, but send the server only the calls to `read_only` tools
         #[arg(long)]
         dry_run: bool,
-        /// In a fleet, start it on the node that keeps its idempotency keys, so that tool calls may have one
+        /// In a fleet, start the server on the node that stores its idempotency keys. Tool calls there can
+        /// have keys only with this flag
         #[arg(long, requires = "name")]
         own_keys: bool,
-        /// Its command line, which must equal a listed one in every argument
+        /// The server's command line, which can be given instead of its name. It must exactly match the
+        /// command of a configured server
         #[arg(last = true)]
         command: Vec<String>,
     },
-    /// Be a stdio MCP server whose tools run commands and handle files in one Run
+    /// Act as a stdio MCP server whose tools run commands and access files in a Run
     ///
-    /// Put this in your client's config. The Run lasts as long as the client is connected, and these flags alone say
-    /// what it may do. Exits with 125 if it is refused.
+    /// Put this command in your MCP client's config. The Run lasts as long as the client is connected. Only
+    /// the flags given here decide what the Run may do, and the model cannot change that. Exits with 125 if
+    /// the Run is refused.
     Serve(Box<ServeArgs>),
-    /// Add the servers of a client's config file to sandboxd's, and print what to paste back
+    /// Add the servers in an MCP client's config file to sandboxd's config
+    ///
+    /// Prints the server entries to paste back into the client's config file.
     Import(ImportArgs),
-    /// Fetch an npx or uvx server, so that it starts offline; again to update it
+    /// Download or update an npx or uvx server, so that it can start offline
     Install {
-        /// Its name in the operator's config
+        /// The server's name in the operator's config
         name: String,
         #[command(flatten)]
-        daemon: PrivateConfig,
+        daemon: PrivateDaemonFlags,
     },
-    /// Record a server's tools, prompts and instructions, and withhold any that later appear or change
+    /// Record a server's current tools, prompts and instructions
+    ///
+    /// Any tool, prompt or instructions that the server later adds or changes are withheld from clients until
+    /// you pin the server again.
     Pin {
-        /// Its name in the operator's config
+        /// The server's name in the operator's config
         name: String,
-        /// Accept the difference from an earlier pin without being asked
+        /// Accept the changes since the previous pin without asking
         #[arg(short, long)]
         yes: bool,
         #[command(flatten)]
         flags: LaunchFlags,
     },
     /// List the servers that you may start
-    Ls(PrivateConfig),
+    Ls(PrivateDaemonFlags),
     /// Print the log of your latest session with a server
     Logs {
-        /// The server's name
+        /// The server's name in the operator's config
         name: String,
     },
 }
 
+/// The flags shared by `mcp run` and `mcp pin`, both of which start a server.
 #[derive(Args)]
 pub struct LaunchFlags {
-    /// Set one of the variables in its pass_env [default: those that are set here]; repeatable
+    /// Set one of the environment variables that the server's `pass_env` lists; repeatable [default: their
+    /// values in your environment]
     #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
     env: Vec<(String, String)>,
     #[command(flatten)]
-    daemon: PrivateConfig,
+    daemon: PrivateDaemonFlags,
 }
 
 pub async fn dispatch(command: McpCommand) -> Result<i32> {
@@ -93,32 +110,32 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
             let run = async |client: &Client| {
                 relay::run(
                     client,
-                    v1::McpLaunch { dry_run, ..launch(client, name, command, flags.env).await? },
+                    v1::McpLaunch { dry_run, ..build_launch(client, name, command, flags.env).await? },
                     own_keys,
                 )
                 .await
             };
-            flags.daemon.until_interrupted(run).await
+            flags.daemon.run_until_interrupted(run).await
         }
         McpCommand::Install { name, daemon } => {
-            daemon.until_interrupted(async |client| setup::install(client, name).await).await
+            daemon.run_until_interrupted(async |client| install_and_pin::install(client, name).await).await
         }
         McpCommand::Pin { name, yes, flags } => {
             let pin = async |client: &Client| {
-                setup::pin(client, launch(client, Some(name), vec![], flags.env).await?, yes).await
+                install_and_pin::pin(client, build_launch(client, Some(name), vec![], flags.env).await?, yes).await
             };
-            flags.daemon.until_interrupted(pin).await
+            flags.daemon.run_until_interrupted(pin).await
         }
-        McpCommand::Ls(daemon) => daemon.until_interrupted(list).await,
+        McpCommand::Ls(daemon) => daemon.run_until_interrupted(list).await,
         McpCommand::Logs { name } => {
             let request = v1::ReadMcpLogRequest { source: Some(Source::Server(name)) };
             let log = Client::connect().await?.mcp().read_mcp_log(request).await?.into_inner();
-            Ok(io::stdout().write_all(&Screen::of(&io::stdout()).pass(log.text.as_bytes())).map(|()| 0)?)
+            Ok(io::stdout().write_all(&OutputFilter::for_stream(&io::stdout()).filter(log.text.as_bytes())).map(|()| 0)?)
         }
     }
 }
 
-async fn servers(client: &Client) -> Result<Vec<v1::McpServer>> {
+async fn list_servers(client: &Client) -> Result<Vec<v1::McpServer>> {
     all_pages(async |page_token| {
         let page = client
             .mcp()
@@ -130,52 +147,55 @@ async fn servers(client: &Client) -> Result<Vec<v1::McpServer>> {
     .await
 }
 
-/// Of this process's own variables, only those in the entry's `pass_env` ever leave it.
-async fn launch(
+/// Builds the request to start the server with this `name` or `command`.
+///
+/// The request has the variables in `given`, and those variables of this process's environment that the
+/// server's `pass_env` lists. The rest of the environment is never sent.
+async fn build_launch(
     client: &Client,
     name: Option<String>,
     command: Vec<String>,
     given: Vec<(String, String)>,
 ) -> Result<v1::McpLaunch> {
-    let is_meant =
+    let is_requested =
         |server: &v1::McpServer| name.as_ref().map_or(server.command == command, |name| server.name == *name);
-    let pass_env = servers(client).await?.into_iter().find(is_meant).unwrap_or_default().pass_env;
-    let own = pass_env.into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
+    let pass_env = list_servers(client).await?.into_iter().find(is_requested).unwrap_or_default().pass_env;
+    let inherited = pass_env.into_iter().filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
     Ok(v1::McpLaunch {
         server: name.unwrap_or_default(),
         command,
-        env: own.chain(given).collect(),
+        env: inherited.chain(given).collect(),
         dry_run: false,
     })
 }
 
 async fn list(client: &Client) -> Result<()> {
-    let servers = servers(client).await?;
+    let servers = list_servers(client).await?;
     if servers.is_empty() {
-        complain(
+        print_notice(
             "no server is listed for you; `sandboxd mcp import` adds those of your client's config, and an \
              entry's `callers` says who may use it",
         );
     }
     let width = servers.iter().map(|server| server.name.len()).fold("NAME".len(), usize::max);
-    say(format_args!("{:width$}  {:13}  {:6}  COMMAND", "NAME", "STATE", "PINNED"))?;
+    print_line(format_args!("{:width$}  {:13}  {:6}  COMMAND", "NAME", "STATE", "PINNED"))?;
     for server in servers {
         let (state, pinned) = (
             if server.needs_install { "not installed" } else { "ready" },
             if server.pinned { "yes" } else { "no" },
         );
-        say(format_args!(
+        print_line(format_args!(
             "{:width$}  {state:13}  {pinned:6}  {}",
             server.name,
-            Inert(&server.command.join(" "))
+            Escaped(&server.command.join(" "))
         ))?;
     }
     Ok(())
 }
 
-/// Gives an empty answer at the end of stdin.
+/// Prints a question to stderr, and reads the answer from stdin. The answer is empty if stdin has ended.
 fn ask(question: &str) -> io::Result<String> {
-    write!(io::stderr(), "{} ", Inert(question))?;
+    write!(io::stderr(), "{} ", Escaped(question))?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     if !io::IsTerminal::is_terminal(&io::stdin()) {

@@ -1,4 +1,6 @@
-//! `mcp run`: joins this process's stdio to the daemon's stream. It reads no message, and decides nothing.
+//! `sandboxd mcp run`: connects this process's stdin and stdout to a `RelayMcp` stream to the daemon.
+//!
+//! This module only copies bytes. The daemon parses the MCP messages and makes every decision.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -19,11 +21,13 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use crate::cli::client::Client;
-use crate::cli::screen::Screen;
+use crate::cli::output_filter::OutputFilter;
 
-/// How many pieces of the log may wait for stderr. Some clients never read it, and that must hold up nothing.
+/// How many chunks of the server's log may be queued for stderr before further chunks are dropped. Some
+/// clients never read stderr, and that must not block the MCP messages.
 const LOG_BACKLOG: usize = 16;
-const LAST_LOG: Duration = Duration::from_millis(500);
+/// How long to wait at exit for the queued log chunks to be written.
+const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub async fn run(client: &Client, launch: McpLaunch, own_keys: bool) -> Result<()> {
     let (requests, outgoing) = mpsc::channel(2);
@@ -33,9 +37,9 @@ pub async fn run(client: &Client, launch: McpLaunch, own_keys: bool) -> Result<(
     }
     requests.send(RelayMcpRequest { part: Some(relay_mcp_request::Part::Launch(launch)) }).await?;
     let responses = client.mcp().relay_mcp(stream).await?.into_inner();
-    // On threads of their own, because these descriptors may be of any kind, and must stay blocking.
+    // Use blocking threads, because stdin and stdout may be any kind of file and must stay in blocking mode.
     thread::spawn(move || send_stdin(&requests));
-    spawn_blocking(move || print(responses)).await?
+    spawn_blocking(move || print_responses(responses)).await?
 }
 
 fn send_stdin(requests: &mpsc::Sender<RelayMcpRequest>) -> Result<()> {
@@ -47,16 +51,17 @@ fn send_stdin(requests: &mpsc::Sender<RelayMcpRequest>) -> Result<()> {
     Ok(())
 }
 
-fn print(mut responses: Streaming<RelayMcpResponse>) -> Result<()> {
+/// Writes the server's messages to stdout and its log to stderr, until the stream ends.
+fn print_responses(mut responses: Streaming<RelayMcpResponse>) -> Result<()> {
     let (log, backlog) = sync_channel(LOG_BACKLOG);
-    let (logging, logged) = sync_channel::<()>(0);
-    thread::spawn(move || (print_log(backlog), drop(logging)));
+    let (done_sender, log_done) = sync_channel::<()>(0);
+    thread::spawn(move || (print_log(backlog), drop(done_sender)));
     let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let mut screen = Screen::of(&stdout);
+    let mut output_filter = OutputFilter::for_stream(&stdout);
     let mut print_all = || -> Result<()> {
         while let Some(response) = Handle::current().block_on(responses.message())? {
             match response.part {
-                Some(relay_mcp_response::Part::Data(data)) => stdout.write_all(&screen.pass(&data))?,
+                Some(relay_mcp_response::Part::Data(data)) => stdout.write_all(&output_filter.filter(&data))?,
                 Some(relay_mcp_response::Part::Log(text)) => _ = log.try_send(text),
                 None => {}
             }
@@ -65,13 +70,14 @@ fn print(mut responses: Streaming<RelayMcpResponse>) -> Result<()> {
     };
     let outcome = print_all();
     drop(log);
-    let _ = logged.recv_timeout(LAST_LOG);
+    let _ = log_done.recv_timeout(LOG_FLUSH_TIMEOUT);
     outcome
 }
 
 fn print_log(backlog: Receiver<String>) -> io::Result<()> {
-    // Not through the process's own handle, whose lock this would keep while it waits.
+    // Write to a duplicate of the descriptor, because `io::stderr()` would hold its global lock while a write
+    // is blocked.
     let mut stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
-    let mut screen = Screen::of(&stderr);
-    backlog.into_iter().try_for_each(|text| stderr.write_all(&screen.pass(text.as_bytes())))
+    let mut output_filter = OutputFilter::for_stream(&stderr);
+    backlog.into_iter().try_for_each(|text| stderr.write_all(&output_filter.filter(text.as_bytes())))
 }

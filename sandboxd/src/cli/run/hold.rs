@@ -1,4 +1,6 @@
-//! Holding the Run of `sandboxd run`. The daemon destroys that Run if this process dies without doing so.
+//! Keeps a `HoldRun` stream open for the Run of `sandboxd run`.
+//!
+//! If this process dies without destroying its Run, the stream closes, and the daemon destroys the Run.
 
 use std::time::Duration;
 
@@ -8,20 +10,20 @@ use tonic::{Code, Status};
 
 use crate::cli::client::Client;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// Holds a Run until it is dropped, through restarts of the daemon too.
+/// A guard that holds a Run until it is dropped. It reopens the stream if the daemon restarts.
 pub struct Hold(JoinHandle<()>);
 
 impl Hold {
-    pub fn take(client: &Client, run_id: &str) -> Self {
+    pub fn acquire(client: &Client, run_id: &str) -> Self {
         let (client, run_id) = (client.clone(), run_id.to_owned());
         let is_final = |status: Status| {
             [Code::NotFound, Code::FailedPrecondition, Code::Unimplemented].contains(&status.code())
         };
         Self(tokio::spawn(async move {
             while !hold_until_broken(&client, &run_id).await.is_err_and(is_final) {
-                tokio::time::sleep(RETRY_PAUSE).await;
+                tokio::time::sleep(RETRY_DELAY).await;
             }
         }))
     }

@@ -1,4 +1,6 @@
-//! The config files of MCP clients, which say much the same in three ways.
+//! Reads the config files of MCP clients (Claude, Cursor, VS Code and OpenCode), and rewrites their entries
+//! in memory to start `sandboxd mcp run`. The clients store much the same information in slightly different
+//! layouts.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,31 +10,36 @@ use serde_json::{Map, Value, json};
 
 use crate::model::Environment;
 
-/// Where the servers are: in VS Code's settings, Claude's and Cursor's file, VS Code's own, and OpenCode's.
+/// The key paths under which servers are listed. In order, they are for VS Code's settings, the files of
+/// Claude and Cursor, VS Code's MCP file, and OpenCode's file.
 const SECTIONS: [&[&str]; 4] = [&["mcp", "servers"], &["mcpServers"], &["servers"], &["mcp"]];
-/// Claude Code keeps more below this key, by each project's folder.
+/// Claude Code lists further servers under this key, grouped by project folder.
 const PROJECTS: &str = "projects";
 
+/// A client's parsed config file.
 pub struct ClientConfig {
     document: Value,
-    /// The keys that lead to each table of servers.
+    /// The key path of each section of `document` that lists servers.
     sections: Vec<Vec<String>>,
 }
 
-pub struct Listed {
+/// One server that a client's config file lists.
+pub struct ListedServer {
+    /// The server's name in that file.
     pub key: String,
+    /// The key path of the section that lists the server.
     section: Vec<String>,
-    /// Or why it cannot be converted.
+    /// The server's settings, or the reason why it cannot be converted.
     pub server: Result<StdioServer, String>,
 }
 
-/// As the file has it, with its `${...}` still in.
+/// A stdio server's settings as the client's file has them, with `${...}` references not yet expanded.
 #[derive(Clone)]
 pub struct StdioServer {
     pub command: Vec<String>,
     pub env: Environment,
     pub cwd: Option<String>,
-    /// The project that the file lists it under.
+    /// The folder of the project under which the file lists the server, if any.
     pub project: Option<PathBuf>,
 }
 
@@ -45,36 +52,38 @@ impl ClientConfig {
         let document: Value =
             jsonc_parser::parse_to_serde_value(text.trim_start_matches('\u{feff}'), &Default::default())
                 .map_err(|error| anyhow!("it is not JSON: {error}"))?;
-        // OpenCode may have a server that is called "servers".
+        // A table with a "type" key is a server and not a section, because an OpenCode server may be named
+        // "servers".
         let has_servers = |section: &Vec<String>| {
-            table(&document, section).is_some_and(|found| !found.is_empty() && !found.contains_key("type"))
+            section_table(&document, section).is_some_and(|found| !found.is_empty() && !found.contains_key("type"))
         };
         let owned = |keys: &[&str]| keys.iter().map(|key| key.to_string()).collect();
         let projects = document[PROJECTS].as_object().into_iter().flat_map(Map::keys);
-        let of_projects = projects.map(|folder| owned(&[PROJECTS, folder, "mcpServers"])).filter(has_servers);
+        let project_sections = projects.map(|folder| owned(&[PROJECTS, folder, "mcpServers"])).filter(has_servers);
         let sections: Vec<_> =
-            SECTIONS.map(owned).into_iter().find(has_servers).into_iter().chain(of_projects).collect();
+            SECTIONS.map(owned).into_iter().find(has_servers).into_iter().chain(project_sections).collect();
         ensure!(!sections.is_empty(), "it has no servers under \"mcpServers\", \"servers\" or \"mcp\"");
         Ok(Self { document, sections })
     }
 
-    pub fn servers(&self) -> Vec<Listed> {
+    pub fn servers(&self) -> Vec<ListedServer> {
         let mut servers = Vec::new();
         for section in &self.sections {
             let project = (section[0] == PROJECTS).then(|| PathBuf::from(&section[1]));
-            for (key, entry) in table(&self.document, section).into_iter().flatten() {
+            for (key, entry) in section_table(&self.document, section).into_iter().flatten() {
                 let server = stdio_server(entry, project.clone());
-                servers.push(Listed { key: key.clone(), section: section.clone(), server });
+                servers.push(ListedServer { key: key.clone(), section: section.clone(), server });
             }
         }
         servers
     }
 
-    /// Has the entry start sandboxd's server `name`. Its other settings stay.
-    pub fn redirect(&mut self, listed: &Listed, name: &str, env: &Environment) -> Result<()> {
-        // By its path, because a desktop program's PATH is seldom the shell's.
+    /// Changes the server's entry to run `sandboxd mcp run NAME` with the variables `env`. Settings other
+    /// than the command, the working directory and the environment are kept.
+    pub fn redirect(&mut self, listed: &ListedServer, name: &str, env: &Environment) -> Result<()> {
+        // Use the full path, because a desktop application rarely has the same PATH as the user's shell.
         let program = std::env::current_exe()?.to_string_lossy().into_owned();
-        let entry = place(&mut self.document, &listed.section)[&listed.key].as_object_mut();
+        let entry = section_mut(&mut self.document, &listed.section)[&listed.key].as_object_mut();
         let entry = entry.context("the entry has gone")?;
         entry.retain(|key, _| !["args", "cwd", "env", "environment"].contains(&&key[..]));
         let env_key = if entry["command"].is_array() {
@@ -89,21 +98,21 @@ impl ClientConfig {
         Ok(())
     }
 
-    /// The sections with servers, and nothing else of the file.
-    pub fn to_paste(&self) -> String {
-        let mut parts = Value::Null;
+    /// Returns JSON with only the sections that list servers, for the user to paste into the client's file.
+    pub fn servers_json(&self) -> String {
+        let mut excerpt = Value::Null;
         for section in &self.sections {
-            *place(&mut parts, section) = json!(table(&self.document, section));
+            *section_mut(&mut excerpt, section) = json!(section_table(&self.document, section));
         }
-        format!("{parts:#}")
+        format!("{excerpt:#}")
     }
 }
 
-fn table<'a>(document: &'a Value, section: &[String]) -> Option<&'a Map<String, Value>> {
+fn section_table<'a>(document: &'a Value, section: &[String]) -> Option<&'a Map<String, Value>> {
     section.iter().try_fold(document, |inner, key| inner.get(key))?.as_object()
 }
 
-fn place<'a>(document: &'a mut Value, section: &[String]) -> &'a mut Value {
+fn section_mut<'a>(document: &'a mut Value, section: &[String]) -> &'a mut Value {
     section.iter().fold(document, |inner, key| &mut inner[key])
 }
 
@@ -120,7 +129,7 @@ fn stdio_server(entry: &Value, project: Option<PathBuf>) -> Result<StdioServer, 
     };
     let command = words(&entry["command"]).filter(|words| !words.is_empty()).ok_or("it has no command")?;
     let mut command = [command, words(&entry["args"]).ok_or("its args are not a list of strings")?].concat();
-    // Cursor takes a whole command line there.
+    // Cursor allows a whole command line in "command", so split it into words.
     if entry["command"].is_string() && command[0].contains(' ') && !Path::new(&command[0]).exists() {
         if command[0].contains(['"', '\'', '\\', '|', '&', ';', '<', '>', '=']) {
             return Err("its command needs a shell; put each argument in its args".into());
@@ -128,10 +137,10 @@ fn stdio_server(entry: &Value, project: Option<PathBuf>) -> Result<StdioServer, 
         let line = command.remove(0);
         command.splice(..0, line.split_whitespace().map(Into::into));
     }
-    let none = Map::new();
+    let empty = Map::new();
     let env = entry.get("env").or(entry.get("environment")).filter(|env| !env.is_null());
     let env = env
-        .map_or(Some(&none), Value::as_object)
+        .map_or(Some(&empty), Value::as_object)
         .ok_or("its env is not an object")?
         .iter()
         .filter(|(_, value)| !value.is_null());
@@ -157,7 +166,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_clients_way_of_saying_it_gives_the_same_server() {
+    fn every_client_format_parses_to_the_same_server() {
         for text in [
             r#"{"mcpServers": {"a": {"command": "npx", "args": ["-y", "b"], "env": {"PORT": "1"}}}}"#,
             "\u{feff}{\"mcpServers\": {\"a\": {\"command\": \"npx -y b\", \"env\": {\"PORT\": 1, \"X\": null}}}}\r\n",
@@ -166,7 +175,7 @@ mod tests {
             r#"{"mcp": {"servers": {"a": {"command": "npx", "args": ["-y", "b"], "env": {"PORT": "1"}}}}}"#,
             r#"{"mcp": {"a": {"type": "local", "command": ["npx", "-y", "b"], "environment": {"PORT": "1"}}}}"#,
         ] {
-            let Listed { key, server, .. } = ClientConfig::parse(text).unwrap().servers().remove(0);
+            let ListedServer { key, server, .. } = ClientConfig::parse(text).unwrap().servers().remove(0);
             let server = server.unwrap();
             assert_eq!((&key[..], server.command.join("|")), ("a", "npx|-y|b".into()), "{text}");
             assert_eq!(server.env, [("PORT".into(), "1".into())].into());

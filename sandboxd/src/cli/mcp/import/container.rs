@@ -1,4 +1,6 @@
-//! Reads a `docker run` or `podman run` command line. The errors here are clauses that follow "because".
+//! Parses a `docker run` or `podman run` command line, so that `convert` can run the same image in a Run.
+//!
+//! The errors are clauses that complete the message "not converted, because ...".
 
 use std::path::Path;
 
@@ -6,20 +8,23 @@ use anyhow::Result;
 use sandboxd_proto::v1;
 
 use crate::cli::client::{self, Client};
-use crate::cli::{complain, describe, images};
+use crate::cli::{print_notice, describe_error, images};
 use crate::model::{Environment, Reference};
 
-/// What a Run does anyway, or has no use for.
-const IDLE_SWITCHES: [&str; 9] =
+/// The flags without a value that are ignored, because a Run either behaves that way already or has no use
+/// for them.
+const IGNORED_SWITCHES: [&str; 9] =
     ["-i", "-it", "-q", "-ti", "--init", "--interactive", "--quiet", "--read-only", "--rm"];
-const IDLE_OPTIONS: [&str; 7] =
+/// The flags with a value that are ignored for the same reasons.
+const IGNORED_OPTIONS: [&str; 7] =
     ["--cap-drop", "--label", "--name", "--net", "--network", "--platform", "--pull"];
 
+/// The settings from a `docker run` command line that have an equivalent in a Run.
 #[derive(Debug, Default, PartialEq)]
 pub struct Container {
     pub image: String,
     pub env: Environment,
-    /// As (source, target).
+    /// The bind mounts, as `(source, target)`.
     pub mounts: Vec<(String, String)>,
     pub user: Option<String>,
     pub workdir: Option<String>,
@@ -28,7 +33,8 @@ pub struct Container {
 }
 
 impl Container {
-    /// `words` follow the program's name. `outer_env` is what the client would give that program.
+    /// Parses the `words` that follow `docker` or `podman`. `outer_env` is the environment that the client
+    /// would give that program, from which `-e NAME` takes its value.
     pub fn parse(words: &[String], outer_env: &Environment) -> Result<Self, String> {
         let mut words = words.iter().map(String::as_str).skip_while(|word| *word == "container");
         if words.next() != Some("run") {
@@ -42,18 +48,18 @@ impl Container {
             let mut value = || attached.or_else(|| words.next()).ok_or(format!("its {flag} has no value"));
             match flag {
                 _ if !word.starts_with('-') => break word.into(),
-                _ if IDLE_SWITCHES.contains(&flag) => {}
-                _ if IDLE_OPTIONS.contains(&flag) => _ = value()?,
-                "-e" | "--env" => container.env.extend([variable(value()?, outer_env)?]),
-                "-v" | "--volume" => container.mounts.push(volume(value()?)?),
-                "--mount" => container.mounts.push(bind(value()?)?),
+                _ if IGNORED_SWITCHES.contains(&flag) => {}
+                _ if IGNORED_OPTIONS.contains(&flag) => _ = value()?,
+                "-e" | "--env" => container.env.extend([parse_env(value()?, outer_env)?]),
+                "-v" | "--volume" => container.mounts.push(parse_volume(value()?)?),
+                "--mount" => container.mounts.push(parse_bind_mount(value()?)?),
                 "-u" | "--user" => container.user = Some(value()?.into()),
                 "-w" | "--workdir" => container.workdir = Some(value()?.into()),
                 "--entrypoint" => container.entrypoint = Some(value()?.into()),
-                // Only its start, because a value may be attached to a short flag.
+                // Name only the first letter of a short flag, because a secret value may be attached to it.
                 _ => {
                     return Err(format!(
-                        "a Run has nothing like its {}",
+                        "a Run has no equivalent of its {}",
                         if flag.starts_with("--") { flag } else { flag.get(..2).unwrap_or("flag") }
                     ));
                 }
@@ -63,7 +69,8 @@ impl Container {
         Ok(container)
     }
 
-    /// As Docker would put it together.
+    /// Returns the command that Docker would run, from the entrypoint, the arguments and the image's
+    /// defaults.
     pub fn command(&self, image: &v1::Image) -> Vec<String> {
         match &self.entrypoint {
             Some(program) => [program]
@@ -77,52 +84,54 @@ impl Container {
         }
     }
 
-    /// Has the daemon pull the image if it lacks it. A private daemon reads `config`.
-    pub fn fetch(&self, config: &Path) -> Result<v1::Image, String> {
+    /// Returns the image's metadata, and has the daemon pull the image first if necessary. If no daemon is
+    /// running, a private daemon is started with the config file `config`.
+    pub fn get_or_pull_image(&self, config: &Path) -> Result<v1::Image, String> {
         let name = self.image.parse::<Reference>()?.to_string();
         let find = async |client: &Client| match client
             .images()
             .get_image(v1::GetImageRequest { name: name.clone(), ..Default::default() })
             .await
         {
-            Err(status) if client::reason(&status).as_deref() == Some("IMAGE_NOT_FOUND") => {
-                complain(&format!("pulling {name}, to see what it runs"));
+            Err(status) if client::error_reason(&status).as_deref() == Some("IMAGE_NOT_FOUND") => {
+                print_notice(&format!("pulling {name}, to see what it runs"));
                 images::pull(client, v1::PullImageRequest { name: name.clone(), ..Default::default() }).await
             }
             found => Ok(found?.into_inner().image.unwrap_or_default()),
         };
-        let ask = async {
+        let lookup = async {
             match Client::connect_if_running().await? {
                 Some(client) => find(&client).await,
-                None => Client::with_any_daemon(Some(config).filter(|file| file.exists()), find).await,
+                None => Client::with_running_or_private_daemon(Some(config).filter(|file| file.exists()), find).await,
             }
         };
         let found: Result<_> =
-            tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(ask));
-        found.map_err(|error| format!("of its image: {}", describe(&error)))
+            tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(lookup));
+        found.map_err(|error| format!("its image is not available: {}", describe_error(&error)))
     }
 }
 
-fn variable(text: &str, outer_env: &Environment) -> Result<(String, String), String> {
+fn parse_env(text: &str, outer_env: &Environment) -> Result<(String, String), String> {
     let given = text.split_once('=').or_else(|| Some((text, outer_env.get(text)?)));
     let (name, value) = given.ok_or(format!("it passes on {text}, which its env does not set"))?;
     Ok((name.into(), value.into()))
 }
 
-fn volume(text: &str) -> Result<(String, String), String> {
-    // The target is absolute, and a reference in the source may have a colon.
+fn parse_volume(text: &str) -> Result<(String, String), String> {
+    // Split at ":/", because the target is absolute, and a reference such as `${env:X}` in the source has a
+    // colon.
     let (source, rest) = text.split_once(":/").ok_or("it has a volume with no source")?;
     Ok((source.into(), format!("/{}", rest.split(':').next().unwrap_or_default())))
 }
 
-fn bind(text: &str) -> Result<(String, String), String> {
+fn parse_bind_mount(text: &str) -> Result<(String, String), String> {
     let pairs: Vec<_> = text.split(',').filter_map(|pair| pair.split_once('=')).collect();
     let find =
         |keys: &[&str]| pairs.iter().find(|(key, _)| keys.contains(key)).map(|(_, value)| value.to_string());
     let paths = find(&["src", "source"]).zip(find(&["dst", "destination", "target"]));
     paths
         .filter(|_| pairs.contains(&("type", "bind")))
-        .ok_or("it has a mount that is not of a host's folder".into())
+        .ok_or("it has a mount that is not a bind mount of a host folder".into())
 }
 
 #[cfg(test)]
@@ -152,8 +161,8 @@ mod tests {
     }
 
     #[test]
-    fn what_a_run_cannot_honour_is_named_without_its_value() {
-        for (line, why) in [
+    fn an_unsupported_option_is_named_without_its_value() {
+        for (line, reason) in [
             ("run --privileged a", "its --privileged"),
             ("run -eTOKEN=hunter2 a", "its -e"),
             ("run -e B a", "does not set"),
@@ -161,7 +170,7 @@ mod tests {
             ("exec -i a b", "`run`"),
             ("run -i", "no image"),
         ] {
-            assert!(parse(line).unwrap_err().ends_with(why), "{line}");
+            assert!(parse(line).unwrap_err().ends_with(reason), "{line}");
         }
     }
 }

@@ -1,114 +1,127 @@
-//! Finds a command's program as its client would, and what it needs of the host to start.
+//! Finds a server's launcher, which is the program at the start of its command, such as `npx` or `python`.
+//!
+//! The search imitates the one that the MCP client would do. `convert` uses the result to mount the host
+//! paths that the launcher needs in order to start.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::paths::{Person, is_in_image, mount, resolved};
+use super::paths::{ImportingUser, is_in_host_image, mount_spec, canonical_or_same};
 
-/// Where installers put launchers, below a home.
-const HOME_FOLDERS: [&str; 4] = [".local/bin", ".cargo/bin", ".bun/bin", ".deno/bin"];
+/// The folders, relative to the user's home, in which installers put programs.
+const HOME_BIN_FOLDERS: [&str; 4] = [".local/bin", ".cargo/bin", ".bun/bin", ".deno/bin"];
 
+/// What a Run needs in order to start a server's program.
 pub struct Launcher {
-    /// The path to start it by, if the command names only a link to it.
+    /// The program's real path, if the command names only a symlink into a Node installation or a virtual
+    /// environment.
     pub program: Option<PathBuf>,
-    /// Each is `SRC` or `SRC:DST`.
+    /// The mounts that the program needs, each as `SRC` or `SRC:DST`.
     pub mounts: Vec<String>,
-    /// What a Run must have on its PATH.
+    /// The folder to add to the Run's PATH, unless the program is in the `host` image.
     pub folder: Option<PathBuf>,
 }
 
-impl Person {
-    pub fn launcher(&self, name: &str) -> Result<Launcher, String> {
+impl ImportingUser {
+    /// Finds the program `name`, and the host paths that must be mounted for it.
+    pub fn find_launcher(&self, name: &str) -> Result<Launcher, String> {
         let found =
             self.search_path().into_iter().map(|folder| folder.join(name)).find(|path| is_program(path));
         let found =
             found.ok_or(format!("there is no program {name:?} here; install it, or give its whole path"))?;
         let linked = link_target(&found)
-            .filter(|target| self.home_of(&found).is_none() && self.home_of(target).is_some());
+            .filter(|target| self.environment_root(&found).is_none() && self.environment_root(target).is_some());
         let program = linked.as_ref().unwrap_or(&found);
         let folder = program.parent().unwrap_or(program);
 
-        let mut parts = if is_in_image(program) {
+        let mut needed = if is_in_host_image(program) {
             vec![]
         } else if folder.ends_with("shims")
-            || resolved(program.clone()).ends_with("volta-shim")
+            || canonical_or_same(program.clone()).ends_with("volta-shim")
             || program.starts_with("/snap")
         {
             return Err(format!(
-                "{} only stands in for another program; give that one's path",
+                "{} is only a shim for another program; give the path of the real program",
                 program.display()
             ));
-        } else if let Some(home) = self.home_of(program) {
-            vec![home.to_owned()]
+        } else if let Some(root) = self.environment_root(program) {
+            vec![root.to_owned()]
         } else {
-            // uvx runs the uv beside it, and npx the node.
+            // uvx runs the `uv` in its own folder, and npx runs the `node` in its own folder.
             let companions =
                 [("uvx", "uv"), ("npx", "node")].into_iter().filter(|(name, _)| program.ends_with(name));
             let companions = companions.map(|(_, other)| folder.join(other)).filter(|path| is_program(path));
             companions.chain([program.clone()]).collect()
         };
-        self.add_surroundings(program, &mut parts);
+        self.add_installations(program, &mut needed);
         if folder.with_file_name("pyvenv.cfg").exists() {
-            self.add_surroundings(&folder.join("python"), &mut parts);
+            self.add_installations(&folder.join("python"), &mut needed);
         }
 
-        if let Some(part) = parts.iter().find(|part| !self.is_launcher(part)) {
+        if let Some(path) = needed.iter().find(|path| !self.is_safe_to_mount(path)) {
             return Err(format!(
                 "{} leads to something other than a program of yours or its installation",
-                part.display()
+                path.display()
             ));
         }
-        let mounts = parts.iter().map(|part| mount(part)).collect::<Result<_, _>>()?;
+        let mounts = needed.iter().map(|path| mount_spec(path)).collect::<Result<_, _>>()?;
         Ok(Launcher {
             mounts,
-            folder: Some(folder.to_owned()).filter(|folder| !is_in_image(folder)),
+            folder: Some(folder.to_owned()).filter(|folder| !is_in_host_image(folder)),
             program: linked,
         })
     }
 
-    /// The Node installation or the virtual environment that has this in its `bin`.
-    fn home_of<'a>(&self, program: &'a Path) -> Option<&'a Path> {
-        let has_sign =
-            |home: &Path| ["lib/node_modules", "pyvenv.cfg"].iter().any(|sign| home.join(sign).exists());
-        program.ancestors().nth(2).filter(|home| !is_in_image(home) && self.is_narrow(home) && has_sign(home))
+    /// Returns the root of the Node installation or Python virtual environment whose `bin` folder has
+    /// `program`.
+    fn environment_root<'a>(&self, program: &'a Path) -> Option<&'a Path> {
+        let has_marker =
+            |root: &Path| ["lib/node_modules", "pyvenv.cfg"].iter().any(|marker| root.join(marker).exists());
+        program.ancestors().nth(2).filter(|root| !is_in_host_image(root) && self.is_specific(root) && has_marker(root))
     }
 
-    /// What a link leads to needs its own: an interpreter's libraries, or a script's packages. A virtual
-    /// environment may reach its interpreter through a folder that is itself a link.
-    fn add_surroundings(&self, program: &Path, parts: &mut Vec<PathBuf>) {
-        let written = fs::read_link(program).ok().filter(|target| target.is_absolute());
-        for target in [resolved(program.into())].into_iter().chain(written) {
-            let is_there =
-                is_in_image(&target) || parts.iter().any(|part| part.is_dir() && target.starts_with(part));
-            let prefix = target.ancestors().nth(2).filter(|prefix| !is_there && self.is_installation(prefix));
-            parts.extend(prefix.map(Path::to_owned));
+    /// Adds to `needed` the installation that `program` resolves to, which has an interpreter's libraries or
+    /// a script's packages.
+    ///
+    /// Both the canonical path and the symlink's literal target are used, because a virtual environment may
+    /// reach its interpreter through a folder that is itself a symlink.
+    fn add_installations(&self, program: &Path, needed: &mut Vec<PathBuf>) {
+        let link_text = fs::read_link(program).ok().filter(|target| target.is_absolute());
+        for target in [canonical_or_same(program.into())].into_iter().chain(link_text) {
+            let is_covered =
+                is_in_host_image(&target) || needed.iter().any(|path| path.is_dir() && target.starts_with(path));
+            let prefix = target.ancestors().nth(2).filter(|prefix| !is_covered && self.is_installation(prefix));
+            needed.extend(prefix.map(Path::to_owned));
         }
     }
 
     fn is_installation(&self, folder: &Path) -> bool {
-        self.is_narrow(folder) && ["bin", "lib"].iter().all(|name| folder.join(name).is_dir())
+        self.is_specific(folder) && ["bin", "lib"].iter().all(|name| folder.join(name).is_dir())
     }
 
-    /// The file may have come with a repository, whose links lead wherever it likes.
-    fn is_launcher(&self, part: &Path) -> bool {
-        let real = resolved(part.into());
+    /// Returns whether `path` is a program or an installation that is world-readable or belongs to this user.
+    /// The client's config file may come from an untrusted repository, whose symlinks can point anywhere.
+    fn is_safe_to_mount(&self, path: &Path) -> bool {
+        let real = canonical_or_same(path.into());
         let is_public =
             has_mode(&real, 0o004) && real.ancestors().skip(1).all(|folder| has_mode(folder, 0o001));
         (is_public || self.owns(&real)) && (self.is_installation(&real) || is_program(&real))
     }
 
-    /// sudo has replaced this person's PATH, in which their own folders would have come first.
+    /// Returns the folders to search for a program. Under sudo, the user's own folders come first, as they
+    /// would have in the PATH that sudo has replaced.
     fn search_path(&self) -> Vec<PathBuf> {
         let path: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
             .filter(|folder| folder.is_absolute())
             .collect();
-        let own =
-            self.nvm_node().into_iter().chain(HOME_FOLDERS.map(|folder| self.home.join(folder))).collect();
-        if self.own_group.is_some() { [own, path] } else { [path, own] }.concat()
+        let user_folders =
+            self.nvm_node().into_iter().chain(HOME_BIN_FOLDERS.map(|folder| self.home.join(folder))).collect();
+        if self.sudo_group.is_some() { [user_folders, path] } else { [path, user_folders] }.concat()
     }
 
-    /// The newest that fits nvm's default, or else the newest of all.
+    /// Returns the `bin` folder of the newest Node version that matches nvm's default alias, or of the newest
+    /// version overall if none matches.
     fn nvm_node(&self) -> Option<PathBuf> {
         let numbers = |text: &str| {
             text.trim()
@@ -141,7 +154,7 @@ fn is_program(path: &Path) -> bool {
     path.is_file() && has_mode(path, 0o111)
 }
 
-/// One step only, because the next may lead to a script that has another name.
+/// Follows exactly one symlink. Following a second could lead to a script with a different name.
 fn link_target(link: &Path) -> Option<PathBuf> {
     let target = link.with_file_name(fs::read_link(link).ok()?);
     Some(target.parent()?.canonicalize().ok()?.join(target.file_name()?))

@@ -1,4 +1,5 @@
-//! Whose config is being imported, and which of the paths in it may be mounted.
+//! Identifies the user whose config is being imported, and decides which of the host paths in that config may
+//! be mounted automatically. `convert` and `launcher` use these checks.
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -7,45 +8,49 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::unistd::{Group, Uid, User};
 
-/// The image `host` has these.
-const IN_IMAGE: [&str; 4] = ["/usr", "/bin", "/sbin", "/lib"];
+/// The host folders that the `host` image already contains, and that therefore need no mount.
+const HOST_IMAGE_FOLDERS: [&str; 4] = ["/usr", "/bin", "/sbin", "/lib"];
+/// The files that mark a folder as the root of a project.
 const PROJECT_FILES: [&str; 3] = ["package.json", "pyproject.toml", "deno.json"];
-const SCRIPT_ENDINGS: [&str; 5] = ["cjs", "js", "mjs", "py", "ts"];
+const SCRIPT_EXTENSIONS: [&str; 5] = ["cjs", "js", "mjs", "py", "ts"];
 
-/// Whose config is being imported: the one who called sudo, if anyone did.
-pub struct Person {
+/// The user whose config is being imported: the user who ran sudo, or otherwise the current user.
+pub struct ImportingUser {
     uid: u32,
     pub home: PathBuf,
-    /// Under sudo, their primary group.
-    pub own_group: Option<String>,
-    /// Their name, as an entry's `callers` takes it.
+    /// The name of the user's primary group. It is set only under sudo.
+    pub sudo_group: Option<String>,
+    /// The user's name in the form that an entry's `callers` accepts.
     pub caller: String,
 }
 
-impl Person {
-    pub fn find() -> Result<Self> {
-        let by_sudo: Option<u32> =
+impl ImportingUser {
+    pub fn detect() -> Result<Self> {
+        let sudo_uid: Option<u32> =
             std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|uid| *uid != 0);
-        let own_uid = by_sudo.unwrap_or(Uid::effective().as_raw());
+        let own_uid = sudo_uid.unwrap_or(Uid::effective().as_raw());
         let caller =
             User::from_uid(Uid::from_raw(own_uid))?.map_or(format!("uid:{own_uid}"), |user| user.name);
-        let Some(user) = by_sudo.map(|uid| User::from_uid(Uid::from_raw(uid))).transpose()?.flatten() else {
-            let home = resolved(std::env::home_dir().context("HOME is not set")?);
-            return Ok(Self { uid: Uid::effective().as_raw(), home, own_group: None, caller });
+        let Some(user) = sudo_uid.map(|uid| User::from_uid(Uid::from_raw(uid))).transpose()?.flatten() else {
+            let home = canonical_or_same(std::env::home_dir().context("HOME is not set")?);
+            return Ok(Self { uid: Uid::effective().as_raw(), home, sudo_group: None, caller });
         };
-        let own_group = Group::from_gid(user.gid)?.map(|group| group.name);
-        Ok(Self { uid: user.uid.as_raw(), home: resolved(user.dir), own_group, caller })
+        let sudo_group = Group::from_gid(user.gid)?.map(|group| group.name);
+        Ok(Self { uid: user.uid.as_raw(), home: canonical_or_same(user.dir), sudo_group, caller })
     }
 
-    /// Root owns the whole system, so only its home counts.
+    /// Returns whether this user owns the canonical path `real`. Root owns the whole system, so for root only
+    /// paths in its home count.
     pub fn owns(&self, real: &Path) -> bool {
         real.metadata().is_ok_and(|file| file.uid() == self.uid)
             && (self.uid != 0 || real.starts_with(&self.home))
     }
 
-    /// For a path that a command names. A script brings its project. The error is why there is no mount.
-    pub fn share_for(&self, path: &Path) -> Result<Option<PathBuf>, String> {
-        if !path.is_absolute() || is_in_image(path) {
+    /// Returns the path to mount for a `path` that a server's settings name, or `None` if it needs no mount.
+    /// For a script in a project, that is the project's folder. The error tells the user why the path is not
+    /// mounted.
+    pub fn path_to_mount(&self, path: &Path) -> Result<Option<PathBuf>, String> {
+        if !path.is_absolute() || is_in_host_image(path) {
             return Ok(None);
         }
 
@@ -53,58 +58,62 @@ impl Person {
         let is_project = |folder: &&Path| PROJECT_FILES.iter().any(|name| folder.join(name).exists());
         let path = path
             .ancestors()
-            .take_while(|folder| is_script && self.is_narrow(folder))
+            .take_while(|folder| is_script && self.is_specific(folder))
             .find(is_project)
             .unwrap_or(path);
         let real = path.canonicalize().map_err(|_| {
             format!("{} does not exist; if the server is to make it, mount its folder `:rw`", path.display())
         })?;
 
-        // Only what is plainly this person's to share.
-        if !self.is_narrow(&real) || self.hides(path) || self.hides(&real) || !self.owns(&real) {
+        // Mount only a path that clearly belongs to this user and is not likely to be private.
+        if !self.is_specific(&real) || self.is_hidden(path) || self.is_hidden(&real) || !self.owns(&real) {
             return Err(format!(
-                "{} is not mounted, being too wide, hidden or not yours; add it to `mounts` if you mean it",
+                "{} is not mounted, because it is too wide, hidden or not yours; to mount it, add it to `mounts`",
                 path.display()
             ));
         }
-        if real.starts_with("/run") || leads_to_sockets(&real) {
-            return Err(format!("{} is not mounted, because it holds sockets of the host's", path.display()));
+        if real.starts_with("/run") || contains_socket(&real) {
+            return Err(format!("{} is not mounted, because it contains host sockets", path.display()));
         }
         Ok(Some(path.into()))
     }
 
-    pub fn hides(&self, path: &Path) -> bool {
+    /// Returns whether `path` is, or is inside, a dotfile or dot-folder directly in the user's home.
+    pub fn is_hidden(&self, path: &Path) -> bool {
         path.strip_prefix(&self.home).is_ok_and(|rest| rest.to_string_lossy().starts_with('.'))
     }
 
-    /// Whether it is neither a folder at the top, nor a home, nor all of `~/.local`.
-    pub fn is_narrow(&self, path: &Path) -> bool {
+    /// Returns whether `path` is specific enough to mount. A top-level folder is not, and neither is
+    /// `~/.local` or any folder above it, such as the user's home.
+    pub fn is_specific(&self, path: &Path) -> bool {
         path.components().count() > 2 && !self.home.join(".local").starts_with(path)
     }
 }
 
 pub fn is_script(path: &Path) -> bool {
-    path.extension().is_some_and(|ending| SCRIPT_ENDINGS.iter().any(|known| ending == *known))
+    path.extension().is_some_and(|extension| SCRIPT_EXTENSIONS.iter().any(|known| extension == *known))
 }
 
-/// On some kernels a Run can connect to one, such as an SSH agent's.
-fn leads_to_sockets(path: &Path) -> bool {
+/// Returns whether `path` is a Unix socket or directly contains one. On some kernels, a Run could connect to
+/// a mounted socket, such as an SSH agent's.
+fn contains_socket(path: &Path) -> bool {
     let inside = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
     inside
         .chain([path.into()])
         .any(|path| path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()))
 }
 
-pub fn resolved(path: PathBuf) -> PathBuf {
+pub fn canonical_or_same(path: PathBuf) -> PathBuf {
     path.canonicalize().unwrap_or(path)
 }
 
-pub fn is_in_image(path: &Path) -> bool {
-    IN_IMAGE.iter().any(|folder| path.starts_with(folder))
+pub fn is_in_host_image(path: &Path) -> bool {
+    HOST_IMAGE_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }
 
-/// The daemon follows no symlink, so the source is the real path.
-pub fn mount(path: &Path) -> Result<String, String> {
+/// Formats the `mounts` value that makes `path` available at the same path in the Run. The source is the
+/// canonical path, because the daemon does not follow symlinks.
+pub fn mount_spec(path: &Path) -> Result<String, String> {
     let (real, path) = (
         path.canonicalize().map_err(|error| format!("{}: {error}", path.display()))?,
         path.components().collect::<PathBuf>(),

@@ -1,8 +1,13 @@
-//! `mcp serve`: one Run, for as long as an MCP client is connected. The comments on the flags are the text of `--help`.
+//! `sandboxd mcp serve`: a stdio MCP server that gives a model one Run for as long as the client is
+//! connected.
+//!
+//! This file creates the Run, keeps extending its deadline, and destroys it at the end. `tools` declares the
+//! MCP tools, `handlers` implements them through the daemon's API, and `paging` formats long results. The doc
+//! comments on the clap fields are the `--help` text.
 
-mod page;
+mod paging;
 mod tools;
-mod workbench;
+mod handlers;
 
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -12,29 +17,30 @@ use clap::Args;
 use sandboxd_proto::v1;
 use tonic::Status;
 
-use self::workbench::Workbench;
-use crate::cli::args::{ContextFlags, RunFlags, wire_duration};
+use self::handlers::ToolHandlers;
+use crate::cli::args::{ContextFlags, RunFlags, to_proto_duration};
 use crate::cli::client::{self, Client, all_pages};
 use crate::cli::interrupts::Interrupts;
-use crate::cli::{complain, run, runs};
+use crate::cli::{print_notice, run, runs};
 use crate::model::units::{KIB, MIB, parse_size};
 
-/// It also bounds how long a client sees a server whose Run has gone.
-const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
-/// How soon a deadline that could not be moved is tried again.
-const RENEWAL_RETRY: Duration = Duration::from_secs(1);
+/// The longest time between two extensions of the Run's deadline. A failed extension is how this process
+/// learns that the Run has ended, so this also limits how long the server outlives its Run.
+const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
+/// How soon an extension is retried after a connection error.
+const RENEWAL_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct ServeArgs {
-    /// The config file of a private daemon, which is started if none is running
+    /// The config file for the private daemon that is started if no daemon is running
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// How much of an output, a file or a listing one result holds, from 1K to 1M
+    /// The most command output, file content or folder listing that one tool result contains, from 1K to 1M
     #[arg(long, value_name = "SIZE", value_parser = parse_page_size, default_value = "16K")]
     page_size: usize,
     #[command(flatten)]
     run: RunFlags,
-    #[command(flatten, next_help_heading = "Its calls")]
+    #[command(flatten, next_help_heading = "Defaults for the Run's calls")]
     context: ContextFlags,
 }
 
@@ -44,26 +50,27 @@ fn parse_page_size(text: &str) -> Result<usize, String> {
 }
 
 pub async fn serve(ServeArgs { config, page_size, run, context }: ServeArgs) -> Result<i32> {
-    // From here on a signal cannot end this process before it has destroyed its Run.
+    // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
     let mut interrupts = Interrupts::catch()?;
     let request = v1::CreateRunRequest { defaults: Some(context.into()), ..run.into_request()? };
     let serve = async |client: &Client| {
-        let run = interrupts.bound(runs::create_run(client, request)).await?.run.unwrap_or_default();
-        let outcome = match interrupts.last() {
+        let run = interrupts.wait_for(runs::create_run(client, request)).await?.run.unwrap_or_default();
+        let outcome = match interrupts.last_signal() {
             Some(signal) => Ok(128 + signal),
             None => tokio::select! {
-                outcome = answer(client, &run, page_size) => outcome.map(|()| 0),
-                gone = keep_alive(client, &run) => Err(gone.into()),
+                outcome = serve_tools(client, &run, page_size) => outcome.map(|()| 0),
+                status = keep_alive(client, &run) => Err(status.into()),
                 signal = interrupts.next() => Ok(128 + signal),
             },
         };
         run::destroy(client, run.id, &mut interrupts).await;
         outcome
     };
-    Client::with_any_daemon(config.as_deref(), serve).await
+    Client::with_running_or_private_daemon(config.as_deref(), serve).await
 }
 
-async fn answer(client: &Client, run: &v1::Run, page_size: usize) -> Result<()> {
+/// Answers MCP requests on stdio until the client disconnects.
+async fn serve_tools(client: &Client, run: &v1::Run, page_size: usize) -> Result<()> {
     let profiles = all_pages(async |page_token| {
         let request = v1::ListProfilesRequest { page_size: 0, page_token };
         let page = client.host().list_profiles(request).await?.into_inner();
@@ -71,25 +78,26 @@ async fn answer(client: &Client, run: &v1::Run, page_size: usize) -> Result<()> 
     });
     let profile = profiles.await?.into_iter().find(|profile| profile.name == run.profile);
     let profile = profile.context("the Run's profile has been removed")?;
-    tools::serve_stdio(Workbench::new(client.clone(), run.clone(), &profile, page_size)).await
+    tools::serve_stdio(ToolHandlers::new(client.clone(), run.clone(), &profile, page_size)).await
 }
 
-/// The ttl is a lease, which frees the Run if this process is killed. Returns once the Run has gone.
+/// Keeps extending the Run's deadline by its original ttl. The ttl acts as a lease: if this process is
+/// killed, the Run expires. Returns the daemon's error once the Run has ended.
 async fn keep_alive(client: &Client, run: &v1::Run) -> Status {
     let [created, expires] = [run.create_time, run.expire_time].map(|time| SystemTime::try_from(time?).ok());
-    let lived = created.zip(expires).and_then(|(created, expires)| expires.duration_since(created).ok());
-    let ttl = Duration::from_secs(lived.unwrap_or_default().as_secs().max(1));
-    let request = v1::ExtendRunRequest { run_id: run.id.clone(), ttl: Some(wire_duration(ttl)) };
-    let interval = LONGEST_INTERVAL.min(ttl / 3);
-    let mut pause = interval;
+    let lifetime = created.zip(expires).and_then(|(created, expires)| expires.duration_since(created).ok());
+    let ttl = Duration::from_secs(lifetime.unwrap_or_default().as_secs().max(1));
+    let request = v1::ExtendRunRequest { run_id: run.id.clone(), ttl: Some(to_proto_duration(ttl)) };
+    let interval = MAX_RENEWAL_INTERVAL.min(ttl / 3);
+    let mut delay = interval;
     loop {
-        tokio::time::sleep(pause).await;
-        pause = interval;
+        tokio::time::sleep(delay).await;
+        delay = interval;
         let Err(status) = client.runs().extend_run(request.clone()).await else { continue };
-        match client::reason(&status).as_deref() {
-            None => pause = RENEWAL_RETRY.min(interval),
+        match client::error_reason(&status).as_deref() {
+            None => delay = RENEWAL_RETRY_DELAY.min(interval),
             Some("RUN_ENDED" | "RUN_NOT_FOUND") => return status,
-            Some(_) => complain(&format!("cannot keep the Run alive: {}", client::describe(&status))),
+            Some(_) => print_notice(&format!("cannot keep the Run alive: {}", client::describe_status(&status))),
         }
     }
 }

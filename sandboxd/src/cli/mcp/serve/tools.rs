@@ -1,4 +1,7 @@
-//! The tools as a model sees them: the comments here are their descriptions. No other module uses `rmcp`.
+//! Declares the MCP tools of `mcp serve`, and passes each tool call to `ToolHandlers`.
+//!
+//! The doc comments on the tool methods and on the fields of their argument types are the descriptions that
+//! the model reads. This is the only module that uses `rmcp`.
 
 use std::time::Duration;
 
@@ -11,17 +14,18 @@ use rmcp::{ServerHandler, ServiceExt, tool, tool_handler, tool_router};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
-use super::workbench::Workbench;
-use crate::cli::{describe, screen};
+use super::handlers::ToolHandlers;
+use crate::cli::{describe_error, output_filter};
 
-struct Tools(Workbench);
+struct Tools(ToolHandlers);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RunCommand {
-    /// A script for `sh -c`. Its stdin is empty.
+    /// The shell script to run with `sh -c`. Its stdin is empty.
     command: String,
-    /// After this long it is killed, with all that it started. Leave it out for the default.
+    /// After this many seconds, the command and every process that it started are killed. Omit this to use
+    /// the default timeout.
     #[serde(default)]
     timeout_seconds: u64,
 }
@@ -29,9 +33,9 @@ struct RunCommand {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ReadOutput {
-    /// From the note in run_command's result.
+    /// The call_id from the note in a truncated run_command result.
     call_id: String,
-    /// The byte to start at.
+    /// The byte offset to start reading at. The default is 0.
     #[serde(default)]
     offset: u64,
 }
@@ -39,9 +43,10 @@ struct ReadOutput {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ReadFile {
-    /// Absolute, or relative to the sandbox's first working directory, whatever `cd` has done since.
+    /// The file's path. A relative path is resolved against the sandbox's initial working directory, and is
+    /// not affected by `cd` in run_command.
     path: String,
-    /// The byte to start at.
+    /// The byte offset to start reading at. The default is 0.
     #[serde(default)]
     offset: u64,
 }
@@ -49,28 +54,31 @@ struct ReadFile {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WriteFile {
-    /// Absolute, or relative to the sandbox's first working directory, whatever `cd` has done since.
+    /// The file's path. A relative path is resolved against the sandbox's initial working directory, and is
+    /// not affected by `cd` in run_command.
     path: String,
-    /// All of the file's new text.
+    /// The complete new content of the file.
     content: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ListFiles {
-    /// A folder. Leave it out for the sandbox's first working directory.
+    /// The folder to list. Omit this to list the sandbox's initial working directory.
     #[serde(default)]
     path: String,
-    /// From the note at the end of the page before.
+    /// To get the next page, the page_token from the note at the end of the previous page. Omit this for the
+    /// first page.
     #[serde(default)]
     page_token: String,
 }
 
 #[tool_router]
 impl Tools {
-    /// Run a shell command in the sandbox. Returns its stdout and stderr in the order written, and then how it ended.
-    /// The working directory and exported variables carry over to the next command. Long output is cut to its head
-    /// and tail; read_output has the rest. To leave a server running, use `server >log 2>&1 &`.
+    /// Run a shell command in the sandbox. Returns its stdout and stderr, interleaved as they were written,
+    /// followed by how the command ended. The working directory and exported variables carry over to the next
+    /// command. Long output is truncated to its beginning and end; use read_output to read the rest. To leave
+    /// a server running in the background, use `server >log 2>&1 &`.
     #[tool]
     async fn run_command(
         &self,
@@ -79,40 +87,42 @@ impl Tools {
     ) -> CallToolResult {
         let timeout = (timeout_seconds > 0).then(|| Duration::from_secs(timeout_seconds));
         let outcome = canceled.run_until_cancelled(self.0.run_command(command, timeout)).await;
-        tell(outcome.unwrap_or_else(|| Err(anyhow::anyhow!("the command was canceled"))))
+        to_tool_result(outcome.unwrap_or_else(|| Err(anyhow::anyhow!("the command was canceled"))))
     }
 
-    /// Read one page of an earlier command's output, without running it again.
+    /// Read one page of the output of an earlier run_command, without running the command again.
     #[tool(annotations(read_only_hint = true, open_world_hint = false))]
     async fn read_output(
         &self,
         Parameters(ReadOutput { call_id, offset }): Parameters<ReadOutput>,
     ) -> CallToolResult {
-        tell(self.0.read_output(call_id, offset).await)
+        to_tool_result(self.0.read_output(call_id, offset).await)
     }
 
-    /// Read a text file in the sandbox. A long one comes in pages, each with the file's size and the next offset.
+    /// Read a text file in the sandbox. A long file is returned one page at a time, with a note that gives
+    /// the file's size and the offset of the next page.
     #[tool(annotations(read_only_hint = true, open_world_hint = false))]
     async fn read_file(&self, Parameters(ReadFile { path, offset }): Parameters<ReadFile>) -> CallToolResult {
-        tell(self.0.read_file(path, offset).await)
+        to_tool_result(self.0.read_file(path, offset).await)
     }
 
-    /// Create or replace a text file in the sandbox. Missing folders are created.
+    /// Create or replace a text file in the sandbox. Missing parent folders are created.
     #[tool(annotations(idempotent_hint = true, open_world_hint = false))]
     async fn write_file(
         &self,
         Parameters(WriteFile { path, content }): Parameters<WriteFile>,
     ) -> CallToolResult {
-        tell(self.0.write_file(path, content).await)
+        to_tool_result(self.0.write_file(path, content).await)
     }
 
-    /// List one folder in the sandbox by name, with the sizes of its files. Folders end in `/`.
+    /// List the entries of one folder in the sandbox, sorted by name, with the size of each file. Folder
+    /// names end in `/`.
     #[tool(annotations(read_only_hint = true, open_world_hint = false))]
     async fn list_files(
         &self,
         Parameters(ListFiles { path, page_token }): Parameters<ListFiles>,
     ) -> CallToolResult {
-        tell(self.0.list_files(if path.is_empty() { ".".into() } else { path }, page_token).await)
+        to_tool_result(self.0.list_files(if path.is_empty() { ".".into() } else { path }, page_token).await)
     }
 }
 
@@ -121,21 +131,22 @@ impl ServerHandler for Tools {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("sandboxd", env!("CARGO_PKG_VERSION")))
-            .with_instructions(self.0.describe())
+            .with_instructions(self.0.instructions())
     }
 }
 
-/// A failure is a result too, so that the model sees it.
-fn tell(outcome: Result<String>) -> CallToolResult {
+/// Converts a handler's outcome to a tool result. A failure becomes an error result and not a protocol error,
+/// so that the model sees it.
+fn to_tool_result(outcome: Result<String>) -> CallToolResult {
     match outcome {
         Ok(text) => CallToolResult::success(vec![ContentBlock::text(text)]),
-        Err(error) => CallToolResult::error(vec![ContentBlock::text(describe(&error))]),
+        Err(error) => CallToolResult::error(vec![ContentBlock::text(describe_error(&error))]),
     }
 }
 
-/// Returns once the client has left.
-pub async fn serve_stdio(workbench: Workbench) -> Result<()> {
-    match Tools(workbench).serve((tokio::io::stdin(), screen::Stdout::default())).await {
+/// Serves the tools on stdin and stdout until the client disconnects.
+pub async fn serve_stdio(handlers: ToolHandlers) -> Result<()> {
+    match Tools(handlers).serve((tokio::io::stdin(), output_filter::Stdout::default())).await {
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         service => Ok(service?.waiting().await.map(drop)?),
     }

@@ -1,7 +1,9 @@
-//! Keeps a Run's output from acting on the user's terminal.
+//! Filters a Run's output so that it cannot control the user's terminal.
 //!
-//! On a terminal, the output is parsed and only its text and colours are written out again, so no byte of an escape
-//! sequence passes by being misread. Anywhere else it is left as it is.
+//! If the destination is a terminal, the output is parsed, and only its text and colours are written out
+//! again. Because the output is regenerated and not copied, a misparsed escape sequence cannot slip through.
+//! Output to a file or a pipe is not changed. `style` tracks the colours, and `stdout` is an async writer
+//! that applies the filter.
 
 mod stdout;
 mod style;
@@ -15,75 +17,83 @@ pub use self::stdout::Stdout;
 pub use self::style::RESET;
 use self::style::Style;
 
-/// A sequence that is never terminated is given up after this many bytes, or at the end of its line. Otherwise it
-/// would hide all later output, and the parser would keep that in memory.
+/// An unterminated escape sequence is abandoned after this many bytes, or at the end of its line. Otherwise
+/// it would hide all later output, and the parser would buffer that output in memory.
 const MAX_SEQUENCE_BYTES: usize = 64 << 10;
 
-/// The filter for one output stream.
-pub struct Screen(Option<Box<Filter>>);
+/// The filter for one output stream. It holds `None` if the stream is passed through unchanged.
+pub struct OutputFilter(Option<Box<TerminalFilter>>);
 
+/// The parsing state for a stream that goes to a terminal.
 #[derive(Default)]
-struct Filter {
+struct TerminalFilter {
     parser: Parser,
-    kept: Kept,
-    /// How many bytes the parser has taken since anything was kept.
-    dropped: usize,
+    output: SafeOutput,
+    /// The number of bytes that the parser has consumed since it last produced any output.
+    dropped_bytes: usize,
 }
 
+/// Receives the parser's events, and keeps only the text and styles that are safe to show.
 #[derive(Default)]
-struct Kept {
+struct SafeOutput {
+    /// The filtered text of the current chunk.
     text: String,
     style: Style,
 }
 
-impl Screen {
-    pub fn of(stream: &impl IsTerminal) -> Self {
+impl OutputFilter {
+    /// Returns a filter that is active only if `stream` is a terminal.
+    pub fn for_stream(stream: &impl IsTerminal) -> Self {
         Self(stream.is_terminal().then(Box::default))
     }
 
-    /// For a call that the user has given the terminal to.
+    /// Returns a filter that changes nothing, for a call to which the user has given the terminal with
+    /// `--tty`.
     pub fn unfiltered() -> Self {
         Self(None)
     }
 
-    /// Returns what to write for the next chunk of the stream. On a terminal, that sets its own colours and resets
-    /// them at its end, so they never apply to another stream, to sandboxd's messages or to the shell's prompt.
-    pub fn pass<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
+    /// Returns the bytes to write for the next chunk of the stream.
+    ///
+    /// On a terminal, each chunk starts by restoring the stream's colours and ends by resetting them. The
+    /// colours therefore never affect another stream, sandboxd's messages or the shell's prompt.
+    pub fn filter<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
         match &mut self.0 {
-            Some(filter) => filter.pass(chunk).into_bytes().into(),
+            Some(filter) => filter.filter(chunk).into_bytes().into(),
             None => chunk.into(),
         }
     }
 }
 
-impl Filter {
-    fn pass(&mut self, chunk: &[u8]) -> String {
-        self.kept.text = self.kept.style.sequence();
+impl TerminalFilter {
+    fn filter(&mut self, chunk: &[u8]) -> String {
+        self.output.text = self.output.style.sequence();
         for &byte in chunk {
-            if byte == b'\n' || self.dropped >= MAX_SEQUENCE_BYTES {
-                (self.parser, self.dropped) = (Parser::default(), 0);
+            if byte == b'\n' || self.dropped_bytes >= MAX_SEQUENCE_BYTES {
+                (self.parser, self.dropped_bytes) = (Parser::default(), 0);
             }
-            let length = self.kept.text.len();
-            self.parser.advance(&mut self.kept, byte);
-            self.dropped = if self.kept.text.len() == length { self.dropped + 1 } else { 0 };
+            let length = self.output.text.len();
+            self.parser.advance(&mut self.output, byte);
+            self.dropped_bytes = if self.output.text.len() == length { self.dropped_bytes + 1 } else { 0 };
         }
-        if self.kept.style != Style::default() {
-            self.kept.text.push_str(RESET);
+        if self.output.style != Style::default() {
+            self.output.text.push_str(RESET);
         }
-        std::mem::take(&mut self.kept.text)
+        std::mem::take(&mut self.output.text)
     }
 }
 
-impl Perform for Kept {
+impl Perform for SafeOutput {
     fn print(&mut self, character: char) {
-        // The C1 controls arrive here when they are written in UTF-8. The others make a terminal reorder a line.
+        // Drop C1 controls, which the parser passes here when they are encoded as UTF-8. Also drop the
+        // Unicode bidirectional controls, which make a terminal reorder a line.
         if !character.is_control() && !matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         {
             self.text.push(character);
         }
     }
 
-    /// None of these three can reach a line that has been ended.
+    /// Keeps only newline, carriage return and tab, because none of them can change an earlier line.
     fn execute(&mut self, byte: u8) {
         if b"\n\r\t".contains(&byte) {
             self.text.push(byte.into());
@@ -104,8 +114,8 @@ mod tests {
     use super::*;
 
     fn filtered(bytes: &[u8], step: usize) -> String {
-        let mut filter = Filter::default();
-        bytes.chunks(step).map(|chunk| filter.pass(chunk)).collect()
+        let mut filter = TerminalFilter::default();
+        bytes.chunks(step).map(|chunk| filter.filter(chunk)).collect()
     }
 
     #[test]
@@ -121,7 +131,7 @@ mod tests {
     }
 
     #[test]
-    fn all_else_is_dropped_wherever_it_is_cut() {
+    fn other_sequences_are_dropped_at_any_chunk_size() {
         let sequences: [&[u8]; _] = [
             b"\x1b]52;c;aGk=\x07",
             b"\x1b]8;;https://example.com\x1b\\",

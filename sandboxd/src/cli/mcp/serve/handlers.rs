@@ -1,4 +1,6 @@
-//! What each tool does in the Run, and what it tells the model.
+//! Implements the tools of `mcp serve` through the daemon's API, and writes the text that the model receives.
+//!
+//! `tools` calls one method here for each tool call, and `paging` formats long results.
 
 use std::time::Duration;
 
@@ -9,26 +11,29 @@ use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::write_file_request::{Part, Start};
 use sandboxd_proto::v1::{self, Ending, FileType};
 
-use super::page::{add_note, excerpt, page};
-use crate::cli::args::wire_duration;
+use super::paging::{add_note, excerpt, page};
+use crate::cli::args::to_proto_duration;
 use crate::cli::client::Client;
-use crate::model::Inert;
+use crate::model::Escaped;
 use crate::model::units::{format_duration, format_size};
 
+/// The shell session that all commands share, which carries the working directory and variables between them.
 const SESSION: &str = "mcp";
-const PART_BYTES: usize = 1 << 20;
-/// What a line of a listing is taken to need.
+const CHUNK_BYTES: usize = 1 << 20;
+/// The estimated length of one line of a folder listing, which converts the page size to a number of entries.
 const ENTRY_BYTES: usize = 64;
 
-pub struct Workbench {
+/// The implementation of the tools, for one Run.
+pub struct ToolHandlers {
     client: Client,
     run: v1::Run,
     default_timeout: Duration,
     max_timeout: Duration,
+    /// The most bytes of output or file content in one result.
     page_size: usize,
 }
 
-impl Workbench {
+impl ToolHandlers {
     pub fn new(client: Client, run: v1::Run, profile: &v1::Profile, page_size: usize) -> Self {
         let [default_timeout, max_timeout] = [&profile.defaults, &profile.max]
             .map(|allowance| allowance.as_ref()?.timeout?.try_into().ok())
@@ -36,7 +41,9 @@ impl Workbench {
         Self { client, run, default_timeout, max_timeout, page_size }
     }
 
-    pub fn describe(&self) -> String {
+    /// Returns the MCP server's instructions, which tell the model about the sandbox's limits, network and
+    /// mounts.
+    pub fn instructions(&self) -> String {
         let (caps, defaults) =
             (self.run.caps.unwrap_or_default(), self.run.defaults.clone().unwrap_or_default());
         let egress = self.run.egress.clone().unwrap_or_default();
@@ -68,19 +75,21 @@ impl Workbench {
         )
     }
 
-    /// Dropping this cancels the command. Any ending but an exit with 0 is an error, which holds the output.
+    /// Runs a shell script, and returns its output. Dropping the future cancels the command. Unless the
+    /// command exits with status 0, the output is returned as the message of an error.
     pub async fn run_command(&self, script: String, timeout: Option<Duration>) -> Result<String> {
-        // The daemon would let an admin have more, and the model must not gain from who started this.
+        // Enforce the profile's maximum here, because the daemon lets an admin exceed it. The model must not
+        // get more time just because an admin started this server.
         ensure!(
             timeout.is_none_or(|timeout| timeout <= self.max_timeout),
             "timeout_seconds may be at most {}; run longer work in the background",
             self.max_timeout.as_secs()
         );
         let command = v1::Command {
-            // By its path, because the session's PATH is the model's to break.
+            // Use an absolute path, because the model may have broken the session's PATH.
             argv: vec!["/bin/sh".into(), "-c".into(), script],
             session: SESSION.into(),
-            timeout: timeout.map(wire_duration),
+            timeout: timeout.map(to_proto_duration),
             merge_stderr: true,
             ..Default::default()
         };
@@ -90,11 +99,11 @@ impl Workbench {
             inline_output_bytes: Some(self.page_size as i64),
             ..Default::default()
         };
-        let done = self.client.calls().exec(request).await?.into_inner();
-        let call = done.call.unwrap_or_default();
+        let response = self.client.calls().exec(request).await?.into_inner();
+        let call = response.call.unwrap_or_default();
         let (mut text, result) =
-            (excerpt(&done.stdout.unwrap_or_default(), &call.id), call.result.unwrap_or_default());
-        add_note(&mut text, &ending(&result));
+            (excerpt(&response.stdout.unwrap_or_default(), &call.id), call.result.unwrap_or_default());
+        add_note(&mut text, &describe_ending(&result));
         ensure!(result.ending() == Ending::Exited && result.exit_code() == 0, text);
         Ok(text)
     }
@@ -109,7 +118,8 @@ impl Workbench {
             v1::AttachCallRequest { run_id, call_id, stdout_offset, no_follow: true, ..Default::default() };
         let mut events = self.client.calls().attach_call(request).await?.into_inner();
 
-        // A page is one unbroken stretch, which begins later than was asked if the middle was not kept.
+        // A page is one contiguous range of the output. It starts after `offset` if the Run did not keep the
+        // middle of the output.
         let (mut start, mut data) = (total.max(offset), Vec::new());
         while data.len() < self.page_size
             && let Some(Event::Output(chunk)) = events.message().await?.and_then(|response| response.event)
@@ -133,8 +143,9 @@ impl Workbench {
     }
 
     pub async fn read_file(&self, path: String, offset: u64) -> Result<String> {
-        let (location, mut files) = (self.locate(path), self.client.files());
-        // One more, to see whether there is more: the size of a file in /proc does not tell.
+        let (location, mut files) = (self.location_of(path), self.client.files());
+        // Read one extra byte to learn whether more follows, because files in /proc do not report their real
+        // size.
         let (start, limit_bytes) = (offset.try_into()?, Some(self.page_size as i64 + 1));
         let request = v1::ReadFileRequest { location: location.clone(), offset: start, limit_bytes };
         let (mut parts, mut data) = (files.read_file(request).await?.into_inner(), Vec::new());
@@ -157,8 +168,8 @@ impl Workbench {
 
     pub async fn write_file(&self, path: String, content: String) -> Result<String> {
         let report = format!("Wrote {} bytes to {path}", content.len());
-        let data = content.as_bytes().chunks(PART_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
-        let start = Part::Start(Start { location: self.locate(path), mode: None });
+        let data = content.as_bytes().chunks(CHUNK_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
+        let start = Part::Start(Start { location: self.location_of(path), mode: None });
         let parts = [start].into_iter().chain(data).chain([Part::Finish(v1::Finish {})]);
         let requests = Vec::from_iter(parts.map(|part| v1::WriteFileRequest { part: Some(part) }));
         self.client.files().write_file(stream::iter(requests)).await?;
@@ -167,7 +178,7 @@ impl Workbench {
 
     pub async fn list_files(&self, path: String, page_token: String) -> Result<String> {
         let page_size = (self.page_size / ENTRY_BYTES).min(1000) as i32;
-        let request = v1::ListDirectoryRequest { location: self.locate(path), page_size, page_token };
+        let request = v1::ListDirectoryRequest { location: self.location_of(path), page_size, page_token };
         let listed = self.client.files().list_directory(request).await?.into_inner();
         let mut text: String = listed.entries.iter().map(entry_line).collect();
         if !listed.next_page_token.is_empty() {
@@ -181,14 +192,15 @@ impl Workbench {
         Ok(text)
     }
 
-    fn locate(&self, path: String) -> Option<v1::Location> {
+    fn location_of(&self, path: String) -> Option<v1::Location> {
         Some(v1::Location { run_id: self.run.id.clone(), path, user: String::new() })
     }
 }
 
-/// For these two, the daemon's advice is for those who can detach a call or create a Run.
-fn ending(result: &v1::CallResult) -> String {
-    let said = match result.ending() {
+/// Says how a command ended. For a timeout or an out-of-memory kill, this replaces the daemon's message,
+/// which suggests detaching the call or creating a larger Run. The model can do neither.
+fn describe_ending(result: &v1::CallResult) -> String {
+    let advice = match result.ending() {
         Ending::TimedOut => {
             "The command timed out, and all its processes were killed. Raise timeout_seconds, or run it in the background."
         }
@@ -198,16 +210,16 @@ fn ending(result: &v1::CallResult) -> String {
     result
         .denials
         .first()
-        .map_or(said.into(), |denial| format!("{said} Meanwhile sandboxd {}.", denial.message))
+        .map_or(advice.into(), |denial| format!("{advice} Meanwhile sandboxd {}.", denial.message))
 }
 
-/// One line, whatever the name holds.
+/// Formats a folder entry as exactly one line. Newlines and other control characters in its name are escaped.
 fn entry_line(entry: &v1::FileInfo) -> String {
-    let name = Inert(&entry.name);
+    let name = Escaped(&entry.name);
     match entry.r#type() {
         FileType::Directory => format!("{name}/\n"),
         FileType::Regular => format!("{name} ({} bytes)\n", entry.size_bytes),
-        FileType::Symlink => format!("{name} -> {}\n", Inert(&entry.symlink_target)),
+        FileType::Symlink => format!("{name} -> {}\n", Escaped(&entry.symlink_target)),
         FileType::Other | FileType::Unspecified => format!("{name} (a device, socket or pipe)\n"),
     }
 }

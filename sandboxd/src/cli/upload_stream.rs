@@ -1,4 +1,5 @@
-//! Turns what a blocking writer writes into the parts of an upload.
+//! Adapts code that writes to a blocking `io::Write` into an async stream of chunks, for the uploads of `cp`
+//! and `image import`.
 
 use std::io::{self, BufWriter, Write};
 
@@ -9,13 +10,17 @@ use tokio_stream::wrappers::ReceiverStream;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// Streams what `write` writes, and then `None` if it succeeded.
-pub fn produce(
-    write: impl FnOnce(&mut BufWriter<Chunks>) -> io::Result<()> + Send + 'static,
+/// Runs `write` on a blocking thread. Returns a stream of the chunks that it writes, and a handle to its
+/// result.
+///
+/// If `write` succeeds, the stream's last item is `None`. If it fails, the stream ends without that item, so
+/// that the upload is not mistaken for a complete one.
+pub fn stream_from_writer(
+    write: impl FnOnce(&mut BufWriter<ChunkWriter>) -> io::Result<()> + Send + 'static,
 ) -> (ReceiverStream<Option<Bytes>>, JoinHandle<io::Result<()>>) {
     let (sender, receiver) = mpsc::channel(2);
     let producer = spawn_blocking(move || {
-        let mut out = BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender));
+        let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender));
         write(&mut out)?;
         out.flush()?;
         out.get_ref().send(None)
@@ -23,15 +28,16 @@ pub fn produce(
     (ReceiverStream::new(receiver), producer)
 }
 
-pub struct Chunks(mpsc::Sender<Option<Bytes>>);
+/// A writer that sends its data to the stream, and blocks while the stream is full.
+pub struct ChunkWriter(mpsc::Sender<Option<Bytes>>);
 
-impl Chunks {
+impl ChunkWriter {
     fn send(&self, item: Option<Bytes>) -> io::Result<()> {
         self.0.blocking_send(item).map_err(|_| io::Error::other("the upload has stopped"))
     }
 }
 
-impl Write for Chunks {
+impl Write for ChunkWriter {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let chunk = &data[..data.len().min(CHUNK_BYTES)];
         self.send(Some(Bytes::copy_from_slice(chunk))).map(|()| chunk.len())

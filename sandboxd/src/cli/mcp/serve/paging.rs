@@ -1,20 +1,23 @@
-//! Bytes as text for a model: cut between characters, with a note on what is left and how to get it.
+//! Formats part of a command's output or of a file as text for a model, for `handlers`.
+//!
+//! The text is cut only between UTF-8 characters, and has a note that says what is missing and how to read
+//! it.
 
 use sandboxd_proto::v1;
 
-/// Leaves out a character that has only begun.
-fn whole_characters(bytes: &[u8]) -> &[u8] {
-    let broken = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-    let has_only_begun = str::from_utf8(broken).is_err_and(|error| error.error_len().is_none());
-    if has_only_begun { &bytes[..bytes.len() - broken.len()] } else { bytes }
+/// Removes an incomplete UTF-8 character from the end of `bytes`.
+fn trim_partial_last_char(bytes: &[u8]) -> &[u8] {
+    let invalid = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let is_incomplete = str::from_utf8(invalid).is_err_and(|error| error.error_len().is_none());
+    if is_incomplete { &bytes[..bytes.len() - invalid.len()] } else { bytes }
 }
 
-/// Leaves out the end of a character that began earlier.
-fn from_first_character(bytes: &[u8]) -> &[u8] {
+/// Removes from the start of `bytes` the continuation bytes of a UTF-8 character that began earlier.
+fn trim_partial_first_char(bytes: &[u8]) -> &[u8] {
     &bytes[bytes.iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count()..]
 }
 
-/// Puts a note of sandboxd's on a line of its own.
+/// Appends a note from sandboxd to `text`, in brackets and on its own line.
 pub fn add_note(text: &mut String, note: &str) {
     if !text.is_empty() && !text.ends_with('\n') {
         text.push('\n');
@@ -22,27 +25,28 @@ pub fn add_note(text: &mut String, note: &str) {
     text.push_str(&format!("[{note}]\n"));
 }
 
-/// A call's output, whole or as its head and tail.
+/// Formats a call's output. Truncated output is shown as its head and tail, with a note between them.
 pub fn excerpt(output: &v1::Output, call_id: &str) -> String {
     if !output.truncated {
         return String::from_utf8_lossy(&output.data).into();
     }
     let (head, tail) = output.data.split_at(output.data.len().min(output.head_bytes as usize));
-    let (head, tail, total) = (whole_characters(head), from_first_character(tail), output.total_bytes);
+    let (head, tail, total) = (trim_partial_last_char(head), trim_partial_first_char(tail), output.total_bytes);
     let mut text = String::from_utf8_lossy(head).into_owned();
     let missing = (total as usize).saturating_sub(head.len() + tail.len());
     if missing > 0 {
-        let how = format!("read_output with call_id \"{call_id}\" and offset {}", head.len());
-        add_note(&mut text, &format!("{missing} of {total} bytes are left out here. To read on: {how}"));
+        let instruction = format!("read_output with call_id \"{call_id}\" and offset {}", head.len());
+        add_note(&mut text, &format!("{missing} of {total} bytes are left out here. To read on: {instruction}"));
     }
     text + &String::from_utf8_lossy(tail)
 }
 
-/// `data` is what lies at `offset` of `total` bytes. Without a total, there is more.
+/// Formats one page. `data` starts at byte `offset` of content that is `total` bytes long. A `total` of
+/// `None` means that the length is unknown but more data follows.
 pub fn page(data: &[u8], offset: u64, total: Option<u64>) -> String {
     let is_last = total.is_some_and(|total| offset + data.len() as u64 >= total);
     let total = total.map_or("more".into(), |total| total.to_string());
-    let shown = Some(whole_characters(data)).filter(|shown| !is_last && !shown.is_empty()).unwrap_or(data);
+    let shown = Some(trim_partial_last_char(data)).filter(|shown| !is_last && !shown.is_empty()).unwrap_or(data);
     let (mut text, end) = (String::from_utf8_lossy(shown).into_owned(), offset + shown.len() as u64);
     if str::from_utf8(shown).is_err() {
         add_note(&mut text, "Some bytes are not UTF-8, and are shown as \u{fffd}");

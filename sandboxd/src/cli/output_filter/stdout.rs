@@ -1,4 +1,5 @@
-//! An asynchronous stdout that passes through a [`Screen`], for a library that does its own writing.
+//! An async stdout that applies an [`OutputFilter`]. `mcp serve` gives it to the `rmcp` library, which does
+//! its own writing.
 
 use std::io;
 use std::pin::Pin;
@@ -7,25 +8,25 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use tokio::io::AsyncWrite;
 
-use super::Screen;
+use super::OutputFilter;
 
 pub struct Stdout {
     inner: tokio::io::Stdout,
-    screen: Screen,
-    /// What has passed the screen and is still to be written.
+    output_filter: OutputFilter,
+    /// Filtered bytes that have not been written yet.
     pending: Bytes,
 }
 
 impl Default for Stdout {
     fn default() -> Self {
-        Self { inner: tokio::io::stdout(), screen: Screen::of(&io::stdout()), pending: Bytes::new() }
+        Self { inner: tokio::io::stdout(), output_filter: OutputFilter::for_stream(&io::stdout()), pending: Bytes::new() }
     }
 }
 
 impl AsyncWrite for Stdout {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
         ready!(self.as_mut().poll_flush(context))?;
-        self.pending = self.screen.pass(data).into_owned().into();
+        self.pending = self.output_filter.filter(data).into_owned().into();
         Poll::Ready(Ok(data.len()))
     }
 

@@ -1,16 +1,17 @@
-//! An entry that has been worked out, and its TOML.
+//! The `[mcp.NAME]` config entry that `convert` builds for a server, and its rendering as TOML.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use toml::{Table, Value};
 
-use super::convert::Converted;
+use super::convert::ConvertedServer;
 use super::secret::Secret;
 use crate::model::Environment;
 
+/// The settings of an `[mcp.NAME]` entry. Each field is the config key of the same name.
 #[derive(Default)]
-pub struct Draft {
+pub struct ServerEntry {
     pub command: Vec<String>,
     pub callers: Vec<String>,
     pub image: Option<String>,
@@ -21,8 +22,9 @@ pub struct Draft {
     pub mounts: BTreeSet<String>,
 }
 
-impl Draft {
-    pub fn render(self, converted: &Converted) -> String {
+impl ServerEntry {
+    /// Renders the entry, followed by a `[secrets.NAME]` table for each of the server's secrets.
+    pub fn render(self, converted: &ConvertedServer) -> String {
         let hosts: BTreeSet<_> = converted.secrets.iter().flat_map(Secret::hosts).cloned().collect();
         let lists: [(_, Vec<String>); 7] = [
             ("command", self.command),
@@ -42,17 +44,17 @@ impl Draft {
         let values = values
             .chain(texts.into_iter().filter_map(|(key, text)| Some((key, text?.into()))))
             .chain((!env.is_empty()).then(|| ("env", env.into())));
-        let secrets = converted.secrets.iter().map(|secret| table("secrets", &secret.name, secret.keys()));
-        secrets.fold(table("mcp", &converted.name, values), |text, secret| format!("{text}\n{secret}"))
+        let secrets = converted.secrets.iter().map(|secret| render_table("secrets", &secret.name, secret.to_table()));
+        secrets.fold(render_table("mcp", &converted.name, values), |text, secret| format!("{text}\n{secret}"))
     }
 }
 
-fn table(section: &str, name: &str, keys: impl IntoIterator<Item = (impl Display, Value)>) -> String {
+fn render_table(section: &str, name: &str, keys: impl IntoIterator<Item = (impl Display, Value)>) -> String {
     keys.into_iter()
-        .fold(format!("[{section}.{}]\n", key(name)), |text, (key, value)| format!("{text}{key} = {value}\n"))
+        .fold(format!("[{section}.{}]\n", quote_key(name)), |text, (key, value)| format!("{text}{key} = {value}\n"))
 }
 
-fn key(name: &str) -> String {
+fn quote_key(name: &str) -> String {
     let is_bare = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
     if is_bare { name.into() } else { Value::from(name).to_string() }
 }

@@ -1,4 +1,7 @@
-//! What has happened since the daemon started. No caller can make a label take more than a bounded set of values.
+//! Prometheus counters and histograms of what has happened since the daemon started.
+//!
+//! The API, the gate and the warm pools update the global [`COUNTERS`], and `gauges` includes them in each
+//! scrape. Every label has a bounded set of values, so a caller cannot create unlimited time series.
 
 use std::collections::HashSet;
 use std::sync::atomic::AtomicU64;
@@ -9,45 +12,50 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::model::{Reason, lock, name_of};
+use crate::model::{Reason, lock, variant_name};
 
+/// The number of tenants that get a label value of their own.
 const MAX_TENANTS: usize = 1000;
-/// No tenant can have this name.
+/// The label value shared by all tenants beyond `MAX_TENANTS`. It is not a valid tenant name.
 const OTHER_TENANTS: &str = "(other)";
 
-pub static COUNTS: LazyLock<Counts> = LazyLock::new(Counts::new);
+pub static COUNTERS: LazyLock<Counters> = LazyLock::new(Counters::new);
 
-type ByOne<M, C = fn() -> M> = Family<[(&'static str, String); 1], M, C>;
+/// A family of metrics of type `M` that has exactly one label. `C` constructs a new metric.
+type OneLabelFamily<M, C = fn() -> M> = Family<[(&'static str, String); 1], M, C>;
 
-pub struct Counts {
-    requests: ByOne<Histogram>,
-    refusals: ByOne<Counter>,
-    commands: ByOne<Counter>,
-    tool_calls: ByOne<Counter>,
-    ended_runs: ByOne<Counter>,
-    denials: ByOne<Counter>,
+/// All of the daemon's counters. [`Counters::register`] gives the exported name and meaning of each.
+pub struct Counters {
+    requests: OneLabelFamily<Histogram>,
+    refusals: OneLabelFamily<Counter>,
+    commands: OneLabelFamily<Counter>,
+    tool_calls: OneLabelFamily<Counter>,
+    ended_runs: OneLabelFamily<Counter>,
+    denials: OneLabelFamily<Counter>,
     pool_requests: Family<[(&'static str, String); 2], Counter>,
     pub connections: Counter,
-    calls: ByOne<Counter>,
-    cpu: ByOne<Counter<f64, AtomicU64>>,
-    egress: ByOne<Counter>,
+    calls: OneLabelFamily<Counter>,
+    cpu: OneLabelFamily<Counter<f64, AtomicU64>>,
+    egress: OneLabelFamily<Counter>,
+    /// The tenants that have a label value of their own.
     tenants: Mutex<HashSet<String>>,
 }
 
-/// One tenant's, so that a hot path need not look them up.
-pub struct Usage {
+/// Handles to one tenant's counters, so that a hot path does not have to look them up by label.
+pub struct TenantCounters {
     pub calls: Counter,
     pub cpu_seconds: Counter<f64, AtomicU64>,
     pub egress_bytes: Counter,
 }
 
-fn counter(family: &ByOne<Counter>, label: &'static str, value: &str) -> Counter {
+/// Returns the counter with the given label value, and creates it at zero if it does not exist.
+fn counter(family: &OneLabelFamily<Counter>, label: &'static str, value: &str) -> Counter {
     family.get_or_create(&[(label, value.into())]).clone()
 }
 
-impl Counts {
+impl Counters {
     fn new() -> Self {
-        let counts = Self {
+        let counters = Self {
             requests: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.5, 13))),
             refusals: Family::default(),
             commands: Family::default(),
@@ -61,8 +69,9 @@ impl Counts {
             egress: Family::default(),
             tenants: Mutex::default(),
         };
-        // An alert on an increase would miss the first of a series that did not begin at zero.
-        counter(&counts.ended_runs, "cause", "lost");
+        // Create the series that alerts watch at zero. An alert on an increase would miss the first event of
+        // a series that first appears with the value 1.
+        counter(&counters.ended_runs, "cause", "lost");
         for reason in [
             Reason::Internal,
             Reason::HostFull,
@@ -70,55 +79,60 @@ impl Counts {
             Reason::StateDiskFull,
             Reason::BackendUnavailable,
         ] {
-            counter(&counts.refusals, "reason", &name_of(reason));
+            counter(&counters.refusals, "reason", &variant_name(reason));
         }
-        counts
+        counters
     }
 
-    /// `method` must be one that exists.
-    pub fn request(&self, method: &str, seconds: f64) {
+    /// Records a request's duration. `method` must be a real RPC's name, to keep the label's values bounded.
+    pub fn record_request(&self, method: &str, seconds: f64) {
         self.requests.get_or_create(&[("method", method.into())]).observe(seconds);
     }
 
-    pub fn refusal(&self, reason: &str) {
+    pub fn record_refusal(&self, reason: &str) {
         counter(&self.refusals, "reason", reason).inc();
     }
 
-    pub fn command(&self, ending: &str) {
+    pub fn record_command(&self, ending: &str) {
         counter(&self.commands, "ending", ending).inc();
     }
 
-    pub fn tool_call(&self, ending: &str) {
+    pub fn record_tool_call(&self, ending: &str) {
         counter(&self.tool_calls, "ending", ending).inc();
     }
 
-    pub fn ended_run(&self, cause: &str) {
+    pub fn record_ended_run(&self, cause: &str) {
         counter(&self.ended_runs, "cause", cause).inc();
     }
 
-    pub fn denial(&self, reason: &str) {
+    pub fn record_denial(&self, reason: &str) {
         counter(&self.denials, "reason", reason).inc();
     }
 
-    /// `profile` must be one that has a pool.
-    pub fn pool_request(&self, profile: &str, outcome: &str) {
+    /// Records whether a new Run got a pooled sandbox. `profile` must name a profile that has a pool, to keep
+    /// the label's values bounded.
+    pub fn record_pool_request(&self, profile: &str, outcome: &str) {
         self.pool_requests.get_or_create(&[("profile", profile.into()), ("outcome", outcome.into())]).inc();
     }
 
-    pub fn usage_of(&self, tenant: &str) -> Usage {
-        let label = self.label_for(tenant);
-        Usage {
+    pub fn for_tenant(&self, tenant: &str) -> TenantCounters {
+        let label = self.tenant_label(tenant);
+        TenantCounters {
             calls: counter(&self.calls, "tenant", label),
             cpu_seconds: self.cpu.get_or_create(&[("tenant", label.into())]).clone(),
             egress_bytes: counter(&self.egress, "tenant", label),
         }
     }
 
-    /// Tokens can name any number of tenants. No tenant's name has a character that a label would have to escape.
-    pub fn label_for<'a>(&self, tenant: &'a str) -> &'a str {
+    /// Returns the label value for a tenant: its name for the first `MAX_TENANTS` tenants, and
+    /// `OTHER_TENANTS` for the rest. The limit is needed because callers' tokens can name any number of
+    /// tenants.
+    ///
+    /// Tenant names contain no character that would need escaping in a label.
+    pub fn tenant_label<'a>(&self, tenant: &'a str) -> &'a str {
         let mut known = lock(&self.tenants);
-        let has_own = known.contains(tenant) || (known.len() < MAX_TENANTS && known.insert(tenant.into()));
-        if has_own { tenant } else { OTHER_TENANTS }
+        let has_own_label = known.contains(tenant) || (known.len() < MAX_TENANTS && known.insert(tenant.into()));
+        if has_own_label { tenant } else { OTHER_TENANTS }
     }
 
     pub fn register(&self, registry: &mut Registry) {
@@ -155,10 +169,10 @@ mod tests {
 
     #[test]
     fn tenants_past_the_limit_share_a_label_and_the_others_keep_theirs() {
-        let counts = Counts::new();
+        let counters = Counters::new();
         for name in (0..MAX_TENANTS).map(|number| number.to_string()) {
-            assert_eq!(counts.label_for(&name), name);
+            assert_eq!(counters.tenant_label(&name), name);
         }
-        assert_eq!(["one more", "0"].map(|name| counts.label_for(name)), [OTHER_TENANTS, "0"]);
+        assert_eq!(["one more", "0"].map(|name| counters.tenant_label(name)), [OTHER_TENANTS, "0"]);
     }
 }

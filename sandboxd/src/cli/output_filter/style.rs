@@ -1,4 +1,5 @@
-//! The colours and emphasis that a Run's output may set with SGR ("select graphic rendition") sequences.
+//! Tracks the colours and emphasis that a Run's output sets with SGR ("select graphic rendition") escape
+//! sequences. The output filter uses this to pass on only the harmless SGR codes.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +7,7 @@ use anstyle_parse::{Params, ParamsIter};
 
 pub const RESET: &str = "\x1b[0m";
 
-/// Each field has the SGR codes that set it, and is empty for the terminal's default.
+/// A text style. Each field holds the SGR codes that set it, and is empty for the terminal's default.
 #[derive(Default, PartialEq)]
 pub struct Style {
     /// Bold, faint, italic, underlined, inverse or struck through.
@@ -21,14 +22,14 @@ impl Style {
         sequence(self.emphasis.iter().chain(&self.foreground).chain(&self.background))
     }
 
-    /// Applies an SGR sequence, and returns it without the codes that are not allowed, such as those that conceal
-    /// text or change the font.
+    /// Applies an SGR sequence, and returns it without the codes that are not allowed, such as those that
+    /// conceal text or change the font.
     pub fn apply(&mut self, parameters: &Params) -> String {
         let (mut parameters, mut kept) = (parameters.iter(), Vec::new());
         while let Some(&[code, ref details @ ..]) = parameters.next() {
             let mut codes = vec![code];
             if matches!(code, 38 | 48 | 58) {
-                // After a malformed colour, there is no telling where the next code begins.
+                // Stop at a malformed colour, because it is then unknown where the next code begins.
                 let Some(colour) = extended_colour(details, &mut parameters) else { break };
                 codes.extend(colour);
             } else if code == 4 && details == [0] {
@@ -51,7 +52,8 @@ impl Style {
     }
 }
 
-/// Reads `5;INDEX` or `2;RED;GREEN;BLUE`. The parts are in `details` if colons separate them, and otherwise in `rest`.
+/// Parses the `5;INDEX` or `2;RED;GREEN;BLUE` part of a 256-colour or RGB code. The numbers are in `details`
+/// if they were separated by colons, and in `rest` if they were separated by semicolons.
 fn extended_colour(details: &[u16], rest: &mut ParamsIter) -> Option<Vec<u16>> {
     let mut next = || rest.next()?.first().copied();
     let colour = match *details {
