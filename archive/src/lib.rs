@@ -1,17 +1,19 @@
-//! What both ends of a file transfer share: packing a folder as a tar archive, and keeping a file's holes.
+//! The code that the CLI and the guest agent share for file transfers.
+//!
+//! `pack` writes a folder as a tar archive, and `holes` keeps sparse files sparse.
 
 mod holes;
 mod pack;
 
 use std::io::{self, Read};
 
-pub use self::holes::{Stretch, copy_with_holes, data_extents};
-pub use self::pack::{Packer, Problem};
+pub use self::holes::{Segment, copy_with_holes, data_extents};
+pub use self::pack::{Packer, PackError};
 
-/// Fails where a plain `Take` would end early.
-pub struct Exactly<R>(pub io::Take<R>);
+/// A reader that fails if its source ends before the limit. A plain [`io::Take`] would report a normal end.
+pub struct ExactReader<R>(pub io::Take<R>);
 
-impl<R: Read> Read for Exactly<R> {
+impl<R: Read> Read for ExactReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
             0 if self.0.limit() > 0 && !buffer.is_empty() => {

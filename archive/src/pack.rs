@@ -1,4 +1,6 @@
-//! Packs a folder as a GNU tar archive. Only files, folders and links are carried, with no setuid bits.
+//! Packs a folder as a GNU tar archive, for the CLI's uploads and the agent's downloads.
+//!
+//! Only files, folders and links are packed, and setuid, setgid and sticky bits are dropped.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -10,16 +12,17 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags};
 use tar::{Builder, EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
-use crate::{Exactly, data_extents};
+use crate::{ExactReader, data_extents};
 
 const TAR_BLOCK_BYTES: u64 = 512;
 
-/// An error, with the path within the folder at which it happened.
-pub struct Problem(pub PathBuf, pub io::Error);
+/// An I/O error, and the path at which it happened, relative to the folder that was being packed.
+pub struct PackError(pub PathBuf, pub io::Error);
 
+/// Writes one folder to `W` as a tar archive, keeping hard links and holes.
 pub struct Packer<W: Write> {
     archive: Builder<W>,
-    /// For each file with several names, by device and inode: the name under which it was packed.
+    /// The name under which each hard-linked file was first packed, keyed by device and inode.
     first_names: HashMap<(u64, u64), PathBuf>,
 }
 
@@ -28,42 +31,42 @@ impl<W: Write> Packer<W> {
         Self { archive: Builder::new(to), first_names: HashMap::new() }
     }
 
-    /// Adds an entry named `.`, which carries the time of the folder itself.
+    /// Adds an entry named `.`, which carries the modification time of the folder itself.
     pub fn add_root(&mut self, folder: &Path) -> io::Result<()> {
-        self.archive.append_data(&mut header_of(&folder.metadata()?), ".", io::empty())
+        self.archive.append_data(&mut header_for(&folder.metadata()?), ".", io::empty())
     }
 
-    /// Adds what the folder holds, and ends the archive. `skipped` is told of each pipe, socket and device.
-    pub fn pack(mut self, folder: &Path, mut skipped: impl FnMut(&Path)) -> Result<(), Problem> {
+    /// Adds the folder's contents and ends the archive. Calls `skipped` for each pipe, socket and device.
+    pub fn pack(mut self, folder: &Path, mut skipped: impl FnMut(&Path)) -> Result<(), PackError> {
         let mut pending = vec![PathBuf::new()];
-        while let Some(inner) = pending.pop() {
-            let mut names = fs::read_dir(folder.join(&inner))
+        while let Some(subfolder) = pending.pop() {
+            let mut names = fs::read_dir(folder.join(&subfolder))
                 .and_then(|listing| {
-                    listing.map(|entry| Ok(inner.join(entry?.file_name()))).collect::<io::Result<Vec<_>>>()
+                    listing.map(|entry| Ok(subfolder.join(entry?.file_name()))).collect::<io::Result<Vec<_>>>()
                 })
-                .map_err(|error| Problem(inner, error))?;
+                .map_err(|error| PackError(subfolder, error))?;
             names.sort();
             for name in names {
                 match self.add(&folder.join(&name), &name, &mut skipped) {
                     Ok(true) => pending.push(name),
                     Ok(false) => {}
-                    Err(error) => return Err(Problem(name, error)),
+                    Err(error) => return Err(PackError(name, error)),
                 }
             }
         }
-        self.archive.finish().map_err(|error| Problem(PathBuf::new(), error))
+        self.archive.finish().map_err(|error| PackError(PathBuf::new(), error))
     }
 
-    /// Returns whether the entry is a folder.
+    /// Adds the entry at `path` under `name`. Returns whether the entry is a folder.
     fn add(&mut self, path: &Path, name: &Path, skipped: &mut impl FnMut(&Path)) -> io::Result<bool> {
         let metadata = match path.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             metadata => metadata?,
         };
         if metadata.is_symlink() {
-            self.archive.append_link(&mut header_of(&metadata), name, fs::read_link(path)?)?;
+            self.archive.append_link(&mut header_for(&metadata), name, fs::read_link(path)?)?;
         } else if metadata.is_dir() {
-            self.archive.append_data(&mut header_of(&metadata), name, io::empty())?;
+            self.archive.append_data(&mut header_for(&metadata), name, io::empty())?;
         } else if metadata.is_file() {
             self.add_file(path, name)?;
         } else {
@@ -73,14 +76,14 @@ impl<W: Write> Packer<W> {
     }
 
     fn add_file(&mut self, path: &Path, name: &Path) -> io::Result<()> {
-        // The file may have been replaced by a pipe since it was listed, and opening that must not block.
+        // The file may have been replaced by a pipe since it was listed, and opening a pipe must not block.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let mut file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(io::Error::other("it was replaced while it was being read"));
         }
-        let mut header = header_of(&metadata);
+        let mut header = header_for(&metadata);
         if metadata.nlink() > 1 {
             let inode = (metadata.dev(), metadata.ino());
             if let Some(first_name) = self.first_names.get(&inode) {
@@ -94,11 +97,12 @@ impl<W: Write> Packer<W> {
             return self.add_sparse(header, name, &file, extents, metadata.len());
         }
         file.rewind()?;
-        // The header has promised a size, whatever happens to the file meanwhile.
-        self.archive.append_data(&mut header, name, Exactly(file.take(metadata.len())))
+        // Exactly the size in the header must follow, even if the file changes while it is read.
+        self.archive.append_data(&mut header, name, ExactReader(file.take(metadata.len())))
     }
 
-    /// The tar crate writes sparse files too, but with any number of extents and with their setuid bits.
+    /// Adds a sparse file. The `tar` crate can do this too, but it writes any number of extents and keeps
+    /// setuid bits.
     fn add_sparse(
         &mut self,
         mut header: Header,
@@ -114,34 +118,34 @@ impl<W: Write> Packer<W> {
         header.set_size(stored);
         let gnu = header.as_gnu_mut().expect("it was made as a GNU header");
         gnu.set_real_size(length);
-        let mut unlisted = list(&extents, &mut gnu.sparse);
+        let mut unlisted = fill_sparse_table(&extents, &mut gnu.sparse);
         gnu.set_is_extended(!unlisted.is_empty());
         self.archive.append_data(&mut header, name, io::empty())?;
 
         let out = self.archive.get_mut();
         while !unlisted.is_empty() {
             let mut extension = GnuExtSparseHeader::new();
-            unlisted = list(unlisted, &mut extension.sparse);
+            unlisted = fill_sparse_table(unlisted, &mut extension.sparse);
             extension.set_is_extended(!unlisted.is_empty());
             out.write_all(extension.as_bytes())?;
         }
         for extent in &extents {
             file.seek(SeekFrom::Start(extent.start))?;
-            io::copy(&mut Exactly(file.take(extent.end - extent.start)), out)?;
+            io::copy(&mut ExactReader(file.take(extent.end - extent.start)), out)?;
         }
         io::copy(&mut io::repeat(0).take(stored.next_multiple_of(TAR_BLOCK_BYTES) - stored), out).map(drop)
     }
 }
 
-fn header_of(metadata: &Metadata) -> Header {
+fn header_for(metadata: &Metadata) -> Header {
     let mut header = Header::new_gnu();
     header.set_metadata(metadata);
     header.set_mode(metadata.mode() & 0o777);
     header
 }
 
-/// Fills the rows of one block, and returns the extents that did not fit.
-fn list<'a>(extents: &'a [Range<u64>], rows: &mut [GnuSparseHeader]) -> &'a [Range<u64>] {
+/// Fills the sparse table of one header block, and returns the extents that did not fit.
+fn fill_sparse_table<'a>(extents: &'a [Range<u64>], rows: &mut [GnuSparseHeader]) -> &'a [Range<u64>] {
     for (row, extent) in rows.iter_mut().zip(extents) {
         row.set_offset(extent.start);
         row.set_length(extent.end - extent.start);

@@ -1,4 +1,11 @@
-//! Starts the agent that `sandboxd` carries inside itself, as a jail's PID 1 or as the keeper of a VMM.
+//! Starts the guest agent, a static program that is embedded in `sandboxd`.
+//!
+//! The agent runs either as PID 1 of a jail (see `jail`) or as a VMM supervisor, which starts and
+//! watches a microVM's Firecracker (see `microvm::vmm`). The steps are the same for both:
+//!
+//! 1. [`Launcher::begin`] executes the program as a short-lived launcher process, and sends it a plan.
+//! 2. The launcher clones the agent into new namespaces as a child of the daemon, reports its pid, and exits.
+//! 3. [`Launch::finish`] sends the agent its descriptors, and waits until it reports success or failure.
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
@@ -17,104 +24,116 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 use sandboxd_proto::agent::boot_event::Kind;
 use sandboxd_proto::agent::{BootEvent, BootFailure, Ready};
-use sandboxd_proto::{frame, handles};
+use sandboxd_proto::{fd_passing, frame};
 use tokio::io::unix::AsyncFd;
 
-use super::footprint::Footprint;
-use crate::host::{path_of, sys};
+use super::resources::RunResources;
+use crate::host::{proc_fd_path, sys};
 use crate::model::{Error, clip};
 
+/// The executable of the guest agent.
 pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest-agent"));
-const BOOT_PATIENCE: Duration = Duration::from_secs(60);
-const USUAL_EXIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long [`AgentProcess::wait_briefly_for_exit`] waits. A killed agent usually exits sooner.
+const BRIEF_EXIT_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
+/// Holds the agent's executable in a sealed memory file, and starts processes from it.
 pub struct Launcher {
     program: File,
-    /// Whether what it starts must die when this process does.
-    pub tethered: bool,
+    /// Whether sandboxes must die when this daemon does, as those of a private daemon must.
+    pub exit_with_parent: bool,
 }
 
 impl Launcher {
-    pub fn new(tethered: bool) -> Result<Self> {
+    pub fn new(exit_with_parent: bool) -> Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = match rustix::fs::memfd_create("guest-agent", flags | MemfdFlags::EXEC) {
-            // Kernels before 6.3 lack the flag, and need none.
+            // Kernels before 6.3 do not know the `EXEC` flag, and allow execution without it.
             Err(Errno::INVAL) => rustix::fs::memfd_create("guest-agent", flags),
             file => file,
         };
         let mut file = File::from(file.context("load the agent; vm.memfd_noexec must be 0 or 1")?);
         file.write_all(AGENT)?;
-        // Every Run executes this one file, so none may change it. None may read it either, which makes the
-        // kernel refuse to let them trace a process that runs it.
+        // Every Run executes this one file, so it is sealed against changes. It is also made unreadable,
+        // because the kernel then refuses to let a Run trace a process that executes it.
         rustix::fs::fcntl_add_seals(
             &file,
             SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,
         )?;
         file.set_permissions(Permissions::from_mode(0o111))?;
-        Ok(Self { program: file, tethered })
+        Ok(Self { program: file, exit_with_parent })
     }
 
-    /// The namespaces are made while the caller does other work.
+    /// Starts a launcher in `role` ("jail", or "keeper" for a VMM supervisor) and sends it `plan`. This
+    /// returns at once, so that the caller can do other work while the namespaces are made.
     pub fn begin(&self, role: &str, plan: &impl prost::Message) -> Result<Launch> {
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(BOOT_PATIENCE))?;
-        socket.set_write_timeout(Some(BOOT_PATIENCE))?;
-        let launcher = Command::new(path_of(&self.program))
+        let (socket, child_socket) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(BOOT_TIMEOUT))?;
+        socket.set_write_timeout(Some(BOOT_TIMEOUT))?;
+        let launcher = Command::new(proc_fd_path(&self.program))
             .arg0("guest-agent")
             .arg(role)
             .env_clear()
-            .stdin(OwnedFd::from(theirs))
+            .stdin(OwnedFd::from(child_socket))
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .spawn()
             .context("start the agent")?;
         let mut launch =
-            Launch { launcher, socket, tethered: self.tethered, init: None, outcome: None, concluded: false };
+            Launch { launcher, socket, exit_with_parent: self.exit_with_parent, agent_pid: None, outcome: None, handles_sent: false };
         frame::write_blocking(&mut launch.socket, plan).context("send the agent its plan")?;
         Ok(launch)
     }
 }
 
-/// A sandbox that is being built. Dropping it kills and reaps the processes that it has so far.
+/// A launch that is in progress. Dropping it before it has succeeded kills and reaps its processes.
 pub struct Launch {
     launcher: Child,
+    /// Carries the plan and the descriptors to the launcher and the agent, and their reports back.
     socket: UnixStream,
-    tethered: bool,
-    init: Option<Pid>,
+    exit_with_parent: bool,
+    /// The agent's pid, from when the launcher reports it until an [`AgentProcess`] takes charge of the
+    /// agent.
+    agent_pid: Option<Pid>,
+    /// The agent's report of success or failure, once it has arrived.
     outcome: Option<Result<Ready>>,
-    concluded: bool,
+    handles_sent: bool,
 }
 
 impl Launch {
-    /// `meanwhile` gets a pidfd of the agent, as soon as that has its namespaces and cgroups.
+    /// Sends `handles` to the agent, and waits until the agent is ready.
+    ///
+    /// `meanwhile` runs while the agent sets itself up. It is given a pidfd of the agent, which is already in
+    /// its namespaces and cgroups.
     pub fn finish<T>(
         mut self,
         handles: &[BorrowedFd],
         meanwhile: impl FnOnce(BorrowedFd) -> Result<T>,
     ) -> Result<(AgentProcess, Ready, T)> {
-        // If this fails, the agent has failed already, and what it said tells why.
-        let _ = handles::send(&self.socket, handles);
-        self.concluded = true;
-        let mut agent = AgentProcess::open(self.await_init()?)?;
-        let done = meanwhile(agent.pidfd());
-        // The agent's own failure first, because it would have caused the other.
-        let (ready, done) = (self.await_ready()?, done?);
+        // Sending fails only if the agent has already failed, and the agent's report gives a better error.
+        let _ = fd_passing::send(&self.socket, handles);
+        self.handles_sent = true;
+        let mut agent = AgentProcess::open(self.await_agent_pid()?)?;
+        let result = meanwhile(agent.pidfd());
+        // The agent's failure is reported first, because it would have caused any failure of `meanwhile`.
+        let (ready, result) = (self.await_ready()?, result?);
 
         let stderr =
             File::from(OwnedFd::from(self.launcher.stderr.take().context("the agent has no stderr")?));
         rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
         agent.stderr = Some(stderr);
-        agent._tether = self.tethered.then(|| self.socket.try_clone()).transpose()?;
-        self.init = None;
-        Ok((agent, ready, done))
+        agent._parent_socket = self.exit_with_parent.then(|| self.socket.try_clone()).transpose()?;
+        self.agent_pid = None;
+        Ok((agent, ready, result))
     }
 
-    /// It gives the pid even of an agent that has failed: that is our child, and must be reaped.
-    pub fn await_init(&mut self) -> Result<Pid> {
+    /// Waits for the agent's pid. It returns the pid even if the agent has failed, because the agent is the
+    /// daemon's child and must be reaped.
+    pub fn await_agent_pid(&mut self) -> Result<Pid> {
         loop {
-            match self.init {
-                Some(init) => return Ok(init),
-                None => self.hear()?,
+            match self.agent_pid {
+                Some(agent_pid) => return Ok(agent_pid),
+                None => self.read_event()?,
             }
         }
     }
@@ -123,23 +142,24 @@ impl Launch {
         loop {
             match self.outcome.take() {
                 Some(outcome) => return outcome,
-                None => self.hear()?,
+                None => self.read_event()?,
             }
         }
     }
 
-    /// The launcher and the agent both report, in either order.
-    fn hear(&mut self) -> Result<()> {
+    /// Reads and records one event. The launcher and the agent both send events, which may arrive in either
+    /// order.
+    fn read_event(&mut self) -> Result<()> {
         match frame::read_blocking::<BootEvent>(&mut self.socket, frame::MAX_REPLY_BYTES)
             .map(|event| event.kind)
         {
-            Ok(Some(Kind::InitPid(pid))) => self.init = Pid::from_raw(pid),
+            Ok(Some(Kind::InitPid(pid))) => self.agent_pid = Pid::from_raw(pid),
             Ok(Some(Kind::Ready(ready))) => self.outcome = Some(Ok(ready)),
             Ok(Some(Kind::Failed(failure))) => self.outcome = Some(Err(boot_error(&failure))),
             Ok(_) => bail!("the agent sent an unknown event"),
             Err(error) => {
-                let said = self.outcome.take().and_then(Result::err);
-                return Err(said.unwrap_or(anyhow!("the agent did not start: {error}")));
+                let reported_error = self.outcome.take().and_then(Result::err);
+                return Err(reported_error.unwrap_or(anyhow!("the agent did not start: {error}")));
             }
         }
         Ok(())
@@ -148,19 +168,21 @@ impl Launch {
 
 impl Drop for Launch {
     fn drop(&mut self) {
-        if !self.concluded {
-            // With no descriptors to come the agent gives up, and we learn its pid.
+        if !self.handles_sent {
+            // Closing our end tells the agent that no descriptors will come, so it gives up. Its pid is still
+            // needed to reap it.
             let _ = self.socket.shutdown(Shutdown::Write);
-            let _ = self.await_init();
+            let _ = self.await_agent_pid();
         }
         let _ = self.launcher.kill().and_then(|()| self.launcher.wait());
-        if let Some(init) = self.init {
-            let _ = process::kill_process(init, Signal::KILL);
-            let _ = process::waitpid(Some(init), WaitOptions::empty());
+        if let Some(agent_pid) = self.agent_pid {
+            let _ = process::kill_process(agent_pid, Signal::KILL);
+            let _ = process::waitpid(Some(agent_pid), WaitOptions::empty());
         }
     }
 }
 
+/// Converts a failure that the agent reported. If it names a field, the request for the Run was invalid.
 pub fn boot_error(BootFailure { message, field }: &BootFailure) -> anyhow::Error {
     match field.is_empty() {
         true => anyhow!("build the sandbox: {}", clip(message, 500)),
@@ -168,38 +190,40 @@ pub fn boot_error(BootFailure { message, field }: &BootFailure) -> anyhow::Error
     }
 }
 
-/// PID 1 of a Run's processes on the host.
+/// A running agent or VMM supervisor, which is PID 1 of the Run's PID namespace on the host.
 pub struct AgentProcess {
     pub pid: Pid,
     pidfd: AsyncFd<OwnedFd>,
-    /// Lost when the daemon restarts.
+    /// The pipe that is the process's stderr. An adopted process has none.
     stderr: Option<File>,
-    _tether: Option<UnixStream>,
+    /// Present if the process must die with the daemon. The process exits when this socket is closed.
+    _parent_socket: Option<UnixStream>,
 }
 
 impl AgentProcess {
-    /// Finds one that an earlier daemon started, if it still lives.
-    pub fn find(footprint: &Footprint) -> io::Result<Option<Self>> {
-        let cgroup = footprint.cgroup.child("agent");
+    /// Finds the process that an earlier daemon started for this Run. Returns `None` if it is no longer
+    /// alive.
+    pub fn find(resources: &RunResources) -> io::Result<Option<Self>> {
+        let cgroup = resources.cgroup.child("agent");
         let Some(pid) = cgroup.processes().pop().and_then(Pid::from_raw) else { return Ok(None) };
         let agent = match Self::open(pid) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(None),
             agent => agent?,
         };
-        // The number could have passed to another process before it was opened.
+        // Check again, because the pid could have been reused by another process before the pidfd was opened.
         Ok((cgroup.processes() == [pid.as_raw_pid()]).then_some(agent))
     }
 
     fn open(pid: Pid) -> io::Result<Self> {
         let pidfd = sys::watch_readable(process::pidfd_open(pid, PidfdFlags::empty())?)?;
-        Ok(Self { pid, pidfd, stderr: None, _tether: None })
+        Ok(Self { pid, pidfd, stderr: None, _parent_socket: None })
     }
 
     pub fn pidfd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
     }
 
-    /// By then the kernel has also killed every other process in its PID namespace.
+    /// Completes when the process has exited. By then the kernel has killed the rest of its PID namespace.
     pub async fn exited(&self) {
         let _ = self.pidfd.readable().await;
     }
@@ -208,19 +232,22 @@ impl AgentProcess {
         poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
-    /// For one that has been killed. It spares the polling of its cgroup, and proves nothing.
-    pub fn await_exit(&self) {
-        let _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&USUAL_EXIT));
+    /// Waits a short time for a killed process to exit, which usually saves the caller from polling the
+    /// cgroup. The process may still be alive afterwards.
+    pub fn wait_briefly_for_exit(&self) {
+        let _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&BRIEF_EXIT_TIMEOUT));
     }
 
-    pub fn last_words(&self) -> Option<String> {
-        let mut last_words = [0; 1024];
-        let length = self.stderr.as_ref().and_then(|mut pipe| pipe.read(&mut last_words).ok()).unwrap_or(0);
-        let words = clip(String::from_utf8_lossy(&last_words[..length]).trim(), 500);
-        (!words.is_empty()).then(|| format!("its last words: {words}"))
+    /// Returns what the process has written to stderr, clipped and escaped for use in an error message.
+    pub fn last_output(&self) -> Option<String> {
+        let mut buffer = [0; 1024];
+        let length = self.stderr.as_ref().and_then(|mut pipe| pipe.read(&mut buffer).ok()).unwrap_or(0);
+        let output = clip(String::from_utf8_lossy(&buffer[..length]).trim(), 500);
+        (!output.is_empty()).then(|| format!("its last words: {output}"))
     }
 
-    /// Blocks until it is dead. An adopted agent is not our child, and is reaped by another.
+    /// Kills the process and blocks until it is dead. An adopted process is not the daemon's child, so its
+    /// own parent reaps it and this does not wait.
     pub fn kill_and_reap(&self) {
         let _ = process::pidfd_send_signal(&self.pidfd, Signal::KILL);
         let _ = process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED);

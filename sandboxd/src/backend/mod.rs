@@ -1,13 +1,23 @@
-//! What isolates a Run. A backend builds a box, connects to the agent in it, and destroys it. All else is
-//! the agent's work, and so is the same on every backend.
+//! Builds and destroys the sandboxes that isolate Runs.
+//!
+//! A backend builds a sandbox, connects to the guest agent inside it, and destroys it. The agent does
+//! everything else, so commands, files and ports work the same way on every backend. The `run` layer calls
+//! [`Backends`] to get a [`Sandbox`]. This layer calls `host` for cgroups, disks and uids, and `image` for
+//! root filesystems.
+//!
+//! `jail` and `microvm` are the two backends, and they share the other files. `host_context` has the
+//! daemon-wide state that a build needs, and `launch` starts the agent. `resources` lists what a Run holds on
+//! the host, and `teardown` removes that in the background. `disks` allocates disk space, `writable_mounts`
+//! protects the host folders that a jail can write, and `pool_key` decides whether a pooled sandbox can serve
+//! a new Run.
 
 mod disks;
-mod footprint;
+mod resources;
 mod jail;
 mod launch;
-mod likeness;
+mod pool_key;
 pub mod microvm;
-mod site;
+mod host_context;
 mod teardown;
 mod writable_mounts;
 
@@ -19,18 +29,18 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
-use sandboxd_proto::agent::{Measures, Ready, Settings};
+use sandboxd_proto::agent::{AgentUsage, Ready, Settings};
 use tokio::net::UnixStream;
 
-pub use self::disks::{Disks, Writes};
-use self::footprint::Footprint;
+pub use self::disks::{Disks, WriteStatus};
+use self::resources::RunResources;
 use self::jail::Jail;
-pub use self::likeness::are_built_alike;
+pub use self::pool_key::same_pool_key;
 use self::microvm::{Microvm, Microvms};
-use self::site::Site;
-use crate::config::Live;
+use self::host_context::HostContext;
+use crate::config::LiveConfig;
 use crate::host::cgroup::Cgroup;
-use crate::host::sockets::Sockets;
+use crate::host::sockets::EgressSockets;
 use crate::host::state_dir::{DISK, StateDir};
 use crate::image::Images;
 use crate::model::units::{KIB, MIB};
@@ -38,94 +48,106 @@ use crate::model::{
     BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits, unusable_snapshot,
 };
 
-/// Dropping one leaves it running, because Runs outlive the daemon.
+/// A live jail or microVM. Dropping this value leaves the sandbox running, because Runs outlive the daemon.
 #[async_trait]
 pub trait Sandbox: Send + Sync {
-    /// The caller must bound the wait.
+    /// Opens a new connection to the agent. The caller must set a timeout.
     async fn connect(&self) -> io::Result<UnixStream>;
 
-    /// A pidfd of a process in the network namespace where its packets end.
-    fn process(&self) -> BorrowedFd<'_>;
+    /// Returns a pidfd of a process in the host-side network namespace that receives the Run's packets.
+    fn netns_pidfd(&self) -> BorrowedFd<'_>;
 
-    /// How many connections it can have at once, if that is fewer than its agent could serve.
+    /// Returns how many connections to the agent can be open at once, if the backend limits that.
     fn max_connections(&self) -> Option<usize> {
         None
     }
 
-    /// Completes when the agent has gone, with what has become of it.
+    /// Completes when the agent is gone, with a phrase that says what happened.
     async fn exited(&self) -> &'static str;
 
-    /// Must succeed before a caller can act in it. A sandbox that stays in a pool never gets this.
-    fn begin_use(&self) -> anyhow::Result<()> {
+    /// Does the setup that must succeed before a caller can use the sandbox. It is not called while the
+    /// sandbox waits in a pool.
+    fn prepare_for_caller(&self) -> anyhow::Result<()> {
         Ok(())
     }
 
-    /// If it has exited because it was filling the filesystem behind a mount, that mount's position.
-    fn full_mount(&self) -> Option<usize> {
+    /// If the sandbox exited because it was filling the filesystem behind a mount, returns the index of that
+    /// mount.
+    fn full_mount_index(&self) -> Option<usize> {
         None
     }
 
-    /// What it last wrote to its own log, clipped and inert. That may tell why it was lost.
-    fn last_words(&self) -> Option<String>;
+    /// Returns the end of the agent's stderr or the microVM's console, clipped and escaped. It may explain
+    /// why the sandbox was lost.
+    fn last_output(&self) -> Option<String>;
 
-    /// As the host measures it, and as the agent tells it where the host cannot. The disk is left at zero.
-    fn usage(&self, told: &Measures) -> RunUsage;
+    /// Returns the workload's usage. The figures that the host cannot measure are taken from `reported`,
+    /// which the agent sent. The disk usage is left at zero.
+    fn usage(&self, reported: &AgentUsage) -> RunUsage;
 
-    /// All that it takes of the host's, with its agent or its VMM.
+    /// Returns how many bytes of the host's memory the sandbox uses, including its agent or its VMM.
     fn host_memory(&self) -> u64;
 
-    /// The cgroup of its workload, if those processes run on the host's kernel.
-    fn workload_on_host(&self) -> Option<Cgroup> {
+    /// Returns the workload's cgroup, if the workload runs on the host's kernel.
+    fn workload_cgroup(&self) -> Option<Cgroup> {
         None
     }
 
-    /// Checks the agent's word that it has killed everything in the cgroup `call-N`, as far as the host can.
-    fn call_is_gone(&self, cgroup: u64) -> bool;
+    /// Verifies, as far as the host can, the agent's report that it has killed every process of a call.
+    /// `cgroup` is the N of the call's cgroup `call-N`.
+    fn call_cgroup_is_empty(&self, cgroup: u64) -> bool;
 
-    /// Returns once every process of the workload has stopped, or has been let go. The agent runs on.
+    /// Freezes or thaws the workload, and returns once that has taken effect. The agent keeps running.
     async fn set_frozen(&self, is_frozen: bool) -> anyhow::Result<()>;
 
-    /// Takes the CPU from all that the host does not trust to stay frozen, the agent included, or gives it back.
-    fn set_asleep(&self, _is_asleep: bool) -> io::Result<()> {
+    /// Freezes or thaws a microVM's whole VMM, and with it the agent, because the host does not trust a guest
+    /// to keep its workload frozen. It does nothing for a jail.
+    fn set_vmm_frozen(&self, _is_frozen: bool) -> io::Result<()> {
         Ok(())
     }
 
-    /// Says whether any write to its disk has failed on the host. It may write out what the sandbox has cached.
-    async fn check_writes(&self) -> Writes;
+    /// Checks whether any write to the Run's disk has failed on the host. It may flush the sandbox's cached
+    /// writes.
+    async fn check_writes(&self) -> WriteStatus;
 
-    /// Puts in `dir` all that a copy is made from. The workload must be frozen. Connections to the agent may break.
+    /// Writes the files of a snapshot into `dir`. The workload must be frozen. Connections to the agent may
+    /// break.
     async fn save(&self, caps: &Caps, dir: &Path) -> anyhow::Result<()>;
 
-    /// Sets it going after a daemon has died in the midst of saving it.
-    async fn recover_from_saving(&self, _: &Caps) -> anyhow::Result<()> {
+    /// Resumes a sandbox that an earlier daemon was saving when it died.
+    async fn recover_interrupted_save(&self, _: &Caps) -> anyhow::Result<()> {
         Ok(())
     }
 
-    /// Returns once every process is dead. The rest is removed soon after. It may be tried again if it fails.
+    /// Kills the sandbox, and returns once every process is dead. Its other resources are then removed in the
+    /// background. A failed call may be repeated.
     async fn destroy(&self) -> anyhow::Result<()>;
 }
 
-pub struct Built {
+/// A sandbox that has just been built, and what the build found out about it.
+pub struct BuiltSandbox {
     pub sandbox: Box<dyn Sandbox>,
+    /// The confinement that is really in force.
     pub enforcement: Enforcement,
-    /// Present if they could be opened while the agent was starting.
-    pub sockets: Option<Sockets>,
-    /// Just before the agent began to count the Run's ttl.
+    /// The egress sockets, if the backend could open them while the agent was starting.
+    pub sockets: Option<EgressSockets>,
+    /// A moment just before the agent began to count the Run's ttl.
     pub start_time: SystemTime,
 }
 
+/// The entry point of this layer, which builds and recovers sandboxes on either backend.
 pub struct Backends {
-    site: Arc<Site>,
+    host: Arc<HostContext>,
     microvms: Microvms,
     disks: Arc<Disks>,
 }
 
 impl Backends {
-    /// With `tethered`, each Run dies when this process does.
-    pub fn new(state: Arc<StateDir>, config: &Live, tethered: bool) -> anyhow::Result<Self> {
+    /// If `exit_with_parent` is set, each Run dies when this process does.
+    pub fn new(state: Arc<StateDir>, config: &LiveConfig, exit_with_parent: bool) -> anyhow::Result<Self> {
         let disks = Arc::new(Disks::new(state.clone(), config.clone())?);
-        let site = Arc::new(Site::new(state, config, tethered)?);
-        Ok(Self { microvms: Microvms::new(site.clone(), config.get().microvm.clone()), site, disks })
+        let host = Arc::new(HostContext::new(state, config, exit_with_parent)?);
+        Ok(Self { microvms: Microvms::new(host.clone(), config.get().microvm.clone()), host, disks })
     }
 
     pub fn disks(&self) -> &Arc<Disks> {
@@ -133,97 +155,104 @@ impl Backends {
     }
 
     pub fn images(&self) -> Arc<Images> {
-        self.site.images.clone()
+        self.host.images.clone()
     }
 
-    /// Returns once the agent is confined and serving. A failure leaves nothing behind, if this is not canceled.
-    /// One that is made from the folder of a `snapshot` may be frozen.
-    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<Built> {
+    /// Builds a sandbox, and returns once its agent is confined and serving. A failure leaves nothing behind,
+    /// as long as this future is not dropped. `snapshot` is the folder of a snapshot to restore, and a
+    /// restored sandbox may start out frozen.
+    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<BuiltSandbox> {
         if let Some(dir) = &snapshot {
             self.check_snapshot(spec, dir).await?;
         }
         Ok(match spec.backend {
             BackendKind::Jail => {
-                let (site, id, spec) = (self.site.clone(), id.clone(), spec.clone());
-                blocking(move || jail::create(&site, &id, &spec, snapshot.as_deref())).await?
+                let (host, id, spec) = (self.host.clone(), id.clone(), spec.clone());
+                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref())).await?
             }
             BackendKind::Microvm => self.microvms.create(id, spec, snapshot).await?,
         })
     }
 
+    /// Refuses the snapshot in `dir` if it is truncated, or if its CPU or its image no longer matches.
     pub async fn check_snapshot(&self, spec: &RunSpec, dir: &Path) -> Result<()> {
-        let (site, spec, dir) = (self.site.clone(), spec.clone(), dir.to_owned());
+        let (host, spec, dir) = (self.host.clone(), spec.clone(), dir.to_owned());
         let check = move || {
             check_size(&dir, DISK, spec.granted.caps.disk)?;
             if spec.backend == BackendKind::Microvm {
-                microvm::check_snapshot(&dir, microvm::Shape::of(&spec.granted.caps))?;
+                microvm::check_snapshot(&dir, microvm::Shape::for_caps(&spec.granted.caps))?;
             }
-            site.images.check_unchanged(&spec, &dir)
+            host.images.check_unchanged(&spec, &dir)
         };
         Ok(blocking(check).await?)
     }
 
-    /// Refuses what [`Backends::create`] would for its image, its mounts or a missing part, and builds nothing.
-    /// Returns a name for those as they are now.
-    pub async fn check(&self, spec: &RunSpec) -> Result<String> {
-        let check = || likeness::origin(&self.site, &self.microvms.config, spec);
-        // Without mounts it looks at a few files, which takes less than waking a thread.
+    /// Makes the checks of [`Backends::create`] on the image, the mounts and the installed files, without
+    /// building anything. Returns a fingerprint of their present state, which shows when a pooled sandbox has
+    /// become stale.
+    pub async fn check_and_fingerprint(&self, spec: &RunSpec) -> Result<String> {
+        let check = || pool_key::host_fingerprint(&self.host, &self.microvms.config, spec);
+        // Without mounts the check only looks at a few files, which is faster than handing work to another
+        // thread.
         Ok(if spec.granted.mounts.is_empty() { check() } else { tokio::task::block_in_place(check) }?)
     }
 
-    /// Like [`Sandbox::full_mount`], for a Run that [`Backends::recover`] has yet to remove.
-    pub fn full_mount(&self, id: &RunId) -> Option<usize> {
-        writable_mounts::full_mount(&self.site.state.run(id))
+    /// Like [`Sandbox::full_mount_index`], for a dead Run that [`Backends::recover`] has not removed yet.
+    pub fn full_mount_index(&self, id: &RunId) -> Option<usize> {
+        writable_mounts::full_mount_index(&self.host.state.run(id))
     }
 
-    /// Takes over those of `wanted` that are still alive, and removes all else that an earlier daemon left.
+    /// Adopts the `wanted` Runs that are still alive, and removes every other sandbox that an earlier daemon
+    /// left.
     pub async fn recover(
         &self,
         wanted: HashMap<RunId, BackendKind>,
     ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
-        let adopt = move |id: &RunId, footprint: &Footprint| {
+        let adopt = move |id: &RunId, resources: &RunResources| {
             Ok(match wanted.get(id) {
                 None => None,
                 Some(BackendKind::Jail) => {
-                    Jail::adopt(footprint)?.map(|jail| Box::new(jail) as Box<dyn Sandbox>)
+                    Jail::adopt(resources)?.map(|jail| Box::new(jail) as Box<dyn Sandbox>)
                 }
-                Some(BackendKind::Microvm) => Microvm::adopt(footprint)?.map(|vm| Box::new(vm) as _),
+                Some(BackendKind::Microvm) => Microvm::adopt(resources)?.map(|vm| Box::new(vm) as _),
             })
         };
-        let site = self.site.clone();
-        Ok(blocking(move || site.sweep(adopt)).await?)
+        let host = self.host.clone();
+        Ok(blocking(move || host.sweep(adopt)).await?)
     }
 
-    /// Removes what was kept for later Runs and has not been used.
+    /// Removes unused templates and images.
     pub async fn prune(&self) {
         self.microvms.prune().await;
         let images = self.images();
-        if let Err(error) = blocking(move || images.collect()).await {
+        if let Err(error) = blocking(move || images.collect_garbage()).await {
             tracing::warn!("cannot free unused images: {error:#}");
         }
     }
 
-    /// Finishes removing dead Runs, and gives back what is shared between Runs unless some are left.
+    /// Waits until dead Runs have been removed, and then removes the daemon's root cgroup if no Run is left
+    /// in it.
     pub async fn close(&self) {
-        self.site.close().await;
+        self.host.close().await;
     }
 }
 
-/// What a Run counts for against the host's capacity.
-pub fn share_of_host(spec: &RunSpec) -> Caps {
+/// Returns what a Run counts for against the host's capacity.
+pub fn host_reservation(spec: &RunSpec) -> Caps {
     match spec.backend {
         BackendKind::Jail => spec.granted.caps,
-        BackendKind::Microvm => microvm::share_of_host(&spec.granted),
+        BackendKind::Microvm => microvm::host_reservation(&spec.granted),
     }
 }
 
-/// The most that saving it can take of the host's disk, for a time.
-pub fn room_to_save(spec: &RunSpec) -> u64 {
-    let share = share_of_host(spec);
-    spec.granted.caps.disk + if spec.backend == BackendKind::Microvm { 2 * share.memory } else { 0 }
+/// Returns the most disk space that the host needs while it takes a snapshot of such a Run.
+pub fn snapshot_space_needed(spec: &RunSpec) -> u64 {
+    let reservation = host_reservation(spec);
+    spec.granted.caps.disk + if spec.backend == BackendKind::Microvm { 2 * reservation.memory } else { 0 }
 }
 
-/// Refuses a snapshot one of whose files is cut short. This needs no checksums, which older snapshots lack.
+/// Refuses a snapshot whose file `name` has the wrong size. This also works for older snapshots, which have
+/// no checksums.
 fn check_size(snapshot: &Path, name: &str, expected: u64) -> anyhow::Result<()> {
     let size = snapshot.join(name).metadata().map_or(0, |file| file.len());
     let problem =
@@ -232,6 +261,7 @@ fn check_size(snapshot: &Path, name: &str, expected: u64) -> anyhow::Result<()> 
     Ok(())
 }
 
+/// Runs `work` on a thread that may block.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
@@ -253,9 +283,10 @@ fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
     }
 }
 
-/// What is added keeps the agent alive and answering while the workload is at its own caps.
+/// Returns `caps` plus enough room to keep the agent alive and responsive while the workload is at its
+/// limits.
 fn with_room_for_agent(caps: &Caps) -> Caps {
-    // Each running call may hold a little output beyond the budget.
+    // Each running call may hold a little output beyond the Run's output budget.
     let output = limits::OUTPUT_PER_RUN + caps.pids.min(1024) * 384 * KIB;
     Caps {
         cpus: caps.cpus + 0.25,
@@ -265,10 +296,10 @@ fn with_room_for_agent(caps: &Caps) -> Caps {
     }
 }
 
-/// `caveats` are the host's own.
+/// Combines what the agent reported in `ready` with what the host enforces. `caveats` are those of the host.
 fn enforcement(
     ready: Ready,
-    footprint: &Footprint,
+    resources: &RunResources,
     caveats: impl IntoIterator<Item = String>,
 ) -> Enforcement {
     Enforcement {
@@ -277,8 +308,8 @@ fn enforcement(
         seccomp: ready.seccomp,
         no_new_privs: ready.no_new_privs,
         root_capabilities: ready.capabilities,
-        cgroups: if footprint.cgroup.is_v2() { "v2" } else { "hybrid" }.into(),
-        host_uid_base: footprint.lease.map_or(0, |lease| lease.base()),
+        cgroups: if resources.cgroup.is_v2() { "v2" } else { "hybrid" }.into(),
+        host_uid_base: resources.lease.map_or(0, |lease| lease.base()),
         caveats: ready.caveats.into_iter().chain(caveats).collect(),
         guest_kernel: ready.guest_kernel,
         guards_version: ready.guards_version,

@@ -1,4 +1,8 @@
-//! Removes what dead Runs have on the host, while nobody waits for it.
+//! Removes the resources of dead Runs in the background, so that destroying a Run does not have to wait for
+//! that.
+//!
+//! Each backend's `Sandbox::destroy` queues a removal here. A removal that fails is retried until it
+//! succeeds.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,46 +10,49 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 
 use super::blocking;
-use super::footprint::Footprint;
+use super::resources::RunResources;
 
-/// Each holds a range of uids, of which the host has this many to spare beyond the most Runs.
-const BACKLOG: u32 = 64;
-const RETRY_PAUSE: Duration = Duration::from_secs(60);
+/// The most removals that can be pending. Each still holds a range of uids, and the host has this many ranges
+/// beyond those for the maximum number of Runs.
+const MAX_PENDING: u32 = 64;
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
+/// A bounded queue of background removals. Clones share the same queue.
 #[derive(Clone)]
 pub struct Teardown(Arc<Semaphore>);
 
 impl Default for Teardown {
     fn default() -> Self {
-        Self(Semaphore::new(BACKLOG as usize).into())
+        Self(Semaphore::new(MAX_PENDING as usize).into())
     }
 }
 
 impl Teardown {
-    /// For a Run whose processes are dead. `release` lets go of what the daemon has open of it. While the backlog is
-    /// full this waits, so Runs cannot be made faster than they are removed.
-    pub async fn begin(&self, footprint: Footprint, release: impl FnOnce() + Send + 'static) {
-        let place = self.0.clone().acquire_owned().await;
+    /// Starts to remove a Run whose processes are dead. `release` runs first, and closes whatever the daemon
+    /// has open for the Run. This waits while the backlog is full, so Runs cannot be made faster than they
+    /// are removed.
+    pub async fn begin(&self, resources: RunResources, release: impl FnOnce() + Send + 'static) {
+        let permit = self.0.clone().acquire_owned().await;
         tokio::spawn(async move {
-            let first = footprint.clone();
+            let first = resources.clone();
             let mut removed = blocking(move || {
                 release();
                 first.remove_killed()
             })
             .await;
             while let Err(error) = removed {
-                tracing::error!("cannot remove what a Run has left: {error:#}");
-                tokio::time::sleep(RETRY_PAUSE).await;
-                let again = footprint.clone();
+                tracing::error!("cannot remove the resources of a dead Run: {error:#}");
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                let again = resources.clone();
                 removed = blocking(move || again.remove_killed()).await;
             }
-            drop(place);
+            drop(permit);
         });
     }
 
-    /// Completes once all that was begun is done.
+    /// Completes once all pending removals are done.
     pub async fn finished(&self) {
-        drop(self.0.acquire_many(BACKLOG).await);
+        drop(self.0.acquire_many(MAX_PENDING).await);
     }
 }
 
@@ -61,28 +68,28 @@ mod tests {
     #[tokio::test]
     async fn only_a_full_backlog_makes_a_caller_wait() {
         let (teardown, root) = (Teardown::default(), tempfile::tempdir().unwrap());
-        let footprint = |number: u32| {
+        let resources = |number: u32| {
             let cgroup = Cgroup { unified: root.path().join("gone"), legacy: Default::default() };
             let dir = root.path().join(number.to_string());
             std::fs::create_dir(&dir).unwrap();
-            Footprint { dir, cgroup, lease: None, teardown: teardown.clone() }
+            RunResources { dir, cgroup, lease: None, teardown: teardown.clone() }
         };
-        let (all_held, released) = (Arc::new(Barrier::new(BACKLOG as usize + 1)), Arc::new(Mutex::new(0)));
-        for number in 0..BACKLOG {
+        let (all_held, released) = (Arc::new(Barrier::new(MAX_PENDING as usize + 1)), Arc::new(Mutex::new(0)));
+        for number in 0..MAX_PENDING {
             let (all_held, released) = (all_held.clone(), released.clone());
             let release = move || {
                 all_held.wait();
                 *released.lock().unwrap() += 1;
             };
-            teardown.begin(footprint(number), release).await;
+            teardown.begin(resources(number), release).await;
         }
-        let mut one_more = Box::pin(teardown.begin(footprint(BACKLOG), || ()));
+        let mut one_more = Box::pin(teardown.begin(resources(MAX_PENDING), || ()));
         tokio::task::yield_now().await;
         assert!(one_more.as_mut().now_or_never().is_none());
 
         tokio::task::spawn_blocking(move || all_held.wait()).await.unwrap();
         one_more.await;
         teardown.finished().await;
-        assert_eq!((*released.lock().unwrap(), root.path().read_dir().unwrap().count()), (BACKLOG, 0));
+        assert_eq!((*released.lock().unwrap(), root.path().read_dir().unwrap().count()), (MAX_PENDING, 0));
     }
 }

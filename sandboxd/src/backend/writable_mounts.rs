@@ -1,4 +1,9 @@
-//! The daemon's part in guarding a jail's writable mounts. The agent does the mounting, and watches free space.
+//! The daemon's part in protecting the host from a jail's writable mounts.
+//!
+//! There are two dangers: a Run could plant something that the host's git would execute (see `host::git`),
+//! and it could fill the host's filesystem. The daemon decides which paths to protect and checks the free
+//! space at the start. The agent mounts those paths read-only, and watches the free space while the Run
+//! lives.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,58 +15,62 @@ use anyhow::{Context, Result};
 use sandboxd_proto::agent::JailMount;
 use sandboxd_proto::{BYTES_PER_INODE, FULL_MOUNT_FILE, mount_reserve_floor};
 
-use super::footprint::text;
-use crate::host::git::{Baseline, Protection, Survey, Tree};
+use super::resources::path_to_string;
+use crate::host::git::{Baseline, Protection, GitScan, MountTree};
 use crate::host::{fingerprint, ignore_missing};
 use crate::model::{Error, Mount, Reason, clip};
 
-/// In the folder of a Run that has been given to a caller, until its mounts have been checked.
+/// The file in a Run's folder that holds the baselines of its mounts. It exists from when a caller gets the
+/// Run until the mounts have been checked after the Run's death.
 const BASELINE_FILE: &str = "git-baseline.json";
 
-/// How git's files are protected in each of a Run's mounts.
-pub struct GitGuards(Vec<Protection>);
+/// The protection of git's files in each of a Run's mounts, in the order of the mounts.
+pub struct GitProtections(Vec<Protection>);
 
-impl GitGuards {
-    /// Changes nothing on the host.
+impl GitProtections {
+    /// Works out the protection without changing anything on the host.
     pub fn preview(mounts: &[Mount], sources: &[OwnedFd]) -> Result<Self> {
         Self::find(mounts, sources, |_, _| Ok(()))
     }
 
+    /// Works out the protection, and creates the empty placeholders that the agent will mount read-only.
     pub fn prepare(mounts: &[Mount], sources: &[OwnedFd]) -> Result<Self> {
-        Self::find(mounts, sources, Survey::make_placeholders)
+        Self::find(mounts, sources, GitScan::make_placeholders)
     }
 
     fn find(
         mounts: &[Mount],
         sources: &[OwnedFd],
-        prepare: fn(&Survey, &Tree) -> io::Result<()>,
+        prepare: fn(&GitScan, &MountTree) -> io::Result<()>,
     ) -> Result<Self> {
         let trees =
             Vec::from_iter(mounts.iter().zip(sources).map(|(mount, root)| {
-                mount.writable.then(|| Tree { source: &mount.source, root: root.as_fd() })
+                mount.writable.then(|| MountTree { source: &mount.source, root: root.as_fd() })
             }));
         let refuse =
             |error| Error::invalid("mounts", format!("a writable mount cannot be made safe: {error}"));
-        let survey = Survey::of(&Vec::from_iter(trees.iter().flatten().copied())).map_err(refuse)?;
-        let protect = |(mount, tree): (&Mount, &Option<Tree>)| match tree {
-            Some(tree) => prepare(&survey, tree).and_then(|()| survey.protection(tree, mount.allow_commits)),
+        let scan = GitScan::new(&Vec::from_iter(trees.iter().flatten().copied())).map_err(refuse)?;
+        let protect = |(mount, tree): (&Mount, &Option<MountTree>)| match tree {
+            Some(tree) => prepare(&scan, tree).and_then(|()| scan.protection(tree, mount.allow_commits)),
             None => Ok(Protection::default()),
         };
         Ok(Self(mounts.iter().zip(&trees).map(protect).collect::<Result<_, _>>().map_err(refuse)?))
     }
 
-    /// Changes when a sandbox that was built earlier no longer protects what it should.
+    /// Returns a fingerprint that changes when a sandbox built earlier would no longer protect the right
+    /// paths.
     pub fn fingerprint(&self) -> String {
         fingerprint(Vec::from_iter(self.0.iter().map(|one| (&one.read_only, &one.pinned, &one.baseline))))
     }
 
+    /// Describes the mounts and their protected paths for the agent.
     pub fn plan(&self, mounts: &[Mount]) -> Vec<JailMount> {
         let bytes = |paths: &[PathBuf]| {
             let inside = paths.iter().filter(|path| !path.as_os_str().is_empty());
             inside.map(|path| path.as_os_str().as_bytes().to_vec().into()).collect()
         };
         let plan = |(mount, protection): (&Mount, &Protection)| JailMount {
-            target: text(&mount.target),
+            target: path_to_string(&mount.target),
             writable: mount.writable && protection.read_only != [PathBuf::new()],
             read_only_paths: bytes(&protection.read_only),
             pinned_paths: bytes(&protection.pinned),
@@ -69,7 +78,8 @@ impl GitGuards {
         mounts.iter().zip(&self.0).map(plan).collect()
     }
 
-    /// From now on, [`quarantine_git_files`] checks the mounts, even after a restart of the daemon or the host.
+    /// Stores the baselines in the Run's folder. From then on [`quarantine_git_files`] checks the mounts,
+    /// even after a restart of the daemon or the host.
     pub fn save_baselines(&self, run_dir: &Path) -> Result<()> {
         let baselines = Vec::from_iter(self.0.iter().map(|protection| &protection.baseline));
         let mut file = File::create(run_dir.join(BASELINE_FILE))?;
@@ -78,7 +88,8 @@ impl GitGuards {
     }
 }
 
-/// For a Run whose processes are all dead. It logs what it renames and what it cannot check.
+/// Renames whatever the Run left in its writable mounts that git would execute. All of the Run's processes
+/// must be dead. Each path that is renamed, or that cannot be checked, is logged.
 pub fn quarantine_git_files(run_dir: &Path) -> io::Result<()> {
     let file = run_dir.join(BASELINE_FILE);
     let saved = match fs::read(&file) {
@@ -101,7 +112,8 @@ pub fn quarantine_git_files(run_dir: &Path) -> io::Result<()> {
     ignore_missing(fs::remove_file(file))
 }
 
-/// Refuses a writable mount whose filesystem has less free than any Run must leave there.
+/// Refuses a writable mount whose filesystem already has fewer free bytes or inodes than a Run must leave
+/// there.
 pub fn check_free_space(mounts: &[Mount], sources: &[OwnedFd], reserve: u64) -> Result<()> {
     for (mount, source) in mounts.iter().zip(sources).filter(|(mount, _)| mount.writable) {
         let space = rustix::fs::fstatvfs(source).context("measure a writable mount")?;
@@ -123,7 +135,8 @@ pub fn check_free_space(mounts: &[Mount], sources: &[OwnedFd], reserve: u64) -> 
     Ok(())
 }
 
-/// If the agent has ended its Run for filling the filesystem behind a mount, returns that mount's position.
-pub fn full_mount(run_dir: &Path) -> Option<usize> {
+/// If the agent ended its Run for filling the filesystem behind a mount, returns the index of that mount. The
+/// agent records the index, plus one, as the length of a file, which needs no free space.
+pub fn full_mount_index(run_dir: &Path) -> Option<usize> {
     (run_dir.join(FULL_MOUNT_FILE).metadata().ok()?.len() as usize).checked_sub(1)
 }

@@ -1,4 +1,7 @@
-//! A Run's disk: one sparse ext4 file, of exactly its cap.
+//! Creates, copies and checksums disk files. A Run's disk is one sparse ext4 file whose size is the Run's
+//! disk cap.
+//!
+//! The backends use this for Runs and snapshots, and `image` uses it for the disks of images.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -15,46 +18,51 @@ use rustix::fs::{FallocateFlags, SeekFrom};
 use super::find_program;
 
 pub const BLOCK_BYTES: usize = 4096;
-/// For twice the usual number of inodes, which the likes of node_modules need.
+/// This gives twice the usual number of inodes, which trees such as node_modules need.
 pub const BYTES_PER_INODE: u64 = 8192;
-const MAX_TEMPLATES: usize = 16;
+const MAX_CACHED_SIZES: usize = 16;
 
-/// The blocks of an empty filesystem that are not zero, as (offset, bytes).
-type Template = Vec<(u64, Vec<u8>)>;
+/// The non-zero blocks of an empty filesystem, as pairs of an offset and bytes.
+type EmptyFilesystem = Vec<(u64, Vec<u8>)>;
 
 /// Makes empty disks. It runs `mke2fs` once for each size, and copies the result from then on.
 #[derive(Default)]
 pub struct Formatter {
-    templates: Mutex<VecDeque<(u64, Arc<Template>)>>,
+    /// The empty filesystems of the latest sizes, each with its size. The newest comes first.
+    cache: Mutex<VecDeque<(u64, Arc<EmptyFilesystem>)>>,
 }
 
 impl Formatter {
+    /// Creates a sparse file at `path` that holds an empty ext4 filesystem of `size` bytes.
     pub fn create(&self, path: &Path, size: u64) -> Result<File> {
         let file = create_sparse(path, size)?;
-        let templates = || self.templates.lock().unwrap_or_else(PoisonError::into_inner);
+        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let known =
-            templates().iter().find(|(known, _)| *known == size).map(|(_, template)| template.clone());
-        if let Some(template) = known {
-            write_template(&template, &file)?;
+            cache().iter().find(|(known, _)| *known == size).map(|(_, blocks)| blocks.clone());
+        if let Some(blocks) = known {
+            write_blocks(&blocks, &file)?;
         } else {
             format(path)?;
-            let template = Arc::new(read_template(&file)?);
-            let mut templates = templates();
-            templates.push_front((size, template));
-            templates.truncate(MAX_TEMPLATES);
+            let blocks = Arc::new(read_blocks(&file)?);
+            let mut cache = cache();
+            cache.push_front((size, blocks));
+            cache.truncate(MAX_CACHED_SIZES);
         }
         Ok(file)
     }
 }
 
-/// Copies the first `length` bytes, with holes for all zeros. It goes by bytes, so it does not matter who wrote them.
+/// Copies the first `length` bytes of `source` to a new file at `path`, with a hole for each block of zeros.
+/// The filesystem in the file is never parsed, so it is safe to copy a disk that a guest has written.
 ///
-/// It shares no blocks even where the filesystem could, because each disk's blocks are counted as space that it has used.
+/// The copy shares no blocks with the source, even where the host's filesystem could, because the daemon
+/// counts each disk's blocks as space that this disk has used.
 pub fn copy(source: &File, path: &Path, length: u64) -> io::Result<File> {
     copy_without(source, path, length, Vec::new())
 }
 
-/// Does the same as [`copy`], and leaves holes for the `skipped` ranges too. They may be in any order, and may overlap.
+/// Does the same as [`copy`], and leaves holes for the `skipped` ranges too. They may be in any order, and
+/// may overlap.
 pub fn copy_without(
     source: &File,
     path: &Path,
@@ -65,7 +73,7 @@ pub fn copy_without(
     skipped.sort_by_key(|range| range.start);
     skipped.push(length..length);
     for range in skipped {
-        each_extent(source, position..range.start.min(length), |offset, bytes| {
+        for_each_extent(source, position..range.start.min(length), |offset, bytes| {
             file.write_all_at(bytes, offset)
         })?;
         position = range.end.clamp(position, length);
@@ -85,7 +93,7 @@ pub fn punch_zeros(file: &File) -> io::Result<()> {
         ),
     };
     let (length, mut position) = (file.metadata()?.len(), 0);
-    each_extent(file, 0..length, |offset, bytes| {
+    for_each_extent(file, 0..length, |offset, bytes| {
         punch(position..offset)?;
         position = offset + bytes.len() as u64;
         Ok(())
@@ -93,10 +101,11 @@ pub fn punch_zeros(file: &File) -> io::Result<()> {
     Ok(punch(position..length)?)
 }
 
-/// A CRC-32 of the blocks that are not zero, and of where they are. It does not depend on which zeros are holes.
+/// Returns a CRC-32 of the non-zero blocks and their offsets. It does not depend on which zeros are stored as
+/// holes.
 pub fn checksum(file: &File) -> io::Result<u32> {
     let mut crc = flate2::Crc::new();
-    each_extent(file, 0..file.metadata()?.len(), |offset, bytes| {
+    for_each_extent(file, 0..file.metadata()?.len(), |offset, bytes| {
         for (offset, block) in (offset..).step_by(BLOCK_BYTES).zip(bytes.chunks(BLOCK_BYTES)) {
             crc.update(&offset.to_le_bytes());
             crc.update(block);
@@ -111,8 +120,8 @@ fn create_sparse(path: &Path, size: u64) -> io::Result<File> {
     file.set_len(size).map(|()| file)
 }
 
-fn write_template(template: &Template, file: &File) -> io::Result<()> {
-    template.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
+fn write_blocks(blocks: &EmptyFilesystem, file: &File) -> io::Result<()> {
+    blocks.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
 }
 
 pub fn find_mke2fs() -> Result<PathBuf> {
@@ -124,11 +133,11 @@ pub fn find_mke2fs() -> Result<PathBuf> {
 fn format(path: &Path) -> Result<()> {
     let output = Command::new(find_mke2fs()?)
         .env_clear()
-        // The host's settings could turn on any feature.
+        // Ignore the host's mke2fs.conf, which could turn on any feature.
         .env("MKE2FS_CONFIG", "/dev/null")
         .args(["-q", "-F", "-b", "4096", "-I", "256", "-m", "0"])
         .args(["-i", &BYTES_PER_INODE.to_string()])
-        // No journal and no spare superblocks: a disk never has to survive a crash.
+        // Use no journal and no backup superblocks, because a disk never has to survive a crash.
         .args(["-O", "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2,large_file"])
         .args(["-O", "huge_file,uninit_bg,dir_nlink,extra_isize"])
         .args(["-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"])
@@ -140,23 +149,24 @@ fn format(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn read_template(file: &File) -> io::Result<Template> {
-    let mut template = Template::new();
+fn read_blocks(file: &File) -> io::Result<EmptyFilesystem> {
+    let mut blocks = EmptyFilesystem::new();
     let keep = |offset, bytes: &[u8]| {
-        template.push((offset, bytes.into()));
+        blocks.push((offset, bytes.into()));
         Ok(())
     };
-    each_extent(file, 0..file.metadata()?.len(), keep).map(|()| template)
+    for_each_extent(file, 0..file.metadata()?.len(), keep).map(|()| blocks)
 }
 
-/// Gives `take` all of `range` but the blocks that are zero, in order.
-fn each_extent(
+/// Calls `visit` with the offset and the bytes of each run of non-zero blocks in `range`, in order.
+fn for_each_extent(
     file: &File,
     range: Range<u64>,
-    mut take: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
-    // An allocated block that was never written counts as a hole only until it is cached. So readahead would turn
-    // each next hole of a Run's disk into data, and all of the disk would be read.
+    // An allocated block that was never written counts as a hole only until it is cached. Readahead would
+    // cache each following hole and so turn it into data, and the whole disk would be read. So turn readahead
+    // off.
     let metadata = file.metadata()?;
     if metadata.blocks() * 512 >= metadata.len() / 2 {
         rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random)?;
@@ -167,7 +177,7 @@ fn each_extent(
             Err(rustix::io::Errno::NXIO) => return Ok(()),
             start => start?,
         };
-        // In whole blocks, also on a filesystem whose own are smaller.
+        // Round to whole blocks, because the host's filesystem may have smaller ones.
         position = position.max(data - data % BLOCK_BYTES as u64);
         let hole =
             rustix::fs::seek(file, SeekFrom::Hole(data))?.next_multiple_of(BLOCK_BYTES as u64).min(range.end);
@@ -175,17 +185,17 @@ fn each_extent(
             return Ok(());
         }
         while position < hole {
-            let piece = &mut buffer[..(hole - position).min(64 * BLOCK_BYTES as u64) as usize];
-            file.read_exact_at(piece, position)?;
+            let chunk = &mut buffer[..(hole - position).min(64 * BLOCK_BYTES as u64) as usize];
+            file.read_exact_at(chunk, position)?;
             let is_zero = Vec::from_iter(
-                piece.chunks(BLOCK_BYTES).map(|block| *block == [0; BLOCK_BYTES][..block.len()]),
+                chunk.chunks(BLOCK_BYTES).map(|block| *block == [0; BLOCK_BYTES][..block.len()]),
             );
-            let mut rest = &piece[..];
+            let mut rest = &chunk[..];
             for blocks in is_zero.chunk_by(PartialEq::eq) {
                 let bytes;
                 (bytes, rest) = rest.split_at(rest.len().min(blocks.len() * BLOCK_BYTES));
                 if !blocks[0] {
-                    take(position, bytes)?;
+                    visit(position, bytes)?;
                 }
                 position += bytes.len() as u64;
             }

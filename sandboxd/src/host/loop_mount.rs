@@ -1,4 +1,7 @@
-//! Mounts ext4 files that no guest's kernel has written, through loop devices that free themselves.
+//! Mounts ext4 files through loop devices, for jails' disks, microVMs' drives of mounts, and images.
+//!
+//! The host's kernel parses these filesystems, so a file that a guest's kernel has written must never be
+//! mounted here. Each mount is detached, and its loop device frees itself when the last user is gone.
 
 use std::fs::File;
 use std::io;
@@ -14,7 +17,7 @@ use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags
 use super::disk::BLOCK_BYTES;
 use super::sys;
 
-/// A disk's filesystem, mounted nowhere yet. Once nothing uses it, its loop device frees itself.
+/// A writable detached mount of a disk file. Its loop device frees itself once nothing uses the mount.
 pub struct MountedDisk {
     pub mount: OwnedFd,
 }
@@ -24,29 +27,32 @@ impl MountedDisk {
         Self::with_flags(file, &[])
     }
 
-    /// For one that will be kept: what is deleted in it is given back to the host.
-    pub fn thrifty(file: &File) -> Result<Self> {
+    /// Mounts a disk that will be kept, with `discard`, so that the space of deleted files returns to the
+    /// host.
+    pub fn with_discard(file: &File) -> Result<Self> {
         Self::with_flags(file, &["discard"])
     }
 
-    fn with_flags(file: &File, more: &[&str]) -> Result<Self> {
+    fn with_flags(file: &File, extra_flags: &[&str]) -> Result<Self> {
         let device = attach_loop(file, BLOCK_BYTES as u32)?;
-        // The host would cache the disk a second time, outside the Run's memory cap.
+        // Without direct I/O the host would cache the disk a second time, outside the Run's memory cap.
         ensure!(
             device.is_direct,
             "the state directory's filesystem has no direct I/O; use ext4, XFS or Btrfs"
         );
         // Zeroing inode tables would fill the sparse file, and a barrier would flush the host's disk.
-        let flags = [&["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"], more].concat();
+        let flags = [&["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"], extra_flags].concat();
         Ok(Self { mount: device.mount(&flags)? })
     }
 
-    /// Puts all that was written in the file, and says if that failed, which unmounting would not.
+    /// Flushes all writes to the disk file and drops the mount. Unlike a plain unmount, this reports a failed
+    /// write.
     pub fn finish(self) -> io::Result<()> {
         Ok(rustix::fs::syncfs(self.open_root()?)?)
     }
 
-    /// As [`Self::finish`], and nothing more is written to the file, however late the kernel unmounts it.
+    /// Flushes all writes and makes the filesystem read-only, so that the file does not change again, however
+    /// late the kernel unmounts it.
     pub fn seal(&self) -> io::Result<()> {
         rustix::fs::syncfs(self.open_root()?)?;
         let make_read_only = || {
@@ -55,7 +61,8 @@ impl MountedDisk {
             mount::fsconfig_set_flag(&context, "ro")?;
             mount::fsconfig_reconfigure(&context)
         };
-        // A child that another thread has just forked has our files open until it executes.
+        // Retry while the filesystem is busy. A child that another thread has just forked holds this
+        // process's files open until it calls exec.
         for _ in 0..500 {
             match make_read_only() {
                 Err(Errno::BUSY) => std::thread::sleep(Duration::from_millis(10)),
@@ -69,7 +76,8 @@ impl MountedDisk {
         Ok(rustix::fs::openat(&self.mount, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
     }
 
-    /// Drops what has not been written yet. Unmounting would write it all, only for the file to be deleted.
+    /// Discards pending writes. Otherwise unmounting would write them all to a file that is about to be
+    /// deleted.
     pub fn discard_writes(&self) {
         if let Err(error) = self.open_root().and_then(|root| sys::shut_down_ext4(&root)) {
             tracing::debug!(%error, "a disk will be written out before it is deleted");
@@ -77,7 +85,7 @@ impl MountedDisk {
     }
 }
 
-/// A read-only filesystem. All its mounts share one cache, which stays warm for as long as this lives.
+/// A read-only image on a loop device. All of its mounts share one page cache, which this value keeps warm.
 pub struct SharedImage {
     device: LoopDevice,
     _mount: OwnedFd,
@@ -85,11 +93,12 @@ pub struct SharedImage {
 
 impl SharedImage {
     pub fn new(file: &File) -> Result<Self> {
-        // The smallest blocks, so that the filesystem may have any.
+        // Use the smallest block size for the device, so that the filesystem can have any block size.
         let device = attach_loop(file, 512)?;
         Ok(Self { _mount: device.mount(&["ro"])?, device })
     }
 
+    /// Returns a new detached mount of the image.
     pub fn mount(&self) -> Result<OwnedFd> {
         self.device.mount(&["ro"])
     }
@@ -112,19 +121,20 @@ impl LoopDevice {
 }
 
 fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
-    /// Finding a free device and taking it are two steps. Our own threads, at least, need not race.
-    static TURN: Mutex<()> = Mutex::new(());
+    /// Finding a free device and attaching it are two steps. This lock keeps the daemon's own threads from
+    /// racing.
+    static LOCK: Mutex<()> = Mutex::new(());
     let open = |path: &str| {
         File::options().read(true).write(true).open(path).with_context(|| format!("open {path}"))
     };
     let control = open("/dev/loop-control")?;
-    let _turn = TURN.lock();
+    let _guard = LOCK.lock();
     for _ in 0..1000 {
         let path = format!("/dev/loop{}", sys::free_loop_number(&control).context("find a loop device")?);
         let configure = |device: File| Ok((sys::configure_loop(&device, file, block_bytes)?, device));
         match open(&path).and_then(configure) {
             Ok((is_direct, device)) => return Ok(LoopDevice { path, is_direct, _open: device }),
-            // Another process took it, and may be freeing it already.
+            // Another process took the device first, and may already be freeing it. Try the next one.
             Err(error)
                 if error
                     .downcast_ref()

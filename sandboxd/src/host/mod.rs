@@ -1,4 +1,12 @@
-//! What a Run takes from its host, on any backend.
+//! Access to the host's kernel and filesystems. This layer is used mostly by `backend`, `image` and `run`.
+//!
+//! - A Run's resources: `cgroup`, `uids`, `disk`, `loop_mount`, `netns` and `sockets`.
+//! - Host folders that a Run mounts: `mount_source` and `secret_files` check them, `git` protects the
+//!   repositories in them, and `tree_copy` copies them for a microVM.
+//! - Files that come out of a Run: `unpack`, `staging` and `download_budget`, which the CLI uses too.
+//! - The daemon's own files: `state_dir` and `installed`.
+//!
+//! `sys` has the system calls that need `unsafe`, and this file has small helpers.
 
 pub mod cgroup;
 pub mod disk;
@@ -24,7 +32,7 @@ use std::path::PathBuf;
 
 use rustix::mount::{OpenTreeFlags, open_tree};
 
-/// How much the machine has.
+/// The number of CPUs that the daemon may use, and the host's memory in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct HostSize {
     pub cpus: u32,
@@ -39,24 +47,26 @@ impl HostSize {
     }
 }
 
-/// Treats "it is not there" as success, for steps that remove something and may be repeated.
+/// Treats a "not found" error as success, for steps that remove something and may be repeated.
 pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// Names what is open, for as long as it is. That is also short enough for the address of a socket.
-pub fn path_of(opened: &impl AsFd) -> PathBuf {
+/// Returns the path `/proc/self/fd/N`, which refers to the open file for as long as the descriptor stays
+/// open. The path is also short enough to be part of a Unix socket's address.
+pub fn proc_fd_path(opened: &impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", opened.as_fd().as_raw_fd()).into()
 }
 
-/// A detached mount of one file or folder, without what is mounted beneath it.
+/// Returns a detached bind mount of one file or folder, without the filesystems that are mounted beneath it.
 pub fn clone_mount(opened: impl AsFd) -> rustix::io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
     open_tree(opened, "", flags)
 }
 
-/// For work that enters a namespace, so that no thread that other work shares can be left in there.
+/// Runs `work` on a new thread and waits for it. This is for work that enters a namespace, so that no shared
+/// thread can be left in that namespace.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
@@ -64,7 +74,7 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -
     })
 }
 
-/// Looks in PATH, and then where a service's PATH often does not reach.
+/// Looks for a program in PATH, and then in the system folders that a service's PATH often lacks.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders =
@@ -75,7 +85,7 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
         .find(|program| program.is_file())
 }
 
-/// A short name for what was hashed. It may differ between releases.
+/// Returns a short, non-cryptographic hash of `value` in hex. The result may differ between releases.
 pub fn fingerprint(value: impl std::hash::Hash) -> String {
     let mut hasher = std::hash::DefaultHasher::new();
     value.hash(&mut hasher);

@@ -1,4 +1,5 @@
-//! Work in a Run's network namespace.
+//! Runs code inside a Run's network namespace. `sockets` uses this to bind there, and the microVM backend to
+//! make a tap device.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -8,7 +9,8 @@ use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use super::{on_own_thread, sys};
 
-/// Does `work` in the namespace of `process`, a pidfd. A socket that it makes stays there.
+/// Runs `work` in the network namespace of `process`, which is a pidfd. Sockets that `work` creates stay in
+/// that namespace.
 pub fn within<T: Send>(process: impl AsFd, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let process = process.as_fd();
     on_own_thread(move || {
@@ -18,7 +20,7 @@ pub fn within<T: Send>(process: impl AsFd, work: impl FnOnce() -> Result<T> + Se
     })
 }
 
-/// Gives this thread's namespace a tap that the VMM with this uid may open.
+/// Sets up the calling thread's network namespace for a VMM, with a tap device that `uid` may open.
 pub fn wire_vmm(uid: u32) -> Result<()> {
     let tun = File::options().read(true).write(true).open("/dev/net/tun");
     tun.and_then(|tun| sys::make_tap(&tun, sandboxd_net::TAP, uid))

@@ -1,5 +1,7 @@
-//! Finds out whether a mount would show a Run a file that holds a secret under another path: through a bind mount,
-//! or through a hard link.
+//! Detects whether a mount would expose a secret file under a different path, through a bind mount or a hard
+//! link.
+//!
+//! `mount_source` calls this in addition to comparing paths.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -12,15 +14,15 @@ use std::path::PathBuf;
 use rustix::fs::{AtFlags, StatxFlags};
 
 use super::mount_source::find_in;
-use super::{clone_mount, path_of};
+use super::{clone_mount, proc_fd_path};
 
-/// Returns whether any of `files` is `source` itself or is inside it, by any name.
+/// Returns whether any of `files` is `source` itself or is inside `source`, under any name.
 pub fn is_any_within(source: &OwnedFd, files: &[PathBuf]) -> io::Result<bool> {
     if files.is_empty() {
         return Ok(false);
     }
     let mounts = fs::read("/proc/self/mountinfo")?;
-    let folder = Place::of(source, &mounts)?;
+    let folder = Location::find(source, &mounts)?;
     let mut linked = Vec::new();
     for path in files {
         let file = match File::options().read(true).custom_flags(libc::O_PATH).open(path) {
@@ -30,15 +32,15 @@ pub fn is_any_within(source: &OwnedFd, files: &[PathBuf]) -> io::Result<bool> {
             opened => opened?,
         };
         let metadata = file.metadata()?;
-        // A config may come from a pipe, which no mount can show.
+        // A config may be read from a pipe, which no mount can expose.
         if !metadata.is_file() {
             continue;
         }
-        let place = Place::of(&file, &mounts)?;
-        if let (Some(place), Some(folder)) = (&place, &folder) {
-            if place.device != folder.device {
+        let location = Location::find(&file, &mounts)?;
+        if let (Some(location), Some(folder)) = (&location, &folder) {
+            if location.device != folder.device {
                 continue;
-            } else if place.path.starts_with(&folder.path) {
+            } else if location.path.starts_with(&folder.path) {
                 return Ok(true);
             } else if metadata.nlink() == 1 {
                 continue;
@@ -46,21 +48,22 @@ pub fn is_any_within(source: &OwnedFd, files: &[PathBuf]) -> io::Result<bool> {
         }
         linked.push((metadata.dev(), metadata.ino()));
     }
-    // Only a search finds the other names of a file, so it is made only for a file that may have some.
+    // Only a full search can find a file's other names, so search only if some file may have other names.
     Ok(!linked.is_empty() && holds_inode(&clone_mount(source)?, &linked)?)
 }
 
-/// Where a file is within its filesystem, which is the same through every mount of that.
-struct Place {
+/// A file's device and its path from the root of that filesystem, which are the same through every mount.
+struct Location {
     device: Vec<u8>,
     path: PathBuf,
 }
 
-impl Place {
-    /// `mounts` is the content of /proc/self/mountinfo. In a chroot it may lack the file's mount.
-    fn of(file: &impl AsFd, mounts: &[u8]) -> io::Result<Option<Self>> {
+impl Location {
+    /// `mounts` is the content of /proc/self/mountinfo. Returns `None` if that does not list the file's
+    /// mount, which can happen in a chroot.
+    fn find(file: &impl AsFd, mounts: &[u8]) -> io::Result<Option<Self>> {
         let id = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
-        let path = fs::read_link(path_of(file))?;
+        let path = fs::read_link(proc_fd_path(file))?;
         Ok(mounts.split(|byte| *byte == b'\n').find_map(|line| {
             let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
             let [mount_id, _parent, device, root, mount_point, ..] = fields[..] else { return None };
@@ -71,7 +74,8 @@ impl Place {
     }
 }
 
-/// The kernel writes a space, a tab, a newline or a backslash in a path as `\` and three octal digits.
+/// Decodes a path in mountinfo, where a space, tab, newline or backslash is written as `\` and three octal
+/// digits.
 fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut path = parts.next().unwrap_or_default().to_vec();
@@ -83,7 +87,7 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(path).into()
 }
 
-/// `inodes` are pairs of a device and an inode number.
+/// Whether `tree` holds any of `inodes`, which are pairs of a device and an inode number.
 fn holds_inode(tree: &OwnedFd, inodes: &[(u64, u64)]) -> io::Result<bool> {
     Ok(find_in(tree, |_, metadata| inodes.contains(&(metadata.dev(), metadata.ino())))?.is_some())
 }

@@ -1,4 +1,7 @@
-//! The daemon's sockets in a Run's network namespace.
+//! Opens the sockets through which the daemon receives a Run's DNS queries and TCP connections.
+//!
+//! The sockets are in the Run's network namespace, where packet rules divert traffic to them. `egress` serves
+//! them.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -13,26 +16,31 @@ use super::netns;
 
 const BACKLOG: i32 = 1024;
 
-pub struct Sockets {
+/// The daemon's sockets in one Run's network namespace.
+pub struct EgressSockets {
     pub dns: UdpSocket,
+    /// The TCP listeners: one for IPv4, and one for IPv6 if the host supports it.
     pub listeners: Vec<TcpListener>,
 }
 
-impl Sockets {
-    /// In the namespace of `process`, a pidfd. On fresh ports, because the Run may have taken those of an earlier daemon.
+impl EgressSockets {
+    /// Opens the sockets in the network namespace of `process`, which is a pidfd. It always binds new ports,
+    /// because the Run may have taken the ports that an earlier daemon used.
     pub async fn open(process: OwnedFd) -> Result<Self> {
-        tokio::task::spawn_blocking(move || Self::open_after(process.as_fd(), || Ok(()))).await?
+        tokio::task::spawn_blocking(move || Self::open_with_setup(process.as_fd(), || Ok(()))).await?
     }
 
-    /// The same, once `wire` has run in that namespace. It blocks.
-    pub fn open_after(process: BorrowedFd, wire: fn() -> Result<()>) -> Result<Self> {
-        let (dns, listeners, netlink) = netns::within(process, || wire().and_then(|()| bind_all()))?;
+    /// Like [`Self::open`], but first runs `set_up` in that namespace. This blocks.
+    pub fn open_with_setup(process: BorrowedFd, set_up: fn() -> Result<()>) -> Result<Self> {
+        let (dns, listeners, netlink) = netns::within(process, || set_up().and_then(|()| bind_all()))?;
         tokio::task::spawn_blocking(move || drop(netlink));
         let listeners = listeners.into_iter().map(|socket| TcpListener::from_std(socket.into()));
         Ok(Self { dns: UdpSocket::from_std(dns.into())?, listeners: listeners.collect::<Result<_, _>>()? })
     }
 }
 
+/// Binds the sockets and diverts the Run's traffic to them. Also returns the netlink socket that set the
+/// rules.
 fn bind_all() -> Result<(Socket, Vec<Socket>, OwnedFd)> {
     let failed = "listen in the Run's network";
     let (dns, dns_port) = bind(GATEWAY.into(), Type::DGRAM).context(failed)?;
@@ -46,7 +54,8 @@ fn bind_all() -> Result<(Socket, Vec<Socket>, OwnedFd)> {
     Ok((dns, [v4].into_iter().chain(v6).collect(), netlink))
 }
 
-/// A transparent socket may have an address that no device has, and so answer in the name of any server.
+/// Binds a transparent socket to a free port. Such a socket can use addresses that no device has, and so can
+/// answer on behalf of any server.
 fn bind(address: IpAddr, kind: Type) -> io::Result<(Socket, u16)> {
     let address = SocketAddr::new(address, 0);
     let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;

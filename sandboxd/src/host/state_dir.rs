@@ -1,7 +1,15 @@
-//! The folder in which one daemon keeps everything.
+//! The state directory, in which one daemon keeps everything, and helpers for private and locked folders.
 //!
 //! ```text
-//! lock  sandboxd.db  sync-mark  cgroups.json  audit/  images/NAME/  library/  runs/ID/disk  snapshots/
+//! lock            held by the daemon that uses this directory
+//! sandboxd.db     the store
+//! sync-mark       the number of synced commits, which shows whether the store has lost any
+//! cgroups.json    the location of the daemon's root cgroup
+//! audit/          the audit log
+//! images/NAME/    versions of the built-in image `host`
+//! library/        pulled and imported images
+//! runs/ID/        one Run's disk and other files
+//! snapshots/      the files of snapshots
 //! ```
 
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -13,18 +21,21 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::model::RunId;
 
-// In the folder of a Run, and in that of a snapshot.
+/// The disk file, in the folder of a Run or a snapshot.
 pub const DISK: &str = "disk";
+/// The drive with the copies of a microVM's mounts, in the folder of a Run or a snapshot.
 pub const COPIES: &str = "copies";
-/// It stands for the image: a hard link that keeps a stored one, or the stamp of an installed file.
+/// The file that ties a Run or a snapshot to its image. For a stored image it is a hard link, which keeps the
+/// image from being deleted. For an installed image it records the version of the image's file.
 pub const IMAGE_HOLD: &str = "image-hold";
 
-/// Locked for as long as it lives.
+/// The state directory, which stays locked against other daemons until this value is dropped.
 pub struct StateDir {
     path: PathBuf,
     _lock: File,
 }
 
+/// Creates a folder, and any missing parents, that only the owner can access.
 pub fn make_private_dir(path: &Path) -> Result<()> {
     DirBuilder::new()
         .recursive(true)
@@ -33,7 +44,9 @@ pub fn make_private_dir(path: &Path) -> Result<()> {
         .with_context(|| format!("make {}", path.display()))
 }
 
-/// Whoever can rename what is in such a folder chooses what the daemon mounts, boots and deletes.
+/// Creates a private folder if it is missing, and fails unless only root can write to it. Anyone who could
+/// rename its entries would choose what the daemon mounts, boots and deletes. `name` describes the folder in
+/// the error.
 pub fn make_trusted_dir(path: &Path, name: &str) -> Result<()> {
     make_private_dir(path)?;
     let metadata = path.metadata()?;
@@ -45,7 +58,8 @@ pub fn make_trusted_dir(path: &Path, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Gives nothing if another has it, or has removed it.
+/// Opens and locks a folder with `try_lock`. Returns `None` if someone else holds the lock or has removed the
+/// folder.
 pub fn lock_folder(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Option<File>> {
     let folder = match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -58,8 +72,8 @@ pub fn lock_folder(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>)
     }
 }
 
-/// The free bytes of the filesystem that `path` is on, and all of them.
-pub fn space(path: &Path) -> io::Result<(u64, u64)> {
+/// Returns the free and the total bytes of the filesystem that `path` is on.
+pub fn free_and_total_bytes(path: &Path) -> io::Result<(u64, u64)> {
     let filesystem = rustix::fs::statvfs(path)?;
     Ok((filesystem.f_bavail * filesystem.f_frsize, filesystem.f_blocks * filesystem.f_frsize))
 }
@@ -95,7 +109,8 @@ impl StateDir {
         self.path.join("runs")
     }
 
-    /// Made before all else that a Run has and removed after it, so a sweep can go by these folders.
+    /// Returns a Run's folder. It is created before the Run's other resources and removed after them, so a
+    /// sweep can find every Run by these folders.
     pub fn run(&self, id: &RunId) -> PathBuf {
         self.runs().join(id.as_str())
     }
@@ -104,7 +119,7 @@ impl StateDir {
         self.run(id).join(DISK)
     }
 
-    /// Of a microVM's mounts.
+    /// Returns the path of the drive with the copies of a microVM's mounts.
     pub fn copies(&self, id: &RunId) -> PathBuf {
         self.run(id).join(COPIES)
     }
@@ -114,7 +129,7 @@ impl StateDir {
         Ok(names.filter_map(|name| RunId::parse(name.to_str()?)).collect())
     }
 
-    /// What the Runs' sparse disks really take up.
+    /// Returns the space that the Runs' sparse disk files really take.
     pub fn disk_bytes(&self) -> io::Result<u64> {
         Ok(self
             .run_ids()?

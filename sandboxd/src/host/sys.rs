@@ -1,4 +1,4 @@
-//! The calls that no library wraps safely. All of the daemon's `unsafe` is here.
+//! Safe wrappers for the system calls that no library wraps safely. All of the daemon's `unsafe` is here.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -20,13 +20,14 @@ nix::ioctl_write_int_bad!(tun_set_persistent, libc::TUNSETPERSIST);
 
 const DIRECT_IO: u32 = linux::LO_FLAGS_DIRECT_IO as u32;
 
-/// The number of a loop device that is free at this moment. Another process may still take it first.
+/// Returns the number of a loop device that is free at this moment. Another process may still take it first.
 pub fn free_loop_number(control: &File) -> io::Result<i32> {
     // SAFETY: the request takes no argument, and `control` is open.
     Ok(unsafe { loop_ctl_get_free(control.as_raw_fd()) }?)
 }
 
-/// Backs `device` with `file`, until its last user has closed it. Returns whether it bypasses the page cache.
+/// Attaches `file` to the loop `device` until the device's last user closes it. Returns whether the device
+/// uses direct I/O, which bypasses the page cache.
 pub fn configure_loop(device: &File, file: &File, block_size: u32) -> io::Result<bool> {
     // SAFETY: `loop_config` holds only integers and arrays of them, for which zero is valid.
     let mut config: loop_config = unsafe { std::mem::zeroed() };
@@ -40,7 +41,7 @@ pub fn configure_loop(device: &File, file: &File, block_size: u32) -> io::Result
     Ok(config.info.lo_flags & DIRECT_IO != 0)
 }
 
-/// Makes the ext4 filesystem that `root` is on fail all writes, those that are pending too.
+/// Makes the ext4 filesystem that `root` is on fail all writes, including the pending ones.
 pub fn shut_down_ext4(root: &OwnedFd) -> io::Result<()> {
     const WITHOUT_FLUSHING: u32 = 2;
     // SAFETY: the request reads one `u32`, and the pointer is to one.
@@ -55,7 +56,8 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
-/// Makes a tap that stays until its namespace goes, and that `owner` may open with no capability.
+/// Creates a tap device that lasts as long as its network namespace, and that `owner` may open without
+/// capabilities.
 pub fn make_tap(tun: &File, name: &str, owner: u32) -> io::Result<()> {
     // SAFETY: `ifreq` holds only integers, arrays and a raw pointer, for which zero is valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
@@ -70,25 +72,26 @@ pub fn make_tap(tun: &File, name: &str, owner: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// The one socket that a service manager has passed to this process. Only the first call can get it.
-pub fn take_passed_socket() -> io::Result<Option<OwnedFd>> {
+/// Takes the socket that systemd has passed to this process, if there is one. Only the first call can get it.
+pub fn take_activation_socket() -> io::Result<Option<OwnedFd>> {
     const FIRST_PASSED: i32 = 3;
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
-    // SAFETY: it only reads a flag, and fails for a number that is not open.
+    static LOCK: Mutex<()> = Mutex::new(());
+    let _guard = LOCK.lock();
+    // SAFETY: `F_GETFD` only reads a flag, and fails for a descriptor that is not open.
     if unsafe { libc::fcntl(FIRST_PASSED, libc::F_GETFD) } != 0 {
         return Ok(None);
     }
     match Vec::from_iter(sd_notify::listen_fds()?)[..] {
         [] => Ok(None),
-        // SAFETY: it is open, and had no close-on-exec flag, which all that this process opens has. So it was
-        // inherited, and has no owner. `listen_fds` has now set that flag, which keeps a later call from it.
+        // SAFETY: the descriptor is open and had no close-on-exec flag, which this process sets on everything
+        // that it opens. So the descriptor was inherited and has no owner. `listen_fds` has just set the
+        // flag, so a later call cannot take the descriptor again.
         [FIRST_PASSED] => Ok(Some(unsafe { OwnedFd::from_raw_fd(FIRST_PASSED) })),
         _ => Err(io::Error::other("systemd has passed several sockets; give the unit one ListenStream")),
     }
 }
 
-/// Whether two threads have one table of descriptors. It is false also where the kernel cannot tell.
+/// Whether two threads share one descriptor table. Returns false if the kernel cannot tell.
 pub fn share_descriptors(thread: i32, other: i32) -> bool {
     const KCMP_FILES: libc::c_int = 2;
     // SAFETY: the arguments are plain numbers.

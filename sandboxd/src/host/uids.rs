@@ -1,7 +1,9 @@
-//! Leases of host uids, shared by all the daemons on a host.
+//! Leases a separate range of host uids to each Run, so that no two Runs share a uid. All the daemons on a
+//! host use the same leases.
 //!
-//! A lease is a symlink from a slot's number to the Run's folder. Making one is atomic, it outlives a killed
-//! daemon just as the Run does, and a reboot clears it.
+//! Each range has a numbered slot. A lease is a symlink that is named after the slot and points to the Run's
+//! folder. Creating a symlink is atomic, the symlink outlives a killed daemon just as the Run does, and a
+//! reboot clears it.
 
 use std::collections::HashMap;
 use std::os::unix::fs::{DirBuilderExt, symlink};
@@ -14,26 +16,31 @@ use super::ignore_missing;
 use super::state_dir::make_private_dir;
 
 const LEASES: &str = "/run/sandboxd/uids";
-/// Above the ranges that systemd hands to containers, and below 2^31, where some programs break.
+/// The first uid that is leased. All the ranges are above those that systemd gives to containers, and below
+/// 2^31, where some programs break.
 const FIRST_UID: u32 = 0x7000_0000;
 const SLOTS: u32 = 4093;
 pub const UIDS_PER_RUN: u32 = 1 << 16;
 
+/// A leased range of [`UIDS_PER_RUN`] uids, and one more uid for the Run's agent. Dropping it does not
+/// release it.
 #[derive(Clone, Copy, Debug)]
 pub struct UidLease {
     slot: u32,
 }
 
 impl UidLease {
+    /// Creates the folder that holds the leases.
     pub fn prepare() -> Result<()> {
         let leases = Path::new(LEASES);
-        // The default socket is in the parent, which must therefore stay open to all.
+        // The daemon's default socket is in the parent folder, so all users must be able to enter the parent.
         fs::DirBuilder::new().recursive(true).mode(0o755).create(leases.parent().unwrap_or(leases))?;
         make_private_dir(leases)
     }
 
+    /// Leases a free range to the Run whose folder is `run_dir`.
     pub fn take(run_dir: &Path) -> Result<Self> {
-        // At random, so that a range is seldom used again soon.
+        // Start at a random slot, so that a range is seldom reused soon after its release.
         let first = rand::random_range(0..SLOTS);
         for lease in (first..SLOTS).chain(0..first).map(|slot| Self { slot }) {
             match symlink(run_dir, lease.path()) {
@@ -44,7 +51,7 @@ impl UidLease {
         bail!("all {SLOTS} uid ranges of this host are leased")
     }
 
-    /// Every lease on the host, by its Run's folder.
+    /// Returns every lease on the host, keyed by its Run's folder.
     pub fn all() -> io::Result<HashMap<PathBuf, Self>> {
         let lease = |entry: fs::DirEntry| {
             let slot = entry.file_name().to_str()?.parse().ok()?;
@@ -53,18 +60,20 @@ impl UidLease {
         Ok(fs::read_dir(LEASES)?.flatten().filter_map(lease).collect())
     }
 
-    /// Does nothing if the slot has passed to another Run, so it is safe to repeat.
+    /// Releases the lease. This does nothing if another Run has leased the slot since, so it is safe to
+    /// repeat.
     pub fn release(self, run_dir: &Path) -> io::Result<()> {
         let release = |holder| if holder == run_dir { fs::remove_file(self.path()) } else { Ok(()) };
         ignore_missing(fs::read_link(self.path()).and_then(release))
     }
 
-    /// The host uid, and gid, of root in the Run.
+    /// Returns the first id of the range, which is the host uid and gid of root in the Run.
     pub fn base(self) -> u32 {
         FIRST_UID + self.slot * UIDS_PER_RUN
     }
 
-    /// In a block after those of all the Runs.
+    /// Returns the host uid of the Run's agent. It lies in a block after all the Runs' ranges, so no process
+    /// of any workload can have it.
     pub fn agent_uid(self) -> u32 {
         FIRST_UID + SLOTS * UIDS_PER_RUN + self.slot
     }

@@ -1,4 +1,7 @@
-//! Unpacks an archive that a Run made, so that nothing in it reaches outside the destination.
+//! Unpacks a tar archive that a Run made, so that nothing in it can reach outside the destination.
+//!
+//! The CLI's downloads and MCP installations use this. Files go through `staging` and count against a
+//! [`Budget`].
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -12,29 +15,31 @@ use tar::{Archive, Entry, EntryType};
 use super::download_budget::Budget;
 use super::staging::{Folder, Node, Staged, Staging};
 
-/// All that comes before an entry's content: its names, which are read into memory however long they claim to
-/// be, and the table of a sparse file.
+/// The size limit of everything that comes before an entry's content: its names and a sparse file's table.
+/// The `tar` crate reads those into memory, however long they claim to be.
 const MAX_HEADER_BYTES: u64 = 128 << 10;
-/// What even an empty entry takes of a disk.
+/// The disk space that each entry counts for, even if it is empty.
 const ENTRY_BYTES: u64 = 4096;
 const MAX_NAME_BYTES: usize = 255;
 const MAX_DEPTH: usize = 256;
 
+/// Which of an archive's symlinks are unpacked.
 #[derive(Clone, Copy)]
 pub enum Symlinks {
-    /// For a folder that only a Run will look into.
+    /// Every symlink. This is for a folder that only a Run will read.
     All,
-    /// Those that cannot lead out of the destination. The function is told of each other one, and of its target.
-    Inward(fn(&Path, &Path)),
+    /// Only the symlinks that cannot lead out of the destination. The function is called with the path and
+    /// the target of each symlink that is skipped.
+    InsideOnly(fn(&Path, &Path)),
 }
 
-/// Fails once more has been read than is `left`.
-struct Rationed<'a, R> {
+/// A reader that fails once more than `left` bytes have been read. The limit can be reset while it is in use.
+struct LimitedReader<'a, R> {
     reader: R,
     left: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.reader.read(buffer)?;
         let too_long = || io::Error::other("an entry's header is too long");
@@ -43,6 +48,7 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
+/// Unpacks `archive` into `destination`, and fails if the files would take more than `max_bytes`.
 pub fn unpack(archive: impl Read, destination: &Path, symlinks: Symlinks, max_bytes: u64) -> io::Result<()> {
     fs::create_dir_all(destination)?;
     let mut staging = Staging::new(destination)?;
@@ -58,7 +64,7 @@ pub fn stage(
     mut budget: Budget,
 ) -> io::Result<Folder> {
     let (left, mut tree) = (Cell::new(MAX_HEADER_BYTES), Folder::default());
-    let mut archive = Archive::new(Rationed { reader: archive, left: &left });
+    let mut archive = Archive::new(LimitedReader { reader: archive, left: &left });
     for entry in archive.entries()? {
         let mut entry = entry?;
         let path = entry.path()?.into_owned();
@@ -68,7 +74,8 @@ pub fn stage(
             .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}")))?;
         left.set(MAX_HEADER_BYTES);
     }
-    // An archive that failed halfway may look complete. The stream's own end says whether it is.
+    // An archive whose writer failed halfway may look complete, so read on until the stream reports how it
+    // ended.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     Ok(tree)
 }
@@ -81,7 +88,7 @@ fn stage_entry(
     symlinks: Symlinks,
     budget: &mut Budget,
 ) -> io::Result<()> {
-    let names = plain_names(path).ok_or(io::Error::other("the path leaves the folder"))?;
+    let names = path_names(path).ok_or(io::Error::other("the path leaves the folder"))?;
     if names.len() > MAX_DEPTH {
         return Err(io::Error::other(format!("it is more than {MAX_DEPTH} folders deep")));
     }
@@ -89,7 +96,7 @@ fn stage_entry(
         return Err(io::ErrorKind::InvalidFilename.into());
     }
     let Some((name, parents)) = names.split_last() else { return Ok(()) };
-    // No setuid, setgid or sticky bit, and the umask applies.
+    // Drop the setuid, setgid and sticky bits. The umask applies to the rest.
     let mode = entry.header().mode()? & 0o777;
     let modified =
         entry.header().mtime().ok().and_then(|time| UNIX_EPOCH.checked_add(Duration::from_secs(time)));
@@ -106,14 +113,15 @@ fn stage_entry(
             })?)
         }
         EntryType::Link => {
-            // Only to a file of this archive, and so never to one that was on this machine before.
+            // A hard link may point only to a file of this archive, never to a file that was already on this
+            // machine.
             let original = find_file(tree, &entry.link_name()?.unwrap_or_default());
             let original = original.ok_or(io::Error::other("it is a hard link to no earlier file"))?;
             Node::File(staging.add_hard_link(original)?)
         }
         EntryType::Symlink => {
             let target = entry.link_name()?.unwrap_or_default();
-            if let Symlinks::Inward(skipped) = symlinks
+            if let Symlinks::InsideOnly(skipped) = symlinks
                 && !stays_inside(&target, parents.len())
             {
                 skipped(path, &target);
@@ -129,6 +137,7 @@ fn stage_entry(
     }
 }
 
+/// Returns the folder at the path `names` beneath `folder`, and adds any folders that are missing on the way.
 fn folder_at<'a>(
     mut folder: &'a mut Folder,
     names: &[&OsStr],
@@ -136,7 +145,7 @@ fn folder_at<'a>(
 ) -> io::Result<&'a mut Folder> {
     for name in names {
         if !folder.entries.contains_key(*name) {
-            // No entry has paid for this one.
+            // The archive has no entry for this folder, so it has not been counted yet.
             budget.spend(ENTRY_BYTES)?;
         }
         match folder.entries.entry((*name).into()).or_insert(Node::Folder(Folder::default())) {
@@ -148,7 +157,7 @@ fn folder_at<'a>(
 }
 
 fn find_file(mut folder: &Folder, path: &Path) -> Option<Staged> {
-    let names = plain_names(path)?;
+    let names = path_names(path)?;
     let (name, parents) = names.split_last()?;
     for parent in parents {
         let Node::Folder(inner) = folder.entries.get(*parent)? else { return None };
@@ -157,12 +166,15 @@ fn find_file(mut folder: &Folder, path: &Path) -> Option<Staged> {
     if let Node::File(staged) = folder.entries.get(*name)? { Some(*staged) } else { None }
 }
 
-fn plain_names(path: &Path) -> Option<Vec<&OsStr>> {
+/// Splits a relative path into its names. Returns `None` if the path is absolute or contains `..`.
+fn path_names(path: &Path) -> Option<Vec<&OsStr>> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     parts.map(|part| if let Component::Normal(name) = part { Some(name) } else { None }).collect()
 }
 
-/// `..` may come only first, where it climbs real folders. After a name, it could climb out of another symlink.
+/// Whether the `target` of a symlink that is `depth` folders deep stays inside the destination. `..` is
+/// allowed only at the start, where it climbs real folders. After a name, it could climb out of another
+/// symlink's target.
 fn stays_inside(target: &Path, depth: usize) -> bool {
     let mut parts = target.components().filter(|part| *part != Component::CurDir).peekable();
     let climbs = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
@@ -175,7 +187,7 @@ mod tests {
 
     use super::*;
 
-    /// Writes names as they are, which the tar crate's own setters would refuse to.
+    /// Builds an archive with the names exactly as given, which the `tar` crate's own setters would refuse.
     fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
         let mut builder = tar::Builder::new(Vec::new());
         for (kind, name, link) in entries {
@@ -233,7 +245,7 @@ mod tests {
         let links = [("a/up", ".."), ("absolute", "/etc"), ("parent", ".."), ("through", "a/up/..")];
         let mut entries = links.map(|(name, target)| (EntryType::Symlink, name, target)).to_vec();
         entries.push((EntryType::Regular, "file", ""));
-        unpack(&archive(&entries)[..], dir.path(), Symlinks::Inward(|_, _| ()), u64::MAX).unwrap();
+        unpack(&archive(&entries)[..], dir.path(), Symlinks::InsideOnly(|_, _| ()), u64::MAX).unwrap();
         assert_eq!(links.map(|(name, _)| dir.path().join(name).is_symlink()), [true, false, false, false]);
         assert_eq!(dir.path().join("file").metadata().unwrap().mode() & 0o7000, 0);
     }

@@ -1,4 +1,7 @@
-//! Makes one ext4 file of an image's layers. Each is unpacked as it comes, and all count only if every digest is right.
+//! Builds one ext4 file from an image's layers. `ingest` calls this for both pulls and imports.
+//!
+//! Each layer is unpacked as it arrives, so its digest is known only afterwards. The build fails, and the
+//! file is not used, unless every digest is right.
 
 use std::fs::Permissions;
 use std::io::{self, BufReader, Read};
@@ -7,56 +10,60 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use super::blob::{Hashed, Watched};
+use super::blob::{HashingReader, InspectingReader};
 use super::compression::{BUFFER_BYTES, decompress};
-use super::job::{Job, Meter, Metered, Progress};
+use super::job::{Job, Meter, MeteredReader, Progress};
 use super::oci::{Layer, Source};
 use super::tree::Tree;
-use super::unreadable;
+use super::read_error;
 use crate::host::disk::{BYTES_PER_INODE, Formatter};
 use crate::host::loop_mount::MountedDisk;
 use crate::model::units::MIB;
 use crate::model::{Reason, Result};
 
+/// Creates an ext4 file at `path`, and applies `layers` from `source` to it in order. This blocks.
 pub fn build(job: &Job, source: &impl Source, layers: &[Layer], path: &Path) -> anyhow::Result<()> {
     let total_bytes = layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
     job.check_size(total_bytes)?;
     job.progress.send_replace(Progress { done_bytes: 0, total_bytes });
 
-    // It is sparse, so it can have room for the most that the limits allow.
-    let room = job.limits.max_size * 17 / 16 + job.limits.max_entries * BYTES_PER_INODE * 2 + 64 * MIB;
+    // The file is sparse, so it costs little to size it for the largest image that the limits allow.
+    let disk_size = job.limits.max_size * 17 / 16 + job.limits.max_entries * BYTES_PER_INODE * 2 + 64 * MIB;
     let file =
-        Formatter::default().create(path, room.next_multiple_of(MIB)).context("make the image's disk")?;
-    let (disk, meter) = (MountedDisk::thrifty(&file)?, job.meter());
+        Formatter::default().create(path, disk_size.next_multiple_of(MIB)).context("make the image's disk")?;
+    let (disk, meter) = (MountedDisk::with_discard(&file)?, job.meter());
     let mut tree = Tree::new(disk.open_root()?, &meter)?;
     let added =
-        layers.iter().try_for_each(|layer| add(job, &meter, source.open(&layer.place)?, layer, &mut tree));
+        layers.iter().try_for_each(|layer| apply_layer(job, &meter, source.open(&layer.location)?, layer, &mut tree));
     added.inspect_err(|_| disk.discard_writes())?;
     disk.seal().context("write the image's disk")?;
-    // Every VMM reads it. The folder keeps everyone else out.
+    // Each VMM reads the file under its own uid. The folder's mode keeps other users out.
     file.set_permissions(Permissions::from_mode(0o444))?;
     Ok(file.sync_all()?)
 }
 
-fn add(job: &Job, meter: &Meter, source: impl Read, layer: &Layer, tree: &mut Tree) -> Result<()> {
-    // A decompressor would pass off a broken connection as damage.
-    let mut fault = None;
-    let watch = |outcome: io::Result<usize>| {
-        let count = job.check_wanted().and(outcome.map_err(unreadable));
-        let count = count.map_err(|error| io::Error::other(fault.insert(error).clone()))?;
+/// Decompresses one layer and applies it to `tree`, checking the digests of both its packed and unpacked
+/// forms.
+fn apply_layer(job: &Job, meter: &Meter, source: impl Read, layer: &Layer, tree: &mut Tree) -> Result<()> {
+    // Keep the source's own error, because a decompressor would report a broken connection as a damaged
+    // layer.
+    let mut source_error = None;
+    let on_read = |outcome: io::Result<usize>| {
+        let count = job.check_not_canceled().and(outcome.map_err(read_error));
+        let count = count.map_err(|error| io::Error::other(source_error.insert(error).clone()))?;
         job.progress.send_modify(|progress| progress.done_bytes += count as u64);
         Ok(count)
     };
-    let mut packed = Hashed::new(Watched(source.take(layer.size), watch));
-    let unpacked = decompress(&mut packed).map_err(unreadable).and_then(|stream| {
-        let mut stream = Hashed::new(Metered(stream, meter));
+    let mut packed = HashingReader::new(InspectingReader(source.take(layer.size), on_read));
+    let unpacked = decompress(&mut packed).map_err(read_error).and_then(|stream| {
+        let mut stream = HashingReader::new(MeteredReader(stream, meter));
         tree.add_layer(BufReader::with_capacity(BUFFER_BYTES, &mut stream))?;
         stream.finish("an unpacked layer", layer.diff_id).map(drop)
     });
     let outcome = match unpacked {
-        Err(error) if error.reason != Reason::BadImage || layer.place.digest().is_none() => Err(error),
-        // If it was changed on its way, that is the cause to name.
-        unpacked => packed.finish("a layer", layer.place.digest()).and(unpacked),
+        Err(error) if error.reason != Reason::BadImage || layer.location.digest().is_none() => Err(error),
+        // If the layer was changed in transit, report the wrong digest and not the damage that it caused.
+        unpacked => packed.finish("a layer", layer.location.digest()).and(unpacked),
     };
-    fault.map_or(outcome, Err)
+    source_error.map_or(outcome, Err)
 }

@@ -1,9 +1,10 @@
-//! A registry's `WWW-Authenticate` header.
+//! Parses a registry's `WWW-Authenticate` header, which tells `registry` how to log in.
 
+/// The kind of authentication that a registry asks for.
 #[derive(Debug, PartialEq)]
 pub enum Challenge {
     Basic,
-    /// A token is to be had at `realm`.
+    /// The client must get a token from the URL `realm`.
     Bearer {
         realm: String,
         service: Option<String>,
@@ -16,14 +17,15 @@ impl Challenge {
         match &scheme.to_ascii_lowercase()[..] {
             "basic" => Some(Self::Basic),
             "bearer" => {
-                Some(Self::Bearer { realm: find(parameters, "realm")?, service: find(parameters, "service") })
+                Some(Self::Bearer { realm: find_parameter(parameters, "realm")?, service: find_parameter(parameters, "service") })
             }
             _ => None,
         }
     }
 }
 
-fn find(mut rest: &str, wanted: &str) -> Option<String> {
+/// Returns the value of the parameter `wanted` in a list of the form `name=value, name="value"`.
+fn find_parameter(mut rest: &str, wanted: &str) -> Option<String> {
     loop {
         let (name, after) = rest.split_once('=')?;
         let value;

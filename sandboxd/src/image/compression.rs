@@ -1,4 +1,7 @@
-//! Undoes gzip or zstd. It goes by the first bytes, because media types are often wrong and archives have none.
+//! Decompresses gzip and zstd streams, for `builder` and `upload`.
+//!
+//! The format is detected from the first bytes, because media types are often wrong and uploaded archives
+//! have none.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
@@ -8,6 +11,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 pub const BUFFER_BYTES: usize = 128 << 10;
 
+/// Returns a reader of the decompressed `source`. A source that is not compressed is passed through.
 pub fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut start = Vec::new();
     source.by_ref().take(6).read_to_end(&mut start)?;
@@ -24,7 +28,8 @@ pub fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + '
     })
 }
 
-/// The library reads one frame. A layer may have many, with skippable ones between them.
+/// A zstd reader for a stream of several frames, with skippable frames between them. `ruzstd` reads only one
+/// frame.
 struct Zstd<R> {
     source: R,
     frame: FrameDecoder,

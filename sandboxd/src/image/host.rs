@@ -1,4 +1,6 @@
-//! The built-in image `host`, as a folder in the state directory.
+//! Keeps the built-in image `host` as a folder in the state directory, and rebuilds it when the host changes.
+//!
+//! `host_layer` decides what goes into the folder.
 
 use std::collections::HashSet;
 use std::os::unix::fs::symlink;
@@ -8,24 +10,28 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 
-use super::host_layer::{HostLayer, Stamp};
+use super::host_layer::{HostLayer, PackageStamp};
 use crate::host::state_dir::StateDir;
 
-/// In a Run's folder: a symlink to its image, which keeps that from being removed.
+/// The symlink in a Run's folder that points to its version of the image, and keeps that version from being
+/// removed.
 const LINK: &str = "image";
 const HOST_PREFIX: &str = "host-";
 
+/// One version of the image `host`.
 #[derive(Clone)]
 pub struct HostImage {
-    /// The overlay's lower layer. It holds the Run's own uids.
+    /// The lower layer of the jail's overlay. Its files are owned by uids as the Run sees them, not by leased
+    /// uids.
     pub dir: PathBuf,
-    /// Host folders to bind read-only over it.
+    /// The host folders to bind read-only over that layer.
     pub binds: Vec<String>,
 }
 
+/// The versions of the image `host` that are in the state directory.
 pub struct HostImages {
     state: Arc<StateDir>,
-    current: Mutex<Option<(Stamp, HostImage)>>,
+    current: Mutex<Option<(PackageStamp, HostImage)>>,
 }
 
 impl HostImages {
@@ -38,7 +44,7 @@ impl HostImages {
     /// A lower layer must not change while it is mounted, so a changed host gets a new folder.
     pub fn hold(&self, run_dir: &Path) -> Result<HostImage> {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        let stamp = Stamp::take();
+        let stamp = PackageStamp::take();
         let image = match &*current {
             Some((known, image)) if *known == stamp => image.clone(),
             _ => current.insert((stamp, self.build().context("build the host image")?)).1.clone(),
@@ -66,7 +72,8 @@ impl HostImages {
             let entry = entry?;
             let (path, is_ours) =
                 (entry.path(), entry.file_name().to_string_lossy().starts_with(HOST_PREFIX));
-            // One that no Run holds may be left from before a power cut, so it is not trusted to be whole.
+            // Even a folder with the current fingerprint is removed if no Run holds it. It may date from
+            // before a power cut, and so may be incomplete.
             if is_ours && !held.contains(&path) {
                 fs::remove_dir_all(path)?;
             }

@@ -1,4 +1,8 @@
-//! The built-in image `host`: the host's programs, and only as much of its /etc as they need.
+//! Defines the contents of the built-in image `host`: the host's programs, and only as much of /etc as they
+//! need.
+//!
+//! The programs are bound from the host and not copied. The sibling module `host` decides when to write the
+//! layer.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -9,10 +13,11 @@ use std::time::SystemTime;
 
 use crate::host::fingerprint;
 
-/// What is copied from the host's /etc, one name per line.
-const COPIED: &str = include_str!("../../../images/host/etc.allow");
+/// The names that are copied from the host's /etc, one on each line. A trailing `*` matches any suffix.
+const ETC_ALLOWLIST: &str = include_str!("../../../images/host/etc.allow");
 
-const GENERATED: [(&str, &str); 5] = [
+/// The files whose content is fixed, and not taken from the host.
+const FIXED_FILES: [(&str, &str); 5] = [
     ("etc/group", include_str!("../../../images/host/etc/group")),
     ("etc/nsswitch.conf", include_str!("../../../images/host/etc/nsswitch.conf")),
     ("etc/pam.d/other", include_str!("../../../images/host/etc/pam.d/other")),
@@ -20,7 +25,8 @@ const GENERATED: [(&str, &str); 5] = [
     ("etc/profile", include_str!("../../../images/host/etc/profile")),
 ];
 
-/// Mount points are among them, so that no Run has to make them on its disk.
+/// The empty folders of the layer. They include the mount points, so that no Run has to create those on its
+/// disk.
 const FOLDERS: [&str; 14] = [
     "dev",
     "etc/skel",
@@ -38,17 +44,17 @@ const FOLDERS: [&str; 14] = [
     "workspace",
 ];
 const LINKS: [(&str, &str); 2] = [("etc/mtab", "../proc/self/mounts"), ("var/run", "../run")];
-/// Each is a symlink into /usr on most hosts, and a folder of programs on the rest.
+/// The folders that hold programs. On most hosts, all of them except `usr` are symlinks into /usr.
 const PROGRAM_FOLDERS: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
 const USER_HOME: (&str, u32) = ("home/sandbox", 1000);
 
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
-/// Changes when a package is installed or removed, and is cheap enough to take for every Run.
+/// A value that changes when a package is installed or removed, and is cheap enough to compute for every Run.
 #[derive(Hash, PartialEq)]
-pub struct Stamp([Option<SystemTime>; 3]);
+pub struct PackageStamp([Option<SystemTime>; 3]);
 
-impl Stamp {
+impl PackageStamp {
     pub fn take() -> Self {
         Self(
             ["/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs"]
@@ -64,7 +70,7 @@ enum Entry {
     Link(PathBuf),
 }
 
-/// By path, relative to the root.
+/// The entries of the layer, keyed by their paths relative to the root.
 pub struct HostLayer(BTreeMap<PathBuf, Entry>);
 
 impl HostLayer {
@@ -74,7 +80,7 @@ impl HostLayer {
 
     fn scan_root(root: &Path) -> Self {
         let mut layer = Self(BTreeMap::new());
-        for pattern in COPIED.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        for pattern in ETC_ALLOWLIST.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
             match pattern.strip_suffix('*') {
                 None => layer.copy(root, Path::new("etc").join(pattern)),
                 Some(prefix) => {
@@ -90,7 +96,7 @@ impl HostLayer {
         for name in PROGRAM_FOLDERS.into_iter().filter(|name| root.join(name).exists()) {
             layer.add(name.into(), fs::read_link(root.join(name)).map_or(Entry::Folder, Entry::Link));
         }
-        for (path, text) in GENERATED {
+        for (path, text) in FIXED_FILES {
             layer.add(path.into(), Entry::File { bytes: text.into(), executable: false });
         }
         FOLDERS.into_iter().for_each(|path| layer.add(path.into(), Entry::Folder));
@@ -98,7 +104,8 @@ impl HostLayer {
         layer
     }
 
-    /// Takes only what anyone on the host may read, and no private key even then.
+    /// Adds `path` from the host, recursively. It takes only what every user may read, and never a private
+    /// key.
     fn copy(&mut self, root: &Path, path: PathBuf) {
         let source = root.join(&path);
         let Ok(metadata) = source.symlink_metadata() else { return };
@@ -117,7 +124,8 @@ impl HostLayer {
         }
     }
 
-    /// Every parent is a real folder, so that writing the layer never goes through a symlink.
+    /// Adds an entry, and makes each of its parents a real folder, so that writing the layer follows no
+    /// symlink.
     fn add(&mut self, path: PathBuf, entry: Entry) {
         let parents = path.ancestors().skip(1).map(|parent| (parent.to_owned(), Entry::Folder));
         self.0.extend(parents);
@@ -128,13 +136,14 @@ impl HostLayer {
         fingerprint(&self.0)
     }
 
+    /// Returns the host's program folders that are real folders, which a jail must bind over the layer.
     pub fn binds(&self) -> Vec<String> {
         let is_folder = |name: &&str| matches!(self.0.get(Path::new(name)), Some(Entry::Folder));
         PROGRAM_FOLDERS.into_iter().filter(is_folder).map(|name| format!("/{name}")).collect()
     }
 
     pub fn write(&self, root: &Path) -> io::Result<()> {
-        // In the order of the map, a folder comes before what is in it.
+        // The map is sorted, so each folder comes before its contents.
         for (path, entry) in &self.0 {
             let path = root.join(path);
             let set_mode = |mode| fs::set_permissions(&path, Permissions::from_mode(mode));

@@ -1,4 +1,7 @@
-//! One pull or import, on a thread that may block: its limits, its progress, and whether anyone still wants it.
+//! The context of one pull or import: its limits, its progress, and whether it has been canceled.
+//!
+//! `ingest` creates a [`Job`]. The job runs on a thread that may block, and reaches async code through this
+//! file.
 
 use std::cell::Cell;
 use std::io::{self, Read};
@@ -17,31 +20,35 @@ use crate::host::state_dir;
 use crate::model::units::{MIB, format_size};
 use crate::model::{Error, Reason, Result};
 
-/// Twice what is kept for the store, because what has been unpacked may not have reached the disk yet.
+/// The free space that a job must leave on the disk. It is twice what is reserved for the store, because
+/// unpacked data may not have reached the disk yet.
 const DISK_RESERVE: u64 = 512 * MIB;
-const BYTES_BETWEEN_LOOKS: u64 = 16 * MIB;
-/// What the smallest file takes.
+const SPACE_CHECK_INTERVAL_BYTES: u64 = 16 * MIB;
+/// The disk space that the smallest file takes.
 const BLOCK_BYTES: u64 = 4096;
 
-/// Of an image's layers, as they come.
+/// How many bytes of an image's layers have been received, and how many there are.
 #[derive(Clone, Copy, Default)]
 pub struct Progress {
     pub done_bytes: u64,
     pub total_bytes: u64,
 }
 
-/// Fails unless so many bytes are free beyond what Runs have been promised.
-pub type RoomCheck = Arc<dyn Fn(u64) -> Result<()> + Send + Sync>;
+/// A callback that fails unless the given number of bytes is free, beyond the space that is reserved for
+/// Runs.
+pub type SpaceCheck = Arc<dyn Fn(u64) -> Result<()> + Send + Sync>;
 
+/// The context of one pull or import.
 #[derive(Clone)]
 pub struct Job {
     pub limits: ImageLimits,
     pub progress: watch::Sender<Progress>,
-    pub abandoned: CancellationToken,
+    /// Canceled when the caller has gone away or the time limit has passed.
+    pub canceled: CancellationToken,
     pub runtime: Handle,
-    /// On the disk that it fills.
+    /// A folder on the disk that the job writes to, which is used to measure the free space.
     pub dir: PathBuf,
-    pub check_room: RoomCheck,
+    pub check_space: SpaceCheck,
 }
 
 /// Counts what is unpacked against a job's limits.
@@ -49,36 +56,39 @@ pub struct Meter<'a> {
     job: &'a Job,
     bytes: Cell<u64>,
     entries: Cell<u64>,
-    next_look: Cell<u64>,
+    /// The number of written bytes at which the free space is next checked.
+    next_space_check: Cell<u64>,
 }
 
-/// Counts all that is read.
-pub struct Metered<'a, R>(pub R, pub &'a Meter<'a>);
+/// A reader that counts every byte against a [`Meter`].
+pub struct MeteredReader<'a, R>(pub R, pub &'a Meter<'a>);
 
-/// Reads what comes in on the runtime.
-pub struct Pipe<'a> {
+/// A blocking reader of an async stream of bytes. It fails when the job is canceled.
+pub struct StreamReader<'a> {
     job: &'a Job,
-    pieces: Pin<Box<dyn Stream<Item = Result<Bytes>> + 'a>>,
-    piece: Bytes,
+    chunks: Pin<Box<dyn Stream<Item = Result<Bytes>> + 'a>>,
+    chunk: Bytes,
 }
 
 impl Job {
-    pub fn check_wanted(&self) -> Result<()> {
-        if self.abandoned.is_cancelled() { Err(abandoned()) } else { Ok(()) }
+    pub fn check_not_canceled(&self) -> Result<()> {
+        if self.canceled.is_cancelled() { Err(canceled_error()) } else { Ok(()) }
     }
 
+    /// Blocks until `work` completes. Fails if the job is canceled first.
     pub fn wait<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        self.runtime.block_on(self.abandoned.run_until_cancelled(work)).ok_or_else(abandoned)
+        self.runtime.block_on(self.canceled.run_until_cancelled(work)).ok_or_else(canceled_error)
     }
 
-    pub fn pipe<'a>(&'a self, pieces: impl Stream<Item = Result<Bytes>> + 'a) -> Pipe<'a> {
-        Pipe { job: self, pieces: Box::pin(pieces.fuse()), piece: Bytes::new() }
+    pub fn reader<'a>(&'a self, chunks: impl Stream<Item = Result<Bytes>> + 'a) -> StreamReader<'a> {
+        StreamReader { job: self, chunks: Box::pin(chunks.fuse()), chunk: Bytes::new() }
     }
 
     pub fn meter(&self) -> Meter<'_> {
-        Meter { job: self, bytes: Cell::new(0), entries: Cell::new(0), next_look: Cell::new(0) }
+        Meter { job: self, bytes: Cell::new(0), entries: Cell::new(0), next_space_check: Cell::new(0) }
     }
 
+    /// Fails if `bytes` is more than `images.max_size`.
     pub fn check_size(&self, bytes: u64) -> Result<()> {
         let limit = self.limits.max_size;
         if bytes > limit { Err(too_large("max_size", format_size(limit))) } else { Ok(()) }
@@ -86,8 +96,9 @@ impl Job {
 }
 
 impl Meter<'_> {
-    /// Refuses what is announced, before it has come.
-    pub fn expect(&self, bytes: u64) -> Result<()> {
+    /// Fails if `bytes` more would exceed the size limit. This refuses an announced size before the data
+    /// arrives.
+    pub fn check_fits(&self, bytes: u64) -> Result<()> {
         self.job.check_size(self.bytes.get().saturating_add(bytes))
     }
 
@@ -97,47 +108,48 @@ impl Meter<'_> {
         if self.entries.get() > limit {
             Err(too_large("max_entries", limit.to_string()))
         } else {
-            self.look()
+            self.check_periodically()
         }
     }
 
     pub fn count_bytes(&self, bytes: u64) -> Result<()> {
-        self.expect(bytes)?;
+        self.check_fits(bytes)?;
         self.bytes.set(self.bytes.get() + bytes);
-        self.look()
+        self.check_periodically()
     }
 
-    fn look(&self) -> Result<()> {
+    /// Fails if the job has been canceled or, at intervals, if the disk is too full.
+    fn check_periodically(&self) -> Result<()> {
         let written = self.bytes.get() + self.entries.get() * BLOCK_BYTES;
-        if written >= self.next_look.get() {
-            self.next_look.set(written + BYTES_BETWEEN_LOOKS);
-            if state_dir::space(&self.job.dir).map_err(anyhow::Error::from)?.0 < DISK_RESERVE {
+        if written >= self.next_space_check.get() {
+            self.next_space_check.set(written + SPACE_CHECK_INTERVAL_BYTES);
+            if state_dir::free_and_total_bytes(&self.job.dir).map_err(anyhow::Error::from)?.0 < DISK_RESERVE {
                 let problem = "the disk with the daemon's state has no room for this image; prune some, or destroy a Run";
                 return Err(Error::new(Reason::StateDiskFull, problem));
             }
-            (self.job.check_room)(DISK_RESERVE / 2)?;
+            (self.job.check_space)(DISK_RESERVE / 2)?;
         }
-        self.job.check_wanted()
+        self.job.check_not_canceled()
     }
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for MeteredReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.count_bytes(count as u64).map(|()| count).map_err(io::Error::other)
     }
 }
 
-impl Read for Pipe<'_> {
+impl Read for StreamReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.piece.is_empty() {
-            match self.job.wait(self.pieces.next()).and_then(Option::transpose).map_err(io::Error::other)? {
-                Some(piece) => self.piece = piece,
+        while self.chunk.is_empty() {
+            match self.job.wait(self.chunks.next()).and_then(Option::transpose).map_err(io::Error::other)? {
+                Some(chunk) => self.chunk = chunk,
                 None => return Ok(0),
             }
         }
-        let count = buffer.len().min(self.piece.len());
-        self.piece.copy_to_slice(&mut buffer[..count]);
+        let count = buffer.len().min(self.chunk.len());
+        self.chunk.copy_to_slice(&mut buffer[..count]);
         Ok(count)
     }
 }
@@ -147,6 +159,6 @@ fn too_large(key: &'static str, limit: String) -> Error {
     Error::new(Reason::ImageTooLarge, problem).with("limit", format!("images.{key}"))
 }
 
-fn abandoned() -> Error {
+fn canceled_error() -> Error {
     Error::new(Reason::UploadIncomplete, "its caller has left")
 }

@@ -1,12 +1,17 @@
-//! The pulled and imported images. They are files, and not rows of the store, because private daemons share them.
+//! Stores the pulled and imported images. They are kept as files, and not in the store, because private
+//! daemons share them.
+//!
+//! A tree is the unpacked content of one image, and a link ([`ImageLink`]) gives a tree a name.
 //!
 //! ```text
-//! names/HASH               one name, and the tree that it stands for
-//! trees/ID/disk  record    an ext4 file, and its config; a Run or a snapshot holds it by a hard link to `record`
-//! work/NAME/               what is being made or deleted; it is rubbish unless it is locked
+//! names/HASH         one link: a name, and the tree that it refers to
+//! trees/ID/disk      a tree's ext4 file
+//! trees/ID/record    the tree's config; each Run or snapshot that uses the tree has a hard link to this file
+//! work/NAME/         something that is being built or deleted; it is garbage unless it is locked
 //! ```
 //!
-//! A tree comes and goes by one rename. The lock on the whole folder is shared to read or hold, and exclusive to change.
+//! A tree is added or removed by a single rename. Reading or holding an image takes a shared lock on the
+//! whole library, and changing the library takes an exclusive lock.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -29,16 +34,18 @@ const WORK: &str = "work";
 const DISK: &str = "disk";
 const RECORD: &str = "record";
 
+/// The `library/` folder of the state directory.
 pub struct Library {
     dir: PathBuf,
 }
 
-/// An empty folder that nobody else has. It goes when this is dropped.
-pub struct Work {
+/// A locked folder under `work/`, which starts out empty. It is removed when this value is dropped.
+pub struct WorkDir {
     pub path: PathBuf,
     _lock: File,
 }
 
+/// The JSON of a link or a record, with the version of its format.
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     format: u32,
@@ -56,20 +63,20 @@ impl Library {
     }
 
     pub fn find(&self, name: &Reference) -> Result<Option<Image>> {
-        let _turn = self.lock(File::lock_shared)?;
+        let _guard = self.lock(File::lock_shared)?;
         let mut link = read(&self.name_path(name))?;
         if link.is_none() && name.digest.is_some() {
-            link = self.links()?.into_iter().find(|link| is_meant(link, name));
+            link = self.links()?.into_iter().find(|link| matches_reference(link, name));
         }
-        link.map(|link| self.describe(link)).transpose()
+        link.map(|link| self.load_image(link)).transpose()
     }
 
-    /// Sorted by name.
+    /// Returns all the images, sorted by name.
     pub fn list(&self) -> Result<Vec<Image>> {
-        let _turn = self.lock(File::lock_shared)?;
-        let describe = |path: PathBuf| read(&path)?.map(|link| self.describe(link)).transpose();
+        let _guard = self.lock(File::lock_shared)?;
+        let load_image = |path: PathBuf| read(&path)?.map(|link| self.load_image(link)).transpose();
         let readable = |path| {
-            describe(path).inspect_err(|error| tracing::warn!("an image is not listed: {error:#}")).ok()?
+            load_image(path).inspect_err(|error| tracing::warn!("an image is not listed: {error:#}")).ok()?
         };
         let mut images: Vec<_> = self.name_paths()?.filter_map(readable).collect();
         images.sort_by_cached_key(|image| image.link.name.to_string());
@@ -81,76 +88,81 @@ impl Library {
     }
 
     pub fn open_disk(&self, link: &ImageLink) -> Result<File> {
-        File::open(self.tree_path(link.tree).join(DISK)).map_err(|error| explain_loss(error, link))
+        File::open(self.tree_path(link.tree).join(DISK)).map_err(|error| explain_missing_tree(error, link))
     }
 
+    /// Marks the image as used by the Run in `run_dir`, which keeps its tree from being deleted.
     pub fn hold(&self, link: &ImageLink, run_dir: &Path) -> Result<()> {
-        let _turn = self.lock(File::lock_shared)?;
+        let _guard = self.lock(File::lock_shared)?;
         fs::hard_link(self.tree_path(link.tree).join(RECORD), run_dir.join(IMAGE_HOLD))
-            .map_err(|error| explain_loss(error, link))
+            .map_err(|error| explain_missing_tree(error, link))
     }
 
-    /// Gives nothing while another has the folder for `purpose`, in this process or any other.
-    pub fn try_claim(&self, purpose: Digest) -> Result<Option<Work>> {
+    /// Takes the work folder for `purpose`. Returns `None` while another job, in any process, holds that
+    /// folder.
+    pub fn try_claim(&self, purpose: Digest) -> Result<Option<WorkDir>> {
         let path = self.dir.join(WORK).join(purpose.to_string());
         make_private_dir(&path)?;
         let Some(lock) = lock_folder(&path, File::try_lock)? else { return Ok(None) };
-        let work = Work { path, _lock: lock };
-        // If a daemon died in it, it goes whole, and the next try makes it anew.
+        let work = WorkDir { path, _lock: lock };
+        // If a dead daemon left files in the folder, dropping `work` removes it, and the next attempt creates
+        // it again.
         Ok(fs::read_dir(&work.path)?.next().is_none().then_some(work))
     }
 
-    /// Names a tree that is there already. Gives nothing if it is not.
+    /// Stores a link to a tree that already exists. Returns `None` if the tree does not exist.
     pub fn link(&self, link: &ImageLink) -> Result<Option<Image>> {
-        let _turn = self.lock(File::lock)?;
+        let _guard = self.lock(File::lock)?;
         self.tree_path(link.tree).exists().then(|| self.write_link(link)).transpose()
     }
 
-    /// Takes the tree whose disk is in `work`.
-    pub fn publish(&self, work: &Work, config: &ImageConfig, link: &ImageLink) -> Result<Image> {
+    /// Moves the tree that was built in `work` into the library, and stores `link` to it.
+    pub fn publish(&self, work: &WorkDir, config: &ImageConfig, link: &ImageLink) -> Result<Image> {
         write(&work.tree(), RECORD, config)?;
-        let _turn = self.lock(File::lock)?;
+        let _guard = self.lock(File::lock)?;
         fs::rename(work.tree(), self.tree_path(link.tree))?;
         File::open(self.dir.join(TREES))?.sync_all()?;
         self.write_link(link)
     }
 
-    /// A digest stands for each name that has it. Their trees are left to [`Self::collect`].
+    /// Removes a name. A reference by digest removes every name in its repository that has that digest. The
+    /// trees stay until [`Self::collect_garbage`] runs.
     pub fn remove(&self, name: &Reference) -> Result<()> {
-        let _turn = self.lock(File::lock)?;
+        let _guard = self.lock(File::lock)?;
         if read::<ImageLink>(&self.name_path(name)).is_err() {
-            // Nothing else could mend one that is damaged.
+            // The link's file is damaged, and removing it here is the only way to repair that.
             return Ok(fs::remove_file(self.name_path(name))?);
         }
-        let links: Vec<_> = self.links()?.into_iter().filter(|link| is_meant(link, name)).collect();
+        let links: Vec<_> = self.links()?.into_iter().filter(|link| matches_reference(link, name)).collect();
         ensure!(!links.is_empty(), not_found(name));
         if let Some(runs) =
-            links.iter().map(|link| holders(&self.tree_path(link.tree))).find(|runs| *runs > 0)
+            links.iter().map(|link| user_count(&self.tree_path(link.tree))).find(|runs| *runs > 0)
         {
             let problem = format!(
                 "{name} is in use by {runs} of the Runs, warm sandboxes and snapshots; remove them first"
             );
-            return Err(Error::about(Reason::ImageInUse, "name", problem).into());
+            return Err(Error::for_field(Reason::ImageInUse, "name", problem).into());
         }
         self.remove_links(&links)
     }
 
     /// Removes the names that no Run uses and that `is_wanted` does not keep, and returns them.
     pub fn prune(&self, is_wanted: impl Fn(&ImageLink) -> bool) -> Result<Vec<ImageLink>> {
-        let _turn = self.lock(File::lock)?;
+        let _guard = self.lock(File::lock)?;
         let mut links = self.links()?;
-        links.retain(|link| !is_wanted(link) && holders(&self.tree_path(link.tree)) == 0);
+        links.retain(|link| !is_wanted(link) && user_count(&self.tree_path(link.tree)) == 0);
         self.remove_links(&links).map(|()| links)
     }
 
-    /// Deletes abandoned work, and the trees with no name and no Run. Returns the size of those.
-    pub fn collect(&self) -> Result<u64> {
+    /// Deletes abandoned work folders, and the trees that have no name and no user. Returns the size of those
+    /// trees.
+    pub fn collect_garbage(&self) -> Result<u64> {
         let mut freed = 0;
         if !self.entries(TREES)?.is_empty() {
-            let _turn = self.lock(File::lock)?;
+            let _guard = self.lock(File::lock)?;
             let named: HashSet<_> = self.links()?.iter().map(|link| self.tree_path(link.tree)).collect();
             for tree in
-                self.entries(TREES)?.iter().filter(|tree| !named.contains(*tree) && holders(tree) == 0)
+                self.entries(TREES)?.iter().filter(|tree| !named.contains(*tree) && user_count(tree) == 0)
             {
                 freed += disk_bytes(tree);
                 fs::rename(tree, self.dir.join(WORK).join(random_id()))?;
@@ -187,20 +199,21 @@ impl Library {
 
     fn write_link(&self, link: &ImageLink) -> Result<Image> {
         write(&self.dir.join(NAMES), &file_name(&link.name), link)?;
-        self.describe(link.clone())
+        self.load_image(link.clone())
     }
 
     fn remove_links(&self, links: &[ImageLink]) -> Result<()> {
         links.iter().try_for_each(|link| fs::remove_file(self.name_path(&link.name)))?;
-        // Or a power cut could bring back a name whose tree has gone.
+        // Sync the folder, or a power cut could bring back a name whose tree has been deleted.
         Ok(File::open(self.dir.join(NAMES))?.sync_all()?)
     }
 
-    pub fn describe(&self, link: ImageLink) -> Result<Image> {
+    /// Returns the image that `link` refers to, with its config, its size and its number of users.
+    pub fn load_image(&self, link: ImageLink) -> Result<Image> {
         let tree = self.tree_path(link.tree);
         let config = read(&tree.join(RECORD))?;
         let config = config.with_context(|| format!("the files of {} are missing; remove it", link.name))?;
-        Ok(Image { link, config, bytes: disk_bytes(&tree), users: holders(&tree) })
+        Ok(Image { link, config, bytes: disk_bytes(&tree), users: user_count(&tree) })
     }
 
     fn name_path(&self, name: &Reference) -> PathBuf {
@@ -212,8 +225,8 @@ impl Library {
     }
 }
 
-impl Work {
-    /// Where to make the disk of the tree that is to be published.
+impl WorkDir {
+    /// Returns the path at which to build the disk of the new tree, and creates its folder.
     pub fn disk(&self) -> Result<PathBuf> {
         make_private_dir(&self.tree()).map(|()| self.tree().join(DISK))
     }
@@ -223,7 +236,7 @@ impl Work {
     }
 }
 
-impl Drop for Work {
+impl Drop for WorkDir {
     fn drop(&mut self) {
         if let Err(error) = fs::remove_dir_all(&self.path) {
             tracing::warn!("cannot remove {}: {error}", self.path.display());
@@ -235,16 +248,19 @@ pub fn not_found(name: &Reference) -> Error {
     Error::new(Reason::ImageNotFound, format!("there is no image {name}; `sandboxd image ls` lists them"))
 }
 
-fn is_meant(link: &ImageLink, name: &Reference) -> bool {
-    link.name.has_repository_of(name)
+/// Whether `name` refers to `link`: by its digest if it has one, and otherwise by its tag.
+fn matches_reference(link: &ImageLink, name: &Reference) -> bool {
+    link.name.has_same_repository(name)
         && name.digest.map_or(link.name.tag == name.tag, |own| own == link.digest)
 }
 
 fn file_name(name: &Reference) -> String {
-    Digest::of(name.essence().to_string()).to_string()
+    Digest::sha256(name.canonical().to_string()).to_string()
 }
 
-fn holders(tree: &Path) -> u64 {
+/// Returns how many Runs, pooled sandboxes and snapshots use a tree, from the number of hard links to its
+/// record.
+fn user_count(tree: &Path) -> u64 {
     tree.join(RECORD).metadata().map_or(0, |record| record.nlink() - 1)
 }
 
@@ -252,10 +268,12 @@ fn disk_bytes(tree: &Path) -> u64 {
     tree.join(DISK).metadata().map_or(0, |disk| disk.blocks() * 512)
 }
 
-fn explain_loss(error: io::Error, link: &ImageLink) -> anyhow::Error {
+/// Converts an error from opening a tree. A missing file means that the image was removed after it was looked
+/// up.
+fn explain_missing_tree(error: io::Error, link: &ImageLink) -> anyhow::Error {
     let problem = format!("{} was removed or replaced meanwhile; try again", link.name);
     match error.kind() {
-        io::ErrorKind::NotFound => Error::about(Reason::ImageNotFound, "image", problem).into(),
+        io::ErrorKind::NotFound => Error::for_field(Reason::ImageNotFound, "image", problem).into(),
         _ => error.into(),
     }
 }
@@ -277,6 +295,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     }
 }
 
+/// Writes `content` as versioned JSON to the file `name` in `dir`, atomically and durably.
 fn write(dir: &Path, name: &str, content: &impl Serialize) -> Result<()> {
     let unfinished = dir.join("next.new");
     let mut file = File::create(&unfinished)?;
@@ -290,7 +309,7 @@ fn write(dir: &Path, name: &str, content: &impl Serialize) -> Result<()> {
 mod tests {
     use super::*;
 
-    /// Fails if a change to the types or to the names of files would strand what users have stored.
+    /// Fails if a change to the types or the file names would make users' stored images unreadable.
     #[test]
     fn a_library_of_format_1_still_opens() {
         let state = tempfile::tempdir().unwrap();

@@ -1,10 +1,18 @@
-//! The images that Runs start from: the built-in `host`, the ext4 files in the operator's `image_dir`, and the
-//! library of those that were pulled or imported.
+//! The images that Runs start from. The backends get a Run's image from [`Images`], and the gate adds images
+//! through [`Ingester`]. There are three kinds:
+//!
+//! - The built-in image `host` is made from the host's own programs, by `host` and `host_layer`.
+//! - An installed image is an ext4 file that the operator has put in `image_dir`.
+//! - A stored image was pulled or imported, and is an ext4 file in the `library`.
+//!
+//! `mounts` keeps the ext4 files mounted for jails. `ingest` runs each pull or import as a `job`, in these
+//! stages:
 //!
 //! ```text
-//! registry ─┐                                    ┌ compression ─▶ tarball ─▶ tree ┐
-//!           ├─▶ oci: which layers ─▶ builder: for each                            ├─▶ library
-//! upload ───┘                                    └──── within a job's limits ─────┘
+//! registry (pull) ─┐
+//!                  ├─▶ oci ─▶ builder ─▶ library
+//! upload (import) ─┘             │
+//!                                └─ for each layer: compression ─▶ tarball ─▶ tree
 //! ```
 
 mod blob;
@@ -13,7 +21,7 @@ mod challenge;
 mod compression;
 mod host;
 mod host_layer;
-mod intake;
+mod ingest;
 mod job;
 mod library;
 mod mounts;
@@ -34,10 +42,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use self::host::HostImages;
-pub use self::intake::{Intake, Pull};
-pub use self::job::{Progress, RoomCheck};
+pub use self::ingest::{Ingester, PullRequest};
+pub use self::job::{Progress, SpaceCheck};
 pub use self::library::{Library, not_found};
-use self::mounts::Mounts;
+use self::mounts::MountCache;
 use crate::config::Config;
 use crate::host::state_dir::{IMAGE_HOLD, StateDir};
 use crate::host::{clone_mount, fingerprint, installed};
@@ -45,18 +53,22 @@ use crate::model::{BASE_IMAGE, Error, HOST_IMAGE, Reason, RunSpec, clip, unusabl
 
 const EXTENSION: &str = "ext4";
 
+/// An image in the form that a jail needs.
 pub struct JailImage {
-    /// The overlay's lower layer, as a detached mount. It holds the Run's own uids.
+    /// A detached mount of the overlay's lower layer. Its files are owned by uids as the Run sees them, not
+    /// by leased uids.
     pub tree: OwnedFd,
-    /// Host folders to bind read-only over it.
+    /// The host folders to bind read-only over that layer.
     pub binds: Vec<String>,
 }
 
+/// Gives access to all three kinds of image.
 pub struct Images {
     pub library: Library,
     host: HostImages,
+    /// The folder of installed images.
     dir: PathBuf,
-    mounts: Mounts,
+    mounts: MountCache,
 }
 
 impl Images {
@@ -65,42 +77,44 @@ impl Images {
             library: Library::new(&config.state_dir),
             host: HostImages::new(state),
             dir: config.image_dir.clone(),
-            mounts: Mounts::default(),
+            mounts: MountCache::default(),
         }
     }
 
-    /// A local name that is taken here never means an image of the library.
+    /// Whether `name` is a built-in or installed image. Such a name never refers to an image in the library.
     pub fn is_installed(&self, name: &str) -> bool {
-        [HOST_IMAGE, BASE_IMAGE].contains(&name) || self.path_of(name).symlink_metadata().is_ok()
+        [HOST_IMAGE, BASE_IMAGE].contains(&name) || self.installed_path(name).symlink_metadata().is_ok()
     }
 
-    /// Keeps a stored image for as long as `run_dir` is there. Of an installed `file` it can only note what it is.
+    /// Records in `run_dir` which image the Run uses. That keeps a stored image from being deleted while the
+    /// folder exists. For an installed image, it can only record the version of `file`.
     pub fn hold(&self, spec: &RunSpec, file: &File, run_dir: &Path) -> Result<()> {
         match &spec.stored_image {
             Some(image) => self.library.hold(image, run_dir),
-            None => Ok(fs::write(run_dir.join(IMAGE_HOLD), version_of(file)?)?),
+            None => Ok(fs::write(run_dir.join(IMAGE_HOLD), file_version(file)?)?),
         }
     }
 
-    /// A snapshot's disk has only what differs from its image.
+    /// Refuses a snapshot whose installed image has been replaced, because a snapshot's disk holds only the
+    /// differences from its image.
     pub fn check_unchanged(&self, spec: &RunSpec, snapshot_dir: &Path) -> Result<()> {
         if spec.stored_image.is_none() && spec.image != HOST_IMAGE {
             let is_same =
-                fs::read_to_string(snapshot_dir.join(IMAGE_HOLD))? == version_of(&self.open_file(spec)?)?;
+                fs::read_to_string(snapshot_dir.join(IMAGE_HOLD))? == file_version(&self.open_file(spec)?)?;
             ensure!(is_same, unusable_snapshot(format!("its image, {}, has been replaced", spec.image)));
         }
         Ok(())
     }
 
-    /// Differs once the image of such a Run has changed.
+    /// Returns a fingerprint that changes whenever the image of `spec` does.
     pub fn version(&self, spec: &RunSpec) -> Result<String> {
         Ok(match spec.image == HOST_IMAGE {
-            true => fingerprint(host_layer::Stamp::take()),
-            false => fingerprint(installed::Stamp::of(self.open_file(spec)?.metadata()?)),
+            true => fingerprint(host_layer::PackageStamp::take()),
+            false => fingerprint(installed::FileStamp::from_metadata(self.open_file(spec)?.metadata()?)),
         })
     }
 
-    /// For the Run in `run_dir`.
+    /// Mounts the image of `spec`, and records its use by the Run in `run_dir`.
     pub fn mount_for_jail(&self, spec: &RunSpec, run_dir: &Path) -> Result<JailImage> {
         if spec.image == HOST_IMAGE {
             let image = self.host.hold(run_dir)?;
@@ -115,18 +129,19 @@ impl Images {
         })
     }
 
+    /// Opens the ext4 file of a stored or installed image.
     pub fn open_file(&self, spec: &RunSpec) -> Result<File> {
         if let Some(image) = &spec.stored_image {
             return self.library.open_disk(image);
         }
-        let (name, path) = (&spec.image, self.path_of(&spec.image));
+        let (name, path) = (&spec.image, self.installed_path(&spec.image));
         let problem = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && name == BASE_IMAGE => {
                 format!("there is no image {name:?} in {}; `make microvm` installs it", self.dir.display())
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => format!(
                 "there is no image {name:?}; to pull one, give its tag, as in {name}:latest, or use one of: {}",
-                clip(&self.names().join(", "), 400)
+                clip(&self.installed_names().join(", "), 400)
             ),
             opened => match opened.context("cannot be opened").and_then(installed::check) {
                 Ok(file) => return Ok(file),
@@ -136,18 +151,18 @@ impl Images {
         Err(Error::invalid("image", problem).into())
     }
 
-    /// Frees what no name and no Run needs any more. Returns how many bytes that was.
-    pub fn collect(&self) -> Result<u64> {
-        let freed = self.library.collect();
-        self.mounts.forget_deleted();
+    /// Deletes the stored images that have no name and no user. Returns how many bytes that freed.
+    pub fn collect_garbage(&self) -> Result<u64> {
+        let freed = self.library.collect_garbage();
+        self.mounts.evict_deleted();
         freed
     }
 
-    fn path_of(&self, name: &str) -> PathBuf {
+    fn installed_path(&self, name: &str) -> PathBuf {
         self.dir.join(format!("{name}.{EXTENSION}"))
     }
 
-    fn names(&self) -> Vec<String> {
+    fn installed_names(&self) -> Vec<String> {
         let paths = fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
         let files = paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
         let mut names: Vec<_> = files.filter_map(|path| Some(format!("{:?}", path.file_stem()?))).collect();
@@ -157,8 +172,9 @@ impl Images {
     }
 }
 
-/// A backup of the file has the same.
-fn version_of(file: &File) -> io::Result<String> {
+/// Identifies a version of an installed file by its size and modification time, which a restored backup
+/// keeps.
+fn file_version(file: &File) -> io::Result<String> {
     file.metadata().map(|file| format!("{} {}", file.len(), file.mtime()))
 }
 
@@ -166,7 +182,8 @@ fn bad_image(problem: impl std::fmt::Display) -> Error {
     Error::new(Reason::BadImage, format!("the image cannot be used: {problem}"))
 }
 
-/// For an error from reading what an image is made of. A typed one has only passed through a reader.
-fn unreadable(error: io::Error) -> Error {
+/// Converts an error from reading an image's data. If it wraps one of the daemon's own errors, that error is
+/// returned unchanged. Any other error means that the image is bad.
+fn read_error(error: io::Error) -> Error {
     error.downcast().unwrap_or_else(|error| bad_image(clip(&error.to_string(), 300)))
 }

@@ -1,4 +1,4 @@
-//! Keeps the images that jails have used lately mounted, so that their Runs share one warm page cache.
+//! Keeps the images that jails have recently used mounted, so that Runs of one image share a warm page cache.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -8,26 +8,28 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 
-use crate::host::installed::Stamp;
+use crate::host::installed::FileStamp;
 use crate::host::loop_mount::SharedImage;
 use crate::model::lock;
 
-/// Each takes a loop device. One that is dropped here stays for the Runs that have it.
+/// The most images that are kept mounted. Each takes a loop device. An evicted image stays mounted for the
+/// Runs that use it.
 const MAX_MOUNTED: usize = 64;
 
-/// The latest comes first.
+/// The mounted images, with the most recently used first.
 #[derive(Default)]
-pub struct Mounts(Mutex<VecDeque<Mounted>>);
+pub struct MountCache(Mutex<VecDeque<Mounted>>);
 
 struct Mounted {
     file: File,
-    stamp: Stamp,
+    stamp: FileStamp,
     image: SharedImage,
 }
 
-impl Mounts {
+impl MountCache {
+    /// Returns a new detached mount of the image in `file`.
     pub fn mount(&self, file: File) -> Result<OwnedFd> {
-        let stamp = Stamp::of(file.metadata()?);
+        let stamp = FileStamp::from_metadata(file.metadata()?);
         let mut all = lock(&self.0);
         let mounted = match all.iter().position(|known| known.stamp == stamp).and_then(|at| all.remove(at)) {
             Some(known) => known,
@@ -39,8 +41,9 @@ impl Mounts {
         tree
     }
 
-    /// A file's blocks are not freed while it is mounted.
-    pub fn forget_deleted(&self) {
+    /// Evicts the images whose files have been deleted, because a file's blocks are not freed while it is
+    /// mounted.
+    pub fn evict_deleted(&self) {
         lock(&self.0).retain(|mounted| mounted.file.metadata().is_ok_and(|file| file.nlink() > 0));
     }
 }

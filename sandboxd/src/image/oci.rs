@@ -1,4 +1,7 @@
-//! Reads the documents of an image, in OCI's format or Docker's, down to a config and a list of layers.
+//! Parses an image's JSON documents, in OCI's or Docker's format, to get its config and its list of layers.
+//!
+//! The documents come from a [`Source`], which is a `registry` or an `upload`. `builder` then unpacks the
+//! layers.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -6,42 +9,47 @@ use std::io::Read;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::blob::Hashed;
-use super::{bad_image, unreadable};
-use crate::model::{CallDefaults, Digest, ImageConfig, Result, clip, plain_absolute_path};
+use super::blob::HashingReader;
+use super::{bad_image, read_error};
+use crate::model::{CallDefaults, Digest, ImageConfig, Result, clip, parse_absolute_path};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
 const MAX_NESTED_INDEXES: usize = 4;
-/// Of what a Run's record gets from its image, and of its entrypoint and command.
+/// The limit on the total size of an image's environment, user, working directory, entrypoint and command.
+/// The first three are copied into each Run's record.
 const MAX_CONFIG_BYTES: usize = 128 << 10;
 const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
+/// Something from which an image's documents and layers can be read.
 pub trait Source {
-    fn open(&self, place: &Place) -> Result<Box<dyn Read + '_>>;
+    fn open(&self, location: &Location) -> Result<Box<dyn Read + '_>>;
 }
 
+/// Where a document or a layer is within a [`Source`].
 #[derive(Clone)]
-pub enum Place {
+pub enum Location {
     Manifest(Digest),
     Blob(Digest),
-    /// In an archive of Docker's.
+    /// A file in an uploaded archive, such as one from `docker save`.
     File(String),
 }
 
 pub struct Layer {
-    pub place: Place,
+    pub location: Location,
+    /// The size of the layer as it is stored, which may be compressed.
     pub size: u64,
-    /// Of its tar stream.
+    /// The digest of the layer's uncompressed tar stream.
     pub diff_id: Option<Digest>,
 }
 
-pub struct Recipe {
+/// What is needed to build an image: its config, and its layers from lowest to highest.
+pub struct ImagePlan {
     pub config: ImageConfig,
     pub layers: Vec<Layer>,
 }
 
-/// A manifest, or an index of them.
+/// A manifest, or an index of manifests. Only an index has `manifests`.
 #[derive(Deserialize)]
 pub struct Manifest {
     pub manifests: Option<Vec<Descriptor>>,
@@ -49,6 +57,7 @@ pub struct Manifest {
     layers: Option<Vec<Descriptor>>,
 }
 
+/// A reference to a manifest, a config or a layer.
 #[derive(Clone, Deserialize)]
 pub struct Descriptor {
     digest: String,
@@ -69,13 +78,14 @@ pub struct Platform {
 struct ConfigFile {
     #[serde(flatten)]
     platform: Platform,
-    config: Option<Process>,
+    config: Option<ProcessConfig>,
     rootfs: RootFs,
 }
 
+/// The part of an image's config that says how to run its processes.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Process {
+struct ProcessConfig {
     env: Option<Vec<String>>,
     user: Option<String>,
     working_dir: Option<String>,
@@ -88,7 +98,7 @@ struct RootFs {
     diff_ids: Option<Vec<String>>,
 }
 
-impl Place {
+impl Location {
     pub fn digest(&self) -> Option<Digest> {
         match self {
             Self::Manifest(digest) | Self::Blob(digest) => Some(*digest),
@@ -97,14 +107,15 @@ impl Place {
     }
 }
 
-/// Returns its digest too.
+/// Reads a JSON document, checks it against the `expected` digest, and returns it with its digest. `what`
+/// names the document in errors.
 pub fn read_document<T: DeserializeOwned>(
     what: &str,
     source: impl Read,
     expected: Option<Digest>,
 ) -> Result<(T, Digest)> {
-    let (mut source, mut bytes) = (Hashed::new(source.take(MAX_DOCUMENT_BYTES + 1)), Vec::new());
-    if source.read_to_end(&mut bytes).map_err(unreadable)? as u64 > MAX_DOCUMENT_BYTES {
+    let (mut source, mut bytes) = (HashingReader::new(source.take(MAX_DOCUMENT_BYTES + 1)), Vec::new());
+    if source.read_to_end(&mut bytes).map_err(read_error)? as u64 > MAX_DOCUMENT_BYTES {
         return Err(bad_image(format!("{what} is over 4MiB")));
     }
     let digest = source.finish(what, expected)?;
@@ -113,46 +124,50 @@ pub fn read_document<T: DeserializeOwned>(
     Ok((document, digest))
 }
 
-/// Follows indexes to this host's platform. Returns the digest of the manifest that it comes to.
-pub fn choose(source: &impl Source, mut found: (Manifest, Digest)) -> Result<(Manifest, Digest)> {
+/// Follows indexes from `found` until it reaches the manifest for this host's platform. Returns that manifest
+/// and its digest.
+pub fn resolve_manifest(source: &impl Source, mut found: (Manifest, Digest)) -> Result<(Manifest, Digest)> {
     for _ in 0..=MAX_NESTED_INDEXES {
         let Some(choices) = &found.0.manifests else { return Ok(found) };
-        found = for_this_host(choices)?.read(source)?;
+        found = select_for_host(choices)?.read(source)?;
     }
     Err(bad_image(format!("its indexes are nested over {MAX_NESTED_INDEXES} deep")))
 }
 
-pub fn for_this_host(choices: &[Descriptor]) -> Result<&Descriptor> {
-    // The plainest variant runs on every CPU, and one that names no platform may be for any.
+/// Picks the entry of an index that best fits this host's platform.
+pub fn select_for_host(choices: &[Descriptor]) -> Result<&Descriptor> {
+    // Prefer the lowest variant, which runs on every CPU. An entry with no platform may fit too, and comes
+    // last.
     let fitting = choices.iter().filter(|choice| choice.platform.as_ref().is_none_or(Platform::fits));
     let chosen = fitting.min_by_key(|choice| {
         (choice.platform.is_none(), choice.platform.as_ref().and_then(|platform| platform.variant.clone()))
     });
-    chosen.ok_or_else(|| foreign(choices.iter().filter_map(|choice| choice.platform.as_ref())))
+    chosen.ok_or_else(|| wrong_platform(choices.iter().filter_map(|choice| choice.platform.as_ref())))
 }
 
 impl Manifest {
-    pub fn recipe(self, source: &impl Source) -> Result<Recipe> {
+    pub fn plan(self, source: &impl Source) -> Result<ImagePlan> {
         let config = self.config.ok_or_else(|| {
             bad_image("its manifest names no config; if it is in Docker's schema 1, push it again")
         })?;
         let layers = self.layers.unwrap_or_default().into_iter();
-        let layers = layers.map(|layer| Ok((Place::Blob(parse_digest(&layer.digest)?), layer.size)));
-        let config = Place::Blob(parse_digest(&config.digest)?);
-        Ok(Recipe::read(source, &config, layers.collect::<Result<_>>()?)?.0)
+        let layers = layers.map(|layer| Ok((Location::Blob(parse_digest(&layer.digest)?), layer.size)));
+        let config = Location::Blob(parse_digest(&config.digest)?);
+        Ok(ImagePlan::read(source, &config, layers.collect::<Result<_>>()?)?.0)
     }
 }
 
 impl Descriptor {
     pub fn read(&self, source: &impl Source) -> Result<(Manifest, Digest)> {
         let digest = parse_digest(&self.digest)?;
-        read_document("its manifest", source.open(&Place::Manifest(digest))?, Some(digest))
+        read_document("its manifest", source.open(&Location::Manifest(digest))?, Some(digest))
     }
 }
 
-impl Recipe {
-    /// `layers` has the place and the size of each. Returns the config's digest too.
-    pub fn read(source: &impl Source, config: &Place, layers: Vec<(Place, u64)>) -> Result<(Self, Digest)> {
+impl ImagePlan {
+    /// Reads the image's config, and returns the plan and the config's digest. `layers` has the location and
+    /// the size of each layer.
+    pub fn read(source: &impl Source, config: &Location, layers: Vec<(Location, u64)>) -> Result<(Self, Digest)> {
         if layers.len() > MAX_LAYERS {
             return Err(bad_image(format!("it has over {MAX_LAYERS} layers")));
         }
@@ -160,12 +175,12 @@ impl Recipe {
             read_document::<ConfigFile>("its config", source.open(config)?, config.digest())?;
         let diff_ids = file.rootfs.diff_ids.unwrap_or_default();
         if !file.platform.fits() {
-            return Err(foreign([&file.platform].into_iter()));
+            return Err(wrong_platform([&file.platform].into_iter()));
         } else if diff_ids.len() != layers.len() {
             return Err(bad_image("its config and its manifest differ in the number of layers"));
         }
-        let layer = |((place, size), id): ((Place, u64), String)| {
-            Ok(Layer { place, size, diff_id: Some(parse_digest(&id)?) })
+        let layer = |((location, size), id): ((Location, u64), String)| {
+            Ok(Layer { location, size, diff_id: Some(parse_digest(&id)?) })
         };
         let layers = layers.into_iter().zip(diff_ids).map(layer).collect::<Result<_>>()?;
         Ok((Self { config: file.config.unwrap_or_default().check()?, layers }, digest))
@@ -178,7 +193,7 @@ impl Platform {
     }
 }
 
-impl Process {
+impl ProcessConfig {
     fn check(self) -> Result<ImageConfig> {
         let [env, entrypoint, cmd] = [self.env, self.entrypoint, self.cmd].map(Option::unwrap_or_default);
         let [user, workdir] = [self.user, self.working_dir].map(Option::unwrap_or_default);
@@ -190,7 +205,7 @@ impl Process {
         }
         let workdir = match &workdir[..] {
             "" => String::new(),
-            given => plain_absolute_path(&format!("/{given}"))
+            given => parse_absolute_path(&format!("/{given}"))
                 .map_err(|problem| bad_image(format!("its working directory {problem}")))?
                 .to_string_lossy()
                 .into(),
@@ -201,8 +216,9 @@ impl Process {
     }
 }
 
-fn foreign<'a>(platforms: impl Iterator<Item = &'a Platform>) -> crate::model::Error {
-    // Attestations are listed as for this platform.
+/// Returns the error for an image that exists only for other platforms.
+fn wrong_platform<'a>(platforms: impl Iterator<Item = &'a Platform>) -> crate::model::Error {
+    // An index lists attestations under the platform "unknown", which is not worth showing.
     let names = platforms.filter(|platform| platform.os != "unknown");
     let names: Vec<_> = names.map(|platform| format!("{}/{}", platform.os, platform.architecture)).collect();
     let names = if names.is_empty() { "no platform".into() } else { clip(&names.join(", "), 300) };

@@ -1,6 +1,7 @@
-//! Reads one repository of a registry, by the OCI distribution protocol.
+//! A client that reads one repository of a registry through the OCI distribution protocol, for pulls.
 //!
-//! A password goes only to the registry and to the token service that it names, and a token only to the registry.
+//! A password is sent only to the registry and to the token service that the registry names. A token is sent
+//! only to the registry. `transport` builds the HTTP client and checks where the registry may redirect it.
 
 use std::cell::RefCell;
 use std::io::{self, Read};
@@ -14,42 +15,45 @@ use reqwest::{Client, Response, Url};
 use serde_json::Value;
 
 use super::challenge::Challenge;
-use super::job::{Job, Pipe};
-use super::oci::{Manifest, Place, Source, read_document};
-use super::transport::{check_detour, client, is_loopback};
-use super::unreadable;
+use super::job::{Job, StreamReader};
+use super::oci::{Manifest, Location, Source, read_document};
+use super::transport::{check_redirect, client, is_loopback};
+use super::read_error;
 use crate::config::{Config, EgressConfig};
-use crate::model::{DOCKER_HUB, Digest, Error, Login, Reason, Reference, Result, clip};
+use crate::model::{DOCKER_HUB, Digest, Error, RegistryLogin, Reason, Reference, Result, clip};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const MAX_REDIRECTS: usize = 5;
-/// Of one blob.
-const MAX_FAULTS: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// The most times that the download of one blob is retried.
+const MAX_RETRIES: u32 = 5;
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
 
+/// A client for the repository of one image reference. Its methods block.
 pub struct Registry {
     job: Job,
     name: Reference,
     client: Client,
     egress: EgressConfig,
-    /// Ends in `/v2/REPOSITORY/`.
+    /// The repository's URL, which ends in `/v2/REPOSITORY/`.
     base: Url,
-    login: Option<Login>,
+    login: Option<RegistryLogin>,
+    /// The value of the `Authorization` header, once a challenge has been answered.
     authorization: RefCell<Option<String>>,
 }
 
 impl Registry {
-    /// Without a `login`, it uses the operator's.
-    pub fn new(job: Job, name: Reference, login: Option<Login>, config: &Config) -> Result<Self> {
+    /// If `login` is `None`, the client uses the login that the operator has configured for the registry, if
+    /// any.
+    pub fn new(job: Job, name: Reference, login: Option<RegistryLogin>, config: &Config) -> Result<Self> {
         let settings = config.registries.get(&name.registry).cloned().unwrap_or_default();
-        let operators = settings.login.clone().map(|(username, source)| {
+        let operator_login = settings.login.clone().map(|(username, source)| {
             let password = source.read().map_err(|problem| Error::new(Reason::SecretUnavailable, problem))?;
-            Ok::<_, Error>(Login { username, password })
+            Ok::<_, Error>(RegistryLogin { username, password })
         });
-        let is_plain =
-            settings.plain_http.unwrap_or(is_loopback(&name.registry) && settings.authorities.is_empty());
-        let scheme = if is_plain { "http" } else { "https" };
+        let is_plain_http =
+            settings.plain_http.unwrap_or(is_loopback(&name.registry) && settings.ca_certificates.is_empty());
+        let scheme = if is_plain_http { "http" } else { "https" };
         let host = if name.registry == DOCKER_HUB { "registry-1.docker.io" } else { &name.registry };
         let base = format!("{scheme}://{host}/v2/{}/", name.repository).parse();
         Ok(Self {
@@ -57,40 +61,43 @@ impl Registry {
             client: client(settings, config.egress.clone())?,
             egress: config.egress.clone(),
             base: base.map_err(|error| Error::invalid("image", error))?,
-            login: login.map(Ok).or(operators).transpose()?,
+            login: login.map(Ok).or(operator_login).transpose()?,
             authorization: RefCell::default(),
             name,
         })
     }
 
-    /// What the reference leads to, with its digest.
-    pub fn top(&self) -> Result<(Manifest, Digest)> {
-        let wanted = self.name.digest.map(Digest::oci).or(self.name.tag.clone()).unwrap_or_default();
+    /// Fetches the manifest or index that the image reference names, and returns it with its digest.
+    pub fn fetch_root_manifest(&self) -> Result<(Manifest, Digest)> {
+        let wanted = self.name.digest.map(Digest::to_oci_string).or(self.name.tag.clone()).unwrap_or_default();
         read_document("its manifest", self.get(&format!("manifests/{wanted}"), 0)?, self.name.digest)
     }
 
-    fn get(&self, path: &str, offset: u64) -> Result<Pipe<'_>> {
+    /// Returns the body at `path` from byte `offset` on, and logs in if the registry asks for that.
+    fn get(&self, path: &str, offset: u64) -> Result<StreamReader<'_>> {
         let url = self.base.join(path).map_err(anyhow::Error::from)?;
-        let mut response = self.follow(url.clone(), self.authorization.borrow().as_deref(), offset)?;
-        // Also when a token has expired between two layers.
+        let mut response = self.send(url.clone(), self.authorization.borrow().as_deref(), offset)?;
+        // This happens on the first request, and again if the token expires between two layers.
         if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == url.origin() {
             let headers = response.headers().get_all(WWW_AUTHENTICATE);
             let challenge = headers.iter().find_map(|header| Challenge::parse(header.to_str().ok()?));
             if let Some(authorization) =
-                challenge.map(|challenge| self.answer(challenge)).transpose()?.flatten()
+                challenge.map(|challenge| self.answer_challenge(challenge)).transpose()?.flatten()
             {
-                response = self.follow(url, Some(&authorization), offset)?;
+                response = self.send(url, Some(&authorization), offset)?;
                 self.authorization.replace(Some(authorization));
             }
         }
-        let repeated = if response.status() == StatusCode::PARTIAL_CONTENT { 0 } else { offset };
+        // A server that ignores the range sends the whole body, so skip the bytes that were already received.
+        let already_received = if response.status() == StatusCode::PARTIAL_CONTENT { 0 } else { offset };
         let mut body = self.body(response)?;
-        io::copy(&mut body.by_ref().take(repeated), &mut io::sink()).map_err(unreadable)?;
+        io::copy(&mut body.by_ref().take(already_received), &mut io::sink()).map_err(read_error)?;
         Ok(body)
     }
 
-    fn answer(&self, challenge: Challenge) -> Result<Option<String>> {
-        let basic = self.login.as_ref().map(|Login { username, password }| {
+    /// Returns the `Authorization` header that answers `challenge`, fetching a token if one is needed.
+    fn answer_challenge(&self, challenge: Challenge) -> Result<Option<String>> {
+        let basic = self.login.as_ref().map(|RegistryLogin { username, password }| {
             format!("Basic {}", BASE64_STANDARD.encode(format!("{username}:{}", password.expose())))
         });
         let Challenge::Bearer { realm, service } = challenge else { return Ok(basic) };
@@ -100,7 +107,7 @@ impl Registry {
             .extend_pairs(service.map(|service| ("service", service)))
             .append_pair("scope", &format!("repository:{}:pull", self.name.repository));
         let (answer, _) =
-            read_document::<Value>("a token", self.body(self.follow(url, basic.as_deref(), 0)?)?, None)
+            read_document::<Value>("a token", self.body(self.send(url, basic.as_deref(), 0)?)?, None)
                 .map_err(|error| {
                     if error.reason == Reason::BadImage {
                         self.unavailable("its token is malformed")
@@ -114,11 +121,13 @@ impl Registry {
             .map(|token| format!("Bearer {token}")))
     }
 
-    fn follow(&self, mut url: Url, authorization: Option<&str>, offset: u64) -> Result<Response> {
+    /// Sends a GET request and follows redirects. `authorization` is sent only to the origin of the first
+    /// URL.
+    fn send(&self, mut url: Url, authorization: Option<&str>, offset: u64) -> Result<Response> {
         let origin = url.origin();
         for _ in 0..=MAX_REDIRECTS {
             self.job
-                .wait(check_detour(&self.base, &url, &self.egress))?
+                .wait(check_redirect(&self.base, &url, &self.egress))?
                 .map_err(|problem| self.unavailable(problem))?;
             let mut request = self.client.get(url.clone()).header(ACCEPT, MANIFEST_TYPES);
             if offset > 0 {
@@ -128,7 +137,7 @@ impl Registry {
                 request = request.header(AUTHORIZATION, authorization);
             }
             let response =
-                self.job.wait(async { request.send().await })?.map_err(|error| self.broken(error))?;
+                self.job.wait(async { request.send().await })?.map_err(|error| self.transport_error(error))?;
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
             match location.and_then(|location| url.join(location.to_str().ok()?).ok()) {
                 Some(next) => url = next,
@@ -138,8 +147,9 @@ impl Registry {
         Err(self.unavailable("it redirects too often"))
     }
 
-    /// Of an answer that is not a success only the status is told, because it may be from any server.
-    fn body(&self, response: Response) -> Result<Pipe<'_>> {
+    /// Returns the body of a successful response. For a failure, only the status is reported and never the
+    /// body, because a redirect may have led to any server.
+    fn body(&self, response: Response) -> Result<StreamReader<'_>> {
         let name = &self.name;
         match response.status() {
             status if status.is_success() => {}
@@ -150,7 +160,7 @@ impl Registry {
                 ));
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                let mend = match self.login {
+                let advice = match self.login {
                     Some(_) => "check the name and the password".into(),
                     None => format!(
                         "check the name, or give a login in [registries.\"{}\"] or to `image pull`",
@@ -159,20 +169,20 @@ impl Registry {
                 };
                 return Err(Error::new(
                     Reason::RegistryDenied,
-                    format!("its registry refuses {name}; {mend}"),
+                    format!("its registry refuses {name}; {advice}"),
                 ));
             }
             status => return Err(self.unavailable(format!("it answered {status}"))),
         }
         let next = async |mut response: Response| match response.chunk().await {
-            Ok(piece) => Ok(piece.map(|piece| (piece, response))),
-            Err(error) => Err(self.broken(error)),
+            Ok(chunk) => Ok(chunk.map(|chunk| (chunk, response))),
+            Err(error) => Err(self.transport_error(error)),
         };
-        Ok(self.job.pipe(stream::try_unfold(response, next)))
+        Ok(self.job.reader(stream::try_unfold(response, next)))
     }
 
-    /// The URL is left out, because one that is signed is a credential.
-    fn broken(&self, error: reqwest::Error) -> Error {
+    /// Converts a transport error. The URL is left out, because a signed URL is a credential.
+    fn transport_error(&self, error: reqwest::Error) -> Error {
         self.unavailable(clip(&anyhow::Error::from(error.without_url()).root_cause().to_string(), 300))
     }
 
@@ -183,29 +193,29 @@ impl Registry {
 }
 
 impl Source for Registry {
-    fn open(&self, place: &Place) -> Result<Box<dyn Read + '_>> {
-        let path = match place {
-            Place::Manifest(digest) => format!("manifests/{}", digest.oci()),
-            Place::Blob(digest) => format!("blobs/{}", digest.oci()),
-            Place::File(_) => return Err(Error::new(Reason::Internal, "a registry has no files")),
+    fn open(&self, location: &Location) -> Result<Box<dyn Read + '_>> {
+        let path = match location {
+            Location::Manifest(digest) => format!("manifests/{}", digest.to_oci_string()),
+            Location::Blob(digest) => format!("blobs/{}", digest.to_oci_string()),
+            Location::File(_) => return Err(Error::new(Reason::Internal, "a registry has no files")),
         };
-        Ok(Box::new(Download { registry: self, path, body: None, offset: 0, faults: 0 }))
+        Ok(Box::new(Download { registry: self, path, body: None, offset: 0, retries: 0 }))
     }
 }
 
-/// A blob, which is asked for again from where it broke off.
+/// A reader of one blob, which resumes from where it stopped if the connection breaks.
 struct Download<'a> {
     registry: &'a Registry,
     path: String,
-    body: Option<Pipe<'a>>,
+    body: Option<StreamReader<'a>>,
     offset: u64,
-    faults: u32,
+    retries: u32,
 }
 
 impl Download<'_> {
     fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let mut body = self.body.take().map_or_else(|| self.registry.get(&self.path, self.offset), Ok)?;
-        let count = body.read(buffer).map_err(unreadable)?;
+        let count = body.read(buffer).map_err(read_error)?;
         (self.body, self.offset) = (Some(body), self.offset + count as u64);
         Ok(count)
     }
@@ -215,13 +225,13 @@ impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             match self.try_read(buffer) {
-                Err(error) if error.reason == Reason::RegistryUnavailable && self.faults < MAX_FAULTS => {
-                    let pause = FIRST_PAUSE * 2u32.pow(self.faults);
+                Err(error) if error.reason == Reason::RegistryUnavailable && self.retries < MAX_RETRIES => {
+                    let pause = FIRST_RETRY_DELAY * 2u32.pow(self.retries);
                     self.registry
                         .job
                         .wait(async { tokio::time::sleep(pause).await })
                         .map_err(io::Error::other)?;
-                    self.faults += 1;
+                    self.retries += 1;
                 }
                 outcome => return outcome.map_err(io::Error::other),
             }

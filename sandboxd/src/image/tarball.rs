@@ -1,7 +1,7 @@
-//! Reads the members of a tar stream.
+//! Reads the members of a tar stream, for `tree` and `upload`.
 //!
-//! The `tar` crate gives the fields of a header. Its own reader would hold an extended header of any size in memory,
-//! and stumbles over an attribute whose value has a newline.
+//! The `tar` crate is used only to decode the fields of a header. Its own reader would hold an extended
+//! header of any size in memory, and it fails on an attribute whose value contains a newline.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Take};
@@ -12,29 +12,33 @@ use tar::{EntryType, Header};
 use crate::model::clip;
 
 const BLOCK_BYTES: u64 = 512;
-/// Of all the extended headers of one member.
+/// The limit on the total size of one member's extended headers.
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 
+/// The names and values of PAX records or extended attributes.
 type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
+/// One entry of an archive, with its extended headers applied.
 pub struct Member {
     pub kind: EntryType,
     pub path: Vec<u8>,
+    /// The target of a symlink or a hard link.
     pub link: Vec<u8>,
     pub mode: u32,
     pub uid: u64,
     pub gid: u64,
     pub modified: Timespec,
+    /// The extended attributes.
     pub attributes: Records,
     pub size: u64,
-    /// Of its content, in the stream.
+    /// The position of the member's content in the stream.
     pub offset: u64,
 }
 
-/// Reading it gives the content of the latest member.
+/// A tar stream. Reading from it gives the content of the member that [`Tarball::next`] last returned.
 pub struct Tarball<R> {
     source: Take<R>,
-    /// Where that content ends.
+    /// The position in the stream at which the current header or content ends.
     end: u64,
 }
 
@@ -43,8 +47,9 @@ impl<R: Read> Tarball<R> {
         Self { source: source.take(0), end: 0 }
     }
 
+    /// Skips the rest of the current member and returns the next one, or `None` at the end of the archive.
     pub fn next(&mut self) -> io::Result<Option<Member>> {
-        let (mut records, mut room) = (Records::new(), MAX_EXTENSION_BYTES);
+        let (mut records, mut remaining) = (Records::new(), MAX_EXTENSION_BYTES);
         while let Some(header) = self.next_header()? {
             let kind = header.entry_type();
             let name: &[u8] = match kind {
@@ -52,15 +57,15 @@ impl<R: Read> Tarball<R> {
                 EntryType::GNULongLink => b"linkpath",
                 EntryType::XHeader | EntryType::XGlobalHeader => b"",
                 _ => {
-                    let member = describe(&header, records, self.end)?;
-                    return self.expect(member.size).map(|()| Some(member));
+                    let member = parse_member(&header, records, self.end)?;
+                    return self.allow_reading(member.size).map(|()| Some(member));
                 }
             };
             let (size, mut content) = (header.entry_size()?, Vec::new());
-            room = room
+            remaining = remaining
                 .checked_sub(size.saturating_add(BLOCK_BYTES))
                 .ok_or_else(|| io::Error::other("a member has over 1MiB of extended headers"))?;
-            self.expect(size)?;
+            self.allow_reading(size)?;
             self.read_to_end(&mut content)?;
             match kind {
                 EntryType::XGlobalHeader => {}
@@ -77,30 +82,31 @@ impl<R: Read> Tarball<R> {
 
     fn next_header(&mut self) -> io::Result<Option<Header>> {
         io::copy(self, &mut io::sink())?;
-        // Some programs end an archive with its last file's last byte.
+        // The padding may be missing, because some programs end an archive at the last byte of its last file.
         let (padding, mut bytes) =
             (self.end.next_multiple_of(BLOCK_BYTES) - self.end, Vec::with_capacity(1024));
-        self.expect(padding + BLOCK_BYTES)?;
+        self.allow_reading(padding + BLOCK_BYTES)?;
         self.source.read_to_end(&mut bytes)?;
         let block = bytes.get(padding as usize..).unwrap_or_default();
         if block.iter().all(|byte| *byte == 0) {
             return Ok(None);
         }
         let header = (block.len() as u64 == BLOCK_BYTES).then(|| Header::from_byte_slice(block).clone());
-        let is_sound = |header: &Header| {
+        let has_valid_checksum = |header: &Header| {
             let mut again = header.clone();
             again.set_cksum();
             header.cksum().ok() == again.cksum().ok()
         };
         header
-            .filter(is_sound)
+            .filter(has_valid_checksum)
             .map(Some)
             .ok_or_else(|| io::Error::other("it is not a tar archive, or is damaged"))
     }
 
-    fn expect(&mut self, bytes: u64) -> io::Result<()> {
+    /// Allows the next `bytes` of the stream to be read.
+    fn allow_reading(&mut self, bytes: u64) -> io::Result<()> {
         let end = self.end.checked_add(bytes).filter(|end| i64::try_from(*end).is_ok());
-        self.end = end.ok_or_else(|| io::Error::other("a member's size is absurd"))?;
+        self.end = end.ok_or_else(|| io::Error::other("a member's size is too large"))?;
         self.source.set_limit(bytes);
         Ok(())
     }
@@ -115,7 +121,8 @@ impl<R: Read> Read for Tarball<R> {
     }
 }
 
-/// Each is `LENGTH NAME=VALUE\n`, where the length is that of all of it.
+/// Parses PAX records into `records`. Each has the form `LENGTH NAME=VALUE\n`, where LENGTH counts the whole
+/// record.
 fn read_records(mut rest: &[u8], records: &mut Records) -> Option<()> {
     while !rest.is_empty() {
         let space = memchr::memchr(b' ', rest)?;
@@ -128,11 +135,12 @@ fn read_records(mut rest: &[u8], records: &mut Records) -> Option<()> {
     Some(())
 }
 
-fn describe(header: &Header, mut records: Records, offset: u64) -> io::Result<Member> {
+/// Builds a member from its header and its extended `records`, which override the header's fields.
+fn parse_member(header: &Header, mut records: Records, offset: u64) -> io::Result<Member> {
     let mut take = |name: &str| records.remove(name.as_bytes());
     let path = take("path").unwrap_or_else(|| header.path_bytes().into());
     let link = take("linkpath").unwrap_or_else(|| header.link_name_bytes().unwrap_or_default().into());
-    let refuse = |problem: &str| io::Error::other(format!("\"{}\" {problem}", show(&path)));
+    let refuse = |problem: &str| io::Error::other(format!("\"{}\" {problem}", display_path(&path)));
     // Some programs leave a field empty for zero.
     let mut number = |name, field: &[u8], parsed: io::Result<u64>| match take(name) {
         Some(text) => String::from_utf8_lossy(&text).parse().map_err(|_| refuse("has a bad number")),
@@ -164,7 +172,7 @@ fn describe(header: &Header, mut records: Records, offset: u64) -> io::Result<Me
         gid,
         modified,
         attributes: attributes.collect(),
-        // Whatever the header says, nothing else has content.
+        // Only a regular file has content, whatever size the header states.
         size: if kind.is_file() { size } else { 0 },
         offset,
         path,
@@ -178,7 +186,8 @@ fn parse_time(text: &str) -> Option<Timespec> {
     Some(Timespec { tv_sec: seconds.parse().ok()?, tv_nsec: nanos.into() })
 }
 
-pub fn show(path: &[u8]) -> String {
+/// Formats a path from an archive for an error message, clipped and escaped.
+pub fn display_path(path: &[u8]) -> String {
     clip(&String::from_utf8_lossy(path), 120)
 }
 

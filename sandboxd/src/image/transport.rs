@@ -1,4 +1,4 @@
-//! How a registry is reached, and where it may send the daemon.
+//! Builds the HTTP client for `registry`, and limits the addresses to which a registry may send the daemon.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -7,26 +7,28 @@ use http::HeaderValue;
 use reqwest::{Client, Proxy, Url};
 use rustls::{ClientConfig, RootCertStore};
 
-use crate::config::{CRYPTO, EgressConfig, RegistryConfig};
+use crate::config::{CRYPTO_PROVIDER, EgressConfig, RegistryConfig};
 use crate::model::Host;
-use crate::model::address::{is_public, unwrapped};
+use crate::model::address::{is_public, unwrap_ipv4};
 
-const SILENCE: Duration = Duration::from_secs(60);
+/// How long a registry may send nothing before the request fails.
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// For a redirect or a token service. The operator has named only the registry's own host.
-pub async fn check_detour(registry: &Url, to: &Url, egress: &EgressConfig) -> Result<(), &'static str> {
+/// Checks a URL that the registry has named, in a redirect or as its token service. The operator has approved
+/// only the registry's own host, so any other host must use TLS and have a public or granted address.
+pub async fn check_redirect(registry: &Url, to: &Url, egress: &EgressConfig) -> Result<(), &'static str> {
     let is_own_host = to.host() == registry.host();
     if to.scheme() != "https" && !(is_own_host && to.scheme() == registry.scheme()) {
         return Err("it sent the daemon to an address without TLS");
     } else if is_own_host {
         return Ok(());
     }
-    // One that does not resolve here fails later, or is the proxy's to judge.
+    // A name that does not resolve here passes. The request then fails, or the upstream proxy decides on it.
     let found = tokio::net::lookup_host(format!("{}:0", to.host_str().unwrap_or_default())).await;
     let is_granted = |address: IpAddr| {
         is_public(address) || egress.internal_networks.iter().any(|range| range.contains(&address))
     };
-    match found.into_iter().flatten().all(|address| is_granted(unwrapped(address.ip()))) {
+    match found.into_iter().flatten().all(|address| is_granted(unwrap_ipv4(address.ip()))) {
         true => Ok(()),
         false => Err(
             "it sent the daemon to an address that is not public, and that egress.internal_networks does not grant",
@@ -42,22 +44,23 @@ pub fn is_loopback(authority: &str) -> bool {
     }
 }
 
+/// Builds a client that uses the configured CAs and upstream proxy, and follows no redirect by itself.
 pub fn client(settings: RegistryConfig, egress: EgressConfig) -> anyhow::Result<Client> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    roots.add_parsable_certificates(settings.authorities);
-    let tls = ClientConfig::builder_with_provider(CRYPTO.clone()).with_safe_default_protocol_versions()?;
+    roots.add_parsable_certificates(settings.ca_certificates);
+    let tls = ClientConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions()?;
     let mut builder = Client::builder()
         .tls_backend_preconfigured(tls.with_root_certificates(roots).with_no_client_auth())
         .user_agent(concat!("sandboxd/", env!("CARGO_PKG_VERSION")))
         .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(SILENCE / 2)
-        .read_timeout(SILENCE)
+        .connect_timeout(READ_TIMEOUT / 2)
+        .read_timeout(READ_TIMEOUT)
         .no_proxy();
     if let Some(upstream) = egress.proxy {
         let address: Url = format!("http://{}", upstream.address).parse()?;
         let mut proxy = Proxy::custom(move |url| {
-            let is_exempt = |host| egress.no_proxy.iter().any(|rule| rule.names(&host));
+            let is_exempt = |host| egress.no_proxy.iter().any(|rule| rule.matches_host(&host));
             let is_direct = url
                 .host_str()
                 .is_some_and(|host| is_loopback(host) || Host::from_authority(host).is_some_and(is_exempt));
@@ -88,7 +91,7 @@ mod tests {
             ("https://10.0.0.1", "https://169.254.169.254", false),
             ("https://10.0.0.1", "https://[::ffff:127.0.0.1]", false),
         ] {
-            let checked = check_detour(&registry.parse().unwrap(), &to.parse().unwrap(), &egress).await;
+            let checked = check_redirect(&registry.parse().unwrap(), &to.parse().unwrap(), &egress).await;
             assert_eq!(checked.is_ok(), is_allowed, "{to}");
         }
     }

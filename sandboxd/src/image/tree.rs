@@ -1,7 +1,8 @@
-//! Applies layers to a tree, which is the root of a filesystem of its own that is mounted nowhere.
+//! Applies an image's layers to a directory tree, for `builder`. The tree is the root of a separate
+//! filesystem, which is mounted only as a detached mount.
 //!
-//! The kernel resolves each folder as if that root were `/`, and the last part of a path is never followed. So a
-//! link leads where it would lead in a Run, and nowhere else.
+//! The kernel resolves each folder as if that root were `/`, and the last component of a path is never
+//! followed. So a symlink leads where it would lead in a Run, and never to the host's files.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -21,34 +22,40 @@ use tar::EntryType;
 
 use super::compression::BUFFER_BYTES;
 use super::job::Meter;
-use super::tarball::{Member, Tarball, show};
-use super::{bad_image, unreadable};
+use super::tarball::{Member, Tarball, display_path};
+use super::{bad_image, read_error};
 use crate::model::{Error, Result};
 
 const MAX_DEPTH: usize = 256;
-/// A Run has the ids up to 65535.
+/// The owner of files whose uid or gid does not exist in a Run, which has only the ids up to 65535.
 const NOBODY: u16 = 65534;
+/// The prefix of a whiteout, which is a member that deletes the file of that name from the lower layers.
 const WHITEOUT: &[u8] = b".wh.";
+/// The name of the whiteout that deletes everything that the lower layers have in its folder.
 const OPAQUE: &[u8] = b".wh..wh..opq";
-const HOST_FAULTS: [Errno; 6] =
+/// The errors that are the host's fault, and not the image's.
+const HOST_ERRORS: [Errno; 6] =
     [Errno::IO, Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOSPC, Errno::ROFS];
-const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+const FOLDER_FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 
+/// The root filesystem of an image that is being built.
 pub struct Tree<'a> {
     root: OwnedFd,
     meter: &'a Meter<'a>,
-    /// What this layer has made, which its whiteouts spare: a hash of each one's folder and name.
-    fresh: HashSet<u64>,
+    /// The entries that the current layer has created, which its own whiteouts must not delete. Each is
+    /// stored as a hash of its folder and its name.
+    in_current_layer: HashSet<u64>,
     hasher: RandomState,
     buffer: Vec<u8>,
 }
 
 struct Folder {
     fd: OwnedFd,
-    /// From when it was opened.
+    /// The folder's status at the time when it was opened.
     stat: Stat,
 }
 
+/// Which entries a removal deletes: all of them, or only those that came from lower layers.
 #[derive(Clone, Copy, PartialEq)]
 enum Removal {
     All,
@@ -61,53 +68,54 @@ impl<'a> Tree<'a> {
         Ok(Self {
             root,
             meter,
-            fresh: HashSet::new(),
+            in_current_layer: HashSet::new(),
             hasher: RandomState::new(),
             buffer: vec![0; BUFFER_BYTES],
         })
     }
 
+    /// Applies one layer, given as an uncompressed tar stream.
     pub fn add_layer(&mut self, layer: impl Read) -> Result<()> {
         let mut tarball = Tarball::new(layer);
-        self.fresh.clear();
-        while let Some(member) = tarball.next().map_err(unreadable)? {
+        self.in_current_layer.clear();
+        while let Some(member) = tarball.next().map_err(read_error)? {
             self.meter.count_entry()?;
-            // Some of it may have been read ahead, and so counted.
-            self.meter.expect(member.size.saturating_sub(BUFFER_BYTES as u64))?;
+            // Up to one buffer of the content may have been read ahead, and so has been counted already.
+            self.meter.check_fits(member.size.saturating_sub(BUFFER_BYTES as u64))?;
             self.add(&member, &mut tarball).map_err(|error| match error.downcast::<Error>() {
                 Ok(typed) => typed,
                 Err(error)
-                    if Errno::from_io_error(&error).is_some_and(|errno| HOST_FAULTS.contains(&errno)) =>
+                    if Errno::from_io_error(&error).is_some_and(|errno| HOST_ERRORS.contains(&errno)) =>
                 {
                     anyhow::Error::from(error).context("unpack the image").into()
                 }
-                Err(error) => bad_image(format!("\"{}\": {error}", show(&member.path))),
+                Err(error) => bad_image(format!("\"{}\": {error}", display_path(&member.path))),
             })?;
         }
         Ok(())
     }
 
     fn add(&mut self, member: &Member, content: &mut impl Read) -> io::Result<()> {
-        let path = plain_path(&member.path)?;
+        let path = checked_path(&member.path)?;
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return match member.kind {
-                EntryType::Directory => describe(&self.root, member),
+                EntryType::Directory => apply_metadata(&self.root, member),
                 _ => Err(io::Error::other("the root must be a folder")),
             };
         };
         if let Some(target) = name.as_bytes().strip_prefix(WHITEOUT) {
-            return self.white_out(parent, (name.as_bytes() != OPAQUE).then(|| OsStr::from_bytes(target)));
+            return self.apply_whiteout(parent, (name.as_bytes() != OPAQUE).then(|| OsStr::from_bytes(target)));
         }
         let folder = self.make_folder(parent, 0)?;
-        let kept = member.kind.is_dir().then(|| folder.child(name)).transpose()?.flatten();
-        match kept {
-            Some(kept) => forget_attributes(&kept.fd).and_then(|()| describe(&kept.fd, member))?,
+        let existing = member.kind.is_dir().then(|| folder.child(name)).transpose()?.flatten();
+        match existing {
+            Some(existing) => clear_attributes(&existing.fd).and_then(|()| apply_metadata(&existing.fd, member))?,
             None => {
                 self.remove(&folder, name, Removal::All, 0)?;
                 self.create(&folder.fd, name, member, content)?;
             }
         }
-        self.fresh.insert(self.mark(&folder, name));
+        self.in_current_layer.insert(self.entry_key(&folder, name));
         folder.restore_time()
     }
 
@@ -125,16 +133,16 @@ impl<'a> Tree<'a> {
                 while let count @ 1.. = content.read(&mut self.buffer)? {
                     file.write_all(&self.buffer[..count])?;
                 }
-                describe(&file.into(), member)
+                apply_metadata(&file.into(), member)
             }
             EntryType::Directory => {
                 fs::mkdirat(folder, name, Mode::empty())?;
-                describe(&fs::openat(folder, name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?, member)
+                apply_metadata(&fs::openat(folder, name, FOLDER_FLAGS | OFlags::NOFOLLOW, Mode::empty())?, member)
             }
             EntryType::Fifo => {
                 fs::mknodat(folder, name, FileType::Fifo, Mode::empty(), 0)?;
                 let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                describe(&fs::openat(folder, name, flags, Mode::empty())?, member)
+                apply_metadata(&fs::openat(folder, name, flags, Mode::empty())?, member)
             }
             EntryType::Symlink => {
                 let (uid, gid) = owner(member);
@@ -143,11 +151,12 @@ impl<'a> Tree<'a> {
                 Ok(fs::utimensat(folder, name, &times(member.modified), AtFlags::SYMLINK_NOFOLLOW)?)
             }
             EntryType::Link => {
-                let target = plain_path(&member.link)?;
+                let target = checked_path(&member.link)?;
                 let (from, old_name) = target.parent().zip(target.file_name()).ok_or(Errno::PERM)?;
                 Ok(fs::linkat(self.open(from)?.fd, old_name, folder, name, AtFlags::empty())?)
             }
-            // A Run has its own /dev, and to an overlay some device nodes are orders.
+            // Devices are skipped. A Run has its own /dev, and overlayfs treats some device nodes as
+            // whiteouts.
             EntryType::Char | EntryType::Block => Ok(()),
             kind => {
                 Err(io::Error::other(format!("it is of the unknown kind {:?}", char::from(kind.as_byte()))))
@@ -155,8 +164,8 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Hides what lower layers have at `name`, or with no name in all of the folder.
-    fn white_out(&self, parent: &Path, name: Option<&OsStr>) -> io::Result<()> {
+    /// Deletes what the lower layers have at `name` in `parent`, or in all of `parent` if `name` is `None`.
+    fn apply_whiteout(&self, parent: &Path, name: Option<&OsStr>) -> io::Result<()> {
         if name.is_some_and(|name| name.is_empty() || name == "." || name == "..") {
             return Err(io::Error::other("this whiteout names no file"));
         }
@@ -166,7 +175,7 @@ impl<'a> Tree<'a> {
         };
         match name {
             Some(name) => self.remove(&folder, name, Removal::LowerLayers, 0)?,
-            None => self.empty(&folder, Removal::LowerLayers, 0)?,
+            None => self.remove_contents(&folder, Removal::LowerLayers, 0)?,
         }
         folder.restore_time()
     }
@@ -174,21 +183,22 @@ impl<'a> Tree<'a> {
     fn remove(&self, folder: &Folder, name: &OsStr, removal: Removal, depth: usize) -> io::Result<()> {
         let child = folder.child(name)?;
         if let Some(child) = &child {
-            self.empty(child, removal, depth + 1).and_then(|()| child.restore_time())?;
+            self.remove_contents(child, removal, depth + 1).and_then(|()| child.restore_time())?;
         }
         let flags = if child.is_some() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        let is_spared = removal == Removal::LowerLayers && self.fresh.contains(&self.mark(folder, name));
-        match (!is_spared).then(|| fs::unlinkat(&folder.fd, name, flags)) {
+        let must_stay = removal == Removal::LowerLayers && self.in_current_layer.contains(&self.entry_key(folder, name));
+        match (!must_stay).then(|| fs::unlinkat(&folder.fd, name, flags)) {
             Some(Ok(()) | Err(Errno::NOENT)) => Ok(()),
-            // What stays could be walked again by each of a million whiteouts, so it counts each time.
+            // An entry that stays could be visited again by each of a million whiteouts, so every visit is
+            // counted.
             None | Some(Err(Errno::NOTEMPTY)) => self.meter.count_entry().map_err(io::Error::other),
             Some(Err(error)) => Err(error.into()),
         }
     }
 
-    fn empty(&self, folder: &Folder, removal: Removal, depth: usize) -> io::Result<()> {
+    fn remove_contents(&self, folder: &Folder, removal: Removal, depth: usize) -> io::Result<()> {
         check_depth(depth)?;
-        // A folder never shrinks, so reading one that is empty can still be much work.
+        // A folder never shrinks on disk, so reading even an empty one can take much work. Count its size.
         let beyond_first_block = (folder.stat.st_size - folder.stat.st_blksize).max(0);
         self.meter.count_bytes(beyond_first_block as u64).map_err(io::Error::other)?;
         for entry in Dir::read_from(&folder.fd)? {
@@ -200,7 +210,8 @@ impl<'a> Tree<'a> {
         Ok(())
     }
 
-    /// Opens a folder, first making what is missing of it, even beyond a symlink.
+    /// Opens a folder, first creating any missing folders on its path, including the target of a dangling
+    /// symlink.
     fn make_folder(&self, path: &Path, depth: usize) -> io::Result<Folder> {
         match (self.open(path), path.parent()) {
             (Err(Errno::NOENT), Some(above)) => {
@@ -223,14 +234,15 @@ impl<'a> Tree<'a> {
 
     fn open(&self, path: &Path) -> rustix::io::Result<Folder> {
         let (path, resolve) = (Path::new(".").join(path), ResolveFlags::IN_ROOT | ResolveFlags::NO_XDEV);
-        // The kernel gives up on `..` if anything on the host was renamed or mounted meanwhile.
+        // Retry, because the kernel refuses to resolve `..` if anything on the host is renamed or mounted
+        // meanwhile.
         let attempts =
-            std::iter::repeat_with(|| fs::openat2(&self.root, &path, FOLDER, Mode::empty(), resolve));
+            std::iter::repeat_with(|| fs::openat2(&self.root, &path, FOLDER_FLAGS, Mode::empty(), resolve));
         let opened = attempts.take(1000).find(|opened| !matches!(opened, Err(Errno::AGAIN)));
         Folder::new(opened.unwrap_or(Err(Errno::AGAIN))?)
     }
 
-    fn mark(&self, folder: &Folder, name: &OsStr) -> u64 {
+    fn entry_key(&self, folder: &Folder, name: &OsStr) -> u64 {
         self.hasher.hash_one((folder.stat.st_ino, name))
     }
 }
@@ -240,22 +252,24 @@ impl Folder {
         Ok(Self { stat: fs::fstat(&fd)?, fd })
     }
 
-    /// Gives nothing if that is not a folder itself.
+    /// Opens the subfolder `name`. Returns `None` if it is missing or is not a folder, which includes a
+    /// symlink.
     fn child(&self, name: &OsStr) -> rustix::io::Result<Option<Self>> {
-        match fs::openat(&self.fd, name, FOLDER | OFlags::NOFOLLOW, Mode::empty()) {
+        match fs::openat(&self.fd, name, FOLDER_FLAGS | OFlags::NOFOLLOW, Mode::empty()) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
             opened => Self::new(opened?).map(Some),
         }
     }
 
-    /// A folder has the time that its own member gave it, whatever is put in it afterwards.
+    /// Restores the modification time that the folder had when it was opened. A folder must keep the time
+    /// from its own tar member, whatever is put in it afterwards.
     fn restore_time(&self) -> io::Result<()> {
         let modified = Timespec { tv_sec: self.stat.st_mtime, tv_nsec: self.stat.st_mtime_nsec as _ };
         Ok(fs::futimens(&self.fd, &times(modified))?)
     }
 }
 
-fn plain_path(bytes: &[u8]) -> io::Result<&Path> {
+fn checked_path(bytes: &[u8]) -> io::Result<&Path> {
     let path = Path::new(OsStr::from_bytes(bytes));
     check_depth(path.components().count())?;
     match path.components().any(|part| part == Component::ParentDir) {
@@ -272,30 +286,31 @@ fn check_depth(depth: usize) -> io::Result<()> {
     }
 }
 
-/// In this order, because a change of owner clears the setuid bits and the capabilities.
-fn describe(file: &OwnedFd, member: &Member) -> io::Result<()> {
+/// Gives `file` the owner, mode, attributes and time of `member`. The owner is set first, because changing it
+/// clears the setuid bits and the capabilities.
+fn apply_metadata(file: &OwnedFd, member: &Member) -> io::Result<()> {
     let (uid, gid) = owner(member);
     fs::fchown(file, uid, gid)?;
     fs::fchmod(file, Mode::from(member.mode))?;
-    for (name, value) in member.attributes.iter().filter(|(name, _)| is_kept(name) && !member.kind.is_fifo())
+    for (name, value) in member.attributes.iter().filter(|(name, _)| is_allowed_attribute(name) && !member.kind.is_fifo())
     {
         fs::fsetxattr(file, &name[..], value, XattrFlags::empty()).map_err(|error| {
-            io::Error::other(format!("its attribute {} cannot be set: {error}", show(name)))
+            io::Error::other(format!("its attribute {} cannot be set: {error}", display_path(name)))
         })?;
     }
     Ok(fs::futimens(file, &times(member.modified))?)
 }
 
-/// The rest are orders to an overlay or to the host's security modules.
-fn is_kept(attribute: &[u8]) -> bool {
+/// Whether an extended attribute is kept. The others would control overlayfs or the host's security modules.
+fn is_allowed_attribute(attribute: &[u8]) -> bool {
     attribute == b"security.capability"
         || (attribute.starts_with(b"user.") && !attribute.starts_with(b"user.overlay."))
 }
 
-fn forget_attributes(folder: &OwnedFd) -> io::Result<()> {
+fn clear_attributes(folder: &OwnedFd) -> io::Result<()> {
     let mut names = [0; 8192];
     let length = fs::flistxattr(folder, &mut names[..])?;
-    let mut names = names[..length].split(|byte| *byte == 0).filter(|name| is_kept(name));
+    let mut names = names[..length].split(|byte| *byte == 0).filter(|name| is_allowed_attribute(name));
     Ok(names.try_for_each(|name| fs::fremovexattr(folder, name))?)
 }
 

@@ -1,4 +1,7 @@
-//! The few requests that sandboxd makes of Firecracker. A guest may have taken it over, so the caller bounds each wait.
+//! A client for the few requests that sandboxd makes to Firecracker's HTTP API, to boot, save and restore
+//! guests.
+//!
+//! A guest may have compromised its Firecracker, so callers must put a timeout on every request.
 
 use std::io;
 use std::time::Duration;
@@ -17,13 +20,14 @@ use crate::model::clip;
 use crate::model::units::MIB;
 
 const MAX_RESPONSE_BYTES: usize = 64 << 10;
-/// Nobody but its own VMM ever sees it, so all guests can have the same.
+/// The guest's vsock address. Only the guest's own VMM sees it, so all guests can use the same one.
 const GUEST_CID: u32 = 3;
 
+/// A connection to the API socket of one Firecracker process.
 pub struct Api(SendRequest<Full<Bytes>>);
 
 impl Api {
-    /// Waits for a VMM that has just been started.
+    /// Connects to the VMM. If the VMM has just been started, this retries until it is listening.
     pub async fn connect(vmm: &Vmm) -> Result<Self> {
         let listening = async {
             let mut pause = Duration::from_millis(1);
@@ -44,14 +48,16 @@ impl Api {
         Ok(Self(sender))
     }
 
+    /// Configures the machine, its drives, its network device and vsock, and starts the guest's kernel.
     pub async fn boot(&mut self, shape: &Shape, kernel_arguments: &str) -> Result<()> {
-        // Untracked, a page that is not resident passes for untouched, and one that was swapped out would be lost.
+        // Without dirty-page tracking, a diff snapshot treats a page that is not resident as untouched, so a
+        // page that the host had swapped out would be lost.
         let has_swap = rustix::system::sysinfo().totalswap > 0;
         let machine = json!({ "vcpu_count": shape.vcpus, "mem_size_mib": shape.ram / MIB, "track_dirty_pages": has_swap });
         self.send(Method::PUT, "/machine-config", machine).await?;
         let source = json!({ "kernel_image_path": vmm::KERNEL, "initrd_path": vmm::INITRAMFS, "boot_args": kernel_arguments });
         self.send(Method::PUT, "/boot-source", source).await?;
-        // The guest knows them by their order.
+        // The guest identifies the drives by their order.
         for name in [vmm::IMAGE, vmm::DISK, vmm::COPIES] {
             let read_only = name != vmm::DISK;
             let drive = json!({ "drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only });
@@ -65,27 +71,30 @@ impl Api {
         self.send(Method::PUT, "/actions", json!({ "action_type": "InstanceStart" })).await
     }
 
-    /// Leaves the guest paused.
+    /// Saves a freshly booted guest as a template, and leaves it paused.
     pub async fn save_template(&mut self) -> Result<()> {
-        // Against a guest that was booted, not restored, a diff is whole: it leaves holes for pages that were
-        // never touched.
+        // A diff snapshot of a guest that was booted, and not restored, is complete. It has holes only for
+        // the pages that were never touched.
         self.pause_and_save("Diff", [vmm::STATE, vmm::MEMORY]).await
     }
 
-    /// Leaves the guest paused. `files` are for its state and its memory.
+    /// Saves the guest and leaves it paused. `files` are the paths for its state and its memory, in that
+    /// order.
     pub async fn pause_and_save(&mut self, kind: &str, files: [&str; 2]) -> Result<()> {
         self.send(Method::PATCH, "/vm", json!({ "state": "Paused" })).await?;
         let snapshot = json!({ "snapshot_type": kind, "snapshot_path": files[0], "mem_file_path": files[1] });
         self.send(Method::PUT, "/snapshot/create", snapshot).await
     }
 
-    /// Only after an attempt to save. After a bare pause, Firecracker 1.16.1 would wait for ever for the guest to
-    /// acknowledge a reset of vsock that it was never sent.
+    /// Resumes a paused guest. Call this only after an attempt to save. After a pause with no save,
+    /// Firecracker 1.16.1 waits forever for the guest to acknowledge a vsock reset that the guest was never
+    /// sent.
     pub async fn resume(&mut self) -> Result<()> {
         self.send(Method::PATCH, "/vm", json!({ "state": "Resumed" })).await
     }
 
-    /// The guest shares the file's pages with others until it writes to them.
+    /// Loads a saved guest and resumes it. The memory file is mapped copy-on-write, so guests share its
+    /// pages.
     pub async fn restore(&mut self) -> Result<()> {
         let memory = json!({ "backend_type": "File", "backend_path": vmm::MEMORY });
         let snapshot = json!({ "snapshot_path": vmm::STATE, "mem_backend": memory, "resume_vm": true });

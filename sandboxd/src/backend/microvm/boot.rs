@@ -1,4 +1,6 @@
-//! Boots a guest, and saves it as a template. Nothing of any Run is ever in that guest.
+//! Boots a guest and saves it as a template. `Microvms` calls this when no template fits a new Run.
+//!
+//! The guest never holds any data of a Run, so Runs of every tenant can be restored from the template.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -10,61 +12,64 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 
 use super::api::Api;
-use super::templates::{Destination, Saved};
+use super::templates::{Destination, SavedVm};
 use super::vmm::{self, Vmm, VmmFile};
-use super::{Order, guest, unavailable};
+use super::{BuildInputs, guest, unavailable};
 use crate::backend::blocking;
 use crate::backend::launch::AGENT;
-use crate::backend::site::Site;
+use crate::backend::host_context::HostContext;
 use crate::config::MicrovmConfig;
 use crate::host::disk;
 use crate::model::units::{GIB, format_duration};
 use crate::model::{Error, RunId};
 
 const KERNEL_ARGUMENTS: [&str; 4] = [
-    // Only errors, which are what tells why a Run was lost.
+    // Print only errors to the console, where they explain why a Run was lost.
     "console=ttyS0 quiet",
-    // Any fault of the kernel's ends the VMM at once.
+    // Make any kernel fault end the VMM at once.
     "oops=panic panic=-1 reboot=k",
-    // No time is spent on devices that are not there.
+    // Spend no time on devices that do not exist.
     "i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce",
-    // A self-test would hold up the boot, and a watchdog would wake an idle guest.
+    // Skip the self-tests, which would delay the boot, and the watchdog, which would wake an idle guest.
     "cryptomgr.notests nowatchdog",
 ];
 
-/// Memory is zeroed when it is freed, so that a snapshot holds nothing of a deleted file or an ended process.
+/// Kernel arguments that zero memory when it is freed, so that a snapshot holds no data from a deleted file
+/// or an exited process.
 const ZERO_FREED_MEMORY: &str = "init_on_free=1 init_on_alloc=0";
-/// A kernel that does so also writes to all its RAM as it boots, which a larger guest's host may have no room or time for.
+/// The largest memory cap for which freed memory is zeroed. With that setting the kernel also writes to all
+/// of its RAM as it boots, and for a larger guest the host may not have the memory or the time for that.
 const MAX_ZEROED_MEMORY: u64 = 2 * GIB;
 
 pub fn kernel_arguments(config: &MicrovmConfig) -> String {
     format!("{} {}", KERNEL_ARGUMENTS.join(" "), config.kernel_args)
 }
 
+/// Boots a guest of the requested shape, warms it up, and saves it to the files at `destination`.
 pub async fn make_template(
-    site: &Arc<Site>,
+    host: &Arc<HostContext>,
     config: &MicrovmConfig,
-    order: &Arc<Order>,
+    inputs: &Arc<BuildInputs>,
     destination: Destination,
-) -> Result<Saved> {
-    let (site, started) = (site.clone(), order.clone());
-    let (vmm, saved, began) = blocking(move || start(&site, &started, &destination)).await?;
+) -> Result<SavedVm> {
+    let (host, thread_inputs) = (host.clone(), inputs.clone());
+    let (vmm, saved, started) = blocking(move || start(&host, &thread_inputs, &destination)).await?;
     let boot_and_save = async {
         let mut api = Api::connect(&vmm).await?;
-        let zeroing = if order.shape.memory <= MAX_ZEROED_MEMORY { ZERO_FREED_MEMORY } else { "" };
-        api.boot(&order.shape, &format!("{zeroing} {}", kernel_arguments(config))).await?;
-        let init = guest::prepare(&vmm, &order.shape).await?;
-        tracing::info!(shape = %order.shape, millis = began.elapsed().as_millis(), "booted");
+        let zeroing = if inputs.shape.memory <= MAX_ZEROED_MEMORY { ZERO_FREED_MEMORY } else { "" };
+        api.boot(&inputs.shape, &format!("{zeroing} {}", kernel_arguments(config))).await?;
+        let init = guest::prepare(&vmm, &inputs.shape).await?;
+        tracing::info!(shape = %inputs.shape, millis = started.elapsed().as_millis(), "booted");
         guest::warm_up(&vmm, init).await?;
         api.save_template().await
     };
-    match within(config.boot_timeout, boot_and_save).await {
+    match with_timeout(config.boot_timeout, boot_and_save).await {
         Ok(()) => {
             vmm.destroy().await?;
-            // Firecracker has also written out the free memory that the guest zeroed at boot.
+            // Firecracker has also written out the free memory that the guest zeroed at boot. Make it holes.
             blocking(move || Ok(disk::punch_zeros(&saved.memory).map(|()| saved)?)).await
         }
-        Err(error) => Err(match vmm.abandon(error).await {
+        Err(error) => Err(match vmm.destroy_after_error(error).await {
             error if error.is::<Error>() => error,
             error => unavailable(format!(
                 "no guest could be booted, so KVM or the guest's kernel is unusable: {error:#}"
@@ -73,39 +78,42 @@ pub async fn make_template(
     }
 }
 
-pub async fn within<T>(boot_timeout: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let late =
+/// Runs `work`, and fails if it takes longer than `boot_timeout`.
+pub async fn with_timeout<T>(boot_timeout: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let timed_out =
         |_| anyhow!("it did not answer within microvm.boot_timeout, {}", format_duration(boot_timeout));
-    tokio::time::timeout(boot_timeout, work).await.map_err(late)?
+    tokio::time::timeout(boot_timeout, work).await.map_err(timed_out)?
 }
 
-/// The guest passes for a Run with no record, so that the next daemon sweeps it if this one is killed.
-fn start(site: &Site, order: &Order, destination: &Destination) -> Result<(Vmm, Saved, Instant)> {
-    let (shape, parts) = (&order.shape, &order.parts);
-    parts.programs.check_version()?;
-    let saved = Saved {
+/// Creates the template's files and starts a VMM. Also returns the time at which the VMM was started.
+///
+/// The VMM gets a Run's id and folder but no record, so the next daemon removes it if this daemon is killed.
+fn start(host: &HostContext, inputs: &BuildInputs, destination: &Destination) -> Result<(Vmm, SavedVm, Instant)> {
+    let (shape, artifacts) = (&inputs.shape, &inputs.artifacts);
+    artifacts.programs.check_version()?;
+    let saved = SavedVm {
         state: create(&destination.state)?,
         memory: create(&destination.memory)?,
-        disk: site.formatter.create(&destination.disk, shape.disk).context("make the disk")?,
+        disk: host.formatter.create(&destination.disk, shape.disk).context("make the disk")?,
     };
-    let (vmm, began) = site.build(&RunId::generate(&site.node), |footprint, lease| {
-        let initramfs = create(&footprint.dir.join("initramfs"))?;
-        write_initramfs(&initramfs, parts.initramfs.as_ref()).context("write the initramfs")?;
-        let no_copies = create(&footprint.dir.join("copies"))?;
+    let (vmm, started) = host.build(&RunId::generate(&host.node), |resources, lease| {
+        let initramfs = create(&resources.dir.join("initramfs"))?;
+        write_initramfs(&initramfs, artifacts.initramfs.as_ref()).context("write the initramfs")?;
+        let no_copies = create(&resources.dir.join("copies"))?;
         no_copies.set_len(shape.disk)?;
         let files = [
-            VmmFile::read(vmm::KERNEL, &parts.kernel),
-            VmmFile::read(vmm::INITRAMFS, &initramfs),
-            VmmFile::read(vmm::IMAGE, &parts.image),
-            VmmFile::write(vmm::DISK, &saved.disk),
-            VmmFile::read(vmm::COPIES, &no_copies),
-            VmmFile::write(vmm::STATE, &saved.state),
-            VmmFile::write(vmm::MEMORY, &saved.memory),
+            VmmFile::read_only(vmm::KERNEL, &artifacts.kernel),
+            VmmFile::read_only(vmm::INITRAMFS, &initramfs),
+            VmmFile::read_only(vmm::IMAGE, &artifacts.image),
+            VmmFile::writable(vmm::DISK, &saved.disk),
+            VmmFile::read_only(vmm::COPIES, &no_copies),
+            VmmFile::writable(vmm::STATE, &saved.state),
+            VmmFile::writable(vmm::MEMORY, &saved.memory),
         ];
-        let (caps, began) = (shape.host_caps(shape.vcpus.into()), Instant::now());
-        Ok((Vmm::start(site, footprint, lease, &parts.programs, &caps, &files)?, began))
+        let (caps, started) = (shape.host_caps(shape.vcpus.into()), Instant::now());
+        Ok((Vmm::start(host, resources, lease, &artifacts.programs, &caps, &files)?, started))
     })?;
-    Ok((vmm, saved, began))
+    Ok((vmm, saved, started))
 }
 
 fn create(path: &Path) -> Result<File> {
@@ -113,14 +121,16 @@ fn create(path: &Path) -> Result<File> {
     file.with_context(|| format!("make {}", path.display()))
 }
 
-/// The kernel unpacks one archive after another, and a later file replaces an earlier one.
+/// Writes an initramfs that holds the operator's `modules` archive, if any, followed by the agent as `/init`.
+/// The kernel unpacks the archives in order, and a later file replaces an earlier one of the same name.
 fn write_initramfs(mut to: &File, modules: Option<&File>) -> io::Result<()> {
     if let Some(mut modules) = modules {
         modules.rewind()?;
         let length = io::copy(&mut modules, &mut to)?;
         to.write_all(&[0; 4][..(length.next_multiple_of(4) - length) as usize])?;
     }
-    // Not readable, for the same reason as on the host.
+    // The agent is not readable, so that the workload cannot trace it. `Launcher::new` does the same on the
+    // host.
     let mut init = cpio::NewcBuilder::new("init").mode(libc::S_IFREG | 0o111).write(to, AGENT.len() as u32);
     init.write_all(AGENT)?;
     cpio::newc::trailer(init.finish()?).map(drop)

@@ -1,33 +1,37 @@
-//! Picks from a microVM's console what may tell why it was lost. The guest chooses that text.
+//! Extracts the lines of a microVM's console that may explain why it was lost.
+//!
+//! The VMM supervisor writes the console to a file, which `vmm` reads. The guest controls the text, so it is
+//! untrusted.
 
 use std::time::Duration;
 
 use crate::model::clip;
 
-/// Time enough for a dying VMM's last lines to reach the file.
-pub const DELAY: Duration = Duration::from_secs(1);
+/// How long to wait for a dying VMM's last lines to reach the console file.
+pub const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The keeper writes no more than this to the file.
-pub const BYTES: u64 = 16 << 10;
+/// The most that the VMM supervisor writes to the console file.
+pub const MAX_BYTES: u64 = 16 << 10;
 
-const LINES: usize = 5;
-const LINE_CHARS: usize = 160;
+const MAX_LINES: usize = 5;
+const MAX_LINE_CHARS: usize = 160;
 
-/// Whether Firecracker, or the guest's kernel, has logged that a request to the Run's disk failed. A guest that
-/// forges such a line only ends its own Run.
-pub fn tells_of_failed_write(console: &[u8]) -> bool {
+/// Whether Firecracker, or the guest's kernel, has logged that a request to the Run's disk failed. A guest
+/// that forges such a line only ends its own Run.
+pub fn reports_failed_write(console: &[u8]) -> bool {
     let text = String::from_utf8_lossy(console);
     text.contains("Failed to execute Out virtio block request") || text.contains("I/O error, dev vdb,")
 }
 
-/// On one line, and inert.
+/// Returns the console's last lines, and any kernel panic, joined on one line with control characters
+/// escaped.
 pub fn last_lines(console: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(console);
     let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-    let (earlier, last) = lines.split_at(lines.len().saturating_sub(LINES));
-    // A panic's reason comes before a long trace.
+    let (earlier, last) = lines.split_at(lines.len().saturating_sub(MAX_LINES));
+    // The reason for a panic is printed before a long trace, so it may not be among the last lines.
     let panic = earlier.iter().rfind(|line| line.contains("Kernel panic"));
-    let shown: Vec<_> = panic.into_iter().chain(last).map(|line| clip(line, LINE_CHARS)).collect();
+    let shown: Vec<_> = panic.into_iter().chain(last).map(|line| clip(line, MAX_LINE_CHARS)).collect();
     (!shown.is_empty()).then(|| format!("its console's last lines: {}", shown.join(" | ")))
 }
 

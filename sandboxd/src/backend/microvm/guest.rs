@@ -1,11 +1,14 @@
-//! Reaches into a guest over vsock, which Firecracker offers as a Unix socket.
+//! Talks to the programs inside a guest over vsock, which Firecracker exposes on the host as a Unix socket.
+//!
+//! A guest listens on two ports. Its init builds the jail, assigns it to a Run and freezes it. Its agent
+//! serves calls, as the agent of any jail does.
 
 use std::io;
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use sandboxd_proto::agent::control::Order;
+use sandboxd_proto::agent::control::Command;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{
     Assignment, BootEvent, Control, Empty, Identity, MachinePlan, Ready, Reply, Request, Start, VsockPort,
@@ -20,18 +23,19 @@ use super::vmm::{VSOCK_SOCKET, Vmm};
 use crate::backend::launch::boot_error;
 use crate::model::{limits, random_id};
 
-/// Firecracker's own is 1,023.
+/// The most connections that a Run may have to its guest, a little below Firecracker's limit of 1,023.
 pub const MAX_CONNECTIONS: usize = 1016;
-/// Room for a caveat about each mount, and no more: this ends up in the store.
+/// The size limit of init's `Ready` message, which ends up in the store. It has room for one caveat per
+/// mount.
 const MAX_READY_BYTES: usize = 16 << 10;
 
-/// Tries again for as long as the guest does not take the connection. The caller must bound that.
+/// Connects to `port`, and retries for as long as the guest does not accept. The caller must set a timeout.
 pub async fn connect(vmm: &Vmm, port: VsockPort) -> io::Result<UnixStream> {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
     let mut pause = Duration::from_millis(2);
     loop {
         match try_connect(vmm, port).await {
-            // The guest is not listening yet or was slow to answer, or the VMM has all the connections that it can.
+            // The guest is not listening yet or was slow to answer, or the VMM is at its connection limit.
             Err(error)
                 if [BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock].contains(&error.kind()) => {}
             outcome => return outcome,
@@ -44,7 +48,7 @@ pub async fn connect(vmm: &Vmm, port: VsockPort) -> io::Result<UnixStream> {
 async fn try_connect(vmm: &Vmm, port: VsockPort) -> io::Result<UnixStream> {
     let mut stream = vmm.connect(VSOCK_SOCKET).await?;
     stream.write_all(format!("CONNECT {}\n", port as u32).as_bytes()).await?;
-    // "OK PORT\n". Nothing can follow it before we have spoken.
+    // Firecracker answers "OK PORT\n". This cannot read past that line, because the guest never speaks first.
     let (mut answer, mut length) = ([0; 32], 0);
     while length < answer.len() && !answer[..length].ends_with(b"\n") {
         match stream.read(&mut answer[length..]).await? {
@@ -54,11 +58,11 @@ async fn try_connect(vmm: &Vmm, port: VsockPort) -> io::Result<UnixStream> {
     }
     match answer.starts_with(b"OK ") && answer[..length].ends_with(b"\n") {
         true => Ok(stream),
-        false => Err(io::Error::new(io::ErrorKind::InvalidData, "the VMM's answer makes no sense")),
+        false => Err(io::Error::new(io::ErrorKind::InvalidData, "the VMM's answer is malformed")),
     }
 }
 
-/// Has a guest that is booting build its jail. Returns the connection to its init.
+/// Tells a booting guest to build its jail, and checks that a call runs. Returns the connection to its init.
 pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<UnixStream> {
     let mut init = connect(vmm, VsockPort::Init).await.context("the guest stopped")?;
     let plan = MachinePlan {
@@ -68,21 +72,22 @@ pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<UnixStream> {
     };
     frame::write(&mut init, &plan).await?;
     await_ready(&mut init).await?;
-    call(vmm, &["/bin/true"]).await.context("try a call").map(|()| init)
+    run_command(vmm, &["/bin/true"]).await.context("try a call").map(|()| init)
 }
 
-/// Reads what most Runs use into pages that they will all share. An image need have none of it.
+/// Runs a shell and Python in the guest, so that their pages are in the template and are shared by all the
+/// Runs restored from it. It is not an error if the image lacks those programs.
 pub async fn warm_up(vmm: &Vmm, mut init: UnixStream) -> Result<()> {
     let script = "python3 -IBc 'import ctypes, fcntl, glob, json, select, signal, socket, subprocess'";
-    call(vmm, &["/bin/sh", "-c", script]).await.context("warm up")?;
+    run_command(vmm, &["/bin/sh", "-c", script]).await.context("warm up")?;
     frame::write(&mut init, &Empty {}).await?;
     await_ready(&mut init).await?;
-    // Init hangs up once it is waiting for its Run.
+    // Init closes the connection once it is waiting to be assigned to a Run.
     Ok(init.read(&mut [0]).await.map(drop)?)
 }
 
-/// Waits for it to end, however it does.
-async fn call(vmm: &Vmm, argv: &[&str]) -> io::Result<()> {
+/// Runs a command in the guest and waits for it to end. Its outcome is ignored.
+async fn run_command(vmm: &Vmm, argv: &[&str]) -> io::Result<()> {
     let start = Start {
         call_id: random_id(),
         argv: argv.iter().map(ToString::to_string).collect(),
@@ -99,41 +104,44 @@ async fn call(vmm: &Vmm, argv: &[&str]) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes a restored guest one Run's, with a clock and entropy of its own. Returns the time that it was given.
-pub async fn assign(vmm: &Vmm, assignment: Assignment, was_a_run: bool) -> Result<(SystemTime, Ready)> {
+/// Assigns a restored guest to a Run, and gives it the current time and fresh entropy. Returns that time.
+/// `from_snapshot` says that the guest was restored from a Run's snapshot, and not from a template.
+pub async fn assign(vmm: &Vmm, assignment: Assignment, from_snapshot: bool) -> Result<(SystemTime, Ready)> {
     let mut init = connect(vmm, VsockPort::Init).await.context("the restored guest stopped")?;
-    // As late as can be, because the guest's clock will be behind by as long as this takes to arrive.
+    // Read the clock as late as possible, because the guest's clock will lag by the time that this takes to
+    // arrive.
     let now = SystemTime::now();
     let assignment = Assignment {
         unix_time_nanos: now.duration_since(SystemTime::UNIX_EPOCH)?.as_nanos() as u64,
         entropy: rand::random::<[u8; 32]>().to_vec().into(),
         ..assignment
     };
-    match was_a_run {
-        true => frame::write(&mut init, &Control { order: Some(Order::Reassign(assignment)) }).await?,
+    match from_snapshot {
+        true => frame::write(&mut init, &Control { command: Some(Command::Reassign(assignment)) }).await?,
         false => frame::write(&mut init, &assignment).await?,
     }
     Ok((now, await_ready(&mut init).await?))
 }
 
+/// Tells the guest's init to freeze or thaw the workload, and waits until it has.
 pub async fn set_frozen(vmm: &Vmm, is_frozen: bool) -> Result<()> {
     let mut init = connect(vmm, VsockPort::Init).await.context("reach the guest's init")?;
-    frame::write(&mut init, &Control { order: Some(Order::Freeze(is_frozen)) }).await?;
+    frame::write(&mut init, &Control { command: Some(Command::Freeze(is_frozen)) }).await?;
     await_ready(&mut init).await.map(drop)
 }
 
-/// The parts of its disk that the guest says are unused. A guest that lies spoils only its own snapshot.
+/// Asks the guest which byte ranges of its disk are unused. A guest that lies damages only its own snapshot.
 pub async fn free_space(vmm: &Vmm) -> Result<Vec<Range<u64>>> {
     let mut init = connect(vmm, VsockPort::Init).await.context("reach the guest's init")?;
-    frame::write(&mut init, &Control { order: Some(Order::ListFreeSpace(true)) }).await?;
+    frame::write(&mut init, &Control { command: Some(Command::ListFreeSpace(true)) }).await?;
     let event = frame::read::<BootEvent>(&mut init, frame::MAX_REPLY_BYTES)
         .await
-        .context("hear from the guest's init")?;
+        .context("read from the guest's init")?;
     match event.kind {
         Some(boot_event::Kind::FreeSpace(free)) => {
             Ok(free.ranges.iter().map(|range| range.start..range.end).collect())
         }
-        // A guest with older guards does not know the question, and its whole disk is kept.
+        // An older init does not support this request, so its whole disk is kept.
         Some(boot_event::Kind::Failed(failure)) if failure.message.contains("too old for that") => {
             Ok(Vec::new())
         }
@@ -143,7 +151,7 @@ pub async fn free_space(vmm: &Vmm) -> Result<Vec<Range<u64>>> {
 }
 
 async fn await_ready(init: &mut UnixStream) -> Result<Ready> {
-    match frame::read::<BootEvent>(init, MAX_READY_BYTES).await.context("hear from the guest's init")?.kind {
+    match frame::read::<BootEvent>(init, MAX_READY_BYTES).await.context("read from the guest's init")?.kind {
         Some(boot_event::Kind::Ready(ready)) => Ok(ready),
         Some(boot_event::Kind::Failed(failure)) => Err(boot_error(&failure)),
         _ => bail!("the guest's init sent an unknown event"),

@@ -1,15 +1,23 @@
-//! The microVM: Firecracker under its jailer, with a jail inside the guest.
+//! The microVM backend: a guest that runs in Firecracker, which is itself confined by Firecracker's jailer.
+//! Inside the guest, the agent builds the same jail as it does on a host.
 //!
-//! No Run boots. The first of a shape has a guest booted and saved as a template, and each is restored from that.
+//! A Run's guest is restored and never booted. The first Run that needs a given image and [`Shape`] causes a
+//! guest to be booted and saved as a template. Each Run is then restored from that template, or from a
+//! snapshot.
+//!
+//! This file has the sequence that creates a microVM. `artifacts` finds the installed files, `shape` sizes
+//! the guest, `boot` makes a template, `templates` stores it, and `mount_copies` builds the drive for mounts.
+//! `vmm` runs the Firecracker process (the VMM), `api` calls its API, `console` reads its output, and `guest`
+//! talks to the programs in the guest. `sandbox` is a live microVM, and `snapshot` saves one.
 
 mod api;
 mod boot;
 mod console;
-mod copies;
+mod mount_copies;
 mod guest;
-mod parts;
+mod artifacts;
 mod sandbox;
-mod saving;
+mod snapshot;
 mod shape;
 mod templates;
 mod vmm;
@@ -23,58 +31,60 @@ use anyhow::{Context, Result};
 use sandboxd_proto::agent::{Assignment, JailMount};
 use tokio::sync::Semaphore;
 
-pub use self::parts::Parts;
-pub use self::parts::describe_installation;
+pub use self::artifacts::Artifacts;
+pub use self::artifacts::describe_installation;
 pub use self::sandbox::Microvm;
-pub use self::saving::check_snapshot;
+pub use self::snapshot::check_snapshot;
 pub use self::shape::Shape;
-pub use self::shape::share_of_host;
-use self::templates::{Saved, Template, Templates};
+pub use self::shape::host_reservation;
+use self::templates::{SavedVm, Template, Templates};
 use self::vmm::{Vmm, VmmFile};
-use super::footprint::text;
-use super::site::Site;
-use super::{Built, agent_settings, blocking, enforcement};
+use super::resources::path_to_string;
+use super::host_context::HostContext;
+use super::{BuiltSandbox, agent_settings, blocking, enforcement};
 use crate::config::MicrovmConfig;
 use crate::host::disk;
 use crate::model::{Enforcement, Error, Reason, RunId, RunSpec, unusable_snapshot};
 
-/// A boot takes whole CPUs, whatever share of one its Run asked for.
+/// How many templates may boot at once. A boot uses whole CPUs, even if its Run asked for a fraction of one.
 const MAX_BOOTS: usize = 2;
 
+/// Creates microVMs, and the templates that they are restored from.
 pub struct Microvms {
-    site: Arc<Site>,
+    host: Arc<HostContext>,
     pub config: Arc<MicrovmConfig>,
     templates: Arc<Templates>,
     boots: Semaphore,
 }
 
-/// All that one microVM is made from.
-struct Order {
+/// Everything that is needed to build one microVM.
+struct BuildInputs {
     id: RunId,
     spec: RunSpec,
     shape: Shape,
-    parts: Parts,
+    artifacts: Artifacts,
     mount_sources: Vec<OwnedFd>,
-    /// The folder of the Run's snapshot that it is a copy of.
+    /// The folder of the snapshot to restore. If this is `None`, the microVM is restored from a template.
     snapshot: Option<PathBuf>,
 }
 
 impl Microvms {
-    pub fn new(site: Arc<Site>, config: MicrovmConfig) -> Self {
+    pub fn new(host: Arc<HostContext>, config: MicrovmConfig) -> Self {
         let templates = Arc::new(Templates::new(config.template_dir.clone(), config.max_templates));
-        Self { site, config: Arc::new(config), templates, boots: Semaphore::new(MAX_BOOTS) }
+        Self { host, config: Arc::new(config), templates, boots: Semaphore::new(MAX_BOOTS) }
     }
 
-    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<Built> {
-        let (site, config, id, spec) = (self.site.clone(), self.config.clone(), id.clone(), spec.clone());
+    /// Builds a microVM from `snapshot`, or else from a template, which is first made if it does not exist.
+    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<BuiltSandbox> {
+        let (host, config, id, spec) = (self.host.clone(), self.config.clone(), id.clone(), spec.clone());
         let gather = move || {
-            let parts = Parts::open(&config, &site.images, &spec)?;
-            let mount_sources = if snapshot.is_some() { Vec::new() } else { site.open_mounts(&spec)? };
-            Ok(Order { id, shape: Shape::of(&spec.granted.caps), spec, parts, mount_sources, snapshot })
+            let artifacts = Artifacts::open(&config, &host.images, &spec)?;
+            let mount_sources = if snapshot.is_some() { Vec::new() } else { host.open_mounts(&spec)? };
+            Ok(BuildInputs { id, shape: Shape::for_caps(&spec.granted.caps), spec, artifacts, mount_sources, snapshot })
         };
-        let order = Arc::new(blocking(gather).await?);
-        if let Some(dir) = &order.snapshot {
-            return self.restore(&order, saving::open(dir)?).await?.map_err(|error| {
+        let inputs = Arc::new(blocking(gather).await?);
+        if let Some(dir) = &inputs.snapshot {
+            return self.restore(&inputs, snapshot::open(dir)?).await?.map_err(|error| {
                 match error.downcast::<Error>() {
                     Ok(typed) => typed.into(),
                     Err(error) => unusable_snapshot(format!("{error:#}")).into(),
@@ -84,21 +94,23 @@ impl Microvms {
 
         let mut is_second_try = false;
         loop {
-            let template = self.template_for(&order).await?;
-            let error = match self.restore(&order, template.open()?).await? {
+            let template = self.template_for(&inputs).await?;
+            let error = match self.restore(&inputs, template.open()?).await? {
                 Ok(built) => return Ok(built),
                 Err(error) => error,
             };
             if is_second_try || template.is_new || error.is::<Error>() {
                 return Err(error);
             }
-            // It may have been damaged, or be unfit for this host in a way that its name does not show.
+            // The template may be damaged, or may not suit this host for a reason that its fingerprint does
+            // not cover. Make it again, once.
             tracing::warn!(%template, "discarded: {error:#}");
             template.discard()?;
             is_second_try = true;
         }
     }
 
+    /// Removes the templates that are no longer worth keeping.
     pub async fn prune(&self) {
         let templates = self.templates.clone();
         if let Err(error) = blocking(move || templates.prune()).await {
@@ -106,13 +118,13 @@ impl Microvms {
         }
     }
 
-    async fn template_for(&self, order: &Arc<Order>) -> Result<Template> {
-        // A reference is no name for a file, and the fingerprint tells images apart.
-        let image = if order.spec.stored_image.is_some() { "stored" } else { &order.spec.image };
-        let name = format!("{image}-{}-{}", order.shape, order.parts.fingerprint);
+    async fn template_for(&self, inputs: &Arc<BuildInputs>) -> Result<Template> {
+        // An image reference is not a valid file name. The fingerprint already tells stored images apart.
+        let image = if inputs.spec.stored_image.is_some() { "stored" } else { &inputs.spec.image };
+        let name = format!("{image}-{}-{}", inputs.shape, inputs.artifacts.fingerprint);
         let make = async |files| {
-            let _turn = self.boots.acquire().await?;
-            boot::make_template(&self.site, &self.config, order, files).await
+            let _permit = self.boots.acquire().await?;
+            boot::make_template(&self.host, &self.config, inputs, files).await
         };
         let template = self.templates.get_or_make(&name, make).await?;
         if template.is_new {
@@ -122,35 +134,37 @@ impl Microvms {
         Ok(template)
     }
 
-    /// The inner error may be the fault of what was saved.
-    async fn restore(&self, order: &Arc<Order>, saved: Saved) -> Result<Result<Built>> {
-        let vmm = self.start_vmm(order, saved).await?;
-        Ok(match self.resume(order, &vmm).await {
+    /// Starts a VMM and restores `saved` in it. The outer error means that the VMM could not be started. The
+    /// inner error means that the restore failed, which may be the fault of the saved files.
+    async fn restore(&self, inputs: &Arc<BuildInputs>, saved: SavedVm) -> Result<Result<BuiltSandbox>> {
+        let vmm = self.start_vmm(inputs, saved).await?;
+        Ok(match self.resume(inputs, &vmm).await {
             Ok((start_time, enforcement)) => {
-                Ok(Built { sandbox: Box::new(Microvm::new(vmm)), enforcement, sockets: None, start_time })
+                Ok(BuiltSandbox { sandbox: Box::new(Microvm::new(vmm)), enforcement, sockets: None, start_time })
             }
-            Err(error) => Err(vmm.abandon(error).await),
+            Err(error) => Err(vmm.destroy_after_error(error).await),
         })
     }
 
-    async fn start_vmm(&self, order: &Arc<Order>, saved: Saved) -> Result<Vmm> {
-        let (site, order) = (self.site.clone(), order.clone());
+    /// Makes the Run's folder, disk and drive of mounts, and starts a VMM that has no guest yet.
+    async fn start_vmm(&self, inputs: &Arc<BuildInputs>, saved: SavedVm) -> Result<Vmm> {
+        let (host, inputs) = (self.host.clone(), inputs.clone());
         let start = move || {
-            site.build(&order.id, |footprint, lease| {
-                site.images.hold(&order.spec, &order.parts.image, &footprint.dir)?;
-                let disk = disk::copy(&saved.disk, &site.state.disk(&order.id), order.shape.disk)
+            host.build(&inputs.id, |resources, lease| {
+                host.images.hold(&inputs.spec, &inputs.artifacts.image, &resources.dir)?;
+                let disk = disk::copy(&saved.disk, &host.state.disk(&inputs.id), inputs.shape.disk)
                     .context("make the disk")?;
-                let (copies, caveats) = copies::make(&site, &order)?;
+                let (copies, caveats) = mount_copies::make_drive(&host, &inputs)?;
                 let files = [
-                    VmmFile::read(vmm::IMAGE, &order.parts.image),
-                    VmmFile::write(vmm::DISK, &disk),
-                    // With no mounts, any file of the right size will do. The guest never reads it.
-                    VmmFile::read(vmm::COPIES, copies.as_ref().unwrap_or(&saved.disk)),
-                    VmmFile::read(vmm::STATE, &saved.state),
-                    VmmFile::read(vmm::MEMORY, &saved.memory),
+                    VmmFile::read_only(vmm::IMAGE, &inputs.artifacts.image),
+                    VmmFile::writable(vmm::DISK, &disk),
+                    // Without mounts the guest never reads this drive, so any file of the right size will do.
+                    VmmFile::read_only(vmm::COPIES, copies.as_ref().unwrap_or(&saved.disk)),
+                    VmmFile::read_only(vmm::STATE, &saved.state),
+                    VmmFile::read_only(vmm::MEMORY, &saved.memory),
                 ];
-                let caps = order.shape.host_caps(order.spec.granted.caps.cpus);
-                let mut vmm = Vmm::start(&site, footprint, lease, &order.parts.programs, &caps, &files)?;
+                let caps = inputs.shape.host_caps(inputs.spec.granted.caps.cpus);
+                let mut vmm = Vmm::start(&host, resources, lease, &inputs.artifacts.programs, &caps, &files)?;
                 vmm.caveats.extend(caveats);
                 Ok(vmm)
             })
@@ -158,38 +172,39 @@ impl Microvms {
         blocking(start).await
     }
 
-    /// Returns when the Run's time began, and what is enforced on it.
-    async fn resume(&self, order: &Order, vmm: &Vmm) -> Result<(SystemTime, Enforcement)> {
+    /// Loads the saved guest and assigns it to the Run. Returns when the Run's ttl began, and what is
+    /// enforced.
+    async fn resume(&self, inputs: &BuildInputs, vmm: &Vmm) -> Result<(SystemTime, Enforcement)> {
         let restore = async { api::Api::connect(vmm).await?.restore().await };
         self.within_boot_timeout(restore).await.context("restore the microVM")?;
 
-        let granted = &order.spec.granted;
+        let granted = &inputs.spec.granted;
         let mounts = granted
             .mounts
             .iter()
-            .filter(|_| order.snapshot.is_none())
-            .map(|mount| JailMount { target: text(&mount.target), ..JailMount::default() });
+            .filter(|_| inputs.snapshot.is_none())
+            .map(|mount| JailMount { target: path_to_string(&mount.target), ..JailMount::default() });
         let assignment = Assignment {
-            settings: Some(agent_settings(&order.id, &order.spec)),
+            settings: Some(agent_settings(&inputs.id, &inputs.spec)),
             cpus: granted.caps.cpus,
             pids: granted.caps.pids,
             mounts: mounts.collect(),
             ..Assignment::default()
         };
         let (start_time, ready) =
-            self.within_boot_timeout(guest::assign(vmm, assignment, order.snapshot.is_some())).await?;
+            self.within_boot_timeout(guest::assign(vmm, assignment, inputs.snapshot.is_some())).await?;
         let unfiltered = (!vmm.has_seccomp_filter()).then(|| {
             "this Firecracker has no seccomp filter of its own; install an official release".to_owned()
         });
-        Ok((start_time, enforcement(ready, &vmm.footprint, vmm.caveats.iter().cloned().chain(unfiltered))))
+        Ok((start_time, enforcement(ready, &vmm.resources, vmm.caveats.iter().cloned().chain(unfiltered))))
     }
 
     async fn within_boot_timeout<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        boot::within(self.config.boot_timeout, work).await
+        boot::with_timeout(self.config.boot_timeout, work).await
     }
 }
 
-/// This host cannot make microVMs. There is never a jail in its place.
+/// Returns the error which says that this host cannot make microVMs. The daemon never falls back to a jail.
 fn unavailable(problem: impl std::fmt::Display) -> anyhow::Error {
-    Error::about(Reason::BackendUnavailable, "backend", problem).into()
+    Error::for_field(Reason::BackendUnavailable, "backend", problem).into()
 }

@@ -1,4 +1,4 @@
-//! One live microVM.
+//! Implements [`Sandbox`] for a live microVM, by delegating to `vmm`, `guest` and `snapshot`.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -6,17 +6,18 @@ use std::path::Path;
 
 use anyhow::Context;
 use async_trait::async_trait;
-use sandboxd_proto::FREEZE_PATIENCE;
-use sandboxd_proto::agent::{Measures, VsockPort};
+use sandboxd_proto::FREEZE_TIMEOUT;
+use sandboxd_proto::agent::{AgentUsage, VsockPort};
 use tokio::net::UnixStream;
 
 use super::shape::Shape;
 use super::vmm::Vmm;
-use super::{guest, saving};
-use crate::backend::footprint::Footprint;
-use crate::backend::{Sandbox, Writes, blocking};
+use super::{guest, snapshot};
+use crate::backend::resources::RunResources;
+use crate::backend::{Sandbox, WriteStatus, blocking};
 use crate::model::{Caps, RunUsage};
 
+/// A live microVM.
 pub struct Microvm(Vmm);
 
 impl Microvm {
@@ -24,8 +25,9 @@ impl Microvm {
         Self(vmm)
     }
 
-    pub(in crate::backend) fn adopt(footprint: &Footprint) -> io::Result<Option<Self>> {
-        Ok(Vmm::adopt(footprint)?.map(Self))
+    /// Takes over a microVM that an earlier daemon built. Returns `None` if it is no longer alive.
+    pub(in crate::backend) fn adopt(resources: &RunResources) -> io::Result<Option<Self>> {
+        Ok(Vmm::adopt(resources)?.map(Self))
     }
 }
 
@@ -35,8 +37,8 @@ impl Sandbox for Microvm {
         guest::connect(&self.0, VsockPort::Agent).await
     }
 
-    fn process(&self) -> BorrowedFd<'_> {
-        self.0.keeper.pidfd()
+    fn netns_pidfd(&self) -> BorrowedFd<'_> {
+        self.0.supervisor.pidfd()
     }
 
     fn max_connections(&self) -> Option<usize> {
@@ -48,56 +50,58 @@ impl Sandbox for Microvm {
         "its microVM stopped"
     }
 
-    fn last_words(&self) -> Option<String> {
-        self.0.last_words()
+    fn last_output(&self) -> Option<String> {
+        self.0.last_output()
     }
 
-    fn usage(&self, told: &Measures) -> RunUsage {
-        let cpu_time = self.0.footprint.cgroup.usage().cpu_time;
-        RunUsage { cpu_time, memory: told.memory_bytes, disk: 0, pids: told.pids, oom_kills: told.oom_kills }
+    fn usage(&self, reported: &AgentUsage) -> RunUsage {
+        let cpu_time = self.0.resources.cgroup.usage().cpu_time;
+        RunUsage { cpu_time, memory: reported.memory_bytes, disk: 0, pids: reported.pids, oom_kills: reported.oom_kills }
     }
 
     fn host_memory(&self) -> u64 {
-        self.0.footprint.cgroup.usage().memory
+        self.0.resources.cgroup.usage().memory
     }
 
-    /// Only the guest can see its cgroups.
-    fn call_is_gone(&self, _: u64) -> bool {
+    /// The host cannot see the guest's cgroups, so it accepts the agent's report.
+    fn call_cgroup_is_empty(&self, _: u64) -> bool {
         true
     }
 
     async fn set_frozen(&self, is_frozen: bool) -> anyhow::Result<()> {
-        let answered = tokio::time::timeout(2 * FREEZE_PATIENCE, guest::set_frozen(&self.0, is_frozen)).await;
+        let answered = tokio::time::timeout(2 * FREEZE_TIMEOUT, guest::set_frozen(&self.0, is_frozen)).await;
         answered.context("its guest did not answer")?
     }
 
-    /// By the host's freezer. Firecracker's own pause would break vsock, and is the VMM's word.
-    fn set_asleep(&self, is_asleep: bool) -> io::Result<()> {
-        self.0.footprint.cgroup.child("vmm").set_frozen(is_asleep)
+    /// Uses the host's cgroup freezer. Firecracker's own pause would break vsock, and would rely on an
+    /// untrusted VMM.
+    fn set_vmm_frozen(&self, is_frozen: bool) -> io::Result<()> {
+        self.0.resources.cgroup.child("vmm").set_frozen(is_frozen)
     }
 
-    /// The console lags and keeps only its end, so its silence proves nothing.
-    async fn check_writes(&self) -> Writes {
-        if self.0.has_logged_failed_write() { Writes::Failed } else { Writes::Unknown }
+    /// Never reports success, because the console lags and keeps only its last lines, so it can miss a
+    /// failure.
+    async fn check_writes(&self) -> WriteStatus {
+        if self.0.has_logged_failed_write() { WriteStatus::Failed } else { WriteStatus::Unknown }
     }
 
     async fn save(&self, caps: &Caps, dir: &Path) -> anyhow::Result<()> {
-        saving::save(&self.0, Shape::of(caps), dir).await
+        snapshot::save(&self.0, Shape::for_caps(caps), dir).await
     }
 
-    async fn recover_from_saving(&self, caps: &Caps) -> anyhow::Result<()> {
-        saving::recover(&self.0, Shape::of(caps)).await
+    async fn recover_interrupted_save(&self, caps: &Caps) -> anyhow::Result<()> {
+        snapshot::recover(&self.0, Shape::for_caps(caps)).await
     }
 
     async fn destroy(&self) -> anyhow::Result<()> {
-        let (footprint, keeper) = (self.0.footprint.clone(), self.0.keeper.clone());
+        let (resources, supervisor) = (self.0.resources.clone(), self.0.supervisor.clone());
         let kill = move || {
-            footprint.kill();
-            keeper.await_exit();
-            footprint.confirm_death().map(|()| (footprint, keeper))
+            resources.kill();
+            supervisor.wait_briefly_for_exit();
+            resources.confirm_death().map(|()| (resources, supervisor))
         };
-        let (footprint, keeper) = blocking(kill).await?;
-        self.0.footprint.teardown.begin(footprint, move || keeper.kill_and_reap()).await;
+        let (resources, supervisor) = blocking(kill).await?;
+        self.0.resources.teardown.begin(resources, move || supervisor.kill_and_reap()).await;
         Ok(())
     }
 }

@@ -1,8 +1,9 @@
-//! The folder of templates, which all the daemons on a host may share.
+//! Stores templates, which are the saved guests that Runs are restored from. All the daemons on a host may
+//! share the folder.
 //!
-//! Each template is a folder, and the lock on that folder says who has it: shared to restore from it, exclusive to
-//! make or remove it. It is whole once it has the file `state`, which comes last. A running microVM needs no
-//! lock, because it has the files open.
+//! Each template is a folder with a file lock. A shared lock is needed to restore from the template, and an
+//! exclusive lock to make or remove it. A template is complete once it has the file `state`, which is put in
+//! place last. A running microVM needs no lock, because it has the files open.
 
 use std::fmt;
 use std::fs::{self, File, Permissions};
@@ -18,34 +19,37 @@ use crate::host::ignore_missing;
 use crate::host::state_dir::{lock_folder, make_private_dir, make_trusted_dir};
 
 const EXTENSION: &str = "template";
-const UNUSED_LIFE: Duration = Duration::from_secs(24 * 3600);
-const LOCK_PAUSE: Duration = Duration::from_millis(50);
+const MAX_IDLE_TIME: Duration = Duration::from_secs(24 * 3600);
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 const STATE: &str = "state";
 const UNFINISHED_STATE: &str = "state.new";
 const MEMORY: &str = "memory";
 const DISK: &str = "disk";
 
+/// The folder that holds the templates.
 pub struct Templates {
     dir: PathBuf,
     max_count: usize,
 }
 
-/// It cannot be pruned for as long as this lives.
+/// A complete template with a shared lock, which keeps it from being pruned until this value is dropped.
 pub struct Template {
     path: PathBuf,
     folder: File,
+    /// Whether the call that returned this template also made it.
     pub is_new: bool,
 }
 
-/// A guest as it was saved, and its disk at that moment.
-pub struct Saved {
+/// The files of a saved guest: Firecracker's device and CPU state, the guest's memory, and its disk at that
+/// moment.
+pub struct SavedVm {
     pub state: File,
     pub memory: File,
     pub disk: File,
 }
 
-/// Where to save one.
+/// The paths at which to create the files of a [`SavedVm`].
 pub struct Destination {
     pub state: PathBuf,
     pub memory: PathBuf,
@@ -57,14 +61,15 @@ impl Templates {
         Self { dir, max_count }
     }
 
-    /// Of all who ask at once, one makes it and the rest wait.
+    /// Returns the template `name`, first calling `make` if it does not exist. If several callers ask at
+    /// once, one of them makes it and the others wait.
     pub async fn get_or_make(
         &self,
         name: &str,
-        make: impl AsyncFnOnce(Destination) -> Result<Saved>,
+        make: impl AsyncFnOnce(Destination) -> Result<SavedVm>,
     ) -> Result<Template> {
         make_trusted_dir(&self.dir, "microvm.template_dir")?;
-        // There each page that a guest writes would be charged to it twice.
+        // With a template on tmpfs, each page that a guest writes would be charged to that guest twice.
         ensure!(
             rustix::fs::statfs(&self.dir)?.f_type != libc::TMPFS_MAGIC,
             "microvm.template_dir {} is in memory; choose a folder on a disk",
@@ -74,24 +79,26 @@ impl Templates {
         loop {
             make_private_dir(&path)?;
             if let Some(folder) = lock_folder(&path, File::try_lock_shared)?
-                && is_whole(&path)
+                && is_complete(&path)
             {
                 folder.set_modified(SystemTime::now())?;
                 return Ok(Template { path, folder, is_new: false });
             }
             if let Some(folder) = lock_folder(&path, File::try_lock)?
-                && !is_whole(&path)
+                && !is_complete(&path)
             {
-                fill(&path, make).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
-                // Only a pruner could slip in between the two locks, and it would take the newest last.
+                make_in(&path, make).await.inspect_err(|_| drop(fs::remove_dir_all(&path)))?;
+                // Changing the lock is not atomic. Only a prune could take the template in between, and a
+                // prune removes the newest template last.
                 folder.lock_shared()?;
                 return Ok(Template { path, folder, is_new: true });
             }
-            tokio::time::sleep(LOCK_PAUSE).await;
+            tokio::time::sleep(LOCK_RETRY_INTERVAL).await;
         }
     }
 
-    /// Removes those that are half-made, long unused, or beyond the most recently used `max_count`.
+    /// Removes the templates that are incomplete, long unused, or not among the `max_count` most recently
+    /// used.
     pub fn prune(&self) -> Result<()> {
         let paths = fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut templates: Vec<_> = paths
@@ -104,8 +111,8 @@ impl Templates {
             make_trusted_dir(&self.dir, "microvm.template_dir")?;
         }
         templates.sort();
-        for (rank, (unused, path)) in templates.iter().enumerate() {
-            let is_wanted = || rank < self.max_count && *unused < UNUSED_LIFE && is_whole(path);
+        for (rank, (idle_time, path)) in templates.iter().enumerate() {
+            let is_wanted = || rank < self.max_count && *idle_time < MAX_IDLE_TIME && is_complete(path);
             if !is_wanted()
                 && let Some(_lock) = lock_folder(path, File::try_lock)?
                 && !is_wanted()
@@ -117,20 +124,21 @@ impl Templates {
     }
 }
 
-fn is_whole(path: &Path) -> bool {
+fn is_complete(path: &Path) -> bool {
     [STATE, MEMORY, DISK].iter().all(|name| path.join(name).exists())
 }
 
-async fn fill(path: &Path, make: impl AsyncFnOnce(Destination) -> Result<Saved>) -> Result<()> {
+/// Makes a template in the locked folder `path`, replacing the files of any earlier attempt.
+async fn make_in(path: &Path, make: impl AsyncFnOnce(Destination) -> Result<SavedVm>) -> Result<()> {
     let [state, memory, disk] = [UNFINISHED_STATE, MEMORY, DISK].map(|name| path.join(name));
     [&path.join(STATE), &state, &memory, &disk]
         .into_iter()
-        .try_for_each(|left| ignore_missing(fs::remove_file(left)))?;
+        .try_for_each(|leftover| ignore_missing(fs::remove_file(leftover)))?;
     let saved = make(Destination { state, memory, disk }).await?;
     let path = path.to_owned();
     blocking(move || {
         for file in [saved.state, saved.memory, saved.disk] {
-            // Every VMM reads them, and none may change them. The folder keeps everyone else out.
+            // Every VMM reads these files, and none may change them. The folder's mode keeps other users out.
             fchown(&file, Some(0), Some(0))?;
             file.set_permissions(Permissions::from_mode(0o444))?;
             file.sync_all()?;
@@ -141,14 +149,14 @@ async fn fill(path: &Path, make: impl AsyncFnOnce(Destination) -> Result<Saved>)
 }
 
 impl Template {
-    pub fn open(&self) -> Result<Saved> {
+    pub fn open(&self) -> Result<SavedVm> {
         let open = |name| File::open(self.path.join(name)).with_context(|| format!("open {name} of {self}"));
-        Ok(Saved { state: open(STATE)?, memory: open(MEMORY)?, disk: open(DISK)? })
+        Ok(SavedVm { state: open(STATE)?, memory: open(MEMORY)?, disk: open(DISK)? })
     }
 
-    /// Has the next who asks for it make it again.
+    /// Removes the template, so that the next caller who needs it makes it again.
     pub fn discard(self) -> io::Result<()> {
-        // Unless another has, and the name is already that of its successor.
+        // If another caller has already removed this folder, the path may now belong to its replacement.
         if self.folder.metadata()?.nlink() == 0 {
             Ok(())
         } else {

@@ -1,6 +1,8 @@
-//! One Firecracker process on the host, beneath its keeper (see the agent's `keeper` module).
+//! Starts, adopts and destroys one Firecracker process, which is the virtual machine monitor (VMM).
 //!
-//! A guest may have taken over its VMM, so nothing in the VMM's root is trusted.
+//! The daemon starts a supervisor (see the agent's `vmm_supervisor` module), which is PID 1 of new
+//! namespaces. The supervisor builds the VMM's root folder, runs Firecracker's jailer, and records the
+//! console. A guest may have compromised its VMM, so nothing in the VMM's root is trusted.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,20 +13,20 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate, openat};
-use sandboxd_proto::agent::{JailMount, KeeperPlan};
+use sandboxd_proto::agent::{JailMount, VmmSupervisorPlan};
 use tokio::net::UnixStream;
 
 use super::console;
-use super::parts::Programs;
+use super::artifacts::Programs;
 use crate::backend::blocking;
-use crate::backend::footprint::{Footprint, text};
+use crate::backend::resources::{RunResources, path_to_string};
 use crate::backend::launch::AgentProcess;
-use crate::backend::site::Site;
+use crate::backend::host_context::HostContext;
 use crate::host::uids::UidLease;
-use crate::host::{clone_mount, netns, path_of};
+use crate::host::{clone_mount, netns, proc_fd_path};
 use crate::model::{Caps, Error};
 
-// Names in the VMM's root. A template refers to its drives and its socket by them.
+// The names of the files in the VMM's root. A template refers to its drives and its socket by these names.
 pub const KERNEL: &str = "kernel";
 pub const INITRAMFS: &str = "initramfs";
 pub const IMAGE: &str = "image";
@@ -35,12 +37,15 @@ pub const MEMORY: &str = "memory";
 pub const API_SOCKET: &str = "api.sock";
 pub const VSOCK_SOCKET: &str = "vsock.sock";
 
-/// The jailer wants an id for its folder. That folder is the Run's own, so one id serves all.
+/// The jailer requires an id, which it uses as a folder name. That folder is inside the Run's own, so all
+/// Runs can use the same id.
 const JAILER_ID: &str = "vm";
-/// In a Run's folder: a symlink whose text is the path of the VMM's root as the keeper sees it.
+/// A symlink in the Run's folder, whose target is the path of the VMM's root in the supervisor's mount
+/// namespace.
 const ROOT_LINK: &str = "vmm-root";
 const CONSOLE: &str = "console";
 
+/// A file that is mounted into the VMM's root as `name`.
 pub struct VmmFile<'a> {
     name: &'static str,
     file: &'a File,
@@ -48,45 +53,51 @@ pub struct VmmFile<'a> {
 }
 
 impl<'a> VmmFile<'a> {
-    /// Anyone must be allowed to read it.
-    pub fn read(name: &'static str, file: &'a File) -> Self {
+    /// A file that the VMM can only read. It must be world-readable, because the VMM has its own uid.
+    pub fn read_only(name: &'static str, file: &'a File) -> Self {
         Self { name, file, writable: false }
     }
 
-    /// It becomes the VMM's.
-    pub fn write(name: &'static str, file: &'a File) -> Self {
+    /// A file that the VMM can write. [`Vmm::start`] makes the VMM's uid its owner.
+    pub fn writable(name: &'static str, file: &'a File) -> Self {
         Self { name, file, writable: true }
     }
 }
 
+/// A running Firecracker process and its supervisor.
 pub struct Vmm {
-    pub footprint: Footprint,
+    pub resources: RunResources,
+    /// Limitations that were found while building, which are reported in the Run's `Enforcement`.
     pub caveats: Vec<String>,
-    pub keeper: Arc<AgentProcess>,
+    pub supervisor: Arc<AgentProcess>,
+    /// The VMM's root folder, which holds its sockets.
     pub root: OwnedFd,
 }
 
 impl Vmm {
+    /// Starts a supervisor and a VMM under `caps`, with `files` in the VMM's root. The VMM has no guest yet.
+    /// This blocks.
     pub fn start(
-        site: &Site,
-        footprint: &Footprint,
+        host: &HostContext,
+        resources: &RunResources,
         lease: UidLease,
         programs: &Programs,
         caps: &Caps,
         files: &[VmmFile],
     ) -> Result<Self> {
-        footprint.cgroup.create_for_vmm()?;
-        let caveats = footprint.cgroup.set_caps(caps)?.into_iter().collect();
+        // The cgroup is capped before any process is in it, so that the VMM is limited from its start.
+        resources.cgroup.create_for_vmm()?;
+        let caveats = resources.cgroup.set_caps(caps)?.into_iter().collect();
         let program = programs.firecracker.file_name().unwrap_or_default();
-        let root_dir = footprint.dir.join(program).join(JAILER_ID).join("root");
-        std::os::unix::fs::symlink(&root_dir, footprint.dir.join(ROOT_LINK))?;
+        let root_dir = resources.dir.join(program).join(JAILER_ID).join("root");
+        std::os::unix::fs::symlink(&root_dir, resources.dir.join(ROOT_LINK))?;
         let saves_memory = files.iter().any(|file| file.name == MEMORY && file.writable);
         let largest_file = if saves_memory { caps.disk.max(caps.memory) } else { caps.disk };
-        let plan = KeeperPlan {
-            argv: command_line(programs, &footprint.dir, lease.base(), largest_file),
-            keeper_uid: lease.agent_uid(),
-            staging_dir: text(&footprint.dir),
-            root_dir: text(&root_dir),
+        let plan = VmmSupervisorPlan {
+            argv: command_line(programs, &resources.dir, lease.base(), largest_file),
+            supervisor_uid: lease.agent_uid(),
+            staging_dir: path_to_string(&resources.dir),
+            root_dir: path_to_string(&root_dir),
             files: files
                 .iter()
                 .map(|file| JailMount {
@@ -95,14 +106,15 @@ impl Vmm {
                     ..JailMount::default()
                 })
                 .collect(),
-            cgroup: Some(footprint.outer_cgroup()),
-            tethered: site.launcher.tethered,
+            cgroup: Some(resources.outer_cgroup()),
+            exit_with_parent: host.launcher.exit_with_parent,
         };
-        let launch = site.launcher.begin("keeper", &plan)?;
+        let launch = host.launcher.begin("keeper", &plan)?;
 
-        let console = File::create(footprint.dir.join(CONSOLE))?;
-        // With its space taken now, the console can tell of a full disk. Without it the Run works all the same.
-        let _ = fallocate(&console, FallocateFlags::KEEP_SIZE, 0, console::BYTES);
+        let console = File::create(resources.dir.join(CONSOLE))?;
+        // Allocate the console's space now, so that it can still report errors when the state disk is full.
+        // The Run works even if this fails.
+        let _ = fallocate(&console, FallocateFlags::KEEP_SIZE, 0, console::MAX_BYTES);
         let mut handles = vec![console.into()];
         for VmmFile { name, file, writable } in files {
             if *writable {
@@ -110,37 +122,39 @@ impl Vmm {
             }
             handles.push(clone_mount(file).with_context(|| format!("give the VMM its {name}"))?);
         }
-        let (keeper, ..) = launch.finish(&handles.iter().map(AsFd::as_fd).collect::<Vec<_>>(), |_| Ok(()))?;
-        let root = open_root(footprint, &keeper).inspect_err(|_| keeper.kill_and_reap());
+        let (supervisor, ..) = launch.finish(&handles.iter().map(AsFd::as_fd).collect::<Vec<_>>(), |_| Ok(()))?;
+        let root = open_root(resources, &supervisor).inspect_err(|_| supervisor.kill_and_reap());
         let root = root
-            .with_context(|| format!("the jailer failed: {}", read_console(footprint).unwrap_or_default()))?;
-        netns::within(keeper.pidfd(), || netns::wire_vmm(lease.base()))
-            .inspect_err(|_| keeper.kill_and_reap())?;
-        Ok(Self { footprint: footprint.clone(), caveats, keeper: Arc::new(keeper), root })
+            .with_context(|| format!("the jailer failed: {}", read_console(resources).unwrap_or_default()))?;
+        // The tap device comes last, because its network namespace is created with the supervisor.
+        netns::within(supervisor.pidfd(), || netns::wire_vmm(lease.base()))
+            .inspect_err(|_| supervisor.kill_and_reap())?;
+        Ok(Self { resources: resources.clone(), caveats, supervisor: Arc::new(supervisor), root })
     }
 
-    /// Takes over an earlier daemon's, if it still lives.
-    pub fn adopt(footprint: &Footprint) -> io::Result<Option<Self>> {
-        let Some(keeper) = AgentProcess::find(footprint)? else { return Ok(None) };
-        let root = match open_root(footprint, &keeper) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound || keeper.has_exited() => return Ok(None),
+    /// Takes over a VMM that an earlier daemon started. Returns `None` if it is no longer alive.
+    pub fn adopt(resources: &RunResources) -> io::Result<Option<Self>> {
+        let Some(supervisor) = AgentProcess::find(resources)? else { return Ok(None) };
+        let root = match open_root(resources, &supervisor) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound || supervisor.has_exited() => return Ok(None),
             root => root?,
         };
-        Ok(Some(Self { footprint: footprint.clone(), caveats: Vec::new(), keeper: Arc::new(keeper), root }))
+        Ok(Some(Self { resources: resources.clone(), caveats: Vec::new(), supervisor: Arc::new(supervisor), root }))
     }
 
-    /// The VMM could make the name a symlink to any socket of the host's, so none is followed.
+    /// Connects to a socket in the VMM's root. No symlink is followed, because the VMM could replace the
+    /// socket with a link to any socket on the host.
     pub async fn connect(&self, socket: &str) -> io::Result<UnixStream> {
         let socket =
             openat(&self.root, socket, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-        UnixStream::connect(path_of(&socket)).await
+        UnixStream::connect(proc_fd_path(&socket)).await
     }
 
     pub async fn exited(&self) {
-        self.keeper.exited().await;
+        self.supervisor.exited().await;
     }
 
-    /// Does `work`, but fails as soon as the VMM has gone.
+    /// Runs `work`, but fails as soon as the VMM exits.
     pub async fn while_alive<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
@@ -149,70 +163,76 @@ impl Vmm {
         }
     }
 
-    pub fn last_words(&self) -> Option<String> {
-        read_console(&self.footprint).or_else(|| self.keeper.last_words())
+    /// Returns the last lines of the console, or else of the supervisor's stderr.
+    pub fn last_output(&self) -> Option<String> {
+        read_console(&self.resources).or_else(|| self.supervisor.last_output())
     }
 
     pub fn has_logged_failed_write(&self) -> bool {
-        fs::read(self.footprint.dir.join(CONSOLE)).is_ok_and(|text| console::tells_of_failed_write(&text))
+        fs::read(self.resources.dir.join(CONSOLE)).is_ok_and(|text| console::reports_failed_write(&text))
     }
 
-    /// Of its own, beyond any that it inherited from the daemon. Only one that was built with musl has.
+    /// Whether the VMM has installed a seccomp filter, beyond any that it inherited from the daemon.
+    /// Firecracker does so only if it was built with musl.
     pub fn has_seccomp_filter(&self) -> bool {
         let filters = |pid: i32| {
             let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
             status.lines().find_map(|line| line.strip_prefix("Seccomp_filters:")?.trim().parse::<u32>().ok())
         };
-        let own = self.footprint.cgroup.child("vmm").processes().pop().and_then(filters);
-        own.zip(filters(self.keeper.pid.as_raw_pid())).is_some_and(|(own, inherited)| own > inherited)
+        let own = self.resources.cgroup.child("vmm").processes().pop().and_then(filters);
+        own.zip(filters(self.supervisor.pid.as_raw_pid())).is_some_and(|(own, inherited)| own > inherited)
     }
 
-    /// Returns once nothing is left of it, so its id can be used again.
+    /// Kills the VMM and waits until all of its resources are removed, so that the Run's id can be used
+    /// again.
     pub async fn destroy(&self) -> Result<()> {
-        let (footprint, keeper) = (self.footprint.clone(), self.keeper.clone());
-        blocking(move || footprint.remove().map(|()| keeper.kill_and_reap())).await
+        let (resources, supervisor) = (self.resources.clone(), self.supervisor.clone());
+        blocking(move || resources.remove().map(|()| supervisor.kill_and_reap())).await
     }
 
-    /// Destroys one that could not be finished. Returns the error, with what the console has to say of it.
-    pub async fn abandon(self, error: anyhow::Error) -> anyhow::Error {
-        let is_the_requests_fault = error.is::<Error>();
-        if !is_the_requests_fault {
-            // If it is dying, its last lines are still on their way.
-            let _ = tokio::time::timeout(console::DELAY, self.exited()).await;
+    /// Destroys a VMM whose build failed with `error`. Returns that error with the console's last lines
+    /// added, unless the request for the Run was at fault.
+    pub async fn destroy_after_error(self, error: anyhow::Error) -> anyhow::Error {
+        let is_request_error = error.is::<Error>();
+        if !is_request_error {
+            // If the VMM is dying, its last lines may not have reached the console file yet.
+            let _ = tokio::time::timeout(console::FLUSH_TIMEOUT, self.exited()).await;
         }
-        let last_words = self.last_words().filter(|_| !is_the_requests_fault);
+        let last_output = self.last_output().filter(|_| !is_request_error);
         if let Err(error) = self.destroy().await {
             tracing::error!("cannot clean up after a failed create: {error:#}");
         }
-        match last_words {
-            Some(words) => anyhow!("{error:#}; {words}"),
+        match last_output {
+            Some(output) => anyhow!("{error:#}; {output}"),
             None => error,
         }
     }
 }
 
+/// Returns the jailer's command line, which ends with the arguments for Firecracker.
 fn command_line(programs: &Programs, base_dir: &Path, uid: u32, largest_file: u64) -> Vec<String> {
     let jailer_options = [
         ("--id", JAILER_ID.into()),
-        ("--exec-file", text(&programs.firecracker)),
+        ("--exec-file", path_to_string(&programs.firecracker)),
         ("--uid", uid.to_string()),
         ("--gid", uid.to_string()),
-        ("--chroot-base-dir", text(base_dir)),
+        ("--chroot-base-dir", path_to_string(base_dir)),
         ("--resource-limit", format!("fsize={largest_file}")),
     ];
     let jailer_options = jailer_options.into_iter().flat_map(|(name, value)| [name.into(), value]);
     let firecracker_options = ["--", "--api-sock", API_SOCKET, "--level", "Error"].map(String::from);
-    [text(&programs.jailer)].into_iter().chain(jailer_options).chain(firecracker_options).collect()
+    [path_to_string(&programs.jailer)].into_iter().chain(jailer_options).chain(firecracker_options).collect()
 }
 
-/// It is mounted only where the keeper can see it. The VMM has no way to its parents, so they can be trusted.
-fn open_root(footprint: &Footprint, keeper: &AgentProcess) -> io::Result<OwnedFd> {
-    let in_keeper = fs::read_link(footprint.dir.join(ROOT_LINK))?;
-    let root = File::open(PathBuf::from(format!("/proc/{}/root{}", keeper.pid, in_keeper.display())))?;
-    // Or else the number may have been another's by then.
-    if keeper.has_exited() { Err(io::ErrorKind::NotFound.into()) } else { Ok(root.into()) }
+/// Opens the VMM's root through /proc, because it is mounted only in the supervisor's namespace. The VMM
+/// cannot reach the folders above its root, so the path can be trusted.
+fn open_root(resources: &RunResources, supervisor: &AgentProcess) -> io::Result<OwnedFd> {
+    let path_in_supervisor = fs::read_link(resources.dir.join(ROOT_LINK))?;
+    let root = File::open(PathBuf::from(format!("/proc/{}/root{}", supervisor.pid, path_in_supervisor.display())))?;
+    // If the supervisor has exited, its pid may have belonged to another process when the root was opened.
+    if supervisor.has_exited() { Err(io::ErrorKind::NotFound.into()) } else { Ok(root.into()) }
 }
 
-fn read_console(footprint: &Footprint) -> Option<String> {
-    console::last_lines(&fs::read(footprint.dir.join(CONSOLE)).ok()?)
+fn read_console(resources: &RunResources) -> Option<String> {
+    console::last_lines(&fs::read(resources.dir.join(CONSOLE)).ok()?)
 }

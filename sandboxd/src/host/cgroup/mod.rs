@@ -1,17 +1,22 @@
-//! Cgroups, on hosts with v2 alone and on hybrid ones.
+//! Creates, measures, freezes and removes the cgroups of Runs, for the backends.
+//!
+//! `root` finds the place for the daemon's root cgroup, `caps` writes the limits, and `file_locks` counts the
+//! locks that a cgroup holds. The tree looks like this:
 //!
 //! ```text
-//! sandboxd-HASH/            one daemon's root
-//!   RUN/                    outer: the Run's caps, and room for the agent
-//!     agent/
-//!     workload/             the Run's caps exactly
-//!       call-N/             made by the agent
-//!   RUN/                    a microVM: its caps, and room for the guest's kernel and the VMM
-//!     agent/  vmm/          its keeper, and Firecracker
+//! sandboxd-HASH/            the root of one daemon
+//!   RUN/                    a jail's outer cgroup, limited to the Run's caps plus room for the agent
+//!     agent/                the agent
+//!     workload/             limited to exactly the Run's caps
+//!       call-N/             one call; the agent makes these
+//!   RUN/                    a microVM, limited to the Run's caps plus room for its kernel and VMM
+//!     agent/                the VMM supervisor
+//!     vmm/                  Firecracker
 //! ```
 //!
-//! Every host has the v2 tree, which gives killing, emptiness and CPU time. On a hybrid host the caps are in
-//! v1 trees of the same shape.
+//! Every supported host has the cgroup v2 tree, which is used to kill a Run, to see that it is empty, and to
+//! measure CPU time. A hybrid host has its controllers in v1 trees, so there the caps are set in v1 cgroups
+//! with the same paths.
 
 mod caps;
 pub mod file_locks;
@@ -32,11 +37,12 @@ use crate::model::RunUsage;
 
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
-/// One cgroup, as its folder in each tree.
+/// One cgroup, represented by its folder in each cgroup tree.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cgroup {
+    /// The folder in the v2 tree.
     pub unified: PathBuf,
-    /// By controller. Empty on a v2 host.
+    /// The folder in each controller's v1 tree. This is empty on a host that has only v2.
     pub legacy: BTreeMap<String, PathBuf>,
 }
 
@@ -55,7 +61,7 @@ impl Cgroup {
         self.legacy.values().chain([&self.unified])
     }
 
-    /// The folder that has a controller's files.
+    /// Returns the folder that has the files of `controller`.
     fn dir(&self, controller: &str) -> &Path {
         self.legacy.get(controller).unwrap_or(&self.unified)
     }
@@ -66,13 +72,16 @@ impl Cgroup {
             .try_for_each(|dir| fs::create_dir_all(dir).with_context(|| format!("make {}", dir.display())))
     }
 
-    /// Makes `agent` and `workload`. The agent's uid gets to make cgroups in `workload` and to start processes
-    /// in them. Every file that holds a cap stays root's.
+    /// Makes a jail's cgroup with its children `agent` and `workload`.
+    ///
+    /// The agent's uid is allowed to make cgroups in `workload` and to start processes in them. The files
+    /// that hold the Run's caps still belong to root, so even the agent cannot raise them.
     pub fn create_for_agent(&self, agent_uid: u32) -> Result<()> {
         let workload = self.child("workload");
         workload.create()?;
         fs::create_dir(self.unified.join("agent"))?;
-        // The kernel asks for write access to `cgroup.procs` of the common ancestor.
+        // To start a process in another cgroup, the kernel requires write access to `cgroup.procs` in the
+        // common ancestor of the two cgroups.
         let mut delegated = vec![self.unified.join("cgroup.procs"), workload.unified.clone()];
         if !self.is_v2() {
             delegated.extend([
@@ -87,13 +96,14 @@ impl Cgroup {
         delegated.iter().try_for_each(delegate)
     }
 
-    /// Makes `agent` and `vmm`, which share this cgroup's caps.
+    /// Makes a microVM's cgroup with its children `agent` and `vmm`, which share its caps.
     pub fn create_for_vmm(&self) -> Result<()> {
         self.create()?;
         Ok(["agent", "vmm"].iter().try_for_each(|name| fs::create_dir(self.unified.join(name)))?)
     }
 
-    /// Whether no process is in it or beneath it. One that has been removed is empty.
+    /// Whether this cgroup and its descendants have no processes. A cgroup that has been removed counts as
+    /// empty.
     pub fn is_empty(&self) -> bool {
         match fs::read_to_string(self.unified.join("cgroup.events")) {
             Ok(events) => counter(&events, "populated") == Some(0),
@@ -107,7 +117,7 @@ impl Cgroup {
         read(&self.unified, "cgroup.procs").lines().filter_map(|pid| pid.parse().ok()).collect()
     }
 
-    /// Lists the threads in the cgroups directly beneath it.
+    /// Lists the threads in this cgroup's direct children.
     pub fn threads(&self) -> Vec<i32> {
         let lists = children(&self.unified).into_iter().map(|child| read(&child, "cgroup.threads"));
         lists
@@ -115,13 +125,13 @@ impl Cgroup {
             .collect()
     }
 
-    /// The disk is not a cgroup's to know, and is left at zero.
+    /// Returns the cgroup's usage. A cgroup does not measure disk space, so that field is zero.
     pub fn usage(&self) -> RunUsage {
         let number = |controller, file| read(self.dir(controller), file).trim().parse().unwrap_or(0);
         let oom_kills = if self.is_v2() {
             counter(&read(&self.unified, "memory.events"), "oom_kill").unwrap_or(0)
         } else {
-            // v1 counts a kill only in the cgroup of its victim.
+            // Cgroup v1 counts an OOM kill only in the victim's own cgroup, so sum over the children.
             let kills = |dir: PathBuf| counter(&read(&dir, "memory.oom_control"), "oom_kill");
             children(self.dir("memory")).into_iter().filter_map(kills).sum()
         };
@@ -136,7 +146,7 @@ impl Cgroup {
         }
     }
 
-    /// Only asks for it. A frozen process can still be killed.
+    /// Asks the kernel to freeze or thaw the cgroup, and does not wait. A frozen process can still be killed.
     pub fn set_frozen(&self, is_frozen: bool) -> io::Result<()> {
         fs::write(self.unified.join("cgroup.freeze"), if is_frozen { "1" } else { "0" })
     }
@@ -145,26 +155,29 @@ impl Cgroup {
         counter(&read(&self.unified, "cgroup.events"), "frozen") == Some(1)
     }
 
-    /// Sends SIGKILL to every process in it and beneath it.
+    /// Sends SIGKILL to every process in this cgroup and its descendants.
     pub fn kill(&self) -> io::Result<()> {
         ignore_missing(fs::write(self.unified.join("cgroup.kill"), "1"))
     }
 
-    /// Kills what is in it, and waits until that is gone.
-    pub fn await_death(&self, patience: Duration) -> Result<()> {
-        persist(patience, || self.check_dead()).with_context(|| format!("empty {}", self.unified.display()))
+    /// Kills the cgroup's processes, and blocks until they are gone.
+    pub fn kill_and_wait(&self, timeout: Duration) -> Result<()> {
+        retry(timeout, || self.kill_unless_empty()).with_context(|| format!("empty {}", self.unified.display()))
     }
 
-    /// The same, and then removes it with all beneath it.
-    pub fn destroy(&self, patience: Duration) -> Result<()> {
-        // The check each time round, because a launcher that outlived its daemon may still be adding a process.
-        persist(patience, || {
-            self.check_dead().and_then(|()| self.dirs().try_for_each(|dir| remove_tree(dir)))
+    /// Kills the cgroup's processes, blocks until they are gone, and removes the cgroup and its descendants.
+    pub fn destroy(&self, timeout: Duration) -> Result<()> {
+        // Each attempt checks for processes again, because a launcher that outlived its daemon may still add
+        // one.
+        retry(timeout, || {
+            self.kill_unless_empty().and_then(|()| self.dirs().try_for_each(|dir| remove_tree(dir)))
         })
         .with_context(|| format!("remove {}", self.unified.display()))
     }
 
-    fn check_dead(&self) -> io::Result<()> {
+    /// Succeeds if the cgroup is empty. Otherwise it kills the processes and fails, so that the caller
+    /// retries.
+    fn kill_unless_empty(&self) -> io::Result<()> {
         match self.is_empty() {
             true => Ok(()),
             false => self.kill().and(Err(io::Error::other("its processes outlived SIGKILL"))),
@@ -172,22 +185,24 @@ impl Cgroup {
     }
 }
 
-fn persist(patience: Duration, attempt: impl Fn() -> io::Result<()>) -> io::Result<()> {
-    let (began, mut pause) = (Instant::now(), Duration::from_micros(200));
+/// Repeats `attempt`, with growing pauses, until it succeeds or `timeout` has passed.
+fn retry(timeout: Duration, attempt: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    let (started, mut pause) = (Instant::now(), Duration::from_micros(200));
     loop {
         match attempt() {
-            Err(_) if began.elapsed() <= patience => thread::sleep(pause),
+            Err(_) if started.elapsed() <= timeout => thread::sleep(pause),
             outcome => return outcome,
         }
         pause = (pause * 5 / 4).min(Duration::from_millis(50));
     }
 }
 
-/// Empty if the file cannot be read.
+/// Reads a cgroup file. Returns an empty string if the file cannot be read.
 fn read(dir: &Path, file: &str) -> String {
     fs::read_to_string(dir.join(file)).unwrap_or_default()
 }
 
+/// Returns the value of `key` in a table whose lines have the form `KEY VALUE`.
 fn counter(table: &str, key: &str) -> Option<u64> {
     table.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }

@@ -1,4 +1,5 @@
-//! Finds the place for a daemon's root cgroup.
+//! Finds or creates the daemon's root cgroup, which is the parent of its Runs' cgroups. This runs once, at
+//! startup.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,14 +11,16 @@ use super::{CONTROLLERS, Cgroup, children, read};
 use crate::host::fingerprint;
 use crate::host::state_dir::StateDir;
 
-const RECORD: &str = "cgroups.json";
+/// The file in the state directory that records where the root cgroup is.
+const ROOT_RECORD_FILE: &str = "cgroups.json";
 const UNIFIED_MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
 
 impl Cgroup {
-    /// Makes the daemon's root beneath `parent`, a path within the cgroup trees, or else beneath its own cgroup.
+    /// Opens the daemon's root cgroup. A new root is made under `parent`, which is a path within the cgroup
+    /// trees, or by default under the daemon's own cgroup.
     pub fn open_root(state: &StateDir, parent: Option<&Path>) -> Result<Self> {
-        // A restarted daemon may find itself in another cgroup, but its Runs are where they were.
-        let record = state.path().join(RECORD);
+        // A restarted daemon may be in a different cgroup, but its Runs are still under the recorded root.
+        let record = state.path().join(ROOT_RECORD_FILE);
         if let Some(earlier) =
             fs::read(&record).ok().and_then(|json| serde_json::from_slice::<Self>(&json).ok())
         {
@@ -43,21 +46,21 @@ impl Cgroup {
 
     pub fn remove_if_unused(&self) {
         for dir in self.dirs() {
-            // The kernel refuses while a Run is beneath it.
+            // The kernel refuses to remove the cgroup while it has a Run's cgroup in it.
             let _ = fs::remove_dir(dir);
         }
     }
 }
 
-/// Says what kind of cgroups this host has, or what it lacks.
+/// Describes which kind of cgroups this host has, or fails with what it lacks.
 pub fn describe_host() -> Result<&'static str> {
     Ok(if locate(None)?.0.is_v2() { "v2" } else { "hybrid: v1 controllers beside a v2 tree" })
 }
 
-/// Returns the cgroup at `path`, or else this process's own, and where the v2 tree is mounted.
+/// Returns the cgroup at `path`, or by default this process's own cgroup, and the mount point of the v2 tree.
 fn locate(path: Option<&Path>) -> Result<(Cgroup, PathBuf)> {
     let memberships = fs::read_to_string("/proc/self/cgroup")?;
-    // Lines are ID:CONTROLLERS:PATH, and that of the v2 tree has no controllers.
+    // Each line is ID:CONTROLLERS:PATH. In the line for the v2 tree, CONTROLLERS is empty.
     let dir_in = |mount_point: &Path, mount_root: &Path, controller: &str| {
         let own = memberships.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -88,7 +91,8 @@ fn locate(path: Option<&Path>) -> Result<(Cgroup, PathBuf)> {
     Ok((cgroup, unified_mount.into()))
 }
 
-/// A v2 cgroup can hand controllers down only while it has no process of its own. Returns one that does.
+/// Returns a cgroup, at `wanted` or above it, whose children can use the controllers. A v2 cgroup can enable
+/// controllers for its children only while it has no processes of its own.
 fn delegating_parent(wanted: &Path, mount: &Path, configured: bool) -> Result<PathBuf> {
     let is_alone = read(wanted, "cgroup.procs").trim() == std::process::id().to_string();
     let parent = if configured {
@@ -100,7 +104,8 @@ fn delegating_parent(wanted: &Path, mount: &Path, configured: bool) -> Result<Pa
             .context("move to a leaf cgroup")?;
         wanted
     } else {
-        // Started from a shell, whose cgroup is not ours to rearrange.
+        // The daemon was started from a shell, for example, and must not rearrange that cgroup. Use an
+        // ancestor.
         let mut ancestors = wanted.ancestors().take_while(|dir| dir.starts_with(mount));
         ancestors.find(|dir| lists_controllers(dir, "cgroup.subtree_control")).unwrap_or(mount)
     };

@@ -1,9 +1,12 @@
-//! Reads and writes git's config files, and knows the settings that cannot make git execute anything.
+//! Parses and writes git's config files, and lists the settings that cannot make git execute anything.
+//!
+//! `scan`, `quarantine` and the CLI's download filter use this. The input may have been written by a Run.
 
 use std::iter::Peekable;
 
-/// A `*` stands for a subsection. Git has many settings that name a program, and gains more, so all that are not
-/// listed here count as unsafe.
+/// The safe settings, as pairs of a section and its keys. A `*` stands for any subsection. Git has many
+/// settings that name a program, and keeps adding more, so every setting that is not listed here counts as
+/// unsafe.
 const SAFE_SETTINGS: [(&str, &str); 16] = [
     ("branch.*", "description merge pushremote rebase remote vscode-merge-base"),
     ("commit", "gpgsign"),
@@ -27,12 +30,13 @@ const SAFE_SETTINGS: [(&str, &str); 16] = [
     ("user", "email name"),
 ];
 
+/// One `key = value` line of a config file, with the section that it is in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setting {
-    /// In lower case.
+    /// The section's name, in lower case.
     pub section: String,
     pub subsection: Option<Vec<u8>>,
-    /// In lower case.
+    /// The key, in lower case.
     pub key: String,
     pub value: Vec<u8>,
 }
@@ -42,12 +46,13 @@ impl Setting {
         self.section == section && self.key == key
     }
 
-    /// The memory that it takes.
+    /// Returns how many bytes of memory the setting takes.
     pub fn size(&self) -> usize {
         let subsection = self.subsection.as_ref().map_or(0, Vec::len);
         size_of::<Self>() + self.section.len() + subsection + self.key.len() + self.value.len()
     }
 
+    /// Whether the setting is known to be unable to make git execute a program.
     pub fn is_safe(&self) -> bool {
         let section = format!("{}{}", self.section, if self.subsection.is_some() { ".*" } else { "" });
         let is_listed = |(name, keys): &(&str, &str)| {
@@ -60,7 +65,7 @@ impl Setting {
         SAFE_SETTINGS.iter().any(is_listed) && !names_a_helper && !self.value.starts_with(b"-")
     }
 
-    /// The setting as a config file of its own. Several can be joined.
+    /// Formats the setting as a complete config file. The results for several settings can be concatenated.
     pub fn to_bytes(&self) -> Vec<u8> {
         let quoted = |text: &[u8]| {
             let escaped = text.iter().flat_map(|byte| match byte {
@@ -76,31 +81,32 @@ impl Setting {
     }
 }
 
-/// Returns the settings up to the first syntax error, and whether there was no such error.
+/// Returns the settings before the first syntax error, and whether the whole text was valid.
 pub fn parse(text: &[u8]) -> (Vec<Setting>, bool) {
     let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
     let without_crlf = (0..text.len()).filter(|at| !text[*at..].starts_with(b"\r\n")).map(|at| text[at]);
     let mut settings = Vec::new();
-    let is_whole = Parser(without_crlf.chain([b'\n']).peekable()).file(&mut settings).is_some();
-    (settings, is_whole && !text.contains(&0))
+    let is_valid = Parser(without_crlf.chain([b'\n']).peekable()).file(&mut settings).is_some();
+    (settings, is_valid && !text.contains(&0))
 }
 
-/// The length of an object's hash in the repository that has this config. Returns nothing if git might read the
-/// config in another way: without a format version, for example, it ignores the extensions.
-pub fn hash_bytes(config: &[u8]) -> Option<usize> {
-    let (settings, is_whole) = parse(config);
+/// Returns the length in bytes of an object hash in the repository that has this config. Returns `None` if
+/// git might read the config differently. For example, git ignores extensions if there is no format version.
+pub fn hash_len(config: &[u8]) -> Option<usize> {
+    let (settings, is_valid) = parse(config);
     let value = |section, key| {
         let last = settings.iter().rfind(|setting| setting.is(section, key) && setting.subsection.is_none());
         last.map(|setting| &setting.value[..])
     };
     match (value("extensions", "objectformat"), value("core", "repositoryformatversion")) {
-        _ if !is_whole => None,
+        _ if !is_valid => None,
         (None | Some(b"sha1"), _) => Some(20),
         (Some(b"sha256"), Some(b"1")) => Some(32),
         _ => None,
     }
 }
 
+/// A parser of config syntax. Its methods return `None` at a syntax error.
 struct Parser<I: Iterator<Item = u8>>(Peekable<I>);
 
 impl<I: Iterator<Item = u8>> Parser<I> {
@@ -113,12 +119,12 @@ impl<I: Iterator<Item = u8>> Parser<I> {
         while let Some(&byte) = self.0.peek() {
             match byte {
                 b' ' | b'\t' | b'\r' | b'\n' => _ = self.0.next(),
-                b'#' | b';' => _ = self.run_of(|byte| byte != b'\n'),
+                b'#' | b';' => _ = self.take_while(|byte| byte != b'\n'),
                 b'[' => header = Some(self.header()?),
                 _ if byte.is_ascii_alphabetic() && settings.len() < Self::MAX_SETTINGS => {
                     let (section, subsection) = header.clone().unwrap_or_default();
                     let key = self.name(b"-");
-                    self.run_of(|byte| b" \t".contains(&byte));
+                    self.take_while(|byte| b" \t".contains(&byte));
                     let value = match self.0.next()? {
                         b'\n' => b"true".to_vec(),
                         b'=' => self.value()?,
@@ -136,7 +142,7 @@ impl<I: Iterator<Item = u8>> Parser<I> {
         self.0.next();
         let name = self.name(b"-.");
         let mut subsection = None;
-        if !self.run_of(|byte| b" \t\r".contains(&byte)).is_empty() {
+        if !self.take_while(|byte| b" \t\r".contains(&byte)).is_empty() {
             self.0.next_if_eq(&b'"')?;
             let text: &mut Vec<u8> = subsection.insert(Vec::new());
             loop {
@@ -152,14 +158,14 @@ impl<I: Iterator<Item = u8>> Parser<I> {
             return None;
         }
         Some(match (name.split_once('.'), subsection) {
-            // The old way to write a subsection.
+            // `[section.subsection]` is git's older syntax for a subsection.
             (Some((section, subsection)), None) => (section.into(), Some(subsection.into())),
             (_, subsection) => (name, subsection),
         })
     }
 
     fn value(&mut self) -> Option<Vec<u8>> {
-        // `kept` is the length without the unquoted spaces at the end.
+        // `kept` is the length of the value without its trailing unquoted spaces.
         let (mut value, mut kept, mut is_quoted) = (Vec::new(), 0, false);
         loop {
             match self.0.next().unwrap_or(b'\n') {
@@ -168,7 +174,7 @@ impl<I: Iterator<Item = u8>> Parser<I> {
                     return (!is_quoted).then_some(value);
                 }
                 b'#' | b';' if !is_quoted => {
-                    self.run_of(|byte| byte != b'\n');
+                    self.take_while(|byte| byte != b'\n');
                     continue;
                 }
                 byte @ (b' ' | b'\t' | b'\r') if !is_quoted => {
@@ -191,11 +197,12 @@ impl<I: Iterator<Item = u8>> Parser<I> {
     }
 
     fn name(&mut self, punctuation: &[u8]) -> String {
-        let name = self.run_of(|byte| byte.is_ascii_alphanumeric() || punctuation.contains(&byte));
+        let name = self.take_while(|byte| byte.is_ascii_alphanumeric() || punctuation.contains(&byte));
         String::from_utf8_lossy(&name).to_ascii_lowercase()
     }
 
-    fn run_of(&mut self, belongs: impl Fn(u8) -> bool) -> Vec<u8> {
+    /// Consumes and returns bytes for as long as `belongs` accepts them.
+    fn take_while(&mut self, belongs: impl Fn(u8) -> bool) -> Vec<u8> {
         std::iter::from_fn(|| self.0.next_if(|byte| belongs(*byte))).collect()
     }
 }
@@ -211,8 +218,8 @@ mod tests {
             "\u{feff}[Include] PATH=a b ; a comment",
             "# [x]\r\n[x][include]\r\npath = \"a\"\\\r\n b  \r\n",
         ] {
-            let (settings, is_whole) = parse(text.as_bytes());
-            assert!(is_whole && settings.len() == 1 && settings[0].is("include", "path"), "{text:?}");
+            let (settings, is_valid) = parse(text.as_bytes());
+            assert!(is_valid && settings.len() == 1 && settings[0].is("include", "path"), "{text:?}");
             assert_eq!(settings[0].value, b"a b", "{text:?}");
         }
     }

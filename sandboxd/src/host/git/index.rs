@@ -1,4 +1,5 @@
-//! Reads git's index, to list its submodules and to check its paths.
+//! Parses git's index, so that `scan` can list its submodules, and `quarantine` and the CLI can check its
+//! paths.
 //!
 //! The format is described in gitformat-index(5).
 
@@ -12,7 +13,7 @@ use std::path::PathBuf;
 use super::config;
 use super::names::is_in_work_tree;
 
-/// The limit on an index that is checked, and on all of its paths together.
+/// The size limit of an index that is checked, which also applies to the total length of its paths.
 const MAX_BYTES: u64 = 256 << 20;
 const NAME_LENGTH_MASK: u16 = 0xfff;
 const TYPE_MASK: u32 = 0o170000;
@@ -21,9 +22,10 @@ const HAS_EXTENDED_FLAGS: u16 = 0x4000;
 const SKIP_WORKTREE: u16 = 0x4000;
 const MAX_NAME_BYTES: u64 = 64 << 10;
 
+/// A submodule that the index lists.
 pub struct Submodule {
     pub path: PathBuf,
-    /// A sparse checkout leaves it out, so its folder is not expected to exist.
+    /// Whether a sparse checkout leaves the submodule out, so that its folder is not expected to exist.
     pub is_skipped: bool,
 }
 
@@ -31,7 +33,7 @@ struct Entry<'a> {
     path: &'a [u8],
     mode: u32,
     is_skipped: bool,
-    /// Whether the lengths in the entry agree with `path`. If not, git may read another path there.
+    /// Whether the lengths in the entry agree with `path`. If they do not, git may read a different path.
     is_consistent: bool,
 }
 
@@ -41,12 +43,12 @@ pub fn is_index_name(name: &OsStr) -> bool {
     name == b"index" || name.starts_with(b"sharedindex.")
 }
 
-/// Returns at most `limit` of them. A damaged index gives those that come before the damage.
-/// `git status` goes by the index, and not by `.gitmodules`.
-pub fn submodules(index: impl Read, hash_bytes: usize, limit: usize) -> Vec<Submodule> {
+/// Returns at most `limit` of the submodules in the index, which is where `git status` looks for them. It
+/// does not use `.gitmodules`. For a damaged index, this returns the submodules that come before the damage.
+pub fn submodules(index: impl Read, hash_len: usize, limit: usize) -> Vec<Submodule> {
     let mut found = Vec::new();
     let _ =
-        read_entries(&mut BufReader::new(index), hash_bytes, |Entry { path, mode, is_skipped, .. }| {
+        read_entries(&mut BufReader::new(index), hash_len, |Entry { path, mode, is_skipped, .. }| {
             if mode & TYPE_MASK == GITLINK && !path.is_empty() {
                 found.push(Submodule { path: OsStr::from_bytes(path).into(), is_skipped });
             }
@@ -55,19 +57,22 @@ pub fn submodules(index: impl Read, hash_bytes: usize, limit: usize) -> Vec<Subm
     found
 }
 
-/// Git trusts the paths in its index: `git checkout .` would write an entry named `.git/hooks/x`.
-/// `config` is that of the repository, and gives the length of a hash.
-pub fn is_plain(index: &File, config: &[u8]) -> bool {
+/// Whether the index is well formed and all of its paths stay in the work tree and out of `.git`.
+///
+/// Git trusts the paths in its index, so `git checkout .` would write an entry named `.git/hooks/x`. `config`
+/// is the repository's config file, which gives the length of a hash.
+pub fn has_only_safe_paths(index: &File, config: &[u8]) -> bool {
     let check = || {
         let length = index.metadata().ok().map(|found| found.len()).filter(|length| *length <= MAX_BYTES)?;
-        // The EOIE extension lets git find entries by their offsets, and so find some that are not seen here.
+        // The EOIE extension lets git find entries by their offsets, so git could see entries that this check
+        // misses.
         let mut end = vec![0; length.min(80) as usize];
         index.read_exact_at(&mut end, length.saturating_sub(80)).ok()?;
         if end.windows(4).any(|word| word == b"EOIE") {
             return None;
         }
         let (mut reader, mut path_bytes) = (BufReader::new(index.take(length)), 0);
-        let all_passed = read_entries(&mut reader, config::hash_bytes(config)?, |entry| {
+        let all_passed = read_entries(&mut reader, config::hash_len(config)?, |entry| {
             path_bytes += entry.path.len() as u64;
             path_bytes <= MAX_BYTES && entry.is_consistent && is_in_work_tree(entry.path)
         });
@@ -76,26 +81,27 @@ pub fn is_plain(index: &File, config: &[u8]) -> bool {
     check().unwrap_or(false)
 }
 
-/// Calls `visit` with each entry until it returns false. Returns whether it never did.
+/// Calls `visit` with each entry, and stops early if it returns false. Returns whether it accepted every
+/// entry.
 fn read_entries(
     index: &mut impl BufRead,
-    hash_bytes: usize,
+    hash_len: usize,
     mut visit: impl FnMut(Entry) -> bool,
 ) -> io::Result<bool> {
     let damaged = || io::Error::from(io::ErrorKind::InvalidData);
-    let (signature, version) = (take::<4>(index)?, u32::from_be_bytes(take(index)?));
+    let (signature, version) = (read_array::<4>(index)?, u32::from_be_bytes(read_array(index)?));
     if &signature != b"DIRC" || !(2..=4).contains(&version) {
         return Err(damaged());
     }
     let mut name = Vec::new();
-    for _ in 0..u32::from_be_bytes(take(index)?) {
+    for _ in 0..u32::from_be_bytes(read_array(index)?) {
         // The times, the device and the inode come first. The owner, the size and the hash follow the mode.
         skip(index, 24)?;
-        let mode = u32::from_be_bytes(take(index)?);
-        skip(index, 12 + hash_bytes)?;
-        let flags = u16::from_be_bytes(take(index)?);
+        let mode = u32::from_be_bytes(read_array(index)?);
+        skip(index, 12 + hash_len)?;
+        let flags = u16::from_be_bytes(read_array(index)?);
         let is_extended = flags & HAS_EXTENDED_FLAGS != 0;
-        let extended_flags = if is_extended { u16::from_be_bytes(take(index)?) } else { 0 };
+        let extended_flags = if is_extended { u16::from_be_bytes(read_array(index)?) } else { 0 };
 
         // Version 4 stores only how a name differs from the one before it.
         let dropped = if version == 4 { varint(index)? } else { name.len() };
@@ -106,7 +112,7 @@ fn read_entries(
             return Err(damaged());
         }
         if version < 4 {
-            let length = 42 + hash_bytes + 2 * usize::from(is_extended) + name.len() + 1;
+            let length = 42 + hash_len + 2 * usize::from(is_extended) + name.len() + 1;
             skip(index, length.next_multiple_of(8) - length)?;
         }
 
@@ -120,7 +126,7 @@ fn read_entries(
     Ok(true)
 }
 
-fn take<const N: usize>(index: &mut impl Read) -> io::Result<[u8; N]> {
+fn read_array<const N: usize>(index: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     index.read_exact(&mut bytes).map(|()| bytes)
 }
@@ -129,11 +135,11 @@ fn skip(index: &mut impl Read, count: usize) -> io::Result<()> {
     index.read_exact(&mut [0; 64][..count])
 }
 
-/// Git's own encoding, in which each further byte also adds one.
+/// Reads an integer in git's variable-length encoding, in which each continuation byte also adds one.
 fn varint(index: &mut impl Read) -> io::Result<usize> {
     let mut value = 0usize;
     loop {
-        let [byte] = take::<1>(index)?;
+        let [byte] = read_array::<1>(index)?;
         value = value.saturating_add(usize::from(byte & 0x7f));
         if byte & 0x80 == 0 {
             return Ok(value);

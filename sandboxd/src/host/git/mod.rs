@@ -1,17 +1,20 @@
-//! Keeps a Run from making the host's git execute anything, through a writable mount.
+//! Keeps a Run from using a writable mount to make the host's git execute something, such as a planted hook.
 //!
-//! Before the Run starts, [`Survey`] finds the repositories that its mounts touch. It says which paths the agent
-//! must make read-only, and which folders it must keep from being renamed. A Run can still make new repositories,
-//! and with `commit` it can add files to the old ones. So once it is dead, [`Baseline::quarantine`] renames
-//! whatever git would execute that was not there before.
+//! Before the Run starts, [`GitScan`] finds the repositories that its mounts touch. It decides which paths
+//! the agent must make read-only, and which folders it must keep from being renamed. A Run can still make new
+//! repositories, and in a mount that allows commits it can add files to existing ones. So once the Run is
+//! dead, [`Baseline::quarantine`] renames whatever git would execute that was not there before.
+//!
+//! `backend::writable_mounts` calls both steps, which are in `scan` and `quarantine`. `tree` walks a mount
+//! safely, `config` and `index` parse git's files, and `names` recognizes the spellings of `.git`.
 
 pub mod config;
 pub mod index;
 pub mod names;
 mod quarantine;
-mod survey;
+mod scan;
 mod tree;
 
 pub use self::quarantine::Baseline;
-pub use self::survey::{Protection, Survey};
-pub use self::tree::Tree;
+pub use self::scan::{Protection, GitScan};
+pub use self::tree::MountTree;

@@ -1,8 +1,9 @@
-//! Recognizes the paths that lead into a git directory or out of a work tree.
+//! Recognizes the paths that lead into a git directory or out of a work tree, for `index` and the CLI's
+//! downloads.
 
 const MAX_PATH_BYTES: usize = 4096;
 
-/// Whether some filesystem takes this name for `.git`.
+/// Whether any filesystem treats this name as `.git`.
 pub fn is_dot_git(name: &str) -> bool {
     // HFS+ ignores these characters. NTFS has streams and short names, and drops dots and spaces at the end.
     let is_ignored = |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');

@@ -1,7 +1,7 @@
-//! Once a Run is dead, renames what git would execute in the git directories that the Run could write.
+//! After a Run has died, renames whatever git would execute in the git directories that the Run could write.
 //!
-//! Nothing is deleted. Each such file or folder stays where it was, with `.untrusted-` and a random part added to
-//! its name.
+//! Nothing is deleted. Each such file or folder stays where it was, with `.untrusted-` and a random suffix
+//! added to its name. `scan` makes the [`Baseline`] that says which files can still be trusted.
 
 use std::collections::BTreeSet;
 use std::fs::{File, Metadata};
@@ -14,44 +14,48 @@ use rustix::fs::{Mode, OFlags, RenameFlags};
 use serde::{Deserialize, Serialize};
 
 use super::config::{self, Setting};
-use super::tree::{FileId, Tree, for_each_entry, is_git_dir, open_beneath, read_small, reopen};
-use super::{index, survey};
-use crate::host::mount_source::open_real;
-use crate::host::{clone_mount, path_of};
+use super::tree::{FileId, MountTree, for_each_entry, is_git_dir, open_beneath, read_small, reopen};
+use super::{index, scan};
+use crate::host::mount_source::open_without_symlinks;
+use crate::host::{clone_mount, proc_fd_path};
 use crate::model::{Digest, random_id};
 
-/// What one writable mount held when its Run started.
+/// What one writable mount held when its Run started. It is stored as JSON in the Run's folder.
 #[derive(Default, Hash, Serialize, Deserialize)]
 pub struct Baseline {
+    /// The real path of the mount's source on the host.
     source: PathBuf,
-    /// Absent if the Run could write nothing in the mount.
+    /// The identity of the source, or `None` if the Run could not write anything in the mount.
     root: Option<FileId>,
     /// The files and folders that were read-only in the Run.
     trusted: BTreeSet<FileId>,
-    /// Git replaces a config file whenever it changes a setting, and the new file is not read-only in a Run that
-    /// has already started. These are the settings that such a file may keep although they are not safe.
+    /// The digests of the unsafe settings that existed before the Run, which a config file may therefore
+    /// keep. They are needed because git replaces a config file whenever it changes a setting, and the new
+    /// file is not read-only in a Run that has already started.
     settings: Vec<Digest>,
 }
 
+/// Returns a digest that identifies one setting in one git directory.
 pub(super) fn setting_digest(git_dir: FileId, setting: &Setting) -> Digest {
-    Digest::of_parts(&[&serde_json::to_vec(&git_dir).unwrap_or_default(), &setting.to_bytes()])
+    Digest::sha256_parts(&[&serde_json::to_vec(&git_dir).unwrap_or_default(), &setting.to_bytes()])
 }
 
 impl Baseline {
-    pub(super) fn new(tree: &Tree, trusted: BTreeSet<FileId>, settings: Vec<Digest>) -> io::Result<Self> {
-        let root = Some(FileId::of(&tree.open(Path::new(""))?.metadata()?));
+    pub(super) fn new(tree: &MountTree, trusted: BTreeSet<FileId>, settings: Vec<Digest>) -> io::Result<Self> {
+        let root = Some(FileId::from_metadata(&tree.open(Path::new(""))?.metadata()?));
         Ok(Self { source: tree.source.into(), root, trusted, settings })
     }
 
-    /// Calls `report` with each path that it has renamed, or has failed to check.
+    /// Renames the unsafe files in the mount. Calls `report` for each path that it renamed or failed to
+    /// check.
     pub fn quarantine(&self, mut report: impl FnMut(&Path, io::Result<()>)) {
         let Some(expected) = self.root else { return };
         let mut check_all = || {
-            let root = File::from(clone_mount(open_real(&self.source)?)?);
-            if FileId::of(&root.metadata()?) != expected {
+            let root = File::from(clone_mount(open_without_symlinks(&self.source)?)?);
+            if FileId::from_metadata(&root.metadata()?) != expected {
                 return Err(io::Error::other("another folder has taken its place"));
             }
-            let tree = Tree { source: &self.source, root: root.as_fd() };
+            let tree = MountTree { source: &self.source, root: root.as_fd() };
             tree.walk(|path, folder| {
                 let is_suspect = !self.trusts(folder);
                 if is_suspect {
@@ -66,51 +70,55 @@ impl Baseline {
     }
 
     fn trusts(&self, file: &File) -> bool {
-        file.metadata().is_ok_and(|metadata| self.trusted.contains(&FileId::of(&metadata)))
+        file.metadata().is_ok_and(|metadata| self.trusted.contains(&FileId::from_metadata(&metadata)))
     }
 
+    /// Quarantines the unsafe files directly in `folder`, which is at `path` within the mount.
     fn check_folder(
         &self,
-        tree: &Tree,
+        tree: &MountTree,
         path: &Path,
         folder: &File,
         report: &mut impl FnMut(&Path, io::Result<()>),
     ) {
         let full_path = self.source.join(path);
         let suspect = |name: &str| open_beneath(folder, name).ok().filter(|file| !self.trusts(file));
-        let mut set_aside_if = |name: &str, is_unsafe: &dyn Fn(&File) -> bool| {
+        let mut rename_if = |name: &str, is_unsafe: &dyn Fn(&File) -> bool| {
             if suspect(name).is_some_and(|file| is_unsafe(&file)) {
-                report(&full_path.join(name), set_aside(folder, name));
+                report(&full_path.join(name), rename_untrusted(folder, name));
             }
         };
-        // Git makes no such symlink, and one could lead deeper than this walk can go.
-        set_aside_if(".git", &|file| file.metadata().is_ok_and(|found| found.is_symlink()));
-        // `git init` would complete a `.git` that is not a git directory yet, and keep what is in it.
+        // Git never makes `.git` a symlink, and such a link could lead deeper than this walk can go.
+        rename_if(".git", &|file| file.metadata().is_ok_and(|found| found.is_symlink()));
+        // Also check a `.git` that is not a git directory yet, because `git init` would complete it and keep
+        // its files.
         let is_dot_git = full_path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(".git"));
         if !is_dot_git && !is_git_dir(folder) {
             return;
         }
 
-        set_aside_if("hooks", &|hooks| !has_only_samples(hooks));
-        set_aside_if("rebase-merge", &rebase_runs_commands);
-        set_aside_if("sequencer", &sequencer_names_strategy);
-        // Only a linked worktree has this file. It leads to the main git directory, which is checked as well.
+        rename_if("hooks", &|hooks| !has_only_samples(hooks));
+        rename_if("rebase-merge", &rebase_runs_commands);
+        rename_if("sequencer", &sequencer_names_strategy);
+        // Only a linked worktree has a `commondir`. It must lead to the main git directory, which is checked
+        // too.
         let main_dir = path.parent().filter(|parent| parent.ends_with("worktrees")).and_then(Path::parent);
         let is_linked = main_dir.is_some_and(|dir| tree.open(dir).is_ok_and(|dir| is_git_dir(&dir)));
-        set_aside_if("commondir", &|file| !is_linked || read_small(file).as_deref() != Some(&b"../..\n"[..]));
+        rename_if("commondir", &|file| !is_linked || read_small(file).as_deref() != Some(&b"../..\n"[..]));
 
         for name in ["config", "config.worktree"] {
             let Some(file) = suspect(name) else { continue };
-            let (mut settings, is_whole) =
+            let (mut settings, is_valid) =
                 read_small(&file).map(|text| config::parse(&text)).unwrap_or_default();
             let count = settings.len();
-            settings.retain(|setting| self.may_stay(setting, &full_path, folder));
-            if !is_whole || settings.len() < count {
-                let replaced = set_aside(folder, name).and_then(|()| write_config(folder, name, &settings));
+            settings.retain(|setting| self.may_keep_setting(setting, &full_path, folder));
+            if !is_valid || settings.len() < count {
+                let replaced = rename_untrusted(folder, name).and_then(|()| write_config(folder, name, &settings));
                 report(&full_path.join(name), replaced);
             }
         }
-        // This comes last, because git will read the index by the config and the `commondir` that are left.
+        // The index is checked last, because git will read it according to the config and `commondir` that
+        // remain.
         self.check_indexes(&full_path, folder, report);
     }
 
@@ -122,19 +130,21 @@ impl Baseline {
         if listed.is_err() {
             report(path, listed);
         }
-        let own = path_of(git_dir);
-        let common = own.join(survey::read_path(&own.join("commondir"), b"").unwrap_or_default());
-        let config = survey::read(&common.join("config")).unwrap_or_default();
-        let is_plain = |file: &File| reopen(file).is_some_and(|file| index::is_plain(&file, &config));
+        let own = proc_fd_path(git_dir);
+        let common = own.join(scan::read_path(&own.join("commondir"), b"").unwrap_or_default());
+        let config = scan::read(&common.join("config")).unwrap_or_default();
+        let has_only_safe_paths = |file: &File| reopen(file).is_some_and(|file| index::has_only_safe_paths(&file, &config));
         for name in names {
-            if open_beneath(git_dir, &name).is_ok_and(|file| !self.trusts(&file) && !is_plain(&file)) {
-                report(&path.join(&name), set_aside(git_dir, &name));
+            if open_beneath(git_dir, &name).is_ok_and(|file| !self.trusts(&file) && !has_only_safe_paths(&file)) {
+                report(&path.join(&name), rename_untrusted(git_dir, &name));
             }
         }
     }
 
-    fn may_stay(&self, setting: &Setting, git_dir: &Path, folder: &File) -> bool {
-        // A submodule needs this one. Outside the mount, it would let a checkout overwrite other files.
+    /// Whether `setting` may remain in the config of the git directory `folder`, whose path is `git_dir`.
+    fn may_keep_setting(&self, setting: &Setting, git_dir: &Path, folder: &File) -> bool {
+        // A submodule needs `core.worktree`. If it pointed outside the mount, a checkout could overwrite
+        // other files.
         let is_work_tree_in_mount = || {
             let work_tree = git_dir.join(String::from_utf8_lossy(&setting.value).as_ref()).canonicalize();
             setting.is("core", "worktree")
@@ -142,7 +152,7 @@ impl Baseline {
                 && work_tree.is_ok_and(|path| path.starts_with(&self.source))
         };
         let was_there =
-            |found: Metadata| self.settings.contains(&setting_digest(FileId::of(&found), setting));
+            |found: Metadata| self.settings.contains(&setting_digest(FileId::from_metadata(&found), setting));
         setting.is_safe() || is_work_tree_in_mount() || folder.metadata().is_ok_and(was_there)
     }
 }
@@ -154,7 +164,8 @@ fn has_only_samples(hooks: &File) -> bool {
     listed.is_ok() && only_samples
 }
 
-/// `git rebase --continue` runs the `exec` lines of an unfinished rebase, and the program that `strategy` names.
+/// Whether `git rebase --continue` could execute something. It runs the `exec` lines of an unfinished rebase,
+/// and the program that `strategy` names.
 fn rebase_runs_commands(state: &File) -> bool {
     let is_harmless = |line: &[u8]| !matches!(line.trim_ascii_start(), [b'x', ..] | [b'e', b'x', ..]);
     let todo = open_beneath(state, "git-rebase-todo").ok().and_then(|file| read_small(&file));
@@ -162,24 +173,25 @@ fn rebase_runs_commands(state: &File) -> bool {
         || !todo.is_some_and(|todo| todo.split(|byte| *byte == b'\n').all(is_harmless))
 }
 
-/// `git cherry-pick --continue` and `git revert --continue` run the program that the saved options name.
+/// Whether the saved options could name a strategy, which is a program that `git cherry-pick --continue` and
+/// `git revert --continue` would run.
 fn sequencer_names_strategy(state: &File) -> bool {
     match open_beneath(state, "opts") {
-        Ok(file) => read_small(&file).map(|text| config::parse(&text)).is_none_or(|(settings, is_whole)| {
-            !is_whole || settings.iter().any(|setting| setting.key == "strategy")
+        Ok(file) => read_small(&file).map(|text| config::parse(&text)).is_none_or(|(settings, is_valid)| {
+            !is_valid || settings.iter().any(|setting| setting.key == "strategy")
         }),
         Err(error) => error.kind() != io::ErrorKind::NotFound,
     }
 }
 
-fn set_aside(folder: &File, name: &str) -> io::Result<()> {
+fn rename_untrusted(folder: &File, name: &str) -> io::Result<()> {
     let new_name = format!("{name}.untrusted-{}", random_id());
     Ok(rustix::fs::renameat_with(folder, name, folder, new_name, RenameFlags::NOREPLACE)?)
 }
 
 fn write_config(folder: &File, name: &str, settings: &[Setting]) -> io::Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    // A URL in it may hold a password.
+    // Only the owner may read the file, because a URL in it may hold a password.
     let mut file = File::from(rustix::fs::openat(folder, name, flags, Mode::from_raw_mode(0o600))?);
     let owner = folder.metadata()?;
     fchown(&file, Some(owner.uid()), Some(owner.gid()))?;

@@ -1,4 +1,6 @@
-//! The source of a mount, as a Run sees it. Other Runs may be changing it, so no symlink in it is followed.
+//! Walks and reads the source of a mount as a Run sees it, for `scan` and `quarantine`.
+//!
+//! Other Runs may be changing the source at the same time, so no symlink in it is followed.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
@@ -14,29 +16,30 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::host::path_of;
+use crate::host::proc_fd_path;
 use crate::model::clip;
 
+/// The source of one mount.
 #[derive(Clone, Copy)]
-pub struct Tree<'a> {
-    /// Its real path on the host.
+pub struct MountTree<'a> {
+    /// The source's real path on the host.
     pub source: &'a Path,
-    /// A detached mount of it.
+    /// A detached mount of the source.
     pub root: BorrowedFd<'a>,
 }
 
-/// Identifies a file on one filesystem, also after a rename or a reboot.
+/// Identifies a file on one filesystem by its inode and creation time, which survive a rename and a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FileId(u64, Option<SystemTime>);
 
 impl FileId {
-    pub fn of(metadata: &Metadata) -> Self {
+    pub fn from_metadata(metadata: &Metadata) -> Self {
         Self(metadata.ino(), metadata.created().ok())
     }
 }
 
-impl Tree<'_> {
-    /// Opens a path within it, without following a symlink at its end. An empty path is the root.
+impl MountTree<'_> {
+    /// Opens a path within the tree, without following a symlink at its end. An empty path opens the root.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         match path.as_os_str().is_empty() {
             true => Ok(self.root.try_clone_to_owned()?.into()),
@@ -44,10 +47,10 @@ impl Tree<'_> {
         }
     }
 
-    /// Calls `visit` with each folder and its path within the tree, and enters those for which it returns true.
-    /// A folder that cannot be read does not end the walk. The first such error is returned afterwards.
+    /// Calls `visit` with each folder and its path within the tree, and enters those for which it returns
+    /// true. A folder that cannot be read does not end the walk. The first such error is returned afterwards.
     pub fn walk(&self, mut visit: impl FnMut(&Path, &File) -> bool) -> io::Result<()> {
-        // Siblings share the path of their parent, which can be far longer than their names.
+        // Siblings share one copy of their parent's path, which can be far longer than their names.
         let mut pending: Vec<(Rc<Path>, OsString)> = vec![(Path::new("").into(), OsString::new())];
         let mut outcome = Ok(());
         while let Some((parent, name)) = pending.pop() {
@@ -80,7 +83,8 @@ pub fn is_gone(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP))
 }
 
-/// The result only stands for the file, and cannot be read. So opening a device or a pipe has no effect.
+/// Opens `path` beneath `folder` as an `O_PATH` descriptor, which cannot be read. So opening a device or a
+/// pipe has no side effect.
 pub fn open_beneath(folder: impl AsFd, path: impl AsRef<Path>) -> io::Result<File> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -100,22 +104,23 @@ pub fn for_each_entry(folder: &File, mut visit: impl FnMut(&OsStr, FileType, u64
     Ok(())
 }
 
-/// The name is looked up and not compared, so that letter case counts as it does on that filesystem.
-pub fn has(folder: &File, name: &str) -> bool {
+/// Whether `folder` has an entry `name`. The filesystem looks the name up, so its own rules on letter case
+/// apply.
+pub fn has_entry(folder: &File, name: &str) -> bool {
     rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
 }
 
-/// Whether git could take the folder for a git directory, whatever its name is.
+/// Whether git could treat the folder as a git directory, whatever its name is.
 pub fn is_git_dir(folder: &File) -> bool {
-    has(folder, "HEAD") && (has(folder, "commondir") || (has(folder, "objects") && has(folder, "refs")))
+    has_entry(folder, "HEAD") && (has_entry(folder, "commondir") || (has_entry(folder, "objects") && has_entry(folder, "refs")))
 }
 
-/// Opens for reading what `handle` stands for, if that is a regular file.
+/// Opens the file behind an `O_PATH` descriptor for reading, if it is a regular file.
 pub fn reopen(handle: &File) -> Option<File> {
-    handle.metadata().ok()?.is_file().then(|| File::open(path_of(handle)).ok())?
+    handle.metadata().ok()?.is_file().then(|| File::open(proc_fd_path(handle)).ok())?
 }
 
-/// Returns nothing unless it is a regular file of at most 4 MiB.
+/// Reads the file behind an `O_PATH` descriptor. Returns `None` unless it is a regular file of at most 4 MiB.
 pub fn read_small(handle: &File) -> Option<Vec<u8>> {
     const LIMIT: usize = 4 << 20;
     let mut content = Vec::new();

@@ -1,4 +1,8 @@
-//! Finds what the operator has installed for microVMs, or says what is missing.
+//! Finds and checks what the operator has installed for microVMs: KVM, Firecracker, the guest kernel and the
+//! image.
+//!
+//! Each build calls this, and so does `sandboxd doctor`. The errors say what is missing and how to install
+//! it.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -12,30 +16,32 @@ use anyhow::{Context, Result};
 use super::unavailable;
 use crate::backend::launch::AGENT;
 use crate::config::MicrovmConfig;
-use crate::host::installed::{self, Stamp};
+use crate::host::installed::{self, FileStamp};
 use crate::host::{find_program, fingerprint};
 use crate::image::Images;
 use crate::model::{RunSpec, clip};
 
-const OLDEST_FIRECRACKER: (u32, u32) = (1, 16);
-const INSTALL: &str = "`make microvm` installs it";
+const MIN_FIRECRACKER_VERSION: (u32, u32) = (1, 16);
+const INSTALL_HINT: &str = "`make microvm` installs it";
 
-/// Opened once, so that a file that is replaced meanwhile cannot be taken for the one that was fingerprinted.
-pub struct Parts {
+/// The installed files that a microVM is made from. The kernel, initramfs and image are opened only once, so
+/// that a file which is replaced later cannot be mistaken for the one that was fingerprinted.
+pub struct Artifacts {
     pub programs: Programs,
     pub kernel: File,
     pub initramfs: Option<File>,
     pub image: File,
-    /// Changes with anything that would make a template stale.
+    /// Changes with anything that would make a template stale. It is part of the template's name.
     pub fingerprint: String,
 }
 
+/// The real paths of Firecracker and its jailer.
 pub struct Programs {
     pub firecracker: PathBuf,
     pub jailer: PathBuf,
 }
 
-impl Parts {
+impl Artifacts {
     pub fn open(config: &MicrovmConfig, images: &Images, spec: &RunSpec) -> Result<Self> {
         static AGENT_AND_HOST: LazyLock<String> = LazyLock::new(|| fingerprint((AGENT, describe_host())));
         check_kvm()?;
@@ -44,7 +50,7 @@ impl Parts {
         let image = images.open_file(spec)?;
 
         let files = [&kernel, &image].into_iter().chain(&initramfs).map(File::metadata);
-        let stamps = files.chain([programs.firecracker.metadata()]).map(|metadata| metadata.map(Stamp::of));
+        let stamps = files.chain([programs.firecracker.metadata()]).map(|metadata| metadata.map(FileStamp::from_metadata));
         let stamps = stamps.collect::<Result<Vec<_>, _>>()?;
         let fingerprint = fingerprint((&*AGENT_AND_HOST, stamps, super::boot::kernel_arguments(config)));
         Ok(Self { programs, kernel, initramfs, image, fingerprint })
@@ -53,17 +59,17 @@ impl Parts {
 
 impl Programs {
     fn find(config: &MicrovmConfig) -> Result<Self> {
-        let missing = || unavailable(format!("Firecracker is not on the daemon's PATH; {INSTALL}"));
+        let missing = || unavailable(format!("Firecracker is not on the daemon's PATH; {INSTALL_HINT}"));
         let named = config.firecracker.clone().or_else(|| find_program("firecracker")).ok_or_else(missing)?;
         let resolve = |path: &Path| {
             path.canonicalize()
-                .map_err(|error| unavailable(format!("{}: {error}; {INSTALL}", path.display())))
+                .map_err(|error| unavailable(format!("{}: {error}; {INSTALL_HINT}", path.display())))
         };
-        // The two must be of one release.
+        // Both programs must come from the same release, so the jailer is taken from Firecracker's folder.
         Ok(Self { firecracker: resolve(&named)?, jailer: resolve(&named.with_file_name("jailer"))? })
     }
 
-    /// Returns Firecracker's version, unless it is too old.
+    /// Returns Firecracker's version, or an error if that version is too old.
     pub fn check_version(&self) -> Result<String> {
         let path = self.firecracker.display();
         let output =
@@ -72,8 +78,8 @@ impl Programs {
         let line = clip(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default(), 80);
         let mut numbers =
             line.strip_prefix("Firecracker v").unwrap_or_default().split('.').map_while(|n| n.parse().ok());
-        if numbers.next().zip(numbers.next()) < Some(OLDEST_FIRECRACKER) {
-            let (major, minor) = OLDEST_FIRECRACKER;
+        if numbers.next().zip(numbers.next()) < Some(MIN_FIRECRACKER_VERSION) {
+            let (major, minor) = MIN_FIRECRACKER_VERSION;
             return Err(unavailable(format!(
                 "{path} says \"{line}\"; install Firecracker {major}.{minor} or later"
             )));
@@ -82,7 +88,8 @@ impl Programs {
     }
 }
 
-/// Says what is installed, or what is not. Only a guest that boots shows that it works.
+/// Describes the installed Firecracker and kernel, or fails with what is missing. It does not boot a guest,
+/// so it does not prove that they work.
 pub fn describe_installation(config: &MicrovmConfig) -> Result<String> {
     let version = Programs::find(config)?.check_version()?;
     open_kernel(config)?;
@@ -90,19 +97,19 @@ pub fn describe_installation(config: &MicrovmConfig) -> Result<String> {
 }
 
 fn check_kvm() -> Result<()> {
-    let mend = "turn on hardware virtualization, which a virtual machine needs nested, and load kvm_intel or kvm_amd";
+    let advice = "turn on hardware virtualization, which a virtual machine needs nested, and load kvm_intel or kvm_amd";
     let device = File::options().read(true).write(true).open("/dev/kvm").and_then(|device| device.metadata());
     match device {
         Ok(device) if device.rdev() == rustix::fs::makedev(10, 232) => Ok(()),
         Ok(_) => Err(unavailable("/dev/kvm is not the KVM device; give this container the host's")),
-        Err(error) => Err(unavailable(format!("this host has no KVM (/dev/kvm: {error}); {mend}"))),
+        Err(error) => Err(unavailable(format!("this host has no KVM (/dev/kvm: {error}); {advice}"))),
     }
 }
 
 fn open_kernel(config: &MicrovmConfig) -> Result<(File, Option<File>)> {
     let open = |what: &str, path: &Path| {
         let file = File::open(path)
-            .with_context(|| format!("cannot be opened ({INSTALL})"))
+            .with_context(|| format!("cannot be opened ({INSTALL_HINT})"))
             .and_then(installed::check);
         file.map_err(|error| unavailable(format!("the guest's {what} {} {error:#}", path.display())))
     };
@@ -110,17 +117,19 @@ fn open_kernel(config: &MicrovmConfig) -> Result<(File, Option<File>)> {
     Ok((kernel, config.initramfs.as_deref().map(|path| open("initramfs", path)).transpose()?))
 }
 
-/// A saved guest holds the state of one model of CPU.
+/// Describes the host's CPU model and features. A saved guest can be restored only on a CPU that matches.
 pub fn describe_cpu() -> String {
     cpu_lines(&["vendor_id", "cpu family", "model", "flags"]).join("\n")
 }
 
-/// A template is cheap to make again, so it goes by the microcode and the host's kernel too.
+/// Describes the host for a template's fingerprint. A template is cheap to make again, so this is stricter
+/// than [`describe_cpu`] and also covers the microcode and the host's kernel.
 fn describe_host() -> Vec<String> {
     let rest = [describe_cpu(), fs::read_to_string("/proc/version").unwrap_or_default()];
     cpu_lines(&["stepping", "microcode"]).into_iter().chain(rest).collect()
 }
 
+/// Returns the lines of /proc/cpuinfo, for the first CPU, that start with one of `fields`.
 fn cpu_lines(fields: &[&str]) -> Vec<String> {
     let lines = File::open("/proc/cpuinfo")
         .into_iter()

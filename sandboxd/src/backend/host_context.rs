@@ -1,4 +1,5 @@
-//! What the Runs of one daemon share on their host, whatever their backend.
+//! The daemon-wide state that both backends need, and the steps that they have in common: opening mounts,
+//! giving a new Run its folder and uids, and sweeping up after an earlier daemon.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -9,10 +10,10 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::Sandbox;
-use super::footprint::Footprint;
+use super::resources::RunResources;
 use super::launch::Launcher;
 use super::teardown::Teardown;
-use crate::config::Live;
+use crate::config::LiveConfig;
 use crate::host::cgroup::Cgroup;
 use crate::host::disk::Formatter;
 use crate::host::state_dir::StateDir;
@@ -21,21 +22,23 @@ use crate::host::{find_program, mount_source};
 use crate::image::Images;
 use crate::model::{RunId, RunSpec};
 
-pub struct Site {
+/// What all the sandboxes of one daemon share on the host.
+pub struct HostContext {
     pub state: Arc<StateDir>,
     pub images: Arc<Images>,
     pub formatter: Formatter,
     pub launcher: Launcher,
+    /// This daemon's node name, which is used to generate Run ids.
     pub node: String,
     teardown: Teardown,
     cgroup_root: Cgroup,
-    /// What no Run may be able to write.
+    /// The paths that later Runs are made from, and that no Run may therefore write.
     trusted: Vec<PathBuf>,
-    config: Live,
+    config: LiveConfig,
 }
 
-impl Site {
-    pub fn new(state: Arc<StateDir>, live: &Live, tethered: bool) -> Result<Self> {
+impl HostContext {
+    pub fn new(state: Arc<StateDir>, live: &LiveConfig, exit_with_parent: bool) -> Result<Self> {
         let config = live.get();
         UidLease::prepare()?;
         let vm = &config.microvm;
@@ -45,7 +48,7 @@ impl Site {
         Ok(Self {
             trusted: files.cloned().chain(programs).collect(),
             config: live.clone(),
-            launcher: Launcher::new(tethered)?,
+            launcher: Launcher::new(exit_with_parent)?,
             cgroup_root: Cgroup::open_root(&state, config.cgroup_root.as_deref())?,
             images: Arc::new(Images::new(state.clone(), &config)),
             formatter: Formatter::default(),
@@ -55,10 +58,12 @@ impl Site {
         })
     }
 
+    /// Checks the source of each of the Run's mounts, and returns a detached mount of each, in the same
+    /// order.
     pub fn open_mounts(&self, spec: &RunSpec) -> Result<Vec<OwnedFd>> {
         let config = self.config.get();
         let (trusted, secret) =
-            ([self.trusted.clone(), config.access_files()].concat(), config.secret_files());
+            ([self.trusted.clone(), config.access_control_files()].concat(), config.secret_files());
         spec.granted
             .mounts
             .iter()
@@ -66,42 +71,43 @@ impl Site {
             .collect()
     }
 
+    /// Returns the configured number of bytes that a Run must leave free on the filesystem of a writable
+    /// mount.
     pub fn mount_reserve(&self) -> u64 {
         self.config.get().capacity.mount_reserve
     }
 
-    /// Gives `build` a new Run's folder and uids, and removes all that it has made if it fails.
-    pub fn build<T>(&self, id: &RunId, build: impl FnOnce(&Footprint, UidLease) -> Result<T>) -> Result<T> {
-        let mut footprint = self.footprint(id, None);
+    /// Makes a new Run's folder, leases its uids, and calls `build`. If anything fails, it removes all of the
+    /// Run's resources. The folder comes first, because the sweep after a crash finds Runs by their folders.
+    pub fn build<T>(&self, id: &RunId, build: impl FnOnce(&RunResources, UidLease) -> Result<T>) -> Result<T> {
+        let mut resources = self.resources(id, None);
         let attempt = || {
-            fs::create_dir(&footprint.dir).context("make the Run's folder")?;
-            let lease = *footprint.lease.insert(UidLease::take(&footprint.dir)?);
-            build(&footprint, lease)
+            fs::create_dir(&resources.dir).context("make the Run's folder")?;
+            let lease = *resources.lease.insert(UidLease::take(&resources.dir)?);
+            build(&resources, lease)
         };
         attempt().inspect_err(|_| {
-            if let Err(error) = footprint.remove() {
+            if let Err(error) = resources.remove() {
                 tracing::error!(run = %id, "cannot clean up after a failed create: {error:#}");
             }
         })
     }
 
-    /// Removes every Run that `adopt` does not take.
+    /// Offers each Run in the state directory to `adopt`, and removes the Runs that are not adopted.
     pub fn sweep(
         &self,
-        adopt: impl Fn(&RunId, &Footprint) -> io::Result<Option<Box<dyn Sandbox>>>,
+        adopt: impl Fn(&RunId, &RunResources) -> io::Result<Option<Box<dyn Sandbox>>>,
     ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
         let leases = UidLease::all().context("read the uid leases")?;
         let mut adopted = HashMap::new();
         for id in self.state.run_ids()? {
-            let footprint = self.footprint(&id, leases.get(&self.state.run(&id)).copied());
-            if let Some(sandbox) = adopt(&id, &footprint).with_context(|| format!("adopt {id}"))? {
+            let resources = self.resources(&id, leases.get(&self.state.run(&id)).copied());
+            if let Some(sandbox) = adopt(&id, &resources).with_context(|| format!("adopt {id}"))? {
                 adopted.insert(id, sandbox);
                 continue;
             }
-            match footprint.remove() {
-                Ok(()) => {
-                    tracing::info!(run = %id, "swept a sandbox that was dead, or was no recorded Run's")
-                }
+            match resources.remove() {
+                Ok(()) => tracing::info!(run = %id, "swept a sandbox that was dead or had no Run record"),
                 Err(error) => tracing::error!(run = %id, "cannot sweep: {error:#}"),
             }
         }
@@ -113,8 +119,8 @@ impl Site {
         self.cgroup_root.remove_if_unused();
     }
 
-    fn footprint(&self, id: &RunId, lease: Option<UidLease>) -> Footprint {
+    fn resources(&self, id: &RunId, lease: Option<UidLease>) -> RunResources {
         let cgroup = self.cgroup_root.child(id.as_str());
-        Footprint { dir: self.state.run(id), cgroup, lease, teardown: self.teardown.clone() }
+        RunResources { dir: self.state.run(id), cgroup, lease, teardown: self.teardown.clone() }
     }
 }

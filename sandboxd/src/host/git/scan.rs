@@ -1,4 +1,6 @@
 //! Finds the paths that decide what the host's git executes, in and around a Run's writable mounts.
+//!
+//! `backend::writable_mounts` runs this scan before a jail is built, and passes the result to the agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -14,80 +16,86 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use super::config::{self, Setting};
 use super::index;
 use super::quarantine::{Baseline, setting_digest};
-use super::tree::{self, FileId, Tree, for_each_entry, has, is_git_dir, is_gone, read_small};
+use super::tree::{self, FileId, MountTree, for_each_entry, has_entry, is_git_dir, is_gone, read_small};
 use crate::model::Digest;
 use crate::model::limits::PROTECTED_GIT_PATHS;
 
-/// The kernel's limit.
+/// The most symlinks that the kernel follows in one path.
 const MAX_SYMLINKS: u32 = 40;
-/// Git's limit.
+/// The deepest nesting of config includes that git follows.
 const MAX_INCLUDE_DEPTH: u32 = 10;
-/// An earlier Run may have written the repositories, so the work that they can cause is bounded.
+/// The limit on the work of one scan. It is needed because an earlier Run may have written the repositories.
 const MAX_STEPS: usize = 2_000_000;
-/// This keeps the settings that a survey reads to about 128 MB.
+/// With [`MAX_STEPS`], this limits the settings that a scan holds in memory to about 128 MB.
 const SETTING_BYTES_PER_STEP: usize = 64;
 
-/// Every path in it is a real path on the host.
+/// What a scan of a Run's writable mounts has found. All of its paths are real paths on the host.
 #[derive(Default)]
-pub struct Survey {
-    /// Read-only unless the mount allows commits.
+pub struct GitScan {
+    /// The git directories, which are made read-only unless the mount allows commits.
     git_dirs: BTreeSet<PathBuf>,
-    /// Always read-only: config, hooks, the folders of submodules that are not checked out, and the symlinks and
-    /// `.git` files that lead git to any of these.
-    controls: BTreeSet<PathBuf>,
-    /// Every name that git looks up on its way to those.
-    on_the_way: BTreeSet<PathBuf>,
-    /// Those of the above that git would use if they existed.
+    /// The paths that control what git executes, which are always made read-only: config, hooks, the folders
+    /// of submodules that are not checked out, and the symlinks and `.git` files that lead git to any of
+    /// these.
+    control_paths: BTreeSet<PathBuf>,
+    /// Every path that git looks up on its way to a git directory or a control path, including those
+    /// themselves.
+    traversed: BTreeSet<PathBuf>,
+    /// The traversed paths that do not exist, each with the type of file that git expects there.
     missing: BTreeMap<PathBuf, FileType>,
-    /// The inode numbers of the controls that have other hard links.
-    linked: BTreeSet<u64>,
+    /// The inode numbers of the control files that have other hard links.
+    hard_linked: BTreeSet<u64>,
+    /// The digests of the unsafe settings that the repositories already have.
     unsafe_settings: Vec<Digest>,
     /// The pairs of git directory and work tree that have been examined.
     examined: BTreeSet<(PathBuf, Option<PathBuf>)>,
+    /// The work that has been done so far, which is counted against [`MAX_STEPS`].
     steps: usize,
 }
 
-/// What the agent must do in one mount. The paths are relative to its source.
+/// What the agent must protect in one mount. The paths are relative to the mount's source.
 #[derive(Default)]
 pub struct Protection {
-    /// An empty path means the whole mount.
+    /// The paths to make read-only. An empty path means the whole mount.
     pub read_only: Vec<PathBuf>,
-    /// These can be written in, but neither renamed nor removed.
+    /// The folders that the Run may write in, but must not rename or remove.
     pub pinned: Vec<PathBuf>,
+    /// What the mount is compared with after the Run has died.
     pub baseline: Baseline,
 }
 
-impl Survey {
-    /// All of a Run's writable mounts are surveyed together, because a repository in one can refer to another.
-    pub fn of(trees: &[Tree]) -> io::Result<Self> {
-        let mut survey = Self::default();
+impl GitScan {
+    /// Scans all of a Run's writable mounts together, because a repository in one mount can refer to another
+    /// mount.
+    pub fn new(trees: &[MountTree]) -> io::Result<Self> {
+        let mut scan = Self::default();
         for tree in trees {
             for above in tree.source.ancestors().skip(1) {
-                survey.examine_folder(above, &handle(above)?);
+                scan.examine_folder(above, &open_path(above)?);
             }
             tree.walk(|path, folder| {
-                survey.examine_folder(&tree.source.join(path), folder);
+                scan.examine_folder(&tree.source.join(path), folder);
                 true
             })?;
         }
-        if !survey.linked.is_empty() {
-            trees.iter().try_for_each(|tree| survey.add_hard_links(tree))?;
+        if !scan.hard_linked.is_empty() {
+            trees.iter().try_for_each(|tree| scan.add_hard_links(tree))?;
         }
-        if survey.steps > MAX_STEPS {
+        if scan.steps > MAX_STEPS {
             return Err(io::Error::other(
                 "the configs, hooks and indexes of its git repositories are too large to check; mount a narrower folder",
             ));
         }
-        Ok(survey)
+        Ok(scan)
     }
 
-    /// Nothing can be mounted on a path that does not exist. So where git would use one, this makes an empty file
-    /// or folder that belongs to the owner of its parent.
-    pub fn make_placeholders(&self, tree: &Tree) -> io::Result<()> {
+    /// Creates an empty file or folder at each missing path that git would use, because nothing can be
+    /// mounted on a path that does not exist. Each placeholder belongs to the owner of its parent folder.
+    pub fn make_placeholders(&self, tree: &MountTree) -> io::Result<()> {
         let is_covered = |path: &Path| {
             path.ancestors()
                 .skip(1)
-                .any(|above| self.git_dirs.contains(above) || self.controls.contains(above))
+                .any(|above| self.git_dirs.contains(above) || self.control_paths.contains(above))
         };
         for (path, kind) in self.missing.iter().filter(|(path, _)| !is_covered(path)) {
             let Ok(path) = path.strip_prefix(tree.source) else { continue };
@@ -102,31 +110,33 @@ impl Survey {
         Ok(())
     }
 
-    pub fn protection(&self, tree: &Tree, allow_commits: bool) -> io::Result<Protection> {
+    /// Returns what must be protected in the mount `tree`.
+    pub fn protection(&self, tree: &MountTree, allow_commits: bool) -> io::Result<Protection> {
         let is_read_only =
-            |path: &Path| self.controls.contains(path) || (!allow_commits && self.git_dirs.contains(path));
+            |path: &Path| self.control_paths.contains(path) || (!allow_commits && self.git_dirs.contains(path));
         if tree.source.ancestors().any(is_read_only) {
             return Ok(Protection { read_only: vec![PathBuf::new()], ..Protection::default() });
         }
         let (mut protection, mut trusted) = (Protection::default(), BTreeSet::new());
-        for path in self.on_the_way.iter().filter(|path| *path != tree.source) {
-            let Ok(within) = path.strip_prefix(tree.source) else { continue };
+        for path in self.traversed.iter().filter(|path| *path != tree.source) {
+            let Ok(relative) = path.strip_prefix(tree.source) else { continue };
             if path.ancestors().skip(1).any(is_read_only) {
                 continue;
             }
-            match tree.open(within) {
+            match tree.open(relative) {
                 Ok(file) if is_read_only(path) => {
-                    trusted.insert(FileId::of(&file.metadata()?));
-                    protection.read_only.push(within.into());
+                    trusted.insert(FileId::from_metadata(&file.metadata()?));
+                    protection.read_only.push(relative.into());
                 }
-                Ok(_) => protection.pinned.push(within.into()),
-                // It may lie on a filesystem that is mounted beneath the source, which the Run does not get.
+                Ok(_) => protection.pinned.push(relative.into()),
+                // The path may be on a filesystem that is mounted beneath the source, which the Run does not
+                // get.
                 Err(error) if is_gone(&error) => {}
                 Err(error) => return Err(error),
             }
         }
         if protection.read_only.len() + protection.pinned.len() > PROTECTED_GIT_PATHS {
-            return Err(too_many());
+            return Err(too_many_paths());
         }
         Ok(Protection { baseline: Baseline::new(tree, trusted, self.unsafe_settings.clone())?, ..protection })
     }
@@ -135,7 +145,7 @@ impl Survey {
         if is_git_dir(folder) {
             self.add_git_dir(path, None);
         }
-        if has(folder, ".git") {
+        if has_entry(folder, ".git") {
             self.add_work_tree(path);
         }
     }
@@ -145,7 +155,7 @@ impl Survey {
         if !dot_git.is_file() {
             return self.add_git_dir(&dot_git, Some(work_tree));
         }
-        self.add_control(&dot_git, FileType::RegularFile);
+        self.add_control_path(&dot_git, FileType::RegularFile);
         if let Some(git_dir) = read_path(&dot_git, b"gitdir: ") {
             self.add_git_dir(&work_tree.join(git_dir), Some(work_tree));
         }
@@ -167,13 +177,13 @@ impl Survey {
                 self.add_hooks(&hooks);
             }
             if let Some(file) = existing("commondir") {
-                self.add_control(&file, FileType::RegularFile);
+                self.add_control_path(&file, FileType::RegularFile);
             }
             for file in ["config", "config.worktree"].into_iter().filter_map(existing) {
                 let own = self.add_config(&file, 0);
                 if let Ok(metadata) = dir.metadata() {
                     let risky = own.iter().filter(|setting| !setting.is_safe());
-                    self.unsafe_settings.extend(risky.map(|one| setting_digest(FileId::of(&metadata), one)));
+                    self.unsafe_settings.extend(risky.map(|one| setting_digest(FileId::from_metadata(&metadata), one)));
                 }
                 settings.extend(own);
             }
@@ -199,20 +209,22 @@ impl Survey {
         }
     }
 
+    /// Protects a folder of hooks, and the files that its hooks link to.
     fn add_hooks(&mut self, folder: &Path) {
-        let Some(folder) = self.add_control(folder, FileType::Directory) else { return };
+        let Some(folder) = self.add_control_path(folder, FileType::Directory) else { return };
         // A hook is often a link to a script in the work tree.
         for hook in fs::read_dir(folder).into_iter().flatten().flatten() {
             self.steps += 1;
             if hook.metadata().is_ok_and(|found| found.is_symlink() || found.is_file() && found.nlink() > 1) {
-                self.add_control(&hook.path(), FileType::RegularFile);
+                self.add_control_path(&hook.path(), FileType::RegularFile);
             }
         }
     }
 
-    /// Returns its settings, with those of the files that it includes under any condition.
+    /// Protects a config file and the files that it includes under any condition. Returns all of their
+    /// settings.
     fn add_config(&mut self, path: &Path, depth: u32) -> Vec<Setting> {
-        let text = self.add_control(path, FileType::RegularFile).and_then(|file| read(&file));
+        let text = self.add_control_path(path, FileType::RegularFile).and_then(|file| read(&file));
         self.steps += text.as_ref().map_or(0, |text| text.len() / 16);
         let mut settings: Vec<Setting> = Vec::new();
         let own = config::parse(&text.unwrap_or_default()).0;
@@ -232,53 +244,57 @@ impl Survey {
         settings
     }
 
-    /// `git status` enters the folder of each submodule, and uses any git directory that it finds there.
-    fn add_submodules(&mut self, git_dir: &Path, work_tree: &Path, hash_bytes: usize) {
+    /// Protects the folders of a repository's submodules, because `git status` enters each of them and uses
+    /// any git directory that it finds there.
+    fn add_submodules(&mut self, git_dir: &Path, work_tree: &Path, hash_len: usize) {
         for entry in fs::read_dir(git_dir).into_iter().flatten().flatten() {
             let opened =
-                index::is_index_name(&entry.file_name()).then(|| tree::reopen(&handle(&entry.path()).ok()?));
+                index::is_index_name(&entry.file_name()).then(|| tree::reopen(&open_path(&entry.path()).ok()?));
             let Some(file) = opened.flatten().filter(|_| self.steps <= MAX_STEPS) else { continue };
             self.steps += file.metadata().map_or(0, |metadata| metadata.len() as usize >> 12);
-            for submodule in index::submodules(file, hash_bytes, PROTECTED_GIT_PATHS + 1) {
+            for submodule in index::submodules(file, hash_len, PROTECTED_GIT_PATHS + 1) {
                 let folder = work_tree.join(submodule.path);
                 if folder.join(".git").symlink_metadata().is_ok() {
                     self.resolve(&folder, FileType::Directory);
                 } else if !submodule.is_skipped || folder.exists() {
-                    self.add_control(&folder, FileType::Directory);
+                    self.add_control_path(&folder, FileType::Directory);
                 }
             }
         }
     }
 
-    fn add_hard_links(&mut self, tree: &Tree) -> io::Result<()> {
+    /// Protects the other names of hard-linked control files, through which a Run could otherwise change
+    /// them.
+    fn add_hard_links(&mut self, tree: &MountTree) -> io::Result<()> {
         let mut links: Vec<PathBuf> = Vec::new();
         tree.walk(|path, folder| {
-            // The walk reads the folder too, and reports a failure.
+            // An error can be ignored here, because the walk also reads the folder and reports its own
+            // failure.
             let _ = for_each_entry(folder, |name, _, inode| {
-                links.extend(self.linked.contains(&inode).then(|| tree.source.join(path).join(name)));
+                links.extend(self.hard_linked.contains(&inode).then(|| tree.source.join(path).join(name)));
             });
             true
         })?;
         for link in links.iter().filter(|link| link.is_file()) {
-            self.add_control(link, FileType::RegularFile);
+            self.add_control_path(link, FileType::RegularFile);
         }
         Ok(())
     }
 
-    /// Returns its real path.
-    fn add_control(&mut self, path: &Path, kind: FileType) -> Option<PathBuf> {
+    /// Records `path` as a control path, and returns its real path.
+    fn add_control_path(&mut self, path: &Path, kind: FileType) -> Option<PathBuf> {
         let path = self.resolve(path, kind)?;
-        let linked = path.metadata().ok().filter(|found| found.is_file() && found.nlink() > 1);
-        self.linked.extend(linked.map(|found| found.ino()));
+        let hard_linked = path.metadata().ok().filter(|found| found.is_file() && found.nlink() > 1);
+        self.hard_linked.extend(hard_linked.map(|found| found.ino()));
         // `core.hooksPath = /` must not make every mount read-only.
         if path.parent().is_some() {
-            self.controls.insert(path.clone());
+            self.control_paths.insert(path.clone());
         }
         Some(path)
     }
 
-    /// Follows an absolute path as the kernel would, and notes each name on the way. `kind` is what git expects
-    /// at its end. Returns the real path, which need not exist.
+    /// Resolves an absolute path as the kernel would, and records each path that it traverses. `kind` is the
+    /// type of file that git expects at the end. Returns the real path, which need not exist.
     fn resolve(&mut self, path: &Path, kind: FileType) -> Option<PathBuf> {
         let (mut real, mut rest, mut symlinks) = (PathBuf::new(), path.to_owned(), 0);
         loop {
@@ -295,10 +311,10 @@ impl Survey {
                 Component::RootDir | Component::Prefix(_) => real = "/".into(),
                 Component::Normal(name) => {
                     real.push(name);
-                    self.on_the_way.insert(real.clone());
+                    self.traversed.insert(real.clone());
                     match real.symlink_metadata() {
                         Ok(found) if found.is_symlink() => {
-                            self.controls.insert(real.clone());
+                            self.control_paths.insert(real.clone());
                             after = fs::read_link(&real).ok()?.join(after);
                             real.pop();
                             symlinks += 1;
@@ -310,7 +326,7 @@ impl Survey {
                                 .insert(real.clone(), if is_last { kind } else { FileType::Directory });
                         }
                         Err(_) => {
-                            self.on_the_way.remove(&real);
+                            self.traversed.remove(&real);
                             return None;
                         }
                     }
@@ -321,7 +337,7 @@ impl Survey {
     }
 }
 
-fn too_many() -> io::Error {
+fn too_many_paths() -> io::Error {
     io::Error::other(format!(
         "its git repositories have more than the {PROTECTED_GIT_PATHS} paths that can be protected; mount a \
          narrower folder"
@@ -338,13 +354,14 @@ fn make_empty(parent: &File, name: &OsStr, kind: FileType) -> io::Result<()> {
     Ok(rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-fn handle(path: &Path) -> io::Result<File> {
+fn open_path(path: &Path) -> io::Result<File> {
     Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
-/// An empty file is not opened. Files in /proc claim to be empty, and reading some of them blocks.
+/// Reads a small file. A file whose size is zero is not read, because files in /proc report that size and
+/// reading some of them blocks.
 pub(super) fn read(path: &Path) -> Option<Vec<u8>> {
-    read_small(&handle(path).ok().filter(|file| file.metadata().is_ok_and(|found| found.len() > 0))?)
+    read_small(&open_path(path).ok().filter(|file| file.metadata().is_ok_and(|found| found.len() > 0))?)
 }
 
 /// Reads a file that holds one path after `prefix`.
@@ -361,7 +378,8 @@ fn as_path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-/// A bare `~` is taken for the home of whoever owns `owned`, because git refuses another user's repository.
+/// Expands a leading `~` or `~user`. A bare `~` means the home of the user who owns the path `owned`, because
+/// git refuses to use a repository of another user.
 fn expand_home(value: &[u8], owned: &Path) -> PathBuf {
     let expand = || {
         let mut parts = value.strip_prefix(b"~")?.splitn(2, |byte| *byte == b'/');
