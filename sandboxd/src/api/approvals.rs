@@ -1,14 +1,16 @@
+//! Implements `ApprovalService`, which lists, watches and decides approvals, by calling the gate.
+
 use futures_util::{StreamExt, stream};
 use sandboxd_proto::v1::approval_service_server::ApprovalService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, Stream, to_wire};
-use crate::gate::{ApprovalWatch, Paging, login_of};
-use crate::model::{self, Error, name_of};
+use crate::gate::{ApprovalWatch, Paging, login_name};
+use crate::model::{self, Error, variant_name};
 
 fn approval(approval: model::Approval) -> Approval {
-    let state = match approval.state_now() {
+    let state = match approval.current_state() {
         model::ApprovalState::Pending => ApprovalState::Pending,
         model::ApprovalState::Approved => ApprovalState::Approved,
         model::ApprovalState::Denied => ApprovalState::Denied,
@@ -18,11 +20,11 @@ fn approval(approval: model::Approval) -> Approval {
     Approval {
         id: approval.id,
         state: state.into(),
-        requester_login: login_of(&approval.requester),
-        decider_login: login_of(&approval.decider),
+        requester_login: login_name(&approval.requester),
+        decider_login: login_name(&approval.decider),
         requester: approval.requester,
         tenant: approval.tenant,
-        action: name_of(approval.action),
+        action: variant_name(approval.action),
         target: approval.target,
         run_id: approval.run_id,
         request_json: approval.request,
@@ -39,15 +41,15 @@ impl ApprovalService for Api {
     type WatchApprovalsStream = Stream<WatchApprovalsResponse>;
 
     async fn get_approval(&self, request: Request<GetApprovalRequest>) -> Reply<GetApprovalResponse> {
-        let (visit, request) = self.open(request)?;
-        let found = self.gate.approval(&visit, &request.approval_id).await?;
+        let (context, request) = self.split_request(request)?;
+        let found = self.gate.get_approval(&context, &request.approval_id).await?;
         Ok(Response::new(GetApprovalResponse { approval: Some(approval(found)) }))
     }
 
     async fn list_approvals(&self, request: Request<ListApprovalsRequest>) -> Reply<ListApprovalsResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let paging = Paging { size: request.page_size, token: request.page_token };
-        let page = self.gate.list_approvals(&visit, request.show_all, paging).await?;
+        let page = self.gate.list_approvals(&context, request.show_all, paging).await?;
         let approvals = page.items.into_iter().map(approval).collect();
         Ok(Response::new(ListApprovalsResponse {
             approvals,
@@ -59,21 +61,21 @@ impl ApprovalService for Api {
         &self,
         request: Request<WatchApprovalsRequest>,
     ) -> Reply<Self::WatchApprovalsStream> {
-        let (visit, _) = self.open(request)?;
+        let (context, _) = self.split_request(request)?;
         let next = async |mut watch: ApprovalWatch| {
             Ok::<_, Status>(Some((
                 WatchApprovalsResponse { approval: Some(approval(watch.next().await?)) },
                 watch,
             )))
         };
-        Ok(Response::new(stream::try_unfold(self.gate.watch_approvals(&visit), next).boxed()))
+        Ok(Response::new(stream::try_unfold(self.gate.watch_approvals(&context), next).boxed()))
     }
 
     async fn decide_approval(
         &self,
         request: Request<DecideApprovalRequest>,
     ) -> Reply<DecideApprovalResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let state = match request.state() {
             ApprovalState::Approved => model::ApprovalState::Approved,
             ApprovalState::Denied => model::ApprovalState::Denied,
@@ -83,7 +85,7 @@ impl ApprovalService for Api {
                 );
             }
         };
-        let decided = self.gate.decide_approval(&visit, &request.approval_id, state, request.comment).await?;
+        let decided = self.gate.decide_approval(&context, &request.approval_id, state, request.comment).await?;
         Ok(Response::new(DecideApprovalResponse { approval: Some(approval(decided)) }))
     }
 }

@@ -1,3 +1,5 @@
+//! Implements `AuditService`, which reads and verifies the audit log, by calling the gate.
+
 use futures_util::{StreamExt, stream};
 use sandboxd_proto::v1::audit_service_server::AuditService;
 use sandboxd_proto::v1::*;
@@ -5,13 +7,14 @@ use tonic::{Request, Response, Status};
 
 use super::{Api, Reply, Stream, from_wire, to_wire};
 use crate::audit::Anchors;
-use crate::gate::{AuditStream, login_of};
-use crate::model::{Digest, Entry, Error, Result};
+use crate::gate::{AuditStream, login_name};
+use crate::model::{Digest, AuditEntry, Error, Result};
 
 fn hash(field: &str, text: String) -> Result<Option<Digest>> {
     (!text.is_empty()).then(|| text.try_into().map_err(|problem| Error::invalid(field, problem))).transpose()
 }
 
+/// Builds a response from audit records, and adds the login names of the local callers that they mention.
 fn batch(records_json: Vec<String>) -> ReadAuditResponse {
     #[derive(serde::Deserialize)]
     struct Record {
@@ -19,7 +22,7 @@ fn batch(records_json: Vec<String>) -> ReadAuditResponse {
     }
     let callers =
         records_json.iter().filter_map(|line| Some(serde_json::from_str::<Record>(line).ok()?.caller));
-    let logins = callers.map(|caller| (login_of(&caller), caller)).filter(|(login, _)| !login.is_empty());
+    let logins = callers.map(|caller| (login_name(&caller), caller)).filter(|(login, _)| !login.is_empty());
     ReadAuditResponse { logins: logins.map(|(login, caller)| (caller, login)).collect(), records_json }
 }
 
@@ -28,7 +31,7 @@ impl AuditService for Api {
     type ReadAuditStream = Stream<ReadAuditResponse>;
 
     async fn read_audit(&self, request: Request<ReadAuditRequest>) -> Reply<Self::ReadAuditStream> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let ReadAuditRequest {
             tenant,
             caller,
@@ -41,15 +44,15 @@ impl AuditService for Api {
             after_seq,
             follow,
         } = request;
-        let like =
-            Entry { tenant, caller, run: run_id, action, outcome, step, trace: trace_id, ..Entry::default() };
+        let filter =
+            AuditEntry { tenant, caller, run: run_id, action, outcome, step, trace: trace_id, ..AuditEntry::default() };
         let since = since_time
             .map(TryInto::try_into)
             .transpose()
             .map_err(|_| Error::invalid("since_time", "it is out of range"))?;
         let records = self
             .gate
-            .read_audit(&visit, like, since, from_wire::offset("after_seq", after_seq)?, follow)
+            .read_audit(&context, filter, since, from_wire::offset("after_seq", after_seq)?, follow)
             .await?;
         let next = async |mut records: AuditStream| {
             Ok::<_, Status>(records.next().await?.map(|records_json| (batch(records_json), records)))
@@ -58,9 +61,9 @@ impl AuditService for Api {
     }
 
     async fn verify_audit(&self, request: Request<VerifyAuditRequest>) -> Reply<VerifyAuditResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let anchors = Anchors { head: hash("head", request.head)?, after: hash("after", request.after)? };
-        let verified = self.gate.verify_audit(&visit, anchors).await?;
+        let verified = self.gate.verify_audit(&context, anchors).await?;
         Ok(Response::new(VerifyAuditResponse {
             records: to_wire::int(verified.records),
             head: verified.head.to_string(),

@@ -1,4 +1,4 @@
-//! Egress and secrets, from the wire and to it.
+//! Converts egress rules, secrets and denials between their protobuf messages and the domain types.
 
 use std::collections::BTreeMap;
 
@@ -11,10 +11,11 @@ use crate::model::{
     self, DenialReason, Denials, EgressRules, Error, Result, Secret, SecretScope, SecretValue, limits,
 };
 
-/// Of a secret's hosts, methods, paths and headers, each.
+/// The most entries in each of a secret's lists of hosts, methods, paths and headers.
 const MAX_SCOPE_ENTRIES: usize = 64;
 
-fn each<T>(
+/// Parses each entry of a repeated field that may have at most `max` entries.
+fn parse_each<T>(
     field: &str,
     texts: &[String],
     max: usize,
@@ -35,7 +36,7 @@ fn ports(field: &str, numbers: &[i32]) -> Result<Vec<u16>> {
 
 pub fn request(egress: v1::Egress) -> Result<EgressRequest> {
     Ok(EgressRequest {
-        allow: each("egress.allow", &egress.allow, limits::RULES, str::parse)?,
+        allow: parse_each("egress.allow", &egress.allow, limits::RULES, str::parse)?,
         host_ports: ports("egress.host_ports", &egress.host_ports)?,
         connections: amount("egress.max_connections", egress.max_connections, &limits::CONNECTIONS)?,
         transfer: amount("egress.max_transfer_bytes", egress.max_transfer_bytes, &limits::TRANSFER)?,
@@ -45,9 +46,9 @@ pub fn request(egress: v1::Egress) -> Result<EgressRequest> {
 pub fn change(request: &v1::UpdateEgressRequest) -> Result<EgressChange> {
     Ok(EgressChange {
         remove_all: request.remove_all,
-        remove_rules: each("remove_rules", &request.remove_rules, limits::RULES, str::parse)?,
+        remove_rules: parse_each("remove_rules", &request.remove_rules, limits::RULES, str::parse)?,
         remove_host_ports: ports("remove_host_ports", &request.remove_host_ports)?,
-        add_rules: each("add_rules", &request.add_rules, limits::RULES, str::parse)?,
+        add_rules: parse_each("add_rules", &request.add_rules, limits::RULES, str::parse)?,
         add_host_ports: ports("add_host_ports", &request.add_host_ports)?,
     })
 }
@@ -56,7 +57,8 @@ pub fn secret_value(field: &str, text: &str) -> Result<SecretValue> {
     SecretValue::new(text).map_err(|problem| Error::invalid(field, problem))
 }
 
-/// The values come apart from the rest, which is stored.
+/// Converts the secrets of a request. Their values are returned separately, because everything else about a
+/// secret is stored.
 pub fn secret_requests(
     secrets: &[v1::Secret],
 ) -> Result<(Vec<SecretRequest>, BTreeMap<String, SecretValue>)> {
@@ -66,10 +68,10 @@ pub fn secret_requests(
         let name = model::parse_secret_name(&secret.name)
             .map_err(|problem| Error::invalid(&field("name"), problem))?;
         let scope = SecretScope {
-            hosts: each(&field("hosts"), &secret.hosts, MAX_SCOPE_ENTRIES, model::parse_secret_host)?,
-            methods: each(&field("methods"), &secret.methods, MAX_SCOPE_ENTRIES, model::parse_method)?,
-            paths: each(&field("paths"), &secret.paths, MAX_SCOPE_ENTRIES, model::parse_path_pattern)?,
-            headers: each(&field("headers"), &secret.headers, MAX_SCOPE_ENTRIES, model::parse_secret_header)?,
+            hosts: parse_each(&field("hosts"), &secret.hosts, MAX_SCOPE_ENTRIES, model::parse_secret_host)?,
+            methods: parse_each(&field("methods"), &secret.methods, MAX_SCOPE_ENTRIES, model::parse_method)?,
+            paths: parse_each(&field("paths"), &secret.paths, MAX_SCOPE_ENTRIES, model::parse_path_pattern)?,
+            headers: parse_each(&field("headers"), &secret.headers, MAX_SCOPE_ENTRIES, model::parse_secret_header)?,
         };
         match &secret.value {
             Some(_) if scope.hosts.is_empty() => {
@@ -79,11 +81,11 @@ pub fn secret_requests(
                 ));
             }
             Some(value) => {
-                let value = SecretValue::new(value).and_then(SecretValue::for_broker);
+                let value = SecretValue::new(value).and_then(SecretValue::check_for_broker);
                 values
                     .insert(name.clone(), value.map_err(|problem| Error::invalid(&field("value"), problem))?);
             }
-            None if !scope.hosts.is_empty() || !scope.headers.is_empty() || scope.is_narrowed() => {
+            None if !scope.hosts.is_empty() || !scope.headers.is_empty() || scope.restricts_requests() => {
                 return Err(Error::invalid(
                     &field("value"),
                     "it is missing; an operator's secret is given by its name alone",

@@ -1,3 +1,5 @@
+//! Implements `FileService`, which reads and writes files and archives in a Run, by calling the gate.
+
 use std::future::ready;
 
 use bytes::Bytes;
@@ -7,11 +9,11 @@ use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Reply, Stream, from_wire};
-use crate::gate::{self, Paging, Writing};
+use crate::gate::{self, Paging, AuditedUpload};
 use crate::model::{Error, Reason, Result};
 use crate::run::Download;
 
-/// What follows the `start` of either kind of upload.
+/// A message that follows `start` in the upload of a file or an archive.
 enum Content {
     Data(Bytes),
     Finish,
@@ -35,7 +37,8 @@ pub fn unfinished() -> Error {
     Error::new(Reason::UploadIncomplete, "the upload ended without `finish`; send it again")
 }
 
-/// Reads the first piece before it answers, so that a missing file fails the RPC and not its stream.
+/// Turns a download into a stream. The first chunk is read before the stream is returned, so that a missing
+/// file fails the RPC itself and not its stream.
 async fn chunks(mut download: Download) -> Result<Stream<Bytes>> {
     let Some(first) = download.next().await? else { return Ok(stream::empty().boxed()) };
     let next =
@@ -43,8 +46,9 @@ async fn chunks(mut download: Download) -> Result<Stream<Bytes>> {
     Ok(stream::once(ready(Ok(first))).chain(stream::try_unfold(download, next)).boxed())
 }
 
+/// Passes the remaining messages of an upload on to the Run, until `finish` arrives.
 async fn receive<T>(
-    mut upload: Writing,
+    mut upload: AuditedUpload,
     mut parts: Streaming<T>,
     content: fn(T) -> Content,
 ) -> Result<FileInfo, Status> {
@@ -64,12 +68,12 @@ impl FileService for Api {
     type DownloadArchiveStream = Stream<DownloadArchiveResponse>;
 
     async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let offset = from_wire::offset("offset", request.offset)?;
         let limit = request.limit_bytes.map(|limit| from_wire::offset("limit_bytes", limit)).transpose()?;
         let download = self
             .gate
-            .read_file(&visit, location(request.location)?, "read")
+            .read_file(&context, location(request.location)?, "read")
             .await?
             .read(offset, limit)
             .await?;
@@ -78,14 +82,14 @@ impl FileService for Api {
 
     async fn write_file(&self, request: Request<Streaming<WriteFileRequest>>) -> Reply<WriteFileResponse> {
         use write_file_request::Part;
-        let (visit, mut parts) = self.open(request)?;
+        let (context, mut parts) = self.split_request(request)?;
         let (start, is_sparse) = match parts.message().await?.and_then(|first| first.part) {
             Some(Part::Start(start)) => (start, false),
             Some(Part::SparseStart(start)) => (start, true),
             _ => return Err(out_of_order().into()),
         };
         let upload =
-            self.gate.write_file(&visit, location(start.location)?, mode(start.mode)?, is_sparse).await?;
+            self.gate.write_file(&context, location(start.location)?, mode(start.mode)?, is_sparse).await?;
         let content = |request: WriteFileRequest| match request.part {
             Some(Part::Data(data)) => Content::Data(data),
             Some(Part::Finish(_)) => Content::Finish,
@@ -95,10 +99,10 @@ impl FileService for Api {
     }
 
     async fn stat_file(&self, request: Request<StatFileRequest>) -> Reply<StatFileResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let info = self
             .gate
-            .read_file(&visit, location(request.location)?, "stat")
+            .read_file(&context, location(request.location)?, "stat")
             .await?
             .stat(request.follow_symlink)
             .await?;
@@ -106,27 +110,27 @@ impl FileService for Api {
     }
 
     async fn list_directory(&self, request: Request<ListDirectoryRequest>) -> Reply<ListDirectoryResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let paging = Paging { size: request.page_size, token: request.page_token };
         let page = self
             .gate
-            .read_file(&visit, location(request.location)?, "list")
+            .read_file(&context, location(request.location)?, "list")
             .await?
-            .list(paging.bytes()?, paging.size()?)
+            .list(paging.decode_token()?, paging.size()?)
             .await?;
         let next_page_token = Paging::token_for(&page.resume_after);
         Ok(Response::new(ListDirectoryResponse { entries: page.entries, next_page_token }))
     }
 
     async fn make_directory(&self, request: Request<MakeDirectoryRequest>) -> Reply<MakeDirectoryResponse> {
-        let (visit, request) = self.open(request)?;
-        let info = self.gate.make_directory(&visit, location(request.location)?, mode(request.mode)?).await?;
+        let (context, request) = self.split_request(request)?;
+        let info = self.gate.make_directory(&context, location(request.location)?, mode(request.mode)?).await?;
         Ok(Response::new(MakeDirectoryResponse { info: Some(info) }))
     }
 
     async fn remove_file(&self, request: Request<RemoveFileRequest>) -> Reply<RemoveFileResponse> {
-        let (visit, request) = self.open(request)?;
-        self.gate.remove_file(&visit, location(request.location)?, request.recursive).await?;
+        let (context, request) = self.split_request(request)?;
+        self.gate.remove_file(&context, location(request.location)?, request.recursive).await?;
         Ok(Response::new(RemoveFileResponse {}))
     }
 
@@ -135,11 +139,11 @@ impl FileService for Api {
         request: Request<Streaming<UploadArchiveRequest>>,
     ) -> Reply<UploadArchiveResponse> {
         use upload_archive_request::Part;
-        let (visit, mut parts) = self.open(request)?;
+        let (context, mut parts) = self.split_request(request)?;
         let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
             return Err(out_of_order().into());
         };
-        let upload = self.gate.unpack(&visit, location(Some(start))?).await?;
+        let upload = self.gate.unpack(&context, location(Some(start))?).await?;
         let content = |request: UploadArchiveRequest| match request.part {
             Some(Part::Data(data)) => Content::Data(data),
             Some(Part::Finish(_)) => Content::Finish,
@@ -153,8 +157,8 @@ impl FileService for Api {
         &self,
         request: Request<DownloadArchiveRequest>,
     ) -> Reply<Self::DownloadArchiveStream> {
-        let (visit, request) = self.open(request)?;
-        let download = self.gate.read_file(&visit, location(request.location)?, "pack").await?.pack().await?;
+        let (context, request) = self.split_request(request)?;
+        let download = self.gate.read_file(&context, location(request.location)?, "pack").await?.pack().await?;
         Ok(Response::new(chunks(download).await?.map_ok(|data| DownloadArchiveResponse { data }).boxed()))
     }
 }

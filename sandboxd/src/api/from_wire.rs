@@ -1,4 +1,5 @@
-//! Wire types in. Only what the domain types cannot even hold is refused here, such as a negative size.
+//! Converts protobuf messages to the request types of the gate. It rejects only the values that those types
+//! cannot represent, such as a negative size. The gate does the rest of the validation.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -8,7 +9,7 @@ use prost::Message;
 use sandboxd_proto::v1;
 
 use super::egress;
-use crate::gate::{CallRequest, RunRequest, Terms};
+use crate::gate::{CallRequest, RunRequest, RequestOptions};
 use crate::model::limits::{self, Bounds};
 use crate::model::{
     BackendKind, CallDefaults, Command, Digest, Error, Mount, Result, SecretValue, TerminalSize,
@@ -28,8 +29,10 @@ pub fn offset(field: &str, value: i64) -> Result<u64> {
     value.try_into().map_err(|_| Error::invalid(field, format!("{value} is negative; give 0 or more")))
 }
 
+/// Converts an optional count or size, and rejects a negative one. `bounds` is used only for the error
+/// message.
 pub fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
-    value.map(|value| value.try_into().map_err(|_| Error::invalid(field, bounds.refuse(value)))).transpose()
+    value.map(|value| value.try_into().map_err(|_| Error::invalid(field, bounds.out_of_range_message(value)))).transpose()
 }
 
 pub fn duration(field: &str, value: Option<prost_types::Duration>) -> Result<Option<Duration>> {
@@ -42,29 +45,32 @@ pub fn terminal_size(field: &str, size: v1::TerminalSize) -> Result<TerminalSize
     Ok(TerminalSize { rows: side("rows", size.rows)?, columns: side("columns", size.columns)? })
 }
 
-/// What a request says of how it is to be carried out: its key, that key's ttl, and whether it is a dry run.
-pub type Once = (String, Option<prost_types::Duration>, bool);
+/// A request's idempotency key, the TTL of that key, and whether the request is a dry run.
+pub type WireOptions = (String, Option<prost_types::Duration>, bool);
 
-fn terms((key, key_ttl, dry_run): Once, fingerprint: Digest) -> Result<Terms> {
-    Ok(Terms { key, key_ttl: duration("key_ttl", key_ttl)?, dry_run, fingerprint })
+fn options((key, key_ttl, dry_run): WireOptions, fingerprint: Digest) -> Result<RequestOptions> {
+    Ok(RequestOptions { key, key_ttl: duration("key_ttl", key_ttl)?, dry_run, fingerprint })
 }
 
-/// Stored keys depend on these bytes. A field that a later release adds changes none of them while it is unset.
-pub fn run_terms(request: &v1::CreateRunRequest) -> Result<Terms> {
-    let mut bare = request.clone();
-    let once = (take(&mut bare.idempotency_key), bare.key_ttl.take(), take(&mut bare.dry_run));
-    (bare.needs_hold, bare.dry_run_call) = (false, None);
-    // Not even a hash of one is stored.
-    bare.secrets.iter_mut().filter_map(|secret| secret.value.as_mut()).for_each(String::clear);
-    terms(once, Digest::of_parts(&[b"create_run", &bare.encode_to_vec()]))
+/// Returns the options and the fingerprint of a `CreateRun` request. Fingerprints are stored with keys, so
+/// the hashed bytes must be the same in every release. A field that a later release adds does not change
+/// those bytes as long as it is unset.
+pub fn run_options(request: &v1::CreateRunRequest) -> Result<RequestOptions> {
+    let mut hashed = request.clone();
+    let wire_options = (take(&mut hashed.idempotency_key), hashed.key_ttl.take(), take(&mut hashed.dry_run));
+    (hashed.needs_hold, hashed.dry_run_call) = (false, None);
+    // Secret values are left out, so that not even a hash of one is stored.
+    hashed.secrets.iter_mut().filter_map(|secret| secret.value.as_mut()).for_each(String::clear);
+    options(wire_options, Digest::sha256_parts(&[b"create_run", &hashed.encode_to_vec()]))
 }
 
-/// Likewise.
-pub fn call_terms(run_id: &str, command: &v1::Command, once: Once) -> Result<Terms> {
-    terms(once, Digest::of_parts(&[b"exec", run_id.as_bytes(), &command.encode_to_vec()]))
+/// Returns the options and the fingerprint of a command. As in [`run_options`], the hashed bytes must never
+/// change.
+pub fn call_options(run_id: &str, command: &v1::Command, wire_options: WireOptions) -> Result<RequestOptions> {
+    options(wire_options, Digest::sha256_parts(&[b"exec", run_id.as_bytes(), &command.encode_to_vec()]))
 }
 
-/// With the values of the caller's secrets.
+/// Converts a `CreateRun` request. The values of the caller's secrets are returned separately.
 pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMap<String, SecretValue>)> {
     let backend = match v1::Backend::try_from(request.backend) {
         Ok(v1::Backend::Unspecified) => None,

@@ -1,3 +1,6 @@
+//! Implements `HostService`, which describes the daemon and its profiles, and lets an admin drain the host or
+//! reload the config.
+
 use sandboxd_proto::v1::host_service_server::HostService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
@@ -8,35 +11,35 @@ use crate::gate::Paging;
 #[tonic::async_trait]
 impl HostService for Api {
     async fn get_host(&self, request: Request<GetHostRequest>) -> Reply<GetHostResponse> {
-        let (visit, _) = self.open(request)?;
+        let (context, _) = self.split_request(request)?;
         Ok(Response::new(GetHostResponse {
             node: self.gate.config.get().node.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
-            caller: visit.name.clone(),
-            caller_is_admin: visit.is_admin,
-            caller_tenant: visit.tenant.clone(),
-            caller_scopes: visit.scopes.iter().cloned().collect(),
+            caller: context.name.clone(),
+            caller_is_admin: context.is_admin,
+            caller_tenant: context.tenant.clone(),
+            caller_scopes: context.scopes.iter().cloned().collect(),
             draining: self.gate.is_draining(),
         }))
     }
 
     async fn set_draining(&self, request: Request<SetDrainingRequest>) -> Reply<SetDrainingResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let notice = from_wire::duration("notice", request.notice)?.unwrap_or_default();
-        self.gate.set_draining(&visit, request.draining, notice).await?;
+        self.gate.set_draining(&context, request.draining, notice).await?;
         Ok(Response::new(SetDrainingResponse {}))
     }
 
     async fn reload_config(&self, request: Request<ReloadConfigRequest>) -> Reply<ReloadConfigResponse> {
-        let (visit, _) = self.open(request)?;
-        Ok(Response::new(ReloadConfigResponse { warnings: self.gate.reload_for(&visit).await? }))
+        let (context, _) = self.split_request(request)?;
+        Ok(Response::new(ReloadConfigResponse { warnings: self.gate.reload_for_caller(&context).await? }))
     }
 
     async fn list_profiles(&self, request: Request<ListProfilesRequest>) -> Reply<ListProfilesResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let paging = Paging { size: request.page_size, token: request.page_token };
-        let (first, config) = (paging.bytes()?, self.gate.config.get());
-        let usable = config.profiles.iter().filter(|(_, profile)| config.may_use(profile, &visit));
+        let (first, config) = (paging.decode_token()?, self.gate.config.get());
+        let usable = config.profiles.iter().filter(|(_, profile)| config.may_use(profile, &context));
         let mut rest = usable.skip_while(|(name, _)| name.as_bytes() < &first[..]);
         let profiles = rest
             .by_ref()

@@ -1,3 +1,5 @@
+//! Implements `ImageService`, which pulls, imports, lists and deletes images, by calling the gate.
+
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, stream};
@@ -11,14 +13,14 @@ use super::to_wire::{self, int};
 use super::{Api, Reply, Stream, egress};
 use crate::gate::Paging;
 use crate::image::Progress;
-use crate::model::{self, ImageConfig, Login};
+use crate::model::{self, ImageConfig, RegistryLogin};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 fn summary(image: &model::Image) -> Image {
     Image {
         name: image.link.name.to_string(),
-        digest: image.link.digest.oci(),
+        digest: image.link.digest.to_oci_string(),
         size_bytes: int(image.bytes),
         create_time: Some(image.link.create_time.into()),
         pulled: image.link.was_pulled,
@@ -27,7 +29,7 @@ fn summary(image: &model::Image) -> Image {
     }
 }
 
-fn whole(image: model::Image) -> Option<Image> {
+fn with_config(image: model::Image) -> Option<Image> {
     let (summary, ImageConfig { defaults, entrypoint, cmd }) = (summary(&image), image.config);
     Some(Image { defaults: to_wire::call_defaults(defaults), entrypoint, cmd, ..summary })
 }
@@ -37,14 +39,15 @@ impl ImageService for Api {
     type PullImageStream = Stream<PullImageResponse>;
 
     async fn pull_image(&self, request: Request<PullImageRequest>) -> Reply<Self::PullImageStream> {
-        let (visit, PullImageRequest { name, username, password }) = self.open(request)?;
+        let (context, PullImageRequest { name, username, password }) = self.split_request(request)?;
         let login = match username.is_empty() && password.is_empty() {
             true => None,
-            false => Some(Login { username, password: egress::secret_value("password", &password)? }),
+            false => Some(RegistryLogin { username, password: egress::secret_value("password", &password)? }),
         };
         let (sender, progress) = watch::channel(Progress::default());
-        let pull = self.gate.pull_image(&visit, &name, login, sender).await?;
-        // In a task, so that a caller who is slow to read holds up nobody who waits for the same image.
+        let pull = self.gate.pull_image(&context, &name, login, sender).await?;
+        // The pull runs in its own task, so that a caller that reads its progress slowly does not delay other
+        // callers that wait for the same image.
         let pull = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(pull));
         let report = move |image| {
             let Progress { done_bytes, total_bytes } = *progress.borrow();
@@ -56,7 +59,7 @@ impl ImageService for Api {
                 let Some(mut pull) = pull else { return Ok(None) };
                 Ok::<_, Status>(Some(match tokio::time::timeout(PROGRESS_INTERVAL, &mut pull).await {
                     Err(_) => (report(None), Some(pull)),
-                    Ok(ended) => (report(finished(ended)?), None),
+                    Ok(ended) => (report(pulled_image(ended)?), None),
                 }))
             }
             .boxed()
@@ -69,7 +72,7 @@ impl ImageService for Api {
         request: Request<Streaming<ImportImageRequest>>,
     ) -> Reply<ImportImageResponse> {
         use import_image_request::Part;
-        let (visit, mut parts) = self.open(request)?;
+        let (context, mut parts) = self.split_request(request)?;
         let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
             return Err(out_of_order().into());
         };
@@ -85,23 +88,23 @@ impl ImageService for Api {
             Some(Part::Finish(_)) => Ok(None),
             _ => Err(out_of_order()),
         };
-        let image = self.gate.import_image(&visit, &start.name, stream::try_unfold(parts, next)).await?;
-        Ok(Response::new(ImportImageResponse { image: whole(image) }))
+        let image = self.gate.import_image(&context, &start.name, stream::try_unfold(parts, next)).await?;
+        Ok(Response::new(ImportImageResponse { image: with_config(image) }))
     }
 
     async fn get_image(&self, request: Request<GetImageRequest>) -> Reply<GetImageResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let image = match request.name.is_empty() && !request.run_id.is_empty() {
-            true => self.gate.image_of_run(&visit, &request.run_id).await?,
-            false => self.gate.get_image(&visit, &request.name).await?,
+            true => self.gate.image_of_run(&context, &request.run_id).await?,
+            false => self.gate.get_image(&context, &request.name).await?,
         };
-        Ok(Response::new(GetImageResponse { image: whole(image) }))
+        Ok(Response::new(GetImageResponse { image: with_config(image) }))
     }
 
     async fn list_images(&self, request: Request<ListImagesRequest>) -> Reply<ListImagesResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let paging = Paging { size: request.page_size, token: request.page_token };
-        let (page, has_more) = self.gate.list_images(&visit, paging).await?;
+        let (page, has_more) = self.gate.list_images(&context, paging).await?;
         let images: Vec<_> = page.iter().map(summary).collect();
         let last = images.last().filter(|_| has_more);
         let next_page_token = last.map(|last| Paging::token_for(last.name.as_bytes())).unwrap_or_default();
@@ -109,21 +112,21 @@ impl ImageService for Api {
     }
 
     async fn delete_image(&self, request: Request<DeleteImageRequest>) -> Reply<DeleteImageResponse> {
-        let (visit, request) = self.open(request)?;
-        self.gate.delete_image(&visit, &request.name).await?;
+        let (context, request) = self.split_request(request)?;
+        self.gate.delete_image(&context, &request.name).await?;
         Ok(Response::new(DeleteImageResponse {}))
     }
 
     async fn prune_images(&self, request: Request<PruneImagesRequest>) -> Reply<PruneImagesResponse> {
-        let (visit, request) = self.open(request)?;
-        let (links, freed) = self.gate.prune_images(&visit, request.imported).await?;
+        let (context, request) = self.split_request(request)?;
+        let (links, freed) = self.gate.prune_images(&context, request.imported).await?;
         let names = links.iter().map(|link| link.name.to_string()).collect();
         Ok(Response::new(PruneImagesResponse { names, freed_bytes: int(freed) }))
     }
 }
 
-fn finished(
+fn pulled_image(
     ended: Result<model::Result<model::Image>, tokio::task::JoinError>,
 ) -> model::Result<Option<Image>> {
-    Ok(whole(ended.map_err(anyhow::Error::from)??))
+    Ok(with_config(ended.map_err(anyhow::Error::from)??))
 }

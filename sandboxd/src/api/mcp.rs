@@ -1,3 +1,5 @@
+//! Implements `McpService`, which runs MCP servers and calls their tools, by calling the gate.
+
 use futures_util::{StreamExt, stream};
 use sandboxd_proto::v1::mcp_service_server::McpService;
 use sandboxd_proto::v1::*;
@@ -41,9 +43,9 @@ fn tool_response(
         Outcome::Answer(answer) => (ToolEnding::Error, answer.json(), true, ""),
         Outcome::TimedOut(message) => (ToolEnding::TimedOut, "", true, &message[..]),
         Outcome::Lost(message) => (ToolEnding::Lost, "", true, &message[..]),
-        Outcome::Withdrawn => (ToolEnding::Lost, "", true, "The call was withdrawn."),
-        Outcome::DryRun => (ToolEnding::DryRun, "", false, outcome::DRY_RUN),
-        Outcome::NotKept { is_error } => (ToolEnding::NotKept, "", *is_error, outcome::NOT_KEPT),
+        Outcome::Canceled => (ToolEnding::Lost, "", true, "The call was withdrawn."),
+        Outcome::DryRun => (ToolEnding::DryRun, "", false, outcome::DRY_RUN_MESSAGE),
+        Outcome::NotKept { is_error } => (ToolEnding::NotKept, "", *is_error, outcome::NOT_KEPT_MESSAGE),
     };
     CallToolResponse {
         server,
@@ -71,10 +73,10 @@ impl McpService for Api {
         &self,
         request: Request<ListMcpServersRequest>,
     ) -> Reply<ListMcpServersResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let (page, has_more) = self
             .gate
-            .list_servers(&visit, Paging { size: request.page_size, token: request.page_token })
+            .list_servers(&context, Paging { size: request.page_size, token: request.page_token })
             .await?;
         let last = page.last().filter(|_| has_more);
         let next_page_token = last.map(|last| Paging::token_for(last.name.as_bytes())).unwrap_or_default();
@@ -86,7 +88,7 @@ impl McpService for Api {
 
     async fn relay_mcp(&self, request: Request<Streaming<RelayMcpRequest>>) -> Reply<Self::RelayMcpStream> {
         use relay_mcp_request::Part;
-        let (visit, mut requests) = self.open(request)?;
+        let (context, mut requests) = self.split_request(request)?;
         let Some(Part::Launch(first)) = requests.message().await?.and_then(|first| first.part) else {
             return Err(out_of_order().into());
         };
@@ -99,12 +101,12 @@ impl McpService for Api {
         });
         let next = async |mut relay: Relay| {
             let part = relay.next().await?.map(|output| match output {
-                mcp::Output::Data(data) => relay_mcp_response::Part::Data(data),
-                mcp::Output::Log(text) => relay_mcp_response::Part::Log(text),
+                mcp::RelayOutput::Data(data) => relay_mcp_response::Part::Data(data),
+                mcp::RelayOutput::Log(text) => relay_mcp_response::Part::Log(text),
             });
             Ok::<_, Status>(part.map(|part| (RelayMcpResponse { part: Some(part) }, relay)))
         };
-        let relay = self.gate.relay(&visit, launch(Some(first))?, input).await?;
+        let relay = self.gate.relay(&context, launch(Some(first))?, input).await?;
         Ok(Response::new(stream::try_unfold(relay, next).boxed()))
     }
 
@@ -112,8 +114,8 @@ impl McpService for Api {
         &self,
         request: Request<StartMcpSessionRequest>,
     ) -> Reply<StartMcpSessionResponse> {
-        let (visit, request) = self.open(request)?;
-        let client = self.gate.start_session(&visit, launch(request.launch)?).await?;
+        let (context, request) = self.split_request(request)?;
+        let client = self.gate.start_session(&context, launch(request.launch)?).await?;
         let session = McpSession {
             id: client.session.id().into(),
             server: client.session.launch().name.clone(),
@@ -125,8 +127,8 @@ impl McpService for Api {
     }
 
     async fn list_tools(&self, request: Request<ListToolsRequest>) -> Reply<ListToolsResponse> {
-        let (visit, request) = self.open(request)?;
-        let client = self.gate.session(&visit, &request.session_id)?;
+        let (context, request) = self.split_request(request)?;
+        let client = self.gate.get_session(&context, &request.session_id)?;
         let tools = client.list_tools().await?.into_iter();
         let tools = tools.map(|tool| Tool {
             server: client.session.launch().name.clone(),
@@ -137,7 +139,7 @@ impl McpService for Api {
     }
 
     async fn call_tool(&self, request: Request<CallToolRequest>) -> Reply<CallToolResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let CallToolRequest {
             session_id,
             tool,
@@ -152,25 +154,25 @@ impl McpService for Api {
         let (timeout, key_ttl) =
             (from_wire::duration("timeout", timeout)?, from_wire::duration("key_ttl", key_ttl)?);
         let request = ToolRequest { call, timeout, key, key_ttl, dry_run };
-        Ok(Response::new(tool_response(tool, self.gate.call_tool(&visit, &session_id, request).await?)))
+        Ok(Response::new(tool_response(tool, self.gate.call_tool(&context, &session_id, request).await?)))
     }
 
     async fn stop_mcp_session(
         &self,
         request: Request<StopMcpSessionRequest>,
     ) -> Reply<StopMcpSessionResponse> {
-        let (visit, request) = self.open(request)?;
-        self.gate.stop_session(&visit, &request.session_id).await?;
+        let (context, request) = self.split_request(request)?;
+        self.gate.stop_session(&context, &request.session_id).await?;
         Ok(Response::new(StopMcpSessionResponse {}))
     }
 
     async fn read_mcp_log(&self, request: Request<ReadMcpLogRequest>) -> Reply<ReadMcpLogResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let source = match from_wire::required("source", request.source)? {
             read_mcp_log_request::Source::SessionId(id) => LogSource::Session(id),
             read_mcp_log_request::Source::Server(name) => LogSource::Server(name),
         };
-        let log = self.gate.read_log(&visit, &source)?;
+        let log = self.gate.read_log(&context, &source)?;
         Ok(Response::new(ReadMcpLogResponse { session_id: log.session_id.clone(), text: log.read(&mut 0) }))
     }
 
@@ -178,9 +180,9 @@ impl McpService for Api {
         &self,
         request: Request<InstallMcpServerRequest>,
     ) -> Reply<Self::InstallMcpServerStream> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let (progress, output) = mpsc::channel(1);
-        let install = tokio::spawn(self.gate.install_server(&visit, request.server, progress).await?);
+        let install = tokio::spawn(self.gate.install_server(&context, request.server, progress).await?);
         let failure = stream::once(install).filter_map(async |outcome| {
             outcome
                 .unwrap_or_else(|panic| Err(anyhow::Error::from(panic).into()))
@@ -193,9 +195,9 @@ impl McpService for Api {
     }
 
     async fn pin_mcp_server(&self, request: Request<PinMcpServerRequest>) -> Reply<PinMcpServerResponse> {
-        let (visit, request) = self.open(request)?;
+        let (context, request) = self.split_request(request)?;
         let mcp::PinOutcome { is_pinned, difference, digest, tools, withheld_prompts } =
-            self.gate.pin_server(&visit, launch(request.launch)?, &request.accept_digest).await?;
+            self.gate.pin_server(&context, launch(request.launch)?, &request.accept_digest).await?;
         Ok(Response::new(PinMcpServerResponse {
             pinned: is_pinned,
             difference,

@@ -1,4 +1,5 @@
-//! `GET /metrics` and `GET /ready`, in plain HTTP and for anyone who can reach the port.
+//! The monitoring server, which answers `GET /metrics` and `GET /ready`. It uses plain HTTP and serves anyone
+//! who can reach its port.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -19,35 +20,35 @@ use tokio::time::{sleep, timeout};
 use crate::gate::Gate;
 
 const MAX_CONNECTIONS: usize = 256;
-const PATIENCE: Duration = Duration::from_secs(10);
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const OPEN_METRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Never returns.
+/// Serves on `listener`, if there is one. Never returns.
 pub async fn serve_metrics(gate: &Arc<Gate>, listener: Option<TcpListener>) {
     let Some(listener) = listener else { return pending().await };
-    let (mut open, turn) = (VecDeque::new(), Arc::new(Mutex::new(())));
+    let (mut connections, scrape_lock) = (VecDeque::new(), Arc::new(Mutex::new(())));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let (gate, turn) = (gate.clone(), turn.clone());
-        let service = service_fn(move |request| answer(gate.clone(), turn.clone(), request));
+        let (gate, scrape_lock) = (gate.clone(), scrape_lock.clone());
+        let service = service_fn(move |request| handle(gate.clone(), scrape_lock.clone(), request));
         let connection =
             http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        open.push_back(tokio::spawn(timeout(PATIENCE, connection)));
-        open.retain(|task| !task.is_finished());
-        // The oldest, so that idle connections cannot keep a health check out.
-        open.drain(..open.len().saturating_sub(MAX_CONNECTIONS)).for_each(|task| task.abort());
+        connections.push_back(tokio::spawn(timeout(CONNECTION_TIMEOUT, connection)));
+        connections.retain(|task| !task.is_finished());
+        // The oldest connections are closed first, so that idle connections cannot lock out a health check.
+        connections.drain(..connections.len().saturating_sub(MAX_CONNECTIONS)).for_each(|task| task.abort());
     }
 }
 
-async fn answer(
+async fn handle(
     gate: Arc<Gate>,
-    turn: Arc<Mutex<()>>,
+    scrape_lock: Arc<Mutex<()>>,
     request: Request<Incoming>,
 ) -> Result<Response<String>, Infallible> {
-    let say = |status, text: String| {
+    let text_response = |status, text: String| {
         let mut response = Response::new(text + "\n");
         *response.status_mut() = status;
         Ok(response)
@@ -55,24 +56,25 @@ async fn answer(
     match (request.method(), request.uri().path()) {
         (&Method::GET, "/metrics") => {}
         (&Method::GET, "/ready") if gate.is_draining() => {
-            return say(StatusCode::SERVICE_UNAVAILABLE, "draining".into());
+            return text_response(StatusCode::SERVICE_UNAVAILABLE, "draining".into());
         }
-        (&Method::GET, "/ready") => return say(StatusCode::OK, "ready".into()),
-        _ => return say(StatusCode::NOT_FOUND, "there are only GET /metrics and GET /ready".into()),
+        (&Method::GET, "/ready") => return text_response(StatusCode::OK, "ready".into()),
+        _ => return text_response(StatusCode::NOT_FOUND, "there are only GET /metrics and GET /ready".into()),
     }
-    // One at a time, because a scrape reads the cgroup of every Run. The turn outlasts a scraper that hangs up.
-    let turn = turn.lock_owned().await;
+    // Scrapes run one at a time, because each reads the cgroup of every Run. The blocking task owns the lock,
+    // so it stays held even if the scraper disconnects.
+    let guard = scrape_lock.lock_owned().await;
     let render = move || {
-        let (gauges, _turn) = (gate.runs.measure()?, turn);
+        let (gauges, _guard) = (gate.runs.measure()?, guard);
         gauges.draining.set(gate.is_draining().into());
         anyhow::Ok(gauges.render()?)
     };
     match tokio::task::spawn_blocking(render).await.unwrap_or_else(|panic| Err(panic.into())) {
         Ok(text) => {
             let mut response = Response::new(text);
-            response.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static(OPEN_METRICS));
+            response.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static(OPEN_METRICS_CONTENT_TYPE));
             Ok(response)
         }
-        Err(error) => say(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")),
+        Err(error) => text_response(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")),
     }
 }

@@ -1,10 +1,16 @@
-//! The gRPC services. They turn wire types into domain types and back, and leave every decision to the gate.
+//! The gRPC server. It converts protobuf messages to domain types and back, and leaves every decision to the
+//! gate.
+//!
+//! `connections` accepts local and TLS connections, and `middleware` identifies the caller of each request.
+//! The request then reaches its service, each of which has a file: `runs`, `calls`, `files` and so on.
+//! `from_wire`, `to_wire`, `egress` and `status` do the conversions. `unread` limits the memory of responses
+//! that clients have not read yet. `metrics` is a separate plain HTTP server for monitoring.
 
 mod approvals;
 mod audit;
 mod calls;
 mod connections;
-mod door;
+mod middleware;
 mod egress;
 mod files;
 mod from_wire;
@@ -41,33 +47,36 @@ use tower::layer::layer_fn;
 use tower::service_fn;
 
 pub use self::metrics::serve_metrics;
-use crate::gate::{Gate, Visit};
+use crate::gate::{Gate, RequestContext};
 use crate::model::limits::{MCP_MESSAGE_BYTES, MESSAGE_BYTES};
 
-/// Anyone may send one.
+/// The size limit of a health check request. It is small because these requests need no credentials.
 const HEALTH_MESSAGE_BYTES: usize = 512;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
+/// Implements all of the gRPC services.
 #[derive(Clone)]
 struct Api {
     gate: Arc<Gate>,
 }
 
 impl Api {
-    fn open<T>(&self, request: Request<T>) -> Result<(Visit, T), Status> {
-        let visit = request
+    /// Splits a request into the context that the middleware attached and the message. Fails if the caller's
+    /// rights have changed since the request's headers arrived.
+    fn split_request<T>(&self, request: Request<T>) -> Result<(RequestContext, T), Status> {
+        let context = request
             .extensions()
             .get()
             .cloned()
             .ok_or_else(|| Status::internal("the caller was not identified"))?;
-        self.gate.confirm(&visit)?;
-        Ok((visit, request.into_inner()))
+        self.gate.check_rights_unchanged(&context)?;
+        Ok((context, request.into_inner()))
     }
 }
 
-/// Serves until it is dropped.
+/// Serves the API on the Unix socket `local`, and over TLS on `remote`, until this future is dropped.
 pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListener>) -> anyhow::Result<()> {
     let api = Api { gate: gate.clone() };
     let (reporter, health) = tonic_health::server::health_reporter();
@@ -100,22 +109,23 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(sandboxd_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            // So that a client with no protos can show an error's details.
+            // These descriptors let a client without the .proto files display an error's details.
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let connections = connections::accept(local, remote, gate.config.clone());
-    let door = layer_fn(move |routes: Routes| {
+    let middleware = layer_fn(move |routes: Routes| {
         let gate = gate.clone();
-        service_fn(move |request| door::enter(gate.clone(), routes.clone(), request))
+        service_fn(move |request| middleware::handle(gate.clone(), routes.clone(), request))
     });
 
     let serving = Server::builder()
-        // Far apart, so that uploads which a Run is slow to take do not stall the rest of a connection.
+        // The connection's window is much larger than a stream's, so that an upload that a Run is slow to
+        // read does not stall the other streams on the connection.
         .initial_stream_window_size(512 << 10)
         .initial_connection_window_size(64 << 20)
-        // An upload in frames of the usual 16 KiB costs several times the CPU.
+        // With the default frame size of 16 KiB, an upload costs several times as much CPU.
         .max_frame_size(256 << 10)
-        .layer(door)
+        .layer(middleware)
         .add_service(health.max_decoding_message_size(HEALTH_MESSAGE_BYTES))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)

@@ -1,3 +1,6 @@
+//! Implements `PortService`. Its one RPC, `Forward`, relays bytes between a gRPC stream and a TCP port in a
+//! Run.
+
 use futures_util::StreamExt;
 use sandboxd_proto::v1::port_service_server::PortService;
 use sandboxd_proto::v1::{ForwardRequest, ForwardResponse, HalfClose, forward_request, forward_response};
@@ -20,13 +23,13 @@ impl PortService for Api {
     type ForwardStream = Stream<ForwardResponse>;
 
     async fn forward(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::ForwardStream> {
-        let (visit, mut requests) = self.open(request)?;
+        let (context, mut requests) = self.split_request(request)?;
         let Some(forward_request::Part::Open(open)) = requests.message().await?.and_then(|first| first.part)
         else {
             return Err(out_of_order());
         };
         let port = from_wire::in_range("open.port", open.port, 1, u16::MAX.into())?;
-        let (reader, mut writer) = self.gate.connect_port(&visit, &open.run_id, port).await?;
+        let (reader, mut writer) = self.gate.connect_port(&context, &open.run_id, port).await?;
 
         let (responses, stream) = mpsc::channel(1);
         tokio::spawn(async move {
@@ -55,7 +58,7 @@ async fn inbound(mut requests: Streaming<ForwardRequest>, writer: &mut PortWrite
 }
 
 async fn outbound(mut reader: PortReader, responses: &Responses) -> Result<(), Status> {
-    // A send fails only when the client has gone, which ends the whole relay.
+    // A send fails only if the client has disconnected, and that ends the whole relay anyway.
     let send = async |part| drop(responses.send(Ok(ForwardResponse { part: Some(part) })).await);
     while let Some(data) = reader.next().await? {
         send(forward_response::Part::Data(data)).await;

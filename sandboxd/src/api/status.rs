@@ -1,4 +1,4 @@
-//! Errors as gRPC statuses, with `google.rpc` details.
+//! Converts the daemon's [`Error`] to a gRPC status with `google.rpc` error details.
 
 use std::collections::HashMap;
 
@@ -8,9 +8,10 @@ use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::model::limits::{MCP_MESSAGE_BYTES, MESSAGE_BYTES};
 use crate::model::units::format_size;
-use crate::model::{Error, Reason, name_of};
+use crate::model::{Error, Reason, variant_name};
 
-/// A status travels in headers, of which clients take only 8 KiB, and its text is escaped there.
+/// The longest error message. A status is sent in headers, with its text escaped, and clients accept only 8
+/// KiB of headers.
 const MAX_TEXT_BYTES: usize = 900;
 
 impl From<Error> for Status {
@@ -23,7 +24,7 @@ impl From<Error> for Status {
             (name.to_string(), value[..value.floor_char_boundary(MAX_TEXT_BYTES / 3)].into())
         });
         let mut details = ErrorDetails::new();
-        details.set_error_info(name_of(error.reason), ERROR_DOMAIN, HashMap::from_iter(metadata));
+        details.set_error_info(variant_name(error.reason), ERROR_DOMAIN, HashMap::from_iter(metadata));
         if let Some(field) = &error.field {
             details.add_bad_request_violation(field, message);
         }
@@ -72,7 +73,8 @@ fn code(reason: Reason) -> Code {
     }
 }
 
-/// tonic refuses an oversized message before any service sees it, with no reason and no mend.
+/// Replaces tonic's error for an oversized message with one of ours. tonic rejects such a message before any
+/// service sees it, and its error has no reason and does not say what to do.
 pub fn explain_oversized_message(
     response: http::Response<tonic::body::Body>,
 ) -> http::Response<tonic::body::Body> {

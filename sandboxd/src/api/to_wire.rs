@@ -1,4 +1,4 @@
-//! Domain types out.
+//! Converts the domain types of Runs, calls and profiles to the protobuf messages that the services return.
 
 use std::time::Duration;
 
@@ -7,13 +7,15 @@ use sandboxd_proto::v1;
 use super::egress;
 use crate::config::Profile;
 use crate::gate::Paging;
-use crate::gate::login_of;
+use crate::gate::login_name;
 use crate::model::{
     Allowance, BackendKind, CallDefaults, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending,
     Excerpt, Mount, RunRecord, RunSpec, RunUsage, StartFailure,
 };
 
-const OLDER_GUARDS: &str = "an older sandboxd built this sandbox, so it lacks the guards that were added since; \
+const OLDER_GUARDS_CAVEAT: &str = "an older sandboxd built this sandbox, so it lacks the guards that were added since; \
+                            /// Converts to a protobuf integer, and saturates. Some of these numbers come from
+                            /// an untrusted agent, so they can have any value.
                             replace it with a new Run to get them (CHANGELOG.md lists them)";
 
 /// Some of these numbers come from an agent, and may be anything.
@@ -77,7 +79,7 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
     }
 }
 
-/// What is known of a Run before it is built.
+/// Fills in the fields of a Run that are known before it is built.
 pub fn spec(spec: RunSpec) -> v1::Run {
     v1::Run {
         tenant: spec.tenant,
@@ -85,7 +87,7 @@ pub fn spec(spec: RunSpec) -> v1::Run {
         backend: backend(spec.backend),
         image: spec.image,
         snapshot: spec.snapshot,
-        image_digest: spec.stored_image.map(|image| image.digest.oci()).unwrap_or_default(),
+        image_digest: spec.stored_image.map(|image| image.digest.to_oci_string()).unwrap_or_default(),
         caps: caps(&spec.granted.caps),
         mounts: mounts(&spec.granted.mounts),
         egress: egress::rules(&spec.granted.egress),
@@ -117,7 +119,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
     let (server, root_allowed) = (spec.server.clone().unwrap_or_default(), spec.allow_root);
     v1::Run {
         id: id.to_string(),
-        owner_login: login_of(&owner),
+        owner_login: login_name(&owner),
         owner,
         state: state.into(),
         create_time: Some(create_time.into()),
@@ -137,7 +139,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
             caveats: enforcement
                 .caveats
                 .into_iter()
-                .chain(has_older_guards.then(|| OLDER_GUARDS.into()))
+                .chain(has_older_guards.then(|| OLDER_GUARDS_CAVEAT.into()))
                 .collect(),
             guest_kernel: enforcement.guest_kernel,
             read_only_root: server.read_only_root,
@@ -215,11 +217,11 @@ fn result(
 }
 
 pub fn output(excerpt: Excerpt) -> Option<v1::Output> {
-    let cut = excerpt.cut;
+    let cut_at = excerpt.cut_at;
     Some(v1::Output {
         total_bytes: int(excerpt.total),
-        truncated: cut.is_some(),
-        head_bytes: cut.unwrap_or(0) as i64,
+        truncated: cut_at.is_some(),
+        head_bytes: cut_at.unwrap_or(0) as i64,
         data: excerpt.data,
     })
 }

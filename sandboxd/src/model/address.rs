@@ -1,4 +1,5 @@
-//! Which IP addresses are on the public internet, by IANA's registries of special-purpose addresses.
+//! Classifies IP addresses as public, internal or loopback, following IANA's registries of special-purpose
+//! addresses. Egress rules and image pulls use this to keep connections away from internal networks.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::LazyLock;
@@ -7,19 +8,20 @@ use ipnet::IpNet;
 
 static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
     let ranges = [
-        // This host, and this link. Most clouds have their metadata service in the last.
+        // "This host", loopback and link-local. Most clouds have their metadata service in the link-local
+        // range.
         "0.0.0.0/8 127.0.0.0/8 169.254.0.0/16",
-        // Private networks, and those of carriers.
+        // Private networks and carrier-grade NAT.
         "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10",
-        // Protocols' own, and benchmarks.
+        // IETF protocol assignments and benchmarking.
         "192.0.0.0/24 192.88.99.0/24 198.18.0.0/15 2001::/23",
         // Documentation.
         "192.0.2.0/24 198.51.100.0/24 203.0.113.0/24 2001:db8::/32 3fff::/20",
         // Multicast, reserved and broadcast.
         "224.0.0.0/3",
-        // It looks public, but is each Azure machine's own way to its hypervisor.
+        // This address looks public, but every Azure machine uses it to reach its own hypervisor.
         "168.63.129.16/32",
-        // 6to4, which wraps any IPv4 address, and all that is outside 2000::/3.
+        // 6to4, which can wrap any IPv4 address, and everything outside the global unicast range 2000::/3.
         "2002::/16 ::/3 4000::/2 8000::/1",
     ];
     ranges.iter().flat_map(|line| line.split(' ')).map(|range| range.parse().expect("a range")).collect()
@@ -27,8 +29,8 @@ static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
 
 const NAT64: Ipv6Addr = Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0);
 
-/// The IPv4 address that an IPv4-mapped or NAT64 one stands for. Any other is its own.
-pub fn unwrapped(address: IpAddr) -> IpAddr {
+/// Returns the IPv4 address inside an IPv4-mapped or NAT64 address. Any other address is returned unchanged.
+pub fn unwrap_ipv4(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(v6) if v6.to_bits() >> 32 == NAT64.to_bits() >> 32 => {
             Ipv4Addr::from_bits(v6.to_bits() as u32).into()
@@ -38,17 +40,17 @@ pub fn unwrapped(address: IpAddr) -> IpAddr {
 }
 
 pub fn is_public(address: IpAddr) -> bool {
-    !is_internal(unwrapped(address).into())
+    !is_internal(unwrap_ipv4(address).into())
 }
 
-/// Whether the whole range lies in one that is not public.
+/// Returns whether the whole of `range` lies inside one of the ranges that are not public.
 pub fn is_internal(range: IpNet) -> bool {
     NOT_PUBLIC.iter().any(|special| special.contains(&range))
 }
 
-/// Whether a connection to it goes to the machine that makes it, whichever that is.
+/// Returns whether a connection to `address` goes to the machine that makes the connection.
 pub fn is_loopback(address: IpAddr) -> bool {
-    let address = unwrapped(address);
+    let address = unwrap_ipv4(address);
     address.is_loopback() || address.is_unspecified()
 }
 
@@ -101,7 +103,7 @@ mod tests {
         fn a_wrapped_address_counts_as_the_one_inside(v4 in v4()) {
             let nat64 = Ipv6Addr::from_bits(NAT64.to_bits() | u128::from(v4.to_bits()));
             for wrapped in [v4.to_ipv6_mapped(), nat64].map(IpAddr::V6) {
-                prop_assert_eq!(unwrapped(wrapped), IpAddr::V4(v4));
+                prop_assert_eq!(unwrap_ipv4(wrapped), IpAddr::V4(v4));
                 prop_assert_eq!((is_public(wrapped), is_loopback(wrapped)), (is_public(v4.into()), is_loopback(v4.into())));
             }
         }

@@ -1,11 +1,11 @@
-//! A request that waits for a person's word.
+//! Approvals. The gate creates one when the policy says that a person must approve a request first.
 //!
 //! ```text
 //! Pending ─▶ Approved ─▶ Used
 //!    └───────────┴─────▶ Denied
 //! ```
 //!
-//! One that is pending or approved at its deadline is Expired.
+//! An approval that is still `Pending` or `Approved` at its deadline counts as `Expired`.
 
 use std::time::SystemTime;
 
@@ -13,19 +13,20 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Digest};
 
+/// A request that needs a person's approval, and the decision on it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Approval {
     pub id: String,
-    /// As it was last changed. See [`Approval::state_now`].
+    /// The state as it was last stored. [`Approval::current_state`] also takes the deadline into account.
     pub state: ApprovalState,
     pub requester: String,
     pub tenant: String,
-    /// Of all of the request.
+    /// The SHA-256 of the whole request. The approval is valid only for a request with the same hash.
     pub fingerprint: Digest,
     pub action: Action,
     pub target: String,
     pub run_id: String,
-    /// As JSON.
+    /// The request as JSON, which is shown to the approver.
     pub request: String,
     pub reason: String,
     pub create_time: SystemTime,
@@ -45,7 +46,8 @@ pub enum ApprovalState {
 }
 
 impl Approval {
-    pub fn state_now(&self) -> ApprovalState {
+    /// Returns the stored state, or `Expired` if the deadline passed before the approval was used or denied.
+    pub fn current_state(&self) -> ApprovalState {
         match self.state {
             ApprovalState::Pending | ApprovalState::Approved if self.expire_time <= SystemTime::now() => {
                 ApprovalState::Expired

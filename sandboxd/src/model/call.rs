@@ -1,9 +1,12 @@
+//! The types that describe a call, which is one command that is executed in a Run: the request, the stored
+//! record and the result. `run::call` starts calls.
+
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Denials, Entry, Environment, Key, RunId, random_id};
+use super::{Denials, AuditEntry, Environment, IdempotencyKey, RunId, random_id};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TerminalSize {
@@ -11,7 +14,7 @@ pub struct TerminalSize {
     pub columns: u16,
 }
 
-/// What a call executes. An empty `user`, `workdir` or `session` means that none was named.
+/// What a call executes. An empty `user`, `workdir` or `session` means that the caller did not name one.
 #[derive(Clone, Debug, Default)]
 pub struct Command {
     pub argv: Vec<String>,
@@ -29,65 +32,77 @@ pub struct Command {
 /// How the caller follows a call that it starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CallMode {
+    /// The caller waits for the result (`Exec`).
     Waiting,
+    /// The caller reads the output while it is produced (`StreamExec`).
     Streaming,
+    /// The caller gets the call's id and does not wait for the result (`StartCall`).
     Detached,
 }
 
-/// A call as the gate has approved it.
+/// A call that the gate has validated, with the defaults filled in.
 #[derive(Debug)]
 pub struct CallSpec {
     pub command: Command,
     pub mode: CallMode,
     pub timeout: Option<Duration>,
+    /// How long the processes have to exit before they are killed by force.
     pub kill_grace: Duration,
+    /// How many bytes of each output stream the agent keeps.
     pub output: u64,
 }
 
-/// What the gate has on a call. One that the daemon makes for itself has none.
+/// The audit entry and the idempotency key that the gate attached to a call when it admitted the call. Both
+/// are absent for a call that the daemon makes for itself.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Papers {
-    /// The record of its start.
-    pub entry: Option<Entry>,
-    pub key: Option<Key>,
+pub struct CallAdmission {
+    /// The audit entry of the call's start. The entry of its ending is derived from this one.
+    pub entry: Option<AuditEntry>,
+    pub key: Option<IdempotencyKey>,
 }
 
-impl Papers {
+impl CallAdmission {
+    /// Returns the id for the call: the id of the audit entry, or a new random id if there is no entry.
     pub fn call_id(&self) -> String {
         self.entry.as_ref().map_or_else(random_id, |entry| entry.id.clone())
     }
 }
 
+/// A call as it is stored in the database.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CallRecord {
     pub id: String,
     pub run_id: RunId,
-    /// Only its beginning.
+    /// The beginning of the command line. A long command line is truncated.
     pub argv: Vec<String>,
     pub start_time: SystemTime,
     pub timeout: Option<Duration>,
     pub kill_grace: Duration,
     pub terminal: bool,
+    /// Absent while the call is running.
     pub result: Option<CallResult>,
-    #[serde(default)]
-    pub papers: Papers,
+    #[serde(default, rename = "papers")]
+    pub admission: CallAdmission,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CallResult {
     pub ending: Ending,
-    /// The signal that ended the first process, whatever the ending.
+    /// The signal that ended the call's first process, if any. It can be set for any kind of `ending`.
     pub signal: Option<i32>,
+    /// A description of the ending that tells a language model what it can do next.
     pub message: String,
     pub usage: CallUsage,
     pub end_time: SystemTime,
     #[serde(default)]
     pub denials: Denials,
-    /// Explains a failure that a protection seems to have caused. `message` ends with it.
+    /// Explains a failure that one of sandboxd's protections seems to have caused. `message` ends with this
+    /// text.
     #[serde(default)]
     pub hint: String,
 }
 
+/// How a call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
@@ -97,6 +112,7 @@ pub enum Ending {
     OutOfMemory,
     Canceled,
     FailedToStart(StartFailure),
+    /// The outcome is unknown, for example because the Run died during the call.
     Lost,
 }
 
@@ -114,6 +130,7 @@ impl Ending {
     }
 }
 
+/// Why a call's command could not be started.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StartFailure {
@@ -127,13 +144,15 @@ pub enum StartFailure {
     Other,
 }
 
+/// The resources that a call used.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct CallUsage {
     pub wall_time: Duration,
     pub cpu_time: Duration,
     pub max_rss: u64,
+    /// How many processes the call left running when it ended.
     pub background_processes: u32,
-    /// What was written to stdout and to stderr.
+    /// How many bytes the call wrote to stdout and to stderr, in that order.
     pub output_bytes: [u64; 2],
     pub truncated: bool,
 }

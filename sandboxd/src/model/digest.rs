@@ -1,4 +1,5 @@
-//! SHA-256, shown and stored as hex.
+//! SHA-256 digests, which are displayed and stored as lower-case hex. They are used for request fingerprints,
+//! the audit log and images.
 
 use std::fmt;
 
@@ -9,19 +10,20 @@ use serde::{Deserialize, Serialize};
 #[serde(into = "String", try_from = "String")]
 pub struct Digest(pub [u8; 32]);
 
-/// For what comes in pieces.
+/// Computes the SHA-256 of data that arrives in pieces.
 #[derive(Clone)]
 pub struct Hasher(Context);
 
 impl Digest {
-    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+    pub fn sha256(bytes: impl AsRef<[u8]>) -> Self {
         let mut hasher = Hasher::default();
         hasher.add(bytes.as_ref());
         hasher.finish()
     }
 
-    /// Each part is preceded by its length, so no two lists give the same bytes.
-    pub fn of_parts(parts: &[&[u8]]) -> Self {
+    /// Hashes a list of byte strings. Each part is preceded by its length, so two different lists never
+    /// produce the same input to the hash.
+    pub fn sha256_parts(parts: &[&[u8]]) -> Self {
         let mut hasher = Hasher::default();
         for part in parts {
             hasher.add(&(part.len() as u64).to_be_bytes());
@@ -30,8 +32,8 @@ impl Digest {
         hasher.finish()
     }
 
-    /// As OCI writes it.
-    pub fn oci(self) -> String {
+    /// Formats the digest as `sha256:HEX`, as OCI does.
+    pub fn to_oci_string(self) -> String {
         format!("sha256:{self}")
     }
 
@@ -39,6 +41,7 @@ impl Digest {
         Self::parse(text.strip_prefix("sha256:")?)
     }
 
+    /// Parses exactly 64 lower-case hex digits.
     pub fn parse(text: &str) -> Option<Self> {
         let digit = |byte: &u8| b"0123456789abcdef".iter().position(|digit| digit == byte);
         let byte = |pair: &[u8]| Some((digit(pair.first()?)? << 4 | digit(pair.get(1)?)?) as u8);

@@ -1,4 +1,5 @@
-//! Where a Run may connect, and what it was denied.
+//! The rules that say where a Run may connect, and the record of what it was denied. The `egress` module
+//! enforces the rules and reports the denials.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -8,14 +9,15 @@ use serde::{Deserialize, Serialize};
 use super::units::GIB;
 use super::{Host, Rule};
 
+/// A Run's network allowlist and network limits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EgressRules {
     pub allow: Vec<Rule>,
-    /// Of the host's loopback.
+    /// The ports on the host's loopback interface that the Run may connect to.
     pub host_ports: BTreeSet<u16>,
-    /// Open at once.
+    /// The most connections that can be open at the same time.
     pub connections: u64,
-    /// Bytes in both directions, over the Run's life.
+    /// The most bytes that the Run may send and receive in total over its lifetime.
     pub transfer: u64,
 }
 
@@ -30,9 +32,9 @@ impl EgressRules {
         self.allow.iter().any(|rule| rule.permits(host, port))
     }
 
-    /// Whether `host` is allowed on some port.
-    pub fn names(&self, host: &Host) -> bool {
-        self.allow.iter().any(|rule| rule.names(host))
+    /// Returns whether `host` is allowed on at least one port.
+    pub fn matches_host(&self, host: &Host) -> bool {
+        self.allow.iter().any(|rule| rule.matches_host(host))
     }
 
     pub fn add(&mut self, rule: Rule) {
@@ -42,17 +44,18 @@ impl EgressRules {
     }
 }
 
-/// A lookup, a connection or a request that did not get through.
+/// A DNS lookup, a connection or an HTTP request that was blocked or that failed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Denial {
     pub host: Host,
-    /// A lookup has none.
+    /// Absent for a DNS lookup.
     pub port: Option<u16>,
     pub reason: DenialReason,
-    /// A clause in which "it" is the host.
+    /// The explanation, as a clause in which "it" refers to the host.
     pub why: String,
-    /// The one that would have let it through, if one would.
+    /// The rule that would have allowed the attempt, if there is such a rule.
     pub missing_rule: Option<Rule>,
+    /// How many times the same denial occurred.
     pub count: u64,
 }
 
@@ -81,17 +84,20 @@ impl fmt::Display for Denial {
     }
 }
 
+/// A list of denials with a bounded length.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Denials {
-    /// The latest distinct ones, in the order of their first time.
+    /// The most recent distinct denials, ordered by their first occurrence.
     pub listed: Vec<Denial>,
+    /// How many denials were dropped from `listed` to keep it within [`Denials::MAX_LISTED`].
     pub unlisted: u64,
 }
 
 impl Denials {
     pub const MAX_LISTED: usize = 32;
 
-    /// Returns whether it is the first of its kind in the list.
+    /// Adds a denial, or adds its count to the listed denial with the same host, port and reason. Returns
+    /// whether the list had no such denial yet.
     pub fn add(&mut self, new: &Denial) -> bool {
         let is_same =
             |old: &&mut Denial| (&old.host, old.port, old.reason) == (&new.host, new.port, new.reason);
@@ -107,6 +113,7 @@ impl Denials {
     }
 }
 
+/// What a Run has used of the network so far.
 #[derive(Clone, Debug, Default)]
 pub struct EgressUsage {
     pub connections: u64,

@@ -1,4 +1,4 @@
-//! The one error type of every operation.
+//! The error type that every operation of the daemon returns. `api::status` converts it to a gRPC status.
 
 use std::fmt::Display;
 use std::io;
@@ -10,16 +10,18 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[error("{message}")]
 pub struct Error {
     pub reason: Reason,
-    /// The cause and, where there is one, the mend.
+    /// Says what went wrong and, where possible, how to fix it.
     pub message: String,
     /// The field of the request that is at fault.
     pub field: Option<String>,
     pub retry_after: Option<Duration>,
-    /// For programs and the audit log, such as which limit it was. Clients match on these names too.
+    /// Details for programs and the audit log, such as which limit was exceeded. Clients match on the names
+    /// of these details, as they do on `reason`.
     pub metadata: Vec<(&'static str, String)>,
 }
 
-/// Clients match on these names, in SCREAMING_SNAKE_CASE, so none may ever change.
+/// The machine-readable cause of an error. Clients match on these names, in SCREAMING_SNAKE_CASE, so none may
+/// ever change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Reason {
@@ -70,6 +72,7 @@ pub enum Reason {
     StateLost,
     PromptWithheld,
     KeyReused,
+    /// A fleet's proxy sent a request with an idempotency key to this node without routing it by that key.
     KeyAwayFromHome,
     PolicyDenied,
     PolicyFailed,
@@ -103,18 +106,20 @@ impl Error {
         Self { reason, message: message.into(), field: None, retry_after: None, metadata: Vec::new() }
     }
 
-    pub fn about(reason: Reason, field: &str, problem: impl Display) -> Self {
+    /// Creates an error about one field of the request. The message starts with the field's name.
+    pub fn for_field(reason: Reason, field: &str, problem: impl Display) -> Self {
         Self { field: Some(field.into()), ..Self::new(reason, format!("{field}: {problem}")) }
     }
 
     pub fn invalid(field: &str, problem: impl Display) -> Self {
-        Self::about(Reason::InvalidField, field, problem)
+        Self::for_field(Reason::InvalidField, field, problem)
     }
 
     pub fn retry_after(self, delay: Duration) -> Self {
         Self { retry_after: Some(delay), ..self }
     }
 
+    /// Adds an item to `metadata`.
     pub fn with(mut self, name: &'static str, value: impl Into<String>) -> Self {
         self.metadata.push((name, value.into()));
         self
@@ -127,7 +132,8 @@ impl Error {
     }
 }
 
-/// A fault of the host, unless it wraps a typed error.
+/// Converts an untyped error. A full disk becomes `StateDiskFull`, a wrapped [`Error`] is unwrapped, and
+/// anything else becomes `Internal`, which is a fault of the host.
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_out_of_space) {

@@ -1,18 +1,20 @@
-//! What a connection can be aimed at, in the one form in which it is compared.
+//! The destination of a connection: a DNS name or an IP address. Names are normalized when they are parsed,
+//! so that egress rules can compare them directly.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use super::address::unwrapped;
+use super::address::unwrap_ipv4;
 
-/// A DNS name in lower-case ASCII, with no final dot. No resolver could take it for an address.
+/// A DNS name in lower-case ASCII, with no final dot. Names that a resolver could read as an IP address are
+/// rejected.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HostName(String);
 
 impl HostName {
-    /// For a name from a packet, which is ASCII already.
+    /// Parses a name that is already ASCII, such as one from a packet.
     pub fn from_ascii(text: &str) -> Option<Self> {
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let is_label = |label: &str| {
@@ -24,12 +26,12 @@ impl HostName {
             Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
             None => label.bytes().all(|byte| byte.is_ascii_digit()),
         };
-        let is_sound = name.len() <= 253 && !name.starts_with('-') && name.split('.').all(is_label);
-        (is_sound && !name.rsplit('.').next().is_some_and(is_number)).then_some(Self(name))
+        let is_valid = name.len() <= 253 && !name.starts_with('-') && name.split('.').all(is_label);
+        (is_valid && !name.rsplit('.').next().is_some_and(is_number)).then_some(Self(name))
     }
 
-    /// For a name that a person typed, in any script.
-    pub fn from_typed(text: &str) -> Option<Self> {
+    /// Parses a name that a person typed. A name in a non-Latin script is converted to Punycode.
+    pub fn from_user_input(text: &str) -> Option<Self> {
         Self::from_ascii(&idna::domain_to_ascii(text).ok()?)
     }
 
@@ -37,6 +39,7 @@ impl HostName {
         &self.0
     }
 
+    /// Returns whether this name is a subdomain of `parent`, at any depth.
     pub fn is_below(&self, parent: &Self) -> bool {
         self.0.strip_suffix(&parent.0).is_some_and(|rest| rest.ends_with('.'))
     }
@@ -56,7 +59,7 @@ pub enum Host {
 }
 
 impl Host {
-    /// Reads `HOST[:PORT]` as HTTP has it, and drops the port.
+    /// Parses an HTTP authority, `HOST[:PORT]`, and drops the port.
     pub fn from_authority(text: &str) -> Option<Self> {
         let has_port = |(_, port): &(&str, &str)| port.bytes().all(|byte| byte.is_ascii_digit());
         let host = text.rsplit_once(':').filter(has_port).map_or(text, |(host, _)| host);
@@ -69,9 +72,10 @@ impl Host {
         }
     }
 
+    /// Compares two hosts. An IPv4-mapped or NAT64 address equals the IPv4 address inside it.
     pub fn is_same_as(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Address(one), Self::Address(other)) => unwrapped(*one) == unwrapped(*other),
+            (Self::Address(one), Self::Address(other)) => unwrap_ipv4(*one) == unwrap_ipv4(*other),
             _ => self == other,
         }
     }

@@ -1,4 +1,5 @@
-//! Idempotency keys, and what is kept under them.
+//! Idempotency keys, and the results that are stored under them. When a request is repeated with the same
+//! key, the gate returns the stored result instead of doing the work again.
 
 use std::time::Duration;
 
@@ -7,20 +8,22 @@ use serde::{Deserialize, Serialize};
 
 use super::{CallRecord, Denials, Digest, RunRecord};
 
-/// A key as one request has it, with the operator's terms of that time.
+/// The idempotency key of one request, with the operator's limits as they were when the request arrived.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Key {
-    /// Of the caller's name and the key's text.
+pub struct IdempotencyKey {
+    /// The SHA-256 of the caller's name and the key's text.
     pub id: Digest,
-    /// Of the request.
+    /// The SHA-256 of the request, which is used to detect a key that is reused for a different request.
     pub fingerprint: Digest,
     pub tenant: String,
+    /// How long the result is stored.
     pub retention: Duration,
-    /// Of each stream, or of a tool's answer.
+    /// The most bytes that are stored of each output stream, or of a tool's answer.
     pub max_output: u64,
-    /// Of all the tenant's keys.
+    /// The most bytes of output that are stored under all of the tenant's keys together.
     pub max_tenant_output: u64,
-    /// The SDK made it up to retry one request. A command's output under it is erased when the Run ends.
+    /// Whether the SDK generated the key in order to retry one request. A command's output under such a key
+    /// is erased when the Run ends.
     #[serde(default)]
     pub is_automatic: bool,
 }
@@ -28,49 +31,55 @@ pub struct Key {
 /// What the first request with a key did.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Work {
+pub enum KeyedWork {
     Run(Box<RunRecord>),
-    /// `cuts` are those of stdout and stderr.
+    /// `cut_positions` holds [`Excerpt::cut_at`](super::Excerpt::cut_at) for the stored stdout and stderr.
     Call {
         record: Box<CallRecord>,
-        cuts: [Option<usize>; 2],
+        #[serde(rename = "cuts")]
+        cut_positions: [Option<usize>; 2],
     },
     Tool(ToolRecord),
 }
 
+/// Everything that is stored under one key.
 pub struct KeyRecord {
     pub fingerprint: Digest,
-    pub work: Work,
-    /// A command's stdout and stderr, or a server's answer and nothing.
+    pub work: KeyedWork,
+    /// For a command, its stdout and stderr. For a tool call, the server's answer and an empty second
+    /// element.
     pub output: [Bytes; 2],
 }
 
+/// An MCP tool call as it is stored under a key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ToolRecord {
-    /// As in the audit log.
+    /// The id of the tool call in the audit log.
     pub id: String,
     pub server: String,
-    /// Of the variables that the caller gave the server.
+    /// The SHA-256 of the environment variables that the caller gave to the server.
     pub variables: Digest,
-    pub ending: KeptEnding,
+    pub ending: StoredToolEnding,
     pub denials: Denials,
 }
 
+/// How a tool call that has a key ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum KeptEnding {
-    /// It is under way, or its daemon died.
+pub enum StoredToolEnding {
+    /// The tool call is still in progress, or the daemon died during it.
     Unknown,
-    /// The answer itself may have been too large to keep.
+    /// The server answered. The answer itself may have been too large to store.
     Answered {
         is_error: bool,
     },
-    /// These two hold a sentence for a model.
+    /// The tool call timed out. The string explains that to a language model.
     TimedOut(String),
+    /// The outcome of the tool call cannot be known. The string explains that to a language model.
     Lost(String),
 }
 
-/// What the operator says that a tool does.
+/// The side effect that the operator has declared for a tool.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SideEffect {

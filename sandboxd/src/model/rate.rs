@@ -1,4 +1,4 @@
-//! So many in so much time, all of which may come at once.
+//! A token-bucket rate limit, which the config writes as `10/s` or `600/5m`. The gate holds the buckets.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,20 +7,23 @@ use std::time::{Duration, Instant};
 use super::clip;
 use super::units::{format_duration, parse_duration};
 
+/// A limit of `count` events per `period`. A caller can use the whole allowance in one burst.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rate {
     pub count: u32,
     pub period: Duration,
 }
 
-/// When all that has been taken will have come back.
+/// The state of a token bucket.
 #[derive(Clone, Copy)]
 pub struct Bucket {
+    /// The time at which the bucket will be full again if no more tokens are taken.
     pub full_at: Instant,
 }
 
 impl Rate {
-    /// The bucket with one more taken, or else how long it is until there is one.
+    /// Takes one token and returns the new state of the bucket. If the bucket is empty, returns how long it
+    /// takes until a token is available. `None` stands for a full bucket.
     pub fn take(self, bucket: Option<Bucket>, now: Instant) -> Result<Bucket, Duration> {
         let full_at = bucket.map_or(now, |bucket| bucket.full_at.max(now)) + self.period / self.count;
         match (full_at - now).saturating_sub(self.period) {
@@ -42,8 +45,8 @@ impl FromStr for Rate {
             (1..=86_400).contains(&period.as_secs()).then_some(Self { count, period })
         };
         read().ok_or_else(|| {
-            let mend = "write one such as 10/s or 600/5m, with 1 to 1000000 in a second to a day";
-            format!("\"{}\" is not a rate; {mend}", clip(text, 80))
+            let advice = "write one such as 10/s or 600/5m, with a count from 1 to 1000000 and a period from a second to a day";
+            format!("\"{}\" is not a rate; {advice}", clip(text, 80))
         })
     }
 }

@@ -1,3 +1,5 @@
+//! Tests for the parsing of image references and for the matching of image rules.
+
 use proptest::prelude::*;
 
 use super::*;

@@ -1,4 +1,5 @@
-//! One entry of an allowlist.
+//! Parses, matches and compares the entries of an egress allowlist, such as `*.example.com:443`. The same
+//! rules name the hosts that a secret may be sent to.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,12 +8,14 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::address::{is_internal, is_loopback, is_public, unwrapped};
+use super::address::{is_internal, is_loopback, is_public, unwrap_ipv4};
 use super::{Host, HostName, clip};
 
+/// The ports that a rule allows if it names no port.
 pub const WEB_PORTS: [u16; 2] = [80, 443];
-const FORMS: &str = "write example.com, *.example.com, *, 192.0.2.1, 192.0.2.0/24 or [2001:db8::1], with :PORT or :* if need be";
+const SYNTAX_HELP: &str = "write example.com, *.example.com, *, 192.0.2.1, 192.0.2.0/24 or [2001:db8::1], with :PORT or :* if need be";
 
+/// One entry of an allowlist: a set of hosts and a set of ports.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {
@@ -25,40 +28,45 @@ enum Hosts {
     /// Every name, and every public address.
     Any,
     Name(HostName),
+    /// `*.NAME`: every subdomain of the name, but not the name itself.
     Below(HostName),
-    /// Only its public addresses, unless it is internal as a whole. So 0.0.0.0/0 means the internet.
+    /// An address range. Unless the whole range is internal, only its public addresses match, so 0.0.0.0/0
+    /// means the internet.
     Range(IpNet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ports {
+    /// The rule names no port, which means [`WEB_PORTS`].
     Web,
     One(u16),
     Any,
 }
 
 impl Rule {
-    /// The narrowest rule that a person would write for this, if any can permit it.
+    /// Returns the narrowest rule that a person would write to allow this destination, or `None` if no rule
+    /// can allow it.
     pub fn for_destination(host: &Host, port: Option<u16>) -> Option<Self> {
         let hosts = match host {
             Host::Name(name) => Hosts::Name(name.clone()),
-            Host::Address(address) => Hosts::Range(unwrapped(*address).into()),
+            Host::Address(address) => Hosts::Range(unwrap_ipv4(*address).into()),
         };
         let ports = port.filter(|port| !WEB_PORTS.contains(port)).map_or(Ports::Web, Ports::One);
         parse(&Self { hosts, ports }.to_string()).ok()
     }
 
     pub fn permits(&self, host: &Host, port: u16) -> bool {
-        self.has_port(port) && self.names(host)
+        self.has_port(port) && self.matches_host(host)
     }
 
-    /// As the binding of a secret, where no port means any.
-    pub fn binds(&self, host: &Host, port: u16) -> bool {
-        (self.ports == Ports::Web || self.has_port(port)) && self.names(host)
+    /// Matches a destination against a rule that names a secret's host. Unlike in [`Rule::permits`], a rule
+    /// without a port matches every port.
+    pub fn is_bound_to(&self, host: &Host, port: u16) -> bool {
+        (self.ports == Ports::Web || self.has_port(port)) && self.matches_host(host)
     }
 
-    /// Whether it permits `host` on some port.
-    pub fn names(&self, host: &Host) -> bool {
+    /// Returns whether the rule permits `host` on at least one port.
+    pub fn matches_host(&self, host: &Host) -> bool {
         match (&self.hosts, host) {
             (Hosts::Any, Host::Name(_)) => true,
             (Hosts::Name(own), Host::Name(name)) => own == name,
@@ -66,15 +74,15 @@ impl Rule {
             (_, Host::Address(address)) if is_loopback(*address) => false,
             (Hosts::Any, Host::Address(address)) => is_public(*address),
             (Hosts::Range(range), Host::Address(address)) => {
-                range.contains(&unwrapped(*address)) && (is_internal(*range) || is_public(*address))
+                range.contains(&unwrap_ipv4(*address)) && (is_internal(*range) || is_public(*address))
             }
             _ => false,
         }
     }
 
-    /// Whether `wider` permit all that this does.
+    /// Returns whether the rules in `wider` together permit everything that this rule permits.
     pub fn is_within(&self, wider: &[Self]) -> bool {
-        let with_hosts = || wider.iter().filter(|rule| rule.hosts.include(&self.hosts));
+        let with_hosts = || wider.iter().filter(|rule| rule.hosts.includes(&self.hosts));
         match self.ports {
             Ports::Web => WEB_PORTS.iter().all(|port| with_hosts().any(|rule| rule.has_port(*port))),
             Ports::One(port) => with_hosts().any(|rule| rule.has_port(port)),
@@ -83,10 +91,10 @@ impl Rule {
     }
 
     pub fn shares_a_host_with(&self, other: &Self) -> bool {
-        self.hosts.include(&other.hosts) || other.hosts.include(&self.hosts)
+        self.hosts.includes(&other.hosts) || other.hosts.includes(&self.hosts)
     }
 
-    /// Whether it reaches hosts on the internet that it does not name one by one.
+    /// Returns whether the rule allows hosts on the internet that it does not name individually.
     pub fn is_broad(&self) -> bool {
         match &self.hosts {
             Hosts::Any | Hosts::Below(_) => true,
@@ -95,7 +103,8 @@ impl Rule {
         }
     }
 
-    /// Whether it is a name, a wildcard below one, or a single address.
+    /// Returns whether the rule is narrow enough for a secret: a name, a wildcard below a name, or a single
+    /// address.
     pub fn can_bind_a_secret(&self) -> bool {
         match &self.hosts {
             Hosts::Any => false,
@@ -114,7 +123,8 @@ impl Rule {
 }
 
 impl Hosts {
-    fn include(&self, other: &Self) -> bool {
+    /// Returns whether every host in `other` is also in `self`.
+    fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Any, Self::Range(range)) => !is_internal(*range),
             (Self::Any, _) => true,
@@ -133,11 +143,11 @@ impl FromStr for Rule {
 
     fn from_str(text: &str) -> Result<Self, String> {
         parse(text.trim())
-            .map_err(|mend| format!("\"{}\" is not a rule; {mend}", clip(&without_password(text), 100)))
+            .map_err(|advice| format!("\"{}\" is not a rule; {advice}", clip(&without_password(text), 100)))
     }
 }
 
-/// People paste whole URLs.
+/// Removes everything before an `@`, so that an error does not quote the password in a pasted URL.
 fn without_password(text: &str) -> String {
     text.rsplit_once('@').map_or(text.into(), |(_, rest)| format!("…@{rest}"))
 }
@@ -177,25 +187,25 @@ fn parse_hosts(text: &str) -> Result<Hosts, String> {
         let is_only_loopback = is_loopback(range.network()) && is_loopback(range.broadcast());
         return if is_only_loopback { Err(loopback.into()) } else { Ok(Hosts::Range(range)) };
     }
-    let name = |text| HostName::from_typed(text).ok_or(FORMS);
+    let name = |text| HostName::from_user_input(text).ok_or(SYNTAX_HELP);
     match text.strip_prefix("*.") {
         _ if text == "*" => Ok(Hosts::Any),
-        _ if text.contains('/') => Err(format!("a rule has no path; {FORMS}")),
+        _ if text.contains('/') => Err(format!("a rule has no path; {SYNTAX_HELP}")),
         Some(parent) => Ok(Hosts::Below(name(parent)?)),
         None if name(text)?.as_str() == "localhost" => Err(loopback.into()),
         None => Ok(Hosts::Name(name(text)?)),
     }
 }
 
-/// Reads an address or a CIDR range. Gives nothing for what is neither.
+/// Parses an IP address or a CIDR range. Returns `None` if `text` does not start with an address.
 pub fn parse_range(text: &str) -> Result<Option<IpNet>, String> {
     let (address, length) =
         text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
     let Ok(address) = address.parse::<IpAddr>() else { return Ok(None) };
-    let Some(length) = length else { return Ok(Some(unwrapped(address).into())) };
+    let Some(length) = length else { return Ok(Some(unwrap_ipv4(address).into())) };
     let range = length.parse().ok().and_then(|length| IpNet::new(address, length).ok());
     match range.ok_or("write a range as 192.0.2.0/24 or 2001:db8::/32")? {
-        _ if unwrapped(address) != address => {
+        _ if unwrap_ipv4(address) != address => {
             Err("write an IPv4 range in its own form, as 192.0.2.0/24".into())
         }
         range if range != range.trunc() => {

@@ -1,3 +1,5 @@
+//! Tests for the parsing, matching and comparison of egress rules.
+
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -33,7 +35,7 @@ fn forms_that_people_type_have_one_meaning() {
 
 #[test]
 fn a_malformed_rule_is_named_with_the_right_form() {
-    for (typed, mend) in [
+    for (typed, advice) in [
         ("", "write example.com"),
         ("*example.com", "*.example.com"),
         ("a.*.example.com", "*.example.com"),
@@ -53,7 +55,7 @@ fn a_malformed_rule_is_named_with_the_right_form() {
         ("[::1]:5432", "host_ports"),
     ] {
         let error = typed.parse::<Rule>().unwrap_err();
-        assert!(error.starts_with(&format!("\"{typed}\"")) && error.contains(mend), "{error}");
+        assert!(error.starts_with(&format!("\"{typed}\"")) && error.contains(advice), "{error}");
     }
     assert!(!"https://me:hunter2@example.com/".parse::<Rule>().unwrap_err().contains("hunter2"));
 }
@@ -62,15 +64,15 @@ fn a_malformed_rule_is_named_with_the_right_form() {
 fn only_a_rule_for_an_internal_range_reaches_into_one() {
     for wide in ["*", "0.0.0.0/0", "128.0.0.0/1", "::/0"].map(rule) {
         for internal in ["169.254.169.254", "::ffff:169.254.169.254", "64:ff9b::a9fe:a9fe", "fd00:ec2::254"] {
-            assert!(!wide.names(&host(internal)), "{wide} {internal}");
+            assert!(!wide.matches_host(&host(internal)), "{wide} {internal}");
         }
         assert!(!rule("169.254.169.254").is_within(&[wide]));
     }
     assert!(rule("10.0.0.0/8").permits(&host("64:ff9b::a00:1"), 443));
-    assert!(!rule("0.0.0.0/8").names(&host("0.0.0.0")));
+    assert!(!rule("0.0.0.0/8").matches_host(&host("0.0.0.0")));
 }
 
-/// From few parts, so that two often overlap.
+/// Generates names from only a few labels, so that two names often overlap.
 fn names() -> impl Strategy<Value = String> {
     proptest::collection::vec(select(vec!["a", "xa", "test"]), 1..4).prop_map(|labels| labels.join("."))
 }
@@ -91,7 +93,7 @@ fn addresses() -> impl Strategy<Value = IpAddr> {
 
 fn rules() -> impl Strategy<Value = Rule> {
     let range = (addresses(), select(vec![0, 7, 8, 16, 32])).prop_map(|(address, length)| {
-        format!("[{}]", IpNet::new(unwrapped(address), length).unwrap().trunc())
+        format!("[{}]", IpNet::new(unwrap_ipv4(address), length).unwrap().trunc())
     });
     let hosts = prop_oneof![Just("*".into()), names(), names().prop_map(|name| format!("*.{name}")), range];
     (hosts, select(vec!["", ":80", ":443", ":22", ":*"]))
@@ -129,8 +131,8 @@ proptest! {
     }
 
     #[test]
-    fn what_is_shown_reads_back_the_same(sound in rules(), any in "[ *.:/\\[\\]0-9a-fx]{0,12}|\\PC{0,8}") {
-        for rule in [sound].into_iter().chain(any.parse()) {
+    fn what_is_shown_reads_back_the_same(valid in rules(), any in "[ *.:/\\[\\]0-9a-fx]{0,12}|\\PC{0,8}") {
+        for rule in [valid].into_iter().chain(any.parse()) {
             prop_assert_eq!(rule.to_string().parse(), Ok(rule));
         }
     }

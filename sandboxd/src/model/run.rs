@@ -1,3 +1,6 @@
+//! The types that describe a Run, which is one sandbox with an owner, caps and a deadline. The gate turns a
+//! request into a [`RunSpec`], and the `run` module builds the Run and stores its [`RunRecord`].
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
@@ -11,7 +14,7 @@ use super::{EgressRules, ImageLink, Secret, is_random_id, random_id};
 pub type Labels = BTreeMap<String, String>;
 pub type Environment = BTreeMap<String, String>;
 
-/// `NODE-RANDOM`. Safe as a file name, a cgroup name and a hostname.
+/// A Run's id, of the form `NODE-RANDOM`. It is safe as a file name, a cgroup name and a hostname.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RunId(String);
 
@@ -48,9 +51,9 @@ pub enum BackendKind {
     Microvm,
 }
 
-/// The built-in image, made of the host's own programs.
+/// The name of the built-in image, which consists of the host's own programs.
 pub const HOST_IMAGE: &str = "host";
-/// The small Debian that `make microvm` installs.
+/// The name of the small Debian image that `make microvm` installs.
 pub const BASE_IMAGE: &str = "base";
 
 impl BackendKind {
@@ -62,6 +65,7 @@ impl BackendKind {
     }
 }
 
+/// A Run's resource limits. `memory` and `disk` are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Caps {
     pub cpus: f64,
@@ -70,18 +74,22 @@ pub struct Caps {
     pub pids: u64,
 }
 
-/// All that a profile has both a default and a `max` for.
+/// The settings for which a profile has both a default and a maximum.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Allowance {
     pub caps: Caps,
+    /// How long the Run lives.
     pub ttl: Duration,
+    /// The timeout of a call.
     pub timeout: Duration,
+    /// How many bytes are kept of each output stream of a call.
     pub output: u64,
     pub mounts: Vec<Mount>,
     #[serde(default)]
     pub egress: EgressRules,
 }
 
+/// A file or folder of the host that is mounted into a Run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {
     pub source: PathBuf,
@@ -90,32 +98,35 @@ pub struct Mount {
     /// Whether git may write in the git directories of a writable mount.
     #[serde(default)]
     pub allow_commits: bool,
-    /// The granted folder that lets a caller who is not an admin mount `source`.
-    pub within: Option<PathBuf>,
-    /// The source is the daemon's own, in its state directory.
-    #[serde(default)]
-    pub is_own: bool,
+    /// The folder in the profile's `max.mounts` that contains `source` and so allows this mount. Absent if
+    /// the caller is an admin, who needs no such grant.
+    #[serde(rename = "within")]
+    pub granted_dir: Option<PathBuf>,
+    /// Whether the daemon added the mount itself. Only then may `source` be in the state directory.
+    #[serde(default, rename = "is_own")]
+    pub is_daemon_owned: bool,
 }
 
 impl Mount {
-    /// An empty `target` means the same path as `source`.
+    /// Validates a mount. An empty `target` means the same path as `source`.
     pub fn new(source: &str, target: &str, writable: bool, allow_commits: bool) -> Result<Self, String> {
-        let source = plain_absolute_path(source).map_err(|problem| format!("the source {problem}"))?;
+        let source = parse_absolute_path(source).map_err(|problem| format!("the source {problem}"))?;
         let target = match target {
             "" => source.clone(),
-            _ => plain_absolute_path(target).map_err(|problem| format!("the target {problem}"))?,
+            _ => parse_absolute_path(target).map_err(|problem| format!("the target {problem}"))?,
         };
-        if target == Path::new("/") || ["/dev", "/proc", "/sys"].iter().any(|own| target.starts_with(own)) {
+        if target == Path::new("/") || ["/dev", "/proc", "/sys"].iter().any(|reserved| target.starts_with(reserved)) {
             return Err(format!("nothing can be mounted at {target:?}; choose another target"));
         }
         if allow_commits && !writable {
             return Err("only a writable mount can allow commits; set `writable` too".into());
         }
-        Ok(Self { source, target, writable, allow_commits, within: None, is_own: false })
+        Ok(Self { source, target, writable, allow_commits, granted_dir: None, is_daemon_owned: false })
     }
 
-    pub fn of_own(source: PathBuf, target: PathBuf) -> Self {
-        Self { source, target, writable: false, allow_commits: false, within: None, is_own: true }
+    /// Creates a read-only mount of a folder in the daemon's state directory.
+    pub fn daemon_owned(source: PathBuf, target: PathBuf) -> Self {
+        Self { source, target, writable: false, allow_commits: false, granted_dir: None, is_daemon_owned: true }
     }
 
     /// Splits `SRC[:DST][:ro|rw|rw,commit]` into the arguments of [`Mount::new`].
@@ -140,8 +151,9 @@ impl FromStr for Mount {
     }
 }
 
-/// With no `..`, so that a prefix means what it seems to.
-pub fn plain_absolute_path(text: &str) -> Result<PathBuf, String> {
+/// Parses an absolute path and rejects `..`, so that a prefix comparison really shows that one path is inside
+/// another.
+pub fn parse_absolute_path(text: &str) -> Result<PathBuf, String> {
     let path = Path::new(text);
     if text.len() >= libc::PATH_MAX as usize {
         Err(format!("is longer than {} bytes", libc::PATH_MAX - 1))
@@ -154,6 +166,7 @@ pub fn plain_absolute_path(text: &str) -> Result<PathBuf, String> {
     }
 }
 
+/// The environment, user and working directory that a Run's calls get unless they set their own.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CallDefaults {
     pub env: Environment,
@@ -161,47 +174,55 @@ pub struct CallDefaults {
     pub workdir: String,
 }
 
-/// A Run as the gate has approved it. It holds all that it needs of its profile, which may change or go.
+/// A Run as the gate has approved it. It has a copy of everything that it needs from its profile, because the
+/// profile may be changed or removed while the Run lives.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
     pub tenant: String,
     pub profile: String,
     pub backend: BackendKind,
     pub image: String,
-    /// What that name stood for, if it was a pulled or imported image.
+    /// The image that `image` resolved to, if that is a pulled or imported image.
     #[serde(default)]
     pub stored_image: Option<ImageLink>,
-    /// The name of the snapshot that it was made from, if it was.
+    /// The name of the snapshot that the Run was restored from, or empty.
     #[serde(default)]
     pub snapshot: String,
     pub allow_root: bool,
+    /// The values that are in effect for this Run.
     pub granted: Allowance,
+    /// The profile's maximums, which limit later requests such as calls and changes to the egress rules.
     pub max: Allowance,
     pub labels: Labels,
     pub defaults: CallDefaults,
     #[serde(default)]
     pub secrets: Vec<Secret>,
-    /// Present if it was made for an MCP server. No caller can act in such a Run, and it ends with its daemon.
+    /// Present if the Run hosts an MCP server. No caller can act in such a Run, and it ends when the daemon
+    /// does.
     #[serde(default)]
     pub server: Option<ServerRun>,
-    /// It is destroyed once no client has a `HoldRun` stream open for it.
+    /// Whether the Run is destroyed as soon as no client has a `HoldRun` stream open for it.
     #[serde(default)]
     pub needs_hold: bool,
-    /// What it must trust for its secrets to work, in PEM. It is needed only to build it.
+    /// The credential broker's CA certificate in PEM, which the Run must trust for its secrets to work. It is
+    /// needed only to build the sandbox, so it is not stored.
     #[serde(skip)]
     pub broker_certificate: Option<String>,
 }
 
+/// The settings of a Run that hosts an MCP server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ServerRun {
     pub name: String,
     pub read_only_root: bool,
+    /// The names of the secrets whose real values the server gets, instead of placeholders.
     pub exposed_secrets: Vec<String>,
-    /// Empty for the Run that installs it.
+    /// The id of the MCP session. It is empty for the Run that installs the server.
     #[serde(default)]
     pub session_id: String,
 }
 
+/// A Run as it is stored in the database.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunRecord {
     pub id: RunId,
@@ -210,14 +231,17 @@ pub struct RunRecord {
     pub enforcement: Enforcement,
     pub create_time: SystemTime,
     pub expire_time: SystemTime,
-    /// Absent while it runs. A destroyed Run has no record.
+    /// Absent while the Run is alive. It is set only if the Run ended by itself, because the record of a
+    /// destroyed Run is deleted.
     pub end: Option<RunEnd>,
     #[serde(default)]
     pub is_paused: bool,
-    /// A daemon has it stopped for work of its own. If that daemon dies, the next must set it going.
-    #[serde(default)]
-    pub is_held: bool,
-    /// A daemon has begun to destroy it. If that daemon dies, the next finishes the job.
+    /// Set while the daemon may have the workload frozen for a task of its own, such as saving a snapshot. If
+    /// the daemon dies in that time, the next daemon must thaw the workload, unless the Run is paused.
+    #[serde(default, rename = "is_held")]
+    pub is_frozen_by_daemon: bool,
+    /// Set once the daemon has begun to destroy the Run. If the daemon dies then, the next daemon finishes
+    /// the job.
     #[serde(default)]
     pub is_being_destroyed: bool,
 }
@@ -228,21 +252,23 @@ pub struct RunEnd {
     pub cause: EndCause,
 }
 
+/// Why a Run ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EndCause {
     Destroyed,
     Expired,
+    /// The sandbox died or stopped working. The string says how.
     Lost(String),
-    /// With the target of the mount.
+    /// The Run was filling the host's filesystem behind the writable mount with this target.
     MountFull(PathBuf),
-    /// Writes to its disk were lost, so its files can no longer be trusted.
+    /// Writes to the Run's disk were lost, so its files can no longer be trusted.
     StateDiskFull,
     TooManyFileLocks,
 }
 
 impl EndCause {
-    /// Clients match on these names, so none may ever change.
+    /// Returns the cause's name in the API. Clients match on these names, so none may ever change.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Destroyed => "DESTROYED",
@@ -274,6 +300,7 @@ impl fmt::Display for EndCause {
     }
 }
 
+/// The isolation mechanisms that are really in effect for a Run, as reported when its sandbox was built.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Enforcement {
     pub namespaces: Vec<String>,
@@ -291,6 +318,7 @@ pub struct Enforcement {
     pub guards_version: u32,
 }
 
+/// The resources that a Run is using or has used.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RunUsage {
     pub cpu_time: Duration,

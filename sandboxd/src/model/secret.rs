@@ -1,4 +1,6 @@
-//! A credential that a Run can use but not read.
+//! Secrets, which are credentials that a Run can use but cannot read. The Run sees only a placeholder. The
+//! credential broker in `egress` replaces it with the value in requests that are within the secret's scope.
+//! This file has the types and validates each part of a secret.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -10,51 +12,57 @@ use super::{Host, Rule, clip, random_id};
 
 pub const MAX_SECRET_BYTES: usize = 8 << 10;
 const MIN_BROKERED_BYTES: usize = 12;
-/// A value this long is neither a single word nor a number that a Run could guess.
-const LONGER_THAN_A_WORD: usize = 20;
+/// A value of this length is neither a single word nor a number that a Run could guess.
+const MIN_UNGUESSABLE_BYTES: usize = 20;
 const MIN_DISTINCT_BYTES: usize = 5;
-/// A value this long does not occur by chance even if it repeats itself.
-const LONGER_THAN_A_FILLER: usize = 256;
+/// A value of this length does not occur in a response by chance, even if it is repetitive.
+const MIN_REPETITIVE_BYTES: usize = 256;
 
-/// The headers that can carry any secret. Servers take credentials from these, and know not to store or echo them.
+/// The headers that can carry any secret. Servers expect credentials in these headers, so they do not store
+/// or echo them.
 const CREDENTIAL_HEADERS: [&str; 7] =
     ["authorization", "api-key", "apikey", "private-token", "x-api-key", "x-auth-token", "x-goog-api-key"];
-/// These route a request or delimit it, so no secret may name them.
+/// These headers route or delimit a request, so a secret's scope may not name them.
 const TRANSPORT_HEADERS: [&str; 7] =
     ["connection", "content-length", "host", "te", "trailer", "transfer-encoding", "upgrade"];
-/// It is a fixed list, because a Run would use a scheme of its own choice as padding.
+/// The authentication schemes that may precede a secret in a header. The list is fixed, because a Run that
+/// could choose the scheme could use it as padding.
 const SCHEMES: [&str; 9] = ["api-key", "apikey", "basic", "bearer", "bot", "key", "oauth", "ssws", "token"];
 /// Marks the place of the secret in a header's template.
 pub const TEMPLATE_SLOT: &str = "{}";
 
-/// All about a secret of a Run's but its value.
+/// Everything about one of a Run's secrets except its value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Secret {
     pub name: String,
+    /// The random text that the Run sees instead of the value.
     pub placeholder: String,
     pub scope: SecretScope,
-    /// The caller gave its value. Otherwise it is in the operator's config.
-    pub is_callers: bool,
+    /// Whether the caller supplied the value. Otherwise the value comes from the operator's config.
+    #[serde(rename = "is_callers")]
+    pub is_caller_supplied: bool,
 }
 
 impl Secret {
-    pub fn new(name: String, scope: SecretScope, is_callers: bool) -> Self {
-        // Of characters that need no escaping in a URL, a shell or a header.
+    pub fn new(name: String, scope: SecretScope, is_caller_supplied: bool) -> Self {
+        // The placeholder has only characters that need no escaping in a URL, a shell or a header.
         Self {
             name,
             placeholder: format!("sandboxd_placeholder_{}{}", random_id(), random_id()),
             scope,
-            is_callers,
+            is_caller_supplied,
         }
     }
 }
 
-/// It cannot be serialized or shown, so it cannot end up in a record or a log by mistake.
+/// The value of a secret. It cannot be serialized or displayed, so it cannot end up in a record or a log by
+/// mistake.
 #[derive(Clone)]
 pub struct SecretValue(String);
 
 impl SecretValue {
-    /// Drops the space around it, such as a file's last newline. An error never quotes it.
+    /// Validates a value, after trimming a byte-order mark and surrounding whitespace such as a file's last
+    /// newline. The error never quotes the value.
     pub fn new(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches('\u{feff}').trim();
         if !(1..=MAX_SECRET_BYTES).contains(&text.len()) {
@@ -70,35 +78,36 @@ impl SecretValue {
         &self.0
     }
 
-    /// The part that must be kept from a Run, which is all of it unless it is written as in "Bearer TOKEN".
+    /// Returns the part that must be hidden from a Run. That is the whole value, or only `TOKEN` if the value
+    /// has the form `Bearer TOKEN`.
     pub fn without_scheme(&self) -> &str {
         split_scheme(&self.0).map_or(&self.0, |(_, credential)| credential)
     }
 
-    /// Refuses a value that the broker cannot hide. Masking it would change ordinary text in responses, and would
-    /// show a Run which word it is.
-    pub fn for_broker(self) -> Result<Self, String> {
+    /// Rejects a value that is too short or too simple for the broker to hide. Masking such a value would
+    /// change ordinary text in responses, which would also show the Run what the value is.
+    pub fn check_for_broker(self) -> Result<Self, String> {
         let bytes = self.without_scheme().as_bytes();
         let is_word = bytes[0].is_ascii_alphabetic() && bytes[1..].iter().all(u8::is_ascii_lowercase);
-        let is_of_one_kind =
+        let has_one_character_class =
             is_word || bytes.iter().all(u8::is_ascii_uppercase) || bytes.iter().all(u8::is_ascii_digit);
         let is_weak = bytes.len() < MIN_BROKERED_BYTES
-            || (bytes.len() < LONGER_THAN_A_WORD && is_of_one_kind)
-            || (bytes.len() < LONGER_THAN_A_FILLER && BTreeSet::from_iter(bytes).len() < MIN_DISTINCT_BYTES);
+            || (bytes.len() < MIN_UNGUESSABLE_BYTES && has_one_character_class)
+            || (bytes.len() < MIN_REPETITIVE_BYTES && BTreeSet::from_iter(bytes).len() < MIN_DISTINCT_BYTES);
         if is_weak {
             return Err(format!(
-                "its value is too short or too simple to be told from ordinary text in a response; use a random one \
-                 of at least {MIN_BROKERED_BYTES} bytes, or {LONGER_THAN_A_WORD} if it has only digits or letters of \
+                "its value is too short or too simple to tell apart from ordinary text in a response; use a random one \
+                 of at least {MIN_BROKERED_BYTES} bytes, or {MIN_UNGUESSABLE_BYTES} if it has only digits or letters of \
                  one case"
             ));
         }
         Ok(self)
     }
 
-    /// Whether finding it in a response can only mean that the server has echoed it.
+    /// Returns whether the value is so random that it can appear in a response only if the server echoed it.
     pub fn looks_random(&self) -> bool {
         let bytes = self.without_scheme().as_bytes();
-        bytes.len() >= LONGER_THAN_A_WORD
+        bytes.len() >= MIN_UNGUESSABLE_BYTES
             && bytes.iter().any(u8::is_ascii_digit)
             && bytes.iter().any(u8::is_ascii_alphabetic)
     }
@@ -110,44 +119,48 @@ impl fmt::Debug for SecretValue {
     }
 }
 
-/// The requests that may carry a secret. No methods, or no paths, means any.
+/// The requests that may carry a secret. An empty `methods` or `paths` allows every method or path.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SecretScope {
     pub hosts: Vec<Rule>,
     pub methods: Vec<String>,
     pub paths: Vec<String>,
-    /// The headers that can carry it beside the built-in ones, as [`parse_secret_header`] returns them.
+    /// The headers that can carry the secret in addition to the built-in ones, in the form that
+    /// [`parse_secret_header`] returns.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub headers: Vec<String>,
 }
 
 impl SecretScope {
-    pub fn binds(&self, host: &Host, port: u16) -> bool {
-        self.hosts.iter().any(|rule| rule.binds(host, port))
+    /// Returns whether the secret may be sent to this host and port.
+    pub fn is_bound_to(&self, host: &Host, port: u16) -> bool {
+        self.hosts.iter().any(|rule| rule.is_bound_to(host, port))
     }
 
-    /// `name` is in lower case.
+    /// Returns whether the header `name`, which must be in lower case, may carry the secret.
     pub fn has_header(&self, name: &str) -> bool {
         CREDENTIAL_HEADERS.contains(&name)
             || self.headers.iter().any(|entry| entry.split(':').next() == Some(name))
     }
 
-    /// The forms that the secret's owner has given for the value of the header `name`.
+    /// Returns the templates that the secret's owner has given for the value of the header `name`.
     pub fn templates(&self, name: &str) -> impl Iterator<Item = &str> {
         self.headers.iter().filter_map(move |entry| entry.strip_prefix(name)?.strip_prefix(": "))
     }
 
-    pub fn is_narrowed(&self) -> bool {
+    /// Returns whether the scope allows only certain methods or paths.
+    pub fn restricts_requests(&self) -> bool {
         !(self.methods.is_empty() && self.paths.is_empty())
     }
 
-    /// `path` has no query.
+    /// Returns whether a request with this method and path may carry the secret. `path` must not include the
+    /// query.
     pub fn permits(&self, method: &str, path: &str) -> bool {
         let matches = |pattern: &String| {
             pattern.strip_suffix('*').map_or(path == pattern, |start| path.starts_with(start))
         };
         (self.methods.is_empty() || self.methods.iter().any(|allowed| allowed == method))
-            && (self.paths.is_empty() || (self.paths.iter().any(matches) && !may_climb(path)))
+            && (self.paths.is_empty() || (self.paths.iter().any(matches) && !may_have_parent_segment(path)))
     }
 }
 
@@ -158,8 +171,9 @@ pub fn split_scheme(text: &str) -> Option<(&str, &str)> {
     is_known.then_some((scheme, credential.trim_start_matches(' ')))
 }
 
-/// Whether some server could read a `..` in it. Servers differ in what they decode, and how often.
-fn may_climb(path: &str) -> bool {
+/// Returns whether any server could read a `..` segment in `path`. Servers differ in what they
+/// percent-decode, and in how many times they do so.
+fn may_have_parent_segment(path: &str) -> bool {
     let decode = |bytes: &[u8]| percent_decode(bytes).collect::<Vec<_>>();
     let decoded = decode(&decode(path.as_bytes()));
     decoded != decode(&decoded)
@@ -167,12 +181,12 @@ fn may_climb(path: &str) -> bool {
 }
 
 pub fn parse_secret_name(text: &str) -> Result<String, String> {
-    let is_sound = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    match is_sound && (1..=128).contains(&text.len()) && !text.starts_with(|c: char| c.is_ascii_digit()) {
+    let is_valid = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    match is_valid && (1..=128).contains(&text.len()) && !text.starts_with(|c: char| c.is_ascii_digit()) {
         true => Ok(text.into()),
-        // It is not quoted, because it may be a value that was put in the wrong place.
+        // The error does not quote the text, which may be a secret's value that was put in the wrong place.
         false => {
-            Err("a secret is named as its variable is: 1 to 128 letters, digits and `_`, with no digit first"
+            Err("a secret's name is that of its environment variable: 1 to 128 letters, digits and `_`, with no digit first"
                 .into())
         }
     }
@@ -183,8 +197,8 @@ pub fn parse_secret_host(text: &str) -> Result<Rule, String> {
     Some(text.parse()?).filter(Rule::can_bind_a_secret).ok_or_else(too_wide)
 }
 
-/// Takes `NAME` or `NAME: TEMPLATE`, and returns it with the name in lower case. An error does not quote the text,
-/// which may have a real credential in the place of the slot.
+/// Parses `NAME` or `NAME: TEMPLATE`, and returns it with the name in lower case. The error does not quote
+/// the text, which may have a real credential where [`TEMPLATE_SLOT`] should be.
 pub fn parse_secret_header(text: &str) -> Result<String, String> {
     let (name, template) =
         text.split_once(':').map_or((text, None), |(name, rest)| (name, Some(rest.trim())));
@@ -222,10 +236,10 @@ pub fn parse_path_pattern(text: &str) -> Result<String, String> {
     let pattern = text.trim();
     let start = pattern.strip_suffix('*').unwrap_or(pattern);
     let is_plain = start.bytes().all(|byte| byte.is_ascii_graphic() && !b"*?#".contains(&byte));
-    match start.starts_with('/') && start.len() <= 1024 && is_plain && !may_climb(start) {
+    match start.starts_with('/') && start.len() <= 1024 && is_plain && !may_have_parent_segment(start) {
         true => Ok(pattern.into()),
         false => Err(format!(
-            "\"{}\" is not a path; write /v1/items, or /v1/items/* for all that begin so",
+            "\"{}\" is not a path; write /v1/items, or /v1/items/* for every path with that prefix",
             clip(text, 100)
         )),
     }
@@ -245,9 +259,9 @@ mod tests {
         for path in ["/repos/mine/a", "/repos/mine/@scope%2fname", "/repos/mine/compare/a..b", "/user"] {
             assert!(scope.permits("GET", path) && !scope.permits("POST", path), "{path}");
         }
-        let climbs =
+        let traversals =
             ["../x", "%2e%2E/x", ".%2e%2fx", "%252e%252e/x", "%25252e%25252e/x", "..;/x", "a\\..\\..\\x"];
-        for path in climbs
+        for path in traversals
             .map(|rest| format!("/repos/mine/{rest}"))
             .into_iter()
             .chain(["/users".into(), "/repos/mines".into()])

@@ -1,4 +1,5 @@
-//! A Run that has been saved under a name.
+//! The types that describe a snapshot, which is a Run that has been saved under a name. `run::snapshots`
+//! stores the snapshots.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -7,9 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Reason, RunId, RunSpec};
 
-/// What every format keeps as it is, so that any release can list, count and expire any snapshot.
+/// The part of a snapshot that is the same in every snapshot format, so that any release can list, count and
+/// expire any snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SnapshotLabel {
+pub struct SnapshotMetadata {
     pub format: u32,
     pub name: String,
     pub owner: String,
@@ -17,19 +19,19 @@ pub struct SnapshotLabel {
     pub run_id: RunId,
     pub create_time: SystemTime,
     pub expire_time: SystemTime,
-    /// What it takes of the host's disk.
+    /// The space that the snapshot takes on the host's disk.
     pub bytes: u64,
 }
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
-    pub label: SnapshotLabel,
-    /// Of the Run that was saved, or else why it cannot be read.
+    pub metadata: SnapshotMetadata,
+    /// The spec of the Run that was saved, or the reason why the spec cannot be read.
     pub spec: Result<RunSpec, String>,
     pub dir: PathBuf,
 }
 
-/// `why` is a clause.
+/// Returns the error for a snapshot that cannot be restored. `why` is a clause that follows "because".
 pub fn unusable_snapshot(why: impl std::fmt::Display) -> Error {
-    Error::about(Reason::SnapshotUnusable, "snapshot", format!("this host cannot restore it, because {why}"))
+    Error::for_field(Reason::SnapshotUnusable, "snapshot", format!("this host cannot restore it, because {why}"))
 }

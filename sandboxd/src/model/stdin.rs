@@ -1,8 +1,9 @@
-//! A record of what was written to the stdin of a command that has an idempotency key, and the comparison of a
-//! repeat's stdin with it.
+//! Records what was written to the stdin of a command that has an idempotency key, so that the gate can check
+//! that a repeated request sends the same stdin.
 //!
-//! Only hashes are kept, so stdin may have any size. Each writer has a cursor that hashes what it sends. The cursor
-//! is compared when it reaches the end of a recorded segment, and a writer that goes past the end extends the record.
+//! Only hashes are stored, so stdin may have any size. Each writer has a cursor that hashes what the writer
+//! sends. When a cursor reaches the end of a recorded segment, its hash is compared with the segment's hash.
+//! A writer that goes past the end of the record extends the record.
 
 use std::collections::VecDeque;
 
@@ -10,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Digest, Hasher};
 
-/// How many writers of one call have a cursor. The one that wrote least recently loses its cursor first.
+/// The most writers of one call that have a cursor. The writer that wrote least recently loses its cursor
+/// first.
 const MAX_WRITERS: usize = 128;
 
-/// The part that is stored with the key.
+/// The hashes of a call's stdin so far. They are stored with the call's key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StdinRecord {
     /// The length of `Command.stdin`, which the key's fingerprint covers already.
@@ -25,6 +27,7 @@ pub struct StdinRecord {
     last_writer: String,
 }
 
+/// The hash of the bytes of stdin from `start` to `end`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Segment {
     start: u64,
@@ -32,9 +35,9 @@ struct Segment {
     digest: Digest,
 }
 
-/// A record together with the progress of its writers, which is held in memory only.
+/// A [`StdinRecord`] together with the progress of its writers. The progress is held in memory only.
 #[derive(Clone)]
-pub struct StdinLedger {
+pub struct StdinTracker {
     pub record: StdinRecord,
     /// The cursor at the end of the record.
     head: Cursor,
@@ -50,24 +53,25 @@ struct Cursor {
     has_closed: bool,
 }
 
+/// One `WriteStdin` request.
 pub struct StdinWrite<'a> {
-    /// Empty for a caller that gives no name.
+    /// The writer's name. It is empty if the caller gave no name.
     pub writer: &'a str,
     pub data: &'a [u8],
     pub offset: Option<u64>,
     pub close: bool,
-    /// Whether the command is to get this write. If not, the write is only compared.
+    /// Whether the write is to be delivered to the command. If not, it is only compared with the record.
     pub is_delivered: bool,
 }
 
-/// A write that agrees with the record as far as that can be told yet.
+/// A write that matches the record, as far as it can be compared yet.
 #[derive(Debug, PartialEq)]
 pub struct AcceptedWrite {
     /// Where the write starts in stdin.
     pub offset: u64,
     /// The writer has not reached the end of the record, so these bytes may still turn out to differ.
     pub is_behind: bool,
-    /// The write has bytes that the record lacked.
+    /// The write has bytes that were not in the record yet.
     pub has_new_data: bool,
     /// The write repeats another writer's close.
     pub repeats_close: bool,
@@ -75,8 +79,10 @@ pub struct AcceptedWrite {
 
 #[derive(Debug, PartialEq)]
 pub enum RefusedWrite {
+    /// The write differs from the recorded stdin.
     Differs,
-    /// The bytes before the write's offset have not been compared.
+    /// The bytes before the write's offset have not been compared, so the writer must start again at this
+    /// offset.
     MustStartAt(u64),
 }
 
@@ -101,17 +107,19 @@ impl Cursor {
     }
 }
 
-impl StdinLedger {
+impl StdinTracker {
     pub fn new(record: StdinRecord) -> Self {
         Self { head: Cursor::at(record.end()), record, writers: VecDeque::new() }
     }
 
-    /// Takes the next write that names no writer for the beginning of a repeat's stdin.
+    /// Prepares for a repeated request: the next write without a writer's name is treated as the beginning of
+    /// that request's stdin.
     pub fn expect_repeat(&mut self) {
         self.put_cursor("", Cursor::at(self.record.start));
     }
 
-    /// A refused write changes nothing.
+    /// Compares a write with the record, and records any new data if the write is to be delivered. A refused
+    /// write changes nothing.
     pub fn accept(&mut self, write: &StdinWrite) -> Result<AcceptedWrite, RefusedWrite> {
         let known =
             self.writers.iter().find(|(name, _)| name == write.writer).map(|(_, cursor)| cursor.clone());
@@ -120,7 +128,7 @@ impl StdinLedger {
         let mut accepted =
             AcceptedWrite { offset, is_behind: false, has_new_data: false, repeats_close: false };
         if offset > end {
-            // It would leave a gap, which the agent refuses.
+            // The write would leave a gap, so the agent will refuse it.
             return Ok(AcceptedWrite { has_new_data: true, ..accepted });
         }
         if write.data.is_empty() && !write.close {
@@ -131,7 +139,8 @@ impl StdinLedger {
                 Cursor { has_closed: known.is_some_and(|cursor| cursor.has_closed), ..Cursor::at(start) }
             }
             Some(cursor) if offset <= cursor.position => cursor,
-            // The writer retries its own write after a restart of the daemon, or continues another's stdin.
+            // The writer is retrying its own write after a restart of the daemon, or is continuing the stdin
+            // of another writer.
             _ if offset == end || write.writer.is_empty() || write.writer == self.record.last_writer => {
                 self.head.clone()
             }
@@ -142,7 +151,8 @@ impl StdinLedger {
         let new_data = self.compare(&mut cursor, unseen)?;
         accepted.is_behind = cursor.position < end;
         accepted.has_new_data = !new_data.is_empty();
-        // A writer that goes on after its own close is no repeat. The agent answers that, and a terminal allows it.
+        // A writer that continues after its own close is not repeating a request. The agent decides on such a
+        // write, because a terminal allows it.
         let is_closed_by_other = self.record.is_closed && !cursor.has_closed;
         let closes_early = write.close && offset + (write.data.len() as u64) < end && accepted.is_behind;
         if closes_early || (accepted.has_new_data && is_closed_by_other) {
@@ -201,9 +211,10 @@ mod tests {
 
     use super::*;
 
-    /// Writes all of `data` in parts and closes. `reloads` drops what is in memory before each part.
+    /// Writes all of `data` in parts and then closes stdin. If `reloads` is set, the in-memory state is
+    /// dropped before each part, as in a restart of the daemon.
     fn send(
-        ledger: &mut StdinLedger,
+        tracker: &mut StdinTracker,
         writer: &str,
         data: &[u8],
         part_bytes: usize,
@@ -212,13 +223,13 @@ mod tests {
         let mut offset = 0;
         for data in data.chunks(part_bytes).chain([&[][..]]) {
             if reloads {
-                *ledger = StdinLedger::new(ledger.record.clone());
+                *tracker = StdinTracker::new(tracker.record.clone());
             }
             let write =
                 StdinWrite { writer, data, offset: Some(offset), close: data.is_empty(), is_delivered: true };
-            // The second is a retry.
-            ledger.accept(&write)?;
-            ledger.accept(&write)?;
+            // The second write is a retry.
+            tracker.accept(&write)?;
+            tracker.accept(&write)?;
             offset += data.len() as u64;
         }
         Ok(())
@@ -232,20 +243,20 @@ mod tests {
             part_bytes in [1..7usize, 1..7usize],
             reloads: bool,
         ) {
-            let mut ledger = StdinLedger::new(StdinRecord::new(0));
-            send(&mut ledger, "first", &first, part_bytes[0], reloads).unwrap();
-            let record = ledger.record.clone();
-            let outcome = send(&mut ledger, "second", &second, part_bytes[1], false);
+            let mut tracker = StdinTracker::new(StdinRecord::new(0));
+            send(&mut tracker, "first", &first, part_bytes[0], reloads).unwrap();
+            let record = tracker.record.clone();
+            let outcome = send(&mut tracker, "second", &second, part_bytes[1], false);
             prop_assert_eq!(outcome, if first == second { Ok(()) } else { Err(RefusedWrite::Differs) });
-            prop_assert_eq!(send(&mut ledger, "third", &first, part_bytes[1], false), Ok(()));
-            prop_assert_eq!(ledger.record, record);
+            prop_assert_eq!(send(&mut tracker, "third", &first, part_bytes[1], false), Ok(()));
+            prop_assert_eq!(tracker.record, record);
         }
     }
 
     #[test]
     fn a_repeat_whose_cursor_was_lost_must_start_again() {
-        let mut ledger = StdinLedger::new(StdinRecord::new(0));
-        send(&mut ledger, "first", b"abcd", 4, false).unwrap();
-        assert_eq!(send(&mut ledger, "second", b"xbcd", 2, true), Err(RefusedWrite::MustStartAt(0)));
+        let mut tracker = StdinTracker::new(StdinRecord::new(0));
+        send(&mut tracker, "first", b"abcd", 4, false).unwrap();
+        assert_eq!(send(&mut tracker, "second", b"xbcd", 2, true), Err(RefusedWrite::MustStartAt(0)));
     }
 }

@@ -1,4 +1,5 @@
-//! Sizes and durations as people write them.
+//! Parses and formats sizes and durations, as they are written in the config, on the command line and in
+//! messages.
 
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ pub const TIB: u64 = 1 << 40;
 
 const UNITS: [(&str, u64); 4] = [("T", TIB), ("G", GIB), ("M", MIB), ("K", KIB)];
 
-/// All sizes are binary: `256M`, `256m`, `256MB` and `256MiB` are the same. A bare number is bytes.
+/// Parses a size. All units are binary: `256M`, `256m`, `256MB` and `256MiB` are the same. A bare number is
+/// bytes.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let malformed = || format!("{text:?} is not a size; write one such as 512MiB or 2G");
     let trimmed = text.trim();
@@ -23,7 +25,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     if bytes >= i64::MAX as f64 { Err(format!("{text:?} is too large")) } else { Ok(bytes as u64) }
 }
 
-/// Exact, so that a value just over a limit never reads the same as the limit.
+/// Formats a size without rounding, so that a value just over a limit never looks the same as the limit.
 pub fn format_size(bytes: u64) -> String {
     match UNITS.iter().find(|(_, factor)| bytes > 0 && bytes.is_multiple_of(*factor)) {
         Some((letter, factor)) => format!("{}{letter}iB", bytes / factor),
@@ -31,7 +33,7 @@ pub fn format_size(bytes: u64) -> String {
     }
 }
 
-/// A bare number is seconds.
+/// Parses a duration such as `500ms` or `1h`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds

@@ -1,4 +1,25 @@
-//! One call, and its start.
+//! [`Call`], which is one command in a Run, and the code that starts and controls it. The gate calls
+//! [`Call::start`]. `follow` then waits for the call's ending, and `output` reads its output.
+//!
+//! ```text
+//! Registered   listed in Run::calls; its record is stored, and then Start is sent to the agent
+//!   │  │  └─ the daemon or the agent refuses it ─▶ Refused (the record is deleted)
+//!   │  │
+//!   │  └─ no reply ─▶ Unconfirmed   a call that is adopted after a restart also begins here
+//!   │                   │  │
+//!   │ acknowledged      │  └─ the agent never received it ──────┐
+//!   ▼                   │                                       │
+//! Started ◀─────────────┘ the agent knows it                    │
+//!   │ the agent reports the ending, or the Run ends             │
+//!   ▼                                                           │
+//! Ended ◀───────────────────────────────────────────────────────┘
+//!   │ the result is written to the audit log and to the store
+//!   ▼
+//! Stored       removed from Run::calls
+//! ```
+//!
+//! The states are not an enum. They follow from `has_started`, from the `result` in `record`, and from
+//! whether the call is in `Run::calls`.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
@@ -13,110 +34,115 @@ use sandboxd_proto::{agent, v1};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 use tokio::time::sleep;
 
-use super::agent::{Connection, PATIENCE, unexpected};
-use super::ending;
-use super::live::Run;
+use super::agent::{Connection, AGENT_TIMEOUT, unexpected_reply};
+use super::call_result;
+use super::lifecycle::Run;
 use crate::model::{
-    CallMode, CallRecord, CallSpec, Error, Excerpt, Papers, Reason, Result, RunId, TerminalSize,
+    CallMode, CallRecord, CallSpec, Error, Excerpt, CallAdmission, Reason, Result, RunId, TerminalSize,
 };
 
 const RECORDED_ARGV_BYTES: usize = 4096;
 
+/// One command in a Run. It may be running, or it may have ended and been loaded from the store.
 pub struct Call {
-    /// Absent once the Run has ended.
+    /// Absent if the call was loaded after its Run had ended.
     pub(super) run: Option<Arc<Run>>,
     pub(super) record: watch::Sender<CallRecord>,
     pub(super) cancel_requested: watch::Sender<bool>,
-    /// Whether it will be canceled unless its caller attaches again.
+    /// Whether the caller has disconnected, and the call will be canceled unless the caller attaches again.
     awaits_caller: AtomicBool,
-    /// Absent until it is sure whether the agent was ever asked to start it.
-    pub(super) has_begun: watch::Sender<Option<bool>>,
-    /// What the daemon holds of its output, once it has ended.
-    pub(super) kept: OnceLock<[Excerpt; 2]>,
+    /// Whether the agent received the request to start the call. It is `None` until that is certain.
+    pub(super) has_started: watch::Sender<Option<bool>>,
+    /// The daemon's copy of the call's stdout and stderr. It is set when the call ends.
+    pub(super) kept_output: OnceLock<[Excerpt; 2]>,
 }
 
-/// Cancels a call that has not ended when its caller goes away.
+/// A guard that cancels a running call when it is dropped, which happens when the caller disconnects.
 pub struct CancelOnDrop {
     call: Arc<Call>,
-    may_return: Box<dyn Fn() -> bool + Send + Sync>,
+    may_reattach: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
-/// How long a caller whose token has ended has to attach again with a new one.
-const RETURN_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a caller whose token has expired has to attach again with a new token.
+const REATTACH_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl CancelOnDrop {
-    /// If `may_return` is true when this is dropped, the cancel waits a moment for [`Call::take_over_cancel`].
-    pub fn with_grace_if(mut self, may_return: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        self.may_return = Box::new(may_return);
+    /// Delays the cancel if `may_reattach` returns true when the guard is dropped. The caller then has
+    /// [`REATTACH_TIMEOUT`] to claim the call with [`Call::take_over_cancel`].
+    pub fn with_grace_if(mut self, may_reattach: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.may_reattach = Box::new(may_reattach);
         self
     }
 }
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
-        if !(self.may_return)() {
+        if !(self.may_reattach)() {
             self.call.cancel_requested.send_replace(true);
             return;
         }
         let call = self.call.clone();
         call.awaits_caller.store(true, SeqCst);
         tokio::spawn(async move {
-            tokio::time::sleep(RETURN_PATIENCE).await;
+            tokio::time::sleep(REATTACH_TIMEOUT).await;
             drop(call.take_over_cancel());
         });
     }
 }
 
 impl Call {
-    /// For a record from the store. Its output is there for as long as `run` is.
+    /// Creates a `Call` from its record. The output can be read for as long as `run` is alive.
     pub fn from_record(run: Option<Arc<Run>>, record: CallRecord) -> Arc<Self> {
         Arc::new(Self {
             run,
             record: watch::Sender::new(record),
             cancel_requested: watch::Sender::new(false),
             awaits_caller: AtomicBool::new(false),
-            has_begun: watch::Sender::new(None),
-            kept: OnceLock::new(),
+            has_started: watch::Sender::new(None),
+            kept_output: OnceLock::new(),
         })
     }
 
-    /// For a record that was kept under a key.
+    /// Creates a `Call` from the record and the output that were stored under an idempotency key.
     pub fn replay(run: Option<Arc<Run>>, record: CallRecord, output: [Excerpt; 2]) -> Arc<Self> {
         let call = Self::from_record(run, record);
-        call.kept.get_or_init(|| output);
+        call.kept_output.get_or_init(|| output);
         call
     }
 
-    /// For a key whose call has ended, and whose result the store has failed to take.
-    pub fn unrecorded(record: CallRecord) -> Arc<Self> {
-        let result = Some(ending::lost("its result could not be stored", &record));
+    /// Creates a `Call` that ended as lost. This is for a call with an idempotency key that has ended, but
+    /// whose result could not be stored.
+    pub fn with_lost_result(record: CallRecord) -> Arc<Self> {
+        let result = Some(call_result::lost("its result could not be stored", &record));
         Self::from_record(None, CallRecord { result, ..record })
     }
 
-    /// The record of a call that is not on its way yet, and so has no id.
-    pub fn outline(run_id: &RunId, spec: &CallSpec) -> CallRecord {
+    /// Returns the record that a call with this spec would have. The record has no id, because no call has
+    /// been started.
+    pub fn preview_record(run_id: &RunId, spec: &CallSpec) -> CallRecord {
         CallRecord {
             id: String::new(),
             run_id: run_id.clone(),
-            argv: beginning_of(&spec.command.argv),
+            argv: truncate_argv(&spec.command.argv),
             start_time: SystemTime::now(),
             timeout: spec.timeout,
             kill_grace: spec.kill_grace,
             terminal: spec.command.terminal.is_some(),
             result: None,
-            papers: Papers::default(),
+            admission: CallAdmission::default(),
         }
     }
 
-    /// Returns once the agent knows of the call. Dropping this before that cancels it, because nobody
-    /// has learnt the call's id.
-    pub async fn start(run: &Arc<Run>, spec: CallSpec, papers: Papers) -> Result<Arc<Self>> {
-        // Before the call's time begins.
-        let turn = run.starts.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
-        let record = CallRecord { id: papers.call_id(), papers, ..Self::outline(&run.id, &spec) };
+    /// Starts a call, and returns once the agent has acknowledged it or may have received it. Dropping this
+    /// future earlier cancels the call, because nobody has learned the call's id.
+    pub async fn start(run: &Arc<Run>, spec: CallSpec, admission: CallAdmission) -> Result<Arc<Self>> {
+        // The permit is acquired before the start time is taken, so the wait does not count against the
+        // call's timeout.
+        let start_permit = run.start_permits.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
+        let record = CallRecord { id: admission.call_id(), admission, ..Self::preview_record(&run.id, &spec) };
         let call = Self::register(run, record);
         let (accepted, acceptance) = oneshot::channel();
-        tokio::spawn(call.clone().launch(run.clone(), spec, turn, accepted));
+        tokio::spawn(call.clone().launch(run.clone(), spec, start_permit, accepted));
         acceptance.await.map_err(anyhow::Error::from)?.map(|()| call)
     }
 
@@ -144,115 +170,128 @@ impl Call {
         self.record.borrow().clone()
     }
 
+    /// Waits until the call has a result, and returns its record.
     pub async fn ended(&self) -> CallRecord {
         let _ = self.record.subscribe().wait_for(|record| record.result.is_some()).await;
         self.record()
     }
 
-    /// For one that is not settled. If this is false, its key is free again.
-    pub async fn has_begun(&self) -> bool {
-        self.has_begun
+    /// Waits until it is certain whether the agent received the call, and returns whether it did. If it did
+    /// not, the call's idempotency key is free again. Use this only on a call from [`Run::active_call`].
+    pub async fn has_started(&self) -> bool {
+        self.has_started
             .subscribe()
             .wait_for(Option::is_some)
             .await
-            .is_ok_and(|has_begun| *has_begun == Some(true))
+            .is_ok_and(|has_started| *has_started == Some(true))
     }
 
     pub fn cancel_on_drop(self: &Arc<Self>) -> CancelOnDrop {
-        CancelOnDrop { call: self.clone(), may_return: Box::new(|| false) }
+        CancelOnDrop { call: self.clone(), may_reattach: Box::new(|| false) }
     }
 
-    /// If the call is waiting for its caller to return, it now depends on the returned guard instead.
+    /// If the call is waiting for its caller to attach again, stops the pending cancel and returns a new
+    /// guard that cancels the call instead.
     pub fn take_over_cancel(self: &Arc<Self>) -> Option<CancelOnDrop> {
         self.awaits_caller.swap(false, SeqCst).then(|| self.cancel_on_drop())
     }
 
-    /// Returns once the process tree is gone, with what a call that had ended already left in the background.
+    /// Cancels the call, and returns once all of its processes are gone. If the call has already ended, this
+    /// kills the processes that it left in the background.
     pub async fn cancel(&self) -> Result<CallRecord> {
         self.cancel_requested.send_replace(true);
         let record = self.ended().await;
         if let (Some(run), Some(result)) = (&self.run, &record.result)
             && result.usage.background_processes > 0
         {
-            run.ask(Operation::Cancel(agent::CallRef { call_id: self.id() })).await?;
+            run.query_agent(Operation::Cancel(agent::CallRef { call_id: self.id() })).await?;
         }
         Ok(record)
     }
 
-    /// Waits for as long as the call leaves its stdin unread. Returns the offset afterwards.
+    /// Writes to the call's stdin, and returns the offset after the write. This waits for as long as the call
+    /// does not read its stdin.
     pub async fn write_stdin(&self, data: Bytes, offset: Option<u64>, close: bool) -> Result<u64> {
-        let run = self.running()?;
+        let run = self.run_if_running()?;
         let write = agent::WriteStdin { call_id: self.id(), data, offset, close };
         loop {
-            let mark = run.saves.none_under_way().await;
+            let generation = run.saves.wait_until_idle().await;
             let mut connection = run.request(Operation::WriteStdin(write.clone())).await?;
             return match self.receive_while_running(&mut connection).await {
                 Ok(Kind::StdinOffset(offset)) => Ok(offset),
-                Ok(_) => Err(unexpected()),
+                Ok(_) => Err(unexpected_reply()),
                 // Saving a microVM breaks its connections, and a write with an offset is safe to repeat.
-                Err(_) if offset.is_some() && run.saves.any_since(mark) => continue,
-                Err(error) => Err(run.explain(error)),
+                Err(_) if offset.is_some() && run.saves.has_changed_since(generation) => continue,
+                Err(error) => Err(run.explain_error(error)),
             };
         }
     }
 
     pub async fn signal(&self, signal: i32) -> Result<()> {
-        self.running()?.ask(Operation::Signal(agent::Signal { call_id: self.id(), signal })).await.map(drop)
+        self.run_if_running()?.query_agent(Operation::Signal(agent::Signal { call_id: self.id(), signal })).await.map(drop)
     }
 
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         let resize = agent::Resize { call_id: self.id(), size: Some(wire_size(size)) };
-        self.running()?.ask(Operation::Resize(resize)).await.map(drop)
+        self.run_if_running()?.query_agent(Operation::Resize(resize)).await.map(drop)
     }
 
-    /// For a reply that waits on the call itself, so that the agent is late only once the call has ended.
+    /// Receives a reply that may take as long as the call runs. The timeout starts only when the call has
+    /// ended.
     pub(super) async fn receive_while_running(&self, connection: &mut Connection) -> Result<Kind> {
         tokio::select! {
             biased;
             reply = connection.receive() => reply,
-            () = async { self.ended().await; sleep(PATIENCE).await } => Err(super::agent::silent()),
+            () = async { self.ended().await; sleep(AGENT_TIMEOUT).await } => Err(super::agent::agent_timed_out()),
         }
     }
 
-    pub(super) fn running(&self) -> Result<&Run> {
+    /// Returns the call's Run, or an error if the call has ended.
+    pub(super) fn run_if_running(&self) -> Result<&Run> {
         let run = self.run.as_deref().filter(|_| self.record.borrow().result.is_none());
         run.ok_or_else(|| Error::new(Reason::CallEnded, "the call has ended"))
     }
 
+    /// Stores the call, sends it to the agent and follows it. `accepted` tells [`Call::start`] whether the
+    /// call was accepted or refused.
     async fn launch(
         self: Arc<Self>,
         run: Arc<Run>,
         spec: CallSpec,
-        turn: OwnedSemaphorePermit,
+        start_permit: OwnedSemaphorePermit,
         accepted: oneshot::Sender<Result<()>>,
     ) {
         let denials = run.gateway.watch_denials();
-        // After `register`: a Run that ends from here on waits for this call to be settled.
+        // The Run's state is checked after `register`, so a Run that ends after this check waits for the
+        // call's result to be stored.
         let sent = async {
             run.ensure_active()?;
-            run.room.iter().try_for_each(|room| room.admit_call(run.calls.borrow().len()))?;
-            // On record before it starts, so that a crash cannot leave a call that nobody knows of.
+            run.connection_limit.iter().try_for_each(|limit| limit.admit_call(run.calls.borrow().len()))?;
+            // The call is stored before it starts, so that a crash cannot leave a running call without a
+            // record.
             run.store.insert_call(&self.record()).await?;
             run.request(Operation::Start(start_request(&run, self.id(), spec))).await
         };
         let acknowledged = match sent.await {
-            Ok(mut connection) => match connection.receive_within(PATIENCE).await {
-                // It could not start, and the caller is to see that in its record.
+            Ok(mut connection) => match connection.receive_within(AGENT_TIMEOUT).await {
+                // The command failed to start. The result is completed first, so that the caller sees it in
+                // the record.
                 Ok(Kind::Ended(_)) => {
                     self.follow(run, None, denials).await;
                     let _ = accepted.send(Ok(()));
                     return;
                 }
                 Ok(_) => Ok(Some(connection)),
-                // It may have started all the same. Following it finds out.
+                // The call may have started even though no reply came. `follow` finds out.
                 Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
                 Err(error) => Err(error),
             },
-            // Likewise. If the agent stays out of reach, the call is lost with its Run.
+            // The call may have started in this case too. If the agent stays unreachable, the call is lost
+            // with its Run.
             Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
             Err(error) => Err(error),
         };
-        drop(turn);
+        drop(start_permit);
         match acknowledged {
             Ok(connection) => {
                 if accepted.send(Ok(())).is_err() {
@@ -261,14 +300,15 @@ impl Call {
                 self.follow(run, connection, denials).await;
             }
             Err(error) => {
-                // Someone may have found it in a listing, and be waiting for it.
+                // The call gets a result, because another request may have found it in a listing and be
+                // waiting for it.
                 self.record
-                    .send_modify(|record| record.result = Some(ending::lost("it was refused", record)));
+                    .send_modify(|record| record.result = Some(call_result::lost("it was refused", record)));
                 let record = self.record();
-                if let Err(error) = run.store.insist(|| run.store.delete_call(&record)).await {
+                if let Err(error) = run.store.retry_while_disk_full(|| run.store.delete_call(&record)).await {
                     tracing::error!(run = %run.id, call = record.id, "cannot forget a refused call: {error:#}");
                 }
-                self.has_begun.send_replace(Some(false));
+                self.has_started.send_replace(Some(false));
                 self.unregister(&run);
                 let _ = accepted.send(Err(error));
             }
@@ -277,22 +317,23 @@ impl Call {
 }
 
 impl Run {
-    /// Finds a call whose result may not be in the store yet.
-    pub fn unsettled_call(&self, id: &str) -> Option<Arc<Call>> {
+    /// Finds a call that is running, or whose result may not be in the store yet.
+    pub fn active_call(&self, id: &str) -> Option<Arc<Call>> {
         self.calls.borrow().get(id).cloned()
     }
 
-    pub fn unsettled_calls(&self) -> HashMap<String, Arc<Call>> {
+    pub fn active_calls(&self) -> HashMap<String, Arc<Call>> {
         self.calls.borrow().clone()
     }
 }
 
-fn beginning_of(argv: &[String]) -> Vec<String> {
-    let mut room = RECORDED_ARGV_BYTES;
+/// Returns the first [`RECORDED_ARGV_BYTES`] bytes of a command line.
+fn truncate_argv(argv: &[String]) -> Vec<String> {
+    let mut remaining = RECORDED_ARGV_BYTES;
     let clip = |argument: &String| {
-        let kept = (room > 0).then(|| &argument[..argument.floor_char_boundary(room)])?;
-        room = room.saturating_sub(argument.len() + 1);
-        Some(kept.to_owned())
+        let prefix = (remaining > 0).then(|| &argument[..argument.floor_char_boundary(remaining)])?;
+        remaining = remaining.saturating_sub(argument.len() + 1);
+        Some(prefix.to_owned())
     };
     argv.iter().map_while(clip).collect()
 }

@@ -1,35 +1,39 @@
-//! Changes to what a live Run can reach.
+//! The methods of [`Run`] that change its egress rules and secrets, and that report its denials. They keep
+//! the Run's gateway, its stored record and its agent consistent.
 
 use std::sync::Arc;
 
-use super::live::Run;
+use super::lifecycle::Run;
 use crate::egress::DenialWatch;
 use crate::model::{Denials, EgressRules, Result, SecretValue, lock};
 
 impl Run {
-    /// `decide` gets the rules as they are, with no other change under way.
+    /// Replaces the Run's egress rules with the result of `decide`, which is given the current rules. No
+    /// other change can happen in between.
     pub async fn change_egress(
         self: Arc<Self>,
         decide: impl FnOnce(EgressRules) -> Result<EgressRules> + Send + 'static,
     ) -> Result<()> {
-        // In a task of its own, so that the gateway and the store cannot be left with different rules.
+        // This runs in its own task, so that canceling the request cannot leave the gateway and the store
+        // with different rules.
         let change = async move {
-            let _turn = self.record_turn.lock().await;
+            let _guard = self.record_lock.lock().await;
             self.ensure_running()?;
             let old = lock(&self.record).spec.granted.egress.clone();
             let new = decide(old.clone())?;
             let opens_ports = !new.host_ports.is_subset(&old.host_ports);
             if opens_ports {
-                self.offer_host_ports(&new.host_ports).await?;
+                self.send_host_ports(&new.host_ports).await?;
             }
             let mut record = self.record();
             record.spec.granted.egress = new.clone();
             self.store.put_run(&record).await?;
             *lock(&self.record) = record;
             self.gateway.set_rules(new.clone());
-            // Only to free the port. The agent has no say in closing the way.
+            // This only frees the removed ports inside the Run. The gateway already blocks them, whatever the
+            // agent does.
             if !opens_ports && new.host_ports != old.host_ports {
-                let _ = self.offer_host_ports(&new.host_ports).await;
+                let _ = self.send_host_ports(&new.host_ports).await;
             }
             Ok(())
         };
@@ -41,7 +45,7 @@ impl Run {
         self.gateway.set_secret(name, value)
     }
 
-    /// Collects denials from now on, for as long as it is held.
+    /// Collects the Run's denials from now on, until the returned value is dropped.
     pub fn watch_denials(&self) -> DenialWatch {
         self.gateway.watch_denials()
     }

@@ -1,4 +1,5 @@
-//! File operations. The daemon passes a path on as text, and never resolves it.
+//! File operations in a Run. The agent carries out each one in a helper process. The daemon forwards paths as
+//! text and never resolves them itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,13 +12,14 @@ use sandboxd_proto::agent::{DirectoryPage, Empty, FileOperation};
 use sandboxd_proto::frame::CHUNK_BYTES;
 use sandboxd_proto::v1::FileInfo;
 
-use super::agent::{Connection, DONE, unexpected};
+use super::agent::{Connection, DONE, unexpected_reply};
 use super::git_hint;
-use super::live::Run;
+use super::lifecycle::Run;
 use crate::model::{Reason, Result};
 
-/// How long an operation may go without progress. It shares the Run's CPU, and may be removing a large tree.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// How long an operation may go without progress. It is long because the helper shares the Run's CPU cap and
+/// may be removing a large tree.
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A path in a Run, and the user to act as.
 pub struct FileTarget {
@@ -26,21 +28,25 @@ pub struct FileTarget {
     pub user: String,
 }
 
-struct Exchange {
+/// The connection to the agent for one file operation.
+struct FileConnection {
     run: Arc<Run>,
     connection: Connection,
 }
 
-pub struct Download(Exchange);
+/// The contents of a file or an archive that is being read from a Run.
+pub struct Download(FileConnection);
 
-/// Dropped before `finish`, it changes nothing of the file that it was writing.
-pub struct Upload(Exchange);
+/// A file or an archive that is being written to a Run. If it is dropped before `finish`, the file that it
+/// was writing stays unchanged.
+pub struct Upload(FileConnection);
 
 impl FileTarget {
     pub async fn read(self, offset: u64, limit_bytes: Option<u64>) -> Result<Download> {
         self.begin(Action::Read(Read { offset, limit_bytes })).await.map(Download)
     }
 
+    /// Reads the path as a tar archive.
     pub async fn pack(self) -> Result<Download> {
         self.begin(Action::Pack(Empty {})).await.map(Download)
     }
@@ -49,11 +55,12 @@ impl FileTarget {
         self.begin(Action::Write(Create { mode, sparse: false })).await.map(Upload)
     }
 
-    /// As `write`, but blocks of zeros become holes.
+    /// Like `write`, but blocks of zeros become holes.
     pub async fn write_sparse(self, mode: Option<u32>) -> Result<Upload> {
         self.begin(Action::Write(Create { mode, sparse: true })).await.map(Upload)
     }
 
+    /// Extracts a tar archive at the path.
     pub async fn unpack(self) -> Result<Upload> {
         self.begin(Action::Unpack(Empty {})).await.map(Upload)
     }
@@ -74,50 +81,53 @@ impl FileTarget {
         let list = List { page_size: page_size as u32, after };
         match self.begin(Action::List(list)).await?.receive().await? {
             Kind::DirectoryPage(page)
-                if page.entries.len() <= page_size && page.entries.iter().all(could_exist) =>
+                if page.entries.len() <= page_size && page.entries.iter().all(is_valid_entry) =>
             {
                 Ok(page)
             }
-            _ => Err(unexpected()),
+            _ => Err(unexpected_reply()),
         }
     }
 
-    async fn begin(self, action: Action) -> Result<Exchange> {
+    async fn begin(self, action: Action) -> Result<FileConnection> {
         self.run.ensure_active()?;
-        let connection = self.run.request(Operation::OpenFiles(self.run.identity(self.user))).await?;
-        let mut exchange = Exchange { run: self.run, connection };
-        exchange
+        let connection = self.run.request(Operation::StartFileHelper(self.run.identity(self.user))).await?;
+        let mut file_connection = FileConnection { run: self.run, connection };
+        file_connection
             .send(Operation::FileOperation(FileOperation { path: self.path, action: Some(action) }))
             .await?;
-        Ok(exchange)
+        Ok(file_connection)
     }
 }
 
-/// A client may join a name to a path of its own. Each byte that is not UTF-8 has become three.
-fn could_exist(FileInfo { name, symlink_target, .. }: &FileInfo) -> bool {
+/// Returns whether a directory entry from the untrusted agent could exist on a real filesystem. This matters
+/// because a client may join the name to a local path. The length limits are tripled, because each byte that
+/// is not UTF-8 has been replaced by three bytes.
+fn is_valid_entry(FileInfo { name, symlink_target, .. }: &FileInfo) -> bool {
     let is_name = !["", ".", ".."].contains(&&name[..]) && !name.contains(['/', '\0']);
     is_name && name.len() <= 3 * 255 && symlink_target.len() <= 3 * 4096
 }
 
-impl Exchange {
+impl FileConnection {
     async fn send(&mut self, operation: Operation) -> Result<()> {
-        let Err(broken) = self.connection.send_within(PATIENCE, operation).await else { return Ok(()) };
-        // The other side hangs up when it fails, and says why first.
-        let said = self.connection.receive_within(Duration::from_secs(1)).await.err();
-        let said = said.map(|error| git_hint::add_to_error(&self.run, error));
-        Err(said.filter(|error| error.reason != Reason::RunUnresponsive).unwrap_or(self.run.explain(broken)))
+        let Err(send_error) = self.connection.send_within(PROGRESS_TIMEOUT, operation).await else { return Ok(()) };
+        // When an operation fails, the agent sends the reason and then closes the connection.
+        let reported = self.connection.receive_within(Duration::from_secs(1)).await.err();
+        let reported = reported.map(|error| git_hint::add_to_error(&self.run, error));
+        Err(reported.filter(|error| error.reason != Reason::RunUnresponsive).unwrap_or(self.run.explain_error(send_error)))
     }
 
     async fn receive(&mut self) -> Result<Kind> {
-        let reply = self.connection.receive_within(PATIENCE).await.map_err(|error| self.run.explain(error));
-        let is_last_word = match &reply {
+        let reply = self.connection.receive_within(PROGRESS_TIMEOUT).await.map_err(|error| self.run.explain_error(error));
+        let is_final_reply = match &reply {
             Ok(kind) => !matches!(kind, Kind::Data(_)),
             Err(error) => error.reason != Reason::RunUnresponsive,
         };
-        if is_last_word {
-            // The agent says when the helper is gone. Until then that counts against the process cap.
-            let _ = self.connection.receive_within(PATIENCE).await;
-            self.run.ensure_sound_disk().await?;
+        if is_final_reply {
+            // The agent sends one more message when the helper has exited. Until then, the helper counts
+            // against the Run's process cap.
+            let _ = self.connection.receive_within(PROGRESS_TIMEOUT).await;
+            self.run.ensure_disk_intact().await?;
         }
         reply.map_err(|error| git_hint::add_to_error(&self.run, error))
     }
@@ -125,7 +135,7 @@ impl Exchange {
     async fn file_info(mut self) -> Result<FileInfo> {
         match self.receive().await? {
             Kind::FileInfo(info) => Ok(info),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_reply()),
         }
     }
 }
@@ -135,14 +145,14 @@ impl Download {
         match self.0.receive().await? {
             Kind::Data(data) => Ok(Some(data)),
             Kind::Done(_) => Ok(None),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_reply()),
         }
     }
 }
 
 impl Upload {
     pub async fn send(&mut self, mut data: Bytes) -> Result<()> {
-        // In small frames, because the receiver's memory counts against the Run's cap.
+        // The frames are small, because the receiver's memory counts against the Run's cap.
         while !data.is_empty() {
             self.0.send(Operation::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
         }

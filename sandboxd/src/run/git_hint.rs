@@ -1,13 +1,15 @@
-//! Explains a failure that comes from the protection of git directories, which git reports only as an errno.
+//! Adds a hint to the result of a call or a file operation that failed because git directories in a writable
+//! mount are protected. Git itself reports only an errno, which does not tell the user what to do.
 
-use super::live::Run;
+use super::lifecycle::Run;
 use super::output;
 use crate::model::{CallRecord, Ending, Error, Mount};
 
-/// How much of each stream is searched, from its start and its end together.
+/// How many bytes of each output stream are searched, from its head and its tail together.
 const SEARCHED_BYTES: u64 = 16 << 10;
 
-/// How programs report a write to a read-only path, and the removal or replacement of one that is pinned.
+/// The texts with which programs report a write to a read-only path, or an attempt to remove or replace a
+/// path that is a mount point.
 const SYMPTOMS: [&str; 5] = [
     "read-only file system",
     "erofs",
@@ -16,9 +18,9 @@ const SYMPTOMS: [&str; 5] = [
     "unable to create temporary object directory",
 ];
 
-const NEEDS_OPTION: &str = "Git directories in a writable mount are read-only; to allow commits, create the Run \
+const COMMITS_NOT_ALLOWED_HINT: &str = "Git directories in a writable mount are read-only; to allow commits, create the Run \
      with that mount as `:rw,commit` (`allow_commits` in the API).";
-const STILL_PROTECTED: &str = "A mount that allows commits still keeps git's config, its hooks and the place of \
+const STILL_PROTECTED_HINT: &str = "A mount that allows commits still keeps git's config, its hooks and the place of \
      each repository fixed; pass settings with `git -c` or `git config --global`.";
 
 /// Adds a hint to the result of a call that seems to have failed on a protected git directory.
@@ -37,7 +39,7 @@ pub async fn add_to_call(run: &Run, call: &mut CallRecord) {
     }
 }
 
-/// The same for a file operation.
+/// Adds a hint to the error of a file operation that seems to have failed on a protected git directory.
 pub fn add_to_error(run: &Run, mut error: Error) -> Error {
     if let Some(hint) = hint(&run.spec.granted.mounts, &error.message) {
         error.message = format!("{}. {hint}", error.message);
@@ -51,8 +53,8 @@ fn hint(mounts: &[Mount], text: &str) -> Option<&'static str> {
     if !mentions_git || !SYMPTOMS.iter().any(|symptom| text.contains(symptom)) {
         None
     } else if mounts.iter().any(|mount| mount.writable && !mount.allow_commits) {
-        Some(NEEDS_OPTION)
+        Some(COMMITS_NOT_ALLOWED_HINT)
     } else {
-        mounts.iter().any(|mount| mount.allow_commits).then_some(STILL_PROTECTED)
+        mounts.iter().any(|mount| mount.allow_commits).then_some(STILL_PROTECTED_HINT)
     }
 }

@@ -1,9 +1,9 @@
-//! Keeps each host port of a Run open just while something listens on the host.
+//! Keeps each of a Run's host ports open only while a server on the host is listening on that port.
 //!
-//! The agent listens on the Run's loopback, where a microVM's gateway cannot, and its kernel accepts a connection before
-//! the daemon hears of it. So the daemon tells the agent beforehand which ports to close. It looks at the host's
-//! listening sockets often, and also before it passes on a command or stdin, which may be about a server that has just
-//! started or stopped.
+//! The agent listens on the Run's loopback interface, which the gateway of a microVM cannot reach. The Run's
+//! kernel therefore accepts a connection before the daemon learns of it, too late to refuse it. So the daemon
+//! tells the agent in advance which ports to close. It polls the host's listening sockets, and also checks
+//! them before it forwards a command or stdin, because the caller may have just started or stopped a server.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
@@ -17,25 +17,27 @@ use super::{Run, Runs};
 use crate::model::{Result, lock};
 
 const INTERVAL: Duration = Duration::from_millis(50);
-/// While no Run has a host port.
+/// The polling interval while no Run has a host port.
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What the agent was last told. It is locked while the agent is told something new.
+/// The host ports that were last sent to the agent. The lock is held while an update is being sent.
 #[derive(Default)]
-pub struct OfferedPorts(Mutex<HostPorts>);
+pub struct HostPortState(Mutex<HostPorts>);
 
-/// The host's listening ports, or nothing if its kernel cannot list them. Every host port then stays open.
-fn listeners() -> Option<BTreeSet<u16>> {
+/// Returns the ports on which the host is listening, or `None` if its kernel cannot list them. In that case
+/// every host port stays open.
+fn listening_ports() -> Option<BTreeSet<u16>> {
     sandboxd_net::loopback_listeners().ok()
 }
 
-fn offer(ports: Vec<u32>, listeners: Option<&BTreeSet<u16>>) -> HostPorts {
-    let is_closed = |port: &u32| listeners.is_some_and(|listeners| !listeners.contains(&(*port as u16)));
+/// Builds the message for the agent, in which each port without a listener is marked as closed.
+fn host_ports_message(ports: Vec<u32>, listening_ports: Option<&BTreeSet<u16>>) -> HostPorts {
+    let is_closed = |port: &u32| listening_ports.is_some_and(|listening_ports| !listening_ports.contains(&(*port as u16)));
     HostPorts { closed: ports.iter().copied().filter(is_closed).collect(), ports }
 }
 
 impl Runs {
-    /// Returns when the Runs have been dropped.
+    /// Polls the host's listening sockets and updates the agents. Returns once `runs` has been dropped.
     pub(super) async fn watch_host_ports(runs: Weak<Self>) {
         while let Some(mut all) = runs.upgrade().map(|runs| runs.all()) {
             all.retain(|run| run.has_host_ports());
@@ -43,11 +45,11 @@ impl Runs {
                 tokio::time::sleep(IDLE_INTERVAL).await;
                 continue;
             }
-            let listeners = listeners();
-            let is_outdated = |told: &HostPorts| *told != offer(told.ports.clone(), listeners.as_ref());
+            let listening_ports = listening_ports();
+            let is_outdated = |sent: &HostPorts| *sent != host_ports_message(sent.ports.clone(), listening_ports.as_ref());
             for run in all
                 .into_iter()
-                .filter(|run| run.offered_ports.0.try_lock().is_ok_and(|told| is_outdated(&told)))
+                .filter(|run| run.host_port_state.0.try_lock().is_ok_and(|sent| is_outdated(&sent)))
             {
                 tokio::spawn(async move { run.refresh_host_ports().await });
             }
@@ -57,26 +59,28 @@ impl Runs {
 }
 
 impl Run {
-    pub(super) async fn offer_host_ports(&self, ports: &BTreeSet<u16>) -> Result<()> {
-        let mut told = self.offered_ports.0.lock().await;
-        let wanted = offer(ports.iter().map(|port| u32::from(*port)).collect(), listeners().as_ref());
-        self.ask(Operation::SetHostPorts(wanted.clone())).await.map(|_| *told = wanted)
+    /// Tells the agent that `ports` are the Run's host ports.
+    pub(super) async fn send_host_ports(&self, ports: &BTreeSet<u16>) -> Result<()> {
+        let mut sent = self.host_port_state.0.lock().await;
+        let wanted = host_ports_message(ports.iter().map(|port| u32::from(*port)).collect(), listening_ports().as_ref());
+        self.query_agent(Operation::SetHostPorts(wanted.clone())).await.map(|_| *sent = wanted)
     }
 
-    pub(super) async fn offer_host_ports_again(self: Arc<Self>) -> Result<()> {
-        let _turn = self.record_turn.lock().await;
-        self.offer_host_ports(&self.record().spec.granted.egress.host_ports).await
+    pub(super) async fn resend_host_ports(self: Arc<Self>) -> Result<()> {
+        let _guard = self.record_lock.lock().await;
+        self.send_host_ports(&self.record().spec.granted.egress.host_ports).await
     }
 
-    /// Tells the agent if a server has started or stopped. If that fails, the next look tries again.
+    /// Updates the agent if a server on the host has started or stopped. If that fails, the next poll tries
+    /// again.
     pub(super) async fn refresh_host_ports(&self) {
         if !self.has_host_ports() {
             return;
         }
-        let mut told = self.offered_ports.0.lock().await;
-        let wanted = offer(told.ports.clone(), listeners().as_ref());
-        if wanted != *told && self.ask(Operation::SetHostPorts(wanted.clone())).await.is_ok() {
-            *told = wanted;
+        let mut sent = self.host_port_state.0.lock().await;
+        let wanted = host_ports_message(sent.ports.clone(), listening_ports().as_ref());
+        if wanted != *sent && self.query_agent(Operation::SetHostPorts(wanted.clone())).await.is_ok() {
+            *sent = wanted;
         }
     }
 

@@ -1,32 +1,44 @@
-//! The Runs of this daemon: creating, finding and saving them.
+//! Manages the Runs of this daemon and the calls in them. The gate calls this layer once it has admitted a
+//! request. This layer uses `backend` to build and destroy sandboxes, talks to the agent in each sandbox, and
+//! saves its state in `store`.
+//!
+//! - This file has [`Runs`], which creates, finds and snapshots Runs. `recovery` adopts the Runs of an
+//!   earlier daemon, and `capacity` keeps all Runs within what the host has.
+//! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress` and `host_ports` change a
+//!   live Run. `watchdog`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
+//! - `call` starts a [`Call`], `follow` waits for its ending, `call_result` describes the ending, and
+//!   `output` reads its output. `files`, `port_forward` and `stdin` are the other requests to the agent, and
+//!   `agent` is the connection that they all use.
+//! - `pool` and `pooled_sandbox` keep sandboxes ready in advance, and `snapshots` stores saved Runs.
+//! - `accounting` has the traits through which Runs report their usage to the gate.
 
 mod agent;
-mod books;
+mod accounting;
 mod call;
 mod capacity;
-mod cpu;
+mod cpu_budget;
 mod disk_watch;
 mod egress;
-mod ending;
+mod call_result;
 mod file_locks;
 mod files;
 mod follow;
 mod git_hint;
 mod host_ports;
-mod live;
-mod measure;
+mod lifecycle;
+mod metrics;
 mod output;
 mod owned;
 mod pause;
 mod pool;
-mod port;
+mod port_forward;
 mod recovery;
-mod room;
-mod saves;
-mod sleep;
+mod connection_limit;
+mod save_tracker;
+mod suspend;
 mod snapshot_checksums;
 mod snapshots;
-mod spare;
+mod pooled_sandbox;
 mod stdin;
 mod watchdog;
 
@@ -37,57 +49,60 @@ use std::time::{Duration, SystemTime};
 
 use tokio::sync::oneshot;
 
-pub use self::books::{Account, Books, Tab};
+pub use self::accounting::{Account, Accounting, SessionUsageGuard};
 pub use self::call::{Call, CancelOnDrop};
-pub use self::capacity::Ledger;
-use self::capacity::{Applicant, Reservation};
+pub use self::capacity::CapacityTracker;
+use self::capacity::{Requester, Reservation};
 use self::disk_watch::DiskWatch;
 pub use self::files::{Download, FileTarget, Upload};
-pub use self::live::{Run, has_ended};
+pub use self::lifecycle::{Run, run_ended_error};
 pub use self::output::{Attachment, Event};
 pub use self::owned::OwnedRun;
 pub use self::pool::PoolPlan;
 use self::pool::Pools;
-pub use self::port::{PortReader, PortWriter};
-pub use self::snapshots::{Draft, FORMAT as SNAPSHOT_FORMAT, Snapshots};
-use self::spare::Spare;
+pub use self::port_forward::{PortReader, PortWriter};
+pub use self::snapshots::{SnapshotDraft, FORMAT as SNAPSHOT_FORMAT, Snapshots};
+use self::pooled_sandbox::PooledSandbox;
 pub use self::stdin::Stdin;
-use crate::backend::{Backends, Built, Sandbox, room_to_save, share_of_host};
+use crate::backend::{Backends, BuiltSandbox, Sandbox, snapshot_space_needed, host_reservation};
 use crate::egress::{Egress, Gateway};
-use crate::host::sockets::Sockets;
-use crate::image::RoomCheck;
+use crate::host::sockets::EgressSockets;
+use crate::image::SpaceCheck;
 use crate::model::{
-    CallRecord, EndCause, Key, Result, RunId, RunRecord, RunSpec, SecretValue, Snapshot, lock,
+    CallRecord, EndCause, IdempotencyKey, Result, RunId, RunRecord, RunSpec, SecretValue, Snapshot, lock,
 };
 use crate::store::Store;
 
 /// How long the record of an expired or lost Run is kept.
 const RECORD_RETENTION: Duration = Duration::from_secs(24 * 3600);
-/// Well within the time that systemd gives a daemon to stop.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(20);
+/// How long shutdown waits for sandboxes to be removed. It is well within the time that systemd gives a
+/// daemon to stop.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The values of the secrets that a caller has supplied, by name.
 pub type SecretValues = BTreeMap<String, SecretValue>;
 
-/// A Run that the gate has let through.
-pub struct Order {
+/// Everything that is needed to create a Run that the gate has admitted.
+pub struct NewRun {
     pub id: RunId,
     pub owner: String,
     pub spec: RunSpec,
     pub secret_values: SecretValues,
-    pub key: Option<Key>,
-    /// The folder of the one that it is a copy of.
+    pub key: Option<IdempotencyKey>,
+    /// The folder of the snapshot to restore the Run from, if any.
     pub snapshot: Option<PathBuf>,
-    /// Its sandbox, if that is built already. It has the same id.
-    pub spare: Option<Spare>,
+    /// A pooled sandbox to use instead of building one. Its id must be the same as `id`.
+    pub pooled: Option<PooledSandbox>,
 }
 
+/// All live Runs of this daemon, and the services that are needed to create more.
 pub struct Runs {
-    pub books: Arc<dyn Books>,
+    pub accounting: Arc<dyn Accounting>,
     pub snapshots: Arc<Snapshots>,
     node: String,
     backends: Backends,
     egress: Arc<Egress>,
-    ledger: Arc<Ledger>,
+    capacity: Arc<CapacityTracker>,
     store: Store,
     pools: Pools,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
@@ -98,22 +113,24 @@ impl Runs {
         RunId::generate(&self.node)
     }
 
-    /// Whether the host could build such a Run now.
+    /// Checks whether the host could build such a Run now, without building it.
     pub async fn check(&self, owner: &str, spec: &RunSpec, snapshot: Option<&Path>) -> Result<()> {
         if let Some(dir) = snapshot {
             self.snapshots.verify(dir).await?;
             self.backends.check_snapshot(spec, dir).await?;
         }
         self.egress.prepare_secrets(spec).await?;
-        self.ledger.admit_for(&share_of_host(spec), self.applicant(owner))?;
-        self.backends.check(spec).await.map(drop)
+        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner))?;
+        self.backends.check_and_fingerprint(spec).await.map(drop)
     }
 
-    pub async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Run>> {
-        // In a task of its own, so that a caller who leaves cannot stop it halfway.
+    /// Creates a Run. If the caller drops this future, the build still finishes, and the Run is then
+    /// destroyed.
+    pub async fn create(self: &Arc<Self>, new_run: NewRun) -> Result<Arc<Run>> {
+        // The build runs in its own task, so that a caller that disconnects cannot stop it halfway.
         let (runs, (sender, receiver)) = (self.clone(), oneshot::channel());
         tokio::spawn(async move {
-            if let Err(Ok(unwanted)) = sender.send(runs.build(order).await) {
+            if let Err(Ok(unwanted)) = sender.send(runs.build(new_run).await) {
                 unwanted.end(EndCause::Destroyed);
             }
         });
@@ -122,33 +139,33 @@ impl Runs {
 
     async fn build(
         self: &Arc<Self>,
-        Order { id, owner, mut spec, secret_values, key, snapshot, spare }: Order,
+        NewRun { id, owner, mut spec, secret_values, key, snapshot, pooled }: NewRun,
     ) -> Result<Arc<Run>> {
         if let Some(dir) = &snapshot {
             self.snapshots.verify(dir).await?;
         }
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
-        let reservation = self.ledger.admit_for(&share_of_host(&spec), self.applicant(&owner))?;
-        let account = self.books.open(&id, &owner, &spec).await?;
-        let (is_copy, names) = (
+        let reservation = self.capacity.reserve_run(&host_reservation(&spec), self.requester(&owner))?;
+        let account = self.accounting.open(&id, &owner, &spec).await?;
+        let (is_restored, names) = (
             snapshot.is_some(),
-            snapshot.as_deref().map(snapshots::names_in).transpose()?.unwrap_or_default(),
+            snapshot.as_deref().map(snapshots::read_host_names).transpose()?.unwrap_or_default(),
         );
-        let is_warm = spare.is_some();
+        let is_warm = pooled.is_some();
         if !is_warm {
-            self.thin_out_pools();
+            self.shrink_pools();
         }
-        let Built { sandbox, enforcement, sockets, start_time: create_time } = match spare {
-            Some(spare) => spare.hand_over()?,
+        let BuiltSandbox { sandbox, enforcement, sockets, start_time: create_time } = match pooled {
+            Some(pooled) => pooled.into_built()?,
             None => self.backends.create(&id, &spec, snapshot).await?,
         };
 
-        if let Err(error) = sandbox.begin_use() {
+        if let Err(error) = sandbox.prepare_for_caller() {
             sandbox.destroy().await?;
             return Err(error.into());
         }
 
-        // A crash before this line leaves a sandbox with no record, which the next daemon sweeps.
+        // A crash before the record is stored leaves a sandbox with no record, which the next daemon removes.
         let expire_time = create_time + spec.granted.ttl;
         let record = RunRecord {
             id,
@@ -159,7 +176,7 @@ impl Runs {
             expire_time,
             end: None,
             is_paused: false,
-            is_held: is_copy,
+            is_frozen_by_daemon: is_restored,
             is_being_destroyed: false,
         };
         let gateway = Arc::new(
@@ -168,23 +185,23 @@ impl Runs {
         );
         let (allocated, opened, stored) = tokio::join!(
             DiskWatch::allocate(self.backends.disks(), &record.id),
-            open(&gateway, &*sandbox, sockets),
+            serve_egress(&gateway, &*sandbox, sockets),
             self.store.put_new_run(key.as_ref(), &record, &names)
         );
         gateway.keep_secrets();
         let disk = DiskWatch::new(self.backends.disks(), &record.id, false);
-        let run = self.enlist(record, (sandbox, disk), gateway, (reservation, account), Vec::new());
+        let run = self.register_run(record, (sandbox, disk), gateway, (reservation, account), Vec::new());
         let finish = async {
             opened.and(stored)?;
             allocated?;
             let ports = &run.spec.granted.egress.host_ports;
-            // A copy's agent may still offer those of the Run that was saved.
-            if is_copy || !ports.is_empty() {
-                run.offer_host_ports(ports).await?;
+            // The agent of a restored Run may still be listening on the host ports of the Run that was saved.
+            if is_restored || !ports.is_empty() {
+                run.send_host_ports(ports).await?;
             }
-            if is_copy {
-                let _turn = run.freezer_turn.lock().await;
-                run.release(run.is_paused()).await?;
+            if is_restored {
+                let _guard = run.freezer_lock.lock().await;
+                run.finish_freezer_change(run.is_paused()).await?;
             }
             Ok(())
         };
@@ -199,11 +216,13 @@ impl Runs {
         Ok(run)
     }
 
-    fn applicant<'a>(&'a self, name: &'a str) -> Applicant<'a> {
-        Applicant { name, snapshots: &self.snapshots }
+    fn requester<'a>(&'a self, name: &'a str) -> Requester<'a> {
+        Requester { name, snapshots: &self.snapshots }
     }
 
-    fn enlist(
+    /// Adds a Run to the table of live Runs, and starts its supervisor task and the tasks that follow its
+    /// calls.
+    fn register_run(
         self: &Arc<Self>,
         record: RunRecord,
         sandbox: (Box<dyn Sandbox>, DiskWatch),
@@ -215,19 +234,19 @@ impl Runs {
         running_calls.into_iter().for_each(|call| Call::adopt(&run, call));
         lock(&self.live).insert(run.id.clone(), run.clone());
         let (runs, id) = (self.clone(), run.id.clone());
-        tokio::spawn(run.clone().live(move || {
+        tokio::spawn(run.clone().supervise(move || {
             lock(&runs.live).remove(&id);
             drop(reservation);
         }));
         run
     }
 
-    /// It goes on to its end if the caller leaves.
-    pub async fn snapshot(&self, owner: &str, run: Arc<Run>, draft: Draft) -> Result<Arc<Snapshot>> {
-        let room = self.ledger.borrow_disk_for(room_to_save(&run.spec), Some(self.applicant(owner)))?;
+    /// Saves `run` as a snapshot. The save finishes even if the caller drops this future.
+    pub async fn snapshot(&self, owner: &str, run: Arc<Run>, draft: SnapshotDraft) -> Result<Arc<Snapshot>> {
+        let disk_reservation = self.capacity.reserve_disk_for(snapshot_space_needed(&run.spec), Some(self.requester(owner)))?;
         let save = async move {
-            let (saved, _room) = (run.save(&draft.dir).await.and(run.ensure_sound_disk().await), room);
-            // Dropping the draft blocks too.
+            let (saved, _disk_reservation) = (run.save(&draft.dir).await.and(run.ensure_disk_intact().await), disk_reservation);
+            // The draft is moved into the blocking section, because dropping it also blocks.
             tokio::task::block_in_place(move || {
                 Ok(saved.map(|()| draft)?.finish(run.record().spec, &run.gateway.known_names())?)
             })
@@ -235,10 +254,11 @@ impl Runs {
         tokio::spawn(save).await.map_err(anyhow::Error::from)?
     }
 
-    /// For what fills the disk and is no Run.
-    pub fn room_check(&self) -> RoomCheck {
-        let ledger = self.ledger.clone();
-        Arc::new(move |bytes| ledger.borrow_disk(bytes).map(drop))
+    /// Returns a function that checks whether the state disk has space for data that is not part of a Run,
+    /// such as an image.
+    pub fn disk_space_check(&self) -> SpaceCheck {
+        let capacity = self.capacity.clone();
+        Arc::new(move |bytes| capacity.reserve_disk(bytes).map(drop))
     }
 
     pub async fn remove_expired_snapshots(&self) {
@@ -256,8 +276,8 @@ impl Runs {
         lock(&self.live).values().cloned().collect()
     }
 
-    /// Deletes old records, expired snapshots, and unused templates and images. Never returns.
-    pub async fn keep_tidy(&self) {
+    /// Periodically deletes old records, expired snapshots, and unused templates and images. Never returns.
+    pub async fn run_maintenance(&self) {
         loop {
             if let Err(error) =
                 self.store.delete_runs_ended_before(SystemTime::now() - RECORD_RETENTION).await
@@ -275,30 +295,33 @@ impl Runs {
         futures_util::future::join_all(runs.iter().map(|run| run.destroy())).await.into_iter().collect()
     }
 
-    pub fn record_counts(&self) {
-        lock(&self.live).values().for_each(|run| run.account.record_counts());
+    /// Calls [`Account::flush_event_counts`] for every Run.
+    pub fn flush_event_counts(&self) {
+        lock(&self.live).values().for_each(|run| run.account.flush_event_counts());
     }
 
-    /// Leaves live Runs as they are, for the next daemon.
+    /// Cleans up before the daemon exits. Live Runs are left running, for the next daemon to adopt.
     pub async fn close(&self) {
-        let tidy = async {
+        let clean_up = async {
             self.empty_pools().await;
             self.backends.close().await;
         };
-        if tokio::time::timeout(CLOSE_PATIENCE, tidy).await.is_err() {
+        if tokio::time::timeout(SHUTDOWN_TIMEOUT, clean_up).await.is_err() {
             tracing::warn!("some sandboxes are left for the next daemon to remove");
         }
     }
 }
 
-async fn open(gateway: &Arc<Gateway>, sandbox: &dyn Sandbox, sockets: Option<Sockets>) -> anyhow::Result<()> {
-    sockets_of(sandbox, sockets).await.map(|sockets| gateway.serve(sockets))
+/// Makes the gateway serve the sandbox's network.
+async fn serve_egress(gateway: &Arc<Gateway>, sandbox: &dyn Sandbox, sockets: Option<EgressSockets>) -> anyhow::Result<()> {
+    egress_sockets(sandbox, sockets).await.map(|sockets| gateway.serve(sockets))
 }
 
-/// Opens them, unless its backend has.
-async fn sockets_of(sandbox: &dyn Sandbox, open: Option<Sockets>) -> anyhow::Result<Sockets> {
-    match open {
+/// Returns the gateway's sockets in the sandbox's network namespace. Opens them unless the backend already
+/// has.
+async fn egress_sockets(sandbox: &dyn Sandbox, opened: Option<EgressSockets>) -> anyhow::Result<EgressSockets> {
+    match opened {
         Some(sockets) => Ok(sockets),
-        None => Sockets::open(sandbox.process().try_clone_to_owned()?).await,
+        None => EgressSockets::open(sandbox.netns_pidfd().try_clone_to_owned()?).await,
     }
 }

@@ -1,24 +1,24 @@
-//! A Run that the daemon has made for its own use.
+//! Runs that the daemon creates for its own use, such as those that host or install an MCP server.
 
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Order, Run, Runs, SecretValues};
+use super::{NewRun, Run, Runs, SecretValues};
 use crate::model::{EndCause, Result, RunSpec};
 
-/// Dropping it destroys the Run.
+/// A Run that is destroyed when this handle is dropped.
 pub struct OwnedRun(Arc<Run>);
 
 impl Runs {
     pub async fn create_owned(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<OwnedRun> {
-        self.create(Order {
+        self.create(NewRun {
             id: self.new_id(),
             owner,
             spec,
             secret_values: SecretValues::new(),
             key: None,
             snapshot: None,
-            spare: None,
+            pooled: None,
         })
         .await
         .map(OwnedRun)

@@ -1,4 +1,6 @@
-//! Warm pools: for each profile that asks for it, a task keeps some spare sandboxes. None ever comes back.
+//! Warm pools. For each profile that sets `warm`, one task keeps that many sandboxes built in advance, so
+//! that creating a Run is fast. The gate sets the pools and takes sandboxes from them. A sandbox that has
+//! been taken never returns to its pool.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -10,73 +12,76 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::spare::Spare;
-use super::{CLOSE_PATIENCE, Runs};
-use crate::backend::{are_built_alike, share_of_host};
+use super::pooled_sandbox::PooledSandbox;
+use super::{SHUTDOWN_TIMEOUT, Runs};
+use crate::backend::{same_pool_key, host_reservation};
 use crate::host::HostSize;
 use crate::model::{Result, RunSpec, lock};
-use crate::monitoring::counts::COUNTS;
+use crate::monitoring::counters::COUNTERS;
 use crate::monitoring::gauges::Gauges;
 
-/// How often a pool looks for room, and for sandboxes to give up.
+/// How often a pool checks whether it can add sandboxes or must discard some.
 const INTERVAL: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-const MAX_DYING: usize = 16;
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+/// Pools build nothing while this many discarded sandboxes are still being destroyed.
+const MAX_DESTROYING: usize = 16;
 
-/// What a profile wants kept ready.
+/// The kind and number of sandboxes that a profile wants to have ready.
 pub struct PoolPlan {
     pub spec: RunSpec,
     pub size: usize,
 }
 
+/// The warm pools of all profiles.
 #[derive(Default)]
 pub struct Pools {
     by_profile: Mutex<HashMap<String, Arc<Pool>>>,
+    /// The tasks that fill the pools, one for each pool.
     fillers: TaskTracker,
-    /// Each destroys a sandbox that was not used.
-    pub(super) dying: TaskTracker,
+    /// The tasks that destroy discarded sandboxes.
+    pub(super) destroying: TaskTracker,
 }
 
 struct Pool {
     plan: PoolPlan,
-    /// Oldest first.
-    spares: Mutex<VecDeque<Spare>>,
+    /// The ready sandboxes, oldest first.
+    sandboxes: Mutex<VecDeque<PooledSandbox>>,
     taken: Notify,
     closed: CancellationToken,
 }
 
 impl Pool {
-    /// Locks its sandboxes, after it has dropped those that have died.
-    fn living_spares(&self) -> MutexGuard<'_, VecDeque<Spare>> {
-        let mut spares = lock(&self.spares);
-        spares.retain(|spare| {
-            let is_alive = spare.is_alive();
+    /// Locks the pool's sandboxes, and discards those that have died.
+    fn live_sandboxes(&self) -> MutexGuard<'_, VecDeque<PooledSandbox>> {
+        let mut sandboxes = lock(&self.sandboxes);
+        sandboxes.retain(|sandbox| {
+            let is_alive = sandbox.is_alive();
             if !is_alive {
-                tracing::warn!(sandbox = %spare.id, profile = self.plan.spec.profile, "it has died in its pool");
+                tracing::warn!(sandbox = %sandbox.id, profile = self.plan.spec.profile, "a sandbox has died in its pool");
             }
             is_alive
         });
-        spares
+        sandboxes
     }
 }
 
 impl Pools {
     pub(super) fn measure(&self, gauges: &Gauges) {
         for (profile, pool) in lock(&self.by_profile).iter() {
-            gauges.add_pool(profile, pool.living_spares().len(), pool.plan.size);
+            gauges.add_pool(profile, pool.live_sandboxes().len(), pool.plan.size);
         }
     }
 }
 
 impl Runs {
-    /// These are all the pools from now on. One whose plan is the same keeps its sandboxes.
+    /// Replaces all pools with those in `plans`. A pool whose plan has not changed keeps its sandboxes.
     pub fn set_pools(self: &Arc<Self>, plans: Vec<PoolPlan>) {
         let mut pools = lock(&self.pools.by_profile);
         let mut old = std::mem::take(&mut *pools);
         for plan in plans {
             let profile = plan.spec.profile.clone();
             let is_same = |pool: &Arc<Pool>| {
-                pool.plan.size == plan.size && are_built_alike(&pool.plan.spec, &plan.spec)
+                pool.plan.size == plan.size && same_pool_key(&pool.plan.spec, &plan.spec)
             };
             let kept = if old.get(&profile).is_some_and(is_same) { old.remove(&profile) } else { None };
             pools.insert(profile, kept.unwrap_or_else(|| self.open_pool(plan)));
@@ -84,104 +89,111 @@ impl Runs {
         old.values().for_each(|pool| pool.closed.cancel());
     }
 
-    /// Returns once every spare sandbox is dead, unless that takes long.
+    /// Closes all pools. Returns once every pooled sandbox is destroyed, or after a timeout.
     pub async fn empty_pools(&self) {
         lock(&self.pools.by_profile).drain().for_each(|(_, pool)| pool.closed.cancel());
-        for tasks in [&self.pools.fillers, &self.pools.dying] {
+        for tasks in [&self.pools.fillers, &self.pools.destroying] {
             tasks.close();
-            let _ = timeout(CLOSE_PATIENCE, tasks.wait()).await;
+            let _ = timeout(SHUTDOWN_TIMEOUT, tasks.wait()).await;
         }
     }
 
-    /// For when a Run has taken room that a pool may have had.
-    pub(super) fn thin_out_pools(&self) {
+    /// Discards the sandboxes that the pools may no longer keep. It is called when a new Run has taken
+    /// capacity that a pool may have been using.
+    pub(super) fn shrink_pools(&self) {
         let pools = Vec::from_iter(lock(&self.pools.by_profile).values().cloned());
-        pools.iter().for_each(|pool| self.thin_out(pool));
+        pools.iter().for_each(|pool| self.shrink_pool(pool));
     }
 
-    /// Takes a sandbox that is just what [`Runs::create`] would build for `spec`, if there is one.
-    pub async fn take_spare(&self, spec: &RunSpec) -> Option<Spare> {
+    /// Takes a pooled sandbox that is identical to what [`Runs::create`] would build for `spec`, if there is
+    /// one.
+    pub async fn take_pooled_sandbox(&self, spec: &RunSpec) -> Option<PooledSandbox> {
         let pool = lock(&self.pools.by_profile).get(&spec.profile).cloned()?;
         let taken = self.take_from(&pool, spec).await;
-        COUNTS.pool_request(&spec.profile, taken.as_ref().err().copied().unwrap_or("hit"));
+        COUNTERS.record_pool_request(&spec.profile, taken.as_ref().err().copied().unwrap_or("hit"));
         taken.ok()
     }
 
-    /// The error is a label for the metrics.
-    async fn take_from(&self, pool: &Pool, spec: &RunSpec) -> Result<Spare, &'static str> {
-        if !are_built_alike(&pool.plan.spec, spec) {
+    /// Takes the pool's oldest sandbox. The error is the reason for the miss, as a metric label.
+    async fn take_from(&self, pool: &Pool, spec: &RunSpec) -> Result<PooledSandbox, &'static str> {
+        if !same_pool_key(&pool.plan.spec, spec) {
             return Err("different");
         }
-        let mut spare = pool.living_spares().pop_front().ok_or("empty")?;
+        let mut sandbox = pool.live_sandboxes().pop_front().ok_or("empty")?;
         pool.taken.notify_one();
-        // If the check fails, the build that follows fails too, and says why.
-        if !self.backends.check(spec).await.is_ok_and(|origin| origin == spare.origin) {
-            lock(&pool.spares).retain(|other| other.origin != spare.origin);
+        // If the check itself fails, the normal build that follows will fail too, and will report the cause.
+        if !self.backends.check_and_fingerprint(spec).await.is_ok_and(|fingerprint| fingerprint == sandbox.fingerprint) {
+            lock(&pool.sandboxes).retain(|other| other.fingerprint != sandbox.fingerprint);
             return Err("stale");
         }
-        spare.start_clock(spec.granted.ttl).await.map(|()| spare).map_err(|error| {
+        sandbox.set_ttl(spec.granted.ttl).await.map(|()| sandbox).map_err(|error| {
             tracing::warn!(profile = spec.profile, "a sandbox has died in its pool: {error}");
             "dead"
         })
     }
 
     fn open_pool(self: &Arc<Self>, plan: PoolPlan) -> Arc<Pool> {
-        let (spares, taken, closed) = Default::default();
-        let pool = Arc::new(Pool { plan, spares, taken, closed });
-        self.pools.fillers.spawn(self.clone().tend(pool.clone()));
+        let (sandboxes, taken, closed) = Default::default();
+        let pool = Arc::new(Pool { plan, sandboxes, taken, closed });
+        self.pools.fillers.spawn(self.clone().maintain_pool(pool.clone()));
         pool
     }
 
-    /// Only its waits are cut short when the pool closes, because a build that is dropped leaves things behind.
-    async fn tend(self: Arc<Self>, pool: Arc<Pool>) {
+    /// Keeps a pool full until it is closed. Closing interrupts only the waits and never a build, because a
+    /// canceled build would leak resources.
+    async fn maintain_pool(self: Arc<Self>, pool: Arc<Pool>) {
         let (mut backoff, mut build_time) = (INTERVAL, Duration::ZERO);
         while !pool.closed.is_cancelled() {
-            self.thin_out(&pool);
-            let began = Instant::now();
-            match self.add_spares(&pool).await {
+            self.shrink_pool(&pool);
+            let start = Instant::now();
+            match self.add_sandboxes(&pool).await {
                 Ok(0) => {
-                    let rest = async {
-                        // The Run that has just been taken gets the CPU for its first call.
+                    let wait = async {
+                        // After a sandbox is taken, the refill waits a moment, so that the new Run has the
+                        // CPU for its first call.
                         if timeout(INTERVAL, pool.taken.notified()).await.is_ok() {
                             sleep(build_time.min(INTERVAL)).await;
                         }
                     };
-                    pool.closed.run_until_cancelled(rest).await;
+                    pool.closed.run_until_cancelled(wait).await;
                 }
-                Ok(_) => (backoff, build_time) = (INTERVAL, began.elapsed()),
+                Ok(_) => (backoff, build_time) = (INTERVAL, start.elapsed()),
                 Err(error) => {
                     tracing::warn!(profile = pool.plan.spec.profile, "cannot fill its pool: {error}");
                     pool.closed.run_until_cancelled(sleep(backoff)).await;
-                    backoff = (backoff * 2).min(LONGEST_BACKOFF);
+                    backoff = (backoff * 2).min(MAX_BACKOFF);
                 }
             }
         }
-        lock(&pool.spares).clear();
+        lock(&pool.sandboxes).clear();
     }
 
-    fn thin_out(&self, pool: &Pool) {
-        let mut spares = pool.living_spares();
-        // One at a time, so that those which were built together do not leave it empty together.
-        if spares.front().is_some_and(Spare::is_too_old) {
-            spares.pop_front();
+    /// Discards a sandbox that is too old, and as many more as are needed to give capacity back to Runs.
+    fn shrink_pool(&self, pool: &Pool) {
+        let mut sandboxes = pool.live_sandboxes();
+        // Only one old sandbox goes at a time, so that sandboxes that were built together do not all expire
+        // together and leave the pool empty.
+        if sandboxes.front().is_some_and(PooledSandbox::is_too_old) {
+            sandboxes.pop_front();
         }
-        while !spares.is_empty() && self.ledger.is_overlent() {
-            spares.pop_front();
+        while !sandboxes.is_empty() && self.capacity.needs_loans_back() {
+            sandboxes.pop_front();
         }
     }
 
-    /// Returns how many it has built. It leaves half of the CPUs to Runs.
-    async fn add_spares(&self, pool: &Pool) -> Result<usize> {
+    /// Builds some of the missing sandboxes, and returns how many it built. It uses at most half of the CPUs,
+    /// to leave the rest to Runs.
+    async fn add_sandboxes(&self, pool: &Pool) -> Result<usize> {
         let PoolPlan { spec, size } = &pool.plan;
-        let at_once = HostSize::measure().map_or(1, |host| host.cpus.div_ceil(2) as usize);
-        // Those that were given up hold uids until they are dead.
-        let at_once = if self.pools.dying.len() < MAX_DYING { at_once } else { 0 };
-        let missing = size.saturating_sub(lock(&pool.spares).len());
-        let loans = (0..missing.min(at_once)).map_while(|_| self.ledger.lend(&share_of_host(spec)));
+        let parallel_builds = HostSize::measure().map_or(1, |host| host.cpus.div_ceil(2) as usize);
+        // Discarded sandboxes hold their uid ranges until they are destroyed.
+        let parallel_builds = if self.pools.destroying.len() < MAX_DESTROYING { parallel_builds } else { 0 };
+        let missing = size.saturating_sub(lock(&pool.sandboxes).len());
+        let loans = (0..missing.min(parallel_builds)).map_while(|_| self.capacity.lend(&host_reservation(spec)));
         let add = async |loan| {
-            let spare = Spare::build(self, spec, loan).await?;
-            let id = spare.id.clone();
-            lock(&pool.spares).push_back(spare);
+            let sandbox = PooledSandbox::build(self, spec, loan).await?;
+            let id = sandbox.id.clone();
+            lock(&pool.sandboxes).push_back(sandbox);
             tracing::info!(sandbox = %id, profile = spec.profile, "ready");
             Result::<()>::Ok(())
         };

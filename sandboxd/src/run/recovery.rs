@@ -1,44 +1,46 @@
-//! Taking over the Runs of an earlier daemon.
+//! Creates [`Runs`] when the daemon starts, and takes over the Runs that an earlier daemon left.
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use super::disk_watch::DiskWatch;
-use super::{Account, Books, Ledger, Runs, Snapshots, ending, follow, open, output};
-use crate::backend::{Backends, share_of_host};
+use super::{Account, Accounting, CapacityTracker, Runs, Snapshots, call_result, follow, serve_egress, output};
+use crate::backend::{Backends, host_reservation};
 use crate::egress::{Egress, Gateway};
 use crate::model::{CallRecord, EndCause, Result, RunEnd, RunRecord};
 use crate::store::Store;
 
 impl Runs {
-    /// Adopts the Runs that are on record and alive, marks the dead ones, and sweeps everything else.
+    /// Adopts each Run that has a record and is still alive, records the end of each Run that has died, and
+    /// removes every other sandbox. Then starts the tasks that watch all Runs.
     pub async fn recover(
         node: String,
         backends: Backends,
         egress: Arc<Egress>,
-        ledger: Ledger,
+        capacity: CapacityTracker,
         store: Store,
-        books: Arc<dyn Books>,
+        accounting: Arc<dyn Accounting>,
         snapshots: Arc<Snapshots>,
     ) -> Result<Arc<Self>> {
         let runs = Arc::new(Self {
-            books,
+            accounting,
             snapshots,
             node,
             backends,
             egress,
-            ledger: Arc::new(ledger),
+            capacity: Arc::new(capacity),
             store,
             pools: Default::default(),
             live: Mutex::default(),
         });
         let records = runs.store.running_runs().await?;
-        // Now, because the folders of the dead ones are about to be removed.
+        // This is read first, because `Backends::recover` removes the folders of dead Runs.
         let full_mounts = Vec::from_iter(records.iter().map(|record| {
-            let mount = record.spec.granted.mounts.get(runs.backends.full_mount(&record.id)?)?;
+            let mount = record.spec.granted.mounts.get(runs.backends.full_mount_index(&record.id)?)?;
             Some(EndCause::MountFull(mount.target.clone()))
         }));
-        // An MCP server's session has gone with the last daemon, so nobody could reach it.
+        // The Run of an MCP server is not adopted. Its session ended with the previous daemon, so nobody
+        // could reach it.
         let wanted =
             records.iter().filter(|record| record.spec.server.is_none() && !record.is_being_destroyed);
         let mut sandboxes = runs
@@ -47,32 +49,33 @@ impl Runs {
             .await?;
         for (record, known_cause) in records.into_iter().zip(full_mounts) {
             let calls = runs.store.running_calls(&record.id).await?;
-            let account = runs.books.reopen(&record).await?;
+            let account = runs.accounting.reopen(&record).await?;
             match sandboxes.remove(&record.id) {
                 Some(sandbox) => {
                     tracing::info!(run = %record.id, calls = calls.len(), "adopted");
                     if record.enforcement.guards_version < sandboxd_proto::GUARDS_VERSION {
                         tracing::warn!(run = %record.id, "an older sandboxd built it, so it has only that release's guards");
                     }
-                    let reservation = runs.ledger.count_for(&share_of_host(&record.spec), &record.owner);
+                    let reservation = runs.capacity.reserve_existing(&host_reservation(&record.spec), &record.owner);
                     let gateway = Arc::new(
                         Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
                     );
-                    let opened = open(&gateway, &*sandbox, None).await;
+                    let opened = serve_egress(&gateway, &*sandbox, None).await;
                     let disk = DiskWatch::new(runs.backends.disks(), &record.id, true);
-                    let run = runs.enlist(record, (sandbox, disk), gateway, (reservation, account), calls);
-                    tokio::spawn(run.clone().settle());
+                    let run = runs.register_run(record, (sandbox, disk), gateway, (reservation, account), calls);
+                    tokio::spawn(run.clone().restore_freezer_state());
                     if let Err(error) = opened {
                         run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));
                     } else if !run.spec.granted.egress.host_ports.is_empty() {
-                        // The last daemon may have died before it could.
-                        tokio::spawn(run.offer_host_ports_again());
+                        // The previous daemon may have died before it told the agent about these ports.
+                        tokio::spawn(run.resend_host_ports());
                     }
                 }
-                // On a full disk it is finished later, so that the other Runs can be served and destroyed.
+                // If the disk is full, the task finishes in the background, so that the other Runs can be
+                // served and destroyed.
                 None => tokio::select! {
-                    recorded = tokio::spawn(runs.clone().record_death(record, known_cause, calls, account)) => recorded.map_err(anyhow::Error::from)??,
-                    () = runs.store.stalled() => {}
+                    recorded = tokio::spawn(runs.clone().record_dead_run(record, known_cause, calls, account)) => recorded.map_err(anyhow::Error::from)??,
+                    () = runs.store.wait_for_stalled_write() => {}
                 },
             }
         }
@@ -82,7 +85,8 @@ impl Runs {
         Ok(runs)
     }
 
-    async fn record_death(
+    /// Records the end of a Run that was not adopted, and of the calls that were running in it.
+    async fn record_dead_run(
         self: Arc<Self>,
         mut record: RunRecord,
         known_cause: Option<EndCause>,
@@ -101,15 +105,15 @@ impl Runs {
         tracing::info!(run = %record.id, cause = %end.cause, "ended");
         Egress::forget(&record.id, &record.spec);
         for mut call in calls {
-            call.result = Some(ending::lost("the Run ended while the daemon was down", &call));
-            let output = output::nothing_of(&call);
-            follow::put_on_record(&call, Some(&output), &*account, &self.store).await?;
+            call.result = Some(call_result::lost("the Run ended while the daemon was down", &call));
+            let output = output::missing_output(&call);
+            follow::record_result(&call, Some(&output), &*account, &self.store).await?;
         }
         account.close(&end.cause).await;
         if record.is_being_destroyed {
-            return Ok(self.store.insist(|| self.store.delete_run(&record.id)).await?);
+            return Ok(self.store.retry_while_disk_full(|| self.store.delete_run(&record.id)).await?);
         }
         record.end = Some(end);
-        Ok(self.store.insist(|| self.store.put_run(&record)).await?)
+        Ok(self.store.retry_while_disk_full(|| self.store.put_run(&record)).await?)
     }
 }

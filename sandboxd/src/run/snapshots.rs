@@ -1,8 +1,13 @@
-//! The snapshots of this daemon, each a folder.
+//! Stores this daemon's snapshots, each in its own folder, and enforces the tenants' snapshot quotas. The
+//! gate reserves a [`SnapshotDraft`], and `Runs::snapshot` saves a Run into it.
 //!
 //! ```text
-//! snapshots/ID/label  spec  names  checksums  and what its backend has saved
-//! snapshots/ID.new/            one that is being made, or deleted
+//! snapshots/ID/label      the SnapshotMetadata
+//! snapshots/ID/spec       the Run's spec
+//! snapshots/ID/names      the host names that the Run had looked up
+//! snapshots/ID/checksums  see snapshot_checksums.rs
+//! snapshots/ID/...        the files that the backend saved
+//! snapshots/ID.new/       a snapshot that is being created or deleted
 //! ```
 
 use std::collections::BTreeMap;
@@ -21,68 +26,72 @@ use crate::host::ignore_missing;
 use crate::host::state_dir::make_private_dir;
 use crate::model::units::{GIB, format_size};
 use crate::model::{
-    Error, HostName, Reason, Result, RunSpec, Snapshot, SnapshotLabel, clip, is_random_id, lock, random_id,
+    Error, HostName, Reason, Result, RunSpec, Snapshot, SnapshotMetadata, clip, is_random_id, lock, random_id,
     unusable_snapshot,
 };
 
+/// The version of the snapshot format that this release writes and reads.
 pub const FORMAT: u32 = 1;
-// For a tenant whose limits do not say.
-const USUAL_QUOTA: u64 = 256;
-const USUAL_SIZE_QUOTA: u64 = 64 * GIB;
-const UNFINISHED: &str = "new";
-const LABEL: &str = "label";
-const SPEC: &str = "spec";
-const NAMES: &str = "names";
+// The quotas of a tenant whose limits do not set them.
+const DEFAULT_COUNT_QUOTA: u64 = 256;
+const DEFAULT_SIZE_QUOTA: u64 = 64 * GIB;
+const UNFINISHED_EXTENSION: &str = "new";
+const METADATA_FILE: &str = "label";
+const SPEC_FILE: &str = "spec";
+const NAMES_FILE: &str = "names";
 
-/// The owner, and the name.
-type Key = (String, String);
+/// A snapshot's owner and name.
+type SnapshotKey = (String, String);
 
+/// The index of all snapshots.
 pub struct Snapshots {
     dir: PathBuf,
-    all: Mutex<BTreeMap<Key, Slot>>,
+    slots: Mutex<BTreeMap<SnapshotKey, Slot>>,
     verifier: Verifier,
 }
 
 enum Slot {
-    /// It is being made, for this tenant.
+    /// The snapshot is being created. The string is its tenant.
     Reserved(String),
-    Whole(Arc<Snapshot>),
+    Complete(Arc<Snapshot>),
 }
 
-/// A name, a place in the quota and a folder. All are given back if it is dropped before it is finished.
-pub struct Draft {
+/// A snapshot that is being created. It holds a name, a share of the quota and a folder, all of which are
+/// released if it is dropped before it is finished.
+pub struct SnapshotDraft {
     snapshots: Arc<Snapshots>,
-    label: SnapshotLabel,
+    metadata: SnapshotMetadata,
     size_quota: u64,
     pub dir: PathBuf,
 }
 
 impl Snapshots {
+    /// Loads the existing snapshots, and deletes those that were left unfinished.
     pub fn open(state_dir: &Path) -> anyhow::Result<Arc<Self>> {
-        let (dir, mut all) = (state_dir.join("snapshots"), BTreeMap::new());
+        let (dir, mut slots) = (state_dir.join("snapshots"), BTreeMap::new());
         for entry in fs::read_dir(&dir).into_iter().flatten() {
             let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == UNFINISHED) {
+            if path.extension().is_some_and(|extension| extension == UNFINISHED_EXTENSION) {
                 fs::remove_dir_all(&path)?;
             } else if path.file_name().is_some_and(|name| is_random_id(&name.to_string_lossy())) {
                 match load(path) {
-                    Ok(snapshot) => _ = all.insert(key_of(&snapshot.label), Slot::Whole(snapshot.into())),
+                    Ok(snapshot) => _ = slots.insert(snapshot_key(&snapshot.metadata), Slot::Complete(snapshot.into())),
                     Err(error) => tracing::error!("a snapshot is damaged, and is left as it is: {error:#}"),
                 }
             }
         }
-        Ok(Arc::new(Self { dir, all: all.into(), verifier: Verifier::default() }))
+        Ok(Arc::new(Self { dir, slots: slots.into(), verifier: Verifier::default() }))
     }
 
-    /// Another caller's gives exactly the error of one that never existed.
+    /// Finds a snapshot. Another caller's snapshot gives exactly the same error as one that does not exist.
     pub fn get(&self, owner: &str, name: &str) -> Result<Arc<Snapshot>> {
-        let found = lock(&self.all).get(&(owner.into(), name.into())).and_then(Slot::current).cloned();
+        let found = lock(&self.slots).get(&(owner.into(), name.into())).and_then(Slot::unexpired).cloned();
         found.ok_or_else(|| {
             Error::new(Reason::SnapshotNotFound, format!("there is no snapshot \"{}\"", clip(name, 80)))
         })
     }
 
-    /// Refuses the snapshot in `dir` if it is damaged.
+    /// Fails if the snapshot in `dir` is damaged.
     pub async fn verify(self: &Arc<Self>, dir: &Path) -> Result<()> {
         let (snapshots, dir) = (self.clone(), dir.to_owned());
         let verified = tokio::task::spawn_blocking(move || snapshots.verifier.verify(&dir)).await;
@@ -91,73 +100,77 @@ impl Snapshots {
         verified.map_err(anyhow::Error::from)?.map_err(damaged)
     }
 
-    /// Sorted by owner and name.
+    /// Returns the snapshots that have not expired, sorted by owner and name.
     pub fn list(&self) -> Vec<Arc<Snapshot>> {
-        lock(&self.all).values().filter_map(Slot::current).cloned().collect()
+        lock(&self.slots).values().filter_map(Slot::unexpired).cloned().collect()
     }
 
-    pub fn reserve(self: &Arc<Self>, label: SnapshotLabel, limits: &Limits) -> Result<Draft> {
-        let mut all = lock(&self.all);
-        if all.contains_key(&key_of(&label)) {
+    /// Checks that the name is free and that the tenant is within its quotas, and creates the folder for a
+    /// new snapshot.
+    pub fn reserve(self: &Arc<Self>, metadata: SnapshotMetadata, limits: &Limits) -> Result<SnapshotDraft> {
+        let mut slots = lock(&self.slots);
+        if slots.contains_key(&snapshot_key(&metadata)) {
             let problem =
-                format!("there is a snapshot {} already; remove it, or choose another name", label.name);
-            return Err(Error::about(Reason::SnapshotExists, "name", problem));
+                format!("there is a snapshot {} already; remove it, or choose another name", metadata.name);
+            return Err(Error::for_field(Reason::SnapshotExists, "name", problem));
         }
-        let (quota, (count, bytes)) = (limits.snapshots.unwrap_or(USUAL_QUOTA), usage(&all, &label.tenant));
+        let (quota, (count, bytes)) = (limits.snapshots.unwrap_or(DEFAULT_COUNT_QUOTA), usage(&slots, &metadata.tenant));
         if count >= quota {
-            return Err(exceeded(
+            return Err(quota_exceeded(
                 "snapshots",
                 format!("the tenant may have {quota} snapshots, and has {count}"),
             ));
         }
-        let size_quota = limits.snapshot_size.unwrap_or(USUAL_SIZE_QUOTA);
+        let size_quota = limits.snapshot_size.unwrap_or(DEFAULT_SIZE_QUOTA);
         check_size(bytes + 1, size_quota)?;
-        let dir = self.dir.join(random_id()).with_extension(UNFINISHED);
+        let dir = self.dir.join(random_id()).with_extension(UNFINISHED_EXTENSION);
         make_private_dir(&dir)?;
-        all.insert(key_of(&label), Slot::Reserved(label.tenant.clone()));
-        Ok(Draft { snapshots: self.clone(), label, size_quota, dir })
+        slots.insert(snapshot_key(&metadata), Slot::Reserved(metadata.tenant.clone()));
+        Ok(SnapshotDraft { snapshots: self.clone(), metadata, size_quota, dir })
     }
 
-    /// It blocks. Runs that were made from it are not harmed.
+    /// Deletes a snapshot. Runs that were restored from it are not affected. This function blocks.
     pub fn remove(&self, snapshot: &Snapshot) -> anyhow::Result<()> {
-        let (key, doomed) = (key_of(&snapshot.label), snapshot.dir.with_extension(UNFINISHED));
+        let (key, trash_dir) = (snapshot_key(&snapshot.metadata), snapshot.dir.with_extension(UNFINISHED_EXTENSION));
         {
-            let mut all = lock(&self.all);
-            if matches!(all.get(&key), Some(Slot::Whole(known)) if known.dir == snapshot.dir) {
-                fs::rename(&snapshot.dir, &doomed)?;
-                all.remove(&key);
+            let mut slots = lock(&self.slots);
+            if matches!(slots.get(&key), Some(Slot::Complete(known)) if known.dir == snapshot.dir) {
+                fs::rename(&snapshot.dir, &trash_dir)?;
+                slots.remove(&key);
             }
         }
         self.verifier.forget(&snapshot.dir);
         File::open(&self.dir)?.sync_all()?;
-        Ok(ignore_missing(fs::remove_dir_all(doomed))?)
+        Ok(ignore_missing(fs::remove_dir_all(trash_dir))?)
     }
 
-    /// It blocks.
+    /// Deletes the expired snapshots. This function blocks.
     pub fn remove_expired(&self) -> anyhow::Result<()> {
         let expired = |slot: &Slot| match slot {
-            Slot::Whole(snapshot) if slot.current().is_none() => Some(snapshot.clone()),
+            Slot::Complete(snapshot) if slot.unexpired().is_none() => Some(snapshot.clone()),
             _ => None,
         };
-        let expired: Vec<_> = lock(&self.all).values().filter_map(expired).collect();
+        let expired: Vec<_> = lock(&self.slots).values().filter_map(expired).collect();
         expired.iter().try_for_each(|snapshot| self.remove(snapshot))
     }
 }
 
 impl Slot {
-    fn current(&self) -> Option<&Arc<Snapshot>> {
+    /// Returns the snapshot if it is complete and has not expired.
+    fn unexpired(&self) -> Option<&Arc<Snapshot>> {
         match self {
-            Self::Whole(snapshot) if snapshot.label.expire_time > SystemTime::now() => Some(snapshot),
+            Self::Complete(snapshot) if snapshot.metadata.expire_time > SystemTime::now() => Some(snapshot),
             _ => None,
         }
     }
 }
 
-impl Draft {
-    /// It blocks until all is on the disk.
+impl SnapshotDraft {
+    /// Writes the remaining files and publishes the snapshot. This function blocks until everything is synced
+    /// to disk.
     pub fn finish(self, spec: RunSpec, names: &[HostName]) -> anyhow::Result<Arc<Snapshot>> {
-        fs::write(self.dir.join(SPEC), serde_json::to_vec(&spec)?)?;
-        fs::write(self.dir.join(NAMES), serde_json::to_vec(names)?)?;
+        fs::write(self.dir.join(SPEC_FILE), serde_json::to_vec(&spec)?)?;
+        fs::write(self.dir.join(NAMES_FILE), serde_json::to_vec(names)?)?;
         snapshot_checksums::write(&self.dir)?;
         let mut bytes = 0;
         for entry in fs::read_dir(&self.dir)? {
@@ -165,45 +178,45 @@ impl Draft {
             file.sync_all()?;
             bytes += file.metadata()?.blocks() * 512;
         }
-        let label = SnapshotLabel { bytes, ..self.label.clone() };
-        fs::write(self.dir.join(LABEL), serde_json::to_vec(&label)?)?;
-        [self.dir.join(LABEL), self.dir.clone()].iter().try_for_each(|path| File::open(path)?.sync_all())?;
+        let metadata = SnapshotMetadata { bytes, ..self.metadata.clone() };
+        fs::write(self.dir.join(METADATA_FILE), serde_json::to_vec(&metadata)?)?;
+        [self.dir.join(METADATA_FILE), self.dir.clone()].iter().try_for_each(|path| File::open(path)?.sync_all())?;
 
-        let snapshot = Arc::new(Snapshot { label, spec: Ok(spec), dir: self.dir.with_extension("") });
+        let snapshot = Arc::new(Snapshot { metadata, spec: Ok(spec), dir: self.dir.with_extension("") });
         {
-            let mut all = lock(&self.snapshots.all);
-            check_size(usage(&all, &self.label.tenant).1 + bytes, self.size_quota)?;
+            let mut slots = lock(&self.snapshots.slots);
+            check_size(usage(&slots, &self.metadata.tenant).1 + bytes, self.size_quota)?;
             fs::rename(&self.dir, &snapshot.dir)?;
-            all.insert(key_of(&self.label), Slot::Whole(snapshot.clone()));
+            slots.insert(snapshot_key(&self.metadata), Slot::Complete(snapshot.clone()));
         }
         File::open(&self.snapshots.dir)?.sync_all()?;
         Ok(snapshot)
     }
 }
 
-impl Drop for Draft {
+impl Drop for SnapshotDraft {
     fn drop(&mut self) {
         if self.dir.exists() {
             if let Err(error) = fs::remove_dir_all(&self.dir) {
                 tracing::warn!("cannot remove {}: {error}", self.dir.display());
             }
-            lock(&self.snapshots.all).remove(&key_of(&self.label));
+            lock(&self.snapshots.slots).remove(&snapshot_key(&self.metadata));
         }
     }
 }
 
-/// Those that its Run had looked up, in order.
-pub fn names_in(snapshot_dir: &Path) -> anyhow::Result<Vec<HostName>> {
-    read(&snapshot_dir.join(NAMES))
+/// Returns the host names that the saved Run had looked up, in the order of their first lookup.
+pub fn read_host_names(snapshot_dir: &Path) -> anyhow::Result<Vec<HostName>> {
+    read(&snapshot_dir.join(NAMES_FILE))
 }
 
 fn load(dir: PathBuf) -> anyhow::Result<Snapshot> {
-    let label: SnapshotLabel = read(&dir.join(LABEL))?;
-    let spec = match label.format {
-        FORMAT => read(&dir.join(SPEC)).map_err(|error| format!("it is damaged: {}", error.root_cause())),
-        other => Err(format!("it has format {other}, and this sandboxd knows only {FORMAT}; upgrade that")),
+    let metadata: SnapshotMetadata = read(&dir.join(METADATA_FILE))?;
+    let spec = match metadata.format {
+        FORMAT => read(&dir.join(SPEC_FILE)).map_err(|error| format!("it is damaged: {}", error.root_cause())),
+        other => Err(format!("it has format {other}, and this sandboxd knows only {FORMAT}; upgrade sandboxd")),
     };
-    Ok(Snapshot { label, spec, dir })
+    Ok(Snapshot { metadata, spec, dir })
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
@@ -211,25 +224,25 @@ fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     parse().with_context(|| format!("read {}", path.display()))
 }
 
-fn key_of(label: &SnapshotLabel) -> Key {
-    (label.owner.clone(), label.name.clone())
+fn snapshot_key(metadata: &SnapshotMetadata) -> SnapshotKey {
+    (metadata.owner.clone(), metadata.name.clone())
 }
 
-/// How many a tenant has, and their bytes.
-fn usage(all: &BTreeMap<Key, Slot>, tenant: &str) -> (u64, u64) {
+/// Returns how many snapshots a tenant has, and their total size in bytes.
+fn usage(slots: &BTreeMap<SnapshotKey, Slot>, tenant: &str) -> (u64, u64) {
     let size = |slot: &Slot| match slot {
-        Slot::Reserved(own) => (own == tenant).then_some(0),
-        Slot::Whole(snapshot) => (snapshot.label.tenant == tenant).then_some(snapshot.label.bytes),
+        Slot::Reserved(slot_tenant) => (slot_tenant == tenant).then_some(0),
+        Slot::Complete(snapshot) => (snapshot.metadata.tenant == tenant).then_some(snapshot.metadata.bytes),
     };
-    all.values().filter_map(size).fold((0, 0), |(count, sum), bytes| (count + 1, sum + bytes))
+    slots.values().filter_map(size).fold((0, 0), |(count, sum), bytes| (count + 1, sum + bytes))
 }
 
 fn check_size(bytes: u64, quota: u64) -> Result<()> {
     let problem = || format!("the tenant's snapshots may take {}, and would take more", format_size(quota));
-    if bytes > quota { Err(exceeded("snapshot_size", problem())) } else { Ok(()) }
+    if bytes > quota { Err(quota_exceeded("snapshot_size", problem())) } else { Ok(()) }
 }
 
-fn exceeded(limit: &str, problem: String) -> Error {
+fn quota_exceeded(limit: &str, problem: String) -> Error {
     Error::new(Reason::QuotaExceeded, format!("{problem}; remove one, or ask the operator"))
         .with("limit", limit)
 }
@@ -238,7 +251,7 @@ fn exceeded(limit: &str, problem: String) -> Error {
 mod tests {
     use super::*;
 
-    /// Fails if a change to the types would strand what users have stored.
+    /// Fails if a change to the types would make existing snapshots unreadable.
     #[test]
     fn a_snapshot_of_format_1_still_opens() {
         let state = tempfile::tempdir().unwrap();
@@ -251,6 +264,6 @@ mod tests {
         }
         let snapshot = Snapshots::open(state.path()).unwrap().get("uid:0", "ready").unwrap();
         assert_eq!(snapshot.spec.as_ref().unwrap().secrets[0].name, "T");
-        assert_eq!(names_in(&dir).unwrap()[0].as_str(), "api.example.com");
+        assert_eq!(read_host_names(&dir).unwrap()[0].as_str(), "api.example.com");
     }
 }

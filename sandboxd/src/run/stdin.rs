@@ -1,4 +1,5 @@
-//! A call's stdin on one lasting connection, for many small writes that need no answer.
+//! Streams data to a call's stdin over one long-lived connection to the agent. MCP sessions use this, because
+//! they make many small writes that need no reply.
 
 use bytes::Bytes;
 use sandboxd_proto::agent::CallRef;
@@ -9,12 +10,12 @@ use super::agent::{Connection, DONE, send};
 use super::call::Call;
 use crate::model::Result;
 
-/// Its methods wait for as long as the call leaves its stdin unread.
+/// A call's stdin. Its methods wait for as long as the call does not read its stdin.
 pub struct Stdin(Connection);
 
 impl Call {
     pub async fn stream_stdin(&self) -> Result<Stdin> {
-        self.running()?.request(Operation::StreamStdin(CallRef { call_id: self.id() })).await.map(Stdin)
+        self.run_if_running()?.request(Operation::StreamStdin(CallRef { call_id: self.id() })).await.map(Stdin)
     }
 }
 

@@ -1,4 +1,5 @@
-//! Notices an agent that has fallen silent. A call with no timeout would otherwise wait for the Run's deadline.
+//! Detects an agent that has stopped answering, so that the Run's supervisor task can end the Run. Without
+//! this check, a call with no timeout would wait until the Run's deadline.
 
 use std::time::Duration;
 
@@ -7,31 +8,32 @@ use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use tokio::time::sleep;
 
-use super::live::Run;
+use super::lifecycle::Run;
 use crate::model::Reason;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-const SILENCE: Duration = Duration::from_secs(45);
+const UNRESPONSIVE_TIMEOUT: Duration = Duration::from_secs(45);
 
 impl Run {
-    /// Completes once the agent has given no sound answer for too long. One that is paused or has no calls is left in peace.
-    pub(super) async fn fallen_silent(&self) {
+    /// Completes once the agent has given no valid answer for [`UNRESPONSIVE_TIMEOUT`]. The agent is not
+    /// checked while the Run is paused or has no calls.
+    pub(super) async fn wait_until_unresponsive(&self) {
         let mut calls = self.calls.subscribe();
         loop {
             drop(calls.wait_for(|calls| !calls.is_empty()).await);
             sleep(INTERVAL).await;
             let is_idle = calls.borrow().is_empty() || self.is_paused();
-            if !is_idle && self.saves.timeout(SILENCE, self.sound_answer()).await.is_none() {
+            if !is_idle && self.saves.timeout(UNRESPONSIVE_TIMEOUT, self.wait_for_valid_answer()).await.is_none() {
                 return;
             }
         }
     }
 
-    async fn sound_answer(&self) {
+    async fn wait_for_valid_answer(&self) {
         loop {
-            match self.ask(Operation::Measure(Empty {})).await {
-                Ok(Kind::Measures(_)) => return,
-                // The daemon could not ask, for which the agent is not to blame.
+            match self.query_agent(Operation::GetUsage(Empty {})).await {
+                Ok(Kind::Usage(_)) => return,
+                // The daemon lacked the resources to ask, which is not the agent's fault.
                 Err(error) if error.reason == Reason::RunBusy => return,
                 _ => sleep(Duration::from_secs(1)).await,
             }

@@ -1,8 +1,8 @@
-//! Shares out the remote connections, so that one address cannot keep the others out.
+//! Shares the limited number of remote connections fairly, so that one address cannot lock out the others.
 //!
-//! A connection is pending until a caller is identified on it, and then it takes a slot. No address has a
-//! fixed limit, because all the connections of a fleet come from its proxy. Instead, when there is no room,
-//! the address that has the most connections gives one up.
+//! A connection is pending until a caller is identified on it, and then it takes a slot. There is no fixed
+//! limit for each address, because all the connections of a fleet come from its proxy. Instead, when the
+//! table is full, the address that has the most connections loses one.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv6Addr};
@@ -14,17 +14,20 @@ use tokio_util::sync::CancellationToken;
 
 use crate::model::lock;
 
-/// So that the network cannot take the descriptors that Runs and local callers need.
+/// The number of slots. It is limited so that remote callers cannot use up the file descriptors that Runs and
+/// local callers need.
 pub const MAX_REMOTE: usize = 2048;
-/// Pending connections included. It is above [`MAX_REMOTE`] so that a caller can be told that there is no room.
+/// The most remote connections, including pending ones. It is above [`MAX_REMOTE`] so that a caller can still
+/// connect and be told that no slot is free.
 pub const MAX_OPEN: usize = MAX_REMOTE + 64;
 
+/// The table of all remote connections.
 #[derive(Default)]
 pub struct Slots(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// By the order in which they were accepted.
+    /// The connections, keyed by the order in which they were accepted.
     connections: BTreeMap<u64, Arc<State>>,
     accepted: u64,
     slots_taken: usize,
@@ -32,29 +35,30 @@ struct Table {
 
 struct State {
     source: IpAddr,
-    /// It changes only while the table is locked.
+    /// This changes only while the table is locked.
     has_slot: AtomicBool,
     requests: AtomicU64,
     open_requests: AtomicU64,
     evicted: CancellationToken,
 }
 
-/// One remote connection's entry in the table, until it is dropped.
-pub struct Seat {
+/// One remote connection's entry in the table. Dropping it removes the entry and frees its slot.
+pub struct TableEntry {
     slots: Arc<Slots>,
     id: u64,
     state: Arc<State>,
 }
 
-/// A connection is not idle while it has one of these.
+/// A guard for a request in progress. A connection is not idle while it has one.
 pub struct OpenRequest(Arc<State>);
 
 impl Slots {
-    /// Adds a pending connection. If there are too many, the address with the most pending loses its oldest.
-    pub fn accept(self: &Arc<Self>, address: IpAddr) -> Seat {
+    /// Adds a pending connection. If the table is full, the address with the most pending connections loses
+    /// its oldest pending one.
+    pub fn accept(self: &Arc<Self>, address: IpAddr) -> TableEntry {
         let (has_slot, requests, open_requests, evicted) = Default::default();
         let state =
-            Arc::new(State { source: source_of(address), has_slot, requests, open_requests, evicted });
+            Arc::new(State { source: source_address(address), has_slot, requests, open_requests, evicted });
         let mut table = lock(&self.0);
         table.accepted += 1;
         let id = table.accepted;
@@ -65,13 +69,13 @@ impl Slots {
                 table.evict_oldest(|state| state.source == source && is_pending(state));
             }
         }
-        Seat { slots: self.clone(), id, state }
+        TableEntry { slots: self.clone(), id, state }
     }
 }
 
 impl Table {
-    /// The source with the most connections that `counts` accepts, and how many it has. Of several with as
-    /// many, it is the one that has the oldest.
+    /// Returns the source that has the most connections for which `counts` is true, and their number. In a
+    /// tie, the source with the oldest such connection is returned.
     fn largest_source(&self, counts: impl Fn(&State) -> bool) -> Option<(IpAddr, usize)> {
         let counted = || self.connections.values().filter(|state| counts(state)).map(|state| state.source);
         let mut totals = HashMap::<_, usize>::new();
@@ -94,15 +98,17 @@ impl Table {
     }
 }
 
-impl Seat {
-    /// Takes a slot for a connection on which a caller has been identified, and returns whether it has one.
-    /// If none is free, another address that has over half of them loses an idle connection.
-    pub fn secure(&self) -> bool {
+impl TableEntry {
+    /// Takes a slot for a connection on which a caller has been identified, and returns whether the
+    /// connection now has one. If no slot is free and another address has more than half of them, that
+    /// address loses an idle connection.
+    pub fn take_slot(&self) -> bool {
         if self.has_slot() {
             return true;
         }
         let mut table = lock(&self.slots.0);
-        // Another request on this connection may have taken one meanwhile, or it may have been evicted.
+        // In the meantime, another request on this connection may have taken a slot, or the connection may
+        // have been evicted.
         if self.has_slot() || !table.connections.contains_key(&self.id) {
             return self.has_slot();
         }
@@ -140,13 +146,13 @@ impl Seat {
         OpenRequest(self.state.clone())
     }
 
-    /// It is canceled when the connection must close, to make room for another.
+    /// Returns a token that is canceled when the connection must close to make room for another.
     pub fn eviction(&self) -> CancellationToken {
         self.state.evicted.clone()
     }
 }
 
-impl Drop for Seat {
+impl Drop for TableEntry {
     fn drop(&mut self) {
         lock(&self.slots.0).remove(self.id);
     }
@@ -158,8 +164,9 @@ impl Drop for OpenRequest {
     }
 }
 
-/// One IPv6 host usually has a whole /64, so that counts as one address.
-fn source_of(address: IpAddr) -> IpAddr {
+/// Returns the source that a connection is counted under. One IPv6 host usually has a whole /64, so that
+/// network counts as one source.
+fn source_address(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
         address => address,
@@ -170,7 +177,7 @@ fn source_of(address: IpAddr) -> IpAddr {
 mod tests {
     use super::*;
 
-    fn accept(slots: &Arc<Slots>, address: &str) -> Seat {
+    fn accept(slots: &Arc<Slots>, address: &str) -> TableEntry {
         slots.accept(address.parse().unwrap())
     }
 
@@ -179,21 +186,21 @@ mod tests {
         let slots = Arc::default();
         let others = ["2001:db8:0:1::1", "::ffff:192.0.2.1", "192.0.2.2"].map(|from| accept(&slots, from));
         let flood = Vec::from_iter((0..MAX_OPEN).map(|host| accept(&slots, &format!("2001:db8::{host:x}"))));
-        assert_eq!(flood.iter().filter(|seat| seat.eviction().is_cancelled()).count(), others.len());
-        assert!(others.iter().all(Seat::secure));
+        assert_eq!(flood.iter().filter(|table_entry| table_entry.eviction().is_cancelled()).count(), others.len());
+        assert!(others.iter().all(TableEntry::take_slot));
     }
 
     #[test]
     fn a_proxy_can_have_every_slot_and_gives_up_only_an_idle_one_to_another_address() {
         let slots = Arc::default();
         let proxy = Vec::from_iter((0..MAX_REMOTE).map(|_| accept(&slots, "192.0.2.1")));
-        assert!(proxy.iter().all(Seat::secure));
-        let mut requests = Vec::from_iter(proxy.iter().map(Seat::open_request));
+        assert!(proxy.iter().all(TableEntry::take_slot));
+        let mut requests = Vec::from_iter(proxy.iter().map(TableEntry::open_request));
         let (one_more, other) = (accept(&slots, "192.0.2.1"), accept(&slots, "192.0.2.2"));
-        assert!(!other.secure());
+        assert!(!other.take_slot());
 
         requests.pop();
-        assert!(!one_more.secure() && other.secure());
-        assert_eq!(proxy.iter().position(|seat| seat.eviction().is_cancelled()), Some(MAX_REMOTE - 1));
+        assert!(!one_more.take_slot() && other.take_slot());
+        assert_eq!(proxy.iter().position(|table_entry| table_entry.eviction().is_cancelled()), Some(MAX_REMOTE - 1));
     }
 }

@@ -1,13 +1,14 @@
-//! What one record of the audit log says. docs/audit.md describes each field, and none may change.
+//! The content of one record of the audit log. The gate fills in entries, and the `audit` module writes them.
+//! The fields are a public format that docs/audit.md describes, so none of them may change.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Digest, Error, name_of};
+use super::{Digest, Error, variant_name};
 
-/// What a policy decides on.
+/// The kinds of request that a policy decides on.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
@@ -28,15 +29,16 @@ pub enum Action {
 }
 
 impl Action {
-    /// What a budget of calls counts.
+    /// Returns whether the action counts against a budget of calls.
     pub fn is_call(self) -> bool {
         matches!(self, Self::Exec | Self::CallTool)
     }
 }
 
+/// One event in the audit log. Empty fields other than `action` and `outcome` are omitted from the JSON.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct AuditEntry {
     pub action: String,
     pub outcome: String,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -47,7 +49,7 @@ pub struct Entry {
     pub run: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub session: String,
-    /// The records of one request share it. For a command it is the call's id.
+    /// All records of one request have the same id. For a command, it is the call's id.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub id: String,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -64,7 +66,7 @@ pub struct Entry {
     pub detail: BTreeMap<String, Value>,
 }
 
-impl Entry {
+impl AuditEntry {
     pub fn new(action: &str, outcome: &str) -> Self {
         Self { action: action.into(), outcome: outcome.into(), ..Self::default() }
     }
@@ -73,15 +75,17 @@ impl Entry {
         Self { outcome: outcome.into(), ..self }
     }
 
+    /// Adds a field to `detail`.
     pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.detail.insert(name.into(), value.into());
         self
     }
 
-    /// Without the message, which may quote arguments.
+    /// Adds the error's reason and metadata. The message is left out, because it may quote the request's
+    /// arguments.
     pub fn with_error(mut self, error: &Error) -> Self {
         self.detail
             .extend(error.metadata.iter().map(|(name, value)| (name.to_string(), value.clone().into())));
-        self.with("reason", name_of(error.reason))
+        self.with("reason", variant_name(error.reason))
     }
 }

@@ -1,21 +1,23 @@
-//! The Runs as a scrape sees them. It asks no agent, so no Run can hold it up.
+//! Collects the gauges of Runs, pools and capacity for the metrics endpoint. It asks no agent, so no Run can
+//! delay a scrape.
 
 use super::Runs;
 use crate::monitoring::gauges::Gauges;
 
 impl Runs {
-    /// It blocks.
+    /// Returns the current gauges. This function blocks.
     pub fn measure(&self) -> anyhow::Result<Gauges> {
         let gauges = Gauges::default();
         for run in self.all() {
-            // One with a budget is counted anyway, by a watch that must see all that is new.
+            // A Run with a CPU budget is counted by `enforce_cpu_budgets`. That loop must see all new CPU
+            // time itself, so the Run is not counted here.
             if !run.account.has_cpu_budget() {
                 run.count_cpu();
             }
             gauges.add_run(&run.spec.tenant, run.spec.backend, run.sandbox.host_memory());
         }
         self.pools.measure(&gauges);
-        self.ledger.measure(&gauges)?;
+        self.capacity.measure(&gauges)?;
         Ok(gauges)
     }
 }

@@ -1,6 +1,8 @@
-//! What every request passes before any of its body is read, and every response on its way out.
+//! The middleware around every gRPC service. It has the gate identify the caller before any of the request's
+//! body is read, and attaches the resulting context to the request. When the response is ready, it records
+//! metrics, the trace span and any refusal.
 
-mod lapse;
+mod expiry;
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -20,19 +22,21 @@ use tonic::service::Routes;
 use tonic_types::{ErrorInfo, StatusExt};
 use tower::ServiceExt;
 
-use self::lapse::{Direction, Lapse};
-use super::connections::{MAX_REMOTE, Peer, Seat};
+use self::expiry::{Direction, Expiry};
+use super::connections::{MAX_REMOTE, Peer, TableEntry};
 use super::status::explain_oversized_message;
 use super::unread::Backlog;
-use crate::gate::{Arrival, Credentials, Gate};
-use crate::model::{Error, Reason, name_of};
-use crate::monitoring::counts::COUNTS;
+use crate::gate::{RequestMetadata, Credentials, Gate};
+use crate::model::{Error, Reason, variant_name};
+use crate::monitoring::counters::COUNTERS;
 use crate::monitoring::traces::Span;
 
-/// For load balancers. It tells nothing of any caller.
-const OPEN_SERVICE: &str = "/grpc.health.";
+/// The path prefix of the health service. Load balancers use it without credentials, and it reveals nothing
+/// about any caller.
+const HEALTH_SERVICE_PREFIX: &str = "/grpc.health.";
 
-/// Only these become a label or a span's name, and not whatever path a caller makes up.
+/// The names of all RPCs. Only these are used as metric labels and span names, so a caller cannot create new
+/// ones by inventing a path.
 static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let mut names = HashSet::new();
     for file in FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file {
@@ -46,73 +50,74 @@ static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     names
 });
 
-pub async fn enter(
+/// Handles one request: identifies the caller, passes the request to its service, and observes the response.
+pub async fn handle(
     gate: Arc<Gate>,
     routes: Routes,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Infallible> {
     let peer = request.extensions_mut().remove::<Peer>();
-    let seat = peer.as_ref().and_then(|peer| peer.seat.as_deref());
-    seat.into_iter().for_each(Seat::count_request);
-    if request.uri().path().starts_with(OPEN_SERVICE) {
+    let table_entry = peer.as_ref().and_then(|peer| peer.table_entry.as_deref());
+    table_entry.into_iter().for_each(TableEntry::count_request);
+    if request.uri().path().starts_with(HEALTH_SERVICE_PREFIX) {
         return routes.oneshot(request).await;
     }
-    let (began, arrival) = (Instant::now(), arrival(&request, peer.as_ref()));
-    let traceparent = arrival.traceparent.clone();
-    let visit = match gate.receive(arrival) {
-        Ok(visit) => visit,
+    let (start, metadata) = (Instant::now(), request_metadata(&request, peer.as_ref()));
+    let traceparent = metadata.traceparent.clone();
+    let context = match gate.authenticate(metadata) {
+        Ok(context) => context,
         Err(error) => return Ok(refuse(error)),
     };
-    let open_request = seat.map(Seat::open_request);
-    if seat.is_some_and(|seat| !seat.secure()) {
+    let open_request = table_entry.map(TableEntry::open_request);
+    if table_entry.is_some_and(|table_entry| !table_entry.take_slot()) {
         return Ok(refuse(too_many_connections()));
     }
-    request.extensions_mut().insert(visit.clone());
+    request.extensions_mut().insert(context.clone());
     let method = METHODS.get(request.uri().path().trim_start_matches('/'));
     let mut span = method.and_then(|method| Span::begin(&traceparent, method));
 
-    let response = match visit.can_lapse() {
+    let response = match context.can_become_unauthorized() {
         true => {
-            serve_until(gate.clone().await_lapse(visit.clone()).boxed().shared(), routes, request).await?
+            serve_until(gate.clone().wait_until_unauthorized(context.clone()).boxed().shared(), routes, request).await?
         }
         false => routes.oneshot(request).await?,
     };
     let response = explain_oversized_message(response);
     if let Some((_, name)) = method.and_then(|method| method.split_once('/')) {
-        COUNTS.request(name, began.elapsed().as_secs_f64());
+        COUNTERS.record_request(name, start.elapsed().as_secs_f64());
     }
-    span.iter_mut().for_each(|span| span.describe(visit.entry("")));
-    if let Some(info) = note_refusal(response.headers(), &mut span) {
-        gate.record_refusal(&visit, info.reason, info.metadata);
+    span.iter_mut().for_each(|span| span.set_audit_ids(context.audit_entry("")));
+    if let Some(info) = observe_refusal(response.headers(), &mut span) {
+        gate.record_refusal(&context, info.reason, info.metadata);
     }
-    let response = Backlog::of(&visit.name).count(response);
-    // The body owns the span and the open request, which so last as long as a stream does.
+    let response = Backlog::for_caller(&context.name).count(response);
+    // The body owns the span and the open-request guard, so both last as long as the response stream.
     let watch = move |frame: Frame<_>| {
         let _ = &open_request;
-        frame.trailers_ref().and_then(|trailers| note_refusal(trailers, &mut span));
+        frame.trailers_ref().and_then(|trailers| observe_refusal(trailers, &mut span));
         frame
     };
     Ok(response.map(|body| Body::new(body.map_frame(watch))))
 }
 
-/// Serves the request, and ends it in both directions if `lapse` resolves first.
+/// Serves the request, and ends it in both directions if `expiry` resolves first.
 async fn serve_until(
-    lapse: Lapse,
+    expiry: Expiry,
     routes: Routes,
     request: Request<Body>,
 ) -> Result<Response<Body>, Infallible> {
-    let request = request.map(|body| lapse::guard(body, Direction::Request, lapse.clone()));
+    let request = request.map(|body| expiry::guard(body, Direction::Request, expiry.clone()));
     let response = tokio::select! {
         biased;
-        error = lapse.clone() => return Ok(Status::from(error).into_http()),
+        error = expiry.clone() => return Ok(Status::from(error).into_http()),
         response = routes.oneshot(request) => response?,
     };
-    Ok(response.map(|body| lapse::guard(body, Direction::Response, lapse)))
+    Ok(response.map(|body| expiry::guard(body, Direction::Response, expiry)))
 }
 
-/// For a request whose caller is not known.
+/// Refuses a request before it reaches a service, and counts the refusal in the metrics.
 fn refuse(error: Error) -> Response<Body> {
-    COUNTS.refusal(&name_of(error.reason));
+    COUNTERS.record_refusal(&variant_name(error.reason));
     Status::from(error).into_http()
 }
 
@@ -124,26 +129,28 @@ fn too_many_connections() -> Error {
         .retry_after(Duration::from_secs(1))
 }
 
-fn note_refusal(headers: &HeaderMap, span: &mut Option<Span>) -> Option<ErrorInfo> {
+/// If `headers` carry an error, counts it in the metrics, marks the span as failed, and returns the error's
+/// details.
+fn observe_refusal(headers: &HeaderMap, span: &mut Option<Span>) -> Option<ErrorInfo> {
     let info = Status::from_header_map(headers)?.get_details_error_info()?;
-    COUNTS.refusal(&info.reason);
-    span.iter_mut().for_each(|span| span.fail(&info.reason));
+    COUNTERS.record_refusal(&info.reason);
+    span.iter_mut().for_each(|span| span.set_error(&info.reason));
     Some(info)
 }
 
-fn arrival(request: &Request<Body>, peer: Option<&Peer>) -> Arrival {
+fn request_metadata(request: &Request<Body>, peer: Option<&Peer>) -> RequestMetadata {
     let header = |name| {
         request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
     };
     let mut credentials = peer.map_or(Credentials::Local(None), |peer| peer.credentials.clone());
     if let Credentials::Remote { token, .. } = &mut credentials {
-        // One of any other scheme is a token that will be refused.
+        // A scheme other than Bearer becomes an empty token, which the gate refuses.
         *token = header("authorization").map(|text| match text.split_once(' ') {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim().into(),
             _ => String::new(),
         });
     }
-    Arrival {
+    RequestMetadata {
         credentials,
         action: snake_case(request.uri().path().rsplit('/').next().unwrap_or_default()),
         step: header(STEP_HEADER).unwrap_or_default(),

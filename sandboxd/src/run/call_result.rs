@@ -1,4 +1,6 @@
-//! A call's result, with the one sentence that tells a model what it can do next.
+//! Builds a [`CallResult`] for each way in which a call can end. Each result has a one-sentence message that
+//! tells a language model what happened and what it can do next. `follow`, `call` and `recovery` use these
+//! functions.
 
 use std::time::{Duration, SystemTime};
 
@@ -12,6 +14,7 @@ use crate::model::{CallRecord, CallResult, CallUsage, Caps, Denials, EndCause, E
 const RUN_EXPIRED: &str =
     "The command was killed because its Run reached its deadline; create a Run with a longer ttl.";
 
+/// Converts the ending that the agent reported.
 pub fn from_agent(ended: &Ended, call: &CallRecord, caps: &Caps) -> CallResult {
     let (ending, message) = match (ended.ending(), ended.exit_code) {
         (v1::Ending::Exited, Some(code)) => (Ending::Exited(code), exited(code, ended.background_processes)),
@@ -23,26 +26,26 @@ pub fn from_agent(ended: &Ended, call: &CallRecord, caps: &Caps) -> CallResult {
         }
         (v1::Ending::TimedOut, _) => match call.timeout.filter(|_| !ended.run_expired).map(format_duration) {
             Some(timeout) => {
-                let next = "give it a longer timeout or start it detached";
+                let advice = "give it a longer timeout or start it detached";
                 (
                     Ending::TimedOut,
-                    format!("The command and all its processes were killed after {timeout}; {next}."),
+                    format!("The command and all its processes were killed after {timeout}; {advice}."),
                 )
             }
             None => (Ending::TimedOut, RUN_EXPIRED.into()),
         },
         (v1::Ending::OutOfMemory, _) => {
-            let (cap, next) = (format_size(caps.memory), "use less at a time, or create a Run with more");
-            (Ending::OutOfMemory, format!("The command ran out of memory at the Run's cap of {cap}; {next}."))
+            let (cap, advice) = (format_size(caps.memory), "use less at a time, or create a Run with more");
+            (Ending::OutOfMemory, format!("The command ran out of memory at the Run's cap of {cap}; {advice}."))
         }
         (v1::Ending::Canceled, _) => (
             Ending::Canceled,
             "The command was canceled and all its processes are gone; start it again if need be.".into(),
         ),
         (v1::Ending::FailedToStart, _) => {
-            let (failure, next) = start_failure(ended.start_failure());
+            let (failure, advice) = start_failure(ended.start_failure());
             let cause = clip(&ended.start_error, 500);
-            (Ending::FailedToStart(failure), format!("The command could not start ({cause}); {next}."))
+            (Ending::FailedToStart(failure), format!("The command could not start ({cause}); {advice}."))
         }
         _ => return lost("its agent reported an ending that makes no sense", call),
     };
@@ -65,7 +68,8 @@ pub fn from_agent(ended: &Ended, call: &CallRecord, caps: &Caps) -> CallResult {
     }
 }
 
-/// A model that reads only the message should not be left to guess why a download failed.
+/// Adds the egress denials that occurred during the call. If the call failed, the message also names the
+/// first denial, so that a model that reads only the message learns why a download failed.
 pub fn with_denials(mut result: CallResult, denials: Denials) -> CallResult {
     if let Some(denial) =
         denials.listed.first().filter(|_| matches!(result.ending, Ending::Exited(1..) | Ending::TimedOut))
@@ -75,8 +79,8 @@ pub fn with_denials(mut result: CallResult, denials: Denials) -> CallResult {
     CallResult { denials, ..result }
 }
 
-/// For a call that was running when its sandbox was removed.
-pub fn with_run(cause: &EndCause, call: &CallRecord) -> CallResult {
+/// Returns the result of a call that was still running when its Run ended.
+pub fn from_run_end(cause: &EndCause, call: &CallRecord) -> CallResult {
     match cause {
         EndCause::Destroyed => unreported(
             Ending::Canceled,
@@ -91,6 +95,7 @@ pub fn with_run(cause: &EndCause, call: &CallRecord) -> CallResult {
     }
 }
 
+/// Returns the result of a call whose outcome is unknown.
 pub fn lost(reason: &str, call: &CallRecord) -> CallResult {
     let message =
         format!("The command's outcome is unknown ({reason}); check its effects before you repeat it.");
@@ -109,9 +114,10 @@ pub fn never_started() -> CallResult {
     }
 }
 
+/// Builds a result for a call whose ending the agent never reported.
 fn unreported(ending: Ending, message: &str, call: &CallRecord) -> CallResult {
     let wall_time = call.start_time.elapsed().unwrap_or_default();
-    // Whatever it wrote has gone with its agent.
+    // The output counts as truncated, because whatever the call wrote was lost with the agent.
     let usage = CallUsage { wall_time, truncated: true, ..CallUsage::default() };
     CallResult {
         ending,
@@ -130,10 +136,11 @@ fn exited(code: i32, background_processes: u32) -> String {
         1 => " and left 1 process running".into(),
         count => format!(" and left {count} processes running"),
     };
-    let next = if code == 0 { "" } else { "; its output may say why" };
-    format!("The command exited with status {code}{left}{next}.")
+    let advice = if code == 0 { "" } else { "; its output may say why" };
+    format!("The command exited with status {code}{left}{advice}.")
 }
 
+/// Converts the agent's reason, and returns it with advice on what to do next.
 fn start_failure(failure: v1::StartFailure) -> (StartFailure, &'static str) {
     match failure {
         v1::StartFailure::NotFound => (

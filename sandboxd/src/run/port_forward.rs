@@ -1,4 +1,5 @@
-//! A connection to a port on a Run's loopback. It may idle for as long as the Run lives.
+//! Connects to a TCP port on a Run's loopback interface through the agent, for the `Forward` RPC. Such a
+//! connection may stay idle for as long as the Run lives.
 
 use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
@@ -7,13 +8,14 @@ use sandboxd_proto::frame::CHUNK_BYTES;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::agent::{self, DONE, PATIENCE, unexpected};
-use super::live::Run;
+use super::agent::{self, DONE, AGENT_TIMEOUT, unexpected_reply};
+use super::lifecycle::Run;
 use crate::model::Result;
 
+/// The receiving half of a forwarded connection.
 pub struct PortReader(OwnedReadHalf);
 
-/// Dropping it closes the connection both ways.
+/// The sending half of a forwarded connection. Dropping it closes the connection in both directions.
 pub struct PortWriter {
     stream: OwnedWriteHalf,
     _permit: Option<OwnedSemaphorePermit>,
@@ -23,19 +25,19 @@ impl Run {
     pub async fn connect_port(&self, port: u16) -> Result<(PortReader, PortWriter)> {
         self.ensure_active()?;
         let mut connection = self.request(Operation::ConnectPort(port.into())).await?;
-        connection.receive_within(PATIENCE).await.map_err(|error| self.explain(error))?;
+        connection.receive_within(AGENT_TIMEOUT).await.map_err(|error| self.explain_error(error))?;
         let (reader, writer) = connection.stream.into_split();
         Ok((PortReader(reader), PortWriter { stream: writer, _permit: connection.permit }))
     }
 }
 
 impl PortReader {
-    /// Gives nothing once the server has closed its side.
+    /// Returns the next data, or `None` once the server has closed its side.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         match agent::receive(&mut self.0).await? {
             Kind::Data(data) => Ok(Some(data)),
             Kind::Done(_) => Ok(None),
-            _ => Err(unexpected()),
+            _ => Err(unexpected_reply()),
         }
     }
 }

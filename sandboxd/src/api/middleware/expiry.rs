@@ -1,4 +1,5 @@
-//! Ends a request that is still open when its caller's credentials stop being valid.
+//! Ends a request that is still open when its caller's credentials expire or are revoked. The middleware
+//! wraps the bodies of both the request and the response with [`guard`].
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -14,8 +15,8 @@ use tonic::body::Body;
 
 use crate::model::{Error, lock};
 
-/// Resolves, with the reason, when the credentials of a request are no longer valid.
-pub type Lapse = Shared<BoxFuture<'static, Error>>;
+/// A future that resolves, with the reason, when the credentials of a request are no longer valid.
+pub type Expiry = Shared<BoxFuture<'static, Error>>;
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -31,23 +32,23 @@ struct GuardedBody {
 
 enum State {
     Open(Body, Option<Waker>),
-    /// The error is taken when it has been delivered.
-    Cut(Option<Error>),
+    /// The body has been dropped. The error becomes `None` once it has been delivered.
+    Expired(Option<Error>),
 }
 
-/// Passes `body` on until `lapse` resolves, and then ends it with that error.
+/// Forwards `body` until `expiry` resolves, and then ends it with that error.
 ///
-/// A task of its own drops the body. A body is not polled while its reader is stalled, and what it holds,
-/// such as a running command or a forwarded connection, must be released even then.
-pub fn guard(body: Body, direction: Direction, lapse: Lapse) -> Body {
+/// A separate task drops the inner body. A body is not polled while its reader is stalled, but the resources
+/// that it holds, such as a running command or a forwarded connection, must be released even then.
+pub fn guard(body: Body, direction: Direction, expiry: Expiry) -> Body {
     let state = Arc::new(Mutex::new(State::Open(body, None)));
     let watched = Arc::downgrade(&state);
     let watcher = tokio::spawn(async move {
-        let error = lapse.await;
+        let error = expiry.await;
         let Some(state) = watched.upgrade() else { return };
-        // The body is dropped under the lock, so it has let go of everything before the client hears of this.
+        // The body is dropped under the lock, so its resources are released before the client sees the error.
         let mut state = lock(&state);
-        if let State::Open(body, waker) = std::mem::replace(&mut *state, State::Cut(Some(error))) {
+        if let State::Open(body, waker) = std::mem::replace(&mut *state, State::Expired(Some(error))) {
             drop(body);
             waker.into_iter().for_each(Waker::wake);
         }
@@ -65,10 +66,11 @@ impl HttpBody for GuardedBody {
                 *waker = Some(context.waker().clone());
                 return Pin::new(body).poll_frame(context);
             }
-            State::Cut(error) => error.take().map(Status::from),
+            State::Expired(error) => error.take().map(Status::from),
         };
         Poll::Ready(status.map(|status| match self.direction {
-            // An error, so that a service cannot take half an upload for the whole.
+            // The request ends with an error, so that a service cannot mistake a partial upload for a
+            // complete one.
             Direction::Request => Err(status),
             Direction::Response => {
                 let mut trailers = HeaderMap::new();
@@ -80,7 +82,7 @@ impl HttpBody for GuardedBody {
     fn is_end_stream(&self) -> bool {
         match &*lock(&self.state) {
             State::Open(body, _) => body.is_end_stream(),
-            State::Cut(error) => error.is_none(),
+            State::Expired(error) => error.is_none(),
         }
     }
 }
