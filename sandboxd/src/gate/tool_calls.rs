@@ -212,7 +212,7 @@ impl ToolCallTask {
                 session.wait_for_outcome(sent, deadline.saturating_duration_since(Instant::now())).await;
         }
         if let (Outcome::Answer(_), Some(run)) = (&outcome, self.gate.runs.get(&run))
-            && !run.has_sound_disk().await
+            && !run.check_disk().await
         {
             outcome =
                 Outcome::lost(&format!("the server's Run was ended, because {}", EndCause::StateDiskFull));

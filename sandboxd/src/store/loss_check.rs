@@ -1,8 +1,7 @@
 //! Keeps a daemon from starting on a database that has lost synced records. Such a daemon would destroy the
 //! Runs that it no longer knows, and would run keyed commands a second time.
 //!
-//! [`super::Store::open_checked`]
-//! runs this check, which relies on `sync_mark` and `wal`.
+//! [`super::Store::open_checked`] runs this check, which relies on `sync_mark` and `wal`.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};
