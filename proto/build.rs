@@ -1,4 +1,5 @@
-//! Compiles the protos in pure Rust, so that a build needs no `protoc`.
+//! Generates the Rust code for the protos, and the descriptor set for gRPC reflection. It uses the pure-Rust
+//! compiler `protox`, so that a build needs no `protoc`.
 
 use std::error::Error;
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
-//! Carries one connection from the daemon to a port on the Run's loopback.
+//! The agent's side of the `Forward` RPC. It relays one connection from the daemon to a TCP port on the Run's
+//! loopback.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -11,11 +12,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 
 use crate::failure::{describe, failure};
-use crate::server::{DONE, Stop, receive, send};
+use crate::server::{DONE, OperationError, receive, send};
 
-pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), Stop> {
+/// Connects to `port`, and copies data in both directions until the daemon closes `connection`.
+pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), OperationError> {
     let closed = |error| failure(FailureCode::PortClosed, format!("port {port}: {}", describe(&error)));
-    // A server that binds "localhost" may have got either address.
+    // A server that binds "localhost" may be listening on either the IPv4 or the IPv6 address.
     let mut server = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
         Ok(server) => server,
         Err(error) => TcpStream::connect((Ipv6Addr::LOCALHOST, port)).await.map_err(|_| closed(error))?,
@@ -26,7 +28,8 @@ pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), Stop> {
     let (mut from_daemon, mut to_daemon) = connection.split();
     let (mut from_server, mut to_server) = server.split();
     let inbound = async {
-        // A server that has stopped reading may still have an answer on its way, so its errors end nothing.
+        // Write errors are ignored, because a server that has stopped reading may still be sending its
+        // response.
         while let Ok(operation) = receive(&mut from_daemon).await {
             let _ = match operation {
                 Operation::Data(data) => to_server.write_all(&data).await,
@@ -37,7 +40,7 @@ pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), Stop> {
     let outbound = async {
         loop {
             let mut data = BytesMut::with_capacity(CHUNK_BYTES / 4);
-            let last_word = match from_server.read_buf(&mut data).await {
+            let last_message = match from_server.read_buf(&mut data).await {
                 Ok(0) => DONE,
                 Ok(_) => {
                     send(&mut to_daemon, Kind::Data(data.freeze())).await?;
@@ -45,13 +48,13 @@ pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), Stop> {
                 }
                 Err(error) => Kind::Failure(closed(error)),
             };
-            send(&mut to_daemon, last_word).await?;
+            send(&mut to_daemon, last_message).await?;
             return std::future::pending().await;
         }
     };
-    // The daemon hangs up once both directions are done, or one has failed.
+    // The daemon closes the connection once both directions are done, or once either has failed.
     tokio::select! {
-        () = inbound => Err(Stop::Disconnected),
+        () = inbound => Err(OperationError::Disconnected),
         result = outbound => result,
     }
 }

@@ -1,5 +1,8 @@
-//! Makes ports of the host's loopback appear on the Run's. This grants nothing: each connection goes on to the
-//! daemon, which decides.
+//! Makes ports of the host's loopback available on the Run's loopback.
+//!
+//! The agent listens on each port that the daemon lists, and relays every connection to the address that
+//! stands for the host. This grants no access by itself: the daemon intercepts the relayed connection, like
+//! any other egress, and decides whether to allow it.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -16,22 +19,25 @@ use tokio::task::{JoinSet, spawn_local};
 
 use crate::failure::{describe, failure};
 
-/// They take the agent's memory and descriptors. Further ones wait.
+/// The most connections that are relayed at once, because each uses the agent's memory and descriptors.
+/// Further connections wait.
 const MAX_CONNECTIONS: usize = 1024;
-static TURNS: Semaphore = Semaphore::const_new(MAX_CONNECTIONS);
+static CONNECTION_PERMITS: Semaphore = Semaphore::const_new(MAX_CONNECTIONS);
 
+/// The forwarded ports, by number.
 #[derive(Default)]
 pub struct HostPorts(RefCell<HashMap<u16, Port>>);
 
 struct Port {
-    /// For IPv4, and for IPv6 if the Run has that. They stay bound while the port is closed.
+    /// One socket for IPv4, and one for IPv6 if the Run has IPv6. They stay bound while the port is closed.
     sockets: Vec<OwnedFd>,
     /// The tasks that accept connections. There are none while the port is closed.
     acceptors: JoinSet<()>,
 }
 
 impl HostPorts {
-    /// Those in `closed` refuse connections, because nothing listens on the host. Changes nothing if a new port is taken.
+    /// Replaces the set of forwarded ports. The ports in `closed` refuse connections, because nothing listens
+    /// on them on the host. If a new port is already in use in the Run, this fails and changes nothing.
     pub fn set(&self, ports: &[u32], closed: &[u32]) -> Result<(), Failure> {
         let taken = |number: u16, error| {
             failure(
@@ -39,13 +45,13 @@ impl HostPorts {
                 format!("port {number} of the Run's loopback: {}", describe(&error)),
             )
         };
-        let mut offered = self.0.borrow_mut();
-        let new = ports.iter().map(|port| *port as u16).filter(|port| !offered.contains_key(port));
+        let mut forwarded = self.0.borrow_mut();
+        let new = ports.iter().map(|port| *port as u16).filter(|port| !forwarded.contains_key(port));
         let bind = |number| Ok((number, Port::bind(number).map_err(|error| taken(number, error))?));
         let new: Vec<_> = new.map(bind).collect::<Result<_, Failure>>()?;
-        offered.retain(|port, _| ports.contains(&u32::from(*port)));
-        offered.extend(new);
-        for (&number, port) in offered.iter_mut() {
+        forwarded.retain(|port, _| ports.contains(&u32::from(*port)));
+        forwarded.extend(new);
+        for (&number, port) in forwarded.iter_mut() {
             let changed = if closed.contains(&number.into()) { port.close() } else { port.open(number) };
             changed.map_err(|error| taken(number, error))?;
         }
@@ -66,9 +72,10 @@ impl Port {
         Ok(Self { sockets: [v4].into_iter().chain(v6).collect(), acceptors: JoinSet::new() })
     }
 
+    /// Starts listening, unless the port is already open.
     fn open(&mut self, number: u16) -> io::Result<()> {
         for socket in self.sockets.iter().skip(self.acceptors.len()) {
-            // Connections from when it was last open may still hold the address.
+            // Connections from the last time that the port was open may still hold the address.
             sockopt::set_socket_reuseaddr(socket, true)?;
             net::listen(socket, 1024)?;
             self.acceptors.spawn_local(accept(TcpListener::from_std(socket.try_clone()?.into())?, number));
@@ -76,10 +83,11 @@ impl Port {
         Ok(())
     }
 
+    /// Stops listening, but keeps the port bound.
     fn close(&mut self) -> io::Result<()> {
         let listening = std::mem::take(&mut self.acceptors).len();
         for socket in &self.sockets {
-            // Or a server in the Run could take the port meanwhile.
+            // With SO_REUSEADDR set, a server in the Run could bind the port while it is closed.
             sockopt::set_socket_reuseaddr(socket, false)?;
         }
         Ok(self.sockets[..listening].iter().try_for_each(|socket| net::shutdown(socket, Shutdown::Read))?)
@@ -92,7 +100,7 @@ async fn accept(listener: TcpListener, port: u16) {
             tokio::time::sleep(Duration::from_millis(10)).await;
             continue;
         };
-        let turn = TURNS.acquire().await;
+        let permit = CONNECTION_PERMITS.acquire().await;
         spawn_local(async move {
             let relay = async {
                 let mut server = TcpStream::connect((sandboxd_net::HOST, port)).await?;
@@ -100,10 +108,11 @@ async fn accept(listener: TcpListener, port: u16) {
                 tokio::io::copy_bidirectional(&mut client, &mut server).await
             };
             if relay.await.is_err() {
-                // A reset, so that a cut stream does not pass for a whole one.
+                // Close with a TCP reset, so that the client cannot mistake a truncated stream for a complete
+                // one.
                 let _ = sockopt::set_socket_linger(&client, Some(Duration::ZERO));
             }
-            drop(turn);
+            drop(permit);
         });
     }
 }

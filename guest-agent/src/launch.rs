@@ -1,5 +1,7 @@
-//! What a jail and a keeper have in common: a launcher takes a plan, starts PID 1 of new namespaces, and exits.
-//! Both report on the socket that the plan came from.
+//! The launcher code that `jail` and `vmm_supervisor` share.
+//!
+//! A launcher is a short-lived process. It reads a plan from a socket, starts a process that is PID 1 of new
+//! namespaces, and exits. The launcher and the new process both send `BootEvent`s on that socket.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -14,37 +16,43 @@ use sandboxd_proto::frame;
 
 use crate::sys;
 
-/// Marks an error as the fault of a field in the request for the Run.
+/// An error context that names the field of the `CreateRun` request which caused the error. It must be the
+/// outermost context.
 #[derive(Debug)]
-pub struct Blame(pub &'static str);
+pub struct InvalidField(pub &'static str);
 
-impl fmt::Display for Blame {
+impl fmt::Display for InvalidField {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(self.0)
     }
 }
 
+/// Runs `launch` with the socket that the daemon passed as stdin, and reports any error on that socket.
 pub fn from_stdin(launch: fn(&UnixStream) -> Result<()>) -> Result<()> {
     let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     launch(&daemon).inspect_err(|error| report_failure(&daemon, error))
 }
 
-pub fn leave_daemon(cgroup: &OuterCgroup) -> Result<()> {
-    // Neither a Ctrl-C meant for the daemon nor its terminal may reach the Run.
+/// Starts a new session and joins the Run's v1 cgroups, if the host has any. The launcher's children inherit
+/// both.
+pub fn detach_from_daemon(cgroup: &OuterCgroup) -> Result<()> {
+    // The Run must not share the daemon's terminal, or receive a Ctrl-C that is meant for the daemon.
     rustix::process::setsid().context("start a session")?;
-    for dir in cgroup.legacy_dirs.values() {
+    for dir in cgroup.v1_dirs.values() {
         fs::write(Path::new(dir).join("tasks"), "0").with_context(|| format!("join the cgroup {dir}"))?;
     }
     Ok(())
 }
 
-/// Runs `init` in the cgroup `agent`, as a child of the launcher's own parent.
+/// Runs `init` as PID 1 of new mount, PID, network, IPC and UTS namespaces, and reports its pid. The process
+/// starts in the cgroup `agent`, and is a child of the launcher's own parent.
 pub fn start_init(
     daemon: &UnixStream,
     cgroup: &OuterCgroup,
     init: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    // These namespaces belong to the host's user namespace, so no capability in the Run counts in them.
+    // These namespaces are owned by the host's user namespace, so capabilities in the Run's user namespace
+    // give no rights over them.
     let flags =
         libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
     let cgroup = File::open(Path::new(&cgroup.dir).join("agent"))?;
@@ -63,9 +71,9 @@ pub fn report(mut daemon: &UnixStream, kind: boot_event::Kind) -> io::Result<()>
 }
 
 pub fn report_failure(daemon: &UnixStream, error: &anyhow::Error) {
-    let field = error.downcast_ref::<Blame>().map(|blame| blame.0);
+    let field = error.downcast_ref::<InvalidField>().map(|invalid| invalid.0);
     let causes: Vec<_> = error.chain().skip(field.map_or(0, |_| 1)).map(ToString::to_string).collect();
     let failure = BootFailure { message: causes.join(": "), field: field.unwrap_or_default().into() };
-    // If the daemon is gone, so is the need to tell it.
+    // If the daemon is gone, nobody needs the report.
     let _ = report(daemon, boot_event::Kind::Failed(failure));
 }

@@ -1,7 +1,49 @@
-//! PID 1 of every Run: it builds the Run's root, confines itself, and then serves the daemon.
-//! The same program is a microVM's init, and on the host the keeper of its VMM.
+//! The agent: the program that runs as PID 1 of every Run. It builds the Run's jail, confines itself, and
+//! then runs commands ("calls") and file operations for the daemon. The daemon embeds this program and starts
+//! it.
 //!
-//! The program never starts a thread. [`sys::fork`] relies on that.
+//! # Roles
+//!
+//! One executable has four roles, and `main` selects one:
+//!
+//! | Started as | Role | Module |
+//! |---|---|---|
+//! | argument `jail` | Builds a jail, and then serves the daemon as that jail's agent | [`jail`] |
+//! | argument `files` | Performs one file operation inside a Run | [`files`] |
+//! | argument `keeper` | Supervises a microVM's Firecracker process, on the host | [`vmm_supervisor`] |
+//! | `/init`, as PID 1 | Acts as a microVM's init, and builds a jail in the guest | [`microvm_init`] |
+//!
+//! # How a jail is confined
+//!
+//! [`jail`] holds the whole sequence, and explains its order. It creates the namespaces with [`launch`],
+//! moves into a new root filesystem with [`rootfs`], and gives up root on the host. [`confine`] then drops
+//! capabilities and applies Landlock and seccomp. The agent confines itself once, and every call inherits the
+//! result. The caps on CPU, memory and processes are cgroup limits, which the daemon sets (in a microVM, init
+//! does).
+//!
+//! # From `Exec` to `execve`
+//!
+//! 1. The daemon handles the `Exec` RPC in its `api` module, admits it in `gate`, and in `run` sends the
+//!    agent a `Start` message. The protocol is in `proto/sandboxd/agent/v1/agent.proto`.
+//! 2. `server::handle_connection` reads the message and passes it to [`calls::start`], which registers the
+//!    call and spawns a task for it.
+//! 3. That task, `calls::supervise::run`, takes an empty cgroup for the call. `Command::resolve` determines
+//!    the user, the environment and the working directory.
+//! 4. [`process::Spawner::spawn`] forks a child directly into that cgroup.
+//! 5. The child, in `process::child::run`, sets up its stdio, closes the agent's descriptors, switches to the
+//!    call's user, adds one more seccomp filter, and calls [`sys::execve`].
+//! 6. The task collects the output and enforces the timeout. When the process exits, the server replies to
+//!    the daemon with `Ended`.
+//!
+//! # Other modules
+//!
+//! - [`forward`] carries connections from the daemon into the Run, and [`host_ports`] carries connections
+//!   from the Run to ports of the host.
+//! - [`quotas`] and [`mount_watch`] limit the use of host resources that cgroups do not cover.
+//! - [`users`] reads the Run's user database, [`failure`] builds error replies, and [`sys`] wraps raw system
+//!   calls.
+//!
+//! The program never starts a thread. The safety of [`sys::fork`] depends on that.
 
 mod calls;
 mod confine;
@@ -10,9 +52,8 @@ mod files;
 mod forward;
 mod host_ports;
 mod jail;
-mod keeper;
 mod launch;
-mod machine;
+mod microvm_init;
 mod mount_watch;
 mod process;
 mod quotas;
@@ -20,22 +61,23 @@ mod rootfs;
 mod server;
 mod sys;
 mod users;
+mod vmm_supervisor;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    // What the daemon's own parent leaked to it must not live on in a Run.
+    // The daemon may have inherited descriptors from its own parent. None of them may reach a Run.
     #[allow(unsafe_code)]
-    // SAFETY: nothing has been opened yet, so no value owns a descriptor.
+    // SAFETY: Nothing has been opened yet, so no value owns a descriptor.
     if let Err(error) = unsafe { sys::close_other_fds(&mut []) } {
         eprintln!("close inherited descriptors: {error}");
         return ExitCode::FAILURE;
     }
     let result = match std::env::args().nth(1).as_deref() {
-        _ if machine::is_init() => machine::run(),
+        _ if microvm_init::is_init() => microvm_init::run(),
         Some("jail") => launch::from_stdin(jail::launch),
-        Some("keeper") => launch::from_stdin(keeper::launch),
-        Some(files::HELPER_ARGUMENT) => files::serve_one(),
+        Some("keeper") => launch::from_stdin(vmm_supervisor::launch),
+        Some(files::HELPER_ARGUMENT) => files::helper_main(),
         _ => Err(anyhow::anyhow!("this program is started by sandboxd")),
     };
     match result {

@@ -1,11 +1,14 @@
-//! Quotas on two things that the kernel counts only for the whole machine: the events of asynchronous I/O contexts,
-//! and open file description (OFD) locks. Seccomp stops each system call that takes either until the agent has
-//! answered.
+//! Enforces quotas on two resources that the kernel counts only for the whole machine: the events of
+//! asynchronous I/O (AIO) contexts, and open file description (OFD) locks. A seccomp filter suspends each
+//! system call that allocates either, until [`Quotas::serve`] has allowed or refused it.
 //!
-//! The agent cannot see what a process gives back, so it works with an upper bound. A call holds no more than it has
-//! asked for, nothing once its processes are gone, and no more than the whole machine has in use. What a process asked
-//! for nearly always goes when it exits, but another that shares its memory or its descriptors can keep it. So that
-//! amount then counts only against a second, higher limit.
+//! The agent cannot see when a process releases these resources, so it tracks an upper bound. A call holds no
+//! more than it has requested, nothing once all of its processes have exited, and no more than the whole
+//! machine has in use.
+//!
+//! What a process requested is nearly always released when it exits, but another process that shares its
+//! memory or its descriptors can keep it. So there are two limits: one for live processes, and a higher one
+//! that also counts the requests of processes that have exited.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -20,26 +23,31 @@ use crate::mount_watch::MountWatch;
 use crate::process::Cgroups;
 use crate::sys;
 
-/// A Run may have this fraction of `fs.aio-max-nr`. By default that is 4,096 events, which is enough for MySQL.
-const AIO_SHARE: u64 = 16;
-/// The same for the limit that also counts what processes asked for before they exited.
-const AIO_SHARE_IN_ALL: u64 = 4;
-/// The daemon ends a jail that shows half as many locks. This also bounds those whose descriptor is out of sight.
+/// The live processes of a Run may hold `fs.aio-max-nr` divided by this. By default that is 4,096 events,
+/// which is enough for MySQL.
+const AIO_LIVE_DIVISOR: u64 = 16;
+/// The divisor for the higher limit, which also counts the requests of processes that have exited.
+const AIO_TOTAL_DIVISOR: u64 = 4;
+/// The most OFD locks that a Run may hold. The daemon ends a jail in which it can see half as many, but this
+/// limit also covers locks whose descriptor the daemon cannot see.
 const MAX_OFD_LOCKS: u64 = 32_768;
-/// A new lock in the middle of another splits that one in two.
+/// The most locks that one request can add. A new lock in the middle of an existing lock splits the existing
+/// one in two.
 const LOCKS_PER_REQUEST: u64 = 2;
 
 #[derive(Default)]
 pub struct Quotas {
-    aio_events: RefCell<Ledger>,
-    ofd_locks: RefCell<Ledger>,
+    aio_events: RefCell<Accounting>,
+    ofd_locks: RefCell<Accounting>,
 }
 
+/// The accounting for one resource.
 #[derive(Default)]
-struct Ledger {
-    /// The most that each can hold.
+struct Accounting {
+    /// The upper bound on what each holder has.
     by_holder: HashMap<Holder, u64>,
-    /// The latest grant to each thread. The thread may not have run since, so the machine's count may lack it.
+    /// The amount that was last granted to each thread. The thread may not have run since then, so the
+    /// machine-wide count may not include that amount yet.
     by_thread: HashMap<u32, u64>,
 }
 
@@ -47,14 +55,15 @@ struct Ledger {
 struct Holder {
     /// The number of a call's cgroup.
     cgroup: u64,
-    /// A process in it, or nothing for all those that have exited.
+    /// The pid of a process in that cgroup. `None` stands for all of its exited processes, and for resources
+    /// that belong to no process.
     process: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
 struct Limits {
-    for_living_processes: u64,
-    in_all: u64,
+    live_processes: u64,
+    total: u64,
 }
 
 struct Request {
@@ -64,14 +73,15 @@ struct Request {
 }
 
 impl Quotas {
-    /// Forgets what a cgroup held. It must be empty.
+    /// Clears the amounts that are recorded for a cgroup. The cgroup must have no processes.
     pub fn release(&self, cgroup: u64) {
-        for ledger in [&self.aio_events, &self.ofd_locks] {
-            ledger.borrow_mut().by_holder.retain(|holder, _| holder.cgroup != cgroup);
+        for accounting in [&self.aio_events, &self.ofd_locks] {
+            accounting.borrow_mut().by_holder.retain(|holder, _| holder.cgroup != cgroup);
         }
     }
 
-    /// Answers the system calls that seccomp has stopped. Returns only if it cannot wait for them.
+    /// Answers the system calls that seccomp has suspended. Returns only if the listener cannot be registered
+    /// with the runtime.
     pub async fn serve(
         &self,
         listener: Option<OwnedFd>,
@@ -80,54 +90,58 @@ impl Quotas {
     ) -> io::Result<()> {
         let Some(listener) = listener else { return std::future::pending().await };
         let listener = sys::register(listener)?;
-        // Receiving would block, whatever the descriptor's flags say.
+        // Poll first, because receiving a notification blocks even on a non-blocking descriptor.
         let receive = |listener: &OwnedFd| match poll(
             &mut [PollFd::new(listener, PollFlags::IN)],
             Some(&Timespec::default()),
         )? {
             0 => Err(io::ErrorKind::WouldBlock.into()),
-            _ => sys::receive_system_call(listener.as_fd()),
+            _ => sys::receive_seccomp_notification(listener.as_fd()),
         };
         loop {
             // Receiving and answering both fail if the thread was killed or interrupted meanwhile.
-            if let Ok(call) = listener.async_io(Interest::READABLE, receive).await {
-                // A process can have only one listener, so the watchdog on writable mounts shares this one.
-                let refusal = match libc::c_long::from(call.data.nr) {
-                    libc::SYS_fallocate => mounts.and_then(|mounts| mounts.refuse_fallocate(&call)),
-                    _ => self.refusal(&call, cgroups),
+            if let Ok(notification) = listener.async_io(Interest::READABLE, receive).await {
+                // A process can have only one seccomp listener, so the watchdog for writable mounts shares
+                // this one.
+                let errno = match libc::c_long::from(notification.data.nr) {
+                    libc::SYS_fallocate => mounts.and_then(|mounts| mounts.check_fallocate(&notification)),
+                    _ => self.check_quota(&notification, cgroups),
                 };
-                let _ = sys::answer_system_call(listener.as_fd(), call.id, refusal);
+                let _ = sys::answer_seccomp_notification(listener.as_fd(), notification.id, errno);
             }
             tokio::task::yield_now().await;
         }
     }
 
-    /// Returns the errno for a system call that must not go on. It is the kernel's own for a shortage of that kind.
-    fn refusal(&self, call: &libc::seccomp_notif, cgroups: &Cgroups) -> Option<libc::c_int> {
+    /// Returns the errno with which the system call must fail, or `None` if it is allowed. The errno is the
+    /// one that the kernel itself returns when that resource runs out.
+    fn check_quota(&self, notification: &libc::seccomp_notif, cgroups: &Cgroups) -> Option<libc::c_int> {
         let request = |process, amount| {
-            let holder = Holder { cgroup: Cgroups::number_of(call.pid)?, process };
-            io::Result::Ok(Request { thread: call.pid, holder, amount })
+            let holder = Holder { cgroup: Cgroups::number_of(notification.pid)?, process };
+            io::Result::Ok(Request { thread: notification.pid, holder, amount })
         };
-        let (is_granted, errno) = if libc::c_long::from(call.data.nr) == libc::SYS_io_setup {
-            let ask = || {
-                let request = request(Some(process_of(call.pid)?), (call.data.args[0] as u32).into())?;
-                let most = sysctl("aio-max-nr")?;
+        let (is_granted, errno) = if libc::c_long::from(notification.data.nr) == libc::SYS_io_setup {
+            let try_grant = || {
+                let request = request(Some(process_of(notification.pid)?), (notification.data.args[0] as u32).into())?;
+                let max_events = sysctl("aio-max-nr")?;
                 let limits =
-                    Limits { for_living_processes: most / AIO_SHARE, in_all: most / AIO_SHARE_IN_ALL };
+                    Limits { live_processes: max_events / AIO_LIVE_DIVISOR, total: max_events / AIO_TOTAL_DIVISOR };
                 self.aio_events.borrow_mut().grant(request, limits, cgroups, || sysctl("aio-nr"))
             };
-            (ask(), libc::EAGAIN)
+            (try_grant(), libc::EAGAIN)
         } else {
-            // An OFD lock belongs to an open file, and to no process.
-            let limits = Limits { for_living_processes: MAX_OFD_LOCKS, in_all: MAX_OFD_LOCKS };
-            let ask = |request| self.ofd_locks.borrow_mut().grant(request, limits, cgroups, count_ofd_locks);
-            (request(None, LOCKS_PER_REQUEST).and_then(ask), libc::ENOLCK)
+            // An OFD lock belongs to an open file description and not to a process.
+            let limits = Limits { live_processes: MAX_OFD_LOCKS, total: MAX_OFD_LOCKS };
+            let try_grant = |request| self.ofd_locks.borrow_mut().grant(request, limits, cgroups, count_ofd_locks);
+            (request(None, LOCKS_PER_REQUEST).and_then(try_grant), libc::ENOLCK)
         };
         (!is_granted.unwrap_or(false)).then_some(errno)
     }
 }
 
-impl Ledger {
+impl Accounting {
+    /// Records the request and returns true if it fits within the limits. If it does not fit at first, or too
+    /// many threads are being tracked, the upper bounds are tightened and the request is checked again.
     fn grant(
         &mut self,
         Request { thread, holder, amount }: Request,
@@ -135,10 +149,10 @@ impl Ledger {
         cgroups: &Cgroups,
         used_on_machine: impl FnOnce() -> io::Result<u64>,
     ) -> io::Result<bool> {
-        // A thread that asks again has finished its last system call.
+        // A thread that makes a new request has finished its previous system call.
         self.by_thread.remove(&thread);
         let mut fits = self.has_room(amount, limits, u64::MAX);
-        if !fits || self.by_thread.len() as u64 > limits.in_all {
+        if !fits || self.by_thread.len() as u64 > limits.total {
             self.by_thread.retain(|thread, _| is_alive(*thread));
             let ceiling = used_on_machine()? + self.by_thread.values().sum::<u64>();
             for (holder, held) in std::mem::take(&mut self.by_holder) {
@@ -157,11 +171,13 @@ impl Ledger {
         Ok(fits)
     }
 
+    /// Returns whether `amount` more fits within both limits. `ceiling` is an upper bound on what the whole
+    /// Run holds.
     fn has_room(&self, amount: u64, limits: Limits, ceiling: u64) -> bool {
-        let of_living =
+        let held_by_live =
             self.by_holder.iter().filter_map(|(holder, held)| holder.process.and(Some(held))).sum();
-        ceiling.min(of_living) + amount <= limits.for_living_processes
-            && ceiling.min(self.by_holder.values().sum()) + amount <= limits.in_all
+        ceiling.min(held_by_live) + amount <= limits.live_processes
+            && ceiling.min(self.by_holder.values().sum()) + amount <= limits.total
     }
 }
 
@@ -170,7 +186,7 @@ fn is_alive(thread: u32) -> bool {
 }
 
 fn process_of(thread: u32) -> io::Result<u32> {
-    // The status begins with a name that the thread chose, which need not be UTF-8.
+    // The status file begins with a name that the thread chose, which need not be UTF-8.
     let status = String::from_utf8_lossy(&fs::read(format!("/proc/{thread}/status"))?).into_owned();
     let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
     pid.ok_or_else(|| io::Error::other("the thread has no process"))
@@ -180,7 +196,8 @@ fn sysctl(name: &str) -> io::Result<u64> {
     fs::read_to_string(format!("/proc/sys/fs/{name}"))?.trim().parse().map_err(io::Error::other)
 }
 
-/// Counts those of the whole machine, as far as the limit. They have no owner, so every PID namespace shows them all.
+/// Counts the OFD locks of the whole machine, stopping at [`MAX_OFD_LOCKS`]. They have no owning process, so
+/// /proc/locks lists all of them in every PID namespace.
 fn count_ofd_locks() -> io::Result<u64> {
     let lines = BufReader::new(File::open("/proc/locks")?).lines();
     let locks = lines.filter(|line| !line.as_ref().is_ok_and(|line| !line.contains("OFDLCK")));

@@ -1,4 +1,8 @@
-//! Serves the daemon, one operation per connection, until the Run's deadline.
+//! The agent's main loop, which serves the daemon until the Run ends.
+//!
+//! `jail` calls [`run`] once the agent is confined. The daemon opens one connection for each operation, and
+//! `handle_connection` dispatches it to `calls`, `files`, `forward` or `host_ports`. Everything runs on one
+//! thread, so shared state uses `Rc` and `Cell`.
 
 use std::cell::Cell;
 use std::io;
@@ -10,7 +14,7 @@ use anyhow::{Context, Result};
 use rustix::net::SocketFlags;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{Empty, Failure, FailureCode, Measures, Reply, Request, Settings};
+use sandboxd_proto::agent::{Empty, Failure, FailureCode, AgentUsage, Reply, Request, Settings};
 use sandboxd_proto::frame;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
@@ -29,30 +33,35 @@ use crate::quotas::Quotas;
 use crate::users::{self, User};
 use crate::{files, forward, sys};
 
+/// The reply which says that an operation succeeded.
 pub const DONE: Kind = Kind::Done(Empty {});
 
-/// After the deadline: how long calls get to die, and then how long the daemon gets to collect their results.
-const WIND_DOWN: Duration = Duration::from_secs(2);
+/// The limit on each of the two phases after the Run's deadline: first the calls end, and then the daemon
+/// collects their results.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long the answer to a detached start waits to learn whether the program could be executed.
-const EXEC_PATIENCE: Duration = Duration::from_secs(10);
+/// How long the reply to a `Start` with `await_exec` waits to learn whether the program could be executed.
+const EXEC_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What a backend hands over once the Run is built and confined.
-pub struct Parts {
+/// Everything that the server takes over once the jail is built and confined.
+pub struct Resources {
     pub settings: Settings,
-    /// What the ttl counts from.
+    /// The instant from which the Run's TTL is counted.
     pub start_time: std::time::Instant,
-    /// A Unix socket or a vsock.
+    /// The socket on which the daemon connects. It is a Unix socket, or a vsock in a microVM.
     pub listener: OwnedFd,
-    /// The Run ends when this closes. A microVM's init sends the Run's own settings on it.
-    pub tether: Option<std::os::unix::net::UnixStream>,
+    /// The socket to the agent's parent, if the Run must end when that socket closes. The parent is a private
+    /// daemon or a microVM's init. Init also sends the Run's settings on it.
+    pub parent_socket: Option<std::os::unix::net::UnixStream>,
+    /// The mount of the Run's disk, which is used to measure disk usage.
     pub disk: OwnedFd,
     pub cgroups: Cgroups,
     pub filters: Filters,
-    /// Present if the Run has a writable mount.
+    /// The watchdog for writable mounts, if the Run has any.
     pub mount_watch: Option<MountWatch>,
 }
 
+/// The state that all of the agent's tasks share.
 pub struct Agent {
     pub spawner: Spawner,
     pub calls: Calls,
@@ -61,23 +70,28 @@ pub struct Agent {
     allow_root: Cell<bool>,
     disk: OwnedFd,
     deadline: watch::Sender<Instant>,
+    /// The number of open connections from the daemon.
     connections: Cell<usize>,
 }
 
-/// Why an operation stopped short.
-pub enum Stop {
-    Refused(Failure),
+/// The reason why an operation did not complete.
+pub enum OperationError {
+    /// The operation failed, and the daemon is sent this failure.
+    Failed(Failure),
+    /// The connection is closed or broken, so no reply can be sent.
     Disconnected,
 }
 
-impl From<Failure> for Stop {
+impl From<Failure> for OperationError {
     fn from(failure: Failure) -> Self {
-        Self::Refused(failure)
+        Self::Failed(failure)
     }
 }
 
-pub fn run(parts: Parts) -> Result<()> {
-    let Parts { settings, start_time, listener, tether, disk, cgroups, filters, mount_watch } = parts;
+/// Serves the daemon. Returns when the Run's deadline has passed, the parent socket has closed, or the Run
+/// has been killed for filling a mount.
+pub fn run(resources: Resources) -> Result<()> {
+    let Resources { settings, start_time, listener, parent_socket, disk, cgroups, filters, mount_watch } = resources;
     let agent = Rc::new(Agent {
         spawner: Spawner {
             cgroups,
@@ -94,59 +108,63 @@ pub fn run(parts: Parts) -> Result<()> {
         connections: Cell::new(0),
     });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    // When this returns the agent exits, and the kernel kills whatever is left in the Run.
+    // When this returns, the agent exits. It is PID 1, so the kernel then kills every other process in the
+    // Run.
     LocalSet::new().block_on(&runtime, async {
         rustix::io::ioctl_fionbio(&listener, true)?;
         tokio::select! {
             result = agent.spawner.reaper.run() => result.context("reap processes"),
             result = accept(&agent, sys::register(listener)?) => result,
             result = agent.quotas.serve(filters.quota_listener, &agent.spawner.cgroups, mount_watch.as_ref()) => result.context("enforce quotas"),
-            result = agent.follow(tether) => result.context("watch the tether"),
+            result = agent.watch_parent(parent_socket) => result.context("watch the parent socket"),
             result = agent.watch_mounts(mount_watch.as_ref()) => result.context("watch the writable mounts"),
-            () = agent.wind_down_at_deadline() => Ok(()),
+            () = agent.shut_down_at_deadline() => Ok(()),
         }
     })
 }
 
+/// Accepts connections forever, and spawns a task for each.
 async fn accept(agent: &Rc<Agent>, listener: AsyncFd<OwnedFd>) -> Result<()> {
-    // A connection is only read and written, so the type of a Unix stream serves for a vsock too.
-    let take = |listener: &OwnedFd| {
+    // The agent only reads and writes a connection, so `UnixStream` works for a vsock too.
+    let accept_one = |listener: &OwnedFd| {
         let socket = rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
         UnixStream::from_std(socket.into())
     };
     loop {
-        let Ok(mut connection) = listener.async_io(Interest::READABLE, take).await else {
-            // Out of descriptors or memory, until some operation finishes.
+        let Ok(mut connection) = listener.async_io(Interest::READABLE, accept_one).await else {
+            // The agent is out of descriptors or memory until some operation finishes.
             sleep(Duration::from_millis(10)).await;
             continue;
         };
         let agent = agent.clone();
         spawn_local(async move {
             agent.connections.update(|count| count + 1);
-            match serve(&agent, &mut connection).await {
-                // Two seconds after a guest hangs up, Firecracker drops what a slow reader has yet to take.
+            match handle_connection(&agent, &mut connection).await {
+                // Wait for the daemon to close the connection first. Two seconds after a guest closes one,
+                // Firecracker drops the data that a slow reader has not read yet.
                 Ok(()) => drop(connection.read_u8().await),
-                Err(Stop::Refused(failure)) => drop(send(&mut connection, Kind::Failure(failure)).await),
-                Err(Stop::Disconnected) => {}
+                Err(OperationError::Failed(failure)) => drop(send(&mut connection, Kind::Failure(failure)).await),
+                Err(OperationError::Disconnected) => {}
             }
             agent.connections.update(|count| count - 1);
         });
     }
 }
 
-async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Stop> {
+/// Reads one operation from a new connection, performs it, and sends the replies.
+async fn handle_connection(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), OperationError> {
     let call = |id: &str| agent.calls.get(id);
     let last_reply = match receive(connection).await? {
         Operation::Start(start) => {
             let await_exec = start.await_exec;
             let call = calls::start(agent, start)?;
-            if await_exec && let Ok(Some(failed)) = timeout(EXEC_PATIENCE, call.start_failure()).await {
+            if await_exec && let Ok(Some(failed)) = timeout(EXEC_TIMEOUT, call.start_failure()).await {
                 return send(connection, Kind::Ended(failed)).await;
             }
             send(connection, DONE).await?;
-            Kind::Ended(unless_closed(connection, call.ended()).await?)
+            Kind::Ended(unless_disconnected(connection, call.ended()).await?)
         }
-        Operation::Wait(wait) => Kind::Ended(unless_closed(connection, call(&wait.call_id)?.ended()).await?),
+        Operation::Wait(wait) => Kind::Ended(unless_disconnected(connection, call(&wait.call_id)?.ended()).await?),
         Operation::Attach(attach) => {
             calls::attach(call(&attach.call_id)?, &attach, connection).await.map(|()| DONE)?
         }
@@ -156,7 +174,7 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
         Operation::WriteStdin(write) => {
             let call = call(&write.call_id)?;
             let written = call.write_stdin(&write.data, write.offset, write.close);
-            Kind::StdinOffset(unless_closed(connection, written).await??)
+            Kind::StdinOffset(unless_disconnected(connection, written).await??)
         }
         Operation::StreamStdin(stream) => {
             let call = call(&stream.call_id)?;
@@ -171,32 +189,33 @@ async fn serve(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), Sto
         }
         Operation::Cancel(cancel) => {
             call(&cancel.call_id).iter().for_each(|call| call.cancel());
-            calls::kill_leftovers(agent, &cancel.call_id).await;
+            calls::kill_background_processes(agent, &cancel.call_id).await;
             DONE
         }
         Operation::CancelAll(_) => {
             calls::cancel_all(agent).await;
             DONE
         }
-        Operation::Inquire(inquiry) => agent.calls.inquire(inquiry.call_id).map(|()| DONE)?,
+        Operation::ConfirmCall(request) => agent.calls.confirm_call(request.call_id).map(|()| DONE)?,
         Operation::SetTtlMillis(millis) => agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?,
         Operation::SetHostPorts(wanted) => {
             agent.host_ports.set(&wanted.ports, &wanted.closed).map(|()| DONE)?
         }
-        Operation::Measure(_) => Kind::Measures(agent.measure()?),
-        Operation::OpenFiles(identity) => {
-            files::hand_over(agent, &identity, connection).await.map(|()| DONE)?
+        Operation::GetUsage(_) => Kind::Usage(agent.usage()?),
+        Operation::StartFileHelper(identity) => {
+            files::delegate_to_helper(agent, &identity, connection).await.map(|()| DONE)?
         }
         Operation::ConnectPort(port) => return forward::relay(port as u16, connection).await,
         Operation::FileOperation(_) | Operation::Data(_) | Operation::Done(_) | Operation::Detach(_) => {
-            return Err(failure(FailureCode::Unspecified, "that request cannot come first").into());
+            return Err(failure(FailureCode::Unspecified, "that message cannot start an operation").into());
         }
     };
     send(connection, last_reply).await
 }
 
 impl Agent {
-    pub fn user(&self, wanted: &str) -> Result<User, Failure> {
+    /// Looks up the user that a request names, and refuses root if the Run's profile forbids it.
+    pub fn resolve_user(&self, wanted: &str) -> Result<User, Failure> {
         let user = users::look_up(wanted).map_err(|message| failure(FailureCode::UnknownUser, message))?;
         if user.uid == 0 && !self.allow_root.get() {
             return Err(failure(FailureCode::RootForbidden, "the Run's profile forbids root"));
@@ -208,7 +227,7 @@ impl Agent {
         *self.deadline.borrow() <= Instant::now()
     }
 
-    /// Completes at the Run's deadline, wherever that has been moved to by then.
+    /// Completes at the Run's deadline, even if the deadline is moved while this waits.
     pub async fn expired(&self) {
         let mut deadline = self.deadline.subscribe();
         loop {
@@ -229,11 +248,11 @@ impl Agent {
         Ok(())
     }
 
-    fn measure(&self) -> Result<Measures, Failure> {
+    fn usage(&self) -> Result<AgentUsage, Failure> {
         let disk = rustix::fs::fstatvfs(&self.disk)
             .map_err(|error| failure(FailureCode::Unspecified, format!("measure the disk: {error}")))?;
         let disk_used_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize;
-        Ok(Measures { disk_used_bytes, ..self.spawner.cgroups.measure() })
+        Ok(AgentUsage { disk_used_bytes, ..self.spawner.cgroups.usage() })
     }
 
     /// Completes when the Run has been killed for filling a mount.
@@ -242,60 +261,66 @@ impl Agent {
         watch.run(&self.spawner.cgroups).await
     }
 
-    /// Completes when the tether closes.
-    async fn follow(&self, tether: Option<std::os::unix::net::UnixStream>) -> io::Result<()> {
-        let Some(tether) = tether else { return std::future::pending().await };
-        tether.set_nonblocking(true)?;
-        let mut tether = UnixStream::from_std(tether)?;
-        while let Ok(settings) = frame::read::<Settings>(&mut tether, frame::MAX_REQUEST_BYTES).await {
+    /// Applies each `Settings` message that the parent sends, and completes when the parent socket closes. A
+    /// microVM's init sends one whenever it assigns the guest to a Run.
+    async fn watch_parent(&self, parent_socket: Option<std::os::unix::net::UnixStream>) -> io::Result<()> {
+        let Some(parent_socket) = parent_socket else { return std::future::pending().await };
+        parent_socket.set_nonblocking(true)?;
+        let mut parent_socket = UnixStream::from_std(parent_socket)?;
+        while let Ok(settings) = frame::read::<Settings>(&mut parent_socket, frame::MAX_REQUEST_BYTES).await {
             self.allow_root.set(settings.allow_root);
-            self.calls.expect_no_readers();
+            self.calls.remove_absent_readers();
             self.deadline.send_replace(Instant::now() + Duration::from_millis(settings.ttl_millis));
-            frame::write(&mut tether, &Empty {}).await?;
+            frame::write(&mut parent_socket, &Empty {}).await?;
         }
         Ok(())
     }
 
-    async fn wind_down_at_deadline(&self) {
-        const TICK: Duration = Duration::from_millis(100);
+    /// Waits for the Run's deadline, kills all processes, and gives the daemon time to collect the last
+    /// results.
+    async fn shut_down_at_deadline(&self) {
+        const POLL_INTERVAL: Duration = Duration::from_millis(100);
         self.expired().await;
         let had_calls = self.calls.running() > 0;
-        // Each call sees the deadline too, and ends itself as timed out.
-        let _ = timeout(WIND_DOWN, async {
+        // Each call's task also sees the deadline, and ends its call as timed out.
+        let _ = timeout(SHUTDOWN_TIMEOUT, async {
             while self.calls.running() > 0 {
-                sleep(TICK).await;
+                sleep(POLL_INTERVAL).await;
             }
         })
         .await;
         let _ = sys::kill(-1, libc::SIGKILL);
-        let _ = timeout(WIND_DOWN, async {
-            // The daemon asks for a call's output after it has seen the ending, and on a busy host not at once.
-            sleep(if had_calls { WIND_DOWN } else { TICK }).await;
+        let _ = timeout(SHUTDOWN_TIMEOUT, async {
+            // The daemon asks for a call's output only after it has seen the call end. On a busy host that
+            // request may be delayed.
+            sleep(if had_calls { SHUTDOWN_TIMEOUT } else { POLL_INTERVAL }).await;
             while self.connections.get() > 0 {
-                sleep(TICK).await;
+                sleep(POLL_INTERVAL).await;
             }
         })
         .await;
     }
 }
 
-/// Waits for `work`, but not once the daemon has hung up.
-async fn unless_closed<T>(connection: &mut UnixStream, work: impl Future<Output = T>) -> Result<T, Stop> {
+/// Waits for `work`, but gives up if the daemon closes the connection first.
+async fn unless_disconnected<T>(connection: &mut UnixStream, work: impl Future<Output = T>) -> Result<T, OperationError> {
     tokio::select! {
         biased;
         result = work => Ok(result),
-        _ = connection.read_u8() => Err(Stop::Disconnected),
+        _ = connection.read_u8() => Err(OperationError::Disconnected),
     }
 }
 
-pub async fn receive(from: &mut (impl AsyncRead + Unpin)) -> Result<Operation, Stop> {
+/// Reads the next request from the daemon.
+pub async fn receive(from: &mut (impl AsyncRead + Unpin)) -> Result<Operation, OperationError> {
     let request: Request =
-        frame::read(from, frame::MAX_REQUEST_BYTES).await.map_err(|_| Stop::Disconnected)?;
+        frame::read(from, frame::MAX_REQUEST_BYTES).await.map_err(|_| OperationError::Disconnected)?;
     let unknown =
         || failure(FailureCode::Unspecified, "this Run's agent is too old for that; create a new Run");
     Ok(request.operation.ok_or_else(unknown)?)
 }
 
-pub async fn send(to: &mut (impl AsyncWrite + Unpin), kind: Kind) -> Result<(), Stop> {
-    frame::write(to, &Reply { kind: Some(kind) }).await.map_err(|_| Stop::Disconnected)
+/// Sends one reply to the daemon.
+pub async fn send(to: &mut (impl AsyncWrite + Unpin), kind: Kind) -> Result<(), OperationError> {
+    frame::write(to, &Reply { kind: Some(kind) }).await.map_err(|_| OperationError::Disconnected)
 }

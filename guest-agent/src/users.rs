@@ -1,4 +1,8 @@
-//! Who a call runs as, according to the Run's current `/etc/passwd` and `/etc/group`.
+//! Resolves the user that a call or a file operation runs as, from the Run's current `/etc/passwd` and
+//! `/etc/group`.
+//!
+//! The server looks a user up for each request, and `jail` adds the default user to an image that lacks it.
+//! The Run can modify both files, so they are read as untrusted input.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -15,21 +19,24 @@ const FIRST_ORDINARY_ID: u32 = 1000;
 const MAX_DATABASE_BYTES: u64 = 1 << 20;
 const MAX_GROUPS: usize = 256;
 
+/// A user, with ids as they appear inside the Run.
 #[derive(Debug, PartialEq)]
 pub struct User {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
+    /// The supplementary groups.
     pub groups: Vec<u32>,
     pub home: String,
 }
 
-/// Looks up `NAME`, `UID`, `NAME:GROUP` or `UID:GID`. The error says what is unknown.
+/// Looks up `NAME`, `UID`, `NAME:GROUP` or `UID:GID`. The error message names the unknown user or group.
 pub fn look_up(wanted: &str) -> Result<User, String> {
     find(wanted, &read_database("/etc/passwd"), &read_database("/etc/group"))
 }
 
-/// Adds an ordinary user and its group, with the first id that is free for both. Its home is not made.
+/// Adds an ordinary user and a group of the same name, with the first id that is free in both files. It does
+/// not create the home directory.
 pub fn add(name: &str) -> io::Result<User> {
     let databases = ["/etc/passwd", "/etc/group"].map(|path| (path, read_database(path)));
     let taken: HashSet<_> = databases
@@ -51,14 +58,15 @@ pub fn add(name: &str) -> io::Result<User> {
     Ok(User { name: name.into(), uid: id, gid: id, groups: Vec::new(), home })
 }
 
-/// Root in the Run may have put anything at `path`: a pipe, a huge file, a link to a descriptor of ours.
+/// Reads a user database, or returns an empty string if it is not a readable regular file. Root in the Run
+/// may have put anything at `path`, such as a pipe, a huge file, or a link to one of the agent's descriptors.
 fn read_database(path: &str) -> String {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
     let mut bytes = Vec::with_capacity(4096);
     if let Ok(file) = open_in_run(Path::new(path), flags).map(File::from)
         && file.metadata().is_ok_and(|metadata| metadata.is_file())
     {
-        // What could not be read holds no users.
+        // A read error is ignored: the unread part is treated as having no entries.
         let _ = file.take(MAX_DATABASE_BYTES).read_to_end(&mut bytes);
     }
     String::from_utf8_lossy(&bytes).replace('\0', "")
@@ -72,6 +80,7 @@ fn records(database: &str) -> impl Iterator<Item = Vec<&str>> {
     database.lines().map(|line| line.split(':').collect())
 }
 
+/// Resolves `wanted` against the contents of `/etc/passwd` and `/etc/group`.
 fn find(wanted: &str, passwd: &str, group: &str) -> Result<User, String> {
     let (wanted_user, wanted_group) = wanted.split_once(':').map_or((wanted, None), |(u, g)| (u, Some(g)));
     let wanted_uid = parse_id(wanted_user);
@@ -81,7 +90,7 @@ fn find(wanted: &str, passwd: &str, group: &str) -> Result<User, String> {
         let matches = wanted_uid.map_or(name == wanted_user, |wanted| wanted == uid);
         matches.then(|| User { name: name.into(), uid, gid, groups: Vec::new(), home: home.into() })
     });
-    // With group 0, as in Docker. Images count on that.
+    // A uid that is not in /etc/passwd gets group 0, as in Docker. Images rely on that.
     let unlisted =
         |uid| User { name: wanted_user.into(), uid, gid: 0, groups: Vec::new(), home: "/tmp".into() };
     let mut user = listed

@@ -1,6 +1,8 @@
-//! Framing for the agent protocol: a big-endian `u32` length, then one protobuf message.
+//! Framing for the protocol between the daemon and the agent: a big-endian `u32` length, then one protobuf
+//! message.
 //!
-//! No function here reads past the end of its frame, so a connection can change hands between frames.
+//! No function here reads past the end of its frame, so a connection can be handed to another process between
+//! frames.
 
 use std::io;
 
@@ -8,13 +10,14 @@ use bytes::Bytes;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// The largest frame that an agent accepts: a whole gRPC request and the Run's defaults.
+/// The largest frame that an agent accepts. It has room for a whole gRPC request plus the Run's defaults.
 pub const MAX_REQUEST_BYTES: usize = 8 << 20;
 /// The largest frame that the daemon accepts from an agent.
 pub const MAX_REPLY_BYTES: usize = 1 << 20;
-/// How much of a stream goes in one frame.
+/// The most bytes of a stream that are sent in one frame.
 pub const CHUNK_BYTES: usize = 128 << 10;
 
+/// Returns `message` as a frame, including the length prefix.
 pub fn encode(message: &impl Message) -> Vec<u8> {
     let length = message.encoded_len();
     let mut frame = Vec::with_capacity(4 + length);
@@ -27,7 +30,8 @@ pub async fn write(to: &mut (impl AsyncWrite + Unpin), message: &impl Message) -
     to.write_all(&encode(message)).await
 }
 
-/// Not cancel-safe: after a canceled read the connection is of no more use.
+/// Reads one frame of at most `limit` bytes. This is not cancel-safe: after a canceled read the connection
+/// must be closed.
 pub async fn read<M: Message + Default>(from: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<M> {
     let mut body = body_buffer(from.read_u32().await?, limit)?;
     from.read_exact(&mut body).await?;
@@ -88,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_frame_is_an_error() {
+    fn a_truncated_frame_is_an_error() {
         let (_, encoded) = frame();
         let error = read_blocking::<CallRef>(&mut &encoded[..encoded.len() - 1], 64).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);

@@ -1,10 +1,15 @@
-//! The gRPC API of sandboxd ([`v1`]), and the private protocol of its agent ([`agent`]).
+//! The generated code for sandboxd's gRPC API ([`v1`]) and for the private protocol between the daemon and a
+//! Run's agent ([`agent`]).
+//!
+//! The crate also holds what the daemon and the agent must agree on: message framing ([`frame`]), passing
+//! file descriptors ([`fd_passing`]), the layout of a Run's disk ([`ext4`]), and the constants below.
 
 pub mod ext4;
+pub mod fd_passing;
 pub mod frame;
-pub mod handles;
 
-// Nested as the proto packages are, because the generated code refers to its siblings by path.
+// The modules are nested like the proto packages, because generated code refers to other packages by relative
+// path.
 #[allow(clippy::large_enum_variant)]
 mod generated {
     pub mod v1 {
@@ -26,40 +31,49 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.
 /// The `domain` of the `google.rpc.ErrorInfo` in every error.
 pub const ERROR_DOMAIN: &str = "sandboxd";
 
-/// The request header in which a harness names its step, for the audit log.
+/// The request header in which a client names the step of its task that a request belongs to. The value is
+/// recorded in the audit log.
 pub const STEP_HEADER: &str = "sandboxd-step";
 
-/// Whom calls run as when nothing names another. An image that lacks this user gets it.
+/// The user that calls run as when no other user is specified. It is added to an image that lacks it.
 pub const DEFAULT_USER: &str = "sandbox";
 
-/// A call's `PATH`, unless it is given another.
+/// The default `PATH` of a call.
 pub const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// In a Run that has secrets: the certificate of the authority that signs for the hosts that they are bound to.
+/// The path, in a Run that has secrets, of the credential broker's CA certificate. That CA signs the
+/// certificates for the hosts to which the secrets are bound.
 pub const BROKER_CERTIFICATE: &str = "/etc/sandboxd/broker-ca.pem";
-/// Likewise: that certificate, after those that the image trusts.
+/// The path, in a Run that has secrets, of a bundle that holds the image's trusted certificates followed by
+/// the broker's.
 pub const TRUSTED_CERTIFICATES: &str = "/etc/sandboxd/ca-bundle.pem";
 
-/// How many ended calls an agent remembers. Until that many have ended after a call, not knowing it proves that it
-/// never started.
+/// How many ended calls an agent remembers. If an agent does not know a call, and fewer calls than this have
+/// ended since the call was sent, then the call never started.
 pub const REMEMBERED_CALLS: usize = 1000;
 
-/// How long a workload may take to stop, for a pause or a snapshot.
-pub const FREEZE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
+/// How long a workload may take to freeze for a pause or a snapshot.
+pub const FREEZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20);
 
-/// A sandbox reports this when it is built. Raise it with each guard that a sandbox gets only by being built anew, so
-/// that the Runs which an upgraded daemon adopts say that they lack it.
+/// The version of the set of protections ("guards") that a new sandbox gets. A sandbox reports it once it is
+/// built.
+///
+/// Increase it whenever you add a protection that existing sandboxes cannot get. The Runs that an upgraded
+/// daemon adopts then report that they lack it.
 pub const GUARDS_VERSION: u32 = 1;
 
-/// In a jail's folder on the host. When the agent ends its Run for filling the filesystem behind a mount, it sets
-/// this file's length to that mount's position, counted from 1.
+/// The name of a file in a jail's folder on the host. When the agent ends its Run for filling the filesystem
+/// behind a mount, it sets this file's length to the mount's index plus one.
 pub const FULL_MOUNT_FILE: &str = "full-mount";
 
-/// The ratio with which ext4 is formatted by default. It turns a mount's reserve of bytes into one of inodes.
+/// The default ratio of bytes to inodes in ext4. It is used to derive a mount's reserve of inodes from its
+/// reserve of bytes.
 pub const BYTES_PER_INODE: u64 = 16 << 10;
 
-/// The least that is reserved of the `total` bytes or inodes behind a writable mount, however little is free. The
-/// daemon refuses the mount if less than this is free.
+/// Returns the minimum reserve, in bytes or inodes, on the filesystem behind a writable mount. `total` is the
+/// filesystem's capacity in the same unit.
+///
+/// The minimum applies however little is free. The daemon refuses the mount if less than the minimum is free.
 pub fn mount_reserve_floor(configured: u64, total: u64) -> u64 {
     configured.min(total / 20)
 }

@@ -1,8 +1,9 @@
-//! One call's state, and what the daemon can do to it.
+//! The state of one call, and the operations that the daemon can perform on it: waiting, writing to stdin,
+//! signaling, resizing and canceling. The task in `supervise` drives the state changes.
 //!
 //! ```text
-//! Starting ─▶ Running ─▶ Ended
-//!     └────────────────────▲
+//! Starting ──execve succeeded──▶ Running ──exited or killed──▶ Ended
+//!     └──────────failed to start, or was interrupted─────────────▲
 //! ```
 
 use std::cell::{Cell, RefCell};
@@ -25,18 +26,20 @@ pub type Channel = Rc<AsyncFd<OwnedFd>>;
 
 const CTRL_D: u8 = 4;
 
+/// One call. It is shared by its supervising task and by the connections that operate on it.
 pub struct Call {
     pub id: String,
     pub output: Output,
     state: RefCell<State>,
-    /// How much has been written to stdin. Holding the lock is the turn to write.
+    /// The number of bytes that have been written to stdin. A writer holds this lock for its whole write, so
+    /// writes do not interleave.
     stdin_offset: Mutex<u64>,
-    /// Whether stdin so far ends in the middle of a line.
+    /// Whether the stdin that has been written so far ends in the middle of a line.
     mid_line: Cell<bool>,
-    /// Whether a write has failed because the call no longer reads.
-    stdin_broke: Cell<bool>,
+    /// Whether a write has failed because the process closed its stdin.
+    stdin_write_failed: Cell<bool>,
     canceled: Cell<bool>,
-    /// Signals any change to this call, its output included.
+    /// Notified on every change to this call, including its output.
     changed: Rc<Notify>,
 }
 
@@ -46,6 +49,7 @@ enum State {
     Ended(Ended),
 }
 
+/// The handles that exist only while the call's process runs.
 #[derive(Clone)]
 pub struct Running {
     pub process_group: i32,
@@ -62,14 +66,15 @@ impl Call {
             state: RefCell::new(State::Starting),
             stdin_offset: Mutex::new(0),
             mid_line: Cell::new(false),
-            stdin_broke: Cell::new(false),
+            stdin_write_failed: Cell::new(false),
             canceled: Cell::new(false),
             changed,
         }
     }
 
-    /// Waits until `condition`, which depends only on this call, gives something.
-    pub async fn until<T>(&self, mut condition: impl FnMut() -> Option<T>) -> T {
+    /// Waits until `condition` returns `Some`. It is re-evaluated only when this call changes, so it must
+    /// depend on nothing else.
+    pub async fn wait_until<T>(&self, mut condition: impl FnMut() -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
             if let Some(value) = condition() {
@@ -94,14 +99,14 @@ impl Call {
     }
 
     pub async fn ended(&self) -> Ended {
-        self.until(|| match &*self.state.borrow() {
+        self.wait_until(|| match &*self.state.borrow() {
             State::Ended(ended) => Some(ended.clone()),
             _ => None,
         })
         .await
     }
 
-    /// Waits until the call is no longer starting. Returns its ending if it never ran.
+    /// Waits until the call is no longer starting. Returns its result if it failed to start.
     pub async fn start_failure(&self) -> Option<Ended> {
         self.running().await.err()?;
         Some(self.ended().await).filter(|ended| ended.ending() == Ending::FailedToStart)
@@ -113,20 +118,21 @@ impl Call {
     }
 
     pub async fn canceled(&self) {
-        self.until(|| self.canceled.get().then_some(())).await;
+        self.wait_until(|| self.canceled.get().then_some(())).await;
     }
 
+    /// Waits until the call is no longer starting, and fails if it has ended.
     async fn running(&self) -> Result<Running, Failure> {
-        self.until(|| match &*self.state.borrow() {
+        self.wait_until(|| match &*self.state.borrow() {
             State::Starting => None,
             State::Running(running) => Some(Ok(running.clone())),
-            State::Ended(_) => Some(Err(has_ended())),
+            State::Ended(_) => Some(Err(call_ended_failure())),
         })
         .await
     }
 
     pub async fn signal(&self, signal: i32) -> Result<(), Failure> {
-        sys::kill(-self.running().await?.process_group, signal).map_err(|_| has_ended())
+        sys::kill(-self.running().await?.process_group, signal).map_err(|_| call_ended_failure())
     }
 
     pub async fn resize(&self, size: TerminalSize) -> Result<(), Failure> {
@@ -135,13 +141,18 @@ impl Call {
         process::resize_terminal(terminal.as_fd(), size).map_err(|_| no_terminal())
     }
 
-    /// Writes `data`, less any part before the current offset. Returns the offset afterwards.
+    /// Writes `data` to stdin, and closes stdin afterwards if `close` is set. Returns the total number of
+    /// bytes written so far.
+    ///
+    /// `offset` is the position of `data` in the stream. Any part that has already been written is skipped,
+    /// so that a retried write is not duplicated.
     pub async fn write_stdin(&self, data: &[u8], offset: Option<u64>, close: bool) -> Result<u64, Failure> {
         let mut written = self.stdin_offset.lock().await;
         let running = self.running().await?;
         let repeated = written.checked_sub(offset.unwrap_or(*written)).ok_or_else(|| {
-            // Nobody is told when the stdin that came with the command is cut short, so its sender goes on after it.
-            if self.stdin_broke.get() {
+            // The offset is beyond what was written. That is expected if the process closed its stdin during
+            // the initial stdin of the `Start` request, because that failure is not reported to the sender.
+            if self.stdin_write_failed.get() {
                 return failure(FailureCode::StdinClosed, "the call closed its stdin");
             }
             failure(FailureCode::BadOffset, format!("only {written} bytes have been written to stdin so far"))
@@ -158,7 +169,8 @@ impl Call {
         }
         if close {
             if let Some(terminal) = &running.terminal {
-                // In the middle of a line, the first Ctrl-D only sends that line.
+                // In the middle of a line, the first Ctrl-D only flushes that line, so a second is needed for
+                // end-of-file.
                 let keys = vec![CTRL_D; 1 + usize::from(self.mid_line.take())];
                 self.write_all(terminal, &keys, &mut 0).await?;
             } else if let State::Running(running) = &mut *self.state.borrow_mut() {
@@ -173,9 +185,9 @@ impl Call {
             let write = channel.async_io(Interest::WRITABLE, |fd| Ok(rustix::io::write(fd, data)?));
             let count = tokio::select! {
                 biased;
-                _ = self.ended() => return Err(has_ended()),
+                _ = self.ended() => return Err(call_ended_failure()),
                 count = write => count.map_err(|error| {
-                    self.stdin_broke.set(true);
+                    self.stdin_write_failed.set(true);
                     failure(FailureCode::StdinClosed, format!("the call closed its stdin: {}", describe(&error)))
                 })?,
             };
@@ -186,6 +198,6 @@ impl Call {
     }
 }
 
-fn has_ended() -> Failure {
+fn call_ended_failure() -> Failure {
     failure(FailureCode::CallEnded, "the call has ended")
 }

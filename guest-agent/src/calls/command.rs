@@ -1,4 +1,5 @@
-//! Turns a request into exactly what is executed: user, directory, environment and paths to try.
+//! Turns a `Start` request into exactly what is executed: the user, the working directory, the environment,
+//! and the paths to try. `supervise` passes the result to `process::Spawner`.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr};
@@ -18,7 +19,7 @@ use crate::process::{Program, StartError, Stdio, Step};
 use crate::server::Agent;
 use crate::users::User;
 
-/// Why a call did not start.
+/// The reason why a call did not start, and a message for the caller.
 pub struct NotStarted(pub StartFailure, pub String);
 
 impl From<io::Error> for NotStarted {
@@ -31,6 +32,7 @@ impl From<io::Error> for NotStarted {
     }
 }
 
+/// A call's command, with its user, its session and all defaults resolved.
 pub struct Command {
     argv: Vec<String>,
     env: Environment,
@@ -41,9 +43,10 @@ pub struct Command {
 }
 
 impl Command {
+    /// Looks up the user, and combines the request with the state of its session or the Run's defaults.
     pub fn resolve(agent: &Agent, start: &Start) -> Result<Self, NotStarted> {
         let identity = start.identity.clone().unwrap_or_default();
-        let user = agent.user(&identity.user).map_err(|failure| match failure.code() {
+        let user = agent.resolve_user(&identity.user).map_err(|failure| match failure.code() {
             FailureCode::RootForbidden => NotStarted(StartFailure::RootForbidden, failure.message),
             _ => NotStarted(StartFailure::UnknownUser, failure.message),
         })?;
@@ -86,6 +89,8 @@ impl Command {
         Ok(Self { argv, env, user, workdir, session, recorder })
     }
 
+    /// Builds the arguments for `execve`. A program name without a slash is searched for in the call's
+    /// `PATH`.
     pub fn program<'a>(&'a self, stdio: Stdio<'a>) -> io::Result<Program<'a>> {
         let name = self.argv.first().map_or(&[][..], String::as_bytes);
         let candidates = if name.contains(&b'/') {
@@ -108,27 +113,29 @@ impl Command {
         })
     }
 
-    /// Hands the shell's final state on to the session's next call.
+    /// Saves the shell's final state for the session's next call.
     pub fn save_session(self, agent: &Agent) {
         if let (Some(key), Some(recorder)) = (self.session, self.recorder) {
             agent.calls.sessions.save(key, recorder.finish());
         }
     }
 
-    pub fn explain(self, agent: &Agent, start: &Start, StartError { step, error }: StartError) -> NotStarted {
-        let about = |subject: &dyn std::fmt::Debug| format!("{subject:?}: {}", describe(&error));
+    /// Converts the child's failure to start into the reason that is reported to the caller.
+    pub fn explain_start_error(self, agent: &Agent, start: &Start, StartError { step, error }: StartError) -> NotStarted {
+        let describe_with = |subject: &dyn std::fmt::Debug| format!("{subject:?}: {}", describe(&error));
         let program = self.argv.first().map_or("", String::as_str);
         match (step, error.raw_os_error()) {
             (Step::ChangeDirectory, _) => {
-                // A session whose directory is gone fails once, and does not run elsewhere unannounced.
+                // If the session's directory is gone, this call fails, so that it does not silently run
+                // elsewhere. The session forgets the directory, so that the next call can start.
                 if let Some(key) = self.session.filter(|_| start.workdir.is_empty()) {
                     agent.calls.sessions.forget_directory(key);
                 }
-                NotStarted(StartFailure::BadWorkdir, about(&self.workdir))
+                NotStarted(StartFailure::BadWorkdir, describe_with(&self.workdir))
             }
-            (Step::Execute, Some(libc::ENOENT)) => NotStarted(StartFailure::NotFound, about(&program)),
+            (Step::Execute, Some(libc::ENOENT)) => NotStarted(StartFailure::NotFound, describe_with(&program)),
             (Step::Execute, Some(libc::EACCES | libc::ENOEXEC | libc::ETXTBSY | libc::ELOOP)) => {
-                NotStarted(StartFailure::NotExecutable, about(&program))
+                NotStarted(StartFailure::NotExecutable, describe_with(&program))
             }
             _ => error.into(),
         }

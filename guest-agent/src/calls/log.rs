@@ -1,7 +1,8 @@
-//! What is kept of one output stream: its head and its tail.
+//! Stores one output stream of a call, for `output`. If the stream exceeds its limit, only its head and its
+//! tail are kept.
 //!
-//! The bytes lie at their own offsets in a sparse memory file, out of which the middle is punched. On the
-//! heap they would make every fork of the agent slower.
+//! Each byte is stored at its stream offset in a sparse memfd, and the middle is dropped by punching a hole.
+//! Keeping the bytes on the heap would make every fork of the agent slower.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -12,11 +13,11 @@ use std::rc::Rc;
 use bytes::Bytes;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
-/// The head and the tail that a stream may keep even when the Run's budget is spent.
+/// The size of the head, and of the tail, that a stream may keep even when the Run's budget is exceeded.
 const GUARANTEED_BYTES: u64 = 32 << 10;
 const PAGE_BYTES: u64 = 4096;
 
-/// How much all the logs of a Run may keep together.
+/// The limit on how many bytes all the logs of a Run may keep together.
 pub struct Budget {
     limit: u64,
     used: Cell<u64>,
@@ -27,14 +28,15 @@ impl Budget {
         Self { limit, used: Cell::new(0) }
     }
 
-    pub fn is_spent(&self) -> bool {
+    pub fn is_exceeded(&self) -> bool {
         self.used.get() > self.limit
     }
 }
 
-/// Holds the bytes before `head_limit` and those from `tail_start` on.
+/// One output stream. It holds the bytes before `head_limit` and the bytes from `tail_start` onward.
 pub struct Log {
     file: Option<File>,
+    /// The number of bytes that were ever appended.
     total: u64,
     head_limit: u64,
     tail_limit: u64,
@@ -62,26 +64,28 @@ impl Log {
         self.total
     }
 
-    /// Whether a reader that comes later will miss something.
+    /// Returns whether the stream exceeds its limit, so that a reader that attaches later will miss part of
+    /// it.
     pub fn is_truncated(&self) -> bool {
         self.total > self.head_limit + self.tail_limit
     }
 
+    /// Returns whether the log holds no more than the guaranteed head and tail.
     pub fn is_small(&self) -> bool {
         self.charged <= 2 * GUARANTEED_BYTES
     }
 
     pub fn append(&mut self, data: &[u8]) {
-        if self.budget.is_spent() {
+        if self.budget.is_exceeded() {
             self.stop_growing();
         }
         let stored = self.store(data);
         self.total += data.len() as u64;
         if stored.is_err() {
-            // Offsets stay true, and the loss shows as truncation.
+            // The offsets stay correct, and the lost bytes are reported as truncation.
             self.evict();
         }
-        self.settle_budget();
+        self.update_budget();
     }
 
     fn store(&mut self, data: &[u8]) -> io::Result<()> {
@@ -92,6 +96,7 @@ impl Log {
         file.write_all_at(data, self.total)
     }
 
+    /// Lowers the limits of the head and the tail to their current sizes, but not below [`GUARANTEED_BYTES`].
     fn stop_growing(&mut self) {
         if self.total < self.head_limit {
             self.head_limit = self.head_limit.min(self.total.max(GUARANTEED_BYTES));
@@ -101,13 +106,13 @@ impl Log {
             self.tail_limit.min(self.total.saturating_sub(self.tail_start).max(GUARANTEED_BYTES));
     }
 
-    /// Drops what lies between head and tail, but nothing from `needed_from` on.
+    /// Drops the bytes between the head and the tail, except those at or after the offset `needed_from`.
     pub fn trim(&mut self, needed_from: u64) {
         let tail_start = self.total.saturating_sub(self.tail_limit).min(needed_from);
         if tail_start <= self.tail_start {
             return;
         }
-        // Only whole pages are freed, so start at the page that the last trim left half used.
+        // The kernel frees only whole pages, so start at the page that the previous trim left partly used.
         let from = (self.tail_start / PAGE_BYTES * PAGE_BYTES).max(self.head_limit);
         if let Some(file) = &self.file {
             let _ = fallocate(
@@ -118,16 +123,16 @@ impl Log {
             );
         }
         self.tail_start = tail_start;
-        self.settle_budget();
+        self.update_budget();
     }
 
-    /// Drops everything.
+    /// Drops all stored bytes.
     pub fn evict(&mut self) {
         (self.file, self.head_limit, self.tail_limit, self.tail_start) = (None, 0, 0, self.total);
-        self.settle_budget();
+        self.update_budget();
     }
 
-    /// Returns the first kept bytes in `from..to`, at most `max_bytes` of them, with their offset.
+    /// Returns the first stored bytes in `from..to`, at most `max_bytes` of them, together with their offset.
     pub fn read(&self, from: u64, to: u64, max_bytes: usize) -> Option<(u64, Bytes)> {
         let has_gap = self.tail_start > self.head_limit;
         let (start, end) = match from < self.head_limit {
@@ -141,7 +146,8 @@ impl Log {
         Some((start, data.into()))
     }
 
-    fn settle_budget(&mut self) {
+    /// Updates the shared budget with the number of bytes that this log now holds.
+    fn update_budget(&mut self) {
         let kept = self.total - (self.tail_start - self.head_limit);
         self.budget.used.update(|used| used - self.charged + kept);
         self.charged = kept;
@@ -177,7 +183,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn head_and_tail_are_kept_however_the_stream_is_cut(
+        fn head_and_tail_are_kept_however_the_stream_is_split(
             limit in 0..20_000usize,
             chunks in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..5000), 0..10),
         ) {

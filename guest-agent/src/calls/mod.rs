@@ -1,4 +1,13 @@
-//! The calls of a Run, running and ended.
+//! The calls of a Run. A call is one command, with its process tree, its output and its result.
+//!
+//! This file holds the table of running and recently ended calls, and [`start`], which the server calls for a
+//! `Start` request. The other files divide the work as follows:
+//!
+//! - [`supervise`] is the task that runs one call, and [`command`] works out what to execute.
+//! - [`call`] holds a call's state, and handles stdin, signals and cancellation.
+//! - [`log`] stores one output stream, [`output`] tracks the readers of both streams, and [`readers`] sends
+//!   the output to the daemon.
+//! - [`session`] and [`recorder`] carry a shell's directory and variables from one call to the next.
 
 mod call;
 mod command;
@@ -21,21 +30,24 @@ use self::call::Call;
 use self::log::Budget;
 pub use self::readers::{attach, excerpt};
 use self::session::Sessions;
-pub use self::supervise::{cancel_all, kill_leftovers};
+pub use self::supervise::{cancel_all, kill_background_processes};
 use crate::failure::failure;
 use crate::server::Agent;
 
 const MAX_RUNNING: usize = 1024;
-/// How many of the latest keep a small output whatever the budget, because the daemon has yet to fetch it.
-const JUST_ENDED: usize = 64;
+/// This many of the most recently ended calls keep their output, if it is small, even when the budget is
+/// exceeded. The daemon may not have fetched that output yet.
+const RECENTLY_ENDED: usize = 64;
 
+/// The table of a Run's running and recently ended calls.
 pub struct Calls {
     by_id: RefCell<HashMap<String, Rc<Call>>>,
-    /// Oldest first.
+    /// The ended calls that are still remembered, oldest first.
     ended: RefCell<VecDeque<Rc<Call>>>,
-    /// The daemon has been told that these never started, so they never may.
-    barred: RefCell<HashSet<String>>,
-    grace_is_over: Notify,
+    /// The ids of calls that the agent has reported to the daemon as never started. They must never start.
+    rejected_ids: RefCell<HashSet<String>>,
+    /// Notified by [`cancel_all`] to cut every grace period short.
+    end_grace_periods: Notify,
     budget: Rc<Budget>,
     sessions: Sessions,
 }
@@ -45,8 +57,8 @@ impl Calls {
         Self {
             by_id: RefCell::default(),
             ended: RefCell::default(),
-            barred: RefCell::default(),
-            grace_is_over: Notify::new(),
+            rejected_ids: RefCell::default(),
+            end_grace_periods: Notify::new(),
             budget: Rc::new(Budget::new(output_budget_bytes)),
             sessions: Sessions::default(),
         }
@@ -57,12 +69,15 @@ impl Calls {
         call.ok_or_else(|| failure(FailureCode::NoSuchCall, "the agent has no record of that call"))
     }
 
-    pub fn inquire(&self, id: String) -> Result<(), Failure> {
-        self.get(&id).map(drop).inspect_err(|_| _ = self.barred.borrow_mut().insert(id))
+    /// Succeeds if the call is known. Otherwise it records the id, so that a `Start` that is still in transit
+    /// is refused.
+    pub fn confirm_call(&self, id: String) -> Result<(), Failure> {
+        self.get(&id).map(drop).inspect_err(|_| _ = self.rejected_ids.borrow_mut().insert(id))
     }
 
-    /// In a copy of a Run, nobody comes back for the output of the calls that it has inherited.
-    pub fn expect_no_readers(&self) {
+    /// Stops holding output for readers that are not connected. In a Run that was restored from a snapshot,
+    /// no client will return for the output of the inherited calls.
+    pub fn remove_absent_readers(&self) {
         self.by_id.borrow().values().for_each(|call| call.output.remove_absent_readers());
     }
 
@@ -70,6 +85,7 @@ impl Calls {
         self.by_id.borrow().len() - self.ended.borrow().len()
     }
 
+    /// Records a call's result, and forgets the oldest ended call if there are too many.
     fn finish(&self, call: Rc<Call>, ended: Ended) {
         call.finish(ended);
         let mut ended = self.ended.borrow_mut();
@@ -81,23 +97,26 @@ impl Calls {
         }
     }
 
-    /// While output is over its budget, drops that of the oldest ended calls that nobody is reading.
-    fn make_room(&self) {
+    /// Drops the output of ended calls that have no reader, oldest first, until the Run's output is within
+    /// its budget.
+    fn evict_output_over_budget(&self) {
         let ended = self.ended.borrow();
-        for (index, call) in ended.iter().enumerate().take_while(|_| self.budget.is_spent()) {
-            if index + JUST_ENDED < ended.len() || !call.output.is_small() {
+        for (index, call) in ended.iter().enumerate().take_while(|_| self.budget.is_exceeded()) {
+            if index + RECENTLY_ENDED < ended.len() || !call.output.is_small() {
                 call.output.evict_unless_read();
             }
         }
     }
 }
 
+/// Registers a call, and spawns the task that runs it. If a call with this id exists already, it is returned
+/// instead, so a repeated `Start` does not run the command twice.
 pub fn start(agent: &Rc<Agent>, start: Start) -> Result<Rc<Call>, Failure> {
     let calls = &agent.calls;
     if let Ok(known) = calls.get(&start.call_id) {
         return Ok(known);
-    } else if calls.barred.borrow().contains(&start.call_id) {
-        return Err(failure(FailureCode::NoSuchCall, "the daemon has given that call up"));
+    } else if calls.rejected_ids.borrow().contains(&start.call_id) {
+        return Err(failure(FailureCode::NoSuchCall, "that call was already reported as never started"));
     }
     if calls.running() >= MAX_RUNNING {
         return Err(failure(FailureCode::Busy, format!("{MAX_RUNNING} calls are running in it already")));
@@ -108,7 +127,8 @@ pub fn start(agent: &Rc<Agent>, start: Start) -> Result<Rc<Call>, Failure> {
         readers::hold(&call, call.output.add_reader([0, 0]));
     }
     if !start.stdin.is_empty() {
-        // Tasks first run in the order of their spawning, so these bytes take their turn before any later write.
+        // Tasks are first polled in the order in which they were spawned, so this write takes the stdin lock
+        // before any later write.
         let (call, data, close) =
             (call.clone(), start.stdin.clone(), !start.open_stdin && start.terminal.is_none());
         tokio::task::spawn_local(async move { call.write_stdin(&data, Some(0), close).await });

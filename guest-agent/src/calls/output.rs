@@ -1,4 +1,8 @@
-//! A call's two output streams, and how far each of their readers has got.
+//! A call's stdout and stderr, and the position of each reader in them.
+//!
+//! `supervise` appends to the streams, and `readers` sends them to the daemon. The slowest reader determines
+//! both when the call has to wait and which bytes may be dropped. Arrays of two are indexed by [`STDOUT`] and
+//! [`STDERR`].
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -15,17 +19,18 @@ pub const STDERR: usize = 1;
 
 /// How far a stream may get ahead of its slowest reader before the call has to wait.
 const WINDOW_BYTES: u64 = 64 << 10;
-/// How much that was sent may not have reached the client yet, and would be wanted again after a break.
+/// How much output is kept behind the slowest reader. Output that has been sent may not have reached the
+/// client yet, and the client would request it again after a disconnect.
 const IN_FLIGHT_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReaderId(u64);
 
 struct Reader {
-    /// Empty unless a client may come back under it.
+    /// The name under which the client may reconnect, or empty if it will not.
     name: String,
     offsets: [u64; 2],
-    /// Nobody is connected. The place is kept for someone who is expected.
+    /// Set while no client is connected. The position is kept for a client that is expected.
     absent: bool,
 }
 
@@ -43,6 +48,7 @@ impl Output {
         Self { logs, readers: RefCell::default(), next_reader: Cell::new(0), budget: budget.clone(), changed }
     }
 
+    /// Returns how many bytes have been written to each stream, including those that were dropped.
     pub fn totals(&self) -> [u64; 2] {
         self.logs.borrow().each_ref().map(Log::total)
     }
@@ -55,6 +61,8 @@ impl Output {
         self.logs.borrow().iter().all(Log::is_small)
     }
 
+    /// Returns whether more of a stream may be read from the process without getting too far ahead of a
+    /// reader.
     pub fn has_room(&self, stream: usize) -> bool {
         self.totals()[stream].saturating_sub(self.slowest_reader(stream)) < WINDOW_BYTES
     }
@@ -64,6 +72,7 @@ impl Output {
         self.trim_and_notify();
     }
 
+    /// Drops all stored output, unless there is a reader.
     pub fn evict_unless_read(&self) {
         if self.readers.borrow().is_empty() {
             self.logs.borrow_mut().iter_mut().for_each(Log::evict);
@@ -85,13 +94,15 @@ impl Output {
         self.readers.borrow_mut().entry(id).and_modify(|reader| reader.absent = true);
     }
 
-    /// Has `id` relieve the reader of that name, or else one that is absent, whose client may have crashed.
-    pub fn take_place(&self, id: ReaderId, name: &str) {
+    /// Names the reader `id`, and removes the reader that it replaces. That is the reader with the same name,
+    /// if there is one. Otherwise it is an absent reader, preferably an unnamed one, whose client may have
+    /// crashed.
+    pub fn replace_reader(&self, id: ReaderId, name: &str) {
         let mut readers = self.readers.borrow_mut();
-        let namesake = readers.iter().find(|(_, reader)| !name.is_empty() && reader.name == name);
+        let same_name = readers.iter().find(|(_, reader)| !name.is_empty() && reader.name == name);
         let absent = readers.iter().filter(|(_, reader)| reader.absent);
-        if let Some((&relieved, _)) = namesake.or(absent.min_by_key(|(_, reader)| !reader.name.is_empty())) {
-            readers.remove(&relieved);
+        if let Some((&replaced, _)) = same_name.or(absent.min_by_key(|(_, reader)| !reader.name.is_empty())) {
+            readers.remove(&replaced);
         }
         readers.entry(id).and_modify(|reader| reader.name = name.into());
         drop(readers);
@@ -103,7 +114,7 @@ impl Output {
         self.trim_and_notify();
     }
 
-    /// Moves a reader on to `offset`, if it is not there yet.
+    /// Advances a reader to `offset`, unless it is already past it.
     pub fn skip_to(&self, id: ReaderId, stream: usize, offset: u64) {
         if let Some(reader) = self.readers.borrow_mut().get_mut(&id) {
             reader.offsets[stream] = reader.offsets[stream].max(offset);
@@ -111,7 +122,7 @@ impl Output {
         self.trim_and_notify();
     }
 
-    /// Takes a reader's next chunk from before `end`.
+    /// Returns a reader's next chunk before the offset `end`, and advances the reader past it.
     pub fn next_chunk(&self, id: ReaderId, stream: usize, end: u64) -> Option<OutputChunk> {
         let from = self.readers.borrow().get(&id)?.offsets[stream];
         let (offset, data) = self.logs.borrow()[stream].read(from, end, CHUNK_BYTES)?;
@@ -120,7 +131,7 @@ impl Output {
         Some(OutputChunk { stream: stream.into(), offset: offset as i64, data })
     }
 
-    /// Lets a reader that has caught up pass over a gap at the very end of a stream.
+    /// Advances a reader that has read everything stored past any dropped bytes at the very end of a stream.
     pub fn skip_missing(&self, id: ReaderId, stream: usize) {
         let total = self.totals()[stream];
         if self.readers.borrow().get(&id).is_some_and(|reader| reader.offsets[stream] < total) {
@@ -128,13 +139,14 @@ impl Output {
         }
     }
 
+    /// Returns the lowest offset of any reader, or `u64::MAX` if there is no reader.
     fn slowest_reader(&self, stream: usize) -> u64 {
         self.readers.borrow().values().map(|reader| reader.offsets[stream]).min().unwrap_or(u64::MAX)
     }
 
     fn trim_and_notify(&self) {
         for (stream, log) in self.logs.borrow_mut().iter_mut().enumerate() {
-            let margin = if self.budget.is_spent() { 0 } else { IN_FLIGHT_BYTES };
+            let margin = if self.budget.is_exceeded() { 0 } else { IN_FLIGHT_BYTES };
             log.trim(self.slowest_reader(stream).saturating_sub(margin));
         }
         self.changed.notify_waiters();

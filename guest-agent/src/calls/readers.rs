@@ -1,4 +1,5 @@
-//! Sends a call's output to the daemon.
+//! Sends a call's output to the daemon. The server calls [`attach`] and [`excerpt`] for the operations of the
+//! same names, and both read from the call's `Output`.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,27 +12,30 @@ use tokio::net::UnixStream;
 
 use super::call::Call;
 use super::output::{ReaderId, STDERR, STDOUT};
-use crate::server::{Stop, receive, send};
+use crate::server::{OperationError, receive, send};
 
-/// How long output waits for a reader that is expected: time enough to restart the daemon.
-const HOLD: Duration = Duration::from_secs(60);
+/// How long output is held for a reader that is expected to connect. It is long enough to restart the daemon.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Keeps a reader's place, and with it the backpressure, until someone attaches or the time is up.
+/// Keeps the position of a reader that is not connected, so that its output is not dropped and backpressure
+/// still applies. The hold ends when another reader replaces it, or after [`HOLD_TIMEOUT`].
 pub fn hold(call: &Rc<Call>, reader: ReaderId) {
     call.output.mark_absent(reader);
     let call = Rc::downgrade(call);
     tokio::task::spawn_local(async move {
-        tokio::time::sleep(HOLD).await;
+        tokio::time::sleep(HOLD_TIMEOUT).await;
         if let Some(call) = call.upgrade() {
             call.output.remove_reader(reader);
         }
     });
 }
 
-pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream) -> Result<(), Stop> {
+/// Sends the call's output from the requested offsets: until the call ends if `follow` is set, and otherwise
+/// only what exists now.
+pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream) -> Result<(), OperationError> {
     let reader = call.output.add_reader([attach.stdout_offset, attach.stderr_offset]);
     if attach.follow {
-        call.output.take_place(reader, &attach.reader);
+        call.output.replace_reader(reader, &attach.reader);
     }
     let (mut from_daemon, mut to_daemon) = connection.split();
     let sending = async {
@@ -39,24 +43,26 @@ pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream
             true => follow(&call, reader, &mut to_daemon).await,
             false => send_up_to(&call, reader, call.output.totals(), &mut to_daemon).await,
         };
-        // After a failed write, what the daemon said last tells whether it meant to leave.
+        // After a failed write, let the other branch of the `select!` finish. The daemon's last message shows
+        // whether it detached on purpose.
         if sent.is_err() {
             std::future::pending::<()>().await;
         }
     };
-    let last_word = tokio::select! {
+    let last_message = tokio::select! {
         () = sending => None,
-        last_word = receive(&mut from_daemon) => Some(last_word),
+        last_message = receive(&mut from_daemon) => Some(last_message),
     };
-    match last_word {
+    match last_message {
         None | Some(Ok(Operation::Detach(_))) => call.output.remove_reader(reader),
-        // The daemon died, or a named reader has lost its connection. The client may well be back.
+        // The daemon died, or a named reader lost its connection. The client is likely to reconnect.
         Some(_) => hold(&call, reader),
     }
-    last_word.map_or(Ok(()), |_| Err(Stop::Disconnected))
+    last_message.map_or(Ok(()), |_| Err(OperationError::Disconnected))
 }
 
-async fn follow(call: &Call, reader: ReaderId, to: &mut (impl AsyncWrite + Unpin)) -> Result<(), Stop> {
+/// Sends output as it arrives, until the call has ended and everything has been sent.
+async fn follow(call: &Call, reader: ReaderId, to: &mut (impl AsyncWrite + Unpin)) -> Result<(), OperationError> {
     let next_chunk = |stream| {
         let chunk = call.output.next_chunk(reader, stream, u64::MAX);
         if chunk.is_none() {
@@ -66,7 +72,7 @@ async fn follow(call: &Call, reader: ReaderId, to: &mut (impl AsyncWrite + Unpin
     };
     loop {
         let chunks = call
-            .until(|| {
+            .wait_until(|| {
                 let chunks: Vec<_> = [STDOUT, STDERR].into_iter().filter_map(next_chunk).collect();
                 (!chunks.is_empty() || call.has_ended()).then_some(chunks)
             })
@@ -81,7 +87,7 @@ async fn follow(call: &Call, reader: ReaderId, to: &mut (impl AsyncWrite + Unpin
 }
 
 /// Sends at most `limit` bytes of each stream: half from its start, and half from its end.
-pub async fn excerpt(call: Rc<Call>, limit: u64, connection: &mut UnixStream) -> Result<(), Stop> {
+pub async fn excerpt(call: Rc<Call>, limit: u64, connection: &mut UnixStream) -> Result<(), OperationError> {
     let totals = call.output.totals();
     let reader = call.output.add_reader([0, 0]);
     let sent = async {
@@ -96,12 +102,13 @@ pub async fn excerpt(call: Rc<Call>, limit: u64, connection: &mut UnixStream) ->
     sent
 }
 
+/// Sends the stored output from the reader's position up to the offsets in `ends`.
 async fn send_up_to(
     call: &Call,
     reader: ReaderId,
     ends: [u64; 2],
     to: &mut (impl AsyncWrite + Unpin),
-) -> Result<(), Stop> {
+) -> Result<(), OperationError> {
     for stream in [STDOUT, STDERR] {
         while let Some(chunk) = call.output.next_chunk(reader, stream, ends[stream]) {
             send(to, Kind::Output(chunk)).await?;

@@ -1,8 +1,9 @@
-//! Rewrites a session's `sh -c` script so that the shell reports its directory and exported variables as it ends.
+//! Rewrites a session's `sh -c` script so that the shell reports its working directory and exported variables
+//! as it exits. `command` installs the recorder, and saves the report in the session.
 //!
-//! An `EXIT` trap writes the report to a memory file. A script can replace that trap, or replace the shell with
-//! `exec`, so a script with either word in it also reports at each `exit`, at each `exec` and after its last line.
-//! The last report counts.
+//! An `EXIT` trap writes the report to a memfd. A script can replace that trap with `trap`, or replace the
+//! shell with `exec`. So a script that contains either word also reports at each `exit`, at each `exec`, and
+//! after its last line. Each report overwrites the previous one.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,29 +14,33 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use super::session::State;
 
 const MAX_REPORT_BYTES: u64 = 128 << 10;
-/// Far from the numbers that scripts pick for themselves.
+/// The lowest descriptor number for the report file. It is far from the numbers that scripts choose for
+/// themselves.
 const FIRST_REPORT_FD: i32 = 731;
 
 const SHELLS: [&str; 6] = ["ash", "bash", "dash", "ksh", "sh", "zsh"];
-/// Commands that exist only inside a shell and are there to change its state.
+/// The commands that exist only inside a shell and whose purpose is to change its state.
 const BUILTINS: [&str; 4] = [".", "cd", "export", "unset"];
 
+/// What a script reported about its final state.
 #[derive(Debug, PartialEq)]
 pub enum Report {
-    /// The shell gave up before the script's first command, as it does on a syntax error.
+    /// The shell exited before the script's first command, as it does on a syntax error.
     NothingRan,
     /// The script ran, and its final state is not known.
     Missing,
-    Whole(State),
+    Complete(State),
 }
 
+/// The memfd to which one call's shell writes its report.
 pub struct Recorder {
     file: File,
     may_set_trap: bool,
 }
 
 impl Recorder {
-    /// Rewrites `argv` so that it reports its state, if it is a shell script or a builtin.
+    /// Rewrites `argv` so that it reports its state, if it is a `sh -c` script or one of the [`BUILTINS`].
+    /// Returns `None` for any other command.
     pub fn install(argv: &mut Vec<String>) -> io::Result<Option<Self>> {
         if argv.first().is_some_and(|program| BUILTINS.contains(&program.as_str())) {
             argv.splice(..0, ["/bin/sh", "-c", "\"$@\"", "sh"].map(String::from));
@@ -45,9 +50,10 @@ impl Recorder {
             rustix::io::fcntl_dupfd_cloexec(memfd_create("session", MemfdFlags::CLOEXEC)?, FIRST_REPORT_FD)?;
         let script = &mut argv[index];
         let may_set_trap = has_word(script, "trap");
-        // By path, because dash takes only one digit after `>&`.
+        // The script refers to the file by path, because dash accepts only one digit after `>&`.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        // All of this goes on the script's first line, so that the line numbers in its errors stay true.
+        // All of this goes on the script's first line, so that the line numbers in the shell's error messages
+        // stay correct.
         let start = format!("{{ echo >|{path} || :; trap '{}' EXIT; }} 2>/dev/null", report("exit", &path));
         *script = match may_set_trap || has_word(script, "exec") {
             true => format!("{start}; {}", with_more_reports(script, &path)),
@@ -56,13 +62,15 @@ impl Recorder {
         Ok(Some(Self { file: file.into(), may_set_trap }))
     }
 
+    /// Reads the report, after the shell has exited.
     pub fn finish(self) -> Report {
         let mut text = Vec::new();
         match self.file.take(MAX_REPORT_BYTES).read_to_end(&mut text) {
             Ok(0) => Report::NothingRan,
-            // After `exec >log` a script goes on, and with its own trap in place it can then end without a report.
+            // The last report was made at an `exec`, and may be stale. A script continues after `exec >log`,
+            // and if it has replaced the trap, it can then exit without another report.
             Ok(_) if text.starts_with(b"exec\0") && self.may_set_trap => Report::Missing,
-            _ => parse(&text).map_or(Report::Missing, Report::Whole),
+            _ => parse(&text).map_or(Report::Missing, Report::Complete),
         }
     }
 }
@@ -73,21 +81,23 @@ impl AsFd for Recorder {
     }
 }
 
-/// The command that writes a report: its occasion, the directory and each variable, all ending in NUL. One more NUL
-/// shows that it is whole.
-fn report(occasion: &str, path: &str) -> String {
-    let fields = format!(r#"printf "%s\0" {occasion} "$PWD" && command -p env -0 && printf "\0""#);
+/// Returns the shell command that writes a report. A report consists of its trigger (`exit` or `exec`), the
+/// directory and each variable, each followed by a NUL. One more NUL marks the report as complete.
+fn report(trigger: &str, path: &str) -> String {
+    let fields = format!(r#"printf "%s\0" {trigger} "$PWD" && command -p env -0 && printf "\0""#);
     format!("{{ set +x; {fields}; }} 2>/dev/null >|{path} || :")
 }
 
-/// Runs `script` through `eval`, because an alias holds only for what the shell has yet to parse.
+/// Wraps `script` so that it also reports at each `exit`, at each `exec`, and at its end. The first two are
+/// done with aliases. The script runs through `eval`, because an alias applies only to text that the shell
+/// has not parsed yet.
 fn with_more_reports(script: &str, path: &str) -> String {
-    // This expands to nothing and keeps `$?`. It reports only for the script's own shell, which is its parent, and
-    // so not for a subshell. The fourth field of `stat` is the parent's pid.
-    let expansion = |occasion| {
+    // This command substitution expands to nothing and preserves `$?`. It writes a report only if its parent
+    // is the script's own shell and not a subshell. The fourth field of /proc/self/stat is the parent's pid.
+    let expansion = |trigger| {
         format!(
             r#"$({{ set -- $?; \exec 3</proc/self/stat; (IFS=" " read -r _ _ _ parent _ <&3; [ "$parent" = $$ ]) && {}; }} 2>/dev/null; \exit "$1")"#,
-            report(occasion, path)
+            report(trigger, path)
         )
     };
     let (on_exit, on_exec) = (expansion("exit"), expansion("exec"));
@@ -103,7 +113,7 @@ fn has_word(script: &str, word: &str) -> bool {
         .any(|found| found == word)
 }
 
-/// Where the script is in `sh [OPTIONS] -c SCRIPT ...`.
+/// Returns the index of SCRIPT if `argv` has the form `sh [OPTIONS] -c SCRIPT ...`.
 fn script_index(argv: &[String]) -> Option<usize> {
     argv.first()?.rsplit('/').next().filter(|name| SHELLS.contains(name))?;
     let (mut index, mut has_script) = (1, false);
@@ -119,12 +129,13 @@ fn script_index(argv: &[String]) -> Option<usize> {
     (has_script && index < argv.len()).then_some(index)
 }
 
+/// Parses a report. Returns `None` if it is incomplete or malformed.
 fn parse(report: &[u8]) -> Option<State> {
     let mut fields = report.strip_suffix(b"\0\0")?.split(|byte| *byte == 0).skip(1);
     let directory = fields.next().filter(|directory| directory.starts_with(b"/"))?.to_vec();
     let variables = fields.filter_map(|field| {
         let (name, value) = field.split_at(field.iter().position(|byte| *byte == b'=')?);
-        // These two describe the shell that has just exited.
+        // These two variables describe the shell that has just exited, so they are not carried over.
         (name != b"_" && name != b"SHLVL").then(|| (name.to_vec(), value[1..].to_vec()))
     });
     Some(State { directory: Some(directory), env: Some(variables.collect()), is_outdated: false })

@@ -1,7 +1,9 @@
-//! Shell sessions: the directory and exported variables that one call leaves to the next.
+//! Stores shell sessions: the working directory and the exported variables that one call passes on to the
+//! next call with the same session name.
 //!
-//! No shell stays alive between calls, so each keeps its own cgroup, timeout and ending. Instead, the
-//! recorder has a `sh -c` script report its state as it ends.
+//! No shell stays alive between calls, so each call has its own cgroup, timeout and result. Instead,
+//! `recorder` makes a `sh -c` script report its state as it exits, and `command` applies that state to the
+//! next call.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -12,14 +14,17 @@ pub const MAX_SESSIONS: usize = 256;
 
 pub type Environment = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// A name and a uid: what one user exports must not steer another's calls.
+/// The session's name and the user's uid. The uid is included so that one user's exported variables cannot
+/// affect another user's calls.
 pub type SessionKey = (String, u32);
 
+/// The saved state of a session. A field is `None` if no script has reported it.
 #[derive(Clone, Default, Debug, PartialEq)]
 pub struct State {
     pub directory: Option<Vec<u8>>,
     pub env: Option<Environment>,
-    /// A later script ran and did not report its state. The session's next call is told so, and does not start.
+    /// Set if a later script ran but did not report its state. The session's next call then fails to start,
+    /// with an error that says so.
     pub is_outdated: bool,
 }
 
@@ -27,8 +32,8 @@ pub struct State {
 pub struct Sessions(RefCell<HashMap<SessionKey, State>>);
 
 impl Sessions {
-    /// Returns a session's state, or nothing if it is new and there is no room for it. A state is returned as
-    /// outdated only once.
+    /// Returns a session's state, creating the session if it is new. Returns `None` if it is new and the Run
+    /// already has [`MAX_SESSIONS`]. This clears the stored `is_outdated` flag, so that only one call fails.
     pub fn open(&self, key: &SessionKey) -> Option<State> {
         let mut sessions = self.0.borrow_mut();
         (sessions.len() < MAX_SESSIONS || sessions.contains_key(key)).then(|| {
@@ -43,7 +48,7 @@ impl Sessions {
         match report {
             Report::NothingRan => {}
             Report::Missing => state.is_outdated = true,
-            Report::Whole(reported) => *state = reported,
+            Report::Complete(reported) => *state = reported,
         }
     }
 

@@ -1,4 +1,8 @@
-//! The life of one call, from its fork to its ending.
+//! The task that supervises one call from its fork to its end. `calls::start` spawns [`run`] for each call.
+//!
+//! The task starts the process through `process::Spawner`, copies its output into the call's buffers, and
+//! waits for an exit, a timeout or a cancel. It then kills the process tree if necessary, and records the
+//! result.
 
 use std::fs::File;
 use std::io;
@@ -24,14 +28,17 @@ use crate::process::{CallCgroup, Child, Stdio};
 use crate::server::Agent;
 use crate::sys::{self, Reaped};
 
-/// How long killed processes get to disappear.
-const KILL_CONFIRMATION: Duration = Duration::from_secs(10);
-/// For an ended call's leftovers, and the most that is left once the Run itself has expired.
+/// How long killed processes may take to disappear.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The time between SIGTERM and SIGKILL for the background processes of an ended call. It is also the longest
+/// grace period that any call gets once the Run has expired or all calls are canceled.
 const SHORT_GRACE: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 64 << 10;
-/// The most that a pipe can hold. Background processes may refill it for ever, so a last drain stops here.
+/// The most that a pipe can hold. Background processes may refill a pipe forever, so the final drain stops
+/// after this many bytes.
 const MAX_PIPE_BYTES: usize = 1 << 20;
 
+/// The reason why the agent stops a call before it exits by itself.
 #[derive(Clone, Copy, PartialEq)]
 enum Interruption {
     Canceled,
@@ -43,18 +50,19 @@ enum Interruption {
 #[derive(Default)]
 struct Channels {
     stdin: Option<Channel>,
-    /// Stdout, and then stderr unless it is merged.
+    /// The channel for stdout, followed by the one for stderr unless stderr is merged into stdout.
     outputs: Vec<Channel>,
 }
 
+/// Runs a call in a cgroup of its own, and records how it ended.
 pub async fn run(agent: Rc<Agent>, call: Rc<Call>, start: Start) {
-    let began = Instant::now();
+    let start_time = Instant::now();
     let cgroups = &agent.spawner.cgroups;
-    let outcome = match cgroups.take(&call.id) {
+    let outcome = match cgroups.acquire(&call.id) {
         Ok(cgroup) => {
             agent.quotas.release(cgroup.number);
             let outcome = execute(&agent, &call, start, &cgroup).await;
-            cgroups.give_back(cgroup);
+            cgroups.release(cgroup);
             outcome
         }
         Err(error) => Err(error.into()),
@@ -66,10 +74,11 @@ pub async fn run(agent: Rc<Agent>, call: Rc<Call>, start: Start) {
         ..Ended::default()
     });
     let [stdout_bytes, stderr_bytes] = call.output.totals();
-    let (wall_micros, truncated) = (began.elapsed().as_micros() as u64, call.output.is_truncated());
+    let (wall_micros, truncated) = (start_time.elapsed().as_micros() as u64, call.output.is_truncated());
     agent.calls.finish(call, Ended { wall_micros, stdout_bytes, stderr_bytes, truncated, ..ended });
 }
 
+/// Starts the call's process, and waits until it has exited or been killed.
 async fn execute(
     agent: &Rc<Agent>,
     call: &Rc<Call>,
@@ -84,17 +93,18 @@ async fn execute(
     let (mut child, mut channels) = spawn(agent, &command, &start, cgroup)?;
     let grace = Duration::from_millis(start.kill_grace_millis);
 
-    // The clock runs while the child is starting too, because other processes in the Run can stall it there.
+    // The timeout also runs while the child is starting, because other processes in the Run can stall it
+    // there.
     let mut interrupted = pin!(interruption(agent, call, start.timeout_millis));
     let mut interruption = tokio::select! {
         biased;
-        started = child.started() => match started.and_then(|master| Ok(connect(agent, call, &child, master, &mut channels)?)) {
+        started = child.started() => match started.and_then(|master| Ok(start_io(agent, call, &child, master, &mut channels)?)) {
             Ok(()) => None,
             Err(error) => {
-                // It is exiting by itself, unless the fault was ours.
+                // The child is already exiting, unless the error occurred in the agent.
                 let _ = sys::kill(child.pid, libc::SIGKILL);
                 let _ = child.exit.await;
-                return Err(command.explain(agent, &start, error));
+                return Err(command.explain_start_error(agent, &start, error));
             }
         },
         interruption = &mut interrupted => Some(interruption),
@@ -113,7 +123,8 @@ async fn execute(
         kill_tree(agent, cgroup, grace).await;
     }
     if interruption.is_some() {
-        // A tracer in another call can keep the zombie from us. It is dead all the same.
+        // The wait is bounded, because a tracer in another call can keep the agent from reaping the process.
+        // The process is dead in any case.
         exit = timeout(Duration::from_secs(1), child.exit).await.ok().and_then(Result::ok);
     }
     for (stream, channel) in channels.outputs.iter().enumerate() {
@@ -132,6 +143,7 @@ async fn execute(
     })
 }
 
+/// Determines how a call ended. An interruption takes precedence over the exit status.
 fn classify(interruption: Option<Interruption>, exit: Option<Reaped>, saw_oom_kill: bool) -> Ended {
     let status = exit.as_ref().map(|exit| ExitStatus::from_raw(exit.status));
     let ending = match (interruption, status) {
@@ -151,6 +163,7 @@ fn classify(interruption: Option<Interruption>, exit: Option<Reaped>, saw_oom_ki
     }
 }
 
+/// Completes when the call is canceled, its timeout passes, or the Run expires.
 async fn interruption(agent: &Agent, call: &Call, timeout_millis: Option<u64>) -> Interruption {
     tokio::select! {
         biased;
@@ -160,57 +173,64 @@ async fn interruption(agent: &Agent, call: &Call, timeout_millis: Option<u64>) -
     }
 }
 
-/// Kills what an ended call has left running. Nothing else could, in a Run whose process cap that fills.
-pub async fn kill_leftovers(agent: &Agent, call_id: &str) {
+/// Kills the background processes of a call that has ended. If they fill the Run's process cap, no new call
+/// could be started to kill them.
+pub async fn kill_background_processes(agent: &Agent, call_id: &str) {
     if let Some(cgroup) = agent.spawner.cgroups.take_occupied(call_id) {
         kill_tree(agent, &cgroup, SHORT_GRACE).await;
-        agent.spawner.cgroups.give_back(cgroup);
+        agent.spawner.cgroups.release(cgroup);
     }
 }
 
-/// With only a short grace, because a caller's own could be long enough to do its work in.
+/// Cancels every running call, and kills the background processes of ended calls. All get only
+/// [`SHORT_GRACE`], because the grace period that a caller chose could be long enough for the command to
+/// finish its work.
 pub async fn cancel_all(agent: &Agent) {
     agent.calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
     sleep(SHORT_GRACE).await;
-    agent.calls.grace_is_over.notify_waiters();
-    for call_id in agent.spawner.cgroups.occupants() {
-        kill_leftovers(agent, &call_id).await;
+    agent.calls.end_grace_periods.notify_waiters();
+    for call_id in agent.spawner.cgroups.occupying_call_ids() {
+        kill_background_processes(agent, &call_id).await;
     }
 }
 
-/// Returns only once the cgroup is empty.
+/// Sends SIGTERM to every process in the cgroup, and SIGKILL after `grace`. Returns only once the cgroup is
+/// empty.
 async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
     cgroup.retire();
     if !grace.is_zero() {
         for pid in cgroup.processes() {
-            // A stopped process must be woken to act on TERM.
+            // A stopped process needs SIGCONT before it can act on SIGTERM.
             let _ = sys::kill(pid, libc::SIGTERM).and_then(|()| sys::kill(pid, libc::SIGCONT));
         }
         tokio::select! {
-            () = emptied(cgroup, || ()) => return,
+            () = wait_until_empty(cgroup, || ()) => return,
             () = sleep(grace) => {}
-            () = agent.calls.grace_is_over.notified() => {}
+            () = agent.calls.end_grace_periods.notified() => {}
             () = async { agent.expired().await; sleep(SHORT_GRACE).await } => {}
         }
     }
-    // Again and again, because before Linux 6.14 a kill can miss a child that is being forked.
-    if timeout(KILL_CONFIRMATION, emptied(cgroup, || drop(cgroup.kill()))).await.is_err() {
-        // No ending would be true. Exiting takes the whole Run down, and the daemon reports that.
-        eprintln!("the processes of a call outlived SIGKILL by {KILL_CONFIRMATION:?}");
+    // The kill is repeated on every poll, because before Linux 6.14 it can miss a child that is being forked.
+    if timeout(KILL_TIMEOUT, wait_until_empty(cgroup, || drop(cgroup.kill()))).await.is_err() {
+        // Any result for this call would wrongly imply that its processes are gone. Exiting ends the whole
+        // Run, and the daemon reports that instead.
+        eprintln!("the processes of a call outlived SIGKILL by {KILL_TIMEOUT:?}");
         std::process::exit(1);
     }
 }
 
-/// Polls, because the kernel's own notice of this comes at most every 10 ms.
-async fn emptied(cgroup: &CallCgroup, meanwhile: impl Fn()) {
+/// Waits until the cgroup is empty, and calls `on_each_poll` while it is not. It polls because the kernel
+/// sends its own notification at most every 10 ms.
+async fn wait_until_empty(cgroup: &CallCgroup, on_each_poll: impl Fn()) {
     let mut pause = Duration::from_millis(1);
     while !cgroup.is_empty() {
-        meanwhile();
+        on_each_poll();
         sleep(pause).await;
         pause = (pause * 5 / 4).min(Duration::from_millis(20));
     }
 }
 
+/// Creates the call's pipes, unless it has a terminal, and forks its process.
 fn spawn(
     agent: &Agent,
     command: &Command,
@@ -241,7 +261,7 @@ fn spawn(
 
 fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
-    // Opening /dev/stdout opens the pipe anew, which its mode must allow to the call's user.
+    // Opening /dev/stdout reopens the pipe, so the pipe's mode must allow the call's user to do that.
     rustix::fs::fchmod(&read, Mode::from_raw_mode(0o666))?;
     Ok((read, write))
 }
@@ -251,8 +271,8 @@ fn channel(fd: OwnedFd) -> io::Result<Channel> {
     Ok(Rc::new(sys::register(fd)?))
 }
 
-/// Starts the flow of a started child's input and output.
-fn connect(
+/// Starts copying the output of a child that has executed its program, and marks the call as running.
+fn start_io(
     agent: &Rc<Agent>,
     call: &Rc<Call>,
     child: &Child,
@@ -262,26 +282,26 @@ fn connect(
     let terminal = terminal.map(channel).transpose()?;
     channels.outputs.extend(terminal.clone());
     for (stream, channel) in channels.outputs.iter().enumerate() {
-        spawn_local(pump(agent.clone(), call.clone(), stream, channel.clone()));
+        spawn_local(copy_output(agent.clone(), call.clone(), stream, channel.clone()));
     }
     call.set_running(Running { process_group: child.pid, stdin: channels.stdin.take(), terminal });
     Ok(())
 }
 
-/// Runs until the last writer has gone, which may be long after the call: a background process must not die
-/// of SIGPIPE or block on a full pipe.
-async fn pump(agent: Rc<Agent>, call: Rc<Call>, stream: usize, channel: Channel) {
+/// Copies one output stream into the call's buffer until the last writer has closed it. That may be long
+/// after the call has ended, because a background process must not die of SIGPIPE or block on a full pipe.
+async fn copy_output(agent: Rc<Agent>, call: Rc<Call>, stream: usize, channel: Channel) {
     loop {
-        call.until(|| (call.has_ended() || call.output.has_room(stream)).then_some(())).await;
+        call.wait_until(|| (call.has_ended() || call.output.has_room(stream)).then_some(())).await;
         match channel.async_io(Interest::READABLE, |fd| read_once(&agent, &call, stream, fd)).await {
-            // A terminal gives EIO where a pipe gives its end.
+            // A terminal returns EIO where a pipe returns end-of-file.
             Ok(0) | Err(_) => return,
             Ok(_) => yield_now().await,
         }
     }
 }
 
-/// Takes what was written before the call ended, whether or not its readers have room.
+/// Reads the output that was written before the call ended, ignoring backpressure from slow readers.
 fn drain(agent: &Agent, call: &Call, stream: usize, channel: &Channel) {
     let mut drained = 0;
     while drained < MAX_PIPE_BYTES
@@ -291,11 +311,12 @@ fn drain(agent: &Agent, call: &Call, stream: usize, channel: &Channel) {
     }
 }
 
+/// Reads once from `fd` into the call's output. Data that arrives after the call has ended is discarded.
 fn read_once(agent: &Agent, call: &Call, stream: usize, fd: &OwnedFd) -> io::Result<usize> {
     let mut buffer = [MaybeUninit::uninit(); READ_BYTES];
     let (data, _) = rustix::io::read(fd, &mut buffer)?;
     if !data.is_empty() && !call.has_ended() {
-        agent.calls.make_room();
+        agent.calls.evict_output_over_budget();
         call.output.append(stream, data);
     }
     Ok(data.len())

@@ -1,7 +1,8 @@
-//! The Landlock domain of a Run.
+//! Applies a Run's Landlock rules, for `confine::apply`.
 //!
-//! The mount namespace already hides the host. Landlock holds where that does not: for a descriptor that
-//! leads outside, for a host socket inside a mount, and against any change to the mounts.
+//! The mount namespace already hides the host's files. Landlock covers what the namespace does not: it blocks
+//! access through a descriptor that leads outside the Run's root, connections to a host's Unix socket inside
+//! a mount, and any change to the mounts.
 
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
@@ -12,34 +13,36 @@ use landlock::{
     RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
-/// Below this, Landlock forbids every rename into another folder.
-const FLOOR: ABI = ABI::V2;
-/// The newest that this code was written for. What a kernel has between the two is used, and reported.
-const NEWEST: ABI = ABI::V9;
-/// From here on, a Unix socket whose server is outside the domain can be refused.
+/// The oldest supported ABI. Earlier versions forbid every rename into another folder.
+const MIN_ABI: ABI = ABI::V2;
+/// The newest ABI that this code was written for. The newest version that the kernel supports, up to this
+/// one, is used and reported.
+const MAX_ABI: ABI = ABI::V9;
+/// The first ABI that can refuse a connection to a Unix socket whose server is outside the Landlock domain.
 pub const SOCKET_ABI: i32 = 9;
 
 const OWN_PROGRAM: &str = "/proc/self/exe";
 
-/// Returns the ABI version in force.
+/// Restricts this process to the Run's root and `cgroup_dirs`. Returns the ABI version that is in force.
 pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result<i32> {
     let granted_nowhere = AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix;
-    let on_devices = AccessFs::from_all(NEWEST) & !granted_nowhere;
+    let on_devices = AccessFs::from_all(MAX_ABI) & !granted_nowhere;
     let on_files = on_devices & !AccessFs::IoctlDev;
 
     let mut ruleset = Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
-        .handle_access(AccessFs::from_all(FLOOR))?
+        .handle_access(AccessFs::from_all(MIN_ABI))?
         .set_compatibility(CompatLevel::BestEffort)
-        .handle_access(AccessFs::from_all(NEWEST))?
-        .scope(Scope::from_all(NEWEST))?
+        .handle_access(AccessFs::from_all(MAX_ABI))?
+        .scope(Scope::from_all(MAX_ABI))?
         .create()?
         .add_rule(PathBeneath::new(PathFd::new("/")?, on_files))?
         .add_rule(PathBeneath::new(PathFd::new("/dev")?, on_devices))?;
     for dir in cgroup_dirs {
         ruleset = ruleset.add_rule(PathBeneath::new(dir, on_files))?;
     }
-    // File helpers run the agent's own program. A memory file needs no rule, and can have none.
+    // File helpers execute the agent's own program, so it needs a rule if it is a file on disk. A memfd,
+    // which has no links, needs no rule and cannot have one.
     if std::fs::metadata(OWN_PROGRAM)?.nlink() > 0 {
         ruleset = ruleset
             .add_rule(PathBeneath::new(PathFd::new(OWN_PROGRAM)?, AccessFs::Execute | AccessFs::ReadFile))?;
@@ -47,7 +50,7 @@ pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result
     let status = ruleset.restrict_self()?;
     match status.landlock {
         LandlockStatus::Available { effective_abi, .. } if status.ruleset != RulesetStatus::NotEnforced => {
-            Ok(effective_abi.min(NEWEST) as i32)
+            Ok(effective_abi.min(MAX_ABI) as i32)
         }
         other => bail!("the kernel did not enforce it ({other:?})"),
     }

@@ -1,4 +1,8 @@
-//! Confinement. The agent applies it to itself once, and every call inherits it.
+//! The last stage of a jail's confinement: capabilities, `no_new_privs`, Landlock and seccomp.
+//!
+//! `jail::init` calls [`apply`] once the agent is in the Run's namespaces and root filesystem. The agent
+//! confines itself once, and every call inherits the result. [`landlock`](self::landlock) restricts file
+//! access, and [`seccomp`] restricts system calls.
 
 mod landlock;
 mod seccomp;
@@ -16,7 +20,8 @@ pub use self::seccomp::CallFilter;
 use crate::process::Cgroups;
 use crate::sys;
 
-/// What the agent needs in order to start and stop calls, and all that `adduser` or a package manager needs.
+/// The capabilities that the agent and root in the Run keep, within the Run's user namespace. The agent needs
+/// them to start and stop calls, and they are enough for `adduser` or a package manager.
 const CAPABILITIES: [Capability; 7] = [
     Capability::CAP_CHOWN,
     Capability::CAP_DAC_OVERRIDE,
@@ -27,24 +32,26 @@ const CAPABILITIES: [Capability; 7] = [
     Capability::CAP_SETUID,
 ];
 
-/// Whether host folders are mounted in the Run, which calls for more guards.
+/// Whether the Run has any host mounts, and whether any is writable. A writable mount needs additional
+/// seccomp rules.
 #[derive(Clone, Copy)]
 pub struct HostMounts {
     pub any: bool,
     pub writable: bool,
 }
 
-/// Undoes whatever the daemon's own parent may have set, so that a Run is the same however that was started.
+/// Resets signal handling and resource limits, and raises the OOM score, so that a Run behaves the same
+/// however the daemon was started.
 pub fn reset_inherited_state() -> Result<()> {
-    // The agent itself needs SIGPIPE ignored. Each call restores it.
+    // The agent itself needs SIGPIPE to be ignored. Each call restores the default action.
     (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE).for_each(sys::restore_signal);
     SigSet::empty().thread_set_mask()?;
 
     let limits = [
         (Resource::Nofile, 65536, Some(65536)),
         (Resource::Stack, 8 << 20, None),
-        // A host's core_pattern may pipe dumps to a program that runs outside every cap. The kernel
-        // takes a limit of exactly 1 as "no dump" for pipes as well as for files.
+        // A host's core_pattern may pipe core dumps to a program that runs outside every cap. The kernel
+        // treats a limit of exactly 1 as "no dump" for pipes as well as for files.
         (Resource::Core, 1, Some(1)),
         (Resource::Nice, 0, Some(0)),
         (Resource::Rtprio, 0, Some(0)),
@@ -53,31 +60,41 @@ pub fn reset_inherited_state() -> Result<()> {
         let set = |maximum: Option<u64>| {
             setrlimit(resource, Rlimit { current: Some(soft.min(maximum.unwrap_or(soft))), maximum })
         };
-        // Raising a hard limit takes a capability that the daemon may not have.
+        // Raising a hard limit needs a capability that the daemon may not have, so fall back to the inherited
+        // hard limit.
         let inherited = getrlimit(resource).maximum;
         set(hard.or(inherited))
             .or_else(|_| set(inherited))
             .with_context(|| format!("set the {resource:?} limit"))?;
     }
-    // When the host itself runs out of memory, Runs go first.
+    // If the host itself runs out of memory, the kernel should kill Runs first.
     fs::write("/proc/self/oom_score_adj", "1000").context("raise the OOM score")
 }
 
-/// What the agent keeps of its seccomp filters.
+/// The parts of the seccomp setup that the server needs later.
 pub struct Filters {
     pub for_calls: CallFilter,
-    /// The system calls that draw on a quota arrive here.
+    /// The listener on which system calls that count against a quota are reported, if one could be installed.
     pub quota_listener: Option<OwnedFd>,
 }
 
-/// Confines this process, and reports what the kernel says is now in force.
+/// Confines this process. The returned `Ready` describes the protections that are in force, as read back from
+/// the kernel.
 pub fn apply(cgroups: &Cgroups, mounts: HostMounts) -> Result<(Ready, Filters)> {
+    // Entering the user namespace granted every capability in it. Keep only the few that are needed.
     let mut capabilities = drop_capabilities().context("drop capabilities")?;
     capabilities.sort();
+    // Prevent the Run's processes from tracing the agent, or reaching its memory and descriptors through
+    // /proc. A change of credentials resets this flag, so it is set after the last one.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // Prevent `execve` from ever granting privileges. This must precede Landlock and seccomp, which require
+    // it of a process without CAP_SYS_ADMIN.
     rustix::thread::set_no_new_privs(true)?;
+    // Restrict file access to the Run's root and its cgroups. From here on, the mounts cannot be changed.
     let landlock_abi = landlock::restrict(cgroups.writable_dirs())
         .context("apply Landlock; it needs Linux 5.19, with `landlock` in the boot parameter lsm=")?;
+    // Restrict system calls. This comes last, because from here on the agent itself can use only those in the
+    // allowlist.
     let for_calls = seccomp::restrict(mounts.writable).context("apply seccomp")?;
     let quota_listener =
         seccomp::listen_for_quota_calls(mounts.writable).context("apply the seccomp filter for quotas")?;
@@ -103,10 +120,10 @@ pub fn apply(cgroups: &Cgroups, mounts: HostMounts) -> Result<(Ready, Filters)> 
     Ok((ready, Filters { for_calls, quota_listener }))
 }
 
-/// Returns the names of those that are left.
+/// Drops every capability that is not in [`CAPABILITIES`], and returns the names of those that remain.
 fn drop_capabilities() -> Result<Vec<String>> {
     let kept = CapsHashSet::from(CAPABILITIES);
-    // The bounding set first, because shrinking it takes a capability that is about to go.
+    // The bounding set comes first, because shrinking it needs CAP_SETPCAP, which is dropped below.
     for capability in caps::runtime::thread_all_supported().difference(&kept) {
         caps::drop(None, CapSet::Bounding, *capability)?;
     }

@@ -1,8 +1,11 @@
-//! The seccomp filters of a Run.
+//! Builds and applies a Run's seccomp filters, for `confine::apply`.
 //!
-//! A filter has one action, so several are stacked and the kernel takes the strictest answer. The allowlist
-//! is the guard; the others only narrow calls that it lets through. They need no check of their own for x32
-//! numbers, because the allowlist has none of those.
+//! The main filter is the allowlist in `syscalls.allow`: any other system call fails with ENOSYS. The other
+//! filters restrict the arguments of system calls that the allowlist permits. Each filter has only one action
+//! for a match, so there is one filter for each errno. The kernel runs all of them and takes the strictest
+//! result.
+//!
+//! The argument filters need no check for x32 system call numbers, because the allowlist contains none.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
@@ -21,15 +24,16 @@ use crate::sys;
 
 const ALLOWLIST: &str = include_str!("syscalls.allow");
 
-/// (index of the argument, how much of it to compare, comparison, value)
+/// A test on one argument of a system call, as (index of the argument, width to compare, comparison, value).
 ///
-/// The kernel ignores the upper half of an argument that is an `int`, so the filter must too.
+/// The kernel ignores the upper half of an argument that is an `int`, so the filter must ignore it too.
 type Condition = (u8, SeccompCmpArgLen, SeccompCmpOp, u64);
 
-/// Matches a system call when all of the conditions hold.
+/// The name of a system call, and the conditions that must all hold for the rule to match.
 type Rule = (&'static str, Vec<Condition>);
 
-/// What a call adds to the agent's filters, just before it executes.
+/// The additional filter that a call's process applies just before `execve`. It blocks the system calls that
+/// only the agent may use.
 pub struct CallFilter(BpfProgram);
 
 impl CallFilter {
@@ -38,54 +42,61 @@ impl CallFilter {
     }
 }
 
+/// Applies the allowlist and the argument filters to this process. Returns the additional filter for calls.
 pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
     let mut forbidden = forbidden_arguments();
-    // These two take their arguments in a structure, which a filter cannot read. The agent needs both.
-    let mut opaque = vec![("clone3", vec![])];
+    // `clone3` and `openat2` take their arguments in a structure that a filter cannot read, so they would
+    // bypass the rules on `clone` and `open`. The agent needs both, so they are blocked only for calls.
+    let mut agent_only = vec![("clone3", vec![])];
     if writable_host_mounts {
         forbidden.extend(privileged_files());
-        opaque.push(("openat2", vec![]));
-        seccompiler::apply_filter(&compile(reserving_ioctls(), libc::EOPNOTSUPP)?)?;
+        agent_only.push(("openat2", vec![]));
+        seccompiler::apply_filter(&compile(space_reserving_ioctls(), libc::EOPNOTSUPP)?)?;
     }
-    // Each of seccompiler's filters kills a process of another architecture, which the allowlist relies on.
+    // The allowlist does not check the architecture. It relies on the filters from seccompiler, each of which
+    // kills a process that makes a system call of another architecture.
     for filter in [
         compile(forbidden, libc::EPERM)?,
-        compile(foreign_sockets(), libc::EAFNOSUPPORT)?,
-        compile(pipe_lockers(), libc::EINVAL)?,
+        compile(unsupported_sockets(), libc::EAFNOSUPPORT)?,
+        compile(pipe_locking_calls(), libc::EINVAL)?,
         compile(core_limit_changes(), 0)?,
         allow_only(allowed_names().filter_map(number).collect()),
     ] {
         seccompiler::apply_filter(&filter)?;
     }
-    Ok(CallFilter(compile(opaque, libc::ENOSYS)?))
+    Ok(CallFilter(compile(agent_only, libc::ENOSYS)?))
 }
 
-/// Has the kernel ask the agent before each system call that draws on a [quota](crate::quotas). Returns the
-/// descriptor on which it asks.
+/// Makes the kernel notify the agent before each system call that counts against a [quota](crate::quotas),
+/// and, with a writable mount, before `fallocate`. Returns the listener on which the notifications arrive.
 ///
-/// A process can have only one such listener. Where whatever runs the daemon has taken it, as some container managers
-/// do, those calls are refused instead and nothing is returned.
+/// A process can have only one seccomp listener. If the daemon already runs under one, as it does with some
+/// container managers, those system calls are refused instead and this returns `None`.
 pub fn listen_for_quota_calls(writable_host_mounts: bool) -> Result<Option<OwnedFd>> {
-    // Punching a hole takes no space. The agent does that to its own output files, and could not answer itself.
+    // Punching a hole is exempt, because it takes no space. The agent also punches holes in its own output
+    // files, and would deadlock waiting for its own answer.
     let takes_space: Condition = (1, Dword, MaskedEq(libc::FALLOC_FL_PUNCH_HOLE as u64), 0);
     let fallocate = Vec::from_iter(writable_host_mounts.then_some(("fallocate", vec![takes_space])));
     let refusing = compile([quota_calls(), fallocate.clone()].concat(), libc::EINVAL)?;
-    // seccompiler has no action that asks a listener.
-    let mut asking = refusing.clone();
+    // seccompiler has no action that notifies a listener, so copy the refusing filter and patch its return
+    // instructions.
+    let mut notifying = refusing.clone();
     let refusal = (libc::BPF_RET as u16, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32);
-    for step in asking.iter_mut().filter(|step| (step.code, step.k) == refusal) {
-        step.k = libc::SECCOMP_RET_USER_NOTIF;
+    for instruction in notifying.iter_mut().filter(|instruction| (instruction.code, instruction.k) == refusal) {
+        instruction.k = libc::SECCOMP_RET_USER_NOTIF;
     }
-    match sys::apply_filter_with_listener(&asking) {
+    match sys::apply_filter_with_listener(&notifying) {
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
             seccompiler::apply_filter(&refusing)?;
-            // The later filter's errno counts, and only this one makes the C library write the file instead.
+            // The errno of the filter that is applied last takes precedence. Only EOPNOTSUPP makes the C
+            // library fall back to writing the file.
             Ok(seccompiler::apply_filter(&compile(fallocate, libc::EOPNOTSUPP)?).map(|()| None)?)
         }
         listener => Ok(Some(listener?)),
     }
 }
 
+/// Matches the system calls that allocate AIO events or OFD locks.
 fn quota_calls() -> Vec<Rule> {
     vec![
         ("io_setup", vec![]),
@@ -94,24 +105,25 @@ fn quota_calls() -> Vec<Rule> {
     ]
 }
 
-/// Tests runs of consecutive numbers. seccompiler tests each number by itself, and the kernel then takes
-/// longer to load the program than to make all of a Run's namespaces.
+/// Compiles the allowlist into a program that tests ranges of consecutive numbers. seccompiler would test
+/// each number separately, and the kernel would then take longer to load the program than to create all of a
+/// Run's namespaces.
 fn allow_only(mut numbers: Vec<u32>) -> BpfProgram {
-    let step = |code: u32, k: u32, jt: u8, jf: u8| sock_filter { code: code as u16, jt, jf, k };
-    let answer = |action| step(libc::BPF_RET | libc::BPF_K, action, 0, 0);
-    let load_number = step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0);
+    let instruction = |code: u32, k: u32, jt: u8, jf: u8| sock_filter { code: code as u16, jt, jf, k };
+    let answer = |action| instruction(libc::BPF_RET | libc::BPF_K, action, 0, 0);
+    let load_number = instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0);
     let mut program = vec![load_number];
     numbers.sort_unstable();
-    for run in numbers.chunk_by(|number, next| number + 1 == *next) {
-        let if_below_skip_run = step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, run[0], 0, 2);
-        let if_above_skip_run = step(libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, run[run.len() - 1], 1, 0);
-        program.extend([if_below_skip_run, if_above_skip_run, answer(libc::SECCOMP_RET_ALLOW)]);
+    for range in numbers.chunk_by(|number, next| number + 1 == *next) {
+        let if_below_skip_range = instruction(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, range[0], 0, 2);
+        let if_above_skip_range = instruction(libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, range[range.len() - 1], 1, 0);
+        program.extend([if_below_skip_range, if_above_skip_range, answer(libc::SECCOMP_RET_ALLOW)]);
     }
     program.push(answer(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32));
     program
 }
 
-/// Nothing, if this architecture has no such call.
+/// Returns the number of a system call, or `None` if this architecture does not have it.
 fn number(name: &str) -> Option<u32> {
     static NUMBERS: LazyLock<HashMap<&str, u32>> =
         LazyLock::new(|| Sysno::iter().map(|call| (call.name(), call.id() as u32)).collect());
@@ -122,6 +134,7 @@ fn allowed_names() -> impl Iterator<Item = &'static str> {
     ALLOWLIST.lines().filter(|line| !line.starts_with('#')).flat_map(str::split_whitespace)
 }
 
+/// Matches the creation of namespaces, and a few dangerous ioctls and socket options.
 fn forbidden_arguments() -> Vec<Rule> {
     let namespaces = [
         libc::CLONE_NEWCGROUP,
@@ -134,18 +147,21 @@ fn forbidden_arguments() -> Vec<Rule> {
     ];
     let mut rules: Vec<Rule> = namespaces.map(|flag| ("clone", vec![has_bits(0, flag as u32)])).into();
     rules.extend([
-        // Both type into a terminal as if its user had.
+        // These two ioctls inject input into a terminal, as if its user had typed it.
         ("ioctl", vec![(1, Dword, Eq, libc::TIOCSTI)]),
         ("ioctl", vec![(1, Dword, Eq, libc::TIOCLINUX)]),
-        // Both load kernel code that no ordinary program needs: line disciplines, and TLS in the kernel.
+        // These two load kernel code that no ordinary program needs: line disciplines, and in-kernel TLS.
         ("ioctl", vec![(1, Dword, Eq, libc::TIOCSETD)]),
         ("setsockopt", vec![is(1, libc::IPPROTO_TCP), is(2, libc::TCP_ULP)]),
     ]);
     rules
 }
 
-/// A writable mount puts files on the host as the folder's owner, where `nosuid` and `nodev` no longer apply.
-/// A filter cannot see paths, so such a Run may make no setuid file, setgid file or device node anywhere.
+/// Matches the creation of setuid files, setgid files and device nodes.
+///
+/// Files in a writable mount end up on the host, owned by the folder's owner, and the mount's `nosuid` and
+/// `nodev` do not apply there. A filter cannot see paths, so a Run with a writable mount may not create such
+/// files anywhere.
 fn privileged_files() -> Vec<Rule> {
     let mut rules = Vec::new();
     for bit in [libc::S_ISUID, libc::S_ISGID] {
@@ -159,13 +175,14 @@ fn privileged_files() -> Vec<Rule> {
             ("mknodat", 2),
         ];
         rules.extend(mode_arguments.map(|(name, mode)| (name, vec![has_bits(mode, bit)])));
-        // The mode of an open counts only when it creates. Otherwise that register holds anything.
+        // The mode argument of `open` is meaningful only when a file is created. Otherwise that register may
+        // hold any value.
         for creates in [libc::O_CREAT, libc::O_TMPFILE] {
             let open = |name, flags| (name, vec![has_bits(flags, creates as u32), has_bits(flags + 1, bit)]);
             rules.extend([open("open", 1), open("openat", 2)]);
         }
     }
-    // A whiteout is a character device that takes no capability to make.
+    // A whiteout is a character device that can be created without any capability.
     let character_device = |mode| (mode, Dword, MaskedEq(libc::S_IFMT.into()), libc::S_IFCHR.into());
     rules.extend([
         ("mknod", vec![character_device(1)]),
@@ -175,9 +192,10 @@ fn privileged_files() -> Vec<Rule> {
     rules
 }
 
-/// With these, one call could fill the filesystem behind a writable mount. The first three are older forms of
-/// `fallocate`. The last can set an extent size, with which one written byte takes gigabytes on XFS.
-fn reserving_ioctls() -> Vec<Rule> {
+/// Matches the ioctls with which a single system call could fill the filesystem behind a writable mount. The
+/// first three are older forms of `fallocate`. The last can set an extent size, with which one written byte
+/// takes gigabytes on XFS.
+fn space_reserving_ioctls() -> Vec<Rule> {
     const FS_IOC_RESVSP: u64 = 0x4030_5828;
     const FS_IOC_RESVSP64: u64 = 0x4030_582a;
     const FS_IOC_ZERO_RANGE: u64 = 0x4030_5839;
@@ -187,9 +205,9 @@ fn reserving_ioctls() -> Vec<Rule> {
         .into()
 }
 
-/// All but Unix sockets, TCP, UDP, ping and route netlink. A network namespace does not contain `AF_VSOCK`,
-/// and each other family or protocol is more kernel code within reach.
-fn foreign_sockets() -> Vec<Rule> {
+/// Matches every kind of socket except Unix, TCP, UDP, ping and route netlink. A network namespace does not
+/// isolate `AF_VSOCK`, and every other family or protocol exposes more kernel code to the Run.
+fn unsupported_sockets() -> Vec<Rule> {
     let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
     let mut rules = vec![
         ("socket", families.map(|family| is_not(0, family)).into()),
@@ -205,15 +223,18 @@ fn foreign_sockets() -> Vec<Rule> {
     rules
 }
 
-/// These can sleep on a socket while they hold a pipe's lock, which would freeze the agent at the other end,
-/// and its timeouts with it. `EINVAL` is the error on which libraries copy by hand. A `sendfile` with an offset
-/// reads a real file, and web servers have no fallback for it.
-fn pipe_lockers() -> Vec<Rule> {
+/// Matches the system calls that can sleep on a socket while they hold a pipe's lock. That would block the
+/// agent at the pipe's other end, and stop its timeouts from firing.
+///
+/// They fail with `EINVAL`, on which libraries fall back to `read` and `write`. A `sendfile` with an offset
+/// stays allowed, because it reads a regular file and web servers have no fallback for it.
+fn pipe_locking_calls() -> Vec<Rule> {
     vec![("splice", vec![]), ("sendfile", vec![(2, Qword, Eq, 0)])]
 }
 
-/// Even lowering the limit on core dumps would turn them on, where the host pipes them to a program. Many
-/// programs do that and stop if it fails, so it is ignored and not refused.
+/// Matches changes to the limit on core dumps. The limit is 1, and even lowering it to 0 would enable dumps
+/// on a host that pipes them to a program. Many programs lower the limit and exit if that fails, so the
+/// filter reports success without making the change.
 fn core_limit_changes() -> Vec<Rule> {
     let core = libc::RLIMIT_CORE as libc::c_int;
     vec![("setrlimit", vec![is(0, core)]), ("prlimit64", vec![is(1, core), (2, Qword, Ne, 0)])]
@@ -231,7 +252,7 @@ fn has_bits(argument: u8, bits: u32) -> Condition {
     (argument, Dword, MaskedEq(bits.into()), bits.into())
 }
 
-/// A filter that answers with `errno` where a rule matches, and objects to nothing else.
+/// Compiles a filter that returns `errno` when any rule matches, and allows everything else.
 fn compile(rules: Vec<Rule>, errno: libc::c_int) -> Result<BpfProgram> {
     let mut by_number: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
     for (name, conditions) in rules {
@@ -253,14 +274,15 @@ fn compile(rules: Vec<Rule>, errno: libc::c_int) -> Result<BpfProgram> {
 mod tests {
     use super::*;
 
-    /// A misspelt name would be skipped like one from another architecture, and its rule with it.
+    /// A misspelled name would be skipped silently, like a name from another architecture, and its rule would
+    /// be lost.
     #[test]
     fn every_name_is_a_system_call() {
         let rules = [
             forbidden_arguments(),
             privileged_files(),
-            foreign_sockets(),
-            pipe_lockers(),
+            unsupported_sockets(),
+            pipe_locking_calls(),
             core_limit_changes(),
             quota_calls(),
         ]
@@ -279,14 +301,14 @@ mod tests {
         let interpret = |number: u32| {
             let mut at = 1;
             loop {
-                let step = &program[at];
-                let holds = match u32::from(step.code) {
-                    libc::BPF_RET => return step.k,
-                    code if code == libc::BPF_JMP | libc::BPF_JGE => number >= step.k,
-                    code if code == libc::BPF_JMP | libc::BPF_JGT => number > step.k,
+                let instruction = &program[at];
+                let holds = match u32::from(instruction.code) {
+                    libc::BPF_RET => return instruction.k,
+                    code if code == libc::BPF_JMP | libc::BPF_JGE => number >= instruction.k,
+                    code if code == libc::BPF_JMP | libc::BPF_JGT => number > instruction.k,
                     code => panic!("unknown instruction {code}"),
                 };
-                at += 1 + usize::from(if holds { step.jt } else { step.jf });
+                at += 1 + usize::from(if holds { instruction.jt } else { instruction.jf });
             }
         };
         const X32: u32 = 1 << 30;

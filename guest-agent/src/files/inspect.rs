@@ -1,4 +1,4 @@
-//! Describes files and lists folders.
+//! The file helper's `stat` and `list` operations, which describe a file and list a folder.
 
 use std::collections::BinaryHeap;
 use std::ffi::OsStr;
@@ -32,8 +32,10 @@ pub fn stat(path: &Path, follow_symlink: bool) -> io::Result<FileInfo> {
     })
 }
 
+/// Returns one page of a folder's entries, sorted by name and starting after `list.after`.
 pub fn list(path: &Path, list: &List) -> io::Result<DirectoryPage> {
-    // Only the first names are held, and one more to tell whether the page is the last.
+    // To bound memory, the heap keeps only the names of this page, plus one that shows whether another page
+    // follows.
     let page_size = list.page_size as usize;
     let mut names = BinaryHeap::new();
     for entry in fs::read_dir(path)? {

@@ -1,9 +1,15 @@
-//! File operations. Each is done by a helper process, in a call's cgroup and as the user that the request
-//! names, so the kernel applies the Run's caps and that user's permissions. The agent only starts it.
+//! File operations in a Run.
+//!
+//! The agent does not touch the files itself. For each operation, [`delegate_to_helper`] starts this same
+//! executable as a helper process, in its own call cgroup and as the user that the request names. The kernel
+//! therefore applies the Run's caps and that user's permissions.
+//!
+//! The helper starts in [`helper_main`], and talks to the daemon through [`connection`]. [`inspect`]
+//! describes and lists files, [`write`](mod@write) writes them, and [`archive`] packs and unpacks folders.
 
 mod archive;
+mod connection;
 mod inspect;
-mod wire;
 mod write;
 
 use std::ffi::CString;
@@ -18,22 +24,23 @@ use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::{Failure, FailureCode, Identity};
 use tokio::net::UnixStream;
 
-use self::wire::Wire;
+use self::connection::DaemonConnection;
 use self::write::Zeros;
 use crate::failure::{describe, failure};
 use crate::process::{CallCgroup, Program, StartError, Stdio};
-use crate::server::{Agent, DONE, Stop};
+use crate::server::{Agent, DONE, OperationError};
 use crate::users::User;
 
+/// The first argument with which the agent starts a file helper.
 pub const HELPER_ARGUMENT: &str = "files";
 
-/// Starts a helper with the daemon's connection as its stdin, and waits for it.
-pub async fn hand_over(agent: &Agent, identity: &Identity, connection: &UnixStream) -> Result<(), Stop> {
-    let user = agent.user(&identity.user)?;
-    let outcome = match agent.spawner.cgroups.take("") {
+/// Starts a helper with the daemon's connection as its stdin, and waits for the helper to exit.
+pub async fn delegate_to_helper(agent: &Agent, identity: &Identity, connection: &UnixStream) -> Result<(), OperationError> {
+    let user = agent.resolve_user(&identity.user)?;
+    let outcome = match agent.spawner.cgroups.acquire("") {
         Ok(cgroup) => {
             let outcome = run_helper(agent, &user, &identity.workdir, connection, &cgroup).await;
-            agent.spawner.cgroups.give_back(cgroup);
+            agent.spawner.cgroups.release(cgroup);
             outcome
         }
         Err(error) => Err(error.into()),
@@ -54,7 +61,8 @@ async fn run_helper(
     let null = File::open("/dev/null")?;
     let argv = ["guest-agent", HELPER_ARGUMENT, workdir].map(CString::new);
     let program = Program {
-        // Nobody may read that file, so the kernel lets nothing in the Run trace the helper.
+        // No user has read permission on the executable, so the kernel lets no process in the Run trace the
+        // helper.
         candidates: vec![c"/proc/self/exe".into()],
         argv: argv.into_iter().collect::<Result<_, _>>().map_err(io::Error::from)?,
         env: Vec::new(),
@@ -66,7 +74,7 @@ async fn run_helper(
     let mut child = agent.spawner.spawn(&program, cgroup)?;
     let started = child.started().await;
     let exit = (&mut child.exit).await;
-    // The helper made the connection blocking, for both of us.
+    // The helper made the socket blocking, and that flag is shared with the agent's descriptor.
     rustix::io::ioctl_fionbio(connection, true).map_err(io::Error::from)?;
     started?;
     match exit.is_ok_and(|exit| exit.status == 0) {
@@ -75,42 +83,43 @@ async fn run_helper(
     }
 }
 
-/// The helper's whole life.
-pub fn serve_one() -> anyhow::Result<()> {
+/// The entry point of the helper process. It performs one operation and sends the reply.
+pub fn helper_main() -> anyhow::Result<()> {
     let workdir = std::env::args_os().nth(2).unwrap_or_default();
-    let mut wire = Wire::from_stdin()?;
-    let operation = wire.operation()?;
+    let mut connection = DaemonConnection::from_stdin()?;
+    let operation = connection.operation()?;
     let path = Path::new(&workdir).join(&operation.path);
     let reply = match operation.action {
         Some(action) => {
-            perform(&path, action, &mut wire).unwrap_or_else(|error| Kind::Failure(explain(&path, error)))
+            perform(&path, action, &mut connection).unwrap_or_else(|error| Kind::Failure(to_failure(&path, error)))
         }
         None => Kind::Failure(failure(FailureCode::Unspecified, "this Run's agent is too old for that")),
     };
-    Ok(wire.reply(reply)?)
+    Ok(connection.reply(reply)?)
 }
 
-fn perform(path: &Path, action: Action, wire: &mut Wire) -> io::Result<Kind> {
+/// Performs an action, and returns the final reply.
+fn perform(path: &Path, action: Action, connection: &mut DaemonConnection) -> io::Result<Kind> {
     match action {
         Action::Read(read) => {
             let mut file = open_regular(path, OpenOptions::new().read(true))?;
             if read.offset > 0 {
                 file.seek(SeekFrom::Start(read.offset))?;
             }
-            wire.send_with(|to| {
+            connection.send_with(|to| {
                 io::copy(&mut file.take(read.limit_bytes.unwrap_or(u64::MAX)), to).map(drop)
             })?;
             return Ok(DONE);
         }
-        Action::Pack(_) => return wire.send_with(|to| archive::pack(path, to)).map(|()| DONE),
+        Action::Pack(_) => return connection.send_with(|to| archive::pack(path, to)).map(|()| DONE),
         Action::Remove(remove) => return self::remove(path, remove.recursive).map(|()| DONE),
         Action::List(list) => return inspect::list(path, &list).map(Kind::DirectoryPage),
         Action::Stat(stat) => return inspect::stat(path, stat.follow_symlink).map(Kind::FileInfo),
         Action::Write(create) => {
             let zeros = if create.sparse { Zeros::AsHoles } else { Zeros::Written };
-            write::replace(path, create.mode, wire, zeros)?
+            write::replace(path, create.mode, connection, zeros)?
         }
-        Action::Unpack(_) => archive::unpack(path, wire)?,
+        Action::Unpack(_) => archive::unpack(path, connection)?,
         Action::MakeDirectory(create) => make_directory(path, create.mode)?,
     }
     inspect::stat(path, true).map(Kind::FileInfo)
@@ -132,7 +141,8 @@ fn remove(path: &Path, recursive: bool) -> io::Result<()> {
     }
 }
 
-/// A pipe would block the helper and a device might never end, so only regular files are opened.
+/// Opens `path` only if it is a regular file. A pipe would block the helper, and a device might never reach
+/// its end.
 fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     match file.metadata()?.file_type() {
@@ -142,7 +152,8 @@ fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
     }
 }
 
-fn explain(path: &Path, error: io::Error) -> Failure {
+/// Converts an I/O error into the failure that is sent to the daemon.
+fn to_failure(path: &Path, error: io::Error) -> Failure {
     use io::ErrorKind::*;
     let code = match error.kind() {
         NotFound => FailureCode::FileNotFound,
@@ -158,7 +169,7 @@ fn explain(path: &Path, error: io::Error) -> Failure {
             Some(libc::ENXIO) => {
                 return failure(FailureCode::NotARegularFile, format!("{path:?} is not a regular file"));
             }
-            // Inside a mount, only the Run's default user has an id on the host.
+            // The user has no id in an id-mapped mount, where only the Run's default user is mapped.
             Some(libc::EOVERFLOW) => FailureCode::PermissionDenied,
             Some(libc::ELOOP) => FailureCode::BadPath,
             _ => FailureCode::Unspecified,

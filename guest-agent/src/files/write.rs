@@ -1,4 +1,5 @@
-//! Writes a file so that an upload which fails leaves the old one whole.
+//! Writes uploaded files for the file helper, in such a way that a failed upload leaves the old file intact.
+//! The content goes to a temporary file first, which normally is then renamed over the target.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
@@ -16,22 +17,23 @@ use super::open_regular;
 
 const MAX_SYMLINKS: usize = 40;
 
-/// What becomes of the blocks of zeros in an upload.
+/// How the blocks of zeros in an upload are stored.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Zeros {
     Written,
-    /// For a file that had holes where it came from.
+    /// They become holes. This is used for a file that was sparse at its source.
     AsHoles,
 }
 
-/// Gives `path` all of `content`, or leaves it as it was.
+/// Replaces the contents of `path` with all of `content`, or leaves the file as it was. It follows symlinks,
+/// and keeps an existing file's owner.
 pub fn replace(path: &Path, mode: Option<u32>, content: &mut impl Read, zeros: Zeros) -> io::Result<()> {
     if path.as_os_str().as_bytes().ends_with(b"/") {
         return Err(io::Error::from_raw_os_error(libc::EISDIR));
     }
     let path = follow_symlinks(path)?;
     let folder = path.parent().unwrap_or(&path);
-    // Opening it is the check for write permission, which a rename alone would not need.
+    // Opening the file checks that the user may write it. A rename alone would not check that.
     let old = match open_regular(&path, OpenOptions::new().write(true)) {
         Ok(old) => Some(old),
         Err(error) if error.kind() == io::ErrorKind::NotFound => make_parents(folder).map(|()| None)?,
@@ -42,26 +44,26 @@ pub fn replace(path: &Path, mode: Option<u32>, content: &mut impl Read, zeros: Z
     };
 
     let metadata = old.metadata()?;
-    let successor = stage_in(folder).ok().filter(|staged| {
+    let replacement = stage_in(folder).ok().filter(|staged| {
         metadata.nlink() == 1
             && mount_id(staged.as_file()) == mount_id(&old)
             && fchown(staged, Some(metadata.uid()), Some(metadata.gid())).is_ok()
     });
-    match successor {
+    match replacement {
         Some(staged) => rename_over(staged, &path, mode.unwrap_or(metadata.mode() & 0o777), content, zeros),
         None => overwrite(old, mode, content, zeros),
     }
 }
 
-/// Puts a new file at `path` in place of whatever is there, as tar does. A second upload of a tree thereby
-/// gets past the read-only files and the symlinks of the first.
-pub fn supplant(path: &Path, mode: u32, content: &mut impl Read, zeros: Zeros) -> io::Result<()> {
+/// Puts a new file at `path`, replacing whatever is there without following a symlink, as tar does. A second
+/// upload of a tree therefore succeeds despite the read-only files and symlinks from the first.
+pub fn force_replace(path: &Path, mode: u32, content: &mut impl Read, zeros: Zeros) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     make_parents(folder)?;
     rename_over(stage_in(folder)?, path, mode, content, zeros)
 }
 
-/// Like `create_dir_all`, but a file in the way is reported as what it is.
+/// Like `create_dir_all`, except that a file in the way gives ENOTDIR instead of "already exists".
 pub fn make_parents(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder).map_err(|error| match error.kind() {
         io::ErrorKind::AlreadyExists => io::Error::from_raw_os_error(libc::ENOTDIR),
@@ -70,7 +72,8 @@ pub fn make_parents(folder: &Path) -> io::Result<()> {
 }
 
 fn stage_in(folder: &Path) -> io::Result<NamedTempFile> {
-    // The error names the temporary file, which would mean nothing to the caller.
+    // Keep only the kind of the error. Its text names the temporary file, which would mean nothing to the
+    // caller.
     tempfile::Builder::new().prefix(".upload-").tempfile_in(folder).map_err(|error| error.kind().into())
 }
 
@@ -86,8 +89,10 @@ fn rename_over(
     staged.persist(path).map(drop).map_err(|failed| failed.error)
 }
 
-/// For a file that a new one cannot stand in for: it has other names or another owner, is a mount point, or
-/// lies in a folder that the user cannot write. It is touched only once all has arrived and has room.
+/// Overwrites a file in place. This is for a file that a rename cannot replace: one that has other hard links
+/// or another owner, is a mount point, or is in a folder that the user cannot write.
+///
+/// The file is modified only after all of the content has arrived and space for it has been reserved.
 fn overwrite(mut old: File, mode: Option<u32>, content: &mut impl Read, zeros: Zeros) -> io::Result<()> {
     let mut staged = tempfile::tempfile_in("/tmp")?;
     let length = fill(&staged, content, zeros)?;
@@ -103,7 +108,7 @@ fn overwrite(mut old: File, mode: Option<u32>, content: &mut impl Read, zeros: Z
     if let Some(mode) = mode.filter(|mode| old.metadata().is_ok_and(|old| old.mode() & 0o7777 != *mode)) {
         old.set_permissions(Permissions::from_mode(mode))?;
     }
-    // The file is not truncated first, because that would give up the room that has just been reserved.
+    // The file is not truncated first, because that would release the space that has just been reserved.
     let (old_length, mut position) = (old.metadata()?.len(), 0);
     for extent in extents {
         clear(&mut old, position..extent.start.min(old_length))?;
@@ -127,6 +132,7 @@ fn clear(file: &mut File, range: Range<u64>) -> io::Result<()> {
     Ok(())
 }
 
+/// Copies `content` into an empty file, and returns its length.
 fn fill(file: &File, content: &mut impl Read, zeros: Zeros) -> io::Result<u64> {
     if zeros == Zeros::AsHoles {
         return copy_with_holes(content, file, |_| Ok(()));
@@ -142,7 +148,7 @@ fn mount_id(file: &File) -> Option<u64> {
     status.ok().map(|status| status.stx_mnt_id)
 }
 
-/// Follows the last part of `path` to its end, which need not exist.
+/// Follows symlinks in the last component of `path`, and returns the final target, which need not exist.
 fn follow_symlinks(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..MAX_SYMLINKS {

@@ -1,4 +1,5 @@
-//! Puts the host folders that the daemon opened into the Run.
+//! Mounts host files and folders in the Run. The daemon has opened each source as a detached mount (a
+//! "tree"), and `jail::customize_root` calls this module after the pivot.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,15 +12,15 @@ use super::namespaces::id_map;
 use super::protected_paths::protect;
 use crate::{rootfs, sys};
 
-/// Attaches each tree with its owner shown as `owner`, a host (uid, gid). Returns caveats for the Run, and the
-/// mounts as the Run sees them.
+/// Attaches each tree at its target. The files of the source's owner appear to belong to `owner`, which is a
+/// (uid, gid) on the host. Returns the Run's caveats, and the mounts as the Run sees them.
 pub fn attach(
     mounts: &[JailMount],
     trees: Vec<OwnedFd>,
     owner: (u32, u32),
     proc: &File,
 ) -> Result<(Vec<String>, Vec<OwnedFd>)> {
-    ensure!(mounts.len() == trees.len(), "{} of {} mounts came", trees.len(), mounts.len());
+    ensure!(mounts.len() == trees.len(), "received {} of {} mounts", trees.len(), mounts.len());
     let (mut caveats, mut attached) = (Vec::new(), Vec::new());
     for (mount, tree) in mounts.iter().zip(trees) {
         caveats
@@ -31,8 +32,9 @@ pub fn attach(
             .with_context(|| format!("make the mount point {}; choose another target", mount.target))?;
         attached.push(protect(mount, tree).with_context(|| format!("mount {}", mount.target))?);
     }
-    // Links in an image or a snapshot can make a path lead elsewhere once something is mounted on it. A read-only
-    // mount would then miss the writable one that it is meant to cover a part of.
+    // Check that each target still leads to its mount. Symlinks in an image or a snapshot can make a path
+    // lead elsewhere once a later mount is attached. A read-only mount could then fail to cover the part of a
+    // writable mount that it is meant to protect.
     for (mount, tree) in mounts.iter().zip(&attached) {
         let identity = |file: &OwnedFd| {
             statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)
@@ -49,14 +51,17 @@ pub fn attach(
     Ok((caveats, attached))
 }
 
+/// Sets a tree's id map and its nosuid, nodev and read-only attributes. Returns a caveat if the tree cannot
+/// be id-mapped.
 fn restrict(mount: &JailMount, tree: &OwnedFd, owner: (u32, u32), proc: &File) -> Result<Option<String>> {
     let read_only = if mount.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
-    let flags = rootfs::INERT | read_only;
+    let flags = rootfs::NOSUID_NODEV | read_only;
     let source = fstat(tree)?;
     let map = id_map(proc, (source.st_uid, source.st_gid), owner).context("create its id map")?;
     match sys::set_mount_attributes(tree.as_fd(), flags, Some(map.as_fd())) {
         Ok(()) => Ok(None),
-        // The filesystem cannot be id-mapped. Unmapped, the Run has only the rights of "others" in it.
+        // The filesystem does not support id-mapped mounts. Without a map, the Run has only the permissions
+        // of "others" on its files.
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
             ensure!(
                 !mount.writable,

@@ -1,9 +1,17 @@
-//! Builds a jail, on the host or in a microVM. Until it is built, the agent is that machine's root.
+//! Builds a jail, on the host or inside a microVM, and then runs the agent's server in it.
 //!
 //! ```text
 //! daemon ─exec─▶ launcher ─clone─▶ init: root filesystem ─▶ confinement ─▶ server
 //!                (exits)           (PID 1 of the Run, and a child of the daemon)
 //! ```
+//!
+//! [`launch()`] and [`init`] are the whole confinement sequence, in order. The process starts as root and
+//! gives that up in step 8. No code from the Run executes before the sequence is complete, and every call
+//! inherits its result. Inside a microVM, read "the guest's init" for "the daemon" and "the guest" for "the
+//! host".
+//!
+//! [`namespaces`] creates the user and cgroup namespaces, [`host_mounts`] mounts host folders in the Run, and
+//! [`protected_paths`] protects parts of those mounts.
 
 mod host_mounts;
 mod namespaces;
@@ -18,47 +26,68 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
 use sandboxd_proto::agent::{JailMount, JailPlan, OuterCgroup, Settings, boot_event};
-use sandboxd_proto::{DEFAULT_USER, frame, handles};
+use sandboxd_proto::{DEFAULT_USER, frame, fd_passing};
 
 use self::namespaces::RunNamespaces;
-use crate::launch::{self, Blame, report};
+use crate::launch::{self, InvalidField, report};
 use crate::mount_watch::{self, MountWatch};
 use crate::process::Cgroups;
 use crate::{confine, rootfs, server, users};
 
+/// The launcher: reads the plan, creates the namespaces, and starts [`init`] in them.
 pub fn launch(daemon: &UnixStream) -> Result<()> {
     let plan: JailPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
     let cgroup = plan.cgroup.as_ref().context("the plan has no cgroup")?;
-    launch::leave_daemon(cgroup)?;
+    // 1. Leave the daemon's session and v1 cgroups first, so that every later process inherits the change.
+    launch::detach_from_daemon(cgroup)?;
+    // 2. Create the user and cgroup namespaces, but do not enter them yet: the steps up to 7 need root on the
+    //    host. Creating them changes the uid briefly, which must not clear the capabilities.
     keep_capabilities()?;
     let namespaces = RunNamespaces::create(&plan, cgroup)?;
+    // 3. Start PID 1 of new mount, PID, network, IPC and UTS namespaces. It has to be a new process, because
+    //    a process cannot change its own PID namespace.
     launch::start_init(daemon, cgroup, || init(daemon, &plan, cgroup, namespaces))
 }
 
+/// Runs as PID 1 of the Run. It builds the root filesystem, confines itself, and then serves the daemon.
 fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: RunNamespaces) -> Result<()> {
     let settings = plan.settings.clone().context("the plan has no settings")?;
+    // 4. Set the resource limits and open the cgroups. Raising a hard limit needs a capability on the host,
+    //    and the cgroups' paths are unreachable after the pivot in step 5.
     confine::reset_inherited_state()?;
     let cgroups = Cgroups::open(cgroup, settings.memory_bytes)?;
 
-    // As late as can be, because the daemon has been making the disk meanwhile.
+    // The descriptors are received as late as possible, because the daemon creates the disk in parallel with
+    // the steps above.
     let ([listener, disk, image], trees) =
-        handles::receive(daemon).context("receive the Run's descriptors")?;
-    // The daemon's count of the ttl began as it sent them.
+        fd_passing::receive(daemon).context("receive the Run's descriptors")?;
+    // The daemon began counting the TTL when it sent the descriptors.
     let start_time = Instant::now();
     let layers = rootfs::Layers { image, disk };
 
+    // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable. The
+    //    watchdog's file is on the host, so it is created first.
     let watch_report = mount_watch::create_report(plan).context("make the mount watchdog's file")?;
-    make_files_as(plan.uid_base);
+    set_filesystem_ids(plan.uid_base);
     let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
-    rootfs::NameFiles::create()
+    // 6. Add this Run's hostname, user and mounts. This resolves paths in the untrusted image, so it must
+    //    follow the pivot. It also mounts, so it must precede step 8.
+    rootfs::HostnameFiles::create()
         .and_then(|files| files.set_hostname(&settings.hostname))
         .context("set the hostname")?;
-    let (mut caveats, trees) = furnish(&settings, plan.uid_base, &plan.mounts, trees, &File::open("/proc")?)?;
+    let (mut caveats, trees) = customize_root(&settings, plan.uid_base, &plan.mounts, trees, &File::open("/proc")?)?;
 
-    take_agent_ids(plan.agent_uid)?;
-    // With the agent's uid, because the kernel allows each uid only a few fanotify groups.
+    // 7. Switch to the agent's own uid, keeping the capabilities. This must precede step 8, because that uid
+    //    is not mapped in the Run's user namespace.
+    switch_to_agent_ids(plan.agent_uid)?;
+    // The watchdog is created between the two steps. Its fanotify groups need a capability on the host, and
+    // they should count against the agent's uid, because the kernel allows each uid only a few.
     let mount_watch = watch_report.map(move |report| MountWatch::new(plan, trees, report)).transpose()?;
-    become_agent(namespaces, root.sysctls)?;
+    // 8. Enter the Run's user namespace, which gives up every capability on the host for good.
+    enter_run_namespaces(namespaces, root.sysctls)?;
+    // 9. Drop capabilities, and apply Landlock and seccomp. This comes last, because entering a user
+    //    namespace grants all capabilities in it, and because the filters forbid the mounts and namespace
+    //    changes above.
     let host_mounts = confine::HostMounts {
         any: !plan.mounts.is_empty(),
         writable: plan.mounts.iter().any(|mount| mount.writable),
@@ -66,15 +95,16 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
     let (mut ready, filters) = confine::apply(&cgroups, host_mounts)?;
     ready.caveats.append(&mut caveats);
     ready.namespaces = ["user", "mount", "pid", "ipc", "uts", "cgroup", "net"].map(String::from).into();
+    // 10. Report what is in force. Only now does the agent start to accept calls.
     report(daemon, boot_event::Kind::Ready(ready))?;
 
-    let tether = plan.tethered.then(|| daemon.try_clone()).transpose()?;
+    let parent_socket = plan.exit_with_parent.then(|| daemon.try_clone()).transpose()?;
     drop(layers.image);
-    server::run(server::Parts {
+    server::run(server::Resources {
         settings,
         start_time,
         listener,
-        tether,
+        parent_socket,
         disk: layers.disk,
         cgroups,
         filters,
@@ -82,22 +112,28 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
     })
 }
 
-/// Ids change several times while a jail is built. Capabilities are dropped once, and on purpose.
+/// Stops the kernel from clearing this process's capabilities when its uid changes. The ids change several
+/// times while a jail is built, and the capabilities are dropped only once, explicitly.
 pub fn keep_capabilities() -> Result<()> {
     Ok(thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?)
 }
 
-/// An id-mapped filesystem takes new files only from an id that it can map back, and an overlay that cannot
-/// create its work folder turns read-only without a word. So files are made as the Run's root.
-pub fn make_files_as(uid_base: u32) {
+/// Sets this process's filesystem uid and gid to those of the Run's root.
+///
+/// An id-mapped filesystem accepts new files only from an id that it can map back. Without this, the overlay
+/// could not create its work folder, and would silently become read-only.
+pub fn set_filesystem_ids(uid_base: u32) {
     nix::unistd::setfsuid(uid_base.into());
     nix::unistd::setfsgid(uid_base.into());
 }
 
-/// Gives the root that this process is in what is particular to one Run: its user's folders, whom it trusts, and its mounts.
-/// `proc` is the /proc of this process's own PID namespace. Returns caveats for the Run, and its
+/// Applies one Run's settings to the current root filesystem: the default user and its folders, the broker's
+/// certificate, the mounts, and the read-only flag.
+///
+/// `trees` holds a detached mount for each of `mounts`, and `proc` is the /proc of this process's own PID
+/// namespace. Returns the Run's caveats (warnings about weaker or different behavior), and the attached
 /// mounts.
-pub fn furnish(
+pub fn customize_root(
     settings: &Settings,
     uid_base: u32,
     mounts: &[JailMount],
@@ -105,18 +141,18 @@ pub fn furnish(
     proc: &File,
 ) -> Result<(Vec<String>, Vec<OwnedFd>)> {
     if settings.user == DEFAULT_USER && users::look_up(DEFAULT_USER).is_err() {
-        add_default_user(uid_base).context("add the default user to the image").context(Blame("image"))?;
+        add_default_user(uid_base).context("add the default user to the image").context(InvalidField("image"))?;
     }
-    let user = default_user(settings).context(Blame("defaults.user"))?;
+    let user = default_user(settings).context(InvalidField("defaults.user"))?;
     let owner = (uid_base + user.uid, uid_base + user.gid);
-    std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("own the workspace")?;
+    std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("set the owner of the workspace")?;
     if !settings.broker_certificate.is_empty() {
-        rootfs::add_authority(&settings.broker_certificate).context("install the broker's certificate")?;
+        rootfs::install_broker_certificate(&settings.broker_certificate).context("install the broker's certificate")?;
     }
-    let attached = host_mounts::attach(mounts, trees, owner, proc).context(Blame("mounts"))?;
+    let attached = host_mounts::attach(mounts, trees, owner, proc).context(InvalidField("mounts"))?;
     rootfs::make_folder(&settings.workdir, Some(owner))
         .with_context(|| format!("make {}", settings.workdir))
-        .context(Blame("defaults.workdir"))?;
+        .context(InvalidField("defaults.workdir"))?;
     if settings.read_only_root {
         rootfs::make_read_only().context("make the root read-only")?;
     }
@@ -137,23 +173,27 @@ fn default_user(settings: &Settings) -> Result<users::User> {
     Ok(user)
 }
 
-/// The capabilities stay until [`become_agent`].
-fn take_agent_ids(agent_uid: u32) -> Result<()> {
+/// Switches to the agent's uid and gid. The process keeps its capabilities on the host until
+/// [`enter_run_namespaces`].
+fn switch_to_agent_ids(agent_uid: u32) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(agent_uid), Gid::from_raw(agent_uid));
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
-/// Gives up the host's root for good. The agent's uid has no number in the Run's user namespace, so root
-/// in the Run has no rights over the agent or its cgroup files.
-fn become_agent(namespaces: RunNamespaces, sysctls: OwnedFd) -> Result<()> {
+/// Enters the Run's cgroup and user namespaces, which gives up root on the host permanently.
+///
+/// The agent's uid is not mapped in the Run's user namespace, so root in the Run has no rights over the agent
+/// or its cgroup files.
+fn enter_run_namespaces(namespaces: RunNamespaces, sysctls: OwnedFd) -> Result<()> {
     thread::move_into_link_name_space(namespaces.cgroup.as_fd(), Some(LinkNameSpaceType::ControlGroup))
         .context("enter the cgroup namespace")?;
     thread::move_into_link_name_space(namespaces.user.as_fd(), Some(LinkNameSpaceType::User))
         .context("enter the user namespace")?;
 
-    // A second lock behind seccomp. The setting belongs to the writer's namespace, hence only now.
+    // Forbid nested user namespaces, as a second defense behind seccomp. This sysctl applies to the user
+    // namespace of the process that writes it, so it can be set only now.
     let limit = openat(sysctls, "user/max_user_namespaces", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
     limit.and_then(|limit| rustix::io::write(limit, b"0")).context("forbid nested user namespaces")?;
     Ok(())

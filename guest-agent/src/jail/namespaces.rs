@@ -1,4 +1,8 @@
-//! User and cgroup namespaces, made ahead of the process that will use them.
+//! Creates user and cgroup namespaces without entering them.
+//!
+//! The agent needs the Run's user namespace for id-mapped mounts long before it can enter it, because
+//! entering it gives up root on the host. So a temporary child process is created in the new namespaces, and
+//! they are opened through its /proc entry.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,9 +17,11 @@ use sandboxd_proto::agent::{JailPlan, OuterCgroup};
 
 use crate::sys;
 
+/// The namespaces that the agent enters only after it has built the root filesystem.
 pub struct RunNamespaces {
     pub user: OwnedFd,
-    /// Rooted at the Run's outer cgroup, so that the agent can start calls anywhere beneath it.
+    /// The cgroup namespace. Its root is the Run's outer cgroup, so that the agent can start calls anywhere
+    /// beneath that.
     pub cgroup: OwnedFd,
 }
 
@@ -24,8 +30,9 @@ impl RunNamespaces {
         let outer = Path::new(&outer_cgroup.dir);
         let outer_dir = File::open(outer).with_context(|| format!("open {}", outer_cgroup.dir))?;
 
-        // Per-user kernel limits, such as inotify instances, are also charged to a namespace's creator.
-        // With root as the creator, one Run could use up root's and with them every other Run's.
+        // Create the namespace with the agent's uid. The kernel charges per-user limits, such as the one on
+        // inotify instances, to a namespace's creator too. If root were the creator, one Run could exhaust
+        // root's limits, and with them those of every other Run.
         set_thread_res_uid(None, Uid::from_raw(plan.agent_uid), None)?;
         let holder = Holder::start(libc::CLONE_NEWUSER | libc::CLONE_NEWCGROUP, Some(outer_dir.as_fd()));
         set_thread_res_uid(None, Uid::ROOT, None)?;
@@ -37,8 +44,9 @@ impl RunNamespaces {
         let cgroup = holder.namespace(&proc, "cgroup")?;
         drop(holder);
 
-        // A v2 cgroup hands controllers down only while it has no process of its own, hence only now.
-        if outer_cgroup.legacy_dirs.is_empty() {
+        // A v2 cgroup can enable controllers for its children only while it contains no process itself. So
+        // this must wait until the holder has left the outer cgroup.
+        if outer_cgroup.v1_dirs.is_empty() {
             fs::write(outer.join("cgroup.subtree_control"), "+cpu +memory +pids")
                 .and_then(|()| fs::write(outer.join("workload/cgroup.subtree_control"), "+memory"))
                 .context("enable the cgroup controllers")?;
@@ -47,14 +55,15 @@ impl RunNamespaces {
     }
 }
 
-/// An id map that shows the files of one owner, a (uid, gid), as another's.
-/// `proc` is the /proc of this process's own PID namespace.
+/// Returns a user namespace for an id-mapped mount, in which files that are owned by `on_disk` appear to be
+/// owned by `shown`. Both are (uid, gid) pairs. `proc` is the /proc of this process's own PID namespace.
 pub fn id_map(proc: &File, on_disk: (u32, u32), shown: (u32, u32)) -> io::Result<OwnedFd> {
     let holder = Holder::start(libc::CLONE_NEWUSER, None)?;
     holder.map_ids(proc, &format!("{} {} 1", on_disk.0, shown.0), &format!("{} {} 1", on_disk.1, shown.1))
 }
 
-/// A process that only keeps new namespaces alive until they have been opened.
+/// A child process that only keeps new namespaces alive until they have been opened. Dropping this value
+/// kills it.
 struct Holder(Pid);
 
 impl Holder {
@@ -66,6 +75,7 @@ impl Holder {
         sys::fork(flags, cgroup, wait_to_be_killed).map(Self)
     }
 
+    /// Writes the holder's uid and gid maps, and returns its user namespace.
     fn map_ids(&self, proc: &File, uids: &str, gids: &str) -> io::Result<OwnedFd> {
         rustix::io::write(self.open(proc, "uid_map", OFlags::WRONLY)?, uids.as_bytes())?;
         rustix::io::write(self.open(proc, "gid_map", OFlags::WRONLY)?, gids.as_bytes())?;
@@ -83,7 +93,7 @@ impl Holder {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        // It is our child and not yet reaped, so neither call can fail.
+        // The holder is a child that has not been reaped yet, so neither call can fail.
         let _ = kill_process(self.0, Signal::KILL);
         let _ = waitpid(Some(self.0), WaitOptions::empty());
     }

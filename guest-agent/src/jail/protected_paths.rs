@@ -1,4 +1,8 @@
-//! Makes parts of a writable mount read-only, and keeps the folders that lead to them in place.
+//! Makes parts of a writable mount read-only, and prevents the folders that lead to them from being renamed
+//! or removed.
+//!
+//! The daemon chooses the paths. They are the ones through which a Run could make git on the host execute
+//! code, such as a repository's config and hooks. `host_mounts` calls this module for each mount.
 
 use std::ffi::OsStr;
 use std::io;
@@ -12,12 +16,14 @@ use sandboxd_proto::agent::JailMount;
 
 use crate::{rootfs, sys};
 
-/// `tree` must be attached. Returns the mount that the Run will see at the target.
+/// Applies the mount's pinned and read-only paths. `tree` must already be attached. Returns the mount that
+/// the Run will see at the target.
 pub fn protect(mount: &JailMount, mut tree: OwnedFd) -> Result<OwnedFd> {
     if !mount.pinned_paths.is_empty() {
-        // The kernel refuses to rename or remove a folder that is a mount point anywhere in the caller's namespace.
-        // These mounts are then hidden under a second copy of the tree. If the Run's paths led through them, a
-        // rename or a hard link from one of these folders to another would fail with EXDEV.
+        // The kernel refuses to rename or remove a folder that is a mount point anywhere in the caller's
+        // namespace, so each pinned path is mounted on itself. Those mounts are then hidden under a second
+        // copy of the tree. If the Run's paths led through them, a rename or a hard link from one pinned
+        // folder to another would fail with EXDEV.
         let cover = clone_of(&tree)?;
         for path in &mount.pinned_paths {
             mount_on_itself(&tree, path, 0)?;
@@ -31,7 +37,8 @@ pub fn protect(mount: &JailMount, mut tree: OwnedFd) -> Result<OwnedFd> {
     Ok(tree)
 }
 
-/// A symlink at the end of `path` is not followed. It becomes a mount point itself.
+/// Bind-mounts `path` on itself with the given mount attributes. A symlink at the end of `path` is not
+/// followed, and becomes a mount point itself.
 fn mount_on_itself(tree: &OwnedFd, path: &[u8], attributes: u64) -> Result<()> {
     let path = OsStr::from_bytes(path);
     let bind = || {
@@ -44,7 +51,8 @@ fn mount_on_itself(tree: &OwnedFd, path: &[u8], attributes: u64) -> Result<()> {
     bind().with_context(|| format!("protect {path:?}, which git uses"))
 }
 
-/// The copy keeps the id map and the attributes of the mount that `file` is in.
+/// Returns a detached bind mount of `file`. It keeps the id map and the attributes of the mount that contains
+/// `file`.
 fn clone_of(file: &OwnedFd) -> io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;

@@ -1,33 +1,37 @@
-//! One `fallocate` can take a whole filesystem between two checks, so seccomp has each ask the agent first.
+//! Decides whether to allow an `fallocate` in a Run that has a writable mount. A single `fallocate` could
+//! fill a filesystem between two checks of the watchdog, so seccomp suspends each one until the agent has
+//! answered.
 //!
-//! The agent cannot see which file the call is for. It refuses one that would not fit in some writable mount with
-//! EOPNOTSUPP, as a filesystem without `fallocate` does. Programs then write the file, which can be watched.
+//! The agent cannot see which file the system call is for, so it refuses any that would not fit in every
+//! writable mount. The error is EOPNOTSUPP, as on a filesystem without `fallocate`. Programs then fall back
+//! to writing the file, which the watchdog can observe.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use crate::process::Cgroups;
 
-/// A call for no more than this may use the first half of the reserve, as a write may.
+/// An allocation of at most this size may use the first half of the reserve, as an ordinary write may.
 const SMALL_BYTES: u64 = 1 << 20;
-/// How long a call that was let through is assumed to take before it shows in the free space.
-const IN_PROGRESS: Duration = Duration::from_secs(2);
+/// How long an allowed allocation is assumed to take before it is reflected in the free space.
+const ASSUMED_DURATION: Duration = Duration::from_secs(2);
 
-/// The length and the time of each thread's last call that was let through.
+/// The length and the time of the last allocation that was allowed for each thread.
 #[derive(Default)]
 pub struct Grants(HashMap<u32, (u64, Instant)>);
 
 impl Grants {
-    /// `filesystems` gives the free bytes and the reserve of each.
+    /// Records the allocation and returns true if it fits, together with those still in progress, on every
+    /// filesystem. `filesystems` yields (free bytes, reserve) for each.
     pub fn grant(
         &mut self,
         thread: u32,
         length: u64,
         mut filesystems: impl Iterator<Item = (u64, u64)>,
     ) -> bool {
-        // A thread that asks again, or has exited, has finished its last call.
+        // A thread that makes a new request, or has exited, has finished its previous allocation.
         self.0.retain(|other, (_, time)| {
-            *other != thread && time.elapsed() < IN_PROGRESS && Cgroups::number_of(*other).is_ok()
+            *other != thread && time.elapsed() < ASSUMED_DURATION && Cgroups::number_of(*other).is_ok()
         });
         let wanted = self.0.values().fold(length, |sum, (length, _)| sum.saturating_add(*length));
         let fits = filesystems.all(|(free, reserve)| {

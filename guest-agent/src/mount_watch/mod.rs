@@ -1,7 +1,9 @@
-//! Ends a Run before it fills the filesystem behind a writable mount.
+//! A watchdog that ends a Run before it fills the host filesystem behind a writable mount.
 //!
-//! This is the agent's job so that it goes on while the daemon is down. It goes by the filesystem's free space,
-//! which also shows files that are deleted but still open. [`reserve`] decides whether the Run is to blame.
+//! The agent runs the watchdog, so that it keeps working while the daemon is down. It watches the
+//! filesystem's free space, which also reflects files that are deleted but still open. [`writes`] measures
+//! what the Run has written, [`reserve`] decides whether the Run caused a loss of space, and [`fallocate`]
+//! checks allocations before they happen.
 
 mod fallocate;
 mod reserve;
@@ -20,50 +22,54 @@ use sandboxd_proto::{BYTES_PER_INODE, FULL_MOUNT_FILE};
 
 use self::fallocate::Grants;
 use self::reserve::Reserve;
-use self::writes::Writes;
+use self::writes::WriteTracker;
 use crate::process::Cgroups;
 use crate::sys;
 
-/// The fastest that a Run is assumed to use space, for each second of its time in the kernel.
+/// The highest rates at which a Run is assumed to consume bytes and inodes, for each second of its CPU time
+/// in the kernel.
 const BYTES_PER_SECOND: f64 = 8e9;
 const INODES_PER_SECOND: f64 = 5e5;
 
+/// The bounds on the time between two checks. Checks become more frequent as free space shrinks.
 const MIN_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct MountWatch {
-    mounts: RefCell<Vec<Watched>>,
+    mounts: RefCell<Vec<WatchedMount>>,
     grants: RefCell<Grants>,
+    /// The [`FULL_MOUNT_FILE`], which tells the daemon which mount was being filled.
     report: File,
 }
 
-struct Watched {
-    /// Its position among the Run's mounts.
+struct WatchedMount {
+    /// The mount's index among the Run's mounts.
     position: usize,
     tree: OwnedFd,
-    writes: Writes,
+    writes: WriteTracker,
     bytes: Reserve,
-    /// Absent if the filesystem has no limit on them.
+    /// The reserve of inodes, or `None` if the filesystem has no limit on inodes.
     inodes: Option<Reserve>,
 }
 
-/// Makes the file through which the daemon learns why the Run ended, if it has a writable mount. The host's
-/// folders must still be in reach.
+/// Creates the file through which the daemon learns that the watchdog ended the Run. Returns `None` if the
+/// Run has no writable mount. This must be called before the pivot, because the file is on the host.
 pub fn create_report(plan: &JailPlan) -> io::Result<Option<File>> {
     let is_needed = plan.mounts.iter().any(|mount| mount.writable);
     is_needed.then(|| File::create(Path::new(&plan.staging_dir).join(FULL_MOUNT_FILE))).transpose()
 }
 
 impl MountWatch {
-    /// `trees` has one entry for each of the plan's mounts. It needs the host's capabilities.
+    /// Starts observing the writable mounts. `trees` has one entry for each mount in the plan. The caller
+    /// must still have its capabilities on the host, which fanotify requires.
     pub fn new(plan: &JailPlan, trees: Vec<OwnedFd>, report: File) -> Result<Self> {
         let mut mounts = Vec::new();
         for (position, tree) in trees.into_iter().enumerate().filter(|(at, _)| plan.mounts[*at].writable) {
             let space = rustix::fs::fstatvfs(&tree).context("measure a writable mount")?;
             let wanted = plan.mount_reserve_bytes;
-            mounts.push(Watched {
+            mounts.push(WatchedMount {
                 position,
-                writes: Writes::through(&tree),
+                writes: WriteTracker::new(&tree),
                 tree,
                 bytes: Reserve::new(
                     wanted,
@@ -79,7 +85,8 @@ impl MountWatch {
         Ok(Self { mounts: mounts.into(), grants: RefCell::default(), report })
     }
 
-    /// Completes once it has killed the Run's processes. The agent must then exit.
+    /// Checks the mounts periodically. Completes only after it has killed the Run's processes for filling
+    /// one, and the agent must then exit.
     pub async fn run(&self, cgroups: &Cgroups) -> io::Result<()> {
         let mut kernel_time = cgroups.kernel_time();
         loop {
@@ -88,7 +95,8 @@ impl MountWatch {
             for mount in self.mounts.borrow_mut().iter_mut() {
                 if mount.is_being_filled(kernel_time.saturating_sub(earlier)) {
                     let _ = sys::kill(-1, libc::SIGKILL);
-                    // The length is the message, because that needs no room on the state disk.
+                    // The mount's index is stored as the file's length, because that needs no free space on
+                    // the state disk.
                     return self.report.set_len(mount.position as u64 + 1);
                 }
                 let reserves = mount.inodes.iter().chain([&mount.bytes]);
@@ -98,10 +106,10 @@ impl MountWatch {
         }
     }
 
-    /// Returns the errno for a `fallocate` that must not go on.
-    pub fn refuse_fallocate(&self, call: &libc::seccomp_notif) -> Option<libc::c_int> {
-        let length = call.data.args[3];
-        // The kernel refuses such a length itself.
+    /// Returns the errno with which a suspended `fallocate` must fail, or `None` if it is allowed.
+    pub fn check_fallocate(&self, notification: &libc::seccomp_notif) -> Option<libc::c_int> {
+        let length = notification.data.args[3];
+        // The kernel itself rejects a length that is not positive.
         if length.cast_signed() <= 0 {
             return None;
         }
@@ -110,16 +118,17 @@ impl MountWatch {
             let space = rustix::fs::fstatvfs(&mount.tree).ok().filter(|space| space.f_blocks > 0)?;
             Some((space.f_bavail * space.f_frsize, mount.bytes.size()))
         });
-        let is_granted = self.grants.borrow_mut().grant(call.pid, length, filesystems);
+        let is_granted = self.grants.borrow_mut().grant(notification.pid, length, filesystems);
         (!is_granted).then_some(libc::EOPNOTSUPP)
     }
 }
 
-impl Watched {
-    /// `kernel_time` is what the Run has used since the last check.
+impl WatchedMount {
+    /// Measures the filesystem, and returns whether the Run is consuming its reserve. `kernel_time` is the
+    /// Run's CPU time in the kernel since the last check.
     fn is_being_filled(&mut self, kernel_time: Duration) -> bool {
         let growth = self.writes.take_growth();
-        // A filesystem that cannot be measured has failed, and takes no writes either.
+        // If the filesystem cannot be measured, it has failed and accepts no writes either.
         let Ok(space) = rustix::fs::fstatvfs(&self.tree) else { return false };
         let now = Instant::now();
         let lacks_inodes = self

@@ -1,40 +1,49 @@
-//! Decides whether a Run is using up the bytes or the inodes that must stay free on a filesystem.
+//! Decides whether a Run is consuming a filesystem's reserve: the bytes or inodes that must stay free. The
+//! watchdog in the parent module supplies the measurements.
 //!
-//! Others write there too, and the kernel keeps no account for each mount. So a loss of free space is charged to the
-//! Run only as far as there is evidence against it:
+//! Other processes write to the same filesystem, and the kernel does not account for usage by mount. So a
+//! loss of free space is charged to the Run only up to the amount for which there is evidence:
 //!
-//! - Within the reserve, as far as the files that it wrote have grown.
-//! - Within the last half of the reserve, also as far as its time in the kernel could explain the loss. That covers
-//!   what cannot be observed, such as writes through a memory mapping and new folders.
+//! - Once free space is below the reserve, a loss is charged up to the growth of the files that the Run
+//!   wrote.
+//! - Once free space is below half of the reserve, a loss is also charged up to what the Run could have
+//!   written during its CPU time in the kernel. This covers what fanotify cannot observe, such as writes
+//!   through a memory mapping and new folders.
 
 use std::time::{Duration, Instant};
 
 use sandboxd_proto::mount_reserve_floor;
 
-/// A loss and the evidence for it are not measured at the same instant, so they are compared over this long.
+/// The period over which a loss and its evidence are compared. They cannot be measured at the same instant.
 const WINDOW: Duration = Duration::from_millis(100);
 
+/// The reserve of one resource, either bytes or inodes, on one filesystem.
 pub struct Reserve {
     size: u64,
+    /// The free amount at the last measurement.
     free: u64,
+    /// The most that the Run can consume for each second of CPU time in the kernel.
     max_rate: f64,
     window_start: Instant,
     by_growth: Charge,
     by_kernel_time: Charge,
 }
 
-/// What the Run has taken of the free space below one level.
+/// How much of the free space below one threshold the Run is held to have consumed.
 #[derive(Default)]
 struct Charge {
-    settled: i64,
-    /// In the current window. It is negative if space was freed.
+    /// The charge from all earlier windows.
+    earlier_windows: i64,
+    /// The loss of free space in the current window. It is negative if space was freed.
     loss: i64,
+    /// The most that the Run can have consumed in the current window.
     evidence: i64,
 }
 
 impl Reserve {
-    /// The reserve shrinks to a quarter of what is `free`, so that a small or crowded filesystem can still be used.
-    /// It has a floor, because otherwise each further Run could take most of what the last one had to leave.
+    /// Creates a reserve of `wanted`, reduced to a quarter of `free` if that is less, so that a small or
+    /// nearly full filesystem can still be used. The reserve also has a minimum, because otherwise each new
+    /// Run could take most of what the previous one had to leave free.
     pub fn new(wanted: u64, free: u64, total: u64, max_rate: f64) -> Self {
         Self {
             size: wanted.min(free / 4).max(mount_reserve_floor(wanted, total)).max(2),
@@ -46,7 +55,8 @@ impl Reserve {
         }
     }
 
-    /// Takes a new measurement, and what the Run did since the last one. Returns whether the Run must end.
+    /// Records a new measurement of `free`, with the Run's file growth and kernel time since the previous
+    /// one. Returns whether the Run must be ended.
     pub fn update(&mut self, free: u64, growth: u64, kernel_time: Duration, now: Instant) -> bool {
         let before = std::mem::replace(&mut self.free, free);
         let loss_below = |level: u64| before.min(level) as i64 - free.min(level) as i64;
@@ -57,10 +67,11 @@ impl Reserve {
         if now.duration_since(self.window_start) >= WINDOW {
             self.window_start = now;
             for charge in [&mut self.by_growth, &mut self.by_kernel_time] {
-                *charge = Charge { settled: charge.total(), ..Charge::default() };
+                *charge = Charge { earlier_windows: charge.total(), ..Charge::default() };
             }
         }
-        // The allowance lets a Run do small things on a filesystem that others have filled.
+        // A sixteenth of the reserve is tolerated, so that a Run can still make small writes to a filesystem
+        // that others have filled.
         charged > (self.size / 16) as i64
     }
 
@@ -68,7 +79,7 @@ impl Reserve {
         self.size
     }
 
-    /// In this time a Run can take no more than a quarter of what is free.
+    /// Returns a time within which the Run can consume at most a quarter of what is free.
     pub fn safe_interval(&self) -> Duration {
         Duration::from_secs_f64(self.free as f64 / 4.0 / self.max_rate)
     }
@@ -81,7 +92,7 @@ impl Charge {
     }
 
     fn total(&self) -> i64 {
-        (self.settled + self.loss.min(self.evidence)).max(0)
+        (self.earlier_windows + self.loss.min(self.evidence)).max(0)
     }
 }
 
@@ -89,7 +100,8 @@ impl Charge {
 mod tests {
     use super::*;
 
-    /// Each step is (free, growth, milliseconds in the kernel), and has a window to itself. The reserve is 1,600.
+    /// Each step is (free, growth, milliseconds in the kernel), and falls in its own window. The reserve is
+    /// 1,600.
     fn ends_the_run(steps: &[(u64, u64, u64)]) -> bool {
         let mut reserve = Reserve::new(1600, 10_000, 20_000, 1e6);
         let start = Instant::now();

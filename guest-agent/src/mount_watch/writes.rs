@@ -1,4 +1,5 @@
-//! Observes how the files grow that are written through one mount. Nobody but the Run uses that mount.
+//! Uses fanotify to measure how much the files that are written through one mount grow. Only the Run uses
+//! that mount, so the watchdog can attribute all of this growth to the Run.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -8,13 +9,15 @@ use std::os::unix::fs::MetadataExt;
 use crate::sys;
 
 const MAX_REMEMBERED_FILES: usize = 65_536;
-/// Keeps one check short, however much the Run writes. A batch has up to 128 events.
+/// The most batches of events that one check reads, so that a check stays short however much the Run writes.
+/// A batch has up to 128 events.
 const MAX_BATCHES: usize = 32;
 
-pub struct Writes {
-    /// Absent if the kernel has no fanotify. The Run is then judged by its time in the kernel alone.
+pub struct WriteTracker {
+    /// The fanotify group, or `None` if the kernel has no fanotify. Without it, a loss of space is attributed
+    /// to the Run only on the basis of its CPU time in the kernel.
     events: Option<OwnedFd>,
-    /// The bytes that each file took up when it was last seen, by inode number.
+    /// The allocated size in bytes of each file when it was last seen, by inode number.
     sizes: HashMap<u64, u64>,
 }
 
@@ -24,12 +27,13 @@ pub struct Growth {
     pub files: u64,
 }
 
-impl Writes {
-    pub fn through(mount: &OwnedFd) -> Self {
+impl WriteTracker {
+    pub fn new(mount: &OwnedFd) -> Self {
         Self { events: sys::watch_writes(mount.as_fd()).ok(), sizes: HashMap::new() }
     }
 
-    /// The growth since the last call. A file that is seen for the first time counts as new.
+    /// Returns the growth since this method was last called. A file that is seen for the first time counts as
+    /// new.
     pub fn take_growth(&mut self) -> Growth {
         let mut growth = Growth::default();
         let Some(events) = &self.events else { return growth };

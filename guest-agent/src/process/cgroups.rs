@@ -1,7 +1,9 @@
-//! The cgroup of each call, beneath the Run's `workload`.
+//! Manages the cgroup of each call, which is `workload/call-N` beneath the Run's outer cgroup. A cgroup lets
+//! the agent kill and measure a call's whole process tree.
 //!
-//! The v2 tree gives killing, emptiness and CPU time on every host. Where the controllers are v1, a call also
-//! has a memory cgroup there, to tell whose process an OOM kill hit.
+//! On every host, the v2 hierarchy is used to kill a call, to check that it has no processes, and to read its
+//! CPU time. Where the controllers are v1, a call also has a v1 memory cgroup, which shows whether an OOM
+//! kill hit one of its processes.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -12,110 +14,119 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
-use sandboxd_proto::agent::{Measures, OuterCgroup};
+use sandboxd_proto::agent::{AgentUsage, OuterCgroup};
 
-/// Emptied cgroups are used again: a fresh one is slow to make, and a removed one lingers in the kernel.
-const MAX_SPARE: usize = 8;
+/// How many empty cgroups are kept for reuse. Creating a cgroup is slow, and a removed one lingers in the
+/// kernel.
+const MAX_IDLE: usize = 8;
 
+/// The Run's `workload` cgroup and the pool of call cgroups beneath it.
 pub struct Cgroups {
     workload: OwnedFd,
-    legacy: Option<Legacy>,
+    v1: Option<V1Workload>,
     memory_bytes: u64,
-    /// v1 counts a kill only in its victim's own cgroup, so the count goes when that does.
-    forgotten_oom_kills: Cell<u64>,
+    /// The OOM kills in call cgroups that have been removed. v1 counts a kill only in the victim's own
+    /// cgroup, so the count would otherwise be lost with that cgroup.
+    removed_cgroup_oom_kills: Cell<u64>,
     next_number: Cell<u64>,
-    spare: RefCell<Vec<CallCgroup>>,
-    /// Those that still hold background processes of a call that has ended.
+    /// The empty cgroups that are ready for reuse.
+    idle: RefCell<Vec<CallCgroup>>,
+    /// The cgroups that still contain background processes of a call that has ended, oldest first.
     occupied: RefCell<VecDeque<CallCgroup>>,
 }
 
-/// The `workload` cgroup in each v1 tree.
-struct Legacy {
+/// The `workload` cgroup in each v1 hierarchy.
+struct V1Workload {
     cpu: OwnedFd,
     memory: OwnedFd,
     pids: OwnedFd,
 }
 
+/// The cgroup of one call or file helper.
 pub struct CallCgroup {
+    /// The N in the cgroup's name, `call-N`.
     pub number: u64,
-    /// The id of the call that last used it.
-    tenant: String,
+    /// The id of the call that last used the cgroup. It is empty for a file helper.
+    call_id: String,
     dir: OwnedFd,
-    legacy_memory: Option<OwnedFd>,
+    v1_memory: Option<OwnedFd>,
+    /// Whether the cgroup must not be reused. See [`Self::retire`].
     retired: Cell<bool>,
 }
 
 impl Cgroups {
-    /// Takes the paths of the Run's outer cgroup, while they can still be resolved.
+    /// Opens the `workload` cgroup in each hierarchy. This must happen before the pivot, while the host's
+    /// paths can still be resolved.
     pub fn open(cgroup: &OuterCgroup, memory_bytes: u64) -> Result<Self> {
-        let OuterCgroup { dir: outer, legacy_dirs: legacy } = cgroup;
+        let OuterCgroup { dir: outer, v1_dirs: v1 } = cgroup;
         let workload = |outer: &str| -> Result<OwnedFd> {
             Ok(File::open(Path::new(outer).join("workload")).with_context(|| format!("open {outer}"))?.into())
         };
-        let tree = |name| workload(legacy.get(name).with_context(|| format!("no {name} cgroup"))?);
-        let legacy = match legacy.is_empty() {
+        let tree = |name| workload(v1.get(name).with_context(|| format!("no {name} cgroup"))?);
+        let v1 = match v1.is_empty() {
             true => None,
-            false => Some(Legacy { cpu: tree("cpu")?, memory: tree("memory")?, pids: tree("pids")? }),
+            false => Some(V1Workload { cpu: tree("cpu")?, memory: tree("memory")?, pids: tree("pids")? }),
         };
         Ok(Self {
             workload: workload(outer)?,
-            legacy,
+            v1,
             memory_bytes,
-            forgotten_oom_kills: Cell::new(0),
+            removed_cgroup_oom_kills: Cell::new(0),
             next_number: Cell::new(1),
-            spare: RefCell::default(),
+            idle: RefCell::default(),
             occupied: RefCell::default(),
         })
     }
 
-    /// The folders that the agent writes beneath.
+    /// Returns the cgroup folders to which the agent needs write access under Landlock.
     pub fn writable_dirs(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let legacy = self.legacy.iter().flat_map(|legacy| [&legacy.cpu, &legacy.memory, &legacy.pids]);
-        legacy.chain([&self.workload]).map(AsFd::as_fd)
+        let v1 = self.v1.iter().flat_map(|v1| [&v1.cpu, &v1.memory, &v1.pids]);
+        v1.chain([&self.workload]).map(AsFd::as_fd)
     }
 
-    /// The disk is left at zero.
-    pub fn measure(&self) -> Measures {
+    /// Reads the workload's usage. The caller must fill in `disk_used_bytes`.
+    pub fn usage(&self) -> AgentUsage {
         let number =
             |name| read(&self.workload, name).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
-        Measures {
+        AgentUsage {
             disk_used_bytes: 0,
-            forgotten_oom_kills: self.forgotten_oom_kills.get(),
+            removed_cgroup_oom_kills: self.removed_cgroup_oom_kills.get(),
             memory_bytes: number("memory.current"),
             pids: number("pids.current"),
             oom_kills: counter(&self.workload, "memory.events", "oom_kill").unwrap_or(0),
         }
     }
 
-    /// The CPU time that all calls together have spent in the kernel.
+    /// Returns the CPU time that all calls together have spent in the kernel.
     pub fn kernel_time(&self) -> std::time::Duration {
         std::time::Duration::from_micros(counter(&self.workload, "cpu.stat", "system_usec").unwrap_or(0))
     }
 
-    /// Returns an empty cgroup.
-    pub fn take(&self, tenant: &str) -> io::Result<CallCgroup> {
-        // Two for each one taken, so that the queue shrinks once its processes have gone.
+    /// Returns an empty cgroup for a call, reusing an idle one if possible.
+    pub fn acquire(&self, call_id: &str) -> io::Result<CallCgroup> {
+        // Recheck two occupied cgroups for each one that is acquired, so that the queue shrinks once their
+        // processes have exited.
         for _ in 0..2 {
             let oldest = self.occupied.borrow_mut().pop_front();
-            oldest.into_iter().for_each(|cgroup| self.give_back(cgroup));
+            oldest.into_iter().for_each(|cgroup| self.release(cgroup));
         }
-        let spare = self.spare.borrow_mut().pop();
-        Ok(CallCgroup { tenant: tenant.into(), ..spare.map_or_else(|| self.create(), Ok)? })
+        let idle = self.idle.borrow_mut().pop();
+        Ok(CallCgroup { call_id: call_id.into(), ..idle.map_or_else(|| self.create(), Ok)? })
     }
 
-    /// Returns the cgroup in which an ended call has left processes, if it has.
-    pub fn take_occupied(&self, tenant: &str) -> Option<CallCgroup> {
+    /// Removes and returns the cgroup that holds an ended call's background processes, if there is one.
+    pub fn take_occupied(&self, call_id: &str) -> Option<CallCgroup> {
         let mut occupied = self.occupied.borrow_mut();
-        let position = occupied.iter().position(|cgroup| cgroup.tenant == tenant)?;
+        let position = occupied.iter().position(|cgroup| cgroup.call_id == call_id)?;
         occupied.remove(position)
     }
 
-    /// The ended calls that may have left processes.
-    pub fn occupants(&self) -> Vec<String> {
-        self.occupied.borrow().iter().map(|cgroup| cgroup.tenant.clone()).collect()
+    /// Returns the ids of the ended calls that may still have background processes.
+    pub fn occupying_call_ids(&self) -> Vec<String> {
+        self.occupied.borrow().iter().map(|cgroup| cgroup.call_id.clone()).collect()
     }
 
-    /// The number of the call's cgroup that a thread is in.
+    /// Returns the number of the call cgroup that contains `thread`.
     pub fn number_of(thread: u32) -> io::Result<u64> {
         let paths = std::fs::read_to_string(format!("/proc/{thread}/cgroup"))?;
         let number =
@@ -123,7 +134,7 @@ impl Cgroups {
         number.ok_or_else(|| io::Error::other("the thread is not in a call"))
     }
 
-    /// A cgroup that exists and cannot be read counts as having some.
+    /// Returns whether a call cgroup contains any process. One that exists but cannot be read is assumed to.
     pub fn has_processes(&self, number: u64) -> bool {
         match read(&self.workload, &format!("call-{number}/cgroup.events")) {
             Ok(events) => !events.contains("populated 0"),
@@ -131,17 +142,19 @@ impl Cgroups {
         }
     }
 
-    pub fn give_back(&self, cgroup: CallCgroup) {
+    /// Takes back a cgroup whose call has ended. It is queued if it still has processes, and otherwise kept
+    /// for reuse or removed.
+    pub fn release(&self, cgroup: CallCgroup) {
         if !cgroup.is_empty() {
             self.occupied.borrow_mut().push_back(cgroup);
-        } else if !cgroup.retired.get() && self.spare.borrow().len() < MAX_SPARE {
-            self.spare.borrow_mut().push(cgroup);
+        } else if !cgroup.retired.get() && self.idle.borrow().len() < MAX_IDLE {
+            self.idle.borrow_mut().push(cgroup);
         } else {
-            if self.legacy.is_some() {
-                self.forgotten_oom_kills.update(|kills| kills + cgroup.oom_kills());
+            if self.v1.is_some() {
+                self.removed_cgroup_oom_kills.update(|kills| kills + cgroup.oom_kills());
             }
-            for parent in self.legacy.iter().map(|legacy| &legacy.memory).chain([&self.workload]) {
-                // One that stays is removed with the Run.
+            for parent in self.v1.iter().map(|v1| &v1.memory).chain([&self.workload]) {
+                // If the removal fails, the cgroup is removed with the Run.
                 let _ = unlinkat(parent, format!("call-{}", cgroup.number), AtFlags::REMOVEDIR);
             }
         }
@@ -155,24 +168,27 @@ impl Cgroups {
             Ok(openat(parent, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
         };
         let dir = make(&self.workload)?;
-        let legacy_memory = self.legacy.as_ref().map(|legacy| make(&legacy.memory)).transpose()?;
-        // The cap is enforced above. This copy is for runtimes that size their heap from their own cgroup.
-        match &legacy_memory {
+        let v1_memory = self.v1.as_ref().map(|v1| make(&v1.memory)).transpose()?;
+        // The memory cap is enforced on an ancestor cgroup. It is repeated here for language runtimes that
+        // size their heap from their own cgroup.
+        match &v1_memory {
             Some(memory) => write(memory, "memory.limit_in_bytes", &self.memory_bytes.to_string())?,
             None => write(&dir, "memory.max", &self.memory_bytes.to_string())?,
         }
-        Ok(CallCgroup { number, tenant: String::new(), dir, legacy_memory, retired: Cell::new(false) })
+        Ok(CallCgroup { number, call_id: String::new(), dir, v1_memory, retired: Cell::new(false) })
     }
 
-    /// Moves the calling process into the v1 trees, into which nothing can be born.
-    pub fn join_legacy(&self, cgroup: &CallCgroup) -> io::Result<()> {
-        let (Some(legacy), Some(memory)) = (&self.legacy, &cgroup.legacy_memory) else { return Ok(()) };
-        for dir in [&legacy.pids, &legacy.cpu, memory] {
-            // Through `tasks` a thread moves itself without the host-wide lock that `cgroup.procs` takes.
+    /// Moves the calling process into the call's v1 cgroups. `clone3` can create a process only in a v2
+    /// cgroup.
+    pub fn join_v1(&self, cgroup: &CallCgroup) -> io::Result<()> {
+        let (Some(v1), Some(memory)) = (&self.v1, &cgroup.v1_memory) else { return Ok(()) };
+        for dir in [&v1.pids, &v1.cpu, memory] {
+            // Writing to `tasks` lets a thread move itself without the host-wide lock that `cgroup.procs`
+            // takes.
             write(dir, "tasks", "0")?;
         }
-        // The kernel refuses a fork at the cap, but lets a move pass it.
-        let number = |name| read(&legacy.pids, name)?.trim().parse::<u64>().map_err(io::Error::other);
+        // The kernel enforces `pids.max` on a fork but not on a move, so the cap is checked here.
+        let number = |name| read(&v1.pids, name)?.trim().parse::<u64>().map_err(io::Error::other);
         if number("pids.current")? > number("pids.max")? {
             return Err(io::Error::from_raw_os_error(libc::EAGAIN));
         }
@@ -181,7 +197,7 @@ impl Cgroups {
 }
 
 impl CallCgroup {
-    /// What cannot be read counts as not empty.
+    /// Returns whether the cgroup has no processes. It returns false if that cannot be read.
     pub fn is_empty(&self) -> bool {
         counter(&self.dir, "cgroup.events", "populated") == Some(0)
     }
@@ -191,8 +207,8 @@ impl CallCgroup {
         list.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect()
     }
 
-    /// Keeps it from being used again. The daemon will check that it is empty, and some kernels kill a process
-    /// that is born into a cgroup that was killed before.
+    /// Prevents the cgroup from being reused, which is necessary once it is killed. The daemon will check
+    /// that it is empty, and some kernels kill a process that is created in a cgroup that was killed earlier.
     pub fn retire(&self) {
         self.retired.set(true);
     }
@@ -201,14 +217,15 @@ impl CallCgroup {
         write(&self.dir, "cgroup.kill", "1")
     }
 
-    /// Counts from the cgroup's creation, so it includes earlier calls.
+    /// Returns the CPU time since the cgroup was created, which includes earlier calls that used it.
     pub fn cpu_micros(&self) -> u64 {
         counter(&self.dir, "cpu.stat", "usage_usec").unwrap_or(0)
     }
 
-    /// Counts from the cgroup's creation, so it includes earlier calls.
+    /// Returns the number of OOM kills since the cgroup was created, which includes earlier calls that used
+    /// it.
     pub fn oom_kills(&self) -> u64 {
-        match &self.legacy_memory {
+        match &self.v1_memory {
             Some(memory) => counter(memory, "memory.oom_control", "oom_kill"),
             None => counter(&self.dir, "memory.events", "oom_kill"),
         }
@@ -224,18 +241,20 @@ impl AsFd for CallCgroup {
 
 fn read(dir: &OwnedFd, name: &str) -> io::Result<String> {
     let file = File::from(openat(dir, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?);
-    // Through `take`, which does not first ask for a size that these files lack.
+    // Reading through `take` skips the query for the file's size, which cgroup files do not have.
     let mut text = String::with_capacity(1024);
     file.take(u64::MAX).read_to_string(&mut text).map(|_| text)
 }
 
 fn write(dir: &OwnedFd, name: &str, value: &str) -> io::Result<()> {
     let file = openat(dir, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-    // v1 refuses a memory limit while any signal is pending, as SIGCHLD often is, and never restarts the write.
+    // In v1, writing a memory limit fails with EINTR while any signal is pending, as SIGCHLD often is. The
+    // kernel never restarts that write.
     rustix::io::retry_on_intr(|| rustix::io::write(&file, value.as_bytes()))?;
     Ok(())
 }
 
+/// Reads the value of `key` from a cgroup file that consists of `key value` lines.
 fn counter(dir: &OwnedFd, name: &str, key: &str) -> Option<u64> {
     read(dir, name).ok()?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }

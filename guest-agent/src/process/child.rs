@@ -1,4 +1,7 @@
-//! What a new process does between its birth and `execve`.
+//! The code that runs in a new process between the fork in `Spawner::spawn` and `execve`.
+//!
+//! The process starts in its call's cgroup, and has inherited the agent's namespaces, Landlock domain and
+//! seccomp filters. What remains is to shed the agent's descriptors and identity, and to execute the program.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
@@ -19,6 +22,7 @@ use super::{CallCgroup, Program, Spawner, StartError, Stdio};
 use crate::sys;
 use crate::users::User;
 
+/// The step at which starting a program failed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Step {
     Prepare,
@@ -26,14 +30,16 @@ pub enum Step {
     Execute,
 }
 
-/// Returns only if the program could not be executed, having said why on `reports`.
-pub fn run(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, reports: BorrowedFd) -> i32 {
-    let Err(StartError { step, error }) = execute(spawner, program, cgroup, reports);
+/// Executes the program. If that fails, it writes the step and the errno to `status_socket`, and returns the
+/// child's exit status.
+pub fn run(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, status_socket: BorrowedFd) -> i32 {
+    let Err(StartError { step, error }) = execute(spawner, program, cgroup, status_socket);
     let errno = error.raw_os_error().unwrap_or(libc::EINVAL);
-    let _ = rustix::io::write(reports, &[step as u8, errno as u8]);
+    let _ = rustix::io::write(status_socket, &[step as u8, errno as u8]);
     127
 }
 
+/// Decodes the two bytes that [`run`] writes when it fails.
 pub fn decode_failure([step, errno]: [u8; 2]) -> StartError {
     let step = [Step::ChangeDirectory, Step::Execute].into_iter().find(|known| *known as u8 == step);
     StartError { step: step.unwrap_or(Step::Prepare), error: io::Error::from_raw_os_error(errno.into()) }
@@ -43,14 +49,16 @@ fn execute(
     spawner: &Spawner,
     program: &Program,
     cgroup: &CallCgroup,
-    reports: BorrowedFd,
+    status_socket: BorrowedFd,
 ) -> Result<Infallible, StartError> {
-    prepare(spawner, program, cgroup, reports)?;
-    // As the user, and with the agent's descriptors closed: the path could name one of them through /proc.
+    prepare(spawner, program, cgroup, status_socket)?;
+    // This must come after `prepare`, so that it runs as the call's user and with the agent's descriptors
+    // closed. Otherwise the path could reach one of those descriptors through /proc.
     process::chdir(program.workdir)
         .map_err(|e| StartError { step: Step::ChangeDirectory, error: e.into() })?;
 
-    // As a shell does: go on past what is missing or forbidden, and remember the more telling error.
+    // Search as a shell does: skip paths that are missing or forbidden, and report EACCES in preference to
+    // ENOENT.
     let mut error = io::Error::from_raw_os_error(libc::ENOENT);
     for path in &program.candidates {
         let failed = sys::execve(path, &program.argv, &program.env);
@@ -63,13 +71,16 @@ fn execute(
     Err(StartError { step: Step::Execute, error })
 }
 
-fn prepare(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, reports: BorrowedFd) -> io::Result<()> {
-    // First, while this process still has the agent's uid, which owns the cgroup files.
-    spawner.cgroups.join_legacy(cgroup)?;
+/// Turns this copy of the agent into a process of the call's user.
+fn prepare(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, status_socket: BorrowedFd) -> io::Result<()> {
+    // This comes first, while the process still has the agent's uid, which owns the cgroup files.
+    spawner.cgroups.join_v1(cgroup)?;
+    // The call gets its own session and process group, so that it can be signaled as a group and can have a
+    // controlling terminal.
     process::setsid()?;
     process::umask(Mode::from_raw_mode(0o022));
     sys::restore_signal(libc::SIGPIPE);
-    narrow_affinity(spawner.cpus)?;
+    restrict_affinity(spawner.cpus)?;
 
     if let Stdio::Descriptors(descriptors) = program.stdio {
         set_stdio(descriptors)?;
@@ -77,22 +88,25 @@ fn prepare(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, reports: B
     if let Some(fd) = program.extra_fd {
         rustix::io::fcntl_setfd(fd, FdFlags::empty())?;
     }
-    let mut keep: Vec<_> = program.extra_fd.iter().chain([&reports]).map(AsRawFd::as_raw_fd).collect();
-    // SAFETY: from here this process uses only `keep` and descriptors that it opens itself. It ends in
-    // `execve` or `_exit`, so the agent's values are never dropped.
+    let mut keep: Vec<_> = program.extra_fd.iter().chain([&status_socket]).map(AsRawFd::as_raw_fd).collect();
+    // SAFETY: From here on, this process uses only stdio, the descriptors in `keep`, and descriptors that it
+    // opens itself. It ends in `execve` or `_exit`, so the agent's values are never dropped.
     unsafe { sys::close_other_fds(&mut keep) }?;
 
     become_user(program.user)?;
     if let Stdio::Terminal(size) = program.stdio {
-        // As the user, because a terminal belongs to whoever opens it.
-        open_terminal(size, reports)?;
+        // The terminal is opened after the change of user, because a terminal belongs to whoever opens it.
+        open_terminal(size, status_socket)?;
     }
+    // This filter blocks the system calls that only the agent may use.
     spawner.filter.apply().map_err(io::Error::other)
 }
 
-/// Makes `nproc` true. It starts from the CPU that the kernel chose for this process, which is an idle one
-/// if there is any, so calls spread over the host.
-fn narrow_affinity(cpus: usize) -> io::Result<()> {
+/// Restricts this process to `cpus` CPUs, so that `nproc` matches the Run's cap.
+///
+/// The set starts at the CPU on which the kernel placed this process. The kernel prefers an idle CPU, so
+/// calls are spread across the host.
+fn restrict_affinity(cpus: usize) -> io::Result<()> {
     let allowed = thread::sched_getaffinity(None)?;
     let here = thread::sched_getcpu();
     let mut chosen = CpuSet::new();
@@ -102,12 +116,14 @@ fn narrow_affinity(cpus: usize) -> io::Result<()> {
     Ok(thread::sched_setaffinity(None, &chosen)?)
 }
 
+/// Switches to the user's ids. Root keeps the agent's capabilities, and any other user gets none.
 fn become_user(user: &User) -> io::Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     thread::set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;
-    // The kernel clears capabilities only on a change from root, which the agent is not.
+    // The kernel clears capabilities by itself only when a process changes from uid 0, and the agent does not
+    // have uid 0.
     if !uid.is_root() {
         let none = CapabilitySet::empty();
         thread::set_capabilities(
@@ -124,8 +140,9 @@ fn set_stdio([input, output, error]: [BorrowedFd; 3]) -> io::Result<()> {
     Ok(stdio::dup2_stderr(error)?)
 }
 
-/// Makes a new terminal the controlling one and the stdio of this process, and sends the agent its other side.
-fn open_terminal(size: TerminalSize, reports: BorrowedFd) -> io::Result<()> {
+/// Opens a new pseudo-terminal, makes it this process's controlling terminal and stdio, and sends its master
+/// side to the agent.
+fn open_terminal(size: TerminalSize, status_socket: BorrowedFd) -> io::Result<()> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
     pty::unlockpt(&master)?;
@@ -142,7 +159,7 @@ fn open_terminal(size: TerminalSize, reports: BorrowedFd) -> io::Result<()> {
     let mut control = SendAncillaryBuffer::new(&mut space);
     let fds = [master.as_fd()];
     control.push(SendAncillaryMessage::ScmRights(&fds));
-    rustix::net::sendmsg(reports, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    rustix::net::sendmsg(status_socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
     Ok(())
 }
 

@@ -1,4 +1,7 @@
-//! Starting processes in cgroups of their own, and seeing them end.
+//! Starts the processes of calls and file helpers, each in its own cgroup, and reports when they exit.
+//!
+//! [`Spawner::spawn`] forks. [`child`] is the code that runs in the new process up to `execve`, [`cgroups`]
+//! manages the cgroups, and [`reaper`] collects exit statuses.
 
 mod cgroups;
 mod child;
@@ -23,25 +26,29 @@ use crate::confine::CallFilter;
 use crate::sys;
 use crate::users::User;
 
-/// All that a new process gets. It inherits nothing else but the agent's confinement.
+/// Everything that a new process is given. Apart from this, it inherits only the agent's confinement.
 pub struct Program<'a> {
-    /// The paths to try in turn.
+    /// The paths to try with `execve`, in order. There is one for each `PATH` entry, unless the program's
+    /// name contains a slash.
     pub candidates: Vec<CString>,
     pub argv: Vec<CString>,
     pub env: Vec<CString>,
     pub user: &'a User,
     pub workdir: &'a [u8],
     pub stdio: Stdio<'a>,
-    /// One more descriptor, which keeps its number.
+    /// An additional descriptor that the program inherits under the same number. A shell session reports its
+    /// state through it.
     pub extra_fd: Option<BorrowedFd<'a>>,
 }
 
 pub enum Stdio<'a> {
+    /// The descriptors for stdin, stdout and stderr.
     Descriptors([BorrowedFd<'a>; 3]),
+    /// A new pseudo-terminal of this size.
     Terminal(TerminalSize),
 }
 
-/// The step at which a process failed to start.
+/// Why a process failed to start, and at which step.
 pub struct StartError {
     pub step: Step,
     pub error: io::Error,
@@ -53,6 +60,7 @@ impl From<io::Error> for StartError {
     }
 }
 
+/// Holds what is needed to start processes and to wait for them.
 pub struct Spawner {
     pub cgroups: Cgroups,
     pub reaper: Reaper,
@@ -61,26 +69,30 @@ pub struct Spawner {
     pub cpus: usize,
 }
 
+/// A process that has been forked, and may not have executed its program yet.
 pub struct Child {
-    /// Also the id of its session and its process group.
+    /// The process id, which is also the id of the process's session and process group.
     pub pid: i32,
     pub exit: Exit,
-    reports: AsyncFd<OwnedFd>,
+    /// The socket on which the child sends its terminal's master side, or reports a failure to start.
+    status_socket: AsyncFd<OwnedFd>,
 }
 
 impl Spawner {
+    /// Forks a child into `cgroup`. The child runs [`child::run`], which executes `program`. Use
+    /// [`Child::started`] to learn whether that succeeded.
     pub fn spawn(&self, program: &Program, cgroup: &CallCgroup) -> io::Result<Child> {
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let reports = sys::register(ours)?;
+        let status_socket = sys::register(ours)?;
         let pid = sys::fork(0, Some(cgroup.as_fd()), || child::run(self, program, cgroup, theirs.as_fd()))?;
         let pid = pid.as_raw_pid();
-        Ok(Child { pid, exit: self.reaper.watch(pid), reports })
+        Ok(Child { pid, exit: self.reaper.watch(pid), status_socket })
     }
 }
 
 impl Child {
-    /// Waits until the program has been executed. Returns the other side of its terminal, if it has one.
+    /// Waits until the program has been executed. Returns the master side of its terminal, if it has one.
     pub async fn started(&self) -> Result<Option<OwnedFd>, StartError> {
         let mut terminal = None;
         loop {
@@ -91,8 +103,8 @@ impl Child {
             let receive = |socket: &OwnedFd| {
                 Ok(recvmsg(socket, &mut [IoSliceMut::new(&mut report)], &mut control, flags)?)
             };
-            // The child's end closes when it executes.
-            if self.reports.async_io(Interest::READABLE, receive).await?.bytes == 0 {
+            // The child's end of the socket is close-on-exec, so end-of-file means that `execve` succeeded.
+            if self.status_socket.async_io(Interest::READABLE, receive).await?.bytes == 0 {
                 return Ok(terminal);
             }
             match control.drain().next() {

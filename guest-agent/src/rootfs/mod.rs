@@ -1,7 +1,13 @@
-//! Assembles a Run's root filesystem and moves into it.
+//! Assembles a Run's root filesystem and pivots into it. `jail` calls [`enter`] while the agent is still root
+//! on the host.
 //!
-//! What comes from the host is cloned first, and attached only after the pivot. No path of the Run is ever
-//! resolved while the host's tree is in reach, so no symlink in an image can lead there.
+//! The root is an overlay of the read-only image and the Run's writable disk. [`kernel`] adds /dev, /proc and
+//! /sys, and [`trust`] installs the credential broker's certificate. This file also has the functions that
+//! open and create paths safely in a root whose contents are untrusted.
+//!
+//! Everything that comes from the host is first cloned as a detached mount (a "tree"), and is attached only
+//! after the pivot. No path of the Run is ever resolved while the host's filesystem is reachable, so no
+//! symlink in an image can lead to the host.
 
 mod kernel;
 mod trust;
@@ -23,19 +29,20 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use sandboxd_proto::agent::{JailPlan, OuterCgroup, Settings};
 
-pub use self::trust::add_authority;
+pub use self::trust::install_broker_certificate;
 use crate::sys;
 
 pub const WORKSPACE: &str = "/workspace";
 
-/// Mount attributes under which no file can raise privileges or reach a device.
-pub const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+/// The mount attributes under which no file can raise privileges or give access to a device.
+pub const NOSUID_NODEV: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 
-/// Folders bound straight from the disk, because small files cost half as much again on an overlay:
-/// (name on the disk, path in the Run, mode).
+/// The folders that are bind-mounted directly from the disk, as (name on the disk, path in the Run, mode).
+/// They bypass the overlay, on which operations on small files cost about 50% more.
 const DISK_FOLDERS: [(&str, &str, u32); 3] =
     [("workspace", WORKSPACE, 0o755), ("tmp", "/tmp", 0o1777), ("var-tmp", "/var/tmp", 0o1777)];
 
+/// The pseudo-filesystems whose files [`open_in_run`] refuses to open.
 const KERNEL_FILESYSTEMS: [FsWord; 5] = [
     libc::PROC_SUPER_MAGIC,
     libc::SYSFS_MAGIC,
@@ -44,17 +51,20 @@ const KERNEL_FILESYSTEMS: [FsWord; 5] = [
     libc::DEVPTS_SUPER_MAGIC,
 ];
 
+/// What the agent keeps from building the root filesystem.
 pub struct Root {
-    /// `/proc/sys`, from before it was made read-only.
+    /// A writable descriptor for `/proc/sys`, which was opened before that folder was made read-only.
     pub sysctls: OwnedFd,
 }
 
-/// The overlay's two sides, as detached mounts.
+/// The two layers of the overlay, as detached mounts.
 pub struct Layers {
     pub image: OwnedFd,
     pub disk: OwnedFd,
 }
 
+/// Builds the root filesystem and makes it this process's root. `id_map` is the Run's user namespace, through
+/// which the image and the disk are id-mapped.
 pub fn enter(
     plan: &JailPlan,
     settings: &Settings,
@@ -62,14 +72,17 @@ pub fn enter(
     layers: &Layers,
     id_map: BorrowedFd,
 ) -> Result<Root> {
+    // This comes first, so that none of the mounts below propagates to the host.
     mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)
         .context("make mounts private")?;
-    // Modes below are exact. Calls get their own mask.
+    // Clear the umask, so that the modes below apply exactly. Each call sets its own umask.
     rustix::process::umask(Mode::empty());
 
+    // Clone everything that is needed from the host or from the top of the disk, while it is still reachable.
     let mut trees = Vec::new();
     for path in &plan.image_binds {
-        // Not id-mapped: what only the host's root may read there stays closed to the Run's root.
+        // These are not id-mapped, so a file that only the host's root may read stays unreadable to the Run's
+        // root.
         trees.push((path.clone(), read_only_clone(path).with_context(|| format!("bind {path}"))?));
     }
     let kernel_views = kernel::clone_views(cgroup)?;
@@ -80,12 +93,14 @@ pub fn enter(
         disk_folders.push((path, clone_tree(name)?));
     }
 
-    // Pivoting onto the same folder stacks the old root on the new one, from where it is detached.
+    // With the same folder for both arguments, `pivot_root` stacks the old root on top of the new one. The
+    // unmount then detaches the old root.
     rustix::process::chdir("root")?;
     rustix::process::pivot_root(".", ".").context("pivot into the Run's root")?;
     mount::unmount(".", UnmountFlags::DETACH).context("detach the host's root")?;
     rustix::process::chdir("/")?;
 
+    // The host's filesystem is now unreachable, so it is safe to resolve paths in the image.
     for (path, tree) in &trees {
         attach_at(tree, path)?;
     }
@@ -99,7 +114,8 @@ pub fn enter(
     Ok(Root { sysctls })
 }
 
-/// Replaces a link or a file of the image's. Through a link, /proc could be mounted in one place and masked in another.
+/// Makes sure that `path` is a real folder, replacing any symlink or file that the image has there. Through a
+/// symlink, /proc could be mounted in one place and masked in another.
 fn make_real_folder(path: &str) -> io::Result<OwnedFd> {
     let (parent, name) = path.rsplit_once('/').unwrap_or_default();
     match unlinkat(make_folder(format!("{parent}/"), None)?, name, AtFlags::empty()) {
@@ -108,18 +124,20 @@ fn make_real_folder(path: &str) -> io::Result<OwnedFd> {
     }
 }
 
-/// Where the image has files, its own folder is bound instead. That keeps them, and stays writable under a read-only root.
+/// Mounts a folder of the disk at `path`. If the image has files at `path`, that folder is bind-mounted on
+/// itself instead, which preserves the files and keeps the folder writable under a read-only root.
 fn attach_disk_folder(tree: OwnedFd, path: &str) -> io::Result<()> {
     let point = make_real_folder(path)?;
     let has_files = std::fs::read_dir(path)?.next().is_some();
     attach(&if has_files { clone_tree(path)? } else { tree }, point)
 }
 
-/// Leaves the working directory on the disk, with the overlay at `root` in it.
+/// Mounts the overlay on the folder `root` at the top of the disk, and leaves the working directory at the
+/// top of the disk.
 fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: BorrowedFd) -> Result<()> {
-    sys::set_mount_attributes(image.as_fd(), INERT | libc::MOUNT_ATTR_RDONLY, Some(id_map))
+    sys::set_mount_attributes(image.as_fd(), NOSUID_NODEV | libc::MOUNT_ATTR_RDONLY, Some(id_map))
         .context("id-map the image; the state directory must be on ext4, XFS or Btrfs")?;
-    sys::set_mount_attributes(disk.as_fd(), INERT, Some(id_map)).context("id-map the disk")?;
+    sys::set_mount_attributes(disk.as_fd(), NOSUID_NODEV, Some(id_map)).context("id-map the disk")?;
 
     attach(disk, File::open(&plan.staging_dir)?).context("attach the disk")?;
     rustix::process::fchdir(disk)?;
@@ -136,7 +154,8 @@ fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: Borro
     Ok(())
 }
 
-/// A disk from a snapshot has it already. No Run can reach the top of its disk, to have put anything else there.
+/// Creates a folder at the top of the disk, unless it exists, as it does on a disk from a snapshot. An
+/// existing entry can be trusted, because no Run can reach the top of its disk.
 fn make_on_disk(name: &str, mode: u32) -> Result<()> {
     match mkdirat(CWD, name, Mode::from_raw_mode(mode)) {
         Err(Errno::EXIST) => Ok(()),
@@ -144,17 +163,19 @@ fn make_on_disk(name: &str, mode: u32) -> Result<()> {
     }
 }
 
-/// The overlay alone, and not what is mounted on it.
+/// Makes the overlay read-only. The mounts on top of it are not affected.
 pub fn make_read_only() -> io::Result<()> {
     let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
     Ok(mount::mount_remount("/", flags, "")?)
 }
 
-/// The files that hold the Run's hostname, open so that it can be written without finding them again.
-pub struct NameFiles([File; 2]);
+/// Holds `/etc/hostname` and `/etc/hosts` open, so that the hostname can be written without resolving their
+/// paths again.
+pub struct HostnameFiles([File; 2]);
 
-impl NameFiles {
-    /// Also names the daemon as the name server.
+impl HostnameFiles {
+    /// Creates both files empty. It also writes `/etc/resolv.conf`, which names the daemon as the name
+    /// server.
     pub fn create() -> io::Result<Self> {
         let etc = make_folder("/etc", None)?;
         let name_server = format!("nameserver {}\n", sandboxd_net::GATEWAY);
@@ -162,7 +183,8 @@ impl NameFiles {
         Ok(Self([replace_file(&etc, "hostname")?, replace_file(&etc, "hosts")?]))
     }
 
-    /// The name must be no shorter than one that was set before.
+    /// Sets the hostname in the kernel and in both files. The files are not truncated, so the name must be at
+    /// least as long as any that was set before.
     pub fn set_hostname(&self, hostname: &str) -> io::Result<()> {
         rustix::system::sethostname(hostname.as_bytes())?;
         let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost ip6-loopback\n");
@@ -171,13 +193,15 @@ impl NameFiles {
     }
 }
 
-/// Whatever the image has there is replaced, not written through.
+/// Creates an empty file. Whatever the image has under that name is unlinked first, so a symlink is never
+/// followed.
 fn replace_file(folder: &OwnedFd, name: &str) -> io::Result<File> {
     let _ = unlinkat(folder, name, AtFlags::empty());
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     Ok(openat(folder, name, flags, Mode::from_raw_mode(0o644))?.into())
 }
 
+/// Returns a detached copy of the mount at `path`, including the mounts beneath it.
 pub fn clone_tree(path: &str) -> io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
@@ -186,10 +210,11 @@ pub fn clone_tree(path: &str) -> io::Result<OwnedFd> {
 
 fn read_only_clone(path: &str) -> io::Result<OwnedFd> {
     let tree = clone_tree(path)?;
-    sys::set_mount_attributes(tree.as_fd(), INERT | libc::MOUNT_ATTR_RDONLY, None)?;
+    sys::set_mount_attributes(tree.as_fd(), NOSUID_NODEV | libc::MOUNT_ATTR_RDONLY, None)?;
     Ok(tree)
 }
 
+/// Attaches a detached mount at the mount point `point`.
 pub fn attach(tree: &OwnedFd, point: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(mount::move_mount(tree, "", point, "", flags)?)
@@ -199,21 +224,26 @@ fn attach_at(tree: &OwnedFd, path: &str) -> Result<()> {
     make_folder(path, None).and_then(|point| attach(tree, point)).with_context(|| format!("mount {path}"))
 }
 
-/// Any path may be a link of the image's, and this process may still be the host's root. So it follows no link in
-/// /proc, where our own descriptors lead to the host, and gives none of the kernel's own files.
+/// Opens a path in the Run's root safely.
+///
+/// Any part of the path may be a symlink from the image, and this process may still be root on the host. So
+/// this function follows no magic link in /proc, where the agent's own descriptors lead to the host, and it
+/// refuses files on the kernel's pseudo-filesystems.
 pub fn open_in_run(path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let mode = if flags.contains(OFlags::CREATE) { Mode::from_raw_mode(0o644) } else { Mode::empty() };
     let file = openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_MAGICLINKS)?;
     if KERNEL_FILESYSTEMS.contains(&fstatfs(&file)?.f_type) { Err(Errno::PERM) } else { Ok(file) }
 }
 
-/// Opens a folder of the Run, first making what is missing of it for `owner`, a host (uid, gid).
+/// Opens a folder in the Run, first creating it and its parents if they are missing. New folders belong to
+/// `owner`, which is a (uid, gid) on the host.
 pub fn make_folder(path: impl AsRef<Path>, owner: Option<(u32, u32)>) -> io::Result<OwnedFd> {
     let path = path.as_ref();
     match (open_in_run(path, OFlags::PATH | OFlags::DIRECTORY), path.parent(), path.file_name()) {
         (Err(Errno::NOENT), Some(parent), Some(name)) => {
             let above = make_folder(parent, owner)?;
-            // A link that leads nowhere yet. Had it led in a circle, the kernel would have said so.
+            // The name may be a dangling symlink, in which case its target is created. The recursion ends,
+            // because a symlink loop would have made the open fail with ELOOP.
             if let Ok(target) = readlinkat(&above, name, []) {
                 return make_folder(parent.join(OsStr::from_bytes(target.as_bytes())), owner);
             }
@@ -228,7 +258,7 @@ pub fn make_folder(path: impl AsRef<Path>, owner: Option<(u32, u32)>) -> io::Res
     }
 }
 
-/// Opens a file of the Run as a mount point, first making it and its parents if need be.
+/// Opens a file in the Run for use as a mount point, first creating it and its parents if they are missing.
 pub fn make_file(path: &str) -> io::Result<OwnedFd> {
     let path = Path::new(path);
     make_folder(path.parent().unwrap_or(path), None)?;

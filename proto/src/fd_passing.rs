@@ -1,4 +1,7 @@
-//! Passes the descriptors that follow a plan. They travel with one byte.
+//! Passes file descriptors over a Unix socket with `SCM_RIGHTS`.
+//!
+//! The daemon sends a sandbox's descriptors this way after its `JailPlan` or `VmmSupervisorPlan`. They are
+//! attached to one dummy byte, because a stream socket cannot carry descriptors without data.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -10,24 +13,25 @@ use rustix::net::{
     SendFlags,
 };
 
-/// The kernel's limit for one message.
-const MAX_HANDLES: usize = 253;
-const SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_HANDLES));
+/// The kernel's limit on the number of descriptors in one message.
+const MAX_FDS: usize = 253;
+const CONTROL_BUFFER_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
-pub fn send(to: &UnixStream, handles: &[BorrowedFd]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); SPACE];
+/// Sends all of `fds` in one message.
+pub fn send(to: &UnixStream, fds: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_BUFFER_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(handles));
+    control.push(SendAncillaryMessage::ScmRights(fds));
     rustix::net::sendmsg(to, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
-/// Returns the first `N`, and the rest.
+/// Receives the descriptors from one [`send`]. Returns the first `N` as an array and the rest as a vector.
 pub fn receive<const N: usize>(from: &UnixStream) -> io::Result<([OwnedFd; N], Vec<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut space = [MaybeUninit::uninit(); CONTROL_BUFFER_BYTES];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     rustix::net::recvmsg(from, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let too_few = || io::Error::other("too few descriptors came");
+    let too_few = || io::Error::other("received too few descriptors");
     let Some(RecvAncillaryMessage::ScmRights(mut all)) = control.drain().next() else {
         return Err(too_few());
     };

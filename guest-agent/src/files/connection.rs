@@ -1,4 +1,5 @@
-//! The file helper's connection to the daemon, as plain blocking streams.
+//! The file helper's connection to the daemon. It presents the protocol's `data` frames as blocking `Read`
+//! and `Write` streams.
 
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsFd;
@@ -10,27 +11,29 @@ use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::agent::{FileOperation, Reply, Request};
 use sandboxd_proto::frame;
 
-pub struct Wire {
+pub struct DaemonConnection {
     socket: UnixStream,
+    /// The part of the last `data` frame that has not been read yet.
     unread: Bytes,
     upload_finished: bool,
 }
 
-impl Wire {
+impl DaemonConnection {
     pub fn from_stdin() -> io::Result<Self> {
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         socket.set_nonblocking(false)?;
         Ok(Self { socket, unread: Bytes::new(), upload_finished: false })
     }
 
+    /// Reads the one operation that this helper is to perform.
     pub fn operation(&mut self) -> io::Result<FileOperation> {
         match self.receive()? {
             Some(Operation::FileOperation(operation)) => Ok(operation),
-            _ => Err(io::Error::other("no file operation came")),
+            _ => Err(io::Error::other("received no file operation")),
         }
     }
 
-    /// Sends all that `produce` writes, in full frames.
+    /// Sends everything that `produce` writes, buffered into full-sized frames.
     pub fn send_with(
         &mut self,
         produce: impl FnOnce(&mut BufWriter<&mut Self>) -> io::Result<()>,
@@ -49,8 +52,9 @@ impl Wire {
     }
 }
 
-/// Reads an upload. It ends only where the sender said so; one that is cut off gives an error.
-impl Read for Wire {
+/// Reads an upload. End-of-file comes only after the sender's `done`, and an upload that is cut off gives an
+/// error.
+impl Read for DaemonConnection {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.unread.is_empty() && !self.upload_finished {
             match self.receive() {
@@ -65,7 +69,7 @@ impl Read for Wire {
     }
 }
 
-impl Write for Wire {
+impl Write for DaemonConnection {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let chunk = &data[..data.len().min(frame::CHUNK_BYTES)];
         self.reply(Kind::Data(Bytes::copy_from_slice(chunk)))?;

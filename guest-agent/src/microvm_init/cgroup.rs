@@ -1,4 +1,5 @@
-//! The guest's cgroups, in the shape that a jail has on a host. The guest's RAM stands in for the outer caps.
+//! Creates and controls the cgroups in a microVM, for its init. They have the same layout as a jail's cgroups
+//! on a host. The outer cgroup needs no caps here, because the size of the guest's RAM takes their place.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, chown};
@@ -7,7 +8,7 @@ use std::time::Duration;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use sandboxd_proto::FREEZE_PATIENCE;
+use sandboxd_proto::FREEZE_TIMEOUT;
 use sandboxd_proto::agent::OuterCgroup;
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -15,44 +16,49 @@ const OUTER: &str = "/sys/fs/cgroup/run";
 const WORKLOAD: &str = "/sys/fs/cgroup/run/workload";
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
 
+/// Creates the outer cgroup with its children `agent` and `workload`.
 pub fn create(agent_uid: u32) -> Result<OuterCgroup> {
     fs::write(format!("{ROOT}/cgroup.subtree_control"), "+cpu +memory +pids")?;
     fs::create_dir_all(WORKLOAD)?;
     fs::create_dir(format!("{OUTER}/agent"))?;
-    // The agent may make cgroups in `workload` and start processes in them. Every cap stays root's.
+    // The agent may create cgroups in `workload` and start processes in them. The files that hold the caps
+    // stay owned by root.
     chown(format!("{OUTER}/cgroup.procs"), Some(agent_uid), None)?;
     chown(WORKLOAD, Some(agent_uid), None)?;
     Ok(OuterCgroup { dir: OUTER.into(), ..OuterCgroup::default() })
 }
 
-/// Takes the pages that have been read so far off the workload's account, and caps its memory anew.
+/// Removes the pages that have been read so far from the workload's memory usage, and sets its memory cap
+/// again.
 ///
-/// All Runs share them, as jails share the host's. Charged to a workload at its cap, they would be dropped and read
-/// again without end, and it would crawl where it should be killed.
-pub fn disown_pages(memory_bytes: u64) -> Result<()> {
-    // A page stays with the account that was charged for it, and this closes that account.
+/// All Runs of a template share these pages, as jails share the host's page cache. If they were charged to a
+/// workload that is at its cap, the kernel would evict and reread them endlessly, and the workload would
+/// thrash when it should be killed.
+pub fn uncharge_pages(memory_bytes: u64) -> Result<()> {
+    // A page stays charged to the memory cgroup that first used it. Turning the controller off and on again
+    // replaces that memory cgroup with a new one.
     for (dir, change) in
         [(WORKLOAD, "-memory"), (OUTER, "-memory"), (OUTER, "+memory"), (WORKLOAD, "+memory")]
     {
         fs::write(format!("{dir}/cgroup.subtree_control"), change)?;
     }
     let cap = (memory_bytes - memory_bytes % rustix::param::page_size() as u64).to_string();
-    let spare_calls =
+    let idle_call_cgroups =
         fs::read_dir(WORKLOAD)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
-    spare_calls.chain([WORKLOAD.into()]).try_for_each(|dir| Cap::open(&dir, "memory.max")?.set(cap.clone()))
+    idle_call_cgroups.chain([WORKLOAD.into()]).try_for_each(|dir| ControlFile::open(&dir, "memory.max")?.set(cap.clone()))
 }
 
-/// The caps that a Run may have otherwise than its template.
+/// The caps in which a Run may differ from its template.
 pub struct Caps {
-    cpus: Cap,
-    pids: Cap,
+    cpus: ControlFile,
+    pids: ControlFile,
 }
 
 impl Caps {
     pub fn open() -> Result<Self> {
         Ok(Self {
-            cpus: Cap::open(WORKLOAD.as_ref(), "cpu.max")?,
-            pids: Cap::open(WORKLOAD.as_ref(), "pids.max")?,
+            cpus: ControlFile::open(WORKLOAD.as_ref(), "cpu.max")?,
+            pids: ControlFile::open(WORKLOAD.as_ref(), "pids.max")?,
         })
     }
 
@@ -62,40 +68,42 @@ impl Caps {
     }
 }
 
+/// Freezes and thaws the `workload` cgroup.
 pub struct Freezer {
-    switch: Cap,
+    freeze_file: ControlFile,
     events: File,
 }
 
 impl Freezer {
     pub fn open() -> Result<Self> {
         let events = File::open(format!("{WORKLOAD}/cgroup.events"))?;
-        Ok(Self { switch: Cap::open(WORKLOAD.as_ref(), "cgroup.freeze")?, events })
+        Ok(Self { freeze_file: ControlFile::open(WORKLOAD.as_ref(), "cgroup.freeze")?, events })
     }
 
-    /// Returns once every process of the workload has stopped, or has been let go.
+    /// Freezes or thaws the workload. A freeze returns only once every process has stopped.
     pub fn set(&mut self, is_frozen: bool) -> Result<()> {
-        self.switch.set(u8::from(is_frozen).to_string())?;
-        let (began, mut events) = (Instant::now(), [0; 256]);
+        self.freeze_file.set(u8::from(is_frozen).to_string())?;
+        let (start_time, mut events) = (Instant::now(), [0; 256]);
         while is_frozen && {
             let length = self.events.read_at(&mut events, 0)?;
             !String::from_utf8_lossy(&events[..length]).contains("frozen 1")
         } {
-            ensure!(began.elapsed() < FREEZE_PATIENCE, "some of its processes do not stop");
+            ensure!(start_time.elapsed() < FREEZE_TIMEOUT, "some of its processes do not stop");
             std::thread::sleep(Duration::from_millis(2));
         }
         Ok(())
     }
 }
 
-struct Cap {
+/// An open cgroup control file. Each write is verified by reading the value back.
+struct ControlFile {
     name: &'static str,
     file: File,
-    /// As it was last read back.
+    /// The value that was last read back. Writing the same value again is skipped.
     value: String,
 }
 
-impl Cap {
+impl ControlFile {
     fn open(dir: &Path, name: &'static str) -> Result<Self> {
         let file = File::options().read(true).write(true).open(dir.join(name));
         Ok(Self {
