@@ -1,4 +1,5 @@
-# Prometheus rules, for a scrape job named sandboxd. docs/operations.md says what to do about each.
+# Prometheus alerting rules for a scrape job named sandboxd. docs/operations.md says how to respond to each
+# alert.
 groups:
   - name: sandboxd
     rules:
@@ -28,7 +29,7 @@ groups:
         expr: sandboxd_capacity_used_ratio > 0.9
         for: 15m
         labels: {severity: warning}
-        annotations: {summary: "Over 90% of the {{ $labels.resource }} of {{ $labels.instance }} is promised"}
+        annotations: {summary: "Over 90% of the {{ $labels.resource }} of {{ $labels.instance }} is committed to Runs"}
       - alert: SandboxdSlowCreates
         expr: >-
           histogram_quantile(0.5, rate(sandboxd_request_duration_seconds_bucket{method="CreateRun"}[10m])) > 2

@@ -1,4 +1,4 @@
-"""A server in a Run that has no network, reached through a forwarded port."""
+"""Starts a web server in a Run that has no network access, and reaches it through a forwarded port."""
 
 import asyncio
 

@@ -1,11 +1,12 @@
-{{- /* A name that is unfit or taken would break the whole file. */ -}}
+{{- /* The template from which Nomad renders the proxy's config. docs/fleet.md describes the routing. */ -}}
+{{- /* Skip a node whose name is invalid or a duplicate, because it would make the whole config invalid. */ -}}
 {{- $nodes := sprig_list }}{{ $names := sprig_list }}
 {{- range nomadService "sandboxd" }}{{ $name := join " " .Tags }}
   {{- if and (regexMatch `^[a-z0-9][-a-z0-9]{0,39}$` $name) (regexMatch `^\d+(\.\d+){3}$` .Address) (not (sprig_has $name $names)) }}
     {{- $nodes = sprig_append $nodes . }}{{ $names = sprig_append $names $name }}
   {{- end }}
 {{- end }}
-{{- /* The nodes that are homes of keys. Only the script key-homes changes them, and never a node that comes or goes. */ -}}
+{{- /* The home nodes, which store idempotency keys. Only the script key-homes changes this list; a node that joins or leaves does not. */ -}}
 {{- $homes := sprig_dict }}{{ $all := $names }}
 {{- if nomadVarExists "nomad/jobs/sandboxd-proxy" }}{{ with nomadVar "nomad/jobs/sandboxd-proxy" }}
   {{- range .Tuples }}{{ $homes = sprig_set $homes .K .V }}{{ $all = sprig_append $all .K }}{{ end }}
@@ -13,7 +14,7 @@
 global
   user nobody
   maxconn 4096
-  # A CreateRun must fit for its key to be read.
+  # The buffer must hold a whole CreateRun request, or its idempotency key cannot be read.
   tune.bufsize 131072
   tune.h2.max-concurrent-streams 1024
 
@@ -22,13 +23,15 @@ defaults
   timeout connect 1s
   timeout check 5s
   timeout http-request 10s
-  # A call may be silent for long. TCP notices a node that has gone, by a tcp-ut that default-server would drop.
+  # The timeouts are long because a call may have no output for a long time. TCP detects a dead node instead,
+  # through `tcp-ut`. That option is set on each server because `default-server` would ignore it.
   timeout client 24h
   timeout server 24h
   option tcpka
   srvtcpka-idle 5s
   srvtcpka-intvl 1s
-  # One request for each connection, because HAProxy lets a slow reader stall all that share one.
+  # Use a new connection for each request, because in HAProxy a slow reader stalls every request on its
+  # connection.
   default-server max-reuse 0 ssl alpn h2 verify required ca-file "{{ env "TLS_DIR" }}/ca.pem" check port 9464 no-check-ssl inter 1s fall 2 rise 1
 
 frontend fleet
@@ -49,12 +52,14 @@ frontend fleet
   acl changes_one_node path /sandboxd.v1.McpService/PinMcpServer
   acl names_mcp_home req.hdr(sandboxd-mcp-home) -m len 1:
 
-  # An id is a node's name, a hyphen and 16 characters. It is the first string of the first message, after gRPC's
-  # five bytes and up to three tags with their lengths. That message may be larger than any buffer, so it is not parsed.
+  # An id is a node's name, a hyphen and 16 characters. It is the first string of the first message, after
+  # gRPC's five-byte header and up to three tags with their lengths. That message may be larger than any
+  # buffer, so its first bytes are matched as hex instead of being parsed.
   http-request wait-for-body time 10s at-least 85 if is_api !creates !audits !launches !forwards
   http-request wait-for-body time 10s at-least 27 if forwards
   http-request set-var(txn.first) req.body,bytes(5,80),hex if is_api !creates !audits !launches
-  # In these two it comes later. A snapshot's name counts if it is its Run's id, a dot and more.
+  # In CreateRun and ReadAudit, the id is in a later field. A snapshot's name counts as an id if it starts
+  # with its Run's id and a dot.
   http-request wait-for-body time 10s if creates || audits
   http-request set-var(txn.key) req.body,ungrpc(11) if creates
   http-request set-var(txn.later) req.body,ungrpc(13) if creates
@@ -62,18 +67,22 @@ frontend fleet
   acl names_node var(txn.first) -m reg '^((0A|12)([89A-F].)*[0-7].){1,3}(2D|3.|6.|7.)+2D(3.|6.|7.){16}($|[01].|2[^D]|3[02])'
   acl names_node var(txn.later) -m reg '^[-0-9a-z]+-[0-9a-z]{16}($|[.])'
 
-  # The SDK makes up an automatic key for one request, so no later request depends on where it goes.
+  # An automatic key is one that the SDK generates for a single request, so no later request depends on its
+  # node.
   http-request set-var(txn.key_ttl) req.body,ungrpc(14) if creates
   http-request set-var(txn.automatic) bool(1) if { var(txn.key) -m reg '^sdk-[0-9a-f]{32}$' } { var(txn.key_ttl) -m found }
   acl has_automatic_key var(txn.automatic) -m found
-  # A caller's own key has one home. The keys of an MCP server's tool calls share the home that its name picks.
+  # A key that the caller chose has one home node. All the keys of an MCP server's tool calls share one home,
+  # which is chosen by the server's name.
   http-request set-var(txn.home) var(txn.key) if creates !has_automatic_key !names_node { var(txn.key) -m len 1: }
   http-request set-var(txn.home) req.hdr(sandboxd-mcp-home) if names_mcp_home launches || names_mcp_home calls_tool
   acl has_home var(txn.home) -m found
-  # A key may be hidden in a stream or in a large message. This has the node refuse it, unless it is automatic.
+  # The proxy cannot see a key in a stream or in a large message. This header makes the node refuse any such
+  # key, unless the key is automatic.
   http-request set-header sandboxd-away-from-home 1 if creates !has_home !names_node || launches !has_home || calls_tool !has_home
 
-  # Any node may have a snapshot of a given name, so a client asks each one that this header lists.
+  # Any node may have a snapshot of a given name, so the client asks each node that the `sandboxd-nodes`
+  # header lists.
   http-request set-var(txn.node) req.hdr(sandboxd-node) if deletes_snapshot
   http-request set-var(txn.nodes) 'str({{ sprig_uniq $all | sprig_join "/" }})' if deletes_snapshot
   http-after-response set-header sandboxd-nodes %[var(txn.nodes)] if { var(txn.nodes) -m found }
@@ -91,7 +100,8 @@ frontend fleet
   acl names_{{ $name }}_ var(txn.later) -m reg '^{{ $name }}-[0-9a-z]{16}($|[.])'
   use_backend node_{{ $name }} if names_{{ $name }}_ { nbsrv(node_{{ $name }}) gt 0 }
 {{ end }}
-  # Any other node would say that there is no such Run, which may not be true.
+  # The id names a node that is not available. Another node would answer that the Run does not exist, which
+  # may be false.
   use_backend node_is_down if names_node
   use_backend no_node if creates { nbsrv(by_key) eq 0 } || launches { nbsrv(by_key) eq 0 }
   use_backend by_key if { var(txn.key) -m found }
@@ -99,7 +109,8 @@ frontend fleet
   default_backend any_node
   http-after-response set-header content-type application/grpc if { res.hdr(grpc-status) -m found }
 
-# These servers have no health check, so a key picks the same one whatever state its node is in.
+# Picks the home of a key. These servers have no health check, so a key picks the same home even if that node
+# is down.
 backend key_homes
   balance hash var(txn.home)
   hash-type consistent sdbm avalanche
@@ -108,7 +119,8 @@ backend key_homes
   server {{ $name }} abns@sandboxd-key-homes no-ssl no-check proto h2 weight 100 id {{ $id }}
 {{- end }}
 
-# The second step for those requests: the home gets it if it is up, even while it drains, and no other node does.
+# Receives the requests from `key_homes`. It sends each to its home if that node is up, even while the node
+# drains, and never to another node.
 frontend to_home
   bind abns@sandboxd-key-homes proto h2
 {{- range $names }}
@@ -117,14 +129,16 @@ frontend to_home
   default_backend home_is_down
   http-after-response set-header content-type application/grpc if { res.hdr(grpc-status) -m found }
 
-# For automatic keys. It has no redispatch, so that a key stays with a node that is only restarting.
+# Routes requests with automatic keys. There is no redispatch, so that a key stays with a node that is only
+# restarting.
 backend by_key
   balance hash var(txn.key)
   hash-type consistent sdbm avalanche
   option httpchk GET /ready
   http-check expect status 200
 {{- range $nodes }}{{ $octets := split "." .Address }}
-  # The id places it among the keys, so it must not change when other nodes come and go.
+  # The id is the server's slot in the hash. It is derived from the address, so that it stays the same when
+  # other nodes join or leave.
   server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} tcp-ut 8s weight 100 id {{ index $octets 2 | parseInt | multiply 256 | add (index $octets 3 | parseInt) | add 1 }}
 {{- end }}
 
@@ -136,7 +150,7 @@ backend in_turn
 {{- end }}
 
 backend any_node
-  # So that the pages of one listing come from one node.
+  # Balance by the client's address, so that all pages of one listing come from the same node.
   balance source
   hash-type consistent
   option redispatch 1
@@ -163,7 +177,7 @@ backend needs_a_node
   http-request return status 200 hdr grpc-status 9 hdr grpc-message "this request would change only one node of the fleet; send it to the address of each node"
 {{ range $nodes }}
 backend node_{{ index .Tags 0 }}
-  # One that drains still serves its Runs.
+  # A draining node answers 503, but still serves its existing Runs.
   option httpchk GET /ready
   http-check expect status 200,503
   server sandboxd {{ .Address }}:{{ .Port }} tcp-ut 8s

@@ -1,7 +1,7 @@
-# The fleet's address, on each node of the class "proxy". Run it from this folder.
+# The Nomad job that runs the fleet's proxy on each node of the class "proxy". Submit it from this folder.
 
 variable "tls_dir" {
-  description = "On each such node: proxy.pem, which holds its key too, and ca.pem, which the nodes' certificates lead to"
+  description = "The folder on each proxy node with proxy.pem (certificate and key) and ca.pem (the CA of the nodes' certificates)"
   default     = "/etc/sandboxd/tls"
 }
 
@@ -37,7 +37,7 @@ job "sandboxd-proxy" {
       template {
         destination = "local/haproxy.cfg"
         data        = file("haproxy.cfg.tpl")
-        # A new process takes over, and the old one finishes its streams.
+        # On this signal a new HAProxy process takes over, and the old process finishes its open streams.
         change_mode   = "signal"
         change_signal = "SIGUSR2"
         splay         = "0s"

@@ -1,23 +1,23 @@
-# One sandboxd on each node of the class "sandboxd". docs/fleet.md explains it.
+# The Nomad job that runs one sandboxd on each node of the class "sandboxd". See docs/fleet.md.
 
 variable "issuer" {
-  description = "Who signs the callers' tokens"
+  description = "The issuer of the callers' tokens"
   type        = string
 }
 
 variable "tls_dir" {
-  description = "On each node: server.pem, server.key and jwks.json"
+  description = "The folder on each node with server.pem, server.key and jwks.json"
   default     = "/etc/sandboxd/tls"
 }
 
 variable "command" {
-  description = "Its cgroup root must lie outside the task, or Runs would end with it"
+  description = "The daemon's command line. Its cgroup root must be outside the task, or Runs would end with the task"
   type        = list(string)
   default     = ["/usr/bin/sandboxd", "serve", "--cgroup-root=/system.slice/sandboxd-runs.service"]
 }
 
 variable "config" {
-  description = "More of the config file, such as profiles and limits"
+  description = "Text to add to the config file, such as profiles and limits"
   default     = ""
 }
 
@@ -74,7 +74,8 @@ job "sandboxd" {
         TOML
       }
 
-      # The daemon's own. Its Runs are outside Nomad's books, so put no other job on these nodes.
+      # These resources are for the daemon only. Nomad does not account for its Runs, so put no other job on
+      # these nodes.
       resources {
         cpu    = 500
         memory = 2048

@@ -1,4 +1,4 @@
-"""The build hook that generates `sandboxd.v1` from the protos."""
+"""The build hook that generates the package `sandboxd.v1` from the .proto files."""
 
 import shutil
 import subprocess
@@ -11,12 +11,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 OUTPUTS = ["python", "grpc_python", "mypy", "mypy_grpc"]
 
 
-class Generate(BuildHookInterface):  # type: ignore[type-arg]  # How many it has depends on its release.
+# The number of type parameters of BuildHookInterface depends on the version of hatchling.
+class Generate(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         protos, package = root.parents[1] / "proto", root / "src/sandboxd/v1"
         if (root / "PKG-INFO").exists():
-            return  # A source archive has the generated code, and no protos.
+            return  # A source distribution already has the generated code, and has no .proto files.
         shutil.rmtree(package, ignore_errors=True)
         sources = sorted(protos.glob("sandboxd/v1/*.proto"))
         flags = [f"--{output}_out={root / 'src'}" for output in OUTPUTS]

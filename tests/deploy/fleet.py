@@ -1,4 +1,7 @@
-"""Real Nomad and HAProxy with three nodes. Each is a set of namespaces, on a bridge with no way out."""
+"""A test fleet of three nodes, with real Nomad and HAProxy.
+
+Each machine is a set of namespaces. They share a bridge that has no route to the outside.
+"""
 
 import json
 import os
@@ -13,12 +16,12 @@ from authority import Authority
 from harness import CHECKOUT, SANDBOXD, eventually
 
 PROXY = "192.0.2.1"
-# One name begins with another, and one holds a hyphen.
+# The names test the proxy's parsing of ids: one is a prefix of another, and one contains a hyphen.
 NODES = {"a": "192.0.2.11", "a-b": "192.0.2.12", "c3": "192.0.2.13"}
-# It joins the fleet later.
+# A node that joins the fleet later.
 NEWCOMER, NEWCOMER_ADDRESS = "d", "192.0.2.14"
 
-AGENT = """
+NOMAD_AGENT_CONFIG = """
 name = "{name}"
 data_dir = "{folder}/nomad"
 bind_addr = "{address}"
@@ -47,9 +50,12 @@ plugin "raw_exec" {{
   config {{ enabled = true }}
 }}
 """
-# Nomad would make cgroups at this machine's root, so it does not see them. The daemon moves them back.
-BOOT = 'read wired; ip link set lo up; mount --move /sys/fs/cgroup /mnt; nomad agent -config "$0" & wait'
-UNCOVERED = [
+# Nomad would create cgroups at this machine's cgroup root, so the boot script hides them by moving the mount.
+# `WITH_CGROUPS` is a command prefix that moves the mount back for the daemon.
+BOOT_SCRIPT = (
+    'read wired; ip link set lo up; mount --move /sys/fs/cgroup /mnt; nomad agent -config "$0" & wait'
+)
+WITH_CGROUPS = [
     "/usr/bin/unshare",
     "--mount",
     "/bin/sh",
@@ -59,8 +65,8 @@ UNCOVERED = [
 ]
 
 
-def ip(words, namespace_of=None):
-    enter = ["nsenter", f"--net=/proc/{namespace_of}/ns/net"] if namespace_of else []
+def ip(words, namespace_pid=None):
+    enter = ["nsenter", f"--net=/proc/{namespace_pid}/ns/net"] if namespace_pid else []
     subprocess.run([*enter, "ip", *words.split()], check=True)
 
 
@@ -80,14 +86,20 @@ class Fleet:
         for words in "link add name eth0 type bridge", f"address add {PROXY}/24 dev eth0", "link set eth0 up":
             ip(words)
         self.boot("proxy", PROXY)
-        # A client that finds no leader waits long before it tries again.
+        # Wait for a leader, because a Nomad client that finds none waits a long time before it tries again.
         eventually(lambda: self.ask_nomad("status/leader"))
         for name, address in NODES.items():
             self.boot(name, address)
         eventually(lambda: [node["Status"] for node in self.ask_nomad("nodes")] == ["ready"] * 4)
 
-        own = f"{self.folder}/${{node.unique.name}}"
-        command = [*UNCOVERED, SANDBOXD, "serve", f"--state-dir={own}/state", f"--socket={own}/socket"]
+        node_folder = f"{self.folder}/${{node.unique.name}}"
+        command = [
+            *WITH_CGROUPS,
+            SANDBOXD,
+            "serve",
+            f"--state-dir={node_folder}/state",
+            f"--socket={node_folder}/socket",
+        ]
         command = json.dumps(command).replace("${", "$${")
         self.run_job("sandboxd", issuer=Authority.ISSUER, command=command, config=config)
         (self.folder / "proxy.pem").write_text(
@@ -103,11 +115,11 @@ class Fleet:
         folder.mkdir()
         settings = {"is_server": str(is_proxy).lower(), "node_class": "proxy" if is_proxy else "sandboxd"}
         (folder / "agent.hcl").write_text(
-            AGENT.format(name=name, folder=folder, address=address, server=PROXY, **settings)
+            NOMAD_AGENT_CONFIG.format(name=name, folder=folder, address=address, server=PROXY, **settings)
         )
         namespaces = ["--pid", "--mount-proc", "--kill-child", *([] if is_proxy else ["--net"])]
         with open(folder / "log", "w") as log:
-            command = ["unshare", *namespaces, "sh", "-ec", BOOT, folder / "agent.hcl"]
+            command = ["unshare", *namespaces, "sh", "-ec", BOOT_SCRIPT, folder / "agent.hcl"]
             machine = self.machines[name] = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log
             )
@@ -142,17 +154,17 @@ class Fleet:
         self.nomad("job", "run", "-detach", *flags, f"{job}.nomad.hcl")
 
     def members(self):
-        """As HAProxy has been told them, which is some seconds after Nomad knows."""
+        """Returns the nodes in HAProxy's config, which follows Nomad's list after some seconds."""
         [path] = self.folder.glob("proxy/nomad/alloc/*/haproxy/local/haproxy.cfg")
         config = path.read_text()
         return {name for name in [*NODES, NEWCOMER] if f"backend node_{name}\n" in config}
 
     def on_node(self, name, *arguments):
-        """The command line, as root on that node."""
+        """Returns the argv that runs a `sandboxd` command as root on the given node."""
         return ["env", f"SANDBOXD_ADDRESS={self.folder}/{name}/socket", SANDBOXD, *arguments]
 
     def power_off(self, name):
-        """The cable first, so that no connection hears of it."""
+        """Kills a machine. Its network link is removed first, so that its peers see no reset."""
         subprocess.run(["ip", "link", "delete", f"to-{name}"], stderr=subprocess.DEVNULL)
         machine = self.machines.pop(name)
         machine.kill()
@@ -165,7 +177,7 @@ class Fleet:
             [*self.folder.glob("*/log"), *self.folder.glob("*/nomad/alloc/*/alloc/logs/*.stderr.0")]
         ):
             print(f"--- {log}", *log.read_text().splitlines()[-8:], sep="\n")
-        # Each daemon once more, to sweep up its dead Runs.
+        # Start each node's daemon once more, so that it cleans up after its dead Runs.
         for state in self.folder.glob("*/state"):
             socket = state.with_name("sweeping")
             with subprocess.Popen(

@@ -1,4 +1,4 @@
-"""One fleet through its life, so these go in order."""
+"""Tests of a fleet. They share one fleet and change it as they go, so they must run in order."""
 
 import itertools
 import json
@@ -51,7 +51,7 @@ def run_on(client, node):
 
 
 def run_with_key(key):
-    """The command prints the id of its Run, so a second execution would print another."""
+    """Runs `hostname` under a key. That prints the Run's id, so a second execution has different output."""
     done = subprocess.run([SANDBOXD, "run", "--key", key, "--", "hostname"], capture_output=True, text=True)
     return done.returncode, (done.stdout + done.stderr).strip()
 
@@ -65,8 +65,8 @@ def assert_replayed(results, nodes):
 def assert_unavailable(results, node):
     for key, run_id in results.items():
         if node_of(run_id) == node:
-            status, said = run_with_key(key)
-            assert status == 125 and f"the home of this key is node {node}, which is down" in said, said
+            status, output = run_with_key(key)
+            assert status == 125 and f"the home of this key is node {node}, which is down" in output, output
 
 
 @contextmanager
@@ -102,7 +102,7 @@ def fleet():
 
 @pytest.fixture(scope="module")
 def results(fleet):
-    """What `run --key` printed for each of some keys, of which every node has at least four."""
+    """Maps keys to what `run --key` printed for them. Every node is the home of at least four of the keys."""
     results = {}
     for key in (f"job-{number}" for number in itertools.count()):
         status, results[key] = run_with_key(key)
@@ -143,13 +143,13 @@ def test_every_kind_of_request_reaches_its_runs_node(client, node, tmp_path):
 
 
 def test_a_reader_that_stalls_holds_up_no_other_call_on_its_connection(client):
-    """A stalled connection would be dropped and made anew, which a client with no patience reports."""
-    with sandboxd.Client(patience=0) as hasty, client.create_run() as run:
-        twin = hasty.get_run(run.id)
-        with twin.stream("yes"):
+    """A stalled connection would be dropped and reopened, which makes a client with `patience=0` raise."""
+    with sandboxd.Client(patience=0) as impatient, client.create_run() as run:
+        same_run = impatient.get_run(run.id)
+        with same_run.stream("yes"):
             data = os.urandom(3 << 20)
             for _ in range(3):
-                assert twin.exec(["cat"], stdin=data).raw_stdout.data == data
+                assert same_run.exec(["cat"], stdin=data).raw_stdout.data == data
 
 
 def test_a_name_that_only_resembles_an_id_reaches_a_node(client):
@@ -293,20 +293,20 @@ def test_a_node_that_dies_gives_clear_errors_for_its_runs_and_harms_no_other(fle
     doomed = run_on(client, "c3")
     with run_on(client, "a") as other, no_call_fails(lambda: other.exec("true").check()):
         with other.stream("read line; echo whole", open_stdin=True, timeout=300) as call:
-            # Enough to outlast the requests that HAProxy sends on before it knows.
-            with sandboxd.Client(patience=10) as hasty:
-                waiting = hasty.get_run(doomed.id).start("sleep 600")
+            # The timeout is long enough to outlast the time before HAProxy notices that the node is dead.
+            with sandboxd.Client(patience=10) as impatient:
+                waiting = impatient.get_run(doomed.id).start("sleep 600")
                 fleet.power_off("c3")
                 with pytest.raises(errors.ConnectionLost, match="node that this id names is down"):
                     waiting.wait()
                 with pytest.raises(errors.Unavailable):
-                    hasty.delete_snapshot("plain")
+                    impatient.delete_snapshot("plain")
             assert_unavailable(results, "c3")
             assert nodes_that_take_runs(client) == {"a"}
-            # Nomad notices later than HAProxy does, and has it reload.
+            # Nomad notices the dead node later than HAProxy does, and then makes HAProxy reload its config.
             eventually(lambda: fleet.members() == {"a"})
-            said = subprocess.run([SANDBOXD, "exec", doomed.id, "--", "true"], capture_output=True)
-            assert said.returncode == 125 and b"node that this id names is down" in said.stderr
+            output = subprocess.run([SANDBOXD, "exec", doomed.id, "--", "true"], capture_output=True)
+            assert output.returncode == 125 and b"node that this id names is down" in output.stderr
             call.write("\n")
             assert call.wait().stdout == "whole\n"
     assert_unavailable(results, "c3")
@@ -326,7 +326,7 @@ def test_a_node_that_joins_takes_runs_and_moves_no_key(fleet, client, results):
 
 def test_forgetting_a_node_frees_its_keys_and_no_others(fleet, results):
     def forget(node, *newcomer):
-        """Returns the nodes on which its keys run afterwards."""
+        """Makes the fleet forget `node`, and returns the nodes on which its keys run afterwards."""
         assert fleet.key_homes("forget", node, *newcomer).returncode == 0
         keys = [key for key, run_id in results.items() if node_of(run_id) == node]
         eventually(lambda: run_with_key(keys[0])[0] == 0)

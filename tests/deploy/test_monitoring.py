@@ -1,4 +1,4 @@
-"""Metrics, alerts, traces, logs, `top` and draining. It borrows the SDK's fixtures."""
+"""Tests of metrics, alerts, traces, logs, `top` and draining. They use the fixtures of the SDK's tests."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def ask_prometheus(path):
         return json.loads(get(f"http://127.0.0.1:9090/api/v1/{path}"))["data"]
 
 
-def value(query):
+def metric_value(query):
     answer = ask_prometheus(f"query?query={urllib.parse.quote(query)}")
     return float(answer["result"][0]["value"][1]) if answer and answer["result"] else None
 
@@ -58,7 +58,7 @@ def test_prometheus_sees_what_has_happened_and_a_lost_run_raises_its_alert(start
             run.exec("while :; do :; done", timeout=0.5)
             with pytest.raises(errors.FileNotFound):
                 run.files.read("absent")
-            eventually(lambda: value('sandboxd_refusals_total{reason="FILE_NOT_FOUND"}') == 1)
+            eventually(lambda: metric_value('sandboxd_refusals_total{reason="FILE_NOT_FOUND"}') == 1)
             expected = {
                 'sandboxd_runs{tenant="acme",backend="jail"}': 1,
                 'sandboxd_capacity_used_ratio{resource="runs"}': 0.25,
@@ -71,7 +71,7 @@ def test_prometheus_sees_what_has_happened_and_a_lost_run_raises_its_alert(start
                 'sandboxd_tenant_cpu_seconds_total{tenant="acme"} > bool 0': 1,
                 'sandboxd_tenant_memory_bytes{tenant="acme"} > bool 0': 1,
             }
-            assert {query: value(query) for query in expected} == expected
+            assert {query: metric_value(query) for query in expected} == expected
             assert ask_prometheus("alerts")["alerts"] == []
 
             cgroup = json.loads((daemon.folder / "state/cgroups.json").read_text())["unified"]
@@ -187,7 +187,7 @@ def test_a_draining_host_refuses_new_runs_and_lets_the_others_finish(daemon, cli
         daemon.restart()
         with pytest.raises(errors.Unavailable) as refusal:
             client.create_run()
-        assert (refusal.value.reason, takes_runs()) == ("DRAINING", False)
+        assert (refusal.metric_value.reason, takes_runs()) == ("DRAINING", False)
         assert run.exec("true").ok and client.create_run(key="k").id == run.id
 
         with subprocess.Popen([SANDBOXD, "drain", "--wait"], env=daemon.env, stderr=subprocess.PIPE) as drain:

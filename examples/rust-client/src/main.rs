@@ -1,4 +1,6 @@
-//! Runs one command in a Run of its own: `cargo run --package rust-client`.
+//! An example client that creates a Run, runs one command in it, and destroys it.
+//!
+//! Start it with `cargo run --package rust-client`.
 
 use std::error::Error;
 
@@ -20,9 +22,9 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let outcome = calls.exec(request).await;
     runs.destroy_run(DestroyRunRequest { run_id: run.id }).await?;
 
-    // However the command ended, that is a result. An error means that it was refused.
-    let done = outcome?.into_inner();
-    print!("{}", String::from_utf8_lossy(&done.stdout.unwrap_or_default().data));
-    println!("{}", done.call.and_then(|call| call.result).unwrap_or_default().message);
+    // A command that fails still gives a response. An error means that the daemon refused the request.
+    let response = outcome?.into_inner();
+    print!("{}", String::from_utf8_lossy(&response.stdout.unwrap_or_default().data));
+    println!("{}", response.call.and_then(|call| call.result).unwrap_or_default().message);
     Ok(())
 }

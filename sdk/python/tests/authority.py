@@ -1,4 +1,4 @@
-"""Certificates and tokens for a daemon that listens on TCP."""
+"""A test certificate authority and token issuer, for daemons that listen on TCP."""
 
 import subprocess
 import time
@@ -6,11 +6,11 @@ import time
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
-SIGNED = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
+SIGN_WITH_CA = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
 
 
 class Authority:
-    """Writes ca.pem, server.pem, server.key and jwks.json in `folder`."""
+    """Creates the files that a daemon needs in `folder`: ca.pem, server.pem, server.key and jwks.json."""
 
     ISSUER = "https://example.com"
 
@@ -18,12 +18,13 @@ class Authority:
         self.folder, self.key = folder, ec.generate_private_key(ec.SECP256R1())
         self.openssl("ca", "/CN=ca")
         names = ",".join(f"IP:{address}" for address in addresses)
-        self.openssl("server", "/CN=server", *SIGNED, "-addext", f"subjectAltName={names}")
+        self.openssl("server", "/CN=server", *SIGN_WITH_CA, "-addext", f"subjectAltName={names}")
         public = jwt.algorithms.ECAlgorithm.to_jwk(self.key.public_key())
         (folder / "jwks.json").write_text(f'{{"keys": [{public}]}}')
 
     def certify(self, user):
-        self.openssl(user, f"/O=acme/CN={user}", *SIGNED)
+        """Issues a client certificate, and returns the `Client` options that use it."""
+        self.openssl(user, f"/O=acme/CN={user}", *SIGN_WITH_CA)
         return {"cert_file": self.folder / f"{user}.pem", "key_file": self.folder / f"{user}.key"}
 
     def token(self, user):

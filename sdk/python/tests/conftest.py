@@ -1,3 +1,5 @@
+"""The fixtures of the SDK's tests. The tests in tests/deploy use them too."""
+
 import ctypes
 import fcntl
 import os
@@ -7,13 +9,13 @@ import struct
 import pytest
 
 import sandboxd
-from harness import Daemon, Wire
+from harness import Daemon, FaultyProxy
 
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 
 
 def pytest_configure():
-    """Every test, with its daemons and frameworks, has a network of only loopback."""
+    """Moves the tests, and all that they start, into a network namespace that has only loopback."""
     if ctypes.CDLL(None).unshare(CLONE_NEWNET):
         raise pytest.UsageError("these tests need root; run `make test-sdk`")
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -23,7 +25,10 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    """Each test host takes every so many."""
+    """Splits the tests among several test hosts.
+
+    With SANDBOXD_TEST_SHARE=K/N, every Nth test runs, from the Kth.
+    """
     first, count = map(int, os.environ.get("SANDBOXD_TEST_SHARE", "1/1").split("/"))
     items[:] = items[first - 1 :: count]
 
@@ -60,7 +65,7 @@ def run(client):
 
 
 @pytest.fixture
-def wire(daemon):
-    wire = Wire(daemon)
-    yield wire
-    wire.close()
+def proxy(daemon):
+    proxy = FaultyProxy(daemon)
+    yield proxy
+    proxy.close()

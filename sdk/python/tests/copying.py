@@ -1,4 +1,4 @@
-"""The SDK and `sandboxd cp` behind one interface, so that each test of a transfer covers both."""
+"""Wraps the SDK and `sandboxd cp` in one interface, so that each test of a transfer covers both."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ class WithSdk:
         self.files.upload(local, path)
 
     def download(self, path, local, limit=None):
-        """Returns what it said about the things that it left out."""
+        """Returns the report of the entries that were left out."""
         try:
             return " ".join(self.files.download(path, local, **({"max_bytes": limit} if limit else {})))
         except sandboxd.Error as error:

@@ -1,4 +1,4 @@
-"""A real daemon of a test's own. The variables are those of the Rust suites."""
+"""Starts a real daemon for a test. It reads the same environment variables as the Rust suites."""
 
 import math
 import os
@@ -30,14 +30,17 @@ profiles.default.backend = "{BACKEND}"
 
 
 def eventually(condition):
+    """Polls `condition` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + 60 * SLOWDOWN
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it did not come about"
+        assert time.monotonic() < deadline, "timed out waiting for the condition"
         time.sleep(0.02)
     return value
 
 
 class Daemon:
+    """A daemon with its own state directory, socket and config."""
+
     def __init__(self, config=""):
         self.folder = Path(tempfile.mkdtemp(prefix="sandboxd-test-", dir="/var/tmp"))
         self.folder.chmod(0o755)
@@ -73,7 +76,7 @@ class Daemon:
         return (self.folder / "log").read_text()
 
     def close(self):
-        """No test may leave a Run behind."""
+        """Stops the daemon, and fails the test if it has left a Run behind."""
         if self.process.poll() is not None:
             self.start()
         if left := self.run_ids():
@@ -84,44 +87,48 @@ class Daemon:
         assert (status, left, folders, "panicked" in log) == (0, [], [], False), log
 
 
-class Wire:
-    """Lies between a client and a daemon that stays up, and can be cut."""
+class FaultyProxy:
+    """A proxy between a client and a daemon, which breaks connections while the daemon stays up."""
 
     def __init__(self, daemon):
-        self.address, self.target = f"{daemon.address}.wire", daemon.address
+        self.address, self.target = f"{daemon.address}.proxy", daemon.address
         self.listener = socket.create_server(self.address, family=socket.AF_UNIX)
         self.pairs = []
-        # While it is set, the daemon's answers go nowhere.
-        self.is_deaf = threading.Event()
+        # While this is set, the daemon's responses are discarded.
+        self.drop_responses = threading.Event()
         self.bytes_until_cut = math.inf
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
         with suppress(OSError):
             while True:
-                near, far = self.listener.accept()[0], socket.socket(socket.AF_UNIX)
-                far.connect(self.target)
-                self.pairs.append((near, far))
-                for ends in (near, far, threading.Event()), (far, near, self.is_deaf):
-                    threading.Thread(target=self.carry, args=ends, daemon=True).start()
+                client_side, daemon_side = self.listener.accept()[0], socket.socket(socket.AF_UNIX)
+                daemon_side.connect(self.target)
+                self.pairs.append((client_side, daemon_side))
+                for ends in (
+                    (client_side, daemon_side, threading.Event()),
+                    (daemon_side, client_side, self.drop_responses),
+                ):
+                    threading.Thread(target=self.relay, args=ends, daemon=True).start()
 
-    def carry(self, source, sink, is_deaf):
+    def relay(self, source, sink, drop_responses):
         with suppress(OSError):
             while data := source.recv(1 << 16):
                 self.bytes_until_cut -= len(data)
                 if self.bytes_until_cut < 0:
                     self.bytes_until_cut = math.inf
                     self.cut()
-                if not is_deaf.is_set():
+                if not drop_responses.is_set():
                     sink.sendall(data)
 
-    def cut(self, tell_daemon=True):
+    def cut(self, notify_daemon=True):
+        """Breaks every connection. Without `notify_daemon`, only the client's side is shut down."""
         pairs = list(self.pairs)
-        for near, far in pairs:
-            for end in [near, far] if tell_daemon else [near]:
+        for client_side, daemon_side in pairs:
+            for end in [client_side, daemon_side] if notify_daemon else [client_side]:
                 with suppress(OSError):
                     end.shutdown(socket.SHUT_RDWR)
-        self.is_deaf.clear()
+        self.drop_responses.clear()
 
     def close(self):
         self.listener.shutdown(socket.SHUT_RDWR)

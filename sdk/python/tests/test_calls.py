@@ -1,4 +1,7 @@
+"""Tests of running commands: endings, output, stdin, signals, idempotency keys and errors."""
+
 import asyncio
+import copy
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +42,20 @@ def test_output_over_the_limit_is_head_and_tail(run, size, missing):
     result = run.exec(f"printf A; head -c {size - 2} /dev/zero; printf Z", max_output=1000)
     assert (result.raw_stdout.data, result.raw_stdout.missing_bytes) == (b"A" + bytes(998) + b"Z", missing)
     assert result.truncated == (f"[{missing} bytes are left out]" in result.stdout) == bool(missing)
+
+
+def test_raw_stdout_and_raw_stderr_are_bytes(run):
+    result = run.exec(r"printf 'a\377\0'; printf '\376' >&2")
+    assert isinstance(result.raw_stdout, bytes) and isinstance(result.raw_stderr, bytes)
+    assert (result.raw_stdout, result.raw_stderr) == (b"a\xff\0", b"\xfe")
+    assert run.exec(["cat"], stdin=result.raw_stdout).raw_stdout == b"a\xff\0"
+
+
+def test_cut_output_is_bytes_and_keeps_its_gap_when_copied():
+    original = sandboxd.Output(b"ab", 5, b"z")
+    for output in original, pickle.loads(pickle.dumps(original)), copy.deepcopy(original):
+        assert (output, output.head, output.missing_bytes, output.tail) == (b"abz", b"ab", 5, b"z")
+        assert output.text == "ab\n[5 bytes are left out]\nz"
 
 
 def test_stdin_of_any_size_arrives_and_need_not_be_read(run):
@@ -84,7 +101,7 @@ def test_a_detached_call_does_not_wait_for_a_reader_that_has_left(run):
     assert stdout.head.startswith(b"ready") and stdout.missing_bytes > 19_000_000
 
 
-def test_two_handles_write_in_turn_and_a_later_reader_relieves_an_earlier(run):
+def test_two_handles_can_write_and_a_new_reader_replaces_an_idle_one(run):
     call = run.start("echo ready; cat; head -c 4000000 /dev/zero", open_stdin=True)
     idle = iter(call)
     next(idle)
@@ -104,7 +121,7 @@ def test_closing_the_client_cancels_a_call_whose_stdin_it_was_still_sending(run)
     assert run.get_call(call.id).wait().ending is Ending.CANCELED
 
 
-def test_a_gap_is_raised_and_then_passed(run):
+def test_a_gap_in_the_output_raises_once_and_iteration_continues_after_it(run):
     call = run.start("printf A; head -c 100000 /dev/zero; printf Z", kept_output=2)
     eventually(lambda: run.get_call(call.id).info.HasField("result"))
     seen = []
@@ -123,7 +140,7 @@ def test_a_stable_key_gives_the_first_result_even_after_the_run_is_gone(client):
     assert (first.replayed, again.replayed, again.stdout) == (False, True, first.stdout)
 
 
-def test_a_stable_key_never_changes_and_keeps_its_parts_apart():
+def test_a_stable_key_never_changes_and_encodes_its_parts_unambiguously():
     assert (
         sandboxd.stable_key("a", 1, "b")
         == "step-6996460d845ca91664c8a8756b0241602ff71890a840a1d454de17128e60010f"
@@ -155,14 +172,14 @@ def test_a_step_is_in_the_audit_log(daemon, run):
 
 async def test_threads_and_tasks_call_side_by_side(run):
     async with sandboxd.AsyncClient() as client:
-        twin, count = await client.get_run(run.id), 40 // SLOWDOWN
+        async_run, count = await client.get_run(run.id), 40 // SLOWDOWN
         with ThreadPoolExecutor(8) as pool:
             blocking = pool.map(lambda number: run.exec(f"echo {number}"), range(count))
-            results = await asyncio.gather(*(twin.exec(f"echo {number}") for number in range(count)))
+            results = await asyncio.gather(*(async_run.exec(f"echo {number}") for number in range(count)))
         assert [int(result.stdout) for result in [*blocking, *results]] == [*range(count)] * 2
 
 
 @pytest.mark.parametrize("name", ["Call", "Client", "Files", "Forward", "McpSession", "Run"])
-def test_a_blocking_class_has_every_method_of_its_twin(name):
+def test_a_blocking_class_has_every_method_of_its_async_class(name):
     public = {method for method in dir(getattr(sandboxd, f"Async{name}")) if not method.startswith("_")}
     assert public and public <= set(dir(getattr(sandboxd, name)))

@@ -1,4 +1,4 @@
-"""No Run is left behind, in whatever order a program's tasks and its client end."""
+"""Tests that no Run is left behind, in whatever order a program's tasks and its client end."""
 
 import asyncio
 import signal
@@ -38,7 +38,7 @@ asyncio.run(main())
 
 
 def assert_no_runs(daemon):
-    """It makes one more Run first, which gives an abandoned create the time to show."""
+    """Asserts that there is no Run. Creating a marker Run first gives an abandoned create time to appear."""
     with sandboxd.Client() as client, client.create_run() as marker:
         assert daemon.run_ids() == [marker.id]
 
@@ -64,14 +64,14 @@ async def test_closing_destroys_only_the_runs_whose_block_is_open(daemon):
 
 @pytest.mark.parametrize("key", [None, "mine"])
 @pytest.mark.parametrize("cancels", [False, True])
-async def test_a_run_whose_answer_is_still_on_its_way_is_destroyed(daemon, wire, key, cancels):
+async def test_a_run_whose_answer_is_still_on_its_way_is_destroyed(daemon, proxy, key, cancels):
     async def use():
         async with client.create_run(**({"key": key} if key else {})):
             pytest.fail("the block began")
 
-    client = sandboxd.AsyncClient(wire.address)
+    client = sandboxd.AsyncClient(proxy.address)
     await client.get_host()
-    wire.is_deaf.set()
+    proxy.drop_responses.set()
     task = asyncio.create_task(use())
     await asyncio.to_thread(eventually, daemon.run_ids)
     if cancels:
@@ -79,7 +79,7 @@ async def test_a_run_whose_answer_is_still_on_its_way_is_destroyed(daemon, wire,
     closing = asyncio.create_task(client.close())
     for _ in range(10):
         await asyncio.sleep(0)
-    wire.cut()
+    proxy.cut()
     await closing
     assert daemon.run_ids() == []
     with pytest.raises(asyncio.CancelledError if cancels else sandboxd.Error):
@@ -107,11 +107,11 @@ def test_a_blocking_client_that_closes_before_its_threads_leaves_no_run(daemon):
     assert daemon.run_ids() == []
 
 
-def test_ctrl_c_during_a_slow_create_leaves_no_run(daemon, wire):
+def test_ctrl_c_during_a_slow_create_leaves_no_run(daemon, proxy):
     program = f"""
 import signal, sandboxd
 signal.signal(signal.SIGINT, signal.default_int_handler)
-client = sandboxd.Client({wire.address!r})
+client = sandboxd.Client({proxy.address!r})
 print(client.get_host().caller, flush=True)
 input()
 client.create_run()
@@ -119,11 +119,11 @@ client.create_run()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as harness:
         harness.stdout.readline()
-        wire.is_deaf.set()
+        proxy.drop_responses.set()
         harness.stdin.write(b"\n")
         harness.stdin.close()
         eventually(daemon.run_ids)
         harness.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt\n" in iter(harness.stderr.readline, b"")
-        wire.cut()
+        proxy.cut()
     assert daemon.run_ids() == []

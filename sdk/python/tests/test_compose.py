@@ -1,17 +1,19 @@
+"""Tests of how the Inspect provider reads a compose file. They need no daemon."""
+
 import re
 
 import pytest
 from inspect_ai.util import ComposeConfig, ComposeService
 
 from sandboxd import Mount, v1
-from sandboxd.inspect_ai._compose import plan_for
+from sandboxd.inspect_ai._compose import make_plan
 
 
 @pytest.fixture
 def plan(tmp_path):
     def plan(service, rest=""):
         (tmp_path / "compose.yaml").write_text(f"services: {{web: {{image: tiny, {service}}}}}\n{rest}")
-        return plan_for(str(tmp_path / "compose.yaml"), {"a b": "x", "empty": "", "up": "../x"})
+        return make_plan(str(tmp_path / "compose.yaml"), {"a b": "x", "empty": "", "up": "../x"})
 
     return plan
 
@@ -45,7 +47,7 @@ def plan(tmp_path):
         ("}, db: {image: other", "web, db"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(plan, service, named):
+def test_an_unsupported_setting_is_refused_by_name(plan, service, named):
     with pytest.raises(ValueError, match=re.escape(named)):
         plan(service)
 
@@ -96,8 +98,8 @@ def test_a_compose_config_is_read_as_a_file_is():
         return ComposeConfig(services={"default": ComposeService(image="tiny:1", **keys)})
 
     assert (
-        plan_for(config(cpus=0.5, **{"x-sandboxd": {"disk": "2G"}}), {}).options.items()
+        make_plan(config(cpus=0.5, **{"x-sandboxd": {"disk": "2G"}}), {}).options.items()
         >= {"cpus": 0.5, "disk": "2G"}.items()
     )
     with pytest.raises(ValueError, match="services.default.read_only"):
-        plan_for(config(read_only=True), {})
+        make_plan(config(read_only=True), {})

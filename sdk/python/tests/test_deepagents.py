@@ -1,3 +1,5 @@
+"""Tests of the deepagents backend, including LangChain's own suite."""
+
 import asyncio
 
 import pytest
@@ -11,14 +13,14 @@ from harness import Daemon, eventually
 from sandboxd import errors, v1
 from sandboxd.deepagents import SandboxdBackend
 
-# These contradict deepagents' own BaseSandbox, and must fail for as long as they do.
-ABSOLUTE = "it expects relative paths, and BaseSandbox.glob returns absolute ones"
-CONTRADICTED = {
-    "test_glob": ABSOLUTE,
-    "test_glob_basic_pattern": ABSOLUTE,
-    "test_glob_hidden_files_explicitly": ABSOLUTE,
-    "test_glob_with_character_class": ABSOLUTE,
-    "test_glob_with_question_mark": ABSOLUTE,
+# These tests of LangChain's suite contradict deepagents' own BaseSandbox, so they are expected to fail.
+ABSOLUTE_PATHS_REASON = "it expects relative paths, and BaseSandbox.glob returns absolute ones"
+EXPECTED_FAILURES = {
+    "test_glob": ABSOLUTE_PATHS_REASON,
+    "test_glob_basic_pattern": ABSOLUTE_PATHS_REASON,
+    "test_glob_hidden_files_explicitly": ABSOLUTE_PATHS_REASON,
+    "test_glob_with_character_class": ABSOLUTE_PATHS_REASON,
+    "test_glob_with_question_mark": ABSOLUTE_PATHS_REASON,
     "test_glob_with_directories": "it expects folders too, and BaseSandbox.glob returns only files",
     "test_write_existing_file_fails": "it expects a refusal, and BaseSandbox.write overwrites",
 }
@@ -33,14 +35,14 @@ class TestLangChainsOwnSuite(SandboxIntegrationTests):
             sandboxd.Client(daemon.address) as client,
             client.create_run(env={"PATH": "/usr/bin:/tmp/bin"}) as run,
         ):
-            # Two of them run `python`, which Debian calls python3.
+            # Two of the tests run `python`, which Debian installs only as `python3`.
             run.exec("mkdir /tmp/bin && ln -s /usr/bin/python3 /tmp/bin/python").check()
             yield SandboxdBackend(run)
         daemon.close()
 
     @pytest.fixture(autouse=True)
-    def expect_contradictions(self, request):
-        if reason := CONTRADICTED.get(request.node.originalname):
+    def mark_expected_failures(self, request):
+        if reason := EXPECTED_FAILURES.get(request.node.originalname):
             request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
 

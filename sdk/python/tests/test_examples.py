@@ -1,3 +1,5 @@
+"""Runs the README's example and the programs in examples/."""
+
 import os
 import re
 import subprocess
@@ -24,8 +26,8 @@ def test_the_wheel_alone_runs_the_readmes_example(daemon):
 
 
 def test_the_tool_loop(daemon):
-    said = output_of(sys.executable, CHECKOUT / "examples/tool_loop.py")
-    assert "NameError" in said and said.endswith("The answer is 42.\n")
+    output = output_of(sys.executable, CHECKOUT / "examples/tool_loop.py")
+    assert "NameError" in output and output.endswith("The answer is 42.\n")
 
 
 def test_the_background_server(daemon):

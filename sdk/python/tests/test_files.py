@@ -1,10 +1,12 @@
+"""Tests of `Run.files`, and of unpacking a hostile archive."""
+
 import io
 import os
 import tarfile
 
 import pytest
 
-from sandboxd import _archive, errors, v1
+from sandboxd import _unpack, errors, v1
 
 
 def test_files_are_written_listed_read_and_removed(run):
@@ -100,5 +102,5 @@ def test_a_forged_archive_is_refused_and_reaches_nothing_outside(tmp_path, entri
             entry.type, entry.linkname = kind, target.format(outside=tmp_path)
             archive.addfile(entry)
     with pytest.raises(errors.BadArchive):
-        _archive.unpack(io.BytesIO(forged.getvalue()), folder, 2 << 20)
+        _unpack.unpack(io.BytesIO(forged.getvalue()), folder, 2 << 20)
     assert (canary.read_text(), canary.stat().st_nlink) == ("intact", 1)

@@ -1,4 +1,4 @@
-"""After a download, the host's git has the Run's commits and runs nothing that the Run planted."""
+"""Tests that git can use a downloaded repository, and runs nothing that the Run planted in it."""
 
 import subprocess
 from contextlib import suppress
@@ -9,13 +9,15 @@ from copying import TOOLS, Refused, WithCli
 from harness import BACKEND
 
 IDENTITY = "export GIT_{AUTHOR,COMMITTER}_{NAME=a,EMAIL=a@example.com}"
+# Shell functions for the Run. `new` creates a repository. `hook` writes a script that creates the canary
+# file, and `arm` adds settings to a git config that make git create it.
 HELPERS = r"""
 new() ( git init -q -b main "${@:2}" $1; cd $1; echo work >file; git add file; git commit -qm 'of the Run' )
 hook() { mkdir -p "$(dirname $1)"; printf '#!/bin/sh\ntouch %s\n' $CANARY >$1; chmod +x $1; }
 arm() { git config -f $1 core.fsmonitor "touch $CANARY"; git config -f $1 alias.probe "!touch $CANARY"; }
 """
-# What a user might do next, in every folder of the copy.
-USE = """
+# The git commands that a user might run next. They are run in every repository of the copy.
+USE_REPOSITORIES = """
 find . -type d ! -path '*/objects/*' | while read -r folder; do (
     cd "$folder"
     [[ -e .git || -e HEAD ]] || exit 0
@@ -28,8 +30,8 @@ index = open('.git/index', 'rb').read()[:-20].replace(b'xgit', b'.git')
 open('.git/index', 'wb').write(index + hashlib.sha1(index).digest())"
 """
 
-# Each runs in a new repository.
-PLANTS = {
+# Ways to make git execute a Run's code. Each script runs in a new repository.
+PAYLOADS = {
     "config": "arm .git/config",
     "hook": "hook .git/hooks/pre-commit",
     "commondir": "cp -r .git common; rm common/HEAD; arm common/config; echo ../common >.git/commondir",
@@ -79,20 +81,20 @@ def on_host(folder, script):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("plant", PLANTS)
-def test_nothing_that_was_planted_runs(run, in_run, canary, tmp_path, plant):
-    in_run(f"new repo; cd repo; {PLANTS[plant]}")
+@pytest.mark.parametrize("payload", PAYLOADS)
+def test_nothing_that_was_planted_runs(run, in_run, canary, tmp_path, payload):
+    in_run(f"new repo; cd repo; {PAYLOADS[payload]}")
     on_host(tmp_path, "git init -q -b main existing")
     for tool, name in [*((tool, tool.__name__) for tool in TOOLS), (WithCli, "existing")]:
-        said = tool(run).download("repo", tmp_path / name)
-        on_host(tmp_path / name, USE)
-        assert not canary.exists() and said, name
+        report = tool(run).download("repo", tmp_path / name)
+        on_host(tmp_path / name, USE_REPOSITORIES)
+        assert not canary.exists() and report, name
         assert "of the Run" in on_host(tmp_path / name, "git log --format=%s main")
 
-    # The control: an exact copy does run it.
+    # As a control, check that an unfiltered copy does run the planted code.
     in_run("tar -cf repo.tar repo")
     run.files.download("repo.tar", tmp_path / "repo.tar")
-    on_host(tmp_path, f"tar -xof repo.tar; cd repo; {USE}")
+    on_host(tmp_path, f"tar -xof repo.tar; cd repo; {USE_REPOSITORIES}")
     assert canary.exists()
 
 
@@ -123,7 +125,7 @@ def test_a_submodule_arrives_usable(run, in_run, tmp_path, tool):
 def test_other_spellings_and_links_into_a_git_directory_are_left_out(run, in_run, tmp_path, tool):
     in_run("""new repo; cd repo; ln -s .git/config notes; echo /x >.git/objects/info/alternates
         hook .git/Hooks/pre-commit; arm .git/CONFIG; hook a/.GIT/hooks/pre-commit; hook b/git~1/hooks/x""")
-    said = tool(run).download("repo", tmp_path / "repo")
+    report = tool(run).download("repo", tmp_path / "repo")
     for name in (
         "notes",
         ".git/objects/info/alternates",
@@ -131,7 +133,7 @@ def test_other_spellings_and_links_into_a_git_directory_are_left_out(run, in_run
         ".git/CONFIG",
         "a/.GIT/hooks/pre-commit",
     ):
-        assert name in said and not (tmp_path / "repo" / name).exists()
+        assert name in report and not (tmp_path / "repo" / name).exists()
     assert not (tmp_path / "repo/b/git~1/hooks/x").exists()
 
 
@@ -153,7 +155,7 @@ def test_a_source_or_destination_in_a_git_directory_is_filtered_too(run, in_run,
             tool(run).download(f"repo/{source}", tmp_path / destination)
     assert "pre-commit" in tool(run).download("repo/.git/hooks", tmp_path / "bare/hooks")
     assert "config" in tool(run).download("repo/.git", tmp_path / "backup")
-    on_host(tmp_path, USE)
+    on_host(tmp_path, USE_REPOSITORIES)
     assert not canary.exists()
     assert on_host(tmp_path / "backup", "git log --format=%s") == "of the Run"
 
@@ -165,7 +167,7 @@ def test_two_downloads_do_not_add_up_to_a_git_directory(run, in_run, canary, tmp
     tool(run).download("parts", tmp_path / "parts")
     with suppress(Refused):
         tool(run).download(last, tmp_path / "parts" / last)
-    on_host(tmp_path / "parts", USE)
+    on_host(tmp_path / "parts", USE_REPOSITORIES)
     assert not canary.exists() and (tmp_path / "parts/config").exists()
 
 

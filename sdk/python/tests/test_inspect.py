@@ -1,4 +1,4 @@
-"""Whole evals with a scripted model. Nothing here registers the provider: Inspect has to find it."""
+"""Runs whole Inspect evals with a scripted model. Inspect has to discover the provider by itself."""
 
 import shutil
 import subprocess
@@ -41,7 +41,7 @@ def tool_results(tools, *calls):
         ModelOutput.from_content(MODEL, "done")
     ]
     for output in outputs:
-        # Or Inspect would download a tokenizer to count them.
+        # Without a usage, Inspect would download a tokenizer to count the tokens.
         output.usage = ModelUsage(input_tokens=1, output_tokens=1, total_tokens=2)
     log = evaluate([use_tools(tools), generate()], model=get_model(MODEL, custom_outputs=outputs))
     assert log.status == "success", log.error
@@ -59,7 +59,7 @@ def script(text, pause=0):
     return solve
 
 
-def said(log):
+def script_outputs(log):
     assert log.status == "success", log.error
     return [sample.metadata["said"] for sample in log.samples]
 
@@ -98,7 +98,7 @@ def test_a_timeout_is_cut_to_what_the_profile_grants(start_daemon):
     assert slow.error.type == "timeout"
 
 
-async def test_a_file_that_a_model_has_rigged_gives_an_error_that_inspect_knows(daemon):
+async def test_reading_a_special_file_or_a_bad_path_gives_an_error_that_inspect_handles(daemon):
     environments = await SandboxdEnvironment.sample_init("rigged", None, {})
     environment = environments["default"]
     await environment.exec(["sh", "-c", "mkfifo pipe; ln -s loop loop; touch file"])
@@ -111,7 +111,7 @@ async def test_a_file_that_a_model_has_rigged_gives_an_error_that_inspect_knows(
 def test_samples_wait_for_a_full_host(start_daemon):
     start_daemon("capacity.max_runs = 1")
     samples = [Sample("go", files={"note": str(number)}, setup="echo set >>note") for number in range(3)]
-    assert said(evaluate(script("cat note"), samples=samples)) == ["0set\n", "1set\n", "2set\n"]
+    assert script_outputs(evaluate(script("cat note"), samples=samples)) == ["0set\n", "1set\n", "2set\n"]
 
 
 def test_a_run_lasts_as_long_as_its_sample_and_no_timeout_means_none(start_daemon):
@@ -120,7 +120,7 @@ def test_a_run_lasts_as_long_as_its_sample_and_no_timeout_means_none(start_daemo
     log = evaluate(
         script(f"sleep {ttl}; echo alive", pause=2), SandboxdConfig(ttl=ttl, allow=["example.com"])
     )
-    assert (said(log), log.eval.sandbox.config.allow) == (["alive\n"], ("example.com",))
+    assert (script_outputs(log), log.eval.sandbox.config.allow) == (["alive\n"], ("example.com",))
 
 
 def test_a_sample_that_is_cut_short_leaves_no_run(daemon):
@@ -174,7 +174,7 @@ def test_a_compose_file_beside_the_task_is_honoured(start_daemon, tmp_path):
         return solve
 
     steps = [look(), script("until [ -s /started ]; do sleep 0.1; done; cat /started /data/note; id -u; pwd")]
-    assert said(evaluate(steps, samples=[Sample("go", metadata={"name": "you"})])) == [
+    assert script_outputs(evaluate(steps, samples=[Sample("go", metadata={"name": "you"})])) == [
         "hello you\nmounted\n0\n/app\n"
     ]
     assert (seen[0].caps.memory_bytes, seen[0].caps.pids, list(seen[0].egress.allow)) == (512 << 20, 77, [])

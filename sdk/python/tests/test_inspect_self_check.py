@@ -1,4 +1,4 @@
-"""Inspect's own checks, as they are."""
+"""Runs Inspect's own checks of a sandbox provider, unchanged."""
 
 import pytest
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403

@@ -1,3 +1,5 @@
+"""Tests of what Ctrl-C and the cancellation of a task do to calls and Runs."""
+
 import asyncio
 import signal
 import subprocess
@@ -19,7 +21,7 @@ def has_begun(run):
 
 
 def assert_canceled(run):
-    """At once: the interrupt is passed on only when the tree is gone."""
+    """Checks without waiting, because an interrupt is raised only after the command's processes are gone."""
     assert run.list_calls()[0].result.ending == v1.ENDING_CANCELED
     assert run.exec(["pgrep", "sleep"]).exit_code == 1
 
@@ -59,9 +61,9 @@ async def test_a_cancel_at_any_moment_leaves_no_run_and_no_call(daemon, run):
             await asyncio.Event().wait()
 
     async with sandboxd.AsyncClient() as client:
-        twin = await client.get_run(run.id)
+        async_run = await client.get_run(run.id)
         for delay in [0, 0.0003, 0.001, 0.003, 0.01, 0.03]:
-            for work in create(), twin.exec("sleep 600"):
+            for work in create(), async_run.exec("sleep 600"):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(delay):
                         await work
@@ -79,7 +81,7 @@ async def test_giving_up_on_a_detached_call_leaves_it_running(run):
         assert (await call.wait()).stdout == "still here\n"
 
 
-async def test_closing_the_client_under_a_call_is_an_error_and_no_cancel(run):
+async def test_closing_the_client_during_a_wait_raises_an_error_and_not_a_cancellation(run):
     client = sandboxd.AsyncClient()
     call = await (await client.get_run(run.id)).start("sleep 600")
     waiting = asyncio.create_task(call.wait())

@@ -1,4 +1,4 @@
-"""A transfer keeps hard links and holes, and a download is bounded whatever the Run sends."""
+"""Tests that a transfer keeps hard links and holes, and that a download is limited whatever the Run sends."""
 
 import filecmp
 import os
@@ -38,7 +38,7 @@ def test_links_holes_and_times_survive_both_ways(client, tool, tmp_path):
 
     with client.create_run(disk="32M") as run:
         tool(run).upload(source, "tree")
-        # The second time, the file has another name and so is written in place.
+        # Before the second upload the file gets a second hard link, so it is then written in place.
         tool(run).upload(source / ("s" * 150), "single")
         run.exec("ln single twin").check()
         tool(run).upload(source / "ends", "single")
@@ -73,7 +73,7 @@ def huge_hole():
     return [_pack._sparse_header(entry, []), bytes(1024)]
 
 
-# Each ends by itself, at 32 MiB or less.
+# Responses that are larger than the size that was reported. Each ends by itself, after at most 32 MiB.
 LIES = {
     "file": lambda: [b"x" * MIB] * 32,
     "file of zeros": lambda: [bytes(MIB)] * 32,

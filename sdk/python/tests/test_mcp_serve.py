@@ -1,4 +1,4 @@
-"""`sandboxd mcp serve`, through the official client."""
+"""Tests of `sandboxd mcp serve`, through the official MCP client."""
 
 import asyncio
 import re
@@ -62,10 +62,10 @@ async def test_a_program_is_written_run_and_read_back(daemon, mode, revision):
 
 
 async def test_long_output_files_and_listings_come_in_pages_that_add_up(daemon):
-    async def read_on(tool, offset, **arguments):
+    async def read_remaining_pages(tool, offset, **arguments):
         page, note = (await call(client, tool, offset=offset, **arguments)).split("\n", 1)
         more = re.search(r"offset (\d+)", note)
-        return page + (await read_on(tool, int(more[1]), **arguments) if more else "")
+        return page + (await read_remaining_pages(tool, int(more[1]), **arguments) if more else "")
 
     whole = "".join(f"{number}€" for number in range(1, 1001))
     async with serve(daemon, "--page-size=1K") as client:
@@ -74,8 +74,8 @@ async def test_long_output_files_and_listings_come_in_pages_that_add_up(daemon):
         ).splitlines()
         assert whole.startswith(head) and whole.endswith(tail) and f"of {len(whole.encode())} bytes" in note
         call_id, offset = re.search(r'call_id "(.*)" and offset (\d+)', note).groups()
-        assert head + await read_on("read_output", int(offset), call_id=call_id) == whole
-        assert await read_on("read_file", 0, path="file") == whole
+        assert head + await read_remaining_pages("read_output", int(offset), call_id=call_id) == whole
+        assert await read_remaining_pages("read_file", 0, path="file") == whole
 
         await call(client, "run_command", command="mkdir d; cd d; touch $(seq 10 29) 'a\nb'")
         *first, note = (await call(client, "list_files", path="d")).splitlines()

@@ -1,4 +1,4 @@
-"""A session that the SDK has to start again does not lose its server's state in silence."""
+"""Tests that the caller is told when an MCP server loses its state because the SDK had to restart it."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,3 +1,5 @@
+"""Tests of writable mounts."""
+
 import subprocess
 from pathlib import Path
 

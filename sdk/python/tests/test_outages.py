@@ -1,3 +1,5 @@
+"""Tests of how the SDK recovers from broken connections and from restarts of the daemon."""
+
 import asyncio
 import hashlib
 import math
@@ -19,8 +21,8 @@ LINES = 6_000_000 // SLOWDOWN
 BREAKS = 6
 
 
-def assert_every_byte_comes_once(run, break_it):
-    """The Run keeps next to nothing, so each byte that is missed would be gone for good."""
+def assert_every_byte_comes_once(run, interrupt):
+    """Streams output while calling `interrupt` repeatedly. The Run keeps little, so a missed byte is lost."""
     expected = "".join(f"{number}\n" for number in range(1, LINES + 1)).encode()
     received, breaks = {"stdout": bytearray(), "stderr": bytearray()}, 0
     script = f"echo once >>log; seq {LINES} >&2 & seq {LINES}; wait; read line"
@@ -30,9 +32,9 @@ def assert_every_byte_comes_once(run, break_it):
             total = sum(map(len, received.values()))
             if total > (breaks + 1) * 2 * len(expected) / (BREAKS + 1):
                 breaks += 1
-                # So that every buffer on the way is full.
+                # Pause, so that every buffer between the command and this reader is full.
                 time.sleep(0.2)
-                break_it()
+                interrupt()
             if total == 2 * len(expected):
                 call.write("\n")
         assert call.wait().ok
@@ -52,20 +54,20 @@ def test_a_stream_returns_every_byte_once_while_the_daemon_is_killed_and_restart
         assert_every_byte_comes_once(run, kill)
 
 
-@pytest.mark.parametrize("tell_daemon", [True, False])
-def test_a_stream_returns_every_byte_once_while_its_connection_drops(wire, tell_daemon):
-    with sandboxd.Client(wire.address) as client, client.create_run() as run:
-        assert_every_byte_comes_once(run, lambda: wire.cut(tell_daemon))
+@pytest.mark.parametrize("notify_daemon", [True, False])
+def test_a_stream_returns_every_byte_once_while_its_connection_drops(proxy, notify_daemon):
+    with sandboxd.Client(proxy.address) as client, client.create_run() as run:
+        assert_every_byte_comes_once(run, lambda: proxy.cut(notify_daemon))
 
 
-def test_a_request_whose_answer_was_lost_is_carried_out_once(daemon, wire):
-    with sandboxd.Client(wire.address) as client, ThreadPoolExecutor(1) as pool:
+def test_a_request_whose_answer_was_lost_is_carried_out_once(daemon, proxy):
+    with sandboxd.Client(proxy.address) as client, ThreadPoolExecutor(1) as pool:
 
         def lose_answer(request, is_done):
-            wire.is_deaf.set()
+            proxy.drop_responses.set()
             answer = pool.submit(request)
             eventually(is_done)
-            wire.cut()
+            proxy.cut()
             return answer.result()
 
         client.get_host()
@@ -76,23 +78,23 @@ def test_a_request_whose_answer_was_lost_is_carried_out_once(daemon, wire):
             assert daemon.run_ids() == [run.id]
 
 
-def test_stdin_and_files_arrive_whole_though_each_is_cut_in_the_middle(wire):
+def test_stdin_and_files_arrive_whole_though_each_is_cut_in_the_middle(proxy):
     data = random.Random(1).randbytes(8 << 20)
 
-    def cut_in(transfer, *arguments, **options):
-        wire.bytes_until_cut = len(data) // 2
+    def cut_halfway(transfer, *arguments, **options):
+        proxy.bytes_until_cut = len(data) // 2
         outcome = transfer(*arguments, **options)
-        assert wire.bytes_until_cut == math.inf
+        assert proxy.bytes_until_cut == math.inf
         return outcome
 
-    with sandboxd.Client(wire.address) as client, client.create_run() as run:
-        digest = cut_in(run.exec, ["sha256sum"], stdin=data, timeout=600).stdout.split()[0]
-        cut_in(run.files.write, "copy", data)
-        assert digest == hashlib.sha256(data).hexdigest() and cut_in(run.files.read, "copy") == data
+    with sandboxd.Client(proxy.address) as client, client.create_run() as run:
+        digest = cut_halfway(run.exec, ["sha256sum"], stdin=data, timeout=600).stdout.split()[0]
+        cut_halfway(run.files.write, "copy", data)
+        assert digest == hashlib.sha256(data).hexdigest() and cut_halfway(run.files.read, "copy") == data
 
 
-def test_a_harness_that_has_crashed_takes_its_running_call_up_again(run):
-    """Within less than the 60 s for which the call would wait for the reader that has died."""
+def test_a_harness_that_has_crashed_resumes_its_running_call(run):
+    """The repeat must finish in less than the 60 s for which a call waits for a reader that has died."""
     script = "touch begun; until [ -e go ]; do sleep 0.1; done; head -c 3000000 /dev/zero"
     options = {"key": "k", "timeout": 40 * SLOWDOWN}
     program = f"import sandboxd; sandboxd.Client().get_run({run.id!r}).exec({script!r}, **{options})"
@@ -104,34 +106,34 @@ def test_a_harness_that_has_crashed_takes_its_running_call_up_again(run):
     assert (result.ok, result.replayed, len(result.stdout)) == (True, True, 3000000)
 
 
-async def test_a_cancel_undoes_what_may_have_arrived_and_sends_nothing_else(daemon, wire, run):
-    async with sandboxd.AsyncClient(wire.address) as client:
-        twin = await client.get_run(run.id)
-        wire.is_deaf.set()
-        unanswered = asyncio.create_task(twin.start("sleep 600"))
+async def test_a_cancel_undoes_what_may_have_arrived_and_sends_nothing_else(daemon, proxy, run):
+    async with sandboxd.AsyncClient(proxy.address) as client:
+        same_run = await client.get_run(run.id)
+        proxy.drop_responses.set()
+        unanswered = asyncio.create_task(same_run.start("sleep 600"))
         await asyncio.to_thread(eventually, run.list_calls)
         unanswered.cancel()
-        wire.cut()
+        proxy.cut()
         await asyncio.wait([unanswered])
         await asyncio.to_thread(eventually, lambda: run.list_calls()[0].result.ending == v1.ENDING_CANCELED)
 
     async with sandboxd.AsyncClient() as client:
-        twin = await client.get_run(run.id)
+        same_run = await client.get_run(run.id)
         daemon.kill()
-        for request in twin.refresh, lambda: twin.exec("true"):
+        for request in same_run.refresh, lambda: same_run.exec("true"):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(request(), 0.5)
         daemon.start()
-        await twin.exec("false")
-        assert [call.argv[-1] for call in await twin.list_calls()] == ["sleep 600", "false"]
+        await same_run.exec("false")
+        assert [call.argv[-1] for call in await same_run.list_calls()] == ["sleep 600", "false"]
 
 
 def test_a_daemon_that_stays_away_is_an_error_after_the_clients_patience(daemon, run):
     with sandboxd.Client(patience=0.3) as client:
-        twin = client.get_run(run.id)
+        same_run = client.get_run(run.id)
         daemon.kill()
         with pytest.raises(errors.ConnectionLost):
-            twin.exec("true")
+            same_run.exec("true")
         daemon.start()
     assert run.list_calls() == []
 

@@ -1,3 +1,5 @@
+"""Tests of Run options, egress, ports, snapshots, MCP sessions and remote callers."""
+
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -33,8 +35,8 @@ def test_options_reach_the_run_and_an_error_in_the_block_destroys_it(client, tmp
         assert run.info.caps.memory_bytes == 512 << 20
         assert run.info.secrets[0].headers == ["x-key"]
         assert [found.id for found in client.list_runs(labels={"a": "b"})] == [run.id]
-        said = run.exec("cat /data/note; echo $A $TOKEN").stdout
-        assert said.startswith("mountedc ") and "hunter2" not in said + repr(secret)
+        output = run.exec("cat /data/note; echo $A $TOKEN").stdout
+        assert output.startswith("mountedc ") and "hunter2" not in output + repr(secret)
         run.update_secret("TOKEN", "hunter3-hunter3")
         raise KeyError
     with pytest.raises(errors.RunNotFound):

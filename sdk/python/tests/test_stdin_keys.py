@@ -1,4 +1,4 @@
-"""A caller's own key covers all of a command's stdin."""
+"""Tests that an idempotency key of the caller's covers all of a command's stdin."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What becomes of an open request when its token stops being valid."""
+"""Tests of what happens to an open request when its token stops being valid."""
 
 import shutil
 from collections.abc import Callable

@@ -1,9 +1,10 @@
-"""The client of sandboxd.
+"""The Python client for sandboxd, which runs commands in disposable sandboxes that are called Runs.
 
     with sandboxd.Client() as client, client.create_run() as run:
         print(run.exec(["python3", "-c", "print(6*7)"]).stdout)
 
-Each class has a twin for asyncio, whose name begins with `Async`.
+`Client`, `Run`, `Call`, `Files`, `Forward` and `McpSession` block. Each has an asyncio version whose name
+begins with `Async`.
 """
 
 from sandboxd import errors, v1

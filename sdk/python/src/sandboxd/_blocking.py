@@ -1,4 +1,7 @@
-"""The blocking classes. Each method is that of the asyncio twin, with its signature and its description."""
+"""The blocking classes. Each wraps an asyncio object, and runs its methods through `_loop_thread`.
+
+Each method takes its signature and its docstring from the asyncio class.
+"""
 
 import functools
 import os
@@ -13,65 +16,77 @@ from sandboxd._aio.forward import AsyncForward
 from sandboxd._aio.mcp import AsyncMcpSession
 from sandboxd._aio.run import AsyncRun
 from sandboxd._aio.tasks import Resource
-from sandboxd._bridge import wait
+from sandboxd._loop_thread import run_blocking
 from sandboxd._options import ClientOptions
 from sandboxd._results import Chunk
 
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
-Twin = TypeVar("Twin")
+Inner = TypeVar("Inner")
 R = TypeVar("R", bound=Resource)
 
 
-class Blocking(Generic[Twin]):
-    def __init__(self, twin: Twin) -> None:
-        self._twin = twin
+class Blocking(Generic[Inner]):
+    """A wrapper around an asyncio object."""
+
+    def __init__(self, inner: Inner) -> None:
+        self._inner = inner
 
 
 class BlockingResource(Blocking[R]):
+    """A wrapper around a `Resource`, which is released when the wrapper's `with` block ends."""
+
     def __enter__(self) -> Self:
-        self._twin._enter()
+        self._inner._on_enter()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        wait(self._twin.__aexit__(kind))
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        run_blocking(self._inner.__aexit__(error_type))
 
 
-def blocking_as(
+def blocking_wrapped(
     wrap: Callable[[T], U],
-    method: Callable[Concatenate[Twin, P], Awaitable[T]],
+    method: Callable[Concatenate[Inner, P], Awaitable[T]],
     undo: Callable[[T], Awaitable[object]] | None = None,
 ) -> Callable[Concatenate[Any, P], U]:
-    @functools.wraps(method)
-    def call(self: Blocking[Twin], /, *args: P.args, **kwargs: P.kwargs) -> U:
-        async def work() -> T:
-            return await method(self._twin, *args, **kwargs)
+    """Makes a blocking version of `method`, whose result is passed through `wrap`.
 
-        # Whoever has a key of their own can come back for the result.
-        return wrap(wait(work(), None if kwargs.get("key") else undo))
+    `undo` releases a result that the caller never receives because of an interrupt.
+    """
+
+    @functools.wraps(method)
+    def call(self: Blocking[Inner], /, *args: P.args, **kwargs: P.kwargs) -> U:
+        async def work() -> T:
+            return await method(self._inner, *args, **kwargs)
+
+        # A caller who chose the key can repeat the request to get the result, so it is not undone.
+        return wrap(run_blocking(work(), None if kwargs.get("key") else undo))
 
     return call
 
 
-def blocking(method: Callable[Concatenate[Twin, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
-    return blocking_as(lambda value: value, method)
+def blocking(method: Callable[Concatenate[Inner, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    """Makes a blocking version of `method`."""
+    return blocking_wrapped(lambda value: value, method)
 
 
 class Call(BlockingResource[AsyncCall]):
     __doc__ = AsyncCall.__doc__
 
-    def __init__(self, twin: AsyncCall) -> None:
-        super().__init__(twin)
-        self.id, self.replayed = twin.id, twin.replayed
+    def __init__(self, inner: AsyncCall) -> None:
+        super().__init__(inner)
+        self.id, self.replayed = inner.id, inner.replayed
 
     @property
     def info(self) -> v1.Call:
-        return self._twin.info
+        """The daemon's latest description of the call. Its `result` is set once the end has been seen."""
+        return self._inner.info
 
     def __iter__(self) -> Iterator[Chunk]:
-        chunks = aiter(self._twin)
-        while chunk := wait(anext(chunks, None)):
+        """Continues from where the last iteration stopped. Raises `OutputLost` at a gap in the output."""
+        chunks = aiter(self._inner)
+        while chunk := run_blocking(anext(chunks, None)):
             yield chunk
 
     wait = blocking(AsyncCall.wait)
@@ -102,7 +117,8 @@ class Forward(BlockingResource[AsyncForward]):
 
     @property
     def port(self) -> int:
-        return self._twin.port
+        """The local port, on 127.0.0.1."""
+        return self._inner.port
 
     close = blocking(AsyncForward.close)
 
@@ -112,7 +128,8 @@ class McpSession(BlockingResource[AsyncMcpSession]):
 
     @property
     def info(self) -> v1.McpSession:
-        return self._twin.info
+        """The daemon's description of the current session."""
+        return self._inner.info
 
     list_tools = blocking(AsyncMcpSession.list_tools)
     call_tool = blocking(AsyncMcpSession.call_tool)
@@ -123,22 +140,22 @@ class McpSession(BlockingResource[AsyncMcpSession]):
 class Run(BlockingResource[AsyncRun]):
     __doc__ = AsyncRun.__doc__
 
-    def __init__(self, twin: AsyncRun) -> None:
-        super().__init__(twin)
-        self.id, self.files = twin.id, Files(twin.files)
+    def __init__(self, inner: AsyncRun) -> None:
+        super().__init__(inner)
+        self.id, self.files = inner.id, Files(inner.files)
 
     @property
     def info(self) -> v1.Run:
-        """As the daemon last described it."""
-        return self._twin.info
+        """The daemon's latest description of the Run. `refresh` updates it."""
+        return self._inner.info
 
     exec = blocking(AsyncRun.exec)
-    stream = blocking_as(Call, AsyncRun.stream)
-    start = blocking_as(Call, AsyncRun.start)
-    get_call = blocking_as(Call, AsyncRun.get_call)
+    stream = blocking_wrapped(Call, AsyncRun.stream)
+    start = blocking_wrapped(Call, AsyncRun.start)
+    get_call = blocking_wrapped(Call, AsyncRun.get_call)
     list_calls = blocking(AsyncRun.list_calls)
     dry_run = blocking(AsyncRun.dry_run)
-    forward = blocking_as(Forward, AsyncRun.forward)
+    forward = blocking_wrapped(Forward, AsyncRun.forward)
     allow = blocking(AsyncRun.allow)
     revoke = blocking(AsyncRun.revoke)
     revoke_all = blocking(AsyncRun.revoke_all)
@@ -155,9 +172,10 @@ class Run(BlockingResource[AsyncRun]):
 
 
 class Client(BlockingResource[AsyncClient]):
-    """`address` is a socket's path or an https:// URL: by default SANDBOXD_ADDRESS, or the usual socket.
+    """A blocking client of one daemon or one fleet. Any number of threads may share it.
 
-    Any number of threads may share it.
+    `address` is the path of a Unix socket or an https:// URL. It defaults to the variable SANDBOXD_ADDRESS,
+    and then to /run/sandboxd/sandboxd.sock. See `ClientOptions` for the other arguments.
     """
 
     def __init__(
@@ -165,13 +183,13 @@ class Client(BlockingResource[AsyncClient]):
     ) -> None:
         super().__init__(AsyncClient(address, **options))
 
-    create_run = blocking_as(Run, AsyncClient.create_run, undo=AsyncRun.destroy)
+    create_run = blocking_wrapped(Run, AsyncClient.create_run, undo=AsyncRun.destroy)
     dry_run = blocking(AsyncClient.dry_run)
-    get_run = blocking_as(Run, AsyncClient.get_run)
+    get_run = blocking_wrapped(Run, AsyncClient.get_run)
     list_runs = blocking(AsyncClient.list_runs)
     list_snapshots = blocking(AsyncClient.list_snapshots)
     delete_snapshot = blocking(AsyncClient.delete_snapshot)
     list_mcp_servers = blocking(AsyncClient.list_mcp_servers)
-    start_mcp = blocking_as(McpSession, AsyncClient.start_mcp, undo=AsyncMcpSession.stop)
+    start_mcp = blocking_wrapped(McpSession, AsyncClient.start_mcp, undo=AsyncMcpSession.stop)
     get_host = blocking(AsyncClient.get_host)
     close = blocking(AsyncClient.close)

@@ -1,4 +1,4 @@
-"""Checks the content of the three kinds of git's files that are data only if they hold the right things."""
+"""Checks git's config, index and `.git` files for `_git_filter`. Their content decides if they are safe."""
 
 import re
 from contextlib import suppress
@@ -13,48 +13,56 @@ FORMAT_SETTING = re.compile(
 )
 SUBMODULE_POINTER = re.compile(rb"gitdir: (\.\./)+\.git/modules(/(?!\.\.?(/|\n|\Z))[^/\\\0\r\n]+)+\n?")
 # HFS+ ignores these characters in a name.
-IGNORED = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+IGNORED_CHARACTERS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
 def is_dot_git(name: str) -> bool:
-    """Whether some filesystem takes this name for `.git`."""
-    return re.split(r"[:\\]", IGNORED.sub("", name))[0].rstrip(". ").lower() in (".git", "git~1")
+    """Returns whether any filesystem treats this name as `.git`."""
+    return re.split(r"[:\\]", IGNORED_CHARACTERS.sub("", name))[0].rstrip(". ").lower() in (".git", "git~1")
 
 
 def is_submodule_pointer(content: bytes) -> bool:
-    """Whether a `.git` file leads to `.git/modules` of a repository above it, which is filtered too."""
+    """Returns whether a `.git` file points into `.git/modules` of a parent folder, which is filtered too."""
     return SUBMODULE_POINTER.fullmatch(content) is not None
 
 
-def plain_config(content: bytes) -> tuple[bytes, bool]:
-    """Returns a config with only the settings that describe the format, and whether that is all there was."""
+def sanitize_config(content: bytes) -> tuple[bytes, bool]:
+    """Returns a config with only the settings that describe the repository's format.
+
+    The second value is true if no other setting had to be dropped.
+    """
     sections: dict[str, dict[str, str]] = {"[core]": {}}
-    section, is_whole = "", True
+    section, is_unchanged = "", True
     for line in content.decode(errors="replace").lower().split("\n"):
         line = "".join(line.split())
         if line.startswith("["):
             section = line
-            is_whole &= line in ("[core]", "[extensions]")
+            is_unchanged &= line in ("[core]", "[extensions]")
         elif FORMAT_SETTING.fullmatch(section + line):
             key, value = line.split("=")
             sections.setdefault(section, {})[key] = value
         elif line and not line.startswith("repositoryformatversion="):
-            is_whole = False
+            is_unchanged = False
     sections["[core]"]["repositoryformatversion"] = "1" if "[extensions]" in sections else "0"
     text = "".join(
         f"{name}\n" + "".join(f"\t{key} = {value}\n" for key, value in settings.items())
         for name, settings in sections.items()
     )
-    return text.encode(), is_whole
+    return text.encode(), is_unchanged
 
 
-def hash_bytes(config: bytes) -> int:
-    return 32 if b"objectformat = sha256" in plain_config(config)[0] else 20
+def object_id_size(config: bytes) -> int:
+    """Returns the size in bytes of an object id in the repository that has this config."""
+    return 32 if b"objectformat = sha256" in sanitize_config(config)[0] else 20
 
 
-def is_plain_index(index: bytes, hash_size: int) -> bool:
-    """Git trusts the paths in its index: `git checkout .` would write an entry named `.git/hooks/x`."""
-    # The EOIE extension lets git find entries by their offsets, and so find some that are not seen here.
+def is_safe_index(index: bytes, hash_size: int) -> bool:
+    """Returns whether every path in a git index stays in the work tree.
+
+    Git trusts the paths in its index: `git checkout .` would write an entry named `.git/hooks/x`.
+    """
+    # With the EOIE extension, git finds entries by their offsets, so it could find entries that this parser
+    # does not see.
     if index[:7] != b"DIRC\0\0\0" or b"EOIE" in index[-80:]:
         return False
     with suppress(IndexError, ValueError):
@@ -65,7 +73,8 @@ def is_plain_index(index: bytes, hash_size: int) -> bool:
             position += 4 if flags & 0x4000 else 2
             kept = 0
             if version == 4:
-                # A path is the previous one, less a number of bytes, and then its own ending.
+                # Version 4 stores a path as a number of bytes to drop from the end of the previous path,
+                # followed by a suffix to append.
                 dropped = index[position] & 0x7F
                 if index[position] & 0x80:
                     position += 1

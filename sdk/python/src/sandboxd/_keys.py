@@ -1,4 +1,4 @@
-"""Names for the pieces of a harness's work."""
+"""Helpers for an agent harness: idempotency keys for its tool calls, and step names for the audit log."""
 
 import hashlib
 import json
@@ -10,20 +10,24 @@ current_step: ContextVar[str] = ContextVar("sandboxd_step", default="")
 
 
 def stable_key(run_id: str, step: str | int, tool_call_id: str) -> str:
-    """An idempotency key that a harness derives again after its own crash, to get the first result."""
-    # Stored keys depend on these bytes.
+    """Returns an idempotency key that depends only on the arguments.
+
+    A harness that has crashed can derive the same key again and pass it as `key`. It then gets the result of
+    the first execution, and the command does not run twice.
+    """
+    # Do not change this encoding, because daemons have stored keys that were derived with it.
     parts = json.dumps([run_id, str(step), tool_call_id], separators=(",", ":"))
     return "step-" + hashlib.sha256(parts.encode()).hexdigest()
 
 
 @contextmanager
 def step(name: str | int) -> Iterator[None]:
-    """Names the step of the requests that are made within it, for the audit log."""
+    """Labels the requests that are made in the `with` block with a step name, which the audit log records."""
     text = str(name)
     if not (text.isascii() and text.isprintable()):
         raise ValueError(f"the step {text!r} cannot be sent in a header; use printable ASCII")
-    outer = current_step.set(text)
+    token = current_step.set(text)
     try:
         yield
     finally:
-        current_step.reset(outer)
+        current_step.reset(token)

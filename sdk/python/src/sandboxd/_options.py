@@ -1,4 +1,4 @@
-"""Keyword arguments, and the messages that they stand for. What is left out comes from the profile."""
+"""The keyword arguments of the public methods, and their conversion to protobuf messages."""
 
 import os
 import re
@@ -12,20 +12,22 @@ from google.protobuf.duration_pb2 import Duration
 from sandboxd import v1
 
 Seconds = float | timedelta
+"""A duration, as a number of seconds or as a `timedelta`."""
 Size = int | str
-"""Bytes, or text such as "256M". Sizes are binary."""
+"""A size, as a number of bytes or as text such as "256M". Units are powers of 1024."""
 LocalPath = str | os.PathLike[str]
 Command = str | Sequence[str]
-"""A script for `/bin/sh -c`, or a program and its arguments."""
+"""A script for `/bin/sh -c`, or a list of a program and its arguments."""
 
 BACKENDS = {"jail": v1.BACKEND_JAIL, "microvm": v1.BACKEND_MICROVM}
 
 
 @dataclass(frozen=True)
 class Mount:
-    """A folder or a file of the daemon's host, by its absolute path.
+    """A folder or a file of the daemon's host that appears in a Run.
 
-    The git directories in a writable mount stay read-only, unless `allow_commits` is set too.
+    `source` is an absolute path on the host. `target` is the path in the Run, and defaults to `source`. The
+    git directories in a writable mount stay read-only, unless `allow_commits` is set too.
     """
 
     source: LocalPath
@@ -36,7 +38,11 @@ class Mount:
 
 @dataclass(frozen=True)
 class Secret:
-    """A token of yours. The Run gets a placeholder, which the daemon swaps on the way to `hosts`."""
+    """A credential that a Run can use without seeing it.
+
+    The Run gets a placeholder in the environment variable `name`. The daemon replaces the placeholder with
+    `value` in HTTP requests to `hosts`. `methods` and `paths` restrict those requests further.
+    """
 
     name: str
     value: str = field(repr=False)
@@ -44,69 +50,96 @@ class Secret:
     methods: Sequence[str] = ()
     paths: Sequence[str] = ()
     headers: Sequence[str] = ()
-    """More headers that can carry it, such as "X-Service-Key" or "Cookie: session={}"."""
+    """Additional headers that may carry the secret, such as "X-Service-Key" or "Cookie: session={}"."""
 
 
 class ClientOptions(TypedDict, total=False):
+    """The keyword arguments of `Client`.
+
+    All except `patience` apply only to an https:// address, and default to an environment variable of the
+    same name: `ca_file` to SANDBOXD_CA_FILE, and so on.
+    """
+
     patience: Seconds
-    """How long a request waits for a daemon that has gone away. The default is 60 s."""
+    """How long a request is retried while the daemon is unreachable. The default is 60 s."""
     ca_file: LocalPath
-    """These five are for an https:// address. Each defaults to the variable SANDBOXD_ and its name."""
+    """The certificate authorities that are trusted to sign the daemon's certificate."""
     cert_file: LocalPath
+    """The client certificate. It requires `key_file`."""
     key_file: LocalPath
+    """The private key of the client certificate."""
     token: str
+    """The bearer token."""
     token_file: LocalPath
+    """A file that holds the bearer token. It is read for every request, so the token can be renewed."""
 
 
 class RunOptions(TypedDict, total=False):
+    """The keyword arguments of `Client.create_run`. An omitted setting takes its value from the profile."""
+
     profile: str | None
     backend: Literal["jail", "microvm"] | None
     image: str | None
     snapshot: str | None
-    """Make it a copy of this snapshot."""
+    """The name of a snapshot. The Run is created as a copy of it."""
     cpus: float | None
     memory: Size | None
     disk: Size | None
     pids: int | None
+    """The cap on processes and threads."""
     ttl: Seconds | None
+    """How long the Run lives, unless it is extended."""
     allow: Sequence[str]
-    """Where it may connect, such as "example.com" or "*.example.com:8443"."""
+    """The hosts that the Run may connect to, such as "example.com" or "*.example.com:8443"."""
     host_ports: Sequence[int]
+    """The ports of the daemon's host that the Run may connect to."""
     mounts: Sequence[Mount]
     secrets: Sequence[str | Secret]
-    """A bare name is one of the operator's."""
+    """Your own secrets, or the names of secrets that the operator has configured."""
     labels: Mapping[str, str] | None
     env: Mapping[str, str] | None
     user: str | None
     fallback_user: str | None
-    """The user if neither `user`, the profile nor the image names one."""
+    """The user to run as if neither `user`, the profile nor the image names one."""
     workdir: str | None
     key: str | None
-    """An idempotency key of your own, which lasts as long as the operator keeps keys."""
+    """An idempotency key of your own. It lasts for as long as the operator retains keys."""
 
 
 class CallOptions(TypedDict, total=False):
+    """The keyword arguments of `Run.exec`, `Run.stream` and `Run.start`.
+
+    An omitted setting takes its value from the Run or its profile.
+    """
+
     timeout: Seconds | None
     kill_grace: Seconds | None
+    """The time between SIGTERM and SIGKILL after a timeout or a cancel. The default is 1 s."""
     env: Mapping[str, str] | None
     user: str | None
     workdir: str | None
     session: str | None
-    """Start with the directory and the exported variables that this session's last script left."""
+    """A session name.
+
+    The command starts with the directory and the exported variables that the last script in this session
+    left.
+    """
     stdin: bytes | str | None
     open_stdin: bool
-    """Keep stdin open for `Call.write`."""
+    """Whether stdin stays open for `Call.write`."""
     merge_stderr: bool
+    """Whether stderr goes to stdout, in the order in which both were written."""
     terminal: tuple[int, int] | None
-    """Rows and columns."""
+    """The rows and columns of a pseudo-terminal to run the command on. All output is then stdout."""
     kill_background: bool
+    """Whether the command's background processes are killed when its first process exits."""
     kept_output: Size | None
     """How much of each stream the Run keeps for later readers."""
     key: str | None
-    """As for a Run. See `stable_key`."""
+    """An idempotency key of your own. A repeat with the same key gets the first result. See `stable_key`."""
 
 
-def refuse_unknown(options: Mapping[str, object], known: Iterable[str]) -> None:
+def reject_unknown_options(options: Mapping[str, object], known: Iterable[str]) -> None:
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"there is no option {', '.join(unknown)}; use any of: {', '.join(known)}")
 
@@ -140,8 +173,8 @@ def to_bytes(data: bytes | str) -> bytes:
     return data.encode() if isinstance(data, str) else data
 
 
-def listed(name: str, values: Sequence[str]) -> Sequence[str]:
-    """Taken letter by letter, "*.example.com" would be the rule "*"."""
+def require_list(name: str, values: Sequence[str]) -> Sequence[str]:
+    """Rejects a single string. Read as a list of characters, "*.example.com" would include the rule "*"."""
     if isinstance(values, str):
         raise TypeError(f"{name} takes a list; write [{values!r}]")
     return values
@@ -150,20 +183,20 @@ def listed(name: str, values: Sequence[str]) -> Sequence[str]:
 def to_secret(secret: str | Secret) -> v1.Secret:
     if isinstance(secret, str):
         return v1.Secret(name=secret)
-    hosts, methods = listed("hosts", secret.hosts), listed("methods", secret.methods)
-    paths, headers = listed("paths", secret.paths), listed("headers", secret.headers)
+    hosts, methods = require_list("hosts", secret.hosts), require_list("methods", secret.methods)
+    paths, headers = require_list("paths", secret.paths), require_list("headers", secret.headers)
     return v1.Secret(
         name=secret.name, value=secret.value, hosts=hosts, methods=methods, paths=paths, headers=headers
     )
 
 
 def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
-    refuse_unknown(options, RunOptions.__annotations__)
+    reject_unknown_options(options, RunOptions.__annotations__)
     backend, secrets = options.get("backend"), options.get("secrets", ())
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"there is no backend {backend!r}; use jail or microvm")
     if isinstance(secrets, str):
-        listed("secrets", secrets)
+        require_list("secrets", secrets)
     return v1.CreateRunRequest(
         profile=options.get("profile") or "",
         backend=BACKENDS[backend] if backend else v1.BACKEND_UNSPECIFIED,
@@ -191,15 +224,15 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
         ),
         fallback_user=options.get("fallback_user") or "",
         egress=v1.Egress(
-            allow=listed("allow", options.get("allow", ())), host_ports=options.get("host_ports")
+            allow=require_list("allow", options.get("allow", ())), host_ports=options.get("host_ports")
         ),
         secrets=map(to_secret, secrets),
     )
 
 
 def to_command(command: Command, options: CallOptions) -> v1.Command:
-    """Without its stdin, which may not fit in one message."""
-    refuse_unknown(options, CallOptions.__annotations__)
+    """Builds the `Command` message. Stdin is left out, because it may not fit in one message."""
+    reject_unknown_options(options, CallOptions.__annotations__)
     terminal = options.get("terminal")
     return v1.Command(
         argv=["/bin/sh", "-c", command] if isinstance(command, str) else command,

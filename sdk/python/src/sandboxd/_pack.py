@@ -1,4 +1,4 @@
-"""Packs a folder of this machine as a GNU tar archive, with its hard links, holes and times."""
+"""Packs a local folder as a GNU tar archive for an upload, keeping its hard links, holes and times."""
 
 import tarfile
 from pathlib import Path
@@ -7,14 +7,15 @@ from typing import IO
 from sandboxd._aio.tasks import log
 from sandboxd._sparse import data_extents
 
-PART_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 # A sparse file's header lists 4 extents, and each further block lists 21. An extent is two numbers.
 EXTENT_BYTES = 24
-IN_HEADER, IN_EXTENSION = 4 * EXTENT_BYTES, 21 * EXTENT_BYTES
+HEADER_TABLE_BYTES, EXTENSION_TABLE_BYTES = 4 * EXTENT_BYTES, 21 * EXTENT_BYTES
 EXTENTS_OFFSET = 386
 
 
 def pack(folder: Path, into: IO[bytes]) -> None:
+    """Writes the contents of `folder` to `into`. Devices, FIFOs and sockets are skipped with a warning."""
     # TarFile describes each entry and recognizes hard links, but it cannot write a sparse file.
     with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as archive:
         pending = [folder.resolve()]
@@ -43,34 +44,38 @@ def _add_file(entry: tarfile.TarInfo, file: IO[bytes], into: IO[bytes]) -> None:
     for start, end in extents:
         file.seek(start)
         while start < end:
-            if not (data := file.read(min(PART_BYTES, end - start))):
+            if not (data := file.read(min(CHUNK_BYTES, end - start))):
                 raise OSError(f"{entry.name} became shorter while it was being read")
             start += into.write(data)
     into.write(bytes(-into.tell() % tarfile.BLOCKSIZE))
 
 
 def _sparse_header(entry: tarfile.TarInfo, extents: list[tuple[int, int]]) -> bytes:
+    """Returns the header blocks of a GNU sparse file, and changes `entry` to describe the stored data."""
     length = entry.size
     entry.type, entry.size = tarfile.GNUTYPE_SPARSE, sum(end - start for start, end in extents)
     blocks = entry.tobuf(tarfile.GNU_FORMAT)
     long_name, header = blocks[: -tarfile.BLOCKSIZE], bytearray(blocks[-tarfile.BLOCKSIZE :])
     # An empty extent at the end gives the file its length.
-    table = b"".join(_number(start) + _number(end - start) for start, end in [*extents, (length, length)])
+    table = b"".join(
+        _encode_number(start) + _encode_number(end - start) for start, end in [*extents, (length, length)]
+    )
 
-    def listing(start: int, size: int) -> bytes:
+    def table_section(start: int, size: int) -> bytes:
+        """Returns one section of the extent table, followed by a byte that says whether more follows."""
         return table[start : start + size].ljust(size, b"\0") + bytes([len(table) > start + size])
 
-    fields = listing(0, IN_HEADER) + _number(length)
+    fields = table_section(0, HEADER_TABLE_BYTES) + _encode_number(length)
     header[EXTENTS_OFFSET : EXTENTS_OFFSET + len(fields)] = fields
-    # The checksum is taken with spaces in its own field.
+    # The checksum is computed with the checksum field filled with spaces.
     header[148:156] = b" " * 8
     header[148:155] = b"%06o\0" % sum(header)
     extensions = (
-        listing(start, IN_EXTENSION).ljust(tarfile.BLOCKSIZE, b"\0")
-        for start in range(IN_HEADER, len(table), IN_EXTENSION)
+        table_section(start, EXTENSION_TABLE_BYTES).ljust(tarfile.BLOCKSIZE, b"\0")
+        for start in range(HEADER_TABLE_BYTES, len(table), EXTENSION_TABLE_BYTES)
     )
     return b"".join([long_name, header, *extensions])
 
 
-def _number(value: int) -> bytes:
+def _encode_number(value: int) -> bytes:
     return b"%011o\0" % value if value < 8**11 else b"\x80" + value.to_bytes(11)

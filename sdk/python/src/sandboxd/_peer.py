@@ -1,4 +1,7 @@
-"""Asks the Linux kernel which user owns the other end of a TCP connection on the loopback."""
+"""Asks the Linux kernel which user owns the other end of a loopback TCP connection.
+
+`AsyncForward` uses it to refuse other users.
+"""
 
 import os
 import socket
@@ -13,8 +16,8 @@ NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST = 4, 20, 1
 ANY = 0xFFFFFFFF
 
 
-def own_users() -> set[int]:
-    """The user of this process. Under sudo, that includes the user who ran sudo."""
+def own_uids() -> set[int]:
+    """Returns the uid of this process and, under sudo, the uid of the user who ran sudo."""
     if sys.platform != "linux":
         raise OSError(
             "only Linux can tell which user connects to a forwarded port; "
@@ -24,21 +27,22 @@ def own_users() -> set[int]:
     return {0, int(invoker)} if os.geteuid() == 0 and invoker.isdecimal() else {os.geteuid()}
 
 
-def user_of(connection: socket.socket) -> int | None:
-    """Returns None if the kernel cannot tell, as when the other end has been closed already."""
+def peer_uid(connection: socket.socket) -> int | None:
+    """Returns the uid that owns the other end, or None if that is unknown, as when it is already closed."""
     with suppress(OSError):
         client, server = connection.getpeername(), connection.getsockname()
-        # A kernel can be built without sock_diag.
+        # Fall back to /proc, because a kernel can be built without sock_diag.
         uid, inode = _ask_sock_diag(client, server) or _search_proc(client, server) or (0, 0)
-        # This fails after a reset, when the same addresses may belong to a newer connection.
+        # This call fails if the connection has been reset. The addresses that were looked up may then belong
+        # to a newer connection.
         connection.getpeername()
-        # A closed socket has no inode, and the kernel may report it as root's.
+        # A closed socket has no inode, and the kernel may report root as its owner.
         return uid if inode else None
     return None
 
 
 def _ask_sock_diag(client: Address, server: Address) -> tuple[int, int] | None:
-    """Returns the uid and the inode. It also finds an IPv6 socket that connected to an IPv4 address."""
+    """Returns the uid and inode of the client's socket, even an IPv6 socket with an IPv4-mapped address."""
     ports = struct.pack("!HH", client[1], server[1])
     addresses = struct.pack("16s16s", socket.inet_aton(client[0]), socket.inet_aton(server[0]))
     # These are struct inet_diag_req_v2 and struct nlmsghdr. The answer holds a struct inet_diag_msg.
@@ -58,8 +62,9 @@ def _ask_sock_diag(client: Address, server: Address) -> tuple[int, int] | None:
 
 
 def _search_proc(client: Address, server: Address) -> tuple[int, int] | None:
+    """Returns the uid and inode of the client's socket, as listed in /proc/net."""
     for table, prefix in ("tcp", ""), ("tcp6", "::ffff:"):
-        wanted = [_as_in_proc(prefix + host, port) for host, port in (client, server)]
+        wanted = [_format_proc_address(prefix + host, port) for host, port in (client, server)]
         with open(f"/proc/net/{table}") as rows:
             for fields in map(str.split, rows):
                 if fields[1:3] == wanted:
@@ -67,6 +72,6 @@ def _search_proc(client: Address, server: Address) -> tuple[int, int] | None:
     return None
 
 
-def _as_in_proc(host: str, port: int) -> str:
+def _format_proc_address(host: str, port: int) -> str:
     words = struct.iter_unpack("=I", ip_address(host).packed)
     return "".join(f"{word:08X}" for (word,) in words) + f":{port:04X}"

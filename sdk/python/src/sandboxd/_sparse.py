@@ -1,4 +1,4 @@
-"""Files with holes, and the bound on what a download may write."""
+"""Helpers for uploading and downloading sparse files, and the limit on what a download may write."""
 
 import errno
 import os
@@ -7,13 +7,15 @@ from typing import IO
 from sandboxd import errors
 
 BLOCK_BYTES = 4096
-# A hole takes no space, but it takes time to receive, so it counts for a fraction of its length.
+# A hole takes no space but takes time to receive, so a fraction of its length counts against the limit.
 HOLE_DIVISOR = 16
 # This bounds the size of one file's header in an archive.
 MAX_EXTENTS = 4096
 
 
-class Budget:
+class DownloadBudget:
+    """Counts the bytes that a download writes, and raises `TooLarge` once they exceed the limit."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._spent = max_bytes, 0.0
 
@@ -23,8 +25,11 @@ class Budget:
             raise errors.TooLarge(f"the download takes more than {self._max_bytes} bytes; raise max_bytes")
 
 
-def write_with_holes(file: IO[bytes], data: bytes, budget: Budget) -> None:
-    """Seeks over each block of zeros. Call `truncate` after the last part, in case that ends in a hole."""
+def write_with_holes(file: IO[bytes], data: bytes, budget: DownloadBudget) -> None:
+    """Writes `data`, but seeks over each block of zeros.
+
+    Call `file.truncate()` after the last write, in case the file ends in a hole.
+    """
     zeros = bytes(BLOCK_BYTES)
     start = 0
     while start < len(data):
@@ -39,9 +44,10 @@ def write_with_holes(file: IO[bytes], data: bytes, budget: Budget) -> None:
 
 
 def data_extents(file: IO[bytes], size: int) -> list[tuple[int, int]] | None:
-    """The start and end of each stretch of data, or None if the file has no holes.
+    """Returns the start and end of each range of data, or None if the file has no holes.
 
-    If there are too many, the shortest holes are treated as data. `file` must be unbuffered.
+    If there are more than `MAX_EXTENTS` ranges, the shortest holes are treated as data. `file` must be
+    unbuffered.
     """
     if not hasattr(os, "SEEK_DATA"):
         return None
@@ -50,19 +56,21 @@ def data_extents(file: IO[bytes], size: int) -> list[tuple[int, int]] | None:
     try:
         while end < size and (start := file.seek(end, os.SEEK_DATA)) < size:
             end = min(max(file.seek(start, os.SEEK_HOLE), start + 1), size)
-            _add(extents, start, end, shortest_hole)
+            _append_extent(extents, start, end, shortest_hole)
             while len(extents) > MAX_EXTENTS:
-                finer, extents, shortest_hole = extents, [], shortest_hole * 2
-                for extent in finer:
-                    _add(extents, *extent, shortest_hole)
+                unmerged, extents, shortest_hole = extents, [], shortest_hole * 2
+                for extent in unmerged:
+                    _append_extent(extents, *extent, shortest_hole)
     except OSError as error:
-        # ENXIO says that only a hole is left. Any other error says that the filesystem cannot tell.
+        # ENXIO means that the rest of the file is a hole. Any other error means that the filesystem cannot
+        # report holes.
         if error.errno != errno.ENXIO:
             return None
     return None if size == 0 or extents == [(0, size)] else extents
 
 
-def _add(extents: list[tuple[int, int]], start: int, end: int, shortest_hole: int) -> None:
+def _append_extent(extents: list[tuple[int, int]], start: int, end: int, shortest_hole: int) -> None:
+    """Appends an extent, or merges it with the last one if the hole between them is too short."""
     if extents and start - extents[-1][1] < shortest_hole:
         start = extents.pop()[0]
     extents.append((start, end))

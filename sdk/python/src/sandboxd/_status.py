@@ -1,4 +1,4 @@
-"""gRPC statuses as typed errors."""
+"""Converts a gRPC status to the matching exception from `sandboxd.errors`."""
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -28,8 +28,8 @@ BY_REASON: dict[str, type[errors.Error]] = {
     "IS_A_DIRECTORY": errors.IsADirectory,
     "NOT_A_DIRECTORY": errors.NotADirectory,
 }
-# What gRPC makes of a closed connection or a reset stream.
-BREAKS = {
+# The codes that gRPC reports for a closed connection or a reset stream.
+CONNECTION_FAILURE_CODES = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -39,16 +39,18 @@ BREAKS = {
 
 
 def to_error(failure: grpc.aio.AioRpcError) -> errors.Error:
+    """Returns the exception for a failed request, with the details that the daemon attached to it."""
     packed = (failure.trailing_metadata() or grpc.aio.Metadata()).get("grpc-status-details-bin")
     info, request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
     retry = error_details_pb2.RetryInfo()
     for detail in status_pb2.Status.FromString(packed).details if isinstance(packed, bytes) else []:
         for known in (info, request, retry):
             detail.Unpack(known)
-    if not info.reason and failure.code() in BREAKS:
+    if not info.reason and failure.code() in CONNECTION_FAILURE_CODES:
         return errors.ConnectionLost(f"the connection to the daemon failed: {failure.details()}")
     if "interrupted" in info.metadata:
-        # The credentials ended while the request was open. Another attempt reads the token's file again.
+        # The credentials stopped being valid during the request. Treating that as a lost connection causes a
+        # retry, which reads the token file again.
         return errors.ConnectionLost(failure.details())
     error = BY_REASON.get(info.reason, BY_CODE.get(failure.code(), errors.Error))(failure.details())
     error.reason, error.metadata = info.reason, dict(info.metadata)

@@ -1,4 +1,8 @@
-"""One class for each gRPC code that the daemon uses, and one for each reason that callers often handle."""
+"""The exceptions of the SDK.
+
+There is one class for each gRPC code that the daemon uses, and a subclass for each reason that callers often
+handle.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -8,55 +12,56 @@ if TYPE_CHECKING:
 
 
 class Error(Exception):
-    """Every error of this package. How a command ended is a `Result`, and not one of these."""
+    """The base class of the SDK's errors. A command that fails gives a `Result`, and does not raise."""
 
     reason: str = ""
-    """The daemon's stable name for it, such as "RUN_PAUSED". Empty if it does not come from the daemon."""
+    """The daemon's stable name for the error, such as "RUN_PAUSED". It is empty if the daemon gave none."""
     field: str = ""
-    """The field of the request that is at fault, if one is."""
+    """The field of the request that caused the error, if there is one."""
     retry_after: float | None = None
-    """Seconds, if waiting may help."""
+    """How many seconds to wait before trying again, or None if waiting is not expected to help."""
     metadata: Mapping[str, str] = {}
+    """Further details from the daemon, which depend on `reason`."""
 
 
 class InvalidArgument(Error):
-    """The request is wrong in itself."""
+    """The request is invalid, whatever the state of the daemon."""
 
 
 class KeyReused(InvalidArgument):
-    """The idempotency key belongs to a different request."""
+    """The idempotency key has already been used for a different request."""
 
 
 class Unauthenticated(Error):
-    """The daemon takes neither the token nor the certificate."""
+    """The daemon accepts neither the caller's token nor the caller's certificate."""
 
 
 class PermissionDenied(Error):
-    """The profile, the policy or a file's mode forbids it."""
+    """The profile, the policy or a file's permissions forbid the request."""
 
 
 class NotFound(Error):
-    """There is no such thing, or it is another caller's."""
+    """The object that the request names does not exist, or belongs to another caller."""
 
 
 class RunNotFound(NotFound):
-    """It was destroyed, or never existed."""
+    """The Run has been destroyed, or never existed."""
 
 
 class AlreadyExists(Error):
-    """The name is taken."""
+    """An object with that name already exists."""
 
 
 class ResourceExhausted(Error):
-    """A cap, a rate, a quota or a budget has been reached. See `retry_after`."""
+    """A cap, a rate limit, a quota or a budget has been reached. See `retry_after`."""
 
 
 class HostFull(ResourceExhausted):
-    """There is no room for another Run now."""
+    """The host has no capacity for another Run at the moment."""
 
 
 class FailedPrecondition(Error):
-    """It cannot be done as things stand."""
+    """The request cannot be carried out in the current state, for example because the Run is paused."""
 
 
 class RunEnded(FailedPrecondition):
@@ -64,43 +69,44 @@ class RunEnded(FailedPrecondition):
 
 
 class ApprovalRequired(FailedPrecondition):
-    """The policy holds the request for a person. Send it again once it is approved."""
+    """The policy requires a person to approve the request. Send it again once it has been approved."""
 
     @property
     def approval_id(self) -> str:
+        """The id of the approval, as `sandboxd approvals ls` shows it."""
         return self.metadata["approval_id"]
 
 
 class Unavailable(Error):
-    """The daemon, or something that it needs, does not answer."""
+    """The daemon, or a service that the daemon needs, is not available."""
 
 
 class ConnectionLost(Unavailable, ConnectionError):
-    """The daemon stayed out of reach. Whether it carried out the request is unknown."""
+    """The daemon could not be reached. It is unknown whether the request was carried out."""
 
 
 class FileNotFound(NotFound, FileNotFoundError):
-    """In the Run."""
+    """The path does not exist in the Run."""
 
 
 class FileExists(AlreadyExists, FileExistsError):
-    """In the Run."""
+    """The path already exists in the Run."""
 
 
 class FilePermissionDenied(PermissionDenied, PermissionError):
-    """In the Run."""
+    """The user in the Run is not allowed to access the path."""
 
 
 class IsADirectory(FailedPrecondition, IsADirectoryError):
-    """In the Run."""
+    """The path in the Run is a directory, but the request needs a file."""
 
 
 class NotADirectory(FailedPrecondition, NotADirectoryError):
-    """In the Run."""
+    """The path in the Run, or one of its parents, is not a directory."""
 
 
 class TooLarge(Error):
-    """A file or a folder is larger than the `max_bytes` that it was read with."""
+    """A file or a folder exceeds the `max_bytes` or `max_entries` with which it was read."""
 
 
 class BadArchive(Error):
@@ -108,13 +114,15 @@ class BadArchive(Error):
 
 
 class OutputLost(Error):
-    """Some output was not kept until this reader came for it. Iterate again to go on after the gap."""
+    """Some output was discarded before it was read. Iterate again to continue after the gap."""
 
     stream: str
+    """The stream that has the gap, which is stdout or stderr."""
     missing_bytes: int
+    """The length of the gap."""
 
 
 class CallFailed(Error):
-    """From `Result.check`."""
+    """The command did not exit with 0. `Result.check` raises this error."""
 
     result: "Result"

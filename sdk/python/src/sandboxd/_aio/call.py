@@ -1,4 +1,7 @@
-"""One command in a Run."""
+"""`AsyncCall`, the handle of one command in a Run.
+
+`AsyncRun` creates it. It reads output through `OutputReader`, and writes stdin through `StdinWriter`.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,12 @@ from contextlib import suppress
 from typing import TypeVar
 
 from sandboxd import errors, v1
-from sandboxd._aio.link import Link
-from sandboxd._aio.output import STREAMS, Progress, Reader
-from sandboxd._aio.stdin import PART_BYTES, Stdin
-from sandboxd._aio.tasks import Resource, see_through
+from sandboxd._aio.connection import Connection
+from sandboxd._aio.output import STREAMS, OutputProgress, OutputReader
+from sandboxd._aio.stdin import CHUNK_BYTES, StdinWriter
+from sandboxd._aio.tasks import Resource, run_shielded
 from sandboxd._options import CallOptions, Command, Size, to_bytes, to_command, to_size
-from sandboxd._results import Chunk, Collector, Output, Result
+from sandboxd._results import Chunk, Output, OutputCollector, Result
 
 DEFAULT_MAX_OUTPUT = 10 << 20
 
@@ -22,174 +25,210 @@ T = TypeVar("T")
 
 
 class AsyncCall(Resource):
-    """Iterate over it for its output. Leaving its `with` block cancels it, unless it is known to have ended.
+    """One command in a Run. Iterate over the call to get its output as `Chunk`s.
 
-    One from `Run.stream` waits for you to read, and is canceled by an interrupt. A detached one does neither.
+    Leaving the call's `with` block cancels the command, unless the command is known to have ended.
+
+    A command that was started by `Run.stream` is slowed down if you read its output slowly, and is canceled
+    by an interrupt (Ctrl-C, or the cancellation of the task). A detached command, which comes from
+    `Run.start` or `Run.get_call`, is slowed down only during an iteration or a `wait`, and survives an
+    interrupt.
     """
 
-    def __init__(self, link: Link, call: v1.Call) -> None:
+    def __init__(self, connection: Connection, call: v1.Call) -> None:
         self.id = call.id
+        """The id of the call, which `Run.get_call` accepts."""
         self.replayed = False
-        self._link, self._progress = link, Progress(call)
-        self._stdin = Stdin(link, call)
-        self._own_reader: Reader | None = None
-        self._feeding: asyncio.Task[None] | None = None
-        self._feeding_error: Exception | None = None
-        self._is_abandoned = self._has_own_key = False
+        """Whether an earlier request with your own `key` started the command."""
+        self._connection, self._progress = connection, OutputProgress(call)
+        self._stdin = StdinWriter(connection, call)
+        # The reader of the StreamExec stream that started the call. A detached call has none.
+        self._stream_reader: OutputReader | None = None
+        # The background task that sends the part of `stdin` that did not fit in the first request.
+        self._stdin_task: asyncio.Task[None] | None = None
+        self._stdin_error: Exception | None = None
+        # `_is_released` means that this handle must not cancel the command, or has already done so.
+        self._is_released = self._has_own_key = False
         self._reader_name = ""
 
     @classmethod
     async def _start(
-        cls, link: Link, run_id: str, command: Command, options: CallOptions, detach: bool
+        cls, connection: Connection, run_id: str, command: Command, options: CallOptions, detach: bool
     ) -> AsyncCall:
-        wire, stdin = to_command(command, options), to_bytes(options.get("stdin") or b"")
-        wire.stdin, rest = stdin[:PART_BYTES], stdin[PART_BYTES:]
-        closes = not (wire.open_stdin or wire.HasField("terminal"))
-        wire.open_stdin = wire.open_stdin or bool(rest)
-        detached = v1.StartCallRequest(run_id=run_id, command=wire if detach else None)
-        streamed = v1.StreamExecRequest(
-            run_id=run_id, command=None if detach else wire, reader=uuid.uuid4().hex
+        """Starts the command, and sends in the background any stdin that does not fit in one request."""
+        message, stdin = to_command(command, options), to_bytes(options.get("stdin") or b"")
+        message.stdin, rest = stdin[:CHUNK_BYTES], stdin[CHUNK_BYTES:]
+        close_stdin = not (message.open_stdin or message.HasField("terminal"))
+        message.open_stdin = message.open_stdin or bool(rest)
+        start_request = v1.StartCallRequest(run_id=run_id, command=message if detach else None)
+        stream_request = v1.StreamExecRequest(
+            run_id=run_id, command=None if detach else message, reader=uuid.uuid4().hex
         )
-        until = link.add_key(detached if detach else streamed, options.get("key"))
+        retry_until = connection.set_key(start_request if detach else stream_request, options.get("key"))
 
         async def start_detached() -> tuple[AsyncCall, bool]:
-            response = await link.stubs.calls.StartCall(detached, metadata=link.endpoint.headers())
-            return cls(link, response.call), response.replayed
+            response = await connection.stubs.calls.StartCall(
+                start_request, metadata=connection.endpoint.headers()
+            )
+            return cls(connection, response.call), response.replayed
 
         async def start_streamed() -> tuple[AsyncCall, bool]:
-            events = link.stubs.calls.StreamExec(streamed, metadata=link.endpoint.headers())
+            events = connection.stubs.calls.StreamExec(stream_request, metadata=connection.endpoint.headers())
             first = await events.read()
             if not isinstance(first, v1.StreamExecResponse):
                 raise errors.ConnectionLost("the daemon did not say that the call had started")
-            call = cls(link, first.started)
-            call._own_reader = Reader(link, call._progress, streamed.reader)
-            call._own_reader.read_from(events)
-            call._reader_name = streamed.reader
+            call = cls(connection, first.started)
+            call._stream_reader = OutputReader(connection, call._progress, stream_request.reader)
+            call._stream_reader.read_from(events)
+            call._reader_name = stream_request.reader
             return call, first.replayed
 
         async def undo(started: tuple[AsyncCall, bool]) -> None:
             await started[0]._release()
 
         start = start_detached if detach else start_streamed
-        call, replayed = await link.begin(start, until, undo)
+        call, replayed = await connection.retry_or_undo(start, retry_until, undo)
         call.replayed = replayed and options.get("key") is not None
-        call._has_own_key, offset = options.get("key") is not None, len(wire.stdin)
+        call._has_own_key, offset = options.get("key") is not None, len(message.stdin)
         if call._has_own_key:
-            call._stdin.follow_key(offset)
+            call._stdin.start_at(offset)
         if rest:
             if call.replayed:
-                offset = await call._guard(call._stdin.compare(stdin, closes))
-            call._feeding = link.add_chore(call._feed(stdin, offset, closes))
-            # So that it takes its turn before any `write`.
-            await call._guard(asyncio.sleep(0))
+                offset = await call._cancel_if_interrupted(call._stdin.compare(stdin, close_stdin))
+            call._stdin_task = connection.spawn_background(
+                call._send_remaining_stdin(stdin, offset, close_stdin)
+            )
+            # Let the new task take the stdin lock now, so that its bytes come before those of any `write`.
+            await call._cancel_if_interrupted(asyncio.sleep(0))
         return call
 
     @property
     def info(self) -> v1.Call:
-        """As the daemon last described it. It has a `result` once the call is known to have ended."""
+        """The daemon's latest description of the call. Its `result` is set once the end has been seen."""
         return self._progress.call
 
     def __aiter__(self) -> AsyncIterator[Chunk]:
-        """Goes on from where the last iteration stopped. Raises `OutputLost` at a gap."""
-        return self if self._own_reader else Reader(self._link, self._progress)
+        """Continues from where the last iteration stopped. Raises `OutputLost` at a gap in the output."""
+        return self if self._stream_reader else OutputReader(self._connection, self._progress)
 
     async def __anext__(self) -> Chunk:
-        return await self._guard(anext(self._own_reader or Reader(self._link, self._progress)))
+        return await self._cancel_if_interrupted(
+            anext(self._stream_reader or OutputReader(self._connection, self._progress))
+        )
 
     async def wait(self, *, max_output: Size = DEFAULT_MAX_OUTPUT) -> Result:
-        """The result has the output that has not been iterated over: up to `max_output` of each stream."""
+        """Waits for the command to end, and returns its result.
+
+        The result holds the output that you have not iterated over. A stream that is longer than `max_output`
+        is cut to its head and its tail.
+        """
         stdout, stderr = await _collect(aiter(self), to_size(max_output))
         if self._has_own_key:
-            # The result counts only if the call had this request's stdin.
-            if self._feeding:
-                await asyncio.wait([self._feeding])
-            await self._stdin.confirm()
-        if self._feeding_error:
-            raise self._feeding_error
+            # The result is valid only if the command received the same stdin as this request supplied.
+            if self._stdin_task:
+                await asyncio.wait([self._stdin_task])
+            await self._stdin.check_complete()
+        if self._stdin_error:
+            raise self._stdin_error
         return Result(self._progress.call, stdout, stderr, self.replayed)
 
     async def output_so_far(self, *, max_output: Size = DEFAULT_MAX_OUTPUT) -> tuple[Output, Output]:
-        """Stdout and stderr from their beginning, as the Run has kept them. It does not wait for more."""
+        """Returns stdout and stderr from their beginning, without waiting for more output.
+
+        Only what the Run has kept is returned. A stream that is longer than `max_output` is cut to its head
+        and its tail.
+        """
         call = v1.Call(id=self.id, run_id=self.info.run_id)
-        return await _collect(Reader(self._link, Progress(call), follow=False), to_size(max_output))
+        return await _collect(
+            OutputReader(self._connection, OutputProgress(call), follow=False), to_size(max_output)
+        )
 
     async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
-        """Needs `open_stdin` or a terminal. Returns once the bytes are in the command's pipe."""
-        await self._guard(self._stdin.write(to_bytes(data), close))
+        """Writes to the command's stdin, and then closes stdin if `close` is set.
+
+        The call must have been started with `open_stdin` or with a terminal. This method returns once the
+        bytes are in the command's pipe.
+        """
+        await self._cancel_if_interrupted(self._stdin.write(to_bytes(data), close))
 
     async def signal(self, number: int) -> None:
-        """To its process group."""
+        """Sends a signal to the command's process group."""
         request = v1.SignalCallRequest(run_id=self.info.run_id, call_id=self.id, signal=number)
-        await self._link.send_once(self._link.stubs.calls.SignalCall, request)
+        await self._connection.send_once(self._connection.stubs.calls.SignalCall, request)
 
     async def resize(self, rows: int, columns: int) -> None:
+        """Changes the size of the command's terminal."""
         size = v1.TerminalSize(rows=rows, columns=columns)
         request = v1.ResizeTerminalRequest(run_id=self.info.run_id, call_id=self.id, size=size)
-        await self._link.send(self._link.stubs.calls.ResizeTerminal, request)
+        await self._connection.send(self._connection.stubs.calls.ResizeTerminal, request)
 
     async def cancel(self) -> None:
-        """Returns once all its processes are gone, also those that it left in the background."""
+        """Kills the command. Returns once all its processes are gone, including those in the background."""
         request = v1.CancelCallRequest(run_id=self.info.run_id, call_id=self.id)
-        await self._link.send(self._link.stubs.calls.CancelCall, request)
+        await self._connection.send(self._connection.stubs.calls.CancelCall, request)
 
     async def _release(self) -> None:
-        was_abandoned, self._is_abandoned = self._is_abandoned, True
-        if self._feeding:
-            self._feeding.cancel()
-        if self._own_reader:
-            self._own_reader.close()
-        if not (was_abandoned or self.info.HasField("result")):
+        was_released, self._is_released = self._is_released, True
+        if self._stdin_task:
+            self._stdin_task.cancel()
+        if self._stream_reader:
+            self._stream_reader.close()
+        if not (was_released or self.info.HasField("result")):
             with suppress(errors.RunNotFound):
                 await self.cancel()
 
-    async def _guard(self, work: Awaitable[T]) -> T:
+    async def _cancel_if_interrupted(self, work: Awaitable[T]) -> T:
+        """Awaits `work`. If the task is canceled meanwhile, a command that is not detached is canceled."""
         try:
             return await work
         except asyncio.CancelledError:
-            if self._own_reader:
-                await see_through(self._release(), unwinding=True)
+            if self._stream_reader:
+                await run_shielded(self._release(), unwinding=True)
             raise
         except errors.KeyReused as error:
-            self._feeding_error = error
-            await self._leave()
+            self._stdin_error = error
+            await self._disown()
             raise
 
-    async def _leave(self) -> None:
-        """The call belongs to another request, so it must be neither canceled nor held up."""
-        self._is_abandoned = True
-        if self._own_reader:
-            self._own_reader.close()
-            # The call would wait for this reader to come back. It does, once, and does not follow.
+    async def _disown(self) -> None:
+        """Lets go of a call that belongs to another request, without canceling it or blocking its output."""
+        self._is_released = True
+        if self._stream_reader:
+            self._stream_reader.close()
+            # The daemon would make the command wait for this named reader to reconnect. To end that wait,
+            # reconnect once under the same name, without following the output.
             call = v1.Call(id=self.id, run_id=self.info.run_id)
-            reader = Reader(self._link, Progress(call), self._reader_name, follow=False)
+            reader = OutputReader(self._connection, OutputProgress(call), self._reader_name, follow=False)
             with suppress(errors.Error):
                 await anext(reader, None)
             reader.close()
 
-    async def _feed(self, stdin: bytes, offset: int, close: bool) -> None:
+    async def _send_remaining_stdin(self, stdin: bytes, offset: int, close: bool) -> None:
+        """Sends `stdin` from `offset` on. A failure is saved for `wait` to raise."""
         try:
             try:
                 await self._stdin.write(stdin[offset:], close, offset)
             except errors.Error as error:
                 if not (self._has_own_key and error.reason == "BAD_OFFSET"):
                     raise
-                # The daemon has restarted since it compared the earlier part.
+                # The daemon has restarted since it compared the earlier bytes, so compare them again.
                 offset = await self._stdin.compare(stdin, close)
                 await self._stdin.write(stdin[offset:], close, offset)
         except errors.KeyReused as error:
-            self._feeding_error, self._is_abandoned = error, True
+            self._stdin_error, self._is_released = error, True
         except (Exception, asyncio.CancelledError) as error:
-            is_unwanted = isinstance(error, errors.Error) and error.reason in ("CALL_ENDED", "STDIN_CLOSED")
-            is_unwanted |= self.replayed and isinstance(error, errors.NotFound)
-            if is_unwanted or self._is_abandoned or self.info.HasField("result"):
+            is_harmless = isinstance(error, errors.Error) and error.reason in ("CALL_ENDED", "STDIN_CLOSED")
+            is_harmless |= self.replayed and isinstance(error, errors.NotFound)
+            if is_harmless or self._is_released or self.info.HasField("result"):
                 return
-            # The command would wait for the rest for ever.
-            self._feeding_error = error if isinstance(error, Exception) else None
-            await see_through(self.cancel(), unwinding=True)
+            # Cancel the command, which would otherwise wait forever for the rest of its stdin.
+            self._stdin_error = error if isinstance(error, Exception) else None
+            await run_shielded(self.cancel(), unwinding=True)
 
 
 async def _collect(chunks: AsyncIterator[Chunk], limit: int) -> tuple[Output, Output]:
-    collectors: dict[str, Collector] = {stream: Collector(limit) for stream in STREAMS}
+    """Reads all chunks, and returns up to `limit` bytes each of stdout and stderr."""
+    collectors: dict[str, OutputCollector] = {stream: OutputCollector(limit) for stream in STREAMS}
     while True:
         try:
             async for chunk in chunks:

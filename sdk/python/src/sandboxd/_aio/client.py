@@ -1,4 +1,4 @@
-"""One connection to a daemon."""
+"""`AsyncClient`, the entry point of the SDK. It owns the `Connection` that its Runs and sessions share."""
 
 import asyncio
 import os
@@ -8,112 +8,138 @@ from collections.abc import Mapping
 from typing import Unpack
 
 from sandboxd import errors, v1
+from sandboxd._aio.connection import Connection
 from sandboxd._aio.fleet import delete_snapshot
-from sandboxd._aio.link import Link
 from sandboxd._aio.mcp import AsyncMcpSession
 from sandboxd._aio.run import AsyncRun
-from sandboxd._aio.tasks import Resource, is_for_block, opens, see_through
+from sandboxd._aio.tasks import Resource, opening_for_with_block, returns_resource, run_shielded
 from sandboxd._options import ClientOptions, RunOptions, Seconds, to_run_request, to_seconds
 
-# Those that pass as other Runs end, or within a moment. A day's budget does not.
-WORTH_WAITING_FOR = {"DRAINING", "HOST_FULL", "QUOTA_EXCEEDED", "RATE_LIMITED"}
+# The refusals that `create_run` can wait out, because they end soon or when other Runs end. An exhausted
+# daily budget is not one of them.
+TEMPORARY_REFUSALS = {"DRAINING", "HOST_FULL", "QUOTA_EXCEEDED", "RATE_LIMITED"}
 
 
 class AsyncClient(Resource):
-    """`address` is a socket's path or an https:// URL: by default SANDBOXD_ADDRESS, or the usual socket.
+    """An asyncio client of one daemon or one fleet.
 
-    It connects on first use, and from then on belongs to that event loop.
+    `address` is the path of a Unix socket or an https:// URL. It defaults to the variable SANDBOXD_ADDRESS,
+    and then to /run/sandboxd/sandboxd.sock. See `ClientOptions` for the other arguments.
+
+    The client connects on first use. After that, use it only on the same event loop.
     """
 
     def __init__(
         self, address: str | os.PathLike[str] | None = None, **options: Unpack[ClientOptions]
     ) -> None:
-        self._link = Link(address, options)
+        self._connection = Connection(address, options)
 
-    @opens
+    @returns_resource
     async def create_run(self, *, wait: Seconds = 0, **options: Unpack[RunOptions]) -> AsyncRun:
-        """`wait` is how long to wait for room, if the host is full or draining, or a quota is reached."""
+        """Creates a Run, and returns it once it can execute commands. See `RunOptions` for the options.
+
+        `wait` is how long to keep trying while the host is full or draining, or while a quota or a rate limit
+        is reached. By default, such a refusal is raised at once.
+        """
         deadline = time.monotonic() + to_seconds(wait)
         while True:
             try:
                 return await self._create(options)
             except errors.Error as error:
-                left = deadline - time.monotonic()
-                if error.reason not in WORTH_WAITING_FOR or error.retry_after is None or left <= 0:
+                remaining = deadline - time.monotonic()
+                if error.reason not in TEMPORARY_REFUSALS or error.retry_after is None or remaining <= 0:
                     raise
-                await asyncio.sleep(min(left, error.retry_after * random.uniform(1, 1.5)))
+                await asyncio.sleep(min(remaining, error.retry_after * random.uniform(1, 1.5)))
 
     async def dry_run(self, **options: Unpack[RunOptions]) -> v1.Run:
-        """Raises what `create_run` would, or describes the Run that it would make. It pulls no image."""
+        """Checks a `create_run` request without creating a Run or pulling an image.
+
+        Raises the error that `create_run` would raise, or returns a description of the Run that it would
+        create.
+        """
         request = to_run_request(options)
         request.dry_run = True
-        return (await self._link.send(self._link.stubs.runs.CreateRun, request)).run
+        return (await self._connection.send(self._connection.stubs.runs.CreateRun, request)).run
 
-    @opens
+    @returns_resource
     async def get_run(self, run_id: str) -> AsyncRun:
-        run = AsyncRun(self._link, v1.Run(id=run_id))
+        """Returns a handle for an existing Run. Raises `RunNotFound` if there is no such Run."""
+        run = AsyncRun(self._connection, v1.Run(id=run_id))
         await run.refresh()
         return run
 
     async def list_runs(
         self, *, labels: Mapping[str, str] | None = None, show_ended: bool = False
     ) -> list[v1.Run]:
+        """Lists your Runs that have all of `labels`, oldest first. An admin sees everyone's Runs.
+
+        `show_ended` adds the Runs that expired or were lost in the last 24 hours.
+        """
         request = v1.ListRunsRequest(labels=labels, show_ended=show_ended)
-        return await self._link.all_pages(self._link.stubs.runs.ListRuns, request, lambda page: page.runs)
+        return await self._connection.list_all(
+            self._connection.stubs.runs.ListRuns, request, lambda page: page.runs
+        )
 
     async def list_snapshots(self) -> list[v1.Snapshot]:
-        method = self._link.stubs.snapshots.ListSnapshots
-        return await self._link.all_pages(method, v1.ListSnapshotsRequest(), lambda page: page.snapshots)
+        """Lists the snapshots that you can see."""
+        method = self._connection.stubs.snapshots.ListSnapshots
+        return await self._connection.list_all(method, v1.ListSnapshotsRequest(), lambda page: page.snapshots)
 
     async def delete_snapshot(self, name: str) -> None:
-        """One that does not exist is no error, except in a fleet, where that raises `NotFound`."""
-        await delete_snapshot(self._link, name)
+        """Deletes a snapshot.
+
+        On a single daemon, a missing snapshot is not an error. In a fleet, it raises `NotFound`.
+        """
+        await delete_snapshot(self._connection, name)
 
     async def list_mcp_servers(self) -> list[v1.McpServer]:
-        method = self._link.stubs.mcp.ListMcpServers
-        return await self._link.all_pages(method, v1.ListMcpServersRequest(), lambda page: page.servers)
+        """Lists the MCP servers that the operator has configured."""
+        method = self._connection.stubs.mcp.ListMcpServers
+        return await self._connection.list_all(method, v1.ListMcpServersRequest(), lambda page: page.servers)
 
-    @opens
+    @returns_resource
     async def start_mcp(
         self, server: str, *, env: Mapping[str, str] | None = None, own_keys: bool = False
     ) -> AsyncMcpSession:
-        """Starts one of the operator's MCP servers, in a Run of its own.
+        """Starts one of the operator's MCP servers in a new Run, and returns a session with it.
 
-        In a fleet, `own_keys` starts it on the node that keeps this server's keys. You need that only if
-        a call with a `key` follows one without.
+        In a fleet, `own_keys` starts the server on the node that stores the idempotency keys of its tool
+        calls. You need that only if a tool call with a `key` follows one without a key.
         """
-        session = AsyncMcpSession(self._link, v1.McpLaunch(server=server, env=env), own_keys)
-        await self._link.create(session._start, lambda _: session.stop())
+        session = AsyncMcpSession(self._connection, v1.McpLaunch(server=server, env=env), own_keys)
+        await self._connection.create(session._start, lambda _: session.stop())
         return session
 
     async def get_host(self) -> v1.GetHostResponse:
-        """The daemon's version, and who it takes you to be."""
-        return await self._link.send(self._link.stubs.host.GetHost, v1.GetHostRequest())
+        """Returns information about the daemon, such as its version and the caller that it sees you as."""
+        return await self._connection.send(self._connection.stubs.host.GetHost, v1.GetHostRequest())
 
     async def close(self) -> None:
-        """Destroys the Runs whose `with` block is still open, and those that are still being created.
+        """Closes the client.
 
-        Every other Run lives on until its deadline.
+        This destroys the Runs whose `with` block is still open, and the Runs that are still being created.
+        Every other Run lives until its deadline.
         """
-        await see_through(self._link.close(), unwinding=False)
+        await run_shielded(self._connection.close(), unwinding=False)
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # An error does not shorten the wait, because the program may end right after it.
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # Wait for the whole cleanup even if the block raised, because the program may exit right afterwards.
         await self.close()
 
     async def _release(self) -> None:
         await self.close()
 
     async def _create(self, options: RunOptions) -> AsyncRun:
-        link, request, key = self._link, to_run_request(options), options.get("key")
-        until = link.add_key(request, key)
+        connection, request, key = self._connection, to_run_request(options), options.get("key")
+        retry_until = connection.set_key(request, key)
 
         async def create() -> AsyncRun:
             return AsyncRun(
-                link, (await link.stubs.runs.CreateRun(request, metadata=link.endpoint.headers())).run
+                connection,
+                (await connection.stubs.runs.CreateRun(request, metadata=connection.endpoint.headers())).run,
             )
 
-        if key and not is_for_block.get():
-            # Whoever has a key of their own can come back for the Run.
-            return await link.retry(create, until)
-        return await link.create(lambda: link.retry(create, until), AsyncRun.destroy)
+        if key and not opening_for_with_block.get():
+            # A caller who chose the key can repeat the request to get the Run, so a cancel leaves it alive.
+            return await connection.retry(create, retry_until)
+        return await connection.create(lambda: connection.retry(create, retry_until), AsyncRun.destroy)

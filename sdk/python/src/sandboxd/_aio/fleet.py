@@ -1,32 +1,34 @@
-"""What a client must do differently behind a fleet's proxy. A single daemon needs none of it."""
+"""The headers and requests that a client needs only behind a fleet's proxy. See docs/fleet.md."""
 
 import grpc
 
 from sandboxd import errors, v1
-from sandboxd._aio.link import Link
+from sandboxd._aio.connection import Connection
 
-# The proxy lists its nodes in the first of these, and sends a request to the node that the second names.
+# The response header in which the proxy lists its nodes.
 NODES_HEADER = "sandboxd-nodes"
+# The request header that makes the proxy send a request to the named node.
 NODE_HEADER = "sandboxd-node"
-# The proxy sends a request with this header to the home of the named MCP server's keys.
+# The request header that makes the proxy pick the named MCP server's home node, which stores its keys.
 MCP_HOME_HEADER = "sandboxd-mcp-home"
 
-# What a node says if it lacks the snapshot, and what the proxy says if it cannot tell which node has it.
-NOT_DELETED = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.FAILED_PRECONDITION)
+# A node answers NOT_FOUND if it lacks the snapshot. The proxy answers FAILED_PRECONDITION if it cannot tell
+# which node has the snapshot.
+NOT_DELETED_CODES = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.FAILED_PRECONDITION)
 
 
-async def delete_snapshot(link: Link, name: str) -> None:
-    """Deletes it on a single daemon, or on every node of a fleet that has it."""
+async def delete_snapshot(connection: Connection, name: str) -> None:
+    """Deletes a snapshot on a single daemon, or on every node of a fleet that has it."""
 
     async def delete(*headers: tuple[str, str]) -> list[str] | None:
-        """Returns None if it was deleted, and otherwise the nodes of the fleet, if there is one."""
+        """Returns None if the snapshot was deleted. Otherwise returns the fleet's nodes, if any."""
         try:
-            await link.stubs.snapshots.DeleteSnapshot(
-                v1.DeleteSnapshotRequest(name=name), metadata=(*link.endpoint.headers(), *headers)
+            await connection.stubs.snapshots.DeleteSnapshot(
+                v1.DeleteSnapshotRequest(name=name), metadata=(*connection.endpoint.headers(), *headers)
             )
         except grpc.aio.AioRpcError as failure:
             nodes = (failure.trailing_metadata() or grpc.aio.Metadata()).get(NODES_HEADER)
-            if isinstance(nodes, str) and failure.code() in NOT_DELETED:
+            if isinstance(nodes, str) and failure.code() in NOT_DELETED_CODES:
                 return nodes.split("/")
             if failure.code() == grpc.StatusCode.NOT_FOUND:
                 return []
@@ -34,10 +36,10 @@ async def delete_snapshot(link: Link, name: str) -> None:
         return None
 
     async def delete_on(node: str) -> bool:
-        return await link.retry(lambda: delete((NODE_HEADER, node))) is None
+        return await connection.retry(lambda: delete((NODE_HEADER, node))) is None
 
-    nodes = await link.retry(delete)
-    # A node that is down may not be listed, so finding none is not proof that it is gone.
+    nodes = await connection.retry(delete)
+    # The proxy may not list a node that is down, so the snapshot may still exist even if no node had it.
     if nodes and not any([await delete_on(node) for node in nodes]):
         error = errors.NotFound(f"no node of the fleet has a snapshot {name!r}, so nothing was deleted")
         error.reason = "SNAPSHOT_NOT_FOUND"

@@ -1,4 +1,4 @@
-"""Calling the tools of a stdio MCP server that the operator has listed."""
+"""`AsyncMcpSession`, which calls the tools of a stdio MCP server that the operator has configured."""
 
 import asyncio
 import enum
@@ -10,34 +10,49 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from sandboxd import errors, v1
+from sandboxd._aio.connection import Connection
 from sandboxd._aio.fleet import MCP_HOME_HEADER
-from sandboxd._aio.link import Link
-from sandboxd._aio.tasks import Resource, see_through
+from sandboxd._aio.tasks import Resource, run_shielded
 from sandboxd._options import Seconds, to_duration
 
 T = TypeVar("T")
 
 
-def _parse(text: str) -> Any:
-    """Python refuses an integer of thousands of digits, which must not let a server crash its caller."""
+def _parse_json(text: str) -> Any:
+    """Parses JSON from a server. A very long integer becomes a float.
+
+    Python raises an error for an integer with thousands of digits, and a server must not be able to crash its
+    caller that way.
+    """
     return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits))
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool that an MCP server offers."""
+
     name: str
     definition: dict[str, Any]
-    """As the server gave it, with `description` and `inputSchema`."""
+    """The tool's definition as the server sent it, including `description` and `inputSchema`."""
 
 
 class ToolEnding(enum.StrEnum):
+    """How a tool call ended."""
+
     RESULT = "result"
+    """The server returned a result, which may say that the tool failed."""
     ERROR = "error"
+    """The server returned a JSON-RPC error."""
     TIMED_OUT = "timed_out"
+    """The server did not answer in time. The outcome is unknown."""
     LOST = "lost"
+    """The server ended, or its answer was unusable. The outcome is unknown."""
     INPUT_REQUIRED = "input_required"
+    """The tool has not finished, and its result asks for another round trip."""
     DRY_RUN = "dry_run"
+    """The call passed every check, and was not sent because the tool may write."""
     NOT_KEPT = "not_kept"
+    """The call repeats an earlier one, whose answer was too large to keep or was erased with its session."""
 
 
 ENDINGS = {v1.ToolEnding.Value(f"TOOL_ENDING_{ending.name}"): ending for ending in ToolEnding}
@@ -45,25 +60,30 @@ ENDINGS = {v1.ToolEnding.Value(f"TOOL_ENDING_{ending.name}"): ending for ending 
 
 @dataclass(frozen=True)
 class ToolResult:
+    """The outcome of a tool call."""
+
     response: v1.CallToolResponse
+    """The daemon's full response."""
 
     @property
     def ending(self) -> ToolEnding:
+        """How the call ended. An ending that this version of the SDK does not know is reported as `LOST`."""
         return ENDINGS.get(self.response.ending, ToolEnding.LOST)
 
     @property
     def ok(self) -> bool:
+        """Whether the tool succeeded."""
         return not self.response.is_error
 
     @cached_property
     def value(self) -> Any:
-        """The server's result or error, or None if it gave neither."""
-        return _parse(self.response.json) if self.response.json else None
+        """The server's result or error as parsed JSON, or None if the server returned neither."""
+        return _parse_json(self.response.json) if self.response.json else None
 
     @property
     def text(self) -> str:
-        """For a model: the text of the result, or else what went wrong."""
-        # The server is not trusted to keep to the shape.
+        """The text to show to a model: the text of the result, or else a description of what went wrong."""
+        # The server is not trusted to follow MCP's schema, so every type is checked.
         match self.value:
             case {"content": list(blocks)} if self.ending is ToolEnding.RESULT:
                 texts = (block.get("text") for block in blocks if isinstance(block, dict))
@@ -71,7 +91,7 @@ class ToolResult:
         return self.response.message or self.response.json
 
 
-def _state_lost() -> errors.Error:
+def _state_lost_error() -> errors.Error:
     error = errors.FailedPrecondition(
         "The session had ended, so the server was restarted, and has lost what earlier calls left in its "
         "memory and its temporary files. This call was not sent. Set up again what you need, and repeat it."
@@ -81,30 +101,43 @@ def _state_lost() -> errors.Error:
 
 
 class AsyncMcpSession(Resource):
-    """If the daemon has ended the session, as by a restart, the next request starts the server again.
+    """A session with an MCP server, from `Client.start_mcp`. Leaving its `with` block stops the server.
 
-    If the earlier server had answered a call, the next call raises `FailedPrecondition` with the reason
-    "STATE_LOST", and is not sent. So does every call that had begun by then and was yet to be sent.
+    If the daemon has ended the session, for example because the daemon restarted, the next request starts the
+    server again.
+
+    A server that had answered a tool call loses its state that way. The next tool call is then not sent, and
+    raises `FailedPrecondition` with the reason "STATE_LOST". The same happens to every other tool call that
+    had begun by then and had not been sent yet.
     """
 
-    def __init__(self, link: Link, launch: v1.McpLaunch, is_at_home: bool = False) -> None:
-        self._link, self._launch = link, launch
-        self._turn, self._is_stopped, self._open_calls = asyncio.Lock(), False, 0
-        # The id of the session whose server holds what earlier calls left, or empty if none does.
+    def __init__(self, connection: Connection, launch: v1.McpLaunch, is_at_home: bool = False) -> None:
+        self._connection, self._launch = connection, launch
+        self._lock, self._is_stopped, self._open_calls = asyncio.Lock(), False, 0
+        # The id of the session whose server holds state from earlier calls, or "" if there is none.
         self._session_with_state = ""
-        self._losses_told = 0
-        # In a fleet: whether it runs at the home of its server's keys, and whether it could still move there.
+        # How many losses of state have been reported to the caller.
+        self._losses_reported = 0
+        # In a fleet, the home is the node that stores this server's idempotency keys. A session can move
+        # there only as long as its server cannot have state.
         self._is_at_home, self._may_have_state = is_at_home, False
-        # The id of the session that was stopped for that move. A result replayed under it left no state.
-        self._left_session = ""
+        # The id of the session that was stopped in order to move to the home. A result that is replayed under
+        # this id has left no state in any server.
+        self._session_before_move = ""
         self.info = v1.McpSession()
+        """The daemon's description of the current session."""
 
     async def list_tools(self) -> list[Tool]:
+        """Lists the server's tools."""
+
         def send(session_id: str) -> Awaitable[v1.ListToolsResponse]:
-            return self._link.send(self._link.stubs.mcp.ListTools, v1.ListToolsRequest(session_id=session_id))
+            return self._connection.send(
+                self._connection.stubs.mcp.ListTools, v1.ListToolsRequest(session_id=session_id)
+            )
 
         return [
-            Tool(tool.name, _parse(tool.definition_json)) for tool in (await self._in_session(send)).tools
+            Tool(tool.name, _parse_json(tool.definition_json))
+            for tool in (await self._with_session(send)).tools
         ]
 
     async def call_tool(
@@ -116,96 +149,112 @@ class AsyncMcpSession(Resource):
         key: str | None = None,
         dry_run: bool = False,
     ) -> ToolResult:
-        """An interrupt kills the server, unless it has other calls open. The next request starts it again."""
+        """Calls a tool, and returns its outcome. A tool that fails gives a result, and does not raise.
+
+        `timeout` defaults to the server's configured timeout, and cannot be longer. `key` is an idempotency
+        key of your own. With `dry_run`, every check is made, but the call is sent only if the tool is
+        configured as read-only.
+
+        An interrupt kills the server, unless the server has other calls in progress. The next request then
+        starts the server again.
+        """
         text = json.dumps(dict(arguments or {}), allow_nan=False)
         request = v1.CallToolRequest(
             tool=tool, arguments_json=text, timeout=to_duration(timeout), dry_run=dry_run
         )
-        until = self._link.add_key(request, key)
-        losses_known = self._losses_told
+        retry_until = self._connection.set_key(request, key)
+        losses_at_start = self._losses_reported
         self._may_have_state |= key is None
 
         def attempt() -> Awaitable[v1.CallToolResponse]:
-            return self._link.stubs.mcp.CallTool(request, metadata=self._headers())
+            return self._connection.stubs.mcp.CallTool(request, metadata=self._headers())
 
         async def send(session_id: str) -> v1.CallToolResponse:
             if self._session_with_state not in ("", session_id):
-                # Calls that were started together with this one must begin before the loss counts as told.
+                # Yield first, so that calls that were started together with this one read the old count, and
+                # so report the loss too.
                 await asyncio.sleep(0)
-                if self._losses_told == losses_known:
-                    self._session_with_state, self._losses_told = "", losses_known + 1
-            if self._losses_told != losses_known:
-                raise _state_lost()
+                if self._losses_reported == losses_at_start:
+                    self._session_with_state, self._losses_reported = "", losses_at_start + 1
+            if self._losses_reported != losses_at_start:
+                raise _state_lost_error()
             request.session_id = session_id
             try:
-                response = await self._link.retry(attempt, until)
+                response = await self._connection.retry(attempt, retry_until)
             except errors.FailedPrecondition as error:
-                if error.reason != "KEY_AWAY_FROM_HOME" or not await self._move_home():
+                if error.reason != "KEY_AWAY_FROM_HOME" or not await self._move_to_home():
                     raise
-                # The home gives a stored result, or else says that it does not know the session.
-                return await self._link.retry(attempt, until)
-            if response.json and not self.info.keeps_no_state and session_id != self._left_session:
+                # The home either returns a stored result, or answers that it does not know the session.
+                return await self._connection.retry(attempt, retry_until)
+            if response.json and not self.info.keeps_no_state and session_id != self._session_before_move:
                 self._session_with_state = self._session_with_state or session_id
             return response
 
         self._open_calls += 1
         try:
-            return ToolResult(await self._in_session(send))
+            return ToolResult(await self._with_session(send))
         except asyncio.CancelledError:
             if self._open_calls == 1:
-                await see_through(self._end(), unwinding=True)
+                await run_shielded(self._stop_server(), unwinding=True)
             raise
         finally:
             self._open_calls -= 1
 
     async def log(self) -> str:
-        """The end of the server's stderr, with control characters escaped."""
+        """Returns the end of the server's stderr, with control characters escaped."""
         request = v1.ReadMcpLogRequest(session_id=self.info.id)
-        return (await self._link.send(self._link.stubs.mcp.ReadMcpLog, request)).text
+        return (await self._connection.send(self._connection.stubs.mcp.ReadMcpLog, request)).text
 
     async def stop(self) -> None:
-        """Returns once the server's processes are gone."""
+        """Ends the session, and returns once the server's processes are gone."""
         self._is_stopped = True
-        await self._end()
-        self._link.in_blocks.discard(self)
+        await self._stop_server()
+        self._connection.entered_resources.discard(self)
 
-    async def _end(self) -> None:
-        async with self._turn:
+    async def _stop_server(self) -> None:
+        """Stops the current server. Unlike after `stop`, a later request may start the server again."""
+        async with self._lock:
             request = v1.StopMcpSessionRequest(session_id=self.info.id)
             with suppress(errors.NotFound):
-                await self._link.clean_up(lambda stubs: stubs.mcp.StopMcpSession, request)
+                await self._connection.send_cleanup(lambda stubs: stubs.mcp.StopMcpSession, request)
 
-    def _enter(self) -> None:
-        self._link.in_blocks.add(self)
+    def _on_enter(self) -> None:
+        self._connection.entered_resources.add(self)
 
     async def _release(self) -> None:
         await self.stop()
 
     async def _start(self) -> None:
         request = v1.StartMcpSessionRequest(launch=self._launch)
-        method = self._link.stubs.mcp.StartMcpSession
-        self.info = (await self._link.once(lambda: method(request, metadata=self._headers()))).session
+        method = self._connection.stubs.mcp.StartMcpSession
+        self.info = (
+            await self._connection.try_once(lambda: method(request, metadata=self._headers()))
+        ).session
 
     def _headers(self) -> tuple[tuple[str, str], ...]:
         home = [(MCP_HOME_HEADER, self._launch.server)] if self._is_at_home else []
-        return (*self._link.endpoint.headers(), *home)
+        return (*self._connection.endpoint.headers(), *home)
 
-    async def _move_home(self) -> bool:
-        """Stops the server, unless that could lose its state. It next starts at the home of its keys."""
-        async with self._turn:
+    async def _move_to_home(self) -> bool:
+        """Stops the server so that it next starts on its home node, unless that could lose state.
+
+        Returns whether requests go to the home node from here on.
+        """
+        async with self._lock:
             if not (self._is_at_home or self._may_have_state or self._is_stopped):
                 request = v1.StopMcpSessionRequest(session_id=self.info.id)
                 with suppress(errors.NotFound):
-                    await self._link.send(self._link.stubs.mcp.StopMcpSession, request)
-                self._is_at_home, self._left_session = True, self.info.id
+                    await self._connection.send(self._connection.stubs.mcp.StopMcpSession, request)
+                self._is_at_home, self._session_before_move = True, self.info.id
             return self._is_at_home
 
-    async def _in_session(self, send: Callable[[str], Awaitable[T]]) -> T:
+    async def _with_session(self, send: Callable[[str], Awaitable[T]]) -> T:
+        """Calls `send` with the session's id. If the session has ended, starts a new one and calls again."""
         session_id = self.info.id
         try:
             return await send(session_id)
         except errors.NotFound as error:
-            async with self._turn:
+            async with self._lock:
                 if error.reason != "SESSION_NOT_FOUND" or self._is_stopped:
                     raise
                 if self.info.id == session_id:

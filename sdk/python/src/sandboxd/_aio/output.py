@@ -1,4 +1,4 @@
-"""Reading a call's output, each byte once, over as many connections as it takes."""
+"""Reads a call's output for `AsyncCall`. Each byte is delivered once, even across reconnections."""
 
 from __future__ import annotations
 
@@ -10,38 +10,48 @@ from typing import Any, Self
 import grpc
 
 from sandboxd import errors, v1
-from sandboxd._aio.link import Link
+from sandboxd._aio.connection import Connection
 from sandboxd._results import Chunk, Stream
 
 STREAMS: tuple[Stream, Stream] = ("stdout", "stderr")
 
 
 @dataclass
-class Progress:
-    """What has been handed to the caller."""
+class OutputProgress:
+    """How much of a call's output has been returned to the caller. A call's readers share this record."""
 
     call: v1.Call
+    # For each stream, the offset of the next byte to return.
     offsets: dict[Stream, int] = field(default_factory=lambda: dict.fromkeys(STREAMS, 0))
-    # What came after a gap, until that has been reported.
-    held: Chunk | None = None
+    # A chunk that has been received but not returned. It waits here while a gap before it is reported.
+    pending_chunk: Chunk | None = None
     is_at_end: bool = False
     is_being_read: bool = False
-    last_reader: weakref.ref[Reader] | None = None
+    last_reader: weakref.ref[OutputReader] | None = None
 
 
-class Reader:
-    """The call waits for it while it lives, and if it has a `name`, for a while after a break too."""
+class OutputReader:
+    """An async iterator over a call's output, which reconnects when its stream breaks.
 
-    def __init__(self, link: Link, progress: Progress, name: str = "", follow: bool = True) -> None:
-        self._link, self._progress, self._name, self._follow = link, progress, name, follow
+    While the reader's stream is open, the daemon slows the command down to the reader's pace. If the reader
+    has a `name`, the command also waits a while for it to reconnect. Without `follow`, iteration stops at the
+    end of the output so far.
+    """
+
+    def __init__(
+        self, connection: Connection, progress: OutputProgress, name: str = "", follow: bool = True
+    ) -> None:
+        self._connection, self._progress, self._name, self._follow = connection, progress, name, follow
         self._events: grpc.aio.UnaryStreamCall[Any, Any] | None = None
 
     def __del__(self) -> None:
-        # After a `break`, nothing else would end the stream, which would hold the call up.
+        # After the caller breaks out of a loop, nothing else closes the stream, and an open stream would
+        # block the command.
         if self._events and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._events.cancel)
 
     def read_from(self, events: grpc.aio.UnaryStreamCall[Any, Any]) -> None:
+        """Makes `events` the stream that this reader reads."""
         self._events, self._loop = events, asyncio.get_running_loop()
 
     def __aiter__(self) -> Self:
@@ -51,18 +61,19 @@ class Reader:
         progress = self._progress
         if progress.is_being_read:
             raise RuntimeError("this call is being read already; `get_call` gives a reader of your own")
-        # An earlier loop's stream would hold the call up, and repeat what this one takes.
+        # Close the stream of an earlier iteration. It would block the command, and would deliver again the
+        # output that this reader takes.
         if (last := progress.last_reader and progress.last_reader()) and last is not self:
             last.close()
         progress.is_being_read, progress.last_reader = True, weakref.ref(self)
         try:
-            while not (progress.held or progress.is_at_end):
-                await self._link.retry(self._receive)
+            while not (progress.pending_chunk or progress.is_at_end):
+                await self._connection.retry(self._receive)
         finally:
             progress.is_being_read = False
-        if chunk := progress.held:
+        if chunk := progress.pending_chunk:
             self._skip_to(chunk.stream, chunk.offset)
-            progress.held, progress.offsets[chunk.stream] = None, chunk.offset + len(chunk.data)
+            progress.pending_chunk, progress.offsets[chunk.stream] = None, chunk.offset + len(chunk.data)
             return chunk
         self._skip_to("stdout", progress.call.result.stdout_bytes)
         self._skip_to("stderr", progress.call.result.stderr_bytes)
@@ -74,6 +85,7 @@ class Reader:
         self._events = None
 
     async def _receive(self) -> None:
+        """Reads one event from the stream, and records it in the progress."""
         progress = self._progress
         events = self._events or self._attach()
         self.read_from(events)
@@ -89,7 +101,9 @@ class Reader:
             progress.is_at_end = True
         elif response.HasField("output"):
             output = response.output
-            progress.held = Chunk(STREAMS[output.stream == v1.STREAM_STDERR], output.offset, output.data)
+            progress.pending_chunk = Chunk(
+                STREAMS[output.stream == v1.STREAM_STDERR], output.offset, output.data
+            )
         elif response.HasField("ended"):
             progress.call, progress.is_at_end = response.ended, True
             self.close()
@@ -104,9 +118,10 @@ class Reader:
             no_follow=not self._follow,
             reader=self._name,
         )
-        return self._link.stubs.calls.AttachCall(request, metadata=self._link.endpoint.headers())
+        return self._connection.stubs.calls.AttachCall(request, metadata=self._connection.endpoint.headers())
 
     def _skip_to(self, stream: Stream, offset: int) -> None:
+        """Raises `OutputLost` if bytes are missing before `offset`. The next iteration continues there."""
         missing = offset - self._progress.offsets[stream]
         if missing > 0:
             self._progress.offsets[stream] = offset

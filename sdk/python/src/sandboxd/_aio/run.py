@@ -1,4 +1,4 @@
-"""One sandbox."""
+"""`AsyncRun`, the handle of one sandbox. `AsyncClient` creates it."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import Unpack
 
 from sandboxd import errors, v1
 from sandboxd._aio.call import DEFAULT_MAX_OUTPUT, AsyncCall
+from sandboxd._aio.connection import Connection
 from sandboxd._aio.files import AsyncFiles
 from sandboxd._aio.forward import AsyncForward
-from sandboxd._aio.link import Link
-from sandboxd._aio.tasks import Resource, log, opens
+from sandboxd._aio.tasks import Resource, log, returns_resource
 from sandboxd._options import (
     CallOptions,
     Command,
@@ -25,111 +25,144 @@ from sandboxd._results import Result
 
 
 class AsyncRun(Resource):
-    """Leaving its `with` block destroys it, and so does closing its client while that block is open.
+    """One sandbox, from `Client.create_run` or `Client.get_run`.
 
-    Without a `with` block, it lives until its deadline.
+    Leaving the Run's `with` block destroys the Run, and so does closing the client while that block is open.
+    Without a `with` block, the Run lives until its deadline.
     """
 
-    def __init__(self, link: Link, info: v1.Run) -> None:
+    def __init__(self, connection: Connection, info: v1.Run) -> None:
         self.id = info.id
+        """The id of the Run, which `Client.get_run` accepts."""
         self.info = info
-        """As the daemon last described it."""
-        self.files = AsyncFiles(link, info.id)
-        self._link = link
+        """The daemon's latest description of the Run. `refresh` updates it."""
+        self.files = AsyncFiles(connection, info.id)
+        """The methods that read, write and copy the Run's files."""
+        self._connection = connection
         self._forwards: list[AsyncForward] = []
-        self._renewing: asyncio.Task[None] | None = None
+        self._renew_task: asyncio.Task[None] | None = None
         self._is_destroyed = False
 
     async def exec(
         self, command: Command, *, max_output: Size = DEFAULT_MAX_OUTPUT, **options: Unpack[CallOptions]
     ) -> Result:
-        """Runs a command to its end. A stream longer than `max_output` is cut to its head and tail."""
+        """Runs a command, waits for it to end, and returns its result. See `CallOptions` for the options.
+
+        `command` is a list of a program and its arguments, or a string for `/bin/sh -c`. A command that fails
+        gives a result, and does not raise. A stream that is longer than `max_output` is cut to its head and
+        its tail.
+        """
         if options.get("open_stdin"):
-            raise ValueError("nobody could write to this call; give `stdin`, or use `stream`")
+            raise ValueError("`exec` cannot keep stdin open; pass `stdin`, or use `stream`")
         limit = to_size(max_output)
         async with self.stream(command, **options) as call:
             return await call.wait(max_output=limit)
 
-    @opens
+    @returns_resource
     async def stream(self, command: Command, **options: Unpack[CallOptions]) -> AsyncCall:
-        """Starts a command whose output you read as it comes."""
-        return await AsyncCall._start(self._link, self.id, command, options, detach=False)
+        """Starts a command, and returns a call that you can iterate over to read output as it is written."""
+        return await AsyncCall._start(self._connection, self.id, command, options, detach=False)
 
-    @opens
+    @returns_resource
     async def start(self, command: Command, **options: Unpack[CallOptions]) -> AsyncCall:
-        """Starts a detached command, such as a server. It has no timeout unless you give one."""
-        return await AsyncCall._start(self._link, self.id, command, options, detach=True)
+        """Starts a detached command, such as a server. The command has no timeout unless you give one."""
+        return await AsyncCall._start(self._connection, self.id, command, options, detach=True)
 
-    @opens
+    @returns_resource
     async def get_call(self, call_id: str) -> AsyncCall:
-        """An earlier call, as a detached one."""
+        """Returns a handle for an earlier call. The handle behaves like that of a detached command."""
         request = v1.GetCallRequest(run_id=self.id, call_id=call_id)
-        return AsyncCall(self._link, (await self._link.send(self._link.stubs.calls.GetCall, request)).call)
+        return AsyncCall(
+            self._connection,
+            (await self._connection.send(self._connection.stubs.calls.GetCall, request)).call,
+        )
 
     async def list_calls(self) -> list[v1.Call]:
+        """Lists the Run's calls, oldest first."""
         request = v1.ListCallsRequest(run_id=self.id)
-        return await self._link.all_pages(self._link.stubs.calls.ListCalls, request, lambda page: page.calls)
+        return await self._connection.list_all(
+            self._connection.stubs.calls.ListCalls, request, lambda page: page.calls
+        )
 
     async def dry_run(self, command: Command, **options: Unpack[CallOptions]) -> None:
-        """Raises what starting the command would, and starts nothing."""
+        """Checks a command without starting it. Raises the error that starting it would raise."""
         request = v1.StreamExecRequest(run_id=self.id, command=to_command(command, options), dry_run=True)
-        method = self._link.stubs.calls.StreamExec
-        await self._link.retry(lambda: method(request, metadata=self._link.endpoint.headers()).read())
+        method = self._connection.stubs.calls.StreamExec
+        await self._connection.retry(
+            lambda: method(request, metadata=self._connection.endpoint.headers()).read()
+        )
 
-    @opens
+    @returns_resource
     async def forward(self, port: int, *, local_port: int = 0, all_users: bool = False) -> AsyncForward:
-        """Makes a port of the Run reachable here, by default on a free one, until either is closed.
+        """Makes `port` of the Run reachable on 127.0.0.1, until the forward or the Run is closed.
 
-        Only your own user can connect to it, unless you set `all_users`. That check needs Linux.
+        `local_port` defaults to a free port, which you can read from the forward's `port`.
+
+        Only your own user can connect, unless you set `all_users`. Checking the user needs Linux, so other
+        systems require `all_users`.
         """
         target = v1.ForwardRequest.Open(run_id=self.id, port=port)
-        forward = await AsyncForward._listen(self._link, target, local_port, all_users)
+        forward = await AsyncForward._listen(self._connection, target, local_port, all_users)
         self._forwards.append(forward)
         return forward
 
     async def allow(self, *rules: str, host_ports: Sequence[int] = ()) -> None:
+        """Adds egress rules, such as "example.com", and ports of the host that the Run may connect to."""
         request = v1.UpdateEgressRequest(run_id=self.id, add_rules=rules, add_host_ports=host_ports)
-        self.info = (await self._link.send(self._link.stubs.runs.UpdateEgress, request)).run
+        self.info = (await self._connection.send(self._connection.stubs.runs.UpdateEgress, request)).run
 
     async def revoke(self, *rules: str, host_ports: Sequence[int] = ()) -> None:
-        """The Run must have each of them. Connections that needed one are reset."""
+        """Removes egress rules and host ports, and resets the connections that depended on them.
+
+        It is an error if the Run does not have one of them.
+        """
         request = v1.UpdateEgressRequest(run_id=self.id, remove_rules=rules, remove_host_ports=host_ports)
-        self.info = (await self._link.send_once(self._link.stubs.runs.UpdateEgress, request)).run
+        self.info = (await self._connection.send_once(self._connection.stubs.runs.UpdateEgress, request)).run
 
     async def revoke_all(self) -> None:
+        """Removes all of the Run's egress rules and host ports."""
         request = v1.UpdateEgressRequest(run_id=self.id, remove_all=True)
-        self.info = (await self._link.send(self._link.stubs.runs.UpdateEgress, request)).run
+        self.info = (await self._connection.send(self._connection.stubs.runs.UpdateEgress, request)).run
 
     async def update_secret(self, name: str, value: str) -> None:
+        """Replaces the value of a secret that you gave to the Run. Its placeholder stays the same."""
         request = v1.UpdateSecretRequest(run_id=self.id, name=name, value=value)
-        await self._link.send(self._link.stubs.runs.UpdateSecret, request)
+        await self._connection.send(self._connection.stubs.runs.UpdateSecret, request)
 
     async def snapshot(self, name: str, *, ttl: Seconds | None = None) -> v1.Snapshot:
-        """Saves it, for `create_run(snapshot=name)`."""
+        """Saves the Run as a snapshot, which `create_run(snapshot=name)` can copy."""
         request = v1.CreateSnapshotRequest(run_id=self.id, name=name, ttl=to_duration(ttl))
-        return (await self._link.send_once(self._link.stubs.snapshots.CreateSnapshot, request)).snapshot
+        return (
+            await self._connection.send_once(self._connection.stubs.snapshots.CreateSnapshot, request)
+        ).snapshot
 
     async def pause(self) -> None:
+        """Freezes every process of the Run. Its deadline and the timeouts of its calls keep running."""
         self.info = (
-            await self._link.send(self._link.stubs.runs.PauseRun, v1.PauseRunRequest(run_id=self.id))
+            await self._connection.send(
+                self._connection.stubs.runs.PauseRun, v1.PauseRunRequest(run_id=self.id)
+            )
         ).run
 
     async def resume(self) -> None:
+        """Lets the processes of a paused Run continue."""
         self.info = (
-            await self._link.send(self._link.stubs.runs.ResumeRun, v1.ResumeRunRequest(run_id=self.id))
+            await self._connection.send(
+                self._connection.stubs.runs.ResumeRun, v1.ResumeRunRequest(run_id=self.id)
+            )
         ).run
 
     async def refresh(self) -> v1.Run:
-        """With its usage."""
+        """Updates `info` from the daemon, and returns it. It includes the Run's current usage."""
         self.info = (
-            await self._link.send(self._link.stubs.runs.GetRun, v1.GetRunRequest(run_id=self.id))
+            await self._connection.send(self._connection.stubs.runs.GetRun, v1.GetRunRequest(run_id=self.id))
         ).run
         return self.info
 
     async def get_profile(self) -> v1.Profile:
-        """Its profile as that is now, with the most that a request may ask for."""
-        method = self._link.stubs.host.ListProfiles
-        for profile in await self._link.all_pages(
+        """Returns the current settings of the Run's profile, including the most that can be requested."""
+        method = self._connection.stubs.host.ListProfiles
+        for profile in await self._connection.list_all(
             method, v1.ListProfilesRequest(), lambda page: page.profiles
         ):
             if profile.name == self.info.profile:
@@ -137,45 +170,56 @@ class AsyncRun(Resource):
         raise errors.NotFound(f"the profile {self.info.profile!r} has been removed")
 
     async def get_image(self) -> v1.Image:
-        """With its entrypoint. Raises `NotFound` unless it was pulled or imported."""
+        """Returns a description of the Run's image, including its entrypoint.
+
+        Raises `NotFound` unless the image was pulled or imported.
+        """
         return (
-            await self._link.send(self._link.stubs.images.GetImage, v1.GetImageRequest(run_id=self.id))
+            await self._connection.send(
+                self._connection.stubs.images.GetImage, v1.GetImageRequest(run_id=self.id)
+            )
         ).image
 
     async def extend(self, ttl: Seconds) -> None:
-        """Its deadline is now this long away."""
+        """Sets the Run's deadline to `ttl` from now."""
         request = v1.ExtendRunRequest(run_id=self.id, ttl=to_duration(ttl))
-        self.info = (await self._link.send(self._link.stubs.runs.ExtendRun, request)).run
+        self.info = (await self._connection.send(self._connection.stubs.runs.ExtendRun, request)).run
 
     async def keep_alive(self, ttl: Seconds | None = None) -> None:
-        """Keeps extending it while its client is open. If this process dies, it goes within `ttl`."""
+        """Extends the Run's deadline repeatedly, for as long as the client is open.
+
+        If this process dies, the Run expires within `ttl`, which defaults to the profile's ttl.
+        """
         seconds = to_seconds((await self.get_profile()).defaults.ttl.ToTimedelta() if ttl is None else ttl)
         await self.extend(seconds)
         self._stop_renewing()
-        self._renewing = self._link.add_chore(self._renew(seconds))
+        self._renew_task = self._connection.spawn_background(self._renew(seconds))
 
     async def destroy(self) -> None:
-        """One that has gone already is no error. It also works after the client has been closed."""
+        """Destroys the Run. It is not an error if the Run is already gone.
+
+        This method also works after the client has been closed.
+        """
         self._stop_renewing()
         while self._forwards:
             await self._forwards.pop().close()
         with suppress(errors.RunNotFound):
-            await self._link.clean_up(
+            await self._connection.send_cleanup(
                 lambda stubs: stubs.runs.DestroyRun, v1.DestroyRunRequest(run_id=self.id)
             )
         self._is_destroyed = True
-        self._link.in_blocks.discard(self)
+        self._connection.entered_resources.discard(self)
 
-    def _enter(self) -> None:
-        self._link.in_blocks.add(self)
+    def _on_enter(self) -> None:
+        self._connection.entered_resources.add(self)
 
     async def _release(self) -> None:
         if not self._is_destroyed:
             await self.destroy()
 
     def _stop_renewing(self) -> None:
-        if self._renewing:
-            self._renewing.cancel()
+        if self._renew_task:
+            self._renew_task.cancel()
 
     async def _renew(self, seconds: float) -> None:
         while True:

@@ -1,4 +1,8 @@
-"""A stream of `start`, `data` and `finish`, which gRPC sends from a thread of its own."""
+"""Streams a local file to the daemon for `AsyncFiles`.
+
+An upload is one `start` message, any number of `data` messages and one `finish` message. It uses the blocking
+gRPC channel, so gRPC reads the file on a thread of its own.
+"""
 
 from __future__ import annotations
 
@@ -11,41 +15,42 @@ from typing import IO, Any
 import grpc
 
 from sandboxd import v1
-from sandboxd._aio.link import Link
+from sandboxd._aio.connection import Connection
 
-PART_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 
 
 async def upload(
-    link: Link,
+    connection: Connection,
     method: grpc.StreamUnaryMultiCallable[Any, Any],
-    message: Callable[..., object],
-    first: object,
+    request_type: Callable[..., object],
+    start_message: object,
     source: IO[bytes],
 ) -> None:
-    # The thread of an attempt that has failed may still be reading.
-    reading = threading.Lock()
+    """Sends `start_message` and then the content of `source`. Starts over if the connection breaks."""
+    # The lock is needed because the thread of a failed attempt may still be reading `source`.
+    source_lock = threading.Lock()
 
-    def parts(failures: list[Exception]) -> Iterator[object]:
-        yield first
+    def requests(read_errors: list[Exception]) -> Iterator[object]:
+        yield start_message
         offset = 0
         while True:
             try:
-                with reading:
+                with source_lock:
                     source.seek(offset)
-                    data = source.read(PART_BYTES)
+                    data = source.read(CHUNK_BYTES)
             except (OSError, ValueError) as error:
-                # With no `finish`, the daemon discards what it has.
-                failures.append(error)
+                # The daemon discards an upload that ends without `finish`.
+                read_errors.append(error)
                 return
-            yield message(data=data) if data else message(finish=v1.Finish())
+            yield request_type(data=data) if data else request_type(finish=v1.Finish())
             if not data:
                 return
             offset += len(data)
 
     async def attempt() -> None:
-        failures: list[Exception] = []
-        call: Any = method.future(parts(failures), metadata=link.endpoint.headers())
+        read_errors: list[Exception] = []
+        call: Any = method.future(requests(read_errors), metadata=connection.endpoint.headers())
         done: concurrent.futures.Future[object] = concurrent.futures.Future()
         done.set_running_or_notify_cancel()
         call.add_done_callback(done.set_result)
@@ -53,10 +58,10 @@ async def upload(
             await asyncio.wrap_future(done)
         finally:
             call.cancel()
-        if failures:
-            raise failures[0]
+        if read_errors:
+            raise read_errors[0]
         if call.code() != grpc.StatusCode.OK:
             trailers = grpc.aio.Metadata(*call.trailing_metadata() or ())
             raise grpc.aio.AioRpcError(call.code(), grpc.aio.Metadata(), trailers, call.details(), None)
 
-    await link.retry(attempt, starts_over=True)
+    await connection.retry(attempt, starts_over=True)

@@ -1,4 +1,4 @@
-"""The sandbox provider for Inspect AI. Inspect finds it by itself, as `sandbox="sandboxd"`."""
+"""The sandbox provider for Inspect AI. Select it with `sandbox="sandboxd"`; no import is needed."""
 
 from sandboxd.inspect_ai._config import SandboxdConfig
 from sandboxd.inspect_ai._provider import SandboxdEnvironment

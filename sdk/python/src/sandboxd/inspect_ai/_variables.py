@@ -1,4 +1,4 @@
-"""Compose's `${NAME}` and its variants."""
+"""Substitutes `${NAME}` and its variants in a compose file, for `_compose`."""
 
 import os
 import re
@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-# The last branch is a `${` that none of the others can read, such as a nested one.
+# The last alternative matches a `${` that the others cannot parse, such as a nested reference.
 REFERENCE = re.compile(rf"\$(?:(\$)|({NAME})|\{{({NAME})(?:(:?)([-?+])([^$}}]*))?\}}|\{{)")
 
 
-def for_sample(metadata: Mapping[str, object]) -> dict[str, str]:
-    """The same names as Inspect gives to Docker."""
+def sample_variables(metadata: Mapping[str, object]) -> dict[str, str]:
+    """Returns the environment plus the sample's metadata, named as Inspect's Docker provider names it."""
     named = {
         f"SAMPLE_METADATA_{str(key).replace(' ', '_').upper()}": str(value) for key, value in metadata.items()
     }
     return {**os.environ, **named}
 
 
-def check_paths(volumes: object, variables: Mapping[str, str]) -> None:
-    """A dataset must not steer a mount out of the folder that the task has named."""
+def check_volume_variables(volumes: object, variables: Mapping[str, str]) -> None:
+    """Rejects metadata with which a dataset could move a mount out of the folder that the task names."""
     for name in re.findall(r"SAMPLE_METADATA_\w+", str(volumes)):
         value = variables.get(name, "unset")
         if not value or ":" in value or ".." in value.split("/"):
@@ -27,18 +27,18 @@ def check_paths(volumes: object, variables: Mapping[str, str]) -> None:
 
 
 def interpolate(node: Any, variables: Mapping[str, str]) -> Any:
-    """In parsed values alone, so that no variable can add a key."""
+    """Substitutes variables in the values of parsed YAML, so that no variable can add a key."""
     match node:
         case dict():
             return {key: interpolate(value, variables) for key, value in node.items()}
         case list():
             return [interpolate(value, variables) for value in node]
         case str():
-            return REFERENCE.sub(lambda match: _value_of(match, variables), node)
+            return REFERENCE.sub(lambda match: _expand_reference(match, variables), node)
     return node
 
 
-def _value_of(match: re.Match[str], variables: Mapping[str, str]) -> str:
+def _expand_reference(match: re.Match[str], variables: Mapping[str, str]) -> str:
     dollar, bare, braced, colon, operator, word = match.groups()
     if dollar:
         return "$"

@@ -1,4 +1,7 @@
-"""Results and errors in Inspect's terms. It shows a model a few kinds, and any other ends a sample."""
+"""Translates the SDK's results and errors to those that Inspect expects.
+
+Inspect shows only a few exception types to the model. Any other exception ends the sample.
+"""
 
 import asyncio
 import errno
@@ -18,7 +21,8 @@ from sandboxd import Ending, Result, errors, v1
 
 T = TypeVar("T")
 
-# What a model can bring about, each as the nearest of those kinds. `OSError` picks its subclass by these.
+# The refusals that a model can cause. Each maps to the errno of the closest exception type that Inspect shows
+# to a model; `OSError` selects its subclass from the errno.
 ERRNOS = {
     "FILE_NOT_FOUND": errno.ENOENT,
     "NOT_A_DIRECTORY": errno.ENOENT,
@@ -31,10 +35,11 @@ ERRNOS = {
     "APPROVAL_REQUIRED": errno.EPERM,
     "APPROVAL_DENIED": errno.EPERM,
 }
-UNAVAILABLE = (errors.RunNotFound, errors.RunEnded, errors.Unavailable, errors.ResourceExhausted)
+UNAVAILABLE_ERRORS = (errors.RunNotFound, errors.RunEnded, errors.Unavailable, errors.ResourceExhausted)
 
 
 def to_exec_result(result: Result, user: str | None) -> ExecResult[str]:
+    """Converts a result, or raises the exception that Inspect expects for the way the command ended."""
     failure = result.call.result.start_failure
     if result.ending is Ending.TIMED_OUT:
         raise SandboxTimeoutError(result.message, result.stdout + result.stderr, reason="command")
@@ -48,23 +53,23 @@ def to_exec_result(result: Result, user: str | None) -> ExecResult[str]:
     return ExecResult(result.ok, result.status, result.stdout, stderr)
 
 
-async def as_inspect_expects(
+async def call_with_translated_errors(
     request: Callable[[], Awaitable[T]], user: str | None, file: str | None = None
 ) -> T:
-    """It also waits out a rate limit, which says nothing about the model."""
+    """Calls `request`, and translates its errors. A rate limit is not the model's fault, so it is retried."""
     while True:
         try:
             return await request()
         except errors.Error as error:
             if error.reason == "RATE_LIMITED" and error.retry_after is not None:
                 await asyncio.sleep(error.retry_after)
-            elif translated := _translate(error, user, file):
+            elif translated := _translate_error(error, user, file):
                 raise translated from error
             else:
                 raise
 
 
-def _translate(error: errors.Error, user: str | None, file: str | None) -> Exception | None:
+def _translate_error(error: errors.Error, user: str | None, file: str | None) -> Exception | None:
     if isinstance(error, errors.TooLarge):
         return OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
     if error.reason in ("UNKNOWN_USER", "ROOT_FORBIDDEN"):
@@ -73,4 +78,4 @@ def _translate(error: errors.Error, user: str | None, file: str | None) -> Excep
         return OSError(ERRNOS[error.reason], str(error), file)
     if error.field == "location.path":
         return FileNotFoundError(errno.ENOENT, str(error), file)
-    return SandboxUnavailableError(str(error)) if isinstance(error, UNAVAILABLE) else None
+    return SandboxUnavailableError(str(error)) if isinstance(error, UNAVAILABLE_ERRORS) else None
