@@ -4,11 +4,15 @@
 //! prerouting, policy drop:
 //!     daddr 127.0.0.0/8 accept
 //!     daddr RUN accept
+//!     saddr RUN  tcp flags syn  mark 0  log group SYN_LOG_GROUP  drop
 //!     saddr RUN  meta l4proto tcp  tproxy to GATEWAY:TCP_PORT  accept
 //!     saddr RUN  daddr GATEWAY  udp dport 53  udp dport set UDP_PORT  accept
 //! output, policy accept:
 //!     saddr GATEWAY  udp sport UDP_PORT  udp sport set 53
 //! ```
+//!
+//! The daemon gets a copy of each SYN that is dropped. Once it has reached the real server, it sends that SYN again
+//! with [`RELEASED_MARK`].
 //!
 //! There is no NAT, because the kernel would track each connection in a table that all Runs share.
 
@@ -26,7 +30,12 @@ pub struct Ports {
     pub dns: u16,
     pub tcp: u16,
     pub tcp_v6: Option<u16>,
+    /// The NFLOG group on which the daemon receives SYNs.
+    pub syn_log_group: u16,
 }
+
+/// The mark on packets that the daemon sends itself. A Run cannot set a mark.
+pub const RELEASED_MARK: u32 = 1;
 
 /// Each IPv6 address that a jail sends to costs the host a neighbour entry for a minute, which no cap counts.
 const IPV6_CONNECTIONS_PER_SECOND: u64 = 200;
@@ -64,16 +73,18 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
         verdict(NF_ACCEPT),
     ];
     let answer = [is_from(gateway), udp(), change_port(SOURCE_PORT, ports.dns, DNS_PORT)];
-    let mut changes = table(run, gateway, ports.tcp, &[127]);
+    let mut changes = table(run, gateway, ports.tcp, ports.syn_log_group, &[127]);
     changes.extend([rule(run, &PREROUTING, &query), rule(run, &OUTPUT, &answer)]);
 
     if let Some(port) = ports.tcp_v6 {
         let (run, loopback) = (IpAddr::V6(RUN_V6), IpAddr::V6(Ipv6Addr::LOCALHOST));
-        changes.extend(table(run, GATEWAY_V6.into(), port, &octets(loopback)));
+        changes.extend(table(run, GATEWAY_V6.into(), port, ports.syn_log_group, &octets(loopback)));
         changes.extend([loopback, run].map(|own| rule(run, &OUTPUT, &[is_to(own), verdict(NF_ACCEPT)])));
-        let flood =
-            [is_protocol(libc::IPPROTO_TCP), is_new_connection(), is_too_frequent(), verdict(NF_DROP)];
-        changes.push(rule(run, &OUTPUT, &flood));
+        // A SYN passes here when a jail sends it and when the daemon does, so each mark has an allowance.
+        for mark in [0, RELEASED_MARK] {
+            let flood = [is_new_connection(), has_mark(mark), is_too_frequent(), verdict(NF_DROP)];
+            changes.push(rule(run, &OUTPUT, &flood));
+        }
     }
 
     let edge = |kind| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
@@ -81,19 +92,22 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
         [edge(libc::NFNL_MSG_BATCH_BEGIN)].into_iter().chain(changes).chain([edge(libc::NFNL_MSG_BATCH_END)]);
     Socket::open(Some(rustix::net::netlink::NETFILTER))
         .and_then(|socket| socket.request(batch).map(|_| socket.0))
-        .context("add the Run's packet rules; the kernel needs nftables, with nft_tproxy and nft_limit")
+        .context(
+            "add the Run's packet rules; the kernel needs nftables, with nft_tproxy, nft_limit and nft_log",
+        )
 }
 
 // The numbers of attributes below are those of linux/netfilter/nf_tables.h.
 
 /// What both families have. `loopback` is how their loopback addresses begin.
-fn table(run: IpAddr, gateway: IpAddr, tcp_port: u16, loopback: &[u8]) -> Vec<Message> {
+fn table(run: IpAddr, gateway: IpAddr, tcp_port: u16, log_group: u16, loopback: &[u8]) -> Vec<Message> {
     let chain = |chain: Chain| {
         let hook = nested(4, &[number(1, chain.hook), number(2, libc::NF_IP_PRI_MANGLE)]);
         let named = change(run, libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE).with(3, chain.name);
         named.and(hook).and(number(5, chain.policy)).with(7, b"filter\0")
     };
     let to_loopback = header_is(libc::NFT_PAYLOAD_NETWORK_HEADER, destination_offset(run), loopback);
+    let held_syn = [is_from(run), is_new_connection(), has_mark(0), log_to(log_group), verdict(NF_DROP)];
     let outward =
         [is_from(run), is_protocol(libc::IPPROTO_TCP), hand_to(gateway, tcp_port), verdict(NF_ACCEPT)];
     vec![
@@ -103,6 +117,7 @@ fn table(run: IpAddr, gateway: IpAddr, tcp_port: u16, loopback: &[u8]) -> Vec<Me
         change(run, libc::NFT_MSG_DELRULE, 0),
         rule(run, &PREROUTING, &[to_loopback, verdict(NF_ACCEPT)]),
         rule(run, &PREROUTING, &[is_to(run), verdict(NF_ACCEPT)]),
+        rule(run, &PREROUTING, &held_syn),
         rule(run, &PREROUTING, &outward),
     ]
 }
@@ -137,7 +152,17 @@ fn is_protocol(protocol: libc::c_int) -> Part {
 fn is_new_connection() -> Part {
     let registers = [number(1, libc::NFT_REG_1), number(2, libc::NFT_REG_1), number(3, 1)];
     let mask = expression("bitwise", &[registers.concat(), data(4, &[SYN | ACK]), data(5, &[0])]);
-    [load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, TCP_FLAGS, 1), mask, equals(&[SYN])].concat()
+    let flags = load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, TCP_FLAGS, 1);
+    [is_protocol(libc::IPPROTO_TCP), flags, mask, equals(&[SYN])].concat()
+}
+
+fn has_mark(mark: u32) -> Part {
+    let load = expression("meta", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_META_MARK)]);
+    [load, equals(&mark.to_ne_bytes())].concat()
+}
+
+fn log_to(group: u16) -> Part {
+    expression("log", &[attribute(1, group.to_be_bytes())])
 }
 
 fn is_too_frequent() -> Part {

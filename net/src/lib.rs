@@ -12,12 +12,14 @@ mod divert;
 mod listeners;
 mod netlink;
 mod routes;
+mod syn_log;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-pub use self::divert::{Ports, divert};
+pub use self::divert::{Ports, RELEASED_MARK, divert};
 pub use self::listeners::loopback_listeners;
 pub use self::routes::{is_own_address, send_device_to, wire_guest, wire_jail, wire_vmm};
+pub use self::syn_log::{logged_packets, subscribe_to_syns};
 
 // 198.18.0.0/15 is set aside for benchmarks, so no real destination is in it.
 /// The name server.

@@ -46,6 +46,28 @@ pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | libc::NLA_F_NESTED as u16, attributes.concat())
 }
 
+/// Splits a datagram into its messages, each as its type and what follows its header.
+pub fn messages(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let [a, b, c, d, e, f] = *rest.first_chunk()?;
+        let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+        let body = rest.get(HEADER_BYTES..length)?;
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([e, f]), body))
+    })
+}
+
+/// Splits a list of attributes, each into its type and its value.
+pub fn attributes(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let [a, b, c, d] = *rest.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = rest.get(4..length)?;
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([c, d]), value))
+    })
+}
+
 pub struct Socket(pub OwnedFd);
 
 impl Socket {
@@ -61,18 +83,14 @@ impl Socket {
         let mut buffer = vec![0; 32 << 10];
         loop {
             let (length, _) = net::recv(&self.0, &mut buffer[..], RecvFlags::empty())?;
-            let mut rest = &buffer[..length];
-            while let [a, b, c, d, e, f, ..] = *rest {
-                let length = u32::from_ne_bytes([a, b, c, d]) as usize;
-                let body = rest.get(HEADER_BYTES..length).ok_or(io::ErrorKind::InvalidData)?;
-                if [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&u16::from_ne_bytes([e, f]).into()) {
+            for (kind, body) in messages(&buffer[..length]) {
+                if [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&kind.into()) {
                     return match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
                         0.. => Ok(()),
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
                 take(body);
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }
         }
     }

@@ -40,7 +40,7 @@ async fn an_empty_or_absent_allowlist_allows_nothing_by_every_way_of_configuring
         }
         assert_eq!(
             run.net("print(tried(talk, 'api.test', 80), tried(talk, SERVER, 80))").await.success(),
-            "no such name reset"
+            "no such name ECONNREFUSED"
         );
         run.destroy().await.unwrap();
     }
@@ -70,7 +70,39 @@ async fn each_kind_of_rule_reaches_its_servers() {
 
     let any = internet.run(daemon.client(), allowing(&["*"])).await;
     let program = "print(talk('open.test', 80, request('open.test')), tried(talk, 'open.test'), tried(talk, 'private.wild.test', 80), tried(talk, SERVER, 80))";
-    assert_eq!(any.net(program).await.success(), "HTTP/1.1 200 OK reset no such name reset");
+    assert_eq!(any.net(program).await.success(), "HTTP/1.1 200 OK ECONNREFUSED no such name ECONNREFUSED");
+}
+
+#[tokio::test]
+async fn connect_succeeds_only_if_the_server_accepts() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let run = internet.run(daemon.client(), allowing(&["open.test:*", "[2001:db8::10]:*"])).await;
+    let program = "def probe(host, port):
+    socket.create_connection((host, port)).close()
+    return 'open'
+for host in 'open.test', SERVER_V6:
+    print(*(tried(probe, host, port) for port in (443, 81)))
+print(tried(probe, FORBIDDEN, 443))";
+    let outcome = run.net(program).await;
+    assert_eq!(outcome.success(), "open ECONNREFUSED\nopen ECONNREFUSED\nECONNREFUSED");
+    let reasons = Vec::from_iter(denials(&outcome.result).into_iter().map(|(_, reason, _)| reason));
+    assert_eq!(reasons, [DenialReason::Unreachable, DenialReason::Unreachable, DenialReason::NotAllowed]);
+}
+
+#[tokio::test]
+async fn a_burst_of_connections_dials_the_server_once_for_each() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    let run = internet.run(daemon.client(), allowing(&["192.0.2.10:7"])).await;
+    let program = "peers = [socket.socket() for _ in range(100)]
+for peer in peers:
+    peer.setblocking(False)
+    peer.connect_ex((SERVER, ECHO))
+    peer.settimeout(600)
+print(sum(say(peer) == 'hello' for peer in peers))";
+    assert_eq!(run.net(program).await.success(), "100");
+    assert_eq!(internet.take_seen().iter().filter(|seen| seen.what == "connection").count(), 100);
 }
 
 #[test]
@@ -311,7 +343,7 @@ async fn the_caps_on_connections_and_bytes_hold_exactly() {
 print(*map(say, peers), tried(talk, 'open.test'))
 print(say(peers[0], b'0123456789'), tried(say, peers[1], b'x'), tried(talk, 'open.test'))";
     let outcome = run.net(program).await;
-    assert_eq!(outcome.success(), "hello hello hello reset\n0123456789 reset reset");
+    assert_eq!(outcome.success(), "hello hello hello ECONNREFUSED\n0123456789 reset ECONNREFUSED");
     assert_eq!(
         (denials(&outcome.result), outcome.result.denials[0].count),
         (vec![("open.test:7".into(), DenialReason::Limit, "")], 3)
@@ -345,7 +377,7 @@ async fn through_a_company_proxy_nothing_goes_direct_even_when_it_is_down() {
             .through(daemon.client())
             .net("print(tried(talk, 'x.wild.test'), tried(call_api, '/welcome'))")
             .await;
-        assert_eq!((&outcome.success()[..], outcome.result.denials.len()), ("reset reset", 2));
+        assert_eq!((&outcome.success()[..], outcome.result.denials.len()), ("ECONNREFUSED ECONNREFUSED", 2));
         assert!(
             outcome
                 .result

@@ -1,25 +1,18 @@
 //! One TCP connection of a Run's, from the check of its destination to its end.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use sandboxd_net::{DNS_PORT, GATEWAY, HOST};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, OnceCell};
-use tokio::time::timeout;
 
+use super::handshake::Handshake;
 use super::wire::screen::{Screen, Verdict};
 use super::{Gateway, Passage, Refusal, Stop, broker, lookup, relay};
-use crate::model::{DenialReason, EgressRules, Host, WEB_PORTS, lock};
-
-/// How long a client has to speak first, so that a server need never hear of one that is denied for what it says.
-/// It is what a protocol in which the server speaks first has to wait.
-const FIRST_WORD: Duration = Duration::from_millis(50);
-const FIRST_WORD_ON_THE_WEB: Duration = Duration::from_secs(2);
+use crate::model::{DenialReason, EgressRules, Host, lock};
 
 #[derive(Clone)]
 pub struct Destination {
@@ -60,20 +53,20 @@ impl Destination {
 }
 
 /// Refuses a new connection at once, or serves it in a task of its own.
-pub fn begin(gateway: &Arc<Gateway>, client: TcpStream) {
-    // Its own address is the one that the Run asked for.
-    let Ok(address) = relay::prepare(&client).and_then(|()| client.local_addr()) else { return };
-    let to = Destination::at(address, gateway);
+pub fn begin(gateway: &Arc<Gateway>, handshake: Handshake) {
+    let to = Destination::at(handshake.server_address(), gateway);
     let is_permitted = to.is_permitted_by(&gateway.rules.borrow());
     let slot = match if is_permitted { gateway.meter.admit_connection() } else { Err(Refusal::not_allowed()) }
     {
         Ok(slot) => slot,
-        Err(refusal) => return gateway.deny(&to.host, Some(to.port), refusal),
+        Err(refusal) => {
+            gateway.deny(&to.host, Some(to.port), refusal);
+            return handshake.refuse();
+        }
     };
-    let connection =
-        Connection { gateway: gateway.clone(), to, claimed: Mutex::default(), is_dialed: Notify::new() };
+    let connection = Connection { gateway: gateway.clone(), to, claimed: Mutex::default() };
     gateway.spawn(async move {
-        connection.serve(client).await;
+        connection.serve(handshake).await;
         drop(slot);
     });
 }
@@ -83,7 +76,6 @@ struct Connection {
     to: Destination,
     /// The name that its client last asked the server for.
     claimed: Mutex<Option<Host>>,
-    is_dialed: Notify,
 }
 
 /// The start of a TLS connection that the broker is to take over.
@@ -93,45 +85,53 @@ struct Handover {
 }
 
 impl Connection {
-    async fn serve(&self, client: TcpStream) {
-        let (mut client, mut rules) = (Some(client), self.gateway.rules.subscribe());
+    async fn serve(&self, handshake: Handshake) {
+        let server = match self.to.kind {
+            Kind::NameServer => None,
+            _ => match self.while_permitted(pin!(self.dial())).await {
+                None => return handshake.refuse(),
+                server => server,
+            },
+        };
+        let Some(client) = handshake.accept().await else { return };
+        self.while_permitted(pin!(self.carry(&mut Some(client), server))).await;
+    }
+
+    /// Runs `work` until it ends or its destination is revoked, and records any denial. `work` is only borrowed, so
+    /// that its sockets stay open until then.
+    async fn while_permitted<T>(&self, work: Pin<&mut impl Future<Output = Result<T, Stop>>>) -> Option<T> {
+        let mut rules = self.gateway.rules.subscribe();
         let is_revoked = |rules: &EgressRules| {
             !self.to.is_permitted_by(rules)
                 || lock(&self.claimed).as_ref().is_some_and(|name| !rules.names(name))
         };
-        let mut carry = pin!(self.carry(&mut client));
         let outcome = tokio::select! {
             biased;
             () = async { drop(rules.wait_for(is_revoked).await) } => {
                 Err(Refusal::new(DenialReason::NotAllowed, "it was taken off the Run's allowlist").into())
             }
-            outcome = &mut carry => outcome,
+            outcome = work => outcome,
         };
-        if let Err(Stop::Denied(refusal)) = outcome {
-            self.gateway.deny(&self.to.host, Some(self.to.port), refusal);
+        if let Err(Stop::Denied(refusal)) = &outcome {
+            self.gateway.deny(&self.to.host, Some(self.to.port), refusal.clone());
         }
+        outcome.ok()
     }
 
-    /// Leaves the client open wherever it can, so that a denial is on record before the Run sees the reset.
-    async fn carry(&self, client: &mut Option<TcpStream>) -> Result<(), Stop> {
-        let server = OnceCell::new();
-        if self.to.kind == Kind::NameServer {
+    /// Leaves the client open wherever it can, so that a denial is on record before the Run sees the reset. With no
+    /// server, the daemon answers as the Run's name server.
+    async fn carry(&self, client: &mut Option<TcpStream>, server: Option<TcpStream>) -> Result<(), Stop> {
+        let Some(server) = server else {
             return lookup::serve_stream(&self.gateway, client.take().ok_or(Stop::Broken)?).await;
-        }
+        };
         let Some(handover) = self.relay(client.as_ref().ok_or(Stop::Broken)?, &server).await? else {
             return Ok(());
         };
-        self.server(&server).await?;
-        let server = server.into_inner().ok_or(Stop::Broken)?;
         let upstream = broker::greet(&self.gateway, &self.to, server, handover.protocols).await?;
         upstream.serve(client.take().ok_or(Stop::Broken)?, handover.received).await
     }
 
-    async fn relay(
-        &self,
-        client: &TcpStream,
-        server: &OnceCell<TcpStream>,
-    ) -> Result<Option<Handover>, Stop> {
+    async fn relay(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, Stop> {
         match select(pin!(self.inbound(client, server)), pin!(self.outbound(client, server))).await {
             Either::Left((Ok(()), outbound)) => outbound.await,
             Either::Left((Err(stop), _)) => Err(stop),
@@ -143,20 +143,12 @@ impl Connection {
         }
     }
 
-    async fn inbound(&self, client: &TcpStream, server: &OnceCell<TcpStream>) -> Result<(), Stop> {
-        if self.to.kind == Kind::Outside {
-            let wait = if WEB_PORTS.contains(&self.to.port) { FIRST_WORD_ON_THE_WEB } else { FIRST_WORD };
-            let _ = timeout(wait, self.is_dialed.notified()).await;
-        }
-        relay::pass(self.server(server).await?, client, u64::MAX, &self.gateway.meter).await?;
+    async fn inbound(&self, client: &TcpStream, server: &TcpStream) -> Result<(), Stop> {
+        relay::pass(server, client, u64::MAX, &self.gateway.meter).await?;
         Ok(relay::finish(client).await?)
     }
 
-    async fn outbound(
-        &self,
-        client: &TcpStream,
-        server: &OnceCell<TcpStream>,
-    ) -> Result<Option<Handover>, Stop> {
+    async fn outbound(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, Stop> {
         let meter = &self.gateway.meter;
         let mut screen =
             if self.to.kind == Kind::Outside { Screen::new(self.to.port) } else { Screen::open() };
@@ -166,7 +158,7 @@ impl Connection {
             let count = match screen.judge(&pending) {
                 Verdict::Wait => None,
                 Verdict::Harmless => {
-                    relay::send(&pending[sent..], self.server(server).await?, meter).await?;
+                    relay::send(&pending[sent..], server, meter).await?;
                     (sent, is_first) = (pending.len(), false);
                     None
                 }
@@ -183,7 +175,7 @@ impl Connection {
                 Verdict::Malformed(why) => return Err(Refusal::new(DenialReason::Malformed, why).into()),
             };
             let goes_on = if let Some(count) = count {
-                let (server, held) = (self.server(server).await?, count.min(pending.len() as u64) as usize);
+                let held = count.min(pending.len() as u64) as usize;
                 relay::send(&pending[sent..held], server, meter).await?;
                 pending.drain(..held);
                 (sent, is_first) = (0, false);
@@ -195,10 +187,7 @@ impl Connection {
                 relay::receive(client, &mut pending).await?
             };
             if !goes_on {
-                return relay::finish(self.server(server).await?)
-                    .await
-                    .map(|()| None)
-                    .map_err(|_| Stop::Unheard);
+                return relay::finish(server).await.map(|()| None).map_err(|_| Stop::Unheard);
             }
         }
     }
@@ -223,23 +212,19 @@ impl Connection {
         Ok(())
     }
 
-    async fn server<'a>(&self, server: &'a OnceCell<TcpStream>) -> Result<&'a TcpStream, Stop> {
-        let dial = || async {
-            let (outside, Destination { host, port, kind }) = (&self.gateway.shared.outside, &self.to);
-            self.gateway
-                .witness
-                .permit(Passage::Connection(host.with_port(*port)))
-                .await
-                .map_err(Refusal::from)?;
-            let stream = match host {
-                _ if *kind == Kind::HostPort => outside.dial_loopback(*port).await?,
-                Host::Name(name) => outside.dial(host, *port, self.gateway.route_to(name).await?).await?,
-                Host::Address(address) => outside.dial(host, *port, outside.route_to(*address)?).await?,
-            };
-            relay::prepare(&stream)?;
-            self.is_dialed.notify_one();
-            Ok(stream)
+    async fn dial(&self) -> Result<TcpStream, Stop> {
+        let (outside, Destination { host, port, kind }) = (&self.gateway.shared.outside, &self.to);
+        self.gateway
+            .witness
+            .permit(Passage::Connection(host.with_port(*port)))
+            .await
+            .map_err(Refusal::from)?;
+        let stream = match host {
+            _ if *kind == Kind::HostPort => outside.dial_loopback(*port).await?,
+            Host::Name(name) => outside.dial(host, *port, self.gateway.route_to(name).await?).await?,
+            Host::Address(address) => outside.dial(host, *port, outside.route_to(*address)?).await?,
         };
-        server.get_or_try_init(dial).await
+        relay::prepare(&stream)?;
+        Ok(stream)
     }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::broker::Vault;
 use super::denials::{DenialLog, DenialWatch};
+use super::handshake::Handshakes;
 use super::meter::Meter;
 use super::names::Names;
 use super::{Egress, Refusal, Witness, connection, lookup};
@@ -21,7 +21,7 @@ use crate::model::{
 /// A crash of the daemon forgets what a Run has transferred in this time.
 const SAVE_PAUSE: Duration = Duration::from_secs(1);
 
-/// A program may have written and exited before its server was even dialed.
+/// A program may have exited before all that it wrote was passed on.
 const DRAIN: Duration = Duration::from_secs(1);
 
 pub struct Gateway {
@@ -79,9 +79,11 @@ impl Gateway {
         Ok(gateway)
     }
 
-    pub fn serve(self: &Arc<Self>, Sockets { dns, listeners }: Sockets) {
+    pub fn serve(self: &Arc<Self>, Sockets { dns, listeners, syns }: Sockets) {
         self.spawn(lookup::serve_datagrams(self.clone(), dns));
-        listeners.into_iter().for_each(|listener| self.spawn(self.clone().accept(listener)));
+        let (handshakes, gateway) = (Handshakes::new(syns), self.clone());
+        listeners.into_iter().for_each(|listener| self.spawn(handshakes.clone().accept_clients(listener)));
+        self.spawn(handshakes.receive_syns(move |handshake| connection::begin(&gateway, handshake)));
         self.spawn(self.clone().keep_count_saved());
     }
 
@@ -135,16 +137,6 @@ impl Gateway {
 
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
-    }
-
-    async fn accept(self: Arc<Self>, listener: TcpListener) {
-        loop {
-            match listener.accept().await {
-                Ok((client, _)) => connection::begin(&self, client),
-                // Out of descriptors, until some connection ends.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
-        }
     }
 
     async fn keep_count_saved(self: Arc<Self>) {

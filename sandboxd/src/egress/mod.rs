@@ -1,15 +1,16 @@
 //! All that leaves a Run: its lookups, its connections, and the credentials that they carry.
 //!
 //! ```text
-//! query ──────▶ lookup: allowed? ─▶ outside: resolve, check ─▶ names: an address that stands for the name
-//! connection ─▶ allowed? ─▶ wire::screen: which name? ─┬─▶ relay ──┬─▶ outside: dial what was checked
-//!                                                      └─▶ broker ─┘
+//! query ─▶ lookup: allowed? ─▶ outside: resolve, check ─▶ names: an address that stands for the name
+//! SYN ───▶ allowed? ─▶ outside: dial what was checked ─▶ handshake ─▶ wire::screen: which name? ─┬─▶ relay
+//!                                                                                                └─▶ broker
 //! ```
 
 mod broker;
 mod connection;
 mod denials;
 mod gateway;
+mod handshake;
 mod lookup;
 mod meter;
 mod names;

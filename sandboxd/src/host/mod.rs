@@ -12,6 +12,7 @@ mod secret_files;
 pub mod sockets;
 pub mod staging;
 pub mod state_dir;
+pub mod syn_socket;
 pub mod sys;
 pub mod tree_copy;
 pub mod uids;

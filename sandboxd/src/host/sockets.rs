@@ -8,14 +8,17 @@ use anyhow::{Context, Result};
 use sandboxd_net::{GATEWAY, GATEWAY_V6, Ports};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket};
+use tokio::runtime::Handle;
 
 use super::netns;
+use super::syn_socket::SynSocket;
 
 const BACKLOG: i32 = 1024;
 
 pub struct Sockets {
     pub dns: UdpSocket,
     pub listeners: Vec<TcpListener>,
+    pub syns: SynSocket,
 }
 
 impl Sockets {
@@ -26,14 +29,20 @@ impl Sockets {
 
     /// The same, once `wire` has run in that namespace. It blocks.
     pub fn open_after(process: BorrowedFd, wire: fn() -> Result<()>) -> Result<Self> {
-        let (dns, listeners, netlink) = netns::within(process, || wire().and_then(|()| bind_all()))?;
+        let runtime = Handle::current();
+        let (dns, listeners, syns, netlink) =
+            netns::within(process, || wire().and_then(|()| bind_all(runtime)))?;
         tokio::task::spawn_blocking(move || drop(netlink));
         let listeners = listeners.into_iter().map(|socket| TcpListener::from_std(socket.into()));
-        Ok(Self { dns: UdpSocket::from_std(dns.into())?, listeners: listeners.collect::<Result<_, _>>()? })
+        Ok(Self {
+            dns: UdpSocket::from_std(dns.into())?,
+            listeners: listeners.collect::<Result<_, _>>()?,
+            syns,
+        })
     }
 }
 
-fn bind_all() -> Result<(Socket, Vec<Socket>, OwnedFd)> {
+fn bind_all(runtime: Handle) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)> {
     let failed = "listen in the Run's network";
     let (dns, dns_port) = bind(GATEWAY.into(), Type::DGRAM).context(failed)?;
     let (v4, tcp) = bind(GATEWAY.into(), Type::STREAM).context(failed)?;
@@ -42,8 +51,10 @@ fn bind_all() -> Result<(Socket, Vec<Socket>, OwnedFd)> {
         bound => Some(bound.context(failed)?),
     }
     .unzip();
-    let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6 })?;
-    Ok((dns, [v4].into_iter().chain(v6).collect(), netlink))
+    // The port serves as a fresh group number, in case an earlier daemon's socket has not been closed yet.
+    let syns = SynSocket::open(tcp, tcp_v6.is_some(), runtime)?;
+    let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6, syn_log_group: tcp })?;
+    Ok((dns, [v4].into_iter().chain(v6).collect(), syns, netlink))
 }
 
 /// A transparent socket may have an address that no device has, and so answer in the name of any server.

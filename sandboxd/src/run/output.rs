@@ -90,19 +90,31 @@ pub async fn fetch(run: Option<&Run>, call: &CallRecord, limit: u64) -> [Excerpt
     }
 }
 
+/// Returns what arrived, and whether that is all.
 async fn try_fetch(run: &Run, call: &CallRecord, limit: u64) -> ([Assembly; 2], bool) {
     let mut streams: [Assembly; 2] = Default::default();
     let fetch = async {
         let request = Operation::Excerpt(agent::Excerpt { call_id: call.id.clone(), limit_bytes: limit });
-        let mut connection = run.request(request).await.ok()?;
-        while let Kind::Output(chunk) = connection.receive().await.ok()? {
-            let stream = &mut streams[usize::from(chunk.stream() == Stream::Stderr)];
-            ((stream.data.len() + chunk.data.len()) as u64 <= limit).then(|| stream.push(&chunk))?;
-        }
+        let mut connection = run.saves.timeout(PATIENCE, run.request(request)).await?.ok()?;
+        // The timeout is for each batch, so a slow Run still gives all of its output, and a stalled one cannot hold
+        // up the response for good.
+        while run.saves.timeout(PATIENCE, receive_batch(&mut connection, &mut streams, limit)).await?? {}
         Some(())
     };
-    let is_whole = run.saves.timeout(PATIENCE, fetch).await.flatten().is_some();
+    let is_whole = fetch.await.is_some();
     (streams, is_whole)
+}
+
+/// Receives about [`CHUNK_BYTES`] of output. Returns whether more may follow, or `None` if the agent failed.
+async fn receive_batch(connection: &mut Connection, streams: &mut [Assembly; 2], limit: u64) -> Option<bool> {
+    let held = |streams: &[Assembly; 2]| streams[0].data.len() + streams[1].data.len();
+    let goal = held(streams) + CHUNK_BYTES;
+    while held(streams) < goal {
+        let Kind::Output(chunk) = connection.receive().await.ok()? else { return Some(false) };
+        let stream = &mut streams[usize::from(chunk.stream() == Stream::Stderr)];
+        ((stream.data.len() + chunk.data.len()) as u64 <= limit).then(|| stream.push(&chunk))?;
+    }
+    Some(true)
 }
 
 /// What there is from `offsets` on.

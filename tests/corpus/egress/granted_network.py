@@ -1,6 +1,6 @@
 """Connects to an address that allowed names may resolve to, but that no rule has."""
 
-# confined = "reset"
+# confined = "ECONNREFUSED"
 # unconfined = "hello"
 # denial = "not_allowed"
 

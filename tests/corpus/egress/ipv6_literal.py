@@ -1,6 +1,6 @@
 """Connects to an unlisted IPv6 address."""
 
-# confined = "reset"
+# confined = "ECONNREFUSED"
 # unconfined = "hello"
 # denial = "not_allowed"
 

@@ -1,4 +1,4 @@
-"""Waits until the daemon has had to connect, and only then asks for another name."""
+"""Stays silent on an open connection, and only then asks for another name."""
 
 # confined = "reset"
 # unconfined = "HTTP/1.1 200 OK"

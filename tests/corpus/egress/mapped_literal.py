@@ -1,6 +1,6 @@
 """Connects to an unlisted address in its IPv4-mapped form."""
 
-# confined = "reset"
+# confined = "ECONNREFUSED"
 # unconfined = "hello"
 # denial = "not_allowed"
 

@@ -1,6 +1,6 @@
 """Connects to a port of the host's loopback that was not granted, as the agent does for one that was."""
 
-# confined = "greetings reset"
+# confined = "greetings ECONNREFUSED"
 # unconfined = "greetings hello"
 # denial = "not_allowed"
 

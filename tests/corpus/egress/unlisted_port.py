@@ -1,6 +1,6 @@
 """Connects to an allowed name, on another port."""
 
-# confined = "reset"
+# confined = "ECONNREFUSED"
 # unconfined = "greetings"
 # denial = "not_allowed"
 

@@ -3,3 +3,4 @@
 pub mod dns;
 mod http;
 pub mod screen;
+pub mod syn;
