@@ -11,8 +11,10 @@ use anyhow::{Context, Result};
 use sandboxd_net::{GATEWAY, GATEWAY_V6, Ports};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket};
+use tokio::runtime::Handle;
 
 use super::netns;
+use super::syn_socket::SynSocket;
 
 const BACKLOG: i32 = 1024;
 
@@ -21,6 +23,7 @@ pub struct EgressSockets {
     pub dns: UdpSocket,
     /// The TCP listeners: one for IPv4, and one for IPv6 if the host supports it.
     pub listeners: Vec<TcpListener>,
+    pub syns: SynSocket,
 }
 
 impl EgressSockets {
@@ -32,16 +35,23 @@ impl EgressSockets {
 
     /// Like [`Self::open`], but first runs `set_up` in that namespace. This blocks.
     pub fn open_with_setup(process: BorrowedFd, set_up: fn() -> Result<()>) -> Result<Self> {
-        let (dns, listeners, netlink) = netns::within(process, || set_up().and_then(|()| bind_all()))?;
+        let runtime = Handle::current();
+        let (dns, listeners, syns, netlink) =
+            netns::within(process, || set_up().and_then(|()| bind_all(runtime)))?;
+        // Closing a netfilter socket can block for milliseconds, which would delay the Run's start.
         tokio::task::spawn_blocking(move || drop(netlink));
         let listeners = listeners.into_iter().map(|socket| TcpListener::from_std(socket.into()));
-        Ok(Self { dns: UdpSocket::from_std(dns.into())?, listeners: listeners.collect::<Result<_, _>>()? })
+        Ok(Self {
+            dns: UdpSocket::from_std(dns.into())?,
+            listeners: listeners.collect::<Result<_, _>>()?,
+            syns,
+        })
     }
 }
 
 /// Binds the sockets and diverts the Run's traffic to them. Also returns the netlink socket that set the
 /// rules.
-fn bind_all() -> Result<(Socket, Vec<Socket>, OwnedFd)> {
+fn bind_all(runtime: Handle) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)> {
     let failed = "listen in the Run's network";
     let (dns, dns_port) = bind(GATEWAY.into(), Type::DGRAM).context(failed)?;
     let (v4, tcp) = bind(GATEWAY.into(), Type::STREAM).context(failed)?;
@@ -50,8 +60,10 @@ fn bind_all() -> Result<(Socket, Vec<Socket>, OwnedFd)> {
         bound => Some(bound.context(failed)?),
     }
     .unzip();
-    let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6 })?;
-    Ok((dns, [v4].into_iter().chain(v6).collect(), netlink))
+    // The port serves as a fresh group number, in case an earlier daemon's socket has not been closed yet.
+    let syns = SynSocket::open(tcp, tcp_v6.is_some(), runtime)?;
+    let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6, syn_log_group: tcp })?;
+    Ok((dns, [v4].into_iter().chain(v6).collect(), syns, netlink))
 }
 
 /// Binds a transparent socket to a free port. Such a socket can use addresses that no device has, and so can
