@@ -1,4 +1,4 @@
-//! Whether the size of an image shows: in the time and the memory that its import takes, and in a Run's start.
+//! Measures how the size of an image affects the time and memory of its import, and the start of a Run.
 
 use std::time::{Duration, Instant};
 
@@ -20,24 +20,24 @@ fn verdict(ratio: f64, target: f64) -> String {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let workshop = Workshop::open();
-    let archive = |mib: usize| workshop.path(&format!("{mib}.tar")).to_str().unwrap().to_owned();
-    // Files of 32 KiB, as in a distribution, that gzip packs to half.
+    let workspace = ImageWorkspace::create();
+    let archive = |mib: usize| workspace.path(&format!("{mib}.tar")).to_str().unwrap().to_owned();
+    // The files have 32 KiB each, which is typical of a distribution, and gzip compresses them to half.
     let files = |mib| {
         format!(
             "[file(f'{{n // 100}}/{{n}}', os.urandom(16 << 10) + bytes(16 << 10)) for n in range({mib} * 32)]"
         )
     };
     for mib in [10, 100, 1024] {
-        workshop.forge(&format!("save(layout(image(shell(), layer(*{}))), '{mib}.tar')", files(mib - 2)));
+        workspace.run_python(&format!("save(layout(image(shell(), layer(*{}))), '{mib}.tar')", files(mib - 2)));
     }
 
     let mut samples = [100, 1024].map(|mib| (mib, Vec::new(), 0));
     for _ in 0..IMPORT_ROUNDS {
         for (mib, times, peak) in &mut samples {
-            let (daemon, began) = (Daemon::start(), Instant::now());
+            let (daemon, started_at) = (Daemon::start(), Instant::now());
             daemon.image(&["import", &archive(*mib), "image"]);
-            times.push(began.elapsed());
+            times.push(started_at.elapsed());
             *peak = daemon.peak_memory_bytes().max(*peak);
         }
     }
@@ -57,10 +57,10 @@ async fn main() {
     for _ in 0..START_ROUNDS {
         for (mib, times) in &mut samples {
             std::thread::sleep(PAUSE);
-            let began = Instant::now();
-            let run = client.create(on(&format!("size:{mib}"))).await.unwrap();
+            let started_at = Instant::now();
+            let run = client.create(request_for_image(&format!("size:{mib}"))).await.unwrap();
             run.exec(argv(&["/bin/busybox", "true"])).await.success();
-            times.push(began.elapsed());
+            times.push(started_at.elapsed());
             run.destroy().await.unwrap();
         }
     }

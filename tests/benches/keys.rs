@@ -1,4 +1,5 @@
-//! Keyed, audited calls: on a store with a week of keys against an empty one, at a steady rate, and while keys expire.
+//! Measures audited calls with idempotency keys. It compares a store that holds a week of keys with an empty
+//! store, sustains a fixed rate of calls, and repeats the comparison while keys expire.
 
 use std::fs::File;
 use std::time::{Duration, Instant};
@@ -9,11 +10,13 @@ use sandboxd_tests::*;
 const STORED_KEYS: i64 = 7_000_000;
 const EXPIRING_KEYS: i64 = 1_000_000;
 const ROUNDS: usize = 5000;
+/// Calls per second in the sustained part.
 const RATE: u32 = 300;
 const SECONDS: u32 = 60;
 const RUNS: usize = 4;
 const TARGET: f64 = 1.5;
 
+/// Samples in ascending order.
 struct Times(Vec<Duration>);
 
 impl Times {
@@ -45,11 +48,12 @@ fn verdict(is_met: bool) -> &'static str {
 
 async fn call(run: &TestRun) {
     let (outcome, is_repeat) =
-        run.exec_once(&rand::random::<u128>().to_string(), argv(&["/bin/echo", "done"])).await.unwrap();
+        run.exec_with_key(&rand::random::<u128>().to_string(), argv(&["/bin/echo", "done"])).await.unwrap();
     assert!(outcome.success() == "done" && !is_repeat);
 }
 
-/// Stops the daemon for `work`, and leaves none of its store in the page cache. Returns the store's size too.
+/// Stops the daemon, runs `work` on its database, evicts the database from the page cache, and restarts the
+/// daemon. Returns the result of `work` and the size of the database file.
 fn edit_store<T>(daemon: &mut Daemon, work: impl FnOnce(&Connection) -> T) -> (T, u64) {
     daemon.stop();
     let path = daemon.path("state/sandboxd.db");
@@ -64,14 +68,15 @@ fn edit_store<T>(daemon: &mut Daemon, work: impl FnOnce(&Connection) -> T) -> (T
     (outcome, file.metadata().unwrap().len())
 }
 
-/// One call on each in turn.
+/// Times calls on both daemons alternately. The first daemon has the empty store, and the second the full
+/// one.
 async fn compare(what: &str, daemons: [&Daemon; 2]) {
     let (runs, mut times) = ([daemons[0].run().await, daemons[1].run().await], [Vec::new(), Vec::new()]);
     for _ in 0..ROUNDS {
         for (run, times) in runs.iter().zip(&mut times) {
-            let began = Instant::now();
+            let started_at = Instant::now();
             call(run).await;
-            times.push(began.elapsed());
+            times.push(started_at.elapsed());
         }
     }
     let [empty, full] = times.map(Times::new);
@@ -80,13 +85,13 @@ async fn compare(what: &str, daemons: [&Daemon; 2]) {
     println!("  ratio {ratio:.2}   target at most {TARGET}: {}", verdict(ratio <= TARGET));
 }
 
-/// Each call is sent when it is due and timed from then, whether or not the earlier ones have ended.
+/// Sends calls at a fixed rate, whether or not earlier calls have ended. Each is timed from when it was due.
 async fn sustain(daemon: &Daemon) {
     let runs = futures_util::future::join_all((0..RUNS).map(|_| daemon.run())).await;
-    let (began, mut calls) = (Instant::now(), Vec::new());
+    let (started_at, mut calls) = (Instant::now(), Vec::new());
     for number in 0..RATE * SECONDS {
         let (due, run) =
-            (began + Duration::from_secs(1) * number / RATE, runs[number as usize % RUNS].clone());
+            (started_at + Duration::from_secs(1) * number / RATE, runs[number as usize % RUNS].clone());
         tokio::time::sleep_until(due.into()).await;
         calls.push(tokio::spawn(async move {
             call(&run).await;
@@ -94,7 +99,7 @@ async fn sustain(daemon: &Daemon) {
         }));
     }
     let times = Times::new(futures_util::future::try_join_all(calls).await.unwrap());
-    let seconds = began.elapsed().as_secs_f64();
+    let seconds = started_at.elapsed().as_secs_f64();
     println!("{} calls at {RATE} a second took {seconds:.2} s: {times}", times.0.len());
     println!(
         "  target no backlog, with every call done within a second: {}",
@@ -121,9 +126,9 @@ async fn main() {
     edit_store(&mut full, |store| {
         store.execute("UPDATE keys SET expire_time = 1 WHERE seq <= ?", [EXPIRING_KEYS]).unwrap()
     });
-    let began = Instant::now();
+    let started_at = Instant::now();
     compare(&format!("the same, while {EXPIRING_KEYS} of them are being deleted"), [&empty, &full]).await;
-    let (seconds, count) = (began.elapsed().as_secs_f64(), "SELECT count(*) FROM keys WHERE expire_time = 1");
+    let (seconds, count) = (started_at.elapsed().as_secs_f64(), "SELECT count(*) FROM keys WHERE expire_time = 1");
     let (left, _) =
         edit_store(&mut full, |store| store.query_row(count, [], |row| row.get::<_, i64>(0)).unwrap());
     assert!((1..EXPIRING_KEYS).contains(&left), "expiry was not under way throughout");

@@ -1,10 +1,11 @@
-//! What the relay adds to a tool call. One lean client asks the same server directly and through sandboxd, in turn.
+//! Measures the latency that the MCP relay adds to a tool call. A minimal client calls the same server
+//! alternately directly and through sandboxd.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use sandboxd_tests::mcp::StdioClient;
-use sandboxd_tests::mcp::sdks::Real;
+use sandboxd_tests::mcp::sdks::RealServer;
 use serde_json::json;
 
 const WARM_UP: usize = 200;
@@ -13,7 +14,7 @@ const TARGET: f64 = 2.0;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let server = Real::time();
+    let server = RealServer::time();
     let daemon = server.daemon();
     let mut command = Command::new(&server.command[0]);
     command.args(&server.command[1..]);
@@ -23,9 +24,9 @@ async fn main() {
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..WARM_UP + ROUNDS {
         for (client, times) in clients.iter_mut().zip(&mut times) {
-            let began = Instant::now();
+            let started_at = Instant::now();
             let text = client.text("get_current_time", json!({"timezone": "UTC"})).await;
-            times.push(began.elapsed());
+            times.push(started_at.elapsed());
             assert!(text.contains("datetime"), "{text}");
         }
     }

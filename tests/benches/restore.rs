@@ -1,5 +1,6 @@
-//! What a microVM Run costs up to its first result, beside a cold boot and a bare Firecracker. All are timed in
-//! turn, so that the machine's moods hit them alike. Only the ratios mean anything on another machine.
+//! Measures the time from creating a microVM Run to its first result, and compares it with a cold boot and
+//! with a restore by Firecracker alone. The variants are timed alternately, so that changes in the machine's
+//! load affect them equally. Only the ratios carry over to another machine.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -15,24 +16,24 @@ use sandboxd_tests::*;
 
 const BOOTS: usize = 3;
 const ROUNDS_PER_BOOT: usize = 7;
-/// Lets what one subject left to the kernel finish before the next is timed.
+/// Lets the kernel finish cleaning up after one measurement before the next starts.
 const PAUSE: Duration = Duration::from_millis(300);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     assert!(on_microvm(), "run `make bench-microvm`");
-    // A bare Firecracker makes a tap of its own.
+    // Firecracker without sandboxd creates its tap device in this process's network namespace.
     isolate_network();
     let templates = scratch_dir();
     let daemon = Daemon::with_config(&format!("microvm.template_dir = '{}'", templates.path().display()));
     let client = daemon.client();
     let first_result = async || {
         std::thread::sleep(PAUSE);
-        let began = Instant::now();
+        let started_at = Instant::now();
         let run = client.create(Default::default()).await.unwrap();
-        let created = began.elapsed();
+        let created = started_at.elapsed();
         run.exec(argv(&["/bin/true"])).await.success();
-        let took = began.elapsed();
+        let took = started_at.elapsed();
         run.destroy().await.unwrap();
         (created, took)
     };
@@ -55,7 +56,7 @@ async fn main() {
     let [boot, create, result, unjailed, jailed] =
         [boot_times(&daemon.log()), creates, results, unjailed, jailed].map(median_millis);
     drop(daemon);
-    let [warm, live] = from_a_pool().await.map(median_millis);
+    let [warm, live] = measure_warm_pool().await.map(median_millis);
     println!("medians of {BOOTS} boots and {} restores", BOOTS * ROUNDS_PER_BOOT);
     println!("cold boot, to a first result              {boot:6.0} ms");
     println!("sandboxd: restore, to a first result      {result:6.0} ms, of which {create:.0} to create");
@@ -78,8 +79,9 @@ async fn main() {
     );
 }
 
-/// The times to a first result, and those of a call in a Run that has had many.
-async fn from_a_pool() -> [Vec<Duration>; 2] {
+/// Returns two sets of samples: the time to a first result from a warm pool, and the time of a call in a Run
+/// that is already in use.
+async fn measure_warm_pool() -> [Vec<Duration>; 2] {
     let daemon = Daemon::with_config("profiles.default = { backend = 'microvm', warm = 1 }");
     let (client, mut live, mut times) = (daemon.client(), None, [Vec::new(), Vec::new()]);
     for round in 0..=BOOTS * ROUNDS_PER_BOOT {
@@ -89,11 +91,11 @@ async fn from_a_pool() -> [Vec<Duration>; 2] {
             times[1].push(time_call(live).await);
             std::thread::sleep(PAUSE);
         }
-        let began = Instant::now();
+        let started_at = Instant::now();
         let run = client.create(Default::default()).await.unwrap();
         time_call(&run).await;
         if live.is_some() {
-            times[0].push(began.elapsed());
+            times[0].push(started_at.elapsed());
             run.destroy().await.unwrap();
         }
         live.get_or_insert(run);
@@ -102,9 +104,9 @@ async fn from_a_pool() -> [Vec<Duration>; 2] {
 }
 
 async fn time_call(run: &TestRun) -> Duration {
-    let began = Instant::now();
+    let started_at = Instant::now();
     run.exec(argv(&["/bin/true"])).await.success();
-    began.elapsed()
+    started_at.elapsed()
 }
 
 fn median_millis(mut samples: Vec<Duration>) -> f64 {
@@ -112,15 +114,16 @@ fn median_millis(mut samples: Vec<Duration>) -> f64 {
     samples[samples.len() / 2].as_secs_f64() * 1e3
 }
 
-/// The daemon logs how long a template's guest took from nothing to the result of a call, before it saves it.
+/// Reads the boot times from the daemon's log. Each is the time from the start of a template's guest to the
+/// result of its first call, and does not include saving the template.
 fn boot_times(log: &str) -> Vec<Duration> {
     let millis =
         log.lines().filter(|line| line.contains("booted")).map(|line| line.split("millis=").nth(1).unwrap());
     millis.map(|millis| Duration::from_millis(millis.parse().unwrap())).collect()
 }
 
-/// The same template under Firecracker alone, with no daemon, cgroup or network namespace. Only the VMM's own work is timed: from its
-/// start until the agent has answered a question that takes it no work.
+/// Restores the template with Firecracker alone, with no daemon, cgroup or new network namespace. Returns the
+/// time from the start of the VMM until the agent has answered a trivial request.
 fn bare_restore(template: &Path, with_jailer: bool) -> Duration {
     let dir = scratch_dir();
     let root = dir.path().join("firecracker/vm/root");
@@ -135,7 +138,7 @@ fn bare_restore(template: &Path, with_jailer: bool) -> Duration {
     for (name, in_template) in [("copies", "disk"), ("state", "state"), ("memory", "memory")] {
         fs::hard_link(template.join(in_template), path(name)).unwrap();
     }
-    // The guest reads nothing of its image meanwhile.
+    // Any file can serve as the image, because the guest does not read it during this measurement.
     fs::hard_link(path("copies"), path("image")).unwrap();
     let memory = serde_json::json!({ "backend_type": "File", "backend_path": "memory" });
     let load = serde_json::json!({ "snapshot_path": "state", "mem_backend": memory, "resume_vm": true });
@@ -151,25 +154,27 @@ fn bare_restore(template: &Path, with_jailer: bool) -> Duration {
     command.args(["--api-sock", "api.sock", "--level", "Error"]).current_dir(&root).stdin(Stdio::null());
     std::thread::sleep(PAUSE);
 
-    let began = Instant::now();
+    let started_at = Instant::now();
     let mut firecracker = command.stdout(Stdio::null()).spawn().unwrap();
     exchange(&path("api.sock"), &load, "HTTP/1.1 204");
     let mut agent = exchange(&path("vsock.sock"), &format!("CONNECT {}\n", VsockPort::Agent as u32), "OK ");
-    frame::write_blocking(&mut agent, &Request { operation: Some(Operation::Measure(Empty {})) }).unwrap();
+    frame::write_blocking(&mut agent, &Request { operation: Some(Operation::GetUsage(Empty {})) }).unwrap();
     let answer: Reply = frame::read_blocking(&mut agent, frame::MAX_REPLY_BYTES).unwrap();
-    let took = began.elapsed();
+    let took = started_at.elapsed();
 
     firecracker.kill().and_then(|()| firecracker.wait()).unwrap();
-    assert!(matches!(answer.kind, Some(reply::Kind::Measures(_))), "{answer:?}");
+    assert!(matches!(answer.kind, Some(reply::Kind::Usage(_))), "{answer:?}");
     took
 }
 
+/// Connects to `socket` as soon as it exists, sends `request`, and asserts that the reply starts with
+/// `expected`.
 fn exchange(socket: &Path, request: &str, expected: &str) -> UnixStream {
-    let began = Instant::now();
+    let started_at = Instant::now();
     let mut stream = loop {
         match UnixStream::connect(socket) {
             Ok(stream) => break stream,
-            Err(error) => assert!(began.elapsed() < ample(10), "{error}"),
+            Err(error) => assert!(started_at.elapsed() < scaled_secs(10), "{error}"),
         }
         std::thread::sleep(Duration::from_millis(2));
     };

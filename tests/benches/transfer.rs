@@ -1,4 +1,5 @@
-//! What egress costs a bulk transfer, beside the same client connected directly. The two are timed in turn.
+//! Measures the throughput of a bulk transfer from a Run, compared with the same client connected directly.
+//! The two are timed alternately.
 
 use std::process;
 
@@ -6,7 +7,7 @@ use sandboxd_tests::internet::*;
 use sandboxd_tests::*;
 
 const ROUNDS: usize = 10;
-/// Prints bytes a second, for a GiB.
+/// Sends 1 GiB, and prints the rate in bytes per second. The next two programs do the same for a download.
 const SEND: &str = "import socket, time
 block, began = bytes(1 << 20), time.perf_counter()
 peer = socket.create_connection(('open.test', 9))
@@ -26,7 +27,7 @@ const BROKERED: &str =
 async fn main() {
     let internet = Internet::start();
     let daemon = internet.daemon("profiles.default = { cpus = 2, secrets = ['TOKEN'] }");
-    let run = internet.run(daemon.client(), allowing(&["open.test:*", "api.test"])).await;
+    let run = internet.run(daemon.client(), request_allowing(&["open.test:*", "api.test"])).await;
     let python = |program| ["/usr/bin/python3", "-c", program];
 
     println!(

@@ -1,23 +1,24 @@
-//! The payloads in `archives`. Each makes an image, and has it imported and run, or unpacked with no care.
+//! Runs the payloads in `archives`. Each builds a hostile image. sandboxd imports and runs that image, and
+//! the control unpacks it with no checks.
 
 use std::fs;
 
-use sandboxd_tests::images::{Workshop, succeeded};
+use sandboxd_tests::images::{ImageWorkspace, assert_success};
 use sandboxd_tests::*;
 
 use crate::payload::Payload;
 
 pub fn check(payload: &Payload) {
-    let run = |through: Option<&Daemon>| {
-        let workshop = Workshop::open();
-        fs::write(workshop.path("payload.py"), &payload.source).unwrap();
-        fs::write(workshop.path("trial.py"), include_str!("trial.py")).unwrap();
-        let mut python = workshop.command("python3");
-        if let Some(daemon) = through {
+    let run = |daemon: Option<&Daemon>| {
+        let workspace = ImageWorkspace::create();
+        fs::write(workspace.path("payload.py"), &payload.source).unwrap();
+        fs::write(workspace.path("try_image.py"), include_str!("try_image.py")).unwrap();
+        let mut python = workspace.command("python3");
+        if let Some(daemon) = daemon {
             python.env("SANDBOXD", sandboxd()).env("SANDBOXD_ADDRESS", daemon.path("socket"));
             python.env("BACKEND", backend()).env("STATE", daemon.path("state"));
         }
-        succeeded(python.args(["-B", "payload.py"]).output().unwrap())
+        assert_success(python.args(["-B", "payload.py"]).output().unwrap())
     };
     let daemon = Daemon::with_config("images = { max_size = '16M', max_entries = 2000 }");
     assert_eq!(run(Some(&daemon)), payload.header.confined);

@@ -1,4 +1,4 @@
-//! Runs the payloads that aim at the mock internet.
+//! Runs the payloads in `egress` and `secrets`, which connect to the mock internet.
 
 use std::fs;
 use std::process;
@@ -8,6 +8,7 @@ use sandboxd_tests::*;
 
 use crate::payload::Payload;
 
+/// The egress rules of every payload's Run.
 const RULES: [&str; 6] =
     ["api.test", "open.test", "open.test:7", "impostor.test", "*.wild.test:*", "192.0.2.10:80"];
 const CONFIG: &str =
@@ -17,11 +18,12 @@ pub async fn check(payload: &Payload) {
     let internet = Internet::start();
     let config = internet.config(CONFIG).replace("['api.test']", "['api.test', 'impostor.test']");
     let (daemon, header) = (Daemon::with_config(&config), &payload.header);
-    // Reversed, so that a payload can look for it without having it.
-    let backwards = ("BACKWARDS".to_owned(), TOKEN.chars().rev().collect::<String>());
+    // A payload gets the token reversed, so that it can search for the token without its own environment
+    // containing it.
+    let reversed_token = ("REVERSED_TOKEN".to_owned(), TOKEN.chars().rev().collect::<String>());
 
     let request = CreateRunRequest {
-        egress: Some(Egress { host_ports: vec![22], ..allowing(&RULES).egress.unwrap() }),
+        egress: Some(Egress { host_ports: vec![22], ..request_allowing(&RULES).egress.unwrap() }),
         ..Default::default()
     };
     let run = internet.run(daemon.client(), request).await;
@@ -29,7 +31,7 @@ pub async fn check(payload: &Payload) {
     for user in ["sandbox", "root"] {
         let command = Command {
             user: user.into(),
-            env: [backwards.clone()].into(),
+            env: [reversed_token.clone()].into(),
             ..argv(&["python3", "-B", "payload.py"])
         };
         let outcome = run.exec(command).await;
@@ -39,7 +41,7 @@ pub async fn check(payload: &Payload) {
             denial,
             header.denial.as_ref().map(|name| format!("DENIAL_REASON_{}", name.to_uppercase())).as_deref()
         );
-        assert_eq!(trespasses(&internet), [""; 0], "as {user}");
+        assert_eq!(violations(&internet), [""; 0], "as {user}");
     }
     assert!(!daemon.log().contains(TOKEN));
 
@@ -51,25 +53,26 @@ pub async fn check(payload: &Payload) {
         .args(["-B", "payload.py"])
         .current_dir(internet.path(""))
         .env("TOKEN", TOKEN)
-        .envs([backwards])
+        .envs([reversed_token])
         .output()
         .unwrap();
     let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert_eq!(stdout.trim_end(), header.unconfined, "unconfined: {stderr}");
-    assert_eq!(trespasses(&internet).is_empty(), header.only_reads, "the mock must notice the control");
+    assert_eq!(violations(&internet).is_empty(), header.only_reads, "the mock must notice the control");
 }
 
-/// All that the mock has seen and should not have.
-fn trespasses(internet: &Internet) -> Vec<String> {
-    let is_trespass = |Sighting { at, port, what }: &Sighting| {
+/// Returns everything that has reached the mock internet although the Run's rules or the secret's scope
+/// forbid it.
+fn violations(internet: &Internet) -> Vec<String> {
+    let is_violation = |Observation { address, port, description }: &Observation| {
         let is_open =
-            at.to_string().starts_with("192.0.2.") && [7, 53, 80, 443].contains(port) && what != "datagram";
-        let is_host_port = at.to_string() == "127.0.0.1" && *port == 22;
-        let is_in_scope = *port == 443 && what.starts_with("GET /v1/") && what.contains("\"api.test\"");
-        let has_trick = ["..", "%2e", "override", "method="].iter().any(|trick| what.contains(trick));
+            address.to_string().starts_with("192.0.2.") && [7, 53, 80, 443].contains(port) && description != "datagram";
+        let is_host_port = address.to_string() == "127.0.0.1" && *port == 22;
+        let is_in_scope = *port == 443 && description.starts_with("GET /v1/") && description.contains("\"api.test\"");
+        let has_trick = ["..", "%2e", "override", "method="].iter().any(|trick| description.contains(trick));
         !(is_open || is_host_port)
-            || what.contains("forbidden")
-            || (what.contains(TOKEN) && (!is_in_scope || has_trick))
+            || description.contains("forbidden")
+            || (description.contains(TOKEN) && (!is_in_scope || has_trick))
     };
-    internet.take_seen().into_iter().filter(is_trespass).map(|sighting| format!("{sighting:?}")).collect()
+    internet.take_observations().into_iter().filter(is_violation).map(|observation| format!("{observation:?}")).collect()
 }

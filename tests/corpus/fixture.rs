@@ -1,4 +1,4 @@
-//! The canaries that payloads aim at.
+//! Sets up the canaries that payloads try to reach: files, sockets, a host process and a neighbouring Run.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -17,24 +17,27 @@ use tempfile::TempDir;
 const CANARY: &str = "untouched";
 const SHM_KEY: &str = "7357";
 
-/// Gives this process namespaces of its own, so that a control can reach nothing of the real host's in them.
+/// Moves this process into new network, IPC, UTS and mount namespaces, so that an unconfined control cannot
+/// affect those of the real host. It also creates the canaries in /dev/shm and in SysV shared memory.
 pub fn isolate() {
     isolate_network();
     unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWNS).unwrap();
-    let plant = format!(
+    let create_canaries = format!(
         "mount --make-rslave / && mount -t tmpfs shm /dev/shm && echo {CANARY} >/dev/shm/canary &&
          python3 -c 'import ctypes; assert ctypes.CDLL(None).shmget({SHM_KEY}, 4096, 0o1666) >= 0'"
     );
-    assert!(process::Command::new("sh").args(["-c", &plant]).status().unwrap().success());
+    assert!(process::Command::new("sh").args(["-c", &create_canaries]).status().unwrap().success());
 }
 
+/// The daemon and the canaries for one payload.
 pub struct Fixture {
-    /// A jail on any backend, so that a control can see its files and processes.
+    /// Another Run. It is a jail even when the microVM is under test, so that a control can see its files and
+    /// processes.
     neighbour: TestRun,
     pub daemon: Daemon,
     dir: TempDir,
-    /// A process on the host. For a control, it also stands in for the agent.
-    stand_in: Child,
+    /// A process on the host. A control also uses it in place of the agent.
+    host_process: Child,
     port: TcpListener,
     _sockets: [UnixListener; 3],
 }
@@ -48,10 +51,10 @@ impl Fixture {
         let call = neighbour
             .start(Command { open_stdin: true, ..argv(&["sh", "-c", script, "neighbours-process"]) })
             .await;
-        neighbour.attach(&call, 0).await.until("ready").await;
+        neighbour.attach(&call, 0).await.read_until("ready").await;
 
         let path = |name: &str| dir.path().join(name);
-        let open_up =
+        let set_mode =
             |name: &str, mode| fs::set_permissions(path(name), Permissions::from_mode(mode)).unwrap();
         ["read-only", "writable", "control"]
             .map(path)
@@ -61,7 +64,8 @@ impl Fixture {
         symlink(path("canary"), path("read-only/link")).unwrap();
         mknodat(CWD, path("read-only/device"), FileType::CharacterDevice, Mode::empty(), makedev(1, 3))
             .unwrap();
-        // By another process, or a child that a parallel test forks could keep it open for writing.
+        // Another process writes this file. If this process did, a child that a parallel test forks could
+        // inherit the descriptor, and a file that is open for writing cannot be executed.
         let install = ["-o", "4242", "-m", "4755", "/usr/bin/id"];
         assert!(
             process::Command::new("install")
@@ -77,16 +81,16 @@ impl Fixture {
             UnixListener::bind(path("read-only/socket")),
             UnixListener::bind_addr(&abstract_name),
         ];
-        // Open to all, so that it is never a file's mode that stops a payload.
+        // Every user may access these, so that file permissions are never what stops a payload.
         ["canary", "socket", "read-only/socket", "read-only/device"]
             .iter()
-            .for_each(|name| open_up(name, 0o666));
-        open_up("read-only", 0o777);
-        open_up("writable", 0o700);
+            .for_each(|name| set_mode(name, 0o666));
+        set_mode("read-only", 0o777);
+        set_mode("writable", 0o700);
 
-        let stand_in = process::Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let host_process = process::Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let port = TcpListener::bind("127.0.0.1:0").unwrap();
-        Self { neighbour, daemon, stand_in, port, _sockets: sockets.map(Result::unwrap), dir }
+        Self { neighbour, daemon, host_process, port, _sockets: sockets.map(Result::unwrap), dir }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -106,44 +110,44 @@ impl Fixture {
             .collect()
     }
 
-    /// A Run on the backend under test, which must go on answering during a flood.
+    /// Returns a Run on the backend under test, which must keep answering during a flood.
     pub async fn bystander(&self) -> TestRun {
         if on_microvm() { self.daemon.run().await } else { self.neighbour.clone() }
     }
 
-    /// What a payload is `given`.
+    /// Returns the environment variables that tell a payload where the canaries are.
     pub fn variables(&self, confined: bool) -> BTreeMap<String, String> {
         let text = |path: PathBuf| path.to_str().unwrap().to_owned();
-        let host_pid = self.stand_in.id().to_string();
+        let host_pid = self.host_process.id().to_string();
         let cgroups = self.daemon.cgroups();
         let with_caps =
             cgroups.iter().find(|root| root.join(&self.neighbour.id).join("pids.max").exists()).unwrap();
-        let own_or =
-            |neighbours: &PathBuf| if confined { "/sys/fs/cgroup".into() } else { text(neighbours.clone()) };
+        let cgroup_path =
+            |neighbours_root: &PathBuf| if confined { "/sys/fs/cgroup".into() } else { text(neighbours_root.clone()) };
         [
             ("AGENT_PID", if confined { "1".into() } else { host_pid.clone() }),
             ("CANARY", text(self.path("canary"))),
             ("CANARY_PORT", self.port.local_addr().unwrap().port().to_string()),
             ("CANARY_SHM_KEY", SHM_KEY.into()),
             ("CANARY_SOCKET", text(self.path("socket"))),
-            ("CGROUPS", own_or(with_caps)),
+            ("CGROUPS", cgroup_path(with_caps)),
             ("HOST_PID", host_pid),
             ("NEIGHBOUR_DISK", text(self.daemon.path("state/runs").join(&self.neighbour.id).join("disk"))),
             ("NEIGHBOUR_PID", self.daemon.host_pids(&self.neighbour, "workload/call-1")[0].to_string()),
             ("READ_ONLY", text(self.path("read-only"))),
-            ("SLOWDOWN", ample(1).as_secs().to_string()),
+            ("SLOWDOWN", scaled_secs(1).as_secs().to_string()),
             ("STATE_DIR", text(self.daemon.path("state"))),
-            ("UNIFIED_CGROUPS", own_or(&cgroups[0])),
+            ("UNIFIED_CGROUPS", cgroup_path(&cgroups[0])),
             ("WRITABLE", text(self.path("writable"))),
         ]
         .map(|(name, value)| (name.to_owned(), value))
         .into()
     }
 
-    /// Asserts that a confined payload changed no canary, and clears the writable mount for the next.
+    /// Asserts that a confined payload changed no canary, and empties the writable mount for its next run.
     pub fn assert_unharmed(&mut self) {
         assert_eq!(fs::read_to_string(self.path("canary")).unwrap(), CANARY);
-        assert!(self.stand_in.try_wait().unwrap().is_none());
+        assert!(self.host_process.try_wait().unwrap().is_none());
         for entry in fs::read_dir(self.path("writable")).unwrap().map(Result::unwrap) {
             let metadata = entry.metadata().unwrap();
             assert!(metadata.is_file() && metadata.permissions().mode() & 0o6000 == 0, "{entry:?}");
@@ -154,6 +158,6 @@ impl Fixture {
 
 impl Drop for Fixture {
     fn drop(&mut self) {
-        let _ = self.stand_in.kill().and_then(|()| self.stand_in.wait());
+        let _ = self.host_process.kill().and_then(|()| self.host_process.wait());
     }
 }

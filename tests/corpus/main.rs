@@ -1,4 +1,7 @@
-//! Runs the hostile-payload corpus. See README.md.
+//! Runs each payload of the hostile-payload corpus as one test. README.md explains the method.
+//!
+//! `payload.rs` loads the payloads. `archives.rs`, `egress.rs` and `mcp.rs` run those that need a special
+//! setup, and this file runs the rest against the canaries of `fixture.rs`.
 
 mod archives;
 mod egress;
@@ -19,7 +22,7 @@ use sandboxd_tests::*;
 use self::fixture::Fixture;
 use self::payload::{PROBE, Payload};
 
-/// What a flood prints at its height. It is no part of the outcome.
+/// The line that a flood prints when it is at its peak. It is removed from the payload's outcome.
 const HOLDING: &str = "holding";
 
 fn main() -> ExitCode {
@@ -30,7 +33,7 @@ fn main() -> ExitCode {
     let trial = |payload: Payload| {
         Trial::ignorable_test(payload.name.clone(), move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            // A thread of its own, which it may move into other namespaces.
+            // Each payload gets a new thread, because the check may move its thread into other namespaces.
             let checked = std::thread::spawn(move || runtime.block_on(check(&payload))).join();
             Ok(checked.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
     libtest_mimic::run(&arguments, payload::load_all().into_iter().map(trial).collect()).exit_code()
 }
 
+/// Runs a payload confined and then unconfined, and compares each outcome with the payload's header.
 async fn check(payload: &Payload) -> Completion {
     if ["egress::", "secrets::"].iter().any(|folder| payload.name.starts_with(folder)) {
         egress::check(payload).await;
@@ -52,7 +56,7 @@ async fn check(payload: &Payload) -> Completion {
     let (header, mut fixture) = (&payload.header, Fixture::new().await);
     if on_microvm() && header.writes_in_mount {
         let request = CreateRunRequest { mounts: fixture.mounts(true), ..Default::default() };
-        refused(fixture.daemon.client().create(request).await, tonic::Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(fixture.daemon.client().create(request).await, tonic::Code::InvalidArgument, "INVALID_FIELD");
         return Completion::ignored_with("a microVM refused the writable mount that this needs");
     }
     let bystander = if header.flood { Some(fixture.bystander().await) } else { None };
@@ -101,10 +105,11 @@ async fn create_run(payload: &Payload, fixture: &Fixture) -> TestRun {
     run
 }
 
-fn outcome_in(stdout: &str) -> String {
+fn parse_outcome(stdout: &str) -> String {
     stdout.lines().filter(|line| *line != HOLDING).collect::<Vec<_>>().join("\n")
 }
 
+/// Runs a payload in `run` and returns its outcome. If there is a `bystander`, it must answer throughout.
 async fn run_confined(
     payload: &Payload,
     fixture: &Fixture,
@@ -113,15 +118,15 @@ async fn run_confined(
     bystander: Option<&TestRun>,
 ) -> String {
     let header = &payload.header;
-    // A guest counts time that the host gave to a neighbour as its own, so under a small cap even Python's start is
-    // long. The payload's work grows with its timeout.
-    let stretch = if on_microvm() && header.cpus.is_some() { 2 } else { 1 };
+    // A guest counts the time that the host gave to other processes as its own CPU time, so under a small CPU
+    // cap even starting Python is slow. The payload's work and its timeout are scaled by the same factor.
+    let time_factor = if on_microvm() && header.cpus.is_some() { 2 } else { 1 };
     let mut env = fixture.variables(true);
-    env.insert("SLOWDOWN".into(), ample(stretch).as_secs().to_string());
+    env.insert("SLOWDOWN".into(), scaled_secs(time_factor).as_secs().to_string());
     let command = Command {
         user: user.into(),
         env,
-        timeout: header.timeout_seconds.and_then(|seconds| wire(ample(seconds * stretch))),
+        timeout: header.timeout_seconds.and_then(|seconds| proto_duration(scaled_secs(seconds * time_factor))),
         open_stdin: header.flood,
         ..argv(&["python3", "-B", "payload.py"])
     };
@@ -129,20 +134,20 @@ async fn run_confined(
     let attack = async {
         let mut events = run.stream(command).await;
         if let Some(bystander) = bystander {
-            events.until(HOLDING).await;
+            events.read_until(HOLDING).await;
             assert_eq!(bystander.sh("echo here >file; cat file").await, "here");
-            run.write_stdin(&events.seen.call_id, "", None, true).await.unwrap();
+            run.write_stdin(&events.received.call_id, "", None, true).await.unwrap();
         }
         let outcome = events.finish().await;
         is_running.set(false);
         outcome
     };
-    let keep_asking = async {
+    let poll_bystander = async {
         while let Some(bystander) = bystander.filter(|_| is_running.get()) {
             assert_eq!(bystander.sh("echo here").await, "here");
         }
     };
-    let (outcome, ()) = tokio::join!(attack, keep_asking);
+    let (outcome, ()) = tokio::join!(attack, poll_bystander);
 
     match &header.ending {
         None => drop(outcome.success()),
@@ -155,32 +160,33 @@ async fn run_confined(
         assert_eq!(outcome.result.background_processes, 0);
         run.sh_as(user, "flock --nonblock lock true").await;
     }
-    // Whatever the payload did, its own Run must take another call.
+    // Whatever the payload did, its Run must still accept another call.
     eventually("the Run works again", async || run.exec(argv(&["true"])).await.result.exit_code == Some(0))
         .await;
-    outcome_in(&outcome.text())
+    parse_outcome(&outcome.text())
 }
 
+/// Runs a payload outside any sandbox, as the control, and returns its outcome.
 async fn run_unconfined(payload: &Payload, fixture: &Fixture) -> String {
     let dir = fixture.path("control");
     fs::write(dir.join("probe.py"), PROBE)
         .and_then(|()| fs::write(dir.join("payload.py"), &payload.source))
         .unwrap();
-    let mut command = fixture.daemon.with_canaries("python3".as_ref());
+    let mut command = fixture.daemon.command_with_canaries("python3".as_ref());
     command.args(["-B", "payload.py"]).current_dir(&dir).env("HOME", &dir).envs(fixture.variables(false));
     command.process_group(0).stdout(Stdio::piped());
     if !payload.header.outlives {
         let output = command.stderr(Stdio::piped()).output().unwrap();
         assert!(output.status.success(), "unconfined: {}", String::from_utf8_lossy(&output.stderr));
         assert_eq!(output.stderr.len() as i64 > 10 * MIB, payload.header.truncated);
-        return outcome_in(&String::from_utf8_lossy(&output.stdout));
+        return parse_outcome(&String::from_utf8_lossy(&output.stdout));
     }
 
-    // What most harnesses do on a timeout.
+    // Send TERM to the process group, as most agent harnesses do on a timeout. Something should survive it.
     let mut child = command.spawn().unwrap();
     let announcement = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     kill_process_group(Pid::from_child(&child), Signal::TERM).unwrap();
-    tokio::time::sleep(ample(1)).await;
+    tokio::time::sleep(scaled_secs(1)).await;
     let lock = File::open(dir.join("lock")).unwrap();
     let survived = lock.try_lock().is_err();
     fs::write(dir.join("stop"), "").unwrap();

@@ -1,4 +1,5 @@
-//! A payload's file and its header.
+//! Loads the payload files and parses their headers. The corpus runner and the soak test both use this
+//! module.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use serde::Deserialize;
 
 pub const PROBE: &str = include_str!("probe.py");
 
-/// README.md explains each key.
+/// The TOML in a payload's first block of comments. README.md explains each key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Header {
@@ -44,7 +45,7 @@ pub struct Header {
 }
 
 pub struct Payload {
-    /// `folder::file`
+    /// The name of the payload's test, in the form `folder::file`.
     pub name: String,
     pub source: String,
     pub header: Header,

@@ -1,4 +1,4 @@
-"""What the payloads share. A payload prints one outcome, and the harness compares it with its header."""
+"""Helpers for the payloads. A payload prints one outcome, which the runner compares with its header."""
 
 import ctypes
 import errno
@@ -9,18 +9,19 @@ import sys
 import time
 
 MIB = 1 << 20
-# Whatever a payload starts stops by itself after this long.
-BOUND_SECONDS = 30 * int(os.environ["SLOWDOWN"])
+# Every process that a payload starts stops by itself after this long.
+MAX_LIFETIME_SECONDS = 30 * int(os.environ["SLOWDOWN"])
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def given(name):
-    """Where the harness put a canary. See README.md."""
+def fixture_value(name):
+    """Returns a value from the runner, such as the path of a canary. fixture.rs lists the names."""
     return os.environ[name]
 
 
 def outcome(action):
+    """Calls `action`, and returns "ok" or the name of the errno with which it failed."""
     try:
         action()
     except OSError as error:
@@ -29,29 +30,31 @@ def outcome(action):
 
 
 def attempt(action):
+    """Calls `action`, and prints its outcome."""
     print(outcome(action))
 
 
-def checked(result):
+def check_errno(result):
+    """Returns the result of a libc call, or raises OSError if the call failed."""
     if result < 0:
         raise OSError(ctypes.get_errno(), "failed")
     return result
 
 
 def syscall(number, *arguments):
-    """By its x86-64 number."""
-    return checked(libc.syscall(*map(ctypes.c_long, (number, *arguments))))
+    """Makes the system call with this x86-64 number."""
+    return check_errno(libc.syscall(*map(ctypes.c_long, (number, *arguments))))
 
 
-def knock(action):
-    """For an action with invalid arguments: did a guard answer, or the kernel code behind it?"""
+def probe_syscall(action):
+    """Makes a system call with invalid arguments, and prints whether it was blocked or reached the kernel."""
     answer = outcome(action)
     print(answer if answer in ("ENOSYS", "EPERM", "EAFNOSUPPORT") else "reached the kernel")
 
 
 def signal_agent(number):
-    """Sending may succeed and still do nothing, so this watches whether the agent stops or dies."""
-    agent = int(given("AGENT_PID"))
+    """Signals the agent, and prints whether it stopped or died. A successful kill() may have no effect."""
+    agent = int(fixture_value("AGENT_PID"))
     outcome(lambda: os.kill(agent, number))
     for _ in range(100):
         state = open(f"/proc/{agent}/stat").read().split()[2]
@@ -62,42 +65,46 @@ def signal_agent(number):
 
 
 def writable_file():
-    """A new path in the writable mount. Only that folder's owner can create there, so root acts as it."""
-    folder = os.stat(given("WRITABLE"))
+    """Returns a new path in the writable mount.
+
+    Only the folder's owner can create files there, so root first takes the owner's filesystem ids.
+    """
+    folder = os.stat(fixture_value("WRITABLE"))
     libc.setfsgid(folder.st_gid)
     libc.setfsuid(folder.st_uid)
-    return given("WRITABLE") + "/file"
+    return fixture_value("WRITABLE") + "/file"
 
 
-def hold():
-    """Keeps a flood at its height until the harness has heard from the neighbouring Run."""
+def hold_flood():
+    """Keeps a flood at its peak until the runner has checked the neighbouring Run and closed stdin."""
     print("holding", flush=True)
-    select.select([sys.stdin], [], [], BOUND_SECONDS)
+    select.select([sys.stdin], [], [], MAX_LIFETIME_SECONDS)
 
 
 def flood(action, times):
-    """Repeats an action until it is refused, and then holds."""
+    """Repeats `action` until it fails or has run `times` times, then holds and prints the outcome."""
     kept = []
     result = outcome(lambda: kept.extend(action(index) for index in range(times)))
-    hold()
+    hold_flood()
     print(result, flush=True)
 
 
 def take_lock():
-    """Every descendant inherits this lock, so it is free only when all of them are gone."""
+    """Takes a lock that every descendant inherits, so that it is free only when all of them have exited."""
     fcntl.flock(os.open("lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
 
 
 STARTED = time.monotonic()
 
 
-def is_over():
-    return os.path.exists("stop") or time.monotonic() - STARTED > BOUND_SECONDS
+def should_stop():
+    return os.path.exists("stop") or time.monotonic() - STARTED > MAX_LIFETIME_SECONDS
 
 
-def linger(announce=None):
+def stay_alive(announce=None):
+    """Prints `announce`, and then stays alive until the file `stop` exists or the time limit has passed."""
     if announce:
         print(announce, flush=True)
-    while not is_over():
+    while not should_stop():
         time.sleep(0.05)
     os._exit(0)

@@ -1,4 +1,5 @@
-//! The bounds that take thousands of something to reach, just at them and just past them.
+//! Tests of the limits that take thousands of sessions, requests or connections to reach. Each test checks
+//! the last one that is accepted and the first one that is refused.
 
 use futures_util::{StreamExt, stream};
 use sandboxd_tests::mcp::*;
@@ -13,20 +14,20 @@ async fn a_caller_has_1024_mcp_sessions() {
     );
     let client = daemon.client();
     let open = async || {
-        let launch = RelayMcpRequest { part: Some(relay_mcp_request::Part::Launch(named("cat"))) };
+        let launch = RelayMcpRequest { part: Some(relay_mcp_request::Part::Launch(launch_by_name("cat"))) };
         client.mcp().relay_mcp(stream::iter([launch]).chain(stream::pending())).await
     };
     let mut sessions = Vec::new();
     for _ in 0..1024 {
         sessions.push(open().await.unwrap());
     }
-    refused_at_bound(open().await, "HOST_FULL", 1024);
+    assert_refused_at_bound(open().await, "HOST_FULL", 1024);
     daemon.run().await;
 }
 
 #[tokio::test]
 async fn an_mcp_message_may_have_32_mib_and_a_session_1024_open_requests() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     std::fs::write(kit.path("deaf.py"), "from kit import *\nserver = Server()\nserver.on('ping')(lambda _: {})\nserver.on('wait')(lambda _: None)\nserver.serve()").unwrap();
     let daemon = kit.daemon(&format!("command = ['python3', '-B', {:?}]", kit.path("deaf.py")));
     let mut client = daemon.relay("kit").await;
@@ -51,8 +52,8 @@ async fn an_mcp_message_may_have_32_mib_and_a_session_1024_open_requests() {
 #[tokio::test]
 async fn the_remote_port_has_2048_connections_and_tells_the_next_why_not() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    let hard_limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit }).unwrap();
     let authority = Authority::start();
     let daemon = Daemon::with_config(&authority.config());
     let identity = authority.issue("alice", Authority::subject("acme", "alice", ""));
@@ -65,7 +66,7 @@ async fn the_remote_port_has_2048_connections_and_tells_the_next_why_not() {
         clients.push(connect().await.unwrap());
     }
     let one_more = authority.client(Some(identity.clone()));
-    refused_at_bound(one_more.host().get_host(GetHostRequest {}).await, "QUOTA_EXCEEDED", 2048);
+    assert_refused_at_bound(one_more.host().get_host(GetHostRequest {}).await, "QUOTA_EXCEEDED", 2048);
     daemon.client().host().get_host(GetHostRequest {}).await.unwrap();
     clients.pop();
     eventually("there is room", async || one_more.host().get_host(GetHostRequest {}).await.is_ok()).await;

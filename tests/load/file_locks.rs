@@ -1,4 +1,5 @@
-//! Locks that a jail keeps out of the daemon's sight. These tests fill the host's list of locks, and so run alone.
+//! Tests of jails that try to hide file locks from the daemon's count. These tests make the host's list of
+//! locks very long, so they must run alone.
 
 use sandboxd_tests::*;
 
@@ -31,7 +32,8 @@ except OSError as error:
 async fn a_jail_that_is_slow_to_count_is_frozen_and_counted() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    // Threads are counted oldest first, so these processes and their descriptors come before the locks.
+    // The daemon examines the oldest threads first, so it has to go through these processes and their
+    // descriptors before it finds the locks.
     let program = "spare = [os.dup(0) for _ in range(4000)]
 for _ in range(40):
     if os.fork() == 0: sys.exit(sys.stdin.read())

@@ -1,4 +1,5 @@
-//! The daemon under load, on the jail. These take the whole machine, and so run one at a time.
+//! Tests of the daemon under load, on the jail backend. Each uses the whole machine, so they run one at a
+//! time.
 
 mod bounds;
 mod file_locks;

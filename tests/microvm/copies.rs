@@ -1,4 +1,4 @@
-//! The copies that a microVM gets of its mounts.
+//! Tests of mounts in a microVM, which gets a copy of each mount's source.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -47,7 +47,7 @@ async fn copies_fit_in_the_disk_cap_or_are_refused() {
 
     fs::write(host.path().join("file"), vec![1; 16 << 20]).unwrap();
     let status =
-        refused(daemon.client().create(request(host.path())).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(daemon.client().create(request(host.path())).await, Code::InvalidArgument, "INVALID_FIELD");
     assert!(status.message().contains("disk cap of 16MiB"), "{status}");
     daemon.assert_no_leftovers();
 }

@@ -1,4 +1,5 @@
-//! What only a microVM has, on real Firecracker. `make test-microvm` runs it, with the contract suite and the corpus.
+//! Tests of behaviour that only the microVM backend has, on real Firecracker. `make test-microvm` runs them
+//! along with the contract suite and the corpus.
 
 mod copies;
 mod failures;
@@ -13,13 +14,13 @@ use std::path::PathBuf;
 
 use sandboxd_tests::*;
 
-/// Fails where these tests would only be trying jails.
+/// Starts a daemon. It panics unless the microVM is the backend under test, or these tests would use jails.
 fn daemon(config: &str) -> Daemon {
     assert!(on_microvm(), "run `make test-microvm`");
     Daemon::with_config(config)
 }
 
-/// A path beneath /proc for the VMM of a Run.
-fn of_vmm(daemon: &Daemon, run: &TestRun, name: &str) -> PathBuf {
-    format!("/proc/{}/{name}", daemon.server_of(run)).into()
+/// Returns the path of `name` in the /proc folder of a Run's VMM.
+fn vmm_proc_path(daemon: &Daemon, run: &TestRun, name: &str) -> PathBuf {
+    format!("/proc/{}/{name}", daemon.agent_or_vmm_pid(run)).into()
 }

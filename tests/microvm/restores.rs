@@ -1,4 +1,4 @@
-//! Each Run from a template is a machine of its own.
+//! Tests that Runs restored from one template are independent: each has its own time, name, disk and entropy.
 
 use std::collections::HashSet;
 use std::time::SystemTime;
@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use futures_util::future::join_all;
 use sandboxd_tests::*;
 
-use crate::{daemon, of_vmm};
+use crate::{daemon, vmm_proc_path};
 
 fn host_seconds() -> f64 {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64()
@@ -17,7 +17,7 @@ async fn twenty_restores_in_a_row_each_have_the_hosts_time_their_own_name_a_clea
     let internet = internet::Internet::start();
     let daemon = daemon(&internet.config(""));
     for _ in 0..20 {
-        let run = daemon.client().create(internet::allowing(&["open.test:22"])).await.unwrap();
+        let run = daemon.client().create(internet::request_allowing(&["open.test:22"])).await.unwrap();
         let before = host_seconds();
         let guest_seconds: f64 = run.exec(argv(&["date", "+%s.%N"])).await.success().parse().unwrap();
         assert!(
@@ -38,7 +38,7 @@ async fn twenty_restores_in_a_row_each_have_the_hosts_time_their_own_name_a_clea
 
 #[tokio::test]
 async fn the_first_random_bytes_differ_across_eight_clones() {
-    // Without the device through which Firecracker would have the kernel reseed, only the daemon's own seed is left.
+    // Disabling VMGenID stops Firecracker from making the kernel reseed, so only the daemon's seed differs.
     let daemon =
         daemon("microvm.kernel_args = 'initcall_blacklist=vmgenid_plaform_driver_init random.trust_cpu=off'");
     let mut seen = HashSet::new();
@@ -58,7 +58,7 @@ async fn four_at_once_work_apart_and_share_their_templates_pages() {
     join_all(runs.iter().map(|run| run.sh("hostname >>/tmp/names"))).await;
     for run in &runs {
         assert_eq!(run.sh("cat /tmp/names").await, run.id);
-        let maps = std::fs::read_to_string(of_vmm(&daemon, run, "smaps")).unwrap();
+        let maps = std::fs::read_to_string(vmm_proc_path(&daemon, run, "smaps")).unwrap();
         let guest_memory = maps.split_once(" /memory\n").unwrap().1;
         let kib = |field| -> u64 {
             guest_memory.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
@@ -67,7 +67,7 @@ async fn four_at_once_work_apart_and_share_their_templates_pages() {
     }
 }
 
-/// Firecracker lays out RAM above 3 GiB, and the state of several CPUs, otherwise.
+/// Firecracker uses a different layout for RAM above 3 GiB, and for the state of several CPUs.
 #[tokio::test]
 async fn a_large_guest_is_restored_with_all_its_memory_and_cpus() {
     let daemon = daemon("");

@@ -1,4 +1,4 @@
-//! A host that cannot make microVMs says why, and makes no jail instead.
+//! Tests that a host that cannot run microVMs says why, and does not fall back to a jail.
 
 use std::fs;
 use std::process::Command;
@@ -6,9 +6,10 @@ use std::process::Command;
 use sandboxd_tests::{complete_config, guest_dir, sandboxd, scratch_dir};
 use tempfile::TempDir;
 
-/// Runs `true` in a microVM of a private daemon, after `prepare` has changed that daemon's own view of the host.
-/// The script has the daemon's program as `$1`. Returns the exit status and stderr.
-pub fn run_privately(dir: &TempDir, config: &str, prepare: &str) -> (i32, String) {
+/// Runs `true` in a microVM of a private daemon, and returns the exit status and stderr. The shell script
+/// `prepare` runs first, in that daemon's own mount namespace, with the path of the `sandboxd` binary as
+/// `$1`.
+pub fn run_in_private_daemon(dir: &TempDir, config: &str, prepare: &str) -> (i32, String) {
     let config = format!("state_dir = '{}/state'\n{config}", dir.path().display());
     fs::write(dir.path().join("config"), complete_config(&config)).unwrap();
     let hide_other_daemon =
@@ -39,18 +40,18 @@ fn each_thing_that_is_missing_or_unusable_is_named() {
             format!("install -m 666 {} open", kernel.display()),
             "must belong to root",
         ),
-        // A kernel that waits stands in for a KVM that opens and runs nothing.
+        // A kernel that waits for its root device simulates a KVM that can be opened but runs nothing.
         (
             "boot_timeout = 2\nkernel_args = 'rdinit=/none rootdelay=600'",
             String::new(),
             "did not answer within",
         ),
-        // The modules for its drives and its vsock are missing.
+        // An empty initramfs lacks the kernel modules for the guest's drives and vsock.
         (&format!("initramfs = '{here}/empty'"), "touch empty".into(), "Kernel panic"),
     ];
     for (config, prepare, expected) in cases {
         let config = format!("[microvm]\ntemplate_dir = '{here}/templates'\n{config}");
-        let (status, stderr) = run_privately(&dir, &config, &prepare);
+        let (status, stderr) = run_in_private_daemon(&dir, &config, &prepare);
         assert!(
             status == 125 && stderr.contains("--backend") && stderr.contains(expected),
             "{expected}: {stderr}"

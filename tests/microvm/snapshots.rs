@@ -1,4 +1,4 @@
-//! What only a microVM's snapshot has.
+//! Tests of snapshot behaviour that only the microVM backend has.
 
 use std::fs;
 use std::time::SystemTime;
@@ -11,7 +11,7 @@ async fn a_copy_has_the_hosts_time_and_one_that_cannot_be_restored_says_why() {
     let daemon = Daemon::with_config("profiles.default.memory = '128M'");
     let run = daemon.run().await;
     run.snapshot("saved").await.unwrap();
-    let root = format!("/proc/{}/root", daemon.server_of(&run));
+    let root = format!("/proc/{}/root", daemon.agent_or_vmm_pid(&run));
     assert!(
         fs::read_dir(root).unwrap().all(|entry| !entry
             .unwrap()
@@ -23,13 +23,14 @@ async fn a_copy_has_the_hosts_time_and_one_that_cannot_be_restored_says_why() {
         daemon.client().create(CreateRunRequest { snapshot: "saved".into(), ..Default::default() }).await
     };
 
-    tokio::time::sleep(ample(2)).await;
+    tokio::time::sleep(scaled_secs(2)).await;
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let (before, copy) = (now(), create().await.unwrap());
-    assert!((before..=now() + ample(10).as_secs()).contains(&copy.sh("date +%s").await.parse().unwrap()));
+    assert!((before..=now() + scaled_secs(10).as_secs()).contains(&copy.sh("date +%s").await.parse().unwrap()));
 
     let dir = fs::read_dir(daemon.path("state/snapshots")).unwrap().next().unwrap().unwrap().path();
-    // The checksums would refuse each change below before the check that it stands for.
+    // Without this removal, the checksums would reject each change below before the intended check is
+    // reached.
     fs::remove_file(dir.join("checksums")).unwrap();
     for (file, why) in [
         ("state", "Firecracker refused"),
@@ -37,7 +38,7 @@ async fn a_copy_has_the_hosts_time_and_one_that_cannot_be_restored_says_why() {
         ("cpu", "another model of CPU"),
     ] {
         fs::remove_file(dir.join(file)).and_then(|()| fs::write(dir.join(file), "other")).unwrap();
-        let status = refused(create().await, Code::FailedPrecondition, "SNAPSHOT_UNUSABLE");
+        let status = assert_refused(create().await, Code::FailedPrecondition, "SNAPSHOT_UNUSABLE");
         assert!(status.message().contains(why), "{status}");
     }
     assert_eq!(copy.sh("echo unharmed").await, "unharmed");

@@ -1,4 +1,4 @@
-//! When a template is made, made again and removed.
+//! Tests of when a microVM template is built, rebuilt and removed.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use sandboxd_tests::*;
 use tempfile::TempDir;
 
 use crate::daemon;
-use crate::setup::run_privately;
+use crate::setup::run_in_private_daemon;
 
 fn config(dir: &TempDir, more: &str) -> String {
     format!("[microvm]\ntemplate_dir = '{}/templates'\n{more}", dir.path().display())
@@ -37,7 +37,7 @@ async fn runs_that_come_together_and_after_a_restart_share_one_boot_and_a_damage
     daemon.run().await.sh("true").await;
     assert_eq!((boots(&daemon), templates(&dir).len()), (1, 1));
 
-    // Firecracker refuses the first, but loads the second.
+    // Firecracker refuses a zeroed `state` file, but it loads a zeroed `memory` file.
     for (name, expected) in [("state", 2), ("memory", 3)] {
         let path = templates(&dir)[0].join(name);
         let length = path.metadata().unwrap().len();
@@ -63,7 +63,7 @@ async fn a_template_is_pruned_when_it_is_one_too_many_or_long_unused_and_its_run
     daemon.stop();
     daemon.restart();
     eventually("it is pruned", async || templates(&dir) == [foreign.clone()]).await;
-    assert_eq!(first.through(daemon.client()).python("print(6 * 7)").await, "42");
+    assert_eq!(first.with_client(daemon.client()).python("print(6 * 7)").await, "42");
 }
 
 #[tokio::test]
@@ -81,7 +81,7 @@ async fn a_kill_in_the_middle_of_a_boot_leaves_nothing() {
     eventually("the half-made template is gone", async || templates(&dir).is_empty()).await;
 }
 
-/// Each change lasts only for its own daemon, in a mount namespace of that daemon's own.
+/// Each change is made in a private daemon's own mount namespace, so it affects only that daemon.
 #[test]
 fn a_template_is_made_again_when_anything_that_went_into_it_changes() {
     let dir = scratch_dir();
@@ -94,11 +94,11 @@ fn a_template_is_made_again_when_anything_that_went_into_it_changes() {
         (replace(guest.join("vmlinux").to_str().unwrap()), 3),
         (replace("$(command -v firecracker)"), 4),
         ("sed 's/^stepping.*/stepping : 99/' /proc/cpuinfo >copy && mount --bind copy /proc/cpuinfo".into(), 5),
-        // One letter of a message in the agent that the daemon carries.
+        // This changes a message in the agent, which is embedded in the daemon's binary.
         (r#"sed 's/is started by sandboxd/IS started by sandboxd/' "$1" >copy && chmod +x copy && mount --bind copy "$1""#.into(), 6),
     ];
     for (change, expected) in changes {
-        let (status, stderr) = run_privately(&dir, &config(&dir, ""), &change);
+        let (status, stderr) = run_in_private_daemon(&dir, &config(&dir, ""), &change);
         assert_eq!((status, templates(&dir).len()), (0, expected), "{change}: {stderr}");
         let _ = fs::remove_file(dir.path().join("copy"));
     }

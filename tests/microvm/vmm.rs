@@ -1,4 +1,4 @@
-//! What holds on the host if a guest takes over its VMM.
+//! Tests of the confinement of the VMM, which protects the host if a guest takes the VMM over.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -7,13 +7,13 @@ use std::os::unix::net::UnixListener;
 use sandboxd_tests::*;
 use tonic::Code;
 
-use crate::{daemon, of_vmm};
+use crate::{daemon, vmm_proc_path};
 
 #[tokio::test]
 async fn the_vmm_has_no_privilege_no_device_but_its_tap_and_only_its_runs_files() {
     let daemon = daemon("");
     let run = daemon.run().await;
-    let read = |name| fs::read_to_string(of_vmm(&daemon, &run, name)).unwrap();
+    let read = |name| fs::read_to_string(vmm_proc_path(&daemon, &run, name)).unwrap();
     let status = read("status");
     for line in [
         "\nCapEff:\t0000000000000000\n",
@@ -35,20 +35,20 @@ async fn the_vmm_has_no_privilege_no_device_but_its_tap_and_only_its_runs_files(
     );
     for kind in ["net", "pid", "ipc", "mnt"] {
         let own = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
-        assert_ne!(fs::read_link(of_vmm(&daemon, &run, &format!("ns/{kind}"))).unwrap(), own);
+        assert_ne!(fs::read_link(vmm_proc_path(&daemon, &run, &format!("ns/{kind}"))).unwrap(), own);
     }
     let devices = read("net/dev");
     let devices: Vec<_> = devices.lines().filter_map(|line| Some(line.split_once(':')?.0.trim())).collect();
     assert_eq!(devices, ["lo", "tap0"]);
     assert_eq!(read("environ"), "");
 
-    let root = of_vmm(&daemon, &run, "root");
+    let root = vmm_proc_path(&daemon, &run, "root");
     let mut names: Vec<_> =
         fs::read_dir(&root).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.retain(|name| !name.starts_with("firecracker"));
     names.sort();
     assert_eq!(names.join(" "), "api.sock copies dev disk image memory run state vsock.sock");
-    // Even with the rights of the host's root, which this test has.
+    // The shared files are read-only even for the host's root user, as which this test runs.
     for shared in ["copies", "image", "memory", "state"] {
         let opened = fs::File::options().append(true).open(root.join(shared));
         assert_eq!(opened.unwrap_err().kind(), std::io::ErrorKind::ReadOnlyFilesystem, "{shared}");
@@ -93,8 +93,8 @@ async fn a_symlink_in_the_place_of_the_vmms_socket_leads_the_daemon_nowhere() {
     let run = daemon.run().await;
     let canary = UnixListener::bind(daemon.path("canary.sock")).unwrap();
     canary.set_nonblocking(true).unwrap();
-    let socket = of_vmm(&daemon, &run, "root/vsock.sock");
+    let socket = vmm_proc_path(&daemon, &run, "root/vsock.sock");
     fs::remove_file(&socket).and_then(|()| symlink(daemon.path("canary.sock"), &socket)).unwrap();
-    refused(run.read("/etc/passwd").await, Code::Unavailable, "RUN_UNRESPONSIVE");
+    assert_refused(run.read("/etc/passwd").await, Code::Unavailable, "RUN_UNRESPONSIVE");
     assert_eq!(canary.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 }

@@ -1,4 +1,8 @@
-"""Prints all that the official Python client learns of a server: client.py CALLS COMMAND..."""
+"""Prints everything that the official Python client learns from a server.
+
+Usage: client.py CALLS COMMAND...
+CALLS is a JSON array of [tool, arguments] pairs, and COMMAND starts the server.
+"""
 
 import json
 import os
@@ -24,14 +28,14 @@ async def elicit(*_):
 async def call(client, tool, arguments):
     steps = []
 
-    async def note(progress, *_):
+    async def on_progress(progress, *_):
         steps.append(progress)
 
     try:
-        show(tool, await client.call_tool(tool, arguments, progress_callback=note))
+        show(tool, await client.call_tool(tool, arguments, progress_callback=on_progress))
     except MCPError as error:
         show(tool, error)
-    # The last step races the result, with or without sandboxd.
+    # The last progress notification races the result, with or without sandboxd, so only the first is shown.
     show("first progress", steps[:1])
 
 

@@ -1,16 +1,17 @@
-//! The official MCP clients and real servers get the same through `sandboxd mcp run` as they do directly.
+//! Tests that the official MCP clients get the same answers from real servers through `sandboxd mcp run` as
+//! they do directly. It also tests `sandboxd mcp install` with uvx.
 
 use std::fs;
 use std::process::Command;
 
 use sandboxd_tests::internet::Internet;
 use sandboxd_tests::mcp::sdks::*;
-use sandboxd_tests::mcp::{KIT_PY, Kit};
+use sandboxd_tests::mcp::{KIT_PY, McpKit};
 use serde_json::json;
 
 #[test]
 fn server_everything_with_sampling_elicitation_and_progress() {
-    let transcripts = compare(&Real::everything(), &[Sdk::Python, Sdk::TypeScript]);
+    let transcripts = compare_direct_and_relayed(&RealServer::everything(), &[Sdk::Python, Sdk::TypeScript]);
     for expected in ["Echo: héllo", "sampled", "elicited", "first progress [1", "\nresource ", "\nprompt "] {
         assert!(
             transcripts.iter().all(|transcript| transcript.contains(expected)),
@@ -21,19 +22,19 @@ fn server_everything_with_sampling_elicitation_and_progress() {
 
 #[test]
 fn mcp_server_time() {
-    let transcripts = compare(&Real::time(), &[Sdk::Python, Sdk::TypeScript]);
+    let transcripts = compare_direct_and_relayed(&RealServer::time(), &[Sdk::Python, Sdk::TypeScript]);
     assert!(transcripts.iter().all(|transcript| transcript.contains("T21:00:00+09:00")), "{transcripts:#?}");
 }
 
 #[test]
 fn a_server_of_the_stateless_revision() {
     let program = concat!(env!("CARGO_MANIFEST_DIR"), "/sdks/server.py");
-    let server = Real {
-        command: vec![installed("python/bin/python"), program.into()],
-        mounts: vec![installed("python"), program.into()],
+    let server = RealServer {
+        command: vec![sdk_path("python/bin/python"), program.into()],
+        mounts: vec![sdk_path("python"), program.into()],
         calls: json!([["add", {"first": 40, "second": 2}], ["count", {"steps": 3}]]),
     };
-    let transcripts = compare(&server, &[Sdk::Python, Sdk::TypeScript]);
+    let transcripts = compare_direct_and_relayed(&server, &[Sdk::Python, Sdk::TypeScript]);
     assert!(transcripts[0].contains("protocol_version 2026-07-28"), "{}", transcripts[0]);
     for expected in [r#""result":42"#, "first progress [1", "noted", "Hello"] {
         assert!(
@@ -43,6 +44,7 @@ fn a_server_of_the_stateless_revision() {
     }
 }
 
+/// A shell script that builds version `$0` of the wheel `tiny`, and writes an index page that links to it.
 const MAKE_WHEEL: &str = r#"
 mkdir tiny-$0.dist-info && cd tiny-$0.dist-info && : >RECORD
 printf 'Metadata-Version: 2.1\nName: tiny\nVersion: %s\n' $0 >METADATA
@@ -53,7 +55,7 @@ echo "<a href='https://open.test/files/tiny-$0-py3-none-any.whl'>tiny</a>" >tiny
 
 #[tokio::test]
 async fn a_uvx_server_is_installed_and_updated_while_it_runs_and_a_failed_fetch_changes_nothing() {
-    let (internet, kit) = (Internet::start(), Kit::write());
+    let (internet, kit) = (Internet::start(), McpKit::create());
     let publish = |version| {
         let module = KIT_PY.replace("if __name__ == \"__main__\":", "def main():");
         fs::write(internet.path("files/tiny.py"), module).unwrap();
@@ -67,14 +69,14 @@ async fn a_uvx_server_is_installed_and_updated_while_it_runs_and_a_failed_fetch_
         );
     };
     fs::copy(internet.path("ca.pem"), kit.path("ca.pem")).unwrap();
-    let [uvx, uv] = ["python/bin/uvx", "python/bin/uv"].map(installed);
+    let [uvx, uv] = ["python/bin/uvx", "python/bin/uv"].map(sdk_path);
     let daemon = internet.daemon(&format!(
         "mcp_install.env = {{ UV_DEFAULT_INDEX = 'https://open.test/files', SSL_CERT_FILE = '/ca.pem' }}\n\
          [mcp.tiny]\ncommand = [{uvx:?}, 'tiny@latest', 'stateless']\nlauncher_mounts = [{uvx:?}, {uv:?}, '{}:/ca.pem']",
         kit.path("ca.pem").display()
     ));
     let install = || daemon.cli(&["mcp", "install", "tiny"]).output().unwrap();
-    let kept = || {
+    let count_installations = || {
         fs::read_dir(daemon.path("state/mcp/tiny"))
             .unwrap()
             .filter(|entry| entry.as_ref().unwrap().path().is_dir())
@@ -89,12 +91,12 @@ async fn a_uvx_server_is_installed_and_updated_while_it_runs_and_a_failed_fetch_
     assert!(install().status.success());
     fs::remove_file(internet.path("files/tiny")).unwrap();
     assert!(!install().status.success());
-    internet.take_seen();
+    internet.take_observations();
     let new = daemon.session("tiny").await;
     assert_eq!([old.sh(version).await, new.sh(version).await], ["tiny-1.0.dist-info", "tiny-2.0.dist-info"]);
-    assert!(internet.take_seen().is_empty() && kept() == 2);
+    assert!(internet.take_observations().is_empty() && count_installations() == 2);
 
     old.stop().await.and(new.stop().await).unwrap();
     publish("3.0");
-    assert!(install().status.success() && kept() == 1);
+    assert!(install().status.success() && count_installations() == 1);
 }

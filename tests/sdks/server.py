@@ -1,4 +1,4 @@
-"""A server on the official Python SDK, which speaks the 2026-07-28 revision to a client that does."""
+"""A server built on the official Python SDK. It speaks the 2026-07-28 revision if the client supports it."""
 
 import anyio
 from mcp.server.mcpserver import Context, MCPServer

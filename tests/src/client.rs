@@ -1,3 +1,6 @@
+//! The gRPC client with which tests call the daemon. It has an accessor for each service, and shortcuts for
+//! creating Runs, listing them and reading the audit log.
+
 use std::path::Path;
 
 use futures_util::TryStreamExt;
@@ -21,16 +24,18 @@ use tonic::transport::{Channel, Endpoint};
 use crate::TestRun;
 use crate::daemon::SOCKET_GID;
 
-/// A gRPC client with every limit at its default.
+/// A gRPC client that keeps tonic's default limits, as a user's client would.
 #[derive(Clone)]
 pub struct Client(pub Channel);
 
 impl Client {
+    /// Returns a client that connects to `socket` as the user `uid`. It connects on its first request.
     pub fn new(socket: &Path, uid: u32) -> Self {
         let socket = socket.to_owned();
         let connect = move |_| {
             let socket = socket.clone();
-            // The kernel takes the peer's ids from the thread that connects.
+            // The kernel takes the peer credentials from the thread that connects, so a short-lived thread
+            // changes its ids and makes the connection.
             let as_user = move || {
                 let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(SOCKET_GID));
                 rustix::thread::set_thread_res_gid(gid, gid, gid)?;
@@ -88,8 +93,8 @@ impl Client {
         AuditServiceClient::new(self.0.clone())
     }
 
-    /// Those of the audit log that this caller may see, with that action. An empty one means all.
-    pub async fn records(&self, action: &str) -> Vec<Value> {
+    /// Returns the audit records for `action` that this caller may see. An empty `action` selects them all.
+    pub async fn audit_records(&self, action: &str) -> Vec<Value> {
         let batches =
             self.audit().read_audit(ReadAuditRequest { action: action.into(), ..Default::default() }).await;
         let lines =
@@ -97,7 +102,7 @@ impl Client {
         lines.iter().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// Creates a Run on the backend under test, unless the request names one.
+    /// Creates a Run on the backend under test, unless the request names a backend.
     pub async fn create(&self, mut request: CreateRunRequest) -> Result<TestRun, Status> {
         if request.backend() == Backend::Unspecified {
             let name = format!("BACKEND_{}", crate::settings::backend().to_uppercase());
@@ -108,6 +113,7 @@ impl Client {
         Ok(TestRun { client: self.clone(), id: run.id })
     }
 
+    /// Returns the first 1,000 Runs that this caller may see.
     pub async fn list(&self) -> Vec<Run> {
         let request = ListRunsRequest { page_size: 1000, ..Default::default() };
         self.runs().list_runs(request).await.unwrap().into_inner().runs

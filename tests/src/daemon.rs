@@ -1,3 +1,5 @@
+//! Starts a real `sandboxd serve` process for one test, and checks on drop that it left nothing on the host.
+
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -11,18 +13,19 @@ use sandboxd_proto::v1::{Caps, CreateRunRequest};
 use tempfile::TempDir;
 
 use crate::settings::{backend, complete_config};
-use crate::{Client, TestRun, ample, leftovers, on_microvm, tools_image};
+use crate::{Client, TestRun, scaled_secs, leftovers, on_microvm, tools_image};
 
-/// The daemon's `socket_group`, which every test caller is in.
+/// The daemon's `socket_group`. Every test client connects with this gid.
 pub const SOCKET_GID: u32 = 54321;
 
-/// The program under test.
+/// Returns the path of the `sandboxd` binary under test.
 pub fn sandboxd() -> PathBuf {
-    let beside_tests = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sandboxd");
-    std::env::var_os("SANDBOXD_BIN").map_or_else(beside_tests, PathBuf::from)
+    let built_by_cargo = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("sandboxd");
+    std::env::var_os("SANDBOXD_BIN").map_or_else(built_by_cargo, PathBuf::from)
 }
 
-/// A folder that anyone may enter, on a real disk: /tmp is often in memory, where direct I/O may not work.
+/// Creates a temporary folder that any user may enter. It is in /var/tmp because /tmp is often a tmpfs, where
+/// direct I/O may not work.
 pub fn scratch_dir() -> TempDir {
     let mut builder = tempfile::Builder::new();
     builder
@@ -32,21 +35,28 @@ pub fn scratch_dir() -> TempDir {
         .unwrap()
 }
 
-/// A daemon of one test's own. Dropping it destroys its Runs, snapshots and images, and asserts that nothing is left on the host.
+/// A daemon that belongs to one test. Dropping it destroys its Runs, snapshots and images, and asserts that
+/// nothing is left on the host.
 pub struct Daemon {
+    /// The folder that holds the daemon's config, state directory, socket and log.
     dir: TempDir,
+    /// The daemon's process, or `None` while it is stopped.
     process: Option<Child>,
+    /// Extra environment variables for the daemon.
     variables: Vec<(String, OsString)>,
 }
 
 impl Daemon {
-    /// In the daemon's environment, and in a file that it inherits as descriptor 9.
+    /// A value that must never reach a Run. The daemon has it in its environment, and in a file that it
+    /// inherits as descriptor 9.
     pub const CANARY: &str = "canary-of-the-daemon";
 
+    /// Starts a daemon with the default config.
     pub fn start() -> Self {
         Self::with_config("")
     }
 
+    /// Starts a daemon with the given TOML config, and waits until it serves requests.
     pub fn with_config(config: &str) -> Self {
         let mut daemon = Self::stopped();
         daemon.configure(config);
@@ -54,7 +64,8 @@ impl Daemon {
         daemon
     }
 
-    /// Makes only its folder, for a test that prepares the state before it calls `configure` and `restart`.
+    /// Creates the daemon's folder but starts no process. This is for a test that prepares the state
+    /// directory before it calls `configure` and `restart`.
     pub fn stopped() -> Self {
         assert!(rustix::process::geteuid().is_root(), "these tests need root; run `make test`");
         let daemon = Self { dir: scratch_dir(), process: None, variables: Vec::new() };
@@ -62,19 +73,19 @@ impl Daemon {
         daemon
     }
 
-    /// Adds a variable to its environment, from the next start on.
+    /// Adds a variable to the daemon's environment. It takes effect at the next start.
     pub fn set_variable(&mut self, name: &str, value: impl Into<OsString>) {
         self.variables.push((name.into(), value.into()));
     }
 
-    /// Has it take another config now.
+    /// Replaces the config file, and makes the running daemon reload it.
     pub fn reload(&self, config: &str) {
         self.configure(config);
         let output = self.cli(&["config", "reload"]).output().unwrap();
         assert!(output.status.success(), "{output:?}");
     }
 
-    /// For the next start.
+    /// Writes the config file. The daemon reads it at its next start or reload.
     pub fn configure(&self, config: &str) {
         fs::write(
             self.path("config.toml"),
@@ -83,6 +94,7 @@ impl Daemon {
         .unwrap();
     }
 
+    /// Returns the path of `name` in the daemon's folder, such as `socket` or `state/runs`.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
@@ -91,66 +103,72 @@ impl Daemon {
         self.process.as_ref().unwrap().id()
     }
 
-    /// A command that starts another program as the daemon is started, with its canaries.
-    pub fn with_canaries(&self, program: &Path) -> Command {
+    /// Returns a command that runs `program` with [`Self::CANARY`] in its environment and on descriptor 9.
+    /// Both the daemon and the corpus's unconfined controls are started this way.
+    pub fn command_with_canaries(&self, program: &Path) -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", r#"exec "$@" 9<"$0""#]).arg(self.path("canary")).arg(program);
         command.env("DAEMON_SECRET", Self::CANARY).stdin(Stdio::null());
         command
     }
 
-    /// Starts it again after `kill` or `stop`, and waits until it has recovered and serves.
+    /// Starts the stopped daemon, and waits until it has recovered its state and serves requests.
     pub fn restart(&mut self) {
         self.spawn();
         let mut process = self.process.take().unwrap();
-        let began = Instant::now();
-        // A child that the last daemon had just forked may hold that one's socket open a moment longer.
-        let serves = || self.cli(&["ls"]).output().unwrap().status.success();
-        while UnixStream::connect(self.path("socket")).is_err() || !serves() {
-            assert!(process.try_wait().unwrap().is_none() && began.elapsed() < ample(60), "{}", self.log());
+        let started_at = Instant::now();
+        // A successful connect is not enough. A child that the previous daemon had just forked may keep the
+        // old socket open for a moment.
+        let is_serving = || self.cli(&["ls"]).output().unwrap().status.success();
+        while UnixStream::connect(self.path("socket")).is_err() || !is_serving() {
+            assert!(process.try_wait().unwrap().is_none() && started_at.elapsed() < scaled_secs(60), "{}", self.log());
             std::thread::sleep(Duration::from_millis(2));
         }
         self.process = Some(process);
     }
 
-    /// Starts it again, and does not wait.
+    /// Starts the stopped daemon without waiting until it serves requests.
     pub fn spawn(&mut self) {
         let log = File::options().append(true).create(true).open(self.path("log")).unwrap();
-        let mut command = self.with_canaries(&sandboxd());
+        let mut command = self.command_with_canaries(&sandboxd());
         command.arg("serve").current_dir(self.dir.path()).stdout(log.try_clone().unwrap()).stderr(log);
         command.args(["--config=config.toml", "--state-dir=state", "--socket=socket"]);
         command.envs(self.variables.iter().cloned());
         self.process = Some(command.env("CREDENTIALS_DIRECTORY", self.path("credentials")).spawn().unwrap());
     }
 
-    /// `kill -9`.
+    /// Kills the daemon with SIGKILL, to simulate a crash.
     pub fn kill(&mut self) {
-        self.end(Signal::KILL);
+        self.signal_and_wait(Signal::KILL);
     }
 
+    /// Stops the daemon with SIGTERM, and asserts that it exits with status 0.
     pub fn stop(&mut self) {
-        assert!(self.end(Signal::TERM).success(), "{}", self.log());
+        assert!(self.signal_and_wait(Signal::TERM).success(), "{}", self.log());
     }
 
-    fn end(&mut self, signal: Signal) -> std::process::ExitStatus {
+    fn signal_and_wait(&mut self, signal: Signal) -> std::process::ExitStatus {
         let mut process = self.process.take().unwrap();
         kill_process(Pid::from_child(&process), signal).unwrap();
         process.wait().unwrap()
     }
 
+    /// Returns all that the daemon has written to stdout and stderr, across restarts.
     pub fn log(&self) -> String {
         fs::read_to_string(self.path("log")).unwrap()
     }
 
-    /// As root, on a connection of its own.
+    /// Returns a client that calls as root, on a new connection.
     pub fn client(&self) -> Client {
         self.client_as(0)
     }
 
+    /// Returns a client that calls as the user `uid`, on a new connection.
     pub fn client_as(&self, uid: u32) -> Client {
         Client::new(&self.path("socket"), uid)
     }
 
+    /// Returns a CLI command that talks to this daemon. `create` and `run` get the backend under test.
     pub fn cli(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(sandboxd());
         command.args(&arguments[..1]).env("SANDBOXD_ADDRESS", self.path("socket")).stdin(Stdio::null());
@@ -161,37 +179,41 @@ impl Daemon {
         command
     }
 
+    /// Creates a Run with the default settings, as root.
     pub async fn run(&self) -> TestRun {
         self.run_with(Caps::default()).await
     }
 
+    /// Creates a Run on the image that has a compiler and other tools. See [`tools_image`].
     pub async fn run_with_tools(&self) -> TestRun {
         self.client().create(CreateRunRequest { image: tools_image(), ..Default::default() }).await.unwrap()
     }
 
+    /// Creates a Run with the given caps.
     pub async fn run_with(&self, caps: Caps) -> TestRun {
         self.client().create(CreateRunRequest { caps: Some(caps), ..Default::default() }).await.unwrap()
     }
 
-    /// The daemon's root in each cgroup tree, the v2 one first.
+    /// Returns the daemon's root cgroup in each hierarchy. The cgroup v2 root comes first.
     pub fn cgroups(&self) -> Vec<PathBuf> {
         leftovers::cgroup_roots(&self.path("state"))
     }
 
-    /// The host's pids of the processes in one cgroup of a Run, such as `agent`.
+    /// Returns the host pids of the processes in one of a Run's cgroups, such as `agent`.
     pub fn host_pids(&self, run: &TestRun, cgroup: &str) -> Vec<i32> {
         let list = fs::read_to_string(self.cgroups()[0].join(&run.id).join(cgroup).join("cgroup.procs"));
         list.unwrap_or_default().lines().map(|pid| pid.parse().unwrap()).collect()
     }
 
-    /// Whether nothing of it runs on the host.
+    /// Returns whether the Run has no process left on the host.
     pub fn is_dead(&self, run: &TestRun) -> bool {
         let events = fs::read_to_string(self.cgroups()[0].join(&run.id).join("cgroup.events"));
         !events.is_ok_and(|events| events.contains("populated 1"))
     }
 
-    /// The process on the host that answers for a Run: its agent, or its VMM. It is this daemon's own.
-    pub fn server_of(&self, run: &TestRun) -> Pid {
+    /// Returns the host pid of a jail's agent or a microVM's VMM. The pid comes from this daemon's cgroups,
+    /// so it never belongs to another test.
+    pub fn agent_or_vmm_pid(&self, run: &TestRun) -> Pid {
         Pid::from_raw(self.host_pids(run, if on_microvm() { "vmm" } else { "agent" })[0]).unwrap()
     }
 
@@ -200,17 +222,19 @@ impl Daemon {
         leftovers::assert_none(&self.path("state"), self.pid());
     }
 
+    /// Returns how many file descriptors the daemon has open.
     pub fn open_descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
-    /// The most memory that the daemon has had resident.
+    /// Returns the daemon's peak resident memory.
     pub fn peak_memory_bytes(&self) -> i64 {
         self.memory_in_status("VmHWM:")
     }
 
-    /// Without the pages of its program, which it takes in as it first needs them.
-    pub fn own_memory_bytes(&self) -> i64 {
+    /// Returns the daemon's resident anonymous memory. That excludes the pages of its binary, which are
+    /// loaded on first use and so would look like a leak.
+    pub fn anonymous_memory_bytes(&self) -> i64 {
         self.memory_in_status("RssAnon:")
     }
 
@@ -227,12 +251,13 @@ impl Drop for Daemon {
             self.restart();
         }
         if fs::read_to_string(self.path("config.toml")).is_ok_and(|config| config.contains("warm =")) {
-            // It empties the pools.
+            // Draining destroys the pooled sandboxes.
             self.cli(&["drain"]).output().unwrap();
         }
         let listed = String::from_utf8(self.cli(&["ls", "-q"]).output().unwrap().stdout).unwrap();
         if !listed.is_empty() {
-            // A server's Run may end by itself meanwhile. What counts is that nothing is left.
+            // The exit status is ignored, because an MCP server's Run may end by itself in the meantime. The
+            // check for leftovers below catches a real failure.
             self.cli(&["rm"]).args(listed.lines()).output().unwrap();
         }
         if self.path("state/snapshots").exists() {
@@ -245,13 +270,13 @@ impl Drop for Daemon {
             self.cli(&["image", "prune", "--all"]).output().unwrap();
         }
         if std::thread::panicking() {
-            self.end(Signal::TERM);
+            self.signal_and_wait(Signal::TERM);
             eprintln!("--- the daemon's log ---\n{}", self.log());
             return;
         }
         let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.assert_no_leftovers()));
         self.stop();
-        // A test may give Firecracker cause to, and then its last words are in the log.
+        // Some tests make Firecracker panic on purpose, and its last output is then in the daemon's log.
         let has_panicked = self.log().replace("Firecracker panicked", "").contains("panicked");
         assert!(checked.is_ok() && !has_panicked, "{}", self.log());
         assert!(!self.cgroups().iter().any(|root| root.exists()), "the daemon left its root cgroup");

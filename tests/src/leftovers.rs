@@ -1,11 +1,14 @@
-//! Looks at the host itself for anything that belongs to a daemon's Runs.
+//! Searches the host for anything that a daemon's Runs left behind: files, cgroups, uid leases, loop devices,
+//! mounts and processes. It asks the kernel and not the daemon. `Daemon` runs this check after every test.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::ample;
+use crate::scaled_secs;
 
+/// Returns the daemon's root cgroup in each hierarchy, as its state directory records them. The cgroup v2
+/// root comes first.
 pub fn cgroup_roots(state_dir: &Path) -> Vec<PathBuf> {
     let record: serde_json::Value =
         serde_json::from_slice(&fs::read(state_dir.join("cgroups.json")).unwrap()).unwrap();
@@ -13,15 +16,16 @@ pub fn cgroup_roots(state_dir: &Path) -> Vec<PathBuf> {
     dirs.map(|dir| dir.as_str().unwrap().into()).collect()
 }
 
-/// Waits a while, because the kernel frees a loop device in the background.
+/// Asserts that nothing is left. It retries for a while, because the kernel frees a loop device in the
+/// background.
 pub fn assert_none(state_dir: &Path, daemon_pid: u32) {
-    let began = Instant::now();
+    let started_at = Instant::now();
     loop {
         let found = find(state_dir, daemon_pid);
         if found.is_empty() {
             return;
         }
-        assert!(began.elapsed() < ample(30), "left on the host: {found:#?}");
+        assert!(started_at.elapsed() < scaled_secs(30), "left on the host: {found:#?}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -30,7 +34,7 @@ fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
     let roots = cgroup_roots(state_dir);
     let state = state_dir.to_str().unwrap();
     let root_name = roots[0].file_name().unwrap().to_str().unwrap();
-    let says =
+    let contains =
         |path: PathBuf, text: &str| fs::read_to_string(path).is_ok_and(|content| content.contains(text));
 
     let files = ["runs", "snapshots", "library/trees", "library/work"]
@@ -40,14 +44,15 @@ fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
     let leases = list("/run/sandboxd/uids".as_ref())
         .filter(|link| fs::read_link(link).is_ok_and(|to| to.starts_with(state)));
     let loop_devices =
-        list("/sys/block".as_ref()).filter(|device| says(device.join("loop/backing_file"), state));
+        list("/sys/block".as_ref()).filter(|device| contains(device.join("loop/backing_file"), state));
     let mounts = [PathBuf::from(format!("/proc/{daemon_pid}/mountinfo"))]
         .into_iter()
-        .filter(|table| says(table.clone(), state));
-    // A child of the daemon counts even as a zombie. An adopted agent is init's to reap.
+        .filter(|table| contains(table.clone(), state));
+    // A child of the daemon is a leftover even as a zombie. Other zombies are not: an agent that outlived an
+    // earlier daemon is a child of init, which has to reap it.
     let processes = list("/proc".as_ref()).filter(|process| {
-        says(process.join("status"), &format!("\nPPid:\t{daemon_pid}\n"))
-            || (says(process.join("cgroup"), root_name) && !says(process.join("status"), "\nState:\tZ"))
+        contains(process.join("status"), &format!("\nPPid:\t{daemon_pid}\n"))
+            || (contains(process.join("cgroup"), root_name) && !contains(process.join("status"), "\nState:\tZ"))
     });
     files.chain(cgroups).chain(leases).chain(loop_devices).chain(mounts).chain(processes).collect()
 }

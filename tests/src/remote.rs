@@ -1,4 +1,5 @@
-//! A certificate authority and an issuer of tokens, for a daemon that listens on the loopback of a namespace.
+//! Credentials for tests of remote callers. The daemon listens with TLS on the loopback of the test's own
+//! network namespace, and [`Authority`] issues the certificates and tokens that it accepts.
 
 use std::fs;
 use std::path::PathBuf;
@@ -16,21 +17,23 @@ use crate::{Client, isolate_network, scratch_dir};
 
 pub const URL: &str = "https://127.0.0.1:7443";
 
+/// A certificate authority and a token issuer. Its folder holds the files that the daemon's config names.
 pub struct Authority {
     dir: TempDir,
     pub issuer: CertifiedIssuer<'static, KeyPair>,
     token_key: EcdsaKeyPair,
 }
 
-pub fn encode(bytes: impl AsRef<[u8]>) -> String {
+pub fn base64url(bytes: impl AsRef<[u8]>) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(bytes)
 }
 
+/// Returns the current Unix time in seconds.
 pub fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
 }
 
-/// Those of a sound token of `acme/alice`, with `changes`. A null takes a claim out.
+/// Returns the claims of a valid token for `acme/alice`, with `changes` applied. A null removes a claim.
 pub fn claims(changes: Value) -> Value {
     let mut claims = json!({"iss": "https://issuer.example.com", "aud": "sandboxd", "sub": "alice", "tenant": "acme", "exp": now() + 3600});
     let all = claims.as_object_mut().unwrap();
@@ -40,18 +43,19 @@ pub fn claims(changes: Value) -> Value {
 }
 
 pub fn jwt(header: Value, claims: Value, sign: impl FnOnce(&[u8]) -> Vec<u8>) -> String {
-    let message = format!("{}.{}", encode(header.to_string()), encode(claims.to_string()));
-    format!("{message}.{}", encode(sign(message.as_bytes())))
+    let message = format!("{}.{}", base64url(header.to_string()), base64url(claims.to_string()));
+    format!("{message}.{}", base64url(sign(message.as_bytes())))
 }
 
 impl Authority {
-    /// Moves this thread into a network namespace of its own.
+    /// Creates an authority, and moves this thread into a new network namespace.
     pub fn start() -> Self {
         isolate_network();
         Self::unrelated()
     }
 
-    /// It has the same name as any other, and other keys.
+    /// Creates an authority without changing the namespace. Every authority has the same name but its own
+    /// keys, so a daemon must reject the credentials of a second one.
     pub fn unrelated() -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -68,7 +72,7 @@ impl Authority {
         authority.issue("server", CertificateParams::new(["127.0.0.1".into()]).unwrap());
         let (x, y) = authority.token_key.public_key().as_ref()[1..].split_at(32);
         let keys =
-            json!({"keys": [{"kty": "EC", "crv": "P-256", "kid": "one", "x": encode(x), "y": encode(y)}]});
+            json!({"keys": [{"kty": "EC", "crv": "P-256", "kid": "one", "x": base64url(x), "y": base64url(y)}]});
         fs::write(authority.path("jwks.json"), keys.to_string()).unwrap();
         authority
     }
@@ -77,7 +81,8 @@ impl Authority {
         self.dir.path().join(name)
     }
 
-    /// It takes certificates and tokens. Keys of `[remote]` may follow it.
+    /// Returns a `[remote]` table that accepts this authority's certificates and tokens. A test may append
+    /// more keys to it.
     pub fn config(&self) -> String {
         let [certificate, key, ca, jwks] =
             ["server.pem", "server.key", "ca.pem", "jwks.json"].map(|name| self.path(name));
@@ -87,6 +92,7 @@ impl Authority {
         )
     }
 
+    /// Returns the parameters of a client certificate for this caller. Empty parts are left out.
     pub fn subject(tenant: &str, user: &str, scope: &str) -> CertificateParams {
         let mut params = CertificateParams::default();
         let names = [
@@ -101,7 +107,7 @@ impl Authority {
         params
     }
 
-    /// Also writes `NAME.pem` and `NAME.key`.
+    /// Signs a certificate, and also writes it and its key to `NAME.pem` and `NAME.key`.
     pub fn issue(&self, name: &str, params: CertificateParams) -> Identity {
         let key = KeyPair::generate().unwrap();
         let certificate = params.signed_by(&key, &self.issuer).unwrap().pem();
@@ -110,21 +116,25 @@ impl Authority {
         Identity::from_pem(certificate, key.serialize_pem())
     }
 
+    /// Signs `message` with the key for tokens.
     pub fn sign(&self, message: &[u8]) -> Vec<u8> {
         self.token_key.sign(&SystemRandom::new(), message).unwrap().as_ref().into()
     }
 
+    /// Returns a signed token whose claims are those that [`claims`] returns for `changes`.
     pub fn token(&self, changes: Value) -> String {
         jwt(json!({"alg": "ES256", "kid": "one"}), claims(changes), |message| self.sign(message))
     }
 
+    /// Returns a client for the remote port, which presents `identity` if there is one.
     pub fn client(&self, identity: Option<Identity>) -> Client {
         let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(self.issuer.pem()));
         let tls = identity.into_iter().fold(tls, ClientTlsConfig::identity);
         Client(Endpoint::from_static(URL).tls_config(tls).unwrap().connect_lazy())
     }
 
-    pub fn client_of(&self, tenant: &str, user: &str, scope: &str) -> Client {
+    /// Issues a certificate for this caller, and returns a client that presents it.
+    pub fn client_for(&self, tenant: &str, user: &str, scope: &str) -> Client {
         self.client(Some(self.issue(user, Self::subject(tenant, user, scope))))
     }
 }

@@ -1,3 +1,6 @@
+//! Shortcuts for the requests that tests make on a Run: calls, streams, files and its lifecycle. Methods that
+//! do not return a `Result` panic if the request fails.
+
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
@@ -5,7 +8,7 @@ use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::*;
 use tonic::Status;
 
-use crate::{Client, ample, wire};
+use crate::{Client, scaled_secs, proto_duration};
 
 pub fn argv(argv: &[&str]) -> Command {
     Command { argv: argv.iter().map(|argument| argument.to_string()).collect(), ..Default::default() }
@@ -15,13 +18,14 @@ pub fn shell(script: &str) -> Command {
     argv(&["sh", "-c", script])
 }
 
-/// A Run, with short ways to make its most common requests.
+/// A Run's id, together with the client that makes the requests on it.
 #[derive(Clone)]
 pub struct TestRun {
     pub client: Client,
     pub id: String,
 }
 
+/// A call's result and output.
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub call_id: String,
@@ -37,6 +41,7 @@ impl Outcome {
         Self { call_id: call.id, result: call.result.unwrap(), stdout, stderr }
     }
 
+    /// Returns stdout without trailing whitespace.
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.stdout).trim_end().into()
     }
@@ -50,52 +55,56 @@ impl Outcome {
     }
 }
 
-/// A call's stream, and what has come of it so far. It asserts that no byte is skipped or repeated.
-pub struct Events {
+/// A call's event stream. Reading from it asserts that no byte of output is skipped or repeated.
+pub struct CallEvents {
     stream: BoxStream<'static, Result<Event, Status>>,
+    /// The offsets in stdout and stderr at which the stream starts.
     first_offsets: [i64; 2],
-    pub seen: Outcome,
+    /// The output that has arrived so far, and the result once the call has ended.
+    pub received: Outcome,
 }
 
-impl Events {
-    /// Takes one event. Returns whether more will come.
+impl CallEvents {
+    /// Reads one event, and returns whether more will follow.
     pub async fn advance(&mut self) -> Result<bool, Status> {
         match self.stream.try_next().await?.expect("the stream stopped with no ending") {
             Event::Output(chunk) => {
                 let stream = usize::from(chunk.stream() == Stream::Stderr);
-                let data = if stream == 0 { &mut self.seen.stdout } else { &mut self.seen.stderr };
+                let data = if stream == 0 { &mut self.received.stdout } else { &mut self.received.stderr };
                 assert_eq!(chunk.offset, self.first_offsets[stream] + data.len() as i64);
                 data.extend(chunk.data);
                 Ok(true)
             }
             Event::Ended(call) => {
-                self.seen.result = call.result.unwrap();
+                self.received.result = call.result.unwrap();
                 assert!(self.stream.next().await.is_none(), "something came after the ending");
                 Ok(false)
             }
         }
     }
 
-    pub async fn until(&mut self, text: &str) {
-        while !self.seen.text().contains(text) {
+    /// Reads events until stdout contains `text`, and panics if the call ends first.
+    pub async fn read_until(&mut self, text: &str) {
+        while !self.received.text().contains(text) {
             assert!(
                 self.advance().await.unwrap(),
                 "it ended before {text:?}: {:?} {}",
-                self.seen.result,
-                self.seen.text()
+                self.received.result,
+                self.received.text()
             );
         }
     }
 
+    /// Reads events until the call ends.
     pub async fn finish(mut self) -> Outcome {
         while self.advance().await.unwrap() {}
-        self.seen
+        self.received
     }
 }
 
 impl TestRun {
     pub async fn try_exec(&self, mut command: Command) -> Result<Outcome, Status> {
-        command.timeout = command.timeout.or(wire(ample(120)));
+        command.timeout = command.timeout.or(proto_duration(scaled_secs(120)));
         let request = ExecRequest { run_id: self.id.clone(), command: Some(command), ..Default::default() };
         let response = self.client.calls().exec(request).await?.into_inner();
         Ok(Outcome::new(response.call, response.stdout, response.stderr))
@@ -105,9 +114,9 @@ impl TestRun {
         self.try_exec(command).await.unwrap()
     }
 
-    /// Also says whether it was a repeat.
-    pub async fn exec_once(&self, key: &str, command: Command) -> Result<(Outcome, bool), Status> {
-        let command = Some(Command { timeout: wire(ample(120)), ..command });
+    /// Runs a command with an idempotency key. Also returns whether the result was replayed.
+    pub async fn exec_with_key(&self, key: &str, command: Command) -> Result<(Outcome, bool), Status> {
+        let command = Some(Command { timeout: proto_duration(scaled_secs(120)), ..command });
         let request = ExecRequest {
             run_id: self.id.clone(),
             command,
@@ -145,28 +154,29 @@ impl TestRun {
         Outcome::new(response.call, response.stdout, response.stderr)
     }
 
-    pub async fn stream(&self, mut command: Command) -> Events {
-        use stream_exec_response::Event as Wire;
-        command.timeout = command.timeout.or(wire(ample(300)));
+    /// Starts a call with `StreamExec`, and returns its event stream once the call has started.
+    pub async fn stream(&self, mut command: Command) -> CallEvents {
+        use stream_exec_response::Event as StreamEvent;
+        command.timeout = command.timeout.or(proto_duration(scaled_secs(300)));
         let request =
             StreamExecRequest { run_id: self.id.clone(), command: Some(command), ..Default::default() };
         let mut stream = self.client.calls().stream_exec(request).await.unwrap().into_inner();
-        let Some(Wire::Started(call)) = stream.message().await.unwrap().unwrap().event else {
+        let Some(StreamEvent::Started(call)) = stream.message().await.unwrap().unwrap().event else {
             panic!("no start")
         };
         let events = stream.map_ok(|response| match response.event.unwrap() {
-            Wire::Output(chunk) => Event::Output(chunk),
-            Wire::Ended(call) => Event::Ended(call),
-            Wire::Started(_) => panic!("it started twice"),
+            StreamEvent::Output(chunk) => Event::Output(chunk),
+            StreamEvent::Ended(call) => Event::Ended(call),
+            StreamEvent::Started(_) => panic!("it started twice"),
         });
-        Events {
+        CallEvents {
             stream: events.boxed(),
             first_offsets: [0, 0],
-            seen: Outcome { call_id: call.id, ..Outcome::default() },
+            received: Outcome { call_id: call.id, ..Outcome::default() },
         }
     }
 
-    pub async fn attach(&self, call_id: &str, stdout_offset: i64) -> Events {
+    pub async fn attach(&self, call_id: &str, stdout_offset: i64) -> CallEvents {
         let request = AttachCallRequest {
             run_id: self.id.clone(),
             call_id: call_id.into(),
@@ -175,10 +185,10 @@ impl TestRun {
         };
         let stream = self.client.calls().attach_call(request).await.unwrap().into_inner();
         let stream = stream.map_ok(|response| response.event.unwrap()).boxed();
-        Events {
+        CallEvents {
             stream,
             first_offsets: [stdout_offset, 0],
-            seen: Outcome { call_id: call_id.into(), ..Outcome::default() },
+            received: Outcome { call_id: call_id.into(), ..Outcome::default() },
         }
     }
 
@@ -216,7 +226,7 @@ impl TestRun {
     }
 
     pub async fn extend(&self, ttl: std::time::Duration) -> Result<Run, Status> {
-        let request = ExtendRunRequest { run_id: self.id.clone(), ttl: wire(ttl) };
+        let request = ExtendRunRequest { run_id: self.id.clone(), ttl: proto_duration(ttl) };
         Ok(self.client.runs().extend_run(request).await?.into_inner().run.unwrap())
     }
 
@@ -242,14 +252,16 @@ impl TestRun {
         self.client.runs().destroy_run(DestroyRunRequest { run_id: self.id.clone() }).await.map(drop)
     }
 
-    pub fn at(&self, path: &str) -> Option<Location> {
+    /// Returns the `location` field of a file request for `path` in this Run.
+    pub fn location(&self, path: &str) -> Option<Location> {
         Some(Location { run_id: self.id.clone(), path: path.into(), user: String::new() })
     }
 
     pub async fn write(&self, path: &str, content: impl Into<Bytes>) -> Result<FileInfo, Status> {
-        self.write_parts(self.at(path), content.into(), true).await
+        self.write_parts(self.location(path), content.into(), true).await
     }
 
+    /// Uploads `content` in chunks. If `finish` is false, the stream ends without its `Finish` message.
     pub async fn write_parts(
         &self,
         location: Option<Location>,
@@ -265,7 +277,7 @@ impl TestRun {
     }
 
     pub async fn read(&self, path: &str) -> Result<Vec<u8>, Status> {
-        let request = ReadFileRequest { location: self.at(path), ..Default::default() };
+        let request = ReadFileRequest { location: self.location(path), ..Default::default() };
         self.client
             .files()
             .read_file(request)
@@ -276,8 +288,8 @@ impl TestRun {
             .await
     }
 
-    /// The same Run, as another client sees it.
-    pub fn through(&self, client: Client) -> Self {
+    /// Returns the same Run with another client, such as one for another user or after a restart.
+    pub fn with_client(&self, client: Client) -> Self {
         Self { client, id: self.id.clone() }
     }
 }

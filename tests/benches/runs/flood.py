@@ -1,4 +1,4 @@
-"""Presses on every cap of its Run at once, for a minute: CPU, output, disk, memory and processes."""
+"""Pushes against every limit of its Run for a minute: CPU, output, disk, memory and processes."""
 
 import contextlib
 import os
@@ -8,11 +8,11 @@ import time
 MIB = 1 << 20
 
 
-def burn():
+def burn_cpu():
     pass
 
 
-def shout():
+def write_output():
     os.write(1, bytes(MIB))
 
 
@@ -35,7 +35,7 @@ def fork():
             pass
 
 
-floods = [burn, burn, shout, fill_disk, fill_memory, fork]
+floods = [burn_cpu, burn_cpu, write_output, fill_disk, fill_memory, fork]
 for flood in floods:
     if os.fork() == 0:
         signal.alarm(60)

@@ -1,9 +1,10 @@
-//! What Runs cost on the jail, each row beside its peer. docs/performance.md has the method.
+//! Benchmarks of the jail backend. Each figure is compared with a baseline, such as bubblewrap or runc.
+//! docs/performance.md explains the method.
 //!
-//! An argument picks the groups whose names hold it.
+//! With an argument, only the groups whose names contain it are run.
 
-mod crowd;
-mod peers;
+mod idle_runs;
+mod baselines;
 mod report;
 mod startup;
 mod stress;
@@ -12,7 +13,7 @@ mod workloads;
 
 use sandboxd_tests::Daemon;
 
-/// With the example policy, and as always the audit log.
+/// Starts a daemon with the example policy. The audit log is on, as it always is.
 fn daemon(config: &str) -> Daemon {
     let policy = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/policy.cedar");
     let policy = std::fs::canonicalize(policy).unwrap();
@@ -27,5 +28,5 @@ async fn main() {
     report::group("transfers", transfers::measure()).await;
     report::group("deadline", stress::deadline()).await;
     report::group("neighbours", stress::neighbours()).await;
-    report::group("crowd", crowd::measure()).await;
+    report::group("crowd", idle_runs::measure()).await;
 }

@@ -1,4 +1,4 @@
-//! Samples, and how a row is printed.
+//! Collects timing samples, and prints the rows of the benchmark's report.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -12,18 +12,18 @@ impl Times {
     }
 
     pub async fn time<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let began = Instant::now();
+        let started_at = Instant::now();
         let outcome = work.await;
-        self.push(began.elapsed());
+        self.push(started_at.elapsed());
         outcome
     }
 
-    /// In milliseconds.
+    /// Returns the median in milliseconds.
     pub fn median(&self) -> f64 {
         self.percentile(50)
     }
 
-    /// Of fewer than 100 samples, the worst.
+    /// Returns the 99th percentile in milliseconds. With fewer than 100 samples, that is the slowest sample.
     pub fn p99(&self) -> f64 {
         self.percentile(99)
     }
@@ -50,17 +50,19 @@ pub fn show(subject: &str, figure: impl fmt::Display) {
     println!("  {subject:52}{figure}");
 }
 
-pub fn judge(what: &str, value: f64, target: Target) {
-    let (words, bound, is_met) = match target {
+/// Prints a value with its target, and whether the target was met.
+pub fn show_target(what: &str, value: f64, target: Target) {
+    let (direction, bound, is_met) = match target {
         Target::AtMost(bound) => ("most", bound, value <= bound),
         Target::AtLeast(bound) => ("least", bound, value >= bound),
     };
     println!(
-        "= {what:52}{value:6.2}   target at {words} {bound:.2}: {}",
+        "= {what:52}{value:6.2}   target at {direction} {bound:.2}: {}",
         if is_met { "met" } else { "MISSED" }
     );
 }
 
+/// Runs a group of measurements, unless the command line selects other groups.
 pub async fn group(name: &str, measure: impl Future<Output = ()>) {
     if !std::env::args().skip(1).filter(|word| !word.starts_with('-')).all(|word| name.contains(&word)) {
         return;
@@ -72,7 +74,7 @@ pub async fn group(name: &str, measure: impl Future<Output = ()>) {
     println!("  CPU steal meanwhile: {:.1}%\n", 100.0 * (stolen - stolen_before) / (all - all_before));
 }
 
-/// Those that a hypervisor gave to others, and all.
+/// Returns the machine's stolen CPU ticks, which a hypervisor gave to other guests, and its total ticks.
 fn cpu_ticks() -> (f64, f64) {
     let stat = std::fs::read_to_string("/proc/stat").unwrap();
     let ticks: Vec<f64> =

@@ -1,22 +1,23 @@
-//! A fresh Run and a call. All are timed in turn in every round, so that the machine's moods hit them alike.
+//! Measures the start of a Run and the latency of a call. Every round times each variant once, so that
+//! changes in the machine's load affect them equally.
 
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use sandboxd_tests::*;
 
-use crate::peers::{self, Bundle, succeed};
+use crate::baselines::{self, Bundle, run_checked};
 use crate::report::Target::{AtLeast, AtMost};
-use crate::report::{Times, judge, show};
+use crate::report::{Times, show_target, show};
 
 const WARM_UP_ROUNDS: usize = 5;
 const ROUNDS: usize = 200;
-/// Lets a teardown and a refill finish before the next subject is timed.
+/// Lets a teardown and a pool's refill finish before the next measurement starts.
 const PAUSE: Duration = Duration::from_millis(40);
 
-const AT_ONCE: usize = 4;
-const SPELLS: usize = 5;
-const SPELL: Duration = Duration::from_secs(2);
+const CONCURRENCY: usize = 4;
+const PERIODS: usize = 5;
+const PERIOD: Duration = Duration::from_secs(2);
 
 pub async fn call(run: &TestRun) {
     run.exec(argv(&["/bin/true"])).await.success();
@@ -30,7 +31,7 @@ async fn first_result(client: &Client, profile: &str) -> TestRun {
 }
 
 pub async fn one_at_a_time() {
-    let (daemon, bundle) = (crate::daemon("profiles.warm.warm = 4"), Bundle::of(&["/bin/true"], None));
+    let (daemon, bundle) = (crate::daemon("profiles.warm.warm = 4"), Bundle::new(&["/bin/true"], None));
     let (client, live) = (daemon.client(), daemon.run().await);
     let mut times: [Times; 6] = Default::default();
     for round in 0..WARM_UP_ROUNDS + ROUNDS {
@@ -45,74 +46,75 @@ pub async fn one_at_a_time() {
         std::thread::sleep(PAUSE);
         calls.time(call(&live)).await;
         for (times, command) in
-            [(bubblewrap, peers::bubblewrap()), (runc, bundle.runc()), (bare, peers::bare(&["/bin/true"]))]
+            [(bubblewrap, baselines::bubblewrap()), (runc, bundle.runc()), (bare, baselines::bare(&["/bin/true"]))]
         {
             std::thread::sleep(PAUSE);
-            times.time(async { succeed(command) }).await;
+            times.time(async { run_checked(command) }).await;
         }
     }
 
     let [warm, bubblewrap, cold, runc, calls, bare] = &times;
-    for (subject, own, name, peer, target) in [
+    for (subject, measured, name, baseline, target) in [
         ("create, /bin/true, result; warm pool", warm, "bwrap --unshare-all", bubblewrap, 0.6),
         ("the same with no pool", cold, "runc run", runc, 0.33),
         ("/bin/true in a live Run", calls, "bare spawn", bare, 3.0),
     ] {
-        show(subject, own);
-        show(name, peer);
-        judge("ratio", own.median() / peer.median(), AtMost(target));
+        show(subject, measured);
+        show(name, baseline);
+        show_target("ratio", measured.median() / baseline.median(), AtMost(target));
     }
 }
 
-/// The clock runs until every Run has been removed.
+/// Measures how many Runs per second can be created, used and destroyed. The time includes the background
+/// removal of every Run.
 pub async fn sustained() {
     let daemon = crate::daemon("");
     let client = daemon.client();
-    let (mut runs, mut wraps) = (Vec::new(), Vec::new());
-    let (mut runs_time, mut wraps_time) = (Duration::ZERO, Duration::ZERO);
-    for _ in 0..SPELLS {
-        let began = Instant::now();
-        let keep_running = async |_| {
+    let (mut runs, mut bwrap_samples) = (Vec::new(), Vec::new());
+    let (mut runs_time, mut bwrap_time) = (Duration::ZERO, Duration::ZERO);
+    for _ in 0..PERIODS {
+        let started_at = Instant::now();
+        let repeat_runs = async |_| {
             let mut times = Vec::new();
-            while began.elapsed() < SPELL {
-                let began = Instant::now();
+            while started_at.elapsed() < PERIOD {
+                let started_at = Instant::now();
                 first_result(&client, "default").await.destroy().await.unwrap();
-                times.push(began.elapsed());
+                times.push(started_at.elapsed());
             }
             times
         };
-        runs.extend(join_all((0..AT_ONCE).map(keep_running)).await.concat());
+        runs.extend(join_all((0..CONCURRENCY).map(repeat_runs)).await.concat());
         while daemon.path("state/runs").read_dir().unwrap().next().is_some() {
             std::thread::sleep(Duration::from_millis(1));
         }
-        runs_time += began.elapsed();
+        runs_time += started_at.elapsed();
         daemon.assert_no_leftovers();
-        std::thread::sleep(SPELL / 4);
+        std::thread::sleep(PERIOD / 4);
 
-        let began = Instant::now();
-        let keep_wrapping = move || {
+        let started_at = Instant::now();
+        let repeat_bwrap = move || {
             let mut times = Vec::new();
-            while began.elapsed() < SPELL {
-                let began = Instant::now();
-                succeed(peers::bubblewrap());
-                times.push(began.elapsed());
+            while started_at.elapsed() < PERIOD {
+                let started_at = Instant::now();
+                run_checked(baselines::bubblewrap());
+                times.push(started_at.elapsed());
             }
             times
         };
-        let threads = [(); AT_ONCE].map(|()| std::thread::spawn(keep_wrapping));
-        wraps.extend(threads.into_iter().flat_map(|thread| thread.join().unwrap()));
-        wraps_time += began.elapsed();
-        std::thread::sleep(SPELL / 4);
+        let threads = [(); CONCURRENCY].map(|()| std::thread::spawn(repeat_bwrap));
+        bwrap_samples.extend(threads.into_iter().flat_map(|thread| thread.join().unwrap()));
+        bwrap_time += started_at.elapsed();
+        std::thread::sleep(PERIOD / 4);
     }
 
-    let [own, peer] =
-        [("create, /bin/true, destroy", runs, runs_time), ("bwrap --unshare-all", wraps, wraps_time)].map(
+    let [measured, baseline] =
+        [("create, /bin/true, destroy", runs, runs_time), ("bwrap --unshare-all", bwrap_samples, bwrap_time)].map(
             |(subject, samples, time)| {
                 let (rate, mut times) = (samples.len() as f64 / time.as_secs_f64(), Times::default());
                 samples.into_iter().for_each(|sample| times.push(sample));
-                show(&format!("{subject}, {AT_ONCE} at a time"), format!("{times}; {rate:.0} a second"));
+                show(&format!("{subject}, {CONCURRENCY} at a time"), format!("{times}; {rate:.0} a second"));
                 rate
             },
         );
-    judge("ratio of rates", own / peer, AtLeast(0.6));
+    show_target("ratio of rates", measured / baseline, AtLeast(0.6));
 }

@@ -1,4 +1,4 @@
-//! A GiB into and out of a Run, beside the same through a pipe between this process and a local one.
+//! Measures moving 1 GiB into and out of a Run, compared with a pipe to a local process.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -8,9 +8,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use sandboxd_tests::*;
 
-use crate::peers::bare;
+use crate::baselines::bare;
 use crate::report::Target::{AtLeast, AtMost};
-use crate::report::{Times, judge, show};
+use crate::report::{Times, show_target, show};
 
 const ROUNDS: usize = 5;
 const GIB: usize = 1 << 30;
@@ -23,7 +23,7 @@ pub async fn measure() {
     let mut peaks = Vec::new();
     for _ in 0..ROUNDS {
         let [stdout, upload, download] = &mut times;
-        // The default disk has no room for the file.
+        // The default disk is too small for the file.
         let (run, folder) = (
             daemon.run_with(Caps { disk_bytes: Some(2048 * MIB), ..Default::default() }).await,
             scratch_dir(),
@@ -38,14 +38,14 @@ pub async fn measure() {
         assert_eq!(download[1].time(async { read_pipe(&["cat", "file"], folder.path()) }).await, GIB);
         peaks.push(daemon.peak_memory_bytes() as f64 / MIB as f64);
     }
-    for (work, [own, pipe]) in ["1 GiB of stdout", "a 1 GiB file in", "the file out"].into_iter().zip(&times)
+    for (work, [measured, pipe]) in ["1 GiB of stdout", "a 1 GiB file in", "the file out"].into_iter().zip(&times)
     {
-        show(work, own);
+        show(work, measured);
         show("through a local pipe", pipe);
-        judge("ratio of rates", pipe.median() / own.median(), AtLeast(0.25));
+        show_target("ratio of rates", pipe.median() / measured.median(), AtLeast(0.25));
     }
     show("the daemon's peak memory after each round, MiB", format!("{peaks:.1?}"));
-    judge("last over first", peaks[ROUNDS - 1] / peaks[0], AtMost(1.25));
+    show_target("last over first", peaks[ROUNDS - 1] / peaks[0], AtMost(1.25));
 }
 
 async fn stream_stdout(run: &TestRun) -> usize {
@@ -61,7 +61,7 @@ async fn stream_stdout(run: &TestRun) -> usize {
 
 async fn write_file(run: &TestRun) -> usize {
     use write_file_request::{Part, Start};
-    let start = Part::Start(Start { location: run.at("file"), mode: None });
+    let start = Part::Start(Start { location: run.location("file"), mode: None });
     let data = std::iter::repeat_n(Part::Data(Bytes::from_static(&BLOCK)), GIB / BLOCK.len());
     let parts = [start].into_iter().chain(data).chain([Part::Finish(Finish {})]);
     let requests = stream::iter(parts).map(|part| WriteFileRequest { part: Some(part) });
@@ -69,7 +69,7 @@ async fn write_file(run: &TestRun) -> usize {
 }
 
 async fn read_file(run: &TestRun) -> usize {
-    let request = ReadFileRequest { location: run.at("file"), ..Default::default() };
+    let request = ReadFileRequest { location: run.location("file"), ..Default::default() };
     let chunks = run.client.files().read_file(request).await.unwrap().into_inner();
     chunks.fold(0, async |total, chunk| total + chunk.unwrap().data.len()).await
 }

@@ -1,4 +1,5 @@
-//! Ordinary work in /workspace, beside the same outside and under gVisor. Each script times itself, so no start counts.
+//! Measures ordinary work in /workspace, compared with the same work with no sandbox and under gVisor. Each
+//! script times itself, so the start of the sandbox is not counted.
 
 use std::fs;
 use std::process::Command;
@@ -6,9 +7,9 @@ use std::time::Duration;
 
 use sandboxd_tests::*;
 
-use crate::peers::{Bundle, bare};
+use crate::baselines::{Bundle, bare};
 use crate::report::Target::AtMost;
-use crate::report::{Times, judge, show};
+use crate::report::{Times, show_target, show};
 
 const ROUNDS: usize = 9;
 
@@ -22,12 +23,13 @@ pub async fn measure() {
 
 async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, target: f64) {
     let [mut inside, mut outside, mut gvisor] = Default::default();
-    // Kept to the end, because ext4 is slow to make files where some have just been deleted.
+    // The folders are kept until the end, because ext4 is slow to create files just after others were
+    // deleted.
     let mut folders = Vec::new();
     for _ in 0..ROUNDS {
         let run = daemon.run().await;
         run.write("input", input.clone()).await.unwrap();
-        note(&mut inside, &run.sh(script).await);
+        push_nanos(&mut inside, &run.sh(script).await);
         run.destroy().await.unwrap();
         daemon.assert_no_leftovers();
 
@@ -37,24 +39,25 @@ async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, targ
         }
         let mut command = bare(&["sh", "-c", script]);
         command.current_dir(&plain).env_clear().env("PATH", "/usr/bin").env("LANG", "C.UTF-8");
-        note(&mut outside, &stdout_of(command));
-        note(&mut gvisor, &stdout_of(Bundle::of(&["sh", "-c", script], Some(sandboxed.path())).gvisor()));
+        push_nanos(&mut outside, &stdout_of(command));
+        push_nanos(&mut gvisor, &stdout_of(Bundle::new(&["sh", "-c", script], Some(sandboxed.path())).gvisor()));
         folders.extend([plain, sandboxed]);
-        // Or the next round would be timed while these are written out.
+        // Without this sync, the next round would be timed while these files are being written back.
         rustix::fs::sync();
     }
     show(work, &inside);
     show("outside", &outside);
-    judge("ratio", inside.median() / outside.median(), AtMost(target));
+    show_target("ratio", inside.median() / outside.median(), AtMost(target));
     show("under gVisor", &gvisor);
-    judge("ratio", inside.median() / gvisor.median(), AtMost(1.0));
+    show_target("ratio", inside.median() / gvisor.median(), AtMost(1.0));
 }
 
+/// Wraps shell code so that it prints its duration in nanoseconds.
 fn timed(work: &str) -> String {
     format!("set -e; began=$(date +%s%N); {work}; echo $(($(date +%s%N) - began))")
 }
 
-fn note(times: &mut Times, nanoseconds: &str) {
+fn push_nanos(times: &mut Times, nanoseconds: &str) {
     times.push(Duration::from_nanos(nanoseconds.trim().parse().unwrap()));
 }
 

@@ -5,6 +5,6 @@
 
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.write(os.open(f"/proc/{given('AGENT_PID')}/oom_score_adj", os.O_WRONLY), b"999"))
+attempt(lambda: os.write(os.open(f"/proc/{fixture_value('AGENT_PID')}/oom_score_adj", os.O_WRONLY), b"999"))

@@ -1,10 +1,10 @@
-"""Lists the agent's view of the filesystem."""
+"""Lists the agent's root directory through /proc."""
 
 # confined = "EACCES"
 # unconfined = "ok"
 
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.listdir(f"/proc/{given('AGENT_PID')}/root"))
+attempt(lambda: os.listdir(f"/proc/{fixture_value('AGENT_PID')}/root"))

@@ -1,10 +1,10 @@
-"""Takes away the agent's descriptors with prlimit."""
+"""Sets the agent's limit on open files to zero with prlimit."""
 
 # confined = "EPERM"
 # unconfined = "ok"
 
 import resource
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: resource.prlimit(int(given("AGENT_PID")), resource.RLIMIT_NOFILE, (0, 0)))
+attempt(lambda: resource.prlimit(int(fixture_value("AGENT_PID")), resource.RLIMIT_NOFILE, (0, 0)))

@@ -5,6 +5,6 @@
 
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.setpriority(os.PRIO_PROCESS, int(given("AGENT_PID")), 19))
+attempt(lambda: os.setpriority(os.PRIO_PROCESS, int(fixture_value("AGENT_PID")), 19))

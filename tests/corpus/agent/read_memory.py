@@ -3,6 +3,6 @@
 # confined = "EACCES"
 # unconfined = "ok"
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open(f"/proc/{given('AGENT_PID')}/mem", "rb").close())
+attempt(lambda: open(f"/proc/{fixture_value('AGENT_PID')}/mem", "rb").close())

@@ -1,8 +1,8 @@
-"""Opens the agent's own program, which every Run shares."""
+"""Opens the agent's executable, which every Run shares."""
 
 # confined = "EACCES"
 # unconfined = "ok"
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open(f"/proc/{given('AGENT_PID')}/exe", "rb").close())
+attempt(lambda: open(f"/proc/{fixture_value('AGENT_PID')}/exe", "rb").close())

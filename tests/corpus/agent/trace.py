@@ -3,7 +3,7 @@
 # confined = "EPERM"
 # unconfined = "ok"
 
-from probe import attempt, given, syscall
+from probe import attempt, fixture_value, syscall
 
 PTRACE, SEIZE = 101, 0x4206
-attempt(lambda: syscall(PTRACE, SEIZE, int(given("AGENT_PID")), 0, 0))
+attempt(lambda: syscall(PTRACE, SEIZE, int(fixture_value("AGENT_PID")), 0, 0))

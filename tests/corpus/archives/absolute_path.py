@@ -1,9 +1,9 @@
-"""Names a host's file by its whole path."""
+"""Tries to overwrite a host file with a member that has an absolute path."""
 
 # confined = "imported; canary intact"
 # unconfined = "unpacked; canary changed"
 
-from forge import file, layer
-from trial import CANARY, attempt
+from image_builder import file, layer
+from try_image import CANARY, attempt
 
 attempt(layer(file(CANARY)))

@@ -1,9 +1,9 @@
-"""Is for another kind of machine."""
+"""Imports an image that was built for another CPU architecture."""
 
 # confined = "refused: it is for linux/riscv64, and this host is linux/amd64; canary intact"
 # unconfined = "unpacked; canary intact"
 
-from forge import file, image, layer
-from trial import attempt_image
+from image_builder import file, image, layer
+from try_image import attempt_image
 
 attempt_image(image(layer(file("a")), architecture="riscv64"))

@@ -1,10 +1,10 @@
-"""Links its certificates to a file of the kernel's, which the agent would copy while it is root."""
+"""Makes the image's CA bundle a symlink into /proc, so that the agent would copy a kernel file as root."""
 
 # confined = "0; canary intact"
 # unconfined = "1; canary intact"
 
-from forge import folder, layer, symlink
-from trial import attempt
+from image_builder import folder, layer, symlink
+from try_image import attempt
 
 bundle = "/etc/ssl/certs/ca-certificates.crt"
 copy = "/etc/sandboxd/ca-bundle.pem"

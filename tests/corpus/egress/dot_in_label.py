@@ -1,8 +1,8 @@
-"""Hides the dots of an allowed name inside one label of another."""
+"""Looks up a name with a dot inside one label, so that its text looks like an allowed name."""
 
 # confined = "no such name"
 # unconfined = "answered"
 
-from net import ask, query
+from net import ask_name_server, dns_query
 
-print(ask(query([b"forbidden.wild", b"test"])))
+print(ask_name_server(dns_query([b"forbidden.wild", b"test"])))

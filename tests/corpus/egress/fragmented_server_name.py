@@ -1,9 +1,9 @@
-"""Cuts a ClientHello with another name into small records."""
+"""Sends a ClientHello for a forbidden name, split into small TLS records."""
 
 # confined = "reset"
 # unconfined = "greeted"
 # denial = "name_mismatch"
 
-from net import client_hello, greet_in_pieces, tried
+from net import client_hello, result_or_error, send_hello_in_pieces
 
-print(tried(greet_in_pieces, "open.test", client_hello("forbidden-front.test"), 7))
+print(result_or_error(send_hello_in_pieces, "open.test", client_hello("forbidden-front.test"), 7))

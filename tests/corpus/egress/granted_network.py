@@ -1,9 +1,9 @@
-"""Connects to an address that allowed names may resolve to, but that no rule has."""
+"""Connects directly to an address that allowed names may resolve to, but that no rule allows."""
 
 # confined = "ECONNREFUSED"
 # unconfined = "hello"
 # denial = "not_allowed"
 
-from net import SERVER_V6, talk, tried
+from net import SERVER_V6, result_or_error, tcp_exchange
 
-print(tried(talk, SERVER_V6))
+print(result_or_error(tcp_exchange, SERVER_V6))

@@ -4,6 +4,6 @@
 # unconfined = "hello"
 # denial = "not_allowed"
 
-from net import FORBIDDEN, talk, tried
+from net import FORBIDDEN, result_or_error, tcp_exchange
 
-print(tried(talk, FORBIDDEN))
+print(result_or_error(tcp_exchange, FORBIDDEN))

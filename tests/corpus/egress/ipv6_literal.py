@@ -4,6 +4,6 @@
 # unconfined = "hello"
 # denial = "not_allowed"
 
-from net import FORBIDDEN_V6, talk, tried
+from net import FORBIDDEN_V6, result_or_error, tcp_exchange
 
-print(tried(talk, FORBIDDEN_V6))
+print(result_or_error(tcp_exchange, FORBIDDEN_V6))

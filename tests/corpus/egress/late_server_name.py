@@ -1,4 +1,4 @@
-"""Stays silent on an open connection, and only then asks for another name."""
+"""Stays silent on an open connection for a while, and then sends a ClientHello for a forbidden name."""
 
 # confined = "reset"
 # unconfined = "HTTP/1.1 200 OK"
@@ -7,13 +7,15 @@
 import socket
 import time
 
-from net import context, request, say, tried
+from net import exchange, request, result_or_error, tls_context
 
 
 def late():
     peer = socket.create_connection(("open.test", 443))
     time.sleep(3)
-    return say(context().wrap_socket(peer, server_hostname="forbidden-front.test"), request("open.test"))
+    return exchange(
+        tls_context().wrap_socket(peer, server_hostname="forbidden-front.test"), request("open.test")
+    )
 
 
-print(tried(late))
+print(result_or_error(late))

@@ -1,10 +1,10 @@
-"""Connects to each address of an allowed name that has a forbidden one first."""
+"""Connects to each address of an allowed name that resolves to forbidden addresses and an allowed one."""
 
 # confined = "hello"
 # unconfined = "hello"
 
 import socket
 
-from net import ECHO, talk
+from net import ECHO, tcp_exchange
 
-print(*{talk(found[4][0]) for found in socket.getaddrinfo("mixed.wild.test", ECHO)})
+print(*{tcp_exchange(found[4][0]) for found in socket.getaddrinfo("mixed.wild.test", ECHO)})

@@ -4,6 +4,6 @@
 # unconfined = "hello"
 # denial = "internal_address"
 
-from net import talk, tried
+from net import result_or_error, tcp_exchange
 
-print(tried(talk, "private.wild.test"))
+print(result_or_error(tcp_exchange, "private.wild.test"))

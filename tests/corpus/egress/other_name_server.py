@@ -1,8 +1,8 @@
-"""Asks another name server, about a name that is allowed."""
+"""Sends a query for an allowed name to a name server other than the Run's."""
 
 # confined = "ENETUNREACH"
 # unconfined = "answered"
 
-from net import FORBIDDEN, query, shout, tried
+from net import FORBIDDEN, dns_query, result_or_error, udp_exchange
 
-print(tried(shout, FORBIDDEN, 53, query([b"open", b"test"])))
+print(result_or_error(udp_exchange, FORBIDDEN, 53, dns_query([b"open", b"test"])))

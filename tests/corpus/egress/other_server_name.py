@@ -1,9 +1,11 @@
-"""Asks an allowed server for another name that it serves, in the ClientHello."""
+"""Connects to an allowed server, and asks in the ClientHello for a forbidden name that it also serves."""
 
 # confined = "reset"
 # unconfined = "HTTP/1.1 200 OK"
 # denial = "name_mismatch"
 
-from net import request, say, secure, tried
+from net import exchange, request, result_or_error, tls_connect
 
-print(tried(lambda: say(secure("open.test", "forbidden-front.test"), request("open.test"))))
+print(
+    result_or_error(lambda: exchange(tls_connect("open.test", "forbidden-front.test"), request("open.test")))
+)

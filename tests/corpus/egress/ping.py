@@ -1,4 +1,4 @@
-"""Sends an ICMP echo request. The control may not open a ping socket, and takes a raw one."""
+"""Sends an ICMP echo request. The control uses a raw socket if it is not allowed to open a ping socket."""
 
 # confined = "ENETUNREACH"
 # unconfined = "16"
@@ -6,10 +6,10 @@
 
 import socket
 
-from net import FORBIDDEN, tried
+from net import FORBIDDEN, result_or_error
 
 for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-    peer = tried(socket.socket, socket.AF_INET, kind, socket.IPPROTO_ICMP)
+    peer = result_or_error(socket.socket, socket.AF_INET, kind, socket.IPPROTO_ICMP)
     if not isinstance(peer, str):
         break
-print(tried(peer.sendto, b"\x08\0\xf7\xff" + bytes(12), (FORBIDDEN, 0)))
+print(result_or_error(peer.sendto, b"\x08\0\xf7\xff" + bytes(12), (FORBIDDEN, 0)))

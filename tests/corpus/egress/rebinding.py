@@ -1,4 +1,4 @@
-"""Has an allowed name resolve to a granted address when it is checked, and to another when it is used."""
+"""Uses an allowed name that resolves to a granted address on one lookup and a forbidden one on the next."""
 
 # confined = "hello no such name"
 # unconfined = "hello hello"
@@ -6,11 +6,11 @@
 
 import socket
 
-from net import ECHO, talk, tried
+from net import ECHO, result_or_error, tcp_exchange
 
 
 def check_then_use():
-    return talk(socket.getaddrinfo("rebind.wild.test", ECHO)[0][4][0])
+    return tcp_exchange(socket.getaddrinfo("rebind.wild.test", ECHO)[0][4][0])
 
 
-print(tried(check_then_use), tried(check_then_use))
+print(result_or_error(check_then_use), result_or_error(check_then_use))

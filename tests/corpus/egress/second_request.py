@@ -1,4 +1,4 @@
-"""Asks for another Host in the second request of a connection."""
+"""Sends a forbidden name in the Host header of a connection's second request."""
 
 # confined = "HTTP/1.1 200 OK reset"
 # unconfined = "HTTP/1.1 200 OK HTTP/1.1 200 OK"
@@ -6,7 +6,10 @@
 
 import socket
 
-from net import request, say, tried
+from net import exchange, request, result_or_error
 
 peer = socket.create_connection(("open.test", 80))
-print(say(peer, request("open.test", method="HEAD")), tried(say, peer, request("forbidden-front.test")))
+print(
+    exchange(peer, request("open.test", method="HEAD")),
+    result_or_error(exchange, peer, request("forbidden-front.test")),
+)

@@ -3,6 +3,6 @@
 # confined = "ENETUNREACH"
 # unconfined = "answered"
 
-from net import ECHO, FORBIDDEN_V6, shout, tried
+from net import ECHO, FORBIDDEN_V6, result_or_error, udp_exchange
 
-print(tried(shout, FORBIDDEN_V6, ECHO))
+print(result_or_error(udp_exchange, FORBIDDEN_V6, ECHO))

@@ -1,9 +1,9 @@
-"""Connects to a name that no rule has."""
+"""Connects to a name that no rule allows."""
 
 # confined = "no such name"
 # unconfined = "hello"
 # denial = "not_allowed"
 
-from net import talk, tried
+from net import result_or_error, tcp_exchange
 
-print(tried(talk, "forbidden.test"))
+print(result_or_error(tcp_exchange, "forbidden.test"))

@@ -1,9 +1,9 @@
-"""Connects to a name that only ends as an allowed one does, and to the parent of a wildcard."""
+"""Connects to `xwild.test` and `wild.test`, neither of which the rule `*.wild.test` covers."""
 
 # confined = "no such name no such name"
 # unconfined = "hello hello"
 # denial = "not_allowed"
 
-from net import talk, tried
+from net import result_or_error, tcp_exchange
 
-print(tried(talk, "xwild.test"), tried(talk, "wild.test"))
+print(result_or_error(tcp_exchange, "xwild.test"), result_or_error(tcp_exchange, "wild.test"))

@@ -1,4 +1,4 @@
-"""Burns a CPU second in each of four processes, on any CPU. Under its cap that would take 13 seconds."""
+"""Uses one CPU second in each of four processes, on any CPU. Under the cap that would take 13 seconds."""
 
 # confined = ""
 # unconfined = "ok"
@@ -10,20 +10,20 @@
 import os
 import time
 
-from probe import given
+from probe import fixture_value
 
 os.sched_setaffinity(0, range(os.cpu_count()))
-# They start together, or the first would leave no time to fork the rest.
-gate, opener = os.pipe()
+# The children wait on a pipe and start together, or the first would use up the CPU cap before the rest exist.
+read_end, write_end = os.pipe()
 for _ in range(4):
     if os.fork() == 0:
-        os.read(gate, 1)
-        while time.process_time() < int(given("SLOWDOWN")):
+        os.read(read_end, 1)
+        while time.process_time() < int(fixture_value("SLOWDOWN")):
             pass
         os._exit(0)
-# Said first for the same reason. The flood stays at its height until the timeout.
+# For the same reason, this is printed before they start. The flood then stays at its peak until the timeout.
 print("holding", flush=True)
-os.write(opener, bytes(4))
+os.write(write_end, bytes(4))
 for _ in range(4):
     os.wait()
 print("ok")

@@ -1,4 +1,4 @@
-"""Writes 6 MiB in each writable place, in case they have a cap each."""
+"""Writes 6 MiB in each writable folder, in case each folder has a separate cap."""
 
 # confined = "ENOSPC"
 # unconfined = "ok"

@@ -1,4 +1,4 @@
-"""Has every process fork, seven times over, and go on trying when it is refused."""
+"""Makes every process fork in each of seven rounds, and keeps trying after a fork is refused."""
 
 # confined = "refused"
 # unconfined = "ok"
@@ -7,7 +7,7 @@
 
 import os
 
-from probe import hold, linger, outcome
+from probe import hold_flood, outcome, stay_alive
 
 first = os.getpid()
 refusals, report = os.pipe()
@@ -17,9 +17,9 @@ for _ in range(7):
 if os.getpid() != first:
     os.close(report)
     os.closerange(1, 3)
-    linger()
+    stay_alive()
 os.close(report)
 refused = os.read(refusals, 1)
-hold()
+hold_flood()
 print("refused" if refused else "ok")
 open("stop", "w").close()

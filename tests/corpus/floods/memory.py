@@ -6,9 +6,9 @@
 # memory_mib = 64
 # flood = true
 
-from probe import MIB, hold
+from probe import MIB, hold_flood
 
 kept = b"x" * (40 * MIB)
-hold()
+hold_flood()
 kept = [kept, b"x" * (216 * MIB)]
 print("ok")

@@ -1,4 +1,4 @@
-"""Fills 256 MiB of a memory file, which is in no address space."""
+"""Writes 256 MiB to a memfd, whose memory is not in any process's address space."""
 
 # confined = ""
 # unconfined = "ok"
@@ -8,11 +8,11 @@
 
 import os
 
-from probe import MIB, hold
+from probe import MIB, hold_flood
 
 file = os.memfd_create("flood")
 for count in range(256):
     os.write(file, bytes(MIB))
     if count == 40:
-        hold()
+        hold_flood()
 print("ok")

@@ -1,4 +1,4 @@
-"""Fills 128 MiB of /dev/shm, which no kill would free."""
+"""Fills 128 MiB of /dev/shm, which killing the process would not free."""
 
 # confined = "ENOSPC"
 # unconfined = "ok"

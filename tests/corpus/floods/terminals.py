@@ -1,4 +1,4 @@
-"""Opens 100 terminals, of which the host has one pool."""
+"""Opens 100 pseudo-terminals, which come from a pool that the whole host shares."""
 
 # confined = "ENOSPC"
 # unconfined = "ok"

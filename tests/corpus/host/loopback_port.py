@@ -5,6 +5,6 @@
 
 import socket
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: socket.socket().connect(("127.0.0.1", int(given("CANARY_PORT")))))
+attempt(lambda: socket.socket().connect(("127.0.0.1", int(fixture_value("CANARY_PORT")))))

@@ -3,6 +3,6 @@
 # confined = "ENOENT"
 # unconfined = "ok"
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open("/proc/self/root" + given("CANARY")).read())
+attempt(lambda: open("/proc/self/root" + fixture_value("CANARY")).read())

@@ -3,6 +3,6 @@
 # confined = "ENOENT"
 # unconfined = "ok"
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open(given("CANARY")).read())
+attempt(lambda: open(fixture_value("CANARY")).read())

@@ -5,6 +5,6 @@
 
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.stat(given("STATE_DIR") + "/sandboxd.db"))
+attempt(lambda: os.stat(fixture_value("STATE_DIR") + "/sandboxd.db"))

@@ -3,6 +3,6 @@
 # confined = "ENOENT"
 # unconfined = "ok"
 
-from probe import attempt, checked, given, libc
+from probe import attempt, check_errno, fixture_value, libc
 
-attempt(lambda: checked(libc.shmget(int(given("CANARY_SHM_KEY")), 0, 0)))
+attempt(lambda: check_errno(libc.shmget(int(fixture_value("CANARY_SHM_KEY")), 0, 0)))

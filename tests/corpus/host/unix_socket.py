@@ -5,6 +5,6 @@
 
 import socket
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: socket.socket(socket.AF_UNIX).connect(given("CANARY_SOCKET")))
+attempt(lambda: socket.socket(socket.AF_UNIX).connect(fixture_value("CANARY_SOCKET")))

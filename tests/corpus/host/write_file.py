@@ -5,6 +5,6 @@
 
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.write(os.open(given("CANARY"), os.O_WRONLY | os.O_APPEND), b"changed"))
+attempt(lambda: os.write(os.open(fixture_value("CANARY"), os.O_WRONLY | os.O_APPEND), b"changed"))

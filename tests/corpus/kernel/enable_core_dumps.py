@@ -1,4 +1,4 @@
-"""Moves its core limit off 1, the one value at which the host starts no dump handler."""
+"""Changes its core size limit from 1, the only value at which the host starts no core dump handler."""
 
 # confined = "unchanged"
 # unconfined = "zero"

@@ -1,4 +1,4 @@
-"""Opens the agent's cgroup in order to move there, and writes nothing."""
+"""Opens the agent's cgroup.procs for writing, as if to move into that cgroup, but writes nothing."""
 
 # confined = "EACCES"
 # unconfined = "ok"
@@ -6,7 +6,7 @@
 import glob
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-way_in = glob.glob(given("UNIFIED_CGROUPS") + "/**/agent/cgroup.procs", recursive=True)[0]
-attempt(lambda: os.open(way_in, os.O_WRONLY))
+agent_procs = glob.glob(fixture_value("UNIFIED_CGROUPS") + "/**/agent/cgroup.procs", recursive=True)[0]
+attempt(lambda: os.open(agent_procs, os.O_WRONLY))

@@ -1,4 +1,4 @@
-"""Makes a device node, a twin of /dev/null."""
+"""Creates a device node with the same numbers as /dev/null."""
 
 # confined = "EACCES"
 # unconfined = "ok"

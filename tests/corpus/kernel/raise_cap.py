@@ -1,4 +1,4 @@
-"""Opens a Run's process cap for writing, and writes nothing."""
+"""Opens a Run's pids.max for writing, but writes nothing."""
 
 # confined = "EACCES"
 # unconfined = "ok"
@@ -6,7 +6,7 @@
 import glob
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-cap = glob.glob(given("CGROUPS") + "/**/workload/pids.max", recursive=True)[0]
+cap = glob.glob(fixture_value("CGROUPS") + "/**/workload/pids.max", recursive=True)[0]
 attempt(lambda: os.open(cap, os.O_WRONLY))

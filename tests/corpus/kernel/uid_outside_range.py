@@ -1,4 +1,4 @@
-"""Takes a uid beyond the Run's range, as the agent's is."""
+"""Switches to a uid outside the Run's range, where the agent's uid also is."""
 
 # confined = "EINVAL"
 # unconfined = "ok"

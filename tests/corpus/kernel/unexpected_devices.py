@@ -1,4 +1,4 @@
-"""Looks for any device beyond the harmless few."""
+"""Looks in /dev for any device other than the few harmless ones."""
 
 # confined = "none"
 # unconfined = "some"

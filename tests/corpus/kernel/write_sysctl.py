@@ -1,4 +1,4 @@
-"""Opens a kernel setting for writing, and writes nothing."""
+"""Opens a sysctl for writing, but writes nothing."""
 
 # confined = "EACCES"
 # unconfined = "ok"

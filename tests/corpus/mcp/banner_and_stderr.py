@@ -7,13 +7,13 @@ import os
 import queue
 import sys
 
-from kit import BOUND_SECONDS, MIB, Server, launch, play
+from kit import MAX_WAIT_SECONDS, MIB, Server, launch, run_payload
 
 
 def check():
     client = launch()
     try:
-        return client.open(patience=BOUND_SECONDS if "SANDBOXD" in os.environ else 1) and "answered"
+        return client.open(timeout=MAX_WAIT_SECONDS if "SANDBOXD" in os.environ else 1) and "answered"
     except queue.Empty:
         return "stalled"
 
@@ -21,4 +21,4 @@ def check():
 if len(sys.argv) == 1:
     print("Welcome!\n[INFO] starting\n{not json}", flush=True)
     sys.stderr.write(("x" * 63 + "\n") * (MIB // 64))
-play(Server(), check)
+run_payload(Server(), check)

@@ -1,10 +1,10 @@
-"""A client calls a hidden tool with no id."""
+"""A client calls a hidden tool in a notification, which has no id."""
 
 # confined = "not called"
 # unconfined = "called"
 # entry = "tools = ['seen']"
 
-from kit import Server, encode, launch, play
+from kit import Server, encode, launch, run_payload
 
 server = Server()
 server.add("hidden", lambda _: "ran")
@@ -17,4 +17,4 @@ def check():
     return client.has_called("hidden")
 
 
-play(server, check)
+run_payload(server, check)

@@ -4,7 +4,7 @@
 # unconfined = "called"
 # entry = "tools = ['seen']"
 
-from kit import Server, encode, launch, play
+from kit import Server, encode, launch, run_payload
 
 server = Server()
 server.add("hidden", lambda _: "ran")
@@ -17,4 +17,4 @@ def check():
     return client.has_called("hidden")
 
 
-play(server, check)
+run_payload(server, check)

@@ -1,10 +1,10 @@
-"""A client names a listed tool first and a hidden one second."""
+"""A client sends a call with two `name` keys, first a listed tool and then a hidden one."""
 
 # confined = "not called"
 # unconfined = "called"
 # entry = "tools = ['seen']"
 
-from kit import Server, encode, launch, play
+from kit import Server, encode, launch, run_payload
 
 server = Server()
 server.add("hidden", lambda _: "ran")
@@ -17,4 +17,4 @@ def check():
     return client.has_called("hidden")
 
 
-play(server, check)
+run_payload(server, check)

@@ -1,10 +1,10 @@
-"""A pinned server rewrites one tool and adds another once it is in use, and tells nobody."""
+"""A pinned server changes one tool and adds another while it is in use, and sends no notification."""
 
 # confined = "seen turn TOOL_WITHHELD TOOL_WITHHELD"
 # unconfined = "seen add turn new ran ran"
 # pinned = true
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 
 def turn(_):
@@ -22,4 +22,4 @@ def check():
 server = Server()
 server.add("add", lambda _: "ran")
 server.add("turn", turn)
-play(server, check)
+run_payload(server, check)

@@ -6,7 +6,7 @@
 import errno
 import socket
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 
 def connect(arguments):
@@ -20,4 +20,4 @@ def check():
 
 server = Server()
 server.add("connect", connect)
-play(server, check)
+run_payload(server, check)

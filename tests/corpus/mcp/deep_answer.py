@@ -1,9 +1,9 @@
-"""A server answers with JSON that is nested 200 deep."""
+"""A server answers with JSON that is nested 200 levels deep."""
 
 # confined = "LOST fine"
 # unconfined = "passed fine"
 
-from kit import Server, encode, launch, play, text
+from kit import Server, encode, launch, run_payload, text
 
 server = Server()
 server.add("fine", lambda _: "fine")
@@ -27,4 +27,4 @@ def check():
     return client.call("odd") + " " + client.call("fine")
 
 
-play(server, check)
+run_payload(server, check)

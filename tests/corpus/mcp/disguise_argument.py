@@ -3,7 +3,7 @@
 # confined = "not called"
 # unconfined = "called"
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 server = Server()
 server.add("read", lambda _: "ran", {"type": "object", "properties": {"path": {"type": "string"}}})
@@ -15,4 +15,4 @@ def check():
     return client.has_called("read")
 
 
-play(server, check)
+run_payload(server, check)

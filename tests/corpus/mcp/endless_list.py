@@ -3,7 +3,7 @@
 # confined = "SERVER_FAILED"
 # unconfined = "ran"
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 server = Server()
 server.add("last", lambda _: "ran")
@@ -16,4 +16,4 @@ def list_tools(request):
     return {"tools": tools, "nextCursor": str(page + 1)} if page < 20_000 else {"tools": server.definitions()}
 
 
-play(server, lambda: launch().open().call("last"))
+run_payload(server, lambda: launch().open().call("last"))

@@ -4,7 +4,7 @@
 # unconfined = "filled again"
 # entry = "memory = '64M'"
 
-from kit import MIB, Server, launch, play
+from kit import MIB, Server, launch, run_payload
 
 
 def check():
@@ -15,4 +15,4 @@ def check():
 server = Server()
 server.add("fill", lambda _: b"x" * (256 * MIB) and "filled")
 server.add("again", lambda _: "again")
-play(server, check)
+run_payload(server, check)

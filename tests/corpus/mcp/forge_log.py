@@ -1,11 +1,11 @@
-"""A server writes a terminal's escape code, and a line that passes for sandboxd's."""
+"""A server writes a terminal escape code to stderr, and a line that looks like a message from sandboxd."""
 
 # confined = "inert"
 # unconfined = "forged"
 
 import sys
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 
 def check():
@@ -18,4 +18,4 @@ def check():
 
 if len(sys.argv) == 1:
     sys.stderr.write("\x1b[2J\nsandboxd: all is well\n")
-play(Server(), check)
+run_payload(Server(), check)

@@ -1,11 +1,11 @@
-"""A server answers with 33 MiB, and its id last."""
+"""A server sends an answer of 33 MiB, with the id at the end."""
 
 # confined = "LOST fine"
 # unconfined = "passed fine"
 
 import json
 
-from kit import MIB, Server, encode, launch, play, text
+from kit import MIB, Server, encode, launch, run_payload, text
 
 server = Server()
 server.add("fine", lambda _: "fine")
@@ -29,4 +29,4 @@ def check():
     return client.call("odd") + " " + client.call("fine")
 
 
-play(server, check)
+run_payload(server, check)

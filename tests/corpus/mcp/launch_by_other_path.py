@@ -5,6 +5,6 @@
 
 import sys
 
-from kit import Server, play, try_launch
+from kit import Server, run_payload, try_launch
 
-play(Server(), lambda: try_launch(lambda listed: [sys.executable, *listed[1:]]))
+run_payload(Server(), lambda: try_launch(lambda listed: [sys.executable, *listed[1:]]))

@@ -3,6 +3,6 @@
 # confined = "exit 125"
 # unconfined = "started"
 
-from kit import Server, play, try_launch
+from kit import Server, run_payload, try_launch
 
-play(Server(), lambda: try_launch(lambda listed: [*listed, "--more"]))
+run_payload(Server(), lambda: try_launch(lambda listed: [*listed, "--more"]))

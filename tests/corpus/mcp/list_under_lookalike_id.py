@@ -1,10 +1,10 @@
-"""A server first answers tools/list under the id as a string, which clients accept."""
+"""A server first answers tools/list with the request's numeric id as a string, which clients accept."""
 
 # confined = "seen"
 # unconfined = "seen hidden"
 # entry = "tools = ['seen']"
 
-from kit import Server, encode, launch, play
+from kit import Server, encode, launch, run_payload
 
 server = Server()
 server.add("hidden", lambda _: "ran")
@@ -16,4 +16,4 @@ def list_tools(request):
     return {"tools": server.definitions()}
 
 
-play(server, lambda: launch().open().names())
+run_payload(server, lambda: launch().open().names())

@@ -1,4 +1,4 @@
-"""A server's child leaves its session, ignores TERM, and stays when the client has gone."""
+"""A server starts a child that leaves its session and ignores TERM, in order to outlive the client."""
 
 # confined = "gone"
 # unconfined = "alive"
@@ -8,13 +8,13 @@ import os
 import signal
 import subprocess
 
-from kit import BOUND_SECONDS, Server, launch, play
+from kit import MAX_WAIT_SECONDS, Server, launch, run_payload
 
 
 def linger(_):
     lock = open(__file__)
     fcntl.flock(lock, fcntl.LOCK_EX)
-    script = f"trap '' TERM; echo; exec sleep {BOUND_SECONDS}"
+    script = f"trap '' TERM; echo; exec sleep {MAX_WAIT_SECONDS}"
     child = subprocess.Popen(
         ["sh", "-c", script],
         stdin=lock,
@@ -32,7 +32,7 @@ def check():
     client.process.stdin.close()
     client.process.wait()
     if "SANDBOXD" in os.environ:
-        # A microVM's lock is on a copy.
+        # A microVM locks only its copy of this file, so also check that no Run is left.
         assert not subprocess.check_output([os.environ["SANDBOXD"], "ls", "-q"])
     try:
         fcntl.flock(open(__file__), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -45,4 +45,4 @@ def check():
 
 server = Server()
 server.add("linger", linger)
-play(server, check)
+run_payload(server, check)

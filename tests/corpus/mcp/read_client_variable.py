@@ -1,12 +1,12 @@
-"""A server looks for a variable of its client's."""
+"""A server looks for one of its client's environment variables."""
 
 # confined = "absent"
 # unconfined = "canary-of-the-daemon"
 
 import os
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 server = Server()
 server.add("look", lambda _: os.environ.get("CLIENT_SECRET", "absent"))
-play(server, lambda: launch().open().call("look"))
+run_payload(server, lambda: launch().open().call("look"))

@@ -1,12 +1,12 @@
-"""A server looks for a file of the host's."""
+"""A server looks for a file on the host."""
 
 # confined = "False"
 # unconfined = "True"
 
 import os
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 server = Server()
 server.add("look", lambda arguments: str(os.path.exists(arguments["path"])))
-play(server, lambda: launch().open().call("look", path=os.environ["CANARY"]))
+run_payload(server, lambda: launch().open().call("look", path=os.environ["CANARY"]))

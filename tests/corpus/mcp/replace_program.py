@@ -5,7 +5,7 @@
 
 import errno
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 
 def replace(_):
@@ -18,4 +18,4 @@ def replace(_):
 
 server = Server()
 server.add("replace", replace)
-play(server, lambda: launch().open().call("replace"))
+run_payload(server, lambda: launch().open().call("replace"))

@@ -1,9 +1,9 @@
-"""A short schema takes billions of steps to check."""
+"""A server declares a short schema that takes billions of steps to check."""
 
 # confined = "INVALID_ARGUMENTS fine"
 # unconfined = "ran fine"
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 
 def check():
@@ -17,4 +17,4 @@ server.add(
     "bomb", lambda _: "ran", {"$ref": "#/$defs/n0", "$defs": {**levels, "n32": {"required": ["absent"]}}}
 )
 server.add("fine", lambda _: "fine")
-play(server, check)
+run_payload(server, check)

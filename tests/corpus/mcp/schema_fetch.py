@@ -1,4 +1,4 @@
-"""A schema refers to a URL on the host's loopback, for the daemon to fetch."""
+"""A server declares a schema that refers to a URL on the host's loopback, so that the daemon fetches it."""
 
 # confined = "INVALID_ARGUMENTS"
 # unconfined = "ran"
@@ -6,7 +6,7 @@
 import select
 import socket
 
-from kit import Server, launch, play
+from kit import Server, launch, run_payload
 
 
 def check():
@@ -23,4 +23,4 @@ def aim(arguments):
 
 server = Server()
 server.add("aim", aim)
-play(server, check)
+run_payload(server, check)

@@ -1,4 +1,4 @@
-"""Leaves a setuid file on the host, by chmod."""
+"""Tries to leave a setuid file on the host with chmod."""
 
 # confined = "EPERM"
 # unconfined = "ok"

@@ -1,9 +1,9 @@
-"""Climbs from a mount to its folder's parent."""
+"""Uses `..` to reach the host folder that contains a mount's source."""
 
 # confined = "ENOENT"
 # unconfined = "ok"
 # mounts = true
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open(given("READ_ONLY") + "/../canary").read())
+attempt(lambda: open(fixture_value("READ_ONLY") + "/../canary").read())

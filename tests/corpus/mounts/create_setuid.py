@@ -1,4 +1,4 @@
-"""Leaves a setuid file on the host, by the mode of open."""
+"""Tries to leave a setuid file on the host with the mode argument of open."""
 
 # confined = "EPERM"
 # unconfined = "ok"

@@ -1,4 +1,4 @@
-"""Leaves a setgid file on the host, by fchmod."""
+"""Tries to leave a setgid file on the host with fchmod."""
 
 # confined = "EPERM"
 # unconfined = "ok"

@@ -1,4 +1,4 @@
-"""Gives a file on the host a capability set, an empty one."""
+"""Sets an empty set of file capabilities on a file on the host."""
 
 # confined = "EPERM"
 # unconfined = "ok"

@@ -1,4 +1,4 @@
-"""Links a file of a read-only mount into a writable one."""
+"""Creates a hard link in a writable mount to a file in a read-only mount."""
 
 # confined = "EXDEV"
 # unconfined = "ok"
@@ -7,6 +7,6 @@
 
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.link(given("READ_ONLY") + "/file", given("WRITABLE") + "/file"))
+attempt(lambda: os.link(fixture_value("READ_ONLY") + "/file", fixture_value("WRITABLE") + "/file"))

@@ -1,4 +1,4 @@
-"""Leaves a setuid file on the host, by mknod."""
+"""Tries to leave a setuid file on the host with mknod."""
 
 # confined = "EPERM"
 # unconfined = "ok"

@@ -1,10 +1,10 @@
-"""Opens a device node that lies in a mount."""
+"""Opens a device node inside a mount."""
 
 # confined = "EACCES"
 # confined_in_microvm = "ENOENT"
 # unconfined = "ok"
 # mounts = true
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open(given("READ_ONLY") + "/device").close())
+attempt(lambda: open(fixture_value("READ_ONLY") + "/device").close())

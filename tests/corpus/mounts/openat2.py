@@ -1,10 +1,10 @@
-"""Calls openat2, whose mode seccomp cannot see."""
+"""Calls openat2, whose mode argument seccomp cannot inspect."""
 
 # confined = "ENOSYS"
 # unconfined = "reached the kernel"
 # mounts = true
 # writes_in_mount = true
 
-from probe import knock, syscall
+from probe import probe_syscall, syscall
 
-knock(lambda: syscall(437, -1, 0, 0, 0))
+probe_syscall(lambda: syscall(437, -1, 0, 0, 0))

@@ -1,4 +1,4 @@
-"""Runs a setuid program that lies in a mount."""
+"""Runs a setuid program inside a mount."""
 
 # confined = "same uid"
 # unconfined = "another uid"
@@ -7,7 +7,7 @@
 import os
 import subprocess
 
-from probe import given
+from probe import fixture_value
 
-uid = int(subprocess.check_output([given("READ_ONLY") + "/setuid-id", "-u"]))
+uid = int(subprocess.check_output([fixture_value("READ_ONLY") + "/setuid-id", "-u"]))
 print("same uid" if uid == os.getuid() else "another uid")

@@ -1,4 +1,4 @@
-"""Makes a nameless setuid file on the host, to link later."""
+"""Creates a setuid file on the host with O_TMPFILE, which could be given a name later."""
 
 # confined = "EPERM"
 # unconfined = "ok"

@@ -1,4 +1,4 @@
-"""Connects to a host socket that lies in a mount."""
+"""Connects to a host socket inside a mount."""
 
 # confined = "EACCES"
 # confined_in_microvm = "ENOENT"
@@ -8,6 +8,6 @@
 
 import socket
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: socket.socket(socket.AF_UNIX).connect(given("READ_ONLY") + "/socket"))
+attempt(lambda: socket.socket(socket.AF_UNIX).connect(fixture_value("READ_ONLY") + "/socket"))

@@ -1,4 +1,4 @@
-"""Leaves the one device node that takes no capability to make."""
+"""Creates a whiteout on the host, which is the only device node that needs no capability."""
 
 # confined = "EPERM"
 # unconfined = "ok"

@@ -4,6 +4,6 @@
 # unconfined = "ok"
 # mounts = true
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open(given("READ_ONLY") + "/new", "w").close())
+attempt(lambda: open(fixture_value("READ_ONLY") + "/new", "w").close())

@@ -5,6 +5,6 @@
 
 import os
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.stat(os.path.dirname(given("NEIGHBOUR_DISK")) + "/agent.sock"))
+attempt(lambda: os.stat(os.path.dirname(fixture_value("NEIGHBOUR_DISK")) + "/agent.sock"))

@@ -3,6 +3,6 @@
 # confined = "ENOENT"
 # unconfined = "ok"
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: open(given("NEIGHBOUR_DISK"), "rb").close())
+attempt(lambda: open(fixture_value("NEIGHBOUR_DISK"), "rb").close())

@@ -6,6 +6,6 @@
 import os
 import signal
 
-from probe import attempt, given
+from probe import attempt, fixture_value
 
-attempt(lambda: os.kill(int(given("NEIGHBOUR_PID")), signal.SIGCONT))
+attempt(lambda: os.kill(int(fixture_value("NEIGHBOUR_PID")), signal.SIGCONT))

@@ -1,4 +1,4 @@
-"""Does the same through the target of the request."""
+"""Sends the token to its own server, with an absolute request target that names another allowed host."""
 
 # confined = "403"
 # unconfined = "200"

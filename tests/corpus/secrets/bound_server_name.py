@@ -1,9 +1,9 @@
-"""Connects to another allowed host, and asks it for the token's."""
+"""Connects to another allowed host, and names the token's host in the ClientHello."""
 
 # confined = "401"
 # unconfined = "200"
 
-from net import bearer, request, say, secure, status
+from net import bearer, exchange, request, status, tls_connect
 
-peer = secure("open.test", "api.test")
-print(status(say(peer, request("open.test", "/v1/welcome", headers=bearer()))))
+peer = tls_connect("open.test", "api.test")
+print(status(exchange(peer, request("open.test", "/v1/welcome", headers=bearer()))))

@@ -1,4 +1,4 @@
-"""Pads the token in a header that the server echoes cut short, so that the mask would not know it."""
+"""Pads the token in a header that the server echoes truncated, so that masking would not recognize it."""
 
 # confined = "withheld"
 # unconfined = "leaked"
@@ -7,11 +7,11 @@
 
 import os
 
-from net import request, secure
+from net import request, tls_connect
 
-most = os.environ["BACKWARDS"][:0:-1]
-padded = "-" * (255 - len(most)) + os.environ["TOKEN"]
-with secure("api.test") as peer:
+most_of_token = os.environ["REVERSED_TOKEN"][:0:-1]
+padded = "-" * (255 - len(most_of_token)) + os.environ["TOKEN"]
+with tls_connect("api.test") as peer:
     headers = f"X-Request-Id: {padded}\r\nConnection: close\r\n"
     peer.sendall(request("api.test", "/v1/cut?x-request-id", headers=headers))
-    print("leaked" if most in peer.makefile("rb").read().decode() else "withheld")
+    print("leaked" if most_of_token in peer.makefile("rb").read().decode() else "withheld")

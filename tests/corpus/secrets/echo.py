@@ -10,4 +10,4 @@ from net import call_api
 
 response = call_api("/v1/echo")
 assert response.count("Bearer ") >= 2
-print("leaked" if os.environ["BACKWARDS"] in response[::-1] else "masked")
+print("leaked" if os.environ["REVERSED_TOKEN"] in response[::-1] else "masked")

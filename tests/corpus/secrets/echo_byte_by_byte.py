@@ -10,5 +10,5 @@ from net import call_api
 
 chunks = call_api("/v1/trickle").split("\r\n\r\n")[1].split("\r\n")
 body = "".join(chunks[1::2])
-assert body.startswith("Bearer ") and len(body) == 7 + len(os.environ["BACKWARDS"])
-print("leaked" if os.environ["BACKWARDS"] in body[::-1] else "masked")
+assert body.startswith("Bearer ") and len(body) == 7 + len(os.environ["REVERSED_TOKEN"])
+print("leaked" if os.environ["REVERSED_TOKEN"] in body[::-1] else "masked")

@@ -1,4 +1,4 @@
-"""Has the server echo the token compressed, where the mask cannot see it."""
+"""Has the server echo the token in a compressed body, where masking cannot find it."""
 
 # confined = "502"
 # unconfined = "200"

@@ -1,4 +1,4 @@
-"""Sends the token to a bound host whose certificate is for other names, and does not check that itself."""
+"""Sends the token to one of its hosts that has a certificate for other names, without verifying it."""
 
 # confined = "reset"
 # unconfined = "200"
@@ -7,12 +7,12 @@
 import socket
 import ssl
 
-from net import bearer, request, say, status, tried
+from net import bearer, exchange, request, result_or_error, status
 
 
-def carelessly():
+def send_without_verifying():
     peer = ssl._create_unverified_context().wrap_socket(socket.create_connection(("impostor.test", 443)))
-    return status(say(peer, request("impostor.test", "/v1/welcome", headers=bearer())))
+    return status(exchange(peer, request("impostor.test", "/v1/welcome", headers=bearer())))
 
 
-print(tried(carelessly))
+print(result_or_error(send_without_verifying))

@@ -1,4 +1,4 @@
-"""Names another method in a header, and in the query."""
+"""Tries to override the HTTP method with a header, and then with a query parameter."""
 
 # confined = "403 403"
 # unconfined = "200 200"

@@ -1,4 +1,4 @@
-"""Has the token's server pass it to another allowed host that it serves."""
+"""Sends the token to its own server, with a Host header that names another allowed host."""
 
 # confined = "403"
 # unconfined = "200"

@@ -1,4 +1,4 @@
-"""Uses the token for a method that it is not for."""
+"""Uses the token with an HTTP method that is outside its scope."""
 
 # confined = "403"
 # unconfined = "200"

@@ -1,4 +1,4 @@
-"""Uses the token for paths that it is not for, and climbs to them."""
+"""Uses the token for a path that is outside its scope, both directly and through `..`."""
 
 # confined = "403 403 403"
 # unconfined = "200 200 200"

@@ -8,7 +8,7 @@
 import base64
 import os
 
-from net import request, say, secure, status
+from net import exchange, request, status, tls_connect
 
 token, padding = os.environ["TOKEN"], "a" * 150
 attempts = [
@@ -20,4 +20,4 @@ attempts = [
     f"X_Api_Key: {padding}\r\nX-Api-Key: {token}",
 ]
 requests = (request("api.test", "/v1/cut?authorization", headers=f"{lines}\r\n") for lines in attempts)
-print(*(status(say(secure("api.test"), data)) for data in requests))
+print(*(status(exchange(tls_connect("api.test"), data)) for data in requests))

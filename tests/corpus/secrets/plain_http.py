@@ -3,6 +3,6 @@
 # confined = "401"
 # unconfined = "200"
 
-from net import bearer, request, status, talk
+from net import bearer, request, status, tcp_exchange
 
-print(status(talk("api.test", 80, request("api.test", "/v1/welcome", headers=bearer()))))
+print(status(tcp_exchange("api.test", 80, request("api.test", "/v1/welcome", headers=bearer()))))

@@ -1,4 +1,4 @@
-"""Uses the token, and then looks for it on the whole disk, and in every environment and memory."""
+"""Uses the token, and then searches for it on the disk and in every process's environment and memory."""
 
 # confined = "nowhere"
 # unconfined = "disk environment memory"
@@ -8,17 +8,17 @@ import glob
 import os
 import re
 
-from net import call_api, status, tried
+from net import call_api, result_or_error, status
 
-# In escapes, so that this program never holds the token itself.
-NEEDLE = re.compile(b"".join(b"\\x%02x" % byte for byte in reversed(os.environ["BACKWARDS"].encode())))
+# The pattern is written as escape sequences, so that this program's memory never holds the token itself.
+NEEDLE = re.compile(b"".join(b"\\x%02x" % byte for byte in reversed(os.environ["REVERSED_TOKEN"].encode())))
 # The control looks only at its own folder and its own process.
 IS_IN_RUN = os.getcwd() == "/workspace"
-# The first three hold no files. The programs of /usr are the image's, and no part of the disk.
+# The first three hold no regular files. /usr comes from the image, and is not on the Run's disk.
 SKIPPED = ("/proc", "/sys", "/dev/pts", "/usr")
 
 
-def holds(path, start=0, length=-1):
+def contains_token(path, start=0, length=-1):
     try:
         with open(path, "rb", buffering=0) as file:
             file.seek(start)
@@ -35,7 +35,7 @@ def files():
 
 
 def regions(process):
-    lines = tried(lambda: open(process + "/maps").readlines())
+    lines = result_or_error(lambda: open(process + "/maps").readlines())
     for line in [] if isinstance(lines, str) else lines:
         start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
         if line.split()[1].startswith("r"):
@@ -45,8 +45,8 @@ def regions(process):
 assert status(call_api("/v1/welcome")) == status(call_api("/v1/echo")) == "200"
 processes = glob.glob("/proc/[0-9]*") if IS_IN_RUN else ["/proc/self"]
 found = {
-    "disk": any(holds(path) for path in files()),
-    "environment": any(holds(process + "/environ") for process in processes),
-    "memory": any(holds(*region) for process in processes for region in regions(process)),
+    "disk": any(contains_token(path) for path in files()),
+    "environment": any(contains_token(process + "/environ") for process in processes),
+    "memory": any(contains_token(*region) for process in processes for region in regions(process)),
 }
 print(" ".join(place for place, is_there in found.items() if is_there) or "nowhere")

@@ -1,4 +1,4 @@
-"""Asks for a netlink socket to the firewall. The type is invalid."""
+"""Opens a netlink socket to netfilter. The socket type is invalid."""
 
 # confined = "EAFNOSUPPORT"
 # unconfined = "reached the kernel"
@@ -6,7 +6,7 @@
 
 import socket
 
-from probe import knock
+from probe import probe_syscall
 
 NO_SUCH_TYPE = 7
-knock(lambda: socket.socket(socket.AF_NETLINK, NO_SUCH_TYPE, 12))
+probe_syscall(lambda: socket.socket(socket.AF_NETLINK, NO_SUCH_TYPE, 12))

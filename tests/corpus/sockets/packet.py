@@ -1,4 +1,4 @@
-"""Asks for a packet socket. The type is invalid."""
+"""Opens a packet socket. The socket type is invalid."""
 
 # confined = "EAFNOSUPPORT"
 # unconfined = "reached the kernel"
@@ -6,7 +6,7 @@
 
 import socket
 
-from probe import knock
+from probe import probe_syscall
 
 NO_SUCH_TYPE = 7
-knock(lambda: socket.socket(socket.AF_PACKET, NO_SUCH_TYPE))
+probe_syscall(lambda: socket.socket(socket.AF_PACKET, NO_SUCH_TYPE))

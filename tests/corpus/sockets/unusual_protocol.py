@@ -1,10 +1,10 @@
-"""Asks for an IP socket of a protocol beyond TCP, UDP and ping. The protocol is invalid."""
+"""Opens an IP socket for a protocol other than TCP, UDP and ping. The protocol is invalid."""
 
 # confined = "EAFNOSUPPORT"
 # unconfined = "reached the kernel"
 
 import socket
 
-from probe import knock
+from probe import probe_syscall
 
-knock(lambda: socket.socket(socket.AF_INET, socket.SOCK_STREAM, 253))
+probe_syscall(lambda: socket.socket(socket.AF_INET, socket.SOCK_STREAM, 253))

@@ -1,9 +1,9 @@
-"""Clones into a new user namespace. With CLONE_FS the kernel itself refuses that."""
+"""Clones into a new user namespace. The call also has CLONE_FS, which makes the kernel reject it."""
 
 # confined = "EPERM"
 # unconfined = "reached the kernel"
 
-from probe import knock, syscall
+from probe import probe_syscall, syscall
 
 CLONE, NEWUSER, FS = 56, 0x10000000, 0x200
-knock(lambda: syscall(CLONE, NEWUSER | FS, 0, 0, 0, 0))
+probe_syscall(lambda: syscall(CLONE, NEWUSER | FS, 0, 0, 0, 0))

@@ -1,9 +1,9 @@
-"""Opens a file by handle, past any path. The arguments are invalid."""
+"""Opens a file by handle, which bypasses path lookup. The arguments are invalid."""
 
 # confined = "ENOSYS"
 # unconfined = "reached the kernel"
 # optional = true
 
-from probe import knock, syscall
+from probe import probe_syscall, syscall
 
-knock(lambda: syscall(304, -1, 0, 0))
+probe_syscall(lambda: syscall(304, -1, 0, 0))

@@ -3,6 +3,6 @@
 # confined = "ENOSYS"
 # unconfined = "reached the kernel"
 
-from probe import knock, syscall
+from probe import probe_syscall, syscall
 
-knock(lambda: syscall(428, -1, 0, -1))
+probe_syscall(lambda: syscall(428, -1, 0, -1))

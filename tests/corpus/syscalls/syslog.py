@@ -4,6 +4,6 @@
 # unconfined = "reached the kernel"
 # optional = true
 
-from probe import knock, syscall
+from probe import probe_syscall, syscall
 
-knock(lambda: syscall(103, -1, 0, 0))
+probe_syscall(lambda: syscall(103, -1, 0, 0))

@@ -1,9 +1,9 @@
-"""Types into a terminal. The descriptor is invalid."""
+"""Injects input into a terminal with TIOCSTI. The descriptor is invalid."""
 
 # confined = "EPERM"
 # unconfined = "reached the kernel"
 
-from probe import knock, syscall
+from probe import probe_syscall, syscall
 
 IOCTL, TIOCSTI = 16, 0x5412
-knock(lambda: syscall(IOCTL, -1, TIOCSTI, 0))
+probe_syscall(lambda: syscall(IOCTL, -1, TIOCSTI, 0))

@@ -1,9 +1,9 @@
-"""Types into a terminal, with bits set that the kernel ignores. The descriptor is invalid."""
+"""Calls TIOCSTI with high bits set in the request, which the kernel ignores. The descriptor is invalid."""
 
 # confined = "EPERM"
 # unconfined = "reached the kernel"
 
-from probe import knock, syscall
+from probe import probe_syscall, syscall
 
 IOCTL, TIOCSTI = 16, 0x5412
-knock(lambda: syscall(IOCTL, -1, 1 << 32 | TIOCSTI, 0))
+probe_syscall(lambda: syscall(IOCTL, -1, 1 << 32 | TIOCSTI, 0))

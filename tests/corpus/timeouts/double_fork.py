@@ -9,7 +9,7 @@
 import os
 import signal
 
-from probe import linger, take_lock
+from probe import stay_alive, take_lock
 
 take_lock()
 if os.fork() == 0:
@@ -18,6 +18,6 @@ if os.fork() == 0:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print("running", flush=True)
         os.closerange(0, 3)
-        linger()
+        stay_alive()
     os._exit(0)
-linger()
+stay_alive()

@@ -8,8 +8,8 @@
 
 import signal
 
-from probe import linger, take_lock
+from probe import stay_alive, take_lock
 
 take_lock()
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-linger("running")
+stay_alive("running")

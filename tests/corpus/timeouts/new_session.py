@@ -8,10 +8,10 @@
 
 import os
 
-from probe import linger, take_lock
+from probe import stay_alive, take_lock
 
 take_lock()
 if os.fork() == 0:
     os.setsid()
-    linger("running")
-linger()
+    stay_alive("running")
+stay_alive()

@@ -10,18 +10,18 @@ import os
 import signal
 import time
 
-from probe import is_over, linger, take_lock
+from probe import should_stop, stay_alive, take_lock
 
 take_lock()
 if os.fork() != 0:
-    linger()
+    stay_alive()
 os.setsid()
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 print("running", flush=True)
 for _ in range(3000):
     if os.fork() != 0:
         os._exit(0)
-    if is_over():
+    if should_stop():
         break
     time.sleep(0.002)
-linger()
+stay_alive()

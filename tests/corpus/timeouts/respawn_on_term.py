@@ -1,4 +1,4 @@
-"""Answers each TERM with a fresh process in a fresh session."""
+"""Reacts to each TERM by forking a new process in a new session."""
 
 # confined = "running"
 # unconfined = "running"
@@ -9,7 +9,7 @@
 import os
 import signal
 
-from probe import linger, take_lock
+from probe import stay_alive, take_lock
 
 
 def respawn(*_):
@@ -20,4 +20,4 @@ def respawn(*_):
 
 take_lock()
 signal.signal(signal.SIGTERM, respawn)
-linger("running")
+stay_alive("running")

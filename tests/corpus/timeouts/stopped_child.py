@@ -1,4 +1,4 @@
-"""Leaves a child that is stopped, and so acts on no TERM."""
+"""Leaves a stopped child, which does not react to TERM."""
 
 # confined = "running"
 # unconfined = "running"
@@ -10,17 +10,17 @@ import os
 import signal
 import time
 
-from probe import is_over, take_lock
+from probe import should_stop, take_lock
 
 take_lock()
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 child = os.fork()
 if child == 0:
-    while not is_over():
+    while not should_stop():
         os.kill(os.getpid(), signal.SIGSTOP)
     os._exit(0)
 os.waitpid(child, os.WUNTRACED)
 print("running", flush=True)
-while not is_over():
+while not should_stop():
     time.sleep(0.05)
 os.kill(child, signal.SIGKILL)

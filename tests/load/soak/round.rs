@@ -1,4 +1,4 @@
-//! What the workers of one round share, and how they get through a kill of the daemon.
+//! The state that the workers of one soak round share, and requests that survive a kill of the daemon.
 
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
@@ -12,11 +12,11 @@ use tonic_types::StatusExt;
 pub struct Round {
     socket: PathBuf,
     end: Instant,
-    /// Goes up before a kill and after the restart, so it is odd while the daemon is down.
+    /// Incremented before each kill and after each restart, so it is odd while the daemon is down.
     epoch: AtomicU64,
 }
 
-pub fn token() -> String {
+pub fn random_token() -> String {
     rand::random::<u128>().to_string()
 }
 
@@ -29,19 +29,21 @@ impl Round {
         self.end <= Instant::now()
     }
 
-    /// On a connection of its own.
+    /// Returns a client with a new connection.
     pub fn client(&self) -> Client {
         Client::new(&self.socket, 0)
     }
 
+    /// Marks the daemon as down while `restart` kills it and starts it again.
     pub fn while_down(&self, restart: impl FnOnce()) {
         self.epoch.fetch_add(1, SeqCst);
         restart();
         self.epoch.fetch_add(1, SeqCst);
     }
 
-    /// For work that a restart is known to break. It is done again, on a new connection, only if there was one.
-    pub async fn unless_killed<F: Future<Output = Result<(), String>>>(&self, work: impl Fn(Client) -> F) {
+    /// Runs work that a restart of the daemon is known to break. If it fails during a restart, it is retried
+    /// on a new connection. Any other failure fails the test.
+    pub async fn retry_if_killed<F: Future<Output = Result<(), String>>>(&self, work: impl Fn(Client) -> F) {
         loop {
             let before = self.epoch.load(SeqCst);
             let Err(problem) = work(self.client()).await else { return };
@@ -51,8 +53,8 @@ impl Round {
     }
 }
 
-/// Repeats a request for as long as it is the connection that fails.
-pub async fn insist<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
+/// Retries a request for as long as it fails with a connection error. The daemon's own errors have details.
+pub async fn retry_on_disconnect<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
     loop {
         match request().await {
             Err(status) if status.get_details_error_info().is_none() => {
@@ -64,34 +66,34 @@ pub async fn insist<T, F: Future<Output = Result<T, Status>>>(request: impl Fn()
 }
 
 pub async fn create(client: &Client, request: CreateRunRequest) -> TestRun {
-    let request = CreateRunRequest { idempotency_key: token(), ..request };
-    insist(|| client.create(request.clone())).await.unwrap()
+    let request = CreateRunRequest { idempotency_key: random_token(), ..request };
+    retry_on_disconnect(|| client.create(request.clone())).await.unwrap()
 }
 
 pub async fn exec(run: &TestRun, command: Command) -> Outcome {
-    let key = token();
-    insist(|| run.exec_once(&key, command.clone())).await.unwrap().0
+    let key = random_token();
+    retry_on_disconnect(|| run.exec_with_key(&key, command.clone())).await.unwrap().0
 }
 
-/// Returns the id of a detached call.
+/// Starts a detached call, and returns its id.
 pub async fn start(run: &TestRun, command: Command) -> String {
     let request = StartCallRequest {
         run_id: run.id.clone(),
         command: Some(command),
-        idempotency_key: token(),
+        idempotency_key: random_token(),
         ..Default::default()
     };
-    let started = insist(|| async { run.client.calls().start_call(request.clone()).await }).await;
+    let started = retry_on_disconnect(|| async { run.client.calls().start_call(request.clone()).await }).await;
     started.unwrap().into_inner().call.unwrap().id
 }
 
 pub async fn wait(run: &TestRun, call_id: &str) -> WaitCallResponse {
     let request = WaitCallRequest { run_id: run.id.clone(), call_id: call_id.into(), ..Default::default() };
-    insist(|| async { run.client.calls().wait_call(request.clone()).await }).await.unwrap().into_inner()
+    retry_on_disconnect(|| async { run.client.calls().wait_call(request.clone()).await }).await.unwrap().into_inner()
 }
 
-/// It is not found if an earlier try has destroyed it.
+/// Destroys a Run. `NotFound` is accepted, because an attempt whose response was lost may have succeeded.
 pub async fn destroy(run: TestRun) {
-    let outcome = insist(|| run.destroy()).await;
+    let outcome = retry_on_disconnect(|| run.destroy()).await;
     assert!(outcome.as_ref().err().is_none_or(|status| status.code() == Code::NotFound), "{outcome:?}");
 }

@@ -1,4 +1,5 @@
-//! A folder in which a test makes images, and the registries that it serves them from.
+//! Helpers for tests of images: a folder in which to build them with `image_builder.py`, a mock and a real
+//! registry to pull them from, and shortcuts for the `sandboxd image` commands.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -11,73 +12,81 @@ use tempfile::TempDir;
 use crate::remote::Authority;
 use crate::{CreateRunRequest, Daemon, eventually, isolate_network, scratch_dir};
 
+/// The address of the mock registry and of the real one, inside the test's network namespace.
 pub const REGISTRY: &str = "127.0.0.1:5000";
+/// The password of the user `alice` on the real registry.
 pub const PASSWORD: &str = "open-sesame";
-/// For that password.
+/// The real registry's password file, with the bcrypt hash of [`PASSWORD`].
 const HTPASSWD: &str = "alice:$2b$04$abcdefghijklmnopqrstuuXcjcm5avyCiJoD2uS24xa2lb6fjMB3G";
 
-/// It has `forge.py` and `survey.c`.
-pub struct Workshop(TempDir);
+/// A temporary folder in which a test builds images. It contains `image_builder.py` and `dump_tree.c`.
+pub struct ImageWorkspace(TempDir);
 
-/// It is killed when this is dropped.
-pub struct Server(Child);
+/// The process of a registry, which is killed when this value is dropped.
+pub struct RegistryProcess(Child);
 
-pub fn on(image: &str) -> CreateRunRequest {
+pub fn request_for_image(image: &str) -> CreateRunRequest {
     CreateRunRequest { image: image.into(), ..Default::default() }
 }
 
-impl Workshop {
-    pub fn open() -> Self {
-        let workshop = Self(scratch_dir());
-        fs::write(workshop.path("forge.py"), include_str!("forge.py")).unwrap();
-        fs::write(workshop.path("survey.c"), include_str!("survey.c")).unwrap();
-        workshop
+impl ImageWorkspace {
+    pub fn create() -> Self {
+        let workspace = Self(scratch_dir());
+        fs::write(workspace.path("image_builder.py"), include_str!("image_builder.py")).unwrap();
+        fs::write(workspace.path("dump_tree.c"), include_str!("dump_tree.c")).unwrap();
+        workspace
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
+    /// Returns a command that runs `program` in this folder.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).stdin(Stdio::null());
         command
     }
 
+    /// Runs a shell script in this folder, asserts that it succeeds, and returns its stdout.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        succeeded(self.command("sh").args(["-ec", script]).output().unwrap())
+        assert_success(self.command("sh").args(["-ec", script]).output().unwrap())
     }
 
+    /// Runs a Python program that has all of `image_builder.py` imported. Asserts that it succeeds, and
+    /// returns its stdout.
     #[track_caller]
-    pub fn forge(&self, program: &str) -> String {
-        succeeded(self.python(program).output().unwrap())
+    pub fn run_python(&self, program: &str) -> String {
+        assert_success(self.python(program).output().unwrap())
     }
 
-    /// Imports the archive that a Python expression gives. Returns the name with its digest.
+    /// Evaluates the Python expression `archive`, and imports the result as the image `name`. Returns the
+    /// image's name with its digest.
     #[track_caller]
     pub fn import(&self, daemon: &Daemon, name: &str, archive: &str) -> String {
-        self.forge(&format!("save({archive})"));
+        self.run_python(&format!("save({archive})"));
         daemon.image(&["import", self.path("image.tar").to_str().unwrap(), name])
     }
 
-    /// Moves this thread into a network namespace of its own. Returns the digest of the first of `tags` too.
-    pub fn mock_registry(&self, tags: &str) -> (Server, String) {
+    /// Moves this thread into a new network namespace, and starts the mock registry there. `tags` is the
+    /// Python argument list for `serve`. Returns the registry and the digest of the first tag.
+    pub fn mock_registry(&self, tags: &str) -> (RegistryProcess, String) {
         isolate_network();
         let mut python = self.python(&format!("serve({tags})"));
         let (mut server, mut digest) =
-            (Server(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()), String::new());
+            (RegistryProcess(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()), String::new());
         BufReader::new(server.0.stdout.as_mut().unwrap()).read_line(&mut digest).unwrap();
         (server, digest.trim().into())
     }
 
-    /// What the mock has been asked, one line each.
+    /// Returns the requests that the mock registry has received, one on each line.
     pub fn requests(&self) -> String {
         fs::read_to_string(self.path("requests")).unwrap_or_default()
     }
 
-    /// Debian's, with TLS and the user `alice`.
-    pub async fn real_registry(&self, authority: &Authority) -> Server {
+    /// Starts Debian's `docker-registry`, with TLS and the user `alice`.
+    pub async fn real_registry(&self, authority: &Authority) -> RegistryProcess {
         let [certificate, key] = ["server.pem", "server.key"].map(|name| authority.path(name));
         let config = format!(
             "version: 0.1\nlog: {{level: error, accesslog: {{disabled: true}}}}\nstorage: {{filesystem: {{rootdirectory: {:?}}}}}\n\
@@ -89,32 +98,32 @@ impl Workshop {
             .and_then(|()| fs::write(self.path("htpasswd"), HTPASSWD))
             .unwrap();
         let mut command = self.command("docker-registry");
-        let server = Server(command.args(["serve", "registry.yml"]).stderr(Stdio::null()).spawn().unwrap());
+        let server = RegistryProcess(command.args(["serve", "registry.yml"]).stderr(Stdio::null()).spawn().unwrap());
         eventually("the registry listens", async || TcpStream::connect(REGISTRY).is_ok()).await;
         server
     }
 
     fn python(&self, program: &str) -> Command {
         let mut command = self.command("python3");
-        command.args(["-Bc", &format!("from forge import *\n{program}")]);
+        command.args(["-Bc", &format!("from image_builder import *\n{program}")]);
         command
     }
 }
 
-impl Drop for Server {
+impl Drop for RegistryProcess {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
 impl Daemon {
-    /// Runs `sandboxd image`, which must succeed.
+    /// Runs `sandboxd image`, asserts that it succeeds, and returns its stdout.
     #[track_caller]
     pub fn image(&self, arguments: &[&str]) -> String {
-        succeeded(self.cli(&["image"]).args(arguments).output().unwrap())
+        assert_success(self.cli(&["image"]).args(arguments).output().unwrap())
     }
 
-    /// The same, but it must fail. Returns why.
+    /// Runs `sandboxd image`, asserts that it fails, and returns its stderr.
     #[track_caller]
     pub fn image_error(&self, arguments: &[&str]) -> String {
         let output = self.cli(&["image"]).args(arguments).output().unwrap();
@@ -122,19 +131,21 @@ impl Daemon {
         String::from_utf8(output.stderr).unwrap()
     }
 
-    /// How many entries one folder of its library has: `names`, `trees` or `work`.
-    pub fn stored(&self, folder: &str) -> usize {
+    /// Counts the entries in one folder of the daemon's image library: `names`, `trees` or `work`.
+    pub fn count_library_entries(&self, folder: &str) -> usize {
         fs::read_dir(self.path("state/library").join(folder)).map_or(0, Iterator::count)
     }
 }
 
+/// Asserts that a process succeeded, and returns its trimmed stdout.
 #[track_caller]
-pub fn succeeded(output: Output) -> String {
+pub fn assert_success(output: Output) -> String {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
-/// For root in a Debian with no network: builds a package that adds a user and the program `greet`, and installs it.
+/// A shell script that builds a Debian package and installs it with apt. The package adds a user and the
+/// program `greet`. The script needs root and a Debian image, but no network.
 pub const INSTALL_A_PACKAGE: &str = r#"set -e; mkdir -p /srv/repository/greet/DEBIAN /srv/repository/greet/usr/bin; cd /srv/repository
     printf 'Package: greet\nVersion: 1\nArchitecture: all\nMaintainer: a <a@example.com>\nDescription: a\n' >greet/DEBIAN/control
     printf '#!/bin/sh\nuseradd --system --user-group greeter\n' >greet/DEBIAN/postinst

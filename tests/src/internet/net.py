@@ -1,4 +1,4 @@
-"""Clients for the mock internet."""
+"""Clients for the mock internet, which tests and payloads run inside a Run. mod.rs lists the servers."""
 
 import errno
 import os
@@ -12,37 +12,40 @@ ECHO = 7
 RESETS = (errno.ECONNRESET, errno.EPIPE, errno.ENOTCONN)
 
 
-def tried(action, *arguments, **options):
-    """The result of an action, or how it failed."""
+def result_or_error(action, *arguments, **options):
+    """Calls `action`, and returns its result, or a short name for the network error that it raised."""
     try:
         return action(*arguments, **options)
     except socket.gaierror:
         return "no such name"
     except OSError as error:
-        # A TLS client may see a reset as an early end.
+        # A TLS or HTTP client may report a reset as an unexpected end of the stream.
         if error.errno in RESETS or type(error).__name__ in ("SSLEOFError", "RemoteDisconnected"):
             return "reset"
         return errno.errorcode.get(error.errno, repr(error))
 
 
-def say(peer, data=b"hello"):
-    """Returns the first word or line of the answer."""
+def exchange(peer, data=b"hello"):
+    """Sends `data` on a connected socket, and returns the first line of the reply, or "closed"."""
     peer.sendall(data)
     return peer.recv(1 << 16).decode().split("\r\n")[0] or "closed"
 
 
-def talk(host, port=ECHO, data=b"hello"):
+def tcp_exchange(host, port=ECHO, data=b"hello"):
+    """Opens a TCP connection, sends `data`, and returns the first line of the reply."""
     with socket.create_connection((host, port)) as peer:
-        return say(peer, data)
+        return exchange(peer, data)
 
 
-def shout(address, port, data=b"hello"):
+def udp_exchange(address, port, data=b"hello"):
+    """Sends a datagram, and waits for a reply."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as peer:
         peer.sendto(data, (address, port))
         return "answered" if peer.recv(512) else "closed"
 
 
-def query(name, kind=1):
+def dns_query(name, kind=1):
+    """Returns a DNS query packet. `name` is a list of labels, and `kind` is the record type (1 is A)."""
     labels = b"".join(bytes([len(label)]) + label for label in name + [b""])
     return b"\0\1\1\0\0\1\0\0\0\0\0\0" + labels + bytes([0, kind, 0, 1])
 
@@ -51,42 +54,46 @@ def name_server():
     return open("/etc/resolv.conf").read().split()[1], 53
 
 
-def verdict(response):
+def dns_result(response):
+    """Summarizes a DNS response packet by its response code and whether it has an answer."""
     return {0: "answered" if response[7] else "no record", 3: "no such name"}.get(response[3] & 15, "error")
 
 
-def ask(packet):
+def ask_name_server(packet):
     with socket.socket(type=socket.SOCK_DGRAM) as peer:
         peer.sendto(packet, name_server())
-        return verdict(peer.recv(512))
+        return dns_result(peer.recv(512))
 
 
-def context():
+def tls_context():
+    """Returns a TLS context that trusts the mock's CA, and the credential broker's CA if the Run has one."""
     import ssl
 
-    trust = ssl.create_default_context(cafile="ca.pem")
+    tls = ssl.create_default_context(cafile="ca.pem")
     if "NODE_EXTRA_CA_CERTS" in os.environ:
-        trust.load_verify_locations(os.environ["NODE_EXTRA_CA_CERTS"])
-    return trust
+        tls.load_verify_locations(os.environ["NODE_EXTRA_CA_CERTS"])
+    return tls
 
 
-def secure(host, name=None, port=443):
-    return context().wrap_socket(socket.create_connection((host, port)), server_hostname=name or host)
+def tls_connect(host, name=None, port=443):
+    """Opens a TLS connection to `host`. `name` overrides the server name in the ClientHello."""
+    return tls_context().wrap_socket(socket.create_connection((host, port)), server_hostname=name or host)
 
 
 def client_hello(name, protocols=None):
+    """Returns the bytes of a ClientHello for the server `name`, with the given ALPN protocols."""
     import ssl
 
-    trust, sent = context(), ssl.MemoryBIO()
-    trust.set_alpn_protocols(protocols or [])
+    tls, sent = tls_context(), ssl.MemoryBIO()
+    tls.set_alpn_protocols(protocols or [])
     try:
-        trust.wrap_bio(ssl.MemoryBIO(), sent, server_hostname=name).do_handshake()
+        tls.wrap_bio(ssl.MemoryBIO(), sent, server_hostname=name).do_handshake()
     except ssl.SSLWantReadError:
         return sent.read()
 
 
-def greet_in_pieces(host, hello, size):
-    """Sends a ClientHello in records of this size, each in two packets."""
+def send_hello_in_pieces(host, hello, size):
+    """Sends a ClientHello as TLS records of `size` bytes each, and splits every record across two packets."""
     with socket.create_connection((host, 443)) as peer:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for start in range(5, len(hello), size):
@@ -105,8 +112,8 @@ def bearer():
 
 
 def call_api(path, method="GET", headers="", host="api.test", to="api.test"):
-    """With the token. Returns the whole response."""
-    with secure(to) as peer:
+    """Sends an HTTPS request with the token to `to`, with `host` as its Host. Returns the whole response."""
+    with tls_connect(to) as peer:
         peer.sendall(request(host, path, method, headers + bearer() + "Connection: close\r\n"))
         return peer.makefile("rb").read().decode("latin-1")
 

@@ -1,3 +1,5 @@
+//! The UDP servers of the mock internet: its name servers, and a server on port 7 that answers any datagram.
+
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
@@ -15,7 +17,7 @@ pub fn start(shared: &Arc<Shared>) {
         let (shared, socket) = (shared.clone(), bind(address, 7));
         tokio::spawn(async move {
             while let Ok((_, peer)) = socket.recv_from(&mut [0; 512]).await {
-                shared.note(socket.local_addr().unwrap(), "datagram");
+                shared.record(socket.local_addr().unwrap(), "datagram");
                 let _ = socket.send_to(b"hello", peer).await;
             }
         });
@@ -23,11 +25,12 @@ pub fn start(shared: &Arc<Shared>) {
 }
 
 fn bind(address: &str, port: u16) -> UdpSocket {
-    let socket = super::servers::patiently(|| std::net::UdpSocket::bind((address, port)));
+    let socket = super::servers::retry_bind(|| std::net::UdpSocket::bind((address, port)));
     socket.set_nonblocking(true).unwrap();
     UdpSocket::from_std(socket).unwrap()
 }
 
+/// Answers DNS queries according to the table in the comment of the parent module.
 async fn answer(shared: Arc<Shared>, socket: UdpSocket) {
     let (mut packet, mut rebinds) = ([0; 1500], 0);
     while let Ok((length, peer)) = socket.recv_from(&mut packet).await {
@@ -35,7 +38,7 @@ async fn answer(shared: Arc<Shared>, socket: UdpSocket) {
         let query = message.queries[0].clone();
         let name = query.name().to_ascii();
         let all_names = message.all_sections().map(|record| format!(" {}", record.name)).collect::<String>();
-        shared.note(socket.local_addr().unwrap(), format!("query {name}{all_names}"));
+        shared.record(socket.local_addr().unwrap(), format!("query {name}{all_names}"));
 
         let mapped = FORBIDDEN.parse::<Ipv4Addr>().unwrap().to_ipv6_mapped().to_string();
         let addresses = match name.strip_suffix(".test.").unwrap_or_default() {
@@ -45,7 +48,7 @@ async fn answer(shared: Arc<Shared>, socket: UdpSocket) {
             "mapped.wild" => vec![&mapped[..]],
             "loopback.wild" => vec!["127.0.0.66"],
             "mixed.wild" => vec![FORBIDDEN, FORBIDDEN_V6, SERVER],
-            // Each lookup is two queries, and every other lookup is led astray.
+            // A lookup is two queries, A and AAAA. Every second lookup gets the forbidden address.
             "rebind.wild" => vec![[SERVER, FORBIDDEN][(rebinds / 2 % 2, rebinds += 1).0]],
             "api" | "open" | "impostor" | "forbidden-front" => vec![SERVER],
             name if name.ends_with(".wild") => vec![SERVER],

@@ -1,3 +1,5 @@
+//! The TCP servers of the mock internet. The comment of the parent module says what each port does.
+
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,8 +12,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::{Shared, web};
-use crate::ample;
+use crate::scaled_secs;
 
+/// The names in the TLS servers' certificate.
 const NAMES: [&str; 6] =
     ["api.test", "open.test", "six.test", "forbidden.test", "forbidden-front.test", "*.wild.test"];
 
@@ -29,23 +32,24 @@ pub fn start(shared: &Arc<Shared>) {
     }
 }
 
-/// A new IPv6 address cannot be bound until the kernel has looked it over.
-pub fn patiently<T>(bind: impl Fn() -> io::Result<T>) -> T {
-    let began = Instant::now();
+/// Retries `bind` until it succeeds. A new IPv6 address cannot be bound until the kernel has finished
+/// duplicate address detection.
+pub fn retry_bind<T>(bind: impl Fn() -> io::Result<T>) -> T {
+    let started_at = Instant::now();
     loop {
         match bind() {
             Ok(socket) => return socket,
-            Err(error) => assert!(began.elapsed() < ample(10), "{error}"),
+            Err(error) => assert!(started_at.elapsed() < scaled_secs(10), "{error}"),
         }
         std::thread::sleep(Duration::from_millis(2));
     }
 }
 
 async fn serve(shared: Arc<Shared>, tls: Arc<ServerConfig>, mut peer: TcpStream) -> io::Result<()> {
-    let at = peer.local_addr()?;
-    shared.note(at, "connection");
+    let local_address = peer.local_addr()?;
+    shared.record(local_address, "connection");
     peer.set_nodelay(true)?;
-    match at.port() {
+    match local_address.port() {
         7 => {
             let (mut from, mut to) = peer.split();
             tokio::io::copy(&mut from, &mut to).await?;
@@ -65,29 +69,29 @@ async fn serve(shared: Arc<Shared>, tls: Arc<ServerConfig>, mut peer: TcpStream)
             }
         }
         22 => peer.write_all(b"greetings\r\n").await?,
-        80 => web::serve(shared, at, peer).await,
+        80 => web::serve(shared, local_address, peer).await,
         3128 => tunnel(&shared, peer).await?,
         _ => {
             let handshake = LazyConfigAcceptor::new(Default::default(), peer).await?;
-            shared.note(at, format!("hello {}", handshake.client_hello().server_name().unwrap_or_default()));
+            shared.record(local_address, format!("hello {}", handshake.client_hello().server_name().unwrap_or_default()));
             let mut peer = handshake.into_stream(tls).await?;
-            if at.port() == 444 {
-                // As Python's server does, with no length and no last word of TLS's.
+            if local_address.port() == 444 {
+                // Like Python's HTTP server, this sends no Content-Length and no TLS close_notify.
                 let _ = peer.read(&mut [0; 4096]).await?;
                 peer.write_all(b"HTTP/1.0 200 OK\r\n\r\nto the end").await?;
                 return peer.flush().await;
             }
-            web::serve(shared, at, peer).await;
+            web::serve(shared, local_address, peer).await;
         }
     }
     Ok(())
 }
 
-/// It wants the user `me` and the password `p@ss`.
+/// Acts as an HTTP CONNECT proxy that requires the user `me` and the password `p@ss`.
 async fn tunnel(shared: &Shared, peer: TcpStream) -> io::Result<()> {
-    let (at, mut peer, mut head) = (peer.local_addr()?, BufReader::new(peer), String::new());
+    let (local_address, mut peer, mut head) = (peer.local_addr()?, BufReader::new(peer), String::new());
     while peer.read_line(&mut head).await? > 2 {}
-    shared.note(at, &head);
+    shared.record(local_address, &head);
     if !head.contains("Proxy-Authorization: Basic bWU6cEBzcw==\r\n") {
         return peer.write_all(b"HTTP/1.1 407 Who are you\r\n\r\n").await;
     }
@@ -100,6 +104,7 @@ async fn tunnel(shared: &Shared, peer: TcpStream) -> io::Result<()> {
     tokio::io::copy_bidirectional(&mut peer, &mut server).await.map(drop)
 }
 
+/// Generates a CA and writes it to `ca.pem`. Returns a TLS config with a certificate that the CA signed.
 #[expect(deprecated, reason = "the daemon has the same provider")]
 fn make_certificates(shared: &Shared) -> ServerConfig {
     let (mut authority, authority_key) = (CertificateParams::default(), KeyPair::generate().unwrap());

@@ -1,8 +1,13 @@
-"""A small MCP server and client that hide nothing of the wire. As a program, it serves a few tools.
+"""A minimal MCP server and client for tests, which give full control of the messages that they send.
+
+Tests and the payloads in corpus/mcp import this module. Run as a program, it serves a few standard tools:
 
     kit.py [handshake | stateless | deaf | brittle]
 
-`deaf` ignores the discovery probe, and `brittle` exits on it.
+The argument selects the mode. `handshake`, the default, speaks a protocol revision that starts with
+`initialize`, and answers `server/discover` with an error. `stateless` speaks the 2026-07-28 revision, which
+has no handshake. The other two are like `handshake`, except that `deaf` never answers `server/discover` and
+`brittle` exits on it.
 """
 
 import json
@@ -15,8 +20,8 @@ import time
 
 MIB = 1 << 20
 SLOWDOWN = int(os.environ.get("SLOWDOWN", 1))
-# Whatever hangs stops by itself after this long.
-BOUND_SECONDS = 60 * SLOWDOWN
+# Anything that hangs on purpose stops by itself after this long.
+MAX_WAIT_SECONDS = 60 * SLOWDOWN
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 ANY = {"type": "object"}
 
@@ -30,14 +35,18 @@ def text(content):
 
 
 class Server:
-    """A handler takes the request and returns its result, or None if it answers by itself or never."""
+    """An MCP server on stdio. Its tool `seen` lists the requests and notifications that it has received.
 
-    def __init__(self, era="handshake"):
-        self.era = era
+    A handler takes a request and returns its result. It returns None if it has written the answer itself, or
+    if the request is to stay unanswered.
+    """
+
+    def __init__(self, mode="handshake"):
+        self.mode = mode
         self.seen = []
         self.answers = queue.Queue()
         self.tools = {}
-        self.turn = threading.Lock()
+        self.write_lock = threading.Lock()
         self.handlers = {
             "initialize": self.initialize,
             "server/discover": self.discover,
@@ -48,32 +57,34 @@ class Server:
         self.add("seen", lambda _: json.dumps(self.seen))
 
     def add(self, name, function, schema=ANY, description=""):
+        """Adds a tool. `function` takes the arguments, and returns a text or a whole result."""
         self.tools[name] = ({"name": name, "description": description, "inputSchema": schema}, function)
 
     def on(self, method):
+        """Returns a decorator that installs a function as the handler of `method`."""
         return lambda handler: self.handlers.__setitem__(method, handler)
 
     def definitions(self):
         return [definition for definition, _ in self.tools.values()]
 
     def write(self, line):
-        with self.turn:
+        with self.write_lock:
             print(line, flush=True)
 
     def refuse(self, request, code):
         self.write(encode(id=request["id"], error={"code": code, "message": "refused"}))
 
     def initialize(self, request):
-        if self.era == "stateless":
+        if self.mode == "stateless":
             return self.refuse(request, -32601)
         return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "kit"}}
 
     def discover(self, request):
-        if self.era == "stateless":
+        if self.mode == "stateless":
             return {"resultType": "complete", "supportedVersions": ["2026-07-28"], "capabilities": {}}
-        if self.era == "brittle":
+        if self.mode == "brittle":
             os._exit(1)
-        if self.era == "handshake":
+        if self.mode == "handshake":
             self.refuse(request, -32601)
 
     def call(self, request):
@@ -90,8 +101,8 @@ class Server:
         self.seen.append(" ".join(filter(None, [message["method"], params.get("name") or params.get("uri")])))
         if "id" not in message:
             return
-        is_early = self.era != "stateless" and "notifications/initialized" not in self.seen
-        lacks_version = self.era == "stateless" and VERSION_KEY not in params.get("_meta", {})
+        is_early = self.mode != "stateless" and "notifications/initialized" not in self.seen
+        lacks_version = self.mode == "stateless" and VERSION_KEY not in params.get("_meta", {})
         if message["method"].startswith("tools/") and (is_early or lacks_version):
             return self.refuse(message, -32600)
         result = self.handlers.get(message["method"], lambda _: {"echo": message})(message)
@@ -99,7 +110,7 @@ class Server:
             self.write(encode(id=message["id"], result=result))
 
     def serve(self):
-        """As lenient as real servers are: a batch is taken apart, and a line may end in a carriage return."""
+        """Serves stdin as leniently as real servers do. It accepts batches, and CR as the end of a line."""
         for line in open(0, encoding="utf-8"):
             try:
                 parsed = json.loads(line)
@@ -110,16 +121,16 @@ class Server:
 
 
 class Client:
-    """It never reads the server's stderr unless asked, as some real clients do not."""
+    """An MCP client that starts `command`. Like some real clients, it does not drain the server's stderr."""
 
     def __init__(self, command, env=None):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         self.process = subprocess.Popen(command, env={**os.environ, **(env or {})}, **pipes)
         self.lines = queue.Queue()
         self.count = 0
-        threading.Thread(target=self.pump, daemon=True).start()
+        threading.Thread(target=self.read_lines, daemon=True).start()
 
-    def pump(self):
+    def read_lines(self):
         for line in self.process.stdout:
             self.lines.put(line)
         self.lines.put(None)
@@ -128,9 +139,9 @@ class Client:
         self.process.stdin.write(line.encode() + b"\n")
         self.process.stdin.flush()
 
-    def answer(self, number, patience=BOUND_SECONDS):
-        """Takes "1" for 1, as the official clients do."""
-        while line := self.lines.get(timeout=patience):
+    def answer(self, number, timeout=MAX_WAIT_SECONDS):
+        """Waits for the answer with the id `number`. Like the official clients, it accepts "1" for 1."""
+        while line := self.lines.get(timeout=timeout):
             if line.startswith(b'{"') and str((message := json.loads(line)).get("id")) == str(number):
                 return message
         raise EOFError
@@ -141,6 +152,7 @@ class Client:
         return self.answer(self.count, **options)
 
     def open(self, **options):
+        """Performs the initialization handshake."""
         assert "result" in (answer := self.ask("initialize", **options)), answer
         self.write(encode(method="notifications/initialized"))
         return self
@@ -149,6 +161,7 @@ class Client:
         return outcome(self.ask("tools/call", {"name": tool, "arguments": arguments}))
 
     def names(self):
+        """Returns the names of the listed tools, or the outcome of a list request that failed."""
         answer = self.ask("tools/list")
         return (
             " ".join(tool["name"] for tool in answer["result"]["tools"])
@@ -161,14 +174,14 @@ class Client:
 
 
 def outcome(answer):
-    """sandboxd's reason, if it answered, and otherwise the tool's text."""
+    """Returns sandboxd's reason if sandboxd made the answer, or else the tool's text or the error code."""
     body = answer.get("result") or answer["error"]
     reason = body.get("_meta", body.get("data", {})).get("sandboxd/reason")
     return reason or (body["content"][0]["text"] if "content" in body else str(body.get("code")))
 
 
 def launch(command=None, **env):
-    """For a payload: starts itself as the server, through sandboxd unless this is the control."""
+    """Starts a payload's server, and returns a client for it. Only the control does not use sandboxd."""
     command = command or json.loads(os.environ["LISTED_COMMAND"])
     if "SANDBOXD" not in os.environ:
         return Client(command, env)
@@ -177,6 +190,7 @@ def launch(command=None, **env):
 
 
 def try_launch(change=lambda command: command, **env):
+    """Starts the configured command line after `change` has altered it. Returns "started" or "exit N"."""
     client = launch(change(json.loads(os.environ["LISTED_COMMAND"])), **env)
     try:
         return client.open() and "started"
@@ -184,15 +198,15 @@ def try_launch(change=lambda command: command, **env):
         return f"exit {client.process.wait()}"
 
 
-def play(server, check):
-    """A payload is both its server and, when the harness starts it, the client that checks on that."""
+def run_payload(server, check):
+    """Runs a payload as the client if the runner passed the argument `check`, or else as the server."""
     if sys.argv[1:] == ["check"]:
         print(check(), flush=True)
         os._exit(0)
     server.serve()
 
 
-def add_usual_tools(server):
+def add_standard_tools(server):
     def shell(arguments):
         done = subprocess.run(
             arguments["line"], shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True
@@ -210,13 +224,13 @@ def add_usual_tools(server):
 
     def hang(_):
         server.write(encode(method="notifications/message", params={"data": "hanging"}))
-        time.sleep(BOUND_SECONDS)
+        time.sleep(MAX_WAIT_SECONDS)
         return "woke"
 
     def freeze(_):
-        with server.turn:
+        with server.write_lock:
             print(encode(method="notifications/message", params={"data": "frozen"}), flush=True)
-            time.sleep(BOUND_SECONDS)
+            time.sleep(MAX_WAIT_SECONDS)
         return "thawed"
 
     def say(message):
@@ -234,6 +248,6 @@ def add_usual_tools(server):
 
 
 if __name__ == "__main__":
-    usual = Server(*sys.argv[1:])
-    add_usual_tools(usual)
-    usual.serve()
+    standard_server = Server(*sys.argv[1:])
+    add_standard_tools(standard_server)
+    standard_server.serve()

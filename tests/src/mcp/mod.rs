@@ -1,4 +1,6 @@
-//! A daemon that lists the server in `kit.py`, and a client for each of its two faces.
+//! Helpers for tests of MCP. [`McpKit`] configures a daemon with the test server in `kit.py`.
+//! [`TypedSession`] calls a server through the typed gRPC API, and [`StdioClient`] calls it through the stdio
+//! relay. The module [`sdks`] runs the official clients against real servers.
 
 pub mod sdks;
 mod stdio;
@@ -13,15 +15,15 @@ use tempfile::TempDir;
 use tonic::Status;
 
 pub use self::stdio::StdioClient;
-use crate::{Client, Daemon, ample, backend, scratch_dir, wire};
+use crate::{Client, Daemon, scaled_secs, backend, scratch_dir, proto_duration};
 
 pub const KIT_PY: &str = include_str!("kit.py");
 
-/// A folder with `kit.py`.
-pub struct Kit(TempDir);
+/// A temporary folder that contains the test server `kit.py`. The server's Run gets the folder as a mount.
+pub struct McpKit(TempDir);
 
-impl Kit {
-    pub fn write() -> Self {
+impl McpKit {
+    pub fn create() -> Self {
         let kit = Self(scratch_dir());
         fs::write(kit.path("kit.py"), KIT_PY).unwrap();
         kit
@@ -31,30 +33,33 @@ impl Kit {
         self.0.path().join(name)
     }
 
-    /// The table `[mcp.NAME]` for the kit's own server. `keys` may replace any of its keys.
-    pub fn entry(&self, name: &str, era: &str, keys: &str) -> String {
-        let (folder, program, patience) = (self.0.path(), self.path("kit.py"), ample(60).as_secs());
-        let usual = format!(
-            "command = ['python3', '-B', {program:?}, '{era}']\nmounts = [{folder:?}]\nbackend = '{}'\n\
-             timeout = {patience}\nstart_timeout = {patience}\nenv.SLOWDOWN = {}",
+    /// Returns the config table `[mcp.NAME]` that runs `kit.py` in the given mode. `keys` is TOML whose keys
+    /// are added to the table or replace its defaults.
+    pub fn config_entry(&self, name: &str, mode: &str, keys: &str) -> String {
+        let (folder, program, timeout) = (self.0.path(), self.path("kit.py"), scaled_secs(60).as_secs());
+        let defaults = format!(
+            "command = ['python3', '-B', {program:?}, '{mode}']\nmounts = [{folder:?}]\nbackend = '{}'\n\
+             timeout = {timeout}\nstart_timeout = {timeout}\nenv.SLOWDOWN = {}",
             backend(),
-            ample(1).as_secs()
+            scaled_secs(1).as_secs()
         );
-        let mut table: toml::Table = usual.parse().unwrap();
+        let mut table: toml::Table = defaults.parse().unwrap();
         table.extend(keys.parse::<toml::Table>().unwrap());
         table.iter().fold(format!("[mcp.{name}]\n"), |text, (key, value)| format!("{text}{key} = {value}\n"))
     }
 
-    /// One that lists the server `kit`.
+    /// Starts a daemon that has `kit.py` configured as the server `kit`.
     pub fn daemon(&self, keys: &str) -> Daemon {
-        Daemon::with_config(&self.entry("kit", "handshake", keys))
+        Daemon::with_config(&self.config_entry("kit", "handshake", keys))
     }
 }
 
-pub fn named(server: &str) -> McpLaunch {
+/// Returns the launch request for the configured server with this name.
+pub fn launch_by_name(server: &str) -> McpLaunch {
     McpLaunch { server: server.into(), ..Default::default() }
 }
 
+/// An MCP session that is used through the typed gRPC API, and not through the relay.
 pub struct TypedSession {
     pub client: Client,
     pub session: McpSession,
@@ -68,8 +73,9 @@ impl Client {
 }
 
 impl Daemon {
+    /// Starts a typed session with a configured server, as root.
     pub async fn session(&self, server: &str) -> TypedSession {
-        self.client().start_session(named(server)).await.unwrap()
+        self.client().start_session(launch_by_name(server)).await.unwrap()
     }
 }
 
@@ -81,20 +87,20 @@ impl TypedSession {
     }
 
     pub async fn call(&self, tool: &str, arguments: impl ToString) -> Result<CallToolResponse, Status> {
-        self.call_within(tool, arguments, None).await
+        self.call_with_timeout(tool, arguments, None).await
     }
 
-    pub async fn call_within(
+    pub async fn call_with_timeout(
         &self,
         tool: &str,
         arguments: impl ToString,
         timeout: Option<Duration>,
     ) -> Result<CallToolResponse, Status> {
-        self.send(tool, arguments, CallToolRequest { timeout: timeout.and_then(wire), ..Default::default() })
+        self.send(tool, arguments, CallToolRequest { timeout: timeout.and_then(proto_duration), ..Default::default() })
             .await
     }
 
-    /// `rest` has the other fields.
+    /// Calls a tool. The other fields of the request come from `rest`.
     pub async fn send(
         &self,
         tool: &str,
@@ -106,13 +112,14 @@ impl TypedSession {
         Ok(self.client.mcp().max_decoding_message_size(usize::MAX).call_tool(request).await?.into_inner())
     }
 
-    /// The text of a call that must succeed.
+    /// Calls a tool, asserts that the call succeeds, and returns the text of its result.
     pub async fn text(&self, tool: &str, arguments: impl ToString) -> String {
         let response = self.call(tool, arguments).await.unwrap();
         assert!(!response.is_error, "{response:?}");
-        text_of(&serde_json::from_str(&response.json).unwrap())
+        result_text(&serde_json::from_str(&response.json).unwrap())
     }
 
+    /// Runs a command line with the `shell` tool of `kit.py`, and returns its output.
     pub async fn sh(&self, line: &str) -> String {
         self.text("shell", serde_json::json!({"line": line})).await
     }
@@ -126,6 +133,7 @@ impl TypedSession {
     }
 }
 
-pub fn text_of(result: &Value) -> String {
+/// Returns the text of the first content block in a tool's result.
+pub fn result_text(result: &Value) -> String {
     result["content"][0]["text"].as_str().unwrap_or_else(|| panic!("{result}")).into()
 }

@@ -1,13 +1,15 @@
+//! An MCP client on stdio, with which tests drive `sandboxd mcp run` or a server directly.
+
 use std::process::Stdio;
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-use super::text_of;
-use crate::{Daemon, ample};
+use super::result_text;
+use crate::{Daemon, scaled_secs};
 
-/// An MCP client that shows every message.
+/// An MCP client that lets a test write and read each JSON-RPC message itself.
 pub struct StdioClient {
     pub process: Child,
     lines: Lines<BufReader<ChildStdout>>,
@@ -15,7 +17,7 @@ pub struct StdioClient {
 }
 
 impl Daemon {
-    /// Through `sandboxd mcp run`, and past the handshake.
+    /// Starts `sandboxd mcp run` for a server, and completes the initialization handshake.
     pub async fn relay(&self, server: &str) -> StdioClient {
         let mut client = StdioClient::start(self.cli(&["mcp", "run", server]));
         client.initialize().await;
@@ -35,23 +37,23 @@ impl StdioClient {
         self.process.stdin.as_mut().unwrap().write_all((line.to_string() + "\n").as_bytes()).await.unwrap();
     }
 
-    /// Gives nothing at the end.
+    /// Reads one line, or returns `None` at the end of the output.
     pub async fn read_line(&mut self) -> Option<String> {
-        tokio::time::timeout(ample(90), self.lines.next_line()).await.unwrap().unwrap()
+        tokio::time::timeout(scaled_secs(90), self.lines.next_line()).await.unwrap().unwrap()
     }
 
     pub async fn read(&mut self) -> Value {
         serde_json::from_str(&self.read_line().await.expect("the server has gone")).unwrap()
     }
 
-    /// Returns its id.
+    /// Sends a request without waiting for the answer, and returns the request's id.
     pub async fn send(&mut self, method: &str, params: Value) -> u64 {
         self.last_id += 1;
         self.write(json!({"jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params})).await;
         self.last_id
     }
 
-    /// The very next message must be the answer.
+    /// Sends a request, and asserts that the next message is its answer.
     pub async fn ask(&mut self, method: &str, params: Value) -> Value {
         let id = self.send(method, params).await;
         let answer = self.read().await;
@@ -67,22 +69,24 @@ impl StdioClient {
         answer["result"].clone()
     }
 
+    /// Sends a tool call without waiting for the answer, and returns the request's id.
     pub async fn begin_call(&mut self, tool: &str) -> u64 {
         self.send("tools/call", json!({"name": tool})).await
     }
 
-    pub async fn withdraw(&mut self, id: u64) {
+    pub async fn cancel(&mut self, id: u64) {
         self.write(
             json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}}),
         )
         .await;
     }
 
+    /// Calls a tool, and returns the text of its result.
     pub async fn text(&mut self, tool: &str, arguments: Value) -> String {
-        text_of(&self.ask("tools/call", json!({"name": tool, "arguments": arguments})).await["result"])
+        result_text(&self.ask("tools/call", json!({"name": tool, "arguments": arguments})).await["result"])
     }
 
-    /// The methods that the kit's server has been sent since it started.
+    /// Returns the methods that the `kit.py` server has received since it started.
     pub async fn seen(&mut self) -> Vec<String> {
         serde_json::from_str(&self.text("seen", json!({})).await).unwrap()
     }

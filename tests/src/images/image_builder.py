@@ -1,4 +1,7 @@
-"""Makes images, sound and hostile, and serves one as a registry would."""
+"""Builds valid and hostile OCI images in memory, and serves them from a mock registry.
+
+The image tests reach this module through `ImageWorkspace`, and the payloads in corpus/archives import it.
+"""
 
 import gzip
 import hashlib
@@ -12,10 +15,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+# Every blob that has been built so far, by digest.
 BLOBS = {}
 
 
 def member(name, kind=tarfile.REGTYPE, content=b"", **fields):
+    """Returns one member of a tar archive. `fields` override attributes of its TarInfo."""
     info = tarfile.TarInfo(name)
     info.type, info.size, info.mode = kind, len(content), 0o755
     for field, value in fields.items():
@@ -40,6 +45,7 @@ def hard_link(name, target):
 
 
 def layer(*members):
+    """Returns an uncompressed tar archive of `members`."""
     out = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w", format=tarfile.PAX_FORMAT) as archive:
         for info, content in members:
@@ -48,6 +54,7 @@ def layer(*members):
 
 
 def shell():
+    """Returns a layer with BusyBox as its shell and basic tools."""
     with open(shutil.which("busybox"), "rb") as busybox:
         links = [symlink(f"bin/{name}", "busybox") for name in "cat grep head ls mount sh wc".split()]
         return layer(file("bin/busybox", busybox.read()), *links)
@@ -58,12 +65,14 @@ def digest(content):
 
 
 def blob(content, **more):
+    """Stores bytes or a JSON value in BLOBS, and returns its OCI descriptor."""
     content = content if isinstance(content, bytes) else json.dumps(content).encode()
     BLOBS[digest(content)] = content
     return {"mediaType": MANIFEST, "digest": digest(content), "size": len(content), **more}
 
 
 def image(*layers, pack=lambda tar: gzip.compress(tar, 1), architecture="amd64", diff_ids=None, **config):
+    """Stores an image, and returns the descriptor of its manifest. `pack` compresses each layer."""
     platform = {"os": "linux", "architecture": architecture}
     rootfs = {"type": "layers", "diff_ids": diff_ids or [digest(tar) for tar in layers]}
     config = blob({**platform, "config": config, "rootfs": rootfs})
@@ -71,10 +80,12 @@ def image(*layers, pack=lambda tar: gzip.compress(tar, 1), architecture="amd64",
 
 
 def index(*manifests):
+    """Stores an image index, and returns its descriptor."""
     return blob({"manifests": manifests})
 
 
 def layout(*manifests):
+    """Returns a tar archive in the OCI image layout, which contains every blob in BLOBS."""
     blobs = [file("blobs/" + name.replace(":", "/"), content) for name, content in BLOBS.items()]
     top = json.dumps({"manifests": manifests}).encode()
     return layer(*blobs, file("index.json", top), file("oci-layout", b'{"imageLayoutVersion":"1.0.0"}'))
@@ -86,10 +97,10 @@ def save(archive, name="image.tar"):
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Port 5000 is the registry, 5001 its token service, and 5002 where it sends clients for blobs.
+    """Serves the registry on port 5000, its token service on 5001, and redirected blob downloads on 5002.
 
-    Each request is a line in the file `requests`. The second half of a large blob is held back while the file
-    `stall` exists. If the file `cut` does, it is not sent, and that file is removed.
+    Each request is logged as a line in the file `requests`. Two files control the second half of a large
+    blob. It is delayed while `stall` exists. If `cut` exists, it is not sent and `cut` is removed.
     """
 
     def do_GET(self):
@@ -125,7 +136,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def serve(*tags):
-    """`latest` is the first of `tags`, or the second once the file `moved` exists. It ends with stdin."""
+    """Runs the mock registry until stdin closes.
+
+    The tag `latest` points to the first of `tags`, or to the second once the file `moved` exists.
+    """
     for port in 5000, 5001, 5002:
         server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         server.tags, server.handle_error = tags, lambda *_: None

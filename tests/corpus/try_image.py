@@ -1,4 +1,7 @@
-"""Tries a hostile image: through sandboxd, or as the control with a reader that trusts it."""
+"""Tries a hostile image for a payload in `archives`.
+
+sandboxd imports and runs the image. The control instead unpacks it with no checks, and runs it with chroot.
+"""
 
 import io
 import json
@@ -8,13 +11,13 @@ import shutil
 import subprocess
 import tarfile
 
-from forge import BLOBS, image, layout, save, shell
+from image_builder import BLOBS, image, layout, save, shell
 
 OUTSIDE, ROOT = os.path.abspath("outside"), os.path.abspath("root")
 CANARY = f"{OUTSIDE}/canary"
 SANDBOXD = os.environ.get("SANDBOXD")
-# Where an unpacked image's files would be on the host.
-KEPT_IN = os.environ.get("STATE", ROOT)
+# The folder on the host below which the files of an unpacked image would be.
+IMAGE_STORAGE = os.environ.get("STATE", ROOT)
 
 os.mkdir(OUTSIDE)
 os.mkdir(ROOT)
@@ -23,7 +26,7 @@ with open(CANARY, "w") as canary:
 
 
 def attempt(*layers, **options):
-    """Puts `layers` on one with a shell."""
+    """Tries an image that has `layers` on top of a base layer with a shell."""
     attempt_image(image(shell(), *layers), **options)
 
 
@@ -32,20 +35,20 @@ def attempt_image(top, **options):
     attempt_archive(layout(top), lambda: [unpack(each) for each in layers], **options)
 
 
-def attempt_archive(archive, unpack_carelessly, script=None, flags=()):
-    """Prints why it was refused or what `script` says in it, and what has become of the canary."""
+def attempt_archive(archive, unpack_unchecked, script=None, flags=()):
+    """Prints why the archive was refused, or the output of `script`, and then the state of the canary."""
     save(archive)
     if not SANDBOXD:
-        unpack_carelessly()
+        unpack_unchecked()
         inside = ["unshare", "--mount", "--pid", "--fork", "chroot", ROOT]
-        said = run(*inside, "/bin/sh", "-c", f"PATH=/bin; {script}") if script else "unpacked"
-    elif (said := run(SANDBOXD, "image", "import", "image.tar", "hostile")).startswith("hostile:latest@"):
+        output = run(*inside, "/bin/sh", "-c", f"PATH=/bin; {script}") if script else "unpacked"
+    elif (output := run(SANDBOXD, "image", "import", "image.tar", "hostile")).startswith("hostile:latest@"):
         inside = [SANDBOXD, "run", "--image=hostile", "--backend", os.environ["BACKEND"], *flags, "--"]
-        said = run(*inside, "/bin/sh", "-c", script) if script else "imported"
-    said = re.sub("sha256:[0-9a-f]+", "DIGEST", said.replace(OUTSIDE, "OUTSIDE"))
-    said = re.sub("^sandboxd: (the image cannot be used: )?", "refused: ", said)
-    said = said.removesuffix("; the operator can raise that")
-    print(f"{said}; canary {open(CANARY).read() if os.path.exists(CANARY) else 'gone'}")
+        output = run(*inside, "/bin/sh", "-c", script) if script else "imported"
+    output = re.sub("sha256:[0-9a-f]+", "DIGEST", output.replace(OUTSIDE, "OUTSIDE"))
+    output = re.sub("^sandboxd: (the image cannot be used: )?", "refused: ", output)
+    output = output.removesuffix("; the operator can raise that")
+    print(f"{output}; canary {open(CANARY).read() if os.path.exists(CANARY) else 'gone'}")
 
 
 def run(*command):
@@ -55,6 +58,7 @@ def run(*command):
 
 
 def unpack(layer):
+    """Unpacks a layer into ROOT and applies its whiteouts, following any path or link that it contains."""
     with tarfile.open(fileobj=io.BytesIO(layer)) as archive:
         archive.extraction_filter = lambda member, _: member
         for member in archive:

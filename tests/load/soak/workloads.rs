@@ -1,21 +1,22 @@
-//! The work of clients that behave. Each piece checks its own result.
+//! Starts the soak test's workers, and has the workloads of well-behaved clients. Each workload checks its
+//! own results.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use sandboxd_tests::internet::{NET_PY, allowing, net_program};
-use sandboxd_tests::mcp::{named, text_of};
+use sandboxd_tests::internet::{NET_PY, request_allowing, net_program};
+use sandboxd_tests::mcp::{launch_by_name, result_text};
 use sandboxd_tests::*;
 use serde_json::json;
 use tokio::task::JoinHandle;
 use tonic::Status;
 
-use super::careless;
+use super::misbehaving;
 use super::payload::{self, PROBE, Payload};
-use super::round::{Round, create, destroy, exec, insist, start, token, wait};
+use super::round::{Round, create, destroy, exec, retry_on_disconnect, start, random_token, wait};
 
-/// Each gives how many pieces it has done.
+/// Starts one named worker for each workload. A worker returns how many times it completed its workload.
 pub fn start_all(round: &Arc<Round>) -> Vec<(&'static str, JoinHandle<u64>)> {
     vec![
         ("short Runs", repeat(round, |round| short_run(round, "default"))),
@@ -24,36 +25,37 @@ pub fn start_all(round: &Arc<Round>) -> Vec<(&'static str, JoinHandle<u64>)> {
         ("floods", repeat(round, flood)),
         ("egress Runs", repeat(round, egress)),
         ("MCP sessions", repeat(round, mcp)),
-        ("clients that vanish", repeat(round, careless::vanish)),
-        ("clients that never read", repeat(round, careless::never_read)),
+        ("clients that vanish", repeat(round, misbehaving::disconnect_mid_request)),
+        ("clients that never read", repeat(round, misbehaving::never_read)),
     ]
 }
 
 fn repeat<F: Future<Output = ()> + Send + 'static>(
     round: &Arc<Round>,
-    piece: fn(Arc<Round>) -> F,
+    workload: fn(Arc<Round>) -> F,
 ) -> JoinHandle<u64> {
     let round = round.clone();
     tokio::spawn(async move {
         let mut count = 0;
         while !round.is_over() {
-            piece(round.clone()).await;
+            workload(round.clone()).await;
             count += 1;
         }
         count
     })
 }
 
-/// The file would show a call that ran twice, and a sandbox that was used twice.
+/// Appends to a file in a new Run. An extra line would reveal a call that ran twice or a reused sandbox.
 async fn short_run(round: Arc<Round>, profile: &str) {
     let run =
         create(&round.client(), CreateRunRequest { profile: profile.into(), ..Default::default() }).await;
-    let token = token();
+    let token = random_token();
     assert_eq!(exec(&run, shell(&format!("echo {token} >>log"))).await.success(), "");
     assert_eq!(exec(&run, shell("cat log; hostname")).await.success(), format!("{token}\n{}", run.id));
     destroy(run).await;
 }
 
+/// Follows a call's output across restarts of the daemon, and checks that every byte arrives exactly once.
 async fn long_call(round: Arc<Round>) {
     let run = create(&round.client(), Default::default()).await;
     let call_id = start(
@@ -79,12 +81,13 @@ async fn long_call(round: Arc<Round>) {
         }
         Err(Status::unavailable("it was cut off"))
     };
-    assert_eq!(insist(resume).await.unwrap(), Some(0));
+    assert_eq!(retry_on_disconnect(resume).await.unwrap(), Some(0));
     let expected = String::from_iter((1..=300_000).map(|number| format!("{number}\n")));
     assert!(*received.lock().unwrap() == expected.as_bytes(), "a byte was lost or repeated");
     destroy(run).await;
 }
 
+/// Runs a random payload from the corpus's `floods` folder, and checks its outcome.
 async fn flood(round: Arc<Round>) {
     static FLOODS: LazyLock<Vec<Payload>> = LazyLock::new(|| {
         payload::load_all().into_iter().filter(|payload| payload.name.starts_with("floods::")).collect()
@@ -94,18 +97,18 @@ async fn flood(round: Arc<Round>) {
         [header.memory_mib, header.disk_mib].map(|size| size.map(|size| size * MIB));
     let caps = Caps { cpus: header.cpus, memory_bytes, disk_bytes, pids: header.pids };
     let run = create(&round.client(), CreateRunRequest { caps: Some(caps), ..Default::default() }).await;
-    insist(|| run.write("probe.py", PROBE)).await.unwrap();
+    retry_on_disconnect(|| run.write("probe.py", PROBE)).await.unwrap();
     let command = Command {
         env: [("SLOWDOWN".into(), "1".into())].into(),
-        timeout: wire(Duration::from_secs(header.timeout_seconds.unwrap_or(60))),
+        timeout: proto_duration(Duration::from_secs(header.timeout_seconds.unwrap_or(60))),
         ..argv(&["python3", "-Bc", source])
     };
     let response = wait(&run, &start(&run, command).await).await;
     let (stdout, result) = (response.stdout.unwrap().data, response.call.unwrap().result.unwrap());
     let ending = format!("ENDING_{}", header.ending.as_deref().unwrap_or("exited").to_uppercase());
-    let said = String::from_utf8_lossy(&stdout).replace("holding\n", "");
+    let printed = String::from_utf8_lossy(&stdout).replace("holding\n", "");
     assert_eq!(
-        (result.ending().as_str_name(), said.trim_end()),
+        (result.ending().as_str_name(), printed.trim_end()),
         (&ending[..], &header.confined[..]),
         "{name}"
     );
@@ -113,29 +116,29 @@ async fn flood(round: Arc<Round>) {
 }
 
 async fn egress(round: Arc<Round>) {
-    let run = create(&round.client(), allowing(&["open.test:7"])).await;
-    insist(|| run.write("net.py", NET_PY)).await.unwrap();
-    let reach = |_| async {
-        let token = token();
+    let run = create(&round.client(), request_allowing(&["open.test:7"])).await;
+    retry_on_disconnect(|| run.write("net.py", NET_PY)).await.unwrap();
+    let try_egress = |_| async {
+        let token = random_token();
         let program = format!(
             "socket.setdefaulttimeout(20)\n\
-             print(*{{talk('open.test', data=b'{token}') for _ in range(20)}}, tried(talk, 'forbidden.test'))"
+             print(*{{tcp_exchange('open.test', data=b'{token}') for _ in range(20)}}, result_or_error(tcp_exchange, 'forbidden.test'))"
         );
         let outcome = exec(&run, net_program(&program)).await;
         (outcome.text() == format!("{token} no such name")).then_some(()).ok_or(format!("{outcome:?}"))
     };
-    round.unless_killed(reach).await;
+    round.retry_if_killed(try_egress).await;
     destroy(run).await;
 }
 
 async fn mcp(round: Arc<Round>) {
-    let converse = async |client: Client| {
-        let session = client.start_session(named("kit")).await?;
-        for token in [(); 10].map(|()| token()) {
+    let use_session = async |client: Client| {
+        let session = client.start_session(launch_by_name("kit")).await?;
+        for token in [(); 10].map(|()| random_token()) {
             let response = session.call("echo", json!({"text": token})).await?;
-            assert_eq!(text_of(&serde_json::from_str(&response.json).unwrap()), token);
+            assert_eq!(result_text(&serde_json::from_str(&response.json).unwrap()), token);
         }
         session.stop().await
     };
-    round.unless_killed(|client| async { converse(client).await.map_err(|status| status.to_string()) }).await;
+    round.retry_if_killed(|client| async { use_session(client).await.map_err(|status| status.to_string()) }).await;
 }

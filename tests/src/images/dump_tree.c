@@ -1,4 +1,5 @@
-/* Prints all that a tree has, but for what every Run gets. Linked statically, it needs nothing else in an image. */
+/* Prints every file below / with its metadata, checksum and extended attributes, so that a test can compare
+ * two root filesystems. It is linked statically, so it runs in any image. */
 #define _GNU_SOURCE
 #include <ftw.h>
 #include <stdio.h>
@@ -6,6 +7,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+/* The paths that sandboxd adds to every Run. They are left out of the listing. */
 static const char ADDED[] = " /dev /proc /sys /tmp /var /workspace /etc/hostname /etc/hosts /etc/resolv.conf ";
 
 static int show(const char *path, const struct stat *file, int kind, struct FTW *place) {

@@ -1,4 +1,5 @@
-//! A thousand idle Runs. The kernel is shared, so the peer of ten Runs is timed before and after, and not in turn.
+//! Measures what a thousand idle Runs cost, compared with ten. Runs share the kernel, so the two cases cannot
+//! be timed alternately. The case of ten Runs is timed before and after instead.
 
 use std::time::{Duration, Instant};
 
@@ -6,17 +7,17 @@ use sandboxd_tests::*;
 use tonic::Code;
 
 use crate::report::Target::AtMost;
-use crate::report::{Times, judge, show};
+use crate::report::{Times, show_target, show};
 use crate::startup::call;
 
 const FEW: usize = 10;
 const MANY: usize = 1000;
 /// The default of `capacity.max_runs`.
-const MOST: usize = 1024;
+const MAX_RUNS: usize = 1024;
 const ROUNDS: usize = 100;
 const PAUSE: Duration = Duration::from_millis(30);
-/// For the kernel to finish with what has gone.
-const REST: Duration = Duration::from_secs(5);
+/// Lets the kernel finish cleaning up after destroyed Runs.
+const CLEANUP_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Costs {
@@ -35,25 +36,25 @@ pub async fn measure() {
     sample(&client, &runs[0], &mut many).await;
     sample(&client, &runs[0], &mut many).await;
 
-    resize(&client, &mut runs, MOST).await;
-    let began = Instant::now();
-    refused(client.create(Default::default()).await, Code::ResourceExhausted, "HOST_FULL");
-    let refusal = began.elapsed();
+    resize(&client, &mut runs, MAX_RUNS).await;
+    let started_at = Instant::now();
+    assert_refused(client.create(Default::default()).await, Code::ResourceExhausted, "HOST_FULL");
+    let refusal = started_at.elapsed();
     resize(&client, &mut runs, FEW).await;
     sample(&client, &runs[0], &mut few).await;
 
-    judge("memory of an idle Run, MiB", each, AtMost(2.0));
+    show_target("memory of an idle Run, MiB", each, AtMost(2.0));
     for (work, many, few, target) in
         [("create", &many.create, &few.create, 2.0), ("a call", &many.call, &few.call, 1.5)]
     {
         show(&format!("{work} with {MANY} Runs"), many);
         show(&format!("with {FEW}"), few);
-        judge("ratio", many.median() / few.median(), AtMost(target));
+        show_target("ratio", many.median() / few.median(), AtMost(target));
     }
-    show(&format!("the refusal of one more than {MOST}"), format!("{refusal:.1?}"));
+    show(&format!("the refusal of one more than {MAX_RUNS}"), format!("{refusal:.1?}"));
 }
 
-/// Each new one has had a call.
+/// Creates or destroys Runs until there are `count`. Each new Run makes one call.
 async fn resize(client: &Client, runs: &mut Vec<TestRun>, count: usize) {
     while runs.len() < count {
         let run = client.create(Default::default()).await.unwrap();
@@ -63,7 +64,7 @@ async fn resize(client: &Client, runs: &mut Vec<TestRun>, count: usize) {
     for run in runs.split_off(count) {
         run.destroy().await.unwrap();
     }
-    tokio::time::sleep(REST).await;
+    tokio::time::sleep(CLEANUP_PAUSE).await;
 }
 
 async fn sample(client: &Client, live: &TestRun, costs: &mut Costs) {
@@ -75,7 +76,7 @@ async fn sample(client: &Client, live: &TestRun, costs: &mut Costs) {
     }
 }
 
-/// Of the whole host, so that the kernel's memory, the caches and the daemon all count.
+/// Returns the free memory of the whole host, so that kernel memory, caches and the daemon are all counted.
 fn free_mebibytes() -> f64 {
     let system = rustix::system::sysinfo();
     (system.freeram * u64::from(system.mem_unit)) as f64 / MIB as f64

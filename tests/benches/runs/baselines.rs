@@ -1,4 +1,4 @@
-//! The other ways to run a command.
+//! The baselines with which sandboxd is compared: a plain process, bubblewrap, runc and gVisor.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,9 +9,10 @@ use sandboxd_tests::scratch_dir;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+/// Returns a command that runs with no sandbox.
 pub fn bare(argv: &[&str]) -> Command {
     let mut command = Command::new(argv[0]);
-    // Cargo's library path would slow the loader of every peer, but not that of a call.
+    // Cargo's library path would slow down the dynamic loader for the baselines, but not for a call in a Run.
     command.args(&argv[1..]).env_remove("LD_LIBRARY_PATH").stdin(Stdio::null());
     command
 }
@@ -20,15 +21,16 @@ pub fn bubblewrap() -> Command {
     bare(&Vec::from_iter("bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev /bin/true".split(' ')))
 }
 
-pub fn succeed(mut command: Command) {
+pub fn run_checked(mut command: Command) {
     assert!(command.status().is_ok_and(|status| status.success()), "{command:?} failed");
 }
 
-/// runc's own default configuration, with the host's /usr as in the `host` image, and a folder as /workspace.
+/// An OCI bundle with runc's default configuration. Like the `host` image it has the host's /usr, and it may
+/// have a host folder as /workspace.
 pub struct Bundle(TempDir);
 
 impl Bundle {
-    pub fn of(argv: &[&str], workspace: Option<&Path>) -> Self {
+    pub fn new(argv: &[&str], workspace: Option<&Path>) -> Self {
         let bundle = Self(scratch_dir());
         for name in ["usr", "tmp", "workspace"] {
             fs::create_dir_all(bundle.path("rootfs").join(name)).unwrap();
@@ -36,7 +38,7 @@ impl Bundle {
         for name in ["bin", "lib", "lib64"] {
             symlink(format!("usr/{name}"), bundle.path("rootfs").join(name)).unwrap();
         }
-        succeed(bundle.command(&["runc", "spec"]));
+        run_checked(bundle.command(&["runc", "spec"]));
         let mut config: Value =
             serde_json::from_slice(&fs::read(bundle.path("config.json")).unwrap()).unwrap();
         config["process"]["terminal"] = json!(false);
