@@ -1,4 +1,4 @@
-//! Who may do what.
+//! Tests of access control for local callers: what a Run's owner, another user and an admin may each do.
 
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ const OWNER: u32 = 1001;
 const STRANGER: u32 = 1002;
 const ADMIN: u32 = 1003;
 
-/// Every RPC that names a Run.
-async fn try_everything(run: &TestRun, call_id: &str) -> Vec<Result<(), Status>> {
+/// Sends each RPC that acts on an existing Run, ending with `DestroyRun`, and returns their outcomes.
+async fn try_every_rpc(run: &TestRun, call_id: &str) -> Vec<Result<(), Status>> {
     let (mut calls, mut files) = (run.client.calls(), run.client.files());
-    let (id, call, here, command) =
-        (|| run.id.clone(), || call_id.to_owned(), || run.at("."), || Some(argv(&["true"])));
+    let (id, call, workdir, command) =
+        (|| run.id.clone(), || call_id.to_owned(), || run.location("."), || Some(argv(&["true"])));
     let size = Some(TerminalSize { rows: 1, columns: 1 });
-    let upload = UploadArchiveRequest { part: here().map(upload_archive_request::Part::Start) };
+    let upload = UploadArchiveRequest { part: workdir().map(upload_archive_request::Part::Start) };
     vec![
         run.get().await.map(drop),
         run.extend(Duration::from_secs(1)).await.map(drop),
@@ -51,32 +51,32 @@ async fn try_everything(run: &TestRun, call_id: &str) -> Vec<Result<(), Status>>
         calls.list_calls(ListCallsRequest { run_id: id(), ..Default::default() }).await.map(drop),
         run.read("/etc/passwd").await.map(drop),
         run.write("new", "x").await.map(drop),
-        files.stat_file(StatFileRequest { location: here(), follow_symlink: true }).await.map(drop),
-        files.list_directory(ListDirectoryRequest { location: here(), ..Default::default() }).await.map(drop),
-        files.make_directory(MakeDirectoryRequest { location: here(), mode: None }).await.map(drop),
-        files.remove_file(RemoveFileRequest { location: here(), recursive: true }).await.map(drop),
+        files.stat_file(StatFileRequest { location: workdir(), follow_symlink: true }).await.map(drop),
+        files.list_directory(ListDirectoryRequest { location: workdir(), ..Default::default() }).await.map(drop),
+        files.make_directory(MakeDirectoryRequest { location: workdir(), mode: None }).await.map(drop),
+        files.remove_file(RemoveFileRequest { location: workdir(), recursive: true }).await.map(drop),
         files.upload_archive(stream::iter([upload])).await.map(drop),
-        files.download_archive(DownloadArchiveRequest { location: here() }).await.map(drop),
+        files.download_archive(DownloadArchiveRequest { location: workdir() }).await.map(drop),
         crate::ports::exchange(run, 80, vec![]).await.map(drop),
         run.destroy().await,
     ]
 }
 
 #[tokio::test]
-async fn to_a_stranger_a_run_is_just_like_one_that_is_gone() {
+async fn another_users_run_looks_the_same_as_a_destroyed_run() {
     let daemon = Daemon::start();
     let run = daemon.client_as(OWNER).create(Default::default()).await.unwrap();
     let call_id = run.start(argv(&["sleep", "3000"])).await;
-    let stranger = run.through(daemon.client_as(STRANGER));
+    let stranger = run.with_client(daemon.client_as(STRANGER));
     let messages = async || -> Vec<String> {
-        let outcomes = try_everything(&stranger, &call_id).await.into_iter();
-        outcomes.map(|outcome| refused(outcome, Code::NotFound, "RUN_NOT_FOUND").message().into()).collect()
+        let outcomes = try_every_rpc(&stranger, &call_id).await.into_iter();
+        outcomes.map(|outcome| assert_refused(outcome, Code::NotFound, "RUN_NOT_FOUND").message().into()).collect()
     };
 
     let while_it_lives = messages().await;
     assert!(stranger.client.list().await.is_empty());
     let own = stranger.client.create(Default::default()).await.unwrap();
-    refused(own.write_stdin(&call_id, "x", None, true).await, Code::NotFound, "CALL_NOT_FOUND");
+    assert_refused(own.write_stdin(&call_id, "x", None, true).await, Code::NotFound, "CALL_NOT_FOUND");
     assert_eq!(run.calls().await.iter().map(|call| call.result.is_none()).collect::<Vec<_>>(), [true]);
 
     run.destroy().await.unwrap();
@@ -92,7 +92,7 @@ async fn an_admin_reaches_everyones_runs() {
         let host = client.host().get_host(GetHostRequest {}).await.unwrap().into_inner();
         assert_eq!((host.caller, host.caller_is_admin), (format!("uid:{uid}"), is_admin));
         assert_eq!(client.list().await[0].owner, format!("uid:{OWNER}"));
-        run.through(client).sh("true").await;
+        run.with_client(client).sh("true").await;
     }
 }
 
@@ -105,9 +105,9 @@ async fn only_an_admin_may_go_past_a_profiles_max() {
     let just_over = hour + Duration::from_millis(1);
     let at_max =
         Caps { cpus: Some(0.5), memory_bytes: Some(256 * MIB), disk_bytes: Some(64 * MIB), pids: Some(50) };
-    let request = |caps, ttl| CreateRunRequest { caps: Some(caps), ttl: wire(ttl), ..Default::default() };
+    let request = |caps, ttl| CreateRunRequest { caps: Some(caps), ttl: proto_duration(ttl), ..Default::default() };
     let above_max = |outcome: Result<(), Status>| {
-        field_of(&refused(outcome, Code::PermissionDenied, "ABOVE_PROFILE_MAX"))
+        error_field(&assert_refused(outcome, Code::PermissionDenied, "ABOVE_PROFILE_MAX"))
     };
 
     let run = user.create(request(at_max, hour)).await.unwrap();
@@ -122,21 +122,21 @@ async fn only_an_admin_may_go_past_a_profiles_max() {
         admin.create(request).await.unwrap().sh("true").await;
     }
     for (field, command) in [
-        ("command.timeout", Command { timeout: wire(just_over), ..argv(&["true"]) }),
+        ("command.timeout", Command { timeout: proto_duration(just_over), ..argv(&["true"]) }),
         ("command.kept_output_bytes", Command { kept_output_bytes: Some(MIB + 1), ..argv(&["true"]) }),
     ] {
         assert_eq!(above_max(run.try_exec(command.clone()).await.map(drop)), field);
-        run.through(admin.clone()).exec(command).await.success();
+        run.with_client(admin.clone()).exec(command).await.success();
     }
     assert_eq!(above_max(run.extend(just_over).await.map(drop)), "ttl");
-    run.through(admin).extend(just_over).await.unwrap();
+    run.with_client(admin).extend(just_over).await.unwrap();
 }
 
 #[tokio::test]
-async fn a_uid_that_belongs_to_a_run_is_no_caller() {
+async fn a_uid_that_belongs_to_a_run_is_refused_as_a_caller() {
     let daemon = Daemon::start();
     let base = daemon.run().await.get().await.unwrap().enforcement.unwrap().host_uid_base as u32;
-    refused(
+    assert_refused(
         daemon.client_as(base + 1000).create(Default::default()).await,
         Code::Unauthenticated,
         "UNKNOWN_CALLER",

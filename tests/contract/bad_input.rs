@@ -1,4 +1,5 @@
-//! Bad input is refused with its field and a mend, and nothing is started.
+//! Tests of request validation. An error must name the bad field and say how to fix it, and nothing may
+//! start.
 
 use sandboxd_tests::*;
 use tonic::Code;
@@ -67,10 +68,10 @@ async fn a_bad_request_for_a_run_names_its_field() {
     for cpus in [0.0, -1.0, 1e9, f64::NAN, f64::INFINITY] {
         cases.push((caps(Caps { cpus: Some(cpus), ..Default::default() }), "caps.cpus", "give 0.01 to"));
     }
-    for (request, field, mend) in cases {
-        let status = refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
+    for (request, field, advice) in cases {
+        let status = assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(
-            field_of(&status) == field && status.message().contains(mend),
+            error_field(&status) == field && status.message().contains(advice),
             "{field}: {}",
             status.message()
         );
@@ -81,8 +82,9 @@ async fn a_bad_request_for_a_run_names_its_field() {
 #[tokio::test]
 async fn the_smallest_caps_give_a_run_that_works() {
     let daemon = Daemon::start();
-    // An emulated guest is slowed twice over, and with a hundredth of that no file operation ends in time.
-    let cpus = if on_microvm() { 0.01 * ample(1).as_secs_f64().powi(2) } else { 0.01 };
+    // Emulation slows a microVM twice, because its host is emulated too. With a hundredth of a CPU on top of
+    // that, every file operation would time out.
+    let cpus = if on_microvm() { 0.01 * scaled_secs(1).as_secs_f64().powi(2) } else { 0.01 };
     let caps =
         Caps { cpus: Some(cpus), memory_bytes: Some(16 * MIB), disk_bytes: Some(8 * MIB), pids: Some(1) };
     let run = daemon.run_with(caps).await;
@@ -118,7 +120,7 @@ async fn a_bad_command_names_its_field_and_is_not_started() {
     ];
     for (command, field) in cases {
         assert_eq!(
-            field_of(&refused(run.try_exec(command).await, Code::InvalidArgument, "INVALID_FIELD")),
+            error_field(&assert_refused(run.try_exec(command).await, Code::InvalidArgument, "INVALID_FIELD")),
             field
         );
     }
@@ -126,12 +128,12 @@ async fn a_bad_command_names_its_field_and_is_not_started() {
 }
 
 #[tokio::test]
-async fn an_oversized_message_names_the_limit_and_spares_the_connection() {
+async fn an_oversized_message_names_the_limit_and_leaves_the_connection_usable() {
     use write_file_request::{Part, Start};
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let large = || bytes::Bytes::from(vec![0; 4 << 20]);
-    let status = refused(
+    let status = assert_refused(
         run.try_exec(Command { stdin: large(), ..argv(&["true"]) }).await,
         Code::InvalidArgument,
         "MESSAGE_TOO_LARGE",
@@ -139,7 +141,7 @@ async fn an_oversized_message_names_the_limit_and_spares_the_connection() {
     assert!(status.message().contains("4MiB"), "{status}");
 
     let parts = [
-        Part::Start(Start { location: run.at("file"), mode: None }),
+        Part::Start(Start { location: run.location("file"), mode: None }),
         Part::Data(large()),
         Part::Finish(Finish {}),
     ];
@@ -148,7 +150,7 @@ async fn an_oversized_message_names_the_limit_and_spares_the_connection() {
         .files()
         .write_file(futures_util::stream::iter(parts.map(|part| WriteFileRequest { part: Some(part) })))
         .await;
-    refused(upload, Code::InvalidArgument, "MESSAGE_TOO_LARGE");
+    assert_refused(upload, Code::InvalidArgument, "MESSAGE_TOO_LARGE");
     run.sh("test ! -e file").await;
 }
 
@@ -164,11 +166,11 @@ async fn bad_paging_and_paths_name_their_field() {
             .runs()
             .list_runs(ListRunsRequest { page_size, page_token: token.into(), ..Default::default() })
             .await;
-        assert_eq!(field_of(&refused(listed, Code::InvalidArgument, "INVALID_FIELD")), field);
+        assert_eq!(error_field(&assert_refused(listed, Code::InvalidArgument, "INVALID_FIELD")), field);
     }
     for path in ["", "a\0b", &"x/".repeat(3000)] {
         assert_eq!(
-            field_of(&refused(run.read(path).await, Code::InvalidArgument, "INVALID_FIELD")),
+            error_field(&assert_refused(run.read(path).await, Code::InvalidArgument, "INVALID_FIELD")),
             "location.path"
         );
     }
@@ -179,7 +181,7 @@ async fn a_backend_that_is_missing_is_refused_and_never_replaced() {
     let daemon = Daemon::with_config("microvm.firecracker = '/no/such/firecracker'");
     let request = CreateRunRequest { backend: Backend::Microvm.into(), ..Default::default() };
     let status =
-        refused(daemon.client().create(request).await, Code::FailedPrecondition, "BACKEND_UNAVAILABLE");
+        assert_refused(daemon.client().create(request).await, Code::FailedPrecondition, "BACKEND_UNAVAILABLE");
     assert!(
         ["/no/such/firecracker", "/dev/kvm"].iter().any(|cause| status.message().contains(cause)),
         "{status}"

@@ -1,6 +1,7 @@
-//! Each bound of docs/limits.md on a size or a count, just at it and just past it.
+//! Tests each size limit and count limit in docs/limits.md, exactly at the limit and just over it.
 //!
-//! Those of egress, of kept output and of `capacity` are tried with their features, and the largest in `tests/load`.
+//! The limits on egress, kept output and `capacity` are tested with those features. The largest limits are
+//! tested in `tests/load`.
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -18,12 +19,13 @@ async fn a_message_may_have_4_mib() {
             command: Some(Command { stdin: Bytes::from(vec![0; stdin]), ..argv(&["true"]) }),
             ..Default::default()
         };
+        // The size of stdin is reduced by the encoding overhead, so that the whole message has `size` bytes.
         let request = request(size - (request(size).encoded_len() - size));
         assert_eq!(request.encoded_len(), size);
         run.client.calls().exec(request).await
     };
     send(4 << 20).await.unwrap();
-    refused(send((4 << 20) + 1).await, Code::InvalidArgument, "MESSAGE_TOO_LARGE");
+    assert_refused(send((4 << 20) + 1).await, Code::InvalidArgument, "MESSAGE_TOO_LARGE");
 }
 
 #[tokio::test]
@@ -71,15 +73,15 @@ async fn the_lists_and_names_in_a_request_for_a_run_have_their_bounds() {
             ..blank()
         }),
         ("ttl", 365 * 24 * 3600, &|n| CreateRunRequest {
-            ttl: wire(std::time::Duration::from_secs(n as u64)),
+            ttl: proto_duration(std::time::Duration::from_secs(n as u64)),
             ..blank()
         }),
     ];
     for (field, bound, request) in bounds {
         daemon.client().create(request(bound)).await.unwrap_or_else(|status| panic!("{field}: {status}"));
         let status =
-            refused(daemon.client().create(request(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
-        assert_eq!(field_of(&status), field, "{status}");
+            assert_refused(daemon.client().create(request(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_eq!(error_field(&status), field, "{status}");
     }
 }
 
@@ -87,32 +89,33 @@ async fn the_lists_and_names_in_a_request_for_a_run_have_their_bounds() {
 async fn arguments_pass_up_to_their_bounds() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let one = |size| argv(&["true", &"x".repeat(size)]);
-    let all = |size: usize| {
+    let one_argument = |size| argv(&["true", &"x".repeat(size)]);
+    // Each argument counts 9 bytes more than its length, for its terminating NUL and its pointer.
+    let all_arguments = |size: usize| {
         let mut command = argv(&["true"]);
         command.argv.extend(std::iter::repeat_n("x".repeat(100_000 - 9), 19));
         command.argv.push("x".repeat(size - ("true".len() + 9) - 1_900_000 - 9));
         command
     };
-    for (command, bound) in [(&one as &dyn Fn(usize) -> Command, 131_071), (&all, 1856 << 10)] {
+    for (command, bound) in [(&one_argument as &dyn Fn(usize) -> Command, 131_071), (&all_arguments, 1856 << 10)] {
         run.exec(command(bound)).await.success();
-        refused(run.try_exec(command(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(run.try_exec(command(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
     }
 }
 
 #[tokio::test]
-async fn a_run_takes_so_many_calls_at_once_and_more_when_one_has_ended() {
-    let _turn = turn_for_heavy_load().await;
+async fn a_run_limits_its_concurrent_calls_and_accepts_another_when_one_ends() {
+    let _lock = lock_for_heavy_load().await;
     let (daemon, bound) = (Daemon::start(), if on_microvm() { 500 } else { 1024 });
     let run = daemon.run_with(Caps { pids: Some(2048), ..Default::default() }).await;
     let calls = join_all((0..bound).map(|_| run.start(argv(&["sleep", "3000"])))).await;
-    refused_at_bound(run.try_exec(argv(&["true"])).await, "RUN_BUSY", bound);
+    assert_refused_at_bound(run.try_exec(argv(&["true"])).await, "RUN_BUSY", bound);
     run.cancel(&calls[0]).await;
     eventually("there is room", async || run.try_exec(argv(&["true"])).await.is_ok()).await;
 }
 
 #[tokio::test]
-async fn a_run_has_256_sessions() {
+async fn a_run_may_have_256_sessions() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let in_session =
@@ -129,7 +132,7 @@ async fn a_run_has_256_sessions() {
 }
 
 #[tokio::test]
-async fn a_caller_has_16_streams_of_the_audit_log() {
+async fn a_caller_may_have_16_streams_of_the_audit_log() {
     let daemon = Daemon::start();
     let follow = async |client: &Client| {
         client.audit().read_audit(ReadAuditRequest { follow: true, ..Default::default() }).await
@@ -137,28 +140,28 @@ async fn a_caller_has_16_streams_of_the_audit_log() {
     let client = daemon.client();
     let mut streams =
         Vec::from_iter(join_all((0..16).map(|_| follow(&client))).await.into_iter().map(Result::unwrap));
-    refused_at_bound(follow(&client).await, "QUOTA_EXCEEDED", 16);
+    assert_refused_at_bound(follow(&client).await, "QUOTA_EXCEEDED", 16);
     follow(&daemon.client_as(1001)).await.unwrap();
     streams.pop();
     eventually("there is room", async || follow(&client).await.is_ok()).await;
 }
 
 #[tokio::test]
-async fn a_caller_has_256_open_approvals() {
+async fn a_caller_may_have_256_open_approvals() {
     let dir = scratch_dir();
     let policy = dir.path().join("policy.cedar");
     std::fs::write(&policy, "permit(principal, action, resource); @ask forbid(principal, action, resource);")
         .unwrap();
     let daemon = Daemon::with_config(&format!("policy.file = {policy:?}"));
     let client = daemon.client_as(1001);
-    let ask = |number: usize| {
+    let request_approval = |number: usize| {
         client.create(CreateRunRequest {
             labels: [("n".into(), number.to_string())].into(),
             ..Default::default()
         })
     };
     for number in 0..256 {
-        refused(ask(number).await, Code::FailedPrecondition, "APPROVAL_REQUIRED");
+        assert_refused(request_approval(number).await, Code::FailedPrecondition, "APPROVAL_REQUIRED");
     }
-    refused_at_bound(ask(256).await, "QUOTA_EXCEEDED", 256);
+    assert_refused_at_bound(request_approval(256).await, "QUOTA_EXCEEDED", 256);
 }

@@ -1,4 +1,4 @@
-//! What a call is given: arguments, environment, user, directory, session, stdin, signals and a terminal.
+//! Tests of a call's inputs: arguments, environment, user, directory, session, stdin, signals and terminal.
 
 use sandboxd_tests::*;
 use tonic::Code;
@@ -8,7 +8,7 @@ fn pairs(pairs: &[(&str, &str)]) -> std::collections::BTreeMap<String, String> {
 }
 
 #[tokio::test]
-async fn the_environment_is_the_base_then_the_profiles_the_runs_and_the_calls() {
+async fn variables_are_layered_in_the_order_base_profile_run_call() {
     let daemon =
         Daemon::with_config("[profiles.default]\nenv = { A = 'profile', B = 'profile', C = 'profile' }");
     let defaults = CallDefaults { env: pairs(&[("B", "run"), ("C", "run")]), ..Default::default() };
@@ -27,8 +27,8 @@ async fn the_environment_is_the_base_then_the_profiles_the_runs_and_the_calls() 
 async fn arguments_arrive_as_they_are_up_to_a_mebibyte() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let odd = run.exec(argv(&["printf", "[%s]", "", "a b", "$HOME", "*", "'\"\n", "é"])).await;
-    assert_eq!(odd.success(), "[][a b][$HOME][*]['\"\n][é]");
+    let unusual = run.exec(argv(&["printf", "[%s]", "", "a b", "$HOME", "*", "'\"\n", "é"])).await;
+    assert_eq!(unusual.success(), "[][a b][$HOME][*]['\"\n][é]");
 
     let mut long = argv(&["sh", "-c", r#"printf %s "$@" | wc -c"#, "sh"]);
     long.argv.extend(vec!["x".repeat((128 << 10) - 1); 8].into_iter().chain(["12345678".into()]));
@@ -80,7 +80,7 @@ async fn a_session_keeps_its_directory_and_exported_variables() {
     );
 
     in_session("sh", argv(&["cd", "/tmp"])).await.success();
-    let stuck = Command { timeout: wire(ample(1)), ..argv(&["bash", "-c", "cd /; sleep 300"]) };
+    let stuck = Command { timeout: proto_duration(scaled_secs(1)), ..argv(&["bash", "-c", "cd /; sleep 300"]) };
     assert_eq!(in_session("sh", stuck).await.result.ending(), Ending::TimedOut);
     assert_eq!(in_session("sh", argv(&["pwd"])).await.success(), "/tmp");
 }
@@ -97,7 +97,7 @@ async fn a_session_whose_directory_is_gone_fails_once_and_starts_over() {
 }
 
 #[tokio::test]
-async fn stdin_is_at_its_end_unless_asked_for() {
+async fn stdin_is_empty_unless_the_request_supplies_it() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     assert_eq!(run.sh("wc -c").await, "0");
@@ -111,26 +111,26 @@ async fn stdin_is_streamed_and_a_retried_write_is_not_repeated() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let mut events = run.stream(Command { open_stdin: true, stdin: "ab".into(), ..argv(&["cat"]) }).await;
-    let id = events.seen.call_id.clone();
+    let id = events.received.call_id.clone();
     assert_eq!(run.write_stdin(&id, "cd", None, false).await.unwrap(), 4);
-    events.until("abcd").await;
+    events.read_until("abcd").await;
     assert_eq!(run.write_stdin(&id, "cdef", Some(2), false).await.unwrap(), 6);
-    refused(run.write_stdin(&id, "x", Some(7), false).await, Code::OutOfRange, "BAD_OFFSET");
+    assert_refused(run.write_stdin(&id, "x", Some(7), false).await, Code::OutOfRange, "BAD_OFFSET");
     run.write_stdin(&id, "g", Some(6), true).await.unwrap();
     assert_eq!(events.finish().await.success(), "abcdefg");
-    refused(run.write_stdin(&id, "x", None, false).await, Code::FailedPrecondition, "CALL_ENDED");
+    assert_refused(run.write_stdin(&id, "x", None, false).await, Code::FailedPrecondition, "CALL_ENDED");
 
-    let deaf = run.start(argv(&["sleep", "300"])).await;
-    refused(run.write_stdin(&deaf, "x", None, false).await, Code::FailedPrecondition, "STDIN_CLOSED");
+    let non_reader = run.start(argv(&["sleep", "300"])).await;
+    assert_refused(run.write_stdin(&non_reader, "x", None, false).await, Code::FailedPrecondition, "STDIN_CLOSED");
 }
 
 #[tokio::test]
-async fn a_write_that_follows_stdin_which_the_call_cut_short_is_told_that_it_closed() {
+async fn a_write_fails_as_closed_if_the_call_closed_stdin_before_reading_its_initial_input() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let deaf = argv(&["sh", "-c", "exec sleep 300 <&-"]);
-    let id = run.start(Command { open_stdin: true, stdin: vec![7; 1 << 20].into(), ..deaf }).await;
-    refused(run.write_stdin(&id, "x", Some(1 << 20), false).await, Code::FailedPrecondition, "STDIN_CLOSED");
+    let non_reader = argv(&["sh", "-c", "exec sleep 300 <&-"]);
+    let id = run.start(Command { open_stdin: true, stdin: vec![7; 1 << 20].into(), ..non_reader }).await;
+    assert_refused(run.write_stdin(&id, "x", Some(1 << 20), false).await, Code::FailedPrecondition, "STDIN_CLOSED");
 }
 
 #[tokio::test]
@@ -139,9 +139,9 @@ async fn a_signal_reaches_the_calls_process_group() {
     let run = daemon.run().await;
     let mut events =
         run.stream(shell("trap 'echo caught $?; exit 5' USR1; sh -c 'echo ready; exec sleep 300'")).await;
-    events.until("ready").await;
+    events.read_until("ready").await;
     let request =
-        SignalCallRequest { run_id: run.id.clone(), call_id: events.seen.call_id.clone(), signal: 10 };
+        SignalCallRequest { run_id: run.id.clone(), call_id: events.received.call_id.clone(), signal: 10 };
     run.client.calls().signal_call(request).await.unwrap();
     let outcome = events.finish().await;
     assert_eq!((&outcome.text()[..], outcome.result.exit_code), ("ready\ncaught 138", Some(5)));
@@ -154,8 +154,8 @@ async fn a_terminal_has_a_size_that_can_change_and_takes_ctrl_c() {
     let size = |rows, columns| Some(TerminalSize { rows, columns });
     let script = "echo $TERM >/dev/tty; stty size; read line; stty size >&2; exec sleep 300";
     let mut events = run.stream(Command { terminal: size(30, 100), ..shell(script) }).await;
-    let id = events.seen.call_id.clone();
-    events.until("xterm-256color\r\n30 100").await;
+    let id = events.received.call_id.clone();
+    events.read_until("xterm-256color\r\n30 100").await;
     let resize = |call_id: &str| ResizeTerminalRequest {
         run_id: run.id.clone(),
         call_id: call_id.into(),
@@ -163,7 +163,7 @@ async fn a_terminal_has_a_size_that_can_change_and_takes_ctrl_c() {
     };
     run.client.calls().resize_terminal(resize(&id)).await.unwrap();
     run.write_stdin(&id, "\n", None, false).await.unwrap();
-    events.until("50 132").await;
+    events.read_until("50 132").await;
     eventually("sleep runs", async || {
         run.exec(argv(&["pgrep", "-x", "sleep"])).await.result.exit_code == Some(0)
     })
@@ -172,7 +172,7 @@ async fn a_terminal_has_a_size_that_can_change_and_takes_ctrl_c() {
     assert_eq!(events.finish().await.result.signal, Some(2));
 
     let plain = run.start(argv(&["sleep", "300"])).await;
-    refused(
+    assert_refused(
         run.client.calls().resize_terminal(resize(&plain)).await,
         Code::FailedPrecondition,
         "NO_TERMINAL",
@@ -219,7 +219,7 @@ async fn calls_are_listed_in_order_a_page_at_a_time() {
     assert_eq!(listed, ids.into_iter().zip([Some(0), None, Some(1)]).collect::<Vec<_>>());
 
     let unknown = GetCallRequest { run_id: run.id.clone(), call_id: "nothing".into() };
-    refused(run.client.calls().get_call(unknown).await, Code::NotFound, "CALL_NOT_FOUND");
+    assert_refused(run.client.calls().get_call(unknown).await, Code::NotFound, "CALL_NOT_FOUND");
 }
 
 #[tokio::test]
@@ -229,6 +229,6 @@ async fn closing_a_terminals_input_in_the_middle_of_a_line_ends_it() {
     let events = run
         .stream(Command { terminal: Some(TerminalSize { rows: 24, columns: 80 }), ..argv(&["wc", "-c"]) })
         .await;
-    run.write_stdin(&events.seen.call_id, "abc", None, true).await.unwrap();
+    run.write_stdin(&events.received.call_id, "abc", None, true).await.unwrap();
     assert_eq!(events.finish().await.success(), "abc3");
 }

@@ -1,4 +1,4 @@
-//! The command line, against a real daemon.
+//! Tests of the `sandboxd` command line against a real daemon.
 
 mod screen;
 
@@ -11,22 +11,23 @@ use rustix::process::{Pid, Signal, kill_process};
 use sandboxd_tests::{Daemon, backend, complete_config, eventually, on_microvm, sandboxd, scratch_dir};
 use serde_json::{Value, json};
 
-/// (exit status, stdout, stderr)
-fn outcome(mut command: Command) -> (i32, String, String) {
+/// Runs a command to its end, and returns its exit status, stdout and stderr.
+fn run_to_end(mut command: Command) -> (i32, String, String) {
     let output = command.output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
     (output.status.code().unwrap(), text(&output.stdout), text(&output.stderr))
 }
 
+/// Runs the CLI, asserts that it succeeded, and returns its stdout.
 #[track_caller]
-fn succeed(daemon: &Daemon, arguments: &[&str]) -> String {
-    let (status, stdout, stderr) = outcome(daemon.cli(arguments));
+fn run_cli_ok(daemon: &Daemon, arguments: &[&str]) -> String {
+    let (status, stdout, stderr) = run_to_end(daemon.cli(arguments));
     assert_eq!(status, 0, "{stderr}");
     stdout
 }
 
-/// Returns once the command has printed its first line.
-fn spawn(mut command: Command) -> (Child, impl BufRead) {
+/// Starts a command and waits for its first line of output. Returns the process and the rest of its stdout.
+fn spawn_until_first_line(mut command: Command) -> (Child, impl BufRead) {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut stdout = BufReader::new(child.stdout.take().unwrap());
     assert_ne!(stdout.read_line(&mut String::new()).unwrap(), 0);
@@ -48,25 +49,25 @@ fn run_exits_as_documented_and_always_destroys_its_run() {
         (&["--detach", "no-such-program"], 127, "no-such-program"),
         (&["sh", "-c", "kill -TERM $$"], 143, "SIGTERM"),
     ];
-    for (arguments, expected, mention) in cases {
-        let (status, _, stderr) = outcome(daemon.cli(&[&["run"], arguments].concat()));
-        assert!(status == expected && stderr.contains(mention), "{arguments:?}: {status} {stderr}");
+    for (arguments, expected, expected_text) in cases {
+        let (status, _, stderr) = run_to_end(daemon.cli(&[&["run"], arguments].concat()));
+        assert!(status == expected && stderr.contains(expected_text), "{arguments:?}: {status} {stderr}");
     }
-    assert_eq!(succeed(&daemon, &["ls", "-qa"]), "");
+    assert_eq!(run_cli_ok(&daemon, &["ls", "-qa"]), "");
 }
 
 #[test]
 fn json_has_the_ending_and_every_byte() {
     let daemon = Daemon::start();
     let (status, stdout, _) =
-        outcome(daemon.cli(&["run", "--json", "--", "sh", "-c", r"echo é; printf '\377' >&2; exit 3"]));
+        run_to_end(daemon.cli(&["run", "--json", "--", "sh", "-c", r"echo é; printf '\377' >&2; exit 3"]));
     let object: Value = serde_json::from_str(&stdout).unwrap();
     let fields = ["ending", "exit_code", "stdout", "stderr", "stderr_base64", "truncated"]
         .map(|key| object[key].clone());
     assert_eq!((status, json!(fields)), (3, json!(["exited", 3, "é\n", "\u{fffd}", "/w==", false])));
 
     let flood =
-        succeed(&daemon, &["run", "--json", "--", "sh", "-c", "echo first; yes | head -c 11M; echo last"]);
+        run_cli_ok(&daemon, &["run", "--json", "--", "sh", "-c", "echo first; yes | head -c 11M; echo last"]);
     let object: Value = serde_json::from_str(&flood).unwrap();
     let kept = object["stdout"].as_str().unwrap();
     assert!(
@@ -80,36 +81,36 @@ fn json_has_the_ending_and_every_byte() {
 #[test]
 fn a_run_is_created_used_listed_inspected_updated_and_removed() {
     let daemon = Daemon::start();
-    let run = succeed(
+    let run = run_cli_ok(
         &daemon,
         &["create", "--memory=256m", "--env=A=1", "--workdir=/tmp", "--label=note=\x1b[2J\nx"],
     );
     assert_eq!(
-        succeed(&daemon, &["exec", "--env", "B=2", &run, "--", "sh", "-c", "echo $A$B $PWD"]),
+        run_cli_ok(&daemon, &["exec", "--env", "B=2", &run, "--", "sh", "-c", "echo $A$B $PWD"]),
         "12 /tmp"
     );
-    assert!(succeed(&daemon, &["exec", "-t", &run, "--", "tty"]).starts_with("/dev/pts/"));
+    assert!(run_cli_ok(&daemon, &["exec", "-t", &run, "--", "tty"]).starts_with("/dev/pts/"));
 
-    let call = succeed(&daemon, &["exec", "--detach", &run, "--", "sh", "-c", "echo started; sleep 3000"]);
-    let (mut follower, _stdout) = spawn(daemon.cli(&["logs", "-f", &run, &call]));
-    assert_eq!(succeed(&daemon, &["logs", &run]), "started");
-    succeed(&daemon, &["cancel", &run, &call]);
+    let call = run_cli_ok(&daemon, &["exec", "--detach", &run, "--", "sh", "-c", "echo started; sleep 3000"]);
+    let (mut follower, _stdout) = spawn_until_first_line(daemon.cli(&["logs", "-f", &run, &call]));
+    assert_eq!(run_cli_ok(&daemon, &["logs", &run]), "started");
+    run_cli_ok(&daemon, &["cancel", &run, &call]);
     assert!(follower.wait().unwrap().success());
 
-    succeed(&daemon, &["update", &run, "--ttl", "3h"]);
-    let table = succeed(&daemon, &["ls"]);
+    run_cli_ok(&daemon, &["update", &run, "--ttl", "3h"]);
+    let table = run_cli_ok(&daemon, &["ls"]);
     assert!(
         table.lines().count() == 2 && table.contains("2h 5") && table.ends_with(r"note=\u{1b}[2J\nx"),
         "{table}"
     );
-    let inspected: Value = serde_json::from_str(&succeed(&daemon, &["inspect", &run])).unwrap();
+    let inspected: Value = serde_json::from_str(&run_cli_ok(&daemon, &["inspect", &run])).unwrap();
     assert_eq!(
         json!([inspected["caps"]["memory_bytes"], inspected["calls"][2]["ending"]]),
         json!([256 << 20, "canceled"])
     );
 
-    assert_eq!(outcome(daemon.cli(&["rm", "no-such-run", &run])).0, 1);
-    assert_eq!(outcome(daemon.cli(&["exec", &run, "--", "true"])).0, 125);
+    assert_eq!(run_to_end(daemon.cli(&["rm", "no-such-run", &run])).0, 1);
+    assert_eq!(run_to_end(daemon.cli(&["exec", &run, "--", "true"])).0, 125);
 }
 
 #[test]
@@ -117,23 +118,24 @@ fn ctrl_c_reaches_the_command_and_term_or_a_closed_pipe_cancels_it() {
     let daemon = Daemon::start();
     let script = "trap 'exit 42' INT; echo ready; while :; do sleep 0.05; done";
     for (signal, expected) in [(Signal::INT, 42), (Signal::TERM, 143)] {
-        let (mut child, _stdout) = spawn(daemon.cli(&["run", "--", "sh", "-c", script]));
+        let (mut child, _stdout) = spawn_until_first_line(daemon.cli(&["run", "--", "sh", "-c", script]));
         kill_process(Pid::from_child(&child), signal).unwrap();
         assert_eq!(child.wait().unwrap().code(), Some(expected));
     }
-    let (mut child, stdout) = spawn(daemon.cli(&["run", "yes"]));
+    let (mut child, stdout) = spawn_until_first_line(daemon.cli(&["run", "yes"]));
     drop(stdout);
     assert_eq!(child.wait().unwrap().code(), Some(141));
-    assert_eq!(succeed(&daemon, &["ls", "-q"]), "");
+    assert_eq!(run_cli_ok(&daemon, &["ls", "-q"]), "");
 }
 
 #[test]
 fn exec_loses_no_input_or_output_through_a_restart_of_the_daemon() {
     let mut daemon = Daemon::start();
-    let run = succeed(&daemon, &["create"]);
+    let run = run_cli_ok(&daemon, &["create"]);
     let (mut child, mut stdout) =
-        spawn(daemon.cli(&["exec", "-i", &run, "--", "sh", "-c", "echo ready; seq 4000000; cat"]));
-    // Once more is written than is kept, so that only holding the call up can save it.
+        spawn_until_first_line(daemon.cli(&["exec", "-i", &run, "--", "sh", "-c", "echo ready; seq 4000000; cat"]));
+    // The command writes more than a call keeps, so its output survives only if the call is blocked while the
+    // daemon is down.
     let mut received = vec![0; 6 << 20];
     stdout.read_exact(&mut received).unwrap();
     daemon.kill();
@@ -149,12 +151,12 @@ fn exec_loses_no_input_or_output_through_a_restart_of_the_daemon() {
 #[test]
 fn cp_copies_files_and_folders_as_cp_does() {
     let (daemon, host) = (Daemon::start(), scratch_dir());
-    let run = succeed(&daemon, &["create"]);
+    let run = run_cli_ok(&daemon, &["create"]);
     let cp = |source: &str, destination: &str| {
         let [source, destination] = [source, destination].map(|path| path.replace("RUN", &run));
         let mut command = daemon.cli(&["cp", &source, &destination]);
         command.current_dir(&host);
-        outcome(command)
+        run_to_end(command)
     };
     fs::create_dir_all(host.path().join("tree/sub"))
         .and_then(|()| fs::write(host.path().join("tree/sub/tool"), "x"))
@@ -169,7 +171,7 @@ fn cp_copies_files_and_folders_as_cp_does() {
     ] {
         assert_eq!(cp(source, destination), (0, String::new(), String::new()));
     }
-    let found = succeed(
+    let found = run_cli_ok(
         &daemon,
         &["exec", &run, "sh", "-c", "find * -type f -user sandbox -perm 755 | sort | xargs"],
     );
@@ -183,7 +185,7 @@ fn cp_copies_files_and_folders_as_cp_does() {
         assert_eq!(cp(source, destination).0, 0);
         assert_eq!(fs::read_to_string(host.path().join(copy)).unwrap(), "x");
     }
-    succeed(&daemon, &["exec", &run, "truncate", "-s", "64M", "sparse"]);
+    run_cli_ok(&daemon, &["exec", &run, "truncate", "-s", "64M", "sparse"]);
     assert_eq!(cp("RUN:sparse", ".").0, 0);
     let sparse = host.path().join("sparse").metadata().unwrap();
     assert_eq!((sparse.len(), sparse.blocks()), (64 << 20, 0));
@@ -197,32 +199,33 @@ fn cp_copies_files_and_folders_as_cp_does() {
 #[test]
 fn a_symlink_leads_to_no_host_file_on_either_side_of_a_copy() {
     let (daemon, host) = (Daemon::start(), scratch_dir());
-    let run = succeed(&daemon, &["create"]);
+    let run = run_cli_ok(&daemon, &["create"]);
     let (canary, copy) = (daemon.path("canary"), host.path().join("copy"));
     fs::create_dir(&copy).and_then(|()| symlink(&canary, copy.join("planted"))).unwrap();
-    succeed(&daemon, &["cp", copy.to_str().unwrap(), &format!("{run}:up")]);
+    run_cli_ok(&daemon, &["cp", copy.to_str().unwrap(), &format!("{run}:up")]);
     let script = format!(
         "test ! -e up/planted && mkdir t && echo new >t/planted && ln -s {} t/out && ln -s planted t/in",
         canary.display()
     );
-    succeed(&daemon, &["exec", &run, "sh", "-c", &script]);
+    run_cli_ok(&daemon, &["exec", &run, "sh", "-c", &script]);
 
-    let (status, _, stderr) = outcome(daemon.cli(&["cp", &format!("{run}:t/."), copy.to_str().unwrap()]));
+    let (status, _, stderr) = run_to_end(daemon.cli(&["cp", &format!("{run}:t/."), copy.to_str().unwrap()]));
     assert!(status == 0 && stderr.contains("skipped \"out\""), "{stderr}");
     assert!(!copy.join("out").is_symlink() && fs::read_to_string(copy.join("in")).unwrap() == "new\n");
     assert_eq!(fs::read_to_string(canary).unwrap(), Daemon::CANARY);
 }
 
 #[tokio::test]
-async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
+async fn a_private_daemons_run_dies_with_it_and_the_next_daemon_cleans_up() {
     let dir = scratch_dir();
     fs::write(
         dir.path().join("config"),
         complete_config(&format!("state_dir = '{}/state'", dir.path().display())),
     )
     .unwrap();
-    let private = |script: &str| {
-        // With a /dev/null over the default socket, if there is one, so that no daemon is found there.
+    let with_private_daemon = |script: &str| {
+        // The default socket, if it exists, is hidden under /dev/null, so that the CLI starts a private
+        // daemon.
         let hide =
             r#"s=/run/sandboxd/sandboxd.sock; if test -e $s; then mount --bind /dev/null $s; fi; exec "$@""#;
         let mut command = Command::new("unshare");
@@ -242,34 +245,34 @@ async fn a_private_daemons_run_dies_with_it_and_the_next_one_sweeps() {
             .current_dir(&dir);
         command
     };
-    let states =
+    let state_dirs =
         || fs::read_dir(dir.path().join("state/private")).unwrap().map(|entry| entry.unwrap().path());
 
-    let (mut child, _stdout) = spawn(private("echo ready; sleep 3000"));
+    let (mut child, _stdout) = spawn_until_first_line(with_private_daemon("echo ready; sleep 3000"));
     let id =
-        fs::read_dir(states().next().unwrap().join("runs")).unwrap().next().unwrap().unwrap().file_name();
+        fs::read_dir(state_dirs().next().unwrap().join("runs")).unwrap().next().unwrap().unwrap().file_name();
     let record: Value =
-        serde_json::from_slice(&fs::read(states().next().unwrap().join("cgroups.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(state_dirs().next().unwrap().join("cgroups.json")).unwrap()).unwrap();
     let cgroup = std::path::Path::new(record["unified"].as_str().unwrap());
-    assert_eq!(outcome(private("echo beside it")), (0, "beside it".into(), String::new()));
+    assert_eq!(run_to_end(with_private_daemon("echo beside it")), (0, "beside it".into(), String::new()));
     let is_populated = || fs::read_to_string(cgroup.join("cgroup.events")).unwrap().contains("populated 1");
     assert!(is_populated());
 
     child.kill().and_then(|()| child.wait()).unwrap();
     eventually("its Run is dead", async || !is_populated()).await;
-    assert_eq!(outcome(private("exit 3")).0, 3);
-    assert!(states().count() == 0 && !cgroup.exists());
+    assert_eq!(run_to_end(with_private_daemon("exit 3")).0, 3);
+    assert!(state_dirs().count() == 0 && !cgroup.exists());
     assert!(!fs::read_to_string("/proc/keys").unwrap().contains(id.to_str().unwrap()));
 }
 
 #[test]
-fn doctor_tries_a_real_run_and_says_how_to_mend_a_failure() {
+fn doctor_tries_a_real_run_and_says_how_to_fix_a_failure() {
     let dir = scratch_dir();
     let doctor = |config: &str| {
         fs::write(dir.path().join("config"), complete_config(config)).unwrap();
         let mut command = Command::new(sandboxd());
         command.args(["doctor", "--config=config", "--state-dir=state"]).current_dir(&dir);
-        outcome(command)
+        run_to_end(command)
     };
     let (status, report, _) = doctor("");
     assert!(status == 0 && report.contains("a jail was built") && report.contains("ABI"), "{report}");

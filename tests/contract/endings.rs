@@ -1,10 +1,11 @@
-//! How calls end, and what is left of them.
+//! Tests of the ways in which a call can end, and of the processes and the result that it leaves.
 
 use std::time::Duration;
 
 use sandboxd_tests::*;
 
-async fn count(run: &TestRun, program: &str) -> String {
+/// Returns the number of processes with this name in the Run, as text.
+async fn count_processes(run: &TestRun, program: &str) -> String {
     run.exec(argv(&["pgrep", "-c", "-x", program])).await.text()
 }
 
@@ -15,22 +16,22 @@ async fn a_call_ends_with_its_first_process_and_counts_what_it_left() {
     let outcome = run.exec(shell("sleep 3000 & echo hi")).await;
     assert_eq!((&outcome.success()[..], outcome.result.background_processes), ("hi", 1));
 
-    let tidy =
+    let with_cleanup =
         run.exec(Command { kill_background: true, ..shell("setsid tail -f /dev/null & echo hi") }).await;
-    assert_eq!((&tidy.success()[..], tidy.result.background_processes), ("hi", 0));
-    assert_eq!([count(&run, "sleep").await, count(&run, "tail").await], ["1", "0"]);
+    assert_eq!((&with_cleanup.success()[..], with_cleanup.result.background_processes), ("hi", 0));
+    assert_eq!([count_processes(&run, "sleep").await, count_processes(&run, "tail").await], ["1", "0"]);
 }
 
 #[tokio::test]
 async fn a_timeout_kills_the_whole_tree_but_no_other_calls_and_keeps_the_output() {
-    let _turn = turn_for_short_limits().await;
+    let _lock = lock_for_short_timeouts().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.sh("tail -f /dev/null &").await;
     let script = "trap '' TERM; echo so-far; setsid sleep 3000 & (sleep 3000 &); sleep 3000";
-    let outcome = run.exec(Command { timeout: wire(ample(2)), ..shell(script) }).await;
+    let outcome = run.exec(Command { timeout: proto_duration(scaled_secs(2)), ..shell(script) }).await;
     assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
-    assert_eq!([count(&run, "sleep").await, count(&run, "tail").await], ["0", "1"]);
+    assert_eq!([count_processes(&run, "sleep").await, count_processes(&run, "tail").await], ["0", "1"]);
 }
 
 #[tokio::test]
@@ -38,9 +39,9 @@ async fn a_cancel_gives_a_grace_to_clean_up() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let script = "trap 'sleep 0.2; echo cleaned; exit 0' TERM; echo ready; while :; do sleep 0.1; done";
-    let mut events = run.stream(Command { kill_grace: wire(Duration::from_secs(60)), ..shell(script) }).await;
-    events.until("ready").await;
-    let id = events.seen.call_id.clone();
+    let mut events = run.stream(Command { kill_grace: proto_duration(Duration::from_secs(60)), ..shell(script) }).await;
+    events.read_until("ready").await;
+    let id = events.received.call_id.clone();
     let result = run.cancel(&id).await;
     assert_eq!((result.ending(), result.exit_code), (Ending::Canceled, None));
     assert_eq!(events.finish().await.text(), "ready\ncleaned");
@@ -51,16 +52,16 @@ async fn a_cancel_gives_a_grace_to_clean_up() {
 async fn a_waiting_exec_is_canceled_when_its_caller_leaves_but_a_stream_is_not() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let streamed = run.through(daemon.client()).stream(argv(&["tail", "-f", "/dev/null"])).await.seen.call_id;
-    let leaver = run.through(daemon.client());
-    let waiting = tokio::spawn(async move { leaver.exec(argv(&["sleep", "3000"])).await });
-    eventually("it runs", async || count(&run, "sleep").await == "1").await;
+    let streamed = run.with_client(daemon.client()).stream(argv(&["tail", "-f", "/dev/null"])).await.received.call_id;
+    let leaving_caller = run.with_client(daemon.client());
+    let waiting = tokio::spawn(async move { leaving_caller.exec(argv(&["sleep", "3000"])).await });
+    eventually("it runs", async || count_processes(&run, "sleep").await == "1").await;
     waiting.abort();
 
     let calls = run.calls().await;
     let id = &calls.iter().find(|call| call.argv[0] == "sleep").unwrap().id;
     assert_eq!(run.wait(id).await.result.ending(), Ending::Canceled);
-    assert_eq!(count(&run, "sleep").await, "0");
+    assert_eq!(count_processes(&run, "sleep").await, "0");
     assert_eq!(run.calls().await.iter().find(|call| call.id == streamed).unwrap().result, None);
 }
 
@@ -75,7 +76,7 @@ async fn out_of_memory_exit_137_sigkill_and_timeout_are_four_results() {
         (shell(&format!("{hog}; exit 0")), Ending::Exited, Some(0)),
         (shell("exit 137"), Ending::Exited, Some(137)),
         (shell("kill -9 $$"), Ending::Signaled, None),
-        (Command { timeout: wire(Duration::from_millis(50)), ..shell("sleep 3000") }, Ending::TimedOut, None),
+        (Command { timeout: proto_duration(Duration::from_millis(50)), ..shell("sleep 3000") }, Ending::TimedOut, None),
     ];
     for (command, ending, exit_code) in cases {
         let result = run.exec(command.clone()).await.result;
@@ -119,7 +120,7 @@ async fn a_call_that_cannot_start_says_why() {
         (Command { user: "root".into(), ..argv(&["true"]) }, StartFailure::RootForbidden, "root"),
         (Command { user: "0:1000".into(), ..argv(&["true"]) }, StartFailure::RootForbidden, "root"),
     ];
-    for (command, failure, mention) in cases {
+    for (command, failure, expected_text) in cases {
         let result = run.exec(command).await.result;
         assert_eq!(
             (result.ending(), result.start_failure()),
@@ -127,7 +128,7 @@ async fn a_call_that_cannot_start_says_why() {
             "{}",
             result.message
         );
-        assert!(result.message.contains(mention), "{}", result.message);
+        assert!(result.message.contains(expected_text), "{}", result.message);
     }
 }
 
@@ -138,11 +139,11 @@ async fn the_process_cap_is_exact_and_a_cancel_makes_room() {
     let mut held = Vec::new();
     for _ in 0..3 {
         let mut events = run.stream(shell("echo ready; exec sleep 3000")).await;
-        events.until("ready").await;
+        events.read_until("ready").await;
         held.push(events);
     }
     assert_eq!(run.exec(argv(&["true"])).await.result.start_failure(), StartFailure::NoResources);
-    run.cancel(&held[0].seen.call_id).await;
+    run.cancel(&held[0].received.call_id).await;
     run.exec(argv(&["true"])).await.success();
 }
 
@@ -168,13 +169,13 @@ async fn a_result_has_the_calls_own_usage() {
 }
 
 #[tokio::test]
-async fn timeouts_among_many_other_calls_never_cost_the_run() {
-    let _turn = turn_for_heavy_load().await;
+async fn concurrent_timeouts_never_destroy_the_run() {
+    let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let keep_timing_out = async |_| {
         for _ in 0..40 {
-            let brief = Command { timeout: wire(Duration::from_millis(5)), ..argv(&["sleep", "3000"]) };
+            let brief = Command { timeout: proto_duration(Duration::from_millis(5)), ..argv(&["sleep", "3000"]) };
             let result = run.exec(brief).await.result;
             assert_eq!(result.ending(), Ending::TimedOut, "{}", result.message);
         }
@@ -188,12 +189,12 @@ async fn canceling_an_ended_call_frees_a_run_that_its_leftovers_have_filled() {
     let run = daemon.run_with(Caps { pids: Some(4), ..Default::default() }).await;
     let greedy = "import os, time\nif os.fork(): os._exit(0)\nend = time.time() + 300\nwhile time.time() < end:\n    \
                   try: os.fork()\n    except OSError: time.sleep(0.01)";
-    let leaver = run.exec(argv(&["python3", "-c", greedy])).await;
+    let parent = run.exec(argv(&["python3", "-c", greedy])).await;
     let is_full =
         async || run.exec(argv(&["true"])).await.result.start_failure() == StartFailure::NoResources;
     eventually("the Run is full", is_full).await;
-    assert_eq!(run.cancel(&leaver.call_id).await, leaver.result);
-    assert_eq!(count(&run, "python3").await, "0");
+    assert_eq!(run.cancel(&parent.call_id).await, parent.result);
+    assert_eq!(count_processes(&run, "python3").await, "0");
 }
 
 #[tokio::test]
@@ -206,7 +207,7 @@ async fn a_process_that_asks_to_be_traced_runs_to_its_end() {
 
 #[tokio::test]
 async fn a_call_is_remembered_by_when_it_ended_and_not_by_when_it_began() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let server = run.start(argv(&["sleep", "3000"])).await;

@@ -1,4 +1,4 @@
-//! Files and folders, in and out.
+//! Tests of the file service: reading, writing, listing and removing files, and transferring folders.
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -9,7 +9,7 @@ async fn stat(run: &TestRun, path: &str, follow_symlink: bool) -> Result<FileInf
     Ok(run
         .client
         .files()
-        .stat_file(StatFileRequest { location: run.at(path), follow_symlink })
+        .stat_file(StatFileRequest { location: run.location(path), follow_symlink })
         .await?
         .into_inner()
         .info
@@ -17,12 +17,12 @@ async fn stat(run: &TestRun, path: &str, follow_symlink: bool) -> Result<FileInf
 }
 
 async fn remove(run: &TestRun, path: &str, recursive: bool) -> Result<(), Status> {
-    run.client.files().remove_file(RemoveFileRequest { location: run.at(path), recursive }).await.map(drop)
+    run.client.files().remove_file(RemoveFileRequest { location: run.location(path), recursive }).await.map(drop)
 }
 
-async fn unpack(run: &TestRun, path: &str, archive: Vec<u8>) -> Result<(), Status> {
+async fn upload_archive(run: &TestRun, path: &str, archive: Vec<u8>) -> Result<(), Status> {
     use upload_archive_request::Part;
-    let parts = [Part::Start(run.at(path).unwrap()), Part::Data(archive.into()), Part::Finish(Finish {})];
+    let parts = [Part::Start(run.location(path).unwrap()), Part::Data(archive.into()), Part::Finish(Finish {})];
     run.client
         .files()
         .upload_archive(stream::iter(parts).map(|part| UploadArchiveRequest { part: Some(part) }))
@@ -30,15 +30,15 @@ async fn unpack(run: &TestRun, path: &str, archive: Vec<u8>) -> Result<(), Statu
         .map(drop)
 }
 
-async fn pack(run: &TestRun, path: &str) -> Result<Vec<u8>, Status> {
+async fn download_archive(run: &TestRun, path: &str) -> Result<Vec<u8>, Status> {
     let chunks =
-        run.client.files().download_archive(DownloadArchiveRequest { location: run.at(path) }).await?;
+        run.client.files().download_archive(DownloadArchiveRequest { location: run.location(path) }).await?;
     chunks.into_inner().map_ok(|chunk| chunk.data.to_vec()).try_concat().await
 }
 
 #[tokio::test]
 async fn a_200_mib_file_goes_in_and_out_of_a_small_run_with_default_limits() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { memory_bytes: Some(64 * MIB), ..Default::default() }).await;
     let block: Vec<u8> = (0..251).collect();
@@ -54,7 +54,7 @@ async fn a_part_of_a_file_and_an_empty_file_can_be_read() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.write("digits", "0123456789").await.unwrap();
-    let request = ReadFileRequest { location: run.at("digits"), offset: 3, limit_bytes: Some(4) };
+    let request = ReadFileRequest { location: run.location("digits"), offset: 3, limit_bytes: Some(4) };
     let mut chunks = run.client.files().read_file(request).await.unwrap().into_inner();
     assert_eq!(chunks.message().await.unwrap().unwrap().data, "3456");
     run.write("digits", "").await.unwrap();
@@ -67,7 +67,7 @@ async fn what_a_write_creates_belongs_to_the_user() {
     let run = daemon.run().await;
     run.write("a/b/c", "x").await.unwrap();
     assert_eq!(run.sh("stat -c '%U %a' a a/b a/b/c").await, "sandbox 755\nsandbox 755\nsandbox 644");
-    let as_root = run.at("/etc/new").map(|location| Location { user: "root".into(), ..location });
+    let as_root = run.location("/etc/new").map(|location| Location { user: "root".into(), ..location });
     assert_eq!(run.write_parts(as_root, "x".into(), true).await.unwrap().uid, 0);
 }
 
@@ -96,12 +96,12 @@ async fn an_interrupted_upload_leaves_the_old_file_whole() {
     run.write("file", "old").await.unwrap();
     let only_the_old_file = async || run.sh("ls -A; cat file").await == "file\nold";
 
-    refused(run.write_parts(run.at("file"), "new".into(), false).await, Code::Aborted, "UPLOAD_INCOMPLETE");
+    assert_refused(run.write_parts(run.location("file"), "new".into(), false).await, Code::Aborted, "UPLOAD_INCOMPLETE");
     eventually("the unfinished upload is gone", only_the_old_file).await;
-    refused(run.write("file", vec![1; 32 << 20]).await, Code::ResourceExhausted, "DISK_FULL");
+    assert_refused(run.write("file", vec![1; 32 << 20]).await, Code::ResourceExhausted, "DISK_FULL");
     eventually("the oversized upload is gone", only_the_old_file).await;
 
-    let parts = [Part::Start(Start { location: run.at("file"), mode: None }), Part::Data("new".into())];
+    let parts = [Part::Start(Start { location: run.location("file"), mode: None }), Part::Data("new".into())];
     let endless =
         stream::iter(parts).map(|part| WriteFileRequest { part: Some(part) }).chain(stream::pending());
     let (sender, stop) = tokio::sync::oneshot::channel::<()>();
@@ -122,29 +122,29 @@ async fn each_failure_has_its_own_reason() {
     run.sh_as("root", "install -m 600 file secret").await;
     let precondition = Code::FailedPrecondition;
 
-    let missing = refused(run.read("missing").await, Code::NotFound, "FILE_NOT_FOUND");
+    let missing = assert_refused(run.read("missing").await, Code::NotFound, "FILE_NOT_FOUND");
     assert!(missing.message().contains("/workspace/missing"), "{missing}");
-    refused(remove(&run, "missing", true).await, Code::NotFound, "FILE_NOT_FOUND");
-    refused(run.read("secret").await, Code::PermissionDenied, "FILE_PERMISSION_DENIED");
+    assert_refused(remove(&run, "missing", true).await, Code::NotFound, "FILE_NOT_FOUND");
+    assert_refused(run.read("secret").await, Code::PermissionDenied, "FILE_PERMISSION_DENIED");
     for path in ["locked", "/etc/passwd", "/etc/new", "/usr/new"] {
-        refused(run.write(path, "x").await, Code::PermissionDenied, "FILE_PERMISSION_DENIED");
+        assert_refused(run.write(path, "x").await, Code::PermissionDenied, "FILE_PERMISSION_DENIED");
     }
-    refused(run.read("full").await, precondition, "IS_A_DIRECTORY");
-    refused(run.write("full", "x").await, precondition, "IS_A_DIRECTORY");
-    refused(run.write("file/x", "x").await, precondition, "NOT_A_DIRECTORY");
-    refused(pack(&run, "file").await, precondition, "NOT_A_DIRECTORY");
-    refused(remove(&run, "full", false).await, precondition, "DIRECTORY_NOT_EMPTY");
+    assert_refused(run.read("full").await, precondition, "IS_A_DIRECTORY");
+    assert_refused(run.write("full", "x").await, precondition, "IS_A_DIRECTORY");
+    assert_refused(run.write("file/x", "x").await, precondition, "NOT_A_DIRECTORY");
+    assert_refused(download_archive(&run, "file").await, precondition, "NOT_A_DIRECTORY");
+    assert_refused(remove(&run, "full", false).await, precondition, "DIRECTORY_NOT_EMPTY");
     for path in ["pipe", "/dev/zero"] {
-        refused(run.read(path).await, precondition, "NOT_A_REGULAR_FILE");
-        refused(run.write(path, "x").await, precondition, "NOT_A_REGULAR_FILE");
+        assert_refused(run.read(path).await, precondition, "NOT_A_REGULAR_FILE");
+        assert_refused(run.write(path, "x").await, precondition, "NOT_A_REGULAR_FILE");
     }
-    refused(run.read("loop").await, Code::InvalidArgument, "BAD_PATH");
-    let stranger = run.at("file").map(|location| Location { user: "stranger".into(), ..location });
-    refused(run.write_parts(stranger, "x".into(), true).await, Code::InvalidArgument, "UNKNOWN_USER");
+    assert_refused(run.read("loop").await, Code::InvalidArgument, "BAD_PATH");
+    let stranger = run.location("file").map(|location| Location { user: "stranger".into(), ..location });
+    assert_refused(run.write_parts(stranger, "x".into(), true).await, Code::InvalidArgument, "UNKNOWN_USER");
 }
 
 #[tokio::test]
-async fn a_symlink_leads_to_no_host_file_and_to_nothing_of_the_agents() {
+async fn a_symlink_reaches_neither_a_host_file_nor_the_agents_files() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let canary = daemon.path("canary");
@@ -167,7 +167,7 @@ async fn folders_are_made_described_and_removed() {
     let make = async |path| {
         run.client
             .files()
-            .make_directory(MakeDirectoryRequest { location: run.at(path), mode: Some(0o770) })
+            .make_directory(MakeDirectoryRequest { location: run.location(path), mode: Some(0o770) })
             .await
     };
     for _ in 0..2 {
@@ -178,7 +178,7 @@ async fn folders_are_made_described_and_removed() {
         );
     }
     run.sh("ln -s a link; touch a/b/file").await;
-    refused(make("a/b/file").await, Code::AlreadyExists, "FILE_EXISTS");
+    assert_refused(make("a/b/file").await, Code::AlreadyExists, "FILE_EXISTS");
     assert_eq!(stat(&run, "link", false).await.unwrap().symlink_target, "a");
     assert_eq!(stat(&run, "link", true).await.unwrap().r#type(), FileType::Directory);
 
@@ -193,7 +193,7 @@ async fn a_folder_is_listed_by_name_a_page_at_a_time() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.sh(r#"seq -w 248 | xargs touch; touch "$(printf 'x\377')" "$(printf 'x\376')""#).await;
-    let mut request = ListDirectoryRequest { location: run.at("."), page_size: 83, ..Default::default() };
+    let mut request = ListDirectoryRequest { location: run.location("."), page_size: 83, ..Default::default() };
     let (mut names, mut pages) = (Vec::new(), 0);
     while pages == 0 || !request.page_token.is_empty() {
         let page = run.client.files().list_directory(request.clone()).await.unwrap().into_inner();
@@ -214,7 +214,7 @@ async fn a_folder_survives_the_trip_out_and_in_again_and_belongs_to_the_user() {
         "mkdir -p t/empty t/{long}/ro; cd t; seq 9 >{long}/ro/f; chmod 555 {long}/ro {long}/ro/f; ln -s {long}/ro/f link"
     );
     source.sh_as("root", &format!("{build}; touch -d @1000 old")).await;
-    unpack(&copy, "new/place", pack(&source, "t").await.unwrap()).await.unwrap();
+    upload_archive(&copy, "new/place", download_archive(&source, "t").await.unwrap()).await.unwrap();
 
     let describe = "find . -mindepth 1 -printf '%p %y %m %l\n' | sort; cat link; stat -c %Y old";
     assert_eq!(
@@ -225,14 +225,14 @@ async fn a_folder_survives_the_trip_out_and_in_again_and_belongs_to_the_user() {
 }
 
 #[tokio::test]
-async fn a_bad_archive_is_refused_and_spoils_no_file() {
+async fn a_bad_archive_is_refused_and_damages_no_file() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.sh("mkdir t; seq 100000 >t/f; tar -cf cut.tar -C t f; truncate -s 9000 cut.tar; tar -cPf climbs.tar t/../t/f; echo old >t/f").await;
     for archive in
         [run.read("cut.tar").await.unwrap(), run.read("climbs.tar").await.unwrap(), vec![b'x'; 2000]]
     {
-        refused(unpack(&run, "t", archive).await, Code::InvalidArgument, "BAD_ARCHIVE");
+        assert_refused(upload_archive(&run, "t", archive).await, Code::InvalidArgument, "BAD_ARCHIVE");
     }
     assert_eq!(run.sh("ls -A t; cat t/f").await, "f\nold");
 }
@@ -242,7 +242,7 @@ async fn a_stalled_download_that_is_killed_does_not_stall_the_run() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.sh("truncate -s 500M big").await;
-    let request = ReadFileRequest { location: run.at("big"), ..Default::default() };
+    let request = ReadFileRequest { location: run.location("big"), ..Default::default() };
     let unread = daemon.client().files().read_file(request).await.unwrap().into_inner();
     run.sh("sleep 1; kill -9 -1").await;
     assert_eq!(run.sh("echo next").await, "next");

@@ -1,8 +1,10 @@
-//! What the kernel counts only for the whole host is bounded for each Run, and ordinary use still works.
+//! Tests the per-Run limits on resources that the kernel counts only for the whole host: asynchronous I/O
+//! events and file locks. Ordinary use of them must still work.
 
 use sandboxd_tests::*;
 use tonic::Code;
 
+/// Python code that defines `setup`, which calls `io_setup`, and `share`, which is one Run's limit on events.
 const AIO: &str = "import ctypes, errno, platform
 libc = ctypes.CDLL(None, use_errno=True)
 SETUP, DESTROY = {'x86_64': (206, 207), 'aarch64': (0, 1)}[platform.machine()]
@@ -17,7 +19,7 @@ async fn a_run_has_a_sixteenth_of_the_asynchronous_io_events() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let python = async |program: &str| run.python(&format!("{AIO}{program}")).await;
-    // What is given back can be taken again, by the same process and by a later call.
+    // Released events can be allocated again, both by the same process and by a later call.
     python("for _ in range(8): assert libc.syscall(DESTROY, setup(share // 2)) == 0").await;
     for _ in 0..2 {
         let program =
@@ -27,15 +29,16 @@ async fn a_run_has_a_sixteenth_of_the_asynchronous_io_events() {
 
     let hold = format!("{AIO}print(type(setup(share)).__name__, flush=True); input()");
     let mut holder = run.stream(Command { open_stdin: true, ..argv(&["python3", "-c", &hold]) }).await;
-    holder.until("c_ulong").await;
+    holder.read_until("c_ulong").await;
     assert_eq!(python("print(setup(1))").await, "EAGAIN");
-    // Beside that Run, another can start the same server several times in one call.
+    // While that Run holds its whole share, another Run can allocate its own share several times in one call.
     let neighbour = daemon.run().await;
     neighbour.write("server.py", format!("{AIO}assert setup(share) != 'EAGAIN'")).await.unwrap();
     neighbour.sh("python3 server.py && python3 server.py && python3 server.py").await;
 }
 
-/// Takes 20,000 locks, which is 4 MiB, and waits for its stdin.
+/// Returns a program that takes 20,000 locks with this `fcntl` command, and then waits for its stdin to
+/// close. The locks take 4 MiB of kernel memory.
 fn take_locks(command: &str) -> Command {
     let program = format!(
         "import fcntl, os, struct, sys
@@ -45,7 +48,7 @@ for file in [os.memfd_create('locked') for _ in range(200)]:
 print('holding', flush=True)
 sys.stdin.read()"
     );
-    Command { open_stdin: true, timeout: wire(ample(120)), ..argv(&["python3", "-c", &program]) }
+    Command { open_stdin: true, timeout: proto_duration(scaled_secs(120)), ..argv(&["python3", "-c", &program]) }
 }
 
 #[tokio::test]
@@ -59,23 +62,23 @@ for n in range(200): db.execute('insert into t values (?)', [n])
 print('open', flush=True)
 input()
 print(*db.execute('select count(*) from t').fetchone())";
-    let mut user = neighbour.stream(Command { open_stdin: true, ..argv(&["python3", "-c", database]) }).await;
-    user.until("open").await;
+    let mut database_call = neighbour.stream(Command { open_stdin: true, ..argv(&["python3", "-c", database]) }).await;
+    database_call.read_until("open").await;
 
     for command in ["F_SETLK", "F_OFD_SETLK"] {
         let run = daemon.run().await;
         let mut events = run.stream(take_locks(command)).await;
         if on_microvm() {
-            // They take only the guest's memory.
-            events.until("holding").await;
+            // A microVM's locks take only the guest's memory, so they are not limited.
+            events.read_until("holding").await;
             run.destroy().await.unwrap();
             continue;
         }
         let result = events.finish().await.result;
         assert!(result.message.contains("more than 16384 file locks"), "{command}: {}", result.message);
-        let status = refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
-        assert_eq!(detail_of(&status, "cause"), "TOO_MANY_FILE_LOCKS");
+        let status = assert_refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
+        assert_eq!(error_detail(&status, "cause"), "TOO_MANY_FILE_LOCKS");
     }
-    neighbour.write_stdin(&user.seen.call_id, "\n", None, true).await.unwrap();
-    assert_eq!(user.finish().await.success(), "open\n200");
+    neighbour.write_stdin(&database_call.received.call_id, "\n", None, true).await.unwrap();
+    assert_eq!(database_call.finish().await.success(), "open\n200");
 }

@@ -1,5 +1,9 @@
-//! The contract: what a client can rely on, checked over gRPC against a real daemon. Each test has a daemon
-//! of its own, and ends by asserting that nothing is left on the host.
+//! The contract suite, which checks what a client can rely on, through gRPC and the CLI against a real
+//! daemon.
+//!
+//! Each module covers one feature, and uses the test harness in `tests/src`. Each test starts its own daemon.
+//! When that `Daemon` is dropped, it asserts that nothing is left on the host. `make test-contract` runs the
+//! suite, and `SANDBOXD_TEST_BACKEND` selects the backend. Hostile payloads are in `tests/corpus` instead.
 
 mod access;
 mod bad_input;

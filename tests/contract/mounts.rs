@@ -1,4 +1,4 @@
-//! Host folders in a Run.
+//! Tests of mounts, which show host files and folders in a Run.
 
 mod git;
 mod space;
@@ -10,6 +10,8 @@ use std::path::Path;
 use sandboxd_tests::*;
 use tonic::Code;
 
+/// Returns a request for a Run with these mounts. Each tuple is a source, a target, and whether it is
+/// writable.
 fn request(mounts: &[(&Path, &str, bool)]) -> CreateRunRequest {
     let mount = |(source, target, writable): &(&Path, &str, bool)| Mount {
         source: source.to_str().unwrap().into(),
@@ -24,10 +26,11 @@ fn writable(source: &Path, target: &str) -> Mount {
     request(&[(source, target, true)]).mounts.remove(0)
 }
 
+/// Asserts that a writable mount was refused, because a microVM gets only a copy of a mount's source.
 #[track_caller]
 fn assert_only_copies_are_offered(outcome: Result<TestRun, tonic::Status>) {
-    let status = refused(outcome, Code::InvalidArgument, "INVALID_FIELD");
-    assert!(field_of(&status) == "mounts" && status.message().contains("only a copy"), "{status}");
+    let status = assert_refused(outcome, Code::InvalidArgument, "INVALID_FIELD");
+    assert!(error_field(&status) == "mounts" && status.message().contains("only a copy"), "{status}");
 }
 
 #[tokio::test]
@@ -107,7 +110,7 @@ async fn a_caller_mounts_only_what_the_profile_grants() {
     let run = user.create(request(&[(&own, "/own", !on_microvm())])).await.unwrap();
     run.sh(if on_microvm() { "test -d /shared -a -O /own" } else { "test -d /shared && touch /own/x" }).await;
     for (source, writable) in [(secret, false), (shared, true), (roots, false)] {
-        refused(
+        assert_refused(
             user.create(request(&[(&source, "/x", writable)])).await,
             Code::PermissionDenied,
             "ABOVE_PROFILE_MAX",
@@ -120,13 +123,13 @@ async fn a_symlink_that_one_run_plants_redirects_no_later_mount_even_an_admins()
     let (daemon, host) = (Daemon::start(), scratch_dir());
     let [project, secret] = ["project", "secret"].map(|name| host.path().join(name));
     fs::create_dir(&project).and_then(|()| fs::create_dir_all(secret.join("sub"))).unwrap();
-    // Only a jail can plant one.
-    let planter =
+    // Only a jail can have the writable mount that is needed to plant a symlink.
+    let planting_request =
         CreateRunRequest { backend: Backend::Jail.into(), ..request(&[(&project, "/workspace", true)]) };
-    daemon.client().create(planter).await.unwrap().sh("ln -s ../secret out").await;
+    daemon.client().create(planting_request).await.unwrap().sh("ln -s ../secret out").await;
     for source in ["out", "out/sub"] {
         let later = daemon.client().create(request(&[(&project.join(source), "/x", false)])).await;
-        assert!(refused(later, Code::InvalidArgument, "INVALID_FIELD").message().contains("real path"));
+        assert!(assert_refused(later, Code::InvalidArgument, "INVALID_FIELD").message().contains("real path"));
     }
 }
 
@@ -139,7 +142,7 @@ async fn a_folder_with_a_setuid_file_can_be_mounted_only_for_reading() {
     for source in [host.path(), &file] {
         let writable = daemon.client().create(request(&[(source, "/x", true)])).await;
         let reason = if on_microvm() { "only a copy" } else { "deep/down/tool, which" };
-        assert!(refused(writable, Code::InvalidArgument, "INVALID_FIELD").message().contains(reason));
+        assert!(assert_refused(writable, Code::InvalidArgument, "INVALID_FIELD").message().contains(reason));
         daemon.client().create(request(&[(source, "/x", false)])).await.unwrap();
     }
 }
@@ -153,7 +156,7 @@ async fn a_symlink_on_the_way_to_a_target_cannot_lead_to_the_host() {
     for fd in 3..16 {
         symlink(format!("/proc/self/fd/{fd}"), outer.join(fd.to_string())).unwrap();
         let mounts = [(&*outer, "/outer", false), (&*inner, &*format!("/outer/{fd}/made"), !on_microvm())];
-        refused(daemon.client().create(request(&mounts)).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(daemon.client().create(request(&mounts)).await, Code::InvalidArgument, "INVALID_FIELD");
     }
     assert_eq!(fs::read_dir(inner).unwrap().count(), 0);
 }
@@ -162,7 +165,7 @@ async fn a_symlink_on_the_way_to_a_target_cannot_lead_to_the_host() {
 async fn a_profile_whose_mount_is_missing_gives_no_run() {
     let daemon = Daemon::with_config("[profiles.default]\nmounts = ['/no/such/folder']");
     let status =
-        refused(daemon.client().create(Default::default()).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(daemon.client().create(Default::default()).await, Code::InvalidArgument, "INVALID_FIELD");
     assert!(status.message().contains("/no/such/folder"), "{status}");
 }
 

@@ -1,4 +1,4 @@
-//! Real package managers, through the allowlist.
+//! Tests that the real pip, npm and git can fetch from the mock internet through the allowlist.
 
 use sandboxd_tests::internet::*;
 use sandboxd_tests::*;
@@ -20,8 +20,9 @@ echo '{"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0":
 const MAKE_REPOSITORY: &str = "git init -q repo && cd repo && echo installed >file && git add file &&
     git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false commit -qm first";
 
-/// `install` must be denied `host`, and work once `rules` are added.
-async fn check(config: &str, make: &str, install: &str, host: &str, rules: &[&str]) {
+/// Runs the script `make` on the host to publish a package. Then asserts that the script `install` fails in a
+/// Run because `host` is denied, and that it succeeds once `rules` have been added.
+async fn assert_installs_only_when_allowed(config: &str, make: &str, install: &str, host: &str, rules: &[&str]) {
     let internet = Internet::start();
     assert!(
         std::process::Command::new("sh")
@@ -40,10 +41,10 @@ async fn check(config: &str, make: &str, install: &str, host: &str, rules: &[&st
         denied.exit_code() > 0 && denied.denials.iter().any(|denial| denial.missing_rule == host),
         "{denied:?}"
     );
-    assert!(internet.take_seen().is_empty());
+    assert!(internet.take_observations().is_empty());
 
     run.update_egress(UpdateEgressRequest {
-        add_rules: allowing(rules).egress.unwrap().allow,
+        add_rules: request_allowing(rules).egress.unwrap().allow,
         ..Default::default()
     })
     .await
@@ -55,20 +56,20 @@ async fn check(config: &str, make: &str, install: &str, host: &str, rules: &[&st
 async fn pip_installs_through_the_allowlist_and_not_without_it() {
     let install = "PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) python3 -m pip install -q --disable-pip-version-check \
                    --cert ca.pem --index-url https://open.test/files --target lib tiny && python3 lib/tiny.py";
-    check("", MAKE_WHEEL, install, "open.test", &["open.test", "*.wild.test"]).await;
+    assert_installs_only_when_allowed("", MAKE_WHEEL, install, "open.test", &["open.test", "*.wild.test"]).await;
 }
 
 #[tokio::test]
 async fn npm_installs_through_the_allowlist_and_not_without_it() {
-    // npm retries even a name that does not exist, for over a minute.
+    // By default npm retries for over a minute, even if the host name does not exist.
     let install = "npm install --fetch-retries 0 --silent --no-audit --no-update-notifier --cafile ca.pem \
                    --registry https://open.test/files/ tiny && node node_modules/tiny";
-    check("", MAKE_NPM_PACKAGE, install, "open.test", &["open.test"]).await;
+    assert_installs_only_when_allowed("", MAKE_NPM_PACKAGE, install, "open.test", &["open.test"]).await;
 }
 
 #[tokio::test]
 async fn git_clones_with_a_brokered_token_and_not_without_it() {
     let install = "! GIT_TERMINAL_PROMPT=0 git clone -q https://me:guess@api.test/repo && \
                    git clone -q https://me:$TOKEN@api.test/repo && ! grep -r real-token repo/.git && cat repo/file";
-    check("profiles.default.secrets = ['TOKEN']", MAKE_REPOSITORY, install, "api.test", &["api.test"]).await;
+    assert_installs_only_when_allowed("profiles.default.secrets = ['TOKEN']", MAKE_REPOSITORY, install, "api.test", &["api.test"]).await;
 }

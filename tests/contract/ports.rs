@@ -1,4 +1,4 @@
-//! Connections from the caller into a Run.
+//! Tests of port forwarding, which carries a caller's connection into a Run.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::Stdio;
@@ -7,14 +7,16 @@ use futures_util::{StreamExt, stream};
 use sandboxd_tests::*;
 use tonic::{Code, Status};
 
-/// It answers only once its client has closed its own side.
+/// Starts a server on port 8080 that sends back its input in reverse. It answers only after its client has
+/// closed the sending side.
 async fn serve_reversed(run: &TestRun) {
     let program = "import socket\nserver = socket.create_server(('127.0.0.1', 8080))\nprint('ready', flush=True)\n\
                    while True:\n    with server.accept()[0] as peer: peer.sendall(peer.makefile('rb').read()[::-1])";
     let id = run.start(argv(&["python3", "-c", program])).await;
-    run.attach(&id, 0).await.until("ready").await;
+    run.attach(&id, 0).await.read_until("ready").await;
 }
 
+/// Sends `data` to a port of the Run, closes the sending side, and returns the whole answer.
 pub async fn exchange(run: &TestRun, port: i32, data: Vec<u8>) -> Result<Vec<u8>, Status> {
     use forward_request::{Open, Part};
     let parts = [
@@ -40,7 +42,7 @@ async fn a_forwarded_connection_carries_bytes_and_a_half_close() {
     serve_reversed(&run).await;
     let data: Vec<u8> = (0..=250).cycle().take(3 << 20).collect();
     assert!(exchange(&run, 8080, data.clone()).await.unwrap().into_iter().eq(data.into_iter().rev()));
-    refused(exchange(&other, 8080, vec![]).await, Code::FailedPrecondition, "PORT_CLOSED");
+    assert_refused(exchange(&other, 8080, vec![]).await, Code::FailedPrecondition, "PORT_CLOSED");
 }
 
 #[tokio::test]

@@ -1,4 +1,5 @@
-//! Ordinary programs just work.
+//! Tests that ordinary programs, such as compilers, runtimes and a browser, work in a Run with no special
+//! set-up.
 
 use sandboxd_tests::*;
 
@@ -34,22 +35,22 @@ async fn a_python_process_pool_works_under_every_start_method() {
 #[tokio::test]
 #[ignore = "needs Chromium outside a snap; `make test` runs it where there is one"]
 async fn headless_chromium_prints_a_pages_title() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run_with_tools().await;
     run.write("page.html", "<title>x</title><script>document.title = 'answer ' + 6 * 7</script>")
         .await
         .unwrap();
-    // Its own sandbox needs user namespaces, which a Run forbids.
-    let flags = format!("--headless --no-sandbox --ipc-connection-timeout={}", ample(60).as_secs());
-    // The test host has the build with no user interface, which an emulator could not draw.
+    // Chromium's own sandbox needs user namespaces, which a Run forbids.
+    let flags = format!("--headless --no-sandbox --ipc-connection-timeout={}", scaled_secs(60).as_secs());
+    // The test host has only the headless shell, because an emulator could not draw the full user interface.
     let browser = "$(command -v chromium || command -v chromium-headless-shell)";
     let dom = run.sh(&format!("{browser} {flags} --dump-dom file:///workspace/page.html")).await;
     assert!(dom.contains("<title>answer 42</title>"), "{dom}");
 }
 
 #[tokio::test]
-async fn node_finds_the_loopback_and_nothing_of_the_hosts() {
+async fn node_finds_the_loopback_and_none_of_the_hosts_interfaces() {
     let daemon = Daemon::start();
     assert_eq!(
         daemon.run_with_tools().await.sh("node -p 'Object.keys(os.networkInterfaces()).join()'").await,
@@ -117,7 +118,7 @@ async fn nproc_is_the_cpu_cap_rounded_up() {
 async fn a_server_that_one_call_starts_answers_the_next() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    // It logs each request to the stderr of a call that has ended, on a port that usually needs root.
+    // The server logs each request to the stderr of a call that has ended. Its port usually needs root.
     run.sh("echo served >index.html; python3 -m http.server 80 &").await;
     let fetch = "import urllib.request; print(urllib.request.urlopen('http://localhost').read().decode())";
     eventually("it answers", async || run.exec(argv(&["python3", "-c", fetch])).await.text() == "served")
@@ -143,7 +144,7 @@ async fn root_adds_a_user_whom_the_next_call_can_name() {
     let run = daemon.run().await;
     run.sh_as("root", "useradd -m -G users extra").await;
     assert_eq!(run.sh_as("extra", "touch ~/mine; echo $HOME; id -Gn").await, "/home/extra\nextra users");
-    // These go through PAM.
+    // `chfn` and `runuser` go through PAM.
     let renamed = run.sh_as("root", "chfn -f Renamed extra && runuser -u extra -- getent passwd extra").await;
     assert!(renamed.contains(":Renamed"), "{renamed}");
 }
@@ -156,7 +157,7 @@ async fn ca_certificates_are_there() {
 }
 
 #[tokio::test]
-async fn files_are_copied_and_served_by_the_kernels_shortcuts_or_their_fallbacks() {
+async fn sendfile_and_other_in_kernel_copies_work_or_fall_back() {
     let daemon = Daemon::start();
     let program =
         "import os, shutil; shutil.copy('/etc/hostname', 'a'); os.sendfile(1, os.open('a', 0), 0, 99)";

@@ -1,4 +1,4 @@
-//! What survives a crash, and what is never left behind.
+//! Tests of recovery: what survives when the daemon or an agent dies, and that nothing is left on the host.
 
 use std::time::{Duration, Instant};
 
@@ -27,10 +27,10 @@ async fn runs_and_calls_survive_a_kill_and_a_stop_of_the_daemon() {
         end(&mut daemon);
         assert!(waiting.await.unwrap().is_err());
         daemon.restart();
-        let run = run.through(daemon.client_as(1001));
+        let run = run.with_client(daemon.client_as(1001));
 
         assert_eq!(Run { usage: None, ..run.get().await.unwrap() }, record);
-        refused(run.through(daemon.client_as(1002)).get().await, Code::NotFound, "RUN_NOT_FOUND");
+        assert_refused(run.with_client(daemon.client_as(1002)).get().await, Code::NotFound, "RUN_NOT_FOUND");
         assert_eq!(run.wait(&before.call_id).await.success(), "done");
         assert_eq!(
             run.exec(Command { session: "s".into(), ..argv(&["cat", "file"]) }).await.success(),
@@ -45,27 +45,28 @@ async fn runs_and_calls_survive_a_kill_and_a_stop_of_the_daemon() {
 
 #[tokio::test]
 async fn timeouts_and_deadlines_hold_while_the_daemon_is_down() {
-    let _turn = turn_for_short_limits().await;
+    let _lock = lock_for_short_timeouts().await;
     let mut daemon = Daemon::start();
-    let (lasting, brief) = (daemon.run().await, daemon.run().await);
+    let (long_lived, short_lived) = (daemon.run().await, daemon.run().await);
     let began = Instant::now();
-    let call = lasting.start(Command { timeout: wire(ample(2)), ..shell("echo so-far; sleep 3000") }).await;
-    brief.sh("sleep 3000 &").await;
-    brief.extend(ample(4)).await.unwrap();
+    let call = long_lived.start(Command { timeout: proto_duration(scaled_secs(2)), ..shell("echo so-far; sleep 3000") }).await;
+    short_lived.sh("sleep 3000 &").await;
+    short_lived.extend(scaled_secs(4)).await.unwrap();
     daemon.kill();
 
-    eventually("the call is killed", async || daemon.host_pids(&lasting, "workload/call-1").is_empty()).await;
-    eventually("the Run is gone", async || daemon.host_pids(&brief, "agent").is_empty()).await;
+    eventually("the call is killed", async || daemon.host_pids(&long_lived, "workload/call-1").is_empty()).await;
+    eventually("the Run is gone", async || daemon.host_pids(&short_lived, "agent").is_empty()).await;
     assert!(
-        daemon.host_pids(&brief, "workload/call-1").is_empty() && daemon.host_pids(&brief, "vmm").is_empty()
+        daemon.host_pids(&short_lived, "workload/call-1").is_empty() && daemon.host_pids(&short_lived, "vmm").is_empty()
     );
     let down_until = began.elapsed();
     daemon.restart();
-    let outcome = lasting.through(daemon.client()).wait(&call).await;
+    let outcome = long_lived.with_client(daemon.client()).wait(&call).await;
     assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
-    // The host cannot see into a guest, so there only this shows that the kill did not wait for the daemon.
+    // The host cannot see a guest's processes. For a microVM, only the wall time shows that the call was
+    // killed while the daemon was down.
     assert!(Duration::try_from(outcome.result.usage.unwrap().wall_time.unwrap()).unwrap() < down_until);
-    assert_eq!(brief.through(daemon.client()).get().await.unwrap().state(), RunState::Expired);
+    assert_eq!(short_lived.with_client(daemon.client()).get().await.unwrap().state(), RunState::Expired);
 }
 
 #[tokio::test]
@@ -77,14 +78,14 @@ async fn a_run_whose_agent_dies_is_lost_with_its_calls() {
         if daemon_is_down {
             daemon.kill();
         }
-        kill_process(daemon.server_of(&run), Signal::KILL).unwrap();
+        kill_process(daemon.agent_or_vmm_pid(&run), Signal::KILL).unwrap();
         if daemon_is_down {
             daemon.restart();
         }
-        let run = run.through(daemon.client());
+        let run = run.with_client(daemon.client());
         assert_eq!(run.wait(&call).await.result.ending(), Ending::Lost);
         eventually("it is lost", async || run.get().await.unwrap().state() == RunState::Lost).await;
-        refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
+        assert_refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
         daemon.assert_no_leftovers();
     }
 }
@@ -94,10 +95,10 @@ async fn a_kill_that_the_agent_does_not_confirm_destroys_the_run() {
     let daemon = Daemon::start();
     let (run, neighbour) = (daemon.run().await, daemon.run().await);
     let mut events =
-        run.stream(Command { kill_grace: wire(Duration::ZERO), ..shell("echo ready; sleep 3000") }).await;
-    events.until("ready").await;
-    kill_process(daemon.server_of(&run), Signal::STOP).unwrap();
-    let (result, answer) = tokio::join!(run.cancel(&events.seen.call_id), neighbour.sh("echo here"));
+        run.stream(Command { kill_grace: proto_duration(Duration::ZERO), ..shell("echo ready; sleep 3000") }).await;
+    events.read_until("ready").await;
+    kill_process(daemon.agent_or_vmm_pid(&run), Signal::STOP).unwrap();
+    let (result, answer) = tokio::join!(run.cancel(&events.received.call_id), neighbour.sh("echo here"));
     assert_eq!((result.ending(), &answer[..]), (Ending::Lost, "here"));
     assert!(daemon.is_dead(&run));
 }
@@ -110,7 +111,8 @@ async fn a_sandbox_with_no_record_is_swept_and_other_files_are_not() {
     let run = daemon.run().await;
     run.sh("sleep 3000 &").await;
     daemon.kill();
-    // A Run with no key is recorded without a sync, so a power cut can do this.
+    // A Run without an idempotency key is recorded without a sync, so a power cut can lose its record like
+    // this.
     std::fs::write(&log, synced).unwrap();
     let foreign = daemon.path("state/runs/someones-notes");
     std::fs::write(&foreign, "").unwrap();
@@ -122,10 +124,11 @@ async fn a_sandbox_with_no_record_is_swept_and_other_files_are_not() {
 
 #[tokio::test]
 async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let mut daemon = Daemon::start();
-    let mut half_made = 0;
-    // The kills are spread over the time that four creates take, once the first has filled every cache.
+    let mut partly_created = 0;
+    // The first create fills the caches, and the second is timed. The kills are then spread over the time
+    // that four concurrent creates take.
     daemon.run().await.destroy().await.unwrap();
     let began = Instant::now();
     daemon.run().await.destroy().await.unwrap();
@@ -147,7 +150,7 @@ async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
         daemon.restart();
         let client = daemon.client();
         let survivors = client.list().await;
-        half_made += begun - survivors.len();
+        partly_created += begun - survivors.len();
         for survivor in survivors {
             let run = TestRun { client: client.clone(), id: survivor.id };
             run.sh("true").await;
@@ -155,7 +158,7 @@ async fn a_kill_in_the_middle_of_creating_leaves_nothing_unowned() {
         }
         daemon.assert_no_leftovers();
     }
-    assert!(half_made > 0, "no kill hit a create");
+    assert!(partly_created > 0, "no kill hit a create");
 }
 
 #[tokio::test]
@@ -167,11 +170,11 @@ async fn a_caller_that_leaves_during_a_create_leaves_no_half_made_run() {
     }
     let folders = || std::fs::read_dir(daemon.path("state/runs")).unwrap().count();
     eventually("nothing is left", async || {
-        // One that was finished as its caller left is whole, and is the caller's.
+        // A Run that was completed just as its caller left is a valid Run, which the caller must destroy.
         for run in client.list().await {
             let _ = TestRun { client: client.clone(), id: run.id }.destroy().await;
         }
-        tokio::time::sleep(ample(1)).await;
+        tokio::time::sleep(scaled_secs(1)).await;
         folders() == 0
     })
     .await;
@@ -179,7 +182,7 @@ async fn a_caller_that_leaves_during_a_create_leaves_no_half_made_run() {
 
 #[tokio::test]
 async fn a_thousand_runs_leave_nothing_on_the_host_or_in_the_daemon() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::start();
     let client = daemon.client();
     let cycle = async |count: u64| {
@@ -191,7 +194,7 @@ async fn a_thousand_runs_leave_nothing_on_the_host_or_in_the_daemon() {
     };
     cycle(1).await;
     let descriptors = daemon.open_descriptors();
-    join_all([many(250); 4].map(cycle)).await;
+    join_all([scaled_count(250); 4].map(cycle)).await;
     daemon.assert_no_leftovers();
     eventually("the daemon has closed all that it opened", async || daemon.open_descriptors() <= descriptors)
         .await;
@@ -200,7 +203,7 @@ async fn a_thousand_runs_leave_nothing_on_the_host_or_in_the_daemon() {
 #[tokio::test]
 async fn a_second_daemon_cannot_take_the_state_directory_or_the_socket() {
     let daemon = Daemon::start();
-    for (state, socket, complaint) in
+    for (state, socket, expected_error) in
         [("state", "other", "another sandboxd is using"), ("other", "socket", "another daemon is listening")]
     {
         let output = daemon
@@ -212,7 +215,7 @@ async fn a_second_daemon_cannot_take_the_state_directory_or_the_socket() {
             .output()
             .unwrap();
         assert!(
-            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(complaint),
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(expected_error),
             "{output:?}"
         );
     }

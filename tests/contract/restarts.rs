@@ -1,4 +1,5 @@
-//! What the next daemon says of a Run that the last one was destroying, or that an older release built.
+//! Tests of what a restarted daemon reports about a Run that the previous daemon was destroying, or that an
+//! older release built.
 
 use std::net::TcpListener;
 use std::process::Stdio;
@@ -12,7 +13,8 @@ async fn a_run_that_was_being_removed_is_gone_and_not_lost() {
     let (server, mut daemon) = (TcpListener::bind("127.0.0.1:5432").unwrap(), Daemon::start());
     let egress = Some(Egress { host_ports: vec![5432], ..Default::default() });
     let run = daemon.client().create(CreateRunRequest { egress, ..Default::default() }).await.unwrap();
-    // The daemon waits a second for a connection that its server keeps open, between the kill and the last record.
+    // After it kills a Run, the daemon waits a second for open connections before it records the end. This
+    // connection stays open, which gives the test time to kill the daemon between those two steps.
     run.start(argv(&["bash", "-c", "exec 3<>/dev/tcp/127.0.0.1/5432; sleep 300"])).await;
     let _open = server.accept().unwrap();
 
@@ -20,8 +22,8 @@ async fn a_run_that_was_being_removed_is_gone_and_not_lost() {
     eventually("it is dead", async || daemon.is_dead(&run)).await;
     daemon.kill();
     daemon.restart();
-    refused(run.through(daemon.client()).get().await, Code::NotFound, "RUN_NOT_FOUND");
-    let endings = daemon.client().records("end_run").await;
+    assert_refused(run.with_client(daemon.client()).get().await, Code::NotFound, "RUN_NOT_FOUND");
+    let endings = daemon.client().audit_records("end_run").await;
     assert!(
         !endings.is_empty() && endings.iter().all(|record| record["outcome"] == "destroyed"),
         "{endings:?}"
@@ -43,7 +45,7 @@ async fn a_run_that_an_older_release_built_says_that_its_guards_are_older() {
     daemon.restart();
 
     for (run, is_older) in [(old, true), (new, false)] {
-        let run = run.through(daemon.client());
+        let run = run.with_client(daemon.client());
         let caveats = run.get().await.unwrap().enforcement.unwrap().caveats;
         assert_eq!(caveats.iter().any(|caveat| caveat.contains("older sandboxd")), is_older, "{caveats:?}");
         assert_eq!(run.sh("echo here").await, "here");

@@ -1,4 +1,4 @@
-//! The life of a Run.
+//! Tests of a Run's lifecycle: creating, inspecting, listing, extending, expiring and destroying it.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response};
 use tonic_types::StatusExt;
 
 async fn with_ttl(daemon: &Daemon, ttl: Duration) -> TestRun {
-    daemon.client().create(CreateRunRequest { ttl: wire(ttl), ..Default::default() }).await.unwrap()
+    daemon.client().create(CreateRunRequest { ttl: proto_duration(ttl), ..Default::default() }).await.unwrap()
 }
 
 #[tokio::test]
@@ -23,7 +23,7 @@ async fn a_run_reports_its_caps_what_is_enforced_and_its_usage() {
         .await;
     assert_eq!(status, "NoNewPrivs:\t1\nSeccomp:\t2");
 
-    // The disk's use is left at zero if the agent is slow to tell it.
+    // The disk usage is reported as zero if the agent does not answer in time.
     let mut got = Run::default();
     eventually("the agent has measured in time", async || {
         got = run.get().await.unwrap();
@@ -58,7 +58,7 @@ async fn each_run_has_host_uids_of_its_own_even_across_daemons() {
         let run = daemon.run().await;
         let base = run.get().await.unwrap().enforcement.unwrap().host_uid_base;
         if on_microvm() {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.server_of(&run))).unwrap();
+            let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.agent_or_vmm_pid(&run))).unwrap();
             assert!(status.contains(&format!("\nUid:\t{base}\t{base}\t{base}\t{base}\n")), "{status}");
         } else {
             assert_eq!(run.sh("xargs </proc/self/uid_map").await, format!("0 {base} 65536"));
@@ -68,14 +68,14 @@ async fn each_run_has_host_uids_of_its_own_even_across_daemons() {
 }
 
 #[tokio::test]
-async fn a_run_that_uses_up_its_inotify_instances_leaves_another_its_own() {
+async fn a_run_that_uses_up_its_inotify_instances_does_not_affect_another_run() {
     let daemon = Daemon::start();
     let (greedy, neighbour) = (daemon.run().await, daemon.run().await);
     let take_all = "import ctypes, sys\ninit = ctypes.CDLL(None).inotify_init\n\
                     print(sum(init() >= 0 for _ in range(2048)), 'taken', flush=True); sys.stdin.read()";
     let mut events = greedy.stream(Command { open_stdin: true, ..argv(&["python3", "-c", take_all]) }).await;
-    events.until("taken").await;
-    assert_eq!(neighbour.python(take_all).await, events.seen.text());
+    events.read_until("taken").await;
+    assert_eq!(neighbour.python(take_all).await, events.received.text());
 }
 
 #[tokio::test]
@@ -110,14 +110,14 @@ async fn runs_are_listed_by_label_a_page_at_a_time() {
 
 #[tokio::test]
 async fn at_its_deadline_a_run_ends_its_calls_and_leaves_only_a_record() {
-    let _turn = turn_for_short_limits().await;
+    let _lock = lock_for_short_timeouts().await;
     let daemon = Daemon::start();
-    let run = with_ttl(&daemon, ample(3)).await;
+    let run = with_ttl(&daemon, scaled_secs(3)).await;
     let outcome = run.exec(shell("trap '' TERM; echo so-far; sleep 3000")).await;
     assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "so-far"));
     assert!(outcome.result.message.contains("deadline"), "{}", outcome.result.message);
-    refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
-    refused(run.extend(ample(60)).await, Code::FailedPrecondition, "RUN_ENDED");
+    assert_refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
+    assert_refused(run.extend(scaled_secs(60)).await, Code::FailedPrecondition, "RUN_ENDED");
 
     eventually("it has expired", async || run.get().await.unwrap().state() == RunState::Expired).await;
     daemon.assert_no_leftovers();
@@ -126,18 +126,18 @@ async fn at_its_deadline_a_run_ends_its_calls_and_leaves_only_a_record() {
     let ended = run.client.runs().list_runs(ListRunsRequest { show_ended: true, ..Default::default() }).await;
     assert_eq!(ended.unwrap().into_inner().runs.len(), 1);
     run.destroy().await.unwrap();
-    refused(run.get().await, Code::NotFound, "RUN_NOT_FOUND");
+    assert_refused(run.get().await, Code::NotFound, "RUN_NOT_FOUND");
 }
 
 #[tokio::test]
 async fn extending_moves_the_deadline_for_running_calls_too() {
-    let _turn = turn_for_short_limits().await;
+    let _lock = lock_for_short_timeouts().await;
     let daemon = Daemon::start();
-    let run = with_ttl(&daemon, ample(3)).await;
-    let call = run.start(shell(&format!("sleep {}", ample(4).as_secs()))).await;
-    run.extend(ample(600)).await.unwrap();
+    let run = with_ttl(&daemon, scaled_secs(3)).await;
+    let call = run.start(shell(&format!("sleep {}", scaled_secs(4).as_secs()))).await;
+    run.extend(scaled_secs(600)).await.unwrap();
     run.wait(&call).await.success();
-    run.extend(ample(1)).await.unwrap();
+    run.extend(scaled_secs(1)).await.unwrap();
     eventually("it has expired", async || run.get().await.unwrap().state() == RunState::Expired).await;
 }
 
@@ -146,12 +146,12 @@ async fn destroying_a_run_cancels_its_calls_and_forgets_it() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let mut events = run.stream(shell("trap '' TERM; echo ready; sleep 3000")).await;
-    events.until("ready").await;
+    events.read_until("ready").await;
     run.destroy().await.unwrap();
     assert!(daemon.is_dead(&run));
     let result = events.finish().await.result;
     assert_eq!((result.ending(), result.truncated), (Ending::Canceled, true));
-    refused(run.destroy().await, Code::NotFound, "RUN_NOT_FOUND");
+    assert_refused(run.destroy().await, Code::NotFound, "RUN_NOT_FOUND");
 }
 
 #[tokio::test]
@@ -159,7 +159,7 @@ async fn a_full_host_refuses_with_a_hint_and_has_room_once_a_run_ends() {
     let daemon = Daemon::with_config("[capacity]\nmax_runs = 2");
     let (first, _second) = (daemon.run().await, daemon.run().await);
     let status =
-        refused(daemon.client().create(Default::default()).await, Code::ResourceExhausted, "HOST_FULL");
+        assert_refused(daemon.client().create(Default::default()).await, Code::ResourceExhausted, "HOST_FULL");
     assert!(status.get_details_retry_info().unwrap().retry_delay.is_some());
     first.destroy().await.unwrap();
     daemon.run().await;
@@ -175,7 +175,7 @@ async fn disk_caps_together_stay_within_the_free_space() {
     };
     daemon.run_with(caps).await.sh("true").await;
     let second = daemon.client().create(CreateRunRequest { caps: Some(caps), ..Default::default() }).await;
-    assert!(refused(second, Code::ResourceExhausted, "HOST_FULL").message().contains("disk"));
+    assert!(assert_refused(second, Code::ResourceExhausted, "HOST_FULL").message().contains("disk"));
 }
 
 #[tokio::test]

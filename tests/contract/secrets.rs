@@ -1,4 +1,5 @@
-//! What the credential broker does for a Run. The corpus has what it refuses.
+//! Tests of the credential broker, which replaces a placeholder in a Run's HTTPS request with the real
+//! secret. The corpus tests the attempts to steal a secret.
 
 mod files;
 mod headers;
@@ -12,9 +13,11 @@ use sandboxd_tests::*;
 use tonic::Code;
 
 const WITH_TOKEN: &str = "profiles.default.secrets = ['TOKEN']";
-const WELCOME: &str = "print(status(call_api('/welcome')))";
+/// Python code that calls the mock API with the token, and prints the HTTP status.
+const CALL_WELCOME: &str = "print(status(call_api('/welcome')))";
 
-fn own_secret(value: &str) -> Secret {
+/// Returns a secret for api.test whose value comes from the caller and not from the operator's config.
+fn caller_secret(value: &str) -> Secret {
     Secret {
         name: "TOKEN".into(),
         value: Some(value.into()),
@@ -29,7 +32,7 @@ async fn common_clients_trust_the_broker_with_no_set_up() {
     let daemon = internet.daemon(WITH_TOKEN);
     let run = daemon
         .client()
-        .create(CreateRunRequest { image: tools_image(), ..allowing(&["api.test", "api.test:8443"]) })
+        .create(CreateRunRequest { image: tools_image(), ..request_allowing(&["api.test", "api.test:8443"]) })
         .await
         .unwrap();
     let curl = r#"curl -sS --http1.1 -H "Authorization: Bearer $TOKEN" https://api.test/welcome; echo
@@ -47,20 +50,20 @@ print(urllib.urlopen(urllib.Request(url, headers=headers)).status, requests.get(
 async fn only_a_bound_host_has_its_tls_terminated() {
     let internet = Internet::start();
     let daemon = internet.daemon(WITH_TOKEN);
-    let run = internet.run(daemon.client(), allowing(&["api.test", "open.test"])).await;
-    let issuers = "print(*(secure(host).getpeercert()['issuer'][0][0][1] for host in ('api.test', 'open.test')), sep=', ')";
-    assert_eq!(run.net(issuers).await.success(), "sandboxd credential broker, mock internet");
+    let run = internet.run(daemon.client(), request_allowing(&["api.test", "open.test"])).await;
+    let issuers = "print(*(tls_connect(host).getpeercert()['issuer'][0][0][1] for host in ('api.test', 'open.test')), sep=', ')";
+    assert_eq!(run.exec_net_program(issuers).await.success(), "sandboxd credential broker, mock internet");
 }
 
 #[tokio::test]
 async fn responses_stream_and_large_bodies_pass_in_both_versions_of_http() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let internet = Internet::start();
     let daemon = internet.daemon(WITH_TOKEN);
-    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
-    let (size, before) = (many(100) / if on_microvm() { 4 } else { 1 }, daemon.peak_memory_bytes());
+    let run = internet.run(daemon.client(), request_allowing(&["api.test"])).await;
+    let (size, before) = (scaled_count(100) / if on_microvm() { 4 } else { 1 }, daemon.peak_memory_bytes());
     for version in ["--http1.1", "--http2"] {
-        // The server ends its response only once the Run has seen the beginning.
+        // The server ends the streamed response only after the Run has read its start and requested /release.
         let script = format!(
             r#"get() {{ curl -sSN {version} -H "Authorization: Bearer $TOKEN" "$@"; }}
                get https://api.test/stream | {{ head -c 5; get https://api.test/release; cat; echo; }}
@@ -76,7 +79,7 @@ async fn responses_stream_and_large_bodies_pass_in_both_versions_of_http() {
 async fn an_abrupt_end_and_an_early_answer_both_reach_the_client() {
     let internet = Internet::start();
     let daemon = internet.daemon(WITH_TOKEN);
-    let run = internet.run(daemon.client(), allowing(&["api.test:*"])).await;
+    let run = internet.run(daemon.client(), request_allowing(&["api.test:*"])).await;
     assert_eq!(run.sh("curl -sS --http1.1 https://api.test:444/").await, "to the end");
     assert_eq!(
         run.sh("head -c 2M /dev/zero >file; curl -sS --http1.1 --expect100-timeout 60 -T file https://api.test/upload").await,
@@ -88,8 +91,8 @@ async fn an_abrupt_end_and_an_early_answer_both_reach_the_client() {
 async fn a_connection_is_kept_alive_and_can_become_a_websocket() {
     let internet = Internet::start();
     let daemon = internet.daemon(WITH_TOKEN);
-    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
-    let program = "peer = secure('api.test')
+    let run = internet.run(daemon.client(), request_allowing(&["api.test"])).await;
+    let program = "peer = tls_connect('api.test')
 answers = peer.makefile('rb')
 for path, method, more in [('/welcome', 'HEAD', ''), ('/socket', 'GET', 'Connection: Upgrade\\r\\nUpgrade: websocket\\r\\n')]:
     peer.sendall(request('api.test', path, method, bearer() + more))
@@ -98,7 +101,7 @@ print(answers.read(41)[2:].decode(), end=' ')
 peer.sendall(b'\\x81\\x7e\\x01\\x00' + b'real' * 64)
 print(answers.read(260)[-4:].decode())";
     assert_eq!(
-        run.net(program).await.success(),
+        run.exec_net_program(program).await.success(),
         format!("200\n101\nBearer {} real", "*".repeat(TOKEN.len()))
     );
 }
@@ -108,18 +111,18 @@ async fn a_callers_secret_can_be_replaced_survives_a_restart_and_is_recorded_now
     let internet = Internet::start();
     let mut daemon =
         internet.daemon("profiles.default.max.allow = ['api.test']\nprofiles.default.disk = '16M'");
-    let request = CreateRunRequest { secrets: vec![own_secret("expired-token")], ..allowing(&["api.test"]) };
+    let request = CreateRunRequest { secrets: vec![caller_secret("expired-token")], ..request_allowing(&["api.test"]) };
     let run = internet.run(daemon.client_as(1001), request).await;
-    assert_eq!(run.net(WELCOME).await.success(), "401");
+    assert_eq!(run.exec_net_program(CALL_WELCOME).await.success(), "401");
     assert!(
         daemon.cli(&["update", &run.id, "--secret", "TOKEN"]).env("TOKEN", TOKEN).status().unwrap().success()
     );
-    assert_eq!(run.net(WELCOME).await.success(), "200");
+    assert_eq!(run.exec_net_program(CALL_WELCOME).await.success(), "200");
 
     daemon.kill();
     daemon.restart();
-    let run = run.through(daemon.client());
-    assert_eq!(run.net(WELCOME).await.success(), "200");
+    let run = run.with_client(daemon.client());
+    assert_eq!(run.exec_net_program(CALL_WELCOME).await.success(), "200");
     let shown = format!("{:?} {:?} {}", run.get().await.unwrap(), run.calls().await, daemon.log());
     assert!(
         shown.contains("sandboxd_placeholder_") && !shown.contains(TOKEN) && !shown.contains("expired-token"),
@@ -154,7 +157,7 @@ async fn an_operators_secret_is_read_afresh_from_a_systemd_credential_until_it_i
         .config(WITH_TOKEN)
         .replace(&format!("file = {:?}", internet.path("token")), "credential = 'token'");
     let mut daemon = Daemon::with_config(&credential);
-    let missing = refused(
+    let missing = assert_refused(
         daemon.client().create(Default::default()).await,
         Code::FailedPrecondition,
         "SECRET_UNAVAILABLE",
@@ -164,16 +167,16 @@ async fn an_operators_secret_is_read_afresh_from_a_systemd_credential_until_it_i
     fs::create_dir(daemon.path("credentials"))
         .and_then(|()| fs::write(daemon.path("credentials/token"), "an-older-token"))
         .unwrap();
-    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
-    assert_eq!(run.net(WELCOME).await.success(), "401");
+    let run = internet.run(daemon.client(), request_allowing(&["api.test"])).await;
+    assert_eq!(run.exec_net_program(CALL_WELCOME).await.success(), "401");
     fs::write(daemon.path("credentials/token"), TOKEN).unwrap();
-    assert_eq!(run.net(WELCOME).await.success(), "200");
+    assert_eq!(run.exec_net_program(CALL_WELCOME).await.success(), "200");
 
     daemon
         .configure(&credential.lines().filter(|line| !line.contains("TOKEN")).collect::<Vec<_>>().join("\n"));
     daemon.stop();
     daemon.restart();
-    let outcome = run.through(daemon.client()).net(WELCOME).await;
+    let outcome = run.with_client(daemon.client()).exec_net_program(CALL_WELCOME).await;
     assert_eq!(
         (&outcome.success()[..], outcome.result.denials[0].reason()),
         ("403", DenialReason::SecretRefused)
@@ -181,34 +184,34 @@ async fn an_operators_secret_is_read_afresh_from_a_systemd_credential_until_it_i
 }
 
 #[tokio::test]
-async fn a_secret_that_cannot_be_had_is_refused_and_never_quoted() {
+async fn an_invalid_or_forbidden_secret_is_refused_and_never_quoted() {
     let internet = Internet::start();
     let daemon = internet.daemon("");
     let create = async |uid, secrets| {
         daemon.client_as(uid).create(CreateRunRequest { secrets, ..Default::default() }).await
     };
-    let named = |name: &str| Secret { name: name.into(), ..Default::default() };
+    let operator_secret = |name: &str| Secret { name: name.into(), ..Default::default() };
     for name in ["TOKEN", "UNKNOWN"] {
-        refused(create(1001, vec![named(name)]).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+        assert_refused(create(1001, vec![operator_secret(name)]).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
     }
     for (secrets, field) in [
-        (vec![named("UNKNOWN")], "secrets[0]"),
-        (vec![named("TOKEN=hunter2")], "secrets[0].name"),
-        (vec![own_secret("hunter2\r\nX: y")], "secrets[0].value"),
-        (vec![own_secret(" ")], "secrets[0].value"),
-        (vec![Secret { hosts: vec![], ..own_secret("hunter2-hunter2") }], "secrets[0].hosts"),
-        (vec![Secret { hosts: vec!["*".into()], ..own_secret("hunter2-hunter2") }], "secrets[0].hosts[0]"),
-        (vec![Secret { paths: vec!["v1".into()], ..own_secret("hunter2-hunter2") }], "secrets[0].paths[0]"),
-        (vec![Secret { value: None, ..own_secret("") }], "secrets[0].value"),
-        (vec![own_secret("hunter2-hunter2"), named("TOKEN")], "secrets[1]"),
-        (vec![Secret { name: "GUESS".into(), ..own_secret("hunter2-hunter2") }, named("TOKEN")], "secrets"),
+        (vec![operator_secret("UNKNOWN")], "secrets[0]"),
+        (vec![operator_secret("TOKEN=hunter2")], "secrets[0].name"),
+        (vec![caller_secret("hunter2\r\nX: y")], "secrets[0].value"),
+        (vec![caller_secret(" ")], "secrets[0].value"),
+        (vec![Secret { hosts: vec![], ..caller_secret("hunter2-hunter2") }], "secrets[0].hosts"),
+        (vec![Secret { hosts: vec!["*".into()], ..caller_secret("hunter2-hunter2") }], "secrets[0].hosts[0]"),
+        (vec![Secret { paths: vec!["v1".into()], ..caller_secret("hunter2-hunter2") }], "secrets[0].paths[0]"),
+        (vec![Secret { value: None, ..caller_secret("") }], "secrets[0].value"),
+        (vec![caller_secret("hunter2-hunter2"), operator_secret("TOKEN")], "secrets[1]"),
+        (vec![Secret { name: "GUESS".into(), ..caller_secret("hunter2-hunter2") }, operator_secret("TOKEN")], "secrets"),
     ] {
-        let status = refused(create(0, secrets).await, Code::InvalidArgument, "INVALID_FIELD");
-        assert!(field_of(&status) == field && !status.message().contains("hunter2"), "{status}");
+        let status = assert_refused(create(0, secrets).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert!(error_field(&status) == field && !status.message().contains("hunter2"), "{status}");
     }
-    let run = create(0, vec![named("TOKEN")]).await.unwrap();
+    let run = create(0, vec![operator_secret("TOKEN")]).await.unwrap();
     let replace = UpdateSecretRequest { run_id: run.id, name: "TOKEN".into(), value: TOKEN.into() };
-    refused(daemon.client().runs().update_secret(replace).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert_refused(daemon.client().runs().update_secret(replace).await, Code::InvalidArgument, "INVALID_FIELD");
 
     let link = |from, to| std::os::unix::fs::symlink(internet.path(to), internet.path(from)).unwrap();
     fs::rename(internet.path("token"), internet.path("real")).unwrap();
@@ -219,7 +222,7 @@ async fn a_secret_that_cannot_be_had_is_refused_and_never_quoted() {
             vec![Mount { source: internet.path(source).to_str().unwrap().into(), ..Default::default() }];
         let exposed = daemon.client().create(CreateRunRequest { mounts, ..Default::default() }).await;
         assert!(
-            refused(exposed, Code::InvalidArgument, "INVALID_FIELD")
+            assert_refused(exposed, Code::InvalidArgument, "INVALID_FIELD")
                 .message()
                 .contains("the file of a secret")
         );
@@ -230,8 +233,8 @@ async fn a_secret_that_cannot_be_had_is_refused_and_never_quoted() {
 async fn requests_on_one_http_2_connection_count_against_the_cap_on_connections() {
     let internet = Internet::start();
     let daemon = internet.daemon(&format!("{WITH_TOKEN}\nprofiles.default.connections = 1"));
-    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
-    // The first of the two never ends.
+    let run = internet.run(daemon.client(), request_allowing(&["api.test"])).await;
+    // The first of the two requests never ends, so the second is over the cap.
     let script = r#"mkfifo codes; curl -sZ -u "me:$TOKEN" -w '%{stderr}%{http_code}\n' 'https://api.test/stream?[1-2]' >/dev/null 2>codes &
                     grep -om1 429 codes"#;
     assert_eq!(run.exec(Command { kill_background: true, ..shell(script) }).await.success(), "429");

@@ -1,4 +1,5 @@
-//! A shell session follows a script however it ends, or says that it could not.
+//! Tests of shell sessions. A session must save a script's directory and variables however the script ends,
+//! or else tell the next call that it could not.
 
 use sandboxd_tests::*;
 
@@ -37,7 +38,7 @@ async fn a_script_with_its_own_trap_or_an_exec_still_leaves_its_state() {
 }
 
 #[tokio::test]
-async fn after_a_script_that_could_not_report_the_next_call_is_told_and_does_not_start() {
+async fn after_a_script_that_could_not_save_its_state_the_next_call_is_told_and_does_not_start() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.write("traps.sh", "trap true EXIT").await.unwrap();
@@ -51,9 +52,9 @@ async fn after_a_script_that_could_not_report_the_next_call_is_told_and_does_not
             "cd /tmp; export A=$(seq 20000); export B=$A",
         ] {
             in_session(&run, shell_name, script).await;
-            let told = in_session(&run, shell_name, "touch /tmp/started").await.result;
-            assert!(told.message.contains("as it was before"), "{shell_name}: {script}: {}", told.message);
-            assert_eq!(told.start_failure(), StartFailure::SessionOutdated);
+            let result = in_session(&run, shell_name, "touch /tmp/started").await.result;
+            assert!(result.message.contains("as it was before"), "{shell_name}: {script}: {}", result.message);
+            assert_eq!(result.start_failure(), StartFailure::SessionOutdated);
             assert_eq!(in_session(&run, shell_name, "pwd; ls /tmp").await.success(), "/workspace");
         }
         assert_eq!(in_session(&run, shell_name, "cd /tmp; )").await.result.exit_code, Some(2));

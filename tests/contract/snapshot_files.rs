@@ -1,4 +1,4 @@
-//! What a snapshot's files hold, and what happens when they are damaged.
+//! Tests of what a snapshot's files contain, and of what happens when they are damaged.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -19,7 +19,7 @@ fn copy_of(name: &str) -> CreateRunRequest {
 async fn a_snapshot_holds_nothing_of_a_deleted_file() {
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { disk_bytes: Some(64 * MIB), ..Default::default() }).await;
-    // The text is made by `tr`, so that it is in no command line.
+    // `tr` produces the upper-case text, so that the search below cannot match a saved command line.
     run.sh("yes gone-for-good | head -c 24M | tr a-z A-Z >deleted; seq 100000 >kept; sync deleted kept; rm deleted").await;
     run.snapshot("saved").await.unwrap();
 
@@ -44,9 +44,9 @@ async fn a_damaged_snapshot_is_refused_until_it_is_restored() {
     run.sh("seq 100000 >kept").await;
     run.snapshot("saved").await.unwrap();
     let (client, dir) = (daemon.client(), only_snapshot(&daemon));
-    let assert_refused = async || {
+    let assert_unusable = async || {
         let status =
-            refused(client.create(copy_of("saved")).await, Code::FailedPrecondition, "SNAPSHOT_UNUSABLE");
+            assert_refused(client.create(copy_of("saved")).await, Code::FailedPrecondition, "SNAPSHOT_UNUSABLE");
         assert!(status.message().contains("damaged: its disk"), "{status}");
     };
     let (whole, disk) =
@@ -54,18 +54,18 @@ async fn a_damaged_snapshot_is_refused_until_it_is_restored() {
     let middle = whole.windows(7).position(|text| text == b"\n50000\n").unwrap() as u64;
 
     disk.write_all_at(b"!", middle).unwrap();
-    assert_refused().await;
+    assert_unusable().await;
     disk.set_len(middle).unwrap();
-    assert_refused().await;
+    assert_unusable().await;
     disk.set_len(whole.len() as u64).unwrap();
-    assert_refused().await;
+    assert_unusable().await;
 
-    // A backup tool may fill in the holes.
+    // A backup tool may fill in the holes of a sparse file, which must not count as damage.
     disk.write_all_at(&whole, 0).unwrap();
     client.create(copy_of("saved")).await.unwrap().sh("seq 100000 | cmp - kept").await;
 
-    // As release 0.1.0 left it.
+    // Release 0.1.0 wrote no checksums. A truncated disk must be detected without them.
     fs::remove_file(dir.join("checksums")).unwrap();
     disk.set_len(middle).unwrap();
-    assert_refused().await;
+    assert_unusable().await;
 }

@@ -1,4 +1,4 @@
-//! A call's output.
+//! Tests of a call's output: its caps, streaming, backpressure, and resuming from an offset.
 
 use futures_util::future::join_all;
 use sandboxd_tests::*;
@@ -14,6 +14,7 @@ async fn exec(run: &TestRun, command: Command, inline_output_bytes: Option<i64>)
     (response.call.unwrap().result.unwrap(), response.stdout.unwrap())
 }
 
+/// Returns what `seq` prints for this last number.
 fn numbers(last: u32) -> Vec<u8> {
     (1..=last).flat_map(|number| format!("{number}\n").into_bytes()).collect()
 }
@@ -41,18 +42,18 @@ async fn merged_stderr_keeps_its_order() {
 
 #[tokio::test]
 async fn five_hundred_concurrent_calls_each_deliver_all_their_output_then_one_ending() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { pids: Some(600), ..Default::default() }).await;
-    // Each waits on stdin, so all 500 are running at once.
+    // Each call waits on its stdin, so all 500 are running at once.
     let start =
         |number| run.stream(Command { open_stdin: true, ..shell(&format!("read line; exec seq {number}")) });
     let streams = join_all((5000..5500).map(start)).await;
     if on_microvm() {
-        refused(run.try_exec(argv(&["true"])).await, tonic::Code::ResourceExhausted, "RUN_BUSY");
+        assert_refused(run.try_exec(argv(&["true"])).await, tonic::Code::ResourceExhausted, "RUN_BUSY");
     }
-    let finish = async |events: Events| {
-        run.write_stdin(&events.seen.call_id, "\n", None, false).await.unwrap();
+    let finish = async |events: CallEvents| {
+        run.write_stdin(&events.received.call_id, "\n", None, false).await.unwrap();
         events.finish().await
     };
     for (outcome, number) in join_all(streams.into_iter().map(finish)).await.into_iter().zip(5000..) {
@@ -92,7 +93,7 @@ async fn a_response_holds_head_and_tail_and_the_rest_can_be_attached_to() {
     let (result, output) = exec(&run, argv(&["seq", "1000"]), Some(9)).await;
     assert_eq!((&output.data[..], output.truncated, result.truncated), (&b"1\n2\n1000\n"[..], true, false));
 
-    // More than a client's default limit on a message, on both streams.
+    // Each stream is larger than a gRPC client's default limit on a message.
     let large = run.exec(shell("seq 1000000; seq 1000000 >&2")).await;
     let whole = run.attach(&large.call_id, 0).await.finish().await;
     assert!(whole.stdout == numbers(1_000_000) && whole.stderr == whole.stdout);
@@ -100,10 +101,10 @@ async fn a_response_holds_head_and_tail_and_the_rest_can_be_attached_to() {
 
 #[tokio::test]
 async fn a_flood_of_output_leaves_the_daemons_memory_flat() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let size = many(512).max(100) as i64 * MIB;
+    let size = scaled_count(512).max(100) as i64 * MIB;
     let flood = shell(&format!("head -c {size} /dev/zero"));
     run.exec(shell("head -c 16M /dev/zero")).await.success();
     let before = daemon.peak_memory_bytes();
@@ -119,8 +120,8 @@ async fn the_oldest_output_goes_when_a_runs_calls_have_kept_too_much() {
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { memory_bytes: Some(32 * MIB), ..Default::default() }).await;
     let mut ids = Vec::new();
-    // More than the 128 MiB that a Run keeps, however slow the machine.
-    for _ in 0..many(40).max(15) {
+    // Even on a slow machine, the total is more than the 128 MiB that a Run keeps.
+    for _ in 0..scaled_count(40).max(15) {
         ids.push(run.exec(shell("head -c 10M /dev/zero")).await.call_id);
     }
     let oldest = run.wait(&ids[0]).await;
@@ -133,8 +134,8 @@ async fn a_slow_reader_holds_the_call_up_and_loses_nothing() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let command = Command { kept_output_bytes: Some(100), ..shell("seq 5000000; touch finished") };
-    let events = run.through(daemon.client()).stream(command).await;
-    // The same work, twice over, which the unread call would have had time for.
+    let events = run.with_client(daemon.client()).stream(command).await;
+    // This does twice the work of the unread call, which would have finished by then if it were not blocked.
     run.sh("seq 10000000 >/dev/null; sleep 1; test ! -e finished").await;
     assert!(events.finish().await.stdout == numbers(5_000_000));
 }
@@ -144,19 +145,19 @@ async fn a_reader_that_leaves_stops_holding_the_call_up() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let command =
-        Command { timeout: wire(std::time::Duration::from_secs(50)), ..shell("head -c 50M /dev/zero") };
-    let id = run.through(daemon.client()).stream(command).await.seen.call_id;
+        Command { timeout: proto_duration(std::time::Duration::from_secs(50)), ..shell("head -c 50M /dev/zero") };
+    let id = run.with_client(daemon.client()).stream(command).await.received.call_id;
     assert_eq!(run.wait(&id).await.result.exit_code, Some(0));
 }
 
 #[tokio::test]
 async fn a_timeout_fires_while_nobody_reads() {
-    let _turn = turn_for_short_limits().await;
+    let _lock = lock_for_short_timeouts().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let unread =
-        run.through(daemon.client()).stream(Command { timeout: wire(ample(1)), ..argv(&["yes"]) }).await;
-    let result = run.wait(&unread.seen.call_id).await.result;
+        run.with_client(daemon.client()).stream(Command { timeout: proto_duration(scaled_secs(1)), ..argv(&["yes"]) }).await;
+    let result = run.wait(&unread.received.call_id).await.result;
     assert_eq!(result.ending(), Ending::TimedOut);
     assert_eq!(unread.finish().await.stdout.len() as i64, result.stdout_bytes);
 }
@@ -166,8 +167,8 @@ async fn a_client_that_drops_resumes_from_its_offset() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let mut events = run.stream(Command { open_stdin: true, ..shell("echo one; read line; echo two") }).await;
-    events.until("one").await;
-    let id = events.seen.call_id.clone();
+    events.read_until("one").await;
+    let id = events.received.call_id.clone();
     drop(events);
     run.write_stdin(&id, "\n", None, false).await.unwrap();
     assert_eq!(run.attach(&id, 4).await.finish().await.success(), "two");
@@ -195,10 +196,10 @@ async fn a_named_reader_loses_nothing_whether_or_not_its_old_stream_has_closed()
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let (run_id, reader) = (run.id.clone(), "mine".to_owned());
-    // So little is kept that whatever passed with no reader would be gone.
+    // The call keeps so little that any output written while there is no reader would be lost.
     let command = Command {
         kept_output_bytes: Some(1024),
-        timeout: wire(ample(50)),
+        timeout: proto_duration(scaled_secs(50)),
         ..argv(&["head", "-c", &TOTAL.to_string(), "/dev/zero"])
     };
     let request = StreamExecRequest {
@@ -213,8 +214,8 @@ async fn a_named_reader_loses_nothing_whether_or_not_its_old_stream_has_closed()
         panic!("no start")
     };
     drop(first);
-    // Time in which a call that nothing held would run to its end.
-    tokio::time::sleep(ample(1)).await;
+    // The call would finish during this sleep if it were not blocked for its named reader.
+    tokio::time::sleep(scaled_secs(1)).await;
 
     let (mut stdout_offset, mut stalled) = (0, Vec::new());
     for end in [TOTAL / 4, TOTAL] {

@@ -1,4 +1,5 @@
-//! What `cp` and `forward` keep, bound and refuse. The SDK's tests run more cases through both it and `cp`.
+//! Tests of what the commands `cp` and `forward` preserve, limit and refuse. The SDK's tests run more cases
+//! through both the SDK and `cp`.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -9,7 +10,8 @@ use std::process::{Command, Stdio};
 
 use sandboxd_tests::*;
 
-/// Returns whether it succeeded, and its stderr. `RUN` in an argument stands for the Run's id.
+/// Runs `sandboxd cp` in `folder`, and returns whether it succeeded and its stderr. `RUN` in an argument
+/// stands for the Run's id.
 fn cp(daemon: &Daemon, run: &TestRun, folder: &Path, arguments: &[&str]) -> (bool, String) {
     let arguments = arguments.iter().map(|argument| argument.replace("RUN", &run.id));
     let output = daemon.cli(&["cp"]).args(arguments).current_dir(folder).output().unwrap();
@@ -63,7 +65,7 @@ async fn a_download_past_its_bound_fails_and_changes_nothing() {
 }
 
 #[tokio::test]
-async fn git_on_the_host_gets_the_runs_commits_and_runs_nothing_of_the_runs() {
+async fn git_on_the_host_gets_the_runs_commits_but_executes_nothing_that_the_run_planted() {
     let (daemon, host) = (Daemon::start(), scratch_dir());
     let (run, host) = (daemon.run_with_tools().await, host.path());
     let (commit, canary) =
@@ -123,7 +125,7 @@ async fn an_interrupted_download_leaves_nothing_behind() {
     use rustix::process::{Pid, Signal, kill_process};
     let (daemon, host) = (Daemon::start(), scratch_dir());
     let run = daemon.run().await;
-    // It takes no space on either side, and far longer to send than the test waits.
+    // The sparse file takes no space on either side, and takes far longer to send than the test waits.
     run.sh("truncate -s 100G large").await;
     let entries = || fs::read_dir(host.path()).unwrap().count();
     for signal in [Signal::INT, Signal::TERM] {
@@ -140,7 +142,7 @@ async fn an_interrupted_download_leaves_nothing_behind() {
 async fn a_forwarded_port_serves_only_its_own_user_unless_asked() {
     const INVOKER: u32 = 54002;
     const OTHER: u32 = 54001;
-    // It prints what an IPv4 client and an IPv6 client receive.
+    // This program prints what an IPv4 client and an IPv6 client each receive.
     const CLIENT: &str = "import socket, sys\nfor host in '127.0.0.1', '::ffff:127.0.0.1':\n    \
         try: print(socket.create_connection((host, sys.argv[1])).recv(5).decode(), end=' ')\n    \
         except ConnectionResetError: print('reset', end=' ')";
@@ -149,9 +151,9 @@ async fn a_forwarded_port_serves_only_its_own_user_unless_asked() {
     let run = daemon.run().await;
     let server = "import socket\nserver = socket.create_server(('127.0.0.1', 8080))\nprint('ready', flush=True)\n\
                   while True:\n    with server.accept()[0] as peer: peer.sendall(b'hello')";
-    run.attach(&run.start(argv(&["python3", "-c", server])).await, 0).await.until("ready").await;
+    run.attach(&run.start(argv(&["python3", "-c", server])).await, 0).await.read_until("ready").await;
 
-    for (flags, for_other) in [(&[][..], "reset reset "), (&["--all-users"], "hello hello ")] {
+    for (flags, expected_for_other) in [(&[][..], "reset reset "), (&["--all-users"], "hello hello ")] {
         let mut command = daemon.cli(&["forward", &run.id, "0:8080"]);
         command.args(flags).env("SUDO_UID", INVOKER.to_string()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut forwarder = command.spawn().unwrap();
@@ -162,6 +164,6 @@ async fn a_forwarded_port_serves_only_its_own_user_unless_asked() {
             String::from_utf8(output.unwrap().stdout).unwrap()
         });
         forwarder.kill().and_then(|()| forwarder.wait()).unwrap();
-        assert_eq!(answers, ["hello hello ", "hello hello ", for_other]);
+        assert_eq!(answers, ["hello hello ", "hello hello ", expected_for_other]);
     }
 }

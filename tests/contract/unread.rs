@@ -1,12 +1,13 @@
-//! Responses that a caller does not read take a bounded amount of the daemon's memory.
+//! Tests that responses which a caller does not read take a bounded amount of the daemon's memory.
 
 use futures_util::future::join_all;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use sandboxd_tests::*;
 use tokio::net::UnixStream;
 
-/// Sends the same request many times on a connection that takes the headers of responses, and none of their data.
-async fn ask_without_reading(daemon: &Daemon, request: WaitCallRequest, times: usize) -> impl Sized + use<> {
+/// Sends a request many times on a connection whose HTTP/2 stream window is zero, so that it receives the
+/// headers of responses but none of their data. The requests stay open until the returned value is dropped.
+async fn request_without_reading(daemon: &Daemon, request: WaitCallRequest, times: usize) -> impl Sized + use<> {
     let socket = TokioIo::new(UnixStream::connect(daemon.path("socket")).await.unwrap());
     let mut builder = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
     let (mut sender, connection) = builder.initial_stream_window_size(0).handshake(socket).await.unwrap();
@@ -28,19 +29,19 @@ async fn ask_without_reading(daemon: &Daemon, request: WaitCallRequest, times: u
 #[tokio::test]
 async fn unread_output_waits_in_its_run_and_delays_no_other_caller() {
     let daemon = Daemon::start();
-    let (run, others) =
+    let (run, other_run) =
         (daemon.run().await, daemon.client_as(1001).create(Default::default()).await.unwrap());
     let large = || shell("head -c 1900000 /dev/zero");
     let call_id = run.exec(large()).await.call_id;
-    let before = daemon.own_memory_bytes();
+    let before = daemon.anonymous_memory_bytes();
 
     let request = WaitCallRequest { run_id: run.id.clone(), call_id: call_id.clone(), ..Default::default() };
-    let unread = ask_without_reading(&daemon, request, 100).await;
+    let unread = request_without_reading(&daemon, request, 100).await;
     for _ in 0..5 {
-        assert_eq!(others.exec(large()).await.stdout.len(), 1_900_000);
+        assert_eq!(other_run.exec(large()).await.stdout.len(), 1_900_000);
         assert_eq!(run.sh("echo small").await, "small");
     }
-    let growth = daemon.own_memory_bytes() - before;
+    let growth = daemon.anonymous_memory_bytes() - before;
     assert!(growth < 80 * MIB, "{} MiB", growth / MIB);
 
     drop(unread);

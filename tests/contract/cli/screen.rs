@@ -1,38 +1,42 @@
-//! What a Run's output can do to the user's terminal.
+//! Tests that the CLI filters escape sequences from a Run's output before they reach the user's terminal.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-use sandboxd_tests::mcp::Kit;
+use sandboxd_tests::mcp::McpKit;
 use sandboxd_tests::{Daemon, eventually, isolate_network};
 
-/// Sets the clipboard, clears the screen, has a C1 control in both encodings, and conceals what follows.
+/// A `printf` format that sets the clipboard, clears the screen, prints red text, prints a C1 control both as
+/// UTF-8 and as a raw byte, and conceals the text that follows.
 const HOSTILE: &str = r"\033]52;c;aGk=\007\033[2J\033[31mred\033[0m\302\233\233\033[8m plain\n";
+/// The bytes that `printf` prints for [`HOSTILE`].
 const HOSTILE_BYTES: &[u8] = b"\x1b]52;c;aGk=\x07\x1b[2J\x1b[31mred\x1b[0m\xc2\x9b\x9b\x1b[8m plain\n";
 
-/// Runs it with stdout, stderr or both on a new terminal. Returns what that was sent, and what came through the pipe.
+/// Runs a command with its stdout, its stderr or both on a new terminal, and any other stream on a pipe.
+/// Returns what the terminal received and what the pipe received.
 fn on_terminal(mut command: Command, [stdout, stderr]: [bool; 2]) -> (String, Vec<u8>) {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let terminal = openpt(flags).unwrap();
     unlockpt(&terminal).unwrap();
-    let end = |is_terminal| match is_terminal {
+    let stdio_for = |is_terminal| match is_terminal {
         true => ioctl_tiocgptpeer(&terminal, flags).unwrap().into(),
         false => Stdio::piped(),
     };
-    let child = command.stdout(end(stdout)).stderr(end(stderr)).env("TERM", "xterm").spawn().unwrap();
+    let child = command.stdout(stdio_for(stdout)).stderr(stdio_for(stderr)).env("TERM", "xterm").spawn().unwrap();
     drop(command);
     let mut shown = Vec::new();
-    // The read ends with EIO once the other side is closed.
+    // The read fails with EIO once the child's side of the terminal is closed.
     let _ = File::from(terminal).read_to_end(&mut shown);
     let output = child.wait_with_output().unwrap();
     (String::from_utf8_lossy(&shown).replace('\r', ""), [output.stdout, output.stderr].concat())
 }
 
-/// The text of what a terminal was sent, which may have no sequence but those for red and for a reset.
+/// Returns a terminal's output without the sequences for red and for a reset. Asserts that the rest has no
+/// control character except newlines.
 #[track_caller]
-fn text_of(shown: &str) -> String {
+fn visible_text(shown: &str) -> String {
     let text = shown.replace("\x1b[31m", "").replace("\x1b[0m", "");
     assert!(!text.contains(|character: char| character.is_control() && character != '\n'), "{shown:?}");
     text
@@ -49,7 +53,7 @@ async fn each_stream_keeps_only_colours_on_a_terminal_and_every_byte_in_a_pipe()
         for streams in [[true, false], [false, true]] {
             let (shown, piped) = on_terminal(daemon.cli(arguments), streams);
             assert!(shown.contains("\x1b[31mred"), "{shown:?}");
-            assert_eq!((&text_of(&shown)[..], &piped[..]), ("red plain\n", HOSTILE_BYTES), "{arguments:?}");
+            assert_eq!((&visible_text(&shown)[..], &piped[..]), ("red plain\n", HOSTILE_BYTES), "{arguments:?}");
         }
     }
 }
@@ -61,7 +65,7 @@ async fn a_split_or_unfinished_sequence_does_not_hide_a_message_of_sandboxd() {
     let script = r"getent hosts example.com; printf '\033'; sleep 0.2; printf '[8m\033[31mlast\033]0;'";
     let (shown, _) =
         on_terminal(daemon.cli(&["run", "--allow=other.test", "sh", "-c", script]), [true, true]);
-    assert!(text_of(&shown).starts_with("lastsandboxd: denied example.com"), "{shown:?}");
+    assert!(visible_text(&shown).starts_with("lastsandboxd: denied example.com"), "{shown:?}");
     assert!(shown.split("sandboxd: ").next().unwrap().ends_with("\x1b[0m"), "{shown:?}");
 }
 
@@ -71,15 +75,15 @@ async fn json_has_no_c1_control_on_a_terminal_and_tty_passes_everything() {
     let run = daemon.run().await;
     let (shown, _) =
         on_terminal(daemon.cli(&["exec", "--json", &run.id, "printf", r"a\302\2332J"]), [true, true]);
-    assert!(text_of(&shown).contains("a2J"), "{shown:?}");
+    assert!(visible_text(&shown).contains("a2J"), "{shown:?}");
     let (shown, _) = on_terminal(daemon.cli(&["exec", "-t", &run.id, "printf", r"\033[2J"]), [true, true]);
     assert_eq!(shown, "\x1b[2J");
 }
 
 #[tokio::test]
-async fn what_an_mcp_server_says_has_no_control_on_a_terminal() {
-    let kit = Kit::write();
-    // JSON may have a C1 control as it is. This server answers any request with one, and logs an escape sequence.
+async fn an_mcp_servers_control_characters_do_not_reach_a_terminal() {
+    let kit = McpKit::create();
+    // JSON allows an unescaped C1 control. This server puts one in every answer, and logs an escape sequence.
     let server = r#"import json, sys
 for line in sys.stdin:
     print("\x1b[2J", file=sys.stderr, flush=True)
@@ -94,10 +98,10 @@ for line in sys.stdin:
     let mut command = daemon.cli(&["mcp", "run", "kit"]);
     command.stdin(stdin);
     let client = std::thread::spawn(|| on_terminal(command, [true, true]));
-    // A session ends soon after its stdin does, so that stays open until the server has read the request.
+    // A session ends soon after its stdin closes, so stdin stays open until the server has read the request.
     let log = || String::from_utf8(daemon.cli(&["mcp", "logs", "kit"]).output().unwrap().stdout).unwrap();
     eventually("the server has logged", async || log().contains("2J")).await;
     drop(requests);
     let (shown, _) = client.join().unwrap();
-    assert!(text_of(&shown).contains("a2J"), "{shown:?}");
+    assert!(visible_text(&shown).contains("a2J"), "{shown:?}");
 }

@@ -1,4 +1,4 @@
-//! What the audit log holds, and that it shows tampering.
+//! Tests of what the audit log records, and that `audit verify` detects tampering.
 
 use std::fs;
 use std::path::PathBuf;
@@ -15,21 +15,22 @@ fn sha256(bytes: impl AsRef<[u8]>) -> String {
     digest(&SHA256, bytes.as_ref()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn first_file(daemon: &Daemon) -> PathBuf {
+fn first_log_file(daemon: &Daemon) -> PathBuf {
     daemon.path("state/audit/00000000000000000001.jsonl")
 }
 
-fn head(daemon: &Daemon) -> String {
+/// Returns the hash of the last audit record, which `audit verify` prints as its last word.
+fn last_hash(daemon: &Daemon) -> String {
     cli(daemon, &["audit", "verify"]).1.split_whitespace().last().unwrap().into()
 }
 
 #[tokio::test]
-async fn all_that_is_done_is_on_record_and_no_argument_or_secret_is() {
-    let (internet, kit) = (Internet::start(), Kit::write());
-    let daemon = internet.daemon(&format!("profiles.default.secrets = ['TOKEN']\n{}", payments(&kit, "")));
-    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
+async fn every_action_is_recorded_without_its_arguments_or_secrets() {
+    let (internet, kit) = (Internet::start(), McpKit::create());
+    let daemon = internet.daemon(&format!("profiles.default.secrets = ['TOKEN']\n{}", payments_config(&kit, "")));
+    let run = internet.run(daemon.client(), request_allowing(&["api.test"])).await;
     assert_eq!(
-        run.net("print(status(call_api('/welcome')), tried(talk, 'open.test'))").await.success(),
+        run.exec_net_program("print(status(call_api('/welcome')), result_or_error(tcp_exchange, 'open.test'))").await.success(),
         "200 no such name"
     );
     let (trace, mut exec) =
@@ -42,13 +43,13 @@ async fn all_that_is_done_is_on_record_and_no_argument_or_secret_is() {
             .status
             .success()
     );
-    run.through(daemon.client_as(CAROL)).destroy().await.unwrap_err();
+    run.with_client(daemon.client_as(CAROL)).destroy().await.unwrap_err();
     run.destroy().await.unwrap();
     let session = daemon.session("payments").await;
     let answer = session.call("echo", json!({"text": "private words"})).await.unwrap();
     session.stop().await.unwrap();
 
-    let records = run.client.records("").await;
+    let records = run.client.audit_records("").await;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let lines: Vec<_> = records
         .iter()
@@ -87,7 +88,7 @@ async fn all_that_is_done_is_on_record_and_no_argument_or_secret_is() {
         [&sha256(answer.json)[..], &session.session.id]
     );
 
-    let log = fs::read_to_string(first_file(&daemon)).unwrap();
+    let log = fs::read_to_string(first_log_file(&daemon)).unwrap();
     assert!(!log.contains("private words") && !log.contains(TOKEN) && !log.contains("placeholder"));
     assert_eq!(cli(&daemon, &["audit", "--json"]).1, log);
     let mut previous = "0".repeat(64);
@@ -107,7 +108,7 @@ async fn all_that_is_done_is_on_record_and_no_argument_or_secret_is() {
 }
 
 #[tokio::test]
-async fn a_follower_gets_each_record_once_and_text_from_a_caller_stays_text() {
+async fn a_follower_gets_each_record_once_and_a_callers_text_is_escaped() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let request = ReadAuditRequest { action: "write_file".into(), follow: true, ..Default::default() };
@@ -127,7 +128,7 @@ async fn a_follower_gets_each_record_once_and_text_from_a_caller_stays_text() {
                 .map(|line| line.parse::<Value>().unwrap()),
         );
     }
-    assert_eq!(seen, run.client.records("write_file").await);
+    assert_eq!(seen, run.client.audit_records("write_file").await);
     let (_, shown) = cli(&daemon, &["audit", "--action", "write_file"]);
     assert!(shown.lines().count() == 4 && !shown.contains('\x1b'), "{shown}");
 }
@@ -136,63 +137,63 @@ async fn a_follower_gets_each_record_once_and_text_from_a_caller_stays_text() {
 async fn a_changed_removed_or_moved_record_is_found() {
     let daemon = Daemon::start();
     daemon.run().await.sh("true").await;
-    let (head, log) = (head(&daemon), fs::read_to_string(first_file(&daemon)).unwrap());
+    let (head, log) = (last_hash(&daemon), fs::read_to_string(first_log_file(&daemon)).unwrap());
     let lines: Vec<_> = log.split_inclusive('\n').map(String::from).collect();
     let rehashed = |line: &str| {
         let content = line.rsplit_once(",\"hash\":").unwrap().0.replace("\"time\":\"2", "\"time\":\"1");
         format!("{content},\"hash\":\"{}\"}}\n", sha256(&content))
     };
     assert!(lines.len() >= 5);
-    for at in 0..lines.len() {
+    for index in 0..lines.len() {
         let mut tampered = [(); 4].map(|()| lines.clone());
-        tampered[0][at] = lines[at].replace("\"time\":\"2", "\"time\":\"1");
-        tampered[1][at] = rehashed(&lines[at]);
-        tampered[2].remove(at);
-        tampered[3].swap(at, (at + 1) % lines.len());
+        tampered[0][index] = lines[index].replace("\"time\":\"2", "\"time\":\"1");
+        tampered[1][index] = rehashed(&lines[index]);
+        tampered[2].remove(index);
+        tampered[3].swap(index, (index + 1) % lines.len());
         for (kind, tampered) in tampered.iter().enumerate() {
-            fs::write(first_file(&daemon), tampered.concat()).unwrap();
+            fs::write(first_log_file(&daemon), tampered.concat()).unwrap();
             for arguments in [
                 &["audit", "verify"][..],
-                &["audit", "verify", "--head", &head, first_file(&daemon).to_str().unwrap()],
+                &["audit", "verify", "--head", &head, first_log_file(&daemon).to_str().unwrap()],
             ] {
                 let (status, text) = cli(&daemon, arguments);
-                assert!(status == 1 && text.contains("is broken"), "kind {kind} at {at}: {text}");
+                assert!(status == 1 && text.contains("is broken"), "kind {kind} at {index}: {text}");
             }
         }
     }
-    fs::write(first_file(&daemon), &log).unwrap();
-    assert_chain_holds(&daemon);
+    fs::write(first_log_file(&daemon), &log).unwrap();
+    assert_audit_chain_intact(&daemon);
 
-    // Nor can a file's name add records to what is shown, or hide any.
-    let named = |number: u64| daemon.path(&format!("state/audit/{number:020}.jsonl"));
-    fs::write(named(1 << 40), rehashed(&lines[1])).unwrap();
+    // Adding or renaming a file can neither add records to the listing nor hide any.
+    let log_file = |number: u64| daemon.path(&format!("state/audit/{number:020}.jsonl"));
+    fs::write(log_file(1 << 40), rehashed(&lines[1])).unwrap();
     assert_eq!(cli(&daemon, &["audit", "--json"]).1, log);
-    fs::rename(named(1), named(0)).unwrap();
+    fs::rename(log_file(1), log_file(0)).unwrap();
     assert!(cli(&daemon, &["audit", "verify"]).1.contains("not named for its first record"));
     assert_eq!(cli(&daemon, &["audit", "verify", daemon.path("state").to_str().unwrap()]).0, 1);
 }
 
 #[tokio::test]
-async fn an_end_that_was_cut_off_while_the_daemon_was_down_is_found_and_half_a_line_is_mended() {
+async fn truncation_while_the_daemon_was_down_is_detected_and_a_partial_line_is_repaired() {
     let mut daemon = Daemon::start();
     daemon.stop();
-    let log = fs::read_to_string(first_file(&daemon)).unwrap();
-    fs::write(first_file(&daemon), format!("{log}{{\"seq\":3,\"ti")).unwrap();
+    let log = fs::read_to_string(first_log_file(&daemon)).unwrap();
+    fs::write(first_log_file(&daemon), format!("{log}{{\"seq\":3,\"ti")).unwrap();
     daemon.restart();
-    assert_chain_holds(&daemon);
-    assert_eq!(outcomes(&daemon.client().records("audit").await), ["mended"]);
+    assert_audit_chain_intact(&daemon);
+    assert_eq!(outcomes(&daemon.client().audit_records("audit").await), ["mended"]);
 
-    let kept_elsewhere = head(&daemon);
+    let kept_elsewhere = last_hash(&daemon);
     daemon.stop();
-    fs::write(first_file(&daemon), &log).unwrap();
+    fs::write(first_log_file(&daemon), &log).unwrap();
     daemon.restart();
     assert!(cli(&daemon, &["audit", "verify"]).1.contains("some were removed"));
 
-    // Whoever is root can make a whole new log, and then only the hash that was kept elsewhere tells.
+    // Root can replace the whole log with a valid new one. Only a hash that was kept elsewhere reveals that.
     daemon.stop();
     fs::remove_dir_all(daemon.path("state/audit")).unwrap();
     daemon.restart();
-    assert_chain_holds(&daemon);
+    assert_audit_chain_intact(&daemon);
     assert!(
         cli(&daemon, &["audit", "verify", "--head", &kept_elsewhere])
             .1
@@ -203,8 +204,8 @@ async fn an_end_that_was_cut_off_while_the_daemon_was_down_is_found_and_half_a_l
 #[tokio::test]
 async fn after_older_files_are_archived_the_rest_verifies_from_their_last_hash() {
     let daemon = Daemon::start();
-    let archived = head(&daemon);
-    fs::remove_file(first_file(&daemon)).unwrap();
+    let archived = last_hash(&daemon);
+    fs::remove_file(first_log_file(&daemon)).unwrap();
     daemon.run().await;
     assert_eq!(
         [cli(&daemon, &["audit", "verify"]).0, cli(&daemon, &["audit", "verify", "--after", &archived]).0],
@@ -214,17 +215,17 @@ async fn after_older_files_are_archived_the_rest_verifies_from_their_last_hash()
 
 #[tokio::test]
 async fn floods_of_egress_and_of_refusals_are_counted_and_not_written_out() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let internet = Internet::start();
     let daemon = internet.daemon("");
-    let (run, queries) = (internet.run(daemon.client(), allowing(&["api.test:*"])).await, 2500);
-    run.net(&format!(
-        "for number in range({queries}): ask(query([b'%d' % number, b'test']))\ntalk('api.test')"
+    let (run, queries) = (internet.run(daemon.client(), request_allowing(&["api.test:*"])).await, 2500);
+    run.exec_net_program(&format!(
+        "for number in range({queries}): ask_name_server(dns_query([b'%d' % number, b'test']))\ntalk('api.test')"
     ))
     .await
     .success();
     run.destroy().await.unwrap();
-    let lookups = run.client.records("lookup").await;
+    let lookups = run.client.audit_records("lookup").await;
     let denied = lookups.iter().filter(|record| record["outcome"] == "denied");
     assert_eq!(denied.map(|record| record["detail"]["count"].as_u64().unwrap_or(1)).sum::<u64>(), queries);
     assert!(
@@ -236,5 +237,5 @@ async fn floods_of_egress_and_of_refusals_are_counted_and_not_written_out() {
     for _ in 0..1500 {
         run.get().await.unwrap_err();
     }
-    assert!((1000..1400).contains(&run.client.records("get_run").await.len()));
+    assert!((1000..1400).contains(&run.client.audit_records("get_run").await.len()));
 }

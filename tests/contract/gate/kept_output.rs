@@ -1,41 +1,42 @@
-//! Output under keys leaves the state disk when it is no longer needed.
+//! Tests that output which is stored under an idempotency key is erased once it is no longer needed.
 
 use std::time::Duration;
 
 use super::*;
 
-/// Runs a command under a key like those that the SDK makes up.
+/// Runs a script under a key like the automatic keys that the SDK generates.
 pub(super) async fn exec_as_sdk(run: &TestRun, key: &str, script: &str) -> ExecResponse {
     let request = ExecRequest {
         run_id: run.id.clone(),
-        command: Some(Command { timeout: wire(ample(120)), ..shell(script) }),
+        command: Some(Command { timeout: proto_duration(scaled_secs(120)), ..shell(script) }),
         idempotency_key: format!("sdk-{key}"),
-        key_ttl: wire(Duration::from_secs(600)),
+        key_ttl: proto_duration(Duration::from_secs(600)),
         ..Default::default()
     };
     run.client.calls().exec(request).await.unwrap().into_inner()
 }
 
-fn stored(daemon: &Daemon) -> Vec<u8> {
+/// Returns the raw bytes of the database and of its write-ahead log.
+fn database_bytes(daemon: &Daemon) -> Vec<u8> {
     ["state/sandboxd.db", "state/sandboxd.db-wal"].map(|name| fs::read(daemon.path(name)).unwrap()).concat()
 }
 
 fn is_stored(daemon: &Daemon, text: &str) -> bool {
-    String::from_utf8_lossy(&stored(daemon)).contains(text)
+    String::from_utf8_lossy(&database_bytes(daemon)).contains(text)
 }
 
 #[tokio::test]
 async fn output_under_automatic_keys_is_erased_with_its_run() {
     let daemon = Daemon::start();
     let (destroyed, expired, alive) = (daemon.run().await, daemon.run().await, daemon.run().await);
-    // The text that is looked for is in the output only, and not in the command.
+    // The output is in upper case, so that a search for it cannot match the stored command.
     let print = |name: &str, lines: u32| format!("yes {name} | head -{lines} | tr a-z A-Z");
     for (number, lines) in [1, 30, 3, 200, 100_000, 2, 90, 1].into_iter().enumerate() {
         exec_as_sdk(&destroyed, &format!("d{number}"), &print("destroyed", lines)).await;
         exec_as_sdk(&alive, &format!("a{number}"), &print("alive", lines)).await;
     }
     exec_as_sdk(&expired, "e", &format!("{} >&2", print("expired", 1))).await;
-    destroyed.exec_once("own", shell(&print("own-key", 1))).await.unwrap();
+    destroyed.exec_with_key("own", shell(&print("own-key", 1))).await.unwrap();
     assert!(is_stored(&daemon, "DESTROYED\n") && is_stored(&daemon, "EXPIRED\n"));
 
     destroyed.destroy().await.unwrap();
@@ -49,7 +50,7 @@ async fn output_under_automatic_keys_is_erased_with_its_run() {
         repeat.replayed && stdout.truncated && stdout.data.is_empty() && !repeat.stderr.unwrap().truncated
     );
     assert_eq!(repeat.call.unwrap().result.unwrap().exit_code, Some(0));
-    assert_eq!(destroyed.exec_once("own", shell(&print("own-key", 1))).await.unwrap().0.success(), "OWN-KEY");
+    assert_eq!(destroyed.exec_with_key("own", shell(&print("own-key", 1))).await.unwrap().0.success(), "OWN-KEY");
     assert!(is_stored(&daemon, "ALIVE\n"));
 }
 
@@ -68,19 +69,19 @@ async fn expired_keys_give_their_space_back() {
         }
         let run = daemon.run().await;
         for key in ["1", "2", "3", "4"] {
-            run.exec_once(key, shell("yes output | head -c 1500000 | tr a-z A-Z")).await.unwrap().0.success();
+            run.exec_with_key(key, shell("yes output | head -c 1500000 | tr a-z A-Z")).await.unwrap().0.success();
         }
-        let is_clean = async || stored(&daemon).len() < 1 << 20 && !is_stored(&daemon, "OUTPUT\n");
+        let is_clean = async || database_bytes(&daemon).len() < 1 << 20 && !is_stored(&daemon, "OUTPUT\n");
         eventually("the database has shrunk", is_clean).await;
     }
 }
 
 #[tokio::test]
 async fn a_tools_answer_under_an_automatic_key_is_erased_when_its_session_is_stopped() {
-    let kit = Kit::write();
-    let daemon = Daemon::with_config(&payments(&kit, ""));
+    let kit = McpKit::create();
+    let daemon = Daemon::with_config(&payments_config(&kit, ""));
     let session = daemon.session("payments").await;
-    let request = CallToolRequest { key_ttl: wire(Duration::from_secs(600)), ..keyed("sdk-1") };
+    let request = CallToolRequest { key_ttl: proto_duration(Duration::from_secs(600)), ..request_with_key("sdk-1") };
     let call = async || session.send("refund", r#"{"amount":1}"#, request.clone()).await.unwrap();
     call().await;
     assert!(is_stored(&daemon, "refund 1"));

@@ -1,4 +1,4 @@
-//! Idempotency keys on Runs and commands.
+//! Tests of idempotency keys on Runs and commands.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -26,7 +26,7 @@ async fn a_hundred_requests_at_once_with_one_key_give_one_execution() {
     );
 
     let command = shell("echo once >>log; sleep 1; cat /proc/sys/kernel/random/uuid");
-    let results: Vec<_> = join_all(runs.iter().map(|run| run.exec_once("call", command.clone())))
+    let results: Vec<_> = join_all(runs.iter().map(|run| run.exec_with_key("call", command.clone())))
         .await
         .into_iter()
         .map(Result::unwrap)
@@ -52,15 +52,15 @@ async fn a_repeat_by_any_rpc_gets_the_result_after_the_run_is_gone() {
     gone.destroy().await.unwrap();
     let (run, command) = (
         daemon.run().await,
-        Command { timeout: wire(ample(120)), ..shell("echo out; echo err >&2; exit 3") },
+        Command { timeout: proto_duration(scaled_secs(120)), ..shell("echo out; echo err >&2; exit 3") },
     );
-    let (first, _) = run.exec_once("call", command.clone()).await.unwrap();
+    let (first, _) = run.exec_with_key("call", command.clone()).await.unwrap();
     run.destroy().await.unwrap();
     daemon.kill();
     daemon.restart();
 
-    let run = run.through(daemon.client());
-    let (again, is_repeat) = run.exec_once("call", command.clone()).await.unwrap();
+    let run = run.with_client(daemon.client());
+    let (again, is_repeat) = run.exec_with_key("call", command.clone()).await.unwrap();
     assert_eq!(
         (is_repeat, &again.result, &again.stdout[..], &again.stderr[..]),
         (true, &first.result, &b"out\n"[..], &b"err\n"[..])
@@ -95,33 +95,33 @@ async fn a_repeat_by_any_rpc_gets_the_result_after_the_run_is_gone() {
 }
 
 #[tokio::test]
-async fn a_key_is_one_callers_and_for_one_request_and_a_refusal_does_not_use_it() {
+async fn a_key_belongs_to_one_caller_and_one_request_and_a_refusal_does_not_consume_it() {
     let daemon = Daemon::with_config(USERS);
     let mut runs = Vec::new();
     for uid in [ALICE, ALICE, BOB] {
         runs.push(daemon.client_as(uid).create(Default::default()).await.unwrap());
     }
     let key = "k".repeat(256);
-    refused(
-        runs[0].exec_once(&format!("{key}k"), shell("true")).await,
+    assert_refused(
+        runs[0].exec_with_key(&format!("{key}k"), shell("true")).await,
         Code::InvalidArgument,
         "INVALID_FIELD",
     );
-    refused(runs[0].exec_once(&key, argv(&[])).await, Code::InvalidArgument, "INVALID_FIELD");
-    assert!(!runs[0].exec_once(&key, shell("true")).await.unwrap().1);
+    assert_refused(runs[0].exec_with_key(&key, argv(&[])).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert!(!runs[0].exec_with_key(&key, shell("true")).await.unwrap().1);
     for outcome in [
-        runs[0].exec_once(&key, shell("false")).await.map(drop),
-        runs[0].exec_once(&key, Command { stdin: "x".into(), ..shell("true") }).await.map(drop),
-        runs[1].exec_once(&key, shell("true")).await.map(drop),
+        runs[0].exec_with_key(&key, shell("false")).await.map(drop),
+        runs[0].exec_with_key(&key, Command { stdin: "x".into(), ..shell("true") }).await.map(drop),
+        runs[1].exec_with_key(&key, shell("true")).await.map(drop),
         runs[0]
             .client
             .create(CreateRunRequest { idempotency_key: key.clone(), ..Default::default() })
             .await
             .map(drop),
     ] {
-        assert_eq!(field_of(&refused(outcome, Code::InvalidArgument, "KEY_REUSED")), "idempotency_key");
+        assert_eq!(error_field(&assert_refused(outcome, Code::InvalidArgument, "KEY_REUSED")), "idempotency_key");
     }
-    assert!(!runs[2].exec_once(&key, shell("false")).await.unwrap().1);
+    assert!(!runs[2].exec_with_key(&key, shell("false")).await.unwrap().1);
 }
 
 #[tokio::test]
@@ -130,12 +130,12 @@ async fn a_keyed_command_goes_on_when_its_caller_leaves() {
     let (run, command) =
         (daemon.run().await, shell("echo began >>log; until [ -e go ]; do sleep 0.1; done; cat log"));
     tokio::select! {
-        _ = run.exec_once("k", command.clone()) => panic!("it did not wait"),
+        _ = run.exec_with_key("k", command.clone()) => panic!("it did not wait"),
         () = eventually("it has begun", async || run.read("log").await.is_ok()) => {}
     }
     run.write("go", "").await.unwrap();
     assert_eq!(
-        run.exec_once("k", command).await.map(|(outcome, is_repeat)| (outcome.success(), is_repeat)).unwrap(),
+        run.exec_with_key("k", command).await.map(|(outcome, is_repeat)| (outcome.success(), is_repeat)).unwrap(),
         ("began".into(), true)
     );
 }
@@ -152,16 +152,16 @@ async fn output_is_kept_within_the_caps_of_a_key_and_of_a_tenant() {
         ("small", 4096, 4096),
     ];
     for (key, bytes, _) in calls {
-        assert_eq!(run.exec_once(key, print(bytes)).await.unwrap().0.stdout.len(), bytes);
+        assert_eq!(run.exec_with_key(key, print(bytes)).await.unwrap().0.stdout.len(), bytes);
     }
     assert_eq!(
-        run.exec_once("over", print(65_537)).await.unwrap().0.stdout.len(),
+        run.exec_with_key("over", print(65_537)).await.unwrap().0.stdout.len(),
         65_537,
         "its Run still has all"
     );
     run.destroy().await.unwrap();
     for (key, bytes, kept) in calls {
-        let command = Some(Command { timeout: wire(ample(120)), ..print(bytes) });
+        let command = Some(Command { timeout: proto_duration(scaled_secs(120)), ..print(bytes) });
         let request = ExecRequest {
             run_id: run.id.clone(),
             command,
@@ -182,22 +182,22 @@ async fn output_is_kept_within_the_caps_of_a_key_and_of_a_tenant() {
 async fn a_key_is_free_again_after_its_retention() {
     let daemon = Daemon::with_config("keys.retention = 1");
     let run = daemon.run().await;
-    run.exec_once("k", shell("true")).await.unwrap();
-    eventually("it has expired", async || run.exec_once("k", shell("false")).await.is_ok()).await;
+    run.exec_with_key("k", shell("true")).await.unwrap();
+    eventually("it has expired", async || run.exec_with_key("k", shell("false")).await.is_ok()).await;
 }
 
 #[tokio::test]
 async fn a_key_ttl_shortens_the_retention_and_never_lengthens_it() {
     for (config, seconds) in [("", 1), ("keys.retention = 1", 3600)] {
         let daemon = Daemon::with_config(config);
-        let (run, key_ttl) = (daemon.run().await, wire(Duration::from_secs(seconds)));
+        let (run, key_ttl) = (daemon.run().await, proto_duration(Duration::from_secs(seconds)));
         let (run_id, command) = (run.id.clone(), Some(shell("true")));
         let request =
             ExecRequest { run_id, command, idempotency_key: "k".into(), key_ttl, ..Default::default() };
-        let zero = ExecRequest { key_ttl: wire(Duration::ZERO), ..request.clone() };
+        let zero = ExecRequest { key_ttl: proto_duration(Duration::ZERO), ..request.clone() };
         assert!(run.client.calls().exec(zero).await.unwrap_err().message().starts_with("key_ttl: "));
         run.client.calls().exec(request).await.unwrap();
-        eventually("it has expired", async || run.exec_once("k", shell("false")).await.is_ok()).await;
+        eventually("it has expired", async || run.exec_with_key("k", shell("false")).await.is_ok()).await;
     }
 }
 

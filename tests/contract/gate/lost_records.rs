@@ -1,4 +1,4 @@
-//! A daemon whose database has lost synced records refuses to start, and destroys nothing.
+//! Tests that a daemon whose database has lost synced records refuses to start, and destroys nothing.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,19 +7,20 @@ use std::process::{Command as Process, Stdio};
 use super::*;
 
 const DATABASE: &str = "state/sandboxd.db";
-const LOG: &str = "state/sandboxd.db-wal";
-const COUNT: &str = "echo once >>count; cat count";
+const WAL: &str = "state/sandboxd.db-wal";
+/// A script that prints one line for each time that it has run.
+const COUNT_EXECUTIONS: &str = "echo once >>count; cat count";
 
-/// The contents of the database's files. One that is missing is left out.
+/// The contents of the database's files, by path. A file that does not exist has no entry.
 type Files = BTreeMap<PathBuf, Vec<u8>>;
 
 fn read_files(daemon: &Daemon) -> Files {
     let read = |path: PathBuf| fs::read(&path).ok().map(|bytes| (path, bytes));
-    [DATABASE, LOG].map(|name| daemon.path(name)).into_iter().filter_map(read).collect()
+    [DATABASE, WAL].map(|name| daemon.path(name)).into_iter().filter_map(read).collect()
 }
 
 fn write_files(daemon: &Daemon, files: &Files) {
-    for name in [DATABASE, LOG] {
+    for name in [DATABASE, WAL] {
         let _ = fs::remove_file(daemon.path(name));
     }
     files.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
@@ -31,8 +32,9 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     fs::write(path, bytes).unwrap();
 }
 
-/// Asserts that a start fails with this complaint and with the way to go on, and that it changes nothing.
-async fn assert_refuses(daemon: &Daemon, run: &TestRun, complaint: &str) {
+/// Asserts that the daemon refuses to start, and that it changes neither the database nor the Run. Its error
+/// must contain `expected_error`, and must say how to accept the loss.
+async fn assert_refuses_to_start(daemon: &Daemon, run: &TestRun, expected_error: &str) {
     let before = read_files(daemon);
     let mut command = Process::new(sandboxd());
     command.args(["serve", "--config=config.toml", "--state-dir=state", "--socket=socket"]);
@@ -41,16 +43,17 @@ async fn assert_refuses(daemon: &Daemon, run: &TestRun, complaint: &str) {
     eventually("it exits or serves", async || process.try_wait().unwrap().is_some() || serves()).await;
     process.kill().unwrap();
     let output = process.wait_with_output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(said.contains(complaint) && said.contains("state/accept-lost-records"), "{complaint}: {said}");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(stderr.contains(expected_error) && stderr.contains("state/accept-lost-records"), "{expected_error}: {stderr}");
     assert_eq!(output.status.code(), Some(1));
     assert!(!daemon.is_dead(run));
     let after = read_files(daemon);
-    assert!(before.iter().all(|(path, bytes)| after.get(path) == Some(bytes)), "{complaint}");
+    assert!(before.iter().all(|(path, bytes)| after.get(path) == Some(bytes)), "{expected_error}");
 }
 
+/// Asserts that the command with the key `k` is replayed, and has run only once.
 async fn assert_replayed(daemon: &Daemon, run: &TestRun) {
-    let (outcome, is_repeat) = run.through(daemon.client()).exec_once("k", shell(COUNT)).await.unwrap();
+    let (outcome, is_repeat) = run.with_client(daemon.client()).exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
     assert_eq!((&outcome.success()[..], is_repeat), ("once", true));
 }
 
@@ -58,9 +61,9 @@ async fn assert_replayed(daemon: &Daemon, run: &TestRun) {
 async fn a_stop_leaves_every_record_in_the_database_file() {
     let mut daemon = Daemon::start();
     let run = daemon.run().await;
-    run.exec_once("k", shell(COUNT)).await.unwrap();
+    run.exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
     daemon.stop();
-    fs::remove_file(daemon.path(LOG)).unwrap();
+    fs::remove_file(daemon.path(WAL)).unwrap();
     daemon.restart();
     assert_replayed(&daemon, &run).await;
 }
@@ -73,9 +76,9 @@ async fn a_missing_damaged_or_older_database_is_refused_until_it_is_put_back() {
     let (database, older) = (daemon.path(DATABASE), read_files(&daemon));
     daemon.restart();
     let run = daemon.run().await;
-    run.exec_once("k", shell(COUNT)).await.unwrap();
+    run.exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
     daemon.stop();
-    let sound = read_files(&daemon);
+    let intact = read_files(&daemon);
 
     let damages: [(&str, &dyn Fn()); 8] = [
         ("is missing", &|| write_files(&daemon, &Files::new())),
@@ -87,10 +90,10 @@ async fn a_missing_damaged_or_older_database_is_refused_until_it_is_put_back() {
         ("is an older copy", &|| write_files(&daemon, &older)),
         ("is not the one", &|| _ = fs::copy(other.path(DATABASE), &database).unwrap()),
     ];
-    for (complaint, damage) in damages {
+    for (expected_error, damage) in damages {
         damage();
-        assert_refuses(&daemon, &run, complaint).await;
-        write_files(&daemon, &sound);
+        assert_refuses_to_start(&daemon, &run, expected_error).await;
+        write_files(&daemon, &intact);
     }
     daemon.restart();
     assert_replayed(&daemon, &run).await;
@@ -100,24 +103,24 @@ async fn a_missing_damaged_or_older_database_is_refused_until_it_is_put_back() {
 async fn a_log_that_is_damaged_after_a_crash_is_refused_until_it_is_put_back() {
     let mut daemon = Daemon::start();
     let run = daemon.run().await;
-    run.exec_once("k", shell(COUNT)).await.unwrap();
+    run.exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
     daemon.kill();
-    let (log, sound) = (daemon.path(LOG), read_files(&daemon));
+    let (log, intact) = (daemon.path(WAL), read_files(&daemon));
 
-    let flip = || edit(&log, |bytes| bytes[100] ^= 1);
-    // The state directory of an older release has no mark.
-    let unmark = || fs::remove_file(daemon.path("state/sync-mark")).unwrap();
+    let flip_bit = || edit(&log, |bytes| bytes[100] ^= 1);
+    // The state directory of an older release has no `sync-mark` file.
+    let remove_sync_mark = || fs::remove_file(daemon.path("state/sync-mark")).unwrap();
     let damages: [(&str, &dyn Fn()); 5] = [
-        ("write-ahead log", &flip),
+        ("write-ahead log", &flip_bit),
         ("write-ahead log", &|| edit(&log, |bytes| bytes.truncate(5000))),
         ("write-ahead log", &|| fs::remove_file(&log).unwrap()),
-        ("write-ahead log", &|| _ = (unmark(), flip())),
+        ("write-ahead log", &|| _ = (remove_sync_mark(), flip_bit())),
         ("is missing", &|| fs::remove_file(daemon.path(DATABASE)).unwrap()),
     ];
-    for (complaint, damage) in damages {
+    for (expected_error, damage) in damages {
         damage();
-        assert_refuses(&daemon, &run, complaint).await;
-        write_files(&daemon, &sound);
+        assert_refuses_to_start(&daemon, &run, expected_error).await;
+        write_files(&daemon, &intact);
     }
     daemon.restart();
     assert_replayed(&daemon, &run).await;
@@ -127,7 +130,7 @@ async fn a_log_that_is_damaged_after_a_crash_is_refused_until_it_is_put_back() {
 async fn the_operator_can_accept_a_loss_for_one_start() {
     let mut daemon = Daemon::start();
     let kept = daemon.run().await;
-    kept.exec_once("k", shell(COUNT)).await.unwrap();
+    kept.exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
     daemon.stop();
     let backup = read_files(&daemon);
     daemon.restart();
@@ -135,7 +138,7 @@ async fn the_operator_can_accept_a_loss_for_one_start() {
     daemon.stop();
 
     write_files(&daemon, &backup);
-    assert_refuses(&daemon, &unrecorded, "is an older copy").await;
+    assert_refuses_to_start(&daemon, &unrecorded, "is an older copy").await;
     fs::write(daemon.path("state/accept-lost-records"), "").unwrap();
     daemon.restart();
     assert_replayed(&daemon, &kept).await;
@@ -143,7 +146,7 @@ async fn the_operator_can_accept_a_loss_for_one_start() {
     daemon.stop();
 
     fs::write(daemon.path(DATABASE), "not a database").unwrap();
-    assert_refuses(&daemon, &kept, "damaged").await;
+    assert_refuses_to_start(&daemon, &kept, "damaged").await;
     fs::write(daemon.path("state/accept-lost-records"), "").unwrap();
     daemon.restart();
     daemon.assert_no_leftovers();
@@ -158,7 +161,7 @@ async fn the_operator_can_accept_a_loss_for_one_start() {
 async fn a_backup_opens_in_a_new_state_directory() {
     let mut daemon = Daemon::start();
     let run = daemon.run().await;
-    run.exec_once("k", shell(COUNT)).await.unwrap();
+    run.exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
     run.destroy().await.unwrap();
     daemon.stop();
     let restore = "mv state old && mkdir -m 700 state && cp -a old/audit old/sandboxd.db* state";

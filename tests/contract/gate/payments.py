@@ -1,4 +1,4 @@
-"""A server that counts what it is asked to do."""
+"""An MCP server for the gate's tests. It counts its refunds, so that a test can detect a repeated call."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import socket
 import kit
 
 server = kit.Server()
-kit.add_usual_tools(server)
+kit.add_standard_tools(server)
 refunds = []
 metas = []
 
@@ -18,7 +18,7 @@ def refund(arguments):
 
 
 def fragile(arguments):
-    """Each start of the server has a Run of its own, and so another hostname."""
+    """Crashes if the hostname is `crash_in`. A restarted server has a new hostname, so a retry survives."""
     if socket.gethostname() == arguments["crash_in"]:
         os._exit(3)
     return "survived"

@@ -1,4 +1,4 @@
-//! What a policy can deny, and dry runs.
+//! Tests of what a policy can see and deny, and of dry runs.
 
 mod checks;
 
@@ -12,13 +12,13 @@ use super::*;
 
 #[tokio::test]
 async fn every_action_can_be_denied_even_to_root_and_nothing_keeps_a_run_from_being_stopped() {
-    let kit = Kit::write();
-    let daemon = Daemon::with_config(&payments(&kit, ""));
+    let kit = McpKit::create();
+    let daemon = Daemon::with_config(&payments_config(&kit, ""));
     let (run, session) = (daemon.run().await, daemon.session("payments").await);
     let call_id = run.start(argv(&["sleep", "3000"])).await;
     daemon.reload(
-        &(policy(&kit, &format!(r#"{ALLOW_ALL} @id("closed") forbid(principal, action, resource);"#))
-            + &payments(&kit, "")),
+        &(policy_config(&kit, &format!(r#"{ALLOW_ALL} @id("closed") forbid(principal, action, resource);"#))
+            + &payments_config(&kit, "")),
     );
 
     let secret = UpdateSecretRequest { run_id: run.id.clone(), name: "A".into(), value: "a".into() };
@@ -36,12 +36,12 @@ async fn every_action_can_be_denied_even_to_root_and_nothing_keeps_a_run_from_be
         run.read("/etc/passwd").await.map(drop),
         run.write("new", "").await.map(drop),
         crate::ports::exchange(&run, 80, vec![]).await.map(drop),
-        run.client.start_session(named("payments")).await.map(drop),
+        run.client.start_session(launch_by_name("payments")).await.map(drop),
         session.call("count", "").await.map(drop),
     ] {
-        assert_eq!(detail_of(&refused(outcome, Code::PermissionDenied, "POLICY_DENIED"), "rule"), "closed");
+        assert_eq!(error_detail(&assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED"), "rule"), "closed");
     }
-    let records = run.client.records("").await;
+    let records = run.client.audit_records("").await;
     let denied = records
         .iter()
         .filter(|record| record["detail"]["rule"] == "closed")
@@ -65,8 +65,8 @@ async fn a_rule_sees_the_caller_the_profile_and_the_arguments_and_one_that_fails
         forbid(principal, action == Action::"exec", resource) when { context.arguments.line like "rm *" };
         @id("unlabeled") forbid(principal, action == Action::"read_file", resource) when { context.labels.team == "x" };
         @ask forbid(principal, action == Action::"write_file", resource);"#;
-    let kit = Kit::write();
-    let daemon = Daemon::with_config(&[USERS, &policy(&kit, rules), "profiles.large.pids = 300"].concat());
+    let kit = McpKit::create();
+    let daemon = Daemon::with_config(&[USERS, &policy_config(&kit, rules), "profiles.large.pids = 300"].concat());
     let [alice, bob, carol] = [ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
     let large = CreateRunRequest { profile: "large".into(), ..Default::default() };
     let run = bob.create(large.clone()).await.unwrap();
@@ -84,18 +84,18 @@ async fn a_rule_sees_the_caller_the_profile_and_the_arguments_and_one_that_fails
         run.try_exec(argv(&["rm", "x"])).await.map(drop),
         run.write("new", "").await.map(drop),
     ] {
-        refused(outcome, Code::PermissionDenied, "POLICY_DENIED");
+        assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED");
     }
     assert_eq!(
-        detail_of(&refused(run.read("/etc/passwd").await, Code::PermissionDenied, "POLICY_FAILED"), "rule"),
+        error_detail(&assert_refused(run.read("/etc/passwd").await, Code::PermissionDenied, "POLICY_FAILED"), "rule"),
         "unlabeled"
     );
 }
 
 #[tokio::test]
 async fn a_run_remembers_its_commands_through_a_crash() {
-    let kit = Kit::write();
-    let mut daemon = Daemon::with_config(&policy(
+    let kit = McpKit::create();
+    let mut daemon = Daemon::with_config(&policy_config(
         &kit,
         &format!("{ALLOW_ALL} @ask forbid(principal, action, resource) when {{ context.is_repeat }};"),
     ));
@@ -104,16 +104,16 @@ async fn a_run_remembers_its_commands_through_a_crash() {
     other.sh("true").await;
     daemon.kill();
     daemon.restart();
-    let run = run.through(daemon.client());
+    let run = run.with_client(daemon.client());
     run.sh("echo").await;
-    assert_ne!(held(run.try_exec(shell("true")).await), "");
+    assert_ne!(assert_needs_approval(run.try_exec(shell("true")).await), "");
 }
 
 #[tokio::test]
-async fn a_dry_run_meets_every_check_and_does_and_uses_nothing() {
-    let kit = Kit::write();
+async fn a_dry_run_goes_through_every_check_but_has_no_effect_and_uses_no_quota() {
+    let kit = McpKit::create();
     let daemon = Daemon::with_config(
-        &(policy(&kit, EXAMPLE_POLICY) + "limits = { runs = 1, per_run.calls = 1, rates.exec = '1/h' }"),
+        &(policy_config(&kit, EXAMPLE_POLICY) + "limits = { runs = 1, per_run.calls = 1, rates.exec = '1/h' }"),
     );
     for (flags, expected) in [
         (&["--image", "absent"][..], "absent"),
@@ -136,7 +136,7 @@ async fn a_rule_matches_a_mount_by_three_keys_and_sees_separately_whether_it_all
     if on_microvm() {
         return;
     }
-    let (kit, folder) = (Kit::write(), scratch_dir());
+    let (kit, folder) = (McpKit::create(), scratch_dir());
     let source = folder.path().to_str().unwrap();
     let forbid = |list: &str, target: &str| {
         format!(
@@ -146,7 +146,7 @@ async fn a_rule_matches_a_mount_by_three_keys_and_sees_separately_whether_it_all
         )
     };
     let rules = [ALLOW_ALL, &forbid("mounts", "/a"), &forbid("commit_mounts", "/b")].concat();
-    let daemon = Daemon::with_config(&policy(&kit, &rules));
+    let daemon = Daemon::with_config(&policy_config(&kit, &rules));
     let create = async |target: &str, allow_commits| {
         let mount = Mount { source: source.into(), target: target.into(), writable: true, allow_commits };
         daemon.client().create(CreateRunRequest { mounts: vec![mount], ..Default::default() }).await
@@ -154,8 +154,8 @@ async fn a_rule_matches_a_mount_by_three_keys_and_sees_separately_whether_it_all
     for (target, allow_commits, rule) in
         [("/a", false, "mounts"), ("/a", true, "mounts"), ("/b", true, "commit_mounts")]
     {
-        let status = refused(create(target, allow_commits).await, Code::PermissionDenied, "POLICY_DENIED");
-        assert_eq!(detail_of(&status, "rule"), rule);
+        let status = assert_refused(create(target, allow_commits).await, Code::PermissionDenied, "POLICY_DENIED");
+        assert_eq!(error_detail(&status, "rule"), rule);
     }
     create("/b", false).await.unwrap();
 }

@@ -1,4 +1,4 @@
-//! Callers over TCP.
+//! Tests of remote callers, who connect over TLS and identify themselves with a certificate or a token.
 
 mod revocation;
 mod slots;
@@ -25,7 +25,9 @@ use tower::ServiceExt;
 
 use super::*;
 
-async fn who(client: &Client, token: Option<&str>) -> Result<GetHostResponse, Status> {
+/// Calls `GetHost`, with a bearer token if one is given. The response says who the daemon takes the caller
+/// for.
+async fn whoami(client: &Client, token: Option<&str>) -> Result<GetHostResponse, Status> {
     let mut request = Request::new(GetHostRequest {});
     token.map(|token| {
         request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap())
@@ -37,11 +39,11 @@ async fn who(client: &Client, token: Option<&str>) -> Result<GetHostResponse, St
 async fn a_token_must_be_signed_by_the_issuer_for_this_audience_and_not_have_expired() {
     let authority = Authority::start();
     let daemon = Daemon::with_config(&authority.config());
-    let (client, sound) = (
+    let (client, valid_token) = (
         authority.client(None),
         authority.token(json!({"scope": "audit approve", "aud": ["other", "sandboxd"]})),
     );
-    let host = who(&client, Some(&sound)).await.unwrap();
+    let host = whoami(&client, Some(&valid_token)).await.unwrap();
     assert_eq!(
         (&host.caller[..], &host.caller_tenant[..], host.caller_scopes.join(" "), host.caller_is_admin),
         ("acme/alice", "acme", "approve audit".into(), false)
@@ -49,8 +51,8 @@ async fn a_token_must_be_signed_by_the_issuer_for_this_audience_and_not_have_exp
 
     let public_keys =
         ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &fs::read(authority.path("jwks.json")).unwrap());
-    let (usual, signature) =
-        (|| claims(json!({})), BASE64_URL_SAFE_NO_PAD.decode(sound.rsplit('.').next().unwrap()).unwrap());
+    let (default_claims, signature) =
+        (|| claims(json!({})), BASE64_URL_SAFE_NO_PAD.decode(valid_token.rsplit('.').next().unwrap()).unwrap());
     let bad = [
         (authority.token(json!({"exp": now() - 1})), "has expired"),
         (authority.token(json!({"exp": 0})), "token was refused"),
@@ -64,27 +66,27 @@ async fn a_token_must_be_signed_by_the_issuer_for_this_audience_and_not_have_exp
         (authority.token(json!({"iss": null})), "\"iss\""),
         (authority.token(json!({"tenant": null})), "\"tenant\""),
         (authority.token(json!({"tenant": "uid:0"})), "cannot be a tenant"),
-        (jwt(json!({"alg": "none"}), usual(), |_| vec![]), "not a signed JWT"),
-        (jwt(json!({"alg": "ES256"}), usual(), |_| vec![]), "no signature by"),
-        (jwt(json!({"alg": "ES256", "kid": "one"}), usual(), |_| signature), "no signature by"),
+        (jwt(json!({"alg": "none"}), default_claims(), |_| vec![]), "not a signed JWT"),
+        (jwt(json!({"alg": "ES256"}), default_claims(), |_| vec![]), "no signature by"),
+        (jwt(json!({"alg": "ES256", "kid": "one"}), default_claims(), |_| signature), "no signature by"),
         (
-            jwt(json!({"alg": "HS256"}), usual(), |message| {
+            jwt(json!({"alg": "HS256"}), default_claims(), |message| {
                 ring::hmac::sign(&public_keys, message).as_ref().into()
             }),
             "no signature by",
         ),
         (
-            jwt(json!({"alg": "ES256", "crit": ["x"], "x": 1}), usual(), |message| authority.sign(message)),
+            jwt(json!({"alg": "ES256", "crit": ["x"], "x": 1}), default_claims(), |message| authority.sign(message)),
             "token was refused",
         ),
         (Authority::unrelated().token(json!({})), "no signature by"),
     ];
     for (token, expected) in &bad {
-        let status = refused(who(&client, Some(token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+        let status = assert_refused(whoami(&client, Some(token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
         assert!(status.message().contains(expected), "{expected}: {}", status.message());
     }
-    refused(who(&client, None).await, Code::Unauthenticated, "UNKNOWN_CALLER");
-    assert_eq!(daemon.client().records("get_host").await.len(), bad.len() + 1);
+    assert_refused(whoami(&client, None).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    assert_eq!(daemon.client().audit_records("get_host").await.len(), bad.len() + 1);
 }
 
 #[tokio::test]
@@ -102,19 +104,19 @@ async fn an_rsa_token_from_openssl_passes_once_its_key_has_been_loaded() {
         openssl("openssl dgst -sha256 -sign rsa.key message")
     });
     let client = authority.client(None);
-    refused(who(&client, Some(&token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    assert_refused(whoami(&client, Some(&token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
     fs::write(
         authority.path("jwks.json"),
-        json!({"keys": [{"kty": "RSA", "n": encode(modulus), "e": "AQAB"}]}).to_string(),
+        json!({"keys": [{"kty": "RSA", "n": base64url(modulus), "e": "AQAB"}]}).to_string(),
     )
     .unwrap();
     daemon.reload(&authority.config());
-    assert_eq!(who(&client, Some(&token)).await.unwrap().caller, "acme/alice");
-    refused(who(&client, Some(&authority.token(json!({})))).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    assert_eq!(whoami(&client, Some(&token)).await.unwrap().caller, "acme/alice");
+    assert_refused(whoami(&client, Some(&authority.token(json!({})))).await, Code::Unauthenticated, "UNKNOWN_CALLER");
 }
 
 #[tokio::test]
-async fn a_certificate_must_be_the_authoritys_valid_and_not_revoked_and_there_is_no_tcp_without_tls() {
+async fn a_certificate_must_be_trusted_current_and_not_revoked_and_tcp_requires_tls() {
     let authority = Authority::start();
     let config = format!("admins = ['acme/bob']\n{}", authority.config());
     let daemon = Daemon::with_config(&config);
@@ -125,7 +127,7 @@ async fn a_certificate_must_be_the_authoritys_valid_and_not_revoked_and_there_is
     };
     let bob = authority
         .client(Some(authority.issue("bob", subject(|params| params.serial_number = Some(7.into())))));
-    let host = who(&bob, None).await.unwrap();
+    let host = whoami(&bob, None).await.unwrap();
     assert_eq!(
         (&host.caller[..], host.caller_scopes, host.caller_is_admin),
         ("acme/bob", vec!["approve".into()], true)
@@ -135,10 +137,10 @@ async fn a_certificate_must_be_the_authoritys_valid_and_not_revoked_and_there_is
         authority.client(Some(
             authority.issue("old", subject(|params| params.not_after = date_time_ymd(2001, 1, 1))),
         )),
-        authority.client_of("", "bob", ""),
+        authority.client_for("", "bob", ""),
         Client(Endpoint::from_static("http://127.0.0.1:7443").connect_lazy()),
     ] {
-        who(&client, None).await.unwrap_err();
+        whoami(&client, None).await.unwrap_err();
     }
 
     let revoked = RevokedCertParams {
@@ -157,27 +159,27 @@ async fn a_certificate_must_be_the_authoritys_valid_and_not_revoked_and_there_is
     };
     fs::write(authority.path("crl.pem"), list.signed_by(&authority.issuer).unwrap().pem().unwrap()).unwrap();
     daemon.reload(&format!("{config}client_crl = {:?}", authority.path("crl.pem")));
-    refused(who(&bob, None).await, Code::Unauthenticated, "UNKNOWN_CALLER");
-    who(&authority.client_of("acme", "alice", ""), None).await.unwrap();
+    assert_refused(whoami(&bob, None).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    whoami(&authority.client_for("acme", "alice", ""), None).await.unwrap();
 }
 
 #[tokio::test]
-async fn the_cli_works_with_either_and_a_relayed_session_outlasts_no_token() {
-    let (authority, kit) = (Authority::start(), Kit::write());
-    let daemon = Daemon::with_config(&(authority.config() + &payments(&kit, "")));
+async fn the_cli_works_with_a_certificate_or_a_token_and_a_relayed_session_ends_with_its_token() {
+    let (authority, kit) = (Authority::start(), McpKit::create());
+    let daemon = Daemon::with_config(&(authority.config() + &payments_config(&kit, "")));
     let remote = |arguments: &[&str]| {
         let mut command = daemon.cli(arguments);
         command.env("SANDBOXD_ADDRESS", URL).env("SANDBOXD_CA_FILE", authority.path("ca.pem"));
         command
     };
-    authority.client_of("acme", "bob", "");
+    authority.client_for("acme", "bob", "");
     let with_certificate =
         [("SANDBOXD_CERT_FILE", authority.path("bob.pem")), ("SANDBOXD_KEY_FILE", authority.path("bob.key"))];
     assert_eq!(
-        printed(remote(&["run", "--", "echo", "hi"]).envs(with_certificate).output().unwrap()),
+        status_and_output(remote(&["run", "--", "echo", "hi"]).envs(with_certificate).output().unwrap()),
         (0, "hi\n".into())
     );
-    let (status, text) = printed(remote(&["ls"]).output().unwrap());
+    let (status, text) = status_and_output(remote(&["ls"]).output().unwrap());
     assert!(status == 1 && text.contains("send a token"), "{text}");
 
     let mut command = remote(&["mcp", "run", "payments"]);
@@ -186,19 +188,19 @@ async fn the_cli_works_with_either_and_a_relayed_session_outlasts_no_token() {
     relay.initialize().await;
     assert_eq!(relay.text("count", json!({})).await, "0");
     daemon.reload(
-        &(authority.config().replace("audience = 'sandboxd'", "audience = 'other'") + &payments(&kit, "")),
+        &(authority.config().replace("audience = 'sandboxd'", "audience = 'other'") + &payments_config(&kit, "")),
     );
     assert_eq!(relay.read_line().await, None);
     assert!(!relay.process.wait().await.unwrap().success());
 }
 
 #[tokio::test]
-async fn a_request_whose_body_comes_late_has_the_rights_of_that_time() {
+async fn a_callers_rights_are_checked_again_when_a_late_request_body_arrives() {
     let authority = Authority::start();
     let daemon = Daemon::with_config(&format!("admins = ['acme/bob']\n{}", authority.config()));
-    let (run, bob) = (daemon.run().await, authority.client_of("acme", "bob", ""));
-    who(&bob, None).await.unwrap();
-    let (go, location) = (Arc::new(Notify::new()), run.at("made"));
+    let (run, bob) = (daemon.run().await, authority.client_for("acme", "bob", ""));
+    whoami(&bob, None).await.unwrap();
+    let (go, location) = (Arc::new(Notify::new()), run.location("made"));
     let (wait, start) = (go.clone(), write_file_request::Start { location, mode: None });
     let body = stream::once(async move {
         wait.notified().await;
@@ -206,12 +208,12 @@ async fn a_request_whose_body_comes_late_has_the_rights_of_that_time() {
     });
     let mut files = bob.files();
     let (late, ()) = tokio::join!(files.write_file(body), async {
-        who(&bob, None).await.unwrap();
-        tokio::time::sleep(ample(1)).await;
+        whoami(&bob, None).await.unwrap();
+        tokio::time::sleep(scaled_secs(1)).await;
         daemon.reload(&authority.config());
         go.notify_one();
     });
-    refused(late, Code::Unauthenticated, "UNKNOWN_CALLER");
+    assert_refused(late, Code::Unauthenticated, "UNKNOWN_CALLER");
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! What `sandboxd run` leaves behind when it is killed, and when it is a dry run.
+//! Tests of what `sandboxd run` leaves behind when the CLI is killed, and after a dry run.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Stdio};
@@ -9,8 +9,8 @@ use super::*;
 
 const WAIT_FOR_GO: &str = "hostname; until [ -e go ]; do sleep 0.1; done; echo done";
 
-/// Returns once the command has printed the id of its Run.
-fn start(daemon: &Daemon, arguments: &[&str]) -> (Child, TestRun) {
+/// Starts the CLI, and waits until its command has printed the hostname, which is the id of the Run.
+fn start_cli(daemon: &Daemon, arguments: &[&str]) -> (Child, TestRun) {
     let mut child = daemon.cli(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut line = String::new();
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
@@ -21,7 +21,7 @@ fn kill(mut child: Child) {
     child.kill().and_then(|()| child.wait()).unwrap();
 }
 
-async fn until_destroyed(run: &TestRun) {
+async fn wait_until_destroyed(run: &TestRun) {
     eventually("the Run is destroyed", async || {
         run.get().await.is_err_and(|status| status.code() == Code::NotFound)
     })
@@ -29,55 +29,55 @@ async fn until_destroyed(run: &TestRun) {
 }
 
 #[tokio::test]
-async fn a_killed_run_loses_its_run_and_a_living_one_keeps_it_through_a_restart() {
-    let mut daemon = Daemon::start();
+async fn a_killed_cli_loses_its_run_and_a_living_cli_keeps_its_run_through_a_restart() {
+    let mut daemon = Daemon::start_cli();
     let (mut living, _) =
-        start(&daemon, &["run", "-i", "--timeout", "10m", "--", "sh", "-c", "hostname; cat"]);
+        start_cli(&daemon, &["run", "-i", "--timeout", "10m", "--", "sh", "-c", "hostname; cat"]);
     let detached = TestRun {
         client: daemon.client(),
         id: cli(&daemon, &["run", "-d", "true"]).1.lines().next().unwrap().into(),
     };
-    let (killed, run) = start(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
+    let (killed, run) = start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
     daemon.kill();
     kill(killed);
     daemon.restart();
 
-    until_destroyed(&run.through(daemon.client())).await;
+    wait_until_destroyed(&run.with_client(daemon.client())).await;
     living.stdin.take().unwrap().write_all(b"still here").unwrap();
     let mut rest = String::new();
     living.stdout.take().unwrap().read_to_string(&mut rest).unwrap();
     assert_eq!((living.wait().unwrap().code(), &rest[..]), (Some(0), "still here"));
-    detached.through(daemon.client()).get().await.unwrap();
+    detached.with_client(daemon.client()).get().await.unwrap();
 }
 
 #[tokio::test]
-async fn a_killed_run_with_a_key_keeps_its_run_until_its_command_has_ended() {
-    let daemon = Daemon::start();
+async fn a_killed_cli_with_a_key_keeps_its_run_until_its_command_has_ended() {
+    let daemon = Daemon::start_cli();
     let arguments = ["run", "--key", "k", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO];
-    let (keyed, keyed_run) = start(&daemon, &arguments);
-    kill(keyed);
-    let (plain, plain_run) = start(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
-    kill(plain);
+    let (keyed_cli, keyed_run) = start_cli(&daemon, &arguments);
+    kill(keyed_cli);
+    let (plain_cli, plain_run) = start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
+    kill(plain_cli);
 
-    until_destroyed(&plain_run).await;
+    wait_until_destroyed(&plain_run).await;
     keyed_run.write("go", "").await.unwrap();
-    until_destroyed(&keyed_run).await;
+    wait_until_destroyed(&keyed_run).await;
     let (status, text) = cli(&daemon, &arguments);
     assert!(status == 0 && text.contains(&format!("{}\ndone", keyed_run.id)), "{text}");
 }
 
 #[tokio::test]
-async fn a_run_with_a_key_keeps_its_run_while_its_command_waits_for_an_approval() {
-    let kit = Kit::write();
+async fn a_run_with_a_key_is_kept_while_its_command_waits_for_an_approval() {
+    let kit = McpKit::create();
     let rule = r#"@ask("look") forbid(principal, action == Action::"exec", resource)
                   when { context.arguments.program == "hostname" };"#;
-    let daemon = Daemon::with_config(&(policy(&kit, &format!("{ALLOW_ALL}{rule}")) + USERS));
+    let daemon = Daemon::with_config(&(policy_config(&kit, &format!("{ALLOW_ALL}{rule}")) + USERS));
     let arguments = ["run", "--key", "k", "hostname"];
     assert_eq!(cli(&daemon, &arguments).0, 125);
-    let (plain, plain_run) = start(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
-    kill(plain);
+    let (plain_cli, plain_run) = start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
+    kill(plain_cli);
 
-    until_destroyed(&plain_run).await;
+    wait_until_destroyed(&plain_run).await;
     let listed = daemon.client().approvals().list_approvals(ListApprovalsRequest::default()).await.unwrap();
     let approval = listed.into_inner().approvals.remove(0);
     assert_eq!(daemon.client().list().await[0].id, approval.run_id);
@@ -85,11 +85,11 @@ async fn a_run_with_a_key_keeps_its_run_while_its_command_waits_for_an_approval(
 
 #[tokio::test]
 async fn a_dry_run_makes_no_run_and_uses_no_rate_but_checks_the_command() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let rules = r#"forbid(principal, action == Action::"exec", resource)
                    when { context.arguments.program == "rm" || context.arguments.detached };"#;
     let limits = "limits.rates = { create_run = '1/h', exec = '1/h' }";
-    let daemon = Daemon::with_config(&(policy(&kit, &format!("{ALLOW_ALL}{rules}")) + limits));
+    let daemon = Daemon::with_config(&(policy_config(&kit, &format!("{ALLOW_ALL}{rules}")) + limits));
     let dry_run = |arguments: &[&str]| cli(&daemon, &[&["run", "--dry-run"], arguments].concat());
     for _ in 0..2 {
         let (status, text) = dry_run(&["true"]);

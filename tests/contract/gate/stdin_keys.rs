@@ -1,4 +1,4 @@
-//! An idempotency key covers all of a command's stdin, however it is written.
+//! Tests that an idempotency key covers all of a command's stdin, including what is written after the start.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
@@ -7,16 +7,17 @@ use sandboxd_tests::*;
 
 use super::*;
 
-/// Returns the exit status, stdout and stderr.
-fn piped(daemon: &Daemon, arguments: &[&str], stdin: &[u8]) -> (i32, String, String) {
+/// Runs the CLI with this stdin, and returns its exit status, stdout and stderr.
+fn cli_with_stdin(daemon: &Daemon, arguments: &[&str], stdin: &[u8]) -> (i32, String, String) {
     fs::write(daemon.path("stdin"), stdin).unwrap();
     let output = daemon.cli(arguments).stdin(fs::File::open(daemon.path("stdin")).unwrap()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
 }
 
+/// Asserts that the CLI failed because its key had been used with different stdin.
 #[track_caller]
-fn assert_reused((status, stdout, stderr): (i32, String, String)) {
+fn assert_key_reused((status, stdout, stderr): (i32, String, String)) {
     assert!(
         status == 125 && stdout.is_empty() && stderr.contains("other stdin"),
         "{status} {stdout} {stderr}"
@@ -43,18 +44,18 @@ async fn the_cli_replays_a_key_only_for_the_same_stdin() {
     for (size, stdin) in [("empty", &b""[..]), ("small", b"one\n"), ("large", &large)] {
         let exec = ["exec", "-i", "--key", size, &run.id, "--", "sh", "-c", script];
         let own_run = ["run", "-i", "--key", size, "--", "sh", "-c", script];
-        let firsts = [&exec[..], &own_run].map(|arguments| (arguments, piped(&daemon, arguments, stdin)));
+        let first_results = [&exec[..], &own_run].map(|arguments| (arguments, cli_with_stdin(&daemon, arguments, stdin)));
         daemon.kill();
         daemon.restart();
 
         let shorter = &stdin[..stdin.len().saturating_sub(1)];
-        for (arguments, first) in firsts {
+        for (arguments, first) in first_results {
             for other in [shorter, &[shorter, b"!"].concat(), &[stdin, b"!"].concat(), b""] {
                 if other != stdin {
-                    assert_reused(piped(&daemon, arguments, other));
+                    assert_key_reused(cli_with_stdin(&daemon, arguments, other));
                 }
             }
-            let again = piped(&daemon, arguments, stdin);
+            let again = cli_with_stdin(&daemon, arguments, stdin);
             assert_eq!((first.0, again.0, again.1), (0, 0, first.1), "{}", again.2);
         }
     }
@@ -65,14 +66,14 @@ async fn a_repeat_finishes_the_stdin_of_a_killed_caller_only_if_it_begins_the_sa
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let arguments = ["exec", "-i", "--key", "k", "--timeout", "10m", &run.id, "cat"];
-    let mut first = daemon.cli(&arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut first = daemon.cli(&arguments).stdin(Stdio::cli_with_stdin()).stdout(Stdio::cli_with_stdin()).spawn().unwrap();
     let mut stdin = first.stdin.take().unwrap();
     stdin.write_all(b"one\n").unwrap();
     BufReader::new(first.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     first.kill().and_then(|()| first.wait()).unwrap();
 
-    assert_reused(piped(&daemon, &arguments, b"two\nmore\n"));
-    assert_eq!(piped(&daemon, &arguments, b"one\nrest\n"), (0, "one\nrest\n".into(), String::new()));
+    assert_key_reused(cli_with_stdin(&daemon, &arguments, b"two\nmore\n"));
+    assert_eq!(cli_with_stdin(&daemon, &arguments, b"one\nrest\n"), (0, "one\nrest\n".into(), String::new()));
 }
 
 #[tokio::test]
@@ -84,7 +85,7 @@ async fn a_command_that_stops_reading_is_replayed_for_endless_stdin() {
         let output = daemon.cli(&arguments).stdin(fs::File::open("/dev/zero").unwrap()).output().unwrap();
         assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), &b"\0"[..]), "{output:?}");
     }
-    assert_reused(piped(&daemon, &arguments, b"y"));
+    assert_key_reused(cli_with_stdin(&daemon, &arguments, b"y"));
 }
 
 #[tokio::test]
@@ -95,7 +96,7 @@ async fn write_stdin_after_a_repeated_start_is_compared_even_once_the_run_is_gon
     run.write_stdin(&call, "one", None, false).await.unwrap();
 
     start_cat(&run).await;
-    refused(run.write_stdin(&call, "two", None, true).await, Code::InvalidArgument, "KEY_REUSED");
+    assert_refused(run.write_stdin(&call, "two", None, true).await, Code::InvalidArgument, "KEY_REUSED");
     for (part, close, offset) in [("o", false, 2), ("ne!", true, 5)] {
         assert_eq!(run.write_stdin(&call, part, None, close).await.unwrap(), offset);
     }
@@ -105,10 +106,10 @@ async fn write_stdin_after_a_repeated_start_is_compared_even_once_the_run_is_gon
     for offset in [None, Some(1)] {
         for other in ["two!", "one", "one!!"] {
             start_cat(&run).await;
-            refused(run.write_stdin(&call, other, offset, true).await, Code::InvalidArgument, "KEY_REUSED");
+            assert_refused(run.write_stdin(&call, other, offset, true).await, Code::InvalidArgument, "KEY_REUSED");
         }
         assert_eq!(run.write_stdin(&call, "one!", offset, true).await.unwrap(), 5);
     }
-    let stranger = run.through(daemon.client_as(BOB));
-    refused(stranger.write_stdin(&call, "one!", Some(1), true).await, Code::NotFound, "RUN_NOT_FOUND");
+    let stranger = run.with_client(daemon.client_as(BOB));
+    assert_refused(stranger.write_stdin(&call, "one!", Some(1), true).await, Code::NotFound, "RUN_NOT_FOUND");
 }

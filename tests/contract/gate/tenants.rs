@@ -1,5 +1,6 @@
-//! Walks every RPC in the descriptor as another tenant, who knows every id. Requests are built from the names of
-//! their fields, so an RPC that is added later is walked too.
+//! Tests tenant isolation by calling every RPC in the proto descriptor as another tenant, who knows every id.
+//!
+//! Each request is built from the names of its fields, so a new RPC is tested automatically.
 
 use std::collections::HashMap;
 
@@ -16,15 +17,17 @@ use tonic::{Code, Request, Status};
 
 use super::*;
 
-/// These act on nothing that exists, or list what the caller may see. Any other RPC must find nothing.
-const NAMING_NOTHING: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ListSnapshots ReadAudit RelayMcp StartMcpSession WatchApprovals";
-const FOR_ADMINS: &str = "DeleteImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig SetDraining VerifyAudit";
+/// The RPCs that name no existing resource, because they create one or list what the caller may see. They
+/// must succeed. Every other RPC must fail with `NotFound`, unless it is only for admins.
+const RPCS_WITHOUT_TARGET: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ListSnapshots ReadAudit RelayMcp StartMcpSession WatchApprovals";
+const ADMIN_RPCS: &str = "DeleteImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig SetDraining VerifyAudit";
 const KEY: &str = "the-same-key";
 
+/// A gRPC codec that passes encoded messages through unchanged.
 #[derive(Clone)]
-struct Raw;
+struct RawCodec;
 
-impl Codec for Raw {
+impl Codec for RawCodec {
     type Encode = Vec<u8>;
     type Decode = Vec<u8>;
     type Encoder = Self;
@@ -39,7 +42,7 @@ impl Codec for Raw {
     }
 }
 
-impl Encoder for Raw {
+impl Encoder for RawCodec {
     type Item = Vec<u8>;
     type Error = Status;
 
@@ -49,7 +52,7 @@ impl Encoder for Raw {
     }
 }
 
-impl Decoder for Raw {
+impl Decoder for RawCodec {
     type Item = Vec<u8>;
     type Error = Status;
 
@@ -58,31 +61,35 @@ impl Decoder for Raw {
     }
 }
 
-struct Walker {
+/// Builds a request for any RPC from its descriptor, and sends it.
+struct RpcCaller {
+    /// The descriptor of each message type, by its full name.
     messages: HashMap<String, DescriptorProto>,
-    /// By the name of the field that takes each.
-    texts: HashMap<&'static str, String>,
+    /// The value to put in each string field, by the name of the field.
+    string_values: HashMap<&'static str, String>,
 }
 
-impl Walker {
-    fn learn(&mut self, scope: &str, messages: &[DescriptorProto]) {
+impl RpcCaller {
+    /// Registers these message types and the types that are nested in them.
+    fn register_types(&mut self, scope: &str, messages: &[DescriptorProto]) {
         for message in messages {
             let name = format!("{scope}.{}", message.name());
-            self.learn(&name, &message.nested_type);
+            self.register_types(&name, &message.nested_type);
             self.messages.insert(name, message.clone());
         }
     }
 
+    /// Encodes a message with a value in each field that this test knows. Only one field of a oneof is set.
     fn build(&self, type_name: &str) -> Vec<u8> {
-        let (mut message, mut chosen) = (Vec::new(), Vec::new());
+        let (mut message, mut filled_oneofs) = (Vec::new(), Vec::new());
         for field in &self.messages[type_name].field {
             let (name, tag, before) = (field.name(), field.number() as u32, message.len());
             assert!(
-                !name.ends_with("_id") || name == "trace_id" || self.texts.contains_key(name),
+                !name.ends_with("_id") || name == "trace_id" || self.string_values.contains_key(name),
                 "teach this test {type_name}.{name}"
             );
-            match (name, self.texts.get(name)) {
-                _ if field.oneof_index.is_some_and(|oneof| chosen.contains(&oneof)) => {}
+            match (name, self.string_values.get(name)) {
+                _ if field.oneof_index.is_some_and(|oneof| filled_oneofs.contains(&oneof)) => {}
                 (_, Some(text)) => bytes_field::encode(tag, &text.clone().into_bytes(), &mut message),
                 ("command" | "launch" | "location" | "open" | "size" | "start", _)
                     if !field.type_name().is_empty() =>
@@ -93,12 +100,13 @@ impl Walker {
                 ("show_all" | "show_ended", _) => int64::encode(tag, &1, &mut message),
                 _ => {}
             }
-            chosen.extend(field.oneof_index.filter(|_| message.len() > before));
+            filled_oneofs.extend(field.oneof_index.filter(|_| message.len() > before));
         }
         message
     }
 
-    /// All that comes back. A stream that has no end is read for a while.
+    /// Calls an RPC and returns all of its responses as text. A stream that never ends is read until it has
+    /// been silent for a while.
     async fn call(
         &self,
         client: &Client,
@@ -110,12 +118,12 @@ impl Walker {
         let (request, path) =
             (stream::iter([self.build(method.input_type())]), format!("/{service}/{}", method.name()));
         let (mut responses, mut all) = (
-            grpc.streaming(Request::new(request), path.parse().unwrap(), Raw).await?.into_inner(),
+            grpc.streaming(Request::new(request), path.parse().unwrap(), RawCodec).await?.into_inner(),
             Vec::new(),
         );
-        let patience = ample(if method.name().starts_with("Watch") { 1 } else { 60 });
+        let idle_timeout = scaled_secs(if method.name().starts_with("Watch") { 1 } else { 60 });
         while let Some(response) =
-            tokio::time::timeout(patience, responses.message()).await.unwrap_or(Ok(None))?
+            tokio::time::timeout(idle_timeout, responses.message()).await.unwrap_or(Ok(None))?
         {
             all.extend(response);
         }
@@ -124,17 +132,17 @@ impl Walker {
 }
 
 #[tokio::test]
-async fn no_rpc_shows_a_tenant_anything_of_anothers_and_none_answers_a_stranger() {
-    let (authority, kit) = (Authority::start(), Kit::write());
+async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller() {
+    let (authority, kit) = (Authority::start(), McpKit::create());
     let daemon =
-        Daemon::with_config(&[policy(&kit, EXAMPLE_POLICY), authority.config(), payments(&kit, "")].concat());
-    let owner = authority.client_of("first-tenant", "alice", "");
+        Daemon::with_config(&[policy_config(&kit, EXAMPLE_POLICY), authority.config(), payments_config(&kit, "")].concat());
+    let owner = authority.client_for("first-tenant", "alice", "");
     let (run, session) = (
         owner.create(Default::default()).await.unwrap(),
-        owner.start_session(named("payments")).await.unwrap(),
+        owner.start_session(launch_by_name("payments")).await.unwrap(),
     );
     let call_id = run.start(argv(&["sleep", "3000"])).await;
-    let approval_id = held(session.call("refund", r#"{"amount":500}"#).await);
+    let approval_id = assert_needs_approval(session.call("refund", r#"{"amount":500}"#).await);
     let start = StartCallRequest {
         run_id: run.id.clone(),
         command: Some(argv(&["true"])),
@@ -158,8 +166,8 @@ async fn no_rpc_shows_a_tenant_anything_of_anothers_and_none_answers_a_stranger(
         ("session_id", session.session.id.clone()),
         ("approval_id", approval_id),
     ];
-    let secrets: Vec<_> = ids.iter().map(|(_, id)| &id[..]).chain(["first-tenant", &keyed_call]).collect();
-    let words = [
+    let private_values: Vec<_> = ids.iter().map(|(_, id)| &id[..]).chain(["first-tenant", &keyed_call]).collect();
+    let field_values = [
         ("argv", "true"),
         ("path", "."),
         ("server", "payments"),
@@ -170,55 +178,56 @@ async fn no_rpc_shows_a_tenant_anything_of_anothers_and_none_answers_a_stranger(
         ("tenant", "first-tenant"),
         ("owner", "first-tenant/alice"),
     ];
-    let mut walker = Walker {
+    let mut rpc_caller = RpcCaller {
         messages: HashMap::new(),
-        texts: words.map(|(name, text)| (name, text.into())).into_iter().chain(ids.clone()).collect(),
+        string_values: field_values.map(|(name, text)| (name, text.into())).into_iter().chain(ids.clone()).collect(),
     };
     let files = FileDescriptorSet::decode(sandboxd_proto::DESCRIPTORS).unwrap().file;
-    files.iter().for_each(|file| walker.learn(&format!(".{}", file.package()), &file.message_type));
+    files.iter().for_each(|file| rpc_caller.register_types(&format!(".{}", file.package()), &file.message_type));
 
-    let mut walked = 0;
+    let mut rpc_count = 0;
     for (service, method) in files
         .iter()
         .flat_map(|file| &file.service)
         .flat_map(|service| service.method.iter().map(move |method| (service, method)))
     {
         let (service, name) = (format!("sandboxd.v1.{}", service.name()), method.name());
-        refused(
-            walker.call(&authority.client(None), &service, method).await,
+        assert_refused(
+            rpc_caller.call(&authority.client(None), &service, method).await,
             Code::Unauthenticated,
             "UNKNOWN_CALLER",
         );
-        // The same user's name and the scope that would show it, in a tenant that has used no key.
-        let other = authority.client_of(
-            &format!("other-{walked}"),
+        // The caller has the owner's user name, and a scope that would show the resource within one tenant.
+        // Each RPC uses a new tenant, so that the idempotency key is still unused.
+        let other = authority.client_for(
+            &format!("other-{rpc_count}"),
             "alice",
             if service.contains("Audit") { "audit" } else { "approve" },
         );
         let is_in = |list: &str| list.split(' ').any(|listed| listed == name);
-        match walker.call(&other, &service, method).await {
+        match rpc_caller.call(&other, &service, method).await {
             Ok(answer) => assert!(
-                is_in(NAMING_NOTHING) && !secrets.iter().any(|secret| answer.contains(secret)),
+                is_in(RPCS_WITHOUT_TARGET) && !private_values.iter().any(|secret| answer.contains(secret)),
                 "{name}: {answer}"
             ),
             Err(status) => {
-                let expected = if is_in(FOR_ADMINS) { Code::PermissionDenied } else { Code::NotFound };
+                let expected = if is_in(ADMIN_RPCS) { Code::PermissionDenied } else { Code::NotFound };
                 assert!(
-                    !is_in(NAMING_NOTHING)
+                    !is_in(RPCS_WITHOUT_TARGET)
                         && status.code() == expected
                         && !status.message().contains("first-tenant"),
                     "{name}: {status}"
                 );
             }
         }
-        walked += 1;
+        rpc_count += 1;
     }
-    assert!(walked >= 57, "{walked}");
+    assert!(rpc_count >= 57, "{rpc_count}");
 
     assert!(run.calls().await[0].result.is_none() && session.text("count", "").await == "0");
-    let [colleague, auditor] = ["", "audit"].map(|scope| authority.client_of("first-tenant", "bob", scope));
-    assert!(colleague.records("").await.is_empty() && colleague.list().await.is_empty());
-    assert_eq!(auditor.records("create_run").await, owner.records("create_run").await);
-    assert_eq!(outcomes(&owner.records("create_run").await), ["started", "succeeded"].repeat(2));
-    assert_chain_holds(&daemon);
+    let [colleague, auditor] = ["", "audit"].map(|scope| authority.client_for("first-tenant", "bob", scope));
+    assert!(colleague.audit_records("").await.is_empty() && colleague.list().await.is_empty());
+    assert_eq!(auditor.audit_records("create_run").await, owner.audit_records("create_run").await);
+    assert_eq!(outcomes(&owner.audit_records("create_run").await), ["started", "succeeded"].repeat(2));
+    assert_audit_chain_intact(&daemon);
 }

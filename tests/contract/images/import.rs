@@ -1,4 +1,4 @@
-//! The kinds of archive, and the limits on them.
+//! Tests of `image import`: the archive formats that it accepts, and its limits.
 
 use futures_util::stream;
 use sandboxd_tests::images::*;
@@ -7,8 +7,8 @@ use tonic::Code;
 
 #[tokio::test]
 async fn layers_may_be_plain_or_in_several_gzip_members_or_zstd_frames() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
-    workshop.forge(
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    workspace.run_python(
         "import subprocess
 zstd = lambda data: subprocess.run(['zstd', '-c'], input=data, capture_output=True, check=True).stdout
 skippable = bytes.fromhex('502a4d1803000000') + b'abc'
@@ -20,24 +20,24 @@ packers = iter([
 layers = [shell(), layer(file('gzip', b'g' * 1000)), layer(file('zstd', b'z' * 300000))]
 save(gzip.compress(layout(image(*layers, pack=lambda tar: next(packers)(tar))), 1))",
     );
-    let archive = std::fs::File::open(workshop.path("image.tar")).unwrap();
-    succeeded(daemon.cli(&["image", "import", "-", "mixed"]).stdin(archive).output().unwrap());
-    let run = daemon.client().create(on("mixed")).await.unwrap();
+    let archive = std::fs::File::open(workspace.path("image.tar")).unwrap();
+    assert_success(daemon.cli(&["image", "import", "-", "mixed"]).stdin(archive).output().unwrap());
+    let run = daemon.client().create(request_for_image("mixed")).await.unwrap();
     assert_eq!(run.sh("tr -dc g </gzip | wc -c; tr -dc z </zstd | wc -c").await, "1000\n300000");
 }
 
 #[test]
 fn of_several_images_in_an_archive_the_name_picks_one() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
     let tagged = "{**image(layer(), Cmd=[tag]), 'annotations': {'org.opencontainers.image.ref.name': tag}}";
-    workshop.import(&daemon, "tools:b", &format!("layout(*[{tagged} for tag in 'abc'])"));
+    workspace.import(&daemon, "tools:b", &format!("layout(*[{tagged} for tag in 'abc'])"));
     assert!(daemon.image(&["inspect", "tools:b"]).contains("\"b\""));
-    let why = daemon.image_error(&["import", workshop.path("image.tar").to_str().unwrap(), "own"]);
-    assert!(why.contains("one of: a, b, c"), "{why}");
+    let error_text = daemon.image_error(&["import", workspace.path("image.tar").to_str().unwrap(), "own"]);
+    assert!(error_text.contains("one of: a, b, c"), "{error_text}");
 
-    // As Docker saves two images that have the same tag.
+    // Docker uses these annotations when it saves two images that have the same tag.
     let names = "{'io.containerd.image.name': f'docker.io/library/{name}:latest', 'org.opencontainers.image.ref.name': 'latest'}";
-    workshop.import(
+    workspace.import(
         &daemon,
         "y",
         &format!("layout(*[{{**image(layer(), Cmd=[name]), 'annotations': {names}}} for name in 'xy'])"),
@@ -46,30 +46,30 @@ fn of_several_images_in_an_archive_the_name_picks_one() {
 }
 
 #[test]
-fn each_limit_holds_just_over_and_not_at_it() {
+fn an_image_is_accepted_at_each_limit_and_refused_just_over_it() {
     let daemon = Daemon::with_config("images = { max_size = '1M', max_entries = 100 }");
-    let workshop = Workshop::open();
-    let path = workshop.path("image.tar").to_str().unwrap().to_owned();
+    let workspace = ImageWorkspace::create();
+    let path = workspace.path("image.tar").to_str().unwrap().to_owned();
     let sized = |bytes| format!("layer(file('a', bytes({bytes} - 512)))[:{bytes}]");
     let counted = |entries| format!("layer(*[file(str(number)) for number in range({entries})])");
     for (within, over, key) in
         [(sized(MIB), sized(MIB + 1), "max_size"), (counted(100), counted(101), "max_entries")]
     {
-        workshop.import(&daemon, "within", &within);
-        workshop.forge(&format!("save({over})"));
+        workspace.import(&daemon, "within", &within);
+        workspace.run_python(&format!("save({over})"));
         assert!(daemon.image_error(&["import", &path, "over"]).contains(&format!("over images.{key}")));
     }
     daemon.reload("images.max_total = 1");
     assert!(daemon.image_error(&["import", &path, "over"]).contains("images.max_total"));
-    assert_eq!((daemon.image(&["ls", "-q"]), daemon.stored("trees")), ("within:latest".into(), 1));
+    assert_eq!((daemon.image(&["ls", "-q"]), daemon.count_library_entries("trees")), ("within:latest".into(), 1));
 }
 
 #[test]
-fn what_is_no_image_is_refused_with_its_cause_and_replaces_nothing() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
-    let kept = workshop.import(&daemon, "kept", "layer(file('a'))");
-    let path = workshop.path("image.tar").to_str().unwrap().to_owned();
-    for (archive, why) in [
+fn an_invalid_archive_is_refused_with_its_cause_and_replaces_nothing() {
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    let kept = workspace.import(&daemon, "kept", "layer(file('a'))");
+    let path = workspace.path("image.tar").to_str().unwrap().to_owned();
+    for (archive, error_text) in [
         ("b''", "is empty"),
         ("b'not an archive' * 100", "not a tar archive"),
         ("layer(file('a', bytes(5000)))[:2000]", "cut short"),
@@ -84,35 +84,35 @@ fn what_is_no_image_is_refused_with_its_cause_and_replaces_nothing() {
             "linux/arm64, linux/s390x",
         ),
     ] {
-        workshop.forge(&format!("save({archive})"));
-        let said = daemon.image_error(&["import", &path, "kept"]);
-        assert!(said.contains(why), "{archive}: {said}");
+        workspace.run_python(&format!("save({archive})"));
+        let stderr = daemon.image_error(&["import", &path, "kept"]);
+        assert!(stderr.contains(error_text), "{archive}: {stderr}");
     }
-    for (path, name, why) in [
+    for (path, name, error_text) in [
         ("/nonexistent", "a", "No such file"),
         (&path, "Upper", "lower case"),
         (&path, "host", "built in"),
         (&path, &kept, "digest"),
     ] {
-        assert!(daemon.image_error(&["import", path, name]).contains(why), "{name}");
+        assert!(daemon.image_error(&["import", path, name]).contains(error_text), "{name}");
     }
     assert!(daemon.image(&["inspect", &kept]).contains("kept:latest"));
 }
 
 #[tokio::test]
-async fn an_upload_that_merely_ends_is_not_kept() {
+async fn an_upload_that_ends_without_a_finish_message_is_not_kept() {
     use import_image_request::{Part, Start};
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
-    workshop.forge("save(layer(file('a')))");
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    workspace.run_python("save(layer(file('a')))");
     let parts = [
         Part::Start(Start { name: "a".into() }),
-        Part::Data(std::fs::read(workshop.path("image.tar")).unwrap().into()),
+        Part::Data(std::fs::read(workspace.path("image.tar")).unwrap().into()),
     ];
     let sent = daemon
         .client()
         .images()
         .import_image(stream::iter(parts.map(|part| ImportImageRequest { part: Some(part) })))
         .await;
-    refused(sent, Code::Aborted, "UPLOAD_INCOMPLETE");
+    assert_refused(sent, Code::Aborted, "UPLOAD_INCOMPLETE");
     daemon.assert_no_leftovers();
 }

@@ -1,9 +1,9 @@
-//! Images that are files in `image_dir`.
+//! Tests of installed images, which are files that the operator has put in `image_dir`.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
 
-use sandboxd_tests::images::on;
+use sandboxd_tests::images::request_for_image;
 use sandboxd_tests::*;
 use tonic::Code;
 
@@ -13,14 +13,14 @@ async fn the_base_image_has_its_programs_and_each_run_its_own_changes() {
     let daemon = Daemon::start();
     let client = daemon.client();
     let (first, second) =
-        (client.create(on("base")).await.unwrap(), client.create(on("base")).await.unwrap());
+        (client.create(request_for_image("base")).await.unwrap(), client.create(request_for_image("base")).await.unwrap());
     let script =
         "set -e; git --version; curl --version; python3 -V; test -s /etc/ssl/certs/ca-certificates.crt";
     first.sh(script).await;
     first.sh_as("root", "rm /usr/bin/curl; echo changed >/usr/bin/git").await;
     assert_eq!(first.sh("test ! -e /usr/bin/curl && cat /usr/bin/git").await, "changed");
     second.sh(script).await;
-    client.create(on("base")).await.unwrap().sh(script).await;
+    client.create(request_for_image("base")).await.unwrap().sh(script).await;
 }
 
 #[tokio::test]
@@ -41,7 +41,7 @@ async fn no_run_may_write_where_images_or_templates_are_kept() {
             ..Default::default()
         };
         let status =
-            refused(daemon.client().create(mount(true)).await, Code::InvalidArgument, "INVALID_FIELD");
+            assert_refused(daemon.client().create(mount(true)).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(status.message().contains("other Runs start from"), "{status}");
         daemon.client().create(mount(false)).await.unwrap();
     }
@@ -56,9 +56,9 @@ async fn an_image_that_another_user_could_change_is_refused() {
         fs::write(&path, "").and_then(|()| chown(&path, Some(owner), None)).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
         let status =
-            refused(daemon.client().create(on("open")).await, Code::InvalidArgument, "INVALID_FIELD");
+            assert_refused(daemon.client().create(request_for_image("open")).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(status.message().contains("must belong to root"), "{status}");
     }
-    let missing = refused(daemon.client().create(on("base")).await, Code::InvalidArgument, "INVALID_FIELD");
+    let missing = assert_refused(daemon.client().create(request_for_image("base")).await, Code::InvalidArgument, "INVALID_FIELD");
     assert!(missing.message().contains("make microvm"), "{missing}");
 }

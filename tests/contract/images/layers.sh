@@ -6,7 +6,7 @@ attribute() { python3 -c 'import os, sys; os.setxattr(sys.argv[1], sys.argv[2], 
 umoci init --layout layout
 umoci new --image layout:one
 umoci unpack --image layout:one bundle
-gcc -static -O -o bundle/rootfs/survey survey.c
+gcc -static -O -o bundle/rootfs/dump_tree dump_tree.c
 (
   cd bundle/rootfs
   mkdir -p etc app/kept gone/deep emptied/sub was-folder usr/lib
@@ -23,7 +23,7 @@ gcc -static -O -o bundle/rootfs/survey survey.c
   chmod 1777 emptied
   attribute app/kept/a user.lines 610a620a00ff
   attribute app/kept user.folder 31
-  attribute survey security.capability 0000000202000000000000000000000000000000
+  attribute dump_tree security.capability 0000000202000000000000000000000000000000
   touch -d 2001-02-03T04:05:06Z app/kept app/kept/a
 )
 umoci repack --refresh-bundle --image layout:one bundle
@@ -36,7 +36,7 @@ umoci repack --refresh-bundle --image layout:one bundle
   chmod 750 app/kept
 )
 umoci repack --image layout:one bundle
-# The whiteout comes after a file that it must spare.
+# The opaque whiteout comes after a file of its own layer, which it must not delete.
 mkdir -p third/emptied
 touch third/emptied/new third/emptied/.wh..wh..opq
 tar -C third --no-recursion -cf third.tar emptied emptied/new emptied/.wh..wh..opq

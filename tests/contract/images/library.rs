@@ -1,4 +1,4 @@
-//! Keeping and removing images.
+//! Tests of the image library: listing, sharing, replacing and removing images.
 
 use std::fs;
 use std::process::Command;
@@ -9,35 +9,35 @@ use tonic::Code;
 
 #[tokio::test]
 async fn an_image_in_use_stays_through_a_restart_a_prune_and_its_replacement() {
-    let (mut daemon, workshop) = (Daemon::start(), Workshop::open());
+    let (mut daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
     let version = |text| format!("layout(image(shell(), layer(file('version', b'{text}'))))");
-    workshop.import(&daemon, "own", &version(1));
-    let run = daemon.client().create(on("own")).await.unwrap();
+    workspace.import(&daemon, "own", &version(1));
+    let run = daemon.client().create(request_for_image("own")).await.unwrap();
     daemon.kill();
     daemon.restart();
     let (client, remove) = (daemon.client(), DeleteImageRequest { name: "own".into() });
-    refused(client.images().delete_image(remove.clone()).await, Code::FailedPrecondition, "IMAGE_IN_USE");
+    assert_refused(client.images().delete_image(remove.clone()).await, Code::FailedPrecondition, "IMAGE_IN_USE");
     assert_eq!(daemon.image(&["prune", "--all"]), "");
 
-    workshop.import(&daemon, "own", &version(2));
+    workspace.import(&daemon, "own", &version(2));
     assert_eq!(
-        (run.through(client.clone()).sh("cat /version").await, daemon.stored("trees")),
+        (run.with_client(client.clone()).sh("cat /version").await, daemon.count_library_entries("trees")),
         ("1".into(), 2)
     );
-    run.through(client.clone()).destroy().await.unwrap();
-    assert_eq!((daemon.image(&["prune"]), daemon.stored("trees")), ("".into(), 1));
+    run.with_client(client.clone()).destroy().await.unwrap();
+    assert_eq!((daemon.image(&["prune"]), daemon.count_library_entries("trees")), ("".into(), 1));
     client.images().delete_image(remove.clone()).await.unwrap();
-    refused(client.images().delete_image(remove).await, Code::NotFound, "IMAGE_NOT_FOUND");
-    refused(client.create(on("own")).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert_refused(client.images().delete_image(remove).await, Code::NotFound, "IMAGE_NOT_FOUND");
+    assert_refused(client.create(request_for_image("own")).await, Code::InvalidArgument, "INVALID_FIELD");
     daemon.assert_no_leftovers();
 }
 
 #[tokio::test]
 async fn images_are_listed_in_pages_and_what_a_layer_deletes_takes_no_room() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
     let big = "layer(file('big', b'x' * (32 << 20)))";
-    workshop.import(&daemon, "b", &format!("layout(image({big}, layer(file('.wh.big', b''))))"));
-    workshop.import(&daemon, "a", big);
+    workspace.import(&daemon, "b", &format!("layout(image({big}, layer(file('.wh.big', b''))))"));
+    workspace.import(&daemon, "a", big);
     let list = async |page_token| {
         daemon
             .client()
@@ -56,21 +56,21 @@ async fn images_are_listed_in_pages_and_what_a_layer_deletes_takes_no_room() {
 
 #[test]
 fn private_daemons_share_their_images_with_each_other_and_with_a_later_daemon() {
-    let (mut daemon, workshop) = (Daemon::start(), Workshop::open());
+    let (mut daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
     daemon.stop();
     daemon.configure(&format!("state_dir = {:?}", daemon.path("state")));
-    workshop.forge("save(shell())");
-    let private = |command: &str, rest: &[&str]| {
+    workspace.run_python("save(shell())");
+    let with_private_daemon = |command: &str, rest: &[&str]| {
         let mut cli = Command::new(sandboxd());
         cli.args([command, "--config"])
             .arg(daemon.path("config.toml"))
             .args(rest)
             .env_remove("SANDBOXD_ADDRESS");
-        succeeded(cli.output().unwrap())
+        assert_success(cli.output().unwrap())
     };
-    private("image", &["import", workshop.path("image.tar").to_str().unwrap(), "tiny"]);
+    with_private_daemon("image", &["import", workspace.path("image.tar").to_str().unwrap(), "tiny"]);
     assert_eq!(
-        private("run", &["--backend", &backend(), "--image=tiny", "--", "sh", "-c", "echo $USER"]),
+        with_private_daemon("run", &["--backend", &backend(), "--image=tiny", "--", "sh", "-c", "echo $USER"]),
         "sandbox"
     );
     daemon.restart();
@@ -78,12 +78,12 @@ fn private_daemons_share_their_images_with_each_other_and_with_a_later_daemon() 
 }
 
 #[test]
-fn a_record_of_a_later_format_is_named_and_nothing_is_deleted_for_it() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
-    workshop.import(&daemon, "a", "layer(file('a'))");
+fn a_record_in_a_newer_format_is_reported_and_prune_deletes_nothing() {
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    workspace.import(&daemon, "a", "layer(file('a'))");
     let name = fs::read_dir(daemon.path("state/library/names")).unwrap().next().unwrap().unwrap().path();
     let record = fs::read_to_string(&name).unwrap();
     fs::write(&name, record.replace("\"format\":1", "\"format\":2")).unwrap();
-    assert!(daemon.image_error(&["prune", "--all"]).contains("has format 2") && daemon.stored("trees") == 1);
+    assert!(daemon.image_error(&["prune", "--all"]).contains("has format 2") && daemon.count_library_entries("trees") == 1);
     fs::write(name, record).unwrap();
 }

@@ -1,4 +1,4 @@
-//! Pulls, from Debian's registry and from a mock that can misbehave.
+//! Tests of image pulls, from Debian's `docker-registry` and from a mock registry that can misbehave.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -10,6 +10,7 @@ use sandboxd_tests::*;
 use tonic::{Code, Status};
 
 const NAME: &str = "127.0.0.1:5000/team/tools:latest";
+/// A Python expression for two images, whose file `/version` holds 1 and 2.
 const TWO_VERSIONS: &str = "*(image(shell(), layer(file('version', text))) for text in (b'1', b'2'))";
 
 async fn pull(daemon: &Daemon, name: &str) -> Result<Image, Status> {
@@ -24,11 +25,11 @@ async fn pull(daemon: &Daemon, name: &str) -> Result<Image, Status> {
 
 #[tokio::test]
 async fn an_image_from_a_real_registry_or_archive_has_the_tree_that_umoci_unpacks() {
-    let (authority, workshop) = (Authority::start(), Workshop::open());
-    let _registry = workshop.real_registry(&authority).await;
-    workshop.sh(include_str!("layers.sh"));
+    let (authority, workspace) = (Authority::start(), ImageWorkspace::create());
+    let _registry = workspace.real_registry(&authority).await;
+    workspace.sh(include_str!("layers.sh"));
     let push = format!("skopeo copy --quiet --dest-tls-verify=false --dest-creds alice:{PASSWORD}");
-    workshop.sh(&format!(
+    workspace.sh(&format!(
         "skopeo copy --quiet --dest-compress-format zstd oci:layout:one oci:zstd:one
          grep -rq tar+zstd zstd/blobs
          {push} --preserve-digests oci:zstd:one docker://{REGISTRY}/zstd:1
@@ -38,33 +39,33 @@ async fn an_image_from_a_real_registry_or_archive_has_the_tree_that_umoci_unpack
          echo {PASSWORD} >password; echo wrong >wrong"
     ));
     let lines = |text: String| BTreeSet::from_iter(text.lines().map(String::from));
-    let expected = lines(workshop.sh("chroot expected/rootfs /survey"));
-    for sign in [
+    let expected = lines(workspace.sh("chroot expected/rootfs /dump_tree"));
+    for fragment in [
         "/app/twin 106755 1234:4321 981173106 links=2",
         "user.lines=610a62",
         "security.capability",
         "/emptied/new",
     ] {
-        assert!(expected.iter().any(|line| line.contains(sign)), "{sign} is not in {expected:#?}");
+        assert!(expected.iter().any(|line| line.contains(fragment)), "{fragment} is not in {expected:#?}");
     }
 
     let daemon = Daemon::with_config(&format!("[registries.'{REGISTRY}']\nplain_http = false"));
     let [docker, zstd] = ["docker", "zstd"].map(|name| format!("{REGISTRY}/{name}:1"));
-    let untrusted = refused(pull(&daemon, &docker).await, Code::Unavailable, "REGISTRY_UNAVAILABLE");
+    let untrusted = assert_refused(pull(&daemon, &docker).await, Code::Unavailable, "REGISTRY_UNAVAILABLE");
     assert!(untrusted.message().contains("certificate"), "{untrusted}");
     let trusting = format!("[registries.'{REGISTRY}']\nca_file = {:?}\n", authority.path("ca.pem"));
     daemon.reload(&trusting);
-    refused(pull(&daemon, &docker).await, Code::PermissionDenied, "REGISTRY_DENIED");
+    assert_refused(pull(&daemon, &docker).await, Code::PermissionDenied, "REGISTRY_DENIED");
     let log_in = |file| {
         let mut command = daemon.cli(&["image", "pull", &docker, "--username=alice", "--password-stdin"]);
-        command.stdin(File::open(workshop.path(file)).unwrap()).output().unwrap()
+        command.stdin(File::open(workspace.path(file)).unwrap()).output().unwrap()
     };
     assert!(String::from_utf8_lossy(&log_in("wrong").stderr).contains("check the name and the password"));
-    let digest = workshop.sh(&format!("skopeo inspect --tls-verify=false --creds alice:{PASSWORD} --format '{{{{.Digest}}}}' docker://{docker}"));
-    assert_eq!(succeeded(log_in("password")), format!("{docker}@{digest}"));
-    // The other is pulled by its first Run.
-    daemon.reload(&format!("{trusting}username = 'alice'\npassword_file = {:?}", workshop.path("password")));
-    refused(pull(&daemon, &format!("{REGISTRY}/absent")).await, Code::NotFound, "IMAGE_NOT_FOUND");
+    let digest = workspace.sh(&format!("skopeo inspect --tls-verify=false --creds alice:{PASSWORD} --format '{{{{.Digest}}}}' docker://{docker}"));
+    assert_eq!(assert_success(log_in("password")), format!("{docker}@{digest}"));
+    // The zstd image is not pulled here. Creating its first Run pulls it, with the login from the config.
+    daemon.reload(&format!("{trusting}username = 'alice'\npassword_file = {:?}", workspace.path("password")));
+    assert_refused(pull(&daemon, &format!("{REGISTRY}/absent")).await, Code::NotFound, "IMAGE_NOT_FOUND");
 
     let archives = [
         ("saved.tar", "saved"),
@@ -73,54 +74,54 @@ async fn an_image_from_a_real_registry_or_archive_has_the_tree_that_umoci_unpack
         ("expected/rootfs", "folder"),
     ];
     archives.iter().for_each(|(path, name)| {
-        drop(daemon.image(&["import", workshop.path(path).to_str().unwrap(), name]))
+        drop(daemon.image(&["import", workspace.path(path).to_str().unwrap(), name]))
     });
     for name in [&docker[..], &zstd].into_iter().chain(archives.map(|(_, name)| name)) {
         let defaults = Some(CallDefaults { user: "root".into(), ..Default::default() });
-        let run = daemon.client().create(CreateRunRequest { defaults, ..on(name) }).await.unwrap();
-        assert_eq!(lines(run.exec(argv(&["/survey"])).await.success()), expected, "{name}");
+        let run = daemon.client().create(CreateRunRequest { defaults, ..request_for_image(name) }).await.unwrap();
+        assert_eq!(lines(run.exec(argv(&["/dump_tree"])).await.success()), expected, "{name}");
         run.destroy().await.unwrap();
     }
-    let defaults = daemon.client().create(on(&zstd)).await.unwrap().get().await.unwrap().defaults.unwrap();
+    let defaults = daemon.client().create(request_for_image(&zstd)).await.unwrap().get().await.unwrap().defaults.unwrap();
     assert_eq!((&*defaults.user, &*defaults.workdir, &*defaults.env["GREETING"]), ("app", "/app", "hello"));
     assert!(
         !daemon.log().contains(PASSWORD)
-            && !format!("{:?}", daemon.client().records("").await).contains(PASSWORD)
+            && !format!("{:?}", daemon.client().audit_records("").await).contains(PASSWORD)
     );
 }
 
 #[tokio::test]
 async fn concurrent_pulls_fetch_each_blob_once_and_credentials_go_only_where_they_belong() {
-    let workshop = Workshop::open();
+    let workspace = ImageWorkspace::create();
     let (_registry, digest) =
-        workshop.mock_registry("index(image(layer(), architecture='s390x'), image(shell()))");
-    fs::write(workshop.path("password"), PASSWORD).unwrap();
+        workspace.mock_registry("index(image(layer(), architecture='s390x'), image(shell()))");
+    fs::write(workspace.path("password"), PASSWORD).unwrap();
     let daemon = Daemon::with_config(&format!(
         "registries.'{REGISTRY}' = {{ username = 'alice', password_file = {:?} }}",
-        workshop.path("password")
+        workspace.path("password")
     ));
     let by_digest = format!("{REGISTRY}/team/tools@{digest}");
     let pulled =
         try_join_all([NAME, &by_digest].repeat(6).into_iter().map(|name| pull(&daemon, name))).await.unwrap();
-    assert!(pulled.iter().all(|image| image.digest == digest) && daemon.stored("trees") == 1);
+    assert!(pulled.iter().all(|image| image.digest == digest) && daemon.count_library_entries("trees") == 1);
 
-    let requests = workshop.requests();
-    let to = |port| Vec::from_iter(requests.lines().filter(|line| line.starts_with(port)));
-    assert!(to("5002").len() == 2 && to("5002").iter().all(|line| line.ends_with("None")), "{requests}");
-    assert!(to("5001").iter().all(|line| line.contains("team%2Ftools%3Apull Basic ")), "{requests}");
-    assert!(!to("5000").iter().any(|line| line.contains("Basic")), "{requests}");
+    let requests = workspace.requests();
+    let requests_to = |port| Vec::from_iter(requests.lines().filter(|line| line.starts_with(port)));
+    assert!(requests_to("5002").len() == 2 && requests_to("5002").iter().all(|line| line.ends_with("None")), "{requests}");
+    assert!(requests_to("5001").iter().all(|line| line.contains("team%2Ftools%3Apull Basic ")), "{requests}");
+    assert!(!requests_to("5000").iter().any(|line| line.contains("Basic")), "{requests}");
 }
 
 #[tokio::test]
-async fn a_profile_says_what_a_caller_may_have_pulled_and_a_pin_outlasts_a_moved_tag() {
-    let workshop = Workshop::open();
-    let (_registry, digest) = workshop.mock_registry(TWO_VERSIONS);
+async fn a_profile_limits_which_images_are_pulled_and_a_pinned_digest_ignores_a_moved_tag() {
+    let workspace = ImageWorkspace::create();
+    let (_registry, digest) = workspace.mock_registry(TWO_VERSIONS);
     let daemon = Daemon::with_config(&format!(
         "profiles.open.max.images = ['{REGISTRY}/team/*']\nprofiles.pinned.max.images = ['{NAME}@{digest}']"
     ));
     let caller = daemon.client_as(4001);
     let create = async |profile: &str, image: &str| {
-        caller.create(CreateRunRequest { profile: profile.into(), ..on(image) }).await
+        caller.create(CreateRunRequest { profile: profile.into(), ..request_for_image(image) }).await
     };
     for (profile, image) in [
         ("default", NAME),
@@ -128,21 +129,21 @@ async fn a_profile_says_what_a_caller_may_have_pulled_and_a_pin_outlasts_a_moved
         ("open", "host2"),
         ("pinned", "127.0.0.1:5000/team/tools:2"),
     ] {
-        refused(create(profile, image).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+        assert_refused(create(profile, image).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
     }
-    let dry_run = CreateRunRequest { profile: "open".into(), dry_run: true, ..on(NAME) };
-    refused(caller.create(dry_run).await, Code::NotFound, "IMAGE_NOT_FOUND");
-    assert_eq!(workshop.requests(), "");
+    let dry_run = CreateRunRequest { profile: "open".into(), dry_run: true, ..request_for_image(NAME) };
+    assert_refused(caller.create(dry_run).await, Code::NotFound, "IMAGE_NOT_FOUND");
+    assert_eq!(workspace.requests(), "");
 
     let first = create("open", NAME).await.unwrap();
     assert_eq!(first.get().await.unwrap().image_digest, digest);
-    let records = caller.records("pull_image").await;
+    let records = caller.audit_records("pull_image").await;
     assert_eq!(
         (&records[1]["outcome"], records[1]["result"].as_str()),
         (&"succeeded".into(), digest.strip_prefix("sha256:"))
     );
 
-    fs::write(workshop.path("moved"), "").unwrap();
+    fs::write(workspace.path("moved"), "").unwrap();
     assert_ne!(pull(&daemon, NAME).await.unwrap().digest, digest);
     assert_eq!(create("open", NAME).await.unwrap().sh("cat /version").await, "2");
     assert_eq!(create("pinned", NAME).await.unwrap().sh("cat /version").await, "1");
@@ -151,22 +152,22 @@ async fn a_profile_says_what_a_caller_may_have_pulled_and_a_pin_outlasts_a_moved
 
 #[tokio::test]
 async fn a_policy_can_forbid_a_pull() {
-    let workshop = Workshop::open();
-    let _registry = workshop.mock_registry(TWO_VERSIONS);
+    let workspace = ImageWorkspace::create();
+    let _registry = workspace.mock_registry(TWO_VERSIONS);
     let policy = r#"permit(principal, action, resource); forbid(principal, action == Action::"pull_image", resource);"#;
-    fs::write(workshop.path("policy"), policy).unwrap();
-    let daemon = Daemon::with_config(&format!("policy.file = {:?}", workshop.path("policy")));
-    refused(daemon.client().create(on(NAME)).await, Code::PermissionDenied, "POLICY_DENIED");
-    assert_eq!(workshop.requests(), "");
+    fs::write(workspace.path("policy"), policy).unwrap();
+    let daemon = Daemon::with_config(&format!("policy.file = {:?}", workspace.path("policy")));
+    assert_refused(daemon.client().create(request_for_image(NAME)).await, Code::PermissionDenied, "POLICY_DENIED");
+    assert_eq!(workspace.requests(), "");
 }
 
 #[tokio::test]
-async fn a_pull_that_is_left_times_out_or_dies_with_its_daemon_leaves_nothing() {
-    let workshop = Workshop::open();
-    let _registry = workshop.mock_registry(TWO_VERSIONS);
-    fs::write(workshop.path("stall"), "").unwrap();
+async fn a_pull_leaves_nothing_if_it_is_abandoned_times_out_or_dies_with_its_daemon() {
+    let workspace = ImageWorkspace::create();
+    let _registry = workspace.mock_registry(TWO_VERSIONS);
+    fs::write(workspace.path("stall"), "").unwrap();
     let mut daemon = Daemon::start();
-    let get_halfway = async |client: Client| {
+    let start_pull = async |client: Client| {
         let request = PullImageRequest { name: NAME.into(), ..Default::default() };
         let mut reports = client.images().pull_image(request).await.unwrap().into_inner();
         loop {
@@ -177,44 +178,44 @@ async fn a_pull_that_is_left_times_out_or_dies_with_its_daemon_leaves_nothing() 
             }
         }
     };
-    drop(get_halfway(daemon.client()).await);
-    eventually("the work is gone", async || daemon.stored("work") == 0).await;
+    drop(start_pull(daemon.client()).await);
+    eventually("the work is gone", async || daemon.count_library_entries("work") == 0).await;
     daemon.assert_no_leftovers();
 
-    let _reports = get_halfway(daemon.client()).await;
+    let _reports = start_pull(daemon.client()).await;
     daemon.kill();
-    assert_ne!(daemon.stored("work"), 0);
+    assert_ne!(daemon.count_library_entries("work"), 0);
     daemon.configure("images.timeout = 1");
     daemon.restart();
     daemon.assert_no_leftovers();
-    let late = refused(pull(&daemon, NAME).await, Code::Unavailable, "REGISTRY_UNAVAILABLE");
+    let late = assert_refused(pull(&daemon, NAME).await, Code::Unavailable, "REGISTRY_UNAVAILABLE");
     assert!(late.message().contains("images.timeout"), "{late}");
     daemon.assert_no_leftovers();
     assert_eq!(daemon.image(&["ls", "-q"]), "");
 
-    fs::remove_file(workshop.path("stall")).unwrap();
+    fs::remove_file(workspace.path("stall")).unwrap();
     daemon.reload("");
-    assert_eq!(daemon.client().create(on(NAME)).await.unwrap().sh("cat /version").await, "1");
+    assert_eq!(daemon.client().create(request_for_image(NAME)).await.unwrap().sh("cat /version").await, "1");
 }
 
 #[tokio::test]
-async fn what_a_registry_sends_in_place_of_a_digest_is_refused() {
-    let workshop = Workshop::open();
+async fn content_that_does_not_match_its_digest_is_refused() {
+    let workspace = ImageWorkspace::create();
     let swapped = "(good := image(shell())), (other := image(layer())), \
                    BLOBS.update({other['digest']: BLOBS[good['digest']]}), print(other['digest'])";
-    let (_registry, digest) = workshop.mock_registry(swapped);
+    let (_registry, digest) = workspace.mock_registry(swapped);
     let daemon = Daemon::start();
     let status =
-        refused(pull(&daemon, &format!("{REGISTRY}/a@{digest}")).await, Code::InvalidArgument, "BAD_IMAGE");
+        assert_refused(pull(&daemon, &format!("{REGISTRY}/a@{digest}")).await, Code::InvalidArgument, "BAD_IMAGE");
     assert!(status.message().contains(&format!("should have the digest {digest}")), "{status}");
 }
 
 #[tokio::test]
-async fn a_layer_that_breaks_off_is_taken_up_where_it_did() {
-    let workshop = Workshop::open();
-    let _registry = workshop.mock_registry(TWO_VERSIONS);
-    fs::write(workshop.path("cut"), "").unwrap();
+async fn an_interrupted_layer_download_is_resumed() {
+    let workspace = ImageWorkspace::create();
+    let _registry = workspace.mock_registry(TWO_VERSIONS);
+    fs::write(workspace.path("cut"), "").unwrap();
     let daemon = Daemon::start();
-    assert_eq!(daemon.client().create(on(NAME)).await.unwrap().sh("cat /version").await, "1");
-    assert!(!workshop.path("cut").exists());
+    assert_eq!(daemon.client().create(request_for_image(NAME)).await.unwrap().sh("cat /version").await, "1");
+    assert!(!workspace.path("cut").exists());
 }

@@ -1,4 +1,4 @@
-//! What a Run has of its image.
+//! Tests of what a Run gets from its image: settings, users, files and links.
 
 use std::fs;
 
@@ -8,16 +8,16 @@ use serde_json::json;
 use tonic::Code;
 
 #[tokio::test]
-async fn the_images_settings_come_after_the_built_in_ones_and_before_the_profiles_and_the_requests() {
+async fn settings_are_layered_in_the_order_built_in_image_profile_request() {
     let daemon = Daemon::with_config(
         "profiles.default.env = { B = 'profile', C = 'profile' }\nprofiles.strict.allow_root = false",
     );
     let settings = "Env=['PATH=/bin', 'A=image', 'B=image'], User='0', WorkingDir='/made/for/it'";
-    Workshop::open().import(&daemon, "own", &format!("layout(image(shell(), {settings}))"));
+    ImageWorkspace::create().import(&daemon, "own", &format!("layout(image(shell(), {settings}))"));
     let script = "echo $(id -u) $PWD $PATH $A $B $C";
     let client = daemon.client();
     assert_eq!(
-        client.create(on("own")).await.unwrap().sh(script).await,
+        client.create(request_for_image("own")).await.unwrap().sh(script).await,
         "0 /made/for/it /bin image profile profile"
     );
     let own = CallDefaults {
@@ -25,84 +25,84 @@ async fn the_images_settings_come_after_the_built_in_ones_and_before_the_profile
         user: "7".into(),
         workdir: "/tmp".into(),
     };
-    let run = client.create(CreateRunRequest { defaults: Some(own), ..on("own") }).await.unwrap();
+    let run = client.create(CreateRunRequest { defaults: Some(own), ..request_for_image("own") }).await.unwrap();
     assert_eq!(run.sh(script).await, "7 /tmp /bin image profile request");
-    let strict = client.create(CreateRunRequest { profile: "strict".into(), ..on("own") }).await;
-    assert!(refused(strict, Code::InvalidArgument, "INVALID_FIELD").message().contains("forbids root"));
+    let strict = client.create(CreateRunRequest { profile: "strict".into(), ..request_for_image("own") }).await;
+    assert!(assert_refused(strict, Code::InvalidArgument, "INVALID_FIELD").message().contains("forbids root"));
 }
 
 #[tokio::test]
 async fn an_image_that_names_no_user_gets_one_keeps_its_workspace_and_shares_no_change() {
     let daemon = Daemon::start();
     let files = "file('etc/passwd', b'node:x:1000:1000::/:/bin/sh'), file('workspace/given', b'given'), file('far', uid=70000)";
-    Workshop::open().import(&daemon, "own", &format!("layout(image(shell(), layer({files})))"));
+    ImageWorkspace::create().import(&daemon, "own", &format!("layout(image(shell(), layer({files})))"));
     let client = daemon.client();
-    let (first, second) = (client.create(on("own")).await.unwrap(), client.create(on("own")).await.unwrap());
+    let (first, second) = (client.create(request_for_image("own")).await.unwrap(), client.create(request_for_image("own")).await.unwrap());
     let script = "touch ~/cache new /tmp/new; echo $(whoami) $(id -u) $(cat given) $(stat -c %u /far)";
     first.sh_as("0", "echo changed >given; echo more >>/far").await;
     assert_eq!(first.sh(script).await, "sandbox 1001 changed 65534");
     assert_eq!(second.sh(script).await, "sandbox 1001 given 65534");
-    // One file backs both.
-    assert_eq!(daemon.stored("trees"), 1);
+    // Both Runs use the same image file.
+    assert_eq!(daemon.count_library_entries("trees"), 1);
     assert!(daemon.image(&["inspect", "own"]).contains("\"users\": 2"));
 }
 
 #[tokio::test]
 #[ignore = "needs the image; `make test` runs it in the test host"]
 async fn root_can_install_a_package_in_an_import_of_the_base_image() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
-    workshop.sh(&format!(
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    workspace.sh(&format!(
         "mkdir root; SANDBOXD_ADDRESS={:?} unshare --mount sh -ec 'mount -o loop,ro {:?} root; {:?} image import root debian:own'",
         daemon.path("socket"), guest_dir().join("images/base.ext4"), sandboxd()
     ));
-    let run = daemon.client().create(on("debian:own")).await.unwrap();
+    let run = daemon.client().create(request_for_image("debian:own")).await.unwrap();
     run.sh_as("root", INSTALL_A_PACKAGE).await;
     assert_eq!(run.sh("greet; id -gn greeter").await, "hello\ngreeter");
 }
 
 #[tokio::test]
 async fn mcp_import_turns_docker_run_into_a_pinned_image_and_its_command() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
     let server = r#"read -r line; echo "$1 $LEVEL $OWN $(cat /notes/note) $(id -u)" >&2"#;
     let settings = "Entrypoint=['/bin/sh', '/server'], Cmd=['unused'], Env=['OWN=image']";
-    let pinned = workshop.import(
+    let pinned = workspace.import(
         &daemon,
         "mcp/notes",
         &format!("layout(image(shell(), layer(file('server', b'{server}')), {settings}))"),
     );
-    workshop.sh("mkdir notes; echo noted >notes/note");
-    let mount = format!("{}:/notes", workshop.path("notes").display());
+    workspace.sh("mkdir notes; echo noted >notes/note");
+    let mount = format!("{}:/notes", workspace.path("notes").display());
     let entry = json!({"command": "docker", "args": ["run", "-i", "--rm", "-e", "LEVEL", "-v", mount, "mcp/notes", "first"], "env": {"LEVEL": "high"}});
-    fs::write(workshop.path("client.json"), json!({"mcpServers": {"notes": entry}}).to_string()).unwrap();
+    fs::write(workspace.path("client.json"), json!({"mcpServers": {"notes": entry}}).to_string()).unwrap();
     let mut import = daemon.cli(&["mcp", "import", "client.json", "--config=etc/config"]);
-    succeeded(import.current_dir(workshop.path("")).env("HOME", workshop.path("")).output().unwrap());
+    assert_success(import.current_dir(workspace.path("")).env("HOME", workspace.path("")).output().unwrap());
 
-    let config = fs::read_to_string(workshop.path("etc/config")).unwrap();
+    let config = fs::read_to_string(workspace.path("etc/config")).unwrap();
     assert!(config.contains(&pinned) && config.contains(r#"["/bin/sh", "/server", "first"]"#), "{config}");
     daemon.reload(&format!("profiles.default.backend = '{}'\n{config}", backend()));
-    // It is no real server, and says what it has on its way out.
-    let session = daemon.client().start_session(mcp::named("notes")).await;
+    // The script is not a real MCP server, so the session fails. Before it exits, it logs what it was given.
+    let session = daemon.client().start_session(mcp::launch_by_name("notes")).await;
     assert!(session.is_err());
-    let log = succeeded(daemon.cli(&["mcp", "logs", "notes"]).output().unwrap());
+    let log = assert_success(daemon.cli(&["mcp", "logs", "notes"]).output().unwrap());
     assert!(log.contains("first high image noted 0"), "{log}");
 }
 
 #[tokio::test]
-async fn a_dangling_link_is_followed_but_none_may_lead_a_mount_astray() {
-    let (daemon, workshop) = (Daemon::start(), Workshop::open());
-    workshop.sh("mkdir -p shared/guarded; ln -s /decoy/inner shared/turn");
+async fn a_dangling_link_is_followed_but_no_link_may_redirect_a_mount() {
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    workspace.sh("mkdir -p shared/guarded; ln -s /decoy/inner shared/turn");
     let links = "symlink('home', 'var/home'), folder('real/turn'), folder('decoy/inner'), symlink('data', 'real/turn/..')";
-    workshop.import(&daemon, "own", &format!("layout(image(shell(), layer({links})))"));
-    assert_eq!(daemon.client().create(on("own")).await.unwrap().sh("cd; pwd -P").await, "/var/home/sandbox");
+    workspace.import(&daemon, "own", &format!("layout(image(shell(), layer({links})))"));
+    assert_eq!(daemon.client().create(request_for_image("own")).await.unwrap().sh("cd; pwd -P").await, "/var/home/sandbox");
 
     let mount = |source, target: &str| Mount {
-        source: workshop.path(source).to_str().unwrap().into(),
+        source: workspace.path(source).to_str().unwrap().into(),
         target: target.into(),
         ..Default::default()
     };
     let mounts = vec![mount("shared", "/data"), mount("shared/guarded", "/data/guarded")];
-    let status = refused(
-        daemon.client().create(CreateRunRequest { mounts, ..on("own") }).await,
+    let status = assert_refused(
+        daemon.client().create(CreateRunRequest { mounts, ..request_for_image("own") }).await,
         Code::InvalidArgument,
         "INVALID_FIELD",
     );
@@ -115,6 +115,6 @@ async fn only_a_runs_owner_may_ask_what_its_image_is() {
     let run = daemon.client_as(2001).create(CreateRunRequest::default()).await.unwrap();
     for (uid, reason) in [(2001, "IMAGE_NOT_FOUND"), (2002, "RUN_NOT_FOUND")] {
         let request = GetImageRequest { run_id: run.id.clone(), ..Default::default() };
-        refused(daemon.client_as(uid).images().get_image(request).await, Code::NotFound, reason);
+        assert_refused(daemon.client_as(uid).images().get_image(request).await, Code::NotFound, reason);
     }
 }

@@ -1,4 +1,4 @@
-//! `mcp import`.
+//! Tests of `mcp import`, which converts the servers in an MCP client's config into sandboxd entries.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
@@ -10,8 +10,10 @@ use sandboxd_tests::mcp::*;
 use sandboxd_tests::*;
 use serde_json::{Value, json};
 
-use super::printed;
+use super::status_and_output;
 
+/// Runs `mcp import` in `home`, on a client config whose text is `file`. `answers` is the stdin for its
+/// prompts.
 fn import(home: &Path, file: &str, flags: &[&str], answers: &str) -> Output {
     fs::write(home.join("client.json"), file)
         .and_then(|()| fs::write(home.join("answers"), answers))
@@ -49,14 +51,14 @@ async fn an_imported_server_works_with_its_launcher_its_folder_and_a_placeholder
         },
     }"#;
     let output = import(home.path(), file, &["--plain=SORT_KEY"], "api.example.com\nexpose\n");
-    let (pasted, (status, said)) =
-        (serde_json::from_slice::<Value>(&output.stdout).unwrap(), printed(output));
+    let (pasted, (status, text)) =
+        (serde_json::from_slice::<Value>(&output.stdout).unwrap(), status_and_output(output));
     assert!(
-        status == 0 && said.contains("remote: not converted") && said.contains(".ssh is not mounted"),
-        "{said}"
+        status == 0 && text.contains("remote: not converted") && text.contains(".ssh is not mounted"),
+        "{text}"
     );
     let config = fs::read_to_string(path("etc/sandboxd.toml")).unwrap();
-    assert!(!(said + &config).contains("-token"), "{config}");
+    assert!(!(text + &config).contains("-token"), "{config}");
     assert_eq!(path("etc/secrets/API_KEY").metadata().unwrap().mode() & 0o777, 0o600);
     let entry = &pasted["servers"]["my kit"];
     assert_eq!((&entry["type"], &entry["env"]), (&"stdio".into(), &json!({"REGION": "${input:region}"})));
@@ -94,15 +96,15 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
         ("odd", json!(7), "no command"),
     ];
     let file = json!({"mcpServers": Value::from_iter(servers.iter().map(|(name, entry, _)| (*name, entry.clone())))});
-    let (status, said) =
-        printed(import(home.path(), &file.to_string(), &["--hosts=B_TOKEN=*", "--hosts=DB=example.com"], ""));
-    for (name, _, why) in servers {
+    let (status, text) =
+        status_and_output(import(home.path(), &file.to_string(), &["--hosts=B_TOKEN=*", "--hosts=DB=example.com"], ""));
+    for (name, _, expected_reason) in servers {
         assert!(
-            said.lines().any(|line| line.contains(&format!("{name}: not converted")) && line.contains(why)),
-            "{said}"
+            text.lines().any(|line| line.contains(&format!("{name}: not converted")) && line.contains(expected_reason)),
+            "{text}"
         );
     }
-    assert!(status == 1 && !said.contains("hunter2"), "{said}");
+    assert!(status == 1 && !text.contains("hunter2"), "{text}");
     assert_eq!(fs::read_to_string(&config).unwrap(), before);
     assert_eq!(fs::read_dir(home.path().join("etc")).unwrap().count(), 1);
 }
@@ -127,9 +129,9 @@ fn a_repositorys_links_get_nothing_private_mounted() {
         "project": {"command": "sh", "args": ["${workspaceFolder}/up/repo/server.js", "/etc/passwd", "~/.ssh", "~/agent"]},
     });
     let file = json!({"projects": {path("repo").to_str().unwrap(): {"mcpServers": servers}}});
-    let (status, said) = printed(import(home.path(), &file.to_string(), &[], ""));
+    let (status, text) = status_and_output(import(home.path(), &file.to_string(), &[], ""));
     for name in ["repo/up", "passwd", ".ssh", "agent"] {
-        assert!(status == 0 && said.contains(&format!("{name} is not mounted")), "{said}");
+        assert!(status == 0 && text.contains(&format!("{name} is not mounted")), "{text}");
     }
     let config = fs::read_to_string(path("etc/sandboxd.toml")).unwrap();
     let mounts: Vec<_> = config.lines().filter(|line| line.contains("mounts")).collect();
@@ -137,7 +139,7 @@ fn a_repositorys_links_get_nothing_private_mounted() {
 }
 
 #[tokio::test]
-async fn a_link_into_a_virtual_environment_brings_that_and_its_interpreter() {
+async fn a_link_into_a_virtual_environment_mounts_the_environment_and_its_interpreter() {
     let home = scratch_dir();
     let path = |name| home.path().join(name);
     for folder in [".local/bin", "venv/bin", "venv/lib", "python-3.1.4/bin", "python-3.1.4/lib"] {

@@ -1,4 +1,5 @@
-//! Argument keys that a server which ignores case would read differently from the schema or the policy.
+//! Tests of tool arguments whose keys differ only in case. A server that ignores case would read such
+//! arguments differently from the schema or the policy, so they must be refused.
 
 use std::fs;
 
@@ -26,7 +27,7 @@ async fn a_key_in_another_case_cannot_slip_past_a_schema() {
         "map": {"properties": {"path": public, "env": {"additionalProperties": {"type": "string"}}}},
         "both": {"properties": {"n": {}, "N": {}}},
     });
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let daemon = Daemon::with_config(&notes_server(&kit, json!({"schemas": schemas}), ""));
     let session = daemon.session("notes").await;
     for (tool, arguments) in [
@@ -47,7 +48,7 @@ async fn a_key_in_another_case_cannot_slip_past_a_schema() {
     ] {
         let outcome = session.call(tool, &arguments).await;
         assert!(outcome.is_err(), "{tool} was called with {arguments}");
-        let status = refused(outcome, Code::InvalidArgument, "INVALID_ARGUMENTS");
+        let status = assert_refused(outcome, Code::InvalidArgument, "INVALID_ARGUMENTS");
         assert!(status.message().contains("could be taken for"), "{status}");
     }
     assert_eq!(session.text("seen", "").await.matches("tools/call").count(), 1);
@@ -66,7 +67,7 @@ async fn a_key_in_another_case_cannot_slip_past_a_schema() {
 
 #[tokio::test]
 async fn a_key_in_another_case_cannot_slip_past_the_policy() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let rules = r#"permit(principal, action, resource);
         forbid(principal, action == Action::"call_tool", resource)
         when { context.arguments has options && context.arguments.options has "GRÖßE" };
@@ -81,7 +82,7 @@ async fn a_key_in_another_case_cannot_slip_past_the_policy() {
         json!({"options": {"größe": 1}}),
         json!({"options": {}, "option\u{17f}": {"GRÖßE": 1}}),
     ] {
-        refused(session.call("notes", arguments).await, Code::PermissionDenied, "POLICY_FAILED");
+        assert_refused(session.call("notes", arguments).await, Code::PermissionDenied, "POLICY_FAILED");
     }
     assert_eq!(session.text("notes", json!({"options": {"other": 1}})).await, "[]");
 }

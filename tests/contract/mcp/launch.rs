@@ -1,4 +1,4 @@
-//! What may start, and what it starts with.
+//! Tests of which MCP servers may start, and of the environment, files and secrets that a server gets.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,18 +12,18 @@ use tonic::Code;
 use super::cli;
 
 #[tokio::test]
-async fn with_no_list_nothing_starts_even_for_root() {
+async fn with_no_configured_servers_nothing_starts_even_for_root() {
     let daemon = Daemon::start();
-    for launch in [named("kit"), McpLaunch { command: vec!["true".into()], ..Default::default() }] {
-        refused(daemon.client().start_session(launch).await, Code::PermissionDenied, "SERVER_NOT_ALLOWED");
+    for launch in [launch_by_name("kit"), McpLaunch { command: vec!["true".into()], ..Default::default() }] {
+        assert_refused(daemon.client().start_session(launch).await, Code::PermissionDenied, "SERVER_NOT_ALLOWED");
     }
     assert_eq!(cli(&daemon, &["mcp", "run", "--", "true"]).0, 125);
     assert!(!daemon.log().contains("created"));
 }
 
 #[tokio::test]
-async fn the_environment_is_the_base_the_entrys_and_what_may_be_passed() {
-    let kit = Kit::write();
+async fn a_server_gets_only_the_base_variables_its_entrys_variables_and_permitted_ones() {
+    let kit = McpKit::create();
     let daemon =
         kit.daemon("env = { FIXED = 'f' }\npass_env = ['OPTIONAL', 'UNSET']\nrequire_env = ['NEEDED']");
     let mut command = daemon.cli(&["mcp", "run", "kit", "--env=OPTIONAL=o"]);
@@ -39,21 +39,21 @@ async fn the_environment_is_the_base_the_entrys_and_what_may_be_passed() {
     assert_eq!([env["FIXED"], env["NEEDED"], env["OPTIONAL"]], ["f", "passed-value", "o"]);
     assert!(!format!("{:?}", daemon.client().list().await).contains("passed-value"));
 
-    for (flags, named) in
+    for (flags, variable) in
         [(&[][..], "NEEDED"), (&["--env=NEEDED="], "NEEDED"), (&["--env=NEEDED=n", "--env=FIXED=x"], "FIXED")]
     {
-        let (status, said) = cli(&daemon, &[&["mcp", "run", "kit"], flags].concat());
-        assert!(status == 125 && said.contains(named), "{said}");
+        let (status, text) = cli(&daemon, &[&["mcp", "run", "kit"], flags].concat());
+        assert!(status == 125 && text.contains(variable), "{text}");
     }
     assert_eq!(daemon.log().matches("created").count(), 1);
 }
 
 #[tokio::test]
 async fn by_default_only_the_scratch_folders_can_be_written() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let daemon = Daemon::with_config(
-        &(kit.entry("kit", "handshake", "user = 'root'")
-            + &kit.entry("open", "handshake", "user = 'root'\nread_only_root = false")),
+        &(kit.config_entry("kit", "handshake", "user = 'root'")
+            + &kit.config_entry("open", "handshake", "user = 'root'\nread_only_root = false")),
     );
     let writable = "for folder in / /etc /home/sandbox /tmp /var/tmp /workspace; do touch $folder/x 2>/dev/null && echo $folder; done";
     assert_eq!(daemon.session("kit").await.sh(writable).await, "/tmp\n/var/tmp\n/workspace");
@@ -63,7 +63,7 @@ async fn by_default_only_the_scratch_folders_can_be_written() {
 
 #[tokio::test]
 async fn nobody_can_act_in_a_servers_run() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let daemon = kit.daemon("");
     let _session = daemon.session("kit").await;
     let (client, listed) = (daemon.client(), daemon.client().list().await.remove(0));
@@ -84,18 +84,18 @@ async fn nobody_can_act_in_a_servers_run() {
             .await
             .map(drop),
     ] {
-        refused(outcome, Code::PermissionDenied, "RUN_SEALED");
+        assert_refused(outcome, Code::PermissionDenied, "RUN_SEALED");
     }
 }
 
 #[tokio::test]
 async fn a_token_is_a_placeholder_and_only_an_exposed_secret_enters() {
-    let (internet, kit) = (Internet::start(), Kit::write());
+    let (internet, kit) = (Internet::start(), McpKit::create());
     let password = internet.path("password");
     fs::write(&password, "real-password\n").unwrap();
     let daemon = internet.daemon(&format!(
         "secrets.DB = {{ file = {password:?}, expose = true, variable = 'PGPASSWORD' }}\n{}",
-        kit.entry("kit", "handshake", "secrets = ['TOKEN', 'DB']\nallow = ['api.test']")
+        kit.config_entry("kit", "handshake", "secrets = ['TOKEN', 'DB']\nallow = ['api.test']")
     ));
     let session = daemon.session("kit").await;
     let env = session.text("environment", "").await;
@@ -123,15 +123,15 @@ async fn a_token_is_a_placeholder_and_only_an_exposed_secret_enters() {
         secrets: vec![Secret { name: "DB".into(), ..Default::default() }],
         ..Default::default()
     };
-    refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
 }
 
 #[tokio::test]
-async fn a_program_that_is_not_there_is_named_on_both_faces() {
-    let kit = Kit::write();
+async fn a_missing_program_is_named_by_both_the_rpc_and_the_relay() {
+    let kit = McpKit::create();
     let daemon = kit.daemon("command = ['no-such-server']");
     let status =
-        refused(daemon.client().start_session(named("kit")).await, Code::FailedPrecondition, "SERVER_FAILED");
+        assert_refused(daemon.client().start_session(launch_by_name("kit")).await, Code::FailedPrecondition, "SERVER_FAILED");
     assert!(status.message().contains("no-such-server"), "{status}");
     let mut client = StdioClient::start(daemon.cli(&["mcp", "run", "kit"]));
     assert!(
@@ -145,7 +145,7 @@ async fn a_program_that_is_not_there_is_named_on_both_faces() {
 
 #[tokio::test]
 async fn no_server_outlives_its_daemon_for_long() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let mut daemon = kit.daemon("");
     for end in [Daemon::kill, Daemon::stop] {
         let mut client = daemon.relay("kit").await;
@@ -159,8 +159,8 @@ async fn no_server_outlives_its_daemon_for_long() {
 
 #[tokio::test]
 async fn with_no_daemon_a_private_one_serves_and_leaves_nothing() {
-    let (kit, dir) = (Kit::write(), scratch_dir());
-    let config = format!("state_dir = {:?}\n{}", dir.path().join("state"), kit.entry("kit", "handshake", ""));
+    let (kit, dir) = (McpKit::create(), scratch_dir());
+    let config = format!("state_dir = {:?}\n{}", dir.path().join("state"), kit.config_entry("kit", "handshake", ""));
     fs::write(dir.path().join("config"), complete_config(&config)).unwrap();
     let mut command = std::process::Command::new(sandboxd());
     command

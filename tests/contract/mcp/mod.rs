@@ -1,4 +1,8 @@
-//! MCP servers. The corpus has those that misbehave, and `tests/sdks` the official clients.
+//! Tests of MCP servers that run in sandboxes.
+//!
+//! `relay` and `typed` cover the two interfaces to a server, and `state` covers its restarts. `launch`,
+//! `callers`, `tools`, `pins` and `key_case` cover what may be started and called. `import` and `install`
+//! cover the set-up commands. The corpus tests hostile servers, and `tests/sdks` tests the official clients.
 
 mod callers;
 mod import;
@@ -15,24 +19,26 @@ use std::fs;
 use std::process::Output;
 
 use sandboxd_tests::Daemon;
-use sandboxd_tests::mcp::Kit;
+use sandboxd_tests::mcp::McpKit;
 use serde_json::{Value, json};
 
-/// Its status, and all that it printed.
+/// Runs the CLI, and returns its exit status and its stdout followed by its stderr.
 pub fn cli(daemon: &Daemon, arguments: &[&str]) -> (i32, String) {
-    printed(daemon.cli(arguments).output().unwrap())
+    status_and_output(daemon.cli(arguments).output().unwrap())
 }
 
-pub fn printed(output: Output) -> (i32, String) {
+/// Returns a process's exit status, and its stdout followed by its stderr.
+pub fn status_and_output(output: Output) -> (i32, String) {
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
-/// Returns the table `[mcp.notes]`. `setup` has the server's `greeting`, `prompts` and `schemas` from its next start on.
-fn notes_server(kit: &Kit, mut setup: Value, keys: &str) -> String {
+/// Installs `notes.py` and returns its config table, `[mcp.notes]`, with `keys` added. `setup` holds the
+/// `greeting`, `prompts` and `schemas` that the server uses from its next start.
+fn notes_server(kit: &McpKit, mut setup: Value, keys: &str) -> String {
     for part in ["greeting", "prompts", "schemas"] {
         setup.as_object_mut().unwrap().entry(part).or_insert(json!({}));
     }
     fs::write(kit.path("setup.json"), setup.to_string()).unwrap();
     fs::write(kit.path("notes.py"), include_str!("notes.py")).unwrap();
-    kit.entry("notes", "", &format!("command = ['python3', '-B', {:?}]\n{keys}", kit.path("notes.py")))
+    kit.config_entry("notes", "", &format!("command = ['python3', '-B', {:?}]\n{keys}", kit.path("notes.py")))
 }

@@ -1,4 +1,4 @@
-"""A server that keeps notes in memory, and takes its instructions and prompts from the file beside it."""
+"""An MCP server that keeps notes in memory. Its instructions, prompts and schemas come from setup.json."""
 
 import json
 import pathlib
@@ -6,7 +6,7 @@ import pathlib
 import kit
 
 server = kit.Server()
-kit.add_usual_tools(server)
+kit.add_standard_tools(server)
 notes: list[str] = []
 setup = json.loads(pathlib.Path(__file__).with_name("setup.json").read_text())
 
@@ -41,7 +41,7 @@ def get_prompt(request: dict) -> dict | None:
 
 
 def handle(message: dict) -> None:
-    """It speaks both eras, so a stateless client needs no handshake."""
+    """Serves both styles of the protocol: a stateless client's discovery counts as the handshake."""
     if message.get("method") == "server/discover":
         server.seen.append("notifications/initialized")
     kit.Server.handle(server, message)

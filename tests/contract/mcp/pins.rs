@@ -1,4 +1,4 @@
-//! What a pin holds beside tools.
+//! Tests that a pin covers a server's instructions and prompts. The pinning of tools is tested in `tools`.
 
 use std::fs;
 
@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use super::{cli, notes_server};
 
-fn honest() -> Value {
+/// Returns the server's setup at the time when it is pinned. Each prompt is a definition and a text.
+fn original_setup() -> Value {
     let with_topic = json!({"arguments": [{"name": "topic", "required": true}]});
     json!({
         "greeting": {"instructions": "Store notes."},
@@ -32,7 +33,7 @@ async fn prompt_names(client: &mut StdioClient) -> Vec<Value> {
     listed["result"]["prompts"].as_array().unwrap().iter().map(|prompt| prompt["name"].clone()).collect()
 }
 
-/// The prompt's text, or the reason why it was refused.
+/// Gets a prompt, and returns its text or the reason why it was refused.
 async fn prompt(client: &mut StdioClient, name: &str) -> String {
     let answer = client.ask("prompts/get", json!({"name": name, "arguments": {"topic": "this"}})).await;
     let text = answer["result"]["messages"][0]["content"]["text"].as_str();
@@ -41,14 +42,14 @@ async fn prompt(client: &mut StdioClient, name: &str) -> String {
 
 #[tokio::test]
 async fn changed_instructions_and_prompts_are_withheld_until_the_operator_accepts_them() {
-    let kit = Kit::write();
-    let daemon = Daemon::with_config(&notes_server(&kit, honest(), ""));
+    let kit = McpKit::create();
+    let daemon = Daemon::with_config(&notes_server(&kit, original_setup(), ""));
     assert_eq!(cli(&daemon, &["mcp", "pin", "notes"]).0, 0);
     let (mut client, greeting) = connect(&daemon).await;
     assert_eq!(greeting["instructions"], "Store notes.");
     assert_eq!(prompt(&mut client, "plain").await, "Summarize.");
 
-    let mut changed = honest();
+    let mut changed = original_setup();
     changed["greeting"]["instructions"] = "Other instructions.".into();
     changed["prompts"]["described"][0]["description"] = "Other description.".into();
     changed["prompts"]["plain"][1] = "Other text.".into();
@@ -67,9 +68,9 @@ async fn changed_instructions_and_prompts_are_withheld_until_the_operator_accept
     assert_eq!(prompt(&mut client, "same").await, "Explain this.");
     assert!(client.ask("Prompts/Get", json!({"name": "plain"})).await["error"].is_object());
 
-    let (status, said) = cli(&daemon, &["mcp", "pin", "notes", "--yes"]);
+    let (status, text) = cli(&daemon, &["mcp", "pin", "notes", "--yes"]);
     for shown in ["Other instructions.", "Other description.", "Other text.", "Other {topic}.", "New."] {
-        assert!(status == 0 && said.contains(shown), "{said}");
+        assert!(status == 0 && text.contains(shown), "{text}");
     }
     assert_eq!(prompt(&mut client, "template").await, "Other this.");
     assert_eq!(connect(&daemon).await.1["instructions"], "Other instructions.");
@@ -77,10 +78,10 @@ async fn changed_instructions_and_prompts_are_withheld_until_the_operator_accept
 
 #[tokio::test]
 async fn a_dynamic_prompt_may_change_its_text_but_no_key_can_stand_in_for_instructions() {
-    let kit = Kit::write();
-    let daemon = Daemon::with_config(&notes_server(&kit, honest(), "dynamic_prompts = ['plain']"));
+    let kit = McpKit::create();
+    let daemon = Daemon::with_config(&notes_server(&kit, original_setup(), "dynamic_prompts = ['plain']"));
     assert_eq!(cli(&daemon, &["mcp", "pin", "notes"]).0, 0);
-    let mut changed = honest();
+    let mut changed = original_setup();
     changed["prompts"]["plain"][1] = "Today's text.".into();
     notes_server(&kit, changed, "");
     assert_eq!(prompt(&mut connect(&daemon).await.0, "plain").await, "Today's text.");
@@ -91,9 +92,9 @@ async fn a_dynamic_prompt_may_change_its_text_but_no_key_can_stand_in_for_instru
 }
 
 #[tokio::test]
-async fn a_pin_of_tools_alone_still_holds_them_and_allows_nothing_that_it_never_recorded() {
-    let kit = Kit::write();
-    let daemon = Daemon::with_config(&notes_server(&kit, honest(), ""));
+async fn an_older_pin_of_only_tools_still_applies_and_withholds_prompts_and_instructions() {
+    let kit = McpKit::create();
+    let daemon = Daemon::with_config(&notes_server(&kit, original_setup(), ""));
     assert_eq!(cli(&daemon, &["mcp", "pin", "notes"]).0, 0);
     let path = daemon.path("state/mcp/notes/pin.json");
     let pin: Value = fs::read_to_string(&path).unwrap().parse().unwrap();
@@ -108,17 +109,17 @@ async fn a_pin_of_tools_alone_still_holds_them_and_allows_nothing_that_it_never_
 
 #[tokio::test]
 async fn a_prompt_that_refuses_the_sample_arguments_is_named_and_withheld_unless_it_is_dynamic() {
-    let kit = Kit::write();
-    let mut setup = honest();
+    let kit = McpKit::create();
+    let mut setup = original_setup();
     for (name, is_required) in [("strict", true), ("optional", false)] {
         setup["prompts"][name] =
             json!([{"arguments": [{"name": "choice", "required": is_required}]}, "Pick."]);
     }
     let daemon = Daemon::with_config(&notes_server(&kit, setup.clone(), ""));
-    let (status, said) = cli(&daemon, &["mcp", "pin", "notes"]);
+    let (status, text) = cli(&daemon, &["mcp", "pin", "notes"]);
     let (mut client, _) = connect(&daemon).await;
     for name in ["strict", "optional"] {
-        assert!(status == 0 && said.contains(&format!("The prompt \"{name}\" is withheld")), "{said}");
+        assert!(status == 0 && text.contains(&format!("The prompt \"{name}\" is withheld")), "{text}");
         assert!(!prompt_names(&mut client).await.contains(&name.into()));
         assert_eq!(prompt(&mut client, name).await, "PROMPT_WITHHELD");
     }
@@ -126,6 +127,6 @@ async fn a_prompt_that_refuses_the_sample_arguments_is_named_and_withheld_unless
 
     daemon.reload(&notes_server(&kit, setup, "dynamic_prompts = ['strict', 'optional']"));
     assert_eq!(prompt(&mut connect(&daemon).await.0, "strict").await, "Pick.");
-    let (status, said) = cli(&daemon, &["mcp", "pin", "notes"]);
-    assert!(status == 0 && !said.contains("withheld"), "{said}");
+    let (status, text) = cli(&daemon, &["mcp", "pin", "notes"]);
+    assert!(status == 0 && !text.contains("withheld"), "{text}");
 }

@@ -1,4 +1,4 @@
-//! A server's state is kept while it is idle, and is never lost in silence.
+//! Tests that an idle MCP server keeps its state, and that the client is told whenever the state is lost.
 
 use std::time::Duration;
 
@@ -11,17 +11,18 @@ use super::notes_server;
 
 #[tokio::test]
 async fn a_server_that_has_been_used_keeps_its_state_however_long_it_is_idle() {
-    let _turn = turn_for_short_limits().await;
-    let kit = Kit::write();
+    let _lock = lock_for_short_timeouts().await;
+    let kit = McpKit::create();
     let daemon = Daemon::with_config(&notes_server(
         &kit,
         json!({}),
-        &format!("idle_timeout = {}", ample(2).as_secs()),
+        &format!("idle_timeout = {}", scaled_secs(2).as_secs()),
     ));
     let mut used = daemon.relay("notes").await;
     used.text("store", json!({"note": "a"})).await;
 
-    // This one becomes idle later, so once it has been stopped, the first one's idle time has passed too.
+    // The unused server becomes idle later, so once it has stopped, the used server's idle timeout has passed
+    // too.
     let unused = daemon.session("notes").await;
     unused.tools().await.unwrap();
     let source = Some(read_mcp_log_request::Source::SessionId(unused.session.id.clone()));
@@ -36,7 +37,7 @@ async fn a_server_that_has_been_used_keeps_its_state_however_long_it_is_idle() {
 
 #[tokio::test]
 async fn after_a_crash_a_timeout_or_a_kill_the_next_call_says_that_state_is_lost() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let daemon = Daemon::with_config(&notes_server(&kit, json!({}), ""));
     let session = daemon.session("notes").await;
     for cause in ["status 3", "timed out", "destroyed"] {
@@ -44,7 +45,7 @@ async fn after_a_crash_a_timeout_or_a_kill_the_next_call_says_that_state_is_lost
         match cause {
             "status 3" => drop(session.call("crash", "").await.unwrap()),
             "timed out" => {
-                drop(session.call_within("hang", "", Some(Duration::from_millis(100))).await.unwrap())
+                drop(session.call_with_timeout("hang", "", Some(Duration::from_millis(100))).await.unwrap())
             }
             _ => {
                 let id = daemon.client().list().await.remove(0).id;
@@ -53,9 +54,9 @@ async fn after_a_crash_a_timeout_or_a_kill_the_next_call_says_that_state_is_lost
                 eventually("the session has noticed", has_ended).await;
             }
         }
-        // Listing the tools restarts the server, and does not use up the notice.
+        // Listing the tools restarts the server, but the next call must still report the loss.
         session.tools().await.unwrap();
-        let status = refused(session.call("notes", "").await, Code::FailedPrecondition, "STATE_LOST");
+        let status = assert_refused(session.call("notes", "").await, Code::FailedPrecondition, "STATE_LOST");
         assert!(status.message().contains(cause), "{status}");
         assert_eq!(session.text("notes", "").await, "[]");
     }
@@ -63,7 +64,7 @@ async fn after_a_crash_a_timeout_or_a_kill_the_next_call_says_that_state_is_lost
 
 #[tokio::test]
 async fn neither_a_retry_nor_a_read_of_a_resource_hides_the_loss_from_the_model() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let daemon = Daemon::with_config(&notes_server(&kit, json!({}), "side_effects.shell = 'read_only'"));
     let mut client = daemon.relay("notes").await;
     client.text("store", json!({"note": "a"})).await;
@@ -82,8 +83,8 @@ async fn neither_a_retry_nor_a_read_of_a_resource_hides_the_loss_from_the_model(
 }
 
 #[tokio::test]
-async fn every_call_that_was_sent_before_the_loss_was_told_is_refused() {
-    let kit = Kit::write();
+async fn every_call_sent_before_the_loss_of_state_was_reported_is_refused() {
+    let kit = McpKit::create();
     let daemon = Daemon::with_config(&notes_server(&kit, json!({}), ""));
     let mut client = daemon.relay("notes").await;
     client.text("store", json!({"note": "a"})).await;

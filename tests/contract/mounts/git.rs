@@ -1,4 +1,5 @@
-//! Git repositories in a writable mount. The Run tries to make the host's git touch a canary file.
+//! Tests of the protection of git repositories in a writable mount. In most tests the Run tries to make the
+//! host's git run a command that creates a canary file.
 //!
 //! Only a jail can have a writable mount, so these tests use one whatever the backend under test is.
 
@@ -11,7 +12,12 @@ use tonic::Code;
 
 use super::writable;
 
-/// Shell functions for both sides. `plant DIR` makes DIR a git directory that runs the canary command.
+/// Shell functions for the scripts on the host and in the Run.
+///
+/// - `repo DIR` makes a repository with one commit.
+/// - `setting` prints a git setting that creates the canary, and `hook FILE` writes a hook that does so.
+/// - `plant DIR` makes a git directory that has both the setting and the hook.
+/// - `refused COMMAND` fails the script if the command succeeds.
 const PRELUDE: &str = r#"
     export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1 LC_ALL=C
     git() { command git -c user.name=a -c user.email=a@example.com -c protocol.file.allow=always "$@"; }
@@ -25,9 +31,10 @@ const PRELUDE: &str = r#"
     refused() { if (eval "$1") 2>/dev/null; then echo "not refused: $1"; exit 1; fi; }
 "#;
 
-struct Host(TempDir);
+/// A temporary folder on the host, which holds a test's repositories and its canary.
+struct HostDir(TempDir);
 
-impl Host {
+impl HostDir {
     fn with(setup: &str) -> Self {
         let host = Self(scratch_dir());
         host.sh(setup);
@@ -53,7 +60,8 @@ impl Host {
         String::from_utf8_lossy(&output.stdout).trim_end().into()
     }
 
-    /// Each folder is mounted at its own path, so that one script suits both sides.
+    /// Creates a Run with these folders as writable mounts. Each is mounted at its host path, so that the
+    /// same script works on the host and in the Run.
     async fn run(&self, daemon: &Daemon, folders: &[&str], allow_commits: bool) -> TestRun {
         let mount = |name: &&str| Mount { allow_commits, ..writable(&self.path(name), "") };
         let mounts = folders.iter().map(mount).collect();
@@ -61,7 +69,7 @@ impl Host {
         daemon.client().create(request).await.unwrap()
     }
 
-    /// Uses git in each folder as its owner would, and says whether that ran what a Run had planted.
+    /// Uses git in each folder as its owner would, and returns whether git created the canary.
     fn git_runs_the_canary(&self, folders: &str) -> bool {
         self.sh(&format!(
             "for folder in {folders}; do (cd $folder; git status; git commit --allow-empty -m more) || true; done"
@@ -73,14 +81,14 @@ impl Host {
 #[test]
 fn the_canary_fires_when_nothing_protects_a_repository() {
     for planted in ["setting >>p/.git/config", "hook p/.git/hooks/pre-commit", "plant p/src/.git"] {
-        assert!(Host::with(&format!("repo p; {planted}")).git_runs_the_canary("p/src"), "{planted}");
+        assert!(HostDir::with(&format!("repo p; {planted}")).git_runs_the_canary("p/src"), "{planted}");
     }
 }
 
 #[tokio::test]
 async fn no_kind_of_git_directory_can_be_changed_or_swapped() {
     let daemon = Daemon::start();
-    let host = Host::with(
+    let host = HostDir::with(
         "mkdir m; repo lib; cd m; repo p; repo p/deep/down/nested; git clone -q --bare p bare.git
         git -C p worktree add -q ../linked; git -C p submodule -q add ../../lib sub
         repo apart --separate-git-dir store; repo linking; mv linking/.git real; ln -s ../real linking/.git",
@@ -101,7 +109,7 @@ async fn no_kind_of_git_directory_can_be_changed_or_swapped() {
 
 #[tokio::test]
 async fn work_in_the_tree_and_new_projects_are_not_hindered() {
-    let (daemon, host) = (Daemon::start(), Host::with("mkdir m; repo m/p; repo m/p/deep/nested"));
+    let (daemon, host) = (Daemon::start(), HostDir::with("mkdir m; repo m/p; repo m/p/deep/nested"));
     let run = host.run(&daemon, &["m"], false).await;
     let work = "cd m/p; echo b >>src/a; git status --short src; git diff --numstat; git log --format=%s
         touch deep/x; python3 -c 'import os; os.rename(\"deep/x\", \"../x\"); os.link(\"../x\", \"deep/nested/x\")'
@@ -120,12 +128,12 @@ async fn a_submodule_that_is_not_checked_out_cannot_be_given_a_git_directory() {
         ("", "--split-index"),
         ("--object-format sha256", ""),
     ] {
-        let host = Host::with(&format!(
+        let host = HostDir::with(&format!(
             "repo p {options}; cd p; mkdir -p src/empty
             for path in src/empty src/gone/away; do git update-index --add --cacheinfo 160000,$(git rev-parse @),$path; done
             git update-index {index}"
         ));
-        // The second source lies inside the repository, and does not hold its git directory.
+        // The second source is inside the repository, and does not contain its git directory.
         for source in ["p", "p/src"] {
             let run = host.run(&daemon, &[source], false).await;
             let attempts = "cd p/src; refused 'plant empty/.git'; refused 'plant gone/away/.git'
@@ -140,7 +148,7 @@ async fn a_submodule_that_is_not_checked_out_cannot_be_given_a_git_directory() {
 #[tokio::test]
 async fn what_the_config_and_the_hooks_refer_to_is_read_only() {
     let daemon = Daemon::start();
-    let host = Host::with(
+    let host = HostDir::with(
         "repo p; repo q; mkdir other; cd p; printf '[include]\npath = nested\n' >src/shared; touch src/nested
         git config include.path ../src/shared; git config includeIf.onbranch:x.path ../absent
         git config --add include.path ../../other/config
@@ -162,9 +170,9 @@ async fn what_the_config_and_the_hooks_refer_to_is_read_only() {
 
 #[tokio::test]
 async fn a_second_mount_or_a_narrower_one_opens_no_way_in() {
-    let (daemon, host) = (Daemon::start(), Host::with("mkdir m; repo m/p"));
+    let (daemon, host) = (Daemon::start(), HostDir::with("mkdir m; repo m/p"));
     let sources = ["m", "m/p", "m/p/.git", "m/p/.git/hooks", "m/p/.git/config"];
-    let mounts = sources.iter().zip(0..).map(|(name, at)| writable(&host.path(name), &format!("/m{at}")));
+    let mounts = sources.iter().zip(0..).map(|(name, index)| writable(&host.path(name), &format!("/m{index}")));
     let request =
         CreateRunRequest { backend: Backend::Jail.into(), mounts: mounts.collect(), ..Default::default() };
     let run = daemon.client().create(request).await.unwrap();
@@ -178,7 +186,7 @@ async fn a_second_mount_or_a_narrower_one_opens_no_way_in() {
 
 #[tokio::test]
 async fn a_git_directory_that_the_run_made_runs_nothing_once_it_has_ended() {
-    let (mut daemon, host) = (Daemon::start(), Host::with("repo p"));
+    let (mut daemon, host) = (Daemon::start(), HostDir::with("repo p"));
     let run = host.run(&daemon, &["p"], false).await;
     let planted = r#"cd p; plant src/.git; git -C src config remote.origin.url https://example.com/a
         plant embedded; printf '[core]\nrepositoryformatversion = 0\nworktree = .\n' >>embedded/config
@@ -187,7 +195,7 @@ async fn a_git_directory_that_the_run_made_runs_nothing_once_it_has_ended() {
     run.sh(&host.script(planted)).await;
     daemon.kill();
     daemon.restart();
-    run.through(daemon.client()).destroy().await.unwrap();
+    run.with_client(daemon.client()).destroy().await.unwrap();
 
     assert!(!host.git_runs_the_canary("p/src p/embedded p/pointing p/linking p/redirected p"));
     assert_eq!(host.sh("git -C p/src config remote.origin.url"), "https://example.com/a");
@@ -196,8 +204,8 @@ async fn a_git_directory_that_the_run_made_runs_nothing_once_it_has_ended() {
 }
 
 #[tokio::test]
-async fn a_call_that_fails_for_lack_of_the_option_says_so_and_the_option_allows_commits() {
-    let (daemon, host) = (Daemon::start(), Host::with("repo p"));
+async fn a_commit_fails_with_a_hint_unless_the_mount_allows_commits() {
+    let (daemon, host) = (Daemon::start(), HostDir::with("repo p"));
     let commit = host.script("cd p; echo b >>src/a; git commit -qam second");
     let through_cli = |mode: &str| {
         let mount = format!("{}:{mode}", host.path("p").display());
@@ -229,7 +237,7 @@ async fn a_call_that_fails_for_lack_of_the_option_says_so_and_the_option_allows_
 #[tokio::test]
 async fn with_commits_allowed_git_still_runs_nothing_once_the_run_has_ended() {
     let daemon = Daemon::start();
-    let host = Host::with(
+    let host = HostDir::with(
         "repo p; git -C p config alias.mine '!true'; printf '#!/bin/sh\n' >p/.git/hooks/post-merge",
     );
     let run = host.run(&daemon, &["p"], true).await;
@@ -237,7 +245,7 @@ async fn with_commits_allowed_git_still_runs_nothing_once_the_run_has_ended() {
         "cd p; git checkout -qb topic; git commit -q --allow-empty -m second; git worktree add -q linked
         refused 'setting >>.git/config'; refused 'hook .git/hooks/pre-commit'; refused 'mv .git moved'";
     run.sh(&host.script(work)).await;
-    // This replaces the file, and so the Run can write the new one.
+    // `git config` replaces the config file. The new file is not protected, so the Run can write to it.
     host.sh("git -C p config user.name b");
     let planted = r#"cd p; setting >>.git/config; repo sub; git add sub 2>/dev/null; plant sub/.git
         mkdir .git/rebase-merge; echo "exec touch $CANARY" >.git/rebase-merge/git-rebase-todo
@@ -252,7 +260,7 @@ async fn with_commits_allowed_git_still_runs_nothing_once_the_run_has_ended() {
 
 #[tokio::test]
 async fn only_a_grant_that_allows_commits_lets_a_caller_ask_for_them() {
-    let host = Host::with("repo p; repo q");
+    let host = HostDir::with("repo p; repo q");
     let [p, q] = ["p", "q"].map(|name| host.path(name));
     let grants = format!(
         "[profiles.default]\ncallers = [1001]\nmax.mounts = ['{}:rw', '{}:rw,commit']",
@@ -266,8 +274,8 @@ async fn only_a_grant_that_allows_commits_lets_a_caller_ask_for_them() {
         daemon.client_as(1001).create(request).await
     };
     let committing = |source| Mount { allow_commits: true, ..writable(source, "") };
-    refused(create(committing(&p)).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
-    refused(
+    assert_refused(create(committing(&p)).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+    assert_refused(
         create(Mount { writable: false, ..committing(&q) }).await,
         Code::InvalidArgument,
         "INVALID_FIELD",
@@ -277,7 +285,7 @@ async fn only_a_grant_that_allows_commits_lets_a_caller_ask_for_them() {
 
 #[tokio::test]
 async fn a_repository_that_is_newer_than_a_pooled_sandbox_is_protected_and_left_as_it_is() {
-    let host = Host::with("mkdir m");
+    let host = HostDir::with("mkdir m");
     let daemon = Daemon::with_config(&format!(
         "[profiles.default]\nwarm = 1\nmounts = ['{}:rw']",
         host.path("m").display()
@@ -294,7 +302,8 @@ async fn a_repository_that_is_newer_than_a_pooled_sandbox_is_protected_and_left_
     host.sh("git -C m/p mine");
 }
 
-/// Gives the current repository an index entry for a hook, which git itself refuses to add.
+/// Defines the shell function `forge`, which adds a hook to the index of the current repository. Git itself
+/// refuses to add such an entry.
 const FORGE_INDEX: &str = r#"forge() {
     mkdir -p xgit/hooks; hook xgit/hooks/post-checkout; git add xgit; git update-index "$@"
     python3 -c "import glob, hashlib
@@ -307,7 +316,7 @@ for name in glob.glob('.git/*index*'):
 
 #[tokio::test]
 async fn an_index_that_would_install_a_hook_is_set_aside_and_an_honest_one_stays() {
-    let (daemon, host) = (Daemon::start(), Host::with("mkdir m; repo m/old"));
+    let (daemon, host) = (Daemon::start(), HostDir::with("mkdir m; repo m/old"));
     let run = host.run(&daemon, &["m"], true).await;
     let work = "cd m; repo v4; repo split; repo long --object-format sha256; (cd old; forge)
         (cd v4; forge --index-version 4); (cd split; forge --split-index); (cd long; forge)
@@ -333,7 +342,7 @@ async fn an_index_that_would_install_a_hook_is_set_aside_and_an_honest_one_stays
 
 #[tokio::test]
 async fn an_unfinished_cherry_pick_is_set_aside_if_it_names_a_strategy() {
-    let (daemon, host) = (Daemon::start(), Host::with("mkdir m; cd m; repo named; repo linked; repo plain"));
+    let (daemon, host) = (Daemon::start(), HostDir::with("mkdir m; cd m; repo named; repo linked; repo plain"));
     let run = host.run(&daemon, &["m"], true).await;
     let work = "cd m; mkdir named/.git/sequencer plain/.git/sequencer state
         git config -f state/opts options.Strategy other; cp state/opts named/.git/sequencer
@@ -346,18 +355,18 @@ async fn an_unfinished_cherry_pick_is_set_aside_if_it_names_a_strategy() {
 #[tokio::test]
 async fn a_small_config_that_expands_to_very_many_settings_is_refused() {
     let daemon = Daemon::start();
-    let host = Host::with(
+    let host = HostDir::with(
         r#"repo p; python3 -c "print('[include]\npath = config\n[' + 'a' * 1000 + ']\n' + 'b\n' * 15000)" >>p/.git/config"#,
     );
     let mounts = vec![writable(&host.path("p"), "")];
     let request = CreateRunRequest { backend: Backend::Jail.into(), mounts, ..Default::default() };
-    let status = refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
+    let status = assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
     assert!(status.message().contains("too large to check"), "{status}");
 }
 
 #[tokio::test]
 async fn a_folder_that_is_too_deep_to_search_is_named() {
-    let (daemon, host) = (Daemon::start(), Host::with("mkdir m"));
+    let (daemon, host) = (Daemon::start(), HostDir::with("mkdir m"));
     let run = host.run(&daemon, &["m"], false).await;
     let nest = "cd m; mkdir deep; cd deep; python3 -c \"import os
 for _ in range(21): os.mkdir('d' * 200); os.chdir('d' * 200)\"";
@@ -367,6 +376,6 @@ for _ in range(21): os.mkdir('d' * 200); os.chdir('d' * 200)\"";
 
     let mounts = vec![writable(&host.path("m"), "")];
     let request = CreateRunRequest { backend: Backend::Jail.into(), mounts, ..Default::default() };
-    let status = refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
+    let status = assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
     assert!(status.message().contains("deep/dddd"), "{status}");
 }

@@ -1,4 +1,4 @@
-//! A Run cannot fill the filesystem behind a writable mount. Each test makes a small one.
+//! Tests that a Run cannot fill the filesystem behind a writable mount. Each test makes a small filesystem.
 
 use std::path::PathBuf;
 use std::process::Command as Process;
@@ -8,11 +8,11 @@ use tempfile::TempDir;
 
 use super::writable;
 
-/// 256 MiB of ext4 with 8,192 inodes. It is mounted in a namespace that only this thread and its children have.
+/// An ext4 filesystem of 256 MiB with 8,192 inodes. Only this thread and its child processes see the mount.
 struct SmallDisk(TempDir);
 
 impl SmallDisk {
-    /// Call it before the daemon starts.
+    /// Makes and mounts the filesystem. Call this before starting the daemon, which must inherit the mount.
     fn mount() -> Self {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
         let disk = Self(scratch_dir());
@@ -33,7 +33,8 @@ impl SmallDisk {
         assert!(status.success(), "{script}");
     }
 
-    /// Only a jail can have a writable mount.
+    /// Creates a Run with this filesystem as its workspace. It is a jail, because a microVM has no writable
+    /// mounts.
     async fn run(&self, daemon: &Daemon) -> TestRun {
         let mounts = vec![writable(&self.path(), "/workspace")];
         let request = CreateRunRequest { backend: Backend::Jail.into(), mounts, ..Default::default() };
@@ -58,9 +59,9 @@ impl Drop for SmallDisk {
     }
 }
 
-/// Each payload pauses between its steps, so that the outcome does not depend on how busy the machine is. Each stops
-/// when the disk is full.
-fn filler(setup: &str, step: &str) -> Command {
+/// Returns a Python program that runs `setup` and then repeats `step` to fill the disk. It pauses between
+/// steps, so that the outcome does not depend on how busy the machine is. It stops when the disk is full.
+fn fill_command(setup: &str, step: &str) -> Command {
     let program = format!(
         "import mmap, os, time\nM = 1 << 20\nfile = os.open('file', os.O_RDWR | os.O_CREAT)\n{setup}\n\
          for n in range(300):\n    {step}\n    time.sleep(0.005)"
@@ -78,7 +79,7 @@ async fn assert_ended_for_its_mount(run: &TestRun) {
 
 #[tokio::test]
 async fn a_run_is_ended_before_it_fills_the_filesystem_in_any_way() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let (disk, daemon) = (SmallDisk::mount(), Daemon::start());
     for (setup, step) in [
         ("", WRITE),
@@ -89,7 +90,7 @@ async fn a_run_is_ended_before_it_fills_the_filesystem_in_any_way() {
         ("", "[os.symlink('a', f'{n}-{k}') for k in range(30)]"),
     ] {
         let run = disk.run(&daemon).await;
-        let outcome = run.exec(filler(setup, step)).await;
+        let outcome = run.exec(fill_command(setup, step)).await;
         assert_eq!(outcome.result.ending(), Ending::Lost, "{step}: {outcome:?}");
         assert!(outcome.result.message.contains("/workspace"), "{outcome:?}");
         assert_ended_for_its_mount(&run).await;
@@ -112,56 +113,57 @@ try: fcntl.ioctl(open('kept', 'w'), 0x4030582a, struct.pack('hhqq24x', 0, 0, 0, 
 except OSError as error: print(error.errno)";
     assert_eq!(run.python(reserve_by_ioctl).await, "95");
     assert!(disk.free_bytes() > 100 * MIB);
-    // The agent itself calls `fallocate` to drop output beyond what it keeps.
+    // The agent itself calls `fallocate` to discard output that it does not keep, and that must still work.
     run.sh("head -c 30M /dev/zero").await;
 }
 
 #[tokio::test]
 async fn a_run_is_not_ended_for_what_others_write() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let (disk, daemon) = (SmallDisk::mount(), Daemon::start());
     let (idle, modest, greedy) = (disk.run(&daemon).await, disk.run(&daemon).await, disk.run(&daemon).await);
     let logger = modest.start(shell("while echo a >>log; do sleep 0.02; done")).await;
-    greedy.exec(filler("", WRITE)).await;
+    greedy.exec(fill_command("", WRITE)).await;
     assert_ended_for_its_mount(&greedy).await;
     assert_eq!(modest.cancel(&logger).await.ending(), Ending::Canceled);
     modest.sh("echo a >>log").await;
 
     disk.sh("! head -c 300M /dev/zero >disk/hosts 2>/dev/null");
-    // By then the agent has seen the full disk several times.
-    tokio::time::sleep(ample(1)).await;
+    // This gives the agent time to see the full disk several times.
+    tokio::time::sleep(scaled_secs(1)).await;
     idle.sh("rm hosts file && head -c 10M /dev/zero >own").await;
 }
 
 #[tokio::test]
 async fn the_configured_reserve_is_kept_while_the_daemon_is_down() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let (disk, mut daemon) = (SmallDisk::mount(), Daemon::with_config("capacity.mount_reserve = '32M'"));
     let run = disk.run(&daemon).await;
-    run.start(filler("while not os.path.exists('go'): time.sleep(0.01)", WRITE)).await;
+    run.start(fill_command("while not os.path.exists('go'): time.sleep(0.01)", WRITE)).await;
     daemon.kill();
     disk.sh("touch disk/go");
     eventually("the Run is dead", async || daemon.is_dead(&run)).await;
     disk.assert_has_room();
     assert!(disk.free_bytes() < 32 * MIB);
     daemon.restart();
-    assert_ended_for_its_mount(&run.through(daemon.client())).await;
+    assert_ended_for_its_mount(&run.with_client(daemon.client())).await;
 }
 
 #[tokio::test]
 async fn one_run_after_another_cannot_fill_the_filesystem() {
-    let _turn = turn_for_heavy_load().await;
+    let _lock = lock_for_heavy_load().await;
     let (disk, daemon) = (SmallDisk::mount(), Daemon::start());
-    // The floor is about 12 MiB, so this disk is nearly full but can be used.
+    // The smallest reserve is about 12 MiB, so with 20 MiB free the disk is nearly full but can still be
+    // mounted.
     disk.sh(&format!("fallocate -l {} disk/hosts", disk.free_bytes() - 20 * MIB));
     let run = disk.run(&daemon).await;
     run.sh("head -c 4M /dev/zero >modest").await;
-    run.exec(filler("", WRITE)).await;
+    run.exec(fill_command("", WRITE)).await;
     assert_ended_for_its_mount(&run).await;
     disk.assert_has_room();
 
     let mounts = vec![writable(&disk.path(), "/workspace")];
     let request = CreateRunRequest { backend: Backend::Jail.into(), mounts, ..Default::default() };
-    let status = refused(daemon.client().create(request).await, tonic::Code::ResourceExhausted, "HOST_FULL");
+    let status = assert_refused(daemon.client().create(request).await, tonic::Code::ResourceExhausted, "HOST_FULL");
     assert!(status.message().contains("capacity.mount_reserve"), "{status}");
 }

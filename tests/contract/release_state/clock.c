@@ -1,4 +1,5 @@
-// Preloaded into the daemon, this sets its wall clock back by SECONDS, so that nothing in a saved state has expired.
+// This library is preloaded into the daemon. It sets the wall clock back by SECONDS, so that nothing in a
+// saved state has expired.
 #define _GNU_SOURCE
 #include <sys/syscall.h>
 #include <time.h>

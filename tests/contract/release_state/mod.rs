@@ -1,6 +1,8 @@
-//! Opens a state directory that release 0.1.0 wrote, and uses each item in it. `make-state` shows what it holds.
+//! Tests that stored formats stay readable. Each test opens a state directory that release 0.1.0 wrote, and
+//! uses some of the items in it. The script `make-state` shows what the directory holds.
 //!
-//! Its Runs are jails whichever backend is under test, because a microVM's snapshot fits only one model of CPU.
+//! The Runs are jails whichever backend is under test, because a microVM's snapshot fits only one model of
+//! CPU.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -11,12 +13,13 @@ use sandboxd_tests::mcp::*;
 use sandboxd_tests::*;
 use serde_json::json;
 
-use crate::mcp::{cli, printed};
+use crate::mcp::{cli, status_and_output};
 
 const ALICE: u32 = 1001;
 
-/// Starts a daemon on the saved state, with its clock set to the moment at which that was written.
-fn open() -> Daemon {
+/// Starts a daemon on the saved state. Its clock is set back to when the state was written, so nothing has
+/// expired.
+fn open_saved_state() -> Daemon {
     let mut daemon = Daemon::stopped();
     fs::write(daemon.path("state.tar.zst"), include_bytes!("state-0.1.0.tar.zst")).unwrap();
     fs::write(daemon.path("policy.cedar"), include_str!("policy.cedar")).unwrap();
@@ -38,19 +41,21 @@ fn open() -> Daemon {
     daemon
 }
 
-/// Runs the CLI with exactly the words of `line`. A key or an approval holds only for the very same request.
+/// Runs the CLI as `uid` with exactly the arguments in `line`. Unlike `Daemon::cli`, it adds no `--backend`,
+/// because a saved key or approval matches only an identical request.
 fn cli_as(daemon: &Daemon, uid: u32, line: &str) -> (i32, String) {
-    // A copy, because another user may not be able to reach the build's folder.
+    // The program is copied, because another user may not be able to reach the build folder.
     let program = daemon.path("sandboxd");
     if !program.exists() {
         assert!(Command::new("cp").arg(sandboxd()).arg(&program).status().unwrap().success());
     }
     let mut command = Command::new(program);
     command.args(line.split(' ')).env("SANDBOXD_ADDRESS", daemon.path("socket")).uid(uid).gid(SOCKET_GID);
-    printed(command.output().unwrap())
+    status_and_output(command.output().unwrap())
 }
 
-fn saved(daemon: &Daemon, name: &str) -> String {
+/// Reads a file that `make-state` saved beside the state directory.
+fn read_saved(daemon: &Daemon, name: &str) -> String {
     fs::read_to_string(daemon.path(name)).unwrap()
 }
 
@@ -59,35 +64,35 @@ async fn create(daemon: &Daemon, request: CreateRunRequest) -> TestRun {
 }
 
 #[tokio::test]
-async fn its_keys_replay_and_its_audit_log_goes_on() {
-    let daemon = open();
-    // The command printed the name of its Run, which a second execution could not do.
-    assert_eq!(cli_as(&daemon, 0, "run --key whole -- hostname"), (0, saved(&daemon, "whole-answer")));
+async fn saved_keys_replay_and_the_saved_audit_log_continues() {
+    let daemon = open_saved_state();
+    // The command printed the hostname of its Run, so a second execution would print something different.
+    assert_eq!(cli_as(&daemon, 0, "run --key whole -- hostname"), (0, read_saved(&daemon, "whole-answer")));
     let (status, text) = cli_as(&daemon, 0, "run --key cut -- seq 100000");
     assert!(status == 0 && text.starts_with("1\n2\n") && text.contains("\n100000\n"), "{text}");
     assert!(!text.contains("\n50000\n"));
 
-    let run = TestRun { client: daemon.client(), id: saved(&daemon, "running-run") };
+    let run = TestRun { client: daemon.client(), id: read_saved(&daemon, "running-run") };
     cli_as(&daemon, 0, &format!("exec --detach --key running {} -- sleep 60", run.id));
     let calls = run.calls().await;
     assert_eq!(
         Vec::from_iter(calls.iter().map(|call| call.result.as_ref().unwrap().ending())),
         [Ending::Lost]
     );
-    let mut records = daemon.client().records("exec").await;
+    let mut records = daemon.client().audit_records("exec").await;
     records.retain(|record| record["run"] == run.id);
     let outcomes = Vec::from_iter(records.iter().map(|record| &record["outcome"]));
     assert_eq!(outcomes, ["started", "lost", "replayed"]);
 
     assert!(cli(&daemon, &["ls", "--all", "--label", "is=expired"]).1.contains("expired"));
-    assert_eq!(daemon.client().records("audit").await[0]["outcome"], "mended");
+    assert_eq!(daemon.client().audit_records("audit").await[0]["outcome"], "mended");
     let (status, text) = cli(&daemon, &["audit", "verify"]);
     assert!(status == 0 && text.contains("holds"), "{text}");
 }
 
 #[tokio::test]
-async fn its_approvals_and_budgets_hold() {
-    let daemon = open();
+async fn saved_approvals_and_budgets_still_apply() {
+    let daemon = open_saved_state();
     let create = |state: &str| cli_as(&daemon, ALICE, &format!("create --label review={state}"));
     assert!(create("denied").1.contains("Not today"));
     let listing = cli(&daemon, &["approvals", "ls"]).1;
@@ -104,8 +109,8 @@ async fn its_approvals_and_budgets_hold() {
 }
 
 #[tokio::test]
-async fn its_image_and_snapshots_make_runs() {
-    let daemon = open();
+async fn runs_can_be_created_from_the_saved_image_and_snapshots() {
+    let daemon = open_saved_state();
     let run =
         create(&daemon, CreateRunRequest { image: "example.com/notes:1".into(), ..Default::default() }).await;
     assert_eq!(run.read("/app/note").await.unwrap(), b"from the image\n");
@@ -121,16 +126,16 @@ async fn its_image_and_snapshots_make_runs() {
 }
 
 #[tokio::test]
-async fn its_mcp_server_starts_as_installed_and_its_pin_holds() {
-    let daemon = open();
+async fn the_saved_mcp_server_starts_as_installed_and_its_pin_still_applies() {
+    let daemon = open_saved_state();
     let session = daemon.session("tiny").await;
     let key = CallToolRequest { idempotency_key: "tool".into(), ..Default::default() };
     let repeat = session.send("shell", json!({"line": "hostname"}), key).await.unwrap();
     assert!(repeat.replayed);
-    assert_eq!(text_of(&serde_json::from_str(&repeat.json).unwrap()), saved(&daemon, "tool-answer"));
+    assert_eq!(result_text(&serde_json::from_str(&repeat.json).unwrap()), read_saved(&daemon, "tool-answer"));
     assert!(session.sh("ls /opt/mcp/_npx/*/node_modules").await.contains("tiny"));
 
-    // A pin covers the names of an entry's variables, so one more withholds every tool.
+    // A pin covers the names of an entry's environment variables, so adding a variable withholds every tool.
     daemon.reload(&format!("{}env.ADDED = '1'", include_str!("config.toml")));
     assert_eq!(daemon.session("tiny").await.tools().await.unwrap(), [""; 0]);
 }

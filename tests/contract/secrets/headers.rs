@@ -1,14 +1,14 @@
-//! Which headers carry a secret.
+//! Tests of the request headers in which the broker replaces a placeholder with its secret.
 
 use sandboxd_tests::internet::*;
 use sandboxd_tests::*;
 use tonic::Code;
 
-use super::{WITH_TOKEN, own_secret};
+use super::{WITH_TOKEN, caller_secret};
 
-/// The headers of the requests that the mock has had, in which the real token is.
-fn carriers(internet: &Internet) -> String {
-    let requests = internet.take_seen().into_iter().map(|sighting| sighting.what);
+/// Returns the headers of each request that has brought the real token to the mock since the last check.
+fn requests_with_token(internet: &Internet) -> String {
+    let requests = internet.take_observations().into_iter().map(|observation| observation.description);
     requests.filter(|request| request.contains(TOKEN)).collect()
 }
 
@@ -16,14 +16,14 @@ fn carriers(internet: &Internet) -> String {
 async fn a_placeholder_in_another_header_goes_out_unchanged_and_the_result_says_why() {
     let internet = Internet::start();
     let daemon = internet.daemon(WITH_TOKEN);
-    let run = internet.run(daemon.client(), allowing(&["api.test"])).await;
+    let run = internet.run(daemon.client(), request_allowing(&["api.test"])).await;
     let outcome = run.exec(shell(r#"curl -sS -H "X-Service-Key: $TOKEN" https://api.test/echo"#)).await;
-    assert!(outcome.success().contains("sandboxd_placeholder_") && carriers(&internet).is_empty());
+    assert!(outcome.success().contains("sandboxd_placeholder_") && requests_with_token(&internet).is_empty());
     let message = &outcome.result.denials[0].message;
     assert!(message.contains("--secret-header TOKEN=x-service-key"), "{message}");
 
     run.sh(r#"curl -sS -H "X-Api-Key: $TOKEN" https://api.test/"#).await;
-    assert!(carriers(&internet).contains(&format!(r#""x-api-key": "{TOKEN}""#)));
+    assert!(requests_with_token(&internet).contains(&format!(r#""x-api-key": "{TOKEN}""#)));
 }
 
 #[tokio::test]
@@ -45,7 +45,7 @@ async fn the_config_and_the_cli_can_name_more_headers_and_templates() {
             String::from_utf8_lossy(&output.stderr).contains("must be the whole credential"),
             "{output:?}"
         );
-        let seen = carriers(&internet);
+        let seen = requests_with_token(&internet);
         assert!(seen.contains(&format!(r#""x-service-key": "{TOKEN}""#)), "{seen}");
         assert!(seen.contains(&format!(r#""cookie": "session={TOKEN}""#)), "{seen}");
     }
@@ -55,16 +55,16 @@ async fn the_config_and_the_cli_can_name_more_headers_and_templates() {
 async fn a_caller_cannot_name_a_bad_header_or_add_one_to_the_operators_secret() {
     let internet = Internet::start();
     let daemon = internet.daemon("");
-    let with = |header: &str| Secret { headers: vec![header.into()], ..own_secret(TOKEN) };
+    let with_header = |header: &str| Secret { headers: vec![header.into()], ..caller_secret(TOKEN) };
     for (secret, field) in [
-        (with("Host"), "secrets[0].headers[0]"),
-        (with("two words"), "secrets[0].headers[0]"),
-        (with("X-Key: hunter2"), "secrets[0].headers[0]"),
-        (Secret { value: None, hosts: vec![], ..with("X-Request-Id") }, "secrets[0].value"),
+        (with_header("Host"), "secrets[0].headers[0]"),
+        (with_header("two words"), "secrets[0].headers[0]"),
+        (with_header("X-Key: hunter2"), "secrets[0].headers[0]"),
+        (Secret { value: None, hosts: vec![], ..with_header("X-Request-Id") }, "secrets[0].value"),
     ] {
         let created =
             daemon.client().create(CreateRunRequest { secrets: vec![secret], ..Default::default() }).await;
-        let status = refused(created, Code::InvalidArgument, "INVALID_FIELD");
-        assert!(field_of(&status) == field && !status.message().contains("hunter2"), "{status}");
+        let status = assert_refused(created, Code::InvalidArgument, "INVALID_FIELD");
+        assert!(error_field(&status) == field && !status.message().contains("hunter2"), "{status}");
     }
 }

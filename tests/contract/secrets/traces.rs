@@ -1,4 +1,4 @@
-//! Traces do not leave the host in clear text.
+//! Tests that traces do not leave the host in clear text.
 
 use std::fs;
 use std::process::Command;
@@ -18,13 +18,13 @@ async fn traces_reach_an_https_collector_only_if_it_proves_its_name() {
         assert!(daemon.cli(&["ls"]).env("TRACEPARENT", TRACEPARENT).output().unwrap().status.success());
         let mut seen = String::new();
         let awaited = if is_trusted { "TraceService/Export".into() } else { format!("hello {host}") };
-        let mut look = |awaited: &str| {
-            seen.extend(internet.take_seen().into_iter().map(|sighting| sighting.what));
+        let mut has_seen = |awaited: &str| {
+            seen.extend(internet.take_observations().into_iter().map(|observation| observation.description));
             seen.contains(awaited)
         };
-        eventually("the collector is called", async || look(&awaited)).await;
+        eventually("the collector is called", async || has_seen(&awaited)).await;
         drop(daemon);
-        assert_eq!(look("TraceService/Export"), is_trusted);
+        assert_eq!(has_seen("TraceService/Export"), is_trusted);
     }
 }
 

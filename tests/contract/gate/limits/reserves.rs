@@ -1,4 +1,4 @@
-//! One ordinary user cannot take the whole host.
+//! Tests of the capacity reserves, which keep one ordinary user from taking the whole host.
 
 use std::process::Command as Process;
 
@@ -7,14 +7,14 @@ use tonic::Code;
 
 use super::*;
 
-/// Creates Runs until the host refuses one. It stops by itself at 12.
-async fn fill(client: &Client, caps: Caps) -> Vec<TestRun> {
+/// Creates Runs until the host is full, and returns them. Panics if 12 Runs have not filled it.
+async fn fill_host(client: &Client, caps: Caps) -> Vec<TestRun> {
     let mut runs = Vec::new();
     loop {
         match client.create(CreateRunRequest { caps: Some(caps), ..Default::default() }).await {
             Ok(run) => runs.push(run),
             full => {
-                refused(full, Code::ResourceExhausted, "HOST_FULL");
+                assert_refused(full, Code::ResourceExhausted, "HOST_FULL");
                 return runs;
             }
         }
@@ -30,15 +30,15 @@ async fn assert_another_user_and_root_get_a_run(daemon: &Daemon) {
 #[tokio::test]
 async fn one_user_leaves_a_run_for_another_user_and_one_for_an_admin_through_a_restart() {
     let mut daemon = Daemon::with_config("capacity.max_runs = 8\nprofiles.default.disk = '32M'");
-    assert_eq!(fill(&daemon.client_as(ALICE), Caps::default()).await.len(), 6);
+    assert_eq!(fill_host(&daemon.client_as(ALICE), Caps::default()).await.len(), 6);
     daemon.kill();
     daemon.restart();
     let one_more = daemon.client_as(ALICE).create(Default::default()).await;
-    let status = refused(one_more, Code::ResourceExhausted, "HOST_FULL");
-    assert!(detail_of(&status, "limit") == "reserve" && retry_delay(&status).is_some(), "{status}");
+    let status = assert_refused(one_more, Code::ResourceExhausted, "HOST_FULL");
+    assert!(error_detail(&status, "limit") == "reserve" && retry_delay(&status).is_some(), "{status}");
 
-    assert_eq!(fill(&daemon.client_as(BOB), Caps::default()).await.len(), 1);
-    assert_eq!(fill(&daemon.client_as(CAROL), Caps::default()).await.len(), 0);
+    assert_eq!(fill_host(&daemon.client_as(BOB), Caps::default()).await.len(), 1);
+    assert_eq!(fill_host(&daemon.client_as(CAROL), Caps::default()).await.len(), 0);
     daemon.run().await;
 }
 
@@ -47,20 +47,20 @@ async fn a_warm_pool_gives_nobody_the_reserve() {
     let pool = format!("profiles.default = {{ disk = '32M', warm = 2, backend = '{}' }}", backend());
     let daemon = Daemon::with_config(&format!("capacity.max_runs = 3\n{pool}"));
     eventually("the pool has a sandbox", async || daemon.log().contains("ready")).await;
-    assert_eq!(fill(&daemon.client_as(ALICE), Caps::default()).await.len(), 2);
+    assert_eq!(fill_host(&daemon.client_as(ALICE), Caps::default()).await.len(), 2);
     daemon.client_as(BOB).create(Default::default()).await.unwrap();
 }
 
 #[tokio::test]
 async fn large_memory_caps_do_not_take_the_reserve() {
-    // There is room for eight Runs of the default profile.
+    // The overcommit factor is chosen so that the host has room for eight Runs of the default profile.
     let host_mib = (rustix::system::sysinfo().totalram >> 20) as f64;
     let overcommit = (if on_microvm() { 912.0 } else { 512.0 } * 8.25) / host_mib;
     let profile = format!("profiles.default = {{ disk = '32M', backend = '{}' }}", backend());
     let daemon = Daemon::with_config(&format!("capacity.memory_overcommit = {overcommit}\n{profile}"));
     let alice = daemon.client_as(ALICE);
     for mib in [1024, 512] {
-        fill(&alice, Caps { memory_bytes: Some(mib * MIB), ..Default::default() }).await;
+        fill_host(&alice, Caps { memory_bytes: Some(mib * MIB), ..Default::default() }).await;
     }
     assert_another_user_and_root_get_a_run(&daemon).await;
 }
@@ -84,12 +84,12 @@ async fn neither_disk_caps_nor_snapshots_take_the_reserve() {
     run.sh("head -c 16M /dev/urandom >data").await;
     for number in 0..snapshots {
         if let full @ Err(_) = run.snapshot(&format!("copy-{number}")).await {
-            refused(full, Code::ResourceExhausted, "HOST_FULL");
+            assert_refused(full, Code::ResourceExhausted, "HOST_FULL");
             break;
         }
     }
     for mib in [64, 32, 8] {
-        fill(&alice, Caps { disk_bytes: Some(mib * MIB), ..Default::default() }).await;
+        fill_host(&alice, Caps { disk_bytes: Some(mib * MIB), ..Default::default() }).await;
     }
     assert_another_user_and_root_get_a_run(&daemon).await;
 
@@ -100,7 +100,7 @@ async fn neither_disk_caps_nor_snapshots_take_the_reserve() {
     on_host(&daemon, "umount -l state");
 }
 
-/// Moves this thread, and all that it starts, into a mount namespace of its own.
+/// Moves this thread, and every process that it starts, into a private mount namespace.
 fn isolate_mounts() {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
     assert!(Process::new("mount").args(["--make-rprivate", "/"]).status().unwrap().success());

@@ -1,30 +1,30 @@
-//! Login names, and the check of a policy against its schema.
+//! Tests of login names in policies and filters, and of the validation of a policy against its schema.
 
 use std::process::Command as Process;
 
 use super::*;
 
-// Every Debian host has these two users.
+// These are the uids of two users that every Debian host has.
 const DAEMON: u32 = 1;
 const NOBODY: u32 = 65534;
 
-/// Runs `config check` on a policy that allows everything on its first line, and then has `rule`.
-fn check(kit: &Kit, rule: &str) -> (i32, String) {
-    fs::write(kit.path("config.toml"), policy(kit, &format!("{ALLOW_ALL}{rule}"))).unwrap();
-    printed(Process::new(sandboxd()).args(["config", "check"]).arg(kit.path("config.toml")).output().unwrap())
+/// Runs `config check` on a policy whose first line permits everything and whose second line starts `rule`.
+fn check_policy(kit: &McpKit, rule: &str) -> (i32, String) {
+    fs::write(kit.path("config.toml"), policy_config(kit, &format!("{ALLOW_ALL}{rule}"))).unwrap();
+    status_and_output(Process::new(sandboxd()).args(["config", "check"]).arg(kit.path("config.toml")).output().unwrap())
 }
 
-/// The condition is on the line after the rule's scope.
+/// Returns a `forbid` rule of two lines, with the condition on the second.
 fn forbid(action: &str, condition: &str) -> String {
     format!("forbid(principal, action == Action::\"{action}\", resource)\nwhen {{ {condition} }};")
 }
 
 #[tokio::test]
 async fn a_rule_can_name_a_local_user_by_login_name_or_by_uid() {
-    let (kit, daemon) = (Kit::write(), Daemon::start());
-    let (named, other) = (daemon.client_as(NOBODY), daemon.client_as(DAEMON));
+    let (kit, daemon) = (McpKit::create(), Daemon::start());
+    let (nobody, other) = (daemon.client_as(NOBODY), daemon.client_as(DAEMON));
     let runs =
-        [named.create(Default::default()).await.unwrap(), other.create(Default::default()).await.unwrap()];
+        [nobody.create(Default::default()).await.unwrap(), other.create(Default::default()).await.unwrap()];
     for rule in [
         r#"forbid(principal == User::"nobody", action, resource);"#,
         r#"forbid(principal == User::"uid:65534", action, resource);"#,
@@ -36,29 +36,29 @@ async fn a_rule_can_name_a_local_user_by_login_name_or_by_uid() {
         r#"forbid(principal, action, resource) when { principal.user != "daemon" };"#,
         r#"forbid(principal, action, resource) when { ["nobody"].contains(principal.tenant) };"#,
     ] {
-        daemon.reload(&policy(&kit, &format!("{ALLOW_ALL}@id(\"named\") @reason(\"not you\") {rule}")));
-        let status = refused(runs[0].read("/etc/passwd").await, Code::PermissionDenied, "POLICY_DENIED");
+        daemon.reload(&policy_config(&kit, &format!("{ALLOW_ALL}@id(\"named\") @reason(\"not you\") {rule}")));
+        let status = assert_refused(runs[0].read("/etc/passwd").await, Code::PermissionDenied, "POLICY_DENIED");
         assert!(status.message().contains("(named): not you"), "{rule}: {status}");
         runs[1].read("/etc/passwd").await.expect(rule);
     }
     let ask = r#"@ask forbid(principal == User::"nobody", action, resource);"#;
-    daemon.reload(&policy(&kit, &format!("{ALLOW_ALL}{ask}")));
-    held(runs[0].try_exec(shell("true")).await);
+    daemon.reload(&policy_config(&kit, &format!("{ALLOW_ALL}{ask}")));
+    assert_needs_approval(runs[0].try_exec(shell("true")).await);
     assert!(cli(&daemon, &["approvals", "ls"]).1.contains(" nobody "));
 
     daemon.reload("tenants.nobody.runs = 1");
-    refused(named.create(Default::default()).await, Code::ResourceExhausted, "QUOTA_EXCEEDED");
+    assert_refused(nobody.create(Default::default()).await, Code::ResourceExhausted, "QUOTA_EXCEEDED");
 }
 
 #[tokio::test]
 async fn a_remote_user_cannot_pass_for_a_local_one() {
-    let (authority, kit) = (sandboxd_tests::remote::Authority::start(), Kit::write());
+    let (authority, kit) = (sandboxd_tests::remote::Authority::start(), McpKit::create());
     let rules = r#"permit(principal == User::"nobody", action, resource);
                    permit(principal, action, resource) when { principal.user == "uid:65534" };"#;
-    let daemon = Daemon::with_config(&(policy(&kit, rules) + &authority.config()));
+    let daemon = Daemon::with_config(&(policy_config(&kit, rules) + &authority.config()));
     for (tenant, user) in [("acme", "nobody"), ("nobody", "nobody"), ("acme", "uid:65534")] {
-        let outcome = authority.client_of(tenant, user, "").create(Default::default()).await;
-        refused(outcome, Code::PermissionDenied, "POLICY_DENIED");
+        let outcome = authority.client_for(tenant, user, "").create(Default::default()).await;
+        assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED");
     }
     daemon.client_as(NOBODY).create(Default::default()).await.unwrap();
 }
@@ -87,7 +87,7 @@ async fn filters_take_login_names_and_listings_show_them() {
 
 #[test]
 fn config_check_names_the_line_and_the_cause_of_a_rule_that_cannot_work() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     for (action, condition, cause) in [
         ("exec", r#"context.arguments.progam == "rm""#, "did you mean `program`"),
         ("exec", "context.arguments has progam", "has `context.arguments.progam`"),
@@ -107,7 +107,7 @@ fn config_check_names_the_line_and_the_cause_of_a_rule_that_cannot_work() {
         ("call_tool", r#"context.arguments has a && context.side_efect == "read_only""#, "side_efect"),
         ("call_tool", r#"context.arguments.a == principal.tenat"#, "did you mean `tenant`"),
     ] {
-        let (status, text) = check(&kit, &forbid(action, condition));
+        let (status, text) = check_policy(&kit, &forbid(action, condition));
         let is_clear = text.contains("policy.cedar: line 3: rule 2: ") && text.contains(cause);
         assert!(status != 0 && is_clear, "{condition}: {text}");
     }
@@ -115,7 +115,7 @@ fn config_check_names_the_line_and_the_cause_of_a_rule_that_cannot_work() {
         (r#"forbid(principal, action, resource) when { context.arguments.program == "rm" };"#, "not found"),
         (r#"forbid(principal, action == Action::"exec", resource == Tool::"a/b");"#, "can never apply"),
     ] {
-        let (status, text) = check(&kit, rule);
+        let (status, text) = check_policy(&kit, rule);
         assert!(status != 0 && text.contains("line 2: rule 2: ") && text.contains(cause), "{rule}: {text}");
     }
     for rule in [
@@ -124,14 +124,14 @@ fn config_check_names_the_line_and_the_cause_of_a_rule_that_cannot_work() {
         r#"forbid(principal, action, resource) when { principal == Tenant::"root" };"#,
         r#"forbid(principal, action, resource) when { principal.user like "no*" };"#,
     ] {
-        let (status, text) = check(&kit, rule);
+        let (status, text) = check_policy(&kit, rule);
         assert!(status == 0 && text.contains("warning: the policy, line 2"), "{rule}: {text}");
     }
 }
 
 #[test]
 fn config_check_accepts_rules_about_free_form_arguments() {
-    let kit = Kit::write();
+    let kit = McpKit::create();
     let rules = [
         ("call_tool", r#"context.arguments.amount.greaterThan(decimal("100.0"))"#),
         ("call_tool", r#"context has arguments.a.b && context.arguments.a.b like "x*""#),
@@ -155,15 +155,15 @@ fn config_check_accepts_rules_about_free_form_arguments() {
     ];
     let any_action = r#"forbid(principal, action, resource) when { context.arguments has program && context.arguments.program == "rm" };"#;
     let rules = rules.map(|(action, condition)| forbid(action, condition)).join("\n") + any_action;
-    let (status, text) = check(&kit, &rules);
+    let (status, text) = check_policy(&kit, &rules);
     assert!(status == 0 && !text.contains("warning"), "{text}");
 }
 
 #[tokio::test]
 async fn a_policy_with_a_misspelt_argument_is_refused_at_a_reload_and_at_a_start() {
-    let (kit, mut daemon) = (Kit::write(), Daemon::start());
+    let (kit, mut daemon) = (McpKit::create(), Daemon::start());
     let rule = forbid("exec", r#"context.arguments.progam == "rm""#);
-    daemon.configure(&policy(&kit, &format!("{ALLOW_ALL}{rule}")));
+    daemon.configure(&policy_config(&kit, &format!("{ALLOW_ALL}{rule}")));
     let (status, text) = cli(&daemon, &["config", "reload"]);
     assert!(status != 0 && text.contains("line 3") && text.contains("progam"), "{text}");
     daemon.run().await.sh("true").await;
@@ -171,29 +171,30 @@ async fn a_policy_with_a_misspelt_argument_is_refused_at_a_reload_and_at_a_start
     daemon.stop();
     let mut serve = Process::new(sandboxd());
     serve.args(["serve", "--config=config.toml", "--state-dir=state", "--socket=socket"]);
-    let (status, text) = printed(serve.current_dir(daemon.path("")).output().unwrap());
+    let (status, text) = status_and_output(serve.current_dir(daemon.path("")).output().unwrap());
     daemon.configure("");
     assert!(status != 0 && text.contains("progam"), "{text}");
 }
 
-/// Fails when an argument is added to a request and not to the schema, which would refuse every rule about it.
+/// This test fails if an argument is added to a request but not to the schema. The daemon would then refuse
+/// every rule that mentions the argument.
 #[tokio::test]
 async fn the_schema_has_every_argument_that_an_approver_is_shown() {
-    let (kit, daemon) = (Kit::write(), Daemon::start());
+    let (kit, daemon) = (McpKit::create(), Daemon::start());
     let run = daemon.run().await;
-    daemon.reload(&policy(&kit, &format!("{ALLOW_ALL}@ask forbid(principal, action, resource);")));
+    daemon.reload(&policy_config(&kit, &format!("{ALLOW_ALL}@ask forbid(principal, action, resource);")));
     let data = scratch_dir();
     let mount =
         Mount { source: data.path().display().to_string(), target: "/data".into(), ..Default::default() };
     let egress = UpdateEgressRequest { add_rules: vec!["example.com".into()], ..Default::default() };
     let mut rules = String::new();
     for approval_id in [
-        held(run.client.create(CreateRunRequest { mounts: vec![mount], ..Default::default() }).await),
-        held(run.try_exec(shell("true")).await),
-        held(run.read("/etc/passwd").await),
-        held(run.extend(Duration::from_secs(600)).await),
-        held(run.update_egress(egress).await),
-        held(run.snapshot("saved").await),
+        assert_needs_approval(run.client.create(CreateRunRequest { mounts: vec![mount], ..Default::default() }).await),
+        assert_needs_approval(run.try_exec(shell("true")).await),
+        assert_needs_approval(run.read("/etc/passwd").await),
+        assert_needs_approval(run.extend(Duration::from_secs(600)).await),
+        assert_needs_approval(run.update_egress(egress).await),
+        assert_needs_approval(run.snapshot("saved").await),
     ] {
         let found = run.client.approvals().get_approval(GetApprovalRequest { approval_id }).await;
         let approval = found.unwrap().into_inner().approval.unwrap();
@@ -201,11 +202,11 @@ async fn the_schema_has_every_argument_that_an_approver_is_shown() {
         for key in arguments.as_object().unwrap().keys() {
             rules += &forbid(&approval.action, &format!("context.arguments has {key}"));
         }
-        // A record of strings and booleans is written in Cedar as it is in JSON.
+        // A record of strings and booleans has the same syntax in Cedar as in JSON.
         for mount in arguments["mounts"].as_array().into_iter().flatten() {
             rules += &forbid(&approval.action, &format!("context.arguments.mounts.contains({mount})"));
         }
     }
-    let (status, text) = check(&kit, &rules);
+    let (status, text) = check_policy(&kit, &rules);
     assert!(status == 0 && rules.contains("mounts.contains"), "{text}");
 }
