@@ -1,4 +1,5 @@
-//! The nftables rules that hand a Run's connections and queries to the daemon. In nft's words, for IPv4:
+//! The nftables rules that redirect a Run's TCP connections and DNS queries to the daemon's sockets. The
+//! daemon installs them when it opens those sockets. In `nft` syntax, the IPv4 rules are:
 //!
 //! ```text
 //! prerouting, policy drop:
@@ -11,8 +12,8 @@
 //!     saddr GATEWAY  udp sport UDP_PORT  udp sport set 53
 //! ```
 //!
-//! The daemon gets a copy of each SYN that is dropped. Once it has reached the real server, it sends that SYN again
-//! with [`RELEASED_MARK`].
+//! The daemon gets a copy of each SYN that is dropped. Once it has reached the real server, it sends that SYN
+//! again with [`RELEASED_MARK`].
 //!
 //! There is no NAT, because the kernel would track each connection in a table that all Runs share.
 
@@ -25,7 +26,7 @@ use libc::{NF_ACCEPT, NF_DROP, NLM_F_APPEND, NLM_F_CREATE};
 use crate::netlink::{Message, Socket, attribute, nested};
 use crate::{DNS_PORT, GATEWAY, GATEWAY_V6, RUN, RUN_V6, family, octets};
 
-/// Where the daemon listens, on the gateway's addresses.
+/// The ports on which the daemon listens, at the gateway's addresses.
 pub struct Ports {
     pub dns: u16,
     pub tcp: u16,
@@ -37,9 +38,10 @@ pub struct Ports {
 /// The mark on packets that the daemon sends itself. A Run cannot set a mark.
 pub const RELEASED_MARK: u32 = 1;
 
-/// Each IPv6 address that a jail sends to costs the host a neighbour entry for a minute, which no cap counts.
+/// The rate limit on new IPv6 connections. Each IPv6 address that a jail sends to costs the host a neighbour
+/// table entry for a minute, and no cap counts that memory.
 const IPV6_CONNECTIONS_PER_SECOND: u64 = 200;
-const IPV6_CONNECTIONS_AT_ONCE: u32 = 4096;
+const IPV6_CONNECTION_BURST: u32 = 4096;
 
 const TABLE: &[u8] = b"sandboxd\0";
 const PREROUTING: Chain = Chain { name: b"prerouting\0", hook: libc::NF_INET_PRE_ROUTING, policy: NF_DROP };
@@ -59,10 +61,11 @@ struct Chain {
     policy: libc::c_int,
 }
 
-/// Expressions, as the kernel takes them.
-type Part = Vec<u8>;
+/// One or more nftables expressions, encoded as netlink attributes.
+type Expressions = Vec<u8>;
 
-/// Replaces any earlier rules in one step. Closing what it returns may block for milliseconds.
+/// Installs the rules, and atomically replaces any earlier ones. Returns the netlink socket that it used,
+/// because closing that socket may block for milliseconds.
 pub fn divert(ports: &Ports) -> Result<OwnedFd> {
     let (run, gateway, udp) = (IpAddr::V4(RUN), IpAddr::V4(GATEWAY), || is_protocol(libc::IPPROTO_UDP));
     let query = [
@@ -73,23 +76,24 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
         verdict(NF_ACCEPT),
     ];
     let answer = [is_from(gateway), udp(), change_port(SOURCE_PORT, ports.dns, DNS_PORT)];
-    let mut changes = table(run, gateway, ports.tcp, ports.syn_log_group, &[127]);
+    let mut changes = base_table(run, gateway, ports.tcp, ports.syn_log_group, &[127]);
     changes.extend([rule(run, &PREROUTING, &query), rule(run, &OUTPUT, &answer)]);
 
     if let Some(port) = ports.tcp_v6 {
         let (run, loopback) = (IpAddr::V6(RUN_V6), IpAddr::V6(Ipv6Addr::LOCALHOST));
-        changes.extend(table(run, GATEWAY_V6.into(), port, ports.syn_log_group, &octets(loopback)));
-        changes.extend([loopback, run].map(|own| rule(run, &OUTPUT, &[is_to(own), verdict(NF_ACCEPT)])));
-        // A SYN passes here when a jail sends it and when the daemon does, so each mark has an allowance.
+        changes.extend(base_table(run, GATEWAY_V6.into(), port, ports.syn_log_group, &octets(loopback)));
+        changes.extend([loopback, run].map(|local_address| rule(run, &OUTPUT, &[is_to(local_address), verdict(NF_ACCEPT)])));
+        // A SYN passes this chain twice: when the jail sends it, and when the daemon sends it again. Each
+        // mark therefore has its own rate limit.
         for mark in [0, RELEASED_MARK] {
-            let flood = [is_new_connection(), has_mark(mark), is_too_frequent(), verdict(NF_DROP)];
+            let flood = [is_new_connection(), has_mark(mark), exceeds_rate_limit(), verdict(NF_DROP)];
             changes.push(rule(run, &OUTPUT, &flood));
         }
     }
 
-    let edge = |kind| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
+    let batch_marker = |kind| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
     let batch =
-        [edge(libc::NFNL_MSG_BATCH_BEGIN)].into_iter().chain(changes).chain([edge(libc::NFNL_MSG_BATCH_END)]);
+        [batch_marker(libc::NFNL_MSG_BATCH_BEGIN)].into_iter().chain(changes).chain([batch_marker(libc::NFNL_MSG_BATCH_END)]);
     Socket::open(Some(rustix::net::netlink::NETFILTER))
         .and_then(|socket| socket.request(batch).map(|_| socket.0))
         .context(
@@ -97,123 +101,126 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
         )
 }
 
-// The numbers of attributes below are those of linux/netfilter/nf_tables.h.
+// The attribute numbers below come from linux/netfilter/nf_tables.h.
 
-/// What both families have. `loopback` is how their loopback addresses begin.
-fn table(run: IpAddr, gateway: IpAddr, tcp_port: u16, log_group: u16, loopback: &[u8]) -> Vec<Message> {
+/// Builds the table, chains and rules that IPv4 and IPv6 have in common. `loopback` is the prefix of the
+/// address family's loopback addresses.
+fn base_table(run: IpAddr, gateway: IpAddr, tcp_port: u16, log_group: u16, loopback: &[u8]) -> Vec<Message> {
     let chain = |chain: Chain| {
         let hook = nested(4, &[number(1, chain.hook), number(2, libc::NF_IP_PRI_MANGLE)]);
-        let named = change(run, libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE).with(3, chain.name);
-        named.and(hook).and(number(5, chain.policy)).with(7, b"filter\0")
+        let named = table_message(run, libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE).with_attribute(3, chain.name);
+        named.with_encoded(hook).with_encoded(number(5, chain.policy)).with_attribute(7, b"filter\0")
     };
     let to_loopback = header_is(libc::NFT_PAYLOAD_NETWORK_HEADER, destination_offset(run), loopback);
     let held_syn = [is_from(run), is_new_connection(), has_mark(0), log_to(log_group), verdict(NF_DROP)];
-    let outward =
-        [is_from(run), is_protocol(libc::IPPROTO_TCP), hand_to(gateway, tcp_port), verdict(NF_ACCEPT)];
+    let redirect_tcp =
+        [is_from(run), is_protocol(libc::IPPROTO_TCP), tproxy_to(gateway, tcp_port), verdict(NF_ACCEPT)];
     vec![
-        change(run, libc::NFT_MSG_NEWTABLE, NLM_F_CREATE),
+        table_message(run, libc::NFT_MSG_NEWTABLE, NLM_F_CREATE),
         chain(PREROUTING),
         chain(OUTPUT),
-        change(run, libc::NFT_MSG_DELRULE, 0),
+        table_message(run, libc::NFT_MSG_DELRULE, 0),
         rule(run, &PREROUTING, &[to_loopback, verdict(NF_ACCEPT)]),
         rule(run, &PREROUTING, &[is_to(run), verdict(NF_ACCEPT)]),
         rule(run, &PREROUTING, &held_syn),
-        rule(run, &PREROUTING, &outward),
+        rule(run, &PREROUTING, &redirect_tcp),
     ]
 }
 
-/// To the table of the family of `run`.
-fn change(run: IpAddr, kind: libc::c_int, flags: libc::c_int) -> Message {
+/// Starts a message that changes the table for the address family of `run`.
+fn table_message(run: IpAddr, kind: libc::c_int, flags: libc::c_int) -> Message {
     Message::new((libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16, flags, &[family(run), 0, 0, 0])
-        .with(1, TABLE)
+        .with_attribute(1, TABLE)
 }
 
-fn rule(run: IpAddr, chain: &Chain, parts: &[Part]) -> Message {
-    change(run, libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND).with(2, chain.name).and(nested(4, parts))
+fn rule(run: IpAddr, chain: &Chain, parts: &[Expressions]) -> Message {
+    table_message(run, libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND).with_attribute(2, chain.name).with_encoded(nested(4, parts))
 }
 
 fn destination_offset(address: IpAddr) -> u32 {
     if address.is_ipv4() { 16 } else { 24 }
 }
 
-fn is_to(address: IpAddr) -> Part {
+fn is_to(address: IpAddr) -> Expressions {
     header_is(libc::NFT_PAYLOAD_NETWORK_HEADER, destination_offset(address), &octets(address))
 }
 
-fn is_from(address: IpAddr) -> Part {
+fn is_from(address: IpAddr) -> Expressions {
     header_is(libc::NFT_PAYLOAD_NETWORK_HEADER, if address.is_ipv4() { 12 } else { 8 }, &octets(address))
 }
 
-fn is_protocol(protocol: libc::c_int) -> Part {
+fn is_protocol(protocol: libc::c_int) -> Expressions {
     let load = expression("meta", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_META_L4PROTO)]);
     [load, equals(&[protocol as u8])].concat()
 }
 
-fn is_new_connection() -> Part {
+fn is_new_connection() -> Expressions {
     let registers = [number(1, libc::NFT_REG_1), number(2, libc::NFT_REG_1), number(3, 1)];
     let mask = expression("bitwise", &[registers.concat(), data(4, &[SYN | ACK]), data(5, &[0])]);
     let flags = load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, TCP_FLAGS, 1);
     [is_protocol(libc::IPPROTO_TCP), flags, mask, equals(&[SYN])].concat()
 }
 
-fn has_mark(mark: u32) -> Part {
+fn has_mark(mark: u32) -> Expressions {
     let load = expression("meta", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_META_MARK)]);
     [load, equals(&mark.to_ne_bytes())].concat()
 }
 
-fn log_to(group: u16) -> Part {
+fn log_to(group: u16) -> Expressions {
     expression("log", &[attribute(1, group.to_be_bytes())])
 }
 
-fn is_too_frequent() -> Part {
+/// Matches the packets that exceed the rate limit on IPv6 connections.
+fn exceeds_rate_limit() -> Expressions {
     let rate = [attribute(1, IPV6_CONNECTIONS_PER_SECOND.to_be_bytes()), attribute(2, 1u64.to_be_bytes())];
-    let burst = attribute(3, IPV6_CONNECTIONS_AT_ONCE.to_be_bytes());
+    let burst = attribute(3, IPV6_CONNECTION_BURST.to_be_bytes());
     expression("limit", &[rate.concat(), burst, number(5, libc::NFT_LIMIT_F_INV)])
 }
 
-/// Ends the rule unless the port at `offset` is `old`.
-fn change_port(offset: u32, old: u16, new: u16) -> Part {
+/// Rewrites the UDP port at `offset` from `old` to `new`. The rule does not match a packet with another port.
+fn change_port(offset: u32, old: u16, new: u16) -> Expressions {
     let base = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
-    let place = [number(2, base), number(3, offset as i32), number(4, 2), number(5, libc::NFT_REG_1)];
+    let location = [number(2, base), number(3, offset as i32), number(4, 2), number(5, libc::NFT_REG_1)];
     let checksum = [number(6, libc::NFT_PAYLOAD_CSUM_INET), number(7, UDP_CHECKSUM as i32)];
-    let store = expression("payload", &[place.concat(), checksum.concat()]);
-    [header_is(base, offset, &old.to_be_bytes()), set(libc::NFT_REG_1, &new.to_be_bytes()), store].concat()
+    let store = expression("payload", &[location.concat(), checksum.concat()]);
+    [header_is(base, offset, &old.to_be_bytes()), set_register(libc::NFT_REG_1, &new.to_be_bytes()), store].concat()
 }
 
-/// Ends the rule if nothing listens there.
-fn hand_to(address: IpAddr, port: u16) -> Part {
+/// Delivers the packet to the socket that listens at `address` and `port`. The rule does not match if there
+/// is no such socket.
+fn tproxy_to(address: IpAddr, port: u16) -> Expressions {
     let operands =
         [number(1, family(address).into()), number(2, libc::NFT_REG_1), number(3, libc::NFT_REG_2)];
     [
-        set(libc::NFT_REG_1, &octets(address)),
-        set(libc::NFT_REG_2, &port.to_be_bytes()),
+        set_register(libc::NFT_REG_1, &octets(address)),
+        set_register(libc::NFT_REG_2, &port.to_be_bytes()),
         expression("tproxy", &operands),
     ]
     .concat()
 }
 
-fn verdict(code: libc::c_int) -> Part {
+fn verdict(code: libc::c_int) -> Expressions {
     expression("immediate", &[number(1, libc::NFT_REG_VERDICT), nested(2, &[nested(2, &[number(1, code)])])])
 }
 
-fn header_is(base: libc::c_int, offset: u32, value: &[u8]) -> Part {
+fn header_is(base: libc::c_int, offset: u32, value: &[u8]) -> Expressions {
     [load(base, offset, value.len()), equals(value)].concat()
 }
 
-fn load(base: libc::c_int, offset: u32, length: usize) -> Part {
-    let place = [number(2, base), number(3, offset as i32), number(4, length as i32)];
-    expression("payload", &[number(1, libc::NFT_REG_1), place.concat()])
+fn load(base: libc::c_int, offset: u32, length: usize) -> Expressions {
+    let location = [number(2, base), number(3, offset as i32), number(4, length as i32)];
+    expression("payload", &[number(1, libc::NFT_REG_1), location.concat()])
 }
 
-fn equals(value: &[u8]) -> Part {
+fn equals(value: &[u8]) -> Expressions {
     expression("cmp", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_CMP_EQ), data(3, value)])
 }
 
-fn set(register: libc::c_int, value: &[u8]) -> Part {
+fn set_register(register: libc::c_int, value: &[u8]) -> Expressions {
     expression("immediate", &[number(1, register), data(2, value)])
 }
 
-fn expression(name: &str, operands: &[Vec<u8>]) -> Part {
+fn expression(name: &str, operands: &[Vec<u8>]) -> Expressions {
     nested(1, &[attribute(1, format!("{name}\0")), nested(2, operands)])
 }
 

@@ -1,4 +1,5 @@
-//! A Run's network: a dead end, in which only TCP and DNS have a route, and that route leads to the daemon.
+//! Sets up a Run's network namespace. The namespace has no link to any real network. Only TCP and DNS have a
+//! route, and that route leads to the daemon's sockets.
 //!
 //! ```text
 //! jail:     program ─▶ lo ──────────────────┐  one namespace
@@ -6,7 +7,9 @@
 //! microVM:  program ─▶ eth0 ─▶ VMM ─▶ tap0 ─┘  the VMM's namespace
 //! ```
 //!
-//! Each function acts on the network namespace of the calling thread.
+//! The daemon and a microVM's init call this crate. `routes` configures devices and routes, `divert` installs
+//! the packet rules, `syn_log` receives the SYNs that those rules hold back, and `listeners` lists listening
+//! ports. All of them use `netlink`. Each function acts on the network namespace of the calling thread.
 
 mod divert;
 mod listeners;
@@ -18,23 +21,25 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use self::divert::{Ports, RELEASED_MARK, divert};
 pub use self::listeners::loopback_listeners;
-pub use self::routes::{is_own_address, send_device_to, wire_guest, wire_jail, wire_vmm};
+pub use self::routes::{is_own_address, move_device_to, configure_guest, configure_jail, configure_vmm};
 pub use self::syn_log::{logged_packets, subscribe_to_syns};
 
-// 198.18.0.0/15 is set aside for benchmarks, so no real destination is in it.
-/// The name server.
+// 198.18.0.0/15 is reserved for benchmarks, so no real destination is in it.
+/// The daemon's address, at which a Run finds its name server.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// The Run's own address.
 pub const RUN: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
-/// Stands for the host's loopback.
+/// The address that a Run connects to in order to reach the host's loopback interface.
 pub const HOST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 3);
-/// Stands for the first name that the Run looks up. Later ones follow it.
+/// The synthetic address of the first name that the Run looks up. Later names get the addresses after it.
 pub const FIRST_NAME: Ipv4Addr = Ipv4Addr::new(198, 18, 1, 0);
 pub const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfd73, 0x6278, 0x6400, 0, 0, 0, 0, 1);
 pub const RUN_V6: Ipv6Addr = Ipv6Addr::new(0xfd73, 0x6278, 0x6400, 0, 0, 0, 0, 2);
 pub const DNS_PORT: u16 = 53;
 
+/// The name of the tap device in a VMM's network namespace.
 pub const TAP: &str = "tap0";
-/// Of the tap and of the guest's device alike, so that neither has to ask for the other's.
+/// The MAC address of both the tap and the guest's device. They share it so that neither needs ARP.
 pub const MAC: [u8; 6] = [0x02, 0x73, 0x62, 0x78, 0x64, 0x00];
 
 fn family(address: IpAddr) -> u8 {

@@ -1,5 +1,5 @@
-//! Just enough netlink for a few fixed requests. The libraries for nftables need C, and its program takes as
-//! long to start as a jail.
+//! A minimal netlink client for the few fixed requests that this crate makes. It is written by hand because
+//! the nftables libraries need C, and the `nft` program takes as long to start as a whole jail.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -9,21 +9,23 @@ use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFla
 
 const HEADER_BYTES: usize = 16;
 
+/// A netlink request that is being built.
 pub struct Message(Vec<u8>);
 
 impl Message {
-    /// `fixed` is the structure that comes before the attributes.
-    pub fn new(kind: u16, flags: libc::c_int, fixed: &[u8]) -> Self {
+    /// `family_header` is the fixed-size structure that comes before the attributes.
+    pub fn new(kind: u16, flags: libc::c_int, family_header: &[u8]) -> Self {
         let flags = (flags | libc::NLM_F_REQUEST) as u16;
-        Self([&[0; 4][..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], fixed].concat())
+        Self([&[0; 4][..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], family_header].concat())
     }
 
-    pub fn with(mut self, kind: u16, value: impl AsRef<[u8]>) -> Self {
+    pub fn with_attribute(mut self, kind: u16, value: impl AsRef<[u8]>) -> Self {
         self.0.extend(attribute(kind, value));
         self
     }
 
-    pub fn and(mut self, attribute: Vec<u8>) -> Self {
+    /// Appends an attribute that is already encoded.
+    pub fn with_encoded(mut self, attribute: Vec<u8>) -> Self {
         self.0.extend(attribute);
         self
     }
@@ -46,7 +48,7 @@ pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | libc::NLA_F_NESTED as u16, attributes.concat())
 }
 
-/// Splits a datagram into its messages, each as its type and what follows its header.
+/// Splits a datagram into messages, and returns the type and the payload of each.
 pub fn messages(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     std::iter::from_fn(move || {
         let [a, b, c, d, e, f] = *rest.first_chunk()?;
@@ -57,7 +59,7 @@ pub fn messages(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     })
 }
 
-/// Splits a list of attributes, each into its type and its value.
+/// Splits a list of attributes, and returns the type and the value of each.
 pub fn attributes(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     std::iter::from_fn(move || {
         let [a, b, c, d] = *rest.first_chunk()?;
@@ -71,13 +73,13 @@ pub fn attributes(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
 pub struct Socket(pub OwnedFd);
 
 impl Socket {
-    /// No protocol means that of routes and devices.
+    /// Opens a socket. `None` selects `NETLINK_ROUTE`, the protocol for routes and devices.
     pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         Ok(Self(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }
 
-    /// Asks for a list, and gives `take` each item without its header.
-    pub fn dump(&self, request: Message, mut take: impl FnMut(&[u8])) -> io::Result<()> {
+    /// Sends a dump request, and calls `on_item` with the payload of each message in the reply.
+    pub fn dump(&self, request: Message, mut on_item: impl FnMut(&[u8])) -> io::Result<()> {
         net::send(&self.0, &request.into_bytes(), SendFlags::empty())?;
         // The kernel sends no more than this at a time.
         let mut buffer = vec![0; 32 << 10];
@@ -90,24 +92,25 @@ impl Socket {
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
-                take(body);
+                on_item(body);
             }
         }
     }
 
-    /// Returns the first error, or else the beginning of the last answer, which may be none.
+    /// Sends the messages. Returns the first error, or else the start of the last reply's payload, which is
+    /// empty if there was no reply.
     pub fn request(&self, messages: impl IntoIterator<Item = Message>) -> io::Result<Vec<u8>> {
         let bytes: Vec<_> = messages.into_iter().flat_map(Message::into_bytes).collect();
         net::send(&self.0, &bytes, SendFlags::empty())?;
-        // The kernel has done it all by now, and answers a change only if that failed.
+        // The kernel handles every message before `send` returns. It replies to a change only if it failed.
         let mut outcome = Ok(Vec::new());
         loop {
-            let mut answer = [0; 64];
-            match net::recv(&self.0, &mut answer, RecvFlags::DONTWAIT) {
+            let mut reply = [0; 64];
+            match net::recv(&self.0, &mut reply, RecvFlags::DONTWAIT) {
                 Err(Errno::AGAIN) => return outcome,
                 received => received?,
             };
-            let (kind, body) = (u16::from_ne_bytes([answer[4], answer[5]]), &answer[HEADER_BYTES..]);
+            let (kind, body) = (u16::from_ne_bytes([reply[4], reply[5]]), &reply[HEADER_BYTES..]);
             outcome = outcome.and(match libc::c_int::from(kind) {
                 libc::NLMSG_ERROR => Err(io::Error::from_raw_os_error(-i32::from_ne_bytes([
                     body[0], body[1], body[2], body[3],

@@ -1,4 +1,4 @@
-"""Writes sound inputs for the fuzzer to start from. A stream's first byte says how it is cut."""
+"""Writes valid seed inputs for the fuzzer. A stream's first byte selects the size of its pieces."""
 
 import ssl
 from pathlib import Path

@@ -73,9 +73,9 @@ impl Template {
         let namespace = |kind| File::open(format!("/proc/{agent}/ns/{kind}"));
         let (init_mount_namespace, jail_mount_namespace) = (File::open("/proc/self/ns/mnt")?, namespace("mnt")?);
 
-        sandboxd_net::send_device_to(agent.as_raw_pid())?;
+        sandboxd_net::move_device_to(agent.as_raw_pid())?;
         enter_namespace(&namespace("net")?)?;
-        sandboxd_net::wire_guest()?;
+        sandboxd_net::configure_guest()?;
         enter_namespace(&namespace("uts")?)?;
         enter_namespace(&jail_mount_namespace)?;
         jail::keep_capabilities()?;

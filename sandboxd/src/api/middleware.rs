@@ -90,7 +90,7 @@ pub async fn handle(
     if let Some(info) = observe_refusal(response.headers(), &mut span) {
         gate.record_refusal(&context, info.reason, info.metadata);
     }
-    let response = Backlog::for_caller(&context.name).count(response);
+    let response = Backlog::for_caller(&context.name).track_response(response);
     // The body owns the span and the open-request guard, so both last as long as the response stream.
     let watch = move |frame: Frame<_>| {
         let _ = &open_request;

@@ -1,8 +1,8 @@
-//! Bounds the memory that a caller can pin in the daemon by not reading its responses.
+//! Limits the daemon memory that a caller can tie up by not reading its responses.
 //!
-//! A command's output is fetched from its Run only when there is room for it, so a caller that asks for much at once
-//! just waits its turn. Every other response is counted from when it is made until it has been sent, and a caller
-//! that is far behind gets an error in place of more data.
+//! The call handlers reserve space before they fetch a command's output from its Run, so a caller that asks
+//! for a lot of output at once simply waits. The middleware counts every response from when it is encoded
+//! until it has been sent. A caller with too many unread bytes gets an error instead of more data.
 
 use std::collections::HashMap;
 use std::pin::{Pin, pin};
@@ -24,40 +24,44 @@ use crate::model::{Error, Reason, Result, lock};
 /// How much output is fetched for one caller at a time. A larger response is fetched alone.
 const FETCH_BYTES: usize = 16 << 20;
 const MAX_UNREAD_BYTES: usize = 256 << 20;
-/// A response this small always passes, so that a caller who is behind can still cancel and destroy.
+/// A response up to this size is always sent, so that a caller with a full backlog can still cancel calls and
+/// destroy Runs.
 pub const SMALL_BYTES: usize = 16 << 10;
-/// How long output waits for room while the caller reads none of what is ahead of it.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a reservation waits for space while the caller reads none of its earlier output.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The backlog of each caller, by the caller's name.
 static BACKLOGS: LazyLock<Mutex<HashMap<String, Weak<Backlog>>>> = LazyLock::new(Mutex::default);
 
-/// What one caller has yet to read.
+/// Tracks the responses that one caller has not read yet.
 pub struct Backlog {
     bytes: AtomicUsize,
+    /// One permit for each byte of output that may be fetched at a time.
     fetches: Arc<Semaphore>,
-    /// Counts the reservations that have been given back, which shows that the caller is reading.
+    /// The number of reservations that have been released. An increase shows that the caller is reading.
     finished_fetches: AtomicUsize,
 }
 
-/// Room for fetched output. Put it in the response's extensions, and it lasts until the response has been sent.
+/// Space that is reserved for fetched output. If it is put in a response's extensions, it is held until that
+/// response has been sent.
 #[derive(Clone)]
 pub struct Reservation {
-    _room: Arc<Room>,
+    _space: Arc<ReservedSpace>,
 }
 
-struct Room {
+struct ReservedSpace {
     backlog: Arc<Backlog>,
     permit: OwnedSemaphorePermit,
 }
 
-/// Counts as unread until it is dropped.
+/// A number of bytes that count as unread until this value is dropped.
 pub struct Charge {
     backlog: Arc<Backlog>,
     bytes: usize,
 }
 
 impl Backlog {
-    pub fn of(caller: &str) -> Arc<Self> {
+    pub fn for_caller(caller: &str) -> Arc<Self> {
         let mut backlogs = lock(&BACKLOGS);
         backlogs.get(caller).and_then(Weak::upgrade).unwrap_or_else(|| {
             let fetches = Semaphore::new(FETCH_BYTES).into();
@@ -68,23 +72,24 @@ impl Backlog {
         })
     }
 
-    /// Waits for room for that many bytes of output.
+    /// Waits until there is space for `bytes` of output, and reserves it. Fails if the caller stops reading.
     pub async fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Reservation> {
         let permits = if bytes <= SMALL_BYTES { 0 } else { bytes.min(FETCH_BYTES) };
-        let mut turn = pin!(self.fetches.clone().acquire_many_owned(permits as u32));
+        let mut acquire = pin!(self.fetches.clone().acquire_many_owned(permits as u32));
         loop {
             let finished = self.finished_fetches.load(Relaxed);
-            if let Ok(permit) = tokio::time::timeout(PATIENCE, &mut turn).await {
-                let room = Room { backlog: self.clone(), permit: permit.map_err(anyhow::Error::from)? };
-                return Ok(Reservation { _room: room.into() });
+            if let Ok(permit) = tokio::time::timeout(STALL_TIMEOUT, &mut acquire).await {
+                let space = ReservedSpace { backlog: self.clone(), permit: permit.map_err(anyhow::Error::from)? };
+                return Ok(Reservation { _space: space.into() });
             } else if self.finished_fetches.load(Relaxed) == finished {
                 return Err(too_much_unread(FETCH_BYTES));
             }
         }
     }
 
+    /// Counts `bytes` as unread. Fails if that puts the caller over its limit.
     pub fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
-        let charge = self.charge_anyway(bytes);
+        let charge = self.charge_unchecked(bytes);
         if self.bytes.load(Relaxed) > MAX_UNREAD_BYTES {
             Err(too_much_unread(MAX_UNREAD_BYTES))
         } else {
@@ -92,20 +97,21 @@ impl Backlog {
         }
     }
 
-    fn charge_anyway(self: &Arc<Self>, bytes: usize) -> Charge {
+    fn charge_unchecked(self: &Arc<Self>, bytes: usize) -> Charge {
         self.bytes.fetch_add(bytes, Relaxed);
         Charge { backlog: self.clone(), bytes }
     }
 
-    /// Counts a response's body for as long as the daemon holds it.
-    pub fn count(self: Arc<Self>, mut response: http::Response<Body>) -> http::Response<Body> {
+    /// Counts a response's body as unread for as long as the daemon holds it.
+    pub fn track_response(self: Arc<Self>, mut response: http::Response<Body>) -> http::Response<Body> {
         let reservation = response.extensions_mut().remove();
         response.map(|inner| {
             if inner.is_end_stream() {
                 return inner;
             }
             let mut body = CountedBody { inner, backlog: self, reservation, sent_bytes: 0, first: None };
-            // A unary response is encoded when it is first polled, which the client's flow control could put off.
+            // A unary response is encoded when it is first polled, and the client's flow control could delay
+            // that poll. Polling here makes the response count from the start.
             if let Poll::Ready(first) = body.poll_counted(&mut Context::from_waker(Waker::noop())) {
                 body.first = first;
             }
@@ -114,7 +120,7 @@ impl Backlog {
     }
 }
 
-impl Drop for Room {
+impl Drop for ReservedSpace {
     fn drop(&mut self) {
         self.backlog.finished_fetches.fetch_add(self.permit.num_permits().min(1), Relaxed);
     }
@@ -138,19 +144,21 @@ fn too_much_unread(limit: usize) -> Error {
 
 type NextFrame = Option<Result<Frame<Bytes>, Status>>;
 
+/// A response body that charges each data frame to the caller's backlog.
 struct CountedBody {
     inner: Body,
     backlog: Arc<Backlog>,
     reservation: Option<Reservation>,
     sent_bytes: usize,
-    /// The frame that was made ahead of time.
+    /// The frame that [`Backlog::track_response`] polled in advance.
     first: NextFrame,
 }
 
-/// The HTTP/2 connection drops this once it has written the last of it.
+/// The bytes of a data frame, with their charge. The HTTP/2 connection drops this value once it has written
+/// the last byte.
 struct CountedData {
     data: Bytes,
-    _held: (Charge, Option<Reservation>),
+    _guards: (Charge, Option<Reservation>),
 }
 
 impl AsRef<[u8]> for CountedData {
@@ -162,19 +170,21 @@ impl AsRef<[u8]> for CountedData {
 impl CountedBody {
     fn poll_counted(&mut self, context: &mut Context) -> Poll<NextFrame> {
         let next = ready!(Pin::new(&mut self.inner).poll_frame(context));
-        Poll::Ready(next.map(|frame| frame?.into_data().map_or_else(Ok, |data| self.counted(data))))
+        Poll::Ready(next.map(|frame| frame?.into_data().map_or_else(Ok, |data| self.charge_frame(data))))
     }
 
-    fn counted(&mut self, data: Bytes) -> Result<Frame<Bytes>, Status> {
+    /// Returns `data` as a charged frame. If the caller is over its limit, this ends the body and returns
+    /// trailers with an error instead.
+    fn charge_frame(&mut self, data: Bytes) -> Result<Frame<Bytes>, Status> {
         self.sent_bytes = self.sent_bytes.saturating_add(data.len());
         let charge = match self.sent_bytes <= SMALL_BYTES {
-            true => Ok(self.backlog.charge_anyway(data.len())),
+            true => Ok(self.backlog.charge_unchecked(data.len())),
             false => self.backlog.charge(data.len()),
         };
         match charge {
             Ok(charge) => Ok(Frame::data(Bytes::from_owner(CountedData {
                 data,
-                _held: (charge, self.reservation.take()),
+                _guards: (charge, self.reservation.take()),
             }))),
             Err(error) => {
                 let message = format!(

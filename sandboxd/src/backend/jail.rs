@@ -111,7 +111,7 @@ pub fn create(host: &HostContext, id: &RunId, spec: &RunSpec, snapshot: Option<&
         //    call can start before the caps are in place, because no other code knows of this Run yet.
         let (agent, ready, (caveat, sockets)) = launch.finish(&handles, |agent| {
             let caveat = resources.cgroup.child("workload").set_caps(caps)?;
-            Ok((caveat, Some(EgressSockets::open_with_setup(agent, sandboxd_net::wire_jail)?)))
+            Ok((caveat, Some(EgressSockets::open_with_setup(agent, sandboxd_net::configure_jail)?)))
         })?;
 
         let git_protections = plan.mounts.iter().any(|mount| mount.writable).then_some(git_protections);

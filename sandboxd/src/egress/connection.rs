@@ -1,4 +1,6 @@
-//! One TCP connection of a Run's, from the check of its destination to its end.
+//! Serves one TCP connection from a Run. The gateway calls [`begin`] for each new SYN. This module checks the
+//! destination, dials it, completes the Run's handshake and inspects what the client sends. It then relays
+//! the bytes, or hands the connection to the broker.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::pin::{Pin, pin};
@@ -10,10 +12,11 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 use super::handshake::Handshake;
-use super::wire::screen::{Screen, Verdict};
-use super::{Gateway, Passage, Refusal, Stop, broker, lookup, relay};
+use super::wire::inspector::{Inspector, Verdict};
+use super::{Gateway, EgressEvent, Refusal, ConnectionError, broker, name_server, relay};
 use crate::model::{DenialReason, EgressRules, Host, lock};
 
+/// The host and port that a Run is connecting to.
 #[derive(Clone)]
 pub struct Destination {
     pub host: Host,
@@ -23,38 +26,42 @@ pub struct Destination {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    Outside,
+    /// A destination that the allowlist must permit.
+    External,
+    /// A port on the host's loopback interface.
     HostPort,
+    /// The Run's own name server, reached over TCP.
     NameServer,
 }
 
 impl Destination {
-    fn at(address: SocketAddr, gateway: &Gateway) -> Self {
+    /// Translates the address that the Run connected to, which may be synthetic, into the real destination.
+    fn from_address(address: SocketAddr, gateway: &Gateway) -> Self {
         let (host, kind) = match address.ip() {
             IpAddr::V4(GATEWAY) if address.port() == DNS_PORT => {
                 (Host::Address(address.ip()), Kind::NameServer)
             }
             IpAddr::V4(HOST) => (Host::Address(Ipv4Addr::LOCALHOST.into()), Kind::HostPort),
             IpAddr::V4(v4) => {
-                (gateway.names.name_at(v4).map_or(Host::Address(v4.into()), Host::Name), Kind::Outside)
+                (gateway.names.name_at(v4).map_or(Host::Address(v4.into()), Host::Name), Kind::External)
             }
-            v6 => (Host::Address(v6), Kind::Outside),
+            v6 => (Host::Address(v6), Kind::External),
         };
         Self { host, port: address.port(), kind }
     }
 
     fn is_permitted_by(&self, rules: &EgressRules) -> bool {
         match self.kind {
-            Kind::Outside => rules.permits(&self.host, self.port),
+            Kind::External => rules.permits(&self.host, self.port),
             Kind::HostPort => rules.host_ports.contains(&self.port),
             Kind::NameServer => true,
         }
     }
 }
 
-/// Refuses a new connection at once, or serves it in a task of its own.
+/// Refuses a new connection at once, or spawns a task that serves it.
 pub fn begin(gateway: &Arc<Gateway>, handshake: Handshake) {
-    let to = Destination::at(handshake.server_address(), gateway);
+    let to = Destination::from_address(handshake.server_address(), gateway);
     let is_permitted = to.is_permitted_by(&gateway.rules.borrow());
     let slot = match if is_permitted { gateway.meter.admit_connection() } else { Err(Refusal::not_allowed()) }
     {
@@ -64,7 +71,7 @@ pub fn begin(gateway: &Arc<Gateway>, handshake: Handshake) {
             return handshake.refuse();
         }
     };
-    let connection = Connection { gateway: gateway.clone(), to, claimed: Mutex::default() };
+    let connection = Connection { gateway: gateway.clone(), to, requested_name: Mutex::default() };
     gateway.spawn(async move {
         connection.serve(handshake).await;
         drop(slot);
@@ -74,11 +81,11 @@ pub fn begin(gateway: &Arc<Gateway>, handshake: Handshake) {
 struct Connection {
     gateway: Arc<Gateway>,
     to: Destination,
-    /// The name that its client last asked the server for.
-    claimed: Mutex<Option<Host>>,
+    /// The last name other than the destination's that the client asked for, in SNI or in a Host header.
+    requested_name: Mutex<Option<Host>>,
 }
 
-/// The start of a TLS connection that the broker is to take over.
+/// The start of a TLS connection that the broker will take over.
 struct Handover {
     received: Vec<u8>,
     protocols: Vec<Vec<u8>>,
@@ -97,13 +104,13 @@ impl Connection {
         self.while_permitted(pin!(self.carry(&mut Some(client), server))).await;
     }
 
-    /// Runs `work` until it ends or its destination is revoked, and records any denial. `work` is only borrowed, so
-    /// that its sockets stay open until then.
-    async fn while_permitted<T>(&self, work: Pin<&mut impl Future<Output = Result<T, Stop>>>) -> Option<T> {
+    /// Runs `work` until it ends or the rules stop permitting the connection, and records any denial. `work`
+    /// is only borrowed, so that its sockets stay open until the denial has been recorded.
+    async fn while_permitted<T>(&self, work: Pin<&mut impl Future<Output = Result<T, ConnectionError>>>) -> Option<T> {
         let mut rules = self.gateway.rules.subscribe();
         let is_revoked = |rules: &EgressRules| {
             !self.to.is_permitted_by(rules)
-                || lock(&self.claimed).as_ref().is_some_and(|name| !rules.names(name))
+                || lock(&self.requested_name).as_ref().is_some_and(|name| !rules.matches_host(name))
         };
         let outcome = tokio::select! {
             biased;
@@ -112,69 +119,73 @@ impl Connection {
             }
             outcome = work => outcome,
         };
-        if let Err(Stop::Denied(refusal)) = &outcome {
+        if let Err(ConnectionError::Denied(refusal)) = &outcome {
             self.gateway.deny(&self.to.host, Some(self.to.port), refusal.clone());
         }
         outcome.ok()
     }
 
-    /// Leaves the client open wherever it can, so that a denial is on record before the Run sees the reset. With no
-    /// server, the daemon answers as the Run's name server.
-    async fn carry(&self, client: &mut Option<TcpStream>, server: Option<TcpStream>) -> Result<(), Stop> {
+    /// Carries the connection's data. It leaves the socket in `client` whenever it can, so that a denial is
+    /// recorded before the Run sees the reset. If `server` is `None`, the daemon answers DNS queries itself.
+    async fn carry(&self, client: &mut Option<TcpStream>, server: Option<TcpStream>) -> Result<(), ConnectionError> {
         let Some(server) = server else {
-            return lookup::serve_stream(&self.gateway, client.take().ok_or(Stop::Broken)?).await;
+            return name_server::serve_stream(&self.gateway, client.take().ok_or(ConnectionError::Broken)?).await;
         };
-        let Some(handover) = self.relay(client.as_ref().ok_or(Stop::Broken)?, &server).await? else {
+        let Some(handover) = self.relay(client.as_ref().ok_or(ConnectionError::Broken)?, &server).await? else {
             return Ok(());
         };
-        let upstream = broker::greet(&self.gateway, &self.to, server, handover.protocols).await?;
-        upstream.serve(client.take().ok_or(Stop::Broken)?, handover.received).await
+        let upstream = broker::connect_upstream(&self.gateway, &self.to, server, handover.protocols).await?;
+        upstream.serve(client.take().ok_or(ConnectionError::Broken)?, handover.received).await
     }
 
-    async fn relay(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, Stop> {
+    /// Relays both directions until they end. Returns early with a [`Handover`] if the broker should take
+    /// over.
+    async fn relay(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, ConnectionError> {
         match select(pin!(self.inbound(client, server)), pin!(self.outbound(client, server))).await {
             Either::Left((Ok(()), outbound)) => outbound.await,
-            Either::Left((Err(stop), _)) => Err(stop),
-            Either::Right((Ok(None) | Err(Stop::Unheard), inbound)) => tokio::select! {
+            Either::Left((Err(error), _)) => Err(error),
+            Either::Right((Ok(None) | Err(ConnectionError::WriteClosed), inbound)) => tokio::select! {
                 outcome = inbound => outcome.map(|()| None),
-                _ = client.ready(Interest::ERROR) => Err(Stop::Broken),
+                _ = client.ready(Interest::ERROR) => Err(ConnectionError::Broken),
             },
             Either::Right((outcome, _)) => outcome,
         }
     }
 
-    async fn inbound(&self, client: &TcpStream, server: &TcpStream) -> Result<(), Stop> {
-        relay::pass(server, client, u64::MAX, &self.gateway.meter).await?;
+    /// Relays the server's bytes to the client.
+    async fn inbound(&self, client: &TcpStream, server: &TcpStream) -> Result<(), ConnectionError> {
+        relay::splice_bytes(server, client, u64::MAX, &self.gateway.meter).await?;
         Ok(relay::finish(client).await?)
     }
 
-    async fn outbound(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, Stop> {
+    /// Relays the client's bytes to the server, and checks each host name that the inspector finds in them.
+    async fn outbound(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, ConnectionError> {
         let meter = &self.gateway.meter;
-        let mut screen =
-            if self.to.kind == Kind::Outside { Screen::new(self.to.port) } else { Screen::open() };
-        // The first `sent` of the pending bytes have gone already.
+        let mut inspector =
+            if self.to.kind == Kind::External { Inspector::new(self.to.port) } else { Inspector::pass_through() };
+        // The first `sent` bytes of `pending` have already been sent to the server.
         let (mut pending, mut sent, mut is_first) = (Vec::new(), 0, true);
         loop {
-            let count = match screen.judge(&pending) {
+            let count = match inspector.inspect(&pending) {
                 Verdict::Wait => None,
-                Verdict::Harmless => {
+                Verdict::Undecided => {
                     relay::send(&pending[sent..], server, meter).await?;
                     (sent, is_first) = (pending.len(), false);
                     None
                 }
                 Verdict::Pass { count, names } => {
-                    names.into_iter().try_for_each(|name| self.claim(name)).map(|()| Some(count))?
+                    names.into_iter().try_for_each(|name| self.check_requested_name(name)).map(|()| Some(count))?
                 }
                 Verdict::Tls { name, protocols } => {
-                    name.map(|name| self.claim(name)).transpose()?;
-                    if is_first && broker::wants(&self.gateway, &self.to, &protocols) {
+                    name.map(|name| self.check_requested_name(name)).transpose()?;
+                    if is_first && broker::should_intercept(&self.gateway, &self.to, &protocols) {
                         return Ok(Some(Handover { received: pending, protocols }));
                     }
                     Some(u64::MAX)
                 }
                 Verdict::Malformed(why) => return Err(Refusal::new(DenialReason::Malformed, why).into()),
             };
-            let goes_on = if let Some(count) = count {
+            let is_open = if let Some(count) = count {
                 let held = count.min(pending.len() as u64) as usize;
                 relay::send(&pending[sent..held], server, meter).await?;
                 pending.drain(..held);
@@ -182,23 +193,24 @@ impl Connection {
                 if count == u64::MAX {
                     pending = Vec::new();
                 }
-                relay::pass(client, server, count - held as u64, meter).await?
+                relay::splice_bytes(client, server, count - held as u64, meter).await?
             } else {
                 relay::receive(client, &mut pending).await?
             };
-            if !goes_on {
-                return relay::finish(server).await.map(|()| None).map_err(|_| Stop::Unheard);
+            if !is_open {
+                return relay::finish(server).await.map(|()| None).map_err(|_| ConnectionError::WriteClosed);
             }
         }
     }
 
-    /// One address may serve many names, so the one that is asked for must be allowed too.
-    fn claim(&self, name: Host) -> Result<(), Refusal> {
+    /// Checks a name that the client asks the server for. One address may serve many names, so the allowlist
+    /// must permit this name as well as the destination.
+    fn check_requested_name(&self, name: Host) -> Result<(), Refusal> {
         if name.is_same_as(&self.to.host) {
             return Ok(());
         }
         let rules = self.gateway.rules.borrow();
-        if !rules.names(&name) {
+        if !rules.matches_host(&name) {
             let why = format!(
                 "a connection to {} asked for it, and it is not on the Run's allowlist",
                 self.to.host
@@ -208,21 +220,21 @@ impl Connection {
                 ..Refusal::new(DenialReason::NameMismatch, why)
             });
         }
-        *lock(&self.claimed) = Some(name);
+        *lock(&self.requested_name) = Some(name);
         Ok(())
     }
 
-    async fn dial(&self) -> Result<TcpStream, Stop> {
-        let (outside, Destination { host, port, kind }) = (&self.gateway.shared.outside, &self.to);
+    async fn dial(&self) -> Result<TcpStream, ConnectionError> {
+        let (dialer, Destination { host, port, kind }) = (&self.gateway.shared.dialer, &self.to);
         self.gateway
-            .witness
-            .permit(Passage::Connection(host.with_port(*port)))
+            .auditor
+            .authorize(EgressEvent::Connection(host.with_port(*port)))
             .await
             .map_err(Refusal::from)?;
         let stream = match host {
-            _ if *kind == Kind::HostPort => outside.dial_loopback(*port).await?,
-            Host::Name(name) => outside.dial(host, *port, self.gateway.route_to(name).await?).await?,
-            Host::Address(address) => outside.dial(host, *port, outside.route_to(*address)?).await?,
+            _ if *kind == Kind::HostPort => dialer.dial_loopback(*port).await?,
+            Host::Name(name) => dialer.dial(host, *port, self.gateway.resolve_cached(name).await?).await?,
+            Host::Address(address) => dialer.dial(host, *port, dialer.check_address(*address)?).await?,
         };
         relay::prepare(&stream)?;
         Ok(stream)

@@ -1,17 +1,19 @@
-//! Tells each running call, the Run and the daemon's log what was denied.
+//! Collects one Run's egress denials. The gateway records each denial here, which adds it to the Run's recent
+//! denials, to the watch of every running call, and to the daemon's log.
 
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::model::{Denial, Denials, RunId, lock};
 
-/// Of one Run's denials, so that it cannot fill the log.
+/// The number of one Run's denials that are logged. The limit keeps a Run from filling the log.
 const MAX_LOGGED: usize = 100;
 
+/// Collects the denials that occur while it exists. A call holds one in order to report them in its result.
 #[derive(Default)]
 pub struct DenialWatch(Arc<Mutex<Denials>>);
 
 impl DenialWatch {
-    pub fn seen(&self) -> Denials {
+    pub fn collected(&self) -> Denials {
         lock(&self.0).clone()
     }
 }

@@ -1,4 +1,5 @@
-//! One Run's way out.
+//! The [`Gateway`], which holds one Run's egress state and spawns the tasks that serve its DNS queries and
+//! TCP connections. The `run` module creates one for each Run, and closes it when the Run ends.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,27 +12,30 @@ use super::broker::Vault;
 use super::denials::{DenialLog, DenialWatch};
 use super::handshake::Handshakes;
 use super::meter::Meter;
-use super::names::Names;
-use super::{Egress, Refusal, Witness, connection, lookup};
-use crate::host::sockets::Sockets;
+use super::name_table::NameTable;
+use super::{Egress, Refusal, EgressAuditor, connection, name_server};
+use crate::host::sockets::EgressSockets;
 use crate::model::{
     Denial, DenialReason, EgressRules, EgressUsage, Host, HostName, Result, Rule, RunId, RunSpec, SecretValue,
 };
 
-/// A crash of the daemon forgets what a Run has transferred in this time.
-const SAVE_PAUSE: Duration = Duration::from_secs(1);
+/// The minimum time between saves of a Run's transfer count. A daemon crash loses the bytes since the last
+/// one.
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A program may have exited before all that it wrote was passed on.
-const DRAIN: Duration = Duration::from_secs(1);
+/// How long open connections get to finish when the Run ends. A program may exit before everything that it
+/// wrote has been forwarded.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Enforces one Run's egress rules, and carries the traffic that they permit.
 pub struct Gateway {
     pub(super) id: RunId,
     pub(super) shared: Arc<Egress>,
     pub(super) rules: watch::Sender<EgressRules>,
-    pub(super) names: Names,
+    pub(super) names: NameTable,
     pub(super) meter: Meter,
     pub(super) vault: Vault,
-    pub(super) witness: Arc<dyn Witness>,
+    pub(super) auditor: Arc<dyn EgressAuditor>,
     denials: DenialLog,
     closed: CancellationToken,
 }
@@ -42,75 +46,78 @@ impl Gateway {
         id: &RunId,
         spec: &RunSpec,
         values: BTreeMap<String, SecretValue>,
-        witness: Arc<dyn Witness>,
+        auditor: Arc<dyn EgressAuditor>,
     ) -> Self {
         Self {
             id: id.clone(),
             shared: shared.clone(),
             rules: watch::Sender::new(spec.granted.egress.clone()),
-            names: Names::default(),
-            meter: Meter::new(&spec.granted.egress, witness.clone()),
+            names: NameTable::default(),
+            meter: Meter::new(&spec.granted.egress, auditor.clone()),
             vault: Vault::new(id, &spec.secrets, shared.config.clone(), values),
-            witness,
+            auditor,
             denials: DenialLog::new(id),
             closed: CancellationToken::new(),
         }
     }
 
-    /// For a copy of a Run, whose processes may remember the addresses that these names had.
-    pub fn knowing(self, names: Vec<HostName>) -> Self {
-        Self { names: Names::known(names), ..self }
+    /// Gives `names` the addresses that they had before. A Run that is restored from a snapshot needs this,
+    /// because its processes may have cached those addresses.
+    pub fn with_known_names(self, names: Vec<HostName>) -> Self {
+        Self { names: NameTable::from_names(names), ..self }
     }
 
     pub fn known_names(&self) -> Vec<HostName> {
         self.names.in_order()
     }
 
-    /// As an earlier daemon left it.
+    /// Rebuilds the gateway of a Run that an earlier daemon created, from the store and the kernel keyring.
     pub async fn adopt(
         shared: &Arc<Egress>,
         id: &RunId,
         spec: &RunSpec,
-        witness: Arc<dyn Witness>,
+        auditor: Arc<dyn EgressAuditor>,
     ) -> anyhow::Result<Self> {
-        let mut gateway = Self::new(shared, id, spec, Vault::recall(id, &spec.secrets), witness);
-        gateway.names = Names::known(shared.store.egress_names(id).await?);
-        gateway.meter.resume_at(shared.store.egress_bytes(id).await?);
+        let mut gateway = Self::new(shared, id, spec, Vault::load_persisted(id, &spec.secrets), auditor);
+        gateway.names = NameTable::from_names(shared.store.egress_names(id).await?);
+        gateway.meter.restore_transferred(shared.store.egress_bytes(id).await?);
         Ok(gateway)
     }
 
-    pub fn serve(self: &Arc<Self>, Sockets { dns, listeners, syns }: Sockets) {
-        self.spawn(lookup::serve_datagrams(self.clone(), dns));
+    /// Spawns the tasks that serve the Run's sockets until the gateway is closed.
+    pub fn serve(self: &Arc<Self>, EgressSockets { dns, listeners, syns }: EgressSockets) {
+        self.spawn(name_server::serve_datagrams(self.clone(), dns));
         let (handshakes, gateway) = (Handshakes::new(syns), self.clone());
         listeners.into_iter().for_each(|listener| self.spawn(handshakes.clone().accept_clients(listener)));
         self.spawn(handshakes.receive_syns(move |handshake| connection::begin(&gateway, handshake)));
-        self.spawn(self.clone().keep_count_saved());
+        self.spawn(self.clone().save_transfer_count_periodically());
     }
 
-    /// Ends every connection, and lets go of the namespace and of the caller's secrets.
+    /// Ends every connection, releases the network namespace, and erases the caller-supplied secrets.
     pub async fn close(&self) {
-        let _ = tokio::time::timeout(DRAIN, self.meter.all_closed()).await;
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.meter.wait_until_all_closed()).await;
         self.closed.cancel();
         self.vault.close();
     }
 
-    /// Connections that they no longer permit carry nothing more.
+    /// Replaces the rules, and closes any open connection that the new rules do not permit.
     pub fn set_rules(&self, rules: EgressRules) {
         self.rules.send_replace(rules);
     }
 
     pub fn set_secret(&self, name: &str, value: SecretValue) -> Result<()> {
-        self.vault.replace(name, value).inspect(|()| self.keep_secrets())
+        self.vault.replace(name, value).inspect(|()| self.persist_secrets())
     }
 
-    /// Has the caller's secrets outlive this process. Only for a Run that is on record, so that none is orphaned.
-    pub fn keep_secrets(&self) {
-        if !self.shared.tethered {
-            self.vault.keep();
+    /// Stores the caller-supplied secrets in the kernel keyring, so that they survive a daemon restart. Call
+    /// it only after the Run's record is stored, or a crash would leave keys that nothing removes.
+    pub fn persist_secrets(&self) {
+        if !self.shared.is_private_daemon {
+            self.vault.persist();
         }
     }
 
-    /// Collects denials from now on, for as long as it is held.
+    /// Returns a watch that collects each later denial until it is dropped.
     pub fn watch_denials(&self) -> DenialWatch {
         self.denials.watch()
     }
@@ -120,7 +127,7 @@ impl Gateway {
         EgressUsage { connections, transferred, denials: self.denials.latest() }
     }
 
-    /// Must come before the Run can notice, so that the result of its call has it.
+    /// Records a denial. Call it before the Run can see the failure, so that the call's result includes it.
     pub(super) fn deny(
         &self,
         host: &Host,
@@ -132,20 +139,21 @@ impl Gateway {
         let missing_rule = Rule::for_destination(&host, port).filter(|_| lacks_rule);
         let denial = Denial { host, port, reason, why, missing_rule, count: 1 };
         self.denials.record(&denial);
-        self.witness.denied(&denial);
+        self.auditor.record_denial(&denial);
     }
 
+    /// Spawns a task that is canceled when the gateway closes.
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
     }
 
-    async fn keep_count_saved(self: Arc<Self>) {
+    async fn save_transfer_count_periodically(self: Arc<Self>) {
         loop {
             self.meter.changed().await;
             if let Err(error) = self.shared.store.set_egress_bytes(&self.id, self.meter.transferred()).await {
-                tracing::warn!(run = %self.id, "cannot store what it has transferred: {error:#}");
+                tracing::warn!(run = %self.id, "cannot store the Run's transfer count: {error:#}");
             }
-            tokio::time::sleep(SAVE_PAUSE).await;
+            tokio::time::sleep(SAVE_INTERVAL).await;
         }
     }
 }

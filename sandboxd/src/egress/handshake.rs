@@ -1,12 +1,13 @@
-//! Delays a Run's TCP handshake until the daemon has reached the real server, so that `connect` tells the truth.
+//! Delays a Run's TCP handshake until the daemon has reached the real server, so that `connect` in the Run
+//! succeeds only if that server accepted the connection.
 //!
 //! ```text
 //! SYN ─▶ Dialing ─┬─ denied or unreachable ─▶ a reset: the Run gets ECONNREFUSED
 //!                 └─ connected ─▶ Released ─ the listener accepts ─▶ Accepted
 //! ```
 //!
-//! Each connection's task in `connection.rs` owns one [`Handshake`]. The listener hands an accepted socket to that
-//! task, and resets any socket for which no task is waiting.
+//! Each connection's task in `connection.rs` owns one [`Handshake`]. The listener hands an accepted socket to
+//! that task, and resets any socket for which no task is waiting.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -24,7 +25,7 @@ use crate::model::lock;
 /// How long the connection to a server is kept for a client that may have given up during the dial.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The handshakes of one Run, by the addresses of the client and the server.
+/// The handshakes of one Run, keyed by the addresses of the client and the server.
 pub struct Handshakes {
     socket: SynSocket,
     entries: Mutex<HashMap<(SocketAddr, SocketAddr), Entry>>,
@@ -37,6 +38,7 @@ struct Entry {
 
 enum State {
     Dialing,
+    /// The SYN has been passed on to the listener. The channel takes the accepted socket to the waiting task.
     Released(oneshot::Sender<TcpStream>),
     /// The entry stays, so that a late retransmission is not taken for a new connection.
     Accepted,
@@ -82,7 +84,7 @@ impl Handshakes {
         }
     }
 
-    /// Returns `None` for a retransmission.
+    /// Adds an entry for a new connection. Returns `None` if the SYN is a retransmission.
     fn register(self: &Arc<Self>, syn: Syn) -> Option<Handshake> {
         let (mut entries, sequence_number) = (lock(&self.entries), syn.sequence_number());
         match entries.get(&(syn.client, syn.server)) {
@@ -106,6 +108,7 @@ impl Handshake {
         self.syn.server
     }
 
+    /// Sends a reset, which makes the Run's `connect` fail with `ECONNREFUSED`.
     pub fn refuse(&self) {
         self.handshakes.socket.send_to_run(&self.syn.refusal(), self.syn.client.is_ipv4());
     }
@@ -123,7 +126,7 @@ impl Handshake {
         (self.syn.client, self.syn.server)
     }
 
-    /// A newer connection from the same port replaces the entry.
+    /// Returns whether `entry` belongs to this handshake. A newer connection from the same port replaces it.
     fn owns(&self, entry: &Entry) -> bool {
         entry.sequence_number == self.syn.sequence_number()
     }

@@ -1,24 +1,29 @@
-//! All that leaves a Run: its lookups, its connections, and the credentials that they carry.
+//! Handles all network traffic that leaves a Run: its DNS queries, its TCP connections, and the credentials
+//! that they carry.
 //!
 //! ```text
-//! query ─▶ lookup: allowed? ─▶ outside: resolve, check ─▶ names: an address that stands for the name
-//! SYN ───▶ allowed? ─▶ outside: dial what was checked ─▶ handshake ─▶ wire::screen: which name? ─┬─▶ relay
+//! query ─▶ name_server: allowed? ─▶ dialer: resolve and check ─▶ name_table: a synthetic address
+//! SYN ───▶ connection: allowed? ─▶ dialer: connect ─▶ handshake ─▶ wire::inspector: which name? ─┬─▶ relay
 //!                                                                                                └─▶ broker
 //! ```
+//!
+//! The `run` module gives each Run a [`Gateway`], which starts the two paths above. `meter` enforces the
+//! Run's caps, `denials` collects what was refused, and `auditor` is the interface to the gate. `wire` parses
+//! the Run's bytes, and `proxy` connects through an upstream HTTP proxy.
 
 mod broker;
 mod connection;
 mod denials;
 mod gateway;
 mod handshake;
-mod lookup;
+mod name_server;
 mod meter;
-mod names;
-mod outside;
+mod name_table;
+mod dialer;
 mod proxy;
 mod relay;
 mod wire;
-mod witness;
+mod auditor;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -26,34 +31,35 @@ use std::sync::Arc;
 use self::broker::{Tls, Vault};
 pub use self::denials::DenialWatch;
 pub use self::gateway::Gateway;
-use self::outside::Outside;
-pub use self::witness::{Passage, Witness};
-use crate::config::Live;
+use self::dialer::Dialer;
+pub use self::auditor::{EgressEvent, EgressAuditor};
+use crate::config::LiveConfig;
 use crate::model::{DenialReason, Host, Result, RunId, RunSpec};
 use crate::store::Store;
 
-/// What the gateways of all Runs share.
+/// The state that the gateways of all Runs share.
 pub struct Egress {
-    outside: Outside,
+    dialer: Dialer,
     tls: Tls,
-    config: Live,
+    config: LiveConfig,
     store: Store,
-    /// Its Runs die with this process, so nothing is kept for another.
-    tethered: bool,
+    /// Whether this is a private daemon. Its Runs end when it exits, so it does not persist their secrets.
+    is_private_daemon: bool,
 }
 
 impl Egress {
-    pub fn new(config: &Live, state_dir: &Path, store: Store, tethered: bool) -> anyhow::Result<Arc<Self>> {
+    pub fn new(config: &LiveConfig, state_dir: &Path, store: Store, is_private_daemon: bool) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            outside: Outside::new(config.clone()),
+            dialer: Dialer::new(config.clone()),
             tls: Tls::new(state_dir, config.get().egress.ca_file.as_deref())?,
             config: config.clone(),
             store,
-            tethered,
+            is_private_daemon,
         }))
     }
 
-    /// Checks that a new Run's secrets can be read. Returns the certificate that it must trust, if it has any.
+    /// Checks that a new Run's secrets can be read. If the Run has secrets, this returns the broker's CA
+    /// certificate, which the Run must trust.
     pub async fn prepare_secrets(&self, spec: &RunSpec) -> Result<Option<String>> {
         if spec.secrets.is_empty() {
             return Ok(None);
@@ -62,30 +68,31 @@ impl Egress {
         Ok(Some(self.tls.authority()?.certificate_pem.clone()))
     }
 
-    /// For a Run that died while the daemon was down.
-    pub fn forget(id: &RunId, spec: &RunSpec) {
+    /// Removes from the kernel keyring the secrets of a Run that died while the daemon was down.
+    pub fn forget_secrets(id: &RunId, spec: &RunSpec) {
         Vault::forget(id, &spec.secrets);
     }
 }
 
-/// Why something was denied. The gateway adds what it was.
+/// The reason why something was denied. [`Gateway::deny`] adds the destination, to make a `Denial`.
 #[derive(Clone, Debug)]
 struct Refusal {
     reason: DenialReason,
+    /// The explanation for the user, in which "it" means the destination.
     why: String,
-    /// The name to report, if that is not the one that was connected to.
+    /// The name to report instead of the destination, if the client asked for a name that is not allowed.
     unlisted_name: Option<Host>,
-    /// It may work if it is tried again.
-    is_passing: bool,
+    /// Whether a retry may succeed.
+    is_transient: bool,
 }
 
 impl Refusal {
     fn new(reason: DenialReason, why: impl Into<String>) -> Self {
-        Self { reason, why: why.into(), unlisted_name: None, is_passing: false }
+        Self { reason, why: why.into(), unlisted_name: None, is_transient: false }
     }
 
-    fn passing(why: &str) -> Self {
-        Self { is_passing: true, ..Self::new(DenialReason::Unreachable, why) }
+    fn transient(why: &str) -> Self {
+        Self { is_transient: true, ..Self::new(DenialReason::Unreachable, why) }
     }
 
     fn not_allowed() -> Self {
@@ -93,22 +100,22 @@ impl Refusal {
     }
 }
 
-/// Why a connection ended early.
-enum Stop {
+/// The reason why a connection ended early.
+enum ConnectionError {
     Denied(Refusal),
-    /// By one of its ends, which needs no explaining.
+    /// The client or the server broke the connection. No denial is recorded for this.
     Broken,
-    /// The receiving end takes no more, but may still have something to say.
-    Unheard,
+    /// A write failed because the receiver accepts no more data. The receiver may still have data to send.
+    WriteClosed,
 }
 
-impl From<Refusal> for Stop {
+impl From<Refusal> for ConnectionError {
     fn from(refusal: Refusal) -> Self {
         Self::Denied(refusal)
     }
 }
 
-impl From<std::io::Error> for Stop {
+impl From<std::io::Error> for ConnectionError {
     fn from(_: std::io::Error) -> Self {
         Self::Broken
     }

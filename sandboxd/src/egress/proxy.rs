@@ -1,4 +1,4 @@
-//! A tunnel through a company's HTTP proxy.
+//! Opens a CONNECT tunnel through the upstream HTTP proxy. `dialer.rs` uses it if the config names a proxy.
 
 use std::io;
 
@@ -10,7 +10,8 @@ use crate::model::Host;
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
-/// Nothing that the proxy says reaches the Run or its caller but a status, because its pages may quote the request.
+/// Returns a tunnel to `host` and `port`. An error includes only the proxy's status code, because the proxy's
+/// error pages may quote the request, and must not reach the Run or its caller.
 pub async fn connect(proxy: &Proxy, host: &Host, port: u16) -> io::Result<TcpStream> {
     let mut stream = TcpStream::connect(&proxy.address).await?;
     let target = host.with_port(port);
@@ -22,7 +23,7 @@ pub async fn connect(proxy: &Proxy, host: &Host, port: u16) -> io::Result<TcpStr
         format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", credentials.collect::<String>());
     stream.write_all(request.as_bytes()).await?;
 
-    // Byte by byte, because what follows is the server's.
+    // Read one byte at a time, because the bytes after the response's head come from the server.
     let mut head = Vec::new();
     while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_HEAD_BYTES {
         head.push(stream.read_u8().await?);

@@ -1,4 +1,5 @@
-//! Moves bytes between two sockets inside the kernel, so that a connection takes none of the daemon's memory.
+//! Moves bytes between two TCP sockets for `connection.rs`. Bulk data is spliced inside the kernel, so it
+//! uses none of the daemon's memory.
 
 use std::future::poll_fn;
 use std::io;
@@ -13,28 +14,30 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use super::Stop;
+use super::ConnectionError;
 use super::meter::Meter;
 
 const BATCH_BYTES: usize = 1 << 20;
-/// Finds an end that has gone without a word.
-const KEEPALIVE: Duration = Duration::from_secs(60);
+/// The idle time before TCP keepalive starts, which detects a peer that vanished without closing.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 
-/// Until [`finish`], closing it is a reset. So no cut stream passes for a whole one, even if the daemon is killed.
+/// Sets the options of a relayed socket. Until [`finish`] is called, closing the socket sends a reset. A
+/// truncated stream therefore never looks complete, even if the daemon is killed.
 pub fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, KEEPALIVE)?;
+    sockopt::set_tcp_keepidle(stream, KEEPALIVE_IDLE)?;
     Ok(sockopt::set_socket_linger(stream, Some(Duration::ZERO))?)
 }
 
-/// Says that all has been sent, once it has. A closed socket would keep the rest in memory that no cap counts.
+/// Waits until all buffered data has been sent, and then shuts down the write side. It waits because a closed
+/// socket would keep unsent data in kernel memory that no cap counts.
 pub async fn finish(stream: &TcpStream) -> io::Result<()> {
     poll_fn(|context| poll_finish(stream, context)).await
 }
 
 pub fn poll_finish(stream: &TcpStream, context: &mut Context) -> Poll<io::Result<()>> {
-    // From now on it is writable only with nothing unsent.
+    // With this option, the socket is writable only when it has no unsent data.
     SockRef::from(stream).set_tcp_notsent_lowat(1)?;
     let is_empty = || match poll(&mut [PollFd::new(stream, PollFlags::OUT)], Some(&Timespec::default()))? {
         0 => Err(io::ErrorKind::WouldBlock.into()),
@@ -49,20 +52,20 @@ pub fn poll_finish(stream: &TcpStream, context: &mut Context) -> Poll<io::Result
     }
 }
 
-/// Passes on `count` bytes. Returns false if the stream ends first.
-pub async fn pass(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Meter) -> Result<bool, Stop> {
-    // An idle connection has none.
+/// Splices `count` bytes from one socket to the other. Returns false if the stream ends first.
+pub async fn splice_bytes(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Meter) -> Result<bool, ConnectionError> {
+    // The pipe is closed whenever the connection is idle.
     let mut pipe: Option<(OwnedFd, OwnedFd)> = None;
     while count > 0 {
         from.readable().await?;
-        let (out, into) = &*match &mut pipe {
+        let (read_end, write_end) = &*match &mut pipe {
             Some(pipe) => pipe,
             none => none.insert(open_pipe()?),
         };
         let fill = || {
-            Ok(splice(from, None, into, None, count.min(BATCH_BYTES as u64) as usize, SpliceFlags::NONBLOCK)?)
+            Ok(splice(from, None, write_end, None, count.min(BATCH_BYTES as u64) as usize, SpliceFlags::NONBLOCK)?)
         };
-        let mut held = match from.try_io(Interest::READABLE, fill) {
+        let mut in_pipe = match from.try_io(Interest::READABLE, fill) {
             Ok(0) => return Ok(false),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 pipe = None;
@@ -70,27 +73,28 @@ pub async fn pass(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Mete
             }
             filled => filled?,
         };
-        meter.charge(held as u64)?;
-        count -= held as u64;
-        while held > 0 {
-            let drain = || Ok(splice(out, None, to, None, held, SpliceFlags::NONBLOCK)?);
-            held -= to.async_io(Interest::WRITABLE, drain).await.map_err(|_| Stop::Unheard)?;
+        meter.charge(in_pipe as u64)?;
+        count -= in_pipe as u64;
+        while in_pipe > 0 {
+            let drain = || Ok(splice(read_end, None, to, None, in_pipe, SpliceFlags::NONBLOCK)?);
+            in_pipe -= to.async_io(Interest::WRITABLE, drain).await.map_err(|_| ConnectionError::WriteClosed)?;
         }
         tokio::task::consume_budget().await;
     }
     Ok(true)
 }
 
-pub async fn send(mut bytes: &[u8], to: &TcpStream, meter: &Meter) -> Result<(), Stop> {
+/// Charges `bytes` to the meter, and writes all of them.
+pub async fn send(mut bytes: &[u8], to: &TcpStream, meter: &Meter) -> Result<(), ConnectionError> {
     meter.charge(bytes.len() as u64)?;
     while !bytes.is_empty() {
         let write = || Ok(rustix::net::send(to, bytes, rustix::net::SendFlags::NOSIGNAL)?);
-        bytes = &bytes[to.async_io(Interest::WRITABLE, write).await.map_err(|_| Stop::Unheard)?..];
+        bytes = &bytes[to.async_io(Interest::WRITABLE, write).await.map_err(|_| ConnectionError::WriteClosed)?..];
     }
     Ok(())
 }
 
-/// Adds what has come to `buffer`. Returns false at the end.
+/// Waits for data, and appends it to `buffer`. Returns false at the end of the stream.
 pub async fn receive(from: &TcpStream, buffer: &mut Vec<u8>) -> io::Result<bool> {
     let read = || {
         let mut chunk = [0; 16 << 10];
@@ -102,8 +106,8 @@ pub async fn receive(from: &TcpStream, buffer: &mut Vec<u8>) -> io::Result<bool>
 }
 
 fn open_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (out, into) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-    // A smaller one is only slower.
-    let _ = pipe::fcntl_setpipe_size(&into, BATCH_BYTES);
-    Ok((out, into))
+    let (read_end, write_end) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+    // A failure is ignored, because a smaller pipe is only slower.
+    let _ = pipe::fcntl_setpipe_size(&write_end, BATCH_BYTES);
+    Ok((read_end, write_end))
 }

@@ -25,5 +25,5 @@ pub fn wire_vmm(uid: u32) -> Result<()> {
     let tun = File::options().read(true).write(true).open("/dev/net/tun");
     tun.and_then(|tun| sys::make_tap(&tun, sandboxd_net::TAP, uid))
         .context("make a tap device; run `modprobe tun`")?;
-    sandboxd_net::wire_vmm()
+    sandboxd_net::configure_vmm()
 }

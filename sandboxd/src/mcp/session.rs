@@ -300,7 +300,7 @@ impl Session {
             Some(WaitResult::Canceled) => Outcome::Canceled,
             None => Outcome::TimedOut(outcome::unknown_outcome_message(&self.handle_timeout(&server, "a tool call", limit).await)),
         };
-        let denials = denials.seen();
+        let denials = denials.collected();
         denials.listed.iter().for_each(|denial| self.shared.log.note(explain_denial(denial)));
         (outcome, denials)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::egress::Witness;
+use crate::egress::EgressAuditor;
 use crate::model::{EndCause, AuditEntry, Result, RunId, RunRecord, RunSpec};
 
 /// Keeps the budget usage of an MCP session in memory while it is held, so that the usage carries over from
@@ -28,7 +28,7 @@ pub trait Accounting: Send + Sync {
 
 /// The account of one Run. The Run counts against its tenant's quota until the account is closed or dropped.
 #[async_trait]
-pub trait Account: Witness {
+pub trait Account: EgressAuditor {
     /// Records the audit entry of a call that has ended.
     async fn report_call(&self, entry: AuditEntry);
 

@@ -48,7 +48,7 @@ impl Call {
             outcome => outcome,
         };
         let has_started = outcome.is_some();
-        let mut result = call_result::with_denials(outcome.unwrap_or_else(call_result::never_started), denials.seen());
+        let mut result = call_result::with_denials(outcome.unwrap_or_else(call_result::never_started), denials.collected());
         if result.ending == Ending::Canceled
             && run.is_out_of_cpu()
             && let Err(spent) = run.account.check_cpu()

@@ -181,14 +181,14 @@ impl Runs {
         };
         let gateway = Arc::new(
             Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone())
-                .knowing(names.clone()),
+                .with_known_names(names.clone()),
         );
         let (allocated, opened, stored) = tokio::join!(
             DiskWatch::allocate(self.backends.disks(), &record.id),
             serve_egress(&gateway, &*sandbox, sockets),
             self.store.put_new_run(key.as_ref(), &record, &names)
         );
-        gateway.keep_secrets();
+        gateway.persist_secrets();
         let disk = DiskWatch::new(self.backends.disks(), &record.id, false);
         let run = self.register_run(record, (sandbox, disk), gateway, (reservation, account), Vec::new());
         let finish = async {

@@ -103,7 +103,7 @@ impl Runs {
             None => RunEnd { time: now, cause: EndCause::Lost("it died while the daemon was down".into()) },
         };
         tracing::info!(run = %record.id, cause = %end.cause, "ended");
-        Egress::forget(&record.id, &record.spec);
+        Egress::forget_secrets(&record.id, &record.spec);
         for mut call in calls {
             call.result = Some(call_result::lost("the Run ended while the daemon was down", &call));
             let output = output::missing_output(&call);

@@ -1,5 +1,6 @@
-//! What must hold for any bytes that a Run sends. The daemon is no library, so its sources are included.
-// Their tests are the daemon's.
+//! The properties that must hold for any bytes that a Run sends. The fuzz targets in `bin/` call these
+//! checks. The daemon is not a library, so this crate includes its source files by path.
+// The unit tests in the included files run as part of the daemon's crate.
 #![cfg(not(test))]
 
 #[path = "../../../sandboxd/src/model"]
@@ -19,11 +20,12 @@ use hickory_proto::op::Message;
 
 use self::model::Host;
 use self::wire::dns::{Answer, Question};
-use self::wire::screen::{MAX_HELD_BYTES, Screen, Verdict};
+use self::wire::inspector::{MAX_HELD_BYTES, Inspector, Verdict};
 
-/// A response is a sound message for the same id, and fits any client's buffer. A name is plain text.
+/// Checks that each response is a valid message with the query's id, and fits in any client's buffer. Also
+/// checks that a parsed name has only safe characters.
 pub fn check_dns(packet: &[u8]) {
-    let Some(question) = Question::read(packet) else { return };
+    let Some(question) = Question::parse(packet) else { return };
     question.name.iter().for_each(|name| assert_plain(name.as_str()));
     for answer in [Answer::Address(Ipv4Addr::LOCALHOST), Answer::NoRecord, Answer::NoSuchName] {
         let response = question.response(answer).unwrap();
@@ -32,24 +34,25 @@ pub fn check_dns(packet: &[u8]) {
     }
 }
 
-/// However a stream is cut, the same names are found in it, and none goes out before it is found.
+/// Checks that the same names are found however a stream is split, and that no name is forwarded before it is
+/// found. The first byte of `input` selects the size of the pieces.
 pub fn check_stream(input: &[u8]) {
     let Some((step, stream)) = input.split_first() else { return };
-    let (whole, cut) = (screen(stream, usize::MAX), screen(stream, usize::from(*step) + 1));
+    let (whole, cut) = (find_names(stream, usize::MAX), find_names(stream, usize::from(*step) + 1));
     if let (Some(whole), Some(cut)) = (whole, cut) {
         assert_eq!(whole, cut);
     }
 }
 
-/// Drives it as a connection does. Gives nothing if it is refused.
-fn screen(stream: &[u8], step: usize) -> Option<Vec<Host>> {
-    let (mut screen, mut found, mut start, mut sent, mut end) = (Screen::new(443), Vec::new(), 0, 0, 0usize);
+/// Drives an inspector as a connection does. Returns the names found, or `None` if the stream is refused.
+fn find_names(stream: &[u8], step: usize) -> Option<Vec<Host>> {
+    let (mut inspector, mut found, mut start, mut sent, mut end) = (Inspector::new(443), Vec::new(), 0, 0, 0usize);
     loop {
         assert!(end - start <= MAX_HELD_BYTES.saturating_add(step));
-        match screen.judge(&stream[start..end]) {
-            Verdict::Wait | Verdict::Harmless if end == stream.len() => break,
-            verdict @ (Verdict::Wait | Verdict::Harmless) => {
-                sent = if verdict == Verdict::Harmless { end } else { sent };
+        match inspector.inspect(&stream[start..end]) {
+            Verdict::Wait | Verdict::Undecided if end == stream.len() => break,
+            verdict @ (Verdict::Wait | Verdict::Undecided) => {
+                sent = if verdict == Verdict::Undecided { end } else { sent };
                 end = stream.len().min(end.saturating_add(step));
             }
             Verdict::Pass { count, names } => {

@@ -1,4 +1,5 @@
-//! The Run's end of a brokered connection, counted against its cap.
+//! The broker's socket to the client in the Run. It counts the bytes in both directions against the Run's
+//! transfer cap. The broker's TLS server runs on top of it.
 
 use std::io;
 use std::pin::Pin;
@@ -16,15 +17,15 @@ pub struct ClientStream {
     gateway: Arc<Gateway>,
     to: Destination,
     stream: TcpStream,
-    /// It is read again first.
+    /// The bytes that were read from `stream` before the broker took over. Reads return these first.
     received: Bytes,
-    /// Charged for, but not yet written.
-    credit: usize,
+    /// The number of bytes that have been charged but not written yet.
+    prepaid_bytes: usize,
 }
 
 impl ClientStream {
     pub fn new(gateway: Arc<Gateway>, to: Destination, stream: TcpStream, received: Vec<u8>) -> Self {
-        Self { gateway, to, stream, received: received.into(), credit: 0 }
+        Self { gateway, to, stream, received: received.into(), prepaid_bytes: 0 }
     }
 
     fn charge(&self, bytes: usize) -> io::Result<()> {
@@ -52,10 +53,10 @@ impl AsyncRead for ClientStream {
 
 impl AsyncWrite for ClientStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.charge(bytes.len().saturating_sub(self.credit))?;
-        self.credit = self.credit.max(bytes.len());
+        self.charge(bytes.len().saturating_sub(self.prepaid_bytes))?;
+        self.prepaid_bytes = self.prepaid_bytes.max(bytes.len());
         let written = ready!(Pin::new(&mut self.stream).poll_write(context, bytes))?;
-        self.credit -= written;
+        self.prepaid_bytes -= written;
         Poll::Ready(Ok(written))
     }
 

@@ -1,16 +1,16 @@
-//! Puts a secret in the value of a credential header.
+//! Replaces a placeholder with its secret in the value of one credential header. `substitution.rs` calls it.
 //!
-//! The placeholder must be the whole credential. A Run that could put text of its own around it could move the
-//! secret to where a server cuts its echo of the header, and the mask does not know a part of a secret.
+//! The placeholder must be the whole credential. Otherwise a Run could pad it, so that a server that echoes a
+//! truncated header would cut the secret in two. The mask does not recognize a part of a secret.
 
 use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
-use super::spellings::BasicCredentials;
+use super::patterns::BasicCredentials;
 use crate::model::{Secret, TEMPLATE_SLOT, split_scheme};
 
-/// The limit on the user name or password that goes with a secret in Basic authentication.
+/// The maximum length of the user name or password that accompanies a secret in Basic authentication.
 pub const MAX_COMPANION_BYTES: usize = 64;
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -18,16 +18,17 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// Whether the placeholder is anywhere in a header's value, as it is or inside Basic authentication.
-pub fn mentions(value: &[u8], secret: &Secret) -> bool {
+/// Returns whether a header's value contains the placeholder, either literally or inside Basic credentials.
+pub fn contains_placeholder(value: &[u8], secret: &Secret) -> bool {
     let text = String::from_utf8_lossy(value);
     text.contains(&secret.placeholder)
         || decode_basic(&text).is_some_and(|pair| pair.contains(&secret.placeholder))
 }
 
-/// Returns the new value of the header, or nothing if no placeholder is a whole credential in `text`.
-/// `secrets` are those that may go in this header, each with its value.
-pub fn fill(
+/// Returns the header's new value, with the Basic credentials in it if there are any. Returns `None` if no
+/// placeholder is a whole credential in `text`. `secrets` lists the secrets that this header may carry, each
+/// with its value.
+pub fn substitute(
     header: &str,
     text: &str,
     secrets: &[(&Secret, &str)],
@@ -54,12 +55,12 @@ pub fn fill(
 
     let pair = decode_basic(text)?;
     let parts: Vec<_> = pair.splitn(2, ':').collect();
-    let is_modest = |part: &str| part.len() <= MAX_COMPANION_BYTES && !part.contains(char::is_control);
+    let is_valid_companion = |part: &str| part.len() <= MAX_COMPANION_BYTES && !part.contains(char::is_control);
     if !parts.iter().any(|part| value_for(part).is_some()) {
         return None;
     }
-    let filled = parts.iter().map(|&part| value_for(part).or(is_modest(part).then_some(part)));
-    let token = BASE64.encode(filled.collect::<Option<Vec<_>>>()?.join(":"));
+    let substituted = parts.iter().map(|&part| value_for(part).or(is_valid_companion(part).then_some(part)));
+    let token = BASE64.encode(substituted.collect::<Option<Vec<_>>>()?.join(":"));
     let chosen_user_bytes = if value_for(parts[0]).is_some() { 0 } else { parts[0].len() };
     Some((format!("Basic {token}"), Some(BasicCredentials { token, chosen_user_bytes })))
 }
@@ -74,11 +75,11 @@ mod tests {
     use super::*;
     use crate::model::SecretScope;
 
-    fn filled(text: &str) -> Option<String> {
+    fn substituted(text: &str) -> Option<String> {
         let scope =
             SecretScope { headers: vec!["authorization: Custom key={}".into()], ..Default::default() };
-        let secret = Secret { name: "A".into(), placeholder: "@".into(), scope, is_callers: true };
-        fill("authorization", text, &[(&secret, "value")]).map(|(text, _)| text)
+        let secret = Secret { name: "A".into(), placeholder: "@".into(), scope, is_caller_supplied: true };
+        substitute("authorization", text, &[(&secret, "value")]).map(|(text, _)| text)
     }
 
     fn basic(pair: &str) -> String {
@@ -97,7 +98,7 @@ mod tests {
             (&basic("@:"), &basic("value:")),
             (&basic("@"), &basic("value")),
         ] {
-            assert_eq!(filled(text).as_deref(), Some(expected), "{text}");
+            assert_eq!(substituted(text).as_deref(), Some(expected), "{text}");
         }
     }
 
@@ -108,7 +109,7 @@ mod tests {
             ["me:-@", "me:@-", "me:x:@", "m\ne:@", &format!("{long}:@"), &format!("@:{long}")].map(basic);
         let texts = ["-@", "@-", "@@", "@ @", "Padding @", "Bearer -@", "Bearer Bearer @", "Custom  key=@"];
         for text in pairs.iter().map(String::as_str).chain(texts) {
-            assert_eq!(filled(text), None, "{text}");
+            assert_eq!(substituted(text), None, "{text}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! One request through the broker, and its response.
+//! Forwards each HTTP request of a brokered connection, and returns its response. It inserts secrets into the
+//! request with `substitution.rs`, and hides them in the response with `mask.rs`.
 
 use std::error::Error;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,71 +12,76 @@ use hyper::body::{Body, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper::upgrade::OnUpgrade;
 
-use super::envelopes::Envelopes;
-use super::mask::{Mask, Report};
+use super::grpc_framing::GrpcFraming;
+use super::mask::{Mask, MaskCallback};
 use super::masked_body::{MaskedBody, ResponseBody};
 use super::request_body::{self, RequestBody};
-use super::{range, swap, websocket};
+use super::{range, substitution, websocket};
 use crate::egress::connection::Destination;
-use crate::egress::{Gateway, Passage, Refusal, Stop};
+use crate::egress::{Gateway, EgressEvent, Refusal, ConnectionError};
 use crate::model::{DenialReason, clip, lock};
 
-type Failure = Box<dyn Error + Send + Sync>;
+type BoxError = Box<dyn Error + Send + Sync>;
 
+/// The handle for sending requests on the connection to the server.
 pub enum Sender {
     Http1(tokio::sync::Mutex<http1::SendRequest<RequestBody>>),
     Http2(http2::SendRequest<RequestBody>),
 }
 
-/// Those of one connection.
-pub struct Exchanges {
+/// Forwards the requests of one brokered connection.
+pub struct Forwarder {
     gateway: Arc<Gateway>,
     to: Destination,
     sender: Sender,
-    is_switching: AtomicBool,
-    /// The client's end, the server's, and the mask between them.
+    /// Whether the current request asks for a WebSocket upgrade that the server has not declined.
+    is_upgrading: AtomicBool,
+    /// After an upgrade: the client's connection, the server's connection, and the mask for the server's
+    /// data.
     websocket: Mutex<Option<(OnUpgrade, OnUpgrade, Mask)>>,
 }
 
-impl Exchanges {
+impl Forwarder {
     pub fn new(gateway: Arc<Gateway>, to: Destination, sender: Sender) -> Self {
-        Self { gateway, to, sender, is_switching: AtomicBool::new(false), websocket: Mutex::default() }
+        Self { gateway, to, sender, is_upgrading: AtomicBool::new(false), websocket: Mutex::default() }
     }
 
-    /// An error breaks the connection or the stream, as the server broke the daemon's.
-    pub async fn carry(
+    /// Forwards one request. It returns an error if the exchange with the server failed, and hyper then
+    /// aborts the client's connection or stream too.
+    pub async fn forward(
         self: Arc<Self>,
         request: Request<Incoming>,
-    ) -> Result<Response<ResponseBody>, Failure> {
+    ) -> Result<Response<ResponseBody>, BoxError> {
         let (mut head, body) = request.into_parts();
         let slot = match self.gateway.meter.admit_request() {
             Ok(slot) => Arc::new(slot),
             Err(refusal) => return Ok(self.refuse(StatusCode::TOO_MANY_REQUESTS, refusal)),
         };
-        // One that its client has given up may still be in the queue for the server.
+        // The request holds the slot too, because it may stay queued for the server after its client gives
+        // up.
         head.extensions.insert(slot.clone());
-        let secrets = self.gateway.vault.bound_to(&self.to.host, self.to.port).await;
-        let swapped = match swap::prepare(&mut head, &self.to.host, &secrets) {
-            Ok(swapped) => swapped,
+        let secrets = self.gateway.vault.values_for(&self.to.host, self.to.port).await;
+        let substitutions = match substitution::prepare(&mut head, &self.to.host, &secrets) {
+            Ok(substitutions) => substitutions,
             Err(refusal) => return Ok(self.refuse(StatusCode::FORBIDDEN, refusal)),
         };
-        for name in &swapped.names {
-            let passage = Passage::Secret { name, destination: self.to.host.with_port(self.to.port) };
-            if let Err(error) = self.gateway.witness.permit(passage).await {
+        for name in &substitutions.names {
+            let event = EgressEvent::Secret { name, destination: self.to.host.with_port(self.to.port) };
+            if let Err(error) = self.gateway.auditor.authorize(event).await {
                 return Ok(self.refuse(StatusCode::SERVICE_UNAVAILABLE, error.into()));
             }
         }
-        let may_echo = !swapped.names.is_empty();
-        swapped.misplaced.iter().for_each(|(name, header)| self.report_misplaced(name, header.as_str()));
+        let may_echo = !substitutions.names.is_empty();
+        substitutions.misplaced.iter().for_each(|(name, header)| self.report_misplaced(name, header.as_str()));
         let values = secrets.iter().filter_map(|(secret, value)| Some((&secret.name[..], value.as_ref()?)));
-        let mut mask = Mask::new(values, &swapped.basic, self.masking_report());
+        let mut mask = Mask::new(values, &substitutions.basic, self.mask_callback());
         let range = range::widen(&mut head.headers, mask.window() as u64);
         let client_end = head.extensions.remove::<OnUpgrade>().filter(|_| head.headers.contains_key(UPGRADE));
-        self.is_switching.store(client_end.is_some(), Ordering::Relaxed);
+        self.is_upgrading.store(client_end.is_some(), Ordering::Relaxed);
 
         let (mut head, body) =
-            self.send(Request::from_parts(head, body)).await.map_err(for_client)?.into_parts();
-        // The reason phrase is among these.
+            self.send(Request::from_parts(head, body)).await.map_err(to_client_error)?.into_parts();
+        // All extensions are dropped, because they include the reason phrase, which could echo a secret.
         let server_end = std::mem::take(&mut head.extensions).remove::<OnUpgrade>();
         mask.hide_in_headers(&mut head.headers);
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
@@ -83,7 +89,7 @@ impl Exchanges {
                 client_end.zip(server_end).map(|(client, server)| (client, server, mask));
             return Ok(Response::from_parts(head, body.boxed_unsync()));
         }
-        self.is_switching.store(false, Ordering::Relaxed);
+        self.is_upgrading.store(false, Ordering::Relaxed);
         let trim = range.and_then(|range| range.narrow(&mut head));
         if range.is_some() && trim.is_none() && head.status == StatusCode::PARTIAL_CONTENT {
             let why = "its partial response has no usable Content-Range, so it cannot be cut to the range asked for";
@@ -94,24 +100,24 @@ impl Exchanges {
             let why = "it compressed its response though asked not to, and that could hide the secret from the mask";
             return Ok(self.refuse(StatusCode::BAD_GATEWAY, Refusal::new(DenialReason::SecretRefused, why)));
         }
-        let envelopes = Envelopes::of(&head.headers);
-        Ok(Response::from_parts(head, MaskedBody { body, mask, envelopes, trim, _slot: slot }.boxed()))
+        let framing = GrpcFraming::for_response(&head.headers);
+        Ok(Response::from_parts(head, MaskedBody { body, mask, framing, trim, _slot: slot }.boxed()))
     }
 
-    /// Whether the server's side may end because it has become a WebSocket.
-    pub fn is_switching(&self) -> bool {
-        self.is_switching.load(Ordering::Relaxed)
+    /// Returns whether the HTTP connection to the server may be ending because it has become a WebSocket.
+    pub fn is_upgrading(&self) -> bool {
+        self.is_upgrading.load(Ordering::Relaxed)
     }
 
-    /// If the last exchange opened one.
-    pub async fn carry_websocket(&self) -> Result<(), Stop> {
+    /// Relays the WebSocket until it closes, if the last request opened one.
+    pub async fn relay_websocket(&self) -> Result<(), ConnectionError> {
         let Some((client, server, mask)) = lock(&self.websocket).take() else { return Ok(()) };
-        let (client, server) = tokio::try_join!(client, server).map_err(|_| Stop::Broken)?;
-        Ok(websocket::carry(client, server, mask).await?)
+        let (client, server) = tokio::try_join!(client, server).map_err(|_| ConnectionError::Broken)?;
+        Ok(websocket::relay(client, server, mask).await?)
     }
 
     async fn send(&self, request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
-        let request = request_body::await_server(request);
+        let request = request_body::wait_for_continue(request);
         match &self.sender {
             Sender::Http2(sender) => sender.clone().send_request(request).await,
             Sender::Http1(sender) => {
@@ -131,7 +137,7 @@ impl Exchanges {
         self.gateway.deny(&self.to.host, Some(self.to.port), Refusal::new(DenialReason::SecretRefused, why));
     }
 
-    fn masking_report(&self) -> Report {
+    fn mask_callback(&self) -> MaskCallback {
         let (gateway, to) = (self.gateway.clone(), self.to.clone());
         Box::new(move |name| {
             let why = format!(
@@ -142,6 +148,7 @@ impl Exchanges {
         })
     }
 
+    /// Records a denial, and builds the response that explains it to the client.
     fn refuse(&self, status: StatusCode, refusal: Refusal) -> Response<ResponseBody> {
         let text = format!("sandboxd denied this request to {}: {}\n", self.to.host, refusal.why);
         self.gateway.deny(&self.to.host, Some(self.to.port), refusal);
@@ -152,12 +159,14 @@ impl Exchanges {
     }
 }
 
-/// Servers retire HTTP/2 connections as a matter of course. A client tries again if it is told that none saw its request.
-fn for_client(error: hyper::Error) -> Failure {
-    let is_retirement =
+/// Converts an error from the server's connection into the error for the client. Servers routinely close
+/// HTTP/2 connections with a graceful GOAWAY. A request that was never processed becomes `REFUSED_STREAM`,
+/// which tells the client that it can retry.
+fn to_client_error(error: hyper::Error) -> BoxError {
+    let is_graceful_goaway =
         |cause: &h2::Error| cause.is_go_away() && cause.reason() == Some(h2::Reason::NO_ERROR);
     match error.is_canceled()
-        || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_retirement)
+        || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_graceful_goaway)
     {
         true => h2::Error::from(h2::Reason::REFUSED_STREAM).into(),
         false => error.into(),

@@ -1,34 +1,37 @@
-//! Overwrites a secret that a server echoes. The stars are as long as it is, so a response keeps its length.
+//! Overwrites any secret that a server echoes with the same number of `*`, so the response keeps its length.
+//! `exchange.rs` makes one mask for each response, and `patterns.rs` lists the encodings to search for.
 //!
-//! The end of what has arrived may be the start of a secret, so the mask holds back the last, unfinished word. It
-//! never compares that word with a secret to decide this. If it did, a Run could have a guess echoed, and tell from
-//! what arrives, or when, that the guess was right so far.
+//! The bytes received so far may end with the start of a secret, so the mask holds back the last, unfinished
+//! word. It never compares that word with a secret to decide whether to hold it. If it did, a Run could have
+//! a guess echoed, and learn from what arrives, or when, that the guess is a correct prefix.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 
-use super::spellings::{self, BasicCredentials, Spelling};
+use super::patterns::{self, BasicCredentials, Pattern};
 use crate::model::SecretValue;
 
-/// When a stream pauses, an unfinished word up to this long is released, because the server may be waiting for the
-/// Run to see it. A longer one waits for its end.
+/// When a stream pauses, an unfinished word up to this length is released, because the server may be waiting
+/// for the Run to see it. A longer word is held until it ends.
 const MAX_PAUSED_WORD_BYTES: usize = 6;
 const MIN_WINDOW_BYTES: usize = 512;
 
-/// Called with the name of a secret that was masked and that could be ordinary text.
-pub type Report = Box<dyn FnOnce(&str) + Send>;
+/// A callback that gets the name of a masked secret whose value could also be ordinary text.
+pub type MaskCallback = Box<dyn FnOnce(&str) + Send>;
 
+/// Hides secrets in one response or one WebSocket.
 pub struct Mask {
-    /// Each comes with the name to report when it is found, if there is one.
-    spellings: Vec<(Spelling, Option<String>)>,
-    report: Option<Report>,
-    /// Accepts every byte that a spelling can contain.
+    /// The patterns to hide. A pattern has its secret's name if a match should be reported.
+    patterns: Vec<(Pattern, Option<String>)>,
+    report: Option<MaskCallback>,
+    /// Returns whether a byte is part of a word. It is true for every byte that a pattern can contain.
     is_in_word: fn(&u8) -> bool,
-    /// No spelling is longer than this.
+    /// An upper bound on the length of a pattern.
     window: usize,
-    /// The end of the stream so far, unmasked.
+    /// The most recent bytes of the stream, unmasked.
     recent: Vec<u8>,
-    /// How much of `recent` has been passed on. That part is kept to find the rest of a secret that began in it.
+    /// How many bytes of `recent` have been released. They are kept in order to recognize a secret that
+    /// starts in them.
     released: usize,
 }
 
@@ -36,35 +39,35 @@ impl Mask {
     pub fn new<'a>(
         secrets: impl Iterator<Item = (&'a str, &'a SecretValue)>,
         basic: &[BasicCredentials],
-        report: Report,
+        report: MaskCallback,
     ) -> Self {
         let (mut all, mut longest, mut are_tokens) = (Vec::new(), 0, true);
         for (name, value) in secrets {
             let (text, name) = (value.without_scheme(), (!value.looks_random()).then(|| name.to_owned()));
-            all.extend(spellings::of_value(text).into_iter().map(|spelling| (spelling, name.clone())));
+            all.extend(patterns::for_value(text).into_iter().map(|pattern| (pattern, name.clone())));
             longest = longest.max(text.len());
             are_tokens &= text.as_bytes().iter().all(is_in_token);
         }
         for credentials in basic {
-            all.extend(spellings::of_basic(credentials).into_iter().map(|spelling| (spelling, None)));
+            all.extend(patterns::for_basic(credentials).into_iter().map(|pattern| (pattern, None)));
             longest = longest.max(credentials.token.len());
         }
         Self {
-            spellings: all,
+            patterns: all,
             report: Some(report),
             is_in_word: if are_tokens { is_in_token } else { is_in_line },
-            // It is rounded up so that it does not tell a secret's length.
+            // The size is rounded up so that it does not reveal a secret's length.
             window: (3 * longest).next_power_of_two().max(MIN_WINDOW_BYTES),
             recent: Vec::new(),
             released: 0,
         }
     }
 
-    /// Masks a text that is complete, and is no part of the stream.
+    /// Masks a complete text, such as a header value. It does not affect the state of the stream.
     pub fn hide(&mut self, text: &[u8]) -> Vec<u8> {
         let mut masked = text.to_vec();
-        for (spelling, name) in &self.spellings {
-            for range in spelling.find_in(text) {
+        for (pattern, name) in &self.patterns {
+            for range in pattern.find_in(text) {
                 masked[range].fill(b'*');
                 if let Some(name) = name
                     && let Some(report) = self.report.take()
@@ -83,23 +86,23 @@ impl Mask {
         }
     }
 
-    /// Returns what can be passed on.
+    /// Adds the next bytes of the stream, and returns the masked bytes that can be released.
     pub fn on_data(&mut self, data: &[u8]) -> Bytes {
         self.recent.extend_from_slice(data);
         self.release(self.last_word_bytes().min(self.held_bytes()))
     }
 
-    /// Returns all that is held. No secret can continue past this point, or the word there is a short one.
+    /// Releases all held bytes. Call it only where no secret can continue, or if the held word is short.
     pub fn flush(&mut self) -> Bytes {
         self.release(0)
     }
 
-    /// Whether the caller should `flush` if the stream pauses now.
+    /// Returns whether the caller should call [`Self::flush`] if the stream pauses now.
     pub fn holds_short_word(&self) -> bool {
         self.held_bytes() > 0 && self.last_word_bytes() <= MAX_PAUSED_WORD_BYTES
     }
 
-    /// How many bytes around a part of a text are enough to find any secret that reaches into that part.
+    /// Returns how many bytes on each side of a range are needed to recognize any secret that overlaps it.
     pub fn window(&self) -> usize {
         self.window
     }
@@ -112,6 +115,7 @@ impl Mask {
         self.recent.iter().rev().take(self.window).take_while(|byte| (self.is_in_word)(byte)).count()
     }
 
+    /// Masks and returns the unreleased bytes, except for the last `hold` of them.
     fn release(&mut self, hold: usize) -> Bytes {
         let mut recent = std::mem::take(&mut self.recent);
         let end = recent.len() - hold;
@@ -123,12 +127,12 @@ impl Mask {
     }
 }
 
-/// The characters of a bearer token (RFC 6750), and those that escape them in a URL or in JSON.
+/// Matches the characters of a bearer token (RFC 6750), and those that escape them in a URL or in JSON.
 fn is_in_token(byte: &u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-._~+/=%\\".contains(byte)
 }
 
-/// A secret can have any character but a control character.
+/// Matches every byte that any secret can contain, which is all except control characters.
 fn is_in_line(byte: &u8) -> bool {
     !byte.is_ascii_control()
 }
@@ -147,7 +151,7 @@ mod tests {
         Mask::new([("NAME", &SecretValue::new(secret).unwrap())].into_iter(), basic, Box::new(|_| ()))
     }
 
-    /// Returns what is released for each chunk, with the pause after it, and then at the end.
+    /// Returns what the mask releases for each chunk and the pause after it, and then at the end.
     fn through_mask(secret: &str, text: &str, step: usize, pauses: bool) -> Vec<String> {
         let mut mask = mask_for(secret, &[]);
         let mut pieces = Vec::new();

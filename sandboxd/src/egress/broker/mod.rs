@@ -1,9 +1,17 @@
-//! The credential broker. For a host that a secret is bound to, the daemon is the Run's TLS server and the real
-//! server's client. Each connection of the Run's has one of the daemon's, in the same version of HTTP.
+//! The credential broker, which adds secrets to a Run's HTTPS requests so that the Run never sees them.
+//!
+//! `connection.rs` hands over each TLS connection to a host that a secret is bound to. The daemon then acts
+//! as the TLS server for the Run and as the client of the real server. Each connection from the Run gets one
+//! connection to the server, with the same HTTP version.
+//!
+//! This file sets up those connections, using `tls`, `client_stream` and `server_stream`. `exchange` forwards
+//! each request. `vault` and `keyring` hold the secrets, and `substitution` and `credential` put them into
+//! requests. `mask` and `patterns` hide them in responses, for `masked_body` and `websocket`. `range`,
+//! `request_body` and `grpc_framing` each handle one feature of HTTP.
 
 mod client_stream;
 mod credential;
-mod envelopes;
+mod grpc_framing;
 mod exchange;
 mod keyring;
 mod mask;
@@ -11,8 +19,8 @@ mod masked_body;
 mod range;
 mod request_body;
 mod server_stream;
-mod spellings;
-mod swap;
+mod patterns;
+mod substitution;
 mod tls;
 mod vault;
 mod websocket;
@@ -32,26 +40,27 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::sync::CancellationToken;
 
 use self::client_stream::ClientStream;
-use self::exchange::{Exchanges, Sender};
+use self::exchange::{Forwarder, Sender};
 pub use self::tls::Tls;
 pub use self::vault::Vault;
 use super::connection::Destination;
-use super::{Gateway, Refusal, Stop};
+use super::{Gateway, Refusal, ConnectionError};
 use crate::model::{DenialReason, clip};
 
 const HTTP_2: &[u8] = b"h2";
 const HTTP_1: &[u8] = b"http/1.1";
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(60);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 
-// These bound what one connection can make the daemon hold.
+// These limits bound the memory that one connection can use in the daemon.
 const MAX_STREAMS: u32 = 100;
 const BUFFER_BYTES: usize = 64 << 10;
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 2 << 20;
 
-/// `protocols` are those that the client offers. Off port 443, one that offers no HTTP is left alone, and gets no secret.
-pub fn wants(gateway: &Gateway, to: &Destination, protocols: &[Vec<u8>]) -> bool {
-    gateway.vault.binds(&to.host, to.port)
+/// Returns whether the broker should take over a TLS connection. `protocols` is the client's ALPN list. On a
+/// port other than 443, a client that offers only non-HTTP protocols is relayed as it is, and gets no secret.
+pub fn should_intercept(gateway: &Gateway, to: &Destination, protocols: &[Vec<u8>]) -> bool {
+    gateway.vault.has_secret_for(&to.host, to.port)
         && (to.port == 443 || protocols.is_empty() || protocols.iter().any(|name| is_http(name)))
 }
 
@@ -59,22 +68,23 @@ fn is_http(protocol: &[u8]) -> bool {
     [HTTP_2, HTTP_1].contains(&protocol)
 }
 
-/// A connection to a server that has proved its name.
+/// A TLS connection to a server whose certificate has been verified.
 pub struct Upstream {
     gateway: Arc<Gateway>,
     to: Destination,
     stream: TlsStream<TcpStream>,
 }
 
-pub async fn greet(
+/// Performs the TLS handshake with the real server, and offers it the HTTP versions in `protocols`.
+pub async fn connect_upstream(
     gateway: &Arc<Gateway>,
     to: &Destination,
     server: TcpStream,
     mut protocols: Vec<Vec<u8>>,
 ) -> Result<Upstream, Refusal> {
     protocols.retain(|name| is_http(name));
-    let greeted = timeout(HANDSHAKE_PATIENCE, gateway.shared.tls.connect(&to.host, protocols, server)).await;
-    let stream = greeted.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(|error| {
+    let handshake = timeout(HANDSHAKE_TIMEOUT, gateway.shared.tls.connect(&to.host, protocols, server)).await;
+    let stream = handshake.unwrap_or(Err(io::ErrorKind::TimedOut.into())).map_err(|error| {
         let why = format!("it has a secret, and TLS with it failed: {}", clip(&error.to_string(), 200));
         Refusal::new(DenialReason::Unreachable, why)
     })?;
@@ -82,8 +92,9 @@ pub async fn greet(
 }
 
 impl Upstream {
-    /// `received` is what has been read of `client` already.
-    pub async fn serve(self, client: TcpStream, received: Vec<u8>) -> Result<(), Stop> {
+    /// Accepts the client's TLS handshake, and forwards its requests until the connection ends. `received`
+    /// has the bytes that were already read from `client`.
+    pub async fn serve(self, client: TcpStream, received: Vec<u8>) -> Result<(), ConnectionError> {
         let Self { gateway, to, stream } = self;
         let protocol = stream.get_ref().1.alpn_protocol().map(Vec::from);
         let is_http_2 = protocol.as_deref() == Some(HTTP_2);
@@ -91,81 +102,83 @@ impl Upstream {
         let client = TokioIo::new(gateway.shared.tls.accept(&to.host, protocol, client).await.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => {
                 let why = "it has a secret, and the client refused the broker's TLS; it must trust the file in SSL_CERT_FILE";
-                Stop::Denied(Refusal::new(DenialReason::SecretRefused, why))
+                ConnectionError::Denied(Refusal::new(DenialReason::SecretRefused, why))
             }
-            _ => Stop::Broken,
+            _ => ConnectionError::Broken,
         })?);
-        let (server, broken) = (TokioIo::new(server_stream::with_lenient_end(stream)), |_| Stop::Broken);
+        let (server, broken) = (TokioIo::new(server_stream::ignore_missing_close_notify(stream)), |_| ConnectionError::Broken);
 
         if is_http_2 {
-            let tasks = Tasks(CancellationToken::new());
-            let _end_tasks = tasks.0.clone().drop_guard();
-            let mut as_client = client::conn::http2::Builder::new(tasks.clone());
-            as_client
+            let executor = CancelableExecutor(CancellationToken::new());
+            let _cancel_on_drop = executor.0.clone().drop_guard();
+            let mut client_builder = client::conn::http2::Builder::new(executor.clone());
+            client_builder
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW);
             let (sender, upstream) =
-                as_client.max_send_buf_size(BUFFER_BYTES).handshake(server).await.map_err(broken)?;
-            let exchanges = Arc::new(Exchanges::new(gateway, to, Sender::Http2(sender)));
-            let mut as_server = server::conn::http2::Builder::new(tasks);
-            as_server
+                client_builder.max_send_buf_size(BUFFER_BYTES).handshake(server).await.map_err(broken)?;
+            let forwarder = Arc::new(Forwarder::new(gateway, to, Sender::Http2(sender)));
+            let mut server_builder = server::conn::http2::Builder::new(executor);
+            server_builder
                 .max_concurrent_streams(MAX_STREAMS)
                 .max_send_buf_size(BUFFER_BYTES)
                 .auto_date_header(false);
-            as_server.max_header_list_size(BUFFER_BYTES as u32);
+            server_builder.max_header_list_size(BUFFER_BYTES as u32);
             let downstream =
-                as_server.serve_connection(client, service_fn(|request| exchanges.clone().carry(request)));
+                server_builder.serve_connection(client, service_fn(|request| forwarder.clone().forward(request)));
             return drive(downstream, upstream, |downstream| downstream.graceful_shutdown()).await;
         }
 
-        let mut as_client = client::conn::http1::Builder::new();
+        let mut client_builder = client::conn::http1::Builder::new();
         let (sender, upstream) =
-            as_client.max_buf_size(4 * BUFFER_BYTES).handshake(server).await.map_err(broken)?;
-        let exchanges = Arc::new(Exchanges::new(gateway, to, Sender::Http1(sender.into())));
-        let mut as_server = server::conn::http1::Builder::new();
-        as_server
+            client_builder.max_buf_size(4 * BUFFER_BYTES).handshake(server).await.map_err(broken)?;
+        let forwarder = Arc::new(Forwarder::new(gateway, to, Sender::Http1(sender.into())));
+        let mut server_builder = server::conn::http1::Builder::new();
+        server_builder
             .max_buf_size(4 * BUFFER_BYTES)
             .preserve_header_case(true)
             .title_case_headers(true)
             .auto_date_header(false);
         let downstream =
-            as_server.serve_connection(client, service_fn(|request| exchanges.clone().carry(request)));
-        let wind_down = |downstream: Pin<&mut server::conn::http1::UpgradeableConnection<_, _>>| {
-            if !exchanges.is_switching() {
+            server_builder.serve_connection(client, service_fn(|request| forwarder.clone().forward(request)));
+        let shut_down = |downstream: Pin<&mut server::conn::http1::UpgradeableConnection<_, _>>| {
+            if !forwarder.is_upgrading() {
                 downstream.graceful_shutdown();
             }
         };
-        drive(downstream.with_upgrades(), upstream.with_upgrades(), wind_down).await?;
-        exchanges.carry_websocket().await
+        drive(downstream.with_upgrades(), upstream.with_upgrades(), shut_down).await?;
+        forwarder.relay_websocket().await
     }
 }
 
-/// When the server has gone, the client is told so as soon as it has what is on its way.
+/// Drives both HTTP connections until the client's ends. If the server's ends first, `shut_down` closes the
+/// client's gracefully, so that the client still gets the responses in progress.
 async fn drive<Downstream: Future<Output = hyper::Result<()>>>(
     downstream: Downstream,
     upstream: impl Future,
-    wind_down: impl FnOnce(Pin<&mut Downstream>),
-) -> Result<(), Stop> {
+    shut_down: impl FnOnce(Pin<&mut Downstream>),
+) -> Result<(), ConnectionError> {
     let mut downstream = pin!(downstream);
     let outcome = tokio::select! {
         outcome = &mut downstream => outcome,
         _ = upstream => {
-            wind_down(downstream.as_mut());
+            shut_down(downstream.as_mut());
             downstream.await
         }
     };
     let not_http =
         "it has a secret, so TLS to it must carry HTTP; give the secret's host a port to free the others";
     outcome.map_err(|error| {
-        if error.is_parse() { Refusal::new(DenialReason::Malformed, not_http).into() } else { Stop::Broken }
+        if error.is_parse() { Refusal::new(DenialReason::Malformed, not_http).into() } else { ConnectionError::Broken }
     })
 }
 
-/// Runs the tasks of an HTTP/2 connection, which hold its sockets, for no longer than it may last.
+/// Runs the background tasks of an HTTP/2 connection until the token is canceled. The tasks hold the sockets,
+/// so they must not outlive the connection.
 #[derive(Clone)]
-struct Tasks(CancellationToken);
+struct CancelableExecutor(CancellationToken);
 
-impl<Task: Future<Output = ()> + Send + 'static> Executor<Task> for Tasks {
+impl<Task: Future<Output = ()> + Send + 'static> Executor<Task> for CancelableExecutor {
     fn execute(&self, task: Task) {
         tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
     }

@@ -1,29 +1,30 @@
-//! Requests for a range of bytes. A Run could use one to cut an echoed secret short, so that the mask would not know
-//! it. So the broker asks the server for a wider range, masks that, and passes on the part that the Run asked for.
+//! Handles HTTP range requests for `exchange.rs`. A Run could use a range to get only part of an echoed
+//! secret, which the mask would not recognize. The broker therefore asks the server for a wider range, masks
+//! it, and forwards only the part that the Run asked for.
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE};
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-/// What the Run has asked for.
+/// The range that the Run asked for.
 #[derive(Clone, Copy)]
 pub enum ByteRange {
     Between { first: u64, last: Option<u64> },
     Suffix { length: u64 },
 }
 
-/// Cuts the body of the wider range down to the one that was asked for.
+/// Cuts the body of the wider range down to the range that the Run asked for.
 pub struct Trim {
     skip: u64,
-    left: u64,
-    /// The last piece waits for the end of the server's body. Once the client has it, nothing more would be read,
-    /// and the connection to the server could not be used again.
+    remaining: u64,
+    /// The final piece, which is held until the server's body ends. Once the client has this piece, nothing
+    /// would read the rest of that body, and the connection to the server could not be reused.
     last: Bytes,
 }
 
-/// Widens the request's range by `margin` bytes on each side. Several ranges, or a malformed one, are dropped, and
-/// the server then sends the whole content, as it always may.
+/// Widens the request's range by `margin` bytes on each side, and returns the original range. A header with
+/// several ranges or a malformed range is removed. The server then sends the whole content, as HTTP allows.
 pub fn widen(headers: &mut HeaderMap, margin: u64) -> Option<ByteRange> {
     let values = headers.get_all(RANGE).iter();
     let texts: Vec<_> =
@@ -50,14 +51,14 @@ pub fn widen(headers: &mut HeaderMap, margin: u64) -> Option<ByteRange> {
     Some(range)
 }
 
-/// Many servers read a position as a signed number.
+/// Adds `margin`, but stays within `i64`, because many servers parse a position as a signed number.
 fn widened(position: u64, margin: u64) -> u64 {
     position.saturating_add(margin).min(i64::MAX as u64)
 }
 
 impl ByteRange {
-    /// Makes the head of a response to the wider range answer this one. Returns nothing if the response is not partial,
-    /// or does not say which bytes it has.
+    /// Rewrites the status and headers of the response to the wider range, so that they describe this range.
+    /// Returns `None` if the response is not partial, or does not say which bytes it contains.
     pub fn narrow(self, head: &mut Parts) -> Option<Trim> {
         let sent = head.headers.get(CONTENT_RANGE).filter(|_| head.status == StatusCode::PARTIAL_CONTENT)?;
         let (unit, position) = sent.to_str().ok()?.split_once(' ')?;
@@ -79,21 +80,22 @@ impl ByteRange {
         }
         head.headers.insert(CONTENT_RANGE, content_range);
         head.headers.insert(CONTENT_LENGTH, length.into());
-        // These describe the bytes that the server sent.
+        // These headers describe the untrimmed body.
         for name in ["content-digest", "content-md5", "transfer-encoding"] {
             head.headers.remove(name);
         }
-        Some(Trim { skip: first - start, left: length, last: Bytes::new() })
+        Some(Trim { skip: first - start, remaining: length, last: Bytes::new() })
     }
 }
 
 impl Trim {
-    pub fn pass(&mut self, data: Bytes, is_end: bool) -> Bytes {
+    /// Takes the next bytes of the wider body, and returns the bytes to send to the client.
+    pub fn apply(&mut self, data: Bytes, is_end: bool) -> Bytes {
         let skipped = self.skip.min(data.len() as u64);
-        let taken = self.left.min(data.len() as u64 - skipped);
-        (self.skip, self.left) = (self.skip - skipped, self.left - taken);
+        let taken = self.remaining.min(data.len() as u64 - skipped);
+        (self.skip, self.remaining) = (self.skip - skipped, self.remaining - taken);
         let piece = data.slice(skipped as usize..(skipped + taken) as usize);
-        if self.left > 0 {
+        if self.remaining > 0 {
             return piece;
         } else if taken > 0 {
             self.last = piece;

@@ -1,5 +1,5 @@
-//! A request's body, which waits if its client said `Expect: 100-continue`. The first read tells the client to go on,
-//! and that is for the server to say.
+//! Supports `Expect: 100-continue` in the requests that `exchange.rs` forwards. hyper sends `100 Continue` to
+//! the client when the body is first read, so that read is delayed until the real server has sent its own.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,23 +14,24 @@ use http::{Request, StatusCode, Version};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::sync::Notify;
 
-/// For a server that ignores the header.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long to wait for `100 Continue`, since a server may ignore the `Expect` header.
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct RequestBody {
     body: Incoming,
-    go_ahead: Option<BoxFuture<'static, ()>>,
+    continue_signal: Option<BoxFuture<'static, ()>>,
 }
 
-pub fn await_server(request: Request<Incoming>) -> Request<RequestBody> {
-    let mut request = request.map(|body| RequestBody { body, go_ahead: None });
+/// Wraps the body so that, if the request has an `Expect` header, it is not read before the server agrees.
+pub fn wait_for_continue(request: Request<Incoming>) -> Request<RequestBody> {
+    let mut request = request.map(|body| RequestBody { body, continue_signal: None });
     if request.version() == Version::HTTP_11 && request.headers().contains_key(EXPECT) {
-        let told = Arc::new(Notify::new());
-        let heard = told.clone().notified_owned();
-        request.body_mut().go_ahead = Some(tokio::time::timeout(PATIENCE, heard).map(drop).boxed());
+        let notify = Arc::new(Notify::new());
+        let notified = notify.clone().notified_owned();
+        request.body_mut().continue_signal = Some(tokio::time::timeout(CONTINUE_TIMEOUT, notified).map(drop).boxed());
         hyper::ext::on_informational(&mut request, move |response| {
             if response.status() == StatusCode::CONTINUE {
-                told.notify_one();
+                notify.notify_one();
             }
         });
     }
@@ -45,9 +46,9 @@ impl Body for RequestBody {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        if let Some(go_ahead) = &mut self.go_ahead {
-            ready!(go_ahead.poll_unpin(context));
-            self.go_ahead = None;
+        if let Some(continue_signal) = &mut self.continue_signal {
+            ready!(continue_signal.poll_unpin(context));
+            self.continue_signal = None;
         }
         Pin::new(&mut self.body).poll_frame(context)
     }

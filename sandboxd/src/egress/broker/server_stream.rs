@@ -1,4 +1,4 @@
-//! The server's end of a brokered connection.
+//! Adapts the broker's TLS stream to the real server before the HTTP client uses it.
 
 use std::io;
 use std::pin::Pin;
@@ -6,16 +6,16 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// Many servers close with no last word of TLS's, and their clients take that for an end. HTTP still notices if
-/// a body of known length is cut.
-pub fn with_lenient_end(stream: impl AsyncRead + AsyncWrite) -> impl AsyncRead + AsyncWrite + Unpin {
+/// Treats a close without TLS's `close_notify` as a normal end of the stream. Many servers close that way,
+/// and their clients accept it. HTTP still detects a truncated body if its length is known.
+pub fn ignore_missing_close_notify(stream: impl AsyncRead + AsyncWrite) -> impl AsyncRead + AsyncWrite + Unpin {
     let (reader, writer) = tokio::io::split(stream);
-    tokio::io::join(Lenient(reader), writer)
+    tokio::io::join(LenientReader(reader), writer)
 }
 
-struct Lenient<Reader>(Reader);
+struct LenientReader<Reader>(Reader);
 
-impl<Reader: AsyncRead + Unpin> AsyncRead for Lenient<Reader> {
+impl<Reader: AsyncRead + Unpin> AsyncRead for LenientReader<Reader> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,

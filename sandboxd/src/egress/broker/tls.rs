@@ -1,4 +1,5 @@
-//! Both of the broker's TLS sides, and the certificate authority that only Runs trust.
+//! The broker's TLS client for real servers, its TLS server for Runs, and the certificate authority (CA) that
+//! signs that server's certificates. Only Runs trust this CA.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -17,20 +18,23 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 use super::client_stream::ClientStream;
-use crate::config::CRYPTO;
+use crate::config::CRYPTO_PROVIDER;
 use crate::model::{Host, lock};
 
 const KEY_FILE: &str = "broker-ca.key";
-/// On either side of now, because a guest's clock may be off.
-const LEAF_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A leaf certificate is valid for this long both before and after it is issued, because a guest's clock may
+/// be wrong.
+const LEAF_VALIDITY: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// Nothing is loaded or made before a Run with a secret needs it.
+/// The TLS state that all Runs share. The CA and the host's root certificates are not loaded until a Run with
+/// a secret needs them.
 pub struct Tls {
     key_file: PathBuf,
     authority: Mutex<Option<Arc<Authority>>>,
-    as_client: LazyLock<ClientConfig, Box<dyn FnOnce() -> ClientConfig + Send>>,
+    client_config: LazyLock<ClientConfig, Box<dyn FnOnce() -> ClientConfig + Send>>,
 }
 
+/// The broker's certificate authority.
 pub struct Authority {
     pub certificate_pem: String,
     issuer: Issuer<'static, KeyPair>,
@@ -38,25 +42,25 @@ pub struct Authority {
 }
 
 impl Tls {
-    /// Servers are verified against the host's own authorities, and those in `ca_file`.
+    /// Servers are verified against the host's root certificates and those in `ca_file`.
     pub fn new(state_dir: &Path, ca_file: Option<&Path>) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         if let Some(path) = ca_file {
             add_roots(&mut roots, path).with_context(|| format!("read egress.ca_file {}", path.display()))?;
         }
         let builder =
-            ClientConfig::builder_with_provider(CRYPTO.clone()).with_safe_default_protocol_versions()?;
-        let as_client = move || {
+            ClientConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions()?;
+        let client_config = move || {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             let mut config = builder.with_root_certificates(roots).with_no_client_auth();
-            // A session would link one Run's connection to another's.
+            // A resumed TLS session would link one Run's connection to another Run's.
             config.resumption = rustls::client::Resumption::disabled();
             config
         };
         Ok(Self {
             key_file: state_dir.join(KEY_FILE),
             authority: Mutex::default(),
-            as_client: LazyLock::new(Box::new(as_client)),
+            client_config: LazyLock::new(Box::new(client_config)),
         })
     }
 
@@ -78,7 +82,7 @@ impl Tls {
         protocols: Vec<Vec<u8>>,
         server: TcpStream,
     ) -> io::Result<client::TlsStream<TcpStream>> {
-        let mut config = self.as_client.clone();
+        let mut config = self.client_config.clone();
         config.alpn_protocols = protocols;
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, server).await
@@ -90,7 +94,7 @@ impl Tls {
         protocol: Option<Vec<u8>>,
         client: ClientStream,
     ) -> io::Result<server::TlsStream<ClientStream>> {
-        let config = self.authority().and_then(|authority| authority.pose_as(host));
+        let config = self.authority().and_then(|authority| authority.server_config_for(host));
         let mut config = config
             .inspect_err(|error| tracing::error!("cannot issue a certificate: {error:#}"))
             .map_err(io::Error::other)?;
@@ -109,10 +113,12 @@ fn add_roots(roots: &mut RootCertStore, path: &Path) -> Result<()> {
 }
 
 impl Authority {
-    /// Only the key is kept. A certificate made from it again has the same name, so older Runs still trust it.
+    /// Loads the CA's key, and creates it if it is missing. Only the key is stored. The certificate is
+    /// rebuilt with the same name and key each time, so Runs that have an earlier certificate still trust the
+    /// CA.
     fn open(key_file: &Path) -> Result<Self> {
         if !key_file.try_exists()? {
-            // It is made for its owner alone.
+            // A temporary file is created with access for its owner only.
             let mut file = tempfile::NamedTempFile::new_in(key_file.parent().unwrap_or(key_file))?;
             file.write_all(KeyPair::generate()?.serialize_pem().as_bytes())?;
             file.as_file().sync_all()?;
@@ -127,19 +133,20 @@ impl Authority {
         Ok(Self { certificate_pem, issuer: Issuer::new(params, key), leaf_key: KeyPair::generate()? })
     }
 
-    fn pose_as(&self, host: &Host) -> Result<ServerConfig> {
+    /// Issues a certificate for `host`, and returns a server config that presents it.
+    fn server_config_for(&self, host: &Host) -> Result<ServerConfig> {
         let mut params = CertificateParams::new([host.to_string()])?;
         params.distinguished_name.push(DnType::CommonName, "brokered by sandboxd");
         params.serial_number = Some(rand::random::<u64>().into());
         (params.not_before, params.not_after) =
-            ((SystemTime::now() - LEAF_LIFE).into(), (SystemTime::now() + LEAF_LIFE).into());
+            ((SystemTime::now() - LEAF_VALIDITY).into(), (SystemTime::now() + LEAF_VALIDITY).into());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        // Python insists on it from 3.13.
+        // Python 3.13 and later require this extension.
         params.use_authority_key_identifier_extension = true;
         let chain = vec![params.signed_by(&self.leaf_key, &self.issuer)?.into()];
         let key = PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der());
         let builder =
-            ServerConfig::builder_with_provider(CRYPTO.clone()).with_safe_default_protocol_versions()?;
+            ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions()?;
         Ok(builder.with_no_client_auth().with_single_cert(chain, key.into())?)
     }
 }

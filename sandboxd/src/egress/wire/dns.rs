@@ -1,4 +1,4 @@
-//! DNS queries, and the responses to them.
+//! Parses a Run's DNS queries and builds the responses, for `name_server.rs`.
 
 use std::net::Ipv4Addr;
 
@@ -9,23 +9,23 @@ use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
 use crate::model::HostName;
 
 pub const MAX_QUERY_BYTES: usize = 1500;
-/// A name keeps its address for good, but a Run should learn soon that it is no longer allowed.
+/// A name's address never changes, but the TTL is short so that a Run soon learns if the name is disallowed.
 const TTL_SECONDS: u32 = 10;
 
 pub struct Question {
-    /// Absent if no host could have it.
+    /// The queried name, or `None` if it is not a valid host name.
     pub name: Option<HostName>,
-    pub wanted: Wanted,
+    pub kind: QueryKind,
     request: Metadata,
-    /// Absent if the packet is anything but one plain question.
+    /// The question section, or `None` unless the packet is a standard query with exactly one question.
     query: Option<Query>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wanted {
+pub enum QueryKind {
     Ipv4,
     Ipv6,
-    /// SRV, TXT or MX, for which a program may fail.
+    /// An SRV, TXT or MX query. A program may fail without these records, so the denial is reported.
     Service,
     Other,
 }
@@ -38,21 +38,22 @@ pub enum Answer {
 }
 
 impl Question {
-    /// Reads the header and the question, and none of the records. Gives nothing for what deserves no response.
-    pub fn read(packet: &[u8]) -> Option<Self> {
+    /// Parses the header and the question, and ignores any records. Returns `None` for a packet that should
+    /// get no response.
+    pub fn parse(packet: &[u8]) -> Option<Self> {
         let mut decoder = BinDecoder::new(packet);
         let header = Header::read(&mut decoder)
             .ok()
             .filter(|header| header.metadata.message_type == MessageType::Query)?;
-        let is_plain = header.metadata.op_code == OpCode::Query && header.counts.queries == 1;
-        let query = is_plain.then(|| Query::read(&mut decoder).ok()).flatten();
-        let wanted = match query.as_ref().map(|query| (query.query_class(), query.query_type())) {
-            Some((DNSClass::IN, RecordType::A)) => Wanted::Ipv4,
-            Some((DNSClass::IN, RecordType::AAAA)) => Wanted::Ipv6,
-            Some((DNSClass::IN, RecordType::SRV | RecordType::TXT | RecordType::MX)) => Wanted::Service,
-            _ => Wanted::Other,
+        let is_standard = header.metadata.op_code == OpCode::Query && header.counts.queries == 1;
+        let query = is_standard.then(|| Query::read(&mut decoder).ok()).flatten();
+        let kind = match query.as_ref().map(|query| (query.query_class(), query.query_type())) {
+            Some((DNSClass::IN, RecordType::A)) => QueryKind::Ipv4,
+            Some((DNSClass::IN, RecordType::AAAA)) => QueryKind::Ipv6,
+            Some((DNSClass::IN, RecordType::SRV | RecordType::TXT | RecordType::MX)) => QueryKind::Service,
+            _ => QueryKind::Other,
         };
-        Some(Self { name: query.as_ref().and_then(host_name), wanted, request: header.metadata, query })
+        Some(Self { name: query.as_ref().and_then(host_name), kind, request: header.metadata, query })
     }
 
     pub fn response(&self, answer: Answer) -> Option<Vec<u8>> {
@@ -77,7 +78,8 @@ impl Question {
     }
 }
 
-/// A label may hold any byte, even a dot.
+/// Converts the queried name to a host name. A DNS label may contain any byte, even a dot, so each is
+/// checked.
 fn host_name(query: &Query) -> Option<HostName> {
     let labels =
         query.name().iter().map(|label| str::from_utf8(label).ok().filter(|label| !label.contains('.')));
@@ -95,8 +97,8 @@ mod tests {
     #[test]
     fn a_name_is_normalized_and_its_question_is_echoed_as_it_came() {
         let packet = query(b"\x03aPi\x04TEST\0");
-        let question = Question::read(&packet).unwrap();
-        assert_eq!((question.name.as_ref().unwrap().as_str(), question.wanted), ("api.test", Wanted::Ipv4));
+        let question = Question::parse(&packet).unwrap();
+        assert_eq!((question.name.as_ref().unwrap().as_str(), question.kind), ("api.test", QueryKind::Ipv4));
         let response = question.response(Answer::Address(Ipv4Addr::new(198, 18, 1, 0))).unwrap();
         assert!(response[12..].starts_with(&packet[12..]) && response.ends_with(&[198, 18, 1, 0]));
     }
@@ -104,7 +106,7 @@ mod tests {
     #[test]
     fn a_dot_in_a_label_or_a_loop_gives_no_name() {
         for name in [&b"\x08api.test\0"[..], b"\x03a\0b\x04test\0", b"\xc0\x0c", b"\0"] {
-            assert_eq!(Question::read(&query(name)).unwrap().name, None);
+            assert_eq!(Question::parse(&query(name)).unwrap().name, None);
         }
     }
 }

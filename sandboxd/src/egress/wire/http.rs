@@ -1,12 +1,14 @@
-//! Follows plain HTTP/1 from one request to the next.
+//! Parses plain HTTP/1 for `inspector.rs`. It finds the hosts that each request names, and where the request
+//! ends, so that the next request on the connection is checked too.
 
 use httparse::{EMPTY_HEADER, Request, Status};
 
-use super::screen::Verdict;
+use super::inspector::Verdict;
 use crate::model::Host;
 
 const MAX_HEADERS: usize = 256;
 
+/// The part of a request that comes next in the stream.
 #[derive(Clone, Copy)]
 pub enum Part {
     Head,
@@ -16,7 +18,8 @@ pub enum Part {
     Trailer,
 }
 
-/// Whether a lenient server could take the first line for a request's. Gives nothing while that is open.
+/// Returns whether a lenient server could treat the first line as a request line, or `None` if more bytes are
+/// needed to decide.
 pub fn begins_request(bytes: &[u8]) -> Option<bool> {
     let bytes = bytes.trim_ascii_start();
     let end = memchr::memchr(b'\n', bytes);
@@ -25,18 +28,20 @@ pub fn begins_request(bytes: &[u8]) -> Option<bool> {
     if line.iter().find(|byte| !is_token(byte)).is_some_and(|byte| !byte.is_ascii_whitespace()) {
         return Some(false);
     }
-    // Only as a whole line, because a text protocol may well quote one.
+    // Only a complete line is judged, by its last word, because another text protocol may quote a request
+    // line.
     let last_word = line.trim_ascii_end().rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
-    let begins = |word: &[u8], start: &[u8]| {
-        word.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start))
+    let has_prefix = |word: &[u8], start: &[u8]| {
+        word.get(..start.len()).is_some_and(|prefix| prefix.eq_ignore_ascii_case(start))
     };
-    // HTTP/0.9 has no version, but can have a host.
-    let is_oldest = begins(line, b"GET ") && memchr::memmem::find(last_word, b"://").is_some();
-    end.map(|_| begins(last_word, b"HTTP/") || is_oldest)
+    // An HTTP/0.9 request has no version, but its target can name a host.
+    let is_http_0_9 = has_prefix(line, b"GET ") && memchr::memmem::find(last_word, b"://").is_some();
+    end.map(|_| has_prefix(last_word, b"HTTP/") || is_http_0_9)
 }
 
-/// Returns the part that comes next too, or nothing if that may be another protocol.
-pub fn read(part: Part, bytes: &[u8]) -> (Verdict, Option<Part>) {
+/// Parses `part` at the start of `bytes`. Returns the verdict and the next part, which is `None` if another
+/// protocol may follow.
+pub fn parse_part(part: Part, bytes: &[u8]) -> (Verdict, Option<Part>) {
     let line = memchr::memchr(b'\n', bytes).map(|end| &bytes[..=end]);
     let pass = |count, next| Ok((Verdict::Pass { count, names: Vec::new() }, Some(next)));
     let bad_chunk = "a chunk of its HTTP body is malformed";
@@ -71,7 +76,7 @@ fn read_head(bytes: &[u8]) -> Result<(Verdict, Option<Part>), &'static str> {
         named.map(|header| str::from_utf8(header.value).unwrap_or("?")).collect::<Vec<_>>()
     };
 
-    // A server goes by the target if that has a host.
+    // If the request target names a host, a server uses that host instead of the Host header.
     let (is_tunnel, target) = (request.method == Some("CONNECT"), request.path.unwrap_or_default());
     let in_target = match target.split_once("://") {
         _ if is_tunnel => Some(target),
@@ -82,7 +87,8 @@ fn read_head(bytes: &[u8]) -> Result<(Verdict, Option<Part>), &'static str> {
     let names = values("host").into_iter().chain(in_target).map(Host::from_authority).collect::<Option<_>>();
     let names = names.ok_or("its HTTP Host is malformed")?;
 
-    // Where servers could differ on a body's end, a second request could hide in it.
+    // An ambiguous length is refused. If servers could disagree on where the body ends, a second request
+    // could be smuggled in it.
     let may_switch = is_tunnel || !values("upgrade").is_empty();
     let (body, next) = match (&values("content-length")[..], &values("transfer-encoding")[..]) {
         ([], []) => (Some(0), (!may_switch).then_some(Part::Head)),

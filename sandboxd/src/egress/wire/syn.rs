@@ -1,4 +1,5 @@
-//! Parses the first packet of a TCP connection, and builds the packets that accept or refuse it.
+//! Parses the first packet of a TCP connection, and builds the packets with which `handshake.rs` accepts or
+//! refuses it.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -33,13 +34,14 @@ impl Syn {
         (tcp.syn() && !tcp.ack()).then(|| Self { client, server, header: tcp.to_header() })
     }
 
-    /// A retransmission has the same sequence number, and a new connection from the same port has another.
+    /// Returns the initial sequence number. A retransmission repeats it, and a new connection from the same
+    /// port has a different one.
     pub fn sequence_number(&self) -> u32 {
         self.header.sequence_number
     }
 
-    /// Builds the same packet again, with its checksum, which the sender may have left to the network device. Any
-    /// TCP Fast Open data is left out, and the client then sends it after the handshake.
+    /// Builds the same packet again, with its checksum, which the sender may have left to the network device.
+    /// Any TCP Fast Open data is left out, and the client then sends it after the handshake.
     pub fn to_packet(&self) -> Vec<u8> {
         serialize(ip_header(self.client, self.server).tcp_header(self.header.clone()))
     }

@@ -12,7 +12,7 @@ use super::tenant::{QuotaShare, Tenant};
 use super::{Accounts, RunOrSession};
 use crate::audit::Audit;
 use crate::config::{Budget, LiveConfig};
-use crate::egress::{Passage, Witness};
+use crate::egress::{EgressAuditor, EgressEvent};
 use crate::model::{
     Denial, EndCause, AuditEntry, Error, Reason, Result, RunId, RunRecord, RunSpec, lock, variant_name,
 };
@@ -165,16 +165,16 @@ impl Account for RunAccount {
 }
 
 #[async_trait]
-impl Witness for RunAccount {
-    async fn permit(&self, passage: Passage<'_>) -> Result<()> {
+impl EgressAuditor for RunAccount {
+    async fn authorize(&self, egress_event: EgressEvent<'_>) -> Result<()> {
         self.check(Resource::Egress)?;
-        let is_connection = matches!(passage, Passage::Connection(_));
-        let event = match passage {
-            Passage::Lookup(name) => {
+        let is_connection = matches!(egress_event, EgressEvent::Connection(_));
+        let event = match egress_event {
+            EgressEvent::Lookup(name) => {
                 Event { action: "lookup", target: name.to_string(), detail: String::new() }
             }
-            Passage::Connection(target) => Event { action: "connect", target, detail: String::new() },
-            Passage::Secret { name, destination } => {
+            EgressEvent::Connection(target) => Event { action: "connect", target, detail: String::new() },
+            EgressEvent::Secret { name, destination } => {
                 Event { action: USE_SECRET, target: destination, detail: name.into() }
             }
         };
@@ -200,7 +200,7 @@ impl Witness for RunAccount {
         Ok(())
     }
 
-    fn denied(&self, denial: &Denial) {
+    fn record_denial(&self, denial: &Denial) {
         COUNTERS.record_denial(&variant_name(denial.reason));
         let action = if denial.port.is_some() { "connect" } else { "lookup" };
         let event = Event { action, target: denial.destination(), detail: variant_name(denial.reason) };

@@ -1,7 +1,8 @@
-//! The forms in which a server may echo a secret.
+//! Builds the patterns that `mask.rs` searches for: one for each encoding in which a server may echo a
+//! secret.
 //!
-//! Each form covers a whole secret. A form for a part of one would let a Run have its guesses echoed, see which
-//! are masked, and so learn the secret piece by piece.
+//! Each pattern covers a whole secret. With a pattern for part of a secret, a Run could have its guesses
+//! echoed, see which are masked, and so learn the secret piece by piece.
 
 use std::ops::Range;
 
@@ -11,18 +12,20 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// The Base64 of a user name up to this long is so short that an ordinary word may start with it.
+/// The Base64 of a user name up to this length is so short that an ordinary word may start with it.
 const MAX_TINY_USER_BYTES: usize = 4;
-/// A user name up to this long may be a common one such as `x-access-token`, which an encoded file may contain.
+/// A user name up to this length may be a common one, such as `x-access-token`, which a Base64-encoded file
+/// may contain.
 const MAX_SHORT_USER_BYTES: usize = 16;
 
-pub struct Spelling {
+/// A text to search for, with the rules for what to hide where it is found.
+pub struct Pattern {
     finder: Finder<'static>,
-    /// Whether the text that is searched for is only a marker, which says that a secret follows.
+    /// Whether the text is only a marker that a secret follows. The marker itself is not hidden.
     is_marker: bool,
-    /// Whether that text counts only where no Base64 character comes before it.
+    /// Whether the text matches only where no Base64 character comes before it.
     must_start_word: bool,
-    /// How many Base64 characters before and after that text also hold bits of the secret.
+    /// How many Base64 characters before and after the text may also hold bits of the secret.
     margins: [usize; 2],
 }
 
@@ -34,12 +37,12 @@ pub struct BasicCredentials {
     pub chosen_user_bytes: usize,
 }
 
-impl Spelling {
+impl Pattern {
     fn new(text: &str, margins: [usize; 2]) -> Self {
         Self { finder: Finder::new(text).into_owned(), is_marker: false, must_start_word: false, margins }
     }
 
-    /// The parts of `bytes` that must be hidden.
+    /// Returns the ranges of `bytes` that must be hidden.
     pub fn find_in(&self, bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
         let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
         let starts = self.finder.find_iter(bytes).filter(move |&start| {
@@ -56,53 +59,54 @@ impl Spelling {
     }
 }
 
-/// The value as it is, in a URL, in JSON, and at each of its three alignments in both Base64 alphabets.
-/// No spelling is more than three times as long as the value.
-pub fn of_value(value: &str) -> Vec<Spelling> {
+/// Returns the patterns for a value: literal, URL-encoded, JSON-escaped, and at each of its three alignments
+/// in both Base64 alphabets. No pattern is more than three times as long as the value.
+pub fn for_value(value: &str) -> Vec<Pattern> {
     let json = value.replace('\\', "\\\\").replace('"', "\\\"");
     let in_url = utf8_percent_encode(value, ESCAPED_IN_URLS).to_string();
     let mut forms =
         [value.into(), in_url, json.replace('/', "\\/"), json].map(|text| (text, [0, 0])).to_vec();
     for offset in 0..3 {
         let encoded = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..offset], value.as_bytes()].concat());
-        // A character holds six bits. One at each end may share them with the text around the value.
+        // A Base64 character holds six bits, so the one at each end may mix bits of the value with bits of
+        // the surrounding text.
         let (first_bit, end_bit) = (8 * offset, 8 * (offset + value.len()));
-        let certain = &encoded[first_bit.div_ceil(6)..end_bit / 6];
+        let unambiguous = &encoded[first_bit.div_ceil(6)..end_bit / 6];
         let margins = [first_bit, end_bit].map(|bit| usize::from(bit % 6 != 0));
-        forms.push((certain.replace('+', "-").replace('/', "_"), margins));
-        forms.push((certain.into(), margins));
+        forms.push((unambiguous.replace('+', "-").replace('/', "_"), margins));
+        forms.push((unambiguous.into(), margins));
     }
     forms.sort();
     forms.dedup();
     forms
         .iter()
         .filter(|(text, _)| !text.is_empty())
-        .map(|(text, margins)| Spelling::new(text, *margins))
+        .map(|(text, margins)| Pattern::new(text, *margins))
         .collect()
 }
 
-/// A server may echo the header, or encode it once more.
-pub fn of_basic(BasicCredentials { token, chosen_user_bytes }: &BasicCredentials) -> Vec<Spelling> {
+/// Returns the patterns for Basic credentials, which a server may echo as they are or encode again.
+pub fn for_basic(BasicCredentials { token, chosen_user_bytes }: &BasicCredentials) -> Vec<Pattern> {
     let token = token.trim_end_matches('=');
-    let mut spellings = of_value(token);
+    let mut patterns = for_value(token);
     if *chosen_user_bytes == 0 {
-        return spellings;
+        return patterns;
     }
-    // A user name can push the end of the password past the point where a server cuts its echo. The Run knows the
-    // name, so hiding whatever follows it tells the Run nothing.
+    // A long user name can push the end of the password past the point where a server truncates its echo. So
+    // whatever follows the user name is hidden. The Run chose that name, so it learns nothing from this.
     let (known, rest) = token.split_at(8 * (chosen_user_bytes + 1) / 6);
     let markers = |text: &str, must_start_word| {
         let margins = [0, 3 * rest.len()];
-        of_value(text).into_iter().map(move |form| Spelling {
+        for_value(text).into_iter().map(move |form| Pattern {
             is_marker: true,
             must_start_word,
             margins,
             ..form
         })
     };
-    spellings.extend(markers(&format!("Basic {known}"), false));
+    patterns.extend(markers(&format!("Basic {known}"), false));
     if *chosen_user_bytes > MAX_TINY_USER_BYTES {
-        spellings.extend(markers(known, *chosen_user_bytes <= MAX_SHORT_USER_BYTES));
+        patterns.extend(markers(known, *chosen_user_bytes <= MAX_SHORT_USER_BYTES));
     }
-    spellings
+    patterns
 }

@@ -1,16 +1,18 @@
+//! The unit and property tests of `inspector.rs`.
+
 use std::sync::Arc;
 
 use proptest::prelude::*;
 
 use super::*;
 
-/// The names that it finds in a stream that comes `step` bytes at a time, or why it refused that.
+/// Feeds a stream to an inspector `step` bytes at a time. Returns the names found, or the reason for refusal.
 fn names_in(stream: &[u8], step: usize) -> Result<Vec<String>, &'static str> {
-    let (mut screen, mut found, mut start, mut end) = (Screen::new(80), Vec::new(), 0, 0);
+    let (mut inspector, mut found, mut start, mut end) = (Inspector::new(80), Vec::new(), 0, 0);
     loop {
-        match screen.judge(&stream[start..end]) {
-            Verdict::Wait | Verdict::Harmless if end == stream.len() => break,
-            Verdict::Wait | Verdict::Harmless => end = stream.len().min(end + step),
+        match inspector.inspect(&stream[start..end]) {
+            Verdict::Wait | Verdict::Undecided if end == stream.len() => break,
+            Verdict::Wait | Verdict::Undecided => end = stream.len().min(end + step),
             Verdict::Pass { count, names } => {
                 found.extend(names);
                 start = (stream.len() as u64).min(count.saturating_add(start as u64)) as usize;
@@ -25,7 +27,7 @@ fn names_in(stream: &[u8], step: usize) -> Result<Vec<String>, &'static str> {
     Ok(found.iter().map(Host::to_string).collect())
 }
 
-/// In records of `size` bytes.
+/// Builds a ClientHello for `name`, split into records of `size` bytes.
 #[expect(deprecated, reason = "as in the broker")]
 fn hello(name: &'static str, size: usize) -> Vec<u8> {
     let config =
@@ -95,7 +97,7 @@ fn what_servers_could_read_in_two_ways_is_refused() {
 fn other_protocols_are_never_held_up() {
     for first in ["ping", "SSH-2.0-x\r\n", "*1\r\n", "\0\0\0\x08", "{\"a\": 1}", "EHLO a\r\n", "\r\n"] {
         assert!(
-            matches!(Screen::new(80).judge(first.as_bytes()), Verdict::Harmless | Verdict::Pass { .. }),
+            matches!(Inspector::new(80).inspect(first.as_bytes()), Verdict::Undecided | Verdict::Pass { .. }),
             "{first}"
         );
     }
