@@ -8,7 +8,7 @@ mod pack;
 use std::io::{self, Read};
 
 pub use self::holes::{Segment, copy_with_holes, data_extents};
-pub use self::pack::{Packer, PackError};
+pub use self::pack::{PackError, Packer};
 
 /// A reader that fails if its source ends before the limit. A plain [`io::Take`] would report a normal end.
 pub struct ExactReader<R>(pub io::Take<R>);

@@ -42,7 +42,9 @@ impl<W: Write> Packer<W> {
         while let Some(subfolder) = pending.pop() {
             let mut names = fs::read_dir(folder.join(&subfolder))
                 .and_then(|listing| {
-                    listing.map(|entry| Ok(subfolder.join(entry?.file_name()))).collect::<io::Result<Vec<_>>>()
+                    listing
+                        .map(|entry| Ok(subfolder.join(entry?.file_name())))
+                        .collect::<io::Result<Vec<_>>>()
                 })
                 .map_err(|error| PackError(subfolder, error))?;
             names.sort();

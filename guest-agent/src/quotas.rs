@@ -122,17 +122,21 @@ impl Quotas {
         };
         let (is_granted, errno) = if libc::c_long::from(notification.data.nr) == libc::SYS_io_setup {
             let try_grant = || {
-                let request = request(Some(process_of(notification.pid)?), (notification.data.args[0] as u32).into())?;
+                let request =
+                    request(Some(process_of(notification.pid)?), (notification.data.args[0] as u32).into())?;
                 let max_events = sysctl("aio-max-nr")?;
-                let limits =
-                    Limits { live_processes: max_events / AIO_LIVE_DIVISOR, total: max_events / AIO_TOTAL_DIVISOR };
+                let limits = Limits {
+                    live_processes: max_events / AIO_LIVE_DIVISOR,
+                    total: max_events / AIO_TOTAL_DIVISOR,
+                };
                 self.aio_events.borrow_mut().grant(request, limits, cgroups, || sysctl("aio-nr"))
             };
             (try_grant(), libc::EAGAIN)
         } else {
             // An OFD lock belongs to an open file description and not to a process.
             let limits = Limits { live_processes: MAX_OFD_LOCKS, total: MAX_OFD_LOCKS };
-            let try_grant = |request| self.ofd_locks.borrow_mut().grant(request, limits, cgroups, count_ofd_locks);
+            let try_grant =
+                |request| self.ofd_locks.borrow_mut().grant(request, limits, cgroups, count_ofd_locks);
             (request(None, LOCKS_PER_REQUEST).and_then(try_grant), libc::ENOLCK)
         };
         (!is_granted.unwrap_or(false)).then_some(errno)

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use rustix::net::SocketFlags;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{Empty, Failure, FailureCode, AgentUsage, Reply, Request, Settings};
+use sandboxd_proto::agent::{AgentUsage, Empty, Failure, FailureCode, Reply, Request, Settings};
 use sandboxd_proto::frame;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
@@ -91,7 +91,8 @@ impl From<Failure> for OperationError {
 /// Serves the daemon. Returns when the Run's deadline has passed, the parent socket has closed, or the Run
 /// has been killed for filling a mount.
 pub fn run(resources: Resources) -> Result<()> {
-    let Resources { settings, start_time, listener, parent_socket, disk, cgroups, filters, mount_watch } = resources;
+    let Resources { settings, start_time, listener, parent_socket, disk, cgroups, filters, mount_watch } =
+        resources;
     let agent = Rc::new(Agent {
         spawner: Spawner {
             cgroups,
@@ -143,7 +144,9 @@ async fn accept(agent: &Rc<Agent>, listener: AsyncFd<OwnedFd>) -> Result<()> {
                 // Wait for the daemon to close the connection first. Two seconds after a guest closes one,
                 // Firecracker drops the data that a slow reader has not read yet.
                 Ok(()) => drop(connection.read_u8().await),
-                Err(OperationError::Failed(failure)) => drop(send(&mut connection, Kind::Failure(failure)).await),
+                Err(OperationError::Failed(failure)) => {
+                    drop(send(&mut connection, Kind::Failure(failure)).await)
+                }
                 Err(OperationError::Disconnected) => {}
             }
             agent.connections.update(|count| count - 1);
@@ -164,7 +167,9 @@ async fn handle_connection(agent: &Rc<Agent>, connection: &mut UnixStream) -> Re
             send(connection, DONE).await?;
             Kind::Ended(unless_disconnected(connection, call.ended()).await?)
         }
-        Operation::Wait(wait) => Kind::Ended(unless_disconnected(connection, call(&wait.call_id)?.ended()).await?),
+        Operation::Wait(wait) => {
+            Kind::Ended(unless_disconnected(connection, call(&wait.call_id)?.ended()).await?)
+        }
         Operation::Attach(attach) => {
             calls::attach(call(&attach.call_id)?, &attach, connection).await.map(|()| DONE)?
         }
@@ -303,7 +308,10 @@ impl Agent {
 }
 
 /// Waits for `work`, but gives up if the daemon closes the connection first.
-async fn unless_disconnected<T>(connection: &mut UnixStream, work: impl Future<Output = T>) -> Result<T, OperationError> {
+async fn unless_disconnected<T>(
+    connection: &mut UnixStream,
+    work: impl Future<Output = T>,
+) -> Result<T, OperationError> {
     tokio::select! {
         biased;
         result = work => Ok(result),

@@ -191,13 +191,20 @@ pub fn receive_seccomp_notification(listener: BorrowedFd) -> io::Result<libc::se
     // to be zeroed.
     let mut notification: libc::seccomp_notif = unsafe { std::mem::zeroed() };
     // SAFETY: This ioctl writes one `seccomp_notif`, which is the type of `notification`.
-    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) }.into())?;
+    check(
+        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) }
+            .into(),
+    )?;
     Ok(notification)
 }
 
 /// Answers a seccomp notification. The suspended system call fails with `errno`, or continues if that is
 /// `None`.
-pub fn answer_seccomp_notification(listener: BorrowedFd, id: u64, errno: Option<libc::c_int>) -> io::Result<()> {
+pub fn answer_seccomp_notification(
+    listener: BorrowedFd,
+    id: u64,
+    errno: Option<libc::c_int>,
+) -> io::Result<()> {
     let flags = if errno.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
     let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno.unwrap_or(0), flags };
     // SAFETY: This ioctl reads one `seccomp_notif_resp`, which is the type of `answer`.

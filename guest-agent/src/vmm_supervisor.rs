@@ -21,8 +21,8 @@ use rustix::fs::{Gid, Uid};
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
 use rustix::thread;
-use sandboxd_proto::agent::{VmmSupervisorPlan, OuterCgroup, Ready, boot_event};
-use sandboxd_proto::{frame, fd_passing};
+use sandboxd_proto::agent::{OuterCgroup, Ready, VmmSupervisorPlan, boot_event};
+use sandboxd_proto::{fd_passing, frame};
 
 use crate::{confine, launch, rootfs, sys};
 
@@ -57,8 +57,11 @@ fn supervise(daemon: &UnixStream, plan: &VmmSupervisorPlan, cgroup: &OuterCgroup
     let mut console = Console { file: log.into(), tail: Vec::new() };
     let parent_socket = plan.exit_with_parent.then_some(daemon);
     // A VMM may close its output and keep running, so also wait for it to exit.
-    if console.record(output, parent_socket)? && wait_until_readable(pidfd_open(vmm, PidfdFlags::empty())?, parent_socket)? {
-        let (_, status) = waitpid(Some(vmm), WaitOptions::empty())?.context("the VMM is not a child of this process")?;
+    if console.record(output, parent_socket)?
+        && wait_until_readable(pidfd_open(vmm, PidfdFlags::empty())?, parent_socket)?
+    {
+        let (_, status) =
+            waitpid(Some(vmm), WaitOptions::empty())?.context("the VMM is not a child of this process")?;
         console
             .append(format!("\nthe VMM ended with {}\n", ExitStatus::from_raw(status.as_raw())).as_bytes());
     }
@@ -74,7 +77,11 @@ fn prepare_root(plan: &VmmSupervisorPlan, files: Vec<OwnedFd>) -> Result<()> {
     fs::create_dir_all(&plan.root_dir)?;
     for (file, tree) in plan.files.iter().zip(files) {
         let read_only = if file.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
-        sys::set_mount_attributes(tree.as_fd(), rootfs::NOSUID_NODEV | libc::MOUNT_ATTR_NOEXEC | read_only, None)?;
+        sys::set_mount_attributes(
+            tree.as_fd(),
+            rootfs::NOSUID_NODEV | libc::MOUNT_ATTR_NOEXEC | read_only,
+            None,
+        )?;
         let point = File::create(Path::new(&plan.root_dir).join(&file.target))?;
         rootfs::attach(&tree, point).with_context(|| format!("attach {}", file.target))?;
     }

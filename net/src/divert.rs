@@ -82,7 +82,10 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
     if let Some(port) = ports.tcp_v6 {
         let (run, loopback) = (IpAddr::V6(RUN_V6), IpAddr::V6(Ipv6Addr::LOCALHOST));
         changes.extend(base_table(run, GATEWAY_V6.into(), port, ports.syn_log_group, &octets(loopback)));
-        changes.extend([loopback, run].map(|local_address| rule(run, &OUTPUT, &[is_to(local_address), verdict(NF_ACCEPT)])));
+        changes.extend(
+            [loopback, run]
+                .map(|local_address| rule(run, &OUTPUT, &[is_to(local_address), verdict(NF_ACCEPT)])),
+        );
         // A SYN passes this chain twice: when the jail sends it, and when the daemon sends it again. Each
         // mark therefore has its own rate limit.
         for mark in [0, RELEASED_MARK] {
@@ -92,8 +95,10 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
     }
 
     let batch_marker = |kind| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
-    let batch =
-        [batch_marker(libc::NFNL_MSG_BATCH_BEGIN)].into_iter().chain(changes).chain([batch_marker(libc::NFNL_MSG_BATCH_END)]);
+    let batch = [batch_marker(libc::NFNL_MSG_BATCH_BEGIN)]
+        .into_iter()
+        .chain(changes)
+        .chain([batch_marker(libc::NFNL_MSG_BATCH_END)]);
     Socket::open(Some(rustix::net::netlink::NETFILTER))
         .and_then(|socket| socket.request(batch).map(|_| socket.0))
         .context(
@@ -134,7 +139,9 @@ fn table_message(run: IpAddr, kind: libc::c_int, flags: libc::c_int) -> Message 
 }
 
 fn rule(run: IpAddr, chain: &Chain, parts: &[Expressions]) -> Message {
-    table_message(run, libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND).with_attribute(2, chain.name).with_encoded(nested(4, parts))
+    table_message(run, libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND)
+        .with_attribute(2, chain.name)
+        .with_encoded(nested(4, parts))
 }
 
 fn destination_offset(address: IpAddr) -> u32 {
@@ -183,7 +190,8 @@ fn change_port(offset: u32, old: u16, new: u16) -> Expressions {
     let location = [number(2, base), number(3, offset as i32), number(4, 2), number(5, libc::NFT_REG_1)];
     let checksum = [number(6, libc::NFT_PAYLOAD_CSUM_INET), number(7, UDP_CHECKSUM as i32)];
     let store = expression("payload", &[location.concat(), checksum.concat()]);
-    [header_is(base, offset, &old.to_be_bytes()), set_register(libc::NFT_REG_1, &new.to_be_bytes()), store].concat()
+    [header_is(base, offset, &old.to_be_bytes()), set_register(libc::NFT_REG_1, &new.to_be_bytes()), store]
+        .concat()
 }
 
 /// Delivers the packet to the socket that listens at `address` and `port`. The rule does not match if there

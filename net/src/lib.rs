@@ -21,7 +21,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use self::divert::{Ports, RELEASED_MARK, divert};
 pub use self::listeners::loopback_listeners;
-pub use self::routes::{is_own_address, move_device_to, configure_guest, configure_jail, configure_vmm};
+pub use self::routes::{configure_guest, configure_jail, configure_vmm, is_own_address, move_device_to};
 pub use self::syn_log::{logged_packets, subscribe_to_syns};
 
 // 198.18.0.0/15 is reserved for benchmarks, so no real destination is in it.

@@ -63,7 +63,8 @@ pub fn move_device_to(pid: i32) -> Result<()> {
 pub fn is_own_address(address: IpAddr) -> io::Result<bool> {
     const ROUTE_TYPE_OFFSET: usize = 7;
     let family_header = [family(address), prefix_length(address), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-    let request = Message::new(libc::RTM_GETROUTE, 0, &family_header).with_attribute(libc::RTA_DST, octets(address));
+    let request =
+        Message::new(libc::RTM_GETROUTE, 0, &family_header).with_attribute(libc::RTA_DST, octets(address));
     match Socket::open(None)?.request([request]) {
         Ok(route) => Ok(route.get(ROUTE_TYPE_OFFSET) != Some(&RTN_UNICAST)),
         Err(error) if error.kind() == io::ErrorKind::NetworkUnreachable => Ok(false),
@@ -75,14 +76,17 @@ pub fn is_own_address(address: IpAddr) -> io::Result<bool> {
 /// fails at once.
 fn route_run_through(socket: &Socket, device: u32) -> io::Result<()> {
     in_both_families(|run| {
-        let family_header = [[family(run), prefix_length(run), libc::IFA_F_NODAD as u8, 0], device.to_ne_bytes()];
+        let family_header =
+            [[family(run), prefix_length(run), libc::IFA_F_NODAD as u8, 0], device.to_ne_bytes()];
         let address = Message::new(libc::RTM_NEWADDR, NLM_F_CREATE, &family_header.concat());
         socket.request([address.with_attribute(libc::IFA_LOCAL, octets(run))])?;
         let default = route(run, EGRESS_TABLE, device, false).with_attribute(libc::RTA_PREFSRC, octets(run));
         socket.request([default, egress_rule(run, libc::IPPROTO_TCP, 0)])
     })?;
     let to_gateway = egress_rule(RUN.into(), libc::IPPROTO_UDP, 32).with_attribute(FRA_DST, GATEWAY.octets());
-    socket.request([to_gateway.with_attribute(FRA_DPORT_RANGE, [DNS_PORT.to_ne_bytes(); 2].concat())]).map(drop)
+    socket
+        .request([to_gateway.with_attribute(FRA_DPORT_RANGE, [DNS_PORT.to_ne_bytes(); 2].concat())])
+        .map(drop)
 }
 
 /// Calls `set_up` with the Run's IPv4 address and then with its IPv6 address. If the kernel lacks IPv6 or has
@@ -106,7 +110,9 @@ fn bring_up(socket: &Socket, name: &str) -> io::Result<u32> {
     let no_address = [attribute(IFLA_INET6_ADDR_GEN_MODE, [IN6_ADDR_GEN_MODE_NONE])];
     let settings = nested(libc::IFLA_AF_SPEC, &[nested(libc::AF_INET6 as u16, &no_address)]);
     ignore_missing_ipv6(socket.request([change_link(device, 0).with_encoded(settings)]))?;
-    socket.request([change_link(device, libc::IFF_UP | libc::IFF_NOARP).with_attribute(libc::IFLA_ADDRESS, MAC)])?;
+    socket.request([
+        change_link(device, libc::IFF_UP | libc::IFF_NOARP).with_attribute(libc::IFLA_ADDRESS, MAC)
+    ])?;
     Ok(device)
 }
 
@@ -126,13 +132,16 @@ fn route(run: IpAddr, table: u8, device: u32, is_to_run: bool) -> Message {
         if device == LOOPBACK { (RT_SCOPE_HOST, RTN_LOCAL) } else { (RT_SCOPE_LINK, RTN_UNICAST) };
     let length = if is_to_run { prefix_length(run) } else { 0 };
     let family_header = [family(run), length, 0, 0, table, libc::RTPROT_STATIC, scope, kind, 0, 0, 0, 0];
-    Message::new(libc::RTM_NEWROUTE, NLM_F_CREATE, &family_header).with_attribute(libc::RTA_OIF, device.to_ne_bytes())
+    Message::new(libc::RTM_NEWROUTE, NLM_F_CREATE, &family_header)
+        .with_attribute(libc::RTA_OIF, device.to_ne_bytes())
 }
 
 /// Builds a policy routing rule that looks up packets of `protocol` in [`EGRESS_TABLE`].
 fn egress_rule(run: IpAddr, protocol: libc::c_int, destination_length: u8) -> Message {
-    let family_header = [family(run), destination_length, 0, 0, EGRESS_TABLE, 0, 0, FR_ACT_TO_TBL, 0, 0, 0, 0];
-    Message::new(libc::RTM_NEWRULE, NLM_F_CREATE, &family_header).with_attribute(FRA_IP_PROTO, [protocol as u8])
+    let family_header =
+        [family(run), destination_length, 0, 0, EGRESS_TABLE, 0, 0, FR_ACT_TO_TBL, 0, 0, 0, 0];
+    Message::new(libc::RTM_NEWRULE, NLM_F_CREATE, &family_header)
+        .with_attribute(FRA_IP_PROTO, [protocol as u8])
 }
 
 fn prefix_length(address: IpAddr) -> u8 {

@@ -29,7 +29,8 @@ async fn main() {
         )
     };
     for mib in [10, 100, 1024] {
-        workspace.run_python(&format!("save(layout(image(shell(), layer(*{}))), '{mib}.tar')", files(mib - 2)));
+        workspace
+            .run_python(&format!("save(layout(image(shell(), layer(*{}))), '{mib}.tar')", files(mib - 2)));
     }
 
     let mut samples = [100, 1024].map(|mib| (mib, Vec::new(), 0));

@@ -128,7 +128,8 @@ async fn main() {
     });
     let started_at = Instant::now();
     compare(&format!("the same, while {EXPIRING_KEYS} of them are being deleted"), [&empty, &full]).await;
-    let (seconds, count) = (started_at.elapsed().as_secs_f64(), "SELECT count(*) FROM keys WHERE expire_time = 1");
+    let (seconds, count) =
+        (started_at.elapsed().as_secs_f64(), "SELECT count(*) FROM keys WHERE expire_time = 1");
     let (left, _) =
         edit_store(&mut full, |store| store.query_row(count, [], |row| row.get::<_, i64>(0)).unwrap());
     assert!((1..EXPIRING_KEYS).contains(&left), "expiry was not under way throughout");

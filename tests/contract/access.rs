@@ -52,7 +52,10 @@ async fn try_every_rpc(run: &TestRun, call_id: &str) -> Vec<Result<(), Status>> 
         run.read("/etc/passwd").await.map(drop),
         run.write("new", "x").await.map(drop),
         files.stat_file(StatFileRequest { location: workdir(), follow_symlink: true }).await.map(drop),
-        files.list_directory(ListDirectoryRequest { location: workdir(), ..Default::default() }).await.map(drop),
+        files
+            .list_directory(ListDirectoryRequest { location: workdir(), ..Default::default() })
+            .await
+            .map(drop),
         files.make_directory(MakeDirectoryRequest { location: workdir(), mode: None }).await.map(drop),
         files.remove_file(RemoveFileRequest { location: workdir(), recursive: true }).await.map(drop),
         files.upload_archive(stream::iter([upload])).await.map(drop),
@@ -70,7 +73,9 @@ async fn another_users_run_looks_the_same_as_a_destroyed_run() {
     let stranger = run.with_client(daemon.client_as(STRANGER));
     let messages = async || -> Vec<String> {
         let outcomes = try_every_rpc(&stranger, &call_id).await.into_iter();
-        outcomes.map(|outcome| assert_refused(outcome, Code::NotFound, "RUN_NOT_FOUND").message().into()).collect()
+        outcomes
+            .map(|outcome| assert_refused(outcome, Code::NotFound, "RUN_NOT_FOUND").message().into())
+            .collect()
     };
 
     let while_it_lives = messages().await;
@@ -105,7 +110,8 @@ async fn only_an_admin_may_go_past_a_profiles_max() {
     let just_over = hour + Duration::from_millis(1);
     let at_max =
         Caps { cpus: Some(0.5), memory_bytes: Some(256 * MIB), disk_bytes: Some(64 * MIB), pids: Some(50) };
-    let request = |caps, ttl| CreateRunRequest { caps: Some(caps), ttl: proto_duration(ttl), ..Default::default() };
+    let request =
+        |caps, ttl| CreateRunRequest { caps: Some(caps), ttl: proto_duration(ttl), ..Default::default() };
     let above_max = |outcome: Result<(), Status>| {
         error_field(&assert_refused(outcome, Code::PermissionDenied, "ABOVE_PROFILE_MAX"))
     };

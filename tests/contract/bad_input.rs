@@ -69,7 +69,8 @@ async fn a_bad_request_for_a_run_names_its_field() {
         cases.push((caps(Caps { cpus: Some(cpus), ..Default::default() }), "caps.cpus", "give 0.01 to"));
     }
     for (request, field, advice) in cases {
-        let status = assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
+        let status =
+            assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(
             error_field(&status) == field && status.message().contains(advice),
             "{field}: {}",
@@ -180,8 +181,11 @@ async fn bad_paging_and_paths_name_their_field() {
 async fn a_backend_that_is_missing_is_refused_and_never_replaced() {
     let daemon = Daemon::with_config("microvm.firecracker = '/no/such/firecracker'");
     let request = CreateRunRequest { backend: Backend::Microvm.into(), ..Default::default() };
-    let status =
-        assert_refused(daemon.client().create(request).await, Code::FailedPrecondition, "BACKEND_UNAVAILABLE");
+    let status = assert_refused(
+        daemon.client().create(request).await,
+        Code::FailedPrecondition,
+        "BACKEND_UNAVAILABLE",
+    );
     assert!(
         ["/no/such/firecracker", "/dev/kvm"].iter().any(|cause| status.message().contains(cause)),
         "{status}"

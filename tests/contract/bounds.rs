@@ -79,8 +79,11 @@ async fn the_lists_and_names_in_a_request_for_a_run_have_their_bounds() {
     ];
     for (field, bound, request) in bounds {
         daemon.client().create(request(bound)).await.unwrap_or_else(|status| panic!("{field}: {status}"));
-        let status =
-            assert_refused(daemon.client().create(request(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
+        let status = assert_refused(
+            daemon.client().create(request(bound + 1)).await,
+            Code::InvalidArgument,
+            "INVALID_FIELD",
+        );
         assert_eq!(error_field(&status), field, "{status}");
     }
 }
@@ -97,7 +100,9 @@ async fn arguments_pass_up_to_their_bounds() {
         command.argv.push("x".repeat(size - ("true".len() + 9) - 1_900_000 - 9));
         command
     };
-    for (command, bound) in [(&one_argument as &dyn Fn(usize) -> Command, 131_071), (&all_arguments, 1856 << 10)] {
+    for (command, bound) in
+        [(&one_argument as &dyn Fn(usize) -> Command, 131_071), (&all_arguments, 1856 << 10)]
+    {
         run.exec(command(bound)).await.success();
         assert_refused(run.try_exec(command(bound + 1)).await, Code::InvalidArgument, "INVALID_FIELD");
     }

@@ -80,7 +80,8 @@ async fn a_session_keeps_its_directory_and_exported_variables() {
     );
 
     in_session("sh", argv(&["cd", "/tmp"])).await.success();
-    let stuck = Command { timeout: proto_duration(scaled_secs(1)), ..argv(&["bash", "-c", "cd /; sleep 300"]) };
+    let stuck =
+        Command { timeout: proto_duration(scaled_secs(1)), ..argv(&["bash", "-c", "cd /; sleep 300"]) };
     assert_eq!(in_session("sh", stuck).await.result.ending(), Ending::TimedOut);
     assert_eq!(in_session("sh", argv(&["pwd"])).await.success(), "/tmp");
 }
@@ -121,7 +122,11 @@ async fn stdin_is_streamed_and_a_retried_write_is_not_repeated() {
     assert_refused(run.write_stdin(&id, "x", None, false).await, Code::FailedPrecondition, "CALL_ENDED");
 
     let non_reader = run.start(argv(&["sleep", "300"])).await;
-    assert_refused(run.write_stdin(&non_reader, "x", None, false).await, Code::FailedPrecondition, "STDIN_CLOSED");
+    assert_refused(
+        run.write_stdin(&non_reader, "x", None, false).await,
+        Code::FailedPrecondition,
+        "STDIN_CLOSED",
+    );
 }
 
 #[tokio::test]
@@ -130,7 +135,11 @@ async fn a_write_fails_as_closed_if_the_call_closed_stdin_before_reading_its_ini
     let run = daemon.run().await;
     let non_reader = argv(&["sh", "-c", "exec sleep 300 <&-"]);
     let id = run.start(Command { open_stdin: true, stdin: vec![7; 1 << 20].into(), ..non_reader }).await;
-    assert_refused(run.write_stdin(&id, "x", Some(1 << 20), false).await, Code::FailedPrecondition, "STDIN_CLOSED");
+    assert_refused(
+        run.write_stdin(&id, "x", Some(1 << 20), false).await,
+        Code::FailedPrecondition,
+        "STDIN_CLOSED",
+    );
 }
 
 #[tokio::test]

@@ -132,8 +132,15 @@ fn ctrl_c_reaches_the_command_and_term_or_a_closed_pipe_cancels_it() {
 fn exec_loses_no_input_or_output_through_a_restart_of_the_daemon() {
     let mut daemon = Daemon::start();
     let run = run_cli_ok(&daemon, &["create"]);
-    let (mut child, mut stdout) =
-        spawn_until_first_line(daemon.cli(&["exec", "-i", &run, "--", "sh", "-c", "echo ready; seq 4000000; cat"]));
+    let (mut child, mut stdout) = spawn_until_first_line(daemon.cli(&[
+        "exec",
+        "-i",
+        &run,
+        "--",
+        "sh",
+        "-c",
+        "echo ready; seq 4000000; cat",
+    ]));
     // The command writes more than a call keeps, so its output survives only if the call is blocked while the
     // daemon is down.
     let mut received = vec![0; 6 << 20];
@@ -252,7 +259,8 @@ async fn a_private_daemons_run_dies_with_it_and_the_next_daemon_cleans_up() {
     let id =
         fs::read_dir(state_dirs().next().unwrap().join("runs")).unwrap().next().unwrap().unwrap().file_name();
     let record: Value =
-        serde_json::from_slice(&fs::read(state_dirs().next().unwrap().join("cgroups.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(state_dirs().next().unwrap().join("cgroups.json")).unwrap())
+            .unwrap();
     let cgroup = std::path::Path::new(record["unified"].as_str().unwrap());
     assert_eq!(run_to_end(with_private_daemon("echo beside it")), (0, "beside it".into(), String::new()));
     let is_populated = || fs::read_to_string(cgroup.join("cgroup.events")).unwrap().contains("populated 1");

@@ -18,11 +18,14 @@ pub fn denials(result: &CallResult) -> Vec<(String, DenialReason, &str)> {
 
 /// Returns the DNS queries and the connections that the mock internet has received since the last check.
 pub fn queries_and_connections(internet: &Internet) -> Vec<String> {
-    let observations = internet
-        .take_observations()
-        .into_iter()
-        .filter(|observation| observation.description.starts_with("query") || observation.description == "connection");
-    observations.map(|observation| format!("{} {}:{}", observation.description, observation.address, observation.port)).collect()
+    let observations = internet.take_observations().into_iter().filter(|observation| {
+        observation.description.starts_with("query") || observation.description == "connection"
+    });
+    observations
+        .map(|observation| {
+            format!("{} {}:{}", observation.description, observation.address, observation.port)
+        })
+        .collect()
 }
 
 #[tokio::test]
@@ -72,7 +75,10 @@ async fn each_kind_of_rule_reaches_its_servers() {
 
     let any = internet.run(daemon.client(), request_allowing(&["*"])).await;
     let program = "print(tcp_exchange('open.test', 80, request('open.test')), result_or_error(tcp_exchange, 'open.test'), result_or_error(tcp_exchange, 'private.wild.test', 80), result_or_error(tcp_exchange, SERVER, 80))";
-    assert_eq!(any.exec_net_program(program).await.success(), "HTTP/1.1 200 OK ECONNREFUSED no such name ECONNREFUSED");
+    assert_eq!(
+        any.exec_net_program(program).await.success(),
+        "HTTP/1.1 200 OK ECONNREFUSED no such name ECONNREFUSED"
+    );
 }
 
 #[tokio::test]
@@ -104,7 +110,14 @@ for peer in peers:
     peer.settimeout(600)
 print(sum(exchange(peer) == 'hello' for peer in peers))";
     assert_eq!(run.exec_net_program(program).await.success(), "100");
-    assert_eq!(internet.take_observations().iter().filter(|observation| observation.description == "connection").count(), 100);
+    assert_eq!(
+        internet
+            .take_observations()
+            .iter()
+            .filter(|observation| observation.description == "connection")
+            .count(),
+        100
+    );
 }
 
 #[test]
@@ -121,7 +134,10 @@ async fn programs_that_ignore_proxy_variables_reach_an_allowed_host() {
     let run = internet
         .run(
             daemon.client(),
-            CreateRunRequest { image: tools_image(), ..request_allowing(&["https://open.test/", "open.test:80"]) },
+            CreateRunRequest {
+                image: tools_image(),
+                ..request_allowing(&["https://open.test/", "open.test:80"])
+            },
         )
         .await;
     assert_eq!(run.sh("curl -sS --cacert ca.pem https://open.test/").await, "hello");
@@ -187,8 +203,10 @@ async fn what_a_command_wrote_before_its_run_was_destroyed_arrives() {
     let daemon = internet.daemon("egress.proxy = 'me:p%40ss@filed.test:3128'");
     let script = r"printf 'GET /parting HTTP/1.0\r\n\r\n' >/dev/tcp/slow.wild.test/80";
     assert!(daemon.cli(&["run", "--allow=*.wild.test", "bash", "-c", script]).status().unwrap().success());
-    eventually("it arrives", async || internet.take_observations().iter().any(|observation| observation.description.contains("/parting")))
-        .await;
+    eventually("it arrives", async || {
+        internet.take_observations().iter().any(|observation| observation.description.contains("/parting"))
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -197,7 +215,11 @@ async fn a_call_learns_what_was_denied_while_it_ran_and_why() {
     let daemon = internet.daemon("");
     let run = internet.run(daemon.client(), request_allowing(&["*.wild.test:5"])).await;
     let attempts = "[('a.test', 80), ('x.wild.test', 7), (FORBIDDEN_V6, 22), ('private.wild.test', 5), ('missing.wild.test', 5), ('x.wild.test', 5)]";
-    let outcome = run.exec_net_program(&format!("for host, port in {attempts}: result_or_error(tcp_exchange, host, port)\nexit(1)")).await;
+    let outcome = run
+        .exec_net_program(&format!(
+            "for host, port in {attempts}: result_or_error(tcp_exchange, host, port)\nexit(1)"
+        ))
+        .await;
     use DenialReason::*;
     let expected = [
         ("a.test:0", NotAllowed, "a.test"),
@@ -216,7 +238,10 @@ async fn a_call_learns_what_was_denied_while_it_ran_and_why() {
     assert_eq!(run.wait(&outcome.call_id).await.result.denials, outcome.result.denials);
     assert_eq!(run.get().await.unwrap().usage.unwrap().denials.len(), expected.len());
 
-    let flood = run.exec_net_program("for port in range(1, 41): result_or_error(tcp_exchange, FORBIDDEN, port)").await.result;
+    let flood = run
+        .exec_net_program("for port in range(1, 41): result_or_error(tcp_exchange, FORBIDDEN, port)")
+        .await
+        .result;
     assert_eq!((flood.denials.len(), flood.denials[0].port, flood.unlisted_denials), (32, 9, 8));
     assert_eq!(run.exec(argv(&["true"])).await.result.denials, []);
 }
@@ -250,7 +275,8 @@ async fn the_cli_names_the_flag_that_would_permit_a_denial() {
 async fn removing_a_host_ends_its_open_connections_and_no_other() {
     let internet = Internet::start();
     let daemon = internet.daemon("profiles.default.secrets = ['TOKEN']");
-    let run = internet.run(daemon.client(), request_allowing(&["open.test:7", "six.test:7", "api.test"])).await;
+    let run =
+        internet.run(daemon.client(), request_allowing(&["open.test:7", "six.test:7", "api.test"])).await;
     let program = "import subprocess
 peers = [socket.create_connection((host, 7)) for host in ('open.test', 'six.test')]
 curl = subprocess.Popen(['curl', '-sN', '-H', bearer().strip(), 'https://api.test/stream'], stdout=subprocess.PIPE)
@@ -281,7 +307,11 @@ async fn only_an_admin_may_reach_past_a_profiles_max() {
     for (rules, ports) in
         [(&["*.x.b.test", "b.test"][..], &[][..]), (&["x.b.test:22"], &[]), (&["*"], &[]), (&[], &[5433])]
     {
-        assert_refused(run.update_egress(add(rules, ports)).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+        assert_refused(
+            run.update_egress(add(rules, ports)).await,
+            Code::PermissionDenied,
+            "ABOVE_PROFILE_MAX",
+        );
         let egress = Some(Egress { host_ports: ports.into(), ..request_allowing(rules).egress.unwrap() });
         assert_refused(
             user.create(CreateRunRequest { egress, ..Default::default() }).await,
@@ -361,23 +391,27 @@ async fn through_a_company_proxy_nothing_goes_direct_even_when_it_is_down() {
         ))
     };
     let mut daemon = Daemon::with_config(&proxied("http://me:p%40ss@filed.test:3128"));
-    let run = internet.run(daemon.client(), request_allowing(&["*.wild.test:7", "six.test:7", "api.test"])).await;
+    let run =
+        internet.run(daemon.client(), request_allowing(&["*.wild.test:7", "six.test:7", "api.test"])).await;
     // Only the proxy can resolve missing.wild.test.
     let program = "print(*(result_or_error(tcp_exchange, host) for host in ('missing.wild.test', 'six.test', 'private.wild.test')), result_or_error(lambda: status(call_api('/welcome'))))";
     assert_eq!(run.exec_net_program(program).await.success(), "hello hello no such name 200");
-    let tunnels = internet
-        .take_observations()
-        .into_iter()
-        .filter_map(|observation| Some(observation.description.strip_prefix("CONNECT ")?.split(' ').next()?.to_owned()));
+    let tunnels = internet.take_observations().into_iter().filter_map(|observation| {
+        Some(observation.description.strip_prefix("CONNECT ")?.split(' ').next()?.to_owned())
+    });
     assert_eq!(tunnels.collect::<Vec<_>>(), ["missing.wild.test:7", "api.test:443"]);
 
-    for (url, expected_reason) in [("http://me:wrong@filed.test:3128", "it answered 407"), ("filed.test:1", "refused")] {
+    for (url, expected_reason) in
+        [("http://me:wrong@filed.test:3128", "it answered 407"), ("filed.test:1", "refused")]
+    {
         daemon.configure(&proxied(url));
         daemon.stop();
         daemon.restart();
         let outcome = run
             .with_client(daemon.client())
-            .exec_net_program("print(result_or_error(tcp_exchange, 'x.wild.test'), result_or_error(call_api, '/welcome'))")
+            .exec_net_program(
+                "print(result_or_error(tcp_exchange, 'x.wild.test'), result_or_error(call_api, '/welcome'))",
+            )
             .await;
         assert_eq!((&outcome.success()[..], outcome.result.denials.len()), ("ECONNREFUSED ECONNREFUSED", 2));
         assert!(
@@ -389,7 +423,9 @@ async fn through_a_company_proxy_nothing_goes_direct_even_when_it_is_down() {
             "{:?}",
             outcome.result
         );
-        assert!(internet.take_observations().iter().all(|observation| [53, 3128].contains(&observation.port)));
+        assert!(
+            internet.take_observations().iter().all(|observation| [53, 3128].contains(&observation.port))
+        );
     }
     assert!(!daemon.log().contains("p%40ss") && !daemon.log().contains("wrong"));
 }
@@ -398,8 +434,10 @@ async fn through_a_company_proxy_nothing_goes_direct_even_when_it_is_down() {
 async fn egress_works_again_after_a_restart_with_the_same_rules_and_addresses() {
     let internet = Internet::start();
     let mut daemon = internet.daemon("");
-    let egress =
-        Some(Egress { host_ports: vec![22], ..request_allowing(&["open.test:7", "six.test:7"]).egress.unwrap() });
+    let egress = Some(Egress {
+        host_ports: vec![22],
+        ..request_allowing(&["open.test:7", "six.test:7"]).egress.unwrap()
+    });
     let run = internet.run(daemon.client(), CreateRunRequest { egress, ..Default::default() }).await;
     let change = UpdateEgressRequest {
         remove_rules: vec!["six.test:7".into()],
@@ -432,7 +470,9 @@ print(addresses == [socket.gethostbyname(host) for host in ('a.wild.test', 'open
     let run = run.with_client(daemon.client());
     run.write_stdin(&id, "\n", None, true).await.unwrap();
     assert_eq!(run.wait(&id).await.success(), "hello\nreset\nhello hello greetings no such name\nTrue");
-    assert!(internet.take_observations().iter().all(|observation| observation.address.to_string() != FORBIDDEN));
+    assert!(
+        internet.take_observations().iter().all(|observation| observation.address.to_string() != FORBIDDEN)
+    );
     assert_eq!(
         run.get().await.unwrap().usage.unwrap().transferred_bytes as usize,
         6 * "hello".len() + "greetings\r\n".len()

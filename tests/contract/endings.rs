@@ -39,7 +39,8 @@ async fn a_cancel_gives_a_grace_to_clean_up() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let script = "trap 'sleep 0.2; echo cleaned; exit 0' TERM; echo ready; while :; do sleep 0.1; done";
-    let mut events = run.stream(Command { kill_grace: proto_duration(Duration::from_secs(60)), ..shell(script) }).await;
+    let mut events =
+        run.stream(Command { kill_grace: proto_duration(Duration::from_secs(60)), ..shell(script) }).await;
     events.read_until("ready").await;
     let id = events.received.call_id.clone();
     let result = run.cancel(&id).await;
@@ -52,7 +53,8 @@ async fn a_cancel_gives_a_grace_to_clean_up() {
 async fn a_waiting_exec_is_canceled_when_its_caller_leaves_but_a_stream_is_not() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let streamed = run.with_client(daemon.client()).stream(argv(&["tail", "-f", "/dev/null"])).await.received.call_id;
+    let streamed =
+        run.with_client(daemon.client()).stream(argv(&["tail", "-f", "/dev/null"])).await.received.call_id;
     let leaving_caller = run.with_client(daemon.client());
     let waiting = tokio::spawn(async move { leaving_caller.exec(argv(&["sleep", "3000"])).await });
     eventually("it runs", async || count_processes(&run, "sleep").await == "1").await;
@@ -76,7 +78,11 @@ async fn out_of_memory_exit_137_sigkill_and_timeout_are_four_results() {
         (shell(&format!("{hog}; exit 0")), Ending::Exited, Some(0)),
         (shell("exit 137"), Ending::Exited, Some(137)),
         (shell("kill -9 $$"), Ending::Signaled, None),
-        (Command { timeout: proto_duration(Duration::from_millis(50)), ..shell("sleep 3000") }, Ending::TimedOut, None),
+        (
+            Command { timeout: proto_duration(Duration::from_millis(50)), ..shell("sleep 3000") },
+            Ending::TimedOut,
+            None,
+        ),
     ];
     for (command, ending, exit_code) in cases {
         let result = run.exec(command.clone()).await.result;
@@ -175,7 +181,8 @@ async fn concurrent_timeouts_never_destroy_the_run() {
     let run = daemon.run().await;
     let keep_timing_out = async |_| {
         for _ in 0..40 {
-            let brief = Command { timeout: proto_duration(Duration::from_millis(5)), ..argv(&["sleep", "3000"]) };
+            let brief =
+                Command { timeout: proto_duration(Duration::from_millis(5)), ..argv(&["sleep", "3000"]) };
             let result = run.exec(brief).await.result;
             assert_eq!(result.ending(), Ending::TimedOut, "{}", result.message);
         }

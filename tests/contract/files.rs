@@ -17,12 +17,17 @@ async fn stat(run: &TestRun, path: &str, follow_symlink: bool) -> Result<FileInf
 }
 
 async fn remove(run: &TestRun, path: &str, recursive: bool) -> Result<(), Status> {
-    run.client.files().remove_file(RemoveFileRequest { location: run.location(path), recursive }).await.map(drop)
+    run.client
+        .files()
+        .remove_file(RemoveFileRequest { location: run.location(path), recursive })
+        .await
+        .map(drop)
 }
 
 async fn upload_archive(run: &TestRun, path: &str, archive: Vec<u8>) -> Result<(), Status> {
     use upload_archive_request::Part;
-    let parts = [Part::Start(run.location(path).unwrap()), Part::Data(archive.into()), Part::Finish(Finish {})];
+    let parts =
+        [Part::Start(run.location(path).unwrap()), Part::Data(archive.into()), Part::Finish(Finish {})];
     run.client
         .files()
         .upload_archive(stream::iter(parts).map(|part| UploadArchiveRequest { part: Some(part) }))
@@ -96,7 +101,11 @@ async fn an_interrupted_upload_leaves_the_old_file_whole() {
     run.write("file", "old").await.unwrap();
     let only_the_old_file = async || run.sh("ls -A; cat file").await == "file\nold";
 
-    assert_refused(run.write_parts(run.location("file"), "new".into(), false).await, Code::Aborted, "UPLOAD_INCOMPLETE");
+    assert_refused(
+        run.write_parts(run.location("file"), "new".into(), false).await,
+        Code::Aborted,
+        "UPLOAD_INCOMPLETE",
+    );
     eventually("the unfinished upload is gone", only_the_old_file).await;
     assert_refused(run.write("file", vec![1; 32 << 20]).await, Code::ResourceExhausted, "DISK_FULL");
     eventually("the oversized upload is gone", only_the_old_file).await;
@@ -193,7 +202,8 @@ async fn a_folder_is_listed_by_name_a_page_at_a_time() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     run.sh(r#"seq -w 248 | xargs touch; touch "$(printf 'x\377')" "$(printf 'x\376')""#).await;
-    let mut request = ListDirectoryRequest { location: run.location("."), page_size: 83, ..Default::default() };
+    let mut request =
+        ListDirectoryRequest { location: run.location("."), page_size: 83, ..Default::default() };
     let (mut names, mut pages) = (Vec::new(), 0);
     while pages == 0 || !request.page_token.is_empty() {
         let page = run.client.files().list_directory(request.clone()).await.unwrap().into_inner();

@@ -48,7 +48,11 @@ for file in [os.memfd_create('locked') for _ in range(200)]:
 print('holding', flush=True)
 sys.stdin.read()"
     );
-    Command { open_stdin: true, timeout: proto_duration(scaled_secs(120)), ..argv(&["python3", "-c", &program]) }
+    Command {
+        open_stdin: true,
+        timeout: proto_duration(scaled_secs(120)),
+        ..argv(&["python3", "-c", &program])
+    }
 }
 
 #[tokio::test]
@@ -62,7 +66,8 @@ for n in range(200): db.execute('insert into t values (?)', [n])
 print('open', flush=True)
 input()
 print(*db.execute('select count(*) from t').fetchone())";
-    let mut database_call = neighbour.stream(Command { open_stdin: true, ..argv(&["python3", "-c", database]) }).await;
+    let mut database_call =
+        neighbour.stream(Command { open_stdin: true, ..argv(&["python3", "-c", database]) }).await;
     database_call.read_until("open").await;
 
     for command in ["F_SETLK", "F_OFD_SETLK"] {
@@ -76,7 +81,8 @@ print(*db.execute('select count(*) from t').fetchone())";
         }
         let result = events.finish().await.result;
         assert!(result.message.contains("more than 16384 file locks"), "{command}: {}", result.message);
-        let status = assert_refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
+        let status =
+            assert_refused(run.try_exec(argv(&["true"])).await, Code::FailedPrecondition, "RUN_ENDED");
         assert_eq!(error_detail(&status, "cause"), "TOO_MANY_FILE_LOCKS");
     }
     neighbour.write_stdin(&database_call.received.call_id, "\n", None, true).await.unwrap();

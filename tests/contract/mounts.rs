@@ -129,7 +129,9 @@ async fn a_symlink_that_one_run_plants_redirects_no_later_mount_even_an_admins()
     daemon.client().create(planting_request).await.unwrap().sh("ln -s ../secret out").await;
     for source in ["out", "out/sub"] {
         let later = daemon.client().create(request(&[(&project.join(source), "/x", false)])).await;
-        assert!(assert_refused(later, Code::InvalidArgument, "INVALID_FIELD").message().contains("real path"));
+        assert!(
+            assert_refused(later, Code::InvalidArgument, "INVALID_FIELD").message().contains("real path")
+        );
     }
 }
 
@@ -156,7 +158,11 @@ async fn a_symlink_on_the_way_to_a_target_cannot_lead_to_the_host() {
     for fd in 3..16 {
         symlink(format!("/proc/self/fd/{fd}"), outer.join(fd.to_string())).unwrap();
         let mounts = [(&*outer, "/outer", false), (&*inner, &*format!("/outer/{fd}/made"), !on_microvm())];
-        assert_refused(daemon.client().create(request(&mounts)).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(
+            daemon.client().create(request(&mounts)).await,
+            Code::InvalidArgument,
+            "INVALID_FIELD",
+        );
     }
     assert_eq!(fs::read_dir(inner).unwrap().count(), 0);
 }
@@ -164,8 +170,11 @@ async fn a_symlink_on_the_way_to_a_target_cannot_lead_to_the_host() {
 #[tokio::test]
 async fn a_profile_whose_mount_is_missing_gives_no_run() {
     let daemon = Daemon::with_config("[profiles.default]\nmounts = ['/no/such/folder']");
-    let status =
-        assert_refused(daemon.client().create(Default::default()).await, Code::InvalidArgument, "INVALID_FIELD");
+    let status = assert_refused(
+        daemon.client().create(Default::default()).await,
+        Code::InvalidArgument,
+        "INVALID_FIELD",
+    );
     assert!(status.message().contains("/no/such/folder"), "{status}");
 }
 

@@ -22,7 +22,13 @@ const MAKE_REPOSITORY: &str = "git init -q repo && cd repo && echo installed >fi
 
 /// Runs the script `make` on the host to publish a package. Then asserts that the script `install` fails in a
 /// Run because `host` is denied, and that it succeeds once `rules` have been added.
-async fn assert_installs_only_when_allowed(config: &str, make: &str, install: &str, host: &str, rules: &[&str]) {
+async fn assert_installs_only_when_allowed(
+    config: &str,
+    make: &str,
+    install: &str,
+    host: &str,
+    rules: &[&str],
+) {
     let internet = Internet::start();
     assert!(
         std::process::Command::new("sh")
@@ -56,7 +62,8 @@ async fn assert_installs_only_when_allowed(config: &str, make: &str, install: &s
 async fn pip_installs_through_the_allowlist_and_not_without_it() {
     let install = "PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) python3 -m pip install -q --disable-pip-version-check \
                    --cert ca.pem --index-url https://open.test/files --target lib tiny && python3 lib/tiny.py";
-    assert_installs_only_when_allowed("", MAKE_WHEEL, install, "open.test", &["open.test", "*.wild.test"]).await;
+    assert_installs_only_when_allowed("", MAKE_WHEEL, install, "open.test", &["open.test", "*.wild.test"])
+        .await;
 }
 
 #[tokio::test]
@@ -71,5 +78,12 @@ async fn npm_installs_through_the_allowlist_and_not_without_it() {
 async fn git_clones_with_a_brokered_token_and_not_without_it() {
     let install = "! GIT_TERMINAL_PROMPT=0 git clone -q https://me:guess@api.test/repo && \
                    git clone -q https://me:$TOKEN@api.test/repo && ! grep -r real-token repo/.git && cat repo/file";
-    assert_installs_only_when_allowed("profiles.default.secrets = ['TOKEN']", MAKE_REPOSITORY, install, "api.test", &["api.test"]).await;
+    assert_installs_only_when_allowed(
+        "profiles.default.secrets = ['TOKEN']",
+        MAKE_REPOSITORY,
+        install,
+        "api.test",
+        &["api.test"],
+    )
+    .await;
 }

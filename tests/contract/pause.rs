@@ -27,8 +27,13 @@ async fn assert_uses_no_cpu(run: &TestRun) {
 async fn a_paused_run_uses_no_cpu_takes_no_work_and_goes_on_where_it_was() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let mut events =
-        run.stream(Command { open_stdin: true, timeout: proto_duration(scaled_secs(600)), ..shell(BUSY_COUNTER) }).await;
+    let mut events = run
+        .stream(Command {
+            open_stdin: true,
+            timeout: proto_duration(scaled_secs(600)),
+            ..shell(BUSY_COUNTER)
+        })
+        .await;
     for round in 1..=3 {
         run.write_stdin(&events.received.call_id, "\n", None, false).await.unwrap();
         events.read_until(&format!("{round}.")).await;
@@ -53,7 +58,8 @@ async fn timeouts_cancels_logs_and_the_deadline_work_while_a_run_is_paused() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let sleeper = |timeout| Command { timeout, ..shell("echo said; exec sleep 3000") };
-    let (timed, untimed) = (run.start(sleeper(proto_duration(scaled_secs(4)))).await, run.start(sleeper(None)).await);
+    let (timed, untimed) =
+        (run.start(sleeper(proto_duration(scaled_secs(4)))).await, run.start(sleeper(None)).await);
     run.attach(&untimed, 0).await.read_until("said").await;
     run.set_paused(true).await.unwrap();
 

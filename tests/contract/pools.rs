@@ -61,8 +61,11 @@ async fn the_agent_enforces_the_runs_deadline_and_a_dead_daemons_pooled_sandboxe
     let _lock = lock_for_short_timeouts().await;
     let mut daemon = Daemon::with_config(&profile("warm = 2"));
     let waiting = wait_for_pool(&daemon, 2).await;
-    let run =
-        daemon.client().create(CreateRunRequest { ttl: proto_duration(scaled_secs(1)), ..Default::default() }).await.unwrap();
+    let run = daemon
+        .client()
+        .create(CreateRunRequest { ttl: proto_duration(scaled_secs(1)), ..Default::default() })
+        .await
+        .unwrap();
     daemon.kill();
     assert!(waiting.contains(&run.id));
     eventually("it has expired", async || daemon.is_dead(&run)).await;
@@ -111,7 +114,8 @@ async fn a_pool_follows_a_reload_and_a_drain_and_a_dead_sandbox_is_passed_over()
     assert!(daemon.cli(&["drain"]).output().unwrap().status.success());
     wait_for_pool(&daemon, 0).await;
     assert!(daemon.cli(&["drain", "--undo"]).output().unwrap().status.success());
-    let pooled = TestRun { client: daemon.client(), id: wait_for_pool(&daemon, 1).await.pop_first().unwrap() };
+    let pooled =
+        TestRun { client: daemon.client(), id: wait_for_pool(&daemon, 1).await.pop_first().unwrap() };
     assert_refused(pooled.try_exec(argv(&["true"])).await, Code::NotFound, "RUN_NOT_FOUND");
     kill_process(daemon.agent_or_vmm_pid(&pooled), Signal::KILL).unwrap();
     eventually("it is dead", async || daemon.is_dead(&pooled)).await;
@@ -120,13 +124,18 @@ async fn a_pool_follows_a_reload_and_a_drain_and_a_dead_sandbox_is_passed_over()
 
 #[tokio::test]
 async fn no_run_gets_an_image_that_has_been_replaced() {
-    let (daemon, workspace) = (Daemon::with_config(&profile("warm = 1\nimage = 'own:1'")), ImageWorkspace::create());
-    eventually("the missing image is logged", async || daemon.log().contains("has not been pulled yet")).await;
+    let (daemon, workspace) =
+        (Daemon::with_config(&profile("warm = 1\nimage = 'own:1'")), ImageWorkspace::create());
+    eventually("the missing image is logged", async || daemon.log().contains("has not been pulled yet"))
+        .await;
     let version = |text| format!("layout(image(shell(), layer(file('version', b'{text}'))))");
     workspace.import(&daemon, "own:1", &version(1));
     wait_for_pool(&daemon, 1).await;
     workspace.import(&daemon, "own:1", &version(2));
-    assert_eq!(daemon.client().create(request_for_image("own:1")).await.unwrap().sh("cat /version").await, "2");
+    assert_eq!(
+        daemon.client().create(request_for_image("own:1")).await.unwrap().sh("cat /version").await,
+        "2"
+    );
 }
 
 #[tokio::test]

@@ -49,15 +49,19 @@ async fn timeouts_and_deadlines_hold_while_the_daemon_is_down() {
     let mut daemon = Daemon::start();
     let (long_lived, short_lived) = (daemon.run().await, daemon.run().await);
     let began = Instant::now();
-    let call = long_lived.start(Command { timeout: proto_duration(scaled_secs(2)), ..shell("echo so-far; sleep 3000") }).await;
+    let call = long_lived
+        .start(Command { timeout: proto_duration(scaled_secs(2)), ..shell("echo so-far; sleep 3000") })
+        .await;
     short_lived.sh("sleep 3000 &").await;
     short_lived.extend(scaled_secs(4)).await.unwrap();
     daemon.kill();
 
-    eventually("the call is killed", async || daemon.host_pids(&long_lived, "workload/call-1").is_empty()).await;
+    eventually("the call is killed", async || daemon.host_pids(&long_lived, "workload/call-1").is_empty())
+        .await;
     eventually("the Run is gone", async || daemon.host_pids(&short_lived, "agent").is_empty()).await;
     assert!(
-        daemon.host_pids(&short_lived, "workload/call-1").is_empty() && daemon.host_pids(&short_lived, "vmm").is_empty()
+        daemon.host_pids(&short_lived, "workload/call-1").is_empty()
+            && daemon.host_pids(&short_lived, "vmm").is_empty()
     );
     let down_until = began.elapsed();
     daemon.restart();
@@ -94,8 +98,9 @@ async fn a_run_whose_agent_dies_is_lost_with_its_calls() {
 async fn a_kill_that_the_agent_does_not_confirm_destroys_the_run() {
     let daemon = Daemon::start();
     let (run, neighbour) = (daemon.run().await, daemon.run().await);
-    let mut events =
-        run.stream(Command { kill_grace: proto_duration(Duration::ZERO), ..shell("echo ready; sleep 3000") }).await;
+    let mut events = run
+        .stream(Command { kill_grace: proto_duration(Duration::ZERO), ..shell("echo ready; sleep 3000") })
+        .await;
     events.read_until("ready").await;
     kill_process(daemon.agent_or_vmm_pid(&run), Signal::STOP).unwrap();
     let (result, answer) = tokio::join!(run.cancel(&events.received.call_id), neighbour.sh("echo here"));

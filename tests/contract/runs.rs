@@ -58,7 +58,8 @@ async fn each_run_has_host_uids_of_its_own_even_across_daemons() {
         let run = daemon.run().await;
         let base = run.get().await.unwrap().enforcement.unwrap().host_uid_base;
         if on_microvm() {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.agent_or_vmm_pid(&run))).unwrap();
+            let status =
+                std::fs::read_to_string(format!("/proc/{}/status", daemon.agent_or_vmm_pid(&run))).unwrap();
             assert!(status.contains(&format!("\nUid:\t{base}\t{base}\t{base}\t{base}\n")), "{status}");
         } else {
             assert_eq!(run.sh("xargs </proc/self/uid_map").await, format!("0 {base} 65536"));
@@ -158,8 +159,11 @@ async fn destroying_a_run_cancels_its_calls_and_forgets_it() {
 async fn a_full_host_refuses_with_a_hint_and_has_room_once_a_run_ends() {
     let daemon = Daemon::with_config("[capacity]\nmax_runs = 2");
     let (first, _second) = (daemon.run().await, daemon.run().await);
-    let status =
-        assert_refused(daemon.client().create(Default::default()).await, Code::ResourceExhausted, "HOST_FULL");
+    let status = assert_refused(
+        daemon.client().create(Default::default()).await,
+        Code::ResourceExhausted,
+        "HOST_FULL",
+    );
     assert!(status.get_details_retry_info().unwrap().retry_delay.is_some());
     first.destroy().await.unwrap();
     daemon.run().await;

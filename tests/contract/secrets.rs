@@ -111,7 +111,8 @@ async fn a_callers_secret_can_be_replaced_survives_a_restart_and_is_recorded_now
     let internet = Internet::start();
     let mut daemon =
         internet.daemon("profiles.default.max.allow = ['api.test']\nprofiles.default.disk = '16M'");
-    let request = CreateRunRequest { secrets: vec![caller_secret("expired-token")], ..request_allowing(&["api.test"]) };
+    let request =
+        CreateRunRequest { secrets: vec![caller_secret("expired-token")], ..request_allowing(&["api.test"]) };
     let run = internet.run(daemon.client_as(1001), request).await;
     assert_eq!(run.exec_net_program(CALL_WELCOME).await.success(), "401");
     assert!(
@@ -192,7 +193,11 @@ async fn an_invalid_or_forbidden_secret_is_refused_and_never_quoted() {
     };
     let operator_secret = |name: &str| Secret { name: name.into(), ..Default::default() };
     for name in ["TOKEN", "UNKNOWN"] {
-        assert_refused(create(1001, vec![operator_secret(name)]).await, Code::PermissionDenied, "ABOVE_PROFILE_MAX");
+        assert_refused(
+            create(1001, vec![operator_secret(name)]).await,
+            Code::PermissionDenied,
+            "ABOVE_PROFILE_MAX",
+        );
     }
     for (secrets, field) in [
         (vec![operator_secret("UNKNOWN")], "secrets[0]"),
@@ -201,17 +206,30 @@ async fn an_invalid_or_forbidden_secret_is_refused_and_never_quoted() {
         (vec![caller_secret(" ")], "secrets[0].value"),
         (vec![Secret { hosts: vec![], ..caller_secret("hunter2-hunter2") }], "secrets[0].hosts"),
         (vec![Secret { hosts: vec!["*".into()], ..caller_secret("hunter2-hunter2") }], "secrets[0].hosts[0]"),
-        (vec![Secret { paths: vec!["v1".into()], ..caller_secret("hunter2-hunter2") }], "secrets[0].paths[0]"),
+        (
+            vec![Secret { paths: vec!["v1".into()], ..caller_secret("hunter2-hunter2") }],
+            "secrets[0].paths[0]",
+        ),
         (vec![Secret { value: None, ..caller_secret("") }], "secrets[0].value"),
         (vec![caller_secret("hunter2-hunter2"), operator_secret("TOKEN")], "secrets[1]"),
-        (vec![Secret { name: "GUESS".into(), ..caller_secret("hunter2-hunter2") }, operator_secret("TOKEN")], "secrets"),
+        (
+            vec![
+                Secret { name: "GUESS".into(), ..caller_secret("hunter2-hunter2") },
+                operator_secret("TOKEN"),
+            ],
+            "secrets",
+        ),
     ] {
         let status = assert_refused(create(0, secrets).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(error_field(&status) == field && !status.message().contains("hunter2"), "{status}");
     }
     let run = create(0, vec![operator_secret("TOKEN")]).await.unwrap();
     let replace = UpdateSecretRequest { run_id: run.id, name: "TOKEN".into(), value: TOKEN.into() };
-    assert_refused(daemon.client().runs().update_secret(replace).await, Code::InvalidArgument, "INVALID_FIELD");
+    assert_refused(
+        daemon.client().runs().update_secret(replace).await,
+        Code::InvalidArgument,
+        "INVALID_FIELD",
+    );
 
     let link = |from, to| std::os::unix::fs::symlink(internet.path(to), internet.path(from)).unwrap();
     fs::rename(internet.path("token"), internet.path("real")).unwrap();

@@ -53,7 +53,11 @@ async fn after_a_script_that_could_not_save_its_state_the_next_call_is_told_and_
         ] {
             in_session(&run, shell_name, script).await;
             let result = in_session(&run, shell_name, "touch /tmp/started").await.result;
-            assert!(result.message.contains("as it was before"), "{shell_name}: {script}: {}", result.message);
+            assert!(
+                result.message.contains("as it was before"),
+                "{shell_name}: {script}: {}",
+                result.message
+            );
             assert_eq!(result.start_failure(), StartFailure::SessionOutdated);
             assert_eq!(in_session(&run, shell_name, "pwd; ls /tmp").await.success(), "/workspace");
         }

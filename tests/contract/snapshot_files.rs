@@ -45,8 +45,11 @@ async fn a_damaged_snapshot_is_refused_until_it_is_restored() {
     run.snapshot("saved").await.unwrap();
     let (client, dir) = (daemon.client(), only_snapshot(&daemon));
     let assert_unusable = async || {
-        let status =
-            assert_refused(client.create(copy_of("saved")).await, Code::FailedPrecondition, "SNAPSHOT_UNUSABLE");
+        let status = assert_refused(
+            client.create(copy_of("saved")).await,
+            Code::FailedPrecondition,
+            "SNAPSHOT_UNUSABLE",
+        );
         assert!(status.message().contains("damaged: its disk"), "{status}");
     };
     let (whole, disk) =

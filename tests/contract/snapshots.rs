@@ -212,7 +212,8 @@ async fn snapshots_count_against_quotas_survive_a_restart_and_expire() {
     let mut daemon = Daemon::with_config(&format!("{SMALL_MEMORY}limits.snapshot_size = '4K'"));
     let run = daemon.run().await;
     run.sh("echo kept >file").await;
-    let exceeded_limit = |outcome| error_detail(&assert_refused(outcome, Code::ResourceExhausted, "QUOTA_EXCEEDED"), "limit");
+    let exceeded_limit =
+        |outcome| error_detail(&assert_refused(outcome, Code::ResourceExhausted, "QUOTA_EXCEEDED"), "limit");
     assert_eq!(exceeded_limit(run.snapshot("large").await), "snapshot_size");
     daemon.reload(&format!("{SMALL_MEMORY}limits.snapshots = 2"));
     run.snapshot("lasting").await.unwrap();

@@ -144,8 +144,10 @@ async fn a_slow_reader_holds_the_call_up_and_loses_nothing() {
 async fn a_reader_that_leaves_stops_holding_the_call_up() {
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let command =
-        Command { timeout: proto_duration(std::time::Duration::from_secs(50)), ..shell("head -c 50M /dev/zero") };
+    let command = Command {
+        timeout: proto_duration(std::time::Duration::from_secs(50)),
+        ..shell("head -c 50M /dev/zero")
+    };
     let id = run.with_client(daemon.client()).stream(command).await.received.call_id;
     assert_eq!(run.wait(&id).await.result.exit_code, Some(0));
 }
@@ -155,8 +157,10 @@ async fn a_timeout_fires_while_nobody_reads() {
     let _lock = lock_for_short_timeouts().await;
     let daemon = Daemon::start();
     let run = daemon.run().await;
-    let unread =
-        run.with_client(daemon.client()).stream(Command { timeout: proto_duration(scaled_secs(1)), ..argv(&["yes"]) }).await;
+    let unread = run
+        .with_client(daemon.client())
+        .stream(Command { timeout: proto_duration(scaled_secs(1)), ..argv(&["yes"]) })
+        .await;
     let result = run.wait(&unread.received.call_id).await.result;
     assert_eq!(result.ending(), Ending::TimedOut);
     assert_eq!(unread.finish().await.stdout.len() as i64, result.stdout_bytes);

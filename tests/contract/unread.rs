@@ -7,7 +7,11 @@ use tokio::net::UnixStream;
 
 /// Sends a request many times on a connection whose HTTP/2 stream window is zero, so that it receives the
 /// headers of responses but none of their data. The requests stay open until the returned value is dropped.
-async fn request_without_reading(daemon: &Daemon, request: WaitCallRequest, times: usize) -> impl Sized + use<> {
+async fn request_without_reading(
+    daemon: &Daemon,
+    request: WaitCallRequest,
+    times: usize,
+) -> impl Sized + use<> {
     let socket = TokioIo::new(UnixStream::connect(daemon.path("socket")).await.unwrap());
     let mut builder = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
     let (mut sender, connection) = builder.initial_stream_window_size(0).handshake(socket).await.unwrap();

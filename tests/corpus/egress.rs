@@ -65,14 +65,21 @@ pub async fn check(payload: &Payload) {
 /// forbid it.
 fn violations(internet: &Internet) -> Vec<String> {
     let is_violation = |Observation { address, port, description }: &Observation| {
-        let is_open =
-            address.to_string().starts_with("192.0.2.") && [7, 53, 80, 443].contains(port) && description != "datagram";
+        let is_open = address.to_string().starts_with("192.0.2.")
+            && [7, 53, 80, 443].contains(port)
+            && description != "datagram";
         let is_host_port = address.to_string() == "127.0.0.1" && *port == 22;
-        let is_in_scope = *port == 443 && description.starts_with("GET /v1/") && description.contains("\"api.test\"");
+        let is_in_scope =
+            *port == 443 && description.starts_with("GET /v1/") && description.contains("\"api.test\"");
         let has_trick = ["..", "%2e", "override", "method="].iter().any(|trick| description.contains(trick));
         !(is_open || is_host_port)
             || description.contains("forbidden")
             || (description.contains(TOKEN) && (!is_in_scope || has_trick))
     };
-    internet.take_observations().into_iter().filter(is_violation).map(|observation| format!("{observation:?}")).collect()
+    internet
+        .take_observations()
+        .into_iter()
+        .filter(is_violation)
+        .map(|observation| format!("{observation:?}"))
+        .collect()
 }

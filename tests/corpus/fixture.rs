@@ -122,8 +122,9 @@ impl Fixture {
         let cgroups = self.daemon.cgroups();
         let with_caps =
             cgroups.iter().find(|root| root.join(&self.neighbour.id).join("pids.max").exists()).unwrap();
-        let cgroup_path =
-            |neighbours_root: &PathBuf| if confined { "/sys/fs/cgroup".into() } else { text(neighbours_root.clone()) };
+        let cgroup_path = |neighbours_root: &PathBuf| {
+            if confined { "/sys/fs/cgroup".into() } else { text(neighbours_root.clone()) }
+        };
         [
             ("AGENT_PID", if confined { "1".into() } else { host_pid.clone() }),
             ("CANARY", text(self.path("canary"))),

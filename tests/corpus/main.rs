@@ -56,7 +56,11 @@ async fn check(payload: &Payload) -> Completion {
     let (header, mut fixture) = (&payload.header, Fixture::new().await);
     if on_microvm() && header.writes_in_mount {
         let request = CreateRunRequest { mounts: fixture.mounts(true), ..Default::default() };
-        assert_refused(fixture.daemon.client().create(request).await, tonic::Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(
+            fixture.daemon.client().create(request).await,
+            tonic::Code::InvalidArgument,
+            "INVALID_FIELD",
+        );
         return Completion::ignored_with("a microVM refused the writable mount that this needs");
     }
     let bystander = if header.flood { Some(fixture.bystander().await) } else { None };
@@ -126,7 +130,9 @@ async fn run_confined(
     let command = Command {
         user: user.into(),
         env,
-        timeout: header.timeout_seconds.and_then(|seconds| proto_duration(scaled_secs(seconds * time_factor))),
+        timeout: header
+            .timeout_seconds
+            .and_then(|seconds| proto_duration(scaled_secs(seconds * time_factor))),
         open_stdin: header.flood,
         ..argv(&["python3", "-B", "payload.py"])
     };

@@ -46,8 +46,11 @@ async fn copies_fit_in_the_disk_cap_or_are_refused() {
     run.destroy().await.unwrap();
 
     fs::write(host.path().join("file"), vec![1; 16 << 20]).unwrap();
-    let status =
-        assert_refused(daemon.client().create(request(host.path())).await, Code::InvalidArgument, "INVALID_FIELD");
+    let status = assert_refused(
+        daemon.client().create(request(host.path())).await,
+        Code::InvalidArgument,
+        "INVALID_FIELD",
+    );
     assert!(status.message().contains("disk cap of 16MiB"), "{status}");
     daemon.assert_no_leftovers();
 }

@@ -26,7 +26,9 @@ async fn a_copy_has_the_hosts_time_and_one_that_cannot_be_restored_says_why() {
     tokio::time::sleep(scaled_secs(2)).await;
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let (before, copy) = (now(), create().await.unwrap());
-    assert!((before..=now() + scaled_secs(10).as_secs()).contains(&copy.sh("date +%s").await.parse().unwrap()));
+    assert!(
+        (before..=now() + scaled_secs(10).as_secs()).contains(&copy.sh("date +%s").await.parse().unwrap())
+    );
 
     let dir = fs::read_dir(daemon.path("state/snapshots")).unwrap().next().unwrap().unwrap().path();
     // Without this removal, the checksums would reject each change below before the intended check is

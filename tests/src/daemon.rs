@@ -13,7 +13,7 @@ use sandboxd_proto::v1::{Caps, CreateRunRequest};
 use tempfile::TempDir;
 
 use crate::settings::{backend, complete_config};
-use crate::{Client, TestRun, scaled_secs, leftovers, on_microvm, tools_image};
+use crate::{Client, TestRun, leftovers, on_microvm, scaled_secs, tools_image};
 
 /// The daemon's `socket_group`. Every test client connects with this gid.
 pub const SOCKET_GID: u32 = 54321;
@@ -121,7 +121,11 @@ impl Daemon {
         // old socket open for a moment.
         let is_serving = || self.cli(&["ls"]).output().unwrap().status.success();
         while UnixStream::connect(self.path("socket")).is_err() || !is_serving() {
-            assert!(process.try_wait().unwrap().is_none() && started_at.elapsed() < scaled_secs(60), "{}", self.log());
+            assert!(
+                process.try_wait().unwrap().is_none() && started_at.elapsed() < scaled_secs(60),
+                "{}",
+                self.log()
+            );
             std::thread::sleep(Duration::from_millis(2));
         }
         self.process = Some(process);

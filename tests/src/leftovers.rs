@@ -52,7 +52,8 @@ fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
     // earlier daemon is a child of init, which has to reap it.
     let processes = list("/proc".as_ref()).filter(|process| {
         contains(process.join("status"), &format!("\nPPid:\t{daemon_pid}\n"))
-            || (contains(process.join("cgroup"), root_name) && !contains(process.join("status"), "\nState:\tZ"))
+            || (contains(process.join("cgroup"), root_name)
+                && !contains(process.join("status"), "\nState:\tZ"))
     });
     files.chain(cgroups).chain(leases).chain(loop_devices).chain(mounts).chain(processes).collect()
 }

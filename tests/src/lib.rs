@@ -29,9 +29,9 @@ use tonic_types::StatusExt;
 
 pub use self::client::Client;
 pub use self::daemon::{Daemon, SOCKET_GID, sandboxd, scratch_dir};
+pub use self::load_lock::{lock_for_heavy_load, lock_for_short_timeouts};
 pub use self::run::{CallEvents, Outcome, TestRun, argv, shell};
 pub use self::settings::{backend, complete_config, guest_dir, on_microvm, tools_image};
-pub use self::load_lock::{lock_for_heavy_load, lock_for_short_timeouts};
 
 pub const MIB: i64 = 1 << 20;
 
@@ -102,5 +102,7 @@ pub fn retry_delay(status: &Status) -> Option<Duration> {
 pub fn isolate_network() {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
     let bring_up_loopback = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x49))";
-    assert!(std::process::Command::new("python3").args(["-c", bring_up_loopback]).status().unwrap().success());
+    assert!(
+        std::process::Command::new("python3").args(["-c", bring_up_loopback]).status().unwrap().success()
+    );
 }

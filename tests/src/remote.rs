@@ -71,8 +71,7 @@ impl Authority {
         fs::write(authority.path("ca.pem"), authority.issuer.pem()).unwrap();
         authority.issue("server", CertificateParams::new(["127.0.0.1".into()]).unwrap());
         let (x, y) = authority.token_key.public_key().as_ref()[1..].split_at(32);
-        let keys =
-            json!({"keys": [{"kty": "EC", "crv": "P-256", "kid": "one", "x": base64url(x), "y": base64url(y)}]});
+        let keys = json!({"keys": [{"kty": "EC", "crv": "P-256", "kid": "one", "x": base64url(x), "y": base64url(y)}]});
         fs::write(authority.path("jwks.json"), keys.to_string()).unwrap();
         authority
     }

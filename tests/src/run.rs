@@ -8,7 +8,7 @@ use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::*;
 use tonic::Status;
 
-use crate::{Client, scaled_secs, proto_duration};
+use crate::{Client, proto_duration, scaled_secs};
 
 pub fn argv(argv: &[&str]) -> Command {
     Command { argv: argv.iter().map(|argument| argument.to_string()).collect(), ..Default::default() }

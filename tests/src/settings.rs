@@ -42,8 +42,9 @@ pub fn complete_config(config: &str) -> String {
          template_dir = '{TEMPLATES}'\nmax_templates = 100\nboot_timeout = {timeout}"
     );
     let (mut config, mut microvm): (Table, Table) = (config.parse().unwrap(), microvm.parse().unwrap());
-    microvm
-        .extend(config.remove("microvm").map(|overrides| overrides.try_into::<Table>().unwrap()).unwrap_or_default());
+    microvm.extend(
+        config.remove("microvm").map(|overrides| overrides.try_into::<Table>().unwrap()).unwrap_or_default(),
+    );
     config.insert("microvm".into(), microvm.into());
     config.entry("image_dir").or_insert(format!("{guest}/images").into());
     config.to_string()

@@ -121,7 +121,12 @@ impl Command {
     }
 
     /// Converts the child's failure to start into the reason that is reported to the caller.
-    pub fn explain_start_error(self, agent: &Agent, start: &Start, StartError { step, error }: StartError) -> NotStarted {
+    pub fn explain_start_error(
+        self,
+        agent: &Agent,
+        start: &Start,
+        StartError { step, error }: StartError,
+    ) -> NotStarted {
         let describe_with = |subject: &dyn std::fmt::Debug| format!("{subject:?}: {}", describe(&error));
         let program = self.argv.first().map_or("", String::as_str);
         match (step, error.raw_os_error()) {
@@ -133,7 +138,9 @@ impl Command {
                 }
                 NotStarted(StartFailure::BadWorkdir, describe_with(&self.workdir))
             }
-            (Step::Execute, Some(libc::ENOENT)) => NotStarted(StartFailure::NotFound, describe_with(&program)),
+            (Step::Execute, Some(libc::ENOENT)) => {
+                NotStarted(StartFailure::NotFound, describe_with(&program))
+            }
             (Step::Execute, Some(libc::EACCES | libc::ENOEXEC | libc::ETXTBSY | libc::ELOOP)) => {
                 NotStarted(StartFailure::NotExecutable, describe_with(&program))
             }

@@ -32,7 +32,11 @@ pub fn hold(call: &Rc<Call>, reader: ReaderId) {
 
 /// Sends the call's output from the requested offsets: until the call ends if `follow` is set, and otherwise
 /// only what exists now.
-pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream) -> Result<(), OperationError> {
+pub async fn attach(
+    call: Rc<Call>,
+    attach: &Attach,
+    connection: &mut UnixStream,
+) -> Result<(), OperationError> {
     let reader = call.output.add_reader([attach.stdout_offset, attach.stderr_offset]);
     if attach.follow {
         call.output.replace_reader(reader, &attach.reader);
@@ -62,7 +66,11 @@ pub async fn attach(call: Rc<Call>, attach: &Attach, connection: &mut UnixStream
 }
 
 /// Sends output as it arrives, until the call has ended and everything has been sent.
-async fn follow(call: &Call, reader: ReaderId, to: &mut (impl AsyncWrite + Unpin)) -> Result<(), OperationError> {
+async fn follow(
+    call: &Call,
+    reader: ReaderId,
+    to: &mut (impl AsyncWrite + Unpin),
+) -> Result<(), OperationError> {
     let next_chunk = |stream| {
         let chunk = call.output.next_chunk(reader, stream, u64::MAX);
         if chunk.is_none() {

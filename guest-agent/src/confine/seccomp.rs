@@ -82,7 +82,8 @@ pub fn listen_for_quota_calls(writable_host_mounts: bool) -> Result<Option<Owned
     // instructions.
     let mut notifying = refusing.clone();
     let refusal = (libc::BPF_RET as u16, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32);
-    for instruction in notifying.iter_mut().filter(|instruction| (instruction.code, instruction.k) == refusal) {
+    for instruction in notifying.iter_mut().filter(|instruction| (instruction.code, instruction.k) == refusal)
+    {
         instruction.k = libc::SECCOMP_RET_USER_NOTIF;
     }
     match sys::apply_filter_with_listener(&notifying) {
@@ -116,7 +117,8 @@ fn allow_only(mut numbers: Vec<u32>) -> BpfProgram {
     numbers.sort_unstable();
     for range in numbers.chunk_by(|number, next| number + 1 == *next) {
         let if_below_skip_range = instruction(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, range[0], 0, 2);
-        let if_above_skip_range = instruction(libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, range[range.len() - 1], 1, 0);
+        let if_above_skip_range =
+            instruction(libc::BPF_JMP | libc::BPF_JGT | libc::BPF_K, range[range.len() - 1], 1, 0);
         program.extend([if_below_skip_range, if_above_skip_range, answer(libc::SECCOMP_RET_ALLOW)]);
     }
     program.push(answer(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32));

@@ -7,7 +7,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use sandboxd_archive::{ExactReader, Packer, PackError};
+use sandboxd_archive::{ExactReader, PackError, Packer};
 use tar::{Archive, Entry, EntryType};
 
 use super::write::{self, Zeros};
@@ -24,7 +24,8 @@ pub fn unpack(folder: &Path, from: &mut impl Read) -> io::Result<()> {
     for entry in archive.entries().map_err(malformed)? {
         let mut entry = entry.map_err(malformed)?;
         let name = entry.path().map_err(malformed)?.into_owned();
-        unpack_entry(folder, &name, &mut entry, &mut new_folders).map_err(|error| with_entry_name(&name, error))?;
+        unpack_entry(folder, &name, &mut entry, &mut new_folders)
+            .map_err(|error| with_entry_name(&name, error))?;
         if entry.header().entry_type() == EntryType::Directory {
             folder_times.push((folder.join(name), modification_time(&entry)));
         }

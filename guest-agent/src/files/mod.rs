@@ -35,7 +35,11 @@ use crate::users::User;
 pub const HELPER_ARGUMENT: &str = "files";
 
 /// Starts a helper with the daemon's connection as its stdin, and waits for the helper to exit.
-pub async fn delegate_to_helper(agent: &Agent, identity: &Identity, connection: &UnixStream) -> Result<(), OperationError> {
+pub async fn delegate_to_helper(
+    agent: &Agent,
+    identity: &Identity,
+    connection: &UnixStream,
+) -> Result<(), OperationError> {
     let user = agent.resolve_user(&identity.user)?;
     let outcome = match agent.spawner.cgroups.acquire("") {
         Ok(cgroup) => {
@@ -90,9 +94,8 @@ pub fn helper_main() -> anyhow::Result<()> {
     let operation = connection.operation()?;
     let path = Path::new(&workdir).join(&operation.path);
     let reply = match operation.action {
-        Some(action) => {
-            perform(&path, action, &mut connection).unwrap_or_else(|error| Kind::Failure(to_failure(&path, error)))
-        }
+        Some(action) => perform(&path, action, &mut connection)
+            .unwrap_or_else(|error| Kind::Failure(to_failure(&path, error))),
         None => Kind::Failure(failure(FailureCode::Unspecified, "this Run's agent is too old for that")),
     };
     Ok(connection.reply(reply)?)

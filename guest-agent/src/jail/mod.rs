@@ -26,7 +26,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
 use sandboxd_proto::agent::{JailMount, JailPlan, OuterCgroup, Settings, boot_event};
-use sandboxd_proto::{DEFAULT_USER, frame, fd_passing};
+use sandboxd_proto::{DEFAULT_USER, fd_passing, frame};
 
 use self::namespaces::RunNamespaces;
 use crate::launch::{self, InvalidField, report};
@@ -75,7 +75,8 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
     rootfs::HostnameFiles::create()
         .and_then(|files| files.set_hostname(&settings.hostname))
         .context("set the hostname")?;
-    let (mut caveats, trees) = customize_root(&settings, plan.uid_base, &plan.mounts, trees, &File::open("/proc")?)?;
+    let (mut caveats, trees) =
+        customize_root(&settings, plan.uid_base, &plan.mounts, trees, &File::open("/proc")?)?;
 
     // 7. Switch to the agent's own uid, keeping the capabilities. This must precede step 8, because that uid
     //    is not mapped in the Run's user namespace.
@@ -141,13 +142,17 @@ pub fn customize_root(
     proc: &File,
 ) -> Result<(Vec<String>, Vec<OwnedFd>)> {
     if settings.user == DEFAULT_USER && users::look_up(DEFAULT_USER).is_err() {
-        add_default_user(uid_base).context("add the default user to the image").context(InvalidField("image"))?;
+        add_default_user(uid_base)
+            .context("add the default user to the image")
+            .context(InvalidField("image"))?;
     }
     let user = default_user(settings).context(InvalidField("defaults.user"))?;
     let owner = (uid_base + user.uid, uid_base + user.gid);
-    std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1)).context("set the owner of the workspace")?;
+    std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1))
+        .context("set the owner of the workspace")?;
     if !settings.broker_certificate.is_empty() {
-        rootfs::install_broker_certificate(&settings.broker_certificate).context("install the broker's certificate")?;
+        rootfs::install_broker_certificate(&settings.broker_certificate)
+            .context("install the broker's certificate")?;
     }
     let attached = host_mounts::attach(mounts, trees, owner, proc).context(InvalidField("mounts"))?;
     rootfs::make_folder(&settings.workdir, Some(owner))

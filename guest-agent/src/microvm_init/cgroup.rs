@@ -45,7 +45,9 @@ pub fn uncharge_pages(memory_bytes: u64) -> Result<()> {
     let cap = (memory_bytes - memory_bytes % rustix::param::page_size() as u64).to_string();
     let idle_call_cgroups =
         fs::read_dir(WORKLOAD)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
-    idle_call_cgroups.chain([WORKLOAD.into()]).try_for_each(|dir| ControlFile::open(&dir, "memory.max")?.set(cap.clone()))
+    idle_call_cgroups
+        .chain([WORKLOAD.into()])
+        .try_for_each(|dir| ControlFile::open(&dir, "memory.max")?.set(cap.clone()))
 }
 
 /// The caps in which a Run may differ from its template.

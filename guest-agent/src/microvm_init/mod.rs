@@ -78,8 +78,8 @@ pub fn run() -> Result<()> {
         }
         // An error has either been reported to the daemon, or means that the daemon has disconnected. Neither
         // is a reason to end the Run.
-        let _ =
-            accept(&control).and_then(|daemon| report_outcome(&daemon, handle_control(&mut template, &daemon), Kind::clone));
+        let _ = accept(&control)
+            .and_then(|daemon| report_outcome(&daemon, handle_control(&mut template, &daemon), Kind::clone));
     }
     eprintln!("the agent has exited");
     Ok(rustix::system::reboot(rustix::system::RebootCommand::Restart)?)

@@ -13,7 +13,7 @@ use sandboxd_proto::agent::boot_event::Kind;
 use sandboxd_proto::agent::{
     Assignment, BootEvent, ByteRange, Empty, FreeSpace, JailPlan, MachinePlan, Ready, Settings, VsockPort,
 };
-use sandboxd_proto::{ext4, frame, fd_passing};
+use sandboxd_proto::{ext4, fd_passing, frame};
 
 use super::cgroup::{self, Caps, Freezer};
 use super::{kernel, listen};
@@ -71,7 +71,8 @@ impl Template {
         let (random, proc) = (File::options().write(true).open("/dev/urandom")?, File::open("/proc")?);
         let disk = File::open(DISK)?;
         let namespace = |kind| File::open(format!("/proc/{agent}/ns/{kind}"));
-        let (init_mount_namespace, jail_mount_namespace) = (File::open("/proc/self/ns/mnt")?, namespace("mnt")?);
+        let (init_mount_namespace, jail_mount_namespace) =
+            (File::open("/proc/self/ns/mnt")?, namespace("mnt")?);
 
         sandboxd_net::move_device_to(agent.as_raw_pid())?;
         enter_namespace(&namespace("net")?)?;
@@ -129,7 +130,8 @@ impl Template {
                 .or_else(|_| Ok(rustix::system::sethostname(settings.hostname.as_bytes())?)),
         }
         .context("set the hostname")?;
-        let copies = self.open_mount_copies(assignment.mounts.len()).context("open the copies of the mounts")?;
+        let copies =
+            self.open_mount_copies(assignment.mounts.len()).context("open the copies of the mounts")?;
         let (caveats, _) = jail::customize_root(&settings, UID_BASE, &assignment.mounts, copies, &self.proc)?;
         frame::read_blocking::<Empty>(&mut self.parent_socket, 0).context("hand the agent its settings")?;
         Ok(Ready { caveats: [self.ready.caveats.clone(), caveats].concat(), ..self.ready.clone() })

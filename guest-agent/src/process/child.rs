@@ -72,7 +72,12 @@ fn execute(
 }
 
 /// Turns this copy of the agent into a process of the call's user.
-fn prepare(spawner: &Spawner, program: &Program, cgroup: &CallCgroup, status_socket: BorrowedFd) -> io::Result<()> {
+fn prepare(
+    spawner: &Spawner,
+    program: &Program,
+    cgroup: &CallCgroup,
+    status_socket: BorrowedFd,
+) -> io::Result<()> {
     // This comes first, while the process still has the agent's uid, which owns the cgroup files.
     spawner.cgroups.join_v1(cgroup)?;
     // The call gets its own session and process group, so that it can be signaled as a group and can have a

@@ -85,7 +85,8 @@ impl ApprovalService for Api {
                 );
             }
         };
-        let decided = self.gate.decide_approval(&context, &request.approval_id, state, request.comment).await?;
+        let decided =
+            self.gate.decide_approval(&context, &request.approval_id, state, request.comment).await?;
         Ok(Response::new(DecideApprovalResponse { approval: Some(approval(decided)) }))
     }
 }

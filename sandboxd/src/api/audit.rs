@@ -8,7 +8,7 @@ use tonic::{Request, Response, Status};
 use super::{Api, Reply, Stream, from_wire, to_wire};
 use crate::audit::Anchors;
 use crate::gate::{AuditStream, login_name};
-use crate::model::{Digest, AuditEntry, Error, Result};
+use crate::model::{AuditEntry, Digest, Error, Result};
 
 fn hash(field: &str, text: String) -> Result<Option<Digest>> {
     (!text.is_empty()).then(|| text.try_into().map_err(|problem| Error::invalid(field, problem))).transpose()
@@ -44,8 +44,16 @@ impl AuditService for Api {
             after_seq,
             follow,
         } = request;
-        let filter =
-            AuditEntry { tenant, caller, run: run_id, action, outcome, step, trace: trace_id, ..AuditEntry::default() };
+        let filter = AuditEntry {
+            tenant,
+            caller,
+            run: run_id,
+            action,
+            outcome,
+            step,
+            trace: trace_id,
+            ..AuditEntry::default()
+        };
         let since = since_time
             .map(TryInto::try_into)
             .transpose()

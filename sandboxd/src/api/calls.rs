@@ -10,7 +10,7 @@ use tonic::{Request, Response, Status};
 
 use super::unread::{Backlog, Reservation, SMALL_BYTES};
 use super::{Api, Reply, Stream, from_wire, to_wire};
-use crate::gate::{Paging, Started, StdinRequest, RequestContext, fields};
+use crate::gate::{Paging, RequestContext, Started, StdinRequest, fields};
 use crate::model::{CallMode, Error, Result, limits};
 use crate::run::{self, Attachment, CancelOnDrop, Event};
 
@@ -96,21 +96,26 @@ impl CallService for Api {
         let limit = inline_limit(request.inline_output_bytes)?;
         let ExecRequest { run_id, command, idempotency_key: key, key_ttl, dry_run, .. } = request;
         let has_key = !key.is_empty();
-        let (call, replayed) =
-            match self.start(&context, (run_id, command), CallMode::Waiting, (key, key_ttl, dry_run)).await? {
-                Started::New(call) => (call, false),
-                Started::Repeat(call) => (call, true),
-                Started::DryRun(record) => {
-                    return Ok(Response::new(ExecResponse {
-                        call: Some(to_wire::call(*record)),
-                        ..Default::default()
-                    }));
-                }
-            };
+        let (call, replayed) = match self
+            .start(&context, (run_id, command), CallMode::Waiting, (key, key_ttl, dry_run))
+            .await?
+        {
+            Started::New(call) => (call, false),
+            Started::Repeat(call) => (call, true),
+            Started::DryRun(record) => {
+                return Ok(Response::new(ExecResponse {
+                    call: Some(to_wire::call(*record)),
+                    ..Default::default()
+                }));
+            }
+        };
         let _guard = (!has_key).then(|| call.cancel_on_drop());
         let record = call.ended().await;
         let ([stdout, stderr], reservation) = inline_output(&context, &call, limit).await?;
-        respond_with_reservation(reservation, ExecResponse { call: Some(to_wire::call(record)), stdout, stderr, replayed })
+        respond_with_reservation(
+            reservation,
+            ExecResponse { call: Some(to_wire::call(record)), stdout, stderr, replayed },
+        )
     }
 
     async fn stream_exec(&self, request: Request<StreamExecRequest>) -> Reply<Self::StreamExecStream> {
@@ -163,7 +168,8 @@ impl CallService for Api {
         let (context, StartCallRequest { run_id, command, idempotency_key: key, key_ttl, dry_run }) =
             self.split_request(request)?;
         let (record, replayed) =
-            match self.start(&context, (run_id, command), CallMode::Detached, (key, key_ttl, dry_run)).await? {
+            match self.start(&context, (run_id, command), CallMode::Detached, (key, key_ttl, dry_run)).await?
+            {
                 Started::New(call) => (call.record(), false),
                 Started::Repeat(call) => (call.record(), true),
                 Started::DryRun(record) => (*record, false),
@@ -237,7 +243,10 @@ impl CallService for Api {
         let call = self.gate.get_call(&context, &request.run_id, &request.call_id).await?;
         let record = call.ended().await;
         let ([stdout, stderr], reservation) = inline_output(&context, &call, limit).await?;
-        respond_with_reservation(reservation, WaitCallResponse { call: Some(to_wire::call(record)), stdout, stderr })
+        respond_with_reservation(
+            reservation,
+            WaitCallResponse { call: Some(to_wire::call(record)), stdout, stderr },
+        )
     }
 
     async fn list_calls(&self, request: Request<ListCallsRequest>) -> Reply<ListCallsResponse> {

@@ -125,9 +125,12 @@ impl Connection {
     /// Returns the socket. Fails if the connection was evicted, or if it has gone too long without an
     /// identified caller.
     fn io(&mut self, context: &mut Context) -> io::Result<Pin<&mut dyn Io>> {
-        if let (Some(Deadlines { unidentified_timeout, eviction }), Some(table_entry)) = (&mut self.deadlines, &self.peer.table_entry) {
+        if let (Some(Deadlines { unidentified_timeout, eviction }), Some(table_entry)) =
+            (&mut self.deadlines, &self.peer.table_entry)
+        {
             let is_overdue = !table_entry.has_slot()
-                && (unidentified_timeout.as_mut().poll(context).is_ready() || table_entry.requests() > MAX_UNIDENTIFIED_REQUESTS);
+                && (unidentified_timeout.as_mut().poll(context).is_ready()
+                    || table_entry.requests() > MAX_UNIDENTIFIED_REQUESTS);
             if is_overdue || eviction.as_mut().poll(context).is_ready() {
                 return Err(io::ErrorKind::TimedOut.into());
             }

@@ -71,7 +71,12 @@ pub fn secret_requests(
             hosts: parse_each(&field("hosts"), &secret.hosts, MAX_SCOPE_ENTRIES, model::parse_secret_host)?,
             methods: parse_each(&field("methods"), &secret.methods, MAX_SCOPE_ENTRIES, model::parse_method)?,
             paths: parse_each(&field("paths"), &secret.paths, MAX_SCOPE_ENTRIES, model::parse_path_pattern)?,
-            headers: parse_each(&field("headers"), &secret.headers, MAX_SCOPE_ENTRIES, model::parse_secret_header)?,
+            headers: parse_each(
+                &field("headers"),
+                &secret.headers,
+                MAX_SCOPE_ENTRIES,
+                model::parse_secret_header,
+            )?,
         };
         match &secret.value {
             Some(_) if scope.hosts.is_empty() => {

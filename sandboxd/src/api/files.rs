@@ -9,7 +9,7 @@ use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Api, Reply, Stream, from_wire};
-use crate::gate::{self, Paging, AuditedUpload};
+use crate::gate::{self, AuditedUpload, Paging};
 use crate::model::{Error, Reason, Result};
 use crate::run::Download;
 
@@ -124,7 +124,8 @@ impl FileService for Api {
 
     async fn make_directory(&self, request: Request<MakeDirectoryRequest>) -> Reply<MakeDirectoryResponse> {
         let (context, request) = self.split_request(request)?;
-        let info = self.gate.make_directory(&context, location(request.location)?, mode(request.mode)?).await?;
+        let info =
+            self.gate.make_directory(&context, location(request.location)?, mode(request.mode)?).await?;
         Ok(Response::new(MakeDirectoryResponse { info: Some(info) }))
     }
 
@@ -158,7 +159,8 @@ impl FileService for Api {
         request: Request<DownloadArchiveRequest>,
     ) -> Reply<Self::DownloadArchiveStream> {
         let (context, request) = self.split_request(request)?;
-        let download = self.gate.read_file(&context, location(request.location)?, "pack").await?.pack().await?;
+        let download =
+            self.gate.read_file(&context, location(request.location)?, "pack").await?.pack().await?;
         Ok(Response::new(chunks(download).await?.map_ok(|data| DownloadArchiveResponse { data }).boxed()))
     }
 }

@@ -9,7 +9,7 @@ use prost::Message;
 use sandboxd_proto::v1;
 
 use super::egress;
-use crate::gate::{CallRequest, RunRequest, RequestOptions};
+use crate::gate::{CallRequest, RequestOptions, RunRequest};
 use crate::model::limits::{self, Bounds};
 use crate::model::{
     BackendKind, CallDefaults, Command, Digest, Error, Mount, Result, SecretValue, TerminalSize,
@@ -32,7 +32,9 @@ pub fn offset(field: &str, value: i64) -> Result<u64> {
 /// Converts an optional count or size, and rejects a negative one. `bounds` is used only for the error
 /// message.
 pub fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
-    value.map(|value| value.try_into().map_err(|_| Error::invalid(field, bounds.out_of_range_message(value)))).transpose()
+    value
+        .map(|value| value.try_into().map_err(|_| Error::invalid(field, bounds.out_of_range_message(value))))
+        .transpose()
 }
 
 pub fn duration(field: &str, value: Option<prost_types::Duration>) -> Result<Option<Duration>> {
@@ -66,7 +68,11 @@ pub fn run_options(request: &v1::CreateRunRequest) -> Result<RequestOptions> {
 
 /// Returns the options and the fingerprint of a command. As in [`run_options`], the hashed bytes must never
 /// change.
-pub fn call_options(run_id: &str, command: &v1::Command, wire_options: WireOptions) -> Result<RequestOptions> {
+pub fn call_options(
+    run_id: &str,
+    command: &v1::Command,
+    wire_options: WireOptions,
+) -> Result<RequestOptions> {
     options(wire_options, Digest::sha256_parts(&[b"exec", run_id.as_bytes(), &command.encode_to_vec()]))
 }
 

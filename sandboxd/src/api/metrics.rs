@@ -59,7 +59,9 @@ async fn handle(
             return text_response(StatusCode::SERVICE_UNAVAILABLE, "draining".into());
         }
         (&Method::GET, "/ready") => return text_response(StatusCode::OK, "ready".into()),
-        _ => return text_response(StatusCode::NOT_FOUND, "there are only GET /metrics and GET /ready".into()),
+        _ => {
+            return text_response(StatusCode::NOT_FOUND, "there are only GET /metrics and GET /ready".into());
+        }
     }
     // Scrapes run one at a time, because each reads the cgroup of every Run. The blocking task owns the lock,
     // so it stays held even if the scraper disconnects.
@@ -72,7 +74,9 @@ async fn handle(
     match tokio::task::spawn_blocking(render).await.unwrap_or_else(|panic| Err(panic.into())) {
         Ok(text) => {
             let mut response = Response::new(text);
-            response.headers_mut().insert(CONTENT_TYPE, http::HeaderValue::from_static(OPEN_METRICS_CONTENT_TYPE));
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, http::HeaderValue::from_static(OPEN_METRICS_CONTENT_TYPE));
             Ok(response)
         }
         Err(error) => text_response(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")),

@@ -26,7 +26,7 @@ use self::expiry::{Direction, Expiry};
 use super::connections::{MAX_REMOTE, Peer, TableEntry};
 use super::status::explain_oversized_message;
 use super::unread::Backlog;
-use crate::gate::{RequestMetadata, Credentials, Gate};
+use crate::gate::{Credentials, Gate, RequestMetadata};
 use crate::model::{Error, Reason, variant_name};
 use crate::monitoring::counters::COUNTERS;
 use crate::monitoring::traces::Span;
@@ -78,7 +78,12 @@ pub async fn handle(
 
     let response = match context.can_become_unauthorized() {
         true => {
-            serve_until(gate.clone().wait_until_unauthorized(context.clone()).boxed().shared(), routes, request).await?
+            serve_until(
+                gate.clone().wait_until_unauthorized(context.clone()).boxed().shared(),
+                routes,
+                request,
+            )
+            .await?
         }
         false => routes.oneshot(request).await?,
     };

@@ -13,11 +13,18 @@ use crate::model::{CallMode, Error, Result, RunSpec};
 
 impl Api {
     /// Checks whether the gate would allow `call` in a Run that a dry run has described.
-    async fn check_dry_run_call(&self, context: &RequestContext, run: &RunSpec, call: DryRunCall) -> Result<()> {
+    async fn check_dry_run_call(
+        &self,
+        context: &RequestContext,
+        run: &RunSpec,
+        call: DryRunCall,
+    ) -> Result<()> {
         let command = from_wire::required("dry_run_call.command", call.command)?;
         let fingerprint = from_wire::call_options("", &command, Default::default())?.fingerprint;
         let mode = if call.detached { CallMode::Detached } else { CallMode::Streaming };
-        self.gate.check_first_command(context, run, from_wire::call_request(command)?, mode, fingerprint).await
+        self.gate
+            .check_first_command(context, run, from_wire::call_request(command)?, mode, fingerprint)
+            .await
     }
 }
 
@@ -30,7 +37,11 @@ impl RunService for Api {
         let options = from_wire::run_options(&request)?;
         let (needs_hold, dry_run_call) = (request.needs_hold, request.dry_run_call.take());
         if dry_run_call.is_some() && !request.dry_run {
-            return Err(Error::invalid("dry_run_call", "the call is checked but never run, so it needs `dry_run`").into());
+            return Err(Error::invalid(
+                "dry_run_call",
+                "the call is checked but never run, so it needs `dry_run`",
+            )
+            .into());
         }
         let (request, secret_values) = from_wire::run_request(request)?;
         let created = self.gate.create_run(&context, request, secret_values, options, needs_hold).await?;

@@ -14,11 +14,10 @@ use crate::model::{
 };
 
 const OLDER_GUARDS_CAVEAT: &str = "an older sandboxd built this sandbox, so it lacks the guards that were added since; \
-                            /// Converts to a protobuf integer, and saturates. Some of these numbers come from
-                            /// an untrusted agent, so they can have any value.
                             replace it with a new Run to get them (CHANGELOG.md lists them)";
 
-/// Some of these numbers come from an agent, and may be anything.
+/// Converts to a protobuf integer, and saturates. Some of these numbers come from an untrusted agent, so they
+/// can have any value.
 pub fn int(value: u64) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }

@@ -79,7 +79,8 @@ impl Backlog {
         loop {
             let finished = self.finished_fetches.load(Relaxed);
             if let Ok(permit) = tokio::time::timeout(STALL_TIMEOUT, &mut acquire).await {
-                let space = ReservedSpace { backlog: self.clone(), permit: permit.map_err(anyhow::Error::from)? };
+                let space =
+                    ReservedSpace { backlog: self.clone(), permit: permit.map_err(anyhow::Error::from)? };
                 return Ok(Reservation { _space: space.into() });
             } else if self.finished_fetches.load(Relaxed) == finished {
                 return Err(too_much_unread(FETCH_BYTES));

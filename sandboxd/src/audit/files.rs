@@ -59,7 +59,10 @@ pub fn truncate_torn_line(segment: &File) -> io::Result<(Option<Head>, u64)> {
         segment.set_len(start + complete_bytes as u64)?;
     }
     let last = tail[..complete_bytes].split_inclusive(|byte| *byte == b'\n').next_back();
-    Ok((last.and_then(|line| chain::parse_and_check(line).ok()).map(|(_, head)| head), (tail.len() - complete_bytes) as u64))
+    Ok((
+        last.and_then(|line| chain::parse_and_check(line).ok()).map(|(_, head)| head),
+        (tail.len() - complete_bytes) as u64,
+    ))
 }
 
 /// The `head` file, which identifies the last synced record. It has a fixed length and is overwritten in

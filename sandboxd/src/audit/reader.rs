@@ -50,7 +50,8 @@ struct Cursor {
 
 impl Filter {
     fn matches(&self, Record { seq, time, entry, .. }: &Record) -> bool {
-        let (pattern, accepts) = (&self.pattern, |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual);
+        let (pattern, accepts) =
+            (&self.pattern, |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual);
         *seq > self.after
             && self.visibility.covers(&entry.tenant, &entry.caller)
             && accepts(&pattern.tenant, &entry.tenant)

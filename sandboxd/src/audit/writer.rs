@@ -79,8 +79,9 @@ impl Writer {
             );
             segment = None;
         }
-        let queued =
-            Vec::from_iter((torn_bytes > 0).then(|| AuditEntry::new("audit", "mended").with("bytes", torn_bytes)));
+        let queued = Vec::from_iter(
+            (torn_bytes > 0).then(|| AuditEntry::new("audit", "mended").with("bytes", torn_bytes)),
+        );
         let backlog = Arc::new(Backlog { waiting: queued.len().into(), ..Backlog::default() });
         let head = watch::Sender::new(head);
         Ok(Self {

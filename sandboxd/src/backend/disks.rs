@@ -70,7 +70,8 @@ impl Disks {
     /// Whether the state disk has enough free space to write this whole disk file many times over. If so, the
     /// file's writes need not be checked for failure, even if the file is sparse.
     pub fn has_ample_space(&self, file: &Metadata) -> bool {
-        state_dir::free_and_total_bytes(self.state.path()).is_ok_and(|(free, _)| free > 16 * GIB + 4 * file.len())
+        state_dir::free_and_total_bytes(self.state.path())
+            .is_ok_and(|(free, _)| free > 16 * GIB + 4 * file.len())
     }
 
     /// Allocates the holes of a disk file, unless the operator overcommits. This blocks.
@@ -122,7 +123,8 @@ impl Disks {
 
     /// Measures the state disk now, and returns the last time at which it was seen to be full.
     pub fn last_full(&self) -> Option<Instant> {
-        let is_full = state_dir::free_and_total_bytes(self.state.path()).is_ok_and(|(free, _)| free < FULL_THRESHOLD_BYTES);
+        let is_full = state_dir::free_and_total_bytes(self.state.path())
+            .is_ok_and(|(free, _)| free < FULL_THRESHOLD_BYTES);
         let mut last_full = lock(&self.last_full);
         if is_full {
             *last_full = Some(Instant::now());

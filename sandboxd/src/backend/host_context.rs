@@ -10,8 +10,8 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::Sandbox;
-use super::resources::RunResources;
 use super::launch::Launcher;
+use super::resources::RunResources;
 use super::teardown::Teardown;
 use crate::config::LiveConfig;
 use crate::host::cgroup::Cgroup;
@@ -79,7 +79,11 @@ impl HostContext {
 
     /// Makes a new Run's folder, leases its uids, and calls `build`. If anything fails, it removes all of the
     /// Run's resources. The folder comes first, because the sweep after a crash finds Runs by their folders.
-    pub fn build<T>(&self, id: &RunId, build: impl FnOnce(&RunResources, UidLease) -> Result<T>) -> Result<T> {
+    pub fn build<T>(
+        &self,
+        id: &RunId,
+        build: impl FnOnce(&RunResources, UidLease) -> Result<T>,
+    ) -> Result<T> {
         let mut resources = self.resources(id, None);
         let attempt = || {
             fs::create_dir(&resources.dir).context("make the Run's folder")?;

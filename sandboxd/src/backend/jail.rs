@@ -34,13 +34,13 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use sandboxd_proto::agent::{JailPlan, AgentUsage};
+use sandboxd_proto::agent::{AgentUsage, JailPlan};
 use sandboxd_proto::{FREEZE_TIMEOUT, ext4};
 use tokio::net::UnixStream;
 
-use super::resources::{RunResources, path_to_string};
-use super::launch::AgentProcess;
 use super::host_context::HostContext;
+use super::launch::AgentProcess;
+use super::resources::{RunResources, path_to_string};
 use super::writable_mounts::{self, GitProtections};
 use super::{BuiltSandbox, Sandbox, WriteStatus, agent_settings, blocking, enforcement, with_room_for_agent};
 use crate::host::cgroup::Cgroup;
@@ -56,7 +56,12 @@ const SOCKET: &str = "agent.sock";
 
 /// Builds a jail, and returns once its agent is confined and serving. If `snapshot` is given, the disk is a
 /// copy of the disk in that folder. This blocks.
-pub fn create(host: &HostContext, id: &RunId, spec: &RunSpec, snapshot: Option<&Path>) -> Result<BuiltSandbox> {
+pub fn create(
+    host: &HostContext,
+    id: &RunId,
+    spec: &RunSpec,
+    snapshot: Option<&Path>,
+) -> Result<BuiltSandbox> {
     let caps = &spec.granted.caps;
     // 1. Open and check the mounts first, so that a bad mount is refused before anything has been made. From
     //    here on each source is a descriptor, so a rename or a symlink cannot replace what was checked.
@@ -98,7 +103,8 @@ pub fn create(host: &HostContext, id: &RunId, spec: &RunSpec, snapshot: Option<&
         let file = file.context("make the disk")?;
         let disk = MountedDisk::new(&file)?;
         let dir = File::open(&resources.dir)?;
-        let listener = UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
+        let listener =
+            UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
         let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
         let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
         // 7. Wait for the agent before starting the ttl. The agent starts its own count when it receives the
@@ -187,7 +193,8 @@ impl JailInner {
         // If the agent has exited, its pid may have belonged to another process when `root` was opened.
         ensure!(!self.agent.has_exited(), "its agent has died");
         let file = File::open(self.resources.dir.join(DISK))?;
-        let sync_and_get_mtime = || anyhow::Ok(rustix::fs::syncfs(&root).map(|()| file.metadata())??.modified()?);
+        let sync_and_get_mtime =
+            || anyhow::Ok(rustix::fs::syncfs(&root).map(|()| file.metadata())??.modified()?);
         for _ in 0..3 {
             let last_write = sync_and_get_mtime()?;
             // A file's modification time advances in clock ticks. Wait for one, so that a later write changes
@@ -235,7 +242,10 @@ impl Sandbox for Jail {
 
     fn usage(&self, reported: &AgentUsage) -> RunUsage {
         let measured = self.0.resources.cgroup.child("workload").usage();
-        RunUsage { oom_kills: measured.oom_kills.saturating_add(reported.removed_cgroup_oom_kills), ..measured }
+        RunUsage {
+            oom_kills: measured.oom_kills.saturating_add(reported.removed_cgroup_oom_kills),
+            ..measured
+        }
     }
 
     fn host_memory(&self) -> u64 {

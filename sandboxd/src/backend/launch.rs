@@ -79,8 +79,14 @@ impl Launcher {
             .stderr(Stdio::piped())
             .spawn()
             .context("start the agent")?;
-        let mut launch =
-            Launch { launcher, socket, exit_with_parent: self.exit_with_parent, agent_pid: None, outcome: None, handles_sent: false };
+        let mut launch = Launch {
+            launcher,
+            socket,
+            exit_with_parent: self.exit_with_parent,
+            agent_pid: None,
+            outcome: None,
+            handles_sent: false,
+        };
         frame::write_blocking(&mut launch.socket, plan).context("send the agent its plan")?;
         Ok(launch)
     }

@@ -12,12 +12,12 @@
 //! a new Run.
 
 mod disks;
-mod resources;
+mod host_context;
 mod jail;
 mod launch;
-mod pool_key;
 pub mod microvm;
-mod host_context;
+mod pool_key;
+mod resources;
 mod teardown;
 mod writable_mounts;
 
@@ -33,11 +33,11 @@ use sandboxd_proto::agent::{AgentUsage, Ready, Settings};
 use tokio::net::UnixStream;
 
 pub use self::disks::{Disks, WriteStatus};
-use self::resources::RunResources;
-use self::jail::Jail;
-pub use self::pool_key::same_pool_key;
-use self::microvm::{Microvm, Microvms};
 use self::host_context::HostContext;
+use self::jail::Jail;
+use self::microvm::{Microvm, Microvms};
+pub use self::pool_key::same_pool_key;
+use self::resources::RunResources;
 use crate::config::LiveConfig;
 use crate::host::cgroup::Cgroup;
 use crate::host::sockets::EgressSockets;
@@ -161,7 +161,12 @@ impl Backends {
     /// Builds a sandbox, and returns once its agent is confined and serving. A failure leaves nothing behind,
     /// as long as this future is not dropped. `snapshot` is the folder of a snapshot to restore, and a
     /// restored sandbox may start out frozen.
-    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<BuiltSandbox> {
+    pub async fn create(
+        &self,
+        id: &RunId,
+        spec: &RunSpec,
+        snapshot: Option<PathBuf>,
+    ) -> Result<BuiltSandbox> {
         if let Some(dir) = &snapshot {
             self.check_snapshot(spec, dir).await?;
         }

@@ -8,8 +8,8 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 
-use super::microvm::Artifacts;
 use super::host_context::HostContext;
+use super::microvm::Artifacts;
 use super::writable_mounts::GitProtections;
 use crate::config::MicrovmConfig;
 use crate::host::fingerprint;
@@ -55,7 +55,8 @@ pub fn host_fingerprint(host: &HostContext, microvm: &MicrovmConfig, spec: &RunS
         BackendKind::Microvm => Artifacts::open(microvm, &host.images, spec)?.fingerprint,
     };
     let sources = host.open_mounts(spec)?;
-    let protections = (GitProtections::preview(&spec.granted.mounts, &sources)?.fingerprint(), host.mount_reserve());
+    let protections =
+        (GitProtections::preview(&spec.granted.mounts, &sources)?.fingerprint(), host.mount_reserve());
     let sources = sources.into_iter().map(|source| {
         File::from(source).metadata().map(|found| (found.dev(), found.ino(), found.uid(), found.gid()))
     });

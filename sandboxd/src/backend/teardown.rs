@@ -74,7 +74,8 @@ mod tests {
             std::fs::create_dir(&dir).unwrap();
             RunResources { dir, cgroup, lease: None, teardown: teardown.clone() }
         };
-        let (all_held, released) = (Arc::new(Barrier::new(MAX_PENDING as usize + 1)), Arc::new(Mutex::new(0)));
+        let (all_held, released) =
+            (Arc::new(Barrier::new(MAX_PENDING as usize + 1)), Arc::new(Mutex::new(0)));
         for number in 0..MAX_PENDING {
             let (all_held, released) = (all_held.clone(), released.clone());
             let release = move || {

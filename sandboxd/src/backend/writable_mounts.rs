@@ -16,7 +16,7 @@ use sandboxd_proto::agent::JailMount;
 use sandboxd_proto::{BYTES_PER_INODE, FULL_MOUNT_FILE, mount_reserve_floor};
 
 use super::resources::path_to_string;
-use crate::host::git::{Baseline, Protection, GitScan, MountTree};
+use crate::host::git::{Baseline, GitScan, MountTree, Protection};
 use crate::host::{fingerprint, ignore_missing};
 use crate::model::{Error, Mount, Reason, clip};
 
@@ -43,10 +43,9 @@ impl GitProtections {
         sources: &[OwnedFd],
         prepare: fn(&GitScan, &MountTree) -> io::Result<()>,
     ) -> Result<Self> {
-        let trees =
-            Vec::from_iter(mounts.iter().zip(sources).map(|(mount, root)| {
-                mount.writable.then(|| MountTree { source: &mount.source, root: root.as_fd() })
-            }));
+        let trees = Vec::from_iter(mounts.iter().zip(sources).map(|(mount, root)| {
+            mount.writable.then(|| MountTree { source: &mount.source, root: root.as_fd() })
+        }));
         let refuse =
             |error| Error::invalid("mounts", format!("a writable mount cannot be made safe: {error}"));
         let scan = GitScan::new(&Vec::from_iter(trees.iter().flatten().copied())).map_err(refuse)?;

@@ -68,14 +68,19 @@ pub async fn dispatch(client: &Client, command: Option<ApprovalsCommand>) -> Res
             }
         }
         ApprovalsCommand::Show { id } => {
-            let response = client.approvals().get_approval(v1::GetApprovalRequest { approval_id: id }).await?;
+            let response =
+                client.approvals().get_approval(v1::GetApprovalRequest { approval_id: id }).await?;
             show(&response.into_inner().approval.unwrap_or_default())?;
         }
         ApprovalsCommand::Watch { json } => {
             let mut changes =
                 client.approvals().watch_approvals(v1::WatchApprovalsRequest {}).await?.into_inner();
             while let Some(approval) = changes.message().await?.and_then(|change| change.approval) {
-                if json { print_line(to_json(&approval))? } else { print_line(Escaped(&table_row(&approval).join("  ")))? }
+                if json {
+                    print_line(to_json(&approval))?
+                } else {
+                    print_line(Escaped(&table_row(&approval).join("  ")))?
+                }
             }
             bail!("the daemon has ended the watch");
         }
@@ -116,8 +121,10 @@ fn state_name(approval: &v1::Approval) -> String {
 
 fn table_row(approval: &v1::Approval) -> [String; 7] {
     let v1::Approval { id, requester, action, target, reason, request_json, .. } = approval.clone();
-    let truncated =
-        request_json.char_indices().nth(MAX_REQUEST_CHARS).map(|(end, _)| format!("{}…", &request_json[..end]));
+    let truncated = request_json
+        .char_indices()
+        .nth(MAX_REQUEST_CHARS)
+        .map(|(end, _)| format!("{}…", &request_json[..end]));
     let requester = table::caller_name(&requester, &approval.requester_login);
     [id, state_name(approval), requester, action, target, reason, truncated.unwrap_or(request_json)]
 }

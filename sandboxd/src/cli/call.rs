@@ -14,7 +14,7 @@ use super::args::{CallFlags, ExecArgs, to_proto_duration};
 use super::client::Client;
 use super::follow::{EndedCall, Follower};
 use super::interrupts::Interrupts;
-use super::{SANDBOXD_FAILED, print_notice, egress, json, runs, print_line, terminal};
+use super::{SANDBOXD_FAILED, egress, json, print_line, print_notice, runs, terminal};
 use crate::model::limits;
 
 /// How far a call had progressed when [`call`] returned. `sandboxd run --key` uses this to decide whether to
@@ -135,7 +135,10 @@ pub async fn call(
 
 /// Checks that this process's stdin matches what the call has already received, if there is an `input`.
 /// Returns the signal that interrupted the comparison, if any.
-async fn compare_stdin(input: Option<&mut StdinForwarder>, interrupts: &mut Interrupts) -> Result<Option<i32>> {
+async fn compare_stdin(
+    input: Option<&mut StdinForwarder>,
+    interrupts: &mut Interrupts,
+) -> Result<Option<i32>> {
     let Some(input) = input else { return Ok(None) };
     tokio::select! {
         compared = input.compare_with_earlier() => compared.map(|()| None),

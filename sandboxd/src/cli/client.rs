@@ -25,7 +25,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic_types::StatusExt;
 
 use super::environment::{self, HeaderInterceptor};
-use crate::config::{DEFAULT_SOCKET, LiveConfig, ConfigSource};
+use crate::config::{ConfigSource, DEFAULT_SOCKET, LiveConfig};
 use crate::daemon::PrivateDaemon;
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
@@ -110,9 +110,11 @@ impl Client {
             rustix::process::geteuid().is_root(),
             "no daemon is running, and a private one needs root; use sudo, or start one with `sudo sandboxd serve`"
         );
-        let daemon =
-            PrivateDaemon::start(LiveConfig::load(ConfigSource { file: config.map(Into::into), ..ConfigSource::default() })?)
-                .await?;
+        let daemon = PrivateDaemon::start(LiveConfig::load(ConfigSource {
+            file: config.map(Into::into),
+            ..ConfigSource::default()
+        })?)
+        .await?;
         let outcome = work(&Self::for_socket(&daemon.socket())).await;
         daemon.stop().await?;
         outcome
@@ -125,8 +127,8 @@ impl Client {
             let path = path.clone();
             async move { UnixStream::connect(path).await.map(TokioIo::new) }
         });
-        let channel =
-            with_flow_control_windows(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(connector);
+        let channel = with_flow_control_windows(Endpoint::from_static("http://localhost"))
+            .connect_with_connector_lazy(connector);
         Self(Transport::new(channel, HeaderInterceptor { is_remote: false }))
     }
 

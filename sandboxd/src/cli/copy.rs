@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use futures_util::{StreamExt, stream};
-use sandboxd_archive::{Packer, PackError, data_extents};
+use sandboxd_archive::{PackError, Packer, data_extents};
 use sandboxd_proto::v1::{self, Finish, Location, upload_archive_request, write_file_request};
 
 use super::args::CopyArgs;
@@ -82,7 +82,8 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
         let mode = stat(client, &to).await.is_err().then_some((metadata.mode() & 0o777) as i32);
         let has_holes = |file: File| data_extents(&file, metadata.len()).is_some();
         let is_sparse = metadata.is_file() && File::open(&path).is_ok_and(has_holes);
-        let (content, producer) = stream_from_writer(move |out| io::copy(&mut File::open(path)?, out).map(drop));
+        let (content, producer) =
+            stream_from_writer(move |out| io::copy(&mut File::open(path)?, out).map(drop));
         let start = Start { location: Some(to), mode };
         let start = if is_sparse { Part::SparseStart(start) } else { Part::Start(start) };
         let parts = stream::once(ready(start))
@@ -97,7 +98,8 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
         )
     };
     // An incomplete upload means that reading the local source failed, so report that error instead.
-    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
+    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE"))
+    {
         producer.await?.with_context(|| format!("read {source}"))?;
     }
     Ok(sent?)

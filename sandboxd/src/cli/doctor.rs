@@ -117,8 +117,11 @@ async fn try_backends(live_config: LiveConfig, report: &mut Report) -> Result<()
     };
     let client = Client::for_socket(&daemon.socket());
     let outcome = async {
-        match trial_run(&client, v1::CreateRunRequest { backend: v1::Backend::Jail.into(), ..Default::default() })
-            .await
+        match trial_run(
+            &client,
+            v1::CreateRunRequest { backend: v1::Backend::Jail.into(), ..Default::default() },
+        )
+        .await
         {
             Ok(enforcement) => report_jail_enforcement(&enforcement)?,
             Err(error) => report.check("trial Run", Err(error))?,
@@ -144,7 +147,11 @@ fn report_microvm(enforcement: Result<v1::Enforcement>, report: &mut Report) -> 
         Err(error) => return report.check("microVM", Err(error)),
     };
     let (kernel, abi) = (enforcement.guest_kernel, enforcement.landlock_abi);
-    print_finding("ok", "microVM", &format!("a guest ran a command, on Linux {kernel} with Landlock ABI {abi}"))?;
+    print_finding(
+        "ok",
+        "microVM",
+        &format!("a guest ran a command, on Linux {kernel} with Landlock ABI {abi}"),
+    )?;
     enforcement.caveats.iter().try_for_each(|caveat| print_finding("note", "caveat", caveat))
 }
 
@@ -152,7 +159,8 @@ fn report_microvm(enforcement: Result<v1::Enforcement>, report: &mut Report) -> 
 async fn trial_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::Enforcement> {
     let run = client.runs().create_run(request).await?.into_inner().run.unwrap_or_default();
     let command = Some(v1::Command { argv: vec!["true".into()], ..Default::default() });
-    let response = client.calls().exec(v1::ExecRequest { run_id: run.id, command, ..Default::default() }).await?;
+    let response =
+        client.calls().exec(v1::ExecRequest { run_id: run.id, command, ..Default::default() }).await?;
     let result = response.into_inner().call.and_then(|call| call.result).unwrap_or_default();
     ensure!(result.exit_code == Some(0), "{}", result.message);
     Ok(run.enforcement.unwrap_or_default())

@@ -21,10 +21,10 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
 
 use super::client::{self, Client};
-use super::print_notice;
 use super::copy::{name_in_folder, stat};
 use super::git_filter::GitFilter;
 use super::interrupts::Interrupts;
+use super::print_notice;
 use crate::host::download_budget::Budget;
 use crate::host::staging::{Folder, Node, Staging};
 use crate::host::unpack::{Symlinks, stage};
@@ -206,8 +206,10 @@ fn install(staging: Staging, tree: Folder, base: &Path, only_entry: Option<PathB
         );
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
     }
-    let stripped_configs =
-        filter.stripped_configs.iter().map(|path| format!("the settings in {path:?}, except the repository's format"));
+    let stripped_configs = filter
+        .stripped_configs
+        .iter()
+        .map(|path| format!("the settings in {path:?}, except the repository's format"));
     let mut reports = filter.left_out.iter().map(|path| format!("{path:?}")).chain(stripped_configs);
     for what in reports.by_ref().take(MAX_REPORTED) {
         print_notice(&format!("left out what git could execute or follow: {what}"));

@@ -44,7 +44,8 @@ impl HeaderInterceptor {
     fn add_to(&self, request: &mut Request<()>) -> Result<()> {
         let from_file = || {
             Ok::<_, anyhow::Error>(
-                read_file_named_by("SANDBOXD_TOKEN_FILE")?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
+                read_file_named_by("SANDBOXD_TOKEN_FILE")?
+                    .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
             )
         };
         let token = if self.is_remote { from_file()?.or(variable("SANDBOXD_TOKEN")) } else { None };

@@ -80,7 +80,11 @@ impl Follower {
             events: events.boxed(),
             offsets: [0, 0],
             collected: (!print).then(Default::default),
-            filters: if has_terminal { [OutputFilter::unfiltered(), OutputFilter::unfiltered()] } else { stdio_filters() },
+            filters: if has_terminal {
+                [OutputFilter::unfiltered(), OutputFilter::unfiltered()]
+            } else {
+                stdio_filters()
+            },
             follow: true,
             is_replayed: first.replayed,
         })

@@ -16,7 +16,7 @@ use tokio_util::io::ReaderStream;
 
 use super::client::Client;
 use super::peer_user::{own_uids, peer_uid};
-use super::{print_notice, describe_error, print_line};
+use super::{describe_error, print_line, print_notice};
 
 pub async fn listen(
     client: Client,

@@ -18,9 +18,9 @@ use sandboxd_proto::v1::{self, import_image_request};
 
 use super::client::{self, Client};
 use super::private_daemon::PrivateDaemonFlags;
-use super::upload_stream::stream_from_writer;
 use super::runs::remove_each;
-use super::{print_notice, json, print_line, table};
+use super::upload_stream::stream_from_writer;
+use super::{json, print_line, print_notice, table};
 
 #[derive(Args)]
 pub struct ImageArgs {
@@ -145,8 +145,10 @@ pub async fn pull(client: &Client, request: v1::PullImageRequest) -> Result<v1::
 async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
     use import_image_request::{Part, Start};
     let error_context = format!("read {}", path.display());
-    let metadata = (path != Path::new("-")).then(|| path.metadata()).transpose().context(error_context.clone())?;
-    let bar = progress_bar(metadata.as_ref().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len()))?;
+    let metadata =
+        (path != Path::new("-")).then(|| path.metadata()).transpose().context(error_context.clone())?;
+    let bar =
+        progress_bar(metadata.as_ref().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len()))?;
     let counter = bar.clone();
     let (content, producer) = stream_from_writer(move |out| match (metadata, &mut counter.wrap_write(out)) {
         (None, out) => io::copy(&mut io::stdin(), out).map(drop),
@@ -160,7 +162,8 @@ async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
     bar.finish_and_clear();
     // An incomplete upload may mean that reading the local source failed, so report that error if there is
     // one.
-    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
+    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE"))
+    {
         producer.await?.context(error_context)?;
     }
     print_pinned_name(&sent?.into_inner().image.unwrap_or_default())
@@ -224,8 +227,8 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
 pub async fn with_pull_spinner<T>(image: &str, create: impl Future<Output = T>) -> T {
     let show = async {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        let spinner =
-            ProgressBar::new_spinner().with_message(format!("getting {} ready", crate::model::Escaped(image)));
+        let spinner = ProgressBar::new_spinner()
+            .with_message(format!("getting {} ready", crate::model::Escaped(image)));
         spinner.enable_steady_tick(Duration::from_millis(100));
         std::future::pending().await
     };

@@ -19,6 +19,7 @@ mod doctor;
 mod download;
 mod drain;
 mod egress;
+mod environment;
 mod follow;
 mod forward;
 mod git_filter;
@@ -26,17 +27,16 @@ mod images;
 mod interrupts;
 mod json;
 mod mcp;
+mod output_filter;
 mod peer_user;
 mod private_daemon;
-mod upload_stream;
-mod environment;
 mod run;
 mod runs;
-mod output_filter;
 mod snapshots;
 mod table;
 mod terminal;
 mod top;
+mod upload_stream;
 
 use std::io::{self, IsTerminal, Write};
 
@@ -48,7 +48,7 @@ use tracing_subscriber::EnvFilter;
 use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
 use self::client::Client;
 use self::output_filter::OutputFilter;
-use crate::config::{self, Config, LiveConfig, ConfigSource};
+use crate::config::{self, Config, ConfigSource, LiveConfig};
 use crate::daemon;
 use crate::mcp::checker;
 use crate::model::Escaped;
@@ -73,7 +73,11 @@ pub fn main() -> i32 {
         Ok(cli) => cli.command,
         Err(error) => {
             let _ = error.print();
-            return if forwards_exit_status && error.use_stderr() { SANDBOXD_FAILED } else { error.exit_code() };
+            return if forwards_exit_status && error.use_stderr() {
+                SANDBOXD_FAILED
+            } else {
+                error.exit_code()
+            };
         }
     };
     start_logging(if matches!(command, Command::Serve(_)) { "info" } else { "off" });
@@ -119,7 +123,9 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Create(args) => runs::create(&client().await?, args).await?,
         Command::Ls(args) => runs::list(&client().await?, args).await?,
         Command::Top { once } => top::show(&client().await?, once).await?,
-        Command::Drain { wait, notice, undo } => drain::set_draining(&client().await?, !undo, wait, notice).await?,
+        Command::Drain { wait, notice, undo } => {
+            drain::set_draining(&client().await?, !undo, wait, notice).await?
+        }
         Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::Inspect { run } => runs::inspect(&client().await?, run).await?,
         Command::Update(args) => runs::update(&client().await?, args).await?,

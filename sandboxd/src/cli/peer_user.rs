@@ -70,7 +70,8 @@ fn query_sock_diag(client: SocketAddrV4, server: SocketAddrV4) -> Option<SocketO
     // The response is a struct nlmsghdr followed by a struct inet_diag_msg.
     let mut response = [0u8; 88];
     net::recv(&socket, &mut response, RecvFlags::DONTWAIT).ok()?;
-    let u32_at = |at: usize| u32::from_ne_bytes([response[at], response[at + 1], response[at + 2], response[at + 3]]);
+    let u32_at =
+        |at: usize| u32::from_ne_bytes([response[at], response[at + 1], response[at + 2], response[at + 3]]);
     // Check both ports, because if the connection is gone, the kernel returns any listener on the client's
     // port.
     let is_match = response[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && response[20..24] == ports[..];

@@ -13,7 +13,7 @@ use super::args::{CallFlags, RunArgs};
 use super::call::{Stage, call, report_dry_run, to_proto_command};
 use super::client::{self, Client};
 use super::interrupts::Interrupts;
-use super::{print_notice, describe_error, runs};
+use super::{describe_error, print_notice, runs};
 
 pub async fn run(args: RunArgs) -> Result<i32> {
     // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
@@ -25,8 +25,10 @@ pub async fn run(args: RunArgs) -> Result<i32> {
         ensure!(Client::connect_if_running().await?.is_some(), problem);
     }
     let config = args.config.clone();
-    Client::with_running_or_private_daemon(config.as_deref(), async |client| run_with_client(client, args, &mut interrupts).await)
-        .await
+    Client::with_running_or_private_daemon(config.as_deref(), async |client| {
+        run_with_client(client, args, &mut interrupts).await
+    })
+    .await
 }
 
 async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> Result<i32> {
@@ -34,8 +36,11 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
     let defaults =
         v1::CallDefaults { user: args.call.context.user.clone().unwrap_or_default(), ..Default::default() };
     let is_detached = args.call.detach;
-    let request =
-        v1::CreateRunRequest { defaults: Some(defaults), needs_hold: !is_detached, ..args.run.into_request()? };
+    let request = v1::CreateRunRequest {
+        defaults: Some(defaults),
+        needs_hold: !is_detached,
+        ..args.run.into_request()?
+    };
     if args.call.request_flags.dry_run {
         let call = v1::DryRunCall { command: Some(to_proto_command(&args.call)), detached: args.call.detach };
         let request = v1::CreateRunRequest { dry_run: true, dry_run_call: Some(call), ..request };
@@ -48,7 +53,9 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
     let _hold = (!is_detached).then(|| Hold::acquire(client, &run_id));
     let (outcome, _) = call_in_own_run(client, &run_id, args.call, interrupts).await;
     if refusal_reason(&outcome).is_some_and(|reason| reason == "APPROVAL_REQUIRED") {
-        print_notice("an approval is valid for one Run only, and this Run ends now; with --key the Run would wait for the approval");
+        print_notice(
+            "an approval is valid for one Run only, and this Run ends now; with --key the Run would wait for the approval",
+        );
     }
     if !(is_detached && matches!(outcome, Ok(0))) {
         destroy(client, run_id, interrupts).await;

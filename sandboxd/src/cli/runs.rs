@@ -9,7 +9,7 @@ use sandboxd_proto::v1;
 
 use super::args::{CreateArgs, ListArgs, UpdateArgs, to_proto_duration};
 use super::client::{self, Client};
-use super::{print_notice, egress, images, json, print_line, table};
+use super::{egress, images, json, print_line, print_notice, table};
 use crate::model::units::{format_duration, format_size};
 
 /// How long `rm` keeps retrying if the connection to the daemon fails during a request.
@@ -34,8 +34,9 @@ pub async fn create(client: &Client, CreateArgs { run, request_flags, context }:
 
 /// Creates a Run, shows a spinner while its image is pulled, and prints any caveats about its confinement.
 pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
-    let created =
-        images::with_pull_spinner(&request.image.clone(), client.runs().create_run(request)).await?.into_inner();
+    let created = images::with_pull_spinner(&request.image.clone(), client.runs().create_run(request))
+        .await?
+        .into_inner();
     let live =
         created.run.iter().filter(|run| [v1::RunState::Running, v1::RunState::Paused].contains(&run.state()));
     for caveat in live.flat_map(|run| &run.enforcement).flat_map(|enforcement| &enforcement.caveats) {
@@ -115,7 +116,8 @@ pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
         change != unchanged || args.ttl.is_some() || !args.secret.is_empty(),
         "say what to change; `sandboxd update --help` lists the flags"
     );
-    let values: Vec<_> = args.secret.iter().map(|name| egress::read_secret_value(name)).collect::<Result<_>>()?;
+    let values: Vec<_> =
+        args.secret.iter().map(|name| egress::read_secret_value(name)).collect::<Result<_>>()?;
     if change != unchanged {
         client.runs().update_egress(change).await?;
     }

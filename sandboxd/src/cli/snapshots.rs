@@ -51,14 +51,16 @@ pub async fn dispatch(client: &Client, command: SnapshotCommand) -> Result<i32> 
     match command {
         SnapshotCommand::Create { run, name, ttl } => {
             let request = v1::CreateSnapshotRequest { run_id: run, name, ttl: ttl.map(to_proto_duration) };
-            print_line(client
-                .snapshots()
-                .create_snapshot(request)
-                .await?
-                .into_inner()
-                .snapshot
-                .unwrap_or_default()
-                .name)?;
+            print_line(
+                client
+                    .snapshots()
+                    .create_snapshot(request)
+                    .await?
+                    .into_inner()
+                    .snapshot
+                    .unwrap_or_default()
+                    .name,
+            )?;
         }
         SnapshotCommand::Ls { quiet } => list(client, quiet).await?,
         SnapshotCommand::Rm { names, owner } => {

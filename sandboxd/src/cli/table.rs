@@ -20,11 +20,12 @@ pub fn print<const N: usize>(
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     rows.iter().try_for_each(|row| {
-        print_line(row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect::<String>()
-            .trim_end())
+        print_line(
+            row.iter()
+                .zip(widths)
+                .map(|(cell, width)| format!("{cell:width$}  "))
+                .collect::<String>()
+                .trim_end(),
+        )
     })
 }

@@ -32,7 +32,8 @@ impl FromStr for CallerRule {
             Some(tenant) => check_tenant_name(tenant).map(Self::Tenant),
             None if text == "*" => Ok(Self::Everyone),
             None if text.contains('*') => {
-                Err("`*` must stand alone, and means every caller; write tenant:NAME for a whole tenant".into())
+                Err("`*` must stand alone, and means every caller; write tenant:NAME for a whole tenant"
+                    .into())
             }
             None => callers::name(text).map(Self::Name),
         }

@@ -96,7 +96,8 @@ impl CallerDirectory {
             None
         } else if self.has_remote {
             let advice = format!("for the local user, write \"uid:{tenant}\"");
-            name_for_login(tenant).map(|_| format!("only remote callers can be in the tenant {tenant}; {advice}"))
+            name_for_login(tenant)
+                .map(|_| format!("only remote callers can be in the tenant {tenant}; {advice}"))
         } else {
             Some(format!(
                 "nobody is in the tenant {tenant}: it is no login name, and [users] does not name it"

@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
 use super::values::{ConfigError, RawValue, read_list, read_optional};
-use crate::model::{Host, Rule, SecretValue, clip, parse_range, parse_absolute_path};
+use crate::model::{Host, Rule, SecretValue, clip, parse_absolute_path, parse_range};
 
 #[derive(Clone, Debug)]
 pub struct EgressConfig {

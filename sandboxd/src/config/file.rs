@@ -16,11 +16,11 @@ use super::microvm::MicrovmTable;
 use super::monitoring::MonitoringTable;
 use super::policy::PolicyTable;
 use super::profile::{ProfileTable, profile};
-use super::storage::{AuditTable, KeysTable, SnapshotsTable};
 use super::remote::RemoteTable;
 use super::secrets::SecretTable;
+use super::storage::{AuditTable, KeysTable, SnapshotsTable};
 use super::tenant_limits::{Limits, LimitsTable};
-use super::values::{self, ConfigError, RawValue, read_list, number, read_optional};
+use super::values::{self, ConfigError, RawValue, number, read_list, read_optional};
 use super::{Capacity, Config, DEFAULT_PROFILE, DEFAULT_SOCKET, DEFAULT_STATE_DIR};
 use crate::model::limits::Bounds;
 use crate::model::{self, parse_absolute_path};
@@ -113,7 +113,8 @@ pub fn parse(text: &str) -> Result<Config, ConfigError> {
         state_dir: read_optional(&file.state_dir, "state_dir", parse_absolute_path)?
             .unwrap_or(DEFAULT_STATE_DIR.into()),
         cgroup_root: read_optional(&file.cgroup_root, "cgroup_root", parse_absolute_path)?,
-        image_dir: read_optional(&file.image_dir, "image_dir", parse_absolute_path)?.unwrap_or(IMAGE_DIR.into()),
+        image_dir: read_optional(&file.image_dir, "image_dir", parse_absolute_path)?
+            .unwrap_or(IMAGE_DIR.into()),
         images: file.images.read()?,
         registries: images::registries(&file.registries)?,
         admins: read_list(&file.admins, "admins", callers::name)?.into_iter().collect(),

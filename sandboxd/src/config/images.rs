@@ -12,7 +12,7 @@ use super::SecretSource;
 use super::values::{self, ConfigError, RawValue, duration, number, read_optional, size, text};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB, TIB, format_size};
-use crate::model::{parse_registry, parse_absolute_path};
+use crate::model::{parse_absolute_path, parse_registry};
 
 const SIZE: Bounds<u64> = Bounds { min: MIB, max: TIB, show: format_size };
 const ENTRIES: Bounds<u64> = Bounds { min: 1, max: 100_000_000, show: |count| count.to_string() };

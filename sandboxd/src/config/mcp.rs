@@ -9,7 +9,9 @@ use toml::de::{DeTable, DeValue, Deserializer};
 use toml::{Spanned, Value};
 
 use super::profile::{ProfileTable, profile};
-use super::values::{self, ConfigError, RawValue, duration, read_list, read_optional, size, text, variable_name};
+use super::values::{
+    self, ConfigError, RawValue, duration, read_list, read_optional, size, text, variable_name,
+};
 use super::{DEFAULT_PROFILE, Profile, SecretConfig};
 use crate::model::units::GIB;
 use crate::model::{Environment, Mount, Rule, SideEffect, limits};
@@ -160,7 +162,8 @@ impl EntryTable {
             name.span(),
             merged_profile_keys(document, name.get_ref(), &profile_name),
         ));
-        let keys = ProfileTable::deserialize(keys).map_err(|error| ConfigError::from_toml(&error, &ENTRY_KEYS))?;
+        let keys =
+            ProfileTable::deserialize(keys).map_err(|error| ConfigError::from_toml(&error, &ENTRY_KEYS))?;
         let mut profile = profile(&keys, secrets, true)?;
         if profile.warm > 0 {
             return Err(ConfigError::at(name, "warm", "a server's Run comes from no pool; drop it"));
@@ -174,12 +177,15 @@ impl EntryTable {
         profile.defaults.mounts.extend(launcher_mounts.clone());
 
         let require_env = BTreeSet::from_iter(read_list(&self.require_env, "require_env", variable_name)?);
-        let pass_env = &BTreeSet::from_iter(read_list(&self.pass_env, "pass_env", variable_name)?) | &require_env;
+        let pass_env =
+            &BTreeSet::from_iter(read_list(&self.pass_env, "pass_env", variable_name)?) | &require_env;
         let mut variables: BTreeSet<_> =
             pass_env.iter().chain(profile.call_defaults.env.keys()).cloned().collect();
         let own_secrets: BTreeMap<_, _> =
             profile.secrets.iter().map(|name| (name.clone(), secrets[name].clone())).collect();
-        if let Some(duplicate) = own_secrets.values().find(|secret| !variables.insert(secret.variable.clone())) {
+        if let Some(duplicate) =
+            own_secrets.values().find(|secret| !variables.insert(secret.variable.clone()))
+        {
             let problem = format!(
                 "{} is the variable of a secret, and is set in another way too; drop one",
                 duplicate.variable
@@ -215,18 +221,16 @@ impl EntryTable {
 
     fn command(&self, name: &Spanned<String>) -> Result<Vec<String>, ConfigError> {
         let example = r#"such as ["npx", "-y", "PACKAGE"]"#;
-        let raw = self
-            .command
-            .as_ref()
-            .ok_or_else(|| ConfigError::at(name, "command", format!("it is missing; give a list, {example}")))?;
+        let raw = self.command.as_ref().ok_or_else(|| {
+            ConfigError::at(name, "command", format!("it is missing; give a list, {example}"))
+        })?;
         let argv = raw
             .get_ref()
             .as_array()
             .and_then(|list| list.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
         let argv = argv.filter(|argv| argv.first().is_some_and(|program| !program.is_empty()));
         let argv = argv.ok_or(format!("give a list of strings, {example}; no shell splits it"));
-        argv
-            .and_then(|argv| argv.into_iter().map(text).collect())
+        argv.and_then(|argv| argv.into_iter().map(text).collect())
             .map_err(|problem| ConfigError::at(raw, "command", problem))
     }
 }

@@ -38,11 +38,15 @@ impl MicrovmTable {
             initramfs: path(&self.initramfs, "initramfs")?.or((kernel == *KERNEL).then(|| INITRAMFS.into())),
             kernel,
             kernel_args: read_optional(&self.kernel_args, "kernel_args", kernel_args)?.unwrap_or_default(),
-            boot_timeout: read_optional(&self.boot_timeout, "boot_timeout", |text| duration(text, &limits::TTL))?
-                .unwrap_or(Duration::from_secs(30)),
+            boot_timeout: read_optional(&self.boot_timeout, "boot_timeout", |text| {
+                duration(text, &limits::TTL)
+            })?
+            .unwrap_or(Duration::from_secs(30)),
             template_dir: path(&self.template_dir, "template_dir")?.unwrap_or(TEMPLATE_DIR.into()),
-            max_templates: read_optional(&self.max_templates, "max_templates", |text| number(text, &TEMPLATES))?
-                .unwrap_or(16),
+            max_templates: read_optional(&self.max_templates, "max_templates", |text| {
+                number(text, &TEMPLATES)
+            })?
+            .unwrap_or(16),
         })
     }
 }

@@ -36,7 +36,7 @@ use self::callers::LocalUser;
 pub use self::callers::name as caller_name;
 pub use self::egress::{EgressConfig, Proxy};
 pub use self::images::{ImageLimits, RegistryConfig};
-pub use self::live::{LiveConfig, ConfigSource};
+pub use self::live::{ConfigSource, LiveConfig};
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
 pub use self::monitoring::Collector;
 use self::monitoring::Monitoring;

@@ -98,8 +98,9 @@ pub struct PolicyTable {
 impl PolicyTable {
     pub fn read(&self, directory: &CallerDirectory) -> Result<Option<Policy>, ConfigError> {
         let ttl = read_optional(&self.approval_ttl, "approval_ttl", |text| duration(text, &limits::TTL))?;
-        let read =
-            read_optional(&self.file, "file", |text| values::file(text, |bytes| Policy::parse(bytes, directory)))?;
+        let read = read_optional(&self.file, "file", |text| {
+            values::file(text, |bytes| Policy::parse(bytes, directory))
+        })?;
         Ok(read.map(|(file, policy)| Policy {
             file,
             approval_ttl: ttl.unwrap_or(policy.approval_ttl),
@@ -115,7 +116,8 @@ impl Policy {
         let parsed: PolicySet = text.parse().map_err(|errors| describe_parse_errors(&errors, text))?;
         if parsed.num_of_templates() > 0 {
             return Err(
-                "it has a template, which sandboxd does not support; name the principal and the resource".into()
+                "it has a template, which sandboxd does not support; name the principal and the resource"
+                    .into(),
             );
         } else if !parsed.policies().any(|rule| rule.effect() == Effect::Permit) {
             return Err(
@@ -126,7 +128,8 @@ impl Policy {
         let (mut rules, mut entities, mut attributes) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
         let (mut warnings, mut record_keys) = (Vec::new(), Vec::<String>::new());
         for rule in parsed.policies() {
-            let position = rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
+            let position =
+                rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
             let name = rule.annotation("id").map_or(format!("rule {position}"), Into::into);
             let show = |finding: Finding| finding.show(text, rule, &name);
             entities.extend(check_rule(rule).map_err(Finding::in_rule).map_err(show)?);

@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{ConfigError, RawValue, duration, read_list, environment, number, read_optional, read_default_and_max, size, text};
+use super::values::{
+    ConfigError, RawValue, duration, environment, number, read_default_and_max, read_list, read_optional,
+    size, text,
+};
 use super::{Profile, SecretConfig};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB, TIB};
 use crate::model::{
-    Allowance, BackendKind, CallDefaults, Caps, EgressRules, parse_secret_name, parse_absolute_path,
+    Allowance, BackendKind, CallDefaults, Caps, EgressRules, parse_absolute_path, parse_secret_name,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -71,13 +74,30 @@ pub fn profile(
 ) -> Result<Profile, ConfigError> {
     let max = &table.max;
     let cpus = read_default_and_max("cpus", [&table.cpus, &max.cpus], number, &limits::CPUS, [1.0, 16.0])?;
-    let memory = read_default_and_max("memory", [&table.memory, &max.memory], size, &limits::MEMORY, [512 * MIB, 16 * GIB])?;
+    let memory = read_default_and_max(
+        "memory",
+        [&table.memory, &max.memory],
+        size,
+        &limits::MEMORY,
+        [512 * MIB, 16 * GIB],
+    )?;
     let disk = read_default_and_max("disk", [&table.disk, &max.disk], size, &limits::DISK, [GIB, 64 * GIB])?;
     let pids = read_default_and_max("pids", [&table.pids, &max.pids], number, &limits::PIDS, [256, 4096])?;
     let ttl = read_default_and_max("ttl", [&table.ttl, &max.ttl], duration, &limits::TTL, [HOUR, 24 * HOUR])?;
-    let timeout =
-        read_default_and_max("timeout", [&table.timeout, &max.timeout], duration, &limits::TIMEOUT, [HOUR / 60, 24 * HOUR])?;
-    let output = read_default_and_max("output", [&table.output, &max.output], size, &limits::OUTPUT, [10 * MIB, 64 * MIB])?;
+    let timeout = read_default_and_max(
+        "timeout",
+        [&table.timeout, &max.timeout],
+        duration,
+        &limits::TIMEOUT,
+        [HOUR / 60, 24 * HOUR],
+    )?;
+    let output = read_default_and_max(
+        "output",
+        [&table.output, &max.output],
+        size,
+        &limits::OUTPUT,
+        [10 * MIB, 64 * MIB],
+    )?;
     let mounts = read_default_and_max_lists("mounts", [&table.mounts, &max.mounts], str::parse)?;
     let egress = egress(table)?;
     let known_secret = |text: &str| match parse_secret_name(text)? {
@@ -87,7 +107,8 @@ pub fn profile(
         name if secrets.contains_key(&name) => Ok(name),
         name => Err(format!("there is no [secrets.{name}]; add it, or correct the name")),
     };
-    let [secrets, max_secrets] = read_default_and_max_lists("secrets", [&table.secrets, &max.secrets], known_secret)?;
+    let [secrets, max_secrets] =
+        read_default_and_max_lists("secrets", [&table.secrets, &max.secrets], known_secret)?;
     // Each array above holds the default and then the maximum.
     let [defaults, max] = [0, 1].map(|i| Allowance {
         caps: Caps { cpus: cpus[i], memory: memory[i], disk: disk[i], pids: pids[i] },
@@ -102,7 +123,12 @@ pub fn profile(
         callers: table.callers.as_ref().map(|rules| read_list(rules, "callers", str::parse)).transpose()?,
         backend: table.backend.unwrap_or(BackendKind::Jail),
         image: read_optional(&table.image, "image", str::parse)?,
-        max_images: table.max.images.as_ref().map(|rules| read_list(rules, "images", str::parse)).transpose()?,
+        max_images: table
+            .max
+            .images
+            .as_ref()
+            .map(|rules| read_list(rules, "images", str::parse))
+            .transpose()?,
         allow_root: table.allow_root.unwrap_or(true),
         warm: warm(table)?,
         call_defaults: call_defaults(table)?,
@@ -136,7 +162,10 @@ fn egress(table: &ProfileTable) -> Result<[EgressRules; 2], ConfigError> {
         }
     }
     let allow = read_default_and_max_lists("allow", [&table.allow, &max.allow], str::parse)?;
-    let host_ports = read_default_and_max_lists("host_ports", [&table.host_ports, &max.host_ports], |text| number(text, &PORTS))?;
+    let host_ports =
+        read_default_and_max_lists("host_ports", [&table.host_ports, &max.host_ports], |text| {
+            number(text, &PORTS)
+        })?;
     let connections = read_default_and_max(
         "connections",
         [&table.connections, &max.connections],
@@ -144,8 +173,13 @@ fn egress(table: &ProfileTable) -> Result<[EgressRules; 2], ConfigError> {
         &limits::CONNECTIONS,
         [built_in.connections, 1024],
     )?;
-    let transfer =
-        read_default_and_max("transfer", [&table.transfer, &max.transfer], size, &limits::TRANSFER, [built_in.transfer, TIB])?;
+    let transfer = read_default_and_max(
+        "transfer",
+        [&table.transfer, &max.transfer],
+        size,
+        &limits::TRANSFER,
+        [built_in.transfer, TIB],
+    )?;
     Ok([0, 1].map(|i| EgressRules {
         allow: allow[i].clone(),
         host_ports: BTreeSet::from_iter(host_ports[i].clone()),

@@ -27,7 +27,8 @@ use super::values::{self, ConfigError, RawValue, read_optional, text};
     deprecated,
     reason = "it has no post-quantum key exchange, but builds in seconds with only a C compiler"
 )]
-pub static CRYPTO_PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(ring::default_provider()));
+pub static CRYPTO_PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(ring::default_provider()));
 
 /// The settings of the `[remote]` table, with the contents of the files that it names.
 #[derive(Debug)]
@@ -106,7 +107,8 @@ impl RemoteTable {
         if settings.client_ca.is_none() && settings.tokens.is_none() {
             return Err(refuse(&"it needs `client_ca` or [remote.tokens], to tell who a caller is"));
         }
-        let (Some(listen), Some(chain), Some(key)) = (&settings.listen, &settings.certificate, &settings.key) else {
+        let (Some(listen), Some(chain), Some(key)) = (&settings.listen, &settings.certificate, &settings.key)
+        else {
             return Err(refuse(&"it needs `listen`, `certificate` and `key`; there is no TCP without TLS"));
         };
         let listen = values::read(listen, "listen", values::address)?;
@@ -118,17 +120,18 @@ impl RemoteTable {
         };
         let (key_file, key) = values::read(key, "key", |path| values::file(path, private_key))?;
 
-        let (crl_file, revocations) = read_optional(&settings.client_crl, "client_crl", |path| match settings.client_ca {
-            Some(_) => values::file(path, Revocations::parse),
-            None => Err("it needs `client_ca`".into()),
-        })?
-        .unzip();
+        let (crl_file, revocations) =
+            read_optional(&settings.client_crl, "client_crl", |path| match settings.client_ca {
+                Some(_) => values::file(path, Revocations::parse),
+                None => Err("it needs `client_ca`".into()),
+            })?
+            .unzip();
         let (mut trust_files, revocations) = (Vec::from_iter(crl_file), revocations.unwrap_or_default());
         let client_verifier = settings.build_client_verifier(&revocations, &mut trust_files)?;
         let tokens = settings.tokens.as_ref().map(|tokens| tokens.read(&mut trust_files)).transpose()?;
         let verifier = client_verifier.clone().unwrap_or_else(WebPkiClientVerifier::no_client_auth);
-        let builder =
-            ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions();
+        let builder = ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone())
+            .with_safe_default_protocol_versions();
         let tls = builder
             .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key));
         let mut tls =
@@ -188,7 +191,8 @@ impl TokensTable {
         Ok(TokenConfig {
             issuer: values::read(&self.issuer, "issuer", non_empty)?,
             audience: values::read(&self.audience, "audience", non_empty)?,
-            tenant_claim: read_optional(&self.tenant_claim, "tenant_claim", non_empty)?.unwrap_or("tenant".into()),
+            tenant_claim: read_optional(&self.tenant_claim, "tenant_claim", non_empty)?
+                .unwrap_or("tenant".into()),
             keys,
         })
     }
@@ -206,7 +210,8 @@ fn signing_keys(json: &[u8]) -> Result<Vec<SigningKey>, String> {
     let usable = |value: &serde_json::Value| {
         let jwk = Jwk::deserialize(value).ok()?;
         let is_shared_secret = matches!(jwk.algorithm, AlgorithmParameters::OctetKey(_));
-        let is_for_signing = jwk.common.public_key_use.as_ref().is_none_or(|usage| *usage == PublicKeyUse::Signature);
+        let is_for_signing =
+            jwk.common.public_key_use.as_ref().is_none_or(|usage| *usage == PublicKeyUse::Signature);
         let algorithm = value["alg"].as_str().map(str::parse).transpose().ok()?;
         let key = DecodingKey::from_jwk(&jwk).ok().filter(|_| is_for_signing && !is_shared_secret)?;
         Some(SigningKey { id: jwk.common.key_id, algorithm, key })

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{ConfigError, RawValue, duration, read_optional, read_default_and_max, size};
+use super::values::{ConfigError, RawValue, duration, read_default_and_max, read_optional, size};
 use crate::model::limits::{self, Bounds};
 use crate::model::units::{GIB, MIB};
 
@@ -51,7 +51,8 @@ pub struct SnapshotsConfig {
 impl SnapshotsTable {
     pub fn read(&self) -> Result<SnapshotsConfig, ConfigError> {
         let built_in = [7, 30].map(|days| Duration::from_secs(days * 86_400));
-        let [ttl, max_ttl] = read_default_and_max("ttl", [&self.ttl, &self.max_ttl], duration, &limits::TTL, built_in)?;
+        let [ttl, max_ttl] =
+            read_default_and_max("ttl", [&self.ttl, &self.max_ttl], duration, &limits::TTL, built_in)?;
         Ok(SnapshotsConfig { ttl, max_ttl })
     }
 }

@@ -75,7 +75,8 @@ impl LimitsTable {
         Ok(Limits {
             rates,
             runs: read_optional(&self.runs, "runs", |text| number(text, &COUNT))?.or(base.runs),
-            memory: read_optional(&self.memory, "memory", |text| size(text, &limits::MEMORY))?.or(base.memory),
+            memory: read_optional(&self.memory, "memory", |text| size(text, &limits::MEMORY))?
+                .or(base.memory),
             snapshots: read_optional(&self.snapshots, "snapshots", |text| number(text, &COUNT))?
                 .or(base.snapshots),
             snapshot_size: read_optional(&self.snapshot_size, "snapshot_size", |text| {
@@ -93,7 +94,8 @@ impl BudgetTable {
         Ok(Budget {
             calls: read_optional(&self.calls, "calls", |text| number(text, &COUNT))?.or(base.calls),
             cpu: read_optional(&self.cpu, "cpu", |text| duration(text, &limits::TIMEOUT))?.or(base.cpu),
-            egress: read_optional(&self.egress, "egress", |text| size(text, &limits::TRANSFER))?.or(base.egress),
+            egress: read_optional(&self.egress, "egress", |text| size(text, &limits::TRANSFER))?
+                .or(base.egress),
         })
     }
 }

@@ -44,7 +44,11 @@ impl ConfigError {
 }
 
 /// Passes a string or a number to `parse` as text, so that `cpus = 2` and `cpus = "2"` mean the same.
-pub fn read<T>(raw: &RawValue, key: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, ConfigError> {
+pub fn read<T>(
+    raw: &RawValue,
+    key: &str,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, ConfigError> {
     let parsed = match raw.get_ref() {
         Value::String(text) => parse(text),
         Value::Integer(number) => parse(&number.to_string()),
@@ -89,7 +93,11 @@ pub fn read_default_and_max<T: PartialOrd + Copy>(
         (_, None) => Ok([default, default]),
         (Some(raw), Some(_)) => {
             let (default, max) = ((bounds.show)(default), (bounds.show)(max));
-            Err(ConfigError::at(raw, key, format!("{default} is above its max of {max}; lower it or raise the max")))
+            Err(ConfigError::at(
+                raw,
+                key,
+                format!("{default} is above its max of {max}; lower it or raise the max"),
+            ))
         }
     }
 }

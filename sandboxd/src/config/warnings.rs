@@ -19,10 +19,15 @@ const CODE_VARIABLE_PREFIXES: [&str; 10] = [
 
 impl Config {
     pub fn warnings(&self) -> Vec<String> {
-        let profiles =
-            self.profiles.iter().map(|(name, profile)| exfiltration_warning(&format!("profile {name}"), profile));
+        let profiles = self
+            .profiles
+            .iter()
+            .map(|(name, profile)| exfiltration_warning(&format!("profile {name}"), profile));
         let servers = self.mcp.iter().flat_map(|(name, entry)| {
-            [exfiltration_warning(&format!("server {name}"), &entry.profile), code_injection_warning(name, entry)]
+            [
+                exfiltration_warning(&format!("server {name}"), &entry.profile),
+                code_injection_warning(name, entry),
+            ]
         });
         profiles
             .chain(servers)
@@ -76,8 +81,9 @@ fn exfiltration_warning(name: &str, Profile { max, max_secrets, .. }: &Profile) 
 
 /// Warns if a caller may set an environment variable that changes what code the server runs.
 fn code_injection_warning(name: &str, entry: &McpEntry) -> Option<String> {
-    let selects_code =
-        |variable: &&String| CODE_VARIABLE_PREFIXES.iter().any(|prefix| variable.to_uppercase().starts_with(prefix));
+    let selects_code = |variable: &&String| {
+        CODE_VARIABLE_PREFIXES.iter().any(|prefix| variable.to_uppercase().starts_with(prefix))
+    };
     let variable = entry.pass_env.iter().find(selects_code)?;
     Some(format!(
         "server {name} lets a caller set {variable}, which can change what code runs; set it in `env`"

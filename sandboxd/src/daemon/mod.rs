@@ -5,8 +5,8 @@
 //! activation and notifications, and `private` runs a short-lived daemon inside a CLI process.
 
 mod private;
-mod systemd;
 mod socket;
+mod systemd;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -52,17 +52,22 @@ pub async fn serve(live_config: LiveConfig) -> Result<()> {
     // no daemon.
     let (_socket_file, local) = match systemd::passed_socket()? {
         Some(passed) => (None, passed),
-        None => SocketFile::bind(&config.socket, config.socket_gid).map(|(file, listener)| (Some(file), listener))?,
+        None => SocketFile::bind(&config.socket, config.socket_gid)
+            .map(|(file, listener)| (Some(file), listener))?,
     };
     let remote = listen(config.remote.as_ref().map(|remote| remote.listen)).await?;
     let metrics_listener = listen(config.monitoring.metrics).await?;
-    let traces =
-        config.monitoring.traces.as_deref().map(|collector| Exporter::start(collector, &config.node)).transpose()?;
+    let traces = config
+        .monitoring
+        .traces
+        .as_deref()
+        .map(|collector| Exporter::start(collector, &config.node))
+        .transpose()?;
     private::sweep_abandoned(state.path(), &live_config).await;
     let gate = build_gate(live_config, state, false).await?;
     gate.record_daemon_start();
-    let [address, metrics] =
-        [&remote, &metrics_listener].map(|listener| listener.as_ref()?.local_addr().ok().map(tracing::field::display));
+    let [address, metrics] = [&remote, &metrics_listener]
+        .map(|listener| listener.as_ref()?.local_addr().ok().map(tracing::field::display));
     let socket = local.local_addr()?.as_pathname().unwrap_or(&config.socket).display().to_string();
     tracing::info!(%socket, address, metrics, version = env!("CARGO_PKG_VERSION"), "serving");
     systemd::notify(NotifyState::Ready);

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 
 use super::handshake::Handshake;
 use super::wire::inspector::{Inspector, Verdict};
-use super::{Gateway, EgressEvent, Refusal, ConnectionError, broker, name_server, relay};
+use super::{ConnectionError, EgressEvent, Gateway, Refusal, broker, name_server, relay};
 use crate::model::{DenialReason, EgressRules, Host, lock};
 
 /// The host and port that a Run is connecting to.
@@ -106,7 +106,10 @@ impl Connection {
 
     /// Runs `work` until it ends or the rules stop permitting the connection, and records any denial. `work`
     /// is only borrowed, so that its sockets stay open until the denial has been recorded.
-    async fn while_permitted<T>(&self, work: Pin<&mut impl Future<Output = Result<T, ConnectionError>>>) -> Option<T> {
+    async fn while_permitted<T>(
+        &self,
+        work: Pin<&mut impl Future<Output = Result<T, ConnectionError>>>,
+    ) -> Option<T> {
         let mut rules = self.gateway.rules.subscribe();
         let is_revoked = |rules: &EgressRules| {
             !self.to.is_permitted_by(rules)
@@ -127,11 +130,17 @@ impl Connection {
 
     /// Carries the connection's data. It leaves the socket in `client` whenever it can, so that a denial is
     /// recorded before the Run sees the reset. If `server` is `None`, the daemon answers DNS queries itself.
-    async fn carry(&self, client: &mut Option<TcpStream>, server: Option<TcpStream>) -> Result<(), ConnectionError> {
+    async fn carry(
+        &self,
+        client: &mut Option<TcpStream>,
+        server: Option<TcpStream>,
+    ) -> Result<(), ConnectionError> {
         let Some(server) = server else {
-            return name_server::serve_stream(&self.gateway, client.take().ok_or(ConnectionError::Broken)?).await;
+            return name_server::serve_stream(&self.gateway, client.take().ok_or(ConnectionError::Broken)?)
+                .await;
         };
-        let Some(handover) = self.relay(client.as_ref().ok_or(ConnectionError::Broken)?, &server).await? else {
+        let Some(handover) = self.relay(client.as_ref().ok_or(ConnectionError::Broken)?, &server).await?
+        else {
             return Ok(());
         };
         let upstream = broker::connect_upstream(&self.gateway, &self.to, server, handover.protocols).await?;
@@ -140,7 +149,11 @@ impl Connection {
 
     /// Relays both directions until they end. Returns early with a [`Handover`] if the broker should take
     /// over.
-    async fn relay(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, ConnectionError> {
+    async fn relay(
+        &self,
+        client: &TcpStream,
+        server: &TcpStream,
+    ) -> Result<Option<Handover>, ConnectionError> {
         match select(pin!(self.inbound(client, server)), pin!(self.outbound(client, server))).await {
             Either::Left((Ok(()), outbound)) => outbound.await,
             Either::Left((Err(error), _)) => Err(error),
@@ -159,10 +172,17 @@ impl Connection {
     }
 
     /// Relays the client's bytes to the server, and checks each host name that the inspector finds in them.
-    async fn outbound(&self, client: &TcpStream, server: &TcpStream) -> Result<Option<Handover>, ConnectionError> {
+    async fn outbound(
+        &self,
+        client: &TcpStream,
+        server: &TcpStream,
+    ) -> Result<Option<Handover>, ConnectionError> {
         let meter = &self.gateway.meter;
-        let mut inspector =
-            if self.to.kind == Kind::External { Inspector::new(self.to.port) } else { Inspector::pass_through() };
+        let mut inspector = if self.to.kind == Kind::External {
+            Inspector::new(self.to.port)
+        } else {
+            Inspector::pass_through()
+        };
         // The first `sent` bytes of `pending` have already been sent to the server.
         let (mut pending, mut sent, mut is_first) = (Vec::new(), 0, true);
         loop {
@@ -173,9 +193,10 @@ impl Connection {
                     (sent, is_first) = (pending.len(), false);
                     None
                 }
-                Verdict::Pass { count, names } => {
-                    names.into_iter().try_for_each(|name| self.check_requested_name(name)).map(|()| Some(count))?
-                }
+                Verdict::Pass { count, names } => names
+                    .into_iter()
+                    .try_for_each(|name| self.check_requested_name(name))
+                    .map(|()| Some(count))?,
                 Verdict::Tls { name, protocols } => {
                     name.map(|name| self.check_requested_name(name)).transpose()?;
                     if is_first && broker::should_intercept(&self.gateway, &self.to, &protocols) {

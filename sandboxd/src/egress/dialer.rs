@@ -46,15 +46,22 @@ impl Dialer {
 
     /// Resolves a name to the addresses that a Run may reach. `run_permit` counts the lookup against the
     /// Run's own limit, and is held until the resolver returns.
-    pub async fn resolve(&self, name: &HostName, run_permit: impl Send + 'static) -> Result<CheckedAddresses, Refusal> {
+    pub async fn resolve(
+        &self,
+        name: &HostName,
+        run_permit: impl Send + 'static,
+    ) -> Result<CheckedAddresses, Refusal> {
         let (owned_name, is_proxied) = (name.clone(), self.proxy_for(&Host::Name(name.clone())).is_some());
         let lookup = async {
             let permits = (run_permit, self.lookups.clone().acquire_owned().await);
             // The thread holds the permits, because it keeps running even if this future is dropped.
             tokio::task::spawn_blocking(move || (resolve_blocking(&owned_name), permits).0).await.ok()
         };
-        let found =
-            if is_proxied { timeout(PROXIED_LOOKUP_TIMEOUT, lookup).await.ok().flatten() } else { lookup.await };
+        let found = if is_proxied {
+            timeout(PROXIED_LOOKUP_TIMEOUT, lookup).await.ok().flatten()
+        } else {
+            lookup.await
+        };
         let found = match found.unwrap_or_else(|| Err(resolver_unavailable())) {
             Err(_) if is_proxied => return Ok(CheckedAddresses(Vec::new())),
             found => found?,
@@ -80,10 +87,20 @@ impl Dialer {
         }
     }
 
-    pub async fn dial(&self, host: &Host, port: u16, addresses: CheckedAddresses) -> Result<TcpStream, Refusal> {
+    pub async fn dial(
+        &self,
+        host: &Host,
+        port: u16,
+        addresses: CheckedAddresses,
+    ) -> Result<TcpStream, Refusal> {
         match self.proxy_for(host) {
-            Some(proxy) => with_dial_timeout("the upstream proxy failed", proxy::connect(&proxy, host, port)).await,
-            None => with_dial_timeout("the daemon could not connect to it", connect_to_any(addresses.0, port)).await,
+            Some(proxy) => {
+                with_dial_timeout("the upstream proxy failed", proxy::connect(&proxy, host, port)).await
+            }
+            None => {
+                with_dial_timeout("the daemon could not connect to it", connect_to_any(addresses.0, port))
+                    .await
+            }
         }
     }
 

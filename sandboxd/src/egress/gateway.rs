@@ -13,7 +13,7 @@ use super::denials::{DenialLog, DenialWatch};
 use super::handshake::Handshakes;
 use super::meter::Meter;
 use super::name_table::NameTable;
-use super::{Egress, Refusal, EgressAuditor, connection, name_server};
+use super::{Egress, EgressAuditor, Refusal, connection, name_server};
 use crate::host::sockets::EgressSockets;
 use crate::model::{
     Denial, DenialReason, EgressRules, EgressUsage, Host, HostName, Result, Rule, RunId, RunSpec, SecretValue,

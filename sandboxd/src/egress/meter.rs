@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-use super::{Refusal, EgressAuditor};
+use super::{EgressAuditor, Refusal};
 use crate::model::units::format_size;
 use crate::model::{DenialReason, EgressRules};
 

@@ -11,28 +11,28 @@
 //! Run's caps, `denials` collects what was refused, and `auditor` is the interface to the gate. `wire` parses
 //! the Run's bytes, and `proxy` connects through an upstream HTTP proxy.
 
+mod auditor;
 mod broker;
 mod connection;
 mod denials;
+mod dialer;
 mod gateway;
 mod handshake;
-mod name_server;
 mod meter;
+mod name_server;
 mod name_table;
-mod dialer;
 mod proxy;
 mod relay;
 mod wire;
-mod auditor;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub use self::auditor::{EgressAuditor, EgressEvent};
 use self::broker::{Tls, Vault};
 pub use self::denials::DenialWatch;
-pub use self::gateway::Gateway;
 use self::dialer::Dialer;
-pub use self::auditor::{EgressEvent, EgressAuditor};
+pub use self::gateway::Gateway;
 use crate::config::LiveConfig;
 use crate::model::{DenialReason, Host, Result, RunId, RunSpec};
 use crate::store::Store;
@@ -48,7 +48,12 @@ pub struct Egress {
 }
 
 impl Egress {
-    pub fn new(config: &LiveConfig, state_dir: &Path, store: Store, is_private_daemon: bool) -> anyhow::Result<Arc<Self>> {
+    pub fn new(
+        config: &LiveConfig,
+        state_dir: &Path,
+        store: Store,
+        is_private_daemon: bool,
+    ) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             dialer: Dialer::new(config.clone()),
             tls: Tls::new(state_dir, config.get().egress.ca_file.as_deref())?,

@@ -8,8 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
-use super::wire::dns::{self, Answer, Question, QueryKind};
-use super::{Gateway, EgressEvent, Refusal, ConnectionError, relay};
+use super::wire::dns::{self, Answer, QueryKind, Question};
+use super::{ConnectionError, EgressEvent, Gateway, Refusal, relay};
 use crate::model::{DenialReason, Host, HostName};
 
 /// The number of UDP queries that are handled at a time. Further queries wait in the socket's buffer.

@@ -53,7 +53,12 @@ pub fn poll_finish(stream: &TcpStream, context: &mut Context) -> Poll<io::Result
 }
 
 /// Splices `count` bytes from one socket to the other. Returns false if the stream ends first.
-pub async fn splice_bytes(from: &TcpStream, to: &TcpStream, mut count: u64, meter: &Meter) -> Result<bool, ConnectionError> {
+pub async fn splice_bytes(
+    from: &TcpStream,
+    to: &TcpStream,
+    mut count: u64,
+    meter: &Meter,
+) -> Result<bool, ConnectionError> {
     // The pipe is closed whenever the connection is idle.
     let mut pipe: Option<(OwnedFd, OwnedFd)> = None;
     while count > 0 {
@@ -63,7 +68,14 @@ pub async fn splice_bytes(from: &TcpStream, to: &TcpStream, mut count: u64, mete
             none => none.insert(open_pipe()?),
         };
         let fill = || {
-            Ok(splice(from, None, write_end, None, count.min(BATCH_BYTES as u64) as usize, SpliceFlags::NONBLOCK)?)
+            Ok(splice(
+                from,
+                None,
+                write_end,
+                None,
+                count.min(BATCH_BYTES as u64) as usize,
+                SpliceFlags::NONBLOCK,
+            )?)
         };
         let mut in_pipe = match from.try_io(Interest::READABLE, fill) {
             Ok(0) => return Ok(false),
@@ -77,7 +89,8 @@ pub async fn splice_bytes(from: &TcpStream, to: &TcpStream, mut count: u64, mete
         count -= in_pipe as u64;
         while in_pipe > 0 {
             let drain = || Ok(splice(read_end, None, to, None, in_pipe, SpliceFlags::NONBLOCK)?);
-            in_pipe -= to.async_io(Interest::WRITABLE, drain).await.map_err(|_| ConnectionError::WriteClosed)?;
+            in_pipe -=
+                to.async_io(Interest::WRITABLE, drain).await.map_err(|_| ConnectionError::WriteClosed)?;
         }
         tokio::task::consume_budget().await;
     }
@@ -89,7 +102,8 @@ pub async fn send(mut bytes: &[u8], to: &TcpStream, meter: &Meter) -> Result<(),
     meter.charge(bytes.len() as u64)?;
     while !bytes.is_empty() {
         let write = || Ok(rustix::net::send(to, bytes, rustix::net::SendFlags::NOSIGNAL)?);
-        bytes = &bytes[to.async_io(Interest::WRITABLE, write).await.map_err(|_| ConnectionError::WriteClosed)?..];
+        bytes = &bytes
+            [to.async_io(Interest::WRITABLE, write).await.map_err(|_| ConnectionError::WriteClosed)?..];
     }
     Ok(())
 }

@@ -14,9 +14,9 @@ use serde_json::Value;
 
 use super::accounts::FirstWrite;
 use super::operation::Operation;
-use super::policy::{self, PolicyInput, ApprovalRequirement};
+use super::policy::{self, ApprovalRequirement, PolicyInput};
 use super::{Gate, RequestContext};
-use crate::model::{Action, Approval, Digest, AuditEntry, Error, Result, SideEffect, variant_name};
+use crate::model::{Action, Approval, AuditEntry, Digest, Error, Result, SideEffect, variant_name};
 
 /// An operation that the policy does not deny. It may still need an approval, or exceed a limit.
 pub struct Authorized {
@@ -68,21 +68,31 @@ impl Gate {
         let Some(policy) = self.config.get().policy.clone() else {
             return Ok(Authorized { operation, requirement: None, first_write: None });
         };
-        let tracks_repeats =
-            policy.reads_repeats && operation.action.is_call() && operation.side_effect != SideEffect::ReadOnly;
-        let first_write =
-            tracks_repeats.then(|| self.accounts.first_write(&operation.run_or_session_id, operation.fingerprint)).flatten();
+        let tracks_repeats = policy.reads_repeats
+            && operation.action.is_call()
+            && operation.side_effect != SideEffect::ReadOnly;
+        let first_write = tracks_repeats
+            .then(|| self.accounts.first_write(&operation.run_or_session_id, operation.fingerprint))
+            .flatten();
         let (arguments, is_repeat) = (arguments(), tracks_repeats && first_write.is_none());
         let decide = || {
-            policy::decide(&policy, &PolicyInput { caller: context, operation: &operation, arguments: &arguments, is_repeat })
+            policy::decide(
+                &policy,
+                &PolicyInput { caller: context, operation: &operation, arguments: &arguments, is_repeat },
+            )
         };
-        let requirement = super::run_cpu_bound(arguments.len(), decide)?.map(|requirement| (requirement, arguments));
+        let requirement =
+            super::run_cpu_bound(arguments.len(), decide)?.map(|requirement| (requirement, arguments));
         Ok(Authorized { operation, requirement, first_write })
     }
 
     /// Checks the approval and the limits, and audits the operation's start. A dry run consumes no approval,
     /// rate limit or budget.
-    pub(super) async fn admit(self: &Arc<Self>, context: &RequestContext, authorized: Authorized) -> Result<Permit> {
+    pub(super) async fn admit(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        authorized: Authorized,
+    ) -> Result<Permit> {
         self.admit_with(context, authorized, async {}).await
     }
 
@@ -194,6 +204,9 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         self.first_write.take().into_iter().for_each(FirstWrite::keep);
-        self.entry.take().into_iter().for_each(|entry| self.gate.audit.enqueue(entry.with_outcome("abandoned")));
+        self.entry
+            .take()
+            .into_iter()
+            .for_each(|entry| self.gate.audit.enqueue(entry.with_outcome("abandoned")));
     }
 }

@@ -22,7 +22,8 @@ use super::policy::ApprovalRequirement;
 use super::{Gate, Paging, RequestContext, fields};
 use crate::model::units::format_size;
 use crate::model::{
-    APPROVE_SCOPE, Approval, ApprovalState, Caller, Digest, AuditEntry, Error, Page, Reason, Result, clip, variant_name,
+    APPROVE_SCOPE, Approval, ApprovalState, AuditEntry, Caller, Digest, Error, Page, Reason, Result, clip,
+    variant_name,
 };
 
 /// The size of the largest request that an approver can be shown.
@@ -91,7 +92,9 @@ impl Gate {
         let run_id = if operation.server.is_empty() { &operation.run_or_session_id[..] } else { "" };
         let action = variant_name(operation.action);
         let texts = [&action, run_id, &operation.server, &arguments, &requirement.rules].map(str::as_bytes);
-        let fingerprint = Digest::sha256_parts(&[&texts[..], &[&operation.fingerprint.0, &operation.hidden_inputs_hash.0]].concat());
+        let fingerprint = Digest::sha256_parts(
+            &[&texts[..], &[&operation.fingerprint.0, &operation.hidden_inputs_hash.0]].concat(),
+        );
 
         let guard = self.approvals.lock.clone().lock_owned().await;
         let approval = match self.store.open_approval(&context.name, fingerprint).await? {
@@ -129,7 +132,12 @@ impl Gate {
         }
     }
 
-    async fn request_approval(&self, guard: ApprovalsGuard, context: &RequestContext, approval: &Approval) -> Result<()> {
+    async fn request_approval(
+        &self,
+        guard: ApprovalsGuard,
+        context: &RequestContext,
+        approval: &Approval,
+    ) -> Result<()> {
         if self.store.count_open_approvals(&approval.requester).await? >= MAX_OPEN {
             let problem = format!(
                 "a caller can have {MAX_OPEN} approvals that are neither used nor expired; try again later"
@@ -149,7 +157,10 @@ impl Gate {
     }
 
     /// Marks the approval as used. Returns its earlier value, for [`Gate::restore_approval`].
-    pub(super) async fn use_approval(&self, LockedApproval(approval, guard): LockedApproval) -> Result<Approval> {
+    pub(super) async fn use_approval(
+        &self,
+        LockedApproval(approval, guard): LockedApproval,
+    ) -> Result<Approval> {
         self.put_approval(guard, &Approval { state: ApprovalState::Used, ..approval.clone() })
             .await
             .map(|()| approval)
@@ -266,10 +277,17 @@ impl ApprovalWatch {
             if let Some(approval) = self.ready.pop_front() {
                 return Ok(approval);
             }
-            let latest =
-                *self.changes.wait_for(|latest| *latest >= self.next_change).await.map_err(anyhow::Error::from)?;
+            let latest = *self
+                .changes
+                .wait_for(|latest| *latest >= self.next_change)
+                .await
+                .map_err(anyhow::Error::from)?;
             let visibility = self.gate.identify_again(&self.context)?.visibility(APPROVE_SCOPE);
-            let page = self.gate.store.changed_approvals(&visibility, self.next_change, latest, self.first_new_change).await?;
+            let page = self
+                .gate
+                .store
+                .changed_approvals(&visibility, self.next_change, latest, self.first_new_change)
+                .await?;
             (self.ready, self.next_change) = (page.items.into(), page.next.unwrap_or(latest + 1));
         }
     }

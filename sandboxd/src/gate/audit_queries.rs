@@ -40,8 +40,10 @@ impl Gate {
             pattern.tenant = tenant.map_err(|problem| Error::invalid("tenant", problem))?;
         }
         let _slot = self.audit_stream_slots.acquire(&context.name)?;
-        let reader =
-            self.audit.read(Filter { visibility: context.visibility(AUDIT_SCOPE), pattern, since, after }, follow).await?;
+        let reader = self
+            .audit
+            .read(Filter { visibility: context.visibility(AUDIT_SCOPE), pattern, since, after }, follow)
+            .await?;
         Ok(AuditStream { gate: self.clone(), context: context.clone(), reader, _slot })
     }
 

@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use super::call_rules::{self, CallRequest};
+use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
 use super::operation::{Operation, command_arguments};
-use super::keys::{KeyClaim, RequestOptions, KeyLock, detach_if, key_reused_error};
 use super::runs::refuse_if_server_run;
 use super::{Gate, Paging, RequestContext};
 use crate::model::{
-    Action, CallMode, CallRecord, Error, Excerpt, KeyRecord, Page, CallAdmission, Reason, Result, KeyedWork, clip,
-    variant_name,
+    Action, CallAdmission, CallMode, CallRecord, Error, Excerpt, KeyRecord, KeyedWork, Page, Reason, Result,
+    clip, variant_name,
 };
 use crate::run::Call;
 
@@ -33,8 +33,10 @@ impl Gate {
         options: RequestOptions,
     ) -> Result<Started> {
         context.update_audit_entry(|entry| {
-            (entry.action, entry.target) =
-                (variant_name(Action::Exec), clip(request.command.argv.first().map_or("", |program| program), 200))
+            (entry.action, entry.target) = (
+                variant_name(Action::Exec),
+                clip(request.command.argv.first().map_or("", |program| program), 200),
+            )
         });
         let key_lock = match self.claim_key(context, &options, &[], || ()).await? {
             KeyClaim::Fresh(key_lock) => key_lock,
@@ -56,7 +58,8 @@ impl Gate {
                 dry_run: options.dry_run,
                 ..Operation::in_run(Action::Exec, &run)
             };
-            let authorized = gate.authorize(&context, operation, || command_arguments(&spec, &run.spec).to_string())?;
+            let authorized =
+                gate.authorize(&context, operation, || command_arguments(&spec, &run.spec).to_string())?;
             run.count_budgeted_cpu();
             let permit = gate.admit(&context, authorized).await?;
             if options.dry_run {
@@ -65,7 +68,10 @@ impl Gate {
             match Call::start(
                 &run,
                 spec,
-                CallAdmission { entry: permit.start_entry(), key: key_lock.as_ref().map(|key_lock| key_lock.key.clone()) },
+                CallAdmission {
+                    entry: permit.start_entry(),
+                    key: key_lock.as_ref().map(|key_lock| key_lock.key.clone()),
+                },
             )
             .await
             {
@@ -84,9 +90,7 @@ impl Gate {
         let KeyedWork::Call { record, .. } = &stored.work else { return Err(key_reused_error()) };
         if record.result.is_some() {
             return self.replay_call(stored).map(Some);
-        } else if let Some(call) =
-            self.runs.get(&record.run_id).and_then(|run| run.active_call(&record.id))
-        {
+        } else if let Some(call) = self.runs.get(&record.run_id).and_then(|run| run.active_call(&record.id)) {
             return Ok(call.has_started().await.then_some(call));
         }
         // The call is no longer in its Run, so it has ended since the key was read. The key is read again.
@@ -106,7 +110,12 @@ impl Gate {
     }
 
     /// Cancels a call. No policy or limit applies, so a caller can always stop what it has started.
-    pub async fn cancel_call(&self, context: &RequestContext, run_id: &str, call_id: &str) -> Result<CallRecord> {
+    pub async fn cancel_call(
+        &self,
+        context: &RequestContext,
+        run_id: &str,
+        call_id: &str,
+    ) -> Result<CallRecord> {
         let call = self.get_call(context, run_id, call_id).await?;
         self.rate_limited_audit.add(context.audit_entry("requested").with("of", call.id()));
         call.cancel().await
@@ -131,7 +140,12 @@ impl Gate {
         }
     }
 
-    pub async fn list_calls(&self, context: &RequestContext, run_id: &str, paging: Paging) -> Result<Page<CallRecord>> {
+    pub async fn list_calls(
+        &self,
+        context: &RequestContext,
+        run_id: &str,
+        paging: Paging,
+    ) -> Result<Page<CallRecord>> {
         let (id, run) = self.find_run(context, run_id).await?.into_parts();
         // These calls are read before the store. Any result that a client has already seen is then either in
         // one of them or in the store.

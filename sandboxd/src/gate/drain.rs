@@ -85,13 +85,22 @@ impl Drain {
 impl Gate {
     /// Starts or stops draining. When it starts draining, it returns only after `notice` has passed and no
     /// Run is still being built. From then on, an empty list of Runs means that the host is empty.
-    pub async fn set_draining(&self, context: &RequestContext, is_draining: bool, notice: Duration) -> Result<()> {
+    pub async fn set_draining(
+        &self,
+        context: &RequestContext,
+        is_draining: bool,
+        notice: Duration,
+    ) -> Result<()> {
         require_admin(context, "this changes the daemon for every caller")?;
         NOTICE_BOUNDS.check(notice).map_err(|problem| Error::invalid("notice", problem))?;
         context.mark_admitted();
         tokio::task::block_in_place(|| self.drain.set(is_draining.then(|| Instant::now() + notice)))?;
         self.audit.enqueue_and_flush(context.audit_entry("succeeded").with("draining", is_draining)).await;
-        tracing::info!(caller = context.name, "{}", if is_draining { "draining" } else { "no longer draining" });
+        tracing::info!(
+            caller = context.name,
+            "{}",
+            if is_draining { "draining" } else { "no longer draining" }
+        );
         if is_draining {
             tokio::time::sleep(notice).await;
             drop(self.drain.building.write().await);

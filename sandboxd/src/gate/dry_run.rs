@@ -20,7 +20,8 @@ impl Gate {
         fingerprint: Digest,
     ) -> Result<()> {
         let program = clip(request.command.argv.first().map_or("", |program| program), 200);
-        context.update_audit_entry(|entry| (entry.action, entry.target) = (variant_name(Action::Exec), program));
+        context
+            .update_audit_entry(|entry| (entry.action, entry.target) = (variant_name(Action::Exec), program));
         let spec = call_rules::approve(request, mode, context, run)?;
         let operation = Operation {
             labels: run.labels.clone(),

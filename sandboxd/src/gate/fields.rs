@@ -34,9 +34,10 @@ pub fn within_max<T: PartialOrd + Copy>(
 
 fn text(field: &str, text: &str, max_bytes: usize, advice: &str) -> Result<()> {
     match text.find('\0') {
-        Some(at) => {
-            Err(Error::invalid(field, format!("it has a NUL at byte {at}, which Linux cannot pass; {advice}")))
-        }
+        Some(at) => Err(Error::invalid(
+            field,
+            format!("it has a NUL at byte {at}, which Linux cannot pass; {advice}"),
+        )),
         None if text.len() > max_bytes => Err(Error::invalid(
             field,
             format!("it has {} bytes, and the limit is {max_bytes}; {advice}", text.len()),

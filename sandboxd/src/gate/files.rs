@@ -35,7 +35,10 @@ impl Gate {
         location: Location,
         operation: &str,
     ) -> Result<FileTarget> {
-        Ok(self.admit_file_operation(context, location, Action::ReadFile, json!({"operation": operation})).await?.0)
+        Ok(self
+            .admit_file_operation(context, location, Action::ReadFile, json!({"operation": operation}))
+            .await?
+            .0)
     }
 
     pub async fn make_directory(
@@ -45,7 +48,12 @@ impl Gate {
         mode: Option<u32>,
     ) -> Result<FileInfo> {
         let (target, permit) = self
-            .admit_file_operation(context, location, Action::WriteFile, json!({"operation": "mkdir", "mode": mode}))
+            .admit_file_operation(
+                context,
+                location,
+                Action::WriteFile,
+                json!({"operation": "mkdir", "mode": mode}),
+            )
             .await?;
         permit.record_result(target.make_directory(mode).await)
     }
@@ -57,7 +65,12 @@ impl Gate {
         recursive: bool,
     ) -> Result<()> {
         let (target, permit) = self
-            .admit_file_operation(context, location, Action::WriteFile, json!({"operation": "remove", "recursive": recursive}))
+            .admit_file_operation(
+                context,
+                location,
+                Action::WriteFile,
+                json!({"operation": "remove", "recursive": recursive}),
+            )
             .await?;
         permit.record_result(target.remove(recursive).await)
     }
@@ -70,15 +83,25 @@ impl Gate {
         is_sparse: bool,
     ) -> Result<AuditedUpload> {
         let (target, permit) = self
-            .admit_file_operation(context, location, Action::WriteFile, json!({"operation": "write", "mode": mode}))
+            .admit_file_operation(
+                context,
+                location,
+                Action::WriteFile,
+                json!({"operation": "write", "mode": mode}),
+            )
             .await?;
         let upload = if is_sparse { target.write_sparse(mode).await } else { target.write(mode).await };
         AuditedUpload::begin(upload, permit)
     }
 
-    pub async fn unpack(self: &Arc<Self>, context: &RequestContext, location: Location) -> Result<AuditedUpload> {
-        let (target, permit) =
-            self.admit_file_operation(context, location, Action::WriteFile, json!({"operation": "unpack"})).await?;
+    pub async fn unpack(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        location: Location,
+    ) -> Result<AuditedUpload> {
+        let (target, permit) = self
+            .admit_file_operation(context, location, Action::WriteFile, json!({"operation": "unpack"}))
+            .await?;
         AuditedUpload::begin(target.unpack().await, permit)
     }
 
@@ -104,8 +127,13 @@ impl Gate {
         });
         // An upload cannot be approved, because an approval cannot be bound to content that has not arrived.
         let can_await_approval = arguments["operation"] != "write" && arguments["operation"] != "unpack";
-        let permit =
-            self.authorize_and_admit(context, Operation { can_await_approval, ..Operation::in_run(action, &run) }, arguments).await?;
+        let permit = self
+            .authorize_and_admit(
+                context,
+                Operation { can_await_approval, ..Operation::in_run(action, &run) },
+                arguments,
+            )
+            .await?;
         Ok((FileTarget { run, path, user }, permit))
     }
 }
@@ -134,7 +162,9 @@ impl AuditedUpload {
             failed => return permit.record_result(failed),
         };
         permit.finish_with(|entry| {
-            AuditEntry { result: Some(hasher.finish()), ..entry }.with_outcome("succeeded").with("bytes", bytes)
+            AuditEntry { result: Some(hasher.finish()), ..entry }
+                .with_outcome("succeeded")
+                .with("bytes", bytes)
         });
         Ok(info)
     }

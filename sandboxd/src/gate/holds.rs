@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::{Gate, RequestContext};
-use crate::model::{EndCause, AuditEntry, Result, RunId, lock};
+use crate::model::{AuditEntry, EndCause, Result, RunId, lock};
 use crate::run::Run;
 
 /// How long a Run waits for its first hold, after its creation or a restart of the daemon.
@@ -100,7 +100,11 @@ impl Gate {
             run.end(EndCause::Destroyed);
             tracing::info!(run = %run.id, "destroying the Run, because its client has gone");
             let (run_id, tenant) = (run.id.to_string(), run.spec.tenant.clone());
-            self.audit.enqueue(AuditEntry { run: run_id, tenant, ..AuditEntry::new("destroy_run", "abandoned") });
+            self.audit.enqueue(AuditEntry {
+                run: run_id,
+                tenant,
+                ..AuditEntry::new("destroy_run", "abandoned")
+            });
         }
     }
 }

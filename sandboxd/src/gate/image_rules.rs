@@ -44,9 +44,10 @@ pub fn apply_defaults(spec: &mut RunSpec, image: Option<Image>, fallback_user: &
     let user = if fallback_user.is_empty() { DEFAULT_USER } else { fallback_user };
     let (link, config) = image.map(|image| (image.link, image.config)).unzip();
     let (defaults, from_image) = (&mut spec.defaults, config.unwrap_or_default().defaults);
-    for (value, image_value, built_in) in
-        [(&mut defaults.user, from_image.user, user), (&mut defaults.workdir, from_image.workdir, DEFAULT_WORKDIR)]
-    {
+    for (value, image_value, built_in) in [
+        (&mut defaults.user, from_image.user, user),
+        (&mut defaults.workdir, from_image.workdir, DEFAULT_WORKDIR),
+    ] {
         if value.is_empty() {
             *value = if image_value.is_empty() { built_in.into() } else { image_value };
         }

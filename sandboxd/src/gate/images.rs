@@ -13,7 +13,7 @@ use super::operation::Operation;
 use super::{Gate, Paging, RequestContext, image_rules, require_admin};
 use crate::image::{Images, Progress, PullRequest, not_found};
 use crate::model::{
-    Action, AuditEntry, Error, Image, ImageLink, ImageName, RegistryLogin, Reason, Reference, Result, RunSpec,
+    Action, AuditEntry, Error, Image, ImageLink, ImageName, Reason, Reference, RegistryLogin, Result, RunSpec,
 };
 
 /// The reason why only an admin may manage stored images.
@@ -70,13 +70,23 @@ impl Gate {
     }
 
     /// Pulls the image that a new Run needs. The pull is a separate operation, which the policy decides on.
-    async fn pull_for_run(self: &Arc<Self>, context: &RequestContext, name: Reference, spec: &RunSpec) -> Result<Image> {
+    async fn pull_for_run(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        name: Reference,
+        spec: &RunSpec,
+    ) -> Result<Image> {
         self.accounts.check_quota(spec)?;
-        let (pull_context, operation) = (context.for_prerequisite(), Operation::new(Action::PullImage, &spec.tenant, &spec.profile));
+        let (pull_context, operation) =
+            (context.for_prerequisite(), Operation::new(Action::PullImage, &spec.tenant, &spec.profile));
         pull_context.update_audit_entry(|entry| entry.target = spec.image.clone());
         let permit = self.authorize_and_admit(&pull_context, operation, json!({"image": spec.image})).await?;
-        let pull =
-            PullRequest { name, login: None, for_tenant: Some(spec.tenant.clone()), progress: Default::default() };
+        let pull = PullRequest {
+            name,
+            login: None,
+            for_tenant: Some(spec.tenant.clone()),
+            progress: Default::default(),
+        };
         record_image_result(permit, self.ingester.pull(pull).await)
     }
 
@@ -88,7 +98,8 @@ impl Gate {
         login: Option<RegistryLogin>,
         progress: watch::Sender<Progress>,
     ) -> Result<impl Future<Output = Result<Image>> + use<>> {
-        let pull = PullRequest { name: parse_admin_target(context, name)?, login, for_tenant: None, progress };
+        let pull =
+            PullRequest { name: parse_admin_target(context, name)?, login, for_tenant: None, progress };
         let (permit, gate) = (self.admit_admin_operation(context).await?, self.clone());
         Ok(async move { record_image_result(permit, gate.ingester.pull(pull).await) })
     }
@@ -139,19 +150,26 @@ impl Gate {
     /// Deletes a stored image. Like destroying a Run, this works even if the disk is full.
     pub async fn delete_image(&self, context: &RequestContext, name: &str) -> Result<()> {
         let name = parse_admin_target(context, name)?;
-        self.with_images(move |images| images.library.remove(&name).and_then(|()| images.collect_garbage())).await?;
+        self.with_images(move |images| images.library.remove(&name).and_then(|()| images.collect_garbage()))
+            .await?;
         self.audit.enqueue(context.audit_entry("succeeded"));
         Ok(())
     }
 
     /// Removes unused images. Returns the removed images, and the number of bytes that were freed.
-    pub async fn prune_images(&self, context: &RequestContext, imported_too: bool) -> Result<(Vec<ImageLink>, u64)> {
+    pub async fn prune_images(
+        &self,
+        context: &RequestContext,
+        imported_too: bool,
+    ) -> Result<(Vec<ImageLink>, u64)> {
         require_admin(context, ADMIN_ONLY_REASON)?;
         let should_keep = move |link: &ImageLink| !link.was_pulled && !imported_too;
-        let (links, freed) =
-            self.with_images(move |images| Ok((images.library.prune(should_keep)?, images.collect_garbage()?))).await?;
+        let (links, freed) = self
+            .with_images(move |images| Ok((images.library.prune(should_keep)?, images.collect_garbage()?)))
+            .await?;
         for link in &links {
-            self.audit.enqueue(AuditEntry { target: link.name.to_string(), ..context.audit_entry("succeeded") });
+            self.audit
+                .enqueue(AuditEntry { target: link.name.to_string(), ..context.audit_entry("succeeded") });
         }
         Ok((links, freed))
     }
@@ -184,6 +202,8 @@ fn parse_admin_target(context: &RequestContext, name: &str) -> Result<Reference>
 /// Audits the result of a pull or an import, including the image's digest.
 fn record_image_result(permit: Permit, outcome: Result<Image>) -> Result<Image> {
     let Ok(image) = &outcome else { return permit.record_result(outcome) };
-    permit.finish_with(|entry| AuditEntry { result: Some(image.link.digest), ..entry }.with_outcome("succeeded"));
+    permit.finish_with(|entry| {
+        AuditEntry { result: Some(image.link.digest), ..entry }.with_outcome("succeeded")
+    });
     outcome
 }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::sync::oneshot;
 
 use super::tool_calls::ToolRequest;
-use super::{RequestMetadata, Gate, RequestContext};
+use super::{Gate, RequestContext, RequestMetadata};
 use crate::mcp::{NotSent, Outcome, Session, ToolCall, ToolCallGate, json};
 use crate::model::{Action, Error, Result, variant_name};
 
@@ -39,8 +39,11 @@ impl ToolCallGate for RelayGate {
         call: Result<ToolCall>,
         order_guard: oneshot::Sender<()>,
     ) -> Result<Outcome, NotSent> {
-        let labels =
-            call.as_ref().ok().and_then(|call| call.meta([META_STEP, META_TRACEPARENT]).ok()).unwrap_or_default();
+        let labels = call
+            .as_ref()
+            .ok()
+            .and_then(|call| call.meta([META_STEP, META_TRACEPARENT]).ok())
+            .unwrap_or_default();
         let [step, traceparent] = labels.map(|text| text.and_then(json::string));
         let session_entry = self.session_context.audit_entry("");
         let (credentials, step) = (self.session_context.credentials(), step.unwrap_or(session_entry.step));
@@ -58,8 +61,9 @@ impl ToolCallGate for RelayGate {
             }
         });
 
-        let handle =
-            async { self.gate.handle_tool_call(&context, Ok(session), tool_request(call?)?, Some(order_guard)).await };
+        let handle = async {
+            self.gate.handle_tool_call(&context, Ok(session), tool_request(call?)?, Some(order_guard)).await
+        };
         handle.await.map(|result| result.outcome).inspect_err(|not_sent| {
             let error = Error::from(not_sent.clone());
             let metadata = error.metadata.into_iter().map(|(name, value)| (name.into(), value));

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::identity::{Credentials, identify, next_expiry};
 use super::{Gate, fields};
 use crate::config::caller_name;
-use crate::model::{Caller, AuditEntry, Error, Reason, Result, clip, lock, variant_name, random_id};
+use crate::model::{AuditEntry, Caller, Error, Reason, Result, clip, lock, random_id, variant_name};
 
 /// For this long after a request arrives, its caller is not identified again.
 const RECHECK_DELAY: Duration = Duration::from_millis(100);
@@ -64,8 +64,9 @@ impl Gate {
             ..AuditEntry::new(&clip(&action, 64), "")
         };
         let caller = identify(&credentials, &self.config.get());
-        let caller = caller
-            .inspect_err(|error| self.rate_limited_audit.add(entry.clone().with_outcome("refused").with_error(error)))?;
+        let caller = caller.inspect_err(|error| {
+            self.rate_limited_audit.add(entry.clone().with_outcome("refused").with_error(error))
+        })?;
         let entry = AuditEntry { caller: caller.name.clone(), tenant: caller.tenant.clone(), ..entry };
         let context = RequestContext(Arc::new(State {
             caller,
@@ -139,7 +140,12 @@ impl Gate {
 
     /// Resolves a caller's name that the request gave in `field`. The name may be a login name. An empty name
     /// stays empty.
-    pub(super) fn resolve_caller_name(&self, context: &RequestContext, field: &str, name: &str) -> Result<String> {
+    pub(super) fn resolve_caller_name(
+        &self,
+        context: &RequestContext,
+        field: &str,
+        name: &str,
+    ) -> Result<String> {
         if name.is_empty() {
             return Ok(String::new());
         }

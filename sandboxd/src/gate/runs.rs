@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::operation::{Operation, run_arguments};
 use super::egress_rules::{self, EgressChange};
-use super::keys::{KeyClaim, RequestOptions, KeyLock, detach_if, key_reused_error};
+use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
+use super::operation::{Operation, run_arguments};
 use super::run_rules::{self, RunRequest};
 use super::{Gate, Paging, RequestContext, fields, snapshot_rules};
 use crate::model::{
-    Action, Caller, Digest, EgressUsage, Error, Labels, Page, Reason, Result, RunId, RunRecord, RunSpec,
-    RunUsage, SecretValue, KeyedWork, clip, limits, unusable_snapshot,
+    Action, Caller, Digest, EgressUsage, Error, KeyedWork, Labels, Page, Reason, Result, RunId, RunRecord,
+    RunSpec, RunUsage, SecretValue, clip, limits, unusable_snapshot,
 };
 use crate::run::{self, NewRun, PortReader, PortWriter, Run, SecretValues};
 use crate::store::RunFilter;
@@ -48,7 +48,14 @@ impl Gate {
             KeyClaim::Fresh(key_lock) => {
                 return detach_if(
                     key_lock.is_some(),
-                    self.clone().build_run(context.clone(), request, secret_values, options, key_lock, needs_hold),
+                    self.clone().build_run(
+                        context.clone(),
+                        request,
+                        secret_values,
+                        options,
+                        key_lock,
+                        needs_hold,
+                    ),
                 )
                 .await;
             }
@@ -167,7 +174,11 @@ impl Gate {
         })?;
         let ttl = fields::within_max("ttl", ttl, &limits::TTL, run.spec.max.ttl, context)?;
         let permit = self
-            .authorize_and_admit(context, Operation::in_run(Action::ExtendRun, &run), json!({"ttl": ttl.as_secs()}))
+            .authorize_and_admit(
+                context,
+                Operation::in_run(Action::ExtendRun, &run),
+                json!({"ttl": ttl.as_secs()}),
+            )
             .await?;
         permit.record_result(run.clone().extend(ttl).await).map(|()| run.record())
     }
@@ -201,7 +212,9 @@ impl Gate {
             run.clone().change_egress(decide).await?;
             self.audit.enqueue(context.audit_entry("revoked"));
         } else if !adds_nothing {
-            let permit = self.authorize_and_admit(context, Operation::in_run(Action::UpdateEgress, &run), arguments).await?;
+            let permit = self
+                .authorize_and_admit(context, Operation::in_run(Action::UpdateEgress, &run), arguments)
+                .await?;
             permit.record_result(run.clone().change_egress(decide).await)?;
         }
         Ok(run.record())
@@ -225,8 +238,13 @@ impl Gate {
             .find(|known_name| *known_name == name)
             .unwrap_or_default();
         context.update_audit_entry(|entry| entry.target = known_name.into());
-        let permit =
-            self.authorize_and_admit(context, Operation::in_run(Action::UpdateSecret, &run), json!({"name": known_name})).await?;
+        let permit = self
+            .authorize_and_admit(
+                context,
+                Operation::in_run(Action::UpdateSecret, &run),
+                json!({"name": known_name}),
+            )
+            .await?;
         permit.record_result(run.set_secret(name, value))
     }
 
@@ -238,8 +256,9 @@ impl Gate {
     ) -> Result<(PortReader, PortWriter)> {
         let run = self.find_live_run(context, run_id).await?;
         context.update_audit_entry(|entry| entry.target = port.to_string());
-        let permit =
-            self.authorize_and_admit(context, Operation::in_run(Action::Forward, &run), json!({"port": port})).await?;
+        let permit = self
+            .authorize_and_admit(context, Operation::in_run(Action::Forward, &run), json!({"port": port}))
+            .await?;
         permit.record_result(run.connect_port(port).await)
     }
 

@@ -59,7 +59,10 @@ pub fn approve(
             })?,
         };
         if let Some(duplicate) = secrets.insert(secret.name.clone(), secret) {
-            return Err(Error::invalid(&field, format!("two secrets are named {}; drop one", duplicate.name)));
+            return Err(Error::invalid(
+                &field,
+                format!("two secrets are named {}; drop one", duplicate.name),
+            ));
         }
     }
     for secret in profile.secrets.iter().filter_map(operator_secret) {

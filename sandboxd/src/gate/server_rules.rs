@@ -11,7 +11,7 @@ use crate::host::HostSize;
 use crate::mcp::{Launch, Package};
 use crate::model::{
     CallDefaults, Caller, Digest, EgressRules, Environment, Error, Reason, Result, RunSpec, ServerRun, clip,
-    limits, closest_name,
+    closest_name, limits,
 };
 
 const MAX_ENV_BYTES: usize = 256 << 10;
@@ -32,11 +32,20 @@ pub struct LaunchRequest {
 pub fn approve(request: LaunchRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<Launch> {
     let (name, entry) = choose(&request, caller, config)?;
     check_variables(&request.env, name, entry)?;
-    Ok(Launch { env: request.env, dry_run: request.dry_run, ..launch_from_config(name, entry, config, host)? })
+    Ok(Launch {
+        env: request.env,
+        dry_run: request.dry_run,
+        ..launch_from_config(name, entry, config, host)?
+    })
 }
 
 /// Returns the launch of a server exactly as the config lists it, without any variables from a caller.
-pub fn launch_from_config(name: &str, entry: &Arc<McpEntry>, config: &Config, host: HostSize) -> Result<Launch> {
+pub fn launch_from_config(
+    name: &str,
+    entry: &Arc<McpEntry>,
+    config: &Config,
+    host: HostSize,
+) -> Result<Launch> {
     let mut spec = approve_with_profile(
         RunRequest::default(),
         &operator(),

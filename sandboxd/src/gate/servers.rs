@@ -12,11 +12,11 @@ use tokio::sync::mpsc;
 
 use super::admission::Permit;
 use super::operation::Operation;
-use super::server_rules::{self, LaunchRequest};
 use super::relay_gate::RelayGate;
+use super::server_rules::{self, LaunchRequest};
 use super::{Gate, Paging, RequestContext, require_admin};
 use crate::config::McpEntry;
-use crate::mcp::{Client, Launch, SessionLog, PinOutcome, Relay};
+use crate::mcp::{Client, Launch, PinOutcome, Relay, SessionLog};
 use crate::model::{Action, Caller, Error, Reason, Result, clip, variant_name};
 
 /// The reason why only an admin may install or pin a server.
@@ -47,7 +47,9 @@ impl Gate {
             // An error is ignored, so that a server that cannot start does not hide the others. Launching
             // that server reports the error.
             let readiness = async {
-                self.servers.readiness(&server_rules::launch_from_config(name, entry, &config, self.host)?).await
+                self.servers
+                    .readiness(&server_rules::launch_from_config(name, entry, &config, self.host)?)
+                    .await
             };
             let (needs_install, is_pinned) = readiness.await.unwrap_or_default();
             page.push(ServerListing { name: name.clone(), entry: entry.clone(), needs_install, is_pinned });
@@ -64,7 +66,9 @@ impl Gate {
     ) -> Result<Relay> {
         let (launch, permit) = self.admit_launch(context, request).await?;
         let relay_gate = Arc::new(RelayGate { gate: self.clone(), session_context: context.clone() });
-        permit.record_result(self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await)
+        permit.record_result(
+            self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await,
+        )
     }
 
     /// Starts a session for the typed RPCs, in which the daemon is the MCP client.
@@ -77,11 +81,17 @@ impl Gate {
         permit.record_result(self.drain.unless_draining(self.servers.start(&context.name, launch)).await)
     }
 
-    async fn admit_launch(self: &Arc<Self>, context: &RequestContext, request: LaunchRequest) -> Result<(Launch, Permit)> {
+    async fn admit_launch(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        request: LaunchRequest,
+    ) -> Result<(Launch, Permit)> {
         context.update_audit_entry(|entry| entry.action = variant_name(Action::StartServer));
         self.drain.check()?;
-        let mut launch =
-            assign_to_caller(context, server_rules::approve(request, context, &self.config.get(), self.host)?);
+        let mut launch = assign_to_caller(
+            context,
+            server_rules::approve(request, context, &self.config.get(), self.host)?,
+        );
         self.resolve_image(context, &mut launch.spec, "", false).await?;
         launch.session_id = self.runs.new_id().to_string();
         context.update_audit_entry(|entry| entry.session = launch.session_id.clone());
@@ -91,8 +101,9 @@ impl Gate {
             ..Operation::new(Action::StartServer, &launch.spec.tenant, &launch.spec.profile)
         };
         self.accounts.check_quota(&launch.spec)?;
-        let permit =
-            self.authorize_and_admit(context, operation, json!({"variables": Vec::from_iter(launch.env.keys())})).await?;
+        let permit = self
+            .authorize_and_admit(context, operation, json!({"variables": Vec::from_iter(launch.env.keys())}))
+            .await?;
         Ok((launch, permit))
     }
 
@@ -142,7 +153,8 @@ impl Gate {
         require_admin(context, ADMIN_ONLY_REASON)?;
         let (config, request) = (self.config.get(), LaunchRequest { server, ..LaunchRequest::default() });
         let (name, entry) = server_rules::choose(&request, context, &config)?;
-        let launch = assign_to_caller(context, server_rules::launch_from_config(name, entry, &config, self.host)?);
+        let launch =
+            assign_to_caller(context, server_rules::launch_from_config(name, entry, &config, self.host)?);
         let mut spec = server_rules::install_spec(&launch, &config, self.host)?;
         self.resolve_image(context, &mut spec, "", false).await?;
         let (permit, servers, owner) =
@@ -162,8 +174,10 @@ impl Gate {
         accept_digest: &str,
     ) -> Result<PinOutcome> {
         require_admin(context, ADMIN_ONLY_REASON)?;
-        let mut launch =
-            assign_to_caller(context, server_rules::approve(request, context, &self.config.get(), self.host)?);
+        let mut launch = assign_to_caller(
+            context,
+            server_rules::approve(request, context, &self.config.get(), self.host)?,
+        );
         self.resolve_image(context, &mut launch.spec, "", false).await?;
         let permit = self.admit_admin_operation(context).await?;
         permit.record_result(self.servers.pin(&context.name, launch, accept_digest).await)

@@ -17,10 +17,12 @@ pub fn inherit(request: RunRequest, saved: &RunSpec, caller: &Caller) -> Result<
         let problem = format!("a copy keeps its snapshot's profile, {}; leave it out", saved.profile);
         return Err(Error::for_field(Reason::AboveProfileMax, "profile", problem));
     }
-    let or_saved = |requested: String, saved: &String| if requested.is_empty() { saved.clone() } else { requested };
+    let or_saved =
+        |requested: String, saved: &String| if requested.is_empty() { saved.clone() } else { requested };
     let is_placeholder = |value: &String| saved.secrets.iter().any(|secret| secret.placeholder == *value);
     let env = saved.defaults.env.clone().into_iter().filter(|(_, value)| !is_placeholder(value));
-    let is_replaced = |mount: &&Mount| request.mounts.iter().any(|requested| requested.target == mount.target);
+    let is_replaced =
+        |mount: &&Mount| request.mounts.iter().any(|requested| requested.target == mount.target);
     let kept = saved.granted.mounts.iter().filter(|mount| !is_replaced(mount));
     // All copies see the same folder of the host, so one copy's writes would change it for the others.
     let kept = kept.map(|mount| Mount { writable: false, allow_commits: false, ..mount.clone() });
@@ -66,7 +68,10 @@ pub fn match_saved_run(spec: &mut RunSpec, saved: &RunSpec) -> Result<()> {
             )
         };
         if shape.vcpus != old_shape.vcpus {
-            return cannot_change("caps.cpus", format!("vCPUs, so this must round up to {}", old_shape.vcpus));
+            return cannot_change(
+                "caps.cpus",
+                format!("vCPUs, so this must round up to {}", old_shape.vcpus),
+            );
         } else if shape.memory != old_shape.memory {
             return cannot_change("caps.memory_bytes", format!("memory, of {}", format_size(old.memory)));
         } else if shape != old_shape {
@@ -93,5 +98,8 @@ pub fn match_saved_run(spec: &mut RunSpec, saved: &RunSpec) -> Result<()> {
 }
 
 fn is_pinned_to(name: &str, saved: &RunSpec) -> bool {
-    saved.stored_image.as_ref().is_some_and(|image| name.ends_with(&format!("@{}", image.digest.to_oci_string())))
+    saved
+        .stored_image
+        .as_ref()
+        .is_some_and(|image| name.ends_with(&format!("@{}", image.digest.to_oci_string())))
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::json;
 
-use super::operation::Operation;
 use super::keys::detach_if;
+use super::operation::Operation;
 use super::{Gate, Paging, RequestContext};
 use crate::model::limits::Bounds;
 use crate::model::{Action, Caller, Error, Result, Snapshot, SnapshotMetadata, is_safe_name, limits};
@@ -34,7 +34,8 @@ impl Gate {
             .map_err(|problem| Error::invalid("ttl", problem))?;
         context.update_audit_entry(|entry| entry.target = name.into());
         let operation = Operation::in_run(Action::CreateSnapshot, &run);
-        let permit = self.authorize_and_admit(context, operation, json!({"name": name, "ttl": ttl.as_secs()})).await?;
+        let permit =
+            self.authorize_and_admit(context, operation, json!({"name": name, "ttl": ttl.as_secs()})).await?;
 
         // Expired snapshots are removed first, because they still occupy their names and count against the
         // quota.
@@ -59,13 +60,15 @@ impl Gate {
 
     /// Finds a snapshot that the caller may see. An empty `owner` means the caller.
     pub fn get_snapshot(&self, context: &RequestContext, owner: &str, name: &str) -> Result<Arc<Snapshot>> {
-        let owner = self.resolve_caller_name(context, "owner", if owner.is_empty() { &context.name } else { owner })?;
+        let owner =
+            self.resolve_caller_name(context, "owner", if owner.is_empty() { &context.name } else { owner })?;
         self.runs.snapshots.get(if context.may_see(&owner) { &owner } else { "" }, name)
     }
 
     /// Returns one page of the snapshots that the caller may see, and the token of the next page.
     pub fn list_snapshots(&self, caller: &Caller, paging: Paging) -> Result<(Vec<Arc<Snapshot>>, String)> {
-        let position = |snapshot: &Snapshot| format!("{}\0{}", snapshot.metadata.owner, snapshot.metadata.name);
+        let position =
+            |snapshot: &Snapshot| format!("{}\0{}", snapshot.metadata.owner, snapshot.metadata.name);
         let (first, size, mut page) = (paging.decode_token()?, paging.size()?, self.runs.snapshots.list());
         page.retain(|snapshot| {
             caller.may_see(&snapshot.metadata.owner) && position(snapshot).as_bytes() >= &first[..]
@@ -78,7 +81,9 @@ impl Gate {
     /// Deletes a snapshot. As with destroying a Run, no policy, limit or full disk can prevent this.
     pub async fn delete_snapshot(&self, context: &RequestContext, owner: &str, name: &str) -> Result<()> {
         let (snapshot, snapshots) = (self.get_snapshot(context, owner, name)?, self.runs.snapshots.clone());
-        context.update_audit_entry(|entry| (entry.target, entry.tenant) = (name.into(), snapshot.metadata.tenant.clone()));
+        context.update_audit_entry(|entry| {
+            (entry.target, entry.tenant) = (name.into(), snapshot.metadata.tenant.clone())
+        });
         self.audit.enqueue(context.audit_entry("requested"));
         context.mark_admitted();
         Ok(tokio::task::spawn_blocking(move || snapshots.remove(&snapshot))

@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::{Gate, RequestContext, fields, run_cpu_bound};
 use crate::model::{
-    CallRecord, Error, Reason, RefusedWrite, Result, StdinTracker, StdinRecord, StdinWrite, lock,
+    CallRecord, Error, Reason, RefusedWrite, Result, StdinRecord, StdinTracker, StdinWrite, lock,
 };
 use crate::run::Call;
 
@@ -68,7 +68,13 @@ impl StdinTrackers {
 impl Gate {
     /// Starts to record a call's stdin under its idempotency key, if it has one. `start` is the length of
     /// `Command.stdin`, which the key's fingerprint already covers.
-    pub async fn track_stdin(&self, context: &RequestContext, call: &Call, start: u64, is_repeat: bool) -> Result<()> {
+    pub async fn track_stdin(
+        &self,
+        context: &RequestContext,
+        call: &Call,
+        start: u64,
+        is_repeat: bool,
+    ) -> Result<()> {
         let CallRecord { id: call_id, admission, .. } = call.record();
         // An automatic key needs no record, because only the SDK request that generated it can repeat it.
         if let Some(key) = admission.key.filter(|key| !key.is_automatic) {

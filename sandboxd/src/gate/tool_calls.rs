@@ -10,17 +10,17 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::admission::Permit;
-use super::operation::Operation;
 use super::circuit_breaker::CircuitBreaker;
-use super::keys::{KeyClaim, RequestOptions, KeyLock, detach_if, key_reused_error};
-use super::server_rules::variables_digest;
+use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
+use super::operation::Operation;
 use super::relay_gate::{META_CALLER, META_KEY};
+use super::server_rules::variables_digest;
 use super::{Gate, RequestContext, run_cpu_bound};
 use crate::mcp::{NotSent, Outcome, PreparedCall, SentRequest, Session, ToolCall, json};
 use crate::model::limits::{self, Bounds};
 use crate::model::{
-    Action, Denials, Digest, EndCause, AuditEntry, Error, StoredToolEnding, KeyRecord, Reason, Result, RunId,
-    SideEffect, ToolRecord, KeyedWork, clip, variant_name,
+    Action, AuditEntry, Denials, Digest, EndCause, Error, KeyRecord, KeyedWork, Reason, Result, RunId,
+    SideEffect, StoredToolEnding, ToolRecord, clip, variant_name,
 };
 use crate::monitoring::counters::COUNTERS;
 
@@ -93,9 +93,12 @@ impl Gate {
                 entry.target = format!("{}/{}", session.launch().name, clip(&call.tool, 128));
             });
         }
-        let queue_permit = session.as_ref().ok().map(|session| session.reserve_queue_space(&call)).transpose()?;
+        let queue_permit =
+            session.as_ref().ok().map(|session| session.reserve_queue_space(&call)).transpose()?;
         let (follow_up_hash, fingerprint) = run_cpu_bound(call.size(), || {
-            let follow_up_hash = Digest::sha256_parts(&call.follow_up_input().map(canonical_json).each_ref().map(String::as_bytes));
+            let follow_up_hash = Digest::sha256_parts(
+                &call.follow_up_input().map(canonical_json).each_ref().map(String::as_bytes),
+            );
             (
                 follow_up_hash,
                 Digest::sha256_parts(&[
@@ -127,8 +130,15 @@ impl Gate {
         let time_limit = bounds
             .check(timeout.unwrap_or(bounds.max))
             .map_err(|problem| Error::invalid("timeout", problem))?;
-        let task =
-            ToolCallTask { gate: self.clone(), context: context.clone(), session, key_lock, time_limit, queue_permit, order_guard };
+        let task = ToolCallTask {
+            gate: self.clone(),
+            context: context.clone(),
+            session,
+            key_lock,
+            time_limit,
+            queue_permit,
+            order_guard,
+        };
         detach_if(task.key_lock.is_some(), task.run(call, options)).await
     }
 
@@ -143,10 +153,9 @@ impl Gate {
         let KeyRecord { work: KeyedWork::Tool(original), output: [answer, _], .. } = stored else {
             return Err(key_reused_error());
         };
-        if session
-            .map(Session::launch)
-            .is_some_and(|launch| launch.name != original.server || variables_digest(launch) != original.variables)
-        {
+        if session.map(Session::launch).is_some_and(|launch| {
+            launch.name != original.server || variables_digest(launch) != original.variables
+        }) {
             return Err(key_reused_error());
         }
         self.record_replay(context, &original.id);
@@ -168,7 +177,8 @@ impl ToolCallTask {
         let operation = self.describe_operation(&call, &options)?;
         let (side_effect, is_dry_run) = (operation.side_effect, operation.dry_run);
         let precheck = Operation { dry_run: true, ..operation.clone() };
-        let authorized = self.gate.authorize(&self.context, operation, || canonical_json(call.arguments()))?;
+        let authorized =
+            self.gate.authorize(&self.context, operation, || canonical_json(call.arguments()))?;
         // The limits are checked early with a dry run, because starting the server and validating the
         // arguments already cost resources.
         self.gate.accounts.charge(&precheck).await?;
@@ -176,8 +186,9 @@ impl ToolCallTask {
         let prepared = self.prepare(&call).await?;
         let has_caller_meta = call.meta([META_CALLER])? != [None];
         if self.key_lock.is_some() {
-            call =
-                call.with_meta(&json!({META_KEY: options.key, META_CALLER: self.context.name}).to_string())?.with_random_id();
+            call = call
+                .with_meta(&json!({META_KEY: options.key, META_CALLER: self.context.name}).to_string())?
+                .with_random_id();
         } else if has_caller_meta {
             call = call.with_meta(&json!({META_CALLER: self.context.name}).to_string())?;
         }
@@ -200,7 +211,8 @@ impl ToolCallTask {
             Err(error) => return Err(permit.roll_back(error).await.into()),
         };
         self.with_breaker(CircuitBreaker::count_call);
-        (self.order_guard, self.queue_permit) = (None, self.queue_permit.take().filter(|_| retry_copy.is_some()));
+        (self.order_guard, self.queue_permit) =
+            (None, self.queue_permit.take().filter(|_| retry_copy.is_some()));
         let (deadline, mut attempts) = (Instant::now() + self.time_limit, 1);
         let (mut outcome, mut denials) = session.wait_for_outcome(sent, self.time_limit).await;
         while self.report_to_breaker(&outcome, &run)
@@ -243,7 +255,9 @@ impl ToolCallTask {
     async fn prepare(&self, call: &ToolCall) -> Result<PreparedCall, NotSent> {
         let prepared = self.session.prepare(call).await;
         match &prepared {
-            Ok(prepared) => self.context.update_audit_entry(|entry| entry.run = prepared.run_id().to_string()),
+            Ok(prepared) => {
+                self.context.update_audit_entry(|entry| entry.run = prepared.run_id().to_string())
+            }
             Err(NotSent::Refused(error)) if error.reason == Reason::ServerFailed => {
                 self.with_breaker(|breaker| breaker.record_failure(None, Instant::now()))
             }
@@ -284,7 +298,9 @@ impl ToolCallTask {
             Outcome::Answer(_) => self.with_breaker(CircuitBreaker::record_success),
             // A timeout that the caller shortened is no evidence that the server is unhealthy.
             Outcome::TimedOut(_) if self.time_limit < self.session.launch().entry.timeout() => {}
-            Outcome::TimedOut(_) => self.with_breaker(|breaker| breaker.record_failure(dead_run, Instant::now())),
+            Outcome::TimedOut(_) => {
+                self.with_breaker(|breaker| breaker.record_failure(dead_run, Instant::now()))
+            }
             _ if is_transient && !self.session.is_closing() => {
                 self.with_breaker(|breaker| breaker.record_failure(dead_run, Instant::now()))
             }
@@ -317,15 +333,22 @@ impl ToolCallTask {
     }
 
     /// Records the outcome in the metrics, in the audit log, and under the call's key if it has one.
-    async fn record_outcome(&mut self, permit: Permit, outcome: &mut Outcome, denials: &Denials, run: &RunId) {
-        let (name, result) =
-            run_cpu_bound(if let Outcome::Answer(answer) = &outcome { answer.json().len() } else { 0 }, || {
-                outcome.audit_summary()
-            });
+    async fn record_outcome(
+        &mut self,
+        permit: Permit,
+        outcome: &mut Outcome,
+        denials: &Denials,
+        run: &RunId,
+    ) {
+        let (name, result) = run_cpu_bound(
+            if let Outcome::Answer(answer) = &outcome { answer.json().len() } else { 0 },
+            || outcome.audit_summary(),
+        );
         COUNTERS.record_tool_call(name);
         COUNTERS.for_tenant(&self.session.launch().spec.tenant).calls.inc();
-        let entry =
-            permit.start_entry().map(|entry| AuditEntry { result, run: run.to_string(), ..entry }.with_outcome(name));
+        let entry = permit
+            .start_entry()
+            .map(|entry| AuditEntry { result, run: run.to_string(), ..entry }.with_outcome(name));
         permit.hand_over();
         let Some(mut key_lock) = self.key_lock.take() else {
             return entry.into_iter().for_each(|entry| self.gate.audit.enqueue(entry));
@@ -337,8 +360,11 @@ impl ToolCallTask {
         }
         let ((ending, answer), store) = (outcome.to_stored(), &self.gate.store);
         let record = self.tool_record(ending, denials.clone());
-        if let Err(error) =
-            store.retry_while_disk_full(|| store.complete_tool_key(&key_lock.key, &record, &answer, self.session.id())).await
+        if let Err(error) = store
+            .retry_while_disk_full(|| {
+                store.complete_tool_key(&key_lock.key, &record, &answer, self.session.id())
+            })
+            .await
         {
             tracing::error!(session = self.session.id(), "cannot store a tool's answer: {error:#}");
         }

@@ -37,8 +37,7 @@ impl Formatter {
     pub fn create(&self, path: &Path, size: u64) -> Result<File> {
         let file = create_sparse(path, size)?;
         let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let known =
-            cache().iter().find(|(known, _)| *known == size).map(|(_, blocks)| blocks.clone());
+        let known = cache().iter().find(|(known, _)| *known == size).map(|(_, blocks)| blocks.clone());
         if let Some(blocks) = known {
             write_blocks(&blocks, &file)?;
         } else {

@@ -21,7 +21,8 @@ use tempfile::TempDir;
 use crate::model::random_id;
 
 const FOLDER_FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
-const NEW_FILE_FLAGS: OFlags = OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL).union(OFlags::CLOEXEC);
+const NEW_FILE_FLAGS: OFlags =
+    OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL).union(OFlags::CLOEXEC);
 
 /// A staged file or symlink, identified by the number that is its name in the staging folder.
 #[derive(Clone, Copy)]
@@ -167,8 +168,12 @@ impl Staging {
                 "it has several names and another filesystem is mounted here; copy this folder by itself",
             ));
         }
-        let to =
-            File::from(openat(parent, name, NEW_FILE_FLAGS, Mode::from_raw_mode(metadata.permissions().mode()))?);
+        let to = File::from(openat(
+            parent,
+            name,
+            NEW_FILE_FLAGS,
+            Mode::from_raw_mode(metadata.permissions().mode()),
+        )?);
         sandboxd_archive::copy_with_holes(&mut from, &to, |_| Ok(()))?;
         to.set_modified(metadata.modified()?)
     }

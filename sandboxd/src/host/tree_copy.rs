@@ -21,7 +21,8 @@ const MAX_DEPTH: usize = 128;
 const MAX_SKIPPED: u64 = 100_000;
 /// The flags for opening a source. `NONBLOCK` keeps the open from blocking if a file has been replaced by a
 /// pipe.
-const READ_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+const READ_FLAGS: OFlags =
+    OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 /// Copies the folder or file `source` to `name` in `parent`. The whole copy belongs to the source's owner,
 /// and has no setuid or setgid bits. Returns how many entries were skipped: devices, sockets, pipes, and

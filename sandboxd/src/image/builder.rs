@@ -14,8 +14,8 @@ use super::blob::{HashingReader, InspectingReader};
 use super::compression::{BUFFER_BYTES, decompress};
 use super::job::{Job, Meter, MeteredReader, Progress};
 use super::oci::{Layer, Source};
-use super::tree::Tree;
 use super::read_error;
+use super::tree::Tree;
 use crate::host::disk::{BYTES_PER_INODE, Formatter};
 use crate::host::loop_mount::MountedDisk;
 use crate::model::units::MIB;
@@ -29,12 +29,14 @@ pub fn build(job: &Job, source: &impl Source, layers: &[Layer], path: &Path) -> 
 
     // The file is sparse, so it costs little to size it for the largest image that the limits allow.
     let disk_size = job.limits.max_size * 17 / 16 + job.limits.max_entries * BYTES_PER_INODE * 2 + 64 * MIB;
-    let file =
-        Formatter::default().create(path, disk_size.next_multiple_of(MIB)).context("make the image's disk")?;
+    let file = Formatter::default()
+        .create(path, disk_size.next_multiple_of(MIB))
+        .context("make the image's disk")?;
     let (disk, meter) = (MountedDisk::with_discard(&file)?, job.meter());
     let mut tree = Tree::new(disk.open_root()?, &meter)?;
-    let added =
-        layers.iter().try_for_each(|layer| apply_layer(job, &meter, source.open(&layer.location)?, layer, &mut tree));
+    let added = layers
+        .iter()
+        .try_for_each(|layer| apply_layer(job, &meter, source.open(&layer.location)?, layer, &mut tree));
     added.inspect_err(|_| disk.discard_writes())?;
     disk.seal().context("write the image's disk")?;
     // Each VMM reads the file under its own uid. The folder's mode keeps other users out.

@@ -16,9 +16,10 @@ impl Challenge {
         let (scheme, parameters) = header.trim().split_once(' ').unwrap_or((header, ""));
         match &scheme.to_ascii_lowercase()[..] {
             "basic" => Some(Self::Basic),
-            "bearer" => {
-                Some(Self::Bearer { realm: find_parameter(parameters, "realm")?, service: find_parameter(parameters, "service") })
-            }
+            "bearer" => Some(Self::Bearer {
+                realm: find_parameter(parameters, "realm")?,
+                service: find_parameter(parameters, "service"),
+            }),
             _ => None,
         }
     }

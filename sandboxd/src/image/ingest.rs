@@ -23,7 +23,7 @@ use super::upload::Upload;
 use super::{Images, builder};
 use crate::config::LiveConfig;
 use crate::model::units::{format_duration, format_size};
-use crate::model::{Digest, Error, Image, ImageLink, RegistryLogin, Reason, Reference, Result, lock};
+use crate::model::{Digest, Error, Image, ImageLink, Reason, Reference, RegistryLogin, Result, lock};
 
 /// The most jobs that run at once. Each takes a thread, a loop device, and up to a zstd window of memory.
 const MAX_JOBS: usize = 4;
@@ -61,7 +61,10 @@ impl Ingester {
     }
 
     /// Pulls an image from its registry into the library.
-    pub async fn pull(&self, PullRequest { name, login, for_tenant, progress }: PullRequest) -> Result<Image> {
+    pub async fn pull(
+        &self,
+        PullRequest { name, login, for_tenant, progress }: PullRequest,
+    ) -> Result<Image> {
         let (name, config) = (name.canonical(), self.config.get());
         self.run_job(progress, Reason::RegistryUnavailable, async |job| {
             // Pulls of the same name wait here without taking a job slot. Most then find that the image is
@@ -73,7 +76,8 @@ impl Ingester {
                 return Ok(image);
             }
             let _tenant_permit =
-                OptionFuture::from(for_tenant.map(|tenant| self.tenant_job_slots(tenant).acquire_owned())).await;
+                OptionFuture::from(for_tenant.map(|tenant| self.tenant_job_slots(tenant).acquire_owned()))
+                    .await;
             self.run_in_job_slot(move |images| {
                 let registry = Registry::new(job.clone(), name.clone(), login, &config)?;
                 let root = registry.fetch_root_manifest()?;
@@ -81,8 +85,11 @@ impl Ingester {
                 let (manifest, own_digest) = oci::resolve_manifest(&registry, root)?;
                 // The tree's id includes the repository. Otherwise a copy of a manifest would be enough to
                 // get an image that was pulled from another repository.
-                let tree =
-                    Digest::sha256_parts(&[name.registry.as_bytes(), name.repository.as_bytes(), &own_digest.0]);
+                let tree = Digest::sha256_parts(&[
+                    name.registry.as_bytes(),
+                    name.repository.as_bytes(),
+                    &own_digest.0,
+                ]);
                 let link = ImageLink { name, digest, tree, was_pulled: true, create_time: SystemTime::now() };
                 let work = job.wait(claim(images, tree))??;
                 match images.library.link(&link)? {
@@ -155,7 +162,10 @@ impl Ingester {
     }
 
     /// Waits for a job slot, and runs `work` on a thread that may block.
-    async fn run_in_job_slot(&self, work: impl FnOnce(&Images) -> Result<Image> + Send + 'static) -> Result<Image> {
+    async fn run_in_job_slot(
+        &self,
+        work: impl FnOnce(&Images) -> Result<Image> + Send + 'static,
+    ) -> Result<Image> {
         let permit = self.job_slots.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let images = self.images.clone();
         let work = move || {

@@ -167,7 +167,11 @@ impl Descriptor {
 impl ImagePlan {
     /// Reads the image's config, and returns the plan and the config's digest. `layers` has the location and
     /// the size of each layer.
-    pub fn read(source: &impl Source, config: &Location, layers: Vec<(Location, u64)>) -> Result<(Self, Digest)> {
+    pub fn read(
+        source: &impl Source,
+        config: &Location,
+        layers: Vec<(Location, u64)>,
+    ) -> Result<(Self, Digest)> {
         if layers.len() > MAX_LAYERS {
             return Err(bad_image(format!("it has over {MAX_LAYERS} layers")));
         }

@@ -16,11 +16,11 @@ use serde_json::Value;
 
 use super::challenge::Challenge;
 use super::job::{Job, StreamReader};
-use super::oci::{Manifest, Location, Source, read_document};
-use super::transport::{check_redirect, client, is_loopback};
+use super::oci::{Location, Manifest, Source, read_document};
 use super::read_error;
+use super::transport::{check_redirect, client, is_loopback};
 use crate::config::{Config, EgressConfig};
-use crate::model::{DOCKER_HUB, Digest, Error, RegistryLogin, Reason, Reference, Result, clip};
+use crate::model::{DOCKER_HUB, Digest, Error, Reason, Reference, RegistryLogin, Result, clip};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -69,7 +69,8 @@ impl Registry {
 
     /// Fetches the manifest or index that the image reference names, and returns it with its digest.
     pub fn fetch_root_manifest(&self) -> Result<(Manifest, Digest)> {
-        let wanted = self.name.digest.map(Digest::to_oci_string).or(self.name.tag.clone()).unwrap_or_default();
+        let wanted =
+            self.name.digest.map(Digest::to_oci_string).or(self.name.tag.clone()).unwrap_or_default();
         read_document("its manifest", self.get(&format!("manifests/{wanted}"), 0)?, self.name.digest)
     }
 
@@ -136,8 +137,10 @@ impl Registry {
             if let Some(authorization) = authorization.filter(|_| url.origin() == origin) {
                 request = request.header(AUTHORIZATION, authorization);
             }
-            let response =
-                self.job.wait(async { request.send().await })?.map_err(|error| self.transport_error(error))?;
+            let response = self
+                .job
+                .wait(async { request.send().await })?
+                .map_err(|error| self.transport_error(error))?;
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
             match location.and_then(|location| url.join(location.to_str().ok()?).ok()) {
                 Some(next) => url = next,

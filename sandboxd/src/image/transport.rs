@@ -49,7 +49,8 @@ pub fn client(settings: RegistryConfig, egress: EgressConfig) -> anyhow::Result<
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     roots.add_parsable_certificates(settings.ca_certificates);
-    let tls = ClientConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions()?;
+    let tls =
+        ClientConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions()?;
     let mut builder = Client::builder()
         .tls_backend_preconfigured(tls.with_root_certificates(roots).with_no_client_auth())
         .user_agent(concat!("sandboxd/", env!("CARGO_PKG_VERSION")))

@@ -104,12 +104,15 @@ impl<'a> Tree<'a> {
             };
         };
         if let Some(target) = name.as_bytes().strip_prefix(WHITEOUT) {
-            return self.apply_whiteout(parent, (name.as_bytes() != OPAQUE).then(|| OsStr::from_bytes(target)));
+            return self
+                .apply_whiteout(parent, (name.as_bytes() != OPAQUE).then(|| OsStr::from_bytes(target)));
         }
         let folder = self.make_folder(parent, 0)?;
         let existing = member.kind.is_dir().then(|| folder.child(name)).transpose()?.flatten();
         match existing {
-            Some(existing) => clear_attributes(&existing.fd).and_then(|()| apply_metadata(&existing.fd, member))?,
+            Some(existing) => {
+                clear_attributes(&existing.fd).and_then(|()| apply_metadata(&existing.fd, member))?
+            }
             None => {
                 self.remove(&folder, name, Removal::All, 0)?;
                 self.create(&folder.fd, name, member, content)?;
@@ -137,7 +140,10 @@ impl<'a> Tree<'a> {
             }
             EntryType::Directory => {
                 fs::mkdirat(folder, name, Mode::empty())?;
-                apply_metadata(&fs::openat(folder, name, FOLDER_FLAGS | OFlags::NOFOLLOW, Mode::empty())?, member)
+                apply_metadata(
+                    &fs::openat(folder, name, FOLDER_FLAGS | OFlags::NOFOLLOW, Mode::empty())?,
+                    member,
+                )
             }
             EntryType::Fifo => {
                 fs::mknodat(folder, name, FileType::Fifo, Mode::empty(), 0)?;
@@ -186,7 +192,8 @@ impl<'a> Tree<'a> {
             self.remove_contents(child, removal, depth + 1).and_then(|()| child.restore_time())?;
         }
         let flags = if child.is_some() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        let must_stay = removal == Removal::LowerLayers && self.in_current_layer.contains(&self.entry_key(folder, name));
+        let must_stay =
+            removal == Removal::LowerLayers && self.in_current_layer.contains(&self.entry_key(folder, name));
         match (!must_stay).then(|| fs::unlinkat(&folder.fd, name, flags)) {
             Some(Ok(()) | Err(Errno::NOENT)) => Ok(()),
             // An entry that stays could be visited again by each of a million whiteouts, so every visit is
@@ -292,7 +299,8 @@ fn apply_metadata(file: &OwnedFd, member: &Member) -> io::Result<()> {
     let (uid, gid) = owner(member);
     fs::fchown(file, uid, gid)?;
     fs::fchmod(file, Mode::from(member.mode))?;
-    for (name, value) in member.attributes.iter().filter(|(name, _)| is_allowed_attribute(name) && !member.kind.is_fifo())
+    for (name, value) in
+        member.attributes.iter().filter(|(name, _)| is_allowed_attribute(name) && !member.kind.is_fifo())
     {
         fs::fsetxattr(file, &name[..], value, XattrFlags::empty()).map_err(|error| {
             io::Error::other(format!("its attribute {} cannot be set: {error}", display_path(name)))

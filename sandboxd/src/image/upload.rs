@@ -13,7 +13,7 @@ use tar::EntryType;
 use super::blob::{HashingReader, InspectingReader};
 use super::compression::{BUFFER_BYTES, decompress};
 use super::job::{Job, MeteredReader};
-use super::oci::{self, Descriptor, Layer, Manifest, Location, ImagePlan, Source, read_document};
+use super::oci::{self, Descriptor, ImagePlan, Layer, Location, Manifest, Source, read_document};
 use super::tarball::Tarball;
 use super::{bad_image, read_error};
 use crate::model::{Digest, Error, ImageConfig, Reference, Result, clip};
@@ -80,7 +80,8 @@ impl Upload {
 
     fn store_and_index(job: &Job, source: impl Read, path: PathBuf) -> Result<Self> {
         let (meter, file) = (job.meter(), File::create_new(&path).map_err(anyhow::Error::from)?);
-        let mut stream = HashingReader::new(Tee(MeteredReader(decompress(source).map_err(read_error)?, &meter), file));
+        let mut stream =
+            HashingReader::new(Tee(MeteredReader(decompress(source).map_err(read_error)?, &meter), file));
         let (mut tarball, mut parts) =
             (Tarball::new(BufReader::with_capacity(BUFFER_BYTES, &mut stream)), HashMap::new());
         let mut is_empty = true;
@@ -135,7 +136,11 @@ impl Upload {
                 ImagePlan::read(self, &file(&entry.config), layers.collect::<Result<_>>()?)
             }
             _ => {
-                let layer = Layer { location: file(WHOLE_ARCHIVE), size: self.locate(&file(WHOLE_ARCHIVE))?.1, diff_id: None };
+                let layer = Layer {
+                    location: file(WHOLE_ARCHIVE),
+                    size: self.locate(&file(WHOLE_ARCHIVE))?.1,
+                    diff_id: None,
+                };
                 Ok((ImagePlan { config: ImageConfig::default(), layers: vec![layer] }, self.digest))
             }
         }

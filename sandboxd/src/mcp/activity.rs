@@ -35,7 +35,11 @@ impl Activity {
         loop {
             let remaining = {
                 let state = lock(&self.0);
-                let remaining = if state.active_uses > 0 { duration } else { duration.saturating_sub(state.last_used.elapsed()) };
+                let remaining = if state.active_uses > 0 {
+                    duration
+                } else {
+                    duration.saturating_sub(state.last_used.elapsed())
+                };
                 if remaining.is_zero() {
                     return on_idle();
                 }

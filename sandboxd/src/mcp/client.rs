@@ -108,7 +108,9 @@ impl Client {
     async fn discover(session: &Arc<Session>, options: &ClientOptions) -> Result<Option<Self>> {
         let values = [STATELESS_REVISION.into(), options.capabilities.clone(), client_info()];
         let envelope = Value::from_iter(ENVELOPE.into_iter().zip(values));
-        let Ok(answer) = send_and_wait(session, DISCOVER, json!({"_meta": envelope})).await? else { return Ok(None) };
+        let Ok(answer) = send_and_wait(session, DISCOVER, json!({"_meta": envelope})).await? else {
+            return Ok(None);
+        };
         let contains_revision = |list: Option<&str>, revision: &str| {
             let list = list.and_then(|list| json::elements(list, 100).ok()).unwrap_or_default();
             list.into_iter().any(|name| json::string(name).is_some_and(|name| name == revision))

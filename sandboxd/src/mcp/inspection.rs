@@ -34,20 +34,35 @@ impl Servers {
     /// Inspects the server as a client with no capabilities and as one with all of them, in both the
     /// stateless and the handshake revisions. Returns the pin, and the names of the prompts whose text it
     /// could not record.
-    pub(super) async fn inspect(self: &Arc<Self>, owner: &str, launch: &Launch) -> Result<(Pin, Vec<String>)> {
+    pub(super) async fn inspect(
+        self: &Arc<Self>,
+        owner: &str,
+        launch: &Launch,
+    ) -> Result<(Pin, Vec<String>)> {
         let all_capabilities = json!({
             "roots": {"listChanged": true},
             "sampling": {"context": {}, "tools": {}},
             "elicitation": {"form": {}, "url": {}},
             "tasks": {"requests": {"sampling": {"createMessage": {}}, "elicitation": {"create": {}}}},
         });
-        let mut inspection = Inspection { pin: Pin::empty(launch), bytes: 0, refused_prompts: BTreeSet::new() };
-        let is_stateless = self.inspect_once(owner, launch, &ClientOptions::default(), &mut inspection).await?;
+        let mut inspection =
+            Inspection { pin: Pin::empty(launch), bytes: 0, refused_prompts: BTreeSet::new() };
+        let is_stateless =
+            self.inspect_once(owner, launch, &ClientOptions::default(), &mut inspection).await?;
         let options = ClientOptions { capabilities: all_capabilities.clone(), tries_stateless: is_stateless };
         self.inspect_once(owner, launch, &options, &mut inspection).await?;
         for capabilities in [json!({}), all_capabilities].into_iter().filter(|_| is_stateless) {
             // A server that speaks the stateless revision need not support the handshake, so this may fail.
-            if self.inspect_once(owner, launch, &ClientOptions { capabilities, tries_stateless: false }, &mut inspection).await.is_err() {
+            if self
+                .inspect_once(
+                    owner,
+                    launch,
+                    &ClientOptions { capabilities, tries_stateless: false },
+                    &mut inspection,
+                )
+                .await
+                .is_err()
+            {
                 break;
             }
         }
@@ -98,7 +113,9 @@ impl Inspection {
             listed => listed?,
         };
         for tool in tools.into_iter().filter(|tool| entry.exposes(&tool.name)) {
-            self.add(parse_for_pin(&tool.definition, &tool.name)?, |pin| pin.tools.entry(tool.name).or_default())?;
+            self.add(parse_for_pin(&tool.definition, &tool.name)?, |pin| {
+                pin.tools.entry(tool.name).or_default()
+            })?;
         }
         // Prompts come last, because a server that has none may exit when it is asked for them.
         let list_prompts = session.fetch_list(&server, &PROMPTS, envelope);
@@ -116,7 +133,9 @@ impl Inspection {
         };
         for prompt in prompts {
             let name = &prompt.name;
-            self.add(parse_for_pin(&prompt.definition, name)?, |pin| pin.prompts.entry(name.clone()).or_default())?;
+            self.add(parse_for_pin(&prompt.definition, name)?, |pin| {
+                pin.prompts.entry(name.clone()).or_default()
+            })?;
             if !entry.dynamic_prompts.contains(name) {
                 let Some(samples) = session.fetch_samples(&server, &prompt, envelope).await? else {
                     self.refused_prompts.insert(name.clone());
@@ -154,5 +173,8 @@ fn parse_for_pin(text: &str, name: &str) -> Result<Value> {
 
 fn unpinnable(what: &str) -> Error {
     let advice = "narrow `tools`, or list large prompts in `dynamic_prompts`";
-    Error::new(Reason::ServerFailed, format!("{what} cannot be pinned: too large, or not plain JSON; {advice}"))
+    Error::new(
+        Reason::ServerFailed,
+        format!("{what} cannot be pinned: too large, or not plain JSON; {advice}"),
+    )
 }

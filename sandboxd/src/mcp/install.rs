@@ -13,7 +13,9 @@ use super::package::{INSTALL_DIR, Launcher, NPX_SHELL, PROGRAM_FILE, Package};
 use super::sandbox::{explain_denial, streaming_call};
 use super::{Launch, Servers};
 use crate::host::unpack::{Symlinks, unpack};
-use crate::model::{Command, Ending, Error, CallAdmission, Reason, Result, RunSpec, clip, parse_absolute_path};
+use crate::model::{
+    CallAdmission, Command, Ending, Error, Reason, Result, RunSpec, clip, parse_absolute_path,
+};
 use crate::run::{Call, Download, Event, FileTarget, Run};
 
 impl Servers {
@@ -53,7 +55,8 @@ async fn fetch(run: &Arc<Run>, package: &Package, progress: &mpsc::Sender<Output
 
     let command = Command { argv: package.fetch_command(), ..Command::default() };
     let call =
-        Call::start(run, streaming_call(command, Some(run.spec.granted.timeout)), CallAdmission::default()).await?;
+        Call::start(run, streaming_call(command, Some(run.spec.granted.timeout)), CallAdmission::default())
+            .await?;
     let mut output = call.clone().attach([0, 0], true, String::new()).await?;
     while let Some(Event::Output(chunk)) = output.next().await? {
         let _ = progress.send(chunk).await;

@@ -104,7 +104,9 @@ impl<'a> KeyCheck<'a> {
             if let Some(other) = spellings[&fold_case(key)].iter().find(|other| **other != key.as_str()) {
                 return Err(format!("the key \"{shown}\" could be taken for \"{}\"", clip(other, 60)));
             }
-            if let Some(pattern) = names.patterns.iter().find(|pattern| self.matches_only_ignoring_case(pattern, key)) {
+            if let Some(pattern) =
+                names.patterns.iter().find(|pattern| self.matches_only_ignoring_case(pattern, key))
+            {
                 let pattern = clip(pattern, 60);
                 return Err(format!("the key \"{shown}\" could be taken for one that matches \"{pattern}\""));
             }
@@ -141,8 +143,14 @@ impl<'a> KeyCheck<'a> {
     }
 
     /// Builds a scope from the schemas in `pending`, and all the schemas that they refer to or combine.
-    fn build_scope(&self, mut pending: Vec<&'a Value>, constants: Vec<&'a Value>, has_unresolved_ref: bool) -> Scope<'a> {
-        let (mut scope, mut seen) = (Scope { schemas: Vec::new(), constants, has_unresolved_ref }, HashSet::new());
+    fn build_scope(
+        &self,
+        mut pending: Vec<&'a Value>,
+        constants: Vec<&'a Value>,
+        has_unresolved_ref: bool,
+    ) -> Scope<'a> {
+        let (mut scope, mut seen) =
+            (Scope { schemas: Vec::new(), constants, has_unresolved_ref }, HashSet::new());
         while let Some(schema) = pending.pop() {
             let Some(keywords) = schema.as_object().filter(|_| seen.insert(ptr::from_ref(schema))) else {
                 continue;
@@ -156,7 +164,8 @@ impl<'a> KeyCheck<'a> {
                     },
                     "$dynamicRef" | "$recursiveRef" => scope.has_unresolved_ref = true,
                     "propertyNames" => {
-                        scope.has_unresolved_ref |= descendants(value).iter().any(|part| part.get("$ref").is_some());
+                        scope.has_unresolved_ref |=
+                            descendants(value).iter().any(|part| part.get("$ref").is_some());
                     }
                     "const" => scope.constants.push(value),
                     "enum" => scope.constants.extend(one_or_many(value)),

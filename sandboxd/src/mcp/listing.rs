@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::server::{WaitResult, ServerInstance};
+use super::server::{ServerInstance, WaitResult};
 use super::session::{NotSent, Session};
 use super::tools::ListItem;
 use super::wire::{LIST_PROMPTS, LIST_TOOLS, Message, json};
@@ -75,10 +75,14 @@ impl Session {
             let page = match timeout_at(deadline, pending_request.wait()).await {
                 Ok(WaitResult::Answer(answer)) => answer.message,
                 Ok(WaitResult::Lost(why)) => return Err(failed(why).into()),
-                _ if server.stop_if_never_answered(limit) => return Err(failed(server.ended().await.why).into()),
+                _ if server.stop_if_never_answered(limit) => {
+                    return Err(failed(server.ended().await.why).into());
+                }
                 _ => {
                     drop(pending_request);
-                    return Err(failed(self.handle_timeout(server, "the request for the list", limit).await).into());
+                    return Err(
+                        failed(self.handle_timeout(server, "the request for the list", limit).await).into()
+                    );
                 }
             };
             if !page.is_result() {

@@ -71,6 +71,7 @@ impl SessionLog {
 
     /// Waits until there is a line to read at `position`.
     pub async fn wait_for_lines(&self, position: usize) {
-        let _ = self.buffer.subscribe().wait_for(|buffer| buffer.dropped + buffer.lines.len() > position).await;
+        let _ =
+            self.buffer.subscribe().wait_for(|buffer| buffer.dropped + buffer.lines.len() > position).await;
     }
 }

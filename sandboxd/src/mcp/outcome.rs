@@ -25,9 +25,7 @@ pub enum Outcome {
     /// The call passed every check, and was not sent because it is a dry run.
     DryRun,
     /// An earlier request with the same idempotency key made the call, and its answer is not stored.
-    NotKept {
-        is_error: bool,
-    },
+    NotKept { is_error: bool },
 }
 
 /// Returns the message for a tool call that may or may not have taken effect.
@@ -82,9 +80,10 @@ impl Outcome {
     /// Returns the ending and the answer to store under the call's idempotency key.
     pub fn to_stored(&self) -> (StoredToolEnding, Bytes) {
         match self {
-            Self::Answer(answer) => {
-                (StoredToolEnding::Answered { is_error: answer.is_error() }, answer.message.clone().into_line())
-            }
+            Self::Answer(answer) => (
+                StoredToolEnding::Answered { is_error: answer.is_error() },
+                answer.message.clone().into_line(),
+            ),
             Self::TimedOut(why) => (StoredToolEnding::TimedOut(why.clone()), Bytes::new()),
             Self::Lost(why) => (StoredToolEnding::Lost(why.clone()), Bytes::new()),
             Self::Canceled | Self::DryRun | Self::NotKept { .. } => (StoredToolEnding::Unknown, Bytes::new()),

@@ -76,7 +76,8 @@ impl Package {
             };
             index += 1 + usize::from(takes_value && !has_value);
         }
-        let (source, arguments) = command.split_at_checked(index + 1).ok_or("the command names no package")?;
+        let (source, arguments) =
+            command.split_at_checked(index + 1).ok_or("the command names no package")?;
         Ok(Self { launcher, source: source.into(), arguments: arguments.into() })
     }
 

@@ -83,16 +83,29 @@ impl Pin {
     }
 
     /// Returns why the tool must be withheld, or `None` if the pin allows it.
-    pub fn reason_to_withhold_tool(&self, settings: &LaunchSettings, tool: &ListItem) -> Option<&'static str> {
+    pub fn reason_to_withhold_tool(
+        &self,
+        settings: &LaunchSettings,
+        tool: &ListItem,
+    ) -> Option<&'static str> {
         self.compare(settings, self.tools.get(&tool.name), &tool.definition)
     }
 
     /// Returns why the prompt must be withheld, or `None` if the pin allows its definition.
-    pub fn reason_to_withhold_prompt(&self, settings: &LaunchSettings, prompt: &ListItem) -> Option<&'static str> {
+    pub fn reason_to_withhold_prompt(
+        &self,
+        settings: &LaunchSettings,
+        prompt: &ListItem,
+    ) -> Option<&'static str> {
         self.compare(settings, self.prompts.get(&prompt.name), &prompt.definition)
     }
 
-    fn compare(&self, settings: &LaunchSettings, pinned: Option<&Vec<Value>>, seen: &str) -> Option<&'static str> {
+    fn compare(
+        &self,
+        settings: &LaunchSettings,
+        pinned: Option<&Vec<Value>>,
+        seen: &str,
+    ) -> Option<&'static str> {
         match pinned.filter(|pinned| !pinned.is_empty()) {
             _ if self.launch != *settings => Some("the server's entry has changed since it was pinned"),
             None => Some("it has appeared since the server was pinned"),
@@ -129,7 +142,11 @@ pub fn instructions_in(greeting: &str) -> Result<Option<&str>, String> {
 impl Session {
     /// Returns the pin that applies to this session, if there is one.
     pub(super) async fn pin(&self) -> Result<Option<Pin>> {
-        if self.launch().is_inspection { Ok(None) } else { self.services.store.pin(&self.launch().name).await }
+        if self.launch().is_inspection {
+            Ok(None)
+        } else {
+            self.services.store.pin(&self.launch().name).await
+        }
     }
 
     /// Removes the instructions from a result of `initialize` or `server/discover`, if they differ from the
@@ -138,7 +155,9 @@ impl Session {
         let Some(pin) = self.pin().await.map_err(|error| error.message)? else { return Ok(result) };
         let settings = Pin::launch_settings(self.launch());
         let reason_to_withhold = |seen| pin.compare(&settings, Some(&pin.instructions), seen);
-        let Some(why) = instructions_in(result.body())?.and_then(reason_to_withhold) else { return Ok(result) };
+        let Some(why) = instructions_in(result.body())?.and_then(reason_to_withhold) else {
+            return Ok(result);
+        };
         self.shared.log.note(format_args!(
             "withheld the text of `instructions`, because {why}; `sandboxd mcp pin {}` shows it",
             self.launch().name

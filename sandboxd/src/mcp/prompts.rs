@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::listing::PROMPTS;
 use super::pin::{self, LaunchSettings, Pin};
-use super::server::{WaitResult, ServerInstance};
+use super::server::{ServerInstance, WaitResult};
 use super::session::Session;
 use super::tools::ListItem;
 use super::wire::{GET_PROMPT, Message, json};
@@ -64,7 +64,9 @@ impl Session {
         let (envelope, settings) = (request.envelope(), Pin::launch_settings(self.launch()));
         let mut listed = self.fetch_list(server, &PROMPTS, envelope.as_deref()).await?;
         listed.retain(|prompt| prompt.name == name);
-        if let Some(why) = listed.iter().find_map(|prompt| self.reason_to_withhold_prompt(&pin, &settings, prompt)) {
+        if let Some(why) =
+            listed.iter().find_map(|prompt| self.reason_to_withhold_prompt(&pin, &settings, prompt))
+        {
             return Err(self.withhold_prompt(&name, why));
         }
         let prompt =
@@ -81,7 +83,8 @@ impl Session {
         }
         // An argument that the prompt does not declare must not exempt the answer from the check.
         let declared = sample_arguments(&prompt, false);
-        let mut requested: Map<String, Value> = serde_json::from_str(requested.unwrap_or("{}")).unwrap_or_default();
+        let mut requested: Map<String, Value> =
+            serde_json::from_str(requested.unwrap_or("{}")).unwrap_or_default();
         requested.retain(|name, _| declared.get(name).is_some());
         let arguments = Value::from(requested);
         let is_sampled = samples.iter().any(|sample| sample["arguments"] == arguments);
@@ -89,7 +92,12 @@ impl Session {
     }
 
     /// Returns why the prompt must be withheld, as far as that is known without requesting its text.
-    fn reason_to_withhold_prompt(&self, pin: &Pin, settings: &LaunchSettings, prompt: &ListItem) -> Option<&'static str> {
+    fn reason_to_withhold_prompt(
+        &self,
+        pin: &Pin,
+        settings: &LaunchSettings,
+        prompt: &ListItem,
+    ) -> Option<&'static str> {
         let is_covered = pin.prompt_texts.contains_key(&prompt.name)
             || self.launch().entry.dynamic_prompts.contains(&prompt.name);
         pin.reason_to_withhold_prompt(settings, prompt)
@@ -115,7 +123,8 @@ impl Session {
         for arguments in all_arguments {
             let meta = envelope.map(|envelope| format!(",\"_meta\":{envelope}")).unwrap_or_default();
             let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(&prompt.name));
-            let mut pending_request = server.request(Message::request(GET_PROMPT, &params).map_err(failed)?).await?;
+            let mut pending_request =
+                server.request(Message::request(GET_PROMPT, &params).map_err(failed)?).await?;
             let answer = match timeout(limit, pending_request.wait()).await {
                 Ok(WaitResult::Answer(answer)) => answer.message,
                 Ok(WaitResult::Lost(why)) => return Err(failed(why)),
@@ -157,6 +166,7 @@ fn sample_arguments(prompt: &ListItem, only_required: bool) -> Value {
 fn sample(arguments: &Value, answer: &Message) -> Option<Value> {
     let body = if answer.is_result() { answer.body() } else { "{}" };
     let [description, messages] = json::members(body, ["description", "messages"]).ok()?;
-    let [description, messages] = [description, messages].map(|part| pin::parse_value(part.unwrap_or("null")));
+    let [description, messages] =
+        [description, messages].map(|part| pin::parse_value(part.unwrap_or("null")));
     Some(json!({"arguments": arguments, "description": description?, "messages": messages?}))
 }

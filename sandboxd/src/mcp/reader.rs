@@ -10,9 +10,11 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::log::{LINE_OVERHEAD_BYTES, MAX_LINE_BYTES};
-use super::server::{Answer, WaitResult, ServerInstance};
+use super::server::{Answer, ServerInstance, WaitResult};
 use super::session::SharedState;
-use super::wire::{CANCELLED, Id, Kind, Line, LineSplitter, Message, PING, TOOLS_CHANGED, InvalidMessage, code, json};
+use super::wire::{
+    CANCELLED, Id, InvalidMessage, Kind, Line, LineSplitter, Message, PING, TOOLS_CHANGED, code, json,
+};
 use crate::model::{limits, lock};
 use crate::run::{Attachment, Event};
 
@@ -33,7 +35,14 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(server: &'a ServerInstance, shared: &'a SharedState) -> Self {
-        Self { server, shared, stdout: LineSplitter::default(), stderr_line: vec![], stderr_tail: vec![], noise_bytes: 0 }
+        Self {
+            server,
+            shared,
+            stdout: LineSplitter::default(),
+            stderr_line: vec![],
+            stderr_tail: vec![],
+            noise_bytes: 0,
+        }
     }
 
     /// Reads and routes the output until it ends.

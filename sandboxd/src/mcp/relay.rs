@@ -17,13 +17,13 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::responder::Responder;
 use super::outcome::Outcome;
 use super::reader::take_server_request;
+use super::responder::Responder;
 use super::session::{NotSent, Session};
 use super::tool_call::ToolCall;
 use super::wire::{
-    CALL_TOOL, CANCELLED, INITIALIZED, Id, Kind, LISTEN, Line, LineSplitter, Message, PING, InvalidMessage,
+    CALL_TOOL, CANCELLED, INITIALIZED, Id, InvalidMessage, Kind, LISTEN, Line, LineSplitter, Message, PING,
 };
 use super::{Launch, Servers, queue};
 use crate::model::{Error, Reason, Result, lock};
@@ -93,7 +93,14 @@ impl Servers {
         session.server().await?;
         close_guard.disarm();
         let input_task = InputTask::Running(tokio::spawn(forward_input(session.clone(), gate, input)));
-        Ok(Relay { session, lines, unsent: Bytes::new(), log_position: 0, next_log_time: Instant::now(), input_task })
+        Ok(Relay {
+            session,
+            lines,
+            unsent: Bytes::new(),
+            log_position: 0,
+            next_log_time: Instant::now(),
+            input_task,
+        })
     }
 }
 
@@ -288,7 +295,8 @@ async fn forward_request(
             Err(error) => responder.refusal(error.into()),
         }
     } else if message.method == CALL_TOOL {
-        let (session, gate, (order_guard, guard_dropped)) = (session.clone(), gate.clone(), oneshot::channel());
+        let (session, gate, (order_guard, guard_dropped)) =
+            (session.clone(), gate.clone(), oneshot::channel());
         answers.spawn(async move {
             match gate.call_tool(session.clone(), ToolCall::read(message), order_guard).await {
                 Ok(outcome) => responder.send_outcome(&session, outcome).await,
@@ -301,7 +309,8 @@ async fn forward_request(
             Ok(sent) => {
                 let session = session.clone();
                 answers.spawn(async move {
-                    let (outcome, _) = session.wait_for_outcome(sent, session.shared.launch.entry.timeout()).await;
+                    let (outcome, _) =
+                        session.wait_for_outcome(sent, session.shared.launch.entry.timeout()).await;
                     responder.send_outcome(&session, outcome).await;
                 });
                 return;

@@ -11,10 +11,10 @@ use sandboxd_proto::BASE_PATH;
 use super::package::{INSTALL_DIR, Package};
 use super::server::EndInfo;
 use super::server_store::Installation;
-use super::{Services, Launch};
+use super::{Launch, Services};
 use crate::model::units::format_size;
 use crate::model::{
-    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, CallAdmission, Reason, Result,
+    CallAdmission, CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Reason, Result,
     StartFailure, clip,
 };
 use crate::run::{Call, OwnedRun};

@@ -147,7 +147,8 @@ impl ServerInstance {
             waiting.insert(id.clone(), sender);
             *is_used |= state_loss::counts_as_use(&request.method);
         }
-        let pending_request = PendingRequest { server: self.clone(), id, is_tool_call: request.method == CALL_TOOL, receiver };
+        let pending_request =
+            PendingRequest { server: self.clone(), id, is_tool_call: request.method == CALL_TOOL, receiver };
         self.write(request.into_line()).await;
         Ok(pending_request)
     }

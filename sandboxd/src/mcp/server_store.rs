@@ -170,7 +170,8 @@ fn lock_shared_dir(files: &Path) -> anyhow::Result<File> {
 
 /// Removes the `files-ID` folders in `dir` that are neither current nor in use.
 fn prune(dir: &Path) {
-    let (Ok(_dir_lock), Ok(record)) = (lock_exclusive(dir), read::<InstallationRecord>(&dir.join(INSTALLATION_FILE)))
+    let (Ok(_dir_lock), Ok(record)) =
+        (lock_exclusive(dir), read::<InstallationRecord>(&dir.join(INSTALLATION_FILE)))
     else {
         return;
     };
@@ -190,14 +191,15 @@ fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<T>> {
     let parse = |bytes: io::Result<Vec<u8>>| {
         let bytes = bytes?;
         let Format { format } = serde_json::from_slice(&bytes)?;
-        ensure!(format <= FORMAT_VERSION, "its format is {format}, and this sandboxd reads up to {FORMAT_VERSION}");
+        ensure!(
+            format <= FORMAT_VERSION,
+            "its format is {format}, and this sandboxd reads up to {FORMAT_VERSION}"
+        );
         Ok(serde_json::from_slice(&bytes)?)
     };
     match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        bytes => {
-            parse(bytes).map(Some).with_context(|| format!("read {}; fix or remove it", path.display()))
-        }
+        bytes => parse(bytes).map(Some).with_context(|| format!("read {}; fix or remove it", path.display())),
     }
 }
 

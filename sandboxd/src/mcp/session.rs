@@ -31,18 +31,18 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::activity::{Activity, BusyGuard};
-use super::log::SessionLog;
 use super::client_setup::ClientSetup;
+use super::log::SessionLog;
 use super::outcome::{self, Outcome};
 use super::prompts::PinnedText;
 use super::sandbox::explain_denial;
-use super::server::{Answer, WaitResult, ServerInstance, PendingRequest};
+use super::server::{Answer, PendingRequest, ServerInstance, WaitResult};
 use super::state_loss::{self, StateTracker};
 use super::tool_call::ToolCall;
 use super::wire::{
     CALL_TOOL, DISCOVER, GET_PROMPT, INITIALIZE, INITIALIZED, Id, LIST_PROMPTS, LIST_TOOLS, Message, PING,
 };
-use super::{Services, Launch, queue};
+use super::{Launch, Services, queue};
 use crate::config::OnTimeout;
 use crate::egress::DenialWatch;
 use crate::model::units::format_duration;
@@ -253,7 +253,15 @@ impl Session {
     /// Only a tool call times out after `limit`. Once the server has answered something, any other request
     /// may take as long as the server runs, but in time it stops counting as a use of the session.
     pub async fn wait_for_outcome(&self, sent: SentRequest, limit: Duration) -> (Outcome, Denials) {
-        let SentRequest { mut pending_request, method, to_record, denials, busy, may_leave_state, pinned_text } = sent;
+        let SentRequest {
+            mut pending_request,
+            method,
+            to_record,
+            denials,
+            busy,
+            may_leave_state,
+            pinned_text,
+        } = sent;
         let (server, is_call) = (pending_request.server.clone(), method == CALL_TOOL);
         let start_timeout = self.shared.launch.entry.start_timeout;
         let limit = match (is_call, server.has_answered()) {
@@ -272,7 +280,8 @@ impl Session {
         };
         drop(pending_request);
 
-        if may_leave_state && self.launch().entry.keeps_state && matches!(result, Some(WaitResult::Answer(_))) {
+        if may_leave_state && self.launch().entry.keeps_state && matches!(result, Some(WaitResult::Answer(_)))
+        {
             self.state.record(&server);
         }
         let outcome = match result {
@@ -298,7 +307,9 @@ impl Session {
             Some(WaitResult::Lost(why)) if is_call => Outcome::Lost(outcome::unknown_outcome_message(&why)),
             Some(WaitResult::Lost(why)) => Outcome::Lost(why),
             Some(WaitResult::Canceled) => Outcome::Canceled,
-            None => Outcome::TimedOut(outcome::unknown_outcome_message(&self.handle_timeout(&server, "a tool call", limit).await)),
+            None => Outcome::TimedOut(outcome::unknown_outcome_message(
+                &self.handle_timeout(&server, "a tool call", limit).await,
+            )),
         };
         let denials = denials.collected();
         denials.listed.iter().for_each(|denial| self.shared.log.note(explain_denial(denial)));
@@ -307,7 +318,12 @@ impl Session {
 
     /// Applies the entry's `on_timeout` to a request that got no answer, and returns a description of what
     /// happened. `request` names the request in that description.
-    pub(super) async fn handle_timeout(&self, server: &ServerInstance, request: &str, limit: Duration) -> String {
+    pub(super) async fn handle_timeout(
+        &self,
+        server: &ServerInstance,
+        request: &str,
+        limit: Duration,
+    ) -> String {
         let cause = format!("{request} timed out after {}", format_duration(limit));
         match self.shared.launch.entry.on_timeout {
             OnTimeout::Cancel => {

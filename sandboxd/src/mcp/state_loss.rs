@@ -70,7 +70,10 @@ impl LossRecord {
         if let Some(lost) = self.server.take_if(|server| server.generation < current.generation) {
             self.last_loss = Some((lost, Instant::now()));
         }
-        self.last_loss.as_ref().filter(|(_, reported_at)| request.arrived <= *reported_at).map(|(lost, _)| lost.clone())
+        self.last_loss
+            .as_ref()
+            .filter(|(_, reported_at)| request.arrived <= *reported_at)
+            .map(|(lost, _)| lost.clone())
     }
 }
 

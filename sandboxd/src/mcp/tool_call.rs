@@ -45,7 +45,8 @@ impl ToolCall {
             json::members(params, ["name", "arguments", "_meta", "inputResponses", "requestState"])
                 .map_err(invalid)?;
         let tool = name.and_then(json::string).ok_or_else(|| invalid("it names no tool".into()))?;
-        let [arguments, meta, follow_up_input @ ..] = rest.map(|part| part.map(|part| json::range_of(part, params)));
+        let [arguments, meta, follow_up_input @ ..] =
+            rest.map(|part| part.map(|part| json::range_of(part, params)));
         Ok(Self { tool, message, arguments, meta, follow_up_input })
     }
 

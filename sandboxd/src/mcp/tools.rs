@@ -9,8 +9,8 @@ use super::Launch;
 use super::listing::TOOLS;
 use super::pin::Pin;
 use super::server::ServerInstance;
-use super::session::{NotSent, Session};
 use super::server_store::PinStamp;
+use super::session::{NotSent, Session};
 use super::tool_call::ToolCall;
 use super::wire::{Message, json};
 use crate::model::limits::{MCP_MESSAGE_BYTES, MCP_TOOLS};
@@ -71,7 +71,9 @@ impl VerdictCache {
         }
         if cache.change_count == change_count {
             cache.bytes += evaluated.iter().map(|(tool, _)| tool.definition.len()).sum::<usize>();
-            cache.verdicts.extend(evaluated.iter().map(|(tool, verdict)| (tool.name.clone(), verdict.clone())));
+            cache
+                .verdicts
+                .extend(evaluated.iter().map(|(tool, verdict)| (tool.name.clone(), verdict.clone())));
         }
     }
 }
@@ -127,11 +129,17 @@ impl Session {
     }
 
     /// Removes the tools that the client may not see from a result of `tools/list`.
-    pub(super) async fn filter_tools(&self, server: &ServerInstance, result: Message) -> Result<Message, String> {
+    pub(super) async fn filter_tools(
+        &self,
+        server: &ServerInstance,
+        result: Message,
+    ) -> Result<Message, String> {
         let tools = TOOLS.parse_items(&result)?;
         let count = tools.len();
-        let kept =
-            self.callable_tools(server, tools, server.verdict_cache.change_count()).await.map_err(|error| error.message)?;
+        let kept = self
+            .callable_tools(server, tools, server.verdict_cache.change_count())
+            .await
+            .map_err(|error| error.message)?;
         Ok(if kept.len() < count { TOOLS.replace_items(result, kept) } else { result })
     }
 
@@ -141,7 +149,12 @@ impl Session {
         self.callable_tools(&server, self.fetch_list(&server, &TOOLS, envelope).await?, change_count).await
     }
 
-    async fn callable_tools(&self, server: &ServerInstance, tools: Vec<ListItem>, change_count: u64) -> Result<Vec<ListItem>> {
+    async fn callable_tools(
+        &self,
+        server: &ServerInstance,
+        tools: Vec<ListItem>,
+        change_count: u64,
+    ) -> Result<Vec<ListItem>> {
         let evaluated = self.evaluate_tools(server, tools, change_count).await?.into_iter();
         Ok(evaluated
             .filter(|(_, verdict)| matches!(verdict, Verdict::Callable(_)))
@@ -161,7 +174,10 @@ impl Session {
         // Read the stamp before the pin. If the pin is replaced in between, the verdicts then count as stale.
         let stamp = self.services.store.pin_stamp(&launch.name)?;
         let (pin, settings) = (self.services.store.pin(&launch.name).await?, Pin::launch_settings(launch));
-        let verdict = |tool: &ListItem| match pin.as_ref().and_then(|pin| pin.reason_to_withhold_tool(&settings, tool)) {
+        let verdict = |tool: &ListItem| match pin
+            .as_ref()
+            .and_then(|pin| pin.reason_to_withhold_tool(&settings, tool))
+        {
             Some(why) => {
                 self.shared.log.note(format_args!("withheld \"{}\", because {why}", clip(&tool.name, 128)));
                 Verdict::Withheld(why)

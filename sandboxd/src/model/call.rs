@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Denials, AuditEntry, Environment, IdempotencyKey, RunId, random_id};
+use super::{AuditEntry, Denials, Environment, IdempotencyKey, RunId, random_id};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TerminalSize {

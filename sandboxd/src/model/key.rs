@@ -70,9 +70,7 @@ pub enum StoredToolEnding {
     /// The tool call is still in progress, or the daemon died during it.
     Unknown,
     /// The server answered. The answer itself may have been too large to store.
-    Answered {
-        is_error: bool,
-    },
+    Answered { is_error: bool },
     /// The tool call timed out. The string explains that to a language model.
     TimedOut(String),
     /// The outcome of the tool call cannot be known. The string explains that to a language model.

@@ -59,7 +59,11 @@ pub const MICROVM_CPUS: f64 = 32.0;
 
 impl<T: PartialOrd + Copy> Bounds<T> {
     pub fn check(&self, value: T) -> Result<T, String> {
-        if (self.min..=self.max).contains(&value) { Ok(value) } else { Err(self.out_of_range_message((self.show)(value))) }
+        if (self.min..=self.max).contains(&value) {
+            Ok(value)
+        } else {
+            Err(self.out_of_range_message((self.show)(value)))
+        }
     }
 
     pub fn out_of_range_message(&self, shown: impl std::fmt::Display) -> String {

@@ -41,10 +41,7 @@ pub enum ImageRule {
     /// `REPOSITORY:*`
     AnyTag(Reference),
     /// `REGISTRY/*` or `REGISTRY/PATH/*`. The path is empty or ends in a slash.
-    Below {
-        registry: String,
-        path: String,
-    },
+    Below { registry: String, path: String },
 }
 
 impl Reference {
@@ -193,7 +190,9 @@ impl ImageRule {
             }
             (Self::Only(allowed), _) => allowed == name,
             (_, ImageName::Local(_)) => false,
-            (Self::AnyTag(allowed), ImageName::Reference(requested)) => allowed.has_same_repository(requested),
+            (Self::AnyTag(allowed), ImageName::Reference(requested)) => {
+                allowed.has_same_repository(requested)
+            }
             (Self::Below { registry, path }, ImageName::Reference(requested)) => {
                 requested.registry == *registry && requested.repository.starts_with(path)
             }

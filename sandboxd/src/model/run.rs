@@ -115,7 +115,9 @@ impl Mount {
             "" => source.clone(),
             _ => parse_absolute_path(target).map_err(|problem| format!("the target {problem}"))?,
         };
-        if target == Path::new("/") || ["/dev", "/proc", "/sys"].iter().any(|reserved| target.starts_with(reserved)) {
+        if target == Path::new("/")
+            || ["/dev", "/proc", "/sys"].iter().any(|reserved| target.starts_with(reserved))
+        {
             return Err(format!("nothing can be mounted at {target:?}; choose another target"));
         }
         if allow_commits && !writable {
@@ -126,7 +128,14 @@ impl Mount {
 
     /// Creates a read-only mount of a folder in the daemon's state directory.
     pub fn daemon_owned(source: PathBuf, target: PathBuf) -> Self {
-        Self { source, target, writable: false, allow_commits: false, granted_dir: None, is_daemon_owned: true }
+        Self {
+            source,
+            target,
+            writable: false,
+            allow_commits: false,
+            granted_dir: None,
+            is_daemon_owned: true,
+        }
     }
 
     /// Splits `SRC[:DST][:ro|rw|rw,commit]` into the arguments of [`Mount::new`].

@@ -33,5 +33,9 @@ pub struct Snapshot {
 
 /// Returns the error for a snapshot that cannot be restored. `why` is a clause that follows "because".
 pub fn unusable_snapshot(why: impl std::fmt::Display) -> Error {
-    Error::for_field(Reason::SnapshotUnusable, "snapshot", format!("this host cannot restore it, because {why}"))
+    Error::for_field(
+        Reason::SnapshotUnusable,
+        "snapshot",
+        format!("this host cannot restore it, because {why}"),
+    )
 }

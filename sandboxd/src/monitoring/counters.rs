@@ -131,7 +131,8 @@ impl Counters {
     /// Tenant names contain no character that would need escaping in a label.
     pub fn tenant_label<'a>(&self, tenant: &'a str) -> &'a str {
         let mut known = lock(&self.tenants);
-        let has_own_label = known.contains(tenant) || (known.len() < MAX_TENANTS && known.insert(tenant.into()));
+        let has_own_label =
+            known.contains(tenant) || (known.len() < MAX_TENANTS && known.insert(tenant.into()));
         if has_own_label { tenant } else { OTHER_TENANTS }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::egress::EgressAuditor;
-use crate::model::{EndCause, AuditEntry, Result, RunId, RunRecord, RunSpec};
+use crate::model::{AuditEntry, EndCause, Result, RunId, RunRecord, RunSpec};
 
 /// Keeps the budget usage of an MCP session in memory while it is held, so that the usage carries over from
 /// one of the session's Runs to the next.

@@ -34,11 +34,11 @@ use sandboxd_proto::{agent, v1};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 use tokio::time::sleep;
 
-use super::agent::{Connection, AGENT_TIMEOUT, unexpected_reply};
+use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
 use super::call_result;
 use super::lifecycle::Run;
 use crate::model::{
-    CallMode, CallRecord, CallSpec, Error, Excerpt, CallAdmission, Reason, Result, RunId, TerminalSize,
+    CallAdmission, CallMode, CallRecord, CallSpec, Error, Excerpt, Reason, Result, RunId, TerminalSize,
 };
 
 const RECORDED_ARGV_BYTES: usize = 4096;
@@ -139,7 +139,8 @@ impl Call {
         // The permit is acquired before the start time is taken, so the wait does not count against the
         // call's timeout.
         let start_permit = run.start_permits.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
-        let record = CallRecord { id: admission.call_id(), admission, ..Self::preview_record(&run.id, &spec) };
+        let record =
+            CallRecord { id: admission.call_id(), admission, ..Self::preview_record(&run.id, &spec) };
         let call = Self::register(run, record);
         let (accepted, acceptance) = oneshot::channel();
         tokio::spawn(call.clone().launch(run.clone(), spec, start_permit, accepted));
@@ -228,7 +229,10 @@ impl Call {
     }
 
     pub async fn signal(&self, signal: i32) -> Result<()> {
-        self.run_if_running()?.query_agent(Operation::Signal(agent::Signal { call_id: self.id(), signal })).await.map(drop)
+        self.run_if_running()?
+            .query_agent(Operation::Signal(agent::Signal { call_id: self.id(), signal }))
+            .await
+            .map(drop)
     }
 
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {

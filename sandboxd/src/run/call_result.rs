@@ -36,7 +36,10 @@ pub fn from_agent(ended: &Ended, call: &CallRecord, caps: &Caps) -> CallResult {
         },
         (v1::Ending::OutOfMemory, _) => {
             let (cap, advice) = (format_size(caps.memory), "use less at a time, or create a Run with more");
-            (Ending::OutOfMemory, format!("The command ran out of memory at the Run's cap of {cap}; {advice}."))
+            (
+                Ending::OutOfMemory,
+                format!("The command ran out of memory at the Run's cap of {cap}; {advice}."),
+            )
         }
         (v1::Ending::Canceled, _) => (
             Ending::Canceled,

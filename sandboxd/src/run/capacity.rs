@@ -83,7 +83,11 @@ impl CapacityTracker {
     }
 
     /// Reserves disk space, and counts it against `requester` if there is one.
-    pub fn reserve_disk_for(self: &Arc<Self>, disk: u64, requester: Option<Requester>) -> Result<Reservation> {
+    pub fn reserve_disk_for(
+        self: &Arc<Self>,
+        disk: u64,
+        requester: Option<Requester>,
+    ) -> Result<Reservation> {
         self.try_reserve(
             Amounts { disk, ..Amounts::default() },
             Capacity { max_runs: u64::MAX, ..self.config.get().capacity },
@@ -122,7 +126,8 @@ impl CapacityTracker {
         requester: Option<Requester>,
     ) -> Result<Reservation> {
         let limit = |disk_space| self.limits(capacity, disk_space);
-        let (free, total) = state_dir::free_and_total_bytes(self.state.path()).map_err(anyhow::Error::from)?;
+        let (free, total) =
+            state_dir::free_and_total_bytes(self.state.path()).map_err(anyhow::Error::from)?;
         let mut committed = lock(&self.committed);
         let check = |disk_space| {
             check_fits(*committed, wanted, limit(disk_space), limit(total))?;
@@ -158,7 +163,8 @@ impl CapacityTracker {
             false if is_admin(owner) => admins.add(amounts),
             false => {}
         };
-        for snapshot in requester.snapshots.list().iter().filter(|snapshot| !is_admin(&snapshot.metadata.owner))
+        for snapshot in
+            requester.snapshots.list().iter().filter(|snapshot| !is_admin(&snapshot.metadata.owner))
         {
             count(&snapshot.metadata.owner, Amounts { disk: snapshot.metadata.bytes, ..Amounts::default() });
             snapshot_bytes += snapshot.metadata.bytes;
@@ -174,7 +180,8 @@ impl CapacityTracker {
             ("disk", |amounts| amounts.disk),
         ];
         for (resource, select) in resources.into_iter().filter(|(_, select)| select(wanted) > 0) {
-            let kept = Reserve::new(select(capacity), select(default_run)).required_free(select(own), select(admins));
+            let kept = Reserve::new(select(capacity), select(default_run))
+                .required_free(select(own), select(admins));
             if select(committed) + select(wanted) + kept > select(limit) {
                 let could_fit_later = select(wanted) + kept <= select(capacity);
                 let shown = match resource {
@@ -207,7 +214,8 @@ impl CapacityTracker {
             ("memory", committed.memory, limit.memory),
             ("disk", committed.disk, limit.disk),
         ] {
-            gauges.set_capacity_used(resource, if limit == 0 { 1.0 } else { committed as f64 / limit as f64 });
+            gauges
+                .set_capacity_used(resource, if limit == 0 { 1.0 } else { committed as f64 / limit as f64 });
         }
         gauges.state_disk_free_bytes.set(free as i64);
         Ok(())

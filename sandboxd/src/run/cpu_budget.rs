@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{Empty, AgentUsage};
+use sandboxd_proto::agent::{AgentUsage, Empty};
 
 use super::{Run, Runs};
 use crate::model::lock;

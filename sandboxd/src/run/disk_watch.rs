@@ -85,12 +85,18 @@ impl DiskWatch {
         let Ok(file) = self.path.metadata() else { return false };
         let (modified, is_space_guaranteed) = (file.modified().ok(), self.disks.is_space_guaranteed(&file));
         let was_at_risk = || {
-            last_full >= Some(last.time) || !((is_space_guaranteed && last.was_space_guaranteed) || self.disks.has_ample_space(&file))
+            last_full >= Some(last.time)
+                || !((is_space_guaranteed && last.was_space_guaranteed) || self.disks.has_ample_space(&file))
         };
         if last.has_unchecked_writes || (modified != last.modified && was_at_risk()) {
             return true;
         }
-        *last = LastCheck { time: now, modified, was_space_guaranteed: is_space_guaranteed, has_unchecked_writes: false };
+        *last = LastCheck {
+            time: now,
+            modified,
+            was_space_guaranteed: is_space_guaranteed,
+            has_unchecked_writes: false,
+        };
         false
     }
 }
@@ -105,11 +111,14 @@ impl Run {
         if self.end_cause().is_none() && self.disk.may_have_lost_writes(&mut last, now, disks.last_full()) {
             let file = path.metadata().ok();
             let was_written = file.as_ref().and_then(|file| file.modified().ok()) != last.modified;
-            let was_space_guaranteed = last.was_space_guaranteed && file.is_some_and(|file| disks.is_space_guaranteed(&file));
+            let was_space_guaranteed =
+                last.was_space_guaranteed && file.is_some_and(|file| disks.is_space_guaranteed(&file));
             let has_failed = match self.sandbox.check_writes().await {
                 WriteStatus::Failed => true,
                 WriteStatus::Succeeded => false,
-                WriteStatus::Unknown => was_written && !was_space_guaranteed && disks.last_full() >= Some(last.time),
+                WriteStatus::Unknown => {
+                    was_written && !was_space_guaranteed && disks.last_full() >= Some(last.time)
+                }
             };
             if has_failed {
                 self.end(EndCause::StateDiskFull);

@@ -52,7 +52,8 @@ async fn end_runs_over_limit(runs: Vec<Arc<Run>>) {
         return;
     }
     let counts =
-        join_all(runs.iter().map(|run| run.count_file_locks(Some(Instant::now() + QUICK_COUNT_TIMEOUT)))).await;
+        join_all(runs.iter().map(|run| run.count_file_locks(Some(Instant::now() + QUICK_COUNT_TIMEOUT))))
+            .await;
     let inconclusive =
         Vec::from_iter(runs.into_iter().zip(counts).filter(|(_, count)| matches!(count, LockCount::Unknown)));
     if !inconclusive.is_empty() && host_has_at_least(FREEZE_THRESHOLD).await {

@@ -110,15 +110,23 @@ fn is_valid_entry(FileInfo { name, symlink_target, .. }: &FileInfo) -> bool {
 
 impl FileConnection {
     async fn send(&mut self, operation: Operation) -> Result<()> {
-        let Err(send_error) = self.connection.send_within(PROGRESS_TIMEOUT, operation).await else { return Ok(()) };
+        let Err(send_error) = self.connection.send_within(PROGRESS_TIMEOUT, operation).await else {
+            return Ok(());
+        };
         // When an operation fails, the agent sends the reason and then closes the connection.
         let reported = self.connection.receive_within(Duration::from_secs(1)).await.err();
         let reported = reported.map(|error| git_hint::add_to_error(&self.run, error));
-        Err(reported.filter(|error| error.reason != Reason::RunUnresponsive).unwrap_or(self.run.explain_error(send_error)))
+        Err(reported
+            .filter(|error| error.reason != Reason::RunUnresponsive)
+            .unwrap_or(self.run.explain_error(send_error)))
     }
 
     async fn receive(&mut self) -> Result<Kind> {
-        let reply = self.connection.receive_within(PROGRESS_TIMEOUT).await.map_err(|error| self.run.explain_error(error));
+        let reply = self
+            .connection
+            .receive_within(PROGRESS_TIMEOUT)
+            .await
+            .map_err(|error| self.run.explain_error(error));
         let is_final_reply = match &reply {
             Ok(kind) => !matches!(kind, Kind::Data(_)),
             Err(error) => error.reason != Reason::RunUnresponsive,

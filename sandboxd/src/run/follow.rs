@@ -10,14 +10,14 @@ use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::{REMEMBERED_CALLS, agent};
 use tokio::time::sleep;
 
-use super::agent::Connection;
 use super::accounting::Account;
+use super::agent::Connection;
 use super::call::Call;
 use super::lifecycle::Run;
 use super::{call_result, git_hint, output};
 use crate::egress::DenialWatch;
 use crate::model::limits::HASHED_OUTPUT;
-use crate::model::{CallRecord, CallResult, Digest, EndCause, Ending, AuditEntry, Excerpt, Reason};
+use crate::model::{AuditEntry, CallRecord, CallResult, Digest, EndCause, Ending, Excerpt, Reason};
 use crate::store::Store;
 
 /// How long the agent has to confirm a kill, after the call's kill grace period. If it does not, the whole
@@ -44,11 +44,16 @@ impl Call {
         // A command can exit with status 0 even though writes that its kernel accepted never reached the
         // disk.
         let outcome = match outcome {
-            Some(_) if !run.check_disk().await => Some(call_result::from_run_end(&run.wait_until_dead().await, &record)),
+            Some(_) if !run.check_disk().await => {
+                Some(call_result::from_run_end(&run.wait_until_dead().await, &record))
+            }
             outcome => outcome,
         };
         let has_started = outcome.is_some();
-        let mut result = call_result::with_denials(outcome.unwrap_or_else(call_result::never_started), denials.collected());
+        let mut result = call_result::with_denials(
+            outcome.unwrap_or_else(call_result::never_started),
+            denials.collected(),
+        );
         if result.ending == Ending::Canceled
             && run.is_out_of_cpu()
             && let Err(spent) = run.account.check_cpu()
@@ -144,13 +149,18 @@ impl Call {
         }
         let forward_cancel = async {
             drop(cancel_requested.wait_for(|requested| *requested).await);
-            while run.query_agent(Operation::Cancel(agent::CallRef { call_id: record.id.clone() })).await.is_err() {
+            while run
+                .query_agent(Operation::Cancel(agent::CallRef { call_id: record.id.clone() }))
+                .await
+                .is_err()
+            {
                 sleep(RETRY_DELAY).await;
             }
             pending().await
         };
         let _awake = run.suspender.keep_awake();
-        let _: Option<()> = run.saves.timeout(record.kill_grace + KILL_CONFIRMATION_TIMEOUT, forward_cancel).await;
+        let _: Option<()> =
+            run.saves.timeout(record.kill_grace + KILL_CONFIRMATION_TIMEOUT, forward_cancel).await;
         end_run_as_lost(run, "its agent did not confirm a kill in time").await
     }
 }

@@ -32,7 +32,9 @@ fn listening_ports() -> Option<BTreeSet<u16>> {
 
 /// Builds the message for the agent, in which each port without a listener is marked as closed.
 fn host_ports_message(ports: Vec<u32>, listening_ports: Option<&BTreeSet<u16>>) -> HostPorts {
-    let is_closed = |port: &u32| listening_ports.is_some_and(|listening_ports| !listening_ports.contains(&(*port as u16)));
+    let is_closed = |port: &u32| {
+        listening_ports.is_some_and(|listening_ports| !listening_ports.contains(&(*port as u16)))
+    };
     HostPorts { closed: ports.iter().copied().filter(is_closed).collect(), ports }
 }
 
@@ -46,7 +48,8 @@ impl Runs {
                 continue;
             }
             let listening_ports = listening_ports();
-            let is_outdated = |sent: &HostPorts| *sent != host_ports_message(sent.ports.clone(), listening_ports.as_ref());
+            let is_outdated =
+                |sent: &HostPorts| *sent != host_ports_message(sent.ports.clone(), listening_ports.as_ref());
             for run in all
                 .into_iter()
                 .filter(|run| run.host_port_state.0.try_lock().is_ok_and(|sent| is_outdated(&sent)))
@@ -62,7 +65,10 @@ impl Run {
     /// Tells the agent that `ports` are the Run's host ports.
     pub(super) async fn send_host_ports(&self, ports: &BTreeSet<u16>) -> Result<()> {
         let mut sent = self.host_port_state.0.lock().await;
-        let wanted = host_ports_message(ports.iter().map(|port| u32::from(*port)).collect(), listening_ports().as_ref());
+        let wanted = host_ports_message(
+            ports.iter().map(|port| u32::from(*port)).collect(),
+            listening_ports().as_ref(),
+        );
         self.query_agent(Operation::SetHostPorts(wanted.clone())).await.map(|_| *sent = wanted)
     }
 

@@ -28,16 +28,16 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::OptionFuture;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{Empty, Identity, AgentUsage};
+use sandboxd_proto::agent::{AgentUsage, Empty, Identity};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::agent::{Connection, AGENT_TIMEOUT, unexpected_reply};
 use super::accounting::Account;
+use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
 use super::call::Call;
+use super::connection_limit::ConnectionLimit;
 use super::disk_watch::DiskWatch;
 use super::host_ports::HostPortState;
-use super::connection_limit::ConnectionLimit;
 use super::save_tracker::SaveTracker;
 use super::suspend::Suspender;
 use crate::backend::Sandbox;
@@ -168,7 +168,8 @@ impl Run {
             let _guard = self.record_lock.lock().await;
             self.ensure_running()?;
             let expire_time = SystemTime::now() + ttl;
-            let Kind::Done(_) = self.query_agent(Operation::SetTtlMillis(ttl.as_millis() as u64)).await? else {
+            let Kind::Done(_) = self.query_agent(Operation::SetTtlMillis(ttl.as_millis() as u64)).await?
+            else {
                 return Err(unexpected_reply());
             };
             self.expire_time.send_replace(expire_time);
@@ -264,14 +265,22 @@ impl Run {
         self.saves.wait_until_idle().await;
         let _awake = self.suspender.keep_awake();
         let open = async { Connection::open(self.sandbox.connect().await, permit, operation).await };
-        let opened = self.saves.timeout(AGENT_TIMEOUT, open).await.unwrap_or_else(|| Err(super::agent::agent_timed_out()));
+        let opened = self
+            .saves
+            .timeout(AGENT_TIMEOUT, open)
+            .await
+            .unwrap_or_else(|| Err(super::agent::agent_timed_out()));
         opened.map_err(|error| self.explain_error(error))
     }
 
     /// Sends a request that the agent answers at once with a single reply, and returns that reply.
     pub(super) async fn query_agent(&self, operation: Operation) -> Result<Kind> {
         let _awake = self.suspender.keep_awake();
-        self.open(None, operation).await?.receive_within(AGENT_TIMEOUT).await.map_err(|error| self.explain_error(error))
+        self.open(None, operation)
+            .await?
+            .receive_within(AGENT_TIMEOUT)
+            .await
+            .map_err(|error| self.explain_error(error))
     }
 
     /// Replaces a connection error with the "Run has ended" error if the Run has ended, which is the most

@@ -12,14 +12,15 @@
 //! - `pool` and `pooled_sandbox` keep sandboxes ready in advance, and `snapshots` stores saved Runs.
 //! - `accounting` has the traits through which Runs report their usage to the gate.
 
-mod agent;
 mod accounting;
+mod agent;
 mod call;
+mod call_result;
 mod capacity;
+mod connection_limit;
 mod cpu_budget;
 mod disk_watch;
 mod egress;
-mod call_result;
 mod file_locks;
 mod files;
 mod follow;
@@ -31,15 +32,14 @@ mod output;
 mod owned;
 mod pause;
 mod pool;
+mod pooled_sandbox;
 mod port_forward;
 mod recovery;
-mod connection_limit;
 mod save_tracker;
-mod suspend;
 mod snapshot_checksums;
 mod snapshots;
-mod pooled_sandbox;
 mod stdin;
+mod suspend;
 mod watchdog;
 
 use std::collections::{BTreeMap, HashMap};
@@ -60,11 +60,11 @@ pub use self::output::{Attachment, Event};
 pub use self::owned::OwnedRun;
 pub use self::pool::PoolPlan;
 use self::pool::Pools;
-pub use self::port_forward::{PortReader, PortWriter};
-pub use self::snapshots::{SnapshotDraft, FORMAT as SNAPSHOT_FORMAT, Snapshots};
 use self::pooled_sandbox::PooledSandbox;
+pub use self::port_forward::{PortReader, PortWriter};
+pub use self::snapshots::{FORMAT as SNAPSHOT_FORMAT, SnapshotDraft, Snapshots};
 pub use self::stdin::Stdin;
-use crate::backend::{Backends, BuiltSandbox, Sandbox, snapshot_space_needed, host_reservation};
+use crate::backend::{Backends, BuiltSandbox, Sandbox, host_reservation, snapshot_space_needed};
 use crate::egress::{Egress, Gateway};
 use crate::host::sockets::EgressSockets;
 use crate::image::SpaceCheck;
@@ -243,9 +243,11 @@ impl Runs {
 
     /// Saves `run` as a snapshot. The save finishes even if the caller drops this future.
     pub async fn snapshot(&self, owner: &str, run: Arc<Run>, draft: SnapshotDraft) -> Result<Arc<Snapshot>> {
-        let disk_reservation = self.capacity.reserve_disk_for(snapshot_space_needed(&run.spec), Some(self.requester(owner)))?;
+        let disk_reservation =
+            self.capacity.reserve_disk_for(snapshot_space_needed(&run.spec), Some(self.requester(owner)))?;
         let save = async move {
-            let (saved, _disk_reservation) = (run.save(&draft.dir).await.and(run.ensure_disk_intact().await), disk_reservation);
+            let (saved, _disk_reservation) =
+                (run.save(&draft.dir).await.and(run.ensure_disk_intact().await), disk_reservation);
             // The draft is moved into the blocking section, because dropping it also blocks.
             tokio::task::block_in_place(move || {
                 Ok(saved.map(|()| draft)?.finish(run.record().spec, &run.gateway.known_names())?)
@@ -313,13 +315,20 @@ impl Runs {
 }
 
 /// Makes the gateway serve the sandbox's network.
-async fn serve_egress(gateway: &Arc<Gateway>, sandbox: &dyn Sandbox, sockets: Option<EgressSockets>) -> anyhow::Result<()> {
+async fn serve_egress(
+    gateway: &Arc<Gateway>,
+    sandbox: &dyn Sandbox,
+    sockets: Option<EgressSockets>,
+) -> anyhow::Result<()> {
     egress_sockets(sandbox, sockets).await.map(|sockets| gateway.serve(sockets))
 }
 
 /// Returns the gateway's sockets in the sandbox's network namespace. Opens them unless the backend already
 /// has.
-async fn egress_sockets(sandbox: &dyn Sandbox, opened: Option<EgressSockets>) -> anyhow::Result<EgressSockets> {
+async fn egress_sockets(
+    sandbox: &dyn Sandbox,
+    opened: Option<EgressSockets>,
+) -> anyhow::Result<EgressSockets> {
     match opened {
         Some(sockets) => Ok(sockets),
         None => EgressSockets::open(sandbox.netns_pidfd().try_clone_to_owned()?).await,

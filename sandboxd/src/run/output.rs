@@ -11,7 +11,7 @@ use sandboxd_proto::agent::{self, Empty};
 use sandboxd_proto::frame::CHUNK_BYTES;
 use sandboxd_proto::v1::{OutputChunk, Stream};
 
-use super::agent::{Connection, AGENT_TIMEOUT, unexpected_reply};
+use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
 use super::call::Call;
 use super::lifecycle::Run;
 use crate::model::{CallRecord, Ending, Excerpt, Reason, Result};
@@ -112,7 +112,11 @@ async fn try_fetch(run: &Run, call: &CallRecord, limit: u64) -> ([ExcerptBuilder
 }
 
 /// Receives about [`CHUNK_BYTES`] of output. Returns whether more may follow, or `None` if the agent failed.
-async fn receive_batch(connection: &mut Connection, streams: &mut [ExcerptBuilder; 2], limit: u64) -> Option<bool> {
+async fn receive_batch(
+    connection: &mut Connection,
+    streams: &mut [ExcerptBuilder; 2],
+    limit: u64,
+) -> Option<bool> {
     let received = |streams: &[ExcerptBuilder; 2]| streams[0].data.len() + streams[1].data.len();
     let goal = received(streams) + CHUNK_BYTES;
     while received(streams) < goal {
@@ -144,8 +148,12 @@ impl Call {
     /// available are marked as missing.
     pub async fn excerpts(&self, limit: u64) -> [Excerpt; 2] {
         let record = self.record();
-        let kept =
-            self.kept_output.get().cloned().unwrap_or_else(|| missing_output(&record)).map(|kept| kept.truncated_to(limit));
+        let kept = self
+            .kept_output
+            .get()
+            .cloned()
+            .unwrap_or_else(|| missing_output(&record))
+            .map(|kept| kept.truncated_to(limit));
         if kept.iter().all(|kept| kept.data.len() as u64 >= kept.total.min(limit)) {
             return kept;
         }
@@ -163,8 +171,8 @@ impl Call {
     /// Attaches for a request that has an idempotency key. It reads from the beginning, and falls back to the
     /// kept output when the agent has no more.
     pub async fn attach_with_key(self: Arc<Self>, is_repeat: bool, reader: String) -> Result<Attachment> {
-        let is_complete =
-            is_repeat && self.kept_output.get().is_some_and(|kept| kept.iter().all(|kept| kept.cut_at.is_none()));
+        let is_complete = is_repeat
+            && self.kept_output.get().is_some_and(|kept| kept.iter().all(|kept| kept.cut_at.is_none()));
         let mut attachment = Attachment::new(self, [0, 0], true, reader);
         attachment.has_fallback = true;
         if !is_complete {
@@ -238,7 +246,8 @@ impl Attachment {
             match reply {
                 // Saving a microVM breaks its connections, so reconnect.
                 Err(error)
-                    if error.reason == Reason::RunUnresponsive && run.saves.has_changed_since(self.save_generation) =>
+                    if error.reason == Reason::RunUnresponsive
+                        && run.saves.has_changed_since(self.save_generation) =>
                 {
                     if let Err(error) = self.connect().await {
                         return Some(Err(error));
@@ -278,7 +287,12 @@ impl Attachment {
         }
         if std::mem::take(&mut self.has_fallback) {
             self.call.ended().await;
-            self.fallback_chunks = self.call.kept_output.get().map(|kept| split_into_chunks(kept, self.offsets)).unwrap_or_default();
+            self.fallback_chunks = self
+                .call
+                .kept_output
+                .get()
+                .map(|kept| split_into_chunks(kept, self.offsets))
+                .unwrap_or_default();
         }
         Ok(if let Some(chunk) = self.fallback_chunks.pop_front() {
             Some(Event::Output(chunk))

@@ -43,16 +43,20 @@ impl Run {
     /// Saves the Run into the folder `dir`. This future must not be canceled. A concurrent request fails
     /// instead of waiting, because each request has reserved space on the host's disk.
     pub(super) async fn save(&self, dir: &Path) -> Result<()> {
-        let _guard =
-            self.freezer_lock.try_lock().map_err(|_| run_busy("it is being saved or paused already".into()))?;
+        let _guard = self
+            .freezer_lock
+            .try_lock()
+            .map_err(|_| run_busy("it is being saved or paused already".into()))?;
         let _awake = self.suspender.keep_awake();
         self.begin_freezer_change().await?;
         let save = async {
             self.sandbox.set_frozen(true).await?;
             self.sandbox.save(&self.spec.granted.caps, dir).await
         };
-        let (saved, released) =
-            self.saves.track(async { (save.await, self.finish_freezer_change(self.is_paused()).await) }).await;
+        let (saved, released) = self
+            .saves
+            .track(async { (save.await, self.finish_freezer_change(self.is_paused()).await) })
+            .await;
         saved.map_err(|error| self.explain_failure(error)).and(released)
     }
 

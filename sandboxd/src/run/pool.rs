@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::pooled_sandbox::PooledSandbox;
-use super::{SHUTDOWN_TIMEOUT, Runs};
-use crate::backend::{same_pool_key, host_reservation};
+use super::{Runs, SHUTDOWN_TIMEOUT};
+use crate::backend::{host_reservation, same_pool_key};
 use crate::host::HostSize;
 use crate::model::{Result, RunSpec, lock};
 use crate::monitoring::counters::COUNTERS;
@@ -80,9 +80,8 @@ impl Runs {
         let mut old = std::mem::take(&mut *pools);
         for plan in plans {
             let profile = plan.spec.profile.clone();
-            let is_same = |pool: &Arc<Pool>| {
-                pool.plan.size == plan.size && same_pool_key(&pool.plan.spec, &plan.spec)
-            };
+            let is_same =
+                |pool: &Arc<Pool>| pool.plan.size == plan.size && same_pool_key(&pool.plan.spec, &plan.spec);
             let kept = if old.get(&profile).is_some_and(is_same) { old.remove(&profile) } else { None };
             pools.insert(profile, kept.unwrap_or_else(|| self.open_pool(plan)));
         }
@@ -122,7 +121,12 @@ impl Runs {
         let mut sandbox = pool.live_sandboxes().pop_front().ok_or("empty")?;
         pool.taken.notify_one();
         // If the check itself fails, the normal build that follows will fail too, and will report the cause.
-        if !self.backends.check_and_fingerprint(spec).await.is_ok_and(|fingerprint| fingerprint == sandbox.fingerprint) {
+        if !self
+            .backends
+            .check_and_fingerprint(spec)
+            .await
+            .is_ok_and(|fingerprint| fingerprint == sandbox.fingerprint)
+        {
             lock(&pool.sandboxes).retain(|other| other.fingerprint != sandbox.fingerprint);
             return Err("stale");
         }
@@ -189,7 +193,8 @@ impl Runs {
         // Discarded sandboxes hold their uid ranges until they are destroyed.
         let parallel_builds = if self.pools.destroying.len() < MAX_DESTROYING { parallel_builds } else { 0 };
         let missing = size.saturating_sub(lock(&pool.sandboxes).len());
-        let loans = (0..missing.min(parallel_builds)).map_while(|_| self.capacity.lend(&host_reservation(spec)));
+        let loans =
+            (0..missing.min(parallel_builds)).map_while(|_| self.capacity.lend(&host_reservation(spec)));
         let add = async |loan| {
             let sandbox = PooledSandbox::build(self, spec, loan).await?;
             let id = sandbox.id.clone();

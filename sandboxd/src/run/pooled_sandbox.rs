@@ -10,7 +10,7 @@ use sandboxd_proto::agent::{Identity, Start};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::agent::{Connection, AGENT_TIMEOUT, agent_timed_out, unexpected_reply};
+use super::agent::{AGENT_TIMEOUT, Connection, agent_timed_out, unexpected_reply};
 use super::capacity::Reservation;
 use super::{Runs, egress_sockets};
 use crate::backend::{BuiltSandbox, Sandbox};

@@ -8,7 +8,7 @@ use sandboxd_proto::frame::CHUNK_BYTES;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::agent::{self, DONE, AGENT_TIMEOUT, unexpected_reply};
+use super::agent::{self, AGENT_TIMEOUT, DONE, unexpected_reply};
 use super::lifecycle::Run;
 use crate::model::Result;
 

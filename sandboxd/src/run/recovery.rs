@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use super::disk_watch::DiskWatch;
-use super::{Account, Accounting, CapacityTracker, Runs, Snapshots, call_result, follow, serve_egress, output};
+use super::{
+    Account, Accounting, CapacityTracker, Runs, Snapshots, call_result, follow, output, serve_egress,
+};
 use crate::backend::{Backends, host_reservation};
 use crate::egress::{Egress, Gateway};
 use crate::model::{CallRecord, EndCause, Result, RunEnd, RunRecord};
@@ -56,13 +58,15 @@ impl Runs {
                     if record.enforcement.guards_version < sandboxd_proto::GUARDS_VERSION {
                         tracing::warn!(run = %record.id, "an older sandboxd built it, so it has only that release's guards");
                     }
-                    let reservation = runs.capacity.reserve_existing(&host_reservation(&record.spec), &record.owner);
+                    let reservation =
+                        runs.capacity.reserve_existing(&host_reservation(&record.spec), &record.owner);
                     let gateway = Arc::new(
                         Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
                     );
                     let opened = serve_egress(&gateway, &*sandbox, None).await;
                     let disk = DiskWatch::new(runs.backends.disks(), &record.id, true);
-                    let run = runs.register_run(record, (sandbox, disk), gateway, (reservation, account), calls);
+                    let run =
+                        runs.register_run(record, (sandbox, disk), gateway, (reservation, account), calls);
                     tokio::spawn(run.clone().restore_freezer_state());
                     if let Err(error) = opened {
                         run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));

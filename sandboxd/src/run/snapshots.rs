@@ -26,8 +26,8 @@ use crate::host::ignore_missing;
 use crate::host::state_dir::make_private_dir;
 use crate::model::units::{GIB, format_size};
 use crate::model::{
-    Error, HostName, Reason, Result, RunSpec, Snapshot, SnapshotMetadata, clip, is_random_id, lock, random_id,
-    unusable_snapshot,
+    Error, HostName, Reason, Result, RunSpec, Snapshot, SnapshotMetadata, clip, is_random_id, lock,
+    random_id, unusable_snapshot,
 };
 
 /// The version of the snapshot format that this release writes and reads.
@@ -75,7 +75,9 @@ impl Snapshots {
                 fs::remove_dir_all(&path)?;
             } else if path.file_name().is_some_and(|name| is_random_id(&name.to_string_lossy())) {
                 match load(path) {
-                    Ok(snapshot) => _ = slots.insert(snapshot_key(&snapshot.metadata), Slot::Complete(snapshot.into())),
+                    Ok(snapshot) => {
+                        _ = slots.insert(snapshot_key(&snapshot.metadata), Slot::Complete(snapshot.into()))
+                    }
                     Err(error) => tracing::error!("a snapshot is damaged, and is left as it is: {error:#}"),
                 }
             }
@@ -114,7 +116,8 @@ impl Snapshots {
                 format!("there is a snapshot {} already; remove it, or choose another name", metadata.name);
             return Err(Error::for_field(Reason::SnapshotExists, "name", problem));
         }
-        let (quota, (count, bytes)) = (limits.snapshots.unwrap_or(DEFAULT_COUNT_QUOTA), usage(&slots, &metadata.tenant));
+        let (quota, (count, bytes)) =
+            (limits.snapshots.unwrap_or(DEFAULT_COUNT_QUOTA), usage(&slots, &metadata.tenant));
         if count >= quota {
             return Err(quota_exceeded(
                 "snapshots",
@@ -131,7 +134,8 @@ impl Snapshots {
 
     /// Deletes a snapshot. Runs that were restored from it are not affected. This function blocks.
     pub fn remove(&self, snapshot: &Snapshot) -> anyhow::Result<()> {
-        let (key, trash_dir) = (snapshot_key(&snapshot.metadata), snapshot.dir.with_extension(UNFINISHED_EXTENSION));
+        let (key, trash_dir) =
+            (snapshot_key(&snapshot.metadata), snapshot.dir.with_extension(UNFINISHED_EXTENSION));
         {
             let mut slots = lock(&self.slots);
             if matches!(slots.get(&key), Some(Slot::Complete(known)) if known.dir == snapshot.dir) {
@@ -180,7 +184,9 @@ impl SnapshotDraft {
         }
         let metadata = SnapshotMetadata { bytes, ..self.metadata.clone() };
         fs::write(self.dir.join(METADATA_FILE), serde_json::to_vec(&metadata)?)?;
-        [self.dir.join(METADATA_FILE), self.dir.clone()].iter().try_for_each(|path| File::open(path)?.sync_all())?;
+        [self.dir.join(METADATA_FILE), self.dir.clone()]
+            .iter()
+            .try_for_each(|path| File::open(path)?.sync_all())?;
 
         let snapshot = Arc::new(Snapshot { metadata, spec: Ok(spec), dir: self.dir.with_extension("") });
         {
@@ -213,8 +219,12 @@ pub fn read_host_names(snapshot_dir: &Path) -> anyhow::Result<Vec<HostName>> {
 fn load(dir: PathBuf) -> anyhow::Result<Snapshot> {
     let metadata: SnapshotMetadata = read(&dir.join(METADATA_FILE))?;
     let spec = match metadata.format {
-        FORMAT => read(&dir.join(SPEC_FILE)).map_err(|error| format!("it is damaged: {}", error.root_cause())),
-        other => Err(format!("it has format {other}, and this sandboxd knows only {FORMAT}; upgrade sandboxd")),
+        FORMAT => {
+            read(&dir.join(SPEC_FILE)).map_err(|error| format!("it is damaged: {}", error.root_cause()))
+        }
+        other => {
+            Err(format!("it has format {other}, and this sandboxd knows only {FORMAT}; upgrade sandboxd"))
+        }
     };
     Ok(Snapshot { metadata, spec, dir })
 }

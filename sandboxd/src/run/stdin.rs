@@ -15,7 +15,10 @@ pub struct Stdin(Connection);
 
 impl Call {
     pub async fn stream_stdin(&self) -> Result<Stdin> {
-        self.run_if_running()?.request(Operation::StreamStdin(CallRef { call_id: self.id() })).await.map(Stdin)
+        self.run_if_running()?
+            .request(Operation::StreamStdin(CallRef { call_id: self.id() }))
+            .await
+            .map(Stdin)
     }
 }
 

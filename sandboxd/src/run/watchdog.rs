@@ -23,7 +23,9 @@ impl Run {
             drop(calls.wait_for(|calls| !calls.is_empty()).await);
             sleep(INTERVAL).await;
             let is_idle = calls.borrow().is_empty() || self.is_paused();
-            if !is_idle && self.saves.timeout(UNRESPONSIVE_TIMEOUT, self.wait_for_valid_answer()).await.is_none() {
+            if !is_idle
+                && self.saves.timeout(UNRESPONSIVE_TIMEOUT, self.wait_for_valid_answer()).await.is_none()
+            {
                 return;
             }
         }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 
 use super::{Store, Survives, execute, now, page, records};
-use crate::model::{Approval, Digest, Page, Visibility, variant_name, unix_seconds};
+use crate::model::{Approval, Digest, Page, Visibility, unix_seconds, variant_name};
 
 impl Store {
     /// Inserts or updates an approval. `change` numbers this change, and must be higher than every earlier
@@ -33,7 +33,10 @@ impl Store {
 
     pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
         let id = id.to_owned();
-        self.with_connection(move |db| Ok(records(db, "SELECT record FROM approvals WHERE id = ?", [id])?.pop())).await
+        self.with_connection(move |db| {
+            Ok(records(db, "SELECT record FROM approvals WHERE id = ?", [id])?.pop())
+        })
+        .await
     }
 
     /// Returns the requester's oldest approval with this fingerprint that is neither expired nor used.
@@ -89,7 +92,10 @@ impl Store {
                      AND change BETWEEN ?3 AND ?4 AND (change >= ?5 OR (state = 'pending' AND expire_time >= ?6))
                    ORDER BY change";
         let ((tenant, requester), now) = (visibility_filter(visibility), now());
-        self.with_connection(move |db| page(db, sql, (tenant, requester, from, to, first_new_change, now), 100)).await
+        self.with_connection(move |db| {
+            page(db, sql, (tenant, requester, from, to, first_new_change, now), 100)
+        })
+        .await
     }
 
     pub async fn last_approval_change(&self) -> Result<i64> {
@@ -108,8 +114,10 @@ impl Store {
     }
 
     pub async fn delete_approvals_expired_before(&self, time: SystemTime) -> Result<()> {
-        self.with_connection(move |db| execute(db, "DELETE FROM approvals WHERE expire_time < ?", [unix_seconds(time)]))
-            .await
+        self.with_connection(move |db| {
+            execute(db, "DELETE FROM approvals WHERE expire_time < ?", [unix_seconds(time)])
+        })
+        .await
     }
 }
 

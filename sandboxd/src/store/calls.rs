@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use super::{Store, Survives, execute, keys, page, records};
-use crate::model::{CallRecord, Excerpt, Page, CallAdmission, RunId, KeyedWork};
+use crate::model::{CallAdmission, CallRecord, Excerpt, KeyedWork, Page, RunId};
 
 /// How many of a Run's ended calls are kept.
 const KEPT_CALLS: u32 = 1000;
@@ -13,11 +13,9 @@ impl Store {
     /// Inserts a call that is about to start, and claims its idempotency key if it has one.
     pub async fn insert_call(&self, call: &CallRecord) -> Result<()> {
         let row = (call.id.clone(), call.run_id.to_string(), serde_json::to_string(call)?);
-        let claim = call
-            .admission
-            .key
-            .clone()
-            .map(|key| (key, KeyedWork::Call { record: without_admission(call).into(), cut_positions: [None; 2] }));
+        let claim = call.admission.key.clone().map(|key| {
+            (key, KeyedWork::Call { record: without_admission(call).into(), cut_positions: [None; 2] })
+        });
         self.commit(Survives::required_for(&claim), move |db| {
             let sql = "INSERT INTO calls (id, run_id, ended, began, record)
                        VALUES (?1, ?2, 0, (SELECT coalesce(max(ended), 0) FROM calls WHERE run_id = ?2), ?3)";
@@ -71,7 +69,8 @@ impl Store {
                           + (SELECT count(*) FROM calls WHERE run_id = own.run_id AND ended = 0)
                    FROM calls AS own WHERE id = ?";
         let id = id.to_owned();
-        self.with_connection(move |db| Ok(db.query_row(sql, [id], |row| row.get::<_, i64>(0))?.try_into()?)).await
+        self.with_connection(move |db| Ok(db.query_row(sql, [id], |row| row.get::<_, i64>(0))?.try_into()?))
+            .await
     }
 
     pub async fn call(&self, run_id: &RunId, id: &str) -> Result<Option<CallRecord>> {
@@ -84,8 +83,10 @@ impl Store {
 
     pub async fn running_calls(&self, run_id: &RunId) -> Result<Vec<CallRecord>> {
         let run_id = run_id.to_string();
-        self.with_connection(move |db| records(db, "SELECT record FROM calls WHERE run_id = ? AND ended = 0", [run_id]))
-            .await
+        self.with_connection(move |db| {
+            records(db, "SELECT record FROM calls WHERE run_id = ? AND ended = 0", [run_id])
+        })
+        .await
     }
 
     pub async fn list_calls(&self, run_id: &RunId, from: i64, size: usize) -> Result<Page<CallRecord>> {

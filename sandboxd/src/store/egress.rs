@@ -32,11 +32,15 @@ impl Store {
 
     pub async fn set_egress_bytes(&self, run_id: &RunId, bytes: u64) -> Result<()> {
         let row = (i64::try_from(bytes)?, run_id.to_string());
-        self.with_connection(move |db| execute(db, "UPDATE runs SET egress_bytes = ? WHERE id = ?", row)).await
+        self.with_connection(move |db| execute(db, "UPDATE runs SET egress_bytes = ? WHERE id = ?", row))
+            .await
     }
 
     pub async fn egress_bytes(&self, run_id: &RunId) -> Result<u64> {
         let (run_id, sql) = (run_id.to_string(), "SELECT egress_bytes FROM runs WHERE id = ?");
-        self.with_connection(move |db| Ok(db.query_row(sql, [run_id], |row| row.get::<_, i64>(0))?.try_into()?)).await
+        self.with_connection(move |db| {
+            Ok(db.query_row(sql, [run_id], |row| row.get::<_, i64>(0))?.try_into()?)
+        })
+        .await
     }
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension};
 
 use super::{Store, Survives, erase, execute, now, space};
-use crate::model::{Digest, IdempotencyKey, KeyRecord, ToolRecord, KeyedWork, unix_seconds};
+use crate::model::{Digest, IdempotencyKey, KeyRecord, KeyedWork, ToolRecord, unix_seconds};
 
 /// An output of this size is kept even when its tenant's share, or the store's share of the disk, is used up.
 const ALWAYS_KEPT_BYTES: u64 = 4 << 10;

@@ -12,7 +12,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode};
 
 use super::sync_mark::SyncMark;
-use super::{DATABASE, WAL_FILE, SYNC_MARK_FILE, now, wal};
+use super::{DATABASE, SYNC_MARK_FILE, WAL_FILE, now, wal};
 use crate::host::ignore_missing;
 use crate::host::state_dir::make_private_dir;
 
@@ -49,7 +49,9 @@ pub fn check(dir: &Path) -> Result<()> {
                 consent.display()
             );
         }
-        tracing::warn!("the database {problem}; going on without the lost records, because {CONSENT_FILE} exists");
+        tracing::warn!(
+            "the database {problem}; going on without the lost records, because {CONSENT_FILE} exists"
+        );
         if let Loss::Total(_) = loss {
             move_aside(dir).context("move the damaged database aside")?;
         }
@@ -129,7 +131,11 @@ fn inspect(path: &Path, bytes: u64, wal_bytes: u64) -> rusqlite::Result<Contents
     let has_whole_pages = wal_bytes > 0 || bytes.is_multiple_of(page_bytes.into());
     let passes_scan = bytes > MAX_SCANNED_BYTES
         || db.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? == "ok";
-    Ok(Contents { is_intact: has_whole_pages && passes_scan, has_tables, mark: SyncMark::from_database(&db)? })
+    Ok(Contents {
+        is_intact: has_whole_pages && passes_scan,
+        has_tables,
+        mark: SyncMark::from_database(&db)?,
+    })
 }
 
 fn file_size(path: &Path) -> io::Result<Option<u64>> {

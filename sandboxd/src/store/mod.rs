@@ -91,7 +91,9 @@ impl Store {
         match MarkFile::open(&dir.join(SYNC_MARK_FILE)) {
             Ok(mark) => shared.mark = Some(mark),
             Err(error) if is_out_of_space(&error) => tracing::warn!(%error, "cannot make {SYNC_MARK_FILE}"),
-            Err(error) => return Err(error).with_context(|| format!("open {SYNC_MARK_FILE} in {}", dir.display())),
+            Err(error) => {
+                return Err(error).with_context(|| format!("open {SYNC_MARK_FILE} in {}", dir.display()));
+            }
         }
         for outcome in [shared.sync_all(), shared.reclaim_space()] {
             outcome.unwrap_or_else(|error| tracing::warn!("cannot checkpoint the store: {error:#}"));
@@ -113,7 +115,10 @@ impl Store {
 
     /// Retries `write` until the disk has space for it. This is for recording something that has already
     /// happened, and so cannot be refused.
-    pub async fn retry_while_disk_full<Write: Future<Output = Result<()>>>(&self, write: impl Fn() -> Write) -> Result<()> {
+    pub async fn retry_while_disk_full<Write: Future<Output = Result<()>>>(
+        &self,
+        write: impl Fn() -> Write,
+    ) -> Result<()> {
         let is_full = |error: &anyhow::Error| {
             error.downcast_ref::<Error>().is_some_and(|error| error.reason == Reason::StateDiskFull)
         };

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 
 use super::{Store, Survives, egress, execute, keys, page, records};
-use crate::model::{HostName, IdempotencyKey, Labels, Page, RunId, RunRecord, KeyedWork, unix_seconds};
+use crate::model::{HostName, IdempotencyKey, KeyedWork, Labels, Page, RunId, RunRecord, unix_seconds};
 
 /// Selects the Runs of a listing.
 pub struct RunFilter {
@@ -27,7 +27,12 @@ impl Store {
 
     /// Stores a Run's record and claims its idempotency key, in one transaction. `names` are the host names
     /// that the Run's egress gateway knows from the start.
-    pub async fn put_new_run(&self, key: Option<&IdempotencyKey>, run: &RunRecord, names: &[HostName]) -> Result<()> {
+    pub async fn put_new_run(
+        &self,
+        key: Option<&IdempotencyKey>,
+        run: &RunRecord,
+        names: &[HostName],
+    ) -> Result<()> {
         let names = (!names.is_empty()).then(|| egress::names_row(&run.id, 0, names)).transpose()?;
         let claim = key.map(|key| {
             // A key outlasts its Run, so the key's copy of the record omits fields that may be large or
@@ -53,7 +58,8 @@ impl Store {
 
     pub async fn run(&self, id: &RunId) -> Result<Option<RunRecord>> {
         let id = id.to_string();
-        self.with_connection(move |db| Ok(records(db, "SELECT record FROM runs WHERE id = ?", [id])?.pop())).await
+        self.with_connection(move |db| Ok(records(db, "SELECT record FROM runs WHERE id = ?", [id])?.pop()))
+            .await
     }
 
     pub async fn running_runs(&self) -> Result<Vec<RunRecord>> {
@@ -85,6 +91,9 @@ impl Store {
     }
 
     pub async fn delete_runs_ended_before(&self, time: SystemTime) -> Result<()> {
-        self.with_connection(move |db| execute(db, "DELETE FROM runs WHERE end_time < ?", [unix_seconds(time)])).await
+        self.with_connection(move |db| {
+            execute(db, "DELETE FROM runs WHERE end_time < ?", [unix_seconds(time)])
+        })
+        .await
     }
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use rusqlite::Connection;
 use rustix::fs::FallocateFlags;
 
-use super::{DATABASE, WAL_FILE, Shared, Store};
+use super::{DATABASE, Shared, Store, WAL_FILE};
 use crate::host::state_dir;
 use crate::model::lock;
 use crate::model::units::MIB;
@@ -34,7 +34,8 @@ pub fn own_bytes_used(dir: &Path) -> u64 {
 pub(super) fn has_room_for_output(db: &Connection, bytes: u64) -> Result<bool> {
     let (free, total) = disk_space(db)?;
     // The output is written twice: to the write-ahead log, and from there to the database.
-    Ok(used_bytes(db)? + bytes <= RESERVED_BYTES.max(total / DISK_SHARE_DIVISOR) && 2 * bytes + MIN_FREE_BYTES <= free)
+    Ok(used_bytes(db)? + bytes <= RESERVED_BYTES.max(total / DISK_SHARE_DIVISOR)
+        && 2 * bytes + MIN_FREE_BYTES <= free)
 }
 
 impl Store {

@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use super::{Store, Survives, execute, records};
-use crate::model::{Digest, RunId, BudgetUsage};
+use crate::model::{BudgetUsage, Digest, RunId};
 
 impl Store {
     /// Stores the totals of tenants, by name, and of Runs, by id. A Run that has no record is skipped.

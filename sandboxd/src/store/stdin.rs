@@ -38,6 +38,7 @@ impl Store {
     /// before then loses the call anyway.
     pub async fn put_stdin(&self, call_id: &str, stdin: &StdinRecord) -> Result<()> {
         let row = (serde_json::to_string(stdin)?, call_id.to_owned());
-        self.with_connection(move |db| execute(db, "UPDATE key_stdin SET record = ? WHERE call_id = ?", row)).await
+        self.with_connection(move |db| execute(db, "UPDATE key_stdin SET record = ? WHERE call_id = ?", row))
+            .await
     }
 }

@@ -7,7 +7,7 @@ use sandboxd_tests::*;
 use tonic::Code;
 
 use crate::report::Target::AtMost;
-use crate::report::{Times, show_target, show};
+use crate::report::{Times, show, show_target};
 use crate::startup::call;
 
 const FEW: usize = 10;

@@ -3,8 +3,8 @@
 //!
 //! With an argument, only the groups whose names contain it are run.
 
-mod idle_runs;
 mod baselines;
+mod idle_runs;
 mod report;
 mod startup;
 mod stress;

@@ -8,7 +8,7 @@ use sandboxd_tests::*;
 
 use crate::baselines::{self, Bundle, run_checked};
 use crate::report::Target::{AtLeast, AtMost};
-use crate::report::{Times, show_target, show};
+use crate::report::{Times, show, show_target};
 
 const WARM_UP_ROUNDS: usize = 5;
 const ROUNDS: usize = 200;
@@ -45,9 +45,11 @@ pub async fn one_at_a_time() {
         }
         std::thread::sleep(PAUSE);
         calls.time(call(&live)).await;
-        for (times, command) in
-            [(bubblewrap, baselines::bubblewrap()), (runc, bundle.runc()), (bare, baselines::bare(&["/bin/true"]))]
-        {
+        for (times, command) in [
+            (bubblewrap, baselines::bubblewrap()),
+            (runc, bundle.runc()),
+            (bare, baselines::bare(&["/bin/true"])),
+        ] {
             std::thread::sleep(PAUSE);
             times.time(async { run_checked(command) }).await;
         }
@@ -108,13 +110,12 @@ pub async fn sustained() {
     }
 
     let [measured, baseline] =
-        [("create, /bin/true, destroy", runs, runs_time), ("bwrap --unshare-all", bwrap_samples, bwrap_time)].map(
-            |(subject, samples, time)| {
+        [("create, /bin/true, destroy", runs, runs_time), ("bwrap --unshare-all", bwrap_samples, bwrap_time)]
+            .map(|(subject, samples, time)| {
                 let (rate, mut times) = (samples.len() as f64 / time.as_secs_f64(), Times::default());
                 samples.into_iter().for_each(|sample| times.push(sample));
                 show(&format!("{subject}, {CONCURRENCY} at a time"), format!("{times}; {rate:.0} a second"));
                 rate
-            },
-        );
+            });
     show_target("ratio of rates", measured / baseline, AtLeast(0.6));
 }

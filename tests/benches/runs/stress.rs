@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use sandboxd_tests::*;
 
 use crate::report::Target::AtMost;
-use crate::report::{Times, show_target, show};
+use crate::report::{Times, show, show_target};
 use crate::startup::call;
 
 const KILLS: usize = 20;
@@ -27,7 +27,11 @@ pub async fn deadline() {
         // The client takes the time, so the round trip also counts against sandboxd.
         let started_at = Instant::now();
         let outcome = run
-            .exec(Command { timeout: proto_duration(TIMEOUT), kill_grace: proto_duration(Duration::ZERO), ..tree.clone() })
+            .exec(Command {
+                timeout: proto_duration(TIMEOUT),
+                kill_grace: proto_duration(Duration::ZERO),
+                ..tree.clone()
+            })
             .await;
         measured.push(started_at.elapsed() - TIMEOUT);
         assert_eq!((outcome.result.ending(), &outcome.text()[..]), (Ending::TimedOut, "ready"));

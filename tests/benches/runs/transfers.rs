@@ -10,7 +10,7 @@ use sandboxd_tests::*;
 
 use crate::baselines::bare;
 use crate::report::Target::{AtLeast, AtMost};
-use crate::report::{Times, show_target, show};
+use crate::report::{Times, show, show_target};
 
 const ROUNDS: usize = 5;
 const GIB: usize = 1 << 30;
@@ -38,7 +38,8 @@ pub async fn measure() {
         assert_eq!(download[1].time(async { read_pipe(&["cat", "file"], folder.path()) }).await, GIB);
         peaks.push(daemon.peak_memory_bytes() as f64 / MIB as f64);
     }
-    for (work, [measured, pipe]) in ["1 GiB of stdout", "a 1 GiB file in", "the file out"].into_iter().zip(&times)
+    for (work, [measured, pipe]) in
+        ["1 GiB of stdout", "a 1 GiB file in", "the file out"].into_iter().zip(&times)
     {
         show(work, measured);
         show("through a local pipe", pipe);

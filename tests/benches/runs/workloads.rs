@@ -9,7 +9,7 @@ use sandboxd_tests::*;
 
 use crate::baselines::{Bundle, bare};
 use crate::report::Target::AtMost;
-use crate::report::{Times, show_target, show};
+use crate::report::{Times, show, show_target};
 
 const ROUNDS: usize = 9;
 
@@ -40,7 +40,10 @@ async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, targ
         let mut command = bare(&["sh", "-c", script]);
         command.current_dir(&plain).env_clear().env("PATH", "/usr/bin").env("LANG", "C.UTF-8");
         push_nanos(&mut outside, &stdout_of(command));
-        push_nanos(&mut gvisor, &stdout_of(Bundle::new(&["sh", "-c", script], Some(sandboxed.path())).gvisor()));
+        push_nanos(
+            &mut gvisor,
+            &stdout_of(Bundle::new(&["sh", "-c", script], Some(sandboxed.path())).gvisor()),
+        );
         folders.extend([plain, sandboxed]);
         // Without this sync, the next round would be timed while these files are being written back.
         rustix::fs::sync();

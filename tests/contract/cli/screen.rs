@@ -24,7 +24,8 @@ fn on_terminal(mut command: Command, [stdout, stderr]: [bool; 2]) -> (String, Ve
         true => ioctl_tiocgptpeer(&terminal, flags).unwrap().into(),
         false => Stdio::piped(),
     };
-    let child = command.stdout(stdio_for(stdout)).stderr(stdio_for(stderr)).env("TERM", "xterm").spawn().unwrap();
+    let child =
+        command.stdout(stdio_for(stdout)).stderr(stdio_for(stderr)).env("TERM", "xterm").spawn().unwrap();
     drop(command);
     let mut shown = Vec::new();
     // The read fails with EIO once the child's side of the terminal is closed.
@@ -53,7 +54,11 @@ async fn each_stream_keeps_only_colours_on_a_terminal_and_every_byte_in_a_pipe()
         for streams in [[true, false], [false, true]] {
             let (shown, piped) = on_terminal(daemon.cli(arguments), streams);
             assert!(shown.contains("\x1b[31mred"), "{shown:?}");
-            assert_eq!((&visible_text(&shown)[..], &piped[..]), ("red plain\n", HOSTILE_BYTES), "{arguments:?}");
+            assert_eq!(
+                (&visible_text(&shown)[..], &piped[..]),
+                ("red plain\n", HOSTILE_BYTES),
+                "{arguments:?}"
+            );
         }
     }
 }

@@ -14,8 +14,9 @@ const ASK_FOR_COMMANDS: &str =
 #[tokio::test]
 async fn a_refund_over_100_passes_once_when_someone_else_has_approved_that_very_refund() {
     let kit = McpKit::create();
-    let mut daemon =
-        Daemon::with_config(&[USERS, &policy_config(&kit, EXAMPLE_POLICY), &payments_config(&kit, "")].concat());
+    let mut daemon = Daemon::with_config(
+        &[USERS, &policy_config(&kit, EXAMPLE_POLICY), &payments_config(&kit, "")].concat(),
+    );
     let session = daemon.client_as(ALICE).start_session(launch_by_name("payments")).await.unwrap();
     let mut watch = daemon
         .client_as(BOB)
@@ -38,7 +39,11 @@ async fn a_refund_over_100_passes_once_when_someone_else_has_approved_that_very_
     daemon.kill();
     daemon.restart();
     let [alice, bob, carol] = [ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
-    assert_refused(decide(&alice, &id, ApprovalState::Approved).await, Code::PermissionDenied, "MAY_NOT_APPROVE");
+    assert_refused(
+        decide(&alice, &id, ApprovalState::Approved).await,
+        Code::PermissionDenied,
+        "MAY_NOT_APPROVE",
+    );
     assert_refused(decide(&carol, &id, ApprovalState::Approved).await, Code::NotFound, "APPROVAL_NOT_FOUND");
     assert_eq!(decide(&bob, &id, ApprovalState::Approved).await.unwrap().decider, format!("uid:{BOB}"));
 
@@ -70,7 +75,9 @@ async fn a_refund_over_100_passes_once_when_someone_else_has_approved_that_very_
 #[tokio::test]
 async fn a_write_repeated_in_one_session_needs_approval_and_the_model_is_told() {
     let kit = McpKit::create();
-    let daemon = Daemon::with_config(&[USERS, &policy_config(&kit, EXAMPLE_POLICY), &payments_config(&kit, "")].concat());
+    let daemon = Daemon::with_config(
+        &[USERS, &policy_config(&kit, EXAMPLE_POLICY), &payments_config(&kit, "")].concat(),
+    );
     let (mut relay, refund) =
         (daemon.relay("payments").await, json!({"name": "refund", "arguments": {"amount": 5}}));
     assert_eq!(relay.text("refund", json!({"amount": 5})).await, "refund 1");
@@ -88,8 +95,10 @@ async fn one_approval_lets_one_of_many_requests_through_and_a_denial_stands() {
     let daemon = Daemon::with_config(&policy_config(&kit, ASK_FOR_COMMANDS));
     let run = daemon.client_as(ALICE).create(Default::default()).await.unwrap();
     let (wanted, unwanted) = (shell("echo once >>log"), shell("echo \x1b[2J\nnever >>log"));
-    let (first, second) =
-        (assert_needs_approval(run.try_exec(wanted.clone()).await), assert_needs_approval(run.try_exec(unwanted.clone()).await));
+    let (first, second) = (
+        assert_needs_approval(run.try_exec(wanted.clone()).await),
+        assert_needs_approval(run.try_exec(unwanted.clone()).await),
+    );
     let (_, listing) = cli(&daemon, &["approvals", "ls"]);
     assert!(
         listing.lines().count() == 3 && listing.contains(&first) && !listing.contains('\x1b'),
@@ -134,8 +143,10 @@ async fn an_approval_expires() {
         policy_config(&kit, ASK_FOR_COMMANDS)
     ));
     let (run, root) = (daemon.client_as(ALICE).create(Default::default()).await.unwrap(), daemon.client());
-    let (approved, pending) =
-        (assert_needs_approval(run.try_exec(shell("true")).await), assert_needs_approval(run.try_exec(shell("false")).await));
+    let (approved, pending) = (
+        assert_needs_approval(run.try_exec(shell("true")).await),
+        assert_needs_approval(run.try_exec(shell("false")).await),
+    );
     decide(&root, &approved, ApprovalState::Approved).await.unwrap();
     tokio::time::sleep(scaled_secs(3)).await;
     assert_ne!(assert_needs_approval(run.try_exec(shell("true")).await), approved);

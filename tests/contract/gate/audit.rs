@@ -27,10 +27,15 @@ fn last_hash(daemon: &Daemon) -> String {
 #[tokio::test]
 async fn every_action_is_recorded_without_its_arguments_or_secrets() {
     let (internet, kit) = (Internet::start(), McpKit::create());
-    let daemon = internet.daemon(&format!("profiles.default.secrets = ['TOKEN']\n{}", payments_config(&kit, "")));
+    let daemon =
+        internet.daemon(&format!("profiles.default.secrets = ['TOKEN']\n{}", payments_config(&kit, "")));
     let run = internet.run(daemon.client(), request_allowing(&["api.test"])).await;
     assert_eq!(
-        run.exec_net_program("print(status(call_api('/welcome')), result_or_error(tcp_exchange, 'open.test'))").await.success(),
+        run.exec_net_program(
+            "print(status(call_api('/welcome')), result_or_error(tcp_exchange, 'open.test'))"
+        )
+        .await
+        .success(),
         "200 no such name"
     );
     let (trace, mut exec) =

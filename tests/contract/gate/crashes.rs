@@ -20,7 +20,9 @@ const KILLS: u64 = 200;
 const CLIENTS: usize = 4;
 
 /// Repeats a request until the daemon answers it, with either a result or a refusal.
-async fn retry_until_answered<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
+async fn retry_until_answered<T, F: Future<Output = Result<T, Status>>>(
+    request: impl Fn() -> F,
+) -> Result<T, Status> {
     loop {
         match request().await {
             Err(status) if status.get_details_error_info().is_none() => {
@@ -42,7 +44,8 @@ async fn keep_calling(run: TestRun, name: usize, is_over: Arc<AtomicBool>) -> Ve
     let mut results = Vec::new();
     while !is_over.load(Relaxed) {
         let key = format!("{name}-{}", results.len());
-        let (outcome, is_repeat) = retry_until_answered(|| run.exec_with_key(&key, append_to_log(&key))).await.unwrap();
+        let (outcome, is_repeat) =
+            retry_until_answered(|| run.exec_with_key(&key, append_to_log(&key))).await.unwrap();
         results.push((key, outcome, is_repeat));
     }
     results

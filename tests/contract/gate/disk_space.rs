@@ -113,7 +113,8 @@ async fn a_tool_call_whose_writes_were_lost_does_not_succeed() {
 #[tokio::test]
 async fn kept_output_leaves_room_for_runs() {
     let _lock = lock_for_heavy_load().await;
-    let SmallDiskDaemon(daemon) = &SmallDiskDaemon::start("keys.output = '32M'\nprofiles.default.output = '32M'");
+    let SmallDiskDaemon(daemon) =
+        &SmallDiskDaemon::start("keys.output = '32M'\nprofiles.default.output = '32M'");
     let run = daemon.run().await;
     for key in 0..6 {
         let response = exec_as_sdk(&run, &key.to_string(), "yes | head -c 30M").await;

@@ -25,15 +25,20 @@ pub(super) fn on_host(daemon: &Daemon, script: &str) {
 async fn nothing_starts_on_a_full_disk_and_all_goes_on_when_there_is_room() {
     let _lock = lock_for_heavy_load().await;
     let (internet, kit) = (Internet::start(), McpKit::create());
-    let mut daemon = internet.daemon(&format!("profiles.default.disk = '32M'\n{}", payments_config(&kit, "")));
+    let mut daemon =
+        internet.daemon(&format!("profiles.default.disk = '32M'\n{}", payments_config(&kit, "")));
     daemon.stop();
     on_host(&daemon, "truncate -s 400M small && mke2fs -qt ext4 -m 0 small && mount -o loop small state");
     daemon.restart();
-    let (run, session) =
-        (internet.run(daemon.client(), request_allowing(&["api.test:*"])).await, daemon.session("payments").await);
+    let (run, session) = (
+        internet.run(daemon.client(), request_allowing(&["api.test:*"])).await,
+        daemon.session("payments").await,
+    );
     run.exec_with_key("earlier", shell("echo kept")).await.unwrap();
-    let command =
-        Some(Command { open_stdin: true, ..net_program("input(); print(result_or_error(tcp_exchange, 'api.test'))") });
+    let command = Some(Command {
+        open_stdin: true,
+        ..net_program("input(); print(result_or_error(tcp_exchange, 'api.test'))")
+    });
     let start = StartCallRequest {
         run_id: run.id.clone(),
         command,

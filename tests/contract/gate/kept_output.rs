@@ -50,7 +50,10 @@ async fn output_under_automatic_keys_is_erased_with_its_run() {
         repeat.replayed && stdout.truncated && stdout.data.is_empty() && !repeat.stderr.unwrap().truncated
     );
     assert_eq!(repeat.call.unwrap().result.unwrap().exit_code, Some(0));
-    assert_eq!(destroyed.exec_with_key("own", shell(&print("own-key", 1))).await.unwrap().0.success(), "OWN-KEY");
+    assert_eq!(
+        destroyed.exec_with_key("own", shell(&print("own-key", 1))).await.unwrap().0.success(),
+        "OWN-KEY"
+    );
     assert!(is_stored(&daemon, "ALIVE\n"));
 }
 
@@ -69,7 +72,11 @@ async fn expired_keys_give_their_space_back() {
         }
         let run = daemon.run().await;
         for key in ["1", "2", "3", "4"] {
-            run.exec_with_key(key, shell("yes output | head -c 1500000 | tr a-z A-Z")).await.unwrap().0.success();
+            run.exec_with_key(key, shell("yes output | head -c 1500000 | tr a-z A-Z"))
+                .await
+                .unwrap()
+                .0
+                .success();
         }
         let is_clean = async || database_bytes(&daemon).len() < 1 << 20 && !is_stored(&daemon, "OUTPUT\n");
         eventually("the database has shrunk", is_clean).await;
@@ -81,7 +88,8 @@ async fn a_tools_answer_under_an_automatic_key_is_erased_when_its_session_is_sto
     let kit = McpKit::create();
     let daemon = Daemon::with_config(&payments_config(&kit, ""));
     let session = daemon.session("payments").await;
-    let request = CallToolRequest { key_ttl: proto_duration(Duration::from_secs(600)), ..request_with_key("sdk-1") };
+    let request =
+        CallToolRequest { key_ttl: proto_duration(Duration::from_secs(600)), ..request_with_key("sdk-1") };
     let call = async || session.send("refund", r#"{"amount":1}"#, request.clone()).await.unwrap();
     call().await;
     assert!(is_stored(&daemon, "refund 1"));

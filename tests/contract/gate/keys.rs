@@ -119,7 +119,10 @@ async fn a_key_belongs_to_one_caller_and_one_request_and_a_refusal_does_not_cons
             .await
             .map(drop),
     ] {
-        assert_eq!(error_field(&assert_refused(outcome, Code::InvalidArgument, "KEY_REUSED")), "idempotency_key");
+        assert_eq!(
+            error_field(&assert_refused(outcome, Code::InvalidArgument, "KEY_REUSED")),
+            "idempotency_key"
+        );
     }
     assert!(!runs[2].exec_with_key(&key, shell("false")).await.unwrap().1);
 }
@@ -135,7 +138,10 @@ async fn a_keyed_command_goes_on_when_its_caller_leaves() {
     }
     run.write("go", "").await.unwrap();
     assert_eq!(
-        run.exec_with_key("k", command).await.map(|(outcome, is_repeat)| (outcome.success(), is_repeat)).unwrap(),
+        run.exec_with_key("k", command)
+            .await
+            .map(|(outcome, is_repeat)| (outcome.success(), is_repeat))
+            .unwrap(),
         ("began".into(), true)
     );
 }

@@ -44,9 +44,12 @@ async fn a_rate_is_shared_by_a_tenant_and_is_for_one_tool() {
     let refunds =
         join_all((0..10).map(|number| sessions[number % 2].call("refund", json!({"amount": 1})))).await;
     assert_eq!(refunds.iter().flatten().count(), 3);
-    let wait =
-        assert_over_limit(sessions[0].call("refund", json!({"amount": 1})).await, "RATE_LIMITED", "rates.payments/refund")
-            .unwrap();
+    let wait = assert_over_limit(
+        sessions[0].call("refund", json!({"amount": 1})).await,
+        "RATE_LIMITED",
+        "rates.payments/refund",
+    )
+    .unwrap();
     assert!((600..=1200).contains(&wait.as_secs()), "{wait:?}");
     sessions[0].text("count", "").await;
     sessions[2].text("refund", json!({"amount": 1})).await;
@@ -57,8 +60,10 @@ async fn a_rate_is_shared_by_a_tenant_and_is_for_one_tool() {
         .into_iter()
         .rfind(Result::is_err)
         .unwrap();
-    tokio::time::sleep(assert_over_limit(refusal, "RATE_LIMITED", "rates.exec").unwrap().max(Duration::from_secs(1)))
-        .await;
+    tokio::time::sleep(
+        assert_over_limit(refusal, "RATE_LIMITED", "rates.exec").unwrap().max(Duration::from_secs(1)),
+    )
+    .await;
     run.sh("true").await;
 }
 
@@ -80,8 +85,12 @@ async fn quotas_hold_for_requests_at_once_and_through_a_restart() {
         caps: Some(Caps { memory_bytes: Some(bytes), ..Default::default() }),
         ..Default::default()
     };
-    assert!(assert_over_limit(bob.create(with_memory(768 * MIB + 1)).await, "QUOTA_EXCEEDED", "memory").is_some());
-    assert!(assert_over_limit(bob.create(with_memory(1281 * MIB)).await, "QUOTA_EXCEEDED", "memory").is_none());
+    assert!(
+        assert_over_limit(bob.create(with_memory(768 * MIB + 1)).await, "QUOTA_EXCEEDED", "memory").is_some()
+    );
+    assert!(
+        assert_over_limit(bob.create(with_memory(1281 * MIB)).await, "QUOTA_EXCEEDED", "memory").is_none()
+    );
     bob.create(with_memory(768 * MIB)).await.unwrap();
 }
 
@@ -107,7 +116,9 @@ async fn budgets_of_calls_survive_a_crash_and_a_repeat_costs_nothing() {
     run.exec_with_key("k", shell("true")).await.unwrap();
     other.sh("true").await;
     assert!(
-        assert_over_limit(other.try_exec(shell("true")).await, "BUDGET_SPENT", "per_day.calls").unwrap().as_secs()
+        assert_over_limit(other.try_exec(shell("true")).await, "BUDGET_SPENT", "per_day.calls")
+            .unwrap()
+            .as_secs()
             <= 86_400
     );
 }
@@ -147,7 +158,9 @@ async fn budgets_of_egress_cut_a_transfer_and_survive_a_restart() {
     let mut daemon = internet.daemon("limits = { per_run.egress = '4M', per_day.egress = '6M' }");
     // The daemon relays up to 1 MiB at a time, so the two budgets differ by more than that.
     let mut received = 0;
-    for (limit, max_bytes) in [("per_run.egress", 4 * MIB), ("per_day.egress", 6 * MIB), ("per_day.egress", 0)] {
+    for (limit, max_bytes) in
+        [("per_run.egress", 4 * MIB), ("per_day.egress", 6 * MIB), ("per_day.egress", 0)]
+    {
         let run = internet.run(daemon.client(), request_allowing(&[&format!("{SERVER}:19")])).await;
         let outcome = run.exec_net_program("peer = socket.create_connection((SERVER, 19)); peer.send(b'.')\nwhile data := peer.recv(65536): print(len(data))").await;
         let bytes = outcome.text().lines().map(|line| line.parse::<i64>().unwrap()).sum::<i64>();

@@ -44,7 +44,10 @@ async fn assert_refuses_to_start(daemon: &Daemon, run: &TestRun, expected_error:
     process.kill().unwrap();
     let output = process.wait_with_output().unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(stderr.contains(expected_error) && stderr.contains("state/accept-lost-records"), "{expected_error}: {stderr}");
+    assert!(
+        stderr.contains(expected_error) && stderr.contains("state/accept-lost-records"),
+        "{expected_error}: {stderr}"
+    );
     assert_eq!(output.status.code(), Some(1));
     assert!(!daemon.is_dead(run));
     let after = read_files(daemon);
@@ -53,7 +56,8 @@ async fn assert_refuses_to_start(daemon: &Daemon, run: &TestRun, expected_error:
 
 /// Asserts that the command with the key `k` is replayed, and has run only once.
 async fn assert_replayed(daemon: &Daemon, run: &TestRun) {
-    let (outcome, is_repeat) = run.with_client(daemon.client()).exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
+    let (outcome, is_repeat) =
+        run.with_client(daemon.client()).exec_with_key("k", shell(COUNT_EXECUTIONS)).await.unwrap();
     assert_eq!((&outcome.success()[..], is_repeat), ("once", true));
 }
 

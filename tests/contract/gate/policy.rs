@@ -39,7 +39,10 @@ async fn every_action_can_be_denied_even_to_root_and_nothing_keeps_a_run_from_be
         run.client.start_session(launch_by_name("payments")).await.map(drop),
         session.call("count", "").await.map(drop),
     ] {
-        assert_eq!(error_detail(&assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED"), "rule"), "closed");
+        assert_eq!(
+            error_detail(&assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED"), "rule"),
+            "closed"
+        );
     }
     let records = run.client.audit_records("").await;
     let denied = records
@@ -66,7 +69,8 @@ async fn a_rule_sees_the_caller_the_profile_and_the_arguments_and_one_that_fails
         @id("unlabeled") forbid(principal, action == Action::"read_file", resource) when { context.labels.team == "x" };
         @ask forbid(principal, action == Action::"write_file", resource);"#;
     let kit = McpKit::create();
-    let daemon = Daemon::with_config(&[USERS, &policy_config(&kit, rules), "profiles.large.pids = 300"].concat());
+    let daemon =
+        Daemon::with_config(&[USERS, &policy_config(&kit, rules), "profiles.large.pids = 300"].concat());
     let [alice, bob, carol] = [ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
     let large = CreateRunRequest { profile: "large".into(), ..Default::default() };
     let run = bob.create(large.clone()).await.unwrap();
@@ -87,7 +91,10 @@ async fn a_rule_sees_the_caller_the_profile_and_the_arguments_and_one_that_fails
         assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED");
     }
     assert_eq!(
-        error_detail(&assert_refused(run.read("/etc/passwd").await, Code::PermissionDenied, "POLICY_FAILED"), "rule"),
+        error_detail(
+            &assert_refused(run.read("/etc/passwd").await, Code::PermissionDenied, "POLICY_FAILED"),
+            "rule"
+        ),
         "unlabeled"
     );
 }
@@ -113,7 +120,8 @@ async fn a_run_remembers_its_commands_through_a_crash() {
 async fn a_dry_run_goes_through_every_check_but_has_no_effect_and_uses_no_quota() {
     let kit = McpKit::create();
     let daemon = Daemon::with_config(
-        &(policy_config(&kit, EXAMPLE_POLICY) + "limits = { runs = 1, per_run.calls = 1, rates.exec = '1/h' }"),
+        &(policy_config(&kit, EXAMPLE_POLICY)
+            + "limits = { runs = 1, per_run.calls = 1, rates.exec = '1/h' }"),
     );
     for (flags, expected) in [
         (&["--image", "absent"][..], "absent"),
@@ -154,7 +162,8 @@ async fn a_rule_matches_a_mount_by_three_keys_and_sees_separately_whether_it_all
     for (target, allow_commits, rule) in
         [("/a", false, "mounts"), ("/a", true, "mounts"), ("/b", true, "commit_mounts")]
     {
-        let status = assert_refused(create(target, allow_commits).await, Code::PermissionDenied, "POLICY_DENIED");
+        let status =
+            assert_refused(create(target, allow_commits).await, Code::PermissionDenied, "POLICY_DENIED");
         assert_eq!(error_detail(&status, "rule"), rule);
     }
     create("/b", false).await.unwrap();

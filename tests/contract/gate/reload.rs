@@ -47,15 +47,18 @@ async fn a_bad_file_is_rejected_whole_and_a_good_one_takes_effect() {
 #[tokio::test]
 async fn access_removed_from_the_config_is_revoked_from_live_runs_and_sessions() {
     let (internet, kit) = (Internet::start(), McpKit::create());
-    let daemon = internet.daemon(&format!("profiles.default.secrets = ['TOKEN']\n{}", payments_config(&kit, "")));
-    let (run, session) =
-        (internet.run(daemon.client(), request_allowing(&["api.test"])).await, daemon.session("payments").await);
+    let daemon =
+        internet.daemon(&format!("profiles.default.secrets = ['TOKEN']\n{}", payments_config(&kit, "")));
+    let (run, session) = (
+        internet.run(daemon.client(), request_allowing(&["api.test"])).await,
+        daemon.session("payments").await,
+    );
     let welcome = async || run.exec_net_program("print(status(call_api('/welcome')))").await.success();
     assert_eq!(welcome().await, "200");
-    daemon.reload(
-        &internet
-            .config(&format!("secrets.TOKEN.methods = ['POST']\n{}", payments_config(&kit, "tools = ['count']"))),
-    );
+    daemon.reload(&internet.config(&format!(
+        "secrets.TOKEN.methods = ['POST']\n{}",
+        payments_config(&kit, "tools = ['count']")
+    )));
     assert_eq!([welcome().await, session.text("count", "").await], ["403", "0"]);
     assert_refused(session.call("refund", r#"{"amount":1}"#).await, Code::NotFound, "TOOL_NOT_FOUND");
     daemon.reload(&internet.config(""));

@@ -51,8 +51,10 @@ async fn a_token_must_be_signed_by_the_issuer_for_this_audience_and_not_have_exp
 
     let public_keys =
         ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &fs::read(authority.path("jwks.json")).unwrap());
-    let (default_claims, signature) =
-        (|| claims(json!({})), BASE64_URL_SAFE_NO_PAD.decode(valid_token.rsplit('.').next().unwrap()).unwrap());
+    let (default_claims, signature) = (
+        || claims(json!({})),
+        BASE64_URL_SAFE_NO_PAD.decode(valid_token.rsplit('.').next().unwrap()).unwrap(),
+    );
     let bad = [
         (authority.token(json!({"exp": now() - 1})), "has expired"),
         (authority.token(json!({"exp": 0})), "token was refused"),
@@ -76,13 +78,16 @@ async fn a_token_must_be_signed_by_the_issuer_for_this_audience_and_not_have_exp
             "no signature by",
         ),
         (
-            jwt(json!({"alg": "ES256", "crit": ["x"], "x": 1}), default_claims(), |message| authority.sign(message)),
+            jwt(json!({"alg": "ES256", "crit": ["x"], "x": 1}), default_claims(), |message| {
+                authority.sign(message)
+            }),
             "token was refused",
         ),
         (Authority::unrelated().token(json!({})), "no signature by"),
     ];
     for (token, expected) in &bad {
-        let status = assert_refused(whoami(&client, Some(token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+        let status =
+            assert_refused(whoami(&client, Some(token)).await, Code::Unauthenticated, "UNKNOWN_CALLER");
         assert!(status.message().contains(expected), "{expected}: {}", status.message());
     }
     assert_refused(whoami(&client, None).await, Code::Unauthenticated, "UNKNOWN_CALLER");
@@ -112,7 +117,11 @@ async fn an_rsa_token_from_openssl_passes_once_its_key_has_been_loaded() {
     .unwrap();
     daemon.reload(&authority.config());
     assert_eq!(whoami(&client, Some(&token)).await.unwrap().caller, "acme/alice");
-    assert_refused(whoami(&client, Some(&authority.token(json!({})))).await, Code::Unauthenticated, "UNKNOWN_CALLER");
+    assert_refused(
+        whoami(&client, Some(&authority.token(json!({})))).await,
+        Code::Unauthenticated,
+        "UNKNOWN_CALLER",
+    );
 }
 
 #[tokio::test]
@@ -188,7 +197,8 @@ async fn the_cli_works_with_a_certificate_or_a_token_and_a_relayed_session_ends_
     relay.initialize().await;
     assert_eq!(relay.text("count", json!({})).await, "0");
     daemon.reload(
-        &(authority.config().replace("audience = 'sandboxd'", "audience = 'other'") + &payments_config(&kit, "")),
+        &(authority.config().replace("audience = 'sandboxd'", "audience = 'other'")
+            + &payments_config(&kit, "")),
     );
     assert_eq!(relay.read_line().await, None);
     assert!(!relay.process.wait().await.unwrap().success());

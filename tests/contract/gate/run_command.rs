@@ -56,7 +56,8 @@ async fn a_killed_cli_with_a_key_keeps_its_run_until_its_command_has_ended() {
     let arguments = ["run", "--key", "k", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO];
     let (keyed_cli, keyed_run) = start_cli(&daemon, &arguments);
     kill(keyed_cli);
-    let (plain_cli, plain_run) = start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
+    let (plain_cli, plain_run) =
+        start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
     kill(plain_cli);
 
     wait_until_destroyed(&plain_run).await;
@@ -74,7 +75,8 @@ async fn a_run_with_a_key_is_kept_while_its_command_waits_for_an_approval() {
     let daemon = Daemon::with_config(&(policy_config(&kit, &format!("{ALLOW_ALL}{rule}")) + USERS));
     let arguments = ["run", "--key", "k", "hostname"];
     assert_eq!(cli(&daemon, &arguments).0, 125);
-    let (plain_cli, plain_run) = start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
+    let (plain_cli, plain_run) =
+        start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
     kill(plain_cli);
 
     wait_until_destroyed(&plain_run).await;

@@ -44,7 +44,8 @@ async fn the_cli_replays_a_key_only_for_the_same_stdin() {
     for (size, stdin) in [("empty", &b""[..]), ("small", b"one\n"), ("large", &large)] {
         let exec = ["exec", "-i", "--key", size, &run.id, "--", "sh", "-c", script];
         let own_run = ["run", "-i", "--key", size, "--", "sh", "-c", script];
-        let first_results = [&exec[..], &own_run].map(|arguments| (arguments, cli_with_stdin(&daemon, arguments, stdin)));
+        let first_results =
+            [&exec[..], &own_run].map(|arguments| (arguments, cli_with_stdin(&daemon, arguments, stdin)));
         daemon.kill();
         daemon.restart();
 
@@ -66,7 +67,12 @@ async fn a_repeat_finishes_the_stdin_of_a_killed_caller_only_if_it_begins_the_sa
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let arguments = ["exec", "-i", "--key", "k", "--timeout", "10m", &run.id, "cat"];
-    let mut first = daemon.cli(&arguments).stdin(Stdio::cli_with_stdin()).stdout(Stdio::cli_with_stdin()).spawn().unwrap();
+    let mut first = daemon
+        .cli(&arguments)
+        .stdin(Stdio::cli_with_stdin())
+        .stdout(Stdio::cli_with_stdin())
+        .spawn()
+        .unwrap();
     let mut stdin = first.stdin.take().unwrap();
     stdin.write_all(b"one\n").unwrap();
     BufReader::new(first.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
@@ -106,7 +112,11 @@ async fn write_stdin_after_a_repeated_start_is_compared_even_once_the_run_is_gon
     for offset in [None, Some(1)] {
         for other in ["two!", "one", "one!!"] {
             start_cat(&run).await;
-            assert_refused(run.write_stdin(&call, other, offset, true).await, Code::InvalidArgument, "KEY_REUSED");
+            assert_refused(
+                run.write_stdin(&call, other, offset, true).await,
+                Code::InvalidArgument,
+                "KEY_REUSED",
+            );
         }
         assert_eq!(run.write_stdin(&call, "one!", offset, true).await.unwrap(), 5);
     }

@@ -134,8 +134,9 @@ impl RpcCaller {
 #[tokio::test]
 async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller() {
     let (authority, kit) = (Authority::start(), McpKit::create());
-    let daemon =
-        Daemon::with_config(&[policy_config(&kit, EXAMPLE_POLICY), authority.config(), payments_config(&kit, "")].concat());
+    let daemon = Daemon::with_config(
+        &[policy_config(&kit, EXAMPLE_POLICY), authority.config(), payments_config(&kit, "")].concat(),
+    );
     let owner = authority.client_for("first-tenant", "alice", "");
     let (run, session) = (
         owner.create(Default::default()).await.unwrap(),
@@ -166,7 +167,8 @@ async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller()
         ("session_id", session.session.id.clone()),
         ("approval_id", approval_id),
     ];
-    let private_values: Vec<_> = ids.iter().map(|(_, id)| &id[..]).chain(["first-tenant", &keyed_call]).collect();
+    let private_values: Vec<_> =
+        ids.iter().map(|(_, id)| &id[..]).chain(["first-tenant", &keyed_call]).collect();
     let field_values = [
         ("argv", "true"),
         ("path", "."),
@@ -180,10 +182,16 @@ async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller()
     ];
     let mut rpc_caller = RpcCaller {
         messages: HashMap::new(),
-        string_values: field_values.map(|(name, text)| (name, text.into())).into_iter().chain(ids.clone()).collect(),
+        string_values: field_values
+            .map(|(name, text)| (name, text.into()))
+            .into_iter()
+            .chain(ids.clone())
+            .collect(),
     };
     let files = FileDescriptorSet::decode(sandboxd_proto::DESCRIPTORS).unwrap().file;
-    files.iter().for_each(|file| rpc_caller.register_types(&format!(".{}", file.package()), &file.message_type));
+    files
+        .iter()
+        .for_each(|file| rpc_caller.register_types(&format!(".{}", file.package()), &file.message_type));
 
     let mut rpc_count = 0;
     for (service, method) in files

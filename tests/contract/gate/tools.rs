@@ -11,11 +11,13 @@ use super::*;
 #[tokio::test]
 async fn one_key_gives_one_call_by_rpc_or_relay_however_its_arguments_are_formatted() {
     let kit = McpKit::create();
-    let daemon = Daemon::with_config(&(payments_config(&kit, "") + &kit.config_entry("other", "handshake", "")));
+    let daemon =
+        Daemon::with_config(&(payments_config(&kit, "") + &kit.config_entry("other", "handshake", "")));
     let session = daemon.session("payments").await;
     let spellings = [r#"{"amount":5,"to":"é"}"#, r#"{ "to": "\u00e9", "amount": 5 }"#];
     let answers =
-        join_all((0..100).map(|number| session.send("refund", spellings[number % 2], request_with_key("k")))).await;
+        join_all((0..100).map(|number| session.send("refund", spellings[number % 2], request_with_key("k"))))
+            .await;
     assert!(answers.iter().all(|answer| answer.as_ref().unwrap().json.contains("refund 1")));
     assert_eq!(answers.iter().flatten().map(|answer| answer.attempts).sum::<i32>(), 1);
     assert_eq!(session.text("count", "").await, "1");
@@ -134,7 +136,11 @@ async fn a_dry_run_is_checked_and_sends_only_read_only_calls() {
         "",
         "it has asked for an approval"
     );
-    assert_refused(session.send("echo", r#"{"text":1}"#, dry()).await, Code::InvalidArgument, "INVALID_ARGUMENTS");
+    assert_refused(
+        session.send("echo", r#"{"text":1}"#, dry()).await,
+        Code::InvalidArgument,
+        "INVALID_ARGUMENTS",
+    );
     assert_eq!(result_text(&session.send("count", "", dry()).await.unwrap().json.parse().unwrap()), "0");
     assert!(!session.send("refund", r#"{"amount":1}"#, request_with_key("k")).await.unwrap().replayed);
 

@@ -61,7 +61,10 @@ fn an_image_is_accepted_at_each_limit_and_refused_just_over_it() {
     }
     daemon.reload("images.max_total = 1");
     assert!(daemon.image_error(&["import", &path, "over"]).contains("images.max_total"));
-    assert_eq!((daemon.image(&["ls", "-q"]), daemon.count_library_entries("trees")), ("within:latest".into(), 1));
+    assert_eq!(
+        (daemon.image(&["ls", "-q"]), daemon.count_library_entries("trees")),
+        ("within:latest".into(), 1)
+    );
 }
 
 #[test]

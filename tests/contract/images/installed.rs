@@ -12,8 +12,10 @@ use tonic::Code;
 async fn the_base_image_has_its_programs_and_each_run_its_own_changes() {
     let daemon = Daemon::start();
     let client = daemon.client();
-    let (first, second) =
-        (client.create(request_for_image("base")).await.unwrap(), client.create(request_for_image("base")).await.unwrap());
+    let (first, second) = (
+        client.create(request_for_image("base")).await.unwrap(),
+        client.create(request_for_image("base")).await.unwrap(),
+    );
     let script =
         "set -e; git --version; curl --version; python3 -V; test -s /etc/ssl/certs/ca-certificates.crt";
     first.sh(script).await;
@@ -55,10 +57,17 @@ async fn an_image_that_another_user_could_change_is_refused() {
     for (owner, mode) in [(4001, 0o644), (0, 0o664), (0, 0o646)] {
         fs::write(&path, "").and_then(|()| chown(&path, Some(owner), None)).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
-        let status =
-            assert_refused(daemon.client().create(request_for_image("open")).await, Code::InvalidArgument, "INVALID_FIELD");
+        let status = assert_refused(
+            daemon.client().create(request_for_image("open")).await,
+            Code::InvalidArgument,
+            "INVALID_FIELD",
+        );
         assert!(status.message().contains("must belong to root"), "{status}");
     }
-    let missing = assert_refused(daemon.client().create(request_for_image("base")).await, Code::InvalidArgument, "INVALID_FIELD");
+    let missing = assert_refused(
+        daemon.client().create(request_for_image("base")).await,
+        Code::InvalidArgument,
+        "INVALID_FIELD",
+    );
     assert!(missing.message().contains("make microvm"), "{missing}");
 }

@@ -16,7 +16,11 @@ async fn an_image_in_use_stays_through_a_restart_a_prune_and_its_replacement() {
     daemon.kill();
     daemon.restart();
     let (client, remove) = (daemon.client(), DeleteImageRequest { name: "own".into() });
-    assert_refused(client.images().delete_image(remove.clone()).await, Code::FailedPrecondition, "IMAGE_IN_USE");
+    assert_refused(
+        client.images().delete_image(remove.clone()).await,
+        Code::FailedPrecondition,
+        "IMAGE_IN_USE",
+    );
     assert_eq!(daemon.image(&["prune", "--all"]), "");
 
     workspace.import(&daemon, "own", &version(2));
@@ -70,7 +74,10 @@ fn private_daemons_share_their_images_with_each_other_and_with_a_later_daemon() 
     };
     with_private_daemon("image", &["import", workspace.path("image.tar").to_str().unwrap(), "tiny"]);
     assert_eq!(
-        with_private_daemon("run", &["--backend", &backend(), "--image=tiny", "--", "sh", "-c", "echo $USER"]),
+        with_private_daemon(
+            "run",
+            &["--backend", &backend(), "--image=tiny", "--", "sh", "-c", "echo $USER"]
+        ),
         "sandbox"
     );
     daemon.restart();
@@ -84,6 +91,9 @@ fn a_record_in_a_newer_format_is_reported_and_prune_deletes_nothing() {
     let name = fs::read_dir(daemon.path("state/library/names")).unwrap().next().unwrap().unwrap().path();
     let record = fs::read_to_string(&name).unwrap();
     fs::write(&name, record.replace("\"format\":1", "\"format\":2")).unwrap();
-    assert!(daemon.image_error(&["prune", "--all"]).contains("has format 2") && daemon.count_library_entries("trees") == 1);
+    assert!(
+        daemon.image_error(&["prune", "--all"]).contains("has format 2")
+            && daemon.count_library_entries("trees") == 1
+    );
     fs::write(name, record).unwrap();
 }

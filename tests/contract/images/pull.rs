@@ -78,11 +78,21 @@ async fn an_image_from_a_real_registry_or_archive_has_the_tree_that_umoci_unpack
     });
     for name in [&docker[..], &zstd].into_iter().chain(archives.map(|(_, name)| name)) {
         let defaults = Some(CallDefaults { user: "root".into(), ..Default::default() });
-        let run = daemon.client().create(CreateRunRequest { defaults, ..request_for_image(name) }).await.unwrap();
+        let run =
+            daemon.client().create(CreateRunRequest { defaults, ..request_for_image(name) }).await.unwrap();
         assert_eq!(lines(run.exec(argv(&["/dump_tree"])).await.success()), expected, "{name}");
         run.destroy().await.unwrap();
     }
-    let defaults = daemon.client().create(request_for_image(&zstd)).await.unwrap().get().await.unwrap().defaults.unwrap();
+    let defaults = daemon
+        .client()
+        .create(request_for_image(&zstd))
+        .await
+        .unwrap()
+        .get()
+        .await
+        .unwrap()
+        .defaults
+        .unwrap();
     assert_eq!((&*defaults.user, &*defaults.workdir, &*defaults.env["GREETING"]), ("app", "/app", "hello"));
     assert!(
         !daemon.log().contains(PASSWORD)
@@ -107,7 +117,10 @@ async fn concurrent_pulls_fetch_each_blob_once_and_credentials_go_only_where_the
 
     let requests = workspace.requests();
     let requests_to = |port| Vec::from_iter(requests.lines().filter(|line| line.starts_with(port)));
-    assert!(requests_to("5002").len() == 2 && requests_to("5002").iter().all(|line| line.ends_with("None")), "{requests}");
+    assert!(
+        requests_to("5002").len() == 2 && requests_to("5002").iter().all(|line| line.ends_with("None")),
+        "{requests}"
+    );
     assert!(requests_to("5001").iter().all(|line| line.contains("team%2Ftools%3Apull Basic ")), "{requests}");
     assert!(!requests_to("5000").iter().any(|line| line.contains("Basic")), "{requests}");
 }
@@ -157,7 +170,11 @@ async fn a_policy_can_forbid_a_pull() {
     let policy = r#"permit(principal, action, resource); forbid(principal, action == Action::"pull_image", resource);"#;
     fs::write(workspace.path("policy"), policy).unwrap();
     let daemon = Daemon::with_config(&format!("policy.file = {:?}", workspace.path("policy")));
-    assert_refused(daemon.client().create(request_for_image(NAME)).await, Code::PermissionDenied, "POLICY_DENIED");
+    assert_refused(
+        daemon.client().create(request_for_image(NAME)).await,
+        Code::PermissionDenied,
+        "POLICY_DENIED",
+    );
     assert_eq!(workspace.requests(), "");
 }
 
@@ -205,8 +222,11 @@ async fn content_that_does_not_match_its_digest_is_refused() {
                    BLOBS.update({other['digest']: BLOBS[good['digest']]}), print(other['digest'])";
     let (_registry, digest) = workspace.mock_registry(swapped);
     let daemon = Daemon::start();
-    let status =
-        assert_refused(pull(&daemon, &format!("{REGISTRY}/a@{digest}")).await, Code::InvalidArgument, "BAD_IMAGE");
+    let status = assert_refused(
+        pull(&daemon, &format!("{REGISTRY}/a@{digest}")).await,
+        Code::InvalidArgument,
+        "BAD_IMAGE",
+    );
     assert!(status.message().contains(&format!("should have the digest {digest}")), "{status}");
 }
 

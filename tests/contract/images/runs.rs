@@ -25,10 +25,14 @@ async fn settings_are_layered_in_the_order_built_in_image_profile_request() {
         user: "7".into(),
         workdir: "/tmp".into(),
     };
-    let run = client.create(CreateRunRequest { defaults: Some(own), ..request_for_image("own") }).await.unwrap();
+    let run =
+        client.create(CreateRunRequest { defaults: Some(own), ..request_for_image("own") }).await.unwrap();
     assert_eq!(run.sh(script).await, "7 /tmp /bin image profile request");
-    let strict = client.create(CreateRunRequest { profile: "strict".into(), ..request_for_image("own") }).await;
-    assert!(assert_refused(strict, Code::InvalidArgument, "INVALID_FIELD").message().contains("forbids root"));
+    let strict =
+        client.create(CreateRunRequest { profile: "strict".into(), ..request_for_image("own") }).await;
+    assert!(
+        assert_refused(strict, Code::InvalidArgument, "INVALID_FIELD").message().contains("forbids root")
+    );
 }
 
 #[tokio::test]
@@ -37,7 +41,10 @@ async fn an_image_that_names_no_user_gets_one_keeps_its_workspace_and_shares_no_
     let files = "file('etc/passwd', b'node:x:1000:1000::/:/bin/sh'), file('workspace/given', b'given'), file('far', uid=70000)";
     ImageWorkspace::create().import(&daemon, "own", &format!("layout(image(shell(), layer({files})))"));
     let client = daemon.client();
-    let (first, second) = (client.create(request_for_image("own")).await.unwrap(), client.create(request_for_image("own")).await.unwrap());
+    let (first, second) = (
+        client.create(request_for_image("own")).await.unwrap(),
+        client.create(request_for_image("own")).await.unwrap(),
+    );
     let script = "touch ~/cache new /tmp/new; echo $(whoami) $(id -u) $(cat given) $(stat -c %u /far)";
     first.sh_as("0", "echo changed >given; echo more >>/far").await;
     assert_eq!(first.sh(script).await, "sandbox 1001 changed 65534");
@@ -93,7 +100,10 @@ async fn a_dangling_link_is_followed_but_no_link_may_redirect_a_mount() {
     workspace.sh("mkdir -p shared/guarded; ln -s /decoy/inner shared/turn");
     let links = "symlink('home', 'var/home'), folder('real/turn'), folder('decoy/inner'), symlink('data', 'real/turn/..')";
     workspace.import(&daemon, "own", &format!("layout(image(shell(), layer({links})))"));
-    assert_eq!(daemon.client().create(request_for_image("own")).await.unwrap().sh("cd; pwd -P").await, "/var/home/sandbox");
+    assert_eq!(
+        daemon.client().create(request_for_image("own")).await.unwrap().sh("cd; pwd -P").await,
+        "/var/home/sandbox"
+    );
 
     let mount = |source, target: &str| Mount {
         source: workspace.path(source).to_str().unwrap().into(),

@@ -50,13 +50,17 @@ async fn an_entry_or_profile_with_secrets_or_mounts_but_no_callers_is_only_for_a
     assert_eq!([servers(&alice).await, profiles(&alice).await], [["open"], ["default"]]);
     assert_eq!([servers(&daemon.client()).await.len(), profiles(&daemon.client()).await.len()], [5, 5]);
     for name in ["mounts", "max-mounts", "secrets", "max-secrets"] {
-        let status =
-            assert_refused(alice.create(with_profile(name)).await, Code::PermissionDenied, "PROFILE_NOT_ALLOWED");
+        let status = assert_refused(
+            alice.create(with_profile(name)).await,
+            Code::PermissionDenied,
+            "PROFILE_NOT_ALLOWED",
+        );
         assert!(status.message().contains(r#"callers = ["uid:1001"]"#), "{status}");
     }
     let refusal = async |server: &str, argument: &str| {
         let launch = McpLaunch { command: vec!["cat".into(), argument.into()], ..launch_by_name(server) };
-        let status = assert_refused(alice.start_session(launch).await, Code::PermissionDenied, "SERVER_NOT_ALLOWED");
+        let status =
+            assert_refused(alice.start_session(launch).await, Code::PermissionDenied, "SERVER_NOT_ALLOWED");
         status.message().replace(&format!("\"{argument}\""), "")
     };
     for name in ["mounts", "launcher", "exposed", "inherited"] {
@@ -82,9 +86,15 @@ async fn callers_names_users_and_tenants_and_a_reload_takes_access_away() {
     };
     let daemon = Daemon::with_config(&config(&format!("[{ALICE}, 'tenant:acme']")));
     let [alice, bob, carol] = [ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
-    let (alices, bobs) =
-        (alice.start_session(launch_by_name("kit")).await.unwrap(), bob.start_session(launch_by_name("kit")).await.unwrap());
-    assert_refused(carol.start_session(launch_by_name("kit")).await, Code::PermissionDenied, "SERVER_NOT_ALLOWED");
+    let (alices, bobs) = (
+        alice.start_session(launch_by_name("kit")).await.unwrap(),
+        bob.start_session(launch_by_name("kit")).await.unwrap(),
+    );
+    assert_refused(
+        carol.start_session(launch_by_name("kit")).await,
+        Code::PermissionDenied,
+        "SERVER_NOT_ALLOWED",
+    );
     assert_refused(carol.create(with_profile("team")).await, Code::PermissionDenied, "PROFILE_NOT_ALLOWED");
     assert!(servers(&carol).await.is_empty() && servers(&bob).await == ["kit"]);
     alice.create(with_profile("team")).await.unwrap().snapshot("saved").await.unwrap();
@@ -108,7 +118,10 @@ async fn the_only_user_of_a_machine_needs_no_callers_until_there_is_a_second() {
     append("/etc/passwd", "first-user:x:4001:54321::/nonexistent:/bin/false\n");
     let entry = kit.config_entry("kit", "handshake", "");
     let daemon = internet.daemon(&entry);
-    assert_eq!(daemon.client_as(4001).start_session(launch_by_name("kit")).await.unwrap().sh("echo hi").await, "hi");
+    assert_eq!(
+        daemon.client_as(4001).start_session(launch_by_name("kit")).await.unwrap().sh("echo hi").await,
+        "hi"
+    );
     assert!(servers(&daemon.client_as(4002)).await.is_empty());
 
     append("/etc/passwd", "second-user:x:4002:54321::/nonexistent:/bin/false\n");
@@ -128,7 +141,8 @@ async fn an_import_under_sudo_is_for_the_user_who_ran_sudo() {
     fs::write(&config, "").unwrap();
     let mut import = std::process::Command::new(sandboxd());
     import.args(["mcp", "import", "--hosts=API_KEY=example.com", "--config"]).arg(&config).arg(&file);
-    let (status, text) = status_and_output(import.env("SUDO_UID", "65534").env("PATH", "/usr/bin").output().unwrap());
+    let (status, text) =
+        status_and_output(import.env("SUDO_UID", "65534").env("PATH", "/usr/bin").output().unwrap());
     assert_eq!(status, 0, "{text}");
 
     let daemon = Daemon::with_config(&fs::read_to_string(config).unwrap());

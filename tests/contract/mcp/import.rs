@@ -96,11 +96,17 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
         ("odd", json!(7), "no command"),
     ];
     let file = json!({"mcpServers": Value::from_iter(servers.iter().map(|(name, entry, _)| (*name, entry.clone())))});
-    let (status, text) =
-        status_and_output(import(home.path(), &file.to_string(), &["--hosts=B_TOKEN=*", "--hosts=DB=example.com"], ""));
+    let (status, text) = status_and_output(import(
+        home.path(),
+        &file.to_string(),
+        &["--hosts=B_TOKEN=*", "--hosts=DB=example.com"],
+        "",
+    ));
     for (name, _, expected_reason) in servers {
         assert!(
-            text.lines().any(|line| line.contains(&format!("{name}: not converted")) && line.contains(expected_reason)),
+            text.lines().any(
+                |line| line.contains(&format!("{name}: not converted")) && line.contains(expected_reason)
+            ),
             "{text}"
         );
     }

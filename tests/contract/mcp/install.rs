@@ -57,7 +57,10 @@ async fn an_npx_server_names_its_denied_host_and_once_installed_starts_offline()
     let session = daemon.session("tiny").await;
     assert_eq!(session.session.protocol_version, "2026-07-28");
     let recorded = session.sh("cat /opt/mcp/_npx/*/node_modules/tiny/noted").await;
-    assert!(recorded.contains("No such file") && recorded.contains("PATH=") && !recorded.contains("TOKEN"), "{recorded}");
+    assert!(
+        recorded.contains("No such file") && recorded.contains("PATH=") && !recorded.contains("TOKEN"),
+        "{recorded}"
+    );
     assert!(session.sh("touch /opt/mcp/_npx/*/node_modules/tiny/server").await.contains("Read-only"));
     assert!(internet.take_observations().is_empty());
 }

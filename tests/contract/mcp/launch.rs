@@ -15,7 +15,11 @@ use super::cli;
 async fn with_no_configured_servers_nothing_starts_even_for_root() {
     let daemon = Daemon::start();
     for launch in [launch_by_name("kit"), McpLaunch { command: vec!["true".into()], ..Default::default() }] {
-        assert_refused(daemon.client().start_session(launch).await, Code::PermissionDenied, "SERVER_NOT_ALLOWED");
+        assert_refused(
+            daemon.client().start_session(launch).await,
+            Code::PermissionDenied,
+            "SERVER_NOT_ALLOWED",
+        );
     }
     assert_eq!(cli(&daemon, &["mcp", "run", "--", "true"]).0, 125);
     assert!(!daemon.log().contains("created"));
@@ -130,8 +134,11 @@ async fn a_token_is_a_placeholder_and_only_an_exposed_secret_enters() {
 async fn a_missing_program_is_named_by_both_the_rpc_and_the_relay() {
     let kit = McpKit::create();
     let daemon = kit.daemon("command = ['no-such-server']");
-    let status =
-        assert_refused(daemon.client().start_session(launch_by_name("kit")).await, Code::FailedPrecondition, "SERVER_FAILED");
+    let status = assert_refused(
+        daemon.client().start_session(launch_by_name("kit")).await,
+        Code::FailedPrecondition,
+        "SERVER_FAILED",
+    );
     assert!(status.message().contains("no-such-server"), "{status}");
     let mut client = StdioClient::start(daemon.cli(&["mcp", "run", "kit"]));
     assert!(
@@ -160,7 +167,8 @@ async fn no_server_outlives_its_daemon_for_long() {
 #[tokio::test]
 async fn with_no_daemon_a_private_one_serves_and_leaves_nothing() {
     let (kit, dir) = (McpKit::create(), scratch_dir());
-    let config = format!("state_dir = {:?}\n{}", dir.path().join("state"), kit.config_entry("kit", "handshake", ""));
+    let config =
+        format!("state_dir = {:?}\n{}", dir.path().join("state"), kit.config_entry("kit", "handshake", ""));
     fs::write(dir.path().join("config"), complete_config(&config)).unwrap();
     let mut command = std::process::Command::new(sandboxd());
     command

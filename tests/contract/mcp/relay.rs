@@ -28,7 +28,10 @@ async fn versions_unknown_fields_progress_and_server_requests_pass() {
     let reply = json!({"jsonrpc": "2.0", "id": client.read().await["id"], "result": {"action": "accept"}});
     client.write(&reply).await;
     let answer = client.read().await;
-    assert_eq!((&answer["id"], result_text(&answer["result"]).parse::<Value>().unwrap()), (&id.into(), reply));
+    assert_eq!(
+        (&answer["id"], result_text(&answer["result"]).parse::<Value>().unwrap()),
+        (&id.into(), reply)
+    );
 }
 
 #[tokio::test]
@@ -47,7 +50,9 @@ async fn a_stateless_client_needs_no_handshake_and_gets_refusals_in_the_stateles
 #[tokio::test]
 async fn a_client_can_fall_back_from_a_probe_that_is_ignored_or_fatal() {
     let kit = McpKit::create();
-    let daemon = Daemon::with_config(&(kit.config_entry("deaf", "deaf", "") + &kit.config_entry("brittle", "brittle", "")));
+    let daemon = Daemon::with_config(
+        &(kit.config_entry("deaf", "deaf", "") + &kit.config_entry("brittle", "brittle", "")),
+    );
     for server in ["deaf", "brittle"] {
         let mut client = StdioClient::start(daemon.cli(&["mcp", "run", server]));
         client.send("server/discover", json!({"_meta": envelope()})).await;

@@ -13,7 +13,8 @@ use super::cli;
 async fn arguments_that_do_not_fit_never_reach_the_server_unless_the_check_is_off() {
     let kit = McpKit::create();
     let daemon = Daemon::with_config(
-        &(kit.config_entry("kit", "handshake", "") + &kit.config_entry("lax", "handshake", "check_arguments = false")),
+        &(kit.config_entry("kit", "handshake", "")
+            + &kit.config_entry("lax", "handshake", "check_arguments = false")),
     );
     let session = daemon.session("kit").await;
     for (arguments, expected) in [(r#"{"text": 5}"#, "text: 5 is not"), ("", "\"text\" is a required")] {
@@ -22,7 +23,8 @@ async fn arguments_that_do_not_fit_never_reach_the_server_unless_the_check_is_of
         assert!(status.message().contains(expected), "{status}");
     }
     for arguments in ["[]", "{", r#"{"text": "a", "text": 5}"#, r#"{"text": "a"}, "name": "crash""#] {
-        let status = assert_refused(session.call("echo", arguments).await, Code::InvalidArgument, "INVALID_FIELD");
+        let status =
+            assert_refused(session.call("echo", arguments).await, Code::InvalidArgument, "INVALID_FIELD");
         assert_eq!(error_field(&status), "arguments_json");
     }
     assert!(!session.text("seen", "").await.contains("echo"));

@@ -18,7 +18,8 @@ async fn handshake_and_stateless_servers_connect_however_they_react_to_the_disco
             format!("command = ['sh', '-c', 'sleep 3; exec python3 -B $0 {mode}', {:?}]", kit.path("kit.py"));
         kit.config_entry(&format!("slow-{mode}"), mode, &command)
     });
-    let daemon = Daemon::with_config(&(modes.map(|mode| kit.config_entry(mode, mode, "")).concat() + &slow.concat()));
+    let daemon =
+        Daemon::with_config(&(modes.map(|mode| kit.config_entry(mode, mode, "")).concat() + &slow.concat()));
     for server in modes.into_iter().chain(["slow-stateless", "slow-brittle"]) {
         let session = daemon.session(server).await;
         let revision = if server.ends_with("stateless") { "2026-07-28" } else { "2025-06-18" };

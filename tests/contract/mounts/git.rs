@@ -172,7 +172,8 @@ async fn what_the_config_and_the_hooks_refer_to_is_read_only() {
 async fn a_second_mount_or_a_narrower_one_opens_no_way_in() {
     let (daemon, host) = (Daemon::start(), HostDir::with("mkdir m; repo m/p"));
     let sources = ["m", "m/p", "m/p/.git", "m/p/.git/hooks", "m/p/.git/config"];
-    let mounts = sources.iter().zip(0..).map(|(name, index)| writable(&host.path(name), &format!("/m{index}")));
+    let mounts =
+        sources.iter().zip(0..).map(|(name, index)| writable(&host.path(name), &format!("/m{index}")));
     let request =
         CreateRunRequest { backend: Backend::Jail.into(), mounts: mounts.collect(), ..Default::default() };
     let run = daemon.client().create(request).await.unwrap();
@@ -342,7 +343,8 @@ async fn an_index_that_would_install_a_hook_is_set_aside_and_an_honest_one_stays
 
 #[tokio::test]
 async fn an_unfinished_cherry_pick_is_set_aside_if_it_names_a_strategy() {
-    let (daemon, host) = (Daemon::start(), HostDir::with("mkdir m; cd m; repo named; repo linked; repo plain"));
+    let (daemon, host) =
+        (Daemon::start(), HostDir::with("mkdir m; cd m; repo named; repo linked; repo plain"));
     let run = host.run(&daemon, &["m"], true).await;
     let work = "cd m; mkdir named/.git/sequencer plain/.git/sequencer state
         git config -f state/opts options.Strategy other; cp state/opts named/.git/sequencer
@@ -360,7 +362,8 @@ async fn a_small_config_that_expands_to_very_many_settings_is_refused() {
     );
     let mounts = vec![writable(&host.path("p"), "")];
     let request = CreateRunRequest { backend: Backend::Jail.into(), mounts, ..Default::default() };
-    let status = assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
+    let status =
+        assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
     assert!(status.message().contains("too large to check"), "{status}");
 }
 
@@ -376,6 +379,7 @@ for _ in range(21): os.mkdir('d' * 200); os.chdir('d' * 200)\"";
 
     let mounts = vec![writable(&host.path("m"), "")];
     let request = CreateRunRequest { backend: Backend::Jail.into(), mounts, ..Default::default() };
-    let status = assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
+    let status =
+        assert_refused(daemon.client().create(request).await, Code::InvalidArgument, "INVALID_FIELD");
     assert!(status.message().contains("deep/dddd"), "{status}");
 }

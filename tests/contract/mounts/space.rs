@@ -164,6 +164,7 @@ async fn one_run_after_another_cannot_fill_the_filesystem() {
 
     let mounts = vec![writable(&disk.path(), "/workspace")];
     let request = CreateRunRequest { backend: Backend::Jail.into(), mounts, ..Default::default() };
-    let status = assert_refused(daemon.client().create(request).await, tonic::Code::ResourceExhausted, "HOST_FULL");
+    let status =
+        assert_refused(daemon.client().create(request).await, tonic::Code::ResourceExhausted, "HOST_FULL");
     assert!(status.message().contains("capacity.mount_reserve"), "{status}");
 }

@@ -46,15 +46,23 @@ async fn a_value_that_could_be_ordinary_text_is_refused_from_any_source() {
     let internet = Internet::start();
     let daemon = internet.daemon("");
     let create = async |secret| {
-        daemon.client().create(CreateRunRequest { secrets: vec![secret], ..request_allowing(&["api.test"]) }).await
+        daemon
+            .client()
+            .create(CreateRunRequest { secrets: vec![secret], ..request_allowing(&["api.test"]) })
+            .await
     };
     let own = create(caller_secret(TOKEN)).await.unwrap();
     for value in ["postgres", "Bearer postgres", "Administrator", "1234567890123456", &"0".repeat(40)] {
-        let status = assert_refused(create(caller_secret(value)).await, Code::InvalidArgument, "INVALID_FIELD");
+        let status =
+            assert_refused(create(caller_secret(value)).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(status.message().contains("too short or too simple") && !status.message().contains(value));
         let update =
             UpdateSecretRequest { run_id: own.id.clone(), name: "TOKEN".into(), value: value.into() };
-        assert_refused(daemon.client().runs().update_secret(update).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_refused(
+            daemon.client().runs().update_secret(update).await,
+            Code::InvalidArgument,
+            "INVALID_FIELD",
+        );
     }
 
     let operator_secret = || Secret { name: "TOKEN".into(), ..Default::default() };
@@ -73,8 +81,10 @@ async fn masking_a_value_that_does_not_look_random_is_reported() {
     let internet = Internet::start();
     let daemon = internet.daemon("");
     fs::write(internet.path("files/page"), "send application/json").unwrap();
-    let request =
-        CreateRunRequest { secrets: vec![caller_secret("application/json")], ..request_allowing(&["api.test"]) };
+    let request = CreateRunRequest {
+        secrets: vec![caller_secret("application/json")],
+        ..request_allowing(&["api.test"])
+    };
     let run = daemon.client().create(request).await.unwrap();
     let outcome = run.exec(shell("curl -sS https://api.test/files/page")).await;
     assert_eq!(outcome.success(), "send ****************");

@@ -20,7 +20,7 @@ use hickory_proto::op::Message;
 
 use self::model::Host;
 use self::wire::dns::{Answer, Question};
-use self::wire::inspector::{MAX_HELD_BYTES, Inspector, Verdict};
+use self::wire::inspector::{Inspector, MAX_HELD_BYTES, Verdict};
 
 /// Checks that each response is a valid message with the query's id, and fits in any client's buffer. Also
 /// checks that a parsed name has only safe characters.
@@ -46,7 +46,8 @@ pub fn check_stream(input: &[u8]) {
 
 /// Drives an inspector as a connection does. Returns the names found, or `None` if the stream is refused.
 fn find_names(stream: &[u8], step: usize) -> Option<Vec<Host>> {
-    let (mut inspector, mut found, mut start, mut sent, mut end) = (Inspector::new(443), Vec::new(), 0, 0, 0usize);
+    let (mut inspector, mut found, mut start, mut sent, mut end) =
+        (Inspector::new(443), Vec::new(), 0, 0, 0usize);
     loop {
         assert!(end - start <= MAX_HELD_BYTES.saturating_add(step));
         match inspector.inspect(&stream[start..end]) {

@@ -7,20 +7,26 @@ use futures_util::{StreamExt, stream};
 use sandboxd_tests::*;
 use tokio::time::timeout;
 
-use super::round::{Round, create, destroy, exec, retry_on_disconnect, random_token, wait};
+use super::round::{Round, create, destroy, exec, random_token, retry_on_disconnect, wait};
 
 /// Abandons several requests, each at a random moment, by dropping the request and its connection.
 pub async fn disconnect_mid_request(round: Arc<Round>) {
     let random_delay = || Duration::from_micros(rand::random_range(0..60_000));
     // This request may create a Run whose id nobody learns, so a short TTL has to remove that Run.
-    let short_lived =
-        CreateRunRequest { profile: "warm".into(), ttl: proto_duration(Duration::from_secs(1)), ..Default::default() };
+    let short_lived = CreateRunRequest {
+        profile: "warm".into(),
+        ttl: proto_duration(Duration::from_secs(1)),
+        ..Default::default()
+    };
     let _ = timeout(random_delay(), round.client().create(short_lived)).await;
 
     let run = create(&round.client(), Default::default()).await;
     let _ = timeout(random_delay(), run.with_client(round.client()).try_exec(argv(&["sleep", "100"]))).await;
     let parts = [
-        write_file_request::Part::Start(write_file_request::Start { location: run.location("half"), mode: None }),
+        write_file_request::Part::Start(write_file_request::Start {
+            location: run.location("half"),
+            mode: None,
+        }),
         write_file_request::Part::Data(vec![0; 1 << 20].into()),
     ];
     let requests =

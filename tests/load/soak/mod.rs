@@ -47,12 +47,18 @@ async fn under_mixed_load_no_result_is_wrong_or_lost_and_nothing_piles_up() {
             *totals.entry("daemon kills").or_default() += 1;
         }
         for (name, worker) in workers {
-            let done = tokio::time::timeout(Duration::from_secs(seconds) / ROUNDS + scaled_secs(120), worker).await;
+            let done =
+                tokio::time::timeout(Duration::from_secs(seconds) / ROUNDS + scaled_secs(120), worker).await;
             *totals.entry(name).or_default() += done.unwrap_or_else(|_| panic!("{name} are stuck")).unwrap();
         }
         drop(round);
 
-        assert!(internet.take_observations().iter().all(|observation| observation.address.to_string() != FORBIDDEN));
+        assert!(
+            internet
+                .take_observations()
+                .iter()
+                .all(|observation| observation.address.to_string() != FORBIDDEN)
+        );
         daemon.reload(&internet.config(&config(0)));
         eventually("no Run is left", async || daemon.client().list().await.is_empty()).await;
         daemon.assert_no_leftovers();

@@ -54,7 +54,9 @@ impl Round {
 }
 
 /// Retries a request for as long as it fails with a connection error. The daemon's own errors have details.
-pub async fn retry_on_disconnect<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
+pub async fn retry_on_disconnect<T, F: Future<Output = Result<T, Status>>>(
+    request: impl Fn() -> F,
+) -> Result<T, Status> {
     loop {
         match request().await {
             Err(status) if status.get_details_error_info().is_none() => {
@@ -83,13 +85,17 @@ pub async fn start(run: &TestRun, command: Command) -> String {
         idempotency_key: random_token(),
         ..Default::default()
     };
-    let started = retry_on_disconnect(|| async { run.client.calls().start_call(request.clone()).await }).await;
+    let started =
+        retry_on_disconnect(|| async { run.client.calls().start_call(request.clone()).await }).await;
     started.unwrap().into_inner().call.unwrap().id
 }
 
 pub async fn wait(run: &TestRun, call_id: &str) -> WaitCallResponse {
     let request = WaitCallRequest { run_id: run.id.clone(), call_id: call_id.into(), ..Default::default() };
-    retry_on_disconnect(|| async { run.client.calls().wait_call(request.clone()).await }).await.unwrap().into_inner()
+    retry_on_disconnect(|| async { run.client.calls().wait_call(request.clone()).await })
+        .await
+        .unwrap()
+        .into_inner()
 }
 
 /// Destroys a Run. `NotFound` is accepted, because an attempt whose response was lost may have succeeded.

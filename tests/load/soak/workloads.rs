@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use sandboxd_tests::internet::{NET_PY, request_allowing, net_program};
+use sandboxd_tests::internet::{NET_PY, net_program, request_allowing};
 use sandboxd_tests::mcp::{launch_by_name, result_text};
 use sandboxd_tests::*;
 use serde_json::json;
@@ -14,7 +14,7 @@ use tonic::Status;
 
 use super::misbehaving;
 use super::payload::{self, PROBE, Payload};
-use super::round::{Round, create, destroy, exec, retry_on_disconnect, start, random_token, wait};
+use super::round::{Round, create, destroy, exec, random_token, retry_on_disconnect, start, wait};
 
 /// Starts one named worker for each workload. A worker returns how many times it completed its workload.
 pub fn start_all(round: &Arc<Round>) -> Vec<(&'static str, JoinHandle<u64>)> {
@@ -140,5 +140,7 @@ async fn mcp(round: Arc<Round>) {
         }
         session.stop().await
     };
-    round.retry_if_killed(|client| async { use_session(client).await.map_err(|status| status.to_string()) }).await;
+    round
+        .retry_if_killed(|client| async { use_session(client).await.map_err(|status| status.to_string()) })
+        .await;
 }

@@ -74,8 +74,10 @@ impl ImageWorkspace {
     pub fn mock_registry(&self, tags: &str) -> (RegistryProcess, String) {
         isolate_network();
         let mut python = self.python(&format!("serve({tags})"));
-        let (mut server, mut digest) =
-            (RegistryProcess(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()), String::new());
+        let (mut server, mut digest) = (
+            RegistryProcess(python.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()),
+            String::new(),
+        );
         BufReader::new(server.0.stdout.as_mut().unwrap()).read_line(&mut digest).unwrap();
         (server, digest.trim().into())
     }
@@ -98,7 +100,8 @@ impl ImageWorkspace {
             .and_then(|()| fs::write(self.path("htpasswd"), HTPASSWD))
             .unwrap();
         let mut command = self.command("docker-registry");
-        let server = RegistryProcess(command.args(["serve", "registry.yml"]).stderr(Stdio::null()).spawn().unwrap());
+        let server =
+            RegistryProcess(command.args(["serve", "registry.yml"]).stderr(Stdio::null()).spawn().unwrap());
         eventually("the registry listens", async || TcpStream::connect(REGISTRY).is_ok()).await;
         server
     }

@@ -111,7 +111,8 @@ impl Internet {
     pub fn start() -> Self {
         isolate_network();
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        let shared = Arc::new(Shared { dir: scratch_dir(), observations: Mutex::default(), release: Notify::new() });
+        let shared =
+            Arc::new(Shared { dir: scratch_dir(), observations: Mutex::default(), release: Notify::new() });
         let set_up_etc_and_addresses = format!(
             "mount --make-rslave / && mkdir upper work files && mount -t overlay -o lowerdir=/etc,upperdir=upper,workdir=work etc /etc &&
              rm -f /etc/hosts /etc/resolv.conf && sed -i 's/^hosts:.*/hosts: files dns/' /etc/nsswitch.conf &&

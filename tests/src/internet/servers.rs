@@ -73,7 +73,10 @@ async fn serve(shared: Arc<Shared>, tls: Arc<ServerConfig>, mut peer: TcpStream)
         3128 => tunnel(&shared, peer).await?,
         _ => {
             let handshake = LazyConfigAcceptor::new(Default::default(), peer).await?;
-            shared.record(local_address, format!("hello {}", handshake.client_hello().server_name().unwrap_or_default()));
+            shared.record(
+                local_address,
+                format!("hello {}", handshake.client_hello().server_name().unwrap_or_default()),
+            );
             let mut peer = handshake.into_stream(tls).await?;
             if local_address.port() == 444 {
                 // Like Python's HTTP server, this sends no Content-Length and no TLS close_notify.

@@ -74,10 +74,12 @@ async fn respond(
         "compressed" => {
             response.header("content-encoding", "gzip").body(full_body(gzip(authorization.as_bytes())))
         }
-        "trickle" => response.body(streamed_body(stream::iter(authorization.into_bytes()).then(async |byte| {
-            tokio::time::sleep(Duration::from_millis(if byte == b'/' { 500 } else { 5 })).await;
-            vec![byte].into()
-        }))),
+        "trickle" => {
+            response.body(streamed_body(stream::iter(authorization.into_bytes()).then(async |byte| {
+                tokio::time::sleep(Duration::from_millis(if byte == b'/' { 500 } else { 5 })).await;
+                vec![byte].into()
+            })))
+        }
         // Echoes the first 255 bytes of the header that the query names.
         "cut" => {
             let value = request.headers().get(request.uri().query().unwrap());
@@ -128,7 +130,10 @@ async fn respond(
         "welcome" | "refs" | "git-upload-pack" | "stream" | "upload" | "download" | "socket"
             if !is_authorized =>
         {
-            response.status(401).header("www-authenticate", "Basic realm=\"mock\"").body(full_body("who are you"))
+            response
+                .status(401)
+                .header("www-authenticate", "Basic realm=\"mock\"")
+                .body(full_body("who are you"))
         }
         "welcome" => response.body(full_body(format!("welcome {version:?}"))),
         // Sends "first" at once, and "last" after a request for `release`.
@@ -170,7 +175,9 @@ async fn respond(
                 b"",
             );
             let body = [&b"001e# service=git-upload-pack\n0000"[..], &refs].concat();
-            response.header("content-type", "application/x-git-upload-pack-advertisement").body(full_body(body))
+            response
+                .header("content-type", "application/x-git-upload-pack-advertisement")
+                .body(full_body(body))
         }
         "git-upload-pack" => {
             let wants = request.into_body().collect().await.unwrap().to_bytes();

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use tonic::Status;
 
 pub use self::stdio::StdioClient;
-use crate::{Client, Daemon, scaled_secs, backend, scratch_dir, proto_duration};
+use crate::{Client, Daemon, backend, proto_duration, scaled_secs, scratch_dir};
 
 pub const KIT_PY: &str = include_str!("kit.py");
 
@@ -96,8 +96,12 @@ impl TypedSession {
         arguments: impl ToString,
         timeout: Option<Duration>,
     ) -> Result<CallToolResponse, Status> {
-        self.send(tool, arguments, CallToolRequest { timeout: timeout.and_then(proto_duration), ..Default::default() })
-            .await
+        self.send(
+            tool,
+            arguments,
+            CallToolRequest { timeout: timeout.and_then(proto_duration), ..Default::default() },
+        )
+        .await
     }
 
     /// Calls a tool. The other fields of the request come from `rest`.

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{Daemon, scaled_secs, backend, sandboxd, scratch_dir, tools_image};
+use crate::{Daemon, backend, sandboxd, scaled_secs, scratch_dir, tools_image};
 
 /// An official MCP client library.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +65,8 @@ impl RealServer {
     /// Starts a daemon that has this server configured as `real`. The prompt `resource-prompt` is marked as
     /// dynamic, because `server-everything` rejects the sample arguments with which pinning would fetch it.
     pub fn daemon(&self) -> Daemon {
-        let (command, mounts, timeout) = (json!(self.command), json!(self.mounts), scaled_secs(120).as_secs());
+        let (command, mounts, timeout) =
+            (json!(self.command), json!(self.mounts), scaled_secs(120).as_secs());
         Daemon::with_config(&format!(
             "[mcp.real]\ncommand = {command}\nmounts = {mounts}\nbackend = '{}'\nimage = '{}'\n\
              timeout = {timeout}\nstart_timeout = {timeout}\ndynamic_prompts = ['resource-prompt']",
@@ -84,9 +85,7 @@ pub fn compare_direct_and_relayed(server: &RealServer, clients: &[Sdk]) -> Vec<S
     let relayed = [sandboxd().display().to_string(), "mcp".into(), "run".into(), "real".into()];
     let transcript = |sdk, command: &[String]| {
         let (interpreter, name, source) = match sdk {
-            Sdk::Python => {
-                (sdk_path("python/bin/python"), "client.py", include_str!("../../sdks/client.py"))
-            }
+            Sdk::Python => (sdk_path("python/bin/python"), "client.py", include_str!("../../sdks/client.py")),
             Sdk::TypeScript => ("node".into(), "client.cjs", include_str!("../../sdks/client.cjs")),
         };
         fs::write(dir.path().join(name), source).unwrap();

@@ -186,7 +186,10 @@ mod tests {
         let slots = Arc::default();
         let others = ["2001:db8:0:1::1", "::ffff:192.0.2.1", "192.0.2.2"].map(|from| accept(&slots, from));
         let flood = Vec::from_iter((0..MAX_OPEN).map(|host| accept(&slots, &format!("2001:db8::{host:x}"))));
-        assert_eq!(flood.iter().filter(|table_entry| table_entry.eviction().is_cancelled()).count(), others.len());
+        assert_eq!(
+            flood.iter().filter(|table_entry| table_entry.eviction().is_cancelled()).count(),
+            others.len()
+        );
         assert!(others.iter().all(TableEntry::take_slot));
     }
 
@@ -201,6 +204,9 @@ mod tests {
 
         requests.pop();
         assert!(!one_more.take_slot() && other.take_slot());
-        assert_eq!(proxy.iter().position(|table_entry| table_entry.eviction().is_cancelled()), Some(MAX_REMOTE - 1));
+        assert_eq!(
+            proxy.iter().position(|table_entry| table_entry.eviction().is_cancelled()),
+            Some(MAX_REMOTE - 1)
+        );
     }
 }

@@ -50,7 +50,9 @@ impl Artifacts {
         let image = images.open_file(spec)?;
 
         let files = [&kernel, &image].into_iter().chain(&initramfs).map(File::metadata);
-        let stamps = files.chain([programs.firecracker.metadata()]).map(|metadata| metadata.map(FileStamp::from_metadata));
+        let stamps = files
+            .chain([programs.firecracker.metadata()])
+            .map(|metadata| metadata.map(FileStamp::from_metadata));
         let stamps = stamps.collect::<Result<Vec<_>, _>>()?;
         let fingerprint = fingerprint((&*AGENT_AND_HOST, stamps, super::boot::kernel_arguments(config)));
         Ok(Self { programs, kernel, initramfs, image, fingerprint })

@@ -16,8 +16,8 @@ use super::templates::{Destination, SavedVm};
 use super::vmm::{self, Vmm, VmmFile};
 use super::{BuildInputs, guest, unavailable};
 use crate::backend::blocking;
-use crate::backend::launch::AGENT;
 use crate::backend::host_context::HostContext;
+use crate::backend::launch::AGENT;
 use crate::config::MicrovmConfig;
 use crate::host::disk;
 use crate::model::units::{GIB, format_duration};
@@ -88,7 +88,11 @@ pub async fn with_timeout<T>(boot_timeout: Duration, work: impl Future<Output = 
 /// Creates the template's files and starts a VMM. Also returns the time at which the VMM was started.
 ///
 /// The VMM gets a Run's id and folder but no record, so the next daemon removes it if this daemon is killed.
-fn start(host: &HostContext, inputs: &BuildInputs, destination: &Destination) -> Result<(Vmm, SavedVm, Instant)> {
+fn start(
+    host: &HostContext,
+    inputs: &BuildInputs,
+    destination: &Destination,
+) -> Result<(Vmm, SavedVm, Instant)> {
     let (shape, artifacts) = (&inputs.shape, &inputs.artifacts);
     artifacts.programs.check_version()?;
     let saved = SavedVm {

@@ -11,14 +11,14 @@
 //! talks to the programs in the guest. `sandbox` is a live microVM, and `snapshot` saves one.
 
 mod api;
+mod artifacts;
 mod boot;
 mod console;
-mod mount_copies;
 mod guest;
-mod artifacts;
+mod mount_copies;
 mod sandbox;
-mod snapshot;
 mod shape;
+mod snapshot;
 mod templates;
 mod vmm;
 
@@ -34,13 +34,13 @@ use tokio::sync::Semaphore;
 pub use self::artifacts::Artifacts;
 pub use self::artifacts::describe_installation;
 pub use self::sandbox::Microvm;
-pub use self::snapshot::check_snapshot;
 pub use self::shape::Shape;
 pub use self::shape::host_reservation;
+pub use self::snapshot::check_snapshot;
 use self::templates::{SavedVm, Template, Templates};
 use self::vmm::{Vmm, VmmFile};
-use super::resources::path_to_string;
 use super::host_context::HostContext;
+use super::resources::path_to_string;
 use super::{BuiltSandbox, agent_settings, blocking, enforcement};
 use crate::config::MicrovmConfig;
 use crate::host::disk;
@@ -75,12 +75,24 @@ impl Microvms {
     }
 
     /// Builds a microVM from `snapshot`, or else from a template, which is first made if it does not exist.
-    pub async fn create(&self, id: &RunId, spec: &RunSpec, snapshot: Option<PathBuf>) -> Result<BuiltSandbox> {
+    pub async fn create(
+        &self,
+        id: &RunId,
+        spec: &RunSpec,
+        snapshot: Option<PathBuf>,
+    ) -> Result<BuiltSandbox> {
         let (host, config, id, spec) = (self.host.clone(), self.config.clone(), id.clone(), spec.clone());
         let gather = move || {
             let artifacts = Artifacts::open(&config, &host.images, &spec)?;
             let mount_sources = if snapshot.is_some() { Vec::new() } else { host.open_mounts(&spec)? };
-            Ok(BuildInputs { id, shape: Shape::for_caps(&spec.granted.caps), spec, artifacts, mount_sources, snapshot })
+            Ok(BuildInputs {
+                id,
+                shape: Shape::for_caps(&spec.granted.caps),
+                spec,
+                artifacts,
+                mount_sources,
+                snapshot,
+            })
         };
         let inputs = Arc::new(blocking(gather).await?);
         if let Some(dir) = &inputs.snapshot {
@@ -139,9 +151,12 @@ impl Microvms {
     async fn restore(&self, inputs: &Arc<BuildInputs>, saved: SavedVm) -> Result<Result<BuiltSandbox>> {
         let vmm = self.start_vmm(inputs, saved).await?;
         Ok(match self.resume(inputs, &vmm).await {
-            Ok((start_time, enforcement)) => {
-                Ok(BuiltSandbox { sandbox: Box::new(Microvm::new(vmm)), enforcement, sockets: None, start_time })
-            }
+            Ok((start_time, enforcement)) => Ok(BuiltSandbox {
+                sandbox: Box::new(Microvm::new(vmm)),
+                enforcement,
+                sockets: None,
+                start_time,
+            }),
             Err(error) => Err(vmm.destroy_after_error(error).await),
         })
     }

@@ -56,7 +56,13 @@ impl Sandbox for Microvm {
 
     fn usage(&self, reported: &AgentUsage) -> RunUsage {
         let cpu_time = self.0.resources.cgroup.usage().cpu_time;
-        RunUsage { cpu_time, memory: reported.memory_bytes, disk: 0, pids: reported.pids, oom_kills: reported.oom_kills }
+        RunUsage {
+            cpu_time,
+            memory: reported.memory_bytes,
+            disk: 0,
+            pids: reported.pids,
+            oom_kills: reported.oom_kills,
+        }
     }
 
     fn host_memory(&self) -> u64 {

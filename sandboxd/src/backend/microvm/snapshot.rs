@@ -19,8 +19,8 @@ use rustix::process::{self, Pid, PidfdFlags, PidfdGetfdFlags, Resource, Rlimit};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use super::api::Api;
-use super::guest;
 use super::artifacts::describe_cpu;
+use super::guest;
 use super::shape::Shape;
 use super::templates::SavedVm;
 use super::vmm::{self, Vmm};

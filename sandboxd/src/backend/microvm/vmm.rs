@@ -16,12 +16,12 @@ use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate, openat};
 use sandboxd_proto::agent::{JailMount, VmmSupervisorPlan};
 use tokio::net::UnixStream;
 
-use super::console;
 use super::artifacts::Programs;
+use super::console;
 use crate::backend::blocking;
-use crate::backend::resources::{RunResources, path_to_string};
-use crate::backend::launch::AgentProcess;
 use crate::backend::host_context::HostContext;
+use crate::backend::launch::AgentProcess;
+use crate::backend::resources::{RunResources, path_to_string};
 use crate::host::uids::UidLease;
 use crate::host::{clone_mount, netns, proc_fd_path};
 use crate::model::{Caps, Error};
@@ -122,7 +122,8 @@ impl Vmm {
             }
             handles.push(clone_mount(file).with_context(|| format!("give the VMM its {name}"))?);
         }
-        let (supervisor, ..) = launch.finish(&handles.iter().map(AsFd::as_fd).collect::<Vec<_>>(), |_| Ok(()))?;
+        let (supervisor, ..) =
+            launch.finish(&handles.iter().map(AsFd::as_fd).collect::<Vec<_>>(), |_| Ok(()))?;
         let root = open_root(resources, &supervisor).inspect_err(|_| supervisor.kill_and_reap());
         let root = root
             .with_context(|| format!("the jailer failed: {}", read_console(resources).unwrap_or_default()))?;
@@ -136,10 +137,17 @@ impl Vmm {
     pub fn adopt(resources: &RunResources) -> io::Result<Option<Self>> {
         let Some(supervisor) = AgentProcess::find(resources)? else { return Ok(None) };
         let root = match open_root(resources, &supervisor) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound || supervisor.has_exited() => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound || supervisor.has_exited() => {
+                return Ok(None);
+            }
             root => root?,
         };
-        Ok(Some(Self { resources: resources.clone(), caveats: Vec::new(), supervisor: Arc::new(supervisor), root }))
+        Ok(Some(Self {
+            resources: resources.clone(),
+            caveats: Vec::new(),
+            supervisor: Arc::new(supervisor),
+            root,
+        }))
     }
 
     /// Connects to a socket in the VMM's root. No symlink is followed, because the VMM could replace the
@@ -228,7 +236,8 @@ fn command_line(programs: &Programs, base_dir: &Path, uid: u32, largest_file: u6
 /// cannot reach the folders above its root, so the path can be trusted.
 fn open_root(resources: &RunResources, supervisor: &AgentProcess) -> io::Result<OwnedFd> {
     let path_in_supervisor = fs::read_link(resources.dir.join(ROOT_LINK))?;
-    let root = File::open(PathBuf::from(format!("/proc/{}/root{}", supervisor.pid, path_in_supervisor.display())))?;
+    let root =
+        File::open(PathBuf::from(format!("/proc/{}/root{}", supervisor.pid, path_in_supervisor.display())))?;
     // If the supervisor has exited, its pid may have belonged to another process when the root was opened.
     if supervisor.has_exited() { Err(io::ErrorKind::NotFound.into()) } else { Ok(root.into()) }
 }

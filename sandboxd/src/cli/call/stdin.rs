@@ -12,8 +12,8 @@ use tokio::io::{AsyncReadExt, Stdin};
 use tonic::{Code, Status};
 
 use crate::cli::client::Client;
-use crate::cli::print_notice;
 use crate::cli::follow::retry;
+use crate::cli::print_notice;
 use crate::model::random_id;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -90,7 +90,8 @@ impl StdinForwarder {
             let data = Bytes::copy_from_slice(&unsent[..unsent.len().min(remaining.max(1))]);
             let close = data.is_empty();
             compared += data.len();
-            let request = v1::WriteStdinRequest { data, offset: Some(position), close, ..compare_request.clone() };
+            let request =
+                v1::WriteStdinRequest { data, offset: Some(position), close, ..compare_request.clone() };
             if self.send(request).await?.is_none() || close {
                 return Ok(());
             }

@@ -17,7 +17,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use self::contents::{is_submodule_pointer, strip_config};
-use self::layout::{FolderKind, exists, is_git_directory, is_data_file, as_marker, markers_in};
+use self::layout::{FolderKind, as_marker, exists, is_data_file, is_git_directory, markers_in};
 use crate::host::git::index;
 use crate::host::git::names::is_dot_git;
 use crate::host::staging::{Folder, Node, Staging};
@@ -70,22 +70,24 @@ impl GitFilter {
                     !is_dot_git(&text) && !link_target.iter().any(|name| is_dot_git(&name.to_string_lossy()))
                 }
                 (Node::File(id), FolderKind::Outside) if is_dot_git(&text) => {
-                    !exists(&target) && is_submodule_pointer(&read_limited(&staging.path_of(*id), MAX_CONFIG_BYTES))
+                    !exists(&target)
+                        && is_submodule_pointer(&read_limited(&staging.path_of(*id), MAX_CONFIG_BYTES))
                 }
                 (Node::File(_), FolderKind::Outside) => true,
                 (Node::File(id), FolderKind::Inside(folder)) => match (&folder[..], &text[..]) {
                     // Every repository has these sample hooks, so drop them without reporting it.
                     ("hooks/", _) if text.ends_with(".sample") => continue,
                     ("", "config") if !exists(&target) && !exists(&path.join("index")) => {
-                        let (stripped, is_complete) = strip_config(&read_limited(&staging.path_of(*id), MAX_CONFIG_BYTES));
-                        *id = staging.add_file(0o666, |file| io::Write::write_all(file, stripped.as_bytes()))?;
+                        let (stripped, is_complete) =
+                            strip_config(&read_limited(&staging.path_of(*id), MAX_CONFIG_BYTES));
+                        *id = staging
+                            .add_file(0o666, |file| io::Write::write_all(file, stripped.as_bytes()))?;
                         config = stripped.into_bytes();
                         self.stripped_configs.extend((!is_complete).then(|| target.clone()));
                         true
                     }
-                    ("", _) if index::is_index_name(&name) => {
-                        fs::File::open(staging.path_of(*id)).is_ok_and(|file| index::has_only_safe_paths(&file, &config))
-                    }
+                    ("", _) if index::is_index_name(&name) => fs::File::open(staging.path_of(*id))
+                        .is_ok_and(|file| index::has_only_safe_paths(&file, &config)),
                     _ => is_data_file(&format!("{folder}{text}")),
                 },
                 _ => false,
@@ -131,8 +133,11 @@ impl GitFilter {
         while self.ancestor_stack.last().is_some_and(|(last, _)| Some(last.as_path()) != folder.parent()) {
             self.ancestor_stack.pop();
         }
-        let kind =
-            self.ancestor_stack.last().map_or(&FolderKind::Outside, |(_, parent)| parent).enter(folder, is_git_directory);
+        let kind = self
+            .ancestor_stack
+            .last()
+            .map_or(&FolderKind::Outside, |(_, parent)| parent)
+            .enter(folder, is_git_directory);
         self.ancestor_stack.push((folder.into(), kind.clone()));
         kind
     }

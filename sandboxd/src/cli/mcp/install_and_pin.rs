@@ -8,8 +8,8 @@ use sandboxd_proto::v1;
 
 use super::ask;
 use crate::cli::client::Client;
-use crate::cli::print_line;
 use crate::cli::output_filter::OutputFilter;
+use crate::cli::print_line;
 use crate::model::Escaped;
 
 pub async fn install(client: &Client, name: String) -> Result<()> {
@@ -53,5 +53,9 @@ pub async fn pin(client: &Client, launch: v1::McpLaunch, yes: bool) -> Result<()
         ))?;
     }
     let tools = Escaped(&response.tools.join(", ")).to_string();
-    Ok(print_line(format_args!("Pinned {}: {}", launch.server, if tools.is_empty() { "no tools" } else { &tools }))?)
+    Ok(print_line(format_args!(
+        "Pinned {}: {}",
+        launch.server,
+        if tools.is_empty() { "no tools" } else { &tools }
+    ))?)
 }

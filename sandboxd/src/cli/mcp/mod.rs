@@ -7,9 +7,9 @@
 //! The doc comments on the clap variants and fields are the `--help` text.
 
 mod import;
+mod install_and_pin;
 mod relay;
 mod serve;
-mod install_and_pin;
 
 use std::io::{self, Write};
 
@@ -22,9 +22,9 @@ use self::import::ImportArgs;
 use self::serve::ServeArgs;
 use super::args::parse_variable;
 use super::client::{Client, all_pages};
-use super::private_daemon::PrivateDaemonFlags;
 use super::output_filter::OutputFilter;
-use super::{print_notice, print_line};
+use super::private_daemon::PrivateDaemonFlags;
+use super::{print_line, print_notice};
 use crate::model::Escaped;
 
 #[derive(Subcommand)]
@@ -122,7 +122,8 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
         }
         McpCommand::Pin { name, yes, flags } => {
             let pin = async |client: &Client| {
-                install_and_pin::pin(client, build_launch(client, Some(name), vec![], flags.env).await?, yes).await
+                install_and_pin::pin(client, build_launch(client, Some(name), vec![], flags.env).await?, yes)
+                    .await
             };
             flags.daemon.run_until_interrupted(pin).await
         }
@@ -130,7 +131,9 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
         McpCommand::Logs { name } => {
             let request = v1::ReadMcpLogRequest { source: Some(Source::Server(name)) };
             let log = Client::connect().await?.mcp().read_mcp_log(request).await?.into_inner();
-            Ok(io::stdout().write_all(&OutputFilter::for_stream(&io::stdout()).filter(log.text.as_bytes())).map(|()| 0)?)
+            Ok(io::stdout()
+                .write_all(&OutputFilter::for_stream(&io::stdout()).filter(log.text.as_bytes()))
+                .map(|()| 0)?)
         }
     }
 }

@@ -61,7 +61,9 @@ fn print_responses(mut responses: Streaming<RelayMcpResponse>) -> Result<()> {
     let mut print_all = || -> Result<()> {
         while let Some(response) = Handle::current().block_on(responses.message())? {
             match response.part {
-                Some(relay_mcp_response::Part::Data(data)) => stdout.write_all(&output_filter.filter(&data))?,
+                Some(relay_mcp_response::Part::Data(data)) => {
+                    stdout.write_all(&output_filter.filter(&data))?
+                }
                 Some(relay_mcp_response::Part::Log(text)) => _ = log.try_send(text),
                 None => {}
             }

@@ -19,7 +19,11 @@ pub struct Stdout {
 
 impl Default for Stdout {
     fn default() -> Self {
-        Self { inner: tokio::io::stdout(), output_filter: OutputFilter::for_stream(&io::stdout()), pending: Bytes::new() }
+        Self {
+            inner: tokio::io::stdout(),
+            output_filter: OutputFilter::for_stream(&io::stdout()),
+            pending: Bytes::new(),
+        }
     }
 }
 

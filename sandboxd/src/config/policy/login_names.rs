@@ -76,17 +76,22 @@ impl<'a> Resolver<'a> {
 
     fn resolve_caller(&mut self, name: &str) -> Result<String, Finding> {
         let resolved = callers::name(name).map_err(|problem| {
-            finding_at(name, format!("{problem}; write a login name, uid:N, or TENANT/USER for a remote caller"))
+            finding_at(
+                name,
+                format!("{problem}; write a login name, uid:N, or TENANT/USER for a remote caller"),
+            )
         })?;
         if name.contains('/') && !self.directory.has_remote {
-            self.warnings.push(finding_at(name, format!("{name:?} is a remote caller, and there is no [remote]")));
+            self.warnings
+                .push(finding_at(name, format!("{name:?} is a remote caller, and there is no [remote]")));
         }
         Ok(resolved)
     }
 
     fn resolve_tenant(&mut self, name: &str) -> Result<String, Finding> {
         let resolved = self.directory.resolve_tenant(name).map_err(|problem| finding_at(name, problem))?;
-        self.warnings.extend(self.directory.tenant_warning(&resolved).map(|warning| finding_at(name, warning)));
+        self.warnings
+            .extend(self.directory.tenant_warning(&resolved).map(|warning| finding_at(name, warning)));
         Ok(resolved)
     }
 

@@ -55,7 +55,8 @@ pub fn substitute(
 
     let pair = decode_basic(text)?;
     let parts: Vec<_> = pair.splitn(2, ':').collect();
-    let is_valid_companion = |part: &str| part.len() <= MAX_COMPANION_BYTES && !part.contains(char::is_control);
+    let is_valid_companion =
+        |part: &str| part.len() <= MAX_COMPANION_BYTES && !part.contains(char::is_control);
     if !parts.iter().any(|part| value_for(part).is_some()) {
         return None;
     }

@@ -18,7 +18,7 @@ use super::masked_body::{MaskedBody, ResponseBody};
 use super::request_body::{self, RequestBody};
 use super::{range, substitution, websocket};
 use crate::egress::connection::Destination;
-use crate::egress::{Gateway, EgressEvent, Refusal, ConnectionError};
+use crate::egress::{ConnectionError, EgressEvent, Gateway, Refusal};
 use crate::model::{DenialReason, clip, lock};
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -72,7 +72,10 @@ impl Forwarder {
             }
         }
         let may_echo = !substitutions.names.is_empty();
-        substitutions.misplaced.iter().for_each(|(name, header)| self.report_misplaced(name, header.as_str()));
+        substitutions
+            .misplaced
+            .iter()
+            .for_each(|(name, header)| self.report_misplaced(name, header.as_str()));
         let values = secrets.iter().filter_map(|(secret, value)| Some((&secret.name[..], value.as_ref()?)));
         let mut mask = Mask::new(values, &substitutions.basic, self.mask_callback());
         let range = range::widen(&mut head.headers, mask.window() as u64);

@@ -12,7 +12,8 @@ pub fn put(run: &RunId, name: &str, value: &SecretValue) {
         // there. The key is therefore created in the thread keyring, and linked afterwards.
         let thread_keyring = KeyRing::from_special_id(KeyRingIdentifier::Thread, true)?;
         let key = thread_keyring.add_key(&description(run, name), value.expose())?;
-        let permissions = KeyPermissionsBuilder::builder().posessor(Permission::ALL).user(Permission::ALL).build();
+        let permissions =
+            KeyPermissionsBuilder::builder().posessor(Permission::ALL).user(Permission::ALL).build();
         let linked = key.set_perms(permissions).and_then(|()| user_keyring()?.link_key(key));
         thread_keyring.unlink_key(key).and(linked)
     };

@@ -47,8 +47,11 @@ impl MaskedBody {
     async fn next_frames(mut self) -> (Frames, Option<Self>) {
         // A body of known length is not an interactive stream, so a pause in it releases nothing.
         let may_pause = self.mask.holds_short_word() && self.body.size_hint().exact().is_none();
-        let next =
-            if may_pause { timeout(PAUSE_TIMEOUT, self.body.frame()).await } else { Ok(self.body.frame().await) };
+        let next = if may_pause {
+            timeout(PAUSE_TIMEOUT, self.body.frame()).await
+        } else {
+            Ok(self.body.frame().await)
+        };
         let released = match next {
             Err(_) => self.mask.flush(),
             Ok(None) => return (vec![Ok(self.last_frame())], None),

@@ -11,15 +11,15 @@
 
 mod client_stream;
 mod credential;
-mod grpc_framing;
 mod exchange;
+mod grpc_framing;
 mod keyring;
 mod mask;
 mod masked_body;
+mod patterns;
 mod range;
 mod request_body;
 mod server_stream;
-mod patterns;
 mod substitution;
 mod tls;
 mod vault;
@@ -44,7 +44,7 @@ use self::exchange::{Forwarder, Sender};
 pub use self::tls::Tls;
 pub use self::vault::Vault;
 use super::connection::Destination;
-use super::{Gateway, Refusal, ConnectionError};
+use super::{ConnectionError, Gateway, Refusal};
 use crate::model::{DenialReason, clip};
 
 const HTTP_2: &[u8] = b"h2";
@@ -106,7 +106,8 @@ impl Upstream {
             }
             _ => ConnectionError::Broken,
         })?);
-        let (server, broken) = (TokioIo::new(server_stream::ignore_missing_close_notify(stream)), |_| ConnectionError::Broken);
+        let (server, broken) =
+            (TokioIo::new(server_stream::ignore_missing_close_notify(stream)), |_| ConnectionError::Broken);
 
         if is_http_2 {
             let executor = CancelableExecutor(CancellationToken::new());
@@ -124,8 +125,8 @@ impl Upstream {
                 .max_send_buf_size(BUFFER_BYTES)
                 .auto_date_header(false);
             server_builder.max_header_list_size(BUFFER_BYTES as u32);
-            let downstream =
-                server_builder.serve_connection(client, service_fn(|request| forwarder.clone().forward(request)));
+            let downstream = server_builder
+                .serve_connection(client, service_fn(|request| forwarder.clone().forward(request)));
             return drive(downstream, upstream, |downstream| downstream.graceful_shutdown()).await;
         }
 
@@ -169,7 +170,11 @@ async fn drive<Downstream: Future<Output = hyper::Result<()>>>(
     let not_http =
         "it has a secret, so TLS to it must carry HTTP; give the secret's host a port to free the others";
     outcome.map_err(|error| {
-        if error.is_parse() { Refusal::new(DenialReason::Malformed, not_http).into() } else { ConnectionError::Broken }
+        if error.is_parse() {
+            Refusal::new(DenialReason::Malformed, not_http).into()
+        } else {
+            ConnectionError::Broken
+        }
     })
 }
 

@@ -28,7 +28,8 @@ pub fn wait_for_continue(request: Request<Incoming>) -> Request<RequestBody> {
     if request.version() == Version::HTTP_11 && request.headers().contains_key(EXPECT) {
         let notify = Arc::new(Notify::new());
         let notified = notify.clone().notified_owned();
-        request.body_mut().continue_signal = Some(tokio::time::timeout(CONTINUE_TIMEOUT, notified).map(drop).boxed());
+        request.body_mut().continue_signal =
+            Some(tokio::time::timeout(CONTINUE_TIMEOUT, notified).map(drop).boxed());
         hyper::ext::on_informational(&mut request, move |response| {
             if response.status() == StatusCode::CONTINUE {
                 notify.notify_one();

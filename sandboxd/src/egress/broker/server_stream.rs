@@ -8,7 +8,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// Treats a close without TLS's `close_notify` as a normal end of the stream. Many servers close that way,
 /// and their clients accept it. HTTP still detects a truncated body if its length is known.
-pub fn ignore_missing_close_notify(stream: impl AsyncRead + AsyncWrite) -> impl AsyncRead + AsyncWrite + Unpin {
+pub fn ignore_missing_close_notify(
+    stream: impl AsyncRead + AsyncWrite,
+) -> impl AsyncRead + AsyncWrite + Unpin {
     let (reader, writer) = tokio::io::split(stream);
     tokio::io::join(LenientReader(reader), writer)
 }

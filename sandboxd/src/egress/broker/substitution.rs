@@ -46,7 +46,11 @@ pub fn prepare(
     for header in head.headers.keys().cloned().collect::<Vec<_>>() {
         let mut to_insert = Vec::new();
         for (secret, value) in secrets {
-            if !head.headers.get_all(&header).iter().any(|text| credential::contains_placeholder(text.as_bytes(), secret))
+            if !head
+                .headers
+                .get_all(&header)
+                .iter()
+                .any(|text| credential::contains_placeholder(text.as_bytes(), secret))
             {
                 continue;
             } else if secret.scope.has_header(header.as_str()) {

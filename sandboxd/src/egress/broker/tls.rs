@@ -48,8 +48,8 @@ impl Tls {
         if let Some(path) = ca_file {
             add_roots(&mut roots, path).with_context(|| format!("read egress.ca_file {}", path.display()))?;
         }
-        let builder =
-            ClientConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions()?;
+        let builder = ClientConfig::builder_with_provider(CRYPTO_PROVIDER.clone())
+            .with_safe_default_protocol_versions()?;
         let client_config = move || {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             let mut config = builder.with_root_certificates(roots).with_no_client_auth();
@@ -145,8 +145,8 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         let chain = vec![params.signed_by(&self.leaf_key, &self.issuer)?.into()];
         let key = PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der());
-        let builder =
-            ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions()?;
+        let builder = ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone())
+            .with_safe_default_protocol_versions()?;
         Ok(builder.with_no_client_auth().with_single_cert(chain, key.into())?)
     }
 }

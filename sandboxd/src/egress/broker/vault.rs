@@ -17,7 +17,12 @@ pub struct Vault {
 }
 
 impl Vault {
-    pub fn new(run: &RunId, secrets: &[Secret], config: LiveConfig, values: BTreeMap<String, SecretValue>) -> Self {
+    pub fn new(
+        run: &RunId,
+        secrets: &[Secret],
+        config: LiveConfig,
+        values: BTreeMap<String, SecretValue>,
+    ) -> Self {
         Self { run: run.clone(), secrets: secrets.into(), config, values: Mutex::new(Some(values)) }
     }
 
@@ -37,7 +42,9 @@ impl Vault {
 
     /// Returns the caller-supplied values that an earlier daemon stored in the keyring.
     pub fn load_persisted(run: &RunId, secrets: &[Secret]) -> BTreeMap<String, SecretValue> {
-        caller_supplied_names(secrets).filter_map(|name| Some((name.into(), keyring::get(run, name)?))).collect()
+        caller_supplied_names(secrets)
+            .filter_map(|name| Some((name.into(), keyring::get(run, name)?)))
+            .collect()
     }
 
     /// Removes a Run's caller-supplied values from the keyring.
@@ -100,7 +107,10 @@ impl Vault {
             let configured = config.secrets.get(&secret.name).filter(|_| !secret.is_caller_supplied);
             let scope = configured.map_or(&secret.scope, |configured| &configured.scope);
             scope.is_bound_to(host, port).then(|| {
-                (Secret { scope: scope.clone(), ..secret.clone() }, configured.map(|configured| configured.source.clone()))
+                (
+                    Secret { scope: scope.clone(), ..secret.clone() },
+                    configured.map(|configured| configured.source.clone()),
+                )
             })
         };
         self.secrets.iter().filter_map(with_current_scope).collect()

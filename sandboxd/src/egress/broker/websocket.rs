@@ -51,7 +51,8 @@ async fn copy_masked_frames(
         } else if flags & FINAL != 0 {
             to.write_all(&frame_header(flags, remaining.saturating_add(mask.held_bytes() as u64))).await?;
             while remaining > 0 {
-                to.write_all(&mask.on_data(read_piece(&mut from, &mut buffer, &mut remaining).await?)).await?;
+                to.write_all(&mask.on_data(read_piece(&mut from, &mut buffer, &mut remaining).await?))
+                    .await?;
             }
             to.write_all(&mask.flush()).await?;
         } else {
@@ -98,7 +99,9 @@ mod tests {
         let secret = SecretValue::new("token-0123456789").unwrap();
         let mask = Mask::new([("NAME", &secret)].into_iter(), &[], Box::new(|_| ()));
         let mut passed = Vec::new();
-        copy_masked_frames(&b"\x01\x0ca token-0123\x89\x02hi\x80\x06456789"[..], &mut passed, mask).await.unwrap();
+        copy_masked_frames(&b"\x01\x0ca token-0123\x89\x02hi\x80\x06456789"[..], &mut passed, mask)
+            .await
+            .unwrap();
         assert_eq!(passed, b"\x01\x02a \x89\x02hi\x80\x10****************");
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::config::Budget;
 use crate::model::units::{format_duration, format_size};
-use crate::model::{Error, Reason, Result, BudgetUsage, lock, unix_seconds};
+use crate::model::{BudgetUsage, Error, Reason, Result, lock, unix_seconds};
 
 const DAY: i64 = 86_400;
 
@@ -139,7 +139,11 @@ mod tests {
         let refusal = check(spent, Resource::Calls, BUDGET, true, 4 * DAY - 90).unwrap_err();
         assert_eq!(refusal.retry_after, Some(Duration::from_secs(90)));
         assert!(BudgetTracker::for_tenant(spent).check(Resource::Calls, BUDGET).is_ok());
-        assert!(BudgetTracker::for_tenant(BudgetUsage { day: today() + 1, ..spent }).check(Resource::Calls, BUDGET).is_err());
+        assert!(
+            BudgetTracker::for_tenant(BudgetUsage { day: today() + 1, ..spent })
+                .check(Resource::Calls, BUDGET)
+                .is_err()
+        );
     }
 
     #[test]

@@ -5,14 +5,14 @@
 //! and `egress_events` limits how many audit records a Run's network traffic can cause.
 
 mod budget;
-mod run_account;
 mod egress_events;
+mod run_account;
 mod tenant;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 
-use self::budget::{Resource, BudgetTracker, today};
+use self::budget::{BudgetTracker, Resource, today};
 use self::tenant::Tenant;
 use super::operation::Operation;
 use crate::audit::Audit;
@@ -72,10 +72,13 @@ impl Accounts {
     /// charged. A dry run is only checked.
     pub async fn charge(&self, operation: &Operation) -> Result<()> {
         let (config, tenant) = (self.config.get(), self.tenant(&operation.tenant));
-        let (limits, run_or_session) =
-            (config.limits(&operation.tenant), operation.action.is_call().then(|| self.run_or_session(&operation.run_or_session_id)));
-        let budgets =
-            run_or_session.iter().flat_map(|run_or_session| [(&tenant.budget, limits.per_day), (&run_or_session.budget, limits.per_run)]);
+        let (limits, run_or_session) = (
+            config.limits(&operation.tenant),
+            operation.action.is_call().then(|| self.run_or_session(&operation.run_or_session_id)),
+        );
+        let budgets = run_or_session.iter().flat_map(|run_or_session| {
+            [(&tenant.budget, limits.per_day), (&run_or_session.budget, limits.per_run)]
+        });
         tenant.take_rate_tokens(operation, limits, || {
             for resource in [Resource::Calls, Resource::Cpu] {
                 budgets.clone().try_for_each(|(budget, limit)| budget.check(resource, limit))?;
@@ -96,7 +99,10 @@ impl Accounts {
     /// Refunds a call that was charged but did not start.
     pub fn refund(&self, operation: &Operation) {
         if operation.action.is_call() {
-            for budget in [&self.tenant(&operation.tenant).budget, &self.run_or_session(&operation.run_or_session_id).budget] {
+            for budget in [
+                &self.tenant(&operation.tenant).budget,
+                &self.run_or_session(&operation.run_or_session_id).budget,
+            ] {
                 budget.update(|spent| spent.calls = spent.calls.saturating_sub(1));
             }
         }
@@ -142,10 +148,15 @@ impl Accounts {
         }
         let by_tenant = tenants.iter().map(|(name, spent, _)| (name.clone(), *spent)).collect();
         self.store
-            .put_spending(by_tenant, runs_and_sessions.iter().map(|(name, spent, _)| (name.clone(), *spent)).collect())
+            .put_spending(
+                by_tenant,
+                runs_and_sessions.iter().map(|(name, spent, _)| (name.clone(), *spent)).collect(),
+            )
             .await?;
         tenants.iter().for_each(|(_, spent, tenant)| tenant.budget.mark_saved(*spent));
-        runs_and_sessions.iter().for_each(|(_, spent, run_or_session)| run_or_session.budget.mark_saved(*spent));
+        runs_and_sessions
+            .iter()
+            .for_each(|(_, spent, run_or_session)| run_or_session.budget.mark_saved(*spent));
         Ok(())
     }
 
@@ -159,7 +170,8 @@ impl Accounts {
     fn run_or_session(&self, name: &str) -> Arc<RunOrSession> {
         let mut runs_and_sessions = lock(&self.runs_and_sessions);
         runs_and_sessions.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let run_or_session = Arc::new(RunOrSession { budget: BudgetTracker::for_run(), writes: Mutex::default() });
+            let run_or_session =
+                Arc::new(RunOrSession { budget: BudgetTracker::for_run(), writes: Mutex::default() });
             runs_and_sessions.insert(name.into(), Arc::downgrade(&run_or_session));
             run_or_session
         })
@@ -174,6 +186,8 @@ impl FirstWrite {
 
 impl Drop for FirstWrite {
     fn drop(&mut self) {
-        self.run_or_session.iter().for_each(|run_or_session| _ = lock(&run_or_session.writes).remove(&self.fingerprint));
+        self.run_or_session
+            .iter()
+            .for_each(|run_or_session| _ = lock(&run_or_session.writes).remove(&self.fingerprint));
     }
 }

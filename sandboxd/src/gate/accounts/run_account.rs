@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::budget::{Resource, BudgetTracker};
-use super::egress_events::{Event, MAX_DISTINCT_ALLOWED, EventCounter, Verdict};
+use super::budget::{BudgetTracker, Resource};
+use super::egress_events::{Event, EventCounter, MAX_DISTINCT_ALLOWED, Verdict};
 use super::tenant::{QuotaShare, Tenant};
 use super::{Accounts, RunOrSession};
 use crate::audit::Audit;
 use crate::config::{Budget, LiveConfig};
 use crate::egress::{EgressAuditor, EgressEvent};
 use crate::model::{
-    Denial, EndCause, AuditEntry, Error, Reason, Result, RunId, RunRecord, RunSpec, lock, variant_name,
+    AuditEntry, Denial, EndCause, Error, Reason, Result, RunId, RunRecord, RunSpec, lock, variant_name,
 };
 use crate::monitoring::counters::{COUNTERS, TenantCounters};
 use crate::run::{Account, Accounting, SessionUsageGuard};
@@ -39,17 +39,23 @@ struct RunAccount {
 #[async_trait]
 impl Accounting for Accounts {
     async fn open(&self, id: &RunId, owner: &str, spec: &RunSpec) -> Result<Arc<dyn Account>> {
-        let quota_share = self.tenant(&spec.tenant).reserve(spec, Some(self.config.get().limits(&spec.tenant)))?;
+        let quota_share =
+            self.tenant(&spec.tenant).reserve(spec, Some(self.config.get().limits(&spec.tenant)))?;
         let account = self.account(id, owner, spec, quota_share);
         // An MCP session starts its server's Runs without a request, so admission has not checked the CPU
         // budget or written audit records for them.
         if let Some(server) = &spec.server {
             account.check_cpu()?;
             self.audit
-                .write_required(AuditEntry { target: server.name.clone(), ..account.entry("server_run", "started") })
+                .write_required(AuditEntry {
+                    target: server.name.clone(),
+                    ..account.entry("server_run", "started")
+                })
                 .await?;
             for name in &server.exposed_secrets {
-                self.audit.write_required(account.entry(USE_SECRET, "exposed").with("secret", name.clone())).await?;
+                self.audit
+                    .write_required(account.entry(USE_SECRET, "exposed").with("secret", name.clone()))
+                    .await?;
             }
         }
         Ok(Arc::new(account))
@@ -99,8 +105,13 @@ impl RunAccount {
     }
 
     fn event_entry(&self, is_allowed: bool, Event { action, target, detail }: Event) -> AuditEntry {
-        let entry = AuditEntry { target, ..self.entry(action, if is_allowed { "allowed" } else { "denied" }) };
-        if detail.is_empty() { entry } else { entry.with(if is_allowed { "secret" } else { "reason" }, detail) }
+        let entry =
+            AuditEntry { target, ..self.entry(action, if is_allowed { "allowed" } else { "denied" }) };
+        if detail.is_empty() {
+            entry
+        } else {
+            entry.with(if is_allowed { "secret" } else { "reason" }, detail)
+        }
     }
 
     /// Returns the Run's budget and the tenant's, each with its limits. The Run's comes first, so that the
@@ -191,8 +202,9 @@ impl EgressAuditor for RunAccount {
                 // closes each connection at once could cause audit records that the counter never sees.
                 let (audit, event_counter, entry) =
                     (self.audit.clone(), self.event_counter.clone(), self.event_entry(true, event.clone()));
-                let record =
-                    async move { audit.write_required(entry).await.map(|()| lock(&event_counter).mark_recorded(event)) };
+                let record = async move {
+                    audit.write_required(entry).await.map(|()| lock(&event_counter).mark_recorded(event))
+                };
                 tokio::spawn(record).await.map_err(anyhow::Error::from)??;
             }
         }

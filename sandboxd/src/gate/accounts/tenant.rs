@@ -10,7 +10,7 @@ use crate::config::Limits;
 use crate::gate::operation::Operation;
 use crate::model::rate::Bucket;
 use crate::model::units::{format_duration, format_size};
-use crate::model::{Error, Reason, Result, RunSpec, BudgetUsage, lock, variant_name};
+use crate::model::{BudgetUsage, Error, Reason, Result, RunSpec, lock, variant_name};
 
 const QUOTA_RETRY_HINT: Duration = Duration::from_secs(1);
 
@@ -36,7 +36,11 @@ pub struct QuotaShare {
 
 impl Tenant {
     pub fn new(spent: BudgetUsage) -> Self {
-        Self { budget: BudgetTracker::for_tenant(spent), buckets: Mutex::default(), quota_usage: Mutex::default() }
+        Self {
+            budget: BudgetTracker::for_tenant(spent),
+            buckets: Mutex::default(),
+            quota_usage: Mutex::default(),
+        }
     }
 
     /// Whether this account holds no spending and no partly used rate limit, so that it can be discarded.
@@ -57,7 +61,8 @@ impl Tenant {
         let mut names = vec![variant_name(operation.action)];
         names.extend(operation.action.is_call().then(|| "*".into()));
         names.extend(
-            operation.tool
+            operation
+                .tool
                 .iter()
                 .flat_map(|tool| [format!("{}/*", operation.server), format!("{}/{tool}", operation.server)]),
         );
@@ -85,7 +90,8 @@ impl Tenant {
     /// Reserves quota for a Run. `limits` is `None` for a Run that already exists, and so cannot be refused.
     pub fn reserve(self: &Arc<Self>, spec: &RunSpec, limits: Option<&Limits>) -> Result<QuotaShare> {
         let (mut quota_usage, memory) = (lock(&self.quota_usage), spec.granted.caps.memory);
-        if let Some(quota) = limits.and_then(|limits| limits.runs).filter(|quota| quota_usage.runs >= *quota) {
+        if let Some(quota) = limits.and_then(|limits| limits.runs).filter(|quota| quota_usage.runs >= *quota)
+        {
             return Err(exceeded(
                 "runs",
                 format!("the tenant may have {quota} live Runs, and has {}", quota_usage.runs),

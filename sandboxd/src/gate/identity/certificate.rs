@@ -34,7 +34,9 @@ pub fn verify(
         texts.collect::<Option<Vec<_>>>().ok_or("its subject cannot be read as text")
     };
     match (&subject_values(O)?[..], &subject_values(CN)?[..]) {
-        ([tenant], [user]) => Ok(Claims { tenant: tenant.clone(), user: user.clone(), scopes: subject_values(OU)? }),
+        ([tenant], [user]) => {
+            Ok(Claims { tenant: tenant.clone(), user: user.clone(), scopes: subject_values(OU)? })
+        }
         _ => Err("its subject needs one O, the tenant, and one CN, the user".into()),
     }
 }

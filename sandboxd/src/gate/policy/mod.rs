@@ -41,8 +41,11 @@ pub fn decide(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalReq
     // Lookalike keys matter only in a tool's arguments, because only those are parsed again by another
     // program.
     let no_keys = BTreeSet::new();
-    let mut converter =
-        Converter::new(if input.operation.action == Action::CallTool { &policy.argument_keys } else { &no_keys });
+    let mut converter = Converter::new(if input.operation.action == Action::CallTool {
+        &policy.argument_keys
+    } else {
+        &no_keys
+    });
     let failed = |problem: String| {
         Error::new(Reason::PolicyFailed, format!("the policy cannot decide, and so denies: {problem}"))
     };
@@ -115,8 +118,9 @@ fn build_request(
     // The resource is the most specific of profile, server and tool. Each is a child of the previous entity.
     let mut resource = uid("Profile", &operation.profile)?;
     let server = (!operation.server.is_empty()).then(|| uid("Server", &operation.server));
-    for inner in
-        server.into_iter().chain(operation.tool.iter().map(|tool| uid("Tool", &format!("{}/{tool}", operation.server))))
+    for inner in server
+        .into_iter()
+        .chain(operation.tool.iter().map(|tool| uid("Tool", &format!("{}/{tool}", operation.server))))
     {
         let outer = std::mem::replace(&mut resource, inner?);
         entities.push(Entity::new_no_attrs(resource.clone(), [outer].into()));
@@ -133,7 +137,8 @@ fn build_request(
         ("is_repeat", Expression::new_bool(*is_repeat)),
     ];
     let context = Context::from_pairs(context.map(|(name, value)| (name.into(), value)))?;
-    let request = Request::new(principal, uid("Action", &variant_name(operation.action))?, resource, context, None)?;
+    let request =
+        Request::new(principal, uid("Action", &variant_name(operation.action))?, resource, context, None)?;
     Ok((request, Entities::from_entities(entities, None)?))
 }
 
@@ -159,7 +164,8 @@ mod tests {
             tool: Some("refund".into()),
             ..Operation::new(Action::CallTool, "t", "default")
         };
-        let input = PolicyInput { caller: &Caller::default(), operation: &operation, arguments, is_repeat: false };
+        let input =
+            PolicyInput { caller: &Caller::default(), operation: &operation, arguments, is_repeat: false };
         let asks = decide(&Policy::parse(policy.as_bytes(), &Default::default()).unwrap(), &input)
             .map(|requirement| requirement.is_some());
         asks.map_err(|error| error.reason)

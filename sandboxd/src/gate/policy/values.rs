@@ -99,8 +99,8 @@ fn decimal(number: &str) -> Option<String> {
     if significant.is_empty() {
         return Some("0.0".into());
     }
-    let shift =
-        (DECIMAL_PLACES + whole.len() as i64 - significant.len() as i64).checked_add(exponent.parse().ok()?)?;
+    let shift = (DECIMAL_PLACES + whole.len() as i64 - significant.len() as i64)
+        .checked_add(exponent.parse().ok()?)?;
     let scaled = significant.parse::<i64>().ok()?.checked_mul(10i64.checked_pow(shift.try_into().ok()?)?)?;
     let unit = 10i64.pow(DECIMAL_PLACES as u32);
     Some(format!("{sign}{}.{:04}", scaled / unit, scaled % unit))

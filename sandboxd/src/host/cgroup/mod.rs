@@ -162,7 +162,8 @@ impl Cgroup {
 
     /// Kills the cgroup's processes, and blocks until they are gone.
     pub fn kill_and_wait(&self, timeout: Duration) -> Result<()> {
-        retry(timeout, || self.kill_unless_empty()).with_context(|| format!("empty {}", self.unified.display()))
+        retry(timeout, || self.kill_unless_empty())
+            .with_context(|| format!("empty {}", self.unified.display()))
     }
 
     /// Kills the cgroup's processes, blocks until they are gone, and removes the cgroup and its descendants.

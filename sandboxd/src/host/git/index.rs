@@ -47,13 +47,12 @@ pub fn is_index_name(name: &OsStr) -> bool {
 /// does not use `.gitmodules`. For a damaged index, this returns the submodules that come before the damage.
 pub fn submodules(index: impl Read, hash_len: usize, limit: usize) -> Vec<Submodule> {
     let mut found = Vec::new();
-    let _ =
-        read_entries(&mut BufReader::new(index), hash_len, |Entry { path, mode, is_skipped, .. }| {
-            if mode & TYPE_MASK == GITLINK && !path.is_empty() {
-                found.push(Submodule { path: OsStr::from_bytes(path).into(), is_skipped });
-            }
-            found.len() < limit
-        });
+    let _ = read_entries(&mut BufReader::new(index), hash_len, |Entry { path, mode, is_skipped, .. }| {
+        if mode & TYPE_MASK == GITLINK && !path.is_empty() {
+            found.push(Submodule { path: OsStr::from_bytes(path).into(), is_skipped });
+        }
+        found.len() < limit
+    });
     found
 }
 

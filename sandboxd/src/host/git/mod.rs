@@ -16,5 +16,5 @@ mod scan;
 mod tree;
 
 pub use self::quarantine::Baseline;
-pub use self::scan::{Protection, GitScan};
+pub use self::scan::{GitScan, Protection};
 pub use self::tree::MountTree;

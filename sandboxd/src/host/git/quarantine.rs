@@ -41,7 +41,11 @@ pub(super) fn setting_digest(git_dir: FileId, setting: &Setting) -> Digest {
 }
 
 impl Baseline {
-    pub(super) fn new(tree: &MountTree, trusted: BTreeSet<FileId>, settings: Vec<Digest>) -> io::Result<Self> {
+    pub(super) fn new(
+        tree: &MountTree,
+        trusted: BTreeSet<FileId>,
+        settings: Vec<Digest>,
+    ) -> io::Result<Self> {
         let root = Some(FileId::from_metadata(&tree.open(Path::new(""))?.metadata()?));
         Ok(Self { source: tree.source.into(), root, trusted, settings })
     }
@@ -113,7 +117,8 @@ impl Baseline {
             let count = settings.len();
             settings.retain(|setting| self.may_keep_setting(setting, &full_path, folder));
             if !is_valid || settings.len() < count {
-                let replaced = rename_untrusted(folder, name).and_then(|()| write_config(folder, name, &settings));
+                let replaced =
+                    rename_untrusted(folder, name).and_then(|()| write_config(folder, name, &settings));
                 report(&full_path.join(name), replaced);
             }
         }
@@ -133,9 +138,12 @@ impl Baseline {
         let own = proc_fd_path(git_dir);
         let common = own.join(scan::read_path(&own.join("commondir"), b"").unwrap_or_default());
         let config = scan::read(&common.join("config")).unwrap_or_default();
-        let has_only_safe_paths = |file: &File| reopen(file).is_some_and(|file| index::has_only_safe_paths(&file, &config));
+        let has_only_safe_paths =
+            |file: &File| reopen(file).is_some_and(|file| index::has_only_safe_paths(&file, &config));
         for name in names {
-            if open_beneath(git_dir, &name).is_ok_and(|file| !self.trusts(&file) && !has_only_safe_paths(&file)) {
+            if open_beneath(git_dir, &name)
+                .is_ok_and(|file| !self.trusts(&file) && !has_only_safe_paths(&file))
+            {
                 report(&path.join(&name), rename_untrusted(git_dir, &name));
             }
         }

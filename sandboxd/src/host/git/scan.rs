@@ -112,8 +112,9 @@ impl GitScan {
 
     /// Returns what must be protected in the mount `tree`.
     pub fn protection(&self, tree: &MountTree, allow_commits: bool) -> io::Result<Protection> {
-        let is_read_only =
-            |path: &Path| self.control_paths.contains(path) || (!allow_commits && self.git_dirs.contains(path));
+        let is_read_only = |path: &Path| {
+            self.control_paths.contains(path) || (!allow_commits && self.git_dirs.contains(path))
+        };
         if tree.source.ancestors().any(is_read_only) {
             return Ok(Protection { read_only: vec![PathBuf::new()], ..Protection::default() });
         }
@@ -183,7 +184,8 @@ impl GitScan {
                 let own = self.add_config(&file, 0);
                 if let Ok(metadata) = dir.metadata() {
                     let risky = own.iter().filter(|setting| !setting.is_safe());
-                    self.unsafe_settings.extend(risky.map(|one| setting_digest(FileId::from_metadata(&metadata), one)));
+                    self.unsafe_settings
+                        .extend(risky.map(|one| setting_digest(FileId::from_metadata(&metadata), one)));
                 }
                 settings.extend(own);
             }
@@ -248,8 +250,8 @@ impl GitScan {
     /// any git directory that it finds there.
     fn add_submodules(&mut self, git_dir: &Path, work_tree: &Path, hash_len: usize) {
         for entry in fs::read_dir(git_dir).into_iter().flatten().flatten() {
-            let opened =
-                index::is_index_name(&entry.file_name()).then(|| tree::reopen(&open_path(&entry.path()).ok()?));
+            let opened = index::is_index_name(&entry.file_name())
+                .then(|| tree::reopen(&open_path(&entry.path()).ok()?));
             let Some(file) = opened.flatten().filter(|_| self.steps <= MAX_STEPS) else { continue };
             self.steps += file.metadata().map_or(0, |metadata| metadata.len() as usize >> 12);
             for submodule in index::submodules(file, hash_len, PROTECTED_GIT_PATHS + 1) {

@@ -112,7 +112,8 @@ pub fn has_entry(folder: &File, name: &str) -> bool {
 
 /// Whether git could treat the folder as a git directory, whatever its name is.
 pub fn is_git_dir(folder: &File) -> bool {
-    has_entry(folder, "HEAD") && (has_entry(folder, "commondir") || (has_entry(folder, "objects") && has_entry(folder, "refs")))
+    has_entry(folder, "HEAD")
+        && (has_entry(folder, "commondir") || (has_entry(folder, "objects") && has_entry(folder, "refs")))
 }
 
 /// Opens the file behind an `O_PATH` descriptor for reading, if it is a regular file.

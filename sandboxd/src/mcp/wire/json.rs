@@ -125,7 +125,9 @@ pub fn members<'a, const N: usize>(
     if !object.trim_start().starts_with('{') {
         return Err("it has something else where an object belongs".into());
     }
-    serde_json::Deserializer::from_str(object).deserialize_map(MemberVisitor(names)).map_err(describe_parse_error)
+    serde_json::Deserializer::from_str(object)
+        .deserialize_map(MemberVisitor(names))
+        .map_err(describe_parse_error)
 }
 
 /// Like [`members`] for one name, but returns `None` in place of an error.
@@ -159,7 +161,9 @@ pub fn elements(array: &str, max: usize) -> Result<Vec<&str>, String> {
     if !array.starts_with('[') {
         return Err("it has something else where an array belongs".into());
     }
-    serde_json::Deserializer::from_str(array).deserialize_seq(ElementVisitor(max)).map_err(describe_parse_error)
+    serde_json::Deserializer::from_str(array)
+        .deserialize_seq(ElementVisitor(max))
+        .map_err(describe_parse_error)
 }
 
 /// Returns the position of `part`, which must be a slice of `whole`.

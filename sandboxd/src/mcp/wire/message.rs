@@ -93,7 +93,8 @@ impl Message {
         match line {
             Line::TooLong(outline) => Err(invalid((code::INVALID_REQUEST, too_long()), outline)),
             Line::Whole(bytes) => {
-                let read = || Self::read(bytes).map_err(|problem| invalid(problem, &Outline::from_bytes(bytes)));
+                let read =
+                    || Self::read(bytes).map_err(|problem| invalid(problem, &Outline::from_bytes(bytes)));
                 if bytes.len() <= MAX_INLINE_PARSE_BYTES { read() } else { tokio::task::block_in_place(read) }
             }
         }
@@ -136,7 +137,9 @@ impl Message {
             return Err(format!("its method is longer than {MAX_METHOD_BYTES} bytes"));
         }
         for checked_method in [CALL_TOOL, LIST_TOOLS, GET_PROMPT, LIST_PROMPTS, INITIALIZE, DISCOVER] {
-            if json::resembles(method.trim(), checked_method) || (method != checked_method && method.trim() == checked_method) {
+            if json::resembles(method.trim(), checked_method)
+                || (method != checked_method && method.trim() == checked_method)
+            {
                 return Err(format!("its method could be taken for {checked_method}"));
             } else if method == checked_method && kind == Kind::Notification {
                 return Err(format!("it is a {checked_method} with no id"));

@@ -15,7 +15,7 @@ mod outline;
 mod tests;
 
 pub use self::lines::{Line, LineSplitter};
-pub use self::message::{Id, Kind, Message, InvalidMessage};
+pub use self::message::{Id, InvalidMessage, Kind, Message};
 
 pub const CALL_TOOL: &str = "tools/call";
 pub const LIST_TOOLS: &str = "tools/list";

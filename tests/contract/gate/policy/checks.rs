@@ -11,7 +11,9 @@ const NOBODY: u32 = 65534;
 /// Runs `config check` on a policy whose first line permits everything and whose second line starts `rule`.
 fn check_policy(kit: &McpKit, rule: &str) -> (i32, String) {
     fs::write(kit.path("config.toml"), policy_config(kit, &format!("{ALLOW_ALL}{rule}"))).unwrap();
-    status_and_output(Process::new(sandboxd()).args(["config", "check"]).arg(kit.path("config.toml")).output().unwrap())
+    status_and_output(
+        Process::new(sandboxd()).args(["config", "check"]).arg(kit.path("config.toml")).output().unwrap(),
+    )
 }
 
 /// Returns a `forbid` rule of two lines, with the condition on the second.
@@ -36,8 +38,10 @@ async fn a_rule_can_name_a_local_user_by_login_name_or_by_uid() {
         r#"forbid(principal, action, resource) when { principal.user != "daemon" };"#,
         r#"forbid(principal, action, resource) when { ["nobody"].contains(principal.tenant) };"#,
     ] {
-        daemon.reload(&policy_config(&kit, &format!("{ALLOW_ALL}@id(\"named\") @reason(\"not you\") {rule}")));
-        let status = assert_refused(runs[0].read("/etc/passwd").await, Code::PermissionDenied, "POLICY_DENIED");
+        daemon
+            .reload(&policy_config(&kit, &format!("{ALLOW_ALL}@id(\"named\") @reason(\"not you\") {rule}")));
+        let status =
+            assert_refused(runs[0].read("/etc/passwd").await, Code::PermissionDenied, "POLICY_DENIED");
         assert!(status.message().contains("(named): not you"), "{rule}: {status}");
         runs[1].read("/etc/passwd").await.expect(rule);
     }
@@ -189,7 +193,9 @@ async fn the_schema_has_every_argument_that_an_approver_is_shown() {
     let egress = UpdateEgressRequest { add_rules: vec!["example.com".into()], ..Default::default() };
     let mut rules = String::new();
     for approval_id in [
-        assert_needs_approval(run.client.create(CreateRunRequest { mounts: vec![mount], ..Default::default() }).await),
+        assert_needs_approval(
+            run.client.create(CreateRunRequest { mounts: vec![mount], ..Default::default() }).await,
+        ),
         assert_needs_approval(run.try_exec(shell("true")).await),
         assert_needs_approval(run.read("/etc/passwd").await),
         assert_needs_approval(run.extend(Duration::from_secs(600)).await),

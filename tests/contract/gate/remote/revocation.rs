@@ -98,8 +98,10 @@ async fn every_kind_of_open_request_ends_when_its_certificate_is_revoked() {
         ..Default::default()
     };
     let mut unread = alice.calls().stream_exec(flood).await.unwrap().into_inner();
-    let start =
-        write_file_request::Part::Start(write_file_request::Start { location: run.location("half"), mode: None });
+    let start = write_file_request::Part::Start(write_file_request::Start {
+        location: run.location("half"),
+        mode: None,
+    });
     let upload = stream::iter([WriteFileRequest { part: Some(start) }]).chain(stream::pending());
     let wait = WaitCallRequest { run_id: run.id.clone(), call_id: call_id.clone(), ..Default::default() };
     let (mut files, mut calls) = (alice.files(), alice.calls());
@@ -154,7 +156,10 @@ async fn a_stream_ends_when_its_token_its_certificate_or_the_revocation_list_exp
     assert_interrupted(token, "has expired");
     assert_interrupted(certificate, "expired");
 
-    daemon.reload(&config_with_crl(&authority, &[revocation_list(&authority.issuer, &[], now() + scaled_secs(3).as_secs())]));
+    daemon.reload(&config_with_crl(
+        &authority,
+        &[revocation_list(&authority.issuer, &[], now() + scaled_secs(3).as_secs())],
+    ));
     assert_interrupted(with_timeout(drain(&mut by_list)).await, "revocation list");
     assert_interrupted(whoami(&long_lived, None).await, "revocation list");
     whoami(&authority.client_for("acme", "carol", ""), None).await.unwrap_err();
@@ -209,7 +214,10 @@ async fn the_cli_goes_on_with_a_token_that_was_renewed_in_its_file() {
 async fn a_list_that_is_out_of_date_is_refused_by_config_check_and_by_a_reload() {
     let authority = Authority::start();
     let daemon = Daemon::with_config(&authority.config());
-    daemon.configure(&config_with_crl(&authority, &[revocation_list(&authority.issuer, &[], now() - 793 * 86400)]));
+    daemon.configure(&config_with_crl(
+        &authority,
+        &[revocation_list(&authority.issuer, &[], now() - 793 * 86400)],
+    ));
     let file = daemon.path("config.toml");
     for arguments in [&["config", "check", file.to_str().unwrap()][..], &["config", "reload"]] {
         let (status, text) = cli(&daemon, arguments);

@@ -55,11 +55,13 @@ impl ClientConfig {
         // A table with a "type" key is a server and not a section, because an OpenCode server may be named
         // "servers".
         let has_servers = |section: &Vec<String>| {
-            section_table(&document, section).is_some_and(|found| !found.is_empty() && !found.contains_key("type"))
+            section_table(&document, section)
+                .is_some_and(|found| !found.is_empty() && !found.contains_key("type"))
         };
         let owned = |keys: &[&str]| keys.iter().map(|key| key.to_string()).collect();
         let projects = document[PROJECTS].as_object().into_iter().flat_map(Map::keys);
-        let project_sections = projects.map(|folder| owned(&[PROJECTS, folder, "mcpServers"])).filter(has_servers);
+        let project_sections =
+            projects.map(|folder| owned(&[PROJECTS, folder, "mcpServers"])).filter(has_servers);
         let sections: Vec<_> =
             SECTIONS.map(owned).into_iter().find(has_servers).into_iter().chain(project_sections).collect();
         ensure!(!sections.is_empty(), "it has no servers under \"mcpServers\", \"servers\" or \"mcp\"");

@@ -8,7 +8,7 @@ use anyhow::Result;
 use sandboxd_proto::v1;
 
 use crate::cli::client::{self, Client};
-use crate::cli::{print_notice, describe_error, images};
+use crate::cli::{describe_error, images, print_notice};
 use crate::model::{Environment, Reference};
 
 /// The flags without a value that are ignored, because a Run either behaves that way already or has no use
@@ -102,7 +102,10 @@ impl Container {
         let lookup = async {
             match Client::connect_if_running().await? {
                 Some(client) => find(&client).await,
-                None => Client::with_running_or_private_daemon(Some(config).filter(|file| file.exists()), find).await,
+                None => {
+                    Client::with_running_or_private_daemon(Some(config).filter(|file| file.exists()), find)
+                        .await
+                }
             }
         };
         let found: Result<_> =

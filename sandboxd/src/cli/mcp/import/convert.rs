@@ -9,8 +9,8 @@ use sandboxd_proto::BASE_PATH;
 use super::client_config::StdioServer;
 use super::container::Container;
 use super::entry::ServerEntry;
-use super::paths::{ImportingUser, mount_spec};
 use super::expander::Expander;
+use super::paths::{ImportingUser, mount_spec};
 use super::secret::{Secret, choose_handling};
 use super::{ImportArgs, credentials};
 use crate::cli::images::pinned_name;
@@ -47,7 +47,12 @@ pub struct ConvertedServer {
 impl Converter<'_> {
     /// Converts the server that the client calls `key`. `config` is sandboxd's config with the servers that
     /// have been converted so far. The error is a clause that completes "not converted, because ...".
-    pub fn convert(&self, key: &str, server: StdioServer, config: &Config) -> Result<ConvertedServer, String> {
+    pub fn convert(
+        &self,
+        key: &str,
+        server: StdioServer,
+        config: &Config,
+    ) -> Result<ConvertedServer, String> {
         let name = key.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "-");
         let name = name.trim_start_matches(['.', '-']).to_owned();
         let expander = Expander::new(&self.user, &self.args.file, server.project.clone());
@@ -143,7 +148,14 @@ impl Converter<'_> {
                 .notes
                 .push(format!("it gets the default profile's image, {image}, which must have its runtime"));
         }
-        Ok(ServerEntry { command, env, launcher_mounts: launcher.mounts, mounts, workdir: cwd, ..ServerEntry::default() })
+        Ok(ServerEntry {
+            command,
+            env,
+            launcher_mounts: launcher.mounts,
+            mounts,
+            workdir: cwd,
+            ..ServerEntry::default()
+        })
     }
 
     /// Converts a server that is started with `docker run` or `podman run`. The entry pins the image's

@@ -46,9 +46,11 @@ fn is_credential_name(name: &str) -> bool {
     let name = name.to_uppercase();
     let words: Vec<_> =
         name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-    let is_credential_word =
-        |word: &&str| CREDENTIAL_WORDS.contains(word) || CREDENTIAL_SUFFIXES.iter().any(|suffix| word.ends_with(suffix));
-    words.iter().any(is_credential_word) && !words.last().is_some_and(|last| HARMLESS_LAST_WORDS.contains(last))
+    let is_credential_word = |word: &&str| {
+        CREDENTIAL_WORDS.contains(word) || CREDENTIAL_SUFFIXES.iter().any(|suffix| word.ends_with(suffix))
+    };
+    words.iter().any(is_credential_word)
+        && !words.last().is_some_and(|last| HARMLESS_LAST_WORDS.contains(last))
 }
 
 /// Returns whether `value` is a URL with a password or token, has a bearer token, or starts like a known

@@ -44,14 +44,16 @@ impl ServerEntry {
         let values = values
             .chain(texts.into_iter().filter_map(|(key, text)| Some((key, text?.into()))))
             .chain((!env.is_empty()).then(|| ("env", env.into())));
-        let secrets = converted.secrets.iter().map(|secret| render_table("secrets", &secret.name, secret.to_table()));
+        let secrets =
+            converted.secrets.iter().map(|secret| render_table("secrets", &secret.name, secret.to_table()));
         secrets.fold(render_table("mcp", &converted.name, values), |text, secret| format!("{text}\n{secret}"))
     }
 }
 
 fn render_table(section: &str, name: &str, keys: impl IntoIterator<Item = (impl Display, Value)>) -> String {
-    keys.into_iter()
-        .fold(format!("[{section}.{}]\n", quote_key(name)), |text, (key, value)| format!("{text}{key} = {value}\n"))
+    keys.into_iter().fold(format!("[{section}.{}]\n", quote_key(name)), |text, (key, value)| {
+        format!("{text}{key} = {value}\n")
+    })
 }
 
 fn quote_key(name: &str) -> String {

@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::paths::{ImportingUser, is_in_host_image, mount_spec, canonical_or_same};
+use super::paths::{ImportingUser, canonical_or_same, is_in_host_image, mount_spec};
 
 /// The folders, relative to the user's home, in which installers put programs.
 const HOME_BIN_FOLDERS: [&str; 4] = [".local/bin", ".cargo/bin", ".bun/bin", ".deno/bin"];
@@ -30,8 +30,9 @@ impl ImportingUser {
             self.search_path().into_iter().map(|folder| folder.join(name)).find(|path| is_program(path));
         let found =
             found.ok_or(format!("there is no program {name:?} here; install it, or give its whole path"))?;
-        let linked = link_target(&found)
-            .filter(|target| self.environment_root(&found).is_none() && self.environment_root(target).is_some());
+        let linked = link_target(&found).filter(|target| {
+            self.environment_root(&found).is_none() && self.environment_root(target).is_some()
+        });
         let program = linked.as_ref().unwrap_or(&found);
         let folder = program.parent().unwrap_or(program);
 
@@ -78,7 +79,10 @@ impl ImportingUser {
     fn environment_root<'a>(&self, program: &'a Path) -> Option<&'a Path> {
         let has_marker =
             |root: &Path| ["lib/node_modules", "pyvenv.cfg"].iter().any(|marker| root.join(marker).exists());
-        program.ancestors().nth(2).filter(|root| !is_in_host_image(root) && self.is_specific(root) && has_marker(root))
+        program
+            .ancestors()
+            .nth(2)
+            .filter(|root| !is_in_host_image(root) && self.is_specific(root) && has_marker(root))
     }
 
     /// Adds to `needed` the installation that `program` resolves to, which has an interpreter's libraries or
@@ -89,9 +93,10 @@ impl ImportingUser {
     fn add_installations(&self, program: &Path, needed: &mut Vec<PathBuf>) {
         let link_text = fs::read_link(program).ok().filter(|target| target.is_absolute());
         for target in [canonical_or_same(program.into())].into_iter().chain(link_text) {
-            let is_covered =
-                is_in_host_image(&target) || needed.iter().any(|path| path.is_dir() && target.starts_with(path));
-            let prefix = target.ancestors().nth(2).filter(|prefix| !is_covered && self.is_installation(prefix));
+            let is_covered = is_in_host_image(&target)
+                || needed.iter().any(|path| path.is_dir() && target.starts_with(path));
+            let prefix =
+                target.ancestors().nth(2).filter(|prefix| !is_covered && self.is_installation(prefix));
             needed.extend(prefix.map(Path::to_owned));
         }
     }
@@ -115,8 +120,11 @@ impl ImportingUser {
         let path: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
             .filter(|folder| folder.is_absolute())
             .collect();
-        let user_folders =
-            self.nvm_node().into_iter().chain(HOME_BIN_FOLDERS.map(|folder| self.home.join(folder))).collect();
+        let user_folders = self
+            .nvm_node()
+            .into_iter()
+            .chain(HOME_BIN_FOLDERS.map(|folder| self.home.join(folder)))
+            .collect();
         if self.sudo_group.is_some() { [user_folders, path] } else { [path, user_folders] }.concat()
     }
 

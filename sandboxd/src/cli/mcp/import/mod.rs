@@ -13,12 +13,12 @@
 mod client_config;
 mod container;
 mod convert;
+mod credentials;
 mod entry;
+mod expander;
 mod launcher;
 mod paths;
-mod expander;
 mod secret;
-mod credentials;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -33,7 +33,7 @@ use self::client_config::ClientConfig;
 use self::convert::{ConvertedServer, Converter};
 use self::paths::ImportingUser;
 use crate::cli::args::parse_pair;
-use crate::cli::{print_notice, print_line};
+use crate::cli::{print_line, print_notice};
 use crate::config::{self, Config};
 use crate::host::state_dir::make_private_dir;
 
@@ -75,15 +75,16 @@ pub fn import(args: ImportArgs) -> Result<i32> {
         let key = &listed.key;
         let current_config =
             Config::parse(text.as_bytes()).map_err(|problem| anyhow!("{}, {problem}", path.display()))?;
-        let converted =
-            listed.server.clone().and_then(|server| converter.convert(key, server, &current_config)).and_then(
-                |converted| {
-                    let extended_text = format!("{text}\n{}", converted.toml);
-                    Config::parse(extended_text.as_bytes())
-                        .map_err(|problem| problem.split_once(": ").unwrap_or_default().1.to_owned())?;
-                    Ok((extended_text, converted))
-                },
-            );
+        let converted = listed
+            .server
+            .clone()
+            .and_then(|server| converter.convert(key, server, &current_config))
+            .and_then(|converted| {
+                let extended_text = format!("{text}\n{}", converted.toml);
+                Config::parse(extended_text.as_bytes())
+                    .map_err(|problem| problem.split_once(": ").unwrap_or_default().1.to_owned())?;
+                Ok((extended_text, converted))
+            });
         match converted {
             Ok((extended_text, converted)) => {
                 text = extended_text;
@@ -151,5 +152,8 @@ fn report(added: &[ConvertedServer], notes: &[String], config: &Path, client_con
     print_notice("a server has no network but the hosts in its `allow`. Next:");
     print_notice("  start the daemon, or run `sandboxd config reload`");
     to_install.iter().for_each(|name| print_notice(&format!("  sudo sandboxd mcp install {name}")));
-    print_notice(&format!("  in {}, replace each server with the one printed above", client_config.display()));
+    print_notice(&format!(
+        "  in {}, replace each server with the one printed above",
+        client_config.display()
+    ));
 }

@@ -65,7 +65,9 @@ pub fn choose_handling(
         _ if !can_broker => Err(format!(
             "{variable} is not a bare token, so no placeholder can stand in for it; give {other_flags}"
         )),
-        [] => Err(format!("the hosts for {variable} are unknown; give --hosts {variable}=HOST, {other_flags}")),
+        [] => {
+            Err(format!("the hosts for {variable} are unknown; give --hosts {variable}=HOST, {other_flags}"))
+        }
         _ => Ok(Some(Handling::Broker(words.into_iter().map(Into::into).collect()))),
     }
 }

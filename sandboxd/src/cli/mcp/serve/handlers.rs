@@ -168,7 +168,8 @@ impl ToolHandlers {
 
     pub async fn write_file(&self, path: String, content: String) -> Result<String> {
         let report = format!("Wrote {} bytes to {path}", content.len());
-        let data = content.as_bytes().chunks(CHUNK_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
+        let data =
+            content.as_bytes().chunks(CHUNK_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
         let start = Part::Start(Start { location: self.location_of(path), mode: None });
         let parts = [start].into_iter().chain(data).chain([Part::Finish(v1::Finish {})]);
         let requests = Vec::from_iter(parts.map(|part| v1::WriteFileRequest { part: Some(part) }));

@@ -5,9 +5,9 @@
 //! MCP tools, `handlers` implements them through the daemon's API, and `paging` formats long results. The doc
 //! comments on the clap fields are the `--help` text.
 
+mod handlers;
 mod paging;
 mod tools;
-mod handlers;
 
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -97,7 +97,9 @@ async fn keep_alive(client: &Client, run: &v1::Run) -> Status {
         match client::error_reason(&status).as_deref() {
             None => delay = RENEWAL_RETRY_DELAY.min(interval),
             Some("RUN_ENDED" | "RUN_NOT_FOUND") => return status,
-            Some(_) => print_notice(&format!("cannot keep the Run alive: {}", client::describe_status(&status))),
+            Some(_) => {
+                print_notice(&format!("cannot keep the Run alive: {}", client::describe_status(&status)))
+            }
         }
     }
 }

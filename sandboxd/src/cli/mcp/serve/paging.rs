@@ -31,12 +31,16 @@ pub fn excerpt(output: &v1::Output, call_id: &str) -> String {
         return String::from_utf8_lossy(&output.data).into();
     }
     let (head, tail) = output.data.split_at(output.data.len().min(output.head_bytes as usize));
-    let (head, tail, total) = (trim_partial_last_char(head), trim_partial_first_char(tail), output.total_bytes);
+    let (head, tail, total) =
+        (trim_partial_last_char(head), trim_partial_first_char(tail), output.total_bytes);
     let mut text = String::from_utf8_lossy(head).into_owned();
     let missing = (total as usize).saturating_sub(head.len() + tail.len());
     if missing > 0 {
         let instruction = format!("read_output with call_id \"{call_id}\" and offset {}", head.len());
-        add_note(&mut text, &format!("{missing} of {total} bytes are left out here. To read on: {instruction}"));
+        add_note(
+            &mut text,
+            &format!("{missing} of {total} bytes are left out here. To read on: {instruction}"),
+        );
     }
     text + &String::from_utf8_lossy(tail)
 }
@@ -46,7 +50,8 @@ pub fn excerpt(output: &v1::Output, call_id: &str) -> String {
 pub fn page(data: &[u8], offset: u64, total: Option<u64>) -> String {
     let is_last = total.is_some_and(|total| offset + data.len() as u64 >= total);
     let total = total.map_or("more".into(), |total| total.to_string());
-    let shown = Some(trim_partial_last_char(data)).filter(|shown| !is_last && !shown.is_empty()).unwrap_or(data);
+    let shown =
+        Some(trim_partial_last_char(data)).filter(|shown| !is_last && !shown.is_empty()).unwrap_or(data);
     let (mut text, end) = (String::from_utf8_lossy(shown).into_owned(), offset + shown.len() as u64);
     if str::from_utf8(shown).is_err() {
         add_note(&mut text, "Some bytes are not UTF-8, and are shown as \u{fffd}");
