@@ -77,3 +77,17 @@ pub const BYTES_PER_INODE: u64 = 16 << 10;
 pub fn mount_reserve_floor(configured: u64, total: u64) -> u64 {
     configured.min(total / 20)
 }
+
+/// The versions of the agent's private protocol.
+///
+/// An agent states its version once, when its sandbox is ready, and the daemon stores that with the Run. A live Run
+/// and a microVM snapshot keep the agent that they had, so the protocol may only grow: give each addition the next
+/// version here, and send it only to an agent that has at least that version. The agent of release 0.1.0 states no
+/// version, which counts as 0.
+pub mod protocol_version {
+    /// A microVM's init can list the free space of its disk.
+    pub const LIST_FREE_SPACE: u32 = 1;
+
+    /// The version of the agent in this build.
+    pub const CURRENT: u32 = LIST_FREE_SPACE;
+}

@@ -115,6 +115,7 @@ pub fn apply(cgroups: &Cgroups, mounts: HostMounts) -> Result<(Ready, Filters)> 
         capabilities,
         caveats,
         guards_version: sandboxd_proto::GUARDS_VERSION,
+        protocol_version: sandboxd_proto::protocol_version::CURRENT,
         ..Ready::default()
     };
     Ok((ready, Filters { for_calls, quota_listener }))

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::client::Client;
 use super::{json, print_line, table};
-use crate::model::Escaped;
+use sandboxd_model::Escaped;
 
 /// How many characters of a request's JSON a table shows.
 const MAX_REQUEST_CHARS: usize = 60;

@@ -15,8 +15,8 @@ use super::egress::{DestinationFlags, EgressFlags};
 use super::images::ImageArgs;
 use super::mcp::McpCommand;
 use super::snapshots::SnapshotCommand;
-use crate::model::Mount;
-use crate::model::units::{parse_duration, parse_size};
+use sandboxd_model::Mount;
+use sandboxd_model::units::{parse_duration, parse_size};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -214,7 +214,7 @@ pub struct DaemonFlags {
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
     /// The parent cgroup of all Runs, as a path within the cgroup tree [default: the daemon's own cgroup]
-    #[arg(long, value_name = "PATH", value_parser = crate::model::parse_absolute_path)]
+    #[arg(long, value_name = "PATH", value_parser = sandboxd_model::parse_absolute_path)]
     pub cgroup_root: Option<PathBuf>,
 }
 

@@ -13,9 +13,9 @@ use sandboxd_proto::v1;
 
 use super::client::Client;
 use super::print_line;
-use crate::audit::{self, Anchors, Record};
-use crate::model::units::parse_duration;
-use crate::model::{Digest, Escaped};
+use sandboxd_audit::{self as audit, Anchors, Record};
+use sandboxd_model::units::parse_duration;
+use sandboxd_model::{Digest, Escaped};
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]

@@ -15,7 +15,7 @@ use super::client::Client;
 use super::follow::{EndedCall, Follower};
 use super::interrupts::Interrupts;
 use super::{SANDBOXD_FAILED, egress, json, print_line, print_notice, runs, terminal};
-use crate::model::limits;
+use sandboxd_model::limits;
 
 /// How far a call had progressed when [`call`] returned. `sandboxd run --key` uses this to decide whether to
 /// destroy the Run.

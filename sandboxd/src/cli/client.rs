@@ -25,8 +25,8 @@ use tonic::transport::{Channel, Endpoint};
 use tonic_types::StatusExt;
 
 use super::environment::{self, HeaderInterceptor};
-use crate::config::{ConfigSource, DEFAULT_SOCKET, LiveConfig};
 use crate::daemon::PrivateDaemon;
+use sandboxd_config::{ConfigSource, DEFAULT_SOCKET, LiveConfig};
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
 

@@ -17,7 +17,7 @@ use super::args::CopyArgs;
 use super::client::{self, Client};
 use super::download::download;
 use super::upload_stream::stream_from_writer;
-use crate::model::RunId;
+use sandboxd_model::RunId;
 
 /// Runs `sandboxd cp`, and returns the exit status.
 pub async fn copy(

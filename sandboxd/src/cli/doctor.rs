@@ -11,11 +11,11 @@ use sandboxd_proto::v1;
 
 use super::client::Client;
 use super::{describe_error, print_line};
-use crate::backend::microvm;
-use crate::config::LiveConfig;
 use crate::daemon::PrivateDaemon;
-use crate::host::{cgroup, disk};
-use crate::model::{BASE_IMAGE, BackendKind, Escaped};
+use sandboxd_backend::microvm;
+use sandboxd_config::LiveConfig;
+use sandboxd_host::{cgroup, disk};
+use sandboxd_model::{BASE_IMAGE, BackendKind, Escaped};
 
 /// Linux 5.19 is the first version with Landlock ABI 2 and with id-mapped layers in an overlay filesystem.
 const MIN_KERNEL_VERSION: (u32, u32) = (5, 19);

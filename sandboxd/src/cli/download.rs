@@ -25,10 +25,10 @@ use super::copy::{name_in_folder, stat};
 use super::git_filter::GitFilter;
 use super::interrupts::Interrupts;
 use super::print_notice;
-use crate::host::download_budget::Budget;
-use crate::host::staging::{Folder, Node, Staging};
-use crate::host::unpack::{Symlinks, stage};
-use crate::model::units::GIB;
+use sandboxd_host::download_budget::Budget;
+use sandboxd_host::staging::{Folder, Node, Staging};
+use sandboxd_host::unpack::{Symlinks, stage};
+use sandboxd_model::units::GIB;
 
 /// By default a download may be this much larger than the Run's disk cap, because it may include files from
 /// the Run's image and mounts.

@@ -9,8 +9,8 @@ use clap::Args;
 use sandboxd_proto::v1;
 
 use super::print_notice;
-use crate::model::parse_secret_name;
-use crate::model::units::parse_size;
+use sandboxd_model::parse_secret_name;
+use sandboxd_model::units::parse_size;
 
 /// The flags that add to what a Run may connect to. `update` shares them with the commands that create a Run.
 #[derive(Args, Default)]

@@ -20,7 +20,7 @@ use super::client::{Client, is_interruption};
 use super::interrupts::Interrupts;
 use super::output_filter::OutputFilter;
 use super::{print_notice, terminal};
-use crate::model::limits;
+use sandboxd_model::limits;
 
 /// How long to keep trying to reach the daemon. This equals the time for which the guest agent retains a
 /// call's output after the daemon has died.

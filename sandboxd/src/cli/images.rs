@@ -228,7 +228,7 @@ pub async fn with_pull_spinner<T>(image: &str, create: impl Future<Output = T>) 
     let show = async {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let spinner = ProgressBar::new_spinner()
-            .with_message(format!("getting {} ready", crate::model::Escaped(image)));
+            .with_message(format!("getting {} ready", sandboxd_model::Escaped(image)));
         spinner.enable_steady_tick(Duration::from_millis(100));
         std::future::pending().await
     };

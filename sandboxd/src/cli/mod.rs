@@ -48,10 +48,10 @@ use tracing_subscriber::EnvFilter;
 use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
 use self::client::Client;
 use self::output_filter::OutputFilter;
-use crate::config::{self, Config, ConfigSource, LiveConfig};
 use crate::daemon;
-use crate::mcp::checker;
-use crate::model::Escaped;
+use sandboxd_config::{self as config, Config, ConfigSource, LiveConfig};
+use sandboxd_mcp::checker;
+use sandboxd_model::Escaped;
 
 /// The exit status of `run`, `exec`, `mcp run` and `mcp serve` when sandboxd itself refuses or fails, as
 /// opposed to the command in the Run.

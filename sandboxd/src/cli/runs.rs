@@ -10,7 +10,7 @@ use sandboxd_proto::v1;
 use super::args::{CreateArgs, ListArgs, UpdateArgs, to_proto_duration};
 use super::client::{self, Client};
 use super::{egress, images, json, print_line, print_notice, table};
-use crate::model::units::{format_duration, format_size};
+use sandboxd_model::units::{format_duration, format_size};
 
 /// How long `rm` keeps retrying if the connection to the daemon fails during a request.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);

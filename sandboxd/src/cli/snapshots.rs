@@ -14,7 +14,7 @@ use super::args::to_proto_duration;
 use super::client::Client;
 use super::runs::{remove_each, time_left};
 use super::{json, print_line, table};
-use crate::model::units::parse_duration;
+use sandboxd_model::units::parse_duration;
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::print_line;
-use crate::model::Escaped;
+use sandboxd_model::Escaped;
 
 /// Returns the name to show for a caller: its login name if it has one, and otherwise `name`.
 pub fn caller_name(name: &str, login: &str) -> String {

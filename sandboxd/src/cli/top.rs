@@ -14,7 +14,7 @@ use tonic::Code;
 
 use super::client::Client;
 use super::{runs, table, terminal};
-use crate::model::units::format_size;
+use sandboxd_model::units::format_size;
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_CONCURRENT_REQUESTS: usize = 16;

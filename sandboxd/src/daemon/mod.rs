@@ -4,6 +4,7 @@
 //! and serves the API until it gets a signal. `socket` creates the Unix socket, `systemd` handles socket
 //! activation and notifications, and `private` runs a short-lived daemon inside a CLI process.
 
+mod backends;
 mod private;
 mod socket;
 mod systemd;
@@ -22,19 +23,18 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::private::PrivateDaemon;
 use self::socket::SocketFile;
-use crate::api;
-use crate::audit::Audit;
-use crate::backend::Backends;
-use crate::config::LiveConfig;
-use crate::egress::Egress;
-use crate::gate::{Accounts, Drain, Gate, GateParts};
-use crate::host::HostSize;
-use crate::host::state_dir::{StateDir, make_trusted_dir};
-use crate::mcp::Servers;
-use crate::model::AuditEntry;
-use crate::monitoring::traces::Exporter;
-use crate::run::{CapacityTracker, Runs, Snapshots};
-use crate::store::{self, Store};
+use sandboxd_api as api;
+use sandboxd_audit::Audit;
+use sandboxd_config::LiveConfig;
+use sandboxd_egress::Egress;
+use sandboxd_gate::{Accounts, Drain, Gate, GateParts};
+use sandboxd_host::HostSize;
+use sandboxd_host::state_dir::{StateDir, make_trusted_dir};
+use sandboxd_mcp::Servers;
+use sandboxd_model::AuditEntry;
+use sandboxd_monitoring::traces::Exporter;
+use sandboxd_run::{CapacityTracker, Runs, Snapshots};
+use sandboxd_store::{self as store, Store};
 
 /// Serves until SIGTERM or SIGINT, and reloads the config on SIGHUP. Runs keep running after the daemon has
 /// stopped, and the next daemon adopts them.
@@ -131,7 +131,7 @@ async fn build_gate(live_config: LiveConfig, state: StateDir, is_private: bool) 
         Store::open_checked(state.path())
     }?;
     let audit = if is_private { Audit::default() } else { open_audit(&state, config.sync_audit)? };
-    let backends = Backends::new(state.clone(), &live_config, is_private)
+    let backends = backends::open(state.clone(), &live_config, is_private)
         .context("this host cannot run sandboxes (`sandboxd doctor` says more)")?;
     let egress = Egress::new(&live_config, state.path(), store.clone(), is_private)?;
     let drain = Drain::open(state.path())?;

@@ -12,14 +12,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::net::UnixListener;
 
+use super::backends;
 use super::build_gate;
-use crate::api;
-use crate::backend::Backends;
-use crate::config::LiveConfig;
-use crate::gate::Gate;
-use crate::host::proc_fd_path;
-use crate::host::state_dir::{StateDir, make_private_dir};
-use crate::model::{is_random_id, random_id};
+use sandboxd_api as api;
+use sandboxd_config::LiveConfig;
+use sandboxd_gate::Gate;
+use sandboxd_host::proc_fd_path;
+use sandboxd_host::state_dir::{StateDir, make_private_dir};
+use sandboxd_model::{is_random_id, random_id};
 
 /// The subfolder of the configured state directory that holds the private daemons' state directories.
 const PRIVATE_DAEMONS_DIR: &str = "private";
@@ -95,7 +95,7 @@ pub async fn sweep_abandoned(state_dir: &Path, config: &LiveConfig) {
 
 /// Destroys every sandbox in an abandoned state directory, and then removes the directory.
 async fn sweep(state: Arc<StateDir>, config: &LiveConfig) -> Result<()> {
-    let backends = Backends::new(state.clone(), config, true)?;
+    let backends = backends::open(state.clone(), config, true)?;
     backends.recover(HashMap::new()).await?;
     backends.close().await;
     anyhow::ensure!(state.run_ids()?.is_empty(), "a Run is still there");

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tokio::net::UnixListener;
 
-use crate::gate::Gate;
-use crate::host::sys;
+use sandboxd_gate::Gate;
+use sandboxd_host::sys;
 
 /// Returns the listening socket that systemd passed to this process, if any. systemd keeps that socket open
 /// while the daemon restarts, so clients wait in its backlog instead of being refused.

@@ -30,7 +30,7 @@ async fn wait_until_destroyed(run: &TestRun) {
 
 #[tokio::test]
 async fn a_killed_cli_loses_its_run_and_a_living_cli_keeps_its_run_through_a_restart() {
-    let mut daemon = Daemon::start_cli();
+    let mut daemon = Daemon::start();
     let (mut living, _) =
         start_cli(&daemon, &["run", "-i", "--timeout", "10m", "--", "sh", "-c", "hostname; cat"]);
     let detached = TestRun {
@@ -52,7 +52,7 @@ async fn a_killed_cli_loses_its_run_and_a_living_cli_keeps_its_run_through_a_res
 
 #[tokio::test]
 async fn a_killed_cli_with_a_key_keeps_its_run_until_its_command_has_ended() {
-    let daemon = Daemon::start_cli();
+    let daemon = Daemon::start();
     let arguments = ["run", "--key", "k", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO];
     let (keyed_cli, keyed_run) = start_cli(&daemon, &arguments);
     kill(keyed_cli);

@@ -67,12 +67,7 @@ async fn a_repeat_finishes_the_stdin_of_a_killed_caller_only_if_it_begins_the_sa
     let daemon = Daemon::start();
     let run = daemon.run().await;
     let arguments = ["exec", "-i", "--key", "k", "--timeout", "10m", &run.id, "cat"];
-    let mut first = daemon
-        .cli(&arguments)
-        .stdin(Stdio::cli_with_stdin())
-        .stdout(Stdio::cli_with_stdin())
-        .spawn()
-        .unwrap();
+    let mut first = daemon.cli(&arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut stdin = first.stdin.take().unwrap();
     stdin.write_all(b"one\n").unwrap();
     BufReader::new(first.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();

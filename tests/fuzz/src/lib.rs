@@ -1,26 +1,13 @@
 //! The properties that must hold for any bytes that a Run sends. The fuzz targets in `bin/` call these
-//! checks. The daemon is not a library, so this crate includes its source files by path.
-// The unit tests in the included files run as part of the daemon's crate.
-#![cfg(not(test))]
-
-#[path = "../../../sandboxd/src/model"]
-pub mod model {
-    pub mod address;
-    mod host;
-
-    pub use self::host::*;
-}
-
-#[path = "../../../sandboxd/src/egress/wire/mod.rs"]
-pub mod wire;
+//! checks.
 
 use std::net::Ipv4Addr;
 
 use hickory_proto::op::Message;
 
-use self::model::Host;
-use self::wire::dns::{Answer, Question};
-use self::wire::inspector::{Inspector, MAX_HELD_BYTES, Verdict};
+use sandboxd_model::Host;
+use sandboxd_parsers::network::dns::{Answer, Question};
+use sandboxd_parsers::network::inspector::{Inspector, MAX_HELD_BYTES, Verdict};
 
 /// Checks that each response is a valid message with the query's id, and fits in any client's buffer. Also
 /// checks that a parsed name has only safe characters.

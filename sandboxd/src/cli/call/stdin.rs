@@ -14,7 +14,7 @@ use tonic::{Code, Status};
 use crate::cli::client::Client;
 use crate::cli::follow::retry;
 use crate::cli::print_notice;
-use crate::model::random_id;
+use sandboxd_model::random_id;
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// How much of the already compared stdin a repeated request sends again. The earlier writer may have died

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::host::git::config;
+use sandboxd_host::git::config;
 
 /// The boolean settings in `[core]` that only describe the repository, and so are safe to keep.
 const CORE_FLAGS: [&str; 6] =

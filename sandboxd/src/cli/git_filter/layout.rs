@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use crate::host::git::names::is_dot_git;
+use sandboxd_host::git::names::is_dot_git;
 
 /// The entries by which git recognizes a git directory, whatever the directory's own name is.
 pub const MARKERS: [&str; 4] = ["HEAD", "objects", "refs", "commondir"];

@@ -18,9 +18,9 @@ use std::path::{Path, PathBuf};
 
 use self::contents::{is_submodule_pointer, strip_config};
 use self::layout::{FolderKind, as_marker, exists, is_data_file, is_git_directory, markers_in};
-use crate::host::git::index;
-use crate::host::git::names::is_dot_git;
-use crate::host::staging::{Folder, Node, Staging};
+use sandboxd_host::git::index;
+use sandboxd_host::git::names::is_dot_git;
+use sandboxd_host::staging::{Folder, Node, Staging};
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 

@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use super::read_limited;
-use crate::host::staging::{Folder, Node, Staging};
+use sandboxd_host::staging::{Folder, Node, Staging};
 
 const MAX_PACKED_REFS_BYTES: u64 = 256 << 20;
 

@@ -10,7 +10,7 @@ use super::ask;
 use crate::cli::client::Client;
 use crate::cli::output_filter::OutputFilter;
 use crate::cli::print_line;
-use crate::model::Escaped;
+use sandboxd_model::Escaped;
 
 pub async fn install(client: &Client, name: String) -> Result<()> {
     let request = v1::InstallMcpServerRequest { server: name.clone() };

@@ -25,7 +25,7 @@ use super::client::{Client, all_pages};
 use super::output_filter::OutputFilter;
 use super::private_daemon::PrivateDaemonFlags;
 use super::{print_line, print_notice};
-use crate::model::Escaped;
+use sandboxd_model::Escaped;
 
 #[derive(Subcommand)]
 pub enum McpCommand {

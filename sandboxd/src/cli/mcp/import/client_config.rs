@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value, json};
 
-use crate::model::Environment;
+use sandboxd_model::Environment;
 
 /// The key paths under which servers are listed. In order, they are for VS Code's settings, the files of
 /// Claude and Cursor, VS Code's MCP file, and OpenCode's file.

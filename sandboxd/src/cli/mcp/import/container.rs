@@ -9,7 +9,7 @@ use sandboxd_proto::v1;
 
 use crate::cli::client::{self, Client};
 use crate::cli::{describe_error, images, print_notice};
-use crate::model::{Environment, Reference};
+use sandboxd_model::{Environment, Reference};
 
 /// The flags without a value that are ignored, because a Run either behaves that way already or has no use
 /// for them.

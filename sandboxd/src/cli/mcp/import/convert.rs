@@ -14,9 +14,9 @@ use super::paths::{ImportingUser, mount_spec};
 use super::secret::{Secret, choose_handling};
 use super::{ImportArgs, credentials};
 use crate::cli::images::pinned_name;
-use crate::config::{Config, DEFAULT_PROFILE};
-use crate::mcp::Package;
-use crate::model::{Environment, HOST_IMAGE};
+use sandboxd_config::{Config, DEFAULT_PROFILE};
+use sandboxd_mcp::Package;
+use sandboxd_model::{Environment, HOST_IMAGE};
 
 /// Programs that can download a package each time they start, and that `mcp install` does not support.
 const OTHER_PACKAGE_RUNNERS: [&str; 7] = ["bunx", "deno", "npm", "pipx", "pnpm", "uv", "yarn"];

@@ -7,7 +7,7 @@ use toml::{Table, Value};
 
 use super::convert::ConvertedServer;
 use super::secret::Secret;
-use crate::model::Environment;
+use sandboxd_model::Environment;
 
 /// The settings of an `[mcp.NAME]` entry. Each field is the config key of the same name.
 #[derive(Default)]

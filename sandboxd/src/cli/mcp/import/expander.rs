@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use super::paths::{ImportingUser, is_script};
-use crate::mcp::Package;
+use sandboxd_mcp::Package;
 
 /// Expands the references in the settings of one server.
 pub struct Expander {

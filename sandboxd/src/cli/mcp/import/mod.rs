@@ -34,8 +34,8 @@ use self::convert::{ConvertedServer, Converter};
 use self::paths::ImportingUser;
 use crate::cli::args::parse_pair;
 use crate::cli::{print_line, print_notice};
-use crate::config::{self, Config};
-use crate::host::state_dir::make_private_dir;
+use sandboxd_config::{self as config, Config};
+use sandboxd_host::state_dir::make_private_dir;
 
 #[derive(Args)]
 pub struct ImportArgs {

@@ -7,8 +7,8 @@ use toml::{Table, Value};
 
 use super::{ImportArgs, credentials};
 use crate::cli::mcp::ask;
-use crate::config::Config;
-use crate::model::SecretValue;
+use sandboxd_config::Config;
+use sandboxd_model::SecretValue;
 
 /// How a server gets to use a secret.
 pub enum Handling {

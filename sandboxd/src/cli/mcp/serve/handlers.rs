@@ -14,8 +14,8 @@ use sandboxd_proto::v1::{self, Ending, FileType};
 use super::paging::{add_note, excerpt, page};
 use crate::cli::args::to_proto_duration;
 use crate::cli::client::Client;
-use crate::model::Escaped;
-use crate::model::units::{format_duration, format_size};
+use sandboxd_model::Escaped;
+use sandboxd_model::units::{format_duration, format_size};
 
 /// The shell session that all commands share, which carries the working directory and variables between them.
 const SESSION: &str = "mcp";

@@ -22,7 +22,7 @@ use crate::cli::args::{ContextFlags, RunFlags, to_proto_duration};
 use crate::cli::client::{self, Client, all_pages};
 use crate::cli::interrupts::Interrupts;
 use crate::cli::{print_notice, run, runs};
-use crate::model::units::{KIB, MIB, parse_size};
+use sandboxd_model::units::{KIB, MIB, parse_size};
 
 /// The longest time between two extensions of the Run's deadline. A failed extension is how this process
 /// learns that the Run has ended, so this also limits how long the server outlives its Run.

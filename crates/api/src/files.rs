@@ -1,0 +1,186 @@
+//! Implements `FileService`, which reads and writes files and archives in a Run, by calling the gate.
+
+use std::future::ready;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandboxd_proto::v1::file_service_server::FileService;
+use sandboxd_proto::v1::*;
+use tonic::{Request, Response, Streaming};
+
+use super::status::RpcError;
+use super::{Api, Reply, Stream, from_wire};
+use sandboxd_gate::{self as gate, AuditedUpload, Paging};
+use sandboxd_model::{Error, Reason, Result};
+use sandboxd_run::Download;
+
+/// A message that follows `start` in the upload of a file or an archive.
+enum Content {
+    Data(Bytes),
+    Finish,
+    Other,
+}
+
+fn location(location: Option<Location>) -> Result<gate::Location> {
+    let Location { run_id, path, user } = from_wire::required("location", location)?;
+    Ok(gate::Location { run_id, path, user })
+}
+
+fn mode(requested: Option<i32>) -> Result<Option<u32>> {
+    requested.map(|mode| from_wire::in_range("mode", mode, 0, 0o7777)).transpose()
+}
+
+pub fn out_of_order() -> Error {
+    Error::invalid("part", "send `start` once and first, then `data`, then `finish`")
+}
+
+pub fn unfinished() -> Error {
+    Error::new(Reason::UploadIncomplete, "the upload ended without `finish`; send it again")
+}
+
+/// Turns a download into a stream. The first chunk is read before the stream is returned, so that a missing
+/// file fails the RPC itself and not its stream.
+async fn chunks(mut download: Download) -> Result<Stream<Bytes>> {
+    let Some(first) = download.next().await? else { return Ok(stream::empty().boxed()) };
+    let next =
+        async |mut download: Download| Ok::<_, RpcError>(download.next().await?.map(|data| (data, download)));
+    Ok(stream::once(ready(Ok(first))).chain(stream::try_unfold(download, next).err_into()).boxed())
+}
+
+/// Passes the remaining messages of an upload on to the Run, until `finish` arrives.
+async fn receive<T>(
+    mut upload: AuditedUpload,
+    mut parts: Streaming<T>,
+    content: fn(T) -> Content,
+) -> Result<FileInfo, RpcError> {
+    while let Some(part) = parts.message().await? {
+        match content(part) {
+            Content::Data(data) => upload = upload.send(data).await?,
+            Content::Finish => return Ok(upload.finish().await?),
+            Content::Other => return Err(out_of_order().into()),
+        }
+    }
+    Err(unfinished().into())
+}
+
+#[tonic::async_trait]
+impl FileService for Api {
+    type ReadFileStream = Stream<ReadFileResponse>;
+    type DownloadArchiveStream = Stream<DownloadArchiveResponse>;
+
+    async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
+        self.handle(request, |context, request| async move {
+            let offset = from_wire::offset("offset", request.offset)?;
+            let limit =
+                request.limit_bytes.map(|limit| from_wire::offset("limit_bytes", limit)).transpose()?;
+            let download = self
+                .gate
+                .read_file(&context, location(request.location)?, "read")
+                .await?
+                .read(offset, limit)
+                .await?;
+            Ok(Response::new(chunks(download).await?.map_ok(|data| ReadFileResponse { data }).boxed()))
+        })
+        .await
+    }
+
+    async fn write_file(&self, request: Request<Streaming<WriteFileRequest>>) -> Reply<WriteFileResponse> {
+        use write_file_request::Part;
+        self.handle(request, |context, mut parts| async move {
+            let (start, is_sparse) = match parts.message().await?.and_then(|first| first.part) {
+                Some(Part::Start(start)) => (start, false),
+                Some(Part::SparseStart(start)) => (start, true),
+                _ => return Err(out_of_order().into()),
+            };
+            let upload = self
+                .gate
+                .write_file(&context, location(start.location)?, mode(start.mode)?, is_sparse)
+                .await?;
+            let content = |request: WriteFileRequest| match request.part {
+                Some(Part::Data(data)) => Content::Data(data),
+                Some(Part::Finish(_)) => Content::Finish,
+                _ => Content::Other,
+            };
+            Ok(Response::new(WriteFileResponse { info: Some(receive(upload, parts, content).await?) }))
+        })
+        .await
+    }
+
+    async fn stat_file(&self, request: Request<StatFileRequest>) -> Reply<StatFileResponse> {
+        self.handle(request, |context, request| async move {
+            let info = self
+                .gate
+                .read_file(&context, location(request.location)?, "stat")
+                .await?
+                .stat(request.follow_symlink)
+                .await?;
+            Ok(Response::new(StatFileResponse { info: Some(info) }))
+        })
+        .await
+    }
+
+    async fn list_directory(&self, request: Request<ListDirectoryRequest>) -> Reply<ListDirectoryResponse> {
+        self.handle(request, |context, request| async move {
+            let paging = Paging { size: request.page_size, token: request.page_token };
+            let page = self
+                .gate
+                .read_file(&context, location(request.location)?, "list")
+                .await?
+                .list(paging.decode_token()?, paging.size()?)
+                .await?;
+            let next_page_token = Paging::token_for(&page.resume_after);
+            Ok(Response::new(ListDirectoryResponse { entries: page.entries, next_page_token }))
+        })
+        .await
+    }
+
+    async fn make_directory(&self, request: Request<MakeDirectoryRequest>) -> Reply<MakeDirectoryResponse> {
+        self.handle(request, |context, request| async move {
+            let info =
+                self.gate.make_directory(&context, location(request.location)?, mode(request.mode)?).await?;
+            Ok(Response::new(MakeDirectoryResponse { info: Some(info) }))
+        })
+        .await
+    }
+
+    async fn remove_file(&self, request: Request<RemoveFileRequest>) -> Reply<RemoveFileResponse> {
+        self.handle(request, |context, request| async move {
+            self.gate.remove_file(&context, location(request.location)?, request.recursive).await?;
+            Ok(Response::new(RemoveFileResponse {}))
+        })
+        .await
+    }
+
+    async fn upload_archive(
+        &self,
+        request: Request<Streaming<UploadArchiveRequest>>,
+    ) -> Reply<UploadArchiveResponse> {
+        use upload_archive_request::Part;
+        self.handle(request, |context, mut parts| async move {
+            let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
+                return Err(out_of_order().into());
+            };
+            let upload = self.gate.unpack(&context, location(Some(start))?).await?;
+            let content = |request: UploadArchiveRequest| match request.part {
+                Some(Part::Data(data)) => Content::Data(data),
+                Some(Part::Finish(_)) => Content::Finish,
+                _ => Content::Other,
+            };
+            receive(upload, parts, content).await?;
+            Ok(Response::new(UploadArchiveResponse {}))
+        })
+        .await
+    }
+
+    async fn download_archive(
+        &self,
+        request: Request<DownloadArchiveRequest>,
+    ) -> Reply<Self::DownloadArchiveStream> {
+        self.handle(request, |context, request| async move {
+            let download =
+                self.gate.read_file(&context, location(request.location)?, "pack").await?.pack().await?;
+            Ok(Response::new(chunks(download).await?.map_ok(|data| DownloadArchiveResponse { data }).boxed()))
+        })
+        .await
+    }
+}

@@ -1,0 +1,177 @@
+//! The middleware around every gRPC service. It has the gate identify the caller before any of the request's
+//! body is read, and attaches the resulting context to the request. When the response is ready, it records
+//! the metrics and the trace span.
+
+mod expiry;
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use http::{HeaderMap, Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Frame;
+use prost::Message;
+use prost_types::FileDescriptorSet;
+use sandboxd_proto::{DESCRIPTORS, STEP_HEADER};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic_types::StatusExt;
+use tower::ServiceExt;
+
+use self::expiry::{Direction, Expiry};
+use super::connections::{MAX_REMOTE, Peer, TableEntry};
+use super::status::{oversized_message_error, to_status};
+use super::unread::Backlog;
+use sandboxd_gate::{Credentials, Gate, RequestMetadata};
+use sandboxd_model::{Error, Reason, variant_name};
+use sandboxd_monitoring::counters::COUNTERS;
+use sandboxd_monitoring::traces::Span;
+
+/// The path prefix of the health service. Load balancers use it without credentials, and it reveals nothing
+/// about any caller.
+const HEALTH_SERVICE_PREFIX: &str = "/grpc.health.";
+
+/// The names of all RPCs. Only these are used as metric labels and span names, so a caller cannot create new
+/// ones by inventing a path.
+static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let mut names = HashSet::new();
+    for file in FileDescriptorSet::decode(DESCRIPTORS).unwrap_or_default().file {
+        for service in &file.service {
+            let name = |method: &prost_types::MethodDescriptorProto| {
+                format!("{}.{}/{}", file.package(), service.name(), method.name())
+            };
+            names.extend(service.method.iter().map(name));
+        }
+    }
+    names
+});
+
+/// Handles one request: identifies the caller, passes the request to its service, and observes the response.
+pub async fn handle(
+    gate: Arc<Gate>,
+    routes: Routes,
+    mut request: Request<Body>,
+) -> Result<Response<Body>, Infallible> {
+    let peer = request.extensions_mut().remove::<Peer>();
+    let table_entry = peer.as_ref().and_then(|peer| peer.table_entry.as_deref());
+    table_entry.into_iter().for_each(TableEntry::count_request);
+    if request.uri().path().starts_with(HEALTH_SERVICE_PREFIX) {
+        return routes.oneshot(request).await;
+    }
+    let (start, metadata) = (Instant::now(), request_metadata(&request, peer.as_ref()));
+    let traceparent = metadata.traceparent.clone();
+    let context = match gate.authenticate(metadata) {
+        Ok(context) => context,
+        Err(error) => return Ok(refuse(error)),
+    };
+    let open_request = table_entry.map(TableEntry::open_request);
+    if table_entry.is_some_and(|table_entry| !table_entry.take_slot()) {
+        return Ok(refuse(too_many_connections()));
+    }
+    request.extensions_mut().insert(context.clone());
+    let method = METHODS.get(request.uri().path().trim_start_matches('/'));
+    let mut span = method.and_then(|method| Span::begin(&traceparent, method));
+
+    let response = match context.can_become_unauthorized() {
+        true => {
+            serve_until(
+                gate.clone().wait_until_unauthorized(context.clone()).boxed().shared(),
+                routes,
+                request,
+            )
+            .await?
+        }
+        false => routes.oneshot(request).await?,
+    };
+    let response = match oversized_message_error(&response) {
+        Some(error) => {
+            gate.record_refusal(&context, &error);
+            to_status(error).into_http()
+        }
+        None => response,
+    };
+    if let Some((_, name)) = method.and_then(|method| method.split_once('/')) {
+        COUNTERS.record_request(name, start.elapsed().as_secs_f64());
+    }
+    span.iter_mut().for_each(|span| span.set_audit_ids(context.audit_entry("")));
+    observe_error(response.headers(), &mut span);
+    let response = Backlog::for_caller(&context.name).track_response(response);
+    // The body owns the span and the open-request guard, so both last as long as the response stream.
+    let watch = move |frame: Frame<_>| {
+        let _ = &open_request;
+        frame.trailers_ref().into_iter().for_each(|trailers| observe_error(trailers, &mut span));
+        frame
+    };
+    Ok(response.map(|body| Body::new(body.map_frame(watch))))
+}
+
+/// Serves the request, and ends it in both directions if `expiry` resolves first.
+async fn serve_until(
+    expiry: Expiry,
+    routes: Routes,
+    request: Request<Body>,
+) -> Result<Response<Body>, Infallible> {
+    let request = request.map(|body| expiry::guard(body, Direction::Request, expiry.clone()));
+    let response = tokio::select! {
+        biased;
+        error = expiry.clone() => return Ok(to_status(error).into_http()),
+        response = routes.oneshot(request) => response?,
+    };
+    Ok(response.map(|body| expiry::guard(body, Direction::Response, expiry)))
+}
+
+/// Refuses a request before it reaches a service, and counts the refusal in the metrics.
+fn refuse(error: Error) -> Response<Body> {
+    COUNTERS.record_refusal(&variant_name(error.reason));
+    to_status(error).into_http()
+}
+
+fn too_many_connections() -> Error {
+    let problem =
+        format!("the daemon has {MAX_REMOTE} remote connections already; close some, and try again");
+    Error::new(Reason::QuotaExceeded, problem)
+        .with("limit", "remote_connections")
+        .retry_after(Duration::from_secs(1))
+}
+
+/// If `headers` carry an error, counts it in the metrics and marks the span as failed.
+fn observe_error(headers: &HeaderMap, span: &mut Option<Span>) {
+    if let Some(info) = Status::from_header_map(headers).and_then(|status| status.get_details_error_info()) {
+        COUNTERS.record_refusal(&info.reason);
+        span.iter_mut().for_each(|span| span.set_error(&info.reason));
+    }
+}
+
+fn request_metadata(request: &Request<Body>, peer: Option<&Peer>) -> RequestMetadata {
+    let header = |name| {
+        request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
+    };
+    let mut credentials = peer.map_or(Credentials::Local(None), |peer| peer.credentials.clone());
+    if let Credentials::Remote { token, .. } = &mut credentials {
+        // A scheme other than Bearer becomes an empty token, which the gate refuses.
+        *token = header("authorization").map(|text| match text.split_once(' ') {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim().into(),
+            _ => String::new(),
+        });
+    }
+    RequestMetadata {
+        credentials,
+        action: snake_case(request.uri().path().rsplit('/').next().unwrap_or_default()),
+        step: header(STEP_HEADER).unwrap_or_default(),
+        traceparent: header("traceparent").unwrap_or_default(),
+        is_away_from_home: request.headers().contains_key("sandboxd-away-from-home"),
+    }
+}
+
+fn snake_case(method: &str) -> String {
+    let mut name = String::new();
+    for letter in method.chars().filter(char::is_ascii_alphabetic).take(64) {
+        name.extend((letter.is_ascii_uppercase() && !name.is_empty()).then_some('_'));
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}

@@ -1,0 +1,226 @@
+//! Converts the domain types of Runs, calls and profiles to the protobuf messages that the services return.
+
+use std::time::Duration;
+
+use sandboxd_proto::v1;
+
+use super::egress;
+use sandboxd_config::Profile;
+use sandboxd_gate::Paging;
+use sandboxd_gate::login_name;
+use sandboxd_model::{
+    Allowance, BackendKind, CallDefaults, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending,
+    Excerpt, Mount, RunRecord, RunSpec, RunUsage, StartFailure,
+};
+
+const OLDER_GUARDS_CAVEAT: &str = "an older sandboxd built this sandbox, so it lacks the guards that were added since; \
+                            replace it with a new Run to get them (CHANGELOG.md lists them)";
+
+/// Converts to a protobuf integer, and saturates. Some of these numbers come from an untrusted agent, so they
+/// can have any value.
+pub fn int(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}
+
+fn duration(value: Duration) -> Option<prost_types::Duration> {
+    value.try_into().ok()
+}
+
+pub fn page_token(next: Option<i64>) -> String {
+    next.map(|position| Paging::token_for(&position.to_be_bytes())).unwrap_or_default()
+}
+
+fn backend(kind: BackendKind) -> i32 {
+    match kind {
+        BackendKind::Jail => v1::Backend::Jail.into(),
+        BackendKind::Microvm => v1::Backend::Microvm.into(),
+    }
+}
+
+fn caps(caps: &Caps) -> Option<v1::Caps> {
+    let [memory_bytes, disk_bytes, pids] = [caps.memory, caps.disk, caps.pids].map(|value| Some(int(value)));
+    Some(v1::Caps { cpus: Some(caps.cpus), memory_bytes, disk_bytes, pids })
+}
+
+fn mounts(mounts: &[Mount]) -> Vec<v1::Mount> {
+    let mount = |mount: &Mount| v1::Mount {
+        source: mount.source.to_string_lossy().into(),
+        target: mount.target.to_string_lossy().into(),
+        writable: mount.writable,
+        allow_commits: mount.allow_commits,
+    };
+    mounts.iter().map(mount).collect()
+}
+
+pub fn call_defaults(CallDefaults { env, user, workdir }: CallDefaults) -> Option<v1::CallDefaults> {
+    Some(v1::CallDefaults { env, user, workdir })
+}
+
+pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
+    let allowance = |allowance: &Allowance, secrets: &[String]| v1::Allowance {
+        caps: caps(&allowance.caps),
+        ttl: duration(allowance.ttl),
+        timeout: duration(allowance.timeout),
+        kept_output_bytes: int(allowance.output),
+        mounts: mounts(&allowance.mounts),
+        egress: egress::rules(&allowance.egress),
+        secrets: secrets.into(),
+    };
+    v1::Profile {
+        name: name.into(),
+        backend: backend(profile.backend),
+        image: profile.image_for(profile.backend).to_string(),
+        images: profile.max_images.iter().flatten().map(ToString::to_string).collect(),
+        local_images_allowed: profile.max_images.is_none(),
+        root_allowed: profile.allow_root,
+        defaults: Some(allowance(&profile.defaults, &profile.secrets)),
+        max: Some(allowance(&profile.max, &profile.max_secrets)),
+    }
+}
+
+/// Fills in the fields of a Run that are known before it is built.
+pub fn spec(spec: RunSpec) -> v1::Run {
+    v1::Run {
+        tenant: spec.tenant,
+        profile: spec.profile,
+        backend: backend(spec.backend),
+        image: spec.image,
+        snapshot: spec.snapshot,
+        image_digest: spec.stored_image.map(|image| image.digest.to_oci_string()).unwrap_or_default(),
+        caps: caps(&spec.granted.caps),
+        mounts: mounts(&spec.granted.mounts),
+        egress: egress::rules(&spec.granted.egress),
+        secrets: spec.secrets.into_iter().map(egress::secret).collect(),
+        labels: spec.labels,
+        mcp_server: spec.server.unwrap_or_default().name,
+        defaults: call_defaults(spec.defaults),
+        ..Default::default()
+    }
+}
+
+pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run {
+    let RunRecord { id, owner, spec, enforcement, create_time, expire_time, end, is_paused, .. } = record;
+    let state = match end.as_ref().map(|end| &end.cause) {
+        None if is_paused => v1::RunState::Paused,
+        None => v1::RunState::Running,
+        Some(EndCause::Expired) => v1::RunState::Expired,
+        Some(_) => v1::RunState::Lost,
+    };
+    let end_cause = match end.as_ref().map(|end| &end.cause) {
+        None => v1::EndCause::Unspecified,
+        Some(EndCause::Expired) => v1::EndCause::Expired,
+        Some(EndCause::MountFull(_)) => v1::EndCause::MountFull,
+        Some(EndCause::Lost(_) | EndCause::Destroyed) => v1::EndCause::Lost,
+        Some(EndCause::StateDiskFull) => v1::EndCause::StateDiskFull,
+        Some(EndCause::TooManyFileLocks) => v1::EndCause::TooManyFileLocks,
+    };
+    let has_older_guards = enforcement.guards_version < sandboxd_proto::GUARDS_VERSION;
+    let (server, root_allowed) = (spec.server.clone().unwrap_or_default(), spec.allow_root);
+    v1::Run {
+        id: id.to_string(),
+        owner_login: login_name(&owner),
+        owner,
+        state: state.into(),
+        create_time: Some(create_time.into()),
+        expire_time: Some(expire_time.into()),
+        end_time: end.as_ref().map(|end| end.time.into()),
+        end_cause: end_cause.into(),
+        end_reason: end.map(|end| end.cause.to_string()).unwrap_or_default(),
+        enforcement: Some(v1::Enforcement {
+            namespaces: enforcement.namespaces,
+            landlock_abi: enforcement.landlock_abi,
+            seccomp: enforcement.seccomp,
+            no_new_privs: enforcement.no_new_privs,
+            root_capabilities: enforcement.root_capabilities,
+            root_allowed,
+            cgroups: enforcement.cgroups,
+            host_uid_base: enforcement.host_uid_base.into(),
+            caveats: enforcement
+                .caveats
+                .into_iter()
+                .chain(has_older_guards.then(|| OLDER_GUARDS_CAVEAT.into()))
+                .collect(),
+            guest_kernel: enforcement.guest_kernel,
+            read_only_root: server.read_only_root,
+            exposed_secrets: server.exposed_secrets,
+        }),
+        usage: usage.map(|(usage, network)| v1::RunUsage {
+            cpu_time: duration(usage.cpu_time),
+            memory_bytes: int(usage.memory),
+            disk_bytes: int(usage.disk),
+            pids: int(usage.pids),
+            oom_kills: int(usage.oom_kills),
+            connections: int(network.connections),
+            transferred_bytes: int(network.transferred),
+            denials: egress::denials(&network.denials),
+        }),
+        ..self::spec(spec)
+    }
+}
+
+pub fn call(record: CallRecord) -> v1::Call {
+    v1::Call {
+        id: record.id,
+        run_id: record.run_id.to_string(),
+        argv: record.argv,
+        start_time: Some(record.start_time.into()),
+        timeout: record.timeout.and_then(duration),
+        terminal: record.terminal,
+        result: record.result.map(result),
+    }
+}
+
+fn result(
+    CallResult { ending, signal, message, usage, end_time, denials, hint }: CallResult,
+) -> v1::CallResult {
+    let (wire_ending, exit_code, failure) = match ending {
+        Ending::Exited(code) => (v1::Ending::Exited, Some(code), None),
+        Ending::Signaled => (v1::Ending::Signaled, None, None),
+        Ending::TimedOut => (v1::Ending::TimedOut, None, None),
+        Ending::OutOfMemory => (v1::Ending::OutOfMemory, None, None),
+        Ending::Canceled => (v1::Ending::Canceled, None, None),
+        Ending::FailedToStart(failure) => (v1::Ending::FailedToStart, None, Some(failure)),
+        Ending::Lost => (v1::Ending::Lost, None, None),
+    };
+    let start_failure = match failure {
+        None => v1::StartFailure::Unspecified,
+        Some(StartFailure::NotFound) => v1::StartFailure::NotFound,
+        Some(StartFailure::NotExecutable) => v1::StartFailure::NotExecutable,
+        Some(StartFailure::BadWorkdir) => v1::StartFailure::BadWorkdir,
+        Some(StartFailure::SessionOutdated) => v1::StartFailure::SessionOutdated,
+        Some(StartFailure::UnknownUser) => v1::StartFailure::UnknownUser,
+        Some(StartFailure::RootForbidden) => v1::StartFailure::RootForbidden,
+        Some(StartFailure::NoResources) => v1::StartFailure::NoResources,
+        Some(StartFailure::Other) => v1::StartFailure::Other,
+    };
+    v1::CallResult {
+        ending: wire_ending.into(),
+        exit_code,
+        signal,
+        start_failure: start_failure.into(),
+        message,
+        usage: Some(v1::CallUsage {
+            wall_time: duration(usage.wall_time),
+            cpu_time: duration(usage.cpu_time),
+            max_rss_bytes: int(usage.max_rss),
+        }),
+        background_processes: usage.background_processes.try_into().unwrap_or(i32::MAX),
+        stdout_bytes: int(usage.output_bytes[0]),
+        stderr_bytes: int(usage.output_bytes[1]),
+        truncated: usage.truncated,
+        end_time: Some(end_time.into()),
+        denials: egress::denials(&denials),
+        unlisted_denials: int(denials.unlisted),
+        hint,
+    }
+}
+
+pub fn output(excerpt: Excerpt) -> Option<v1::Output> {
+    let cut_at = excerpt.cut_at;
+    Some(v1::Output {
+        total_bytes: int(excerpt.total),
+        truncated: cut_at.is_some(),
+        head_bytes: cut_at.unwrap_or(0) as i64,
+        data: excerpt.data,
+    })
+}

@@ -1,0 +1,138 @@
+//! Allocates space for Runs' disk files on the state disk, and records when the state disk was last full.
+//!
+//! The state disk is the filesystem that holds the state directory. A Run's kernel accepts a write long
+//! before the write reaches the Run's disk file. If that file is sparse and the state disk is full by then,
+//! the write is lost. So the file is allocated in full, unless the operator overcommits. `run::disk_watch`
+//! calls this.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate};
+use rustix::io::Errno;
+
+use crate::settings::LiveSettings;
+use sandboxd_host::state_dir::{self, StateDir};
+use sandboxd_model::units::{GIB, MIB};
+use sandboxd_model::{RunId, lock};
+
+/// The state disk counts as full with less than this free, because any write to a sparse file may then fail.
+const FULL_THRESHOLD_BYTES: u64 = 8 * MIB;
+/// An allocation leaves this much free for the store and the audit log, even if several Runs were admitted at
+/// the same moment.
+const RESERVED_BYTES: u64 = 64 * MIB;
+
+/// Whether writes to a sandbox's disk have failed on the host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WriteStatus {
+    Succeeded,
+    Failed,
+    Unknown,
+}
+
+/// Manages the space that Runs' disk files take on the state disk.
+pub struct Disks {
+    state: Arc<StateDir>,
+    settings: Arc<dyn LiveSettings>,
+    /// Whether an allocated block can be overwritten without new space. False on a copy-on-write filesystem.
+    overwrites_in_place: bool,
+    /// Held from measuring the free space until the allocation is done, so that no space is counted twice.
+    allocating: Mutex<()>,
+    last_full: Mutex<Option<Instant>>,
+}
+
+impl Disks {
+    pub(super) fn new(state: Arc<StateDir>, settings: Arc<dyn LiveSettings>) -> io::Result<Self> {
+        let filesystem = rustix::fs::statfs(state.path())?.f_type;
+        let overwrites_in_place = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC].contains(&filesystem);
+        Ok(Self {
+            state,
+            settings,
+            overwrites_in_place,
+            allocating: Mutex::default(),
+            last_full: Mutex::default(),
+        })
+    }
+
+    pub fn path(&self, id: &RunId) -> PathBuf {
+        self.state.disk(id)
+    }
+
+    /// Whether writes to this disk file succeed even when the state disk is full.
+    pub fn is_space_guaranteed(&self, file: &Metadata) -> bool {
+        self.overwrites_in_place && unallocated_bytes(file) == 0
+    }
+
+    /// Whether the state disk has enough free space to write this whole disk file many times over. If so, the
+    /// file's writes need not be checked for failure, even if the file is sparse.
+    pub fn has_ample_space(&self, file: &Metadata) -> bool {
+        state_dir::free_and_total_bytes(self.state.path())
+            .is_ok_and(|(free, _)| free > 16 * GIB + 4 * file.len())
+    }
+
+    /// Allocates the holes of a disk file, unless the operator overcommits. This blocks.
+    pub fn allocate(&self, path: &Path) -> io::Result<()> {
+        if self.settings.overcommits_disk() {
+            return Ok(());
+        }
+        let (file, _guard) = (File::options().write(true).open(path)?, lock(&self.allocating));
+        let metadata = file.metadata()?;
+        let needed = unallocated_bytes(&metadata);
+        if needed == 0 {
+            return Ok(());
+        } else if needed + RESERVED_BYTES > state_dir::free_and_total_bytes(self.state.path())?.0 {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        match fallocate(&file, FallocateFlags::KEEP_SIZE, 0, metadata.len()) {
+            // The file stays sparse, so it is watched for failed writes, as it would be under overcommit.
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Frees the unused space of a dead Run's disk file at once, if the next Run may need that space.
+    /// Otherwise the space is freed when the file is removed in the background. This blocks.
+    pub fn release(&self, file: &File) -> io::Result<()> {
+        let length = file.metadata()?.len();
+        if state_dir::free_and_total_bytes(self.state.path())?.0 > GIB.max(16 * length) {
+            return Ok(());
+        }
+        // Blocks that are allocated but were never written count as holes.
+        let mut position = 0;
+        while position < length {
+            let start = rustix::fs::seek(file, SeekFrom::Hole(position))?;
+            position = match rustix::fs::seek(file, SeekFrom::Data(start)) {
+                Err(Errno::NXIO) => length,
+                end => end?,
+            };
+            if start < position {
+                fallocate(
+                    file,
+                    FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                    start,
+                    position - start,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Measures the state disk now, and returns the last time at which it was seen to be full.
+    pub fn last_full(&self) -> Option<Instant> {
+        let is_full = state_dir::free_and_total_bytes(self.state.path())
+            .is_ok_and(|(free, _)| free < FULL_THRESHOLD_BYTES);
+        let mut last_full = lock(&self.last_full);
+        if is_full {
+            *last_full = Some(Instant::now());
+        }
+        *last_full
+    }
+}
+
+fn unallocated_bytes(file: &Metadata) -> u64 {
+    file.len().saturating_sub(file.blocks() * 512)
+}

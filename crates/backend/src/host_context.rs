@@ -1,0 +1,128 @@
+//! The daemon-wide state that both backends need, and the steps that they have in common: opening mounts,
+//! giving a new Run its folder and uids, and sweeping up after an earlier daemon.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+
+use super::Sandbox;
+use super::launch::Launcher;
+use super::resources::RunResources;
+use super::teardown::Teardown;
+use crate::image::Images;
+use crate::settings::{BackendSettings, LiveSettings};
+use sandboxd_host::cgroup::Cgroup;
+use sandboxd_host::disk::Formatter;
+use sandboxd_host::state_dir::StateDir;
+use sandboxd_host::uids::UidLease;
+use sandboxd_host::{find_program, mount_source};
+use sandboxd_model::{RunId, RunSpec};
+
+/// What all the sandboxes of one daemon share on the host.
+pub struct HostContext {
+    pub state: Arc<StateDir>,
+    pub images: Arc<Images>,
+    pub formatter: Formatter,
+    pub launcher: Launcher,
+    /// This daemon's node name, which is used to generate Run ids.
+    pub node: String,
+    teardown: Teardown,
+    cgroup_root: Cgroup,
+    /// The paths that later Runs are made from, and that no Run may therefore write.
+    trusted: Vec<PathBuf>,
+    live: Arc<dyn LiveSettings>,
+}
+
+impl HostContext {
+    pub fn new(state: Arc<StateDir>, settings: &BackendSettings) -> Result<Self> {
+        UidLease::prepare()?;
+        let vm = &settings.microvm;
+        let programs = vm.firecracker.clone().or_else(|| find_program("firecracker"));
+        let programs = programs.into_iter().flat_map(|path| [path.with_file_name("jailer"), path]);
+        let files = [&settings.image_dir, &vm.template_dir, &vm.kernel].into_iter().chain(&vm.initramfs);
+        Ok(Self {
+            trusted: files.cloned().chain(programs).collect(),
+            live: settings.live.clone(),
+            launcher: Launcher::new(settings.agent, settings.exit_with_parent)?,
+            cgroup_root: Cgroup::open_root(&state, settings.cgroup_root.as_deref())?,
+            images: Arc::new(Images::new(state.clone(), &settings.state_dir, &settings.image_dir)),
+            formatter: Formatter::default(),
+            teardown: Teardown::default(),
+            node: settings.node.clone(),
+            state,
+        })
+    }
+
+    /// Checks the source of each of the Run's mounts, and returns a detached mount of each, in the same
+    /// order.
+    pub fn open_mounts(&self, spec: &RunSpec) -> Result<Vec<OwnedFd>> {
+        let (trusted, secret) =
+            ([self.trusted.clone(), self.live.access_control_files()].concat(), self.live.secret_files());
+        spec.granted
+            .mounts
+            .iter()
+            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &trusted, &secret)?))
+            .collect()
+    }
+
+    /// Returns the configured number of bytes that a Run must leave free on the filesystem of a writable
+    /// mount.
+    pub fn mount_reserve(&self) -> u64 {
+        self.live.mount_reserve()
+    }
+
+    /// Makes a new Run's folder, leases its uids, and calls `build`. If anything fails, it removes all of the
+    /// Run's resources. The folder comes first, because the sweep after a crash finds Runs by their folders.
+    pub fn build<T>(
+        &self,
+        id: &RunId,
+        build: impl FnOnce(&RunResources, UidLease) -> Result<T>,
+    ) -> Result<T> {
+        let mut resources = self.resources(id, None);
+        let attempt = || {
+            fs::create_dir(&resources.dir).context("make the Run's folder")?;
+            let lease = *resources.lease.insert(UidLease::take(&resources.dir)?);
+            build(&resources, lease)
+        };
+        attempt().inspect_err(|_| {
+            if let Err(error) = resources.remove() {
+                tracing::error!(run = %id, "cannot clean up after a failed create: {error:#}");
+            }
+        })
+    }
+
+    /// Offers each Run in the state directory to `adopt`, and removes the Runs that are not adopted.
+    pub fn sweep(
+        &self,
+        adopt: impl Fn(&RunId, &RunResources) -> io::Result<Option<Box<dyn Sandbox>>>,
+    ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
+        let leases = UidLease::all().context("read the uid leases")?;
+        let mut adopted = HashMap::new();
+        for id in self.state.run_ids()? {
+            let resources = self.resources(&id, leases.get(&self.state.run(&id)).copied());
+            if let Some(sandbox) = adopt(&id, &resources).with_context(|| format!("adopt {id}"))? {
+                adopted.insert(id, sandbox);
+                continue;
+            }
+            match resources.remove() {
+                Ok(()) => tracing::info!(run = %id, "swept a sandbox that was dead or had no Run record"),
+                Err(error) => tracing::error!(run = %id, "cannot sweep: {error:#}"),
+            }
+        }
+        Ok(adopted)
+    }
+
+    pub async fn close(&self) {
+        self.teardown.finished().await;
+        self.cgroup_root.remove_if_unused();
+    }
+
+    fn resources(&self, id: &RunId, lease: Option<UidLease>) -> RunResources {
+        let cgroup = self.cgroup_root.child(id.as_str());
+        RunResources { dir: self.state.run(id), cgroup, lease, teardown: self.teardown.clone() }
+    }
+}

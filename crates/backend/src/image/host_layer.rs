@@ -1,0 +1,197 @@
+//! Defines the contents of the built-in image `host`: the host's programs, and only as much of /etc as they
+//! need.
+//!
+//! The programs are bound from the host and not copied. The sibling module `host` decides when to write the
+//! layer.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use sandboxd_host::fingerprint;
+
+/// The names that are copied from the host's /etc, one on each line. A trailing `*` matches any suffix.
+const ETC_ALLOWLIST: &str = include_str!("../../../../images/host/etc.allow");
+
+/// The files whose content is fixed, and not taken from the host.
+const FIXED_FILES: [(&str, &str); 5] = [
+    ("etc/group", include_str!("../../../../images/host/etc/group")),
+    ("etc/nsswitch.conf", include_str!("../../../../images/host/etc/nsswitch.conf")),
+    ("etc/pam.d/other", include_str!("../../../../images/host/etc/pam.d/other")),
+    ("etc/passwd", include_str!("../../../../images/host/etc/passwd")),
+    ("etc/profile", include_str!("../../../../images/host/etc/profile")),
+];
+
+/// The empty folders of the layer. They include the mount points, so that no Run has to create those on its
+/// disk.
+const FOLDERS: [&str; 14] = [
+    "dev",
+    "etc/skel",
+    "home/sandbox",
+    "opt",
+    "proc",
+    "root",
+    "run",
+    "sys",
+    "tmp",
+    "var/cache",
+    "var/lib",
+    "var/log",
+    "var/tmp",
+    "workspace",
+];
+const LINKS: [(&str, &str); 2] = [("etc/mtab", "../proc/self/mounts"), ("var/run", "../run")];
+/// The folders that hold programs. On most hosts, all of them except `usr` are symlinks into /usr.
+const PROGRAM_FOLDERS: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
+const USER_HOME: (&str, u32) = ("home/sandbox", 1000);
+
+const MAX_FILE_BYTES: u64 = 8 << 20;
+
+/// A value that changes when a package is installed or removed, and is cheap enough to compute for every Run.
+#[derive(Hash, PartialEq)]
+pub struct PackageStamp([Option<SystemTime>; 3]);
+
+impl PackageStamp {
+    pub fn take() -> Self {
+        Self(
+            ["/etc/ld.so.cache", "/etc/alternatives", "/etc/ssl/certs"]
+                .map(|path| fs::metadata(path).ok()?.modified().ok()),
+        )
+    }
+}
+
+#[derive(Hash)]
+enum Entry {
+    Folder,
+    File { bytes: Vec<u8>, executable: bool },
+    Link(PathBuf),
+}
+
+/// The entries of the layer, keyed by their paths relative to the root.
+pub struct HostLayer(BTreeMap<PathBuf, Entry>);
+
+impl HostLayer {
+    pub fn scan() -> Self {
+        Self::scan_root(Path::new("/"))
+    }
+
+    fn scan_root(root: &Path) -> Self {
+        let mut layer = Self(BTreeMap::new());
+        for pattern in ETC_ALLOWLIST.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+            match pattern.strip_suffix('*') {
+                None => layer.copy(root, Path::new("etc").join(pattern)),
+                Some(prefix) => {
+                    let matches =
+                        |path: &PathBuf| path.to_string_lossy().starts_with(&format!("etc/{prefix}"));
+                    list(root, "etc".as_ref())
+                        .into_iter()
+                        .filter(matches)
+                        .for_each(|path| layer.copy(root, path));
+                }
+            }
+        }
+        for name in PROGRAM_FOLDERS.into_iter().filter(|name| root.join(name).exists()) {
+            layer.add(name.into(), fs::read_link(root.join(name)).map_or(Entry::Folder, Entry::Link));
+        }
+        for (path, text) in FIXED_FILES {
+            layer.add(path.into(), Entry::File { bytes: text.into(), executable: false });
+        }
+        FOLDERS.into_iter().for_each(|path| layer.add(path.into(), Entry::Folder));
+        LINKS.into_iter().for_each(|(path, target)| layer.add(path.into(), Entry::Link(target.into())));
+        layer
+    }
+
+    /// Adds `path` from the host, recursively. It takes only what every user may read, and never a private
+    /// key.
+    fn copy(&mut self, root: &Path, path: PathBuf) {
+        let source = root.join(&path);
+        let Ok(metadata) = source.symlink_metadata() else { return };
+        if let Ok(target) = fs::read_link(&source) {
+            self.add(path, Entry::Link(target));
+        } else if metadata.is_dir() && metadata.mode() & 0o005 == 0o005 {
+            list(root, &path).into_iter().for_each(|inner| self.copy(root, inner));
+            self.add(path, Entry::Folder);
+        } else if metadata.is_file()
+            && metadata.mode() & 0o004 != 0
+            && metadata.len() <= MAX_FILE_BYTES
+            && let Ok(bytes) = fs::read(&source)
+            && !String::from_utf8_lossy(&bytes).contains("PRIVATE KEY-----")
+        {
+            self.add(path, Entry::File { bytes, executable: metadata.mode() & 0o001 != 0 });
+        }
+    }
+
+    /// Adds an entry, and makes each of its parents a real folder, so that writing the layer follows no
+    /// symlink.
+    fn add(&mut self, path: PathBuf, entry: Entry) {
+        let parents = path.ancestors().skip(1).map(|parent| (parent.to_owned(), Entry::Folder));
+        self.0.extend(parents);
+        self.0.entry(path).or_insert(entry);
+    }
+
+    pub fn fingerprint(&self) -> String {
+        fingerprint(&self.0)
+    }
+
+    /// Returns the host's program folders that are real folders, which a jail must bind over the layer.
+    pub fn binds(&self) -> Vec<String> {
+        let is_folder = |name: &&str| matches!(self.0.get(Path::new(name)), Some(Entry::Folder));
+        PROGRAM_FOLDERS.into_iter().filter(is_folder).map(|name| format!("/{name}")).collect()
+    }
+
+    pub fn write(&self, root: &Path) -> io::Result<()> {
+        // The map is sorted, so each folder comes before its contents.
+        for (path, entry) in &self.0 {
+            let path = root.join(path);
+            let set_mode = |mode| fs::set_permissions(&path, Permissions::from_mode(mode));
+            match entry {
+                Entry::Folder => fs::create_dir(&path).and_then(|()| set_mode(0o755))?,
+                Entry::File { bytes, executable } => {
+                    fs::write(&path, bytes)
+                        .and_then(|()| set_mode(if *executable { 0o755 } else { 0o644 }))?;
+                }
+                Entry::Link(target) => symlink(target, &path)?,
+            }
+        }
+        lchown(root.join(USER_HOME.0), Some(USER_HOME.1), Some(USER_HOME.1))
+    }
+}
+
+fn list(root: &Path, folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(root.join(folder))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| folder.join(entry.file_name()))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_listed_public_files_without_keys_are_copied() {
+        let root = tempfile::tempdir().unwrap();
+        let plant = |path: &str, text: &str, mode: u32| {
+            let path = root.path().join("etc").join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::set_permissions(path.parent().unwrap(), Permissions::from_mode(0o755)).unwrap();
+            fs::write(&path, text).unwrap();
+            fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+        };
+        plant("ssl/certs/public.pem", "certificate", 0o644);
+        plant("java-17/public", "setting", 0o644);
+        plant("ssl/certs/canary-closed.pem", "certificate", 0o640);
+        plant("ssl/certs/canary-key.pem", "-----BEGIN EC PRIVATE KEY-----", 0o644);
+        plant("canary-unlisted.conf", "token", 0o644);
+
+        let paths: Vec<_> =
+            HostLayer::scan_root(root.path()).0.into_keys().map(|p| p.display().to_string()).collect();
+        assert_eq!(paths.iter().filter(|path| path.contains("public")).count(), 2, "{paths:?}");
+        assert!(!paths.iter().any(|path| path.contains("canary")), "{paths:?}");
+    }
+}

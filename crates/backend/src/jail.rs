@@ -1,0 +1,306 @@
+//! The jail backend: namespaces, cgroups, Landlock and seccomp confine a Run on the host's own kernel.
+//!
+//! Two programs build a jail. The daemon, in [`create`], prepares what the Run takes from the host: uids,
+//! cgroups, the image, the disk and the sources of mounts. The guest agent, in its `jail` module, assembles
+//! those into a root filesystem and confines itself. Every call is a descendant of the agent, and so inherits
+//! that confinement. The two programs work in parallel:
+//!
+//! ```text
+//! daemon                                       launcher, then agent
+//! 1. open and check the mounts' sources
+//! 2. make the Run's folder, lease uids
+//! 3. mount the image
+//! 4. make the cgroups, cap the outer one
+//! 5. start the launcher ──────── JailPlan ───▶ make the namespaces, clone the agent as their PID 1
+//! 6. make the disk and the agent's socket
+//! 7. wait for the agent ◀──────── InitPid ────
+//! 8. send descriptors ───────────────────────▶ mount the root filesystem and pivot into it,
+//!    cap the workload's cgroup,                enter the user namespace, drop capabilities,
+//!    set up the network                        apply Landlock and seccomp
+//!    wait until it is ready ◀────── Ready ────  serve requests
+//! ```
+//!
+//! The daemon's mounts are all detached, which means that they exist only as descriptors. So nothing is
+//! mounted in the daemon's namespace, and the kernel frees the mounts when their last user is gone.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use sandboxd_proto::agent::{AgentUsage, JailPlan};
+use sandboxd_proto::{FREEZE_TIMEOUT, ext4};
+use tokio::net::UnixStream;
+
+use super::host_context::HostContext;
+use super::launch::AgentProcess;
+use super::resources::{RunResources, path_to_string};
+use super::writable_mounts::{self, GitProtections};
+use super::{BuiltSandbox, Sandbox, WriteStatus, agent_settings, blocking, enforcement, with_room_for_agent};
+use sandboxd_host::cgroup::Cgroup;
+use sandboxd_host::loop_mount::MountedDisk;
+use sandboxd_host::sockets::EgressSockets;
+use sandboxd_host::state_dir::{DISK, IMAGE_HOLD};
+use sandboxd_host::uids::UIDS_PER_RUN;
+use sandboxd_host::{disk, proc_fd_path};
+use sandboxd_model::{Caps, Error, Reason, RunId, RunSpec, RunUsage, lock};
+
+/// The name of the socket on which the agent listens, in the Run's folder.
+const SOCKET: &str = "agent.sock";
+
+/// Builds a jail, and returns once its agent is confined and serving. If `snapshot` is given, the disk is a
+/// copy of the disk in that folder. This blocks.
+pub fn create(
+    host: &HostContext,
+    id: &RunId,
+    spec: &RunSpec,
+    snapshot: Option<&Path>,
+) -> Result<BuiltSandbox> {
+    let caps = &spec.granted.caps;
+    // 1. Open and check the mounts first, so that a bad mount is refused before anything has been made. From
+    //    here on each source is a descriptor, so a rename or a symlink cannot replace what was checked.
+    let sources = host.open_mounts(spec)?;
+    writable_mounts::check_free_space(&spec.granted.mounts, &sources, host.mount_reserve())?;
+    let git_protections = GitProtections::prepare(&spec.granted.mounts, &sources)?;
+    // 2. Make the Run's folder and lease its uids. Everything that follows is removed again if a step fails.
+    host.build(id, |resources, lease| {
+        // 3. Mount the image. This also records in the Run's folder that the image is in use.
+        let image = host.images.mount_for_jail(spec, &resources.dir)?;
+        // 4. Make the cgroups, and cap the outer one before any process is in it, so that the agent is
+        //    limited from its start. The outer caps are a little higher than the Run's, to leave room for the
+        //    agent.
+        resources.cgroup.create_for_agent(lease.agent_uid())?;
+        resources.cgroup.set_caps(&with_room_for_agent(caps))?;
+        // 5. Start the launcher before the disk exists, so that it makes the namespaces in the meantime.
+        let plan = JailPlan {
+            settings: Some(agent_settings(id, spec)),
+            uid_base: lease.base(),
+            uid_count: UIDS_PER_RUN,
+            agent_uid: lease.agent_uid(),
+            staging_dir: path_to_string(&resources.dir),
+            image_binds: image.binds,
+            mounts: git_protections.plan(&spec.granted.mounts),
+            mount_reserve_bytes: host.mount_reserve(),
+            cgroup: Some(resources.outer_cgroup()),
+            exit_with_parent: host.launcher.exit_with_parent,
+        };
+        let mut launch = host.launcher.begin("jail", &plan)?;
+
+        // 6. Make and mount the disk. The agent's socket is bound here too, because the Run's folder cannot
+        //    be reached from inside the jail.
+        let file = match snapshot {
+            Some(dir) => {
+                disk::copy(&File::open(dir.join(DISK))?, &host.state.disk(id), caps.disk).map_err(Into::into)
+            }
+            None => host.formatter.create(&host.state.disk(id), caps.disk),
+        };
+        let file = file.context("make the disk")?;
+        let disk = MountedDisk::new(&file)?;
+        let dir = File::open(&resources.dir)?;
+        let listener =
+            UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
+        let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
+        let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
+        // 7. Wait for the agent before starting the ttl. The agent starts its own count when it receives the
+        //    descriptors, so nothing slow may come between reading the clock and sending them.
+        launch.await_agent_pid()?;
+        let start_time = SystemTime::now();
+        // 8. Send the descriptors. While the agent confines itself, cap the workload and set up the network.
+        //    Neither can be done earlier: on cgroup v2 the workload's limit files exist only once the
+        //    launcher has enabled the controllers, and the network namespace is created with the agent. No
+        //    call can start before the caps are in place, because no other code knows of this Run yet.
+        let (agent, ready, (caveat, sockets)) = launch.finish(&handles, |agent| {
+            let caveat = resources.cgroup.child("workload").set_caps(caps)?;
+            Ok((caveat, Some(EgressSockets::open_with_setup(agent, sandboxd_net::configure_jail)?)))
+        })?;
+
+        let git_protections = plan.mounts.iter().any(|mount| mount.writable).then_some(git_protections);
+        let sandbox = Box::new(Jail::new(resources, agent, Some(disk), git_protections));
+        Ok(BuiltSandbox { sandbox, enforcement: enforcement(ready, resources, caveat), sockets, start_time })
+    })
+}
+
+/// A live jail.
+pub struct Jail(Arc<JailInner>);
+
+/// The state of a [`Jail`], which is shared with the threads that do its blocking work.
+struct JailInner {
+    resources: RunResources,
+    agent: AgentProcess,
+    /// The mount of the Run's disk. An adopted jail has none, which only makes its teardown slower.
+    disk: Mutex<Option<MountedDisk>>,
+    /// Present if the jail has a writable mount, until [`Sandbox::prepare_for_caller`] stores the baselines.
+    git_protections: Mutex<Option<GitProtections>>,
+    /// An open folder on the Run's disk, for detecting failed writes. It is kept open because `syncfs`
+    /// reports each failed write once to every descriptor that was open when the write failed.
+    disk_folder: Mutex<Option<Arc<OwnedFd>>>,
+}
+
+impl Jail {
+    fn new(
+        resources: &RunResources,
+        agent: AgentProcess,
+        disk: Option<MountedDisk>,
+        git_protections: Option<GitProtections>,
+    ) -> Self {
+        let folder = match &disk {
+            Some(disk) => disk.open_root().ok(),
+            None => find_disk_folder(resources, &agent),
+        };
+        let disk_folder = Mutex::new(folder.map(Arc::new));
+        let (disk, git_protections) = (Mutex::new(disk), Mutex::new(git_protections));
+        Self(Arc::new(JailInner { resources: resources.clone(), agent, disk, git_protections, disk_folder }))
+    }
+
+    /// Takes over a jail that an earlier daemon built. Returns `None` if its agent is no longer alive.
+    pub fn adopt(resources: &RunResources) -> io::Result<Option<Self>> {
+        Ok(AgentProcess::find(resources)?.map(|agent| Self::new(resources, agent, None, None)))
+    }
+}
+
+/// Opens a folder on the disk of an adopted jail. It tries the folders that a jail binds directly from its
+/// disk. An image or a mount may have replaced any of them, so it checks that the folder's loop device is
+/// backed by the Run's disk file.
+fn find_disk_folder(resources: &RunResources, agent: &AgentProcess) -> Option<OwnedFd> {
+    let root = File::open(format!("/proc/{}/root", agent.pid)).ok()?;
+    let disk = Path::new(resources.dir.file_name()?).join(DISK);
+    ["var/tmp", "tmp", "workspace"].into_iter().find_map(|path| {
+        let (flags, resolve) =
+            (OFlags::DIRECTORY | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let folder = rustix::fs::openat2(&root, path, flags, Mode::empty(), resolve).ok()?;
+        let device = rustix::fs::fstat(&folder).ok()?.st_dev;
+        let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+        let backing =
+            std::fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/loop/backing_file")).ok()?;
+        Path::new(backing.trim_end()).ends_with(&disk).then_some(folder)
+    })
+}
+
+impl JailInner {
+    /// Copies the Run's disk into the snapshot folder `dir`.
+    ///
+    /// The filesystem is not frozen, because it would stay frozen if the daemon died. The workload is frozen,
+    /// but a process that is killed can still change the filesystem. The host's kernel will mount the copy,
+    /// so the copy must be consistent, and it is kept only if nothing was written while it was made.
+    fn save(&self, dir: &Path) -> Result<()> {
+        let root = File::open(format!("/proc/{}/root", self.agent.pid))?;
+        // If the agent has exited, its pid may have belonged to another process when `root` was opened.
+        ensure!(!self.agent.has_exited(), "its agent has died");
+        let file = File::open(self.resources.dir.join(DISK))?;
+        let sync_and_get_mtime =
+            || anyhow::Ok(rustix::fs::syncfs(&root).map(|()| file.metadata())??.modified()?);
+        for _ in 0..3 {
+            let last_write = sync_and_get_mtime()?;
+            // A file's modification time advances in clock ticks. Wait for one, so that a later write changes
+            // it.
+            std::thread::sleep(Duration::from_millis(11));
+            let free = ext4::free_ranges(&file).context("read the disk's block bitmaps")?;
+            disk::copy_without(&file, &dir.join(DISK), file.metadata()?.len(), free)?;
+            if sync_and_get_mtime()? == last_write {
+                return Ok(self.resources.link_file(IMAGE_HOLD, dir)?);
+            }
+            std::fs::remove_file(dir.join(DISK))?;
+        }
+        Err(Error::new(Reason::RunBusy, "its disk keeps changing; try again").into())
+    }
+}
+
+#[async_trait]
+impl Sandbox for Jail {
+    async fn connect(&self) -> io::Result<UnixStream> {
+        let dir = File::open(&self.0.resources.dir)?;
+        UnixStream::connect(proc_fd_path(&dir).join(SOCKET)).await
+    }
+
+    fn netns_pidfd(&self) -> BorrowedFd<'_> {
+        self.0.agent.pidfd()
+    }
+
+    async fn exited(&self) -> &'static str {
+        self.0.agent.exited().await;
+        "its agent died"
+    }
+
+    fn prepare_for_caller(&self) -> Result<()> {
+        let Some(protections) = lock(&self.0.git_protections).take() else { return Ok(()) };
+        tokio::task::block_in_place(|| protections.save_baselines(&self.0.resources.dir))
+    }
+
+    fn full_mount_index(&self) -> Option<usize> {
+        writable_mounts::full_mount_index(&self.0.resources.dir)
+    }
+
+    fn last_output(&self) -> Option<String> {
+        self.0.agent.last_output()
+    }
+
+    fn usage(&self, reported: &AgentUsage) -> RunUsage {
+        let measured = self.0.resources.cgroup.child("workload").usage();
+        RunUsage {
+            oom_kills: measured.oom_kills.saturating_add(reported.removed_cgroup_oom_kills),
+            ..measured
+        }
+    }
+
+    fn host_memory(&self) -> u64 {
+        self.0.resources.cgroup.usage().memory
+    }
+
+    fn workload_cgroup(&self) -> Option<Cgroup> {
+        Some(self.0.resources.cgroup.child("workload"))
+    }
+
+    fn call_cgroup_is_empty(&self, cgroup: u64) -> bool {
+        self.0.resources.cgroup.child(&format!("workload/call-{cgroup}")).is_empty()
+    }
+
+    async fn set_frozen(&self, is_frozen: bool) -> Result<()> {
+        let (workload, started) = (self.0.resources.cgroup.child("workload"), Instant::now());
+        workload.set_frozen(is_frozen)?;
+        while is_frozen && !workload.is_frozen() {
+            ensure!(started.elapsed() < FREEZE_TIMEOUT, "some of its processes do not stop");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+
+    async fn check_writes(&self) -> WriteStatus {
+        let Some(folder) = lock(&self.0.disk_folder).clone() else { return WriteStatus::Unknown };
+        match tokio::task::spawn_blocking(move || rustix::fs::syncfs(&*folder)).await {
+            Ok(Ok(())) => WriteStatus::Succeeded,
+            Ok(Err(_)) => WriteStatus::Failed,
+            Err(_) => WriteStatus::Unknown,
+        }
+    }
+
+    async fn save(&self, _: &Caps, _: u32, dir: &Path) -> Result<()> {
+        let (inner, dir) = (self.0.clone(), dir.to_owned());
+        blocking(move || inner.save(&dir)).await
+    }
+
+    async fn destroy(&self) -> Result<()> {
+        let inner = self.0.clone();
+        let kill = move || {
+            // Kill before discarding writes, so that no program sees its disk fail.
+            inner.resources.kill();
+            lock(&inner.disk).iter().for_each(MountedDisk::discard_writes);
+            inner.agent.wait_briefly_for_exit();
+            inner.resources.confirm_death().map(|()| inner)
+        };
+        let (inner, resources) = (blocking(kill).await?, &self.0.resources);
+        let release = move || {
+            inner.agent.kill_and_reap();
+            // Dropping these last references unmounts the disk.
+            let disk = (lock(&inner.disk_folder).take(), lock(&inner.disk).take());
+            drop(disk);
+        };
+        resources.teardown.begin(resources.clone(), release).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,324 @@
+//! Builds and destroys the sandboxes that isolate Runs.
+//!
+//! A backend builds a sandbox, connects to the guest agent inside it, and destroys it. The agent does
+//! everything else, so commands, files and ports work the same way on every backend. The `run` layer calls
+//! [`Backends`] to get a [`Sandbox`]. This layer calls `host` for cgroups, disks and uids, and `image` for
+//! root filesystems.
+//!
+//! `jail` and `microvm` are the two backends, and they share the other files. `host_context` has the
+//! daemon-wide state that a build needs, and `launch` starts the agent. `resources` lists what a Run holds on
+//! the host, and `teardown` removes that in the background. `disks` allocates disk space, `writable_mounts`
+//! protects the host folders that a jail can write, and `pool_key` decides whether a pooled sandbox can serve
+//! a new Run.
+
+mod disks;
+mod host_context;
+pub mod image;
+mod jail;
+mod launch;
+pub mod microvm;
+mod pool_key;
+mod resources;
+mod settings;
+mod teardown;
+mod writable_mounts;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use sandboxd_proto::agent::{AgentUsage, Ready, Settings};
+use tokio::net::UnixStream;
+
+pub use self::disks::{Disks, WriteStatus};
+use self::host_context::HostContext;
+use self::jail::Jail;
+use self::microvm::{Microvm, Microvms};
+pub use self::pool_key::same_pool_key;
+use self::resources::RunResources;
+pub use self::settings::{BackendSettings, LiveSettings};
+use crate::image::Images;
+use sandboxd_host::cgroup::Cgroup;
+use sandboxd_host::sockets::EgressSockets;
+use sandboxd_host::state_dir::{DISK, StateDir};
+use sandboxd_model::units::{KIB, MIB};
+use sandboxd_model::{
+    BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits, unusable_snapshot,
+};
+
+/// A live jail or microVM. Dropping this value leaves the sandbox running, because Runs outlive the daemon.
+#[async_trait]
+pub trait Sandbox: Send + Sync {
+    /// Opens a new connection to the agent. The caller must set a timeout.
+    async fn connect(&self) -> io::Result<UnixStream>;
+
+    /// Returns a pidfd of a process in the host-side network namespace that receives the Run's packets.
+    fn netns_pidfd(&self) -> BorrowedFd<'_>;
+
+    /// Returns how many connections to the agent can be open at once, if the backend limits that.
+    fn max_connections(&self) -> Option<usize> {
+        None
+    }
+
+    /// Completes when the agent is gone, with a phrase that says what happened.
+    async fn exited(&self) -> &'static str;
+
+    /// Does the setup that must succeed before a caller can use the sandbox. It is not called while the
+    /// sandbox waits in a pool.
+    fn prepare_for_caller(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// If the sandbox exited because it was filling the filesystem behind a mount, returns the index of that
+    /// mount.
+    fn full_mount_index(&self) -> Option<usize> {
+        None
+    }
+
+    /// Returns the end of the agent's stderr or the microVM's console, clipped and escaped. It may explain
+    /// why the sandbox was lost.
+    fn last_output(&self) -> Option<String>;
+
+    /// Returns the workload's usage. The figures that the host cannot measure are taken from `reported`,
+    /// which the agent sent. The disk usage is left at zero.
+    fn usage(&self, reported: &AgentUsage) -> RunUsage;
+
+    /// Returns how many bytes of the host's memory the sandbox uses, including its agent or its VMM.
+    fn host_memory(&self) -> u64;
+
+    /// Returns the workload's cgroup, if the workload runs on the host's kernel.
+    fn workload_cgroup(&self) -> Option<Cgroup> {
+        None
+    }
+
+    /// Verifies, as far as the host can, the agent's report that it has killed every process of a call.
+    /// `cgroup` is the N of the call's cgroup `call-N`.
+    fn call_cgroup_is_empty(&self, cgroup: u64) -> bool;
+
+    /// Freezes or thaws the workload, and returns once that has taken effect. The agent keeps running.
+    async fn set_frozen(&self, is_frozen: bool) -> anyhow::Result<()>;
+
+    /// Freezes or thaws a microVM's whole VMM, and with it the agent, because the host does not trust a guest
+    /// to keep its workload frozen. It does nothing for a jail.
+    fn set_vmm_frozen(&self, _is_frozen: bool) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Checks whether any write to the Run's disk has failed on the host. It may flush the sandbox's cached
+    /// writes.
+    async fn check_writes(&self) -> WriteStatus;
+
+    /// Writes the files of a snapshot into `dir`. The workload must be frozen. Connections to the agent may
+    /// break. `protocol_version` is the version that the agent stated.
+    async fn save(&self, caps: &Caps, protocol_version: u32, dir: &Path) -> anyhow::Result<()>;
+
+    /// Resumes a sandbox that an earlier daemon was saving when it died.
+    async fn recover_interrupted_save(&self, _: &Caps) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// Kills the sandbox, and returns once every process is dead. Its other resources are then removed in the
+    /// background. A failed call may be repeated.
+    async fn destroy(&self) -> anyhow::Result<()>;
+}
+
+/// A sandbox that has just been built, and what the build found out about it.
+pub struct BuiltSandbox {
+    pub sandbox: Box<dyn Sandbox>,
+    /// The confinement that is really in force.
+    pub enforcement: Enforcement,
+    /// The egress sockets, if the backend could open them while the agent was starting.
+    pub sockets: Option<EgressSockets>,
+    /// A moment just before the agent began to count the Run's ttl.
+    pub start_time: SystemTime,
+}
+
+/// The entry point of this layer, which builds and recovers sandboxes on either backend.
+pub struct Backends {
+    host: Arc<HostContext>,
+    microvms: Microvms,
+    disks: Arc<Disks>,
+}
+
+impl Backends {
+    pub fn new(state: Arc<StateDir>, settings: BackendSettings) -> anyhow::Result<Self> {
+        let disks = Arc::new(Disks::new(state.clone(), settings.live.clone())?);
+        let host = Arc::new(HostContext::new(state, &settings)?);
+        Ok(Self { microvms: Microvms::new(host.clone(), settings.microvm), host, disks })
+    }
+
+    pub fn disks(&self) -> &Arc<Disks> {
+        &self.disks
+    }
+
+    pub fn images(&self) -> Arc<Images> {
+        self.host.images.clone()
+    }
+
+    /// Builds a sandbox, and returns once its agent is confined and serving. A failure leaves nothing behind,
+    /// as long as this future is not dropped. `snapshot` is the folder of a snapshot to restore, and a
+    /// restored sandbox may start out frozen.
+    pub async fn create(
+        &self,
+        id: &RunId,
+        spec: &RunSpec,
+        snapshot: Option<PathBuf>,
+    ) -> Result<BuiltSandbox> {
+        if let Some(dir) = &snapshot {
+            self.check_snapshot(spec, dir).await?;
+        }
+        Ok(match spec.backend {
+            BackendKind::Jail => {
+                let (host, id, spec) = (self.host.clone(), id.clone(), spec.clone());
+                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref())).await?
+            }
+            BackendKind::Microvm => self.microvms.create(id, spec, snapshot).await?,
+        })
+    }
+
+    /// Refuses the snapshot in `dir` if it is truncated, or if its CPU or its image no longer matches.
+    pub async fn check_snapshot(&self, spec: &RunSpec, dir: &Path) -> Result<()> {
+        let (host, spec, dir) = (self.host.clone(), spec.clone(), dir.to_owned());
+        let check = move || {
+            check_size(&dir, DISK, spec.granted.caps.disk)?;
+            if spec.backend == BackendKind::Microvm {
+                microvm::check_snapshot(&dir, microvm::Shape::for_caps(&spec.granted.caps))?;
+            }
+            host.images.check_unchanged(&spec, &dir)
+        };
+        Ok(blocking(check).await?)
+    }
+
+    /// Makes the checks of [`Backends::create`] on the image, the mounts and the installed files, without
+    /// building anything. Returns a fingerprint of their present state, which shows when a pooled sandbox has
+    /// become stale.
+    pub async fn check_and_fingerprint(&self, spec: &RunSpec) -> Result<String> {
+        let check = || pool_key::host_fingerprint(&self.host, &self.microvms.config, spec);
+        // Without mounts the check only looks at a few files, which is faster than handing work to another
+        // thread.
+        Ok(if spec.granted.mounts.is_empty() { check() } else { tokio::task::block_in_place(check) }?)
+    }
+
+    /// Like [`Sandbox::full_mount_index`], for a dead Run that [`Backends::recover`] has not removed yet.
+    pub fn full_mount_index(&self, id: &RunId) -> Option<usize> {
+        writable_mounts::full_mount_index(&self.host.state.run(id))
+    }
+
+    /// Adopts the `wanted` Runs that are still alive, and removes every other sandbox that an earlier daemon
+    /// left.
+    pub async fn recover(
+        &self,
+        wanted: HashMap<RunId, BackendKind>,
+    ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
+        let adopt = move |id: &RunId, resources: &RunResources| {
+            Ok(match wanted.get(id) {
+                None => None,
+                Some(BackendKind::Jail) => {
+                    Jail::adopt(resources)?.map(|jail| Box::new(jail) as Box<dyn Sandbox>)
+                }
+                Some(BackendKind::Microvm) => Microvm::adopt(resources)?.map(|vm| Box::new(vm) as _),
+            })
+        };
+        let host = self.host.clone();
+        Ok(blocking(move || host.sweep(adopt)).await?)
+    }
+
+    /// Removes unused templates and images.
+    pub async fn prune(&self) {
+        self.microvms.prune().await;
+        let images = self.images();
+        if let Err(error) = blocking(move || images.collect_garbage()).await {
+            tracing::warn!("cannot free unused images: {error:#}");
+        }
+    }
+
+    /// Waits until dead Runs have been removed, and then removes the daemon's root cgroup if no Run is left
+    /// in it.
+    pub async fn close(&self) {
+        self.host.close().await;
+    }
+}
+
+/// Returns what a Run counts for against the host's capacity.
+pub fn host_reservation(spec: &RunSpec) -> Caps {
+    match spec.backend {
+        BackendKind::Jail => spec.granted.caps,
+        BackendKind::Microvm => microvm::host_reservation(&spec.granted),
+    }
+}
+
+/// Returns the most disk space that the host needs while it takes a snapshot of such a Run.
+pub fn snapshot_space_needed(spec: &RunSpec) -> u64 {
+    let reservation = host_reservation(spec);
+    spec.granted.caps.disk + if spec.backend == BackendKind::Microvm { 2 * reservation.memory } else { 0 }
+}
+
+/// Refuses a snapshot whose file `name` has the wrong size. This also works for older snapshots, which have
+/// no checksums.
+fn check_size(snapshot: &Path, name: &str, expected: u64) -> anyhow::Result<()> {
+    let size = snapshot.join(name).metadata().map_or(0, |file| file.len());
+    let problem =
+        format!("it is damaged: its {name} has {size} bytes and not {expected}; restore it or remove it");
+    anyhow::ensure!(size == expected, unusable_snapshot(problem));
+    Ok(())
+}
+
+/// Runs `work` on a thread that may block.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
+    Settings {
+        hostname: id.to_string(),
+        user: spec.defaults.user.clone(),
+        workdir: spec.defaults.workdir.clone(),
+        allow_root: spec.allow_root,
+        ttl_millis: spec.granted.ttl.as_millis() as u64,
+        memory_bytes: spec.granted.caps.memory,
+        cpus: spec.granted.caps.cpus.ceil() as u32,
+        output_budget_bytes: limits::OUTPUT_PER_RUN,
+        broker_certificate: spec.broker_certificate.clone().unwrap_or_default(),
+        read_only_root: spec.server.as_ref().is_some_and(|server| server.read_only_root),
+    }
+}
+
+/// Returns `caps` plus enough room to keep the agent alive and responsive while the workload is at its
+/// limits.
+fn with_room_for_agent(caps: &Caps) -> Caps {
+    // Each running call may hold a little output beyond the Run's output budget.
+    let output = limits::OUTPUT_PER_RUN + caps.pids.min(1024) * 384 * KIB;
+    Caps {
+        cpus: caps.cpus + 0.25,
+        memory: caps.memory + output + 96 * MIB,
+        pids: caps.pids + 1024,
+        disk: caps.disk,
+    }
+}
+
+/// Combines what the agent reported in `ready` with what the host enforces. `caveats` are those of the host.
+fn enforcement(
+    ready: Ready,
+    resources: &RunResources,
+    caveats: impl IntoIterator<Item = String>,
+) -> Enforcement {
+    Enforcement {
+        namespaces: ready.namespaces,
+        landlock_abi: ready.landlock_abi,
+        seccomp: ready.seccomp,
+        no_new_privs: ready.no_new_privs,
+        root_capabilities: ready.capabilities,
+        cgroups: if resources.cgroup.is_v2() { "v2" } else { "hybrid" }.into(),
+        host_uid_base: resources.lease.map_or(0, |lease| lease.base()),
+        caveats: ready.caveats.into_iter().chain(caveats).collect(),
+        guest_kernel: ready.guest_kernel,
+        guards_version: ready.guards_version,
+        protocol_version: ready.protocol_version,
+    }
+}

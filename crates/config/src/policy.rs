@@ -1,0 +1,273 @@
+//! The `[policy]` table, and the Cedar file that it names. This module loads and checks the rules, and the
+//! gate evaluates them.
+//!
+//! `validation` checks each rule against a schema, which `attribute_usage` completes for that rule.
+//! `login_names` then replaces the login names in the rule with uids.
+
+mod attribute_usage;
+mod login_names;
+mod validation;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use cedar_policy::{Effect, ParseErrors, PolicyId, PolicySet};
+use miette::Diagnostic;
+use serde::Deserialize;
+use serde_json::Value;
+
+use self::login_names::Resolver;
+use super::callers::CallerDirectory;
+use super::values::{self, ConfigError, RawValue, duration, read_optional};
+use sandboxd_model::{Action, Digest, limits};
+
+/// The annotation that makes a `forbid` rule ask for approval instead of denying the request.
+pub const ASK_ANNOTATION: &str = "ask";
+const ENTITY_TYPES: [&str; 7] = ["Action", "Json", "Profile", "Server", "Tenant", "Tool", "User"];
+
+/// A validated Cedar policy, with what the gate needs to know about its rules.
+#[derive(Debug)]
+pub struct Policy {
+    pub file: PathBuf,
+    /// The hash of the file's contents.
+    pub digest: Digest,
+    pub approval_ttl: Duration,
+    /// All the rules. A rule's id is its `@id` annotation, or else `rule N` for its position in the file.
+    pub rules: PolicySet,
+    /// The rules that have no `@ask` annotation. They decide a request once it has been approved.
+    pub rules_without_asks: PolicySet,
+    /// The type and the name of each entity that a rule mentions.
+    pub entities: BTreeSet<(String, String)>,
+    /// The keys that a rule looks for, at any depth, in a tool's arguments.
+    pub argument_keys: BTreeSet<String>,
+    /// Whether a rule that reads arguments contains a record literal, which it may compare them with. The
+    /// keys of such records are included in `argument_keys`.
+    pub compares_records: bool,
+    /// Whether any rule reads `context.is_repeat`.
+    pub reads_repeats: bool,
+    /// The warnings about the rules. Each starts with a line number.
+    pub warnings: Vec<String>,
+}
+
+/// An error or a warning about one rule.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Finding {
+    location: Location,
+    message: String,
+}
+
+/// Where in the policy file a [`Finding`] points.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Location {
+    /// A byte offset from the start of the file.
+    Offset(usize),
+    /// The first occurrence of this text in the rule.
+    Text(String),
+    /// The start of the rule.
+    Rule,
+}
+
+impl Finding {
+    fn in_rule(message: impl ToString) -> Self {
+        Self { location: Location::Rule, message: message.to_string() }
+    }
+
+    /// Formats the finding with its line number. `file` is the text of the policy file, and `name` is the
+    /// rule's id.
+    fn show(&self, file: &str, rule: &cedar_policy::Policy, name: &str) -> String {
+        // A rule prints as the text that it was parsed from.
+        let source = rule.to_string();
+        let start = file.find(&source).unwrap_or(0);
+        let offset = match &self.location {
+            Location::Offset(offset) => *offset,
+            Location::Text(text) => start + source.find(text).unwrap_or(0),
+            Location::Rule => start,
+        };
+        format!("line {}: {name}: {}", line_at(file, offset), self.message)
+    }
+}
+
+#[derive(Deserialize, Default)]
+#[serde(deny_unknown_fields, default, expecting = "a [policy] table")]
+pub struct PolicyTable {
+    file: Option<RawValue>,
+    approval_ttl: Option<RawValue>,
+}
+
+impl PolicyTable {
+    pub fn read(&self, directory: &CallerDirectory) -> Result<Option<Policy>, ConfigError> {
+        let ttl = read_optional(&self.approval_ttl, "approval_ttl", |text| duration(text, &limits::TTL))?;
+        let read = read_optional(&self.file, "file", |text| {
+            values::file(text, |bytes| Policy::parse(bytes, directory))
+        })?;
+        Ok(read.map(|(file, policy)| Policy {
+            file,
+            approval_ttl: ttl.unwrap_or(policy.approval_ttl),
+            ..policy
+        }))
+    }
+}
+
+impl Policy {
+    pub fn parse(bytes: &[u8], directory: &CallerDirectory) -> Result<Self, String> {
+        let text = str::from_utf8(bytes).map_err(|_| "not UTF-8; save the file as UTF-8")?;
+        let text = text.trim_start_matches('\u{feff}');
+        let parsed: PolicySet = text.parse().map_err(|errors| describe_parse_errors(&errors, text))?;
+        if parsed.num_of_templates() > 0 {
+            return Err(
+                "it has a template, which sandboxd does not support; name the principal and the resource"
+                    .into(),
+            );
+        } else if !parsed.policies().any(|rule| rule.effect() == Effect::Permit) {
+            return Err(
+                "it has no `permit`, so it would deny everything; add permit(principal, action, resource);"
+                    .into(),
+            );
+        }
+        let (mut rules, mut entities, mut attributes) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
+        let (mut warnings, mut record_keys) = (Vec::new(), Vec::<String>::new());
+        for rule in parsed.policies() {
+            let position =
+                rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
+            let name = rule.annotation("id").map_or(format!("rule {position}"), Into::into);
+            let show = |finding: Finding| finding.show(text, rule, &name);
+            entities.extend(check_rule(rule).map_err(Finding::in_rule).map_err(show)?);
+            let json = rule.to_json().map_err(|error| error.to_string())?;
+            collect_attributes(&json, &mut attributes);
+            if json.to_string().contains("\"arguments\"") {
+                collect_record_keys(&json, &mut record_keys);
+            }
+            warnings.extend(validation::validate(rule, &json).map_err(show)?.map(show));
+
+            let (mut resolver, mut resolved) = (Resolver::new(directory), json.clone());
+            resolver.resolve(&mut resolved).map_err(show)?;
+            warnings.extend(resolver.warnings.into_iter().map(show));
+            let rule = match resolved == json {
+                true => rule.clone(),
+                false => {
+                    cedar_policy::Policy::from_json(None, resolved).map_err(Finding::in_rule).map_err(show)?
+                }
+            };
+            if rules.insert(name.clone(), rule.new_id(PolicyId::new(&name))).is_some() {
+                return Err(format!("two rules have the id {name:?}; rename one"));
+            }
+        }
+        let set = |with_asks: bool| {
+            let wanted = rules.values().filter(|rule| with_asks || rule.annotation(ASK_ANNOTATION).is_none());
+            PolicySet::from_policies(wanted.cloned()).map_err(|error| error.to_string())
+        };
+        Ok(Self {
+            file: PathBuf::new(),
+            digest: Digest::sha256(bytes),
+            approval_ttl: Duration::from_secs(3600),
+            rules: set(true)?,
+            rules_without_asks: set(false)?,
+            entities,
+            warnings,
+            reads_repeats: attributes.iter().any(|(name, _)| name == "is_repeat"),
+            compares_records: !record_keys.is_empty(),
+            argument_keys: attributes
+                .into_iter()
+                .filter_map(|(name, is_argument)| is_argument.then_some(name))
+                .chain(record_keys)
+                .collect(),
+        })
+    }
+}
+
+/// Checks a rule's `@ask` annotation and its entities, and returns the type and the name of each entity.
+/// Unknown actions and types are errors, because a `forbid` with a misspelt one would forbid nothing.
+fn check_rule(rule: &cedar_policy::Policy) -> Result<Vec<(String, String)>, String> {
+    if rule.effect() == Effect::Permit && rule.annotation(ASK_ANNOTATION).is_some() {
+        return Err("@ask belongs on a `forbid`".into());
+    }
+    let known = |uid: cedar_policy::EntityUid| match (uid.type_name().to_string(), uid.id().unescaped()) {
+        (kind, _) if !ENTITY_TYPES.contains(&&kind[..]) => {
+            Err(format!("there is no type {kind}; use one of: {}", ENTITY_TYPES.join(", ")))
+        }
+        (kind, name) if kind == "Action" => match serde_json::from_value::<Action>(name.into()) {
+            Ok(_) => Ok((kind, name.into())),
+            Err(error) => Err(error.to_string().replace("variant", "action")),
+        },
+        (kind, name) => Ok((kind, name.into())),
+    };
+    rule.entity_literals().into_iter().map(known).collect()
+}
+
+/// Collects each attribute name that follows a `.` or a `has`, and whether the attribute is inside
+/// `arguments`. `node` is part of a rule in Cedar's JSON form.
+fn collect_attributes(node: &Value, found: &mut Vec<(String, bool)>) {
+    let path: Vec<_> = match &node["attr"] {
+        Value::Array(names) => names.iter().filter_map(Value::as_str).collect(),
+        name => name.as_str().into_iter().collect(),
+    };
+    let mut is_argument = !path.is_empty() && node["left"].to_string().contains("\"arguments\"");
+    for name in path {
+        found.push((name.into(), is_argument));
+        is_argument |= name == "arguments";
+    }
+    let members = node.as_object().into_iter().flat_map(|object| object.values());
+    members.chain(node.as_array().into_iter().flatten()).for_each(|child| collect_attributes(child, found));
+}
+
+/// Collects the keys of each record literal. `node` is part of a rule in Cedar's JSON form.
+fn collect_record_keys(node: &Value, found: &mut Vec<String>) {
+    found.extend(node["Record"].as_object().into_iter().flat_map(|record| record.keys().cloned()));
+    let members = node.as_object().into_iter().flat_map(|object| object.values());
+    members.chain(node.as_array().into_iter().flatten()).for_each(|child| collect_record_keys(child, found));
+}
+
+fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
+}
+
+fn describe_parse_errors(errors: &ParseErrors, text: &str) -> String {
+    let label = errors.labels().into_iter().flatten().next();
+    let line = line_at(text, label.as_ref().map_or(0, |label| label.offset()));
+    let hint =
+        errors.help().map(|help| help.to_string()).or(label.and_then(|label| label.label().map(Into::into)));
+    format!("line {line}: {errors}{}", hint.map(|hint| format!("; {hint}")).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(rules: &str) -> Result<Policy, String> {
+        Policy::parse(
+            format!("permit(principal, action, resource);\n{rules}").as_bytes(),
+            &CallerDirectory::default(),
+        )
+    }
+
+    #[test]
+    fn a_rule_that_could_not_do_what_it_seems_to_is_refused() {
+        for (rule, expected) in [
+            ("forbid(principal, action, resource)\nwhen { 1 + };", "line 3: unexpected token"),
+            (
+                "forbid(principal, action == Action::\"exce\", resource);",
+                "line 2: rule 2: unknown action `exce`",
+            ),
+            (
+                "@id(\"a\") forbid(principal == Usr::\"a\", action, resource);",
+                "line 2: a: there is no type Usr",
+            ),
+            ("@ask permit(principal, action, resource);", "line 2: rule 2: @ask belongs on"),
+            ("forbid(principal == ?principal, action, resource);", "it has a template"),
+            ("@id(\"rule 1\") forbid(principal, action, resource);", "two rules have the id"),
+        ] {
+            let error = parse(rule).unwrap_err();
+            assert!(error.starts_with(expected), "{error}");
+        }
+        assert!(Policy::parse(b"", &CallerDirectory::default()).unwrap_err().contains("no `permit`"));
+    }
+
+    #[test]
+    fn the_keys_of_arguments_are_found_in_every_spelling() {
+        let condition = r#"context has arguments.a.b && context.arguments["c d"].e == principal.user"#;
+        let policy =
+            parse(&format!("forbid(principal, action, resource is Tool) when {{ {condition} }};")).unwrap();
+        assert_eq!(Vec::from_iter(policy.argument_keys), ["a", "b", "c d", "e"]);
+    }
+}

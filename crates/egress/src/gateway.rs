@@ -1,0 +1,159 @@
+//! The [`Gateway`], which holds one Run's egress state and spawns the tasks that serve its DNS queries and
+//! TCP connections. The `run` module creates one for each Run, and closes it when the Run ends.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::broker::Vault;
+use super::denials::{DenialLog, DenialWatch};
+use super::handshake::Handshakes;
+use super::meter::Meter;
+use super::name_table::NameTable;
+use super::{Egress, EgressAuditor, Refusal, connection, name_server};
+use sandboxd_host::sockets::EgressSockets;
+use sandboxd_model::{
+    Denial, DenialReason, EgressRules, EgressUsage, Host, HostName, Result, Rule, RunId, RunSpec, SecretValue,
+};
+
+/// The minimum time between saves of a Run's transfer count. A daemon crash loses the bytes since the last
+/// one.
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long open connections get to finish when the Run ends. A program may exit before everything that it
+/// wrote has been forwarded.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Enforces one Run's egress rules, and carries the traffic that they permit.
+pub struct Gateway {
+    pub(super) id: RunId,
+    pub(super) shared: Arc<Egress>,
+    pub(super) rules: watch::Sender<EgressRules>,
+    pub(super) names: NameTable,
+    pub(super) meter: Meter,
+    pub(super) vault: Vault,
+    pub(super) auditor: Arc<dyn EgressAuditor>,
+    denials: DenialLog,
+    closed: CancellationToken,
+}
+
+impl Gateway {
+    pub fn new(
+        shared: &Arc<Egress>,
+        id: &RunId,
+        spec: &RunSpec,
+        values: BTreeMap<String, SecretValue>,
+        auditor: Arc<dyn EgressAuditor>,
+    ) -> Self {
+        Self {
+            id: id.clone(),
+            shared: shared.clone(),
+            rules: watch::Sender::new(spec.granted.egress.clone()),
+            names: NameTable::default(),
+            meter: Meter::new(&spec.granted.egress, auditor.clone()),
+            vault: Vault::new(id, &spec.secrets, shared.config.clone(), values),
+            auditor,
+            denials: DenialLog::new(id),
+            closed: CancellationToken::new(),
+        }
+    }
+
+    /// Gives `names` the addresses that they had before. A Run that is restored from a snapshot needs this,
+    /// because its processes may have cached those addresses.
+    pub fn with_known_names(self, names: Vec<HostName>) -> Self {
+        Self { names: NameTable::from_names(names), ..self }
+    }
+
+    pub fn known_names(&self) -> Vec<HostName> {
+        self.names.in_order()
+    }
+
+    /// Rebuilds the gateway of a Run that an earlier daemon created, from the store and the kernel keyring.
+    pub async fn adopt(
+        shared: &Arc<Egress>,
+        id: &RunId,
+        spec: &RunSpec,
+        auditor: Arc<dyn EgressAuditor>,
+    ) -> anyhow::Result<Self> {
+        let mut gateway = Self::new(shared, id, spec, Vault::load_persisted(id, &spec.secrets), auditor);
+        gateway.names = NameTable::from_names(shared.store.egress_names(id).await?);
+        gateway.meter.restore_transferred(shared.store.egress_bytes(id).await?);
+        Ok(gateway)
+    }
+
+    /// Spawns the tasks that serve the Run's sockets until the gateway is closed.
+    pub fn serve(self: &Arc<Self>, EgressSockets { dns, listeners, syns }: EgressSockets) {
+        self.spawn(name_server::serve_datagrams(self.clone(), dns));
+        let (handshakes, gateway) = (Handshakes::new(syns), self.clone());
+        listeners.into_iter().for_each(|listener| self.spawn(handshakes.clone().accept_clients(listener)));
+        self.spawn(handshakes.receive_syns(move |handshake| connection::begin(&gateway, handshake)));
+        self.spawn(self.clone().save_transfer_count_periodically());
+    }
+
+    /// Ends every connection, releases the network namespace, and erases the caller-supplied secrets.
+    pub async fn close(&self) {
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.meter.wait_until_all_closed()).await;
+        self.closed.cancel();
+        self.vault.close();
+    }
+
+    /// Replaces the rules, and closes any open connection that the new rules do not permit.
+    pub fn set_rules(&self, rules: EgressRules) {
+        self.rules.send_replace(rules);
+    }
+
+    pub fn set_secret(&self, name: &str, value: SecretValue) -> Result<()> {
+        self.vault.replace(name, value).inspect(|()| self.persist_secrets())
+    }
+
+    /// Stores the caller-supplied secrets in the kernel keyring, so that they survive a daemon restart. Call
+    /// it only after the Run's record is stored, or a crash would leave keys that nothing removes.
+    pub fn persist_secrets(&self) {
+        if !self.shared.is_private_daemon {
+            self.vault.persist();
+        }
+    }
+
+    /// Returns a watch that collects each later denial until it is dropped.
+    pub fn watch_denials(&self) -> DenialWatch {
+        self.denials.watch()
+    }
+
+    pub fn usage(&self) -> EgressUsage {
+        let (connections, transferred) = (self.meter.connections(), self.meter.transferred());
+        EgressUsage { connections, transferred, denials: self.denials.latest() }
+    }
+
+    /// Records a denial. Call it before the Run can see the failure, so that the call's result includes it.
+    pub(super) fn deny(
+        &self,
+        host: &Host,
+        port: Option<u16>,
+        Refusal { reason, why, unlisted_name, .. }: Refusal,
+    ) {
+        let lacks_rule = reason == DenialReason::NotAllowed || unlisted_name.is_some();
+        let host = unlisted_name.unwrap_or(host.clone());
+        let missing_rule = Rule::for_destination(&host, port).filter(|_| lacks_rule);
+        let denial = Denial { host, port, reason, why, missing_rule, count: 1 };
+        self.denials.record(&denial);
+        self.auditor.record_denial(&denial);
+    }
+
+    /// Spawns a task that is canceled when the gateway closes.
+    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
+    }
+
+    async fn save_transfer_count_periodically(self: Arc<Self>) {
+        loop {
+            self.meter.changed().await;
+            if let Err(error) = self.shared.store.set_egress_bytes(&self.id, self.meter.transferred()).await {
+                tracing::warn!(run = %self.id, "cannot store the Run's transfer count: {error:#}");
+            }
+            tokio::time::sleep(SAVE_INTERVAL).await;
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! A Run's DNS server, over UDP and TCP. It never forwards a query. It asks the host's resolver only about
+//! allowed names, and answers with a synthetic address from `name_table.rs`.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+
+use super::{ConnectionError, EgressEvent, Gateway, Refusal, relay};
+use sandboxd_model::{DenialReason, Host, HostName};
+use sandboxd_parsers::network::dns::{self, Answer, QueryKind, Question};
+
+/// The number of UDP queries that are handled at a time. Further queries wait in the socket's buffer.
+const MAX_OPEN_QUERIES: usize = 64;
+
+pub async fn serve_datagrams(gateway: Arc<Gateway>, socket: UdpSocket) {
+    let (socket, permits) = (Arc::new(socket), Arc::new(Semaphore::new(MAX_OPEN_QUERIES)));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let mut packet = Vec::with_capacity(dns::MAX_QUERY_BYTES);
+        let Ok((_, peer)) = socket.recv_buf_from(&mut packet).await else { continue };
+        let (task_gateway, socket) = (gateway.clone(), socket.clone());
+        gateway.spawn(async move {
+            if let Some(response) = respond(&task_gateway, &packet).await {
+                let _ = socket.send_to(&response, peer).await;
+            }
+            drop(permit);
+        });
+    }
+}
+
+pub async fn serve_stream(gateway: &Gateway, mut client: TcpStream) -> Result<(), ConnectionError> {
+    while let Ok(length) = client.read_u16().await {
+        if usize::from(length) > dns::MAX_QUERY_BYTES {
+            return Err(ConnectionError::Broken);
+        }
+        let mut packet = vec![0; length.into()];
+        client.read_exact(&mut packet).await?;
+        let response = respond(gateway, &packet).await.ok_or(ConnectionError::Broken)?;
+        client.write_all(&[&(response.len() as u16).to_be_bytes()[..], &response].concat()).await?;
+    }
+    Ok(relay::finish(&client).await?)
+}
+
+async fn respond(gateway: &Gateway, packet: &[u8]) -> Option<Vec<u8>> {
+    let question = Question::parse(packet)?;
+    question.response(answer(gateway, &question).await)
+}
+
+async fn answer(gateway: &Gateway, question: &Question) -> Answer {
+    let Some(name) = &question.name else { return Answer::NoSuchName };
+    let host = Host::Name(name.clone());
+    let is_allowed = gateway.rules.borrow().matches_host(&host);
+    let address = match (is_allowed, question.kind) {
+        (true, QueryKind::Ipv4) => look_up(gateway, name).await,
+        (true, QueryKind::Service) => {
+            gateway.deny(
+                &host,
+                None,
+                Refusal::new(
+                    DenialReason::Unreachable,
+                    "a Run can look up only addresses, and no SRV, TXT or MX record",
+                ),
+            );
+            return Answer::NoRecord;
+        }
+        // A name gets only an A record. Its synthetic address stands for all of its real IPv4 and IPv6 ones.
+        (true, _) => return Answer::NoRecord,
+        (false, QueryKind::Other) => return Answer::NoSuchName,
+        (false, _) => Err(Refusal::not_allowed()),
+    };
+    match address {
+        Ok(address) => Answer::Address(address),
+        Err(refusal) => {
+            let answer = if refusal.is_transient { Answer::TryAgain } else { Answer::NoSuchName };
+            gateway.deny(&host, None, refusal);
+            answer
+        }
+    }
+}
+
+/// Checks that an allowed name resolves to a permitted address, and returns the name's synthetic address.
+async fn look_up(gateway: &Gateway, name: &HostName) -> Result<Ipv4Addr, Refusal> {
+    gateway.auditor.authorize(EgressEvent::Lookup(name)).await?;
+    gateway.resolve(name).await?;
+    gateway.address_for(name).await
+}

@@ -1,0 +1,306 @@
+//! Approvals, for the requests that the policy allows only after a person has agreed.
+//!
+//! No connection stays open meanwhile. `admission` refuses the request with an approval's id, and the caller
+//! sends the same request again once it is approved. This file also lists, watches and decides approvals.
+//!
+//! ```text
+//! Pending ─approve─▶ Approved ─the request is admitted─▶ Used
+//!    │                 │  ▲                               │
+//!    └─deny─▶ Denied ◀─┘  └───── it fails to start ───────┘
+//! ```
+//!
+//! An approval that has not been used stops counting at its `expire_time`.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+
+use super::operation::Operation;
+use super::policy::ApprovalRequirement;
+use super::{Gate, Paging, RequestContext, fields};
+use sandboxd_model::units::format_size;
+use sandboxd_model::{
+    APPROVE_SCOPE, Approval, ApprovalState, AuditEntry, Caller, Digest, Error, Page, Reason, Result, clip,
+    variant_name,
+};
+
+/// The size of the largest request that an approver can be shown.
+const MAX_REQUEST_BYTES: usize = 256 << 10;
+/// The most approvals that one requester may have that are neither expired nor used.
+const MAX_OPEN: u32 = 256;
+const RETRY_HINT: Duration = Duration::from_secs(5);
+/// The `action` of an approval's audit records.
+const ACTION: &str = "approval";
+
+/// The state that the gate keeps in memory for approvals. The approvals themselves are in the store.
+pub struct Approvals {
+    /// Held from reading an approval until its change has been stored.
+    lock: Arc<Mutex<()>>,
+    /// The number of the latest change to any approval. Watchers wait on it.
+    changes: watch::Sender<i64>,
+}
+
+/// An approved request together with the approvals lock, so that nobody else can use or deny it meanwhile.
+pub struct LockedApproval(Approval, ApprovalsGuard);
+
+type ApprovalsGuard = OwnedMutexGuard<()>;
+
+/// A stream of the pending approvals that a caller may see, followed by each later change.
+pub struct ApprovalWatch {
+    gate: Arc<Gate>,
+    context: RequestContext,
+    changes: watch::Receiver<i64>,
+    /// The number of the first change after the watch began.
+    first_new_change: i64,
+    /// The number of the first change that the watch has not read yet.
+    next_change: i64,
+    ready: VecDeque<Approval>,
+}
+
+impl Approvals {
+    pub fn new(last_change: i64) -> Self {
+        Self { lock: Arc::default(), changes: watch::Sender::new(last_change) }
+    }
+}
+
+impl Gate {
+    /// Returns the approval for this exact request if it has been approved. Otherwise this fails, after it
+    /// has created a pending approval if there was none.
+    pub(super) async fn require_approval(
+        &self,
+        context: &RequestContext,
+        operation: &Operation,
+        requirement: ApprovalRequirement,
+        arguments: String,
+    ) -> Result<LockedApproval> {
+        let why_impossible = match () {
+            () if self.is_private => Some("a private daemon cannot hold it; use `sandboxd serve`".into()),
+            () if !operation.can_await_approval => Some("an upload cannot be held for one".into()),
+            () if arguments.len() > MAX_REQUEST_BYTES => {
+                Some(format!("an approver cannot be shown over {}", format_size(MAX_REQUEST_BYTES as u64)))
+            }
+            () => None::<String>,
+        };
+        if let Some(why_impossible) = why_impossible {
+            let problem = format!("this needs an approval ({}), and {why_impossible}", requirement.reason);
+            return Err(Error::new(Reason::PolicyDenied, problem).with("rule", requirement.rules));
+        }
+        // An approval is not bound to an MCP session's id, because the approval survives a restart of the
+        // daemon and the session does not.
+        let run_id = if operation.server.is_empty() { &operation.run_or_session_id[..] } else { "" };
+        let action = variant_name(operation.action);
+        let texts = [&action, run_id, &operation.server, &arguments, &requirement.rules].map(str::as_bytes);
+        let fingerprint = Digest::sha256_parts(
+            &[&texts[..], &[&operation.fingerprint.0, &operation.hidden_inputs_hash.0]].concat(),
+        );
+
+        let guard = self.approvals.lock.clone().lock_owned().await;
+        let approval = match self.store.open_approval(&context.name, fingerprint).await? {
+            Some(approval) => approval,
+            None if operation.dry_run => {
+                let problem = format!("this would need an approval: {}", requirement.reason);
+                return Err(Error::new(Reason::ApprovalRequired, problem).with("rule", requirement.rules));
+            }
+            None => {
+                let (now, ttl) =
+                    (SystemTime::now(), self.config.get().policy.as_ref().map(|policy| policy.approval_ttl));
+                let approval = Approval {
+                    id: self.runs.new_id().to_string(),
+                    state: ApprovalState::Pending,
+                    requester: context.name.clone(),
+                    tenant: operation.tenant.clone(),
+                    fingerprint,
+                    action: operation.action,
+                    target: context.audit_entry("").target,
+                    run_id: run_id.into(),
+                    request: arguments,
+                    reason: requirement.reason,
+                    create_time: now,
+                    expire_time: now + ttl.unwrap_or_default(),
+                    decider: String::new(),
+                    comment: String::new(),
+                };
+                self.request_approval(guard, context, &approval).await?;
+                return Err(not_approved(approval, requirement.rules));
+            }
+        };
+        match approval.state {
+            ApprovalState::Approved => Ok(LockedApproval(approval, guard)),
+            _ => Err(not_approved(approval, requirement.rules)),
+        }
+    }
+
+    async fn request_approval(
+        &self,
+        guard: ApprovalsGuard,
+        context: &RequestContext,
+        approval: &Approval,
+    ) -> Result<()> {
+        if self.store.count_open_approvals(&approval.requester).await? >= MAX_OPEN {
+            let problem = format!(
+                "a caller can have {MAX_OPEN} approvals that are neither used nor expired; try again later"
+            );
+            return Err(Error::new(Reason::QuotaExceeded, problem)
+                .with("limit", "approvals")
+                .retry_after(RETRY_HINT));
+        }
+        self.audit
+            .write_required(
+                AuditEntry { action: ACTION.into(), ..context.audit_entry("requested") }
+                    .with("approval_id", approval.id.clone()),
+            )
+            .await?;
+        self.store.trim_expired_approvals(&approval.requester, MAX_OPEN).await?;
+        self.put_approval(guard, approval).await
+    }
+
+    /// Marks the approval as used. Returns its earlier value, for [`Gate::restore_approval`].
+    pub(super) async fn use_approval(
+        &self,
+        LockedApproval(approval, guard): LockedApproval,
+    ) -> Result<Approval> {
+        self.put_approval(guard, &Approval { state: ApprovalState::Used, ..approval.clone() })
+            .await
+            .map(|()| approval)
+    }
+
+    /// Makes a used approval usable again. `approval` is its value from before it was used. If the write
+    /// fails, the requester has to ask for a new approval.
+    pub(super) async fn restore_approval(&self, approval: Approval) {
+        let guard = self.approvals.lock.clone().lock_owned().await;
+        let _ = self.put_approval(guard, &approval).await;
+    }
+
+    pub async fn get_approval(&self, caller: &Caller, id: &str) -> Result<Approval> {
+        let found = self
+            .store
+            .approval(id)
+            .await?
+            .filter(|found| caller.visibility(APPROVE_SCOPE).covers(&found.tenant, &found.requester));
+        found.ok_or_else(|| {
+            Error::for_field(
+                Reason::ApprovalNotFound,
+                "approval_id",
+                format!("there is no approval \"{}\"", clip(id, 80)),
+            )
+        })
+    }
+
+    pub async fn list_approvals(
+        &self,
+        caller: &Caller,
+        show_all: bool,
+        paging: Paging,
+    ) -> Result<Page<Approval>> {
+        Ok(self
+            .store
+            .list_approvals(&caller.visibility(APPROVE_SCOPE), show_all, paging.position()?, paging.size()?)
+            .await?)
+    }
+
+    pub fn watch_approvals(self: &Arc<Self>, context: &RequestContext) -> ApprovalWatch {
+        let changes = self.approvals.changes.subscribe();
+        let first_new_change = *changes.borrow() + 1;
+        ApprovalWatch {
+            gate: self.clone(),
+            context: context.clone(),
+            changes,
+            first_new_change,
+            next_change: 0,
+            ready: VecDeque::new(),
+        }
+    }
+
+    /// Approves or denies a request. `state` must be `Approved` or `Denied`.
+    pub async fn decide_approval(
+        &self,
+        context: &RequestContext,
+        id: &str,
+        state: ApprovalState,
+        comment: String,
+    ) -> Result<Approval> {
+        fields::name("comment", &comment)?;
+        let guard = self.approvals.lock.clone().lock_owned().await;
+        let approval = self.get_approval(context, id).await?;
+        context.update_audit_entry(|entry| {
+            (entry.tenant, entry.run, entry.target) =
+                (approval.tenant.clone(), approval.run_id.clone(), approval.target.clone());
+            entry.detail.insert("approval_id".into(), id.into());
+        });
+        // This is the only check needed: any other caller who can see the approval has the `approve` scope or
+        // is an admin.
+        if approval.requester == context.name {
+            let problem = format!(
+                "nobody can decide their own request; ask an admin, or someone with the scope `{APPROVE_SCOPE}`"
+            );
+            return Err(Error::new(Reason::MayNotApprove, problem));
+        }
+        let entry = AuditEntry { action: ACTION.into(), ..context.audit_entry(&variant_name(state)) };
+        match (approval.current_state(), state) {
+            (old, new) if old == new => return Ok(approval),
+            (ApprovalState::Pending, ApprovalState::Approved) => self.audit.write_required(entry).await?,
+            (ApprovalState::Pending | ApprovalState::Approved, ApprovalState::Denied) => {
+                self.audit.enqueue(entry)
+            }
+            (old, _) => {
+                return Err(Error::new(
+                    Reason::ApprovalClosed,
+                    format!("approval {id} is {} already", variant_name(old)),
+                ));
+            }
+        }
+        let approval = Approval { state, decider: context.name.clone(), comment, ..approval };
+        self.put_approval(guard, &approval).await.map(|()| approval)
+    }
+
+    async fn put_approval(&self, guard: ApprovalsGuard, approval: &Approval) -> Result<()> {
+        let (store, changes, approval) =
+            (self.store.clone(), self.approvals.changes.clone(), approval.clone());
+        let change = *changes.borrow() + 1;
+        // The write runs in a separate task, so that a caller who disconnects cannot release the lock before
+        // the change is stored.
+        let put = async move {
+            let stored = store.put_approval(&approval, change).await;
+            changes.send_replace(change);
+            drop(guard);
+            stored
+        };
+        Ok(tokio::spawn(put).await.map_err(anyhow::Error::from)??)
+    }
+}
+
+impl ApprovalWatch {
+    pub async fn next(&mut self) -> Result<Approval> {
+        loop {
+            if let Some(approval) = self.ready.pop_front() {
+                return Ok(approval);
+            }
+            let latest = *self
+                .changes
+                .wait_for(|latest| *latest >= self.next_change)
+                .await
+                .map_err(anyhow::Error::from)?;
+            let visibility = self.gate.identify_again(&self.context)?.visibility(APPROVE_SCOPE);
+            let page = self
+                .gate
+                .store
+                .changed_approvals(&visibility, self.next_change, latest, self.first_new_change)
+                .await?;
+            (self.ready, self.next_change) = (page.items.into(), page.next.unwrap_or(latest + 1));
+        }
+    }
+}
+
+fn not_approved(Approval { id, state, reason, decider, comment, .. }: Approval, rules: String) -> Error {
+    let error = if state == ApprovalState::Denied {
+        let comment = if comment.is_empty() { comment } else { format!(": {}", clip(&comment, 256)) };
+        Error::new(Reason::ApprovalDenied, format!("{decider} has denied this request ({id}){comment}"))
+    } else {
+        let next = format!("Nothing was done. Once someone has approved {id}, send the same request again");
+        Error::new(Reason::ApprovalRequired, format!("this needs an approval: {reason}. {next}"))
+            .retry_after(RETRY_HINT)
+    };
+    error.with("approval_id", id).with("rule", rules)
+}

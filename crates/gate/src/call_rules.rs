@@ -1,0 +1,63 @@
+//! Validates a request to run a command, and decides its timeout and output limit. These are pure functions,
+//! which `calls` and `dry_run` apply before the policy.
+
+use std::time::Duration;
+
+use super::fields::{self, within_max};
+use sandboxd_model::{CallMode, CallSpec, Caller, Command, Error, Result, RunSpec, limits};
+
+const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(1);
+/// The limit on a command's arguments and variables together. The kernel allows 2 MiB, and the remainder is
+/// left for the base environment and a session's variables.
+const MAX_STACK_BYTES: usize = 1856 << 10;
+
+/// A request to run a command. A missing timeout or output limit comes from the Run's profile.
+#[derive(Debug, Default)]
+pub struct CallRequest {
+    pub command: Command,
+    pub timeout: Option<Duration>,
+    pub kill_grace: Option<Duration>,
+    pub output: Option<u64>,
+}
+
+/// Validates the request and fills in its defaults.
+pub fn approve(request: CallRequest, mode: CallMode, caller: &Caller, run: &RunSpec) -> Result<CallSpec> {
+    let command = request.command;
+    check_command(&command, run)?;
+    if mode == CallMode::Waiting && command.open_stdin {
+        let problem = "Exec cannot be written to; send `stdin` with it, or use StreamExec";
+        return Err(Error::invalid("command.open_stdin", problem));
+    }
+
+    let open_ended = mode == CallMode::Detached || command.terminal.is_some();
+    let timeout = request.timeout.or((!open_ended).then_some(run.granted.timeout));
+    let check_timeout =
+        |timeout| within_max("command.timeout", timeout, &limits::TIMEOUT, run.max.timeout, caller);
+    let kill_grace = limits::KILL_GRACE.check(request.kill_grace.unwrap_or(DEFAULT_KILL_GRACE));
+    let output = request.output.unwrap_or(run.granted.output);
+    Ok(CallSpec {
+        command,
+        mode,
+        timeout: timeout.map(check_timeout).transpose()?,
+        kill_grace: kill_grace.map_err(|problem| Error::invalid("command.kill_grace", problem))?,
+        output: within_max("command.kept_output_bytes", output, &limits::OUTPUT, run.max.output, caller)?,
+    })
+}
+
+fn check_command(command: &Command, run: &RunSpec) -> Result<()> {
+    if command.argv.first().is_none_or(String::is_empty) {
+        return Err(Error::invalid(
+            "command.argv",
+            "it names no program; give one, such as [\"sh\", \"-c\", \"ls\"]",
+        ));
+    }
+    for (index, argument) in command.argv.iter().enumerate() {
+        fields::argument(&format!("command.argv[{index}]"), argument)?;
+    }
+    fields::environment("command.env", &command.env)?;
+    let stack_bytes = fields::stack_bytes(&command.argv, command.env.iter().chain(&run.defaults.env));
+    fields::total_size("command.argv", stack_bytes, MAX_STACK_BYTES)?;
+    fields::name("command.user", &command.user)?;
+    fields::name("command.session", &command.session)?;
+    fields::path("command.workdir", &command.workdir)
+}

@@ -1,0 +1,159 @@
+//! The gate's handlers for calls: starting a command in a Run, and finding, listing and canceling calls.
+//! `api::calls` calls them, and they start commands through [`Call`].
+
+use std::sync::Arc;
+
+use super::call_rules::{self, CallRequest};
+use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
+use super::operation::{Operation, command_arguments};
+use super::runs::refuse_if_server_run;
+use super::{Gate, Paging, RequestContext};
+use sandboxd_model::{
+    Action, CallAdmission, CallMode, CallRecord, Error, Excerpt, KeyRecord, KeyedWork, Page, Reason, Result,
+    clip, variant_name,
+};
+use sandboxd_run::Call;
+
+/// The outcome of [`Gate::start_call`].
+pub enum Started {
+    New(Arc<Call>),
+    /// The call that an earlier request with the same idempotency key started. It may still be running.
+    Repeat(Arc<Call>),
+    DryRun(Box<CallRecord>),
+}
+
+impl Gate {
+    /// Takes a command through the gate and starts it, unless the request is a repeat or a dry run.
+    pub async fn start_call(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        run_id: String,
+        request: CallRequest,
+        mode: CallMode,
+        options: RequestOptions,
+    ) -> Result<Started> {
+        context.update_audit_entry(|entry| {
+            (entry.action, entry.target) = (
+                variant_name(Action::Exec),
+                clip(request.command.argv.first().map_or("", |program| program), 200),
+            )
+        });
+        let key_lock = match self.claim_key(context, &options, &[], || ()).await? {
+            KeyClaim::Fresh(key_lock) => key_lock,
+            KeyClaim::Repeat(key_lock, stored) => match self.original_call(&key_lock, *stored).await? {
+                Some(call) => {
+                    context.update_audit_entry(|entry| entry.run = run_id);
+                    self.record_replay(context, &call.id());
+                    return Ok(Started::Repeat(call));
+                }
+                None => Some(key_lock),
+            },
+        };
+        let (gate, context) = (self.clone(), context.clone());
+        detach_if(key_lock.is_some(), async move {
+            let run = gate.find_live_run(&context, &run_id).await?;
+            let spec = call_rules::approve(request, mode, &context, &run.spec)?;
+            let operation = Operation {
+                fingerprint: options.fingerprint,
+                dry_run: options.dry_run,
+                ..Operation::in_run(Action::Exec, &run)
+            };
+            let authorized =
+                gate.authorize(&context, operation, || command_arguments(&spec, &run.spec).to_string())?;
+            run.count_budgeted_cpu();
+            let permit = gate.admit(&context, authorized).await?;
+            if options.dry_run {
+                return Ok(Started::DryRun(Call::preview_record(&run.id, &spec).into()));
+            }
+            match Call::start(
+                &run,
+                spec,
+                CallAdmission {
+                    entry: permit.start_entry(),
+                    key: key_lock.as_ref().map(|key_lock| key_lock.key.clone()),
+                },
+            )
+            .await
+            {
+                Ok(call) => {
+                    permit.hand_over();
+                    Ok(Started::New(call))
+                }
+                Err(error) => Err(permit.roll_back(error).await),
+            }
+        })
+        .await
+    }
+
+    /// Returns the call that was started under an idempotency key, or `None` if that call never started.
+    async fn original_call(&self, key_lock: &KeyLock, stored: KeyRecord) -> Result<Option<Arc<Call>>> {
+        let KeyedWork::Call { record, .. } = &stored.work else { return Err(key_reused_error()) };
+        if record.result.is_some() {
+            return self.replay_call(stored).map(Some);
+        } else if let Some(call) = self.runs.get(&record.run_id).and_then(|run| run.active_call(&record.id)) {
+            return Ok(call.has_started().await.then_some(call));
+        }
+        // The call is no longer in its Run, so it has ended since the key was read. The key is read again.
+        self.store.key(key_lock.key.id).await?.map(|stored| self.replay_call(stored)).transpose()
+    }
+
+    /// Rebuilds a call from the result and the output that are stored under its key.
+    fn replay_call(&self, KeyRecord { work, output: [stdout, stderr], .. }: KeyRecord) -> Result<Arc<Call>> {
+        let KeyedWork::Call { record, cut_positions } = work else { return Err(key_reused_error()) };
+        let Some(result) = &record.result else { return Ok(Call::with_lost_result(*record)) };
+        let output = [(0, stdout), (1, stderr)].map(|(stream, data)| Excerpt {
+            data,
+            total: result.usage.output_bytes[stream],
+            cut_at: cut_positions[stream],
+        });
+        Ok(Call::replay(self.runs.get(&record.run_id), *record, output))
+    }
+
+    /// Cancels a call. No policy or limit applies, so a caller can always stop what it has started.
+    pub async fn cancel_call(
+        &self,
+        context: &RequestContext,
+        run_id: &str,
+        call_id: &str,
+    ) -> Result<CallRecord> {
+        let call = self.get_call(context, run_id, call_id).await?;
+        self.rate_limited_audit.add(context.audit_entry("requested").with("of", call.id()));
+        call.cancel().await
+    }
+
+    /// Finds a running or ended call in a Run that the caller may see.
+    pub async fn get_call(&self, context: &RequestContext, run_id: &str, call_id: &str) -> Result<Arc<Call>> {
+        let (id, run) = self.find_run(context, run_id).await?.into_parts();
+        run.as_deref().map(refuse_if_server_run).transpose()?;
+        context.mark_admitted();
+        // The Run is checked before the store, because a call leaves the Run only after its result is stored.
+        if let Some(call) = run.as_ref().and_then(|run| run.active_call(call_id)) {
+            return Ok(call);
+        }
+        match self.store.call(&id, call_id).await? {
+            Some(record) if record.result.is_some() => Ok(Call::from_record(run, record)),
+            _ => Err(Error::for_field(
+                Reason::CallNotFound,
+                "call_id",
+                format!("Run {id} has no call \"{}\"", clip(call_id, 80)),
+            )),
+        }
+    }
+
+    pub async fn list_calls(
+        &self,
+        context: &RequestContext,
+        run_id: &str,
+        paging: Paging,
+    ) -> Result<Page<CallRecord>> {
+        let (id, run) = self.find_run(context, run_id).await?.into_parts();
+        // These calls are read before the store. Any result that a client has already seen is then either in
+        // one of them or in the store.
+        let active = run.map(|run| run.active_calls()).unwrap_or_default();
+        let mut page = self.store.list_calls(&id, paging.position()?, paging.size()?).await?;
+        for record in page.items.iter_mut().filter(|record| record.result.is_none()) {
+            record.result = active.get(&record.id).and_then(|call| call.record().result);
+        }
+        Ok(page)
+    }
+}

@@ -1,0 +1,37 @@
+//! Checks a command against a Run that does not exist, because a dry run of `CreateRun` only described it.
+//! `api::runs` calls it.
+
+use std::sync::Arc;
+
+use super::call_rules::{self, CallRequest};
+use super::operation::{Operation, command_arguments};
+use super::{Gate, RequestContext};
+use sandboxd_model::{Action, CallMode, Digest, Result, RunSpec, clip, variant_name};
+
+impl Gate {
+    /// Fails exactly as the command would if it were the first in a Run with the spec `run`. It consumes no
+    /// approval, rate limit or budget.
+    pub async fn check_first_command(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        run: &RunSpec,
+        request: CallRequest,
+        mode: CallMode,
+        fingerprint: Digest,
+    ) -> Result<()> {
+        let program = clip(request.command.argv.first().map_or("", |program| program), 200);
+        context
+            .update_audit_entry(|entry| (entry.action, entry.target) = (variant_name(Action::Exec), program));
+        let spec = call_rules::approve(request, mode, context, run)?;
+        let operation = Operation {
+            labels: run.labels.clone(),
+            // A fresh id belongs to no Run, so the budgets see a Run that has spent nothing.
+            run_or_session_id: self.runs.new_id().to_string(),
+            fingerprint,
+            dry_run: true,
+            ..Operation::new(Action::Exec, &run.tenant, &run.profile)
+        };
+        let authorized = self.authorize(context, operation, || command_arguments(&spec, run).to_string())?;
+        self.admit(context, authorized).await.map(drop)
+    }
+}

@@ -1,0 +1,110 @@
+//! Destroys a Run that was created with `needs_hold` once no client holds it, so that a killed client leaves
+//! no Run behind. A client holds a Run by keeping a `HoldRun` stream open. `maintenance` runs the loop that
+//! checks the holds.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::{Gate, RequestContext};
+use sandboxd_model::{AuditEntry, EndCause, Result, RunId, lock};
+use sandboxd_run::Run;
+
+/// How long a Run waits for its first hold, after its creation or a restart of the daemon.
+const FIRST_HOLD_GRACE: Duration = Duration::from_secs(30);
+/// How long a Run waits for a client whose hold has ended to connect again.
+const RECONNECT_GRACE: Duration = Duration::from_secs(10);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The holders of each Run.
+#[derive(Default)]
+pub struct Holds(Mutex<HashMap<RunId, Holders>>);
+
+struct Holders {
+    count: usize,
+    /// When the Run counts as abandoned, if `count` is zero.
+    deadline: Instant,
+}
+
+/// Keeps a Run from counting as abandoned until it is dropped.
+pub struct Hold {
+    gate: Arc<Gate>,
+    run: Arc<Run>,
+}
+
+impl Holds {
+    fn with<T>(&self, id: &RunId, work: impl FnOnce(&mut Holders) -> T) -> T {
+        let never_held = || Holders { count: 0, deadline: Instant::now() + FIRST_HOLD_GRACE };
+        work(lock(&self.0).entry(id.clone()).or_insert_with(never_held))
+    }
+
+    fn has_expired(&self, id: &RunId) -> bool {
+        self.with(id, |holders| holders.count == 0 && holders.deadline <= Instant::now())
+    }
+}
+
+impl Hold {
+    pub async fn run_has_ended(&self) {
+        self.run.wait_until_dead().await;
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.gate.holds.with(&self.run.id, |holders| {
+            *holders = Holders { count: holders.count - 1, deadline: Instant::now() + RECONNECT_GRACE };
+        });
+    }
+}
+
+impl Gate {
+    pub async fn hold_run(self: &Arc<Self>, context: &RequestContext, run_id: &str) -> Result<Hold> {
+        // A failed hold is not audited. It fails if the Run has ended, and then the audit log records the
+        // client's request that acts on the Run.
+        context.mark_admitted();
+        let run = self.find_live_run(context, run_id).await?;
+        self.holds.with(&run.id, |holders| holders.count += 1);
+        Ok(Hold { gate: self.clone(), run })
+    }
+
+    /// Periodically destroys the Runs that are abandoned. Never returns.
+    pub(super) async fn destroy_abandoned_runs(&self) {
+        loop {
+            tokio::time::sleep(CHECK_INTERVAL).await;
+            lock(&self.holds.0).retain(|id, holders| holders.count > 0 || self.runs.get(id).is_some());
+            for run in self.runs.all().into_iter().filter(|run| run.spec.needs_hold) {
+                match self.is_abandoned(&run).await {
+                    Ok(true) => self.destroy_abandoned(&run),
+                    Ok(false) => {}
+                    Err(error) => {
+                        tracing::warn!(run = %run.id, "cannot tell whether the Run is abandoned: {error}")
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether the Run's hold has expired and no client is expected back. A client may come back for a
+    /// command that has an idempotency key, or for a command that waits for an approval.
+    async fn is_abandoned(&self, run: &Run) -> Result<bool> {
+        let has_keyed_call = || run.active_calls().values().any(|call| call.record().admission.key.is_some());
+        Ok(self.holds.has_expired(&run.id)
+            && !has_keyed_call()
+            && !self.store.has_open_approval_in(&run.owner, run.id.as_str()).await?
+            // A client may have come back while the store was read.
+            && self.holds.has_expired(&run.id))
+    }
+
+    fn destroy_abandoned(&self, run: &Run) {
+        if run.ensure_running().is_ok() {
+            run.end(EndCause::Destroyed);
+            tracing::info!(run = %run.id, "destroying the Run, because its client has gone");
+            let (run_id, tenant) = (run.id.to_string(), run.spec.tenant.clone());
+            self.audit.enqueue(AuditEntry {
+                run: run_id,
+                tenant,
+                ..AuditEntry::new("destroy_run", "abandoned")
+            });
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The gate: the checks that every request passes between the API and a Run or an MCP server. No request
+//! reaches a Run in any other way.
+//!
+//! ```text
+//! identify ─▶ key ─▶ validate ─▶ policy ─▶ approval ─▶ limits ─▶ record ─▶ execute ─▶ record
+//!              └─▶ a repeat: the result of the first request
+//! ```
+//!
+//! - The steps above are in `request_context` (identify), `keys` (key) and `admission` (from the policy to
+//!   the audit records). Admission takes an `operation`, and uses `approvals` and `accounts`.
+//! - The request handlers take each kind of request through those steps. They are `runs`, `calls`, `stdin`,
+//!   `files`, `images`, `snapshots`, `servers`, `tool_calls`, `relay_gate` and `dry_run`.
+//! - The decisions are pure functions, in `identity`, `policy`, `fields` and the `*_rules` modules.
+//! - `drain`, `reload` and `audit_queries` handle requests about the daemon itself.
+//! - `maintenance` runs the background tasks, including those of `holds` and `pools`.
+
+mod accounts;
+mod admission;
+mod approvals;
+mod audit_queries;
+mod call_rules;
+mod calls;
+mod circuit_breaker;
+mod drain;
+mod dry_run;
+mod egress_rules;
+pub mod fields;
+mod files;
+mod holds;
+mod identity;
+mod image_rules;
+mod images;
+mod keys;
+mod maintenance;
+mod operation;
+mod policy;
+mod pools;
+mod rate_limited_audit;
+mod relay_gate;
+mod reload;
+mod request_context;
+mod run_rules;
+mod runs;
+mod secret_rules;
+mod server_rules;
+mod servers;
+mod snapshot_rules;
+mod snapshots;
+mod stdin;
+mod tool_calls;
+
+use std::sync::Arc;
+
+pub use self::accounts::Accounts;
+pub use self::approvals::ApprovalWatch;
+use self::approvals::Approvals;
+pub use self::audit_queries::AuditStream;
+use self::audit_queries::AuditStreamSlots;
+pub use self::call_rules::CallRequest;
+pub use self::calls::Started;
+use self::circuit_breaker::CircuitBreakers;
+pub use self::drain::Drain;
+pub use self::egress_rules::{EgressChange, EgressRequest};
+pub use self::fields::Paging;
+pub use self::files::{AuditedUpload, Location};
+use self::holds::Holds;
+pub use self::identity::{Credentials, login_name};
+use self::keys::ActiveKeys;
+pub use self::keys::RequestOptions;
+use self::rate_limited_audit::RateLimitedAudit;
+pub use self::request_context::{RequestContext, RequestMetadata};
+pub use self::run_rules::RunRequest;
+pub use self::runs::Created;
+pub use self::secret_rules::SecretRequest;
+pub use self::server_rules::LaunchRequest;
+pub use self::servers::{LogSource, ServerListing};
+pub use self::stdin::StdinRequest;
+use self::stdin::StdinTrackers;
+pub use self::tool_calls::{ToolRequest, ToolResult};
+use sandboxd_audit::Audit;
+use sandboxd_backend::image::Images;
+use sandboxd_config::LiveConfig;
+use sandboxd_host::HostSize;
+use sandboxd_ingest::Ingester;
+use sandboxd_mcp::Servers;
+use sandboxd_model::{Caller, Error, Reason, Result};
+use sandboxd_run::Runs;
+use sandboxd_store::Store;
+
+/// Hashing or evaluating more bytes than this would delay the other async tasks on the same thread.
+const MAX_INLINE_BYTES: usize = 64 << 10;
+
+/// The daemon's single gate. The API calls one of its methods for each RPC.
+pub struct Gate {
+    pub config: LiveConfig,
+    pub runs: Arc<Runs>,
+    pub servers: Arc<Servers>,
+    images: Arc<Images>,
+    ingester: Ingester,
+    host: HostSize,
+    store: Store,
+    audit: Audit,
+    accounts: Arc<Accounts>,
+    /// Whether this is a private daemon. It lives for one CLI command only, so it cannot offer idempotency
+    /// keys or approvals, for which a caller has to come back.
+    is_private: bool,
+    approvals: Approvals,
+    drain: Drain,
+    active_keys: ActiveKeys,
+    circuit_breakers: CircuitBreakers,
+    holds: Holds,
+    audit_stream_slots: AuditStreamSlots,
+    rate_limited_audit: RateLimitedAudit,
+    stdin_trackers: StdinTrackers,
+    /// Held during a reload, so that reloads do not overlap.
+    reloading: tokio::sync::Mutex<()>,
+}
+
+/// The components from which the daemon builds a [`Gate`].
+pub struct GateParts {
+    pub config: LiveConfig,
+    pub runs: Arc<Runs>,
+    pub servers: Arc<Servers>,
+    pub images: Arc<Images>,
+    pub host: HostSize,
+    pub store: Store,
+    pub audit: Audit,
+    pub accounts: Arc<Accounts>,
+    pub drain: Drain,
+    pub is_private: bool,
+}
+
+impl Gate {
+    pub async fn new(
+        GateParts { config, runs, servers, images, host, store, audit, accounts, drain, is_private }: GateParts,
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            approvals: Approvals::new(store.last_approval_change().await?),
+            active_keys: ActiveKeys::default(),
+            circuit_breakers: CircuitBreakers::default(),
+            holds: Holds::default(),
+            stdin_trackers: StdinTrackers::default(),
+            audit_stream_slots: AuditStreamSlots::default(),
+            rate_limited_audit: RateLimitedAudit::new(audit.clone()),
+            reloading: Default::default(),
+            ingester: Ingester::new(images.clone(), config.clone(), runs.disk_space_check()),
+            images,
+            config,
+            runs,
+            servers,
+            host,
+            store,
+            audit,
+            accounts,
+            drain,
+            is_private,
+        }))
+    }
+}
+
+/// Fails unless the caller is an admin. `why` is the reason, and begins the error's message.
+fn require_admin(caller: &Caller, why: &str) -> Result<()> {
+    let refusal = || Error::new(Reason::AdminOnly, format!("{why}, so it needs root or an admin; use sudo"));
+    caller.is_admin.then_some(()).ok_or_else(refusal)
+}
+
+/// Runs CPU-bound work on an input of `bytes` bytes. For a large input, the runtime first moves this thread's
+/// other tasks to another thread.
+fn run_cpu_bound<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes <= MAX_INLINE_BYTES { work() } else { tokio::task::block_in_place(work) }
+}

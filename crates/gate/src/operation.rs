@@ -1,0 +1,139 @@
+//! Describes what a request would do, in the form that the policy, the limits and the audit log share. Each
+//! request handler builds an [`Operation`] and passes it to `admission`.
+//!
+//! The JSON that this file builds is shown to the policy and to approvers. It is also hashed into stored
+//! approvals, so changing it invalidates them.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use sandboxd_model::{Action, CallMode, CallSpec, Digest, Labels, Mount, RunSpec, SideEffect};
+use sandboxd_run::Run;
+
+/// One action that a caller asks for.
+#[derive(Clone)]
+pub struct Operation {
+    pub action: Action,
+    /// The tenant whose limits the operation counts against.
+    pub tenant: String,
+    pub profile: String,
+    pub labels: Labels,
+    /// The id of the Run or MCP session in which the operation happens. It is empty if there is none.
+    pub run_or_session_id: String,
+    /// The name of the MCP server that the operation concerns. It is empty if there is none.
+    pub server: String,
+    pub tool: Option<String>,
+    pub side_effect: SideEffect,
+    /// The SHA-256 of the request.
+    pub fingerprint: Digest,
+    /// The SHA-256 of further inputs that an approval is bound to but that the approver is not shown, such as
+    /// the values of an MCP server's variables.
+    pub hidden_inputs_hash: Digest,
+    /// Whether the caller can send the identical request again after an approval. This is false for an
+    /// upload.
+    pub can_await_approval: bool,
+    pub dry_run: bool,
+}
+
+impl Operation {
+    pub fn new(action: Action, tenant: &str, profile: &str) -> Self {
+        Self {
+            action,
+            tenant: tenant.into(),
+            profile: profile.into(),
+            labels: Labels::new(),
+            run_or_session_id: String::new(),
+            server: String::new(),
+            tool: None,
+            side_effect: if action == Action::ReadFile {
+                SideEffect::ReadOnly
+            } else {
+                SideEffect::NonIdempotentWrite
+            },
+            fingerprint: Digest::default(),
+            hidden_inputs_hash: Digest::default(),
+            can_await_approval: true,
+            dry_run: false,
+        }
+    }
+
+    /// Returns an operation in `run`, with the Run's tenant, profile and labels.
+    pub fn in_run(action: Action, run: &Run) -> Self {
+        Self {
+            labels: run.spec.labels.clone(),
+            run_or_session_id: run.id.to_string(),
+            ..Self::new(action, &run.spec.tenant, &run.spec.profile)
+        }
+    }
+}
+
+/// Describes the Run that would be created, for the policy and an approver. `env` holds only the variables
+/// that the caller gave.
+pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
+    let (granted, egress) = (&spec.granted, &spec.granted.egress);
+    let mount =
+        |mount: &Mount| json!({"source": mount.source, "target": mount.target, "writable": mount.writable});
+    // Mounts that allow commits are listed separately instead of having one more field, because a policy can
+    // only compare a mount as a whole.
+    let commit_mounts = granted.mounts.iter().filter(|mount| mount.allow_commits).map(mount);
+    let callers_secrets = spec
+        .secrets
+        .iter()
+        .filter(|secret| secret.is_caller_supplied)
+        .map(|secret| (&secret.name, json!(secret.scope)));
+    let mut arguments = json!({
+        "profile": spec.profile,
+        "backend": spec.backend,
+        "image": spec.image,
+        "snapshot": spec.snapshot,
+        "cpus": granted.caps.cpus,
+        "memory": granted.caps.memory,
+        "disk": granted.caps.disk,
+        "pids": granted.caps.pids,
+        "ttl": granted.ttl.as_secs(),
+        "mounts": granted.mounts.iter().map(mount).collect::<Value>(),
+        "allow": egress.allow,
+        "host_ports": egress.host_ports,
+        "connections": egress.connections,
+        "transfer": egress.transfer,
+        "secrets": spec.secrets.iter().map(|secret| &secret.name[..]).collect::<Value>(),
+        "own_secrets": callers_secrets.collect::<Value>(),
+        "labels": spec.labels,
+        "env": env,
+        "user": spec.defaults.user,
+        "workdir": spec.defaults.workdir,
+    });
+    // A stored approval is bound to the exact JSON text. A field that is newer than some stored approvals is
+    // therefore added only to the requests that use it.
+    if granted.mounts.iter().any(|mount| mount.allow_commits) {
+        arguments["commit_mounts"] = commit_mounts.collect();
+    }
+    arguments
+}
+
+/// Describes a command with its Run's defaults applied, for the policy and an approver.
+pub fn command_arguments(CallSpec { command, mode, timeout, .. }: &CallSpec, run: &RunSpec) -> Value {
+    let is_placeholder = |value: &String| run.secrets.iter().any(|secret| secret.placeholder == *value);
+    let env = run.defaults.env.iter().filter(|(_, value)| !is_placeholder(value)).chain(&command.env);
+    let mut arguments = json!({
+        "program": command.argv.first(),
+        "argv": command.argv,
+        // Cedar has only unordered sets, so a rule about the order of the arguments needs this string.
+        "line": command.argv.join(" "),
+        "env": BTreeMap::from_iter(env),
+        "user": if command.user.is_empty() { &run.defaults.user } else { &command.user },
+        "workdir": if command.workdir.is_empty() { &run.defaults.workdir } else { &command.workdir },
+        "session": command.session,
+        "stdin": String::from_utf8_lossy(&command.stdin),
+        "open_stdin": command.open_stdin,
+        "terminal": command.terminal.is_some(),
+        "detached": *mode == CallMode::Detached,
+        "timeout": timeout.map(|timeout| timeout.as_millis() as f64 / 1000.0),
+    });
+    if str::from_utf8(&command.stdin).is_err() {
+        arguments["stdin_base64"] = BASE64_STANDARD.encode(&command.stdin).into();
+    }
+    arguments
+}

@@ -1,0 +1,69 @@
+//! Reloads the config and the policy, on an admin's request or on a signal to the daemon. A reload applies
+//! either completely or not at all. This file also audits the daemon's start, which names the policy too.
+
+use std::sync::Arc;
+
+use super::identity::with_current_rights;
+use super::{Gate, RequestContext, require_admin};
+use sandboxd_config::Config;
+use sandboxd_mcp::Launch;
+use sandboxd_model::{AuditEntry, Error, Reason, Result};
+
+impl Gate {
+    /// Reloads on an admin's request. The reload continues even if the caller disconnects.
+    pub async fn reload_for_caller(self: &Arc<Self>, context: &RequestContext) -> Result<Vec<String>> {
+        require_admin(context, "this changes the daemon for every caller")?;
+        context.mark_admitted();
+        tokio::spawn(self.clone().reload(context.audit_entry(""))).await.map_err(anyhow::Error::from)?
+    }
+
+    /// Reloads, and stops the MCP sessions that the new config no longer allows. `entry` is the audit entry
+    /// that says who asked for the reload. Returns the new config's warnings.
+    pub async fn reload(self: Arc<Self>, entry: AuditEntry) -> Result<Vec<String>> {
+        let (_guard, live) = (self.reloading.lock().await, self.config.clone());
+        let config = match tokio::task::spawn_blocking(move || live.read_again())
+            .await
+            .map_err(anyhow::Error::from)?
+        {
+            Ok(config) => config,
+            Err(error) => {
+                let error = Error::new(
+                    Reason::BadConfig,
+                    format!("the config was not reloaded, and the old one stays: {error:#}"),
+                );
+                tracing::error!("{error}");
+                self.audit.enqueue(entry.with_outcome("failed").with_error(&error));
+                return Err(error);
+            }
+        };
+        self.audit.enqueue_and_flush(with_policy_digest(entry.with_outcome("succeeded"), &config)).await;
+        self.config.set(config);
+        let config = self.config.get();
+        self.servers.stop_where(|launch| !is_still_allowed(launch, &config)).await;
+        tracing::info!("reloaded");
+        Ok(config.warnings())
+            .inspect(|warnings| warnings.iter().for_each(|warning| tracing::warn!("{warning}")))
+    }
+
+    pub fn record_daemon_start(&self) {
+        self.audit.enqueue(with_policy_digest(
+            AuditEntry::new("daemon", "started").with("version", env!("CARGO_PKG_VERSION")),
+            &self.config.get(),
+        ));
+    }
+}
+
+fn with_policy_digest(entry: AuditEntry, config: &Config) -> AuditEntry {
+    entry.with("policy", config.policy.as_ref().map(|policy| policy.digest.to_string()))
+}
+
+/// Whether an open MCP session is still allowed under `config`. A session restarts its server with the
+/// original settings, including the real values of its exposed secrets, so it must end if the command has
+/// changed, if its caller has lost access, or if one of those secrets is no longer exposed.
+fn is_still_allowed(Launch { name, entry: old, caller, .. }: &Launch, config: &Config) -> bool {
+    config.mcp.get(name).is_some_and(|new| {
+        new.command == old.command
+            && config.may_use(&new.profile, &with_current_rights(caller, config))
+            && old.exposed_secrets.keys().all(|secret| new.exposed_secrets.contains_key(secret))
+    })
+}

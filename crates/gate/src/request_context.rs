@@ -1,0 +1,237 @@
+//! The context of one request: its identified caller, and the audit entry that the gate fills in along the
+//! way.
+//!
+//! The API's middleware calls [`Gate::authenticate`] for each request, and passes the [`RequestContext`] to
+//! the handler. This file also identifies the caller again while a long request is open.
+
+use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::identity::{Credentials, identify, next_expiry};
+use super::{Gate, fields};
+use sandboxd_config::caller_name;
+use sandboxd_model::{AuditEntry, Caller, Error, Reason, Result, clip, lock, random_id};
+
+/// For this long after a request arrives, its caller is not identified again.
+const RECHECK_DELAY: Duration = Duration::from_millis(100);
+
+/// The caller of an open request is identified again at least this often, in case the system clock has
+/// changed.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The credentials and headers that accompany a request.
+pub struct RequestMetadata {
+    pub credentials: Credentials,
+    /// The request's `action` in the audit log, unless the handler sets a more specific action.
+    pub action: String,
+    /// The caller's label for the step of its own work, which is copied to the audit log.
+    pub step: String,
+    pub traceparent: String,
+    /// Whether a fleet's proxy sent the request to this node without routing it by its idempotency key.
+    pub is_away_from_home: bool,
+}
+
+/// One request whose caller has been identified. It dereferences to the [`Caller`], and its clones share
+/// state.
+#[derive(Clone)]
+pub struct RequestContext(Arc<State>);
+
+struct State {
+    caller: Caller,
+    credentials: Credentials,
+    /// What is known about the request so far. Each of the request's audit records starts as a copy of this.
+    entry: Mutex<AuditEntry>,
+    arrival_time: Instant,
+    /// Once this is set, an error in the request is no longer audited as a refusal.
+    is_admitted: AtomicBool,
+    is_away_from_home: bool,
+    /// Whether [`Gate::wait_until_unauthorized`] has ended the request.
+    was_interrupted: AtomicBool,
+}
+
+impl Gate {
+    /// Identifies the caller of a new request. A failure is audited as a refusal.
+    pub fn authenticate(
+        &self,
+        RequestMetadata { credentials, action, step, traceparent, is_away_from_home }: RequestMetadata,
+    ) -> Result<RequestContext> {
+        let entry = AuditEntry {
+            id: random_id(),
+            trace: trace_id(&traceparent).unwrap_or_default().into(),
+            ..AuditEntry::new(&clip(&action, 64), "")
+        };
+        let caller = identify(&credentials, &self.config.get());
+        let caller = caller.inspect_err(|error| {
+            self.rate_limited_audit.add(entry.clone().with_outcome("refused").with_error(error))
+        })?;
+        let entry = AuditEntry { caller: caller.name.clone(), tenant: caller.tenant.clone(), ..entry };
+        let context = RequestContext(Arc::new(State {
+            caller,
+            credentials,
+            entry: entry.into(),
+            arrival_time: Instant::now(),
+            is_away_from_home,
+            is_admitted: false.into(),
+            was_interrupted: false.into(),
+        }));
+        fields::name("step", &step).inspect_err(|error| self.record_refusal(&context, error))?;
+        context.update_audit_entry(|entry| entry.step = step);
+        Ok(context)
+    }
+
+    /// Audits the error in which a request ended. It does nothing if the request had been admitted, because
+    /// such an error is not a refusal.
+    pub fn record_refusal(&self, context: &RequestContext, error: &Error) {
+        if !context.0.is_admitted.load(Relaxed) {
+            let outcome = if error.reason == Reason::ApprovalRequired { "held" } else { "refused" };
+            self.rate_limited_audit.add(context.audit_entry(outcome).with_error(error));
+        }
+    }
+
+    /// Fails if the caller's rights have changed since the request arrived. A request's body may come long
+    /// after its headers, and must not act with rights that the caller has lost meanwhile.
+    pub fn check_rights_unchanged(&self, context: &RequestContext) -> Result<()> {
+        match context.0.arrival_time.elapsed() < RECHECK_DELAY || self.identify_again(context)? == **context {
+            true => Ok(()),
+            false => Err(Error::new(Reason::UnknownCaller, "the caller's rights have changed; ask again")),
+        }
+    }
+
+    /// Returns once the request must end: its credentials have expired or been revoked, or its caller has
+    /// stopped being an admin.
+    pub async fn wait_until_unauthorized(self: Arc<Self>, context: RequestContext) -> Error {
+        let (mut reloads, mut pause) = (self.config.subscribe(), RECHECK_DELAY);
+        let problem = loop {
+            // Both a reload and the timeout lead to a new check, so the result is ignored.
+            let _ = tokio::time::timeout(pause, reloads.changed()).await;
+            let (checked, config) = (SystemTime::now(), self.config.get());
+            match identify(&context.0.credentials, &config) {
+                Err(error) => break error.message,
+                Ok(caller) if context.is_admin && !caller.is_admin => {
+                    break "the caller is no longer an admin".into();
+                }
+                Ok(_) => {}
+            }
+            let expiry = next_expiry(&context.0.credentials, &config, checked);
+            let until = |time: SystemTime| time.duration_since(SystemTime::now()).unwrap_or_default();
+            pause = expiry.map_or(RECHECK_INTERVAL, until).min(RECHECK_INTERVAL);
+        };
+        let error =
+            Error::new(Reason::UnknownCaller, format!("the request was ended while it was open: {problem}"));
+        self.rate_limited_audit.add(context.audit_entry("interrupted").with_error(&error));
+        context.0.was_interrupted.store(true, Relaxed);
+        // The interruption has been audited, so the error must not also be audited as a refusal.
+        context.mark_admitted();
+        // This marker tells a client that it can renew its credentials and resume, as after a broken
+        // connection.
+        error.with("interrupted", "true")
+    }
+
+    /// Resolves a caller's name that the request gave in `field`. The name may be a login name. An empty name
+    /// stays empty.
+    pub(super) fn resolve_caller_name(
+        &self,
+        context: &RequestContext,
+        field: &str,
+        name: &str,
+    ) -> Result<String> {
+        if name.is_empty() {
+            return Ok(String::new());
+        }
+        let config = self.config.get();
+        let resolved = caller_name(name).ok().filter(|resolved| {
+            // A remote caller must not learn which login names exist outside its own tenant.
+            let is_local = matches!(context.0.credentials, Credentials::Local(_));
+            resolved == name || is_local || context.is_admin || config.is_in_tenant(resolved, &context.tenant)
+        });
+        resolved.ok_or_else(|| {
+            let advice = "write a login name, uid:N, or TENANT/USER for a remote caller";
+            Error::invalid(field, format!("there is no user \"{}\"; {advice}", clip(name, 80)))
+        })
+    }
+
+    /// Returns the request's caller according to the current time and config. A long stream needs this,
+    /// because its token may expire or the config may be reloaded.
+    pub(super) fn identify_again(&self, context: &RequestContext) -> Result<Caller> {
+        identify(&context.0.credentials, &self.config.get())
+    }
+}
+
+impl RequestContext {
+    /// Returns a context for a prerequisite of this request, such as pulling its image. The prerequisite has
+    /// its own id and audit records.
+    pub(super) fn for_prerequisite(&self) -> Self {
+        Self(Arc::new(State {
+            caller: self.0.caller.clone(),
+            credentials: self.credentials(),
+            entry: AuditEntry { id: random_id(), ..self.audit_entry("") }.into(),
+            arrival_time: self.0.arrival_time,
+            is_away_from_home: self.0.is_away_from_home,
+            is_admitted: false.into(),
+            was_interrupted: false.into(),
+        }))
+    }
+
+    /// Whether [`Gate::wait_until_unauthorized`] could ever return. A local uid never expires, so a local
+    /// caller can only lose its admin right, and root cannot lose even that.
+    pub fn can_become_unauthorized(&self) -> bool {
+        match self.0.credentials {
+            Credentials::Local(uid) => self.is_admin && uid != Some(0),
+            Credentials::Remote { .. } => true,
+        }
+    }
+
+    /// Whether the request was ended because its token expired, or because the token's signing key was
+    /// removed.
+    pub fn token_became_invalid(&self) -> bool {
+        self.0.was_interrupted.load(Relaxed)
+            && matches!(self.0.credentials, Credentials::Remote { token: Some(_), .. })
+    }
+
+    pub(super) fn is_away_from_home(&self) -> bool {
+        self.0.is_away_from_home
+    }
+
+    pub(super) fn credentials(&self) -> Credentials {
+        self.0.credentials.clone()
+    }
+
+    /// Changes the entry from which the request's later audit records are made.
+    pub(super) fn update_audit_entry(&self, change: impl FnOnce(&mut AuditEntry)) {
+        change(&mut lock(&self.0.entry));
+    }
+
+    /// Returns a copy of the request's audit entry, with the given outcome.
+    pub fn audit_entry(&self, outcome: &str) -> AuditEntry {
+        lock(&self.0.entry).clone().with_outcome(outcome)
+    }
+
+    /// Notes that the request has passed the gate, so that a later error is not audited as a refusal.
+    pub(super) fn mark_admitted(&self) {
+        self.0.is_admitted.store(true, Relaxed);
+    }
+}
+
+impl Deref for RequestContext {
+    type Target = Caller;
+
+    fn deref(&self) -> &Caller {
+        &self.0.caller
+    }
+}
+
+/// Extracts the trace id from a `traceparent` header. W3C Trace Context requires a malformed header to be
+/// ignored.
+fn trace_id(traceparent: &str) -> Option<&str> {
+    let is_hex = |text: &str, length| {
+        text.len() == length && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    };
+    let [version, trace, parent, flags, ..] = traceparent.splitn(5, '-').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let is_valid = is_hex(version, 2) && is_hex(trace, 32) && is_hex(parent, 16) && is_hex(flags, 2);
+    (is_valid && version != "ff" && trace.contains(|digit| digit != '0')).then_some(trace)
+}

@@ -1,0 +1,341 @@
+//! The gate's handlers for Runs, which `api::runs` calls. This file also finds a Run and checks that the
+//! caller may see it, which the other handlers need too.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::egress_rules::{self, EgressChange};
+use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
+use super::operation::{Operation, run_arguments};
+use super::run_rules::{self, RunRequest};
+use super::{Gate, Paging, RequestContext, fields, snapshot_rules};
+use sandboxd_model::{
+    Action, Caller, Digest, EgressUsage, Error, KeyedWork, Labels, Page, Reason, Result, RunId, RunRecord,
+    RunSpec, RunUsage, SecretValue, clip, limits, unusable_snapshot,
+};
+use sandboxd_run::{self as run, NewRun, PortReader, PortWriter, Run, SecretValues};
+use sandboxd_store::RunFilter;
+
+/// The outcome of [`Gate::create_run`].
+pub enum Created {
+    New(RunRecord),
+    /// The request repeats an earlier request. This holds the current record of that request's Run.
+    Repeat(RunRecord),
+    /// The request is a repeat, but its Run's record has been deleted. This holds the Run as it was created.
+    Gone(RunRecord),
+    DryRun(RunSpec),
+}
+
+/// A Run that the caller may see.
+pub(super) enum FoundRun {
+    Live(Arc<Run>),
+    Ended(Box<RunRecord>),
+}
+
+impl Gate {
+    /// Takes a request for a Run through the gate and creates the Run, unless it is a repeat or a dry run.
+    pub async fn create_run(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        request: RunRequest,
+        secret_values: SecretValues,
+        options: RequestOptions,
+        needs_hold: bool,
+    ) -> Result<Created> {
+        let original = match self.claim_key(context, &options, &[], || ()).await? {
+            KeyClaim::Fresh(key_lock) => {
+                return detach_if(
+                    key_lock.is_some(),
+                    self.clone().build_run(
+                        context.clone(),
+                        request,
+                        secret_values,
+                        options,
+                        key_lock,
+                        needs_hold,
+                    ),
+                )
+                .await;
+            }
+            KeyClaim::Repeat(_, stored) => {
+                if let KeyedWork::Run(original) = stored.work {
+                    original
+                } else {
+                    return Err(key_reused_error());
+                }
+            }
+        };
+        context.update_audit_entry(|entry| entry.run = original.id.to_string());
+        self.record_replay(context, original.id.as_str());
+        Ok(match self.look_up(&original.id).await? {
+            Some(FoundRun::Live(run)) => Created::Repeat(run.record()),
+            Some(FoundRun::Ended(record)) => Created::Repeat(*record),
+            None => Created::Gone(*original),
+        })
+    }
+
+    async fn build_run(
+        self: Arc<Self>,
+        context: RequestContext,
+        request: RunRequest,
+        secret_values: SecretValues,
+        options: RequestOptions,
+        key_lock: Option<KeyLock>,
+        needs_hold: bool,
+    ) -> Result<Created> {
+        self.drain.check()?;
+        let (env, fallback_user) = (json!(request.defaults.env), request.fallback_user.clone());
+        let snapshot = match &request.snapshot[..] {
+            "" => None,
+            name => Some(self.runs.snapshots.get(&context.name, name)?),
+        };
+        let saved = snapshot
+            .as_ref()
+            .map(|snapshot| snapshot.spec.as_ref().map_err(unusable_snapshot))
+            .transpose()?;
+        let request = match saved {
+            Some(saved) => snapshot_rules::inherit(request, saved, &context)?,
+            None => request,
+        };
+        let mut spec = run_rules::approve(request, &context, &self.config.get(), self.host)?;
+        spec.needs_hold = needs_hold;
+        context.update_audit_entry(|entry| entry.target = spec.profile.clone());
+        match saved {
+            Some(saved) => snapshot_rules::match_saved_run(&mut spec, saved)?,
+            None => self.resolve_image(&context, &mut spec, &fallback_user, options.dry_run).await?,
+        }
+        let snapshot = snapshot.map(|snapshot| snapshot.dir.clone());
+        let operation = Operation {
+            labels: spec.labels.clone(),
+            fingerprint: options.fingerprint,
+            // The snapshot's folder identifies it. Otherwise an approval would also hold for a later snapshot
+            // with the same name.
+            hidden_inputs_hash: snapshot
+                .as_ref()
+                .map(|dir| Digest::sha256(dir.as_os_str().as_encoded_bytes()))
+                .unwrap_or_default(),
+            dry_run: options.dry_run,
+            ..Operation::new(Action::CreateRun, &spec.tenant, &spec.profile)
+        };
+        let authorized = self.authorize(&context, operation, || run_arguments(&spec, env).to_string())?;
+        self.accounts.check_quota(&spec)?;
+        if options.dry_run {
+            self.runs.check(&context.name, &spec, snapshot.as_deref()).await?;
+            return self.admit(&context, authorized).await.map(|_| Created::DryRun(spec));
+        }
+        let (mut id, mut pooled) = (self.runs.new_id(), None);
+        // A pooled sandbox is taken only after all the checks, so that refused requests cannot empty a pool.
+        let assign_run_id = async {
+            pooled = self.runs.take_pooled_sandbox(&spec).await.inspect(|pooled| id = pooled.id.clone());
+            context.update_audit_entry(|entry| entry.run = id.to_string());
+        };
+        let permit = self.admit_with(&context, authorized, assign_run_id).await?;
+        let key = key_lock.as_ref().map(|key_lock| key_lock.key.clone());
+        let new_run = NewRun { id, owner: context.name.clone(), spec, secret_values, key, snapshot, pooled };
+        match self.drain.unless_draining(self.runs.create(new_run)).await {
+            Ok(run) => permit.record_result(Ok(Created::New(run.record()))),
+            Err(error) => Err(permit.roll_back(error).await),
+        }
+    }
+
+    pub async fn get_run(
+        &self,
+        context: &RequestContext,
+        run_id: &str,
+    ) -> Result<(RunRecord, Option<(RunUsage, EgressUsage)>)> {
+        Ok(match self.find_run(context, run_id).await? {
+            FoundRun::Live(run) => (run.record(), Some(run.usage().await)),
+            FoundRun::Ended(record) => (*record, None),
+        })
+    }
+
+    pub async fn list_runs(
+        &self,
+        caller: &Caller,
+        labels: Labels,
+        show_ended: bool,
+        paging: Paging,
+    ) -> Result<Page<RunRecord>> {
+        let filter = RunFilter { owner: (!caller.is_admin).then(|| caller.name.clone()), labels, show_ended };
+        Ok(self.store.list_runs(filter, paging.position()?, paging.size()?).await?)
+    }
+
+    pub async fn extend_run(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        run_id: &str,
+        ttl: Option<Duration>,
+    ) -> Result<RunRecord> {
+        let run = self.find_live_run(context, run_id).await?;
+        let ttl = ttl.ok_or_else(|| {
+            Error::invalid("ttl", "it is missing; say how long the Run should live from now")
+        })?;
+        let ttl = fields::within_max("ttl", ttl, &limits::TTL, run.spec.max.ttl, context)?;
+        let permit = self
+            .authorize_and_admit(
+                context,
+                Operation::in_run(Action::ExtendRun, &run),
+                json!({"ttl": ttl.as_secs()}),
+            )
+            .await?;
+        permit.record_result(run.clone().extend(ttl).await).map(|()| run.record())
+    }
+
+    pub async fn set_paused(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        run_id: &str,
+        is_paused: bool,
+    ) -> Result<RunRecord> {
+        let run = self.find_live_run(context, run_id).await?;
+        let action = if is_paused { Action::PauseRun } else { Action::ResumeRun };
+        let permit = self.authorize_and_admit(context, Operation::in_run(action, &run), json!({})).await?;
+        permit.record_result(run.clone().set_paused(is_paused).await).map(|()| run.record())
+    }
+
+    pub async fn update_egress(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        run_id: &str,
+        change: EgressChange,
+    ) -> Result<RunRecord> {
+        let run = self.find_live_run(context, run_id).await?;
+        let (caller, max, arguments) = (Caller::clone(context), run.spec.max.egress.clone(), json!(change));
+        let adds_nothing = change.add_rules.is_empty() && change.add_host_ports.is_empty();
+        let decide = move |rules| egress_rules::approve_change(change, &caller, rules, &max);
+        let rules = run.record().spec.granted.egress;
+        let is_change = decide.clone()(rules.clone())? != rules;
+        // A change that only removes access skips admission, so that no policy or limit can prevent it.
+        if adds_nothing && is_change {
+            run.clone().change_egress(decide).await?;
+            self.audit.enqueue(context.audit_entry("revoked"));
+        } else if !adds_nothing {
+            let permit = self
+                .authorize_and_admit(context, Operation::in_run(Action::UpdateEgress, &run), arguments)
+                .await?;
+            permit.record_result(run.clone().change_egress(decide).await)?;
+        }
+        Ok(run.record())
+    }
+
+    pub async fn update_secret(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        run_id: &str,
+        name: &str,
+        value: SecretValue,
+    ) -> Result<()> {
+        let run = self.find_live_run(context, run_id).await?;
+        // An unknown name is neither audited nor shown to the policy, because it may be a secret's value that
+        // the caller put in the wrong field.
+        let known_name = run
+            .spec
+            .secrets
+            .iter()
+            .map(|secret| &secret.name[..])
+            .find(|known_name| *known_name == name)
+            .unwrap_or_default();
+        context.update_audit_entry(|entry| entry.target = known_name.into());
+        let permit = self
+            .authorize_and_admit(
+                context,
+                Operation::in_run(Action::UpdateSecret, &run),
+                json!({"name": known_name}),
+            )
+            .await?;
+        permit.record_result(run.set_secret(name, value))
+    }
+
+    pub async fn connect_port(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        run_id: &str,
+        port: u16,
+    ) -> Result<(PortReader, PortWriter)> {
+        let run = self.find_live_run(context, run_id).await?;
+        context.update_audit_entry(|entry| entry.target = port.to_string());
+        let permit = self
+            .authorize_and_admit(context, Operation::in_run(Action::Forward, &run), json!({"port": port}))
+            .await?;
+        permit.record_result(run.connect_port(port).await)
+    }
+
+    /// Destroys a Run, or deletes the record of an ended Run. No policy, limit or full disk can prevent this.
+    pub async fn destroy_run(&self, context: &RequestContext, run_id: &str) -> Result<()> {
+        let found = self.find_run(context, run_id).await?;
+        self.audit.enqueue(context.audit_entry("requested"));
+        context.mark_admitted();
+        match found {
+            FoundRun::Live(run) => run.destroy().await,
+            FoundRun::Ended(record) => Ok(self.store.delete_run(&record.id).await?),
+        }
+    }
+
+    /// Finds a live Run in which the caller may act. Fails if the Run has ended or belongs to an MCP server.
+    pub(super) async fn find_live_run(&self, context: &RequestContext, run_id: &str) -> Result<Arc<Run>> {
+        match self.find_run(context, run_id).await? {
+            FoundRun::Live(run) => refuse_if_server_run(&run).map(|()| run),
+            FoundRun::Ended(record) => Err(record
+                .end
+                .map_or_else(|| not_found(run_id), |end| run::run_ended_error(&record.id, &end.cause))),
+        }
+    }
+
+    /// Finds a live or ended Run. Another caller's Run gives exactly the same error as a Run that never
+    /// existed.
+    pub(super) async fn find_run(&self, context: &RequestContext, run_id: &str) -> Result<FoundRun> {
+        if run_id.is_empty() {
+            return Err(Error::invalid("run_id", "it is missing; give the id that CreateRun returned"));
+        }
+        let id = RunId::parse(run_id).ok_or_else(|| not_found(run_id))?;
+        context.update_audit_entry(|entry| entry.run = run_id.into());
+        let found = self.look_up(&id).await?.ok_or_else(|| not_found(run_id))?;
+        let (owner, spec) = match &found {
+            FoundRun::Live(run) => (&run.owner, &run.spec),
+            FoundRun::Ended(record) => (&record.owner, &record.spec),
+        };
+        if !context.may_see(owner) {
+            return Err(not_found(run_id));
+        }
+        // The audit entry gets the Run's tenant, so that a tenant sees what an admin does in its Runs.
+        context.update_audit_entry(|entry| entry.tenant = spec.tenant.clone());
+        Ok(found)
+    }
+
+    async fn look_up(&self, id: &RunId) -> Result<Option<FoundRun>> {
+        Ok(match self.runs.get(id) {
+            Some(run) => Some(FoundRun::Live(run)),
+            None => self
+                .store
+                .run(id)
+                .await?
+                .filter(|record| record.end.is_some())
+                .map(Box::new)
+                .map(FoundRun::Ended),
+        })
+    }
+}
+
+impl FoundRun {
+    pub fn into_parts(self) -> (RunId, Option<Arc<Run>>) {
+        match self {
+            Self::Live(run) => (run.id.clone(), Some(run)),
+            Self::Ended(record) => (record.id, None),
+        }
+    }
+}
+
+/// Refuses access to an MCP server's Run. A caller who could act in that Run could use the server's mounts,
+/// egress and secrets for any command.
+pub(super) fn refuse_if_server_run(run: &Run) -> Result<()> {
+    let Some(server) = &run.spec.server else { return Ok(()) };
+    let problem =
+        format!("it belongs to the MCP server {0}; `sandboxd mcp logs {0}` shows its log", server.name);
+    Err(Error::for_field(Reason::RunSealed, "run_id", problem))
+}
+
+fn not_found(run_id: &str) -> Error {
+    Error::for_field(Reason::RunNotFound, "run_id", format!("there is no Run \"{}\"", clip(run_id, 80)))
+}

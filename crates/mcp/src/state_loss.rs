@@ -1,0 +1,115 @@
+//! Tells a client that its server was restarted and has lost its state. Otherwise the new instance would
+//! answer as if nothing had happened. `session` records which instance holds state, and refuses the first
+//! request that would go to a later one.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::server::ServerInstance;
+use sandboxd_model::{Error, Reason, Result, lock};
+use sandboxd_parsers::jsonrpc::{
+    CALL_TOOL, DISCOVER, GET_PROMPT, INITIALIZE, LIST_PROMPTS, LIST_TOOLS, Message, PING, SET_LEVEL,
+    SUBSCRIBE, UNSUBSCRIBE,
+};
+
+/// The requests that a client sends just to connect to a server and to see what it offers.
+const CONNECTION_METHODS: [&str; 8] = [
+    INITIALIZE,
+    DISCOVER,
+    PING,
+    SET_LEVEL,
+    LIST_TOOLS,
+    LIST_PROMPTS,
+    "resources/list",
+    "resources/templates/list",
+];
+/// The other requests that leave no state in a server, or only state that the session replays after a
+/// restart.
+const STATE_FREE_METHODS: [&str; 5] =
+    [GET_PROMPT, SUBSCRIBE, UNSUBSCRIBE, "resources/read", "completion/complete"];
+/// The requests that are never refused because of lost state. A client may give up on a server that fails
+/// them.
+const NEVER_REFUSED_METHODS: [&str; 8] =
+    [INITIALIZE, DISCOVER, PING, SET_LEVEL, LIST_TOOLS, LIST_PROMPTS, SUBSCRIBE, UNSUBSCRIBE];
+
+/// Whether this request counts as using the server, so that stopping the server afterwards could lose
+/// something.
+pub fn counts_as_use(method: &str) -> bool {
+    !CONNECTION_METHODS.contains(&method)
+}
+
+/// Whether this request may leave state in the server. Any method that is not known to be harmless may.
+pub fn may_leave_state(method: &str) -> bool {
+    counts_as_use(method) && !STATE_FREE_METHODS.contains(&method)
+}
+
+/// Remembers which instance holds, or held, state that the client relies on.
+#[derive(Default)]
+pub struct StateTracker(Mutex<LossRecords>);
+
+/// A loss is reported separately to tool calls and to other requests. A client sends the other requests on
+/// its own initiative, so the model would never see an error that only they got.
+#[derive(Default)]
+struct LossRecords {
+    for_tool_calls: LossRecord,
+    for_other_requests: LossRecord,
+}
+
+#[derive(Default)]
+struct LossRecord {
+    /// The instance that holds state, until its loss has been reported.
+    server: Option<Arc<ServerInstance>>,
+    /// The last instance whose state was lost, and when the client was first told.
+    last_loss: Option<(Arc<ServerInstance>, Instant)>,
+}
+
+impl LossRecord {
+    /// Returns the ended instance whose state `request` relies on, if any. A client may send several requests
+    /// at once, so every request that arrived before the first refusal is taken to rely on that state too.
+    fn lost_instance(&mut self, request: &Message, current: &ServerInstance) -> Option<Arc<ServerInstance>> {
+        if let Some(lost) = self.server.take_if(|server| server.generation < current.generation) {
+            self.last_loss = Some((lost, Instant::now()));
+        }
+        self.last_loss
+            .as_ref()
+            .filter(|(_, reported_at)| request.arrived <= *reported_at)
+            .map(|(lost, _)| lost.clone())
+    }
+}
+
+impl StateTracker {
+    /// Records that `server` has answered a request that may have left state in it.
+    pub fn record(&self, server: &Arc<ServerInstance>) {
+        let mut records = lock(&self.0);
+        records.for_tool_calls.server.get_or_insert_with(|| server.clone());
+        records.for_other_requests.server.get_or_insert_with(|| server.clone());
+    }
+
+    /// Whether the next tool call has to be refused if the server ends now.
+    pub fn has_state(&self) -> bool {
+        lock(&self.0).for_tool_calls.server.is_some()
+    }
+
+    /// Refuses a request that would go to `server` while the client relies on an earlier instance's state.
+    pub async fn check(&self, server: &ServerInstance, request: &Message) -> Result<()> {
+        if NEVER_REFUSED_METHODS.contains(&&request.method[..]) {
+            return Ok(());
+        }
+        let lost = {
+            let mut records = lock(&self.0);
+            let for_others = records.for_other_requests.lost_instance(request, server);
+            if request.method == CALL_TOOL {
+                records.for_tool_calls.lost_instance(request, server)
+            } else {
+                for_others
+            }
+        };
+        let Some(lost) = lost else { return Ok(()) };
+        let problem = format!(
+            "The server was restarted, and has lost what earlier calls left in its memory and its temporary \
+             files. This request was not sent. Set up again what you need, and repeat it. What happened: {}",
+            lost.ended().await.why
+        );
+        Err(Error::new(Reason::StateLost, problem))
+    }
+}

@@ -1,0 +1,370 @@
+//! [`Call`], which is one command in a Run, and the code that starts and controls it. The gate calls
+//! [`Call::start`]. `follow` then waits for the call's ending, and `output` reads its output.
+//!
+//! ```text
+//! Registered   listed in Run::calls; its record is stored, and then Start is sent to the agent
+//!   │  │  └─ the daemon or the agent refuses it ─▶ Refused (the record is deleted)
+//!   │  │
+//!   │  └─ no reply ─▶ Unconfirmed   a call that is adopted after a restart also begins here
+//!   │                   │  │
+//!   │ acknowledged      │  └─ the agent never received it ──────┐
+//!   ▼                   │                                       │
+//! Started ◀─────────────┘ the agent knows it                    │
+//!   │ the agent reports the ending, or the Run ends             │
+//!   ▼                                                           │
+//! Ended ◀───────────────────────────────────────────────────────┘
+//!   │ the result is written to the audit log and to the store
+//!   ▼
+//! Stored       removed from Run::calls
+//! ```
+//!
+//! The states are not an enum. They follow from `has_started`, from the `result` in `record`, and from
+//! whether the call is in `Run::calls`.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::{agent, v1};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::time::sleep;
+
+use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
+use super::call_result;
+use super::lifecycle::Run;
+use sandboxd_model::{
+    CallAdmission, CallMode, CallRecord, CallSpec, Error, Excerpt, Reason, Result, RunId, TerminalSize,
+};
+
+const RECORDED_ARGV_BYTES: usize = 4096;
+
+/// One command in a Run. It may be running, or it may have ended and been loaded from the store.
+pub struct Call {
+    /// Absent if the call was loaded after its Run had ended.
+    pub(super) run: Option<Arc<Run>>,
+    pub(super) record: watch::Sender<CallRecord>,
+    pub(super) cancel_requested: watch::Sender<bool>,
+    /// Whether the caller has disconnected, and the call will be canceled unless the caller attaches again.
+    awaits_caller: AtomicBool,
+    /// Whether the agent received the request to start the call. It is `None` until that is certain.
+    pub(super) has_started: watch::Sender<Option<bool>>,
+    /// The daemon's copy of the call's stdout and stderr. It is set when the call ends.
+    pub(super) kept_output: OnceLock<[Excerpt; 2]>,
+}
+
+/// A guard that cancels a running call when it is dropped, which happens when the caller disconnects.
+pub struct CancelOnDrop {
+    call: Arc<Call>,
+    may_reattach: Box<dyn Fn() -> bool + Send + Sync>,
+}
+
+/// How long a caller whose token has expired has to attach again with a new token.
+const REATTACH_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl CancelOnDrop {
+    /// Delays the cancel if `may_reattach` returns true when the guard is dropped. The caller then has
+    /// [`REATTACH_TIMEOUT`] to claim the call with [`Call::take_over_cancel`].
+    pub fn with_grace_if(mut self, may_reattach: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.may_reattach = Box::new(may_reattach);
+        self
+    }
+}
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        if !(self.may_reattach)() {
+            self.call.cancel_requested.send_replace(true);
+            return;
+        }
+        let call = self.call.clone();
+        call.awaits_caller.store(true, SeqCst);
+        tokio::spawn(async move {
+            tokio::time::sleep(REATTACH_TIMEOUT).await;
+            drop(call.take_over_cancel());
+        });
+    }
+}
+
+impl Call {
+    /// Creates a `Call` from its record. The output can be read for as long as `run` is alive.
+    pub fn from_record(run: Option<Arc<Run>>, record: CallRecord) -> Arc<Self> {
+        Arc::new(Self {
+            run,
+            record: watch::Sender::new(record),
+            cancel_requested: watch::Sender::new(false),
+            awaits_caller: AtomicBool::new(false),
+            has_started: watch::Sender::new(None),
+            kept_output: OnceLock::new(),
+        })
+    }
+
+    /// Creates a `Call` from the record and the output that were stored under an idempotency key.
+    pub fn replay(run: Option<Arc<Run>>, record: CallRecord, output: [Excerpt; 2]) -> Arc<Self> {
+        let call = Self::from_record(run, record);
+        call.kept_output.get_or_init(|| output);
+        call
+    }
+
+    /// Creates a `Call` that ended as lost. This is for a call with an idempotency key that has ended, but
+    /// whose result could not be stored.
+    pub fn with_lost_result(record: CallRecord) -> Arc<Self> {
+        let result = Some(call_result::lost("its result could not be stored", &record));
+        Self::from_record(None, CallRecord { result, ..record })
+    }
+
+    /// Returns the record that a call with this spec would have. The record has no id, because no call has
+    /// been started.
+    pub fn preview_record(run_id: &RunId, spec: &CallSpec) -> CallRecord {
+        CallRecord {
+            id: String::new(),
+            run_id: run_id.clone(),
+            argv: truncate_argv(&spec.command.argv),
+            start_time: SystemTime::now(),
+            timeout: spec.timeout,
+            kill_grace: spec.kill_grace,
+            terminal: spec.command.terminal.is_some(),
+            result: None,
+            admission: CallAdmission::default(),
+        }
+    }
+
+    /// Starts a call, and returns once the agent has acknowledged it or may have received it. Dropping this
+    /// future earlier cancels the call, because nobody has learned the call's id.
+    pub async fn start(run: &Arc<Run>, spec: CallSpec, admission: CallAdmission) -> Result<Arc<Self>> {
+        // The permit is acquired before the start time is taken, so the wait does not count against the
+        // call's timeout.
+        let start_permit = run.start_permits.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
+        let record =
+            CallRecord { id: admission.call_id(), admission, ..Self::preview_record(&run.id, &spec) };
+        let call = Self::register(run, record);
+        let (accepted, acceptance) = oneshot::channel();
+        tokio::spawn(call.clone().launch(run.clone(), spec, start_permit, accepted));
+        acceptance.await.map_err(anyhow::Error::from)?.map(|()| call)
+    }
+
+    /// Follows a call that an earlier daemon started.
+    pub(super) fn adopt(run: &Arc<Run>, record: CallRecord) {
+        tokio::spawn(Self::register(run, record).follow(run.clone(), None, run.gateway.watch_denials()));
+    }
+
+    fn register(run: &Arc<Run>, record: CallRecord) -> Arc<Self> {
+        let id = record.id.clone();
+        let call = Self::from_record(Some(run.clone()), record);
+        run.calls.send_modify(|calls| drop(calls.insert(id, call.clone())));
+        call
+    }
+
+    pub(super) fn unregister(&self, run: &Run) {
+        run.calls.send_modify(|calls| drop(calls.remove(&self.id())));
+    }
+
+    pub fn id(&self) -> String {
+        self.record.borrow().id.clone()
+    }
+
+    pub fn record(&self) -> CallRecord {
+        self.record.borrow().clone()
+    }
+
+    /// Waits until the call has a result, and returns its record.
+    pub async fn ended(&self) -> CallRecord {
+        let _ = self.record.subscribe().wait_for(|record| record.result.is_some()).await;
+        self.record()
+    }
+
+    /// Waits until it is certain whether the agent received the call, and returns whether it did. If it did
+    /// not, the call's idempotency key is free again. Use this only on a call from [`Run::active_call`].
+    pub async fn has_started(&self) -> bool {
+        self.has_started
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await
+            .is_ok_and(|has_started| *has_started == Some(true))
+    }
+
+    pub fn cancel_on_drop(self: &Arc<Self>) -> CancelOnDrop {
+        CancelOnDrop { call: self.clone(), may_reattach: Box::new(|| false) }
+    }
+
+    /// If the call is waiting for its caller to attach again, stops the pending cancel and returns a new
+    /// guard that cancels the call instead.
+    pub fn take_over_cancel(self: &Arc<Self>) -> Option<CancelOnDrop> {
+        self.awaits_caller.swap(false, SeqCst).then(|| self.cancel_on_drop())
+    }
+
+    /// Cancels the call, and returns once all of its processes are gone. If the call has already ended, this
+    /// kills the processes that it left in the background.
+    pub async fn cancel(&self) -> Result<CallRecord> {
+        self.cancel_requested.send_replace(true);
+        let record = self.ended().await;
+        if let (Some(run), Some(result)) = (&self.run, &record.result)
+            && result.usage.background_processes > 0
+        {
+            run.query_agent(Operation::Cancel(agent::CallRef { call_id: self.id() })).await?;
+        }
+        Ok(record)
+    }
+
+    /// Writes to the call's stdin, and returns the offset after the write. This waits for as long as the call
+    /// does not read its stdin.
+    pub async fn write_stdin(&self, data: Bytes, offset: Option<u64>, close: bool) -> Result<u64> {
+        let run = self.run_if_running()?;
+        let write = agent::WriteStdin { call_id: self.id(), data, offset, close };
+        loop {
+            let generation = run.saves.wait_until_idle().await;
+            let mut connection = run.request(Operation::WriteStdin(write.clone())).await?;
+            return match self.receive_while_running(&mut connection).await {
+                Ok(Kind::StdinOffset(offset)) => Ok(offset),
+                Ok(_) => Err(unexpected_reply()),
+                // Saving a microVM breaks its connections, and a write with an offset is safe to repeat.
+                Err(_) if offset.is_some() && run.saves.has_changed_since(generation) => continue,
+                Err(error) => Err(run.explain_error(error)),
+            };
+        }
+    }
+
+    pub async fn signal(&self, signal: i32) -> Result<()> {
+        self.run_if_running()?
+            .query_agent(Operation::Signal(agent::Signal { call_id: self.id(), signal }))
+            .await
+            .map(drop)
+    }
+
+    pub async fn resize(&self, size: TerminalSize) -> Result<()> {
+        let resize = agent::Resize { call_id: self.id(), size: Some(wire_size(size)) };
+        self.run_if_running()?.query_agent(Operation::Resize(resize)).await.map(drop)
+    }
+
+    /// Receives a reply that may take as long as the call runs. The timeout starts only when the call has
+    /// ended.
+    pub(super) async fn receive_while_running(&self, connection: &mut Connection) -> Result<Kind> {
+        tokio::select! {
+            biased;
+            reply = connection.receive() => reply,
+            () = async { self.ended().await; sleep(AGENT_TIMEOUT).await } => Err(super::agent::agent_timed_out()),
+        }
+    }
+
+    /// Returns the call's Run, or an error if the call has ended.
+    pub(super) fn run_if_running(&self) -> Result<&Run> {
+        let run = self.run.as_deref().filter(|_| self.record.borrow().result.is_none());
+        run.ok_or_else(|| Error::new(Reason::CallEnded, "the call has ended"))
+    }
+
+    /// Stores the call, sends it to the agent and follows it. `accepted` tells [`Call::start`] whether the
+    /// call was accepted or refused.
+    async fn launch(
+        self: Arc<Self>,
+        run: Arc<Run>,
+        spec: CallSpec,
+        start_permit: OwnedSemaphorePermit,
+        accepted: oneshot::Sender<Result<()>>,
+    ) {
+        let denials = run.gateway.watch_denials();
+        // The Run's state is checked after `register`, so a Run that ends after this check waits for the
+        // call's result to be stored.
+        let sent = async {
+            run.ensure_active()?;
+            run.connection_limit.iter().try_for_each(|limit| limit.admit_call(run.calls.borrow().len()))?;
+            // The call is stored before it starts, so that a crash cannot leave a running call without a
+            // record.
+            run.store.insert_call(&self.record()).await?;
+            run.request(Operation::Start(start_request(&run, self.id(), spec))).await
+        };
+        let acknowledged = match sent.await {
+            Ok(mut connection) => match connection.receive_within(AGENT_TIMEOUT).await {
+                // The command failed to start. The result is completed first, so that the caller sees it in
+                // the record.
+                Ok(Kind::Ended(_)) => {
+                    self.follow(run, None, denials).await;
+                    let _ = accepted.send(Ok(()));
+                    return;
+                }
+                Ok(_) => Ok(Some(connection)),
+                // The call may have started even though no reply came. `follow` finds out.
+                Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
+                Err(error) => Err(error),
+            },
+            // The call may have started in this case too. If the agent stays unreachable, the call is lost
+            // with its Run.
+            Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
+            Err(error) => Err(error),
+        };
+        drop(start_permit);
+        match acknowledged {
+            Ok(connection) => {
+                if accepted.send(Ok(())).is_err() {
+                    self.cancel_requested.send_replace(true);
+                }
+                self.follow(run, connection, denials).await;
+            }
+            Err(error) => {
+                // The call gets a result, because another request may have found it in a listing and be
+                // waiting for it.
+                self.record
+                    .send_modify(|record| record.result = Some(call_result::lost("it was refused", record)));
+                let record = self.record();
+                if let Err(error) = run.store.retry_while_disk_full(|| run.store.delete_call(&record)).await {
+                    tracing::error!(run = %run.id, call = record.id, "cannot forget a refused call: {error:#}");
+                }
+                self.has_started.send_replace(Some(false));
+                self.unregister(&run);
+                let _ = accepted.send(Err(error));
+            }
+        }
+    }
+}
+
+impl Run {
+    /// Finds a call that is running, or whose result may not be in the store yet.
+    pub fn active_call(&self, id: &str) -> Option<Arc<Call>> {
+        self.calls.borrow().get(id).cloned()
+    }
+
+    pub fn active_calls(&self) -> HashMap<String, Arc<Call>> {
+        self.calls.borrow().clone()
+    }
+}
+
+/// Returns the first [`RECORDED_ARGV_BYTES`] bytes of a command line.
+fn truncate_argv(argv: &[String]) -> Vec<String> {
+    let mut remaining = RECORDED_ARGV_BYTES;
+    let clip = |argument: &String| {
+        let prefix = (remaining > 0).then(|| &argument[..argument.floor_char_boundary(remaining)])?;
+        remaining = remaining.saturating_sub(argument.len() + 1);
+        Some(prefix.to_owned())
+    };
+    argv.iter().map_while(clip).collect()
+}
+
+fn wire_size(size: TerminalSize) -> v1::TerminalSize {
+    v1::TerminalSize { rows: size.rows.into(), columns: size.columns.into() }
+}
+
+fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
+    let command = spec.command;
+    agent::Start {
+        call_id,
+        argv: command.argv,
+        identity: Some(run.identity(command.user)),
+        run_env: run.spec.defaults.env.clone(),
+        env: command.env,
+        workdir: command.workdir,
+        session: command.session,
+        timeout_millis: spec.timeout.map(|timeout| timeout.as_millis() as u64),
+        kill_grace_millis: spec.kill_grace.as_millis() as u64,
+        stdin: command.stdin,
+        open_stdin: command.open_stdin,
+        merge_stderr: command.merge_stderr,
+        terminal: command.terminal.map(wire_size),
+        kill_background: command.kill_background,
+        kept_output_bytes: spec.output,
+        hold_output: spec.mode == CallMode::Streaming,
+        await_exec: spec.mode == CallMode::Detached,
+    }
+}

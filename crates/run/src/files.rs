@@ -1,0 +1,174 @@
+//! File operations in a Run. The agent carries out each one in a helper process. The daemon forwards paths as
+//! text and never resolves them itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sandboxd_proto::agent::file_operation::{Action, Create, List, Read, Remove, Stat};
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::{DirectoryPage, Empty, FileOperation};
+use sandboxd_proto::frame::CHUNK_BYTES;
+use sandboxd_proto::v1::FileInfo;
+
+use super::agent::{Connection, DONE, unexpected_reply};
+use super::git_hint;
+use super::lifecycle::Run;
+use sandboxd_model::{Reason, Result};
+
+/// How long an operation may go without progress. It is long because the helper shares the Run's CPU cap and
+/// may be removing a large tree.
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A path in a Run, and the user to act as.
+pub struct FileTarget {
+    pub run: Arc<Run>,
+    pub path: String,
+    pub user: String,
+}
+
+/// The connection to the agent for one file operation.
+struct FileConnection {
+    run: Arc<Run>,
+    connection: Connection,
+}
+
+/// The contents of a file or an archive that is being read from a Run.
+pub struct Download(FileConnection);
+
+/// A file or an archive that is being written to a Run. If it is dropped before `finish`, the file that it
+/// was writing stays unchanged.
+pub struct Upload(FileConnection);
+
+impl FileTarget {
+    pub async fn read(self, offset: u64, limit_bytes: Option<u64>) -> Result<Download> {
+        self.begin(Action::Read(Read { offset, limit_bytes })).await.map(Download)
+    }
+
+    /// Reads the path as a tar archive.
+    pub async fn pack(self) -> Result<Download> {
+        self.begin(Action::Pack(Empty {})).await.map(Download)
+    }
+
+    pub async fn write(self, mode: Option<u32>) -> Result<Upload> {
+        self.begin(Action::Write(Create { mode, sparse: false })).await.map(Upload)
+    }
+
+    /// Like `write`, but blocks of zeros become holes.
+    pub async fn write_sparse(self, mode: Option<u32>) -> Result<Upload> {
+        self.begin(Action::Write(Create { mode, sparse: true })).await.map(Upload)
+    }
+
+    /// Extracts a tar archive at the path.
+    pub async fn unpack(self) -> Result<Upload> {
+        self.begin(Action::Unpack(Empty {})).await.map(Upload)
+    }
+
+    pub async fn stat(self, follow_symlink: bool) -> Result<FileInfo> {
+        self.begin(Action::Stat(Stat { follow_symlink })).await?.file_info().await
+    }
+
+    pub async fn make_directory(self, mode: Option<u32>) -> Result<FileInfo> {
+        self.begin(Action::MakeDirectory(Create { mode, sparse: false })).await?.file_info().await
+    }
+
+    pub async fn remove(self, recursive: bool) -> Result<()> {
+        self.begin(Action::Remove(Remove { recursive })).await?.receive().await.map(drop)
+    }
+
+    pub async fn list(self, after: Bytes, page_size: usize) -> Result<DirectoryPage> {
+        let list = List { page_size: page_size as u32, after };
+        match self.begin(Action::List(list)).await?.receive().await? {
+            Kind::DirectoryPage(page)
+                if page.entries.len() <= page_size && page.entries.iter().all(is_valid_entry) =>
+            {
+                Ok(page)
+            }
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    async fn begin(self, action: Action) -> Result<FileConnection> {
+        self.run.ensure_active()?;
+        let connection = self.run.request(Operation::StartFileHelper(self.run.identity(self.user))).await?;
+        let mut file_connection = FileConnection { run: self.run, connection };
+        file_connection
+            .send(Operation::FileOperation(FileOperation { path: self.path, action: Some(action) }))
+            .await?;
+        Ok(file_connection)
+    }
+}
+
+/// Returns whether a directory entry from the untrusted agent could exist on a real filesystem. This matters
+/// because a client may join the name to a local path. The length limits are tripled, because each byte that
+/// is not UTF-8 has been replaced by three bytes.
+fn is_valid_entry(FileInfo { name, symlink_target, .. }: &FileInfo) -> bool {
+    let is_name = !["", ".", ".."].contains(&&name[..]) && !name.contains(['/', '\0']);
+    is_name && name.len() <= 3 * 255 && symlink_target.len() <= 3 * 4096
+}
+
+impl FileConnection {
+    async fn send(&mut self, operation: Operation) -> Result<()> {
+        let Err(send_error) = self.connection.send_within(PROGRESS_TIMEOUT, operation).await else {
+            return Ok(());
+        };
+        // When an operation fails, the agent sends the reason and then closes the connection.
+        let reported = self.connection.receive_within(Duration::from_secs(1)).await.err();
+        let reported = reported.map(|error| git_hint::add_to_error(&self.run, error));
+        Err(reported
+            .filter(|error| error.reason != Reason::RunUnresponsive)
+            .unwrap_or(self.run.explain_error(send_error)))
+    }
+
+    async fn receive(&mut self) -> Result<Kind> {
+        let reply = self
+            .connection
+            .receive_within(PROGRESS_TIMEOUT)
+            .await
+            .map_err(|error| self.run.explain_error(error));
+        let is_final_reply = match &reply {
+            Ok(kind) => !matches!(kind, Kind::Data(_)),
+            Err(error) => error.reason != Reason::RunUnresponsive,
+        };
+        if is_final_reply {
+            // The agent sends one more message when the helper has exited. Until then, the helper counts
+            // against the Run's process cap.
+            let _ = self.connection.receive_within(PROGRESS_TIMEOUT).await;
+            self.run.ensure_disk_intact().await?;
+        }
+        reply.map_err(|error| git_hint::add_to_error(&self.run, error))
+    }
+
+    async fn file_info(mut self) -> Result<FileInfo> {
+        match self.receive().await? {
+            Kind::FileInfo(info) => Ok(info),
+            _ => Err(unexpected_reply()),
+        }
+    }
+}
+
+impl Download {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        match self.0.receive().await? {
+            Kind::Data(data) => Ok(Some(data)),
+            Kind::Done(_) => Ok(None),
+            _ => Err(unexpected_reply()),
+        }
+    }
+}
+
+impl Upload {
+    pub async fn send(&mut self, mut data: Bytes) -> Result<()> {
+        // The frames are small, because the receiver's memory counts against the Run's cap.
+        while !data.is_empty() {
+            self.0.send(Operation::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<FileInfo> {
+        self.0.send(DONE).await?;
+        self.0.file_info().await
+    }
+}

@@ -1,0 +1,197 @@
+//! The task that follows a call until it ends and then stores its result, even if the caller has
+//! disconnected. Each call has one such task. The state diagram is in `call.rs`.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sandboxd_proto::agent::reply::Kind;
+use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::{REMEMBERED_CALLS, agent};
+use tokio::time::sleep;
+
+use super::accounting::Account;
+use super::agent::Connection;
+use super::call::Call;
+use super::lifecycle::Run;
+use super::{call_result, git_hint, output};
+use sandboxd_egress::DenialWatch;
+use sandboxd_model::limits::HASHED_OUTPUT;
+use sandboxd_model::{AuditEntry, CallRecord, CallResult, Digest, EndCause, Ending, Excerpt, Reason};
+use sandboxd_store::Store;
+
+/// How long the agent has to confirm a kill, after the call's kill grace period. If it does not, the whole
+/// Run is destroyed.
+const KILL_CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(15);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+
+impl Call {
+    /// Waits for the call's ending, and then stores and publishes the result. `connection` is the connection
+    /// on which the agent acknowledged the call, if it has done so.
+    pub(super) async fn follow(
+        self: Arc<Self>,
+        run: Arc<Run>,
+        connection: Option<Connection>,
+        denials: DenialWatch,
+    ) {
+        let mut record = self.record();
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.wait_for_ending(&run, &record, connection) => outcome,
+            cause = run.wait_until_dead() => Some(call_result::from_run_end(&cause, &record)),
+            result = self.enforce_kill(&run, &record) => Some(result),
+        };
+        // A command can exit with status 0 even though writes that its kernel accepted never reached the
+        // disk.
+        let outcome = match outcome {
+            Some(_) if !run.check_disk().await => {
+                Some(call_result::from_run_end(&run.wait_until_dead().await, &record))
+            }
+            outcome => outcome,
+        };
+        let has_started = outcome.is_some();
+        let mut result = call_result::with_denials(
+            outcome.unwrap_or_else(call_result::never_started),
+            denials.collected(),
+        );
+        if result.ending == Ending::Canceled
+            && run.is_out_of_cpu()
+            && let Err(spent) = run.account.check_cpu()
+        {
+            result.message = format!("The command and all its processes were killed, because {spent}.");
+        }
+        record.result = Some(result);
+        git_hint::add_to_call(&run, &mut record).await;
+
+        // The output is fetched before the result is published, because a caller that has the result may
+        // destroy the Run at once.
+        let output_limit = match &record.admission.key {
+            Some(key) => key.max_output,
+            None => record.admission.entry.as_ref().map_or(0, |_| HASHED_OUTPUT),
+        };
+        let output = output::fetch(Some(&run), &record, output_limit).await;
+        let output = self.kept_output.get_or_init(|| output);
+        // Without a key, the caller does not have to wait for the store, because after a crash the agent
+        // would report the ending again.
+        if record.admission.key.is_none() {
+            self.record.send_replace(record.clone());
+        }
+        if let Err(error) =
+            record_result(&record, has_started.then_some(output), &*run.account, &run.store).await
+        {
+            tracing::error!(run = %run.id, call = record.id, "cannot store a result: {error:#}");
+        }
+        self.record.send_replace(record);
+        self.has_started.send_replace(Some(has_started));
+        self.unregister(&run);
+    }
+
+    /// Waits for the agent to report the call's ending. Returns `None` if the call certainly never started.
+    async fn wait_for_ending(
+        &self,
+        run: &Run,
+        record: &CallRecord,
+        mut connection: Option<Connection>,
+    ) -> Option<CallResult> {
+        let call = || agent::CallRef { call_id: record.id.clone() };
+        let forgotten = || Some(call_result::lost("the Run's agent does not know the call", record));
+        while connection.is_none() {
+            match run.query_agent(Operation::ConfirmCall(call())).await {
+                Ok(_) => break,
+                Err(error) if error.reason == Reason::CallNotFound => {
+                    let would_be_remembered = run
+                        .store
+                        .calls_ended_since(&record.id)
+                        .await
+                        .is_ok_and(|count| count < REMEMBERED_CALLS);
+                    return forgotten().filter(|_| !would_be_remembered);
+                }
+                // The Run is most likely ending. In that case `follow` drops this future, which ends the
+                // retries.
+                Err(_) => sleep(RETRY_DELAY).await,
+            }
+        }
+        self.has_started.send_replace(Some(true));
+
+        let ended = loop {
+            let reply = match connection.take() {
+                Some(mut connection) => connection.receive().await,
+                None => async { run.request(Operation::Wait(call())).await?.receive().await }.await,
+            };
+            match reply {
+                Ok(Kind::Ended(ended)) => break ended,
+                Err(error) if error.reason == Reason::CallNotFound => return forgotten(),
+                _ => sleep(RETRY_DELAY).await,
+            }
+        };
+        let result = call_result::from_agent(&ended, record, &run.spec.granted.caps);
+        // The agent is not trusted, so the host checks that the killed processes are really gone.
+        if matches!(result.ending, Ending::TimedOut | Ending::Canceled)
+            && !ended.killed_cgroup.is_none_or(|cgroup| run.sandbox.call_cgroup_is_empty(cgroup))
+        {
+            return Some(end_run_as_lost(run, "its agent reported a kill that had not happened").await);
+        }
+        Some(result)
+    }
+
+    /// Forwards a cancel to the agent. Once the call is canceled or has timed out, the agent must confirm the
+    /// kill in time, or else this ends the Run. It never returns.
+    async fn enforce_kill(&self, run: &Run, record: &CallRecord) -> CallResult {
+        let elapsed = record.start_time.elapsed().unwrap_or_default();
+        let timed_out =
+            sleep(record.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(elapsed)));
+        let mut cancel_requested = self.cancel_requested.subscribe();
+        tokio::select! {
+            () = timed_out => {}
+            () = async { drop(cancel_requested.wait_for(|requested| *requested).await) } => {}
+        }
+        let forward_cancel = async {
+            drop(cancel_requested.wait_for(|requested| *requested).await);
+            while run
+                .query_agent(Operation::Cancel(agent::CallRef { call_id: record.id.clone() }))
+                .await
+                .is_err()
+            {
+                sleep(RETRY_DELAY).await;
+            }
+            pending().await
+        };
+        let _awake = run.suspender.keep_awake();
+        let _: Option<()> =
+            run.saves.timeout(record.kill_grace + KILL_CONFIRMATION_TIMEOUT, forward_cancel).await;
+        end_run_as_lost(run, "its agent did not confirm a kill in time").await
+    }
+}
+
+/// Ends the Run as lost. This never returns, because the call gets its result from the Run's end.
+async fn end_run_as_lost(run: &Run, reason: &str) -> CallResult {
+    run.end(EndCause::Lost(reason.into()));
+    pending().await
+}
+
+/// Writes a call's ending to the audit log and then to the store. With this order, a crash in between leads
+/// to a duplicate audit record rather than a missing one. `output` is `None` if the call never started.
+pub async fn record_result(
+    call: &CallRecord,
+    output: Option<&[Excerpt; 2]>,
+    account: &dyn Account,
+    store: &Store,
+) -> anyhow::Result<()> {
+    if let Some((entry, result)) = call.admission.entry.clone().zip(call.result.as_ref()) {
+        account.report_call(ending_entry(entry, result, output)).await;
+    }
+    store.retry_while_disk_full(|| store.end_call(call, output)).await
+}
+
+fn ending_entry(start: AuditEntry, result: &CallResult, output: Option<&[Excerpt; 2]>) -> AuditEntry {
+    let Some(output) = output else { return start.with_outcome("never_started") };
+    let [stdout, stderr] = output.each_ref().map(|excerpt| excerpt.truncated_to(HASHED_OUTPUT));
+    let entry = AuditEntry { result: Some(Digest::sha256_parts(&[&stdout.data, &stderr.data])), ..start }
+        .with_outcome(result.ending.name())
+        .with("stdout_bytes", stdout.total)
+        .with("stderr_bytes", stderr.total);
+    match result.ending {
+        Ending::Exited(code) => entry.with("exit_code", code),
+        _ => entry,
+    }
+}

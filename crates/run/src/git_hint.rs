@@ -1,0 +1,60 @@
+//! Adds a hint to the result of a call or a file operation that failed because git directories in a writable
+//! mount are protected. Git itself reports only an errno, which does not tell the user what to do.
+
+use super::lifecycle::Run;
+use super::output;
+use sandboxd_model::{CallRecord, Ending, Error, Mount};
+
+/// How many bytes of each output stream are searched, from its head and its tail together.
+const SEARCHED_BYTES: u64 = 16 << 10;
+
+/// The texts with which programs report a write to a read-only path, or an attempt to remove or replace a
+/// path that is a mount point.
+const SYMPTOMS: [&str; 5] = [
+    "read-only file system",
+    "erofs",
+    "resource busy",
+    "ebusy",
+    "unable to create temporary object directory",
+];
+
+const COMMITS_NOT_ALLOWED_HINT: &str = "Git directories in a writable mount are read-only; to allow commits, create the Run \
+     with that mount as `:rw,commit` (`allow_commits` in the API).";
+const STILL_PROTECTED_HINT: &str = "A mount that allows commits still keeps git's config, its hooks and the place of \
+     each repository fixed; pass settings with `git -c` or `git config --global`.";
+
+/// Adds a hint to the result of a call that seems to have failed on a protected git directory.
+pub async fn add_to_call(run: &Run, call: &mut CallRecord) {
+    let has_failed = call.result.as_ref().is_some_and(|result| matches!(result.ending, Ending::Exited(1..)));
+    if !has_failed || !run.spec.granted.mounts.iter().any(|mount| mount.writable) {
+        return;
+    }
+    let [stdout, stderr] = output::fetch(Some(run), call, SEARCHED_BYTES).await;
+    let text = [call.argv.join(" ").as_bytes(), &stdout.data[..], &stderr.data[..]].join(&b'\n');
+    if let (Some(hint), Some(result)) =
+        (hint(&run.spec.granted.mounts, &String::from_utf8_lossy(&text)), &mut call.result)
+    {
+        result.message = format!("{} {hint}", result.message);
+        result.hint = hint.into();
+    }
+}
+
+/// Adds a hint to the error of a file operation that seems to have failed on a protected git directory.
+pub fn add_to_error(run: &Run, mut error: Error) -> Error {
+    if let Some(hint) = hint(&run.spec.granted.mounts, &error.message) {
+        error.message = format!("{}. {hint}", error.message);
+    }
+    error
+}
+
+fn hint(mounts: &[Mount], text: &str) -> Option<&'static str> {
+    let text = text.to_lowercase();
+    let mentions_git = text.split(|letter: char| !letter.is_alphanumeric()).any(|word| word == "git");
+    if !mentions_git || !SYMPTOMS.iter().any(|symptom| text.contains(symptom)) {
+        None
+    } else if mounts.iter().any(|mount| mount.writable && !mount.allow_commits) {
+        Some(COMMITS_NOT_ALLOWED_HINT)
+    } else {
+        mounts.iter().any(|mount| mount.allow_commits).then_some(STILL_PROTECTED_HINT)
+    }
+}

@@ -1,0 +1,336 @@
+//! Manages the Runs of this daemon and the calls in them. The gate calls this layer once it has admitted a
+//! request. This layer uses `backend` to build and destroy sandboxes, talks to the agent in each sandbox, and
+//! saves its state in `store`.
+//!
+//! - This file has [`Runs`], which creates, finds and snapshots Runs. `recovery` adopts the Runs of an
+//!   earlier daemon, and `capacity` keeps all Runs within what the host has.
+//! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress` and `host_ports` change a
+//!   live Run. `watchdog`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
+//! - `call` starts a [`Call`], `follow` waits for its ending, `call_result` describes the ending, and
+//!   `output` reads its output. `files`, `port_forward` and `stdin` are the other requests to the agent, and
+//!   `agent` is the connection that they all use.
+//! - `pool` and `pooled_sandbox` keep sandboxes ready in advance, and `snapshots` stores saved Runs.
+//! - `accounting` has the traits through which Runs report their usage to the gate.
+
+mod accounting;
+mod agent;
+mod call;
+mod call_result;
+mod capacity;
+mod connection_limit;
+mod cpu_budget;
+mod disk_watch;
+mod egress;
+mod file_locks;
+mod files;
+mod follow;
+mod git_hint;
+mod host_ports;
+mod lifecycle;
+mod metrics;
+mod output;
+mod owned;
+mod pause;
+mod pool;
+mod pooled_sandbox;
+mod port_forward;
+mod recovery;
+mod save_tracker;
+mod snapshot_checksums;
+mod snapshots;
+mod stdin;
+mod suspend;
+mod watchdog;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::oneshot;
+
+pub use self::accounting::{Account, Accounting, SessionUsageGuard};
+pub use self::call::{Call, CancelOnDrop};
+pub use self::capacity::CapacityTracker;
+use self::capacity::{Requester, Reservation};
+use self::disk_watch::DiskWatch;
+pub use self::files::{Download, FileTarget, Upload};
+pub use self::lifecycle::{Run, run_ended_error};
+pub use self::output::{Attachment, Event};
+pub use self::owned::OwnedRun;
+pub use self::pool::PoolPlan;
+use self::pool::Pools;
+use self::pooled_sandbox::PooledSandbox;
+pub use self::port_forward::{PortReader, PortWriter};
+pub use self::snapshots::{FORMAT as SNAPSHOT_FORMAT, SnapshotDraft, Snapshots};
+pub use self::stdin::Stdin;
+use sandboxd_backend::{Backends, BuiltSandbox, Sandbox, host_reservation, snapshot_space_needed};
+use sandboxd_egress::{Egress, Gateway};
+use sandboxd_host::sockets::EgressSockets;
+use sandboxd_ingest::SpaceCheck;
+use sandboxd_model::{
+    CallRecord, EndCause, IdempotencyKey, Result, RunId, RunRecord, RunSpec, SecretValue, Snapshot, lock,
+};
+use sandboxd_store::Store;
+
+/// How long the record of an expired or lost Run is kept.
+const RECORD_RETENTION: Duration = Duration::from_secs(24 * 3600);
+/// How long shutdown waits for sandboxes to be removed. It is well within the time that systemd gives a
+/// daemon to stop.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The values of the secrets that a caller has supplied, by name.
+pub type SecretValues = BTreeMap<String, SecretValue>;
+
+/// Everything that is needed to create a Run that the gate has admitted.
+pub struct NewRun {
+    pub id: RunId,
+    pub owner: String,
+    pub spec: RunSpec,
+    pub secret_values: SecretValues,
+    pub key: Option<IdempotencyKey>,
+    /// The folder of the snapshot to restore the Run from, if any.
+    pub snapshot: Option<PathBuf>,
+    /// A pooled sandbox to use instead of building one. Its id must be the same as `id`.
+    pub pooled: Option<PooledSandbox>,
+}
+
+/// All live Runs of this daemon, and the services that are needed to create more.
+pub struct Runs {
+    pub accounting: Arc<dyn Accounting>,
+    pub snapshots: Arc<Snapshots>,
+    node: String,
+    backends: Backends,
+    egress: Arc<Egress>,
+    capacity: Arc<CapacityTracker>,
+    store: Store,
+    pools: Pools,
+    live: Mutex<HashMap<RunId, Arc<Run>>>,
+}
+
+impl Runs {
+    pub fn new_id(&self) -> RunId {
+        RunId::generate(&self.node)
+    }
+
+    /// Checks whether the host could build such a Run now, without building it.
+    pub async fn check(&self, owner: &str, spec: &RunSpec, snapshot: Option<&Path>) -> Result<()> {
+        if let Some(dir) = snapshot {
+            self.snapshots.verify(dir).await?;
+            self.backends.check_snapshot(spec, dir).await?;
+        }
+        self.egress.prepare_secrets(spec).await?;
+        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner))?;
+        self.backends.check_and_fingerprint(spec).await.map(drop)
+    }
+
+    /// Creates a Run. If the caller drops this future, the build still finishes, and the Run is then
+    /// destroyed.
+    pub async fn create(self: &Arc<Self>, new_run: NewRun) -> Result<Arc<Run>> {
+        // The build runs in its own task, so that a caller that disconnects cannot stop it halfway.
+        let (runs, (sender, receiver)) = (self.clone(), oneshot::channel());
+        tokio::spawn(async move {
+            if let Err(Ok(unwanted)) = sender.send(runs.build(new_run).await) {
+                unwanted.end(EndCause::Destroyed);
+            }
+        });
+        receiver.await.map_err(anyhow::Error::from)?
+    }
+
+    async fn build(
+        self: &Arc<Self>,
+        NewRun { id, owner, mut spec, secret_values, key, snapshot, pooled }: NewRun,
+    ) -> Result<Arc<Run>> {
+        if let Some(dir) = &snapshot {
+            self.snapshots.verify(dir).await?;
+        }
+        spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
+        let reservation = self.capacity.reserve_run(&host_reservation(&spec), self.requester(&owner))?;
+        let account = self.accounting.open(&id, &owner, &spec).await?;
+        let (is_restored, names) = (
+            snapshot.is_some(),
+            snapshot.as_deref().map(snapshots::read_host_names).transpose()?.unwrap_or_default(),
+        );
+        let is_warm = pooled.is_some();
+        if !is_warm {
+            self.shrink_pools();
+        }
+        let BuiltSandbox { sandbox, enforcement, sockets, start_time: create_time } = match pooled {
+            Some(pooled) => pooled.into_built()?,
+            None => self.backends.create(&id, &spec, snapshot).await?,
+        };
+
+        if let Err(error) = sandbox.prepare_for_caller() {
+            sandbox.destroy().await?;
+            return Err(error.into());
+        }
+
+        // A crash before the record is stored leaves a sandbox with no record, which the next daemon removes.
+        let expire_time = create_time + spec.granted.ttl;
+        let record = RunRecord {
+            id,
+            owner,
+            spec,
+            enforcement,
+            create_time,
+            expire_time,
+            end: None,
+            is_paused: false,
+            is_frozen_by_daemon: is_restored,
+            is_being_destroyed: false,
+        };
+        let gateway = Arc::new(
+            Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone())
+                .with_known_names(names.clone()),
+        );
+        let (allocated, opened, stored) = tokio::join!(
+            DiskWatch::allocate(self.backends.disks(), &record.id),
+            serve_egress(&gateway, &*sandbox, sockets),
+            self.store.put_new_run(key.as_ref(), &record, &names)
+        );
+        gateway.persist_secrets();
+        let disk = DiskWatch::new(self.backends.disks(), &record.id, false);
+        let run = self.register_run(record, (sandbox, disk), gateway, (reservation, account), Vec::new());
+        let finish = async {
+            opened.and(stored)?;
+            allocated?;
+            let ports = &run.spec.granted.egress.host_ports;
+            // The agent of a restored Run may still be listening on the host ports of the Run that was saved.
+            if is_restored || !ports.is_empty() {
+                run.send_host_ports(ports).await?;
+            }
+            if is_restored {
+                let _guard = run.freezer_lock.lock().await;
+                run.finish_freezer_change(run.is_paused()).await?;
+            }
+            Ok(())
+        };
+        if let Err(error) = finish.await {
+            run.end(EndCause::Destroyed);
+            if let Some(key) = &key {
+                self.store.release_key(key).await?;
+            }
+            return run.destroy().await.and(Err(error));
+        }
+        tracing::info!(run = %run.id, owner = run.owner, profile = run.spec.profile, is_warm, "created");
+        Ok(run)
+    }
+
+    fn requester<'a>(&'a self, name: &'a str) -> Requester<'a> {
+        Requester { name, snapshots: &self.snapshots }
+    }
+
+    /// Adds a Run to the table of live Runs, and starts its supervisor task and the tasks that follow its
+    /// calls.
+    fn register_run(
+        self: &Arc<Self>,
+        record: RunRecord,
+        sandbox: (Box<dyn Sandbox>, DiskWatch),
+        gateway: Arc<Gateway>,
+        (reservation, account): (Reservation, Arc<dyn Account>),
+        running_calls: Vec<CallRecord>,
+    ) -> Arc<Run> {
+        let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone(), account));
+        running_calls.into_iter().for_each(|call| Call::adopt(&run, call));
+        lock(&self.live).insert(run.id.clone(), run.clone());
+        let (runs, id) = (self.clone(), run.id.clone());
+        tokio::spawn(run.clone().supervise(move || {
+            lock(&runs.live).remove(&id);
+            drop(reservation);
+        }));
+        run
+    }
+
+    /// Saves `run` as a snapshot. The save finishes even if the caller drops this future.
+    pub async fn snapshot(&self, owner: &str, run: Arc<Run>, draft: SnapshotDraft) -> Result<Arc<Snapshot>> {
+        let disk_reservation =
+            self.capacity.reserve_disk_for(snapshot_space_needed(&run.spec), Some(self.requester(owner)))?;
+        let save = async move {
+            let (saved, _disk_reservation) =
+                (run.save(&draft.dir).await.and(run.ensure_disk_intact().await), disk_reservation);
+            // The draft is moved into the blocking section, because dropping it also blocks.
+            tokio::task::block_in_place(move || {
+                Ok(saved.map(|()| draft)?.finish(run.record().spec, &run.gateway.known_names())?)
+            })
+        };
+        tokio::spawn(save).await.map_err(anyhow::Error::from)?
+    }
+
+    /// Returns a function that checks whether the state disk has space for data that is not part of a Run,
+    /// such as an image.
+    pub fn disk_space_check(&self) -> SpaceCheck {
+        let capacity = self.capacity.clone();
+        Arc::new(move |bytes| capacity.reserve_disk(bytes).map(drop))
+    }
+
+    pub async fn remove_expired_snapshots(&self) {
+        let snapshots = self.snapshots.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || snapshots.remove_expired()).await {
+            tracing::warn!("cannot remove expired snapshots: {error:#}");
+        }
+    }
+
+    pub fn get(&self, id: &RunId) -> Option<Arc<Run>> {
+        lock(&self.live).get(id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Run>> {
+        lock(&self.live).values().cloned().collect()
+    }
+
+    /// Periodically deletes old records, expired snapshots, and unused templates and images. Never returns.
+    pub async fn run_maintenance(&self) {
+        loop {
+            if let Err(error) =
+                self.store.delete_runs_ended_before(SystemTime::now() - RECORD_RETENTION).await
+            {
+                tracing::warn!("cannot delete old records: {error:#}");
+            }
+            self.remove_expired_snapshots().await;
+            self.backends.prune().await;
+            tokio::time::sleep(RECORD_RETENTION / 144).await;
+        }
+    }
+
+    pub async fn destroy_all(&self) -> Result<()> {
+        let runs = self.all();
+        futures_util::future::join_all(runs.iter().map(|run| run.destroy())).await.into_iter().collect()
+    }
+
+    /// Calls [`Account::flush_event_counts`] for every Run.
+    pub fn flush_event_counts(&self) {
+        lock(&self.live).values().for_each(|run| run.account.flush_event_counts());
+    }
+
+    /// Cleans up before the daemon exits. Live Runs are left running, for the next daemon to adopt.
+    pub async fn close(&self) {
+        let clean_up = async {
+            self.empty_pools().await;
+            self.backends.close().await;
+        };
+        if tokio::time::timeout(SHUTDOWN_TIMEOUT, clean_up).await.is_err() {
+            tracing::warn!("some sandboxes are left for the next daemon to remove");
+        }
+    }
+}
+
+/// Makes the gateway serve the sandbox's network.
+async fn serve_egress(
+    gateway: &Arc<Gateway>,
+    sandbox: &dyn Sandbox,
+    sockets: Option<EgressSockets>,
+) -> anyhow::Result<()> {
+    egress_sockets(sandbox, sockets).await.map(|sockets| gateway.serve(sockets))
+}
+
+/// Returns the gateway's sockets in the sandbox's network namespace. Opens them unless the backend already
+/// has.
+async fn egress_sockets(
+    sandbox: &dyn Sandbox,
+    opened: Option<EgressSockets>,
+) -> anyhow::Result<EgressSockets> {
+    match opened {
+        Some(sockets) => Ok(sockets),
+        None => EgressSockets::open(sandbox.netns_pidfd().try_clone_to_owned()?).await,
+    }
+}

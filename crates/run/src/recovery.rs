@@ -1,0 +1,123 @@
+//! Creates [`Runs`] when the daemon starts, and takes over the Runs that an earlier daemon left.
+
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use super::disk_watch::DiskWatch;
+use super::{
+    Account, Accounting, CapacityTracker, Runs, Snapshots, call_result, follow, output, serve_egress,
+};
+use sandboxd_backend::{Backends, host_reservation};
+use sandboxd_egress::{Egress, Gateway};
+use sandboxd_model::{CallRecord, EndCause, Result, RunEnd, RunRecord};
+use sandboxd_store::Store;
+
+impl Runs {
+    /// Adopts each Run that has a record and is still alive, records the end of each Run that has died, and
+    /// removes every other sandbox. Then starts the tasks that watch all Runs.
+    pub async fn recover(
+        node: String,
+        backends: Backends,
+        egress: Arc<Egress>,
+        capacity: CapacityTracker,
+        store: Store,
+        accounting: Arc<dyn Accounting>,
+        snapshots: Arc<Snapshots>,
+    ) -> Result<Arc<Self>> {
+        let runs = Arc::new(Self {
+            accounting,
+            snapshots,
+            node,
+            backends,
+            egress,
+            capacity: Arc::new(capacity),
+            store,
+            pools: Default::default(),
+            live: Mutex::default(),
+        });
+        let records = runs.store.running_runs().await?;
+        // This is read first, because `Backends::recover` removes the folders of dead Runs.
+        let full_mounts = Vec::from_iter(records.iter().map(|record| {
+            let mount = record.spec.granted.mounts.get(runs.backends.full_mount_index(&record.id)?)?;
+            Some(EndCause::MountFull(mount.target.clone()))
+        }));
+        // The Run of an MCP server is not adopted. Its session ended with the previous daemon, so nobody
+        // could reach it.
+        let wanted =
+            records.iter().filter(|record| record.spec.server.is_none() && !record.is_being_destroyed);
+        let mut sandboxes = runs
+            .backends
+            .recover(wanted.map(|record| (record.id.clone(), record.spec.backend)).collect())
+            .await?;
+        for (record, known_cause) in records.into_iter().zip(full_mounts) {
+            let calls = runs.store.running_calls(&record.id).await?;
+            let account = runs.accounting.reopen(&record).await?;
+            match sandboxes.remove(&record.id) {
+                Some(sandbox) => {
+                    tracing::info!(run = %record.id, calls = calls.len(), "adopted");
+                    if record.enforcement.guards_version < sandboxd_proto::GUARDS_VERSION {
+                        tracing::warn!(run = %record.id, "an older sandboxd built it, so it has only that release's guards");
+                    }
+                    let reservation =
+                        runs.capacity.reserve_existing(&host_reservation(&record.spec), &record.owner);
+                    let gateway = Arc::new(
+                        Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
+                    );
+                    let opened = serve_egress(&gateway, &*sandbox, None).await;
+                    let disk = DiskWatch::new(runs.backends.disks(), &record.id, true);
+                    let run =
+                        runs.register_run(record, (sandbox, disk), gateway, (reservation, account), calls);
+                    tokio::spawn(run.clone().restore_freezer_state());
+                    if let Err(error) = opened {
+                        run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));
+                    } else if !run.spec.granted.egress.host_ports.is_empty() {
+                        // The previous daemon may have died before it told the agent about these ports.
+                        tokio::spawn(run.resend_host_ports());
+                    }
+                }
+                // If the disk is full, the task finishes in the background, so that the other Runs can be
+                // served and destroyed.
+                None => tokio::select! {
+                    recorded = tokio::spawn(runs.clone().record_dead_run(record, known_cause, calls, account)) => recorded.map_err(anyhow::Error::from)??,
+                    () = runs.store.wait_for_stalled_write() => {}
+                },
+            }
+        }
+        tokio::spawn(Self::watch_disks(Arc::downgrade(&runs)));
+        tokio::spawn(Self::watch_host_ports(Arc::downgrade(&runs)));
+        tokio::spawn(Self::watch_file_locks(Arc::downgrade(&runs)));
+        Ok(runs)
+    }
+
+    /// Records the end of a Run that was not adopted, and of the calls that were running in it.
+    async fn record_dead_run(
+        self: Arc<Self>,
+        mut record: RunRecord,
+        known_cause: Option<EndCause>,
+        calls: Vec<CallRecord>,
+        account: Arc<dyn Account>,
+    ) -> Result<()> {
+        let now = SystemTime::now();
+        let end = match known_cause {
+            _ if record.is_being_destroyed => RunEnd { time: now, cause: EndCause::Destroyed },
+            Some(cause) => RunEnd { time: now, cause },
+            None if record.expire_time <= now => {
+                RunEnd { time: record.expire_time, cause: EndCause::Expired }
+            }
+            None => RunEnd { time: now, cause: EndCause::Lost("it died while the daemon was down".into()) },
+        };
+        tracing::info!(run = %record.id, cause = %end.cause, "ended");
+        Egress::forget_secrets(&record.id, &record.spec);
+        for mut call in calls {
+            call.result = Some(call_result::lost("the Run ended while the daemon was down", &call));
+            let output = output::missing_output(&call);
+            follow::record_result(&call, Some(&output), &*account, &self.store).await?;
+        }
+        account.close(&end.cause).await;
+        if record.is_being_destroyed {
+            return Ok(self.store.retry_while_disk_full(|| self.store.delete_run(&record.id)).await?);
+        }
+        record.end = Some(end);
+        Ok(self.store.retry_while_disk_full(|| self.store.put_run(&record)).await?)
+    }
+}
