@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sandboxd
-from harness import eventually
+from harness import Daemon, eventually
 
 GATHER = """
 import asyncio, contextlib, sandboxd
@@ -60,6 +61,20 @@ async def test_closing_destroys_only_the_runs_whose_block_is_open(daemon):
         assert daemon.run_ids() == [kept.id]
     await kept.destroy()
     assert daemon.run_ids() == []
+
+
+@pytest.mark.parametrize("closes_first", [True, False])
+async def test_a_forward_on_a_closing_client_leaves_no_listener(daemon: Daemon, closes_first: bool) -> None:
+    client = sandboxd.AsyncClient()
+    run = await client.create_run()
+    steps = [client.close(), run.forward(80, local_port=7001)]
+    outcomes = await asyncio.gather(*(steps if closes_first else steps[::-1]), return_exceptions=True)
+    try:
+        assert "the client has been closed" in map(str, outcomes)
+        with pytest.raises(ConnectionRefusedError), socket.create_connection(("127.0.0.1", 7001)):
+            pass
+    finally:
+        await run.destroy()
 
 
 @pytest.mark.parametrize("key", [None, "mine"])

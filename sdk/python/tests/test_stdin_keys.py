@@ -2,6 +2,7 @@
 
 import pytest
 
+import sandboxd
 from sandboxd import errors
 
 SCRIPT = "cksum; cat /proc/sys/kernel/random/uuid"
@@ -44,3 +45,13 @@ def test_a_repeat_with_other_stdin_leaves_the_first_call_running(run):
             second.write("two")
         first.write("!", close=True)
         assert first.wait().check().stdout == "one!"
+
+
+def test_handles_that_take_turns_writing_to_a_keyed_call_lose_no_bytes(run: sandboxd.Run) -> None:
+    call_id = run.start(["cat"], open_stdin=True, key="k").id
+    first, second = run.get_call(call_id), run.get_call(call_id)
+    first.write("a\n")
+    second.write("bbbbbb\n")
+    first.write("c\n")
+    run.get_call(call_id).write(close=True)
+    assert first.wait().check().stdout == "a\nbbbbbb\nc\n"

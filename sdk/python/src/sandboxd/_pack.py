@@ -5,13 +5,8 @@ from pathlib import Path
 from typing import IO
 
 from sandboxd._aio.tasks import log
-from sandboxd._sparse import data_extents
-
-CHUNK_BYTES = 1 << 20
-# A sparse file's header lists 4 extents, and each further block lists 21. An extent is two numbers.
-EXTENT_BYTES = 24
-HEADER_TABLE_BYTES, EXTENSION_TABLE_BYTES = 4 * EXTENT_BYTES, 21 * EXTENT_BYTES
-EXTENTS_OFFSET = 386
+from sandboxd._chunks import CHUNK_BYTES
+from sandboxd._sparse import EXTENSION_TABLE_BYTES, HEADER_TABLE_BYTES, HEADER_TABLE_OFFSET, data_extents
 
 
 def pack(folder: Path, into: IO[bytes]) -> None:
@@ -66,7 +61,7 @@ def _sparse_header(entry: tarfile.TarInfo, extents: list[tuple[int, int]]) -> by
         return table[start : start + size].ljust(size, b"\0") + bytes([len(table) > start + size])
 
     fields = table_section(0, HEADER_TABLE_BYTES) + _encode_number(length)
-    header[EXTENTS_OFFSET : EXTENTS_OFFSET + len(fields)] = fields
+    header[HEADER_TABLE_OFFSET : HEADER_TABLE_OFFSET + len(fields)] = fields
     # The checksum is computed with the checksum field filled with spaces.
     header[148:156] = b" " * 8
     header[148:155] = b"%06o\0" % sum(header)

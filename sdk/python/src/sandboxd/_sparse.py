@@ -12,6 +12,14 @@ HOLE_DIVISOR = 16
 # This bounds the size of one file's header in an archive.
 MAX_EXTENTS = 4096
 
+# The layout of a sparse file in a GNU tar archive. An extent is two numbers, its offset and its length. The
+# header lists 4 extents, and each extension block lists 21. The byte after each list says whether an
+# extension block follows. In the header, the file's length comes after that byte.
+NUMBER_BYTES = 12
+EXTENT_BYTES = 2 * NUMBER_BYTES
+HEADER_TABLE_OFFSET = 386
+HEADER_TABLE_BYTES, EXTENSION_TABLE_BYTES = 4 * EXTENT_BYTES, 21 * EXTENT_BYTES
+
 
 class DownloadBudget:
     """Counts the bytes that a download writes, and raises `TooLarge` once they exceed the limit."""

@@ -28,6 +28,8 @@ BY_REASON: dict[str, type[errors.Error]] = {
     "IS_A_DIRECTORY": errors.IsADirectory,
     "NOT_A_DIRECTORY": errors.NotADirectory,
 }
+# The response header in which a fleet's proxy lists its nodes. An error has it in its `metadata`.
+NODES_HEADER = "sandboxd-nodes"
 # The codes that gRPC reports for a closed connection or a reset stream.
 CONNECTION_FAILURE_CODES = {
     grpc.StatusCode.UNAVAILABLE,
@@ -40,7 +42,8 @@ CONNECTION_FAILURE_CODES = {
 
 def to_error(failure: grpc.aio.AioRpcError) -> errors.Error:
     """Returns the exception for a failed request, with the details that the daemon attached to it."""
-    packed = (failure.trailing_metadata() or grpc.aio.Metadata()).get("grpc-status-details-bin")
+    trailers = failure.trailing_metadata() or grpc.aio.Metadata()
+    packed = trailers.get("grpc-status-details-bin")
     info, request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
     retry = error_details_pb2.RetryInfo()
     for detail in status_pb2.Status.FromString(packed).details if isinstance(packed, bytes) else []:
@@ -54,6 +57,8 @@ def to_error(failure: grpc.aio.AioRpcError) -> errors.Error:
         return errors.ConnectionLost(failure.details())
     error = BY_REASON.get(info.reason, BY_CODE.get(failure.code(), errors.Error))(failure.details())
     error.reason, error.metadata = info.reason, dict(info.metadata)
+    if isinstance(nodes := trailers.get(NODES_HEADER), str):
+        error.metadata[NODES_HEADER] = nodes
     error.field = next((violation.field for violation in request.field_violations), "")
     if retry.HasField("retry_delay"):
         error.retry_after = retry.retry_delay.ToTimedelta().total_seconds()

@@ -10,14 +10,23 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from sandboxd import errors
-from sandboxd._sparse import MAX_EXTENTS, DownloadBudget, write_with_holes
+from sandboxd._chunks import CHUNK_BYTES
+from sandboxd._sparse import (
+    EXTENSION_TABLE_BYTES,
+    EXTENT_BYTES,
+    HEADER_TABLE_BYTES,
+    HEADER_TABLE_OFFSET,
+    MAX_EXTENTS,
+    NUMBER_BYTES,
+    DownloadBudget,
+    write_with_holes,
+)
 
 # What each entry counts against the download's limit, in addition to its content.
 ENTRY_BYTES = 4096
 MAX_NAME_BYTES = 4096
 # The depth is limited because Python removes a tree recursively.
 MAX_DEPTH = 256
-CHUNK_BYTES = 1 << 20
 # These errors are caused by a bad archive, and not by a problem on this machine.
 BAD_ARCHIVE_ERRNOS = {errno.EEXIST, errno.ENAMETOOLONG, errno.ENOENT}
 
@@ -126,14 +135,19 @@ def _read_entries(source: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, list[tup
 
 def _read_extents(header: bytes, source: IO[bytes]) -> list[tuple[int, int]]:
     """Reads the extent table of a GNU sparse file, which starts in the header and may fill more blocks."""
-    table, is_extended, length = header[386:482], header[482], _parse_number(header[483:495])
+    fields = header[HEADER_TABLE_OFFSET:]
+    table, is_extended = fields[:HEADER_TABLE_BYTES], fields[HEADER_TABLE_BYTES]
+    length = _parse_number(fields[HEADER_TABLE_BYTES + 1 :][:NUMBER_BYTES])
     while is_extended:
-        if len(table) > 24 * (MAX_EXTENTS + 1):
+        if len(table) > EXTENT_BYTES * (MAX_EXTENTS + 1):
             raise ValueError(f"a sparse file has more than {MAX_EXTENTS} parts")
         block = _read_exactly(source, tarfile.BLOCKSIZE)
-        table, is_extended = table + block[:504], block[504]
-    rows = (table[start : start + 24] for start in range(0, len(table), 24))
-    return [*((_parse_number(row[:12]), _parse_number(row[12:])) for row in rows if any(row)), (length, 0)]
+        table, is_extended = table + block[:EXTENSION_TABLE_BYTES], block[EXTENSION_TABLE_BYTES]
+    rows = (table[start : start + EXTENT_BYTES] for start in range(0, len(table), EXTENT_BYTES))
+    extents = [
+        (_parse_number(row[:NUMBER_BYTES]), _parse_number(row[NUMBER_BYTES:])) for row in rows if any(row)
+    ]
+    return [*extents, (length, 0)]
 
 
 def _parse_number(field: bytes) -> int:

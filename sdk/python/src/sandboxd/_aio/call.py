@@ -14,8 +14,9 @@ from typing import TypeVar
 from sandboxd import errors, v1
 from sandboxd._aio.connection import Connection
 from sandboxd._aio.output import STREAMS, OutputProgress, OutputReader
-from sandboxd._aio.stdin import CHUNK_BYTES, StdinWriter
+from sandboxd._aio.stdin import StdinWriter
 from sandboxd._aio.tasks import Resource, run_shielded
+from sandboxd._chunks import CHUNK_BYTES
 from sandboxd._options import CallOptions, Command, Size, to_bytes, to_command, to_size
 from sandboxd._results import Chunk, Output, OutputCollector, Result
 

@@ -9,7 +9,7 @@ from typing import Unpack
 
 from sandboxd import errors, v1
 from sandboxd._aio.connection import Connection
-from sandboxd._aio.fleet import delete_snapshot
+from sandboxd._aio.fleet import delete_snapshot, list_on_all_nodes
 from sandboxd._aio.mcp import AsyncMcpSession
 from sandboxd._aio.run import AsyncRun
 from sandboxd._aio.tasks import Resource, opening_for_with_block, returns_resource, run_shielded
@@ -73,17 +73,27 @@ class AsyncClient(Resource):
     ) -> list[v1.Run]:
         """Lists your Runs that have all of `labels`, oldest first. An admin sees everyone's Runs.
 
-        `show_ended` adds the Runs that expired or were lost in the last 24 hours.
+        `show_ended` adds the Runs that expired or were lost in the last 24 hours. In a fleet, the list
+        covers every node.
         """
         request = v1.ListRunsRequest(labels=labels, show_ended=show_ended)
-        return await self._connection.list_all(
-            self._connection.stubs.runs.ListRuns, request, lambda page: page.runs
+        return await list_on_all_nodes(
+            self._connection,
+            self._connection.stubs.runs.ListRuns,
+            request,
+            lambda page: page.runs,
+            lambda run: run.create_time.ToNanoseconds(),
         )
 
     async def list_snapshots(self) -> list[v1.Snapshot]:
-        """Lists the snapshots that you can see."""
-        method = self._connection.stubs.snapshots.ListSnapshots
-        return await self._connection.list_all(method, v1.ListSnapshotsRequest(), lambda page: page.snapshots)
+        """Lists the snapshots that you can see. In a fleet, the list covers every node."""
+        return await list_on_all_nodes(
+            self._connection,
+            self._connection.stubs.snapshots.ListSnapshots,
+            v1.ListSnapshotsRequest(),
+            lambda page: page.snapshots,
+            lambda snapshot: (snapshot.owner, snapshot.name),
+        )
 
     async def delete_snapshot(self, name: str) -> None:
         """Deletes a snapshot.

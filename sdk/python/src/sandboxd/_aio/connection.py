@@ -41,6 +41,7 @@ KEY_TTL_SECONDS = 600
 RETRY_DELAY_SECONDS = 0.1
 CLOSED_MESSAGE = "the client has been closed"
 
+Headers = tuple[tuple[str, str], ...]
 T = TypeVar("T")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -115,6 +116,11 @@ class Connection:
         `grpc.aio` often loses the status of a stream that the daemon refuses in the middle of a write.
         """
         return self.endpoint.open_channel(grpc.secure_channel, grpc.insecure_channel)
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether `close` has begun. It does not cancel a background task that is started after that."""
+        return self._is_closing
 
     def set_key(self, request: KeyedRequest, caller_key: str | None) -> float:
         """Sets the request's idempotency key to `caller_key`, or to a random key if that is None.
@@ -212,9 +218,12 @@ class Connection:
         method: grpc.aio.UnaryUnaryMultiCallable[Request, Response],
         request: Request,
         retry_until: float = math.inf,
+        headers: Headers = (),
     ) -> Response:
         """Sends a unary request that is safe to repeat, and retries it during an outage."""
-        return await self.retry(lambda: method(request, metadata=self.endpoint.headers()), retry_until)
+        return await self.retry(
+            lambda: method(request, metadata=(*self.endpoint.headers(), *headers)), retry_until
+        )
 
     async def send_once(
         self, method: grpc.aio.UnaryUnaryMultiCallable[Request, Response], request: Request
@@ -233,12 +242,13 @@ class Connection:
         request: PagedRequest,
         get_items: Callable[[PagedResponse], Iterable[T]],
         limit: float = math.inf,
+        headers: Headers = (),
     ) -> list[T]:
         """Returns the items of every page of a listing. Raises `TooLarge` if there are more than `limit`."""
         items: list[T] = []
         request.page_size, pages = 1000, 0
         while True:
-            page = await self.send(method, request)
+            page = await self.send(method, request, headers=headers)
             items += get_items(page)
             # Pages are counted too, because a Run could send empty pages forever.
             pages += 1

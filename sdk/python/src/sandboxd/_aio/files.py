@@ -145,7 +145,11 @@ class AsyncFiles:
             else:
                 DownloadBudget(limit).spend(holes=info.size_bytes)
                 with copy.open("wb") as file:
-                    await self._receive_with_holes(location, file, limit)
+                    method, whole_file = (
+                        self._connection.stubs.files.ReadFile,
+                        v1.ReadFileRequest(location=location),
+                    )
+                    await self._receive(method, whole_file, file, limit, with_holes=True)
                 copy.chmod(info.mode & 0o755 | 0o600)
             removed_for_git = await asyncio.to_thread(
                 _git_filter.filter_download, Path(scratch), target.parent
@@ -170,41 +174,37 @@ class AsyncFiles:
         request = v1.ReadFileRequest(location=location, limit_bytes=limit + 1)
         await self._receive(self._connection.stubs.files.ReadFile, request, into, limit)
 
-    async def _receive_with_holes(self, location: v1.Location, into: IO[bytes], limit: int) -> None:
-        """Streams a file into `into`, and leaves a hole for each block of zeros."""
-
-        async def attempt() -> None:
-            into.truncate(into.seek(0))
-            request, budget = v1.ReadFileRequest(location=location), DownloadBudget(limit)
-            chunks = self._connection.stubs.files.ReadFile(
-                request, metadata=self._connection.endpoint.headers()
-            )
-            try:
-                async for chunk in chunks:
-                    write_with_holes(into, chunk.data, budget)
-            finally:
-                chunks.cancel()
-            into.truncate()
-
-        await self._connection.retry(attempt, starts_over=True)
-
     async def _receive(
-        self, method: grpc.aio.UnaryStreamMultiCallable[Any, Any], request: Any, into: IO[bytes], limit: int
+        self,
+        method: grpc.aio.UnaryStreamMultiCallable[Any, Any],
+        request: Any,
+        into: IO[bytes],
+        limit: int,
+        *,
+        with_holes: bool = False,
     ) -> None:
-        """Writes the data of a streaming response into `into`. Raises `TooLarge` after `limit` bytes."""
+        """Writes the data of a streaming response into `into`. Raises `TooLarge` after `limit` bytes.
+
+        With `with_holes`, each block of zeros becomes a hole, and `DownloadBudget` decides what it counts.
+        """
 
         async def attempt() -> None:
             into.truncate(into.seek(0))
+            budget = DownloadBudget(limit)
             chunks = method(request, metadata=self._connection.endpoint.headers())
             try:
                 async for chunk in chunks:
-                    if into.tell() + len(chunk.data) > limit:
+                    if with_holes:
+                        write_with_holes(into, chunk.data, budget)
+                    elif into.tell() + len(chunk.data) <= limit:
+                        into.write(chunk.data)
+                    else:
                         raise errors.TooLarge(
                             f"{request.location.path!r} has more than {limit} bytes; raise max_bytes"
                         )
-                    into.write(chunk.data)
             finally:
                 chunks.cancel()
+            into.truncate()
 
         await self._connection.retry(attempt, starts_over=True)
 

@@ -10,12 +10,11 @@ from typing import Self
 
 import grpc
 
-from sandboxd import _peer, v1
-from sandboxd._aio.connection import Connection
+from sandboxd import _peer, errors, v1
+from sandboxd._aio.connection import CLOSED_MESSAGE, Connection
 from sandboxd._aio.tasks import Resource, log
+from sandboxd._chunks import CHUNK_BYTES
 from sandboxd._status import to_error
-
-CHUNK_BYTES = 256 << 10
 
 
 class AsyncForward(Resource):
@@ -41,6 +40,10 @@ class AsyncForward(Resource):
             raise ValueError(f"there is no port {target.port}; give 1 to 65535")
         forward = cls(connection, target, all_users)
         server = await asyncio.start_server(forward._accept, "127.0.0.1", local_port)
+        # This check follows the last await, because the client may close while the listener is being opened.
+        if connection.is_closing:
+            server.close()
+            raise errors.Error(CLOSED_MESSAGE)
         forward.port = server.sockets[0].getsockname()[1]
         # This task does nothing, but canceling it closes the listener. So the listener is closed with the
         # client as well as by `close`.

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from sandboxd import errors, v1
-from sandboxd._aio.connection import Connection
+from sandboxd._aio.connection import Connection, Headers
 from sandboxd._aio.fleet import MCP_HOME_HEADER
 from sandboxd._aio.tasks import Resource, run_shielded
 from sandboxd._options import Seconds, to_duration
@@ -121,9 +121,6 @@ class AsyncMcpSession(Resource):
         # In a fleet, the home is the node that stores this server's idempotency keys. A session can move
         # there only as long as its server cannot have state.
         self._is_at_home, self._may_have_state = is_at_home, False
-        # The id of the session that was stopped in order to move to the home. A result that is replayed under
-        # this id has left no state in any server.
-        self._session_before_move = ""
         self.info = v1.McpSession()
         """The daemon's description of the current session."""
 
@@ -166,10 +163,11 @@ class AsyncMcpSession(Resource):
         losses_at_start = self._losses_reported
         self._may_have_state |= key is None
 
-        def attempt() -> Awaitable[v1.CallToolResponse]:
-            return self._connection.stubs.mcp.CallTool(request, metadata=self._headers())
-
         async def send(session_id: str) -> v1.CallToolResponse:
+            # Read this before any await, so that it describes the session `session_id`. If the id of the
+            # session from before a move reached the home, the home could not compare the server's variables
+            # with those of the key's first call.
+            is_at_home = self._is_at_home
             if self._session_with_state not in ("", session_id):
                 # Yield first, so that calls that were started together with this one read the old count, and
                 # so report the loss too.
@@ -180,13 +178,14 @@ class AsyncMcpSession(Resource):
                 raise _state_lost_error()
             request.session_id = session_id
             try:
-                response = await self._connection.retry(attempt, retry_until)
+                response = await self._connection.send(
+                    self._connection.stubs.mcp.CallTool, request, retry_until, self._home_headers(is_at_home)
+                )
             except errors.FailedPrecondition as error:
-                if error.reason != "KEY_AWAY_FROM_HOME" or not await self._move_to_home():
+                if error.reason != "KEY_AWAY_FROM_HOME" or is_at_home or not await self._move_to_home():
                     raise
-                # The home either returns a stored result, or answers that it does not know the session.
-                return await self._connection.retry(attempt, retry_until)
-            if response.json and not self.info.keeps_no_state and session_id != self._session_before_move:
+                return await send(self.info.id)
+            if response.json and not self.info.keeps_no_state:
                 self._session_with_state = self._session_with_state or session_id
             return response
 
@@ -224,28 +223,30 @@ class AsyncMcpSession(Resource):
     async def _release(self) -> None:
         await self.stop()
 
-    async def _start(self) -> None:
-        request = v1.StartMcpSessionRequest(launch=self._launch)
-        method = self._connection.stubs.mcp.StartMcpSession
-        self.info = (
-            await self._connection.try_once(lambda: method(request, metadata=self._headers()))
-        ).session
+    async def _start(self, *, move_to_home: bool = False) -> None:
+        connection, request = self._connection, v1.StartMcpSessionRequest(launch=self._launch)
+        is_at_home = self._is_at_home or move_to_home
+        response = await connection.try_once(
+            lambda: connection.stubs.mcp.StartMcpSession(
+                request, metadata=(*connection.endpoint.headers(), *self._home_headers(is_at_home))
+            )
+        )
+        self.info, self._is_at_home = response.session, is_at_home
 
-    def _headers(self) -> tuple[tuple[str, str], ...]:
-        home = [(MCP_HOME_HEADER, self._launch.server)] if self._is_at_home else []
-        return (*self._connection.endpoint.headers(), *home)
+    def _home_headers(self, is_at_home: bool) -> Headers:
+        return ((MCP_HOME_HEADER, self._launch.server),) if is_at_home else ()
 
     async def _move_to_home(self) -> bool:
-        """Stops the server so that it next starts on its home node, unless that could lose state.
+        """Stops the server and starts it again on its home node, unless that could lose state.
 
-        Returns whether requests go to the home node from here on.
+        Returns whether the session is now on the home node.
         """
         async with self._lock:
             if not (self._is_at_home or self._may_have_state or self._is_stopped):
                 request = v1.StopMcpSessionRequest(session_id=self.info.id)
                 with suppress(errors.NotFound):
                     await self._connection.send(self._connection.stubs.mcp.StopMcpSession, request)
-                self._is_at_home, self._session_before_move = True, self.info.id
+                await self._start(move_to_home=True)
             return self._is_at_home
 
     async def _with_session(self, send: Callable[[str], Awaitable[T]]) -> T:

@@ -10,8 +10,7 @@ from contextlib import suppress
 
 from sandboxd import errors, v1
 from sandboxd._aio.connection import Connection
-
-CHUNK_BYTES = 1 << 20
+from sandboxd._chunks import CHUNK_BYTES
 
 
 class StdinWriter:
@@ -36,8 +35,7 @@ class StdinWriter:
             # Clear the next offset, so that it stays unknown if this write fails partway.
             offset, self._next_offset = self._next_offset if offset is None else offset, None
             if offset is None:
-                # Ask the daemon for the offset each time, because another client may have written meanwhile.
-                offset = (await connection.send(method, self._request())).offset
+                offset = await self._fetch_offset()
             for start in range(0, len(data), CHUNK_BYTES):
                 await connection.send(
                     method, self._request(data[start : start + CHUNK_BYTES], offset + start)
@@ -82,6 +80,15 @@ class StdinWriter:
         if self._next_offset is not None and self._next_offset != self._first_offset:
             with suppress(errors.NotFound):
                 await self._send_comparison(offset=self._next_offset, close=True)
+
+    async def _fetch_offset(self) -> int:
+        """Asks the daemon where the next write belongs, because another client may have written meanwhile."""
+        request = self._request()
+        if self._first_offset is None:
+            # If the call has a key, the daemon tells a writer that it knows where that writer stopped, and
+            # takes a write from there for a repeat. It tells a new writer where stdin ends.
+            request.writer = uuid.uuid4().hex
+        return (await self._connection.send(self._connection.stubs.calls.WriteStdin, request)).offset
 
     async def _send_comparison(
         self, data: bytes = b"", offset: int | None = None, close: bool = False

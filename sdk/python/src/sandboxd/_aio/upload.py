@@ -16,8 +16,7 @@ import grpc
 
 from sandboxd import v1
 from sandboxd._aio.connection import Connection
-
-CHUNK_BYTES = 1 << 20
+from sandboxd._chunks import CHUNK_BYTES
 
 
 async def upload(
