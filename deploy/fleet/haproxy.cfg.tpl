@@ -7,13 +7,25 @@
   {{- end }}
 {{- end }}
 {{- /* The home nodes, which store idempotency keys. Only the script key-homes changes this list; a node that joins or leaves does not. */ -}}
-{{- $homes := sprig_dict }}{{ $all := $names }}
+{{- $homes := sprig_dict }}{{ $identities := sprig_dict }}{{ $all := $names }}
 {{- if nomadVarExists "nomad/jobs/sandboxd-proxy" }}{{ with nomadVar "nomad/jobs/sandboxd-proxy" }}
-  {{- range .Tuples }}{{ $homes = sprig_set $homes .K .V }}{{ $all = sprig_append $all .K }}{{ end }}
-{{- end }}{{ end -}}
+  {{- range .Tuples }}{{ $words := split " " .V }}{{ $all = sprig_append $all .K }}
+    {{- $homes = sprig_set $homes .K (sprig_first $words) }}{{ $identities = sprig_set $identities .K (sprig_last $words) }}
+  {{- end }}
+{{- end }}{{ end }}
+{{- /* A home is in both lists while Nomad still has its registration from before it was reinstalled. */ -}}
+{{- $intact := sprig_list }}{{ $reinstalled := sprig_list }}
+{{- range nomadService "sandboxd-identity" }}{{ $identity := join " " .Tags }}{{ $name := split "/" $identity | sprig_first }}
+  {{- if and (sprig_has $name $names) (sprig_hasKey $homes $name) }}
+    {{- if eq $identity (printf "%s/%s" $name (sprig_get $identities $name)) }}{{ $intact = sprig_append $intact $name }}
+    {{- else }}{{ $reinstalled = sprig_append $reinstalled $name }}{{ end }}
+  {{- end }}
+{{- end -}}
 global
   user nobody
-  maxconn 4096
+  # This exceeds the sum of the frontends' limits, so that the internal connections to `to_home` can never
+  # keep a client from connecting.
+  maxconn 9216
   # The buffer must hold a whole CreateRun request, or its idempotency key cannot be read.
   tune.bufsize 131072
   tune.h2.max-concurrent-streams 1024
@@ -36,6 +48,11 @@ defaults
 
 frontend fleet
   bind {{ env "NOMAD_ADDR_grpc" }} ssl crt "{{ env "TLS_DIR" }}/proxy.pem" alpn h2
+  maxconn 4096
+  # Detect a client whose machine has vanished, which would otherwise keep its hold on a Run for hours.
+  clitcpka-idle 20s
+  clitcpka-intvl 5s
+  clitcpka-cnt 4
   stick-table type ipv6 size 100k expire 1m store conn_cur
   # One IPv6 host usually has a whole /64, so that counts as one address.
   tcp-request connection track-sc0 src,ipmask(32,64)
@@ -50,6 +67,9 @@ frontend fleet
   acl changes_one_node path /sandboxd.v1.ImageService/DeleteImage /sandboxd.v1.ImageService/PruneImages
   acl changes_one_node path /sandboxd.v1.HostService/SetDraining /sandboxd.v1.HostService/ReloadConfig
   acl changes_one_node path /sandboxd.v1.McpService/PinMcpServer
+  acl reads_one_node path /sandboxd.v1.RunService/ListRuns /sandboxd.v1.SnapshotService/ListSnapshots
+  acl reads_one_node path /sandboxd.v1.ApprovalService/ListApprovals /sandboxd.v1.ApprovalService/WatchApprovals
+  acl reads_one_node path /sandboxd.v1.ImageService/ListImages /sandboxd.v1.AuditService/VerifyAudit
   acl names_mcp_home req.hdr(sandboxd-mcp-home) -m len 1:
 
   # An id is a node's name, a hyphen and 16 characters. It is the first string of the first message, after
@@ -81,19 +101,24 @@ frontend fleet
   # key, unless the key is automatic.
   http-request set-header sandboxd-away-from-home 1 if creates !has_home !names_node || launches !has_home || calls_tool !has_home
 
-  # Any node may have a snapshot of a given name, so the client asks each node that the `sandboxd-nodes`
-  # header lists.
-  http-request set-var(txn.node) req.hdr(sandboxd-node) if deletes_snapshot
-  http-request set-var(txn.nodes) 'str({{ sprig_uniq $all | sprig_join "/" }})' if deletes_snapshot
+  # Each request to a home takes a connection to `to_home`, so one address may have only a part of them.
+  http-request track-sc1 src,ipmask(32,64) table key_homes if has_home
+
+  # Any node may have a snapshot of a given name, or a part of a list. For such a request, the client asks
+  # each node that the `sandboxd-nodes` header lists.
+  http-request set-var(txn.node) req.hdr(sandboxd-node) if deletes_snapshot || reads_one_node || audits
+  http-request set-var(txn.nodes) 'str({{ sprig_uniq $all | sprig_join "/" }})' if deletes_snapshot || reads_one_node || audits
   http-after-response set-header sandboxd-nodes %[var(txn.nodes)] if { var(txn.nodes) -m found }
 
   use_backend no_homes if has_home { nbsrv(key_homes) eq 0 }
+  use_backend too_many_keys if has_home { sc1_conn_cur gt 1024 }
   use_backend key_homes if has_home
 {{- range $names }}
   use_backend node_{{ . }} if { var(txn.node) -m str {{ . }} } { nbsrv(node_{{ . }}) gt 0 }
 {{- end }}
-  use_backend snapshot_node_is_down if { var(txn.node) -m found }
+  use_backend asked_node_is_down if { var(txn.node) -m found }
   use_backend needs_a_node if changes_one_node || deletes_snapshot !names_node
+  use_backend would_be_partial if reads_one_node || audits !names_node
 {{ range $name := $names }}{{ $id := printf "%X2D(3.|6.|7.){16}" $name }}
   acl names_{{ $name }}_ var(txn.first) -m reg '^((0A|12)([89A-F].)*[0-7].){0,2}(0A|12){{ len $name | add 17 | printf "%02X" }}{{ $id }}'
   acl names_{{ $name }}_ var(txn.first) -m reg '^0A([89A-F].)*[0-7].{{ $id }}2E'
@@ -115,15 +140,20 @@ backend key_homes
   balance hash var(txn.home)
   hash-type consistent sdbm avalanche
   http-send-name-header sandboxd-home
+  stick-table type ipv6 size 100k expire 1m store conn_cur
 {{- range $name, $id := $homes }}
   server {{ $name }} abns@sandboxd-key-homes no-ssl no-check proto h2 weight 100 id {{ $id }}
 {{- end }}
 
-# Receives the requests from `key_homes`. It sends each to its home if that node is up, even while the node
-# drains, and never to another node.
+# Receives the requests from `key_homes`. It sends each to its home if that node is up and still has its
+# keys, even while the node drains, and never to another node.
 frontend to_home
   bind abns@sandboxd-key-homes proto h2
-{{- range $names }}
+  maxconn 4096
+{{- range sprig_uniq $reinstalled | sprig_sortAlpha }}
+  use_backend home_was_reinstalled if { req.hdr(sandboxd-home) -m str {{ . }} }
+{{- end }}
+{{- range sprig_uniq $intact | sprig_sortAlpha }}
   use_backend node_{{ . }} if { req.hdr(sandboxd-home) -m str {{ . }} } { nbsrv(node_{{ . }}) gt 0 }
 {{- end }}
   default_backend home_is_down
@@ -164,8 +194,14 @@ backend no_node
 backend node_is_down
   http-request return status 200 hdr grpc-status 14 hdr grpc-message "the node that this id names is down, or has left the fleet"
 
-backend snapshot_node_is_down
-  http-request return status 200 hdr grpc-status 14 hdr grpc-message "a node that may have this snapshot is down"
+backend asked_node_is_down
+  http-request return status 200 hdr grpc-status 14 hdr grpc-message "this request needs an answer from every node, and node %[var(txn.node)] is down"
+
+backend too_many_keys
+  http-request return status 200 hdr grpc-status 14 hdr grpc-message "this address has too many open requests with keys of its own"
+
+backend home_was_reinstalled
+  http-request return status 200 hdr grpc-status 14 hdr grpc-message "the home of this key is node %[req.hdr(sandboxd-home)], which has been reinstalled and may have lost its keys; to give them up, the operator can run: key-homes forget %[req.hdr(sandboxd-home)] %[req.hdr(sandboxd-home)]"
 
 backend home_is_down
   http-request return status 200 hdr grpc-status 14 hdr grpc-message "the home of this key is node %[req.hdr(sandboxd-home)], which is down; if it is gone for good, the operator can run: key-homes forget %[req.hdr(sandboxd-home)]"
@@ -175,6 +211,9 @@ backend no_homes
 
 backend needs_a_node
   http-request return status 200 hdr grpc-status 9 hdr grpc-message "this request would change only one node of the fleet; send it to the address of each node"
+
+backend would_be_partial
+  http-request return status 200 hdr grpc-status 9 hdr grpc-message "the answer would cover only one node of the fleet; send this request to the address of each node"
 {{ range $nodes }}
 backend node_{{ index .Tags 0 }}
   # A draining node answers 503, but still serves its existing Runs.

@@ -41,6 +41,12 @@ job "sandboxd-proxy" {
         change_mode   = "signal"
         change_signal = "SIGUSR2"
         splay         = "0s"
+
+        # start-daemon delays a reinstalled node's daemon for longer than `max`.
+        wait {
+          min = "5s"
+          max = "10s"
+        }
       }
 
       resources {

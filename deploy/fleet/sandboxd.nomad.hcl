@@ -1,4 +1,5 @@
-# The Nomad job that runs one sandboxd on each node of the class "sandboxd". See docs/fleet.md.
+# The Nomad job that runs one sandboxd on each node of the class "sandboxd". Submit it from this folder.
+# See docs/fleet.md.
 
 variable "issuer" {
   description = "The issuer of the callers' tokens"
@@ -8,6 +9,11 @@ variable "issuer" {
 variable "tls_dir" {
   description = "The folder on each node with server.pem, server.key and jwks.json"
   default     = "/etc/sandboxd/tls"
+}
+
+variable "state_dir" {
+  description = "The daemon's state directory on each node. Set it here, and not in `command` or `config`"
+  default     = "/var/lib/sandboxd"
 }
 
 variable "command" {
@@ -47,12 +53,70 @@ job "sandboxd" {
       tags     = ["${node.unique.name}"]
     }
 
+    # Creates the id of the state directory, which must exist before the daemon's task can start.
+    task "state-id" {
+      driver = "raw_exec"
+
+      lifecycle {
+        hook = "prestart"
+      }
+
+      config {
+        command = "/bin/sh"
+        args    = ["${NOMAD_TASK_DIR}/start-daemon"]
+      }
+
+      env {
+        STATE_DIR = var.state_dir
+      }
+
+      template {
+        destination = "local/start-daemon"
+        data        = file("start-daemon")
+      }
+
+      resources {
+        cpu    = 50
+        memory = 64
+      }
+    }
+
     task "sandboxd" {
       driver = "raw_exec"
 
       config {
-        command = var.command[0]
-        args    = concat(slice(var.command, 1, length(var.command)), ["--config=${NOMAD_TASK_DIR}/sandboxd.toml"])
+        command = "/bin/sh"
+        args = concat(
+          ["${NOMAD_TASK_DIR}/start-daemon"],
+          var.command,
+          ["--config=${NOMAD_TASK_DIR}/sandboxd.toml", "--state-dir=${var.state_dir}"],
+        )
+      }
+
+      env {
+        STATE_DIR = var.state_dir
+      }
+
+      # The node's identity, which changes when the node is reinstalled or loses its state directory. The
+      # proxies send a key to its home only while this equals the identity that key-homes has stored.
+      service {
+        name     = "sandboxd-identity"
+        provider = "nomad"
+        tags     = ["${node.unique.name}/${node.unique.id}/${STATE_ID}"]
+      }
+
+      template {
+        destination = "local/start-daemon"
+        data        = file("start-daemon")
+      }
+
+      template {
+        destination = "local/state-id.env"
+        env         = true
+        splay       = "0s"
+        data        = <<-ENV
+          STATE_ID={{ file (printf "%s/state-id" (env "NOMAD_TASK_DIR")) }}
+        ENV
       }
 
       template {
@@ -61,6 +125,8 @@ job "sandboxd" {
         change_signal = "SIGHUP"
         data          = <<-TOML
           node = "{{ env "node.unique.name" }}"
+          # This repeats --state-dir, so that another state_dir below is an error instead of being ignored.
+          state_dir = "{{ env "STATE_DIR" }}"
           ${var.config}
 
           [monitoring]

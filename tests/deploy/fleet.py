@@ -9,7 +9,8 @@ import shutil
 import subprocess
 import tempfile
 import urllib.request
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from authority import Authority
@@ -20,6 +21,8 @@ PROXY = "192.0.2.1"
 NODES = {"a": "192.0.2.11", "a-b": "192.0.2.12", "c3": "192.0.2.13"}
 # A node that joins the fleet later.
 NEWCOMER, NEWCOMER_ADDRESS = "d", "192.0.2.14"
+# The address of a client that has a machine of its own.
+CLIENT_ADDRESS = "192.0.2.21"
 
 NOMAD_AGENT_CONFIG = """
 name = "{name}"
@@ -70,6 +73,30 @@ def ip(words, namespace_pid=None):
     subprocess.run([*enter, "ip", *words.split()], check=True)
 
 
+def connect(name: str, address: str, namespace_pid: int) -> None:
+    """Connects the network namespace that a process is about to create to the fleet's bridge."""
+    eventually(lambda: not os.path.samefile(f"/proc/{namespace_pid}/ns/net", "/proc/self/ns/net"))
+    ip(f"link add name to-{name} master eth0 up type veth peer name eth0 netns {namespace_pid}")
+    ip(f"address add {address}/24 dev eth0", namespace_pid)
+    ip("link set eth0 up", namespace_pid)
+
+
+def disconnect(name: str) -> None:
+    """Removes a machine's network link, if it has one. Its peers see no reset."""
+    subprocess.run(["ip", "link", "delete", f"to-{name}"], stderr=subprocess.DEVNULL)
+
+
+@contextmanager
+def client_machine() -> Iterator[list[str]]:
+    """Creates a machine named "client", and yields the command prefix that runs a program on it."""
+    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as machine:
+        connect("client", CLIENT_ADDRESS, machine.pid)
+        try:
+            yield ["nsenter", f"--net=/proc/{machine.pid}/ns/net"]
+        finally:
+            disconnect("client")
+
+
 class Fleet:
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="sandboxd-test-", dir="/var/tmp"))
@@ -93,26 +120,21 @@ class Fleet:
         eventually(lambda: [node["Status"] for node in self.ask_nomad("nodes")] == ["ready"] * 4)
 
         node_folder = f"{self.folder}/${{node.unique.name}}"
-        command = [
-            *WITH_CGROUPS,
-            SANDBOXD,
-            "serve",
-            f"--state-dir={node_folder}/state",
-            f"--socket={node_folder}/socket",
-        ]
+        command = [*WITH_CGROUPS, SANDBOXD, "serve", f"--socket={node_folder}/socket"]
         command = json.dumps(command).replace("${", "$${")
-        self.run_job("sandboxd", issuer=Authority.ISSUER, command=command, config=config)
+        state_dir = f"{node_folder}/state"
+        self.run_job("sandboxd", issuer=Authority.ISSUER, command=command, state_dir=state_dir, config=config)
         (self.folder / "proxy.pem").write_text(
             "".join((self.folder / name).read_text() for name in ["server.pem", "server.key"])
         )
-        eventually(lambda: len(self.ask_nomad("service/sandboxd")) == len(NODES))
+        eventually(lambda: len(self.ask_nomad("service/sandboxd-identity")) == len(NODES))
         done = self.key_homes("init")
         assert done.returncode == 0, done.stderr
         self.run_job("haproxy", haproxy=shutil.which("haproxy"))
 
     def boot(self, name, address):
         folder, is_proxy = self.folder / name, name == "proxy"
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         settings = {"is_server": str(is_proxy).lower(), "node_class": "proxy" if is_proxy else "sandboxd"}
         (folder / "agent.hcl").write_text(
             NOMAD_AGENT_CONFIG.format(name=name, folder=folder, address=address, server=PROXY, **settings)
@@ -124,10 +146,7 @@ class Fleet:
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log
             )
         if not is_proxy:
-            eventually(lambda: not os.path.samefile(f"/proc/{machine.pid}/ns/net", "/proc/self/ns/net"))
-            ip(f"link add name to-{name} master eth0 up type veth peer name eth0 netns {machine.pid}")
-            ip(f"address add {address}/24 dev eth0", machine.pid)
-            ip("link set eth0 up", machine.pid)
+            connect(name, address, machine.pid)
         machine.stdin.write(b"\n")
         machine.stdin.close()
 
@@ -153,10 +172,13 @@ class Fleet:
         flags = [f"-var={name}={value}" for name, value in {"tls_dir": self.folder, **variables}.items()]
         self.nomad("job", "run", "-detach", *flags, f"{job}.nomad.hcl")
 
+    def proxy_config(self) -> str:
+        [path] = self.folder.glob("proxy/nomad/alloc/*/haproxy/local/haproxy.cfg")
+        return path.read_text()
+
     def members(self):
         """Returns the nodes in HAProxy's config, which follows Nomad's list after some seconds."""
-        [path] = self.folder.glob("proxy/nomad/alloc/*/haproxy/local/haproxy.cfg")
-        config = path.read_text()
+        config = self.proxy_config()
         return {name for name in [*NODES, NEWCOMER] if f"backend node_{name}\n" in config}
 
     def on_node(self, name, *arguments):
@@ -165,10 +187,22 @@ class Fleet:
 
     def power_off(self, name):
         """Kills a machine. Its network link is removed first, so that its peers see no reset."""
-        subprocess.run(["ip", "link", "delete", f"to-{name}"], stderr=subprocess.DEVNULL)
+        disconnect(name)
         machine = self.machines.pop(name)
         machine.kill()
         machine.wait()
+
+    def reinstall(self, name: str, address: str) -> None:
+        """Replaces a machine with an empty one that has the same name and address."""
+        self.power_off(name)
+        (self.folder / name).rename(tempfile.mkdtemp(prefix="old-", dir=self.folder))
+        self.boot(name, address)
+
+    def lose_state(self, name: str) -> None:
+        """Takes the state directory away from a node, and restarts its daemon in the same allocation."""
+        (self.folder / name / "state").rename(Path(tempfile.mkdtemp(prefix="old-", dir=self.folder), "state"))
+        [allocation] = self.folder.glob(f"{name}/nomad/alloc/*/sandboxd")
+        self.nomad("alloc", "restart", "-task", "sandboxd", allocation.parent.name)
 
     def close(self):
         for name in list(self.machines):

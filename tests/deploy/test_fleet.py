@@ -1,8 +1,10 @@
 """Tests of a fleet. They share one fleet and change it as they go, so they must run in order."""
 
+import asyncio
 import itertools
 import json
 import os
+import re
 import socket
 import subprocess
 import threading
@@ -10,18 +12,20 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
+import grpc
 import pytest
 
 import sandboxd
-from fleet import NEWCOMER, NEWCOMER_ADDRESS, NODES, Fleet
+from fleet import CLIENT_ADDRESS, NEWCOMER, NEWCOMER_ADDRESS, NODES, PROXY, Fleet, client_machine, disconnect
 from harness import CHECKOUT, SANDBOXD, eventually
-from sandboxd import errors
+from sandboxd import errors, v1
 
 CONFIG = f"""
 profiles.default = {{ disk = "16MiB", memory = "64MiB" }}
 mcp.kit.command = ["python3", "/kit.py"]
 mcp.kit.mounts = ["{CHECKOUT}/tests/src/mcp/kit.py:/kit.py"]
 mcp.kit.callers = ["*"]
+mcp.kit.pass_env = ["ACCOUNT"]
 """
 
 
@@ -211,6 +215,28 @@ def test_a_keyed_tool_call_is_made_once_whichever_session_repeats_it(client):
         assert session.call_tool("echo", {"text": "hi"}, key="tool").response.replayed
 
 
+async def test_a_tool_calls_key_covers_the_variables_of_a_session_that_moves(fleet: Fleet) -> None:
+    async def balances(account: str) -> list[str]:
+        """Makes calls one after another without waiting, so that some begin while the session moves."""
+
+        async def balance(number: int) -> str:
+            await asyncio.sleep(number / 100)
+            try:
+                return (
+                    await session.call_tool("shell", {"line": "echo $ACCOUNT"}, key="balance")
+                ).text.strip()
+            except errors.KeyReused:
+                return "reused"
+
+        async with client.start_mcp("kit", env={"ACCOUNT": account}) as session:
+            return await asyncio.gather(*map(balance, range(10)))
+
+    async with sandboxd.AsyncClient() as client:
+        assert await balances("a") == ["a"] * 10
+        assert await balances("b") == ["reused"] * 10
+        assert await balances("a") == ["a"] * 10
+
+
 def test_a_relayed_tool_call_has_a_key_only_at_its_servers_home(fleet):
     def call(*flags):
         hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test"}}
@@ -262,6 +288,103 @@ def test_a_change_that_would_reach_only_one_node_is_refused(fleet, arguments):
     assert done.returncode == 1 and "only one node" in done.stderr, done.stderr
 
 
+def test_the_sdk_lists_the_runs_and_snapshots_of_every_node(client: sandboxd.Client) -> None:
+    with ExitStack() as stack:
+        runs = [stack.enter_context(run_on(client, node)) for node in ["c3", "a", "a-b", "a"]]
+        names = [run.snapshot(f"{run.id}.listed").name for run in runs]
+        for name in names:
+            stack.callback(client.delete_snapshot, name)
+        assert [run.id for run in client.list_runs()] == [run.id for run in runs]
+        assert client.list_runs(labels={"no": "such"}) == []
+        assert [snapshot.name for snapshot in client.list_snapshots()] == sorted(names)
+
+
+def open_channel(fleet: Fleet) -> grpc.aio.Channel:
+    """Opens a channel to the proxy that shares its connection with no other channel."""
+    credentials = grpc.composite_channel_credentials(
+        grpc.ssl_channel_credentials((fleet.folder / "ca.pem").read_bytes()),
+        grpc.access_token_call_credentials(fleet.env["SANDBOXD_TOKEN"]),
+    )
+    return grpc.aio.secure_channel(f"{PROXY}:7443", credentials, [("grpc.use_local_subchannel_pool", 1)])
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "RunService/ListRuns",
+        "SnapshotService/ListSnapshots",
+        "ApprovalService/ListApprovals",
+        "ApprovalService/WatchApprovals",
+        "ImageService/ListImages",
+        "AuditService/ReadAudit",
+        "AuditService/VerifyAudit",
+    ],
+)
+async def test_a_read_that_would_cover_only_one_node_is_refused(fleet: Fleet, method: str) -> None:
+    async with open_channel(fleet) as channel:
+        with pytest.raises(grpc.aio.AioRpcError, match="only one node") as raised:
+            await channel.unary_stream(f"/sandboxd.v1.{method}")(b"", timeout=60).read()
+    assert set(raised.value.trailing_metadata()["sandboxd-nodes"].split("/")) == NODES.keys()
+
+
+def test_a_client_whose_machine_vanishes_loses_its_hold(fleet: Fleet) -> None:
+    def is_alive(run_id: str) -> bool:
+        return run_id in subprocess.check_output(fleet.on_node(node_of(run_id), "ls", "-q"), text=True)
+
+    def proxy_connections() -> list[str]:
+        command = ["ss", "-Htno", "state", "established", "dst", CLIENT_ADDRESS]
+        return subprocess.check_output(command, text=True).splitlines()
+
+    with client_machine() as on_client:
+        command = [*on_client, SANDBOXD, "run", "--", "sh", "-c", "hostname; sleep 600"]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as cli:
+            try:
+                run_id = cli.stdout.readline().strip()
+                # TCP sends keepalives only once all data has been acknowledged.
+                eventually(lambda: all("keepalive" in line for line in proxy_connections()))
+                assert is_alive(run_id)
+                disconnect("client")
+            finally:
+                cli.kill()
+    eventually(lambda: not proxy_connections())
+    eventually(lambda: not is_alive(run_id))
+
+
+def test_the_frontends_together_cannot_reach_the_proxys_connection_limit(fleet: Fleet) -> None:
+    config = fleet.proxy_config()
+    total, *frontends = map(int, re.findall(r"^  maxconn (\d+)", config, re.MULTILINE))
+    assert len(frontends) == config.count("\nfrontend ") and sum(frontends) < total
+
+
+async def test_one_address_cannot_take_every_connection_to_the_homes(
+    fleet: Fleet, results: dict[str, str]
+) -> None:
+    path, message = "/sandboxd.v1.McpService/CallTool", v1.CallToolRequest(tool="x" * 100).SerializeToString()
+    held: list[grpc.aio.StreamStreamCall] = []
+
+    async def hold_a_request(channel: grpc.aio.Channel) -> None:
+        """Sends a request to a home and does not finish it, so that it stays open."""
+        held.append(channel.stream_stream(path)(metadata=[("sandboxd-mcp-home", f"server-{len(held)}")]))
+        await held[-1].write(message)
+
+    async def is_refused(channel: grpc.aio.Channel) -> bool:
+        probe = channel.unary_unary(path)(message, metadata=[("sandboxd-mcp-home", "kit")])
+        return "too many open requests" in await probe.details()
+
+    key, run_id = next(iter(results.items()))
+    async with open_channel(fleet) as first, open_channel(fleet) as second:
+        while not await is_refused(first):
+            assert len(held) < 1500
+            for channel in [first, second] * 4:
+                await hold_a_request(channel)
+        with client_machine() as on_client:
+            command = [*on_client, SANDBOXD, "run", "--key", key, "--", "hostname"]
+            assert subprocess.check_output(command, text=True).strip() == run_id
+        for request in held:
+            request.cancel()
+    eventually(lambda: run_with_key(key) == (0, run_id))
+
+
 def test_a_node_is_drained_with_no_failed_call(fleet, client, results):
     def fresh_run():
         with client.create_run() as run:
@@ -301,6 +424,11 @@ def test_a_node_that_dies_gives_clear_errors_for_its_runs_and_harms_no_other(fle
                     waiting.wait()
                 with pytest.raises(errors.Unavailable):
                     impatient.delete_snapshot("plain")
+            with (
+                sandboxd.Client(patience=0) as impatient,
+                pytest.raises(errors.Unavailable, match="every node"),
+            ):
+                impatient.list_runs()
             assert_unavailable(results, "c3")
             assert nodes_that_take_runs(client) == {"a"}
             # Nomad notices the dead node later than HAProxy does, and then makes HAProxy reload its config.
@@ -337,3 +465,48 @@ def test_forgetting_a_node_frees_its_keys_and_no_others(fleet, results):
     assert forget("a-b") <= {"a", NEWCOMER}
     assert_replayed(results, {"a"})
     assert fleet.key_homes("show").stdout == f"a\thome\trunning\n{NEWCOMER}\thome\trunning\n"
+
+
+@pytest.mark.parametrize("loss", ["machine", "state directory"])
+def test_a_reinstalled_home_runs_no_key_again_until_it_is_forgotten(fleet: Fleet, loss: str) -> None:
+    def takes_runs() -> bool:
+        output = subprocess.run([SANDBOXD, "run", "--", "hostname"], capture_output=True, text=True).stdout
+        return node_of(output.strip()) == "a"
+
+    def is_refused_as_reinstalled() -> bool:
+        status, output = run_with_key(key)
+        assert status == 125, output
+        return "node a, which has been reinstalled" in output
+
+    results = {}
+    while len(results) < 2:
+        status, run_id = run_with_key(key := uuid.uuid4().hex)
+        assert status == 0, run_id
+        if node_of(run_id) in ("a", NEWCOMER):
+            results[node_of(run_id)] = key, run_id
+    key, first_run_id = results["a"]
+
+    if loss == "machine":
+        fleet.reinstall("a", NODES["a"])
+    else:
+        fleet.lose_state("a")
+    eventually((fleet.folder / "a/state/sandboxd.db").exists)
+    eventually(lambda: is_refused_as_reinstalled() and takes_runs())
+    assert is_refused_as_reinstalled()
+    assert "a\thome\treinstalled\n" in fleet.key_homes("show").stdout
+
+    assert fleet.key_homes("forget", "a", "a").returncode == 0
+    eventually(lambda: run_with_key(key)[0] == 0)
+    status, second_run_id = run_with_key(key)
+    assert (status, node_of(second_run_id)) == (0, "a") and second_run_id != first_run_id
+    assert_replayed(dict([results[NEWCOMER]]), {NEWCOMER})
+
+
+def test_a_home_keeps_its_keys_when_its_machine_restarts(fleet: Fleet) -> None:
+    keys = (f"restart-{number}" for number in itertools.count())
+    key = next(key for key in keys if node_of(run_with_key(key)[1]) == "a")
+    first, homes = run_with_key(key), fleet.key_homes("show").stdout
+    fleet.power_off("a")
+    fleet.boot("a", NODES["a"])
+    eventually(lambda: run_with_key(key) == first)
+    eventually(lambda: fleet.key_homes("show").stdout == homes)
