@@ -4,9 +4,11 @@ export PATH := $(PATH):$(CURDIR)/target/tools/bin:$(CURDIR)/target/registry/usr/
 export PATH := $(PATH):$(CURDIR)/target/haproxy/usr/sbin:$(CURDIR)/target/nomad/bin
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-# Only the tests whose names hold this.
+# The commit of the latest release, with which the API must stay compatible.
+RELEASE = 29346f2
+# Only the tests whose names contain this text are run.
 ONLY ?=
-# The jail tests whose names hold one of these are not run again in the test host.
+# The jail tests whose names contain one of these are not run again in the test host.
 HOST_SKIP ?=
 CARGO_AS_ROOT = cargo --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/as-root"'
 # Tests of programs that this machine may have no way to install.
@@ -90,9 +92,11 @@ lint: needs-lint wheel
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
-	ruff check --quiet && ruff format --check --quiet
+	mkdir -p target && git archive --output target/released-proto.tar $(RELEASE):proto
+	cd proto && buf breaking --against ../target/released-proto.tar
+	ruff check --quiet . deploy/fleet/key-homes && ruff format --check --quiet . deploy/fleet/key-homes
 	cd sdk/python && ../../target/python/venv/bin/mypy src generate.py ../../examples
-	shellcheck deploy/make-deb deploy/debian/p* tests/deploy/run tests/deploy/service sdk/python/tests/run .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh tests/contract/release_state/make-state
+	shellcheck deploy/make-deb deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service sdk/python/tests/run .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh tests/contract/release_state/make-state
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

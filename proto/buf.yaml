@@ -5,3 +5,8 @@ lint:
 breaking:
   use:
     - FILE
+    - WIRE
+  # Only the bytes of the agent's private protocol must stay compatible, and WIRE checks those.
+  ignore_only:
+    FILE:
+      - sandboxd/agent
