@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::SecretSource;
+use super::pem::parse_certificates;
 use super::values::{self, ConfigError, RawValue, duration, number, read_optional, size, text};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::units::{GIB, MIB, TIB, format_size};
@@ -101,9 +101,4 @@ pub fn registries(
         }
     }
     Ok(registries)
-}
-
-fn parse_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
-    all.filter(|all| !all.is_empty()).ok_or("it has no PEM certificate".into())
 }

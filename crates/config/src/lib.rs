@@ -14,6 +14,7 @@ mod live;
 mod mcp;
 mod microvm;
 mod monitoring;
+mod pem;
 mod policy;
 mod profile;
 mod remote;
@@ -176,10 +177,7 @@ impl Config {
 
     /// Parses the contents of a config file. An error starts with the number of the line at fault.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let at = |offset: usize, problem: &str| {
-            let line = 1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count();
-            format!("line {line}: {problem}")
-        };
+        let at = |offset: usize, problem: &str| format!("line {}: {problem}", values::line_at(bytes, offset));
         let text = str::from_utf8(bytes)
             .map_err(|error| at(error.valid_up_to(), "not UTF-8; save the file as UTF-8"))?;
         // Replace a byte order mark with three spaces, so that byte offsets still match the file.

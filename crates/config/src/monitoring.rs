@@ -3,10 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 
 use http::Uri;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 
+use super::pem::parse_certificates;
 use super::values::{self, ConfigError, RawValue, address, read_optional};
 
 #[derive(Debug, PartialEq)]
@@ -38,7 +37,7 @@ impl MonitoringTable {
         let url = read_optional(&self.traces, "traces", |text| collector_url(text, self.traces_plain_http))?;
         let has_tls = url.as_ref().is_some_and(|url| url.scheme_str() == Some("https"));
         let ca_certificates = read_optional(&self.traces_ca_file, "traces_ca_file", |path| match has_tls {
-            true => Ok(values::file(path, parse_certificates)?.1),
+            true => Ok(values::file(path, |pem| parse_certificates(pem).map(|_| pem.to_vec()))?.1),
             false => Err("it has no effect unless `traces` is an https:// URL".into()),
         })?;
         Ok(Monitoring {
@@ -72,10 +71,6 @@ fn is_loopback(host: &str) -> bool {
     let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
     host.eq_ignore_ascii_case("localhost")
         || address.is_ok_and(|address| address.to_canonical().is_loopback())
-}
-
-fn parse_certificates(pem: &[u8]) -> Result<Vec<u8>, String> {
-    CertificateDer::from_pem_slice(pem).map(|_| pem.to_vec()).map_err(|_| "it has no PEM certificate".into())
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ use serde_json::Value;
 
 use self::login_names::Resolver;
 use super::callers::CallerDirectory;
-use super::values::{self, ConfigError, RawValue, duration, read_optional};
+use super::values::{self, ConfigError, RawValue, duration, line_at, read_optional};
 use sandboxd_model::{Action, Digest, limits};
 
 /// The annotation that makes a `forbid` rule ask for approval instead of denying the request.
@@ -84,7 +84,7 @@ impl Finding {
             Location::Text(text) => start + source.find(text).unwrap_or(0),
             Location::Rule => start,
         };
-        format!("line {}: {name}: {}", line_at(file, offset), self.message)
+        format!("line {}: {name}: {}", line_at(file.as_bytes(), offset), self.message)
     }
 }
 
@@ -218,13 +218,9 @@ fn collect_record_keys(node: &Value, found: &mut Vec<String>) {
     members.chain(node.as_array().into_iter().flatten()).for_each(|child| collect_record_keys(child, found));
 }
 
-fn line_at(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
-}
-
 fn describe_parse_errors(errors: &ParseErrors, text: &str) -> String {
     let label = errors.labels().into_iter().flatten().next();
-    let line = line_at(text, label.as_ref().map_or(0, |label| label.offset()));
+    let line = line_at(text.as_bytes(), label.as_ref().map_or(0, |label| label.offset()));
     let hint =
         errors.help().map(|help| help.to_string()).or(label.and_then(|label| label.label().map(Into::into)));
     format!("line {line}: {errors}{}", hint.map(|hint| format!("; {hint}")).unwrap_or_default())

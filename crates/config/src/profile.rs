@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::values::{
-    ConfigError, RawValue, duration, environment, number, read_default_and_max, read_list, read_optional,
-    size, text,
+    ConfigError, DefaultAndMax, RawValue, duration, environment, number, read_default_and_max, read_list,
+    read_optional, size, text,
 };
 use super::{Profile, SecretConfig};
 use sandboxd_model::limits::{self, Bounds};
@@ -107,17 +107,24 @@ pub fn profile(
         name if secrets.contains_key(&name) => Ok(name),
         name => Err(format!("there is no [secrets.{name}]; add it, or correct the name")),
     };
-    let [secrets, max_secrets] =
+    let DefaultAndMax { default: secrets, max: max_secrets } =
         read_default_and_max_lists("secrets", [&table.secrets, &max.secrets], known_secret)?;
-    // Each array above holds the default and then the maximum.
-    let [defaults, max] = [0, 1].map(|i| Allowance {
-        caps: Caps { cpus: cpus[i], memory: memory[i], disk: disk[i], pids: pids[i] },
-        ttl: ttl[i],
-        timeout: timeout[i],
-        output: output[i],
-        mounts: mounts[i].clone(),
-        egress: egress[i].clone(),
-    });
+    let defaults = Allowance {
+        caps: Caps { cpus: cpus.default, memory: memory.default, disk: disk.default, pids: pids.default },
+        ttl: ttl.default,
+        timeout: timeout.default,
+        output: output.default,
+        mounts: mounts.default,
+        egress: egress.default,
+    };
+    let max = Allowance {
+        caps: Caps { cpus: cpus.max, memory: memory.max, disk: disk.max, pids: pids.max },
+        ttl: ttl.max,
+        timeout: timeout.max,
+        output: output.max,
+        mounts: mounts.max,
+        egress: egress.max,
+    };
 
     Ok(Profile {
         callers: table.callers.as_ref().map(|rules| read_list(rules, "callers", str::parse)).transpose()?,
@@ -152,7 +159,7 @@ fn warm(table: &ProfileTable) -> Result<usize, ConfigError> {
 }
 
 /// Returns the default egress rules and the maximum ones.
-fn egress(table: &ProfileTable) -> Result<[EgressRules; 2], ConfigError> {
+fn egress(table: &ProfileTable) -> Result<DefaultAndMax<EgressRules>, ConfigError> {
     let (max, built_in) = (&table.max, EgressRules::default());
     for (key, items, limit) in
         [("allow", &table.allow, limits::RULES), ("host_ports", &table.host_ports, limits::HOST_PORTS)]
@@ -180,12 +187,20 @@ fn egress(table: &ProfileTable) -> Result<[EgressRules; 2], ConfigError> {
         &limits::TRANSFER,
         [built_in.transfer, TIB],
     )?;
-    Ok([0, 1].map(|i| EgressRules {
-        allow: allow[i].clone(),
-        host_ports: BTreeSet::from_iter(host_ports[i].clone()),
-        connections: connections[i],
-        transfer: transfer[i],
-    }))
+    Ok(DefaultAndMax {
+        default: EgressRules {
+            allow: allow.default,
+            host_ports: BTreeSet::from_iter(host_ports.default),
+            connections: connections.default,
+            transfer: transfer.default,
+        },
+        max: EgressRules {
+            allow: allow.max,
+            host_ports: BTreeSet::from_iter(host_ports.max),
+            connections: connections.max,
+            transfer: transfer.max,
+        },
+    })
 }
 
 /// Reads a default list and its `max` list. The `max` list that is returned includes the default items.
@@ -193,9 +208,10 @@ fn read_default_and_max_lists<T: Clone>(
     key: &str,
     [default_items, max_items]: [&[RawValue]; 2],
     parse: impl Fn(&str) -> Result<T, String>,
-) -> Result<[Vec<T>; 2], ConfigError> {
-    let default_items = read_list(default_items, key, &parse)?;
-    Ok([default_items.clone(), [default_items, read_list(max_items, key, &parse)?].concat()])
+) -> Result<DefaultAndMax<Vec<T>>, ConfigError> {
+    let default = read_list(default_items, key, &parse)?;
+    let max = [default.clone(), read_list(max_items, key, &parse)?].concat();
+    Ok(DefaultAndMax { default, max })
 }
 
 fn call_defaults(table: &ProfileTable) -> Result<CallDefaults, ConfigError> {

@@ -20,6 +20,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use self::revocation::Revocations;
+use super::pem;
 use super::values::{self, ConfigError, RawValue, read_optional, text};
 
 /// The rustls crypto provider for all of the daemon's TLS.
@@ -112,7 +113,7 @@ impl RemoteTable {
             return Err(refuse(&"it needs `listen`, `certificate` and `key`; there is no TCP without TLS"));
         };
         let listen = values::read(listen, "listen", values::address)?;
-        let (_, chain) = values::read(chain, "certificate", |path| values::file(path, parse_pem_items))?;
+        let (_, chain) = values::read(chain, "certificate", |path| values::file(path, pem::parse_items))?;
         // The parser's error is discarded, because it could quote a line of the private key.
         let private_key = |pem: &[u8]| {
             PrivateKeyDer::from_pem_slice(pem)
@@ -157,7 +158,7 @@ impl RemoteTable {
     ) -> Result<Option<Arc<dyn ClientCertVerifier>>, ConfigError> {
         let build = |pem: &[u8]| {
             let (mut roots, authorities) =
-                (RootCertStore::empty(), revocations.without_revoked(parse_pem_items(pem)?));
+                (RootCertStore::empty(), revocations.without_revoked(pem::parse_items(pem)?));
             if authorities.is_empty() {
                 return Err(
                     "`client_crl` revokes every authority in it; name another, or leave `client_ca` out"
@@ -196,11 +197,6 @@ impl TokensTable {
             keys,
         })
     }
-}
-
-fn parse_pem_items<T: PemObject>(pem: &[u8]) -> Result<Vec<T>, String> {
-    let found = T::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
-    found.filter(|found| !found.is_empty()).ok_or("it has nothing of that kind in PEM".into())
 }
 
 /// Parses a JWK set. Keys that are not for signing, and keys of unknown types, are skipped.

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{ConfigError, RawValue, duration, read_default_and_max, read_optional, size};
+use super::values::{
+    ConfigError, DefaultAndMax, RawValue, duration, read_default_and_max, read_optional, size,
+};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::units::{GIB, MIB};
 
@@ -51,7 +53,7 @@ pub struct SnapshotsConfig {
 impl SnapshotsTable {
     pub fn read(&self) -> Result<SnapshotsConfig, ConfigError> {
         let built_in = [7, 30].map(|days| Duration::from_secs(days * 86_400));
-        let [ttl, max_ttl] =
+        let DefaultAndMax { default: ttl, max: max_ttl } =
             read_default_and_max("ttl", [&self.ttl, &self.max_ttl], duration, &limits::TTL, built_in)?;
         Ok(SnapshotsConfig { ttl, max_ttl })
     }

@@ -26,6 +26,12 @@ pub struct ConfigError {
     pub message: String,
 }
 
+/// A setting's default, and the most that a request may ask for instead.
+pub struct DefaultAndMax<T> {
+    pub default: T,
+    pub max: T,
+}
+
 impl ConfigError {
     /// Converts an error from the TOML parser. `other_keys` are valid keys of the same table that serde does
     /// not know about, and may be suggested in place of a misspelt key.
@@ -41,6 +47,11 @@ impl ConfigError {
     pub fn at<T>(value: &Spanned<T>, key: &str, message: impl std::fmt::Display) -> Self {
         Self { offset: value.span().start, message: format!("{key}: {message}") }
     }
+}
+
+/// Returns the number of the line that contains the byte at `offset`. The first line is number 1.
+pub fn line_at(file: &[u8], offset: usize) -> usize {
+    1 + file.iter().take(offset).filter(|byte| **byte == b'\n').count()
 }
 
 /// Passes a string or a number to `parse` as text, so that `cpus = 2` and `cpus = "2"` mean the same.
@@ -84,13 +95,13 @@ pub fn read_default_and_max<T: PartialOrd + Copy>(
     parse: fn(&str, &Bounds<T>) -> Result<T, String>,
     bounds: &Bounds<T>,
     [built_in_default, built_in_max]: [T; 2],
-) -> Result<[T; 2], ConfigError> {
+) -> Result<DefaultAndMax<T>, ConfigError> {
     let default = read_optional(raw_default, key, |text| parse(text, bounds))?.unwrap_or(built_in_default);
     let max = read_optional(raw_max, key, |text| parse(text, bounds))?.unwrap_or(built_in_max);
     match (raw_default, raw_max) {
-        _ if default <= max => Ok([default, max]),
-        (None, _) => Ok([max, max]),
-        (_, None) => Ok([default, default]),
+        _ if default <= max => Ok(DefaultAndMax { default, max }),
+        (None, _) => Ok(DefaultAndMax { default: max, max }),
+        (_, None) => Ok(DefaultAndMax { default, max: default }),
         (Some(raw), Some(_)) => {
             let (default, max) = ((bounds.show)(default), (bounds.show)(max));
             Err(ConfigError::at(

@@ -13,10 +13,10 @@ use futures_util::FutureExt;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
+use super::list::ListItem;
 use super::outcome::Outcome;
 use super::session::Session;
 use super::tool_call::ToolCall;
-use super::tools::ListItem;
 use sandboxd_model::units::format_duration;
 use sandboxd_model::{Error, Reason, Result, clip, lock};
 use sandboxd_parsers::jsonrpc::{DISCOVER, ENVELOPE, INITIALIZE, INITIALIZED, Message, code, json};

@@ -1,24 +1,42 @@
-//! Inspects a server in order to pin it. A server may offer different things to different clients, so it is
-//! started once for each kind of client, and all that it offers is collected into one new pin for `pin`.
+//! Implements `sandboxd mcp pin`. A server may offer different things to different clients, so it is started
+//! once for each kind of client. All that it offers is collected into a new pin, which is compared with the
+//! old one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use similar::TextDiff;
 use tokio::time::timeout;
 
 use super::client::{Client, ClientOptions};
-use super::listing::{PROMPTS, TOOLS};
+use super::launch::Launch;
+use super::list::{PROMPTS, TOOLS};
+use super::listing::fetch_list;
+use super::outcome::NotSent;
 use super::pin::{self, Pin};
-use super::session::NotSent;
-use super::{Launch, Servers};
-use sandboxd_model::{Error, Reason, Result, clip, limits};
+use super::prompts::fetch_samples;
+use super::{Servers, instructions};
+use sandboxd_model::{Digest, Error, Reason, Result, clip, limits};
 use sandboxd_parsers::jsonrpc::json::member;
 
 /// How long to wait for the prompts of a server that does not announce any. Such a server may ignore methods
 /// that it does not know.
 const UNANNOUNCED_PROMPTS_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The result of a request to pin a server.
+pub struct PinOutcome {
+    /// Whether the new pin was saved.
+    pub is_pinned: bool,
+    /// A unified diff from the old pin to the new one.
+    pub difference: String,
+    /// The hash of the new pin, which the operator passes back in order to accept the changes.
+    pub digest: String,
+    pub tools: Vec<String>,
+    /// The prompts whose text could not be recorded.
+    pub withheld_prompts: Vec<String>,
+}
 
 /// A pin that is being built.
 struct Inspection {
@@ -31,14 +49,40 @@ struct Inspection {
 }
 
 impl Servers {
+    /// Inspects the server and builds a new pin. The pin is saved if it is the server's first, if nothing has
+    /// changed, or if `accept_digest` is its hash.
+    pub async fn pin(
+        self: &Arc<Self>,
+        owner: &str,
+        launch: Launch,
+        accept_digest: &str,
+    ) -> Result<PinOutcome> {
+        let (new, withheld_prompts) = self.inspect(owner, &launch).await?;
+        let (old, shown) = (self.services.store.pin(&launch.name).await?, new.to_review_text());
+        let digest = Digest::sha256(&shown).to_string();
+        let is_pinned = old.as_ref().is_none_or(|old| *old == new) || accept_digest == digest;
+        let compare = move || {
+            let old = old.as_ref().map(Pin::to_review_text).unwrap_or_default();
+            let mut config = TextDiff::configure();
+            config
+                .timeout(Duration::from_secs(5))
+                .diff_lines(&old, &shown)
+                .unified_diff()
+                .context_radius(6)
+                .to_string()
+        };
+        let difference = tokio::task::spawn_blocking(compare).await.map_err(anyhow::Error::from)?;
+        let tools = new.tools.keys().cloned().collect();
+        if is_pinned {
+            self.services.store.save_pin(&launch.name, new).await?;
+        }
+        Ok(PinOutcome { is_pinned, difference, digest, tools, withheld_prompts })
+    }
+
     /// Inspects the server as a client with no capabilities and as one with all of them, in both the
     /// stateless and the handshake revisions. Returns the pin, and the names of the prompts whose text it
     /// could not record.
-    pub(super) async fn inspect(
-        self: &Arc<Self>,
-        owner: &str,
-        launch: &Launch,
-    ) -> Result<(Pin, Vec<String>)> {
+    async fn inspect(self: &Arc<Self>, owner: &str, launch: &Launch) -> Result<(Pin, Vec<String>)> {
         let all_capabilities = json!({
             "roots": {"listChanged": true},
             "sampling": {"context": {}, "tools": {}},
@@ -104,12 +148,12 @@ impl Inspection {
             |kind| member(&client.greeting, "capabilities").and_then(|all| member(all, kind)).is_some();
 
         let instructions =
-            pin::instructions_in(&client.greeting).map_err(|why| Error::new(Reason::ServerFailed, why))?;
+            instructions::find(&client.greeting).map_err(|why| Error::new(Reason::ServerFailed, why))?;
         if let Some(text) = instructions {
             self.add(parse_for_pin(text, "instructions")?, |pin| &mut pin.instructions)?;
         }
-        let tools = match session.fetch_list(&server, &TOOLS, envelope).await {
-            Err(NotSent::ListFailed(_)) if !announces("tools") => Vec::new(),
+        let tools = match fetch_list(&server, entry, &TOOLS, envelope).await {
+            Err(NotSent::ListFailed { .. }) if !announces("tools") => Vec::new(),
             listed => listed?,
         };
         for tool in tools.into_iter().filter(|tool| entry.exposes(&tool.name)) {
@@ -118,10 +162,10 @@ impl Inspection {
             })?;
         }
         // Prompts come last, because a server that has none may exit when it is asked for them.
-        let list_prompts = session.fetch_list(&server, &PROMPTS, envelope);
+        let list_prompts = fetch_list(&server, entry, &PROMPTS, envelope);
         let prompts = if announces("prompts") {
             match list_prompts.await {
-                Err(NotSent::ListFailed(_)) => Vec::new(),
+                Err(NotSent::ListFailed { .. }) => Vec::new(),
                 listed => listed?,
             }
         } else {
@@ -137,7 +181,7 @@ impl Inspection {
                 pin.prompts.entry(name.clone()).or_default()
             })?;
             if !entry.dynamic_prompts.contains(name) {
-                let Some(samples) = session.fetch_samples(&server, &prompt, envelope).await? else {
+                let Some(samples) = fetch_samples(&server, entry, &prompt, envelope).await? else {
                     self.refused_prompts.insert(name.clone());
                     continue;
                 };

@@ -9,9 +9,10 @@ use sandboxd_proto::v1::{OutputChunk, Stream};
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::Servers;
+use super::launch::Launch;
 use super::package::{INSTALL_DIR, Launcher, NPX_SHELL, PROGRAM_FILE, Package};
-use super::sandbox::{explain_denial, streaming_call};
-use super::{Launch, Servers};
+use super::sandbox::{explain_denial, follow_output, streaming_call};
 use sandboxd_host::unpack::{Symlinks, unpack};
 use sandboxd_model::{
     CallAdmission, Command, Ending, Error, Reason, Result, RunSpec, clip, parse_absolute_path,
@@ -57,7 +58,7 @@ async fn fetch(run: &Arc<Run>, package: &Package, progress: &mpsc::Sender<Output
     let call =
         Call::start(run, streaming_call(command, Some(run.spec.granted.timeout)), CallAdmission::default())
             .await?;
-    let mut output = call.clone().attach([0, 0], true, String::new()).await?;
+    let mut output = follow_output(&call).await?;
     while let Some(Event::Output(chunk)) = output.next().await? {
         let _ = progress.send(chunk).await;
     }

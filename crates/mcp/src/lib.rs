@@ -11,16 +11,20 @@
 //! typed RPCs ────▶ client ─┘   (tool calls only)                      └◀─ reader (its stdout and stderr)
 //! ```
 //!
+//! A module imports only from its own row and from the rows below it.
+//!
 //! | Job | Modules |
 //! |---|---|
-//! | Parse and build JSON-RPC messages | `wire`, `tool_call`, `outcome`, `responder` |
-//! | Keep a session's state across restarts | `session`, `client_setup`, `state_loss`, `activity`, `log` |
-//! | Run one instance | `server`, `sandbox`, `reader`, `queue` |
-//! | Decide which tools and prompts a client may use | `tools`, `prompts`, `listing` |
+//! | Serve a client, or install or pin a server | `relay`, `responder`, `client`, `install`, `inspection` |
+//! | Keep a session going across restarts | `session`, `request`, `state_loss` |
+//! | Decide what a client may see and call | `tools`, `prompts`, `instructions`, `listing` |
+//! | Run one instance | `supervisor`, `reader`, `server`, `sandbox`, `verdict_cache` |
+//! | Hold what a session's instances share | `shared_state`, `services`, `client_setup`, `activity`, `log`, `queue` |
+//! | Store what a server offers (its *pin*) and its package | `server_store`, `pin`, `package`, `registries` |
 //! | Validate a tool's arguments | `checker`, `key_case` |
-//! | Pin a server: record what it offers, so that later changes are withheld | `pin`, `inspection` |
-//! | Install an `npx` or `uvx` package | `install`, `package`, `registries` |
-//! | Store pins and installations | `server_store` |
+//! | Define the values that the rest pass around | `launch`, `tool_call`, `outcome`, `list`, `methods` |
+//!
+//! The JSON-RPC messages themselves are parsed in [`sandboxd_parsers::jsonrpc`].
 
 mod activity;
 pub mod checker;
@@ -28,9 +32,13 @@ mod client;
 mod client_setup;
 mod inspection;
 mod install;
+mod instructions;
 mod key_case;
+mod launch;
+mod list;
 mod listing;
 mod log;
+mod methods;
 pub mod outcome;
 mod package;
 mod pin;
@@ -39,14 +47,19 @@ mod queue;
 mod reader;
 mod registries;
 mod relay;
+mod request;
 mod responder;
 mod sandbox;
 mod server;
 mod server_store;
+mod services;
 mod session;
+mod shared_state;
 mod state_loss;
+mod supervisor;
 mod tool_call;
 mod tools;
+mod verdict_cache;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -58,47 +71,23 @@ use tokio_util::sync::DropGuard;
 
 pub use self::client::Client;
 use self::client::ClientOptions;
+pub use self::inspection::PinOutcome;
+pub use self::launch::Launch;
 pub use self::log::SessionLog;
-pub use self::outcome::Outcome;
+pub use self::outcome::{NotSent, Outcome};
 pub use self::package::Package;
-pub use self::pin::PinOutcome;
 pub use self::relay::{Relay, RelayOutput, ToolCallGate};
+pub use self::request::{PreparedCall, SentRequest};
 use self::server_store::ServerStore;
-pub use self::session::{NotSent, PreparedCall, SentRequest, Session};
+use self::services::Services;
+pub use self::session::Session;
 pub use self::tool_call::ToolCall;
-use sandboxd_config::McpEntry;
-use sandboxd_model::{Caller, Environment, Error, Reason, Result, RunSpec, limits, lock};
+use sandboxd_model::{Error, Reason, Result, limits, lock};
 pub use sandboxd_parsers::jsonrpc::json;
 use sandboxd_run::Runs;
 
 /// How many logs of ended sessions are kept.
 const MAX_ENDED_LOGS: usize = 64;
-
-/// Everything that is needed to start a server for one session, as the gate has approved it.
-#[derive(Clone)]
-pub struct Launch {
-    /// The name of the server's `[mcp.NAME]` entry.
-    pub name: String,
-    pub entry: Arc<McpEntry>,
-    /// The Run that each instance of the server gets.
-    pub spec: RunSpec,
-    /// The caller, as it was when the session began.
-    pub caller: Caller,
-    /// The environment variables that the caller has passed.
-    pub env: Environment,
-    /// Whether every tool call of the session is a dry run.
-    pub dry_run: bool,
-    pub session_id: String,
-    /// Whether the session only inspects the server in order to pin it. If so, the existing pin withholds
-    /// nothing from it.
-    pub is_inspection: bool,
-}
-
-/// The parts of the daemon that sessions use.
-struct Services {
-    runs: Arc<Runs>,
-    store: ServerStore,
-}
 
 /// Opens, finds and closes the MCP sessions of a daemon. It also installs and pins servers.
 pub struct Servers {

@@ -1,11 +1,11 @@
-//! The outcome of a request to a server, and its forms for the audit log and for storage under an idempotency
-//! key. `session` produces outcomes, and the gate, the API and `responder` consume them.
+//! The ways in which a request to a server can end: it has an [`Outcome`], or it is [`NotSent`]. An outcome
+//! also has forms for the audit log and for storage under an idempotency key. A session produces these
+//! values, and the gate, the API and `responder` consume them.
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use super::server::Answer;
-use sandboxd_model::{Digest, StoredToolEnding};
+use sandboxd_model::{Digest, Error, Reason, StoredToolEnding, clip};
 use sandboxd_parsers::jsonrpc::{Line, Message, json};
 
 pub const DRY_RUN_MESSAGE: &str =
@@ -28,8 +28,25 @@ pub enum Outcome {
     NotKept { is_error: bool },
 }
 
+/// The server's JSON-RPC response to a request: a result or an error.
+pub struct Answer {
+    pub message: Message,
+    /// Nothing more is read from the server until this is dropped, so that its messages stay in order.
+    pub order_guard: oneshot::Sender<()>,
+}
+
+/// Why a request never reached the server.
+#[derive(Clone)]
+pub enum NotSent {
+    /// sandboxd refused the request, or could not start the server.
+    Refused(Error),
+    /// The server answered a request for its `list`, which is "tools" or "prompts", with the JSON-RPC
+    /// `error`.
+    ListFailed { list: &'static str, error: String },
+}
+
 /// Returns the message for a tool call that may or may not have taken effect.
-pub fn unknown_outcome_message(why: &str) -> String {
+fn unknown_outcome_message(why: &str) -> String {
     format!("The call's outcome is unknown; check its effects before you repeat it. What happened: {why}")
 }
 
@@ -54,8 +71,14 @@ impl Answer {
 }
 
 impl Outcome {
+    /// Returns the outcome of a tool call whose answer was lost.
     pub fn lost(why: &str) -> Self {
         Self::Lost(unknown_outcome_message(why))
+    }
+
+    /// Returns the outcome of a tool call that was not answered in time.
+    pub(super) fn timed_out(why: &str) -> Self {
+        Self::TimedOut(unknown_outcome_message(why))
     }
 
     /// Returns the outcome's name in the audit log, and the hash of the answer if there is one.
@@ -99,9 +122,36 @@ impl Outcome {
             },
             StoredToolEnding::TimedOut(why) => Self::TimedOut(why),
             StoredToolEnding::Lost(why) => Self::Lost(why),
-            StoredToolEnding::Unknown => {
-                Self::Lost(unknown_outcome_message("the daemon stopped before it had the server's answer"))
-            }
+            StoredToolEnding::Unknown => Self::lost("the daemon stopped before it had the server's answer"),
         }
+    }
+}
+
+impl From<Error> for NotSent {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<NotSent> for Error {
+    fn from(not_sent: NotSent) -> Self {
+        match not_sent {
+            NotSent::Refused(error) => error,
+            NotSent::ListFailed { list, error } => Self::new(
+                Reason::ServerFailed,
+                format!("the server would not list its {list}: {}", clip(&error, 400)),
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_error_for_a_failed_list_names_that_list() {
+        let error = Error::from(NotSent::ListFailed { list: "prompts", error: "{}".into() });
+        assert_eq!(error.message, "the server would not list its prompts: {}");
     }
 }

@@ -1,22 +1,16 @@
 //! A pin records the tools, prompts and instructions of a server that the operator has reviewed, and the
 //! settings that the server was started with. Anything that differs from the pin is withheld from clients.
 //!
-//! `inspection` builds a pin, `server_store` saves it, and `tools` and `prompts` enforce it.
+//! `inspection` builds a pin, `server_store` saves it, and `tools`, `prompts` and `instructions` enforce it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serde_json::value::RawValue;
-use similar::TextDiff;
 
-use super::session::Session;
-use super::tools::ListItem;
-use super::{Launch, Servers};
-use sandboxd_model::{Digest, Escaped, Result, limits};
-use sandboxd_parsers::jsonrpc::{Message, json};
+use super::launch::Launch;
+use super::list::ListItem;
+use sandboxd_model::{Escaped, limits};
 
 /// What the operator has accepted from one server. Pins are stored on disk, so a new field needs a default.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -44,19 +38,6 @@ pub struct LaunchSettings {
     variables: BTreeSet<String>,
     allow: BTreeSet<String>,
     host_ports: BTreeSet<u16>,
-}
-
-/// The result of a request to pin a server.
-pub struct PinOutcome {
-    /// Whether the new pin was saved.
-    pub is_pinned: bool,
-    /// A unified diff from the old pin to the new one.
-    pub difference: String,
-    /// The hash of the new pin, which the operator passes back in order to accept the changes.
-    pub digest: String,
-    pub tools: Vec<String>,
-    /// The prompts whose text could not be recorded.
-    pub withheld_prompts: Vec<String>,
 }
 
 impl Pin {
@@ -100,6 +81,15 @@ impl Pin {
         self.compare(settings, self.prompts.get(&prompt.name), &prompt.definition)
     }
 
+    /// Returns why the server's instructions must be withheld, or `None` if the pin allows them.
+    pub fn reason_to_withhold_instructions(
+        &self,
+        settings: &LaunchSettings,
+        instructions: &str,
+    ) -> Option<&'static str> {
+        self.compare(settings, Some(&self.instructions), instructions)
+    }
+
     fn compare(
         &self,
         settings: &LaunchSettings,
@@ -116,7 +106,7 @@ impl Pin {
 
     /// Formats the pin for the operator to review, with one value on each line and invisible characters
     /// escaped.
-    fn to_review_text(&self) -> String {
+    pub fn to_review_text(&self) -> String {
         let text = serde_json::to_string_pretty(self).unwrap_or_default();
         text.lines().map(|line| format!("{}\n", Escaped(line))).collect()
     }
@@ -129,78 +119,4 @@ pub fn parse_value(text: &str) -> Option<Value> {
     let mut definition: Value = serde_json::from_str(text).ok()?;
     definition.sort_all_objects();
     Some(definition)
-}
-
-/// Returns the JSON of the instructions in a result of `initialize` or `server/discover`, unless they are
-/// absent or empty.
-pub fn instructions_in(greeting: &str) -> Result<Option<&str>, String> {
-    let [text] = json::members(greeting, ["instructions"])
-        .map_err(|why| format!("the server's answer was refused: {why}"))?;
-    Ok(text.filter(|text| !["null", "\"\""].contains(text)))
-}
-
-impl Session {
-    /// Returns the pin that applies to this session, if there is one.
-    pub(super) async fn pin(&self) -> Result<Option<Pin>> {
-        if self.launch().is_inspection {
-            Ok(None)
-        } else {
-            self.services.store.pin(&self.launch().name).await
-        }
-    }
-
-    /// Removes the instructions from a result of `initialize` or `server/discover`, if they differ from the
-    /// pin.
-    pub(super) async fn filter_instructions(&self, result: Message) -> Result<Message, String> {
-        let Some(pin) = self.pin().await.map_err(|error| error.message)? else { return Ok(result) };
-        let settings = Pin::launch_settings(self.launch());
-        let reason_to_withhold = |seen| pin.compare(&settings, Some(&pin.instructions), seen);
-        let Some(why) = instructions_in(result.body())?.and_then(reason_to_withhold) else {
-            return Ok(result);
-        };
-        self.shared.log.note(format_args!(
-            "withheld the text of `instructions`, because {why}; `sandboxd mcp pin {}` shows it",
-            self.launch().name
-        ));
-        let without_instructions = || {
-            let mut members: BTreeMap<String, &RawValue> = serde_json::from_str(result.body())?;
-            members.remove("instructions");
-            serde_json::to_string(&members)
-        };
-        let body =
-            without_instructions().map_err(|error| format!("the server's answer was refused: {error}"))?;
-        Ok(result.replace(result.body(), &body))
-    }
-}
-
-impl Servers {
-    /// Inspects the server and builds a new pin. The pin is saved if it is the server's first, if nothing has
-    /// changed, or if `accept_digest` is its hash.
-    pub async fn pin(
-        self: &Arc<Self>,
-        owner: &str,
-        launch: Launch,
-        accept_digest: &str,
-    ) -> Result<PinOutcome> {
-        let (new, withheld_prompts) = self.inspect(owner, &launch).await?;
-        let (old, shown) = (self.services.store.pin(&launch.name).await?, new.to_review_text());
-        let digest = Digest::sha256(&shown).to_string();
-        let is_pinned = old.as_ref().is_none_or(|old| *old == new) || accept_digest == digest;
-        let compare = move || {
-            let old = old.as_ref().map(Pin::to_review_text).unwrap_or_default();
-            let mut config = TextDiff::configure();
-            config
-                .timeout(Duration::from_secs(5))
-                .diff_lines(&old, &shown)
-                .unified_diff()
-                .context_radius(6)
-                .to_string()
-        };
-        let difference = tokio::task::spawn_blocking(compare).await.map_err(anyhow::Error::from)?;
-        let tools = new.tools.keys().cloned().collect();
-        if is_pinned {
-            self.services.store.save_pin(&launch.name, new).await?;
-        }
-        Ok(PinOutcome { is_pinned, difference, digest, tools, withheld_prompts })
-    }
 }

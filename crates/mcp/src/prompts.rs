@@ -1,5 +1,5 @@
 //! Enforces a pin on a server's prompts: both their definitions and the text that they return. `session`
-//! calls it for `prompts/list` and `prompts/get`.
+//! calls it before it sends `prompts/get`, and `request` calls it for the server's answers.
 //!
 //! A prompt's text depends on its arguments, so a pin records the text for fixed sample arguments. Before a
 //! client gets the prompt, those samples are requested from the server again and compared with the pin.
@@ -7,13 +7,13 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
-use tokio::time::timeout;
 
-use super::listing::PROMPTS;
+use super::list::{ListItem, PROMPTS};
+use super::listing::fetch_list;
 use super::pin::{self, LaunchSettings, Pin};
-use super::server::{ServerInstance, WaitResult};
-use super::session::Session;
-use super::tools::ListItem;
+use super::server::ServerInstance;
+use super::shared_state::SharedState;
+use sandboxd_config::McpEntry;
 use sandboxd_model::{Error, Reason, Result, clip};
 use sandboxd_parsers::jsonrpc::{GET_PROMPT, Message, json};
 
@@ -34,121 +34,112 @@ impl PinnedText {
     }
 }
 
-impl Session {
-    /// Removes the prompts that the pin does not allow from a result of `prompts/list`.
-    pub(super) async fn filter_prompts(&self, result: Message) -> Result<Message, String> {
-        let Some(pin) = self.pin().await.map_err(|error| error.message)? else { return Ok(result) };
-        let (mut prompts, settings) = (PROMPTS.parse_items(&result)?, Pin::launch_settings(self.launch()));
-        let count = prompts.len();
-        prompts.retain(|prompt| {
-            self.reason_to_withhold_prompt(&pin, &settings, prompt)
-                .map(|why| self.withhold_prompt(&prompt.name, why))
-                .is_none()
-        });
-        Ok(if prompts.len() < count { PROMPTS.replace_items(result, prompts) } else { result })
+/// Removes the prompts that the pin does not allow from a result of `prompts/list`.
+pub async fn filter(shared: &SharedState, result: Message) -> Result<Message, String> {
+    let Some(pin) = shared.pin().await.map_err(|error| error.message)? else { return Ok(result) };
+    let (mut prompts, settings) = (PROMPTS.parse_items(&result)?, Pin::launch_settings(&shared.launch));
+    let count = prompts.len();
+    prompts.retain(|prompt| {
+        reason_to_withhold(shared, &pin, &settings, prompt)
+            .map(|why| withhold(shared, &prompt.name, why))
+            .is_none()
+    });
+    Ok(if prompts.len() < count { PROMPTS.replace_items(result, prompts) } else { result })
+}
+
+/// Checks a `prompts/get` request against the pin. If the pin has a sample with exactly the request's
+/// arguments, returns the text that the server's answer must match.
+pub async fn check_request(
+    shared: &SharedState,
+    server: &Arc<ServerInstance>,
+    request: &Message,
+) -> Result<Option<PinnedText>> {
+    let Some(mut pin) = shared.pin().await? else { return Ok(None) };
+    let [name, requested] =
+        json::members(request.body(), ["name", "arguments"]).map_err(|why| Error::invalid("params", why))?;
+    let name = name.and_then(json::string).ok_or_else(|| Error::invalid("params", "it names no prompt"))?;
+
+    let (envelope, settings) = (request.envelope(), Pin::launch_settings(&shared.launch));
+    let mut listed = fetch_list(server, &shared.launch.entry, &PROMPTS, envelope.as_deref()).await?;
+    listed.retain(|prompt| prompt.name == name);
+    if let Some(why) = listed.iter().find_map(|prompt| reason_to_withhold(shared, &pin, &settings, prompt)) {
+        return Err(withhold(shared, &name, why));
+    }
+    let prompt = listed.pop().ok_or_else(|| withhold(shared, &name, "the server does not list it"))?;
+    if shared.launch.entry.dynamic_prompts.contains(&name) {
+        return Ok(None);
     }
 
-    /// Checks a `prompts/get` request against the pin. If the pin has a sample with exactly the request's
-    /// arguments, returns the text that the server's answer must match.
-    pub(super) async fn check_prompt_request(
-        &self,
-        server: &Arc<ServerInstance>,
-        request: &Message,
-    ) -> Result<Option<PinnedText>> {
-        let Some(mut pin) = self.pin().await? else { return Ok(None) };
-        let [name, requested] = json::members(request.body(), ["name", "arguments"])
-            .map_err(|why| Error::invalid("params", why))?;
-        let name =
-            name.and_then(json::string).ok_or_else(|| Error::invalid("params", "it names no prompt"))?;
+    let samples = pin.prompt_texts.remove(&name).unwrap_or_default();
+    let seen = fetch_samples(server, &shared.launch.entry, &prompt, envelope.as_deref()).await?;
+    if !seen.is_some_and(|seen| seen.iter().all(|sample| samples.contains(sample))) {
+        let why = "its text has changed since the server was pinned, and it is not in dynamic_prompts";
+        return Err(withhold(shared, &name, why));
+    }
+    // An argument that the prompt does not declare must not exempt the answer from the check.
+    let declared = sample_arguments(&prompt, false);
+    let mut requested: Map<String, Value> =
+        serde_json::from_str(requested.unwrap_or("{}")).unwrap_or_default();
+    requested.retain(|name, _| declared.get(name).is_some());
+    let arguments = Value::from(requested);
+    let is_sampled = samples.iter().any(|sample| sample["arguments"] == arguments);
+    Ok(is_sampled.then_some(PinnedText { arguments, samples }))
+}
 
-        let (envelope, settings) = (request.envelope(), Pin::launch_settings(self.launch()));
-        let mut listed = self.fetch_list(server, &PROMPTS, envelope.as_deref()).await?;
-        listed.retain(|prompt| prompt.name == name);
-        if let Some(why) =
-            listed.iter().find_map(|prompt| self.reason_to_withhold_prompt(&pin, &settings, prompt))
-        {
-            return Err(self.withhold_prompt(&name, why));
-        }
-        let prompt =
-            listed.pop().ok_or_else(|| self.withhold_prompt(&name, "the server does not list it"))?;
-        if self.launch().entry.dynamic_prompts.contains(&name) {
+/// Returns why the prompt must be withheld, as far as that is known without requesting its text.
+fn reason_to_withhold(
+    shared: &SharedState,
+    pin: &Pin,
+    settings: &LaunchSettings,
+    prompt: &ListItem,
+) -> Option<&'static str> {
+    let is_covered = pin.prompt_texts.contains_key(&prompt.name)
+        || shared.launch.entry.dynamic_prompts.contains(&prompt.name);
+    pin.reason_to_withhold_prompt(settings, prompt)
+        .or((!is_covered).then_some("the pin has no text for it, and it is not in dynamic_prompts"))
+}
+
+/// Requests the prompt with only its required arguments, and then with all of them. Returns `None` if the
+/// server refuses either request, because then there is no text to compare.
+pub async fn fetch_samples(
+    server: &Arc<ServerInstance>,
+    entry: &McpEntry,
+    prompt: &ListItem,
+    envelope: Option<&str>,
+) -> Result<Option<Vec<Value>>> {
+    let failed = |why: String| {
+        let problem =
+            format!("the text of the prompt \"{}\" cannot be checked: {why}", clip(&prompt.name, 128));
+        Error::new(Reason::ServerFailed, problem + "; dynamic_prompts leaves it out of the pin")
+    };
+    let mut all_arguments = vec![sample_arguments(prompt, true), sample_arguments(prompt, false)];
+    all_arguments.dedup();
+    let (limit, mut samples) = (entry.timeout(), Vec::new());
+    for arguments in all_arguments {
+        let meta = envelope.map(|envelope| format!(",\"_meta\":{envelope}")).unwrap_or_default();
+        let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(&prompt.name));
+        let mut pending_request =
+            server.request(Message::request(GET_PROMPT, &params).map_err(failed)?).await?;
+        let timed_out = || Err("the server did not answer within its timeout".into());
+        let answer = pending_request.answer_within(limit).await.unwrap_or_else(timed_out).map_err(failed)?;
+        let cannot_pin = || failed("it is too large, or not plain JSON".into());
+        let seen = sample(&arguments, &answer).ok_or_else(cannot_pin)?;
+        if seen["messages"].as_array().is_none_or(Vec::is_empty) {
             return Ok(None);
         }
-
-        let samples = pin.prompt_texts.remove(&name).unwrap_or_default();
-        let seen = self.fetch_samples(server, &prompt, envelope.as_deref()).await?;
-        if !seen.is_some_and(|seen| seen.iter().all(|sample| samples.contains(sample))) {
-            let why = "its text has changed since the server was pinned, and it is not in dynamic_prompts";
-            return Err(self.withhold_prompt(&name, why));
-        }
-        // An argument that the prompt does not declare must not exempt the answer from the check.
-        let declared = sample_arguments(&prompt, false);
-        let mut requested: Map<String, Value> =
-            serde_json::from_str(requested.unwrap_or("{}")).unwrap_or_default();
-        requested.retain(|name, _| declared.get(name).is_some());
-        let arguments = Value::from(requested);
-        let is_sampled = samples.iter().any(|sample| sample["arguments"] == arguments);
-        Ok(is_sampled.then_some(PinnedText { arguments, samples }))
+        samples.push(seen);
     }
+    Ok(Some(samples))
+}
 
-    /// Returns why the prompt must be withheld, as far as that is known without requesting its text.
-    fn reason_to_withhold_prompt(
-        &self,
-        pin: &Pin,
-        settings: &LaunchSettings,
-        prompt: &ListItem,
-    ) -> Option<&'static str> {
-        let is_covered = pin.prompt_texts.contains_key(&prompt.name)
-            || self.launch().entry.dynamic_prompts.contains(&prompt.name);
-        pin.reason_to_withhold_prompt(settings, prompt)
-            .or((!is_covered).then_some("the pin has no text for it, and it is not in dynamic_prompts"))
-    }
-
-    /// Requests the prompt with only its required arguments, and then with all of them. Returns `None` if the
-    /// server refuses either request, because then there is no text to compare.
-    pub(super) async fn fetch_samples(
-        &self,
-        server: &Arc<ServerInstance>,
-        prompt: &ListItem,
-        envelope: Option<&str>,
-    ) -> Result<Option<Vec<Value>>> {
-        let failed = |why: String| {
-            let problem =
-                format!("the text of the prompt \"{}\" cannot be checked: {why}", clip(&prompt.name, 128));
-            Error::new(Reason::ServerFailed, problem + "; dynamic_prompts leaves it out of the pin")
-        };
-        let mut all_arguments = vec![sample_arguments(prompt, true), sample_arguments(prompt, false)];
-        all_arguments.dedup();
-        let (limit, mut samples) = (self.launch().entry.timeout(), Vec::new());
-        for arguments in all_arguments {
-            let meta = envelope.map(|envelope| format!(",\"_meta\":{envelope}")).unwrap_or_default();
-            let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(&prompt.name));
-            let mut pending_request =
-                server.request(Message::request(GET_PROMPT, &params).map_err(failed)?).await?;
-            let answer = match timeout(limit, pending_request.wait()).await {
-                Ok(WaitResult::Answer(answer)) => answer.message,
-                Ok(WaitResult::Lost(why)) => return Err(failed(why)),
-                _ => return Err(failed("the server did not answer within its timeout".into())),
-            };
-            let cannot_pin = || failed("it is too large, or not plain JSON".into());
-            let seen = sample(&arguments, &answer).ok_or_else(cannot_pin)?;
-            if seen["messages"].as_array().is_none_or(Vec::is_empty) {
-                return Ok(None);
-            }
-            samples.push(seen);
-        }
-        Ok(Some(samples))
-    }
-
-    /// Logs that the prompt is withheld, and returns the error for a client that asked for it.
-    fn withhold_prompt(&self, name: &str, why: &str) -> Error {
-        let (name, server) = (clip(name, 128), &self.launch().name);
-        self.shared.log.note(format_args!("withheld the prompt \"{name}\", because {why}"));
-        let problem = format!(
-            "the prompt \"{name}\" of server {server} is withheld, because {why}; the operator must pin it"
-        );
-        Error::new(Reason::PromptWithheld, problem)
-    }
+/// Logs that the prompt is withheld, and returns the error for a client that asked for it.
+fn withhold(shared: &SharedState, name: &str, why: &str) -> Error {
+    let (name, server) = (clip(name, 128), &shared.launch.name);
+    shared.log.note(format_args!("withheld the prompt \"{name}\", because {why}"));
+    let problem = format!(
+        "the prompt \"{name}\" of server {server} is withheld, because {why}; the operator must pin it"
+    );
+    Error::new(Reason::PromptWithheld, problem)
 }
 
 /// Returns arguments in which each value is the argument's name in braces, so that the prompt's text reads as

@@ -1,4 +1,4 @@
-//! Reads the stdout and stderr of one server instance, in the task that `server` runs for it.
+//! Reads the stdout and stderr of one server instance, in the task that `supervisor` runs for it.
 //!
 //! An answer goes to the request that awaits it. The server's own requests and notifications go to the
 //! relayed client. Everything else is called noise here, and goes to the session's log.
@@ -10,8 +10,9 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::log::{LINE_OVERHEAD_BYTES, MAX_LINE_BYTES};
-use super::server::{Answer, ServerInstance, WaitResult};
-use super::session::SharedState;
+use super::outcome::Answer;
+use super::server::{ServerInstance, WaitResult};
+use super::shared_state::SharedState;
 use sandboxd_model::{limits, lock};
 use sandboxd_parsers::jsonrpc::{
     CANCELLED, Id, InvalidMessage, Kind, Line, LineSplitter, Message, PING, TOOLS_CHANGED, code, json,

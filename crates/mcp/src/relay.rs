@@ -17,12 +17,13 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::outcome::Outcome;
+use super::launch::Launch;
+use super::outcome::{NotSent, Outcome};
 use super::reader::take_server_request;
 use super::responder::Responder;
-use super::session::{NotSent, Session};
+use super::session::Session;
 use super::tool_call::ToolCall;
-use super::{Launch, Servers, queue};
+use super::{Servers, queue};
 use sandboxd_model::{Error, Reason, Result, lock};
 use sandboxd_parsers::jsonrpc::{
     CALL_TOOL, CANCELLED, INITIALIZED, Id, InvalidMessage, Kind, LISTEN, Line, LineSplitter, Message, PING,

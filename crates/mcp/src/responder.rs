@@ -4,8 +4,8 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::outcome::{DRY_RUN_MESSAGE, NOT_KEPT_MESSAGE, Outcome};
-use super::session::{NotSent, Session};
+use super::outcome::{DRY_RUN_MESSAGE, NOT_KEPT_MESSAGE, NotSent, Outcome};
+use super::session::Session;
 use sandboxd_model::Reason;
 use sandboxd_parsers::jsonrpc::{CALL_TOOL, Id, Message, code};
 
@@ -53,7 +53,7 @@ impl Responder {
     /// Returns the response to a request that was not sent to the server.
     pub fn refusal(&self, not_sent: NotSent) -> Bytes {
         let error = match not_sent {
-            NotSent::ListFailed(error) => return Message::error(Some(&self.id), error),
+            NotSent::ListFailed { error, .. } => return Message::error(Some(&self.id), error),
             NotSent::Refused(error) => error,
         };
         let mut meta = json!({REASON_KEY: error.reason});

@@ -1,5 +1,5 @@
 //! Creates the Run of one server instance and the call that runs the server's command, and later explains why
-//! that call ended. `server` owns the result.
+//! that call ended. `supervisor` creates a [`Sandbox`] for each instance.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use sandboxd_proto::BASE_PATH;
 
+use super::launch::Launch;
 use super::package::{INSTALL_DIR, Package};
-use super::server::EndInfo;
 use super::server_store::Installation;
-use super::{Launch, Services};
+use super::services::Services;
 use sandboxd_model::units::format_size;
 use sandboxd_model::{
     CallAdmission, CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Reason, Result,
     StartFailure, clip,
 };
-use sandboxd_run::{Call, OwnedRun};
+use sandboxd_run::{Attachment, Call, OwnedRun};
 
 const KILL_GRACE: Duration = Duration::from_secs(1);
 
@@ -27,6 +27,15 @@ pub struct Sandbox {
     pub call: Arc<Call>,
     /// The installed package, if any. Holding it keeps a later installation from removing its files.
     installation: Option<Installation>,
+}
+
+/// Why an instance has ended.
+#[derive(Clone)]
+pub struct EndInfo {
+    /// A sentence that starts with "the server".
+    pub why: String,
+    /// Whether the server ended without being stopped by sandboxd, and other than by exiting with status 0.
+    pub is_failure: bool,
 }
 
 impl Sandbox {
@@ -128,7 +137,16 @@ pub fn explain_denial(denial: &Denial) -> String {
 /// processes.
 pub fn streaming_call(command: Command, timeout: Option<Duration>) -> CallSpec {
     let command = Command { kill_background: true, ..command };
+    // Nobody reads the output a second time, so the agent keeps only the minimum of one byte. The agent
+    // still holds whatever the reader has yet to receive.
     CallSpec { command, mode: CallMode::Streaming, timeout, kill_grace: KILL_GRACE, output: 1 }
+}
+
+/// Attaches to a call's stdout and stderr from their first bytes, and follows them until the call ends.
+pub async fn follow_output(call: &Arc<Call>) -> Result<Attachment> {
+    // A reader needs a name only if a client will reconnect under it, and no client knows of this reader.
+    let (offsets, follow, reader_name) = ([0, 0], true, String::new());
+    call.clone().attach(offsets, follow, reader_name).await
 }
 
 /// Reads the values of the entry's exposed secrets, as environment variables.

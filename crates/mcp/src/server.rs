@@ -1,5 +1,5 @@
-//! One instance of an MCP server: a single start of it, in a Run of its own. `session` starts instances and
-//! sends them requests. One task, [`ServerInstance::supervise`], runs each instance until it has ended.
+//! The handle to one instance of an MCP server, which is a single start of it in a Run of its own. `session`
+//! sends requests through the handle, and `supervisor` runs the instance until it has ended.
 //!
 //! ```text
 //!           its output ends (it exited or crashed),
@@ -12,28 +12,22 @@
 //! its processes is left.
 
 use std::collections::{HashMap, HashSet};
-use std::future::pending;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{Notify, oneshot, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::checker::Checker;
-use super::reader::Reader;
-use super::sandbox::Sandbox;
-use super::session::SharedState;
-use super::tools::VerdictCache;
-use super::{Services, queue, state_loss};
+use super::outcome::Answer;
+use super::sandbox::{EndInfo, Sandbox};
+use super::verdict_cache::VerdictCache;
+use super::{methods, queue};
 use sandboxd_config::{McpEntry, OnTimeout};
 use sandboxd_model::units::format_duration;
 use sandboxd_model::{Error, Reason, Result, limits, lock};
-use sandboxd_parsers::jsonrpc::{CALL_TOOL, Id, Message, PING};
-use sandboxd_run::{Attachment, Stdin};
-
-/// How long a stopped server's remaining output is still read, in case the client is slow to accept it.
-const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
+use sandboxd_parsers::jsonrpc::{CALL_TOOL, Id, Message};
 
 /// A handle to one instance of a server.
 pub struct ServerInstance {
@@ -42,12 +36,13 @@ pub struct ServerInstance {
     pub sandbox: Sandbox,
     pub verdict_cache: VerdictCache,
     pub checker: Checker,
-    pub(super) traffic: Mutex<Traffic>,
+    pub traffic: Mutex<Traffic>,
     /// The lines to write to the server's stdin. `None` closes stdin.
     input: queue::Sender<Option<Bytes>>,
     /// How long the server may leave its stdin unread before it is stopped.
     write_timeout: Duration,
-    call_was_canceled: Notify,
+    /// Wakes `supervisor`, which then checks that the server still answers.
+    pub call_was_canceled: Notify,
     phase: watch::Sender<Phase>,
 }
 
@@ -61,7 +56,7 @@ pub struct Traffic {
     /// How many answers the server has sent.
     pub answer_count: u64,
     /// Whether the server has been sent any request besides those that a client sends just to connect.
-    is_used: bool,
+    pub is_used: bool,
 }
 
 #[derive(Clone)]
@@ -72,15 +67,6 @@ enum Phase {
     Ended(EndInfo),
 }
 
-/// Why an instance has ended.
-#[derive(Clone)]
-pub struct EndInfo {
-    /// A sentence that starts with "the server".
-    pub why: String,
-    /// Whether the server ended without being stopped by sandboxd, and other than by exiting with status 0.
-    pub is_failure: bool,
-}
-
 /// What ends the wait of a [`PendingRequest`].
 pub enum WaitResult {
     Answer(Answer),
@@ -88,13 +74,6 @@ pub enum WaitResult {
     Lost(String),
     /// The client has canceled the request.
     Canceled,
-}
-
-/// The server's JSON-RPC response to a request: a result or an error.
-pub struct Answer {
-    pub message: Message,
-    /// Nothing more is read from the server until this is dropped, so that its messages stay in order.
-    pub order_guard: oneshot::Sender<()>,
 }
 
 /// A request that has been sent to an instance. If this is dropped before the answer to a tool call arrives,
@@ -107,15 +86,13 @@ pub struct PendingRequest {
 }
 
 impl ServerInstance {
-    pub async fn start(services: &Services, shared: &Arc<SharedState>, generation: u64) -> Result<Arc<Self>> {
-        let sandbox = Sandbox::start(services, &shared.log.owner, &shared.launch).await?;
-        shared.log.note(format_args!("started in Run {}", sandbox.run.id));
-        let (output, stdin) = (
-            sandbox.call.clone().attach([0, 0], true, String::new()).await?,
-            sandbox.call.stream_stdin().await,
-        );
+    /// Returns the handle of an instance that has just been started, and the queue of lines for its stdin.
+    pub fn new(
+        sandbox: Sandbox,
+        entry: &McpEntry,
+        generation: u64,
+    ) -> (Arc<Self>, queue::Receiver<Option<Bytes>>) {
         let (input, queued) = queue::new();
-        let entry = &shared.launch.entry;
         let server = Arc::new(Self {
             generation,
             sandbox,
@@ -127,8 +104,7 @@ impl ServerInstance {
             call_was_canceled: Notify::new(),
             phase: watch::Sender::new(Phase::Running),
         });
-        tokio::spawn(server.clone().supervise(shared.clone(), output, stdin, queued));
-        Ok(server)
+        (server, queued)
     }
 
     /// Sends a request. Fails if its id is in use, or if too many requests are open.
@@ -145,7 +121,7 @@ impl ServerInstance {
                 return Err(Error::new(Reason::ServerBusy, problem));
             }
             waiting.insert(id.clone(), sender);
-            *is_used |= state_loss::counts_as_use(&request.method);
+            *is_used |= methods::counts_as_use(&request.method);
         }
         let pending_request =
             PendingRequest { server: self.clone(), id, is_tool_call: request.method == CALL_TOOL, receiver };
@@ -198,6 +174,21 @@ impl ServerInstance {
         never_answered
     }
 
+    /// Applies the entry's `on_timeout` to a request that got no answer, and returns a description of what
+    /// happened. `request` names the request in that description.
+    pub async fn handle_timeout(&self, entry: &McpEntry, request: &str, limit: Duration) -> String {
+        let cause = format!("{request} timed out after {}", format_duration(limit));
+        match entry.on_timeout {
+            OnTimeout::Cancel => {
+                format!("{cause}; the server was only asked to cancel it, so its work may continue")
+            }
+            OnTimeout::Kill => {
+                self.stop(&cause);
+                self.ended().await.why
+            }
+        }
+    }
+
     /// Begins to stop the server. Only the first `cause` is kept.
     pub fn stop(&self, cause: &str) {
         self.phase.send_if_modified(|phase| {
@@ -221,99 +212,23 @@ impl ServerInstance {
         }
     }
 
-    /// Moves the server's input and output until it exits or is stopped, and then destroys its Run.
-    async fn supervise(
-        self: Arc<Self>,
-        shared: Arc<SharedState>,
-        output: Attachment,
-        stdin: Result<Stdin>,
-        queued: queue::Receiver<Option<Bytes>>,
-    ) {
-        let mut reader = Reader::new(&self, &shared);
-        let handle_stop = async {
-            drop(self.phase.subscribe().wait_for(|phase| !matches!(phase, Phase::Running)).await);
-            let _ = self.sandbox.call.cancel().await;
-            sleep(DRAIN_TIMEOUT).await;
-        };
-        let background = async {
-            let idle = shared
-                .activity
-                .when_idle_for(shared.launch.entry.idle_timeout, || self.stop_if_unused(&shared));
-            // A write fails if the server has ended or has closed its stdin. The error is ignored, because
-            // the end of the output or a timeout will reveal either.
-            let _ = tokio::join!(
-                idle,
-                write_stdin(stdin, queued),
-                self.sandbox.keep_alive(),
-                self.stop_if_stuck(&shared.launch.entry)
-            );
-            pending().await
-        };
-        tokio::select! {
-            () = reader.read(output) => {}
-            () = handle_stop => {}
-            () = background => {}
-        }
+    /// Waits until the instance is no longer in the phase `Running`.
+    pub async fn stop_requested(&self) {
+        drop(self.phase.subscribe().wait_for(|phase| !matches!(phase, Phase::Running)).await);
+    }
 
-        let cause = match self.phase.send_replace(Phase::Stopping(String::new())) {
+    /// Records that the server's call is over. Returns why sandboxd stopped the server, if sandboxd did.
+    pub fn mark_call_over(&self) -> Option<String> {
+        match self.phase.send_replace(Phase::Stopping(String::new())) {
             Phase::Stopping(cause) => Some(cause),
             _ => None,
-        };
-        let mut end = self.sandbox.explain_end(cause, &shared.launch, &reader.finish());
-        if let Err(error) = self.sandbox.run.destroy().await
-            && error.reason != Reason::StateDiskFull
-        {
-            end.why =
-                format!("the server may still be running, because its Run cannot be destroyed: {error}");
         }
-        self.checker.stop().await;
-        shared.log.note(&end.why);
-        let server_requests = std::mem::take(&mut lock(&self.traffic).server_requests);
-        server_requests
-            .iter()
-            .for_each(|id| shared.try_send_to_client(Message::cancellation(id, "the server has ended")));
+    }
+
+    /// Records that the instance's Run has been destroyed, which fails all its pending requests.
+    pub fn mark_ended(&self, end: EndInfo) {
         self.phase.send_replace(Phase::Ended(end));
     }
-
-    /// Stops an idle server, unless it keeps state and has been used. Stopping such a server would lose its
-    /// state, and the updates that its client has subscribed to.
-    fn stop_if_unused(&self, shared: &SharedState) {
-        let is_used = lock(&self.traffic).is_used;
-        let has_listeners = !lock(&shared.setup).listens.is_empty();
-        if !shared.launch.entry.keeps_state || !(is_used || has_listeners) {
-            self.stop("it was idle");
-        }
-    }
-
-    /// Pings the server after each canceled tool call, and stops it if it answers nothing at all within the
-    /// timeout. A server need not answer a canceled call, so without the ping, a client that always cancels
-    /// before the timeout would keep a stuck server forever.
-    async fn stop_if_stuck(self: &Arc<Self>, entry: &McpEntry) {
-        if matches!(entry.on_timeout, OnTimeout::Cancel) {
-            return;
-        }
-        loop {
-            self.call_was_canceled.notified().await;
-            let answer_count = lock(&self.traffic).answer_count;
-            if let Ok(ping) = Message::request(PING, "{}")
-                && let Ok(mut pending_request) = self.request(ping).await
-                && timeout(entry.timeout(), pending_request.wait()).await.is_err()
-                && lock(&self.traffic).answer_count == answer_count
-            {
-                let limit = format_duration(entry.timeout());
-                self.stop(&format!("it did not answer for {limit} after a tool call was canceled"));
-            }
-        }
-    }
-}
-
-/// Writes the queued lines to the server's stdin, and then closes it.
-async fn write_stdin(stdin: Result<Stdin>, mut queued: queue::Receiver<Option<Bytes>>) -> Result<()> {
-    let mut stdin = stdin?;
-    while let Some(Some(line)) = queued.next().await {
-        stdin.write(line).await?;
-    }
-    stdin.close().await
 }
 
 impl PendingRequest {
@@ -328,6 +243,16 @@ impl PendingRequest {
             self.server.call_was_canceled.notify_one();
         }
         result
+    }
+
+    /// Waits for the answer to one of sandboxd's own requests. Returns `None` if the request is canceled or
+    /// `limit` passes first. An error says why the answer was lost.
+    pub async fn answer_within(&mut self, limit: Duration) -> Option<Result<Message, String>> {
+        match timeout(limit, self.wait()).await.ok()? {
+            WaitResult::Answer(answer) => Some(Ok(answer.message)),
+            WaitResult::Lost(why) => Some(Err(why)),
+            WaitResult::Canceled => None,
+        }
     }
 }
 

@@ -19,7 +19,7 @@ use anyhow::{Context, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Launch;
+use super::launch::Launch;
 use super::package::Package;
 use super::pin::Pin;
 use sandboxd_host::state_dir::{make_private_dir, make_trusted_dir};
@@ -98,19 +98,8 @@ impl ServerStore {
 
     /// Returns the server's installation, unless it was made for another package or image.
     pub async fn installation(&self, launch: &Launch, package: &Package) -> Result<Option<Installation>> {
-        let wanted = (package.source.clone(), launch.spec.image.clone());
-        let find = move |dir: &Path| {
-            let Ok(_dir_lock) = lock_exclusive(dir) else { return Ok(None) };
-            let record = read::<InstallationRecord>(&dir.join(INSTALLATION_FILE))?;
-            let Some(record) =
-                record.filter(|record| (&record.source, &record.image) == (&wanted.0, &wanted.1))
-            else {
-                return Ok(None);
-            };
-            let dir = dir.join(record.folder);
-            Ok(Some(Installation { _lock: lock_shared_dir(&dir)?, dir, program: record.program }))
-        };
-        self.in_server_dir(&launch.name, find).await
+        let (source, image) = (package.source.clone(), launch.spec.image.clone());
+        self.in_server_dir(&launch.name, move |dir| find_installation(dir, &source, &image)).await
     }
 
     /// Makes a new installation, whose files `fill` writes into the folder that it is given. The previous
@@ -157,6 +146,22 @@ impl ServerStore {
         let dir = self.0.join(server);
         Ok(tokio::task::spawn_blocking(move || work(&dir)).await.map_err(anyhow::Error::from)??)
     }
+}
+
+/// Returns the installation in the server's folder `dir`, if it was made for this package and image.
+fn find_installation(dir: &Path, source: &[String], image: &str) -> anyhow::Result<Option<Installation>> {
+    // Only a missing folder means "not installed". A server that is not installed fetches its package when it
+    // starts, and that must not happen just because the folder cannot be read.
+    let _dir_lock = match lock_exclusive(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        locked => locked.with_context(|| format!("lock {}", dir.display()))?,
+    };
+    let record = read::<InstallationRecord>(&dir.join(INSTALLATION_FILE))?;
+    let Some(record) = record.filter(|record| record.source == source && record.image == image) else {
+        return Ok(None);
+    };
+    let dir = dir.join(record.folder);
+    Ok(Some(Installation { _lock: lock_shared_dir(&dir)?, dir, program: record.program }))
 }
 
 fn lock_exclusive(dir: &Path) -> io::Result<File> {
@@ -216,6 +221,16 @@ fn write(dir: &Path, name: &str, content: impl Serialize) -> anyhow::Result<()> 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_missing_folder_means_not_installed_and_one_that_cannot_be_opened_is_an_error() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = root.path().join("server");
+        assert!(find_installation(&dir, &[], "host").unwrap().is_none());
+        // Not even root can open a symlink to itself.
+        std::os::unix::fs::symlink(&dir, &dir).unwrap();
+        assert!(find_installation(&dir, &[], "host").is_err());
+    }
 
     /// Fails if a change to the types would make the files that users have stored unreadable.
     #[test]

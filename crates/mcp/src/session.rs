@@ -25,47 +25,32 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::activity::{Activity, BusyGuard};
-use super::client_setup::ClientSetup;
+use super::launch::Launch;
+use super::list::ListItem;
 use super::log::SessionLog;
-use super::outcome::{self, Outcome};
-use super::prompts::PinnedText;
-use super::sandbox::explain_denial;
-use super::server::{Answer, PendingRequest, ServerInstance, WaitResult};
-use super::state_loss::{self, StateTracker};
+use super::outcome::{NotSent, Outcome};
+use super::request::{PreparedCall, SentRequest};
+use super::server::ServerInstance;
+use super::services::Services;
+use super::shared_state::SharedState;
+use super::state_loss::StateTracker;
 use super::tool_call::ToolCall;
-use super::{Launch, Services, queue};
-use sandboxd_config::OnTimeout;
-use sandboxd_egress::DenialWatch;
+use super::{prompts, queue, supervisor, tools};
 use sandboxd_model::units::format_duration;
 use sandboxd_model::{Denials, Error, Reason, Result, RunId, SideEffect, clip, limits, lock};
-use sandboxd_parsers::jsonrpc::{
-    CALL_TOOL, DISCOVER, GET_PROMPT, INITIALIZE, INITIALIZED, Id, LIST_PROMPTS, LIST_TOOLS, Message, PING,
-};
+use sandboxd_parsers::jsonrpc::{GET_PROMPT, INITIALIZED, Id, Message, PING};
 use sandboxd_run::SessionUsageGuard;
 
 /// The most bytes of tool calls that may wait to be sent. A small call counts for a minimum size, so that
 /// this also limits the number of calls.
 const MAX_QUEUED_BYTES: usize = 2 * limits::MCP_MESSAGE_BYTES;
 
-/// The state that a session shares with each instance of its server.
-pub struct SharedState {
-    pub launch: Launch,
-    pub log: Arc<SessionLog>,
-    pub setup: Mutex<ClientSetup>,
-    pub activity: Activity,
-    /// The queue of lines for the relayed client. It is `None` in a session of typed calls.
-    client: Option<queue::Sender<Bytes>>,
-}
-
 /// One client's use of one server.
 pub struct Session {
-    pub(super) services: Arc<Services>,
     pub(super) shared: Arc<SharedState>,
     /// Canceled to end the session.
     pub(super) closing: CancellationToken,
@@ -76,92 +61,11 @@ pub struct Session {
     is_restored: tokio::sync::Mutex<bool>,
     /// One permit for each byte of [`MAX_QUEUED_BYTES`].
     queue_space: Arc<Semaphore>,
-    pub(super) state: StateTracker,
+    state: StateTracker,
     /// Tracks the calls that must finish even if the client leaves.
     pub(super) keep_open: TaskTracker,
     /// Keeps the record of what the session has spent, so that one budget covers all its instances.
     _usage_guard: SessionUsageGuard,
-}
-
-/// Why a request never reached the server.
-#[derive(Clone)]
-pub enum NotSent {
-    /// sandboxd refused the request, or could not start the server.
-    Refused(Error),
-    /// The server answered a request for its tools or prompts with this JSON-RPC error.
-    ListFailed(String),
-}
-
-/// Shows that a tool call has passed the session's checks, and holds the instance that it may be sent to.
-pub struct PreparedCall {
-    server: Arc<ServerInstance>,
-    busy: BusyGuard,
-    may_leave_state: bool,
-}
-
-/// A request that has been sent. Pass it to [`Session::wait_for_outcome`].
-pub struct SentRequest {
-    pending_request: PendingRequest,
-    method: String,
-    /// A copy of the request, if it must be recorded in the [`ClientSetup`] when it succeeds.
-    to_record: Option<Message>,
-    denials: DenialWatch,
-    busy: Option<BusyGuard>,
-    may_leave_state: bool,
-    /// The text that the answer must match, if the request is for a prompt whose text is pinned.
-    pinned_text: Option<PinnedText>,
-}
-
-impl PreparedCall {
-    pub fn run_id(&self) -> RunId {
-        self.server.sandbox.run.id.clone()
-    }
-
-    pub async fn send(self, call: ToolCall) -> Result<SentRequest> {
-        let sent = SentRequest::new(&self.server, call.message, None, Some(self.busy)).await?;
-        Ok(SentRequest { may_leave_state: self.may_leave_state, ..sent })
-    }
-}
-
-impl SentRequest {
-    async fn new(
-        server: &Arc<ServerInstance>,
-        request: Message,
-        to_record: Option<Message>,
-        busy: Option<BusyGuard>,
-    ) -> Result<Self> {
-        let (method, denials) = (request.method.clone(), server.sandbox.run.watch_denials());
-        let (pending_request, may_leave_state) =
-            (server.request(request).await?, state_loss::may_leave_state(&method));
-        Ok(Self { pending_request, method, to_record, denials, busy, may_leave_state, pinned_text: None })
-    }
-}
-
-impl SharedState {
-    pub fn has_client(&self) -> bool {
-        self.client.is_some()
-    }
-
-    /// Queues a line for the relayed client. Returns whether the session has such a client.
-    pub async fn send_to_client(&self, line: Bytes) -> bool {
-        if let Some(client) = &self.client {
-            client.send(line.len(), line).await;
-        }
-        self.has_client()
-    }
-
-    /// Waits until the queue to the relayed client has space.
-    pub async fn wait_for_client_capacity(&self) {
-        if let Some(client) = &self.client {
-            client.wait_for_capacity().await;
-        }
-    }
-
-    pub fn try_send_to_client(&self, line: Bytes) {
-        if let Some(client) = &self.client {
-            client.try_send(line.len(), line);
-        }
-    }
 }
 
 impl Session {
@@ -178,14 +82,7 @@ impl Session {
             _usage_guard: services.runs.accounting.retain_session_usage(&log.session_id),
             queue_space: Semaphore::new(MAX_QUEUED_BYTES).into(),
             state: StateTracker::default(),
-            services,
-            shared: Arc::new(SharedState {
-                launch,
-                log,
-                setup: Mutex::default(),
-                activity: Activity::new(),
-                client,
-            }),
+            shared: Arc::new(SharedState::new(services, launch, log, client)),
             closing: CancellationToken::new(),
             current: Mutex::default(),
             is_restored: tokio::sync::Mutex::default(),
@@ -211,8 +108,21 @@ impl Session {
     /// Starts the server if necessary, and checks the call against the server's tools.
     pub async fn prepare(&self, call: &ToolCall) -> Result<PreparedCall, NotSent> {
         let busy = self.shared.activity.begin();
-        let may_leave_state = self.launch().entry.side_effect(&call.tool) != SideEffect::ReadOnly;
-        Ok(PreparedCall { server: self.check_call(call).await?, busy, may_leave_state })
+        let launch = self.launch();
+        if !launch.entry.exposes(&call.tool) {
+            return Err(launch.no_such_tool(&call.tool).into());
+        }
+        let (server, pin) = (self.server().await?, self.shared.services.store.pin_stamp(&launch.name)?);
+        self.state.check(&server, &call.message).await?;
+        tools::check_call(&self.shared, &server, call, pin).await?;
+        let may_leave_state = launch.entry.side_effect(&call.tool) != SideEffect::ReadOnly;
+        Ok(PreparedCall::new(server, busy, may_leave_state))
+    }
+
+    /// Starts the server if necessary, and returns the tools that a client may call.
+    pub(super) async fn list_callable(&self, envelope: Option<&str>) -> Result<Vec<ListItem>> {
+        let server = self.server().await?;
+        tools::list_callable(&self.shared, &server, envelope).await
     }
 
     /// Whether the client relies on state that a restarted server would not have.
@@ -241,10 +151,10 @@ impl Session {
         let server = self.server().await?;
         self.state.check(&server, &request).await?;
         let pinned_text = match request.method == GET_PROMPT {
-            true => self.check_prompt_request(&server, &request).await?,
+            true => prompts::check_request(&self.shared, &server, &request).await?,
             false => None,
         };
-        Ok(SentRequest { pinned_text, ..SentRequest::new(&server, request, to_record, busy).await? })
+        SentRequest::send(&server, request, to_record, busy, pinned_text).await
     }
 
     /// Waits for the answer to a request, and removes from it whatever the client may not see. Also returns
@@ -253,87 +163,7 @@ impl Session {
     /// Only a tool call times out after `limit`. Once the server has answered something, any other request
     /// may take as long as the server runs, but in time it stops counting as a use of the session.
     pub async fn wait_for_outcome(&self, sent: SentRequest, limit: Duration) -> (Outcome, Denials) {
-        let SentRequest {
-            mut pending_request,
-            method,
-            to_record,
-            denials,
-            busy,
-            may_leave_state,
-            pinned_text,
-        } = sent;
-        let (server, is_call) = (pending_request.server.clone(), method == CALL_TOOL);
-        let start_timeout = self.shared.launch.entry.start_timeout;
-        let limit = match (is_call, server.has_answered()) {
-            (true, _) => limit,
-            (false, true) => limit.max(start_timeout),
-            (false, false) => start_timeout,
-        };
-        let result = match timeout(limit, pending_request.wait()).await {
-            Ok(result) => Some(result),
-            Err(_) if is_call => None,
-            Err(_) => {
-                server.stop_if_never_answered(limit);
-                drop(busy);
-                Some(pending_request.wait().await)
-            }
-        };
-        drop(pending_request);
-
-        if may_leave_state && self.launch().entry.keeps_state && matches!(result, Some(WaitResult::Answer(_)))
-        {
-            self.state.record(&server);
-        }
-        let outcome = match result {
-            Some(WaitResult::Answer(answer)) if !answer.message.is_result() => Outcome::Answer(answer),
-            Some(WaitResult::Answer(Answer { message, order_guard })) => {
-                let allowed = match (&method[..], pinned_text) {
-                    (LIST_TOOLS, _) => self.filter_tools(&server, message).await,
-                    (LIST_PROMPTS, _) => self.filter_prompts(message).await,
-                    (INITIALIZE | DISCOVER, _) => self.filter_instructions(message).await,
-                    (_, Some(pinned)) => pinned.check(&message).map(|()| message),
-                    (_, None) => Ok(message),
-                };
-                match allowed {
-                    Ok(message) => {
-                        if let Some(request) = to_record {
-                            lock(&self.shared.setup).record(request, &message);
-                        }
-                        Outcome::Answer(Answer { message, order_guard })
-                    }
-                    Err(why) => Outcome::Lost(why),
-                }
-            }
-            Some(WaitResult::Lost(why)) if is_call => Outcome::Lost(outcome::unknown_outcome_message(&why)),
-            Some(WaitResult::Lost(why)) => Outcome::Lost(why),
-            Some(WaitResult::Canceled) => Outcome::Canceled,
-            None => Outcome::TimedOut(outcome::unknown_outcome_message(
-                &self.handle_timeout(&server, "a tool call", limit).await,
-            )),
-        };
-        let denials = denials.collected();
-        denials.listed.iter().for_each(|denial| self.shared.log.note(explain_denial(denial)));
-        (outcome, denials)
-    }
-
-    /// Applies the entry's `on_timeout` to a request that got no answer, and returns a description of what
-    /// happened. `request` names the request in that description.
-    pub(super) async fn handle_timeout(
-        &self,
-        server: &ServerInstance,
-        request: &str,
-        limit: Duration,
-    ) -> String {
-        let cause = format!("{request} timed out after {}", format_duration(limit));
-        match self.shared.launch.entry.on_timeout {
-            OnTimeout::Cancel => {
-                format!("{cause}; the server was only asked to cancel it, so its work may continue")
-            }
-            OnTimeout::Kill => {
-                server.stop(&cause);
-                server.ended().await.why
-            }
-        }
+        sent.wait_for_outcome(&self.shared, &self.state, limit).await
     }
 
     /// Returns the instance that was started last, even if it has ended.
@@ -356,7 +186,7 @@ impl Session {
             let _busy = self.shared.activity.begin();
             let generation =
                 self.stop_server("its session could not be restored").await.map_or(0, |last| last + 1);
-            let server = ServerInstance::start(&self.services, &self.shared, generation).await?;
+            let server = supervisor::start(&self.shared, generation).await?;
             *lock(&self.current) = Some(server.clone());
             if let Err(why) = self.restore(&server).await {
                 server.stop("its session could not be restored");
@@ -393,15 +223,9 @@ impl Session {
         let replay = async |request: &Message| {
             let mut pending_request =
                 server.request(request.with_id(Id::random())).await.map_err(|error| error.message)?;
-            match timeout(limit, pending_request.wait()).await {
-                Ok(WaitResult::Answer(answer)) => Ok(answer.message),
-                Ok(WaitResult::Lost(why)) => Err(why),
-                _ => Err(format!(
-                    "the server did not answer {} within {}",
-                    request.method,
-                    format_duration(limit)
-                )),
-            }
+            pending_request.answer_within(limit).await.unwrap_or_else(|| {
+                Err(format!("the server did not answer {} within {}", request.method, format_duration(limit)))
+            })
         };
         if let Some((opening, version)) = &setup.opening {
             let answer = replay(opening).await?;
@@ -427,23 +251,5 @@ impl Session {
             server.write(listen.into_line()).await;
         }
         Ok(())
-    }
-}
-
-impl From<Error> for NotSent {
-    fn from(error: Error) -> Self {
-        Self::Refused(error)
-    }
-}
-
-impl From<NotSent> for Error {
-    fn from(not_sent: NotSent) -> Self {
-        match not_sent {
-            NotSent::Refused(error) => error,
-            NotSent::ListFailed(error) => Self::new(
-                Reason::ServerFailed,
-                format!("the server would not list its tools: {}", clip(&error, 400)),
-            ),
-        }
     }
 }

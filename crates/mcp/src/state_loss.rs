@@ -1,47 +1,14 @@
 //! Tells a client that its server was restarted and has lost its state. Otherwise the new instance would
-//! answer as if nothing had happened. `session` records which instance holds state, and refuses the first
-//! request that would go to a later one.
+//! answer as if nothing had happened. `request` records which instance holds state, and `session` refuses the
+//! first request that would go to a later one.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use super::methods;
 use super::server::ServerInstance;
 use sandboxd_model::{Error, Reason, Result, lock};
-use sandboxd_parsers::jsonrpc::{
-    CALL_TOOL, DISCOVER, GET_PROMPT, INITIALIZE, LIST_PROMPTS, LIST_TOOLS, Message, PING, SET_LEVEL,
-    SUBSCRIBE, UNSUBSCRIBE,
-};
-
-/// The requests that a client sends just to connect to a server and to see what it offers.
-const CONNECTION_METHODS: [&str; 8] = [
-    INITIALIZE,
-    DISCOVER,
-    PING,
-    SET_LEVEL,
-    LIST_TOOLS,
-    LIST_PROMPTS,
-    "resources/list",
-    "resources/templates/list",
-];
-/// The other requests that leave no state in a server, or only state that the session replays after a
-/// restart.
-const STATE_FREE_METHODS: [&str; 5] =
-    [GET_PROMPT, SUBSCRIBE, UNSUBSCRIBE, "resources/read", "completion/complete"];
-/// The requests that are never refused because of lost state. A client may give up on a server that fails
-/// them.
-const NEVER_REFUSED_METHODS: [&str; 8] =
-    [INITIALIZE, DISCOVER, PING, SET_LEVEL, LIST_TOOLS, LIST_PROMPTS, SUBSCRIBE, UNSUBSCRIBE];
-
-/// Whether this request counts as using the server, so that stopping the server afterwards could lose
-/// something.
-pub fn counts_as_use(method: &str) -> bool {
-    !CONNECTION_METHODS.contains(&method)
-}
-
-/// Whether this request may leave state in the server. Any method that is not known to be harmless may.
-pub fn may_leave_state(method: &str) -> bool {
-    counts_as_use(method) && !STATE_FREE_METHODS.contains(&method)
-}
+use sandboxd_parsers::jsonrpc::{CALL_TOOL, Message};
 
 /// Remembers which instance holds, or held, state that the client relies on.
 #[derive(Default)]
@@ -92,7 +59,7 @@ impl StateTracker {
 
     /// Refuses a request that would go to `server` while the client relies on an earlier instance's state.
     pub async fn check(&self, server: &ServerInstance, request: &Message) -> Result<()> {
-        if NEVER_REFUSED_METHODS.contains(&&request.method[..]) {
+        if methods::is_never_refused(&request.method) {
             return Ok(());
         }
         let lost = {

@@ -1,67 +1,11 @@
-//! The properties that must hold for any bytes that a Run sends. The fuzz targets in `bin/` call these
-//! checks.
+//! The properties that must hold for any input to the parsers in `sandboxd-parsers`. Each fuzz target in
+//! `bin/` calls one of these checks, which panics if a property does not hold. The checks are in a library so
+//! that an ordinary build compiles them.
 
-use std::net::Ipv4Addr;
+mod image;
+mod jsonrpc;
+mod network;
 
-use hickory_proto::op::Message;
-
-use sandboxd_model::Host;
-use sandboxd_parsers::network::dns::{Answer, Question};
-use sandboxd_parsers::network::inspector::{Inspector, MAX_HELD_BYTES, Verdict};
-
-/// Checks that each response is a valid message with the query's id, and fits in any client's buffer. Also
-/// checks that a parsed name has only safe characters.
-pub fn check_dns(packet: &[u8]) {
-    let Some(question) = Question::parse(packet) else { return };
-    question.name.iter().for_each(|name| assert_plain(name.as_str()));
-    for answer in [Answer::Address(Ipv4Addr::LOCALHOST), Answer::NoRecord, Answer::NoSuchName] {
-        let response = question.response(answer).unwrap();
-        assert!(response.len() <= 512 && response[..2] == packet[..2]);
-        Message::from_vec(&response).unwrap();
-    }
-}
-
-/// Checks that the same names are found however a stream is split, and that no name is forwarded before it is
-/// found. The first byte of `input` selects the size of the pieces.
-pub fn check_stream(input: &[u8]) {
-    let Some((step, stream)) = input.split_first() else { return };
-    let (whole, cut) = (find_names(stream, usize::MAX), find_names(stream, usize::from(*step) + 1));
-    if let (Some(whole), Some(cut)) = (whole, cut) {
-        assert_eq!(whole, cut);
-    }
-}
-
-/// Drives an inspector as a connection does. Returns the names found, or `None` if the stream is refused.
-fn find_names(stream: &[u8], step: usize) -> Option<Vec<Host>> {
-    let (mut inspector, mut found, mut start, mut sent, mut end) =
-        (Inspector::new(443), Vec::new(), 0, 0, 0usize);
-    loop {
-        assert!(end - start <= MAX_HELD_BYTES.saturating_add(step));
-        match inspector.inspect(&stream[start..end]) {
-            Verdict::Wait | Verdict::Undecided if end == stream.len() => break,
-            verdict @ (Verdict::Wait | Verdict::Undecided) => {
-                sent = if verdict == Verdict::Undecided { end } else { sent };
-                end = stream.len().min(end.saturating_add(step));
-            }
-            Verdict::Pass { count, names } => {
-                found.extend(names);
-                start = (stream.len() as u64).min(count.saturating_add(start as u64)) as usize;
-                assert!(count > 0 && start >= sent);
-                end = end.max(start);
-            }
-            Verdict::Tls { name, .. } => {
-                assert!(sent <= start);
-                found.extend(name);
-                break;
-            }
-            Verdict::Malformed(_) => return None,
-        }
-    }
-    found.iter().for_each(|host| assert_plain(&host.to_string()));
-    Some(found)
-}
-
-fn assert_plain(name: &str) {
-    let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_.:".contains(&byte);
-    assert!(name.len() <= 253 && name.bytes().all(is_plain), "{name:?}");
-}
+pub use self::image::{check_challenge, check_oci, check_tar};
+pub use self::jsonrpc::{check_lines, check_message};
+pub use self::network::{check_dns, check_stream, check_syn};

@@ -8,7 +8,7 @@ use x509_cert::Certificate;
 use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
-use super::parse_pem_items;
+use crate::pem;
 
 /// The revocation lists, newest first, because the verifier consults only the first list of each issuer.
 #[derive(Default)]
@@ -18,7 +18,7 @@ impl Revocations {
     /// Parses the lists. A list that is past its `nextUpdate` is an error, because it may lack revocations.
     pub fn parse(pem: &[u8]) -> Result<Self, String> {
         let mut lists = Vec::new();
-        for der in parse_pem_items::<CertificateRevocationListDer>(pem)? {
+        for der in pem::parse_items::<CertificateRevocationListDer>(pem)? {
             let list: CertificateList =
                 CertificateList::from_der(&der).map_err(|error| format!("a list cannot be read: {error}"))?;
             let issuer = &list.tbs_cert_list.issuer;

@@ -1,4 +1,6 @@
-//! Parses a registry's `WWW-Authenticate` header, which tells `registry` how to log in.
+//! Parses a registry's `WWW-Authenticate` header, which tells the `ingest` crate how to log in.
+
+use http_auth::{ChallengeParser, ChallengeRef};
 
 /// The kind of authentication that a registry asks for.
 #[derive(Debug, PartialEq)]
@@ -12,30 +14,20 @@ pub enum Challenge {
 }
 
 impl Challenge {
+    /// Returns the first challenge in the header that sandboxd can answer. A syntax error ends the search.
     pub fn parse(header: &str) -> Option<Self> {
-        let (scheme, parameters) = header.trim().split_once(' ').unwrap_or((header, ""));
-        match &scheme.to_ascii_lowercase()[..] {
-            "basic" => Some(Self::Basic),
-            "bearer" => Some(Self::Bearer {
-                realm: find_parameter(parameters, "realm")?,
-                service: find_parameter(parameters, "service"),
-            }),
-            _ => None,
-        }
+        ChallengeParser::new(header.trim()).map_while(Result::ok).find_map(Self::from_parsed)
     }
-}
 
-/// Returns the value of the parameter `wanted` in a list of the form `name=value, name="value"`.
-fn find_parameter(mut rest: &str, wanted: &str) -> Option<String> {
-    loop {
-        let (name, after) = rest.split_once('=')?;
-        let value;
-        (value, rest) = match after.strip_prefix('"') {
-            Some(quoted) => quoted.split_once('"')?,
-            None => after.split_once(',').unwrap_or((after, "")),
+    fn from_parsed(challenge: ChallengeRef) -> Option<Self> {
+        let parameter = |wanted: &str| {
+            let found = challenge.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
+            found.map(|(_, value)| value.to_unescaped())
         };
-        if name.trim_matches([' ', ',']).eq_ignore_ascii_case(wanted) {
-            return Some(value.into());
+        match &challenge.scheme.to_ascii_lowercase()[..] {
+            "basic" => Some(Self::Basic),
+            "bearer" => Some(Self::Bearer { realm: parameter("realm")?, service: parameter("service") }),
+            _ => None,
         }
     }
 }
@@ -55,5 +47,11 @@ mod tests {
         for header in ["", "Bearer", "Bearer realm=\"open", "Negotiate a"] {
             assert_eq!(Challenge::parse(header), None, "{header}");
         }
+    }
+
+    #[test]
+    fn an_unknown_scheme_is_skipped_and_each_challenge_keeps_its_own_parameters() {
+        let header = r#"Negotiate, Bearer realm="a\"b", Basic realm="c", service="d""#;
+        assert_eq!(Challenge::parse(header), Some(Challenge::Bearer { realm: "a\"b".into(), service: None }));
     }
 }

@@ -1,4 +1,4 @@
-//! Decompresses gzip and zstd streams, for `builder` and `upload`.
+//! Decompresses gzip and zstd streams, for the `ingest` crate.
 //!
 //! The format is detected from the first bytes, because media types are often wrong and uploaded archives
 //! have none.

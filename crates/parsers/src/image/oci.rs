@@ -1,7 +1,7 @@
 //! Parses an image's JSON documents, in OCI's or Docker's format, to get its config and its list of layers.
 //!
-//! The documents come from a [`Source`], which is a `registry` or an `upload`. `builder` then unpacks the
-//! layers.
+//! The documents come from a [`Source`], which is a registry or an uploaded archive. The `ingest` crate then
+//! unpacks the layers.
 
 use std::collections::BTreeMap;
 use std::io::Read;

@@ -1,4 +1,4 @@
-//! Reads the members of a tar stream, for `tree` and `upload`.
+//! Reads the members of a tar stream, for the `ingest` crate.
 //!
 //! The `tar` crate is used only to decode the fields of a header. Its own reader would hold an extended
 //! header of any size in memory, and it fails on an attribute whose value contains a newline.

@@ -7,48 +7,17 @@ use std::time::Instant;
 use bytes::Bytes;
 use serde_json::{Value, json};
 
+use super::id::{Id, MAX_ID_BYTES};
 use super::outline::Outline;
 use super::{
     CALL_TOOL, DISCOVER, ENVELOPE, GET_PROMPT, INITIALIZE, LIST_PROMPTS, LIST_TOOLS, Line, code, json,
 };
+use sandboxd_model::limits;
 use sandboxd_model::units::format_size;
-use sandboxd_model::{limits, random_id};
 
-pub const MAX_ID_BYTES: usize = 512;
 const MAX_METHOD_BYTES: usize = 512;
 /// A longer message is parsed in `block_in_place`, because parsing it would hold up the thread's other tasks.
 const MAX_INLINE_PARSE_BYTES: usize = 1 << 20;
-
-/// A JSON-RPC id, as normalized JSON text, so that equal ids compare equal.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Id(String);
-
-impl Id {
-    pub fn parse(text: &str) -> Option<Self> {
-        let value: Value =
-            serde_json::from_str(Some(text).filter(|text| text.len() <= MAX_ID_BYTES)?).ok()?;
-        (value.is_string() || value.is_i64() || value.is_u64()).then(|| Self(value.to_string()))
-    }
-
-    /// Returns an id for a request that sandboxd makes itself. It cannot collide with a client's id.
-    pub fn random() -> Self {
-        Self::from_text(&format!("sandboxd-{}", random_id()))
-    }
-
-    pub fn from_text(text: &str) -> Self {
-        Self(json::quote(text))
-    }
-
-    pub fn as_json(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {

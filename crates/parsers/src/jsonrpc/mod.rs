@@ -7,6 +7,7 @@
 //! `lines` splits a stream, `message` parses one line with the help of `json`, and `outline` recovers the ids
 //! from a line that is refused.
 
+mod id;
 pub mod json;
 mod lines;
 mod message;
@@ -14,8 +15,10 @@ mod outline;
 #[cfg(test)]
 mod tests;
 
+pub use self::id::Id;
 pub use self::lines::{Line, LineSplitter};
-pub use self::message::{Id, InvalidMessage, Kind, Message};
+pub use self::message::{InvalidMessage, Kind, Message};
+pub use self::outline::Outline;
 
 pub const CALL_TOOL: &str = "tools/call";
 pub const LIST_TOOLS: &str = "tools/list";

@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use super::message::{Id, MAX_ID_BYTES};
+use super::id::{Id, MAX_ID_BYTES};
 
 const MAX_BYTES: usize = 16 << 10;
 

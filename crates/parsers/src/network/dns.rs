@@ -1,4 +1,4 @@
-//! Parses a Run's DNS queries and builds the responses, for `name_server.rs`.
+//! Parses a Run's DNS queries and builds the responses, for the name server in the `egress` crate.
 
 use std::net::Ipv4Addr;
 

@@ -3,7 +3,7 @@
 
 use httparse::{EMPTY_HEADER, Request, Status};
 
-use super::inspector::Verdict;
+use super::verdict::Verdict;
 use sandboxd_model::Host;
 
 const MAX_HEADERS: usize = 256;

@@ -1,5 +1,5 @@
 //! Finds the host names that a client asks its server for: the SNI in a TLS ClientHello, and the Host of each
-//! plain HTTP request. `connection.rs` checks those names against the allowlist. The inspector changes no
+//! plain HTTP request. The `egress` crate checks those names against the allowlist. The inspector changes no
 //! bytes, and lets any other protocol through.
 //!
 //! ```text
@@ -11,32 +11,11 @@
 use rustls::server::Acceptor;
 
 use super::http::{self, Part};
+pub use super::verdict::Verdict;
 use sandboxd_model::{Host, HostName};
 
 /// The size limit for a ClientHello, including its record headers, and for the head of an HTTP request.
 pub const MAX_HELD_BYTES: usize = 64 << 10;
-
-/// What the connection should do with its pending bytes.
-#[derive(Debug, PartialEq)]
-pub enum Verdict {
-    /// Forward nothing until more bytes arrive.
-    Wait,
-    /// The bytes name no host so far, so forward them. Also keep them pending, to be inspected again with the
-    /// bytes that follow.
-    Undecided,
-    /// Forward `count` bytes if the names are allowed. `count` may exceed the number of pending bytes, and is
-    /// never less than the number of them that were already forwarded.
-    Pass {
-        count: u64,
-        names: Vec<Host>,
-    },
-    /// Forward the rest of the stream if the name is allowed. `protocols` is the client's ALPN list.
-    Tls {
-        name: Option<Host>,
-        protocols: Vec<Vec<u8>>,
-    },
-    Malformed(&'static str),
-}
 
 /// Inspects the bytes that the client sends on one connection.
 pub struct Inspector {

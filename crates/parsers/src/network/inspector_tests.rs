@@ -28,7 +28,10 @@ fn names_in(stream: &[u8], step: usize) -> Result<Vec<String>, &'static str> {
 }
 
 /// Builds a ClientHello for `name`, split into records of `size` bytes.
-#[expect(deprecated, reason = "as in the broker")]
+#[expect(
+    deprecated,
+    reason = "the daemon uses ring too, because it builds in seconds with only a C compiler"
+)]
 fn hello(name: &'static str, size: usize) -> Vec<u8> {
     let config =
         rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))

@@ -5,3 +5,4 @@ pub mod dns;
 mod http;
 pub mod inspector;
 pub mod syn;
+mod verdict;

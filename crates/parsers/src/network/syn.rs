@@ -1,5 +1,5 @@
-//! Parses the first packet of a TCP connection, and builds the packets with which `handshake.rs` accepts or
-//! refuses it.
+//! Parses the first packet of a TCP connection, and builds the packets with which the `egress` crate accepts
+//! or refuses it.
 
 use std::net::{IpAddr, SocketAddr};
 
