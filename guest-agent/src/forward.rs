@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 
 use crate::failure::{describe, failure};
-use crate::server::{DONE, OperationError, receive, send};
+use crate::protocol::{DONE, OperationError, receive, send};
 
 /// Connects to `port`, and copies data in both directions until the daemon closes `connection`.
 pub async fn relay(port: u16, connection: &mut UnixStream) -> Result<(), OperationError> {

@@ -23,7 +23,7 @@
 //!
 //! # From `Exec` to `execve`
 //!
-//! 1. The daemon handles the `Exec` RPC in its `api` module, admits it in `gate`, and in `run` sends the
+//! 1. The daemon handles the `Exec` RPC in its `api` crate, admits it in `gate`, and in `run` sends the
 //!    agent a `Start` message. The protocol is in `proto/sandboxd/agent/v1/agent.proto`.
 //! 2. `server::handle_connection` reads the message and passes it to [`calls::start`], which registers the
 //!    call and spawns a task for it.
@@ -37,6 +37,8 @@
 //!
 //! # Other modules
 //!
+//! - [`agent`] has the state that calls and file operations share, and [`protocol`] reads requests and sends
+//!   replies.
 //! - [`forward`] carries connections from the daemon into the Run, and [`host_ports`] carries connections
 //!   from the Run to ports of the host.
 //! - [`quotas`] and [`mount_watch`] limit the use of host resources that cgroups do not cover.
@@ -45,6 +47,7 @@
 //!
 //! The program never starts a thread. The safety of [`sys::fork`] depends on that.
 
+mod agent;
 mod calls;
 mod confine;
 mod failure;
@@ -56,6 +59,7 @@ mod launch;
 mod microvm_init;
 mod mount_watch;
 mod process;
+mod protocol;
 mod quotas;
 mod rootfs;
 mod server;

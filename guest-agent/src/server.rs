@@ -14,27 +14,23 @@ use anyhow::{Context, Result};
 use rustix::net::SocketFlags;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{AgentUsage, Empty, Failure, FailureCode, Reply, Request, Settings};
+use sandboxd_proto::agent::{AgentUsage, Empty, Failure, FailureCode, Settings};
 use sandboxd_proto::frame;
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
-use tokio::sync::watch;
 use tokio::task::{LocalSet, spawn_local};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 
+use crate::agent::Agent;
 use crate::calls::{self, Calls};
 use crate::confine::Filters;
 use crate::failure::failure;
 use crate::host_ports::HostPorts;
 use crate::mount_watch::MountWatch;
 use crate::process::{Cgroups, Reaper, Spawner};
-use crate::quotas::Quotas;
-use crate::users::{self, User};
+use crate::protocol::{DONE, OperationError, receive, send};
 use crate::{files, forward, sys};
-
-/// The reply which says that an operation succeeded.
-pub const DONE: Kind = Kind::Done(Empty {});
 
 /// The limit on each of the two phases after the Run's deadline: first the calls end, and then the daemon
 /// collects their results.
@@ -61,31 +57,14 @@ pub struct Resources {
     pub mount_watch: Option<MountWatch>,
 }
 
-/// The state that all of the agent's tasks share.
-pub struct Agent {
-    pub spawner: Spawner,
-    pub calls: Calls,
-    pub quotas: Quotas,
+/// Everything that the daemon's operations act on.
+struct Server {
+    agent: Rc<Agent>,
+    calls: Rc<Calls>,
     host_ports: HostPorts,
-    allow_root: Cell<bool>,
     disk: OwnedFd,
-    deadline: watch::Sender<Instant>,
     /// The number of open connections from the daemon.
     connections: Cell<usize>,
-}
-
-/// The reason why an operation did not complete.
-pub enum OperationError {
-    /// The operation failed, and the daemon is sent this failure.
-    Failed(Failure),
-    /// The connection is closed or broken, so no reply can be sent.
-    Disconnected,
-}
-
-impl From<Failure> for OperationError {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
-    }
 }
 
 /// Serves the daemon. Returns when the Run's deadline has passed, the parent socket has closed, or the Run
@@ -93,19 +72,18 @@ impl From<Failure> for OperationError {
 pub fn run(resources: Resources) -> Result<()> {
     let Resources { settings, start_time, listener, parent_socket, disk, cgroups, filters, mount_watch } =
         resources;
-    let agent = Rc::new(Agent {
-        spawner: Spawner {
-            cgroups,
-            reaper: Reaper::default(),
-            filter: filters.for_calls,
-            cpus: settings.cpus as usize,
-        },
-        calls: Calls::new(settings.output_budget_bytes),
-        quotas: Quotas::default(),
+    let spawner = Spawner {
+        cgroups,
+        reaper: Reaper::default(),
+        filter: filters.for_calls,
+        cpus: settings.cpus as usize,
+    };
+    let agent = Rc::new(Agent::new(spawner, &settings, start_time));
+    let server = Rc::new(Server {
+        agent: agent.clone(),
+        calls: Rc::new(Calls::new(agent.clone(), settings.output_budget_bytes)),
         host_ports: HostPorts::default(),
-        allow_root: Cell::new(settings.allow_root),
         disk,
-        deadline: watch::Sender::new((start_time + Duration::from_millis(settings.ttl_millis)).into()),
         connections: Cell::new(0),
     });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -115,17 +93,17 @@ pub fn run(resources: Resources) -> Result<()> {
         rustix::io::ioctl_fionbio(&listener, true)?;
         tokio::select! {
             result = agent.spawner.reaper.run() => result.context("reap processes"),
-            result = accept(&agent, sys::register(listener)?) => result,
+            result = accept(&server, sys::register(listener)?) => result,
             result = agent.quotas.serve(filters.quota_listener, &agent.spawner.cgroups, mount_watch.as_ref()) => result.context("enforce quotas"),
-            result = agent.watch_parent(parent_socket) => result.context("watch the parent socket"),
-            result = agent.watch_mounts(mount_watch.as_ref()) => result.context("watch the writable mounts"),
-            () = agent.shut_down_at_deadline() => Ok(()),
+            result = server.watch_parent(parent_socket) => result.context("watch the parent socket"),
+            result = server.watch_mounts(mount_watch.as_ref()) => result.context("watch the writable mounts"),
+            () = server.shut_down_at_deadline() => Ok(()),
         }
     })
 }
 
 /// Accepts connections forever, and spawns a task for each.
-async fn accept(agent: &Rc<Agent>, listener: AsyncFd<OwnedFd>) -> Result<()> {
+async fn accept(server: &Rc<Server>, listener: AsyncFd<OwnedFd>) -> Result<()> {
     // The agent only reads and writes a connection, so `UnixStream` works for a vsock too.
     let accept_one = |listener: &OwnedFd| {
         let socket = rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
@@ -137,10 +115,10 @@ async fn accept(agent: &Rc<Agent>, listener: AsyncFd<OwnedFd>) -> Result<()> {
             sleep(Duration::from_millis(10)).await;
             continue;
         };
-        let agent = agent.clone();
+        let server = server.clone();
         spawn_local(async move {
-            agent.connections.update(|count| count + 1);
-            match handle_connection(&agent, &mut connection).await {
+            server.connections.update(|count| count + 1);
+            match handle_connection(&server, &mut connection).await {
                 // Wait for the daemon to close the connection first. Two seconds after a guest closes one,
                 // Firecracker drops the data that a slow reader has not read yet.
                 Ok(()) => drop(connection.read_u8().await),
@@ -149,18 +127,18 @@ async fn accept(agent: &Rc<Agent>, listener: AsyncFd<OwnedFd>) -> Result<()> {
                 }
                 Err(OperationError::Disconnected) => {}
             }
-            agent.connections.update(|count| count - 1);
+            server.connections.update(|count| count - 1);
         });
     }
 }
 
 /// Reads one operation from a new connection, performs it, and sends the replies.
-async fn handle_connection(agent: &Rc<Agent>, connection: &mut UnixStream) -> Result<(), OperationError> {
-    let call = |id: &str| agent.calls.get(id);
+async fn handle_connection(server: &Server, connection: &mut UnixStream) -> Result<(), OperationError> {
+    let call = |id: &str| server.calls.get(id);
     let last_reply = match receive(connection).await? {
         Operation::Start(start) => {
             let await_exec = start.await_exec;
-            let call = calls::start(agent, start)?;
+            let call = calls::start(&server.calls, start)?;
             if await_exec && let Ok(Some(failed)) = timeout(EXEC_TIMEOUT, call.start_failure()).await {
                 return send(connection, Kind::Ended(failed)).await;
             }
@@ -194,21 +172,23 @@ async fn handle_connection(agent: &Rc<Agent>, connection: &mut UnixStream) -> Re
         }
         Operation::Cancel(cancel) => {
             call(&cancel.call_id).iter().for_each(|call| call.cancel());
-            calls::kill_background_processes(agent, &cancel.call_id).await;
+            calls::kill_background_processes(&server.calls, &cancel.call_id).await;
             DONE
         }
         Operation::CancelAll(_) => {
-            calls::cancel_all(agent).await;
+            calls::cancel_all(&server.calls).await;
             DONE
         }
-        Operation::ConfirmCall(request) => agent.calls.confirm_call(request.call_id).map(|()| DONE)?,
-        Operation::SetTtlMillis(millis) => agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?,
-        Operation::SetHostPorts(wanted) => {
-            agent.host_ports.set(&wanted.ports, &wanted.closed).map(|()| DONE)?
+        Operation::ConfirmCall(request) => server.calls.confirm_call(request.call_id).map(|()| DONE)?,
+        Operation::SetTtlMillis(millis) => {
+            server.agent.set_ttl(Duration::from_millis(millis)).map(|()| DONE)?
         }
-        Operation::GetUsage(_) => Kind::Usage(agent.usage()?),
+        Operation::SetHostPorts(wanted) => {
+            server.host_ports.set(&wanted.ports, &wanted.closed).map(|()| DONE)?
+        }
+        Operation::GetUsage(_) => Kind::Usage(server.usage()?),
         Operation::StartFileHelper(identity) => {
-            files::delegate_to_helper(agent, &identity, connection).await.map(|()| DONE)?
+            files::delegate_to_helper(&server.agent, &identity, connection).await.map(|()| DONE)?
         }
         Operation::ConnectPort(port) => return forward::relay(port as u16, connection).await,
         Operation::FileOperation(_) | Operation::Data(_) | Operation::Done(_) | Operation::Detach(_) => {
@@ -218,52 +198,18 @@ async fn handle_connection(agent: &Rc<Agent>, connection: &mut UnixStream) -> Re
     send(connection, last_reply).await
 }
 
-impl Agent {
-    /// Looks up the user that a request names, and refuses root if the Run's profile forbids it.
-    pub fn resolve_user(&self, wanted: &str) -> Result<User, Failure> {
-        let user = users::look_up(wanted).map_err(|message| failure(FailureCode::UnknownUser, message))?;
-        if user.uid == 0 && !self.allow_root.get() {
-            return Err(failure(FailureCode::RootForbidden, "the Run's profile forbids root"));
-        }
-        Ok(user)
-    }
-
-    pub fn has_expired(&self) -> bool {
-        *self.deadline.borrow() <= Instant::now()
-    }
-
-    /// Completes at the Run's deadline, even if the deadline is moved while this waits.
-    pub async fn expired(&self) {
-        let mut deadline = self.deadline.subscribe();
-        loop {
-            let current = *deadline.borrow_and_update();
-            tokio::select! {
-                biased;
-                _ = deadline.changed() => {}
-                () = sleep_until(current) => return,
-            }
-        }
-    }
-
-    fn set_ttl(&self, ttl: Duration) -> Result<(), Failure> {
-        if self.has_expired() {
-            return Err(failure(FailureCode::RunExpired, "the Run has passed its deadline"));
-        }
-        self.deadline.send_replace(Instant::now() + ttl);
-        Ok(())
-    }
-
+impl Server {
     fn usage(&self) -> Result<AgentUsage, Failure> {
         let disk = rustix::fs::fstatvfs(&self.disk)
             .map_err(|error| failure(FailureCode::Unspecified, format!("measure the disk: {error}")))?;
         let disk_used_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize;
-        Ok(AgentUsage { disk_used_bytes, ..self.spawner.cgroups.usage() })
+        Ok(AgentUsage { disk_used_bytes, ..self.agent.spawner.cgroups.usage() })
     }
 
     /// Completes when the Run has been killed for filling a mount.
     async fn watch_mounts(&self, watch: Option<&MountWatch>) -> io::Result<()> {
         let Some(watch) = watch else { return std::future::pending().await };
-        watch.run(&self.spawner.cgroups).await
+        watch.run(&self.agent.spawner.cgroups).await
     }
 
     /// Applies each `Settings` message that the parent sends, and completes when the parent socket closes. A
@@ -273,9 +219,8 @@ impl Agent {
         parent_socket.set_nonblocking(true)?;
         let mut parent_socket = UnixStream::from_std(parent_socket)?;
         while let Ok(settings) = frame::read::<Settings>(&mut parent_socket, frame::MAX_REQUEST_BYTES).await {
-            self.allow_root.set(settings.allow_root);
             self.calls.remove_absent_readers();
-            self.deadline.send_replace(Instant::now() + Duration::from_millis(settings.ttl_millis));
+            self.agent.apply_settings(&settings);
             frame::write(&mut parent_socket, &Empty {}).await?;
         }
         Ok(())
@@ -285,7 +230,7 @@ impl Agent {
     /// results.
     async fn shut_down_at_deadline(&self) {
         const POLL_INTERVAL: Duration = Duration::from_millis(100);
-        self.expired().await;
+        self.agent.expired().await;
         let had_calls = self.calls.running() > 0;
         // Each call's task also sees the deadline, and ends its call as timed out.
         let _ = timeout(SHUTDOWN_TIMEOUT, async {
@@ -317,18 +262,4 @@ async fn unless_disconnected<T>(
         result = work => Ok(result),
         _ = connection.read_u8() => Err(OperationError::Disconnected),
     }
-}
-
-/// Reads the next request from the daemon.
-pub async fn receive(from: &mut (impl AsyncRead + Unpin)) -> Result<Operation, OperationError> {
-    let request: Request =
-        frame::read(from, frame::MAX_REQUEST_BYTES).await.map_err(|_| OperationError::Disconnected)?;
-    let unknown =
-        || failure(FailureCode::Unspecified, "this Run's agent is too old for that; create a new Run");
-    Ok(request.operation.ok_or_else(unknown)?)
-}
-
-/// Sends one reply to the daemon.
-pub async fn send(to: &mut (impl AsyncWrite + Unpin), kind: Kind) -> Result<(), OperationError> {
-    frame::write(to, &Reply { kind: Some(kind) }).await.map_err(|_| OperationError::Disconnected)
 }

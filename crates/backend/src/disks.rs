@@ -2,7 +2,7 @@
 //!
 //! The state disk is the filesystem that holds the state directory. A Run's kernel accepts a write long
 //! before the write reaches the Run's disk file. If that file is sparse and the state disk is full by then,
-//! the write is lost. So the file is allocated in full, unless the operator overcommits. `run::disk_watch`
+//! the write is lost. So the file is allocated in full, unless the operator overcommits. The `run` crate
 //! calls this.
 
 use std::fs::{File, Metadata};

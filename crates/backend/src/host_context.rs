@@ -86,9 +86,11 @@ impl HostContext {
         let attempt = || {
             fs::create_dir(&resources.dir).context("make the Run's folder")?;
             let lease = *resources.lease.insert(UidLease::take(&resources.dir)?);
+            tracing::debug!(run = %id, uid_base = lease.base(), "made the Run's folder and leased its uids");
             build(&resources, lease)
         };
-        attempt().inspect_err(|_| {
+        attempt().inspect_err(|error| {
+            tracing::debug!(run = %id, "undoing a failed build: {error:#}");
             if let Err(error) = resources.remove() {
                 tracing::error!(run = %id, "cannot clean up after a failed create: {error:#}");
             }
@@ -105,6 +107,7 @@ impl HostContext {
         for id in self.state.run_ids()? {
             let resources = self.resources(&id, leases.get(&self.state.run(&id)).copied());
             if let Some(sandbox) = adopt(&id, &resources).with_context(|| format!("adopt {id}"))? {
+                tracing::debug!(run = %id, "adopted a sandbox");
                 adopted.insert(id, sandbox);
                 continue;
             }

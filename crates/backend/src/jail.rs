@@ -40,9 +40,12 @@ use tokio::net::UnixStream;
 
 use super::host_context::HostContext;
 use super::launch::AgentProcess;
-use super::resources::{RunResources, path_to_string};
+use super::resources::RunResources;
 use super::writable_mounts::{self, GitProtections};
-use super::{BuiltSandbox, Sandbox, WriteStatus, agent_settings, blocking, enforcement, with_room_for_agent};
+use super::{
+    BuiltSandbox, Sandbox, WriteStatus, agent_settings, blocking, enforcement, path_to_string,
+    with_room_for_agent,
+};
 use sandboxd_host::cgroup::Cgroup;
 use sandboxd_host::loop_mount::MountedDisk;
 use sandboxd_host::sockets::EgressSockets;
@@ -68,15 +71,18 @@ pub fn create(
     let sources = host.open_mounts(spec)?;
     writable_mounts::check_free_space(&spec.granted.mounts, &sources, host.mount_reserve())?;
     let git_protections = GitProtections::prepare(&spec.granted.mounts, &sources)?;
+    tracing::debug!(run = %id, mounts = sources.len(), "checked the mounts");
     // 2. Make the Run's folder and lease its uids. Everything that follows is removed again if a step fails.
     host.build(id, |resources, lease| {
         // 3. Mount the image. This also records in the Run's folder that the image is in use.
         let image = host.images.mount_for_jail(spec, &resources.dir)?;
+        tracing::debug!(run = %id, image = %spec.image, "mounted the image");
         // 4. Make the cgroups, and cap the outer one before any process is in it, so that the agent is
         //    limited from its start. The outer caps are a little higher than the Run's, to leave room for the
         //    agent.
         resources.cgroup.create_for_agent(lease.agent_uid())?;
         resources.cgroup.set_caps(&with_room_for_agent(caps))?;
+        tracing::debug!(run = %id, cgroup = %resources.cgroup.unified.display(), "made the cgroups");
         // 5. Start the launcher before the disk exists, so that it makes the namespaces in the meantime.
         let plan = JailPlan {
             settings: Some(agent_settings(id, spec)),
@@ -91,6 +97,7 @@ pub fn create(
             exit_with_parent: host.launcher.exit_with_parent,
         };
         let mut launch = host.launcher.begin("jail", &plan)?;
+        tracing::debug!(run = %id, "started the launcher");
 
         // 6. Make and mount the disk. The agent's socket is bound here too, because the Run's folder cannot
         //    be reached from inside the jail.
@@ -102,6 +109,7 @@ pub fn create(
         };
         let file = file.context("make the disk")?;
         let disk = MountedDisk::new(&file)?;
+        tracing::debug!(run = %id, bytes = caps.disk, "made and mounted the disk");
         let dir = File::open(&resources.dir)?;
         let listener =
             UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
@@ -119,6 +127,7 @@ pub fn create(
             let caveat = resources.cgroup.child("workload").set_caps(caps)?;
             Ok((caveat, Some(EgressSockets::open_with_setup(agent, sandboxd_net::configure_jail)?)))
         })?;
+        tracing::debug!(run = %id, agent = %agent.pid, "the agent is confined and serving");
 
         let git_protections = plan.mounts.iter().any(|mount| mount.writable).then_some(git_protections);
         let sandbox = Box::new(Jail::new(resources, agent, Some(disk), git_protections));
@@ -286,21 +295,18 @@ impl Sandbox for Jail {
 
     async fn destroy(&self) -> Result<()> {
         let inner = self.0.clone();
-        let kill = move || {
-            // Kill before discarding writes, so that no program sees its disk fail.
-            inner.resources.kill();
+        // Writes are discarded only after the kill, so that no program sees its disk fail.
+        let after_kill = move || {
             lock(&inner.disk).iter().for_each(MountedDisk::discard_writes);
             inner.agent.wait_briefly_for_exit();
-            inner.resources.confirm_death().map(|()| inner)
         };
-        let (inner, resources) = (blocking(kill).await?, &self.0.resources);
+        let inner = self.0.clone();
         let release = move || {
             inner.agent.kill_and_reap();
             // Dropping these last references unmounts the disk.
             let disk = (lock(&inner.disk_folder).take(), lock(&inner.disk).take());
             drop(disk);
         };
-        resources.teardown.begin(resources.clone(), release).await;
-        Ok(())
+        self.0.resources.destroy(after_kill, release).await
     }
 }

@@ -1,15 +1,17 @@
 //! Builds and destroys the sandboxes that isolate Runs.
 //!
 //! A backend builds a sandbox, connects to the guest agent inside it, and destroys it. The agent does
-//! everything else, so commands, files and ports work the same way on every backend. The `run` layer calls
-//! [`Backends`] to get a [`Sandbox`]. This layer calls `host` for cgroups, disks and uids, and `image` for
-//! root filesystems.
+//! everything else, so commands, files and ports work the same way on every backend. The `run` crate calls
+//! [`Backends`] to get a [`Sandbox`]. This crate calls the `host` crate for cgroups, disks and uids.
 //!
-//! `jail` and `microvm` are the two backends, and they share the other files. `host_context` has the
-//! daemon-wide state that a build needs, and `launch` starts the agent. `resources` lists what a Run holds on
-//! the host, and `teardown` removes that in the background. `disks` allocates disk space, `writable_mounts`
-//! protects the host folders that a jail can write, and `pool_key` decides whether a pooled sandbox can serve
-//! a new Run.
+//! `jail` and `microvm` are the two backends, and they share the other modules:
+//!
+//! - `settings` is what the daemon passes in from its config, and `host_context` has the daemon-wide state
+//!   that a build needs.
+//! - `image` supplies root filesystems, `disks` allocates disk space, and `launch` starts the agent.
+//! - `writable_mounts` protects the host folders that a jail can write.
+//! - `resources` lists what a Run holds on the host and removes it. `teardown` queues those removals.
+//! - `pool_key` decides whether a pooled sandbox can serve a new Run.
 
 mod disks;
 mod host_context;
@@ -137,7 +139,7 @@ pub struct BuiltSandbox {
     pub start_time: SystemTime,
 }
 
-/// The entry point of this layer, which builds and recovers sandboxes on either backend.
+/// The entry point of this crate, which builds and recovers sandboxes on either backend.
 pub struct Backends {
     host: Arc<HostContext>,
     microvms: Microvms,
@@ -168,6 +170,7 @@ impl Backends {
         spec: &RunSpec,
         snapshot: Option<PathBuf>,
     ) -> Result<BuiltSandbox> {
+        tracing::debug!(run = %id, backend = ?spec.backend, ?snapshot, "building a sandbox");
         if let Some(dir) = &snapshot {
             self.check_snapshot(spec, dir).await?;
         }
@@ -272,6 +275,12 @@ async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
     tokio::task::spawn_blocking(work).await?
+}
+
+/// Converts a path to a string for a message to the agent. Nothing is lost, because each such path was
+/// originally given as UTF-8 text.
+fn path_to_string(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
 }
 
 fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {

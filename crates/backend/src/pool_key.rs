@@ -1,7 +1,7 @@
 //! Decides whether a pooled sandbox, which was built earlier, is the same as one that would be built now.
 //!
 //! Two things must match: the parts of the Run's spec that a build uses ([`same_pool_key`]), and the files on
-//! the host that the sandbox is made from ([`host_fingerprint`]). The warm pools in `run` check both.
+//! the host that the sandbox is made from ([`host_fingerprint`]). The `run` crate's pools check both.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::host_context::HostContext;
 use super::microvm::Artifacts;
-use super::writable_mounts::GitProtections;
+use super::writable_mounts::{self, GitProtections};
 use sandboxd_host::fingerprint;
 use sandboxd_model::MicrovmConfig;
 use sandboxd_model::{Allowance, BackendKind, CallDefaults, RunSpec};
@@ -55,6 +55,7 @@ pub fn host_fingerprint(host: &HostContext, microvm: &MicrovmConfig, spec: &RunS
         BackendKind::Microvm => Artifacts::open(microvm, host, spec)?.fingerprint,
     };
     let sources = host.open_mounts(spec)?;
+    writable_mounts::check_free_space(&spec.granted.mounts, &sources, host.mount_reserve())?;
     let protections =
         (GitProtections::preview(&spec.granted.mounts, &sources)?.fingerprint(), host.mount_reserve());
     let sources = sources.into_iter().map(|source| {

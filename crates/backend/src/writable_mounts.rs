@@ -1,9 +1,9 @@
 //! The daemon's part in protecting the host from a jail's writable mounts.
 //!
-//! There are two dangers: a Run could plant something that the host's git would execute (see `host::git`),
-//! and it could fill the host's filesystem. The daemon decides which paths to protect and checks the free
-//! space at the start. The agent mounts those paths read-only, and watches the free space while the Run
-//! lives.
+//! There are two dangers: a Run could plant something that the host's git would execute (see
+//! `sandboxd_host::git`), and it could fill the host's filesystem. The daemon decides which paths to protect
+//! and checks the free space at the start. The agent mounts those paths read-only, and watches the free space
+//! while the Run lives.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use sandboxd_proto::agent::JailMount;
 use sandboxd_proto::{BYTES_PER_INODE, FULL_MOUNT_FILE, mount_reserve_floor};
 
-use super::resources::path_to_string;
+use super::path_to_string;
 use sandboxd_host::git::{Baseline, GitScan, MountTree, Protection};
 use sandboxd_host::{fingerprint, ignore_missing};
 use sandboxd_model::{Error, Mount, Reason, clip};

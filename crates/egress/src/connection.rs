@@ -1,79 +1,38 @@
-//! Serves one TCP connection from a Run. The gateway calls [`begin`] for each new SYN. This module checks the
+//! Serves one TCP connection from a Run. `serve` calls [`begin`] for each new SYN. This module checks the
 //! destination, dials it, completes the Run's handshake and inspects what the client sends. It then relays
 //! the bytes, or hands the connection to the broker.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::{Either, select};
-use sandboxd_net::{DNS_PORT, GATEWAY, HOST};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
+use super::destination::{Destination, Kind};
 use super::handshake::Handshake;
 use super::{ConnectionError, EgressEvent, Gateway, Refusal, broker, name_server, relay};
 use sandboxd_model::{DenialReason, EgressRules, Host, lock};
 use sandboxd_parsers::network::inspector::{Inspector, Verdict};
 
-/// The host and port that a Run is connecting to.
-#[derive(Clone)]
-pub struct Destination {
-    pub host: Host,
-    pub port: u16,
-    kind: Kind,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    /// A destination that the allowlist must permit.
-    External,
-    /// A port on the host's loopback interface.
-    HostPort,
-    /// The Run's own name server, reached over TCP.
-    NameServer,
-}
-
-impl Destination {
-    /// Translates the address that the Run connected to, which may be synthetic, into the real destination.
-    fn from_address(address: SocketAddr, gateway: &Gateway) -> Self {
-        let (host, kind) = match address.ip() {
-            IpAddr::V4(GATEWAY) if address.port() == DNS_PORT => {
-                (Host::Address(address.ip()), Kind::NameServer)
-            }
-            IpAddr::V4(HOST) => (Host::Address(Ipv4Addr::LOCALHOST.into()), Kind::HostPort),
-            IpAddr::V4(v4) => {
-                (gateway.names.name_at(v4).map_or(Host::Address(v4.into()), Host::Name), Kind::External)
-            }
-            v6 => (Host::Address(v6), Kind::External),
-        };
-        Self { host, port: address.port(), kind }
-    }
-
-    fn is_permitted_by(&self, rules: &EgressRules) -> bool {
-        match self.kind {
-            Kind::External => rules.permits(&self.host, self.port),
-            Kind::HostPort => rules.host_ports.contains(&self.port),
-            Kind::NameServer => true,
-        }
-    }
-}
-
 /// Refuses a new connection at once, or spawns a task that serves it.
 pub fn begin(gateway: &Arc<Gateway>, handshake: Handshake) {
-    let to = Destination::from_address(handshake.server_address(), gateway);
+    let to = Destination::from_address(handshake.server_address(), &gateway.names);
     let is_permitted = to.is_permitted_by(&gateway.rules.borrow());
     let slot = match if is_permitted { gateway.meter.admit_connection() } else { Err(Refusal::not_allowed()) }
     {
         Ok(slot) => slot,
         Err(refusal) => {
+            tracing::debug!(run = %gateway.id, to = to.host.with_port(to.port), "refused a connection");
             gateway.deny(&to.host, Some(to.port), refusal);
             return handshake.refuse();
         }
     };
     let connection = Connection { gateway: gateway.clone(), to, requested_name: Mutex::default() };
     gateway.spawn(async move {
+        connection.log("admitted a connection");
         connection.serve(handshake).await;
+        connection.log("a connection has ended");
         drop(slot);
     });
 }
@@ -101,6 +60,7 @@ impl Connection {
             },
         };
         let Some(client) = handshake.accept().await else { return };
+        self.log("completed the handshake with the Run");
         self.while_permitted(pin!(self.carry(&mut Some(client), server))).await;
     }
 
@@ -123,6 +83,7 @@ impl Connection {
             outcome = work => outcome,
         };
         if let Err(ConnectionError::Denied(refusal)) = &outcome {
+            self.log("denied a connection");
             self.gateway.deny(&self.to.host, Some(self.to.port), refusal.clone());
         }
         outcome.ok()
@@ -143,6 +104,7 @@ impl Connection {
         else {
             return Ok(());
         };
+        self.log("handing a connection to the broker");
         let upstream = broker::connect_upstream(&self.gateway, &self.to, server, handover.protocols).await?;
         upstream.serve(client.take().ok_or(ConnectionError::Broken)?, handover.received).await
     }
@@ -254,10 +216,19 @@ impl Connection {
             .map_err(Refusal::from)?;
         let stream = match host {
             _ if *kind == Kind::HostPort => dialer.dial_loopback(*port).await?,
-            Host::Name(name) => dialer.dial(host, *port, self.gateway.resolve_cached(name).await?).await?,
+            Host::Name(name) => {
+                let addresses = self.gateway.names.resolve_cached(name, &self.gateway.rules, dialer).await?;
+                dialer.dial(host, *port, addresses).await?
+            }
             Host::Address(address) => dialer.dial(host, *port, dialer.check_address(*address)?).await?,
         };
         relay::prepare(&stream)?;
+        self.log("connected to the server");
         Ok(stream)
+    }
+
+    /// Logs a step of this connection. The line names only the Run and the destination, and has no payload.
+    fn log(&self, step: &str) {
+        tracing::debug!(run = %self.gateway.id, to = self.to.host.with_port(self.to.port), "{step}");
     }
 }

@@ -1,5 +1,5 @@
-//! The [`Gateway`], which holds one Run's egress state and spawns the tasks that serve its DNS queries and
-//! TCP connections. The `run` module creates one for each Run, and closes it when the Run ends.
+//! The [`Gateway`], which holds one Run's egress state. The `run` crate creates one for each Run, and closes
+//! it when the Run ends. `serve` starts the tasks that share this state.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,20 +8,14 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::broker::Vault;
 use super::denials::{DenialLog, DenialWatch};
-use super::handshake::Handshakes;
 use super::meter::Meter;
 use super::name_table::NameTable;
-use super::{Egress, EgressAuditor, Refusal, connection, name_server};
-use sandboxd_host::sockets::EgressSockets;
+use super::vault::Vault;
+use super::{Egress, EgressAuditor, Refusal};
 use sandboxd_model::{
     Denial, DenialReason, EgressRules, EgressUsage, Host, HostName, Result, Rule, RunId, RunSpec, SecretValue,
 };
-
-/// The minimum time between saves of a Run's transfer count. A daemon crash loses the bytes since the last
-/// one.
-const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long open connections get to finish when the Run ends. A program may exit before everything that it
 /// wrote has been forwarded.
@@ -84,15 +78,6 @@ impl Gateway {
         Ok(gateway)
     }
 
-    /// Spawns the tasks that serve the Run's sockets until the gateway is closed.
-    pub fn serve(self: &Arc<Self>, EgressSockets { dns, listeners, syns }: EgressSockets) {
-        self.spawn(name_server::serve_datagrams(self.clone(), dns));
-        let (handshakes, gateway) = (Handshakes::new(syns), self.clone());
-        listeners.into_iter().for_each(|listener| self.spawn(handshakes.clone().accept_clients(listener)));
-        self.spawn(handshakes.receive_syns(move |handshake| connection::begin(&gateway, handshake)));
-        self.spawn(self.clone().save_transfer_count_periodically());
-    }
-
     /// Ends every connection, releases the network namespace, and erases the caller-supplied secrets.
     pub async fn close(&self) {
         let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.meter.wait_until_all_closed()).await;
@@ -145,15 +130,5 @@ impl Gateway {
     /// Spawns a task that is canceled when the gateway closes.
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
-    }
-
-    async fn save_transfer_count_periodically(self: Arc<Self>) {
-        loop {
-            self.meter.changed().await;
-            if let Err(error) = self.shared.store.set_egress_bytes(&self.id, self.meter.transferred()).await {
-                tracing::warn!(run = %self.id, "cannot store the Run's transfer count: {error:#}");
-            }
-            tokio::time::sleep(SAVE_INTERVAL).await;
-        }
     }
 }

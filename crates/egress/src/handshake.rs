@@ -24,6 +24,8 @@ use sandboxd_parsers::network::syn::Syn;
 
 /// How long the connection to a server is kept for a client that may have given up during the dial.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause after a socket error, which keeps a lasting error from using a whole CPU.
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The handshakes of one Run, keyed by the addresses of the client and the server.
 pub struct Handshakes {
@@ -58,7 +60,16 @@ impl Handshakes {
     /// Calls `begin` once for each new connection. It never returns.
     pub async fn receive_syns(self: Arc<Self>, begin: impl Fn(Handshake)) {
         loop {
-            let packets = self.socket.receive().await.unwrap_or_default();
+            let packets = match self.socket.receive().await {
+                Ok(packets) => packets,
+                // The socket's buffer overflowed, so some SYNs were lost. The Run's kernel sends them again.
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => Vec::new(),
+                Err(error) => {
+                    tracing::debug!("cannot receive a Run's SYNs: {error}");
+                    tokio::time::sleep(RETRY_INTERVAL).await;
+                    continue;
+                }
+            };
             packets.iter().filter_map(|packet| self.register(Syn::parse(packet)?)).for_each(&begin);
             tokio::task::consume_budget().await;
         }
@@ -69,7 +80,7 @@ impl Handshakes {
         loop {
             let Ok((client, client_address)) = listener.accept().await else {
                 // The daemon is out of descriptors until some connection ends.
-                tokio::time::sleep(Duration::from_millis(50)).await;
+                tokio::time::sleep(RETRY_INTERVAL).await;
                 continue;
             };
             // The local address of a transparent socket is the one that the Run asked for.

@@ -3,35 +3,42 @@
 //!
 //! ```text
 //! query ─▶ name_server: allowed? ─▶ dialer: resolve and check ─▶ name_table: a synthetic address
-//! SYN ───▶ connection: allowed? ─▶ dialer: connect ─▶ handshake ─▶ wire::inspector: which name? ─┬─▶ relay
-//!                                                                                                └─▶ broker
+//! SYN ───▶ connection: allowed? ─▶ dialer: connect ─▶ handshake ─▶ inspector: which name? ─┬─▶ relay
+//!                                                                                          └─▶ broker
 //! ```
 //!
-//! The `run` module gives each Run a [`Gateway`], which starts the two paths above. `meter` enforces the
-//! Run's caps, `denials` collects what was refused, and `auditor` is the interface to the gate. `wire` parses
-//! the Run's bytes, and `proxy` connects through an upstream HTTP proxy.
+//! The `run` crate gives each Run a [`Gateway`], and `serve` starts the two paths above. `destination` says
+//! where a connection is going, and `proxy` connects through an upstream HTTP proxy. `meter` enforces the
+//! Run's caps, `denials` collects what was refused, and `auditor` is the interface to the gate. `vault` and
+//! `keyring` hold the Run's secrets. The inspector and the other parsers of the Run's bytes are in the
+//! `parsers` crate.
 
 mod auditor;
 mod broker;
 mod connection;
 mod denials;
+mod destination;
 mod dialer;
 mod gateway;
 mod handshake;
+mod keyring;
 mod meter;
 mod name_server;
 mod name_table;
 mod proxy;
 mod relay;
+mod serve;
+mod vault;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub use self::auditor::{EgressAuditor, EgressEvent};
-use self::broker::{Tls, Vault};
+use self::broker::Tls;
 pub use self::denials::DenialWatch;
 use self::dialer::Dialer;
 pub use self::gateway::Gateway;
+use self::vault::Vault;
 use sandboxd_config::LiveConfig;
 use sandboxd_model::{DenialReason, Host, Result, RunId, RunSpec};
 use sandboxd_store::Store;

@@ -83,6 +83,6 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
 /// Checks that an allowed name resolves to a permitted address, and returns the name's synthetic address.
 async fn look_up(gateway: &Gateway, name: &HostName) -> Result<Ipv4Addr, Refusal> {
     gateway.auditor.authorize(EgressEvent::Lookup(name)).await?;
-    gateway.resolve(name).await?;
-    gateway.address_for(name).await
+    gateway.names.resolve(name, &gateway.rules, &gateway.shared.dialer).await?;
+    gateway.names.address_for(name, &gateway.id, &gateway.shared.store).await
 }

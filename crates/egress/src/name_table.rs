@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use sandboxd_net::FIRST_NAME;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
-use super::dialer::CheckedAddresses;
-use super::{Gateway, Refusal};
-use sandboxd_model::{DenialReason, Host, HostName, lock};
+use super::Refusal;
+use super::dialer::{CheckedAddresses, Dialer};
+use sandboxd_model::{DenialReason, EgressRules, Host, HostName, RunId, lock};
+use sandboxd_store::Store;
 
 const MAX_NAMES: usize = 10_000;
 /// The limit on one Run's concurrent lookups. Each holds a thread until the host's resolver answers.
@@ -68,46 +69,50 @@ impl NameTable {
     fn address_of(&self, name: &HostName) -> Option<Ipv4Addr> {
         lock(&self.state).indexes.get(name).map(|index| address_at(*index))
     }
-}
 
-fn address_at(index: usize) -> Ipv4Addr {
-    Ipv4Addr::from_bits(FIRST_NAME.to_bits() + index as u32)
-}
-
-impl Gateway {
     /// Returns the name's synthetic address, and assigns one if necessary. A new address is stored before the
     /// Run learns it, so it stays valid after a daemon restart.
-    pub(super) async fn address_for(&self, name: &HostName) -> Result<Ipv4Addr, Refusal> {
-        let _guard = self.names.insert_lock.lock().await;
-        if let Some(address) = self.names.address_of(name) {
+    pub async fn address_for(
+        &self,
+        name: &HostName,
+        run: &RunId,
+        store: &Store,
+    ) -> Result<Ipv4Addr, Refusal> {
+        let _guard = self.insert_lock.lock().await;
+        if let Some(address) = self.address_of(name) {
             return Ok(address);
         }
-        let index = lock(&self.names.state).in_order.len();
+        let index = lock(&self.state).in_order.len();
         if index == MAX_NAMES {
             return Err(Refusal::new(
                 DenialReason::Limit,
                 format!("the Run has looked up {MAX_NAMES} names already"),
             ));
         }
-        self.shared.store.put_egress_name(&self.id, index, name).await.map_err(|error| {
-            tracing::error!(run = %self.id, "cannot store a name: {error:#}");
+        store.put_egress_name(run, index, name).await.map_err(|error| {
+            tracing::error!(%run, "cannot store a name: {error:#}");
             Refusal::transient("the daemon could not store its address")
         })?;
-        let mut state = lock(&self.names.state);
+        let mut state = lock(&self.state);
         state.in_order.push(name.clone());
         state.indexes.insert(name.clone(), index);
         Ok(address_at(index))
     }
 
     /// Resolves a name on the host, and caches the result.
-    pub(super) async fn resolve(&self, name: &HostName) -> Result<CheckedAddresses, Refusal> {
-        let permit = self.names.lookups.clone().acquire_owned().await;
+    pub async fn resolve(
+        &self,
+        name: &HostName,
+        rules: &watch::Sender<EgressRules>,
+        dialer: &Dialer,
+    ) -> Result<CheckedAddresses, Refusal> {
+        let permit = self.lookups.clone().acquire_owned().await;
         // The name may have been removed from the allowlist during the wait for a permit.
-        if !self.rules.borrow().matches_host(&Host::Name(name.clone())) {
+        if !rules.borrow().matches_host(&Host::Name(name.clone())) {
             return Err(Refusal::not_allowed());
         }
-        let addresses = self.shared.dialer.resolve(name, permit).await;
-        let mut state = lock(&self.names.state);
+        let addresses = dialer.resolve(name, permit).await;
+        let mut state = lock(&self.state);
         state.address_cache.retain(|cached, (time, _)| cached != name && time.elapsed() < CACHE_TTL);
         if let Ok(addresses) = &addresses
             && state.address_cache.len() < MAX_CACHED_NAMES
@@ -118,11 +123,20 @@ impl Gateway {
     }
 
     /// Returns a name's real addresses, from the cache if they are recent enough.
-    pub(super) async fn resolve_cached(&self, name: &HostName) -> Result<CheckedAddresses, Refusal> {
-        let cached = lock(&self.names.state).address_cache.get(name).cloned();
+    pub async fn resolve_cached(
+        &self,
+        name: &HostName,
+        rules: &watch::Sender<EgressRules>,
+        dialer: &Dialer,
+    ) -> Result<CheckedAddresses, Refusal> {
+        let cached = lock(&self.state).address_cache.get(name).cloned();
         match cached.filter(|(time, _)| time.elapsed() < CACHE_TTL) {
             Some((_, addresses)) => Ok(addresses),
-            None => self.resolve(name).await,
+            None => self.resolve(name, rules, dialer).await,
         }
     }
+}
+
+fn address_at(index: usize) -> Ipv4Addr {
+    Ipv4Addr::from_bits(FIRST_NAME.to_bits() + index as u32)
 }

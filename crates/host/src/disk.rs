@@ -1,7 +1,7 @@
 //! Creates, copies and checksums disk files. A Run's disk is one sparse ext4 file whose size is the Run's
 //! disk cap.
 //!
-//! The backends use this for Runs and snapshots, and `image` uses it for the disks of images.
+//! The backends use this for Runs and snapshots, and the `ingest` crate uses it for the disks of images.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -18,7 +18,8 @@ use rustix::fs::{FallocateFlags, SeekFrom};
 use super::find_program;
 
 pub const BLOCK_BYTES: usize = 4096;
-/// This gives twice the usual number of inodes, which trees such as node_modules need.
+/// The ratio of bytes to inodes on the disks that sandboxd formats. It is half of ext4's default, which
+/// `sandboxd_proto::BYTES_PER_INODE` holds, because trees such as node_modules need twice as many inodes.
 pub const BYTES_PER_INODE: u64 = 8192;
 const MAX_CACHED_SIZES: usize = 16;
 

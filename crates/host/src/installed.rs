@@ -1,5 +1,5 @@
 //! Checks the files that the operator installs for Runs to start from, which are images and guest kernels,
-//! and detects when they change. `image` and the microVM backend use this.
+//! and detects when they change. The `backend` crate uses this.
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;

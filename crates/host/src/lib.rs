@@ -1,8 +1,11 @@
-//! Access to the host's kernel and filesystems. This layer is used mostly by `backend`, `image` and `run`.
+//! Access to the host's kernel and filesystems. This crate is used mostly by the `backend`, `ingest`,
+//! `egress` and `run` crates.
 //!
-//! - A Run's resources: `cgroup`, `uids`, `disk`, `loop_mount`, `netns` and `sockets`.
-//! - Host folders that a Run mounts: `mount_source` and `secret_files` check them, `git` protects the
-//!   repositories in them, and `tree_copy` copies them for a microVM.
+//! - A Run's resources: `cgroup`, `uids`, `disk` and `loop_mount`.
+//! - A Run's network: `netns` enters its namespace, `sockets` opens the daemon's listeners there, and
+//!   `syn_socket` lets the daemon see and answer each SYN.
+//! - Host folders that a Run mounts: `mount_source` and `secret_files` check them with the help of
+//!   `tree_walk`, `git` protects the repositories in them, and `tree_copy` copies them for a microVM.
 //! - Files that come out of a Run: `unpack`, `staging` and `download_budget`, which the CLI uses too.
 //! - The daemon's own files: `state_dir` and `installed`.
 //!
@@ -23,6 +26,7 @@ pub mod state_dir;
 pub mod syn_socket;
 pub mod sys;
 pub mod tree_copy;
+mod tree_walk;
 pub mod uids;
 pub mod unpack;
 

@@ -3,18 +3,17 @@
 //! Both backends call this before they build anything. The result is a descriptor, so no later rename or
 //! symlink can redirect the mount to something that was not checked.
 
-use std::ffi::OsString;
-use std::fs::{self, DirEntry, Metadata};
+use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 
-use super::{clone_mount, ignore_missing, proc_fd_path, secret_files};
+use super::tree_walk::find_in;
+use super::{clone_mount, secret_files};
 use sandboxd_model::{Error, Mount, Reason, Result, clip};
 
 /// The filesystems that cannot be mounted. Their files control the host's kernel, and the Run would own them.
@@ -140,40 +139,4 @@ fn find_privileged_file(tree: &OwnedFd) -> io::Result<Option<PathBuf>> {
         let mode = metadata.mode();
         metadata.is_file() && (mode & 0o6000 != 0 || (mode & 0o111 != 0 && has_capabilities()))
     })
-}
-
-/// Returns the path, within `tree`, of a file or folder that `is_wanted` accepts. It follows no symlink.
-pub(super) fn find_in(
-    tree: &OwnedFd,
-    is_wanted: impl Fn(&Path, &Metadata) -> bool,
-) -> io::Result<Option<PathBuf>> {
-    let root = proc_fd_path(tree);
-    let relative = |path: &Path| path.strip_prefix(&root).unwrap_or(path).to_owned();
-    let metadata = root.metadata()?;
-    let mut found = is_wanted(&root, &metadata).then(PathBuf::new);
-    // Siblings share one copy of their parent's path, which can be far longer than their names.
-    let mut pending: Vec<(Rc<Path>, OsString)> = Vec::new();
-    pending.extend(metadata.is_dir().then(|| (root.as_path().into(), OsString::new())));
-    while found.is_none()
-        && let Some((parent, name)) = pending.pop()
-    {
-        let folder: Rc<Path> = parent.join(name).into();
-        let mut examine = |entry: DirEntry| {
-            let (path, metadata) = (entry.path(), entry.metadata()?);
-            if is_wanted(&path, &metadata) {
-                found = Some(relative(&path));
-            } else if metadata.is_dir() {
-                pending.push((folder.clone(), entry.file_name()));
-            }
-            io::Result::Ok(())
-        };
-        // Other processes may be changing the tree. An entry that has been removed meanwhile is no danger.
-        let searched = fs::read_dir(&folder)
-            .and_then(|mut entries| entries.try_for_each(|entry| ignore_missing(examine(entry?))));
-        ignore_missing(searched).map_err(|error| {
-            let shown = clip(&relative(&folder).to_string_lossy(), 200);
-            io::Error::new(error.kind(), format!("{error}, at {shown:?}"))
-        })?;
-    }
-    Ok(found)
 }

@@ -21,7 +21,7 @@ pub fn within<T: Send>(process: impl AsFd, work: impl FnOnce() -> Result<T> + Se
 }
 
 /// Sets up the calling thread's network namespace for a VMM, with a tap device that `uid` may open.
-pub fn wire_vmm(uid: u32) -> Result<()> {
+pub fn set_up_vmm_network(uid: u32) -> Result<()> {
     let tun = File::options().read(true).write(true).open("/dev/net/tun");
     tun.and_then(|tun| sys::make_tap(&tun, sandboxd_net::TAP, uid))
         .context("make a tap device; run `modprobe tun`")?;

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, StatxFlags};
 
-use super::mount_source::find_in;
+use super::tree_walk::find_in;
 use super::{clone_mount, proc_fd_path};
 
 /// Returns whether any of `files` is `source` itself or is inside `source`, under any name.

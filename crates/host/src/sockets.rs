@@ -1,7 +1,7 @@
 //! Opens the sockets through which the daemon receives a Run's DNS queries and TCP connections.
 //!
-//! The sockets are in the Run's network namespace, where packet rules divert traffic to them. `egress` serves
-//! them.
+//! The sockets are in the Run's network namespace, where packet rules divert traffic to them. The `egress`
+//! crate serves them.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};

@@ -1,6 +1,7 @@
 //! The sockets with which the daemon sees each SYN of a Run, and then lets it through or refuses it.
 //!
-//! The packet rules drop a Run's SYN and send the daemon a copy. `egress::handshake` decides what becomes of it.
+//! The packet rules drop a Run's SYN and send the daemon a copy. The `egress` crate decides what
+//! becomes of it.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -43,7 +44,7 @@ impl SynSocket {
         Ok(Self { log: Some(log), raw_v4, raw_v6, runtime })
     }
 
-    /// Waits for SYNs, and returns their IP packets. An error means that some were lost.
+    /// Waits for SYNs, and returns their IP packets. The error `ENOBUFS` means that some were lost.
     pub async fn receive(&self) -> io::Result<Vec<Vec<u8>>> {
         let read = |log: &OwnedFd| {
             let mut datagram = [0; 2048];

@@ -12,11 +12,11 @@ use sandboxd_proto::BASE_PATH;
 use sandboxd_proto::agent::{FailureCode, Start};
 use sandboxd_proto::v1::StartFailure;
 
+use super::Calls;
 use super::recorder::Recorder;
 use super::session::{Environment, MAX_SESSIONS, SessionKey, State};
 use crate::failure::describe;
 use crate::process::{Program, StartError, Stdio, Step};
-use crate::server::Agent;
 use crate::users::User;
 
 /// The reason why a call did not start, and a message for the caller.
@@ -44,9 +44,9 @@ pub struct Command {
 
 impl Command {
     /// Looks up the user, and combines the request with the state of its session or the Run's defaults.
-    pub fn resolve(agent: &Agent, start: &Start) -> Result<Self, NotStarted> {
+    pub fn resolve(calls: &Calls, start: &Start) -> Result<Self, NotStarted> {
         let identity = start.identity.clone().unwrap_or_default();
-        let user = agent.resolve_user(&identity.user).map_err(|failure| match failure.code() {
+        let user = calls.agent.resolve_user(&identity.user).map_err(|failure| match failure.code() {
             FailureCode::RootForbidden => NotStarted(StartFailure::RootForbidden, failure.message),
             _ => NotStarted(StartFailure::UnknownUser, failure.message),
         })?;
@@ -59,7 +59,7 @@ impl Command {
                 let full = || {
                     NotStarted(StartFailure::Other, format!("the Run has {MAX_SESSIONS} sessions already"))
                 };
-                (agent.calls.sessions.open(key).ok_or_else(full)?, Recorder::install(&mut argv)?)
+                (calls.sessions.open(key).ok_or_else(full)?, Recorder::install(&mut argv)?)
             }
         };
 
@@ -114,16 +114,16 @@ impl Command {
     }
 
     /// Saves the shell's final state for the session's next call.
-    pub fn save_session(self, agent: &Agent) {
+    pub fn save_session(self, calls: &Calls) {
         if let (Some(key), Some(recorder)) = (self.session, self.recorder) {
-            agent.calls.sessions.save(key, recorder.finish());
+            calls.sessions.save(key, recorder.finish());
         }
     }
 
     /// Converts the child's failure to start into the reason that is reported to the caller.
     pub fn explain_start_error(
         self,
-        agent: &Agent,
+        calls: &Calls,
         start: &Start,
         StartError { step, error }: StartError,
     ) -> NotStarted {
@@ -134,7 +134,7 @@ impl Command {
                 // If the session's directory is gone, this call fails, so that it does not silently run
                 // elsewhere. The session forgets the directory, so that the next call can start.
                 if let Some(key) = self.session.filter(|_| start.workdir.is_empty()) {
-                    agent.calls.sessions.forget_directory(key);
+                    calls.sessions.forget_directory(key);
                 }
                 NotStarted(StartFailure::BadWorkdir, describe_with(&self.workdir))
             }

@@ -31,8 +31,8 @@ use self::log::Budget;
 pub use self::readers::{attach, excerpt};
 use self::session::Sessions;
 pub use self::supervise::{cancel_all, kill_background_processes};
+use crate::agent::Agent;
 use crate::failure::failure;
-use crate::server::Agent;
 
 const MAX_RUNNING: usize = 1024;
 /// This many of the most recently ended calls keep their output, if it is small, even when the budget is
@@ -41,6 +41,7 @@ const RECENTLY_ENDED: usize = 64;
 
 /// The table of a Run's running and recently ended calls.
 pub struct Calls {
+    agent: Rc<Agent>,
     by_id: RefCell<HashMap<String, Rc<Call>>>,
     /// The ended calls that are still remembered, oldest first.
     ended: RefCell<VecDeque<Rc<Call>>>,
@@ -53,8 +54,9 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(output_budget_bytes: u64) -> Self {
+    pub fn new(agent: Rc<Agent>, output_budget_bytes: u64) -> Self {
         Self {
+            agent,
             by_id: RefCell::default(),
             ended: RefCell::default(),
             rejected_ids: RefCell::default(),
@@ -111,8 +113,7 @@ impl Calls {
 
 /// Registers a call, and spawns the task that runs it. If a call with this id exists already, it is returned
 /// instead, so a repeated `Start` does not run the command twice.
-pub fn start(agent: &Rc<Agent>, start: Start) -> Result<Rc<Call>, Failure> {
-    let calls = &agent.calls;
+pub fn start(calls: &Rc<Calls>, start: Start) -> Result<Rc<Call>, Failure> {
     if let Ok(known) = calls.get(&start.call_id) {
         return Ok(known);
     } else if calls.rejected_ids.borrow().contains(&start.call_id) {
@@ -133,6 +134,6 @@ pub fn start(agent: &Rc<Agent>, start: Start) -> Result<Rc<Call>, Failure> {
             (call.clone(), start.stdin.clone(), !start.open_stdin && start.terminal.is_none());
         tokio::task::spawn_local(async move { call.write_stdin(&data, Some(0), close).await });
     }
-    tokio::task::spawn_local(supervise::run(agent.clone(), call.clone(), start));
+    tokio::task::spawn_local(supervise::run(calls.clone(), call.clone(), start));
     Ok(call)
 }

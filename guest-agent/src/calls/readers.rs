@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 
 use super::call::Call;
 use super::output::{ReaderId, STDERR, STDOUT};
-use crate::server::{OperationError, receive, send};
+use crate::protocol::{OperationError, receive, send};
 
 /// How long output is held for a reader that is expected to connect. It is long enough to restart the daemon.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(60);

@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::session::State;
+use super::session::{Report, State};
 
 const MAX_REPORT_BYTES: u64 = 128 << 10;
 /// The lowest descriptor number for the report file. It is far from the numbers that scripts choose for
@@ -21,16 +21,6 @@ const FIRST_REPORT_FD: i32 = 731;
 const SHELLS: [&str; 6] = ["ash", "bash", "dash", "ksh", "sh", "zsh"];
 /// The commands that exist only inside a shell and whose purpose is to change its state.
 const BUILTINS: [&str; 4] = [".", "cd", "export", "unset"];
-
-/// What a script reported about its final state.
-#[derive(Debug, PartialEq)]
-pub enum Report {
-    /// The shell exited before the script's first command, as it does on a syntax error.
-    NothingRan,
-    /// The script ran, and its final state is not known.
-    Missing,
-    Complete(State),
-}
 
 /// The memfd to which one call's shell writes its report.
 pub struct Recorder {

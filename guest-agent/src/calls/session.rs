@@ -8,8 +8,6 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 
-use super::recorder::Report;
-
 pub const MAX_SESSIONS: usize = 256;
 
 pub type Environment = BTreeMap<Vec<u8>, Vec<u8>>;
@@ -26,6 +24,16 @@ pub struct State {
     /// Set if a later script ran but did not report its state. The session's next call then fails to start,
     /// with an error that says so.
     pub is_outdated: bool,
+}
+
+/// What a script reported about its final state.
+#[derive(Debug, PartialEq)]
+pub enum Report {
+    /// The shell exited before the script's first command, as it does on a syntax error.
+    NothingRan,
+    /// The script ran, and its final state is not known.
+    Missing,
+    Complete(State),
 }
 
 #[derive(Default)]

@@ -22,10 +22,10 @@ use tokio::io::Interest;
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Calls;
 use super::call::{Call, Channel, Running};
 use super::command::{Command, NotStarted};
 use crate::process::{CallCgroup, Child, Stdio};
-use crate::server::Agent;
 use crate::sys::{self, Reaped};
 
 /// How long killed processes may take to disappear.
@@ -55,14 +55,12 @@ struct Channels {
 }
 
 /// Runs a call in a cgroup of its own, and records how it ended.
-pub async fn run(agent: Rc<Agent>, call: Rc<Call>, start: Start) {
+pub async fn run(calls: Rc<Calls>, call: Rc<Call>, start: Start) {
     let start_time = Instant::now();
-    let cgroups = &agent.spawner.cgroups;
-    let outcome = match cgroups.acquire(&call.id) {
+    let outcome = match calls.agent.acquire_cgroup(&call.id) {
         Ok(cgroup) => {
-            agent.quotas.release(cgroup.number);
-            let outcome = execute(&agent, &call, start, &cgroup).await;
-            cgroups.release(cgroup);
+            let outcome = execute(&calls, &call, start, &cgroup).await;
+            calls.agent.spawner.cgroups.release(cgroup);
             outcome
         }
         Err(error) => Err(error.into()),
@@ -75,36 +73,36 @@ pub async fn run(agent: Rc<Agent>, call: Rc<Call>, start: Start) {
     });
     let [stdout_bytes, stderr_bytes] = call.output.totals();
     let (wall_micros, truncated) = (start_time.elapsed().as_micros() as u64, call.output.is_truncated());
-    agent.calls.finish(call, Ended { wall_micros, stdout_bytes, stderr_bytes, truncated, ..ended });
+    calls.finish(call, Ended { wall_micros, stdout_bytes, stderr_bytes, truncated, ..ended });
 }
 
 /// Starts the call's process, and waits until it has exited or been killed.
 async fn execute(
-    agent: &Rc<Agent>,
+    calls: &Rc<Calls>,
     call: &Rc<Call>,
     start: Start,
     cgroup: &CallCgroup,
 ) -> Result<Ended, NotStarted> {
-    if agent.has_expired() {
+    if calls.agent.has_expired() {
         return Ok(Ended { ending: Ending::TimedOut.into(), run_expired: true, ..Ended::default() });
     }
     let (cpu_before, oom_kills_before) = (cgroup.cpu_micros(), cgroup.oom_kills());
-    let command = Command::resolve(agent, &start)?;
-    let (mut child, mut channels) = spawn(agent, &command, &start, cgroup)?;
+    let command = Command::resolve(calls, &start)?;
+    let (mut child, mut channels) = spawn(calls, &command, &start, cgroup)?;
     let grace = Duration::from_millis(start.kill_grace_millis);
 
     // The timeout also runs while the child is starting, because other processes in the Run can stall it
     // there.
-    let mut interrupted = pin!(interruption(agent, call, start.timeout_millis));
+    let mut interrupted = pin!(interruption(calls, call, start.timeout_millis));
     let mut interruption = tokio::select! {
         biased;
-        started = child.started() => match started.and_then(|master| Ok(start_io(agent, call, &child, master, &mut channels)?)) {
+        started = child.started() => match started.and_then(|master| Ok(start_io(calls, call, &child, master, &mut channels)?)) {
             Ok(()) => None,
             Err(error) => {
                 // The child is already exiting, unless the error occurred in the agent.
                 let _ = sys::kill(child.pid, libc::SIGKILL);
                 let _ = child.exit.await;
-                return Err(command.explain_start_error(agent, &start, error));
+                return Err(command.explain_start_error(calls, &start, error));
             }
         },
         interruption = &mut interrupted => Some(interruption),
@@ -120,7 +118,7 @@ async fn execute(
 
     let kill = interruption.is_some() || (start.kill_background && !cgroup.is_empty());
     if kill {
-        kill_tree(agent, cgroup, grace).await;
+        kill_tree(calls, cgroup, grace).await;
     }
     if interruption.is_some() {
         // The wait is bounded, because a tracer in another call can keep the agent from reaping the process.
@@ -128,12 +126,12 @@ async fn execute(
         exit = timeout(Duration::from_secs(1), child.exit).await.ok().and_then(Result::ok);
     }
     for (stream, channel) in channels.outputs.iter().enumerate() {
-        drain(agent, call, stream, channel);
+        drain(calls, call, stream, channel);
     }
 
     let ended = classify(interruption, exit, cgroup.oom_kills() > oom_kills_before);
     if ended.ending() == Ending::Exited {
-        command.save_session(agent);
+        command.save_session(calls);
     }
     Ok(Ended {
         cpu_micros: cgroup.cpu_micros().saturating_sub(cpu_before),
@@ -164,39 +162,39 @@ fn classify(interruption: Option<Interruption>, exit: Option<Reaped>, saw_oom_ki
 }
 
 /// Completes when the call is canceled, its timeout passes, or the Run expires.
-async fn interruption(agent: &Agent, call: &Call, timeout_millis: Option<u64>) -> Interruption {
+async fn interruption(calls: &Calls, call: &Call, timeout_millis: Option<u64>) -> Interruption {
     tokio::select! {
         biased;
         () = call.canceled() => Interruption::Canceled,
         () = sleep(timeout_millis.map_or(Duration::MAX, Duration::from_millis)) => Interruption::TimedOut,
-        () = agent.expired() => Interruption::RunExpired,
+        () = calls.agent.expired() => Interruption::RunExpired,
     }
 }
 
 /// Kills the background processes of a call that has ended. If they fill the Run's process cap, no new call
 /// could be started to kill them.
-pub async fn kill_background_processes(agent: &Agent, call_id: &str) {
-    if let Some(cgroup) = agent.spawner.cgroups.take_occupied(call_id) {
-        kill_tree(agent, &cgroup, SHORT_GRACE).await;
-        agent.spawner.cgroups.release(cgroup);
+pub async fn kill_background_processes(calls: &Calls, call_id: &str) {
+    if let Some(cgroup) = calls.agent.spawner.cgroups.take_occupied(call_id) {
+        kill_tree(calls, &cgroup, SHORT_GRACE).await;
+        calls.agent.spawner.cgroups.release(cgroup);
     }
 }
 
 /// Cancels every running call, and kills the background processes of ended calls. All get only
 /// [`SHORT_GRACE`], because the grace period that a caller chose could be long enough for the command to
 /// finish its work.
-pub async fn cancel_all(agent: &Agent) {
-    agent.calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
+pub async fn cancel_all(calls: &Calls) {
+    calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
     sleep(SHORT_GRACE).await;
-    agent.calls.end_grace_periods.notify_waiters();
-    for call_id in agent.spawner.cgroups.occupying_call_ids() {
-        kill_background_processes(agent, &call_id).await;
+    calls.end_grace_periods.notify_waiters();
+    for call_id in calls.agent.spawner.cgroups.occupying_call_ids() {
+        kill_background_processes(calls, &call_id).await;
     }
 }
 
 /// Sends SIGTERM to every process in the cgroup, and SIGKILL after `grace`. Returns only once the cgroup is
 /// empty.
-async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
+async fn kill_tree(calls: &Calls, cgroup: &CallCgroup, grace: Duration) {
     cgroup.retire();
     if !grace.is_zero() {
         for pid in cgroup.processes() {
@@ -206,8 +204,8 @@ async fn kill_tree(agent: &Agent, cgroup: &CallCgroup, grace: Duration) {
         tokio::select! {
             () = wait_until_empty(cgroup, || ()) => return,
             () = sleep(grace) => {}
-            () = agent.calls.end_grace_periods.notified() => {}
-            () = async { agent.expired().await; sleep(SHORT_GRACE).await } => {}
+            () = calls.end_grace_periods.notified() => {}
+            () = async { calls.agent.expired().await; sleep(SHORT_GRACE).await } => {}
         }
     }
     // The kill is repeated on every poll, because before Linux 6.14 it can miss a child that is being forked.
@@ -232,12 +230,12 @@ async fn wait_until_empty(cgroup: &CallCgroup, on_each_poll: impl Fn()) {
 
 /// Creates the call's pipes, unless it has a terminal, and forks its process.
 fn spawn(
-    agent: &Agent,
+    calls: &Calls,
     command: &Command,
     start: &Start,
     cgroup: &CallCgroup,
 ) -> io::Result<(Child, Channels)> {
-    let spawn = |stdio| agent.spawner.spawn(&command.program(stdio)?, cgroup);
+    let spawn = |stdio| calls.agent.spawner.spawn(&command.program(stdio)?, cgroup);
     if let Some(size) = start.terminal {
         return Ok((spawn(Stdio::Terminal(size))?, Channels::default()));
     }
@@ -273,7 +271,7 @@ fn channel(fd: OwnedFd) -> io::Result<Channel> {
 
 /// Starts copying the output of a child that has executed its program, and marks the call as running.
 fn start_io(
-    agent: &Rc<Agent>,
+    calls: &Rc<Calls>,
     call: &Rc<Call>,
     child: &Child,
     terminal: Option<OwnedFd>,
@@ -282,7 +280,7 @@ fn start_io(
     let terminal = terminal.map(channel).transpose()?;
     channels.outputs.extend(terminal.clone());
     for (stream, channel) in channels.outputs.iter().enumerate() {
-        spawn_local(copy_output(agent.clone(), call.clone(), stream, channel.clone()));
+        spawn_local(copy_output(calls.clone(), call.clone(), stream, channel.clone()));
     }
     call.set_running(Running { process_group: child.pid, stdin: channels.stdin.take(), terminal });
     Ok(())
@@ -290,10 +288,10 @@ fn start_io(
 
 /// Copies one output stream into the call's buffer until the last writer has closed it. That may be long
 /// after the call has ended, because a background process must not die of SIGPIPE or block on a full pipe.
-async fn copy_output(agent: Rc<Agent>, call: Rc<Call>, stream: usize, channel: Channel) {
+async fn copy_output(calls: Rc<Calls>, call: Rc<Call>, stream: usize, channel: Channel) {
     loop {
         call.wait_until(|| (call.has_ended() || call.output.has_room(stream)).then_some(())).await;
-        match channel.async_io(Interest::READABLE, |fd| read_once(&agent, &call, stream, fd)).await {
+        match channel.async_io(Interest::READABLE, |fd| read_once(&calls, &call, stream, fd)).await {
             // A terminal returns EIO where a pipe returns end-of-file.
             Ok(0) | Err(_) => return,
             Ok(_) => yield_now().await,
@@ -302,21 +300,21 @@ async fn copy_output(agent: Rc<Agent>, call: Rc<Call>, stream: usize, channel: C
 }
 
 /// Reads the output that was written before the call ended, ignoring backpressure from slow readers.
-fn drain(agent: &Agent, call: &Call, stream: usize, channel: &Channel) {
+fn drain(calls: &Calls, call: &Call, stream: usize, channel: &Channel) {
     let mut drained = 0;
     while drained < MAX_PIPE_BYTES
-        && let Ok(count @ 1..) = read_once(agent, call, stream, channel.get_ref())
+        && let Ok(count @ 1..) = read_once(calls, call, stream, channel.get_ref())
     {
         drained += count;
     }
 }
 
 /// Reads once from `fd` into the call's output. Data that arrives after the call has ended is discarded.
-fn read_once(agent: &Agent, call: &Call, stream: usize, fd: &OwnedFd) -> io::Result<usize> {
+fn read_once(calls: &Calls, call: &Call, stream: usize, fd: &OwnedFd) -> io::Result<usize> {
     let mut buffer = [MaybeUninit::uninit(); READ_BYTES];
     let (data, _) = rustix::io::read(fd, &mut buffer)?;
     if !data.is_empty() && !call.has_ended() {
-        agent.calls.evict_output_over_budget();
+        calls.evict_output_over_budget();
         call.output.append(stream, data);
     }
     Ok(data.len())

@@ -8,7 +8,7 @@ mod landlock;
 mod seccomp;
 
 use std::fs;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use caps::{CapSet, Capability, CapsHashSet};
@@ -17,7 +17,6 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_proto::agent::Ready;
 
 pub use self::seccomp::CallFilter;
-use crate::process::Cgroups;
 use crate::sys;
 
 /// The capabilities that the agent and root in the Run keep, within the Run's user namespace. The agent needs
@@ -79,8 +78,11 @@ pub struct Filters {
 }
 
 /// Confines this process. The returned `Ready` describes the protections that are in force, as read back from
-/// the kernel.
-pub fn apply(cgroups: &Cgroups, mounts: HostMounts) -> Result<(Ready, Filters)> {
+/// the kernel. `cgroup_dirs` are the cgroup folders that the agent must still be able to write.
+pub fn apply<'a>(
+    cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>,
+    mounts: HostMounts,
+) -> Result<(Ready, Filters)> {
     // Entering the user namespace granted every capability in it. Keep only the few that are needed.
     let mut capabilities = drop_capabilities().context("drop capabilities")?;
     capabilities.sort();
@@ -91,7 +93,7 @@ pub fn apply(cgroups: &Cgroups, mounts: HostMounts) -> Result<(Ready, Filters)> 
     // it of a process without CAP_SYS_ADMIN.
     rustix::thread::set_no_new_privs(true)?;
     // Restrict file access to the Run's root and its cgroups. From here on, the mounts cannot be changed.
-    let landlock_abi = landlock::restrict(cgroups.writable_dirs())
+    let landlock_abi = landlock::restrict(cgroup_dirs)
         .context("apply Landlock; it needs Linux 5.19, with `landlock` in the boot parameter lsm=")?;
     // Restrict system calls. This comes last, because from here on the agent itself can use only those in the
     // allowlist.

@@ -26,9 +26,10 @@ use tokio::net::UnixStream;
 
 use self::connection::DaemonConnection;
 use self::write::Zeros;
+use crate::agent::Agent;
 use crate::failure::{describe, failure};
 use crate::process::{CallCgroup, Program, StartError, Stdio};
-use crate::server::{Agent, DONE, OperationError};
+use crate::protocol::{DONE, OperationError};
 use crate::users::User;
 
 /// The first argument with which the agent starts a file helper.
@@ -41,7 +42,7 @@ pub async fn delegate_to_helper(
     connection: &UnixStream,
 ) -> Result<(), OperationError> {
     let user = agent.resolve_user(&identity.user)?;
-    let outcome = match agent.spawner.cgroups.acquire("") {
+    let outcome = match agent.acquire_cgroup("") {
         Ok(cgroup) => {
             let outcome = run_helper(agent, &user, &identity.workdir, connection, &cgroup).await;
             agent.spawner.cgroups.release(cgroup);

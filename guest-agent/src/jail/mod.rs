@@ -93,7 +93,7 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
         any: !plan.mounts.is_empty(),
         writable: plan.mounts.iter().any(|mount| mount.writable),
     };
-    let (mut ready, filters) = confine::apply(&cgroups, host_mounts)?;
+    let (mut ready, filters) = confine::apply(cgroups.writable_dirs(), host_mounts)?;
     ready.caveats.append(&mut caveats);
     ready.namespaces = ["user", "mount", "pid", "ipc", "uts", "cgroup", "net"].map(String::from).into();
     // 10. Report what is in force. Only now does the agent start to accept calls.

@@ -168,3 +168,24 @@ async fn one_run_after_another_cannot_fill_the_filesystem() {
         assert_refused(daemon.client().create(request).await, tonic::Code::ResourceExhausted, "HOST_FULL");
     assert!(status.message().contains("capacity.mount_reserve"), "{status}");
 }
+
+#[tokio::test]
+async fn a_dry_run_is_refused_like_the_real_request_when_the_reserve_is_not_free() {
+    let (disk, daemon) = (SmallDisk::mount(), Daemon::start());
+    let mut runs = daemon.client().runs();
+    let request = |dry_run| CreateRunRequest {
+        backend: Backend::Jail.into(),
+        mounts: vec![writable(&disk.path(), "/workspace")],
+        dry_run,
+        ..Default::default()
+    };
+    runs.create_run(request(true)).await.unwrap();
+
+    // The smallest reserve is about 12 MiB.
+    disk.sh(&format!("fallocate -l {} disk/hosts", disk.free_bytes() - 6 * MIB));
+    for dry_run in [true, false] {
+        let outcome = runs.create_run(request(dry_run)).await;
+        let status = assert_refused(outcome, tonic::Code::ResourceExhausted, "HOST_FULL");
+        assert!(status.message().contains("capacity.mount_reserve"), "{status}");
+    }
+}

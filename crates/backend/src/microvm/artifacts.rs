@@ -13,6 +13,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 
+use super::kernel_arguments::kernel_arguments;
 use super::unavailable;
 use crate::host_context::HostContext;
 use sandboxd_host::installed::{self, FileStamp};
@@ -57,7 +58,7 @@ impl Artifacts {
             host.launcher.agent_fingerprint(),
             &*HOST_DESCRIPTION,
             stamps,
-            super::boot::kernel_arguments(config),
+            kernel_arguments(config),
         ));
         Ok(Self { programs, kernel, initramfs, image, fingerprint })
     }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 
 use super::api::Api;
+use super::kernel_arguments::kernel_arguments;
 use super::templates::{Destination, SavedVm};
 use super::vmm::{self, Vmm, VmmFile};
 use super::{BuildInputs, guest, unavailable};
@@ -22,27 +23,12 @@ use sandboxd_model::MicrovmConfig;
 use sandboxd_model::units::{GIB, format_duration};
 use sandboxd_model::{Error, RunId};
 
-const KERNEL_ARGUMENTS: [&str; 4] = [
-    // Print only errors to the console, where they explain why a Run was lost.
-    "console=ttyS0 quiet",
-    // Make any kernel fault end the VMM at once.
-    "oops=panic panic=-1 reboot=k",
-    // Spend no time on devices that do not exist.
-    "i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce",
-    // Skip the self-tests, which would delay the boot, and the watchdog, which would wake an idle guest.
-    "cryptomgr.notests nowatchdog",
-];
-
 /// Kernel arguments that zero memory when it is freed, so that a snapshot holds no data from a deleted file
 /// or an exited process.
 const ZERO_FREED_MEMORY: &str = "init_on_free=1 init_on_alloc=0";
 /// The largest memory cap for which freed memory is zeroed. With that setting the kernel also writes to all
 /// of its RAM as it boots, and for a larger guest the host may not have the memory or the time for that.
 const MAX_ZEROED_MEMORY: u64 = 2 * GIB;
-
-pub fn kernel_arguments(config: &MicrovmConfig) -> String {
-    format!("{} {}", KERNEL_ARGUMENTS.join(" "), config.kernel_args)
-}
 
 /// Boots a guest of the requested shape, warms it up, and saves it to the files at `destination`.
 pub async fn make_template(

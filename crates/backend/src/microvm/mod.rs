@@ -6,15 +6,17 @@
 //! snapshot.
 //!
 //! This file has the sequence that creates a microVM. `artifacts` finds the installed files, `shape` sizes
-//! the guest, `boot` makes a template, `templates` stores it, and `mount_copies` builds the drive for mounts.
-//! `vmm` runs the Firecracker process (the VMM), `api` calls its API, `console` reads its output, and `guest`
-//! talks to the programs in the guest. `sandbox` is a live microVM, and `snapshot` saves one.
+//! the guest, `boot` makes a template with `kernel_arguments`, `templates` stores it, and `mount_copies`
+//! builds the drive for mounts. `vmm` runs the Firecracker process (the VMM), `api` calls its API, `console`
+//! reads its output, and `guest` talks to the programs in the guest. `sandbox` is a live microVM, and
+//! `snapshot` saves one.
 
 mod api;
 mod artifacts;
 mod boot;
 mod console;
 mod guest;
+mod kernel_arguments;
 mod mount_copies;
 mod sandbox;
 mod shape;
@@ -40,8 +42,7 @@ pub use self::snapshot::check_snapshot;
 use self::templates::{SavedVm, Template, Templates};
 use self::vmm::{Vmm, VmmFile};
 use super::host_context::HostContext;
-use super::resources::path_to_string;
-use super::{BuiltSandbox, agent_settings, blocking, enforcement};
+use super::{BuiltSandbox, agent_settings, blocking, enforcement, path_to_string};
 use sandboxd_host::disk;
 use sandboxd_model::MicrovmConfig;
 use sandboxd_model::{Enforcement, Error, Reason, RunId, RunSpec, unusable_snapshot};
@@ -107,6 +108,7 @@ impl Microvms {
         let mut is_second_try = false;
         loop {
             let template = self.template_for(&inputs).await?;
+            tracing::debug!(run = %inputs.id, %template, "chose a template");
             let error = match self.restore(&inputs, template.open()?).await? {
                 Ok(built) => return Ok(built),
                 Err(error) => error,
@@ -150,6 +152,7 @@ impl Microvms {
     /// inner error means that the restore failed, which may be the fault of the saved files.
     async fn restore(&self, inputs: &Arc<BuildInputs>, saved: SavedVm) -> Result<Result<BuiltSandbox>> {
         let vmm = self.start_vmm(inputs, saved).await?;
+        tracing::debug!(run = %inputs.id, supervisor = %vmm.supervisor.pid, "started the VMM");
         Ok(match self.resume(inputs, &vmm).await {
             Ok((start_time, enforcement)) => Ok(BuiltSandbox {
                 sandbox: Box::new(Microvm::new(vmm)),
@@ -192,6 +195,7 @@ impl Microvms {
     async fn resume(&self, inputs: &BuildInputs, vmm: &Vmm) -> Result<(SystemTime, Enforcement)> {
         let restore = async { api::Api::connect(vmm).await?.restore().await };
         self.within_boot_timeout(restore).await.context("restore the microVM")?;
+        tracing::debug!(run = %inputs.id, "restored the guest");
 
         let granted = &inputs.spec.granted;
         let mounts = granted
@@ -208,6 +212,7 @@ impl Microvms {
         };
         let (start_time, ready) =
             self.within_boot_timeout(guest::assign(vmm, assignment, inputs.snapshot.is_some())).await?;
+        tracing::debug!(run = %inputs.id, "assigned the guest to the Run");
         let unfiltered = (!vmm.has_seccomp_filter()).then(|| {
             "this Firecracker has no seccomp filter of its own; install an official release".to_owned()
         });

@@ -14,7 +14,7 @@ use super::shape::Shape;
 use super::vmm::Vmm;
 use super::{guest, snapshot};
 use crate::resources::RunResources;
-use crate::{Sandbox, WriteStatus, blocking};
+use crate::{Sandbox, WriteStatus};
 use sandboxd_model::{Caps, RunUsage};
 
 /// A live microVM.
@@ -100,14 +100,9 @@ impl Sandbox for Microvm {
     }
 
     async fn destroy(&self) -> anyhow::Result<()> {
-        let (resources, supervisor) = (self.0.resources.clone(), self.0.supervisor.clone());
-        let kill = move || {
-            resources.kill();
-            supervisor.wait_briefly_for_exit();
-            resources.confirm_death().map(|()| (resources, supervisor))
-        };
-        let (resources, supervisor) = blocking(kill).await?;
-        self.0.resources.teardown.begin(resources, move || supervisor.kill_and_reap()).await;
-        Ok(())
+        let supervisor = self.0.supervisor.clone();
+        let after_kill = move || supervisor.wait_briefly_for_exit();
+        let supervisor = self.0.supervisor.clone();
+        self.0.resources.destroy(after_kill, move || supervisor.kill_and_reap()).await
     }
 }

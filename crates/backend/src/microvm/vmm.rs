@@ -18,10 +18,10 @@ use tokio::net::UnixStream;
 
 use super::artifacts::Programs;
 use super::console;
-use crate::blocking;
 use crate::host_context::HostContext;
 use crate::launch::AgentProcess;
-use crate::resources::{RunResources, path_to_string};
+use crate::resources::RunResources;
+use crate::{blocking, path_to_string};
 use sandboxd_host::uids::UidLease;
 use sandboxd_host::{clone_mount, netns, proc_fd_path};
 use sandboxd_model::{Caps, Error};
@@ -128,7 +128,7 @@ impl Vmm {
         let root = root
             .with_context(|| format!("the jailer failed: {}", read_console(resources).unwrap_or_default()))?;
         // The tap device comes last, because its network namespace is created with the supervisor.
-        netns::within(supervisor.pidfd(), || netns::wire_vmm(lease.base()))
+        netns::within(supervisor.pidfd(), || netns::set_up_vmm_network(lease.base()))
             .inspect_err(|_| supervisor.kill_and_reap())?;
         Ok(Self { resources: resources.clone(), caveats, supervisor: Arc::new(supervisor), root })
     }

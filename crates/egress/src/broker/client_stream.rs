@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::connection::Destination;
+use crate::destination::Destination;
 use crate::{Gateway, relay};
 
 pub struct ClientStream {

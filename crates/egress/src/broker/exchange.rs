@@ -17,7 +17,7 @@ use super::mask::{Mask, MaskCallback};
 use super::masked_body::{MaskedBody, ResponseBody};
 use super::request_body::{self, RequestBody};
 use super::{range, substitution, websocket};
-use crate::connection::Destination;
+use crate::destination::Destination;
 use crate::{ConnectionError, EgressEvent, Gateway, Refusal};
 use sandboxd_model::{DenialReason, clip, lock};
 

@@ -5,15 +5,14 @@
 //! connection to the server, with the same HTTP version.
 //!
 //! This file sets up those connections, using `tls`, `client_stream` and `server_stream`. `exchange` forwards
-//! each request. `vault` and `keyring` hold the secrets, and `substitution` and `credential` put them into
-//! requests. `mask` and `patterns` hide them in responses, for `masked_body` and `websocket`. `range`,
-//! `request_body` and `grpc_framing` each handle one feature of HTTP.
+//! each request. `substitution` and `credential` put the secrets from the Run's `Vault` into requests. `mask`
+//! and `patterns` hide them in responses, for `masked_body` and `websocket`. `range`, `request_body` and
+//! `grpc_framing` each handle one feature of HTTP.
 
 mod client_stream;
 mod credential;
 mod exchange;
 mod grpc_framing;
-mod keyring;
 mod mask;
 mod masked_body;
 mod patterns;
@@ -22,7 +21,6 @@ mod request_body;
 mod server_stream;
 mod substitution;
 mod tls;
-mod vault;
 mod websocket;
 
 use std::io;
@@ -42,8 +40,7 @@ use tokio_util::sync::CancellationToken;
 use self::client_stream::ClientStream;
 use self::exchange::{Forwarder, Sender};
 pub use self::tls::Tls;
-pub use self::vault::Vault;
-use super::connection::Destination;
+use super::destination::Destination;
 use super::{ConnectionError, Gateway, Refusal};
 use sandboxd_model::{DenialReason, clip};
 

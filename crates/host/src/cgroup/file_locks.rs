@@ -1,4 +1,4 @@
-//! Counts byte-range file locks, on the whole host and in one jail. `run::file_locks` uses the counts to
+//! Counts byte-range file locks, on the whole host and in one jail. The `run` crate uses the counts to
 //! enforce a jail's quota of locks.
 
 use std::collections::HashSet;

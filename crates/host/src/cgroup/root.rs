@@ -5,7 +5,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use cgroups_rs::fs::hierarchies::mountinfo_self;
 
 use super::{CONTROLLERS, Cgroup, children, read};
 use crate::fingerprint;
@@ -78,17 +77,28 @@ fn locate(path: Option<&Path>) -> Result<(Cgroup, PathBuf)> {
         dir_in(unified_mount, "/".as_ref(), "").context("this process is in no cgroup of the v2 tree")?;
     let mut cgroup = Cgroup { unified, legacy: Default::default() };
     if !lists_controllers(unified_mount, "cgroup.controllers") {
-        let legacy_mounts = mountinfo_self();
+        let mountinfo = fs::read("/proc/self/mountinfo").context("read /proc/self/mountinfo")?;
+        let mountinfo = String::from_utf8_lossy(&mountinfo);
         for controller in CONTROLLERS {
-            let dir = legacy_mounts
-                .iter()
-                .filter(|mount| mount.super_opts.iter().any(|name| name == controller))
-                .find_map(|mount| dir_in(&mount.mount_point, &mount.mount_root, controller))
+            let dir = mountinfo
+                .lines()
+                .filter_map(|line| legacy_mount(line, controller))
+                .find_map(|(mount_point, mount_root)| dir_in(mount_point, mount_root, controller))
                 .context("the cpu, memory and pids controllers must all be v2 or all be v1; enable or delegate them")?;
             cgroup.legacy.insert(controller.into(), dir);
         }
     }
     Ok((cgroup, unified_mount.into()))
+}
+
+/// If a line of /proc/self/mountinfo describes the v1 tree of `controller`, returns the mount point and the
+/// path of the cgroup that is mounted there.
+fn legacy_mount<'a>(line: &'a str, controller: &str) -> Option<(&'a Path, &'a Path)> {
+    // The line is `ID PARENT DEVICE ROOT MOUNT_POINT OPTIONS [TAGS] - TYPE SOURCE FILESYSTEM_OPTIONS`.
+    let (mount, filesystem) = line.split_once(" - ")?;
+    let [_, _, _, root, mount_point, ..] = Vec::from_iter(mount.split(' '))[..] else { return None };
+    let ["cgroup", _, options, ..] = Vec::from_iter(filesystem.split(' '))[..] else { return None };
+    options.split(',').any(|name| name == controller).then_some((Path::new(mount_point), Path::new(root)))
 }
 
 /// Returns a cgroup, at `wanted` or above it, whose children can use the controllers. A v2 cgroup can enable
@@ -125,4 +135,26 @@ fn enable_controllers(dir: &Path) -> Result<()> {
     }
     fs::write(dir.join("cgroup.subtree_control"), CONTROLLERS.map(|name| format!("+{name}")).join(" "))
         .with_context(|| format!("enable controllers in {}", dir.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_v1_tree_is_recognized_by_its_type_and_its_exact_controller() {
+        let line =
+            "35 26 0:30 /box /sys/fs/cgroup/cpu,cpuacct rw,nosuid shared:9 - cgroup cgroup rw,cpu,cpuacct";
+        assert_eq!(
+            legacy_mount(line, "cpu"),
+            Some((Path::new("/sys/fs/cgroup/cpu,cpuacct"), Path::new("/box")))
+        );
+        for other in [
+            "36 26 0:31 / /sys/fs/cgroup/cpuset rw - cgroup cgroup rw,cpuset",
+            "37 26 0:32 / /sys/fs/cgroup/cpu rw - tmpfs cgroup rw,cpu",
+            "",
+        ] {
+            assert_eq!(legacy_mount(other, "cpu"), None, "{other}");
+        }
+    }
 }

@@ -5,10 +5,12 @@
 //! repositories, and in a mount that allows commits it can add files to existing ones. So once the Run is
 //! dead, [`Baseline::quarantine`] renames whatever git would execute that was not there before.
 //!
-//! `backend::writable_mounts` calls both steps, which are in `scan` and `quarantine`. `tree` walks a mount
-//! safely, `config` and `index` parse git's files, and `names` recognizes the spellings of `.git`.
+//! The `backend` crate calls both steps, which are in `scan` and `quarantine`. `tree` walks a mount safely,
+//! `host_files` reads files by their host paths, `config` and `index` parse git's files, and `names`
+//! recognizes the spellings of `.git`.
 
 pub mod config;
+mod host_files;
 pub mod index;
 pub mod names;
 mod quarantine;

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::config::{self, Setting};
 use super::tree::{FileId, MountTree, for_each_entry, is_git_dir, open_beneath, read_small, reopen};
-use super::{index, scan};
+use super::{host_files, index};
 use crate::mount_source::open_without_symlinks;
 use crate::{clone_mount, proc_fd_path};
 use sandboxd_model::{Digest, random_id};
@@ -136,8 +136,8 @@ impl Baseline {
             report(path, listed);
         }
         let own = proc_fd_path(git_dir);
-        let common = own.join(scan::read_path(&own.join("commondir"), b"").unwrap_or_default());
-        let config = scan::read(&common.join("config")).unwrap_or_default();
+        let common = own.join(host_files::read_path(&own.join("commondir"), b"").unwrap_or_default());
+        let config = host_files::read(&common.join("config")).unwrap_or_default();
         let has_only_safe_paths =
             |file: &File| reopen(file).is_some_and(|file| index::has_only_safe_paths(&file, &config));
         for name in names {

@@ -1,22 +1,22 @@
 //! Finds the paths that decide what the host's git executes, in and around a Run's writable mounts.
 //!
-//! `backend::writable_mounts` runs this scan before a jail is built, and passes the result to the agent.
+//! The `backend` crate runs this scan before it builds a jail, and passes the result to the agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use nix::unistd::User;
-use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, Uid};
 
 use super::config::{self, Setting};
+use super::host_files::{as_path, open_path, read, read_path};
 use super::index;
 use super::quarantine::{Baseline, setting_digest};
-use super::tree::{self, FileId, MountTree, for_each_entry, has_entry, is_git_dir, is_gone, read_small};
+use super::tree::{self, FileId, MountTree, for_each_entry, has_entry, is_git_dir, is_gone};
 use sandboxd_model::Digest;
 use sandboxd_model::limits::PROTECTED_GIT_PATHS;
 
@@ -354,30 +354,6 @@ fn make_empty(parent: &File, name: &OsStr, kind: FileType) -> io::Result<()> {
     let owner = parent.metadata()?;
     let (uid, gid) = (Uid::from_raw(owner.uid()), Gid::from_raw(owner.gid()));
     Ok(rustix::fs::chownat(parent, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
-}
-
-fn open_path(path: &Path) -> io::Result<File> {
-    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
-}
-
-/// Reads a small file. A file whose size is zero is not read, because files in /proc report that size and
-/// reading some of them blocks.
-pub(super) fn read(path: &Path) -> Option<Vec<u8>> {
-    read_small(&open_path(path).ok().filter(|file| file.metadata().is_ok_and(|found| found.len() > 0))?)
-}
-
-/// Reads a file that holds one path after `prefix`.
-pub(super) fn read_path(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
-    let content = read(file)?;
-    let mut path = content.strip_prefix(prefix)?;
-    while let [start @ .., b'\n' | b'\r'] = path {
-        path = start;
-    }
-    (!path.is_empty()).then(|| as_path(path).into())
-}
-
-fn as_path(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
 }
 
 /// Expands a leading `~` or `~user`. A bare `~` means the home of the user who owns the path `owned`, because

@@ -2,14 +2,13 @@
 //!
 //! Other Runs may be changing the source at the same time, so no symlink in it is followed.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::rc::Rc;
 use std::time::SystemTime;
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
@@ -17,6 +16,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::proc_fd_path;
+use crate::tree_walk::PendingFolders;
 use sandboxd_model::clip;
 
 /// The source of one mount.
@@ -50,17 +50,15 @@ impl MountTree<'_> {
     /// Calls `visit` with each folder and its path within the tree, and enters those for which it returns
     /// true. A folder that cannot be read does not end the walk. The first such error is returned afterwards.
     pub fn walk(&self, mut visit: impl FnMut(&Path, &File) -> bool) -> io::Result<()> {
-        // Siblings share one copy of their parent's path, which can be far longer than their names.
-        let mut pending: Vec<(Rc<Path>, OsString)> = vec![(Path::new("").into(), OsString::new())];
+        let mut pending = PendingFolders::starting_at(Path::new(""));
         let mut outcome = Ok(());
-        while let Some((parent, name)) = pending.pop() {
-            let path: Rc<Path> = parent.join(name).into();
+        while let Some(path) = pending.pop() {
             let mut enter = || {
                 let folder = self.open(&path)?;
                 if folder.metadata()?.is_dir() && visit(&path, &folder) {
                     for_each_entry(&folder, |name, kind, _| {
                         if matches!(kind, FileType::Directory | FileType::Unknown) {
-                            pending.push((path.clone(), name.into()));
+                            pending.push(&path, name.into());
                         }
                     })?;
                 }
