@@ -4,10 +4,11 @@ mod screen;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use sandboxd_tests::{Daemon, backend, complete_config, eventually, on_microvm, sandboxd, scratch_dir};
 use serde_json::{Value, json};
 
@@ -126,6 +127,52 @@ fn ctrl_c_reaches_the_command_and_term_or_a_closed_pipe_cancels_it() {
     drop(stdout);
     assert_eq!(child.wait().unwrap().code(), Some(141));
     assert_eq!(run_cli_ok(&daemon, &["ls", "-q"]), "");
+}
+
+#[test]
+fn a_broken_pipe_is_silent_only_on_stdout() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let run = run_cli_ok(&daemon, &["create"]);
+    // The file is larger than a pipe's buffer, so the copy is still writing when its reader goes.
+    run_cli_ok(&daemon, &["exec", &run, "sh", "-c", "seq 1000000 >numbers"]);
+    let source = format!("{run}:numbers");
+
+    let (mut child, stdout) = spawn_until_first_line(daemon.cli(&["cp", &source, "/dev/stdout"]));
+    drop(stdout);
+    assert_eq!(child.wait().unwrap().code(), Some(141));
+
+    let fifo = host.path().join("fifo");
+    assert!(Command::new("mkfifo").arg(&fifo).status().unwrap().success());
+    let copy = daemon.cli(&["cp", &source, fifo.to_str().unwrap()]);
+    std::thread::spawn(move || fs::File::open(fifo).map(drop));
+    let (status, _, stderr) = run_to_end(copy);
+    assert!(status == 1 && stderr.contains("Broken pipe"), "{status} {stderr}");
+}
+
+#[test]
+fn forward_goes_on_after_running_out_of_file_descriptors() {
+    let daemon = Daemon::start();
+    let run = run_cli_ok(&daemon, &["create"]);
+    let script = "import socket\nserver = socket.create_server(('127.0.0.1', 8080))\n\
+                  print('ready', flush=True)\nwith server.accept()[0] as peer: peer.sendall(b'hello')";
+    let (mut server, _stdout) = spawn_until_first_line(daemon.cli(&["exec", &run, "python3", "-c", script]));
+    let mut command = daemon.cli(&["forward", &run, "0:8080"]);
+    let mut forwarder = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let banner = BufReader::new(forwarder.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let mut notices = BufReader::new(forwarder.stderr.take().unwrap()).lines();
+
+    let pid = Some(Pid::from_child(&forwarder));
+    let no_descriptors = Rlimit { current: Some(0), ..getrlimit(Resource::Nofile) };
+    let usual_limit = prlimit(pid, Resource::Nofile, no_descriptors).unwrap();
+    let mut connection = TcpStream::connect(banner.split(' ').next().unwrap()).unwrap();
+    let notice = notices.next().unwrap().unwrap();
+    assert!(notice.contains("Too many open files") && notice.ends_with("trying again"), "{notice}");
+    prlimit(pid, Resource::Nofile, usual_limit).unwrap();
+
+    let mut greeting = [0; 5];
+    connection.read_exact(&mut greeting).unwrap();
+    forwarder.kill().and_then(|()| forwarder.wait()).unwrap();
+    assert!(server.wait().unwrap().success() && &greeting == b"hello");
 }
 
 #[test]

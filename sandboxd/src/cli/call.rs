@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 pub use self::stdin::StdinForwarder;
 use super::args::{CallFlags, ExecArgs, to_proto_duration};
 use super::client::Client;
-use super::follow::{EndedCall, Follower};
+use super::follow::{Destination, EndedCall, Follower};
 use super::interrupts::Interrupts;
 use super::{SANDBOXD_FAILED, egress, json, print_line, print_notice, runs, terminal};
 use sandboxd_model::limits;
@@ -96,7 +96,13 @@ pub async fn call(
         dry_run,
         ..Default::default()
     };
-    let follower = interrupts.wait_for(Follower::start(client, request, !flags.json)).await?;
+    let destination = if flags.json {
+        Destination::Memory { max_bytes: limits::OUTPUT.max as usize }
+    } else {
+        Destination::Stdio
+    };
+    let follower =
+        interrupts.wait_for(async { Ok(Follower::start(client, request, destination).await?) }).await?;
     let replayed = follower.is_replayed;
     *stage = Stage::Started;
     if dry_run {

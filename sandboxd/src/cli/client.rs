@@ -50,7 +50,11 @@ const FLAG_FOR_FIELD: [(&str, &str); 14] = [
 
 /// A connection to the daemon, which reconnects automatically after the daemon restarts.
 #[derive(Clone)]
-pub struct Client(Transport);
+pub struct Client {
+    transport: Transport,
+    /// Whether the daemon is a private one, which ends with this process and accepts no idempotency keys.
+    pub is_private: bool,
+}
 
 type Transport = InterceptedService<Channel, HeaderInterceptor>;
 
@@ -75,7 +79,8 @@ impl Client {
                 )
             };
             let channel = connect.await.with_context(|| format!("connect to {url}"))?;
-            return Ok(Some(Self(Transport::new(channel, HeaderInterceptor { is_remote: true }))));
+            let transport = Transport::new(channel, HeaderInterceptor { is_remote: true });
+            return Ok(Some(Self { transport, is_private: false }));
         }
         let path = address_setting.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
         let is_absent =
@@ -115,13 +120,17 @@ impl Client {
             ..ConfigSource::default()
         })?)
         .await?;
-        let outcome = work(&Self::for_socket(&daemon.socket())).await;
+        let outcome = work(&Self::for_private_daemon(&daemon)).await;
         daemon.stop().await?;
         outcome
     }
 
+    pub fn for_private_daemon(daemon: &PrivateDaemon) -> Self {
+        Self { is_private: true, ..Self::for_socket(&daemon.socket()) }
+    }
+
     /// Creates a client for the Unix socket at `path`, which connects on its first request.
-    pub fn for_socket(path: &Path) -> Self {
+    fn for_socket(path: &Path) -> Self {
         let path = path.to_owned();
         let connector = tower::service_fn(move |_| {
             let path = path.clone();
@@ -129,49 +138,49 @@ impl Client {
         });
         let channel = with_flow_control_windows(Endpoint::from_static("http://localhost"))
             .connect_with_connector_lazy(connector);
-        Self(Transport::new(channel, HeaderInterceptor { is_remote: false }))
+        Self { transport: Transport::new(channel, HeaderInterceptor { is_remote: false }), is_private: false }
     }
 
     pub fn approvals(&self) -> ApprovalServiceClient<Transport> {
-        ApprovalServiceClient::new(self.0.clone())
+        ApprovalServiceClient::new(self.transport.clone())
     }
 
     pub fn audit(&self) -> AuditServiceClient<Transport> {
-        AuditServiceClient::new(self.0.clone())
+        AuditServiceClient::new(self.transport.clone())
     }
 
     pub fn host(&self) -> HostServiceClient<Transport> {
-        HostServiceClient::new(self.0.clone())
+        HostServiceClient::new(self.transport.clone())
     }
 
     pub fn images(&self) -> ImageServiceClient<Transport> {
-        ImageServiceClient::new(self.0.clone())
+        ImageServiceClient::new(self.transport.clone())
     }
 
     pub fn runs(&self) -> RunServiceClient<Transport> {
-        RunServiceClient::new(self.0.clone())
+        RunServiceClient::new(self.transport.clone())
     }
 
     /// Returns a call client with no limit on the size of a response. `--json` requests all of the output
     /// that the Run has kept, which can exceed tonic's default limit.
     pub fn calls(&self) -> CallServiceClient<Transport> {
-        CallServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+        CallServiceClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub fn files(&self) -> FileServiceClient<Transport> {
-        FileServiceClient::new(self.0.clone())
+        FileServiceClient::new(self.transport.clone())
     }
 
     pub fn mcp(&self) -> McpServiceClient<Transport> {
-        McpServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+        McpServiceClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub fn snapshots(&self) -> SnapshotServiceClient<Transport> {
-        SnapshotServiceClient::new(self.0.clone())
+        SnapshotServiceClient::new(self.transport.clone())
     }
 
     pub fn ports(&self) -> PortServiceClient<Transport> {
-        PortServiceClient::new(self.0.clone())
+        PortServiceClient::new(self.transport.clone())
     }
 }
 

@@ -115,7 +115,7 @@ async fn try_backends(live_config: LiveConfig, report: &mut Report) -> Result<()
         Ok(daemon) => daemon,
         Err(error) => return report.check("trial Run", Err(error)),
     };
-    let client = Client::for_socket(&daemon.socket());
+    let client = Client::for_private_daemon(&daemon);
     let outcome = async {
         match trial_run(
             &client,

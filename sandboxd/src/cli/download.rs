@@ -24,7 +24,7 @@ use super::client::{self, Client};
 use super::copy::{name_in_folder, stat};
 use super::git_filter::GitFilter;
 use super::interrupts::Interrupts;
-use super::print_notice;
+use super::{print_notice, stdio};
 use sandboxd_host::download_budget::Budget;
 use sandboxd_host::staging::{Folder, Node, Staging};
 use sandboxd_host::unpack::{Symlinks, stage};
@@ -188,7 +188,9 @@ fn receive_stream(mut content: impl Read, to: &Path, mut budget: Budget) -> io::
             return Ok(());
         }
         budget.spend(length as u64)?;
-        io::Write::write_all(&mut out, &buffer[..length])?;
+        let written = io::Write::write_all(&mut out, &buffer[..length]);
+        written
+            .map_err(|error| if stdio::is_stdout(&out) { stdio::mark_output_error(error) } else { error })?;
     }
 }
 

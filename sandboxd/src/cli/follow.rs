@@ -1,10 +1,10 @@
 //! Follows a running call: prints its output, and forwards stdin, signals and terminal resizes to it.
 //!
-//! `exec`, `run` and `logs` use this module. If the daemon restarts, the follower reattaches and continues
+//! `exec`, `run`, `logs` and `mcp serve` use this module. If the daemon restarts, the follower reattaches and continues
 //! from the last output that it received.
 
 use std::future::pending;
-use std::io::{self, Write};
+use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -19,8 +19,7 @@ use super::call::StdinForwarder;
 use super::client::{Client, is_interruption};
 use super::interrupts::Interrupts;
 use super::output_filter::OutputFilter;
-use super::{print_notice, terminal};
-use sandboxd_model::limits;
+use super::{print_notice, stdio, terminal};
 
 /// How long to keep trying to reach the daemon. This equals the time for which the guest agent retains a
 /// call's output after the daemon has died.
@@ -41,6 +40,15 @@ pub struct EndedCall {
     pub collected: [Vec<u8>; 2],
 }
 
+/// Where a [`Follower`] puts a call's output.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Destination {
+    /// The output is printed to this process's stdout and stderr.
+    Stdio,
+    /// The first `max_bytes` of each stream are collected, and the rest is discarded.
+    Memory { max_bytes: usize },
+}
+
 /// Receives the output of one call, and prints or collects it. Each two-element array in it has stdout at
 /// index 0 and stderr at index 1.
 pub struct Follower {
@@ -48,9 +56,9 @@ pub struct Follower {
     events: BoxStream<'static, Result<Option<Event>, Status>>,
     /// The offset of the next expected byte of each stream.
     offsets: [i64; 2],
-    /// The output so far, if it is being collected instead of printed. Only the first `limits::OUTPUT.max`
-    /// bytes of each stream are kept.
-    collected: Option<[Vec<u8>; 2]>,
+    destination: Destination,
+    /// The output that has been collected so far.
+    collected: [Vec<u8>; 2],
     /// The filters that printed output passes through.
     filters: [OutputFilter; 2],
     /// Whether to wait for the call to end, instead of stopping after the output that it has produced so far.
@@ -60,14 +68,18 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Starts a call. Its output will be printed if `print` is set, and collected otherwise.
-    pub async fn start(client: &Client, request: v1::StreamExecRequest, print: bool) -> Result<Self> {
+    /// Starts a call, and returns once the daemon has confirmed that.
+    pub async fn start(
+        client: &Client,
+        request: v1::StreamExecRequest,
+        destination: Destination,
+    ) -> Result<Self, Status> {
         let run_id = request.run_id.clone();
         let has_terminal = request.command.as_ref().is_some_and(|command| command.terminal.is_some());
         let mut stream = client.calls().stream_exec(request).await?.into_inner();
         let first = stream.message().await?.unwrap_or_default();
         let Some(stream_exec_response::Event::Started(call)) = first.event else {
-            bail!("the daemon did not say that the call had started");
+            return Err(Status::unknown("the daemon did not say that the call had started"));
         };
         let events = stream.map_ok(|response| match response.event? {
             stream_exec_response::Event::Output(chunk) => Some(Event::Output(chunk)),
@@ -79,7 +91,8 @@ impl Follower {
             handle,
             events: events.boxed(),
             offsets: [0, 0],
-            collected: (!print).then(Default::default),
+            destination,
+            collected: Default::default(),
             filters: if has_terminal {
                 [OutputFilter::unfiltered(), OutputFilter::unfiltered()]
             } else {
@@ -98,11 +111,16 @@ impl Follower {
             handle,
             events,
             offsets: [0, 0],
-            collected: None,
+            destination: Destination::Stdio,
+            collected: Default::default(),
             filters: stdio_filters(),
             follow,
             is_replayed: false,
         })
+    }
+
+    pub fn call_id(&self) -> &str {
+        &self.handle.call_id
     }
 
     pub fn input(&self) -> StdinForwarder {
@@ -148,7 +166,7 @@ impl Follower {
                         .as_ref()
                         .map_or([0, 0], |result| [result.stdout_bytes, result.stderr_bytes]);
                     (0..2).for_each(|stream| self.report_gap(stream, totals[stream]));
-                    return Ok(Some(EndedCall { call, collected: self.collected.unwrap_or_default() }));
+                    return Ok(Some(EndedCall { call, collected: self.collected }));
                 }
                 Err(status) if !is_interruption(&status) => return Err(status.into()),
                 Ok(None) | Err(_) => {
@@ -162,21 +180,21 @@ impl Follower {
         let stream = usize::from(chunk.stream() == v1::Stream::Stderr);
         self.report_gap(stream, chunk.offset);
         self.offsets[stream] = chunk.offset.saturating_add(chunk.data.len() as i64);
-        if let Some(collected) = &mut self.collected {
-            let space_left = limits::OUTPUT.max as usize - collected[stream].len();
-            collected[stream].extend(&chunk.data[..chunk.data.len().min(space_left)]);
+        if let Destination::Memory { max_bytes } = self.destination {
+            let space_left = max_bytes - self.collected[stream].len();
+            self.collected[stream].extend(&chunk.data[..chunk.data.len().min(space_left)]);
             return Ok(());
         }
         let data = self.filters[stream].filter(&chunk.data);
         tokio::task::block_in_place(|| match stream {
-            0 => io::stdout().write_all(&data).and_then(|()| io::stdout().flush()),
-            _ => io::stderr().write_all(&data),
+            0 => stdio::write_stdout(&data),
+            _ => stdio::write_stderr(&data),
         })
     }
 
     /// Tells the user if output before `offset` is missing because the Run did not keep it.
     fn report_gap(&self, stream: usize, offset: i64) {
-        if self.collected.is_none() && offset > self.offsets[stream] {
+        if self.destination == Destination::Stdio && offset > self.offsets[stream] {
             print_notice(&format!(
                 "{} bytes of {} were not kept",
                 offset - self.offsets[stream],

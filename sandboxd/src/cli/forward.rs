@@ -4,6 +4,7 @@
 //! `peer_user` is asked who made the connection, and connections from other users are reset.
 
 use std::future::ready;
+use std::io;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ use super::client::Client;
 use super::peer_user::{own_uids, peer_uid};
 use super::{describe_error, print_line, print_notice};
 
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
 pub async fn listen(
     client: Client,
     run_id: String,
@@ -30,7 +33,7 @@ pub async fn listen(
     print_line(format_args!("{} leads to port {port} of {run_id}", listener.local_addr()?))?;
     let users = (!all_users).then(own_uids);
     loop {
-        let (socket, _) = listener.accept().await?;
+        let socket = accept(&listener).await.context("accept a connection")?;
         let (client, open) =
             (client.clone(), forward_request::Open { run_id: run_id.clone(), port: port.into() });
         let users = users.clone();
@@ -38,6 +41,24 @@ pub async fn listen(
             let serve = async { relay(client, open, check_peer(socket, users).await?).await };
             serve.await.inspect_err(|error| print_notice(&describe_error(error)))
         });
+    }
+}
+
+/// Waits for the next connection. Fails only if the listener itself is unusable. Other errors are temporary,
+/// such as running out of file descriptors, and exiting would break every open connection.
+async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
+    let mut has_warned = false;
+    loop {
+        let error = match listener.accept().await {
+            Ok((socket, _)) => return Ok(socket),
+            Err(error) => error,
+        };
+        if matches!(error.raw_os_error(), None | Some(libc::EBADF | libc::EINVAL | libc::ENOTSOCK)) {
+            return Err(error);
+        } else if !std::mem::replace(&mut has_warned, true) {
+            print_notice(&format!("cannot accept a connection: {error}; trying again"));
+        }
+        tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
     }
 }
 

@@ -5,7 +5,7 @@
 //! `ls`, `inspect`, `update` and `rm`. The other modules are shared:
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
 //! - `follow`, `interrupts` and `terminal` stream a call's output and handle signals and the terminal.
-//! - `output_filter`, `table` and `json` prepare output.
+//! - `output_filter`, `table` and `json` prepare output, and `stdio` writes it.
 //! - `upload_stream`, `download` and `git_filter` transfer files.
 //! - `egress` has the flags for network access and secrets.
 
@@ -23,6 +23,7 @@ mod environment;
 mod follow;
 mod forward;
 mod git_filter;
+mod hold;
 mod images;
 mod interrupts;
 mod json;
@@ -33,6 +34,7 @@ mod private_daemon;
 mod run;
 mod runs;
 mod snapshots;
+mod stdio;
 mod table;
 mod terminal;
 mod top;
@@ -91,9 +93,7 @@ pub fn main() -> i32 {
     });
     match outcome {
         Ok(status) => status,
-        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => {
-            BROKEN_PIPE
-        }
+        Err(error) if stdio::is_output_closed(&error) => BROKEN_PIPE,
         Err(error) => {
             print_notice(&describe_error(&error));
             failure_status
@@ -150,7 +150,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "sandboxd", &mut script);
-            io::stdout().write_all(&script)?;
+            stdio::write_stdout(&script)?;
         }
     }
     Ok(0)
@@ -176,7 +176,7 @@ fn start_logging(default_level: &str) {
 /// The line goes through an [`OutputFilter`], because it may contain text from a Run. That applies to JSON
 /// too, because JSON encoding does not escape C1 control characters.
 fn print_line(line: impl std::fmt::Display) -> io::Result<()> {
-    io::stdout().write_all(&OutputFilter::for_stream(&io::stdout()).filter(format!("{line}\n").as_bytes()))
+    stdio::write_stdout(&OutputFilter::for_stream(&io::stdout()).filter(format!("{line}\n").as_bytes()))
 }
 
 /// Prints an error, warning or progress message to stderr, with the prefix `sandboxd:`.

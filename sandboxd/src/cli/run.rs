@@ -1,17 +1,20 @@
 //! `sandboxd run`: creates a Run, executes one command in it, and destroys the Run.
 //!
 //! The command is executed by `call`. Meanwhile `hold` keeps a stream open to the daemon, so that the Run is
-//! also destroyed if this process is killed.
+//! also destroyed if this process is killed. `dry_run` implements `--dry-run`, and `keys` derives the
+//! idempotency keys of `--key`.
 
-mod hold;
+mod dry_run;
+mod keys;
 
 use anyhow::{Result, ensure};
 use sandboxd_proto::v1;
 
-use self::hold::Hold;
+use self::keys::AttemptKeys;
 use super::args::{CallFlags, RunArgs};
-use super::call::{Stage, call, report_dry_run, to_proto_command};
+use super::call::{Stage, call};
 use super::client::{self, Client};
+use super::hold::Hold;
 use super::interrupts::Interrupts;
 use super::{describe_error, print_notice, runs};
 
@@ -42,10 +45,7 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
         ..args.run.into_request()?
     };
     if args.call.request_flags.dry_run {
-        let call = v1::DryRunCall { command: Some(to_proto_command(&args.call)), detached: args.call.detach };
-        let request = v1::CreateRunRequest { dry_run: true, dry_run_call: Some(call), ..request };
-        interrupts.wait_for(runs::create_run(client, request)).await?;
-        return report_dry_run(args.call.json);
+        return interrupts.wait_for(dry_run::check(client, request, &args.call)).await;
     } else if let Some(key) = &args.call.request_flags.key {
         return run_with_key(client, key, request, &args.call, interrupts).await;
     }
@@ -65,8 +65,7 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
 
 /// Implements `run --key`, which executes the command at most once however often it is repeated.
 ///
-/// The Run and the call each get an idempotency key derived from `key` and an attempt number. If an attempt's
-/// Run has already ended and the command never started in it, the next attempt number is tried.
+/// If an attempt's Run has already ended and the command never started in it, the next attempt is made.
 async fn run_with_key(
     client: &Client,
     key: &str,
@@ -77,17 +76,20 @@ async fn run_with_key(
     let mut attempt = 0;
     loop {
         attempt += 1;
-        let request =
-            v1::CreateRunRequest { idempotency_key: format!("{key}/{attempt}/run"), ..request.clone() };
+        let keys = AttemptKeys::derive(key, attempt);
+        let request = v1::CreateRunRequest { idempotency_key: keys.run, ..request.clone() };
         let created = interrupts.wait_for(runs::create_run(client, request)).await?;
         let (run, mut keyed_flags) = (created.run.unwrap_or_default(), flags.clone());
         let _hold = (!flags.detach).then(|| Hold::acquire(client, &run.id));
-        keyed_flags.request_flags.key = Some(format!("{key}/{attempt}/call"));
+        keyed_flags.request_flags.key = Some(keys.call);
         let (outcome, stage) = call_in_own_run(client, &run.id, keyed_flags, interrupts).await;
         let should_destroy = match (stage, refusal_reason(&outcome).as_deref()) {
             (Stage::Requesting, Some("RUN_NOT_FOUND" | "RUN_ENDED")) if created.replayed => continue,
             // The command may be running or about to start, and a repeat with this key needs the Run.
             (Stage::Started, _) | (Stage::Requesting, None | Some("APPROVAL_REQUIRED")) => false,
+            // Another invocation with this key may be running its own command in the Run. Otherwise the
+            // daemon destroys the Run once nobody holds it.
+            (Stage::Requesting, Some("KEY_REUSED")) => false,
             (Stage::Requesting, Some(_)) => !created.replayed,
             (Stage::Ended, _) => !(flags.detach && matches!(outcome, Ok(0))),
         };

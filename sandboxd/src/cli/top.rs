@@ -3,7 +3,7 @@
 //! It samples every Run once a second, and computes CPU usage from the difference between two samples.
 
 use std::collections::HashMap;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -13,7 +13,7 @@ use sandboxd_proto::v1;
 use tonic::Code;
 
 use super::client::Client;
-use super::{runs, table, terminal};
+use super::{runs, stdio, table, terminal};
 use sandboxd_model::units::format_size;
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub async fn show(client: &Client, once: bool) -> Result<()> {
         });
         if is_live {
             rows.truncate((terminal::size().rows as usize).saturating_sub(2));
-            io::stdout().write_all(CLEAR_SCREEN.as_bytes())?;
+            stdio::write_stdout(CLEAR_SCREEN.as_bytes())?;
         }
         let heading =
             ["RUN", "TENANT", "CPUS", "MEMORY", "DISK", "PIDS", "CONNECTIONS", "OOM KILLS", "TIME LEFT"];

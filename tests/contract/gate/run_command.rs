@@ -111,3 +111,42 @@ async fn a_dry_run_makes_no_run_and_uses_no_rate_but_checks_the_command() {
     let (status, text) = dry_run(&["true"]);
     assert!(status == 125 && text.contains("rate"), "{text}");
 }
+
+#[tokio::test]
+async fn a_run_is_not_destroyed_when_another_request_has_taken_its_commands_key() {
+    let daemon = Daemon::start();
+    // This call takes the command's key, as a concurrent `run --key k` with another command would.
+    let other_run = daemon.run().await;
+    assert_eq!(cli(&daemon, &["exec", "--key", "k/1/call", &other_run.id, "true"]).0, 0);
+
+    // With `--detach` the Run needs no hold, so only the CLI could destroy it.
+    let (status, text) = cli(&daemon, &["run", "-d", "--key", "k", "true"]);
+    assert!(status == 125 && text.contains("--key: it belongs to a different request"), "{text}");
+    assert_eq!(daemon.client().list().await.len(), 2);
+}
+
+#[tokio::test]
+async fn a_dry_run_with_a_key_says_whether_the_command_would_be_started_replayed_or_refused() {
+    let kit = McpKit::create();
+    let rule = r#"forbid(principal, action == Action::"exec", resource)
+                  when { context.arguments.program == "rm" };"#;
+    let daemon = Daemon::with_config(&policy_config(&kit, &format!("{ALLOW_ALL}{rule}")));
+    let assert_dry_run = |arguments: &[&str], expected_status: i32, expected_text: &str| {
+        let (status, text) = cli(&daemon, &[&["run", "--dry-run", "--key", "k"], arguments].concat());
+        assert!(status == expected_status && text.contains(expected_text), "{arguments:?}: {status} {text}");
+    };
+    assert_dry_run(&["true"], 0, "would be started");
+    assert_dry_run(&["rm", "file"], 125, "policy");
+    assert!(!daemon.log().contains("created"), "{}", daemon.log());
+
+    // The refused command leaves a first attempt whose Run is gone, and whose command never started.
+    assert_eq!(cli(&daemon, &["run", "--key", "k", "rm", "file"]).0, 125);
+    assert_dry_run(&["true"], 0, "would be started");
+
+    assert_eq!(cli(&daemon, &["run", "--key", "k", "true"]).0, 0);
+    assert_dry_run(&["true"], 0, "would be replayed");
+    assert_dry_run(&["--json", "true"], 0, r#""replayed":true"#);
+    assert_dry_run(&["false"], 125, "--key: it belongs to a different request");
+    assert_dry_run(&["--label", "a=b", "true"], 125, "--key: it belongs to a different request");
+    assert!(daemon.client().list().await.is_empty());
+}

@@ -1,7 +1,7 @@
 //! `sandboxd mcp install` and `sandboxd mcp pin`. The daemon does the work; this module shows its progress
 //! and asks for confirmation.
 
-use std::io::{self, Write};
+use std::io;
 
 use anyhow::{Result, ensure};
 use sandboxd_proto::v1;
@@ -9,7 +9,7 @@ use sandboxd_proto::v1;
 use super::ask;
 use crate::cli::client::Client;
 use crate::cli::output_filter::OutputFilter;
-use crate::cli::print_line;
+use crate::cli::{print_line, stdio};
 use sandboxd_model::Escaped;
 
 pub async fn install(client: &Client, name: String) -> Result<()> {
@@ -19,7 +19,7 @@ pub async fn install(client: &Client, name: String) -> Result<()> {
     while let Some(response) = progress.message().await? {
         // Filter this output, because a package's untrusted scripts write it, and it goes to the terminal of
         // a user who has just run sudo.
-        io::stderr().write_all(&output_filter.filter(&response.output.unwrap_or_default().data))?;
+        stdio::write_stderr(&output_filter.filter(&response.output.unwrap_or_default().data))?;
     }
     Ok(print_line(format_args!("Installed {name}."))?)
 }
@@ -32,7 +32,7 @@ pub async fn pin(client: &Client, launch: v1::McpLaunch, yes: bool) -> Result<()
         client.mcp().pin_mcp_server(request).await.map(tonic::Response::into_inner)
     };
     let response = attempt(String::new()).await?;
-    io::stdout().write_all(response.difference.as_bytes())?;
+    stdio::write_stdout(response.difference.as_bytes())?;
     if !response.pinned {
         let is_accepted = yes
             || tokio::task::spawn_blocking(|| ask("Accept this difference? [y/N]"))

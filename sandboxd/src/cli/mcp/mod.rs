@@ -24,7 +24,7 @@ use super::args::parse_variable;
 use super::client::{Client, all_pages};
 use super::output_filter::OutputFilter;
 use super::private_daemon::PrivateDaemonFlags;
-use super::{print_line, print_notice};
+use super::{print_line, print_notice, stdio};
 use sandboxd_model::Escaped;
 
 #[derive(Subcommand)]
@@ -131,9 +131,8 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
         McpCommand::Logs { name } => {
             let request = v1::ReadMcpLogRequest { source: Some(Source::Server(name)) };
             let log = Client::connect().await?.mcp().read_mcp_log(request).await?.into_inner();
-            Ok(io::stdout()
-                .write_all(&OutputFilter::for_stream(&io::stdout()).filter(log.text.as_bytes()))
-                .map(|()| 0)?)
+            stdio::write_stdout(&OutputFilter::for_stream(&io::stdout()).filter(log.text.as_bytes()))?;
+            Ok(0)
         }
     }
 }

@@ -22,6 +22,7 @@ use tonic::Streaming;
 
 use crate::cli::client::Client;
 use crate::cli::output_filter::OutputFilter;
+use crate::cli::stdio;
 
 /// How many chunks of the server's log may be queued for stderr before further chunks are dropped. Some
 /// clients never read stderr, and that must not block the MCP messages.
@@ -62,7 +63,7 @@ fn print_responses(mut responses: Streaming<RelayMcpResponse>) -> Result<()> {
         while let Some(response) = Handle::current().block_on(responses.message())? {
             match response.part {
                 Some(relay_mcp_response::Part::Data(data)) => {
-                    stdout.write_all(&output_filter.filter(&data))?
+                    stdout.write_all(&output_filter.filter(&data)).map_err(stdio::mark_output_error)?
                 }
                 Some(relay_mcp_response::Part::Log(text)) => _ = log.try_send(text),
                 None => {}

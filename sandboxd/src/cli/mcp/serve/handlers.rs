@@ -1,6 +1,6 @@
 //! Implements the tools of `mcp serve` through the daemon's API, and writes the text that the model receives.
 //!
-//! `tools` calls one method here for each tool call, and `paging` formats long results.
+//! `tools` calls one method here for each tool call. `execute` runs commands, and `paging` formats long results.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::write_file_request::{Part, Start};
 use sandboxd_proto::v1::{self, Ending, FileType};
 
+use super::execute::execute;
 use super::paging::{add_note, excerpt, page};
 use crate::cli::args::to_proto_duration;
 use crate::cli::client::Client;
@@ -93,16 +94,8 @@ impl ToolHandlers {
             merge_stderr: true,
             ..Default::default()
         };
-        let request = v1::ExecRequest {
-            run_id: self.run.id.clone(),
-            command: Some(command),
-            inline_output_bytes: Some(self.page_size as i64),
-            ..Default::default()
-        };
-        let response = self.client.calls().exec(request).await?.into_inner();
-        let call = response.call.unwrap_or_default();
-        let (mut text, result) =
-            (excerpt(&response.stdout.unwrap_or_default(), &call.id), call.result.unwrap_or_default());
+        let (call, stdout) = execute(&self.client, &self.run.id, command, self.page_size).await?;
+        let (mut text, result) = (excerpt(&stdout, &call.id), call.result.unwrap_or_default());
         add_note(&mut text, &describe_ending(&result));
         ensure!(result.ending() == Ending::Exited && result.exit_code() == 0, text);
         Ok(text)

@@ -1,10 +1,11 @@
 //! `sandboxd mcp serve`: a stdio MCP server that gives a model one Run for as long as the client is
 //! connected.
 //!
-//! This file creates the Run, keeps extending its deadline, and destroys it at the end. `tools` declares the
-//! MCP tools, `handlers` implements them through the daemon's API, and `paging` formats long results. The doc
-//! comments on the clap fields are the `--help` text.
+//! This file creates the Run, holds it, keeps extending its deadline, and destroys it at the end. `tools`
+//! declares the MCP tools, and `handlers` implements them through the daemon's API. `execute` runs one command,
+//! and `paging` formats long results. The doc comments on the clap fields are the `--help` text.
 
+mod execute;
 mod handlers;
 mod paging;
 mod tools;
@@ -20,6 +21,7 @@ use tonic::Status;
 use self::handlers::ToolHandlers;
 use crate::cli::args::{ContextFlags, RunFlags, to_proto_duration};
 use crate::cli::client::{self, Client, all_pages};
+use crate::cli::hold::Hold;
 use crate::cli::interrupts::Interrupts;
 use crate::cli::{print_notice, run, runs};
 use sandboxd_model::units::{KIB, MIB, parse_size};
@@ -52,9 +54,11 @@ fn parse_page_size(text: &str) -> Result<usize, String> {
 pub async fn serve(ServeArgs { config, page_size, run, context }: ServeArgs) -> Result<i32> {
     // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
     let mut interrupts = Interrupts::catch()?;
-    let request = v1::CreateRunRequest { defaults: Some(context.into()), ..run.into_request()? };
+    let request =
+        v1::CreateRunRequest { defaults: Some(context.into()), needs_hold: true, ..run.into_request()? };
     let serve = async |client: &Client| {
         let run = interrupts.wait_for(runs::create_run(client, request)).await?.run.unwrap_or_default();
+        let _hold = Hold::acquire(client, &run.id);
         let outcome = match interrupts.last_signal() {
             Some(signal) => Ok(128 + signal),
             None => tokio::select! {
@@ -81,8 +85,8 @@ async fn serve_tools(client: &Client, run: &v1::Run, page_size: usize) -> Result
     tools::serve_stdio(ToolHandlers::new(client.clone(), run.clone(), &profile, page_size)).await
 }
 
-/// Keeps extending the Run's deadline by its original ttl. The ttl acts as a lease: if this process is
-/// killed, the Run expires. Returns the daemon's error once the Run has ended.
+/// Keeps extending the Run's deadline by its original ttl, so that the Run lasts as long as the client is
+/// connected. Returns the daemon's error once the Run has ended.
 async fn keep_alive(client: &Client, run: &v1::Run) -> Status {
     let [created, expires] = [run.create_time, run.expire_time].map(|time| SystemTime::try_from(time?).ok());
     let lifetime = created.zip(expires).and_then(|(created, expires)| expires.duration_since(created).ok());

@@ -1,4 +1,4 @@
-//! Keeps a `HoldRun` stream open for the Run of `sandboxd run`.
+//! Keeps a `HoldRun` stream open for the Run of `sandboxd run` or `sandboxd mcp serve`.
 //!
 //! If this process dies without destroying its Run, the stream closes, and the daemon destroys the Run.
 
@@ -8,7 +8,7 @@ use sandboxd_proto::v1;
 use tokio::task::JoinHandle;
 use tonic::{Code, Status};
 
-use crate::cli::client::Client;
+use super::client::Client;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
