@@ -58,6 +58,31 @@ fn run_exits_as_documented_and_always_destroys_its_run() {
 }
 
 #[test]
+fn an_error_names_the_flag_and_not_the_field_of_the_api() {
+    let daemon = Daemon::start();
+    let run = run_cli_ok(&daemon, &["create"]);
+    let long_name = "x".repeat(5000);
+    let cases: [(&[&str], &str); 10] = [
+        (&["create", "--secret=MINE@*"], "--secret"),
+        (&["create", "--secret=MINE@a.test", "--secret-header=MINE=Host"], "--secret-header"),
+        (&["create", "--allow=two words"], "--allow"),
+        (&["create", "--host-port=0"], "--host-port"),
+        (&["create", "--connections=-1"], "--connections"),
+        (&["create", "--label==value"], "--label"),
+        (&["exec", "--env==value", &run, "true"], "--env"),
+        (&["exec", "--session", &long_name, &run, "true"], "--session"),
+        (&["update", &run, "--revoke-host-port=80"], "--revoke-host-port"),
+        (&["update", &run, "--secret=MINE"], "--secret"),
+    ];
+    for (arguments, flag) in cases {
+        let mut command = daemon.cli(arguments);
+        command.env("MINE", "a-value-of-mine");
+        let (status, _, stderr) = run_to_end(command);
+        assert!(status != 0 && stderr.starts_with(&format!("sandboxd: {flag}: ")), "{flag}: {stderr}");
+    }
+}
+
+#[test]
 fn json_has_the_ending_and_every_byte() {
     let daemon = Daemon::start();
     let (status, stdout, _) =

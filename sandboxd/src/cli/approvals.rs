@@ -8,6 +8,7 @@ use sandboxd_proto::v1::{self, ApprovalState};
 use serde_json::json;
 
 use super::client::Client;
+use super::requests::all_pages;
 use super::{json, print_line, table};
 use sandboxd_model::Escaped;
 
@@ -91,19 +92,12 @@ pub async fn dispatch(client: &Client, command: Option<ApprovalsCommand>) -> Res
 }
 
 async fn list(client: &Client, show_all: bool) -> Result<Vec<v1::Approval>> {
-    let (mut approvals, mut page_token) = (Vec::new(), String::new());
-    loop {
-        let page = client
-            .approvals()
-            .list_approvals(v1::ListApprovalsRequest { page_size: 0, page_token, show_all })
-            .await?
-            .into_inner();
-        approvals.extend(page.approvals);
-        page_token = page.next_page_token;
-        if page_token.is_empty() {
-            return Ok(approvals);
-        }
-    }
+    all_pages(async |page_token| {
+        let request = v1::ListApprovalsRequest { page_size: 0, page_token, show_all };
+        let page = client.approvals().list_approvals(request).await?.into_inner();
+        Ok((page.approvals, page.next_page_token))
+    })
+    .await
 }
 
 async fn decide(client: &Client, Decision { id, comment }: Decision, state: ApprovalState) -> Result<()> {

@@ -1,21 +1,28 @@
 //! `sandboxd exec`, `logs` and `cancel`. `sandboxd run` also starts its command through [`call`].
 //!
 //! This module starts a call, reports its result and chooses the exit status. `follow` streams the call's
-//! output, and `stdin` forwards its input.
-
-mod stdin;
+//! output, and `stdin` forwards its input. The doc comments on the clap fields are the `--help` text.
 
 use anyhow::{Context, Result, bail};
+use clap::Args;
 use sandboxd_proto::v1::{self, Ending, StartFailure};
 use serde_json::{Value, json};
 
-pub use self::stdin::StdinForwarder;
-use super::args::{CallFlags, ExecArgs, to_proto_duration};
 use super::client::Client;
+use super::flags::{CallFlags, to_proto_duration};
 use super::follow::{Destination, EndedCall, Follower};
 use super::interrupts::Interrupts;
+use super::stdin::StdinForwarder;
 use super::{SANDBOXD_FAILED, egress, json, print_line, print_notice, runs, terminal};
 use sandboxd_model::limits;
+
+#[derive(Args)]
+pub struct ExecArgs {
+    /// The Run's id
+    run: String,
+    #[command(flatten)]
+    call: CallFlags,
+}
 
 /// How far a call had progressed when [`call`] returned. `sandboxd run --key` uses this to decide whether to
 /// destroy the Run.

@@ -1,7 +1,7 @@
 //! The gRPC client that every command uses.
 //!
-//! It finds the daemon through `SANDBOXD_ADDRESS` or the default socket, can start a private daemon if none
-//! is running, and turns the daemon's errors into messages for the user.
+//! It finds the daemon through `SANDBOXD_ADDRESS` or the default socket, and can start a private daemon if
+//! none is running.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -19,34 +19,14 @@ use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
 use sandboxd_proto::v1::snapshot_service_client::SnapshotServiceClient;
 use tokio::net::UnixStream;
-use tonic::Status;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
-use tonic_types::StatusExt;
 
 use super::environment::{self, HeaderInterceptor};
 use crate::daemon::PrivateDaemon;
 use sandboxd_config::{ConfigSource, DEFAULT_SOCKET, LiveConfig};
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
-
-/// Maps the API fields that the daemon's errors can name to the flags that set them.
-const FLAG_FOR_FIELD: [(&str, &str); 14] = [
-    ("backend", "--backend"),
-    ("caps.cpus", "--cpus"),
-    ("caps.disk_bytes", "--disk"),
-    ("caps.memory_bytes", "--memory"),
-    ("caps.pids", "--pids"),
-    ("command.timeout", "--timeout"),
-    ("defaults.user", "--user"),
-    ("defaults.workdir", "--workdir"),
-    ("idempotency_key", "--key"),
-    ("image", "--image"),
-    ("mounts", "--mount"),
-    ("profile", "--profile"),
-    ("snapshot", "--snapshot"),
-    ("ttl", "--ttl"),
-];
 
 /// A connection to the daemon, which reconnects automatically after the daemon restarts.
 #[derive(Clone)]
@@ -184,18 +164,6 @@ impl Client {
     }
 }
 
-/// Collects every page of a listing. `fetch` takes a page token, and returns that page's items and the next
-/// page's token.
-pub async fn all_pages<T>(fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
-    let (mut all, mut token) = fetch(String::new()).await?;
-    while !token.is_empty() {
-        let page;
-        (page, token) = fetch(token).await?;
-        all.extend(page);
-    }
-    Ok(all)
-}
-
 /// Sets the HTTP/2 flow-control windows. The connection's window is much larger than a stream's, so that one
 /// stalled stream of `sandboxd forward` does not stall the others.
 fn with_flow_control_windows(endpoint: Endpoint) -> Endpoint {
@@ -210,29 +178,4 @@ fn socket_path(address: &str) -> Result<PathBuf> {
         }
         None => Ok(address.into()),
     }
-}
-
-/// Returns the stable reason code of an error from the daemon, such as `RUN_NOT_FOUND`. An error without a
-/// reason code comes from the connection and not from the daemon.
-pub fn error_reason(status: &Status) -> Option<String> {
-    status.get_details_error_info().map(|info| info.reason)
-}
-
-/// Returns whether the connection broke, or the daemon ended an open request because the caller's credentials
-/// were no longer valid. A retry may succeed in both cases, because each request reads the token file again.
-pub fn is_interruption(status: &Status) -> bool {
-    status.get_details_error_info().is_none_or(|info| info.metadata.contains_key("interrupted"))
-}
-
-/// Formats an error for the user. If the daemon's message starts with an API field that has a flag, the
-/// flag's name replaces the field's.
-pub fn describe_status(status: &Status) -> String {
-    if error_reason(status).is_none() {
-        return format!("the connection to the daemon failed: {}", status.message());
-    }
-    let renamed = status.message().split_once(": ").and_then(|(field, problem)| {
-        let (_, flag) = FLAG_FOR_FIELD.iter().find(|(known, _)| field.split('[').next() == Some(known))?;
-        Some(format!("{flag}: {problem}"))
-    });
-    renamed.unwrap_or_else(|| status.message().into())
 }

@@ -1,6 +1,7 @@
 //! `sandboxd cp`: copies files and folders into and out of a Run.
 //!
 //! This module decides the direction and implements uploads. `download` implements copying out of a Run.
+//! The doc comments on the clap fields are the `--help` text.
 
 use std::fs::{self, File};
 use std::future::ready;
@@ -9,15 +10,33 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use clap::{Args, ValueHint};
 use futures_util::{StreamExt, stream};
 use sandboxd_archive::{PackError, Packer, data_extents};
 use sandboxd_proto::v1::{self, Finish, Location, upload_archive_request, write_file_request};
 
-use super::args::CopyArgs;
-use super::client::{self, Client};
+use super::client::Client;
 use super::download::download;
-use super::upload_stream::stream_from_writer;
+use super::upload_stream::{finish_upload, stream_from_writer};
 use sandboxd_model::RunId;
+use sandboxd_model::units::parse_size;
+
+#[derive(Args)]
+pub struct CopyArgs {
+    /// The user in the Run whose permissions apply to the copy [default: the Run's user]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// The most data that a copy out of a Run may write. A hole in a sparse file counts as 1/16 of its length
+    /// [default: the Run's disk cap plus 1G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_size: Option<u64>,
+    /// The source: a local path, or RUN:PATH
+    #[arg(value_name = "SRC", value_hint = ValueHint::AnyPath)]
+    source: String,
+    /// The destination: RUN:PATH, or a local path
+    #[arg(value_name = "DST", value_hint = ValueHint::AnyPath)]
+    destination: String,
+}
 
 /// Runs `sandboxd cp`, and returns the exit status.
 pub async fn copy(
@@ -31,18 +50,21 @@ pub async fn copy(
     };
     match (in_run(&source), in_run(&destination)) {
         (None, Some(to)) => upload(client, &source, to).await.map(|()| 0),
-        (Some(from), None) => download(client, from, &destination, max_size).await,
+        (Some(from), None) => {
+            let info = stat(client, &from).await?;
+            download(client, &from, info, name_in_folder(&from.path), &destination, max_size).await
+        }
         _ => bail!("exactly one of SRC and DST must be RUN:PATH, with a Run's whole id"),
     }
 }
 
 /// Returns the name that `source` gets inside a destination folder, or `None` if it has no name of its own,
 /// as with `FOLDER/.`. The name always comes from the user's argument, and never from the untrusted Run.
-pub fn name_in_folder(source: &str) -> Option<&str> {
+fn name_in_folder(source: &str) -> Option<&str> {
     source.trim_end_matches('/').rsplit('/').next().filter(|name| !["", ".", ".."].contains(name))
 }
 
-pub async fn stat(client: &Client, location: &Location) -> Result<v1::FileInfo, tonic::Status> {
+async fn stat(client: &Client, location: &Location) -> Result<v1::FileInfo, tonic::Status> {
     let request = v1::StatFileRequest { location: Some(location.clone()), follow_symlink: true };
     Ok(client.files().stat_file(request).await?.into_inner().info.unwrap_or_default())
 }
@@ -97,12 +119,7 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
             producer,
         )
     };
-    // An incomplete upload means that reading the local source failed, so report that error instead.
-    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE"))
-    {
-        producer.await?.with_context(|| format!("read {source}"))?;
-    }
-    Ok(sent?)
+    finish_upload(sent, producer, Path::new(source)).await
 }
 
 fn report_skipped(name: &Path) {

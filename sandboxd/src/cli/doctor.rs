@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use sandboxd_proto::v1;
 
 use super::client::Client;
-use super::{describe_error, print_line};
+use super::errors::describe_error;
+use super::print_line;
 use crate::daemon::PrivateDaemon;
 use sandboxd_backend::microvm;
 use sandboxd_config::LiveConfig;

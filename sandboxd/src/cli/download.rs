@@ -20,8 +20,8 @@ use tokio::task::spawn_blocking;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
 
-use super::client::{self, Client};
-use super::copy::{name_in_folder, stat};
+use super::client::Client;
+use super::errors::describe_status;
 use super::git_filter::GitFilter;
 use super::interrupts::Interrupts;
 use super::{print_notice, stdio};
@@ -37,13 +37,16 @@ const DEFAULT_EXTRA_BYTES: u64 = GIB;
 const MAX_REPORTED: usize = 20;
 
 /// Copies a file or folder from a Run to the local path `destination`, and returns the exit status.
+///
+/// `info` describes the source. `name` is the name that the copy gets if `destination` is an existing folder.
 pub async fn download(
     client: &Client,
-    from: Location,
+    from: &Location,
+    info: v1::FileInfo,
+    name: Option<&str>,
     destination: &str,
     max_size: Option<u64>,
 ) -> Result<i32> {
-    let info = stat(client, &from).await?;
     let max_size = match max_size {
         Some(size) => size,
         None => disk_cap(client, &from.run_id).await? + DEFAULT_EXTRA_BYTES,
@@ -52,7 +55,7 @@ pub async fn download(
     // Follow a symlink only if the user named it as the destination. A symlink in the destination folder that
     // happens to have the source's name is not followed.
     let resolved_path = fs::canonicalize(given_path).unwrap_or(given_path.into());
-    let name = name_in_folder(&from.path).filter(|_| given_path.is_dir());
+    let name = name.filter(|_| given_path.is_dir());
     let to = name.map_or(resolved_path.clone(), |name| resolved_path.join(name));
     // The destination can be a pipe or a device, such as /dev/stdout, which is written to directly.
     let is_stream = name.is_none() && given_path.metadata().is_ok_and(|old| !old.is_file() && !old.is_dir());
@@ -118,7 +121,7 @@ fn blocking_reader(
     let chunks = stream::try_unfold((chunks, stop), |(mut chunks, stop)| async move {
         let next = stop.run_until_cancelled(chunks.try_next()).await;
         let next = next.ok_or_else(|| io::Error::other("stopped by a signal"))?;
-        let chunk = next.map_err(|status| io::Error::other(client::describe_status(&status)))?;
+        let chunk = next.map_err(|status| io::Error::other(describe_status(&status)))?;
         io::Result::Ok(chunk.map(|chunk| (chunk, (chunks, stop))))
     });
     SyncIoBridge::new(StreamReader::new(chunks.boxed()))

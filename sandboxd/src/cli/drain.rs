@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use sandboxd_proto::v1;
 
-use super::args::to_proto_duration;
 use super::client::Client;
+use super::flags::to_proto_duration;
 use super::{print_notice, runs};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);

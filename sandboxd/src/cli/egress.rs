@@ -1,6 +1,6 @@
 //! The flags for a Run's network access and secrets, and the messages that report denied connections.
 //!
-//! `args` includes these flags in its commands. The doc comments on the clap fields are the `--help` text.
+//! `flags` and `update` include these flags. The doc comments on the clap fields are the `--help` text.
 
 use std::fmt::Write;
 

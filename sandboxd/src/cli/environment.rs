@@ -1,5 +1,5 @@
-//! The client settings that come from environment variables: TLS for a remote daemon, and the headers of each
-//! request. `client` applies them to its connection.
+//! The settings that come from environment variables: TLS for a remote daemon and the headers of each
+//! request, which `client` applies to its connection, and the user who ran sudo.
 
 use std::{env, fs};
 
@@ -12,6 +12,11 @@ use tonic::{Request, Status};
 /// Returns the value of an environment variable, or `None` if it is unset or empty.
 pub fn variable(name: &str) -> Option<String> {
     env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into())
+}
+
+/// Returns the uid of the user who ran sudo, if this process was started through sudo.
+pub fn sudo_uid() -> Option<u32> {
+    variable("SUDO_UID")?.parse().ok()
 }
 
 /// Reads the file whose path is in the environment variable `name`, if that variable is set.

@@ -1,11 +1,10 @@
 //! Follows a running call: prints its output, and forwards stdin, signals and terminal resizes to it.
 //!
-//! `exec`, `run`, `logs` and `mcp serve` use this module. If the daemon restarts, the follower reattaches and continues
-//! from the last output that it received.
+//! `exec`, `run`, `logs` and `mcp serve` use this module. If the daemon restarts, the follower reattaches and
+//! continues from the last output that it received.
 
 use std::future::pending;
 use std::io;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures_util::stream::BoxStream;
@@ -15,15 +14,13 @@ use sandboxd_proto::v1::{self, stream_exec_response};
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::Status;
 
-use super::call::StdinForwarder;
-use super::client::{Client, is_interruption};
+use super::client::Client;
+use super::errors::is_interruption;
 use super::interrupts::Interrupts;
 use super::output_filter::OutputFilter;
+use super::requests::retry;
+use super::stdin::StdinForwarder;
 use super::{print_notice, stdio, terminal};
-
-/// How long to keep trying to reach the daemon. This equals the time for which the guest agent retains a
-/// call's output after the daemon has died.
-const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Identifies a call, and has a client with which to make requests about it.
 #[derive(Clone)]
@@ -267,20 +264,4 @@ impl CallHandle {
 
 fn stdio_filters() -> [OutputFilter; 2] {
     [OutputFilter::for_stream(&io::stdout()), OutputFilter::for_stream(&io::stderr())]
-}
-
-/// Retries an idempotent request for up to `RECONNECT_TIMEOUT` while the daemon cannot be reached.
-pub async fn retry<T, F: Future<Output = Result<T, Status>>>(request: impl Fn() -> F) -> Result<T, Status> {
-    let mut first_failure = None;
-    loop {
-        match request().await {
-            Err(status)
-                if is_interruption(&status)
-                    && first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_TIMEOUT =>
-            {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-            outcome => return outcome,
-        }
-    }
 }

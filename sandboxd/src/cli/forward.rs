@@ -16,8 +16,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::io::ReaderStream;
 
 use super::client::Client;
+use super::errors::describe_error;
 use super::peer_user::{own_uids, peer_uid};
-use super::{describe_error, print_line, print_notice};
+use super::{print_line, print_notice};
 
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 

@@ -8,7 +8,7 @@ use std::future::ready;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand, ValueHint};
@@ -16,10 +16,10 @@ use futures_util::{StreamExt, stream};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use sandboxd_proto::v1::{self, import_image_request};
 
-use super::client::{self, Client};
+use super::client::Client;
 use super::private_daemon::PrivateDaemonFlags;
-use super::runs::remove_each;
-use super::upload_stream::stream_from_writer;
+use super::requests::{all_pages, remove_each};
+use super::upload_stream::{finish_upload, stream_from_writer};
 use super::{json, print_line, print_notice, table};
 
 #[derive(Args)]
@@ -144,9 +144,11 @@ pub async fn pull(client: &Client, request: v1::PullImageRequest) -> Result<v1::
 
 async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
     use import_image_request::{Part, Start};
-    let error_context = format!("read {}", path.display());
-    let metadata =
-        (path != Path::new("-")).then(|| path.metadata()).transpose().context(error_context.clone())?;
+    let source = path.clone();
+    let metadata = (path != Path::new("-"))
+        .then(|| path.metadata())
+        .transpose()
+        .with_context(|| format!("read {}", path.display()))?;
     let bar =
         progress_bar(metadata.as_ref().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len()))?;
     let counter = bar.clone();
@@ -160,13 +162,7 @@ async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
     let sent =
         client.images().import_image(parts.map(|part| v1::ImportImageRequest { part: Some(part) })).await;
     bar.finish_and_clear();
-    // An incomplete upload may mean that reading the local source failed, so report that error if there is
-    // one.
-    if sent.as_ref().is_err_and(|status| client::error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE"))
-    {
-        producer.await?.context(error_context)?;
-    }
-    print_pinned_name(&sent?.into_inner().image.unwrap_or_default())
+    print_pinned_name(&finish_upload(sent, producer, &source).await?.into_inner().image.unwrap_or_default())
 }
 
 /// Writes `folder` to `out` as a tar archive. This runs GNU tar, because the `tar` crate would lose hard
@@ -196,7 +192,7 @@ pub fn pinned_name(image: &v1::Image) -> String {
 }
 
 async fn list(client: &Client, quiet: bool) -> Result<()> {
-    let images = client::all_pages(async |page_token| {
+    let images = all_pages(async |page_token| {
         let page = client
             .images()
             .list_images(v1::ListImagesRequest { page_size: 1000, page_token })
@@ -220,20 +216,4 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
         ]
     };
     Ok(table::print(["IMAGE", "DIGEST", "SIZE", "USED BY", "ADDED"], images.into_iter().map(row))?)
-}
-
-/// Awaits `create`, which creates a Run. If that takes more than a second and `image` is a registry
-/// reference, the image is probably being pulled, so a spinner that says so is shown on the terminal.
-pub async fn with_pull_spinner<T>(image: &str, create: impl Future<Output = T>) -> T {
-    let show = async {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        let spinner = ProgressBar::new_spinner()
-            .with_message(format!("getting {} ready", sandboxd_model::Escaped(image)));
-        spinner.enable_steady_tick(Duration::from_millis(100));
-        std::future::pending().await
-    };
-    tokio::select! {
-        created = create => created,
-        never = show, if image.contains(['/', ':', '@']) => never,
-    }
 }

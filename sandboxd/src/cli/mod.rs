@@ -1,13 +1,17 @@
 //! The command-line interface. Commands reach Runs only through the public gRPC API.
 //!
 //! `args` defines the command line, and [`main`] parses it and calls the module for that command. Most
-//! modules are named after their command; `call` has `exec`, `logs` and `cancel`, and `runs` has `create`,
-//! `ls`, `inspect`, `update` and `rm`. The other modules are shared:
+//! modules are named after their command. `one_shot` has `run`; `call` has `exec`, `logs` and `cancel`; and
+//! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. The other modules are shared:
+//! - `flags` and `egress` have the flags that several commands take.
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
-//! - `follow`, `interrupts` and `terminal` stream a call's output and handle signals and the terminal.
+//! - `requests` repeats requests, and `errors` explains their failures.
+//! - `lifecycle` and `hold` create, hold and destroy a Run.
+//! - `follow`, `stdin`, `interrupts` and `terminal` connect a call to this process's stdio and signals.
 //! - `output_filter`, `table` and `json` prepare output, and `stdio` writes it.
 //! - `upload_stream`, `download` and `git_filter` transfer files.
-//! - `egress` has the flags for network access and secrets.
+//!
+//! `reference_tests` generates `docs/cli.md`.
 
 mod approvals;
 mod args;
@@ -20,6 +24,8 @@ mod download;
 mod drain;
 mod egress;
 mod environment;
+mod errors;
+mod flags;
 mod follow;
 mod forward;
 mod git_filter;
@@ -27,13 +33,18 @@ mod hold;
 mod images;
 mod interrupts;
 mod json;
+mod lifecycle;
 mod mcp;
+mod one_shot;
 mod output_filter;
 mod peer_user;
 mod private_daemon;
-mod run;
+#[cfg(test)]
+mod reference_tests;
+mod requests;
 mod runs;
 mod snapshots;
+mod stdin;
 mod stdio;
 mod table;
 mod terminal;
@@ -49,6 +60,7 @@ use tracing_subscriber::EnvFilter;
 
 use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
 use self::client::Client;
+use self::errors::describe_error;
 use self::output_filter::OutputFilter;
 use crate::daemon;
 use sandboxd_config::{self as config, Config, ConfigSource, LiveConfig};
@@ -104,7 +116,7 @@ pub fn main() -> i32 {
 async fn dispatch(command: Command) -> Result<i32> {
     let client = Client::connect;
     match command {
-        Command::Run(args) => return run::run(args).await,
+        Command::Run(args) => return one_shot::run(args).await,
         Command::Exec(args) => return call::exec(&client().await?, args).await,
         Command::Doctor(flags) => return doctor::check_host(load_config(flags)).await,
         Command::Rm { runs } => return Ok(runs::remove(&client().await?, runs).await),
@@ -191,17 +203,4 @@ fn print_notice(message: &str) {
         if has_colours { output_filter::RESET } else { "" },
         Escaped(message)
     );
-}
-
-/// Formats an error and its causes as one line for the user.
-fn describe_error(error: &anyhow::Error) -> String {
-    let mut parts = Vec::new();
-    for cause in error.chain() {
-        if let Some(status) = cause.downcast_ref::<tonic::Status>() {
-            parts.push(client::describe_status(status));
-            break;
-        }
-        parts.push(cause.to_string());
-    }
-    parts.join(": ")
 }

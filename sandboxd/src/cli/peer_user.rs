@@ -9,6 +9,8 @@ use std::net::{SocketAddr, SocketAddrV4, TcpStream};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
+use super::environment;
+
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 
 #[derive(Debug, PartialEq)]
@@ -20,7 +22,7 @@ struct SocketOwner {
 /// Returns this process's uid and, under sudo, the uid of the user who ran sudo.
 pub fn own_uids() -> Vec<u32> {
     let own = rustix::process::geteuid();
-    let invoker = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|_| own.is_root());
+    let invoker = environment::sudo_uid().filter(|_| own.is_root());
     [own.as_raw()].into_iter().chain(invoker).collect()
 }
 

@@ -1,5 +1,6 @@
-//! The `--config` flag and the signal handling shared by the `image` and `mcp` commands, which start a
-//! private daemon if no daemon is running. The private daemon itself is in `crate::daemon`.
+//! The `--config` flag of the commands that start a private daemon if no daemon is running: `run`, `image`
+//! and most of `mcp`. This file also has the signal handling for those of them that create no Run themselves.
+//! The private daemon itself is in `crate::daemon`.
 
 use std::path::PathBuf;
 
@@ -13,7 +14,7 @@ use super::interrupts::Interrupts;
 pub struct PrivateDaemonFlags {
     /// The config file for the private daemon that is started if no daemon is running
     #[arg(long, value_name = "FILE", global = true)]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
 }
 
 impl PrivateDaemonFlags {

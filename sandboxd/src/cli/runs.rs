@@ -1,19 +1,69 @@
 //! The commands that manage Runs: `sandboxd create`, `ls`, `inspect`, `update` and `rm`.
 //!
-//! Other commands reuse the helpers here to create and list Runs. `sandboxd run` is in the module `run`.
+//! Other commands reuse the functions here that list Runs and calls. The doc comments on the clap fields are
+//! the `--help` text.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::Args;
 use sandboxd_proto::v1;
 
-use super::args::{CreateArgs, ListArgs, UpdateArgs, to_proto_duration};
-use super::client::{self, Client};
-use super::{egress, images, json, print_line, print_notice, table};
-use sandboxd_model::units::{format_duration, format_size};
+use super::client::Client;
+use super::egress::{self, DestinationFlags};
+use super::errors::field_and_problem;
+use super::flags::{ContextFlags, RequestFlags, RunFlags, parse_pair, to_proto_duration};
+use super::lifecycle::{create_run, destroy_run};
+use super::requests::{all_pages, remove_each};
+use super::{json, print_line, print_notice, table};
+use sandboxd_model::units::{format_size, parse_duration};
 
-/// How long `rm` keeps retrying if the connection to the daemon fails during a request.
-const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+#[derive(Args)]
+pub struct CreateArgs {
+    #[command(flatten)]
+    run: RunFlags,
+    #[command(flatten)]
+    request_flags: RequestFlags,
+    #[command(flatten, next_help_heading = "Defaults for the Run's calls")]
+    context: ContextFlags,
+}
+
+#[derive(Args)]
+pub struct ListArgs {
+    /// Print only the Run ids
+    #[arg(short, long)]
+    quiet: bool,
+    /// Also list the Runs that expired or were lost in the last 24 hours
+    #[arg(short, long)]
+    all: bool,
+    /// List only the Runs that have this label; repeatable
+    #[arg(long, value_name = "K=V", value_parser = parse_pair)]
+    label: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub struct UpdateArgs {
+    /// The Run's id
+    run: String,
+    /// Set the Run's deadline to this long from now, such as 10m
+    #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
+    ttl: Option<Duration>,
+    #[command(flatten)]
+    add: DestinationFlags,
+    /// Remove an egress rule, and close the connections that are no longer allowed; repeatable
+    #[arg(long, value_name = "HOST[:PORT]")]
+    revoke: Vec<String>,
+    /// Remove a host port; repeatable
+    #[arg(long, value_name = "PORT")]
+    revoke_host_port: Vec<i32>,
+    /// Remove all egress rules and host ports, except those added by this command
+    #[arg(long)]
+    revoke_all: bool,
+    /// Update a secret that you gave as `--secret NAME@HOST` to the current value of your environment
+    /// variable NAME; repeatable
+    #[arg(long, value_name = "NAME")]
+    secret: Vec<String>,
+}
 
 pub async fn create(client: &Client, CreateArgs { run, request_flags, context }: CreateArgs) -> Result<()> {
     let (idempotency_key, dry_run) = (request_flags.key.unwrap_or_default(), request_flags.dry_run);
@@ -32,19 +82,6 @@ pub async fn create(client: &Client, CreateArgs { run, request_flags, context }:
     Ok(())
 }
 
-/// Creates a Run, shows a spinner while its image is pulled, and prints any caveats about its confinement.
-pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
-    let created = images::with_pull_spinner(&request.image.clone(), client.runs().create_run(request))
-        .await?
-        .into_inner();
-    let live =
-        created.run.iter().filter(|run| [v1::RunState::Running, v1::RunState::Paused].contains(&run.state()));
-    for caveat in live.flat_map(|run| &run.enforcement).flat_map(|enforcement| &enforcement.caveats) {
-        print_notice(&format!("note: {caveat}"));
-    }
-    Ok(created)
-}
-
 pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
     let labels = args.label.into_iter().collect();
     let runs =
@@ -57,7 +94,7 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
 }
 
 pub async fn list_all(client: &Client, filter: v1::ListRunsRequest) -> Result<Vec<v1::Run>> {
-    client::all_pages(async |page_token| {
+    all_pages(async |page_token| {
         let request = v1::ListRunsRequest { page_size: 1000, page_token, ..filter.clone() };
         let page = client.runs().list_runs(request).await?.into_inner();
         Ok((page.runs, page.next_page_token))
@@ -76,15 +113,9 @@ fn table_row(run: &v1::Run) -> [String; 9] {
         caps.cpus().to_string(),
         format_size(caps.memory_bytes() as u64),
         format_size(caps.disk_bytes() as u64),
-        time_left(run.expire_time.filter(|_| run.end_time.is_none())),
+        table::time_left(run.expire_time.filter(|_| run.end_time.is_none())),
         labels.join(","),
     ]
-}
-
-/// Formats the time remaining before `until`, or `-` if there is no such time or it has passed.
-pub fn time_left(until: Option<prost_types::Timestamp>) -> String {
-    let left = until.and_then(|time| SystemTime::try_from(time).ok()?.duration_since(SystemTime::now()).ok());
-    left.map_or("-".into(), |left| format_duration(Duration::from_secs(left.as_secs())))
 }
 
 pub async fn inspect(client: &Client, run_id: String) -> Result<()> {
@@ -94,7 +125,7 @@ pub async fn inspect(client: &Client, run_id: String) -> Result<()> {
 
 /// Returns all of a Run's calls, oldest first.
 pub async fn list_calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> {
-    client::all_pages(async |page_token| {
+    all_pages(async |page_token| {
         let request = v1::ListCallsRequest { run_id: run_id.into(), page_size: 1000, page_token };
         let page = client.calls().list_calls(request).await?.into_inner();
         Ok((page.calls, page.next_page_token))
@@ -122,10 +153,7 @@ pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
         client.runs().update_egress(change).await?;
     }
     for (name, value) in args.secret.into_iter().zip(values) {
-        client
-            .runs()
-            .update_secret(v1::UpdateSecretRequest { run_id: args.run.clone(), name, value })
-            .await?;
+        update_secret(client, v1::UpdateSecretRequest { run_id: args.run.clone(), name, value }).await?;
     }
     if let Some(ttl) = args.ttl {
         client
@@ -136,38 +164,16 @@ pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
     Ok(())
 }
 
+/// Updates one secret. `errors` cannot rename this request's fields, because other requests have fields with
+/// the same names that `--secret` does not set.
+async fn update_secret(client: &Client, request: v1::UpdateSecretRequest) -> Result<()> {
+    let Err(status) = client.runs().update_secret(request).await else { return Ok(()) };
+    let renamed = field_and_problem(&status)
+        .filter(|(field, _)| field == "name" || field == "value")
+        .map(|(_, problem)| anyhow!("--secret: {problem}"));
+    Err(renamed.unwrap_or_else(|| status.into()))
+}
+
 pub async fn remove(client: &Client, run_ids: Vec<String>) -> i32 {
-    remove_each(run_ids, async |run_id| destroy(client, run_id).await).await
-}
-
-/// Destroys a Run, and retries if the daemon restarts meanwhile. On a retry, `RUN_NOT_FOUND` counts as
-/// success, because the first request may already have destroyed the Run.
-pub async fn destroy(client: &Client, run_id: String) -> Result<(), tonic::Status> {
-    let (request, mut first_failure) = (v1::DestroyRunRequest { run_id }, None);
-    loop {
-        let Err(status) = client.runs().destroy_run(request.clone()).await else { return Ok(()) };
-        match client::error_reason(&status).as_deref() {
-            Some("RUN_NOT_FOUND") if first_failure.is_some() => return Ok(()),
-            None if first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_TIMEOUT => {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-            _ => return Err(status),
-        }
-    }
-}
-
-/// Calls `remove` for each name, and continues after a failure. Returns the exit status, which is 1 if any
-/// removal failed.
-pub async fn remove_each<T>(
-    names: Vec<String>,
-    remove: impl AsyncFn(String) -> Result<T, tonic::Status>,
-) -> i32 {
-    let mut exit_status = 0;
-    for name in names {
-        if let Err(status) = remove(name).await {
-            print_notice(&client::describe_status(&status));
-            exit_status = 1;
-        }
-    }
-    exit_status
+    remove_each(run_ids, async |run_id: String| destroy_run(client, &run_id).await).await
 }

@@ -10,9 +10,9 @@ use indicatif::HumanBytes;
 use sandboxd_proto::v1;
 use tonic::{Code, Request, Status};
 
-use super::args::to_proto_duration;
 use super::client::Client;
-use super::runs::{remove_each, time_left};
+use super::flags::to_proto_duration;
+use super::requests::{all_pages, remove_each};
 use super::{json, print_line, table};
 use sandboxd_model::units::parse_duration;
 
@@ -93,7 +93,7 @@ async fn delete(client: &Client, message: v1::DeleteSnapshotRequest) -> Result<(
 }
 
 async fn list(client: &Client, quiet: bool) -> Result<()> {
-    let snapshots = super::client::all_pages(async |page_token| {
+    let snapshots = all_pages(async |page_token| {
         let page = client
             .snapshots()
             .list_snapshots(v1::ListSnapshotsRequest { page_size: 1000, page_token })
@@ -109,7 +109,7 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
         let backend = json::enum_name(snapshot.backend().as_str_name(), "BACKEND_");
         let size = HumanBytes(snapshot.size_bytes as u64).to_string();
         let owner = table::caller_name(&snapshot.owner, &snapshot.owner_login);
-        [snapshot.name, owner, backend, snapshot.image, size, time_left(snapshot.expire_time)]
+        [snapshot.name, owner, backend, snapshot.image, size, table::time_left(snapshot.expire_time)]
     };
     Ok(table::print(
         ["SNAPSHOT", "OWNER", "BACKEND", "IMAGE", "SIZE", "TIME LEFT"],

@@ -1,8 +1,8 @@
 //! Writes to this process's stdout and stderr, and recognizes when their reader has gone.
 //!
-//! If the reader has gone, as in `sandboxd ls | head -1`, `main` exits silently, like a program that SIGPIPE has
-//! killed. Any other broken pipe is a failure that the user must be told about, so the errors of stdout and
-//! stderr carry a marker.
+//! If the reader has gone, as in `sandboxd ls | head -1`, `main` exits silently, like a program that SIGPIPE
+//! has killed. Any other broken pipe is a failure that the user must be told about, so the errors of stdout
+//! and stderr carry a marker.
 
 use std::error::Error;
 use std::fmt;

@@ -1,13 +1,21 @@
-//! Prints the aligned tables of the `ls` commands and of `top`.
+//! Prints the aligned tables of the `ls` commands and of `top`, and formats the cells that they share.
 
 use std::io;
+use std::time::{Duration, SystemTime};
 
 use super::print_line;
 use sandboxd_model::Escaped;
+use sandboxd_model::units::format_duration;
 
 /// Returns the name to show for a caller: its login name if it has one, and otherwise `name`.
 pub fn caller_name(name: &str, login: &str) -> String {
     if login.is_empty() { name } else { login }.into()
+}
+
+/// Formats the time remaining before `until`, or `-` if there is no such time or it has passed.
+pub fn time_left(until: Option<prost_types::Timestamp>) -> String {
+    let left = until.and_then(|time| SystemTime::try_from(time).ok()?.duration_since(SystemTime::now()).ok());
+    left.map_or("-".into(), |left| format_duration(Duration::from_secs(left.as_secs())))
 }
 
 /// Prints a table. Control characters in the cells are escaped, because a cell may contain untrusted text.

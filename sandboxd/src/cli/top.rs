@@ -96,6 +96,6 @@ fn table_row(cpus: f64, run: &v1::Run) -> [String; 9] {
         format!("{} / {}", used.pids, caps.pids()),
         format!("{} / {}", used.connections, run.egress.as_ref().map_or(0, v1::Egress::max_connections)),
         used.oom_kills.to_string(),
-        runs::time_left(run.expire_time),
+        table::time_left(run.expire_time),
     ]
 }

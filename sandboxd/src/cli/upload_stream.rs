@@ -2,11 +2,16 @@
 //! and `image import`.
 
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::errors::error_reason;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -26,6 +31,19 @@ pub fn stream_from_writer(
         out.get_ref().send(None)
     });
     (ReceiverStream::new(receiver), producer)
+}
+
+/// Returns the outcome of an upload, given the daemon's response and the handle from [`stream_from_writer`].
+/// An incomplete upload may mean that reading the local `source` failed, and then that error is returned.
+pub async fn finish_upload<T>(
+    response: Result<T, Status>,
+    producer: JoinHandle<io::Result<()>>,
+    source: &Path,
+) -> Result<T> {
+    if response.as_ref().is_err_and(|status| error_reason(status).as_deref() == Some("UPLOAD_INCOMPLETE")) {
+        producer.await?.with_context(|| format!("read {}", source.display()))?;
+    }
+    Ok(response?)
 }
 
 /// A writer that sends its data to the stream, and blocks while the stream is full.

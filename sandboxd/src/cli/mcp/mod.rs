@@ -20,11 +20,12 @@ use sandboxd_proto::v1::read_mcp_log_request::Source;
 
 use self::import::ImportArgs;
 use self::serve::ServeArgs;
-use super::args::parse_variable;
-use super::client::{Client, all_pages};
+use super::client::Client;
+use super::flags::parse_variable;
 use super::output_filter::OutputFilter;
 use super::private_daemon::PrivateDaemonFlags;
-use super::{print_line, print_notice, stdio};
+use super::requests::all_pages;
+use super::{print_notice, stdio, table};
 use sandboxd_model::Escaped;
 
 #[derive(Subcommand)]
@@ -179,20 +180,13 @@ async fn list(client: &Client) -> Result<()> {
              entry's `callers` says who may use it",
         );
     }
-    let width = servers.iter().map(|server| server.name.len()).fold("NAME".len(), usize::max);
-    print_line(format_args!("{:width$}  {:13}  {:6}  COMMAND", "NAME", "STATE", "PINNED"))?;
-    for server in servers {
-        let (state, pinned) = (
-            if server.needs_install { "not installed" } else { "ready" },
-            if server.pinned { "yes" } else { "no" },
-        );
-        print_line(format_args!(
-            "{:width$}  {state:13}  {pinned:6}  {}",
-            server.name,
-            Escaped(&server.command.join(" "))
-        ))?;
-    }
-    Ok(())
+    let row = |server: v1::McpServer| {
+        let state = if server.needs_install { "not installed" } else { "ready" };
+        let pinned = if server.pinned { "yes" } else { "no" };
+        [server.name, state.into(), pinned.into(), server.command.join(" ")]
+    };
+    // The heading is padded to the longest state, so that the columns stay put when a server is installed.
+    Ok(table::print(["NAME", "STATE        ", "PINNED", "COMMAND"], servers.into_iter().map(row))?)
 }
 
 /// Prints a question to stderr, and reads the answer from stdin. The answer is empty if stdin has ended.

@@ -7,8 +7,9 @@ use std::path::Path;
 use anyhow::Result;
 use sandboxd_proto::v1;
 
-use crate::cli::client::{self, Client};
-use crate::cli::{describe_error, images, print_notice};
+use crate::cli::client::Client;
+use crate::cli::errors::{describe_error, error_reason};
+use crate::cli::{images, print_notice};
 use sandboxd_model::{Environment, Reference};
 
 /// The flags without a value that are ignored, because a Run either behaves that way already or has no use
@@ -93,7 +94,7 @@ impl Container {
             .get_image(v1::GetImageRequest { name: name.clone(), ..Default::default() })
             .await
         {
-            Err(status) if client::error_reason(&status).as_deref() == Some("IMAGE_NOT_FOUND") => {
+            Err(status) if error_reason(&status).as_deref() == Some("IMAGE_NOT_FOUND") => {
                 print_notice(&format!("pulling {name}, to see what it runs"));
                 images::pull(client, v1::PullImageRequest { name: name.clone(), ..Default::default() }).await
             }

@@ -92,7 +92,7 @@ impl Converter<'_> {
             entry.callers.push(caller.clone());
             converted.notes.push(format!("only {caller} and admins may use it; add others to its `callers`"));
         }
-        converted.toml = entry.render(&converted);
+        converted.toml = entry.render(&converted.name, &converted.secrets, &converted.client_env);
         Ok(converted)
     }
 

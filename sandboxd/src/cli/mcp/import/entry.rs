@@ -5,7 +5,6 @@ use std::fmt::Display;
 
 use toml::{Table, Value};
 
-use super::convert::ConvertedServer;
 use super::secret::Secret;
 use sandboxd_model::Environment;
 
@@ -23,17 +22,18 @@ pub struct ServerEntry {
 }
 
 impl ServerEntry {
-    /// Renders the entry, followed by a `[secrets.NAME]` table for each of the server's secrets.
-    pub fn render(self, converted: &ConvertedServer) -> String {
-        let hosts: BTreeSet<_> = converted.secrets.iter().flat_map(Secret::hosts).cloned().collect();
+    /// Renders the entry, followed by a `[secrets.NAME]` table for each of the server's secrets. `client_env`
+    /// has the variables that the client passes to the server.
+    pub fn render(self, server_name: &str, secrets: &[Secret], client_env: &Environment) -> String {
+        let hosts: BTreeSet<_> = secrets.iter().flat_map(Secret::hosts).cloned().collect();
         let lists: [(_, Vec<String>); 7] = [
             ("command", self.command),
             ("callers", self.callers),
             ("launcher_mounts", self.launcher_mounts),
             ("mounts", self.mounts.into_iter().collect()),
             ("allow", hosts.into_iter().collect()),
-            ("secrets", converted.secrets.iter().map(|secret| secret.name.clone()).collect()),
-            ("pass_env", converted.client_env.keys().cloned().collect()),
+            ("secrets", secrets.iter().map(|secret| secret.name.clone()).collect()),
+            ("pass_env", client_env.keys().cloned().collect()),
         ];
         let env = Table::from_iter(self.env.into_iter().map(|(name, value)| (name, value.into())));
         let values = lists
@@ -44,9 +44,8 @@ impl ServerEntry {
         let values = values
             .chain(texts.into_iter().filter_map(|(key, text)| Some((key, text?.into()))))
             .chain((!env.is_empty()).then(|| ("env", env.into())));
-        let secrets =
-            converted.secrets.iter().map(|secret| render_table("secrets", &secret.name, secret.to_table()));
-        secrets.fold(render_table("mcp", &converted.name, values), |text, secret| format!("{text}\n{secret}"))
+        let secrets = secrets.iter().map(|secret| render_table("secrets", &secret.name, secret.to_table()));
+        secrets.fold(render_table("mcp", server_name, values), |text, secret| format!("{text}\n{secret}"))
     }
 }
 

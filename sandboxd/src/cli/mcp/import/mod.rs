@@ -32,7 +32,7 @@ use clap::Args;
 use self::client_config::ClientConfig;
 use self::convert::{ConvertedServer, Converter};
 use self::paths::ImportingUser;
-use crate::cli::args::parse_pair;
+use crate::cli::flags::parse_pair;
 use crate::cli::{print_line, print_notice};
 use sandboxd_config::{self as config, Config};
 use sandboxd_host::state_dir::make_private_dir;

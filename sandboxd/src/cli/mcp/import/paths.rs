@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::unistd::{Group, Uid, User};
 
+use crate::cli::environment;
+
 /// The host folders that the `host` image already contains, and that therefore need no mount.
 const HOST_IMAGE_FOLDERS: [&str; 4] = ["/usr", "/bin", "/sbin", "/lib"];
 /// The files that mark a folder as the root of a project.
@@ -26,8 +28,7 @@ pub struct ImportingUser {
 
 impl ImportingUser {
     pub fn detect() -> Result<Self> {
-        let sudo_uid: Option<u32> =
-            std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|uid| *uid != 0);
+        let sudo_uid = environment::sudo_uid().filter(|uid| *uid != 0);
         let own_uid = sudo_uid.unwrap_or(Uid::effective().as_raw());
         let caller =
             User::from_uid(Uid::from_raw(own_uid))?.map_or(format!("uid:{own_uid}"), |user| user.name);

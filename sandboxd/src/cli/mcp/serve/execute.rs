@@ -10,9 +10,11 @@ use anyhow::{Context, Result, bail};
 use sandboxd_proto::v1;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::args::to_proto_duration;
-use crate::cli::client::{Client, is_interruption};
-use crate::cli::follow::{Destination, EndedCall, Follower, retry};
+use crate::cli::client::Client;
+use crate::cli::errors::is_interruption;
+use crate::cli::flags::to_proto_duration;
+use crate::cli::follow::{Destination, EndedCall, Follower};
+use crate::cli::requests::retry;
 
 /// How long the daemon remembers a command's key after its result. It is far longer than [`retry`] goes on.
 const KEY_TTL: Duration = Duration::from_secs(600);
@@ -75,8 +77,8 @@ async fn start_and_follow(
     ended.context(OUTCOME_UNKNOWN)?.context(OUTCOME_UNKNOWN)
 }
 
-/// Returns all of an ended call's stdout if it was collected, and otherwise fetches its head and tail. If that
-/// fails, the output is reported as left out, because the model must still learn how the command ended.
+/// Returns all of an ended call's stdout if it was collected, and otherwise fetches its head and tail. If
+/// that fails, the output is reported as left out, because the model must still learn how the command ended.
 async fn stdout_excerpt(client: &Client, ended: &EndedCall, max_bytes: usize) -> v1::Output {
     let EndedCall { call, collected: [stdout, _] } = ended;
     let total_bytes = call.result.as_ref().map_or(0, |result| result.stdout_bytes);

@@ -1,6 +1,7 @@
 //! Implements the tools of `mcp serve` through the daemon's API, and writes the text that the model receives.
 //!
-//! `tools` calls one method here for each tool call. `execute` runs commands, and `paging` formats long results.
+//! `tools` calls one method here for each tool call. `execute` runs commands, and `paging` formats long
+//! results.
 
 use std::time::Duration;
 
@@ -13,8 +14,8 @@ use sandboxd_proto::v1::{self, Ending, FileType};
 
 use super::execute::execute;
 use super::paging::{add_note, excerpt, page};
-use crate::cli::args::to_proto_duration;
 use crate::cli::client::Client;
+use crate::cli::flags::to_proto_duration;
 use sandboxd_model::Escaped;
 use sandboxd_model::units::{format_duration, format_size};
 

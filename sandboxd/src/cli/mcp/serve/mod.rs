@@ -2,15 +2,14 @@
 //! connected.
 //!
 //! This file creates the Run, holds it, keeps extending its deadline, and destroys it at the end. `tools`
-//! declares the MCP tools, and `handlers` implements them through the daemon's API. `execute` runs one command,
-//! and `paging` formats long results. The doc comments on the clap fields are the `--help` text.
+//! declares the MCP tools, and `handlers` implements them through the daemon's API. `execute` runs one
+//! command, and `paging` formats long results. The doc comments on the clap fields are the `--help` text.
 
 mod execute;
 mod handlers;
 mod paging;
 mod tools;
 
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -19,11 +18,15 @@ use sandboxd_proto::v1;
 use tonic::Status;
 
 use self::handlers::ToolHandlers;
-use crate::cli::args::{ContextFlags, RunFlags, to_proto_duration};
-use crate::cli::client::{self, Client, all_pages};
+use crate::cli::client::Client;
+use crate::cli::errors::{describe_status, error_reason};
+use crate::cli::flags::{ContextFlags, RunFlags, to_proto_duration};
 use crate::cli::hold::Hold;
 use crate::cli::interrupts::Interrupts;
-use crate::cli::{print_notice, run, runs};
+use crate::cli::lifecycle::{clean_up_run, create_run};
+use crate::cli::print_notice;
+use crate::cli::private_daemon::PrivateDaemonFlags;
+use crate::cli::requests::all_pages;
 use sandboxd_model::units::{KIB, MIB, parse_size};
 
 /// The longest time between two extensions of the Run's deadline. A failed extension is how this process
@@ -34,9 +37,8 @@ const RENEWAL_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct ServeArgs {
-    /// The config file for the private daemon that is started if no daemon is running
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    daemon: PrivateDaemonFlags,
     /// The most command output, file content or folder listing that one tool result contains, from 1K to 1M
     #[arg(long, value_name = "SIZE", value_parser = parse_page_size, default_value = "16K")]
     page_size: usize,
@@ -51,13 +53,13 @@ fn parse_page_size(text: &str) -> Result<usize, String> {
     size.map(|size| size as usize).ok_or("give 1K to 1M".into())
 }
 
-pub async fn serve(ServeArgs { config, page_size, run, context }: ServeArgs) -> Result<i32> {
+pub async fn serve(ServeArgs { daemon, page_size, run, context }: ServeArgs) -> Result<i32> {
     // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
     let mut interrupts = Interrupts::catch()?;
     let request =
         v1::CreateRunRequest { defaults: Some(context.into()), needs_hold: true, ..run.into_request()? };
     let serve = async |client: &Client| {
-        let run = interrupts.wait_for(runs::create_run(client, request)).await?.run.unwrap_or_default();
+        let run = interrupts.wait_for(create_run(client, request)).await?.run.unwrap_or_default();
         let _hold = Hold::acquire(client, &run.id);
         let outcome = match interrupts.last_signal() {
             Some(signal) => Ok(128 + signal),
@@ -67,10 +69,10 @@ pub async fn serve(ServeArgs { config, page_size, run, context }: ServeArgs) -> 
                 signal = interrupts.next() => Ok(128 + signal),
             },
         };
-        run::destroy(client, run.id, &mut interrupts).await;
+        clean_up_run(client, &run.id, &mut interrupts).await;
         outcome
     };
-    Client::with_running_or_private_daemon(config.as_deref(), serve).await
+    Client::with_running_or_private_daemon(daemon.config.as_deref(), serve).await
 }
 
 /// Answers MCP requests on stdio until the client disconnects.
@@ -98,12 +100,10 @@ async fn keep_alive(client: &Client, run: &v1::Run) -> Status {
         tokio::time::sleep(delay).await;
         delay = interval;
         let Err(status) = client.runs().extend_run(request.clone()).await else { continue };
-        match client::error_reason(&status).as_deref() {
+        match error_reason(&status).as_deref() {
             None => delay = RENEWAL_RETRY_DELAY.min(interval),
             Some("RUN_ENDED" | "RUN_NOT_FOUND") => return status,
-            Some(_) => {
-                print_notice(&format!("cannot keep the Run alive: {}", client::describe_status(&status)))
-            }
+            Some(_) => print_notice(&format!("cannot keep the Run alive: {}", describe_status(&status))),
         }
     }
 }

@@ -15,7 +15,8 @@ use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use super::handlers::ToolHandlers;
-use crate::cli::{describe_error, output_filter};
+use crate::cli::errors::describe_error;
+use crate::cli::output_filter;
 
 struct Tools(ToolHandlers);
 

@@ -1,8 +1,9 @@
 //! `sandboxd run --dry-run`: reports what the same command line would do without `--dry-run`.
 //!
-//! With `--key`, this follows the same attempts as the real command. The daemon answers a dry run that repeats
-//! a request as if its key were new. So to learn whether a key has been used, this module sends a probe: a dry
-//! run of a request that `sandboxd run` never makes. The probe gets `KEY_REUSED` exactly if the key is in use.
+//! With `--key`, this follows the same attempts as the real command. The daemon answers a dry run that
+//! repeats a request as if its key were new. So to learn whether a key has been used, this module sends a
+//! probe: a dry run of a request that `sandboxd run` never makes. The probe gets `KEY_REUSED` exactly if the
+//! key is in use.
 
 use anyhow::Result;
 use sandboxd_proto::v1;
@@ -10,10 +11,12 @@ use serde_json::json;
 use tonic::Status;
 
 use super::keys::AttemptKeys;
-use crate::cli::args::CallFlags;
 use crate::cli::call::{report_dry_run, to_proto_command};
-use crate::cli::client::{Client, error_reason};
-use crate::cli::{print_line, print_notice, runs};
+use crate::cli::client::Client;
+use crate::cli::errors::error_reason;
+use crate::cli::flags::CallFlags;
+use crate::cli::lifecycle::{create_run, destroy_run};
+use crate::cli::{print_line, print_notice};
 
 /// Checks the creation of the Run in `request`, and the command in `flags`. Returns the exit status.
 pub async fn check(client: &Client, request: v1::CreateRunRequest, flags: &CallFlags) -> Result<i32> {
@@ -47,7 +50,7 @@ pub async fn check(client: &Client, request: v1::CreateRunRequest, flags: &CallF
 async fn check_new_run(client: &Client, request: v1::CreateRunRequest, flags: &CallFlags) -> Result<i32> {
     let call = v1::DryRunCall { command: Some(to_proto_command(flags)), detached: flags.detach };
     let request = v1::CreateRunRequest { dry_run: true, dry_run_call: Some(call), ..request };
-    runs::create_run(client, request).await?;
+    create_run(client, request).await?;
     report_dry_run(flags.json)
 }
 
@@ -63,7 +66,7 @@ async fn find_earlier_run(client: &Client, request: &v1::CreateRunRequest) -> Re
     let run_id = repeat.run.unwrap_or_default().id;
     if !repeat.replayed {
         // The key expired just after the probe, so this is a new Run.
-        runs::destroy(client, run_id.clone()).await?;
+        destroy_run(client, &run_id).await?;
     }
     Ok(Some(run_id))
 }

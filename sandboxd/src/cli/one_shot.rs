@@ -8,15 +8,29 @@ mod dry_run;
 mod keys;
 
 use anyhow::{Result, ensure};
+use clap::Args;
 use sandboxd_proto::v1;
 
 use self::keys::AttemptKeys;
-use super::args::{CallFlags, RunArgs};
 use super::call::{Stage, call};
-use super::client::{self, Client};
+use super::client::Client;
+use super::errors::error_reason;
+use super::flags::{CallFlags, RunFlags};
 use super::hold::Hold;
 use super::interrupts::Interrupts;
-use super::{describe_error, print_notice, runs};
+use super::lifecycle::{clean_up_run, create_run};
+use super::print_notice;
+use super::private_daemon::PrivateDaemonFlags;
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    daemon: PrivateDaemonFlags,
+    #[command(flatten)]
+    run: RunFlags,
+    #[command(flatten)]
+    call: CallFlags,
+}
 
 pub async fn run(args: RunArgs) -> Result<i32> {
     // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
@@ -27,7 +41,7 @@ pub async fn run(args: RunArgs) -> Result<i32> {
             format!("{flag} needs a daemon that outlives this command; start one with `sandboxd serve`");
         ensure!(Client::connect_if_running().await?.is_some(), problem);
     }
-    let config = args.config.clone();
+    let config = args.daemon.config.clone();
     Client::with_running_or_private_daemon(config.as_deref(), async |client| {
         run_with_client(client, args, &mut interrupts).await
     })
@@ -49,7 +63,7 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
     } else if let Some(key) = &args.call.request_flags.key {
         return run_with_key(client, key, request, &args.call, interrupts).await;
     }
-    let run_id = interrupts.wait_for(runs::create_run(client, request)).await?.run.unwrap_or_default().id;
+    let run_id = interrupts.wait_for(create_run(client, request)).await?.run.unwrap_or_default().id;
     let _hold = (!is_detached).then(|| Hold::acquire(client, &run_id));
     let (outcome, _) = call_in_own_run(client, &run_id, args.call, interrupts).await;
     if refusal_reason(&outcome).is_some_and(|reason| reason == "APPROVAL_REQUIRED") {
@@ -58,7 +72,7 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
         );
     }
     if !(is_detached && matches!(outcome, Ok(0))) {
-        destroy(client, run_id, interrupts).await;
+        clean_up_run(client, &run_id, interrupts).await;
     }
     outcome
 }
@@ -78,7 +92,7 @@ async fn run_with_key(
         attempt += 1;
         let keys = AttemptKeys::derive(key, attempt);
         let request = v1::CreateRunRequest { idempotency_key: keys.run, ..request.clone() };
-        let created = interrupts.wait_for(runs::create_run(client, request)).await?;
+        let created = interrupts.wait_for(create_run(client, request)).await?;
         let (run, mut keyed_flags) = (created.run.unwrap_or_default(), flags.clone());
         let _hold = (!flags.detach).then(|| Hold::acquire(client, &run.id));
         keyed_flags.request_flags.key = Some(keys.call);
@@ -94,7 +108,7 @@ async fn run_with_key(
             (Stage::Ended, _) => !(flags.detach && matches!(outcome, Ok(0))),
         };
         if should_destroy && run.state() != v1::RunState::Gone {
-            destroy(client, run.id, interrupts).await;
+            clean_up_run(client, &run.id, interrupts).await;
         }
         return outcome;
     }
@@ -117,18 +131,5 @@ async fn call_in_own_run(
 
 /// Returns the reason code if `outcome` is an error from the daemon.
 fn refusal_reason(outcome: &Result<i32>) -> Option<String> {
-    client::error_reason(outcome.as_ref().err()?.downcast_ref()?)
-}
-
-/// Destroys a Run. A failure is only printed as a warning, because the Run still ends at its deadline.
-pub async fn destroy(client: &Client, run_id: String, interrupts: &mut Interrupts) {
-    let destroy = async {
-        match client.runs().destroy_run(v1::DestroyRunRequest { run_id: run_id.clone() }).await {
-            Err(status) if status.code() != tonic::Code::NotFound => Err(status.into()),
-            _ => Ok(()),
-        }
-    };
-    if let Err(error) = interrupts.wait_for(destroy).await {
-        print_notice(&format!("Run {run_id} may be left until its deadline: {}", describe_error(&error)));
-    }
+    error_reason(outcome.as_ref().err()?.downcast_ref()?)
 }

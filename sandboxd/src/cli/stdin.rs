@@ -11,9 +11,9 @@ use sandboxd_proto::v1;
 use tokio::io::{AsyncReadExt, Stdin};
 use tonic::{Code, Status};
 
-use crate::cli::client::Client;
-use crate::cli::follow::retry;
-use crate::cli::print_notice;
+use super::client::Client;
+use super::print_notice;
+use super::requests::retry;
 use sandboxd_model::random_id;
 
 const CHUNK_BYTES: usize = 256 << 10;

@@ -1,0 +1,149 @@
+//! Classifies the daemon's errors, and turns errors into messages for the user.
+//!
+//! The daemon's messages name fields of the API. The user has typed flags, so the messages are changed to
+//! name those.
+
+use tonic::Status;
+use tonic_types::StatusExt;
+
+/// Maps the API fields that the daemon's errors can name to the flags, arguments and environment variables
+/// that set them. The fields are written without subscripts, so `secrets.hosts` covers `secrets[0].hosts[1]`.
+pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
+    ("add_host_ports", "--host-port"),
+    ("add_rules", "--allow"),
+    ("after", "--after"),
+    ("after_seq", "--after-seq"),
+    ("backend", "--backend"),
+    ("caller", "--caller"),
+    ("caps.cpus", "--cpus"),
+    ("caps.disk_bytes", "--disk"),
+    ("caps.memory_bytes", "--memory"),
+    ("caps.pids", "--pids"),
+    ("command.argv", "COMMAND"),
+    ("command.env", "--env"),
+    ("command.open_stdin", "--interactive"),
+    ("command.session", "--session"),
+    ("command.terminal", "--tty"),
+    ("command.terminal.columns", "--tty"),
+    ("command.terminal.rows", "--tty"),
+    ("command.timeout", "--timeout"),
+    ("command.user", "--user"),
+    ("command.workdir", "--workdir"),
+    ("comment", "--comment"),
+    ("defaults.env", "--env"),
+    ("defaults.user", "--user"),
+    ("defaults.workdir", "--workdir"),
+    ("egress.allow", "--allow"),
+    ("egress.host_ports", "--host-port"),
+    ("egress.max_connections", "--connections"),
+    ("egress.max_transfer_bytes", "--transfer"),
+    ("head", "--head"),
+    ("idempotency_key", "--key"),
+    ("image", "--image"),
+    ("labels", "--label"),
+    ("launch.command", "COMMAND"),
+    ("launch.env", "--env"),
+    ("location.user", "--user"),
+    ("mounts", "--mount"),
+    ("notice", "--notice"),
+    ("owner", "--owner"),
+    ("profile", "--profile"),
+    ("remove_host_ports", "--revoke-host-port"),
+    ("remove_rules", "--revoke"),
+    ("secrets", "--secret"),
+    ("secrets.headers", "--secret-header"),
+    ("secrets.hosts", "--secret"),
+    ("secrets.name", "--secret"),
+    ("secrets.value", "--secret"),
+    ("since_time", "--since"),
+    ("snapshot", "--snapshot"),
+    ("step", "SANDBOXD_STEP"),
+    ("tenant", "--tenant"),
+    ("ttl", "--ttl"),
+];
+
+/// Returns the stable reason code of an error from the daemon, such as `RUN_NOT_FOUND`. An error without a
+/// reason code comes from the connection and not from the daemon.
+pub fn error_reason(status: &Status) -> Option<String> {
+    status.get_details_error_info().map(|info| info.reason)
+}
+
+/// Returns whether the connection broke, or the daemon ended an open request because the caller's credentials
+/// were no longer valid. A retry may succeed in both cases, because each request reads the token file again.
+pub fn is_interruption(status: &Status) -> bool {
+    status.get_details_error_info().is_none_or(|info| info.metadata.contains_key("interrupted"))
+}
+
+/// Returns the API field that an error from the daemon is about, and what is wrong with that field.
+pub fn field_and_problem(status: &Status) -> Option<(String, &str)> {
+    let field = status.get_details_bad_request()?.field_violations.into_iter().next()?.field;
+    let problem = status.message().strip_prefix(field.as_str())?.strip_prefix(": ")?;
+    Some((field, problem))
+}
+
+/// Returns the flag that sets `field`. For a variable or a label, the flag is followed by its name.
+fn flag_for(field: &str) -> Option<String> {
+    let find = |path: &str| FLAG_FOR_FIELD.iter().find(|(known, _)| *known == path).map(|(_, flag)| *flag);
+    // A map's key is the user's own text, which may contain brackets.
+    if let Some((map, key)) = field.strip_suffix(']').and_then(|rest| rest.split_once('['))
+        && let Some(flag @ ("--env" | "--label")) = find(map)
+    {
+        return Some(format!("{flag} {key}"));
+    }
+    find(&field.split(['[', ']']).step_by(2).collect::<String>()).map(String::from)
+}
+
+/// Formats an error from the daemon for the user. If the message starts with an API field that has a flag,
+/// the flag's name replaces the field's.
+pub fn describe_status(status: &Status) -> String {
+    if error_reason(status).is_none() {
+        return format!("the connection to the daemon failed: {}", status.message());
+    }
+    let renamed = field_and_problem(status)
+        .and_then(|(field, problem)| Some(format!("{}: {problem}", flag_for(&field)?)));
+    renamed.unwrap_or_else(|| status.message().into())
+}
+
+/// Formats an error and its causes as one line for the user.
+pub fn describe_error(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for cause in error.chain() {
+        if let Some(status) = cause.downcast_ref::<Status>() {
+            parts.push(describe_status(status));
+            break;
+        }
+        parts.push(cause.to_string());
+    }
+    parts.join(": ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use tonic::Code;
+    use tonic_types::ErrorDetails;
+
+    use super::*;
+
+    #[test]
+    fn a_message_names_the_flag_that_set_its_field() {
+        for (field, expected) in [
+            ("caps.cpus", "--cpus"),
+            ("mounts[2]", "--mount"),
+            ("secrets[0]", "--secret"),
+            ("secrets[0].hosts[10]", "--secret"),
+            ("secrets[1].headers[0]", "--secret-header"),
+            ("command.env[A]", "--env A"),
+            ("labels[a]: [b]", "--label a]: [b"),
+            ("location.path", "location.path"),
+        ] {
+            let message = format!("{field}: it is wrong: very");
+            let mut details =
+                ErrorDetails::with_error_info("INVALID_FIELD", "sandboxd", HashMap::<String, String>::new());
+            details.add_bad_request_violation(field, &message);
+            let status = Status::with_error_details(Code::InvalidArgument, message, details);
+            assert_eq!(describe_status(&status), format!("{expected}: it is wrong: very"));
+        }
+    }
+}
