@@ -1,7 +1,7 @@
 //! The gRPC client that every command uses.
 //!
-//! It finds the daemon through `SANDBOXD_ADDRESS` or the default socket, can start a private daemon if none
-//! is running, and turns the daemon's errors into messages for the user.
+//! It finds the daemon through `SANDBOXD_ADDRESS` or the default socket, and can start a private daemon if
+//! none is running.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -19,10 +19,8 @@ use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
 use sandboxd_proto::v1::snapshot_service_client::SnapshotServiceClient;
 use tokio::net::UnixStream;
-use tonic::Status;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
-use tonic_types::StatusExt;
 
 use super::environment::{self, HeaderInterceptor};
 use crate::daemon::PrivateDaemon;
@@ -30,27 +28,13 @@ use sandboxd_config::{ConfigSource, DEFAULT_SOCKET, LiveConfig};
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
 
-/// Maps the API fields that the daemon's errors can name to the flags that set them.
-const FLAG_FOR_FIELD: [(&str, &str); 14] = [
-    ("backend", "--backend"),
-    ("caps.cpus", "--cpus"),
-    ("caps.disk_bytes", "--disk"),
-    ("caps.memory_bytes", "--memory"),
-    ("caps.pids", "--pids"),
-    ("command.timeout", "--timeout"),
-    ("defaults.user", "--user"),
-    ("defaults.workdir", "--workdir"),
-    ("idempotency_key", "--key"),
-    ("image", "--image"),
-    ("mounts", "--mount"),
-    ("profile", "--profile"),
-    ("snapshot", "--snapshot"),
-    ("ttl", "--ttl"),
-];
-
 /// A connection to the daemon, which reconnects automatically after the daemon restarts.
 #[derive(Clone)]
-pub struct Client(Transport);
+pub struct Client {
+    transport: Transport,
+    /// Whether the daemon is a private one, which ends with this process and accepts no idempotency keys.
+    pub is_private: bool,
+}
 
 type Transport = InterceptedService<Channel, HeaderInterceptor>;
 
@@ -75,7 +59,8 @@ impl Client {
                 )
             };
             let channel = connect.await.with_context(|| format!("connect to {url}"))?;
-            return Ok(Some(Self(Transport::new(channel, HeaderInterceptor { is_remote: true }))));
+            let transport = Transport::new(channel, HeaderInterceptor { is_remote: true });
+            return Ok(Some(Self { transport, is_private: false }));
         }
         let path = address_setting.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
         let is_absent =
@@ -115,13 +100,17 @@ impl Client {
             ..ConfigSource::default()
         })?)
         .await?;
-        let outcome = work(&Self::for_socket(&daemon.socket())).await;
+        let outcome = work(&Self::for_private_daemon(&daemon)).await;
         daemon.stop().await?;
         outcome
     }
 
+    pub fn for_private_daemon(daemon: &PrivateDaemon) -> Self {
+        Self { is_private: true, ..Self::for_socket(&daemon.socket()) }
+    }
+
     /// Creates a client for the Unix socket at `path`, which connects on its first request.
-    pub fn for_socket(path: &Path) -> Self {
+    fn for_socket(path: &Path) -> Self {
         let path = path.to_owned();
         let connector = tower::service_fn(move |_| {
             let path = path.clone();
@@ -129,62 +118,50 @@ impl Client {
         });
         let channel = with_flow_control_windows(Endpoint::from_static("http://localhost"))
             .connect_with_connector_lazy(connector);
-        Self(Transport::new(channel, HeaderInterceptor { is_remote: false }))
+        Self { transport: Transport::new(channel, HeaderInterceptor { is_remote: false }), is_private: false }
     }
 
     pub fn approvals(&self) -> ApprovalServiceClient<Transport> {
-        ApprovalServiceClient::new(self.0.clone())
+        ApprovalServiceClient::new(self.transport.clone())
     }
 
     pub fn audit(&self) -> AuditServiceClient<Transport> {
-        AuditServiceClient::new(self.0.clone())
+        AuditServiceClient::new(self.transport.clone())
     }
 
     pub fn host(&self) -> HostServiceClient<Transport> {
-        HostServiceClient::new(self.0.clone())
+        HostServiceClient::new(self.transport.clone())
     }
 
     pub fn images(&self) -> ImageServiceClient<Transport> {
-        ImageServiceClient::new(self.0.clone())
+        ImageServiceClient::new(self.transport.clone())
     }
 
     pub fn runs(&self) -> RunServiceClient<Transport> {
-        RunServiceClient::new(self.0.clone())
+        RunServiceClient::new(self.transport.clone())
     }
 
     /// Returns a call client with no limit on the size of a response. `--json` requests all of the output
     /// that the Run has kept, which can exceed tonic's default limit.
     pub fn calls(&self) -> CallServiceClient<Transport> {
-        CallServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+        CallServiceClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub fn files(&self) -> FileServiceClient<Transport> {
-        FileServiceClient::new(self.0.clone())
+        FileServiceClient::new(self.transport.clone())
     }
 
     pub fn mcp(&self) -> McpServiceClient<Transport> {
-        McpServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+        McpServiceClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub fn snapshots(&self) -> SnapshotServiceClient<Transport> {
-        SnapshotServiceClient::new(self.0.clone())
+        SnapshotServiceClient::new(self.transport.clone())
     }
 
     pub fn ports(&self) -> PortServiceClient<Transport> {
-        PortServiceClient::new(self.0.clone())
+        PortServiceClient::new(self.transport.clone())
     }
-}
-
-/// Collects every page of a listing. `fetch` takes a page token, and returns that page's items and the next
-/// page's token.
-pub async fn all_pages<T>(fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
-    let (mut all, mut token) = fetch(String::new()).await?;
-    while !token.is_empty() {
-        let page;
-        (page, token) = fetch(token).await?;
-        all.extend(page);
-    }
-    Ok(all)
 }
 
 /// Sets the HTTP/2 flow-control windows. The connection's window is much larger than a stream's, so that one
@@ -201,29 +178,4 @@ fn socket_path(address: &str) -> Result<PathBuf> {
         }
         None => Ok(address.into()),
     }
-}
-
-/// Returns the stable reason code of an error from the daemon, such as `RUN_NOT_FOUND`. An error without a
-/// reason code comes from the connection and not from the daemon.
-pub fn error_reason(status: &Status) -> Option<String> {
-    status.get_details_error_info().map(|info| info.reason)
-}
-
-/// Returns whether the connection broke, or the daemon ended an open request because the caller's credentials
-/// were no longer valid. A retry may succeed in both cases, because each request reads the token file again.
-pub fn is_interruption(status: &Status) -> bool {
-    status.get_details_error_info().is_none_or(|info| info.metadata.contains_key("interrupted"))
-}
-
-/// Formats an error for the user. If the daemon's message starts with an API field that has a flag, the
-/// flag's name replaces the field's.
-pub fn describe_status(status: &Status) -> String {
-    if error_reason(status).is_none() {
-        return format!("the connection to the daemon failed: {}", status.message());
-    }
-    let renamed = status.message().split_once(": ").and_then(|(field, problem)| {
-        let (_, flag) = FLAG_FOR_FIELD.iter().find(|(known, _)| field.split('[').next() == Some(known))?;
-        Some(format!("{flag}: {problem}"))
-    });
-    renamed.unwrap_or_else(|| status.message().into())
 }

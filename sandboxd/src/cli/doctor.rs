@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use sandboxd_proto::v1;
 
 use super::client::Client;
-use super::{describe_error, print_line};
+use super::errors::describe_error;
+use super::print_line;
 use crate::daemon::PrivateDaemon;
 use sandboxd_backend::microvm;
 use sandboxd_config::LiveConfig;
@@ -115,7 +116,7 @@ async fn try_backends(live_config: LiveConfig, report: &mut Report) -> Result<()
         Ok(daemon) => daemon,
         Err(error) => return report.check("trial Run", Err(error)),
     };
-    let client = Client::for_socket(&daemon.socket());
+    let client = Client::for_private_daemon(&daemon);
     let outcome = async {
         match trial_run(
             &client,
