@@ -8,6 +8,7 @@ use sandboxd_proto::v1::file_service_server::FileService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Streaming};
 
+use super::first_message::first_message;
 use super::status::RpcError;
 use super::{Api, Reply, Stream, from_wire};
 use sandboxd_gate::{self as gate, AuditedUpload, Paging};
@@ -87,7 +88,7 @@ impl FileService for Api {
     async fn write_file(&self, request: Request<Streaming<WriteFileRequest>>) -> Reply<WriteFileResponse> {
         use write_file_request::Part;
         self.handle(request, |context, mut parts| async move {
-            let (start, is_sparse) = match parts.message().await?.and_then(|first| first.part) {
+            let (start, is_sparse) = match first_message(&mut parts).await?.and_then(|first| first.part) {
                 Some(Part::Start(start)) => (start, false),
                 Some(Part::SparseStart(start)) => (start, true),
                 _ => return Err(out_of_order().into()),
@@ -157,7 +158,8 @@ impl FileService for Api {
     ) -> Reply<UploadArchiveResponse> {
         use upload_archive_request::Part;
         self.handle(request, |context, mut parts| async move {
-            let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
+            let Some(Part::Start(start)) = first_message(&mut parts).await?.and_then(|first| first.part)
+            else {
                 return Err(out_of_order().into());
             };
             let upload = self.gate.unpack(&context, location(Some(start))?).await?;

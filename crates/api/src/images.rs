@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tonic::{Request, Response, Streaming};
 
 use super::files::{out_of_order, unfinished};
+use super::first_message::first_message;
 use super::status::RpcError;
 use super::to_wire::{self, int};
 use super::{Api, Reply, Stream, egress};
@@ -78,7 +79,8 @@ impl ImageService for Api {
     ) -> Reply<ImportImageResponse> {
         use import_image_request::Part;
         self.handle(request, |context, mut parts| async move {
-            let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
+            let Some(Part::Start(start)) = first_message(&mut parts).await?.and_then(|first| first.part)
+            else {
                 return Err(out_of_order().into());
             };
             let next = async |mut parts: Streaming<ImportImageRequest>| match parts

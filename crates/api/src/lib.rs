@@ -4,7 +4,8 @@
 //! `connections` accepts local and TLS connections, and `middleware` identifies the caller of each request.
 //! The request then reaches its service, each of which has a file: `runs`, `calls`, `files` and so on.
 //! `from_wire`, `to_wire`, `egress` and `status` do the conversions. `unread` limits the memory of responses
-//! that clients have not read yet. `metrics` is a separate plain HTTP server for monitoring.
+//! that clients have not read yet, and `first_message` limits the wait for a request stream to begin. `metrics`
+//! is a separate plain HTTP server for monitoring.
 
 mod approvals;
 mod audit;
@@ -12,6 +13,7 @@ mod calls;
 mod connections;
 mod egress;
 mod files;
+mod first_message;
 mod from_wire;
 mod host;
 mod images;

@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
+use super::first_message::first_message;
 use super::status::{RpcError, to_status};
 use super::{Api, Reply, Stream, egress, from_wire};
 use sandboxd_gate::{LaunchRequest, LogSource, Paging, ServerListing, ToolRequest, ToolResult};
@@ -93,7 +94,8 @@ impl McpService for Api {
     async fn relay_mcp(&self, request: Request<Streaming<RelayMcpRequest>>) -> Reply<Self::RelayMcpStream> {
         use relay_mcp_request::Part;
         self.handle(request, |context, mut requests| async move {
-            let Some(Part::Launch(first)) = requests.message().await?.and_then(|first| first.part) else {
+            let Some(Part::Launch(first)) = first_message(&mut requests).await?.and_then(|first| first.part)
+            else {
                 return Err(out_of_order().into());
             };
             let input = requests.map(|request| match request.map(|request| request.part) {

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::first_message::first_message;
 use super::status::RpcError;
 use super::{Api, Reply, Stream, from_wire};
 use sandboxd_model::Error;
@@ -26,7 +27,7 @@ impl PortService for Api {
     async fn forward(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::ForwardStream> {
         self.handle(request, |context, mut requests| async move {
             let Some(forward_request::Part::Open(open)) =
-                requests.message().await?.and_then(|first| first.part)
+                first_message(&mut requests).await?.and_then(|first| first.part)
             else {
                 return Err(out_of_order());
             };

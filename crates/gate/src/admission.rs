@@ -188,6 +188,14 @@ impl Permit {
         result
     }
 
+    /// Audits the operation as succeeded if it has started. Otherwise this rolls the admission back.
+    pub(super) async fn record_start_result<T>(self, result: Result<T>) -> Result<T> {
+        match result {
+            Ok(started) => self.record_result(Ok(started)),
+            Err(error) => Err(self.roll_back(error).await),
+        }
+    }
+
     /// Undoes the admission of an operation that failed before it had any effect. Refunds its call, restores
     /// its approval, audits the failure, and returns `error`.
     pub(super) async fn roll_back(mut self, error: Error) -> Error {

@@ -14,9 +14,6 @@ use tokio::sync::OwnedMutexGuard;
 use super::{Gate, RequestContext, fields};
 use sandboxd_model::{Digest, Error, IdempotencyKey, KeyRecord, Reason, Result, limits, lock};
 
-/// The prefix of the keys that the SDK generates. Those keys also have a `key_ttl`.
-const AUTOMATIC_PREFIX: &str = "sdk-";
-
 /// The options that say how a request is carried out, as opposed to what it does.
 #[derive(Default)]
 pub struct RequestOptions {
@@ -94,7 +91,7 @@ impl Gate {
             retention: ttl.map_or(config.retention, |ttl| ttl.min(config.retention)),
             max_output: config.output,
             max_tenant_output: config.output_per_tenant,
-            is_automatic: ttl.is_some() && options.key.starts_with(AUTOMATIC_PREFIX),
+            is_automatic: ttl.is_some() && has_automatic_form(&options.key),
         };
         if context.is_away_from_home() && !key.is_automatic {
             return Err(away_from_home());
@@ -154,6 +151,14 @@ impl Drop for ActiveKey {
     }
 }
 
+/// Whether `key` looks like a key that the SDK generates: `sdk-` and 32 lowercase hex digits. The fleet's proxy
+/// (`deploy/fleet/haproxy.cfg.tpl`) uses the same pattern, and the two must agree.
+fn has_automatic_form(key: &str) -> bool {
+    key.strip_prefix("sdk-").is_some_and(|digits| {
+        digits.len() == 32 && digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    })
+}
+
 /// The error for a key that a fleet's proxy did not route to its home node. Another node may already have the
 /// key, so accepting it here could do the work twice.
 fn away_from_home() -> Error {
@@ -181,5 +186,20 @@ pub async fn detach_if<T: Send + 'static, E: From<Error> + Send + 'static>(
         tokio::spawn(work).await.map_err(|panic| Error::from(anyhow::Error::from(panic)))?
     } else {
         work.await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_exact_form_of_the_sdk_is_automatic() {
+        let digits = "0123456789abcdef".repeat(2);
+        assert!(has_automatic_form(&format!("sdk-{digits}")));
+        for rest in ["order-7", "", &digits[1..], &format!("{digits}0"), &digits.to_uppercase()] {
+            assert!(!has_automatic_form(&format!("sdk-{rest}")), "{rest}");
+        }
+        assert!(!has_automatic_form(&digits));
     }
 }

@@ -70,7 +70,13 @@ impl Gate {
         context.update_audit_entry(|entry| entry.run = original.id.to_string());
         self.record_replay(context, original.id.as_str());
         Ok(match self.look_up(&original.id).await? {
-            Some(FoundRun::Live(run)) => Created::Repeat(run.record()),
+            Some(FoundRun::Live(run)) => {
+                // This caller will not hold the Run, even though the first caller meant to.
+                if !needs_hold && run.spec.needs_hold {
+                    run.clone().clear_needs_hold().await?;
+                }
+                Created::Repeat(run.record())
+            }
             Some(FoundRun::Ended(record)) => Created::Repeat(*record),
             None => Created::Gone(*original),
         })

@@ -66,9 +66,9 @@ impl Gate {
     ) -> Result<Relay> {
         let (launch, permit) = self.admit_launch(context, request).await?;
         let relay_gate = Arc::new(RelayGate { gate: self.clone(), session_context: context.clone() });
-        permit.record_result(
-            self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await,
-        )
+        let started =
+            self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await;
+        permit.record_start_result(started).await
     }
 
     /// Starts a session for the typed RPCs, in which the daemon is the MCP client.
@@ -78,7 +78,8 @@ impl Gate {
         request: LaunchRequest,
     ) -> Result<Arc<Client>> {
         let (launch, permit) = self.admit_launch(context, request).await?;
-        permit.record_result(self.drain.unless_draining(self.servers.start(&context.name, launch)).await)
+        let started = self.drain.unless_draining(self.servers.start(&context.name, launch)).await;
+        permit.record_start_result(started).await
     }
 
     async fn admit_launch(

@@ -174,5 +174,9 @@ fn refusal(refused: RefusedWrite) -> Error {
                 "the earlier stdin of this repeat has not been compared; write it again from offset {start}"
             ),
         ),
+        RefusedWrite::NeedsOffset => Error::new(
+            Reason::BadOffset,
+            "this write could be new stdin, or a repeat of stdin under the call's key; set `offset` to say which",
+        ),
     }
 }

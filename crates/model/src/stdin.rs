@@ -4,6 +4,9 @@
 //! Only hashes are stored, so stdin may have any size. Each writer has a cursor that hashes what the writer
 //! sends. When a cursor reaches the end of a recorded segment, its hash is compared with the segment's hash.
 //! A writer that goes past the end of the record extends the record.
+//!
+//! A write without an offset may come from a writer that expects its bytes to be appended. So such a write is
+//! treated as a repeat only if its bytes can be compared at once, and otherwise it is refused.
 
 use std::collections::VecDeque;
 
@@ -14,6 +17,8 @@ use super::{Digest, Hasher};
 /// The most writers of one call that have a cursor. The writer that wrote least recently loses its cursor
 /// first.
 const MAX_WRITERS: usize = 128;
+/// How many of the first bytes of the record are kept in memory, so that any part of them can be compared.
+const MAX_FIRST_BYTES: usize = 4 << 10;
 
 /// The hashes of a call's stdin so far. They are stored with the call's key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +47,10 @@ pub struct StdinTracker {
     /// The cursor at the end of the record.
     head: Cursor,
     writers: VecDeque<(String, Cursor)>,
+    /// How many repeated requests have not begun to write yet.
+    expected_repeats: usize,
+    /// The beginning of the record. It is empty if the record was loaded with data in it.
+    first_bytes: Vec<u8>,
 }
 
 #[derive(Clone)]
@@ -84,6 +93,8 @@ pub enum RefusedWrite {
     /// The bytes before the write's offset have not been compared, so the writer must start again at this
     /// offset.
     MustStartAt(u64),
+    /// The write has no offset and falls inside the record, where its bytes cannot be compared yet.
+    NeedsOffset,
 }
 
 impl StdinRecord {
@@ -109,20 +120,30 @@ impl Cursor {
 
 impl StdinTracker {
     pub fn new(record: StdinRecord) -> Self {
-        Self { head: Cursor::at(record.end()), record, writers: VecDeque::new() }
+        Self {
+            head: Cursor::at(record.end()),
+            record,
+            writers: VecDeque::new(),
+            expected_repeats: 0,
+            first_bytes: Vec::new(),
+        }
     }
 
     /// Prepares for a repeated request: the next write without a writer's name is treated as the beginning of
-    /// that request's stdin.
+    /// that request's stdin, unless the request first begins to write under a name.
     pub fn expect_repeat(&mut self) {
-        self.put_cursor("", Cursor::at(self.record.start));
+        self.expected_repeats += 1;
     }
 
     /// Compares a write with the record, and records any new data if the write is to be delivered. A refused
     /// write changes nothing.
     pub fn accept(&mut self, write: &StdinWrite) -> Result<AcceptedWrite, RefusedWrite> {
-        let known =
-            self.writers.iter().find(|(name, _)| name == write.writer).map(|(_, cursor)| cursor.clone());
+        let known = match write.writer.is_empty() && self.expected_repeats > 0 {
+            true => Some(Cursor::at(self.record.start)),
+            false => {
+                self.writers.iter().find(|(name, _)| name == write.writer).map(|(_, cursor)| cursor.clone())
+            }
+        };
         let offset = write.offset.unwrap_or(known.as_ref().unwrap_or(&self.head).position);
         let (end, start) = (self.record.end(), self.record.start);
         let mut accepted =
@@ -134,6 +155,9 @@ impl StdinTracker {
         if write.data.is_empty() && !write.close {
             return Ok(AcceptedWrite { is_behind: write.offset.is_none() && offset < end, ..accepted });
         }
+        // A new writer that begins at the start of an unnamed writer's stdin is one of the expected repeats.
+        let is_named_repeat =
+            known.is_none() && offset <= start && end > start && self.record.last_writer.is_empty();
         let mut cursor = match known {
             known if offset <= start => {
                 Cursor { has_closed: known.is_some_and(|cursor| cursor.has_closed), ..Cursor::at(start) }
@@ -158,9 +182,17 @@ impl StdinTracker {
         if closes_early || (accepted.has_new_data && is_closed_by_other) {
             return Err(RefusedWrite::Differs);
         }
+        if accepted.is_behind && write.offset.is_none() {
+            self.compare_at_once(offset, write.data)?;
+        }
         accepted.repeats_close = write.close && is_closed_by_other;
-        cursor.has_closed |= write.close;
+        if write.writer.is_empty() {
+            self.expected_repeats = 0;
+        } else if is_named_repeat {
+            self.expected_repeats = self.expected_repeats.saturating_sub(1);
+        }
         if write.is_delivered {
+            cursor.has_closed |= write.close;
             if accepted.has_new_data {
                 self.extend(write.writer, new_data);
                 cursor = Cursor { has_closed: cursor.has_closed, ..self.head.clone() };
@@ -190,7 +222,25 @@ impl StdinTracker {
         Ok(data)
     }
 
+    /// Fails unless `data`, which ends inside the record, certainly equals the recorded bytes at `offset`.
+    fn compare_at_once(&self, offset: u64, data: &[u8]) -> Result<(), RefusedWrite> {
+        // At the end of a segment, `compare` has already checked the hash.
+        if self.record.segments.iter().any(|segment| segment.end == offset + data.len() as u64) {
+            return Ok(());
+        }
+        let from = (offset - self.record.start) as usize;
+        match self.first_bytes.get(from..from + data.len()) {
+            Some(recorded) if recorded == data => Ok(()),
+            Some(_) => Err(RefusedWrite::Differs),
+            None => Err(RefusedWrite::NeedsOffset),
+        }
+    }
+
     fn extend(&mut self, writer: &str, data: &[u8]) {
+        if self.record.start + self.first_bytes.len() as u64 == self.head.position {
+            let room = MAX_FIRST_BYTES - self.first_bytes.len();
+            self.first_bytes.extend_from_slice(&data[..data.len().min(room)]);
+        }
         self.head.advance(data);
         let (start, end) = (self.head.hashed_from, self.head.position);
         self.record.segments.retain(|segment| segment.start != start);
@@ -251,6 +301,52 @@ mod tests {
             prop_assert_eq!(send(&mut tracker, "third", &first, part_bytes[1], false), Ok(()));
             prop_assert_eq!(tracker.record, record);
         }
+    }
+
+    /// Returns a write that has neither a writer's name nor an offset.
+    fn append(data: &[u8]) -> StdinWrite<'_> {
+        StdinWrite { writer: "", data, offset: None, close: false, is_delivered: true }
+    }
+
+    #[test]
+    fn a_close_that_was_only_compared_leaves_the_real_close_a_repeat() {
+        let mut tracker = StdinTracker::new(StdinRecord::new(0));
+        send(&mut tracker, "first", b"ab", 2, false).unwrap();
+        let close = |is_delivered| StdinWrite {
+            writer: "second",
+            data: b"ab",
+            offset: Some(0),
+            close: true,
+            is_delivered,
+        };
+        tracker.accept(&close(false)).unwrap();
+        assert!(tracker.accept(&close(true)).unwrap().repeats_close);
+    }
+
+    #[test]
+    fn the_first_writer_goes_on_after_a_repeat_that_writes_under_a_name() {
+        let mut tracker = StdinTracker::new(StdinRecord::new(0));
+        tracker.accept(&append(b"one")).unwrap();
+        tracker.expect_repeat();
+        tracker.accept(&StdinWrite { writer: "repeat", offset: Some(0), ..append(b"one") }).unwrap();
+        assert_eq!(
+            tracker.accept(&append(b"o")),
+            Ok(AcceptedWrite { offset: 3, is_behind: false, has_new_data: true, repeats_close: false })
+        );
+    }
+
+    #[test]
+    fn a_write_without_an_offset_is_skipped_only_if_it_is_known_to_be_a_repeat() {
+        let mut tracker = StdinTracker::new(StdinRecord::new(0));
+        tracker.accept(&append(b"one")).unwrap();
+        let mut reloaded = StdinTracker::new(tracker.record.clone());
+        tracker.expect_repeat();
+        assert_eq!(tracker.accept(&append(b"x")), Err(RefusedWrite::Differs));
+        assert!(tracker.accept(&append(b"o")).unwrap().is_behind);
+
+        reloaded.expect_repeat();
+        assert_eq!(reloaded.accept(&append(b"o")), Err(RefusedWrite::NeedsOffset));
+        assert!(!reloaded.accept(&append(b"one")).unwrap().has_new_data);
     }
 
     #[test]

@@ -154,6 +154,7 @@ impl Call {
 
     fn register(run: &Arc<Run>, record: CallRecord) -> Arc<Self> {
         let id = record.id.clone();
+        run.has_had_keyed_call.fetch_or(record.admission.key.is_some(), SeqCst);
         let call = Self::from_record(Some(run.clone()), record);
         run.calls.send_modify(|calls| drop(calls.insert(id, call.clone())));
         call

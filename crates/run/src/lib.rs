@@ -4,8 +4,8 @@
 //!
 //! - This file has [`Runs`], which creates, finds and snapshots Runs. `recovery` adopts the Runs of an
 //!   earlier daemon, and `capacity` keeps all Runs within what the host has.
-//! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress` and `host_ports` change a
-//!   live Run. `watchdog`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
+//! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress`, `hold` and `host_ports`
+//!   change a live Run. `watchdog`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
 //! - `call` starts a [`Call`], `follow` waits for its ending, `call_result` describes the ending, and
 //!   `output` reads its output. `files`, `port_forward` and `stdin` are the other requests to the agent, and
 //!   `agent` is the connection that they all use.
@@ -25,6 +25,7 @@ mod file_locks;
 mod files;
 mod follow;
 mod git_hint;
+mod hold;
 mod host_ports;
 mod lifecycle;
 mod metrics;

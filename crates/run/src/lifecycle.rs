@@ -73,8 +73,8 @@ enum Phase {
 pub struct Run {
     pub id: RunId,
     pub owner: String,
-    /// The spec as it was when this daemon created or adopted the Run. The current egress rules are in
-    /// `record`.
+    /// The spec as it was when this daemon created or adopted the Run. The current egress rules and
+    /// `needs_hold` are in `record`.
     pub spec: RunSpec,
     pub(super) gateway: Arc<Gateway>,
     pub(super) sandbox: Arc<dyn Sandbox>,
@@ -86,6 +86,7 @@ pub struct Run {
     pub(super) account: Arc<dyn Account>,
     /// Whether the Run's processes have been killed because a CPU budget is used up.
     pub(super) is_out_of_cpu: AtomicBool,
+    pub(super) has_had_keyed_call: AtomicBool,
     /// The calls whose results are not in the store yet, by id.
     pub(super) calls: watch::Sender<HashMap<String, Arc<Call>>>,
     /// Limits the long-lived connections to the agent, if the sandbox supports only a fixed number.
@@ -130,6 +131,7 @@ impl Run {
             store,
             account,
             is_out_of_cpu: AtomicBool::new(false),
+            has_had_keyed_call: AtomicBool::new(false),
             start_permits: Arc::new(Semaphore::new(MAX_PENDING_STARTS)),
             calls: watch::Sender::default(),
             expire_time: watch::Sender::new(record.expire_time),

@@ -226,3 +226,31 @@ async fn the_cli_runs_a_keyed_command_once_and_leaves_no_run() {
     assert!(daemon.client().list().await.is_empty());
     assert_eq!(cli(&daemon, &["create", "--key", "c"]), cli(&daemon, &["create", "--key", "c"]));
 }
+
+#[tokio::test]
+async fn a_run_needs_no_hold_after_a_repeat_that_does_not_ask_for_one() {
+    let mut daemon = Daemon::start();
+    let request = |key: &str, needs_hold| CreateRunRequest {
+        idempotency_key: key.into(),
+        needs_hold,
+        ..Default::default()
+    };
+    let mut kept = Vec::new();
+    // The first Run shows that the change is stored, and the second that it takes effect without a restart.
+    for (key, restarts) in [("stored", true), ("live", false)] {
+        let first = daemon.client().create(request(key, true)).await.unwrap();
+        assert_eq!(daemon.client().create(request(key, false)).await.unwrap().id, first.id);
+        kept.push(first);
+        if restarts {
+            daemon.kill();
+            daemon.restart();
+        }
+    }
+
+    // This Run is the youngest, so the others would be destroyed no later than it is.
+    let control = daemon.client().create(request("control", true)).await.unwrap();
+    eventually("the control is destroyed", async || control.get().await.is_err()).await;
+    for run in kept {
+        assert_eq!(run.with_client(daemon.client()).sh("echo alive").await, "alive");
+    }
+}
