@@ -8,6 +8,7 @@ use sandboxd_proto::v1::call_service_server::CallService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
 
+use super::from_wire::WireOptions;
 use super::status::RpcError;
 use super::unread::{Backlog, Reservation, SMALL_BYTES};
 use super::{Api, Reply, Stream, from_wire, to_wire};
@@ -72,7 +73,7 @@ impl Api {
         context: &RequestContext,
         (run_id, command): (String, Option<Command>),
         mode: CallMode,
-        wire_options: from_wire::WireOptions,
+        wire_options: WireOptions,
     ) -> Result<Started> {
         let command = from_wire::required("command", command)?;
         let options = from_wire::call_options(&run_id, &command, wire_options)?;
@@ -98,7 +99,7 @@ impl CallService for Api {
             let ExecRequest { run_id, command, idempotency_key: key, key_ttl, dry_run, .. } = request;
             let has_key = !key.is_empty();
             let (call, replayed) = match self
-                .start(&context, (run_id, command), CallMode::Waiting, (key, key_ttl, dry_run))
+                .start(&context, (run_id, command), CallMode::Waiting, WireOptions { key, key_ttl, dry_run })
                 .await?
             {
                 Started::New(call) => (call, false),
@@ -140,7 +141,12 @@ impl CallService for Api {
                 stream::once(ready(Ok(StreamExecResponse { event, replayed })))
             };
             let (call, replayed) = match self
-                .start(&context, (run_id, command), CallMode::Streaming, (key, key_ttl, dry_run))
+                .start(
+                    &context,
+                    (run_id, command),
+                    CallMode::Streaming,
+                    WireOptions { key, key_ttl, dry_run },
+                )
                 .await?
             {
                 Started::New(call) => (call, false),
@@ -170,16 +176,18 @@ impl CallService for Api {
     }
 
     async fn start_call(&self, request: Request<StartCallRequest>) -> Reply<StartCallResponse> {
-        self.handle(request, |context, StartCallRequest { run_id, command, idempotency_key: key, key_ttl, dry_run }| async move {
-        let (record, replayed) =
-            match self.start(&context, (run_id, command), CallMode::Detached, (key, key_ttl, dry_run)).await?
-            {
-                Started::New(call) => (call.record(), false),
-                Started::Repeat(call) => (call.record(), true),
-                Started::DryRun(record) => (*record, false),
-            };
-        Ok(Response::new(StartCallResponse { call: Some(to_wire::call(record)), replayed }))
-        }).await
+        self.handle(request, |context, request| async move {
+            let StartCallRequest { run_id, command, idempotency_key: key, key_ttl, dry_run } = request;
+            let options = WireOptions { key, key_ttl, dry_run };
+            let (record, replayed) =
+                match self.start(&context, (run_id, command), CallMode::Detached, options).await? {
+                    Started::New(call) => (call.record(), false),
+                    Started::Repeat(call) => (call.record(), true),
+                    Started::DryRun(record) => (*record, false),
+                };
+            Ok(Response::new(StartCallResponse { call: Some(to_wire::call(record)), replayed }))
+        })
+        .await
     }
 
     async fn attach_call(&self, request: Request<AttachCallRequest>) -> Reply<Self::AttachCallStream> {

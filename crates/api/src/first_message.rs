@@ -22,7 +22,7 @@ async fn receive_within<T>(
 ) -> Result<T, RpcError> {
     let too_late = |_| {
         let problem = format!(
-            "the stream's first message did not arrive within {}; open a new stream, and send that message at once",
+            "the stream's first message did not arrive within {}; send it at once on a new stream",
             format_duration(limit)
         );
         Error::new(Reason::UploadIncomplete, problem)

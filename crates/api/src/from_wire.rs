@@ -8,12 +8,15 @@ use std::time::Duration;
 use prost::Message;
 use sandboxd_proto::v1;
 
-use super::egress;
-use sandboxd_gate::{CallRequest, RequestOptions, RunRequest};
+use sandboxd_gate::{CallRequest, EgressChange, EgressRequest, RequestOptions, RunRequest, SecretRequest};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::{
-    BackendKind, CallDefaults, Command, Digest, Error, Mount, Result, SecretValue, TerminalSize,
+    self as model, BackendKind, CallDefaults, Command, Digest, Error, Mount, Result, SecretScope,
+    SecretValue, TerminalSize,
 };
+
+/// The most entries in each of a secret's lists of hosts, methods, paths and headers.
+const MAX_SCOPE_ENTRIES: usize = 64;
 
 pub fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::invalid(field, "it is missing; set it"))
@@ -31,7 +34,7 @@ pub fn offset(field: &str, value: i64) -> Result<u64> {
 
 /// Converts an optional count or size, and rejects a negative one. `bounds` is used only for the error
 /// message.
-pub fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
+fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
     value
         .map(|value| value.try_into().map_err(|_| Error::invalid(field, bounds.out_of_range_message(value))))
         .transpose()
@@ -47,10 +50,19 @@ pub fn terminal_size(field: &str, size: v1::TerminalSize) -> Result<TerminalSize
     Ok(TerminalSize { rows: side("rows", size.rows)?, columns: side("columns", size.columns)? })
 }
 
-/// A request's idempotency key, the TTL of that key, and whether the request is a dry run.
-pub type WireOptions = (String, Option<prost_types::Duration>, bool);
+/// The fields of a request that say how it is carried out. They are not part of its fingerprint.
+#[derive(Default)]
+pub struct WireOptions {
+    /// The idempotency key. It is empty if the request has none.
+    pub key: String,
+    pub key_ttl: Option<prost_types::Duration>,
+    pub dry_run: bool,
+}
 
-fn options((key, key_ttl, dry_run): WireOptions, fingerprint: Digest) -> Result<RequestOptions> {
+fn options(
+    WireOptions { key, key_ttl, dry_run }: WireOptions,
+    fingerprint: Digest,
+) -> Result<RequestOptions> {
     Ok(RequestOptions { key, key_ttl: duration("key_ttl", key_ttl)?, dry_run, fingerprint })
 }
 
@@ -59,7 +71,11 @@ fn options((key, key_ttl, dry_run): WireOptions, fingerprint: Digest) -> Result<
 /// those bytes as long as it is unset.
 pub fn run_options(request: &v1::CreateRunRequest) -> Result<RequestOptions> {
     let mut hashed = request.clone();
-    let wire_options = (take(&mut hashed.idempotency_key), hashed.key_ttl.take(), take(&mut hashed.dry_run));
+    let wire_options = WireOptions {
+        key: take(&mut hashed.idempotency_key),
+        key_ttl: hashed.key_ttl.take(),
+        dry_run: take(&mut hashed.dry_run),
+    };
     (hashed.needs_hold, hashed.dry_run_call) = (false, None);
     // Secret values are left out, so that not even a hash of one is stored.
     hashed.secrets.iter_mut().filter_map(|secret| secret.value.as_mut()).for_each(String::clear);
@@ -94,7 +110,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
             .map_err(|problem| Error::invalid(&format!("mounts[{index}]"), problem))
     };
     let (caps, defaults) = (request.caps.unwrap_or_default(), request.defaults.unwrap_or_default());
-    let (secrets, secret_values) = egress::secret_requests(&request.secrets)?;
+    let (secrets, secret_values) = secret_requests(&request.secrets)?;
     let request = RunRequest {
         profile: request.profile,
         backend,
@@ -109,7 +125,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         labels: request.labels,
         defaults: CallDefaults { env: defaults.env, user: defaults.user, workdir: defaults.workdir },
         fallback_user: request.fallback_user,
-        egress: egress::request(request.egress.unwrap_or_default())?,
+        egress: egress_request(request.egress.unwrap_or_default())?,
         secrets,
     };
     Ok((request, secret_values))
@@ -133,4 +149,91 @@ pub fn call_request(command: v1::Command) -> Result<CallRequest> {
             kill_background: command.kill_background,
         },
     })
+}
+
+/// Parses each entry of a repeated field that may have at most `max` entries.
+fn parse_each<T>(
+    field: &str,
+    texts: &[String],
+    max: usize,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<Vec<T>> {
+    if texts.len() > max {
+        return Err(Error::invalid(field, format!("it has {} entries, and the limit is {max}", texts.len())));
+    }
+    let parse = |(index, text): (usize, &String)| {
+        parse(text).map_err(|problem| Error::invalid(&format!("{field}[{index}]"), problem))
+    };
+    texts.iter().enumerate().map(parse).collect()
+}
+
+fn ports(field: &str, numbers: &[i32]) -> Result<Vec<u16>> {
+    numbers.iter().map(|number| in_range(field, *number, 1, u16::MAX.into())).collect()
+}
+
+fn egress_request(egress: v1::Egress) -> Result<EgressRequest> {
+    Ok(EgressRequest {
+        allow: parse_each("egress.allow", &egress.allow, limits::RULES, str::parse)?,
+        host_ports: ports("egress.host_ports", &egress.host_ports)?,
+        connections: amount("egress.max_connections", egress.max_connections, &limits::CONNECTIONS)?,
+        transfer: amount("egress.max_transfer_bytes", egress.max_transfer_bytes, &limits::TRANSFER)?,
+    })
+}
+
+pub fn egress_change(request: &v1::UpdateEgressRequest) -> Result<EgressChange> {
+    Ok(EgressChange {
+        remove_all: request.remove_all,
+        remove_rules: parse_each("remove_rules", &request.remove_rules, limits::RULES, str::parse)?,
+        remove_host_ports: ports("remove_host_ports", &request.remove_host_ports)?,
+        add_rules: parse_each("add_rules", &request.add_rules, limits::RULES, str::parse)?,
+        add_host_ports: ports("add_host_ports", &request.add_host_ports)?,
+    })
+}
+
+pub fn secret_value(field: &str, text: &str) -> Result<SecretValue> {
+    SecretValue::new(text).map_err(|problem| Error::invalid(field, problem))
+}
+
+/// Converts the secrets of a request. Their values are returned separately, because everything else about a
+/// secret is stored.
+fn secret_requests(secrets: &[v1::Secret]) -> Result<(Vec<SecretRequest>, BTreeMap<String, SecretValue>)> {
+    let (mut requests, mut values) = (Vec::new(), BTreeMap::new());
+    for (index, secret) in secrets.iter().enumerate() {
+        let field = |name| format!("secrets[{index}].{name}");
+        let name = model::parse_secret_name(&secret.name)
+            .map_err(|problem| Error::invalid(&field("name"), problem))?;
+        let scope = SecretScope {
+            hosts: parse_each(&field("hosts"), &secret.hosts, MAX_SCOPE_ENTRIES, model::parse_secret_host)?,
+            methods: parse_each(&field("methods"), &secret.methods, MAX_SCOPE_ENTRIES, model::parse_method)?,
+            paths: parse_each(&field("paths"), &secret.paths, MAX_SCOPE_ENTRIES, model::parse_path_pattern)?,
+            headers: parse_each(
+                &field("headers"),
+                &secret.headers,
+                MAX_SCOPE_ENTRIES,
+                model::parse_secret_header,
+            )?,
+        };
+        match &secret.value {
+            Some(_) if scope.hosts.is_empty() => {
+                return Err(Error::invalid(
+                    &field("hosts"),
+                    "it is empty; name the servers that may be sent the value",
+                ));
+            }
+            Some(value) => {
+                let value = SecretValue::new(value).and_then(SecretValue::check_for_broker);
+                values
+                    .insert(name.clone(), value.map_err(|problem| Error::invalid(&field("value"), problem))?);
+            }
+            None if !scope.hosts.is_empty() || !scope.headers.is_empty() || scope.restricts_requests() => {
+                return Err(Error::invalid(
+                    &field("value"),
+                    "it is missing; an operator's secret is given by its name alone",
+                ));
+            }
+            None => {}
+        }
+        requests.push(SecretRequest { name, own_scope: secret.value.is_some().then_some(scope) });
+    }
+    Ok((requests, values))
 }

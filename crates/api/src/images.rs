@@ -12,7 +12,7 @@ use super::files::{out_of_order, unfinished};
 use super::first_message::first_message;
 use super::status::RpcError;
 use super::to_wire::{self, int};
-use super::{Api, Reply, Stream, egress};
+use super::{Api, Reply, Stream, from_wire};
 use sandboxd_gate::Paging;
 use sandboxd_ingest::Progress;
 use sandboxd_model::{self as model, ImageConfig, RegistryLogin};
@@ -44,9 +44,10 @@ impl ImageService for Api {
         self.handle(request, |context, PullImageRequest { name, username, password }| async move {
             let login = match username.is_empty() && password.is_empty() {
                 true => None,
-                false => {
-                    Some(RegistryLogin { username, password: egress::secret_value("password", &password)? })
-                }
+                false => Some(RegistryLogin {
+                    username,
+                    password: from_wire::secret_value("password", &password)?,
+                }),
             };
             let (sender, progress) = watch::channel(Progress::default());
             let pull = self.gate.pull_image(&context, &name, login, sender).await?;

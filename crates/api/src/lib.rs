@@ -3,7 +3,7 @@
 //!
 //! `connections` accepts local and TLS connections, and `middleware` identifies the caller of each request.
 //! The request then reaches its service, each of which has a file: `runs`, `calls`, `files` and so on.
-//! `from_wire`, `to_wire`, `egress` and `status` do the conversions. `unread` limits the memory of responses
+//! `from_wire`, `to_wire` and `status` do the conversions. `unread` limits the memory of responses
 //! that clients have not read yet, and `first_message` limits the wait for a request stream to begin. `metrics`
 //! is a separate plain HTTP server for monitoring.
 
@@ -11,7 +11,6 @@ mod approvals;
 mod audit;
 mod calls;
 mod connections;
-mod egress;
 mod files;
 mod first_message;
 mod from_wire;
@@ -83,6 +82,8 @@ impl Api {
             Err(error) => Err(error.into()),
         };
         if let Err(RpcError::Daemon(error)) = &outcome {
+            // Only the reason is logged, because the message may quote the request's arguments.
+            tracing::debug!(reason = ?error.reason, "the request failed");
             self.gate.record_refusal(&context, error);
         }
         Ok(outcome?)

@@ -9,7 +9,7 @@ use tonic::{Request, Response, Streaming};
 
 use super::first_message::first_message;
 use super::status::{RpcError, to_status};
-use super::{Api, Reply, Stream, egress, from_wire};
+use super::{Api, Reply, Stream, from_wire, to_wire};
 use sandboxd_gate::{LaunchRequest, LogSource, Paging, ServerListing, ToolRequest, ToolResult};
 use sandboxd_mcp::{self as mcp, Outcome, Relay, ToolCall, outcome};
 use sandboxd_model::{Error, Reason, Result};
@@ -56,7 +56,7 @@ fn tool_response(
         json: json.into(),
         is_error,
         message: message.into(),
-        denials: egress::denials(&denials),
+        denials: to_wire::denials(&denials),
         replayed: is_replayed,
         attempts: attempts as i32,
     }

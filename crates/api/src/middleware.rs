@@ -21,6 +21,7 @@ use tonic::body::Body;
 use tonic::service::Routes;
 use tonic_types::StatusExt;
 use tower::ServiceExt;
+use tracing::Instrument;
 
 use self::expiry::{Direction, Expiry};
 use super::connections::{MAX_REMOTE, Peer, TableEntry};
@@ -76,17 +77,20 @@ pub async fn handle(
     let method = METHODS.get(request.uri().path().trim_start_matches('/'));
     let mut span = method.and_then(|method| Span::begin(&traceparent, method));
 
-    let response = match context.can_become_unauthorized() {
-        true => {
-            serve_until(
-                gate.clone().wait_until_unauthorized(context.clone()).boxed().shared(),
-                routes,
-                request,
-            )
-            .await?
+    // The id is that of the request's audit records. The fields are evaluated only if debug logging is on.
+    let log_span = tracing::debug_span!("request", id = context.audit_entry("").id);
+    let rpc = method.map(String::as_str);
+    tracing::debug!(parent: &log_span, rpc, caller = context.name, "received a request");
+    let serve = async {
+        if context.can_become_unauthorized() {
+            let expiry = gate.clone().wait_until_unauthorized(context.clone()).boxed().shared();
+            serve_until(expiry, routes, request).await
+        } else {
+            routes.oneshot(request).await
         }
-        false => routes.oneshot(request).await?,
     };
+    let response = serve.instrument(log_span.clone()).await?;
+    tracing::debug!(parent: &log_span, elapsed = ?start.elapsed(), "sending the response");
     let response = match oversized_message_error(&response) {
         Some(error) => {
             gate.record_refusal(&context, &error);
@@ -126,6 +130,7 @@ async fn serve_until(
 
 /// Refuses a request before it reaches a service, and counts the refusal in the metrics.
 fn refuse(error: Error) -> Response<Body> {
+    tracing::debug!(reason = ?error.reason, "refused a request before reading it");
     COUNTERS.record_refusal(&variant_name(error.reason));
     to_status(error).into_http()
 }

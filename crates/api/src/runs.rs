@@ -7,7 +7,7 @@ use sandboxd_proto::v1::run_service_server::RunService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
 
-use super::{Api, Reply, Stream, egress, from_wire, to_wire};
+use super::{Api, Reply, Stream, from_wire, to_wire};
 use sandboxd_gate::{Created, Paging, RequestContext};
 use sandboxd_model::{CallMode, Error, Result, RunSpec};
 
@@ -118,8 +118,10 @@ impl RunService for Api {
 
     async fn update_egress(&self, request: Request<UpdateEgressRequest>) -> Reply<UpdateEgressResponse> {
         self.handle(request, |context, request| async move {
-            let record =
-                self.gate.update_egress(&context, &request.run_id, egress::change(&request)?).await?;
+            let record = self
+                .gate
+                .update_egress(&context, &request.run_id, from_wire::egress_change(&request)?)
+                .await?;
             Ok(Response::new(UpdateEgressResponse { run: Some(to_wire::run(record, None)) }))
         })
         .await
@@ -127,7 +129,7 @@ impl RunService for Api {
 
     async fn update_secret(&self, request: Request<UpdateSecretRequest>) -> Reply<UpdateSecretResponse> {
         self.handle(request, |context, request| async move {
-            let value = egress::secret_value("value", &request.value)?;
+            let value = from_wire::secret_value("value", &request.value)?;
             self.gate.update_secret(&context, &request.run_id, &request.name, value).await?;
             Ok(Response::new(UpdateSecretResponse {}))
         })

@@ -1,16 +1,17 @@
-//! Converts the domain types of Runs, calls and profiles to the protobuf messages that the services return.
+//! Converts the domain types of Runs, calls, profiles and egress to the protobuf messages that the services
+//! return.
 
 use std::time::Duration;
 
 use sandboxd_proto::v1;
 
-use super::egress;
 use sandboxd_config::Profile;
 use sandboxd_gate::Paging;
 use sandboxd_gate::login_name;
 use sandboxd_model::{
-    Allowance, BackendKind, CallDefaults, CallRecord, CallResult, Caps, EgressUsage, EndCause, Ending,
-    Excerpt, Mount, RunRecord, RunSpec, RunUsage, StartFailure,
+    Allowance, BackendKind, CallDefaults, CallRecord, CallResult, Caps, Denial, DenialReason, Denials,
+    EgressRules, EgressUsage, EndCause, Ending, Excerpt, Mount, RunRecord, RunSpec, RunUsage, Secret,
+    StartFailure,
 };
 
 const OLDER_GUARDS_CAVEAT: &str = "an older sandboxd built this sandbox, so it lacks the guards that were added since; \
@@ -63,7 +64,7 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
         timeout: duration(allowance.timeout),
         kept_output_bytes: int(allowance.output),
         mounts: mounts(&allowance.mounts),
-        egress: egress::rules(&allowance.egress),
+        egress: egress_rules(&allowance.egress),
         secrets: secrets.into(),
     };
     v1::Profile {
@@ -89,8 +90,8 @@ pub fn spec(spec: RunSpec) -> v1::Run {
         image_digest: spec.stored_image.map(|image| image.digest.to_oci_string()).unwrap_or_default(),
         caps: caps(&spec.granted.caps),
         mounts: mounts(&spec.granted.mounts),
-        egress: egress::rules(&spec.granted.egress),
-        secrets: spec.secrets.into_iter().map(egress::secret).collect(),
+        egress: egress_rules(&spec.granted.egress),
+        secrets: spec.secrets.into_iter().map(secret).collect(),
         labels: spec.labels,
         mcp_server: spec.server.unwrap_or_default().name,
         defaults: call_defaults(spec.defaults),
@@ -114,7 +115,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
         Some(EndCause::StateDiskFull) => v1::EndCause::StateDiskFull,
         Some(EndCause::TooManyFileLocks) => v1::EndCause::TooManyFileLocks,
     };
-    let has_older_guards = enforcement.guards_version < sandboxd_proto::GUARDS_VERSION;
+    let has_older_guards = sandboxd_run::has_older_guards(&enforcement);
     let (server, root_allowed) = (spec.server.clone().unwrap_or_default(), spec.allow_root);
     v1::Run {
         id: id.to_string(),
@@ -152,7 +153,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
             oom_kills: int(usage.oom_kills),
             connections: int(network.connections),
             transferred_bytes: int(network.transferred),
-            denials: egress::denials(&network.denials),
+            denials: denials(&network.denials),
         }),
         ..self::spec(spec)
     }
@@ -209,7 +210,7 @@ fn result(
         stderr_bytes: int(usage.output_bytes[1]),
         truncated: usage.truncated,
         end_time: Some(end_time.into()),
-        denials: egress::denials(&denials),
+        denials: self::denials(&denials),
         unlisted_denials: int(denials.unlisted),
         hint,
     }
@@ -223,4 +224,46 @@ pub fn output(excerpt: Excerpt) -> Option<v1::Output> {
         head_bytes: cut_at.unwrap_or(0) as i64,
         data: excerpt.data,
     })
+}
+
+fn egress_rules(rules: &EgressRules) -> Option<v1::Egress> {
+    Some(v1::Egress {
+        allow: rules.allow.iter().map(ToString::to_string).collect(),
+        host_ports: rules.host_ports.iter().map(|port| i32::from(*port)).collect(),
+        max_connections: Some(int(rules.connections)),
+        max_transfer_bytes: Some(int(rules.transfer)),
+    })
+}
+
+fn secret(Secret { name, scope, .. }: Secret) -> v1::Secret {
+    let hosts = scope.hosts.iter().map(ToString::to_string).collect();
+    v1::Secret {
+        name,
+        value: None,
+        hosts,
+        methods: scope.methods,
+        paths: scope.paths,
+        headers: scope.headers,
+    }
+}
+
+pub fn denials(denials: &Denials) -> Vec<v1::Denial> {
+    let denial = |denial: &Denial| v1::Denial {
+        host: denial.host.to_string(),
+        port: denial.port.unwrap_or(0).into(),
+        reason: match denial.reason {
+            DenialReason::NotAllowed => v1::DenialReason::NotAllowed,
+            DenialReason::InternalAddress => v1::DenialReason::InternalAddress,
+            DenialReason::NameMismatch => v1::DenialReason::NameMismatch,
+            DenialReason::Malformed => v1::DenialReason::Malformed,
+            DenialReason::Limit => v1::DenialReason::Limit,
+            DenialReason::Unreachable => v1::DenialReason::Unreachable,
+            DenialReason::SecretRefused => v1::DenialReason::SecretRefused,
+        }
+        .into(),
+        message: denial.to_string(),
+        missing_rule: denial.missing_rule.clone().map(String::from).unwrap_or_default(),
+        count: int(denial.count),
+    };
+    denials.listed.iter().map(denial).collect()
 }

@@ -1,22 +1,59 @@
 //! The steps that every operation passes before it starts: the policy, an approval if the policy requires
-//! one, the limits, and the audit log. The gate's request handlers call them in this order:
+//! one, the limits, and the audit log. `pipeline` and the simpler request handlers call them in this order:
 //!
 //! ```text
 //! Operation ─authorize─▶ Authorized ─admit─▶ Permit ─┬─ record_result, finish_with: the result is audited
-//!                                                    ├─ hand_over: other code audits the result
-//!                                                    ├─ roll_back: the charge and the approval are returned
+//!                            │                       ├─ hand_over: other code audits the result
+//!                            └─ finish_dry_run       ├─ roll_back: the charge and approval are returned
 //!                                                    └─ drop: the operation is audited as "abandoned"
 //! ```
+//!
+//! Only this file can construct a [`Permit`], and only a permit can be exchanged for the [`Admitted`] that
+//! starting a Run or a call requires.
+
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::accounts::FirstWrite;
+use super::RequestContext;
+use super::accounts::{Accounts, FirstWrite};
+use super::approvals::{Approvals, LockedApproval};
 use super::operation::Operation;
 use super::policy::{self, ApprovalRequirement, PolicyInput};
-use super::{Gate, RequestContext};
-use sandboxd_model::{Action, Approval, AuditEntry, Digest, Error, Result, SideEffect, variant_name};
+use super::rate_limited_audit::RateLimitedAudit;
+use sandboxd_audit::Audit;
+use sandboxd_config::LiveConfig;
+use sandboxd_model::{
+    Action, Approval, AuditEntry, Digest, Error, IdempotencyKey, Result, SideEffect, variant_name,
+};
+use sandboxd_run::{Admitted, Admitter};
+use sandboxd_store::Store;
+
+/// Decides whether operations may start.
+pub struct Admission {
+    pub config: LiveConfig,
+    pub store: Store,
+    pub audit: Audit,
+    pub rate_limited_audit: Arc<RateLimitedAudit>,
+    pub accounts: Arc<Accounts>,
+    pub approvals: Arc<Approvals>,
+}
+
+/// Holds the daemon's only [`Admitter`], and lets the rest of the gate use it only with a [`Permit`].
+pub struct PermitExchange(Admitter);
+
+impl PermitExchange {
+    pub fn new(admitter: Admitter) -> Self {
+        Self(admitter)
+    }
+
+    pub fn exchange(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
+        self.0.admit(permit.start_entry(), key)
+    }
+}
 
 /// An operation that the policy does not deny. It may still need an approval, or exceed a limit.
 pub struct Authorized {
@@ -29,7 +66,7 @@ pub struct Authorized {
 /// Proof that an operation may start. If a permit is dropped before a result is recorded, the audit log
 /// records that the caller abandoned the operation.
 pub struct Permit {
-    gate: Arc<Gate>,
+    admission: Arc<Admission>,
     /// The audit entry of the operation's start. It is `None` if this permit has no result to record.
     entry: Option<AuditEntry>,
     /// The operation as it was charged, which is refunded if it does not start after all.
@@ -39,7 +76,13 @@ pub struct Permit {
     first_write: Option<FirstWrite>,
 }
 
-impl Gate {
+impl Authorized {
+    pub fn operation(&self) -> &Operation {
+        &self.operation
+    }
+}
+
+impl Admission {
     /// Authorizes and admits an operation whose whole request is in `arguments`. The hash of `arguments`
     /// becomes the operation's fingerprint.
     pub(super) async fn authorize_and_admit(
@@ -50,7 +93,7 @@ impl Gate {
     ) -> Result<Permit> {
         let arguments = arguments.to_string();
         let operation = Operation { fingerprint: Digest::sha256(&arguments), ..operation };
-        self.admit(context, self.authorize(context, operation, || arguments)?).await
+        self.admit(context, self.authorize(context, operation, || arguments)?, async {}).await
     }
 
     /// Evaluates the policy for an operation. `arguments` returns JSON, and is called only if there is a
@@ -64,7 +107,7 @@ impl Gate {
         context.update_audit_entry(|entry| {
             (entry.action, entry.arguments) = (variant_name(operation.action), Some(operation.fingerprint))
         });
-        self.check_rights_unchanged(context)?;
+        context.check_rights_unchanged(&self.config)?;
         let Some(policy) = self.config.get().policy.clone() else {
             return Ok(Authorized { operation, requirement: None, first_write: None });
         };
@@ -83,45 +126,41 @@ impl Gate {
         };
         let requirement =
             super::run_cpu_bound(arguments.len(), decide)?.map(|requirement| (requirement, arguments));
+        tracing::debug!(needs_approval = requirement.is_some(), "the policy permits the operation");
         Ok(Authorized { operation, requirement, first_write })
     }
 
-    /// Checks the approval and the limits, and audits the operation's start. A dry run consumes no approval,
-    /// rate limit or budget.
-    pub(super) async fn admit(
-        self: &Arc<Self>,
+    /// Checks the approval and the limits for a dry run, and audits it. A dry run consumes no approval, rate
+    /// limit or budget, and gets no permit.
+    pub(super) async fn finish_dry_run(
+        &self,
         context: &RequestContext,
-        authorized: Authorized,
-    ) -> Result<Permit> {
-        self.admit_with(context, authorized, async {}).await
+        Authorized { operation, requirement, .. }: Authorized,
+    ) -> Result<()> {
+        self.check_approval_and_charge(context, &Operation { dry_run: true, ..operation }, requirement)
+            .await?;
+        self.audit.check_disk_space()?;
+        self.rate_limited_audit.add(context.audit_entry("dry_run"));
+        tracing::debug!("the dry run has passed every check");
+        Ok(())
     }
 
-    /// Like [`Gate::admit`], but awaits `prepare` after every check that could refuse the caller, and before
-    /// the audit record is written.
-    pub(super) async fn admit_with(
+    /// Checks the approval and the limits, and audits the operation's start. `prepare` is awaited after every
+    /// check that could refuse the caller, and before the audit record is written.
+    pub(super) async fn admit(
         self: &Arc<Self>,
         context: &RequestContext,
         Authorized { operation, requirement, first_write }: Authorized,
         prepare: impl Future<Output = ()>,
     ) -> Result<Permit> {
-        let approved = match requirement {
-            Some((requirement, arguments)) => {
-                Some(self.require_approval(context, &operation, requirement, arguments).await?)
-            }
-            None => None,
-        };
-        self.accounts.charge(&operation).await?;
+        // An operation that gets a permit is always charged.
+        let operation = Operation { dry_run: false, ..operation };
+        let approved = self.check_approval_and_charge(context, &operation, requirement).await?;
         let mut permit = Permit::new(self);
-        if operation.dry_run {
-            self.audit.check_disk_space()?;
-            self.rate_limited_audit.add(context.audit_entry("dry_run"));
-            return Ok(permit);
-        }
-
         (permit.charged, permit.first_write) = (Some(operation.clone()), first_write);
         let start = async {
             if let Some(approved) = approved {
-                let approval = permit.approval.insert(self.use_approval(approved).await?);
+                let approval = permit.approval.insert(self.approvals.use_approval(approved).await?);
                 context.update_audit_entry(|entry| {
                     _ = entry.detail.insert("approval_id".into(), approval.id.clone().into())
                 });
@@ -136,10 +175,28 @@ impl Gate {
             }
             Ok(())
         };
-        match start.await {
-            Ok(()) => Ok(permit),
-            Err(error) => Err(permit.roll_back(error).await),
+        if let Err(error) = start.await {
+            return Err(permit.roll_back(error).await);
         }
+        tracing::debug!(action = ?operation.action, tenant = operation.tenant, "admitted the operation");
+        Ok(permit)
+    }
+
+    /// Finds the approval that the policy requires, if any, and then charges the operation to the limits.
+    async fn check_approval_and_charge(
+        &self,
+        context: &RequestContext,
+        operation: &Operation,
+        requirement: Option<(ApprovalRequirement, String)>,
+    ) -> Result<Option<LockedApproval>> {
+        let approved = match requirement {
+            Some((requirement, arguments)) => {
+                Some(self.approvals.require_approval(context, operation, requirement, arguments).await?)
+            }
+            None => None,
+        };
+        self.accounts.charge(operation).await?;
+        Ok(approved)
     }
 
     /// Audits the start of an operation that only an admin can request, and to which no policy applies.
@@ -150,13 +207,13 @@ impl Gate {
 }
 
 impl Permit {
-    fn new(gate: &Arc<Gate>) -> Self {
-        Self { gate: gate.clone(), entry: None, charged: None, approval: None, first_write: None }
+    fn new(admission: &Arc<Admission>) -> Self {
+        Self { admission: admission.clone(), entry: None, charged: None, approval: None, first_write: None }
     }
 
     async fn record_start(&mut self, context: &RequestContext) -> Result<()> {
         let entry = context.audit_entry("started");
-        self.gate.audit.write_required(entry.clone()).await?;
+        self.admission.audit.write_required(entry.clone()).await?;
         self.entry = Some(entry);
         context.mark_admitted();
         Ok(())
@@ -175,7 +232,7 @@ impl Permit {
     /// Audits the operation's end. `describe` turns the entry of its start into the entry of its end.
     pub(super) fn finish_with(mut self, describe: impl FnOnce(AuditEntry) -> AuditEntry) {
         if let Some(entry) = self.entry.take() {
-            self.gate.audit.enqueue(describe(entry));
+            self.admission.audit.enqueue(describe(entry));
         }
     }
 
@@ -188,21 +245,29 @@ impl Permit {
         result
     }
 
-    /// Audits the operation as succeeded if it has started. Otherwise this rolls the admission back.
-    pub(super) async fn record_start_result<T>(self, result: Result<T>) -> Result<T> {
-        match result {
-            Ok(started) => self.record_result(Ok(started)),
+    /// Returns the permit together with the work that has started. If the work did not start, this rolls the
+    /// admission back.
+    pub(super) async fn roll_back_on_error<T>(self, started: Result<T>) -> Result<(Self, T)> {
+        match started {
+            Ok(started) => Ok((self, started)),
             Err(error) => Err(self.roll_back(error).await),
         }
+    }
+
+    /// Audits the operation as succeeded if it has started. Otherwise this rolls the admission back.
+    pub(super) async fn record_start_result<T>(self, started: Result<T>) -> Result<T> {
+        let (permit, started) = self.roll_back_on_error(started).await?;
+        permit.record_result(Ok(started))
     }
 
     /// Undoes the admission of an operation that failed before it had any effect. Refunds its call, restores
     /// its approval, audits the failure, and returns `error`.
     pub(super) async fn roll_back(mut self, error: Error) -> Error {
+        tracing::debug!(reason = ?error.reason, "the operation did not start, so its admission is undone");
         self.first_write = None;
-        self.charged.iter().for_each(|operation| self.gate.accounts.refund(operation));
+        self.charged.iter().for_each(|operation| self.admission.accounts.refund(operation));
         if let Some(approval) = self.approval.take() {
-            self.gate.restore_approval(approval).await;
+            self.admission.approvals.restore_approval(approval).await;
         }
         self.finish_with(|entry| entry.with_outcome("failed").with_error(&error));
         error
@@ -215,6 +280,6 @@ impl Drop for Permit {
         self.entry
             .take()
             .into_iter()
-            .for_each(|entry| self.gate.audit.enqueue(entry.with_outcome("abandoned")));
+            .for_each(|entry| self.admission.audit.enqueue(entry.with_outcome("abandoned")));
     }
 }

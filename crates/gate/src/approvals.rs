@@ -20,11 +20,14 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use super::operation::Operation;
 use super::policy::ApprovalRequirement;
 use super::{Gate, Paging, RequestContext, fields};
+use sandboxd_audit::Audit;
+use sandboxd_config::LiveConfig;
 use sandboxd_model::units::format_size;
 use sandboxd_model::{
-    APPROVE_SCOPE, Approval, ApprovalState, AuditEntry, Caller, Digest, Error, Page, Reason, Result, clip,
-    variant_name,
+    APPROVE_SCOPE, Approval, ApprovalState, AuditEntry, Caller, Digest, Error, Page, Reason, Result, RunId,
+    clip, variant_name,
 };
+use sandboxd_store::Store;
 
 /// The size of the largest request that an approver can be shown.
 const MAX_REQUEST_BYTES: usize = 256 << 10;
@@ -34,8 +37,13 @@ const RETRY_HINT: Duration = Duration::from_secs(5);
 /// The `action` of an approval's audit records.
 const ACTION: &str = "approval";
 
-/// The state that the gate keeps in memory for approvals. The approvals themselves are in the store.
+/// Creates, uses and restores approvals for `admission`. The approvals themselves are in the store.
 pub struct Approvals {
+    config: LiveConfig,
+    store: Store,
+    audit: Audit,
+    /// Whether this is a private daemon, which would forget an approval before it could be used.
+    is_private: bool,
     /// Held from reading an approval until its change has been stored.
     lock: Arc<Mutex<()>>,
     /// The number of the latest change to any approval. Watchers wait on it.
@@ -60,15 +68,14 @@ pub struct ApprovalWatch {
 }
 
 impl Approvals {
-    pub fn new(last_change: i64) -> Self {
-        Self { lock: Arc::default(), changes: watch::Sender::new(last_change) }
+    pub async fn open(config: LiveConfig, store: Store, audit: Audit, is_private: bool) -> Result<Self> {
+        let changes = watch::Sender::new(store.last_approval_change().await?);
+        Ok(Self { config, store, audit, is_private, lock: Arc::default(), changes })
     }
-}
 
-impl Gate {
     /// Returns the approval for this exact request if it has been approved. Otherwise this fails, after it
     /// has created a pending approval if there was none.
-    pub(super) async fn require_approval(
+    pub async fn require_approval(
         &self,
         context: &RequestContext,
         operation: &Operation,
@@ -96,7 +103,7 @@ impl Gate {
             &[&texts[..], &[&operation.fingerprint.0, &operation.hidden_inputs_hash.0]].concat(),
         );
 
-        let guard = self.approvals.lock.clone().lock_owned().await;
+        let guard = self.lock.clone().lock_owned().await;
         let approval = match self.store.open_approval(&context.name, fingerprint).await? {
             Some(approval) => approval,
             None if operation.dry_run => {
@@ -107,7 +114,7 @@ impl Gate {
                 let (now, ttl) =
                     (SystemTime::now(), self.config.get().policy.as_ref().map(|policy| policy.approval_ttl));
                 let approval = Approval {
-                    id: self.runs.new_id().to_string(),
+                    id: RunId::generate(&self.config.get().node).to_string(),
                     state: ApprovalState::Pending,
                     requester: context.name.clone(),
                     tenant: operation.tenant.clone(),
@@ -156,11 +163,8 @@ impl Gate {
         self.put_approval(guard, approval).await
     }
 
-    /// Marks the approval as used. Returns its earlier value, for [`Gate::restore_approval`].
-    pub(super) async fn use_approval(
-        &self,
-        LockedApproval(approval, guard): LockedApproval,
-    ) -> Result<Approval> {
+    /// Marks the approval as used. Returns its earlier value, for [`Approvals::restore_approval`].
+    pub async fn use_approval(&self, LockedApproval(approval, guard): LockedApproval) -> Result<Approval> {
         self.put_approval(guard, &Approval { state: ApprovalState::Used, ..approval.clone() })
             .await
             .map(|()| approval)
@@ -168,11 +172,27 @@ impl Gate {
 
     /// Makes a used approval usable again. `approval` is its value from before it was used. If the write
     /// fails, the requester has to ask for a new approval.
-    pub(super) async fn restore_approval(&self, approval: Approval) {
-        let guard = self.approvals.lock.clone().lock_owned().await;
+    pub async fn restore_approval(&self, approval: Approval) {
+        let guard = self.lock.clone().lock_owned().await;
         let _ = self.put_approval(guard, &approval).await;
     }
 
+    async fn put_approval(&self, guard: ApprovalsGuard, approval: &Approval) -> Result<()> {
+        let (store, changes, approval) = (self.store.clone(), self.changes.clone(), approval.clone());
+        let change = *changes.borrow() + 1;
+        // The write runs in a separate task, so that a caller who disconnects cannot release the lock before
+        // the change is stored.
+        let put = async move {
+            let stored = store.put_approval(&approval, change).await;
+            changes.send_replace(change);
+            drop(guard);
+            stored
+        };
+        Ok(tokio::spawn(put).await.map_err(anyhow::Error::from)??)
+    }
+}
+
+impl Gate {
     pub async fn get_approval(&self, caller: &Caller, id: &str) -> Result<Approval> {
         let found = self
             .store
@@ -252,22 +272,7 @@ impl Gate {
             }
         }
         let approval = Approval { state, decider: context.name.clone(), comment, ..approval };
-        self.put_approval(guard, &approval).await.map(|()| approval)
-    }
-
-    async fn put_approval(&self, guard: ApprovalsGuard, approval: &Approval) -> Result<()> {
-        let (store, changes, approval) =
-            (self.store.clone(), self.approvals.changes.clone(), approval.clone());
-        let change = *changes.borrow() + 1;
-        // The write runs in a separate task, so that a caller who disconnects cannot release the lock before
-        // the change is stored.
-        let put = async move {
-            let stored = store.put_approval(&approval, change).await;
-            changes.send_replace(change);
-            drop(guard);
-            stored
-        };
-        Ok(tokio::spawn(put).await.map_err(anyhow::Error::from)??)
+        self.approvals.put_approval(guard, &approval).await.map(|()| approval)
     }
 }
 

@@ -21,7 +21,7 @@ pub struct CallRequest {
 }
 
 /// Validates the request and fills in its defaults.
-pub fn approve(request: CallRequest, mode: CallMode, caller: &Caller, run: &RunSpec) -> Result<CallSpec> {
+pub fn validate(request: CallRequest, mode: CallMode, caller: &Caller, run: &RunSpec) -> Result<CallSpec> {
     let command = request.command;
     check_command(&command, run)?;
     if mode == CallMode::Waiting && command.open_stdin {

@@ -3,16 +3,20 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
+
+use super::admission::Permit;
 use super::call_rules::{self, CallRequest};
-use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
+use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::{Operation, command_arguments};
+use super::pipeline::{Attempt, Request, Work};
 use super::runs::refuse_if_server_run;
 use super::{Gate, Paging, RequestContext};
 use sandboxd_model::{
-    Action, CallAdmission, CallMode, CallRecord, Error, Excerpt, KeyRecord, KeyedWork, Page, Reason, Result,
-    clip, variant_name,
+    Action, CallMode, CallRecord, CallSpec, Error, Excerpt, KeyRecord, KeyedWork, Page, Reason, Result, clip,
+    variant_name,
 };
-use sandboxd_run::Call;
+use sandboxd_run::{Call, Run};
 
 /// The outcome of [`Gate::start_call`].
 pub enum Started {
@@ -20,6 +24,76 @@ pub enum Started {
     /// The call that an earlier request with the same idempotency key started. It may still be running.
     Repeat(Arc<Call>),
     DryRun(Box<CallRecord>),
+}
+
+struct StartCall {
+    run_id: String,
+    request: CallRequest,
+    mode: CallMode,
+}
+
+struct ValidatedCall {
+    run: Arc<Run>,
+    spec: CallSpec,
+}
+
+#[async_trait]
+impl Request for StartCall {
+    type Work = ValidatedCall;
+
+    async fn replay(
+        &mut self,
+        gate: &Gate,
+        context: &RequestContext,
+        key_lock: &KeyLock,
+        stored: KeyRecord,
+    ) -> Result<Option<Started>> {
+        let Some(call) = gate.original_call(key_lock, stored).await? else { return Ok(None) };
+        context.update_audit_entry(|entry| entry.run = self.run_id.clone());
+        gate.record_replay(context, &call.id());
+        Ok(Some(Started::Repeat(call)))
+    }
+
+    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedCall, Operation)> {
+        let Attempt { gate, context, options, .. } = attempt;
+        let run = gate.find_live_run(context, &self.run_id).await?;
+        let spec = call_rules::validate(self.request, self.mode, context, &run.spec)?;
+        let operation = Operation {
+            fingerprint: options.fingerprint,
+            dry_run: options.dry_run,
+            ..Operation::in_run(Action::Exec, &run)
+        };
+        Ok((ValidatedCall { run, spec }, operation))
+    }
+}
+
+#[async_trait]
+impl Work for ValidatedCall {
+    type Output = Started;
+    type Error = Error;
+    type Resources = ();
+
+    fn arguments(&self) -> String {
+        command_arguments(&self.spec, &self.run.spec).to_string()
+    }
+
+    async fn check(self, _: &Attempt, _: &Operation) -> Result<(Self, ())> {
+        // The budgets are checked next, so they must include the CPU time that the Run has just used.
+        self.run.count_budgeted_cpu();
+        Ok((self, ()))
+    }
+
+    fn into_dry_run(self) -> Started {
+        Started::DryRun(Call::preview_record(&self.run.id, &self.spec).into())
+    }
+
+    async fn execute(self, _: (), attempt: &mut Attempt, permit: Permit) -> Result<Started> {
+        let started = Call::start(&self.run, self.spec, attempt.admitted(&permit)).await;
+        let (permit, call) = permit.roll_back_on_error(started).await?;
+        // The task that follows the call audits its ending.
+        permit.hand_over();
+        Ok(Started::New(call))
+    }
 }
 
 impl Gate {
@@ -38,51 +112,7 @@ impl Gate {
                 clip(request.command.argv.first().map_or("", |program| program), 200),
             )
         });
-        let key_lock = match self.claim_key(context, &options, &[], || ()).await? {
-            KeyClaim::Fresh(key_lock) => key_lock,
-            KeyClaim::Repeat(key_lock, stored) => match self.original_call(&key_lock, *stored).await? {
-                Some(call) => {
-                    context.update_audit_entry(|entry| entry.run = run_id);
-                    self.record_replay(context, &call.id());
-                    return Ok(Started::Repeat(call));
-                }
-                None => Some(key_lock),
-            },
-        };
-        let (gate, context) = (self.clone(), context.clone());
-        detach_if(key_lock.is_some(), async move {
-            let run = gate.find_live_run(&context, &run_id).await?;
-            let spec = call_rules::approve(request, mode, &context, &run.spec)?;
-            let operation = Operation {
-                fingerprint: options.fingerprint,
-                dry_run: options.dry_run,
-                ..Operation::in_run(Action::Exec, &run)
-            };
-            let authorized =
-                gate.authorize(&context, operation, || command_arguments(&spec, &run.spec).to_string())?;
-            run.count_budgeted_cpu();
-            let permit = gate.admit(&context, authorized).await?;
-            if options.dry_run {
-                return Ok(Started::DryRun(Call::preview_record(&run.id, &spec).into()));
-            }
-            match Call::start(
-                &run,
-                spec,
-                CallAdmission {
-                    entry: permit.start_entry(),
-                    key: key_lock.as_ref().map(|key_lock| key_lock.key.clone()),
-                },
-            )
-            .await
-            {
-                Ok(call) => {
-                    permit.hand_over();
-                    Ok(Started::New(call))
-                }
-                Err(error) => Err(permit.roll_back(error).await),
-            }
-        })
-        .await
+        self.perform(context, StartCall { run_id, request, mode }, options).await
     }
 
     /// Returns the call that was started under an idempotency key, or `None` if that call never started.

@@ -22,7 +22,7 @@ impl Gate {
         let program = clip(request.command.argv.first().map_or("", |program| program), 200);
         context
             .update_audit_entry(|entry| (entry.action, entry.target) = (variant_name(Action::Exec), program));
-        let spec = call_rules::approve(request, mode, context, run)?;
+        let spec = call_rules::validate(request, mode, context, run)?;
         let operation = Operation {
             labels: run.labels.clone(),
             // A fresh id belongs to no Run, so the budgets see a Run that has spent nothing.
@@ -31,7 +31,8 @@ impl Gate {
             dry_run: true,
             ..Operation::new(Action::Exec, &run.tenant, &run.profile)
         };
-        let authorized = self.authorize(context, operation, || command_arguments(&spec, run).to_string())?;
-        self.admit(context, authorized).await.map(drop)
+        let authorized =
+            self.admission.authorize(context, operation, || command_arguments(&spec, run).to_string())?;
+        self.admission.finish_dry_run(context, authorized).await
     }
 }

@@ -25,7 +25,7 @@ pub struct EgressChange {
 }
 
 /// Returns the egress rules of a new Run.
-pub fn approve(
+pub fn validate(
     request: EgressRequest,
     caller: &Caller,
     defaults: &EgressRules,
@@ -50,7 +50,7 @@ pub fn approve(
 }
 
 /// Returns `rules` with the change applied.
-pub fn approve_change(
+pub fn validate_change(
     change: EgressChange,
     caller: &Caller,
     mut rules: EgressRules,

@@ -9,6 +9,8 @@ use sandboxd_model::{Caller, Environment, Error, Reason, Result, clip};
 
 /// The kernel's limit on the length of one argument or variable, not counting its NUL.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
+/// The limit on all of the variables that a caller gives to a Run or to an MCP server.
+pub(super) const MAX_ENV_BYTES: usize = 256 << 10;
 const MAX_NAME_BYTES: usize = 256;
 const DEFAULT_PAGE_SIZE: usize = 100;
 const MAX_PAGE_SIZE: usize = 1000;

@@ -128,6 +128,7 @@ impl Gate {
         // An upload cannot be approved, because an approval cannot be bound to content that has not arrived.
         let can_await_approval = arguments["operation"] != "write" && arguments["operation"] != "unpack";
         let permit = self
+            .admission
             .authorize_and_admit(
                 context,
                 Operation { can_await_approval, ..Operation::in_run(action, &run) },

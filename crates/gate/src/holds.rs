@@ -104,7 +104,7 @@ impl Gate {
 
     /// Whether the Run's hold has expired and no client is expected back. A client may come back for a
     /// command that has an idempotency key, or for a command that waits for an approval.
-    async fn is_abandoned(&self, run: &Run) -> Result<bool> {
+    async fn is_abandoned(&self, run: &Arc<Run>) -> Result<bool> {
         let has_keyed_call = || run.active_calls().values().any(|call| call.record().admission.key.is_some());
         Ok(self.holds.has_expired(run)
             && !has_keyed_call()

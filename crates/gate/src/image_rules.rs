@@ -12,7 +12,7 @@ use sandboxd_model::{
 const DEFAULT_WORKDIR: &str = "/workspace";
 
 /// Returns the image to use, if the profile grants it. An empty `requested` means the profile's image.
-pub fn approve(
+pub fn validate(
     requested: &str,
     backend: BackendKind,
     caller: &Caller,
@@ -67,8 +67,8 @@ mod tests {
     fn decide(keys: &str, requested: &str, is_admin: bool) -> Result<String, Reason> {
         let config = Config::parse(format!("[profiles.a]\n{keys}").as_bytes()).unwrap();
         let caller = Caller { is_admin, ..Caller::default() };
-        let approved = approve(requested, BackendKind::Jail, &caller, &config.profiles["a"]);
-        approved.map(|name| name.to_string()).map_err(|error| error.reason)
+        let validated = validate(requested, BackendKind::Jail, &caller, &config.profiles["a"]);
+        validated.map(|name| name.to_string()).map_err(|error| error.reason)
     }
 
     #[test]

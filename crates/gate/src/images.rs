@@ -81,7 +81,10 @@ impl Gate {
         let (pull_context, operation) =
             (context.for_prerequisite(), Operation::new(Action::PullImage, &spec.tenant, &spec.profile));
         pull_context.update_audit_entry(|entry| entry.target = spec.image.clone());
-        let permit = self.authorize_and_admit(&pull_context, operation, json!({"image": spec.image})).await?;
+        let permit = self
+            .admission
+            .authorize_and_admit(&pull_context, operation, json!({"image": spec.image}))
+            .await?;
         let pull = PullArgs {
             name,
             login: None,
@@ -100,7 +103,7 @@ impl Gate {
         progress: watch::Sender<Progress>,
     ) -> Result<impl Future<Output = Result<Image>> + use<>> {
         let pull = PullArgs { name: parse_admin_target(context, name)?, login, for_tenant: None, progress };
-        let (permit, gate) = (self.admit_admin_operation(context).await?, self.clone());
+        let (permit, gate) = (self.admission.admit_admin_operation(context).await?, self.clone());
         Ok(async move { record_image_result(permit, gate.ingester.pull(pull).await) })
     }
 
@@ -119,7 +122,7 @@ impl Gate {
                 format!("{text} is built in, or a file in image_dir; choose another"),
             ));
         }
-        let permit = self.admit_admin_operation(context).await?;
+        let permit = self.admission.admit_admin_operation(context).await?;
         record_image_result(permit, self.ingester.import(name, archive).await)
     }
 

@@ -1,8 +1,8 @@
 //! Idempotency keys. Requests with the same key take a lock in turn. The first request does the work, and the
 //! later ones find its result in the store.
 //!
-//! `runs`, `calls` and `tool_calls` call [`Gate::claim_key`] before the policy is evaluated, so that a repeat
-//! gets its result even if a rule or a budget has changed since the work was done.
+//! `pipeline` calls [`Keys::claim`] before the policy is evaluated, so that a repeat gets its result even if a
+//! rule or a budget has changed since the work was done.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -11,8 +11,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Gate, RequestContext, fields};
+use super::{RequestContext, fields};
+use sandboxd_config::LiveConfig;
 use sandboxd_model::{Digest, Error, IdempotencyKey, KeyRecord, Reason, Result, limits, lock};
+use sandboxd_store::Store;
 
 /// The options that say how a request is carried out, as opposed to what it does.
 #[derive(Default)]
@@ -26,7 +28,7 @@ pub struct RequestOptions {
     pub fingerprint: Digest,
 }
 
-/// The outcome of [`Gate::claim_key`].
+/// The outcome of [`Keys::claim`].
 pub enum KeyClaim {
     /// The request must be carried out. There is no lock if the request has no key or is a dry run.
     Fresh(Option<KeyLock>),
@@ -45,7 +47,7 @@ pub struct KeyLock {
 
 /// The keys that a request holds or waits for at the moment, by id.
 #[derive(Clone, Default)]
-pub struct ActiveKeys(Arc<Mutex<HashMap<Digest, Weak<ActiveKey>>>>);
+struct ActiveKeys(Arc<Mutex<HashMap<Digest, Weak<ActiveKey>>>>);
 
 /// An entry of [`ActiveKeys`]. It removes itself when the last request that uses it ends.
 struct ActiveKey {
@@ -55,12 +57,25 @@ struct ActiveKey {
     mutex: Arc<tokio::sync::Mutex<Option<Bytes>>>,
 }
 
-impl Gate {
+/// The idempotency keys of all callers.
+pub struct Keys {
+    config: LiveConfig,
+    store: Store,
+    /// Whether this is a private daemon, which would forget a key before it could be repeated.
+    is_private: bool,
+    active_keys: ActiveKeys,
+}
+
+impl Keys {
+    pub fn new(config: LiveConfig, store: Store, is_private: bool) -> Self {
+        Self { config, store, is_private, active_keys: ActiveKeys::default() }
+    }
+
     /// Locks the request's idempotency key, and looks for an earlier request with that key.
     ///
     /// `discriminator` separates requests that legitimately share a key, such as the round trips of one tool
     /// call. `on_wait` is called if another request holds the lock.
-    pub(super) async fn claim_key(
+    pub async fn claim(
         &self,
         context: &RequestContext,
         options: &RequestOptions,
@@ -104,12 +119,6 @@ impl Gate {
             (_, key_lock) => Ok(KeyClaim::Fresh(key_lock)),
         }
     }
-
-    /// Audits a repeated request. `original_id` is the id of the Run or call that the first request created.
-    pub(super) fn record_replay(&self, context: &RequestContext, original_id: &str) {
-        self.rate_limited_audit.add(context.audit_entry("replayed").with("of", original_id));
-        context.mark_admitted();
-    }
 }
 
 impl ActiveKeys {
@@ -133,6 +142,7 @@ impl ActiveKeys {
         let answer = match active_key.mutex.clone().try_lock_owned() {
             Ok(answer) => answer,
             Err(_) => {
+                tracing::debug!("waiting for another request with the same idempotency key");
                 on_wait();
                 active_key.mutex.clone().lock_owned().await
             }
@@ -176,22 +186,100 @@ pub fn key_reused_error() -> Error {
     )
 }
 
-/// Awaits `work`. If `detach` is set, the work runs in a separate task, and so continues if the caller
-/// disconnects. Work under an idempotency key needs this, because the caller will come back for the result.
-pub async fn detach_if<T: Send + 'static, E: From<Error> + Send + 'static>(
-    detach: bool,
-    work: impl Future<Output = Result<T, E>> + Send + 'static,
-) -> Result<T, E> {
-    if detach {
-        tokio::spawn(work).await.map_err(|panic| Error::from(anyhow::Error::from(panic)))?
-    } else {
-        work.await
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
     use super::*;
+    use crate::fixture::Fixture;
+    use sandboxd_model::{Denials, StoredToolEnding, ToolRecord};
+
+    const ALICE: u32 = 1001;
+
+    fn keys(fixture: &Fixture) -> Keys {
+        Keys::new(fixture.config.clone(), fixture.store.clone(), false)
+    }
+
+    /// Returns the options of a request with the key `k`. Different texts stand for different requests.
+    fn options(request: &str) -> RequestOptions {
+        RequestOptions { key: "k".into(), fingerprint: Digest::sha256(request), ..RequestOptions::default() }
+    }
+
+    async fn claim(
+        keys: &Keys,
+        context: &RequestContext,
+        options: RequestOptions,
+    ) -> Result<KeyClaim, Reason> {
+        keys.claim(context, &options, &[], || ()).await.map_err(|error| error.reason)
+    }
+
+    fn fresh_lock(claim: Result<KeyClaim, Reason>) -> KeyLock {
+        let Ok(KeyClaim::Fresh(Some(key_lock))) = claim else { panic!("the key is not fresh") };
+        key_lock
+    }
+
+    async fn store_work(fixture: &Fixture, key_lock: KeyLock) {
+        let work = ToolRecord {
+            id: "first".into(),
+            server: "server".into(),
+            variables: Digest::default(),
+            ending: StoredToolEnding::Unknown,
+            denials: Denials::default(),
+        };
+        fixture.store.claim_tool_key(&key_lock.key, &work).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_second_request_waits_for_the_first_and_then_is_a_repeat() {
+        let fixture = Fixture::new("", None);
+        let (keys, alice) = (keys(&fixture), fixture.request_from(ALICE));
+        let first = fresh_lock(claim(&keys, &alice, options("a")).await);
+        let (same, mut has_waited) = (options("a"), false);
+        {
+            let mut second = pin!(keys.claim(&alice, &same, &[], || has_waited = true));
+            assert!(second.as_mut().now_or_never().is_none());
+            store_work(&fixture, first).await;
+            assert!(matches!(second.await, Ok(KeyClaim::Repeat(..))));
+        }
+        assert!(has_waited && lock(&keys.active_keys.0).is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_key_is_bound_to_one_request_only_while_it_is_held_or_has_stored_work() {
+        let fixture = Fixture::new("", None);
+        let (keys, alice) = (keys(&fixture), fixture.request_from(ALICE));
+        let refused = fresh_lock(claim(&keys, &alice, options("a")).await);
+        assert_eq!(claim(&keys, &alice, options("b")).await.err(), Some(Reason::KeyReused));
+        drop(refused);
+        store_work(&fixture, fresh_lock(claim(&keys, &alice, options("b")).await)).await;
+        assert_eq!(claim(&keys, &alice, options("a")).await.err(), Some(Reason::KeyReused));
+        fresh_lock(claim(&keys, &fixture.request_from(ALICE + 1), options("a")).await);
+    }
+
+    #[tokio::test]
+    async fn a_dry_run_takes_no_lock_and_is_never_a_repeat() {
+        let fixture = Fixture::new("", None);
+        let (keys, alice) = (keys(&fixture), fixture.request_from(ALICE));
+        store_work(&fixture, fresh_lock(claim(&keys, &alice, options("a")).await)).await;
+        let dry_run = |request| RequestOptions { dry_run: true, ..options(request) };
+        assert!(matches!(claim(&keys, &alice, dry_run("a")).await, Ok(KeyClaim::Fresh(None))));
+        assert_eq!(claim(&keys, &alice, dry_run("b")).await.err(), Some(Reason::KeyReused));
+    }
+
+    #[tokio::test]
+    async fn away_from_home_only_an_automatic_key_is_accepted() {
+        let fixture = Fixture::new("", None);
+        let (keys, home) = (keys(&fixture), fixture.request_from(ALICE));
+        let away = RequestContext::new((*home).clone(), home.credentials(), home.audit_entry(""), true);
+        let (automatic, ttl) = (format!("sdk-{:032x}", 7), Some(Duration::from_secs(600)));
+        let with_key = |key: &str, key_ttl| RequestOptions { key: key.into(), key_ttl, ..options("a") };
+        for own in [with_key("sdk-order-7", ttl), with_key(&automatic, None)] {
+            assert_eq!(claim(&keys, &away, own).await.err(), Some(Reason::KeyAwayFromHome));
+        }
+        assert!(fresh_lock(claim(&keys, &away, with_key(&automatic, ttl)).await).key.is_automatic);
+    }
 
     #[test]
     fn only_the_exact_form_of_the_sdk_is_automatic() {

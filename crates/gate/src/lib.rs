@@ -8,8 +8,10 @@
 //!
 //! - The steps above are in `request_context` (identify), `keys` (key) and `admission` (from the policy to
 //!   the audit records). Admission takes an `operation`, and uses `approvals` and `accounts`.
-//! - The request handlers take each kind of request through those steps. They are `runs`, `calls`, `stdin`,
-//!   `files`, `images`, `snapshots`, `servers`, `tool_calls`, `relay_gate` and `dry_run`.
+//! - `pipeline` takes the requests that can have a key through those steps. They are in `create_run`, `calls`
+//!   and `tool_calls`, and `relay_gate` supplies the tool calls of relayed sessions.
+//! - The other request handlers call `admission` directly where they need it. They are `runs`, `stdin`,
+//!   `files`, `images`, `snapshots`, `servers` and `dry_run`.
 //! - The decisions are pure functions, in `identity`, `policy`, `fields` and the `*_rules` modules.
 //! - `drain`, `reload` and `audit_queries` handle requests about the daemon itself.
 //! - `maintenance` runs the background tasks, including those of `holds` and `pools`.
@@ -21,11 +23,14 @@ mod audit_queries;
 mod call_rules;
 mod calls;
 mod circuit_breaker;
+mod create_run;
 mod drain;
 mod dry_run;
 mod egress_rules;
 pub mod fields;
 mod files;
+#[cfg(test)]
+mod fixture;
 mod holds;
 mod identity;
 mod image_rules;
@@ -33,6 +38,7 @@ mod images;
 mod keys;
 mod maintenance;
 mod operation;
+mod pipeline;
 mod policy;
 mod pools;
 mod rate_limited_audit;
@@ -52,6 +58,7 @@ mod tool_calls;
 use std::sync::Arc;
 
 pub use self::accounts::Accounts;
+use self::admission::{Admission, PermitExchange};
 pub use self::approvals::ApprovalWatch;
 use self::approvals::Approvals;
 pub use self::audit_queries::AuditStream;
@@ -59,18 +66,18 @@ use self::audit_queries::AuditStreamSlots;
 pub use self::call_rules::CallRequest;
 pub use self::calls::Started;
 use self::circuit_breaker::CircuitBreakers;
+pub use self::create_run::Created;
 pub use self::drain::Drain;
 pub use self::egress_rules::{EgressChange, EgressRequest};
 pub use self::fields::Paging;
 pub use self::files::{AuditedUpload, Location};
 use self::holds::Holds;
 pub use self::identity::{Credentials, login_name};
-use self::keys::ActiveKeys;
+use self::keys::Keys;
 pub use self::keys::RequestOptions;
 use self::rate_limited_audit::RateLimitedAudit;
 pub use self::request_context::{RequestContext, RequestMetadata};
 pub use self::run_rules::RunRequest;
-pub use self::runs::Created;
 pub use self::secret_rules::SecretRequest;
 pub use self::server_rules::LaunchRequest;
 pub use self::servers::{LogSource, ServerListing};
@@ -104,13 +111,15 @@ pub struct Gate {
     /// Whether this is a private daemon. It lives for one CLI command only, so it cannot offer idempotency
     /// keys or approvals, for which a caller has to come back.
     is_private: bool,
-    approvals: Approvals,
+    admission: Arc<Admission>,
+    permit_exchange: PermitExchange,
+    approvals: Arc<Approvals>,
     drain: Drain,
-    active_keys: ActiveKeys,
+    keys: Keys,
     circuit_breakers: CircuitBreakers,
     holds: Holds,
     audit_stream_slots: AuditStreamSlots,
-    rate_limited_audit: RateLimitedAudit,
+    rate_limited_audit: Arc<RateLimitedAudit>,
     stdin_trackers: StdinTrackers,
     /// Held during a reload, so that reloads do not overlap.
     reloading: tokio::sync::Mutex<()>,
@@ -134,14 +143,29 @@ impl Gate {
     pub async fn new(
         GateParts { config, runs, servers, images, host, store, audit, accounts, drain, is_private }: GateParts,
     ) -> Result<Arc<Self>> {
+        let admitter = runs.take_admitter();
+        let admitter =
+            admitter.ok_or_else(|| Error::new(Reason::Internal, "these Runs already have a gate"))?;
+        let approvals =
+            Arc::new(Approvals::open(config.clone(), store.clone(), audit.clone(), is_private).await?);
+        let rate_limited_audit = Arc::new(RateLimitedAudit::new(audit.clone()));
         Ok(Arc::new(Self {
-            approvals: Approvals::new(store.last_approval_change().await?),
-            active_keys: ActiveKeys::default(),
+            admission: Arc::new(Admission {
+                config: config.clone(),
+                store: store.clone(),
+                audit: audit.clone(),
+                rate_limited_audit: rate_limited_audit.clone(),
+                accounts: accounts.clone(),
+                approvals: approvals.clone(),
+            }),
+            permit_exchange: PermitExchange::new(admitter),
+            approvals,
+            keys: Keys::new(config.clone(), store.clone(), is_private),
             circuit_breakers: CircuitBreakers::default(),
             holds: Holds::default(),
             stdin_trackers: StdinTrackers::default(),
             audit_stream_slots: AuditStreamSlots::default(),
-            rate_limited_audit: RateLimitedAudit::new(audit.clone()),
+            rate_limited_audit,
             reloading: Default::default(),
             ingester: Ingester::new(images.clone(), config.clone(), runs.disk_space_check()),
             images,

@@ -39,7 +39,7 @@ impl Gate {
         // Whether a caller may use the profile is checked when it asks for a Run.
         let (request, caller) = (RunRequest::default(), Caller::default());
         let mut spec =
-            run_rules::approve_with_profile(request, &caller, (name.into(), profile), config, self.host)?;
+            run_rules::validate_with_profile(request, &caller, (name.into(), profile), config, self.host)?;
         self.resolve_stored_image(&mut spec).await.map(|()| spec)
     }
 }

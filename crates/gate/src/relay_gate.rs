@@ -7,15 +7,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::oneshot;
 
-use super::tool_calls::ToolRequest;
+use super::tool_calls::{META_KEY, ToolRequest};
 use super::{Gate, RequestContext, RequestMetadata};
 use sandboxd_mcp::{NotSent, Outcome, Session, ToolCall, ToolCallGate, json};
 use sandboxd_model::{Action, Error, Result, variant_name};
 
-// The names of the `_meta` fields.
-pub const META_KEY: &str = "sandboxd/idempotency-key";
-/// Tells the server who the caller is. Only sandboxd sets it, and it overwrites a value from the client.
-pub const META_CALLER: &str = "sandboxd/caller";
+// The names of the `_meta` fields that only a relayed call has.
 const META_DRY_RUN: &str = "sandboxd/dry-run";
 const META_STEP: &str = "sandboxd/step";
 const META_TRACEPARENT: &str = "traceparent";

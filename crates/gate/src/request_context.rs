@@ -12,8 +12,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::identity::{Credentials, identify, next_expiry};
 use super::{Gate, fields};
-use sandboxd_config::caller_name;
+use sandboxd_config::{LiveConfig, caller_name};
 use sandboxd_model::{AuditEntry, Caller, Error, Reason, Result, clip, lock, random_id};
+use sandboxd_monitoring::traces::trace_id;
 
 /// For this long after a request arrives, its caller is not identified again.
 const RECHECK_DELAY: Duration = Duration::from_millis(100);
@@ -60,7 +61,7 @@ impl Gate {
     ) -> Result<RequestContext> {
         let entry = AuditEntry {
             id: random_id(),
-            trace: trace_id(&traceparent).unwrap_or_default().into(),
+            trace: trace_id(&traceparent).unwrap_or_default(),
             ..AuditEntry::new(&clip(&action, 64), "")
         };
         let caller = identify(&credentials, &self.config.get());
@@ -68,15 +69,7 @@ impl Gate {
             self.rate_limited_audit.add(entry.clone().with_outcome("refused").with_error(error))
         })?;
         let entry = AuditEntry { caller: caller.name.clone(), tenant: caller.tenant.clone(), ..entry };
-        let context = RequestContext(Arc::new(State {
-            caller,
-            credentials,
-            entry: entry.into(),
-            arrival_time: Instant::now(),
-            is_away_from_home,
-            is_admitted: false.into(),
-            was_interrupted: false.into(),
-        }));
+        let context = RequestContext::new(caller, credentials, entry, is_away_from_home);
         fields::name("step", &step).inspect_err(|error| self.record_refusal(&context, error))?;
         context.update_audit_entry(|entry| entry.step = step);
         Ok(context)
@@ -94,10 +87,7 @@ impl Gate {
     /// Fails if the caller's rights have changed since the request arrived. A request's body may come long
     /// after its headers, and must not act with rights that the caller has lost meanwhile.
     pub fn check_rights_unchanged(&self, context: &RequestContext) -> Result<()> {
-        match context.0.arrival_time.elapsed() < RECHECK_DELAY || self.identify_again(context)? == **context {
-            true => Ok(()),
-            false => Err(Error::new(Reason::UnknownCaller, "the caller's rights have changed; ask again")),
-        }
+        context.check_rights_unchanged(&self.config)
     }
 
     /// Returns once the request must end: its credentials have expired or been revoked, or its caller has
@@ -161,6 +151,33 @@ impl Gate {
 }
 
 impl RequestContext {
+    pub(super) fn new(
+        caller: Caller,
+        credentials: Credentials,
+        entry: AuditEntry,
+        is_away_from_home: bool,
+    ) -> Self {
+        Self(Arc::new(State {
+            caller,
+            credentials,
+            entry: entry.into(),
+            arrival_time: Instant::now(),
+            is_away_from_home,
+            is_admitted: false.into(),
+            was_interrupted: false.into(),
+        }))
+    }
+
+    /// See [`Gate::check_rights_unchanged`].
+    pub(super) fn check_rights_unchanged(&self, config: &LiveConfig) -> Result<()> {
+        match self.0.arrival_time.elapsed() < RECHECK_DELAY
+            || identify(&self.0.credentials, &config.get())? == self.0.caller
+        {
+            true => Ok(()),
+            false => Err(Error::new(Reason::UnknownCaller, "the caller's rights have changed; ask again")),
+        }
+    }
+
     /// Returns a context for a prerequisite of this request, such as pulling its image. The prerequisite has
     /// its own id and audit records.
     pub(super) fn for_prerequisite(&self) -> Self {
@@ -221,17 +238,4 @@ impl Deref for RequestContext {
     fn deref(&self) -> &Caller {
         &self.0.caller
     }
-}
-
-/// Extracts the trace id from a `traceparent` header. W3C Trace Context requires a malformed header to be
-/// ignored.
-fn trace_id(traceparent: &str) -> Option<&str> {
-    let is_hex = |text: &str, length| {
-        text.len() == length && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-    };
-    let [version, trace, parent, flags, ..] = traceparent.splitn(5, '-').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let is_valid = is_hex(version, 2) && is_hex(trace, 32) && is_hex(parent, 16) && is_hex(flags, 2);
-    (is_valid && version != "ff" && trace.contains(|digit| digit != '0')).then_some(trace)
 }

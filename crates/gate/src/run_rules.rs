@@ -18,7 +18,6 @@ use sandboxd_model::{
 };
 
 const MAX_LABELS: usize = 64;
-const MAX_ENV_BYTES: usize = 256 << 10;
 
 /// A request for a new Run. A field that is absent or empty takes its value from the profile.
 #[derive(Clone, Debug, Default)]
@@ -45,7 +44,7 @@ pub struct RunRequest {
 
 /// Checks that the caller may use the requested profile, and returns the Run's spec. The defaults that depend
 /// on the image are filled in later, by [`image_rules::apply_defaults`].
-pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<RunSpec> {
+pub fn validate(request: RunRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<RunSpec> {
     let profiles = &config.profiles;
     let name = first_non_empty([&request.profile, DEFAULT_PROFILE]);
     let profile = profiles.get(&name).ok_or_else(|| {
@@ -56,12 +55,12 @@ pub fn approve(request: RunRequest, caller: &Caller, config: &Config, host: Host
     config
         .check_caller(&format!("profiles.{name}"), profile, caller)
         .map_err(|problem| Error::for_field(Reason::ProfileNotAllowed, "profile", problem))?;
-    approve_with_profile(request, caller, (name, profile), config, host)
+    validate_with_profile(request, caller, (name, profile), config, host)
 }
 
-/// Like [`approve`], but takes the profile as an argument, and does not check whether the caller may use it.
+/// Like [`validate`], but takes the profile as an argument, and does not check whether the caller may use it.
 /// The profile need not be one that a request could name.
-pub fn approve_with_profile(
+pub fn validate_with_profile(
     request: RunRequest,
     caller: &Caller,
     (name, profile): (String, &Profile),
@@ -73,7 +72,7 @@ pub fn approve_with_profile(
         let problem = "the profile asks for a microVM, and a jail is weaker; leave the backend out";
         return Err(Error::for_field(Reason::AboveProfileMax, "backend", problem));
     }
-    let image = image_rules::approve(&request.image, backend, caller, profile)?.to_string();
+    let image = image_rules::validate(&request.image, backend, caller, profile)?.to_string();
     check_labels(&request.labels)?;
     fields::name("fallback_user", &request.fallback_user)?;
 
@@ -82,13 +81,13 @@ pub fn approve_with_profile(
         caps: caps(&request, caller, profile, host)?,
         ttl: within_max("ttl", request.ttl.unwrap_or(defaults.ttl), &limits::TTL, max.ttl, caller)?,
         mounts: mounts(request.mounts, caller, profile)?,
-        egress: egress_rules::approve(request.egress, caller, &defaults.egress, &max.egress)?,
+        egress: egress_rules::validate(request.egress, caller, &defaults.egress, &max.egress)?,
         ..defaults.clone()
     };
     if backend == BackendKind::Microvm {
         check_for_microvm(&image, &granted)?;
     }
-    let secrets = secret_rules::approve(request.secrets, caller, profile, &config.secrets)?;
+    let secrets = secret_rules::validate(request.secrets, caller, profile, &config.secrets)?;
     let mut defaults = call_defaults(request.defaults, &profile.call_defaults)?;
     secret_rules::add_variables(&secrets, &config.secrets, &mut defaults.env)?;
     Ok(RunSpec {
@@ -230,7 +229,7 @@ fn call_defaults(requested: CallDefaults, profile: &CallDefaults) -> Result<Call
     }
     let env = profile.env.clone().into_iter().chain(requested.env).collect();
     fields::environment("defaults.env", &env)?;
-    fields::total_size("defaults.env", fields::stack_bytes(&[], &env), MAX_ENV_BYTES)?;
+    fields::total_size("defaults.env", fields::stack_bytes(&[], &env), fields::MAX_ENV_BYTES)?;
     Ok(CallDefaults { env, user, workdir })
 }
 
@@ -253,7 +252,7 @@ mod tests {
 
     fn decide(request: RunRequest, is_admin: bool) -> Result<RunSpec> {
         let config = Config::parse(CONFIG.as_bytes()).unwrap();
-        approve(
+        validate(
             request,
             &Caller { is_admin, ..Caller::default() },
             &config,

@@ -1,5 +1,5 @@
-//! The gate's handlers for Runs, which `api::runs` calls. This file also finds a Run and checks that the
-//! caller may see it, which the other handlers need too.
+//! The gate's handlers for existing Runs, which `api::runs` calls. This file also finds a Run and checks that
+//! the caller may see it, which the other handlers need too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,26 +7,14 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::egress_rules::{self, EgressChange};
-use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
-use super::operation::{Operation, run_arguments};
-use super::run_rules::{self, RunRequest};
-use super::{Gate, Paging, RequestContext, fields, snapshot_rules};
+use super::operation::Operation;
+use super::{Gate, Paging, RequestContext, fields};
 use sandboxd_model::{
-    Action, Caller, Digest, EgressUsage, Error, KeyedWork, Labels, Page, Reason, Result, RunId, RunRecord,
-    RunSpec, RunUsage, SecretValue, clip, limits, unusable_snapshot,
+    Action, Caller, EgressUsage, Error, Labels, Page, Reason, Result, RunId, RunRecord, RunUsage,
+    SecretValue, clip, limits,
 };
-use sandboxd_run::{self as run, NewRun, PortReader, PortWriter, Run, SecretValues};
+use sandboxd_run::{self as run, PortReader, PortWriter, Run};
 use sandboxd_store::RunFilter;
-
-/// The outcome of [`Gate::create_run`].
-pub enum Created {
-    New(RunRecord),
-    /// The request repeats an earlier request. This holds the current record of that request's Run.
-    Repeat(RunRecord),
-    /// The request is a repeat, but its Run's record has been deleted. This holds the Run as it was created.
-    Gone(RunRecord),
-    DryRun(RunSpec),
-}
 
 /// A Run that the caller may see.
 pub(super) enum FoundRun {
@@ -35,117 +23,6 @@ pub(super) enum FoundRun {
 }
 
 impl Gate {
-    /// Takes a request for a Run through the gate and creates the Run, unless it is a repeat or a dry run.
-    pub async fn create_run(
-        self: &Arc<Self>,
-        context: &RequestContext,
-        request: RunRequest,
-        secret_values: SecretValues,
-        options: RequestOptions,
-        needs_hold: bool,
-    ) -> Result<Created> {
-        let original = match self.claim_key(context, &options, &[], || ()).await? {
-            KeyClaim::Fresh(key_lock) => {
-                return detach_if(
-                    key_lock.is_some(),
-                    self.clone().build_run(
-                        context.clone(),
-                        request,
-                        secret_values,
-                        options,
-                        key_lock,
-                        needs_hold,
-                    ),
-                )
-                .await;
-            }
-            KeyClaim::Repeat(_, stored) => {
-                if let KeyedWork::Run(original) = stored.work {
-                    original
-                } else {
-                    return Err(key_reused_error());
-                }
-            }
-        };
-        context.update_audit_entry(|entry| entry.run = original.id.to_string());
-        self.record_replay(context, original.id.as_str());
-        Ok(match self.look_up(&original.id).await? {
-            Some(FoundRun::Live(run)) => {
-                // This caller will not hold the Run, even though the first caller meant to.
-                if !needs_hold && run.spec.needs_hold {
-                    run.clone().clear_needs_hold().await?;
-                }
-                Created::Repeat(run.record())
-            }
-            Some(FoundRun::Ended(record)) => Created::Repeat(*record),
-            None => Created::Gone(*original),
-        })
-    }
-
-    async fn build_run(
-        self: Arc<Self>,
-        context: RequestContext,
-        request: RunRequest,
-        secret_values: SecretValues,
-        options: RequestOptions,
-        key_lock: Option<KeyLock>,
-        needs_hold: bool,
-    ) -> Result<Created> {
-        self.drain.check()?;
-        let (env, fallback_user) = (json!(request.defaults.env), request.fallback_user.clone());
-        let snapshot = match &request.snapshot[..] {
-            "" => None,
-            name => Some(self.runs.snapshots.get(&context.name, name)?),
-        };
-        let saved = snapshot
-            .as_ref()
-            .map(|snapshot| snapshot.spec.as_ref().map_err(unusable_snapshot))
-            .transpose()?;
-        let request = match saved {
-            Some(saved) => snapshot_rules::inherit(request, saved, &context)?,
-            None => request,
-        };
-        let mut spec = run_rules::approve(request, &context, &self.config.get(), self.host)?;
-        spec.needs_hold = needs_hold;
-        context.update_audit_entry(|entry| entry.target = spec.profile.clone());
-        match saved {
-            Some(saved) => snapshot_rules::match_saved_run(&mut spec, saved)?,
-            None => self.resolve_image(&context, &mut spec, &fallback_user, options.dry_run).await?,
-        }
-        let snapshot = snapshot.map(|snapshot| snapshot.dir.clone());
-        let operation = Operation {
-            labels: spec.labels.clone(),
-            fingerprint: options.fingerprint,
-            // The snapshot's folder identifies it. Otherwise an approval would also hold for a later snapshot
-            // with the same name.
-            hidden_inputs_hash: snapshot
-                .as_ref()
-                .map(|dir| Digest::sha256(dir.as_os_str().as_encoded_bytes()))
-                .unwrap_or_default(),
-            dry_run: options.dry_run,
-            ..Operation::new(Action::CreateRun, &spec.tenant, &spec.profile)
-        };
-        let authorized = self.authorize(&context, operation, || run_arguments(&spec, env).to_string())?;
-        self.accounts.check_quota(&spec)?;
-        if options.dry_run {
-            self.runs.check(&context.name, &spec, snapshot.as_deref()).await?;
-            return self.admit(&context, authorized).await.map(|_| Created::DryRun(spec));
-        }
-        let (mut id, mut pooled) = (self.runs.new_id(), None);
-        // A pooled sandbox is taken only after all the checks, so that refused requests cannot empty a pool.
-        let assign_run_id = async {
-            pooled = self.runs.take_pooled_sandbox(&spec).await.inspect(|pooled| id = pooled.id.clone());
-            context.update_audit_entry(|entry| entry.run = id.to_string());
-        };
-        let permit = self.admit_with(&context, authorized, assign_run_id).await?;
-        let key = key_lock.as_ref().map(|key_lock| key_lock.key.clone());
-        let new_run = NewRun { id, owner: context.name.clone(), spec, secret_values, key, snapshot, pooled };
-        match self.drain.unless_draining(self.runs.create(new_run)).await {
-            Ok(run) => permit.record_result(Ok(Created::New(run.record()))),
-            Err(error) => Err(permit.roll_back(error).await),
-        }
-    }
-
     pub async fn get_run(
         &self,
         context: &RequestContext,
@@ -180,6 +57,7 @@ impl Gate {
         })?;
         let ttl = fields::within_max("ttl", ttl, &limits::TTL, run.spec.max.ttl, context)?;
         let permit = self
+            .admission
             .authorize_and_admit(
                 context,
                 Operation::in_run(Action::ExtendRun, &run),
@@ -197,7 +75,8 @@ impl Gate {
     ) -> Result<RunRecord> {
         let run = self.find_live_run(context, run_id).await?;
         let action = if is_paused { Action::PauseRun } else { Action::ResumeRun };
-        let permit = self.authorize_and_admit(context, Operation::in_run(action, &run), json!({})).await?;
+        let permit =
+            self.admission.authorize_and_admit(context, Operation::in_run(action, &run), json!({})).await?;
         permit.record_result(run.clone().set_paused(is_paused).await).map(|()| run.record())
     }
 
@@ -210,7 +89,7 @@ impl Gate {
         let run = self.find_live_run(context, run_id).await?;
         let (caller, max, arguments) = (Caller::clone(context), run.spec.max.egress.clone(), json!(change));
         let adds_nothing = change.add_rules.is_empty() && change.add_host_ports.is_empty();
-        let decide = move |rules| egress_rules::approve_change(change, &caller, rules, &max);
+        let decide = move |rules| egress_rules::validate_change(change, &caller, rules, &max);
         let rules = run.record().spec.granted.egress;
         let is_change = decide.clone()(rules.clone())? != rules;
         // A change that only removes access skips admission, so that no policy or limit can prevent it.
@@ -219,6 +98,7 @@ impl Gate {
             self.audit.enqueue(context.audit_entry("revoked"));
         } else if !adds_nothing {
             let permit = self
+                .admission
                 .authorize_and_admit(context, Operation::in_run(Action::UpdateEgress, &run), arguments)
                 .await?;
             permit.record_result(run.clone().change_egress(decide).await)?;
@@ -245,6 +125,7 @@ impl Gate {
             .unwrap_or_default();
         context.update_audit_entry(|entry| entry.target = known_name.into());
         let permit = self
+            .admission
             .authorize_and_admit(
                 context,
                 Operation::in_run(Action::UpdateSecret, &run),
@@ -263,6 +144,7 @@ impl Gate {
         let run = self.find_live_run(context, run_id).await?;
         context.update_audit_entry(|entry| entry.target = port.to_string());
         let permit = self
+            .admission
             .authorize_and_admit(context, Operation::in_run(Action::Forward, &run), json!({"port": port}))
             .await?;
         permit.record_result(run.connect_port(port).await)
@@ -310,7 +192,7 @@ impl Gate {
         Ok(found)
     }
 
-    async fn look_up(&self, id: &RunId) -> Result<Option<FoundRun>> {
+    pub(super) async fn look_up(&self, id: &RunId) -> Result<Option<FoundRun>> {
         Ok(match self.runs.get(id) {
             Some(run) => Some(FoundRun::Live(run)),
             None => self

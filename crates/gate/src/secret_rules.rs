@@ -28,7 +28,7 @@ pub struct SecretRequest {
 
 /// Returns the requested secrets together with the profile's secrets. A requested secret replaces a profile's
 /// secret of the same name.
-pub fn approve(
+pub fn validate(
     requested: Vec<SecretRequest>,
     caller: &Caller,
     profile: &Profile,

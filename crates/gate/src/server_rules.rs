@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::fields;
-use super::run_rules::{RunRequest, approve_with_profile};
+use super::run_rules::{RunRequest, validate_with_profile};
 use sandboxd_config::{Config, McpEntry};
 use sandboxd_host::HostSize;
 use sandboxd_mcp::{Launch, Package};
@@ -14,7 +14,6 @@ use sandboxd_model::{
     closest_name, limits,
 };
 
-const MAX_ENV_BYTES: usize = 256 << 10;
 /// The `HOME` of a server with a read-only root, because programs still need a place for their caches.
 const SCRATCH_HOME: &str = "/tmp";
 /// The prefixes of the variables that tell a launcher (`npx` or `uvx`) where to look for packages.
@@ -29,7 +28,7 @@ pub struct LaunchRequest {
     pub dry_run: bool,
 }
 
-pub fn approve(request: LaunchRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<Launch> {
+pub fn validate(request: LaunchRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<Launch> {
     let (name, entry) = choose(&request, caller, config)?;
     check_variables(&request.env, name, entry)?;
     Ok(Launch {
@@ -46,7 +45,7 @@ pub fn launch_from_config(
     config: &Config,
     host: HostSize,
 ) -> Result<Launch> {
-    let mut spec = approve_with_profile(
+    let mut spec = validate_with_profile(
         RunRequest::default(),
         &operator(),
         (entry.profile_name.clone(), &entry.profile),
@@ -100,7 +99,7 @@ pub fn install_spec(launch: &Launch, config: &Config, host: HostSize) -> Result<
     // The Run lives for twice the timeout, which leaves time to copy the files out.
     granted.ttl = (install.timeout * 2).clamp(limits::TTL.min, limits::TTL.max);
 
-    let spec = approve_with_profile(
+    let spec = validate_with_profile(
         RunRequest::default(),
         &operator(),
         (entry.profile_name.clone(), &profile),
@@ -183,7 +182,7 @@ fn check_variables(env: &Environment, name: &str, entry: &McpEntry) -> Result<()
         return Err(Error::invalid("launch.env", problem));
     }
     fields::environment("launch.env", env)?;
-    fields::total_size("launch.env", fields::stack_bytes(&[], env), MAX_ENV_BYTES)
+    fields::total_size("launch.env", fields::stack_bytes(&[], env), fields::MAX_ENV_BYTES)
 }
 
 #[cfg(test)]
@@ -216,7 +215,7 @@ mod tests {
     }
 
     fn launch(server: &str) -> Launch {
-        approve(
+        validate(
             LaunchRequest { server: server.into(), ..LaunchRequest::default() },
             &operator(),
             &config(),
@@ -229,7 +228,7 @@ mod tests {
         #[test]
         fn only_the_very_same_command_line_starts(command in prop::collection::vec("npx|/usr/bin/npx|-y|-c|pkg|-y pkg|", 0..5)) {
             let request = LaunchRequest { command: command.clone(), ..LaunchRequest::default() };
-            prop_assert_eq!(approve(request, &operator(), &config(), HOST).is_ok(), command == ["npx", "-y", "pkg"]);
+            prop_assert_eq!(validate(request, &operator(), &config(), HOST).is_ok(), command == ["npx", "-y", "pkg"]);
         }
     }
 

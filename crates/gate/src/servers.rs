@@ -91,7 +91,7 @@ impl Gate {
         self.drain.check()?;
         let mut launch = assign_to_caller(
             context,
-            server_rules::approve(request, context, &self.config.get(), self.host)?,
+            server_rules::validate(request, context, &self.config.get(), self.host)?,
         );
         self.resolve_image(context, &mut launch.spec, "", false).await?;
         launch.session_id = self.runs.new_id().to_string();
@@ -103,6 +103,7 @@ impl Gate {
         };
         self.accounts.check_quota(&launch.spec)?;
         let permit = self
+            .admission
             .authorize_and_admit(context, operation, json!({"variables": Vec::from_iter(launch.env.keys())}))
             .await?;
         Ok((launch, permit))
@@ -158,8 +159,11 @@ impl Gate {
             assign_to_caller(context, server_rules::launch_from_config(name, entry, &config, self.host)?);
         let mut spec = server_rules::install_spec(&launch, &config, self.host)?;
         self.resolve_image(context, &mut spec, "", false).await?;
-        let (permit, servers, owner) =
-            (self.admit_admin_operation(context).await?, self.servers.clone(), context.name.clone());
+        let (permit, servers, owner) = (
+            self.admission.admit_admin_operation(context).await?,
+            self.servers.clone(),
+            context.name.clone(),
+        );
         Ok(async move {
             tokio::select! {
                 outcome = servers.install(&owner, &launch, spec, &progress) => permit.record_result(outcome),
@@ -177,10 +181,10 @@ impl Gate {
         require_admin(context, ADMIN_ONLY_REASON)?;
         let mut launch = assign_to_caller(
             context,
-            server_rules::approve(request, context, &self.config.get(), self.host)?,
+            server_rules::validate(request, context, &self.config.get(), self.host)?,
         );
         self.resolve_image(context, &mut launch.spec, "", false).await?;
-        let permit = self.admit_admin_operation(context).await?;
+        let permit = self.admission.admit_admin_operation(context).await?;
         permit.record_result(self.servers.pin(&context.name, launch, accept_digest).await)
     }
 }

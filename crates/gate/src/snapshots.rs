@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::json;
 
-use super::keys::detach_if;
 use super::operation::Operation;
+use super::pipeline::detach_if;
 use super::{Gate, Paging, RequestContext};
 use sandboxd_model::limits::Bounds;
 use sandboxd_model::{Action, Caller, Error, Result, Snapshot, SnapshotMetadata, is_safe_name, limits};
@@ -34,8 +34,10 @@ impl Gate {
             .map_err(|problem| Error::invalid("ttl", problem))?;
         context.update_audit_entry(|entry| entry.target = name.into());
         let operation = Operation::in_run(Action::CreateSnapshot, &run);
-        let permit =
-            self.authorize_and_admit(context, operation, json!({"name": name, "ttl": ttl.as_secs()})).await?;
+        let permit = self
+            .admission
+            .authorize_and_admit(context, operation, json!({"name": name, "ttl": ttl.as_secs()}))
+            .await?;
 
         // Expired snapshots are removed first, because they still occupy their names and count against the
         // quota.

@@ -176,7 +176,7 @@ fn refusal(refused: RefusedWrite) -> Error {
         ),
         RefusedWrite::NeedsOffset => Error::new(
             Reason::BadOffset,
-            "this write could be new stdin, or a repeat of stdin under the call's key; set `offset` to say which",
+            "this write could be new stdin, or a repeat under the call's key; set `offset` to say which",
         ),
     }
 }

@@ -5,15 +5,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::admission::Permit;
 use super::circuit_breaker::CircuitBreaker;
-use super::keys::{KeyClaim, KeyLock, RequestOptions, detach_if, key_reused_error};
+use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::Operation;
-use super::relay_gate::{META_CALLER, META_KEY};
+use super::pipeline::{Attempt, Request, Work};
 use super::server_rules::variables_digest;
 use super::{Gate, RequestContext, run_cpu_bound};
 use sandboxd_mcp::{NotSent, Outcome, PreparedCall, SentRequest, Session, ToolCall, json};
@@ -24,6 +25,10 @@ use sandboxd_model::{
 };
 use sandboxd_monitoring::counters::COUNTERS;
 
+/// The `_meta` field that holds a call's idempotency key.
+pub const META_KEY: &str = "sandboxd/idempotency-key";
+/// Tells the server who the caller is. Only sandboxd sets it, and it overwrites a value from the client.
+const META_CALLER: &str = "sandboxd/caller";
 /// Arguments up to this size are converted to canonical JSON before they are hashed. Larger arguments are
 /// hashed exactly as they were written.
 const MAX_CANONICAL_BYTES: usize = 1 << 20;
@@ -48,18 +53,35 @@ pub struct ToolResult {
     pub is_replayed: bool,
 }
 
-/// The state of a tool call that is not a repeat, from its admission to its recorded outcome.
+struct CallTool {
+    call: ToolCall,
+    timeout: Option<Duration>,
+    session: Result<Arc<Session>>,
+    /// Separates the stored records of a call's round trips. It is empty for the first round trip.
+    discriminator: Vec<u8>,
+    queue_permit: Option<OwnedSemaphorePermit>,
+    order_guard: Option<oneshot::Sender<()>>,
+}
+
+struct ValidatedToolCall {
+    call: ToolCall,
+    side_effect: SideEffect,
+    task: ToolCallTask,
+}
+
+/// The state of a tool call that is not a repeat, from its validation to its recorded outcome.
 struct ToolCallTask {
     gate: Arc<Gate>,
     context: RequestContext,
     session: Arc<Session>,
-    key_lock: Option<KeyLock>,
     /// The call's timeout, which covers all of its attempts.
     time_limit: Duration,
     /// The call's space in the session's queue, which it holds until it has been sent for the last time.
     queue_permit: Option<OwnedSemaphorePermit>,
     /// In a relayed session, the client's later messages wait until this is dropped.
     order_guard: Option<oneshot::Sender<()>>,
+    /// Keeps the session open for a call that has a key, even if the client leaves.
+    _session_hold: Option<Box<dyn Send + Sync>>,
 }
 
 impl Gate {
@@ -85,7 +107,7 @@ impl Gate {
         context: &RequestContext,
         session: Result<Arc<Session>>,
         ToolRequest { call, timeout, key, key_ttl, dry_run }: ToolRequest,
-        mut order_guard: Option<oneshot::Sender<()>>,
+        order_guard: Option<oneshot::Sender<()>>,
     ) -> Result<ToolResult, NotSent> {
         if let Ok(session) = &session {
             context.update_audit_entry(|entry| {
@@ -117,120 +139,154 @@ impl Gate {
         };
         // If a tool asks for more input, all round trips of the call have the same key, but each needs its
         // own stored record.
-        let discriminator = if call.follow_up_input() == ["", ""] { &[][..] } else { &follow_up_hash.0 };
-        let key_lock = match self.claim_key(context, &options, discriminator, || order_guard = None).await? {
-            KeyClaim::Fresh(key_lock) => key_lock,
-            KeyClaim::Repeat(key_lock, stored) => {
-                return Ok(self.replay_tool_call(context, session.ok().as_deref(), &key_lock, *stored)?);
-            }
-        };
+        let discriminator =
+            if call.follow_up_input() == ["", ""] { Vec::new() } else { follow_up_hash.0.to_vec() };
+        let request = CallTool { call, timeout, session, discriminator, queue_permit, order_guard };
+        self.perform(context, request, options).await
+    }
+}
 
+#[async_trait]
+impl Request for CallTool {
+    type Work = ValidatedToolCall;
+
+    fn key_discriminator(&self) -> Vec<u8> {
+        self.discriminator.clone()
+    }
+
+    fn before_waiting_for_key(&mut self) {
+        self.order_guard = None;
+    }
+
+    async fn replay(
+        &mut self,
+        gate: &Gate,
+        context: &RequestContext,
+        key_lock: &KeyLock,
+        stored: KeyRecord,
+    ) -> Result<Option<ToolResult>> {
+        let KeyRecord { work: KeyedWork::Tool(original), output: [answer, _], .. } = stored else {
+            return Err(key_reused_error());
+        };
+        if self.session.as_ref().map(|session| session.launch()).is_ok_and(|launch| {
+            launch.name != original.server || variables_digest(launch) != original.variables
+        }) {
+            return Err(key_reused_error());
+        }
+        gate.record_replay(context, &original.id);
+        let outcome = Outcome::from_stored(original.ending, key_lock.answer.clone().unwrap_or(answer));
+        Ok(Some(ToolResult {
+            server: original.server,
+            outcome,
+            denials: original.denials,
+            attempts: 0,
+            is_replayed: true,
+        }))
+    }
+
+    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedToolCall, Operation)> {
+        let CallTool { call, timeout, session, queue_permit, order_guard, .. } = self;
         let session = session?;
         let bounds = Bounds { max: session.launch().entry.timeout(), ..limits::TIMEOUT };
         let time_limit = bounds
             .check(timeout.unwrap_or(bounds.max))
             .map_err(|problem| Error::invalid("timeout", problem))?;
         let task = ToolCallTask {
-            gate: self.clone(),
-            context: context.clone(),
+            gate: attempt.gate.clone(),
+            context: attempt.context.clone(),
+            _session_hold: attempt
+                .key_lock
+                .is_some()
+                .then(|| Box::new(session.hold_open()) as Box<dyn Send + Sync>),
             session,
-            key_lock,
             time_limit,
             queue_permit,
             order_guard,
         };
-        detach_if(task.key_lock.is_some(), task.run(call, options)).await
-    }
-
-    /// Returns the stored result of the first call that had this key.
-    fn replay_tool_call(
-        &self,
-        context: &RequestContext,
-        session: Option<&Session>,
-        key_lock: &KeyLock,
-        stored: KeyRecord,
-    ) -> Result<ToolResult> {
-        let KeyRecord { work: KeyedWork::Tool(original), output: [answer, _], .. } = stored else {
-            return Err(key_reused_error());
-        };
-        if session.map(Session::launch).is_some_and(|launch| {
-            launch.name != original.server || variables_digest(launch) != original.variables
-        }) {
-            return Err(key_reused_error());
-        }
-        self.record_replay(context, &original.id);
-        let outcome = Outcome::from_stored(original.ending, key_lock.answer.clone().unwrap_or(answer));
-        Ok(ToolResult {
-            server: original.server,
-            outcome,
-            denials: original.denials,
-            attempts: 0,
-            is_replayed: true,
-        })
+        let operation = task.describe_operation(&call, &attempt.options)?;
+        Ok((ValidatedToolCall { call, side_effect: operation.side_effect, task }, operation))
     }
 }
 
-impl ToolCallTask {
-    async fn run(mut self, mut call: ToolCall, options: RequestOptions) -> Result<ToolResult, NotSent> {
-        let (session, server) = (self.session.clone(), self.session.launch().name.clone());
-        let _hold = self.key_lock.is_some().then(|| session.hold_open());
-        let operation = self.describe_operation(&call, &options)?;
-        let (side_effect, is_dry_run) = (operation.side_effect, operation.dry_run);
-        let precheck = Operation { dry_run: true, ..operation.clone() };
-        let authorized =
-            self.gate.authorize(&self.context, operation, || canonical_json(call.arguments()))?;
+#[async_trait]
+impl Work for ValidatedToolCall {
+    type Output = ToolResult;
+    type Error = NotSent;
+    type Resources = PreparedCall;
+
+    fn arguments(&self) -> String {
+        canonical_json(self.call.arguments())
+    }
+
+    async fn check(self, attempt: &Attempt, operation: &Operation) -> Result<(Self, PreparedCall), NotSent> {
+        let ValidatedToolCall { mut call, side_effect, task } = self;
         // The limits are checked early with a dry run, because starting the server and validating the
         // arguments already cost resources.
-        self.gate.accounts.charge(&precheck).await?;
-        self.with_breaker(|breaker| breaker.admit(&server, Instant::now()))?;
-        let prepared = self.prepare(&call).await?;
+        task.gate.accounts.charge(&Operation { dry_run: true, ..operation.clone() }).await?;
+        task.with_breaker(|breaker| breaker.admit(&operation.server, Instant::now()))?;
+        let prepared = task.prepare(&call).await?;
         let has_caller_meta = call.meta([META_CALLER])? != [None];
-        if self.key_lock.is_some() {
+        if attempt.key_lock.is_some() {
             call = call
-                .with_meta(&json!({META_KEY: options.key, META_CALLER: self.context.name}).to_string())?
+                .with_meta(
+                    &json!({META_KEY: attempt.options.key, META_CALLER: task.context.name}).to_string(),
+                )?
                 .with_random_id();
         } else if has_caller_meta {
-            call = call.with_meta(&json!({META_CALLER: self.context.name}).to_string())?;
+            call = call.with_meta(&json!({META_CALLER: task.context.name}).to_string())?;
         }
-        let permit = self.gate.admit(&self.context, authorized).await?;
-        let result = |outcome, denials, attempts| ToolResult {
-            server,
-            outcome,
-            denials,
-            attempts,
-            is_replayed: false,
-        };
-        if is_dry_run {
-            return Ok(result(Outcome::DryRun, Denials::default(), 0));
-        }
+        Ok((ValidatedToolCall { call, side_effect, task }, prepared))
+    }
 
+    fn into_dry_run(self) -> ToolResult {
+        self.task.result(Outcome::DryRun, Denials::default(), 0)
+    }
+
+    async fn execute(
+        self,
+        prepared: PreparedCall,
+        attempt: &mut Attempt,
+        permit: Permit,
+    ) -> Result<ToolResult, NotSent> {
+        let ValidatedToolCall { call, side_effect, mut task } = self;
         let retry_copy = (side_effect != SideEffect::NonIdempotentWrite).then(|| call.clone());
         let mut run = prepared.run_id();
-        let sent = match self.claim_and_send(prepared, call).await {
-            Ok(sent) => sent,
-            Err(error) => return Err(permit.roll_back(error).await.into()),
-        };
-        self.with_breaker(CircuitBreaker::count_call);
-        (self.order_guard, self.queue_permit) =
-            (None, self.queue_permit.take().filter(|_| retry_copy.is_some()));
-        let (deadline, mut attempts) = (Instant::now() + self.time_limit, 1);
-        let (mut outcome, mut denials) = session.wait_for_outcome(sent, self.time_limit).await;
-        while self.report_to_breaker(&outcome, &run)
+        let sent = task.claim_and_send(attempt.key_lock.as_ref(), prepared, call).await;
+        let (permit, sent) = permit.roll_back_on_error(sent).await?;
+        tracing::debug!(%run, "sent the tool call to its server");
+        task.with_breaker(CircuitBreaker::count_call);
+        (task.order_guard, task.queue_permit) =
+            (None, task.queue_permit.take().filter(|_| retry_copy.is_some()));
+        let (deadline, mut attempts) = (Instant::now() + task.time_limit, 1);
+        let (mut outcome, mut denials) = task.session.wait_for_outcome(sent, task.time_limit).await;
+        while task.report_to_breaker(&outcome, &run)
             && let Some(call) = &retry_copy
-            && let Some((sent, next_run)) = self.retry(call, attempts, deadline).await
+            && let Some((sent, next_run)) = task.retry(call, attempts, deadline).await
         {
             (run, attempts) = (next_run, attempts + 1);
             (outcome, denials) =
-                session.wait_for_outcome(sent, deadline.saturating_duration_since(Instant::now())).await;
+                task.session.wait_for_outcome(sent, deadline.saturating_duration_since(Instant::now())).await;
         }
-        if let (Outcome::Answer(_), Some(run)) = (&outcome, self.gate.runs.get(&run))
+        if let (Outcome::Answer(_), Some(run)) = (&outcome, task.gate.runs.get(&run))
             && !run.check_disk().await
         {
             outcome =
                 Outcome::lost(&format!("the server's Run was ended, because {}", EndCause::StateDiskFull));
         }
-        self.record_outcome(permit, &mut outcome, &denials, &run).await;
-        Ok(result(outcome, denials, attempts))
+        task.record_outcome(attempt.key_lock.take(), permit, &mut outcome, &denials, &run).await;
+        Ok(task.result(outcome, denials, attempts))
+    }
+}
+
+impl ToolCallTask {
+    fn result(&self, outcome: Outcome, denials: Denials, attempts: u32) -> ToolResult {
+        ToolResult {
+            server: self.session.launch().name.clone(),
+            outcome,
+            denials,
+            attempts,
+            is_replayed: false,
+        }
     }
 
     /// Describes the call for admission. It uses the server's entry in the current config, so that a reload
@@ -267,8 +323,13 @@ impl ToolCallTask {
     }
 
     /// Stores the call's key, if it has one, and sends the call. The key is released if the call is not sent.
-    async fn claim_and_send(&self, prepared: PreparedCall, call: ToolCall) -> Result<SentRequest> {
-        let Some(KeyLock { key, .. }) = &self.key_lock else { return prepared.send(call).await };
+    async fn claim_and_send(
+        &self,
+        key_lock: Option<&KeyLock>,
+        prepared: PreparedCall,
+        call: ToolCall,
+    ) -> Result<SentRequest> {
+        let Some(KeyLock { key, .. }) = key_lock else { return prepared.send(call).await };
         let send = async {
             self.gate
                 .store
@@ -334,7 +395,8 @@ impl ToolCallTask {
 
     /// Records the outcome in the metrics, in the audit log, and under the call's key if it has one.
     async fn record_outcome(
-        &mut self,
+        &self,
+        key_lock: Option<KeyLock>,
         permit: Permit,
         outcome: &mut Outcome,
         denials: &Denials,
@@ -344,13 +406,14 @@ impl ToolCallTask {
             if let Outcome::Answer(answer) = &outcome { answer.json().len() } else { 0 },
             || outcome.audit_summary(),
         );
+        tracing::debug!(outcome = name, "the tool call has ended");
         COUNTERS.record_tool_call(name);
         COUNTERS.for_tenant(&self.session.launch().spec.tenant).calls.inc();
         let entry = permit
             .start_entry()
             .map(|entry| AuditEntry { result, run: run.to_string(), ..entry }.with_outcome(name));
         permit.hand_over();
-        let Some(mut key_lock) = self.key_lock.take() else {
+        let Some(mut key_lock) = key_lock else {
             return entry.into_iter().for_each(|entry| self.gate.audit.enqueue(entry));
         };
         outcome.unblock_reader();

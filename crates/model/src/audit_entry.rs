@@ -1,4 +1,4 @@
-//! The content of one record of the audit log. The gate fills in entries, and the `audit` module writes them.
+//! The content of one record of the audit log. The gate fills in entries, and the `audit` crate writes them.
 //! The fields are a public format that docs/audit.md describes, so none of them may change.
 
 use std::collections::BTreeMap;

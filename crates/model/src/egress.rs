@@ -1,4 +1,4 @@
-//! The rules that say where a Run may connect, and the record of what it was denied. The `egress` module
+//! The rules that say where a Run may connect, and the record of what it was denied. The `egress` crate
 //! enforces the rules and reports the denials.
 
 use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! The types that describe an image that was pulled or imported. The `image` module stores the images.
+//! The types that describe an image that was pulled or imported. The `backend` crate stores the images.
 
 use std::time::SystemTime;
 

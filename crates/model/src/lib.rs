@@ -1,9 +1,10 @@
 //! The domain types, which all other layers of the daemon use. This crate does no I/O and depends on no
 //! other layer.
 //!
-//! `run`, `call`, `snapshot` and `image` describe the things that the API manages. `caller`, `key`, `stdin`,
-//! `approval`, `audit_entry`, `rate` and `budget_usage` hold what the gate works with. `egress`, `rule`,
-//! `host`, `address` and `secret` describe network access. This file has small shared helpers.
+//! `run`, `call`, `call_defaults`, `snapshot` and `image` describe the things that the API manages. `caller`,
+//! `key`, `key_record`, `stdin`, `approval`, `audit_entry`, `rate` and `budget_usage` hold what the gate works
+//! with. `egress`, `rule`, `host`, `address` and `secret` describe network access. This file has small shared
+//! helpers.
 //!
 //! Types that derive `Deserialize` are stored as JSON, and data from older releases must still load. So a new
 //! field needs a default, and a renamed field needs `#[serde(rename)]` with its stored name.
@@ -15,6 +16,7 @@ mod approval;
 mod audit_entry;
 mod budget_usage;
 mod call;
+mod call_defaults;
 mod caller;
 mod digest;
 mod egress;
@@ -23,6 +25,7 @@ mod excerpt;
 mod host;
 mod image;
 mod key;
+mod key_record;
 pub mod limits;
 mod microvm;
 pub mod rate;
@@ -42,6 +45,7 @@ pub use self::approval::*;
 pub use self::audit_entry::*;
 pub use self::budget_usage::*;
 pub use self::call::*;
+pub use self::call_defaults::*;
 pub use self::caller::*;
 pub use self::digest::*;
 pub use self::egress::*;
@@ -50,6 +54,7 @@ pub use self::excerpt::*;
 pub use self::host::*;
 pub use self::image::*;
 pub use self::key::*;
+pub use self::key_record::*;
 pub use self::microvm::*;
 pub use self::reference::*;
 pub use self::rule::*;

@@ -1,5 +1,5 @@
 //! Parses image names and OCI references, and the rules with which a profile allows images. The gate checks
-//! requests against the rules, and the `image` module resolves the names.
+//! requests against the rules, and the `backend` and `ingest` crates resolve the names.
 
 use std::fmt;
 use std::str::FromStr;

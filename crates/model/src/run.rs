@@ -1,5 +1,5 @@
 //! The types that describe a Run, which is one sandbox with an owner, caps and a deadline. The gate turns a
-//! request into a [`RunSpec`], and the `run` module builds the Run and stores its [`RunRecord`].
+//! request into a [`RunSpec`], and the `run` crate builds the Run and stores its [`RunRecord`].
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,10 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{EgressRules, ImageLink, Secret, is_random_id, random_id};
+use super::{CallDefaults, EgressRules, ImageLink, Secret, is_random_id, random_id};
 
 pub type Labels = BTreeMap<String, String>;
-pub type Environment = BTreeMap<String, String>;
 
 /// A Run's id, of the form `NODE-RANDOM`. It is safe as a file name, a cgroup name and a hostname.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -175,15 +174,7 @@ pub fn parse_absolute_path(text: &str) -> Result<PathBuf, String> {
     }
 }
 
-/// The environment, user and working directory that a Run's calls get unless they set their own.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct CallDefaults {
-    pub env: Environment,
-    pub user: String,
-    pub workdir: String,
-}
-
-/// A Run as the gate has approved it. It has a copy of everything that it needs from its profile, because the
+/// A Run as the gate has validated it. It has a copy of everything that it needs from its profile, because the
 /// profile may be changed or removed while the Run lives.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {

@@ -71,6 +71,19 @@ fn channel_to(Collector { url, ca_certificates }: &Collector) -> Result<Channel>
     Ok(endpoint.connect_lazy())
 }
 
+/// Parses a `traceparent` header. A malformed header gives an empty context, as W3C Trace Context requires.
+fn parse_traceparent(traceparent: &str) -> opentelemetry::Context {
+    let headers = HashMap::from([("traceparent".to_owned(), traceparent.to_owned())]);
+    TraceContextPropagator::new().extract_with_context(&opentelemetry::Context::new(), &headers)
+}
+
+/// Returns the trace id in a `traceparent` header, or `None` if the header is malformed.
+pub fn trace_id(traceparent: &str) -> Option<String> {
+    let parent = parse_traceparent(traceparent);
+    let span = parent.span();
+    span.span_context().is_valid().then(|| span.span_context().trace_id().to_string())
+}
+
 /// The span of one request. The span ends when this value is dropped.
 pub struct Span(trace::Span);
 
@@ -79,8 +92,7 @@ impl Span {
     /// is not configured or if `traceparent` does not have the sampled flag.
     pub fn begin(traceparent: &str, method: &str) -> Option<Self> {
         let tracer = TRACER.get()?;
-        let parent = TraceContextPropagator::new()
-            .extract(&HashMap::from([("traceparent".to_owned(), traceparent.to_owned())]));
+        let parent = parse_traceparent(traceparent);
         let span = tracer
             .span_builder(method.to_owned())
             .with_kind(SpanKind::Server)
@@ -108,5 +120,22 @@ impl Span {
     /// request's arguments.
     pub fn set_error(&mut self, reason: &str) {
         self.0.set_status(Status::error(reason.to_owned()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_valid_header_has_a_trace_id() {
+        let (trace, parent) = ("0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331");
+        for flags in ["00", "01"] {
+            assert_eq!(trace_id(&format!("00-{trace}-{parent}-{flags}")).as_deref(), Some(trace));
+        }
+        let zeros = "0".repeat(32);
+        for header in ["", trace, &format!("ff-{trace}-{parent}-01"), &format!("00-{zeros}-{parent}-01")] {
+            assert_eq!(trace_id(header), None, "{header}");
+        }
     }
 }

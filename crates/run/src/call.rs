@@ -1,41 +1,24 @@
 //! [`Call`], which is one command in a Run, and the code that starts and controls it. The gate calls
 //! [`Call::start`]. `follow` then waits for the call's ending, and `output` reads its output.
-//!
-//! ```text
-//! Registered   listed in Run::calls; its record is stored, and then Start is sent to the agent
-//!   │  │  └─ the daemon or the agent refuses it ─▶ Refused (the record is deleted)
-//!   │  │
-//!   │  └─ no reply ─▶ Unconfirmed   a call that is adopted after a restart also begins here
-//!   │                   │  │
-//!   │ acknowledged      │  └─ the agent never received it ──────┐
-//!   ▼                   │                                       │
-//! Started ◀─────────────┘ the agent knows it                    │
-//!   │ the agent reports the ending, or the Run ends             │
-//!   ▼                                                           │
-//! Ended ◀───────────────────────────────────────────────────────┘
-//!   │ the result is written to the audit log and to the store
-//!   ▼
-//! Stored       removed from Run::calls
-//! ```
-//!
-//! The states are not an enum. They follow from `has_started`, from the `result` in `record`, and from
-//! whether the call is in `Run::calls`.
+//! The state diagram is in `call_state`.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
 use sandboxd_proto::{agent, v1};
-use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::sleep;
+use tracing::Instrument;
 
+use super::admitted::Admitted;
 use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
 use super::call_result;
+use super::call_state::{CallState, CallTracker};
 use super::lifecycle::Run;
 use sandboxd_model::{
     CallAdmission, CallMode, CallRecord, CallSpec, Error, Excerpt, Reason, Result, RunId, TerminalSize,
@@ -47,14 +30,7 @@ const RECORDED_ARGV_BYTES: usize = 4096;
 pub struct Call {
     /// Absent if the call was loaded after its Run had ended.
     pub(super) run: Option<Arc<Run>>,
-    pub(super) record: watch::Sender<CallRecord>,
-    pub(super) cancel_requested: watch::Sender<bool>,
-    /// Whether the caller has disconnected, and the call will be canceled unless the caller attaches again.
-    awaits_caller: AtomicBool,
-    /// Whether the agent received the request to start the call. It is `None` until that is certain.
-    pub(super) has_started: watch::Sender<Option<bool>>,
-    /// The daemon's copy of the call's stdout and stderr. It is set when the call ends.
-    pub(super) kept_output: OnceLock<[Excerpt; 2]>,
+    pub(super) tracker: Arc<CallTracker>,
 }
 
 /// A guard that cancels a running call when it is dropped, which happens when the caller disconnects.
@@ -78,11 +54,11 @@ impl CancelOnDrop {
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         if !(self.may_reattach)() {
-            self.call.cancel_requested.send_replace(true);
+            self.call.tracker.cancel_requested.send_replace(true);
             return;
         }
         let call = self.call.clone();
-        call.awaits_caller.store(true, SeqCst);
+        call.tracker.awaits_caller.store(true, SeqCst);
         tokio::spawn(async move {
             tokio::time::sleep(REATTACH_TIMEOUT).await;
             drop(call.take_over_cancel());
@@ -93,20 +69,13 @@ impl Drop for CancelOnDrop {
 impl Call {
     /// Creates a `Call` from its record. The output can be read for as long as `run` is alive.
     pub fn from_record(run: Option<Arc<Run>>, record: CallRecord) -> Arc<Self> {
-        Arc::new(Self {
-            run,
-            record: watch::Sender::new(record),
-            cancel_requested: watch::Sender::new(false),
-            awaits_caller: AtomicBool::new(false),
-            has_started: watch::Sender::new(None),
-            kept_output: OnceLock::new(),
-        })
+        Arc::new(Self { run, tracker: Arc::new(CallTracker::new(record)) })
     }
 
     /// Creates a `Call` from the record and the output that were stored under an idempotency key.
     pub fn replay(run: Option<Arc<Run>>, record: CallRecord, output: [Excerpt; 2]) -> Arc<Self> {
         let call = Self::from_record(run, record);
-        call.kept_output.get_or_init(|| output);
+        call.tracker.kept_output.get_or_init(|| output);
         call
     }
 
@@ -135,7 +104,8 @@ impl Call {
 
     /// Starts a call, and returns once the agent has acknowledged it or may have received it. Dropping this
     /// future earlier cancels the call, because nobody has learned the call's id.
-    pub async fn start(run: &Arc<Run>, spec: CallSpec, admission: CallAdmission) -> Result<Arc<Self>> {
+    pub async fn start(run: &Arc<Run>, spec: CallSpec, admitted: impl Into<Admitted>) -> Result<Arc<Self>> {
+        let admission = admitted.into().redeem(&run.spec)?;
         // The permit is acquired before the start time is taken, so the wait does not count against the
         // call's timeout.
         let start_permit = run.start_permits.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
@@ -143,20 +113,27 @@ impl Call {
             CallRecord { id: admission.call_id(), admission, ..Self::preview_record(&run.id, &spec) };
         let call = Self::register(run, record);
         let (accepted, acceptance) = oneshot::channel();
-        tokio::spawn(call.clone().launch(run.clone(), spec, start_permit, accepted));
+        let launch = call.clone().launch(run.clone(), spec, start_permit, accepted);
+        tokio::spawn(launch.instrument(call.log_span(run)));
         acceptance.await.map_err(anyhow::Error::from)?.map(|()| call)
     }
 
     /// Follows a call that an earlier daemon started.
     pub(super) fn adopt(run: &Arc<Run>, record: CallRecord) {
-        tokio::spawn(Self::register(run, record).follow(run.clone(), None, run.gateway.watch_denials()));
+        let call = Self::register(run, record);
+        let span = call.log_span(run);
+        tokio::spawn(call.follow(run.clone(), None, run.gateway.watch_denials()).instrument(span));
+    }
+
+    fn log_span(&self, run: &Run) -> tracing::Span {
+        tracing::debug_span!("call", run = %run.id, id = self.tracker.id())
     }
 
     fn register(run: &Arc<Run>, record: CallRecord) -> Arc<Self> {
         let id = record.id.clone();
         run.has_had_keyed_call.fetch_or(record.admission.key.is_some(), SeqCst);
         let call = Self::from_record(Some(run.clone()), record);
-        run.calls.send_modify(|calls| drop(calls.insert(id, call.clone())));
+        run.calls.send_modify(|calls| drop(calls.insert(id, call.tracker.clone())));
         call
     }
 
@@ -165,27 +142,22 @@ impl Call {
     }
 
     pub fn id(&self) -> String {
-        self.record.borrow().id.clone()
+        self.tracker.id().into()
     }
 
     pub fn record(&self) -> CallRecord {
-        self.record.borrow().clone()
+        self.tracker.record()
     }
 
     /// Waits until the call has a result, and returns its record.
     pub async fn ended(&self) -> CallRecord {
-        let _ = self.record.subscribe().wait_for(|record| record.result.is_some()).await;
-        self.record()
+        self.tracker.ended().await
     }
 
     /// Waits until it is certain whether the agent received the call, and returns whether it did. If it did
     /// not, the call's idempotency key is free again. Use this only on a call from [`Run::active_call`].
     pub async fn has_started(&self) -> bool {
-        self.has_started
-            .subscribe()
-            .wait_for(Option::is_some)
-            .await
-            .is_ok_and(|has_started| *has_started == Some(true))
+        self.tracker.has_started().await
     }
 
     pub fn cancel_on_drop(self: &Arc<Self>) -> CancelOnDrop {
@@ -195,13 +167,13 @@ impl Call {
     /// If the call is waiting for its caller to attach again, stops the pending cancel and returns a new
     /// guard that cancels the call instead.
     pub fn take_over_cancel(self: &Arc<Self>) -> Option<CancelOnDrop> {
-        self.awaits_caller.swap(false, SeqCst).then(|| self.cancel_on_drop())
+        self.tracker.awaits_caller.swap(false, SeqCst).then(|| self.cancel_on_drop())
     }
 
     /// Cancels the call, and returns once all of its processes are gone. If the call has already ended, this
     /// kills the processes that it left in the background.
     pub async fn cancel(&self) -> Result<CallRecord> {
-        self.cancel_requested.send_replace(true);
+        self.tracker.cancel_requested.send_replace(true);
         let record = self.ended().await;
         if let (Some(run), Some(result)) = (&self.run, &record.result)
             && result.usage.background_processes > 0
@@ -253,7 +225,7 @@ impl Call {
 
     /// Returns the call's Run, or an error if the call has ended.
     pub(super) fn run_if_running(&self) -> Result<&Run> {
-        let run = self.run.as_deref().filter(|_| self.record.borrow().result.is_none());
+        let run = self.run.as_deref().filter(|_| !self.tracker.has_result());
         run.ok_or_else(|| Error::new(Reason::CallEnded, "the call has ended"))
     }
 
@@ -275,6 +247,7 @@ impl Call {
             // The call is stored before it starts, so that a crash cannot leave a running call without a
             // record.
             run.store.insert_call(&self.record()).await?;
+            tracing::debug!("stored the call, and sending it to the agent");
             run.request(Operation::Start(start_request(&run, self.id(), spec))).await
         };
         let acknowledged = match sent.await {
@@ -300,20 +273,21 @@ impl Call {
         match acknowledged {
             Ok(connection) => {
                 if accepted.send(Ok(())).is_err() {
-                    self.cancel_requested.send_replace(true);
+                    self.tracker.cancel_requested.send_replace(true);
                 }
                 self.follow(run, connection, denials).await;
             }
             Err(error) => {
                 // The call gets a result, because another request may have found it in a listing and be
                 // waiting for it.
-                self.record
-                    .send_modify(|record| record.result = Some(call_result::lost("it was refused", record)));
+                let result = call_result::lost("it was refused", &self.record());
+                self.tracker.set_state(CallState::Ended(result.clone()));
+                tracing::debug!(reason = ?error.reason, "the call was refused");
                 let record = self.record();
                 if let Err(error) = run.store.retry_while_disk_full(|| run.store.delete_call(&record)).await {
                     tracing::error!(run = %run.id, call = record.id, "cannot forget a refused call: {error:#}");
                 }
-                self.has_started.send_replace(Some(false));
+                self.tracker.set_state(CallState::Settled { result, has_started: false });
                 self.unregister(&run);
                 let _ = accepted.send(Err(error));
             }
@@ -323,12 +297,16 @@ impl Call {
 
 impl Run {
     /// Finds a call that is running, or whose result may not be in the store yet.
-    pub fn active_call(&self, id: &str) -> Option<Arc<Call>> {
-        self.calls.borrow().get(id).cloned()
+    pub fn active_call(self: &Arc<Self>, id: &str) -> Option<Arc<Call>> {
+        self.calls.borrow().get(id).map(|tracker| self.call_for(tracker))
     }
 
-    pub fn active_calls(&self) -> HashMap<String, Arc<Call>> {
-        self.calls.borrow().clone()
+    pub fn active_calls(self: &Arc<Self>) -> HashMap<String, Arc<Call>> {
+        self.calls.borrow().iter().map(|(id, tracker)| (id.clone(), self.call_for(tracker))).collect()
+    }
+
+    fn call_for(self: &Arc<Self>, tracker: &Arc<CallTracker>) -> Arc<Call> {
+        Arc::new(Call { run: Some(self.clone()), tracker: tracker.clone() })
     }
 }
 

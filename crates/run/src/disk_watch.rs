@@ -1,41 +1,34 @@
-//! Ends a Run whose writes failed to reach its disk file, so that it never continues with damaged files.
-//! Writes can fail if the file is sparse and the host's state disk fills up.
-//!
-//! Each disk is checked several times a second, and before the result of any call or file operation is
-//! returned. The check is a single `stat`, unless the disk was written while it was sparse or while the state
-//! disk was full.
+//! [`DiskWatch`], which remembers what the last check of a Run's disk file saw, and so can tell cheaply whether
+//! a write may have failed since. `disk_check` makes the checks.
 
 use std::fs::File;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::{Run, Runs};
-use sandboxd_backend::{Disks, WriteStatus};
-use sandboxd_model::{EndCause, Error, Reason, Result, RunId, is_out_of_space};
-
-const INTERVAL: Duration = Duration::from_millis(250);
+use sandboxd_backend::Disks;
+use sandboxd_model::{Error, Reason, Result, RunId, is_out_of_space};
 
 /// The state of the checks on one Run's disk.
 pub struct DiskWatch {
-    disks: Arc<Disks>,
-    path: PathBuf,
+    pub disks: Arc<Disks>,
+    pub path: PathBuf,
     /// The lock is held for the whole of a check.
-    last: Mutex<LastCheck>,
+    pub last: Mutex<LastCheck>,
 }
 
 /// What the last successful check saw. No write had failed before that check.
-struct LastCheck {
-    time: Instant,
+pub struct LastCheck {
+    pub time: Instant,
     /// The disk file's modification time. A write changes it even if the write fails.
-    modified: Option<SystemTime>,
+    pub modified: Option<SystemTime>,
     /// Whether writes to the file were certain to succeed, even on a full state disk.
-    was_space_guaranteed: bool,
+    pub was_space_guaranteed: bool,
     /// Whether the disk was in use before it was watched. If so, the next check must ask the sandbox.
-    has_unchecked_writes: bool,
+    pub has_unchecked_writes: bool,
 }
 
 impl DiskWatch {
@@ -81,7 +74,12 @@ impl DiskWatch {
 
     /// Returns whether a write may have failed since the last check. If none can have failed, this updates
     /// `last`.
-    fn may_have_lost_writes(&self, last: &mut LastCheck, now: Instant, last_full: Option<Instant>) -> bool {
+    pub fn may_have_lost_writes(
+        &self,
+        last: &mut LastCheck,
+        now: Instant,
+        last_full: Option<Instant>,
+    ) -> bool {
         let Ok(file) = self.path.metadata() else { return false };
         let (modified, is_space_guaranteed) = (file.modified().ok(), self.disks.is_space_guaranteed(&file));
         let was_at_risk = || {
@@ -98,73 +96,5 @@ impl DiskWatch {
             has_unchecked_writes: false,
         };
         false
-    }
-}
-
-impl Run {
-    /// Returns whether all writes to the Run's disk have succeeded. If any write was lost, this also ends the
-    /// Run.
-    pub async fn check_disk(&self) -> bool {
-        let (disks, path) = (&self.disk.disks, &self.disk.path);
-        let mut last = self.disk.last.lock().await;
-        let now = Instant::now();
-        if self.end_cause().is_none() && self.disk.may_have_lost_writes(&mut last, now, disks.last_full()) {
-            let file = path.metadata().ok();
-            let was_written = file.as_ref().and_then(|file| file.modified().ok()) != last.modified;
-            let was_space_guaranteed =
-                last.was_space_guaranteed && file.is_some_and(|file| disks.is_space_guaranteed(&file));
-            let has_failed = match self.sandbox.check_writes().await {
-                WriteStatus::Failed => true,
-                WriteStatus::Succeeded => false,
-                WriteStatus::Unknown => {
-                    was_written && !was_space_guaranteed && disks.last_full() >= Some(last.time)
-                }
-            };
-            if has_failed {
-                self.end(EndCause::StateDiskFull);
-            } else if self.end_cause().is_none() {
-                // The disk may be sparse, because an older daemon created it or because holes were punched in
-                // it.
-                if let Err(error) = DiskWatch::allocate(disks, &self.id).await {
-                    tracing::debug!(run = %self.id, %error, "its disk stays sparse");
-                }
-                let file = path.metadata().ok();
-                *last = LastCheck {
-                    time: now,
-                    modified: file.as_ref().and_then(|file| file.modified().ok()),
-                    was_space_guaranteed: file.is_some_and(|file| disks.is_space_guaranteed(&file)),
-                    has_unchecked_writes: false,
-                };
-            }
-        }
-        self.end_cause() != Some(EndCause::StateDiskFull)
-    }
-
-    /// Like [`Run::check_disk`], but returns the "Run has ended" error if a write was lost.
-    pub(super) async fn ensure_disk_intact(&self) -> Result<()> {
-        if self.check_disk().await { Ok(()) } else { self.ensure_running() }
-    }
-}
-
-impl Runs {
-    /// Checks all disks periodically. Returns once `runs` has been dropped.
-    pub(super) async fn watch_disks(runs: Weak<Self>) {
-        while let Some((disks, live)) = runs.upgrade().map(|runs| (runs.backends.disks().clone(), runs.all()))
-        {
-            let (now, last_full) = (Instant::now(), disks.last_full());
-            for run in live {
-                // If the lock is held, the disk is already being checked.
-                if run
-                    .disk
-                    .last
-                    .try_lock()
-                    .is_ok_and(|mut last| run.disk.may_have_lost_writes(&mut last, now, last_full))
-                {
-                    tokio::spawn(async move { run.check_disk().await });
-                }
-            }
-            drop(disks);
-            tokio::time::sleep(INTERVAL).await;
-        }
     }
 }

@@ -1,29 +1,31 @@
 //! The task that follows a call until it ends and then stores its result, even if the caller has
-//! disconnected. Each call has one such task. The state diagram is in `call.rs`.
+//! disconnected. Each call has one such task. The state diagram is in `call_state`.
 
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
+use sandboxd_proto::agent;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::{REMEMBERED_CALLS, agent};
 use tokio::time::sleep;
 
 use super::accounting::Account;
 use super::agent::Connection;
+use super::agent_report::{CallQueries, RETRY_DELAY, Report, wait_for_report};
 use super::call::Call;
+use super::call_state::CallState;
 use super::lifecycle::Run;
 use super::{call_result, git_hint, output};
 use sandboxd_egress::DenialWatch;
 use sandboxd_model::limits::HASHED_OUTPUT;
-use sandboxd_model::{AuditEntry, CallRecord, CallResult, Digest, EndCause, Ending, Excerpt, Reason};
+use sandboxd_model::{AuditEntry, CallRecord, CallResult, Digest, EndCause, Ending, Excerpt, Result};
 use sandboxd_store::Store;
 
 /// How long the agent has to confirm a kill, after the call's kill grace period. If it does not, the whole
 /// Run is destroyed.
 const KILL_CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(15);
-const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 impl Call {
     /// Waits for the call's ending, and then stores and publishes the result. `connection` is the connection
@@ -60,8 +62,9 @@ impl Call {
         {
             result.message = format!("The command and all its processes were killed, because {spent}.");
         }
-        record.result = Some(result);
-        git_hint::add_to_call(&run, &mut record).await;
+        let result = git_hint::add_to_result(&run, &record, result).await;
+        record.result = Some(result.clone());
+        tracing::debug!(ending = ?result.ending, wall_time = ?result.usage.wall_time, "the call has ended");
 
         // The output is fetched before the result is published, because a caller that has the result may
         // destroy the Run at once.
@@ -70,19 +73,19 @@ impl Call {
             None => record.admission.entry.as_ref().map_or(0, |_| HASHED_OUTPUT),
         };
         let output = output::fetch(Some(&run), &record, output_limit).await;
-        let output = self.kept_output.get_or_init(|| output);
+        let output = self.tracker.kept_output.get_or_init(|| output);
         // Without a key, the caller does not have to wait for the store, because after a crash the agent
         // would report the ending again.
         if record.admission.key.is_none() {
-            self.record.send_replace(record.clone());
+            self.tracker.set_state(CallState::Ended(result.clone()));
         }
         if let Err(error) =
             record_result(&record, has_started.then_some(output), &*run.account, &run.store).await
         {
             tracing::error!(run = %run.id, call = record.id, "cannot store a result: {error:#}");
         }
-        self.record.send_replace(record);
-        self.has_started.send_replace(Some(has_started));
+        self.tracker.set_state(CallState::Settled { result, has_started });
+        tracing::debug!("the call is settled");
         self.unregister(&run);
     }
 
@@ -91,38 +94,14 @@ impl Call {
         &self,
         run: &Run,
         record: &CallRecord,
-        mut connection: Option<Connection>,
+        connection: Option<Connection>,
     ) -> Option<CallResult> {
-        let call = || agent::CallRef { call_id: record.id.clone() };
-        let forgotten = || Some(call_result::lost("the Run's agent does not know the call", record));
-        while connection.is_none() {
-            match run.query_agent(Operation::ConfirmCall(call())).await {
-                Ok(_) => break,
-                Err(error) if error.reason == Reason::CallNotFound => {
-                    let would_be_remembered = run
-                        .store
-                        .calls_ended_since(&record.id)
-                        .await
-                        .is_ok_and(|count| count < REMEMBERED_CALLS);
-                    return forgotten().filter(|_| !would_be_remembered);
-                }
-                // The Run is most likely ending. In that case `follow` drops this future, which ends the
-                // retries.
-                Err(_) => sleep(RETRY_DELAY).await,
+        let ended = match wait_for_report(run, &self.tracker, connection).await {
+            Report::Ended(ended) => ended,
+            Report::Forgotten => {
+                return Some(call_result::lost("the Run's agent does not know the call", record));
             }
-        }
-        self.has_started.send_replace(Some(true));
-
-        let ended = loop {
-            let reply = match connection.take() {
-                Some(mut connection) => connection.receive().await,
-                None => async { run.request(Operation::Wait(call())).await?.receive().await }.await,
-            };
-            match reply {
-                Ok(Kind::Ended(ended)) => break ended,
-                Err(error) if error.reason == Reason::CallNotFound => return forgotten(),
-                _ => sleep(RETRY_DELAY).await,
-            }
+            Report::NeverStarted => return None,
         };
         let result = call_result::from_agent(&ended, record, &run.spec.granted.caps);
         // The agent is not trusted, so the host checks that the killed processes are really gone.
@@ -140,7 +119,7 @@ impl Call {
         let elapsed = record.start_time.elapsed().unwrap_or_default();
         let timed_out =
             sleep(record.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(elapsed)));
-        let mut cancel_requested = self.cancel_requested.subscribe();
+        let mut cancel_requested = self.tracker.cancel_requested.subscribe();
         tokio::select! {
             () = timed_out => {}
             () = async { drop(cancel_requested.wait_for(|requested| *requested).await) } => {}
@@ -160,6 +139,21 @@ impl Call {
         let _: Option<()> =
             run.saves.timeout(record.kill_grace + KILL_CONFIRMATION_TIMEOUT, forward_cancel).await;
         end_run_as_lost(run, "its agent did not confirm a kill in time").await
+    }
+}
+
+#[async_trait]
+impl CallQueries for Run {
+    async fn confirm(&self, call_id: &str) -> Result<()> {
+        self.query_agent(Operation::ConfirmCall(agent::CallRef { call_id: call_id.into() })).await.map(drop)
+    }
+
+    async fn wait(&self, call_id: &str) -> Result<Kind> {
+        self.request(Operation::Wait(agent::CallRef { call_id: call_id.into() })).await?.receive().await
+    }
+
+    async fn calls_ended_since(&self, call_id: &str) -> Option<usize> {
+        self.store.calls_ended_since(call_id).await.ok()
     }
 }
 

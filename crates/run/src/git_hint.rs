@@ -3,7 +3,7 @@
 
 use super::lifecycle::Run;
 use super::output;
-use sandboxd_model::{CallRecord, Ending, Error, Mount};
+use sandboxd_model::{CallRecord, CallResult, Ending, Error, Mount};
 
 /// How many bytes of each output stream are searched, from its head and its tail together.
 const SEARCHED_BYTES: u64 = 16 << 10;
@@ -24,19 +24,19 @@ const STILL_PROTECTED_HINT: &str = "A mount that allows commits still keeps git'
      each repository fixed; pass settings with `git -c` or `git config --global`.";
 
 /// Adds a hint to the result of a call that seems to have failed on a protected git directory.
-pub async fn add_to_call(run: &Run, call: &mut CallRecord) {
-    let has_failed = call.result.as_ref().is_some_and(|result| matches!(result.ending, Ending::Exited(1..)));
+pub async fn add_to_result(run: &Run, call: &CallRecord, mut result: CallResult) -> CallResult {
+    let has_failed = matches!(result.ending, Ending::Exited(1..));
     if !has_failed || !run.spec.granted.mounts.iter().any(|mount| mount.writable) {
-        return;
+        return result;
     }
-    let [stdout, stderr] = output::fetch(Some(run), call, SEARCHED_BYTES).await;
+    let call = CallRecord { result: Some(result.clone()), ..call.clone() };
+    let [stdout, stderr] = output::fetch(Some(run), &call, SEARCHED_BYTES).await;
     let text = [call.argv.join(" ").as_bytes(), &stdout.data[..], &stderr.data[..]].join(&b'\n');
-    if let (Some(hint), Some(result)) =
-        (hint(&run.spec.granted.mounts, &String::from_utf8_lossy(&text)), &mut call.result)
-    {
+    if let Some(hint) = hint(&run.spec.granted.mounts, &String::from_utf8_lossy(&text)) {
         result.message = format!("{} {hint}", result.message);
         result.hint = hint.into();
     }
+    result
 }
 
 /// Adds a hint to the error of a file operation that seems to have failed on a protected git directory.

@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use sandboxd_proto::agent::HostPorts;
 use sandboxd_proto::agent::request::Operation;
-use tokio::sync::Mutex;
 
 use super::{Run, Runs};
 use sandboxd_model::{Result, lock};
@@ -19,10 +18,6 @@ use sandboxd_model::{Result, lock};
 const INTERVAL: Duration = Duration::from_millis(50);
 /// The polling interval while no Run has a host port.
 const IDLE_INTERVAL: Duration = Duration::from_millis(500);
-
-/// The host ports that were last sent to the agent. The lock is held while an update is being sent.
-#[derive(Default)]
-pub struct HostPortState(Mutex<HostPorts>);
 
 /// Returns the ports on which the host is listening, or `None` if its kernel cannot list them. In that case
 /// every host port stays open.
@@ -52,7 +47,7 @@ impl Runs {
                 |sent: &HostPorts| *sent != host_ports_message(sent.ports.clone(), listening_ports.as_ref());
             for run in all
                 .into_iter()
-                .filter(|run| run.host_port_state.0.try_lock().is_ok_and(|sent| is_outdated(&sent)))
+                .filter(|run| run.sent_host_ports.try_lock().is_ok_and(|sent| is_outdated(&sent)))
             {
                 tokio::spawn(async move { run.refresh_host_ports().await });
             }
@@ -64,7 +59,7 @@ impl Runs {
 impl Run {
     /// Tells the agent that `ports` are the Run's host ports.
     pub(super) async fn send_host_ports(&self, ports: &BTreeSet<u16>) -> Result<()> {
-        let mut sent = self.host_port_state.0.lock().await;
+        let mut sent = self.sent_host_ports.lock().await;
         let wanted = host_ports_message(
             ports.iter().map(|port| u32::from(*port)).collect(),
             listening_ports().as_ref(),
@@ -83,7 +78,7 @@ impl Run {
         if !self.has_host_ports() {
             return;
         }
-        let mut sent = self.host_port_state.0.lock().await;
+        let mut sent = self.sent_host_ports.lock().await;
         let wanted = host_ports_message(sent.ports.clone(), listening_ports().as_ref());
         if wanted != *sent && self.query_agent(Operation::SetHostPorts(wanted.clone())).await.is_ok() {
             *sent = wanted;

@@ -4,21 +4,27 @@
 //!
 //! - This file has [`Runs`], which creates, finds and snapshots Runs. `recovery` adopts the Runs of an
 //!   earlier daemon, and `capacity` keeps all Runs within what the host has.
+//! - `admitted` has the proof of admission that starting a Run or a call requires, and `owned` starts the
+//!   Runs of MCP servers.
 //! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress`, `hold` and `host_ports`
-//!   change a live Run. `watchdog`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
-//! - `call` starts a [`Call`], `follow` waits for its ending, `call_result` describes the ending, and
-//!   `output` reads its output. `files`, `port_forward` and `stdin` are the other requests to the agent, and
-//!   `agent` is the connection that they all use.
+//!   change a live Run. `watchdog`, `disk_check`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
+//! - `call` starts a [`Call`], and `call_state` has its state machine. `follow` and `agent_report` wait for
+//!   its ending, `call_result` describes the ending, and `output` reads its output. `files`, `port_forward`
+//!   and `stdin` are the other requests to the agent, and `agent` is the connection that they all use.
 //! - `pool` and `pooled_sandbox` keep sandboxes ready in advance, and `snapshots` stores saved Runs.
 //! - `accounting` has the traits through which Runs report their usage to the gate.
 
 mod accounting;
+mod admitted;
 mod agent;
+mod agent_report;
 mod call;
 mod call_result;
+mod call_state;
 mod capacity;
 mod connection_limit;
 mod cpu_budget;
+mod disk_check;
 mod disk_watch;
 mod egress;
 mod file_locks;
@@ -49,8 +55,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::oneshot;
+use tracing::Instrument;
 
-pub use self::accounting::{Account, Accounting, SessionUsageGuard};
+pub use self::accounting::{Account, Accounting, QuotaReservation, SessionUsageGuard};
+pub use self::admitted::{Admitted, Admitter};
 pub use self::call::{Call, CancelOnDrop};
 pub use self::capacity::CapacityTracker;
 use self::capacity::{Requester, Reservation};
@@ -63,6 +71,7 @@ pub use self::pool::PoolPlan;
 use self::pool::Pools;
 use self::pooled_sandbox::PooledSandbox;
 pub use self::port_forward::{PortReader, PortWriter};
+pub use self::recovery::has_older_guards;
 pub use self::snapshots::{FORMAT as SNAPSHOT_FORMAT, SnapshotDraft, Snapshots};
 pub use self::stdin::Stdin;
 use sandboxd_backend::{Backends, BuiltSandbox, Sandbox, host_reservation, snapshot_space_needed};
@@ -89,7 +98,8 @@ pub struct NewRun {
     pub owner: String,
     pub spec: RunSpec,
     pub secret_values: SecretValues,
-    pub key: Option<IdempotencyKey>,
+    /// The Run's share of its tenant's quotas. If it is `None`, the share is reserved during the build.
+    pub quota: Option<QuotaReservation>,
     /// The folder of the snapshot to restore the Run from, if any.
     pub snapshot: Option<PathBuf>,
     /// A pooled sandbox to use instead of building one. Its id must be the same as `id`.
@@ -106,12 +116,18 @@ pub struct Runs {
     capacity: Arc<CapacityTracker>,
     store: Store,
     pools: Pools,
+    admitter: Mutex<Option<Admitter>>,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
 }
 
 impl Runs {
     pub fn new_id(&self) -> RunId {
         RunId::generate(&self.node)
+    }
+
+    /// Returns the only [`Admitter`] to the first caller, which is the gate, and `None` to every later caller.
+    pub fn take_admitter(&self) -> Option<Admitter> {
+        lock(&self.admitter).take()
     }
 
     /// Checks whether the host could build such a Run now, without building it.
@@ -127,32 +143,36 @@ impl Runs {
 
     /// Creates a Run. If the caller drops this future, the build still finishes, and the Run is then
     /// destroyed.
-    pub async fn create(self: &Arc<Self>, new_run: NewRun) -> Result<Arc<Run>> {
+    pub async fn create(self: &Arc<Self>, new_run: NewRun, admitted: Admitted) -> Result<Arc<Run>> {
+        let key = admitted.redeem(&new_run.spec)?.key;
         // The build runs in its own task, so that a caller that disconnects cannot stop it halfway.
         let (runs, (sender, receiver)) = (self.clone(), oneshot::channel());
-        tokio::spawn(async move {
-            if let Err(Ok(unwanted)) = sender.send(runs.build(new_run).await) {
+        let build = async move {
+            if let Err(Ok(unwanted)) = sender.send(runs.build(new_run, key).await) {
                 unwanted.end(EndCause::Destroyed);
             }
-        });
+        };
+        tokio::spawn(build.in_current_span());
         receiver.await.map_err(anyhow::Error::from)?
     }
 
     async fn build(
         self: &Arc<Self>,
-        NewRun { id, owner, mut spec, secret_values, key, snapshot, pooled }: NewRun,
+        NewRun { id, owner, mut spec, secret_values, quota, snapshot, pooled }: NewRun,
+        key: Option<IdempotencyKey>,
     ) -> Result<Arc<Run>> {
         if let Some(dir) = &snapshot {
             self.snapshots.verify(dir).await?;
         }
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.capacity.reserve_run(&host_reservation(&spec), self.requester(&owner))?;
-        let account = self.accounting.open(&id, &owner, &spec).await?;
+        let account = self.accounting.open(&id, &owner, &spec, quota).await?;
         let (is_restored, names) = (
             snapshot.is_some(),
             snapshot.as_deref().map(snapshots::read_host_names).transpose()?.unwrap_or_default(),
         );
         let is_warm = pooled.is_some();
+        tracing::debug!(run = %id, is_warm, is_restored, "reserved the host's capacity for the Run");
         if !is_warm {
             self.shrink_pools();
         }
@@ -161,6 +181,7 @@ impl Runs {
             None => self.backends.create(&id, &spec, snapshot).await?,
         };
 
+        tracing::debug!(run = %id, "the sandbox is built");
         if let Err(error) = sandbox.prepare_for_caller() {
             sandbox.destroy().await?;
             return Err(error.into());

@@ -1,4 +1,4 @@
-//! [`Run`] and its life cycle. Other files in this module add methods to `Run`, and they reach the agent
+//! [`Run`] and its life cycle. Other files in this crate add methods to `Run`, and they reach the agent
 //! through [`Run::request`] and [`Run::query_agent`].
 //!
 //! A `Run` exists from the moment that its sandbox can take calls. Any code can ask for its end with
@@ -28,16 +28,15 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::OptionFuture;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{AgentUsage, Empty, Identity};
+use sandboxd_proto::agent::{AgentUsage, Empty, HostPorts, Identity};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::accounting::Account;
 use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
-use super::call::Call;
+use super::call_state::CallTracker;
 use super::connection_limit::ConnectionLimit;
 use super::disk_watch::DiskWatch;
-use super::host_ports::HostPortState;
 use super::save_tracker::SaveTracker;
 use super::suspend::Suspender;
 use sandboxd_backend::Sandbox;
@@ -81,14 +80,15 @@ pub struct Run {
     pub(super) disk: DiskWatch,
     pub(super) suspender: Arc<Suspender>,
     pub(super) saves: SaveTracker,
-    pub(super) host_port_state: HostPortState,
+    /// The host ports that were last sent to the agent. The lock is held while an update is being sent.
+    pub(super) sent_host_ports: tokio::sync::Mutex<HostPorts>,
     pub(super) store: Store,
     pub(super) account: Arc<dyn Account>,
     /// Whether the Run's processes have been killed because a CPU budget is used up.
     pub(super) is_out_of_cpu: AtomicBool,
     pub(super) has_had_keyed_call: AtomicBool,
     /// The calls whose results are not in the store yet, by id.
-    pub(super) calls: watch::Sender<HashMap<String, Arc<Call>>>,
+    pub(super) calls: watch::Sender<HashMap<String, Arc<CallTracker>>>,
     /// Limits the long-lived connections to the agent, if the sandbox supports only a fixed number.
     pub(super) connection_limit: Option<ConnectionLimit>,
     /// Enforces [`MAX_PENDING_STARTS`].
@@ -120,7 +120,7 @@ impl Run {
         Self {
             suspender: Suspender::new(sandbox.clone(), &record),
             saves: SaveTracker::default(),
-            host_port_state: HostPortState::default(),
+            sent_host_ports: tokio::sync::Mutex::default(),
             id: record.id.clone(),
             owner: record.owner.clone(),
             spec: record.spec.clone(),
@@ -217,13 +217,8 @@ impl Run {
 
     /// Fails if the Run has begun to end or is past its deadline. A paused Run counts as running.
     pub fn ensure_running(&self) -> Result<()> {
-        match &*self.phase.borrow() {
-            Phase::Running if self.is_past_deadline() => Err(run_ended_error(&self.id, &EndCause::Expired)),
-            Phase::Running => Ok(()),
-            Phase::Ending(cause) | Phase::Dead(cause) | Phase::Closed(cause, _) => {
-                Err(run_ended_error(&self.id, cause))
-            }
-        }
+        let cause = self.end_cause().or_else(|| self.is_past_deadline().then_some(EndCause::Expired));
+        cause.map_or(Ok(()), |cause| Err(run_ended_error(&self.id, &cause)))
     }
 
     /// Returns `None` until the Run has begun to end.

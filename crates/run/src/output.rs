@@ -1,6 +1,6 @@
 //! Reads a call's output from the agent, which stores it. [`fetch`] gets excerpts of an ended call, and an
 //! [`Attachment`] streams output to a client. The daemon holds only the output that is on its way to a
-//! client, and the excerpts in `Call::kept_output`.
+//! client, and the excerpts in `CallTracker::kept_output`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -149,6 +149,7 @@ impl Call {
     pub async fn excerpts(&self, limit: u64) -> [Excerpt; 2] {
         let record = self.record();
         let kept = self
+            .tracker
             .kept_output
             .get()
             .cloned()
@@ -164,7 +165,7 @@ impl Call {
     /// Returns how many bytes of an ended call's output the daemon holds, and how many [`Self::excerpts`] may
     /// return.
     pub fn excerpt_sizes(&self, limit: u64) -> (usize, usize) {
-        let held = self.kept_output.get().into_iter().flatten().map(|kept| kept.data.len()).sum();
+        let held = self.tracker.kept_output.get().into_iter().flatten().map(|kept| kept.data.len()).sum();
         (held, missing_output(&self.record()).iter().map(|stream| stream.total.min(limit) as usize).sum())
     }
 
@@ -172,7 +173,11 @@ impl Call {
     /// kept output when the agent has no more.
     pub async fn attach_with_key(self: Arc<Self>, is_repeat: bool, reader: String) -> Result<Attachment> {
         let is_complete = is_repeat
-            && self.kept_output.get().is_some_and(|kept| kept.iter().all(|kept| kept.cut_at.is_none()));
+            && self
+                .tracker
+                .kept_output
+                .get()
+                .is_some_and(|kept| kept.iter().all(|kept| kept.cut_at.is_none()));
         let mut attachment = Attachment::new(self, [0, 0], true, reader);
         attachment.has_fallback = true;
         if !is_complete {
@@ -289,6 +294,7 @@ impl Attachment {
             self.call.ended().await;
             self.fallback_chunks = self
                 .call
+                .tracker
                 .kept_output
                 .get()
                 .map(|kept| split_into_chunks(kept, self.offsets))

@@ -1,27 +1,36 @@
-//! Runs that the daemon creates for its own use, such as those that host or install an MCP server.
+//! The entry point for the Runs that host or install an MCP server, and for the calls in them. The daemon
+//! starts this work by itself, on behalf of a session or an installation that the gate has already admitted.
+//! No caller can act in such a Run.
 
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{NewRun, Run, Runs, SecretValues};
-use sandboxd_model::{EndCause, Result, RunSpec};
+use super::{Admitted, Call, NewRun, Run, Runs, SecretValues};
+use sandboxd_model::{CallAdmission, CallSpec, EndCause, Result, RunSpec};
 
-/// A Run that is destroyed when this handle is dropped.
+/// An MCP server's Run, which is destroyed when this handle is dropped.
 pub struct OwnedRun(Arc<Run>);
 
 impl Runs {
+    /// Creates a Run for an MCP server. It fails unless `spec.server` is set.
     pub async fn create_owned(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<OwnedRun> {
-        self.create(NewRun {
-            id: self.new_id(),
-            owner,
-            spec,
-            secret_values: SecretValues::new(),
-            key: None,
-            snapshot: None,
-            pooled: None,
-        })
-        .await
-        .map(OwnedRun)
+        let (id, secret_values) = (self.new_id(), SecretValues::new());
+        let new_run = NewRun { id, owner, spec, secret_values, quota: None, snapshot: None, pooled: None };
+        self.create(new_run, Admitted::for_mcp_server()).await.map(OwnedRun)
+    }
+}
+
+impl OwnedRun {
+    /// Starts the server or its installer. The call has no audit entry and no idempotency key.
+    pub async fn start_server_call(&self, spec: CallSpec) -> Result<Arc<Call>> {
+        Call::start(&self.0, spec, Admitted::for_mcp_server()).await
+    }
+}
+
+/// Gives only the right that [`OwnedRun::start_server_call`] uses, which holds in no caller's Run.
+impl From<CallAdmission> for Admitted {
+    fn from(_: CallAdmission) -> Self {
+        Self::for_mcp_server()
     }
 }
 

@@ -5,12 +5,18 @@ use std::time::SystemTime;
 
 use super::disk_watch::DiskWatch;
 use super::{
-    Account, Accounting, CapacityTracker, Runs, Snapshots, call_result, follow, output, serve_egress,
+    Account, Accounting, Admitter, CapacityTracker, Runs, Snapshots, call_result, follow, output,
+    serve_egress,
 };
 use sandboxd_backend::{Backends, host_reservation};
 use sandboxd_egress::{Egress, Gateway};
-use sandboxd_model::{CallRecord, EndCause, Result, RunEnd, RunRecord};
+use sandboxd_model::{CallRecord, EndCause, Enforcement, Result, RunEnd, RunRecord};
 use sandboxd_store::Store;
+
+/// Whether an older release built the sandbox, which therefore lacks the guards that were added since.
+pub fn has_older_guards(enforcement: &Enforcement) -> bool {
+    enforcement.guards_version < sandboxd_proto::GUARDS_VERSION
+}
 
 impl Runs {
     /// Adopts each Run that has a record and is still alive, records the end of each Run that has died, and
@@ -33,6 +39,7 @@ impl Runs {
             capacity: Arc::new(capacity),
             store,
             pools: Default::default(),
+            admitter: Mutex::new(Some(Admitter(()))),
             live: Mutex::default(),
         });
         let records = runs.store.running_runs().await?;
@@ -55,7 +62,7 @@ impl Runs {
             match sandboxes.remove(&record.id) {
                 Some(sandbox) => {
                     tracing::info!(run = %record.id, calls = calls.len(), "adopted");
-                    if record.enforcement.guards_version < sandboxd_proto::GUARDS_VERSION {
+                    if has_older_guards(&record.enforcement) {
                         tracing::warn!(run = %record.id, "an older sandboxd built it, so it has only that release's guards");
                     }
                     let reservation =

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 
 use super::budget::{BudgetTracker, Resource};
 use super::egress_events::{Event, EventCounter, MAX_DISTINCT_ALLOWED, Verdict};
-use super::tenant::{QuotaShare, Tenant};
+use super::tenant::Tenant;
 use super::{Accounts, RunOrSession};
 use sandboxd_audit::Audit;
 use sandboxd_config::{Budget, LiveConfig};
@@ -17,7 +17,7 @@ use sandboxd_model::{
     AuditEntry, Denial, EndCause, Error, Reason, Result, RunId, RunRecord, RunSpec, lock, variant_name,
 };
 use sandboxd_monitoring::counters::{COUNTERS, TenantCounters};
-use sandboxd_run::{Account, Accounting, SessionUsageGuard};
+use sandboxd_run::{Account, Accounting, QuotaReservation, SessionUsageGuard};
 
 const USE_SECRET: &str = "use_secret";
 
@@ -29,7 +29,7 @@ struct RunAccount {
     tenant: Arc<Tenant>,
     run_or_session: Arc<RunOrSession>,
     /// The Run's share of its tenant's quotas. It is released when the account is closed.
-    quota_share: Mutex<Option<QuotaShare>>,
+    quota_share: Mutex<Option<QuotaReservation>>,
     /// The CPU time that has already been charged.
     counted_cpu: Mutex<Duration>,
     event_counter: Arc<Mutex<EventCounter>>,
@@ -38,9 +38,14 @@ struct RunAccount {
 
 #[async_trait]
 impl Accounting for Accounts {
-    async fn open(&self, id: &RunId, owner: &str, spec: &RunSpec) -> Result<Arc<dyn Account>> {
-        let quota_share =
-            self.tenant(&spec.tenant).reserve(spec, Some(self.config.get().limits(&spec.tenant)))?;
+    async fn open(
+        &self,
+        id: &RunId,
+        owner: &str,
+        spec: &RunSpec,
+        quota: Option<QuotaReservation>,
+    ) -> Result<Arc<dyn Account>> {
+        let quota_share = quota.map_or_else(|| self.reserve_quota(spec), Ok)?;
         let account = self.account(id, owner, spec, quota_share);
         // An MCP session starts its server's Runs without a request, so admission has not checked the CPU
         // budget or written audit records for them.
@@ -62,7 +67,8 @@ impl Accounting for Accounts {
     }
 
     async fn reopen(&self, RunRecord { id, owner, spec, .. }: &RunRecord) -> Result<Arc<dyn Account>> {
-        let account = self.account(id, owner, spec, self.tenant(&spec.tenant).reserve(spec, None)?);
+        let quota_share = Box::new(self.tenant(&spec.tenant).reserve(spec, None)?);
+        let account = self.account(id, owner, spec, quota_share);
         let (spent, writes) = (self.store.spent_by_run(id).await?, self.store.writes(id).await?);
         account.run_or_session.budget.update(|current| *current = spent);
         account.run_or_session.budget.mark_saved(spent);
@@ -77,7 +83,7 @@ impl Accounting for Accounts {
 }
 
 impl Accounts {
-    fn account(&self, id: &RunId, owner: &str, spec: &RunSpec, quota_share: QuotaShare) -> RunAccount {
+    fn account(&self, id: &RunId, owner: &str, spec: &RunSpec, quota_share: QuotaReservation) -> RunAccount {
         let session = spec.server.as_ref().map(|server| server.session_id.clone()).unwrap_or_default();
         RunAccount {
             config: self.config.clone(),

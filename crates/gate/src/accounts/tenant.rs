@@ -87,28 +87,35 @@ impl Tenant {
         Ok(())
     }
 
+    /// Fails if the quotas have no room for the Run at the moment.
+    pub fn check_quota(&self, spec: &RunSpec, limits: &Limits) -> Result<()> {
+        lock(&self.quota_usage).check_room(spec.granted.caps.memory, limits)
+    }
+
     /// Reserves quota for a Run. `limits` is `None` for a Run that already exists, and so cannot be refused.
     pub fn reserve(self: &Arc<Self>, spec: &RunSpec, limits: Option<&Limits>) -> Result<QuotaShare> {
         let (mut quota_usage, memory) = (lock(&self.quota_usage), spec.granted.caps.memory);
-        if let Some(quota) = limits.and_then(|limits| limits.runs).filter(|quota| quota_usage.runs >= *quota)
-        {
-            return Err(exceeded(
-                "runs",
-                format!("the tenant may have {quota} live Runs, and has {}", quota_usage.runs),
-                quota > 0,
-            ));
-        } else if let Some(quota) =
-            limits.and_then(|limits| limits.memory).filter(|quota| quota_usage.memory + memory > *quota)
-        {
-            let [shown, needed] = [quota, quota_usage.memory + memory].map(format_size);
-            return Err(exceeded(
-                "memory",
-                format!("the tenant's Runs may have {shown} of memory, and would have {needed}"),
-                memory <= quota,
-            ));
+        if let Some(limits) = limits {
+            quota_usage.check_room(memory, limits)?;
         }
         *quota_usage = QuotaUsage { runs: quota_usage.runs + 1, memory: quota_usage.memory + memory };
         Ok(QuotaShare { tenant: self.clone(), memory })
+    }
+}
+
+impl QuotaUsage {
+    /// Fails if one more Run with a memory cap of `memory` would exceed a quota.
+    fn check_room(&self, memory: u64, limits: &Limits) -> Result<()> {
+        if let Some(quota) = limits.runs.filter(|quota| self.runs >= *quota) {
+            let problem = format!("the tenant may have {quota} live Runs, and has {}", self.runs);
+            Err(exceeded("runs", problem, quota > 0))
+        } else if let Some(quota) = limits.memory.filter(|quota| self.memory + memory > *quota) {
+            let [shown, needed] = [quota, self.memory + memory].map(format_size);
+            let problem = format!("the tenant's Runs may have {shown} of memory, and would have {needed}");
+            Err(exceeded("memory", problem, memory <= quota))
+        } else {
+            Ok(())
+        }
     }
 }
 

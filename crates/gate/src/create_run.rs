@@ -1,0 +1,164 @@
+//! The gate's handler for `CreateRun`, which `api::runs` calls. It supplies a Run's part of each step of
+//! `pipeline`.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+
+use super::admission::Permit;
+use super::keys::{KeyLock, RequestOptions, key_reused_error};
+use super::operation::{Operation, run_arguments};
+use super::pipeline::{Attempt, Request, Work};
+use super::run_rules::{self, RunRequest};
+use super::runs::FoundRun;
+use super::{Gate, RequestContext, snapshot_rules};
+use sandboxd_model::{
+    Action, Digest, Error, KeyRecord, KeyedWork, Result, RunRecord, RunSpec, unusable_snapshot,
+};
+use sandboxd_run::{NewRun, SecretValues};
+
+/// The outcome of [`Gate::create_run`].
+pub enum Created {
+    New(RunRecord),
+    /// The request repeats an earlier request. This holds the current record of that request's Run.
+    Repeat(RunRecord),
+    /// The request is a repeat, but its Run's record has been deleted. This holds the Run as it was created.
+    Gone(RunRecord),
+    DryRun(RunSpec),
+}
+
+struct CreateRun {
+    request: RunRequest,
+    secret_values: SecretValues,
+    needs_hold: bool,
+}
+
+struct ValidatedRun {
+    new_run: NewRun,
+    /// The variables that the caller gave, without those of the profile, the image or the snapshot.
+    env: Value,
+}
+
+impl Gate {
+    /// Takes a request for a Run through the gate and creates the Run, unless it is a repeat or a dry run.
+    pub async fn create_run(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        request: RunRequest,
+        secret_values: SecretValues,
+        options: RequestOptions,
+        needs_hold: bool,
+    ) -> Result<Created> {
+        self.perform(context, CreateRun { request, secret_values, needs_hold }, options).await
+    }
+}
+
+#[async_trait]
+impl Request for CreateRun {
+    type Work = ValidatedRun;
+
+    async fn replay(
+        &mut self,
+        gate: &Gate,
+        context: &RequestContext,
+        _: &KeyLock,
+        stored: KeyRecord,
+    ) -> Result<Option<Created>> {
+        let KeyedWork::Run(original) = stored.work else { return Err(key_reused_error()) };
+        context.update_audit_entry(|entry| entry.run = original.id.to_string());
+        gate.record_replay(context, original.id.as_str());
+        Ok(Some(match gate.look_up(&original.id).await? {
+            Some(FoundRun::Live(run)) => {
+                // This caller will not hold the Run, even though the first caller meant to.
+                if !self.needs_hold && run.spec.needs_hold {
+                    run.clone().clear_needs_hold().await?;
+                }
+                Created::Repeat(run.record())
+            }
+            Some(FoundRun::Ended(record)) => Created::Repeat(*record),
+            None => Created::Gone(*original),
+        }))
+    }
+
+    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedRun, Operation)> {
+        let Attempt { gate, context, options, .. } = attempt;
+        let CreateRun { request, secret_values, needs_hold } = self;
+        gate.drain.check()?;
+        let (env, fallback_user) = (json!(request.defaults.env), request.fallback_user.clone());
+        let snapshot = match &request.snapshot[..] {
+            "" => None,
+            name => Some(gate.runs.snapshots.get(&context.name, name)?),
+        };
+        let saved = snapshot
+            .as_ref()
+            .map(|snapshot| snapshot.spec.as_ref().map_err(unusable_snapshot))
+            .transpose()?;
+        let request = match saved {
+            Some(saved) => snapshot_rules::inherit(request, saved, context)?,
+            None => request,
+        };
+        let mut spec = run_rules::validate(request, context, &gate.config.get(), gate.host)?;
+        spec.needs_hold = needs_hold;
+        context.update_audit_entry(|entry| entry.target = spec.profile.clone());
+        match saved {
+            Some(saved) => snapshot_rules::match_saved_run(&mut spec, saved)?,
+            None => gate.resolve_image(context, &mut spec, &fallback_user, options.dry_run).await?,
+        }
+        let snapshot = snapshot.map(|snapshot| snapshot.dir.clone());
+        let operation = Operation {
+            labels: spec.labels.clone(),
+            fingerprint: options.fingerprint,
+            // The snapshot's folder identifies it. Otherwise an approval would also hold for a later snapshot
+            // with the same name.
+            hidden_inputs_hash: snapshot
+                .as_ref()
+                .map(|dir| Digest::sha256(dir.as_os_str().as_encoded_bytes()))
+                .unwrap_or_default(),
+            dry_run: options.dry_run,
+            ..Operation::new(Action::CreateRun, &spec.tenant, &spec.profile)
+        };
+        let (id, owner) = (gate.runs.new_id(), context.name.clone());
+        let new_run = NewRun { id, owner, spec, secret_values, quota: None, snapshot, pooled: None };
+        Ok((ValidatedRun { new_run, env }, operation))
+    }
+}
+
+#[async_trait]
+impl Work for ValidatedRun {
+    type Output = Created;
+    type Error = Error;
+    type Resources = ();
+
+    fn arguments(&self) -> String {
+        run_arguments(&self.new_run.spec, self.env.clone()).to_string()
+    }
+
+    async fn check(mut self, attempt: &Attempt, operation: &Operation) -> Result<(Self, ())> {
+        let (gate, NewRun { owner, spec, snapshot, quota, .. }) = (&attempt.gate, &mut self.new_run);
+        if operation.dry_run {
+            gate.accounts.check_quota(spec)?;
+            gate.runs.check(owner, spec, snapshot.as_deref()).await?;
+        } else {
+            *quota = Some(gate.accounts.reserve_quota(spec)?);
+        }
+        Ok((self, ()))
+    }
+
+    fn into_dry_run(self) -> Created {
+        Created::DryRun(self.new_run.spec)
+    }
+
+    /// Takes a pooled sandbox. This comes after all the checks, so that refused requests cannot empty a pool.
+    async fn prepare(&mut self, attempt: &Attempt) {
+        let NewRun { id, spec, pooled, .. } = &mut self.new_run;
+        *pooled = attempt.gate.runs.take_pooled_sandbox(spec).await.inspect(|pooled| *id = pooled.id.clone());
+        attempt.context.update_audit_entry(|entry| entry.run = id.to_string());
+    }
+
+    async fn execute(self, _: (), attempt: &mut Attempt, permit: Permit) -> Result<Created> {
+        let create = attempt.gate.runs.create(self.new_run, attempt.admitted(&permit));
+        let created = attempt.gate.drain.unless_draining(create).await;
+        permit.record_start_result(created.map(|run| Created::New(run.record()))).await
+    }
+}

@@ -1,0 +1,44 @@
+//! The proof that the gate has admitted a piece of work. [`Call::start`](crate::Call::start) and
+//! [`Runs::create`](crate::Runs::create) require an [`Admitted`], and no other crate can construct one.
+//!
+//! The gate depends on this crate, so the type cannot be the gate's own. Instead the daemon has a single
+//! [`Admitter`], which the gate takes when it is built. The only other source is `owned`, which starts the
+//! Runs and calls of MCP servers.
+
+use sandboxd_model::{AuditEntry, CallAdmission, Error, IdempotencyKey, Reason, Result, RunSpec};
+
+/// The right to admit work. See [`Runs::take_admitter`](crate::Runs::take_admitter).
+pub struct Admitter(pub(super) ());
+
+/// The right to start one call or to create one Run.
+pub struct Admitted(Source);
+
+enum Source {
+    /// The gate has admitted a caller's request.
+    Request(Box<CallAdmission>),
+    /// The daemon acts for an MCP session or installation that the gate admitted earlier.
+    McpServer,
+}
+
+impl Admitter {
+    /// Admits one piece of work. `entry` is the audit entry of its start.
+    pub fn admit(&self, entry: Option<AuditEntry>, key: Option<IdempotencyKey>) -> Admitted {
+        Admitted(Source::Request(Box::new(CallAdmission { entry, key })))
+    }
+}
+
+impl Admitted {
+    pub(super) fn for_mcp_server() -> Self {
+        Self(Source::McpServer)
+    }
+
+    /// Uses up the right for work in the Run `spec`, and returns what is stored with that work. An MCP server's
+    /// right is refused for any other kind of Run.
+    pub(super) fn redeem(self, spec: &RunSpec) -> Result<CallAdmission> {
+        match self.0 {
+            Source::Request(admission) => Ok(*admission),
+            Source::McpServer if spec.server.is_some() => Ok(CallAdmission::default()),
+            Source::McpServer => Err(Error::new(Reason::Internal, "the gate has not admitted this work")),
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The state machine of a call. A Run lists a [`CallTracker`] for each of its calls, and every
+//! [`Call`](crate::Call) for that command shares the tracker. The task in `call` and `follow` changes the state.
+//!
+//! ```text
+//! Unconfirmed   the call is listed in Run::calls; an adopted call also begins here
+//!    │  └─ it is refused, or the agent never received it ─┐
+//!    │ the agent acknowledges it, or says that it knows it │
+//!    ▼                                                     │
+//! Running                                                  │
+//!    │ the agent reports the ending, or the Run ends       │
+//!    ▼                                                     │
+//! Ended ◀──────────────────────────────────────────────────┘
+//!    │ the audit log and the store are brought up to date
+//!    ▼
+//! Settled       the call is removed from Run::calls
+//! ```
+//!
+//! A call that has an idempotency key skips `Ended` unless it was refused, so that nobody sees a result which a
+//! crash could still lose.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+
+use tokio::sync::watch;
+
+use sandboxd_model::{CallRecord, CallResult, Excerpt};
+
+pub enum CallState {
+    /// It is not certain yet whether the agent has received the call.
+    Unconfirmed,
+    Running,
+    /// Callers can see the result, but the store is not up to date yet.
+    Ended(CallResult),
+    /// The state is final. If the call never started, its idempotency key is free again.
+    Settled {
+        result: CallResult,
+        has_started: bool,
+    },
+}
+
+impl CallState {
+    fn result(&self) -> Option<&CallResult> {
+        match self {
+            Self::Unconfirmed | Self::Running => None,
+            Self::Ended(result) | Self::Settled { result, .. } => Some(result),
+        }
+    }
+
+    /// Returns whether the agent received the call, or `None` if a repeated request must still wait for that.
+    fn has_started(&self) -> Option<bool> {
+        match self {
+            Self::Unconfirmed | Self::Ended(_) => None,
+            Self::Running => Some(true),
+            Self::Settled { has_started, .. } => Some(*has_started),
+        }
+    }
+}
+
+/// What the daemon knows about one call.
+pub struct CallTracker {
+    /// The call's record without its result, which is in `state`.
+    record: CallRecord,
+    state: watch::Sender<CallState>,
+    pub cancel_requested: watch::Sender<bool>,
+    /// Whether the caller has disconnected, and the call will be canceled unless the caller attaches again.
+    pub awaits_caller: AtomicBool,
+    /// The daemon's copy of the call's stdout and stderr. It is set when the call ends.
+    pub kept_output: OnceLock<[Excerpt; 2]>,
+}
+
+impl CallTracker {
+    /// Creates a tracker, which is `Settled` if the record has a result and `Unconfirmed` otherwise.
+    pub fn new(mut record: CallRecord) -> Self {
+        let settled = |result| CallState::Settled { result, has_started: true };
+        Self {
+            state: watch::Sender::new(record.result.take().map_or(CallState::Unconfirmed, settled)),
+            record,
+            cancel_requested: watch::Sender::new(false),
+            awaits_caller: AtomicBool::new(false),
+            kept_output: OnceLock::new(),
+        }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.record.id
+    }
+
+    pub fn record(&self) -> CallRecord {
+        CallRecord { result: self.state.borrow().result().cloned(), ..self.record.clone() }
+    }
+
+    pub fn has_result(&self) -> bool {
+        self.state.borrow().result().is_some()
+    }
+
+    pub fn set_state(&self, state: CallState) {
+        self.state.send_replace(state);
+    }
+
+    /// Waits until the call has a result, and returns its record.
+    pub async fn ended(&self) -> CallRecord {
+        let _ = self.state.subscribe().wait_for(|state| state.result().is_some()).await;
+        self.record()
+    }
+
+    /// Waits until it is certain whether the agent received the call, and returns whether it did.
+    pub async fn has_started(&self) -> bool {
+        let mut state = self.state.subscribe();
+        let certain = state.wait_for(|state| state.has_started().is_some()).await;
+        certain.is_ok_and(|state| state.has_started() == Some(true))
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::call_result;
+    use sandboxd_model::{CallAdmission, RunId};
+
+    pub fn unconfirmed_call() -> CallTracker {
+        CallTracker::new(CallRecord {
+            id: "call".into(),
+            run_id: RunId::generate("test"),
+            argv: vec!["true".into()],
+            start_time: SystemTime::now(),
+            timeout: None,
+            kill_grace: Duration::ZERO,
+            terminal: false,
+            result: None,
+            admission: CallAdmission::default(),
+        })
+    }
+
+    /// Returns whether `ended` is ready, and the answer of `has_started` if that is ready.
+    fn observe(call: &CallTracker) -> (bool, Option<bool>) {
+        (call.ended().now_or_never().is_some(), call.has_started().now_or_never())
+    }
+
+    #[test]
+    fn a_repeat_can_attach_to_a_running_call_and_to_a_stored_one() {
+        let call = unconfirmed_call();
+        assert_eq!(observe(&call), (false, None));
+        call.set_state(CallState::Running);
+        assert_eq!(observe(&call), (false, Some(true)));
+        let result = call_result::lost("a test", &call.record());
+        call.set_state(CallState::Settled { result, has_started: true });
+        assert_eq!(observe(&call), (true, Some(true)));
+        assert_eq!(observe(&CallTracker::new(call.record())), (true, Some(true)));
+    }
+
+    #[test]
+    fn a_repeat_of_a_refused_call_waits_until_its_key_is_free() {
+        let (call, result) = (unconfirmed_call(), call_result::never_started());
+        call.set_state(CallState::Ended(result.clone()));
+        assert_eq!(observe(&call), (true, None));
+        call.set_state(CallState::Settled { result, has_started: false });
+        assert_eq!(observe(&call), (true, Some(false)));
+    }
+}
