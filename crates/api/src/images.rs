@@ -9,9 +9,10 @@ use tokio::sync::watch;
 use tonic::{Request, Response, Streaming};
 
 use super::files::{out_of_order, unfinished};
+use super::first_message::first_message;
 use super::status::RpcError;
 use super::to_wire::{self, int};
-use super::{Api, Reply, Stream, egress};
+use super::{Api, Reply, Stream, from_wire};
 use sandboxd_gate::Paging;
 use sandboxd_ingest::Progress;
 use sandboxd_model::{self as model, ImageConfig, RegistryLogin};
@@ -43,9 +44,10 @@ impl ImageService for Api {
         self.handle(request, |context, PullImageRequest { name, username, password }| async move {
             let login = match username.is_empty() && password.is_empty() {
                 true => None,
-                false => {
-                    Some(RegistryLogin { username, password: egress::secret_value("password", &password)? })
-                }
+                false => Some(RegistryLogin {
+                    username,
+                    password: from_wire::secret_value("password", &password)?,
+                }),
             };
             let (sender, progress) = watch::channel(Progress::default());
             let pull = self.gate.pull_image(&context, &name, login, sender).await?;
@@ -78,7 +80,8 @@ impl ImageService for Api {
     ) -> Reply<ImportImageResponse> {
         use import_image_request::Part;
         self.handle(request, |context, mut parts| async move {
-            let Some(Part::Start(start)) = parts.message().await?.and_then(|first| first.part) else {
+            let Some(Part::Start(start)) = first_message(&mut parts).await?.and_then(|first| first.part)
+            else {
                 return Err(out_of_order().into());
             };
             let next = async |mut parts: Streaming<ImportImageRequest>| match parts

@@ -7,8 +7,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Streaming};
 
+use super::first_message::first_message;
 use super::status::{RpcError, to_status};
-use super::{Api, Reply, Stream, egress, from_wire};
+use super::{Api, Reply, Stream, from_wire, to_wire};
 use sandboxd_gate::{LaunchRequest, LogSource, Paging, ServerListing, ToolRequest, ToolResult};
 use sandboxd_mcp::{self as mcp, Outcome, Relay, ToolCall, outcome};
 use sandboxd_model::{Error, Reason, Result};
@@ -55,7 +56,7 @@ fn tool_response(
         json: json.into(),
         is_error,
         message: message.into(),
-        denials: egress::denials(&denials),
+        denials: to_wire::denials(&denials),
         replayed: is_replayed,
         attempts: attempts as i32,
     }
@@ -93,7 +94,8 @@ impl McpService for Api {
     async fn relay_mcp(&self, request: Request<Streaming<RelayMcpRequest>>) -> Reply<Self::RelayMcpStream> {
         use relay_mcp_request::Part;
         self.handle(request, |context, mut requests| async move {
-            let Some(Part::Launch(first)) = requests.message().await?.and_then(|first| first.part) else {
+            let Some(Part::Launch(first)) = first_message(&mut requests).await?.and_then(|first| first.part)
+            else {
                 return Err(out_of_order().into());
             };
             let input = requests.map(|request| match request.map(|request| request.part) {

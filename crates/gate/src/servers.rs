@@ -66,9 +66,9 @@ impl Gate {
     ) -> Result<Relay> {
         let (launch, permit) = self.admit_launch(context, request).await?;
         let relay_gate = Arc::new(RelayGate { gate: self.clone(), session_context: context.clone() });
-        permit.record_result(
-            self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await,
-        )
+        let started =
+            self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await;
+        permit.record_start_result(started).await
     }
 
     /// Starts a session for the typed RPCs, in which the daemon is the MCP client.
@@ -78,7 +78,8 @@ impl Gate {
         request: LaunchRequest,
     ) -> Result<Arc<Client>> {
         let (launch, permit) = self.admit_launch(context, request).await?;
-        permit.record_result(self.drain.unless_draining(self.servers.start(&context.name, launch)).await)
+        let started = self.drain.unless_draining(self.servers.start(&context.name, launch)).await;
+        permit.record_start_result(started).await
     }
 
     async fn admit_launch(
@@ -90,7 +91,7 @@ impl Gate {
         self.drain.check()?;
         let mut launch = assign_to_caller(
             context,
-            server_rules::approve(request, context, &self.config.get(), self.host)?,
+            server_rules::validate(request, context, &self.config.get(), self.host)?,
         );
         self.resolve_image(context, &mut launch.spec, "", false).await?;
         launch.session_id = self.runs.new_id().to_string();
@@ -102,6 +103,7 @@ impl Gate {
         };
         self.accounts.check_quota(&launch.spec)?;
         let permit = self
+            .admission
             .authorize_and_admit(context, operation, json!({"variables": Vec::from_iter(launch.env.keys())}))
             .await?;
         Ok((launch, permit))
@@ -157,8 +159,11 @@ impl Gate {
             assign_to_caller(context, server_rules::launch_from_config(name, entry, &config, self.host)?);
         let mut spec = server_rules::install_spec(&launch, &config, self.host)?;
         self.resolve_image(context, &mut spec, "", false).await?;
-        let (permit, servers, owner) =
-            (self.admit_admin_operation(context).await?, self.servers.clone(), context.name.clone());
+        let (permit, servers, owner) = (
+            self.admission.admit_admin_operation(context).await?,
+            self.servers.clone(),
+            context.name.clone(),
+        );
         Ok(async move {
             tokio::select! {
                 outcome = servers.install(&owner, &launch, spec, &progress) => permit.record_result(outcome),
@@ -176,10 +181,10 @@ impl Gate {
         require_admin(context, ADMIN_ONLY_REASON)?;
         let mut launch = assign_to_caller(
             context,
-            server_rules::approve(request, context, &self.config.get(), self.host)?,
+            server_rules::validate(request, context, &self.config.get(), self.host)?,
         );
         self.resolve_image(context, &mut launch.spec, "", false).await?;
-        let permit = self.admit_admin_operation(context).await?;
+        let permit = self.admission.admit_admin_operation(context).await?;
         permit.record_result(self.servers.pin(&context.name, launch, accept_digest).await)
     }
 }
