@@ -38,7 +38,7 @@ pub fn from_stdin(launch: fn(&UnixStream) -> Result<()>) -> Result<()> {
 pub fn detach_from_daemon(cgroup: &OuterCgroup) -> Result<()> {
     // The Run must not share the daemon's terminal, or receive a Ctrl-C that is meant for the daemon.
     rustix::process::setsid().context("start a session")?;
-    for dir in cgroup.v1_dirs.values() {
+    for dir in cgroup.legacy_dirs.values() {
         fs::write(Path::new(dir).join("tasks"), "0").with_context(|| format!("join the cgroup {dir}"))?;
     }
     Ok(())

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use rustix::net::SocketFlags;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{AgentUsage, Empty, Failure, FailureCode, Settings};
+use sandboxd_proto::agent::{Empty, Failure, FailureCode, Measures, Settings};
 use sandboxd_proto::frame;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
@@ -199,11 +199,11 @@ async fn handle_connection(server: &Server, connection: &mut UnixStream) -> Resu
 }
 
 impl Server {
-    fn usage(&self) -> Result<AgentUsage, Failure> {
+    fn usage(&self) -> Result<Measures, Failure> {
         let disk = rustix::fs::fstatvfs(&self.disk)
             .map_err(|error| failure(FailureCode::Unspecified, format!("measure the disk: {error}")))?;
         let disk_used_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize;
-        Ok(AgentUsage { disk_used_bytes, ..self.agent.spawner.cgroups.usage() })
+        Ok(Measures { disk_used_bytes, ..self.agent.spawner.cgroups.usage() })
     }
 
     /// Completes when the Run has been killed for filling a mount.

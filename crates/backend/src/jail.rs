@@ -34,7 +34,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use sandboxd_proto::agent::{AgentUsage, JailPlan};
+use sandboxd_proto::agent::{JailPlan, Measures};
 use sandboxd_proto::{FREEZE_TIMEOUT, ext4};
 use tokio::net::UnixStream;
 
@@ -249,7 +249,7 @@ impl Sandbox for Jail {
         self.0.agent.last_output()
     }
 
-    fn usage(&self, reported: &AgentUsage) -> RunUsage {
+    fn usage(&self, reported: &Measures) -> RunUsage {
         let measured = self.0.resources.cgroup.child("workload").usage();
         RunUsage {
             oom_kills: measured.oom_kills.saturating_add(reported.removed_cgroup_oom_kills),

@@ -33,7 +33,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
-use sandboxd_proto::agent::{AgentUsage, Ready, Settings};
+use sandboxd_proto::agent::{Measures, Ready, Settings};
 use tokio::net::UnixStream;
 
 pub use self::disks::{Disks, WriteStatus};
@@ -87,7 +87,7 @@ pub trait Sandbox: Send + Sync {
 
     /// Returns the workload's usage. The figures that the host cannot measure are taken from `reported`,
     /// which the agent sent. The disk usage is left at zero.
-    fn usage(&self, reported: &AgentUsage) -> RunUsage;
+    fn usage(&self, reported: &Measures) -> RunUsage;
 
     /// Returns how many bytes of the host's memory the sandbox uses, including its agent or its VMM.
     fn host_memory(&self) -> u64;

@@ -112,9 +112,9 @@ impl RunResources {
 
     /// Describes the Run's cgroup for the plan that is sent to the agent.
     pub fn outer_cgroup(&self) -> OuterCgroup {
-        let v1_dirs =
+        let legacy_dirs =
             self.cgroup.legacy.iter().map(|(name, dir)| (name.clone(), path_to_string(dir))).collect();
-        OuterCgroup { dir: path_to_string(&self.cgroup.unified), v1_dirs }
+        OuterCgroup { dir: path_to_string(&self.cgroup.unified), legacy_dirs }
     }
 }
 

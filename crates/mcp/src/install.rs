@@ -14,10 +14,8 @@ use super::launch::Launch;
 use super::package::{INSTALL_DIR, Launcher, NPX_SHELL, PROGRAM_FILE, Package};
 use super::sandbox::{explain_denial, follow_output, streaming_call};
 use sandboxd_host::unpack::{Symlinks, unpack};
-use sandboxd_model::{
-    CallAdmission, Command, Ending, Error, Reason, Result, RunSpec, clip, parse_absolute_path,
-};
-use sandboxd_run::{Call, Download, Event, FileTarget, Run};
+use sandboxd_model::{Command, Ending, Error, Reason, Result, RunSpec, clip, parse_absolute_path};
+use sandboxd_run::{Download, Event, FileTarget, OwnedRun, Run};
 
 impl Servers {
     /// Installs the package that `launch` would run. `spec` describes the Run that fetches the package, and
@@ -49,15 +47,13 @@ impl Servers {
 }
 
 /// Runs the launcher to fetch the package, and returns the path of the server's program inside the Run.
-async fn fetch(run: &Arc<Run>, package: &Package, progress: &mpsc::Sender<OutputChunk>) -> Result<String> {
+async fn fetch(run: &OwnedRun, package: &Package, progress: &mpsc::Sender<OutputChunk>) -> Result<String> {
     let mut shell = file(run, NPX_SHELL.0).write(Some(0o755)).await?;
     shell.send(NPX_SHELL.1.into()).await?;
     shell.finish().await?;
 
     let command = Command { argv: package.fetch_command(), ..Command::default() };
-    let call =
-        Call::start(run, streaming_call(command, Some(run.spec.granted.timeout)), CallAdmission::default())
-            .await?;
+    let call = run.start_server_call(streaming_call(command, Some(run.spec.granted.timeout))).await?;
     let mut output = follow_output(&call).await?;
     while let Some(Event::Output(chunk)) = output.next().await? {
         let _ = progress.send(chunk).await;

@@ -14,8 +14,8 @@ use super::server_store::Installation;
 use super::services::Services;
 use sandboxd_model::units::format_size;
 use sandboxd_model::{
-    CallAdmission, CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Reason, Result,
-    StartFailure, clip,
+    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Reason, Result, StartFailure,
+    clip,
 };
 use sandboxd_run::{Attachment, Call, OwnedRun};
 
@@ -69,7 +69,7 @@ impl Sandbox {
 
         let run = services.runs.create_owned(owner.into(), spec).await?;
         let command = Command { argv, env, open_stdin: true, ..Command::default() };
-        let call = Call::start(&run, streaming_call(command, None), CallAdmission::default()).await?;
+        let call = run.start_server_call(streaming_call(command, None)).await?;
         Ok(Self { run, call, installation })
     }
 

@@ -104,8 +104,8 @@ impl Call {
 
     /// Starts a call, and returns once the agent has acknowledged it or may have received it. Dropping this
     /// future earlier cancels the call, because nobody has learned the call's id.
-    pub async fn start(run: &Arc<Run>, spec: CallSpec, admitted: impl Into<Admitted>) -> Result<Arc<Self>> {
-        let admission = admitted.into().redeem(&run.spec)?;
+    pub async fn start(run: &Arc<Run>, spec: CallSpec, admitted: Admitted) -> Result<Arc<Self>> {
+        let admission = admitted.redeem(&run.spec)?;
         // The permit is acquired before the start time is taken, so the wait does not count against the
         // call's timeout.
         let start_permit = run.start_permits.clone().acquire_owned().await.map_err(anyhow::Error::from)?;

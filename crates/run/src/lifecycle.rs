@@ -28,7 +28,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::OptionFuture;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation;
-use sandboxd_proto::agent::{AgentUsage, Empty, HostPorts, Identity};
+use sandboxd_proto::agent::{Empty, HostPorts, Identity, Measures};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
@@ -153,7 +153,7 @@ impl Run {
         let is_suspended = self.spec.backend == BackendKind::Microvm && self.is_paused();
         let reported = match OptionFuture::from((!is_suspended).then_some(measure)).await {
             Some(Ok(Ok(Kind::Usage(usage)))) => usage,
-            _ => AgentUsage::default(),
+            _ => Measures::default(),
         };
         let disk = reported.disk_used_bytes.min(self.spec.granted.caps.disk);
         (RunUsage { disk, ..self.sandbox.usage(&reported) }, self.gateway.usage())

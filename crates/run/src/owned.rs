@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::{Admitted, Call, NewRun, Run, Runs, SecretValues};
-use sandboxd_model::{CallAdmission, CallSpec, EndCause, Result, RunSpec};
+use sandboxd_model::{CallSpec, EndCause, Result, RunSpec};
 
 /// An MCP server's Run, which is destroyed when this handle is dropped.
 pub struct OwnedRun(Arc<Run>);
@@ -24,13 +24,6 @@ impl OwnedRun {
     /// Starts the server or its installer. The call has no audit entry and no idempotency key.
     pub async fn start_server_call(&self, spec: CallSpec) -> Result<Arc<Call>> {
         Call::start(&self.0, spec, Admitted::for_mcp_server()).await
-    }
-}
-
-/// Gives only the right that [`OwnedRun::start_server_call`] uses, which holds in no caller's Run.
-impl From<CallAdmission> for Admitted {
-    fn from(_: CallAdmission) -> Self {
-        Self::for_mcp_server()
     }
 }
 

@@ -46,7 +46,7 @@ impl RunNamespaces {
 
         // A v2 cgroup can enable controllers for its children only while it contains no process itself. So
         // this must wait until the holder has left the outer cgroup.
-        if outer_cgroup.v1_dirs.is_empty() {
+        if outer_cgroup.legacy_dirs.is_empty() {
             fs::write(outer.join("cgroup.subtree_control"), "+cpu +memory +pids")
                 .and_then(|()| fs::write(outer.join("workload/cgroup.subtree_control"), "+memory"))
                 .context("enable the cgroup controllers")?;

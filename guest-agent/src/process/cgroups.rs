@@ -14,7 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
-use sandboxd_proto::agent::{AgentUsage, OuterCgroup};
+use sandboxd_proto::agent::{Measures, OuterCgroup};
 
 /// How many empty cgroups are kept for reuse. Creating a cgroup is slow, and a removed one lingers in the
 /// kernel.
@@ -58,7 +58,7 @@ impl Cgroups {
     /// Opens the `workload` cgroup in each hierarchy. This must happen before the pivot, while the host's
     /// paths can still be resolved.
     pub fn open(cgroup: &OuterCgroup, memory_bytes: u64) -> Result<Self> {
-        let OuterCgroup { dir: outer, v1_dirs: v1 } = cgroup;
+        let OuterCgroup { dir: outer, legacy_dirs: v1 } = cgroup;
         let workload = |outer: &str| -> Result<OwnedFd> {
             Ok(File::open(Path::new(outer).join("workload")).with_context(|| format!("open {outer}"))?.into())
         };
@@ -85,10 +85,10 @@ impl Cgroups {
     }
 
     /// Reads the workload's usage. The caller must fill in `disk_used_bytes`.
-    pub fn usage(&self) -> AgentUsage {
+    pub fn usage(&self) -> Measures {
         let number =
             |name| read(&self.workload, name).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
-        AgentUsage {
+        Measures {
             disk_used_bytes: 0,
             removed_cgroup_oom_kills: self.removed_cgroup_oom_kills.get(),
             memory_bytes: number("memory.current"),

@@ -60,8 +60,8 @@ const NOSUID_NOEXEC_NODEV: MountFlags = NOSUID_NOEXEC.union(MountFlags::NODEV);
 /// Clones the host folders that appear read-only in the Run's /sys. Returns (path in the Run, detached mount)
 /// pairs.
 pub fn clone_views(cgroup: &OuterCgroup) -> Result<Vec<(String, OwnedFd)>> {
-    let unified = if cgroup.v1_dirs.is_empty() { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/unified" };
-    let v1 = cgroup.v1_dirs.iter().map(|(name, dir)| (format!("/sys/fs/cgroup/{name}"), &dir[..]));
+    let unified = if cgroup.legacy_dirs.is_empty() { "/sys/fs/cgroup" } else { "/sys/fs/cgroup/unified" };
+    let v1 = cgroup.legacy_dirs.iter().map(|(name, dir)| (format!("/sys/fs/cgroup/{name}"), &dir[..]));
     let views = SYS_VIEWS.into_iter().filter(|path| Path::new(path).exists()).map(|path| (path.into(), path));
     views
         .chain([(unified.into(), &cgroup.dir[..])])

@@ -26,6 +26,7 @@ mod egress;
 mod environment;
 mod errors;
 mod flags;
+mod fleet;
 mod follow;
 mod forward;
 mod git_filter;

@@ -13,8 +13,9 @@ use super::client::Client;
 use super::egress::{self, DestinationFlags};
 use super::errors::field_and_problem;
 use super::flags::{ContextFlags, RequestFlags, RunFlags, parse_pair, to_proto_duration};
+use super::fleet;
 use super::lifecycle::{create_run, destroy_run};
-use super::requests::{all_pages, remove_each};
+use super::requests::remove_each;
 use super::{json, print_line, print_notice, table};
 use sandboxd_model::units::{format_size, parse_duration};
 
@@ -94,9 +95,9 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
 }
 
 pub async fn list_all(client: &Client, filter: v1::ListRunsRequest) -> Result<Vec<v1::Run>> {
-    all_pages(async |page_token| {
+    fleet::list_on_all_nodes(async |node, page_token| {
         let request = v1::ListRunsRequest { page_size: 1000, page_token, ..filter.clone() };
-        let page = client.runs().list_runs(request).await?.into_inner();
+        let page = client.runs().list_runs(fleet::request_for(node, request)).await?.into_inner();
         Ok((page.runs, page.next_page_token))
     })
     .await

@@ -8,11 +8,12 @@ use anyhow::Result;
 use clap::Subcommand;
 use indicatif::HumanBytes;
 use sandboxd_proto::v1;
-use tonic::{Code, Request, Status};
+use tonic::{Code, Status};
 
 use super::client::Client;
 use super::flags::to_proto_duration;
-use super::requests::{all_pages, remove_each};
+use super::fleet;
+use super::requests::remove_each;
 use super::{json, print_line, table};
 use sandboxd_model::units::parse_duration;
 
@@ -75,15 +76,9 @@ pub async fn dispatch(client: &Client, command: SnapshotCommand) -> Result<i32> 
 /// the proxy's response lists the nodes, and this function sends the request to each of them.
 async fn delete(client: &Client, message: v1::DeleteSnapshotRequest) -> Result<(), Status> {
     let Err(mut refusal) = client.snapshots().delete_snapshot(message.clone()).await else { return Ok(()) };
-    let nodes = (refusal.metadata().get("sandboxd-nodes").and_then(|nodes| nodes.to_str().ok()))
-        .filter(|_| [Code::NotFound, Code::FailedPrecondition].contains(&refusal.code()))
-        .unwrap_or_default()
-        .to_owned();
     let mut is_deleted = false;
-    for node in nodes.split_terminator('/').filter_map(|node| node.parse().ok()) {
-        let mut request = Request::new(message.clone());
-        request.metadata_mut().insert("sandboxd-node", node);
-        match client.snapshots().delete_snapshot(request).await {
+    for node in fleet::nodes_in(&refusal) {
+        match client.snapshots().delete_snapshot(fleet::request_for(Some(node), message.clone())).await {
             Ok(_) => is_deleted = true,
             Err(status) if status.code() == Code::NotFound => refusal = status,
             Err(status) => return Err(status),
@@ -93,10 +88,13 @@ async fn delete(client: &Client, message: v1::DeleteSnapshotRequest) -> Result<(
 }
 
 async fn list(client: &Client, quiet: bool) -> Result<()> {
-    let snapshots = all_pages(async |page_token| {
+    let snapshots = fleet::list_on_all_nodes(async |node, page_token| {
         let page = client
             .snapshots()
-            .list_snapshots(v1::ListSnapshotsRequest { page_size: 1000, page_token })
+            .list_snapshots(fleet::request_for(
+                node,
+                v1::ListSnapshotsRequest { page_size: 1000, page_token },
+            ))
             .await?
             .into_inner();
         Ok((page.snapshots, page.next_page_token))

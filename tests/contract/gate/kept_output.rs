@@ -9,7 +9,7 @@ pub(super) async fn exec_as_sdk(run: &TestRun, key: &str, script: &str) -> ExecR
     let request = ExecRequest {
         run_id: run.id.clone(),
         command: Some(Command { timeout: proto_duration(scaled_secs(120)), ..shell(script) }),
-        idempotency_key: format!("sdk-{key}"),
+        idempotency_key: automatic_key(key),
         key_ttl: proto_duration(Duration::from_secs(600)),
         ..Default::default()
     };
@@ -88,12 +88,19 @@ async fn a_tools_answer_under_an_automatic_key_is_erased_when_its_session_is_sto
     let kit = McpKit::create();
     let daemon = Daemon::with_config(&payments_config(&kit, ""));
     let session = daemon.session("payments").await;
-    let request =
-        CallToolRequest { key_ttl: proto_duration(Duration::from_secs(600)), ..request_with_key("sdk-1") };
+    let request = CallToolRequest {
+        key_ttl: proto_duration(Duration::from_secs(600)),
+        ..request_with_key(&automatic_key("1"))
+    };
     let call = async || session.send("refund", r#"{"amount":1}"#, request.clone()).await.unwrap();
     call().await;
     assert!(is_stored(&daemon, "refund 1"));
     session.stop().await.unwrap();
     assert!(!is_stored(&daemon, "refund 1"));
     assert_eq!(call().await.ending(), ToolEnding::NotKept);
+}
+
+/// Returns a key of the form that the SDK generates. Short names that differ give keys that differ.
+fn automatic_key(name: &str) -> String {
+    format!("sdk-{:032x}", name.bytes().fold(0u128, |number, byte| number << 8 | u128::from(byte)))
 }

@@ -62,6 +62,12 @@ async fn a_killed_cli_with_a_key_keeps_its_run_until_its_command_has_ended() {
 
     wait_until_destroyed(&plain_run).await;
     keyed_run.write("go", "").await.unwrap();
+    // The Run outlasts its command for long enough that a CLI which has lost its connection can come back.
+    let (later_cli, later_run) =
+        start_cli(&daemon, &["run", "--timeout", "10m", "--", "sh", "-c", WAIT_FOR_GO]);
+    kill(later_cli);
+    wait_until_destroyed(&later_run).await;
+    keyed_run.get().await.unwrap();
     wait_until_destroyed(&keyed_run).await;
     let (status, text) = cli(&daemon, &arguments);
     assert!(status == 0 && text.contains(&format!("{}\ndone", keyed_run.id)), "{text}");

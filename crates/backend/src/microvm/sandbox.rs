@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use async_trait::async_trait;
 use sandboxd_proto::FREEZE_TIMEOUT;
-use sandboxd_proto::agent::{AgentUsage, VsockPort};
+use sandboxd_proto::agent::{Measures, VsockPort};
 use tokio::net::UnixStream;
 
 use super::shape::Shape;
@@ -54,7 +54,7 @@ impl Sandbox for Microvm {
         self.0.last_output()
     }
 
-    fn usage(&self, reported: &AgentUsage) -> RunUsage {
+    fn usage(&self, reported: &Measures) -> RunUsage {
         let cpu_time = self.0.resources.cgroup.usage().cpu_time;
         RunUsage {
             cpu_time,
