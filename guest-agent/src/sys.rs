@@ -191,10 +191,9 @@ pub fn receive_seccomp_notification(listener: BorrowedFd) -> io::Result<libc::se
     // to be zeroed.
     let mut notification: libc::seccomp_notif = unsafe { std::mem::zeroed() };
     // SAFETY: This ioctl writes one `seccomp_notif`, which is the type of `notification`.
-    check(
-        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) }
-            .into(),
-    )?;
+    let status =
+        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notification) };
+    check(status.into())?;
     Ok(notification)
 }
 

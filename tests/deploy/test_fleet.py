@@ -288,7 +288,7 @@ def test_a_change_that_would_reach_only_one_node_is_refused(fleet, arguments):
     assert done.returncode == 1 and "only one node" in done.stderr, done.stderr
 
 
-def test_the_sdk_lists_the_runs_and_snapshots_of_every_node(client: sandboxd.Client) -> None:
+def test_the_sdk_and_the_cli_list_the_runs_and_snapshots_of_every_node(client: sandboxd.Client) -> None:
     with ExitStack() as stack:
         runs = [stack.enter_context(run_on(client, node)) for node in ["c3", "a", "a-b", "a"]]
         names = [run.snapshot(f"{run.id}.listed").name for run in runs]
@@ -297,6 +297,12 @@ def test_the_sdk_lists_the_runs_and_snapshots_of_every_node(client: sandboxd.Cli
         assert [run.id for run in client.list_runs()] == [run.id for run in runs]
         assert client.list_runs(labels={"no": "such"}) == []
         assert [snapshot.name for snapshot in client.list_snapshots()] == sorted(names)
+
+        def listed(*command):
+            return sorted(subprocess.check_output([SANDBOXD, *command, "-q"], text=True).split())
+
+        assert listed("ls") == sorted(run.id for run in runs)
+        assert listed("snapshot", "ls") == sorted(names)
 
 
 def open_channel(fleet: Fleet) -> grpc.aio.Channel:

@@ -119,7 +119,7 @@ impl Request for CreateRun {
             ..Operation::new(Action::CreateRun, &spec.tenant, &spec.profile)
         };
         let (id, owner) = (gate.runs.new_id(), context.name.clone());
-        let new_run = NewRun { id, owner, spec, secret_values, quota: None, snapshot, pooled: None };
+        let new_run = NewRun { id, owner, spec, secret_values, snapshot, pooled: None };
         Ok((ValidatedRun { new_run, env }, operation))
     }
 }
@@ -134,13 +134,13 @@ impl Work for ValidatedRun {
         run_arguments(&self.new_run.spec, self.env.clone()).to_string()
     }
 
-    async fn check(mut self, attempt: &Attempt, operation: &Operation) -> Result<(Self, ())> {
-        let (gate, NewRun { owner, spec, snapshot, quota, .. }) = (&attempt.gate, &mut self.new_run);
+    /// Only checks the quota, because a request that may still be refused must hold none of it. The Run reserves its
+    /// share when its account is opened.
+    async fn check(self, attempt: &Attempt, operation: &Operation) -> Result<(Self, ())> {
+        let (gate, NewRun { owner, spec, snapshot, .. }) = (&attempt.gate, &self.new_run);
+        gate.accounts.check_quota(spec)?;
         if operation.dry_run {
-            gate.accounts.check_quota(spec)?;
             gate.runs.check(owner, spec, snapshot.as_deref()).await?;
-        } else {
-            *quota = Some(gate.accounts.reserve_quota(spec)?);
         }
         Ok((self, ()))
     }

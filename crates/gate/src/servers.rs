@@ -68,7 +68,7 @@ impl Gate {
         let relay_gate = Arc::new(RelayGate { gate: self.clone(), session_context: context.clone() });
         let started =
             self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await;
-        permit.record_start_result(started).await
+        permit.record_result(started)
     }
 
     /// Starts a session for the typed RPCs, in which the daemon is the MCP client.
@@ -79,7 +79,8 @@ impl Gate {
     ) -> Result<Arc<Client>> {
         let (launch, permit) = self.admit_launch(context, request).await?;
         let started = self.drain.unless_draining(self.servers.start(&context.name, launch)).await;
-        permit.record_start_result(started).await
+        // A server that fails its handshake has already run, so its approval stays used.
+        permit.record_result(started)
     }
 
     async fn admit_launch(

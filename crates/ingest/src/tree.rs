@@ -78,7 +78,7 @@ impl<'a> Tree<'a> {
     pub fn add_layer(&mut self, layer: impl Read) -> Result<()> {
         let mut tarball = Tarball::new(layer);
         self.in_current_layer.clear();
-        while let Some(member) = tarball.next().map_err(read_error)? {
+        while let Some(member) = tarball.next_member().map_err(read_error)? {
             self.meter.count_entry()?;
             // Up to one buffer of the content may have been read ahead, and so has been counted already.
             self.meter.check_fits(member.size.saturating_sub(BUFFER_BYTES as u64))?;

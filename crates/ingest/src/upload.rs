@@ -87,7 +87,7 @@ impl Upload {
         let (mut tarball, mut parts) =
             (Tarball::new(BufReader::with_capacity(BUFFER_BYTES, &mut stream)), HashMap::new());
         let mut is_empty = true;
-        while let Some(member) = tarball.next().map_err(read_error)? {
+        while let Some(member) = tarball.next_member().map_err(read_error)? {
             meter.count_entry()?;
             job.check_size(member.offset + member.size)?;
             is_empty = false;

@@ -13,21 +13,12 @@ use sandboxd_model::{AuditEntry, EndCause, Result, RunId, RunRecord, RunSpec};
 /// one of the session's Runs to the next.
 pub type SessionUsageGuard = Arc<dyn Send + Sync>;
 
-/// A share of a tenant's quotas, which the gate has reserved for a new Run. Dropping it releases the share.
-pub type QuotaReservation = Box<dyn Send + Sync>;
-
 /// Opens an [`Account`] for each Run.
 #[async_trait]
 pub trait Accounting: Send + Sync {
-    /// Opens the account of a new Run. Without `quota`, this reserves the Run's share if the tenant has room.
+    /// Opens the account of a new Run. This reserves the Run's share of its tenant's quotas, if they have room.
     /// The Run must not be built unless this succeeds.
-    async fn open(
-        &self,
-        id: &RunId,
-        owner: &str,
-        spec: &RunSpec,
-        quota: Option<QuotaReservation>,
-    ) -> Result<Arc<dyn Account>>;
+    async fn open(&self, id: &RunId, owner: &str, spec: &RunSpec) -> Result<Arc<dyn Account>>;
 
     /// Opens the account of a Run that an earlier daemon created, even if the Run exceeds its tenant's quota.
     async fn reopen(&self, record: &RunRecord) -> Result<Arc<dyn Account>>;

@@ -57,7 +57,7 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
-pub use self::accounting::{Account, Accounting, QuotaReservation, SessionUsageGuard};
+pub use self::accounting::{Account, Accounting, SessionUsageGuard};
 pub use self::admitted::{Admitted, Admitter};
 pub use self::call::{Call, CancelOnDrop};
 pub use self::capacity::CapacityTracker;
@@ -98,8 +98,6 @@ pub struct NewRun {
     pub owner: String,
     pub spec: RunSpec,
     pub secret_values: SecretValues,
-    /// The Run's share of its tenant's quotas. If it is `None`, the share is reserved during the build.
-    pub quota: Option<QuotaReservation>,
     /// The folder of the snapshot to restore the Run from, if any.
     pub snapshot: Option<PathBuf>,
     /// A pooled sandbox to use instead of building one. Its id must be the same as `id`.
@@ -158,7 +156,7 @@ impl Runs {
 
     async fn build(
         self: &Arc<Self>,
-        NewRun { id, owner, mut spec, secret_values, quota, snapshot, pooled }: NewRun,
+        NewRun { id, owner, mut spec, secret_values, snapshot, pooled }: NewRun,
         key: Option<IdempotencyKey>,
     ) -> Result<Arc<Run>> {
         if let Some(dir) = &snapshot {
@@ -166,7 +164,7 @@ impl Runs {
         }
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.capacity.reserve_run(&host_reservation(&spec), self.requester(&owner))?;
-        let account = self.accounting.open(&id, &owner, &spec, quota).await?;
+        let account = self.accounting.open(&id, &owner, &spec).await?;
         let (is_restored, names) = (
             snapshot.is_some(),
             snapshot.as_deref().map(snapshots::read_host_names).transpose()?.unwrap_or_default(),

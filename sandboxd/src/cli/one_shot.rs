@@ -101,8 +101,8 @@ async fn run_with_key(
             (Stage::Requesting, Some("RUN_NOT_FOUND" | "RUN_ENDED")) if created.replayed => continue,
             // The command may be running or about to start, and a repeat with this key needs the Run.
             (Stage::Started, _) | (Stage::Requesting, None | Some("APPROVAL_REQUIRED")) => false,
-            // Another invocation with this key may be running its own command in the Run. Otherwise the
-            // daemon destroys the Run once nobody holds it.
+            // Another invocation with this key may be running its own command in the Run. That invocation
+            // destroys the Run, or else the daemon does once its hold or its ttl ends.
             (Stage::Requesting, Some("KEY_REUSED")) => false,
             (Stage::Requesting, Some(_)) => !created.replayed,
             (Stage::Ended, _) => !(flags.detach && matches!(outcome, Ok(0))),

@@ -15,6 +15,7 @@ use super::errors::field_and_problem;
 use super::flags::{ContextFlags, RequestFlags, RunFlags, parse_pair, to_proto_duration};
 use super::fleet;
 use super::lifecycle::{create_run, destroy_run};
+use super::requests::all_pages;
 use super::requests::remove_each;
 use super::{json, print_line, print_notice, table};
 use sandboxd_model::units::{format_size, parse_duration};

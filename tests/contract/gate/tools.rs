@@ -182,7 +182,7 @@ async fn a_keyed_call_goes_on_when_its_relayed_client_dies_or_ends_its_input() {
 }
 
 #[tokio::test]
-async fn a_server_that_fails_to_start_does_not_use_up_its_approval() {
+async fn a_server_that_runs_and_then_fails_uses_up_its_approval() {
     let kit = McpKit::create();
     let rules = format!(r#"{ALLOW_ALL}@ask forbid(principal, action == Action::"start_server", resource);"#);
     let broken = kit.config_entry("broken", "", "command = ['false']\ncallers = ['*']");
@@ -190,8 +190,7 @@ async fn a_server_that_fails_to_start_does_not_use_up_its_approval() {
     let alice = daemon.client_as(ALICE);
     let id = assert_needs_approval(alice.start_session(launch_by_name("broken")).await);
     decide(&daemon.client_as(BOB), &id, ApprovalState::Approved).await.unwrap();
-    for _ in 0..2 {
-        let outcome = alice.start_session(launch_by_name("broken")).await;
-        assert_refused(outcome, Code::FailedPrecondition, "SERVER_FAILED");
-    }
+    let outcome = alice.start_session(launch_by_name("broken")).await;
+    assert_refused(outcome, Code::FailedPrecondition, "SERVER_FAILED");
+    assert_ne!(assert_needs_approval(alice.start_session(launch_by_name("broken")).await), id);
 }

@@ -43,7 +43,7 @@ pub fn check_tar(input: &[u8]) {
 /// Checks that the members do not overlap, and that each one's content is exactly the bytes at its offset.
 fn check_members(archive: &[u8]) {
     let (mut tarball, mut previous_end) = (Tarball::new(archive), 0);
-    while let Ok(Some(member)) = tarball.next() {
+    while let Ok(Some(member)) = tarball.next_member() {
         let (start, end) = (member.offset as usize, (member.offset + member.size) as usize);
         assert!(start.is_multiple_of(BLOCK_BYTES) && start >= previous_end + BLOCK_BYTES);
         assert!(member.kind.is_file() || member.size == 0);

@@ -18,7 +18,6 @@ use super::operation::Operation;
 use sandboxd_audit::Audit;
 use sandboxd_config::LiveConfig;
 use sandboxd_model::{Digest, Result, RunSpec, lock};
-use sandboxd_run::QuotaReservation;
 use sandboxd_store::Store;
 
 /// The most write fingerprints that are remembered for one Run or session. Once it is reached, every write
@@ -112,12 +111,6 @@ impl Accounts {
     /// Fails if the tenant's quota has no room for this Run at the moment. It reserves nothing.
     pub fn check_quota(&self, spec: &RunSpec) -> Result<()> {
         self.tenant(&spec.tenant).check_quota(spec, self.config.get().limits(&spec.tenant))
-    }
-
-    /// Reserves the Run's share of its tenant's quotas, if they have room for it.
-    pub fn reserve_quota(&self, spec: &RunSpec) -> Result<QuotaReservation> {
-        let share = self.tenant(&spec.tenant).reserve(spec, Some(self.config.get().limits(&spec.tenant)))?;
-        Ok(Box::new(share))
     }
 
     /// Remembers the fingerprint of a write. Returns `None` if the write repeats an earlier one.

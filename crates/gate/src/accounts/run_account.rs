@@ -8,6 +8,7 @@ use async_trait::async_trait;
 
 use super::budget::{BudgetTracker, Resource};
 use super::egress_events::{Event, EventCounter, MAX_DISTINCT_ALLOWED, Verdict};
+use super::tenant::QuotaShare;
 use super::tenant::Tenant;
 use super::{Accounts, RunOrSession};
 use sandboxd_audit::Audit;
@@ -17,7 +18,7 @@ use sandboxd_model::{
     AuditEntry, Denial, EndCause, Error, Reason, Result, RunId, RunRecord, RunSpec, lock, variant_name,
 };
 use sandboxd_monitoring::counters::{COUNTERS, TenantCounters};
-use sandboxd_run::{Account, Accounting, QuotaReservation, SessionUsageGuard};
+use sandboxd_run::{Account, Accounting, SessionUsageGuard};
 
 const USE_SECRET: &str = "use_secret";
 
@@ -29,23 +30,20 @@ struct RunAccount {
     tenant: Arc<Tenant>,
     run_or_session: Arc<RunOrSession>,
     /// The Run's share of its tenant's quotas. It is released when the account is closed.
-    quota_share: Mutex<Option<QuotaReservation>>,
+    quota_share: Mutex<Option<QuotaShare>>,
     /// The CPU time that has already been charged.
     counted_cpu: Mutex<Duration>,
     event_counter: Arc<Mutex<EventCounter>>,
+    /// Held from looking up an egress event until its audit record has been written.
+    recording: Arc<tokio::sync::Mutex<()>>,
     metrics: TenantCounters,
 }
 
 #[async_trait]
 impl Accounting for Accounts {
-    async fn open(
-        &self,
-        id: &RunId,
-        owner: &str,
-        spec: &RunSpec,
-        quota: Option<QuotaReservation>,
-    ) -> Result<Arc<dyn Account>> {
-        let quota_share = quota.map_or_else(|| self.reserve_quota(spec), Ok)?;
+    async fn open(&self, id: &RunId, owner: &str, spec: &RunSpec) -> Result<Arc<dyn Account>> {
+        let quota_share =
+            self.tenant(&spec.tenant).reserve(spec, Some(self.config.get().limits(&spec.tenant)))?;
         let account = self.account(id, owner, spec, quota_share);
         // An MCP session starts its server's Runs without a request, so admission has not checked the CPU
         // budget or written audit records for them.
@@ -67,7 +65,7 @@ impl Accounting for Accounts {
     }
 
     async fn reopen(&self, RunRecord { id, owner, spec, .. }: &RunRecord) -> Result<Arc<dyn Account>> {
-        let quota_share = Box::new(self.tenant(&spec.tenant).reserve(spec, None)?);
+        let quota_share = self.tenant(&spec.tenant).reserve(spec, None)?;
         let account = self.account(id, owner, spec, quota_share);
         let (spent, writes) = (self.store.spent_by_run(id).await?, self.store.writes(id).await?);
         account.run_or_session.budget.update(|current| *current = spent);
@@ -83,7 +81,7 @@ impl Accounting for Accounts {
 }
 
 impl Accounts {
-    fn account(&self, id: &RunId, owner: &str, spec: &RunSpec, quota_share: QuotaReservation) -> RunAccount {
+    fn account(&self, id: &RunId, owner: &str, spec: &RunSpec, quota_share: QuotaShare) -> RunAccount {
         let session = spec.server.as_ref().map(|server| server.session_id.clone()).unwrap_or_default();
         RunAccount {
             config: self.config.clone(),
@@ -100,6 +98,7 @@ impl Accounts {
             quota_share: Some(quota_share).into(),
             counted_cpu: Mutex::default(),
             event_counter: Arc::default(),
+            recording: Arc::default(),
             metrics: COUNTERS.for_tenant(&spec.tenant),
         }
     }
@@ -195,6 +194,8 @@ impl EgressAuditor for RunAccount {
                 Event { action: USE_SECRET, target: destination, detail: name.into() }
             }
         };
+        // Without this lock, a burst of connections to one new destination would each write a record.
+        let recording = self.recording.clone().lock_owned().await;
         let verdict = lock(&self.event_counter).allow(&event);
         match verdict {
             Verdict::Counted => {}
@@ -209,6 +210,7 @@ impl EgressAuditor for RunAccount {
                 let (audit, event_counter, entry) =
                     (self.audit.clone(), self.event_counter.clone(), self.event_entry(true, event.clone()));
                 let record = async move {
+                    let _recording = recording;
                     audit.write_required(entry).await.map(|()| lock(&event_counter).mark_recorded(event))
                 };
                 tokio::spawn(record).await.map_err(anyhow::Error::from)??;

@@ -35,7 +35,7 @@ pub struct Member {
     pub offset: u64,
 }
 
-/// A tar stream. Reading from it gives the content of the member that [`Tarball::next`] last returned.
+/// A tar stream. Reading from it gives the content of the member that [`Tarball::next_member`] last returned.
 pub struct Tarball<R> {
     source: Take<R>,
     /// The position in the stream at which the current header or content ends.
@@ -48,7 +48,7 @@ impl<R: Read> Tarball<R> {
     }
 
     /// Skips the rest of the current member and returns the next one, or `None` at the end of the archive.
-    pub fn next(&mut self) -> io::Result<Option<Member>> {
+    pub fn next_member(&mut self) -> io::Result<Option<Member>> {
         let (mut records, mut remaining) = (Records::new(), MAX_EXTENSION_BYTES);
         while let Some(header) = self.next_header()? {
             let kind = header.entry_type();
@@ -213,12 +213,12 @@ mod tests {
         ) {
             let bytes = archive(&path, &attribute, &content);
             let (mut tarball, mut read) = (Tarball::new(&bytes[..]), Vec::new());
-            let member = tarball.next().unwrap().unwrap();
+            let member = tarball.next_member().unwrap().unwrap();
             tarball.read_to_end(&mut read).unwrap();
             prop_assert_eq!((&member.path[..], &member.attributes[&b"user.a"[..]]), (path.as_bytes(), &attribute));
             prop_assert_eq!(member.modified, Timespec { tv_sec: 7, tv_nsec: 250_000_000 });
             prop_assert!(read == content && bytes[member.offset as usize..].starts_with(&content));
-            prop_assert!(tarball.next().unwrap().is_none());
+            prop_assert!(tarball.next_member().unwrap().is_none());
         }
 
         #[test]
@@ -226,7 +226,7 @@ mod tests {
             let mut bytes = archive("a", b"b", b"c");
             bytes[at] = byte;
             let mut tarball = Tarball::new(&bytes[..length]);
-            prop_assert!(std::iter::from_fn(|| tarball.next().ok()?).count() <= 1);
+            prop_assert!(std::iter::from_fn(|| tarball.next_member().ok()?).count() <= 1);
         }
     }
 }
