@@ -46,7 +46,7 @@ pub fn detach_from_daemon(cgroup: &OuterCgroup) -> Result<()> {
 
 /// Runs `init` as PID 1 of new mount, PID, network, IPC and UTS namespaces, and reports its pid. The process
 /// starts in the cgroup `agent`, and is a child of the launcher's own parent.
-pub fn start_init(
+pub fn start_pid_1(
     daemon: &UnixStream,
     cgroup: &OuterCgroup,
     init: impl FnOnce() -> Result<()>,

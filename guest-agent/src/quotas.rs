@@ -2,9 +2,12 @@
 //! asynchronous I/O (AIO) contexts, and open file description (OFD) locks. A seccomp filter suspends each
 //! system call that allocates either, until [`Quotas::serve`] has allowed or refused it.
 //!
-//! The agent cannot see when a process releases these resources, so it tracks an upper bound. A call holds no
-//! more than it has requested, nothing once all of its processes have exited, and no more than the whole
-//! machine has in use.
+//! The agent cannot see when a process releases these resources, so it tracks an upper bound. The bound uses
+//! three facts:
+//!
+//! - A call holds no more than it has requested.
+//! - It holds nothing once all of its processes have exited.
+//! - It holds no more than the whole machine has in use.
 //!
 //! What a process requested is nearly always released when it exits, but another process that shares its
 //! memory or its descriptors can keep it. So there are two limits: one for live processes, and a higher one
@@ -28,8 +31,8 @@ use crate::sys;
 const AIO_LIVE_DIVISOR: u64 = 16;
 /// The divisor for the higher limit, which also counts the requests of processes that have exited.
 const AIO_TOTAL_DIVISOR: u64 = 4;
-/// The most OFD locks that a Run may hold. The daemon ends a jail in which it can see half as many, but this
-/// limit also covers locks whose descriptor the daemon cannot see.
+/// The most OFD locks that a Run may hold. The daemon separately ends a jail with more than `FILE_LOCKS`
+/// locks, but it counts only those that it finds through a process's open descriptors.
 const MAX_OFD_LOCKS: u64 = 32_768;
 /// The most locks that one request can add. A new lock in the middle of an existing lock splits the existing
 /// one in two.
@@ -62,7 +65,7 @@ struct Holder {
 
 #[derive(Clone, Copy)]
 struct Limits {
-    live_processes: u64,
+    held_by_live_processes: u64,
     total: u64,
 }
 
@@ -126,7 +129,7 @@ impl Quotas {
                     request(Some(process_of(notification.pid)?), (notification.data.args[0] as u32).into())?;
                 let max_events = sysctl("aio-max-nr")?;
                 let limits = Limits {
-                    live_processes: max_events / AIO_LIVE_DIVISOR,
+                    held_by_live_processes: max_events / AIO_LIVE_DIVISOR,
                     total: max_events / AIO_TOTAL_DIVISOR,
                 };
                 self.aio_events.borrow_mut().grant(request, limits, cgroups, || sysctl("aio-nr"))
@@ -134,7 +137,7 @@ impl Quotas {
             (try_grant(), libc::EAGAIN)
         } else {
             // An OFD lock belongs to an open file description and not to a process.
-            let limits = Limits { live_processes: MAX_OFD_LOCKS, total: MAX_OFD_LOCKS };
+            let limits = Limits { held_by_live_processes: MAX_OFD_LOCKS, total: MAX_OFD_LOCKS };
             let try_grant =
                 |request| self.ofd_locks.borrow_mut().grant(request, limits, cgroups, count_ofd_locks);
             (request(None, LOCKS_PER_REQUEST).and_then(try_grant), libc::ENOLCK)
@@ -180,7 +183,7 @@ impl Accounting {
     fn has_room(&self, amount: u64, limits: Limits, ceiling: u64) -> bool {
         let held_by_live =
             self.by_holder.iter().filter_map(|(holder, held)| holder.process.and(Some(held))).sum();
-        ceiling.min(held_by_live) + amount <= limits.live_processes
+        ceiling.min(held_by_live) + amount <= limits.held_by_live_processes
             && ceiling.min(self.by_holder.values().sum()) + amount <= limits.total
     }
 }
@@ -204,6 +207,7 @@ fn sysctl(name: &str) -> io::Result<u64> {
 /// /proc/locks lists all of them in every PID namespace.
 fn count_ofd_locks() -> io::Result<u64> {
     let lines = BufReader::new(File::open("/proc/locks")?).lines();
+    // Keep the OFD locks, and also the errors so that they are returned.
     let locks = lines.filter(|line| !line.as_ref().is_ok_and(|line| !line.contains("OFDLCK")));
     locks.take(MAX_OFD_LOCKS as usize).try_fold(0, |count, line| line.map(|_| count + 1))
 }

@@ -37,7 +37,7 @@ pub fn launch(daemon: &UnixStream) -> Result<()> {
     let plan: VmmSupervisorPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
     let cgroup = plan.cgroup.as_ref().context("the plan has no cgroup")?;
     launch::detach_from_daemon(cgroup)?;
-    launch::start_init(daemon, cgroup, || supervise(daemon, &plan, cgroup))
+    launch::start_pid_1(daemon, cgroup, || supervise(daemon, &plan, cgroup))
 }
 
 /// Starts the VMM, drops root, and records the console until the VMM or the parent socket is gone.

@@ -47,10 +47,12 @@ async fn inline_output(
     call: &run::Call,
     limit: u64,
 ) -> Result<([Option<Output>; 2], Reservation)> {
-    let (backlog, (held, wanted)) = (Backlog::for_caller(&context.name), call.excerpt_sizes(limit));
+    let (backlog, (kept_bytes, response_bytes)) =
+        (Backlog::for_caller(&context.name), call.excerpt_sizes(limit));
     let wait = async {
-        let _held = (held > SMALL_BYTES).then(|| backlog.charge(held)).transpose()?;
-        backlog.reserve(wanted).await
+        // Count the output that the daemon keeps in memory while this request waits.
+        let _kept_charge = (kept_bytes > SMALL_BYTES).then(|| backlog.charge(kept_bytes)).transpose()?;
+        backlog.reserve(response_bytes).await
     };
     let reservation = wait.await.map_err(|error| {
         let message = format!("the command has ended, and WaitCall gives its result, but {}", error.message);
@@ -81,8 +83,8 @@ impl Api {
         let first_bytes = command.stdin.len() as u64;
         let started =
             self.gate.start_call(context, run_id, from_wire::call_request(command)?, mode, options).await?;
-        if takes_writes && let Started::New(call) | Started::Repeat(call) = &started {
-            self.gate.track_stdin(context, call, first_bytes, matches!(started, Started::Repeat(_))).await?;
+        if takes_writes && let Started::New(call) | Started::Replay(call) = &started {
+            self.gate.track_stdin(context, call, first_bytes, matches!(started, Started::Replay(_))).await?;
         }
         Ok(started)
     }
@@ -103,7 +105,7 @@ impl CallService for Api {
                 .await?
             {
                 Started::New(call) => (call, false),
-                Started::Repeat(call) => (call, true),
+                Started::Replay(call) => (call, true),
                 Started::DryRun(record) => {
                     return Ok(Response::new(ExecResponse {
                         call: Some(to_wire::call(*record)),
@@ -150,7 +152,7 @@ impl CallService for Api {
                 .await?
             {
                 Started::New(call) => (call, false),
-                Started::Repeat(call) => (call, true),
+                Started::Replay(call) => (call, true),
                 Started::DryRun(record) => return Ok(Response::new(started(*record, false).boxed())),
             };
             let (guard, started) = (
@@ -182,7 +184,7 @@ impl CallService for Api {
             let (record, replayed) =
                 match self.start(&context, (run_id, command), CallMode::Detached, options).await? {
                     Started::New(call) => (call.record(), false),
-                    Started::Repeat(call) => (call.record(), true),
+                    Started::Replay(call) => (call.record(), true),
                     Started::DryRun(record) => (*record, false),
                 };
             Ok(Response::new(StartCallResponse { call: Some(to_wire::call(record)), replayed }))

@@ -20,7 +20,7 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::transport::server::Connected;
 
 use self::slots::{MAX_OPEN, Slots};
-pub use self::slots::{MAX_REMOTE, TableEntry};
+pub use self::slots::{MAX_REMOTE, RemoteConnection};
 use sandboxd_config::LiveConfig;
 use sandboxd_gate::Credentials;
 
@@ -41,7 +41,7 @@ pub struct Peer {
     /// The peer's uid or certificates. There is no token here, because each request carries its own.
     pub credentials: Credentials,
     /// The connection's entry in the table of remote connections. Absent for a local connection.
-    pub table_entry: Option<Arc<TableEntry>>,
+    pub remote_connection: Option<Arc<RemoteConnection>>,
 }
 
 pub struct Connection {
@@ -66,7 +66,11 @@ pub fn accept(
 ) -> impl Stream<Item = io::Result<Connection>> {
     let local = UnixListenerStream::new(local).filter_map(skip_accept_error).map(|stream| {
         let credentials = Credentials::Local(stream.peer_cred().ok().map(|peer| peer.uid()));
-        Connection { io: Box::pin(stream), peer: Peer { credentials, table_entry: None }, deadlines: None }
+        Connection {
+            io: Box::pin(stream),
+            peer: Peer { credentials, remote_connection: None },
+            deadlines: None,
+        }
     });
     let slots = Arc::<Slots>::default();
     let remote = stream::iter(remote)
@@ -93,14 +97,14 @@ async fn skip_accept_error<T>(accepted: io::Result<T>) -> Option<T> {
 /// Registers a remote connection and performs its TLS handshake. Returns `None` if that fails.
 async fn accept_tls(stream: TcpStream, config: LiveConfig, slots: Arc<Slots>) -> Option<Connection> {
     let from = stream.peer_addr().ok()?;
-    let table_entry = slots.accept(from.ip());
+    let remote_connection = slots.accept(from.ip());
     stream.set_nodelay(true).ok()?;
     // Keepalive detects a peer that has vanished, which would otherwise keep its slot and its calls forever.
     SockRef::from(&stream)
         .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 6))
         .ok()?;
     let config = config.get();
-    let (remote, eviction) = (config.remote.as_ref()?, table_entry.eviction());
+    let (remote, eviction) = (config.remote.as_ref()?, remote_connection.eviction());
     remote.report_expired_revocations();
     let handshake = TlsAcceptor::from(remote.tls.clone()).accept(stream);
     let stream = eviction
@@ -113,7 +117,7 @@ async fn accept_tls(stream: TcpStream, config: LiveConfig, slots: Arc<Slots>) ->
         certificates: stream.get_ref().1.peer_certificates().unwrap_or_default().into(),
         token: None,
     };
-    let peer = Peer { credentials, table_entry: Some(table_entry.into()) };
+    let peer = Peer { credentials, remote_connection: Some(remote_connection.into()) };
     let deadlines = Deadlines {
         unidentified_timeout: Box::pin(sleep(UNIDENTIFIED_TIMEOUT)),
         eviction: Box::pin(eviction.cancelled_owned()),
@@ -125,12 +129,12 @@ impl Connection {
     /// Returns the socket. Fails if the connection was evicted, or if it has gone too long without an
     /// identified caller.
     fn io(&mut self, context: &mut Context) -> io::Result<Pin<&mut dyn Io>> {
-        if let (Some(Deadlines { unidentified_timeout, eviction }), Some(table_entry)) =
-            (&mut self.deadlines, &self.peer.table_entry)
+        if let (Some(Deadlines { unidentified_timeout, eviction }), Some(remote_connection)) =
+            (&mut self.deadlines, &self.peer.remote_connection)
         {
-            let is_overdue = !table_entry.has_slot()
+            let is_overdue = !remote_connection.has_slot()
                 && (unidentified_timeout.as_mut().poll(context).is_ready()
-                    || table_entry.requests() > MAX_UNIDENTIFIED_REQUESTS);
+                    || remote_connection.requests() > MAX_UNIDENTIFIED_REQUESTS);
             if is_overdue || eviction.as_mut().poll(context).is_ready() {
                 return Err(io::ErrorKind::TimedOut.into());
             }

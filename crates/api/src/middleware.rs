@@ -24,7 +24,7 @@ use tower::ServiceExt;
 use tracing::Instrument;
 
 use self::expiry::{Direction, Expiry};
-use super::connections::{MAX_REMOTE, Peer, TableEntry};
+use super::connections::{MAX_REMOTE, Peer, RemoteConnection};
 use super::status::{oversized_message_error, to_status};
 use super::unread::Backlog;
 use sandboxd_gate::{Credentials, Gate, RequestMetadata};
@@ -58,8 +58,8 @@ pub async fn handle(
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Infallible> {
     let peer = request.extensions_mut().remove::<Peer>();
-    let table_entry = peer.as_ref().and_then(|peer| peer.table_entry.as_deref());
-    table_entry.into_iter().for_each(TableEntry::count_request);
+    let remote_connection = peer.as_ref().and_then(|peer| peer.remote_connection.as_deref());
+    remote_connection.into_iter().for_each(RemoteConnection::count_request);
     if request.uri().path().starts_with(HEALTH_SERVICE_PREFIX) {
         return routes.oneshot(request).await;
     }
@@ -69,8 +69,8 @@ pub async fn handle(
         Ok(context) => context,
         Err(error) => return Ok(refuse(error)),
     };
-    let open_request = table_entry.map(TableEntry::open_request);
-    if table_entry.is_some_and(|table_entry| !table_entry.take_slot()) {
+    let open_request = remote_connection.map(RemoteConnection::open_request);
+    if remote_connection.is_some_and(|remote_connection| !remote_connection.take_slot()) {
         return Ok(refuse(too_many_connections()));
     }
     request.extensions_mut().insert(context.clone());
@@ -168,7 +168,7 @@ fn request_metadata(request: &Request<Body>, peer: Option<&Peer>) -> RequestMeta
         action: snake_case(request.uri().path().rsplit('/').next().unwrap_or_default()),
         step: header(STEP_HEADER).unwrap_or_default(),
         traceparent: header("traceparent").unwrap_or_default(),
-        is_away_from_home: request.headers().contains_key("sandboxd-away-from-home"),
+        was_not_routed_by_key: request.headers().contains_key("sandboxd-away-from-home"),
     }
 }
 

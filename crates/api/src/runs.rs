@@ -50,7 +50,7 @@ impl RunService for Api {
             }
             let (run, replayed) = match created {
                 Created::New(record) => (to_wire::run(record, None), false),
-                Created::Repeat(record) => (to_wire::run(record, None), true),
+                Created::Replay(record) => (to_wire::run(record, None), true),
                 Created::Gone(record) => {
                     (Run { state: RunState::Gone.into(), ..to_wire::run(record, None) }, true)
                 }

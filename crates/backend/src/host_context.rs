@@ -10,7 +10,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::Sandbox;
-use super::launch::Launcher;
+use super::launch::AgentProgram;
 use super::resources::RunResources;
 use super::teardown::Teardown;
 use crate::image::Images;
@@ -27,13 +27,13 @@ pub struct HostContext {
     pub state: Arc<StateDir>,
     pub images: Arc<Images>,
     pub formatter: Formatter,
-    pub launcher: Launcher,
+    pub agent_program: AgentProgram,
     /// This daemon's node name, which is used to generate Run ids.
     pub node: String,
     teardown: Teardown,
     cgroup_root: Cgroup,
     /// The paths that later Runs are made from, and that no Run may therefore write.
-    trusted: Vec<PathBuf>,
+    never_writable: Vec<PathBuf>,
     live: Arc<dyn LiveSettings>,
 }
 
@@ -45,9 +45,9 @@ impl HostContext {
         let programs = programs.into_iter().flat_map(|path| [path.with_file_name("jailer"), path]);
         let files = [&settings.image_dir, &vm.template_dir, &vm.kernel].into_iter().chain(&vm.initramfs);
         Ok(Self {
-            trusted: files.cloned().chain(programs).collect(),
+            never_writable: files.cloned().chain(programs).collect(),
             live: settings.live.clone(),
-            launcher: Launcher::new(settings.agent, settings.exit_with_parent)?,
+            agent_program: AgentProgram::new(settings.agent, settings.exit_with_parent)?,
             cgroup_root: Cgroup::open_root(&state, settings.cgroup_root.as_deref())?,
             images: Arc::new(Images::new(state.clone(), &settings.state_dir, &settings.image_dir)),
             formatter: Formatter::default(),
@@ -60,12 +60,14 @@ impl HostContext {
     /// Checks the source of each of the Run's mounts, and returns a detached mount of each, in the same
     /// order.
     pub fn open_mounts(&self, spec: &RunSpec) -> Result<Vec<OwnedFd>> {
-        let (trusted, secret) =
-            ([self.trusted.clone(), self.live.access_control_files()].concat(), self.live.secret_files());
+        let (never_writable, never_readable) = (
+            [self.never_writable.clone(), self.live.access_control_files()].concat(),
+            self.live.secret_files(),
+        );
         spec.granted
             .mounts
             .iter()
-            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &trusted, &secret)?))
+            .map(|mount| Ok(mount_source::open(mount, self.state.path(), &never_writable, &never_readable)?))
             .collect()
     }
 

@@ -94,9 +94,9 @@ pub fn create(
             mounts: git_protections.plan(&spec.granted.mounts),
             mount_reserve_bytes: host.mount_reserve(),
             cgroup: Some(resources.outer_cgroup()),
-            exit_with_parent: host.launcher.exit_with_parent,
+            exit_with_parent: host.agent_program.exit_with_parent,
         };
-        let mut launch = host.launcher.begin("jail", &plan)?;
+        let mut launch = host.agent_program.begin("jail", &plan)?;
         tracing::debug!(run = %id, "started the launcher");
 
         // 6. Make and mount the disk. The agent's socket is bound here too, because the Run's folder cannot
@@ -144,7 +144,8 @@ struct JailInner {
     agent: AgentProcess,
     /// The mount of the Run's disk. An adopted jail has none, which only makes its teardown slower.
     disk: Mutex<Option<MountedDisk>>,
-    /// Present if the jail has a writable mount, until [`Sandbox::prepare_for_caller`] stores the baselines.
+    /// Present if the jail has a writable mount, until [`Sandbox::prepare_for_caller`] stores the list of git
+    /// directories that each mount had at the start.
     git_protections: Mutex<Option<GitProtections>>,
     /// An open folder on the Run's disk, for detecting failed writes. It is kept open because `syncfs`
     /// reports each failed write once to every descriptor that was open when the write failed.
@@ -246,7 +247,7 @@ impl Sandbox for Jail {
     }
 
     fn last_output(&self) -> Option<String> {
-        self.0.agent.last_output()
+        self.0.agent.take_stderr()
     }
 
     fn usage(&self, reported: &Measures) -> RunUsage {

@@ -3,7 +3,7 @@
 //! The agent runs either as PID 1 of a jail (see `jail`) or as a VMM supervisor, which starts and
 //! watches a microVM's Firecracker (see `microvm::vmm`). The steps are the same for both:
 //!
-//! 1. [`Launcher::begin`] executes the program as a short-lived launcher process, and sends it a plan.
+//! 1. [`AgentProgram::begin`] executes the program as a short-lived launcher process, and sends it a plan.
 //! 2. The launcher clones the agent into new namespaces as a child of the daemon, reports its pid, and exits.
 //! 3. [`Launch::finish`] sends the agent its descriptors, and waits until it reports success or failure.
 
@@ -37,7 +37,7 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 const BRIEF_EXIT_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 /// Holds the agent's executable in a sealed memory file, and starts processes from it.
-pub struct Launcher {
+pub struct AgentProgram {
     program: File,
     /// The same executable, for a microVM's initramfs.
     pub agent: &'static [u8],
@@ -47,7 +47,7 @@ pub struct Launcher {
     pub exit_with_parent: bool,
 }
 
-impl Launcher {
+impl AgentProgram {
     pub fn new(agent: &'static [u8], exit_with_parent: bool) -> Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = match rustix::fs::memfd_create("guest-agent", flags | MemfdFlags::EXEC) {
@@ -132,7 +132,7 @@ impl Launch {
         let (ready, result) = (self.await_ready()?, result?);
 
         let stderr =
-            File::from(OwnedFd::from(self.launcher.stderr.take().context("the agent has no stderr")?));
+            File::from(OwnedFd::from(self.agent_program.stderr.take().context("the agent has no stderr")?));
         rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
         agent.stderr = Some(stderr);
         agent._parent_socket = self.exit_with_parent.then(|| self.socket.try_clone()).transpose()?;
@@ -187,7 +187,7 @@ impl Drop for Launch {
             let _ = self.socket.shutdown(Shutdown::Write);
             let _ = self.await_agent_pid();
         }
-        let _ = self.launcher.kill().and_then(|()| self.launcher.wait());
+        let _ = self.agent_program.kill().and_then(|()| self.agent_program.wait());
         if let Some(agent_pid) = self.agent_pid {
             let _ = process::kill_process(agent_pid, Signal::KILL);
             let _ = process::waitpid(Some(agent_pid), WaitOptions::empty());
@@ -251,8 +251,9 @@ impl AgentProcess {
         let _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&BRIEF_EXIT_TIMEOUT));
     }
 
-    /// Returns what the process has written to stderr, clipped and escaped for use in an error message.
-    pub fn last_output(&self) -> Option<String> {
+    /// Consumes up to 1,024 unread bytes of the process's stderr, and returns them clipped and escaped for
+    /// use in an error message.
+    pub fn take_stderr(&self) -> Option<String> {
         let mut buffer = [0; 1024];
         let length = self.stderr.as_ref().and_then(|mut pipe| pipe.read(&mut buffer).ok()).unwrap_or(0);
         let output = clip(String::from_utf8_lossy(&buffer[..length]).trim(), 500);

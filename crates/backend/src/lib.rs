@@ -81,8 +81,8 @@ pub trait Sandbox: Send + Sync {
         None
     }
 
-    /// Returns the end of the agent's stderr or the microVM's console, clipped and escaped. It may explain
-    /// why the sandbox was lost.
+    /// Returns the start of the agent's unread stderr, or the end of the microVM's console, clipped and
+    /// escaped. It may explain why the sandbox was lost.
     fn last_output(&self) -> Option<String>;
 
     /// Returns the workload's usage. The figures that the host cannot measure are taken from `reported`,
@@ -97,8 +97,8 @@ pub trait Sandbox: Send + Sync {
         None
     }
 
-    /// Verifies, as far as the host can, the agent's report that it has killed every process of a call.
-    /// `cgroup` is the N of the call's cgroup `call-N`.
+    /// Returns whether the cgroup that the agent says it has killed is empty, as far as the host can see.
+    /// `cgroup` is the N of `call-N`. A cgroup that does not exist counts as empty.
     fn call_cgroup_is_empty(&self, cgroup: u64) -> bool;
 
     /// Freezes or thaws the workload, and returns once that has taken effect. The agent keeps running.
@@ -301,7 +301,8 @@ fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
 /// Returns `caps` plus enough room to keep the agent alive and responsive while the workload is at its
 /// limits.
 fn with_room_for_agent(caps: &Caps) -> Caps {
-    // Each running call may hold a little output beyond the Run's output budget.
+    // Each running call may hold a little output beyond the Run's output budget, for which this allows 384
+    // KiB. A running call has at least one process, and the agent runs at most 1,024 calls at once.
     let output = limits::OUTPUT_PER_RUN + caps.pids.min(1024) * 384 * KIB;
     Caps {
         cpus: caps.cpus + 0.25,

@@ -20,8 +20,8 @@ use sandboxd_host::git::{Baseline, GitScan, MountTree, Protection};
 use sandboxd_host::{fingerprint, ignore_missing};
 use sandboxd_model::{Error, Mount, Reason, clip};
 
-/// The file in a Run's folder that holds the baselines of its mounts. It exists from when a caller gets the
-/// Run until the mounts have been checked after the Run's death.
+/// The file in a Run's folder that holds each mount's baseline: the git directories that it had at the start.
+/// The file exists from when a caller gets the Run until the mounts have been checked after the Run's death.
 const BASELINE_FILE: &str = "git-baseline.json";
 
 /// The protection of git's files in each of a Run's mounts, in the order of the mounts.
@@ -70,6 +70,7 @@ impl GitProtections {
         };
         let plan = |(mount, protection): (&Mount, &Protection)| JailMount {
             target: path_to_string(&mount.target),
+            // An empty path stands for the whole mount.
             writable: mount.writable && protection.read_only != [PathBuf::new()],
             read_only_paths: bytes(&protection.read_only),
             pinned_paths: bytes(&protection.pinned),

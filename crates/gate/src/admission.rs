@@ -8,7 +8,7 @@
 //!                                                    └─ drop: the operation is audited as "abandoned"
 //! ```
 //!
-//! Only this file can construct a [`Permit`], and only a permit can be exchanged for the [`Admitted`] that
+//! Only this file can construct a [`Permit`], and only the holder of a permit can get the [`Admitted`] that
 //! starting a Run or a call requires.
 
 #[cfg(test)]
@@ -19,7 +19,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::RequestContext;
-use super::accounts::{Accounts, FirstWrite};
+use super::accounts::{Accounts, FirstOccurrence};
 use super::approvals::{Approvals, LockedApproval};
 use super::operation::Operation;
 use super::policy::{self, ApprovalRequirement, PolicyInput};
@@ -43,14 +43,14 @@ pub struct Admission {
 }
 
 /// Holds the daemon's only [`Admitter`], and lets the rest of the gate use it only with a [`Permit`].
-pub struct PermitExchange(Admitter);
+pub struct AdmittedIssuer(Admitter);
 
-impl PermitExchange {
+impl AdmittedIssuer {
     pub fn new(admitter: Admitter) -> Self {
         Self(admitter)
     }
 
-    pub fn exchange(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
+    pub fn issue_admitted(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
         self.0.admit(permit.start_entry(), key)
     }
 }
@@ -60,7 +60,7 @@ pub struct Authorized {
     operation: Operation,
     /// Set if the policy requires an approval. The string is the operation's arguments, as JSON.
     requirement: Option<(ApprovalRequirement, String)>,
-    first_write: Option<FirstWrite>,
+    first_occurrence: Option<FirstOccurrence>,
 }
 
 /// Proof that an operation may start. If a permit is dropped before a result is recorded, the audit log
@@ -73,7 +73,7 @@ pub struct Permit {
     charged: Option<Operation>,
     /// The approval that the operation used, which is restored if it does not start after all.
     approval: Option<Approval>,
-    first_write: Option<FirstWrite>,
+    first_occurrence: Option<FirstOccurrence>,
 }
 
 impl Authorized {
@@ -109,15 +109,15 @@ impl Admission {
         });
         context.check_rights_unchanged(&self.config)?;
         let Some(policy) = self.config.get().policy.clone() else {
-            return Ok(Authorized { operation, requirement: None, first_write: None });
+            return Ok(Authorized { operation, requirement: None, first_occurrence: None });
         };
         let tracks_repeats = policy.reads_repeats
             && operation.action.is_call()
             && operation.side_effect != SideEffect::ReadOnly;
-        let first_write = tracks_repeats
-            .then(|| self.accounts.first_write(&operation.run_or_session_id, operation.fingerprint))
+        let first_occurrence = tracks_repeats
+            .then(|| self.accounts.first_occurrence(&operation.run_or_session_id, operation.fingerprint))
             .flatten();
-        let (arguments, is_repeat) = (arguments(), tracks_repeats && first_write.is_none());
+        let (arguments, is_repeat) = (arguments(), tracks_repeats && first_occurrence.is_none());
         let decide = || {
             policy::decide(
                 &policy,
@@ -127,7 +127,7 @@ impl Admission {
         let requirement =
             super::run_cpu_bound(arguments.len(), decide)?.map(|requirement| (requirement, arguments));
         tracing::debug!(needs_approval = requirement.is_some(), "the policy permits the operation");
-        Ok(Authorized { operation, requirement, first_write })
+        Ok(Authorized { operation, requirement, first_occurrence })
     }
 
     /// Checks the approval and the limits for a dry run, and audits it. A dry run consumes no approval, rate
@@ -150,14 +150,14 @@ impl Admission {
     pub(super) async fn admit(
         self: &Arc<Self>,
         context: &RequestContext,
-        Authorized { operation, requirement, first_write }: Authorized,
+        Authorized { operation, requirement, first_occurrence }: Authorized,
         prepare: impl Future<Output = ()>,
     ) -> Result<Permit> {
-        // An operation that gets a permit is always charged.
+        // A dry run is not charged, so clear the flag in case a caller left it set.
         let operation = Operation { dry_run: false, ..operation };
         let approved = self.check_approval_and_charge(context, &operation, requirement).await?;
         let mut permit = Permit::new(self);
-        (permit.charged, permit.first_write) = (Some(operation.clone()), first_write);
+        (permit.charged, permit.first_occurrence) = (Some(operation.clone()), first_occurrence);
         let start = async {
             if let Some(approved) = approved {
                 let approval = permit.approval.insert(self.approvals.use_approval(approved).await?);
@@ -165,12 +165,13 @@ impl Admission {
                     _ = entry.detail.insert("approval_id".into(), approval.id.clone().into())
                 });
             }
-            if permit.first_write.is_some() {
-                self.store.put_write(&operation.run_or_session_id, operation.fingerprint).await?;
+            if permit.first_occurrence.is_some() {
+                self.store.put_fingerprint(&operation.run_or_session_id, operation.fingerprint).await?;
             }
             prepare.await;
             match operation.action {
-                Action::ReadFile => context.mark_admitted(),
+                // The audit log does not record reads.
+                Action::ReadFile => context.stop_auditing_refusals(),
                 _ => permit.record_start(context).await?,
             }
             Ok(())
@@ -208,14 +209,20 @@ impl Admission {
 
 impl Permit {
     fn new(admission: &Arc<Admission>) -> Self {
-        Self { admission: admission.clone(), entry: None, charged: None, approval: None, first_write: None }
+        Self {
+            admission: admission.clone(),
+            entry: None,
+            charged: None,
+            approval: None,
+            first_occurrence: None,
+        }
     }
 
     async fn record_start(&mut self, context: &RequestContext) -> Result<()> {
         let entry = context.audit_entry("started");
         self.admission.audit.write_required(entry.clone()).await?;
         self.entry = Some(entry);
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         Ok(())
     }
 
@@ -264,7 +271,9 @@ impl Permit {
     /// its approval, audits the failure, and returns `error`.
     pub(super) async fn roll_back(mut self, error: Error) -> Error {
         tracing::debug!(reason = ?error.reason, "the operation did not start, so its admission is undone");
-        self.first_write = None;
+        // Dropping it here forgets the fingerprint in memory, though not in the store. `Permit::drop` would
+        // keep it.
+        self.first_occurrence = None;
         self.charged.iter().for_each(|operation| self.admission.accounts.refund(operation));
         if let Some(approval) = self.approval.take() {
             self.admission.approvals.restore_approval(approval).await;
@@ -276,7 +285,7 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.first_write.take().into_iter().for_each(FirstWrite::keep);
+        self.first_occurrence.take().into_iter().for_each(FirstOccurrence::keep);
         self.entry
             .take()
             .into_iter()

@@ -1,4 +1,4 @@
-//! The gate's handlers for reading and verifying the audit log. `api::audit` calls them.
+//! The gate's handlers for reading and verifying the audit log. `api/src/audit.rs` calls them.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -49,7 +49,7 @@ impl Gate {
 
     pub async fn verify_audit(&self, context: &RequestContext, anchors: Anchors) -> Result<Verified> {
         require_admin(context, "this reads the records of every tenant")?;
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         self.audit.verify(anchors).await.inspect_err(|error| tracing::error!("{error}"))
     }
 }

@@ -1,5 +1,5 @@
 //! The gate's handlers for calls: starting a command in a Run, and finding, listing and canceling calls.
-//! `api::calls` calls them, and they start commands through [`Call`].
+//! `api/src/calls.rs` calls them, and they start commands through [`Call`].
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::admission::Permit;
 use super::call_rules::{self, CallRequest};
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::{Operation, command_arguments};
-use super::pipeline::{Attempt, Request, Work};
+use super::pipeline::{FreshRequest, Request, Work};
 use super::runs::refuse_if_server_run;
 use super::{Gate, Paging, RequestContext};
 use sandboxd_model::{
@@ -22,11 +22,11 @@ use sandboxd_run::{Call, Run};
 pub enum Started {
     New(Arc<Call>),
     /// The call that an earlier request with the same idempotency key started. It may still be running.
-    Repeat(Arc<Call>),
+    Replay(Arc<Call>),
     DryRun(Box<CallRecord>),
 }
 
-struct StartCall {
+struct UnvalidatedCall {
     run_id: String,
     request: CallRequest,
     mode: CallMode,
@@ -38,7 +38,7 @@ struct ValidatedCall {
 }
 
 #[async_trait]
-impl Request for StartCall {
+impl Request for UnvalidatedCall {
     type Work = ValidatedCall;
 
     async fn replay(
@@ -51,11 +51,11 @@ impl Request for StartCall {
         let Some(call) = gate.original_call(key_lock, stored).await? else { return Ok(None) };
         context.update_audit_entry(|entry| entry.run = self.run_id.clone());
         gate.record_replay(context, &call.id());
-        Ok(Some(Started::Repeat(call)))
+        Ok(Some(Started::Replay(call)))
     }
 
-    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedCall, Operation)> {
-        let Attempt { gate, context, options, .. } = attempt;
+    async fn validate(self, fresh_request: &FreshRequest) -> Result<(ValidatedCall, Operation)> {
+        let FreshRequest { gate, context, options, .. } = fresh_request;
         let run = gate.find_live_run(context, &self.run_id).await?;
         let spec = call_rules::validate(self.request, self.mode, context, &run.spec)?;
         let operation = Operation {
@@ -77,18 +77,19 @@ impl Work for ValidatedCall {
         command_arguments(&self.spec, &self.run.spec).to_string()
     }
 
-    async fn check(self, _: &Attempt, _: &Operation) -> Result<(Self, ())> {
-        // The budgets are checked next, so they must include the CPU time that the Run has just used.
+    async fn check(self, _: &FreshRequest, _: &Operation) -> Result<(Self, ())> {
+        // A command needs no checks of its own. This only updates the Run's CPU account, so that the budget
+        // check that follows includes the time that the Run has just used.
         self.run.count_budgeted_cpu();
         Ok((self, ()))
     }
 
     fn into_dry_run(self) -> Started {
-        Started::DryRun(Call::preview_record(&self.run.id, &self.spec).into())
+        Started::DryRun(Call::record_without_id(&self.run.id, &self.spec).into())
     }
 
-    async fn execute(self, _: (), attempt: &mut Attempt, permit: Permit) -> Result<Started> {
-        let started = Call::start(&self.run, self.spec, attempt.admitted(&permit)).await;
+    async fn execute(self, _: (), fresh_request: &mut FreshRequest, permit: Permit) -> Result<Started> {
+        let started = Call::start(&self.run, self.spec, fresh_request.admitted(&permit)).await;
         let (permit, call) = permit.roll_back_on_error(started).await?;
         // The task that follows the call audits its ending.
         permit.hand_over();
@@ -112,7 +113,7 @@ impl Gate {
                 clip(request.command.argv.first().map_or("", |program| program), 200),
             )
         });
-        self.perform(context, StartCall { run_id, request, mode }, options).await
+        self.perform(context, UnvalidatedCall { run_id, request, mode }, options).await
     }
 
     /// Returns the call that was started under an idempotency key, or `None` if that call never started.
@@ -121,7 +122,7 @@ impl Gate {
         if record.result.is_some() {
             return self.replay_call(stored).map(Some);
         } else if let Some(call) = self.runs.get(&record.run_id).and_then(|run| run.active_call(&record.id)) {
-            return Ok(call.has_started().await.then_some(call));
+            return Ok(call.reached_agent().await.then_some(call));
         }
         // The call is no longer in its Run, so it has ended since the key was read. The key is read again.
         self.store.key(key_lock.key.id).await?.map(|stored| self.replay_call(stored)).transpose()
@@ -155,7 +156,7 @@ impl Gate {
     pub async fn get_call(&self, context: &RequestContext, run_id: &str, call_id: &str) -> Result<Arc<Call>> {
         let (id, run) = self.find_run(context, run_id).await?.into_parts();
         run.as_deref().map(refuse_if_server_run).transpose()?;
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         // The Run is checked before the store, because a call leaves the Run only after its result is stored.
         if let Some(call) = run.as_ref().and_then(|run| run.active_call(call_id)) {
             return Ok(call);

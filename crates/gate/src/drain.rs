@@ -93,7 +93,7 @@ impl Gate {
     ) -> Result<()> {
         require_admin(context, "this changes the daemon for every caller")?;
         NOTICE_BOUNDS.check(notice).map_err(|problem| Error::invalid("notice", problem))?;
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         tokio::task::block_in_place(|| self.drain.set(is_draining.then(|| Instant::now() + notice)))?;
         self.audit.enqueue_and_flush(context.audit_entry("succeeded").with("draining", is_draining)).await;
         tracing::info!(

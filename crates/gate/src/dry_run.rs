@@ -1,5 +1,5 @@
 //! Checks a command against a Run that does not exist, because a dry run of `CreateRun` only described it.
-//! `api::runs` calls it.
+//! `api/src/runs.rs` calls it.
 
 use std::sync::Arc;
 

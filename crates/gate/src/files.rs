@@ -1,4 +1,4 @@
-//! The gate's handlers for a Run's files. `api::files` calls them, and they act through [`FileTarget`].
+//! The gate's handlers for a Run's files. `api/src/files.rs` calls them, and they act through [`FileTarget`].
 
 use std::sync::Arc;
 

@@ -79,7 +79,7 @@ impl Gate {
     pub async fn hold_run(self: &Arc<Self>, context: &RequestContext, run_id: &str) -> Result<Hold> {
         // A failed hold is not audited. It fails if the Run has ended, and then the audit log records the
         // client's request that acts on the Run.
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         let run = self.find_live_run(context, run_id).await?;
         self.holds.with(&run.id, |holders| holders.count += 1);
         Ok(Hold { gate: self.clone(), run })

@@ -1,5 +1,5 @@
-//! The gate's handlers for stored images, which `api::images` calls. This file also finds or pulls the image
-//! of a new Run.
+//! The gate's handlers for stored images, which `api/src/images.rs` calls. This file also finds or pulls the
+//! image of a new Run.
 
 use std::sync::Arc;
 

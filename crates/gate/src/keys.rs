@@ -33,15 +33,15 @@ pub enum KeyClaim {
     /// The request must be carried out. There is no lock if the request has no key or is a dry run.
     Fresh(Option<KeyLock>),
     /// The request repeats an earlier request, whose stored record this holds.
-    Repeat(KeyLock, Box<KeyRecord>),
+    Replay(KeyLock, Box<KeyRecord>),
 }
 
 /// Exclusive use of one idempotency key. Other requests with the key wait until this is dropped.
 pub struct KeyLock {
     pub key: IdempotencyKey,
-    /// A tool's complete answer, for the requests that are waiting for the lock. The store may omit an answer
-    /// that is too large.
-    pub answer: OwnedMutexGuard<Option<Bytes>>,
+    /// Holds the lock. Its value passes a tool's complete answer to the requests that wait for the lock,
+    /// because the store may omit an answer that is too large.
+    pub guard: OwnedMutexGuard<Option<Bytes>>,
     _active_key: Arc<ActiveKey>,
 }
 
@@ -106,16 +106,17 @@ impl Keys {
             retention: ttl.map_or(config.retention, |ttl| ttl.min(config.retention)),
             max_output: config.output,
             max_tenant_output: config.output_per_tenant,
+            // "Automatic" means that the SDK generated the key. The SDK sends a ttl with such a key.
             is_automatic: ttl.is_some() && has_automatic_form(&options.key),
         };
-        if context.is_away_from_home() && !key.is_automatic {
+        if context.was_not_routed_by_key() && !key.is_automatic {
             return Err(away_from_home());
         }
         let key_lock =
             if options.dry_run { None } else { Some(self.active_keys.acquire(key.clone(), on_wait).await?) };
         match (self.store.key(key.id).await?, key_lock) {
             (Some(stored), _) if stored.fingerprint != key.fingerprint => Err(key_reused_error()),
-            (Some(stored), Some(key_lock)) => Ok(KeyClaim::Repeat(key_lock, Box::new(stored))),
+            (Some(stored), Some(key_lock)) => Ok(KeyClaim::Replay(key_lock, Box::new(stored))),
             (_, key_lock) => Ok(KeyClaim::Fresh(key_lock)),
         }
     }
@@ -139,15 +140,15 @@ impl ActiveKeys {
         if active_key.fingerprint != key.fingerprint {
             return Err(key_reused_error());
         }
-        let answer = match active_key.mutex.clone().try_lock_owned() {
-            Ok(answer) => answer,
+        let guard = match active_key.mutex.clone().try_lock_owned() {
+            Ok(guard) => guard,
             Err(_) => {
                 tracing::debug!("waiting for another request with the same idempotency key");
                 on_wait();
                 active_key.mutex.clone().lock_owned().await
             }
         };
-        Ok(KeyLock { key, answer, _active_key: active_key })
+        Ok(KeyLock { key, guard, _active_key: active_key })
     }
 }
 
@@ -169,8 +170,8 @@ fn has_automatic_form(key: &str) -> bool {
     })
 }
 
-/// The error for a key that a fleet's proxy did not route to its home node. Another node may already have the
-/// key, so accepting it here could do the work twice.
+/// The error for a request that a fleet's proxy did not route to the node that stores its key (the key's
+/// "home"). Another node may already have the key, so accepting it here could do the work twice.
 fn away_from_home() -> Error {
     let problem = "the fleet's proxy could not send this request to the home of its key. Keep a CreateRun under \
                    60 KiB. For tool calls, start the session with `own_keys=True` or `mcp run --own-keys`";
@@ -241,7 +242,7 @@ mod tests {
             let mut second = pin!(keys.claim(&alice, &same, &[], || has_waited = true));
             assert!(second.as_mut().now_or_never().is_none());
             store_work(&fixture, first).await;
-            assert!(matches!(second.await, Ok(KeyClaim::Repeat(..))));
+            assert!(matches!(second.await, Ok(KeyClaim::Replay(..))));
         }
         assert!(has_waited && lock(&keys.active_keys.0).is_empty());
     }

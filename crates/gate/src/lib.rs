@@ -1,5 +1,5 @@
-//! The gate: the checks that every request passes between the API and a Run or an MCP server. No request
-//! reaches a Run in any other way.
+//! The gate: the checks between the API and a Run or an MCP server. No request reaches a Run in any other
+//! way. Every request is identified here. One that starts work passes all of these steps:
 //!
 //! ```text
 //! identify ─▶ key ─▶ validate ─▶ policy ─▶ approval ─▶ limits ─▶ record ─▶ execute ─▶ record
@@ -58,7 +58,7 @@ mod tool_calls;
 use std::sync::Arc;
 
 pub use self::accounts::Accounts;
-use self::admission::{Admission, PermitExchange};
+use self::admission::{Admission, AdmittedIssuer};
 pub use self::approvals::ApprovalWatch;
 use self::approvals::Approvals;
 pub use self::audit_queries::AuditStream;
@@ -112,7 +112,7 @@ pub struct Gate {
     /// keys or approvals, for which a caller has to come back.
     is_private: bool,
     admission: Arc<Admission>,
-    permit_exchange: PermitExchange,
+    admitted_issuer: AdmittedIssuer,
     approvals: Arc<Approvals>,
     drain: Drain,
     keys: Keys,
@@ -158,7 +158,7 @@ impl Gate {
                 accounts: accounts.clone(),
                 approvals: approvals.clone(),
             }),
-            permit_exchange: PermitExchange::new(admitter),
+            admitted_issuer: AdmittedIssuer::new(admitter),
             approvals,
             keys: Keys::new(config.clone(), store.clone(), is_private),
             circuit_breakers: CircuitBreakers::default(),

@@ -113,7 +113,9 @@ pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
     arguments
 }
 
-/// Describes a command with its Run's defaults applied, for the policy and an approver.
+/// Describes a command with its Run's defaults applied, for the policy and an approver. A `workdir` that the
+/// caller gave is shown as written, and may be relative. A session's saved directory and variables are not
+/// included.
 pub fn command_arguments(CallSpec { command, mode, timeout, .. }: &CallSpec, run: &RunSpec) -> Value {
     let is_placeholder = |value: &String| run.secrets.iter().any(|secret| secret.placeholder == *value);
     let env = run.defaults.env.iter().filter(|(_, value)| !is_placeholder(value)).chain(&command.env);

@@ -14,8 +14,9 @@ use super::{Gate, RequestContext};
 use sandboxd_model::{Error, KeyRecord, Result};
 use sandboxd_run::Admitted;
 
-/// What every step knows about a request that is not a repeat.
-pub struct Attempt {
+/// The context, options and key lock of a request whose work must be done, because no stored result answers
+/// it.
+pub struct FreshRequest {
     pub gate: Arc<Gate>,
     pub context: RequestContext,
     pub options: RequestOptions,
@@ -47,7 +48,7 @@ pub trait Request: Send + Sized + 'static {
     ) -> Result<Option<<Self::Work as Work>::Output>>;
 
     /// Validates the request. Returns the work, and its description for the policy and the limits.
-    async fn validate(self, attempt: &Attempt) -> Result<(Self::Work, Operation)>;
+    async fn validate(self, fresh_request: &FreshRequest) -> Result<(Self::Work, Operation)>;
 }
 
 /// The work that a valid request asks for. The methods are in the order in which they are called.
@@ -65,21 +66,22 @@ pub trait Work: Send + Sized + 'static {
     /// expensive, and before an approval is requested or a limit is charged.
     async fn check(
         self,
-        attempt: &Attempt,
+        fresh_request: &FreshRequest,
         operation: &Operation,
     ) -> Result<(Self, Self::Resources), Self::Error>;
 
     /// Returns the answer to a dry run that has passed every check. No later method is then called.
     fn into_dry_run(self) -> Self::Output;
 
-    /// Takes what a refused request must not take. This comes just before the start is audited.
-    async fn prepare(&mut self, _attempt: &Attempt) {}
+    /// Acquires resources that only an admitted request may have, such as a pooled sandbox. This comes just
+    /// before the start is audited.
+    async fn prepare(&mut self, _fresh_request: &FreshRequest) {}
 
     /// Does the work. It must roll `permit` back if the work does not start.
     async fn execute(
         self,
         resources: Self::Resources,
-        attempt: &mut Attempt,
+        fresh_request: &mut FreshRequest,
         permit: Permit,
     ) -> Result<Self::Output, Self::Error>;
 }
@@ -97,7 +99,7 @@ impl Gate {
         let claim = claim.await?;
         let key_lock = match claim {
             KeyClaim::Fresh(key_lock) => key_lock,
-            KeyClaim::Repeat(key_lock, stored) => {
+            KeyClaim::Replay(key_lock, stored) => {
                 if let Some(output) = request.replay(self, context, &key_lock, *stored).await? {
                     return Ok(output);
                 }
@@ -106,19 +108,19 @@ impl Gate {
         };
         let has_key = key_lock.is_some();
         tracing::debug!(has_key, dry_run = options.dry_run, "the request is not a repeat");
-        let attempt = Attempt { gate: self.clone(), context: context.clone(), options, key_lock };
-        detach_if(has_key, attempt.run(request)).await
+        let fresh_request = FreshRequest { gate: self.clone(), context: context.clone(), options, key_lock };
+        detach_if(has_key, fresh_request.run(request)).await
     }
 
     /// Audits a repeated request. `original_id` is the id of the Run or call that the first request created.
     pub(super) fn record_replay(&self, context: &RequestContext, original_id: &str) {
         tracing::debug!(of = original_id, "the request is a repeat");
         self.rate_limited_audit.add(context.audit_entry("replayed").with("of", original_id));
-        context.mark_admitted();
+        context.stop_auditing_refusals();
     }
 }
 
-impl Attempt {
+impl FreshRequest {
     async fn run<W: Work>(mut self, request: impl Request<Work = W>) -> Result<W::Output, W::Error> {
         let admission = self.gate.admission.clone();
         let (work, operation) = request.validate(&self).await?;
@@ -135,8 +137,8 @@ impl Attempt {
     /// Returns the value that lets this request start a call or create a Run.
     pub fn admitted(&self, permit: &Permit) -> Admitted {
         self.gate
-            .permit_exchange
-            .exchange(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
+            .admitted_issuer
+            .issue_admitted(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
     }
 }
 

@@ -49,7 +49,7 @@ impl ToolCallGate for RelayGate {
             action: variant_name(Action::CallTool),
             step,
             traceparent: traceparent.unwrap_or_default(),
-            is_away_from_home: self.session_context.is_away_from_home(),
+            was_not_routed_by_key: self.session_context.was_not_routed_by_key(),
         })?;
         context.update_audit_entry(|entry| {
             entry.session = session_entry.session;

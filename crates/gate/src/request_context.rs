@@ -32,7 +32,7 @@ pub struct RequestMetadata {
     pub step: String,
     pub traceparent: String,
     /// Whether a fleet's proxy sent the request to this node without routing it by its idempotency key.
-    pub is_away_from_home: bool,
+    pub was_not_routed_by_key: bool,
 }
 
 /// One request whose caller has been identified. It dereferences to the [`Caller`], and its clones share
@@ -47,8 +47,8 @@ struct State {
     entry: Mutex<AuditEntry>,
     arrival_time: Instant,
     /// Once this is set, an error in the request is no longer audited as a refusal.
-    is_admitted: AtomicBool,
-    is_away_from_home: bool,
+    skips_refusal_audit: AtomicBool,
+    was_not_routed_by_key: bool,
     /// Whether [`Gate::wait_until_unauthorized`] has ended the request.
     was_interrupted: AtomicBool,
 }
@@ -57,7 +57,7 @@ impl Gate {
     /// Identifies the caller of a new request. A failure is audited as a refusal.
     pub fn authenticate(
         &self,
-        RequestMetadata { credentials, action, step, traceparent, is_away_from_home }: RequestMetadata,
+        RequestMetadata { credentials, action, step, traceparent, was_not_routed_by_key }: RequestMetadata,
     ) -> Result<RequestContext> {
         let entry = AuditEntry {
             id: random_id(),
@@ -69,16 +69,16 @@ impl Gate {
             self.rate_limited_audit.add(entry.clone().with_outcome("refused").with_error(error))
         })?;
         let entry = AuditEntry { caller: caller.name.clone(), tenant: caller.tenant.clone(), ..entry };
-        let context = RequestContext::new(caller, credentials, entry, is_away_from_home);
+        let context = RequestContext::new(caller, credentials, entry, was_not_routed_by_key);
         fields::name("step", &step).inspect_err(|error| self.record_refusal(&context, error))?;
         context.update_audit_entry(|entry| entry.step = step);
         Ok(context)
     }
 
-    /// Audits the error in which a request ended. It does nothing if the request had been admitted, because
-    /// such an error is not a refusal.
+    /// Audits the error in which a request ended as a refusal. It does nothing after
+    /// `RequestContext::stop_auditing_refusals`.
     pub fn record_refusal(&self, context: &RequestContext, error: &Error) {
-        if !context.0.is_admitted.load(Relaxed) {
+        if !context.0.skips_refusal_audit.load(Relaxed) {
             let outcome = if error.reason == Reason::ApprovalRequired { "held" } else { "refused" };
             self.rate_limited_audit.add(context.audit_entry(outcome).with_error(error));
         }
@@ -114,7 +114,7 @@ impl Gate {
         self.rate_limited_audit.add(context.audit_entry("interrupted").with_error(&error));
         context.0.was_interrupted.store(true, Relaxed);
         // The interruption has been audited, so the error must not also be audited as a refusal.
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         // This marker tells a client that it can renew its credentials and resume, as after a broken
         // connection.
         error.with("interrupted", "true")
@@ -155,15 +155,15 @@ impl RequestContext {
         caller: Caller,
         credentials: Credentials,
         entry: AuditEntry,
-        is_away_from_home: bool,
+        was_not_routed_by_key: bool,
     ) -> Self {
         Self(Arc::new(State {
             caller,
             credentials,
             entry: entry.into(),
             arrival_time: Instant::now(),
-            is_away_from_home,
-            is_admitted: false.into(),
+            was_not_routed_by_key,
+            skips_refusal_audit: false.into(),
             was_interrupted: false.into(),
         }))
     }
@@ -186,8 +186,8 @@ impl RequestContext {
             credentials: self.credentials(),
             entry: AuditEntry { id: random_id(), ..self.audit_entry("") }.into(),
             arrival_time: self.0.arrival_time,
-            is_away_from_home: self.0.is_away_from_home,
-            is_admitted: false.into(),
+            was_not_routed_by_key: self.0.was_not_routed_by_key,
+            skips_refusal_audit: false.into(),
             was_interrupted: false.into(),
         }))
     }
@@ -208,8 +208,8 @@ impl RequestContext {
             && matches!(self.0.credentials, Credentials::Remote { token: Some(_), .. })
     }
 
-    pub(super) fn is_away_from_home(&self) -> bool {
-        self.0.is_away_from_home
+    pub(super) fn was_not_routed_by_key(&self) -> bool {
+        self.0.was_not_routed_by_key
     }
 
     pub(super) fn credentials(&self) -> Credentials {
@@ -226,9 +226,10 @@ impl RequestContext {
         lock(&self.0.entry).clone().with_outcome(outcome)
     }
 
-    /// Notes that the request has passed the gate, so that a later error is not audited as a refusal.
-    pub(super) fn mark_admitted(&self) {
-        self.0.is_admitted.store(true, Relaxed);
+    /// Keeps a later error from being audited as a refusal. Call it once the request has passed the gate, or
+    /// once its failure has been audited in another way.
+    pub(super) fn stop_auditing_refusals(&self) {
+        self.0.skips_refusal_audit.store(true, Relaxed);
     }
 }
 

@@ -1,5 +1,5 @@
-//! The gate's handlers for existing Runs, which `api::runs` calls. This file also finds a Run and checks that
-//! the caller may see it, which the other handlers need too.
+//! The gate's handlers for existing Runs, which `api/src/runs.rs` calls. This file also finds a Run and
+//! checks that the caller may see it, which the other handlers need too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -154,7 +154,7 @@ impl Gate {
     pub async fn destroy_run(&self, context: &RequestContext, run_id: &str) -> Result<()> {
         let found = self.find_run(context, run_id).await?;
         self.audit.enqueue(context.audit_entry("requested"));
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         match found {
             FoundRun::Live(run) => run.destroy().await,
             FoundRun::Ended(record) => Ok(self.store.delete_run(&record.id).await?),

@@ -1,5 +1,6 @@
 //! The gate's handlers for MCP servers: listing, installing and pinning them, and starting and stopping
-//! sessions. `api::mcp` calls them, and they act through `mcp::Servers`. Tool calls are in `tool_calls`.
+//! sessions. `api/src/mcp.rs` calls them, and they act through `sandboxd_mcp::Servers`. Tool calls are in
+//! `tool_calls`.
 
 use std::ops::Bound;
 use std::sync::Arc;

@@ -1,5 +1,5 @@
-//! The gate's handlers for snapshots: creating, finding, listing and deleting them. `api::snapshots` calls
-//! them.
+//! The gate's handlers for snapshots: creating, finding, listing and deleting them. `api/src/snapshots.rs`
+//! calls them.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -87,7 +87,7 @@ impl Gate {
             (entry.target, entry.tenant) = (name.into(), snapshot.metadata.tenant.clone())
         });
         self.audit.enqueue(context.audit_entry("requested"));
-        context.mark_admitted();
+        context.stop_auditing_refusals();
         Ok(tokio::task::spawn_blocking(move || snapshots.remove(&snapshot))
             .await
             .map_err(anyhow::Error::from)??)

@@ -1,4 +1,4 @@
-//! The gate's handler for writes to a command's stdin, which `api::calls` calls.
+//! The gate's handler for writes to a command's stdin, which `api/src/calls.rs` calls.
 //!
 //! If the command has an idempotency key, a repeated request must write the same bytes as the first request.
 //! A [`StdinTracker`] compares each write with the stored hashes of the earlier writes.
@@ -108,7 +108,7 @@ impl Gate {
                 if caller == context.name
                     && [Reason::RunNotFound, Reason::CallNotFound].contains(&error.reason) =>
             {
-                context.mark_admitted();
+                context.stop_auditing_refusals();
                 None
             }
             Err(error) => return Err(error),

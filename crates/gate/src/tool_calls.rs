@@ -1,6 +1,6 @@
 //! Takes an MCP tool call through the gate, sends it to the server, retries it where that is safe, and
-//! records its outcome. A call comes either from the typed RPC in `api::mcp` or from a relayed session, via
-//! `relay_gate`.
+//! records its outcome. A call comes either from the typed RPC in `api/src/mcp.rs` or from a relayed session,
+//! via `relay_gate`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use super::admission::Permit;
 use super::circuit_breaker::CircuitBreaker;
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::Operation;
-use super::pipeline::{Attempt, Request, Work};
+use super::pipeline::{FreshRequest, Request, Work};
 use super::server_rules::variables_digest;
 use super::{Gate, RequestContext, run_cpu_bound};
 use sandboxd_mcp::{NotSent, Outcome, PreparedCall, SentRequest, Session, ToolCall, json};
@@ -174,7 +174,7 @@ impl Request for CallTool {
             return Err(key_reused_error());
         }
         gate.record_replay(context, &original.id);
-        let outcome = Outcome::from_stored(original.ending, key_lock.answer.clone().unwrap_or(answer));
+        let outcome = Outcome::from_stored(original.ending, key_lock.guard.clone().unwrap_or(answer));
         Ok(Some(ToolResult {
             server: original.server,
             outcome,
@@ -184,7 +184,7 @@ impl Request for CallTool {
         }))
     }
 
-    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedToolCall, Operation)> {
+    async fn validate(self, fresh_request: &FreshRequest) -> Result<(ValidatedToolCall, Operation)> {
         let CallTool { call, timeout, session, queue_permit, order_guard, .. } = self;
         let session = session?;
         let bounds = Bounds { max: session.launch().entry.timeout(), ..limits::TIMEOUT };
@@ -192,9 +192,9 @@ impl Request for CallTool {
             .check(timeout.unwrap_or(bounds.max))
             .map_err(|problem| Error::invalid("timeout", problem))?;
         let task = ToolCallTask {
-            gate: attempt.gate.clone(),
-            context: attempt.context.clone(),
-            _session_hold: attempt
+            gate: fresh_request.gate.clone(),
+            context: fresh_request.context.clone(),
+            _session_hold: fresh_request
                 .key_lock
                 .is_some()
                 .then(|| Box::new(session.hold_open()) as Box<dyn Send + Sync>),
@@ -203,7 +203,7 @@ impl Request for CallTool {
             queue_permit,
             order_guard,
         };
-        let operation = task.describe_operation(&call, &attempt.options)?;
+        let operation = task.describe_operation(&call, &fresh_request.options)?;
         Ok((ValidatedToolCall { call, side_effect: operation.side_effect, task }, operation))
     }
 }
@@ -218,7 +218,11 @@ impl Work for ValidatedToolCall {
         canonical_json(self.call.arguments())
     }
 
-    async fn check(self, attempt: &Attempt, operation: &Operation) -> Result<(Self, PreparedCall), NotSent> {
+    async fn check(
+        self,
+        fresh_request: &FreshRequest,
+        operation: &Operation,
+    ) -> Result<(Self, PreparedCall), NotSent> {
         let ValidatedToolCall { mut call, side_effect, task } = self;
         // The limits are checked early with a dry run, because starting the server and validating the
         // arguments already cost resources.
@@ -226,10 +230,10 @@ impl Work for ValidatedToolCall {
         task.with_breaker(|breaker| breaker.admit(&operation.server, Instant::now()))?;
         let prepared = task.prepare(&call).await?;
         let has_caller_meta = call.meta([META_CALLER])? != [None];
-        if attempt.key_lock.is_some() {
+        if fresh_request.key_lock.is_some() {
             call = call
                 .with_meta(
-                    &json!({META_KEY: attempt.options.key, META_CALLER: task.context.name}).to_string(),
+                    &json!({META_KEY: fresh_request.options.key, META_CALLER: task.context.name}).to_string(),
                 )?
                 .with_random_id();
         } else if has_caller_meta {
@@ -245,13 +249,13 @@ impl Work for ValidatedToolCall {
     async fn execute(
         self,
         prepared: PreparedCall,
-        attempt: &mut Attempt,
+        fresh_request: &mut FreshRequest,
         permit: Permit,
     ) -> Result<ToolResult, NotSent> {
         let ValidatedToolCall { call, side_effect, mut task } = self;
         let retry_copy = (side_effect != SideEffect::NonIdempotentWrite).then(|| call.clone());
         let mut run = prepared.run_id();
-        let sent = task.claim_and_send(attempt.key_lock.as_ref(), prepared, call).await;
+        let sent = task.claim_and_send(fresh_request.key_lock.as_ref(), prepared, call).await;
         let (permit, sent) = permit.roll_back_on_error(sent).await?;
         tracing::debug!(%run, "sent the tool call to its server");
         task.with_breaker(CircuitBreaker::count_call);
@@ -268,12 +272,12 @@ impl Work for ValidatedToolCall {
                 task.session.wait_for_outcome(sent, deadline.saturating_duration_since(Instant::now())).await;
         }
         if let (Outcome::Answer(_), Some(run)) = (&outcome, task.gate.runs.get(&run))
-            && !run.check_disk().await
+            && !run.check_disk_or_end().await
         {
             outcome =
                 Outcome::lost(&format!("the server's Run was ended, because {}", EndCause::StateDiskFull));
         }
-        task.record_outcome(attempt.key_lock.take(), permit, &mut outcome, &denials, &run).await;
+        task.record_outcome(fresh_request.key_lock.take(), permit, &mut outcome, &denials, &run).await;
         Ok(task.result(outcome, denials, attempts))
     }
 }
@@ -431,7 +435,7 @@ impl ToolCallTask {
         {
             tracing::error!(session = self.session.id(), "cannot store a tool's answer: {error:#}");
         }
-        *key_lock.answer = Some(answer);
+        *key_lock.guard = Some(answer);
     }
 
     fn tool_record(&self, ending: StoredToolEnding, denials: Denials) -> ToolRecord {

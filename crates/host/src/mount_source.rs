@@ -32,9 +32,14 @@ const MAX_SYMLINKS: u32 = 8;
 
 /// Checks the source of `mount`, and returns a detached mount of it, without the filesystems beneath it.
 ///
-/// `trusted` lists the paths that no Run may write, such as those that later Runs are made from. `secret`
-/// lists the files that no Run may read.
-pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[PathBuf]) -> Result<OwnedFd> {
+/// `never_writable` lists the paths that no Run may write, such as those that later Runs are made from.
+/// `never_readable` lists the files that no Run may read.
+pub fn open(
+    mount: &Mount,
+    state_dir: &Path,
+    never_writable: &[PathBuf],
+    never_readable: &[PathBuf],
+) -> Result<OwnedFd> {
     let source = &mount.source;
     let refuse = |problem: &str| Error::invalid("mounts", format!("the source {source:?} {problem}"));
     let failed = |errno: Errno| match errno {
@@ -59,8 +64,11 @@ pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[Path
     }
     // The source must hold neither a secret file nor a symlink on the way to one. A Run could point such a
     // symlink at any file that root can read.
-    if secret.iter().flat_map(|path| traversed_paths(path, MAX_SYMLINKS)).any(|path| path.starts_with(source))
-        || secret_files::is_any_within(&opened, secret)
+    if never_readable
+        .iter()
+        .flat_map(|path| traversed_paths(path, MAX_SYMLINKS))
+        .any(|path| path.starts_with(source))
+        || secret_files::is_any_within(&opened, never_readable)
             .map_err(|error| refuse(&format!("cannot be searched: {error}")))?
     {
         return Err(refuse(
@@ -69,14 +77,14 @@ pub fn open(mount: &Mount, state_dir: &Path, trusted: &[PathBuf], secret: &[Path
     }
     let overlaps = |path: &PathBuf| source.starts_with(path) || path.starts_with(source);
     if mount.writable
-        && let Some(path) = trusted.iter().map(|path| real_path(path)).find(overlaps)
+        && let Some(path) = never_writable.iter().map(|path| real_path(path)).find(overlaps)
     {
         return Err(refuse(&format!(
             "would let the Run change {path:?}, which other Runs start from; mount it read-only"
         )));
     }
-    // The Run acts with the rights of the source's owner. Those must not exceed the rights of the owner of
-    // the folder that was granted to the caller.
+    // The Run acts with the rights of the source's owner. So the source must be on the same mount as the
+    // folder that was granted to the caller, and must have the same owner unless root owns that folder.
     if let Some(granted_dir) = &mount.granted_dir {
         let grant = open_without_symlinks(granted_dir).and_then(|grant| stat(&grant)).map_err(failed)?;
         if grant.stx_mnt_id != status.stx_mnt_id || ![0, status.stx_uid].contains(&grant.stx_uid) {

@@ -60,7 +60,8 @@ fn bind_all(runtime: Handle) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)
         bound => Some(bound.context(failed)?),
     }
     .unzip();
-    // The port serves as a fresh group number, in case an earlier daemon's socket has not been closed yet.
+    // The TCP port is reused as the NFLOG group number, because an earlier daemon may still hold its own
+    // group.
     let syns = SynSocket::open(tcp, tcp_v6.is_some(), runtime)?;
     let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6, syn_log_group: tcp })?;
     Ok((dns, [v4].into_iter().chain(v6).collect(), syns, netlink))

@@ -1,5 +1,5 @@
 //! The types that describe a call, which is one command that is executed in a Run: the request, the stored
-//! record and the result. `run::call` starts calls.
+//! record and the result. `run/src/call.rs` starts calls.
 
 use std::time::{Duration, SystemTime};
 
@@ -81,6 +81,7 @@ pub struct CallRecord {
     pub terminal: bool,
     /// Absent while the call is running.
     pub result: Option<CallResult>,
+    // Existing records store this field under the name "papers".
     #[serde(default, rename = "papers")]
     pub admission: CallAdmission,
 }

@@ -1,4 +1,5 @@
-//! The error type that every operation of the daemon returns. `api::status` converts it to a gRPC status.
+//! The error type that every operation of the daemon returns. `api/src/status.rs` converts it to a gRPC
+//! status.
 
 use std::fmt::Display;
 use std::io;

@@ -1,5 +1,5 @@
-//! The types that describe a snapshot, which is a Run that has been saved under a name. `run::snapshots`
-//! stores the snapshots.
+//! The types that describe a snapshot, which is a Run that has been saved under a name.
+//! `run/src/snapshots.rs` stores the snapshots.
 
 use std::path::PathBuf;
 use std::time::SystemTime;

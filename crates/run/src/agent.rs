@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::agent::{Empty, Failure, FailureCode, Reply, Request};
 use sandboxd_proto::frame;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -19,7 +19,7 @@ use sandboxd_model::{Error, Reason, Result, clip};
 pub const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The message that marks the end of a stream of data.
-pub const DONE: Operation = Operation::Done(Empty {});
+pub const DONE: AgentRequest = AgentRequest::Done(Empty {});
 
 /// A connection to the agent, which carries one request and its replies.
 pub struct Connection {
@@ -33,14 +33,14 @@ impl Connection {
     pub async fn open(
         stream: io::Result<UnixStream>,
         permit: Option<OwnedSemaphorePermit>,
-        operation: Operation,
+        operation: AgentRequest,
     ) -> Result<Self> {
         let mut stream = stream.map_err(connection_error)?;
         send(&mut stream, operation).await?;
         Ok(Self { stream, permit })
     }
 
-    pub async fn send_within(&mut self, limit: Duration, operation: Operation) -> Result<()> {
+    pub async fn send_within(&mut self, limit: Duration, operation: AgentRequest) -> Result<()> {
         timeout(limit, send(&mut self.stream, operation)).await.map_err(|_| agent_timed_out())?
     }
 
@@ -55,7 +55,7 @@ impl Connection {
     }
 }
 
-pub async fn send(to: &mut (impl AsyncWrite + Unpin), operation: Operation) -> Result<()> {
+pub async fn send(to: &mut (impl AsyncWrite + Unpin), operation: AgentRequest) -> Result<()> {
     frame::write(to, &Request { operation: Some(operation) }).await.map_err(connection_error)
 }
 

@@ -60,7 +60,7 @@ pub async fn wait_for_report(
             Err(_) => sleep(RETRY_DELAY).await,
         }
     }
-    call.set_state(CallState::Running);
+    call.set_state(CallState::Acknowledged);
     tracing::debug!("the agent has the call");
 
     loop {
@@ -123,7 +123,7 @@ mod tests {
             (Script { replies: Mutex::new(replies.into()), calls_ended }, unconfirmed_call());
         let report = wait_for_report(&script, &call, connection).await;
         assert!(lock(&script.replies).is_empty(), "some replies were not asked for");
-        (report, call.has_started().now_or_never() == Some(true))
+        (report, call.reached_agent().now_or_never() == Some(true))
     }
 
     fn exit() -> agent::Ended {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::{agent, v1};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::sleep;
@@ -86,9 +86,9 @@ impl Call {
         Self::from_record(None, CallRecord { result, ..record })
     }
 
-    /// Returns the record that a call with this spec would have. The record has no id, because no call has
-    /// been started.
-    pub fn preview_record(run_id: &RunId, spec: &CallSpec) -> CallRecord {
+    /// Returns the record of a call with this spec, without an id. A dry run returns it as it is, and
+    /// [`Call::start`] adds the id.
+    pub fn record_without_id(run_id: &RunId, spec: &CallSpec) -> CallRecord {
         CallRecord {
             id: String::new(),
             run_id: run_id.clone(),
@@ -102,18 +102,19 @@ impl Call {
         }
     }
 
-    /// Starts a call, and returns once the agent has acknowledged it or may have received it. Dropping this
-    /// future earlier cancels the call, because nobody has learned the call's id.
+    /// Starts a call, and returns when the agent acknowledges it. If the connection breaks or times out, this
+    /// also returns `Ok`, because the call may be running. Dropping this future earlier cancels the call,
+    /// because nobody has learned the call's id.
     pub async fn start(run: &Arc<Run>, spec: CallSpec, admitted: Admitted) -> Result<Arc<Self>> {
         let admission = admitted.redeem(&run.spec)?;
-        // The permit is acquired before the start time is taken, so the wait does not count against the
+        // The slot is acquired before the start time is taken, so the wait does not count against the
         // call's timeout.
-        let start_permit = run.start_permits.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
+        let start_slot = run.start_slots.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let record =
-            CallRecord { id: admission.call_id(), admission, ..Self::preview_record(&run.id, &spec) };
+            CallRecord { id: admission.call_id(), admission, ..Self::record_without_id(&run.id, &spec) };
         let call = Self::register(run, record);
         let (accepted, acceptance) = oneshot::channel();
-        let launch = call.clone().launch(run.clone(), spec, start_permit, accepted);
+        let launch = call.clone().launch(run.clone(), spec, start_slot, accepted);
         tokio::spawn(launch.instrument(call.log_span(run)));
         acceptance.await.map_err(anyhow::Error::from)?.map(|()| call)
     }
@@ -156,8 +157,8 @@ impl Call {
 
     /// Waits until it is certain whether the agent received the call, and returns whether it did. If it did
     /// not, the call's idempotency key is free again. Use this only on a call from [`Run::active_call`].
-    pub async fn has_started(&self) -> bool {
-        self.tracker.has_started().await
+    pub async fn reached_agent(&self) -> bool {
+        self.tracker.reached_agent().await
     }
 
     pub fn cancel_on_drop(self: &Arc<Self>) -> CancelOnDrop {
@@ -178,7 +179,7 @@ impl Call {
         if let (Some(run), Some(result)) = (&self.run, &record.result)
             && result.usage.background_processes > 0
         {
-            run.query_agent(Operation::Cancel(agent::CallRef { call_id: self.id() })).await?;
+            run.query_agent(AgentRequest::Cancel(agent::CallRef { call_id: self.id() })).await?;
         }
         Ok(record)
     }
@@ -189,13 +190,13 @@ impl Call {
         let run = self.run_if_running()?;
         let write = agent::WriteStdin { call_id: self.id(), data, offset, close };
         loop {
-            let generation = run.saves.wait_until_idle().await;
-            let mut connection = run.request(Operation::WriteStdin(write.clone())).await?;
+            let generation = run.snapshotting.wait_until_done().await;
+            let mut connection = run.request(AgentRequest::WriteStdin(write.clone())).await?;
             return match self.receive_while_running(&mut connection).await {
                 Ok(Kind::StdinOffset(offset)) => Ok(offset),
                 Ok(_) => Err(unexpected_reply()),
                 // Saving a microVM breaks its connections, and a write with an offset is safe to repeat.
-                Err(_) if offset.is_some() && run.saves.has_changed_since(generation) => continue,
+                Err(_) if offset.is_some() && run.snapshotting.has_changed_since(generation) => continue,
                 Err(error) => Err(run.explain_error(error)),
             };
         }
@@ -203,14 +204,14 @@ impl Call {
 
     pub async fn signal(&self, signal: i32) -> Result<()> {
         self.run_if_running()?
-            .query_agent(Operation::Signal(agent::Signal { call_id: self.id(), signal }))
+            .query_agent(AgentRequest::Signal(agent::Signal { call_id: self.id(), signal }))
             .await
             .map(drop)
     }
 
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         let resize = agent::Resize { call_id: self.id(), size: Some(wire_size(size)) };
-        self.run_if_running()?.query_agent(Operation::Resize(resize)).await.map(drop)
+        self.run_if_running()?.query_agent(AgentRequest::Resize(resize)).await.map(drop)
     }
 
     /// Receives a reply that may take as long as the call runs. The timeout starts only when the call has
@@ -235,25 +236,27 @@ impl Call {
         self: Arc<Self>,
         run: Arc<Run>,
         spec: CallSpec,
-        start_permit: OwnedSemaphorePermit,
+        start_slot: OwnedSemaphorePermit,
         accepted: oneshot::Sender<Result<()>>,
     ) {
         let denials = run.gateway.watch_denials();
         // The Run's state is checked after `register`, so a Run that ends after this check waits for the
         // call's result to be stored.
         let sent = async {
-            run.ensure_active()?;
-            run.connection_limit.iter().try_for_each(|limit| limit.admit_call(run.calls.borrow().len()))?;
+            run.ensure_not_ended_or_paused()?;
+            run.connection_limit
+                .iter()
+                .try_for_each(|limit| limit.check_call_count(run.calls.borrow().len()))?;
             // The call is stored before it starts, so that a crash cannot leave a running call without a
             // record.
             run.store.insert_call(&self.record()).await?;
             tracing::debug!("stored the call, and sending it to the agent");
-            run.request(Operation::Start(start_request(&run, self.id(), spec))).await
+            run.request(AgentRequest::Start(start_request(&run, self.id(), spec))).await
         };
         let acknowledged = match sent.await {
             Ok(mut connection) => match connection.receive_within(AGENT_TIMEOUT).await {
-                // The command failed to start. The result is completed first, so that the caller sees it in
-                // the record.
+                // The command failed to start. `follow` fetches that result again and stores it before
+                // `start` returns, so that the caller sees it in the record.
                 Ok(Kind::Ended(_)) => {
                     self.follow(run, None, denials).await;
                     let _ = accepted.send(Ok(()));
@@ -269,7 +272,7 @@ impl Call {
             Err(error) if error.reason == Reason::RunUnresponsive => Ok(None),
             Err(error) => Err(error),
         };
-        drop(start_permit);
+        drop(start_slot);
         match acknowledged {
             Ok(connection) => {
                 if accepted.send(Ok(())).is_err() {
@@ -279,7 +282,7 @@ impl Call {
             }
             Err(error) => {
                 // The call gets a result, because another request may have found it in a listing and be
-                // waiting for it.
+                // waiting for it. That result says "lost", although the call certainly did not run.
                 let result = call_result::lost("it was refused", &self.record());
                 self.tracker.set_state(CallState::Ended(result.clone()));
                 tracing::debug!(reason = ?error.reason, "the call was refused");
@@ -287,7 +290,7 @@ impl Call {
                 if let Err(error) = run.store.retry_while_disk_full(|| run.store.delete_call(&record)).await {
                     tracing::error!(run = %run.id, call = record.id, "cannot forget a refused call: {error:#}");
                 }
-                self.tracker.set_state(CallState::Settled { result, has_started: false });
+                self.tracker.set_state(CallState::Settled { result, reached_agent: false });
                 self.unregister(&run);
                 let _ = accepted.send(Err(error));
             }

@@ -6,7 +6,7 @@
 //!    │  └─ it is refused, or the agent never received it ─┐
 //!    │ the agent acknowledges it, or says that it knows it │
 //!    ▼                                                     │
-//! Running                                                  │
+//! Acknowledged                                             │
 //!    │ the agent reports the ending, or the Run ends       │
 //!    ▼                                                     │
 //! Ended ◀──────────────────────────────────────────────────┘
@@ -28,30 +28,29 @@ use sandboxd_model::{CallRecord, CallResult, Excerpt};
 pub enum CallState {
     /// It is not certain yet whether the agent has received the call.
     Unconfirmed,
-    Running,
+    /// The agent has received the call. Its command may still fail to start.
+    Acknowledged,
     /// Callers can see the result, but the store is not up to date yet.
     Ended(CallResult),
     /// The state is final. If the call never started, its idempotency key is free again.
-    Settled {
-        result: CallResult,
-        has_started: bool,
-    },
+    Settled { result: CallResult, reached_agent: bool },
 }
 
 impl CallState {
     fn result(&self) -> Option<&CallResult> {
         match self {
-            Self::Unconfirmed | Self::Running => None,
+            Self::Unconfirmed | Self::Acknowledged => None,
             Self::Ended(result) | Self::Settled { result, .. } => Some(result),
         }
     }
 
     /// Returns whether the agent received the call, or `None` if a repeated request must still wait for that.
-    fn has_started(&self) -> Option<bool> {
+    /// A call with a key is `Ended` only if it was refused, and its key is not free until it is `Settled`.
+    fn reached_agent(&self) -> Option<bool> {
         match self {
             Self::Unconfirmed | Self::Ended(_) => None,
-            Self::Running => Some(true),
-            Self::Settled { has_started, .. } => Some(*has_started),
+            Self::Acknowledged => Some(true),
+            Self::Settled { reached_agent, .. } => Some(*reached_agent),
         }
     }
 }
@@ -71,7 +70,7 @@ pub struct CallTracker {
 impl CallTracker {
     /// Creates a tracker, which is `Settled` if the record has a result and `Unconfirmed` otherwise.
     pub fn new(mut record: CallRecord) -> Self {
-        let settled = |result| CallState::Settled { result, has_started: true };
+        let settled = |result| CallState::Settled { result, reached_agent: true };
         Self {
             state: watch::Sender::new(record.result.take().map_or(CallState::Unconfirmed, settled)),
             record,
@@ -104,10 +103,10 @@ impl CallTracker {
     }
 
     /// Waits until it is certain whether the agent received the call, and returns whether it did.
-    pub async fn has_started(&self) -> bool {
+    pub async fn reached_agent(&self) -> bool {
         let mut state = self.state.subscribe();
-        let certain = state.wait_for(|state| state.has_started().is_some()).await;
-        certain.is_ok_and(|state| state.has_started() == Some(true))
+        let certain = state.wait_for(|state| state.reached_agent().is_some()).await;
+        certain.is_ok_and(|state| state.reached_agent() == Some(true))
     }
 }
 
@@ -135,19 +134,19 @@ pub mod tests {
         })
     }
 
-    /// Returns whether `ended` is ready, and the answer of `has_started` if that is ready.
+    /// Returns whether `ended` is ready, and the answer of `reached_agent` if that is ready.
     fn observe(call: &CallTracker) -> (bool, Option<bool>) {
-        (call.ended().now_or_never().is_some(), call.has_started().now_or_never())
+        (call.ended().now_or_never().is_some(), call.reached_agent().now_or_never())
     }
 
     #[test]
     fn a_repeat_can_attach_to_a_running_call_and_to_a_stored_one() {
         let call = unconfirmed_call();
         assert_eq!(observe(&call), (false, None));
-        call.set_state(CallState::Running);
+        call.set_state(CallState::Acknowledged);
         assert_eq!(observe(&call), (false, Some(true)));
         let result = call_result::lost("a test", &call.record());
-        call.set_state(CallState::Settled { result, has_started: true });
+        call.set_state(CallState::Settled { result, reached_agent: true });
         assert_eq!(observe(&call), (true, Some(true)));
         assert_eq!(observe(&CallTracker::new(call.record())), (true, Some(true)));
     }
@@ -157,7 +156,7 @@ pub mod tests {
         let (call, result) = (unconfirmed_call(), call_result::never_started());
         call.set_state(CallState::Ended(result.clone()));
         assert_eq!(observe(&call), (true, None));
-        call.set_state(CallState::Settled { result, has_started: false });
+        call.set_state(CallState::Settled { result, reached_agent: false });
         assert_eq!(observe(&call), (true, Some(false)));
     }
 }

@@ -49,7 +49,7 @@ impl ConnectionLimit {
     }
 
     /// Fails if there are too many calls. `running` includes the new call.
-    pub fn admit_call(&self, running: usize) -> Result<()> {
+    pub fn check_call_count(&self, running: usize) -> Result<()> {
         match running <= self.max_calls {
             true => Ok(()),
             false => Err(run_busy(format!("{} calls are already running in the Run", self.max_calls))),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::agent::{Empty, Measures};
 
 use super::{Run, Runs};
@@ -57,7 +57,7 @@ impl Run {
 
     /// Kills all of the Run's calls. The Run stays alive, so that its files can still be fetched.
     async fn cancel_all(self: Arc<Self>) {
-        if self.query_agent(Operation::CancelAll(Empty {})).await.is_err() {
+        if self.query_agent(AgentRequest::CancelAll(Empty {})).await.is_err() {
             self.is_out_of_cpu.store(false, Relaxed);
         }
     }

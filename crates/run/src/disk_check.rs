@@ -18,7 +18,7 @@ const INTERVAL: Duration = Duration::from_millis(250);
 impl Run {
     /// Returns whether all writes to the Run's disk have succeeded. If any write was lost, this also ends the
     /// Run.
-    pub async fn check_disk(&self) -> bool {
+    pub async fn check_disk_or_end(&self) -> bool {
         let (disks, path) = (&self.disk.disks, &self.disk.path);
         let mut last = self.disk.last.lock().await;
         let now = Instant::now();
@@ -54,9 +54,9 @@ impl Run {
         self.end_cause() != Some(EndCause::StateDiskFull)
     }
 
-    /// Like [`Run::check_disk`], but returns the "Run has ended" error if a write was lost.
+    /// Like [`Run::check_disk_or_end`], but returns the "Run has ended" error if a write was lost.
     pub(super) async fn ensure_disk_intact(&self) -> Result<()> {
-        if self.check_disk().await { Ok(()) } else { self.ensure_running() }
+        if self.check_disk_or_end().await { Ok(()) } else { self.ensure_not_ended() }
     }
 }
 
@@ -74,7 +74,7 @@ impl Runs {
                     .try_lock()
                     .is_ok_and(|mut last| run.disk.may_have_lost_writes(&mut last, now, last_full))
                 {
-                    tokio::spawn(async move { run.check_disk().await });
+                    tokio::spawn(async move { run.check_disk_or_end().await });
                 }
             }
             drop(disks);

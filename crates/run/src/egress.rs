@@ -18,7 +18,7 @@ impl Run {
         // with different rules.
         let change = async move {
             let _guard = self.record_lock.lock().await;
-            self.ensure_running()?;
+            self.ensure_not_ended()?;
             let old = lock(&self.record).spec.granted.egress.clone();
             let new = decide(old.clone())?;
             let opens_ports = !new.host_ports.is_subset(&old.host_ports);
@@ -41,7 +41,7 @@ impl Run {
     }
 
     pub fn set_secret(&self, name: &str, value: SecretValue) -> Result<()> {
-        self.ensure_running()?;
+        self.ensure_not_ended()?;
         self.gateway.set_secret(name, value)
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sandboxd_proto::agent::file_operation::{Action, Create, List, Read, Remove, Stat};
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::agent::{DirectoryPage, Empty, FileOperation};
 use sandboxd_proto::frame::CHUNK_BYTES;
 use sandboxd_proto::v1::FileInfo;
@@ -90,11 +90,12 @@ impl FileTarget {
     }
 
     async fn begin(self, action: Action) -> Result<FileConnection> {
-        self.run.ensure_active()?;
-        let connection = self.run.request(Operation::StartFileHelper(self.run.identity(self.user))).await?;
+        self.run.ensure_not_ended_or_paused()?;
+        let connection =
+            self.run.request(AgentRequest::StartFileHelper(self.run.identity(self.user))).await?;
         let mut file_connection = FileConnection { run: self.run, connection };
         file_connection
-            .send(Operation::FileOperation(FileOperation { path: self.path, action: Some(action) }))
+            .send(AgentRequest::FileOperation(FileOperation { path: self.path, action: Some(action) }))
             .await?;
         Ok(file_connection)
     }
@@ -109,7 +110,7 @@ fn is_valid_entry(FileInfo { name, symlink_target, .. }: &FileInfo) -> bool {
 }
 
 impl FileConnection {
-    async fn send(&mut self, operation: Operation) -> Result<()> {
+    async fn send(&mut self, operation: AgentRequest) -> Result<()> {
         let Err(send_error) = self.connection.send_within(PROGRESS_TIMEOUT, operation).await else {
             return Ok(());
         };
@@ -162,7 +163,7 @@ impl Upload {
     pub async fn send(&mut self, mut data: Bytes) -> Result<()> {
         // The frames are small, because the receiver's memory counts against the Run's cap.
         while !data.is_empty() {
-            self.0.send(Operation::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
+            self.0.send(AgentRequest::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
         }
         Ok(())
     }

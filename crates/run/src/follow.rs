@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use sandboxd_proto::agent;
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use tokio::time::sleep;
 
 use super::accounting::Account;
@@ -44,14 +44,14 @@ impl Call {
             result = self.enforce_kill(&run, &record) => Some(result),
         };
         // A command can exit with status 0 even though writes that its kernel accepted never reached the
-        // disk.
+        // disk. In that case the check ends the Run, and the call gets its result from the Run's end.
         let outcome = match outcome {
-            Some(_) if !run.check_disk().await => {
+            Some(_) if !run.check_disk_or_end().await => {
                 Some(call_result::from_run_end(&run.wait_until_dead().await, &record))
             }
             outcome => outcome,
         };
-        let has_started = outcome.is_some();
+        let reached_agent = outcome.is_some();
         let mut result = call_result::with_denials(
             outcome.unwrap_or_else(call_result::never_started),
             denials.collected(),
@@ -80,11 +80,11 @@ impl Call {
             self.tracker.set_state(CallState::Ended(result.clone()));
         }
         if let Err(error) =
-            record_result(&record, has_started.then_some(output), &*run.account, &run.store).await
+            record_result(&record, reached_agent.then_some(output), &*run.account, &run.store).await
         {
             tracing::error!(run = %run.id, call = record.id, "cannot store a result: {error:#}");
         }
-        self.tracker.set_state(CallState::Settled { result, has_started });
+        self.tracker.set_state(CallState::Settled { result, reached_agent });
         tracing::debug!("the call is settled");
         self.unregister(&run);
     }
@@ -104,7 +104,8 @@ impl Call {
             Report::NeverStarted => return None,
         };
         let result = call_result::from_agent(&ended, record, &run.spec.granted.caps);
-        // The agent is not trusted, so the host checks that the killed processes are really gone.
+        // Check that the cgroup which the agent says it killed is empty. This catches a failed kill, but not
+        // a lying agent, which could name another cgroup or none.
         if matches!(result.ending, Ending::TimedOut | Ending::Canceled)
             && !ended.killed_cgroup.is_none_or(|cgroup| run.sandbox.call_cgroup_is_empty(cgroup))
         {
@@ -114,7 +115,8 @@ impl Call {
     }
 
     /// Forwards a cancel to the agent. Once the call is canceled or has timed out, the agent must confirm the
-    /// kill in time, or else this ends the Run. It never returns.
+    /// kill in time, or else this ends the Run. It never returns: the return type only lets it be a branch of
+    /// the `select!` in `follow`.
     async fn enforce_kill(&self, run: &Run, record: &CallRecord) -> CallResult {
         let elapsed = record.start_time.elapsed().unwrap_or_default();
         let timed_out =
@@ -127,7 +129,7 @@ impl Call {
         let forward_cancel = async {
             drop(cancel_requested.wait_for(|requested| *requested).await);
             while run
-                .query_agent(Operation::Cancel(agent::CallRef { call_id: record.id.clone() }))
+                .query_agent(AgentRequest::Cancel(agent::CallRef { call_id: record.id.clone() }))
                 .await
                 .is_err()
             {
@@ -136,8 +138,10 @@ impl Call {
             pending().await
         };
         let _awake = run.suspender.keep_awake();
-        let _: Option<()> =
-            run.saves.timeout(record.kill_grace + KILL_CONFIRMATION_TIMEOUT, forward_cancel).await;
+        let _: Option<()> = run
+            .snapshotting
+            .timeout_unless_saving(record.kill_grace + KILL_CONFIRMATION_TIMEOUT, forward_cancel)
+            .await;
         end_run_as_lost(run, "its agent did not confirm a kill in time").await
     }
 }
@@ -145,11 +149,13 @@ impl Call {
 #[async_trait]
 impl CallQueries for Run {
     async fn confirm(&self, call_id: &str) -> Result<()> {
-        self.query_agent(Operation::ConfirmCall(agent::CallRef { call_id: call_id.into() })).await.map(drop)
+        self.query_agent(AgentRequest::ConfirmCall(agent::CallRef { call_id: call_id.into() }))
+            .await
+            .map(drop)
     }
 
     async fn wait(&self, call_id: &str) -> Result<Kind> {
-        self.request(Operation::Wait(agent::CallRef { call_id: call_id.into() })).await?.receive().await
+        self.request(AgentRequest::Wait(agent::CallRef { call_id: call_id.into() })).await?.receive().await
     }
 
     async fn calls_ended_since(&self, call_id: &str) -> Option<usize> {
@@ -157,7 +163,8 @@ impl CallQueries for Run {
     }
 }
 
-/// Ends the Run as lost. This never returns, because the call gets its result from the Run's end.
+/// Ends the Run as lost. This never returns, because the call gets its result from the Run's end. The return
+/// type only lets callers use it in place of a result.
 async fn end_run_as_lost(run: &Run, reason: &str) -> CallResult {
     run.end(EndCause::Lost(reason.into()));
     pending().await

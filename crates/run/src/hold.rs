@@ -26,7 +26,7 @@ impl Run {
             let _guard = self.record_lock.lock().await;
             // The record changes first, so that the Run is not ended while the store is being written.
             let needed_hold = std::mem::take(&mut lock(&self.record).spec.needs_hold);
-            if !needed_hold || self.ensure_running().is_err() {
+            if !needed_hold || self.ensure_not_ended().is_err() {
                 return Ok(());
             }
             let stored = self.store.put_run(&self.record()).await;
@@ -40,7 +40,7 @@ impl Run {
     pub fn end_as_abandoned(&self) -> bool {
         // The record stays locked, so that `clear_needs_hold` cannot come between the check and the end.
         let record = lock(&self.record);
-        let is_abandoned = record.spec.needs_hold && self.ensure_running().is_ok();
+        let is_abandoned = record.spec.needs_hold && self.ensure_not_ended().is_ok();
         if is_abandoned {
             self.end(EndCause::Destroyed);
         }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use sandboxd_proto::agent::HostPorts;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 
 use super::{Run, Runs};
 use sandboxd_model::{Result, lock};
@@ -64,7 +64,7 @@ impl Run {
             ports.iter().map(|port| u32::from(*port)).collect(),
             listening_ports().as_ref(),
         );
-        self.query_agent(Operation::SetHostPorts(wanted.clone())).await.map(|_| *sent = wanted)
+        self.query_agent(AgentRequest::SetHostPorts(wanted.clone())).await.map(|_| *sent = wanted)
     }
 
     pub(super) async fn resend_host_ports(self: Arc<Self>) -> Result<()> {
@@ -80,7 +80,7 @@ impl Run {
         }
         let mut sent = self.sent_host_ports.lock().await;
         let wanted = host_ports_message(sent.ports.clone(), listening_ports().as_ref());
-        if wanted != *sent && self.query_agent(Operation::SetHostPorts(wanted.clone())).await.is_ok() {
+        if wanted != *sent && self.query_agent(AgentRequest::SetHostPorts(wanted.clone())).await.is_ok() {
             *sent = wanted;
         }
     }

@@ -27,7 +27,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::OptionFuture;
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::agent::{Empty, HostPorts, Identity, Measures};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
@@ -79,7 +79,7 @@ pub struct Run {
     pub(super) sandbox: Arc<dyn Sandbox>,
     pub(super) disk: DiskWatch,
     pub(super) suspender: Arc<Suspender>,
-    pub(super) saves: SaveTracker,
+    pub(super) snapshotting: SaveTracker,
     /// The host ports that were last sent to the agent. The lock is held while an update is being sent.
     pub(super) sent_host_ports: tokio::sync::Mutex<HostPorts>,
     pub(super) store: Store,
@@ -92,7 +92,7 @@ pub struct Run {
     /// Limits the long-lived connections to the agent, if the sandbox supports only a fixed number.
     pub(super) connection_limit: Option<ConnectionLimit>,
     /// Enforces [`MAX_PENDING_STARTS`].
-    pub(super) start_permits: Arc<Semaphore>,
+    pub(super) start_slots: Arc<Semaphore>,
     pub(super) record: Mutex<RunRecord>,
     /// Held while the record is changed and stored, so that the store sees the changes in order.
     pub(super) record_lock: tokio::sync::Mutex<()>,
@@ -119,7 +119,7 @@ impl Run {
         let sandbox = Arc::<dyn Sandbox>::from(sandbox);
         Self {
             suspender: Suspender::new(sandbox.clone(), &record),
-            saves: SaveTracker::default(),
+            snapshotting: SaveTracker::default(),
             sent_host_ports: tokio::sync::Mutex::default(),
             id: record.id.clone(),
             owner: record.owner.clone(),
@@ -132,7 +132,7 @@ impl Run {
             account,
             is_out_of_cpu: AtomicBool::new(false),
             has_had_keyed_call: AtomicBool::new(false),
-            start_permits: Arc::new(Semaphore::new(MAX_PENDING_STARTS)),
+            start_slots: Arc::new(Semaphore::new(MAX_PENDING_STARTS)),
             calls: watch::Sender::default(),
             expire_time: watch::Sender::new(record.expire_time),
             record: Mutex::new(record),
@@ -149,7 +149,7 @@ impl Run {
     /// Returns the Run's resource usage. Figures that only the agent can measure are zero if the agent is
     /// slow to answer or is suspended.
     pub async fn usage(&self) -> (RunUsage, EgressUsage) {
-        let measure = timeout(Duration::from_secs(2), self.query_agent(Operation::GetUsage(Empty {})));
+        let measure = timeout(Duration::from_secs(2), self.query_agent(AgentRequest::GetUsage(Empty {})));
         let is_suspended = self.spec.backend == BackendKind::Microvm && self.is_paused();
         let reported = match OptionFuture::from((!is_suspended).then_some(measure)).await {
             Some(Ok(Ok(Kind::Usage(usage)))) => usage,
@@ -166,11 +166,11 @@ impl Run {
         let extend = async move {
             // The wait comes before `record_lock` is taken, so that it does not block a change of the egress
             // rules.
-            self.saves.wait_until_idle().await;
+            self.snapshotting.wait_until_done().await;
             let _guard = self.record_lock.lock().await;
-            self.ensure_running()?;
+            self.ensure_not_ended()?;
             let expire_time = SystemTime::now() + ttl;
-            let Kind::Done(_) = self.query_agent(Operation::SetTtlMillis(ttl.as_millis() as u64)).await?
+            let Kind::Done(_) = self.query_agent(AgentRequest::SetTtlMillis(ttl.as_millis() as u64)).await?
             else {
                 return Err(unexpected_reply());
             };
@@ -216,7 +216,7 @@ impl Run {
     }
 
     /// Fails if the Run has begun to end or is past its deadline. A paused Run counts as running.
-    pub fn ensure_running(&self) -> Result<()> {
+    pub fn ensure_not_ended(&self) -> Result<()> {
         let cause = self.end_cause().or_else(|| self.is_past_deadline().then_some(EndCause::Expired));
         cause.map_or(Ok(()), |cause| Err(run_ended_error(&self.id, &cause)))
     }
@@ -250,28 +250,32 @@ impl Run {
 
     /// Opens a connection to the agent and sends one request on it. The connection may be long-lived, so it
     /// counts against the connection limit.
-    pub(super) async fn request(&self, operation: Operation) -> Result<Connection> {
-        if matches!(operation, Operation::Start(_) | Operation::WriteStdin(_)) {
+    pub(super) async fn request(&self, operation: AgentRequest) -> Result<Connection> {
+        if matches!(operation, AgentRequest::Start(_) | AgentRequest::WriteStdin(_)) {
             self.refresh_host_ports().await;
         }
         let Some(connection_limit) = &self.connection_limit else { return self.open(None, operation).await };
         self.open(Some(connection_limit.acquire().await?), operation).await
     }
 
-    async fn open(&self, permit: Option<OwnedSemaphorePermit>, operation: Operation) -> Result<Connection> {
-        self.saves.wait_until_idle().await;
+    async fn open(
+        &self,
+        permit: Option<OwnedSemaphorePermit>,
+        operation: AgentRequest,
+    ) -> Result<Connection> {
+        self.snapshotting.wait_until_done().await;
         let _awake = self.suspender.keep_awake();
         let open = async { Connection::open(self.sandbox.connect().await, permit, operation).await };
         let opened = self
-            .saves
-            .timeout(AGENT_TIMEOUT, open)
+            .snapshotting
+            .timeout_unless_saving(AGENT_TIMEOUT, open)
             .await
             .unwrap_or_else(|| Err(super::agent::agent_timed_out()));
         opened.map_err(|error| self.explain_error(error))
     }
 
     /// Sends a request that the agent answers at once with a single reply, and returns that reply.
-    pub(super) async fn query_agent(&self, operation: Operation) -> Result<Kind> {
+    pub(super) async fn query_agent(&self, operation: AgentRequest) -> Result<Kind> {
         let _awake = self.suspender.keep_awake();
         self.open(None, operation)
             .await?
@@ -284,7 +288,7 @@ impl Run {
     /// common cause of a broken connection.
     pub(super) fn explain_error(&self, error: Error) -> Error {
         match error.reason {
-            Reason::RunUnresponsive => self.ensure_running().err().unwrap_or(error),
+            Reason::RunUnresponsive => self.ensure_not_ended().err().unwrap_or(error),
             _ => error,
         }
     }

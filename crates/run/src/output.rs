@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::agent::{self, Empty};
 use sandboxd_proto::frame::CHUNK_BYTES;
 use sandboxd_proto::v1::{OutputChunk, Stream};
@@ -87,10 +87,10 @@ pub async fn fetch(run: Option<&Run>, call: &CallRecord, limit: u64) -> [Excerpt
     let Some(run) = run.filter(|_| totals != [0, 0] && limit > 0) else { return missing };
     let _awake = run.suspender.keep_awake();
     loop {
-        let generation = run.saves.wait_until_idle().await;
+        let generation = run.snapshotting.wait_until_done().await;
         let ([stdout, stderr], is_complete) = try_fetch(run, call, limit).await;
         // Saving a microVM breaks its connections, so a fetch that overlapped a save is retried.
-        if is_complete || !run.saves.has_changed_since(generation) {
+        if is_complete || !run.snapshotting.has_changed_since(generation) {
             return [stdout.finish(totals[0]), stderr.finish(totals[1])];
         }
     }
@@ -100,11 +100,16 @@ pub async fn fetch(run: Option<&Run>, call: &CallRecord, limit: u64) -> [Excerpt
 async fn try_fetch(run: &Run, call: &CallRecord, limit: u64) -> ([ExcerptBuilder; 2], bool) {
     let mut streams: [ExcerptBuilder; 2] = Default::default();
     let fetch = async {
-        let request = Operation::Excerpt(agent::Excerpt { call_id: call.id.clone(), limit_bytes: limit });
-        let mut connection = run.saves.timeout(AGENT_TIMEOUT, run.request(request)).await?.ok()?;
+        let request = AgentRequest::Excerpt(agent::Excerpt { call_id: call.id.clone(), limit_bytes: limit });
+        let mut connection =
+            run.snapshotting.timeout_unless_saving(AGENT_TIMEOUT, run.request(request)).await?.ok()?;
         // The timeout applies to each batch. A slow Run can therefore deliver all of its output, but a
         // stalled Run cannot block the response forever.
-        while run.saves.timeout(AGENT_TIMEOUT, receive_batch(&mut connection, &mut streams, limit)).await?? {}
+        while run
+            .snapshotting
+            .timeout_unless_saving(AGENT_TIMEOUT, receive_batch(&mut connection, &mut streams, limit))
+            .await??
+        {}
         Some(())
     };
     let is_complete = fetch.await.is_some();
@@ -222,8 +227,8 @@ impl Attachment {
         let [stdout_offset, stderr_offset] = self.offsets;
         let (call_id, follow, reader) = (self.call.id(), self.follow, self.reader.clone());
         let attach = agent::Attach { call_id, stdout_offset, stderr_offset, follow, reader };
-        self.save_generation = run.saves.wait_until_idle().await;
-        self.connection = match run.request(Operation::Attach(attach)).await {
+        self.save_generation = run.snapshotting.wait_until_done().await;
+        self.connection = match run.request(AgentRequest::Attach(attach)).await {
             Err(error) if error.reason == Reason::RunEnded => None,
             connection => Some(connection?),
         };
@@ -252,7 +257,7 @@ impl Attachment {
                 // Saving a microVM breaks its connections, so reconnect.
                 Err(error)
                     if error.reason == Reason::RunUnresponsive
-                        && run.saves.has_changed_since(self.save_generation) =>
+                        && run.snapshotting.has_changed_since(self.save_generation) =>
                 {
                     if let Err(error) = self.connect().await {
                         return Some(Err(error));
@@ -316,7 +321,7 @@ impl Drop for Attachment {
         let will_reattach = self.follow && !self.reader.is_empty();
         let Some(mut connection) = self.connection.take().filter(|_| !will_reattach) else { return };
         let detach = async move {
-            connection.send_within(AGENT_TIMEOUT, Operation::Detach(Empty {})).await.ok()?;
+            connection.send_within(AGENT_TIMEOUT, AgentRequest::Detach(Empty {})).await.ok()?;
             // Wait for the agent to close first. Firecracker would drop the `Detach` message if it had output
             // to deliver to a closed socket.
             tokio::io::copy(&mut connection.stream, &mut tokio::io::sink()).await.ok()

@@ -17,8 +17,8 @@ impl Run {
     }
 
     /// Fails if the Run has ended or is paused. Every request that would start a process calls this first.
-    pub(super) fn ensure_active(&self) -> Result<()> {
-        self.ensure_running()?;
+    pub(super) fn ensure_not_ended_or_paused(&self) -> Result<()> {
+        self.ensure_not_ended()?;
         let paused = || Error::new(Reason::RunPaused, format!("Run {} is paused; resume it first", self.id));
         if self.is_paused() { Err(paused()) } else { Ok(()) }
     }
@@ -30,7 +30,7 @@ impl Run {
             let (_guard, _awake) = (self.freezer_lock.lock().await, self.suspender.keep_awake());
             let was_paused = self.is_paused();
             if was_paused == is_paused {
-                return self.ensure_running();
+                return self.ensure_not_ended();
             }
             self.begin_freezer_change().await?;
             let frozen = self.sandbox.set_frozen(is_paused).await;
@@ -54,7 +54,7 @@ impl Run {
             self.sandbox.save(&self.spec.granted.caps, self.record().enforcement.protocol_version, dir).await
         };
         let (saved, released) = self
-            .saves
+            .snapshotting
             .track(async { (save.await, self.finish_freezer_change(self.is_paused()).await) })
             .await;
         saved.map_err(|error| self.explain_failure(error)).and(released)
@@ -85,13 +85,13 @@ impl Run {
                 Err(error) => self.end_as_lost(&error),
             }
         };
-        self.saves.track(recover).await;
+        self.snapshotting.track(recover).await;
     }
 
     /// Records that the daemon is about to freeze or thaw the workload.
     async fn begin_freezer_change(&self) -> Result<()> {
         let _guard = self.record_lock.lock().await;
-        self.ensure_running()?;
+        self.ensure_not_ended()?;
         self.store.put_run(&RunRecord { is_frozen_by_daemon: true, ..self.record() }).await?;
         lock(&self.record).is_frozen_by_daemon = true;
         Ok(())
@@ -102,7 +102,7 @@ impl Run {
     pub(super) async fn finish_freezer_change(&self, is_paused: bool) -> Result<()> {
         self.sandbox.set_frozen(is_paused).await.unwrap_or_else(|error| self.end_as_lost(&error));
         let _guard = self.record_lock.lock().await;
-        self.ensure_running()?;
+        self.ensure_not_ended()?;
         self.suspender.set_paused(is_paused);
         let record = RunRecord { is_paused, is_frozen_by_daemon: false, ..self.record() };
         *lock(&self.record) = record.clone();
@@ -117,6 +117,6 @@ impl Run {
     /// Returns the "Run has ended" error if the Run has ended, since that is then the likely cause of
     /// `error`.
     fn explain_failure(&self, error: anyhow::Error) -> Error {
-        self.ensure_running().err().unwrap_or(error.into())
+        self.ensure_not_ended().err().unwrap_or(error.into())
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::FutureExt;
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::agent::{Identity, Start};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
@@ -77,7 +77,7 @@ impl PooledSandbox {
         self.start_time = SystemTime::now();
         let sandbox = self.sandbox.sandbox.as_deref().ok_or_else(unexpected_reply)?;
         let request = async {
-            let operation = Operation::SetTtlMillis(ttl.as_millis() as u64);
+            let operation = AgentRequest::SetTtlMillis(ttl.as_millis() as u64);
             Connection::open(sandbox.connect().await, None, operation).await?.receive().await
         };
         match timeout(HAND_OVER_TIMEOUT, request).await.map_err(|_| agent_timed_out())?? {
@@ -130,7 +130,8 @@ async fn warm_up(sandbox: &dyn Sandbox, backend: BackendKind) -> Result<()> {
         ..Start::default()
     };
     let call = async {
-        let mut connection = Connection::open(sandbox.connect().await, None, Operation::Start(start)).await?;
+        let mut connection =
+            Connection::open(sandbox.connect().await, None, AgentRequest::Start(start)).await?;
         while let Kind::Done(_) = connection.receive().await? {}
         Ok(())
     };

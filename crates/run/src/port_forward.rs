@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::frame::CHUNK_BYTES;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::OwnedSemaphorePermit;
@@ -23,8 +23,8 @@ pub struct PortWriter {
 
 impl Run {
     pub async fn connect_port(&self, port: u16) -> Result<(PortReader, PortWriter)> {
-        self.ensure_active()?;
-        let mut connection = self.request(Operation::ConnectPort(port.into())).await?;
+        self.ensure_not_ended_or_paused()?;
+        let mut connection = self.request(AgentRequest::ConnectPort(port.into())).await?;
         connection.receive_within(AGENT_TIMEOUT).await.map_err(|error| self.explain_error(error))?;
         let (reader, writer) = connection.stream.into_split();
         Ok((PortReader(reader), PortWriter { stream: writer, _permit: connection.permit }))
@@ -45,7 +45,7 @@ impl PortReader {
 impl PortWriter {
     pub async fn send(&mut self, mut data: Bytes) -> Result<()> {
         while !data.is_empty() {
-            agent::send(&mut self.stream, Operation::Data(data.split_to(data.len().min(CHUNK_BYTES))))
+            agent::send(&mut self.stream, AgentRequest::Data(data.split_to(data.len().min(CHUNK_BYTES))))
                 .await?;
         }
         Ok(())

@@ -12,7 +12,7 @@ pub struct SaveTracker(watch::Sender<u64>);
 
 impl SaveTracker {
     /// Waits until no save is in progress. Returns the generation, for [`Self::has_changed_since`].
-    pub async fn wait_until_idle(&self) -> u64 {
+    pub async fn wait_until_done(&self) -> u64 {
         self.0.subscribe().wait_for(|count| count % 2 == 0).await.map_or(0, |count| *count)
     }
 
@@ -23,10 +23,14 @@ impl SaveTracker {
 
     /// Runs `work`, and returns `None` if `limit` passes with no save in that time. A save restarts the
     /// timeout, because an agent may not answer during one.
-    pub async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    pub async fn timeout_unless_saving<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
         let timer = async {
             loop {
-                let generation = self.wait_until_idle().await;
+                let generation = self.wait_until_done().await;
                 tokio::time::sleep(limit).await;
                 if !self.has_changed_since(generation) {
                     return;

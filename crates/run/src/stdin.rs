@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 use sandboxd_proto::agent::CallRef;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::frame::CHUNK_BYTES;
 
 use super::agent::{Connection, DONE, send};
@@ -16,7 +16,7 @@ pub struct Stdin(Connection);
 impl Call {
     pub async fn stream_stdin(&self) -> Result<Stdin> {
         self.run_if_running()?
-            .request(Operation::StreamStdin(CallRef { call_id: self.id() }))
+            .request(AgentRequest::StreamStdin(CallRef { call_id: self.id() }))
             .await
             .map(Stdin)
     }
@@ -25,7 +25,7 @@ impl Call {
 impl Stdin {
     pub async fn write(&mut self, mut data: Bytes) -> Result<()> {
         while !data.is_empty() {
-            send(&mut self.0.stream, Operation::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
+            send(&mut self.0.stream, AgentRequest::Data(data.split_to(data.len().min(CHUNK_BYTES)))).await?;
         }
         Ok(())
     }

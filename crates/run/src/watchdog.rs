@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sandboxd_proto::agent::Empty;
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::agent::request::Operation;
+use sandboxd_proto::agent::request::Operation as AgentRequest;
 use tokio::time::sleep;
 
 use super::lifecycle::Run;
@@ -24,7 +24,11 @@ impl Run {
             sleep(INTERVAL).await;
             let is_idle = calls.borrow().is_empty() || self.is_paused();
             if !is_idle
-                && self.saves.timeout(UNRESPONSIVE_TIMEOUT, self.wait_for_valid_answer()).await.is_none()
+                && self
+                    .snapshotting
+                    .timeout_unless_saving(UNRESPONSIVE_TIMEOUT, self.wait_for_valid_answer())
+                    .await
+                    .is_none()
             {
                 return;
             }
@@ -33,7 +37,7 @@ impl Run {
 
     async fn wait_for_valid_answer(&self) {
         loop {
-            match self.query_agent(Operation::GetUsage(Empty {})).await {
+            match self.query_agent(AgentRequest::GetUsage(Empty {})).await {
                 Ok(Kind::Usage(_)) => return,
                 // The daemon lacked the resources to ask, which is not the agent's fault.
                 Err(error) if error.reason == Reason::RunBusy => return,

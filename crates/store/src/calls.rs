@@ -17,6 +17,8 @@ impl Store {
             (key, KeyedWork::Call { record: without_admission(call).into(), cut_positions: [None; 2] })
         });
         self.commit(Survives::required_for(&claim), move |db| {
+            // `ended` is the call's position in the order of its Run's endings, or 0 while it runs. `began`
+            // is the highest position at the time when the call was inserted.
             let sql = "INSERT INTO calls (id, run_id, ended, began, record)
                        VALUES (?1, ?2, 0, (SELECT coalesce(max(ended), 0) FROM calls WHERE run_id = ?2), ?3)";
             execute(db, sql, row)?;

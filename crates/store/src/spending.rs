@@ -41,7 +41,7 @@ impl Store {
     }
 
     /// Stores the fingerprint of a write. It does nothing unless `run_or_session` is a Run that has a record.
-    pub async fn put_write(&self, run_or_session: &str, fingerprint: Digest) -> Result<()> {
+    pub async fn put_fingerprint(&self, run_or_session: &str, fingerprint: Digest) -> Result<()> {
         let row = (serde_json::to_string(&fingerprint)?, run_or_session.to_owned());
         self.with_connection(move |db| {
             execute(db, "INSERT OR IGNORE INTO writes SELECT id, ? FROM runs WHERE id = ?", row)
@@ -49,7 +49,7 @@ impl Store {
         .await
     }
 
-    pub async fn writes(&self, id: &RunId) -> Result<Vec<Digest>> {
+    pub async fn seen_fingerprints(&self, id: &RunId) -> Result<Vec<Digest>> {
         let id = id.to_string();
         self.with_connection(move |db| records(db, "SELECT record FROM writes WHERE run_id = ?", [id])).await
     }

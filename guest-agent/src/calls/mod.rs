@@ -35,8 +35,8 @@ use crate::agent::Agent;
 use crate::failure::failure;
 
 const MAX_RUNNING: usize = 1024;
-/// This many of the most recently ended calls keep their output, if it is small, even when the budget is
-/// exceeded. The daemon may not have fetched that output yet.
+/// The last 64 calls that ended keep small outputs even over budget, because the daemon may not have fetched
+/// them yet.
 const RECENTLY_ENDED: usize = 64;
 
 /// The table of a Run's running and recently ended calls.

@@ -93,7 +93,7 @@ async fn execute(
 
     // The timeout also runs while the child is starting, because other processes in the Run can stall it
     // there.
-    let mut interrupted = pin!(interruption(calls, call, start.timeout_millis));
+    let mut next_interruption = pin!(wait_for_interruption(calls, call, start.timeout_millis));
     let mut interruption = tokio::select! {
         biased;
         started = child.started() => match started.and_then(|master| Ok(start_io(calls, call, &child, master, &mut channels)?)) {
@@ -105,14 +105,14 @@ async fn execute(
                 return Err(command.explain_start_error(calls, &start, error));
             }
         },
-        interruption = &mut interrupted => Some(interruption),
+        cause = &mut next_interruption => Some(cause),
     };
     let mut exit = None;
     if interruption.is_none() {
         tokio::select! {
             biased;
             reaped = &mut child.exit => exit = reaped.ok(),
-            cause = interrupted => interruption = Some(cause),
+            cause = next_interruption => interruption = Some(cause),
         }
     }
 
@@ -162,7 +162,7 @@ fn classify(interruption: Option<Interruption>, exit: Option<Reaped>, saw_oom_ki
 }
 
 /// Completes when the call is canceled, its timeout passes, or the Run expires.
-async fn interruption(calls: &Calls, call: &Call, timeout_millis: Option<u64>) -> Interruption {
+async fn wait_for_interruption(calls: &Calls, call: &Call, timeout_millis: Option<u64>) -> Interruption {
     tokio::select! {
         biased;
         () = call.canceled() => Interruption::Canceled,
@@ -171,10 +171,10 @@ async fn interruption(calls: &Calls, call: &Call, timeout_millis: Option<u64>) -
     }
 }
 
-/// Kills the background processes of a call that has ended. If they fill the Run's process cap, no new call
-/// could be started to kill them.
+/// Kills the background processes of a call that has ended. The agent must offer this, because a caller
+/// cannot run `kill` once the Run's process cap is full.
 pub async fn kill_background_processes(calls: &Calls, call_id: &str) {
-    if let Some(cgroup) = calls.agent.spawner.cgroups.take_occupied(call_id) {
+    if let Some(cgroup) = calls.agent.spawner.cgroups.take_lingering(call_id) {
         kill_tree(calls, &cgroup, SHORT_GRACE).await;
         calls.agent.spawner.cgroups.release(cgroup);
     }
@@ -187,7 +187,7 @@ pub async fn cancel_all(calls: &Calls) {
     calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
     sleep(SHORT_GRACE).await;
     calls.end_grace_periods.notify_waiters();
-    for call_id in calls.agent.spawner.cgroups.occupying_call_ids() {
+    for call_id in calls.agent.spawner.cgroups.call_ids_with_background_processes() {
         kill_background_processes(calls, &call_id).await;
     }
 }

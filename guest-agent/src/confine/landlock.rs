@@ -25,9 +25,10 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 
 /// Restricts this process to the Run's root and `cgroup_dirs`. Returns the ABI version that is in force.
 pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result<i32> {
+    // Withholding `ResolveUnix` does not affect the sockets on which the Run's own processes listen.
     let granted_nowhere = AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix;
-    let on_devices = AccessFs::from_all(MAX_ABI) & !granted_nowhere;
-    let on_files = on_devices & !AccessFs::IoctlDev;
+    let rights_in_dev = AccessFs::from_all(MAX_ABI) & !granted_nowhere;
+    let rights_elsewhere = rights_in_dev & !AccessFs::IoctlDev;
 
     let mut ruleset = Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
@@ -36,10 +37,10 @@ pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result
         .handle_access(AccessFs::from_all(MAX_ABI))?
         .scope(Scope::from_all(MAX_ABI))?
         .create()?
-        .add_rule(PathBeneath::new(PathFd::new("/")?, on_files))?
-        .add_rule(PathBeneath::new(PathFd::new("/dev")?, on_devices))?;
+        .add_rule(PathBeneath::new(PathFd::new("/")?, rights_elsewhere))?
+        .add_rule(PathBeneath::new(PathFd::new("/dev")?, rights_in_dev))?;
     for dir in cgroup_dirs {
-        ruleset = ruleset.add_rule(PathBeneath::new(dir, on_files))?;
+        ruleset = ruleset.add_rule(PathBeneath::new(dir, rights_elsewhere))?;
     }
     // File helpers execute the agent's own program, so it needs a rule if it is a file on disk. A memfd,
     // which has no links, needs no rule and cannot have one.

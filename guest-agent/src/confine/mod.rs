@@ -77,8 +77,9 @@ pub struct Filters {
     pub quota_listener: Option<OwnedFd>,
 }
 
-/// Confines this process. The returned `Ready` describes the protections that are in force, as read back from
-/// the kernel. `cgroup_dirs` are the cgroup folders that the agent must still be able to write.
+/// Confines this process. The returned `Ready` describes the protections that are in force. Its
+/// `no_new_privs` and `seccomp` are read back from the kernel, though an inherited filter also sets
+/// `seccomp`. `cgroup_dirs` are the cgroup folders that the agent must still be able to write.
 pub fn apply<'a>(
     cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>,
     mounts: HostMounts,
@@ -99,7 +100,7 @@ pub fn apply<'a>(
     // allowlist.
     let for_calls = seccomp::restrict(mounts.writable).context("apply seccomp")?;
     let quota_listener =
-        seccomp::listen_for_quota_calls(mounts.writable).context("apply the seccomp filter for quotas")?;
+        seccomp::listen_for_quota_syscalls(mounts.writable).context("apply the seccomp filter for quotas")?;
 
     let mut caveats = Vec::new();
     if quota_listener.is_none() {

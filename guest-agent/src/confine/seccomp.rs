@@ -2,8 +2,8 @@
 //!
 //! The main filter is the allowlist in `syscalls.allow`: any other system call fails with ENOSYS. The other
 //! filters restrict the arguments of system calls that the allowlist permits. Each filter has only one action
-//! for a match, so there is one filter for each errno. The kernel runs all of them and takes the strictest
-//! result.
+//! for a match, so there is one filter for each errno. The kernel runs all of them. An errno wins over
+//! "allow", and between two errnos the filter that was applied last wins.
 //!
 //! The argument filters need no check for x32 system call numbers, because the allowlist contains none.
 
@@ -23,6 +23,8 @@ use syscalls::Sysno;
 use crate::sys;
 
 const ALLOWLIST: &str = include_str!("syscalls.allow");
+/// With this errno, the kernel skips the system call and reports success.
+const FAKE_SUCCESS: libc::c_int = 0;
 
 /// A test on one argument of a system call, as (index of the argument, width to compare, comparison, value).
 ///
@@ -58,8 +60,8 @@ pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
     for filter in [
         compile(forbidden, libc::EPERM)?,
         compile(unsupported_sockets(), libc::EAFNOSUPPORT)?,
-        compile(pipe_locking_calls(), libc::EINVAL)?,
-        compile(core_limit_changes(), 0)?,
+        compile(pipe_locking_syscalls(), libc::EINVAL)?,
+        compile(core_limit_changes(), FAKE_SUCCESS)?,
         allow_only(allowed_names().filter_map(number).collect()),
     ] {
         seccompiler::apply_filter(&filter)?;
@@ -72,12 +74,12 @@ pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
 ///
 /// A process can have only one seccomp listener. If the daemon already runs under one, as it does with some
 /// container managers, those system calls are refused instead and this returns `None`.
-pub fn listen_for_quota_calls(writable_host_mounts: bool) -> Result<Option<OwnedFd>> {
+pub fn listen_for_quota_syscalls(writable_host_mounts: bool) -> Result<Option<OwnedFd>> {
     // Punching a hole is exempt, because it takes no space. The agent also punches holes in its own output
     // files, and would deadlock waiting for its own answer.
     let takes_space: Condition = (1, Dword, MaskedEq(libc::FALLOC_FL_PUNCH_HOLE as u64), 0);
     let fallocate = Vec::from_iter(writable_host_mounts.then_some(("fallocate", vec![takes_space])));
-    let refusing = compile([quota_calls(), fallocate.clone()].concat(), libc::EINVAL)?;
+    let refusing = compile([quota_syscalls(), fallocate.clone()].concat(), libc::EINVAL)?;
     // seccompiler has no action that notifies a listener, so copy the refusing filter and patch its return
     // instructions.
     let mut notifying = refusing.clone();
@@ -98,7 +100,7 @@ pub fn listen_for_quota_calls(writable_host_mounts: bool) -> Result<Option<Owned
 }
 
 /// Matches the system calls that allocate AIO events or OFD locks.
-fn quota_calls() -> Vec<Rule> {
+fn quota_syscalls() -> Vec<Rule> {
     vec![
         ("io_setup", vec![]),
         ("fcntl", vec![is(1, libc::F_OFD_SETLK)]),
@@ -220,6 +222,7 @@ fn unsupported_sockets() -> Vec<Rule> {
         let protocols = [0, libc::IPPROTO_TCP, libc::IPPROTO_UDP, libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6];
         rules.push(("socket", protocols.map(|p| is_not(2, p)).into_iter().chain([is(0, family)]).collect()));
         // Stream, datagram and raw are types 1 to 3. A higher one selects SCTP, DCCP or packet sockets.
+        // Every type from 4 to 15 has the bit with value 4 or 8 set.
         rules.extend([4, 8].map(|bit| ("socket", vec![is(0, family), has_bits(1, bit)])));
     }
     rules
@@ -230,7 +233,7 @@ fn unsupported_sockets() -> Vec<Rule> {
 ///
 /// They fail with `EINVAL`, on which libraries fall back to `read` and `write`. A `sendfile` with an offset
 /// stays allowed, because it reads a regular file and web servers have no fallback for it.
-fn pipe_locking_calls() -> Vec<Rule> {
+fn pipe_locking_syscalls() -> Vec<Rule> {
     vec![("splice", vec![]), ("sendfile", vec![(2, Qword, Eq, 0)])]
 }
 
@@ -284,9 +287,9 @@ mod tests {
             forbidden_arguments(),
             privileged_files(),
             unsupported_sockets(),
-            pipe_locking_calls(),
+            pipe_locking_syscalls(),
             core_limit_changes(),
-            quota_calls(),
+            quota_syscalls(),
         ]
         .concat();
         for name in allowed_names().chain(rules.iter().map(|rule| rule.0)) {

@@ -1,12 +1,12 @@
 //! Builds a jail, on the host or inside a microVM, and then runs the agent's server in it.
 //!
 //! ```text
-//! daemon ─exec─▶ launcher ─clone─▶ init: root filesystem ─▶ confinement ─▶ server
+//! daemon ─exec─▶ launcher ─clone─▶ agent: root filesystem ─▶ confinement ─▶ server
 //!                (exits)           (PID 1 of the Run, and a child of the daemon)
 //! ```
 //!
-//! [`launch()`] and [`init`] are the whole confinement sequence, in order. The process starts as root and
-//! gives that up in step 8. No code from the Run executes before the sequence is complete, and every call
+//! [`launch()`] and [`run_agent`] are the whole confinement sequence, in order. The process starts as root
+//! and gives that up in step 8. No code from the Run executes before the sequence is complete, and every call
 //! inherits its result. Inside a microVM, read "the guest's init" for "the daemon" and "the guest" for "the
 //! host".
 //!
@@ -34,7 +34,7 @@ use crate::mount_watch::{self, MountWatch};
 use crate::process::Cgroups;
 use crate::{confine, rootfs, server, users};
 
-/// The launcher: reads the plan, creates the namespaces, and starts [`init`] in them.
+/// The launcher: reads the plan, creates the namespaces, and starts [`run_agent`] in them.
 pub fn launch(daemon: &UnixStream) -> Result<()> {
     let plan: JailPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
     let cgroup = plan.cgroup.as_ref().context("the plan has no cgroup")?;
@@ -46,11 +46,16 @@ pub fn launch(daemon: &UnixStream) -> Result<()> {
     let namespaces = RunNamespaces::create(&plan, cgroup)?;
     // 3. Start PID 1 of new mount, PID, network, IPC and UTS namespaces. It has to be a new process, because
     //    a process cannot change its own PID namespace.
-    launch::start_init(daemon, cgroup, || init(daemon, &plan, cgroup, namespaces))
+    launch::start_pid_1(daemon, cgroup, || run_agent(daemon, &plan, cgroup, namespaces))
 }
 
 /// Runs as PID 1 of the Run. It builds the root filesystem, confines itself, and then serves the daemon.
-fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: RunNamespaces) -> Result<()> {
+fn run_agent(
+    daemon: &UnixStream,
+    plan: &JailPlan,
+    cgroup: &OuterCgroup,
+    namespaces: RunNamespaces,
+) -> Result<()> {
     let settings = plan.settings.clone().context("the plan has no settings")?;
     // 4. Set the resource limits and open the cgroups. Raising a hard limit needs a capability on the host,
     //    and the cgroups' paths are unreachable after the pivot in step 5.
@@ -68,6 +73,7 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
     // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable. The
     //    watchdog's file is on the host, so it is created first.
     let watch_report = mount_watch::create_report(plan).context("make the mount watchdog's file")?;
+    // This lasts until step 7, so new files belong to the Run's root.
     set_filesystem_ids(plan.uid_base);
     let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
     // 6. Add this Run's hostname, user and mounts. This resolves paths in the untrusted image, so it must
@@ -75,15 +81,16 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
     rootfs::HostnameFiles::create()
         .and_then(|files| files.set_hostname(&settings.hostname))
         .context("set the hostname")?;
-    let (mut caveats, trees) =
+    let (mut caveats, attached_mounts) =
         customize_root(&settings, plan.uid_base, &plan.mounts, trees, &File::open("/proc")?)?;
 
     // 7. Switch to the agent's own uid, keeping the capabilities. This must precede step 8, because that uid
     //    is not mapped in the Run's user namespace.
     switch_to_agent_ids(plan.agent_uid)?;
-    // The watchdog is created between the two steps. Its fanotify groups need a capability on the host, and
+    // The watchdog is created between steps 7 and 8. Its fanotify groups need a capability on the host, and
     // they should count against the agent's uid, because the kernel allows each uid only a few.
-    let mount_watch = watch_report.map(move |report| MountWatch::new(plan, trees, report)).transpose()?;
+    let mount_watch =
+        watch_report.map(move |report| MountWatch::new(plan, attached_mounts, report)).transpose()?;
     // 8. Enter the Run's user namespace, which gives up every capability on the host for good.
     enter_run_namespaces(namespaces, root.sysctls)?;
     // 9. Drop capabilities, and apply Landlock and seccomp. This comes last, because entering a user
@@ -95,6 +102,7 @@ fn init(daemon: &UnixStream, plan: &JailPlan, cgroup: &OuterCgroup, namespaces: 
     };
     let (mut ready, filters) = confine::apply(cgroups.writable_dirs(), host_mounts)?;
     ready.caveats.append(&mut caveats);
+    // This list is not read back: a failure to create any of these would have failed the build.
     ready.namespaces = ["user", "mount", "pid", "ipc", "uts", "cgroup", "net"].map(String::from).into();
     // 10. Report what is in force. Only now does the agent start to accept calls.
     report(daemon, boot_event::Kind::Ready(ready))?;
@@ -154,14 +162,15 @@ pub fn customize_root(
         rootfs::install_broker_certificate(&settings.broker_certificate)
             .context("install the broker's certificate")?;
     }
-    let attached = host_mounts::attach(mounts, trees, owner, proc).context(InvalidField("mounts"))?;
+    let caveats_and_mounts =
+        host_mounts::attach(mounts, trees, owner, proc).context(InvalidField("mounts"))?;
     rootfs::make_folder(&settings.workdir, Some(owner))
         .with_context(|| format!("make {}", settings.workdir))
         .context(InvalidField("defaults.workdir"))?;
     if settings.read_only_root {
         rootfs::make_read_only().context("make the root read-only")?;
     }
-    Ok(attached)
+    Ok(caveats_and_mounts)
 }
 
 fn add_default_user(uid_base: u32) -> std::io::Result<OwnedFd> {

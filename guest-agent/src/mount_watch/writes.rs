@@ -14,8 +14,8 @@ const MAX_REMEMBERED_FILES: usize = 65_536;
 const MAX_BATCHES: usize = 32;
 
 pub struct WriteTracker {
-    /// The fanotify group, or `None` if the kernel has no fanotify. Without it, a loss of space is attributed
-    /// to the Run only on the basis of its CPU time in the kernel.
+    /// The fanotify group, or `None` if it could not be created, for any reason. Without it, a loss of space
+    /// is attributed to the Run only on the basis of its CPU time in the kernel.
     events: Option<OwnedFd>,
     /// The allocated size in bytes of each file when it was last seen, by inode number.
     sizes: HashMap<u64, u64>,

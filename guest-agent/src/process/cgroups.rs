@@ -32,7 +32,7 @@ pub struct Cgroups {
     /// The empty cgroups that are ready for reuse.
     idle: RefCell<Vec<CallCgroup>>,
     /// The cgroups that still contain background processes of a call that has ended, oldest first.
-    occupied: RefCell<VecDeque<CallCgroup>>,
+    lingering: RefCell<VecDeque<CallCgroup>>,
 }
 
 /// The `workload` cgroup in each v1 hierarchy.
@@ -74,7 +74,7 @@ impl Cgroups {
             removed_cgroup_oom_kills: Cell::new(0),
             next_number: Cell::new(1),
             idle: RefCell::default(),
-            occupied: RefCell::default(),
+            lingering: RefCell::default(),
         })
     }
 
@@ -104,10 +104,10 @@ impl Cgroups {
 
     /// Returns an empty cgroup for a call, reusing an idle one if possible.
     pub fn acquire(&self, call_id: &str) -> io::Result<CallCgroup> {
-        // Recheck two occupied cgroups for each one that is acquired, so that the queue shrinks once their
+        // Recheck two lingering cgroups for each one that is acquired, so that the queue shrinks once their
         // processes have exited.
         for _ in 0..2 {
-            let oldest = self.occupied.borrow_mut().pop_front();
+            let oldest = self.lingering.borrow_mut().pop_front();
             oldest.into_iter().for_each(|cgroup| self.release(cgroup));
         }
         let idle = self.idle.borrow_mut().pop();
@@ -115,15 +115,15 @@ impl Cgroups {
     }
 
     /// Removes and returns the cgroup that holds an ended call's background processes, if there is one.
-    pub fn take_occupied(&self, call_id: &str) -> Option<CallCgroup> {
-        let mut occupied = self.occupied.borrow_mut();
-        let position = occupied.iter().position(|cgroup| cgroup.call_id == call_id)?;
-        occupied.remove(position)
+    pub fn take_lingering(&self, call_id: &str) -> Option<CallCgroup> {
+        let mut lingering = self.lingering.borrow_mut();
+        let position = lingering.iter().position(|cgroup| cgroup.call_id == call_id)?;
+        lingering.remove(position)
     }
 
     /// Returns the ids of the ended calls that may still have background processes.
-    pub fn occupying_call_ids(&self) -> Vec<String> {
-        self.occupied.borrow().iter().map(|cgroup| cgroup.call_id.clone()).collect()
+    pub fn call_ids_with_background_processes(&self) -> Vec<String> {
+        self.lingering.borrow().iter().map(|cgroup| cgroup.call_id.clone()).collect()
     }
 
     /// Returns the number of the call cgroup that contains `thread`.
@@ -146,7 +146,7 @@ impl Cgroups {
     /// for reuse or removed.
     pub fn release(&self, cgroup: CallCgroup) {
         if !cgroup.is_empty() {
-            self.occupied.borrow_mut().push_back(cgroup);
+            self.lingering.borrow_mut().push_back(cgroup);
         } else if !cgroup.retired.get() && self.idle.borrow().len() < MAX_IDLE {
             self.idle.borrow_mut().push(cgroup);
         } else {
@@ -207,8 +207,8 @@ impl CallCgroup {
         list.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect()
     }
 
-    /// Prevents the cgroup from being reused, which is necessary once it is killed. The daemon will check
-    /// that it is empty, and some kernels kill a process that is created in a cgroup that was killed earlier.
+    /// Prevents the cgroup from being reused. A killed cgroup is never reused, for two reasons: a new call
+    /// would fail the daemon's check that it is empty, and some kernels kill a process that is created in it.
     pub fn retire(&self) {
         self.retired.set(true);
     }

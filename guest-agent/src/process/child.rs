@@ -57,8 +57,7 @@ fn execute(
     process::chdir(program.workdir)
         .map_err(|e| StartError { step: Step::ChangeDirectory, error: e.into() })?;
 
-    // Search as a shell does: skip paths that are missing or forbidden, and report EACCES in preference to
-    // ENOENT.
+    // Try each path. Skip those that are missing or forbidden, and report EACCES in preference to ENOENT.
     let mut error = io::Error::from_raw_os_error(libc::ENOENT);
     for path in &program.candidates {
         let failed = sys::execve(path, &program.argv, &program.env);

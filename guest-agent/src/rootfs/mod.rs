@@ -184,7 +184,8 @@ impl HostnameFiles {
     }
 
     /// Sets the hostname in the kernel and in both files. The files are not truncated, so the name must be at
-    /// least as long as any that was set before.
+    /// least as long as any that was set before. A jail sets it once. A microVM's template sets a name of one
+    /// character, which the Run's id later replaces.
     pub fn set_hostname(&self, hostname: &str) -> io::Result<()> {
         rustix::system::sethostname(hostname.as_bytes())?;
         let hosts = format!("127.0.0.1\tlocalhost {hostname}\n::1\tlocalhost ip6-localhost ip6-loopback\n");

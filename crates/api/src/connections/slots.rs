@@ -43,7 +43,7 @@ struct State {
 }
 
 /// One remote connection's entry in the table. Dropping it removes the entry and frees its slot.
-pub struct TableEntry {
+pub struct RemoteConnection {
     slots: Arc<Slots>,
     id: u64,
     state: Arc<State>,
@@ -55,7 +55,7 @@ pub struct OpenRequest(Arc<State>);
 impl Slots {
     /// Adds a pending connection. If the table is full, the address with the most pending connections loses
     /// its oldest pending one.
-    pub fn accept(self: &Arc<Self>, address: IpAddr) -> TableEntry {
+    pub fn accept(self: &Arc<Self>, address: IpAddr) -> RemoteConnection {
         let (has_slot, requests, open_requests, evicted) = Default::default();
         let state =
             Arc::new(State { source: source_address(address), has_slot, requests, open_requests, evicted });
@@ -69,7 +69,7 @@ impl Slots {
                 table.evict_oldest(|state| state.source == source && is_pending(state));
             }
         }
-        TableEntry { slots: self.clone(), id, state }
+        RemoteConnection { slots: self.clone(), id, state }
     }
 }
 
@@ -98,7 +98,7 @@ impl Table {
     }
 }
 
-impl TableEntry {
+impl RemoteConnection {
     /// Takes a slot for a connection on which a caller has been identified, and returns whether the
     /// connection now has one. If no slot is free and another address has more than half of them, that
     /// address loses an idle connection.
@@ -152,7 +152,7 @@ impl TableEntry {
     }
 }
 
-impl Drop for TableEntry {
+impl Drop for RemoteConnection {
     fn drop(&mut self) {
         lock(&self.slots.0).remove(self.id);
     }
@@ -177,7 +177,7 @@ fn source_address(address: IpAddr) -> IpAddr {
 mod tests {
     use super::*;
 
-    fn accept(slots: &Arc<Slots>, address: &str) -> TableEntry {
+    fn accept(slots: &Arc<Slots>, address: &str) -> RemoteConnection {
         slots.accept(address.parse().unwrap())
     }
 
@@ -187,25 +187,25 @@ mod tests {
         let others = ["2001:db8:0:1::1", "::ffff:192.0.2.1", "192.0.2.2"].map(|from| accept(&slots, from));
         let flood = Vec::from_iter((0..MAX_OPEN).map(|host| accept(&slots, &format!("2001:db8::{host:x}"))));
         assert_eq!(
-            flood.iter().filter(|table_entry| table_entry.eviction().is_cancelled()).count(),
+            flood.iter().filter(|remote_connection| remote_connection.eviction().is_cancelled()).count(),
             others.len()
         );
-        assert!(others.iter().all(TableEntry::take_slot));
+        assert!(others.iter().all(RemoteConnection::take_slot));
     }
 
     #[test]
     fn a_proxy_can_have_every_slot_and_gives_up_only_an_idle_one_to_another_address() {
         let slots = Arc::default();
         let proxy = Vec::from_iter((0..MAX_REMOTE).map(|_| accept(&slots, "192.0.2.1")));
-        assert!(proxy.iter().all(TableEntry::take_slot));
-        let mut requests = Vec::from_iter(proxy.iter().map(TableEntry::open_request));
+        assert!(proxy.iter().all(RemoteConnection::take_slot));
+        let mut requests = Vec::from_iter(proxy.iter().map(RemoteConnection::open_request));
         let (one_more, other) = (accept(&slots, "192.0.2.1"), accept(&slots, "192.0.2.2"));
         assert!(!other.take_slot());
 
         requests.pop();
         assert!(!one_more.take_slot() && other.take_slot());
         assert_eq!(
-            proxy.iter().position(|table_entry| table_entry.eviction().is_cancelled()),
+            proxy.iter().position(|remote_connection| remote_connection.eviction().is_cancelled()),
             Some(MAX_REMOTE - 1)
         );
     }

@@ -55,7 +55,7 @@ impl Artifacts {
             .map(|metadata| metadata.map(FileStamp::from_metadata));
         let stamps = stamps.collect::<Result<Vec<_>, _>>()?;
         let fingerprint = fingerprint((
-            host.launcher.agent_fingerprint(),
+            host.agent_program.agent_fingerprint(),
             &*HOST_DESCRIPTION,
             stamps,
             kernel_arguments(config),

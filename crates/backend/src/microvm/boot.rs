@@ -87,7 +87,7 @@ fn start(
     };
     let (vmm, started) = host.build(&RunId::generate(&host.node), |resources, lease| {
         let initramfs = create(&resources.dir.join("initramfs"))?;
-        write_initramfs(&initramfs, artifacts.initramfs.as_ref(), host.launcher.agent)
+        write_initramfs(&initramfs, artifacts.initramfs.as_ref(), host.agent_program.agent)
             .context("write the initramfs")?;
         let no_copies = create(&resources.dir.join("copies"))?;
         no_copies.set_len(shape.disk)?;
@@ -119,8 +119,8 @@ fn write_initramfs(mut to: &File, modules: Option<&File>, agent: &[u8]) -> io::R
         let length = io::copy(&mut modules, &mut to)?;
         to.write_all(&[0; 4][..(length.next_multiple_of(4) - length) as usize])?;
     }
-    // The agent is not readable, so that the workload cannot trace it. `Launcher::new` does the same on the
-    // host.
+    // The agent is not readable, so that the workload cannot trace it. `AgentProgram::new` does the same on
+    // the host.
     let mut init = cpio::NewcBuilder::new("init").mode(libc::S_IFREG | 0o111).write(to, agent.len() as u32);
     init.write_all(agent)?;
     cpio::newc::trailer(init.finish()?).map(drop)

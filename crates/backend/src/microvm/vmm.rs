@@ -107,9 +107,9 @@ impl Vmm {
                 })
                 .collect(),
             cgroup: Some(resources.outer_cgroup()),
-            exit_with_parent: host.launcher.exit_with_parent,
+            exit_with_parent: host.agent_program.exit_with_parent,
         };
-        let launch = host.launcher.begin("keeper", &plan)?;
+        let launch = host.agent_program.begin("keeper", &plan)?;
 
         let console = File::create(resources.dir.join(CONSOLE))?;
         // Allocate the console's space now, so that it can still report errors when the state disk is full.
@@ -173,7 +173,7 @@ impl Vmm {
 
     /// Returns the last lines of the console, or else of the supervisor's stderr.
     pub fn last_output(&self) -> Option<String> {
-        read_console(&self.resources).or_else(|| self.supervisor.last_output())
+        read_console(&self.resources).or_else(|| self.supervisor.take_stderr())
     }
 
     pub fn has_logged_failed_write(&self) -> bool {

@@ -22,7 +22,7 @@ use sandboxd_store::Store;
 
 /// The most write fingerprints that are remembered for one Run or session. Once it is reached, every write
 /// counts as a repeat.
-const MAX_WRITES: usize = 100_000;
+const MAX_FINGERPRINTS: usize = 100_000;
 
 /// The usage of all tenants, Runs and MCP sessions.
 pub struct Accounts {
@@ -39,12 +39,12 @@ pub struct Accounts {
 struct RunOrSession {
     budget: BudgetTracker,
     /// The fingerprints of the calls that may have had side effects, for policy rules that test `is_repeat`.
-    writes: Mutex<HashSet<Digest>>,
+    seen_fingerprints: Mutex<HashSet<Digest>>,
 }
 
-/// Marks a write as the first with its fingerprint in a Run or session. Dropping this value forgets the
-/// fingerprint again, unless [`FirstWrite::keep`] was called.
-pub struct FirstWrite {
+/// Marks a call as the first with its fingerprint in a Run or session. Dropping this value forgets the
+/// fingerprint again, unless [`FirstOccurrence::keep`] was called.
+pub struct FirstOccurrence {
     run_or_session: Option<Arc<RunOrSession>>,
     fingerprint: Digest,
 }
@@ -113,14 +113,15 @@ impl Accounts {
         self.tenant(&spec.tenant).check_quota(spec, self.config.get().limits(&spec.tenant))
     }
 
-    /// Remembers the fingerprint of a write. Returns `None` if the write repeats an earlier one.
-    pub fn first_write(&self, run_or_session: &str, fingerprint: Digest) -> Option<FirstWrite> {
+    /// Remembers the fingerprint of a call that may have side effects. Returns `None` if it is already known,
+    /// or if there is no room for more.
+    pub fn first_occurrence(&self, run_or_session: &str, fingerprint: Digest) -> Option<FirstOccurrence> {
         let run_or_session = self.run_or_session(run_or_session);
         let is_first = {
-            let mut writes = lock(&run_or_session.writes);
-            writes.len() < MAX_WRITES && writes.insert(fingerprint)
+            let mut seen_fingerprints = lock(&run_or_session.seen_fingerprints);
+            seen_fingerprints.len() < MAX_FINGERPRINTS && seen_fingerprints.insert(fingerprint)
         };
-        is_first.then(|| FirstWrite { run_or_session: Some(run_or_session), fingerprint })
+        is_first.then(|| FirstOccurrence { run_or_session: Some(run_or_session), fingerprint })
     }
 
     /// Saves the totals that have changed, and removes the entries that are no longer in use from memory.
@@ -170,24 +171,26 @@ impl Accounts {
     fn run_or_session(&self, name: &str) -> Arc<RunOrSession> {
         let mut runs_and_sessions = lock(&self.runs_and_sessions);
         runs_and_sessions.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let run_or_session =
-                Arc::new(RunOrSession { budget: BudgetTracker::for_run(), writes: Mutex::default() });
+            let run_or_session = Arc::new(RunOrSession {
+                budget: BudgetTracker::for_run(),
+                seen_fingerprints: Mutex::default(),
+            });
             runs_and_sessions.insert(name.into(), Arc::downgrade(&run_or_session));
             run_or_session
         })
     }
 }
 
-impl FirstWrite {
+impl FirstOccurrence {
     pub fn keep(mut self) {
         self.run_or_session = None;
     }
 }
 
-impl Drop for FirstWrite {
+impl Drop for FirstOccurrence {
     fn drop(&mut self) {
         self.run_or_session
             .iter()
-            .for_each(|run_or_session| _ = lock(&run_or_session.writes).remove(&self.fingerprint));
+            .for_each(|run_or_session| _ = lock(&run_or_session.seen_fingerprints).remove(&self.fingerprint));
     }
 }

@@ -67,10 +67,11 @@ impl Accounting for Accounts {
     async fn reopen(&self, RunRecord { id, owner, spec, .. }: &RunRecord) -> Result<Arc<dyn Account>> {
         let quota_share = self.tenant(&spec.tenant).reserve(spec, None)?;
         let account = self.account(id, owner, spec, quota_share);
-        let (spent, writes) = (self.store.spent_by_run(id).await?, self.store.writes(id).await?);
+        let (spent, seen_fingerprints) =
+            (self.store.spent_by_run(id).await?, self.store.seen_fingerprints(id).await?);
         account.run_or_session.budget.update(|current| *current = spent);
         account.run_or_session.budget.mark_saved(spent);
-        lock(&account.run_or_session.writes).extend(writes);
+        lock(&account.run_or_session.seen_fingerprints).extend(seen_fingerprints);
         *lock(&account.counted_cpu) = spent.cpu;
         Ok(Arc::new(account))
     }
