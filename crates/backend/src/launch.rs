@@ -132,7 +132,7 @@ impl Launch {
         let (ready, result) = (self.await_ready()?, result?);
 
         let stderr =
-            File::from(OwnedFd::from(self.agent_program.stderr.take().context("the agent has no stderr")?));
+            File::from(OwnedFd::from(self.launcher.stderr.take().context("the agent has no stderr")?));
         rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
         agent.stderr = Some(stderr);
         agent._parent_socket = self.exit_with_parent.then(|| self.socket.try_clone()).transpose()?;
@@ -187,7 +187,7 @@ impl Drop for Launch {
             let _ = self.socket.shutdown(Shutdown::Write);
             let _ = self.await_agent_pid();
         }
-        let _ = self.agent_program.kill().and_then(|()| self.agent_program.wait());
+        let _ = self.launcher.kill().and_then(|()| self.launcher.wait());
         if let Some(agent_pid) = self.agent_pid {
             let _ = process::kill_process(agent_pid, Signal::KILL);
             let _ = process::waitpid(Some(agent_pid), WaitOptions::empty());
