@@ -222,8 +222,8 @@ fn secret_requests(secrets: &[v1::Secret]) -> Result<(Vec<SecretRequest>, BTreeM
             }
             Some(value) => {
                 let value = SecretValue::new(value).and_then(SecretValue::check_for_broker);
-                values
-                    .insert(name.clone(), value.map_err(|problem| Error::invalid(&field("value"), problem))?);
+                let invalid = |problem| Error::invalid(&field("value"), format!("for {name}, {problem}"));
+                values.insert(name.clone(), value.map_err(invalid)?);
             }
             None if !scope.hosts.is_empty() || !scope.headers.is_empty() || scope.restricts_requests() => {
                 return Err(Error::invalid(

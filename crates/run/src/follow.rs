@@ -37,11 +37,17 @@ impl Call {
         denials: DenialWatch,
     ) {
         let mut record = self.record();
+        // The agent counts the timeout from when it receives the call, which a snapshot can delay. Counting from any
+        // earlier moment could end the Run before the agent was due to kill the call.
+        let elapsed = match connection {
+            Some(_) => Duration::ZERO,
+            None => record.start_time.elapsed().unwrap_or_default(),
+        };
         let outcome = tokio::select! {
             biased;
             outcome = self.wait_for_ending(&run, &record, connection) => outcome,
             cause = run.wait_until_dead() => Some(call_result::from_run_end(&cause, &record)),
-            result = self.enforce_kill(&run, &record) => Some(result),
+            result = self.enforce_kill(&run, &record, elapsed) => Some(result),
         };
         // A command can exit with status 0 even though writes that its kernel accepted never reached the
         // disk. In that case the check ends the Run, and the call gets its result from the Run's end.
@@ -116,9 +122,8 @@ impl Call {
 
     /// Forwards a cancel to the agent. Once the call is canceled or has timed out, the agent must confirm the
     /// kill in time, or else this ends the Run. It never returns: the return type only lets it be a branch of
-    /// the `select!` in `follow`.
-    async fn enforce_kill(&self, run: &Run, record: &CallRecord) -> CallResult {
-        let elapsed = record.start_time.elapsed().unwrap_or_default();
+    /// the `select!` in `follow`. `elapsed` is how much of the call's timeout has passed already.
+    async fn enforce_kill(&self, run: &Run, record: &CallRecord, elapsed: Duration) -> CallResult {
         let timed_out =
             sleep(record.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(elapsed)));
         let mut cancel_requested = self.tracker.cancel_requested.subscribe();

@@ -58,6 +58,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use sandboxd_proto::v1;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
 
 use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
 use self::client::Client;
@@ -174,7 +175,13 @@ fn load_config(DaemonFlags { config, state_dir, socket, cgroup_root }: DaemonFla
 }
 
 fn start_logging(default_level: &str) {
-    let filter = EnvFilter::try_from_env("SANDBOXD_LOG").unwrap_or_else(|_| EnvFilter::new(default_level));
+    let setting = std::env::var("SANDBOXD_LOG").unwrap_or(default_level.into());
+    // A bare `debug` or `trace` applies only to sandboxd's own crates. The libraries would log every HTTP/2 frame.
+    let directives = match setting.parse() {
+        Ok(level @ (LevelFilter::DEBUG | LevelFilter::TRACE)) => format!("info,sandboxd={level}"),
+        _ => setting,
+    };
+    let filter = EnvFilter::try_new(directives).unwrap_or_else(|_| EnvFilter::new(default_level));
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
     match std::env::var("SANDBOXD_LOG_FORMAT").unwrap_or_default().as_str() {
         "json" => return log.json().flatten_event(true).init(),

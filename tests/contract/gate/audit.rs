@@ -225,7 +225,7 @@ async fn floods_of_egress_and_of_refusals_are_counted_and_not_written_out() {
     let daemon = internet.daemon("");
     let (run, queries) = (internet.run(daemon.client(), request_allowing(&["api.test:*"])).await, 2500);
     run.exec_net_program(&format!(
-        "for number in range({queries}): ask_name_server(dns_query([b'%d' % number, b'test']))\ntalk('api.test')"
+        "for number in range({queries}): ask_name_server(dns_query([b'%d' % number, b'test']))\ntcp_exchange('api.test')"
     ))
     .await
     .success();
