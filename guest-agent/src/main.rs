@@ -10,7 +10,7 @@
 //! |---|---|---|
 //! | argument `jail` | Builds a jail, and then serves the daemon as that jail's agent | [`jail`] |
 //! | argument `files` | Performs one file operation inside a Run | [`files`] |
-//! | argument `keeper` | Supervises a microVM's Firecracker process, on the host | [`vmm_supervisor`] |
+//! | argument `keeper` | The VMM supervisor: supervises a microVM's Firecracker, on the host | [`vmm_supervisor`] |
 //! | `/init`, as PID 1 | Acts as a microVM's init, and builds a jail in the guest | [`microvm_init`] |
 //!
 //! # How a jail is confined

@@ -207,7 +207,7 @@ fn sysctl(name: &str) -> io::Result<u64> {
 /// /proc/locks lists all of them in every PID namespace.
 fn count_ofd_locks() -> io::Result<u64> {
     let lines = BufReader::new(File::open("/proc/locks")?).lines();
-    // Keep the OFD locks, and also the errors so that they are returned.
+    // Skip the lines that describe other kinds of lock. Read errors stay, so that they are returned.
     let locks = lines.filter(|line| !line.as_ref().is_ok_and(|line| !line.contains("OFDLCK")));
     locks.take(MAX_OFD_LOCKS as usize).try_fold(0, |count, line| line.map(|_| count + 1))
 }

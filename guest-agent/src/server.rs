@@ -241,8 +241,9 @@ impl Server {
         .await;
         let _ = sys::kill(-1, libc::SIGKILL);
         let _ = timeout(SHUTDOWN_TIMEOUT, async {
-            // The daemon asks for a call's output only after it has seen the call end. On a busy host that
-            // request may be delayed.
+            // If calls were running, sleep for the whole timeout: the daemon asks for a call's output only
+            // after it has seen the call end, and on a busy host that request may be delayed. Otherwise,
+            // wait only for the open connections.
             sleep(if had_calls { SHUTDOWN_TIMEOUT } else { POLL_INTERVAL }).await;
             while self.connections.get() > 0 {
                 sleep(POLL_INTERVAL).await;

@@ -79,12 +79,14 @@ impl Api {
     ) -> Result<Started> {
         let command = from_wire::required("command", command)?;
         let options = from_wire::call_options(&run_id, &command, wire_options)?;
-        let takes_writes = !options.key.is_empty() && (command.open_stdin || command.terminal.is_some());
-        let first_bytes = command.stdin.len() as u64;
+        let has_keyed_stdin = !options.key.is_empty() && (command.open_stdin || command.terminal.is_some());
+        let initial_stdin_len = command.stdin.len() as u64;
         let started =
             self.gate.start_call(context, run_id, from_wire::call_request(command)?, mode, options).await?;
-        if takes_writes && let Started::New(call) | Started::Replay(call) = &started {
-            self.gate.track_stdin(context, call, first_bytes, matches!(started, Started::Replay(_))).await?;
+        if has_keyed_stdin && let Started::New(call) | Started::Replay(call) = &started {
+            self.gate
+                .track_stdin(context, call, initial_stdin_len, matches!(started, Started::Replay(_)))
+                .await?;
         }
         Ok(started)
     }

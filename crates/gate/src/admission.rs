@@ -42,7 +42,8 @@ pub struct Admission {
     pub approvals: Arc<Approvals>,
 }
 
-/// Holds the daemon's only [`Admitter`], and lets the rest of the gate use it only with a [`Permit`].
+/// Issues an [`Admitted`], the token needed to start a call or create a Run, to the holder of a [`Permit`]
+/// from [`Admission::admit`]. It holds the daemon's only [`Admitter`], which makes those tokens.
 pub struct AdmittedIssuer(Admitter);
 
 impl AdmittedIssuer {
@@ -104,6 +105,7 @@ impl Admission {
         operation: Operation,
         arguments: impl FnOnce() -> String,
     ) -> Result<Authorized> {
+        // The audit entry's `arguments` field holds a hash of the arguments, not their JSON.
         context.update_audit_entry(|entry| {
             (entry.action, entry.arguments) = (variant_name(operation.action), Some(operation.fingerprint))
         });
@@ -153,7 +155,7 @@ impl Admission {
         Authorized { operation, requirement, first_occurrence }: Authorized,
         prepare: impl Future<Output = ()>,
     ) -> Result<Permit> {
-        // A dry run is not charged, so clear the flag in case a caller left it set.
+        // `charge` only checks a dry run. Clear the flag so that admitted work is always charged.
         let operation = Operation { dry_run: false, ..operation };
         let approved = self.check_approval_and_charge(context, &operation, requirement).await?;
         let mut permit = Permit::new(self);
@@ -271,8 +273,8 @@ impl Permit {
     /// its approval, audits the failure, and returns `error`.
     pub(super) async fn roll_back(mut self, error: Error) -> Error {
         tracing::debug!(reason = ?error.reason, "the operation did not start, so its admission is undone");
-        // Dropping it here forgets the fingerprint in memory, though not in the store. `Permit::drop` would
-        // keep it.
+        // The operation did not start, so forget its fingerprint, which `Permit::drop` would keep. A copy in
+        // the store stays, so after a restart the call still counts as seen.
         self.first_occurrence = None;
         self.charged.iter().for_each(|operation| self.admission.accounts.refund(operation));
         if let Some(approval) = self.approval.take() {

@@ -17,7 +17,7 @@ pub struct CallRequest {
     pub command: Command,
     pub timeout: Option<Duration>,
     pub kill_grace: Option<Duration>,
-    /// How many bytes of each output stream to keep.
+    /// The output limit: how many bytes of each output stream to keep.
     pub output: Option<u64>,
 }
 

@@ -39,8 +39,8 @@ pub enum KeyClaim {
 /// Exclusive use of one idempotency key. Other requests with the key wait until this is dropped.
 pub struct KeyLock {
     pub key: IdempotencyKey,
-    /// Holds the lock. Its value passes a tool's complete answer to the requests that wait for the lock,
-    /// because the store may omit an answer that is too large.
+    /// The held mutex. A tool call leaves its complete answer inside for the requests that wait with the same
+    /// key, because the store may omit an answer that is too large. Commands leave it `None`.
     pub guard: OwnedMutexGuard<Option<Bytes>>,
     _active_key: Arc<ActiveKey>,
 }
@@ -95,6 +95,7 @@ impl Keys {
             ));
         }
         context.update_audit_entry(|entry| {
+            // This field holds a hash of the arguments, not their JSON.
             entry.arguments = Some(options.fingerprint);
             entry.detail.insert("key".into(), options.key.clone().into());
         });

@@ -37,8 +37,8 @@ pub trait CallQueries: Sync {
     async fn calls_ended_since(&self, call_id: &str) -> Option<usize>;
 }
 
-/// Waits for the call's ending, and marks the call as running once that is certain. `connection` is the
-/// connection on which the agent acknowledged the call, if it has done so.
+/// Waits for the call's ending, and marks the call as `Acknowledged` once the agent certainly has it.
+/// `connection` is the connection on which the agent acknowledged the call, if it has done so.
 ///
 /// Failures are retried without limit. They most likely mean that the Run is ending, and then `follow` drops
 /// this future.
@@ -113,7 +113,7 @@ mod tests {
         }
     }
 
-    /// Follows a call through the script. Returns the report, and whether the call was marked as running.
+    /// Follows a call through the script. Returns the report, and whether the call became `Acknowledged`.
     async fn follow(
         replies: Vec<Result<Kind, Reason>>,
         calls_ended: Option<usize>,

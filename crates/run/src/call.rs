@@ -107,8 +107,8 @@ impl Call {
     /// because nobody has learned the call's id.
     pub async fn start(run: &Arc<Run>, spec: CallSpec, admitted: Admitted) -> Result<Arc<Self>> {
         let admission = admitted.redeem(&run.spec)?;
-        // The slot is acquired before the start time is taken, so the wait does not count against the
-        // call's timeout.
+        // Take the slot before the start time, so that waiting for the slot does not count towards the
+        // daemon's deadline in `enforce_kill`. The agent times the call with its own clock.
         let start_slot = run.start_slots.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let record =
             CallRecord { id: admission.call_id(), admission, ..Self::record_without_id(&run.id, &spec) };

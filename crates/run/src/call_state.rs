@@ -32,7 +32,7 @@ pub enum CallState {
     Acknowledged,
     /// Callers can see the result, but the store is not up to date yet.
     Ended(CallResult),
-    /// The state is final. If the call never started, its idempotency key is free again.
+    /// The state is final. If the agent never received the call, its idempotency key is free again.
     Settled { result: CallResult, reached_agent: bool },
 }
 

@@ -123,6 +123,9 @@ impl Call {
     /// Forwards a cancel to the agent. Once the call is canceled or has timed out, the agent must confirm the
     /// kill in time, or else this ends the Run. It never returns: the return type only lets it be a branch of
     /// the `select!` in `follow`. `elapsed` is how much of the call's timeout has passed already.
+    ///
+    /// The agent enforces the timeout itself, so a timeout sends it nothing. The timer here only starts the
+    /// wait for the agent's confirmation.
     async fn enforce_kill(&self, run: &Run, record: &CallRecord, elapsed: Duration) -> CallResult {
         let timed_out =
             sleep(record.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(elapsed)));

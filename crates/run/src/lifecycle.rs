@@ -248,8 +248,8 @@ impl Run {
         }
     }
 
-    /// Opens a connection to the agent and sends one request on it. The connection may be long-lived, so it
-    /// counts against the connection limit.
+    /// Opens a connection to the agent and sends one request on it. Returns the connection, from which to
+    /// read the replies. It may be long-lived, so it counts against the connection limit.
     pub(super) async fn request(&self, operation: AgentRequest) -> Result<Connection> {
         if matches!(operation, AgentRequest::Start(_) | AgentRequest::WriteStdin(_)) {
             self.refresh_host_ports().await;

@@ -108,7 +108,7 @@ impl Call {
 
     /// Waits until the call is no longer starting. Returns its result if it failed to start.
     pub async fn start_failure(&self) -> Option<Ended> {
-        // Return `None` if the command is running.
+        // If `running` succeeds, the command started and there is no failure, so `err()?` returns `None`.
         self.running().await.err()?;
         Some(self.ended().await).filter(|ended| ended.ending() == Ending::FailedToStart)
     }

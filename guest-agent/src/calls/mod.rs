@@ -105,6 +105,7 @@ impl Calls {
         let ended = self.ended.borrow();
         for (index, call) in ended.iter().enumerate().take_while(|_| self.budget.is_exceeded()) {
             if index + RECENTLY_ENDED < ended.len() || !call.output.is_small() {
+                // This keeps the output if it has a reader at the moment.
                 call.output.evict_unless_read();
             }
         }

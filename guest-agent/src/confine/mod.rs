@@ -1,6 +1,6 @@
 //! The last stage of a jail's confinement: capabilities, `no_new_privs`, Landlock and seccomp.
 //!
-//! `jail::init` calls [`apply`] once the agent is in the Run's namespaces and root filesystem. The agent
+//! `jail::run_agent` calls [`apply`] once the agent is in the Run's namespaces and root filesystem. The agent
 //! confines itself once, and every call inherits the result. [`landlock`](self::landlock) restricts file
 //! access, and [`seccomp`] restricts system calls.
 

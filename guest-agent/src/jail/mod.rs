@@ -72,8 +72,8 @@ fn run_agent(
 
     // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable. The
     //    watchdog's file is on the host, so it is created first.
-    let watch_report = mount_watch::create_report(plan).context("make the mount watchdog's file")?;
-    // This lasts until step 7, so new files belong to the Run's root.
+    let full_mount_file = mount_watch::create_report(plan).context("make the mount watchdog's file")?;
+    // Create files as the Run's uid 0, until step 7 changes the ids again.
     set_filesystem_ids(plan.uid_base);
     let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
     // 6. Add this Run's hostname, user and mounts. This resolves paths in the untrusted image, so it must
@@ -90,7 +90,7 @@ fn run_agent(
     // The watchdog is created between steps 7 and 8. Its fanotify groups need a capability on the host, and
     // they should count against the agent's uid, because the kernel allows each uid only a few.
     let mount_watch =
-        watch_report.map(move |report| MountWatch::new(plan, attached_mounts, report)).transpose()?;
+        full_mount_file.map(move |file| MountWatch::new(plan, attached_mounts, file)).transpose()?;
     // 8. Enter the Run's user namespace, which gives up every capability on the host for good.
     enter_run_namespaces(namespaces, root.sysctls)?;
     // 9. Drop capabilities, and apply Landlock and seccomp. This comes last, because entering a user
@@ -198,8 +198,8 @@ fn switch_to_agent_ids(agent_uid: u32) -> Result<()> {
 
 /// Enters the Run's cgroup and user namespaces, which gives up root on the host permanently.
 ///
-/// The agent's uid is not mapped in the Run's user namespace, so root in the Run has no rights over the agent
-/// or its cgroup files.
+/// The agent's uid is not mapped in the Run's user namespace, so root in the Run cannot take that uid or
+/// write the agent's cgroup files.
 fn enter_run_namespaces(namespaces: RunNamespaces, sysctls: OwnedFd) -> Result<()> {
     thread::move_into_link_name_space(namespaces.cgroup.as_fd(), Some(LinkNameSpaceType::ControlGroup))
         .context("enter the cgroup namespace")?;

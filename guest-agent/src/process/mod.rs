@@ -103,7 +103,8 @@ impl Child {
             let receive = |socket: &OwnedFd| {
                 Ok(recvmsg(socket, &mut [IoSliceMut::new(&mut report)], &mut control, flags)?)
             };
-            // The child's end of the socket is close-on-exec, so end-of-file means that `execve` succeeded.
+            // The child's end of the socket is close-on-exec, so end-of-file means that `execve` succeeded
+            // or that the child was killed first.
             if self.status_socket.async_io(Interest::READABLE, receive).await?.bytes == 0 {
                 return Ok(terminal);
             }

@@ -20,8 +20,8 @@ use sandboxd_config::LiveConfig;
 use sandboxd_model::{Digest, Result, RunSpec, lock};
 use sandboxd_store::Store;
 
-/// The most write fingerprints that are remembered for one Run or session. Once it is reached, every write
-/// counts as a repeat.
+/// The most fingerprints of calls with side effects that are remembered for one Run or session. Once it is
+/// reached, every such call counts as a repeat.
 const MAX_FINGERPRINTS: usize = 100_000;
 
 /// The usage of all tenants, Runs and MCP sessions.

@@ -24,6 +24,7 @@ pub struct PolicyInput<'a> {
     /// The operation's arguments, as JSON.
     pub arguments: &'a str,
     /// Whether an identical call that may have side effects was already made in the same Run or session.
+    /// This is unrelated to idempotency keys: a request that replays a key never reaches the policy.
     pub is_repeat: bool,
 }
 
