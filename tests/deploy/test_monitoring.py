@@ -187,7 +187,7 @@ def test_a_draining_host_refuses_new_runs_and_lets_the_others_finish(daemon, cli
         daemon.restart()
         with pytest.raises(errors.Unavailable) as refusal:
             client.create_run()
-        assert (refusal.metric_value.reason, takes_runs()) == ("DRAINING", False)
+        assert (refusal.value.reason, takes_runs()) == ("DRAINING", False)
         assert run.exec("true").ok and client.create_run(key="k").id == run.id
 
         with subprocess.Popen([SANDBOXD, "drain", "--wait"], env=daemon.env, stderr=subprocess.PIPE) as drain:
