@@ -4,8 +4,6 @@ export PATH := $(PATH):$(CURDIR)/target/tools/bin:$(CURDIR)/target/registry/usr/
 export PATH := $(PATH):$(CURDIR)/target/haproxy/usr/sbin:$(CURDIR)/target/nomad/bin
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-# The commit of the latest release, with which the API must stay compatible.
-RELEASE = 29346f2
 # Only the tests whose names contain this text are run.
 ONLY ?=
 # The jail tests whose names contain one of these are not run again in the test host.
@@ -92,8 +90,7 @@ lint: needs-lint wheel
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
-	mkdir -p target && git archive --output target/released-proto.tar $(RELEASE):proto
-	cd proto && buf breaking --against ../target/released-proto.tar
+	cd proto && buf breaking --against released.binpb
 	ruff check --quiet . deploy/fleet/key-homes && ruff format --check --quiet . deploy/fleet/key-homes
 	cd sdk/python && ../../target/python/venv/bin/mypy src generate.py ../../examples
 	shellcheck deploy/make-deb deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service sdk/python/tests/run .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh tests/contract/release_state/make-state
