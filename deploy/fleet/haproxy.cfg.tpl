@@ -66,7 +66,8 @@ frontend fleet
   acl deletes_snapshot path /sandboxd.v1.SnapshotService/DeleteSnapshot
   acl changes_one_node path /sandboxd.v1.ImageService/DeleteImage /sandboxd.v1.ImageService/PruneImages
   acl changes_one_node path /sandboxd.v1.HostService/SetDraining /sandboxd.v1.HostService/ReloadConfig
-  acl changes_one_node path /sandboxd.v1.McpService/PinMcpServer
+  acl changes_one_node path /sandboxd.v1.ImageService/PullImage /sandboxd.v1.ImageService/ImportImage
+  acl changes_one_node path /sandboxd.v1.McpService/InstallMcpServer /sandboxd.v1.McpService/PinMcpServer
   acl reads_one_node path /sandboxd.v1.RunService/ListRuns /sandboxd.v1.SnapshotService/ListSnapshots
   acl reads_one_node path /sandboxd.v1.ApprovalService/ListApprovals /sandboxd.v1.ApprovalService/WatchApprovals
   acl reads_one_node path /sandboxd.v1.ImageService/ListImages /sandboxd.v1.AuditService/VerifyAudit
@@ -150,6 +151,10 @@ backend key_homes
 frontend to_home
   bind abns@sandboxd-key-homes proto h2
   maxconn 4096
+  # This config may be out of date, so the node also checks that it still has the same state directory.
+{{- range $name, $identity := $identities }}
+  http-request set-header sandboxd-state-id {{ split "/" $identity | sprig_last }} if { req.hdr(sandboxd-home) -m str {{ $name }} }
+{{- end }}
 {{- range sprig_uniq $reinstalled | sprig_sortAlpha }}
   use_backend home_was_reinstalled if { req.hdr(sandboxd-home) -m str {{ . }} }
 {{- end }}

@@ -42,7 +42,7 @@ job "sandboxd-proxy" {
         change_signal = "SIGUSR2"
         splay         = "0s"
 
-        # start-daemon delays a reinstalled node's daemon for longer than `max`.
+        # Changes that come close together cause only one reload.
         wait {
           min = "5s"
           max = "10s"

@@ -176,6 +176,18 @@ class Fleet:
         [path] = self.folder.glob("proxy/nomad/alloc/*/haproxy/local/haproxy.cfg")
         return path.read_text()
 
+    @contextmanager
+    def proxy_without_nomad(self) -> Iterator[str]:
+        """Runs a second proxy, whose config stays as it is now, and yields that proxy's address."""
+        config = self.proxy_config().replace(f"bind {PROXY}:7443", f"bind {PROXY}:7444")
+        path = self.folder / "stale-proxy.cfg"
+        path.write_text(config.replace("abns@sandboxd-key-homes", "abns@stale-key-homes"))
+        with subprocess.Popen(["haproxy", "-db", "-f", path]) as proxy:
+            try:
+                yield f"https://{PROXY}:7444"
+            finally:
+                proxy.kill()
+
     def members(self):
         """Returns the nodes in HAProxy's config, which follows Nomad's list after some seconds."""
         config = self.proxy_config()

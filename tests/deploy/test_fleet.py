@@ -54,9 +54,12 @@ def run_on(client, node):
     return eventually(attempt)
 
 
-def run_with_key(key):
+def run_with_key(key, proxy=None):
     """Runs `hostname` under a key. That prints the Run's id, so a second execution has different output."""
-    done = subprocess.run([SANDBOXD, "run", "--key", key, "--", "hostname"], capture_output=True, text=True)
+    env = os.environ | {"SANDBOXD_ADDRESS": proxy} if proxy else None
+    done = subprocess.run(
+        [SANDBOXD, "run", "--key", key, "--", "hostname"], capture_output=True, text=True, env=env
+    )
     return done.returncode, (done.stdout + done.stderr).strip()
 
 
@@ -282,7 +285,18 @@ def test_a_snapshot_is_deleted_on_whichever_nodes_have_it(fleet, client):
         client.delete_snapshot("plain")
 
 
-@pytest.mark.parametrize("arguments", ["image prune", "image rm some", "drain", "config reload"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "image pull example.com/some",
+        "image import /dev/null some",
+        "image prune",
+        "image rm some",
+        "mcp install kit",
+        "drain",
+        "config reload",
+    ],
+)
 def test_a_change_that_would_reach_only_one_node_is_refused(fleet, arguments):
     done = subprocess.run([SANDBOXD, *arguments.split()], capture_output=True, text=True)
     assert done.returncode == 1 and "only one node" in done.stderr, done.stderr
@@ -299,9 +313,9 @@ def test_the_sdk_and_the_cli_list_the_runs_and_snapshots_of_every_node(client: s
         assert [snapshot.name for snapshot in client.list_snapshots()] == sorted(names)
 
         def listed(*command):
-            return sorted(subprocess.check_output([SANDBOXD, *command, "-q"], text=True).split())
+            return subprocess.check_output([SANDBOXD, *command, "-q"], text=True).split()
 
-        assert listed("ls") == sorted(run.id for run in runs)
+        assert listed("ls") == [run.id for run in runs]
         assert listed("snapshot", "ls") == sorted(names)
 
 
@@ -484,6 +498,11 @@ def test_a_reinstalled_home_runs_no_key_again_until_it_is_forgotten(fleet: Fleet
         assert status == 125, output
         return "node a, which has been reinstalled" in output
 
+    def is_refused_by_the_node(proxy: str) -> bool:
+        status, output = run_with_key(key, proxy)
+        assert status == 125, output
+        return "the home of this key has been reinstalled" in output
+
     results = {}
     while len(results) < 2:
         status, run_id = run_with_key(key := uuid.uuid4().hex)
@@ -492,12 +511,15 @@ def test_a_reinstalled_home_runs_no_key_again_until_it_is_forgotten(fleet: Fleet
             results[node_of(run_id)] = key, run_id
     key, first_run_id = results["a"]
 
-    if loss == "machine":
-        fleet.reinstall("a", NODES["a"])
-    else:
-        fleet.lose_state("a")
-    eventually((fleet.folder / "a/state/sandboxd.db").exists)
-    eventually(lambda: is_refused_as_reinstalled() and takes_runs())
+    with fleet.proxy_without_nomad() as stale_proxy:
+        eventually(lambda: run_with_key(key, stale_proxy) == (0, first_run_id))
+        if loss == "machine":
+            fleet.reinstall("a", NODES["a"])
+        else:
+            fleet.lose_state("a")
+        eventually((fleet.folder / "a/state/sandboxd.db").exists)
+        eventually(lambda: is_refused_as_reinstalled() and takes_runs())
+        eventually(lambda: is_refused_by_the_node(stale_proxy))
     assert is_refused_as_reinstalled()
     assert "a\thome\treinstalled\n" in fleet.key_homes("show").stdout
 

@@ -94,7 +94,7 @@ fn code(reason: Reason) -> Code {
         AuditBroken => Code::DataLoss,
         BadOffset => Code::OutOfRange,
         UploadIncomplete => Code::Aborted,
-        Draining | RunUnresponsive | ServerDown | AuditUnavailable => Code::Unavailable,
+        Draining | RunUnresponsive | ServerDown | AuditUnavailable | HomeReinstalled => Code::Unavailable,
         Internal => Code::Internal,
     }
 }

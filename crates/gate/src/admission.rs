@@ -42,16 +42,16 @@ pub struct Admission {
     pub approvals: Arc<Approvals>,
 }
 
-/// Issues an [`Admitted`], the token needed to start a call or create a Run, to the holder of a [`Permit`]
-/// from [`Admission::admit`]. It holds the daemon's only [`Admitter`], which makes those tokens.
-pub struct AdmittedIssuer(Admitter);
+/// Exchanges a [`Permit`] for an [`Admitted`], which the `run` crate requires to start a call or create a Run.
+/// It hides the daemon's only [`Admitter`], so the rest of the gate cannot start work without a permit.
+pub struct PermitExchange(Admitter);
 
-impl AdmittedIssuer {
+impl PermitExchange {
     pub fn new(admitter: Admitter) -> Self {
         Self(admitter)
     }
 
-    pub fn issue_admitted(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
+    pub fn exchange(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
         self.0.admit(permit.start_entry(), key)
     }
 }
@@ -61,6 +61,7 @@ pub struct Authorized {
     operation: Operation,
     /// Set if the policy requires an approval. The string is the operation's arguments, as JSON.
     requirement: Option<(ApprovalRequirement, String)>,
+    /// Set if the policy reads `is_repeat`, and this is the first call with its fingerprint.
     first_occurrence: Option<FirstOccurrence>,
 }
 
@@ -74,6 +75,7 @@ pub struct Permit {
     charged: Option<Operation>,
     /// The approval that the operation used, which is restored if it does not start after all.
     approval: Option<Approval>,
+    /// Marks the call's fingerprint as seen, for the policy's `is_repeat`, unless the call does not start.
     first_occurrence: Option<FirstOccurrence>,
 }
 
@@ -113,6 +115,8 @@ impl Admission {
         let Some(policy) = self.config.get().policy.clone() else {
             return Ok(Authorized { operation, requirement: None, first_occurrence: None });
         };
+        // The policy's `is_repeat` has nothing to do with idempotency keys. It says that an earlier call in
+        // this Run or session had the same fingerprint.
         let tracks_repeats = policy.reads_repeats
             && operation.action.is_call()
             && operation.side_effect != SideEffect::ReadOnly;
@@ -155,7 +159,8 @@ impl Admission {
         Authorized { operation, requirement, first_occurrence }: Authorized,
         prepare: impl Future<Output = ()>,
     ) -> Result<Permit> {
-        // `charge` only checks a dry run. Clear the flag so that admitted work is always charged.
+        // If `dry_run` is set, `charge` checks the limits but charges nothing. Clear the flag, so that
+        // admitted work is always charged.
         let operation = Operation { dry_run: false, ..operation };
         let approved = self.check_approval_and_charge(context, &operation, requirement).await?;
         let mut permit = Permit::new(self);
@@ -261,12 +266,6 @@ impl Permit {
             Ok(started) => Ok((self, started)),
             Err(error) => Err(self.roll_back(error).await),
         }
-    }
-
-    /// Audits the operation as succeeded if it has started. Otherwise this rolls the admission back.
-    pub(super) async fn record_start_result<T>(self, started: Result<T>) -> Result<T> {
-        let (permit, started) = self.roll_back_on_error(started).await?;
-        permit.record_result(Ok(started))
     }
 
     /// Undoes the admission of an operation that failed before it had any effect. Refunds its call, restores

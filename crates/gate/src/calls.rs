@@ -9,7 +9,7 @@ use super::admission::Permit;
 use super::call_rules::{self, CallRequest};
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::{Operation, command_arguments};
-use super::pipeline::{FreshRequest, Request, Work};
+use super::pipeline::{Attempt, Request, Work};
 use super::runs::refuse_if_server_run;
 use super::{Gate, Paging, RequestContext};
 use sandboxd_model::{
@@ -54,8 +54,8 @@ impl Request for UnvalidatedCall {
         Ok(Some(Started::Replay(call)))
     }
 
-    async fn validate(self, fresh_request: &FreshRequest) -> Result<(ValidatedCall, Operation)> {
-        let FreshRequest { gate, context, options, .. } = fresh_request;
+    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedCall, Operation)> {
+        let Attempt { gate, context, options, .. } = attempt;
         let run = gate.find_live_run(context, &self.run_id).await?;
         let spec = call_rules::validate(self.request, self.mode, context, &run.spec)?;
         let operation = Operation {
@@ -77,7 +77,7 @@ impl Work for ValidatedCall {
         command_arguments(&self.spec, &self.run.spec).to_string()
     }
 
-    async fn check(self, _: &FreshRequest, _: &Operation) -> Result<(Self, ())> {
+    async fn check(self, _: &Attempt, _: &Operation) -> Result<(Self, ())> {
         // A command needs no checks of its own. This only updates the Run's CPU account, so that the budget
         // check that follows includes the time that the Run has just used.
         self.run.count_budgeted_cpu();
@@ -88,8 +88,8 @@ impl Work for ValidatedCall {
         Started::DryRun(Call::record_without_id(&self.run.id, &self.spec).into())
     }
 
-    async fn execute(self, _: (), fresh_request: &mut FreshRequest, permit: Permit) -> Result<Started> {
-        let started = Call::start(&self.run, self.spec, fresh_request.admitted(&permit)).await;
+    async fn execute(self, _: (), attempt: &mut Attempt, permit: Permit) -> Result<Started> {
+        let started = Call::start(&self.run, self.spec, attempt.admitted(&permit)).await;
         let (permit, call) = permit.roll_back_on_error(started).await?;
         // The task that follows the call audits its ending.
         permit.hand_over();

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::admission::Permit;
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::{Operation, run_arguments};
-use super::pipeline::{FreshRequest, Request, Work};
+use super::pipeline::{Attempt, Request, Work};
 use super::run_rules::{self, RunRequest};
 use super::runs::FoundRun;
 use super::{Gate, RequestContext, snapshot_rules};
@@ -81,8 +81,8 @@ impl Request for CreateRun {
         }))
     }
 
-    async fn validate(self, fresh_request: &FreshRequest) -> Result<(ValidatedRun, Operation)> {
-        let FreshRequest { gate, context, options, .. } = fresh_request;
+    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedRun, Operation)> {
+        let Attempt { gate, context, options, .. } = attempt;
         let CreateRun { request, secret_values, needs_hold } = self;
         gate.drain.check()?;
         let (env, fallback_user) = (json!(request.defaults.env), request.fallback_user.clone());
@@ -136,8 +136,8 @@ impl Work for ValidatedRun {
 
     /// Only checks the quota, because a request that may still be refused must hold none of it. The Run reserves its
     /// share when its account is opened.
-    async fn check(self, fresh_request: &FreshRequest, operation: &Operation) -> Result<(Self, ())> {
-        let (gate, NewRun { owner, spec, snapshot, .. }) = (&fresh_request.gate, &self.new_run);
+    async fn check(self, attempt: &Attempt, operation: &Operation) -> Result<(Self, ())> {
+        let (gate, NewRun { owner, spec, snapshot, .. }) = (&attempt.gate, &self.new_run);
         gate.accounts.check_quota(spec)?;
         if operation.dry_run {
             gate.runs.check(owner, spec, snapshot.as_deref()).await?;
@@ -150,16 +150,16 @@ impl Work for ValidatedRun {
     }
 
     /// Takes a pooled sandbox. This comes after all the checks, so that refused requests cannot empty a pool.
-    async fn prepare(&mut self, fresh_request: &FreshRequest) {
+    async fn prepare(&mut self, attempt: &Attempt) {
         let NewRun { id, spec, pooled, .. } = &mut self.new_run;
-        *pooled =
-            fresh_request.gate.runs.take_pooled_sandbox(spec).await.inspect(|pooled| *id = pooled.id.clone());
-        fresh_request.context.update_audit_entry(|entry| entry.run = id.to_string());
+        *pooled = attempt.gate.runs.take_pooled_sandbox(spec).await.inspect(|pooled| *id = pooled.id.clone());
+        attempt.context.update_audit_entry(|entry| entry.run = id.to_string());
     }
 
-    async fn execute(self, _: (), fresh_request: &mut FreshRequest, permit: Permit) -> Result<Created> {
-        let create = fresh_request.gate.runs.create(self.new_run, fresh_request.admitted(&permit));
-        let created = fresh_request.gate.drain.unless_draining(create).await;
-        permit.record_start_result(created.map(|run| Created::New(run.record()))).await
+    async fn execute(self, _: (), attempt: &mut Attempt, permit: Permit) -> Result<Created> {
+        let create = attempt.gate.runs.create(self.new_run, attempt.admitted(&permit));
+        let created = attempt.gate.drain.unless_draining(create).await;
+        let (permit, run) = permit.roll_back_on_error(created).await?;
+        permit.record_result(Ok(Created::New(run.record())))
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::RequestContext;
+use super::fleet::Routing;
 use super::identity::{Credentials, identify};
 use sandboxd_config::{Config, ConfigSource, LiveConfig, Policy};
 use sandboxd_model::{AuditEntry, random_id};
@@ -40,7 +41,7 @@ impl Fixture {
             caller,
             credentials,
             AuditEntry { id: random_id(), ..AuditEntry::default() },
-            false,
+            Routing::Direct,
         )
     }
 }

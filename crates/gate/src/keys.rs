@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::OwnedMutexGuard;
 
+use super::fleet::{Routing, away_from_home};
 use super::{RequestContext, fields};
 use sandboxd_config::LiveConfig;
 use sandboxd_model::{Digest, Error, IdempotencyKey, KeyRecord, Reason, Result, limits, lock};
@@ -110,7 +111,7 @@ impl Keys {
             // "Automatic" means that the SDK generated the key. The SDK sends a ttl with such a key.
             is_automatic: ttl.is_some() && has_automatic_form(&options.key),
         };
-        if context.was_not_routed_by_key() && !key.is_automatic {
+        if matches!(context.routing(), Routing::AwayFromHome) && !key.is_automatic {
             return Err(away_from_home());
         }
         let key_lock =
@@ -169,14 +170,6 @@ fn has_automatic_form(key: &str) -> bool {
     key.strip_prefix("sdk-").is_some_and(|digits| {
         digits.len() == 32 && digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
     })
-}
-
-/// The error for a request that a fleet's proxy did not route to the node that stores its key (the key's
-/// "home"). Another node may already have the key, so accepting it here could do the work twice.
-fn away_from_home() -> Error {
-    let problem = "the fleet's proxy could not send this request to the home of its key. Keep a CreateRun under \
-                   60 KiB. For tool calls, start the session with `own_keys=True` or `mcp run --own-keys`";
-    Error::for_field(Reason::KeyAwayFromHome, "idempotency_key", problem)
 }
 
 /// The error for a key that was first used with a different request.
@@ -274,7 +267,12 @@ mod tests {
     async fn away_from_home_only_an_automatic_key_is_accepted() {
         let fixture = Fixture::new("", None);
         let (keys, home) = (keys(&fixture), fixture.request_from(ALICE));
-        let away = RequestContext::new((*home).clone(), home.credentials(), home.audit_entry(""), true);
+        let away = RequestContext::new(
+            (*home).clone(),
+            home.credentials(),
+            home.audit_entry(""),
+            Routing::AwayFromHome,
+        );
         let (automatic, ttl) = (format!("sdk-{:032x}", 7), Some(Duration::from_secs(600)));
         let with_key = |key: &str, key_ttl| RequestOptions { key: key.into(), key_ttl, ..options("a") };
         for own in [with_key("sdk-order-7", ttl), with_key(&automatic, None)] {

@@ -13,6 +13,7 @@
 //! - The other request handlers call `admission` directly where they need it. They are `runs`, `stdin`,
 //!   `files`, `images`, `snapshots`, `servers` and `dry_run`.
 //! - The decisions are pure functions, in `identity`, `policy`, `fields` and the `*_rules` modules.
+//! - `fleet` checks that a fleet's proxy has sent a request with a key to the right node.
 //! - `drain`, `reload` and `audit_queries` handle requests about the daemon itself.
 //! - `maintenance` runs the background tasks, including those of `holds` and `pools`.
 
@@ -31,6 +32,7 @@ pub mod fields;
 mod files;
 #[cfg(test)]
 mod fixture;
+mod fleet;
 mod holds;
 mod identity;
 mod image_rules;
@@ -58,7 +60,7 @@ mod tool_calls;
 use std::sync::Arc;
 
 pub use self::accounts::Accounts;
-use self::admission::{Admission, AdmittedIssuer};
+use self::admission::{Admission, PermitExchange};
 pub use self::approvals::ApprovalWatch;
 use self::approvals::Approvals;
 pub use self::audit_queries::AuditStream;
@@ -71,6 +73,8 @@ pub use self::drain::Drain;
 pub use self::egress_rules::{EgressChange, EgressRequest};
 pub use self::fields::Paging;
 pub use self::files::{AuditedUpload, Location};
+pub use self::fleet::Routing;
+use self::fleet::StateId;
 use self::holds::Holds;
 pub use self::identity::{Credentials, login_name};
 use self::keys::Keys;
@@ -112,10 +116,11 @@ pub struct Gate {
     /// keys or approvals, for which a caller has to come back.
     is_private: bool,
     admission: Arc<Admission>,
-    admitted_issuer: AdmittedIssuer,
+    permit_exchange: PermitExchange,
     approvals: Arc<Approvals>,
     drain: Drain,
     keys: Keys,
+    state_id: StateId,
     circuit_breakers: CircuitBreakers,
     holds: Holds,
     audit_stream_slots: AuditStreamSlots,
@@ -158,9 +163,10 @@ impl Gate {
                 accounts: accounts.clone(),
                 approvals: approvals.clone(),
             }),
-            admitted_issuer: AdmittedIssuer::new(admitter),
+            permit_exchange: PermitExchange::new(admitter),
             approvals,
             keys: Keys::new(config.clone(), store.clone(), is_private),
+            state_id: StateId::read(&config.get().state_dir)?,
             circuit_breakers: CircuitBreakers::default(),
             holds: Holds::default(),
             stdin_trackers: StdinTrackers::default(),

@@ -14,9 +14,8 @@ use super::{Gate, RequestContext};
 use sandboxd_model::{Error, KeyRecord, Result};
 use sandboxd_run::Admitted;
 
-/// The context, options and key lock of a request whose work must be done, because no stored result answers
-/// it.
-pub struct FreshRequest {
+/// One attempt to do a request's work, which is made if no stored result answers the request.
+pub struct Attempt {
     pub gate: Arc<Gate>,
     pub context: RequestContext,
     pub options: RequestOptions,
@@ -48,7 +47,7 @@ pub trait Request: Send + Sized + 'static {
     ) -> Result<Option<<Self::Work as Work>::Output>>;
 
     /// Validates the request. Returns the work, and its description for the policy and the limits.
-    async fn validate(self, fresh_request: &FreshRequest) -> Result<(Self::Work, Operation)>;
+    async fn validate(self, attempt: &Attempt) -> Result<(Self::Work, Operation)>;
 }
 
 /// The work that a valid request asks for. The methods are in the order in which they are called.
@@ -66,7 +65,7 @@ pub trait Work: Send + Sized + 'static {
     /// expensive, and before an approval is requested or a limit is charged.
     async fn check(
         self,
-        fresh_request: &FreshRequest,
+        attempt: &Attempt,
         operation: &Operation,
     ) -> Result<(Self, Self::Resources), Self::Error>;
 
@@ -75,13 +74,13 @@ pub trait Work: Send + Sized + 'static {
 
     /// Acquires resources that only an admitted request may have, such as a pooled sandbox. This comes just
     /// before the start is audited.
-    async fn prepare(&mut self, _fresh_request: &FreshRequest) {}
+    async fn prepare(&mut self, _fresh_request: &Attempt) {}
 
     /// Does the work. It must roll `permit` back if the work does not start.
     async fn execute(
         self,
         resources: Self::Resources,
-        fresh_request: &mut FreshRequest,
+        attempt: &mut Attempt,
         permit: Permit,
     ) -> Result<Self::Output, Self::Error>;
 }
@@ -108,8 +107,8 @@ impl Gate {
         };
         let has_key = key_lock.is_some();
         tracing::debug!(has_key, dry_run = options.dry_run, "the request is not a repeat");
-        let fresh_request = FreshRequest { gate: self.clone(), context: context.clone(), options, key_lock };
-        detach_if(has_key, fresh_request.run(request)).await
+        let attempt = Attempt { gate: self.clone(), context: context.clone(), options, key_lock };
+        detach_if(has_key, attempt.run(request)).await
     }
 
     /// Audits a repeated request. `original_id` is the id of the Run or call that the first request created.
@@ -120,7 +119,7 @@ impl Gate {
     }
 }
 
-impl FreshRequest {
+impl Attempt {
     async fn run<W: Work>(mut self, request: impl Request<Work = W>) -> Result<W::Output, W::Error> {
         let admission = self.gate.admission.clone();
         let (work, operation) = request.validate(&self).await?;
@@ -137,8 +136,8 @@ impl FreshRequest {
     /// Returns the value that lets this request start a call or create a Run.
     pub fn admitted(&self, permit: &Permit) -> Admitted {
         self.gate
-            .admitted_issuer
-            .issue_admitted(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
+            .permit_exchange
+            .exchange(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
     }
 }
 

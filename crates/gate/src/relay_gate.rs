@@ -49,7 +49,7 @@ impl ToolCallGate for RelayGate {
             action: variant_name(Action::CallTool),
             step,
             traceparent: traceparent.unwrap_or_default(),
-            was_not_routed_by_key: self.session_context.was_not_routed_by_key(),
+            routing: self.session_context.routing().clone(),
         })?;
         context.update_audit_entry(|entry| {
             entry.session = session_entry.session;

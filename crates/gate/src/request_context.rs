@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use super::fleet::Routing;
 use super::identity::{Credentials, identify, next_expiry};
 use super::{Gate, fields};
 use sandboxd_config::{LiveConfig, caller_name};
@@ -31,8 +32,7 @@ pub struct RequestMetadata {
     /// The caller's label for the step of its own work, which is copied to the audit log.
     pub step: String,
     pub traceparent: String,
-    /// Whether a fleet's proxy sent the request to this node without routing it by its idempotency key.
-    pub was_not_routed_by_key: bool,
+    pub routing: Routing,
 }
 
 /// One request whose caller has been identified. It dereferences to the [`Caller`], and its clones share
@@ -48,7 +48,7 @@ struct State {
     arrival_time: Instant,
     /// Once this is set, an error in the request is no longer audited as a refusal.
     skips_refusal_audit: AtomicBool,
-    was_not_routed_by_key: bool,
+    routing: Routing,
     /// Whether [`Gate::wait_until_unauthorized`] has ended the request.
     was_interrupted: AtomicBool,
 }
@@ -57,7 +57,7 @@ impl Gate {
     /// Identifies the caller of a new request. A failure is audited as a refusal.
     pub fn authenticate(
         &self,
-        RequestMetadata { credentials, action, step, traceparent, was_not_routed_by_key }: RequestMetadata,
+        RequestMetadata { credentials, action, step, traceparent, routing }: RequestMetadata,
     ) -> Result<RequestContext> {
         let entry = AuditEntry {
             id: random_id(),
@@ -69,9 +69,10 @@ impl Gate {
             self.rate_limited_audit.add(entry.clone().with_outcome("refused").with_error(error))
         })?;
         let entry = AuditEntry { caller: caller.name.clone(), tenant: caller.tenant.clone(), ..entry };
-        let context = RequestContext::new(caller, credentials, entry, was_not_routed_by_key);
+        let context = RequestContext::new(caller, credentials, entry, routing);
         fields::name("step", &step).inspect_err(|error| self.record_refusal(&context, error))?;
         context.update_audit_entry(|entry| entry.step = step);
+        self.state_id.check(context.routing()).inspect_err(|error| self.record_refusal(&context, error))?;
         Ok(context)
     }
 
@@ -151,18 +152,13 @@ impl Gate {
 }
 
 impl RequestContext {
-    pub(super) fn new(
-        caller: Caller,
-        credentials: Credentials,
-        entry: AuditEntry,
-        was_not_routed_by_key: bool,
-    ) -> Self {
+    pub(super) fn new(caller: Caller, credentials: Credentials, entry: AuditEntry, routing: Routing) -> Self {
         Self(Arc::new(State {
             caller,
             credentials,
             entry: entry.into(),
             arrival_time: Instant::now(),
-            was_not_routed_by_key,
+            routing,
             skips_refusal_audit: false.into(),
             was_interrupted: false.into(),
         }))
@@ -186,7 +182,7 @@ impl RequestContext {
             credentials: self.credentials(),
             entry: AuditEntry { id: random_id(), ..self.audit_entry("") }.into(),
             arrival_time: self.0.arrival_time,
-            was_not_routed_by_key: self.0.was_not_routed_by_key,
+            routing: self.0.routing.clone(),
             skips_refusal_audit: false.into(),
             was_interrupted: false.into(),
         }))
@@ -208,8 +204,8 @@ impl RequestContext {
             && matches!(self.0.credentials, Credentials::Remote { token: Some(_), .. })
     }
 
-    pub(super) fn was_not_routed_by_key(&self) -> bool {
-        self.0.was_not_routed_by_key
+    pub(super) fn routing(&self) -> &Routing {
+        &self.0.routing
     }
 
     pub(super) fn credentials(&self) -> Credentials {

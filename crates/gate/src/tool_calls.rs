@@ -14,7 +14,7 @@ use super::admission::Permit;
 use super::circuit_breaker::CircuitBreaker;
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::Operation;
-use super::pipeline::{FreshRequest, Request, Work};
+use super::pipeline::{Attempt, Request, Work};
 use super::server_rules::variables_digest;
 use super::{Gate, RequestContext, run_cpu_bound};
 use sandboxd_mcp::{NotSent, Outcome, PreparedCall, SentRequest, Session, ToolCall, json};
@@ -184,7 +184,7 @@ impl Request for CallTool {
         }))
     }
 
-    async fn validate(self, fresh_request: &FreshRequest) -> Result<(ValidatedToolCall, Operation)> {
+    async fn validate(self, attempt: &Attempt) -> Result<(ValidatedToolCall, Operation)> {
         let CallTool { call, timeout, session, queue_permit, order_guard, .. } = self;
         let session = session?;
         let bounds = Bounds { max: session.launch().entry.timeout(), ..limits::TIMEOUT };
@@ -192,9 +192,9 @@ impl Request for CallTool {
             .check(timeout.unwrap_or(bounds.max))
             .map_err(|problem| Error::invalid("timeout", problem))?;
         let task = ToolCallTask {
-            gate: fresh_request.gate.clone(),
-            context: fresh_request.context.clone(),
-            _session_hold: fresh_request
+            gate: attempt.gate.clone(),
+            context: attempt.context.clone(),
+            _session_hold: attempt
                 .key_lock
                 .is_some()
                 .then(|| Box::new(session.hold_open()) as Box<dyn Send + Sync>),
@@ -203,7 +203,7 @@ impl Request for CallTool {
             queue_permit,
             order_guard,
         };
-        let operation = task.describe_operation(&call, &fresh_request.options)?;
+        let operation = task.describe_operation(&call, &attempt.options)?;
         Ok((ValidatedToolCall { call, side_effect: operation.side_effect, task }, operation))
     }
 }
@@ -218,11 +218,7 @@ impl Work for ValidatedToolCall {
         canonical_json(self.call.arguments())
     }
 
-    async fn check(
-        self,
-        fresh_request: &FreshRequest,
-        operation: &Operation,
-    ) -> Result<(Self, PreparedCall), NotSent> {
+    async fn check(self, attempt: &Attempt, operation: &Operation) -> Result<(Self, PreparedCall), NotSent> {
         let ValidatedToolCall { mut call, side_effect, task } = self;
         // The limits are checked early with a dry run, because starting the server and validating the
         // arguments already cost resources.
@@ -230,10 +226,10 @@ impl Work for ValidatedToolCall {
         task.with_breaker(|breaker| breaker.admit(&operation.server, Instant::now()))?;
         let prepared = task.prepare(&call).await?;
         let has_caller_meta = call.meta([META_CALLER])? != [None];
-        if fresh_request.key_lock.is_some() {
+        if attempt.key_lock.is_some() {
             call = call
                 .with_meta(
-                    &json!({META_KEY: fresh_request.options.key, META_CALLER: task.context.name}).to_string(),
+                    &json!({META_KEY: attempt.options.key, META_CALLER: task.context.name}).to_string(),
                 )?
                 .with_random_id();
         } else if has_caller_meta {
@@ -249,13 +245,13 @@ impl Work for ValidatedToolCall {
     async fn execute(
         self,
         prepared: PreparedCall,
-        fresh_request: &mut FreshRequest,
+        attempt: &mut Attempt,
         permit: Permit,
     ) -> Result<ToolResult, NotSent> {
         let ValidatedToolCall { call, side_effect, mut task } = self;
         let retry_copy = (side_effect != SideEffect::NonIdempotentWrite).then(|| call.clone());
         let mut run = prepared.run_id();
-        let sent = task.claim_and_send(fresh_request.key_lock.as_ref(), prepared, call).await;
+        let sent = task.claim_and_send(attempt.key_lock.as_ref(), prepared, call).await;
         let (permit, sent) = permit.roll_back_on_error(sent).await?;
         tracing::debug!(%run, "sent the tool call to its server");
         task.with_breaker(CircuitBreaker::count_call);
@@ -277,7 +273,7 @@ impl Work for ValidatedToolCall {
             outcome =
                 Outcome::lost(&format!("the server's Run was ended, because {}", EndCause::StateDiskFull));
         }
-        task.record_outcome(fresh_request.key_lock.take(), permit, &mut outcome, &denials, &run).await;
+        task.record_outcome(attempt.key_lock.take(), permit, &mut outcome, &denials, &run).await;
         Ok(task.result(outcome, denials, attempts))
     }
 }

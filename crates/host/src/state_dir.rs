@@ -5,6 +5,7 @@
 //! sandboxd.db     the store
 //! sync-mark       the number of synced commits, which shows whether the store has lost any
 //! cgroups.json    the location of the daemon's root cgroup
+//! fleet-id        in a fleet, a random id that shows whether this directory has been replaced
 //! audit/          the audit log
 //! images/NAME/    versions of the built-in image `host`
 //! library/        pulled and imported images

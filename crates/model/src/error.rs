@@ -75,6 +75,8 @@ pub enum Reason {
     KeyReused,
     /// A fleet's proxy sent a request with an idempotency key to this node without routing it by that key.
     KeyAwayFromHome,
+    /// A fleet's proxy routed a request by its key to this node, which no longer has the keys that it had.
+    HomeReinstalled,
     PolicyDenied,
     PolicyFailed,
     ApprovalRequired,

@@ -116,7 +116,7 @@ async fn an_approval_admits_one_start_of_the_request_that_was_shown() {
 
     assert_eq!(reason(setup.admit("rm").await), Some(Reason::ApprovalRequired));
     setup.dry_run("ls").await.unwrap();
-    let failed = setup.admit("ls").await.unwrap().record_start_result::<()>(Err(start_failure())).await;
+    let failed = setup.admit("ls").await.unwrap().roll_back_on_error::<()>(Err(start_failure())).await;
     assert_eq!(reason(failed), Some(Reason::RunBusy));
     setup.admit("ls").await.unwrap().hand_over();
     assert_eq!(reason(setup.admit("ls").await), Some(Reason::ApprovalRequired));

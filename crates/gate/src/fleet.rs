@@ -1,0 +1,58 @@
+//! Checks that a fleet's proxy has sent a request with an idempotency key to the right node.
+//!
+//! In a fleet, each key that a caller chooses is stored on one node, which is called the key's home. Any other
+//! node would take a repeated key for a new key, and do the work again. So would a home that has been
+//! reinstalled. `deploy/fleet/haproxy.cfg.tpl` is the proxy's side of these checks.
+
+use std::path::Path;
+use std::{fs, io};
+
+use anyhow::Context;
+
+use sandboxd_model::{Error, Reason, Result};
+
+/// What a fleet's proxy says, in the headers of a request, about why it chose this node.
+#[derive(Clone)]
+pub enum Routing {
+    /// The request did not come through a proxy, or it names a Run or a snapshot on this node.
+    Direct,
+    /// The proxy takes this node for the home of the request's key. `state_id` is the id that the node's state
+    /// directory had when the node became a home.
+    ToHome { state_id: String },
+    /// The proxy did not see a key that the caller chose, so it picked any node.
+    AwayFromHome,
+}
+
+/// The id of this node's state directory. It is `None` outside a fleet.
+pub struct StateId(Option<String>);
+
+impl StateId {
+    /// Reads the file that `deploy/fleet/start-daemon` creates.
+    pub fn read(state_dir: &Path) -> anyhow::Result<Self> {
+        let path = state_dir.join("fleet-id");
+        match fs::read_to_string(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self(None)),
+            text => Ok(Self(Some(text.with_context(|| format!("read {}", path.display()))?.trim().into()))),
+        }
+    }
+
+    /// Fails if the request was meant for an earlier state directory. The proxy refuses such a request itself
+    /// once Nomad has told it of the new directory, but it may be cut off from Nomad.
+    pub fn check(&self, routing: &Routing) -> Result<()> {
+        match routing {
+            Routing::ToHome { state_id } if self.0.as_ref() != Some(state_id) => Err(Error::new(
+                Reason::HomeReinstalled,
+                "the home of this key has been reinstalled and has lost its keys; the operator can see which \
+                 node that is with `key-homes show`",
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The error for a key that the caller chose, in a request with [`Routing::AwayFromHome`].
+pub fn away_from_home() -> Error {
+    let problem = "the fleet's proxy could not send this request to the home of its key. Keep a CreateRun under \
+                   60 KiB. For tool calls, start the session with `own_keys=True` or `mcp run --own-keys`";
+    Error::for_field(Reason::KeyAwayFromHome, "idempotency_key", problem)
+}
