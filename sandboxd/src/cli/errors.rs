@@ -3,7 +3,7 @@
 //! The daemon's messages name fields of the API. The user has typed flags, so the messages are changed to
 //! name those.
 
-use tonic::Status;
+use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 /// Maps the API fields that the daemon's errors can name to the flags, arguments and environment variables
@@ -13,7 +13,9 @@ pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
     ("add_rules", "--allow"),
     ("after", "--after"),
     ("after_seq", "--after-seq"),
+    ("approval_id", "ID"),
     ("backend", "--backend"),
+    ("call_id", "CALL"),
     ("caller", "--caller"),
     ("caps.cpus", "--cpus"),
     ("caps.disk_bytes", "--disk"),
@@ -43,18 +45,23 @@ pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
     ("labels", "--label"),
     ("launch.command", "COMMAND"),
     ("launch.env", "--env"),
+    ("launch.server", "NAME"),
+    ("location.path", "PATH"),
     ("location.user", "--user"),
     ("mounts", "--mount"),
+    ("name", "NAME"),
     ("notice", "--notice"),
     ("owner", "--owner"),
     ("profile", "--profile"),
     ("remove_host_ports", "--revoke-host-port"),
     ("remove_rules", "--revoke"),
+    ("run_id", "RUN"),
     ("secrets", "--secret"),
     ("secrets.headers", "--secret-header"),
     ("secrets.hosts", "--secret"),
     ("secrets.name", "--secret"),
     ("secrets.value", "--secret"),
+    ("server", "NAME"),
     ("since_time", "--since"),
     ("snapshot", "--snapshot"),
     ("step", "SANDBOXD_STEP"),
@@ -94,14 +101,16 @@ fn flag_for(field: &str) -> Option<String> {
 }
 
 /// Formats an error from the daemon for the user. If the message starts with an API field that has a flag,
-/// the flag's name replaces the field's.
+/// the flag's name replaces the field's. A message that says what was not found needs neither name.
 pub fn describe_status(status: &Status) -> String {
     if error_reason(status).is_none() {
         return format!("the connection to the daemon failed: {}", status.message());
     }
-    let renamed = field_and_problem(status)
-        .and_then(|(field, problem)| Some(format!("{}: {problem}", flag_for(&field)?)));
-    renamed.unwrap_or_else(|| status.message().into())
+    match field_and_problem(status) {
+        Some((_, problem)) if status.code() == Code::NotFound => problem.into(),
+        Some((field, problem)) => format!("{}: {problem}", flag_for(&field).unwrap_or(field)),
+        None => status.message().into(),
+    }
 }
 
 /// Formats an error and its causes as one line for the user.
@@ -121,7 +130,6 @@ pub fn describe_error(error: &anyhow::Error) -> String {
 mod tests {
     use std::collections::HashMap;
 
-    use tonic::Code;
     use tonic_types::ErrorDetails;
 
     use super::*;
@@ -136,7 +144,8 @@ mod tests {
             ("secrets[1].headers[0]", "--secret-header"),
             ("command.env[A]", "--env A"),
             ("labels[a]: [b]", "--label a]: [b"),
-            ("location.path", "location.path"),
+            ("run_id", "RUN"),
+            ("page_token", "page_token"),
         ] {
             let message = format!("{field}: it is wrong: very");
             let mut details =

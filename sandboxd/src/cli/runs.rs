@@ -96,12 +96,14 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
 }
 
 pub async fn list_all(client: &Client, filter: v1::ListRunsRequest) -> Result<Vec<v1::Run>> {
-    fleet::list_on_all_nodes(async |node, page_token| {
+    let mut runs = fleet::list_on_all_nodes(async |node, page_token| {
         let request = v1::ListRunsRequest { page_size: 1000, page_token, ..filter.clone() };
         let page = client.runs().list_runs(fleet::request_for(node, request)).await?.into_inner();
         Ok((page.runs, page.next_page_token))
     })
-    .await
+    .await?;
+    runs.sort_by_key(|run| run.create_time.map(|time| (time.seconds, time.nanos)));
+    Ok(runs)
 }
 
 fn table_row(run: &v1::Run) -> [String; 9] {

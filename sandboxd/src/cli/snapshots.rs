@@ -88,7 +88,7 @@ async fn delete(client: &Client, message: v1::DeleteSnapshotRequest) -> Result<(
 }
 
 async fn list(client: &Client, quiet: bool) -> Result<()> {
-    let snapshots = fleet::list_on_all_nodes(async |node, page_token| {
+    let mut snapshots = fleet::list_on_all_nodes(async |node, page_token| {
         let page = client
             .snapshots()
             .list_snapshots(fleet::request_for(
@@ -100,6 +100,7 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
         Ok((page.snapshots, page.next_page_token))
     })
     .await?;
+    snapshots.sort_by_cached_key(|snapshot| (snapshot.owner.clone(), snapshot.name.clone()));
     if quiet {
         return Ok(snapshots.iter().try_for_each(|snapshot| print_line(&snapshot.name))?);
     }
