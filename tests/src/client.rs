@@ -16,13 +16,12 @@ use sandboxd_proto::v1::mcp_service_client::McpServiceClient;
 use sandboxd_proto::v1::port_service_client::PortServiceClient;
 use sandboxd_proto::v1::run_service_client::RunServiceClient;
 use sandboxd_proto::v1::snapshot_service_client::SnapshotServiceClient;
-use sandboxd_proto::v1::{Backend, CreateRunRequest, ListRunsRequest, ReadAuditRequest, Run};
+use sandboxd_proto::v1::{ListRunsRequest, ReadAuditRequest, Run};
 use serde_json::Value;
-use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::TestRun;
-use crate::daemon::SOCKET_GID;
+/// The daemon's `socket_group`. Every test client connects with this gid.
+pub const SOCKET_GID: u32 = 54321;
 
 /// A gRPC client that keeps tonic's default limits, as a user's client would.
 #[derive(Clone)]
@@ -100,17 +99,6 @@ impl Client {
         let lines =
             batches.unwrap().into_inner().map_ok(|batch| batch.records_json).try_concat().await.unwrap();
         lines.iter().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-
-    /// Creates a Run on the backend under test, unless the request names a backend.
-    pub async fn create(&self, mut request: CreateRunRequest) -> Result<TestRun, Status> {
-        if request.backend() == Backend::Unspecified {
-            let name = format!("BACKEND_{}", crate::settings::backend().to_uppercase());
-            request
-                .set_backend(Backend::from_str_name(&name).expect("SANDBOXD_TEST_BACKEND names no backend"));
-        }
-        let run = self.runs().create_run(request).await?.into_inner().run.unwrap();
-        Ok(TestRun { client: self.clone(), id: run.id })
     }
 
     /// Returns the first 1,000 Runs that this caller may see.

@@ -13,10 +13,7 @@ use sandboxd_proto::v1::{Caps, CreateRunRequest};
 use tempfile::TempDir;
 
 use crate::settings::{backend, complete_config};
-use crate::{Client, TestRun, leftovers, on_microvm, scaled_secs, tools_image};
-
-/// The daemon's `socket_group`. Every test client connects with this gid.
-pub const SOCKET_GID: u32 = 54321;
+use crate::{Client, SOCKET_GID, TestRun, leftovers, on_microvm, scaled_secs, tools_image};
 
 /// Returns the path of the `sandboxd` binary under test.
 pub fn sandboxd() -> PathBuf {

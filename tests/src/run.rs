@@ -25,6 +25,19 @@ pub struct TestRun {
     pub id: String,
 }
 
+impl Client {
+    /// Creates a Run on the backend under test, unless the request names a backend.
+    pub async fn create(&self, mut request: CreateRunRequest) -> Result<TestRun, Status> {
+        if request.backend() == Backend::Unspecified {
+            let name = format!("BACKEND_{}", crate::settings::backend().to_uppercase());
+            request
+                .set_backend(Backend::from_str_name(&name).expect("SANDBOXD_TEST_BACKEND names no backend"));
+        }
+        let run = self.runs().create_run(request).await?.into_inner().run.unwrap();
+        Ok(TestRun { client: self.clone(), id: run.id })
+    }
+}
+
 /// A call's result and output.
 #[derive(Debug, Default)]
 pub struct Outcome {
