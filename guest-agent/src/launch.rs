@@ -44,26 +44,26 @@ pub fn detach_from_daemon(cgroup: &OuterCgroup) -> Result<()> {
     Ok(())
 }
 
-/// Runs `init` as PID 1 of new mount, PID, network, IPC and UTS namespaces, and reports its pid. The process
+/// Runs `main` as PID 1 of new mount, PID, network, IPC and UTS namespaces, and reports its pid. The process
 /// starts in the cgroup `agent`, and is a child of the launcher's own parent.
 pub fn start_pid_1(
     daemon: &UnixStream,
     cgroup: &OuterCgroup,
-    init: impl FnOnce() -> Result<()>,
+    main: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     // These namespaces are owned by the host's user namespace, so capabilities in the Run's user namespace
     // give no rights over them.
     let flags =
         libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
     let cgroup = File::open(Path::new(&cgroup.dir).join("agent"))?;
-    let init = sys::fork(flags | libc::CLONE_PARENT, Some(cgroup.as_fd()), || {
-        let Err(error) = init() else { return 0 };
+    let pid = sys::fork(flags | libc::CLONE_PARENT, Some(cgroup.as_fd()), || {
+        let Err(error) = main() else { return 0 };
         report_failure(daemon, &error);
         let _ = writeln!(io::stderr(), "{error:#}");
         1
     })
     .context("create the Run's namespaces")?;
-    Ok(report(daemon, boot_event::Kind::InitPid(init.as_raw_pid()))?)
+    Ok(report(daemon, boot_event::Kind::InitPid(pid.as_raw_pid()))?)
 }
 
 pub fn report(mut daemon: &UnixStream, kind: boot_event::Kind) -> io::Result<()> {

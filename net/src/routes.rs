@@ -1,4 +1,8 @@
 //! Configures the devices, addresses and routes in the network namespace of a jail, a guest or a VMM.
+//!
+//! The messages are built by hand. The crate `netlink-packet-route` 0.34 takes 28 CPU-seconds to compile in a
+//! release build, and would be compiled twice: once for the daemon and once for the static agent. It would
+//! also leave `netlink.rs` in place, because nftables needs that.
 
 use std::io;
 use std::net::IpAddr;

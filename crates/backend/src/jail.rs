@@ -13,7 +13,7 @@
 //! 4. make the cgroups, cap the outer one
 //! 5. start the launcher ──────── JailPlan ───▶ make the namespaces, clone the agent as their PID 1
 //! 6. make the disk and the agent's socket
-//! 7. wait for the agent ◀──────── InitPid ────
+//! 7. wait for the agent ◀─── the agent's pid ─
 //! 8. send descriptors ───────────────────────▶ mount the root filesystem and pivot into it,
 //!    cap the workload's cgroup,                enter the user namespace, drop capabilities,
 //!    set up the network                        apply Landlock and seccomp

@@ -88,6 +88,7 @@ impl Handshakes {
                 continue;
             };
             if let Some(entry) = lock(&self.entries).get_mut(&(client_address, server_address))
+                && matches!(entry.state, State::Released(_))
                 && let State::Released(task) = std::mem::replace(&mut entry.state, State::Accepted)
             {
                 let _ = task.send(client);

@@ -255,7 +255,8 @@ impl Call {
         };
         let acknowledged = match sent.await {
             Ok(mut connection) => match connection.receive_within(AGENT_TIMEOUT).await {
-                // The command failed to start. `follow` fetches that result again and stores it before
+                // Only a detached call (`await_exec`) can get `Ended` as its first reply, which means that
+                // its command failed to start. `follow` fetches that result again and stores it before
                 // `start` returns, so that the caller sees it in the record.
                 Ok(Kind::Ended(_)) => {
                     self.follow(run, None, denials).await;

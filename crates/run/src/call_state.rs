@@ -63,7 +63,8 @@ pub struct CallTracker {
     pub cancel_requested: watch::Sender<bool>,
     /// Whether the caller has disconnected, and the call will be canceled unless the caller attaches again.
     pub awaits_caller: AtomicBool,
-    /// The daemon's copy of the call's stdout and stderr. It is set when the call ends.
+    /// Excerpts of stdout and stderr, which are fetched when the call ends. Each has at most the key's
+    /// `max_output` bytes or, without a key, `HASHED_OUTPUT` bytes. The agent may have more.
     pub kept_output: OnceLock<[Excerpt; 2]>,
 }
 

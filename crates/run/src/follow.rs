@@ -37,8 +37,9 @@ impl Call {
         denials: DenialWatch,
     ) {
         let mut record = self.record();
-        // The agent counts the timeout from when it receives the call, which a snapshot can delay. Counting from any
-        // earlier moment could end the Run before the agent was due to kill the call.
+        // The agent counts the timeout from when it receives the call, which a snapshot can delay. So a call
+        // that the agent has just acknowledged is timed from now. For any other call that moment is unknown,
+        // and `start_time` stands in for it.
         let elapsed = match connection {
             Some(_) => Duration::ZERO,
             None => record.start_time.elapsed().unwrap_or_default(),
@@ -72,8 +73,8 @@ impl Call {
         record.result = Some(result.clone());
         tracing::debug!(ending = ?result.ending, wall_time = ?result.usage.wall_time, "the call has ended");
 
-        // The output is fetched before the result is published, because a caller that has the result may
-        // destroy the Run at once.
+        // Fetch the excerpts that are hashed for the audit log and stored under the key. This comes before
+        // the result is published, because a caller that has the result may destroy the Run at once.
         let output_limit = match &record.admission.key {
             Some(key) => key.max_output,
             None => record.admission.entry.as_ref().map_or(0, |_| HASHED_OUTPUT),

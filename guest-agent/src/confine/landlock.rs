@@ -1,8 +1,8 @@
 //! Applies a Run's Landlock rules, for `confine::apply`.
 //!
 //! The mount namespace already hides the host's files. Landlock covers what the namespace does not: it blocks
-//! access through a descriptor that leads outside the Run's root, connections to a host's Unix socket inside
-//! a mount, and any change to the mounts.
+//! access through a descriptor that leads outside the Run's root, and any change to the mounts. From
+//! [`SOCKET_ABI`] on, it also blocks connections to a host's Unix socket inside a mount.
 
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;

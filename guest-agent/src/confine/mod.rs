@@ -10,7 +10,7 @@ mod seccomp;
 use std::fs;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use caps::{CapSet, Capability, CapsHashSet};
 use nix::sys::signal::SigSet;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
@@ -66,8 +66,22 @@ pub fn reset_inherited_state() -> Result<()> {
             .or_else(|_| set(inherited))
             .with_context(|| format!("set the {resource:?} limit"))?;
     }
+    check_no_piped_core_dumps()?;
     // If the host itself runs out of memory, the kernel should kill Runs first.
     fs::write("/proc/self/oom_score_adj", "1000").context("raise the OOM score")
+}
+
+/// Fails if the core limit is stuck at 0 on a host that pipes core dumps, because pipes ignore that limit.
+fn check_no_piped_core_dumps() -> Result<()> {
+    if getrlimit(Resource::Core).current == Some(0) {
+        let pattern = fs::read("/proc/sys/kernel/core_pattern").context("read kernel.core_pattern")?;
+        ensure!(
+            !pattern.starts_with(b"|"),
+            "the host would pipe a Run's core dumps to a program outside the Run's caps; give the daemon \
+             CAP_SYS_RESOURCE, or a hard limit on core files (`ulimit -Hc`) above 0"
+        );
+    }
+    Ok(())
 }
 
 /// The parts of the seccomp setup that the server needs later.
@@ -78,8 +92,10 @@ pub struct Filters {
 }
 
 /// Confines this process. The returned `Ready` describes the protections that are in force. Its
-/// `no_new_privs` and `seccomp` are read back from the kernel, though an inherited filter also sets
-/// `seccomp`. `cgroup_dirs` are the cgroup folders that the agent must still be able to write.
+/// `no_new_privs` and `seccomp` are read back from the kernel. `seccomp` shows only that some filter is in
+/// force, so a filter that the daemon itself runs under would also make it true.
+///
+/// `cgroup_dirs` are the cgroup folders that the agent must still be able to write.
 pub fn apply<'a>(
     cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>,
     mounts: HostMounts,

@@ -48,7 +48,8 @@ impl CallFilter {
 pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
     let mut forbidden = forbidden_arguments();
     // `clone3` and `openat2` take their arguments in a structure that a filter cannot read, so they would
-    // bypass the rules on `clone` and `open`. The agent needs both, so they are blocked only for calls.
+    // bypass the rules on `clone` and `open`. The agent needs both, so only the workload's filter blocks
+    // them. It blocks `openat2` only with a writable mount, because only then are there rules on `open`.
     let mut agent_only = vec![("clone3", vec![])];
     if writable_host_mounts {
         forbidden.extend(privileged_files());

@@ -70,9 +70,11 @@ fn run_agent(
     let start_time = Instant::now();
     let layers = rootfs::Layers { image, disk };
 
-    // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable. The
-    //    watchdog's file is on the host, so it is created first.
-    let full_mount_file = mount_watch::create_report(plan).context("make the mount watchdog's file")?;
+    // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable.
+    //    `mount_watch` ends a Run that is filling the filesystem behind a writable mount, and records which
+    //    mount that was in a file on the host. So that file must be created first.
+    let full_mount_file =
+        mount_watch::create_full_mount_file(plan).context("create the file that reports a full mount")?;
     // Create files as the Run's uid 0, until step 7 changes the ids again.
     set_filesystem_ids(plan.uid_base);
     let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;

@@ -207,8 +207,9 @@ impl CallCgroup {
         list.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1).collect()
     }
 
-    /// Prevents the cgroup from being reused. A killed cgroup is never reused, for two reasons: a new call
-    /// would fail the daemon's check that it is empty, and some kernels kill a process that is created in it.
+    /// Prevents the cgroup from being reused. A killed cgroup is never reused, for two reasons. The daemon
+    /// confirms the kill by checking that the cgroup is empty, so a new call in it would look like a failed
+    /// kill. Also, some kernels kill a process that is created in such a cgroup.
     pub fn retire(&self) {
         self.retired.set(true);
     }
