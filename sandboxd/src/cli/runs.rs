@@ -58,7 +58,8 @@ pub struct UpdateArgs {
     /// Remove a host port; repeatable
     #[arg(long, value_name = "PORT")]
     revoke_host_port: Vec<i32>,
-    /// Remove all egress rules and host ports, except those added by this command
+    /// Remove all existing egress rules and host ports. Any `--allow` or `--host-port` on the same command
+    /// line still applies
     #[arg(long)]
     revoke_all: bool,
     /// Update a secret that you gave as `--secret NAME@HOST` to the current value of your environment

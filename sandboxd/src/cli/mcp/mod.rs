@@ -44,8 +44,8 @@ pub enum McpCommand {
         /// Check every tool call, but send the server only the calls to `read_only` tools
         #[arg(long)]
         dry_run: bool,
-        /// In a fleet, start the server on the node that stores its idempotency keys. Tool calls there can
-        /// have keys only with this flag
+        /// Start the server on the fleet node that stores its idempotency keys. In a fleet, a tool call can
+        /// have a key only if you pass this flag
         #[arg(long, requires = "name")]
         own_keys: bool,
         /// The server's command line, which can be given instead of its name. It must exactly match the
