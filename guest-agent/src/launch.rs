@@ -63,7 +63,7 @@ pub fn start_pid_1(
         1
     })
     .context("create the Run's namespaces")?;
-    Ok(report(daemon, boot_event::Kind::InitPid(pid.as_raw_pid()))?)
+    Ok(report(daemon, boot_event::Kind::AgentPid(pid.as_raw_pid()))?)
 }
 
 pub fn report(mut daemon: &UnixStream, kind: boot_event::Kind) -> io::Result<()> {

@@ -36,8 +36,8 @@ use crate::{files, forward, sys};
 /// collects their results.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long the reply to a `Start` with `await_exec` waits to learn whether the program could be executed.
-const EXEC_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the reply to a `Start` with `await_execve` waits to learn whether the program could be executed.
+const EXECVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Everything that the server takes over once the jail is built and confined.
 pub struct Resources {
@@ -137,9 +137,9 @@ async fn handle_connection(server: &Server, connection: &mut UnixStream) -> Resu
     let call = |id: &str| server.calls.get(id);
     let last_reply = match receive(connection).await? {
         Operation::Start(start) => {
-            let await_exec = start.await_exec;
+            let await_execve = start.await_execve;
             let call = calls::start(&server.calls, start)?;
-            if await_exec && let Ok(Some(failed)) = timeout(EXEC_TIMEOUT, call.start_failure()).await {
+            if await_execve && let Ok(Some(failed)) = timeout(EXECVE_TIMEOUT, call.start_failure()).await {
                 return send(connection, Kind::Ended(failed)).await;
             }
             send(connection, DONE).await?;

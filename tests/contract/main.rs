@@ -10,6 +10,7 @@ mod bad_input;
 mod bounds;
 mod calls;
 mod cli;
+mod core_dumps;
 mod egress;
 mod endings;
 mod files;

@@ -166,7 +166,7 @@ impl Launch {
         match frame::read_blocking::<BootEvent>(&mut self.socket, frame::MAX_REPLY_BYTES)
             .map(|event| event.kind)
         {
-            Ok(Some(Kind::InitPid(pid))) => self.agent_pid = Pid::from_raw(pid),
+            Ok(Some(Kind::AgentPid(pid))) => self.agent_pid = Pid::from_raw(pid),
             Ok(Some(Kind::Ready(ready))) => self.outcome = Some(Ok(ready)),
             Ok(Some(Kind::Failed(failure))) => self.outcome = Some(Err(boot_error(&failure))),
             Ok(_) => bail!("the agent sent an unknown event"),

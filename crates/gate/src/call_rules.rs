@@ -11,7 +11,8 @@ const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(1);
 /// left for the base environment and a session's variables.
 const MAX_STACK_BYTES: usize = 1856 << 10;
 
-/// A request to run a command. A missing timeout or output limit comes from the Run's profile.
+/// A request to run a command. A missing output limit comes from the Run's profile. So does a missing timeout,
+/// unless the call is detached or has a terminal. Only the Run's deadline applies to such a call.
 #[derive(Debug, Default)]
 pub struct CallRequest {
     pub command: Command,

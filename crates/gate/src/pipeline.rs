@@ -74,7 +74,7 @@ pub trait Work: Send + Sized + 'static {
 
     /// Acquires resources that only an admitted request may have, such as a pooled sandbox. This comes just
     /// before the start is audited.
-    async fn prepare(&mut self, _fresh_request: &Attempt) {}
+    async fn prepare(&mut self, _attempt: &Attempt) {}
 
     /// Does the work. It must roll `permit` back if the work does not start.
     async fn execute(

@@ -35,7 +35,8 @@ pub struct Call {
 
 /// A guard that cancels a running call when it is dropped, which happens when the caller disconnects.
 pub struct CancelOnDrop {
-    call: Arc<Call>,
+    /// The call to cancel. It is `None` once the guard has been disarmed.
+    call: Option<Arc<Call>>,
     may_reattach: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
@@ -49,15 +50,20 @@ impl CancelOnDrop {
         self.may_reattach = Box::new(may_reattach);
         self
     }
+
+    /// Drops the guard without canceling the call.
+    fn disarm(mut self) {
+        self.call = None;
+    }
 }
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
+        let Some(call) = self.call.take() else { return };
         if !(self.may_reattach)() {
-            self.call.tracker.cancel_requested.send_replace(true);
+            call.tracker.cancel_requested.send_replace(true);
             return;
         }
-        let call = self.call.clone();
         call.tracker.awaits_caller.store(true, SeqCst);
         tokio::spawn(async move {
             tokio::time::sleep(REATTACH_TIMEOUT).await;
@@ -75,7 +81,7 @@ impl Call {
     /// Creates a `Call` from the record and the output that were stored under an idempotency key.
     pub fn replay(run: Option<Arc<Run>>, record: CallRecord, output: [Excerpt; 2]) -> Arc<Self> {
         let call = Self::from_record(run, record);
-        call.tracker.kept_output.get_or_init(|| output);
+        call.tracker.cached_excerpts.get_or_init(|| output);
         call
     }
 
@@ -113,10 +119,13 @@ impl Call {
         let record =
             CallRecord { id: admission.call_id(), admission, ..Self::record_without_id(&run.id, &spec) };
         let call = Self::register(run, record);
+        let cancel_guard = call.cancel_on_drop();
         let (accepted, acceptance) = oneshot::channel();
         let launch = call.clone().launch(run.clone(), spec, start_slot, accepted);
         tokio::spawn(launch.instrument(call.log_span(run)));
-        acceptance.await.map_err(anyhow::Error::from)?.map(|()| call)
+        acceptance.await.map_err(anyhow::Error::from)??;
+        cancel_guard.disarm();
+        Ok(call)
     }
 
     /// Follows a call that an earlier daemon started.
@@ -162,7 +171,7 @@ impl Call {
     }
 
     pub fn cancel_on_drop(self: &Arc<Self>) -> CancelOnDrop {
-        CancelOnDrop { call: self.clone(), may_reattach: Box::new(|| false) }
+        CancelOnDrop { call: Some(self.clone()), may_reattach: Box::new(|| false) }
     }
 
     /// If the call is waiting for its caller to attach again, stops the pending cancel and returns a new
@@ -255,7 +264,7 @@ impl Call {
         };
         let acknowledged = match sent.await {
             Ok(mut connection) => match connection.receive_within(AGENT_TIMEOUT).await {
-                // Only a detached call (`await_exec`) can get `Ended` as its first reply, which means that
+                // Only a detached call (`await_execve`) can get `Ended` as its first reply, which means that
                 // its command failed to start. `follow` fetches that result again and stores it before
                 // `start` returns, so that the caller sees it in the record.
                 Ok(Kind::Ended(_)) => {
@@ -276,9 +285,7 @@ impl Call {
         drop(start_slot);
         match acknowledged {
             Ok(connection) => {
-                if accepted.send(Ok(())).is_err() {
-                    self.tracker.cancel_requested.send_replace(true);
-                }
+                let _ = accepted.send(Ok(()));
                 self.follow(run, connection, denials).await;
             }
             Err(error) => {
@@ -348,6 +355,7 @@ fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
         kill_background: command.kill_background,
         kept_output_bytes: spec.output,
         hold_output: spec.mode == CallMode::Streaming,
-        await_exec: spec.mode == CallMode::Detached,
+        // A detached caller does not wait for the result, so the first reply must report a failure to start.
+        await_execve: spec.mode == CallMode::Detached,
     }
 }

@@ -65,7 +65,7 @@ pub struct CallTracker {
     pub awaits_caller: AtomicBool,
     /// Excerpts of stdout and stderr, which are fetched when the call ends. Each has at most the key's
     /// `max_output` bytes or, without a key, `HASHED_OUTPUT` bytes. The agent may have more.
-    pub kept_output: OnceLock<[Excerpt; 2]>,
+    pub cached_excerpts: OnceLock<[Excerpt; 2]>,
 }
 
 impl CallTracker {
@@ -77,7 +77,7 @@ impl CallTracker {
             record,
             cancel_requested: watch::Sender::new(false),
             awaits_caller: AtomicBool::new(false),
-            kept_output: OnceLock::new(),
+            cached_excerpts: OnceLock::new(),
         }
     }
 

@@ -80,7 +80,7 @@ impl Call {
             None => record.admission.entry.as_ref().map_or(0, |_| HASHED_OUTPUT),
         };
         let output = output::fetch(Some(&run), &record, output_limit).await;
-        let output = self.tracker.kept_output.get_or_init(|| output);
+        let output = self.tracker.cached_excerpts.get_or_init(|| output);
         // Without a key, the caller does not have to wait for the store, because after a crash the agent
         // would report the ending again.
         if record.admission.key.is_none() {
@@ -121,9 +121,11 @@ impl Call {
         Some(result)
     }
 
-    /// Forwards a cancel to the agent. Once the call is canceled or has timed out, the agent must confirm the
-    /// kill in time, or else this ends the Run. It never returns: the return type only lets it be a branch of
-    /// the `select!` in `follow`. `elapsed` is how much of the call's timeout has passed already.
+    /// Forwards a cancel to the agent, and ends the Run if the call has not ended soon after a cancel or a
+    /// timeout. `elapsed` is how much of the call's timeout has passed already.
+    ///
+    /// This function never sees the agent confirm the kill: when `Ended` arrives, the `select!` in `follow`
+    /// drops this future. It never returns, and has a return type only to be a branch of that `select!`.
     ///
     /// The agent enforces the timeout itself, so a timeout sends it nothing. The timer here only starts the
     /// wait for the agent's confirmation.

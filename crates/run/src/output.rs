@@ -1,6 +1,6 @@
 //! Reads a call's output from the agent, which stores it. [`fetch`] gets excerpts of an ended call, and an
 //! [`Attachment`] streams output to a client. The daemon holds only the output that is on its way to a
-//! client, and the excerpts in `CallTracker::kept_output`.
+//! client, and the excerpts in `CallTracker::cached_excerpts`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -155,7 +155,7 @@ impl Call {
         let record = self.record();
         let kept = self
             .tracker
-            .kept_output
+            .cached_excerpts
             .get()
             .cloned()
             .unwrap_or_else(|| missing_output(&record))
@@ -170,7 +170,7 @@ impl Call {
     /// Returns how many bytes of an ended call's output the daemon holds, and how many [`Self::excerpts`] may
     /// return.
     pub fn excerpt_sizes(&self, limit: u64) -> (usize, usize) {
-        let held = self.tracker.kept_output.get().into_iter().flatten().map(|kept| kept.data.len()).sum();
+        let held = self.tracker.cached_excerpts.get().into_iter().flatten().map(|kept| kept.data.len()).sum();
         (held, missing_output(&self.record()).iter().map(|stream| stream.total.min(limit) as usize).sum())
     }
 
@@ -180,7 +180,7 @@ impl Call {
         let is_complete = is_repeat
             && self
                 .tracker
-                .kept_output
+                .cached_excerpts
                 .get()
                 .is_some_and(|kept| kept.iter().all(|kept| kept.cut_at.is_none()));
         let mut attachment = Attachment::new(self, [0, 0], true, reader);
@@ -300,7 +300,7 @@ impl Attachment {
             self.fallback_chunks = self
                 .call
                 .tracker
-                .kept_output
+                .cached_excerpts
                 .get()
                 .map(|kept| split_into_chunks(kept, self.offsets))
                 .unwrap_or_default();

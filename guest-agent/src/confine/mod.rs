@@ -49,8 +49,8 @@ pub fn reset_inherited_state() -> Result<()> {
     let limits = [
         (Resource::Nofile, 65536, Some(65536)),
         (Resource::Stack, 8 << 20, None),
-        // A host's core_pattern may pipe core dumps to a program that runs outside every cap. The kernel
-        // treats a limit of exactly 1 as "no dump" for pipes as well as for files.
+        // A host's core_pattern may pipe core dumps to a program on the host, outside the Run's cgroup.
+        // The kernel treats a limit of exactly 1 as "no dump" for pipes as well as for files.
         (Resource::Core, 1, Some(1)),
         (Resource::Nice, 0, Some(0)),
         (Resource::Rtprio, 0, Some(0)),

@@ -1,9 +1,9 @@
 //! Builds and applies a Run's seccomp filters, for `confine::apply`.
 //!
 //! The main filter is the allowlist in `syscalls.allow`: any other system call fails with ENOSYS. The other
-//! filters restrict the arguments of system calls that the allowlist permits. Each filter has only one action
-//! for a match, so there is one filter for each errno. The kernel runs all of them. An errno wins over
-//! "allow", and between two errnos the filter that was applied last wins.
+//! filters refuse some system calls that the allowlist permits, mostly according to their arguments. Each
+//! filter has only one action for a match, so there is one filter for each errno. The kernel runs all of them.
+//! An errno wins over "allow", and between two errnos the filter that was applied last wins.
 //!
 //! The argument filters need no check for x32 system call numbers, because the allowlist contains none.
 
@@ -92,8 +92,8 @@ pub fn listen_for_quota_syscalls(writable_host_mounts: bool) -> Result<Option<Ow
     match sys::apply_filter_with_listener(&notifying) {
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
             seccompiler::apply_filter(&refusing)?;
-            // The errno of the filter that is applied last takes precedence. Only EOPNOTSUPP makes the C
-            // library fall back to writing the file.
+            // `refusing` fails `fallocate` with EINVAL, but `posix_fallocate` falls back to ordinary writes
+            // only on EOPNOTSUPP. So apply one more filter for it, because the errno of the last filter wins.
             Ok(seccompiler::apply_filter(&compile(fallocate, libc::EOPNOTSUPP)?).map(|()| None)?)
         }
         listener => Ok(Some(listener?)),

@@ -182,7 +182,7 @@ fn start_jail(plan: &MachinePlan) -> Result<(Pid, Ready, UnixStream)> {
     let (mut agent, mut ready) = (None, None);
     while agent.is_none() || ready.is_none() {
         match frame::read_blocking::<BootEvent>(&mut parent_socket, frame::MAX_REPLY_BYTES)?.kind {
-            Some(Kind::InitPid(pid)) => agent = Pid::from_raw(pid),
+            Some(Kind::AgentPid(pid)) => agent = Pid::from_raw(pid),
             Some(Kind::Ready(reported)) => ready = Some(reported),
             Some(Kind::Failed(failure)) => bail!("{}", failure.message),
             _ => bail!("the agent sent an unknown event"),

@@ -31,8 +31,9 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 /// The limit on a Run's pseudo-terminals. All Runs share one pool of them in the kernel.
 const MAX_TERMINALS: u32 = 64;
 
-/// The files in /proc that describe the host and are readable by everyone. The other such files need no mask,
-/// because only the host's root can read them, and no process in a Run is the host's root.
+/// The world-readable files in /proc that are masked because they describe the host. Others, such as `meminfo`
+/// and `cpuinfo`, stay visible. A file that only the host's root can read needs no mask, because no process in
+/// a Run is the host's root.
 const MASKED_FILES: &[&str] = &[
     "bootconfig",
     "cmdline",

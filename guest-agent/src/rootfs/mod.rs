@@ -5,9 +5,9 @@
 //! /sys, and [`trust`] installs the credential broker's certificate. This file also has the functions that
 //! open and create paths safely in a root whose contents are untrusted.
 //!
-//! Everything that comes from the host is first cloned as a detached mount (a "tree"), and is attached only
-//! after the pivot. No path of the Run is ever resolved while the host's filesystem is reachable, so no
-//! symlink in an image can lead to the host.
+//! Before the pivot, only the overlay and its two layers are mounted. Everything else from the host is held as
+//! a detached mount (a "tree"), and is attached after the pivot. No path of the Run is ever resolved while the
+//! host's filesystem is reachable, so no symlink in an image can lead to the host.
 
 mod kernel;
 mod trust;
@@ -124,8 +124,9 @@ fn make_real_folder(path: &str) -> io::Result<OwnedFd> {
     }
 }
 
-/// Mounts a folder of the disk at `path`. If the image has files at `path`, that folder is bind-mounted on
-/// itself instead, which preserves the files and keeps the folder writable under a read-only root.
+/// Mounts `tree`, a folder of the disk, at `path`. If the overlay already has files at `path`, `tree` is not
+/// used, and the overlay's own folder is bind-mounted on itself. That preserves the files, and keeps the folder
+/// writable under a read-only root.
 fn attach_disk_folder(tree: OwnedFd, path: &str) -> io::Result<()> {
     let point = make_real_folder(path)?;
     let has_files = std::fs::read_dir(path)?.next().is_some();
