@@ -39,8 +39,8 @@ impl Agent {
         self.deadline.send_replace(Instant::now() + Duration::from_millis(settings.ttl_millis));
     }
 
-    /// Returns an empty cgroup for a call or a file helper. The cgroup may have been used before, so the
-    /// amounts that its earlier processes requested stop counting against the quotas.
+    /// Returns an empty cgroup for a call or a file helper. If the cgroup was used before, its earlier
+    /// processes are gone, so this also clears what they were charged in [`Quotas`].
     pub fn acquire_cgroup(&self, call_id: &str) -> io::Result<CallCgroup> {
         self.spawner.cgroups.acquire(call_id).inspect(|cgroup| self.quotas.release(cgroup.number))
     }

@@ -17,7 +17,8 @@ use sandboxd_proto::frame;
 use crate::sys;
 
 /// An error context that names the field of the `CreateRun` request which caused the error. It must be the
-/// outermost context.
+/// outermost context, because [`report_failure`] keeps the field's name out of the message by skipping that
+/// context.
 #[derive(Debug)]
 pub struct InvalidField(pub &'static str);
 
@@ -33,8 +34,8 @@ pub fn from_stdin(launch: fn(&UnixStream) -> Result<()>) -> Result<()> {
     launch(&daemon).inspect_err(|error| report_failure(&daemon, error))
 }
 
-/// Starts a new session and joins the Run's v1 cgroups, if the host has any. The launcher's children inherit
-/// both.
+/// Starts a new POSIX session and joins the Run's v1 cgroups, if the host has any. The launcher's children
+/// inherit both.
 pub fn detach_from_daemon(cgroup: &OuterCgroup) -> Result<()> {
     // The Run must not share the daemon's terminal, or receive a Ctrl-C that is meant for the daemon.
     rustix::process::setsid().context("start a session")?;
@@ -45,7 +46,8 @@ pub fn detach_from_daemon(cgroup: &OuterCgroup) -> Result<()> {
 }
 
 /// Runs `main` as PID 1 of new mount, PID, network, IPC and UTS namespaces, and reports its pid. The process
-/// starts in the cgroup `agent`, and is a child of the launcher's own parent.
+/// starts in the cgroup `agent`, and is a child of the launcher's own parent, which can therefore reap it
+/// after the launcher has exited.
 pub fn start_pid_1(
     daemon: &UnixStream,
     cgroup: &OuterCgroup,

@@ -18,8 +18,8 @@
 //! [`jail`] holds the whole sequence, and explains its order. It creates the namespaces with [`launch`],
 //! moves into a new root filesystem with [`rootfs`], and gives up root on the host. [`confine`] then drops
 //! capabilities and applies Landlock and seccomp. The agent confines itself once, and every call inherits the
-//! result. The caps on CPU, memory and processes are cgroup limits, which the daemon sets (in a microVM, init
-//! does).
+//! result. The Run's limits on CPU, memory and processes (its "caps") are cgroup limits, which the daemon
+//! sets. In a microVM, the guest's init sets them.
 //!
 //! # From `Exec` to `execve`
 //!
@@ -31,7 +31,7 @@
 //!    the user, the environment and the working directory.
 //! 4. [`process::Spawner::spawn`] forks a child directly into that cgroup.
 //! 5. The child, in `process::child::run`, sets up its stdio, closes the agent's descriptors, switches to the
-//!    call's user, adds one more seccomp filter, and calls [`sys::execve`].
+//!    call's user, adds one more seccomp filter, changes directory, and runs [`sys::execve`].
 //! 6. The task collects the output and enforces the timeout. When the process exits, the server replies to
 //!    the daemon with `Ended`.
 //!

@@ -5,13 +5,14 @@
 //! The agent cannot see when a process releases these resources, so it tracks an upper bound. The bound uses
 //! three facts:
 //!
-//! - A call holds no more than it has requested.
-//! - It holds nothing once all of its processes have exited.
-//! - It holds no more than the whole machine has in use.
+//! - The processes of a call hold no more than they have requested.
+//! - They hold nothing once all of them have exited.
+//! - They hold no more than the whole machine has in use.
 //!
 //! What a process requested is nearly always released when it exits, but another process that shares its
-//! memory or its descriptors can keep it. So there are two limits: one for live processes, and a higher one
-//! that also counts the requests of processes that have exited.
+//! memory or its descriptors can keep it. So AIO events have two limits: one for live processes, and a higher
+//! one that also counts the requests of processes that have exited. An OFD lock belongs to no process, so
+//! locks have a single limit.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -104,8 +105,7 @@ impl Quotas {
         loop {
             // Receiving and answering both fail if the thread was killed or interrupted meanwhile.
             if let Ok(notification) = listener.async_io(Interest::READABLE, receive).await {
-                // A process can have only one seccomp listener, so the watchdog for writable mounts shares
-                // this one.
+                // A process can have only one seccomp listener, so `MountWatch` shares this one.
                 let errno = match libc::c_long::from(notification.data.nr) {
                     libc::SYS_fallocate => mounts.and_then(|mounts| mounts.check_fallocate(&notification)),
                     _ => self.check_quota(&notification, cgroups),

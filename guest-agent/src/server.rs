@@ -36,7 +36,7 @@ use crate::{files, forward, sys};
 /// collects their results.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long the reply to a `Start` with `await_execve` waits to learn whether the program could be executed.
+/// How long the reply to a `Start` with `await_execve` waits to learn whether `execve` succeeded.
 const EXECVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Everything that the server takes over once the jail is built and confined.
@@ -53,7 +53,8 @@ pub struct Resources {
     pub disk: OwnedFd,
     pub cgroups: Cgroups,
     pub filters: Filters,
-    /// The watchdog for writable mounts, if the Run has any.
+    /// Ends the Run if it is filling the filesystem behind a writable mount. It is `None` if the Run has no
+    /// writable mount.
     pub mount_watch: Option<MountWatch>,
 }
 

@@ -39,9 +39,9 @@ pub fn fork(flags: libc::c_int, cgroup: Option<BorrowedFd>, child: impl FnOnce()
         set_tid: 0,
         set_tid_size: 0,
     };
-    // SAFETY: `arguments` outlives the call and holds no pointer. The child gets its own copy of the memory
-    // and the descriptors, as asserted above. The agent has only one thread, so no other thread holds a lock
-    // in that copy.
+    // SAFETY: `arguments` outlives the system call and holds no pointer. The child gets its own copy of the
+    // memory and the descriptors, as asserted above. The agent has only one thread, so no other thread holds
+    // a lock in that copy.
     let pid = check(unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of::<libc::clone_args>()) })?;
     if let Some(pid) = Pid::from_raw(pid as i32) {
         return Ok(pid);
@@ -82,7 +82,7 @@ pub fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
         |list: &[CString]| list.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect::<Vec<_>>();
     let (argv, env) = (pointers(argv), pointers(env));
     // SAFETY: Both arrays end in a null pointer. Their other entries point to NUL-terminated strings that are
-    // borrowed for the whole call.
+    // borrowed for the whole system call.
     unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
     io::Error::last_os_error()
 }
@@ -112,7 +112,7 @@ pub fn reap() -> Option<Reaped> {
     let mut status = 0;
     // SAFETY: `rusage` holds only integers, for which zero is valid.
     let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
-    // SAFETY: Both pointers refer to live local variables of the types that the call writes.
+    // SAFETY: Both pointers refer to live local variables of the types that `wait4` writes.
     let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage) };
     (pid > 0).then_some(Reaped { pid, status, max_rss_bytes: usage.ru_maxrss as u64 * 1024 })
 }
@@ -140,8 +140,8 @@ pub fn set_mount_attributes(mount: BorrowedFd, set: u64, id_map: Option<Borrowed
         userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd() as u64),
     };
     let (fd, flags) = (mount.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE);
-    // SAFETY: The path is a NUL-terminated literal. `attributes` outlives the call and has the size that is
-    // passed with it.
+    // SAFETY: The path is a NUL-terminated literal. `attributes` outlives the system call and has the size
+    // that is passed with it.
     let result = unsafe {
         libc::syscall(
             libc::SYS_mount_setattr,
@@ -179,9 +179,9 @@ pub fn apply_filter_with_listener(filter: &[seccompiler::sock_filter]) -> io::Re
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut().cast() };
     let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
     // SAFETY: The kernel only reads `program` and the instructions that it points to. Both are borrowed for
-    // the call, and both have the layout that the kernel expects.
+    // the system call, and both have the layout that the kernel expects.
     let listener = check(unsafe { libc::syscall(libc::SYS_seccomp, operation, flags, &program) })?;
-    // SAFETY: The call has just opened this descriptor, so nothing else owns it.
+    // SAFETY: The system call has just opened this descriptor, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(listener as RawFd) })
 }
 
@@ -231,7 +231,7 @@ pub fn watch_writes(mount: BorrowedFd) -> io::Result<OwnedFd> {
     let path = CString::new(format!("/proc/self/fd/{}", mount.as_raw_fd()))?;
     let (flags, events) =
         (libc::FAN_MARK_ADD | libc::FAN_MARK_MOUNT, libc::FAN_MODIFY | libc::FAN_CLOSE_WRITE);
-    // SAFETY: `path` is NUL-terminated and outlives the call.
+    // SAFETY: `path` is NUL-terminated and outlives the system call.
     let result =
         unsafe { libc::fanotify_mark(group.as_raw_fd(), flags, events, libc::AT_FDCWD, path.as_ptr()) };
     check(result.into()).map(|_| group)

@@ -1,8 +1,8 @@
 //! Resolves the user that a call or a file operation runs as, from the Run's current `/etc/passwd` and
 //! `/etc/group`.
 //!
-//! The server looks a user up for each request, and `jail` adds the default user to an image that lacks it.
-//! The Run can modify both files, so they are read as untrusted input.
+//! The agent looks the user up again for each call and file operation, and `jail` adds the default user to an
+//! image that lacks it. The Run can modify both files, so they are read as untrusted input.
 
 use std::collections::HashSet;
 use std::fs::File;

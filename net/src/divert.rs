@@ -12,8 +12,9 @@
 //!     saddr GATEWAY  udp sport UDP_PORT  udp sport set 53
 //! ```
 //!
-//! The daemon gets a copy of each SYN that is dropped. Once it has reached the real server, it sends that SYN
-//! again with [`RELEASED_MARK`].
+//! The `log` rule drops a Run's SYN and gives the daemon a copy, so that the daemon can still refuse the
+//! connection. To accept it, the daemon sends the SYN again with [`RELEASED_MARK`]. The marked SYN skips the
+//! `log` rule, and `tproxy` delivers it to the daemon's listener.
 //!
 //! There is no NAT, because the kernel would track each connection in a table that all Runs share.
 
@@ -35,11 +36,12 @@ pub struct Ports {
     pub syn_log_group: u16,
 }
 
-/// The mark on packets that the daemon sends itself. A Run cannot set a mark.
+/// The mark on the packets that the daemon injects. A Run cannot set a mark, because that needs a capability
+/// in the network namespace.
 pub const RELEASED_MARK: u32 = 1;
 
 /// The rate limit on new IPv6 connections. Each IPv6 address that a jail sends to costs the host a neighbour
-/// table entry for a minute, and no cap counts that memory.
+/// table entry for a minute, and no cgroup limit counts that memory.
 const IPV6_CONNECTIONS_PER_SECOND: u64 = 200;
 const IPV6_CONNECTION_BURST: u32 = 4096;
 
@@ -64,8 +66,8 @@ struct Chain {
 /// One or more nftables expressions, encoded as netlink attributes.
 type Expressions = Vec<u8>;
 
-/// Installs the rules, and atomically replaces any earlier ones. Returns the netlink socket that it used,
-/// because closing that socket may block for milliseconds.
+/// Installs the rules, and atomically replaces any earlier ones. Returns the netlink socket that it used, so
+/// that the caller can close it on another thread. Closing it may block for milliseconds.
 pub fn divert(ports: &Ports) -> Result<OwnedFd> {
     let (run, gateway, udp) = (IpAddr::V4(RUN), IpAddr::V4(GATEWAY), || is_protocol(libc::IPPROTO_UDP));
     let query = [
@@ -86,8 +88,8 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
             [loopback, run]
                 .map(|local_address| rule(run, &OUTPUT, &[is_to(local_address), verdict(NF_ACCEPT)])),
         );
-        // A SYN passes this chain twice: when the jail sends it, and when the daemon sends it again. Each
-        // mark therefore has its own rate limit.
+        // A SYN passes the output chain twice: when the jail sends it, and when the daemon sends it again.
+        // Each mark therefore has its own rate limit.
         for mark in [0, RELEASED_MARK] {
             let flood = [is_new_connection(), has_mark(mark), exceeds_rate_limit(), verdict(NF_DROP)];
             changes.push(rule(run, &OUTPUT, &flood));

@@ -1,5 +1,5 @@
-//! Sets up a Run's network namespace. The namespace has no link to any real network. Only TCP and DNS have a
-//! route, and that route leads to the daemon's sockets.
+//! Sets up a Run's network namespace. The namespace has no link to any real network. Apart from traffic that
+//! stays in the Run, only TCP and DNS have a route, and that route leads to the daemon's sockets.
 //!
 //! ```text
 //! jail:     program ─▶ lo ──────────────────┐  one namespace

@@ -63,7 +63,8 @@ pub fn move_device_to(pid: i32) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether a packet sent to `address` would stay on this host.
+/// Returns whether a packet sent to `address` would stay on this host. A broadcast or multicast address also
+/// counts, because its route is not unicast.
 pub fn is_own_address(address: IpAddr) -> io::Result<bool> {
     const ROUTE_TYPE_OFFSET: usize = 7;
     let family_header = [family(address), prefix_length(address), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];

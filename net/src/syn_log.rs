@@ -1,5 +1,6 @@
 //! Receives the SYN packets that the rules in [`crate::divert`] hold back, through the kernel's packet log
-//! (NFLOG). The daemon uses them to delay a Run's handshake until it has reached the real server.
+//! (NFLOG). The daemon uses them to delay a Run's handshake until the daemon has connected to the real
+//! server.
 
 use std::os::fd::OwnedFd;
 

@@ -20,6 +20,9 @@
 //!    wait until it is ready ◀────── Ready ────  serve requests
 //! ```
 //!
+//! To "cap" a cgroup is to set its limits on CPU, memory and processes. The outer cgroup has two children:
+//! `agent`, and `workload` for the calls.
+//!
 //! The daemon's mounts are all detached, which means that they exist only as descriptors. So nothing is
 //! mounted in the daemon's namespace, and the kernel frees the mounts when their last user is gone.
 
@@ -78,8 +81,7 @@ pub fn create(
         let image = host.images.mount_for_jail(spec, &resources.dir)?;
         tracing::debug!(run = %id, image = %spec.image, "mounted the image");
         // 4. Make the cgroups, and cap the outer one before any process is in it, so that the agent is
-        //    limited from its start. The outer caps are a little higher than the Run's, to leave room for the
-        //    agent.
+        //    limited from its start. The outer caps are higher than the Run's, to leave room for the agent.
         resources.cgroup.create_for_agent(lease.agent_uid())?;
         resources.cgroup.set_caps(&with_room_for_agent(caps))?;
         tracing::debug!(run = %id, cgroup = %resources.cgroup.unified.display(), "made the cgroups");
@@ -115,14 +117,15 @@ pub fn create(
             UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
         let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
         let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
-        // 7. Wait for the agent before starting the ttl. The agent starts its own count when it receives the
-        //    descriptors, so nothing slow may come between reading the clock and sending them.
+        // 7. Wait for the agent's pid before starting the ttl. The agent starts its own count when it
+        //    receives the descriptors, so nothing slow may come between reading the clock and sending them.
         launch.await_agent_pid()?;
         let start_time = SystemTime::now();
         // 8. Send the descriptors. While the agent confines itself, cap the workload and set up the network.
         //    Neither can be done earlier: on cgroup v2 the workload's limit files exist only once the
         //    launcher has enabled the controllers, and the network namespace is created with the agent. No
-        //    call can start before the caps are in place, because no other code knows of this Run yet.
+        //    call can start before the caps are in place, because calls reach the agent only through the
+        //    `Jail` that this function returns.
         let (agent, ready, (caveat, sockets)) = launch.finish(&handles, |agent| {
             let caveat = resources.cgroup.child("workload").set_caps(caps)?;
             Ok((caveat, Some(EgressSockets::open_with_setup(agent, sandboxd_net::configure_jail)?)))
@@ -196,8 +199,9 @@ impl JailInner {
     /// Copies the Run's disk into the snapshot folder `dir`.
     ///
     /// The filesystem is not frozen, because it would stay frozen if the daemon died. The workload is frozen,
-    /// but a process that is killed can still change the filesystem. The host's kernel will mount the copy,
-    /// so the copy must be consistent, and it is kept only if nothing was written while it was made.
+    /// but a frozen process can be killed, and its exit can change the filesystem. The host's kernel will
+    /// mount the copy, so the copy must be consistent, and it is kept only if nothing was written while it
+    /// was made.
     fn save(&self, dir: &Path) -> Result<()> {
         let root = File::open(format!("/proc/{}/root", self.agent.pid))?;
         // If the agent has exited, its pid may have belonged to another process when `root` was opened.

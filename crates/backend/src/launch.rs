@@ -58,7 +58,8 @@ impl AgentProgram {
         let mut file = File::from(file.context("load the agent; vm.memfd_noexec must be 0 or 1")?);
         file.write_all(agent)?;
         // Every Run executes this one file, so it is sealed against changes. It is also made unreadable,
-        // because the kernel then refuses to let a Run trace a process that executes it.
+        // because the kernel then refuses to let a Run trace a process that executes it, such as a file
+        // helper.
         rustix::fs::fcntl_add_seals(
             &file,
             SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,
@@ -117,7 +118,7 @@ impl Launch {
     /// Sends `handles` to the agent, and waits until the agent is ready.
     ///
     /// `meanwhile` runs while the agent sets itself up. It is given a pidfd of the agent, which is already in
-    /// its namespaces and cgroups.
+    /// its cgroups and its network namespace.
     pub fn finish<T>(
         mut self,
         handles: &[BorrowedFd],
@@ -128,7 +129,8 @@ impl Launch {
         self.handles_sent = true;
         let mut agent = AgentProcess::open(self.await_agent_pid()?)?;
         let result = meanwhile(agent.pidfd());
-        // The agent's failure is reported first, because it would have caused any failure of `meanwhile`.
+        // If both fail, return the agent's error, because it is the likely cause of the failure in
+        // `meanwhile`.
         let (ready, result) = (self.await_ready()?, result?);
 
         let stderr =

@@ -53,6 +53,7 @@ use sandboxd_model::{
 };
 
 /// A live jail or microVM. Dropping this value leaves the sandbox running, because Runs outlive the daemon.
+/// The exception is a private daemon's sandbox, which exits when the daemon's socket to it closes.
 #[async_trait]
 pub trait Sandbox: Send + Sync {
     /// Opens a new connection to the agent. The caller must set a timeout.
@@ -98,7 +99,8 @@ pub trait Sandbox: Send + Sync {
     }
 
     /// Returns whether the cgroup that the agent says it has killed is empty, as far as the host can see.
-    /// `cgroup` is the N of `call-N`. A cgroup that does not exist counts as empty.
+    /// `cgroup` is the N of `call-N`. A cgroup that does not exist counts as empty. The host cannot see a
+    /// guest's cgroups, so this is always true for a microVM.
     fn call_cgroup_is_empty(&self, cgroup: u64) -> bool;
 
     /// Freezes or thaws the workload, and returns once that has taken effect. The agent keeps running.
@@ -124,7 +126,7 @@ pub trait Sandbox: Send + Sync {
     }
 
     /// Kills the sandbox, and returns once every process is dead. Its other resources are then removed in the
-    /// background. A failed call may be repeated.
+    /// background. If this fails, it may be retried.
     async fn destroy(&self) -> anyhow::Result<()>;
 }
 
@@ -161,9 +163,9 @@ impl Backends {
         self.host.images.clone()
     }
 
-    /// Builds a sandbox, and returns once its agent is confined and serving. A failure leaves nothing behind,
-    /// as long as this future is not dropped. `snapshot` is the folder of a snapshot to restore, and a
-    /// restored sandbox may start out frozen.
+    /// Builds a sandbox, and returns once its agent is confined and serving. A failure leaves none of the
+    /// Run's resources behind, as long as this future is not dropped. `snapshot` is the folder of a snapshot
+    /// to restore, and a restored sandbox may start out frozen.
     pub async fn create(
         &self,
         id: &RunId,
@@ -254,7 +256,7 @@ pub fn host_reservation(spec: &RunSpec) -> Caps {
     }
 }
 
-/// Returns the most disk space that the host needs while it takes a snapshot of such a Run.
+/// Returns the most disk space that the host needs while it takes a snapshot of a Run with this spec.
 pub fn snapshot_space_needed(spec: &RunSpec) -> u64 {
     let reservation = host_reservation(spec);
     spec.granted.caps.disk + if spec.backend == BackendKind::Microvm { 2 * reservation.memory } else { 0 }
@@ -301,8 +303,8 @@ fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
 /// Returns `caps` plus enough room to keep the agent alive and responsive while the workload is at its
 /// limits.
 fn with_room_for_agent(caps: &Caps) -> Caps {
-    // Each running call may hold a little output beyond the Run's output budget, for which this allows 384
-    // KiB. A running call has at least one process, and the agent runs at most 1,024 calls at once.
+    // A running call may hold a little output beyond the Run's output budget, so this adds 384 KiB for each.
+    // A running call has at least one process, and the agent runs at most 1,024 calls at once.
     let output = limits::OUTPUT_PER_RUN + caps.pids.min(1024) * 384 * KIB;
     Caps {
         cpus: caps.cpus + 0.25,

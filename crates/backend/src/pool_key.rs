@@ -35,7 +35,8 @@ fn pool_key(spec: &RunSpec) -> impl PartialEq {
         secrets,
         server,
         needs_hold: _,
-        // A daemon has only one certificate, and a Run gets it if it has secrets, which the key covers.
+        // A daemon has only one certificate, and a Run gets it if it has secrets. The pool key records
+        // whether it has any.
         broker_certificate: _,
         tenant: _,
         profile: _,

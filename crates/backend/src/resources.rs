@@ -22,7 +22,8 @@ use sandboxd_host::uids::UidLease;
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The host resources of one Run, whether the Run is live, half-built or dead. Its mounts and its loop device
-/// are not listed, because the kernel frees them when the Run's last process exits.
+/// are not listed, because the kernel frees them once the Run's processes have exited and the daemon has
+/// closed its descriptors.
 #[derive(Clone)]
 pub struct RunResources {
     /// The Run's folder in the state directory.

@@ -1,5 +1,5 @@
-//! What the daemon tells the backends. This crate does not read the config file itself, because that would make it
-//! depend on the TLS and policy libraries.
+//! What the daemon tells the backends. This crate does not read the config file itself, because that would
+//! make it depend on the TLS and policy libraries.
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -11,8 +11,8 @@ use tokio::sync::Semaphore;
 
 use super::blocking;
 
-/// The most removals that can be pending. Each still holds a range of uids, and the host has this many ranges
-/// beyond those for the maximum number of Runs.
+/// The most removals that can be pending. Each still holds a range of uids, and the host has at least this
+/// many ranges beyond those for the maximum number of Runs.
 pub const MAX_PENDING: u32 = 64;
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 

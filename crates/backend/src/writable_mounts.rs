@@ -33,7 +33,8 @@ impl GitProtections {
         Self::find(mounts, sources, |_, _| Ok(()))
     }
 
-    /// Works out the protection, and creates the empty placeholders that the agent will mount read-only.
+    /// Works out the protection, and creates an empty file or folder on the host at each protected path that
+    /// is missing, so that the agent has something to mount read-only.
     pub fn prepare(mounts: &[Mount], sources: &[OwnedFd]) -> Result<Self> {
         Self::find(mounts, sources, GitScan::make_placeholders)
     }
@@ -112,8 +113,8 @@ pub fn quarantine_git_files(run_dir: &Path) -> io::Result<()> {
     ignore_missing(fs::remove_file(file))
 }
 
-/// Refuses a writable mount whose filesystem already has fewer free bytes or inodes than a Run must leave
-/// there.
+/// Refuses a writable mount whose filesystem already has fewer free bytes or inodes than the minimum reserve,
+/// which every Run must leave there.
 pub fn check_free_space(mounts: &[Mount], sources: &[OwnedFd], reserve: u64) -> Result<()> {
     for (mount, source) in mounts.iter().zip(sources).filter(|(mount, _)| mount.writable) {
         let space = rustix::fs::fstatvfs(source).context("measure a writable mount")?;

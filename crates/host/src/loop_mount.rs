@@ -1,4 +1,5 @@
-//! Mounts ext4 files through loop devices, for jails' disks, microVMs' drives of mounts, and images.
+//! Mounts files that hold an ext4 filesystem through loop devices, for jails' disks, microVMs' drives of
+//! mounts, and images.
 //!
 //! The host's kernel parses these filesystems, so a file that a guest's kernel has written must never be
 //! mounted here. Each mount is detached, and its loop device frees itself when the last user is gone.
@@ -27,8 +28,8 @@ impl MountedDisk {
         Self::with_flags(file, &[])
     }
 
-    /// Mounts a disk that will be kept, with `discard`, so that the space of deleted files returns to the
-    /// host.
+    /// Mounts the disk of an image that is being built. It uses `discard`, so that the space of deleted files
+    /// returns to the host.
     pub fn with_discard(file: &File) -> Result<Self> {
         Self::with_flags(file, &["discard"])
     }
@@ -61,8 +62,8 @@ impl MountedDisk {
             mount::fsconfig_set_flag(&context, "ro")?;
             mount::fsconfig_reconfigure(&context)
         };
-        // Retry while the filesystem is busy. A child that another thread has just forked holds this
-        // process's files open until it calls exec.
+        // Retry while a file is still open for writing. A child that another thread has just forked holds
+        // this process's files open until its `execve`.
         for _ in 0..500 {
             match make_read_only() {
                 Err(Errno::BUSY) => std::thread::sleep(Duration::from_millis(10)),
@@ -85,7 +86,8 @@ impl MountedDisk {
     }
 }
 
-/// A read-only image on a loop device. All of its mounts share one page cache, which this value keeps warm.
+/// A read-only image on a loop device. All of its mounts share one page cache, and this value holds one mount
+/// so that the cache survives between Runs.
 pub struct SharedImage {
     device: LoopDevice,
     _mount: OwnedFd,

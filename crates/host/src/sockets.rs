@@ -50,7 +50,7 @@ impl EgressSockets {
 }
 
 /// Binds the sockets and diverts the Run's traffic to them. Also returns the netlink socket that set the
-/// rules.
+/// rules, so that the caller can close it on another thread.
 fn bind_all(runtime: Handle) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)> {
     let failed = "listen in the Run's network";
     let (dns, dns_port) = bind(GATEWAY.into(), Type::DGRAM).context(failed)?;
@@ -60,8 +60,8 @@ fn bind_all(runtime: Handle) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)
         bound => Some(bound.context(failed)?),
     }
     .unzip();
-    // The TCP port is reused as the NFLOG group number, because an earlier daemon may still hold its own
-    // group.
+    // An earlier daemon may still hold its NFLOG group, so this one needs another number. The new TCP port
+    // serves as that number.
     let syns = SynSocket::open(tcp, tcp_v6.is_some(), runtime)?;
     let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6, syn_log_group: tcp })?;
     Ok((dns, [v4].into_iter().chain(v6).collect(), syns, netlink))

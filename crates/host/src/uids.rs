@@ -67,13 +67,14 @@ impl UidLease {
         ignore_missing(fs::read_link(self.path()).and_then(release))
     }
 
-    /// Returns the first id of the range, which is the host uid and gid of root in the Run.
+    /// Returns the first id of the range, which is the host uid and gid of root in a jail, or of a microVM's
+    /// VMM.
     pub fn base(self) -> u32 {
         FIRST_UID + self.slot * UIDS_PER_RUN
     }
 
-    /// Returns the host uid of the Run's agent. It lies in a block after all the Runs' ranges, so no process
-    /// of any workload can have it.
+    /// Returns the host uid of a jail's agent or a microVM's VMM supervisor. It lies in a block after all the
+    /// Runs' ranges, so no process of any workload can have it.
     pub fn agent_uid(self) -> u32 {
         FIRST_UID + SLOTS * UIDS_PER_RUN + self.slot
     }
@@ -83,7 +84,7 @@ impl UidLease {
     }
 }
 
-/// Whether a process with this host uid is inside some Run.
+/// Whether this host uid is one of those that are set aside for Runs and their agents, leased or not.
 pub fn belongs_to_a_run(uid: u32) -> bool {
     (FIRST_UID..FIRST_UID + (SLOTS + 1) * UIDS_PER_RUN).contains(&uid)
 }

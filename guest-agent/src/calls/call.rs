@@ -72,8 +72,8 @@ impl Call {
         }
     }
 
-    /// Waits until `condition` returns `Some`. It is re-evaluated only when this call changes, so it must
-    /// depend on nothing else.
+    /// Waits until `condition` returns `Some`. `condition` is evaluated again only when this `Call` changes,
+    /// so it must depend on nothing else.
     pub async fn wait_until<T>(&self, mut condition: impl FnMut() -> Option<T>) -> T {
         loop {
             let changed = self.changed.notified();
@@ -150,15 +150,16 @@ impl Call {
     pub async fn write_stdin(&self, data: &[u8], offset: Option<u64>, close: bool) -> Result<u64, Failure> {
         let mut written = self.stdin_offset.lock().await;
         let running = self.running().await?;
-        let repeated = written.checked_sub(offset.unwrap_or(*written)).ok_or_else(|| {
-            // The offset is beyond what was written. That is expected if the process closed its stdin during
-            // the initial stdin of the `Start` request, because that failure is not reported to the sender.
+        let overlap = written.checked_sub(offset.unwrap_or(*written)).ok_or_else(|| {
+            // The offset is beyond what was written. That is expected if the process closed its stdin while
+            // `Start.stdin` was being written: the sender is not told of that failure, and so counts all of
+            // those bytes as written.
             if self.stdin_write_failed.get() {
                 return failure(FailureCode::StdinClosed, "the call closed its stdin");
             }
             failure(FailureCode::BadOffset, format!("only {written} bytes have been written to stdin so far"))
         })?;
-        let data = data.get(repeated as usize..).unwrap_or_default();
+        let data = data.get(overlap as usize..).unwrap_or_default();
 
         match running.terminal.as_ref().or(running.stdin.as_ref()) {
             Some(channel) => self.write_all(channel, data, &mut written).await?,

@@ -1,5 +1,5 @@
-//! Stores one output stream of a call, for `output`. If the stream exceeds its limit, only its head and its
-//! tail are kept.
+//! Stores one output stream of a call, for the `output` module. If the stream exceeds its limit, only its
+//! head and its tail are kept.
 //!
 //! Each byte is stored at its stream offset in a sparse memfd, and the middle is dropped by punching a hole.
 //! Keeping the bytes on the heap would make every fork of the agent slower.
@@ -17,7 +17,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 const GUARANTEED_BYTES: u64 = 32 << 10;
 const PAGE_BYTES: u64 = 4096;
 
-/// The limit on how many bytes all the logs of a Run may keep together.
+/// The limit on how many bytes all the logs of a Run may keep together. It can be exceeded: see
+/// [`GUARANTEED_BYTES`].
 pub struct Budget {
     limit: u64,
     used: Cell<u64>,

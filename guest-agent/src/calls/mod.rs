@@ -1,7 +1,7 @@
 //! The calls of a Run. A call is one command, with its process tree, its output and its result.
 //!
-//! This file holds the table of running and recently ended calls, and [`start`], which the server calls for a
-//! `Start` request. The other files divide the work as follows:
+//! This file holds the table of running and recently ended calls, and [`start`], which handles a `Start`
+//! request. The other files divide the work as follows:
 //!
 //! - [`supervise`] is the task that runs one call, and [`command`] works out what to execute.
 //! - [`call`] holds a call's state, and handles stdin, signals and cancellation.
@@ -35,8 +35,8 @@ use crate::agent::Agent;
 use crate::failure::failure;
 
 const MAX_RUNNING: usize = 1024;
-/// The last 64 calls that ended keep small outputs even over budget, because the daemon may not have fetched
-/// them yet.
+/// How many of the most recently ended calls are spared from eviction if their output is small. The daemon
+/// may not have fetched that output yet.
 const RECENTLY_ENDED: usize = 64;
 
 /// The table of a Run's running and recently ended calls.
@@ -47,7 +47,7 @@ pub struct Calls {
     ended: RefCell<VecDeque<Rc<Call>>>,
     /// The ids of calls that the agent has reported to the daemon as never started. They must never start.
     rejected_ids: RefCell<HashSet<String>>,
-    /// Notified by [`cancel_all`] to cut every grace period short.
+    /// Notified by [`cancel_all`] to cut short every grace period between SIGTERM and SIGKILL.
     end_grace_periods: Notify,
     budget: Rc<Budget>,
     sessions: Sessions,
@@ -71,8 +71,8 @@ impl Calls {
         call.ok_or_else(|| failure(FailureCode::NoSuchCall, "the agent has no record of that call"))
     }
 
-    /// Succeeds if the call is known. Otherwise it records the id, so that a `Start` that is still in transit
-    /// is refused.
+    /// Succeeds if the call is known. Otherwise it fails and records the id, so that a `Start` that is still
+    /// in transit is refused.
     pub fn confirm_call(&self, id: String) -> Result<(), Failure> {
         self.get(&id).map(drop).inspect_err(|_| _ = self.rejected_ids.borrow_mut().insert(id))
     }
@@ -100,7 +100,7 @@ impl Calls {
     }
 
     /// Drops the output of ended calls that have no reader, oldest first, until the Run's output is within
-    /// its budget.
+    /// its budget. [`RECENTLY_ENDED`] describes the exception.
     fn evict_output_over_budget(&self) {
         let ended = self.ended.borrow();
         for (index, call) in ended.iter().enumerate().take_while(|_| self.budget.is_exceeded()) {
@@ -113,7 +113,7 @@ impl Calls {
 }
 
 /// Registers a call, and spawns the task that runs it. If a call with this id exists already, it is returned
-/// instead, so a repeated `Start` does not run the command twice.
+/// instead, so a second `Start` does not run the command twice.
 pub fn start(calls: &Rc<Calls>, start: Start) -> Result<Rc<Call>, Failure> {
     if let Ok(known) = calls.get(&start.call_id) {
         return Ok(known);

@@ -1,8 +1,9 @@
-//! A call's stdout and stderr, and the position of each reader in them.
+//! A call's stdout and stderr, and the position of each reader in them. A reader is an `Attach` or `Excerpt`
+//! operation of the daemon.
 //!
 //! `supervise` appends to the streams, and `readers` sends them to the daemon. The slowest reader determines
-//! both when the call has to wait and which bytes may be dropped. Arrays of two are indexed by [`STDOUT`] and
-//! [`STDERR`].
+//! both when the agent stops reading from the call's process and which bytes may be dropped. Arrays of two
+//! are indexed by [`STDOUT`] and [`STDERR`].
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -17,10 +18,12 @@ use super::log::{Budget, Log};
 pub const STDOUT: usize = 0;
 pub const STDERR: usize = 1;
 
-/// How far a stream may get ahead of its slowest reader before the call has to wait.
+/// How far a stream may get ahead of its slowest reader before the agent stops reading it. The process then
+/// blocks once its pipe is full.
 const WINDOW_BYTES: u64 = 64 << 10;
-/// How much output is kept behind the slowest reader. Output that has been sent may not have reached the
-/// client yet, and the client would request it again after a disconnect.
+/// How much output stays stored behind the slowest reader, unless the Run is over its output budget. Output
+/// that has been sent may not have reached the client yet, and the client would request it again after a
+/// disconnect.
 const IN_FLIGHT_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,8 +98,8 @@ impl Output {
     }
 
     /// Names the reader `id`, and removes the reader that it replaces. That is the reader with the same name,
-    /// if there is one. Otherwise it is an absent reader, preferably an unnamed one, whose client may have
-    /// crashed.
+    /// if there is one. Otherwise it is an absent reader, whose client may have crashed. Unnamed absent
+    /// readers, such as the one for `Start.hold_output`, are replaced first.
     pub fn replace_reader(&self, id: ReaderId, name: &str) {
         let mut readers = self.readers.borrow_mut();
         let same_name = readers.iter().find(|(_, reader)| !name.is_empty() && reader.name == name);
@@ -131,7 +134,8 @@ impl Output {
         Some(OutputChunk { stream: stream.into(), offset: offset as i64, data })
     }
 
-    /// Advances a reader that has read everything stored past any dropped bytes at the very end of a stream.
+    /// Moves a reader to the end of a stream, so that it does not hold the process back when the last bytes
+    /// have been dropped. The reader must have read everything that is stored.
     pub fn skip_missing(&self, id: ReaderId, stream: usize) {
         let total = self.totals()[stream];
         if self.readers.borrow().get(&id).is_some_and(|reader| reader.offsets[stream] < total) {

@@ -1,9 +1,9 @@
 //! Stores shell sessions: the working directory and the exported variables that one call passes on to the
 //! next call with the same session name.
 //!
-//! No shell stays alive between calls, so each call has its own cgroup, timeout and result. Instead,
-//! `recorder` makes a `sh -c` script report its state as it exits, and `command` applies that state to the
-//! next call.
+//! No shell stays alive between calls, so that each call can have its own cgroup, timeout and result.
+//! Instead, `recorder` makes a `sh -c` script report its state as it exits, and `command` applies that state
+//! to the next call.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -21,8 +21,8 @@ pub type SessionKey = (String, u32);
 pub struct State {
     pub directory: Option<Vec<u8>>,
     pub env: Option<Environment>,
-    /// Set if a later script ran but did not report its state. The session's next call then fails to start,
-    /// with an error that says so.
+    /// Set if a script has run since this state was saved, but did not report its own. The session's next
+    /// call then fails to start, with an error that says so.
     pub is_outdated: bool,
 }
 

@@ -30,12 +30,12 @@ use crate::sys::{self, Reaped};
 
 /// How long killed processes may take to disappear.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
-/// The time between SIGTERM and SIGKILL for the background processes of an ended call. It is also the longest
-/// grace period that any call gets once the Run has expired or all calls are canceled.
+/// The time between SIGTERM and SIGKILL in [`kill_background_processes`]. It is also the longest grace period
+/// that any call gets once the Run has expired or all calls are canceled.
 const SHORT_GRACE: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 64 << 10;
-/// The most that a pipe can hold. Background processes may refill a pipe forever, so the final drain stops
-/// after this many bytes.
+/// The most that a pipe can hold (the default `fs.pipe-max-size`). Background processes may refill a pipe
+/// forever, so the final drain stops after this many bytes.
 const MAX_PIPE_BYTES: usize = 1 << 20;
 
 /// The reason why the agent stops a call before it exits by itself.
@@ -50,7 +50,8 @@ enum Interruption {
 #[derive(Default)]
 struct Channels {
     stdin: Option<Channel>,
-    /// The channel for stdout, followed by the one for stderr unless stderr is merged into stdout.
+    /// The channel for stdout, followed by the one for stderr unless stderr is merged into stdout. A call
+    /// with a terminal has only the terminal here.
     outputs: Vec<Channel>,
 }
 
@@ -91,15 +92,16 @@ async fn execute(
     let (mut child, mut channels) = spawn(calls, &command, &start, cgroup)?;
     let grace = Duration::from_millis(start.kill_grace_millis);
 
-    // The timeout also runs while the child is starting, because other processes in the Run can stall it
-    // there.
+    // The timeout also runs while the child is starting, because other processes in the Run can stall the
+    // child before its `execve`.
     let mut next_interruption = pin!(wait_for_interruption(calls, call, start.timeout_millis));
     let mut interruption = tokio::select! {
         biased;
         started = child.started() => match started.and_then(|master| Ok(start_io(calls, call, &child, master, &mut channels)?)) {
             Ok(()) => None,
             Err(error) => {
-                // The child is already exiting, unless the error occurred in the agent.
+                // A child that reported the error is already exiting. The kill is for an error on the agent's
+                // side, as in `start_io`.
                 let _ = sys::kill(child.pid, libc::SIGKILL);
                 let _ = child.exit.await;
                 return Err(command.explain_start_error(calls, &start, error));
@@ -180,9 +182,9 @@ pub async fn kill_background_processes(calls: &Calls, call_id: &str) {
     }
 }
 
-/// Cancels every running call, and kills the background processes of ended calls. All get only
-/// [`SHORT_GRACE`], because the grace period that a caller chose could be long enough for the command to
-/// finish its work.
+/// Cancels every running call, and kills the background processes of ended calls. The daemon asks for this
+/// when the CPU budget is spent. All get only [`SHORT_GRACE`], because a caller could choose a grace period
+/// that is long enough for the command to finish its work.
 pub async fn cancel_all(calls: &Calls) {
     calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
     sleep(SHORT_GRACE).await;
@@ -192,8 +194,9 @@ pub async fn cancel_all(calls: &Calls) {
     }
 }
 
-/// Sends SIGTERM to every process in the cgroup, and SIGKILL after `grace`. Returns only once the cgroup is
-/// empty.
+/// Sends SIGTERM to every process in the cgroup, and SIGKILL after at most `grace`. If `grace` is zero, it
+/// sends only SIGKILL. Returns only once the cgroup is empty, and exits the agent if SIGKILL does not empty
+/// it.
 async fn kill_tree(calls: &Calls, cgroup: &CallCgroup, grace: Duration) {
     cgroup.retire();
     if !grace.is_zero() {
@@ -269,7 +272,7 @@ fn channel(fd: OwnedFd) -> io::Result<Channel> {
     Ok(Rc::new(sys::register(fd)?))
 }
 
-/// Starts copying the output of a child that has executed its program, and marks the call as running.
+/// Starts copying the output of a child whose `execve` has succeeded, and marks the call as running.
 fn start_io(
     calls: &Rc<Calls>,
     call: &Rc<Call>,
@@ -286,8 +289,9 @@ fn start_io(
     Ok(())
 }
 
-/// Copies one output stream into the call's buffer until the last writer has closed it. That may be long
-/// after the call has ended, because a background process must not die of SIGPIPE or block on a full pipe.
+/// Copies one output stream into the call's buffer. Once the call has ended, it reads and discards until the
+/// last writer has closed the stream, so that a background process neither dies of SIGPIPE nor blocks on a
+/// full pipe.
 async fn copy_output(calls: Rc<Calls>, call: Rc<Call>, stream: usize, channel: Channel) {
     loop {
         call.wait_until(|| (call.has_ended() || call.output.has_room(stream)).then_some(())).await;

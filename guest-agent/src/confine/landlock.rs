@@ -1,8 +1,9 @@
 //! Applies a Run's Landlock rules, for `confine::apply`.
 //!
 //! The mount namespace already hides the host's files. Landlock covers what the namespace does not: it blocks
-//! access through a descriptor that leads outside the Run's root, and any change to the mounts. From
-//! [`SOCKET_ABI`] on, it also blocks connections to a host's Unix socket inside a mount.
+//! opening files through a descriptor that leads outside the Run's root, and any change to the mounts. From
+//! ABI 6 on, it also blocks signals and abstract Unix socket connections to processes outside the Run. From
+//! [`SOCKET_ABI`] on, it blocks connections to a host's Unix socket inside a mount.
 
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
@@ -25,7 +26,8 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 
 /// Restricts this process to the Run's root and `cgroup_dirs`. Returns the ABI version that is in force.
 pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result<i32> {
-    // Withholding `ResolveUnix` does not affect the sockets on which the Run's own processes listen.
+    // Withholding `ResolveUnix` is what blocks a host's Unix socket. It does not affect the sockets on which
+    // the Run's own processes listen.
     let granted_nowhere = AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix;
     let rights_in_dev = AccessFs::from_all(MAX_ABI) & !granted_nowhere;
     let rights_elsewhere = rights_in_dev & !AccessFs::IoctlDev;
@@ -42,8 +44,8 @@ pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result
     for dir in cgroup_dirs {
         ruleset = ruleset.add_rule(PathBeneath::new(dir, rights_elsewhere))?;
     }
-    // File helpers execute the agent's own program, so it needs a rule if it is a file on disk. A memfd,
-    // which has no links, needs no rule and cannot have one.
+    // File helpers execute the agent's own program, so the program needs a rule if it is an ordinary file, as
+    // in a microVM. On the host it is a memfd, which has no links, needs no rule, and cannot have one.
     if std::fs::metadata(OWN_PROGRAM)?.nlink() > 0 {
         ruleset = ruleset
             .add_rule(PathBeneath::new(PathFd::new(OWN_PROGRAM)?, AccessFs::Execute | AccessFs::ReadFile))?;

@@ -2,7 +2,8 @@
 //!
 //! `jail::run_agent` calls [`apply`] once the agent is in the Run's namespaces and root filesystem. The agent
 //! confines itself once, and every call inherits the result. [`landlock`](self::landlock) restricts file
-//! access, and [`seccomp`] restricts system calls.
+//! access, and [`seccomp`] restricts system calls. [`reset_inherited_state`] runs earlier, while the process
+//! is still root on the host.
 
 mod landlock;
 mod seccomp;
@@ -42,7 +43,8 @@ pub struct HostMounts {
 /// Resets signal handling and resource limits, and raises the OOM score, so that a Run behaves the same
 /// however the daemon was started.
 pub fn reset_inherited_state() -> Result<()> {
-    // The agent itself needs SIGPIPE to be ignored. Each call restores the default action.
+    // The agent itself needs SIGPIPE to be ignored. Each call's process restores the default action before
+    // `execve`.
     (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE).for_each(sys::restore_signal);
     SigSet::empty().thread_set_mask()?;
 
@@ -71,7 +73,8 @@ pub fn reset_inherited_state() -> Result<()> {
     fs::write("/proc/self/oom_score_adj", "1000").context("raise the OOM score")
 }
 
-/// Fails if the core limit is stuck at 0 on a host that pipes core dumps, because pipes ignore that limit.
+/// Fails if the core limit is stuck at 0 on a host that pipes core dumps, because the kernel ignores a limit
+/// of 0 when it pipes a dump.
 fn check_no_piped_core_dumps() -> Result<()> {
     if getrlimit(Resource::Core).current == Some(0) {
         let pattern = fs::read("/proc/sys/kernel/core_pattern").context("read kernel.core_pattern")?;
@@ -87,7 +90,8 @@ fn check_no_piped_core_dumps() -> Result<()> {
 /// The parts of the seccomp setup that the server needs later.
 pub struct Filters {
     pub for_calls: CallFilter,
-    /// The listener on which system calls that count against a quota are reported, if one could be installed.
+    /// The listener from `seccomp::listen_for_quota_syscalls`, if one could be installed. `Quotas::serve`
+    /// answers the system calls that it reports.
     pub quota_listener: Option<OwnedFd>,
 }
 

@@ -1,9 +1,10 @@
 //! Builds and applies a Run's seccomp filters, for `confine::apply`.
 //!
 //! The main filter is the allowlist in `syscalls.allow`: any other system call fails with ENOSYS. The other
-//! filters refuse some system calls that the allowlist permits, mostly according to their arguments. Each
-//! filter has only one action for a match, so there is one filter for each errno. The kernel runs all of them.
-//! An errno wins over "allow", and between two errnos the filter that was applied last wins.
+//! filters refuse some system calls that the allowlist permits, mostly according to their arguments, and one
+//! suspends those that count against a quota. Each filter has only one action for a match, so there is one
+//! filter for each errno. The kernel runs all of them. An errno wins over "allow", and between two errnos the
+//! filter that was applied last wins.
 //!
 //! The argument filters need no check for x32 system call numbers, because the allowlist contains none.
 
@@ -28,14 +29,15 @@ const FAKE_SUCCESS: libc::c_int = 0;
 
 /// A test on one argument of a system call, as (index of the argument, width to compare, comparison, value).
 ///
-/// The kernel ignores the upper half of an argument that is an `int`, so the filter must ignore it too.
+/// The kernel ignores the upper half of an argument that is an `int`, so such an argument is compared as a
+/// `Dword`. Otherwise a program could evade a rule by setting bits in the upper half.
 type Condition = (u8, SeccompCmpArgLen, SeccompCmpOp, u64);
 
 /// The name of a system call, and the conditions that must all hold for the rule to match.
 type Rule = (&'static str, Vec<Condition>);
 
-/// The additional filter that a call's process applies just before `execve`. It blocks the system calls that
-/// only the agent may use.
+/// The additional filter that a call's process or a file helper applies just before `execve`. It blocks the
+/// system calls that only the agent may use.
 pub struct CallFilter(BpfProgram);
 
 impl CallFilter {
@@ -44,12 +46,13 @@ impl CallFilter {
     }
 }
 
-/// Applies the allowlist and the argument filters to this process. Returns the additional filter for calls.
+/// Applies the allowlist and the argument filters to this process. Returns the [`CallFilter`], which it does
+/// not apply.
 pub fn restrict(writable_host_mounts: bool) -> Result<CallFilter> {
     let mut forbidden = forbidden_arguments();
     // `clone3` and `openat2` take their arguments in a structure that a filter cannot read, so they would
-    // bypass the rules on `clone` and `open`. The agent needs both, so only the workload's filter blocks
-    // them. It blocks `openat2` only with a writable mount, because only then are there rules on `open`.
+    // bypass the rules on `clone` and `open`. The agent needs both, so only the `CallFilter` blocks them. It
+    // blocks `openat2` only with a writable mount, because only then are there rules on `open`.
     let mut agent_only = vec![("clone3", vec![])];
     if writable_host_mounts {
         forbidden.extend(privileged_files());
@@ -131,7 +134,7 @@ fn allow_only(mut numbers: Vec<u32>) -> BpfProgram {
 /// Returns the number of a system call, or `None` if this architecture does not have it.
 fn number(name: &str) -> Option<u32> {
     static NUMBERS: LazyLock<HashMap<&str, u32>> =
-        LazyLock::new(|| Sysno::iter().map(|call| (call.name(), call.id() as u32)).collect());
+        LazyLock::new(|| Sysno::iter().map(|syscall| (syscall.name(), syscall.id() as u32)).collect());
     NUMBERS.get(name).copied()
 }
 
@@ -164,9 +167,9 @@ fn forbidden_arguments() -> Vec<Rule> {
 
 /// Matches the creation of setuid files, setgid files and device nodes.
 ///
-/// Files in a writable mount end up on the host, owned by the folder's owner, and the mount's `nosuid` and
-/// `nodev` do not apply there. A filter cannot see paths, so a Run with a writable mount may not create such
-/// files anywhere.
+/// Files in a writable mount belong to the folder's owner and end up on the host, where the mount's `nosuid`
+/// and `nodev` do not apply. A filter cannot see paths, so a Run with a writable mount may not create these
+/// kinds of file anywhere.
 fn privileged_files() -> Vec<Rule> {
     let mut rules = Vec::new();
     for bit in [libc::S_ISUID, libc::S_ISGID] {
@@ -187,7 +190,8 @@ fn privileged_files() -> Vec<Rule> {
             rules.extend([open("open", 1), open("openat", 2)]);
         }
     }
-    // A whiteout is a character device that can be created without any capability.
+    // A whiteout is a character device that can be created without any capability. Block devices get no rule,
+    // because creating one needs CAP_MKNOD, which no process in a Run has.
     let character_device = |mode| (mode, Dword, MaskedEq(libc::S_IFMT.into()), libc::S_IFCHR.into());
     rules.extend([
         ("mknod", vec![character_device(1)]),
@@ -211,7 +215,8 @@ fn space_reserving_ioctls() -> Vec<Rule> {
 }
 
 /// Matches every kind of socket except Unix, TCP, UDP, ping and route netlink. A network namespace does not
-/// isolate `AF_VSOCK`, and every other family or protocol exposes more kernel code to the Run.
+/// isolate `AF_VSOCK`, and every other family or protocol exposes more kernel code to the Run. A raw IP
+/// socket can pass this filter, but it needs CAP_NET_RAW, which no process in a Run has.
 fn unsupported_sockets() -> Vec<Rule> {
     let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
     let mut rules = vec![
@@ -238,9 +243,9 @@ fn pipe_locking_syscalls() -> Vec<Rule> {
     vec![("splice", vec![]), ("sendfile", vec![(2, Qword, Eq, 0)])]
 }
 
-/// Matches changes to the limit on core dumps. The limit is 1, and even lowering it to 0 would enable dumps
-/// on a host that pipes them to a program. Many programs lower the limit and exit if that fails, so the
-/// filter reports success without making the change.
+/// Matches changes to the limit on core dumps. `reset_inherited_state` sets the limit to 1, which disables
+/// dumps. Even lowering it to 0 would enable dumps on a host that pipes them to a program. Many programs
+/// lower the limit and exit if that fails, so the filter reports success without making the change.
 fn core_limit_changes() -> Vec<Rule> {
     let core = libc::RLIMIT_CORE as libc::c_int;
     vec![("setrlimit", vec![is(0, core)]), ("prlimit64", vec![is(1, core), (2, Qword, Ne, 0)])]

@@ -1,8 +1,8 @@
 //! File operations in a Run.
 //!
 //! The agent does not touch the files itself. For each operation, [`delegate_to_helper`] starts this same
-//! executable as a helper process, in its own call cgroup and as the user that the request names. The kernel
-//! therefore applies the Run's caps and that user's permissions.
+//! executable as a helper process, in its own cgroup under `workload`, like a call, and as the user that the
+//! request names. The kernel therefore applies the Run's cgroup limits and that user's permissions.
 //!
 //! The helper starts in [`helper_main`], and talks to the daemon through [`connection`]. [`inspect`]
 //! describes and lists files, [`write`](mod@write) writes them, and [`archive`] packs and unpacks folders.

@@ -51,8 +51,8 @@ pub fn attach(
     Ok((caveats, attached))
 }
 
-/// Sets a tree's id map and its nosuid, nodev and read-only attributes. Returns a caveat if the tree cannot
-/// be id-mapped.
+/// Sets a tree's id map and its nosuid, nodev and read-only attributes. If the tree cannot be id-mapped, a
+/// read-only mount gets a caveat, and a writable one fails.
 fn restrict(mount: &JailMount, tree: &OwnedFd, owner: (u32, u32), proc: &File) -> Result<Option<String>> {
     let read_only = if mount.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
     let flags = rootfs::NOSUID_NODEV | read_only;
@@ -61,7 +61,7 @@ fn restrict(mount: &JailMount, tree: &OwnedFd, owner: (u32, u32), proc: &File) -
     match sys::set_mount_attributes(tree.as_fd(), flags, Some(map.as_fd())) {
         Ok(()) => Ok(None),
         // The filesystem does not support id-mapped mounts. Without a map, the Run has only the permissions
-        // of "others" on its files.
+        // of "others" on the mount's files.
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
             ensure!(
                 !mount.writable,

@@ -1,14 +1,14 @@
 //! Builds a jail, on the host or inside a microVM, and then runs the agent's server in it.
 //!
 //! ```text
-//! daemon ─exec─▶ launcher ─clone─▶ agent: root filesystem ─▶ confinement ─▶ server
-//!                (exits)           (PID 1 of the Run, and a child of the daemon)
+//! daemon ─execve─▶ launcher ─clone─▶ agent: root filesystem ─▶ confinement ─▶ server
+//!                  (exits)           (PID 1 of the Run, and a child of the daemon)
 //! ```
 //!
-//! [`launch()`] and [`run_agent`] are the whole confinement sequence, in order. The process starts as root
-//! and gives that up in step 8. No code from the Run executes before the sequence is complete, and every call
-//! inherits its result. Inside a microVM, read "the guest's init" for "the daemon" and "the guest" for "the
-//! host".
+//! [`launch()`] and [`run_agent`] are the steps by which the agent confines itself, in order. It starts as
+//! root on the host, gives up root's uid in step 7, and gives up its capabilities on the host in step 8. No
+//! code from the Run executes before the sequence is complete, and every call inherits its result. Inside a
+//! microVM, read "the guest's init" for "the daemon" and "the guest" for "the host".
 //!
 //! [`namespaces`] creates the user and cgroup namespaces, [`host_mounts`] mounts host folders in the Run, and
 //! [`protected_paths`] protects parts of those mounts.
@@ -38,7 +38,8 @@ use crate::{confine, rootfs, server, users};
 pub fn launch(daemon: &UnixStream) -> Result<()> {
     let plan: JailPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
     let cgroup = plan.cgroup.as_ref().context("the plan has no cgroup")?;
-    // 1. Leave the daemon's session and v1 cgroups first, so that every later process inherits the change.
+    // 1. Leave the daemon's POSIX session and v1 cgroups first, so that every later process inherits the
+    //    change.
     launch::detach_from_daemon(cgroup)?;
     // 2. Create the user and cgroup namespaces, but do not enter them yet: the steps up to 7 need root on the
     //    host. Creating them changes the uid briefly, which must not clear the capabilities.
@@ -57,8 +58,8 @@ fn run_agent(
     namespaces: RunNamespaces,
 ) -> Result<()> {
     let settings = plan.settings.clone().context("the plan has no settings")?;
-    // 4. Set the resource limits and open the cgroups. Raising a hard limit needs a capability on the host,
-    //    and the cgroups' paths are unreachable after the pivot in step 5.
+    // 4. Set the rlimits and open the cgroups. Raising a hard limit needs a capability on the host, and the
+    //    cgroups' paths are unreachable after the pivot in step 5.
     confine::reset_inherited_state()?;
     let cgroups = Cgroups::open(cgroup, settings.memory_bytes)?;
 
@@ -79,7 +80,8 @@ fn run_agent(
     set_filesystem_ids(plan.uid_base);
     let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
     // 6. Add this Run's hostname, user and mounts. This resolves paths in the untrusted image, so it must
-    //    follow the pivot. It also mounts, so it must precede step 8.
+    //    follow the pivot, or else a symlink could name a path on the host. It also mounts, so it must
+    //    precede step 8.
     rootfs::HostnameFiles::create()
         .and_then(|files| files.set_hostname(&settings.hostname))
         .context("set the hostname")?;
@@ -89,8 +91,8 @@ fn run_agent(
     // 7. Switch to the agent's own uid, keeping the capabilities. This must precede step 8, because that uid
     //    is not mapped in the Run's user namespace.
     switch_to_agent_ids(plan.agent_uid)?;
-    // The watchdog is created between steps 7 and 8. Its fanotify groups need a capability on the host, and
-    // they should count against the agent's uid, because the kernel allows each uid only a few.
+    // `MountWatch` must be created between steps 7 and 8. Its fanotify groups need a capability on the host,
+    // and they should count against the agent's uid, because the kernel allows each uid only a few.
     let mount_watch =
         full_mount_file.map(move |file| MountWatch::new(plan, attached_mounts, file)).transpose()?;
     // 8. Enter the Run's user namespace, which gives up every capability on the host for good.
@@ -104,7 +106,8 @@ fn run_agent(
     };
     let (mut ready, filters) = confine::apply(cgroups.writable_dirs(), host_mounts)?;
     ready.caveats.append(&mut caveats);
-    // This list is not read back: a failure to create any of these would have failed the build.
+    // This list is not read back from the kernel, because a failure to create or enter any of these
+    // namespaces would have returned an error above.
     ready.namespaces = ["user", "mount", "pid", "ipc", "uts", "cgroup", "net"].map(String::from).into();
     // 10. Report what is in force. Only now does the agent start to accept calls.
     report(daemon, boot_event::Kind::Ready(ready))?;
@@ -124,7 +127,7 @@ fn run_agent(
 }
 
 /// Stops the kernel from clearing this process's capabilities when its uid changes. The ids change several
-/// times while a jail is built, and the capabilities are dropped only once, explicitly.
+/// times while a jail is built, and the steps that follow each change still need the capabilities.
 pub fn keep_capabilities() -> Result<()> {
     Ok(thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?)
 }

@@ -1,8 +1,8 @@
 //! Creates user and cgroup namespaces without entering them.
 //!
 //! The agent needs the Run's user namespace for id-mapped mounts long before it can enter it, because
-//! entering it gives up root on the host. So a temporary child process is created in the new namespaces, and
-//! they are opened through its /proc entry.
+//! entering it gives up root on the host. So a temporary child process (the "holder") is created in the new
+//! namespaces, and they are opened through its /proc entry.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,8 +20,8 @@ use crate::sys;
 /// The namespaces that the agent enters only after it has built the root filesystem.
 pub struct RunNamespaces {
     pub user: OwnedFd,
-    /// The cgroup namespace. Its root is the Run's outer cgroup, so that the agent can start calls anywhere
-    /// beneath that.
+    /// The cgroup namespace. Its root is the Run's outer cgroup, so that it contains both `agent`, where the
+    /// agent runs, and `workload`, where the agent starts calls.
     pub cgroup: OwnedFd,
 }
 
@@ -30,8 +30,8 @@ impl RunNamespaces {
         let outer = Path::new(&outer_cgroup.dir);
         let outer_dir = File::open(outer).with_context(|| format!("open {}", outer_cgroup.dir))?;
 
-        // Create the namespace with the agent's uid. The kernel charges per-user limits, such as the one on
-        // inotify instances, to a namespace's creator too. If root were the creator, one Run could exhaust
+        // Create the user namespace with the agent's uid. The kernel charges per-user limits, such as the one
+        // on inotify instances, to a namespace's creator too. If root were the creator, one Run could exhaust
         // root's limits, and with them those of every other Run.
         set_thread_res_uid(None, Uid::from_raw(plan.agent_uid), None)?;
         let holder = Holder::start(libc::CLONE_NEWUSER | libc::CLONE_NEWCGROUP, Some(outer_dir.as_fd()));
@@ -93,7 +93,7 @@ impl Holder {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        // The holder is a child that has not been reaped yet, so neither call can fail.
+        // The holder is a child that has not been reaped yet, so neither system call can fail.
         let _ = kill_process(self.0, Signal::KILL);
         let _ = waitpid(Some(self.0), WaitOptions::empty());
     }

@@ -1,5 +1,5 @@
 //! Makes parts of a writable mount read-only, and prevents the folders that lead to them from being renamed
-//! or removed.
+//! or removed ("pins" them).
 //!
 //! The daemon chooses the paths. They are the ones through which a Run could make git on the host execute
 //! code, such as a repository's config and hooks. `host_mounts` calls this module for each mount.
@@ -20,10 +20,10 @@ use crate::{rootfs, sys};
 /// the Run will see at the target.
 pub fn protect(mount: &JailMount, mut tree: OwnedFd) -> Result<OwnedFd> {
     if !mount.pinned_paths.is_empty() {
-        // The kernel refuses to rename or remove a folder that is a mount point anywhere in the caller's
+        // A process cannot rename or remove a folder that is a mount point anywhere in its own mount
         // namespace, so each pinned path is mounted on itself. Those mounts are then hidden under a second
-        // copy of the tree. If the Run's paths led through them, a rename or a hard link from one pinned
-        // folder to another would fail with EXDEV.
+        // copy of the tree, because a rename or a hard link from one pinned folder to another would otherwise
+        // cross mounts and fail with EXDEV.
         let cover = clone_of(&tree)?;
         for path in &mount.pinned_paths {
             mount_on_itself(&tree, path, 0)?;

@@ -28,8 +28,8 @@ pub fn create(agent_uid: u32) -> Result<OuterCgroup> {
     Ok(OuterCgroup { dir: OUTER.into(), ..OuterCgroup::default() })
 }
 
-/// Removes the pages that have been read so far from the workload's memory usage, and sets its memory cap
-/// again.
+/// Removes the pages that have been read so far from the workload's memory usage, and then sets the
+/// workload's memory cap, which the removal clears.
 ///
 /// All Runs of a template share these pages, as jails share the host's page cache. If they were charged to a
 /// workload that is at its cap, the kernel would evict and reread them endlessly, and the workload would

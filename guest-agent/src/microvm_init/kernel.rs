@@ -33,14 +33,15 @@ pub fn prepare() -> Result<()> {
     if fs::exists(modules_disabled)? {
         fs::write(modules_disabled, "1")?;
     }
-    // A Run's quota is a sixteenth of this setting. The Run has the guest to itself, so the setting is raised
-    // to sixteen times its default. A kernel without asynchronous I/O lacks the setting.
+    // A Run's quota of asynchronous I/O events (see `quotas`) is a sixteenth of this setting. The Run has the
+    // guest to itself, so the setting is raised to sixteen times its default. A kernel without asynchronous
+    // I/O lacks the setting.
     let aio_events = "/proc/sys/fs/aio-max-nr";
     if fs::exists(aio_events)? {
         fs::write(aio_events, (16 * 65_536).to_string())?;
     }
     // By default these limits scale with the size of RAM, so a small guest would reach them before the Run's
-    // cap.
+    // cap on processes.
     for (name, value) in [("kernel/threads-max", "131072"), ("kernel/pid_max", "4194304")] {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("set {name}"))?;
     }

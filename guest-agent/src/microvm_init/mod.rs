@@ -46,8 +46,8 @@ pub fn is_init() -> bool {
     rustix::process::getpid().is_init() && std::env::args_os().next().is_some_and(|name| name == "/init")
 }
 
-/// Runs init, and shuts the machine down when the Run ends. If this function returns instead, the kernel
-/// panics, which also ends the VMM.
+/// Runs init, and reboots the guest when the Run ends, which makes Firecracker exit. If this function returns
+/// instead, the kernel panics, which also ends the VMM.
 pub fn run() -> Result<()> {
     kernel::prepare()?;
     let control = listen(VsockPort::Init).context("listen on vsock; the kernel needs virtio-vsock")?;

@@ -119,8 +119,8 @@ impl Template {
         let settings = assignment.settings.context("the assignment has no settings")?;
         frame::write_blocking(&mut self.parent_socket, &settings)?;
         self.caps.set(assignment.cpus, assignment.pids)?;
-        // Taking the files closes them afterwards. The root cannot be made read-only while a file in it is
-        // open for writing.
+        // `take` lets the files close after this write, because the root cannot be made read-only while a
+        // file in it is open for writing.
         match self.hostname_files.take() {
             Some(hostname_files) => hostname_files.set_hostname(&settings.hostname),
             // This is a reassignment. The previous Run may have filled the disk or had a mount at these

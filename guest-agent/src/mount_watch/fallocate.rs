@@ -1,17 +1,18 @@
 //! Decides whether to allow an `fallocate` in a Run that has a writable mount. A single `fallocate` could
-//! fill a filesystem between two checks of the watchdog, so seccomp suspends each one until the agent has
-//! answered.
+//! fill a filesystem between two of `MountWatch`'s checks, so seccomp suspends each one, unless it punches a
+//! hole, until the agent has answered.
 //!
-//! The agent cannot see which file the system call is for, so it refuses any that would not fit in every
-//! writable mount. The error is EOPNOTSUPP, as on a filesystem without `fallocate`. Programs then fall back
-//! to writing the file, which the watchdog can observe.
+//! The agent cannot see which file the system call is for, so it allows only an allocation that would fit in
+//! each of the writable mounts. The error is EOPNOTSUPP, as on a filesystem without `fallocate`. Programs
+//! then fall back to writing the file, which `MountWatch` can observe.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use crate::process::Cgroups;
 
-/// An allocation of at most this size may use the first half of the reserve, as an ordinary write may.
+/// An allocation of at most this size is no more dangerous than an ordinary write, so it needs to leave only
+/// half of the reserve free. A larger one must leave all of it.
 const SMALL_BYTES: u64 = 1 << 20;
 /// How long an allowed allocation is assumed to take before it is reflected in the free space.
 const ASSUMED_DURATION: Duration = Duration::from_secs(2);

@@ -96,8 +96,8 @@ impl MountWatch {
             for mount in self.mounts.borrow_mut().iter_mut() {
                 if mount.is_being_filled(kernel_time.saturating_sub(earlier)) {
                     let _ = sys::kill(-1, libc::SIGKILL);
-                    // The mount's index is stored as the file's length, because that needs no free space on
-                    // the state disk.
+                    // The mount's index plus one is stored as the file's length, because that needs no free
+                    // space on the state disk.
                     return self.report.set_len(mount.position as u64 + 1);
                 }
                 let reserves = mount.inodes.iter().chain([&mount.bytes]);

@@ -79,7 +79,7 @@ impl Reserve {
         self.size
     }
 
-    /// Returns a time within which the Run can consume at most a quarter of what is free.
+    /// Returns a time within which the Run, on one CPU, can consume at most a quarter of what is free.
     pub fn safe_interval(&self) -> Duration {
         Duration::from_secs_f64(self.free as f64 / 4.0 / self.max_rate)
     }

@@ -16,8 +16,8 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
 use sandboxd_proto::agent::{Measures, OuterCgroup};
 
-/// How many empty cgroups are kept for reuse. Creating a cgroup is slow, and a removed one lingers in the
-/// kernel.
+/// How many empty cgroups are kept for reuse. Creating a cgroup is slow, and the kernel is slow to free a
+/// removed one.
 const MAX_IDLE: usize = 8;
 
 /// The Run's `workload` cgroup and the pool of call cgroups beneath it.
@@ -134,7 +134,8 @@ impl Cgroups {
         number.ok_or_else(|| io::Error::other("the thread is not in a call"))
     }
 
-    /// Returns whether a call cgroup contains any process. One that exists but cannot be read is assumed to.
+    /// Returns whether a call cgroup contains any process. Returns true if the cgroup exists but cannot be
+    /// read.
     pub fn has_processes(&self, number: u64) -> bool {
         match read(&self.workload, &format!("call-{number}/cgroup.events")) {
             Ok(events) => !events.contains("populated 0"),
@@ -142,8 +143,8 @@ impl Cgroups {
         }
     }
 
-    /// Takes back a cgroup whose call has ended. It is queued if it still has processes, and otherwise kept
-    /// for reuse or removed.
+    /// Takes back a cgroup whose call has ended. If it still has processes, it joins `lingering`. Otherwise
+    /// it joins `idle` or is removed.
     pub fn release(&self, cgroup: CallCgroup) {
         if !cgroup.is_empty() {
             self.lingering.borrow_mut().push_back(cgroup);
@@ -169,8 +170,8 @@ impl Cgroups {
         };
         let dir = make(&self.workload)?;
         let v1_memory = self.v1.as_ref().map(|v1| make(&v1.memory)).transpose()?;
-        // The memory cap is enforced on an ancestor cgroup. It is repeated here for language runtimes that
-        // size their heap from their own cgroup.
+        // The memory cap is enforced on an ancestor cgroup. The same limit is set here for language runtimes
+        // that size their heap from their own cgroup.
         match &v1_memory {
             Some(memory) => write(memory, "memory.limit_in_bytes", &self.memory_bytes.to_string())?,
             None => write(&dir, "memory.max", &self.memory_bytes.to_string())?,
@@ -178,8 +179,8 @@ impl Cgroups {
         Ok(CallCgroup { number, call_id: String::new(), dir, v1_memory, retired: Cell::new(false) })
     }
 
-    /// Moves the calling process into the call's v1 cgroups. `clone3` can create a process only in a v2
-    /// cgroup.
+    /// Moves the current process into the call's v1 memory cgroup, and into the workload's v1 cpu and pids
+    /// cgroups. The move is needed because `clone3` can choose only a new process's v2 cgroup.
     pub fn join_v1(&self, cgroup: &CallCgroup) -> io::Result<()> {
         let (Some(v1), Some(memory)) = (&self.v1, &cgroup.v1_memory) else { return Ok(()) };
         for dir in [&v1.pids, &v1.cpu, memory] {
@@ -209,7 +210,7 @@ impl CallCgroup {
 
     /// Prevents the cgroup from being reused. A killed cgroup is never reused, for two reasons. The daemon
     /// confirms the kill by checking that the cgroup is empty, so a new call in it would look like a failed
-    /// kill. Also, some kernels kill a process that is created in such a cgroup.
+    /// kill. Also, some kernels kill a process that is created in a cgroup that was killed earlier.
     pub fn retire(&self) {
         self.retired.set(true);
     }

@@ -1,7 +1,8 @@
 //! The code that runs in a new process between the fork in `Spawner::spawn` and `execve`.
 //!
 //! The process starts in its call's cgroup, and has inherited the agent's namespaces, Landlock domain and
-//! seccomp filters. What remains is to shed the agent's descriptors and identity, and to execute the program.
+//! seccomp filters. What remains is to shed the agent's descriptors and identity, to add one seccomp filter,
+//! and to execute the program.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
@@ -79,10 +80,11 @@ fn prepare(
 ) -> io::Result<()> {
     // This comes first, while the process still has the agent's uid, which owns the cgroup files.
     spawner.cgroups.join_v1(cgroup)?;
-    // The call gets its own session and process group, so that it can be signaled as a group and can have a
-    // controlling terminal.
+    // The call gets its own POSIX session and process group, so that it can be signaled as a group and can
+    // have a controlling terminal.
     process::setsid()?;
     process::umask(Mode::from_raw_mode(0o022));
+    // The agent ignores SIGPIPE, and the program must not inherit that.
     sys::restore_signal(libc::SIGPIPE);
     restrict_affinity(spawner.cpus)?;
 
@@ -106,7 +108,7 @@ fn prepare(
     spawner.filter.apply().map_err(io::Error::other)
 }
 
-/// Restricts this process to `cpus` CPUs, so that `nproc` matches the Run's cap.
+/// Restricts this process to `cpus` CPUs, so that `nproc` matches the Run's CPU limit, rounded up.
 ///
 /// The set starts at the CPU on which the kernel placed this process. The kernel prefers an idle CPU, so
 /// calls are spread across the host.

@@ -71,7 +71,7 @@ pub struct Spawner {
 
 /// A process that has been forked, and may not have executed its program yet.
 pub struct Child {
-    /// The process id, which is also the id of the process's session and process group.
+    /// The process id. Once the child has run `setsid`, this is also the id of its process group.
     pub pid: i32,
     pub exit: Exit,
     /// The socket on which the child sends its terminal's master side, or reports a failure to start.
@@ -92,7 +92,8 @@ impl Spawner {
 }
 
 impl Child {
-    /// Waits until the program has been executed. Returns the master side of its terminal, if it has one.
+    /// Waits until the child's `execve` has succeeded, or the child has been killed. Returns the master side
+    /// of its terminal, if it has one.
     pub async fn started(&self) -> Result<Option<OwnedFd>, StartError> {
         let mut terminal = None;
         loop {

@@ -31,9 +31,9 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 /// The limit on a Run's pseudo-terminals. All Runs share one pool of them in the kernel.
 const MAX_TERMINALS: u32 = 64;
 
-/// The world-readable files in /proc that are masked because they describe the host. Others, such as `meminfo`
-/// and `cpuinfo`, stay visible. A file that only the host's root can read needs no mask, because no process in
-/// a Run is the host's root.
+/// The world-readable files in /proc that are masked because they describe the host. Others, such as
+/// `meminfo` and `cpuinfo`, stay visible. A file that only the host's root can read needs no mask, because no
+/// process in a Run is the host's root.
 const MASKED_FILES: &[&str] = &[
     "bootconfig",
     "cmdline",
@@ -106,8 +106,8 @@ fn mount_dev(memory_bytes: u64) -> Result<()> {
         symlink(target, format!("/dev/{name}"))?;
     }
     mount_new("devpts", "/dev/pts", NOSUID_NOEXEC, &format!("ptmxmode=666,mode=620,max={MAX_TERMINALS}"))?;
-    // Killing processes does not free shared memory. If shared memory could fill the memory cap, no later
-    // call could start.
+    // Killing processes does not free shared memory. So /dev/shm gets only half of the memory cap: if it
+    // could fill the cap, no later call could start.
     let shared = format!("mode=1777,size={},nr_inodes={}", memory_bytes / 2, memory_bytes / (32 << 10));
     mount_new("tmpfs", "/dev/shm", MountFlags::NOSUID | MountFlags::NODEV, &shared)?;
     make_read_only("/dev", NOSUID_NOEXEC)

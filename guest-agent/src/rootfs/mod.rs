@@ -5,9 +5,9 @@
 //! /sys, and [`trust`] installs the credential broker's certificate. This file also has the functions that
 //! open and create paths safely in a root whose contents are untrusted.
 //!
-//! Before the pivot, only the overlay and its two layers are mounted. Everything else from the host is held as
-//! a detached mount (a "tree"), and is attached after the pivot. No path of the Run is ever resolved while the
-//! host's filesystem is reachable, so no symlink in an image can lead to the host.
+//! Before the pivot, only the overlay and its two layers are mounted. Everything else from the host is held
+//! as a detached mount (a "tree"), and is attached after the pivot. No path of the Run is ever resolved while
+//! the host's filesystem is reachable, so no symlink in an image can lead to the host.
 
 mod kernel;
 mod trust;
@@ -53,7 +53,8 @@ const KERNEL_FILESYSTEMS: [FsWord; 5] = [
 
 /// What the agent keeps from building the root filesystem.
 pub struct Root {
-    /// A writable descriptor for `/proc/sys`, which was opened before that folder was made read-only.
+    /// A writable descriptor for `/proc/sys`, which was opened before that folder was made read-only. The
+    /// agent needs it later, to forbid nested user namespaces.
     pub sysctls: OwnedFd,
 }
 
@@ -64,7 +65,8 @@ pub struct Layers {
 }
 
 /// Builds the root filesystem and makes it this process's root. `id_map` is the Run's user namespace, through
-/// which the image and the disk are id-mapped.
+/// which the image and the disk are id-mapped. A file with uid N on disk then belongs to uid N in the Run,
+/// whichever host uids the Run has leased.
 pub fn enter(
     plan: &JailPlan,
     settings: &Settings,
@@ -75,7 +77,7 @@ pub fn enter(
     // This comes first, so that none of the mounts below propagates to the host.
     mount::mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE)
         .context("make mounts private")?;
-    // Clear the umask, so that the modes below apply exactly. Each call sets its own umask.
+    // Clear the umask, so that the modes below apply exactly. Each call's process sets its own umask.
     rustix::process::umask(Mode::empty());
 
     // Clone everything that is needed from the host or from the top of the disk, while it is still reachable.
@@ -125,8 +127,8 @@ fn make_real_folder(path: &str) -> io::Result<OwnedFd> {
 }
 
 /// Mounts `tree`, a folder of the disk, at `path`. If the overlay already has files at `path`, `tree` is not
-/// used, and the overlay's own folder is bind-mounted on itself. That preserves the files, and keeps the folder
-/// writable under a read-only root.
+/// used, and the overlay's own folder is bind-mounted on itself. That preserves the files, and keeps the
+/// folder writable under a read-only root.
 fn attach_disk_folder(tree: OwnedFd, path: &str) -> io::Result<()> {
     let point = make_real_folder(path)?;
     let has_files = std::fs::read_dir(path)?.next().is_some();
@@ -171,7 +173,8 @@ pub fn make_read_only() -> io::Result<()> {
 }
 
 /// Holds `/etc/hostname` and `/etc/hosts` open, so that the hostname can be written without resolving their
-/// paths again.
+/// paths again. A microVM's init opens them before its template is saved, and writes the Run's hostname after
+/// the restore.
 pub struct HostnameFiles([File; 2]);
 
 impl HostnameFiles {

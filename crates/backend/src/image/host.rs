@@ -1,4 +1,5 @@
-//! Keeps the built-in image `host` as a folder in the state directory, and rebuilds it when the host changes.
+//! Keeps the built-in image `host` as a folder in the state directory, and rebuilds it when the host's
+//! packages change.
 //!
 //! `host_layer` decides what goes into the folder.
 
@@ -39,7 +40,8 @@ impl HostImages {
         Self { state, current: Mutex::default() }
     }
 
-    /// Returns the `host` image as the host is now, and holds it for the Run in `run_dir`.
+    /// Returns the `host` image for the packages that the host has now, and links it from `run_dir`, so that
+    /// it is not removed while that Run exists.
     ///
     /// A lower layer must not change while it is mounted, so a changed host gets a new folder.
     pub fn hold(&self, run_dir: &Path) -> Result<HostImage> {

@@ -99,7 +99,7 @@ impl Library {
     }
 
     /// Takes the work folder for `purpose`. Returns `None` while another job, in any process, holds that
-    /// folder.
+    /// folder. If a dead daemon left files in it, this also returns `None`, and the caller must try again.
     pub fn try_claim(&self, purpose: Digest) -> Result<Option<WorkDir>> {
         let path = self.dir.join(WORK).join(purpose.to_string());
         make_private_dir(&path)?;

@@ -1,4 +1,4 @@
-//! Keeps the images that jails have recently used mounted, so that Runs of one image share a warm page cache.
+//! Keeps recently used images mounted, so that jails with the same image share a warm page cache.
 
 use std::collections::VecDeque;
 use std::fs::File;

@@ -1,4 +1,5 @@
-//! Applies a Run's caps to a cgroup. The backends call this while they build a sandbox.
+//! Applies a Run's caps (its limits on CPU, memory and processes) to a cgroup. The backends call this while
+//! they build a sandbox.
 //!
 //! Each cap is read back after it is written, because a Run must not start with a cap that is not in force.
 
@@ -16,7 +17,8 @@ const CPU_PERIOD_MICROS: f64 = 100_000.0;
 const NO_CPU_QUOTA: i64 = -1;
 
 impl Cgroup {
-    /// Applies the CPU, process and memory caps. Returns a caveat for the Run if swap cannot be capped.
+    /// Applies the CPU, process and memory caps. If the kernel cannot cap swap, this fails on a host that has
+    /// swap, and otherwise returns a caveat for the Run.
     pub fn set_caps(&self, caps: &Caps) -> Result<Option<String>> {
         let quota = (caps.cpus * CPU_PERIOD_MICROS).round() as i64;
         self.set_cpu_quota(quota).context("cap CPU")?;
@@ -63,8 +65,8 @@ impl Cgroup {
     }
 
     fn cap_memory(&self, bytes: u64) -> Result<Option<String>> {
-        // Cgroup v2 limits swap separately, and v1 limits the sum of memory and swap. Both values allow no
-        // swap.
+        // Cgroup v2 limits swap separately, and v1 limits the sum of memory and swap. Either way,
+        // `swap_bytes` allows no swap.
         let (memory_file, swap_file, swap_bytes) = match self.is_v2() {
             true => ("memory.max", "memory.swap.max", 0),
             false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes),

@@ -28,7 +28,8 @@ pub fn unreclaimable_memory() -> io::Result<u64> {
     kib.map(|kib: u64| kib << 10).ok_or_else(|| io::Error::other("/proc/meminfo lacks SUnreclaim"))
 }
 
-/// Counts the locks on the host, and stops at `enough`, because reading /proc/locks takes quadratic time.
+/// Counts the host's file locks of every kind, and stops at `enough`, because reading /proc/locks takes
+/// quadratic time.
 pub fn count_on_host(enough: usize) -> io::Result<usize> {
     BufReader::new(File::open("/proc/locks")?)
         .lines()

@@ -15,8 +15,8 @@
 //! ```
 //!
 //! Every supported host has the cgroup v2 tree, which is used to kill a Run, to see that it is empty, and to
-//! measure CPU time. A hybrid host has its controllers in v1 trees, so there the caps are set in v1 cgroups
-//! with the same paths.
+//! measure CPU time. A hybrid host has its controllers in v1 trees, so there each cap is set on a cgroup of
+//! the same name in that controller's v1 tree.
 
 mod caps;
 pub mod file_locks;
@@ -75,7 +75,7 @@ impl Cgroup {
     /// Makes a jail's cgroup with its children `agent` and `workload`.
     ///
     /// The agent's uid is allowed to make cgroups in `workload` and to start processes in them. The files
-    /// that hold the Run's caps still belong to root, so even the agent cannot raise them.
+    /// that hold the Run's caps still belong to the host's root, so even the agent cannot raise them.
     pub fn create_for_agent(&self, agent_uid: u32) -> Result<()> {
         let workload = self.child("workload");
         workload.create()?;

@@ -16,7 +16,8 @@ const UNIFIED_MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
 
 impl Cgroup {
     /// Opens the daemon's root cgroup. A new root is made under `parent`, which is a path within the cgroup
-    /// trees, or by default under the daemon's own cgroup.
+    /// trees, or by default under the daemon's own cgroup. On v2, an ancestor is used if the daemon's own
+    /// cgroup cannot give its children the controllers.
     pub fn open_root(state: &StateDir, parent: Option<&Path>) -> Result<Self> {
         // A restarted daemon may be in a different cgroup, but its Runs are still under the recorded root.
         let record = state.path().join(ROOT_RECORD_FILE);
@@ -102,7 +103,8 @@ fn legacy_mount<'a>(line: &'a str, controller: &str) -> Option<(&'a Path, &'a Pa
 }
 
 /// Returns a cgroup, at `wanted` or above it, whose children can use the controllers. A v2 cgroup can enable
-/// controllers for its children only while it has no processes of its own.
+/// controllers for its children only while it has no processes of its own. So if the daemon is alone in its
+/// cgroup and no other was `configured`, this moves the daemon into a child cgroup.
 fn delegating_parent(wanted: &Path, mount: &Path, configured: bool) -> Result<PathBuf> {
     let is_alone = read(wanted, "cgroup.procs").trim() == std::process::id().to_string();
     let parent = if configured {
@@ -114,8 +116,8 @@ fn delegating_parent(wanted: &Path, mount: &Path, configured: bool) -> Result<Pa
             .context("move to a leaf cgroup")?;
         wanted
     } else {
-        // The daemon was started from a shell, for example, and must not rearrange that cgroup. Use an
-        // ancestor.
+        // `wanted` lacks the controllers, or has other processes that the daemon must not move, as when it
+        // was started from a shell. Use the nearest cgroup that has the controllers enabled for its children.
         let mut ancestors = wanted.ancestors().take_while(|dir| dir.starts_with(mount));
         ancestors.find(|dir| lists_controllers(dir, "cgroup.subtree_control")).unwrap_or(mount)
     };
