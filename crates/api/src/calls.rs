@@ -1,5 +1,5 @@
-//! Implements `CallService`, which starts, follows and controls commands in a Run. The gate admits each
-//! request and returns a [`run::Call`], whose output and result are then converted here.
+//! Implements `CallService`, which starts, follows and controls commands in a Run. The gate starts or finds
+//! the [`run::Call`] for a request, and this file converts its output and result.
 
 use std::future::ready;
 
@@ -32,7 +32,8 @@ fn with_reattach_grace(guard: CancelOnDrop, context: &RequestContext) -> CancelO
     guard.with_grace_if(move || context.token_became_invalid())
 }
 
-/// Turns an attachment into a stream of events. The stream owns `guard`, so the guard is dropped with it.
+/// Turns an attachment into a stream of events. The stream owns `guard`, so a client that abandons the stream
+/// cancels the call.
 fn events(attachment: Attachment, guard: Option<CancelOnDrop>) -> Stream<Event> {
     let next = async |(mut attachment, guard): (Attachment, _)| {
         Ok::<_, RpcError>(attachment.next().await?.map(|event| (event, (attachment, guard))))
@@ -40,18 +41,19 @@ fn events(attachment: Attachment, guard: Option<CancelOnDrop>) -> Stream<Event> 
     stream::try_unfold((attachment, guard), next).err_into().boxed()
 }
 
-/// Fetches the output of an ended call for a response. It first waits until the caller has read enough of its
-/// earlier responses.
+/// Fetches the output of an ended call for a response. To limit the daemon's memory, it first waits until the
+/// caller has read enough earlier responses.
 async fn inline_output(
     context: &RequestContext,
     call: &run::Call,
     limit: u64,
 ) -> Result<([Option<Output>; 2], Reservation)> {
-    let (backlog, (kept_bytes, response_bytes)) =
+    let (backlog, (cached_bytes, response_bytes)) =
         (Backlog::for_caller(&context.name), call.excerpt_sizes(limit));
     let wait = async {
-        // Count the output that the daemon keeps in memory while this request waits.
-        let _kept_charge = (kept_bytes > SMALL_BYTES).then(|| backlog.charge(kept_bytes)).transpose()?;
+        // The call's cached excerpts stay in memory while this request waits, so they count as unread.
+        let _cached_charge =
+            (cached_bytes > SMALL_BYTES).then(|| backlog.charge(cached_bytes)).transpose()?;
         backlog.reserve(response_bytes).await
     };
     let reservation = wait.await.map_err(|error| {

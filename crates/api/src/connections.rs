@@ -99,7 +99,8 @@ async fn accept_tls(stream: TcpStream, config: LiveConfig, slots: Arc<Slots>) ->
     let from = stream.peer_addr().ok()?;
     let remote_connection = slots.accept(from.ip());
     stream.set_nodelay(true).ok()?;
-    // Keepalive detects a peer that has vanished, which would otherwise keep its slot and its calls forever.
+    // Keepalive detects a peer that has vanished, which would otherwise hold its slot and its open requests
+    // forever.
     SockRef::from(&stream)
         .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 6))
         .ok()?;
@@ -126,8 +127,8 @@ async fn accept_tls(stream: TcpStream, config: LiveConfig, slots: Arc<Slots>) ->
 }
 
 impl Connection {
-    /// Returns the socket. Fails if the connection was evicted, or if it has gone too long without an
-    /// identified caller.
+    /// Returns the socket. Fails if the connection was evicted, or if no caller was identified on it within
+    /// the limits on time and requests.
     fn io(&mut self, context: &mut Context) -> io::Result<Pin<&mut dyn Io>> {
         if let (Some(Deadlines { unidentified_timeout, eviction }), Some(remote_connection)) =
             (&mut self.deadlines, &self.peer.remote_connection)

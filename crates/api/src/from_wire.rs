@@ -1,5 +1,6 @@
-//! Converts protobuf messages to the request types of the gate. It rejects only the values that those types
-//! cannot represent, such as a negative size. The gate does the rest of the validation.
+//! Converts protobuf messages to the request types of the gate. It rejects values that are malformed in
+//! themselves, such as a negative size or an egress rule that does not parse. The gate does the rest of the
+//! validation, including everything that depends on the caller or the profile.
 
 use std::collections::BTreeMap;
 use std::mem::take;

@@ -1,5 +1,5 @@
-//! The gRPC server. It converts protobuf messages to domain types and back, and leaves every decision to the
-//! gate.
+//! The gRPC server. It converts protobuf messages to domain types and back, and leaves it to the gate to
+//! decide what a caller may do.
 //!
 //! `connections` accepts local and TLS connections, and `middleware` identifies the caller of each request.
 //! The request then reaches its service, each of which has a file: `runs`, `calls`, `files` and so on.
@@ -65,8 +65,8 @@ struct Api {
 }
 
 impl Api {
-    /// Runs the handler of one RPC with the context that the middleware attached. If the request is refused, by the
-    /// handler's own validation or by the gate, this has the refusal audited.
+    /// Runs the handler of one RPC with the context that the middleware attached. If the handler fails, the
+    /// gate is told, so that it can audit a refusal.
     async fn handle<T, R, F>(
         &self,
         request: Request<T>,

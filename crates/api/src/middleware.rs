@@ -1,6 +1,6 @@
-//! The middleware around every gRPC service. It has the gate identify the caller before any of the request's
-//! body is read, and attaches the resulting context to the request. When the response is ready, it records
-//! the metrics and the trace span.
+//! The middleware around every gRPC service. Except for a health check, it has the gate identify the caller
+//! before any of the request's body is read, and attaches the resulting context to the request. When the
+//! response is ready, it records the metrics and the trace span.
 
 mod expiry;
 
@@ -77,7 +77,8 @@ pub async fn handle(
     let method = METHODS.get(request.uri().path().trim_start_matches('/'));
     let mut span = method.and_then(|method| Span::begin(&traceparent, method));
 
-    // The id is that of the request's audit records. The fields are evaluated only if debug logging is on.
+    // The log uses the same id as the request's audit records. The fields are evaluated only if debug logging
+    // is on.
     let log_span = tracing::debug_span!("request", id = context.audit_entry("").id);
     let rpc = method.map(String::as_str);
     tracing::debug!(parent: &log_span, rpc, caller = context.name, "received a request");

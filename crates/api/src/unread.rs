@@ -1,8 +1,9 @@
 //! Limits the daemon memory that a caller can tie up by not reading its responses.
 //!
-//! The call handlers reserve space before they fetch a command's output from its Run, so a caller that asks
-//! for a lot of output at once simply waits. The middleware counts every response from when it is encoded
-//! until it has been sent. A caller with too many unread bytes gets an error instead of more data.
+//! The handlers of `Exec` and `WaitCall` reserve space before they fetch a command's output from its Run, so
+//! a caller that asks for a lot of output at once simply waits. The middleware counts every response from
+//! when it is encoded until it has been sent. A caller with too many unread bytes gets an error instead of
+//! more data.
 
 use std::collections::HashMap;
 use std::pin::{Pin, pin};

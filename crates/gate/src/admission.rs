@@ -1,4 +1,4 @@
-//! The steps that every operation passes before it starts: the policy, an approval if the policy requires
+//! The steps that an [`Operation`] passes before it starts: the policy, an approval if the policy requires
 //! one, the limits, and the audit log. `pipeline` and the simpler request handlers call them in this order:
 //!
 //! ```text
@@ -8,8 +8,8 @@
 //!                                                    └─ drop: the operation is audited as "abandoned"
 //! ```
 //!
-//! Only this file can construct a [`Permit`], and only the holder of a permit can get the [`Admitted`] that
-//! starting a Run or a call requires.
+//! Only this file can construct a [`Permit`], and the rest of the gate needs a permit to get the [`Admitted`]
+//! that starting a Run or a call requires.
 
 #[cfg(test)]
 mod tests;
@@ -42,8 +42,8 @@ pub struct Admission {
     pub approvals: Arc<Approvals>,
 }
 
-/// Exchanges a [`Permit`] for an [`Admitted`], which the `run` crate requires to start a call or create a Run.
-/// It hides the daemon's only [`Admitter`], so the rest of the gate cannot start work without a permit.
+/// Exchanges a [`Permit`] for an [`Admitted`], which the `run` crate requires to start a call or create a
+/// Run. It hides the daemon's only [`Admitter`], so the rest of the gate can do neither without a permit.
 pub struct PermitExchange(Admitter);
 
 impl PermitExchange {
@@ -99,8 +99,8 @@ impl Admission {
         self.admit(context, self.authorize(context, operation, || arguments)?, async {}).await
     }
 
-    /// Evaluates the policy for an operation. `arguments` returns JSON, and is called only if there is a
-    /// policy.
+    /// Checks that the caller's rights are unchanged, and evaluates the policy for an operation. `arguments`
+    /// returns JSON, and is called only if there is a policy.
     pub(super) fn authorize(
         &self,
         context: &RequestContext,
@@ -151,8 +151,8 @@ impl Admission {
         Ok(())
     }
 
-    /// Checks the approval and the limits, and audits the operation's start. `prepare` is awaited after every
-    /// check that could refuse the caller, and before the audit record is written.
+    /// Checks the approval and the limits, and audits the operation's start. `prepare` is awaited only if
+    /// both checks pass. It comes before the audit record, so that it can add to that record.
     pub(super) async fn admit(
         self: &Arc<Self>,
         context: &RequestContext,
@@ -177,7 +177,7 @@ impl Admission {
             }
             prepare.await;
             match operation.action {
-                // The audit log does not record reads.
+                // A read that has been admitted is not audited, even if it then fails.
                 Action::ReadFile => context.stop_auditing_refusals(),
                 _ => permit.record_start(context).await?,
             }
@@ -268,8 +268,8 @@ impl Permit {
         }
     }
 
-    /// Undoes the admission of an operation that failed before it had any effect. Refunds its call, restores
-    /// its approval, audits the failure, and returns `error`.
+    /// Undoes the admission of an operation that failed before it had any effect. Refunds it to the budgets,
+    /// restores its approval, audits the failure, and returns `error`.
     pub(super) async fn roll_back(mut self, error: Error) -> Error {
         tracing::debug!(reason = ?error.reason, "the operation did not start, so its admission is undone");
         // The operation did not start, so forget its fingerprint, which `Permit::drop` would keep. A copy in

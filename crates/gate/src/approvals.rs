@@ -9,7 +9,7 @@
 //!    └─deny─▶ Denied ◀─┘  └───── it fails to start ───────┘
 //! ```
 //!
-//! An approval that has not been used stops counting at its `expire_time`.
+//! A `Pending` or `Approved` approval expires at its `expire_time`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

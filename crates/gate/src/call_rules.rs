@@ -11,14 +11,15 @@ const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(1);
 /// left for the base environment and a session's variables.
 const MAX_STACK_BYTES: usize = 1856 << 10;
 
-/// A request to run a command. A missing output limit comes from the Run's profile. So does a missing timeout,
-/// unless the call is detached or has a terminal. Only the Run's deadline applies to such a call.
+/// A request to run a command. A missing output limit comes from the Run's profile. So does a missing
+/// timeout, unless the call is detached or has a terminal: then the call has no timeout, and only the Run's
+/// deadline applies.
 #[derive(Debug, Default)]
 pub struct CallRequest {
     pub command: Command,
     pub timeout: Option<Duration>,
     pub kill_grace: Option<Duration>,
-    /// The output limit: how many bytes of each output stream to keep.
+    /// The output limit: how many bytes of each output stream the agent keeps.
     pub output: Option<u64>,
 }
 

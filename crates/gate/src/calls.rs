@@ -124,11 +124,13 @@ impl Gate {
         } else if let Some(call) = self.runs.get(&record.run_id).and_then(|run| run.active_call(&record.id)) {
             return Ok(call.reached_agent().await.then_some(call));
         }
-        // The call is no longer in its Run, so it has ended since the key was read. The key is read again.
+        // The call is no longer active, so it has ended or been refused since the key was read. Read the key
+        // again to find out which.
         self.store.key(key_lock.key.id).await?.map(|stored| self.replay_call(stored)).transpose()
     }
 
-    /// Rebuilds a call from the result and the output that are stored under its key.
+    /// Rebuilds an ended call from the result and the output that are stored under its key. If no result was
+    /// stored, the call counts as lost.
     fn replay_call(&self, KeyRecord { work, output: [stdout, stderr], .. }: KeyRecord) -> Result<Arc<Call>> {
         let KeyedWork::Call { record, cut_positions } = work else { return Err(key_reused_error()) };
         let Some(result) = &record.result else { return Ok(Call::with_lost_result(*record)) };
@@ -157,7 +159,8 @@ impl Gate {
         let (id, run) = self.find_run(context, run_id).await?.into_parts();
         run.as_deref().map(refuse_if_server_run).transpose()?;
         context.stop_auditing_refusals();
-        // The Run is checked before the store, because a call leaves the Run only after its result is stored.
+        // Look among the active calls first. A call stays active until its result is stored, so in this order
+        // a call that ends meanwhile cannot be missed.
         if let Some(call) = run.as_ref().and_then(|run| run.active_call(call_id)) {
             return Ok(call);
         }
@@ -178,8 +181,8 @@ impl Gate {
         paging: Paging,
     ) -> Result<Page<CallRecord>> {
         let (id, run) = self.find_run(context, run_id).await?.into_parts();
-        // These calls are read before the store. Any result that a client has already seen is then either in
-        // one of them or in the store.
+        // The active calls are read before the store. Any result that a client has already seen is then in
+        // one or the other.
         let active = run.map(|run| run.active_calls()).unwrap_or_default();
         let mut page = self.store.list_calls(&id, paging.position()?, paging.size()?).await?;
         for record in page.items.iter_mut().filter(|record| record.result.is_none()) {

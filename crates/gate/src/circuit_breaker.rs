@@ -1,5 +1,6 @@
 //! A circuit breaker and a retry budget for each pair of a tenant and an MCP server. `tool_calls` consults
-//! the breaker before each call, and reports each outcome to it.
+//! the breaker before each tool call, and reports each outcome to it. Every "call" in this file is a tool
+//! call.
 //!
 //! ```text
 //! closed ── FAILURES_TO_OPEN failures in a row ──▶ open (refuses all but one call in each OPEN_PERIOD)

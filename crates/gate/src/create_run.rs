@@ -1,5 +1,5 @@
-//! The gate's handler for `CreateRun`, which `api/src/runs.rs` calls. It supplies a Run's part of each step
-//! of `pipeline`.
+//! The gate's handler for `CreateRun`, which `api/src/runs.rs` calls. It implements the traits of `pipeline`
+//! for a new Run.
 
 use std::sync::Arc;
 
@@ -70,7 +70,8 @@ impl Request for CreateRun {
         gate.record_replay(context, original.id.as_str());
         Ok(Some(match gate.look_up(&original.id).await? {
             Some(FoundRun::Live(run)) => {
-                // This caller will not hold the Run, even though the first caller meant to.
+                // The first request asked for `needs_hold` and the repeat does not. No hold will come for the
+                // repeat, so the Run must live without one.
                 if !self.needs_hold && run.spec.needs_hold {
                     run.clone().clear_needs_hold().await?;
                 }
@@ -109,8 +110,8 @@ impl Request for CreateRun {
         let operation = Operation {
             labels: spec.labels.clone(),
             fingerprint: options.fingerprint,
-            // The snapshot's folder identifies it. Otherwise an approval would also hold for a later snapshot
-            // with the same name.
+            // An approval is bound to the snapshot's folder, which is unique. Otherwise it would also be
+            // valid for a later snapshot with the same name.
             hidden_inputs_hash: snapshot
                 .as_ref()
                 .map(|dir| Digest::sha256(dir.as_os_str().as_encoded_bytes()))
@@ -134,8 +135,9 @@ impl Work for ValidatedRun {
         run_arguments(&self.new_run.spec, self.env.clone()).to_string()
     }
 
-    /// Only checks the quota, because a request that may still be refused must hold none of it. The Run reserves its
-    /// share when its account is opened.
+    /// Checks the quota without reserving it, because a request that may still be refused must hold none of
+    /// it. The Run reserves its share when its account is opened. A dry run builds nothing, so the host's own
+    /// checks are made here for it.
     async fn check(self, attempt: &Attempt, operation: &Operation) -> Result<(Self, ())> {
         let (gate, NewRun { owner, spec, snapshot, .. }) = (&attempt.gate, &self.new_run);
         gate.accounts.check_quota(spec)?;
@@ -149,7 +151,8 @@ impl Work for ValidatedRun {
         Created::DryRun(self.new_run.spec)
     }
 
-    /// Takes a pooled sandbox. This comes after all the checks, so that refused requests cannot empty a pool.
+    /// Takes a pooled sandbox. This comes after the policy, the approval and the limits, so that the requests
+    /// which they refuse cannot empty a pool.
     async fn prepare(&mut self, attempt: &Attempt) {
         let NewRun { id, spec, pooled, .. } = &mut self.new_run;
         *pooled = attempt.gate.runs.take_pooled_sandbox(spec).await.inspect(|pooled| *id = pooled.id.clone());

@@ -57,8 +57,8 @@ impl Drain {
         }
     }
 
-    /// Runs `build`, which builds a Run, unless the host refuses new Runs. The caller's earlier check may be
-    /// out of date, because pulling an image can take a long time.
+    /// Runs `build`, which builds a Run, unless the host refuses new Runs. The check at the start of the
+    /// request may be out of date, because pulling an image can take a long time.
     pub async fn unless_draining<T>(&self, build: impl Future<Output = Result<T>>) -> Result<T> {
         self.check()?;
         let _building = self.building.read().await;
@@ -66,8 +66,8 @@ impl Drain {
         build.await
     }
 
-    /// Starts draining at the time `wanted`, or stops draining. This blocks on the disk, but does not delay
-    /// [`Drain::check`] meanwhile.
+    /// Starts draining and refuses new Runs from the time `wanted`, or stops draining if `wanted` is `None`.
+    /// This blocks on the disk, but does not delay [`Drain::check`] meanwhile.
     fn set(&self, wanted: Option<Instant>) -> anyhow::Result<()> {
         let marker = lock(&self.marker);
         match wanted {

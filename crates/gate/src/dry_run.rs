@@ -9,8 +9,8 @@ use super::{Gate, RequestContext};
 use sandboxd_model::{Action, CallMode, Digest, Result, RunSpec, clip, variant_name};
 
 impl Gate {
-    /// Fails exactly as the command would if it were the first in a Run with the spec `run`. It consumes no
-    /// approval, rate limit or budget.
+    /// Fails if the gate would refuse the command as the first in a Run with the spec `run`. The check
+    /// consumes no approval, rate limit or budget.
     pub async fn check_first_command(
         self: &Arc<Self>,
         context: &RequestContext,

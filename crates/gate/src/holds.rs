@@ -46,7 +46,7 @@ impl Holders {
     }
 }
 
-/// Keeps a Run from counting as abandoned until it is dropped.
+/// A Run does not count as abandoned while one of these exists for it.
 pub struct Hold {
     gate: Arc<Gate>,
     run: Arc<Run>,
@@ -77,8 +77,8 @@ impl Drop for Hold {
 
 impl Gate {
     pub async fn hold_run(self: &Arc<Self>, context: &RequestContext, run_id: &str) -> Result<Hold> {
-        // A failed hold is not audited. It fails if the Run has ended, and then the audit log records the
-        // client's request that acts on the Run.
+        // A failed hold is not audited. The usual cause is that the Run has ended, and the client's other
+        // requests for that Run are then audited as refused.
         context.stop_auditing_refusals();
         let run = self.find_live_run(context, run_id).await?;
         self.holds.with(&run.id, |holders| holders.count += 1);

@@ -25,7 +25,8 @@ pub fn validate(
     };
     let profile_rule = ImageRule::Only(profile_image);
     let rules = || [&profile_rule].into_iter().chain(profile.max_images.iter().flatten());
-    // A one-word name can refer to the stored image `WORD:latest`, so a pin of that tag applies to it too.
+    // A one-word name can refer to the stored image `WORD:latest`, so a rule that pins that tag to a digest
+    // applies to the one-word name too.
     let as_reference = name.to_string().parse().map_or(name.clone(), ImageName::Reference);
     if let Some(pinned) = rules().find_map(|rule| rule.pin(&as_reference)) {
         return Ok(pinned);

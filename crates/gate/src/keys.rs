@@ -41,7 +41,7 @@ pub enum KeyClaim {
 pub struct KeyLock {
     pub key: IdempotencyKey,
     /// The held mutex. A tool call leaves its complete answer inside for the requests that wait with the same
-    /// key, because the store may omit an answer that is too large. Commands leave it `None`.
+    /// key, because the store may omit an answer that is too large. Other requests leave it `None`.
     pub guard: OwnedMutexGuard<Option<Bytes>>,
     _active_key: Arc<ActiveKey>,
 }
@@ -62,7 +62,7 @@ struct ActiveKey {
 pub struct Keys {
     config: LiveConfig,
     store: Store,
-    /// Whether this is a private daemon, which would forget a key before it could be repeated.
+    /// Whether this is a private daemon, which would forget a key before a repeat could arrive.
     is_private: bool,
     active_keys: ActiveKeys,
 }
@@ -108,7 +108,8 @@ impl Keys {
             retention: ttl.map_or(config.retention, |ttl| ttl.min(config.retention)),
             max_output: config.output,
             max_tenant_output: config.output_per_tenant,
-            // "Automatic" means that the SDK generated the key. The SDK sends a ttl with such a key.
+            // An automatic key is one that the SDK or `sandboxd mcp serve` generated for its own retries.
+            // Both send `key_ttl` with it.
             is_automatic: ttl.is_some() && has_automatic_form(&options.key),
         };
         if matches!(context.routing(), Routing::AwayFromHome) && !key.is_automatic {

@@ -1,5 +1,6 @@
-//! The gate: the checks between the API and a Run or an MCP server. No request reaches a Run in any other
-//! way. Every request is identified here. One that starts work passes all of these steps:
+//! The gate: the checks between the API and a Run or an MCP server. The API has no other way to reach either.
+//! The gate identifies the caller of every request. A request for a command, a new Run or a tool call passes
+//! all of these steps:
 //!
 //! ```text
 //! identify ─▶ key ─▶ validate ─▶ policy ─▶ approval ─▶ limits ─▶ record ─▶ execute ─▶ record
@@ -7,12 +8,15 @@
 //! ```
 //!
 //! - The steps above are in `request_context` (identify), `keys` (key) and `admission` (from the policy to
-//!   the audit records). Admission takes an `operation`, and uses `approvals` and `accounts`.
-//! - `pipeline` takes the requests that can have a key through those steps. They are in `create_run`, `calls`
-//!   and `tool_calls`, and `relay_gate` supplies the tool calls of relayed sessions.
+//!   the audit records). Admission works on the `Operation` that `operation` defines, and uses `approvals`
+//!   and `accounts`.
+//! - `pipeline` takes the requests that can have a key through those steps. The handlers of those requests
+//!   are in `create_run`, `calls` and `tool_calls`, and `relay_gate` supplies the tool calls of relayed
+//!   sessions.
 //! - The other request handlers call `admission` directly where they need it. They are `runs`, `stdin`,
 //!   `files`, `images`, `snapshots`, `servers` and `dry_run`.
-//! - The decisions are pure functions, in `identity`, `policy`, `fields` and the `*_rules` modules.
+//! - `identity` verifies credentials. The other decisions are functions that do no I/O, in `policy`, `fields`
+//!   and the `*_rules` modules.
 //! - `fleet` checks that a fleet's proxy has sent a request with a key to the right node.
 //! - `drain`, `reload` and `audit_queries` handle requests about the daemon itself.
 //! - `maintenance` runs the background tasks, including those of `holds` and `pools`.
@@ -101,7 +105,7 @@ use sandboxd_store::Store;
 /// Hashing or evaluating more bytes than this would delay the other async tasks on the same thread.
 const MAX_INLINE_BYTES: usize = 64 << 10;
 
-/// The daemon's single gate. The API calls one of its methods for each RPC.
+/// The daemon's single gate. The API's handlers call its methods.
 pub struct Gate {
     pub config: LiveConfig,
     pub runs: Arc<Runs>,

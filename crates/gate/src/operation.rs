@@ -1,5 +1,5 @@
 //! Describes what a request would do, in the form that the policy, the limits and the audit log share. Each
-//! request handler builds an [`Operation`] and passes it to `admission`.
+//! handler that is subject to the policy builds an [`Operation`] and passes it to `admission`.
 //!
 //! The JSON that this file builds is shown to the policy and to approvers. It is also hashed into stored
 //! approvals, so changing it invalidates them.

@@ -111,7 +111,7 @@ impl Gate {
         detach_if(has_key, attempt.run(request)).await
     }
 
-    /// Audits a repeated request. `original_id` is the id of the Run or call that the first request created.
+    /// Audits a repeated request. `original_id` is the id of the first request's Run, call or tool call.
     pub(super) fn record_replay(&self, context: &RequestContext, original_id: &str) {
         tracing::debug!(of = original_id, "the request is a repeat");
         self.rate_limited_audit.add(context.audit_entry("replayed").with("of", original_id));
@@ -143,6 +143,7 @@ impl Attempt {
 
 /// Awaits `work`. If `detach` is set, the work runs in a separate task, and so continues if the caller
 /// disconnects. Work under an idempotency key needs this, because the caller will come back for the result.
+/// This is unrelated to a detached call.
 pub async fn detach_if<T: Send + 'static, E: From<Error> + Send + 'static>(
     detach: bool,
     work: impl Future<Output = Result<T, E>> + Send + 'static,

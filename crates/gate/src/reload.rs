@@ -1,5 +1,6 @@
 //! Reloads the config and the policy, on an admin's request or on a signal to the daemon. A reload applies
-//! either completely or not at all. This file also audits the daemon's start, which names the policy too.
+//! either completely or not at all. This file also audits the daemon's start, because that record has the
+//! policy's digest, as a reload's record does.
 
 use std::sync::Arc;
 

@@ -17,7 +17,8 @@ use sandboxd_config::{LiveConfig, caller_name};
 use sandboxd_model::{AuditEntry, Caller, Error, Reason, Result, clip, lock, random_id};
 use sandboxd_monitoring::traces::trace_id;
 
-/// For this long after a request arrives, its caller is not identified again.
+/// For this long after a request arrives, its caller's rights are assumed to be unchanged, so that a quick
+/// request has its credentials verified only once.
 const RECHECK_DELAY: Duration = Duration::from_millis(100);
 
 /// The caller of an open request is identified again at least this often, in case the system clock has
@@ -76,7 +77,7 @@ impl Gate {
         Ok(context)
     }
 
-    /// Audits the error in which a request ended as a refusal. It does nothing after
+    /// Audits a failed request as refused, or as held if it needs an approval. This does nothing after
     /// `RequestContext::stop_auditing_refusals`.
     pub fn record_refusal(&self, context: &RequestContext, error: &Error) {
         if !context.0.skips_refusal_audit.load(Relaxed) {

@@ -1,6 +1,6 @@
 //! Turns a request for a Run into a [`RunSpec`], by applying the profile's defaults and maximums. A request
-//! that asks for too much is refused, never reduced to fit. These are pure functions, which `runs`, `pools`
-//! and `server_rules` apply.
+//! that asks for too much is refused, never reduced to fit. These are pure functions, which `create_run`,
+//! `pools` and `server_rules` apply.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -171,8 +171,8 @@ impl Gate {
         }
     }
 
-    /// Finds a live or ended Run. Another caller's Run gives exactly the same error as a Run that never
-    /// existed.
+    /// Finds a live or ended Run. A Run that the caller may not see gives exactly the same error as a Run
+    /// that never existed.
     pub(super) async fn find_run(&self, context: &RequestContext, run_id: &str) -> Result<FoundRun> {
         if run_id.is_empty() {
             return Err(Error::invalid("run_id", "it is missing; give the id that CreateRun returned"));

@@ -120,8 +120,8 @@ impl Gate {
     pub async fn stop_session(&self, caller: &Caller, session_id: &str) -> Result<()> {
         self.read_log(caller, &LogSource::Session(session_id.into()))?;
         let was_open = self.servers.stop(session_id).await;
-        // The stored answers can be erased, because a caller retries nothing in a session that it has
-        // stopped.
+        // The answers that are stored under automatic keys can be erased, because a caller retries nothing in
+        // a session that it has stopped.
         self.store.erase_output_from(session_id).await?;
         was_open.then_some(()).ok_or_else(|| session_not_found(session_id))
     }

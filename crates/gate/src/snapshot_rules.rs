@@ -1,5 +1,5 @@
 //! Decides what a copy, which is a Run created from a snapshot, inherits from the saved Run. The inherited
-//! values are then checked as if the caller had requested them. These are pure functions, which `runs`
+//! values are then checked as if the caller had requested them. These are pure functions, which `create_run`
 //! applies before and after `run_rules`.
 
 use super::run_rules::RunRequest;

@@ -76,7 +76,8 @@ impl Gate {
         is_repeat: bool,
     ) -> Result<()> {
         let CallRecord { id: call_id, admission, .. } = call.record();
-        // An automatic key needs no record, because only the SDK request that generated it can repeat it.
+        // An automatic key needs no record, because only the client that generated it repeats it, to retry
+        // the same request.
         if let Some(key) = admission.key.filter(|key| !key.is_automatic) {
             self.store.begin_stdin(key.id, &call_id, &context.name, &StdinRecord::new(start)).await?;
         }

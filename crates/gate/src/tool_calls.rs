@@ -302,6 +302,7 @@ impl ToolCallTask {
             side_effect,
             fingerprint: options.fingerprint,
             hidden_inputs_hash: variables_digest(launch),
+            // A read-only tool is really called even in a dry run.
             dry_run: options.dry_run && side_effect != SideEffect::ReadOnly,
             ..Operation::new(Action::CallTool, &launch.spec.tenant, &launch.spec.profile)
         })

@@ -5,7 +5,8 @@
 //!    └───────────┴─────▶ Denied
 //! ```
 //!
-//! An approval that is still `Pending` or `Approved` at its deadline counts as `Expired`.
+//! An approval that is still `Pending` or `Approved` at its `expire_time` counts as `Expired`. A `Used`
+//! approval becomes `Approved` again if its request is rolled back.
 
 use std::time::SystemTime;
 

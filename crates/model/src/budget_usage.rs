@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// How much a Run has used in its lifetime, or a tenant in one day.
+/// How much a Run or an MCP session has used in its lifetime, or a tenant in one day.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BudgetUsage {

@@ -46,14 +46,14 @@ pub struct CallSpec {
     pub command: Command,
     pub mode: CallMode,
     pub timeout: Option<Duration>,
-    /// How long the processes have to exit before they are killed by force.
+    /// The time between SIGTERM and SIGKILL when the call's processes are killed.
     pub kill_grace: Duration,
     /// How many bytes of each output stream the agent keeps.
     pub output: u64,
 }
 
-/// The audit entry and the idempotency key that the gate attached to a call when it admitted the call. Both
-/// are absent for a call that the daemon makes for itself.
+/// The audit entry and the idempotency key that the gate attached to a call when it admitted the call. The
+/// key is absent if the request had none. Both are absent for a call that runs or installs an MCP server.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CallAdmission {
     /// The audit entry of the call's start. The entry of its ending is derived from this one.
@@ -89,7 +89,8 @@ pub struct CallRecord {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CallResult {
     pub ending: Ending,
-    /// The signal that ended the call's first process, if any. It can be set for any kind of `ending`.
+    /// The signal that ended the call's first process, if any. It is set not only for `Signaled`, but also if
+    /// the call timed out, was canceled or ran out of memory.
     pub signal: Option<i32>,
     /// A description of the ending that tells a language model what it can do next.
     pub message: String,

@@ -10,7 +10,8 @@ use super::Digest;
 /// The idempotency key of one request, with the operator's limits as they were when the request arrived.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IdempotencyKey {
-    /// The SHA-256 of the caller's name and the key's text.
+    /// The SHA-256 of the caller's name, the key's text and, for a tool call that has several round trips,
+    /// which round trip this is.
     pub id: Digest,
     /// The SHA-256 of the request, which is used to detect a key that is reused for a different request.
     pub fingerprint: Digest,
@@ -21,8 +22,8 @@ pub struct IdempotencyKey {
     pub max_output: u64,
     /// The most bytes of output that are stored under all of the tenant's keys together.
     pub max_tenant_output: u64,
-    /// Whether the SDK generated the key in order to retry one request. A command's output under such a key
-    /// is erased when the Run ends.
+    /// Whether the SDK or `sandboxd mcp serve` generated the key in order to retry one request. The output
+    /// that is stored under an automatic key is erased when its Run or MCP session ends.
     #[serde(default)]
     pub is_automatic: bool,
 }

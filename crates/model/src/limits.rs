@@ -24,7 +24,7 @@ pub const TIMEOUT: Bounds<Duration> =
     Bounds { min: Duration::from_millis(1), max: YEAR, show: format_duration };
 pub const KILL_GRACE: Bounds<Duration> =
     Bounds { min: Duration::ZERO, max: Duration::from_secs(60), show: format_duration };
-/// How many bytes are kept of each output stream of one call.
+/// How many bytes the agent keeps of each output stream of one call.
 pub const OUTPUT: Bounds<u64> = Bounds { min: 1, max: OUTPUT_PER_RUN / 2, show: format_size };
 pub const CONNECTIONS: Bounds<u64> = Bounds { min: 1, max: 16384, show: |count| count.to_string() };
 /// How many sandboxes one profile's warm pool holds.

@@ -81,7 +81,7 @@ pub struct Allowance {
     pub ttl: Duration,
     /// The timeout of a call.
     pub timeout: Duration,
-    /// How many bytes are kept of each output stream of a call.
+    /// How many bytes the agent keeps of each output stream of a call.
     pub output: u64,
     pub mounts: Vec<Mount>,
     #[serde(default)]
@@ -98,7 +98,7 @@ pub struct Mount {
     #[serde(default)]
     pub allow_commits: bool,
     /// The folder in the profile's `max.mounts` that contains `source` and so allows this mount. Absent if
-    /// the caller is an admin, who needs no such grant.
+    /// the mount needs no grant, because an admin, the config or the daemon asked for it.
     #[serde(rename = "within")]
     pub granted_dir: Option<PathBuf>,
     /// Whether the daemon added the mount itself. Only then may `source` be in the state directory.
@@ -197,11 +197,11 @@ pub struct RunSpec {
     pub defaults: CallDefaults,
     #[serde(default)]
     pub secrets: Vec<Secret>,
-    /// Present if the Run hosts an MCP server. No caller can act in such a Run, and it ends when the daemon
-    /// does.
+    /// Present if the Run hosts or installs an MCP server. No caller can act in such a Run, and it ends when
+    /// the daemon does.
     #[serde(default)]
     pub server: Option<ServerRun>,
-    /// Whether the Run is destroyed as soon as no client has a `HoldRun` stream open for it.
+    /// Whether the Run is destroyed once it has had no open `HoldRun` stream for a grace period.
     #[serde(default)]
     pub needs_hold: bool,
     /// The credential broker's CA certificate in PEM, which the Run must trust for its secrets to work. It is

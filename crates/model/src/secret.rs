@@ -26,7 +26,8 @@ const CREDENTIAL_HEADERS: [&str; 7] =
 const TRANSPORT_HEADERS: [&str; 7] =
     ["connection", "content-length", "host", "te", "trailer", "transfer-encoding", "upgrade"];
 /// The authentication schemes that may precede a secret in a header. The list is fixed, because a Run that
-/// could choose the scheme could use it as padding.
+/// could choose the scheme could use it as padding, to make a server's truncated echo of the header end
+/// inside the secret.
 const SCHEMES: [&str; 9] = ["api-key", "apikey", "basic", "bearer", "bot", "key", "oauth", "ssws", "token"];
 /// Marks the place of the secret in a header's template.
 pub const TEMPLATE_SLOT: &str = "{}";

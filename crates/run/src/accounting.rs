@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use sandboxd_egress::EgressAuditor;
 use sandboxd_model::{AuditEntry, EndCause, Result, RunId, RunRecord, RunSpec};
 
-/// Keeps the budget usage of an MCP session in memory while it is held, so that the usage carries over from
-/// one of the session's Runs to the next.
+/// A guard that keeps the budget usage of an MCP session in memory, so that the usage carries over from one
+/// of the session's Runs to the next.
 pub type SessionUsageGuard = Arc<dyn Send + Sync>;
 
 /// Opens an [`Account`] for each Run.

@@ -1,9 +1,10 @@
 //! The proof that the gate has admitted a piece of work. [`Call::start`](crate::Call::start) and
-//! [`Runs::create`](crate::Runs::create) require an [`Admitted`], and no other crate can construct one.
+//! [`Runs::create`](crate::Runs::create) require an [`Admitted`], which another crate can get only from an
+//! [`Admitter`].
 //!
 //! The gate depends on this crate, so the type cannot be the gate's own. Instead the daemon has a single
-//! [`Admitter`], which the gate takes when it is built. The only other source is `owned`, which starts the
-//! Runs and calls of MCP servers.
+//! [`Admitter`], which the gate takes when it is built. The only other source of an [`Admitted`] is this
+//! crate's `owned`, which starts the Runs and calls of MCP servers.
 
 use sandboxd_model::{AuditEntry, CallAdmission, Error, IdempotencyKey, Reason, Result, RunSpec};
 
@@ -32,8 +33,9 @@ impl Admitted {
         Self(Source::McpServer)
     }
 
-    /// Uses up the right for work in the Run `spec`, and returns what is stored with that work. An MCP server's
-    /// right is refused for any other kind of Run.
+    /// Uses up the right, and returns the audit entry and the key to store with the work. `spec` describes
+    /// the Run that the work is for. A right from [`Admitted::for_mcp_server`] is valid only for an MCP
+    /// server's Run.
     pub(super) fn redeem(self, spec: &RunSpec) -> Result<CallAdmission> {
         match self.0 {
             Source::Request(admission) => Ok(*admission),

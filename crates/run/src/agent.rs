@@ -44,8 +44,8 @@ impl Connection {
         timeout(limit, send(&mut self.stream, operation)).await.map_err(|_| agent_timed_out())?
     }
 
-    /// Receives the next reply, with no timeout. The caller must limit the wait. At the latest, the
-    /// connection is closed at the Run's deadline.
+    /// Receives the next reply, with no timeout. Unless something else limits the wait, an agent that stays
+    /// silent can block it until the Run ends.
     pub async fn receive(&mut self) -> Result<Kind> {
         receive(&mut self.stream).await
     }

@@ -24,7 +24,7 @@ pub enum Report {
     NeverStarted,
 }
 
-/// The questions that the daemon can ask about a call.
+/// The questions that the daemon can ask about a call. `Run` implements this, and the tests script it.
 #[async_trait]
 pub trait CallQueries: Sync {
     /// Fails with `CallNotFound` if the agent does not know the call. The agent then never starts that call.

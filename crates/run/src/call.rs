@@ -28,12 +28,13 @@ const RECORDED_ARGV_BYTES: usize = 4096;
 
 /// One command in a Run. It may be running, or it may have ended and been loaded from the store.
 pub struct Call {
-    /// Absent if the call was loaded after its Run had ended.
+    /// Absent if the call was loaded after its Run had ended, or if its result could not be stored.
     pub(super) run: Option<Arc<Run>>,
     pub(super) tracker: Arc<CallTracker>,
 }
 
-/// A guard that cancels a running call when it is dropped, which happens when the caller disconnects.
+/// Dropping this guard cancels the call if the call is still running. A request's handler or stream owns the
+/// guard, so a caller that disconnects cancels its call.
 pub struct CancelOnDrop {
     /// The call to cancel. It is `None` once the guard has been disarmed.
     call: Option<Arc<Call>>,
@@ -73,7 +74,8 @@ impl Drop for CancelOnDrop {
 }
 
 impl Call {
-    /// Creates a `Call` from its record. The output can be read for as long as `run` is alive.
+    /// Creates a `Call` from its record. Its output is fetched from the agent of `run`, if the agent still
+    /// has it.
     pub fn from_record(run: Option<Arc<Run>>, record: CallRecord) -> Arc<Self> {
         Arc::new(Self { run, tracker: Arc::new(CallTracker::new(record)) })
     }
@@ -164,8 +166,9 @@ impl Call {
         self.tracker.ended().await
     }
 
-    /// Waits until it is certain whether the agent received the call, and returns whether it did. If it did
-    /// not, the call's idempotency key is free again. Use this only on a call from [`Run::active_call`].
+    /// Returns false if the call was refused or never arrived at the agent, in which case its idempotency key
+    /// is free again. It waits until that is decided. Use this only on a call from [`Run::active_call`],
+    /// because an ended call from the store always returns true.
     pub async fn reached_agent(&self) -> bool {
         self.tracker.reached_agent().await
     }
@@ -204,7 +207,7 @@ impl Call {
             return match self.receive_while_running(&mut connection).await {
                 Ok(Kind::StdinOffset(offset)) => Ok(offset),
                 Ok(_) => Err(unexpected_reply()),
-                // Saving a microVM breaks its connections, and a write with an offset is safe to repeat.
+                // Saving a microVM breaks its connections, and a write with an offset is safe to send again.
                 Err(_) if offset.is_some() && run.snapshotting.has_changed_since(generation) => continue,
                 Err(error) => Err(run.explain_error(error)),
             };
@@ -354,6 +357,7 @@ fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
         terminal: command.terminal.map(wire_size),
         kill_background: command.kill_background,
         kept_output_bytes: spec.output,
+        // A stream attaches only after the start, so the agent must drop no output before then.
         hold_output: spec.mode == CallMode::Streaming,
         // A detached caller does not wait for the result, so the first reply must report a failure to start.
         await_execve: spec.mode == CallMode::Detached,

@@ -1,6 +1,5 @@
-//! Builds a [`CallResult`] for each way in which a call can end. Each result has a one-sentence message that
-//! tells a language model what happened and what it can do next. `follow`, `call` and `recovery` use these
-//! functions.
+//! Builds a [`CallResult`] for each way in which a call can end. Each result has a short message that tells a
+//! language model what happened and what it can do next. `follow`, `call` and `recovery` use these functions.
 
 use std::time::{Duration, SystemTime};
 

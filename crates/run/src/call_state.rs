@@ -1,5 +1,6 @@
 //! The state machine of a call. A Run lists a [`CallTracker`] for each of its calls, and every
-//! [`Call`](crate::Call) for that command shares the tracker. The task in `call` and `follow` changes the state.
+//! [`Call`](crate::Call) for that command shares the tracker. Only the call's own task, in `Call::launch` and
+//! `Call::follow`, changes the state.
 //!
 //! ```text
 //! Unconfirmed   the call is listed in Run::calls; an adopted call also begins here
@@ -15,8 +16,9 @@
 //! Settled       the call is removed from Run::calls
 //! ```
 //!
-//! A call that has an idempotency key skips `Ended` unless it was refused, so that nobody sees a result which a
-//! crash could still lose.
+//! A call also skips `Acknowledged` if its Run ends first, or if the agent may have forgotten it. A call that
+//! has an idempotency key skips `Ended` unless it was refused, so that nobody sees a result which a crash
+//! could still lose.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
@@ -32,7 +34,8 @@ pub enum CallState {
     Acknowledged,
     /// Callers can see the result, but the store is not up to date yet.
     Ended(CallResult),
-    /// The state is final. If the agent never received the call, its idempotency key is free again.
+    /// The state is final. `reached_agent` is false only if the call was refused or certainly never arrived,
+    /// and then its idempotency key is free again.
     Settled { result: CallResult, reached_agent: bool },
 }
 
@@ -61,7 +64,8 @@ pub struct CallTracker {
     record: CallRecord,
     state: watch::Sender<CallState>,
     pub cancel_requested: watch::Sender<bool>,
-    /// Whether the caller has disconnected, and the call will be canceled unless the caller attaches again.
+    /// Whether the caller's stream was ended because its token became invalid. The call is then canceled
+    /// unless the caller attaches again in time.
     pub awaits_caller: AtomicBool,
     /// Excerpts of stdout and stderr, which are fetched when the call ends. Each has at most the key's
     /// `max_output` bytes or, without a key, `HASHED_OUTPUT` bytes. The agent may have more.

@@ -77,7 +77,7 @@ impl CapacityTracker {
     }
 
     /// Reserves disk space for work that belongs to no Run and to no single caller. Such work may use the
-    /// reserves.
+    /// capacity that ordinary callers must leave free (see `reserve`).
     pub fn reserve_disk(self: &Arc<Self>, disk: u64) -> Result<Reservation> {
         self.reserve_disk_for(disk, None)
     }
@@ -144,7 +144,8 @@ impl CapacityTracker {
         Ok(self.reserve(&mut committed, wanted, requester.map(|requester| requester.name)))
     }
 
-    /// Fails if an ordinary caller would take capacity that is kept for other callers and for admins.
+    /// Fails if a caller that is not an admin would take capacity that must stay free for other callers and
+    /// for admins.
     fn check_reserves(
         &self,
         requester: Requester,

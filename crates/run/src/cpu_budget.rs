@@ -44,7 +44,7 @@ impl Run {
     }
 
     /// Brings the account up to date if the Run has a CPU budget. The gate does this before each call, so
-    /// that calls that are shorter than [`INTERVAL`] cannot keep running on a budget that is used up.
+    /// that no call starts on a budget that was used up since the last periodic check.
     pub fn count_budgeted_cpu(&self) {
         if self.account.has_cpu_budget() {
             self.count_cpu();

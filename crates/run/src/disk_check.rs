@@ -2,8 +2,8 @@
 //! Writes can fail if the file is sparse and the host's state disk fills up.
 //!
 //! Each disk is checked several times a second, and before the result of any call or file operation is
-//! returned. The check is a single `stat`, unless the disk was written while it was sparse or while the state
-//! disk was full.
+//! returned. The check normally reads only metadata. It asks the sandbox, which can be slow, only if the disk
+//! was written at a time when a write could have failed.
 
 use std::sync::Weak;
 use std::time::{Duration, Instant};

@@ -60,8 +60,8 @@ impl DiskWatch {
         Self { disks: disks.clone(), path, last: last.into() }
     }
 
-    /// Awaits `destroy`, which destroys the sandbox, and then frees the space that was allocated for its disk
-    /// but not used.
+    /// Awaits `destroy`, which destroys the sandbox, and then frees the unused part of its disk file at once
+    /// if the state disk is short of space.
     pub async fn release_after<T>(&self, destroy: impl Future<Output = T>) -> T {
         // The file is opened first, because destroying the sandbox starts to remove it.
         let (file, disks) = (File::options().write(true).open(&self.path), self.disks.clone());

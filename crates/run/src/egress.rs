@@ -30,8 +30,8 @@ impl Run {
             self.store.put_run(&record).await?;
             *lock(&self.record) = record;
             self.gateway.set_rules(new.clone());
-            // This only frees the removed ports inside the Run. The gateway already blocks them, whatever the
-            // agent does.
+            // This only makes the agent stop listening on the removed ports. The gateway already blocks them,
+            // whatever the agent does.
             if !opens_ports && new.host_ports != old.host_ports {
                 let _ = self.send_host_ports(&new.host_ports).await;
             }

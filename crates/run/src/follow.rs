@@ -24,7 +24,7 @@ use sandboxd_model::{AuditEntry, CallRecord, CallResult, Digest, EndCause, Endin
 use sandboxd_store::Store;
 
 /// How long the agent has to confirm a kill, after the call's kill grace period. If it does not, the whole
-/// Run is destroyed.
+/// Run is ended as lost.
 const KILL_CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Call {
@@ -112,7 +112,8 @@ impl Call {
         };
         let result = call_result::from_agent(&ended, record, &run.spec.granted.caps);
         // Check that the cgroup which the agent says it killed is empty. This catches a failed kill, but not
-        // a lying agent, which could name another cgroup or none.
+        // a lying agent, which could name another cgroup or none. The host cannot see a microVM's cgroups, so
+        // there the check always passes.
         if matches!(result.ending, Ending::TimedOut | Ending::Canceled)
             && !ended.killed_cgroup.is_none_or(|cgroup| run.sandbox.call_cgroup_is_empty(cgroup))
         {
@@ -174,8 +175,8 @@ impl CallQueries for Run {
     }
 }
 
-/// Ends the Run as lost. This never returns, because the call gets its result from the Run's end. The return
-/// type only lets callers use it in place of a result.
+/// Ends the Run as lost. This never returns, because the call gets its result from the Run's end. It has a
+/// return type only so that it can stand where a result is expected.
 async fn end_run_as_lost(run: &Run, reason: &str) -> CallResult {
     run.end(EndCause::Lost(reason.into()));
     pending().await

@@ -1,5 +1,5 @@
 //! The methods of [`Run`] for a Run that was created with `needs_hold`. The gate counts the clients that hold
-//! such a Run, and ends it when none is left.
+//! such a Run, and ends it once it has had none for a grace period.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;

@@ -1,9 +1,10 @@
 //! Keeps each of a Run's host ports open only while a server on the host is listening on that port.
 //!
-//! The agent listens on the Run's loopback interface, which the gateway of a microVM cannot reach. The Run's
-//! kernel therefore accepts a connection before the daemon learns of it, too late to refuse it. So the daemon
-//! tells the agent in advance which ports to close. It polls the host's listening sockets, and also checks
-//! them before it forwards a command or stdin, because the caller may have just started or stopped a server.
+//! A host port appears on the Run's loopback interface. The daemon cannot reach that interface in a microVM,
+//! so the agent listens there. The Run's kernel then accepts a connection before the daemon learns of it,
+//! which is too late to refuse it. So the daemon tells the agent in advance which ports to close. It polls
+//! the host's listening sockets, and also checks them before it forwards a command or stdin, because the
+//! caller may have just started or stopped a server.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};

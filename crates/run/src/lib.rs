@@ -123,12 +123,13 @@ impl Runs {
         RunId::generate(&self.node)
     }
 
-    /// Returns the only [`Admitter`] to the first caller, which is the gate, and `None` to every later caller.
+    /// Returns the only [`Admitter`] the first time, and `None` after that. The gate takes it.
     pub fn take_admitter(&self) -> Option<Admitter> {
         lock(&self.admitter).take()
     }
 
-    /// Checks whether the host could build such a Run now, without building it.
+    /// Checks whether the host could build a Run with this spec now. This is for a dry run, so it builds no
+    /// sandbox and holds no capacity afterwards.
     pub async fn check(&self, owner: &str, spec: &RunSpec, snapshot: Option<&Path>) -> Result<()> {
         if let Some(dir) = snapshot {
             self.snapshots.verify(dir).await?;
@@ -139,8 +140,7 @@ impl Runs {
         self.backends.check_and_fingerprint(spec).await.map(drop)
     }
 
-    /// Creates a Run. If the caller drops this future, the build still finishes, and the Run is then
-    /// destroyed.
+    /// Creates a Run. If this future is dropped, the build still finishes, and the Run is then destroyed.
     pub async fn create(self: &Arc<Self>, new_run: NewRun, admitted: Admitted) -> Result<Arc<Run>> {
         let key = admitted.redeem(&new_run.spec)?.key;
         // The build runs in its own task, so that a caller that disconnects cannot stop it halfway.
@@ -196,6 +196,7 @@ impl Runs {
             expire_time,
             end: None,
             is_paused: false,
+            // A restored sandbox may start out frozen. `finish` below thaws it.
             is_frozen_by_daemon: is_restored,
             is_being_destroyed: false,
         };
@@ -261,7 +262,7 @@ impl Runs {
         run
     }
 
-    /// Saves `run` as a snapshot. The save finishes even if the caller drops this future.
+    /// Saves `run` as a snapshot. The save finishes even if this future is dropped.
     pub async fn snapshot(&self, owner: &str, run: Arc<Run>, draft: SnapshotDraft) -> Result<Arc<Snapshot>> {
         let disk_reservation =
             self.capacity.reserve_disk_for(snapshot_space_needed(&run.spec), Some(self.requester(owner)))?;

@@ -96,7 +96,7 @@ pub struct Run {
     pub(super) record: Mutex<RunRecord>,
     /// Held while the record is changed and stored, so that the store sees the changes in order.
     pub(super) record_lock: tokio::sync::Mutex<()>,
-    /// Held while the Run is being paused, resumed or saved.
+    /// Held while the Run is being paused, resumed or saved, or is frozen to count its file locks.
     pub(super) freezer_lock: tokio::sync::Mutex<()>,
     expire_time: watch::Sender<SystemTime>,
     phase: watch::Sender<Phase>,
@@ -238,8 +238,8 @@ impl Run {
         .await
     }
 
-    /// Returns the user and the working directory for a request to the agent. An empty `user` means the Run's
-    /// default user.
+    /// Returns the user and the Run's default working directory, for a request to the agent. An empty `user`
+    /// means the Run's default user.
     pub(super) fn identity(&self, user: String) -> Identity {
         let defaults = &self.spec.defaults;
         Identity {
@@ -249,8 +249,10 @@ impl Run {
     }
 
     /// Opens a connection to the agent and sends one request on it. Returns the connection, from which to
-    /// read the replies. It may be long-lived, so it counts against the connection limit.
+    /// read the replies. The connection may be long-lived, so it counts against the sandbox's connection
+    /// limit, if there is one.
     pub(super) async fn request(&self, operation: AgentRequest) -> Result<Connection> {
+        // The command may connect at once to a server that the caller has just started on the host.
         if matches!(operation, AgentRequest::Start(_) | AgentRequest::WriteStdin(_)) {
             self.refresh_host_ports().await;
         }
@@ -258,6 +260,8 @@ impl Run {
         self.open(Some(connection_limit.acquire().await?), operation).await
     }
 
+    /// Connects to the agent and sends `operation`. A microVM's agent cannot answer during a snapshot or
+    /// while it is suspended, so this first waits for any snapshot and wakes the agent.
     async fn open(
         &self,
         permit: Option<OwnedSemaphorePermit>,
@@ -274,7 +278,8 @@ impl Run {
         opened.map_err(|error| self.explain_error(error))
     }
 
-    /// Sends a request that the agent answers at once with a single reply, and returns that reply.
+    /// Sends a request that the agent answers soon with a single reply, and returns that reply. It does not
+    /// wait for the connection limit, so that a cancel gets through to a busy Run.
     pub(super) async fn query_agent(&self, operation: AgentRequest) -> Result<Kind> {
         let _awake = self.suspender.keep_awake();
         self.open(None, operation)

@@ -9,8 +9,8 @@ impl Runs {
     pub fn measure(&self) -> anyhow::Result<Gauges> {
         let gauges = Gauges::default();
         for run in self.all() {
-            // A Run with a CPU budget is counted by `enforce_cpu_budgets`. That loop must see all new CPU
-            // time itself, so the Run is not counted here.
+            // A Run with a CPU budget is counted by `enforce_cpu_budgets`. That loop tells from the increase
+            // since the last count whether processes are still running, so a count here could hide them.
             if !run.account.has_cpu_budget() {
                 run.count_cpu();
             }

@@ -49,15 +49,16 @@ pub enum Event {
 /// A reader of one call's output. A slow reader applies backpressure to the call.
 pub struct Attachment {
     call: Arc<Call>,
-    /// The chunks of the kept output that have not been returned yet.
+    /// The chunks of the cached excerpts that have not been returned yet.
     fallback_chunks: VecDeque<OutputChunk>,
     /// The offsets up to which stdout and stderr have been read.
     offsets: [u64; 2],
     follow: bool,
-    /// The reader's name. If it is not empty and the connection breaks, the agent holds the call back until a
-    /// reader with this name attaches again.
+    /// The reader's name. If it is not empty and the connection breaks, the agent preserves the unread output
+    /// for a while, even if that blocks the call, so that a reader with this name can attach again and miss
+    /// nothing.
     reader: String,
-    /// Whether to continue with the call's kept output once the agent has no more.
+    /// Whether to continue with the call's cached excerpts once the agent has no more.
     has_fallback: bool,
     /// The save tracker's generation just before `connection` was opened.
     save_generation: u64,
@@ -153,36 +154,37 @@ impl Call {
     /// available are marked as missing.
     pub async fn excerpts(&self, limit: u64) -> [Excerpt; 2] {
         let record = self.record();
-        let kept = self
+        let cached = self
             .tracker
             .cached_excerpts
             .get()
             .cloned()
             .unwrap_or_else(|| missing_output(&record))
-            .map(|kept| kept.truncated_to(limit));
-        if kept.iter().all(|kept| kept.data.len() as u64 >= kept.total.min(limit)) {
-            return kept;
+            .map(|excerpt| excerpt.truncated_to(limit));
+        if cached.iter().all(|excerpt| excerpt.data.len() as u64 >= excerpt.total.min(limit)) {
+            return cached;
         }
         let fetched = fetch(self.run.as_deref(), &record, limit).await;
-        std::cmp::max_by_key(kept, fetched, |[stdout, stderr]| stdout.data.len() + stderr.data.len())
+        std::cmp::max_by_key(cached, fetched, |[stdout, stderr]| stdout.data.len() + stderr.data.len())
     }
 
-    /// Returns how many bytes of an ended call's output the daemon holds, and how many [`Self::excerpts`] may
-    /// return.
+    /// Returns how many bytes of an ended call's output the daemon holds, and how many bytes
+    /// [`Self::excerpts`] may return.
     pub fn excerpt_sizes(&self, limit: u64) -> (usize, usize) {
-        let held = self.tracker.cached_excerpts.get().into_iter().flatten().map(|kept| kept.data.len()).sum();
+        let held =
+            self.tracker.cached_excerpts.get().into_iter().flatten().map(|excerpt| excerpt.data.len()).sum();
         (held, missing_output(&self.record()).iter().map(|stream| stream.total.min(limit) as usize).sum())
     }
 
     /// Attaches for a request that has an idempotency key. It reads from the beginning, and falls back to the
-    /// kept output when the agent has no more.
+    /// cached excerpts when the agent has no more.
     pub async fn attach_with_key(self: Arc<Self>, is_repeat: bool, reader: String) -> Result<Attachment> {
         let is_complete = is_repeat
             && self
                 .tracker
                 .cached_excerpts
                 .get()
-                .is_some_and(|kept| kept.iter().all(|kept| kept.cut_at.is_none()));
+                .is_some_and(|cached| cached.iter().all(|excerpt| excerpt.cut_at.is_none()));
         let mut attachment = Attachment::new(self, [0, 0], true, reader);
         attachment.has_fallback = true;
         if !is_complete {
@@ -281,8 +283,8 @@ impl Attachment {
                 Ok(Kind::Done(_)) => {}
                 Ok(_) => return Err(unexpected_reply()),
                 Err(error) if error.reason == Reason::CallNotFound => {}
-                // The broken connection is not an error if the kept output can take over, or if the ending
-                // shows that the Run went away. Ignoring it in any other case would hide lost output.
+                // The broken connection is not an error if the cached excerpts can take over, or if the
+                // ending shows that the Run went away. Ignoring it in any other case would hide lost output.
                 Err(error) => {
                     let record = tokio::time::timeout(AGENT_TIMEOUT, self.call.ended()).await.ok();
                     let ending = record.and_then(|record| record.result).map(|result| result.ending);
@@ -302,7 +304,7 @@ impl Attachment {
                 .tracker
                 .cached_excerpts
                 .get()
-                .map(|kept| split_into_chunks(kept, self.offsets))
+                .map(|cached| split_into_chunks(cached, self.offsets))
                 .unwrap_or_default();
         }
         Ok(if let Some(chunk) = self.fallback_chunks.pop_front() {
@@ -316,7 +318,8 @@ impl Attachment {
 }
 
 impl Drop for Attachment {
-    /// Sends `Detach`. Without that message, the agent would hold the call back until the reader returns.
+    /// Sends `Detach`, unless this is a named reader that follows the call. Without that message, the agent
+    /// expects the reader to return, and may block the call for a while to preserve the unread output.
     fn drop(&mut self) {
         let will_reattach = self.follow && !self.reader.is_empty();
         let Some(mut connection) = self.connection.take().filter(|_| !will_reattach) else { return };

@@ -1,5 +1,6 @@
 //! Freezes a Run's workload, either because its owner pauses the Run or because the daemon needs it to stand
-//! still, as for a snapshot. The agent is not frozen, so timeouts and cancels still work.
+//! still, as for a snapshot. The agent is not part of the workload, so timeouts and cancels still work.
+//! `suspend` also freezes a paused microVM as a whole, but only while its agent is not needed.
 //!
 //! Each change is enclosed by `begin_freezer_change` and `finish_freezer_change`, which set and clear
 //! `is_frozen_by_daemon` in the stored record. So after a crash, the next daemon knows what to repair.
@@ -60,8 +61,8 @@ impl Run {
         saved.map_err(|error| self.explain_failure(error)).and(released)
     }
 
-    /// Runs `work` while the workload is frozen. Returns `None` if the Run is being paused or saved, or if it
-    /// cannot be frozen and thawed. This future must not be canceled.
+    /// Runs `work` while the workload is frozen. Returns `None` if the Run has ended or is being paused or
+    /// saved, or if its record cannot be stored. This future must not be canceled.
     pub(super) async fn while_frozen<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let _guard = self.freezer_lock.try_lock().ok()?;
         self.begin_freezer_change().await.ok()?;
@@ -97,8 +98,8 @@ impl Run {
         Ok(())
     }
 
-    /// Leaves the workload frozen or running, according to `is_paused`, and stores that in the record. The
-    /// caller must hold `freezer_lock`.
+    /// Leaves the workload frozen or running, according to `is_paused`, and stores that in the record.
+    /// `freezer_lock` must be held.
     pub(super) async fn finish_freezer_change(&self, is_paused: bool) -> Result<()> {
         self.sandbox.set_frozen(is_paused).await.unwrap_or_else(|error| self.end_as_lost(&error));
         let _guard = self.record_lock.lock().await;

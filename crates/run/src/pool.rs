@@ -185,8 +185,8 @@ impl Runs {
         }
     }
 
-    /// Builds some of the missing sandboxes, and returns how many it built. It uses at most half of the CPUs,
-    /// to leave the rest to Runs.
+    /// Builds some of the missing sandboxes, and returns how many it built. It builds one for every two CPUs
+    /// at a time, to leave the other CPUs to Runs.
     async fn add_sandboxes(&self, pool: &Pool) -> Result<usize> {
         let PoolPlan { spec, size } = &pool.plan;
         let parallel_builds = HostSize::measure().map_or(1, |host| host.cpus.div_ceil(2) as usize);

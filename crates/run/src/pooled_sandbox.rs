@@ -21,7 +21,8 @@ use sandboxd_model::{BackendKind, Enforcement, Result, RunId, RunSpec, random_id
 const MAX_AGE: Duration = Duration::from_secs(15 * 60);
 /// The agent ends a pooled sandbox after this time, in case no daemon is left to do so.
 const TTL: Duration = Duration::from_secs(20 * 60);
-/// How long the agent has to confirm a hand-over. After that, a new sandbox is built for the caller.
+/// How long the agent has to confirm its new deadline when the sandbox is taken from its pool. After that, a
+/// new sandbox is built for the caller.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A sandbox that is waiting in a warm pool. Dropping it destroys the sandbox.
@@ -54,8 +55,9 @@ impl PooledSandbox {
         let BuiltSandbox { sandbox, enforcement, sockets, start_time } =
             runs.backends.create(&id, &spec, None).await?;
         let prepared = async {
-            // The warm-up comes before the guest has a network, so that no connection can be left waiting for
-            // the Run's allowlist to take effect.
+            // A microVM's warm-up runs code from the image, so it comes before the egress sockets are opened.
+            // Otherwise that code could start a connection that would wait, and later be served under the
+            // Run's allowlist.
             warm_up(&*sandbox, spec.backend).await?;
             Result::<_>::Ok(egress_sockets(&*sandbox, sockets).await?)
         };

@@ -13,7 +13,8 @@ use sandboxd_egress::{Egress, Gateway};
 use sandboxd_model::{CallRecord, EndCause, Enforcement, Result, RunEnd, RunRecord};
 use sandboxd_store::Store;
 
-/// Whether an older release built the sandbox, which therefore lacks the guards that were added since.
+/// Whether an older release built the sandbox, which therefore lacks the protections ("guards") that were
+/// added since.
 pub fn has_older_guards(enforcement: &Enforcement) -> bool {
     enforcement.guards_version < sandboxd_proto::GUARDS_VERSION
 }

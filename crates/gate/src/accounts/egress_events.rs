@@ -44,8 +44,8 @@ pub enum Verdict {
 }
 
 impl EventCounter {
-    /// Handles an allowed event. After [`Verdict::Record`], the caller must write the record and, if that
-    /// succeeds, call [`EventCounter::mark_recorded`].
+    /// Handles an allowed event. After [`Verdict::Record`], write the record and, if that succeeds, call
+    /// [`EventCounter::mark_recorded`].
     pub fn allow(&mut self, event: &Event) -> Verdict {
         let is_full = self.allowed.len() >= MAX_DISTINCT_ALLOWED;
         match self.allowed.get_mut(event) {

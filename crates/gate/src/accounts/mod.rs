@@ -1,8 +1,9 @@
 //! Tracks what each tenant and each Run has used of its rate limits, quotas and budgets.
 //!
-//! Admission charges each operation to [`Accounts`]. `tenant` enforces a tenant's rate limits and quotas, and
-//! `budget` tracks the spending against one budget. `run_account` receives the usage that a live Run reports,
-//! and `egress_events` limits how many audit records a Run's network traffic can cause.
+//! Admission charges each operation to [`Accounts`]. In this module, a call is a command or an MCP tool call.
+//! `tenant` enforces a tenant's rate limits and quotas, and `budget` tracks the spending against one budget.
+//! `run_account` receives the usage that a live Run reports, and `egress_events` limits how many audit
+//! records a Run's network traffic can cause.
 
 mod budget;
 mod egress_events;
@@ -20,8 +21,8 @@ use sandboxd_config::LiveConfig;
 use sandboxd_model::{Digest, Result, RunSpec, lock};
 use sandboxd_store::Store;
 
-/// The most fingerprints of calls with side effects that are remembered for one Run or session. Once it is
-/// reached, every such call counts as a repeat.
+/// The most fingerprints of calls with side effects that are remembered for one Run or session. Beyond this
+/// number, the policy's `is_repeat` is true for every call with side effects.
 const MAX_FINGERPRINTS: usize = 100_000;
 
 /// The usage of all tenants, Runs and MCP sessions.
@@ -96,7 +97,7 @@ impl Accounts {
         Ok(())
     }
 
-    /// Refunds a call that was charged but did not start.
+    /// Refunds to the budgets a call that was charged but did not start. Rate limits are not refunded.
     pub fn refund(&self, operation: &Operation) {
         if operation.action.is_call() {
             for budget in [

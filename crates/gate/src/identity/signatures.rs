@@ -22,7 +22,7 @@ enum PublicKey {
 
 struct RingVerifier(Algorithm, PublicKey);
 
-/// Makes this provider the default of the process. Later calls have no effect.
+/// Makes this provider the default of the process. Doing so again has no effect.
 pub fn install() {
     let _ = PROVIDER.install_default();
 }

@@ -39,8 +39,8 @@ pub struct ApprovalRequirement {
 /// Returns `None` if the operation is allowed, the requirement if it needs an approval, and an error if it is
 /// denied.
 pub fn decide(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalRequirement>> {
-    // Lookalike keys matter only in a tool's arguments, because only those are parsed again by another
-    // program.
+    // JSON keys that resemble one another matter only in a tool's arguments, because only those are parsed
+    // again by another program.
     let no_keys = BTreeSet::new();
     let mut converter = Converter::new(if input.operation.action == Action::CallTool {
         &policy.argument_keys

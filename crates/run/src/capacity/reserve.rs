@@ -1,8 +1,8 @@
-//! Computes how much of the host's capacity one ordinary caller must leave free, so that other callers and
-//! admins can still create a Run. The same rules apply separately to the number of Runs, to memory and to
-//! disk.
+//! Computes how much of the host's capacity one ordinary (non-admin) caller must leave free, so that other
+//! callers and admins can still create a Run. The same rules apply separately to the number of Runs, to
+//! memory and to disk.
 
-/// On a large host, each of the two reserves is this fraction of the capacity.
+/// On a large host, each of the two reserves is the capacity divided by this.
 const FRACTION: u64 = 16;
 /// A host that fits fewer default Runs than this has only one reserve, which admins share with other callers.
 const RUNS_FOR_TWO_RESERVES: u64 = 6;
