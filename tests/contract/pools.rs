@@ -104,6 +104,17 @@ async fn a_pool_uses_only_the_capacity_that_runs_leave_free() {
 }
 
 #[tokio::test]
+async fn a_caller_who_has_used_its_share_of_the_host_takes_nothing_from_the_pool() {
+    let daemon = Daemon::with_config(&format!("capacity.max_runs = 4\n{}", profile("warm = 1")));
+    let client = daemon.client_as(1001);
+    let caps = Some(Caps { pids: Some(7), ..Default::default() });
+    while client.create(CreateRunRequest { caps, ..Default::default() }).await.is_ok() {}
+    let waiting = wait_for_pool(&daemon, 1).await;
+    assert_refused(client.create(Default::default()).await, Code::ResourceExhausted, "HOST_FULL");
+    assert!(waiting.contains(&daemon.run().await.id));
+}
+
+#[tokio::test]
 async fn a_pool_follows_a_reload_and_a_drain_and_a_dead_sandbox_is_passed_over() {
     let daemon = Daemon::with_config(&profile("warm = 1"));
     wait_for_pool(&daemon, 1).await;

@@ -154,8 +154,13 @@ impl Work for ValidatedRun {
     /// Takes a pooled sandbox. This comes after the policy, the approval and the limits, so that the requests
     /// which they refuse cannot empty a pool.
     async fn prepare(&mut self, attempt: &Attempt) {
-        let NewRun { id, spec, pooled, .. } = &mut self.new_run;
-        *pooled = attempt.gate.runs.take_pooled_sandbox(spec).await.inspect(|pooled| *id = pooled.id.clone());
+        let NewRun { id, owner, spec, pooled, .. } = &mut self.new_run;
+        *pooled = attempt
+            .gate
+            .runs
+            .take_pooled_sandbox(owner, spec)
+            .await
+            .inspect(|pooled| *id = pooled.id.clone());
         attempt.context.update_audit_entry(|entry| entry.run = id.to_string());
     }
 

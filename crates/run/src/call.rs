@@ -11,6 +11,7 @@ use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::{agent, v1};
+use scopeguard::ScopeGuard;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::sleep;
 use tracing::Instrument;
@@ -36,8 +37,7 @@ pub struct Call {
 /// Dropping this guard cancels the call if the call is still running. A request's handler or stream owns the
 /// guard, so a caller that disconnects cancels its call.
 pub struct CancelOnDrop {
-    /// The call to cancel. It is `None` once the guard has been disarmed.
-    call: Option<Arc<Call>>,
+    call: Arc<Call>,
     may_reattach: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
@@ -51,20 +51,15 @@ impl CancelOnDrop {
         self.may_reattach = Box::new(may_reattach);
         self
     }
-
-    /// Drops the guard without canceling the call.
-    fn disarm(mut self) {
-        self.call = None;
-    }
 }
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
-        let Some(call) = self.call.take() else { return };
         if !(self.may_reattach)() {
-            call.tracker.cancel_requested.send_replace(true);
+            self.call.tracker.cancel_requested.send_replace(true);
             return;
         }
+        let call = self.call.clone();
         call.tracker.awaits_caller.store(true, SeqCst);
         tokio::spawn(async move {
             tokio::time::sleep(REATTACH_TIMEOUT).await;
@@ -121,13 +116,14 @@ impl Call {
         let record =
             CallRecord { id: admission.call_id(), admission, ..Self::record_without_id(&run.id, &spec) };
         let call = Self::register(run, record);
-        let cancel_guard = call.cancel_on_drop();
+        let cancel_guard = scopeguard::guard(call.clone(), |call| {
+            call.tracker.cancel_requested.send_replace(true);
+        });
         let (accepted, acceptance) = oneshot::channel();
         let launch = call.clone().launch(run.clone(), spec, start_slot, accepted);
         tokio::spawn(launch.instrument(call.log_span(run)));
         acceptance.await.map_err(anyhow::Error::from)??;
-        cancel_guard.disarm();
-        Ok(call)
+        Ok(ScopeGuard::into_inner(cancel_guard))
     }
 
     /// Follows a call that an earlier daemon started.
@@ -174,7 +170,7 @@ impl Call {
     }
 
     pub fn cancel_on_drop(self: &Arc<Self>) -> CancelOnDrop {
-        CancelOnDrop { call: Some(self.clone()), may_reattach: Box::new(|| false) }
+        CancelOnDrop { call: self.clone(), may_reattach: Box::new(|| false) }
     }
 
     /// If the call is waiting for its caller to attach again, stops the pending cancel and returns a new

@@ -54,6 +54,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use scopeguard::ScopeGuard;
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
@@ -146,12 +147,12 @@ impl Runs {
         // The build runs in its own task, so that a caller that disconnects cannot stop it halfway.
         let (runs, (sender, receiver)) = (self.clone(), oneshot::channel());
         let build = async move {
-            if let Err(Ok(unwanted)) = sender.send(runs.build(new_run, key).await) {
-                unwanted.end(EndCause::Destroyed);
-            }
+            // The guard travels through the channel, so the Run is destroyed unless this future receives it.
+            let guarded = |run| scopeguard::guard(run, |run: Arc<Run>| run.end(EndCause::Destroyed));
+            let _ = sender.send(runs.build(new_run, key).await.map(guarded));
         };
         tokio::spawn(build.in_current_span());
-        receiver.await.map_err(anyhow::Error::from)?
+        receiver.await.map_err(anyhow::Error::from)?.map(ScopeGuard::into_inner)
     }
 
     async fn build(

@@ -106,8 +106,11 @@ impl Runs {
 
     /// Takes a pooled sandbox that is identical to what [`Runs::create`] would build for `spec`, if there is
     /// one.
-    pub async fn take_pooled_sandbox(&self, spec: &RunSpec) -> Option<PooledSandbox> {
+    pub async fn take_pooled_sandbox(&self, owner: &str, spec: &RunSpec) -> Option<PooledSandbox> {
         let pool = lock(&self.pools.by_profile).get(&spec.profile).cloned()?;
+        // Pools borrow capacity that this caller may be denied. A request that is about to fail for that reason
+        // must not use up a sandbox.
+        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner)).ok()?;
         let taken = self.take_from(&pool, spec).await;
         COUNTERS.record_pool_request(&spec.profile, taken.as_ref().err().copied().unwrap_or("hit"));
         taken.ok()

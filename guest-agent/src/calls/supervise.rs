@@ -14,6 +14,7 @@ use std::process::ExitStatus;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use sandboxd_proto::agent::{Ended, Start};
@@ -189,9 +190,8 @@ pub async fn cancel_all(calls: &Calls) {
     calls.by_id.borrow().values().filter(|call| !call.has_ended()).for_each(|call| call.cancel());
     sleep(SHORT_GRACE).await;
     calls.end_grace_periods.notify_waiters();
-    for call_id in calls.agent.spawner.cgroups.call_ids_with_background_processes() {
-        kill_background_processes(calls, &call_id).await;
-    }
+    let call_ids = calls.agent.spawner.cgroups.call_ids_with_background_processes();
+    join_all(call_ids.iter().map(|call_id| kill_background_processes(calls, call_id))).await;
 }
 
 /// Sends SIGTERM to every process in the cgroup, and SIGKILL after at most `grace`. If `grace` is zero, it
