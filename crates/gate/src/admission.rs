@@ -42,17 +42,18 @@ pub struct Admission {
     pub approvals: Arc<Approvals>,
 }
 
-/// Exchanges a [`Permit`] for an [`Admitted`], which the `run` crate requires to start a call or create a
-/// Run. It hides the daemon's only [`Admitter`], so the rest of the gate can do neither without a permit.
-pub struct PermitExchange(Admitter);
+/// Issues an [`Admitted`], which the `run` crate requires to start a call or create a Run, to code that holds
+/// a [`Permit`]. It hides the daemon's only [`Admitter`], so the rest of the gate needs a permit to start work.
+pub struct AdmittedIssuer(Admitter);
 
-impl PermitExchange {
+impl AdmittedIssuer {
     pub fn new(admitter: Admitter) -> Self {
         Self(admitter)
     }
 
-    pub fn exchange(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
-        self.0.admit(permit.start_entry(), key)
+    /// The permit is only borrowed, because its holder must still roll it back or hand it over.
+    pub fn issue(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
+        self.0.issue(permit.start_entry(), key)
     }
 }
 
@@ -61,7 +62,8 @@ pub struct Authorized {
     operation: Operation,
     /// Set if the policy requires an approval. The string is the operation's arguments, as JSON.
     requirement: Option<(ApprovalRequirement, String)>,
-    /// Set if the policy reads `is_repeat`, and this is the first call with its fingerprint.
+    /// Set if this is the first call with this fingerprint in its Run or session, and the policy asks about
+    /// identical earlier calls. The policy's name for such a call, `is_repeat`, is unrelated to idempotency keys.
     first_occurrence: Option<FirstOccurrence>,
 }
 
@@ -107,7 +109,7 @@ impl Admission {
         operation: Operation,
         arguments: impl FnOnce() -> String,
     ) -> Result<Authorized> {
-        // The audit entry's `arguments` field holds a hash of the arguments, not their JSON.
+        // The audit entry's `arguments` field holds the request's fingerprint.
         context.update_audit_entry(|entry| {
             (entry.action, entry.arguments) = (variant_name(operation.action), Some(operation.fingerprint))
         });

@@ -96,7 +96,7 @@ impl Keys {
             ));
         }
         context.update_audit_entry(|entry| {
-            // This field holds a hash of the arguments, not their JSON.
+            // The audit entry's `arguments` field holds the request's fingerprint.
             entry.arguments = Some(options.fingerprint);
             entry.detail.insert("key".into(), options.key.clone().into());
         });

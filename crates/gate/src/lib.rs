@@ -64,7 +64,7 @@ mod tool_calls;
 use std::sync::Arc;
 
 pub use self::accounts::Accounts;
-use self::admission::{Admission, PermitExchange};
+use self::admission::{Admission, AdmittedIssuer};
 pub use self::approvals::ApprovalWatch;
 use self::approvals::Approvals;
 pub use self::audit_queries::AuditStream;
@@ -120,7 +120,7 @@ pub struct Gate {
     /// keys or approvals, for which a caller has to come back.
     is_private: bool,
     admission: Arc<Admission>,
-    permit_exchange: PermitExchange,
+    admitted_issuer: AdmittedIssuer,
     approvals: Arc<Approvals>,
     drain: Drain,
     keys: Keys,
@@ -167,7 +167,7 @@ impl Gate {
                 accounts: accounts.clone(),
                 approvals: approvals.clone(),
             }),
-            permit_exchange: PermitExchange::new(admitter),
+            admitted_issuer: AdmittedIssuer::new(admitter),
             approvals,
             keys: Keys::new(config.clone(), store.clone(), is_private),
             state_id: StateId::read(&config.get().state_dir)?,

@@ -108,7 +108,7 @@ impl Gate {
         let has_key = key_lock.is_some();
         tracing::debug!(has_key, dry_run = options.dry_run, "the request is not a repeat");
         let attempt = Attempt { gate: self.clone(), context: context.clone(), options, key_lock };
-        detach_if(has_key, attempt.run(request)).await
+        spawn_if(has_key, attempt.run(request)).await
     }
 
     /// Audits a repeated request. `original_id` is the id of the first request's Run, call or tool call.
@@ -129,26 +129,24 @@ impl Attempt {
             admission.finish_dry_run(&self.context, authorized).await?;
             return Ok(work.into_dry_run());
         }
+        // `prepare` only makes a future here. `admit` awaits it once the approval and the limits have passed.
         let permit = admission.admit(&self.context, authorized, work.prepare(&self)).await?;
         work.execute(resources, &mut self, permit).await
     }
 
     /// Returns the value that lets this request start a call or create a Run.
     pub fn admitted(&self, permit: &Permit) -> Admitted {
-        self.gate
-            .permit_exchange
-            .exchange(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
+        self.gate.admitted_issuer.issue(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
     }
 }
 
-/// Awaits `work`. If `detach` is set, the work runs in a separate task, and so continues if the caller
+/// Awaits `work`. If `spawn` is set, the work runs in a separate task, and so continues if the caller
 /// disconnects. Work under an idempotency key needs this, because the caller will come back for the result.
-/// This is unrelated to a detached call.
-pub async fn detach_if<T: Send + 'static, E: From<Error> + Send + 'static>(
-    detach: bool,
+pub async fn spawn_if<T: Send + 'static, E: From<Error> + Send + 'static>(
+    spawn: bool,
     work: impl Future<Output = Result<T, E>> + Send + 'static,
 ) -> Result<T, E> {
-    if detach {
+    if spawn {
         tokio::spawn(work.in_current_span()).await.map_err(|panic| Error::from(anyhow::Error::from(panic)))?
     } else {
         work.await

@@ -73,6 +73,7 @@ impl Gate {
         let context = RequestContext::new(caller, credentials, entry, routing);
         fields::name("step", &step).inspect_err(|error| self.record_refusal(&context, error))?;
         context.update_audit_entry(|entry| entry.step = step);
+        // In a fleet, refuse a request that the proxy meant for an earlier installation of this node.
         self.state_id.check(context.routing()).inspect_err(|error| self.record_refusal(&context, error))?;
         Ok(context)
     }

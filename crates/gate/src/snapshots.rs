@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::json;
 
 use super::operation::Operation;
-use super::pipeline::detach_if;
+use super::pipeline::spawn_if;
 use super::{Gate, Paging, RequestContext};
 use sandboxd_model::limits::Bounds;
 use sandboxd_model::{Action, Caller, Error, Result, Snapshot, SnapshotMetadata, is_safe_name, limits};
@@ -57,7 +57,7 @@ impl Gate {
             Err(error) => return Err(permit.roll_back(error).await),
         };
         let (runs, owner) = (self.runs.clone(), context.name.clone());
-        detach_if(true, async move { permit.record_result(runs.snapshot(&owner, run, draft).await) }).await
+        spawn_if(true, async move { permit.record_result(runs.snapshot(&owner, run, draft).await) }).await
     }
 
     /// Finds a snapshot that the caller may see. An empty `owner` means the caller.

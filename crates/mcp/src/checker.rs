@@ -11,7 +11,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use jsonschema::{ValidationError, Validator};
-use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
+use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid, set_dumpable_behavior, setrlimit};
 use rustix::thread;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::Value;
@@ -100,12 +100,13 @@ impl Helper {
 /// the privileges of the calling thread only.
 pub fn serve() -> io::Result<()> {
     setrlimit(Resource::Data, Rlimit { current: Some(MEMORY_BYTES), maximum: Some(MEMORY_BYTES) })?;
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
     let (uid, gid) = (Uid::from_raw(NOBODY_ID), Gid::from_raw(NOBODY_ID));
     thread::set_no_new_privs(true)?;
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;
+    // A core dump would contain tool arguments. This comes after the change of uid, which resets the setting.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
     let (mut lines, mut validators) = (io::stdin().lock().lines(), HashMap::new());
     while let Some((schema, arguments)) = lines.next().transpose()?.zip(lines.next().transpose()?) {

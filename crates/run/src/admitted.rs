@@ -22,8 +22,9 @@ enum Source {
 }
 
 impl Admitter {
-    /// Admits one piece of work. `entry` is the audit entry of its start.
-    pub fn admit(&self, entry: Option<AuditEntry>, key: Option<IdempotencyKey>) -> Admitted {
+    /// Issues the proof for work that the gate has already admitted, and so checks nothing. `entry` is the
+    /// audit entry of the work's start.
+    pub fn issue(&self, entry: Option<AuditEntry>, key: Option<IdempotencyKey>) -> Admitted {
         Admitted(Source::Request(Box::new(CallAdmission { entry, key })))
     }
 }

@@ -110,8 +110,8 @@ impl Call {
     /// because nobody has learned the call's id.
     pub async fn start(run: &Arc<Run>, spec: CallSpec, admitted: Admitted) -> Result<Arc<Self>> {
         let admission = admitted.redeem(&run.spec)?;
-        // Take the slot before the start time, so that waiting for the slot does not count towards the
-        // daemon's deadline in `enforce_kill`. The agent times the call with its own clock.
+        // Only a limited number of calls may await the agent's acknowledgment at once. Wait for a slot before
+        // `record_without_id` sets `start_time`, from which `follow` counts an unacknowledged call's timeout.
         let start_slot = run.start_slots.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let record =
             CallRecord { id: admission.call_id(), admission, ..Self::record_without_id(&run.id, &spec) };
@@ -261,7 +261,9 @@ impl Call {
             tracing::debug!("stored the call, and sending it to the agent");
             run.request(AgentRequest::Start(start_request(&run, self.id(), spec))).await
         };
-        let acknowledged = match sent.await {
+        // This is `Ok(Some(_))` if the agent acknowledged the call, `Ok(None)` if it is unknown whether the
+        // call has started, and an error if the call was refused.
+        let outcome = match sent.await {
             Ok(mut connection) => match connection.receive_within(AGENT_TIMEOUT).await {
                 // Only a detached call (`await_execve`) can get `Ended` as its first reply, which means that
                 // its command failed to start. `follow` fetches that result again and stores it before
@@ -282,7 +284,7 @@ impl Call {
             Err(error) => Err(error),
         };
         drop(start_slot);
-        match acknowledged {
+        match outcome {
             Ok(connection) => {
                 let _ = accepted.send(Ok(()));
                 self.follow(run, connection, denials).await;

@@ -111,9 +111,9 @@ impl Call {
             Report::NeverStarted => return None,
         };
         let result = call_result::from_agent(&ended, record, &run.spec.granted.caps);
-        // Check that the cgroup which the agent says it killed is empty. This catches a failed kill, but not
-        // a lying agent, which could name another cgroup or none. The host cannot see a microVM's cgroups, so
-        // there the check always passes.
+        // After a timeout or a cancel, check that the cgroup which the agent says it killed is empty. This
+        // catches a failed kill, but not a lying agent, which could name another cgroup or none. The host
+        // cannot see a microVM's cgroups, so there the check always passes.
         if matches!(result.ending, Ending::TimedOut | Ending::Canceled)
             && !ended.killed_cgroup.is_none_or(|cgroup| run.sandbox.call_cgroup_is_empty(cgroup))
         {

@@ -108,19 +108,24 @@ impl Runs {
     /// one.
     pub async fn take_pooled_sandbox(&self, owner: &str, spec: &RunSpec) -> Option<PooledSandbox> {
         let pool = lock(&self.pools.by_profile).get(&spec.profile).cloned()?;
-        // Pools borrow capacity that this caller may be denied. A request that is about to fail for that reason
-        // must not use up a sandbox.
-        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner)).ok()?;
-        let taken = self.take_from(&pool, spec).await;
+        let taken = self.take_from(&pool, owner, spec).await;
         COUNTERS.record_pool_request(&spec.profile, taken.as_ref().err().copied().unwrap_or("hit"));
         taken.ok()
     }
 
     /// Takes the pool's oldest sandbox. The error is the reason for the miss, as a metric label.
-    async fn take_from(&self, pool: &Pool, spec: &RunSpec) -> Result<PooledSandbox, &'static str> {
+    async fn take_from(
+        &self,
+        pool: &Pool,
+        owner: &str,
+        spec: &RunSpec,
+    ) -> Result<PooledSandbox, &'static str> {
         if !same_pool_key(&pool.plan.spec, spec) {
             return Err("different");
         }
+        // Pools borrow capacity that this caller may be denied. A request that is about to fail for that
+        // reason must not use up a sandbox.
+        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner)).map_err(|_| "host_full")?;
         let mut sandbox = pool.live_sandboxes().pop_front().ok_or("empty")?;
         pool.taken.notify_one();
         // If the check itself fails, the normal build that follows will fail too, and will report the cause.

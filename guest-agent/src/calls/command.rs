@@ -44,6 +44,8 @@ pub struct Command {
 
 impl Command {
     /// Looks up the user, and combines the request with the state of its session or the Run's defaults.
+    /// In a session, this may also rewrite the argv, so that the shell reports its final state (see
+    /// [`Recorder::install`]).
     pub fn resolve(calls: &Calls, start: &Start) -> Result<Self, NotStarted> {
         let identity = start.identity.clone().unwrap_or_default();
         let user = calls.agent.resolve_user(&identity.user).map_err(|failure| match failure.code() {

@@ -40,17 +40,23 @@ pub struct HostMounts {
     pub writable: bool,
 }
 
-/// Resets signal handling and resource limits, and raises the OOM score, so that a Run behaves the same
-/// however the daemon was started.
+/// Resets signal handling and the resource limits in the table below, and raises the OOM score, so that these
+/// do not depend on how the daemon was started.
 pub fn reset_inherited_state() -> Result<()> {
     // The agent itself needs SIGPIPE to be ignored. Each call's process restores the default action before
     // `execve`.
     (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE).for_each(sys::restore_signal);
     SigSet::empty().thread_set_mask()?;
 
+    // Each row has a resource, its soft limit, and its hard limit or `None` to keep the inherited hard limit.
     let limits = [
         (Resource::Nofile, 65536, Some(65536)),
         (Resource::Stack, 8 << 20, None),
+        // The Run's cgroup and disk limit these instead.
+        (Resource::As, libc::RLIM_INFINITY, None),
+        (Resource::Cpu, libc::RLIM_INFINITY, None),
+        (Resource::Data, libc::RLIM_INFINITY, None),
+        (Resource::Fsize, libc::RLIM_INFINITY, None),
         // A host's core_pattern may pipe core dumps to a program on the host, outside the Run's cgroup.
         // The kernel treats a limit of exactly 1 as "no dump" for pipes as well as for files.
         (Resource::Core, 1, Some(1)),
@@ -80,7 +86,7 @@ fn check_no_piped_core_dumps() -> Result<()> {
         let pattern = fs::read("/proc/sys/kernel/core_pattern").context("read kernel.core_pattern")?;
         ensure!(
             !pattern.starts_with(b"|"),
-            "the host would pipe a Run's core dumps to a program outside the Run's caps; give the daemon \
+            "the host would pipe a Run's core dumps to a program outside the Run's cgroup; give the daemon \
              CAP_SYS_RESOURCE, or a hard limit on core files (`ulimit -Hc`) above 0"
         );
     }

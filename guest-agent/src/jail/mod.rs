@@ -128,6 +128,7 @@ fn run_agent(
 
 /// Stops the kernel from clearing this process's capabilities when its uid changes. The ids change several
 /// times while a jail is built, and the steps that follow each change still need the capabilities.
+/// Calls do not inherit this setting, because entering the user namespace in step 8 resets it.
 pub fn keep_capabilities() -> Result<()> {
     Ok(thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?)
 }

@@ -46,7 +46,7 @@ pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
     ("launch.command", "COMMAND"),
     ("launch.env", "--env"),
     ("launch.server", "NAME"),
-    ("location.path", "PATH"),
+    ("location.path", "path"),
     ("location.user", "--user"),
     ("mounts", "--mount"),
     ("name", "NAME"),
@@ -134,6 +134,14 @@ mod tests {
 
     use super::*;
 
+    fn field_error(code: Code, field: &str, problem: &str) -> Status {
+        let message = format!("{field}: {problem}");
+        let mut details =
+            ErrorDetails::with_error_info("SOME_REASON", "sandboxd", HashMap::<String, String>::new());
+        details.add_bad_request_violation(field, &message);
+        Status::with_error_details(code, message, details)
+    }
+
     #[test]
     fn a_message_names_the_flag_that_set_its_field() {
         for (field, expected) in [
@@ -147,12 +155,14 @@ mod tests {
             ("run_id", "RUN"),
             ("page_token", "page_token"),
         ] {
-            let message = format!("{field}: it is wrong: very");
-            let mut details =
-                ErrorDetails::with_error_info("INVALID_FIELD", "sandboxd", HashMap::<String, String>::new());
-            details.add_bad_request_violation(field, &message);
-            let status = Status::with_error_details(Code::InvalidArgument, message, details);
+            let status = field_error(Code::InvalidArgument, field, "it is wrong: very");
             assert_eq!(describe_status(&status), format!("{expected}: it is wrong: very"));
         }
+    }
+
+    #[test]
+    fn a_message_about_something_missing_has_no_prefix() {
+        let status = field_error(Code::NotFound, "run_id", "there is no Run \"x\"");
+        assert_eq!(describe_status(&status), "there is no Run \"x\"");
     }
 }

@@ -35,7 +35,6 @@ enum ImageCommand {
     /// Download or update an image from a registry, and print its name and digest
     Pull {
         /// The image reference, such as debian:13 or example.com/team/tools@sha256:HEX
-        #[arg(value_name = "REF")]
         name: String,
         /// Log in to the registry as this user [default: the login in the operator's config]
         #[arg(short, long, requires = "password_stdin")]
