@@ -136,7 +136,7 @@ pub fn call_request(command: v1::Command) -> Result<CallRequest> {
     Ok(CallRequest {
         timeout: duration("command.timeout", command.timeout)?,
         kill_grace: duration("command.kill_grace", command.kill_grace)?,
-        output: amount("command.kept_output_bytes", command.kept_output_bytes, &limits::OUTPUT)?,
+        kept_output_bytes: amount("command.kept_output_bytes", command.kept_output_bytes, &limits::OUTPUT)?,
         command: Command {
             argv: command.argv,
             env: command.env,

@@ -8,7 +8,7 @@
 //!                                                    └─ drop: the operation is audited as "abandoned"
 //! ```
 //!
-//! Only this file can construct a [`Permit`], and the rest of the gate needs a permit to get the [`Admitted`]
+//! Only this file can construct a [`Permit`], and the rest of the gate needs a permit to get the [`StartToken`]
 //! that starting a Run or a call requires.
 
 #[cfg(test)]
@@ -29,7 +29,7 @@ use sandboxd_config::LiveConfig;
 use sandboxd_model::{
     Action, Approval, AuditEntry, Digest, Error, IdempotencyKey, Result, SideEffect, variant_name,
 };
-use sandboxd_run::{Admitted, Admitter};
+use sandboxd_run::{StartToken, StartTokenSource};
 use sandboxd_store::Store;
 
 /// Decides whether operations may start.
@@ -42,17 +42,17 @@ pub struct Admission {
     pub approvals: Arc<Approvals>,
 }
 
-/// Issues an [`Admitted`], which the `run` crate requires to start a call or create a Run, to code that holds
-/// a [`Permit`]. It hides the daemon's only [`Admitter`], so the rest of the gate needs a permit to start work.
-pub struct AdmittedIssuer(Admitter);
+/// Issues a [`StartToken`], which the `run` crate requires to start a call or create a Run, to code that holds
+/// a [`Permit`]. It hides the daemon's only [`StartTokenSource`], so the rest of the gate needs a permit to start work.
+pub struct StartTokenIssuer(StartTokenSource);
 
-impl AdmittedIssuer {
-    pub fn new(admitter: Admitter) -> Self {
-        Self(admitter)
+impl StartTokenIssuer {
+    pub fn new(token_source: StartTokenSource) -> Self {
+        Self(token_source)
     }
 
     /// The permit is only borrowed, because its holder must still roll it back or hand it over.
-    pub fn issue(&self, permit: &Permit, key: Option<IdempotencyKey>) -> Admitted {
+    pub fn issue(&self, permit: &Permit, key: Option<IdempotencyKey>) -> StartToken {
         self.0.issue(permit.start_entry(), key)
     }
 }
@@ -62,8 +62,8 @@ pub struct Authorized {
     operation: Operation,
     /// Set if the policy requires an approval. The string is the operation's arguments, as JSON.
     requirement: Option<(ApprovalRequirement, String)>,
-    /// Set if this is the first call with this fingerprint in its Run or session, and the policy asks about
-    /// identical earlier calls. The policy's name for such a call, `is_repeat`, is unrelated to idempotency keys.
+    /// Set if the policy reads `is_repeat`, and this is the first call with this fingerprint in its Run or
+    /// session. The policy sees `is_repeat` as true for later calls with the same fingerprint.
     first_occurrence: Option<FirstOccurrence>,
 }
 

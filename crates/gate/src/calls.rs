@@ -89,7 +89,7 @@ impl Work for ValidatedCall {
     }
 
     async fn execute(self, _: (), attempt: &mut Attempt, permit: Permit) -> Result<Started> {
-        let started = Call::start(&self.run, self.spec, attempt.admitted(&permit)).await;
+        let started = Call::start(&self.run, self.spec, attempt.start_token(&permit)).await;
         let (permit, call) = permit.roll_back_on_error(started).await?;
         // The task that follows the call audits its ending.
         permit.hand_over();

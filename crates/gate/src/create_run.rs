@@ -165,7 +165,7 @@ impl Work for ValidatedRun {
     }
 
     async fn execute(self, _: (), attempt: &mut Attempt, permit: Permit) -> Result<Created> {
-        let create = attempt.gate.runs.create(self.new_run, attempt.admitted(&permit));
+        let create = attempt.gate.runs.create(self.new_run, attempt.start_token(&permit));
         let created = attempt.gate.drain.unless_draining(create).await;
         let (permit, run) = permit.roll_back_on_error(created).await?;
         permit.record_result(Ok(Created::New(run.record())))

@@ -12,7 +12,7 @@ use super::keys::{KeyClaim, KeyLock, RequestOptions};
 use super::operation::Operation;
 use super::{Gate, RequestContext};
 use sandboxd_model::{Error, KeyRecord, Result};
-use sandboxd_run::Admitted;
+use sandboxd_run::StartToken;
 
 /// One attempt to do a request's work, which is made if no stored result answers the request.
 pub struct Attempt {
@@ -135,8 +135,8 @@ impl Attempt {
     }
 
     /// Returns the value that lets this request start a call or create a Run.
-    pub fn admitted(&self, permit: &Permit) -> Admitted {
-        self.gate.admitted_issuer.issue(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
+    pub fn start_token(&self, permit: &Permit) -> StartToken {
+        self.gate.token_issuer.issue(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
     }
 }
 

@@ -16,11 +16,11 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::sleep;
 use tracing::Instrument;
 
-use super::admitted::Admitted;
 use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
 use super::call_result;
 use super::call_state::{CallState, CallTracker};
 use super::lifecycle::Run;
+use super::start_token::StartToken;
 use sandboxd_model::{
     CallAdmission, CallMode, CallRecord, CallSpec, Error, Excerpt, Reason, Result, RunId, TerminalSize,
 };
@@ -108,8 +108,8 @@ impl Call {
     /// Starts a call, and returns when the agent acknowledges it. If the connection breaks or times out, this
     /// also returns `Ok`, because the call may be running. Dropping this future earlier cancels the call,
     /// because nobody has learned the call's id.
-    pub async fn start(run: &Arc<Run>, spec: CallSpec, admitted: Admitted) -> Result<Arc<Self>> {
-        let admission = admitted.redeem(&run.spec)?;
+    pub async fn start(run: &Arc<Run>, spec: CallSpec, token: StartToken) -> Result<Arc<Self>> {
+        let admission = token.redeem(&run.spec)?;
         // Only a limited number of calls may await the agent's acknowledgment at once. Wait for a slot before
         // `record_without_id` sets `start_time`, from which `follow` counts an unacknowledged call's timeout.
         let start_slot = run.start_slots.clone().acquire_owned().await.map_err(anyhow::Error::from)?;

@@ -47,7 +47,7 @@ impl CallState {
         }
     }
 
-    /// Returns whether the agent received the call, or `None` if a repeated request must still wait for that.
+    /// Returns whether the agent may have received the call, or `None` if a repeated request must still wait.
     /// A call with a key is `Ended` only if it was refused, and its key is not free until it is `Settled`.
     fn reached_agent(&self) -> Option<bool> {
         match self {
@@ -107,7 +107,8 @@ impl CallTracker {
         self.record()
     }
 
-    /// Waits until it is certain whether the agent received the call, and returns whether it did.
+    /// Waits until the call is acknowledged or settled. Returns false only if the call was refused or
+    /// certainly never arrived. A call whose fate is unknown counts as received.
     pub async fn reached_agent(&self) -> bool {
         let mut state = self.state.subscribe();
         let certain = state.wait_for(|state| state.reached_agent().is_some()).await;

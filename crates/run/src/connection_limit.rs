@@ -13,7 +13,9 @@ use sandboxd_model::Result;
 
 /// How many connections are left for requests that are answered at once, such as a cancel. Those requests
 /// take no permit.
-const RESERVED: usize = 8;
+const RESERVED_CONNECTIONS: usize = 8;
+/// How many permits are left for stdin and file operations.
+const RESERVED_PERMITS: usize = 8;
 
 pub struct ConnectionLimit {
     permits: Arc<Semaphore>,
@@ -24,10 +26,9 @@ pub struct ConnectionLimit {
 
 impl ConnectionLimit {
     pub fn new(max_connections: usize) -> Self {
-        let permits = max_connections - RESERVED;
-        // Each call takes one connection to wait for its ending and one for its output. Some must be left for
-        // stdin and file operations.
-        let max_calls = (permits - RESERVED) / 2;
+        let permits = max_connections - RESERVED_CONNECTIONS;
+        // Each call takes one connection to wait for its ending and one for its output.
+        let max_calls = (permits - RESERVED_PERMITS) / 2;
         Self { permits: Arc::new(Semaphore::new(permits)), granted: AtomicU64::new(0), max_calls }
     }
 

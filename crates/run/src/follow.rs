@@ -48,7 +48,7 @@ impl Call {
             biased;
             outcome = self.wait_for_ending(&run, &record, connection) => outcome,
             cause = run.wait_until_dead() => Some(call_result::from_run_end(&cause, &record)),
-            result = self.enforce_kill(&run, &record, elapsed) => Some(result),
+            result = self.forward_cancel_and_await_kill(&run, &record, elapsed) => Some(result),
         };
         // A command can exit with status 0 even though writes that its kernel accepted never reached the
         // disk. In that case the check ends the Run, and the call gets its result from the Run's end.
@@ -122,15 +122,17 @@ impl Call {
         Some(result)
     }
 
-    /// Forwards a cancel to the agent, and ends the Run if the call has not ended soon after a cancel or a
-    /// timeout. `elapsed` is how much of the call's timeout has passed already.
+    /// Waits for a cancel or for the call's timeout, of which `elapsed` has passed already. A cancel is
+    /// forwarded to the agent, which enforces the timeout by itself.
     ///
-    /// This function never sees the agent confirm the kill: when `Ended` arrives, the `select!` in `follow`
-    /// drops this future. It never returns, and has a return type only to be a branch of that `select!`.
-    ///
-    /// The agent enforces the timeout itself, so a timeout sends it nothing. The timer here only starts the
-    /// wait for the agent's confirmation.
-    async fn enforce_kill(&self, run: &Run, record: &CallRecord, elapsed: Duration) -> CallResult {
+    /// When the agent then reports the ending, `follow` drops this future. If that does not happen within the
+    /// kill grace period plus [`KILL_CONFIRMATION_TIMEOUT`], this ends the Run as lost. It never returns.
+    async fn forward_cancel_and_await_kill(
+        &self,
+        run: &Run,
+        record: &CallRecord,
+        elapsed: Duration,
+    ) -> CallResult {
         let timed_out =
             sleep(record.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(elapsed)));
         let mut cancel_requested = self.tracker.cancel_requested.subscribe();

@@ -4,7 +4,7 @@
 //!
 //! - This file has [`Runs`], which creates, finds and snapshots Runs. `recovery` adopts the Runs of an
 //!   earlier daemon, and `capacity` keeps all Runs within what the host has.
-//! - `admitted` has the proof of admission that starting a Run or a call requires, and `owned` starts the
+//! - `start_token` has the proof of admission that starting a Run or a call requires, and `owned` starts the
 //!   Runs of MCP servers.
 //! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress`, `hold` and `host_ports`
 //!   change a live Run. `watchdog`, `disk_check`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
@@ -15,7 +15,6 @@
 //! - `accounting` has the traits through which Runs report their usage to the gate.
 
 mod accounting;
-mod admitted;
 mod agent;
 mod agent_report;
 mod call;
@@ -45,6 +44,7 @@ mod recovery;
 mod save_tracker;
 mod snapshot_checksums;
 mod snapshots;
+mod start_token;
 mod stdin;
 mod suspend;
 mod watchdog;
@@ -59,7 +59,6 @@ use tokio::sync::oneshot;
 use tracing::Instrument;
 
 pub use self::accounting::{Account, Accounting, SessionUsageGuard};
-pub use self::admitted::{Admitted, Admitter};
 pub use self::call::{Call, CancelOnDrop};
 pub use self::capacity::CapacityTracker;
 use self::capacity::{Requester, Reservation};
@@ -74,6 +73,7 @@ use self::pooled_sandbox::PooledSandbox;
 pub use self::port_forward::{PortReader, PortWriter};
 pub use self::recovery::has_older_guards;
 pub use self::snapshots::{FORMAT as SNAPSHOT_FORMAT, SnapshotDraft, Snapshots};
+pub use self::start_token::{StartToken, StartTokenSource};
 pub use self::stdin::Stdin;
 use sandboxd_backend::{Backends, BuiltSandbox, Sandbox, host_reservation, snapshot_space_needed};
 use sandboxd_egress::{Egress, Gateway};
@@ -115,7 +115,7 @@ pub struct Runs {
     capacity: Arc<CapacityTracker>,
     store: Store,
     pools: Pools,
-    admitter: Mutex<Option<Admitter>>,
+    token_source: Mutex<Option<StartTokenSource>>,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
 }
 
@@ -124,9 +124,9 @@ impl Runs {
         RunId::generate(&self.node)
     }
 
-    /// Returns the only [`Admitter`] the first time, and `None` after that. The gate takes it.
-    pub fn take_admitter(&self) -> Option<Admitter> {
-        lock(&self.admitter).take()
+    /// Returns the only [`StartTokenSource`] the first time, and `None` after that. The gate takes it.
+    pub fn take_token_source(&self) -> Option<StartTokenSource> {
+        lock(&self.token_source).take()
     }
 
     /// Checks whether the host could build a Run with this spec now. This is for a dry run, so it builds no
@@ -142,8 +142,8 @@ impl Runs {
     }
 
     /// Creates a Run. If this future is dropped, the build still finishes, and the Run is then destroyed.
-    pub async fn create(self: &Arc<Self>, new_run: NewRun, admitted: Admitted) -> Result<Arc<Run>> {
-        let key = admitted.redeem(&new_run.spec)?.key;
+    pub async fn create(self: &Arc<Self>, new_run: NewRun, token: StartToken) -> Result<Arc<Run>> {
+        let key = token.redeem(&new_run.spec)?.key;
         // The build runs in its own task, so that a caller that disconnects cannot stop it halfway.
         let (runs, (sender, receiver)) = (self.clone(), oneshot::channel());
         let build = async move {

@@ -252,7 +252,8 @@ impl Run {
     /// read the replies. The connection may be long-lived, so it counts against the sandbox's connection
     /// limit, if there is one.
     pub(super) async fn request(&self, operation: AgentRequest) -> Result<Connection> {
-        // The command may connect at once to a server that the caller has just started on the host.
+        // First tell the agent which host ports have a listener. The caller may have just started a server on
+        // the host, and the command could connect to it before the next poll.
         if matches!(operation, AgentRequest::Start(_) | AgentRequest::WriteStdin(_)) {
             self.refresh_host_ports().await;
         }

@@ -5,7 +5,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Admitted, Call, NewRun, Run, Runs, SecretValues};
+use super::{Call, NewRun, Run, Runs, SecretValues, StartToken};
 use sandboxd_model::{CallSpec, EndCause, Result, RunSpec};
 
 /// An MCP server's Run, which is destroyed when this handle is dropped.
@@ -16,14 +16,14 @@ impl Runs {
     pub async fn create_owned(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<OwnedRun> {
         let (id, secret_values) = (self.new_id(), SecretValues::new());
         let new_run = NewRun { id, owner, spec, secret_values, snapshot: None, pooled: None };
-        self.create(new_run, Admitted::for_mcp_server()).await.map(OwnedRun)
+        self.create(new_run, StartToken::for_mcp_server()).await.map(OwnedRun)
     }
 }
 
 impl OwnedRun {
     /// Starts the server or its installer. The call has no audit entry and no idempotency key.
     pub async fn start_server_call(&self, spec: CallSpec) -> Result<Arc<Call>> {
-        Call::start(&self.0, spec, Admitted::for_mcp_server()).await
+        Call::start(&self.0, spec, StartToken::for_mcp_server()).await
     }
 }
 

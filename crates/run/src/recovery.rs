@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::disk_watch::DiskWatch;
 use super::{
-    Account, Accounting, Admitter, CapacityTracker, Runs, Snapshots, call_result, follow, output,
+    Account, Accounting, CapacityTracker, Runs, Snapshots, StartTokenSource, call_result, follow, output,
     serve_egress,
 };
 use sandboxd_backend::{Backends, host_reservation};
@@ -40,7 +40,7 @@ impl Runs {
             capacity: Arc::new(capacity),
             store,
             pools: Default::default(),
-            admitter: Mutex::new(Some(Admitter(()))),
+            token_source: Mutex::new(Some(StartTokenSource(()))),
             live: Mutex::default(),
         });
         let records = runs.store.running_runs().await?;

@@ -71,12 +71,12 @@ fn run_agent(
     let start_time = Instant::now();
     let layers = rootfs::Layers { image, disk };
 
-    // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable.
-    //    `mount_watch` ends a Run that is filling the filesystem behind a writable mount, and records which
-    //    mount that was in a file on the host. So that file must be created first.
-    let full_mount_file =
-        mount_watch::create_full_mount_file(plan).context("create the file that reports a full mount")?;
-    // Create files as the Run's uid 0, until step 7 changes the ids again.
+    // Create the file in which `mount_watch` reports a mount that the Run is filling. The file is on the host,
+    // so this must precede the pivot.
+    let mount_watch_report =
+        mount_watch::create_report(plan).context("create the file that reports a full mount")?;
+    // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable. Files are
+    //    created as the Run's uid 0, until step 7 changes the ids again.
     set_filesystem_ids(plan.uid_base);
     let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
     // 6. Add this Run's hostname, user and mounts. This resolves paths in the untrusted image, so it must
@@ -94,7 +94,7 @@ fn run_agent(
     // `MountWatch` must be created between steps 7 and 8. Its fanotify groups need a capability on the host,
     // and they should count against the agent's uid, because the kernel allows each uid only a few.
     let mount_watch =
-        full_mount_file.map(move |file| MountWatch::new(plan, attached_mounts, file)).transpose()?;
+        mount_watch_report.map(move |file| MountWatch::new(plan, attached_mounts, file)).transpose()?;
     // 8. Enter the Run's user namespace, which gives up every capability on the host for good.
     enter_run_namespaces(namespaces, root.sysctls)?;
     // 9. Drop capabilities, and apply Landlock and seccomp. This comes last, because entering a user

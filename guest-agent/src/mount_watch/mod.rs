@@ -55,7 +55,7 @@ struct WatchedMount {
 /// Creates the empty file through which the daemon later learns that the watchdog ended the Run. Returns
 /// `None` if the Run has no writable mount, and so needs no watchdog. This must be called before the pivot,
 /// because the file is on the host.
-pub fn create_full_mount_file(plan: &JailPlan) -> io::Result<Option<File>> {
+pub fn create_report(plan: &JailPlan) -> io::Result<Option<File>> {
     let is_needed = plan.mounts.iter().any(|mount| mount.writable);
     is_needed.then(|| File::create(Path::new(&plan.staging_dir).join(FULL_MOUNT_FILE))).transpose()
 }
