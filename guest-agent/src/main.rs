@@ -30,8 +30,9 @@
 //! 3. That task, `calls::supervise::run`, takes an empty cgroup for the call. `Command::resolve` determines
 //!    the user, the environment and the working directory.
 //! 4. [`process::Spawner::spawn`] forks a child directly into that cgroup.
-//! 5. The child, in `process::child::run`, sets up its stdio, closes the agent's descriptors, switches to the
-//!    call's user, adds one more seccomp filter, changes directory, and runs [`sys::execve`].
+//! 5. The child, in `process::child::run`, joins any v1 cgroups, sets up its stdio, closes the agent's
+//!    descriptors, switches to the call's user, adds one more seccomp filter, changes directory, and runs
+//!    [`sys::execve`].
 //! 6. The task collects the output and enforces the timeout. When the process exits, the server replies to
 //!    the daemon with `Ended`.
 //!

@@ -20,7 +20,7 @@ pub struct CallRequest {
     pub timeout: Option<Duration>,
     pub kill_grace: Option<Duration>,
     /// The output limit: how many bytes of each output stream the agent keeps.
-    pub output: Option<u64>,
+    pub kept_output_bytes: Option<u64>,
 }
 
 /// Validates the request and fills in its defaults.
@@ -37,13 +37,19 @@ pub fn validate(request: CallRequest, mode: CallMode, caller: &Caller, run: &Run
     let check_timeout =
         |timeout| within_max("command.timeout", timeout, &limits::TIMEOUT, run.max.timeout, caller);
     let kill_grace = limits::KILL_GRACE.check(request.kill_grace.unwrap_or(DEFAULT_KILL_GRACE));
-    let output = request.output.unwrap_or(run.granted.output);
+    let output = request.kept_output_bytes.unwrap_or(run.granted.output);
     Ok(CallSpec {
         command,
         mode,
         timeout: timeout.map(check_timeout).transpose()?,
         kill_grace: kill_grace.map_err(|problem| Error::invalid("command.kill_grace", problem))?,
-        output: within_max("command.kept_output_bytes", output, &limits::OUTPUT, run.max.output, caller)?,
+        kept_output_bytes: within_max(
+            "command.kept_output_bytes",
+            output,
+            &limits::OUTPUT,
+            run.max.output,
+            caller,
+        )?,
     })
 }
 

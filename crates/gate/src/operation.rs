@@ -26,7 +26,8 @@ pub struct Operation {
     pub server: String,
     pub tool: Option<String>,
     pub side_effect: SideEffect,
-    /// The SHA-256 of the request.
+    /// The SHA-256 of the parts of the request that say what it does. For a command, those are the Run's id
+    /// and the `Command`.
     pub fingerprint: Digest,
     /// The SHA-256 of further inputs that an approval is bound to but that the approver is not shown, such as
     /// the values of an MCP server's variables.

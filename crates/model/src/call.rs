@@ -49,7 +49,7 @@ pub struct CallSpec {
     /// The time between SIGTERM and SIGKILL when the call's processes are killed.
     pub kill_grace: Duration,
     /// How many bytes of each output stream the agent keeps.
-    pub output: u64,
+    pub kept_output_bytes: u64,
 }
 
 /// The audit entry and the idempotency key that the gate attached to a call when it admitted the call. The

@@ -34,8 +34,8 @@ pub struct Call {
     pub(super) tracker: Arc<CallTracker>,
 }
 
-/// Dropping this guard cancels the call if the call is still running. A request's handler or stream owns the
-/// guard, so a caller that disconnects cancels its call.
+/// Dropping this guard cancels the call if the call is still running. A handler or stream owns a guard if a
+/// disconnect must cancel the call: in `Exec` without an idempotency key, and with `cancel_on_disconnect`.
 pub struct CancelOnDrop {
     call: Arc<Call>,
     may_reattach: Box<dyn Fn() -> bool + Send + Sync>,
@@ -354,7 +354,7 @@ fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
         merge_stderr: command.merge_stderr,
         terminal: command.terminal.map(wire_size),
         kill_background: command.kill_background,
-        kept_output_bytes: spec.output,
+        kept_output_bytes: spec.kept_output_bytes,
         // A stream attaches only after the start, so the agent must drop no output before then.
         hold_output: spec.mode == CallMode::Streaming,
         // A detached caller does not wait for the result, so the first reply must report a failure to start.

@@ -40,8 +40,9 @@ pub struct HostMounts {
     pub writable: bool,
 }
 
-/// Resets signal handling and the resource limits in the table below, and raises the OOM score, so that these
-/// do not depend on how the daemon was started.
+/// Resets signal handling and the resource limits in the table below, and raises the OOM score, so that the
+/// Run does not inherit the daemon's. An inherited hard limit still applies if the table keeps it or if it
+/// cannot be raised.
 pub fn reset_inherited_state() -> Result<()> {
     // The agent itself needs SIGPIPE to be ignored. Each call's process restores the default action before
     // `execve`.
@@ -130,9 +131,10 @@ pub fn apply<'a>(
 
     let mut caveats = Vec::new();
     if quota_listener.is_none() {
-        caveats.push(
-            "the daemon runs under a seccomp listener, so io_setup and OFD locks are refused".to_owned(),
-        );
+        let refused = if mounts.writable { "fallocate, io_setup" } else { "io_setup" };
+        caveats.push(format!(
+            "the daemon runs under a seccomp listener, so {refused} and OFD locks are refused"
+        ));
     }
     if mounts.any && landlock_abi < landlock::SOCKET_ABI {
         caveats.push("this kernel's Landlock cannot block Unix sockets inside a mount".to_owned());

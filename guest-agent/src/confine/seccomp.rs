@@ -245,7 +245,8 @@ fn pipe_locking_syscalls() -> Vec<Rule> {
 
 /// Matches changes to the limit on core dumps. `reset_inherited_state` sets the limit to 1, which disables
 /// dumps. Even lowering it to 0 would enable dumps on a host that pipes them to a program. Many programs
-/// lower the limit and exit if that fails, so the filter reports success without making the change.
+/// lower the limit and exit if that fails, so the filter reports success without making the change. A
+/// `prlimit64` that also asks for the old limit does not get it.
 fn core_limit_changes() -> Vec<Rule> {
     let core = libc::RLIMIT_CORE as libc::c_int;
     vec![("setrlimit", vec![is(0, core)]), ("prlimit64", vec![is(1, core), (2, Qword, Ne, 0)])]

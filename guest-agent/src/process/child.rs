@@ -1,8 +1,8 @@
 //! The code that runs in a new process between the fork in `Spawner::spawn` and `execve`.
 //!
-//! The process starts in its call's cgroup, and has inherited the agent's namespaces, Landlock domain and
-//! seccomp filters. What remains is to shed the agent's descriptors and identity, to add one seccomp filter,
-//! and to execute the program.
+//! The process starts in its call's v2 cgroup, and has inherited the agent's namespaces, Landlock domain and
+//! seccomp filters. What remains is to join the v1 cgroups, which set the Run's limits on a hybrid host, to shed
+//! the agent's descriptors and identity, to add one seccomp filter, and to execute the program.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;

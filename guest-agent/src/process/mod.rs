@@ -28,8 +28,8 @@ use crate::users::User;
 
 /// Everything that a new process is given. Apart from this, it inherits only the agent's confinement.
 pub struct Program<'a> {
-    /// The paths to try with `execve`, in order. There is one for each `PATH` entry, unless the program's
-    /// name contains a slash.
+    /// The paths to try with `execve`, in order. There is one for each non-empty `PATH` entry, unless the
+    /// program's name contains a slash.
     pub candidates: Vec<CString>,
     pub argv: Vec<CString>,
     pub env: Vec<CString>,

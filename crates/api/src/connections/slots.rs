@@ -1,4 +1,5 @@
-//! Shares the limited number of remote connections fairly, so that one address cannot lock out the others.
+//! Shares the limited number of remote connections fairly, so that one address's silent or idle connections
+//! cannot lock out the others.
 //!
 //! A connection is pending until a caller is identified on it, and then it takes a slot. There is no fixed
 //! limit for each address, because all the connections of a fleet come from its proxy. Instead, when the
