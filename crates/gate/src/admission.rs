@@ -62,8 +62,9 @@ pub struct Authorized {
     operation: Operation,
     /// Set if the policy requires an approval. The string is the operation's arguments, as JSON.
     requirement: Option<(ApprovalRequirement, String)>,
-    /// Set if the policy reads `is_repeat`, and this is the first call with this fingerprint in its Run or
-    /// session. The policy sees `is_repeat` as true for later calls with the same fingerprint.
+    /// Supports the policy attribute `is_repeat`, which means that an earlier call in this Run or session had
+    /// the same fingerprint, and is unrelated to idempotency keys. This is set if the policy reads that
+    /// attribute and the call is the first with its fingerprint.
     first_occurrence: Option<FirstOccurrence>,
 }
 
@@ -117,8 +118,6 @@ impl Admission {
         let Some(policy) = self.config.get().policy.clone() else {
             return Ok(Authorized { operation, requirement: None, first_occurrence: None });
         };
-        // The policy's `is_repeat` has nothing to do with idempotency keys. It says that an earlier call in
-        // this Run or session had the same fingerprint.
         let tracks_repeats = policy.reads_repeats
             && operation.action.is_call()
             && operation.side_effect != SideEffect::ReadOnly;

@@ -28,7 +28,8 @@ pub struct Attempt {
 pub trait Request: Send + Sized + 'static {
     type Work: Work;
 
-    /// Separates this request from others that legitimately have the same key.
+    /// Returns extra bytes to hash into the key's id. The round trips of one tool call share a key, and these
+    /// bytes give each round trip its own stored record. Other requests return none.
     fn key_discriminator(&self) -> Vec<u8> {
         Vec::new()
     }

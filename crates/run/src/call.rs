@@ -110,8 +110,8 @@ impl Call {
     /// because nobody has learned the call's id.
     pub async fn start(run: &Arc<Run>, spec: CallSpec, token: StartToken) -> Result<Arc<Self>> {
         let admission = token.redeem(&run.spec)?;
-        // Only a limited number of calls may await the agent's acknowledgment at once. Wait for a slot before
-        // `record_without_id` sets `start_time`, from which `follow` counts an unacknowledged call's timeout.
+        // Only a limited number of calls may await the agent's acknowledgment at once. Take the slot before
+        // setting `start_time`, so that the wait does not use up the call's timeout.
         let start_slot = run.start_slots.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let record =
             CallRecord { id: admission.call_id(), admission, ..Self::record_without_id(&run.id, &spec) };
@@ -248,8 +248,8 @@ impl Call {
         accepted: oneshot::Sender<Result<()>>,
     ) {
         let denials = run.gateway.watch_denials();
-        // The Run's state is checked after `register`, so a Run that ends after this check waits for the
-        // call's result to be stored.
+        // `Call::start` has already registered the call, and an ending Run waits for every registered call.
+        // So if the Run ends after the check below, it still waits until this call's result is stored.
         let sent = async {
             run.ensure_not_ended_or_paused()?;
             run.connection_limit

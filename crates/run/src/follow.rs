@@ -126,7 +126,9 @@ impl Call {
     /// forwarded to the agent, which enforces the timeout by itself.
     ///
     /// When the agent then reports the ending, `follow` drops this future. If that does not happen within the
-    /// kill grace period plus [`KILL_CONFIRMATION_TIMEOUT`], this ends the Run as lost. It never returns.
+    /// kill grace period plus [`KILL_CONFIRMATION_TIMEOUT`], this ends the Run as lost, and the call gets its
+    /// result from the Run's end. So this future never completes. Its return type only lets it be an arm of
+    /// the `select!` in `follow`.
     async fn forward_cancel_and_await_kill(
         &self,
         run: &Run,

@@ -244,7 +244,7 @@ impl Run {
         let defaults = &self.spec.defaults;
         Identity {
             user: if user.is_empty() { defaults.user.clone() } else { user },
-            workdir: defaults.workdir.clone(),
+            default_workdir: defaults.workdir.clone(),
         }
     }
 

@@ -125,7 +125,7 @@ async fn warm_up(sandbox: &dyn Sandbox, backend: BackendKind) -> Result<()> {
     let start = Start {
         call_id: random_id(),
         argv: vec![program.into()],
-        identity: Some(Identity { user: "65534".into(), workdir: "/".into() }),
+        identity: Some(Identity { user: "65534".into(), default_workdir: "/".into() }),
         timeout_millis: Some(AGENT_TIMEOUT.as_millis() as u64 / 2),
         kept_output_bytes: 1,
         kill_background: true,

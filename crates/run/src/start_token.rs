@@ -2,9 +2,9 @@
 //! [`Runs::create`](crate::Runs::create) require a [`StartToken`], which another crate can get only from a
 //! [`StartTokenSource`].
 //!
-//! The gate depends on this crate, so the type cannot be the gate's own. Instead the daemon has a single
-//! [`StartTokenSource`], which the gate takes when it is built. The only other code that makes a token is this
-//! crate's `owned`, which starts the Runs and calls of MCP servers.
+//! Those functions cannot require the gate's `Permit` directly, because the gate depends on this crate.
+//! Instead the daemon has a single [`StartTokenSource`], which the gate takes when it is built. The only
+//! other code that makes a token is this crate's `owned`, which starts the Runs and calls of MCP servers.
 
 use sandboxd_model::{AuditEntry, CallAdmission, Error, IdempotencyKey, Reason, Result, RunSpec};
 

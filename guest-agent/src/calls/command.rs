@@ -66,9 +66,8 @@ impl Command {
         };
 
         if state.is_outdated {
-            let problem = "the directory and variables that the session's last script left could not be read, \
-                           as can happen when it has its own EXIT trap, \
-                           so the session is as it was before that script";
+            let problem = "the session's last script did not report its final directory and variables, which \
+                           can happen if a script sets its own EXIT trap; the session is as it was before that script";
             return Err(NotStarted(StartFailure::SessionOutdated, problem.into()));
         }
 
@@ -86,7 +85,7 @@ impl Command {
         }
         env.extend(variables(&start.env));
 
-        let base_dir = state.directory.unwrap_or(identity.workdir.into());
+        let base_dir = state.directory.unwrap_or(identity.default_workdir.into());
         let workdir = Path::new(OsStr::from_bytes(&base_dir)).join(&start.workdir).components().collect();
         Ok(Self { argv, env, user, workdir, session, recorder })
     }

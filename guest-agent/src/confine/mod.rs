@@ -40,9 +40,8 @@ pub struct HostMounts {
     pub writable: bool,
 }
 
-/// Resets signal handling and the resource limits in the table below, and raises the OOM score, so that the
-/// Run does not inherit the daemon's. An inherited hard limit still applies if the table keeps it or if it
-/// cannot be raised.
+/// Replaces the signal handling, resource limits and OOM score that this process inherited from the daemon.
+/// An inherited hard limit stays if the table below gives no hard limit, or if this process may not raise it.
 pub fn reset_inherited_state() -> Result<()> {
     // The agent itself needs SIGPIPE to be ignored. Each call's process restores the default action before
     // `execve`.

@@ -44,7 +44,7 @@ pub async fn delegate_to_helper(
     let user = agent.resolve_user(&identity.user)?;
     let outcome = match agent.acquire_cgroup("") {
         Ok(cgroup) => {
-            let outcome = run_helper(agent, &user, &identity.workdir, connection, &cgroup).await;
+            let outcome = run_helper(agent, &user, &identity.default_workdir, connection, &cgroup).await;
             agent.spawner.cgroups.release(cgroup);
             outcome
         }

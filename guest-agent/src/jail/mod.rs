@@ -202,7 +202,7 @@ fn switch_to_agent_ids(agent_uid: u32) -> Result<()> {
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
-/// Enters the Run's cgroup and user namespaces, which gives up root on the host permanently.
+/// Enters the Run's cgroup and user namespaces, which permanently gives up every capability on the host.
 ///
 /// The agent's uid is not mapped in the Run's user namespace, so root in the Run cannot take that uid or
 /// write the agent's cgroup files.

@@ -1,8 +1,8 @@
 //! Creates user and cgroup namespaces without entering them.
 //!
 //! The agent needs the Run's user namespace for id-mapped mounts long before it can enter it, because
-//! entering it gives up root on the host. So a temporary child process (the "holder") is created in the new
-//! namespaces, and they are opened through its /proc entry.
+//! entering it gives up every capability on the host. So a temporary child process (the "holder") is created
+//! in the new namespaces, and they are opened through its /proc entry.
 
 use std::fs::{self, File};
 use std::io;

@@ -1,8 +1,9 @@
 //! The code that runs in a new process between the fork in `Spawner::spawn` and `execve`.
 //!
 //! The process starts in its call's v2 cgroup, and has inherited the agent's namespaces, Landlock domain and
-//! seccomp filters. What remains is to join the v1 cgroups, which set the Run's limits on a hybrid host, to shed
-//! the agent's descriptors and identity, to add one seccomp filter, and to execute the program.
+//! seccomp filters. On a hybrid host it first joins the v1 cgroups, which enforce the Run's limits there. It
+//! then closes the agent's descriptors, switches to the call's user, adds one seccomp filter, and executes
+//! the program.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
