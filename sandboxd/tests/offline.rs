@@ -61,3 +61,11 @@ fn a_named_daemon_that_is_absent_is_an_error_and_no_private_one_starts() {
         "{message}"
     );
 }
+
+#[test]
+fn an_empty_name_does_not_select_the_default() {
+    for flag in ["--image", "--profile", "--snapshot"] {
+        let (succeeded, message) = sandboxd(&["run", flag, "", "true"]);
+        assert!(!succeeded && message.contains(&format!("a value is required for '{flag}")), "{message}");
+    }
+}

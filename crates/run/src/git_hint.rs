@@ -19,7 +19,8 @@ const SYMPTOMS: [&str; 5] = [
 ];
 
 const COMMITS_NOT_ALLOWED_HINT: &str = "Git directories in a writable mount are read-only; to allow commits, create the Run \
-     with that mount as `:rw,commit` (`allow_commits` in the API).";
+     with that mount as `:rw,commit` (`allow_commits` in the API). To change a setting, use `git -c` or \
+     `git config --global`.";
 const STILL_PROTECTED_HINT: &str = "A mount that allows commits still keeps git's config, its hooks and the place of \
      each repository fixed; pass settings with `git -c` or `git config --global`.";
 

@@ -6,6 +6,7 @@
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum, ValueHint};
 use sandboxd_proto::v1;
 
@@ -26,17 +27,17 @@ pub enum Backend {
 #[command(next_help_heading = "The Run (defaults come from its profile)")]
 pub struct RunFlags {
     /// The profile in the operator's config that supplies the Run's defaults and limits [default: default]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub profile: Option<String>,
     /// The kind of sandbox that isolates the Run
     #[arg(long)]
     pub backend: Option<Backend>,
     /// The Run's root filesystem: `host` for this host's programs, the name of a local image, or a registry
     /// reference such as debian:13
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub image: Option<String>,
     /// Create the Run as a copy of one of your snapshots. The snapshot's caps and mounts become the defaults
-    #[arg(long, value_name = "NAME", conflicts_with = "image", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "NAME", conflicts_with = "image", value_parser = NonEmptyStringValueParser::new())]
     pub snapshot: Option<String>,
     /// The CPU cap, in cores, such as 0.5
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
@@ -69,7 +70,7 @@ pub struct RunFlags {
 pub struct RequestFlags {
     /// An idempotency key. Repeating the request with the same key returns the first result instead of doing
     /// the work again
-    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pub key: Option<String>,
     /// Check whether the request would be accepted, without carrying it out
     #[arg(long)]
