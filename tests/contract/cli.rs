@@ -9,7 +9,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
-use sandboxd_tests::{Daemon, backend, complete_config, eventually, on_microvm, sandboxd, scratch_dir};
+use sandboxd_tests::{
+    Daemon, backend, complete_config, eventually, on_microvm, sandboxd, scratch_dir, without_daemon,
+};
 use serde_json::{Value, json};
 
 /// Runs a command to its end, and returns its exit status, stdout and stderr.
@@ -303,12 +305,7 @@ async fn a_private_daemons_run_dies_with_it_and_the_next_daemon_cleans_up() {
     )
     .unwrap();
     let with_private_daemon = |script: &str| {
-        // The default socket, if it exists, is hidden under /dev/null, so that the CLI starts a private
-        // daemon.
-        let hide =
-            r#"s=/run/sandboxd/sandboxd.sock; if test -e $s; then mount --bind /dev/null $s; fi; exec "$@""#;
-        let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-c", hide, "sh"]).arg(sandboxd()).env_remove("SANDBOXD_ADDRESS");
+        let mut command = without_daemon(sandboxd());
         command
             .args([
                 "run",

@@ -1,29 +1,27 @@
 //! Tests what a Run gets when its daemon was started with unusual resource limits.
 
 use std::fs;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use sandboxd_tests::*;
 
-/// Puts the file `pattern` in place of `kernel.core_pattern`, and hides any daemon's socket, so that the CLI
-/// starts a private daemon. That daemon cannot raise its hard limits.
+/// Puts the file `pattern` in place of `kernel.core_pattern`, and starts a process that cannot raise its hard
+/// limits.
 const SET_UP: &str = r#"
 mount --bind pattern /proc/sys/kernel/core_pattern
-socket=/run/sandboxd/sandboxd.sock
-if test -e $socket; then mount --bind /dev/null $socket; fi
 exec setpriv --bounding-set=-sys_resource prlimit "$@"
 "#;
 
-/// Runs `script` in a Run whose daemon has `limits`, which are flags of `prlimit`.
+/// Runs `script` in a Run whose private daemon has `limits`, which are flags of `prlimit`.
 fn run_under(limits: &[&str], core_pattern: &str, script: &str) -> Output {
     let dir = scratch_dir();
     let config = complete_config(&format!("state_dir = '{}/state'", dir.path().display()));
     fs::write(dir.path().join("config"), config).unwrap();
     fs::write(dir.path().join("pattern"), core_pattern).unwrap();
-    let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", SET_UP, "sh"]).args(limits).arg(sandboxd());
+    let mut command = without_daemon("sh");
+    command.args(["-ec", SET_UP, "sh"]).args(limits).arg(sandboxd());
     command.args(["run", "--config=config", "--backend", &backend(), "sh", "-c", script]);
-    command.env_remove("SANDBOXD_ADDRESS").current_dir(&dir).output().unwrap()
+    command.current_dir(&dir).output().unwrap()
 }
 
 #[test]

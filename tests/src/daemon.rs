@@ -1,6 +1,6 @@
 //! Starts a real `sandboxd serve` process for one test, and checks on drop that it left nothing on the host.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -14,6 +14,16 @@ use tempfile::TempDir;
 
 use crate::settings::{backend, complete_config};
 use crate::{Client, SOCKET_GID, TestRun, leftovers, on_microvm, scaled_secs, tools_image};
+
+/// Returns a command that runs `program` in a new mount namespace, where no daemon's socket can be found. The
+/// CLI then starts a private daemon, even if this machine has a daemon of its own.
+pub fn without_daemon(program: impl AsRef<OsStr>) -> Command {
+    let hide =
+        r#"s=/run/sandboxd/sandboxd.sock; if test -e $s; then mount --bind /dev/null $s; fi; exec "$@""#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-ec", hide, "sh"]).arg(program).env_remove("SANDBOXD_ADDRESS");
+    command
+}
 
 /// Returns the path of the `sandboxd` binary under test.
 pub fn sandboxd() -> PathBuf {

@@ -28,7 +28,7 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 pub use self::client::{Client, SOCKET_GID};
-pub use self::daemon::{Daemon, sandboxd, scratch_dir};
+pub use self::daemon::{Daemon, sandboxd, scratch_dir, without_daemon};
 pub use self::load_lock::{lock_for_heavy_load, lock_for_short_timeouts};
 pub use self::run::{CallEvents, Outcome, TestRun, argv, shell};
 pub use self::settings::{backend, complete_config, guest_dir, on_microvm, tools_image};
