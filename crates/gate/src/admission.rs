@@ -42,13 +42,14 @@ pub struct Admission {
     pub approvals: Arc<Approvals>,
 }
 
-/// Issues a [`StartToken`], which the `run` crate requires to start a call or create a Run, to code that holds
-/// a [`Permit`]. It hides the daemon's only [`StartTokenSource`], so the rest of the gate needs a permit to start work.
+/// Issues a [`StartToken`], which the `run` crate requires to start a call or create a Run, to code that
+/// holds a [`Permit`]. It hides the daemon's only [`StartTokenSource`], so the rest of the gate needs a
+/// permit to start work.
 pub struct StartTokenIssuer(StartTokenSource);
 
 impl StartTokenIssuer {
-    pub fn new(token_source: StartTokenSource) -> Self {
-        Self(token_source)
+    pub fn new(start_token_source: StartTokenSource) -> Self {
+        Self(start_token_source)
     }
 
     /// The permit is only borrowed, because its holder must still roll it back or hand it over.

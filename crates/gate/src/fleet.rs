@@ -42,8 +42,8 @@ impl StateId {
         match routing {
             Routing::ToHome { state_id } if self.0.as_ref() != Some(state_id) => Err(Error::new(
                 Reason::HomeReinstalled,
-                "the home of this key has been reinstalled and has lost its keys; `key-homes show` names \
-                 the node, unless the operator has already forgotten its keys and the proxy's config is out of date",
+                "the home of this key has been reinstalled and has lost its keys; the operator should run \
+                 `key-homes show`, and check that the proxy can reach Nomad",
             )),
             _ => Ok(()),
         }

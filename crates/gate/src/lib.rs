@@ -120,7 +120,7 @@ pub struct Gate {
     /// keys or approvals, for which a caller has to come back.
     is_private: bool,
     admission: Arc<Admission>,
-    token_issuer: StartTokenIssuer,
+    start_token_issuer: StartTokenIssuer,
     approvals: Arc<Approvals>,
     drain: Drain,
     keys: Keys,
@@ -152,9 +152,9 @@ impl Gate {
     pub async fn new(
         GateParts { config, runs, servers, images, host, store, audit, accounts, drain, is_private }: GateParts,
     ) -> Result<Arc<Self>> {
-        let token_source = runs.take_token_source();
-        let token_source =
-            token_source.ok_or_else(|| Error::new(Reason::Internal, "these Runs already have a gate"))?;
+        let start_token_source = runs.take_start_token_source();
+        let start_token_source = start_token_source
+            .ok_or_else(|| Error::new(Reason::Internal, "these Runs already have a gate"))?;
         let approvals =
             Arc::new(Approvals::open(config.clone(), store.clone(), audit.clone(), is_private).await?);
         let rate_limited_audit = Arc::new(RateLimitedAudit::new(audit.clone()));
@@ -167,7 +167,7 @@ impl Gate {
                 accounts: accounts.clone(),
                 approvals: approvals.clone(),
             }),
-            token_issuer: StartTokenIssuer::new(token_source),
+            start_token_issuer: StartTokenIssuer::new(start_token_source),
             approvals,
             keys: Keys::new(config.clone(), store.clone(), is_private),
             state_id: StateId::read(&config.get().state_dir)?,

@@ -137,7 +137,9 @@ impl Attempt {
 
     /// Returns the value that lets this request start a call or create a Run.
     pub fn start_token(&self, permit: &Permit) -> StartToken {
-        self.gate.token_issuer.issue(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
+        self.gate
+            .start_token_issuer
+            .issue(permit, self.key_lock.as_ref().map(|key_lock| key_lock.key.clone()))
     }
 }
 

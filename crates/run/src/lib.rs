@@ -115,7 +115,7 @@ pub struct Runs {
     capacity: Arc<CapacityTracker>,
     store: Store,
     pools: Pools,
-    token_source: Mutex<Option<StartTokenSource>>,
+    start_token_source: Mutex<Option<StartTokenSource>>,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
 }
 
@@ -125,8 +125,8 @@ impl Runs {
     }
 
     /// Returns the only [`StartTokenSource`] the first time, and `None` after that. The gate takes it.
-    pub fn take_token_source(&self) -> Option<StartTokenSource> {
-        lock(&self.token_source).take()
+    pub fn take_start_token_source(&self) -> Option<StartTokenSource> {
+        lock(&self.start_token_source).take()
     }
 
     /// Checks whether the host could build a Run with this spec now. This is for a dry run, so it builds no

@@ -40,7 +40,7 @@ impl Runs {
             capacity: Arc::new(capacity),
             store,
             pools: Default::default(),
-            token_source: Mutex::new(Some(StartTokenSource(()))),
+            start_token_source: Mutex::new(Some(StartTokenSource(()))),
             live: Mutex::default(),
         });
         let records = runs.store.running_runs().await?;

@@ -8,7 +8,7 @@
 
 use sandboxd_model::{AuditEntry, CallAdmission, Error, IdempotencyKey, Reason, Result, RunSpec};
 
-/// The right to issue tokens. See [`Runs::take_token_source`](crate::Runs::take_token_source).
+/// The right to issue tokens. See [`Runs::take_start_token_source`](crate::Runs::take_start_token_source).
 pub struct StartTokenSource(pub(super) ());
 
 /// The right to start one call or to create one Run.
