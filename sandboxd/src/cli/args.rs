@@ -12,6 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 use super::approvals::ApprovalsCommand;
 use super::audit::AuditArgs;
 use super::call::ExecArgs;
+use super::config::ConfigCommand;
 use super::copy::CopyArgs;
 use super::images::ImageArgs;
 use super::mcp::McpCommand;
@@ -171,7 +172,7 @@ pub enum Command {
     },
     /// Check what this host can enforce, and say how to fix what is missing
     Doctor(DaemonFlags),
-    /// Check or reload the config file
+    /// Check, show or reload the config file
     #[command(subcommand)]
     Config(ConfigCommand),
     /// Print a completion script for a shell
@@ -185,22 +186,6 @@ pub enum Command {
         /// The folder to write the pages into
         folder: PathBuf,
     },
-}
-
-#[derive(Subcommand)]
-pub enum ConfigCommand {
-    /// Check a config file without starting anything
-    Check {
-        /// The config file to check [default: /etc/sandboxd/sandboxd.toml]
-        file: Option<PathBuf>,
-        /// Another way to give FILE
-        #[arg(long, value_name = "FILE", conflicts_with = "file")]
-        config: Option<PathBuf>,
-    },
-    /// Make the daemon reload its config and policy, as SIGHUP does
-    ///
-    /// If either is invalid, the daemon keeps its current config and policy.
-    Reload,
 }
 
 /// The flags of `serve` and `doctor`, which select the config file and override some of its settings.

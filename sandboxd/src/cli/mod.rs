@@ -18,6 +18,7 @@ mod args;
 mod audit;
 mod call;
 mod client;
+mod config;
 mod copy;
 mod doctor;
 mod download;
@@ -60,12 +61,12 @@ use sandboxd_proto::v1;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
-use self::args::{Cli, Command, ConfigCommand, DaemonFlags};
+use self::args::{Cli, Command, DaemonFlags};
 use self::client::Client;
 use self::errors::describe_error;
 use self::output_filter::OutputFilter;
 use crate::daemon;
-use sandboxd_config::{self as config, Config, ConfigSource, LiveConfig};
+use sandboxd_config::{ConfigSource, LiveConfig};
 use sandboxd_mcp::checker;
 use sandboxd_model::Escaped;
 
@@ -149,18 +150,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Forward { run, ports, all_users } => {
             forward::listen(client().await?, run, ports, all_users).await?
         }
-        Command::Config(ConfigCommand::Check { file, config }) => {
-            let file = file.or(config).unwrap_or(config::DEFAULT_FILE.into());
-            let config = Config::load(Some(&file))?;
-            config.warnings().iter().for_each(|warning| print_notice(&format!("warning: {warning}")));
-            let profiles: Vec<_> = config.profiles.into_keys().collect();
-            print_line(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?;
-        }
-        Command::Config(ConfigCommand::Reload) => {
-            let reloaded =
-                client().await?.host().reload_config(v1::ReloadConfigRequest {}).await?.into_inner();
-            reloaded.warnings.iter().for_each(|warning| print_notice(&format!("warning: {warning}")));
-        }
+        Command::Config(command) => return config::dispatch(command).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "sandboxd", &mut script);
