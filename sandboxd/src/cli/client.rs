@@ -5,6 +5,7 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hyper_util::rt::TokioIo;
@@ -27,6 +28,10 @@ use crate::daemon::PrivateDaemon;
 use sandboxd_config::{ConfigSource, DEFAULT_SOCKET, LiveConfig};
 
 const ADDRESS_VARIABLE: &str = "SANDBOXD_ADDRESS";
+/// While a request is open, the client pings a daemon that has been silent for this long.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// The open requests fail if the daemon does not answer a ping within this time.
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A connection to the daemon, which reconnects automatically after the daemon restarts.
 #[derive(Clone)]
@@ -52,7 +57,7 @@ impl Client {
         if let Some(url) = address_setting.as_ref().filter(|address| address.starts_with("https://")) {
             let connect = async {
                 anyhow::Ok(
-                    with_flow_control_windows(Endpoint::from_shared(url.clone())?)
+                    with_http2_settings(Endpoint::from_shared(url.clone())?)
                         .tls_config(environment::tls()?)?
                         .connect()
                         .await?,
@@ -116,7 +121,7 @@ impl Client {
             let path = path.clone();
             async move { UnixStream::connect(path).await.map(TokioIo::new) }
         });
-        let channel = with_flow_control_windows(Endpoint::from_static("http://localhost"))
+        let channel = with_http2_settings(Endpoint::from_static("http://localhost"))
             .connect_with_connector_lazy(connector);
         Self { transport: Transport::new(channel, HeaderInterceptor { is_remote: false }), is_private: false }
     }
@@ -164,10 +169,15 @@ impl Client {
     }
 }
 
-/// Sets the HTTP/2 flow-control windows. The connection's window is much larger than a stream's, so that one
-/// stalled stream of `sandboxd forward` does not stall the others.
-fn with_flow_control_windows(endpoint: Endpoint) -> Endpoint {
-    endpoint.initial_stream_window_size(512 << 10).initial_connection_window_size(64 << 20)
+fn with_http2_settings(endpoint: Endpoint) -> Endpoint {
+    endpoint
+        // The connection's window is much larger than a stream's, so that one stalled stream of
+        // `sandboxd forward` does not stall the others.
+        .initial_stream_window_size(512 << 10)
+        .initial_connection_window_size(64 << 20)
+        // A request has no deadline, because a command may be silent for hours. Pings detect a hung daemon.
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
 }
 
 fn socket_path(address: &str) -> Result<PathBuf> {
