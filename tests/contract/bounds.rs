@@ -50,6 +50,7 @@ async fn the_lists_and_names_in_a_request_for_a_run_have_their_bounds() {
         }),
         ("labels", 128, &|n| label("k".repeat(n), "".into())),
         ("labels[k]", 256, &|n| label("k".into(), "v".repeat(n))),
+        ("name", 63, &|n| CreateRunRequest { name: "n".repeat(n), ..blank() }),
         ("idempotency_key", 256, &|n| CreateRunRequest { idempotency_key: "k".repeat(n), ..blank() }),
         ("egress.allow", 1024, &|n| {
             egress(Egress {

@@ -1,4 +1,7 @@
-//! Tests of a Run's lifecycle: creating, inspecting, listing, extending, expiring and destroying it.
+//! Tests of a Run's lifecycle: creating, inspecting, listing, extending, expiring and destroying it. `names`
+//! covers names and id prefixes.
+
+mod names;
 
 use std::time::Duration;
 

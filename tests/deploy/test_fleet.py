@@ -162,8 +162,14 @@ def test_a_reader_that_stalls_holds_up_no_other_call_on_its_connection(client):
 def test_a_name_that_only_resembles_an_id_reaches_a_node(client):
     with pytest.raises(errors.NotFound):
         client.create_run(snapshot="base-" + "0123456789" * 4)
-    with pytest.raises(errors.RunNotFound):
+    with pytest.raises(errors.InvalidArgument, match="not a full id"):
         client.get_run("mcp-server-sequentialthinking")
+
+
+def test_a_prefix_of_an_id_is_refused_on_whichever_node_it_reaches(client):
+    for node in NODES:
+        with run_on(client, node) as run, pytest.raises(errors.InvalidArgument, match="not a full id"):
+            client.get_run(run.id[:-1])
 
 
 def test_mcp_sessions_spread_and_are_found_again(client):

@@ -9,7 +9,9 @@ use std::time::Duration;
 use prost::Message;
 use sandboxd_proto::v1;
 
-use sandboxd_gate::{CallRequest, EgressChange, EgressRequest, RequestOptions, RunRequest, SecretRequest};
+use sandboxd_gate::{
+    CallRequest, EgressChange, EgressRequest, RequestOptions, RunRequest, SecretRequest, command_fingerprint,
+};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::{
     self as model, BackendKind, CallDefaults, Command, Digest, Error, Mount, Result, SecretScope,
@@ -64,7 +66,13 @@ fn options(
     WireOptions { key, key_ttl, dry_run }: WireOptions,
     fingerprint: Digest,
 ) -> Result<RequestOptions> {
-    Ok(RequestOptions { key, key_ttl: duration("key_ttl", key_ttl)?, dry_run, fingerprint })
+    Ok(RequestOptions {
+        key,
+        key_ttl: duration("key_ttl", key_ttl)?,
+        dry_run,
+        fingerprint,
+        encoded_command: Vec::new(),
+    })
 }
 
 /// Returns the options and the fingerprint of a `CreateRun` request. Fingerprints are stored with keys, so
@@ -90,7 +98,9 @@ pub fn call_options(
     command: &v1::Command,
     wire_options: WireOptions,
 ) -> Result<RequestOptions> {
-    options(wire_options, Digest::sha256_parts(&[b"exec", run_id.as_bytes(), &command.encode_to_vec()]))
+    let encoded_command = command.encode_to_vec();
+    let fingerprint = command_fingerprint(run_id, &encoded_command);
+    Ok(RequestOptions { encoded_command, ..options(wire_options, fingerprint)? })
 }
 
 /// Converts a `CreateRun` request. The values of the caller's secrets are returned separately.
@@ -113,6 +123,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
     let (caps, defaults) = (request.caps.unwrap_or_default(), request.defaults.unwrap_or_default());
     let (secrets, secret_values) = secret_requests(&request.secrets)?;
     let request = RunRequest {
+        name: request.name,
         profile: request.profile,
         backend,
         image: request.image,

@@ -82,6 +82,7 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
 /// Fills in the fields of a Run that are known before it is built.
 pub fn spec(spec: RunSpec) -> v1::Run {
     v1::Run {
+        name: spec.name,
         tenant: spec.tenant,
         profile: spec.profile,
         backend: backend(spec.backend),

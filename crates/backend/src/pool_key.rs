@@ -38,6 +38,7 @@ fn pool_key(spec: &RunSpec) -> impl PartialEq {
         // A daemon has only one certificate, and a Run gets it if it has secrets. The pool key records
         // whether it has any.
         broker_certificate: _,
+        name: _,
         tenant: _,
         profile: _,
         max: _,

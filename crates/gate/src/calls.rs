@@ -1,6 +1,7 @@
 //! The gate's handlers for calls: starting a command in a Run, and finding, listing and canceling calls.
 //! `api/src/calls.rs` calls them, and they start commands through [`Call`].
 
+use std::mem::take;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -11,10 +12,10 @@ use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::{Operation, command_arguments};
 use super::pipeline::{Attempt, Request, Work};
 use super::runs::refuse_if_server_run;
-use super::{Gate, Paging, RequestContext};
+use super::{Gate, Paging, RequestContext, run_cpu_bound};
 use sandboxd_model::{
-    Action, CallMode, CallRecord, CallSpec, Error, Excerpt, KeyRecord, KeyedWork, Page, Reason, Result, clip,
-    variant_name,
+    Action, CallMode, CallRecord, CallSpec, Digest, Error, Excerpt, KeyRecord, KeyedWork, Page, Reason,
+    Result, RunId, clip, variant_name,
 };
 use sandboxd_run::{Call, Run};
 
@@ -27,7 +28,9 @@ pub enum Started {
 }
 
 struct UnvalidatedCall {
+    /// The Run's id, its name or a prefix of its id, as the caller wrote it.
     run_id: String,
+    encoded_command: Vec<u8>,
     request: CallRequest,
     mode: CallMode,
 }
@@ -35,6 +38,25 @@ struct UnvalidatedCall {
 struct ValidatedCall {
     run: Arc<Run>,
     spec: CallSpec,
+}
+
+/// Hashes a command together with the text that identifies its Run. Fingerprints are stored with keys and
+/// approvals, so the hashed bytes must never change.
+pub fn command_fingerprint(run_id: &str, encoded_command: &[u8]) -> Digest {
+    Digest::sha256_parts(&[b"exec", run_id.as_bytes(), encoded_command])
+}
+
+impl UnvalidatedCall {
+    /// Returns the fingerprint that the request would have with the Run's full `id`, or `None` if the request
+    /// gave that id.
+    ///
+    /// An idempotency key is bound to the request as it was written, so a repeat gets the first result even
+    /// if the name now means another Run. The policy, approvals and the audit log use the fingerprint with
+    /// the full id, so another way of writing the Run does not make it a different command.
+    fn fingerprint_with(&self, id: &RunId) -> Option<Digest> {
+        let hash = || command_fingerprint(id.as_str(), &self.encoded_command);
+        (id.as_str() != self.run_id).then(|| run_cpu_bound(self.encoded_command.len(), hash))
+    }
 }
 
 #[async_trait]
@@ -49,7 +71,11 @@ impl Request for UnvalidatedCall {
         stored: KeyRecord,
     ) -> Result<Option<Started>> {
         let Some(call) = gate.original_call(key_lock, stored).await? else { return Ok(None) };
-        context.update_audit_entry(|entry| entry.run = self.run_id.clone());
+        let id = call.record().run_id;
+        let fingerprint = self.fingerprint_with(&id);
+        context.update_audit_entry(|entry| {
+            (entry.run, entry.arguments) = (id.to_string(), fingerprint.or(entry.arguments))
+        });
         gate.record_replay(context, &call.id());
         Ok(Some(Started::Replay(call)))
     }
@@ -57,12 +83,10 @@ impl Request for UnvalidatedCall {
     async fn validate(self, attempt: &Attempt) -> Result<(ValidatedCall, Operation)> {
         let Attempt { gate, context, options, .. } = attempt;
         let run = gate.find_live_run(context, &self.run_id).await?;
+        let fingerprint = self.fingerprint_with(&run.id).unwrap_or(options.fingerprint);
         let spec = call_rules::validate(self.request, self.mode, context, &run.spec)?;
-        let operation = Operation {
-            fingerprint: options.fingerprint,
-            dry_run: options.dry_run,
-            ..Operation::in_run(Action::Exec, &run)
-        };
+        let operation =
+            Operation { fingerprint, dry_run: options.dry_run, ..Operation::in_run(Action::Exec, &run) };
         Ok((ValidatedCall { run, spec }, operation))
     }
 }
@@ -105,7 +129,7 @@ impl Gate {
         run_id: String,
         request: CallRequest,
         mode: CallMode,
-        options: RequestOptions,
+        mut options: RequestOptions,
     ) -> Result<Started> {
         context.update_audit_entry(|entry| {
             (entry.action, entry.target) = (
@@ -113,7 +137,8 @@ impl Gate {
                 clip(request.command.argv.first().map_or("", |program| program), 200),
             )
         });
-        self.perform(context, UnvalidatedCall { run_id, request, mode }, options).await
+        let encoded_command = take(&mut options.encoded_command);
+        self.perform(context, UnvalidatedCall { run_id, encoded_command, request, mode }, options).await
     }
 
     /// Returns the call that was started under an idempotency key, or `None` if that call never started.

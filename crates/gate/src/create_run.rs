@@ -99,9 +99,22 @@ impl Request for CreateRun {
             Some(saved) => snapshot_rules::inherit(request, saved, context)?,
             None => request,
         };
-        let mut spec = run_rules::validate(request, context, &gate.config.get(), gate.host)?;
+        let (image, profile, backend) = (request.image.clone(), request.profile.clone(), request.backend);
+        let mut spec = match run_rules::validate(request, context, &gate.config.get(), gate.host) {
+            Err(error) if error.field.as_deref() == Some("image") && saved.is_none() => {
+                return Err(gate.add_usable_images(error, context, &image, &profile, backend).await);
+            }
+            validated => validated?,
+        };
         spec.needs_hold = needs_hold;
-        context.update_audit_entry(|entry| entry.target = spec.profile.clone());
+        context.update_audit_entry(|entry| {
+            entry.target = spec.profile.clone();
+            if !spec.name.is_empty() {
+                entry.detail.insert("name".into(), spec.name.clone().into());
+            }
+        });
+        // The name is checked this early so that a taken name costs no pull, approval or pooled sandbox.
+        gate.check_name_is_available(context, &spec.name).await?;
         match saved {
             Some(saved) => snapshot_rules::match_saved_run(&mut spec, saved)?,
             None => gate.resolve_image(context, &mut spec, &fallback_user, options.dry_run).await?,

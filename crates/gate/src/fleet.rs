@@ -36,6 +36,10 @@ impl StateId {
         }
     }
 
+    pub fn is_in_fleet(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Fails if the request was meant for an earlier state directory. The proxy refuses such a request itself
     /// once Nomad has told it of the new directory, but it may be cut off from Nomad.
     pub fn check(&self, routing: &Routing) -> Result<()> {

@@ -10,8 +10,8 @@ use tokio::sync::watch;
 
 use super::admission::Permit;
 use super::operation::Operation;
-use super::{Gate, Paging, RequestContext, image_rules, require_admin};
-use sandboxd_backend::image::{Images, not_found};
+use super::{Gate, Paging, RequestContext, image_hints, image_rules, require_admin};
+use sandboxd_backend::image::Images;
 use sandboxd_ingest::{Progress, PullArgs};
 use sandboxd_model::{
     Action, AuditEntry, Error, Image, ImageLink, ImageName, Reason, Reference, RegistryLogin, Result, RunSpec,
@@ -21,15 +21,17 @@ use sandboxd_model::{
 const ADMIN_ONLY_REASON: &str = "stored images are shared by every caller";
 
 enum ImageLookup {
-    /// The name needs no pull. This holds the stored image, or `None` if the name does not refer to one.
+    /// The name needs no pull. This holds the stored image, or `None` for a built-in or installed image.
     Local(Option<Box<Image>>),
+    /// The name is a single word, which is never pulled, and no image has it.
+    Unknown,
     /// The image must be pulled from a registry.
     NeedsPull(Reference),
 }
 
 impl Gate {
     /// Completes a Run's spec from its image, and pulls the image first if necessary. A dry run pulls
-    /// nothing.
+    /// nothing. If the image cannot be had, the error lists those that the caller could use instead.
     pub(super) async fn resolve_image(
         self: &Arc<Self>,
         context: &RequestContext,
@@ -38,11 +40,17 @@ impl Gate {
         dry_run: bool,
     ) -> Result<()> {
         let image = match self.find_image(&spec.image).await? {
-            ImageLookup::Local(image) => image.map(|image| *image),
-            ImageLookup::NeedsPull(name) if dry_run => return Err(not_pulled(&name, "a dry run")),
-            ImageLookup::NeedsPull(name) => Some(self.pull_for_run(context, name, spec).await?),
+            ImageLookup::Local(image) => Ok(image.map(|image| *image)),
+            ImageLookup::Unknown => Err(unknown_word(&spec.image)),
+            ImageLookup::NeedsPull(name) if dry_run => Err(not_pulled(&name, "a dry run")),
+            ImageLookup::NeedsPull(name) => self.pull_for_run(context, name, spec).await.map(Some),
         };
-        image_rules::apply_defaults(spec, image, fallback_user)
+        match image {
+            Err(error) if may_be_a_typo(&error) => Err(self
+                .add_usable_images(error, context, &spec.image, &spec.profile, Some(spec.backend))
+                .await),
+            image => image_rules::apply_defaults(spec, image?, fallback_user),
+        }
     }
 
     /// Like [`Gate::resolve_image`], but never pulls. It is for warm pools, which have no caller on whose
@@ -50,6 +58,7 @@ impl Gate {
     pub(super) async fn resolve_stored_image(&self, spec: &mut RunSpec) -> Result<()> {
         match self.find_image(&spec.image).await? {
             ImageLookup::Local(image) => image_rules::apply_defaults(spec, image.map(|image| *image), ""),
+            ImageLookup::Unknown => Err(unknown_word(&spec.image)),
             ImageLookup::NeedsPull(name) => Err(not_pulled(&name, "a pool")),
         }
     }
@@ -59,10 +68,12 @@ impl Gate {
             async |name| self.with_images(move |images| Ok(images.library.find(&name)?.map(Box::new))).await;
         Ok(match name.parse().map_err(|problem| Error::invalid("image", problem))? {
             ImageName::Local(name) if self.images.is_installed(&name) => ImageLookup::Local(None),
-            ImageName::Local(name) => ImageLookup::Local(match name.parse() {
-                Ok(name) => find(name).await?,
-                Err(_) => None,
-            }),
+            ImageName::Local(name) => match name.parse() {
+                Ok(name) => {
+                    find(name).await?.map_or(ImageLookup::Unknown, |image| ImageLookup::Local(Some(image)))
+                }
+                Err(_) => ImageLookup::Unknown,
+            },
             ImageName::Reference(name) => match find(name.clone()).await? {
                 None => ImageLookup::NeedsPull(name),
                 image => ImageLookup::Local(image),
@@ -128,7 +139,10 @@ impl Gate {
 
     pub async fn get_image(&self, context: &RequestContext, name: &str) -> Result<Image> {
         let name = parse_admin_target(context, name)?;
-        self.with_images(move |images| Ok(images.library.find(&name)?.ok_or_else(|| not_found(&name))?)).await
+        self.with_images(move |images| {
+            Ok(images.library.find(&name)?.ok_or_else(|| image_hints::not_stored(images, &name))?)
+        })
+        .await
     }
 
     pub async fn image_of_run(&self, context: &RequestContext, run_id: &str) -> Result<Image> {
@@ -153,8 +167,14 @@ impl Gate {
     /// Deletes a stored image. Like destroying a Run, this works even if the disk is full.
     pub async fn delete_image(&self, context: &RequestContext, name: &str) -> Result<()> {
         let name = parse_admin_target(context, name)?;
-        self.with_images(move |images| images.library.remove(&name).and_then(|()| images.collect_garbage()))
-            .await?;
+        self.with_images(move |images| match images.library.remove(&name).map_err(Error::from) {
+            Ok(()) => images.collect_garbage(),
+            Err(error) if error.reason == Reason::ImageNotFound => {
+                Err(image_hints::not_stored(images, &name).into())
+            }
+            Err(error) => Err(error.into()),
+        })
+        .await?;
         self.audit.enqueue(context.audit_entry("succeeded"));
         Ok(())
     }
@@ -184,6 +204,21 @@ impl Gate {
         let images = self.images.clone();
         Ok(tokio::task::spawn_blocking(move || work(&images)).await.map_err(anyhow::Error::from)??)
     }
+}
+
+/// Whether a mistyped name is a likely cause of this failure to find or pull an image.
+fn may_be_a_typo(error: &Error) -> bool {
+    use Reason::*;
+    matches!(error.reason, InvalidField | ImageNotFound | RegistryDenied | RegistryUnavailable | PolicyDenied)
+}
+
+/// Returns the error for a single word that names no image. It suggests a reference only if that is valid.
+fn unknown_word(word: &str) -> Error {
+    let advice = match word.to_ascii_lowercase().parse::<Reference>() {
+        Ok(reference) => format!("; to pull one, give its tag, as in {reference}"),
+        Err(_) => String::new(),
+    };
+    Error::invalid("image", format!("there is no image {word:?}{advice}"))
 }
 
 fn not_pulled(name: &Reference, requester: &str) -> Error {

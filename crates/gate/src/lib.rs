@@ -15,6 +15,8 @@
 //!   sessions.
 //! - The other request handlers call `admission` directly where they need it. They are `runs`, `stdin`,
 //!   `files`, `images`, `snapshots`, `servers` and `dry_run`.
+//! - `run_lookup` finds the Run that a request names, and `image_hints` lists the images that a caller could
+//!   have meant.
 //! - `identity` verifies credentials. The other decisions are functions that do no I/O, in `policy`, `fields`
 //!   and the `*_rules` modules.
 //! - `fleet` checks that a fleet's proxy has sent a request with a key to the right node.
@@ -39,6 +41,7 @@ mod fixture;
 mod fleet;
 mod holds;
 mod identity;
+mod image_hints;
 mod image_rules;
 mod images;
 mod keys;
@@ -51,6 +54,7 @@ mod rate_limited_audit;
 mod relay_gate;
 mod reload;
 mod request_context;
+mod run_lookup;
 mod run_rules;
 mod runs;
 mod secret_rules;
@@ -70,7 +74,7 @@ use self::approvals::Approvals;
 pub use self::audit_queries::AuditStream;
 use self::audit_queries::AuditStreamSlots;
 pub use self::call_rules::CallRequest;
-pub use self::calls::Started;
+pub use self::calls::{Started, command_fingerprint};
 use self::circuit_breaker::CircuitBreakers;
 pub use self::create_run::Created;
 pub use self::drain::Drain;

@@ -111,6 +111,9 @@ pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
     if granted.mounts.iter().any(|mount| mount.allow_commits) {
         arguments["commit_mounts"] = commit_mounts.collect();
     }
+    if !spec.name.is_empty() {
+        arguments["name"] = spec.name.clone().into();
+    }
     arguments
 }
 

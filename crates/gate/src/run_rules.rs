@@ -14,7 +14,7 @@ use sandboxd_host::HostSize;
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::{
     Allowance, BASE_IMAGE, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount, Reason,
-    Result, RunSpec, clip, parse_absolute_path,
+    Result, RunSpec, check_run_name, clip, parse_absolute_path,
 };
 
 const MAX_LABELS: usize = 64;
@@ -22,6 +22,8 @@ const MAX_LABELS: usize = 64;
 /// A request for a new Run. A field that is absent or empty takes its value from the profile.
 #[derive(Clone, Debug, Default)]
 pub struct RunRequest {
+    /// The Run's name. It is empty if the Run has none.
+    pub name: String,
     pub profile: String,
     pub backend: Option<BackendKind>,
     pub image: String,
@@ -73,6 +75,9 @@ pub fn validate_with_profile(
         return Err(Error::for_field(Reason::AboveProfileMax, "backend", problem));
     }
     let image = image_rules::validate(&request.image, backend, caller, profile)?.to_string();
+    if !request.name.is_empty() {
+        check_run_name(&request.name, &config.node).map_err(|problem| Error::invalid("name", problem))?;
+    }
     check_labels(&request.labels)?;
     fields::name("fallback_user", &request.fallback_user)?;
 
@@ -91,6 +96,7 @@ pub fn validate_with_profile(
     let mut defaults = call_defaults(request.defaults, &profile.call_defaults)?;
     secret_rules::add_variables(&secrets, &config.secrets, &mut defaults.env)?;
     Ok(RunSpec {
+        name: request.name,
         tenant: caller.tenant.clone(),
         profile: name,
         backend,

@@ -8,10 +8,11 @@ use serde_json::json;
 
 use super::egress_rules::{self, EgressChange};
 use super::operation::Operation;
+use super::run_lookup::run_not_found;
 use super::{Gate, Paging, RequestContext, fields};
 use sandboxd_model::{
     Action, Caller, EgressUsage, Error, Labels, Page, Reason, Result, RunId, RunRecord, RunUsage,
-    SecretValue, clip, limits,
+    SecretValue, limits,
 };
 use sandboxd_run::{self as run, PortReader, PortWriter, Run};
 use sandboxd_store::RunFilter;
@@ -167,25 +168,22 @@ impl Gate {
             FoundRun::Live(run) => refuse_if_server_run(&run).map(|()| run),
             FoundRun::Ended(record) => Err(record
                 .end
-                .map_or_else(|| not_found(run_id), |end| run::run_ended_error(&record.id, &end.cause))),
+                .map_or_else(|| run_not_found(run_id), |end| run::run_ended_error(&record.id, &end.cause))),
         }
     }
 
-    /// Finds a live or ended Run. A Run that the caller may not see gives exactly the same error as a Run
-    /// that never existed.
+    /// Finds a live or ended Run by its id, its name or a prefix of its id. A Run that the caller may not see
+    /// gives exactly the same error as a Run that never existed.
     pub(super) async fn find_run(&self, context: &RequestContext, run_id: &str) -> Result<FoundRun> {
-        if run_id.is_empty() {
-            return Err(Error::invalid("run_id", "it is missing; give the id that CreateRun returned"));
-        }
-        let id = RunId::parse(run_id).ok_or_else(|| not_found(run_id))?;
-        context.update_audit_entry(|entry| entry.run = run_id.into());
-        let found = self.look_up(&id).await?.ok_or_else(|| not_found(run_id))?;
+        let id = self.resolve_run_id(context, run_id).await?;
+        context.update_audit_entry(|entry| entry.run = id.to_string());
+        let found = self.look_up(&id).await?.ok_or_else(|| run_not_found(run_id))?;
         let (owner, spec) = match &found {
             FoundRun::Live(run) => (&run.owner, &run.spec),
             FoundRun::Ended(record) => (&record.owner, &record.spec),
         };
         if !context.may_see(owner) {
-            return Err(not_found(run_id));
+            return Err(run_not_found(run_id));
         }
         // The audit entry gets the Run's tenant, so that a tenant sees what an admin does in its Runs.
         context.update_audit_entry(|entry| entry.tenant = spec.tenant.clone());
@@ -222,8 +220,4 @@ pub(super) fn refuse_if_server_run(run: &Run) -> Result<()> {
     let problem =
         format!("it belongs to the MCP server {0}; `sandboxd mcp logs {0}` shows its log", server.name);
     Err(Error::for_field(Reason::RunSealed, "run_id", problem))
-}
-
-fn not_found(run_id: &str) -> Error {
-    Error::for_field(Reason::RunNotFound, "run_id", format!("there is no Run \"{}\"", clip(run_id, 80)))
 }

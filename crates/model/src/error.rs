@@ -35,6 +35,9 @@ pub enum Reason {
     HostFull,
     Draining,
     RunNotFound,
+    /// The ids of several Runs start with the prefix that a request gave.
+    RunAmbiguous,
+    RunNameTaken,
     RunEnded,
     RunBusy,
     RunUnresponsive,

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CallDefaults, EgressRules, ImageLink, Secret, is_random_id, random_id};
+use super::{CallDefaults, EgressRules, ImageLink, Secret, clip, is_random_id, is_safe_name, random_id};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -36,6 +36,26 @@ impl fmt::Display for RunId {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)
     }
+}
+
+/// The longest name of a Run. No id is longer than this either.
+pub const MAX_RUN_NAME_BYTES: usize = 63;
+
+/// Validates the name of a new Run on the node `node`. A name has the characters that Docker allows.
+///
+/// A name that could be mistaken for an id is refused. Otherwise a request for a Run that is gone could reach
+/// a different Run.
+pub fn check_run_name(name: &str, node: &str) -> Result<(), String> {
+    let advice = if !is_safe_name(name, MAX_RUN_NAME_BYTES) || name.starts_with(['-', '_']) {
+        format!("use 1 to {MAX_RUN_NAME_BYTES} letters, digits and `-_.`, with a letter or a digit first")
+    } else if RunId::parse(name).is_some() {
+        "it has the form of a Run's id, which ends in a hyphen and 16 characters".into()
+    } else if format!("{node}-").starts_with(name) {
+        "every Run's id starts with it".into()
+    } else {
+        return Ok(());
+    };
+    Err(format!("\"{}\" cannot be a Run's name; {advice}", clip(name, 80)))
 }
 
 pub fn is_node_name(text: &str) -> bool {
@@ -178,6 +198,9 @@ pub fn parse_absolute_path(text: &str) -> Result<PathBuf, String> {
 /// profile may be changed or removed while the Run lives.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
+    /// The name that the owner gave the Run, or empty.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name: String,
     pub tenant: String,
     pub profile: String,
     pub backend: BackendKind,

@@ -3,7 +3,8 @@
 //! saves its state in `store`.
 //!
 //! - This file has [`Runs`], which creates, finds and snapshots Runs. `recovery` adopts the Runs of an
-//!   earlier daemon, and `capacity` keeps all Runs within what the host has.
+//!   earlier daemon, and `capacity` keeps all Runs within what the host has. `names` keeps the names of
+//!   live Runs unique.
 //! - `start_token` has the proof of admission that starting a Run or a call requires, and `owned` starts the
 //!   Runs of MCP servers.
 //! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress`, `hold` and `host_ports`
@@ -34,6 +35,7 @@ mod hold;
 mod host_ports;
 mod lifecycle;
 mod metrics;
+mod names;
 mod output;
 mod owned;
 mod pause;
@@ -65,6 +67,7 @@ use self::capacity::{Requester, Reservation};
 use self::disk_watch::DiskWatch;
 pub use self::files::{Download, FileTarget, Upload};
 pub use self::lifecycle::{Run, run_ended_error};
+use self::names::{NameLease, Names, name_taken};
 pub use self::output::{Attachment, Event};
 pub use self::owned::OwnedRun;
 pub use self::pool::PoolPlan;
@@ -89,6 +92,8 @@ const RECORD_RETENTION: Duration = Duration::from_secs(24 * 3600);
 /// How long shutdown waits for sandboxes to be removed. It is well within the time that systemd gives a
 /// daemon to stop.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a request for a name waits for the name's previous Run to finish ending.
+const NAME_RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The values of the secrets that a caller has supplied, by name.
 pub type SecretValues = BTreeMap<String, SecretValue>;
@@ -115,6 +120,7 @@ pub struct Runs {
     capacity: Arc<CapacityTracker>,
     store: Store,
     pools: Pools,
+    names: Names,
     start_token_source: Mutex<Option<StartTokenSource>>,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
 }
@@ -127,6 +133,18 @@ impl Runs {
     /// Returns the only [`StartTokenSource`] the first time, and `None` after that. The gate takes it.
     pub fn take_start_token_source(&self) -> Option<StartTokenSource> {
         lock(&self.start_token_source).take()
+    }
+
+    /// Fails if a live Run of `owner` is named `name`. This reserves nothing, so [`Runs::create`] can still
+    /// find the name taken.
+    pub async fn check_name_is_free(&self, owner: &str, name: &str) -> Result<()> {
+        // A client can learn that a Run has ended a moment before the Run releases its name.
+        if let Some(holder) = self.names.holder(owner, name).and_then(|id| self.get(&id))
+            && holder.ensure_not_ended().is_err()
+        {
+            let _ = tokio::time::timeout(NAME_RELEASE_TIMEOUT, holder.wait_until_closed()).await;
+        }
+        self.names.holder(owner, name).map_or(Ok(()), |holder| Err(name_taken(name, &holder)))
     }
 
     /// Checks whether the host could build a Run with this spec now. This is for a dry run, so it builds no
@@ -160,6 +178,7 @@ impl Runs {
         NewRun { id, owner, mut spec, secret_values, snapshot, pooled }: NewRun,
         key: Option<IdempotencyKey>,
     ) -> Result<Arc<Run>> {
+        let name_lease = self.names.lease(&owner, &spec.name, &id)?;
         if let Some(dir) = &snapshot {
             self.snapshots.verify(dir).await?;
         }
@@ -212,7 +231,13 @@ impl Runs {
         );
         gateway.persist_secrets();
         let disk = DiskWatch::new(self.backends.disks(), &record.id, false);
-        let run = self.register_run(record, (sandbox, disk), gateway, (reservation, account), Vec::new());
+        let run = self.register_run(
+            record,
+            (sandbox, disk),
+            gateway,
+            (reservation, name_lease, account),
+            Vec::new(),
+        );
         let finish = async {
             opened.and(stored)?;
             allocated?;
@@ -249,7 +274,7 @@ impl Runs {
         record: RunRecord,
         sandbox: (Box<dyn Sandbox>, DiskWatch),
         gateway: Arc<Gateway>,
-        (reservation, account): (Reservation, Arc<dyn Account>),
+        (reservation, name_lease, account): (Reservation, Option<NameLease>, Arc<dyn Account>),
         running_calls: Vec<CallRecord>,
     ) -> Arc<Run> {
         let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone(), account));
@@ -257,6 +282,8 @@ impl Runs {
         lock(&self.live).insert(run.id.clone(), run.clone());
         let (runs, id) = (self.clone(), run.id.clone());
         tokio::spawn(run.clone().supervise(move || {
+            // The name is released first, so that `check_name_is_free` finds every ending Run that holds one.
+            drop(name_lease);
             lock(&runs.live).remove(&id);
             drop(reservation);
         }));

@@ -238,6 +238,11 @@ impl Run {
         .await
     }
 
+    /// Completes once the Run has reached its last phase.
+    pub(super) async fn wait_until_closed(&self) {
+        self.wait_for_phase(|phase| matches!(phase, Phase::Closed(..)).then_some(())).await
+    }
+
     /// Returns the user and the Run's default working directory, for a request to the agent. An empty `user`
     /// means the Run's default user.
     pub(super) fn identity(&self, user: String) -> Identity {
@@ -300,7 +305,7 @@ impl Run {
     }
 
     /// Waits until the Run has to end, and then takes it through the remaining phases. `unregister` removes
-    /// the Run from the table of live Runs and releases its capacity.
+    /// the Run from the table of live Runs and releases its capacity and its name.
     pub(super) async fn supervise(self: Arc<Self>, unregister: impl FnOnce()) {
         let requested =
             |phase: &Phase| if let Phase::Ending(cause) = phase { Some(cause.clone()) } else { None };

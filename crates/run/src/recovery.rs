@@ -40,6 +40,7 @@ impl Runs {
             capacity: Arc::new(capacity),
             store,
             pools: Default::default(),
+            names: Default::default(),
             start_token_source: Mutex::new(Some(StartTokenSource(()))),
             live: Mutex::default(),
         });
@@ -68,13 +69,19 @@ impl Runs {
                     }
                     let reservation =
                         runs.capacity.reserve_existing(&host_reservation(&record.spec), &record.owner);
+                    let name_lease = runs.names.lease(&record.owner, &record.spec.name, &record.id)?;
                     let gateway = Arc::new(
                         Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
                     );
                     let opened = serve_egress(&gateway, &*sandbox, None).await;
                     let disk = DiskWatch::new(runs.backends.disks(), &record.id, true);
-                    let run =
-                        runs.register_run(record, (sandbox, disk), gateway, (reservation, account), calls);
+                    let run = runs.register_run(
+                        record,
+                        (sandbox, disk),
+                        gateway,
+                        (reservation, name_lease, account),
+                        calls,
+                    );
                     tokio::spawn(run.clone().restore_freezer_state());
                     if let Err(error) = opened {
                         run.end(EndCause::Lost(format!("its network could not be taken over: {error:#}")));

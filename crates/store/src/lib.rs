@@ -30,7 +30,7 @@ use rusqlite::{Connection, ErrorCode, Params};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-pub use self::runs::RunFilter;
+pub use self::runs::{RunFilter, RunSummary};
 pub use self::space::own_bytes_used;
 use self::sync_mark::{MarkFile, SyncMark};
 use sandboxd_model::{Error, Page, Reason, is_out_of_space, lock, unix_seconds};
@@ -43,6 +43,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/003_gate.sql"),
     include_str!("migrations/004_state_disk.sql"),
     include_str!("migrations/005_key_stdin.sql"),
+    include_str!("migrations/006_run_names.sql"),
 ];
 
 // The store's files in a state directory. The sync mark's name does not begin with the database's name, so

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
+use serde::Deserialize;
 
 use super::{Store, Survives, egress, execute, keys, page, records};
 use sandboxd_model::{HostName, IdempotencyKey, KeyedWork, Labels, Page, RunId, RunRecord, unix_seconds};
@@ -15,6 +16,15 @@ pub struct RunFilter {
     pub show_ended: bool,
 }
 
+/// What identifies a Run to a person who has to choose between several.
+#[derive(Deserialize)]
+pub struct RunSummary {
+    pub id: RunId,
+    pub owner: String,
+    pub name: Option<String>,
+    pub end_time: Option<i64>,
+}
+
 impl Store {
     /// Inserts or updates a Run's record. If the Run has ended, this erases the output that was kept only for
     /// its lifetime.
@@ -22,15 +32,29 @@ impl Store {
         if run.end.is_some() {
             self.erase_run_output(&run.id).await?;
         }
-        self.put_new_run(None, run, &[]).await
+        self.write_run(None, run, None, &[]).await
     }
 
     /// Stores a Run's record and claims its idempotency key, in one transaction. `names` are the host names
     /// that the Run's egress gateway knows from the start.
+    ///
+    /// If an earlier Run of the same owner has this Run's name, the earlier Run loses it. The caller must
+    /// have made sure that no live Run has the name.
     pub async fn put_new_run(
         &self,
         key: Option<&IdempotencyKey>,
         run: &RunRecord,
+        names: &[HostName],
+    ) -> Result<()> {
+        let run_name = Some(run.spec.name.clone()).filter(|name| !name.is_empty());
+        self.write_run(key, run, run_name, names).await
+    }
+
+    async fn write_run(
+        &self,
+        key: Option<&IdempotencyKey>,
+        run: &RunRecord,
+        name_to_take: Option<String>,
         names: &[HostName],
     ) -> Result<()> {
         let names = (!names.is_empty()).then(|| egress::names_row(&run.id, 0, names)).transpose()?;
@@ -45,10 +69,16 @@ impl Store {
             (key.clone(), KeyedWork::Run(kept))
         });
         let end_time = run.end.as_ref().map(|end| unix_seconds(end.time));
-        let row = (run.id.to_string(), run.owner.clone(), end_time, serde_json::to_string(run)?);
-        let sql = "INSERT INTO runs (id, owner, end_time, record) VALUES (?1, ?2, ?3, ?4)
+        let row =
+            (run.id.to_string(), run.owner.clone(), end_time, serde_json::to_string(run)?, name_to_take);
+        let sql = "INSERT INTO runs (id, owner, end_time, record, name) VALUES (?1, ?2, ?3, ?4, ?5)
                    ON CONFLICT (id) DO UPDATE SET end_time = ?3, record = ?4";
+        let release_name = "UPDATE runs SET name = NULL, record = json_remove(record, '$.spec.name')
+                            WHERE name = ? AND owner = ?";
         self.commit(Survives::required_for(&claim), move |db| {
+            if let (_, owner, _, _, Some(name)) = &row {
+                execute(db, release_name, (name, owner))?;
+            }
             execute(db, sql, row)?;
             names.into_iter().try_for_each(|row| execute(db, egress::PUT_NAMES, row))?;
             claim.map_or(Ok(()), |(key, work)| keys::claim(db, &key, &work))
@@ -60,6 +90,43 @@ impl Store {
         let id = id.to_string();
         self.with_connection(move |db| Ok(records(db, "SELECT record FROM runs WHERE id = ?", [id])?.pop()))
             .await
+    }
+
+    /// Returns at most `limit` Runs that are named `name`. An `owner` of `None` means all owners.
+    pub async fn runs_named(&self, name: &str, owner: Option<&str>, limit: usize) -> Result<Vec<RunSummary>> {
+        self.summaries("name = ?1", name, owner, limit).await
+    }
+
+    /// Returns at most `limit` Runs whose id starts with `prefix`. If `or_random_part` is set, the prefix may
+    /// also be that of the id's last 16 characters. An `owner` of `None` means all owners.
+    pub async fn runs_with_id_prefix(
+        &self,
+        prefix: &str,
+        or_random_part: bool,
+        owner: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<RunSummary>> {
+        let condition = match or_random_part {
+            true => "?1 IN (substr(id, 1, length(?1)), substr(id, -16, length(?1)))",
+            false => "?1 = substr(id, 1, length(?1))",
+        };
+        self.summaries(condition, prefix, owner, limit).await
+    }
+
+    /// Returns the Runs that meet an SQL `condition`, in which `?1` stands for `text`. Live Runs come first.
+    async fn summaries(
+        &self,
+        condition: &'static str,
+        text: &str,
+        owner: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<RunSummary>> {
+        let sql = format!(
+            "SELECT json_object('id', id, 'owner', owner, 'name', name, 'end_time', end_time) FROM runs
+             WHERE {condition} AND (?2 IS NULL OR owner = ?2) ORDER BY end_time IS NOT NULL, seq LIMIT ?3"
+        );
+        let params = (text.to_owned(), owner.map(str::to_owned), limit as i64);
+        self.with_connection(move |db| records(db, &sql, params)).await
     }
 
     pub async fn running_runs(&self) -> Result<Vec<RunRecord>> {

@@ -26,7 +26,7 @@ pub use self::library::{Library, not_found};
 use self::mounts::MountCache;
 use sandboxd_host::state_dir::{IMAGE_HOLD, StateDir};
 use sandboxd_host::{clone_mount, fingerprint, installed};
-use sandboxd_model::{BASE_IMAGE, Error, HOST_IMAGE, RunSpec, clip, unusable_snapshot};
+use sandboxd_model::{BASE_IMAGE, Error, HOST_IMAGE, RunSpec, unusable_snapshot};
 
 const EXTENSION: &str = "ext4";
 
@@ -116,10 +116,9 @@ impl Images {
             Err(error) if error.kind() == io::ErrorKind::NotFound && name == BASE_IMAGE => {
                 format!("there is no image {name:?} in {}; `make microvm` installs it", self.dir.display())
             }
-            Err(error) if error.kind() == io::ErrorKind::NotFound => format!(
-                "there is no image {name:?}; to pull one, give its tag, as in {name}:latest, or use one of: {}",
-                clip(&self.installed_names().join(", "), 400)
-            ),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                format!("there is no image {name:?} in {}", self.dir.display())
+            }
             opened => match opened.context("cannot be opened").and_then(installed::check) {
                 Ok(file) => return Ok(file),
                 Err(error) => format!("{} {error:#}", path.display()),
@@ -139,13 +138,11 @@ impl Images {
         self.dir.join(format!("{name}.{EXTENSION}"))
     }
 
-    fn installed_names(&self) -> Vec<String> {
+    /// Returns the names of the installed images, in no particular order.
+    pub fn installed_names(&self) -> Vec<String> {
         let paths = fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
         let files = paths.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-        let mut names: Vec<_> = files.filter_map(|path| Some(format!("{:?}", path.file_stem()?))).collect();
-        names.sort();
-        names.push(format!("{HOST_IMAGE:?} (jails only)"));
-        names
+        files.filter_map(|path| Some(path.file_stem()?.to_str()?.into())).collect()
     }
 }
 

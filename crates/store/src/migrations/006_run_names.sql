@@ -1,0 +1,4 @@
+-- The name that the owner gave the Run. It is NULL if the Run has none, or if a newer Run has taken it.
+ALTER TABLE runs ADD COLUMN name TEXT;
+
+CREATE UNIQUE INDEX runs_by_name ON runs (name, owner) WHERE name IS NOT NULL;
