@@ -104,6 +104,9 @@ pub struct Reaped {
     /// The raw wait status.
     pub status: libc::c_int,
     pub max_rss_bytes: u64,
+    /// How much the child, and the descendants that it waited for, wrote to files on disks. Files that have
+    /// been deleted since count too.
+    pub written_bytes: u64,
 }
 
 /// Collects one child that has exited or one tracee that has stopped. Returns `None`, without blocking, if
@@ -114,7 +117,8 @@ pub fn reap() -> Option<Reaped> {
     let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
     // SAFETY: Both pointers refer to live local variables of the types that `wait4` writes.
     let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage) };
-    (pid > 0).then_some(Reaped { pid, status, max_rss_bytes: usage.ru_maxrss as u64 * 1024 })
+    let (max_rss_bytes, written_bytes) = (usage.ru_maxrss as u64 * 1024, usage.ru_oublock as u64 * 512);
+    (pid > 0).then_some(Reaped { pid, status, max_rss_bytes, written_bytes })
 }
 
 /// Detaches from a stopped tracee, which then resumes. `signal` is delivered to it unless that is 0.

@@ -87,7 +87,10 @@ pub fn mount_reserve_floor(configured: u64, total: u64) -> u64 {
 pub mod protocol_version {
     /// A microVM's init can list the free space of its disk.
     pub const LIST_FREE_SPACE: u32 = 1;
+    /// The agent reports `Ended.causes`. The calls of an older agent get no hints about caps, scripts or
+    /// ports.
+    pub const CALL_CAUSES: u32 = 2;
 
     /// The version of the agent in this build.
-    pub const CURRENT: u32 = LIST_FREE_SPACE;
+    pub const CURRENT: u32 = CALL_CAUSES;
 }

@@ -1,5 +1,10 @@
 //! Tests of the ways in which a call can end, and of the processes and the result that it leaves.
 
+mod caps;
+mod hints;
+mod host_ports;
+mod scripts;
+
 use std::time::Duration;
 
 use sandboxd_tests::*;

@@ -65,3 +65,26 @@ async fn after_a_script_that_could_not_save_its_state_the_next_call_is_told_and_
         assert_eq!(in_session(&run, shell_name, "pwd").await.success(), "/workspace");
     }
 }
+
+#[tokio::test]
+async fn the_advice_for_a_deleted_directory_fits_a_session() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let pwd_in = async |workdir: &str| {
+        run.exec(Command { session: "sh".into(), workdir: workdir.into(), ..argv(&["pwd"]) }).await
+    };
+    for workdir in ["", "below"] {
+        in_session(&run, "sh", "mkdir -p gone/below; cd gone; export N=1").await.success();
+        // The request's own directory is missing here, and the session's is not.
+        assert!(pwd_in("typo").await.result.message.contains("create that working directory"));
+        assert_eq!(pwd_in("").await.success(), "/workspace/gone");
+
+        run.sh("rm -r gone").await;
+        let result = pwd_in(workdir).await.result;
+        assert_eq!(result.start_failure(), StartFailure::BadWorkdir);
+        for text in ["session's directory (\"/workspace/gone\"", "send the command again"] {
+            assert!(result.message.contains(text), "{}", result.message);
+        }
+        assert_eq!(in_session(&run, "sh", "echo $PWD $N").await.success(), "/workspace 1");
+    }
+}

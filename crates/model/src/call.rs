@@ -98,8 +98,8 @@ pub struct CallResult {
     pub end_time: SystemTime,
     #[serde(default)]
     pub denials: Denials,
-    /// Explains a failure that one of sandboxd's protections seems to have caused. `message` ends with this
-    /// text.
+    /// Names a cause that the ending does not show, such as a cap that the call reached, and says what to do
+    /// about it. `message` ends with this text.
     #[serde(default)]
     pub hint: String,
 }

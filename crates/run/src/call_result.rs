@@ -1,15 +1,18 @@
 //! Builds a [`CallResult`] for each way in which a call can end. Each result has a short message that tells a
 //! language model what happened and what it can do next. `follow`, `call` and `recovery` use these functions.
+//! [`hints`] words the causes that the agent reports beside an ending.
+
+mod hints;
 
 use std::time::{Duration, SystemTime};
 
 use nix::sys::signal::Signal;
-use sandboxd_proto::agent::Ended;
+use sandboxd_proto::agent::{Causes, Ended};
 use sandboxd_proto::v1;
 
 use sandboxd_model::units::{format_duration, format_size};
 use sandboxd_model::{
-    CallRecord, CallResult, CallUsage, Caps, Denials, EndCause, Ending, StartFailure, clip,
+    CallRecord, CallResult, CallUsage, Caps, Denials, EgressRules, EndCause, Ending, StartFailure, clip,
 };
 
 const RUN_EXPIRED: &str =
@@ -49,7 +52,19 @@ pub fn from_agent(ended: &Ended, call: &CallRecord, caps: &Caps) -> CallResult {
         (v1::Ending::FailedToStart, _) => {
             let (failure, advice) = start_failure(ended.start_failure());
             let cause = clip(&ended.start_error, 500);
-            (Ending::FailedToStart(failure), format!("The command could not start ({cause}); {advice}."))
+            let message = match &ended.causes {
+                // The errno and the general advice would mislead in these cases, and the hint replaces them.
+                Some(Causes { bad_script: Some(_), .. } | Causes { process_cap: true, .. }) => {
+                    "The command could not start.".into()
+                }
+                Some(Causes { session_directory_reset: true, .. }) => format!(
+                    "The command could not start in its session's directory ({cause}). The session has kept \
+                     its variables, and is back in the Run's working directory; send the command again to \
+                     run it there, or begin it with a `cd`."
+                ),
+                _ => format!("The command could not start ({cause}); {advice}."),
+            };
+            (Ending::FailedToStart(failure), message)
         }
         _ => return lost("its agent reported an ending that makes no sense", call),
     };
@@ -70,6 +85,39 @@ pub fn from_agent(ended: &Ended, call: &CallRecord, caps: &Caps) -> CallResult {
         denials: Denials::default(),
         hint: String::new(),
     }
+}
+
+/// Sets the result's hint to an explanation of `causes`. `egress` and `denials` are the Run's current rules
+/// and what they denied during the call.
+pub fn with_causes(
+    result: CallResult,
+    causes: &Causes,
+    caps: &Caps,
+    egress: &EgressRules,
+    denials: &Denials,
+) -> CallResult {
+    let hints = [
+        hints::oom_kills(causes.oom_kills, result.ending, caps),
+        causes.process_cap.then(|| hints::process_cap(result.ending, caps)),
+        causes.full_disk.as_ref().map(|disk| hints::full_disk(disk, caps)),
+        causes.bad_script.as_ref().and_then(hints::bad_script),
+        causes.refused_connection.as_ref().and_then(|refused| hints::host_port(refused, egress, denials)),
+    ];
+    hints.iter().flatten().fold(result, |result, hint| with_hint(result, hint))
+}
+
+/// Adds a sentence to the result's hint.
+pub fn with_hint(result: CallResult, sentence: &str) -> CallResult {
+    CallResult { hint: format!("{} {sentence}", result.hint).trim_start().into(), ..result }
+}
+
+/// Appends the hint to the message. This is the last change to a result, so that its message ends with its
+/// hint.
+pub fn with_hint_in_message(mut result: CallResult) -> CallResult {
+    if !result.hint.is_empty() {
+        result.message = format!("{} {}", result.message, result.hint);
+    }
+    result
 }
 
 /// Adds the egress denials that occurred during the call. If the call failed, the message also names the

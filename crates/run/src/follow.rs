@@ -46,7 +46,7 @@ impl Call {
         };
         let outcome = tokio::select! {
             biased;
-            outcome = self.wait_for_ending(&run, &record, connection) => outcome,
+            outcome = self.wait_for_ending(&run, &record, connection, &denials) => outcome,
             cause = run.wait_until_dead() => Some(call_result::from_run_end(&cause, &record)),
             result = self.forward_cancel_and_await_kill(&run, &record, elapsed) => Some(result),
         };
@@ -69,7 +69,7 @@ impl Call {
         {
             result.message = format!("The command and all its processes were killed, because {spent}.");
         }
-        let result = git_hint::add_to_result(&run, &record, result).await;
+        let result = call_result::with_hint_in_message(git_hint::add_to_result(&run, &record, result).await);
         record.result = Some(result.clone());
         tracing::debug!(ending = ?result.ending, wall_time = ?result.usage.wall_time, "the call has ended");
 
@@ -102,6 +102,7 @@ impl Call {
         run: &Run,
         record: &CallRecord,
         connection: Option<Connection>,
+        denials: &DenialWatch,
     ) -> Option<CallResult> {
         let ended = match wait_for_report(run, &self.tracker, connection).await {
             Report::Ended(ended) => ended,
@@ -110,7 +111,12 @@ impl Call {
             }
             Report::NeverStarted => return None,
         };
-        let result = call_result::from_agent(&ended, record, &run.spec.granted.caps);
+        let caps = &run.spec.granted.caps;
+        let mut result = call_result::from_agent(&ended, record, caps);
+        if let Some(causes) = ended.causes.as_ref().filter(|causes| **causes != agent::Causes::default()) {
+            let egress = run.record().spec.granted.egress;
+            result = call_result::with_causes(result, causes, caps, &egress, &denials.collected());
+        }
         // After a timeout or a cancel, check that the cgroup which the agent says it killed is empty. This
         // catches a failed kill, but not a lying agent, which could name another cgroup or none. The host
         // cannot see a microVM's cgroups, so there the check always passes.

@@ -2,7 +2,7 @@
 //! mount are protected. Git itself reports only an errno, which does not tell the user what to do.
 
 use super::lifecycle::Run;
-use super::output;
+use super::{call_result, output};
 use sandboxd_model::{CallRecord, CallResult, Ending, Error, Mount};
 
 /// How many bytes of each output stream are searched, from its head and its tail together.
@@ -25,7 +25,7 @@ const STILL_PROTECTED_HINT: &str = "A mount that allows commits still keeps git'
      each repository fixed; pass settings with `git -c` or `git config --global`.";
 
 /// Adds a hint to the result of a call that seems to have failed on a protected git directory.
-pub async fn add_to_result(run: &Run, call: &CallRecord, mut result: CallResult) -> CallResult {
+pub async fn add_to_result(run: &Run, call: &CallRecord, result: CallResult) -> CallResult {
     let has_failed = matches!(result.ending, Ending::Exited(1..));
     if !has_failed || !run.spec.granted.mounts.iter().any(|mount| mount.writable) {
         return result;
@@ -33,11 +33,10 @@ pub async fn add_to_result(run: &Run, call: &CallRecord, mut result: CallResult)
     let call = CallRecord { result: Some(result.clone()), ..call.clone() };
     let [stdout, stderr] = output::fetch(Some(run), &call, SEARCHED_BYTES).await;
     let text = [call.argv.join(" ").as_bytes(), &stdout.data[..], &stderr.data[..]].join(&b'\n');
-    if let Some(hint) = hint(&run.spec.granted.mounts, &String::from_utf8_lossy(&text)) {
-        result.message = format!("{} {hint}", result.message);
-        result.hint = hint.into();
+    match hint(&run.spec.granted.mounts, &String::from_utf8_lossy(&text)) {
+        Some(hint) => call_result::with_hint(result, hint),
+        None => result,
     }
-    result
 }
 
 /// Adds a hint to the error of a file operation that seems to have failed on a protected git directory.

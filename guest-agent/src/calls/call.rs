@@ -46,7 +46,7 @@ pub struct Call {
 enum State {
     Starting,
     Running(Running),
-    Ended(Ended),
+    Ended(Box<Ended>),
 }
 
 /// The handles that exist only while the call's process runs.
@@ -90,7 +90,7 @@ impl Call {
     }
 
     pub fn finish(&self, ended: Ended) {
-        self.state.replace(State::Ended(ended));
+        self.state.replace(State::Ended(Box::new(ended)));
         self.changed.notify_waiters();
     }
 
@@ -100,7 +100,7 @@ impl Call {
 
     pub async fn ended(&self) -> Ended {
         self.wait_until(|| match &*self.state.borrow() {
-            State::Ended(ended) => Some(ended.clone()),
+            State::Ended(ended) => Some(Ended::clone(ended)),
             _ => None,
         })
         .await

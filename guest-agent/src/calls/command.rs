@@ -9,25 +9,37 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use sandboxd_proto::BASE_PATH;
-use sandboxd_proto::agent::{FailureCode, Start};
+use sandboxd_proto::agent::{Causes, FailureCode, Start};
 use sandboxd_proto::v1::StartFailure;
 
 use super::Calls;
+use super::causes::Scripts;
 use super::recorder::Recorder;
 use super::session::{Environment, MAX_SESSIONS, SessionKey, State};
 use crate::failure::describe;
 use crate::process::{Program, StartError, Stdio, Step};
 use crate::users::User;
 
-/// The reason why a call did not start, and a message for the caller.
-pub struct NotStarted(pub StartFailure, pub String);
+/// Why a call did not start.
+pub struct NotStarted {
+    pub reason: StartFailure,
+    /// The message for the caller.
+    pub message: String,
+    pub causes: Box<Causes>,
+}
+
+impl NotStarted {
+    fn new(reason: StartFailure, message: String) -> Self {
+        Self { reason, message, causes: Box::default() }
+    }
+}
 
 impl From<io::Error> for NotStarted {
     fn from(error: io::Error) -> Self {
         let exhausted = [libc::EAGAIN, libc::ENOMEM, libc::ENOSPC, libc::EMFILE, libc::ENFILE];
         match error.raw_os_error().is_some_and(|errno| exhausted.contains(&errno)) {
-            true => Self(StartFailure::NoResources, describe(&error)),
-            false => Self(StartFailure::Other, describe(&error)),
+            true => Self::new(StartFailure::NoResources, describe(&error)),
+            false => Self::new(StartFailure::Other, describe(&error)),
         }
     }
 }
@@ -39,6 +51,8 @@ pub struct Command {
     user: User,
     workdir: PathBuf,
     session: Option<SessionKey>,
+    /// The directory that the session has saved, unless that is the Run's own working directory.
+    session_directory: Option<PathBuf>,
     recorder: Option<Recorder>,
 }
 
@@ -49,8 +63,8 @@ impl Command {
     pub fn resolve(calls: &Calls, start: &Start) -> Result<Self, NotStarted> {
         let identity = start.identity.clone().unwrap_or_default();
         let user = calls.agent.resolve_user(&identity.user).map_err(|failure| match failure.code() {
-            FailureCode::RootForbidden => NotStarted(StartFailure::RootForbidden, failure.message),
-            _ => NotStarted(StartFailure::UnknownUser, failure.message),
+            FailureCode::RootForbidden => NotStarted::new(StartFailure::RootForbidden, failure.message),
+            _ => NotStarted::new(StartFailure::UnknownUser, failure.message),
         })?;
 
         let mut argv = start.argv.clone();
@@ -59,7 +73,10 @@ impl Command {
             None => (State::default(), None),
             Some(key) => {
                 let full = || {
-                    NotStarted(StartFailure::Other, format!("the Run has {MAX_SESSIONS} sessions already"))
+                    NotStarted::new(
+                        StartFailure::Other,
+                        format!("the Run has {MAX_SESSIONS} sessions already"),
+                    )
                 };
                 (calls.sessions.open(key).ok_or_else(full)?, Recorder::install(&mut argv)?)
             }
@@ -68,7 +85,7 @@ impl Command {
         if state.is_outdated {
             let problem = "the session's last script did not report its final directory and variables, which \
                            can happen if a script sets its own EXIT trap; the session is as it was before that script";
-            return Err(NotStarted(StartFailure::SessionOutdated, problem.into()));
+            return Err(NotStarted::new(StartFailure::SessionOutdated, problem.into()));
         }
 
         let mut env = state.env.unwrap_or_else(|| {
@@ -85,20 +102,36 @@ impl Command {
         }
         env.extend(variables(&start.env));
 
-        let base_dir = state.directory.unwrap_or(identity.default_workdir.into());
-        let workdir = Path::new(OsStr::from_bytes(&base_dir)).join(&start.workdir).components().collect();
-        Ok(Self { argv, env, user, workdir, session, recorder })
+        let default_dir = Path::new(&identity.default_workdir);
+        let saved_dir = state.directory.map(|saved| PathBuf::from(OsStr::from_bytes(&saved)));
+        let session_directory = saved_dir.filter(|saved| saved != default_dir);
+        let base_dir = session_directory.as_deref().unwrap_or(default_dir);
+        let workdir = base_dir.join(&start.workdir).components().collect();
+        Ok(Self { argv, env, user, workdir, session, session_directory, recorder })
+    }
+
+    fn program_name(&self) -> &str {
+        self.argv.first().map_or("", String::as_str)
+    }
+
+    fn search_path(&self) -> &[u8] {
+        self.env.get(&b"PATH"[..]).map_or(BASE_PATH.as_bytes(), Vec::as_slice)
+    }
+
+    /// Returns the means to check the scripts that this command can execute.
+    pub fn scripts(&self) -> Scripts<'_> {
+        Scripts { user: &self.user, workdir: &self.workdir, search_path: self.search_path() }
     }
 
     /// Builds the arguments for `execve`. A program name without a slash is searched for in the call's
     /// `PATH`.
     pub fn program<'a>(&'a self, stdio: Stdio<'a>) -> io::Result<Program<'a>> {
-        let name = self.argv.first().map_or(&[][..], String::as_bytes);
+        let name = self.program_name().as_bytes();
         let candidates = if name.contains(&b'/') {
             vec![name.to_vec()]
         } else {
-            let path = self.env.get(&b"PATH"[..]).map_or(BASE_PATH.as_bytes(), Vec::as_slice);
-            path.split(|byte| *byte == b':')
+            self.search_path()
+                .split(|byte| *byte == b':')
                 .filter(|dir| !dir.is_empty())
                 .map(|dir| [dir, b"/", name].concat())
                 .collect()
@@ -129,21 +162,33 @@ impl Command {
         StartError { step, error }: StartError,
     ) -> NotStarted {
         let describe_with = |subject: &dyn std::fmt::Debug| format!("{subject:?}: {}", describe(&error));
-        let program = self.argv.first().map_or("", String::as_str);
+        let program = self.program_name();
+        let not_executed = |reason| NotStarted {
+            reason,
+            message: describe_with(&program),
+            causes: Box::new(Causes { bad_script: self.scripts().check(program), ..Causes::default() }),
+        };
         match (step, error.raw_os_error()) {
             (Step::ChangeDirectory, _) => {
                 // If the session's directory is gone, this call fails, so that it does not silently run
                 // elsewhere. The session forgets the directory, so that the next call can start.
-                if let Some(key) = self.session.filter(|_| start.workdir.is_empty()) {
-                    calls.sessions.forget_directory(key);
+                let unusable = self.session_directory.as_ref().filter(|directory| {
+                    start.workdir.is_empty() || (!start.workdir.starts_with('/') && !directory.is_dir())
+                });
+                let (Some(key), Some(directory)) = (&self.session, unusable) else {
+                    return NotStarted::new(StartFailure::BadWorkdir, describe_with(&self.workdir));
+                };
+                calls.sessions.forget_directory(key.clone());
+                NotStarted {
+                    reason: StartFailure::BadWorkdir,
+                    message: describe_with(directory),
+                    causes: Box::new(Causes { session_directory_reset: true, ..Causes::default() }),
                 }
-                NotStarted(StartFailure::BadWorkdir, describe_with(&self.workdir))
             }
-            (Step::Execute, Some(libc::ENOENT)) => {
-                NotStarted(StartFailure::NotFound, describe_with(&program))
-            }
-            (Step::Execute, Some(libc::EACCES | libc::ENOEXEC | libc::ETXTBSY | libc::ELOOP)) => {
-                NotStarted(StartFailure::NotExecutable, describe_with(&program))
+            (Step::Execute, Some(libc::ENOENT)) => not_executed(StartFailure::NotFound),
+            (Step::Execute, Some(libc::ENOEXEC)) => not_executed(StartFailure::NotExecutable),
+            (Step::Execute, Some(libc::EACCES | libc::ETXTBSY | libc::ELOOP)) => {
+                NotStarted::new(StartFailure::NotExecutable, describe_with(&program))
             }
             _ => error.into(),
         }

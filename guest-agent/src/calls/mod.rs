@@ -4,12 +4,14 @@
 //! request. The other files divide the work as follows:
 //!
 //! - [`supervise`] is the task that runs one call, and [`command`] works out what to execute.
+//! - [`causes`] finds out what went wrong during a call, such as a cap that it reached.
 //! - [`call`] holds a call's state, and handles stdin, signals and cancellation.
 //! - [`log`] stores one output stream, [`output`] tracks the readers of both streams, and [`readers`] sends
 //!   the output to the daemon.
 //! - [`session`] and [`recorder`] carry a shell's directory and variables from one call to the next.
 
 mod call;
+mod causes;
 mod command;
 mod log;
 mod output;
@@ -20,6 +22,7 @@ mod supervise;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use sandboxd_proto::REMEMBERED_CALLS;
@@ -42,6 +45,8 @@ const RECENTLY_ENDED: usize = 64;
 /// The table of a Run's running and recently ended calls.
 pub struct Calls {
     agent: Rc<Agent>,
+    /// The mount of the Run's disk, whose free space is watched during each call.
+    disk: OwnedFd,
     by_id: RefCell<HashMap<String, Rc<Call>>>,
     /// The ended calls that are still remembered, oldest first.
     ended: RefCell<VecDeque<Rc<Call>>>,
@@ -54,9 +59,10 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(agent: Rc<Agent>, output_budget_bytes: u64) -> Self {
+    pub fn new(agent: Rc<Agent>, disk: OwnedFd, output_budget_bytes: u64) -> Self {
         Self {
             agent,
+            disk,
             by_id: RefCell::default(),
             ended: RefCell::default(),
             rejected_ids: RefCell::default(),

@@ -60,6 +60,15 @@ impl Output {
         self.logs.borrow().iter().any(Log::is_truncated)
     }
 
+    /// Returns the stored part of the last `max_bytes` of each stream, as one text.
+    pub fn last_text(&self, max_bytes: usize) -> String {
+        let tails = self.logs.borrow().each_ref().map(|log| {
+            let tail = log.read(log.total().saturating_sub(max_bytes as u64), log.total(), max_bytes);
+            tail.map(|(_, data)| data).unwrap_or_default()
+        });
+        String::from_utf8_lossy(&tails.join(&b'\n')).into_owned()
+    }
+
     pub fn is_small(&self) -> bool {
         self.logs.borrow().iter().all(Log::is_small)
     }

@@ -18,13 +18,14 @@ use futures_util::future::join_all;
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use sandboxd_proto::agent::{Ended, Start};
-use sandboxd_proto::v1::Ending;
+use sandboxd_proto::v1::{Ending, StartFailure};
 use tokio::io::Interest;
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Calls;
 use super::call::{Call, Channel, Running};
+use super::causes::{Finished, Watch};
 use super::command::{Command, NotStarted};
 use crate::process::{CallCgroup, Child, Stdio};
 use crate::sys::{self, Reaped};
@@ -67,11 +68,16 @@ pub async fn run(calls: Rc<Calls>, call: Rc<Call>, start: Start) {
         }
         Err(error) => Err(error.into()),
     };
-    let ended = outcome.unwrap_or_else(|NotStarted(reason, start_error)| Ended {
-        ending: Ending::FailedToStart.into(),
-        start_failure: reason.into(),
-        start_error: start_error.chars().take(500).collect(),
-        ..Ended::default()
+    let ended = outcome.unwrap_or_else(|NotStarted { reason, message, mut causes }| {
+        causes.process_cap =
+            reason == StartFailure::NoResources && calls.agent.spawner.cgroups.is_at_process_cap();
+        Ended {
+            ending: Ending::FailedToStart.into(),
+            start_failure: reason.into(),
+            start_error: message.chars().take(500).collect(),
+            causes: Some(*causes),
+            ..Ended::default()
+        }
     });
     let [stdout_bytes, stderr_bytes] = call.output.totals();
     let (wall_micros, truncated) = (start_time.elapsed().as_micros() as u64, call.output.is_truncated());
@@ -90,6 +96,7 @@ async fn execute(
     }
     let (cpu_before, oom_kills_before) = (cgroup.cpu_micros(), cgroup.oom_kills());
     let command = Command::resolve(calls, &start)?;
+    let mut watch = Watch::start(&calls.agent.spawner.cgroups, calls.disk.as_fd());
     let (mut child, mut channels) = spawn(calls, &command, &start, cgroup)?;
     let grace = Duration::from_millis(start.kill_grace_millis);
 
@@ -116,6 +123,7 @@ async fn execute(
             biased;
             reaped = &mut child.exit => exit = reaped.ok(),
             cause = next_interruption => interruption = Some(cause),
+            never = watch.sample_disk() => match never {},
         }
     }
 
@@ -132,7 +140,17 @@ async fn execute(
         drain(calls, call, stream, channel);
     }
 
-    let ended = classify(interruption, exit, cgroup.oom_kills() > oom_kills_before);
+    let oom_kills = cgroup.oom_kills().saturating_sub(oom_kills_before);
+    let written_bytes = exit.as_ref().map_or(0, |exit| exit.written_bytes);
+    let ended = classify(interruption, exit, oom_kills > 0);
+    let causes = watch.finish(&Finished {
+        argv: &start.argv,
+        ended: &ended,
+        output: &call.output,
+        scripts: command.scripts(),
+        oom_kills,
+        written_bytes,
+    });
     if ended.ending() == Ending::Exited {
         command.save_session(calls);
     }
@@ -140,6 +158,7 @@ async fn execute(
         cpu_micros: cgroup.cpu_micros().saturating_sub(cpu_before),
         background_processes: if cgroup.is_empty() { 0 } else { cgroup.processes().len() as u32 },
         killed_cgroup: kill.then_some(cgroup.number),
+        causes: Some(causes),
         ..ended
     })
 }

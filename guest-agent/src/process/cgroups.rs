@@ -6,11 +6,12 @@
 //! kill hit one of its processes.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
@@ -29,6 +30,10 @@ pub struct Cgroups {
     /// cgroup, so the count would otherwise be lost with that cgroup.
     removed_cgroup_oom_kills: Cell<u64>,
     next_number: Cell<u64>,
+    /// When each cgroup that is in use or lingering was acquired, by its number.
+    acquire_times: RefCell<BTreeMap<u64, Instant>>,
+    /// How many times a cgroup has been acquired.
+    acquisitions: Cell<u64>,
     /// The empty cgroups that are ready for reuse.
     idle: RefCell<Vec<CallCgroup>>,
     /// The cgroups that still contain background processes of a call that has ended, oldest first.
@@ -73,6 +78,8 @@ impl Cgroups {
             memory_bytes,
             removed_cgroup_oom_kills: Cell::new(0),
             next_number: Cell::new(1),
+            acquire_times: RefCell::default(),
+            acquisitions: Cell::new(0),
             idle: RefCell::default(),
             lingering: RefCell::default(),
         })
@@ -98,8 +105,42 @@ impl Cgroups {
     }
 
     /// Returns the CPU time that all calls together have spent in the kernel.
-    pub fn kernel_time(&self) -> std::time::Duration {
-        std::time::Duration::from_micros(counter(&self.workload, "cpu.stat", "system_usec").unwrap_or(0))
+    pub fn kernel_time(&self) -> Duration {
+        Duration::from_micros(counter(&self.workload, "cpu.stat", "system_usec").unwrap_or(0))
+    }
+
+    /// Returns how many new processes and threads the kernel has refused at the Run's cap. The count covers
+    /// the whole Run, because calls have no pids cgroups of their own.
+    pub fn refused_forks(&self) -> u64 {
+        counter(self.pids_dir(), "pids.events", "max").unwrap_or(0)
+    }
+
+    /// Returns whether the Run has as many processes and threads as its cap allows.
+    pub fn is_at_process_cap(&self) -> bool {
+        let number = |name| read(self.pids_dir(), name).ok()?.trim().parse::<u64>().ok();
+        number("pids.current").zip(number("pids.max")).is_some_and(|(current, max)| current >= max)
+    }
+
+    fn pids_dir(&self) -> &OwnedFd {
+        self.v1.as_ref().map_or(&self.workload, |v1| &v1.pids)
+    }
+
+    /// Returns a token if exactly one cgroup is in use or lingering. Two tokens are equal only if no other
+    /// call or file helper ran in between.
+    pub fn sole_user_token(&self) -> Option<u64> {
+        (self.acquire_times.borrow().len() == 1).then_some(self.acquisitions.get())
+    }
+
+    /// Returns whether a call that started less than `age` ago still has a process.
+    pub fn has_processes_younger_than(&self, age: Duration) -> bool {
+        // `cgroup.procs` is exact, whereas `cgroup.events` can briefly count a process that has been reaped.
+        let has_processes = |number| {
+            read(&self.workload, &format!("call-{number}/cgroup.procs")).is_ok_and(|list| !list.is_empty())
+        };
+        self.acquire_times
+            .borrow()
+            .iter()
+            .any(|(&number, time)| time.elapsed() < age && has_processes(number))
     }
 
     /// Returns an empty cgroup for a call, reusing an idle one if possible.
@@ -111,7 +152,10 @@ impl Cgroups {
             oldest.into_iter().for_each(|cgroup| self.release(cgroup));
         }
         let idle = self.idle.borrow_mut().pop();
-        Ok(CallCgroup { call_id: call_id.into(), ..idle.map_or_else(|| self.create(), Ok)? })
+        let cgroup = idle.map_or_else(|| self.create(), Ok)?;
+        self.acquire_times.borrow_mut().insert(cgroup.number, Instant::now());
+        self.acquisitions.update(|count| count + 1);
+        Ok(CallCgroup { call_id: call_id.into(), ..cgroup })
     }
 
     /// Removes and returns the cgroup that holds an ended call's background processes, if there is one.
@@ -147,8 +191,10 @@ impl Cgroups {
     /// it joins `idle` or is removed.
     pub fn release(&self, cgroup: CallCgroup) {
         if !cgroup.is_empty() {
-            self.lingering.borrow_mut().push_back(cgroup);
-        } else if !cgroup.retired.get() && self.idle.borrow().len() < MAX_IDLE {
+            return self.lingering.borrow_mut().push_back(cgroup);
+        }
+        self.acquire_times.borrow_mut().remove(&cgroup.number);
+        if !cgroup.retired.get() && self.idle.borrow().len() < MAX_IDLE {
             self.idle.borrow_mut().push(cgroup);
         } else {
             if self.v1.is_some() {

@@ -1,0 +1,69 @@
+//! Tests that a result explains a script whose first line keeps it from being executed.
+
+use sandboxd_tests::*;
+
+use super::hints::{assert_fails_without_hint, assert_hint};
+
+async fn write_script(run: &TestRun, path: &str, text: &'static str) {
+    run.write(path, text).await.unwrap();
+    run.sh(&format!("chmod +x {path}")).await;
+}
+
+#[tokio::test]
+async fn a_bad_first_line_is_explained_whoever_starts_the_script() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let cases = [
+        ("#!/bin/sh\r\ntrue\r\n", "has Windows (CRLF) line endings", Some(StartFailure::NotFound)),
+        ("#!/usr/bin/env python3\r\npass\r\n", "has Windows (CRLF) line endings", None),
+        ("\u{feff}#!/usr/bin/python3\nprint(1)\n", "byte order mark", Some(StartFailure::NotExecutable)),
+        ("#! /opt/gone -x\n", "the interpreter \"/opt/gone\"", Some(StartFailure::NotFound)),
+        ("#!/opt/\x1b[2J\n", "the interpreter \"/opt/\\u{1b}[2J\"", Some(StartFailure::NotFound)),
+    ];
+    for (text, expected, start_failure) in cases {
+        write_script(&run, "job", text).await;
+        let with_path =
+            |command| Command { env: [("PATH".into(), "/usr/bin:/workspace".into())].into(), ..command };
+        for name in ["./job", "job"] {
+            let direct = run.exec(with_path(argv(&[name]))).await;
+            assert_hint(&direct, &[&format!("The script \"{name}\""), expected]);
+            assert_eq!(direct.result.start_failure(), start_failure.unwrap_or_default());
+            assert!(!direct.result.message.contains("No such file"), "{}", direct.result.message);
+            for shell_name in ["sh", "bash"] {
+                assert_hint(&run.exec(with_path(argv(&[shell_name, "-c", name]))).await, &[expected]);
+            }
+        }
+    }
+    for (text, expected) in [
+        ("#!/bin/sh -e\r\n", "CRLF"),
+        ("#!/bin/bash -e\r\n", "CRLF"),
+        ("#!/usr/bin/env no-such-language\n", "the interpreter \"no-such-language\""),
+    ] {
+        write_script(&run, "job", text).await;
+        assert_hint(&run.exec(argv(&["./job"])).await, &["\"./job\"", expected]);
+    }
+    write_script(&run, "job", "#!/bin/sh\r\n\r\n").await;
+    for shell_name in ["sh", "bash"] {
+        assert_hint(&run.exec(argv(&[shell_name, "job"])).await, &["CRLF"]);
+    }
+}
+
+#[tokio::test]
+async fn a_script_is_not_blamed_for_a_missing_command_or_read_for_a_user_who_cannot() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    write_script(&run, "good", "#!/usr/bin/env sh\nno-such-command\n").await;
+    run.sh("mkfifo -m 755 pipe").await;
+    let hide = "mkdir -m 700 closed; echo '#!/private' | tee closed/job >unreadable
+                chmod 755 closed/job; chmod 711 unreadable";
+    run.sh_as("root", hide).await;
+    for command in [
+        argv(&["./good"]),
+        argv(&["./missing"]),
+        argv(&["./unreadable"]),
+        shell("./missing"),
+        shell("echo 'sh: 1: ./pipe: not found'; echo 'sh: 1: closed/job: not found'; exit 127"),
+    ] {
+        assert_fails_without_hint(&run.exec(command).await);
+    }
+}
