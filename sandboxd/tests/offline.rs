@@ -34,14 +34,15 @@ fn config_check_names_the_file_the_line_and_the_nearest_key() {
         (true, format!("{path} is valid. Profiles: default, small\n"))
     );
     std::fs::write(path, "\u{feff}[profiles.small]\r\ntimout = '5s'\r\n").unwrap();
-    let expected = format!("sandboxd: {path}, line 2: unknown key `timout`; did you mean `timeout`?\n");
+    let expected =
+        format!("sandboxd: {path}, line 2: profiles.small.timout: unknown key; did you mean `timeout`?\n");
     assert_eq!(sandboxd(&["config", "check", "--config", path]), (false, expected));
 }
 
 #[test]
 fn config_check_warns_of_private_data_with_broad_egress() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let config = "secrets.A = { file = '/a', hosts = ['example.com'] }
+    let config = "secrets.A = { credential = 'a', hosts = ['example.com'] }
         profiles.mounted = { mounts = ['/srv'], max.allow = ['*'] }
         profiles.secret = { secrets = ['A'], allow = ['0.0.0.0/0'] }
         profiles.narrow = { secrets = ['A'], mounts = ['/srv'], allow = ['example.com', '10.0.0.0/8'] }

@@ -7,7 +7,10 @@ use std::str::FromStr;
 
 use nix::unistd::{Gid, Group};
 
-use super::{Config, Profile, callers, values};
+use super::callers::{self, CallerDirectory};
+use super::findings::Severity;
+use super::table::Table;
+use super::{Config, Profile, values};
 use sandboxd_model::{Caller, check_tenant_name};
 
 /// The group of the socket that the systemd unit creates.
@@ -48,6 +51,18 @@ impl CallerRule {
             Self::Name(name) => caller.name == *name,
         }
     }
+}
+
+/// Reads the key `callers`, and reports each tenant in it that can have no members.
+pub fn read(table: &Table, directory: &CallerDirectory) -> Option<Vec<CallerRule>> {
+    for element in table.elements("callers") {
+        if let Some(CallerRule::Tenant(tenant)) = element.parse(&str::parse)
+            && let Some((Severity::Mistake, problem)) = directory.check_tenant(&tenant)
+        {
+            element.report(Severity::Mistake, &problem);
+        }
+    }
+    table.optional_list("callers", &str::parse)
 }
 
 impl Profile {

@@ -4,12 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use nix::unistd::User;
-use serde::Deserialize;
-use toml::Spanned;
 
 use super::Config;
-use super::values::{self, ConfigError, RawValue, read_list, read_optional};
-use sandboxd_model::{check_tenant_name, remote_caller_name};
+use super::findings::Severity;
+use super::table::Table;
+use super::values;
+use sandboxd_model::{APPROVE_SCOPE, AUDIT_SCOPE, check_tenant_name, clip, closest_name, remote_caller_name};
+
+const USER_KEYS: &[&str] = &["tenant", "scopes"];
 
 /// The settings of one `[users.NAME]` table.
 #[derive(Clone, Debug, Default)]
@@ -19,27 +21,41 @@ pub struct LocalUser {
     pub scopes: BTreeSet<String>,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [users.NAME] table")]
-pub struct UserTable {
-    tenant: Option<RawValue>,
-    scopes: Vec<RawValue>,
+/// Reads the `[users.NAME]` tables. Returns them by uid, and the directory of callers that they imply.
+pub fn users(root: &Table) -> (BTreeMap<u32, LocalUser>, CallerDirectory) {
+    let (tables, mut users) = (root.map("users"), BTreeMap::new());
+    let mut is_incomplete = tables.is_malformed;
+    for table in tables.tables(USER_KEYS) {
+        let user = LocalUser {
+            tenant: table.get("tenant", &check_tenant_name),
+            scopes: table.list("scopes", &values::text).into_iter().collect(),
+        };
+        let uid = table.parse_name(&|name| match values::uid(name)? {
+            uid if users.contains_key(&uid) => Err(format!("uid {uid} is listed twice; drop one")),
+            uid => Ok(uid),
+        });
+        is_incomplete |= !table.lacks("tenant") && (uid.is_none() || user.tenant.is_none());
+        users.extend(uid.map(|uid| (uid, user)));
+    }
+    let directory = CallerDirectory { is_incomplete, ..CallerDirectory::new(&users, !root.lacks("remote")) };
+    (users, directory)
 }
 
-/// Validates the `[users.NAME]` tables, and returns them by uid.
-pub fn users(tables: &BTreeMap<Spanned<String>, UserTable>) -> Result<BTreeMap<u32, LocalUser>, ConfigError> {
-    let mut users = BTreeMap::new();
-    for (name, table) in tables {
-        let uid = values::uid(name.get_ref()).map_err(|problem| ConfigError::at(name, "users", problem))?;
-        let user = LocalUser {
-            tenant: read_optional(&table.tenant, "tenant", check_tenant_name)?,
-            scopes: read_list(&table.scopes, "scopes", values::text)?.into_iter().collect(),
-        };
-        if users.insert(uid, user).is_some() {
-            return Err(ConfigError::at(name, "users", format!("uid {uid} is listed twice; drop one")));
+/// Reports each scope in `[users]` that is neither built in nor among `policy_scopes`, and so has no effect.
+pub fn check_scopes(root: &Table, policy_scopes: &BTreeSet<String>) {
+    let known = Vec::from_iter(policy_scopes.iter().map(String::as_str).chain([APPROVE_SCOPE, AUDIT_SCOPE]));
+    let users = root.map("users");
+    for element in users.items.iter().flat_map(|user| users.table(user.name, USER_KEYS).elements("scopes")) {
+        if let Some(scope) = element.parse(&values::text).filter(|scope| !known.contains(&&scope[..])) {
+            let nearest = closest_name(&scope, known.iter().copied()).unwrap_or_default();
+            let problem = format!(
+                "unknown scope \"{}\": it is not built in, and no policy rule tests for it; did you mean \
+                 `{nearest}`?",
+                clip(&scope, 80)
+            );
+            element.report(Severity::Mistake, &problem);
         }
     }
-    Ok(users)
 }
 
 /// Converts a login name, a uid or `TENANT/USER` to the caller name that the API uses.
@@ -63,13 +79,15 @@ pub struct CallerDirectory {
     tenants: BTreeMap<String, String>,
     /// Whether the config has a `[remote]` table, so that there can be remote callers.
     pub has_remote: bool,
+    /// Whether an error in `[users]` has left the tenant of some user unknown.
+    is_incomplete: bool,
 }
 
 impl CallerDirectory {
     pub fn new(users: &BTreeMap<u32, LocalUser>, has_remote: bool) -> Self {
         let tenants =
             users.iter().filter_map(|(uid, user)| Some((format!("uid:{uid}"), user.tenant.clone()?)));
-        Self { tenants: tenants.collect(), has_remote }
+        Self { tenants: tenants.collect(), has_remote, is_incomplete: false }
     }
 
     /// Converts a tenant name, as the operator wrote it, to the name that the daemon uses.
@@ -86,22 +104,26 @@ impl CallerDirectory {
         }
     }
 
-    /// Returns a warning if a tenant is unlikely to have the members that the operator meant. `tenant` must
-    /// come from [`Self::resolve_tenant`].
-    pub fn tenant_warning(&self, tenant: &str) -> Option<String> {
+    /// Returns a mistake if a tenant can have no members, or a warning if it is unlikely to have those that
+    /// the operator meant. `tenant` must come from [`Self::resolve_tenant`].
+    pub fn check_tenant(&self, tenant: &str) -> Option<(Severity, String)> {
         if tenant.starts_with("uid:") {
             let assigned = self.tenants.get(tenant)?;
-            Some(format!("nobody is in the tenant {tenant}, because [users] puts that user in {assigned}"))
-        } else if self.has_local_members(tenant) {
+            let problem =
+                format!("nobody is in the tenant {tenant}, because [users] puts that user in {assigned}");
+            Some((Severity::Mistake, problem))
+        } else if self.is_incomplete || self.has_local_members(tenant) {
             None
         } else if self.has_remote {
+            // A certificate or a token can name any tenant, so the config need not mention it elsewhere.
+            name_for_login(tenant)?;
             let advice = format!("for the local user, write \"uid:{tenant}\"");
-            name_for_login(tenant)
-                .map(|_| format!("only remote callers can be in the tenant {tenant}; {advice}"))
+            Some((Severity::Warning, format!("only remote callers can be in the tenant {tenant}; {advice}")))
         } else {
-            Some(format!(
-                "nobody is in the tenant {tenant}: it is no login name, and [users] does not name it"
-            ))
+            let problem = format!(
+                "nobody is in the tenant {tenant}: [users] does not name it, and there is no [remote]"
+            );
+            Some((Severity::Mistake, problem))
         }
     }
 

@@ -1,14 +1,15 @@
 //! The `[egress]` table: the host-wide settings for outbound connections, which Runs and image pulls use.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
 
-use super::values::{ConfigError, RawValue, read_list, read_optional};
-use sandboxd_model::{Host, Rule, SecretValue, clip, parse_absolute_path, parse_range};
+use super::item::HIDDEN;
+use super::secrets::check_hidden_from_jails;
+use super::table::Table;
+use sandboxd_model::{Host, Rule, SecretValue, clip, parse_range};
 
 #[derive(Clone, Debug)]
 pub struct EgressConfig {
@@ -30,32 +31,31 @@ pub struct Proxy {
     pub basic_credentials: Option<SecretValue>,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "an [egress] table")]
-pub struct EgressTable {
-    internal_networks: Vec<RawValue>,
-    proxy: Option<RawValue>,
-    no_proxy: Vec<RawValue>,
-    ca_file: Option<RawValue>,
-}
-
-impl EgressTable {
-    pub fn read(&self) -> Result<EgressConfig, ConfigError> {
-        let range = |text: &str| {
-            let range =
-                parse_range(text.trim()).and_then(|range| range.ok_or("write one such as 10.0.0.0/8".into()));
-            range.map_err(|advice| format!("\"{}\" is not a range; {advice}", clip(text, 100)))
-        };
-        Ok(EgressConfig {
-            internal_networks: read_list(&self.internal_networks, "internal_networks", range)?,
-            proxy: read_optional(&self.proxy, "proxy", |url| {
-                // The error does not quote the URL, because the URL may contain a password.
-                parse_proxy(url.trim())
-                    .ok_or("write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT".into())
-            })?,
-            no_proxy: read_list(&self.no_proxy, "no_proxy", str::parse)?,
-            ca_file: read_optional(&self.ca_file, "ca_file", parse_absolute_path)?,
-        })
+/// Reads the table. `config_file` is the file that it is in, which must be private if it has a password.
+pub fn read(root: &Table, config_file: Option<&Path>) -> EgressConfig {
+    let table = root.table("egress", &["internal_networks", "proxy", "no_proxy", "ca_file"]);
+    let internal_networks = table.list("internal_networks", &|text| {
+        let range =
+            parse_range(text.trim()).and_then(|range| range.ok_or("write one such as 10.0.0.0/8".into()));
+        range.map_err(|advice| format!("\"{}\" is not a range; {advice}", clip(text, 100)))
+    });
+    let proxy = table.get("proxy", &|url| {
+        // The error does not quote the URL, because the URL may contain a password.
+        let proxy =
+            parse_proxy(url.trim()).ok_or("write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT")?;
+        if let Some(file) = config_file.filter(|_| proxy.basic_credentials.is_some()) {
+            check_hidden_from_jails(file).map_err(|problem| format!("it has a password, and {problem}"))?;
+        }
+        Ok(proxy)
+    });
+    if let Some(Proxy { address, basic_credentials: Some(_) }) = &proxy {
+        table.record("proxy", format!("http://{HIDDEN}@{address}").into());
+    }
+    EgressConfig {
+        internal_networks,
+        proxy,
+        no_proxy: table.list("no_proxy", &str::parse),
+        ca_file: table.file_contents("ca_file").map(|(path, _)| path),
     }
 }
 

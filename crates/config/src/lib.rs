@@ -1,16 +1,19 @@
 //! The operator's settings, read from one TOML file. Every key has a safe default, so no file is needed.
 //!
-//! `file` parses the document, and passes each table to the module that is named after it. In those modules,
-//! a type such as `EgressTable` is the table as serde reads it, and its `read` method validates it and fills
-//! in the defaults. `values` parses single values and locates errors, `warnings` finds valid but risky
-//! settings, and `live` holds the config that is in force and reloads it.
+//! `load` parses the document, and `file` passes each of its tables to the module that is named after it.
+//! Those modules read their keys through `table` and `item`, which collect the errors and the effective
+//! values in `findings`. `values` parses single values, `warnings` finds valid but risky settings, and `live`
+//! holds the config that is in force and reloads it.
 
 mod allowed_callers;
 mod callers;
 mod egress;
 mod file;
+mod findings;
 mod images;
+mod item;
 mod live;
+mod load;
 mod mcp;
 mod microvm;
 mod monitoring;
@@ -20,23 +23,23 @@ mod profile;
 mod remote;
 mod secrets;
 mod storage;
+mod table;
 mod tenant_limits;
 mod values;
 mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::{fs, io};
-
-use anyhow::{Context, Result, anyhow};
 
 use self::allowed_callers::CallerRule;
 use self::callers::LocalUser;
 pub use self::callers::name as caller_name;
 pub use self::egress::{EgressConfig, Proxy};
+pub use self::findings::ConfigErrors;
 pub use self::images::{ImageLimits, RegistryConfig};
 pub use self::live::{ConfigSource, LiveConfig};
+pub use self::load::Inspection;
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
 pub use self::monitoring::Collector;
 use self::monitoring::Monitoring;
@@ -57,6 +60,8 @@ pub const DEFAULT_PROFILE: &str = "default";
 pub struct Config {
     /// The absolute path of the config file.
     pub file: Option<PathBuf>,
+    /// The problems in the file that did not stop it from loading. [`Self::warnings`] includes them.
+    findings: Vec<String>,
     pub node: String,
     pub socket: PathBuf,
     pub socket_gid: Option<u32>,
@@ -136,25 +141,6 @@ impl Profile {
 }
 
 impl Config {
-    /// Reads `path`, or else the default file if there is one.
-    pub fn load(path: Option<&Path>) -> Result<Self> {
-        let file = path.unwrap_or(DEFAULT_FILE.as_ref());
-        let bytes = match fs::read(file) {
-            Err(error) if path.is_none() && error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            read => read.with_context(|| format!("read {}", file.display()))?,
-        };
-        let config = Self::parse(&bytes).map_err(|problem| anyhow!("{}, {problem}", file.display()))?;
-        if config.egress.proxy.as_ref().is_some_and(|proxy| proxy.basic_credentials.is_some()) {
-            secrets::check_hidden_from_jails(file)
-                .map_err(|problem| anyhow!("it has a password, and {problem}"))?;
-        }
-        // Resolve `..`. Otherwise a path such as ../sandboxd.toml would seem to be inside the current folder,
-        // which a Run may mount.
-        let has_parent_component = file.components().any(|part| part == std::path::Component::ParentDir);
-        let file = if has_parent_component { file.canonicalize()? } else { std::path::absolute(file)? };
-        Ok(Self { file: Some(file), ..config })
-    }
-
     pub fn limits(&self, tenant: &str) -> &Limits {
         self.tenants.get(tenant).unwrap_or(&self.limits)
     }
@@ -173,144 +159,5 @@ impl Config {
     pub fn access_control_files(&self) -> Vec<PathBuf> {
         let remote = self.remote.iter().flat_map(|remote| remote.trust_files.clone());
         remote.chain(self.policy.iter().map(|policy| policy.file.clone())).collect()
-    }
-
-    /// Parses the contents of a config file. An error starts with the number of the line at fault.
-    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let at = |offset: usize, problem: &str| format!("line {}: {problem}", values::line_at(bytes, offset));
-        let text = str::from_utf8(bytes)
-            .map_err(|error| at(error.valid_up_to(), "not UTF-8; save the file as UTF-8"))?;
-        // Replace a byte order mark with three spaces, so that byte offsets still match the file.
-        let text = text.strip_prefix('\u{feff}').map_or(text.into(), |rest| format!("   {rest}"));
-        file::parse(&text).map_err(|problem| at(problem.offset, &problem.message))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-    use sandboxd_model::units::{GIB, MIB};
-
-    fn error(text: &str) -> String {
-        Config::parse(text.as_bytes()).unwrap_err()
-    }
-
-    #[test]
-    fn the_example_is_valid_and_states_the_defaults() {
-        let example = include_str!("../../../deploy/sandboxd.toml");
-        let parsed = |text: &str| format!("{:?}", Config::parse(text.as_bytes()).unwrap());
-        assert_eq!(parsed(example), parsed(""));
-    }
-
-    #[test]
-    fn a_byte_order_mark_and_crlf_change_nothing() {
-        let clean = "[profiles.a]\nmemory = \"1G\"\nenv = { A = \"\"\"x\ny\"\"\" }\n";
-        let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
-        let parsed = |text: &str| format!("{:?}", Config::parse(text.as_bytes()).unwrap());
-        assert_eq!(parsed(&windows), parsed(clean));
-    }
-
-    #[test]
-    fn a_typo_names_its_line_and_the_nearest_key() {
-        assert_eq!(
-            error("\n[profiles.a]\nmemroy = \"1G\""),
-            "line 3: unknown key `memroy`; did you mean `memory`?"
-        );
-        assert_eq!(error("[profile.a]"), "line 1: unknown key `profile`; did you mean `profiles`?");
-    }
-
-    #[test]
-    fn a_bad_value_names_its_line_and_the_fix() {
-        for (text, expected) in [
-            ("[profiles.a]\ncpus = 0", "line 2: cpus: 0 is out of range; give 0.01 to 1024"),
-            ("[profiles.a]\nmemory = 512", "line 2: memory: 512 bytes is out of range; give 16MiB to 16TiB"),
-            ("[profiles.a]\npids = -1", "line 2: pids: -1 is out of range; give 1 to 65536"),
-            ("[profiles.a]\nttl = \"soon\"", "line 2: ttl: \"soon\" is not a duration"),
-            (
-                "[profiles.a]\nmounts = [\n\"data\"]",
-                "line 3: mounts: the source \"data\" must be an absolute",
-            ),
-            ("[profiles.a]\nmemory = \"2G\"\nmax.memory = \"1G\"", "line 2: memory: 2GiB is above its max"),
-            ("[profiles.a]\nwarm = 257", "line 2: warm: 257 is out of range; give 0 to 256"),
-            ("[profiles.a]\nbackend = 'microvm'\nmounts = ['/a']\nwarm = 1", "line 4: warm: a microVM"),
-            ("[mcp.a]\ncommand = ['a']\nwarm = 1", "line 1: warm: a server's Run"),
-            ("admins = [\"no-such-user\"]", "line 1: admins: there is no user"),
-            ("node = \"A B\"", "line 1: node:"),
-            ("[profiles.a]\nallow = [\n'*a.test']", "line 3: allow: \"*a.test\" is not a rule; write"),
-            ("[profiles.a]\nhost_ports = [0]", "line 2: host_ports: 0 is out of range"),
-            ("[profiles.a]\nmax.secrets = ['A']", "line 2: secrets: there is no [secrets.A]"),
-            ("[secrets.A]\nfile = '/a'", "line 1: secrets: A needs `hosts`"),
-            ("[secrets.A]\nhosts = ['a.test']", "line 1: secrets: A needs either"),
-            ("[secrets.A]\nfile = '/a'\nhosts = ['*']", "line 3: hosts: \"*\" is too wide"),
-            ("[secrets.A]\nfile = '/a'\nhosts = ['a.test']\npaths = []", "line 1: secrets: A has empty"),
-            (
-                "[secrets.A]\nfile = '/a'\nexpose = true\nhosts = ['a.test']",
-                "line 1: secrets: A is exposed, so",
-            ),
-            (
-                "secrets.A = { file = '/a', expose = true }\nprofiles.a.secrets = ['A']",
-                "line 2: secrets: A is exposed",
-            ),
-            ("[mcp.a]\ntimeout = 1", "line 1: command: it is missing"),
-            ("[mcp.a]\ncommand = 'npx -y a'", "line 2: command: give a list"),
-            ("[mcp.'..']\ncommand = ['a']", "line 1: mcp: a name is"),
-            (
-                "[mcp.a]\ncommand = ['a']\npass_evn = []",
-                "line 3: unknown key `pass_evn`; did you mean `pass_env`?",
-            ),
-            ("[mcp.a]\ncommand = ['a']\nmemory = 1", "line 3: memory: 1 byte"),
-            ("[mcp.a]\ncommand = ['a']\nprofile = 'b'", "line 3: profile: there is no"),
-            (
-                "[mcp.a]\ncommand = ['a']\nlauncher_mounts = ['/a:rw']",
-                "line 3: launcher_mounts: a launcher is",
-            ),
-            (
-                "secrets.A = { file = '/a', expose = true }\n[mcp.a]\ncommand = ['a']\nsecrets = ['A']\npass_env = ['A']",
-                "line 2: mcp: A is the variable of a secret",
-            ),
-            ("[egress]\ninternal_networks = ['lan']", "line 2: internal_networks: \"lan\" is not a range"),
-            ("admins = ['a:b/c']", "line 1: admins: \"a:b\" cannot be a tenant"),
-            ("[users.root]\ntenant = 'a/b'", "line 2: tenant: \"a/b\" cannot be a tenant"),
-            ("[users.root]\n[users.0]", "line 1: users: uid 0 is listed twice"),
-            ("[limits.rates]\nexec = 5", "line 2: rates: \"5\" is not a rate"),
-            ("[limits.rates]\nexce = '5/s'", "line 2: rates: \"exce\" is not"),
-            ("[limits.rates]\n'a/b' = '5/s'", "line 2: rates: there is no [mcp.a]"),
-            ("[tenants.a]\nper_day.cals = 1", "line 2: unknown key `cals`; did you mean `calls`?"),
-            ("[mcp.a]\ncommand = ['a']\nside_effects.b = 'read'", "line 3: unknown variant `read`"),
-            ("[keys]\nretention = 0", "line 2: retention: 0s is out of range"),
-            ("[policy]\nfile = '/nonexistent'", "line 2: file: /nonexistent: No such file"),
-            ("[remote]\nlisten = '127.0.0.1:1'", "line 1: remote: it needs `client_ca` or [remote.tokens]"),
-            ("[profiles.a]\nimage = \"../x\"", "line 2: image: there is no image"),
-            ("[profiles.a]\nmax.images = ['*']", "line 2: images: \"*\" is not a rule"),
-            ("[images]\nmax_size = 1", "line 2: max_size: 1 byte"),
-            ("[registries.'https://a.test']", "line 1: registries: \"https://a.test\" is not a registry"),
-            ("[registries.'a.test']\nusername = 'a'", "line 1: registries: a.test needs both"),
-            ("[microvm]\nkernel = \"vmlinux\"", "line 2: kernel: \"vmlinux\" must be an absolute"),
-            ("[microvm]\nkernel_args = \"a\\nb\"", "line 2: kernel_args: give one line"),
-        ] {
-            assert!(error(text).starts_with(expected), "{}", error(text));
-        }
-    }
-
-    #[test]
-    fn another_kernel_does_not_get_the_modules_of_the_default_one() {
-        let initramfs = |text: &str| Config::parse(text.as_bytes()).unwrap().microvm.initramfs;
-        assert_eq!(initramfs(""), Some("/usr/local/share/sandboxd/initramfs".into()));
-        assert_eq!(initramfs("microvm.kernel = '/k'"), None);
-        assert_eq!(initramfs("microvm = { kernel = '/k', initramfs = '/i' }"), Some("/i".into()));
-    }
-
-    #[test]
-    fn a_built_in_value_is_adjusted_to_fit_what_the_operator_set() {
-        let config =
-            Config::parse(b"[profiles.a]\nmemory = \"32G\"\nmax.timeout = 5\nmax.disk = \"64M\"").unwrap();
-        let profile = &config.profiles["a"];
-        assert_eq!(profile.max.caps.memory, 32 * GIB);
-        assert_eq!(
-            (profile.defaults.timeout, profile.defaults.caps.disk),
-            (Duration::from_secs(5), 64 * MIB)
-        );
     }
 }

@@ -4,10 +4,10 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use tokio::sync::watch;
 
-use super::{Config, DEFAULT_FILE};
+use super::{Config, ConfigErrors, DEFAULT_FILE};
 use sandboxd_model::lock;
 
 /// Where a daemon's config comes from: a file, and the flags that override it.
@@ -75,10 +75,11 @@ impl LiveConfig {
             ("[monitoring]", old.monitoring == new.monitoring),
             ("audit.sync", old.sync_audit == new.sync_audit),
         ];
-        match restart_only_keys.into_iter().find(|(_, is_same)| !is_same) {
-            Some((key, _)) => bail!("{key} has changed, which needs a restart of the daemon"),
-            None => Ok(new),
-        }
+        let changed = restart_only_keys.into_iter().filter(|(_, is_same)| !is_same);
+        let errors = Vec::from_iter(
+            changed.map(|(key, _)| format!("{key} has changed, which needs a restart of the daemon")),
+        );
+        if errors.is_empty() { Ok(new) } else { Err(ConfigErrors(errors).into()) }
     }
 
     /// Removes the policy and the tenant limits, so that they cannot fail the checks of `sandboxd doctor`.

@@ -2,16 +2,12 @@
 //! are the allowlist of MCP servers that callers may start.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Deserialize;
-use toml::de::{DeTable, DeValue, Deserializer};
-use toml::{Spanned, Value};
-
-use super::profile::{ProfileTable, profile};
-use super::values::{
-    self, ConfigError, RawValue, duration, read_list, read_optional, size, text, variable_name,
-};
+use super::profile::{self, Definitions};
+use super::table::Table;
+use super::values::{duration, environment, number, size, table_name, text, variable_name, variant};
 use super::{DEFAULT_PROFILE, Profile, SecretConfig};
 use sandboxd_model::units::GIB;
 use sandboxd_model::{Environment, Mount, Rule, SideEffect, limits};
@@ -51,11 +47,9 @@ pub struct McpEntry {
 }
 
 /// What to do when a request to a server times out.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug)]
 pub enum OnTimeout {
     /// Stop the server and all its processes.
-    #[default]
     Kill,
     /// Only ask the server to cancel the request.
     Cancel,
@@ -125,165 +119,125 @@ const KEYS_FROM_DEFAULT_PROFILE: [&str; 13] = [
     "transfer",
 ];
 
-#[derive(Deserialize, Default)]
-#[serde(default, expecting = "an [mcp.NAME] table")]
-pub struct EntryTable {
-    command: Option<RawValue>,
-    profile: Option<RawValue>,
-    launcher_mounts: Vec<RawValue>,
-    pass_env: Vec<RawValue>,
-    require_env: Vec<RawValue>,
-    read_only_root: Option<bool>,
-    on_timeout: OnTimeout,
-    start_timeout: Option<RawValue>,
-    idle_timeout: Option<RawValue>,
-    keeps_state: Option<bool>,
-    check_arguments: Option<bool>,
-    dynamic_prompts: Vec<RawValue>,
-    tools: Option<Vec<RawValue>>,
-    side_effects: BTreeMap<String, SideEffect>,
-}
-
-impl EntryTable {
-    pub fn read(
-        &self,
-        name: &Spanned<String>,
-        document: &DeTable,
-        secrets: &BTreeMap<String, SecretConfig>,
-    ) -> Result<McpEntry, ConfigError> {
-        let command = self.command(name)?;
-        let known_profile =
-            |name: &str| match name == DEFAULT_PROFILE || table_at(document, "profiles", name).is_some() {
-                true => Ok(name.to_owned()),
-                false => Err(format!("there is no [profiles.{name}]; add it, or correct the name")),
-            };
-        let profile_name = read_optional(&self.profile, "profile", known_profile)?;
-        let keys = Deserializer::from(Spanned::new(
-            name.span(),
-            merged_profile_keys(document, name.get_ref(), &profile_name),
-        ));
-        let keys =
-            ProfileTable::deserialize(keys).map_err(|error| ConfigError::from_toml(&error, &ENTRY_KEYS))?;
-        let mut profile = profile(&keys, secrets, true)?;
-        if profile.warm > 0 {
-            return Err(ConfigError::at(name, "warm", "a server's Run comes from no pool; drop it"));
-        }
-
-        let launcher_mount = |text: &str| match text.parse::<Mount>()? {
-            mount if mount.writable => Err("a launcher is always read-only; drop `:rw`".to_owned()),
-            mount => Ok(mount),
-        };
-        let launcher_mounts = read_list(&self.launcher_mounts, "launcher_mounts", launcher_mount)?;
-        profile.defaults.mounts.extend(launcher_mounts.clone());
-
-        let require_env = BTreeSet::from_iter(read_list(&self.require_env, "require_env", variable_name)?);
-        let pass_env =
-            &BTreeSet::from_iter(read_list(&self.pass_env, "pass_env", variable_name)?) | &require_env;
-        let mut variables: BTreeSet<_> =
-            pass_env.iter().chain(profile.call_defaults.env.keys()).cloned().collect();
-        let own_secrets: BTreeMap<_, _> =
-            profile.secrets.iter().map(|name| (name.clone(), secrets[name].clone())).collect();
-        if let Some(duplicate) =
-            own_secrets.values().find(|secret| !variables.insert(secret.variable.clone()))
-        {
-            let problem = format!(
-                "{} is the variable of a secret, and is set in another way too; drop one",
-                duplicate.variable
-            );
-            return Err(ConfigError::at(name, "mcp", problem));
-        }
-
-        let read_timeout = |raw, key| read_optional(raw, key, |text| duration(text, &limits::TIMEOUT));
-        Ok(McpEntry {
-            command,
-            profile_name: profile_name.unwrap_or(DEFAULT_PROFILE.into()),
-            profile,
-            launcher_mounts,
-            pass_env,
-            require_env,
-            variables,
-            exposed_secrets: own_secrets.into_iter().filter(|(_, secret)| secret.is_exposed).collect(),
-            read_only_root: self.read_only_root.unwrap_or(true),
-            on_timeout: self.on_timeout,
-            start_timeout: read_timeout(&self.start_timeout, "start_timeout")?.unwrap_or(MINUTE),
-            idle_timeout: read_timeout(&self.idle_timeout, "idle_timeout")?.unwrap_or(30 * MINUTE),
-            keeps_state: self.keeps_state.unwrap_or(true),
-            check_arguments: self.check_arguments.unwrap_or(true),
-            dynamic_prompts: BTreeSet::from_iter(read_list(&self.dynamic_prompts, "dynamic_prompts", text)?),
-            tools: self
-                .tools
-                .as_ref()
-                .map(|tools| read_list(tools, "tools", text).map(BTreeSet::from_iter))
-                .transpose()?,
-            side_effects: self.side_effects.clone(),
-        })
+/// Reads the `[mcp.NAME]` tables.
+pub fn entries(root: &Table, definitions: &Definitions) -> BTreeMap<String, Arc<McpEntry>> {
+    let (profiles, mut entries) = (root.map("profiles"), BTreeMap::new());
+    for mut table in root.map("mcp").tables(&[&ENTRY_KEYS[..], profile::KEYS].concat()) {
+        table.parse_name(&table_name);
+        let profile_name =
+            table.get("profile", &|name| match name != DEFAULT_PROFILE && profiles.lacks(name) {
+                true => Err(format!("there is no [profiles.{name}]; add it, or correct the name")),
+                false => Ok(name.to_owned()),
+            });
+        inherit_profile(&mut table, &profiles, profile_name.as_deref());
+        let profile_name = profile_name.unwrap_or(DEFAULT_PROFILE.into());
+        entries.insert(table.name().into(), entry(&table, profile_name, definitions).into());
     }
-
-    fn command(&self, name: &Spanned<String>) -> Result<Vec<String>, ConfigError> {
-        let example = r#"such as ["npx", "-y", "PACKAGE"]"#;
-        let raw = self.command.as_ref().ok_or_else(|| {
-            ConfigError::at(name, "command", format!("it is missing; give a list, {example}"))
-        })?;
-        let argv = raw
-            .get_ref()
-            .as_array()
-            .and_then(|list| list.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
-        let argv = argv.filter(|argv| argv.first().is_some_and(|program| !program.is_empty()));
-        let argv = argv.ok_or(format!("give a list of strings, {example}; no shell splits it"));
-        argv.and_then(|argv| argv.into_iter().map(text).collect())
-            .map_err(|problem| ConfigError::at(raw, "command", problem))
-    }
+    entries
 }
 
-fn table_at<'a, 'i>(document: &'a DeTable<'i>, section: &str, name: &str) -> Option<&'a DeTable<'i>> {
-    document.get(section)?.get_ref().as_table()?.get(name)?.get_ref().as_table()
-}
-
-/// Returns the keys of the entry's profile, overridden by the entry's own. A key of the entry replaces the
-/// profile's value, except that a table such as `env` is merged with it.
-fn merged_profile_keys<'i>(document: &DeTable<'i>, entry: &str, profile: &Option<String>) -> DeTable<'i> {
-    let table = |section, name| table_at(document, section, name).cloned().unwrap_or_default().into_iter();
+/// Gives an entry the keys of its profile. A key of the entry replaces the profile's value, except that a
+/// table such as `env` is merged with it.
+fn inherit_profile<'a>(entry: &mut Table<'a>, profiles: &Table<'a>, name: Option<&str>) {
+    let Some(base) = profiles.item(name.unwrap_or(DEFAULT_PROFILE)) else { return };
     // A profile's `callers` were chosen for what the profile grants, and not for what an entry adds to it.
-    let has_own_grants = table("mcp", entry).any(|(key, value)| {
-        ["secrets", "mounts", "launcher_mounts"].contains(&&key.get_ref()[..])
-            && value.get_ref().as_array().is_some_and(|items| !items.is_empty())
-    });
-    // A profile's `max` and `warm` serve callers who create Runs. The operator alone sets a server's caps.
-    let is_inherited = |key: &str| match key {
+    let has_own_grants = ["secrets", "mounts", "launcher_mounts"]
+        .iter()
+        .any(|key| entry.list_len(key).is_some_and(|len| len > 0));
+    entry.inherit(&profiles.table(base.name, profile::KEYS), &|key| match key {
+        // A profile's `max` and `warm` serve callers who create Runs. Only the operator sets a server's caps.
         "max" | "warm" => false,
         "callers" if has_own_grants => false,
-        _ => profile.is_some() || KEYS_FROM_DEFAULT_PROFILE.contains(&key),
-    };
-    let base = table("profiles", profile.as_deref().unwrap_or(DEFAULT_PROFILE));
-    let mut keys: DeTable = base.filter(|(key, _)| is_inherited(key.get_ref())).collect();
-    for (key, value) in table("mcp", entry).filter(|(key, _)| !ENTRY_KEYS.contains(&&key.get_ref()[..])) {
-        match (keys.get_mut(&key).map(Spanned::get_mut), value.get_ref()) {
-            (Some(DeValue::Table(inherited)), DeValue::Table(own)) => inherited.extend(own.clone()),
-            _ => _ = keys.insert(key, value),
+        _ => name.is_some() || KEYS_FROM_DEFAULT_PROFILE.contains(&key),
+    });
+}
+
+fn entry(table: &Table, profile_name: String, definitions: &Definitions) -> McpEntry {
+    let command = command(table);
+    let mut profile = profile::read(table, definitions, true);
+    if let Some(warm) = table.item("warm")
+        && warm.parse(&|text| number(text, &limits::WARM)).is_some_and(|size| size > 0)
+    {
+        warm.error("a server's Run comes from no pool; drop it");
+    }
+
+    let launcher_mounts = table.list("launcher_mounts", &|text| match text.parse::<Mount>()? {
+        mount if mount.writable => Err("a launcher is always read-only; drop `:rw`".to_owned()),
+        mount => Ok(mount),
+    });
+    profile.defaults.mounts.extend(launcher_mounts.clone());
+
+    let require_env = BTreeSet::from_iter(table.list("require_env", &variable_name));
+    let pass_env = &BTreeSet::from_iter(table.list("pass_env", &variable_name)) | &require_env;
+    let mut variables: BTreeSet<_> =
+        pass_env.iter().chain(profile.call_defaults.env.keys()).cloned().collect();
+    let mut exposed_secrets = BTreeMap::new();
+    for (name, secret) in definitions.secrets.iter().filter(|(name, _)| profile.secrets.contains(name)) {
+        let variable = &secret.variable;
+        if !variables.insert(variable.clone()) {
+            table.error(&format!(
+                "{variable} is the variable of a secret, and is set in another way too; drop one"
+            ));
+        }
+        if secret.is_exposed {
+            exposed_secrets.insert(name.clone(), secret.clone());
         }
     }
-    keys
+
+    let effects = table.map("side_effects");
+    let side_effects =
+        effects.items.iter().filter_map(|tool| Some((tool.name.into(), effects.get(tool.name, &variant)?)));
+    McpEntry {
+        command,
+        profile_name,
+        profile,
+        launcher_mounts,
+        pass_env,
+        require_env,
+        variables,
+        exposed_secrets,
+        read_only_root: table.flag_or("read_only_root", true),
+        on_timeout: table.get_or("on_timeout", &on_timeout, "kill"),
+        start_timeout: table.quantity_or("start_timeout", duration, &limits::TIMEOUT, MINUTE),
+        idle_timeout: table.quantity_or("idle_timeout", duration, &limits::TIMEOUT, 30 * MINUTE),
+        keeps_state: table.flag_or("keeps_state", true),
+        check_arguments: table.flag_or("check_arguments", true),
+        dynamic_prompts: BTreeSet::from_iter(table.list("dynamic_prompts", &text)),
+        tools: table.optional_list("tools", &text).map(BTreeSet::from_iter),
+        side_effects: side_effects.collect(),
+    }
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "an [mcp_install] table")]
-pub struct InstallTable {
-    allow: Option<Vec<RawValue>>,
-    env: BTreeMap<String, RawValue>,
-    memory: Option<RawValue>,
-    disk: Option<RawValue>,
-    timeout: Option<RawValue>,
+fn command(table: &Table) -> Vec<String> {
+    let example = r#"such as ["npx", "-y", "PACKAGE"]"#;
+    if let Some(item) = table.item("command") {
+        let argv = item.value.as_array().map_or(&[][..], |list| &list[..]);
+        let has_program = argv.first().is_some_and(|program| program.get_ref().as_str() != Some(""));
+        if has_program && argv.iter().all(|word| word.get_ref().is_str()) {
+            return table.list("command", &text);
+        }
+        item.error(&format!("give a list of strings, {example}; no shell splits it"));
+    } else if table.lacks("command") {
+        table.error(&format!("it needs `command`; give a list, {example}"));
+    }
+    Vec::new()
 }
 
-impl InstallTable {
-    pub fn read(&self) -> Result<InstallConfig, ConfigError> {
-        Ok(InstallConfig {
-            allow: self.allow.as_ref().map(|rules| read_list(rules, "allow", str::parse)).transpose()?,
-            env: values::environment(&self.env)?,
-            memory: read_optional(&self.memory, "memory", |text| size(text, &limits::MEMORY))?.unwrap_or(GIB),
-            disk: read_optional(&self.disk, "disk", |text| size(text, &limits::DISK))?.unwrap_or(2 * GIB),
-            timeout: read_optional(&self.timeout, "timeout", |text| duration(text, &limits::TIMEOUT))?
-                .unwrap_or(10 * MINUTE),
-        })
+fn on_timeout(text: &str) -> Result<OnTimeout, String> {
+    match text {
+        "kill" => Ok(OnTimeout::Kill),
+        "cancel" => Ok(OnTimeout::Cancel),
+        _ => Err(format!("unknown value `{text}`, expected `kill` or `cancel`")),
+    }
+}
+
+pub fn install(root: &Table) -> InstallConfig {
+    let table = root.table("mcp_install", &["allow", "env", "memory", "disk", "timeout"]);
+    InstallConfig {
+        allow: table.optional_list("allow", &str::parse),
+        env: environment(&table),
+        memory: table.quantity_or("memory", size, &limits::MEMORY, GIB),
+        disk: table.quantity_or("disk", size, &limits::DISK, 2 * GIB),
+        timeout: table.quantity_or("timeout", duration, &limits::TIMEOUT, 10 * MINUTE),
     }
 }

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use serde::Deserialize;
-
-use super::values::{ConfigError, RawValue, duration, number, read_optional};
+use super::table::Table;
+use super::values::{duration, number};
 use sandboxd_model::MicrovmConfig;
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::parse_absolute_path;
@@ -16,38 +15,24 @@ const TEMPLATES: Bounds<usize> = Bounds { min: 1, max: 1000, show: |count| count
 /// Half of the kernel's limit on its command line. The rest is for sandboxd's and Firecracker's arguments.
 const MAX_KERNEL_ARGS_BYTES: usize = 1024;
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [microvm] table")]
-pub struct MicrovmTable {
-    firecracker: Option<RawValue>,
-    kernel: Option<RawValue>,
-    initramfs: Option<RawValue>,
-    kernel_args: Option<RawValue>,
-    boot_timeout: Option<RawValue>,
-    template_dir: Option<RawValue>,
-    max_templates: Option<RawValue>,
-}
+const KEYS: &[&str] =
+    &["firecracker", "kernel", "initramfs", "kernel_args", "boot_timeout", "template_dir", "max_templates"];
 
-impl MicrovmTable {
-    pub fn read(&self) -> Result<MicrovmConfig, ConfigError> {
-        let path = |raw, key| read_optional(raw, key, parse_absolute_path);
-        let kernel = path(&self.kernel, "kernel")?.unwrap_or(KERNEL.into());
-        Ok(MicrovmConfig {
-            firecracker: path(&self.firecracker, "firecracker")?,
-            // The default initramfs holds kernel modules, which only work with the default kernel.
-            initramfs: path(&self.initramfs, "initramfs")?.or((kernel == *KERNEL).then(|| INITRAMFS.into())),
-            kernel,
-            kernel_args: read_optional(&self.kernel_args, "kernel_args", kernel_args)?.unwrap_or_default(),
-            boot_timeout: read_optional(&self.boot_timeout, "boot_timeout", |text| {
-                duration(text, &limits::TTL)
-            })?
-            .unwrap_or(Duration::from_secs(30)),
-            template_dir: path(&self.template_dir, "template_dir")?.unwrap_or(TEMPLATE_DIR.into()),
-            max_templates: read_optional(&self.max_templates, "max_templates", |text| {
-                number(text, &TEMPLATES)
-            })?
-            .unwrap_or(16),
-        })
+pub fn read(root: &Table) -> MicrovmConfig {
+    let table = root.table("microvm", KEYS);
+    let kernel = table.get_or("kernel", &parse_absolute_path, KERNEL);
+    MicrovmConfig {
+        firecracker: table.get("firecracker", &parse_absolute_path),
+        // The default initramfs holds kernel modules, which only work with the default kernel.
+        initramfs: match kernel == *KERNEL {
+            true => Some(table.get_or("initramfs", &parse_absolute_path, INITRAMFS)),
+            false => table.get("initramfs", &parse_absolute_path),
+        },
+        kernel,
+        kernel_args: table.get_or("kernel_args", &kernel_args, ""),
+        boot_timeout: table.quantity_or("boot_timeout", duration, &limits::TTL, Duration::from_secs(30)),
+        template_dir: table.get_or("template_dir", &parse_absolute_path, TEMPLATE_DIR),
+        max_templates: table.quantity_or("max_templates", number, &TEMPLATES, 16),
     }
 }
 

@@ -3,10 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 
 use http::Uri;
-use serde::Deserialize;
 
 use super::pem::parse_certificates;
-use super::values::{self, ConfigError, RawValue, address, read_optional};
+use super::table::Table;
+use super::values::address;
 
 #[derive(Debug, PartialEq)]
 pub struct Monitoring {
@@ -23,27 +23,23 @@ pub struct Collector {
     pub ca_certificates: Option<Vec<u8>>,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [monitoring] table")]
-pub struct MonitoringTable {
-    metrics: Option<RawValue>,
-    traces: Option<RawValue>,
-    traces_ca_file: Option<RawValue>,
-    traces_plain_http: bool,
-}
-
-impl MonitoringTable {
-    pub fn read(&self) -> Result<Monitoring, ConfigError> {
-        let url = read_optional(&self.traces, "traces", |text| collector_url(text, self.traces_plain_http))?;
-        let has_tls = url.as_ref().is_some_and(|url| url.scheme_str() == Some("https"));
-        let ca_certificates = read_optional(&self.traces_ca_file, "traces_ca_file", |path| match has_tls {
-            true => Ok(values::file(path, |pem| parse_certificates(pem).map(|_| pem.to_vec()))?.1),
-            false => Err("it has no effect unless `traces` is an https:// URL".into()),
-        })?;
-        Ok(Monitoring {
-            metrics: read_optional(&self.metrics, "metrics", address)?,
-            traces: url.map(|url| Box::new(Collector { url, ca_certificates })),
-        })
+pub fn read(root: &Table) -> Monitoring {
+    let table = root.table("monitoring", &["metrics", "traces", "traces_ca_file", "traces_plain_http"]);
+    // A key that is misspelt or is not a boolean has its own error, so the URL gets no second one.
+    let allows_plain_http = table.flag("traces_plain_http").unwrap_or(!table.lacks("traces_plain_http"));
+    table.record("traces_plain_http", allows_plain_http.into());
+    let url = table.get("traces", &|text| collector_url(text, allows_plain_http));
+    let lacks_tls = url.as_ref().map_or(table.lacks("traces"), |url| url.scheme_str() != Some("https"));
+    let ca_file = match table.item("traces_ca_file") {
+        Some(item) if lacks_tls => {
+            item.error("it has no effect unless `traces` is an https:// URL");
+            None
+        }
+        _ => table.file("traces_ca_file", &|pem| parse_certificates(pem).map(|_| pem.to_vec())),
+    };
+    Monitoring {
+        metrics: table.get("metrics", &address),
+        traces: url.map(|url| Box::new(Collector { url, ca_certificates: ca_file.map(|(_, pem)| pem) })),
     }
 }
 

@@ -2,10 +2,12 @@
 //! gate evaluates them.
 //!
 //! `validation` checks each rule against a schema, which `attribute_usage` completes for that rule.
-//! `login_names` then replaces the login names in the rule with uids.
+//! `login_names` then replaces the login names in the rule with uids. `scopes` finds the scopes that the rule
+//! tests for.
 
 mod attribute_usage;
 mod login_names;
+mod scopes;
 mod validation;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,16 +16,19 @@ use std::time::Duration;
 
 use cedar_policy::{Effect, ParseErrors, PolicyId, PolicySet};
 use miette::Diagnostic;
-use serde::Deserialize;
 use serde_json::Value;
 
 use self::login_names::Resolver;
 use super::callers::CallerDirectory;
-use super::values::{self, ConfigError, RawValue, duration, line_at, read_optional};
+use super::findings::line_at;
+use super::table::Table;
+use super::values::duration;
 use sandboxd_model::{Action, Digest, limits};
 
 /// The annotation that makes a `forbid` rule ask for approval instead of denying the request.
 pub const ASK_ANNOTATION: &str = "ask";
+const APPROVAL_TTL: Duration = Duration::from_secs(3600);
+const KEYS: &[&str] = &["file", "approval_ttl"];
 const ENTITY_TYPES: [&str; 7] = ["Action", "Json", "Profile", "Server", "Tenant", "Tool", "User"];
 
 /// A validated Cedar policy, with what the gate needs to know about its rules.
@@ -46,6 +51,8 @@ pub struct Policy {
     pub compares_records: bool,
     /// Whether any rule reads `context.is_repeat`.
     pub reads_repeats: bool,
+    /// The scopes that the rules test for. It is `None` if a rule may test for a scope that it does not name.
+    pub(crate) scopes: Option<BTreeSet<String>>,
     /// The warnings about the rules. Each starts with a line number.
     pub warnings: Vec<String>,
 }
@@ -88,46 +95,47 @@ impl Finding {
     }
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [policy] table")]
-pub struct PolicyTable {
-    file: Option<RawValue>,
-    approval_ttl: Option<RawValue>,
-}
-
-impl PolicyTable {
-    pub fn read(&self, directory: &CallerDirectory) -> Result<Option<Policy>, ConfigError> {
-        let ttl = read_optional(&self.approval_ttl, "approval_ttl", |text| duration(text, &limits::TTL))?;
-        let read = read_optional(&self.file, "file", |text| {
-            values::file(text, |bytes| Policy::parse(bytes, directory))
-        })?;
-        Ok(read.map(|(file, policy)| Policy {
-            file,
-            approval_ttl: ttl.unwrap_or(policy.approval_ttl),
-            ..policy
-        }))
+/// Reads the table and the file that it names. Returns `None` if there is no file, or if it has an error.
+pub fn read(root: &Table, directory: &CallerDirectory) -> Option<Policy> {
+    let table = root.table("policy", KEYS);
+    let approval_ttl = table.quantity_or("approval_ttl", duration, &limits::TTL, APPROVAL_TTL);
+    let ((file, bytes), item) = (table.file_contents("file")?, table.item("file")?);
+    match Policy::parse(&bytes, directory) {
+        Ok(policy) => Some(Policy { file, approval_ttl, ..policy }),
+        Err(errors) => {
+            errors.iter().for_each(|error| item.error(&format!("{}: {error}", file.display())));
+            None
+        }
     }
 }
 
+/// Whether the config certainly names no policy.
+pub fn is_absent(root: &Table) -> bool {
+    root.table("policy", KEYS).lacks("file")
+}
+
 impl Policy {
-    pub fn parse(bytes: &[u8], directory: &CallerDirectory) -> Result<Self, String> {
-        let text = str::from_utf8(bytes).map_err(|_| "not UTF-8; save the file as UTF-8")?;
+    /// Parses and checks a Cedar file. Unless the file has a syntax error, the errors cover every bad rule.
+    pub fn parse(bytes: &[u8], directory: &CallerDirectory) -> Result<Self, Vec<String>> {
+        let text = str::from_utf8(bytes).map_err(|_| ["not UTF-8; save the file as UTF-8".to_owned()])?;
         let text = text.trim_start_matches('\u{feff}');
-        let parsed: PolicySet = text.parse().map_err(|errors| describe_parse_errors(&errors, text))?;
+        let parsed: PolicySet = text.parse().map_err(|errors| [describe_parse_errors(&errors, text)])?;
+        let mut errors = Vec::<String>::new();
         if parsed.num_of_templates() > 0 {
-            return Err(
+            errors.push(
                 "it has a template, which sandboxd does not support; name the principal and the resource"
                     .into(),
             );
         } else if !parsed.policies().any(|rule| rule.effect() == Effect::Permit) {
-            return Err(
+            errors.push(
                 "it has no `permit`, so it would deny everything; add permit(principal, action, resource);"
                     .into(),
             );
         }
         let (mut rules, mut entities, mut attributes) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
         let (mut warnings, mut record_keys) = (Vec::new(), Vec::<String>::new());
-        for rule in parsed.policies() {
+        let mut scopes = Some(BTreeSet::new());
+        let mut add_rule = |rule: &cedar_policy::Policy| -> Result<(), String> {
             let position =
                 rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
             let name = rule.annotation("id").map_or(format!("rule {position}"), Into::into);
@@ -135,6 +143,7 @@ impl Policy {
             entities.extend(check_rule(rule).map_err(Finding::in_rule).map_err(show)?);
             let json = rule.to_json().map_err(|error| error.to_string())?;
             collect_attributes(&json, &mut attributes);
+            scopes::collect(&json, &mut scopes);
             if json.to_string().contains("\"arguments\"") {
                 collect_record_keys(&json, &mut record_keys);
             }
@@ -149,21 +158,27 @@ impl Policy {
                     cedar_policy::Policy::from_json(None, resolved).map_err(Finding::in_rule).map_err(show)?
                 }
             };
-            if rules.insert(name.clone(), rule.new_id(PolicyId::new(&name))).is_some() {
-                return Err(format!("two rules have the id {name:?}; rename one"));
+            match rules.insert(name.clone(), rule.new_id(PolicyId::new(&name))) {
+                Some(_) => Err(format!("two rules have the id {name:?}; rename one")),
+                None => Ok(()),
             }
+        };
+        errors.extend(parsed.policies().filter_map(|rule| add_rule(rule).err()));
+        if !errors.is_empty() {
+            return Err(errors);
         }
         let set = |with_asks: bool| {
             let wanted = rules.values().filter(|rule| with_asks || rule.annotation(ASK_ANNOTATION).is_none());
-            PolicySet::from_policies(wanted.cloned()).map_err(|error| error.to_string())
+            PolicySet::from_policies(wanted.cloned()).map_err(|error| [error.to_string()])
         };
         Ok(Self {
             file: PathBuf::new(),
             digest: Digest::sha256(bytes),
-            approval_ttl: Duration::from_secs(3600),
+            approval_ttl: APPROVAL_TTL,
             rules: set(true)?,
             rules_without_asks: set(false)?,
             entities,
+            scopes,
             warnings,
             reads_repeats: attributes.iter().any(|(name, _)| name == "is_repeat"),
             compares_records: !record_keys.is_empty(),
@@ -230,7 +245,7 @@ fn describe_parse_errors(errors: &ParseErrors, text: &str) -> String {
 mod tests {
     use super::*;
 
-    fn parse(rules: &str) -> Result<Policy, String> {
+    fn parse(rules: &str) -> Result<Policy, Vec<String>> {
         Policy::parse(
             format!("permit(principal, action, resource);\n{rules}").as_bytes(),
             &CallerDirectory::default(),
@@ -253,10 +268,22 @@ mod tests {
             ("forbid(principal == ?principal, action, resource);", "it has a template"),
             ("@id(\"rule 1\") forbid(principal, action, resource);", "two rules have the id"),
         ] {
-            let error = parse(rule).unwrap_err();
-            assert!(error.starts_with(expected), "{error}");
+            let errors = parse(rule).unwrap_err();
+            assert!(errors.len() == 1 && errors[0].starts_with(expected), "{errors:?}");
         }
-        assert!(Policy::parse(b"", &CallerDirectory::default()).unwrap_err().contains("no `permit`"));
+        assert!(Policy::parse(b"", &CallerDirectory::default()).unwrap_err()[0].contains("no `permit`"));
+    }
+
+    #[test]
+    fn the_scopes_are_known_only_if_every_rule_names_those_that_it_tests_for() {
+        let scopes = |condition: &str| {
+            let policy = parse(&format!("forbid(principal, action, resource) when {{ {condition} }};"));
+            policy.unwrap().scopes.map(|scopes| Vec::from_iter(scopes).join(" "))
+        };
+        let named = r#"principal.scopes.contains("a") || ["b", "c"].containsAny(principal["scopes"])"#;
+        assert_eq!(scopes(named).unwrap(), "a b c");
+        assert_eq!(scopes("principal.scopes.contains(principal.tenant)"), None);
+        assert_eq!(scopes("principal.scopes.isEmpty()"), None);
     }
 
     #[test]

@@ -4,13 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::Deserialize;
-
-use super::values::{
-    ConfigError, DefaultAndMax, RawValue, duration, environment, number, read_default_and_max, read_list,
-    read_optional, size, text,
-};
-use super::{Profile, SecretConfig};
+use super::callers::CallerDirectory;
+use super::item::Parser;
+use super::table::{DefaultAndMax, Table};
+use super::values::{duration, environment, number, size, table_name, text, variant};
+use super::{DEFAULT_PROFILE, Profile, SecretConfig, allowed_callers};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::units::{GIB, MIB, TIB};
 use sandboxd_model::{
@@ -18,207 +16,166 @@ use sandboxd_model::{
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
+const DAY: Duration = Duration::from_secs(86_400);
 const PORTS: Bounds<u16> = Bounds { min: 1, max: u16::MAX, show: |port| port.to_string() };
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [profiles.NAME] table")]
-pub struct ProfileTable {
-    callers: Option<Vec<RawValue>>,
-    backend: Option<BackendKind>,
-    image: Option<RawValue>,
-    allow_root: Option<bool>,
-    warm: Option<RawValue>,
-    user: Option<RawValue>,
-    workdir: Option<RawValue>,
-    env: BTreeMap<String, RawValue>,
-    cpus: Option<RawValue>,
-    memory: Option<RawValue>,
-    disk: Option<RawValue>,
-    pids: Option<RawValue>,
-    ttl: Option<RawValue>,
-    timeout: Option<RawValue>,
-    output: Option<RawValue>,
-    mounts: Vec<RawValue>,
-    allow: Vec<RawValue>,
-    host_ports: Vec<RawValue>,
-    connections: Option<RawValue>,
-    transfer: Option<RawValue>,
-    secrets: Vec<RawValue>,
-    max: MaxTable,
+pub const KEYS: &[&str] = &[
+    "callers",
+    "backend",
+    "image",
+    "allow_root",
+    "warm",
+    "user",
+    "workdir",
+    "env",
+    "cpus",
+    "memory",
+    "disk",
+    "pids",
+    "ttl",
+    "timeout",
+    "output",
+    "mounts",
+    "allow",
+    "host_ports",
+    "connections",
+    "transfer",
+    "secrets",
+    "max",
+];
+const MAX_KEYS: &[&str] = &[
+    "images",
+    "cpus",
+    "memory",
+    "disk",
+    "pids",
+    "ttl",
+    "timeout",
+    "output",
+    "mounts",
+    "allow",
+    "host_ports",
+    "connections",
+    "transfer",
+    "secrets",
+];
+
+/// The parts of the config that a profile refers to by name.
+pub struct Definitions<'a> {
+    pub secrets: &'a BTreeMap<String, SecretConfig>,
+    /// The table `secrets`. A name that it has is defined, even if the definition has an error.
+    pub secret_tables: &'a Table<'a>,
+    pub directory: &'a CallerDirectory,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [profiles.NAME.max] table")]
-struct MaxTable {
-    images: Option<Vec<RawValue>>,
-    cpus: Option<RawValue>,
-    memory: Option<RawValue>,
-    disk: Option<RawValue>,
-    pids: Option<RawValue>,
-    ttl: Option<RawValue>,
-    timeout: Option<RawValue>,
-    output: Option<RawValue>,
-    mounts: Vec<RawValue>,
-    allow: Vec<RawValue>,
-    host_ports: Vec<RawValue>,
-    connections: Option<RawValue>,
-    transfer: Option<RawValue>,
-    secrets: Vec<RawValue>,
-}
-
-/// Validates a profile. `allows_exposed_secrets` is true only for the profile of an MCP entry.
-pub fn profile(
-    table: &ProfileTable,
-    secrets: &BTreeMap<String, SecretConfig>,
-    allows_exposed_secrets: bool,
-) -> Result<Profile, ConfigError> {
-    let max = &table.max;
-    let cpus = read_default_and_max("cpus", [&table.cpus, &max.cpus], number, &limits::CPUS, [1.0, 16.0])?;
-    let memory = read_default_and_max(
-        "memory",
-        [&table.memory, &max.memory],
-        size,
-        &limits::MEMORY,
-        [512 * MIB, 16 * GIB],
-    )?;
-    let disk = read_default_and_max("disk", [&table.disk, &max.disk], size, &limits::DISK, [GIB, 64 * GIB])?;
-    let pids = read_default_and_max("pids", [&table.pids, &max.pids], number, &limits::PIDS, [256, 4096])?;
-    let ttl = read_default_and_max("ttl", [&table.ttl, &max.ttl], duration, &limits::TTL, [HOUR, 24 * HOUR])?;
-    let timeout = read_default_and_max(
-        "timeout",
-        [&table.timeout, &max.timeout],
-        duration,
-        &limits::TIMEOUT,
-        [HOUR / 60, 24 * HOUR],
-    )?;
-    let output = read_default_and_max(
-        "output",
-        [&table.output, &max.output],
-        size,
-        &limits::OUTPUT,
-        [10 * MIB, 64 * MIB],
-    )?;
-    let mounts = read_default_and_max_lists("mounts", [&table.mounts, &max.mounts], str::parse)?;
-    let egress = egress(table)?;
-    let known_secret = |text: &str| match parse_secret_name(text)? {
-        name if !allows_exposed_secrets && secrets.get(&name).is_some_and(|secret| secret.is_exposed) => {
-            Err(format!("{name} is exposed, so only an [mcp.NAME] can list it"))
+/// Reads the `[profiles.NAME]` tables, and adds the default profile if the file lacks it.
+pub fn read_all(root: &Table, definitions: &Definitions) -> BTreeMap<String, Profile> {
+    let tables = root.map("profiles");
+    let default = (!tables.has(DEFAULT_PROFILE)).then(|| tables.table(DEFAULT_PROFILE, KEYS));
+    let mut profiles = BTreeMap::new();
+    for table in default.into_iter().chain(tables.tables(KEYS)) {
+        table.parse_name(&table_name);
+        let mut profile = read(&table, definitions, false);
+        profile.warm = table.quantity_or("warm", number, &limits::WARM, 0) as usize;
+        let has_copied_mounts =
+            profile.backend == BackendKind::Microvm && !profile.defaults.mounts.is_empty();
+        if let Some(item) = table.item("warm").filter(|_| profile.warm > 0 && has_copied_mounts) {
+            item.error(
+                "a microVM's mounts are copies, which would go stale in a pool; drop `warm` or `mounts`",
+            );
         }
-        name if secrets.contains_key(&name) => Ok(name),
-        name => Err(format!("there is no [secrets.{name}]; add it, or correct the name")),
-    };
-    let DefaultAndMax { default: secrets, max: max_secrets } =
-        read_default_and_max_lists("secrets", [&table.secrets, &max.secrets], known_secret)?;
-    let defaults = Allowance {
-        caps: Caps { cpus: cpus.default, memory: memory.default, disk: disk.default, pids: pids.default },
-        ttl: ttl.default,
-        timeout: timeout.default,
-        output: output.default,
-        mounts: mounts.default,
-        egress: egress.default,
-    };
-    let max = Allowance {
-        caps: Caps { cpus: cpus.max, memory: memory.max, disk: disk.max, pids: pids.max },
-        ttl: ttl.max,
-        timeout: timeout.max,
-        output: output.max,
-        mounts: mounts.max,
-        egress: egress.max,
-    };
-
-    Ok(Profile {
-        callers: table.callers.as_ref().map(|rules| read_list(rules, "callers", str::parse)).transpose()?,
-        backend: table.backend.unwrap_or(BackendKind::Jail),
-        image: read_optional(&table.image, "image", str::parse)?,
-        max_images: table
-            .max
-            .images
-            .as_ref()
-            .map(|rules| read_list(rules, "images", str::parse))
-            .transpose()?,
-        allow_root: table.allow_root.unwrap_or(true),
-        warm: warm(table)?,
-        call_defaults: call_defaults(table)?,
-        defaults,
-        max,
-        secrets,
-        max_secrets,
-    })
+        profiles.insert(table.name().into(), profile);
+    }
+    profiles
 }
 
-fn warm(table: &ProfileTable) -> Result<usize, ConfigError> {
-    let has_copied_mounts = table.backend == Some(BackendKind::Microvm) && !table.mounts.is_empty();
-    let size = |text: &str| match number(text, &limits::WARM)? {
-        1.. if has_copied_mounts => {
-            Err("a microVM's mounts are copies, which would go stale in a pool; drop `warm` or `mounts`"
-                .to_owned())
-        }
-        size => Ok(size as usize),
+/// Reads every key of a profile but `warm`. `allows_exposed_secrets` is true only for an MCP entry.
+pub fn read(table: &Table, definitions: &Definitions, allows_exposed_secrets: bool) -> Profile {
+    let callers = allowed_callers::read(table, definitions.directory);
+    let backend = table.get_or("backend", &variant, "jail");
+    let image = table.get("image", &str::parse);
+    let allow_root = table.flag_or("allow_root", true);
+    let call_defaults = CallDefaults {
+        user: table.get("user", &text).unwrap_or_default(),
+        workdir: table.get("workdir", &parse_absolute_path).unwrap_or_default().to_string_lossy().into(),
+        env: environment(table),
     };
-    Ok(read_optional(&table.warm, "warm", size)?.unwrap_or(0))
-}
 
-/// Returns the default egress rules and the maximum ones.
-fn egress(table: &ProfileTable) -> Result<DefaultAndMax<EgressRules>, ConfigError> {
-    let (max, built_in) = (&table.max, EgressRules::default());
-    for (key, items, limit) in
-        [("allow", &table.allow, limits::RULES), ("host_ports", &table.host_ports, limits::HOST_PORTS)]
-    {
-        if let Some(raw) = items.get(limit) {
-            return Err(ConfigError::at(raw, key, format!("a Run can have {limit}; drop some")));
+    let max = &table.table("max", MAX_KEYS);
+    let count = |key, bounds, built_in| table.default_and_max(key, (max, key), number, bounds, built_in);
+    let bytes = |key, bounds, built_in| table.default_and_max(key, (max, key), size, bounds, built_in);
+    let time = |key, bounds, built_in| table.default_and_max(key, (max, key), duration, bounds, built_in);
+    let cpus = table.default_and_max("cpus", (max, "cpus"), number, &limits::CPUS, [1.0, 16.0]);
+    let memory = bytes("memory", &limits::MEMORY, [512 * MIB, 16 * GIB]);
+    let disk = bytes("disk", &limits::DISK, [GIB, 64 * GIB]);
+    let pids = count("pids", &limits::PIDS, [256, 4096]);
+    let ttl = time("ttl", &limits::TTL, [HOUR, DAY]);
+    let timeout = time("timeout", &limits::TIMEOUT, [HOUR / 60, DAY]);
+    let output = bytes("output", &limits::OUTPUT, [10 * MIB, 64 * MIB]);
+    let mounts = lists("mounts", [table, max], &str::parse);
+
+    for (key, limit) in [("allow", limits::RULES), ("host_ports", limits::HOST_PORTS)] {
+        if let Some(element) = table.elements(key).get(limit) {
+            element.error(&format!("a Run can have {limit}; drop some"));
         }
     }
-    let allow = read_default_and_max_lists("allow", [&table.allow, &max.allow], str::parse)?;
-    let host_ports =
-        read_default_and_max_lists("host_ports", [&table.host_ports, &max.host_ports], |text| {
-            number(text, &PORTS)
-        })?;
-    let connections = read_default_and_max(
-        "connections",
-        [&table.connections, &max.connections],
-        number,
-        &limits::CONNECTIONS,
-        [built_in.connections, 1024],
-    )?;
-    let transfer = read_default_and_max(
-        "transfer",
-        [&table.transfer, &max.transfer],
-        size,
-        &limits::TRANSFER,
-        [built_in.transfer, TIB],
-    )?;
-    Ok(DefaultAndMax {
-        default: EgressRules {
-            allow: allow.default,
-            host_ports: BTreeSet::from_iter(host_ports.default),
-            connections: connections.default,
-            transfer: transfer.default,
+    let allow = lists("allow", [table, max], &str::parse);
+    let host_ports = lists("host_ports", [table, max], &|text| number(text, &PORTS));
+    let connections = count("connections", &limits::CONNECTIONS, [EgressRules::default().connections, 1024]);
+    let transfer = bytes("transfer", &limits::TRANSFER, [EgressRules::default().transfer, TIB]);
+
+    let is_exposed = |name: &str| definitions.secrets.get(name).is_some_and(|secret| secret.is_exposed);
+    let secrets = lists("secrets", [table, max], &|text| match parse_secret_name(text)? {
+        name if !allows_exposed_secrets && is_exposed(&name) => {
+            Err(format!("{name} is exposed, so only an [mcp.NAME] can list it"))
+        }
+        name if definitions.secret_tables.lacks(&name) => {
+            Err(format!("there is no [secrets.{name}]; add it, or correct the name"))
+        }
+        name => Ok(name),
+    });
+
+    Profile {
+        callers,
+        backend,
+        image,
+        max_images: max.optional_list("images", &str::parse),
+        allow_root,
+        warm: 0,
+        call_defaults,
+        defaults: Allowance {
+            caps: Caps { cpus: cpus.default, memory: memory.default, disk: disk.default, pids: pids.default },
+            ttl: ttl.default,
+            timeout: timeout.default,
+            output: output.default,
+            mounts: mounts.default,
+            egress: EgressRules {
+                allow: allow.default,
+                host_ports: BTreeSet::from_iter(host_ports.default),
+                connections: connections.default,
+                transfer: transfer.default,
+            },
         },
-        max: EgressRules {
-            allow: allow.max,
-            host_ports: BTreeSet::from_iter(host_ports.max),
-            connections: connections.max,
-            transfer: transfer.max,
+        max: Allowance {
+            caps: Caps { cpus: cpus.max, memory: memory.max, disk: disk.max, pids: pids.max },
+            ttl: ttl.max,
+            timeout: timeout.max,
+            output: output.max,
+            mounts: mounts.max,
+            egress: EgressRules {
+                allow: allow.max,
+                host_ports: BTreeSet::from_iter(host_ports.max),
+                connections: connections.max,
+                transfer: transfer.max,
+            },
         },
-    })
+        secrets: secrets.default,
+        max_secrets: secrets.max,
+    }
 }
 
 /// Reads a default list and its `max` list. The `max` list that is returned includes the default items.
-fn read_default_and_max_lists<T: Clone>(
-    key: &str,
-    [default_items, max_items]: [&[RawValue]; 2],
-    parse: impl Fn(&str) -> Result<T, String>,
-) -> Result<DefaultAndMax<Vec<T>>, ConfigError> {
-    let default = read_list(default_items, key, &parse)?;
-    let max = [default.clone(), read_list(max_items, key, &parse)?].concat();
-    Ok(DefaultAndMax { default, max })
-}
-
-fn call_defaults(table: &ProfileTable) -> Result<CallDefaults, ConfigError> {
-    let workdir = read_optional(&table.workdir, "workdir", parse_absolute_path)?;
-    Ok(CallDefaults {
-        env: environment(&table.env)?,
-        user: read_optional(&table.user, "user", text)?.unwrap_or_default(),
-        workdir: workdir.unwrap_or_default().to_string_lossy().into(),
-    })
+fn lists<T: Clone>(key: &str, [table, max]: [&Table; 2], parse: Parser<T>) -> DefaultAndMax<Vec<T>> {
+    let default = table.list(key, parse);
+    DefaultAndMax { max: [default.clone(), max.list(key, parse)].concat(), default }
 }

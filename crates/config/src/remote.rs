@@ -17,11 +17,11 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use serde::Deserialize;
-use toml::Spanned;
 
 use self::revocation::Revocations;
 use super::pem;
-use super::values::{self, ConfigError, RawValue, read_optional, text};
+use super::table::Table;
+use super::values::{address, text};
 
 /// The rustls crypto provider for all of the daemon's TLS.
 #[expect(
@@ -81,122 +81,91 @@ pub struct SigningKey {
     pub key: DecodingKey,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [remote] table")]
-pub struct RemoteTable {
-    listen: Option<RawValue>,
-    certificate: Option<RawValue>,
-    key: Option<RawValue>,
-    client_ca: Option<RawValue>,
-    client_crl: Option<RawValue>,
-    tokens: Option<TokensTable>,
+/// Reads the table. Returns `None` if it is absent, or if a part of it is missing because of an error.
+pub fn read(root: &Table) -> Option<RemoteConfig> {
+    root.item("remote")?;
+    let table = root.table("remote", &["listen", "certificate", "key", "client_ca", "client_crl", "tokens"]);
+    if table.lacks("client_ca") && table.lacks("tokens") {
+        table.error("it needs `client_ca` or [remote.tokens], to tell who a caller is");
+    }
+    if ["listen", "certificate", "key"].iter().any(|key| table.lacks(key)) {
+        table.error("it needs `listen`, `certificate` and `key`; there is no TCP without TLS");
+    }
+    let listen = table.get("listen", &address);
+    let chain = table.file("certificate", &pem::parse_items);
+    // The parser's error is discarded, because it could quote a line of the private key.
+    let key = table.file("key", &|pem| {
+        PrivateKeyDer::from_pem_slice(pem)
+            .map_err(|_| "it has no private key in PEM that can be read without a password".into())
+    });
+
+    if let Some(item) =
+        table.item("client_crl").filter(|_| table.lacks("client_ca") && !table.lacks("tokens"))
+    {
+        item.error("it needs `client_ca`");
+    }
+    let (crl_file, revocations) = table.file("client_crl", &Revocations::parse).unzip();
+    let revocations = revocations.unwrap_or_default();
+    let (ca_file, client_verifier) =
+        table.file("client_ca", &|pem| client_verifier(pem, &revocations, table.has("tokens"))).unzip();
+    let (jwks_file, tokens) = tokens(&table).unzip();
+
+    let ((_, chain), (key_file, key)) = (chain?, key?);
+    let verifier = client_verifier.clone().unwrap_or_else(WebPkiClientVerifier::no_client_auth);
+    let builder =
+        ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone()).with_safe_default_protocol_versions();
+    let tls =
+        builder.and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key));
+    let mut tls =
+        tls.map_err(|error| table.error(&format!("`certificate` and `key` cannot be used: {error}"))).ok()?;
+    tls.alpn_protocols = vec![b"h2".into()];
+    Some(RemoteConfig {
+        listen: listen?,
+        tls: tls.into(),
+        client_verifier,
+        tokens,
+        key_file,
+        trust_files: [crl_file, ca_file, jwks_file].into_iter().flatten().collect(),
+        revocation_expiries: revocations.expiries(),
+        expiry_report: Once::new(),
+    })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [remote.tokens] table")]
-struct TokensTable {
-    issuer: RawValue,
-    audience: RawValue,
-    jwks: RawValue,
-    tenant_claim: Option<RawValue>,
+/// Builds the verifier of client certificates from the contents of `client_ca`.
+fn client_verifier(
+    pem: &[u8],
+    revocations: &Revocations,
+    accepts_tokens: bool,
+) -> Result<Arc<dyn ClientCertVerifier>, String> {
+    let (mut roots, authorities) =
+        (RootCertStore::empty(), revocations.without_revoked(pem::parse_items(pem)?));
+    if authorities.is_empty() {
+        return Err(
+            "`client_crl` revokes every authority in it; name another, or leave `client_ca` out".into()
+        );
+    }
+    authorities.into_iter().try_for_each(|root| roots.add(root)).map_err(|error| error.to_string())?;
+    // Every certificate below the CA is checked for revocation. A certificate is refused if its issuer has no
+    // current revocation list.
+    let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), CRYPTO_PROVIDER.clone())
+        .with_crls(revocations.lists())
+        .enforce_revocation_expiration();
+    let builder = if accepts_tokens { builder.allow_unauthenticated() } else { builder };
+    builder.build().map_err(|error| error.to_string())
 }
 
-impl RemoteTable {
-    pub fn read(table: &Spanned<Self>) -> Result<RemoteConfig, ConfigError> {
-        let (settings, refuse) =
-            (table.get_ref(), |problem: &dyn ToString| ConfigError::at(table, "remote", problem.to_string()));
-        if settings.client_ca.is_none() && settings.tokens.is_none() {
-            return Err(refuse(&"it needs `client_ca` or [remote.tokens], to tell who a caller is"));
-        }
-        let (Some(listen), Some(chain), Some(key)) = (&settings.listen, &settings.certificate, &settings.key)
-        else {
-            return Err(refuse(&"it needs `listen`, `certificate` and `key`; there is no TCP without TLS"));
-        };
-        let listen = values::read(listen, "listen", values::address)?;
-        let (_, chain) = values::read(chain, "certificate", |path| values::file(path, pem::parse_items))?;
-        // The parser's error is discarded, because it could quote a line of the private key.
-        let private_key = |pem: &[u8]| {
-            PrivateKeyDer::from_pem_slice(pem)
-                .map_err(|_| "it has no private key in PEM that can be read without a password".into())
-        };
-        let (key_file, key) = values::read(key, "key", |path| values::file(path, private_key))?;
-
-        let (crl_file, revocations) =
-            read_optional(&settings.client_crl, "client_crl", |path| match settings.client_ca {
-                Some(_) => values::file(path, Revocations::parse),
-                None => Err("it needs `client_ca`".into()),
-            })?
-            .unzip();
-        let (mut trust_files, revocations) = (Vec::from_iter(crl_file), revocations.unwrap_or_default());
-        let client_verifier = settings.build_client_verifier(&revocations, &mut trust_files)?;
-        let tokens = settings.tokens.as_ref().map(|tokens| tokens.read(&mut trust_files)).transpose()?;
-        let verifier = client_verifier.clone().unwrap_or_else(WebPkiClientVerifier::no_client_auth);
-        let builder = ServerConfig::builder_with_provider(CRYPTO_PROVIDER.clone())
-            .with_safe_default_protocol_versions();
-        let tls = builder
-            .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key));
-        let mut tls =
-            tls.map_err(|error| refuse(&format!("`certificate` and `key` cannot be used: {error}")))?;
-        tls.alpn_protocols = vec![b"h2".into()];
-        Ok(RemoteConfig {
-            listen,
-            tls: tls.into(),
-            client_verifier,
-            tokens,
-            key_file,
-            trust_files,
-            revocation_expiries: revocations.expiries(),
-            expiry_report: Once::new(),
-        })
+/// Reads `[remote.tokens]`, and also returns the path of its `jwks`.
+fn tokens(remote: &Table) -> Option<(PathBuf, TokenConfig)> {
+    remote.item("tokens")?;
+    let table = remote.table("tokens", &["issuer", "audience", "jwks", "tenant_claim"]);
+    for key in ["issuer", "audience", "jwks"].into_iter().filter(|key| table.lacks(key)) {
+        table.error(&format!("it needs `{key}`"));
     }
-
-    /// Builds the verifier of client certificates if `client_ca` is set, and adds that file to `files`.
-    fn build_client_verifier(
-        &self,
-        revocations: &Revocations,
-        files: &mut Vec<PathBuf>,
-    ) -> Result<Option<Arc<dyn ClientCertVerifier>>, ConfigError> {
-        let build = |pem: &[u8]| {
-            let (mut roots, authorities) =
-                (RootCertStore::empty(), revocations.without_revoked(pem::parse_items(pem)?));
-            if authorities.is_empty() {
-                return Err(
-                    "`client_crl` revokes every authority in it; name another, or leave `client_ca` out"
-                        .into(),
-                );
-            }
-            authorities
-                .into_iter()
-                .try_for_each(|root| roots.add(root))
-                .map_err(|error| error.to_string())?;
-            // Every certificate below the CA is checked for revocation. A certificate is refused if its
-            // issuer has no current revocation list.
-            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), CRYPTO_PROVIDER.clone())
-                .with_crls(revocations.lists())
-                .enforce_revocation_expiration();
-            let builder = if self.tokens.is_some() { builder.allow_unauthenticated() } else { builder };
-            builder.build().map_err(|error| error.to_string())
-        };
-        let (ca_file, verifier) =
-            read_optional(&self.client_ca, "client_ca", |path| values::file(path, build))?.unzip();
-        files.extend(ca_file);
-        Ok(verifier)
-    }
-}
-
-impl TokensTable {
-    fn read(&self, files: &mut Vec<PathBuf>) -> Result<TokenConfig, ConfigError> {
-        let (file, keys) = values::read(&self.jwks, "jwks", |path| values::file(path, signing_keys))?;
-        files.push(file);
-        let non_empty = |value: &str| if value.is_empty() { Err("it is empty".into()) } else { text(value) };
-        Ok(TokenConfig {
-            issuer: values::read(&self.issuer, "issuer", non_empty)?,
-            audience: values::read(&self.audience, "audience", non_empty)?,
-            tenant_claim: read_optional(&self.tenant_claim, "tenant_claim", non_empty)?
-                .unwrap_or("tenant".into()),
-            keys,
-        })
-    }
+    let non_empty = |value: &str| if value.is_empty() { Err("it is empty".into()) } else { text(value) };
+    let (issuer, audience) = (table.get("issuer", &non_empty), table.get("audience", &non_empty));
+    let tenant_claim = table.get_or("tenant_claim", &non_empty, "tenant");
+    let (file, keys) = table.file("jwks", &signing_keys)?;
+    Some((file, TokenConfig { issuer: issuer?, audience: audience?, tenant_claim, keys }))
 }
 
 /// Parses a JWK set. Keys that are not for signing, and keys of unknown types, are skipped.

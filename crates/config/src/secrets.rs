@@ -1,15 +1,14 @@
 //! The `[secrets.NAME]` tables. A table says where a secret's value is and where it may be sent, and never
 //! holds the value. The credential broker and `mcp` read the value through [`SecretSource`].
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-use toml::Spanned;
-
-use super::values::{ConfigError, RawValue, read_list, read_optional};
+use super::findings::Severity;
+use super::table::{Table, needs_root, not_checked};
 use sandboxd_model::{self as model, MAX_SECRET_BYTES, SecretScope, SecretValue, parse_absolute_path};
 
 /// The settings of one `[secrets.NAME]` table.
@@ -68,59 +67,73 @@ pub fn check_hidden_from_jails(path: &Path) -> Result<(), String> {
     Ok(())
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a [secrets.NAME] table")]
-pub struct SecretTable {
-    file: Option<RawValue>,
-    credential: Option<RawValue>,
-    variable: Option<RawValue>,
-    expose: bool,
-    hosts: Vec<RawValue>,
-    methods: Option<Vec<RawValue>>,
-    paths: Option<Vec<RawValue>>,
-    headers: Vec<RawValue>,
+/// Reads the `[secrets.NAME]` tables, and returns the secrets that have a name and a source.
+pub fn read(root: &Table) -> BTreeMap<String, SecretConfig> {
+    let keys = ["file", "credential", "variable", "expose", "hosts", "methods", "paths", "headers"];
+    root.map("secrets").tables(&keys).iter().filter_map(secret).collect()
 }
 
-impl SecretTable {
-    pub fn read(&self, name: &Spanned<String>) -> Result<(String, SecretConfig), ConfigError> {
-        let refuse = |problem: &str| ConfigError::at(name, "secrets", problem);
-        let name = model::parse_secret_name(name.get_ref()).map_err(|problem| refuse(&problem))?;
-        let credential =
-            |text: &str| match text.is_empty() || text.starts_with('.') || text.contains(['/', '\0']) {
-                true => Err("give the name that the unit's LoadCredential= has, and no path".into()),
-                false => Ok(SecretSource::Credential(text.into())),
-            };
-        let source = match (
-            read_optional(&self.file, "file", parse_absolute_path)?,
-            read_optional(&self.credential, "credential", credential)?,
-        ) {
-            (Some(path), None) => SecretSource::File(path),
-            (None, Some(credential)) => credential,
-            _ => return Err(refuse(&format!("{name} needs either `file` or `credential`"))),
-        };
-        let has_scope = !self.hosts.is_empty()
-            || !self.headers.is_empty()
-            || self.methods.is_some()
-            || self.paths.is_some();
-        if self.expose && has_scope {
-            return Err(refuse(&format!(
-                "{name} is exposed, so `hosts`, `headers`, `methods` and `paths` could not restrict it; drop them"
-            )));
-        } else if !self.expose && self.hosts.is_empty() {
-            return Err(refuse(&format!("{name} needs `hosts`, the servers that it may be sent to")));
-        } else if [&self.methods, &self.paths].into_iter().flatten().any(Vec::is_empty) {
-            return Err(refuse(&format!(
-                "{name} has empty `methods` or `paths`; list some, or leave the key out for any"
-            )));
-        }
-        let scope = SecretScope {
-            hosts: read_list(&self.hosts, "hosts", model::parse_secret_host)?,
-            methods: read_list(self.methods.as_deref().unwrap_or_default(), "methods", model::parse_method)?,
-            paths: read_list(self.paths.as_deref().unwrap_or_default(), "paths", model::parse_path_pattern)?,
-            headers: read_list(&self.headers, "headers", model::parse_secret_header)?,
-        };
-        let variable =
-            read_optional(&self.variable, "variable", model::parse_secret_name)?.unwrap_or(name.clone());
-        Ok((name, SecretConfig { source, scope, variable, is_exposed: self.expose }))
+fn secret(table: &Table) -> Option<(String, SecretConfig)> {
+    let is_exposed = table.flag_or("expose", false);
+    // If `expose` is misspelt or is not a boolean, it is unknown which rules apply.
+    let is_brokered = table.lacks("expose") || table.flag("expose") == Some(false);
+    let has_items = |key| table.list_len(key).is_some_and(|len| len > 0);
+    let is_empty = |key| table.list_len(key) == Some(0);
+    if (table.has("file") && table.has("credential")) || (table.lacks("file") && table.lacks("credential")) {
+        table.error("it needs either `file` or `credential`");
     }
+    if is_exposed {
+        if has_items("hosts") || has_items("headers") || table.has("methods") || table.has("paths") {
+            table.error(
+                "it is exposed, so `hosts`, `headers`, `methods` and `paths` could not restrict it; \
+                 drop them",
+            );
+        }
+    } else if is_brokered && (table.lacks("hosts") || is_empty("hosts")) {
+        table.error("it needs `hosts`, the servers that it may be sent to");
+    }
+    for item in ["methods", "paths"].into_iter().filter_map(|key| table.item(key)) {
+        if !is_exposed && is_empty(item.name) {
+            item.error("it is empty; list some, or leave the key out for any");
+        }
+    }
+
+    let credential = table.get("credential", &|text| match text.is_empty()
+        || text.starts_with('.')
+        || text.contains(['/', '\0'])
+    {
+        true => Err("give the name that the unit's LoadCredential= has, and no path".into()),
+        false => Ok(SecretSource::Credential(text.into())),
+    });
+    let source = file(table, "file", is_brokered).or(credential);
+    let scope = SecretScope {
+        hosts: table.list("hosts", &model::parse_secret_host),
+        methods: table.optional_list("methods", &model::parse_method).unwrap_or_default(),
+        paths: table.optional_list("paths", &model::parse_path_pattern).unwrap_or_default(),
+        headers: table.list("headers", &model::parse_secret_header),
+    };
+    let variable = table.get("variable", &model::parse_secret_name);
+    let name = table.parse_name(&model::parse_secret_name)?;
+    let variable = variable.unwrap_or(name.clone());
+    table.record("variable", variable.as_str().into());
+    Some((name, SecretConfig { source: source?, scope, variable, is_exposed }))
+}
+
+/// Reads `key`, which names the file of a secret, and checks that the file holds a usable value. A problem
+/// with the file does not stop the daemon, which reads the file again whenever it needs the value.
+pub fn file(table: &Table, key: &str, is_brokered: bool) -> Option<SecretSource> {
+    let (path, item) = (table.get(key, &parse_absolute_path)?, table.item(key)?);
+    let source = SecretSource::File(path.clone());
+    // Reading a named pipe or a device could use up the value.
+    if path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir()) {
+        return Some(source);
+    }
+    if File::open(&path).is_err_and(|error| needs_root(&error)) {
+        item.report(Severity::Warning, &not_checked(&path));
+    } else if let Err(problem) =
+        source.read().and_then(|value| if is_brokered { value.check_for_broker() } else { Ok(value) })
+    {
+        item.report(Severity::Mistake, &problem);
+    }
+    Some(source)
 }

@@ -2,25 +2,22 @@
 //! for one tenant. The gate enforces these limits.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Deserialize;
-use toml::Spanned;
-
-use super::McpEntry;
-use super::values::{self, ConfigError, RawValue, duration, number, read_optional, size};
+use super::callers::CallerDirectory;
+use super::table::Table;
+use super::values::{duration, number, size, variant};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::rate::Rate;
+use sandboxd_model::units::GIB;
 use sandboxd_model::{Action, clip};
 
 const COUNT: Bounds<u64> = Bounds { min: 0, max: i64::MAX as u64, show: |count| count.to_string() };
 
-type McpEntries = BTreeMap<String, Arc<McpEntry>>;
+const KEYS: &[&str] = &["rates", "runs", "memory", "snapshots", "snapshot_size", "per_run", "per_day"];
 
-/// The limits of one tenant. `None` means no limit, except that the two snapshot limits have built-in
-/// defaults.
-#[derive(Clone, Debug, Default)]
+/// The limits of one tenant. `None` means no limit.
+#[derive(Clone, Debug)]
 pub struct Limits {
     /// The rate limits. A key is `SERVER/TOOL`, `SERVER/*`, an action, or `*` for all calls.
     pub rates: BTreeMap<String, Rate>,
@@ -28,8 +25,8 @@ pub struct Limits {
     pub runs: Option<u64>,
     /// The most that the memory caps of the tenant's live Runs may add up to.
     pub memory: Option<u64>,
-    pub snapshots: Option<u64>,
-    pub snapshot_size: Option<u64>,
+    pub snapshots: u64,
+    pub snapshot_size: u64,
     pub per_run: Budget,
     pub per_day: Budget,
 }
@@ -43,71 +40,71 @@ pub struct Budget {
     pub egress: Option<u64>,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a table of limits")]
-pub struct LimitsTable {
-    rates: BTreeMap<Spanned<String>, RawValue>,
-    runs: Option<RawValue>,
-    memory: Option<RawValue>,
-    snapshots: Option<RawValue>,
-    snapshot_size: Option<RawValue>,
-    per_run: BudgetTable,
-    per_day: BudgetTable,
-}
-
-#[derive(Deserialize, Default)]
-#[serde(deny_unknown_fields, default, expecting = "a table with `calls`, `cpu` or `egress`")]
-struct BudgetTable {
-    calls: Option<RawValue>,
-    cpu: Option<RawValue>,
-    egress: Option<RawValue>,
-}
-
-impl LimitsTable {
-    /// Validates the table. A key that the table omits gets its value from `base`.
-    pub fn read(&self, base: &Limits, servers: &McpEntries) -> Result<Limits, ConfigError> {
-        let mut rates = base.rates.clone();
-        for (name, raw) in &self.rates {
-            check_rate_name(name.get_ref(), servers)
-                .map_err(|problem| ConfigError::at(name, "rates", problem))?;
-            rates.insert(name.get_ref().clone(), values::read(raw, "rates", str::parse)?);
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            rates: BTreeMap::new(),
+            runs: None,
+            memory: None,
+            snapshots: 256,
+            snapshot_size: 64 * GIB,
+            per_run: Budget::default(),
+            per_day: Budget::default(),
         }
-        Ok(Limits {
-            rates,
-            runs: read_optional(&self.runs, "runs", |text| number(text, &COUNT))?.or(base.runs),
-            memory: read_optional(&self.memory, "memory", |text| size(text, &limits::MEMORY))?
-                .or(base.memory),
-            snapshots: read_optional(&self.snapshots, "snapshots", |text| number(text, &COUNT))?
-                .or(base.snapshots),
-            snapshot_size: read_optional(&self.snapshot_size, "snapshot_size", |text| {
-                size(text, &limits::TRANSFER)
-            })?
-            .or(base.snapshot_size),
-            per_run: self.per_run.read(base.per_run)?,
-            per_day: self.per_day.read(base.per_day)?,
-        })
     }
 }
 
-impl BudgetTable {
-    fn read(&self, base: Budget) -> Result<Budget, ConfigError> {
-        Ok(Budget {
-            calls: read_optional(&self.calls, "calls", |text| number(text, &COUNT))?.or(base.calls),
-            cpu: read_optional(&self.cpu, "cpu", |text| duration(text, &limits::TIMEOUT))?.or(base.cpu),
-            egress: read_optional(&self.egress, "egress", |text| size(text, &limits::TRANSFER))?
-                .or(base.egress),
-        })
+/// Returns the limits of `[limits]`, and those of each `[tenants.NAME]` by tenant.
+pub fn read(root: &Table, directory: &CallerDirectory) -> (Limits, BTreeMap<String, Limits>) {
+    let (base, servers) = (root.table("limits", KEYS), root.map("mcp"));
+    let (limits, mut tenants) = (read_limits(&base, &servers), BTreeMap::new());
+    for mut table in root.map("tenants").tables(KEYS) {
+        table.inherit(&base, &|_| true);
+        let limits = read_limits(&table, &servers);
+        let Some(tenant) = table.parse_name(&|name| directory.resolve_tenant(name)) else { continue };
+        if tenants.insert(tenant.clone(), limits).is_some() {
+            table.error(&format!("{tenant} is listed twice; drop one"));
+        } else if let Some((severity, problem)) = directory.check_tenant(&tenant) {
+            table.report(severity, &problem);
+        }
+    }
+    (limits, tenants)
+}
+
+fn read_limits(table: &Table, servers: &Table) -> Limits {
+    let (rate_table, mut rates, built_in) = (table.map("rates"), BTreeMap::new(), Limits::default());
+    for item in &rate_table.items {
+        check_rate_name(item.name, servers).unwrap_or_else(|problem| item.error(&problem));
+        rates.extend(rate_table.get(item.name, &str::parse).map(|rate| (item.name.into(), rate)));
+    }
+    Limits {
+        rates,
+        runs: table.quantity("runs", number, &COUNT),
+        memory: table.quantity("memory", size, &limits::MEMORY),
+        snapshots: table.quantity_or("snapshots", number, &COUNT, built_in.snapshots),
+        snapshot_size: table.quantity_or("snapshot_size", size, &limits::TRANSFER, built_in.snapshot_size),
+        per_run: budget(table, "per_run"),
+        per_day: budget(table, "per_day"),
+    }
+}
+
+fn budget(parent: &Table, name: &'static str) -> Budget {
+    let table = parent.table(name, &["calls", "cpu", "egress"]);
+    Budget {
+        calls: table.quantity("calls", number, &COUNT),
+        cpu: table.quantity("cpu", duration, &limits::TIMEOUT),
+        egress: table.quantity("egress", size, &limits::TRANSFER),
     }
 }
 
 /// Checks a key of `rates`, because a misspelt key would silently limit nothing.
-fn check_rate_name(name: &str, servers: &McpEntries) -> Result<(), String> {
+fn check_rate_name(name: &str, servers: &Table) -> Result<(), String> {
     match name.split_once('/') {
-        Some((server, _)) if !servers.contains_key(server) => {
+        Some((server, _)) if servers.lacks(server) => {
             Err(format!("there is no [mcp.{}]; add it, or correct the name", clip(server, 80)))
         }
         Some((_, tool)) if tool == "*" || !tool.contains('*') => Ok(()),
-        None if name == "*" || serde_json::from_value::<Action>(name.into()).is_ok() => Ok(()),
+        None if name == "*" || variant::<Action>(name).is_ok() => Ok(()),
         _ => Err(format!(
             "\"{}\" is not SERVER/TOOL, SERVER/*, `*`, or an action such as exec",
             clip(name, 80)

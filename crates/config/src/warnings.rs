@@ -29,22 +29,15 @@ impl Config {
                 code_injection_warning(name, entry),
             ]
         });
-        profiles
-            .chain(servers)
-            .flatten()
+        let rules = self.policy.iter().flat_map(|policy| &policy.warnings);
+        self.findings
+            .iter()
+            .cloned()
+            .chain(profiles.chain(servers).flatten())
             .chain(self.missing_callers_warnings())
             .chain(self.unknown_entity_warnings())
-            .chain(self.name_warnings())
+            .chain(rules.map(|warning| format!("the policy, {warning}")))
             .collect()
-    }
-
-    /// Returns the warnings about tenant names, and the warnings that were found when the policy was loaded.
-    fn name_warnings(&self) -> Vec<String> {
-        let directory = self.caller_directory();
-        let tenants = self.tenants.keys().filter_map(|tenant| directory.tenant_warning(tenant));
-        let rules = self.policy.iter().flat_map(|policy| &policy.warnings);
-        let tenants = tenants.map(|warning| format!("[tenants]: {warning}"));
-        tenants.chain(rules.map(|warning| format!("the policy, {warning}"))).collect()
     }
 
     /// Warns about each profile, server and tool that the policy names and the config lacks. A `forbid` with

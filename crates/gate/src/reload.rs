@@ -6,9 +6,13 @@ use std::sync::Arc;
 
 use super::identity::with_current_rights;
 use super::{Gate, RequestContext, require_admin};
-use sandboxd_config::Config;
+use sandboxd_config::{Config, ConfigErrors};
 use sandboxd_mcp::Launch;
 use sandboxd_model::{AuditEntry, Error, Reason, Result};
+
+/// How many bytes of a config's errors the caller gets. The API cuts a whole message off at 900 bytes.
+const MAX_LISTED_BYTES: usize = 760;
+const NOT_RELOADED: &str = "the config was not reloaded, and the old one stays:";
 
 impl Gate {
     /// Reloads on an admin's request. The reload continues even if the caller disconnects.
@@ -28,11 +32,10 @@ impl Gate {
         {
             Ok(config) => config,
             Err(error) => {
-                let error = Error::new(
-                    Reason::BadConfig,
-                    format!("the config was not reloaded, and the old one stays: {error:#}"),
-                );
-                tracing::error!("{error}");
+                let ConfigErrors(errors) =
+                    error.downcast().unwrap_or_else(|error| ConfigErrors(vec![format!("{error:#}")]));
+                errors.iter().for_each(|error| tracing::error!("{NOT_RELOADED} {error}"));
+                let error = Error::new(Reason::BadConfig, refusal_message(&errors));
                 self.audit.enqueue(entry.with_outcome("failed").with_error(&error));
                 return Err(error);
             }
@@ -52,6 +55,20 @@ impl Gate {
             &self.config.get(),
         ));
     }
+}
+
+/// Returns a message with one error on each line. It counts the errors for which it has no room.
+fn refusal_message(errors: &[String]) -> String {
+    let mut list = String::new();
+    for (index, error) in errors.iter().enumerate() {
+        if index > 0 && list.len() + error.len() >= MAX_LISTED_BYTES {
+            let more = errors.len() - index;
+            list += &format!("\nand {more} more, which `sandboxd config check` and the daemon's log list");
+            break;
+        }
+        list += &format!("\n{error}");
+    }
+    format!("{NOT_RELOADED}{list}")
 }
 
 fn with_policy_digest(entry: AuditEntry, config: &Config) -> AuditEntry {

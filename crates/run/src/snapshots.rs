@@ -24,7 +24,7 @@ use super::snapshot_checksums::{self, Verifier};
 use sandboxd_config::Limits;
 use sandboxd_host::ignore_missing;
 use sandboxd_host::state_dir::make_private_dir;
-use sandboxd_model::units::{GIB, format_size};
+use sandboxd_model::units::format_size;
 use sandboxd_model::{
     Error, HostName, Reason, Result, RunSpec, Snapshot, SnapshotMetadata, clip, is_random_id, lock,
     random_id, unusable_snapshot,
@@ -32,9 +32,6 @@ use sandboxd_model::{
 
 /// The version of the snapshot format that this release writes and reads.
 pub const FORMAT: u32 = 1;
-// The quotas of a tenant whose limits do not set them.
-const DEFAULT_COUNT_QUOTA: u64 = 256;
-const DEFAULT_SIZE_QUOTA: u64 = 64 * GIB;
 const UNFINISHED_EXTENSION: &str = "new";
 const METADATA_FILE: &str = "label";
 const SPEC_FILE: &str = "spec";
@@ -116,15 +113,14 @@ impl Snapshots {
                 format!("there is a snapshot {} already; remove it, or choose another name", metadata.name);
             return Err(Error::for_field(Reason::SnapshotExists, "name", problem));
         }
-        let (quota, (count, bytes)) =
-            (limits.snapshots.unwrap_or(DEFAULT_COUNT_QUOTA), usage(&slots, &metadata.tenant));
+        let (quota, (count, bytes)) = (limits.snapshots, usage(&slots, &metadata.tenant));
         if count >= quota {
             return Err(quota_exceeded(
                 "snapshots",
                 format!("the tenant may have {quota} snapshots, and has {count}"),
             ));
         }
-        let size_quota = limits.snapshot_size.unwrap_or(DEFAULT_SIZE_QUOTA);
+        let size_quota = limits.snapshot_size;
         check_size(bytes + 1, size_quota)?;
         let dir = self.dir.join(random_id()).with_extension(UNFINISHED_EXTENSION);
         make_private_dir(&dir)?;

@@ -1,4 +1,8 @@
-//! Tests of reloading the config and the policy without a restart.
+//! Tests of reloading the config and the policy without a restart. `check` and `show` test the other
+//! `config` commands.
+
+mod check;
+mod show;
 
 use std::fs;
 

@@ -91,7 +91,7 @@ impl<'a> Resolver<'a> {
     fn resolve_tenant(&mut self, name: &str) -> Result<String, Finding> {
         let resolved = self.directory.resolve_tenant(name).map_err(|problem| finding_at(name, problem))?;
         self.warnings
-            .extend(self.directory.tenant_warning(&resolved).map(|warning| finding_at(name, warning)));
+            .extend(self.directory.check_tenant(&resolved).map(|(_, warning)| finding_at(name, warning)));
         Ok(resolved)
     }
 
