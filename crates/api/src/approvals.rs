@@ -44,7 +44,8 @@ impl ApprovalService for Api {
     async fn get_approval(&self, request: Request<GetApprovalRequest>) -> Reply<GetApprovalResponse> {
         self.handle(request, |context, request| async move {
             let found = self.gate.get_approval(&context, &request.approval_id).await?;
-            Ok(Response::new(GetApprovalResponse { approval: Some(approval(found)) }))
+            let needs_password = self.gate.approval_needs_password(&context, &found);
+            Ok(Response::new(GetApprovalResponse { approval: Some(approval(found)), needs_password }))
         })
         .await
     }
@@ -96,8 +97,8 @@ impl ApprovalService for Api {
                     .into());
                 }
             };
-            let decided =
-                self.gate.decide_approval(&context, &request.approval_id, state, request.comment).await?;
+            let DecideApprovalRequest { approval_id, comment, password, .. } = request;
+            let decided = self.gate.decide_approval(&context, &approval_id, state, comment, password).await?;
             Ok(Response::new(DecideApprovalResponse { approval: Some(approval(decided)) }))
         })
         .await

@@ -10,13 +10,20 @@
 //! ```
 //!
 //! A `Pending` or `Approved` approval expires at its `expire_time`.
+//!
+//! `own` has the rules for approving one's own request, and `password` checks a login password.
+
+mod own;
+mod password;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
+use self::own::{Authenticator, check_may_decide_own};
 use super::operation::Operation;
 use super::policy::ApprovalRequirement;
 use super::{Gate, Paging, RequestContext, fields};
@@ -33,6 +40,9 @@ use sandboxd_store::Store;
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The most approvals that one requester may have that are neither expired nor used.
 const MAX_OPEN: u32 = 256;
+/// How much of the policy's reason an error quotes. The API truncates a long message, and the command that
+/// follows the reason must survive that.
+const MAX_REASON_BYTES: usize = 600;
 const RETRY_HINT: Duration = Duration::from_secs(5);
 /// The `action` of an approval's audit records.
 const ACTION: &str = "approval";
@@ -42,6 +52,7 @@ pub struct Approvals {
     config: LiveConfig,
     store: Store,
     audit: Audit,
+    authenticator: Arc<Authenticator>,
     /// Whether this is a private daemon, which would forget an approval before it could be used.
     is_private: bool,
     /// Held from reading an approval until its change has been stored.
@@ -70,7 +81,8 @@ pub struct ApprovalWatch {
 impl Approvals {
     pub async fn open(config: LiveConfig, store: Store, audit: Audit, is_private: bool) -> Result<Self> {
         let changes = watch::Sender::new(store.last_approval_change().await?);
-        Ok(Self { config, store, audit, is_private, lock: Arc::default(), changes })
+        let authenticator = Authenticator::new(audit.clone());
+        Ok(Self { config, store, audit, authenticator, is_private, lock: Arc::default(), changes })
     }
 
     /// Returns the approval for this exact request if it has been approved. Otherwise this fails, after it
@@ -130,12 +142,12 @@ impl Approvals {
                     comment: String::new(),
                 };
                 self.request_approval(guard, context, &approval).await?;
-                return Err(not_approved(approval, requirement.rules));
+                return Err(not_approved(context, approval, requirement.rules));
             }
         };
         match approval.state {
             ApprovalState::Approved => Ok(LockedApproval(approval, guard)),
-            _ => Err(not_approved(approval, requirement.rules)),
+            _ => Err(not_approved(context, approval, requirement.rules)),
         }
     }
 
@@ -233,31 +245,55 @@ impl Gate {
         }
     }
 
-    /// Approves or denies a request. `state` must be `Approved` or `Denied`.
+    /// Returns whether the caller can approve this request, but only with its login password.
+    pub fn approval_needs_password(&self, context: &RequestContext, approval: &Approval) -> bool {
+        approval.requester == context.name
+            && approval.current_state() == ApprovalState::Pending
+            && check_may_decide_own(context).is_ok()
+    }
+
+    /// Approves or denies a request. `state` must be `Approved` or `Denied`. `password` must be empty, unless
+    /// the caller approves its own request.
     pub async fn decide_approval(
         &self,
         context: &RequestContext,
         id: &str,
         state: ApprovalState,
         comment: String,
+        password: Bytes,
     ) -> Result<Approval> {
         fields::name("comment", &comment)?;
-        let guard = self.approvals.lock.clone().lock_owned().await;
         let approval = self.get_approval(context, id).await?;
         context.update_audit_entry(|entry| {
             (entry.tenant, entry.run, entry.target) =
                 (approval.tenant.clone(), approval.run_id.clone(), approval.target.clone());
             entry.detail.insert("approval_id".into(), id.into());
         });
-        // This is the only check needed: any other caller who can see the approval has the `approve` scope or
-        // is an admin.
-        if approval.requester == context.name {
-            let problem = format!(
-                "nobody can decide their own request; ask an admin, or someone with the scope `{APPROVE_SCOPE}`"
-            );
-            return Err(Error::new(Reason::MayNotApprove, problem));
+        // Only the requester needs a check: any other caller who can see the approval has the `approve` scope
+        // or is an admin.
+        let is_own = approval.requester == context.name;
+        if is_own {
+            check_may_decide_own(context)?;
         }
-        let entry = AuditEntry { action: ACTION.into(), ..context.audit_entry(&variant_name(state)) };
+        let mut entry = AuditEntry { action: ACTION.into(), ..context.audit_entry(&variant_name(state)) };
+        if is_own && state == ApprovalState::Approved {
+            // An approval never becomes pending again, so one that skips this check cannot be approved below.
+            if approval.state == ApprovalState::Pending {
+                let refusal = entry.clone().with_outcome("refused");
+                self.approvals.authenticator.authenticate(context, password, refusal).await?;
+                self.check_rights_unchanged(context)?;
+                entry = entry.with("password_check", "correct");
+            }
+        } else if !password.is_empty() {
+            return Err(Error::invalid(
+                "password",
+                "it is only for approving your own request; leave it out",
+            ));
+        }
+
+        // A password check is slow, so the lock is taken only now, and the approval is read again.
+        let guard = self.approvals.lock.clone().lock_owned().await;
+        let approval = self.get_approval(context, id).await?;
         match (approval.current_state(), state) {
             (old, new) if old == new => return Ok(approval),
             (ApprovalState::Pending, ApprovalState::Approved) => self.audit.write_required(entry).await?,
@@ -298,12 +334,22 @@ impl ApprovalWatch {
     }
 }
 
-fn not_approved(Approval { id, state, reason, decider, comment, .. }: Approval, rules: String) -> Error {
+fn not_approved(context: &RequestContext, approval: Approval, rules: String) -> Error {
+    let Approval { id, state, reason, decider, comment, .. } = approval;
     let error = if state == ApprovalState::Denied {
         let comment = if comment.is_empty() { comment } else { format!(": {}", clip(&comment, 256)) };
         Error::new(Reason::ApprovalDenied, format!("{decider} has denied this request ({id}){comment}"))
     } else {
-        let next = format!("Nothing was done. Once someone has approved {id}, send the same request again");
+        let reason = &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)];
+        // A model may read this message, and must not be led to ask for the password.
+        let (who, place) = match check_may_decide_own(context) {
+            Ok(()) => ("the user", " in their own terminal"),
+            Err(_) => ("an approver", ""),
+        };
+        let next = format!(
+            "Nothing was done. Once {who} has run `sandboxd approvals approve {id}`{place}, send the same \
+             request again"
+        );
         Error::new(Reason::ApprovalRequired, format!("this needs an approval: {reason}. {next}"))
             .retry_after(RETRY_HINT)
     };

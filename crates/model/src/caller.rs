@@ -7,6 +7,8 @@ use super::clip;
 
 /// The scope that lets a caller list and decide the approvals of its tenant.
 pub const APPROVE_SCOPE: &str = "approve";
+/// The scope that lets a local caller deny its own requests, and approve them with its login password.
+pub const APPROVE_OWN_SCOPE: &str = "approve_own";
 /// The scope that lets a caller read the audit records of its tenant.
 pub const AUDIT_SCOPE: &str = "audit";
 

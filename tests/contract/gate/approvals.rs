@@ -1,5 +1,7 @@
 //! Tests of requests that the policy holds for an approval. Some use the example in deploy/policy.cedar.
 
+mod own;
+
 use futures_util::future::join_all;
 use sandboxd_tests::mcp::*;
 use sandboxd_tests::*;
@@ -86,6 +88,7 @@ async fn a_write_repeated_in_one_session_needs_approval_and_the_model_is_told() 
     assert_eq!([relay.text("count", json!({})).await, relay.text("count", json!({})).await], ["1", "1"]);
     assert_eq!(daemon.session("payments").await.text("refund", json!({"amount": 5})).await, "refund 1");
     let id = result["_meta"]["sandboxd/approval-id"].as_str().unwrap();
+    assert!(result_text(&result).contains(&format!("`sandboxd approvals approve {id}`")), "{result}");
     assert!(cli(&daemon, &["approvals", "approve", id]).1.contains("nobody can decide their own"));
 }
 
@@ -104,6 +107,10 @@ async fn one_approval_lets_one_of_many_requests_through_and_a_denial_stands() {
         listing.lines().count() == 3 && listing.contains(&first) && !listing.contains('\x1b'),
         "{listing}"
     );
+    let listed = cli(&daemon, &["approvals", "ls", "--json"]).1;
+    let shown = [&first, &second].map(|id| cli(&daemon, &["approvals", "show", "--json", id]).1);
+    assert_eq!(listed, shown.concat());
+    assert_eq!(shown[0].parse::<Value>().unwrap()["id"], first);
     assert_eq!(
         [
             cli(&daemon, &["approvals", "approve", &first]).0,

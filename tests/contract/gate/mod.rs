@@ -72,8 +72,12 @@ fn assert_needs_approval<T>(outcome: Result<T, Status>) -> String {
 }
 
 async fn decide(client: &Client, id: &str, state: ApprovalState) -> Result<Approval, Status> {
-    let request =
-        DecideApprovalRequest { approval_id: id.into(), state: state.into(), comment: "seen".into() };
+    let request = DecideApprovalRequest {
+        approval_id: id.into(),
+        state: state.into(),
+        comment: "seen".into(),
+        ..Default::default()
+    };
     Ok(client.approvals().decide_approval(request).await?.into_inner().approval.unwrap())
 }
 
