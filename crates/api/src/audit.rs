@@ -5,14 +5,46 @@ use sandboxd_proto::v1::audit_service_server::AuditService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
 
+use super::middleware::rpc_actions;
 use super::status::RpcError;
 use super::{Api, Reply, Stream, from_wire, to_wire};
 use sandboxd_audit::Anchors;
 use sandboxd_gate::{AuditStream, login_name};
-use sandboxd_model::{AuditEntry, Digest, Error, Result};
+use sandboxd_model::{AUDIT_ACTIONS, AUDIT_OUTCOMES, AuditEntry, Digest, Error, Result, clip, closest_name};
 
 fn hash(field: &str, text: String) -> Result<Option<Digest>> {
     (!text.is_empty()).then(|| text.try_into().map_err(|problem| Error::invalid(field, problem))).transpose()
+}
+
+/// Fails unless the filter `field` is empty or one of the `known` values. A mistyped filter would match no
+/// record, which looks as if nothing had happened. `choices` describes the known values.
+fn check_filter(field: &str, value: &str, known: &[&str], choices: &str) -> Result<()> {
+    if value.is_empty() || known.contains(&value) {
+        return Ok(());
+    }
+    let closest = closest_name(value, known.iter().copied()).unwrap_or_default();
+    let problem =
+        format!("there is no {field} \"{}\"; the closest is \"{closest}\". Use {choices}", clip(value, 40));
+    Err(Error::invalid(field, problem))
+}
+
+/// Fails if the filter has an outcome, an action or a trace id that no record can have.
+fn check_filters(AuditEntry { outcome, action, trace, .. }: &AuditEntry) -> Result<()> {
+    check_filter("outcome", outcome, AUDIT_OUTCOMES, &format!("one of {}", AUDIT_OUTCOMES.join(", ")))?;
+    let rpcs = Vec::from_iter(rpc_actions());
+    let actions = Vec::from_iter(rpcs.iter().map(String::as_str).chain(AUDIT_ACTIONS.iter().copied()));
+    let choices = format!("the name of an RPC, such as destroy_run, or one of {}", AUDIT_ACTIONS.join(", "));
+    check_filter("action", action, &actions, &choices)?;
+    let is_trace_id =
+        trace.len() == 32 && trace.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    if !trace.is_empty() && !is_trace_id {
+        let advice = "give the 32 lowercase hex digits that are the second part of a traceparent";
+        return Err(Error::invalid(
+            "trace_id",
+            format!("\"{}\" is not a trace id; {advice}", clip(trace, 80)),
+        ));
+    }
+    Ok(())
 }
 
 /// Builds a response from audit records, and adds the login names of the local callers that they mention.
@@ -55,6 +87,7 @@ impl AuditService for Api {
                 trace: trace_id,
                 ..AuditEntry::default()
             };
+            check_filters(&filter)?;
             let since = since_time
                 .map(TryInto::try_into)
                 .transpose()

@@ -51,6 +51,13 @@ static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     names
 });
 
+/// Returns the name that each RPC has as the `action` of an audit record.
+pub fn rpc_actions() -> impl Iterator<Item = String> {
+    // gRPC's reflection service passes through this middleware too, but is not in the descriptors.
+    let methods = METHODS.iter().filter_map(|path| path.rsplit('/').next());
+    methods.chain(["ServerReflectionInfo"]).map(snake_case)
+}
+
 /// Handles one request: identifies the caller, passes the request to its service, and observes the response.
 pub async fn handle(
     gate: Arc<Gate>,

@@ -1,12 +1,15 @@
 //! The gate's handlers for reading and verifying the audit log. `api/src/audit.rs` calls them.
 
+mod run_search;
+
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
+use self::run_search::RunSearch;
 use super::{Gate, RequestContext, require_admin};
 use sandboxd_audit::{Anchors, Filter, Reader, Verified};
-use sandboxd_model::{AUDIT_SCOPE, AuditEntry, Error, Reason, Result, lock};
+use sandboxd_model::{AUDIT_SCOPE, AuditEntry, Error, Reason, Result, RunId, lock};
 
 /// The most audit streams that one caller may have open.
 const MAX_STREAMS: usize = 16;
@@ -40,11 +43,27 @@ impl Gate {
             pattern.tenant = tenant.map_err(|problem| Error::invalid("tenant", problem))?;
         }
         let _slot = self.audit_stream_slots.acquire(&context.name)?;
+        if !pattern.run.is_empty() && RunId::parse(&pattern.run).is_none() {
+            pattern.run = self.find_audited_run(context, &pattern.run).await?;
+        }
         let reader = self
             .audit
             .read(Filter { visibility: context.visibility(AUDIT_SCOPE), pattern, since, after }, follow)
             .await?;
         Ok(AuditStream { gate: self.clone(), context: context.clone(), reader, _slot })
+    }
+
+    /// Returns the id of the Run or session that has `text` as its name or as a prefix of its id.
+    async fn find_audited_run(&self, context: &RequestContext, text: &str) -> Result<String> {
+        let visibility = context.visibility(AUDIT_SCOPE);
+        let all = Filter { visibility, pattern: AuditEntry::default(), since: None, after: 0 };
+        let (mut reader, mut search) = (self.audit.read(all, false).await?, RunSearch::new(text));
+        while let Some(lines) = reader.next().await? {
+            for line in lines {
+                search.add(serde_json::from_str(&line).map_err(anyhow::Error::from)?);
+            }
+        }
+        search.finish(&context.name)
     }
 
     pub async fn verify_audit(&self, context: &RequestContext, anchors: Anchors) -> Result<Verified> {

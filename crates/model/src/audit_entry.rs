@@ -35,6 +35,24 @@ impl Action {
     }
 }
 
+/// The actions of the policy, and those of the daemon's own events. Any other record has the name of its RPC
+/// as its `action`.
+#[rustfmt::skip]
+pub const AUDIT_ACTIONS: &[&str] = &[
+    "approval", "audit", "call_tool", "connect", "create_run", "create_snapshot", "daemon", "end_run", "exec",
+    "extend_run", "forward", "lookup", "pause_run", "pull_image", "read_file", "resume_run", "server_run",
+    "start_server", "update_egress", "update_secret", "use_secret", "write_file",
+];
+
+/// Every `outcome` that a record can have. A query for any other outcome is refused.
+#[rustfmt::skip]
+pub const AUDIT_OUTCOMES: &[&str] = &[
+    "abandoned", "allowed", "approved", "canceled", "counted", "denied", "destroyed", "dropped", "dry_run",
+    "error", "exited", "expired", "exposed", "failed", "failed_to_start", "held", "interrupted", "lost",
+    "mended", "never_started", "out_of_memory", "refused", "replayed", "requested", "result", "retried",
+    "revoked", "signaled", "started", "stopped", "succeeded", "timed_out",
+];
+
 /// One event in the audit log. Empty fields other than `action` and `outcome` are omitted from the JSON.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -68,10 +86,14 @@ pub struct AuditEntry {
 
 impl AuditEntry {
     pub fn new(action: &str, outcome: &str) -> Self {
-        Self { action: action.into(), outcome: outcome.into(), ..Self::default() }
+        Self { action: action.into(), ..Self::default() }.with_outcome(outcome)
     }
 
     pub fn with_outcome(self, outcome: &str) -> Self {
+        debug_assert!(
+            outcome.is_empty() || AUDIT_OUTCOMES.contains(&outcome),
+            "add {outcome} to AUDIT_OUTCOMES"
+        );
         Self { outcome: outcome.into(), ..self }
     }
 

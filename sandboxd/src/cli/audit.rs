@@ -42,8 +42,9 @@ struct FilterFlags {
     /// acme/alice
     #[arg(long, value_name = "NAME")]
     caller: Option<String>,
-    /// Show only the records of this Run or MCP session
-    #[arg(long, value_name = "ID")]
+    /// Show only the records of this Run or MCP session, even if it is gone. Give its id, a prefix of its id
+    /// or the Run's name
+    #[arg(long, value_name = "RUN")]
     run: Option<String>,
     /// Show only the records with this action, such as exec or call_tool
     #[arg(long, value_name = "NAME")]

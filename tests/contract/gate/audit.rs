@@ -8,6 +8,7 @@ use sandboxd_tests::internet::*;
 use sandboxd_tests::mcp::*;
 use sandboxd_tests::*;
 use serde_json::json;
+use tonic::Code;
 
 use super::*;
 
@@ -110,6 +111,90 @@ async fn every_action_is_recorded_without_its_arguments_or_secrets() {
     ] {
         assert_eq!(cli(&daemon, &[&["audit"], filter].concat()).1.lines().count(), count, "{filter:?}");
     }
+}
+
+#[tokio::test]
+async fn a_filter_that_no_record_can_match_is_an_error_that_lists_the_choices() {
+    let daemon = Daemon::start();
+    for (flag, value, expected) in [
+        ("--outcome", "denyed", ["closest is \"denied\"", "abandoned, allowed", "timed_out"]),
+        ("--outcome", "Refused", ["closest is \"refused\"", "abandoned, allowed", "timed_out"]),
+        ("--action", "destroy-run", ["closest is \"destroy_run\"", "approval, audit", "write_file"]),
+        ("--trace", "4bf92f35", ["not a trace id", "32", "traceparent"]),
+    ] {
+        let (status, text) = cli(&daemon, &["audit", flag, value]);
+        assert!(status == 1 && text.contains(&format!("\"{value}\"")), "{text}");
+        assert!(expected.iter().all(|part| text.contains(part)), "{text}");
+    }
+    let request = ReadAuditRequest { outcome: "denyed".into(), ..Default::default() };
+    let refused = daemon.client().audit().read_audit(request).await;
+    assert_eq!(error_field(&assert_refused(refused, Code::InvalidArgument, "INVALID_FIELD")), "outcome");
+    assert_eq!(cli(&daemon, &["audit", "--outcome", "denied"]), (0, String::new()));
+    assert_eq!(outcomes(&daemon.client().audit_records("read_audit").await), ["refused"; 5]);
+
+    // Every name in the manual's tables of actions and outcomes works as a filter.
+    let manual = include_str!("../../../docs/audit.md").split_once("### Actions and outcomes").unwrap().1;
+    let rows = manual.split_once("\n## ").unwrap().0.lines().filter(|line| line.starts_with("| `"));
+    let names = Vec::from_iter(rows.flat_map(|row| row.split('`').skip(1).step_by(2)));
+    assert!(names.len() > 40, "{names:?}");
+    for name in names {
+        let is_accepted = |flag| cli(&daemon, &["audit", flag, name]).0 == 0;
+        assert!(is_accepted("--action") || is_accepted("--outcome"), "{name}");
+    }
+}
+
+/// Returns the ids of the Runs in the records that `client` gets for the filter `run_id`.
+async fn audited_runs(client: &Client, run_id: &str) -> Result<Vec<String>, Status> {
+    let request = ReadAuditRequest { run_id: run_id.into(), ..Default::default() };
+    let (mut batches, mut ids) = (client.audit().read_audit(request).await?.into_inner(), Vec::new());
+    while let Some(batch) = batches.message().await? {
+        let run_of = |line: &String| line.parse::<Value>().unwrap()["run"].as_str().unwrap().to_owned();
+        ids.extend(batch.records_json.iter().map(run_of));
+    }
+    ids.dedup();
+    Ok(ids)
+}
+
+#[tokio::test]
+async fn the_records_of_a_destroyed_run_are_found_by_a_prefix_of_its_id() {
+    let daemon = Daemon::start();
+    let [root, alice, carol] = [0, ALICE, CAROL].map(|uid| daemon.client_as(uid));
+    let (gone, live) = (alice.create(Default::default()).await.unwrap(), daemon.run().await);
+    gone.destroy().await.unwrap();
+    let (node, random_part) = gone.id.rsplit_once('-').unwrap();
+    for prefix in [&gone.id[..gone.id.len() - 4], &random_part[..8]] {
+        assert_eq!(cli(&daemon, &["audit", "--run", prefix]), cli(&daemon, &["audit", "--run", &gone.id]));
+        assert_eq!(audited_runs(&alice, prefix).await.unwrap(), [&gone.id[..]]);
+        assert_refused(audited_runs(&carol, prefix).await, Code::NotFound, "RUN_NOT_FOUND");
+    }
+
+    // Only the Runs that a caller can see make a prefix ambiguous.
+    assert_eq!(audited_runs(&alice, node).await.unwrap(), [&gone.id[..]]);
+    let ambiguous = audited_runs(&root, node).await.unwrap_err();
+    assert!(ambiguous.message().contains(&gone.id) && ambiguous.message().contains(&live.id), "{ambiguous}");
+}
+
+#[tokio::test]
+async fn the_records_of_a_destroyed_run_are_found_by_its_name() {
+    let daemon = Daemon::start();
+    let [root, alice, bob, carol] = [0, ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
+    let create_and_destroy = async |client: &Client| {
+        let run =
+            client.create(CreateRunRequest { name: "my_web".into(), ..Default::default() }).await.unwrap();
+        run.destroy().await.unwrap();
+        run.id
+    };
+    create_and_destroy(&alice).await;
+    let newest = create_and_destroy(&alice).await;
+    assert_eq!(audited_runs(&root, "my_web").await.unwrap(), [&newest[..]]);
+    assert_refused(audited_runs(&carol, "my_web").await, Code::NotFound, "RUN_NOT_FOUND");
+
+    let bobs = create_and_destroy(&bob).await;
+    assert_eq!(audited_runs(&alice, "my_web").await.unwrap(), [&newest[..]]);
+    let ambiguous = audited_runs(&root, "my_web").await.unwrap_err();
+    assert!(ambiguous.message().contains(&newest) && ambiguous.message().contains(&bobs), "{ambiguous}");
+    let own = create_and_destroy(&root).await;
+    assert_eq!(audited_runs(&root, "my_web").await.unwrap(), [own]);
 }
 
 #[tokio::test]

@@ -66,7 +66,7 @@ async fn drain<T>(stream: &mut tonic::Streaming<T>) -> Result<(), Status> {
 /// Opens an audit stream that matches no record, and so stays silent until its credentials become invalid.
 async fn open_silent_stream(client: &Client, token: Option<String>) -> tonic::Streaming<ReadAuditResponse> {
     let mut request =
-        Request::new(ReadAuditRequest { follow: true, action: "none".into(), ..Default::default() });
+        Request::new(ReadAuditRequest { follow: true, step: "none".into(), ..Default::default() });
     if let Some(token) = token {
         request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
     }
