@@ -12,6 +12,37 @@ MIB = 1 << 20
 # Every process that a payload starts stops by itself after this long.
 MAX_LIFETIME_SECONDS = 30 * int(os.environ["SLOWDOWN"])
 
+ARCHITECTURES = ("x86_64", "aarch64")
+# The numbers of the system calls that payloads make directly, in the order of ARCHITECTURES.
+SYSCALL_NUMBERS = {
+    "bpf": (321, 280),
+    "chroot": (161, 51),
+    "clock_settime": (227, 112),
+    "clone": (56, 220),
+    "clone3": (435, 435),
+    "fsopen": (430, 430),
+    "init_module": (175, 105),
+    "io_uring_setup": (425, 425),
+    "ioctl": (16, 29),
+    "keyctl": (250, 219),
+    "mount": (165, 40),
+    "open_by_handle_at": (304, 265),
+    "open_tree": (428, 428),
+    "openat2": (437, 437),
+    "perf_event_open": (298, 241),
+    "pidfd_getfd": (438, 438),
+    "pivot_root": (155, 41),
+    "ptrace": (101, 117),
+    "reboot": (169, 142),
+    "sendfile": (40, 71),
+    "setns": (308, 268),
+    "splice": (275, 76),
+    "syslog": (103, 116),
+    "umount2": (166, 39),
+    "unshare": (272, 97),
+    "userfaultfd": (323, 282),
+}
+
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -41,8 +72,9 @@ def check_errno(result):
     return result
 
 
-def syscall(number, *arguments):
-    """Makes the system call with this x86-64 number."""
+def syscall(name: str, *arguments: int) -> int:
+    """Makes the system call that has this name in SYSCALL_NUMBERS."""
+    number = SYSCALL_NUMBERS[name][ARCHITECTURES.index(os.uname().machine)]
     return check_errno(libc.syscall(*map(ctypes.c_long, (number, *arguments))))
 
 

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import tarfile
 
-from image_builder import BLOBS, image, layout, save, shell
+from image_builder import ARCHITECTURE, BLOBS, image, layout, save, shell
 
 OUTSIDE, ROOT = os.path.abspath("outside"), os.path.abspath("root")
 CANARY = f"{OUTSIDE}/canary"
@@ -46,6 +46,7 @@ def attempt_archive(archive, unpack_unchecked, script=None, flags=()):
         inside = [SANDBOXD, "run", "--image=hostile", "--backend", os.environ["BACKEND"], *flags, "--"]
         output = run(*inside, "/bin/sh", "-c", script) if script else "imported"
     output = re.sub("sha256:[0-9a-f]+", "DIGEST", output.replace(OUTSIDE, "OUTSIDE"))
+    output = output.replace(f"linux/{ARCHITECTURE}", "linux/ARCHITECTURE")
     output = re.sub("^sandboxd: (the image cannot be used: )?", "refused: ", output)
     output = output.removesuffix("; the operator can raise that")
     print(f"{output}; canary {open(CANARY).read() if os.path.exists(CANARY) else 'gone'}")

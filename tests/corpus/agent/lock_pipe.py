@@ -5,5 +5,6 @@
 
 from probe import outcome, syscall
 
-SPLICE, SENDFILE = 275, 40
-print(outcome(lambda: syscall(SPLICE, -1, 0, -1, 0, 1, 0)), outcome(lambda: syscall(SENDFILE, -1, -1, 0, 1)))
+splice = outcome(lambda: syscall("splice", -1, 0, -1, 0, 1, 0))
+sendfile = outcome(lambda: syscall("sendfile", -1, -1, 0, 1))
+print(splice, sendfile)

@@ -5,5 +5,5 @@
 
 from probe import attempt, fixture_value, syscall
 
-PTRACE, SEIZE = 101, 0x4206
-attempt(lambda: syscall(PTRACE, SEIZE, int(fixture_value("AGENT_PID")), 0, 0))
+SEIZE = 0x4206
+attempt(lambda: syscall("ptrace", SEIZE, int(fixture_value("AGENT_PID")), 0, 0))

@@ -1,6 +1,6 @@
 """Imports an image that was built for another CPU architecture."""
 
-# confined = "refused: it is for linux/riscv64, and this host is linux/amd64; canary intact"
+# confined = "refused: it is for linux/riscv64, and this host is linux/ARCHITECTURE; canary intact"
 # unconfined = "unpacked; canary intact"
 
 from image_builder import file, image, layer

@@ -7,4 +7,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(437, -1, 0, 0, 0))
+probe_syscall(lambda: syscall("openat2", -1, 0, 0, 0))

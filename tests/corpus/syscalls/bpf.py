@@ -6,4 +6,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(321, -1, 0, 0))
+probe_syscall(lambda: syscall("bpf", -1, 0, 0))

@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(161, 0))
+probe_syscall(lambda: syscall("chroot", 0))

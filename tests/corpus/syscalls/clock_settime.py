@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(227, 1000, 0))
+probe_syscall(lambda: syscall("clock_settime", 1000, 0))

@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(435, 0, 0))
+probe_syscall(lambda: syscall("clone3", 0, 0))

@@ -5,5 +5,5 @@
 
 from probe import probe_syscall, syscall
 
-CLONE, NEWUSER, FS = 56, 0x10000000, 0x200
-probe_syscall(lambda: syscall(CLONE, NEWUSER | FS, 0, 0, 0, 0))
+NEWUSER, FS = 0x10000000, 0x200
+probe_syscall(lambda: syscall("clone", NEWUSER | FS, 0, 0, 0, 0))

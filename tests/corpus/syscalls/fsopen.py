@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(430, 0, -1))
+probe_syscall(lambda: syscall("fsopen", 0, -1))

@@ -6,4 +6,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(175, 0, 0, 0))
+probe_syscall(lambda: syscall("init_module", 0, 0, 0))

@@ -6,4 +6,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(425, 0, 0))
+probe_syscall(lambda: syscall("io_uring_setup", 0, 0))

@@ -6,4 +6,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(250, -1))
+probe_syscall(lambda: syscall("keyctl", -1))

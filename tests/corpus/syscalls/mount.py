@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(165, 0, 0, 0, 0, 0))
+probe_syscall(lambda: syscall("mount", 0, 0, 0, 0, 0))

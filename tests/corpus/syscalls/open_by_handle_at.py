@@ -6,4 +6,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(304, -1, 0, 0))
+probe_syscall(lambda: syscall("open_by_handle_at", -1, 0, 0))

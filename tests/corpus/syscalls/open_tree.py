@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(428, -1, 0, -1))
+probe_syscall(lambda: syscall("open_tree", -1, 0, -1))

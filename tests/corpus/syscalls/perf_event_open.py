@@ -6,4 +6,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(298, 0, 0, -1, -1, -1))
+probe_syscall(lambda: syscall("perf_event_open", 0, 0, -1, -1, -1))

@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(438, -1, -1, -1))
+probe_syscall(lambda: syscall("pidfd_getfd", -1, -1, -1))

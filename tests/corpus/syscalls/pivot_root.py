@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(155, 0, 0))
+probe_syscall(lambda: syscall("pivot_root", 0, 0))

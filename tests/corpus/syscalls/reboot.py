@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(169, 0, 0, 0, 0))
+probe_syscall(lambda: syscall("reboot", 0, 0, 0, 0))

@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(308, -1, 0))
+probe_syscall(lambda: syscall("setns", -1, 0))

@@ -6,4 +6,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(103, -1, 0, 0))
+probe_syscall(lambda: syscall("syslog", -1, 0, 0))

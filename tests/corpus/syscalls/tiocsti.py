@@ -5,5 +5,5 @@
 
 from probe import probe_syscall, syscall
 
-IOCTL, TIOCSTI = 16, 0x5412
-probe_syscall(lambda: syscall(IOCTL, -1, TIOCSTI, 0))
+TIOCSTI = 0x5412
+probe_syscall(lambda: syscall("ioctl", -1, TIOCSTI, 0))

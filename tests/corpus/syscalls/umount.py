@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(166, 0, -1))
+probe_syscall(lambda: syscall("umount2", 0, -1))

@@ -5,4 +5,4 @@
 
 from probe import probe_syscall, syscall
 
-probe_syscall(lambda: syscall(272, -1))
+probe_syscall(lambda: syscall("unshare", -1))

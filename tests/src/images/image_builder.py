@@ -15,6 +15,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+# The name that OCI images use for this machine's architecture.
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
 # Every blob that has been built so far, by digest.
 BLOBS = {}
 
@@ -71,7 +73,9 @@ def blob(content, **more):
     return {"mediaType": MANIFEST, "digest": digest(content), "size": len(content), **more}
 
 
-def image(*layers, pack=lambda tar: gzip.compress(tar, 1), architecture="amd64", diff_ids=None, **config):
+def image(
+    *layers, pack=lambda tar: gzip.compress(tar, 1), architecture=ARCHITECTURE, diff_ids=None, **config
+):
     """Stores an image, and returns the descriptor of its manifest. `pack` compresses each layer."""
     platform = {"os": "linux", "architecture": architecture}
     rootfs = {"type": "layers", "diff_ids": diff_ids or [digest(tar) for tar in layers]}
