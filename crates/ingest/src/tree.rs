@@ -206,8 +206,8 @@ impl<'a> Tree<'a> {
     fn remove_contents(&self, folder: &Folder, removal: Removal, depth: usize) -> io::Result<()> {
         check_depth(depth)?;
         // A folder never shrinks on disk, so reading even an empty one can take much work. Count its size.
-        let beyond_first_block = (folder.stat.st_size - folder.stat.st_blksize).max(0);
-        self.meter.count_bytes(beyond_first_block as u64).map_err(io::Error::other)?;
+        let beyond_first_block = (folder.stat.st_size as u64).saturating_sub(folder.stat.st_blksize as u64);
+        self.meter.count_bytes(beyond_first_block).map_err(io::Error::other)?;
         for entry in Dir::read_from(&folder.fd)? {
             match entry?.file_name().to_bytes() {
                 b"." | b".." => {}
