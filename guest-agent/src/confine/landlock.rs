@@ -10,8 +10,8 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, bail};
 use landlock::{
-    ABI, Access, AccessFs, CompatLevel, Compatible, LandlockStatus, PathBeneath, PathFd, Ruleset,
-    RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
+    ABI, Access, AccessFs, CompatLevel, Compatible, CreateRulesetError, LandlockStatus, PathBeneath, PathFd,
+    Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
 };
 
 /// The oldest supported ABI. Earlier versions forbid every rename into another folder.
@@ -19,6 +19,8 @@ const MIN_ABI: ABI = ABI::V2;
 /// The newest ABI that this code was written for. The newest version that the kernel supports, up to this
 /// one, is used and reported.
 const MAX_ABI: ABI = ABI::V9;
+/// The last ABI before scopes were added.
+const ABI_WITHOUT_SCOPES: ABI = ABI::V5;
 /// The first ABI that can refuse a connection to a Unix socket whose server is outside the Landlock domain.
 pub const SOCKET_ABI: i32 = 9;
 
@@ -26,19 +28,22 @@ const OWN_PROGRAM: &str = "/proc/self/exe";
 
 /// Restricts this process to the Run's root and `cgroup_dirs`. Returns the ABI version that is in force.
 pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result<i32> {
+    let (ruleset, abi) = match create_ruleset(MAX_ABI) {
+        // Some kernels of RHEL 9 report ABI 6, but refuse its scope for signals.
+        Err(RulesetError::CreateRuleset(CreateRulesetError::CreateRulesetCall { source, .. }))
+            if source.raw_os_error() == Some(libc::EINVAL) =>
+        {
+            (create_ruleset(ABI_WITHOUT_SCOPES)?, ABI_WITHOUT_SCOPES)
+        }
+        created => (created?, MAX_ABI),
+    };
     // Withholding `ResolveUnix` is what blocks a host's Unix socket. It does not affect the sockets on which
     // the Run's own processes listen.
     let granted_nowhere = AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix;
-    let rights_in_dev = AccessFs::from_all(MAX_ABI) & !granted_nowhere;
+    let rights_in_dev = AccessFs::from_all(abi) & !granted_nowhere;
     let rights_elsewhere = rights_in_dev & !AccessFs::IoctlDev;
 
-    let mut ruleset = Ruleset::default()
-        .set_compatibility(CompatLevel::HardRequirement)
-        .handle_access(AccessFs::from_all(MIN_ABI))?
-        .set_compatibility(CompatLevel::BestEffort)
-        .handle_access(AccessFs::from_all(MAX_ABI))?
-        .scope(Scope::from_all(MAX_ABI))?
-        .create()?
+    let mut ruleset = ruleset
         .add_rule(PathBeneath::new(PathFd::new("/")?, rights_elsewhere))?
         .add_rule(PathBeneath::new(PathFd::new("/dev")?, rights_in_dev))?;
     for dir in cgroup_dirs {
@@ -53,8 +58,19 @@ pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result
     let status = ruleset.restrict_self()?;
     match status.landlock {
         LandlockStatus::Available { effective_abi, .. } if status.ruleset != RulesetStatus::NotEnforced => {
-            Ok(effective_abi.min(MAX_ABI) as i32)
+            Ok(effective_abi.min(abi) as i32)
         }
         other => bail!("the kernel did not enforce it ({other:?})"),
     }
+}
+
+/// Creates a ruleset that denies everything that both `abi` and the kernel know.
+fn create_ruleset(abi: ABI) -> Result<RulesetCreated, RulesetError> {
+    let ruleset = Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(AccessFs::from_all(MIN_ABI))?
+        .set_compatibility(CompatLevel::BestEffort)
+        .handle_access(AccessFs::from_all(abi))?;
+    let scopes = Scope::from_all(abi);
+    if scopes.is_empty() { ruleset.create() } else { ruleset.scope(scopes)?.create() }
 }
