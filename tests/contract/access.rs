@@ -1,5 +1,7 @@
 //! Tests of access control for local callers: what a Run's owner, another user and an admin may each do.
 
+mod hosts;
+
 use std::time::Duration;
 
 use futures_util::stream;

@@ -51,6 +51,8 @@ pub struct Daemon {
     process: Option<Child>,
     /// Extra environment variables for the daemon.
     variables: Vec<(String, OsString)>,
+    /// The program and arguments to which the daemon's command line is appended.
+    wrapper: Vec<String>,
 }
 
 impl Daemon {
@@ -75,7 +77,7 @@ impl Daemon {
     /// directory before it calls `configure` and `restart`.
     pub fn stopped() -> Self {
         assert!(rustix::process::geteuid().is_root(), "these tests need root; run `make test`");
-        let daemon = Self { dir: scratch_dir(), process: None, variables: Vec::new() };
+        let daemon = Self { dir: scratch_dir(), process: None, variables: Vec::new(), wrapper: Vec::new() };
         fs::write(daemon.path("canary"), Self::CANARY).unwrap();
         daemon
     }
@@ -83,6 +85,12 @@ impl Daemon {
     /// Adds a variable to the daemon's environment. It takes effect at the next start.
     pub fn set_variable(&mut self, name: &str, value: impl Into<OsString>) {
         self.variables.push((name.into(), value.into()));
+    }
+
+    /// Starts the daemon through `wrapper`, such as `["nice", "-n1"]`, which must replace itself with the
+    /// daemon. It takes effect at the next start.
+    pub fn set_wrapper(&mut self, wrapper: &[&str]) {
+        self.wrapper = wrapper.iter().map(ToString::to_string).collect();
     }
 
     /// Replaces the config file, and makes the running daemon reload it.
@@ -141,7 +149,8 @@ impl Daemon {
     /// Starts the stopped daemon without waiting until it serves requests.
     pub fn spawn(&mut self) {
         let log = File::options().append(true).create(true).open(self.path("log")).unwrap();
-        let mut command = self.command_with_canaries(&sandboxd());
+        let mut command = self.command_with_canaries("env".as_ref());
+        command.args(&self.wrapper).arg(sandboxd());
         command.arg("serve").current_dir(self.dir.path()).stdout(log.try_clone().unwrap()).stderr(log);
         command.args(["--config=config.toml", "--state-dir=state", "--socket=socket"]);
         command.envs(self.variables.iter().cloned());

@@ -19,7 +19,7 @@ use sandboxd_host::cgroup::Cgroup;
 use sandboxd_host::disk::Formatter;
 use sandboxd_host::state_dir::StateDir;
 use sandboxd_host::uids::UidLease;
-use sandboxd_host::{find_program, mount_source};
+use sandboxd_host::{find_program, mount_source, udev};
 use sandboxd_model::{RunId, RunSpec};
 
 /// What all the sandboxes of one daemon share on the host.
@@ -40,6 +40,9 @@ pub struct HostContext {
 impl HostContext {
     pub fn new(state: Arc<StateDir>, settings: &BackendSettings) -> Result<Self> {
         UidLease::prepare()?;
+        if let Err(error) = udev::install_rules() {
+            tracing::warn!("udev may probe the disks of Runs: {error:#}");
+        }
         let vm = &settings.microvm;
         let programs = vm.firecracker.clone().or_else(|| find_program("firecracker"));
         let programs = programs.into_iter().flat_map(|path| [path.with_file_name("jailer"), path]);

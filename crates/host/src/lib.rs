@@ -1,21 +1,25 @@
 //! Access to the host's kernel and filesystems. This crate is used mostly by the `backend`, `ingest`,
 //! `egress` and `run` crates.
 //!
-//! - A Run's resources: `cgroup`, `uids`, `disk` and `loop_mount`.
+//! - A Run's resources: `cgroup`, `uids`, `disk` and `loop_mount`. `device_node` opens the loop devices, and
+//!   `udev` keeps the host from probing them.
 //! - A Run's network: `netns` enters its namespace, `sockets` opens the daemon's listeners there, and
 //!   `syn_socket` lets the daemon see and answer each SYN.
 //! - Host folders that a Run mounts: `mount_source` and `secret_files` check them with the help of
 //!   `tree_walk`, `git` protects the repositories in them, and `tree_copy` copies them for a microVM.
 //! - Files that come out of a Run: `unpack`, `staging` and `download_budget`, which the CLI uses too.
 //! - The daemon's own files: `state_dir` and `installed`.
+//! - What the kernel can do: `kernel`.
 //!
 //! `sys` has the system calls that need `unsafe`, and this file has small helpers.
 
 pub mod cgroup;
+mod device_node;
 pub mod disk;
 pub mod download_budget;
 pub mod git;
 pub mod installed;
+pub mod kernel;
 pub mod loop_mount;
 pub mod mount_source;
 pub mod netns;
@@ -27,6 +31,7 @@ pub mod syn_socket;
 pub mod sys;
 pub mod tree_copy;
 mod tree_walk;
+pub mod udev;
 pub mod uids;
 pub mod unpack;
 

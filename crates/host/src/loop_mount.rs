@@ -11,12 +11,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
 
 use super::disk::BLOCK_BYTES;
-use super::sys;
+use super::{device_node, sys, udev};
 
 /// A writable detached mount of a disk file. Its loop device frees itself once nothing uses the mount.
 pub struct MountedDisk {
@@ -126,16 +126,16 @@ fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
     /// Finding a free device and attaching it are two steps. This lock keeps the daemon's own threads from
     /// racing.
     static LOCK: Mutex<()> = Mutex::new(());
-    let open = |path: &str| {
-        File::options().read(true).write(true).open(path).with_context(|| format!("open {path}"))
-    };
-    let control = open("/dev/loop-control")?;
+    let control = open_control()?;
     let _guard = LOCK.lock();
     for _ in 0..1000 {
-        let path = format!("/dev/loop{}", sys::free_loop_number(&control).context("find a loop device")?);
-        let configure = |device: File| Ok((sys::configure_loop(&device, file, block_bytes)?, device));
-        match open(&path).and_then(configure) {
-            Ok((is_direct, device)) => return Ok(LoopDevice { path, is_direct, _open: device }),
+        let name = free_device_name(&control)?;
+        let configure =
+            |device: File| Ok((sys::configure_loop(&device, file, block_bytes, udev::LOOP_MARK)?, device));
+        match open_device(&name).and_then(configure) {
+            Ok((is_direct, device)) => {
+                return Ok(LoopDevice { path: format!("/dev/{name}"), is_direct, _open: device });
+            }
             // Another process took the device first, and may already be freeing it. Try the next one.
             Err(error)
                 if error
@@ -146,4 +146,23 @@ fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
         }
     }
     bail!("other processes keep taking every free loop device")
+}
+
+/// Fails unless this process can open a free loop device.
+pub fn check_available() -> Result<()> {
+    open_device(&free_device_name(&open_control()?)?).map(drop)
+}
+
+fn open_control() -> Result<File> {
+    // The numbers are the same on every host. Opening the node loads the driver, if it is a module.
+    device_node::open("loop-control", FileType::CharacterDevice, || Ok((10, 237)))
+}
+
+fn free_device_name(control: &File) -> Result<String> {
+    Ok(format!("loop{}", sys::free_loop_number(control).context("find a loop device")?))
+}
+
+fn open_device(name: &str) -> Result<File> {
+    // The minor number depends on the driver's parameter `max_part`, so it is not always the one in the name.
+    device_node::open(name, FileType::BlockDevice, || device_node::block_numbers(name))
 }

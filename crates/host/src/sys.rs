@@ -27,12 +27,13 @@ pub fn free_loop_number(control: &File) -> io::Result<i32> {
 }
 
 /// Attaches `file` to the loop `device` until the device's last user closes it. Returns whether the device
-/// uses direct I/O, which bypasses the page cache.
-pub fn configure_loop(device: &File, file: &File, block_size: u32) -> io::Result<bool> {
+/// uses direct I/O, which bypasses the page cache. The device has the size of the file, up to `size_limit`.
+pub fn configure_loop(device: &File, file: &File, block_size: u32, size_limit: u64) -> io::Result<bool> {
     // SAFETY: `loop_config` holds only integers and arrays of them, for which zero is valid.
     let mut config: loop_config = unsafe { std::mem::zeroed() };
     config.fd = file.as_raw_fd() as u32;
     config.block_size = block_size;
+    config.info.lo_sizelimit = size_limit;
     config.info.lo_flags = linux::LO_FLAGS_AUTOCLEAR as u32 | DIRECT_IO;
     // SAFETY: the request reads one `loop_config`, and the descriptor in it is borrowed for the call.
     unsafe { loop_configure(device.as_raw_fd(), &config) }?;
@@ -96,4 +97,12 @@ pub fn share_descriptors(thread: i32, other: i32) -> bool {
     const KCMP_FILES: libc::c_int = 2;
     // SAFETY: the arguments are plain numbers.
     unsafe { libc::syscall(libc::SYS_kcmp, thread, other, KCMP_FILES, 0usize, 0usize) == 0 }
+}
+
+/// Returns the newest Landlock ABI version that the kernel supports.
+pub fn landlock_abi() -> io::Result<libc::c_long> {
+    const ASK_FOR_VERSION: libc::c_uint = 1;
+    // SAFETY: the arguments are plain numbers. With this flag, the kernel reads no memory and opens nothing.
+    let abi = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_FOR_VERSION) };
+    if abi < 0 { Err(io::Error::last_os_error()) } else { Ok(abi) }
 }

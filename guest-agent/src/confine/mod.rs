@@ -121,7 +121,7 @@ pub fn apply<'a>(
     rustix::thread::set_no_new_privs(true)?;
     // Restrict file access to the Run's root and its cgroups. From here on, the mounts cannot be changed.
     let landlock_abi = landlock::restrict(cgroup_dirs)
-        .context("apply Landlock; it needs Linux 5.19, with `landlock` in the boot parameter lsm=")?;
+        .context("apply Landlock; the kernel needs its ABI 2, and `landlock` in the boot parameter lsm=")?;
     // Restrict system calls. This comes last, because from here on the agent itself can use only those in the
     // allowlist.
     let for_calls = seccomp::restrict(mounts.writable).context("apply seccomp")?;

@@ -151,7 +151,7 @@ fn mount_overlay(plan: &JailPlan, Layers { image, disk }: &Layers, id_map: Borro
     // Without redirect_dir, renaming a folder of the image fails with EXDEV.
     let options = c"lowerdir=lower,upperdir=upper,workdir=work,redirect_dir=on,index=off";
     mount::mount("overlay", "root", "overlay", MountFlags::NOSUID | MountFlags::NODEV, options)
-        .context("mount the overlay")?;
+        .context("mount the overlay; the kernel needs overlayfs with id-mapped layers")?;
     let flags = rustix::fs::statvfs("root")?.f_flag;
     ensure!(!flags.contains(StatVfsMountFlags::RDONLY), "the overlay came up read-only");
     Ok(())

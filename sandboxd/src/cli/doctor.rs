@@ -1,10 +1,10 @@
 //! `sandboxd doctor`: checks what this host can enforce, and says how to fix what is missing.
 //!
-//! A kernel feature can be present and still not work. The last checks therefore start a private daemon, and
-//! run a command in a real jail and a real microVM.
+//! No check depends on the kernel's version, because distributions add features to old versions. A feature
+//! can also be present and still not work. The last checks therefore start a private daemon, and run a
+//! command in a real jail and a real microVM.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use sandboxd_proto::v1;
@@ -15,11 +15,8 @@ use super::print_line;
 use crate::daemon::PrivateDaemon;
 use sandboxd_backend::microvm;
 use sandboxd_config::LiveConfig;
-use sandboxd_host::{cgroup, disk};
+use sandboxd_host::{cgroup, disk, kernel, loop_mount, udev};
 use sandboxd_model::{BASE_IMAGE, BackendKind, Escaped};
-
-/// Linux 5.19 is the first version with Landlock ABI 2 and with id-mapped layers in an overlay filesystem.
-const MIN_KERNEL_VERSION: (u32, u32) = (5, 19);
 
 /// Prints the result of each check, and counts the failures.
 #[derive(Default)]
@@ -51,13 +48,15 @@ pub async fn check_host(config: Result<LiveConfig>) -> Result<i32> {
         profiles.map(|names| format!("profiles: {names}")).map_err(|error| anyhow::anyhow!("{error:#}")),
     )?;
     report.check("root", check_root())?;
-    report.check("kernel", check_kernel())?;
     report.check("cgroups", cgroup::describe_host().map(String::from))?;
     report.check("user namespaces", check_user_namespaces())?;
     report.check("loop devices", check_loop_devices())?;
     report.check("mke2fs", disk::find_mke2fs().map(|path| path.display().to_string()))?;
+    // Only jails need all of the kernel's features, so a microVM is worth trying even if one is missing.
+    let can_try_runs = report.failures == 0;
+    report_kernel(&mut report)?;
 
-    match config.ok().filter(|_| report.failures == 0) {
+    match config.ok().filter(|_| can_try_runs) {
         None => print_finding("-", "trial Run", "not tried; fix the failures above first")?,
         Some(config) => try_backends(config, &mut report).await?,
     }
@@ -69,17 +68,14 @@ fn check_root() -> Result<String> {
     Ok("yes".into())
 }
 
-fn check_kernel() -> Result<String> {
+/// Prints a line for each feature that the kernel lacks, or one line if it has them all.
+fn report_kernel(report: &mut Report) -> Result<()> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
-    ensure!(
-        version >= MIN_KERNEL_VERSION,
-        "{release} is too old; upgrade to {}.{} or later",
-        MIN_KERNEL_VERSION.0,
-        MIN_KERNEL_VERSION.1
-    );
-    Ok(release)
+    let missing = kernel::missing_features();
+    if missing.is_empty() {
+        return report.check("kernel", Ok(format!("{release}, with Landlock, seccomp, ext4 and overlayfs")));
+    }
+    missing.into_iter().try_for_each(|error| report.check("kernel", Err(error.context(release.clone()))))
 }
 
 fn check_user_namespaces() -> Result<String> {
@@ -90,10 +86,8 @@ fn check_user_namespaces() -> Result<String> {
 }
 
 fn check_loop_devices() -> Result<String> {
-    ensure!(
-        Path::new("/dev/loop-control").exists(),
-        "missing; run `modprobe loop`, or give this container the host's /dev"
-    );
+    loop_mount::check_available()
+        .context("run `modprobe loop` on the host, and start a container with --privileged")?;
     Ok("/dev/loop-control".into())
 }
 
@@ -118,6 +112,10 @@ async fn try_backends(live_config: LiveConfig, report: &mut Report) -> Result<()
     };
     let client = Client::for_private_daemon(&daemon);
     let outcome = async {
+        // The daemon has tried this too, but its log is not shown.
+        if let Err(error) = udev::install_rules() {
+            print_finding("note", "udev", &format!("it may probe the disks of Runs: {error:#}"))?;
+        }
         match trial_run(
             &client,
             v1::CreateRunRequest { backend: v1::Backend::Jail.into(), ..Default::default() },
