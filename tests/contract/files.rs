@@ -1,5 +1,7 @@
 //! Tests of the file service: reading, writing, listing and removing files, and transferring folders.
 
+mod home;
+
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandboxd_tests::*;

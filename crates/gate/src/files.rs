@@ -105,7 +105,8 @@ impl Gate {
         AuditedUpload::begin(target.unpack().await, permit)
     }
 
-    /// Validates the location and admits the operation. The path and the user are added to `arguments`.
+    /// Validates the location and admits the operation. The path, with a leading `~` expanded, and the user
+    /// are added to `arguments`.
     async fn admit_file_operation(
         self: &Arc<Self>,
         context: &RequestContext,
@@ -119,6 +120,7 @@ impl Gate {
         }
         fields::path("location.path", &path)?;
         fields::name("location.user", &user)?;
+        let path = run.expand_home("location.path", path, &user).await?;
         arguments["path"] = path.clone().into();
         arguments["user"] = json!(if user.is_empty() { &run.spec.defaults.user } else { &user });
         context.update_audit_entry(|entry| {

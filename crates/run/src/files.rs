@@ -1,5 +1,7 @@
 //! File operations in a Run. The agent carries out each one in a helper process. The daemon forwards paths as
-//! text and never resolves them itself.
+//! text, and resolves nothing in them except a leading `~`, which [`home`] expands.
+
+mod home;
 
 use std::sync::Arc;
 use std::time::Duration;
