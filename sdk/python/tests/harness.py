@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[3]
@@ -27,6 +27,10 @@ microvm.max_templates = 100
 microvm.boot_timeout = {30 * SLOWDOWN}
 profiles.default.backend = "{BACKEND}"
 """
+# The config of an MCP server for tests.
+KIT = (
+    f"mcp.kit = {{ command = ['python3', '/kit.py'], mounts = ['{CHECKOUT}/tests/src/mcp/kit.py:/kit.py'] }}"
+)
 
 
 def eventually(condition):
@@ -63,6 +67,16 @@ class Daemon:
     def restart(self):
         self.kill()
         self.start()
+
+    @contextmanager
+    def frozen(self):
+        """Makes the daemon hang until the `with` block ends. Its connections stay open."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def cli(self, *arguments, check=True):
         return subprocess.run(

@@ -8,12 +8,9 @@ import pytest
 
 import sandboxd
 from authority import Authority
-from harness import CHECKOUT, SLOWDOWN, eventually
+from harness import KIT, SLOWDOWN, eventually
 from sandboxd import Ending, ToolEnding, errors, v1
 
-KIT = (
-    f"mcp.kit = {{ command = ['python3', '/kit.py'], mounts = ['{CHECKOUT}/tests/src/mcp/kit.py:/kit.py'] }}"
-)
 ECHO_SERVER = """
 import socket
 listener = socket.create_server(("127.0.0.1", 7000))
@@ -41,6 +38,22 @@ def test_options_reach_the_run_and_an_error_in_the_block_destroys_it(client, tmp
         raise KeyError
     with pytest.raises(errors.RunNotFound):
         run.refresh()
+
+
+def test_a_run_is_found_by_its_name_or_an_id_prefix_and_its_handle_keeps_the_whole_id(client):
+    with client.create_run(name="web") as run:
+        assert run.info.name == "web"
+        by_name, by_prefix = client.get_run("web"), client.get_run(run.id[:-4])
+        assert by_name.id == by_prefix.id == run.id
+        by_name.files.write("note", "text")
+        assert by_prefix.exec("cat note").stdout == "text"
+        with pytest.raises(errors.AlreadyExists):
+            client.create_run(name="web")
+    with client.create_run(name="web") as successor:
+        with pytest.raises(errors.RunNotFound):
+            by_name.files.list_dir()
+        by_name.destroy()
+        assert successor.exec("true").ok
 
 
 def test_one_rule_as_a_string_is_refused_and_not_read_as_a_star(client):

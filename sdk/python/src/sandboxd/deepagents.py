@@ -4,8 +4,8 @@ from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, 
 from deepagents.backends.sandbox import BaseSandbox
 
 from sandboxd import Run, errors
+from sandboxd._arguments import Size
 from sandboxd._loop_thread import run_async, run_blocking
-from sandboxd._options import Size
 
 FILE_ERRORS = {
     "FILE_NOT_FOUND": "file_not_found",

@@ -16,8 +16,10 @@ from sandboxd._aio.connection import Connection
 from sandboxd._aio.output import STREAMS, OutputProgress, OutputReader
 from sandboxd._aio.stdin import StdinWriter
 from sandboxd._aio.tasks import Resource, run_shielded
+from sandboxd._arguments import Size, optional, to_bytes, to_flag, to_int32, to_size
 from sandboxd._chunks import CHUNK_BYTES
-from sandboxd._options import CallOptions, Command, Size, to_bytes, to_command, to_size
+from sandboxd._options import CallOptions, Command
+from sandboxd._requests import to_command
 from sandboxd._results import Chunk, Output, OutputCollector, Result
 
 DEFAULT_MAX_OUTPUT = 10 << 20
@@ -57,7 +59,10 @@ class AsyncCall(Resource):
         cls, connection: Connection, run_id: str, command: Command, options: CallOptions, detach: bool
     ) -> AsyncCall:
         """Starts the command, and sends in the background any stdin that does not fit in one request."""
-        message, stdin = to_command(command, options), to_bytes(options.get("stdin") or b"")
+        message, stdin = (
+            to_command(command, options),
+            optional(to_bytes, "stdin", options.get("stdin")) or b"",
+        )
         message.stdin, rest = stdin[:CHUNK_BYTES], stdin[CHUNK_BYTES:]
         close_stdin = not (message.open_stdin or message.HasField("terminal"))
         message.open_stdin = message.open_stdin or bool(rest)
@@ -123,7 +128,7 @@ class AsyncCall(Resource):
         The result holds the output that you have not iterated over. A stream that is longer than `max_output`
         is cut to its head and its tail.
         """
-        stdout, stderr = await _collect(aiter(self), to_size(max_output))
+        stdout, stderr = await _collect(aiter(self), to_size("max_output", max_output))
         if self._has_own_key:
             # The result is valid only if the command received the same stdin as this request supplied.
             if self._stdin_task:
@@ -141,7 +146,8 @@ class AsyncCall(Resource):
         """
         call = v1.Call(id=self.id, run_id=self.info.run_id)
         return await _collect(
-            OutputReader(self._connection, OutputProgress(call), follow=False), to_size(max_output)
+            OutputReader(self._connection, OutputProgress(call), follow=False),
+            to_size("max_output", max_output),
         )
 
     async def write(self, data: bytes | str = b"", *, close: bool = False) -> None:
@@ -150,16 +156,18 @@ class AsyncCall(Resource):
         The call must have been started with `open_stdin` or with a terminal. This method returns once the
         bytes are in the command's pipe.
         """
-        await self._cancel_if_interrupted(self._stdin.write(to_bytes(data), close))
+        await self._cancel_if_interrupted(self._stdin.write(to_bytes("data", data), to_flag("close", close)))
 
     async def signal(self, number: int) -> None:
         """Sends a signal to the command's process group."""
-        request = v1.SignalCallRequest(run_id=self.info.run_id, call_id=self.id, signal=number)
+        request = v1.SignalCallRequest(
+            run_id=self.info.run_id, call_id=self.id, signal=to_int32("number", number)
+        )
         await self._connection.send_once(self._connection.stubs.calls.SignalCall, request)
 
     async def resize(self, rows: int, columns: int) -> None:
         """Changes the size of the command's terminal."""
-        size = v1.TerminalSize(rows=rows, columns=columns)
+        size = v1.TerminalSize(rows=to_int32("rows", rows), columns=to_int32("columns", columns))
         request = v1.ResizeTerminalRequest(run_id=self.info.run_id, call_id=self.id, size=size)
         await self._connection.send(self._connection.stubs.calls.ResizeTerminal, request)
 

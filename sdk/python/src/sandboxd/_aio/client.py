@@ -13,7 +13,9 @@ from sandboxd._aio.fleet import delete_snapshot, list_on_all_nodes
 from sandboxd._aio.mcp import AsyncMcpSession
 from sandboxd._aio.run import AsyncRun
 from sandboxd._aio.tasks import Resource, opening_for_with_block, returns_resource, run_shielded
-from sandboxd._options import ClientOptions, RunOptions, Seconds, to_run_request, to_seconds
+from sandboxd._arguments import RunPath, Seconds, to_flag, to_mapping, to_seconds, to_text
+from sandboxd._options import ClientOptions, RunOptions
+from sandboxd._requests import to_run_request
 
 # The refusals that `create_run` can wait out, because they end soon or when other Runs end. An exhausted
 # daily budget is not one of them.
@@ -41,10 +43,11 @@ class AsyncClient(Resource):
         `wait` is how long to keep trying while the host is full or draining, or while a quota or a rate limit
         is reached. By default, such a refusal is raised at once.
         """
-        deadline = time.monotonic() + to_seconds(wait)
+        deadline = time.monotonic() + to_seconds("wait", wait)
+        request = to_run_request(options)
         while True:
             try:
-                return await self._create(options)
+                return await self._create(request, options.get("key"))
             except errors.Error as error:
                 remaining = deadline - time.monotonic()
                 if error.reason not in TEMPORARY_REFUSALS or error.retry_after is None or remaining <= 0:
@@ -63,10 +66,14 @@ class AsyncClient(Resource):
 
     @returns_resource
     async def get_run(self, run_id: str) -> AsyncRun:
-        """Returns a handle for an existing Run. Raises `RunNotFound` if there is no such Run."""
-        run = AsyncRun(self._connection, v1.Run(id=run_id))
-        await run.refresh()
-        return run
+        """Returns a handle for an existing Run. Raises `RunNotFound` if there is no such Run.
+
+        `run_id` is the Run's id, its name, or a prefix of its id that no other Run has. The handle keeps the
+        whole id, so it never moves to a later Run of the same name.
+        """
+        request = v1.GetRunRequest(run_id=to_text("run_id", run_id))
+        response = await self._connection.send(self._connection.stubs.runs.GetRun, request)
+        return AsyncRun(self._connection, response.run)
 
     async def list_runs(
         self, *, labels: Mapping[str, str] | None = None, show_ended: bool = False
@@ -76,7 +83,9 @@ class AsyncClient(Resource):
         `show_ended` adds the Runs that expired or were lost in the last 24 hours. In a fleet, the list
         covers every node.
         """
-        request = v1.ListRunsRequest(labels=labels, show_ended=show_ended)
+        request = v1.ListRunsRequest(
+            labels=to_mapping("labels", labels), show_ended=to_flag("show_ended", show_ended)
+        )
         return await list_on_all_nodes(
             self._connection,
             self._connection.stubs.runs.ListRuns,
@@ -100,7 +109,7 @@ class AsyncClient(Resource):
 
         On a single daemon, a missing snapshot is not an error. In a fleet, it raises `NotFound`.
         """
-        await delete_snapshot(self._connection, name)
+        await delete_snapshot(self._connection, to_text("name", name))
 
     async def list_mcp_servers(self) -> list[v1.McpServer]:
         """Lists the MCP servers that the operator has configured."""
@@ -109,14 +118,15 @@ class AsyncClient(Resource):
 
     @returns_resource
     async def start_mcp(
-        self, server: str, *, env: Mapping[str, str] | None = None, own_keys: bool = False
+        self, server: str, *, env: Mapping[str, RunPath] | None = None, own_keys: bool = False
     ) -> AsyncMcpSession:
         """Starts one of the operator's MCP servers in a new Run, and returns a session with it.
 
         In a fleet, `own_keys` starts the server on the node that stores the idempotency keys of its tool
         calls. You need that only if a tool call with a `key` follows one without a key.
         """
-        session = AsyncMcpSession(self._connection, v1.McpLaunch(server=server, env=env), own_keys)
+        launch = v1.McpLaunch(server=to_text("server", server), env=to_mapping("env", env))
+        session = AsyncMcpSession(self._connection, launch, to_flag("own_keys", own_keys))
         await self._connection.create(session._start, lambda _: session.stop())
         return session
 
@@ -139,8 +149,8 @@ class AsyncClient(Resource):
     async def _release(self) -> None:
         await self.close()
 
-    async def _create(self, options: RunOptions) -> AsyncRun:
-        connection, request, key = self._connection, to_run_request(options), options.get("key")
+    async def _create(self, request: v1.CreateRunRequest, key: str | None) -> AsyncRun:
+        connection = self._connection
         retry_until = connection.set_key(request, key)
 
         async def create() -> AsyncRun:

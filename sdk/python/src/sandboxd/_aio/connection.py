@@ -8,10 +8,11 @@ from __future__ import annotations
 import asyncio
 import math
 import os
+import threading
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
@@ -30,7 +31,10 @@ from sandboxd._aio.tasks import (
     spawn,
     spawn_cleanup,
 )
-from sandboxd._options import ClientOptions, reject_unknown_options, to_seconds
+from sandboxd._aio.watchdog import Watchdog
+from sandboxd._arguments import optional, to_local_path, to_seconds, to_text
+from sandboxd._options import ClientOptions
+from sandboxd._requests import reject_unknown_options
 from sandboxd._status import to_error
 
 # The default of the option `patience`. It equals the time for which a Run holds a call's output for a reader
@@ -39,6 +43,7 @@ DEFAULT_OUTAGE_TIMEOUT_SECONDS = 60
 # How long the daemon keeps an idempotency key that the SDK has generated.
 KEY_TTL_SECONDS = 600
 RETRY_DELAY_SECONDS = 0.1
+UPLOAD_CLOSE_TIMEOUT_SECONDS = 1
 CLOSED_MESSAGE = "the client has been closed"
 
 Headers = tuple[tuple[str, str], ...]
@@ -93,9 +98,13 @@ class Connection:
 
     def __init__(self, address: str | os.PathLike[str] | None, options: ClientOptions) -> None:
         reject_unknown_options(options, ClientOptions.__annotations__)
-        resolved_address = os.fspath(address or os.environ.get("SANDBOXD_ADDRESS") or DEFAULT_SOCKET)
-        self.endpoint = Endpoint(resolved_address, options)
-        self._outage_timeout = to_seconds(options.get("patience", DEFAULT_OUTAGE_TIMEOUT_SECONDS))
+        address = optional(to_local_path, "address", address) or os.environ.get("SANDBOXD_ADDRESS")
+        self.endpoint = Endpoint(address or DEFAULT_SOCKET, options)
+        patience = optional(to_seconds, "patience", options.get("patience"))
+        self._outage_timeout = DEFAULT_OUTAGE_TIMEOUT_SECONDS if patience is None else patience
+        self._watchdog = Watchdog(
+            self.endpoint.address, self._outage_timeout, lambda: self.stubs.host.GetHost(v1.GetHostRequest())
+        )
         self._background_tasks: set[asyncio.Task[None]] = set()
         self._options = options
         self.entered_resources: set[Resource] = set()
@@ -127,7 +136,7 @@ class Connection:
 
         Returns the wall-clock time until which `retry` may send the request again.
         """
-        if caller_key == "":
+        if optional(to_text, "key", caller_key) == "":
             raise ValueError("the key is empty; leave it out to get a random one")
         request.idempotency_key = caller_key or f"sdk-{uuid.uuid4().hex}"
         if caller_key:
@@ -136,6 +145,13 @@ class Connection:
         # Use the wall clock, because it keeps running while this machine is suspended. Stop at half of the
         # key's lifetime, so that the last attempt has time to reach the daemon.
         return time.time() + KEY_TTL_SECONDS / 2
+
+    def watch_for_hang(self) -> AbstractContextManager[None]:
+        """Returns a context that raises `ConnectionLost` if a local daemon hangs.
+
+        A remote daemon that hangs misses gRPC's keepalive pings instead, which breaks the connection.
+        """
+        return nullcontext() if self.endpoint.is_remote or self._is_closed else self._watchdog.watch()
 
     async def retry(
         self, attempt: Callable[[], Awaitable[T]], retry_until: float = math.inf, starts_over: bool = False
@@ -146,13 +162,17 @@ class Connection:
         after that time, or once an outage has lasted for the client's `patience`. Set `starts_over` if a new
         attempt loses the progress of the one before it.
         """
-        await self._check_first_contact()
+        with self.watch_for_hang():
+            await self._check_first_contact()
+            return await self._retry(attempt, retry_until, starts_over)
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]], retry_until: float, starts_over: bool) -> T:
         outage_start = None
         while True:
             attempt_start = time.monotonic()
             try:
                 return await self._convert_errors(attempt)
-            except errors.ConnectionLost:
+            except errors.ConnectionLost as error:
                 now = time.monotonic()
                 # An attempt that lasted this long had reached the daemon, so its failure starts a new outage.
                 # That does not apply to work that starts over, which could otherwise be retried forever.
@@ -161,7 +181,12 @@ class Connection:
                 ):
                     outage_start = now
                 await asyncio.sleep(RETRY_DELAY_SECONDS)
-                if now - outage_start >= self._outage_timeout or time.time() > retry_until:
+                if now - outage_start >= self._outage_timeout:
+                    raise errors.ConnectionLost(
+                        f"{error}; gave up after {self._outage_timeout:g} s without an answer from the "
+                        f"daemon at {self.endpoint.address}, which may be down or hung"
+                    ) from None
+                if time.time() > retry_until:
                     raise
 
     async def retry_or_undo(
@@ -276,8 +301,12 @@ class Connection:
             if (await asyncio.wait(waiting, timeout=CLEANUP_TIMEOUT_SECONDS))[1]:
                 log.warning("the client is closing, and waits for the daemon so that no Run is left behind")
         self._is_closed = True
+        self._watchdog.stop()
         if "upload_channel" in vars(self):
-            self.upload_channel.close()
+            # gRPC's `close` waits for the writes in progress, and a write to a hung daemon never ends.
+            closer = threading.Thread(target=self.upload_channel.close, daemon=True)
+            closer.start()
+            closer.join(UPLOAD_CLOSE_TIMEOUT_SECONDS)
         if "stubs" in vars(self):
             await self.stubs.channel.close(None)
 
@@ -308,12 +337,16 @@ class Connection:
         """
         if self._has_answered:
             return
+        start = time.monotonic()
         try:
             await self._convert_errors(
                 lambda: self.stubs.host.GetHost(v1.GetHostRequest(), metadata=self.endpoint.headers())
             )
         except errors.ConnectionLost as error:
             advice = "start one with `sudo sandboxd serve`, join its socket_group, or set SANDBOXD_ADDRESS"
+            # Where nothing listens, a connection fails at once.
+            if (waited := time.monotonic() - start) > CONNECT_TIMEOUT_SECONDS / 2:
+                advice = f"gave up after {waited:.0f} s, so it is probably hung, stopped or unreachable"
             raise errors.ConnectionLost(
                 f"no daemon answers at {self.endpoint.address}; {advice} ({error})"
             ) from None

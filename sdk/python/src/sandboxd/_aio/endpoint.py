@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import grpc
 
+from sandboxd._arguments import to_local_path, to_secret_text
 from sandboxd._keys import current_step
 from sandboxd._options import ClientOptions
 
@@ -33,7 +34,8 @@ CHANNEL_OPTIONS = [
     # The result of a tool call can be as large as 32 MiB.
     ("grpc.max_receive_message_length", 40 << 20),
 ]
-# Without keepalives, a call with no output would wait forever on a connection that a firewall has dropped.
+# Without keepalives, a call with no output would wait forever for a daemon that hangs, or on a connection
+# that a firewall has dropped. On Linux, gRPC also applies the keepalive timeout to data that it cannot send.
 REMOTE_OPTIONS = [
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -46,18 +48,23 @@ class Endpoint:
     """Opens gRPC channels to one address, and supplies the headers for each request."""
 
     def __init__(self, address: str, options: ClientOptions) -> None:
-        self.address, self._options = address, dict(options)
-        self._is_remote = address.startswith("https://")
+        self.address = address
+        self._options = {
+            name: to_secret_text(name, value) if name == "token" else to_local_path(name, value)
+            for name, value in options.items()
+            if name != "patience" and value is not None
+        }
+        self.is_remote = address.startswith("https://")
         if "://" in address and not address.startswith(("https://", "unix://")):
             raise ValueError(
                 f"the address {address!r} must be a socket's path, a unix:// URL or an https:// URL"
             )
-        if self._is_remote and bool(self._setting("cert_file")) != bool(self._setting("key_file")):
+        if self.is_remote and bool(self._setting("cert_file")) != bool(self._setting("key_file")):
             raise ValueError("give both cert_file and key_file, or neither")
 
     def open_channel(self, secure: Callable[..., Channel], insecure: Callable[..., Channel]) -> Channel:
         """Opens a channel. `secure` and `insecure` are the channel constructors of `grpc` or `grpc.aio`."""
-        if self._is_remote:
+        if self.is_remote:
             ca, key, certificate = map(self._read_file, ["ca_file", "key_file", "cert_file"])
             credentials = grpc.ssl_channel_credentials(ca, key, certificate)
             host = self.address.removeprefix("https://").rstrip("/")
@@ -82,7 +89,7 @@ class Endpoint:
 
         A token file is read for every request, so that the token can be renewed.
         """
-        if not self._is_remote:
+        if not self.is_remote:
             return ""
         in_file = None if "token" in self._options else self._read_file("token_file")
         token = (self._setting("token") if in_file is None else in_file.decode(errors="replace")).strip()
@@ -94,7 +101,7 @@ class Endpoint:
     def _setting(self, name: str) -> str:
         """Returns the option `name`, or else the environment variable SANDBOXD_<NAME>."""
         given = self._options.get(name)
-        return os.environ.get(f"SANDBOXD_{name.upper()}", "") if given is None else str(given)
+        return os.environ.get(f"SANDBOXD_{name.upper()}", "") if given is None else given
 
     def _read_file(self, name: str) -> bytes | None:
         """Returns the content of the file that the setting `name` points to, or None if it is not set."""

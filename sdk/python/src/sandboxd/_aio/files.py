@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import io
+import math
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,20 @@ from sandboxd import _git_filter, _pack, _unpack, errors, v1
 from sandboxd._aio.connection import Connection
 from sandboxd._aio.tasks import log
 from sandboxd._aio.upload import upload
-from sandboxd._options import LocalPath, Size, to_bytes, to_size
+from sandboxd._arguments import (
+    LocalPath,
+    RunPath,
+    Size,
+    optional,
+    to_bytes,
+    to_flag,
+    to_int32,
+    to_integer,
+    to_local_path,
+    to_run_path,
+    to_size,
+    to_text,
+)
 from sandboxd._sparse import DownloadBudget, data_extents, write_with_holes
 
 # Every read is limited, because the Run controls the sizes of its files, and a sparse file can be far larger
@@ -32,27 +46,31 @@ MAX_LOGGED_NAMES = 20
 class AsyncFiles:
     """The files of a Run, available as `Run.files`.
 
-    A path is absolute, or relative to the Run's working directory. Each method acts as `user`, which defaults
-    to the Run's user.
+    Each method acts as `user`, which defaults to the Run's user. A path is absolute, or relative to the Run's
+    working directory. `~` and a leading `~/` stand for the home of `user`. For a file that is named `~`, pass
+    the str "./~", because a `Path` drops the "./".
     """
 
     def __init__(self, connection: Connection, run_id: str) -> None:
         self._connection, self._run_id = connection, run_id
 
-    async def read(self, path: str, *, max_bytes: Size = DEFAULT_MAX_READ, user: str | None = None) -> bytes:
+    async def read(
+        self, path: RunPath, *, max_bytes: Size = DEFAULT_MAX_READ, user: str | None = None
+    ) -> bytes:
         """Returns the content of a file. Raises `TooLarge` if it has more than `max_bytes`."""
         content = io.BytesIO()
-        await self._receive_file(self._location(path, user), content, to_size(max_bytes))
+        await self._receive_file(self._location(path, user), content, to_size("max_bytes", max_bytes))
         return content.getvalue()
 
     async def read_text(
-        self, path: str, *, max_bytes: Size = DEFAULT_MAX_READ, user: str | None = None
+        self, path: RunPath, *, max_bytes: Size = DEFAULT_MAX_READ, user: str | None = None
     ) -> str:
         """Returns the content of a file, decoded as UTF-8. Raises `TooLarge` as `read` does."""
         return (await self.read(path, max_bytes=max_bytes, user=user)).decode()
 
-    async def read_part(self, path: str, offset: int, length: int, *, user: str | None = None) -> bytes:
+    async def read_part(self, path: RunPath, offset: Size, length: Size, *, user: str | None = None) -> bytes:
         """Returns up to `length` bytes of a file, starting at `offset`."""
+        offset, length = to_size("offset", offset), to_size("length", length)
         request, content = (
             v1.ReadFileRequest(location=self._location(path, user), offset=offset, limit_bytes=length),
             io.BytesIO(),
@@ -61,43 +79,54 @@ class AsyncFiles:
         return content.getvalue()
 
     async def write(
-        self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None
+        self, path: RunPath, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Creates a file or replaces its whole content. Missing parent folders are created."""
-        await self._send_file(self._location(path, user), io.BytesIO(to_bytes(data)), mode)
+        await self._send_file(
+            self._location(path, user), io.BytesIO(to_bytes("data", data)), optional(to_int32, "mode", mode)
+        )
 
-    async def stat(self, path: str, *, follow_symlink: bool = True, user: str | None = None) -> v1.FileInfo:
+    async def stat(
+        self, path: RunPath, *, follow_symlink: bool = True, user: str | None = None
+    ) -> v1.FileInfo:
         """Returns information about a file, such as its type, size and mode."""
-        request = v1.StatFileRequest(location=self._location(path, user), follow_symlink=follow_symlink)
+        request = v1.StatFileRequest(
+            location=self._location(path, user), follow_symlink=to_flag("follow_symlink", follow_symlink)
+        )
         return (await self._connection.send(self._connection.stubs.files.StatFile, request)).info
 
     async def list_dir(
-        self, path: str = ".", *, max_entries: int = DEFAULT_MAX_ENTRIES, user: str | None = None
+        self, path: RunPath = ".", *, max_entries: int = DEFAULT_MAX_ENTRIES, user: str | None = None
     ) -> list[v1.FileInfo]:
         """Lists a folder. Raises `TooLarge` if it has more than `max_entries` entries."""
         method, request = (
             self._connection.stubs.files.ListDirectory,
             v1.ListDirectoryRequest(location=self._location(path, user)),
         )
-        return await self._connection.list_all(method, request, lambda page: page.entries, max_entries)
+        limit = max_entries if max_entries == math.inf else to_integer("max_entries", max_entries)
+        return await self._connection.list_all(method, request, lambda page: page.entries, limit)
 
-    async def make_dir(self, path: str, *, mode: int | None = None, user: str | None = None) -> None:
+    async def make_dir(self, path: RunPath, *, mode: int | None = None, user: str | None = None) -> None:
         """Creates a folder and any missing parents. It is not an error if the folder exists."""
-        request = v1.MakeDirectoryRequest(location=self._location(path, user), mode=mode)
+        request = v1.MakeDirectoryRequest(
+            location=self._location(path, user), mode=optional(to_int32, "mode", mode)
+        )
         await self._connection.send(self._connection.stubs.files.MakeDirectory, request)
 
-    async def remove(self, path: str, *, recursive: bool = False, user: str | None = None) -> None:
+    async def remove(self, path: RunPath, *, recursive: bool = False, user: str | None = None) -> None:
         """Removes a file, or a whole folder if `recursive` is set. A missing path is not an error."""
-        request = v1.RemoveFileRequest(location=self._location(path, user), recursive=recursive)
+        request = v1.RemoveFileRequest(
+            location=self._location(path, user), recursive=to_flag("recursive", recursive)
+        )
         with suppress(errors.FileNotFound):
             await self._connection.send(self._connection.stubs.files.RemoveFile, request)
 
-    async def upload(self, local: LocalPath, path: str, *, user: str | None = None) -> None:
+    async def upload(self, local: LocalPath, path: RunPath, *, user: str | None = None) -> None:
         """Copies a local file or folder into the Run, keeping hard links and holes.
 
         A file is written to `path`. The contents of a folder are copied into the folder `path`.
         """
-        source, location = Path(local), self._location(path, user)
+        source, location = Path(to_local_path("local", local)), self._location(path, user)
         if not source.is_dir():
             with source.open("rb", buffering=0) as file:
                 status = source.stat()
@@ -115,7 +144,12 @@ class AsyncFiles:
             )
 
     async def download(
-        self, path: str, local: LocalPath, *, max_bytes: Size = DEFAULT_MAX_DOWNLOAD, user: str | None = None
+        self,
+        path: RunPath,
+        local: LocalPath,
+        *,
+        max_bytes: Size = DEFAULT_MAX_DOWNLOAD,
+        user: str | None = None,
     ) -> list[str]:
         """Copies a file or a folder from the Run to the path `local`, either completely or not at all.
 
@@ -126,8 +160,8 @@ class AsyncFiles:
         that git would execute. A git directory keeps only its data, such as commits and branches. The names
         of the entries that were left out are logged and returned.
         """
-        location, limit = self._location(path, user), to_size(max_bytes)
-        target = Path(local).absolute()
+        location, limit = self._location(path, user), to_size("max_bytes", max_bytes)
+        target = Path(to_local_path("local", local)).absolute()
         target = target.parent.resolve() / target.name
         info, skipped_symlinks = await self.stat(path, user=user), []
         if info.type == v1.FILE_TYPE_DIRECTORY and target.exists() and any(target.iterdir()):
@@ -163,12 +197,14 @@ class AsyncFiles:
         left_out = [
             name.relative_to(copy).as_posix() if name != copy else target.name for name in removed_for_git
         ]
-        _log_left_out(path, "symlinks that might lead out of the copy", skipped_symlinks)
-        _log_left_out(path, "what git could execute or follow", left_out)
+        _log_left_out(location.path, "symlinks that might lead out of the copy", skipped_symlinks)
+        _log_left_out(location.path, "what git could execute or follow", left_out)
         return skipped_symlinks + left_out
 
-    def _location(self, path: str, user: str | None) -> v1.Location:
-        return v1.Location(run_id=self._run_id, path=path, user=user or "")
+    def _location(self, path: RunPath, user: str | None) -> v1.Location:
+        return v1.Location(
+            run_id=self._run_id, path=to_run_path("path", path), user=optional(to_text, "user", user)
+        )
 
     async def _receive_file(self, location: v1.Location, into: IO[bytes], limit: int) -> None:
         request = v1.ReadFileRequest(location=location, limit_bytes=limit + 1)

@@ -36,8 +36,6 @@ class AsyncForward(Resource):
     async def _listen(
         cls, connection: Connection, target: v1.ForwardRequest.Open, local_port: int, all_users: bool
     ) -> Self:
-        if not 0 < target.port < 1 << 16:
-            raise ValueError(f"there is no port {target.port}; give 1 to 65535")
         forward = cls(connection, target, all_users)
         server = await asyncio.start_server(forward._accept, "127.0.0.1", local_port)
         # This check follows the last await, because the client may close while the listener is being opened.
@@ -82,16 +80,19 @@ class AsyncForward(Resource):
         stream = self._connection.stubs.ports.Forward(metadata=self._connection.endpoint.headers())
         sending = asyncio.create_task(self._send_to_run(reader, stream))
         try:
-            async for response in stream:
-                if response.HasField("half_close"):
-                    writer.write_eof()
-                else:
-                    writer.write(response.data)
-                    await writer.drain()
+            with self._connection.watch_for_hang():
+                async for response in stream:
+                    if response.HasField("half_close"):
+                        writer.write_eof()
+                    else:
+                        writer.write(response.data)
+                        await writer.drain()
             writer.close()
             await writer.wait_closed()
         except grpc.aio.AioRpcError as failure:
             log.warning("cannot forward to port %d: %s", self._target.port, to_error(failure))
+        except errors.ConnectionLost as error:
+            log.warning("cannot forward to port %d: %s", self._target.port, error)
         except OSError:
             pass  # The local peer has disconnected.
         finally:

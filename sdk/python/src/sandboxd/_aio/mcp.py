@@ -7,13 +7,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 from sandboxd import errors, v1
 from sandboxd._aio.connection import Connection, Headers
 from sandboxd._aio.fleet import MCP_HOME_HEADER
 from sandboxd._aio.tasks import Resource, run_shielded
-from sandboxd._options import Seconds, to_duration
+from sandboxd._arguments import Seconds, optional, to_duration, to_flag, to_text, wrong_type
 
 T = TypeVar("T")
 
@@ -25,6 +26,22 @@ def _parse_json(text: str) -> Any:
     caller that way.
     """
     return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits))
+
+
+def _to_json(arguments: object) -> str:
+    """Encodes the arguments of a tool call. A `Path` in them becomes its text."""
+    if not isinstance(arguments, Mapping | None):
+        raise wrong_type("arguments", "a dict", arguments, is_secret=True)
+
+    def encode_path(value: object) -> str:
+        if not isinstance(value, PurePath):
+            raise wrong_type("arguments", "only JSON values and Paths", value, is_secret=True)
+        return value.as_posix()
+
+    try:
+        return json.dumps(dict(arguments or {}), allow_nan=False, default=encode_path)
+    except ValueError as error:
+        raise ValueError(f"arguments: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -155,9 +172,11 @@ class AsyncMcpSession(Resource):
         An interrupt kills the server, unless the server has other calls in progress. The next request then
         starts the server again.
         """
-        text = json.dumps(dict(arguments or {}), allow_nan=False)
         request = v1.CallToolRequest(
-            tool=tool, arguments_json=text, timeout=to_duration(timeout), dry_run=dry_run
+            tool=to_text("tool", tool),
+            arguments_json=_to_json(arguments),
+            timeout=optional(to_duration, "timeout", timeout),
+            dry_run=to_flag("dry_run", dry_run),
         )
         retry_until = self._connection.set_key(request, key)
         losses_at_start = self._losses_reported

@@ -11,16 +11,22 @@ from sandboxd._aio.connection import Connection
 from sandboxd._aio.files import AsyncFiles
 from sandboxd._aio.forward import AsyncForward
 from sandboxd._aio.tasks import Resource, log, returns_resource
-from sandboxd._options import (
-    CallOptions,
-    Command,
+from sandboxd._arguments import (
+    Port,
     Seconds,
     Size,
-    to_command,
+    optional,
     to_duration,
+    to_flag,
+    to_list,
+    to_port,
     to_seconds,
+    to_secret_text,
     to_size,
+    to_text,
 )
+from sandboxd._options import CallOptions, Command
+from sandboxd._requests import to_command
 from sandboxd._results import Result
 
 
@@ -33,7 +39,7 @@ class AsyncRun(Resource):
 
     def __init__(self, connection: Connection, info: v1.Run) -> None:
         self.id = info.id
-        """The id of the Run, which `Client.get_run` accepts."""
+        """The whole id of the Run, which `Client.get_run` accepts."""
         self.info = info
         """The daemon's latest description of the Run. `refresh` updates it."""
         self.files = AsyncFiles(connection, info.id)
@@ -52,9 +58,9 @@ class AsyncRun(Resource):
         gives a result, and does not raise. A stream that is longer than `max_output` is cut to its head and
         its tail.
         """
-        if options.get("open_stdin"):
+        if to_flag("open_stdin", options.get("open_stdin")):
             raise ValueError("`exec` cannot keep stdin open; pass `stdin`, or use `stream`")
-        limit = to_size(max_output)
+        limit = to_size("max_output", max_output)
         async with self.stream(command, **options) as call:
             return await call.wait(max_output=limit)
 
@@ -71,7 +77,7 @@ class AsyncRun(Resource):
     @returns_resource
     async def get_call(self, call_id: str) -> AsyncCall:
         """Returns a handle for an earlier call. The handle behaves like that of a detached command."""
-        request = v1.GetCallRequest(run_id=self.id, call_id=call_id)
+        request = v1.GetCallRequest(run_id=self.id, call_id=to_text("call_id", call_id))
         return AsyncCall(
             self._connection,
             (await self._connection.send(self._connection.stubs.calls.GetCall, request)).call,
@@ -93,30 +99,47 @@ class AsyncRun(Resource):
         )
 
     @returns_resource
-    async def forward(self, port: int, *, local_port: int = 0, all_users: bool = False) -> AsyncForward:
+    async def forward(self, port: Port, *, local_port: Port = 0, all_users: bool = False) -> AsyncForward:
         """Makes `port` of the Run reachable on 127.0.0.1, until the forward or the Run is closed.
 
-        `local_port` defaults to a free port, which you can read from the forward's `port`.
+        `local_port` defaults to a free port, which you can read from the forward's `port`. As on the command
+        line, `port` can also give both ports, as the text "LOCAL:PORT".
 
         Only your own user can connect, unless you set `all_users`. Checking the user needs Linux, so other
         systems require `all_users`.
         """
-        target = v1.ForwardRequest.Open(run_id=self.id, port=port)
-        forward = await AsyncForward._listen(self._connection, target, local_port, all_users)
+        local_port = 0 if local_port is None else to_port("local_port", local_port, lowest=0)
+        if isinstance(port, str) and ":" in port:
+            if local_port:
+                raise ValueError(f"port: {port!r} has a local port already; leave out local_port")
+            local, port = port.split(":", 1)
+            local_port = to_port("port", local, lowest=0)
+        target = v1.ForwardRequest.Open(run_id=self.id, port=to_port("port", port))
+        forward = await AsyncForward._listen(
+            self._connection, target, local_port, to_flag("all_users", all_users)
+        )
         self._forwards.append(forward)
         return forward
 
-    async def allow(self, *rules: str, host_ports: Sequence[int] = ()) -> None:
+    async def allow(self, *rules: str, host_ports: Sequence[Port] = ()) -> None:
         """Adds egress rules, such as "example.com", and ports of the host that the Run may connect to."""
-        request = v1.UpdateEgressRequest(run_id=self.id, add_rules=rules, add_host_ports=host_ports)
+        request = v1.UpdateEgressRequest(
+            run_id=self.id,
+            add_rules=to_list(to_text, "rules", rules),
+            add_host_ports=to_list(to_port, "host_ports", host_ports),
+        )
         self.info = (await self._connection.send(self._connection.stubs.runs.UpdateEgress, request)).run
 
-    async def revoke(self, *rules: str, host_ports: Sequence[int] = ()) -> None:
+    async def revoke(self, *rules: str, host_ports: Sequence[Port] = ()) -> None:
         """Removes egress rules and host ports, and resets the connections that depended on them.
 
         It is an error if the Run does not have one of them.
         """
-        request = v1.UpdateEgressRequest(run_id=self.id, remove_rules=rules, remove_host_ports=host_ports)
+        request = v1.UpdateEgressRequest(
+            run_id=self.id,
+            remove_rules=to_list(to_text, "rules", rules),
+            remove_host_ports=to_list(to_port, "host_ports", host_ports),
+        )
         self.info = (await self._connection.send_once(self._connection.stubs.runs.UpdateEgress, request)).run
 
     async def revoke_all(self) -> None:
@@ -126,12 +149,16 @@ class AsyncRun(Resource):
 
     async def update_secret(self, name: str, value: str) -> None:
         """Replaces the value of a secret that you gave to the Run. Its placeholder stays the same."""
-        request = v1.UpdateSecretRequest(run_id=self.id, name=name, value=value)
+        request = v1.UpdateSecretRequest(
+            run_id=self.id, name=to_secret_text("name", name), value=to_secret_text("value", value)
+        )
         await self._connection.send(self._connection.stubs.runs.UpdateSecret, request)
 
     async def snapshot(self, name: str, *, ttl: Seconds | None = None) -> v1.Snapshot:
         """Saves the Run as a snapshot, which `create_run(snapshot=name)` can copy."""
-        request = v1.CreateSnapshotRequest(run_id=self.id, name=name, ttl=to_duration(ttl))
+        request = v1.CreateSnapshotRequest(
+            run_id=self.id, name=to_text("name", name), ttl=optional(to_duration, "ttl", ttl)
+        )
         return (
             await self._connection.send_once(self._connection.stubs.snapshots.CreateSnapshot, request)
         ).snapshot
@@ -182,7 +209,7 @@ class AsyncRun(Resource):
 
     async def extend(self, ttl: Seconds) -> None:
         """Sets the Run's deadline to `ttl` from now."""
-        request = v1.ExtendRunRequest(run_id=self.id, ttl=to_duration(ttl))
+        request = v1.ExtendRunRequest(run_id=self.id, ttl=to_duration("ttl", ttl))
         self.info = (await self._connection.send(self._connection.stubs.runs.ExtendRun, request)).run
 
     async def keep_alive(self, ttl: Seconds | None = None) -> None:
@@ -190,7 +217,9 @@ class AsyncRun(Resource):
 
         If this process dies, the Run expires within `ttl`, which defaults to the profile's ttl.
         """
-        seconds = to_seconds((await self.get_profile()).defaults.ttl.ToTimedelta() if ttl is None else ttl)
+        if ttl is None:
+            ttl = (await self.get_profile()).defaults.ttl.ToTimedelta()
+        seconds = to_seconds("ttl", ttl)
         await self.extend(seconds)
         self._stop_renewing()
         self._renew_task = self._connection.spawn_background(self._renew(seconds))

@@ -13,7 +13,7 @@ import yaml
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 
 from sandboxd import Mount, RunOptions
-from sandboxd._options import to_size
+from sandboxd._arguments import to_size
 from sandboxd.inspect_ai._config import RunPlan, SandboxdConfig
 from sandboxd.inspect_ai._variables import check_volume_variables, interpolate, sample_variables
 
@@ -151,7 +151,7 @@ def _build_plan(name: str, service: dict[str, Any], folder: Path, variables: Map
         # sandboxd treats a name with no tag or registry as a local image, which it never pulls.
         "image": image if is_local or set(image) & set(":/@") else f"{image}:latest",
         "cpus": cap("cpus", "cpus", float),
-        "memory": cap("mem_limit", "memory", to_size),
+        "memory": cap("mem_limit", "memory", lambda size: to_size("mem_limit", size)),
         "pids": cap("pids_limit", "pids", int),
         "user": service.get("user"),
         "fallback_user": "0",

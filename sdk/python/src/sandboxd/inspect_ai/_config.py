@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from sandboxd import RunOptions, v1
 
@@ -22,8 +22,8 @@ class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
     memory: int | str | None = None
     disk: int | str | None = None
     pids: int | None = None
-    ttl: float | None = None
-    """For how many seconds a Run stays alive after its eval has been killed."""
+    ttl: float | str | None = Field(None, union_mode="left_to_right")
+    """How long a Run stays alive after its eval has been killed, in seconds or as text such as "10m"."""
     allow: tuple[str, ...] = ()
     host_ports: tuple[int, ...] = ()
     secrets: tuple[str, ...] = ()

@@ -1,0 +1,156 @@
+"""Converts the options in `_options` to protobuf messages. `_arguments` checks the single values."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from sandboxd import v1
+from sandboxd._arguments import (
+    optional,
+    to_bytes,
+    to_count,
+    to_duration,
+    to_flag,
+    to_int32,
+    to_list,
+    to_local_path,
+    to_mapping,
+    to_number,
+    to_port,
+    to_run_path,
+    to_secret_text,
+    to_size,
+    to_text,
+    wrong_type,
+)
+from sandboxd._options import CallOptions, Mount, RunOptions, Secret
+
+BACKENDS = {"jail": v1.BACKEND_JAIL, "microvm": v1.BACKEND_MICROVM}
+MOUNT_MODES = ("ro", "rw", "rw,commit")
+
+
+def reject_unknown_options(options: Mapping[str, object], known: Iterable[str]) -> None:
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"there is no option {', '.join(unknown)}; use any of: {', '.join(known)}")
+
+
+def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
+    """Builds the request. The key is only checked here, because `Connection.set_key` sets it."""
+    reject_unknown_options(options, RunOptions.__annotations__)
+    optional(to_text, "key", options.get("key"))
+    backend = optional(to_text, "backend", options.get("backend"))
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"there is no backend {backend!r}; use jail or microvm")
+    return v1.CreateRunRequest(
+        name=optional(to_text, "name", options.get("name")),
+        profile=optional(to_text, "profile", options.get("profile")),
+        backend=BACKENDS[backend] if backend else v1.BACKEND_UNSPECIFIED,
+        image=optional(to_text, "image", options.get("image")),
+        snapshot=optional(to_text, "snapshot", options.get("snapshot")),
+        caps=v1.Caps(
+            cpus=optional(to_number, "cpus", options.get("cpus")),
+            memory_bytes=optional(to_size, "memory", options.get("memory")),
+            disk_bytes=optional(to_size, "disk", options.get("disk")),
+            pids=optional(to_count, "pids", options.get("pids")),
+        ),
+        ttl=optional(to_duration, "ttl", options.get("ttl")),
+        mounts=to_list(_to_mount, "mounts", options.get("mounts")),
+        labels=to_mapping("labels", options.get("labels")),
+        defaults=v1.CallDefaults(
+            env=to_mapping("env", options.get("env")),
+            user=optional(to_text, "user", options.get("user")),
+            workdir=optional(to_run_path, "workdir", options.get("workdir")),
+        ),
+        fallback_user=optional(to_text, "fallback_user", options.get("fallback_user")),
+        egress=v1.Egress(
+            allow=to_list(to_text, "allow", options.get("allow")),
+            host_ports=to_list(to_port, "host_ports", options.get("host_ports")),
+        ),
+        secrets=to_list(_to_secret, "secrets", options.get("secrets"), is_secret=True),
+    )
+
+
+def to_command(command: object, options: CallOptions) -> v1.Command:
+    """Builds the `Command` message.
+
+    The key and stdin are only checked here. The key belongs to the request, and stdin may not fit in one
+    message.
+    """
+    reject_unknown_options(options, CallOptions.__annotations__)
+    optional(to_text, "key", options.get("key"))
+    optional(to_bytes, "stdin", options.get("stdin"))
+    return v1.Command(
+        argv=_to_argv(command),
+        env=to_mapping("env", options.get("env")),
+        user=optional(to_text, "user", options.get("user")),
+        workdir=optional(to_run_path, "workdir", options.get("workdir")),
+        session=optional(to_text, "session", options.get("session")),
+        timeout=optional(to_duration, "timeout", options.get("timeout")),
+        kill_grace=optional(to_duration, "kill_grace", options.get("kill_grace")),
+        open_stdin=to_flag("open_stdin", options.get("open_stdin")),
+        merge_stderr=to_flag("merge_stderr", options.get("merge_stderr")),
+        terminal=optional(_to_terminal_size, "terminal", options.get("terminal")),
+        kill_background=to_flag("kill_background", options.get("kill_background")),
+        kept_output_bytes=optional(to_size, "kept_output", options.get("kept_output")),
+    )
+
+
+def _to_argv(command: object) -> list[str]:
+    if isinstance(command, str):
+        return ["/bin/sh", "-c", to_text("command", command)]
+    if isinstance(command, os.PathLike):
+        return [to_run_path("command", command)]
+    if isinstance(command, bytes) or not isinstance(command, Iterable):
+        raise wrong_type("command", "a str or a list", command)
+    return to_list(to_run_path, "command", command)
+
+
+def _to_terminal_size(name: str, size: object) -> v1.TerminalSize:
+    match size:
+        case [rows, columns]:
+            return v1.TerminalSize(rows=to_int32(f"{name}[0]", rows), columns=to_int32(f"{name}[1]", columns))
+    raise wrong_type(name, "a pair of rows and columns, such as (24, 80)", size)
+
+
+def _to_secret(name: str, secret: object) -> v1.Secret:
+    if isinstance(secret, str):
+        return v1.Secret(name=to_text(name, secret))
+    if not isinstance(secret, Secret):
+        raise wrong_type(name, "a Secret or the name of one", secret, is_secret=True)
+    return v1.Secret(
+        name=to_secret_text(f"{name}.name", secret.name),
+        value=to_secret_text(f"{name}.value", secret.value),
+        hosts=to_list(to_text, f"{name}.hosts", secret.hosts),
+        methods=to_list(to_text, f"{name}.methods", secret.methods),
+        paths=to_list(to_text, f"{name}.paths", secret.paths),
+        headers=to_list(to_secret_text, f"{name}.headers", secret.headers, is_secret=True),
+    )
+
+
+def _to_mount(name: str, mount: object) -> v1.Mount:
+    if isinstance(mount, str):
+        mount = _parse_mount(name, mount)
+    elif isinstance(mount, os.PathLike):
+        mount = Mount(mount)
+    elif not isinstance(mount, Mount):
+        raise wrong_type(name, 'a Mount, a Path or a text such as "SRC:DST:ro"', mount)
+    source = to_local_path(f"{name}.source", mount.source)
+    if not source:
+        raise ValueError(f"{name}: the source is empty; write . for the working directory")
+    # The daemon does not know this process's working directory. Symlinks are left for the daemon to judge.
+    if not source.startswith("/") or ".." in source.split("/"):
+        source = os.path.abspath(source)
+    return v1.Mount(
+        source=to_text(f"{name}.source", source),
+        target=optional(to_run_path, f"{name}.target", mount.target),
+        writable=to_flag(f"{name}.writable", mount.writable),
+        allow_commits=to_flag(f"{name}.allow_commits", mount.allow_commits),
+    )
+
+
+def _parse_mount(name: str, text: str) -> Mount:
+    """Parses a value of `--mount`. A leading `~` is expanded, as a shell does for the command line."""
+    source, *rest = text.split(":")
+    mode = rest.pop() if rest and rest[-1] in MOUNT_MODES else "ro"
+    if len(rest) > 1:
+        raise ValueError(f"{name}: {text!r} is not a mount; write SRC[:DST][:ro|rw|rw,commit]")
+    return Mount(os.path.expanduser(source), rest[0] if rest else "", mode != "ro", mode == "rw,commit")
