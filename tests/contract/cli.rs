@@ -1,5 +1,10 @@
 //! Tests of the `sandboxd` command line against a real daemon.
 
+mod completion;
+mod docker;
+mod names;
+mod project;
+mod publish;
 mod screen;
 
 use std::fs;

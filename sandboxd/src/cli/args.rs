@@ -11,23 +11,28 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 
 use super::approvals::ApprovalsCommand;
 use super::audit::AuditArgs;
+use super::background::Job;
 use super::call::ExecArgs;
 use super::config::ConfigCommand;
 use super::copy::CopyArgs;
-use super::images::ImageArgs;
+use super::flags::ListingFlags;
+use super::images::{ImageArgs, PullArgs};
 use super::mcp::McpCommand;
 use super::one_shot::RunArgs;
+use super::ports::{PortPair, parse_forwarded};
+use super::private_daemon::PrivateDaemonFlags;
 use super::runs::{CreateArgs, ListArgs, UpdateArgs};
 use super::snapshots::SnapshotCommand;
+use super::top::TopArgs;
 use sandboxd_model::units::parse_duration;
 
 const EXAMPLES: &str = "\
 Examples:
   sandboxd run -- python3 -c 'print(6*7)'
-  sandboxd run --mount .:/workspace:rw --memory 2G --timeout 10m -- make test
+  sandboxd run --project=rw --memory 2G --timeout 10m -- make test
   sandboxd run --image node:24 -- node --version
   sandboxd run --allow api.example.com --secret TOKEN@api.example.com -- python3 client.py
-  run=$(sandboxd create) && sandboxd exec -it $run -- bash
+  sandboxd create --name dev && sandboxd exec -it dev -- bash
   sandboxd mcp run notes
 
 Environment:
@@ -74,16 +79,14 @@ pub enum Command {
     /// symlinks that point outside it are skipped.
     Cp(CopyArgs),
     /// List Runs
+    #[command(visible_alias = "ps")]
     Ls(ListArgs),
     /// Show live Runs with their resource usage and caps
-    Top {
-        /// Print one table and exit. This is the default if stdout is not a terminal
-        #[arg(long)]
-        once: bool,
-    },
+    #[command(visible_alias = "stats")]
+    Top(TopArgs),
     /// Print a Run as JSON, including its usage, its confinement and its calls
     Inspect {
-        /// The Run's id
+        /// The Run's name, its id, or the start of its id
         run: String,
     },
     /// Change a live Run's deadline, egress or secrets
@@ -92,12 +95,12 @@ pub enum Command {
     ///
     /// The Run's deadline and the timeouts of its calls keep counting down while it is paused.
     Pause {
-        /// The Run's id
+        /// The Run's name, its id, or the start of its id
         run: String,
     },
     /// Resume a paused Run
     Resume {
-        /// The Run's id
+        /// The Run's name, its id, or the start of its id
         run: String,
     },
     /// Create, list and remove snapshots, from which copies of a Run can be made
@@ -105,7 +108,10 @@ pub enum Command {
     Snapshot(SnapshotCommand),
     /// Destroy Runs
     Rm {
-        /// The ids of the Runs
+        /// Ignore the Runs that do not exist. A live Run is destroyed with or without this flag
+        #[arg(short, long)]
+        force: bool,
+        /// Each Run's name, its id, or the start of its id
         #[arg(required = true, value_name = "RUN")]
         runs: Vec<String>,
     },
@@ -114,7 +120,7 @@ pub enum Command {
         /// Keep printing until the call ends
         #[arg(short, long)]
         follow: bool,
-        /// The Run's id
+        /// The Run's name, its id, or the start of its id
         run: String,
         /// The call's id [default: the latest call]
         call: Option<String>,
@@ -123,19 +129,19 @@ pub enum Command {
     ///
     /// If the call has already ended, this kills the processes that it left running in the background.
     Cancel {
-        /// The Run's id
+        /// The Run's name, its id, or the start of its id
         run: String,
         /// The call's id
         call: String,
     },
-    /// Forward a port on this machine's loopback address into a Run
+    /// Forward ports on this machine's loopback address into a Run
     Forward {
-        /// The Run's id
+        /// The Run's name, its id, or the start of its id
         run: String,
-        /// The port in the Run, optionally preceded by a different local port. A local port of 0 picks a free
+        /// Each port in the Run, optionally preceded by a different local port. A local port of 0 picks a free
         /// one
-        #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_ports)]
-        ports: (u16, u16),
+        #[arg(required = true, value_name = "[LOCAL:]PORT", value_parser = parse_forwarded)]
+        ports: Vec<PortPair>,
         /// Accept connections from every user of this machine [default: only from you and, under sudo, from
         /// the user who ran sudo]
         #[arg(long)]
@@ -143,6 +149,20 @@ pub enum Command {
     },
     /// Pull, import, list and remove images
     Image(ImageArgs),
+    /// List images, as `image ls` does
+    Images {
+        #[command(flatten)]
+        args: ListingFlags,
+        #[command(flatten)]
+        daemon: PrivateDaemonFlags,
+    },
+    /// Download or update an image, as `image pull` does
+    Pull {
+        #[command(flatten)]
+        args: PullArgs,
+        #[command(flatten)]
+        daemon: PrivateDaemonFlags,
+    },
     /// Run and manage stdio MCP servers, each in its own Run
     #[command(subcommand)]
     Mcp(McpCommand),
@@ -175,11 +195,23 @@ pub enum Command {
     /// Check, show or reload the config file
     #[command(subcommand)]
     Config(ConfigCommand),
+    /// Print the versions of this program and of the daemon
+    Version {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Print a completion script for a shell
+    ///
+    /// The script completes commands, flags and paths. If a daemon is running, it also completes the names of
+    /// Runs, images and snapshots. To try it in Bash, run `source <(sandboxd completions bash)`.
     Completions {
         /// The shell to print the script for
         shell: clap_complete::Shell,
     },
+    /// Serve a Run after the command that created it has returned
+    #[command(subcommand, hide = true)]
+    Background(Job),
     /// Write a man page for each command into a folder
     #[command(hide = true)]
     Manual {
@@ -203,11 +235,4 @@ pub struct DaemonFlags {
     /// The parent cgroup of all Runs, as a path within the cgroup tree [default: the daemon's own cgroup]
     #[arg(long, value_name = "PATH", value_parser = sandboxd_model::parse_absolute_path)]
     pub cgroup_root: Option<PathBuf>,
-}
-
-/// Parses `[LOCAL:]PORT` into the local port and the port in the Run.
-fn parse_ports(text: &str) -> Result<(u16, u16), String> {
-    let (local, remote) = text.split_once(':').unwrap_or((text, text));
-    let ports = local.parse().ok().zip(remote.parse().ok().filter(|port| *port != 0));
-    ports.ok_or("write PORT or LOCAL:PORT, with ports up to 65535".into())
 }

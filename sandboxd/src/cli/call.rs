@@ -13,12 +13,12 @@ use super::flags::{CallFlags, to_proto_duration};
 use super::follow::{Destination, EndedCall, Follower};
 use super::interrupts::Interrupts;
 use super::stdin::StdinForwarder;
-use super::{SANDBOXD_FAILED, egress, json, print_line, print_notice, runs, terminal};
+use super::{SANDBOXD_FAILED, egress, json, print_line, print_notice, run_lookup, runs, terminal};
 use sandboxd_model::limits;
 
 #[derive(Args)]
 pub struct ExecArgs {
-    /// The Run's id
+    /// The Run's name, its id, or the start of its id
     run: String,
     #[command(flatten)]
     call: CallFlags,
@@ -30,26 +30,36 @@ pub struct ExecArgs {
 /// ```text
 /// Requesting ──▶ Started ──▶ Ended
 /// ```
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Stage {
     /// The daemon has not confirmed that the call started.
+    #[default]
     Requesting,
     /// The call has started, and may still be running.
     Started,
     Ended,
 }
 
+/// What is known about a call when [`call`] returns, whether or not that function has failed.
+#[derive(Default)]
+pub struct Progress {
+    pub stage: Stage,
+    /// The call as the daemon last reported it. It is set once the call has been detached or has ended.
+    pub call: Option<v1::Call>,
+}
+
 pub async fn exec(client: &Client, mut args: ExecArgs) -> Result<i32> {
     if args.call.argv.len() > 1 && args.call.argv[0] == "--" {
         args.call.argv.remove(0);
     }
-    call(client, &args.run, args.call, false, &mut Stage::Requesting, &mut Interrupts::catch()?).await
+    let run_id = run_lookup::whole_id(client, args.run).await?;
+    call(client, &run_id, args.call, false, &mut Progress::default(), &mut Interrupts::catch()?).await
 }
 
 pub fn to_proto_command(flags: &CallFlags) -> v1::Command {
     v1::Command {
         argv: flags.argv.clone(),
-        env: flags.context.env.iter().cloned().collect(),
+        env: flags.context.variables().into_iter().collect(),
         user: flags.context.user.clone().unwrap_or_default(),
         workdir: flags.context.workdir.clone().unwrap_or_default(),
         session: flags.session.clone().unwrap_or_default(),
@@ -62,14 +72,13 @@ pub fn to_proto_command(flags: &CallFlags) -> v1::Command {
 
 /// Starts a call in a Run and, unless it is detached, follows it to its end. Returns the exit status.
 ///
-/// If `is_new_run` is set, `--detach` prints the Run's id as well as the call's. `stage` is updated as the
-/// call progresses, so that it is also available when this function fails.
+/// If `is_new_run` is set, `--detach` prints the Run's id as well as the call's.
 pub async fn call(
     client: &Client,
     run_id: &str,
     flags: CallFlags,
     is_new_run: bool,
-    stage: &mut Stage,
+    progress: &mut Progress,
     interrupts: &mut Interrupts,
 ) -> Result<i32> {
     let run_id = run_id.to_owned();
@@ -81,7 +90,8 @@ pub async fn call(
         let started = interrupts.wait_for(async { Ok(client.calls().start_call(request).await?) }).await?;
         let v1::StartCallResponse { call, replayed } = started.into_inner();
         let call = call.unwrap_or_default();
-        *stage = if call.result.is_some() { Stage::Ended } else { Stage::Started };
+        progress.stage = if call.result.is_some() { Stage::Ended } else { Stage::Started };
+        progress.call = Some(call.clone());
         if dry_run {
             return report_dry_run(flags.json);
         } else if is_new_run && !flags.json {
@@ -111,7 +121,7 @@ pub async fn call(
     let follower =
         interrupts.wait_for(async { Ok(Follower::start(client, request, destination).await?) }).await?;
     let replayed = follower.is_replayed;
-    *stage = Stage::Started;
+    progress.stage = Stage::Started;
     if dry_run {
         return report_dry_run(flags.json);
     } else if let Some(signal) = interrupts.last_signal() {
@@ -126,7 +136,7 @@ pub async fn call(
     let raw_mode = (flags.tty && flags.interactive).then(terminal::RawMode::enter).transpose()?;
     let ended = follower.interact(input.as_mut(), flags.tty, interrupts).await?;
     drop(raw_mode);
-    *stage = Stage::Ended;
+    *progress = Progress { stage: Stage::Ended, call: Some(ended.call.clone()) };
     // Compare again, because another request with the same key may have written to the call's stdin
     // meanwhile.
     let input_to_compare = input.as_mut().filter(|_| has_key && interrupts.last_signal().is_none());
@@ -209,10 +219,17 @@ fn exit_status(result: &v1::CallResult, interrupt: Option<i32>) -> i32 {
     }
 }
 
-pub async fn logs(client: &Client, run_id: String, call_id: Option<String>, follow: bool) -> Result<()> {
+pub async fn logs(client: &Client, run: String, call_id: Option<String>, follow: bool) -> Result<()> {
+    let run_id = run_lookup::whole_id(client, run).await?;
     let call_id = match call_id {
         Some(call_id) => call_id,
-        None => runs::list_calls(client, &run_id).await?.pop().context("the Run has had no call yet")?.id,
+        None => {
+            runs::list_calls(client, &run_id)
+                .await?
+                .pop()
+                .with_context(|| format!("Run {run_id} has had no call yet"))?
+                .id
+        }
     };
     let ended = Follower::attach(client, run_id, call_id, follow).await?.finish().await?;
     if let Some(result) = ended.and_then(|ended| ended.call.result) {

@@ -18,6 +18,7 @@ use sandboxd_proto::v1::{self, Finish, Location, upload_archive_request, write_f
 use super::client::Client;
 use super::download::download;
 use super::upload_stream::{finish_upload, stream_from_writer};
+use super::{progress, run_lookup};
 use sandboxd_model::RunId;
 use sandboxd_model::units::parse_size;
 
@@ -30,7 +31,8 @@ pub struct CopyArgs {
     /// [default: the Run's disk cap plus 1G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_size: Option<u64>,
-    /// The source: a local path, or RUN:PATH
+    /// The source: a local path, or RUN:PATH. RUN is a Run's name, its id, or the start of its id. Start a
+    /// local path with ./ if it has a colon
     #[arg(value_name = "SRC", value_hint = ValueHint::AnyPath)]
     source: String,
     /// The destination: RUN:PATH, or a local path
@@ -43,19 +45,37 @@ pub async fn copy(
     client: &Client,
     CopyArgs { user, max_size, source, destination }: CopyArgs,
 ) -> Result<i32> {
-    let in_run = |argument: &str| {
-        let (run_id, path) = argument.split_once(':').filter(|(run_id, _)| RunId::parse(run_id).is_some())?;
-        let path = if path.is_empty() { "." } else { path };
-        Some(Location { run_id: run_id.into(), path: path.into(), user: user.clone().unwrap_or_default() })
+    let (run, path, is_upload) = match (split_run_path(&source), split_run_path(&destination)) {
+        (None, Some((run, path))) => (run, path, true),
+        (Some((run, path)), None) => (run, path, false),
+        // Beside a whole id, a word with a colon is taken as a local path.
+        (Some((from, _)), Some((run, path))) if is_id(run) && !is_id(from) => (run, path, true),
+        (Some((run, path)), Some((to, _))) if is_id(run) && !is_id(to) => (run, path, false),
+        (Some(_), Some(_)) => bail!(
+            "both {source:?} and {destination:?} are RUN:PATH; exactly one must be, so start a local path with ./"
+        ),
+        (None, None) => bail!("neither {source:?} nor {destination:?} is RUN:PATH; exactly one must be"),
     };
-    match (in_run(&source), in_run(&destination)) {
-        (None, Some(to)) => upload(client, &source, to).await.map(|()| 0),
-        (Some(from), None) => {
-            let info = stat(client, &from).await?;
-            download(client, &from, info, name_in_folder(&from.path), &destination, max_size).await
-        }
-        _ => bail!("exactly one of SRC and DST must be RUN:PATH, with a Run's whole id"),
+    let location = Location {
+        run_id: run_lookup::whole_id(client, run.into()).await?,
+        path: if path.is_empty() { "." } else { path }.into(),
+        user: user.unwrap_or_default(),
+    };
+    if is_upload {
+        return upload(client, &source, location).await.map(|()| 0);
     }
+    let info = stat(client, &location).await?;
+    download(client, &location, info, name_in_folder(&location.path), &destination, max_size).await
+}
+
+/// Splits `RUN:PATH`. As in Docker, an argument is a local path if it starts with a dot, or has a slash before
+/// its first colon.
+fn split_run_path(argument: &str) -> Option<(&str, &str)> {
+    argument.split_once(':').filter(|(run, _)| !run.is_empty() && !run.starts_with('.') && !run.contains('/'))
+}
+
+fn is_id(run: &str) -> bool {
+    RunId::parse(run).is_some()
 }
 
 /// Returns the name that `source` gets inside a destination folder, or `None` if it has no name of its own,
@@ -79,10 +99,12 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
     }
 
     let path = PathBuf::from(source);
+    let bar = progress::bar(metadata.is_file().then_some(metadata.len()))?;
+    let counter = bar.clone();
     let (sent, producer) = if metadata.is_dir() {
         use upload_archive_request::Part;
         let (content, producer) = stream_from_writer(move |out| {
-            let mut packer = Packer::new(out);
+            let mut packer = Packer::new(counter.wrap_write(out));
             packer.add_root(&path)?;
             packer
                 .pack(&path, report_skipped)
@@ -104,8 +126,9 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
         let mode = stat(client, &to).await.is_err().then_some((metadata.mode() & 0o777) as i32);
         let has_holes = |file: File| data_extents(&file, metadata.len()).is_some();
         let is_sparse = metadata.is_file() && File::open(&path).is_ok_and(has_holes);
-        let (content, producer) =
-            stream_from_writer(move |out| io::copy(&mut File::open(path)?, out).map(drop));
+        let (content, producer) = stream_from_writer(move |out| {
+            io::copy(&mut File::open(path)?, &mut counter.wrap_write(out)).map(drop)
+        });
         let start = Start { location: Some(to), mode };
         let start = if is_sparse { Part::SparseStart(start) } else { Part::Start(start) };
         let parts = stream::once(ready(start))
@@ -119,6 +142,7 @@ async fn upload(client: &Client, source: &str, mut to: Location) -> Result<()> {
             producer,
         )
     };
+    bar.finish_and_clear();
     finish_upload(sent, producer, Path::new(source)).await
 }
 

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
+use indicatif::ProgressBar;
 use sandboxd_proto::v1::{self, Location};
 use tokio::task::spawn_blocking;
 use tokio_util::io::{StreamReader, SyncIoBridge};
@@ -24,7 +25,7 @@ use super::client::Client;
 use super::errors::describe_status;
 use super::git_filter::GitFilter;
 use super::interrupts::Interrupts;
-use super::{print_notice, stdio};
+use super::{print_notice, progress, stdio};
 use sandboxd_host::download_budget::Budget;
 use sandboxd_host::staging::{Folder, Node, Staging};
 use sandboxd_host::unpack::{Symlinks, stage};
@@ -75,7 +76,10 @@ pub async fn download(
     // for a pipe or a device, which needs no staging folder and where a write can block forever.
     let interrupts = (is_folder || !is_stream).then(Interrupts::catch).transpose()?;
     let stop = CancellationToken::new();
-    let reader = blocking_reader(chunks, stop.clone());
+    // A stream may be the terminal itself, where a bar would be mixed with the file's content.
+    let length = (!is_folder).then_some(info.size_bytes as u64);
+    let bar = if is_stream { ProgressBar::hidden() } else { progress::bar(length)? };
+    let reader = bar.wrap_read(blocking_reader(chunks, stop.clone()));
     let mut writer = spawn_blocking(move || {
         if is_folder {
             receive_folder(reader, &to, info.modify_time.and_then(|time| time.try_into().ok()), budget)

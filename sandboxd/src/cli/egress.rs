@@ -81,10 +81,13 @@ fn parse_secrets(flags: &[String]) -> Result<Vec<v1::Secret>> {
 }
 
 fn add_header(secrets: &mut [v1::Secret], flag: &str) -> Result<()> {
-    let (name, header) = flag.split_once('=').context("--secret-header: write NAME=HEADER")?;
+    let (name, header) =
+        flag.split_once('=').with_context(|| format!("--secret-header: {flag:?} is not NAME=HEADER"))?;
     let callers_secret = secrets.iter_mut().find(|secret| secret.name == name && secret.value.is_some());
-    let problem = "--secret-header: NAME must be given with --secret NAME@HOST; an operator's secret has its \
-                   `headers` in the config";
+    let problem = format!(
+        "--secret-header: {name:?} must be given with --secret NAME@HOST; an operator's secret has its `headers` in \
+         the config"
+    );
     callers_secret.context(problem)?.headers.push(header.into());
     Ok(())
 }
@@ -93,7 +96,7 @@ fn add_header(secrets: &mut [v1::Secret], flag: &str) -> Result<()> {
 /// because any user of the host can read that.
 pub fn read_secret_value(name: &str) -> Result<String> {
     if name.contains('@') {
-        bail!("--secret: a secret's hosts cannot be changed; give its name alone");
+        bail!("--secret: {name:?} names a host, but a secret's hosts cannot be changed; give its name alone");
     } else if let Err(problem) = parse_secret_name(name) {
         bail!("--secret: {problem}");
     }

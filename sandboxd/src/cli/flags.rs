@@ -3,7 +3,6 @@
 //! The doc comments on the clap variants and fields are the `--help` text. `errors` maps the API's fields
 //! back to these flags.
 
-use std::path::{Component, PathBuf};
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
@@ -11,7 +10,10 @@ use clap::{Args, ValueEnum, ValueHint};
 use sandboxd_proto::v1;
 
 use super::egress::EgressFlags;
-use sandboxd_model::Mount;
+use super::env_file::EnvFile;
+use super::mount_flags::{parse_mount, parse_volume};
+use super::ports::{PortPair, parse_published};
+use super::project::{Project, ProjectMode};
 use sandboxd_model::units::{parse_duration, parse_size};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -26,6 +28,9 @@ pub enum Backend {
 #[derive(Args, Default)]
 #[command(next_help_heading = "The Run (defaults come from its profile)")]
 pub struct RunFlags {
+    /// A name that other commands accept in place of the Run's id. No other live Run of yours may have it
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub name: Option<String>,
     /// The profile in the operator's config that supplies the Run's defaults and limits [default: default]
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub profile: Option<String>,
@@ -43,7 +48,7 @@ pub struct RunFlags {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub cpus: Option<f64>,
     /// The memory cap, such as 256M
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    #[arg(short, long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     pub memory: Option<u64>,
     /// The disk cap, such as 1G
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
@@ -58,11 +63,39 @@ pub struct RunFlags {
     /// directories in it stay read-only unless it is marked `rw,commit`
     #[arg(long, value_name = "SRC[:DST][:ro|rw|rw,commit]", value_parser = parse_mount, value_hint = ValueHint::AnyPath)]
     pub mount: Vec<v1::Mount>,
+    /// Mount a host folder with Docker's syntax; repeatable. Unlike in Docker, the mount is read-only unless it
+    /// is marked `rw`, and SRC cannot be a named volume
+    #[arg(short, long, value_name = "SRC:DST[:OPTIONS]", value_parser = parse_volume, value_hint = ValueHint::AnyPath)]
+    pub volume: Vec<v1::Mount>,
+    /// Mount the git checkout that you are in, or else the current folder, and start commands in the current
+    /// folder. Git also works in a worktree or a submodule. Without `=MODE`, the project is read-only
+    #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, default_missing_value = "ro")]
+    pub project: Option<ProjectMode>,
     #[command(flatten)]
     pub egress: EgressFlags,
     /// Add a label to the Run; repeatable
     #[arg(long, value_name = "K=V", value_parser = parse_pair)]
     pub label: Vec<(String, String)>,
+}
+
+/// The flag that `run` and `create` have for forwarding ports into the new Run.
+#[derive(Args)]
+pub struct PublishFlags {
+    /// Forward a port on this machine's loopback address into the Run until the Run ends; repeatable. Without
+    /// LOCAL, a free port is picked. Only you can connect to it; see `forward --all-users`
+    #[arg(short, long, value_name = "[LOCAL:]PORT", value_parser = parse_published, conflicts_with = "key")]
+    pub publish: Vec<PortPair>,
+}
+
+/// The flags that choose the output of a listing of images or snapshots.
+#[derive(Args)]
+pub struct ListingFlags {
+    /// Print only the names
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// Print one JSON object per line
+    #[arg(long, conflicts_with = "quiet")]
+    pub json: bool,
 }
 
 /// The flags that control whether a request is really executed: its idempotency key, and dry runs.
@@ -82,11 +115,16 @@ pub struct RequestFlags {
 pub struct ContextFlags {
     /// Set an environment variable. Without `=V`, the value comes from your own environment; repeatable
     #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
-    pub env: Vec<(String, String)>,
+    env: Vec<(String, String)>,
+    /// Read environment variables from a file with one K=V or K on each line, as Docker does; repeatable.
+    /// Quotes are part of a value. A later file overrides an earlier one, and --env overrides every file
+    #[arg(long, value_name = "FILE", value_parser = EnvFile::read, value_hint = ValueHint::FilePath)]
+    env_file: Vec<EnvFile>,
     /// The user to run as: NAME, UID, NAME:GROUP or UID:GID [default: the image's user, or sandbox]
     #[arg(short, long)]
     pub user: Option<String>,
-    /// The working directory [default: the image's working directory, or /workspace]
+    /// The working directory [default: the current folder with --project, or the image's working
+    /// directory, or /workspace]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<String>,
 }
@@ -137,34 +175,34 @@ pub fn parse_variable(text: &str) -> Result<(String, String), String> {
         .map_err(|_| format!("{text} is not set here; write {text}=VALUE"))
 }
 
-/// Parses a `--mount` value and makes its source absolute, because the daemon accepts only absolute paths and
-/// does not know this process's working directory.
-fn parse_mount(text: &str) -> Result<v1::Mount, String> {
-    let (source, target, writable, allow_commits) = Mount::split(text)?;
-    let mut absolute = PathBuf::new();
-    // Resolve `..` lexically and do not canonicalize, because the daemon decides whether to follow a symlink.
-    for part in std::path::absolute(source).map_err(|error| format!("{source:?}: {error}"))?.components() {
-        match part {
-            Component::ParentDir => _ = absolute.pop(),
-            part => absolute.push(part),
-        }
+impl ContextFlags {
+    /// Returns the variables of every `--env-file` and `--env`, in increasing order of precedence.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        self.env_file.iter().flat_map(|file| &file.0).chain(&self.env).cloned().collect()
     }
-    let source = absolute.to_string_lossy().into();
-    Ok(v1::Mount { source, target: target.into(), writable, allow_commits })
 }
 
 impl From<ContextFlags> for v1::CallDefaults {
-    fn from(ContextFlags { env, user, workdir }: ContextFlags) -> Self {
+    fn from(flags: ContextFlags) -> Self {
         Self {
-            env: env.into_iter().collect(),
-            user: user.unwrap_or_default(),
-            workdir: workdir.unwrap_or_default(),
+            env: flags.variables().into_iter().collect(),
+            user: flags.user.unwrap_or_default(),
+            workdir: flags.workdir.unwrap_or_default(),
         }
     }
 }
 
 impl RunFlags {
-    pub fn into_request(self) -> anyhow::Result<v1::CreateRunRequest> {
+    pub fn into_request(self, mut defaults: v1::CallDefaults) -> anyhow::Result<v1::CreateRunRequest> {
+        let mut mounts = Vec::new();
+        if let Some(mode) = self.project {
+            let project = Project::find(mode)?;
+            mounts = project.mounts;
+            if defaults.workdir.is_empty() {
+                defaults.workdir = project.workdir;
+            }
+        }
+        mounts.extend(self.mount.into_iter().chain(self.volume));
         let backend = match self.backend {
             None => v1::Backend::Unspecified,
             Some(Backend::Jail) => v1::Backend::Jail,
@@ -173,13 +211,15 @@ impl RunFlags {
         let [memory_bytes, disk_bytes] = [self.memory, self.disk].map(|size| size.map(|bytes| bytes as i64));
         let (egress, secrets) = self.egress.into_proto()?;
         Ok(v1::CreateRunRequest {
+            name: self.name.unwrap_or_default(),
             profile: self.profile.unwrap_or_default(),
             backend: backend.into(),
             image: self.image.unwrap_or_default(),
             snapshot: self.snapshot.unwrap_or_default(),
             caps: Some(v1::Caps { cpus: self.cpus, memory_bytes, disk_bytes, pids: self.pids }),
             ttl: self.ttl.map(to_proto_duration),
-            mounts: self.mount,
+            mounts,
+            defaults: Some(defaults),
             labels: self.label.into_iter().collect(),
             egress: Some(egress),
             secrets,

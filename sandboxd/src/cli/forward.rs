@@ -1,11 +1,10 @@
-//! `sandboxd forward`: forwards a port on this machine's loopback address into a Run.
+//! `sandboxd forward` and `-p`: forwards ports on this machine's loopback address into a Run.
 //!
 //! Each accepted connection becomes one `Forward` stream to the daemon. Unless `--all-users` is given,
 //! `peer_user` is asked who made the connection, and connections from other users are reset.
 
 use std::future::ready;
 use std::io;
-use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -13,31 +12,49 @@ use futures_util::{StreamExt, stream};
 use sandboxd_proto::v1::{self, forward_request, forward_response};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 use tokio_util::io::ReaderStream;
 
 use super::client::Client;
 use super::errors::describe_error;
 use super::peer_user::{own_uids, peer_uid};
-use super::{print_line, print_notice};
+use super::ports::{self, BoundPort, PortPair};
+use super::{print_line, print_notice, run_lookup};
 
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-pub async fn listen(
+/// The tasks that accept connections, one for each port. Dropping them closes the ports.
+pub type Forwarding = JoinSet<Result<()>>;
+
+pub async fn listen(client: &Client, run: &str, pairs: &[PortPair], all_users: bool) -> Result<()> {
+    let run_id = run_lookup::find(client, run).await?.id;
+    let ports = ports::bind(pairs)?;
+    let descriptions = ports.iter().map(|port| port.describe(&run_id)).collect::<Result<Vec<_>>>()?;
+    let mut forwarding = start(client, &run_id, ports, all_users)?;
+    print_line(descriptions.join("\n"))?;
+    forwarding.join_next().await.context("there is no port to forward")??
+}
+
+pub fn start(client: &Client, run_id: &str, ports: Vec<BoundPort>, all_users: bool) -> Result<Forwarding> {
+    let mut forwarding = Forwarding::new();
+    for BoundPort { listener, in_run } in ports {
+        listener.set_nonblocking(true)?;
+        let open = forward_request::Open { run_id: run_id.into(), port: in_run.into() };
+        forwarding.spawn(serve(client.clone(), TcpListener::from_std(listener)?, open, all_users));
+    }
+    Ok(forwarding)
+}
+
+async fn serve(
     client: Client,
-    run_id: String,
-    (local_port, port): (u16, u16),
+    listener: TcpListener,
+    open: forward_request::Open,
     all_users: bool,
 ) -> Result<()> {
-    client.runs().get_run(v1::GetRunRequest { run_id: run_id.clone() }).await?;
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local_port)).await;
-    let listener = listener.with_context(|| format!("listen on port {local_port}"))?;
-    print_line(format_args!("{} leads to port {port} of {run_id}", listener.local_addr()?))?;
     let users = (!all_users).then(own_uids);
     loop {
         let socket = accept(&listener).await.context("accept a connection")?;
-        let (client, open) =
-            (client.clone(), forward_request::Open { run_id: run_id.clone(), port: port.into() });
-        let users = users.clone();
+        let (client, open, users) = (client.clone(), open.clone(), users.clone());
         tokio::spawn(async move {
             let serve = async { relay(client, open, check_peer(socket, users).await?).await };
             serve.await.inspect_err(|error| print_notice(&describe_error(error)))
@@ -75,7 +92,7 @@ async fn check_peer(socket: TcpStream, users: Option<Vec<u32>>) -> Result<TcpStr
         None => "whose user is unknown, as when it is closed at once".into(),
     };
     socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
-    bail!("refused a connection {who}; --all-users serves every user of this machine")
+    bail!("refused a connection {who}; `forward --all-users` serves every user of this machine")
 }
 
 /// Copies data in both directions between a local connection and the port in the Run.

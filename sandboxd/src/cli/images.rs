@@ -1,4 +1,4 @@
-//! `sandboxd image`: pulls, imports, lists, inspects and removes images.
+//! `sandboxd image`, `images` and `pull`: pulls, imports, lists, inspects and removes images.
 //!
 //! These commands start a private daemon if no daemon is running. The doc comments on the clap variants and
 //! fields are the `--help` text.
@@ -13,36 +13,39 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand, ValueHint};
 use futures_util::{StreamExt, stream};
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use sandboxd_proto::v1::{self, import_image_request};
 
 use super::client::Client;
+use super::flags::ListingFlags;
 use super::private_daemon::PrivateDaemonFlags;
 use super::requests::{all_pages, remove_each};
 use super::upload_stream::{finish_upload, stream_from_writer};
-use super::{json, print_line, print_notice, table};
+use super::{json, print_line, print_notice, progress, table};
 
 #[derive(Args)]
 pub struct ImageArgs {
     #[command(subcommand)]
-    command: ImageCommand,
+    pub command: ImageCommand,
     #[command(flatten)]
-    daemon: PrivateDaemonFlags,
+    pub daemon: PrivateDaemonFlags,
+}
+
+#[derive(Args)]
+pub struct PullArgs {
+    /// The image reference, such as debian:13 or example.com/team/tools@sha256:HEX
+    name: String,
+    /// Log in to the registry as this user [default: the login in the operator's config]
+    #[arg(short, long, requires = "password_stdin")]
+    username: Option<String>,
+    /// Read the registry password from stdin
+    #[arg(long, requires = "username")]
+    password_stdin: bool,
 }
 
 #[derive(Subcommand)]
-enum ImageCommand {
+pub enum ImageCommand {
     /// Download or update an image from a registry, and print its name and digest
-    Pull {
-        /// The image reference, such as debian:13 or example.com/team/tools@sha256:HEX
-        name: String,
-        /// Log in to the registry as this user [default: the login in the operator's config]
-        #[arg(short, long, requires = "password_stdin")]
-        username: Option<String>,
-        /// Read the registry password from stdin
-        #[arg(long, requires = "username")]
-        password_stdin: bool,
-    },
+    Pull(PullArgs),
     /// Import a `docker save` archive, an OCI layout or a root filesystem as an image
     Import {
         /// A tar file (uncompressed, gzip or zstd), a folder, or - for stdin
@@ -53,11 +56,7 @@ enum ImageCommand {
         name: String,
     },
     /// List the pulled and imported images
-    Ls {
-        /// Print only the image names
-        #[arg(short, long)]
-        quiet: bool,
-    },
+    Ls(ListingFlags),
     /// Print an image as JSON
     Inspect {
         /// The image's name
@@ -77,10 +76,10 @@ enum ImageCommand {
     },
 }
 
-pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
+pub async fn dispatch(command: ImageCommand, daemon: PrivateDaemonFlags) -> Result<i32> {
     let mut removal_status = 0;
     let work = async |client: &Client| match command {
-        ImageCommand::Pull { name, username, password_stdin } => {
+        ImageCommand::Pull(PullArgs { name, username, password_stdin }) => {
             let read = || tokio::task::spawn_blocking(|| io::read_to_string(io::stdin()));
             let password =
                 if password_stdin { read().await?.context("read the password")? } else { String::new() };
@@ -93,7 +92,7 @@ pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
             )
         }
         ImageCommand::Import { path, name } => import(client, path, name).await,
-        ImageCommand::Ls { quiet } => list(client, quiet).await,
+        ImageCommand::Ls(flags) => list(client, flags).await,
         ImageCommand::Inspect { name } => {
             let response = client
                 .images()
@@ -111,24 +110,16 @@ pub async fn dispatch(ImageArgs { command, daemon }: ImageArgs) -> Result<i32> {
             let pruned =
                 client.images().prune_images(v1::PruneImagesRequest { imported: all }).await?.into_inner();
             pruned.names.iter().try_for_each(print_line)?;
-            print_notice(&format!("freed {}", HumanBytes(pruned.freed_bytes as u64)));
+            print_notice(&format!("freed {}", table::size(pruned.freed_bytes)));
             Ok(())
         }
     };
     Ok(daemon.run_until_interrupted(work).await?.max(removal_status))
 }
 
-/// Creates a progress bar, or a spinner if the length is unknown. It is drawn only on a terminal, and
-/// disappears when it is dropped.
-fn progress_bar(length: Option<u64>) -> Result<ProgressBar> {
-    let bar = if length.is_some() { "{wide_bar} {bytes} of {total_bytes}" } else { "{spinner} {bytes}" };
-    let style = ProgressStyle::with_template(&format!("{bar}, {{bytes_per_sec}}"))?;
-    Ok(ProgressBar::new(length.unwrap_or(0)).with_style(style))
-}
-
 pub async fn pull(client: &Client, request: v1::PullImageRequest) -> Result<v1::Image> {
     let (mut reports, bar) =
-        (client.images().pull_image(request).await?.into_inner(), progress_bar(Some(0))?);
+        (client.images().pull_image(request).await?.into_inner(), progress::bar(Some(0))?);
     while let Some(report) = reports.message().await? {
         if let Some(image) = report.image {
             bar.finish_and_clear();
@@ -148,8 +139,9 @@ async fn import(client: &Client, path: PathBuf, name: String) -> Result<()> {
         .then(|| path.metadata())
         .transpose()
         .with_context(|| format!("read {}", path.display()))?;
-    let bar =
-        progress_bar(metadata.as_ref().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len()))?;
+    let bar = progress::bar(
+        metadata.as_ref().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len()),
+    )?;
     let counter = bar.clone();
     let (content, producer) = stream_from_writer(move |out| match (metadata, &mut counter.wrap_write(out)) {
         (None, out) => io::copy(&mut io::stdin(), out).map(drop),
@@ -190,8 +182,8 @@ pub fn pinned_name(image: &v1::Image) -> String {
     format!("{}@{}", image.name.split('@').next().unwrap_or_default(), image.digest)
 }
 
-async fn list(client: &Client, quiet: bool) -> Result<()> {
-    let images = all_pages(async |page_token| {
+pub async fn list_all(client: &Client) -> Result<Vec<v1::Image>> {
+    all_pages(async |page_token| {
         let page = client
             .images()
             .list_images(v1::ListImagesRequest { page_size: 1000, page_token })
@@ -199,8 +191,14 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
             .into_inner();
         Ok((page.images, page.next_page_token))
     })
-    .await?;
-    if quiet {
+    .await
+}
+
+async fn list(client: &Client, flags: ListingFlags) -> Result<()> {
+    let images = list_all(client).await?;
+    if flags.json {
+        return Ok(images.iter().map(json::image).try_for_each(print_line)?);
+    } else if flags.quiet {
         return Ok(images.iter().try_for_each(|image| print_line(&image.name))?);
     }
     let row = |image: v1::Image| {
@@ -209,7 +207,7 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
         [
             image.name,
             image.digest.chars().take("sha256:".len() + 12).collect(),
-            HumanBytes(image.size_bytes as u64).to_string(),
+            table::size(image.size_bytes),
             image.users.to_string(),
             format!("{} {}", if image.pulled { "pulled" } else { "imported" }, time.unwrap_or_default()),
         ]

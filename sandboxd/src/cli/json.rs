@@ -98,7 +98,43 @@ pub fn image(image: &v1::Image) -> Value {
     })
 }
 
-pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
+pub fn snapshot(snapshot: &v1::Snapshot) -> Value {
+    json!({
+        "name": snapshot.name,
+        "owner": snapshot.owner,
+        "owner_login": snapshot.owner_login,
+        "run_id": snapshot.run_id,
+        "profile": snapshot.profile,
+        "backend": enum_name(snapshot.backend().as_str_name(), "BACKEND_"),
+        "image": snapshot.image,
+        "caps": snapshot.caps.map(caps),
+        "size_bytes": snapshot.size_bytes,
+        "create_time": time(snapshot.create_time),
+        "expire_time": time(snapshot.expire_time),
+    })
+}
+
+pub fn mcp_server(server: &v1::McpServer) -> Value {
+    json!({
+        "name": server.name,
+        "command": server.command,
+        "pass_env": server.pass_env,
+        "require_env": server.require_env,
+        "needs_install": server.needs_install,
+        "pinned": server.pinned,
+    })
+}
+
+fn caps(caps: v1::Caps) -> Value {
+    json!({
+        "cpus": caps.cpus,
+        "memory_bytes": caps.memory_bytes,
+        "disk_bytes": caps.disk_bytes,
+        "pids": caps.pids,
+    })
+}
+
+pub fn run(run: &v1::Run) -> Value {
     let mount = |mount: &v1::Mount| {
         json!({
             "source": mount.source,
@@ -109,6 +145,7 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
     };
     json!({
         "id": run.id,
+        "name": run.name,
         "owner": run.owner,
         "owner_login": run.owner_login,
         "tenant": run.tenant,
@@ -125,12 +162,7 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
         "end_time": time(run.end_time),
         "end_cause": run.end_time.map(|_| enum_name(run.end_cause().as_str_name(), "END_CAUSE_")),
         "end_reason": run.end_time.map(|_| &run.end_reason),
-        "caps": run.caps.map(|caps| json!({
-            "cpus": caps.cpus,
-            "memory_bytes": caps.memory_bytes,
-            "disk_bytes": caps.disk_bytes,
-            "pids": caps.pids,
-        })),
+        "caps": run.caps.map(caps),
         "usage": run.usage.as_ref().map(|usage| json!({
             "cpu_seconds": seconds(usage.cpu_time),
             "memory_bytes": usage.memory_bytes,
@@ -174,6 +206,5 @@ pub fn run(run: &v1::Run, calls: &[v1::Call]) -> Value {
             "read_only_root": enforcement.read_only_root,
             "exposed_secrets": enforcement.exposed_secrets,
         })),
-        "calls": calls.iter().map(call).collect::<Value>(),
     })
 }

@@ -2,28 +2,35 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use indicatif::ProgressBar;
 use sandboxd_proto::v1;
 use tonic::{Code, Status};
 
 use super::client::Client;
-use super::errors::{describe_error, error_reason};
+use super::errors::{describe_error, error_reason, field_and_problem};
 use super::interrupts::Interrupts;
-use super::print_notice;
 use super::requests::retry;
+use super::{print_notice, renamed_files};
 use sandboxd_model::Escaped;
 
 /// Creates a Run, shows a spinner while its image is pulled, and prints any caveats about its confinement.
 pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
-    let created =
-        with_pull_spinner(&request.image.clone(), client.runs().create_run(request)).await?.into_inner();
+    let created = with_pull_spinner(&request.image.clone(), client.runs().create_run(request)).await;
+    let created = created.map_err(name_the_flag)?.into_inner();
     let live =
         created.run.iter().filter(|run| [v1::RunState::Running, v1::RunState::Paused].contains(&run.state()));
     for caveat in live.flat_map(|run| &run.enforcement).flat_map(|enforcement| &enforcement.caveats) {
         print_notice(&format!("note: {caveat}"));
     }
     Ok(created)
+}
+
+/// Names `--name` in an error about the Run's name. `errors` cannot do that, because the field `name` of other
+/// requests is not set by that flag.
+fn name_the_flag(status: Status) -> anyhow::Error {
+    let renamed = field_and_problem(&status).filter(|(field, _)| field == "name");
+    renamed.map(|(_, problem)| anyhow!("--name: {problem}")).unwrap_or_else(|| status.into())
 }
 
 /// Awaits `create`, which creates a Run. If that takes more than a second and `image` is a registry
@@ -58,14 +65,18 @@ pub async fn destroy_run(client: &Client, run_id: &str) -> Result<(), Status> {
 
 /// Calls [`destroy_run`] for a Run that this process no longer needs. A failure is only printed as a warning,
 /// because the Run still ends at its deadline.
-pub async fn clean_up_run(client: &Client, run_id: &str, interrupts: &mut Interrupts) {
+pub async fn clean_up_run(client: &Client, run: &v1::Run, interrupts: &mut Interrupts) {
+    let run_id = &run.id;
     let destroy = async {
         match destroy_run(client, run_id).await {
             Err(status) if status.code() != Code::NotFound => Err(status.into()),
             _ => Ok(()),
         }
     };
-    if let Err(error) = interrupts.wait_for(destroy).await {
-        print_notice(&format!("Run {run_id} may be left until its deadline: {}", describe_error(&error)));
+    match interrupts.wait_for(destroy).await {
+        Ok(()) => renamed_files::report(run),
+        Err(error) => {
+            print_notice(&format!("Run {run_id} may be left until its deadline: {}", describe_error(&error)))
+        }
     }
 }

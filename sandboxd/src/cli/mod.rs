@@ -3,12 +3,14 @@
 //! `args` defines the command line, and [`main`] parses it and calls the module for that command. Most
 //! modules are named after their command. `one_shot` has `run`; `call` has `exec`, `logs` and `cancel`; and
 //! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. The other modules are shared:
-//! - `flags` and `egress` have the flags that several commands take.
+//! - `flags` and `egress` have the flags that several commands take. `mount_flags`, `project`, `env_file` and
+//!   `ports` interpret some of them.
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
 //! - `requests` repeats requests, and `errors` explains their failures.
-//! - `lifecycle` and `hold` create, hold and destroy a Run.
+//! - `lifecycle` and `hold` create, hold and destroy a Run, and `run_lookup` finds one by its name.
+//! - `background` serves a Run after the command has returned, and `renamed_files` reports on its mounts.
 //! - `follow`, `stdin`, `interrupts` and `terminal` connect a call to this process's stdio and signals.
-//! - `output_filter`, `table` and `json` prepare output, and `stdio` writes it.
+//! - `output_filter`, `table`, `json` and `progress` prepare output, and `stdio` writes it.
 //! - `upload_stream`, `download` and `git_filter` transfer files.
 //!
 //! `reference_tests` generates `docs/cli.md`.
@@ -16,14 +18,17 @@
 mod approvals;
 mod args;
 mod audit;
+mod background;
 mod call;
 mod client;
+mod completion;
 mod config;
 mod copy;
 mod doctor;
 mod download;
 mod drain;
 mod egress;
+mod env_file;
 mod environment;
 mod errors;
 mod flags;
@@ -37,13 +42,19 @@ mod interrupts;
 mod json;
 mod lifecycle;
 mod mcp;
+mod mount_flags;
 mod one_shot;
 mod output_filter;
 mod peer_user;
+mod ports;
 mod private_daemon;
+mod progress;
+mod project;
 #[cfg(test)]
 mod reference_tests;
+mod renamed_files;
 mod requests;
+mod run_lookup;
 mod runs;
 mod snapshots;
 mod stdin;
@@ -52,18 +63,19 @@ mod table;
 mod terminal;
 mod top;
 mod upload_stream;
+mod version;
 
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use sandboxd_proto::v1;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use self::args::{Cli, Command, DaemonFlags};
 use self::client::Client;
 use self::errors::describe_error;
+use self::images::ImageCommand;
 use self::output_filter::OutputFilter;
 use crate::daemon;
 use sandboxd_config::{ConfigSource, LiveConfig};
@@ -82,6 +94,7 @@ pub fn main() -> i32 {
     if first_args == [checker::COMMAND] {
         return checker::serve().map_or(1, |()| 0);
     }
+    completion::answer_if_asked();
     let forwards_exit_status = first_args == ["mcp", "run"]
         || first_args == ["mcp", "serve"]
         || first_args.first().is_some_and(|name| name == "run" || name == "exec");
@@ -122,22 +135,20 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Run(args) => return one_shot::run(args).await,
         Command::Exec(args) => return call::exec(&client().await?, args).await,
         Command::Doctor(flags) => return doctor::check_host(load_config(flags)).await,
-        Command::Rm { runs } => return Ok(runs::remove(&client().await?, runs).await),
+        Command::Rm { runs, force } => return Ok(runs::remove(&client().await?, runs, force).await),
         Command::Snapshot(command) => return snapshots::dispatch(&client().await?, command).await,
-        Command::Pause { run } => {
-            _ = client().await?.runs().pause_run(v1::PauseRunRequest { run_id: run }).await?
-        }
-        Command::Resume { run } => {
-            _ = client().await?.runs().resume_run(v1::ResumeRunRequest { run_id: run }).await?
-        }
-        Command::Image(args) => return images::dispatch(args).await,
+        Command::Pause { run } => runs::pause(&client().await?, run).await?,
+        Command::Resume { run } => runs::resume(&client().await?, run).await?,
+        Command::Image(args) => return images::dispatch(args.command, args.daemon).await,
+        Command::Images { args, daemon } => return images::dispatch(ImageCommand::Ls(args), daemon).await,
+        Command::Pull { args, daemon } => return images::dispatch(ImageCommand::Pull(args), daemon).await,
         Command::Mcp(command) => return mcp::dispatch(command).await,
         Command::Approvals { command } => approvals::dispatch(&client().await?, command).await?,
         Command::Audit(args) => audit::dispatch(args).await?,
         Command::Serve(flags) => daemon::serve(load_config(flags)?).await?,
         Command::Create(args) => runs::create(&client().await?, args).await?,
         Command::Ls(args) => runs::list(&client().await?, args).await?,
-        Command::Top { once } => top::show(&client().await?, once).await?,
+        Command::Top(args) => top::show(&client().await?, args).await?,
         Command::Drain { wait, notice, undo } => {
             drain::set_draining(&client().await?, !undo, wait, notice).await?
         }
@@ -148,14 +159,12 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Cancel { run, call } => call::cancel(&client().await?, run, call).await?,
         Command::Cp(args) => return copy::copy(&client().await?, args).await,
         Command::Forward { run, ports, all_users } => {
-            forward::listen(client().await?, run, ports, all_users).await?
+            forward::listen(&client().await?, &run, &ports, all_users).await?
         }
         Command::Config(command) => return config::dispatch(command).await,
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "sandboxd", &mut script);
-            stdio::write_stdout(&script)?;
-        }
+        Command::Completions { shell } => completion::print_script(shell)?,
+        Command::Version { json } => version::show(json).await?,
+        Command::Background(job) => background::work(&client().await?, job).await?,
     }
     Ok(0)
 }
@@ -195,10 +204,6 @@ fn print_notice(message: &str) {
     // so it may have switched the terminal to invisible text.
     let has_colours =
         io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
-    let _ = writeln!(
-        io::stderr(),
-        "{}sandboxd: {}",
-        if has_colours { output_filter::RESET } else { "" },
-        Escaped(message)
-    );
+    let reset = if has_colours { output_filter::RESET } else { "" };
+    progress::hide_during(&|| _ = writeln!(io::stderr(), "{reset}sandboxd: {}", Escaped(message)));
 }

@@ -2,9 +2,11 @@
 //!
 //! The command is executed by `call`. Meanwhile `hold` keeps a stream open to the daemon, so that the Run is
 //! also destroyed if this process is killed. `dry_run` implements `--dry-run`, and `keys` derives the
-//! idempotency keys of `--key`.
+//! idempotency keys of `--key`. `hints` explains two common mistakes. The doc comments on the clap fields are
+//! the `--help` text.
 
 mod dry_run;
+mod hints;
 mod keys;
 
 use anyhow::{Result, ensure};
@@ -12,15 +14,16 @@ use clap::Args;
 use sandboxd_proto::v1;
 
 use self::keys::AttemptKeys;
-use super::call::{Stage, call};
+use super::call::{Progress, Stage, call};
 use super::client::Client;
 use super::errors::error_reason;
-use super::flags::{CallFlags, RunFlags};
+use super::flags::{CallFlags, PublishFlags, RunFlags};
 use super::hold::Hold;
 use super::interrupts::Interrupts;
 use super::lifecycle::{clean_up_run, create_run};
-use super::print_notice;
+use super::ports::{self, BoundPort};
 use super::private_daemon::PrivateDaemonFlags;
+use super::{background, forward, print_notice};
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -28,6 +31,11 @@ pub struct RunArgs {
     daemon: PrivateDaemonFlags,
     #[command(flatten)]
     run: RunFlags,
+    #[command(flatten)]
+    ports: PublishFlags,
+    /// Destroy the Run when the command ends, even with --detach. Without --detach, that always happens
+    #[arg(long)]
+    rm: bool,
     #[command(flatten)]
     call: CallFlags,
 }
@@ -53,28 +61,51 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
     let defaults =
         v1::CallDefaults { user: args.call.context.user.clone().unwrap_or_default(), ..Default::default() };
     let is_detached = args.call.detach;
-    let request = v1::CreateRunRequest {
-        defaults: Some(defaults),
-        needs_hold: !is_detached,
-        ..args.run.into_request()?
+    let request = v1::CreateRunRequest { needs_hold: !is_detached, ..args.run.into_request(defaults)? };
+    hints::for_mount_of_current_folder(&request, &args.call);
+    let call = OwnCall {
+        has_chosen_root: !(request.image.is_empty() && request.snapshot.is_empty()),
+        remove: args.rm,
+        flags: args.call,
     };
-    if args.call.request_flags.dry_run {
-        return interrupts.wait_for(dry_run::check(client, request, &args.call)).await;
-    } else if let Some(key) = &args.call.request_flags.key {
-        return run_with_key(client, key, request, &args.call, interrupts).await;
+    // The ports come first, so that no Run is created if one of them is taken.
+    let ports = ports::bind(&args.ports.publish)?;
+    if call.flags.request_flags.dry_run {
+        return interrupts.wait_for(dry_run::check(client, request, &call.flags)).await;
+    } else if let Some(key) = &call.flags.request_flags.key {
+        return run_with_key(client, key, request, &call, interrupts).await;
     }
-    let run_id = interrupts.wait_for(create_run(client, request)).await?.run.unwrap_or_default().id;
-    let _hold = (!is_detached).then(|| Hold::acquire(client, &run_id));
-    let (outcome, _) = call_in_own_run(client, &run_id, args.call, interrupts).await;
+    let run = interrupts.wait_for(create_run(client, request)).await?.run.unwrap_or_default();
+    let _hold = (!is_detached).then(|| Hold::acquire(client, &run.id));
+    let outcome = match publish(client, &run.id, ports, is_detached) {
+        Ok(_forwarding) => call.execute(client, &run.id, interrupts).await.0,
+        Err(error) => Err(error),
+    };
     if refusal_reason(&outcome).is_some_and(|reason| reason == "APPROVAL_REQUIRED") {
         print_notice(
             "an approval is valid for one Run only, and this Run ends now; with --key the Run would wait for the approval",
         );
     }
     if !(is_detached && matches!(outcome, Ok(0))) {
-        clean_up_run(client, &run_id, interrupts).await;
+        clean_up_run(client, &run, interrupts).await;
     }
     outcome
+}
+
+/// Starts to forward the ports of `-p`. This process does the forwarding, unless the command is detached.
+fn publish(
+    client: &Client,
+    run_id: &str,
+    ports: Vec<BoundPort>,
+    is_detached: bool,
+) -> Result<forward::Forwarding> {
+    if is_detached {
+        return background::publish(run_id, ports).map(|()| forward::Forwarding::new());
+    }
+    for port in &ports {
+        print_notice(&port.describe(run_id)?);
+    }
+    forward::start(client, run_id, ports, false)
 }
 
 /// Implements `run --key`, which executes the command at most once however often it is repeated.
@@ -84,19 +115,19 @@ async fn run_with_key(
     client: &Client,
     key: &str,
     request: v1::CreateRunRequest,
-    flags: &CallFlags,
+    call: &OwnCall,
     interrupts: &mut Interrupts,
 ) -> Result<i32> {
-    let mut attempt = 0;
+    let (flags, mut attempt) = (&call.flags, 0);
     loop {
         attempt += 1;
         let keys = AttemptKeys::derive(key, attempt);
         let request = v1::CreateRunRequest { idempotency_key: keys.run, ..request.clone() };
         let created = interrupts.wait_for(create_run(client, request)).await?;
-        let (run, mut keyed_flags) = (created.run.unwrap_or_default(), flags.clone());
+        let (run, mut keyed_call) = (created.run.unwrap_or_default(), call.clone());
         let _hold = (!flags.detach).then(|| Hold::acquire(client, &run.id));
-        keyed_flags.request_flags.key = Some(keys.call);
-        let (outcome, stage) = call_in_own_run(client, &run.id, keyed_flags, interrupts).await;
+        keyed_call.flags.request_flags.key = Some(keys.call);
+        let (outcome, stage) = keyed_call.execute(client, &run.id, interrupts).await;
         let should_destroy = match (stage, refusal_reason(&outcome).as_deref()) {
             (Stage::Requesting, Some("RUN_NOT_FOUND" | "RUN_ENDED")) if created.replayed => continue,
             // The command may be running or about to start, and a repeat with this key needs the Run.
@@ -108,25 +139,44 @@ async fn run_with_key(
             (Stage::Ended, _) => !(flags.detach && matches!(outcome, Ok(0))),
         };
         if should_destroy && run.state() != v1::RunState::Gone {
-            clean_up_run(client, &run.id, interrupts).await;
+            clean_up_run(client, &run, interrupts).await;
         }
         return outcome;
     }
 }
 
-/// Executes the command unless a signal has already arrived. Returns the outcome, and how far the call got.
-async fn call_in_own_run(
-    client: &Client,
-    run_id: &str,
+/// The command for which the Run is created.
+#[derive(Clone)]
+struct OwnCall {
     flags: CallFlags,
-    interrupts: &mut Interrupts,
-) -> (Result<i32>, Stage) {
-    let mut stage = Stage::Requesting;
-    let outcome = match interrupts.last_signal() {
-        Some(signal) => Ok(128 + signal),
-        None => call(client, run_id, flags, true, &mut stage, interrupts).await,
-    };
-    (outcome, stage)
+    /// Whether the user has passed `--rm`.
+    remove: bool,
+    /// Whether the user has passed `--image` or `--snapshot`.
+    has_chosen_root: bool,
+}
+
+impl OwnCall {
+    /// Executes the command unless a signal has already arrived. Returns the outcome, and how far the call got.
+    async fn execute(
+        self,
+        client: &Client,
+        run_id: &str,
+        interrupts: &mut Interrupts,
+    ) -> (Result<i32>, Stage) {
+        let (mut progress, remove_later) = (Progress::default(), self.remove && self.flags.detach);
+        let mut outcome = match interrupts.last_signal() {
+            Some(signal) => Ok(128 + signal),
+            None => call(client, run_id, self.flags, true, &mut progress, interrupts).await,
+        };
+        match &progress.call {
+            Some(call) if remove_later && matches!(outcome, Ok(0)) => {
+                outcome = background::remove_after(run_id, &call.id).map(|()| 0)
+            }
+            Some(call) if !self.has_chosen_root => hints::for_image_as_command(call),
+            _ => {}
+        }
+        (outcome, progress.stage)
+    }
 }
 
 /// Returns the reason code if `outcome` is an error from the daemon.

@@ -83,6 +83,9 @@ fn render_command(command: &Command) -> Vec<String> {
     let mut blocks = vec![format!("## {}\n", full_name(command)), code_block(&usage.join("\n"))];
     let paragraphs = [command.get_long_about().or(command.get_about()), command.get_after_help()];
     blocks.extend(paragraphs.into_iter().flatten().map(|text| format!("{}\n", sentence(&text.to_string()))));
+    blocks.extend(
+        command.get_visible_aliases().map(|alias| format!("You can also type this command as `{alias}`.\n")),
+    );
 
     let is_documented = |argument: &&Arg| !argument.is_hide_set() && argument.get_id().as_str() != "help";
     let mut arguments: Vec<_> = command.get_arguments().filter(is_documented).collect();
@@ -111,6 +114,8 @@ fn render_argument(argument: &Arg) -> String {
     let help = argument.get_long_help().or(argument.get_help());
     let help = help.unwrap_or_else(|| panic!("{argument} needs a doc comment"));
     let mut parts = vec![sentence(&help.to_string())];
+    let aliases = argument.get_visible_aliases().unwrap_or_default();
+    parts.extend(aliases.iter().map(|alias| format!("You can also type `--{alias}`.")));
     if argument.get_action().takes_values() {
         let describe = |value: &clap::builder::PossibleValue| match value.get_help() {
             Some(help) => format!("`{}` ({})", value.get_name(), escape(&help.to_string())),

@@ -1,4 +1,4 @@
-//! The commands that manage Runs: `sandboxd create`, `ls`, `inspect`, `update` and `rm`.
+//! The commands that manage Runs: `sandboxd create`, `ls`, `inspect`, `update`, `pause`, `resume` and `rm`.
 //!
 //! Other commands reuse the functions here that list Runs and calls. The doc comments on the clap fields are
 //! the `--help` text.
@@ -8,22 +8,28 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use sandboxd_proto::v1;
+use tonic::{Code, Status};
 
 use super::client::Client;
 use super::egress::{self, DestinationFlags};
-use super::errors::field_and_problem;
-use super::flags::{ContextFlags, RequestFlags, RunFlags, parse_pair, to_proto_duration};
+use super::errors::{field_and_problem, is_interruption};
+use super::flags::{ContextFlags, PublishFlags, RequestFlags, RunFlags, parse_pair, to_proto_duration};
 use super::fleet;
 use super::lifecycle::{create_run, destroy_run};
-use super::requests::all_pages;
-use super::requests::remove_each;
-use super::{json, print_line, print_notice, table};
+use super::requests::{all_pages, remove_each, retry};
+use super::{background, json, ports, print_line, print_notice, renamed_files, run_lookup, table};
 use sandboxd_model::units::{format_size, parse_duration};
 
 #[derive(Args)]
 pub struct CreateArgs {
     #[command(flatten)]
     run: RunFlags,
+    #[command(flatten)]
+    ports: PublishFlags,
+    /// Accepted as in Docker, and changes nothing. A Run has no main command, and its disk is always deleted
+    /// when it ends
+    #[arg(long)]
+    rm: bool,
     #[command(flatten)]
     request_flags: RequestFlags,
     #[command(flatten, next_help_heading = "Defaults for the Run's calls")]
@@ -35,6 +41,9 @@ pub struct ListArgs {
     /// Print only the Run ids
     #[arg(short, long)]
     quiet: bool,
+    /// Print one JSON object per line
+    #[arg(long, conflicts_with = "quiet")]
+    json: bool,
     /// Also list the Runs that expired or were lost in the last 24 hours
     #[arg(short, long)]
     all: bool,
@@ -45,7 +54,7 @@ pub struct ListArgs {
 
 #[derive(Args)]
 pub struct UpdateArgs {
-    /// The Run's id
+    /// The Run's name, its id, or the start of its id
     run: String,
     /// Set the Run's deadline to this long from now, such as 10m
     #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
@@ -68,18 +77,19 @@ pub struct UpdateArgs {
     secret: Vec<String>,
 }
 
-pub async fn create(client: &Client, CreateArgs { run, request_flags, context }: CreateArgs) -> Result<()> {
-    let (idempotency_key, dry_run) = (request_flags.key.unwrap_or_default(), request_flags.dry_run);
-    let request = v1::CreateRunRequest {
-        defaults: Some(context.into()),
-        idempotency_key,
-        dry_run,
-        ..run.into_request()?
-    };
+pub async fn create(client: &Client, args: CreateArgs) -> Result<()> {
+    let (idempotency_key, dry_run) = (args.request_flags.key.unwrap_or_default(), args.request_flags.dry_run);
+    let request =
+        v1::CreateRunRequest { idempotency_key, dry_run, ..args.run.into_request(args.context.into())? };
+    // The ports come first, so that no Run is created if one of them is taken.
+    let ports = ports::bind(&args.ports.publish)?;
     let run = create_run(client, request).await?.run.unwrap_or_default();
     match run.state() {
         _ if dry_run => print_notice("dry run: the Run would be created"),
-        v1::RunState::Running | v1::RunState::Paused => print_line(run.id)?,
+        v1::RunState::Running | v1::RunState::Paused => {
+            print_line(&run.id)?;
+            background::publish(&run.id, ports)?;
+        }
         _ => bail!("--key: it has created Run {}, which has ended; use a new key", run.id),
     }
     Ok(())
@@ -89,10 +99,13 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
     let labels = args.label.into_iter().collect();
     let runs =
         list_all(client, v1::ListRunsRequest { labels, show_ended: args.all, ..Default::default() }).await?;
-    if args.quiet {
+    if args.json {
+        return Ok(runs.iter().map(json::run).try_for_each(print_line)?);
+    } else if args.quiet {
         return Ok(runs.iter().try_for_each(|run| print_line(&run.id))?);
     }
-    let heading = ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"];
+    let heading =
+        ["RUN", "NAME", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"];
     Ok(table::print(heading, runs.iter().map(table_row))?)
 }
 
@@ -107,11 +120,12 @@ pub async fn list_all(client: &Client, filter: v1::ListRunsRequest) -> Result<Ve
     Ok(runs)
 }
 
-fn table_row(run: &v1::Run) -> [String; 9] {
+fn table_row(run: &v1::Run) -> [String; 10] {
     let caps = run.caps.unwrap_or_default();
     let labels: Vec<_> = run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     [
         run.id.clone(),
+        table::or_dash(&run.name),
         json::enum_name(run.state().as_str_name(), "RUN_STATE_"),
         table::caller_name(&run.owner, &run.owner_login),
         run.profile.clone(),
@@ -123,9 +137,19 @@ fn table_row(run: &v1::Run) -> [String; 9] {
     ]
 }
 
-pub async fn inspect(client: &Client, run_id: String) -> Result<()> {
-    let run = client.runs().get_run(v1::GetRunRequest { run_id }).await?.into_inner().run.unwrap_or_default();
-    Ok(print_line(format_args!("{:#}", json::run(&run, &list_calls(client, &run.id).await?)))?)
+pub async fn inspect(client: &Client, run: String) -> Result<()> {
+    let run = run_lookup::find(client, &run).await?;
+    let mut object = json::run(&run);
+    object["calls"] = list_calls(client, &run.id).await?.iter().map(json::call).collect();
+    Ok(print_line(format_args!("{object:#}"))?)
+}
+
+pub async fn pause(client: &Client, run_id: String) -> Result<()> {
+    Ok(client.runs().pause_run(v1::PauseRunRequest { run_id }).await.map(drop)?)
+}
+
+pub async fn resume(client: &Client, run_id: String) -> Result<()> {
+    Ok(client.runs().resume_run(v1::ResumeRunRequest { run_id }).await.map(drop)?)
 }
 
 /// Returns all of a Run's calls, oldest first.
@@ -138,7 +162,8 @@ pub async fn list_calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> 
     .await
 }
 
-pub async fn update(client: &Client, args: UpdateArgs) -> Result<()> {
+pub async fn update(client: &Client, mut args: UpdateArgs) -> Result<()> {
+    args.run = run_lookup::whole_id(client, args.run).await?;
     let unchanged = v1::UpdateEgressRequest { run_id: args.run.clone(), ..Default::default() };
     let change = v1::UpdateEgressRequest {
         run_id: args.run.clone(),
@@ -179,6 +204,20 @@ async fn update_secret(client: &Client, request: v1::UpdateSecretRequest) -> Res
     Err(renamed.unwrap_or_else(|| status.into()))
 }
 
-pub async fn remove(client: &Client, run_ids: Vec<String>) -> i32 {
-    remove_each(run_ids, async |run_id: String| destroy_run(client, &run_id).await).await
+/// Destroys Runs, and returns the exit status. With `force`, a Run that does not exist is not an error.
+pub async fn remove(client: &Client, runs: Vec<String>, force: bool) -> i32 {
+    let remove = async |run: String| match remove_one(client, &run).await {
+        Err(status) if force && status.code() == Code::NotFound => Ok(()),
+        outcome => outcome,
+    };
+    remove_each(runs, remove).await
+}
+
+async fn remove_one(client: &Client, reference: &str) -> Result<(), Status> {
+    match retry(|| run_lookup::find(client, reference)).await {
+        Ok(run) => destroy_run(client, &run.id).await.map(|()| renamed_files::report(&run)),
+        Err(status) if status.code() == Code::NotFound || is_interruption(&status) => Err(status),
+        // A rate limit can refuse the lookup, but nothing may keep an owner from destroying a Run.
+        Err(_) => destroy_run(client, reference).await,
+    }
 }

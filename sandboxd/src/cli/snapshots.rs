@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
-use indicatif::HumanBytes;
 use sandboxd_proto::v1;
 use tonic::{Code, Status};
 
 use super::client::Client;
-use super::flags::to_proto_duration;
+use super::flags::{ListingFlags, to_proto_duration};
 use super::fleet;
 use super::requests::remove_each;
 use super::{json, print_line, table};
@@ -23,7 +22,7 @@ pub enum SnapshotCommand {
     ///
     /// The Run continues afterwards. To make a copy of it, pass `--snapshot NAME` to `run` or `create`.
     Create {
-        /// The Run's id
+        /// The Run's name, its id, or the start of its id
         run: String,
         /// The name to give the snapshot
         name: String,
@@ -32,11 +31,7 @@ pub enum SnapshotCommand {
         ttl: Option<Duration>,
     },
     /// List snapshots
-    Ls {
-        /// Print only the snapshot names
-        #[arg(short, long)]
-        quiet: bool,
-    },
+    Ls(ListingFlags),
     /// Remove snapshots. Runs that were created from them are not affected
     Rm {
         /// The names of the snapshots
@@ -63,7 +58,7 @@ pub async fn dispatch(client: &Client, command: SnapshotCommand) -> Result<i32> 
                     .name,
             )?;
         }
-        SnapshotCommand::Ls { quiet } => list(client, quiet).await?,
+        SnapshotCommand::Ls(flags) => list(client, flags).await?,
         SnapshotCommand::Rm { names, owner } => {
             let request = |name| v1::DeleteSnapshotRequest { name, owner: owner.clone().unwrap_or_default() };
             return Ok(remove_each(names, async |name| delete(client, request(name)).await).await);
@@ -87,7 +82,7 @@ async fn delete(client: &Client, message: v1::DeleteSnapshotRequest) -> Result<(
     is_deleted.then_some(()).ok_or(refusal)
 }
 
-async fn list(client: &Client, quiet: bool) -> Result<()> {
+pub async fn list_all(client: &Client) -> Result<Vec<v1::Snapshot>> {
     let mut snapshots = fleet::list_on_all_nodes(async |node, page_token| {
         let page = client
             .snapshots()
@@ -101,12 +96,19 @@ async fn list(client: &Client, quiet: bool) -> Result<()> {
     })
     .await?;
     snapshots.sort_by_cached_key(|snapshot| (snapshot.owner.clone(), snapshot.name.clone()));
-    if quiet {
+    Ok(snapshots)
+}
+
+async fn list(client: &Client, flags: ListingFlags) -> Result<()> {
+    let snapshots = list_all(client).await?;
+    if flags.json {
+        return Ok(snapshots.iter().map(json::snapshot).try_for_each(print_line)?);
+    } else if flags.quiet {
         return Ok(snapshots.iter().try_for_each(|snapshot| print_line(&snapshot.name))?);
     }
     let row = |snapshot: v1::Snapshot| {
         let backend = json::enum_name(snapshot.backend().as_str_name(), "BACKEND_");
-        let size = HumanBytes(snapshot.size_bytes as u64).to_string();
+        let size = table::size(snapshot.size_bytes);
         let owner = table::caller_name(&snapshot.owner, &snapshot.owner_login);
         [snapshot.name, owner, backend, snapshot.image, size, table::time_left(snapshot.expire_time)]
     };

@@ -12,6 +12,22 @@ pub fn caller_name(name: &str, login: &str) -> String {
     if login.is_empty() { name } else { login }.into()
 }
 
+/// Returns the text of a cell that may be empty, which would shift the columns for a program such as awk.
+pub fn or_dash(text: &str) -> String {
+    if text.is_empty() { "-" } else { text }.into()
+}
+
+/// Formats a measured size to one decimal, with the same units as the caps beside it, such as `1.5GiB`.
+pub fn size(bytes: i64) -> String {
+    let (mut value, mut unit) = (bytes as f64 / 1024.0, "KiB");
+    for larger in ["MiB", "GiB", "TiB"] {
+        if value >= 1023.95 {
+            (value, unit) = (value / 1024.0, larger);
+        }
+    }
+    format!("{}{unit}", (value * 10.0).round() / 10.0)
+}
+
 /// Formats the time remaining before `until`, or `-` if there is no such time or it has passed.
 pub fn time_left(until: Option<prost_types::Timestamp>) -> String {
     let left = until.and_then(|time| SystemTime::try_from(time).ok()?.duration_since(SystemTime::now()).ok());

@@ -16,7 +16,7 @@ const HOSTILE_BYTES: &[u8] = b"\x1b]52;c;aGk=\x07\x1b[2J\x1b[31mred\x1b[0m\xc2\x
 
 /// Runs a command with its stdout, its stderr or both on a new terminal, and any other stream on a pipe.
 /// Returns what the terminal received and what the pipe received.
-fn on_terminal(mut command: Command, [stdout, stderr]: [bool; 2]) -> (String, Vec<u8>) {
+pub(super) fn on_terminal(mut command: Command, [stdout, stderr]: [bool; 2]) -> (String, Vec<u8>) {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let terminal = openpt(flags).unwrap();
     unlockpt(&terminal).unwrap();

@@ -25,7 +25,7 @@ use super::flags::parse_variable;
 use super::output_filter::OutputFilter;
 use super::private_daemon::PrivateDaemonFlags;
 use super::requests::all_pages;
-use super::{print_notice, stdio, table};
+use super::{json, print_line, print_notice, stdio, table};
 use sandboxd_model::Escaped;
 
 #[derive(Subcommand)]
@@ -84,7 +84,13 @@ pub enum McpCommand {
         flags: LaunchFlags,
     },
     /// List the servers that you may start
-    Ls(PrivateDaemonFlags),
+    Ls {
+        /// Print one JSON object per line
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        daemon: PrivateDaemonFlags,
+    },
     /// Print the log of your latest session with a server
     Logs {
         /// The server's name in the operator's config
@@ -128,7 +134,9 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
             };
             flags.daemon.run_until_interrupted(pin).await
         }
-        McpCommand::Ls(daemon) => daemon.run_until_interrupted(list).await,
+        McpCommand::Ls { json, daemon } => {
+            daemon.run_until_interrupted(async |client| list(client, json).await).await
+        }
         McpCommand::Logs { name } => {
             let request = v1::ReadMcpLogRequest { source: Some(Source::Server(name)) };
             let log = Client::connect().await?.mcp().read_mcp_log(request).await?.into_inner();
@@ -172,9 +180,11 @@ async fn build_launch(
     })
 }
 
-async fn list(client: &Client) -> Result<()> {
+async fn list(client: &Client, as_json: bool) -> Result<()> {
     let servers = list_servers(client).await?;
-    if servers.is_empty() {
+    if as_json {
+        return Ok(servers.iter().map(json::mcp_server).try_for_each(print_line)?);
+    } else if servers.is_empty() {
         print_notice(
             "no server is listed for you; `sandboxd mcp import` adds those of your client's config, and an \
              entry's `callers` says who may use it",

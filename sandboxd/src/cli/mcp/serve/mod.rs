@@ -56,8 +56,7 @@ fn parse_page_size(text: &str) -> Result<usize, String> {
 pub async fn serve(ServeArgs { daemon, page_size, run, context }: ServeArgs) -> Result<i32> {
     // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
     let mut interrupts = Interrupts::catch()?;
-    let request =
-        v1::CreateRunRequest { defaults: Some(context.into()), needs_hold: true, ..run.into_request()? };
+    let request = v1::CreateRunRequest { needs_hold: true, ..run.into_request(context.into())? };
     let serve = async |client: &Client| {
         let run = interrupts.wait_for(create_run(client, request)).await?.run.unwrap_or_default();
         let _hold = Hold::acquire(client, &run.id);
@@ -69,7 +68,7 @@ pub async fn serve(ServeArgs { daemon, page_size, run, context }: ServeArgs) -> 
                 signal = interrupts.next() => Ok(128 + signal),
             },
         };
-        clean_up_run(client, &run.id, &mut interrupts).await;
+        clean_up_run(client, &run, &mut interrupts).await;
         outcome
     };
     Client::with_running_or_private_daemon(daemon.config.as_deref(), serve).await
