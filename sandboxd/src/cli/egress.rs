@@ -107,7 +107,8 @@ pub fn read_secret_value(name: &str) -> Result<String> {
 
 /// Prints a call's hint and its denied connections, each with the `--allow` flag that would permit it.
 pub fn report_denials(result: &v1::CallResult) {
-    if !result.hint.is_empty() {
+    // For any other ending the caller prints the result's message, which includes the hint.
+    if !result.hint.is_empty() && result.ending() == v1::Ending::Exited {
         print_notice(&result.hint);
     }
     for denial in &result.denials {

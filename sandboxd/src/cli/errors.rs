@@ -9,6 +9,7 @@ use tonic_types::StatusExt;
 /// Maps the API fields that the daemon's errors can name to the flags, arguments and environment variables
 /// that set them. The fields are written without subscripts, so `secrets.hosts` covers `secrets[0].hosts[1]`.
 pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
+    ("action", "--action"),
     ("add_host_ports", "--host-port"),
     ("add_rules", "--allow"),
     ("after", "--after"),
@@ -51,6 +52,7 @@ pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
     ("mounts", "--mount"),
     ("name", "NAME"),
     ("notice", "--notice"),
+    ("outcome", "--outcome"),
     ("owner", "--owner"),
     ("profile", "--profile"),
     ("remove_host_ports", "--revoke-host-port"),
@@ -66,6 +68,7 @@ pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
     ("snapshot", "--snapshot"),
     ("step", "SANDBOXD_STEP"),
     ("tenant", "--tenant"),
+    ("trace_id", "--trace"),
     ("ttl", "--ttl"),
 ];
 

@@ -202,10 +202,11 @@ fn describe_ending(result: &v1::CallResult) -> String {
         Ending::OutOfMemory => "The command ran out of memory. Use less at a time.",
         _ => return result.message.clone(),
     };
+    let advice = format!("{advice} {}", result.hint).trim_end().to_owned();
     result
         .denials
         .first()
-        .map_or(advice.into(), |denial| format!("{advice} Meanwhile sandboxd {}.", denial.message))
+        .map_or(advice.clone(), |denial| format!("{advice} Meanwhile sandboxd {}.", denial.message))
 }
 
 /// Formats a folder entry as exactly one line. Newlines and other control characters in its name are escaped.
