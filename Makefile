@@ -1,21 +1,32 @@
 # Each target installs what it needs, and uses sudo where it must.
 
 export PATH := $(PATH):$(CURDIR)/target/tools/bin:$(CURDIR)/target/registry/usr/bin:$(CURDIR)/target/prometheus/usr/bin
-export PATH := $(PATH):$(CURDIR)/target/haproxy/usr/sbin:$(CURDIR)/target/nomad/bin
+export PATH := $(PATH):$(CURDIR)/target/haproxy/usr/sbin:$(CURDIR)/target/nomad/bin:$(CURDIR)/target/grpcurl/bin
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
 # Only the tests whose names contain this text are run.
 ONLY ?=
 # The jail tests whose names contain one of these are not run again in the test host.
 HOST_SKIP ?=
+# K/N runs only the Kth of N shares of the jail tests in the test host.
+HOST_SHARE ?= 1/1
 CARGO_AS_ROOT = cargo --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/as-root"'
-# Tests of programs that this machine may have no way to install.
-SKIPPED = $(if $(wildcard /usr/lib/chromium),,chromium) $(shell PATH="$(PATH)" command -v grpcurl >/dev/null || echo grpcurl)
-HAS_FIRECRACKER = $(shell PATH="$(PATH)" command -v firecracker)
-NO_GRPCURL = $(filter grpcurl,$(SKIPPED))
-NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-deploy needs-test-host needs-bench needs-fuzz needs-lint needs-firecracker
+PYTEST = target/python/venv/bin/python -B -m pytest -c sdk/python/pyproject.toml
+on_path = $(shell PATH="$(PATH)" command -v $(1))
+# The programs that tests need and that this machine had no way to install. Those tests are skipped.
+MISSING = $(strip $(shell test -d /usr/lib/chromium || echo chromium) $(foreach name,grpcurl nomad,$(if $(call on_path,$(name)),,$(name))))
+HAS_FIRECRACKER = $(call on_path,firecracker)
+NO_GRPCURL = $(filter grpcurl,$(MISSING))
+NOT_RUN_chromium = the test of headless Chromium, because Debian's package chromium is not installed
+NOT_RUN_grpcurl = the test of the grpcurl example, because neither grpcurl nor micromamba to fetch it is on PATH
+NOT_RUN_nomad = the fleet tests, because neither nomad nor micromamba to fetch it is on PATH
+report_missing = $(foreach name,$(filter $(1),$(MISSING)),echo "Not run: $(NOT_RUN_$(name)).";) true
+NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-wheel needs-deploy needs-test-host needs-dist \
+	needs-bench needs-fuzz needs-lint needs-firecracker
+NATIVE_SUITES = test-unit test-scripts test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy
 
-.PHONY: run build microvm deb wheel test test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-host test-microvm test-sdk-microvm soak bench bench-microvm fuzz lint $(NEEDS)
+.PHONY: run build microvm deb wheel dist update-sdk test test-all require-test-tools test-package test-host test-microvm \
+	test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -32,20 +43,45 @@ deb: needs-build
 	cargo build --locked --release --package sandboxd
 	deploy/make-deb target/release/sandboxd target/deb
 
-wheel: needs-python
+# This builds the sdist, and then the wheel from the sdist.
+wheel: needs-wheel
+	@diff --recursive --brief proto/sandboxd/v1 sdk/python/proto/sandboxd/v1 || { echo "Run \`make update-sdk\`." >&2; exit 1; }
 	rm -rf target/python/dist
-	target/python/venv/bin/pip wheel --quiet --no-deps --wheel-dir target/python/dist ./sdk/python
+	/usr/bin/python3 -m build --outdir target/python/dist sdk/python >/dev/null
 
-test: test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-host $(if $(HAS_FIRECRACKER),test-microvm)
-	@$(foreach name,$(SKIPPED),echo "Not run: the test that needs $(name), which is not installed.";) true
+# The Python package has its own copy of these files, so that its folder can be built alone.
+update-sdk:
+	rm -rf sdk/python/proto
+	cp --recursive --parents proto/sandboxd/v1 LICENSE sdk/python
+
+dist: needs-dist wheel
+	scripts/build-portable
+	rm -rf target/dist
+	deploy/make-dist target/portable/release/sandboxd target/python/dist target/dist
+
+test: $(NATIVE_SUITES)
+	@echo "Not run: the package under systemd, the base image, the test host and microVMs. \`make test-all\` adds them."
+	@$(call report_missing,%)
+
+test-all: $(NATIVE_SUITES) test-package test-host $(if $(HAS_FIRECRACKER),test-microvm)
+	@$(call report_missing,%)
 	@$(if $(HOST_SKIP),echo "Not run again in the test host: $(HOST_SKIP)",true)
 	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
+
+# This fails if `make test` would skip a test because a program is missing.
+require-test-tools: needs-test needs-deploy
+	@$(if $(MISSING),echo "Tests need these programs: $(MISSING)" >&2; exit 1,true)
 
 test-unit: needs-test
 	cargo test --locked --workspace --lib --bins --test offline -- $(ONLY)
 
+test-scripts: needs-python wheel build
+	$(PYTEST) tests/scripts -k '$(ONLY)'
+
 test-contract: needs-test build
-	$(CARGO_AS_ROOT) test --locked --workspace --test contract -- --include-ignored --skip the_base_image $(SKIPPED:%=--skip %) $(ONLY)
+	$(CARGO_AS_ROOT) test --locked --workspace --test contract -- --include-ignored --skip the_base_image \
+		$(patsubst %,--skip %,$(filter chromium grpcurl,$(MISSING))) $(ONLY)
+	@$(call report_missing,chromium grpcurl)
 
 test-corpus: needs-test build
 	$(CARGO_AS_ROOT) test --locked --workspace --test corpus -- $(ONLY)
@@ -56,21 +92,24 @@ test-load: needs-test build
 test-mcp-sdks: needs-sdks build
 	$(CARGO_AS_ROOT) test --locked --workspace --test sdks -- $(ONLY)
 
-test-sdk: wheel build
+test-sdk: needs-python wheel build
 	sdk/python/tests/run $(if $(ONLY),-k '$(ONLY)')
 
-test-deploy: needs-deploy needs-test-host wheel build
-	scripts/as-root env PYTHONPATH=sdk/python/tests:sdk/python/src target/python/venv/bin/python -B -m pytest \
-		-c sdk/python/pyproject.toml -p conftest tests/deploy -k '$(ONLY)'
+test-deploy: needs-deploy needs-python wheel build
+	scripts/as-root env PYTHONPATH=sdk/python/tests:sdk/python/src $(PYTEST) -p conftest tests/deploy -k '$(ONLY)' \
+		$(if $(filter nomad,$(MISSING)),--ignore=tests/deploy/test_fleet.py)
+	@$(call report_missing,nomad)
+
+test-package: needs-test-host build
 	tests/deploy/run
 
 test-host: needs-test-host
-	ONLY=$(ONLY) SKIP='$(NO_GRPCURL) $(HOST_SKIP)' tests/host/run-suites jail contract corpus
+	ONLY=$(ONLY) SKIP='$(NO_GRPCURL) $(HOST_SKIP)' SHARE='$(HOST_SHARE)' tests/host/run-suites jail contract corpus
 
 test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites microvm contract corpus microvm
 
-test-sdk-microvm: needs-firecracker needs-test-host wheel
+test-sdk-microvm: needs-firecracker needs-test-host needs-python wheel
 	ONLY=$(ONLY) tests/host/run-suites microvm python
 
 soak:
@@ -86,14 +125,17 @@ bench-microvm: needs-firecracker needs-test-host
 fuzz: needs-fuzz
 	tests/fuzz/run
 
-lint: needs-lint wheel
+lint: needs-lint needs-python wheel
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
 	cd proto && buf breaking --against released.binpb
 	ruff check --quiet . deploy/fleet/key-homes && ruff format --check --quiet . deploy/fleet/key-homes
 	cd sdk/python && ../../target/python/venv/bin/mypy src generate.py ../../examples
-	shellcheck deploy/make-deb deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service sdk/python/tests/run .ci/run scripts/* images/bootstrap images/make-* tests/host/make-parts tests/host/run* tests/fuzz/run tests/contract/images/layers.sh tests/contract/release_state/make-state
+	shellcheck .ci/run scripts/* images/bootstrap images/make-* images/use-host-mirrors sdk/python/tests/run \
+		deploy/check-portable deploy/make-* deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service \
+		tests/host/choose-share tests/host/make-* tests/host/run* tests/fuzz/run tests/contract/images/layers.sh \
+		tests/contract/release_state/make-state
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)
