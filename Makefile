@@ -23,7 +23,7 @@ NOT_RUN_nomad = the fleet tests, because neither nomad nor micromamba to fetch i
 report_missing = $(foreach name,$(filter $(1),$(MISSING)),echo "Not run: $(NOT_RUN_$(name)).";) true
 NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-wheel needs-deploy needs-test-host needs-dist \
 	needs-bench needs-fuzz needs-lint needs-firecracker
-NATIVE_SUITES = test-unit test-scripts test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy
+NATIVE_SUITES = test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-scripts
 
 .PHONY: run build microvm deb wheel dist update-sdk test test-all require-test-tools test-package test-host test-microvm \
 	test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
