@@ -26,7 +26,7 @@ NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-wheel 
 NATIVE_SUITES = test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-scripts
 
 .PHONY: run build microvm deb wheel dist update-sdk test test-all require-test-tools test-package test-host test-microvm \
-	test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
+	test-arm64 test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
 .NOTPARALLEL:
 
 run: needs-build
@@ -102,9 +102,13 @@ test-deploy: needs-deploy needs-python wheel build
 
 test-package: needs-test-host build
 	tests/deploy/run
+	scripts/as-root tests/host/run-udev-test target/debug/sandboxd
 
 test-host: needs-test-host
 	ONLY=$(ONLY) SKIP='$(NO_GRPCURL) $(HOST_SKIP)' SHARE='$(HOST_SHARE)' tests/host/run-suites jail contract corpus
+
+test-arm64: needs-test-host
+	ONLY=$(ONLY) tests/host/run-arm64
 
 test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 	ONLY=$(ONLY) SKIP=$(NO_GRPCURL) tests/host/run-suites microvm contract corpus microvm
@@ -134,7 +138,7 @@ lint: needs-lint needs-python wheel
 	cd sdk/python && ../../target/python/venv/bin/mypy src generate.py ../../examples
 	shellcheck .ci/run scripts/* images/bootstrap images/make-* images/use-host-mirrors sdk/python/tests/run \
 		deploy/check-portable deploy/make-* deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service \
-		tests/host/choose-share tests/host/make-* tests/host/run* tests/fuzz/run tests/contract/images/layers.sh \
+		$(filter-out %.service,$(wildcard tests/host/*)) tests/fuzz/run tests/contract/images/layers.sh \
 		tests/contract/release_state/make-state
 
 $(NEEDS):
