@@ -33,6 +33,7 @@ class Generate(BuildHookInterface):  # type: ignore[type-arg]
         shutil.rmtree(package, ignore_errors=True)
         sources = sorted(protos.glob("sandboxd/v1/*.proto"))
         flags = [f"--{output}_out={root / 'src'}" for output in OUTPUTS]
+        flags += ["--mypy_opt=quiet", "--mypy_grpc_opt=quiet"]
         subprocess.run(
             [sys.executable, "-m", "grpc_tools.protoc", f"-I{protos}", *flags, *sources], check=True
         )
