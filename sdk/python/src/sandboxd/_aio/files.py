@@ -203,7 +203,7 @@ class AsyncFiles:
 
     def _location(self, path: RunPath, user: str | None) -> v1.Location:
         return v1.Location(
-            run_id=self._run_id, path=to_run_path("path", path), user=optional(to_text, "user", user)
+            run_id=self._run_id, path=to_run_path("path", path), user=optional(to_text, "user", user) or ""
         )
 
     async def _receive_file(self, location: v1.Location, into: IO[bytes], limit: int) -> None:

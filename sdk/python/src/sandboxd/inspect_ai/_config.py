@@ -22,7 +22,7 @@ class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
     memory: int | str | None = None
     disk: int | str | None = None
     pids: int | None = None
-    ttl: float | str | None = Field(None, union_mode="left_to_right")
+    ttl: float | str | None = Field(default=None, union_mode="left_to_right")
     """How long a Run stays alive after its eval has been killed, in seconds or as text such as "10m"."""
     allow: tuple[str, ...] = ()
     host_ports: tuple[int, ...] = ()
