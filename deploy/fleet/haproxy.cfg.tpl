@@ -224,5 +224,6 @@ backend node_{{ index .Tags 0 }}
   # A draining node answers 503, but still serves its existing Runs.
   option httpchk GET /ready
   http-check expect status 200,503
-  server sandboxd {{ .Address }}:{{ .Port }} tcp-ut 8s
+  # The kernel keeps the connections of a hung daemon open, so only the health check can end its requests.
+  server sandboxd {{ .Address }}:{{ .Port }} tcp-ut 8s on-marked-down shutdown-sessions
 {{ end }}

@@ -17,10 +17,15 @@ fn every_command_has_help_and_is_completed() {
     let names: Vec<_> = commands.lines().filter_map(|line| line.split_whitespace().next()).collect();
     assert!(names.contains(&"run") && names.contains(&"doctor"), "{overview}");
     let scripts = ["bash", "zsh", "fish"].map(|shell| sandboxd(&["completions", shell]).1);
+    assert!(scripts.iter().all(|script| script.contains("SANDBOXD_COMPLETE=")), "{scripts:?}");
+    // This is how the scripts ask the program for its commands.
+    let mut ask = Command::new(env!("CARGO_BIN_EXE_sandboxd"));
+    let offered = ask.env("SANDBOXD_COMPLETE", "bash").args(["--", "sandboxd", ""]).output().unwrap().stdout;
+    let offered = String::from_utf8(offered).unwrap();
     for name in names {
         let (succeeded, help) = sandboxd(&["help", name]);
         assert!(succeeded && help.contains("Usage:"), "{name}: {help}");
-        assert!(scripts.iter().all(|script| script.contains(name)), "{name}");
+        assert!(offered.lines().any(|line| line == name), "{name}: {offered}");
     }
 }
 

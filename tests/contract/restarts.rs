@@ -1,9 +1,11 @@
 //! Tests of what a restarted daemon reports about a Run that the previous daemon was destroying, or that an
-//! older release built.
+//! older release built, and of what the CLI does when the daemon hangs.
 
 use std::net::TcpListener;
 use std::process::Stdio;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use sandboxd_tests::*;
 use tonic::Code;
 
@@ -50,4 +52,15 @@ async fn a_run_that_an_older_release_built_says_that_its_guards_are_older() {
         assert_eq!(caveats.iter().any(|caveat| caveat.contains("older sandboxd")), is_older, "{caveats:?}");
         assert_eq!(run.sh("echo here").await, "here");
     }
+}
+
+#[test]
+fn the_cli_gives_up_on_a_daemon_that_hangs() {
+    let daemon = Daemon::start();
+    let pid = Pid::from_raw(daemon.pid() as i32);
+    kill(pid, Signal::SIGSTOP).unwrap();
+    let output = daemon.cli(&["ls"]).output().unwrap();
+    kill(pid, Signal::SIGCONT).unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && stderr.contains("has stopped answering"), "{stderr}");
 }

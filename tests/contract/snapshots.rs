@@ -67,7 +67,7 @@ async fn check_eight_copies(daemon: &Daemon, source: TestRun, check_installed: &
 }
 
 #[tokio::test]
-#[ignore = "needs the image; `make test` runs it in the test host"]
+#[ignore = "needs the image; `make test-host` runs it"]
 async fn eight_copies_of_a_run_on_the_base_image_have_the_package_that_it_installed() {
     let _lock = lock_for_heavy_load().await;
     let daemon = Daemon::with_config(SMALL_MEMORY);

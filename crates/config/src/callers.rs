@@ -9,7 +9,9 @@ use super::Config;
 use super::findings::Severity;
 use super::table::Table;
 use super::values;
-use sandboxd_model::{APPROVE_SCOPE, AUDIT_SCOPE, check_tenant_name, clip, closest_name, remote_caller_name};
+use sandboxd_model::{
+    APPROVE_OWN_SCOPE, APPROVE_SCOPE, AUDIT_SCOPE, check_tenant_name, clip, closest_name, remote_caller_name,
+};
 
 const USER_KEYS: &[&str] = &["tenant", "scopes"];
 
@@ -43,7 +45,11 @@ pub fn users(root: &Table) -> (BTreeMap<u32, LocalUser>, CallerDirectory) {
 
 /// Reports each scope in `[users]` that is neither built in nor among `policy_scopes`, and so has no effect.
 pub fn check_scopes(root: &Table, policy_scopes: &BTreeSet<String>) {
-    let known = Vec::from_iter(policy_scopes.iter().map(String::as_str).chain([APPROVE_SCOPE, AUDIT_SCOPE]));
+    let known = Vec::from_iter(policy_scopes.iter().map(String::as_str).chain([
+        APPROVE_SCOPE,
+        APPROVE_OWN_SCOPE,
+        AUDIT_SCOPE,
+    ]));
     let users = root.map("users");
     for element in users.items.iter().flat_map(|user| users.table(user.name, USER_KEYS).elements("scopes")) {
         if let Some(scope) = element.parse(&values::text).filter(|scope| !known.contains(&&scope[..])) {

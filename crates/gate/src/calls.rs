@@ -84,7 +84,9 @@ impl Request for UnvalidatedCall {
         let Attempt { gate, context, options, .. } = attempt;
         let run = gate.find_live_run(context, &self.run_id).await?;
         let fingerprint = self.fingerprint_with(&run.id).unwrap_or(options.fingerprint);
-        let spec = call_rules::validate(self.request, self.mode, context, &run.spec)?;
+        let mut spec = call_rules::validate(self.request, self.mode, context, &run.spec)?;
+        let workdir = std::mem::take(&mut spec.command.workdir);
+        spec.command.workdir = run.expand_home("command.workdir", workdir, &spec.command.user).await?;
         let operation =
             Operation { fingerprint, dry_run: options.dry_run, ..Operation::in_run(Action::Exec, &run) };
         Ok((ValidatedCall { run, spec }, operation))

@@ -9,7 +9,7 @@ use sandboxd_store::RunSummary;
 
 /// The shortest prefix that is matched against the random part of an id, without the node's name. A shorter
 /// one would let a short name whose Run is gone, such as `db`, match another Run by chance.
-const MIN_RANDOM_PREFIX: usize = 4;
+pub const MIN_RANDOM_PREFIX: usize = 4;
 /// The most Runs that an error lists.
 const MAX_LISTED: usize = 5;
 

@@ -10,7 +10,7 @@ use super::operation::Operation;
 use super::pipeline::spawn_if;
 use super::{Gate, Paging, RequestContext};
 use sandboxd_model::limits::Bounds;
-use sandboxd_model::{Action, Caller, Error, Result, Snapshot, SnapshotMetadata, is_safe_name, limits};
+use sandboxd_model::{Action, Caller, Error, Result, Snapshot, SnapshotMetadata, clip, is_safe_name, limits};
 use sandboxd_run::SNAPSHOT_FORMAT;
 
 impl Gate {
@@ -23,7 +23,8 @@ impl Gate {
     ) -> Result<Arc<Snapshot>> {
         let (run, config) = (self.find_live_run(context, run_id).await?, self.config.get());
         if !is_safe_name(name, 128) {
-            return Err(Error::invalid("name", "give 1 to 128 letters, digits and `-_.`, with no dot first"));
+            let rule = "give 1 to 128 letters, digits and `-_.`, with no dot first";
+            return Err(Error::invalid("name", format!("\"{}\" is not valid; {rule}", clip(name, 80))));
         }
         let bounds = Bounds {
             max: if context.is_admin { limits::TTL.max } else { config.snapshots.max_ttl },

@@ -61,16 +61,8 @@ impl Servers {
         let (old, shown) = (self.services.store.pin(&launch.name).await?, new.to_review_text());
         let digest = Digest::sha256(&shown).to_string();
         let is_pinned = old.as_ref().is_none_or(|old| *old == new) || accept_digest == digest;
-        let compare = move || {
-            let old = old.as_ref().map(Pin::to_review_text).unwrap_or_default();
-            let mut config = TextDiff::configure();
-            config
-                .timeout(Duration::from_secs(5))
-                .diff_lines(&old, &shown)
-                .unified_diff()
-                .context_radius(6)
-                .to_string()
-        };
+        let compare =
+            move || unified_diff(&old.as_ref().map(Pin::to_review_text).unwrap_or_default(), &shown);
         let difference = tokio::task::spawn_blocking(compare).await.map_err(anyhow::Error::from)?;
         let tools = new.tools.keys().cloned().collect();
         if is_pinned {
@@ -221,4 +213,11 @@ fn unpinnable(what: &str) -> Error {
         Reason::ServerFailed,
         format!("{what} cannot be pinned: too large, or not plain JSON; {advice}"),
     )
+}
+
+/// Returns the difference between two texts. After 5 s, the search for the shortest difference stops and gives a
+/// longer one.
+fn unified_diff(old: &str, new: &str) -> String {
+    let diff = TextDiff::configure().timeout(Duration::from_secs(5)).diff_lines(old, new);
+    diff.unified_diff().context_radius(6).to_string()
 }

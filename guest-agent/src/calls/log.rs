@@ -15,7 +15,6 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 /// The size of the head, and of the tail, that a stream may keep even when the Run's budget is exceeded.
 const GUARANTEED_BYTES: u64 = 32 << 10;
-const PAGE_BYTES: u64 = 4096;
 
 /// The limit on how many bytes all the logs of a Run may keep together. It can be exceeded: see
 /// [`GUARANTEED_BYTES`].
@@ -114,7 +113,8 @@ impl Log {
             return;
         }
         // The kernel frees only whole pages, so start at the page that the previous trim left partly used.
-        let from = (self.tail_start / PAGE_BYTES * PAGE_BYTES).max(self.head_limit);
+        let page_bytes = rustix::param::page_size() as u64;
+        let from = (self.tail_start / page_bytes * page_bytes).max(self.head_limit);
         if let Some(file) = &self.file {
             let _ = fallocate(
                 file,

@@ -71,7 +71,7 @@ impl Client {
         let is_absent =
             |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
         match UnixStream::connect(&path).await {
-            Ok(_) => Ok(Some(Self::for_socket(&path))),
+            Ok(_) => Ok(Some(Self::for_socket(&path, false))),
             Err(error) if address_setting.is_none() && is_absent(&error) => Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 bail!(
@@ -111,16 +111,23 @@ impl Client {
     }
 
     pub fn for_private_daemon(daemon: &PrivateDaemon) -> Self {
-        Self { is_private: true, ..Self::for_socket(&daemon.socket()) }
+        Self { is_private: true, ..Self::for_socket(&daemon.socket(), false) }
+    }
+
+    /// Connects to a local daemon that runs as root. Any program can set `SANDBOXD_ADDRESS` to a socket of
+    /// its own, so a password may be sent only through such a client.
+    pub async fn connect_to_root() -> Result<Self> {
+        ensure!(!is_daemon_remote(), "the daemon asks for your password, which is never sent remotely");
+        let address = environment::variable(ADDRESS_VARIABLE);
+        let path = address.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
+        connect_socket(path.clone(), true).await?;
+        Ok(Self::for_socket(&path, true))
     }
 
     /// Creates a client for the Unix socket at `path`, which connects on its first request.
-    fn for_socket(path: &Path) -> Self {
+    fn for_socket(path: &Path, must_be_root: bool) -> Self {
         let path = path.to_owned();
-        let connector = tower::service_fn(move |_| {
-            let path = path.clone();
-            async move { UnixStream::connect(path).await.map(TokioIo::new) }
-        });
+        let connector = tower::service_fn(move |_| connect_socket(path.clone(), must_be_root));
         let channel = with_http2_settings(Endpoint::from_static("http://localhost"))
             .connect_with_connector_lazy(connector);
         Self { transport: Transport::new(channel, HeaderInterceptor { is_remote: false }), is_private: false }
@@ -167,6 +174,23 @@ impl Client {
     pub fn ports(&self) -> PortServiceClient<Transport> {
         PortServiceClient::new(self.transport.clone())
     }
+}
+
+/// Returns whether the daemon is reached over the network, and so may be on another machine.
+pub fn is_daemon_remote() -> bool {
+    environment::variable(ADDRESS_VARIABLE).is_some_and(|address| address.starts_with("https://"))
+}
+
+async fn connect_socket(path: PathBuf, must_be_root: bool) -> io::Result<TokioIo<UnixStream>> {
+    let stream = UnixStream::connect(&path).await?;
+    let uid = stream.peer_cred()?.uid();
+    if must_be_root && uid != 0 {
+        let path = path.display();
+        let problem =
+            format!("{path} is served by uid {uid} and not by root, so it must not get your password");
+        return Err(io::Error::other(problem));
+    }
+    Ok(TokioIo::new(stream))
 }
 
 fn with_http2_settings(endpoint: Endpoint) -> Endpoint {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use sandboxd_config::{ConfigErrors, DEFAULT_FILE, Inspection};
+use sandboxd_config::{DEFAULT_FILE, Inspection};
 use sandboxd_proto::v1;
 
 use super::client::Client;
@@ -56,15 +56,12 @@ pub struct FileArgs {
     config: Option<PathBuf>,
 }
 
-pub async fn dispatch(command: ConfigCommand) -> Result<i32> {
-    let outcome = match command {
+pub async fn dispatch(command: ConfigCommand) -> Result<()> {
+    match command {
         ConfigCommand::Check { file, startup_only } => check(file, startup_only),
         ConfigCommand::Show { file, json, reveal } => show(file, json, reveal),
         ConfigCommand::Reload => reload().await,
-    };
-    let Err(error) = outcome else { return Ok(0) };
-    error.downcast::<ConfigErrors>()?.0.iter().for_each(|error| print_notice(error));
-    Ok(1)
+    }
 }
 
 fn check(FileArgs { file, config }: FileArgs, startup_only: bool) -> Result<()> {

@@ -65,7 +65,10 @@ pub async fn copy(
         return upload(client, &source, location).await.map(|()| 0);
     }
     let info = stat(client, &location).await?;
-    download(client, &location, info, name_in_folder(&location.path), &destination, max_size).await
+    // A local folder named `~` would be dangerous to remove in a shell.
+    let is_home = location.path.trim_end_matches('/') == "~";
+    let name = if is_home { Some("home") } else { name_in_folder(&location.path) };
+    download(client, &location, info, name, &destination, max_size).await
 }
 
 /// Splits `RUN:PATH`. As in Docker, an argument is a local path if it starts with a dot, or has a slash before

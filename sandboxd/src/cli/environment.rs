@@ -14,11 +14,6 @@ pub fn variable(name: &str) -> Option<String> {
     env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into())
 }
 
-/// Returns whether the daemon is reached over the network, and so may be on another machine.
-pub fn is_daemon_remote() -> bool {
-    variable("SANDBOXD_ADDRESS").is_some_and(|address| address.starts_with("https://"))
-}
-
 /// Returns the uid of the user who ran sudo, if this process was started through sudo.
 pub fn sudo_uid() -> Option<u32> {
     variable("SUDO_UID")?.parse().ok()

@@ -3,6 +3,9 @@
 //! The daemon's messages name fields of the API. The user has typed flags, so the messages are changed to
 //! name those.
 
+use std::error::Error;
+use std::iter;
+
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
@@ -106,7 +109,11 @@ fn flag_for(field: &str) -> Option<String> {
 /// Formats an error from the daemon for the user. If the message starts with an API field that has a flag,
 /// the flag's name replaces the field's. A message that says what was not found needs neither name.
 pub fn describe_status(status: &Status) -> String {
-    if error_reason(status).is_none() {
+    if iter::successors(status.source(), |error| (*error).source())
+        .any(|error| error.downcast_ref().is_some_and(hyper::Error::is_timeout))
+    {
+        return "the daemon has stopped answering; check its log, or restart it".into();
+    } else if error_reason(status).is_none() {
         return format!("the connection to the daemon failed: {}", status.message());
     }
     match field_and_problem(status) {

@@ -78,7 +78,7 @@ use self::errors::describe_error;
 use self::images::ImageCommand;
 use self::output_filter::OutputFilter;
 use crate::daemon;
-use sandboxd_config::{ConfigSource, LiveConfig};
+use sandboxd_config::{ConfigErrors, ConfigSource, LiveConfig};
 use sandboxd_mcp::checker;
 use sandboxd_model::Escaped;
 
@@ -123,7 +123,10 @@ pub fn main() -> i32 {
         Ok(status) => status,
         Err(error) if stdio::is_output_closed(&error) => BROKEN_PIPE,
         Err(error) => {
-            print_notice(&describe_error(&error));
+            match error.downcast_ref() {
+                Some(ConfigErrors(errors)) => errors.iter().for_each(|error| print_notice(error)),
+                None => print_notice(&describe_error(&error)),
+            }
             failure_status
         }
     }
@@ -161,7 +164,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Forward { run, ports, all_users } => {
             forward::listen(&client().await?, &run, &ports, all_users).await?
         }
-        Command::Config(command) => return config::dispatch(command).await,
+        Command::Config(command) => config::dispatch(command).await?,
         Command::Completions { shell } => completion::print_script(shell)?,
         Command::Version { json } => version::show(json).await?,
         Command::Background(job) => background::work(&client().await?, job).await?,

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use sandboxd_proto::v1;
 
-use super::{environment, print_notice};
+use super::{client, print_notice};
 use sandboxd_model::is_random_id;
 
 /// The maximum number of paths that are reported individually.
@@ -20,7 +20,7 @@ const MAX_REPORTED: usize = 20;
 /// Prints a notice for each file that was renamed since `run` was created. The mounts of a remote daemon are
 /// not on this machine, so nothing is printed for them.
 pub fn report(run: &v1::Run) {
-    let Some(created) = run.create_time.filter(|_| !environment::is_daemon_remote()) else { return };
+    let Some(created) = run.create_time.filter(|_| !client::is_daemon_remote()) else { return };
     let mut renamed = BTreeSet::new();
     for mount in run.mounts.iter().filter(|mount| mount.writable) {
         search(Path::new(&mount.source), (created.seconds, created.nanos.into()), &mut renamed);

@@ -127,6 +127,7 @@ fn the_cli_prints_the_cap_on_stderr_and_keeps_the_exit_status() {
         ("--memory=64M", &format!("{HOG} | cat")[..], 0, "cap is 64MiB"),
         ("--pids=8", THREADS, 1, "cap of 8 processes"),
         ("--disk=16M", "head -c 32M /dev/zero >big", 1, "disk of 16MiB is full"),
+        ("--disk=16M", "head -c 32M /dev/zero >big; kill $$", 143, "disk of 16MiB is full"),
     ] {
         let output = daemon.cli(&["run", cap, "--", "sh", "-c", script]).output().unwrap();
         let stderr = String::from_utf8_lossy(&output.stderr);

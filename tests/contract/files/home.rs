@@ -27,6 +27,7 @@ async fn a_tilde_is_the_users_home_in_every_file_operation() {
     let names = entries.iter().map(|entry| &entry.name[..]).filter(|name| !name.starts_with('.'));
     assert_eq!(names.collect::<Vec<_>>(), ["b"]);
     assert_eq!(run.sh("ls -A /workspace; cd; ls b; cat b/note").await, "empty\nnote\ntext");
+    assert_eq!(run.exec(Command { workdir: "~/b".into(), ..argv(&["pwd"]) }).await.text(), "/home/sandbox/b");
 }
 
 #[tokio::test]

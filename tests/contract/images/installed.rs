@@ -8,7 +8,7 @@ use sandboxd_tests::*;
 use tonic::Code;
 
 #[tokio::test]
-#[ignore = "needs the image; `make test` runs it in the test host"]
+#[ignore = "needs the image; `make test-host` runs it"]
 async fn the_base_image_has_its_programs_and_each_run_its_own_changes() {
     let daemon = Daemon::start();
     let client = daemon.client();

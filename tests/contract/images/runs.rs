@@ -55,7 +55,7 @@ async fn an_image_that_names_no_user_gets_one_keeps_its_workspace_and_shares_no_
 }
 
 #[tokio::test]
-#[ignore = "needs the image; `make test` runs it in the test host"]
+#[ignore = "needs the image; `make test-host` runs it"]
 async fn root_can_install_a_package_in_an_import_of_the_base_image() {
     let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
     workspace.sh(&format!(

@@ -3,10 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::run_lookup::MIN_RANDOM_PREFIX;
 use sandboxd_model::{Action, AuditEntry, Error, Reason, Result, clip, variant_name};
 
-/// The shortest prefix that is matched against the random part of an id, without the node's name.
-const MIN_RANDOM_PREFIX: usize = 4;
 /// The most ids that an error lists.
 const MAX_LISTED: usize = 5;
 
@@ -66,7 +65,8 @@ impl<'a> RunSearch<'a> {
             _ => {
                 let listed = ids[..ids.len().min(MAX_LISTED)].join(", ");
                 let rest = if ids.len() > MAX_LISTED { " and more" } else { "" };
-                Err(Error::invalid(
+                Err(Error::for_field(
+                    Reason::RunAmbiguous,
                     "run_id",
                     format!("\"{text}\" matches several Runs; give an id: {listed}{rest}"),
                 ))

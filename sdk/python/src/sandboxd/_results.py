@@ -160,9 +160,8 @@ class Result:
     def remark(self) -> str:
         """The same text as `message` if it says more than the exit code does, and otherwise empty."""
         result = self.call.result
-        is_ordinary_exit = self.ok or (
-            self.ending is Ending.EXITED and not result.denials and not result.hint
-        )
+        is_plain_failure = self.ending is Ending.EXITED and not result.denials
+        is_ordinary_exit = not result.hint and (self.ok or is_plain_failure)
         return "" if is_ordinary_exit else self.message
 
     @property

@@ -78,10 +78,7 @@ async fn serve_and_reload_list_the_same_errors_as_check() {
         serve.arg(flag).arg(daemon.path(name));
     }
     let (status, served) = status_and_output(serve.output().unwrap());
-    assert!(
-        status == 1 && checked.lines().all(|line| served.contains(&line["sandboxd: ".len()..])),
-        "{served}"
-    );
+    assert_eq!((status, &served), (1, &checked));
 
     // A list that is too long for a gRPC status is cut between two errors, and is complete in the log.
     daemon.configure(&String::from_iter((0..40).map(|number| format!("keys.wrong{number} = 1\n"))));
