@@ -81,7 +81,7 @@ def test_commits_are_spread_over_all_the_shares(checkout, run, shares):
     assert chosen.keys() == {f"{share}/{shares}" for share in range(1, shares + 1)}
     assert min(chosen.values()) >= len(commits) / shares / 2
     assert run(script, commits[0]) == run(script, commits[0][:7])
-    assert "'HEAD' is not a commit id" in run(script, "HEAD", fails=True)
+    assert "'HEAD' is not a git id" in run(script, "HEAD", fails=True)
 
 
 @pytest.mark.parametrize("share", ["0/8", "9/8", "3", "1/0", "a/b"])

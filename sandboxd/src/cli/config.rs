@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use sandboxd_config::{DEFAULT_FILE, Inspection};
+use sandboxd_config::{ConfigErrors, DEFAULT_FILE, Inspection};
 use sandboxd_proto::v1;
 
 use super::client::Client;
