@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
 use self::run_search::RunSearch;
-use super::{Gate, RequestContext, require_admin};
+use super::{Gate, RequestContext, require_admin, run_cpu_bound};
 use sandboxd_audit::{Anchors, Filter, Reader, Verified};
 use sandboxd_model::{AUDIT_SCOPE, AuditEntry, Error, Reason, Result, RunId, lock};
 
@@ -57,13 +57,14 @@ impl Gate {
     async fn find_audited_run(&self, context: &RequestContext, text: &str) -> Result<String> {
         let visibility = context.visibility(AUDIT_SCOPE);
         let all = Filter { visibility, pattern: AuditEntry::default(), since: None, after: 0 };
-        let (mut reader, mut search) = (self.audit.read(all, false).await?, RunSearch::new(text));
+        let mut search = RunSearch::new(text, &context.name, &self.config.get().node);
+        let mut reader = self.audit.read(all, false).await?;
         while let Some(lines) = reader.next().await? {
-            for line in lines {
-                search.add(serde_json::from_str(&line).map_err(anyhow::Error::from)?);
-            }
+            let bytes = lines.iter().map(String::len).sum();
+            let add = |line: &String| serde_json::from_str(line).map(|entry| search.add(entry));
+            run_cpu_bound(bytes, || lines.iter().try_for_each(add)).map_err(anyhow::Error::from)?;
         }
-        search.finish(&context.name)
+        search.finish()
     }
 
     pub async fn verify_audit(&self, context: &RequestContext, anchors: Anchors) -> Result<Verified> {

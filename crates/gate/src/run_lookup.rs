@@ -4,14 +4,11 @@
 //! Only the Runs that the caller may see are considered, so no answer depends on the Runs of other callers.
 
 use super::{Credentials, Gate, RequestContext};
-use sandboxd_model::{Error, MAX_RUN_NAME_BYTES, Reason, Result, RunId, clip, is_safe_name};
+use sandboxd_model::{Error, IdPrefix, MAX_RUN_NAME_BYTES, Reason, Result, RunId, clip, is_safe_name};
 use sandboxd_store::RunSummary;
 
-/// The shortest prefix that is matched against the random part of an id, without the node's name. A shorter
-/// one would let a short name whose Run is gone, such as `db`, match another Run by chance.
-pub const MIN_RANDOM_PREFIX: usize = 4;
 /// The most Runs that an error lists.
-const MAX_LISTED: usize = 5;
+pub const MAX_LISTED: usize = 5;
 
 impl Gate {
     /// Returns the id that `text` stands for. A full id is returned unchecked, so its Run may not exist or may
@@ -39,23 +36,17 @@ impl Gate {
             if !others.is_empty() {
                 let problem = format!(
                     "there is no Run \"{text}\" among your own; give the id of another owner's Run: {}",
-                    list(&others, context)
+                    list(&describe(&others, context))
                 );
                 return Err(Error::for_field(Reason::RunNotFound, "run_id", problem));
             }
         }
-        let (owner, is_long) =
-            ((!context.is_admin).then_some(&context.name[..]), text.len() >= MIN_RANDOM_PREFIX);
-        match &self.store.runs_with_id_prefix(text, is_long, owner, MAX_LISTED + 1).await?[..] {
+        let prefix = IdPrefix::parse(text, &self.config.get().node).ok_or_else(|| run_not_found(text))?;
+        let owner = (!context.is_admin || prefix.is_short()).then_some(&context.name[..]);
+        match &self.store.runs_with_id_prefix(prefix, owner, MAX_LISTED + 1).await?[..] {
             [] => Err(run_not_found(text)),
             [only] => Ok(only.id.clone()),
-            several => {
-                let problem = format!(
-                    "\"{text}\" matches several Runs; give more of the id: {}",
-                    list(several, context)
-                );
-                Err(Error::for_field(Reason::RunAmbiguous, "run_id", problem))
-            }
+            several => Err(run_ambiguous(text, &describe(several, context))),
         }
     }
 
@@ -84,9 +75,22 @@ pub(super) fn run_not_found(text: &str) -> Error {
     Error::for_field(Reason::RunNotFound, "run_id", problem)
 }
 
-/// Describes the first [`MAX_LISTED`] of `runs`, and says so if there are more.
-fn list(runs: &[RunSummary], context: &RequestContext) -> String {
-    let describe = |run: &RunSummary| {
+/// Returns the error for a `text` that matches all of `runs`. Each item starts with a Run's id.
+pub(super) fn run_ambiguous(text: &str, runs: &[String]) -> Error {
+    let problem =
+        format!("\"{}\" matches several Runs; give one of these ids: {}", clip(text, 80), list(runs));
+    Error::for_field(Reason::RunAmbiguous, "run_id", problem)
+}
+
+/// Lists the first [`MAX_LISTED`] of `runs`, and says so if there are more.
+fn list(runs: &[String]) -> String {
+    let listed = runs[..runs.len().min(MAX_LISTED)].join(", ");
+    if runs.len() > MAX_LISTED { format!("{listed} and more") } else { listed }
+}
+
+/// Returns each Run's id, with what helps the caller to tell the Runs apart.
+fn describe(runs: &[RunSummary], context: &RequestContext) -> Vec<String> {
+    let describe_one = |run: &RunSummary| {
         let owner = (run.owner != context.name).then(|| format!("owned by {}", clip(&run.owner, 40)));
         let notes = [run.name.clone(), owner, run.end_time.map(|_| "ended".into())];
         match notes.into_iter().flatten().collect::<Vec<_>>().join(", ") {
@@ -94,6 +98,5 @@ fn list(runs: &[RunSummary], context: &RequestContext) -> String {
             notes => format!("{} ({notes})", run.id),
         }
     };
-    let listed = runs.iter().take(MAX_LISTED).map(describe).collect::<Vec<_>>().join(", ");
-    if runs.len() > MAX_LISTED { format!("{listed} and more") } else { listed }
+    runs.iter().map(describe_one).collect()
 }

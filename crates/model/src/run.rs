@@ -9,7 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CallDefaults, EgressRules, ImageLink, Secret, clip, is_random_id, is_safe_name, random_id};
+use super::{
+    CallDefaults, EgressRules, IdPrefix, ImageLink, Secret, clip, is_random_id, is_safe_name, random_id,
+};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -52,6 +54,10 @@ pub fn check_run_name(name: &str, node: &str) -> Result<(), String> {
         "it has the form of a Run's id, which ends in a hyphen and 16 characters".into()
     } else if format!("{node}-").starts_with(name) {
         "every Run's id starts with it".into()
+    } else if IdPrefix::parse(name, node).is_some_and(|prefix| prefix.is_short())
+        && name.rsplit_once('-').is_some_and(|(start, _)| start == node)
+    {
+        format!("it could be taken for the start of a Run's id, because every id starts with \"{node}-\"")
     } else {
         return Ok(());
     };

@@ -6,7 +6,9 @@ use anyhow::Result;
 use serde::Deserialize;
 
 use super::{Store, Survives, egress, execute, keys, page, records};
-use sandboxd_model::{HostName, IdempotencyKey, KeyedWork, Labels, Page, RunId, RunRecord, unix_seconds};
+use sandboxd_model::{
+    HostName, IdPrefix, IdempotencyKey, KeyedWork, Labels, Page, RunId, RunRecord, unix_seconds,
+};
 
 /// Selects the Runs of a listing.
 pub struct RunFilter {
@@ -35,8 +37,8 @@ impl Store {
         self.write_run(None, run, None, &[]).await
     }
 
-    /// Stores a Run's record and claims its idempotency key, in one transaction. `names` are the host names
-    /// that the Run's egress gateway knows from the start.
+    /// Stores a Run's record and claims its idempotency key, in one transaction. The Run's egress gateway
+    /// knows `host_names` from the start.
     ///
     /// If an earlier Run of the same owner has this Run's name, the earlier Run loses it. The caller must
     /// have made sure that no live Run has the name.
@@ -44,10 +46,10 @@ impl Store {
         &self,
         key: Option<&IdempotencyKey>,
         run: &RunRecord,
-        names: &[HostName],
+        host_names: &[HostName],
     ) -> Result<()> {
         let run_name = Some(run.spec.name.clone()).filter(|name| !name.is_empty());
-        self.write_run(key, run, run_name, names).await
+        self.write_run(key, run, run_name, host_names).await
     }
 
     async fn write_run(
@@ -55,9 +57,10 @@ impl Store {
         key: Option<&IdempotencyKey>,
         run: &RunRecord,
         name_to_take: Option<String>,
-        names: &[HostName],
+        host_names: &[HostName],
     ) -> Result<()> {
-        let names = (!names.is_empty()).then(|| egress::names_row(&run.id, 0, names)).transpose()?;
+        let host_names_row =
+            (!host_names.is_empty()).then(|| egress::names_row(&run.id, 0, host_names)).transpose()?;
         let claim = key.map(|key| {
             // A key outlasts its Run, so the key's copy of the record omits fields that may be large or
             // private.
@@ -80,7 +83,7 @@ impl Store {
                 execute(db, release_name, (name, owner))?;
             }
             execute(db, sql, row)?;
-            names.into_iter().try_for_each(|row| execute(db, egress::PUT_NAMES, row))?;
+            host_names_row.into_iter().try_for_each(|row| execute(db, egress::PUT_NAMES, row))?;
             claim.map_or(Ok(()), |(key, work)| keys::claim(db, &key, &work))
         })
         .await
@@ -97,20 +100,19 @@ impl Store {
         self.summaries("name = ?1", name, owner, limit).await
     }
 
-    /// Returns at most `limit` Runs whose id starts with `prefix`. If `or_random_part` is set, the prefix may
-    /// also be that of the id's last 16 characters. An `owner` of `None` means all owners.
+    /// Returns at most `limit` Runs whose id matches `prefix`. An `owner` of `None` means all owners.
     pub async fn runs_with_id_prefix(
         &self,
-        prefix: &str,
-        or_random_part: bool,
+        prefix: IdPrefix<'_>,
         owner: Option<&str>,
         limit: usize,
     ) -> Result<Vec<RunSummary>> {
-        let condition = match or_random_part {
-            true => "?1 IN (substr(id, 1, length(?1)), substr(id, -16, length(?1)))",
-            false => "?1 = substr(id, 1, length(?1))",
+        // This is `IdPrefix::matches` in SQL. The random part of an id is its last 16 characters.
+        let condition = match prefix.has_node() {
+            true => "length(?1) > length(id) - 16 AND ?1 = substr(id, 1, length(?1))",
+            false => "?1 = substr(id, -16, length(?1))",
         };
-        self.summaries(condition, prefix, owner, limit).await
+        self.summaries(condition, prefix.as_str(), owner, limit).await
     }
 
     /// Returns the Runs that meet an SQL `condition`, in which `?1` stands for `text`. Live Runs come first.
@@ -121,9 +123,11 @@ impl Store {
         owner: Option<&str>,
         limit: usize,
     ) -> Result<Vec<RunSummary>> {
+        // SQLite could not use the index on `owner` for a condition that covered both cases.
+        let by_owner = if owner.is_some() { "owner = ?2" } else { "?2 IS NULL" };
         let sql = format!(
             "SELECT json_object('id', id, 'owner', owner, 'name', name, 'end_time', end_time) FROM runs
-             WHERE {condition} AND (?2 IS NULL OR owner = ?2) ORDER BY end_time IS NOT NULL, seq LIMIT ?3"
+             WHERE {condition} AND {by_owner} ORDER BY end_time IS NOT NULL, seq LIMIT ?3"
         );
         let params = (text.to_owned(), owner.map(str::to_owned), limit as i64);
         self.with_connection(move |db| records(db, &sql, params)).await

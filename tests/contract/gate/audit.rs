@@ -159,8 +159,8 @@ async fn audited_runs(client: &Client, run_id: &str) -> Result<Vec<String>, Stat
 async fn the_records_of_a_destroyed_run_are_found_by_a_prefix_of_its_id() {
     let daemon = Daemon::start();
     let [root, alice, carol] = [0, ALICE, CAROL].map(|uid| daemon.client_as(uid));
-    let (gone, live) = (alice.create(Default::default()).await.unwrap(), daemon.run().await);
-    gone.destroy().await.unwrap();
+    let gone = alice.create(Default::default()).await.unwrap();
+    TestRun { client: root.clone(), id: gone.id.clone() }.destroy().await.unwrap();
     let (node, random_part) = gone.id.rsplit_once('-').unwrap();
     for prefix in [&gone.id[..gone.id.len() - 4], &random_part[..8]] {
         assert_eq!(cli(&daemon, &["audit", "--run", prefix]), cli(&daemon, &["audit", "--run", &gone.id]));
@@ -168,10 +168,13 @@ async fn the_records_of_a_destroyed_run_are_found_by_a_prefix_of_its_id() {
         assert_refused(audited_runs(&carol, prefix).await, Code::NotFound, "RUN_NOT_FOUND");
     }
 
-    // Only the Runs that a caller can see make a prefix ambiguous.
-    assert_eq!(audited_runs(&alice, node).await.unwrap(), [&gone.id[..]]);
-    let ambiguous = audited_runs(&root, node).await.unwrap_err();
-    assert!(ambiguous.message().contains(&gone.id) && ambiguous.message().contains(&live.id), "{ambiguous}");
+    // A short prefix finds a Run only for its owner, even though root has acted on this one.
+    let short = &gone.id[..node.len() + 2];
+    assert_eq!(audited_runs(&alice, short).await.unwrap(), [&gone.id[..]]);
+    assert_refused(audited_runs(&root, short).await, Code::NotFound, "RUN_NOT_FOUND");
+    for text in [node, &gone.id[..=node.len()], &random_part[..3]] {
+        assert_refused(audited_runs(&alice, text).await, Code::NotFound, "RUN_NOT_FOUND");
+    }
 }
 
 #[tokio::test]

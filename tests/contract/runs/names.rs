@@ -1,5 +1,6 @@
 //! Tests of the names of Runs, and of finding a Run by its name or by a prefix of its id.
 
+use std::collections::HashMap;
 use std::fs;
 
 use futures_util::future::join_all;
@@ -18,6 +19,11 @@ fn named(name: &str) -> CreateRunRequest {
 /// Returns a handle whose requests give `text` as their `run_id`.
 fn called(client: &Client, text: &str) -> TestRun {
     TestRun { client: client.clone(), id: text.into() }
+}
+
+/// Returns the shortest valid prefix of `id`.
+fn short_prefix(id: &str) -> &str {
+    &id[.."local-".len() + 1]
 }
 
 async fn id_of(client: &Client, text: &str) -> String {
@@ -101,10 +107,15 @@ async fn a_name_that_is_malformed_or_looks_like_an_id_is_refused() {
         (&long, "1 to 63"),
         ("job-0123456789abcdef", "the form of a Run's id"),
         ("local", "every Run's id starts with it"),
+        ("local-1", "the start of a Run's id"),
+        ("local-db2", "the start of a Run's id"),
     ] {
         let status = assert_refused(client.create(named(name)).await, Code::InvalidArgument, "INVALID_FIELD");
         assert!(error_field(&status) == "name" && status.message().contains(advice), "{status}");
         assert_not_found(called(&client, name).get().await);
+    }
+    for name in ["local-ui", "web-1"] {
+        client.create(named(name)).await.unwrap();
     }
 }
 
@@ -151,9 +162,6 @@ async fn an_ended_run_keeps_its_name_until_a_new_run_takes_it() {
 
     let new = client.create(named("web")).await.unwrap();
     assert_eq!([web.sh("hostname").await, old.get().await.unwrap().name], [&new.id[..], ""]);
-    let status =
-        assert_refused(called(&client, "local-").get().await, Code::InvalidArgument, "RUN_AMBIGUOUS");
-    assert!(status.message().ends_with(&format!("{} (web), {} (ended)", new.id, old.id)), "{status}");
     web.destroy().await.unwrap();
     assert_not_found(web.get().await);
 }
@@ -166,14 +174,14 @@ async fn names_and_prefixes_cover_only_the_runs_that_the_caller_may_see() {
     let alices = alice.create(named("web")).await.unwrap().id;
     assert_eq!(assert_not_found(called(&bob, "web").get().await), before);
     let (prefix, random) = (&alices[..alices.len() - 1], &alices["local-".len()..]);
-    for text in ["local-", prefix, random] {
+    for text in [short_prefix(&alices), prefix, random] {
         assert_not_found(called(&bob, text).destroy().await);
     }
     assert_not_found(called(&alice, &random[..3]).get().await);
     assert_eq!(id_of(&alice, &random[..4]).await, alices);
 
     let bobs = bob.create(named("web")).await.unwrap().id;
-    assert_eq!([id_of(&bob, "web").await, id_of(&bob, "local-").await], [&bobs[..]; 2]);
+    assert_eq!([id_of(&bob, "web").await, id_of(&bob, short_prefix(&bobs)).await], [&bobs[..]; 2]);
     let message = assert_not_found(called(&admin, "web").destroy().await);
     assert!(message.contains(&format!("{alices} (web, owned by uid:{ALICE}), {bobs}")), "{message}");
     assert_eq!(id_of(&admin, prefix).await, alices);
@@ -181,10 +189,49 @@ async fn names_and_prefixes_cover_only_the_runs_that_the_caller_may_see() {
     // A name comes before a prefix.
     let second = alice.create(named(prefix)).await.unwrap().id;
     assert_eq!(id_of(&alice, prefix).await, second);
-    let status =
-        assert_refused(called(&alice, "local-").destroy().await, Code::InvalidArgument, "RUN_AMBIGUOUS");
-    let is_listed = [&alices, &second, &bobs].map(|id| status.message().contains(id));
-    assert_eq!((is_listed, admin.list().await.len()), ([true, true, false], 3), "{status}");
+    assert_eq!(admin.list().await.len(), 3);
+}
+
+#[tokio::test]
+async fn the_nodes_name_is_no_prefix_and_a_short_prefix_reaches_only_ones_own_runs() {
+    let daemon = Daemon::start();
+    let (alice, admin) = (daemon.client_as(ALICE), daemon.client());
+    let id = alice.create(named("")).await.unwrap().id;
+    for text in ["l", "loc", "local", "local-"] {
+        assert_not_found(called(&alice, text).destroy().await);
+        assert_not_found(called(&admin, text).destroy().await);
+    }
+    for random_chars in 1..=3 {
+        let text = &id[.."local-".len() + random_chars];
+        assert_not_found(called(&admin, text).destroy().await);
+        assert_eq!(id_of(&alice, text).await, id);
+    }
+    assert_eq!(id_of(&admin, &id[.."local-".len() + 4]).await, id);
+}
+
+#[tokio::test]
+async fn a_prefix_of_several_runs_is_refused_with_their_ids() {
+    let daemon = Daemon::start();
+    let (client, mut by_prefix) = (daemon.client(), HashMap::new());
+    // There are 32 short prefixes, so this creates at most 33 Runs, and 8 on average.
+    let (old, new) = loop {
+        let caps = Caps { memory_bytes: Some(64 * MIB), disk_bytes: Some(16 * MIB), ..Default::default() };
+        let id = daemon.run_with(caps).await.id;
+        if let Some(old) = by_prefix.insert(short_prefix(&id).to_owned(), id.clone()) {
+            break (called(&client, &old), id);
+        }
+    };
+    old.extend(scaled_secs(1)).await.unwrap();
+    let has_ended_last = async || {
+        let outcome = called(&client, short_prefix(&new)).destroy().await;
+        let status = assert_refused(outcome, Code::InvalidArgument, "RUN_AMBIGUOUS");
+        status.message().ends_with(&format!("{new}, {} (ended)", old.id))
+    };
+    eventually("the expired Run is listed last", has_ended_last).await;
+
+    let output = daemon.cli(&["audit", "--run", short_prefix(&new)]).output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(["matches several Runs", &old.id, &new].iter().all(|text| stderr.contains(text)), "{stderr}");
 }
 
 #[tokio::test]
@@ -246,7 +293,7 @@ async fn the_policy_sees_a_repeat_however_the_run_is_written() {
     let client = daemon.client_as(ALICE);
     let run = client.create(named("web")).await.unwrap();
     run.exec(argv(&["true"])).await.success();
-    for text in ["web", "local-"] {
+    for text in ["web", short_prefix(&run.id)] {
         let outcome = called(&client, text).try_exec(argv(&["true"])).await;
         assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED");
     }
@@ -265,10 +312,10 @@ async fn a_node_of_a_fleet_takes_only_full_ids_from_remote_callers() {
     for (outcome, problem) in [
         (remote.create(named("db")).await.map(drop), "use a label"),
         (called(&remote, "web").destroy().await, "not a full id"),
-        (called(&remote, "local-").destroy().await, "not a full id"),
+        (called(&remote, short_prefix(&id)).destroy().await, "not a full id"),
     ] {
         let status = assert_refused(outcome, Code::InvalidArgument, "INVALID_FIELD");
         assert!(status.message().contains(problem), "{status}");
     }
-    assert_eq!([id_of(&remote, &id).await, id_of(&daemon.client(), "local-").await], [&id[..]; 2]);
+    assert_eq!([id_of(&remote, &id).await, id_of(&daemon.client(), &id[..id.len() - 1]).await], [&id[..]; 2]);
 }

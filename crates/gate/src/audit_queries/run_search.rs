@@ -3,15 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::run_lookup::MIN_RANDOM_PREFIX;
-use sandboxd_model::{Action, AuditEntry, Error, Reason, Result, clip, variant_name};
-
-/// The most ids that an error lists.
-const MAX_LISTED: usize = 5;
+use crate::run_lookup::{MAX_LISTED, run_ambiguous};
+use sandboxd_model::{Action, AuditEntry, Error, IdPrefix, Reason, Result, clip, variant_name};
 
 /// Collects the ids that `text` could stand for.
 pub struct RunSearch<'a> {
     text: &'a str,
+    prefix: Option<IdPrefix<'a>>,
+    caller: &'a str,
     /// Each owner's newest Run with that name.
     named: BTreeMap<String, String>,
     /// The ids with that prefix, up to one more than an error lists.
@@ -19,8 +18,14 @@ pub struct RunSearch<'a> {
 }
 
 impl<'a> RunSearch<'a> {
-    pub fn new(text: &'a str) -> Self {
-        Self { text, named: BTreeMap::new(), prefixed: BTreeSet::new() }
+    pub fn new(text: &'a str, caller: &'a str, node: &str) -> Self {
+        Self {
+            text,
+            prefix: IdPrefix::parse(text, node),
+            caller,
+            named: BTreeMap::new(),
+            prefixed: BTreeSet::new(),
+        }
     }
 
     /// Takes the next record into account. The records must come oldest first.
@@ -29,26 +34,27 @@ impl<'a> RunSearch<'a> {
         if entry.outcome == "refused" {
             return;
         }
+        let is_callers = entry.caller == self.caller;
+        let is_creation = entry.action == variant_name(Action::CreateRun);
         if entry.detail.get("name").is_some_and(|name| name == self.text)
             && entry.outcome == "succeeded"
-            && entry.action == variant_name(Action::CreateRun)
+            && is_creation
         {
             self.named.insert(entry.caller, entry.run.clone());
         }
-        for id in [entry.run, entry.session] {
-            let random_part = id.rsplit('-').next().filter(|_| self.text.len() >= MIN_RANDOM_PREFIX);
-            let is_match =
-                id.starts_with(self.text) || random_part.is_some_and(|part| part.starts_with(self.text));
-            if is_match && self.prefixed.len() <= MAX_LISTED {
+        let Some(prefix) = self.prefix else { return };
+        // An admin can act in anyone's Run, so only the record of a Run's creation shows who owns it.
+        for (id, is_own) in [(entry.run, is_callers && is_creation), (entry.session, is_callers)] {
+            if prefix.matches(&id) && (is_own || !prefix.is_short()) && self.prefixed.len() <= MAX_LISTED {
                 self.prefixed.insert(id);
             }
         }
     }
 
-    /// Returns the full id. The name of one of `caller`'s own Runs comes first, then the name of another
+    /// Returns the full id. The name of one of the caller's own Runs comes first, then the name of another
     /// owner's Run, and then a prefix.
-    pub fn finish(mut self, caller: &str) -> Result<String> {
-        if let Some(own) = self.named.remove(caller) {
+    pub fn finish(mut self) -> Result<String> {
+        if let Some(own) = self.named.remove(self.caller) {
             return Ok(own);
         }
         let ids = match self.named.is_empty() {
@@ -62,15 +68,7 @@ impl<'a> RunSearch<'a> {
                 let problem = format!("there is no Run \"{text}\" in the audit records that you can see");
                 Err(Error::for_field(Reason::RunNotFound, "run_id", problem))
             }
-            _ => {
-                let listed = ids[..ids.len().min(MAX_LISTED)].join(", ");
-                let rest = if ids.len() > MAX_LISTED { " and more" } else { "" };
-                Err(Error::for_field(
-                    Reason::RunAmbiguous,
-                    "run_id",
-                    format!("\"{text}\" matches several Runs; give an id: {listed}{rest}"),
-                ))
-            }
+            _ => Err(run_ambiguous(self.text, &ids)),
         }
     }
 }
