@@ -62,8 +62,31 @@ async fn a_script_is_not_blamed_for_a_missing_command_or_read_for_a_user_who_can
         argv(&["./missing"]),
         argv(&["./unreadable"]),
         shell("./missing"),
+        shell(r"printf 'a.txt\r\n' | while read name; do cat $name; done"),
         shell("echo 'sh: 1: ./pipe: not found'; echo 'sh: 1: closed/job: not found'; exit 127"),
     ] {
         assert_fails_without_hint(&run.exec(command).await);
+    }
+}
+
+#[tokio::test]
+async fn a_hint_does_not_reveal_whether_a_path_exists_beyond_the_users_reach() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    run.sh_as("root", "mkdir -m 700 closed; touch closed/present").await;
+    run.sh("ln -s closed/absent hidden; ln -s absent dangling").await;
+    let blame = async |interpreter: &str| {
+        run.write("job", format!("#!{interpreter}\n")).await.unwrap();
+        run.exec(shell("chmod +x job; echo 'sh: 1: ./job: not found'; exit 127")).await
+    };
+    assert_hint(&blame("/workspace/dangling").await, &["the interpreter \"/workspace/dangling\""]);
+    for interpreter in [
+        "/workspace/closed/present",
+        "/workspace/closed/absent",
+        "/workspace/hidden",
+        "/usr/bin/env closed/absent",
+        "/proc/self/root/workspace/absent",
+    ] {
+        assert_fails_without_hint(&blame(interpreter).await);
     }
 }

@@ -5,12 +5,14 @@
 //! start, it goes by the error message in the call's output.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::{File, Metadata};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, readlinkat};
+use rustix::io::Errno;
 use sandboxd_proto::agent::{BadScript, ScriptFault};
 
 use crate::rootfs::open_in_run;
@@ -24,6 +26,8 @@ const EXEC_ERRORS: [&str; 3] = ["not found", "cannot execute", "bad interpreter"
 /// How many error messages are followed up, counting from the end of the output.
 const MAX_MESSAGES: usize = 8;
 const MAX_NAME_BYTES: usize = 4096;
+/// How many components a path may have, including those of the symlinks in it.
+const MAX_COMPONENTS: usize = 256;
 
 const READ: u32 = 0o4;
 const EXECUTE: u32 = 0o1;
@@ -48,10 +52,12 @@ impl Scripts<'_> {
             return Some(bad_script(ScriptFault::Crlf, name));
         }
         let interpreter = words.next()?;
-        let missing = if self.workdir.join(interpreter).try_exists().ok()? {
+        let missing = if self.exists(&self.workdir.join(interpreter))? {
             // `#!/usr/bin/env NAME` looks for NAME in the call's `PATH`.
             let program = words.next().filter(|word| interpreter.ends_with("/env") && !word.starts_with('-'));
-            program.filter(|program| self.find(program).is_none())?
+            program.filter(|program| {
+                self.candidates(program).iter().all(|path| self.exists(path) == Some(false))
+            })?
         } else {
             interpreter
         };
@@ -90,29 +96,69 @@ impl Scripts<'_> {
         if message.contains(&format!(": {MARKED_SHEBANG}")) {
             return Some(bad_script(ScriptFault::ByteOrderMark, fields[0]));
         }
-        // These are the ways in which `env` and the shells quote a command name that ends in a carriage
-        // return.
-        let has_return = ["\\r':", "\\r’:", "\r':", "\r: not found", "^M: bad interpreter"];
-        has_return.iter().any(|text| message.contains(text)).then(|| bad_script(ScriptFault::Crlf, ""))
+        // These are the ways in which the shells and `env` quote a command name that ends in a carriage
+        // return. Other programs quote a file name as `env` does, and that says nothing about a script.
+        let contains_any = |texts: [&str; 3]| texts.iter().any(|text| message.contains(text));
+        let has_return = contains_any(["\r: not found", "\\r': command not found", "^M: bad interpreter"])
+            || (message.contains("env: ") && contains_any(["\\r':", "\\r’:", "\r':"]));
+        has_return.then(|| bad_script(ScriptFault::Crlf, ""))
+    }
+
+    /// Returns the paths that a command name may refer to, in the order in which they are tried.
+    fn candidates(&self, name: &str) -> Vec<PathBuf> {
+        let folders: &[u8] = if name.contains('/') { b"." } else { self.search_path };
+        folders
+            .split(|byte| *byte == b':')
+            .map(|folder| self.workdir.join(OsStr::from_bytes(folder)).join(name))
+            .collect()
     }
 
     /// Resolves a command name to the path of a regular file.
     fn find(&self, name: &str) -> Option<PathBuf> {
-        let folders: &[u8] = if name.contains('/') { b"." } else { self.search_path };
-        let mut paths = folders
-            .split(|byte| *byte == b':')
-            .map(|folder| self.workdir.join(OsStr::from_bytes(folder)).join(name));
-        paths.find(|path| path.is_file())
+        let mut paths = self.candidates(name).into_iter().filter_map(|path| self.resolve(path).ok());
+        paths.find(|path| metadata(path).is_ok_and(|file| file.is_file()))
     }
 
-    /// Reads the first line of a file. The agent can read any file, so this checks that the call's user can.
+    /// Returns whether `path` exists, or `None` if the call's user could not find that out.
+    fn exists(&self, path: &Path) -> Option<bool> {
+        match self.resolve(path.into()) {
+            Ok(_) => Some(true),
+            Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
+        }
+    }
+
+    /// Resolves the symlinks in a path with the rights of the call's user.
+    ///
+    /// The agent can enter every folder, and its descriptors in /proc lead out of the Run. So this takes one
+    /// component at a time, and stops at /proc and at a folder that the user cannot enter.
+    fn resolve(&self, mut rest: PathBuf) -> io::Result<PathBuf> {
+        let mut resolved = PathBuf::from("/");
+        for _ in 0..MAX_COMPONENTS {
+            let mut components = rest.components();
+            let Some(component) = components.next() else { return Ok(resolved) };
+            if !self.permits(&resolved, EXECUTE) {
+                return Err(Errno::ACCESS.into());
+            }
+            let (next, after) = (resolved.join(component), components.as_path().to_owned());
+            let file = File::from(open_in_run(&next, OFlags::PATH | OFlags::NOFOLLOW)?);
+            if file.metadata()?.is_symlink() {
+                let target = readlinkat(&file, "", Vec::new())?;
+                rest = Path::new(OsStr::from_bytes(target.as_bytes())).join(after);
+            } else {
+                (resolved, rest) = (next, after);
+            }
+        }
+        Err(Errno::LOOP.into())
+    }
+
+    /// Reads the first line of a file that [`Self::find`] returned. The agent can read any file, so this checks
+    /// that the call's user can.
     fn first_line(&self, path: &Path) -> Option<String> {
-        let path = fs::canonicalize(path).ok()?;
-        if !self.permits(&path, READ) || !path.ancestors().all(|part| self.permits(part, EXECUTE)) {
+        if !self.permits(path, READ) {
             return None;
         }
         // The Run may have replaced the file with a named pipe by now, which must not block the agent.
-        let file = File::from(open_in_run(&path, OFlags::NONBLOCK | OFlags::NOCTTY).ok()?);
+        let file = File::from(open_in_run(path, OFlags::NONBLOCK | OFlags::NOCTTY).ok()?);
         let mut start = [0; FIRST_LINE_BYTES];
         let length = file.read_at(&mut start, 0).ok()?;
         let line = start[..length].split(|byte| *byte == b'\n').next()?;
@@ -121,7 +167,7 @@ impl Scripts<'_> {
 
     /// Returns whether the mode of `path` gives the call's user `right`.
     fn permits(&self, path: &Path, right: u32) -> bool {
-        let Ok(file) = fs::metadata(path) else { return false };
+        let Ok(file) = metadata(path) else { return false };
         let is_member = file.gid() == self.user.gid || self.user.groups.contains(&file.gid());
         let shift = if file.uid() == self.user.uid {
             6
@@ -132,6 +178,10 @@ impl Scripts<'_> {
         };
         self.user.uid == 0 || (file.mode() >> shift) & right != 0
     }
+}
+
+fn metadata(path: &Path) -> io::Result<Metadata> {
+    File::from(open_in_run(path, OFlags::PATH)?).metadata()
 }
 
 fn bad_script(fault: ScriptFault, name: &str) -> BadScript {
