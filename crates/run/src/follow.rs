@@ -104,13 +104,20 @@ impl Call {
         connection: Option<Connection>,
         denials: &DenialWatch,
     ) -> Option<CallResult> {
-        let ended = match wait_for_report(run, &self.tracker, connection).await {
+        let mut ended = match wait_for_report(run, &self.tracker, connection).await {
             Report::Ended(ended) => ended,
             Report::Forgotten => {
                 return Some(call_result::lost("the Run's agent does not know the call", record));
             }
             Report::NeverStarted => return None,
         };
+        // The agent infers a disk that was full only briefly from how much the call wrote, which includes its
+        // writes to mounts.
+        if let Some(causes) = &mut ended.causes
+            && run.spec.granted.mounts.iter().any(|mount| mount.writable)
+        {
+            causes.full_disk.take_if(|disk| disk.freed && disk.inodes.is_none());
+        }
         let caps = &run.spec.granted.caps;
         let mut result = call_result::from_agent(&ended, record, caps);
         if let Some(causes) = ended.causes.as_ref().filter(|causes| **causes != agent::Causes::default()) {

@@ -44,6 +44,8 @@ async fn a_program_that_waits_for_its_own_server_gets_no_hint() {
     let run = daemon.run().await;
     assert_eq!(run.exec(shell("curl localhost:5432; true")).await.result.hint, "");
     assert_fails_without_hint(&run.exec(shell("echo 'localhost:5432: Connection refused'; exit 1")).await);
+    let logs_an_address = "curl -s localhost:$((5431 + 1)); echo redis://localhost:$((6378 + 1)); exit 1";
+    assert_fails_without_hint(&run.exec(shell(logs_an_address)).await);
 
     let polls =
         "curl localhost:8000; python3 -m http.server 8000 & until curl localhost:8000; do sleep 0.1; done

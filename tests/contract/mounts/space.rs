@@ -189,3 +189,19 @@ async fn a_dry_run_is_refused_like_the_real_request_when_the_reserve_is_not_free
         assert!(status.message().contains("capacity.mount_reserve"), "{status}");
     }
 }
+
+#[tokio::test]
+async fn writes_to_a_mount_are_not_blamed_on_the_runs_own_disk() {
+    let disk = SmallDisk::mount();
+    let daemon = Daemon::start();
+    let request = CreateRunRequest {
+        backend: Backend::Jail.into(),
+        mounts: vec![writable(&disk.path(), "/workspace")],
+        caps: Some(Caps { disk_bytes: Some(16 * MIB), ..Default::default() }),
+        ..Default::default()
+    };
+    let run = daemon.client().create(request).await.unwrap();
+    let outcome =
+        run.exec(shell("head -c 20M /dev/zero >big || exit 2; head -c 1 /dev/zero >/dev/full")).await;
+    assert_eq!((outcome.result.exit_code, &outcome.result.hint[..]), (Some(1), ""));
+}

@@ -70,7 +70,7 @@ pub fn explain_refusal(
         return None;
     }
     let (error_lines, command_line) = (errors.join("\n"), argv.join(" "));
-    let texts = [error_lines.as_str(), command_line.as_str(), output];
+    let texts = [error_lines.as_str(), command_line.as_str()];
     match texts.into_iter().map(loopback_ports).find(|ports| !ports.is_empty()) {
         Some(mut ports) => {
             remove_ports_in_use(&mut ports);
