@@ -10,13 +10,11 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use rustix::fs::OFlags;
+use sandboxd_proto::passwd::{self, ID_COUNT, Record, UNLISTED_USER_HOME, parse_id};
 
 use crate::rootfs::open_in_run;
 
-/// A Run has the ids 0 to 65535.
-const ID_COUNT: u32 = 1 << 16;
 const FIRST_ORDINARY_ID: u32 = 1000;
-const MAX_DATABASE_BYTES: u64 = 1 << 20;
 const MAX_GROUPS: usize = 256;
 
 /// A user, with ids as they appear inside the Run.
@@ -67,13 +65,9 @@ fn read_database(path: &str) -> String {
         && file.metadata().is_ok_and(|metadata| metadata.is_file())
     {
         // A read error is ignored: the unread part is treated as having no entries.
-        let _ = file.take(MAX_DATABASE_BYTES).read_to_end(&mut bytes);
+        let _ = file.take(passwd::MAX_BYTES as u64).read_to_end(&mut bytes);
     }
-    String::from_utf8_lossy(&bytes).replace('\0', "")
-}
-
-fn parse_id(text: &str) -> Option<u32> {
-    text.parse().ok().filter(|id| *id < ID_COUNT)
+    passwd::decode(&bytes)
 }
 
 fn records(database: &str) -> impl Iterator<Item = Vec<&str>> {
@@ -84,15 +78,21 @@ fn records(database: &str) -> impl Iterator<Item = Vec<&str>> {
 fn find(wanted: &str, passwd: &str, group: &str) -> Result<User, String> {
     let (wanted_user, wanted_group) = wanted.split_once(':').map_or((wanted, None), |(u, g)| (u, Some(g)));
     let wanted_uid = parse_id(wanted_user);
-    let listed = records(passwd).find_map(|record| {
-        let [name, _, uid, gid, _, home, ..] = record[..] else { return None };
-        let (uid, gid) = (parse_id(uid)?, parse_id(gid)?);
-        let matches = wanted_uid.map_or(name == wanted_user, |wanted| wanted == uid);
-        matches.then(|| User { name: name.into(), uid, gid, groups: Vec::new(), home: home.into() })
+    let listed = passwd::find(passwd, wanted_user).map(|Record { name, uid, gid, home }| User {
+        name: name.into(),
+        uid,
+        gid,
+        groups: Vec::new(),
+        home: home.into(),
     });
     // A uid that is not in /etc/passwd gets group 0, as in Docker. Images rely on that.
-    let unlisted =
-        |uid| User { name: wanted_user.into(), uid, gid: 0, groups: Vec::new(), home: "/tmp".into() };
+    let unlisted = |uid| User {
+        name: wanted_user.into(),
+        uid,
+        gid: 0,
+        groups: Vec::new(),
+        home: UNLISTED_USER_HOME.into(),
+    };
     let mut user = listed
         .or(wanted_uid.map(unlisted))
         .ok_or_else(|| format!("there is no user {wanted_user:?} in the Run's /etc/passwd"))?;

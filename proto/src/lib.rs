@@ -2,11 +2,13 @@
 //! Run's agent ([`agent`]).
 //!
 //! The crate also holds what the daemon and the agent must agree on: message framing ([`frame`]), passing
-//! file descriptors ([`fd_passing`]), the layout of a Run's disk ([`ext4`]), and the constants below.
+//! file descriptors ([`fd_passing`]), the layout of a Run's disk ([`ext4`]), looking up a user
+//! ([`passwd`]), and the constants below.
 
 pub mod ext4;
 pub mod fd_passing;
 pub mod frame;
+pub mod passwd;
 
 // The modules are nested like the proto packages, because generated code refers to other packages by relative
 // path.
@@ -88,7 +90,7 @@ pub mod protocol_version {
     /// A microVM's init can list the free space of its disk.
     pub const LIST_FREE_SPACE: u32 = 1;
     /// The agent reports `Ended.causes`. The calls of an older agent get no hints about caps, scripts or
-    /// ports.
+    /// ports. The daemon never compares a version with this one, because it only receives the field.
     pub const CALL_CAUSES: u32 = 2;
 
     /// The version of the agent in this build.

@@ -1,12 +1,13 @@
 //! Checks a command against a Run that does not exist, because a dry run of `CreateRun` only described it.
 //! `api/src/runs.rs` calls it.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use super::call_rules::{self, CallRequest};
 use super::operation::{Operation, command_arguments};
 use super::{Gate, RequestContext};
-use sandboxd_model::{Action, CallMode, Digest, Result, RunSpec, clip, variant_name};
+use sandboxd_model::{Action, CallMode, Digest, Error, Result, RunSpec, clip, variant_name};
 
 impl Gate {
     /// Fails if the gate would refuse the command as the first in a Run with the spec `run`. The check
@@ -23,6 +24,14 @@ impl Gate {
         context
             .update_audit_entry(|entry| (entry.action, entry.target) = (variant_name(Action::Exec), program));
         let spec = call_rules::validate(request, mode, context, run)?;
+        // The policy would see `~` here and a home folder in the real request, so its verdicts could differ.
+        if Path::new(&spec.command.workdir).starts_with("~") {
+            let problem = format!(
+                "a dry run has no Run in which to find the `~` of \"{}\"; give the whole path",
+                clip(&spec.command.workdir, 200)
+            );
+            return Err(Error::invalid("command.workdir", problem));
+        }
         let operation = Operation {
             labels: run.labels.clone(),
             // A fresh id belongs to no Run, so the budgets see a Run that has spent nothing.

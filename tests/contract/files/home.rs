@@ -98,3 +98,21 @@ async fn the_policy_and_the_audit_log_see_the_path_that_a_tilde_stands_for() {
     targets.dedup();
     assert_eq!(targets, ["/home/sandbox/note", "/home/sandbox/.ssh/key", "/etc/hosts"]);
 }
+
+#[tokio::test]
+async fn a_dry_run_without_a_run_refuses_a_tilde() {
+    let daemon = Daemon::start();
+    let dry_run = async |workdir: &str| {
+        let command = Some(Command { workdir: workdir.into(), ..argv(&["true"]) });
+        let dry_run_call = Some(DryRunCall { command, ..Default::default() });
+        let request = CreateRunRequest { dry_run: true, dry_run_call, ..Default::default() };
+        daemon.client().runs().create_run(request).await.map(drop)
+    };
+    for workdir in ["~", "~/a"] {
+        let status = assert_refused(dry_run(workdir).await, Code::InvalidArgument, "INVALID_FIELD");
+        assert_eq!(error_field(&status), "command.workdir");
+    }
+    for workdir in ["~draft", "./~"] {
+        dry_run(workdir).await.unwrap();
+    }
+}

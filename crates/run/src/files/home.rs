@@ -5,15 +5,18 @@
 //! version.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use sandboxd_proto::passwd;
+use tokio::time::timeout;
 
 use super::FileTarget;
+use crate::agent::agent_timed_out;
 use crate::lifecycle::Run;
 use sandboxd_model::{Error, Reason, Result, clip, parse_absolute_path};
 
-/// The part of `/etc/passwd` that is read. The agent has the same limit.
-const MAX_PASSWD_BYTES: usize = 1 << 20;
-/// The `HOME` that the agent gives to a uid that is not in `/etc/passwd`.
-const UNLISTED_USER_HOME: &str = "/tmp";
+/// How long the whole read of `/etc/passwd` may take. An agent could otherwise send empty frames forever.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Run {
     /// Returns `path` with a leading `~` or `~/` replaced by the `HOME` with which a command of `user` starts.
@@ -26,7 +29,12 @@ impl Run {
         let user = self.identity(user.into()).user;
         let home = match self.spec.defaults.env.get("HOME") {
             Some(home) => home.clone(),
-            None => find_home(&self.read_passwd(&user).await?, &user).into(),
+            None => {
+                let text =
+                    timeout(READ_TIMEOUT, self.read_passwd(&user)).await.map_err(|_| agent_timed_out())??;
+                let name = user.split_once(':').map_or(&user[..], |(name, _group)| name);
+                passwd::find(&text, name).map_or(passwd::UNLISTED_USER_HOME, |record| record.home).to_owned()
+            }
         };
         // The error does not quote the home, because the policy has not let the caller read anything yet.
         let home = parse_absolute_path(&home).map_err(|_| {
@@ -45,12 +53,12 @@ impl Run {
     /// Reads the Run's `/etc/passwd` as `user`. The agent refuses the read if it does not know that user.
     async fn read_passwd(self: &Arc<Self>, user: &str) -> Result<String> {
         let target = FileTarget { run: self.clone(), path: "/etc/passwd".into(), user: user.into() };
-        let mut download = target.read(0, Some(MAX_PASSWD_BYTES as u64)).await?;
-        let mut passwd = Vec::new();
+        let mut download = target.read(0, Some(passwd::MAX_BYTES as u64)).await?;
+        let mut bytes = Vec::new();
         // The length is checked here too, because the agent is not trusted to keep to the limit.
-        while passwd.len() <= MAX_PASSWD_BYTES {
+        while bytes.len() <= passwd::MAX_BYTES {
             match download.next().await {
-                Ok(Some(data)) => passwd.extend_from_slice(&data),
+                Ok(Some(data)) => bytes.extend_from_slice(&data),
                 Ok(None) | Err(Error { reason: Reason::FileNotFound, .. }) => break,
                 Err(error) => {
                     let message = format!("cannot find the home that `~` stands for: {}", error.message);
@@ -58,21 +66,6 @@ impl Run {
                 }
             }
         }
-        Ok(String::from_utf8_lossy(&passwd).into())
+        Ok(passwd::decode(&bytes))
     }
-}
-
-/// Returns the home of `user`, which is `NAME`, `UID`, `NAME:GROUP` or `UID:GID`. It picks the same record of
-/// `passwd` as `guest-agent/src/users.rs` does.
-fn find_home<'a>(passwd: &'a str, user: &str) -> &'a str {
-    let parse_id = |text: &str| text.parse::<u16>().ok();
-    let wanted = user.split_once(':').map_or(user, |(name, _group)| name);
-    let listed = passwd.lines().find_map(|line| {
-        let [name, _, uid, gid, _, home] = line.split(':').take(6).collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let (uid, _) = (parse_id(uid)?, parse_id(gid)?);
-        parse_id(wanted).map_or(name == wanted, |wanted| wanted == uid).then_some(home)
-    });
-    listed.unwrap_or(UNLISTED_USER_HOME)
 }

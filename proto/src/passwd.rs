@@ -1,0 +1,38 @@
+//! Finds a user in a Run's `/etc/passwd`. The agent uses this to start a process, and the daemon to expand `~`,
+//! so both must pick the same record.
+
+/// The part of `/etc/passwd` or `/etc/group` that is read.
+pub const MAX_BYTES: usize = 1 << 20;
+/// The `HOME` of a uid that is not in `/etc/passwd`.
+pub const UNLISTED_USER_HOME: &str = "/tmp";
+/// A Run has the ids 0 to 65535.
+pub const ID_COUNT: u32 = 1 << 16;
+
+/// One line of `/etc/passwd`.
+pub struct Record<'a> {
+    pub name: &'a str,
+    pub uid: u32,
+    pub gid: u32,
+    pub home: &'a str,
+}
+
+/// Converts the first [`MAX_BYTES`] of `/etc/passwd` or `/etc/group` to text without NULs.
+pub fn decode(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]).replace('\0', "")
+}
+
+/// Parses a uid or a gid that exists in a Run.
+pub fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|id| *id < ID_COUNT)
+}
+
+/// Returns the first valid record for `user`, which is a name or a uid.
+pub fn find<'a>(passwd: &'a str, user: &str) -> Option<Record<'a>> {
+    let wanted_uid = parse_id(user);
+    passwd.lines().find_map(|line| {
+        let fields: Vec<_> = line.split(':').take(6).collect();
+        let [name, _, uid, gid, _, home] = fields[..] else { return None };
+        let (uid, gid) = (parse_id(uid)?, parse_id(gid)?);
+        wanted_uid.map_or(name == user, |wanted| wanted == uid).then_some(Record { name, uid, gid, home })
+    })
+}
