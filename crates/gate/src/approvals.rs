@@ -277,13 +277,7 @@ impl Gate {
         }
         let mut entry = AuditEntry { action: ACTION.into(), ..context.audit_entry(&variant_name(state)) };
         if is_own && state == ApprovalState::Approved {
-            // An approval never becomes pending again, so one that skips this check cannot be approved below.
-            if approval.state == ApprovalState::Pending {
-                let refusal = entry.clone().with_outcome("refused");
-                self.approvals.authenticator.authenticate(context, password, refusal).await?;
-                self.check_rights_unchanged(context)?;
-                entry = entry.with("password_check", "correct");
-            }
+            entry = self.authenticate_own(context, &approval, password, entry).await?;
         } else if !password.is_empty() {
             return Err(Error::invalid(
                 "password",
@@ -300,16 +294,37 @@ impl Gate {
             (ApprovalState::Pending | ApprovalState::Approved, ApprovalState::Denied) => {
                 self.audit.enqueue(entry)
             }
-            (old, _) => {
-                return Err(Error::new(
-                    Reason::ApprovalClosed,
-                    format!("approval {id} is {} already", variant_name(old)),
-                ));
-            }
+            (old, _) => return Err(approval_closed(id, old)),
         }
         let approval = Approval { state, decider: context.name.clone(), comment, ..approval };
         self.approvals.put_approval(guard, &approval).await.map(|()| approval)
     }
+
+    /// Checks the password of a caller who approves its own request, and returns `entry` with the result.
+    async fn authenticate_own(
+        &self,
+        context: &RequestContext,
+        approval: &Approval,
+        password: Bytes,
+        entry: AuditEntry,
+    ) -> Result<AuditEntry> {
+        match approval.current_state() {
+            ApprovalState::Pending => {
+                let refusal = entry.clone().with_outcome("refused");
+                self.approvals.authenticator.authenticate(context, password, refusal).await?;
+                self.check_rights_unchanged(context)?;
+                Ok(entry.with("password_check", "correct"))
+            }
+            // This must fail now, because the approval would be pending again if the clock were set back.
+            ApprovalState::Expired => Err(approval_closed(&approval.id, ApprovalState::Expired)),
+            // These never become pending again, so skipping the password cannot get them approved.
+            ApprovalState::Approved | ApprovalState::Denied | ApprovalState::Used => Ok(entry),
+        }
+    }
+}
+
+fn approval_closed(id: &str, state: ApprovalState) -> Error {
+    Error::new(Reason::ApprovalClosed, format!("approval {id} is {} already", variant_name(state)))
 }
 
 impl ApprovalWatch {

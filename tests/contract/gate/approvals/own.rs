@@ -215,6 +215,23 @@ async fn a_password_is_of_no_use_without_the_scope_or_to_root_or_to_a_remote_cal
 }
 
 #[tokio::test]
+async fn an_expired_request_is_reported_as_expired_with_or_without_a_password() {
+    let laptop = Laptop::start(&format!("{ALICE_MAY_APPROVE_OWN}policy.approval_ttl = 1"));
+    let (run, id) = laptop.hold(ALICE).await;
+    eventually("it has expired", async || {
+        let request = GetApprovalRequest { approval_id: id.clone() };
+        !run.client.approvals().get_approval(request).await.unwrap().get_ref().needs_password
+    })
+    .await;
+    for password in ["", PASSWORD] {
+        let outcome = approve(&run.client, &id, password).await;
+        let status = assert_refused(outcome, Code::FailedPrecondition, "APPROVAL_CLOSED");
+        assert!(status.message().contains("expired already"), "{status}");
+    }
+    assert!(laptop.password_checks().await.is_empty());
+}
+
+#[tokio::test]
 async fn the_scope_gives_no_right_over_another_users_request() {
     let laptop = Laptop::start(
         "users.alice = { tenant = 'acme', scopes = ['approve_own'] }\nusers.bob.tenant = 'acme'",
