@@ -67,7 +67,7 @@ use self::capacity::{Requester, Reservation};
 use self::disk_watch::DiskWatch;
 pub use self::files::{Download, FileTarget, Upload};
 pub use self::lifecycle::{Run, run_ended_error};
-use self::names::{NameLease, Names, name_taken};
+use self::names::{NameLease, Names, name_not_released, name_taken};
 pub use self::output::{Attachment, Event};
 pub use self::owned::OwnedRun;
 pub use self::pool::PoolPlan;
@@ -97,6 +97,13 @@ const NAME_RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The values of the secrets that a caller has supplied, by name.
 pub type SecretValues = BTreeMap<String, SecretValue>;
+
+/// What a Run acquires before it is registered, and holds until it has ended.
+struct RunResources {
+    reservation: Reservation,
+    name_lease: Option<NameLease>,
+    account: Arc<dyn Account>,
+}
 
 /// Everything that is needed to create a Run that the gate has admitted.
 pub struct NewRun {
@@ -144,7 +151,9 @@ impl Runs {
         {
             let _ = tokio::time::timeout(NAME_RELEASE_TIMEOUT, holder.wait_until_closed()).await;
         }
-        self.names.holder(owner, name).map_or(Ok(()), |holder| Err(name_taken(name, &holder)))
+        let Some(holder) = self.names.holder(owner, name) else { return Ok(()) };
+        let has_ended = self.get(&holder).is_some_and(|run| run.ensure_not_ended().is_err());
+        Err(if has_ended { name_not_released(name, &holder) } else { name_taken(name, &holder) })
     }
 
     /// Checks whether the host could build a Run with this spec now. This is for a dry run, so it builds no
@@ -185,7 +194,7 @@ impl Runs {
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.capacity.reserve_run(&host_reservation(&spec), self.requester(&owner))?;
         let account = self.accounting.open(&id, &owner, &spec).await?;
-        let (is_restored, names) = (
+        let (is_restored, host_names) = (
             snapshot.is_some(),
             snapshot.as_deref().map(snapshots::read_host_names).transpose()?.unwrap_or_default(),
         );
@@ -222,12 +231,12 @@ impl Runs {
         };
         let gateway = Arc::new(
             Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone())
-                .with_known_names(names.clone()),
+                .with_known_names(host_names.clone()),
         );
         let (allocated, opened, stored) = tokio::join!(
             DiskWatch::allocate(self.backends.disks(), &record.id),
             serve_egress(&gateway, &*sandbox, sockets),
-            self.store.put_new_run(key.as_ref(), &record, &names)
+            self.store.put_new_run(key.as_ref(), &record, &host_names)
         );
         gateway.persist_secrets();
         let disk = DiskWatch::new(self.backends.disks(), &record.id, false);
@@ -235,7 +244,7 @@ impl Runs {
             record,
             (sandbox, disk),
             gateway,
-            (reservation, name_lease, account),
+            RunResources { reservation, name_lease, account },
             Vec::new(),
         );
         let finish = async {
@@ -274,7 +283,7 @@ impl Runs {
         record: RunRecord,
         sandbox: (Box<dyn Sandbox>, DiskWatch),
         gateway: Arc<Gateway>,
-        (reservation, name_lease, account): (Reservation, Option<NameLease>, Arc<dyn Account>),
+        RunResources { reservation, name_lease, account }: RunResources,
         running_calls: Vec<CallRecord>,
     ) -> Arc<Run> {
         let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone(), account));

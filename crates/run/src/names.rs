@@ -50,3 +50,11 @@ pub fn name_taken(name: &str, holder: &RunId) -> Error {
         format!("your Run {holder} is already named \"{name}\"; destroy it, or choose another name");
     Error::for_field(Reason::RunNameTaken, "name", problem).with("run_id", holder.as_str())
 }
+
+/// Returns the error for a name whose Run has ended, but whose sandbox has not been destroyed yet.
+pub fn name_not_released(name: &str, holder: &RunId) -> Error {
+    let problem = format!(
+        "your Run {holder}, named \"{name}\", is still being removed; try again later, or choose another name"
+    );
+    Error::for_field(Reason::RunNameTaken, "name", problem).with("run_id", holder.as_str())
+}

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use super::disk_watch::DiskWatch;
 use super::{
-    Account, Accounting, CapacityTracker, Runs, Snapshots, StartTokenSource, call_result, follow, output,
-    serve_egress,
+    Account, Accounting, CapacityTracker, RunResources, Runs, Snapshots, StartTokenSource, call_result,
+    follow, output, serve_egress,
 };
 use sandboxd_backend::{Backends, host_reservation};
 use sandboxd_egress::{Egress, Gateway};
@@ -79,7 +79,7 @@ impl Runs {
                         record,
                         (sandbox, disk),
                         gateway,
-                        (reservation, name_lease, account),
+                        RunResources { reservation, name_lease, account },
                         calls,
                     );
                     tokio::spawn(run.clone().restore_freezer_state());
