@@ -4,6 +4,7 @@
 use std::future::ready;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use prost::Message;
 use sandboxd_proto::v1::call_service_server::CallService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
@@ -80,11 +81,12 @@ impl Api {
         wire_options: WireOptions,
     ) -> Result<Started> {
         let command = from_wire::required("command", command)?;
-        let options = from_wire::call_options(&run_id, &command, wire_options)?;
+        let encoded_command = command.encode_to_vec();
+        let options = from_wire::call_options(&run_id, &encoded_command, wire_options)?;
         let has_keyed_stdin = !options.key.is_empty() && (command.open_stdin || command.terminal.is_some());
         let initial_stdin_len = command.stdin.len() as u64;
-        let started =
-            self.gate.start_call(context, run_id, from_wire::call_request(command)?, mode, options).await?;
+        let request = from_wire::call_request(command)?;
+        let started = self.gate.start_call(context, run_id, encoded_command, request, mode, options).await?;
         if has_keyed_stdin && let Started::New(call) | Started::Replay(call) = &started {
             self.gate
                 .track_stdin(context, call, initial_stdin_len, matches!(started, Started::Replay(_)))

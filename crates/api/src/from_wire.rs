@@ -66,13 +66,7 @@ fn options(
     WireOptions { key, key_ttl, dry_run }: WireOptions,
     fingerprint: Digest,
 ) -> Result<RequestOptions> {
-    Ok(RequestOptions {
-        key,
-        key_ttl: duration("key_ttl", key_ttl)?,
-        dry_run,
-        fingerprint,
-        encoded_command: Vec::new(),
-    })
+    Ok(RequestOptions { key, key_ttl: duration("key_ttl", key_ttl)?, dry_run, fingerprint })
 }
 
 /// Returns the options and the fingerprint of a `CreateRun` request. Fingerprints are stored with keys, so
@@ -95,12 +89,10 @@ pub fn run_options(request: &v1::CreateRunRequest) -> Result<RequestOptions> {
 /// change.
 pub fn call_options(
     run_id: &str,
-    command: &v1::Command,
+    encoded_command: &[u8],
     wire_options: WireOptions,
 ) -> Result<RequestOptions> {
-    let encoded_command = command.encode_to_vec();
-    let fingerprint = command_fingerprint(run_id, &encoded_command);
-    Ok(RequestOptions { encoded_command, ..options(wire_options, fingerprint)? })
+    options(wire_options, command_fingerprint(run_id, encoded_command))
 }
 
 /// Converts a `CreateRun` request. The values of the caller's secrets are returned separately.

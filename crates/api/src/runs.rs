@@ -3,6 +3,7 @@
 use std::future::ready;
 
 use futures_util::{StreamExt, stream};
+use prost::Message;
 use sandboxd_proto::v1::run_service_server::RunService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
@@ -20,7 +21,8 @@ impl Api {
         call: DryRunCall,
     ) -> Result<()> {
         let command = from_wire::required("dry_run_call.command", call.command)?;
-        let fingerprint = from_wire::call_options("", &command, Default::default())?.fingerprint;
+        let fingerprint =
+            from_wire::call_options("", &command.encode_to_vec(), Default::default())?.fingerprint;
         let mode = if call.detached { CallMode::Detached } else { CallMode::Streaming };
         self.gate
             .check_first_command(context, run, from_wire::call_request(command)?, mode, fingerprint)

@@ -85,7 +85,7 @@ impl Request for UnvalidatedCall {
         let run = gate.find_live_run(context, &self.run_id).await?;
         let fingerprint = self.fingerprint_with(&run.id).unwrap_or(options.fingerprint);
         let mut spec = call_rules::validate(self.request, self.mode, context, &run.spec)?;
-        let workdir = std::mem::take(&mut spec.command.workdir);
+        let workdir = take(&mut spec.command.workdir);
         spec.command.workdir = run.expand_home("command.workdir", workdir, &spec.command.user).await?;
         let operation =
             Operation { fingerprint, dry_run: options.dry_run, ..Operation::in_run(Action::Exec, &run) };
@@ -125,13 +125,17 @@ impl Work for ValidatedCall {
 
 impl Gate {
     /// Takes a command through the gate and starts it, unless the request is a repeat or a dry run.
+    ///
+    /// `encoded_command` is the request's `Command` in protobuf. It is hashed again with the Run's full id if
+    /// `run_id` is a name or a prefix.
     pub async fn start_call(
         self: &Arc<Self>,
         context: &RequestContext,
         run_id: String,
+        encoded_command: Vec<u8>,
         request: CallRequest,
         mode: CallMode,
-        mut options: RequestOptions,
+        options: RequestOptions,
     ) -> Result<Started> {
         context.update_audit_entry(|entry| {
             (entry.action, entry.target) = (
@@ -139,7 +143,6 @@ impl Gate {
                 clip(request.command.argv.first().map_or("", |program| program), 200),
             )
         });
-        let encoded_command = take(&mut options.encoded_command);
         self.perform(context, UnvalidatedCall { run_id, encoded_command, request, mode }, options).await
     }
 

@@ -27,9 +27,6 @@ pub struct RequestOptions {
     pub dry_run: bool,
     /// The SHA-256 of all the parts of the request that must be identical in a repeat.
     pub fingerprint: Digest,
-    /// The request's `Command` in protobuf, if it has one. The gate hashes it again once it knows the id of a
-    /// Run that the request gave by a name or a prefix.
-    pub encoded_command: Vec<u8>,
 }
 
 /// The outcome of [`Keys::claim`].

@@ -136,7 +136,6 @@ impl Gate {
             key_ttl,
             dry_run: dry_run || session.as_ref().is_ok_and(|session| session.launch().dry_run),
             fingerprint,
-            encoded_command: Vec::new(),
         };
         // If a tool asks for more input, all round trips of the call have the same key, but each needs its
         // own stored record.
