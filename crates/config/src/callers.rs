@@ -36,10 +36,13 @@ pub fn users(root: &Table) -> (BTreeMap<u32, LocalUser>, CallerDirectory) {
             uid if users.contains_key(&uid) => Err(format!("uid {uid} is listed twice; drop one")),
             uid => Ok(uid),
         });
-        is_incomplete |= !table.lacks("tenant") && (uid.is_none() || user.tenant.is_none());
+        is_incomplete |= !table.is_certainly_absent("tenant") && (uid.is_none() || user.tenant.is_none());
         users.extend(uid.map(|uid| (uid, user)));
     }
-    let directory = CallerDirectory { is_incomplete, ..CallerDirectory::new(&users, !root.lacks("remote")) };
+    let directory = CallerDirectory {
+        is_incomplete,
+        ..CallerDirectory::new(&users, !root.is_certainly_absent("remote"))
+    };
     (users, directory)
 }
 

@@ -54,12 +54,12 @@ pub fn limits(root: &Table) -> ImageLimits {
 pub fn registries(root: &Table) -> BTreeMap<String, RegistryConfig> {
     let mut registries = BTreeMap::new();
     for table in root.map("registries").tables(&["username", "password_file", "ca_file", "plain_http"]) {
-        let has_only = |key, other| table.has(key) && table.lacks(other);
+        let has_only = |key, other| table.has(key) && table.is_certainly_absent(other);
         if has_only("username", "password_file") || has_only("password_file", "username") {
             table.error("it needs both `username` and `password_file`, or neither");
         }
         let config = RegistryConfig {
-            login: table.get("username", &text).zip(secrets::file(&table, "password_file", false)),
+            login: table.get("username", &text).zip(secrets::file_source(&table, "password_file", false)),
             ca_certificates: table.file("ca_file", &parse_certificates).unwrap_or_default().1,
             plain_http: table.flag("plain_http"),
         };

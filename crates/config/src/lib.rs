@@ -2,8 +2,8 @@
 //!
 //! `load` parses the document, and `file` passes each of its tables to the module that is named after it.
 //! Those modules read their keys through `table` and `item`, which collect the errors and the effective
-//! values in `findings`. `values` parses single values, `warnings` finds valid but risky settings, and `live`
-//! holds the config that is in force and reloads it.
+//! values in `findings`. `values` parses single values, `referenced_files` reads the files that keys name,
+//! `warnings` finds valid but risky settings, and `live` holds the config that is in force and reloads it.
 
 mod allowed_callers;
 mod callers;
@@ -20,6 +20,7 @@ mod monitoring;
 mod pem;
 mod policy;
 mod profile;
+mod referenced_files;
 mod remote;
 mod secrets;
 mod storage;

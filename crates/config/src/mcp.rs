@@ -124,11 +124,12 @@ pub fn entries(root: &Table, definitions: &Definitions) -> BTreeMap<String, Arc<
     let (profiles, mut entries) = (root.map("profiles"), BTreeMap::new());
     for mut table in root.map("mcp").tables(&[&ENTRY_KEYS[..], profile::KEYS].concat()) {
         table.parse_name(&table_name);
-        let profile_name =
-            table.get("profile", &|name| match name != DEFAULT_PROFILE && profiles.lacks(name) {
-                true => Err(format!("there is no [profiles.{name}]; add it, or correct the name")),
-                false => Ok(name.to_owned()),
-            });
+        let profile_name = table.get("profile", &|name| match name != DEFAULT_PROFILE
+            && profiles.is_certainly_absent(name)
+        {
+            true => Err(format!("there is no [profiles.{name}]; add it, or correct the name")),
+            false => Ok(name.to_owned()),
+        });
         inherit_profile(&mut table, &profiles, profile_name.as_deref());
         let profile_name = profile_name.unwrap_or(DEFAULT_PROFILE.into());
         entries.insert(table.name().into(), entry(&table, profile_name, definitions).into());
@@ -217,7 +218,7 @@ fn command(table: &Table) -> Vec<String> {
             return table.list("command", &text);
         }
         item.error(&format!("give a list of strings, {example}; no shell splits it"));
-    } else if table.lacks("command") {
+    } else if table.is_certainly_absent("command") {
         table.error(&format!("it needs `command`; give a list, {example}"));
     }
     Vec::new()

@@ -25,11 +25,11 @@ pub struct Collector {
 
 pub fn read(root: &Table) -> Monitoring {
     let table = root.table("monitoring", &["metrics", "traces", "traces_ca_file", "traces_plain_http"]);
-    // A key that is misspelt or is not a boolean has its own error, so the URL gets no second one.
-    let allows_plain_http = table.flag("traces_plain_http").unwrap_or(!table.lacks("traces_plain_http"));
-    table.record("traces_plain_http", allows_plain_http.into());
-    let url = table.get("traces", &|text| collector_url(text, allows_plain_http));
-    let lacks_tls = url.as_ref().map_or(table.lacks("traces"), |url| url.scheme_str() != Some("https"));
+    let url = table
+        .valid_flag_or("traces_plain_http", false)
+        .and_then(|allows_plain_http| table.get("traces", &|text| collector_url(text, allows_plain_http)));
+    let lacks_tls =
+        url.as_ref().map_or(table.is_certainly_absent("traces"), |url| url.scheme_str() != Some("https"));
     let ca_file = match table.item("traces_ca_file") {
         Some(item) if lacks_tls => {
             item.error("it has no effect unless `traces` is an https:// URL");

@@ -111,7 +111,7 @@ pub fn read(root: &Table, directory: &CallerDirectory) -> Option<Policy> {
 
 /// Whether the config certainly names no policy.
 pub fn is_absent(root: &Table) -> bool {
-    root.table("policy", KEYS).lacks("file")
+    root.table("policy", KEYS).is_certainly_absent("file")
 }
 
 impl Policy {

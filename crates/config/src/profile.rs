@@ -129,7 +129,7 @@ pub fn read(table: &Table, definitions: &Definitions, allows_exposed_secrets: bo
         name if !allows_exposed_secrets && is_exposed(&name) => {
             Err(format!("{name} is exposed, so only an [mcp.NAME] can list it"))
         }
-        name if definitions.secret_tables.lacks(&name) => {
+        name if definitions.secret_tables.is_certainly_absent(&name) => {
             Err(format!("there is no [secrets.{name}]; add it, or correct the name"))
         }
         name => Ok(name),

@@ -85,10 +85,10 @@ pub struct SigningKey {
 pub fn read(root: &Table) -> Option<RemoteConfig> {
     root.item("remote")?;
     let table = root.table("remote", &["listen", "certificate", "key", "client_ca", "client_crl", "tokens"]);
-    if table.lacks("client_ca") && table.lacks("tokens") {
+    if table.is_certainly_absent("client_ca") && table.is_certainly_absent("tokens") {
         table.error("it needs `client_ca` or [remote.tokens], to tell who a caller is");
     }
-    if ["listen", "certificate", "key"].iter().any(|key| table.lacks(key)) {
+    if ["listen", "certificate", "key"].iter().any(|key| table.is_certainly_absent(key)) {
         table.error("it needs `listen`, `certificate` and `key`; there is no TCP without TLS");
     }
     let listen = table.get("listen", &address);
@@ -99,8 +99,9 @@ pub fn read(root: &Table) -> Option<RemoteConfig> {
             .map_err(|_| "it has no private key in PEM that can be read without a password".into())
     });
 
-    if let Some(item) =
-        table.item("client_crl").filter(|_| table.lacks("client_ca") && !table.lacks("tokens"))
+    if let Some(item) = table
+        .item("client_crl")
+        .filter(|_| table.is_certainly_absent("client_ca") && !table.is_certainly_absent("tokens"))
     {
         item.error("it needs `client_ca`");
     }
@@ -158,7 +159,7 @@ fn client_verifier(
 fn tokens(remote: &Table) -> Option<(PathBuf, TokenConfig)> {
     remote.item("tokens")?;
     let table = remote.table("tokens", &["issuer", "audience", "jwks", "tenant_claim"]);
-    for key in ["issuer", "audience", "jwks"].into_iter().filter(|key| table.lacks(key)) {
+    for key in ["issuer", "audience", "jwks"].into_iter().filter(|key| table.is_certainly_absent(key)) {
         table.error(&format!("it needs `{key}`"));
     }
     let non_empty = |value: &str| if value.is_empty() { Err("it is empty".into()) } else { text(value) };

@@ -8,7 +8,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::findings::Severity;
-use super::table::{Table, needs_root, not_checked};
+use super::referenced_files::{needs_root, not_checked};
+use super::table::Table;
 use sandboxd_model::{self as model, MAX_SECRET_BYTES, SecretScope, SecretValue, parse_absolute_path};
 
 /// The settings of one `[secrets.NAME]` table.
@@ -74,12 +75,14 @@ pub fn read(root: &Table) -> BTreeMap<String, SecretConfig> {
 }
 
 fn secret(table: &Table) -> Option<(String, SecretConfig)> {
-    let is_exposed = table.flag_or("expose", false);
     // If `expose` is misspelt or is not a boolean, it is unknown which rules apply.
-    let is_brokered = table.lacks("expose") || table.flag("expose") == Some(false);
+    let expose = table.valid_flag_or("expose", false);
+    let (is_exposed, is_brokered) = (expose == Some(true), expose == Some(false));
     let has_items = |key| table.list_len(key).is_some_and(|len| len > 0);
     let is_empty = |key| table.list_len(key) == Some(0);
-    if (table.has("file") && table.has("credential")) || (table.lacks("file") && table.lacks("credential")) {
+    if (table.has("file") && table.has("credential"))
+        || (table.is_certainly_absent("file") && table.is_certainly_absent("credential"))
+    {
         table.error("it needs either `file` or `credential`");
     }
     if is_exposed {
@@ -89,7 +92,7 @@ fn secret(table: &Table) -> Option<(String, SecretConfig)> {
                  drop them",
             );
         }
-    } else if is_brokered && (table.lacks("hosts") || is_empty("hosts")) {
+    } else if is_brokered && (table.is_certainly_absent("hosts") || is_empty("hosts")) {
         table.error("it needs `hosts`, the servers that it may be sent to");
     }
     for item in ["methods", "paths"].into_iter().filter_map(|key| table.item(key)) {
@@ -105,7 +108,7 @@ fn secret(table: &Table) -> Option<(String, SecretConfig)> {
         true => Err("give the name that the unit's LoadCredential= has, and no path".into()),
         false => Ok(SecretSource::Credential(text.into())),
     });
-    let source = file(table, "file", is_brokered).or(credential);
+    let source = file_source(table, "file", is_brokered).or(credential);
     let scope = SecretScope {
         hosts: table.list("hosts", &model::parse_secret_host),
         methods: table.optional_list("methods", &model::parse_method).unwrap_or_default(),
@@ -121,7 +124,7 @@ fn secret(table: &Table) -> Option<(String, SecretConfig)> {
 
 /// Reads `key`, which names the file of a secret, and checks that the file holds a usable value. A problem
 /// with the file does not stop the daemon, which reads the file again whenever it needs the value.
-pub fn file(table: &Table, key: &str, is_brokered: bool) -> Option<SecretSource> {
+pub fn file_source(table: &Table, key: &str, is_brokered: bool) -> Option<SecretSource> {
     let (path, item) = (table.get(key, &parse_absolute_path)?, table.item(key)?);
     let source = SecretSource::File(path.clone());
     // Reading a named pipe or a device could use up the value.

@@ -3,16 +3,13 @@
 //! Reading never fails. A bad value is added to the [`Report`] and then counts as absent, so that one pass
 //! finds every error. The report also gets the effective value of each key, which `config show` prints.
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
-
 use serde_json::{Map, Number, Value};
 use toml::de::DeTable;
 
 use super::findings::{Report, Severity};
 use super::item::{Item, Parser};
 use sandboxd_model::limits::Bounds;
-use sandboxd_model::{clip, closest_name, parse_absolute_path};
+use sandboxd_model::{clip, closest_name};
 
 /// Parses a number, a size or a duration, and checks its range.
 pub type QuantityParser<T> = fn(&str, &Bounds<T>) -> Result<T, String>;
@@ -128,7 +125,7 @@ impl<'a> Table<'a> {
 
     /// Whether `key` is absent, and no error that has been reported could be the reason. Check this before
     /// reporting a missing key, so that a typo does not cause a second error.
-    pub fn lacks(&self, key: &str) -> bool {
+    pub fn is_certainly_absent(&self, key: &str) -> bool {
         !(self.has(key) || self.is_malformed || self.misspelt.contains(&key))
     }
 
@@ -172,6 +169,12 @@ impl<'a> Table<'a> {
         let flag = self.flag(key).unwrap_or(default);
         self.record(key, flag.into());
         flag
+    }
+
+    /// Like [`Self::flag_or`], but returns `None` if the key is misspelt or is not a boolean. The checks that
+    /// depend on the flag can then be skipped, so that one mistake gives one error.
+    pub fn valid_flag_or(&self, key: &str, default: bool) -> Option<bool> {
+        if self.is_certainly_absent(key) { Some(self.flag_or(key, default)) } else { self.flag(key) }
     }
 
     /// Reads a list that is empty by default.
@@ -242,40 +245,6 @@ impl<'a> Table<'a> {
             max: max_table.record_quantity(max_key, bounds, max),
         }
     }
-
-    /// Reads the file whose path is the value of `key`, and returns the path and the contents.
-    pub fn file_contents(&self, key: &str) -> Option<(PathBuf, Vec<u8>)> {
-        let (path, item) = (self.get(key, &parse_absolute_path)?, self.item(key)?);
-        // Reading a named pipe would block the daemon.
-        let read = path.metadata().and_then(|file| match file.is_file() {
-            true => fs::read(&path),
-            false => Err(io::Error::other("not a file")),
-        });
-        match read {
-            Ok(contents) => return Some((path, contents)),
-            Err(error) if needs_root(&error) => item.report(Severity::Unreadable, &not_checked(&path)),
-            Err(error) => item.error(&format!("{}: {error}", path.display())),
-        }
-        None
-    }
-
-    /// Like [`Self::file_contents`], but parses the contents.
-    pub fn file<T>(&self, key: &str, parse: &dyn Fn(&[u8]) -> Result<T, String>) -> Option<(PathBuf, T)> {
-        let ((path, contents), item) = (self.file_contents(key)?, self.item(key)?);
-        let parsed =
-            parse(&contents).map_err(|problem| item.error(&format!("{}: {problem}", path.display())));
-        Some((path, parsed.ok()?))
-    }
-}
-
-/// Whether a file could not be read only because the current user is not root.
-pub fn needs_root(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::PermissionDenied && !nix::unistd::geteuid().is_root()
-}
-
-/// Returns the message for a file that only root may read.
-pub fn not_checked(path: &Path) -> String {
-    format!("{} was not checked, because you may not read it; use sudo", path.display())
 }
 
 /// Returns one part of a dotted key as TOML writes it.

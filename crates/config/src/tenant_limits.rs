@@ -100,7 +100,7 @@ fn budget(parent: &Table, name: &'static str) -> Budget {
 /// Checks a key of `rates`, because a misspelt key would silently limit nothing.
 fn check_rate_name(name: &str, servers: &Table) -> Result<(), String> {
     match name.split_once('/') {
-        Some((server, _)) if servers.lacks(server) => {
+        Some((server, _)) if servers.is_certainly_absent(server) => {
             Err(format!("there is no [mcp.{}]; add it, or correct the name", clip(server, 80)))
         }
         Some((_, tool)) if tool == "*" || !tool.contains('*') => Ok(()),
