@@ -28,7 +28,7 @@ pub fn validate(request: CallRequest, mode: CallMode, caller: &Caller, run: &Run
     let command = request.command;
     check_command(&command, run)?;
     if mode == CallMode::Waiting && command.open_stdin {
-        let problem = "Exec cannot be written to; send `stdin` with it, or use StreamExec";
+        let problem = "Exec cannot keep stdin open; put all the input in `command.stdin`, or use StreamExec";
         return Err(Error::invalid("command.open_stdin", problem));
     }
 

@@ -92,7 +92,8 @@ impl Keys {
         if self.is_private {
             return Err(Error::invalid(
                 "idempotency_key",
-                "a private daemon would forget it; start one with `sandboxd serve`",
+                "a private daemon exits with its command and would forget the key; start a long-running \
+                 daemon with `sandboxd serve`",
             ));
         }
         context.update_audit_entry(|entry| {

@@ -112,7 +112,7 @@ impl Calls {
         for (index, call) in ended.iter().enumerate().take_while(|_| self.budget.is_exceeded()) {
             if index + RECENTLY_ENDED < ended.len() || !call.output.is_small() {
                 // This keeps the output if it has a reader at the moment.
-                call.output.evict_unless_read();
+                call.output.evict_if_no_readers();
             }
         }
     }

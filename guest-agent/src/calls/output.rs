@@ -85,7 +85,7 @@ impl Output {
     }
 
     /// Drops all stored output, unless there is a reader.
-    pub fn evict_unless_read(&self) {
+    pub fn evict_if_no_readers(&self) {
         if self.readers.borrow().is_empty() {
             self.logs.borrow_mut().iter_mut().for_each(Log::evict);
         }

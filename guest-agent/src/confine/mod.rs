@@ -120,8 +120,10 @@ pub fn apply<'a>(
     // it of a process without CAP_SYS_ADMIN.
     rustix::thread::set_no_new_privs(true)?;
     // Restrict file access to the Run's root and its cgroups. From here on, the mounts cannot be changed.
-    let landlock_abi = landlock::restrict(cgroup_dirs)
-        .context("apply Landlock; the kernel needs its ABI 2, and `landlock` in the boot parameter lsm=")?;
+    let landlock_abi = landlock::restrict(cgroup_dirs).context(
+        "apply Landlock; the kernel must support Landlock ABI 2 or later, and its `lsm=` boot parameter must \
+         include `landlock`",
+    )?;
     // Restrict system calls. This comes last, because from here on the agent itself can use only those in the
     // allowlist.
     let for_calls = seccomp::restrict(mounts.writable).context("apply seccomp")?;

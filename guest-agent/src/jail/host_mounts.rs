@@ -44,7 +44,7 @@ pub fn attach(
             rootfs::open_in_run(mount.target.as_ref(), OFlags::PATH).and_then(|point| identity(&point));
         ensure!(
             found == Ok(identity(tree)?),
-            "a link leads {} away from its mount; choose another target",
+            "because of a symlink, {} does not resolve to its mount; choose another target",
             mount.target
         );
     }

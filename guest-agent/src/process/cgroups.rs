@@ -125,9 +125,9 @@ impl Cgroups {
         self.v1.as_ref().map_or(&self.workload, |v1| &v1.pids)
     }
 
-    /// Returns a token if exactly one cgroup is in use or lingering. Two tokens are equal only if no other
+    /// Returns a marker if exactly one cgroup is in use or lingering. Two markers are equal only if no other
     /// call or file helper ran in between.
-    pub fn sole_user_token(&self) -> Option<u64> {
+    pub fn running_alone_marker(&self) -> Option<u64> {
         (self.acquire_times.borrow().len() == 1).then_some(self.acquisitions.get())
     }
 

@@ -116,7 +116,7 @@ async fn a_dangling_link_is_followed_but_no_link_may_redirect_a_mount() {
         Code::InvalidArgument,
         "INVALID_FIELD",
     );
-    assert!(status.message().contains("away from its mount"), "{status}");
+    assert!(status.message().contains("does not resolve to its mount"), "{status}");
 }
 
 #[tokio::test]

@@ -51,7 +51,7 @@ const SERVER_START_TIME: Duration = Duration::from_secs(60);
 /// The state of the Run's counters when a call started.
 pub struct Watch<'a> {
     cgroups: &'a Cgroups,
-    sole_user_token: Option<u64>,
+    running_alone_marker: Option<u64>,
     refused_forks: u64,
     tcp: Option<TcpCounters>,
     disk: Option<DiskWatch<'a>>,
@@ -73,7 +73,7 @@ impl<'a> Watch<'a> {
     pub fn start(cgroups: &'a Cgroups, disk: BorrowedFd<'a>) -> Self {
         Self {
             cgroups,
-            sole_user_token: cgroups.sole_user_token(),
+            running_alone_marker: cgroups.running_alone_marker(),
             refused_forks: cgroups.refused_forks(),
             tcp: TcpCounters::read(),
             disk: DiskWatch::start(disk),
@@ -91,8 +91,8 @@ impl<'a> Watch<'a> {
     /// Compares the counters with their values at the start. The output of a call that succeeded is read only
     /// if a counter suggests that a cap was reached.
     pub fn finish(self, call: &Finished) -> Causes {
-        let was_alone =
-            self.sole_user_token.is_some() && self.sole_user_token == self.cgroups.sole_user_token();
+        let was_alone = self.running_alone_marker.is_some()
+            && self.running_alone_marker == self.cgroups.running_alone_marker();
         let has_failed = call.ended.exit_code != Some(0) && call.ended.ending() != Ending::Canceled;
         let text = LazyCell::new(|| call.output.last_text(SEARCHED_BYTES));
         let lowercase = LazyCell::new(|| text.to_ascii_lowercase());
