@@ -1,5 +1,5 @@
-//! Finds a user in a Run's `/etc/passwd`. The agent uses this to start a process, and the daemon to expand `~`,
-//! so both must pick the same record.
+//! Finds a user in a Run's `/etc/passwd`. The agent uses this to start a process, and the daemon to expand
+//! `~`, so both must pick the same record.
 
 /// The part of `/etc/passwd` or `/etc/group` that is read.
 pub const MAX_BYTES: usize = 1 << 20;

@@ -1,5 +1,5 @@
-//! The rule for abbreviating an id of the form `NODE-RANDOM`. The gate uses it to find a Run, both in the store
-//! and in the audit log.
+//! The rule for abbreviating an id of the form `NODE-RANDOM`. The gate uses it to find a Run, both in the
+//! store and in the audit log.
 
 use super::ID_ALPHABET;
 
@@ -17,8 +17,8 @@ pub struct IdPrefix<'a> {
 impl<'a> IdPrefix<'a> {
     /// Returns `None` if `text` cannot be a prefix on the node `own_node`.
     ///
-    /// The node's name, or a start of it, is never a prefix. Neither is a short word such as `db`, which could
-    /// be the name of a Run that is gone.
+    /// The node's name, or a start of it, is never a prefix. Neither is a short word such as `db`, which
+    /// could be the name of a Run that is gone.
     pub fn parse(text: &'a str, own_node: &str) -> Option<Self> {
         let (node, random) = text.rsplit_once('-').map_or((None, text), |(node, rest)| (Some(node), rest));
         let min_chars = if node.is_some() { 1 } else { MIN_RANDOM_CHARS };

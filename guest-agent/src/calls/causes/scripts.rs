@@ -151,8 +151,8 @@ impl Scripts<'_> {
         Err(Errno::LOOP.into())
     }
 
-    /// Reads the first line of a file that [`Self::find`] returned. The agent can read any file, so this checks
-    /// that the call's user can.
+    /// Reads the first line of a file that [`Self::find`] returned. The agent can read any file, so this
+    /// checks that the call's user can.
     fn first_line(&self, path: &Path) -> Option<String> {
         if !self.permits(path, READ) {
             return None;
