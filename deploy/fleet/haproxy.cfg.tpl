@@ -184,13 +184,15 @@ backend in_turn
   server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} tcp-ut 8s no-check track by_key/{{ index .Tags 0 }}
 {{- end }}
 
+# Requests to a hung daemon are ended here, as in each node's own backend. They are not ended in `by_key` and
+# `in_turn`, because the servers of those backends also go down when their node drains.
 backend any_node
   # Balance by the client's address, so that all pages of one listing come from the same node.
   balance source
   hash-type consistent
   option redispatch 1
 {{- range $nodes }}
-  server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} tcp-ut 8s no-check track node_{{ index .Tags 0 }}/sandboxd
+  server {{ index .Tags 0 }} {{ .Address }}:{{ .Port }} tcp-ut 8s no-check track node_{{ index .Tags 0 }}/sandboxd on-marked-down shutdown-sessions
 {{- end }}
 
 backend no_node
