@@ -71,7 +71,6 @@ impl Follower {
         request: v1::StreamExecRequest,
         destination: Destination,
     ) -> Result<Self, Status> {
-        let run_id = request.run_id.clone();
         let has_terminal = request.command.as_ref().is_some_and(|command| command.terminal.is_some());
         let mut stream = client.calls().stream_exec(request).await?.into_inner();
         let first = stream.message().await?.unwrap_or_default();
@@ -83,7 +82,8 @@ impl Follower {
             stream_exec_response::Event::Ended(call) => Some(Event::Ended(call)),
             stream_exec_response::Event::Started(_) => None,
         });
-        let handle = CallHandle { client: client.clone(), run_id, call_id: call.id };
+        // The request may have given the Run's name, which another Run can take. The call has the whole id.
+        let handle = CallHandle { client: client.clone(), run_id: call.run_id, call_id: call.id };
         Ok(Self {
             handle,
             events: events.boxed(),

@@ -18,6 +18,7 @@ use super::fleet;
 use super::lifecycle::{create_run, destroy_run};
 use super::requests::{all_pages, remove_each, retry};
 use super::{background, json, ports, print_line, print_notice, renamed_files, run_lookup, table};
+use sandboxd_model::RunId;
 use sandboxd_model::units::{format_size, parse_duration};
 
 #[derive(Args)]
@@ -218,6 +219,10 @@ async fn remove_one(client: &Client, reference: &str) -> Result<(), Status> {
         Ok(run) => destroy_run(client, &run.id).await.map(|()| renamed_files::report(&run)),
         Err(status) if status.code() == Code::NotFound || is_interruption(&status) => Err(status),
         // A rate limit can refuse the lookup, but nothing may keep an owner from destroying a Run.
-        Err(_) => destroy_run(client, reference).await,
+        Err(_) if RunId::parse(reference).is_some() => destroy_run(client, reference).await,
+        // This request is sent only once, because a retry could destroy a new Run that has taken the name.
+        Err(_) => {
+            client.runs().destroy_run(v1::DestroyRunRequest { run_id: reference.into() }).await.map(drop)
+        }
     }
 }

@@ -53,6 +53,26 @@ fn every_command_takes_a_name_or_the_start_of_an_id() {
 }
 
 #[test]
+fn a_repeat_of_exec_with_a_key_gets_the_first_result_after_the_name_is_gone_or_reused() {
+    let daemon = Daemon::start();
+    let first = run_cli_ok(&daemon, &["create", "--name=web"]);
+    let exec_with_key = || {
+        let arguments = ["exec", "--json", "--key=once", "web", "sh", "-c", "touch ran; exit 7"];
+        let (status, stdout, stderr) = run_to_end(daemon.cli(&arguments));
+        assert_eq!(status, 7, "{stderr}");
+        let call: Value = serde_json::from_str(&stdout).unwrap();
+        assert_eq!(call["run_id"], first);
+        call["replayed"].as_bool().unwrap()
+    };
+    assert!(!exec_with_key());
+    run_cli_ok(&daemon, &["rm", "web"]);
+    assert!(exec_with_key());
+    run_cli_ok(&daemon, &["create", "--name=web"]);
+    assert!(exec_with_key());
+    run_cli_ok(&daemon, &["exec", "web", "test", "!", "-e", "ran"]);
+}
+
+#[test]
 fn forward_stays_with_its_run_when_another_takes_the_name() {
     isolate_network();
     let daemon = Daemon::start();
