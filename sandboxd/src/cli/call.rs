@@ -52,6 +52,7 @@ pub async fn exec(client: &Client, mut args: ExecArgs) -> Result<i32> {
     if args.call.argv.len() > 1 && args.call.argv[0] == "--" {
         args.call.argv.remove(0);
     }
+    args.call.context.print_notes();
     // The daemon binds a key to the Run as it was written, so that a repeat works after the name is gone.
     let has_key = args.call.request_flags.key.is_some();
     let run_id = if has_key { args.run } else { run_lookup::whole_id(client, args.run).await? };

@@ -1,23 +1,30 @@
 //! Reads the files of `--env-file`, in the format of `docker run --env-file`.
 //!
 //! Such a file often holds credentials, and any line may be part of one. So a message gives a line's number,
-//! and never its text.
+//! and never its text, except for a name that is set in this process's environment.
+//!
+//! The file may come from the code that the Run confines. So the user is told which variables it copies from
+//! the environment, and it cannot copy one that looks like a credential.
 
 use std::fs::File;
 use std::io::Read;
 
-use super::print_notice;
+use super::credentials::is_credential;
 use sandboxd_model::units::{MIB, format_size};
 
 /// The size of the largest file. It is more than the daemon accepts for all of a call's variables.
 const MAX_BYTES: u64 = 2 * MIB;
 
-/// The variables of one file, in the order of its lines.
+/// The contents of one file.
 #[derive(Clone)]
-pub struct EnvFile(pub Vec<(String, String)>);
+pub struct EnvFile {
+    /// The variables, in the order of their lines.
+    pub variables: Vec<(String, String)>,
+    /// What to tell the user about the file, once the whole command line has been accepted.
+    pub notes: Vec<String>,
+}
 
 impl EnvFile {
-    /// Reads the file at `path`, and warns once if it has a value in quotes.
     pub fn read(path: &str) -> Result<Self, String> {
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
@@ -26,18 +33,31 @@ impl EnvFile {
         }
         let text = String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text; save it as UTF-8")?;
 
-        let (mut variables, mut first_quoted) = (Vec::new(), None);
+        let (mut variables, mut copied, mut first_quoted) = (Vec::new(), Vec::new(), None);
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
             let variable = parse_line(line).map_err(|problem| format!("line {number} {problem}"))?;
-            if variable.as_ref().is_some_and(|(_, value)| line.contains('=') && is_quoted(value)) {
+            let Some((name, value)) = variable else { continue };
+            let is_copied = !line.contains('=');
+            if is_copied && is_credential(&name, &value) {
+                return Err(format!(
+                    "line {number} would copy {name} from your environment, and it looks like a credential; \
+                     remove the line, and pass --secret {name}@HOST, or --env {name} to let the Run read it"
+                ));
+            } else if is_copied {
+                copied.push(name.clone());
+            } else if is_quoted(&value) {
                 first_quoted.get_or_insert(number);
             }
-            variables.extend(variable);
+            variables.push((name, value));
         }
+        let mut notes = Vec::new();
         if let Some(number) = first_quoted {
-            print_notice(&format!("note: {path}, line {number}: as in Docker, quotes are part of the value"));
+            notes.push(format!("{path}, line {number}: as in Docker, quotes are part of the value"));
         }
-        Ok(Self(variables))
+        if !copied.is_empty() {
+            notes.push(format!("{path} copies these from your environment: {}", copied.join(", ")));
+        }
+        Ok(Self { variables, notes })
     }
 }
 

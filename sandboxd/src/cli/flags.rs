@@ -11,8 +11,9 @@ use sandboxd_proto::v1;
 
 use super::egress::EgressFlags;
 use super::env_file::EnvFile;
-use super::mount_flags::{parse_mount, parse_volume};
+use super::mount_flags::{Volume, parse_mount, parse_volume};
 use super::ports::{PortPair, parse_published};
+use super::print_notice;
 use super::project::{Project, ProjectMode};
 use sandboxd_model::units::{parse_duration, parse_size};
 
@@ -66,7 +67,7 @@ pub struct RunFlags {
     /// Mount a host folder with Docker's syntax; repeatable. Unlike in Docker, the mount is read-only unless it
     /// is marked `rw`, and SRC cannot be a named volume
     #[arg(short, long, value_name = "SRC:DST[:OPTIONS]", value_parser = parse_volume, value_hint = ValueHint::AnyPath)]
-    pub volume: Vec<v1::Mount>,
+    pub volume: Vec<Volume>,
     /// Mount the git checkout that you are in, or else the current folder, and start commands in the current
     /// folder. Git also works in a worktree or a submodule. Without `=MODE`, the project is read-only
     #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, default_missing_value = "ro")]
@@ -117,7 +118,8 @@ pub struct ContextFlags {
     #[arg(short, long, value_name = "K[=V]", value_parser = parse_variable)]
     env: Vec<(String, String)>,
     /// Read environment variables from a file with one K=V or K on each line, as Docker does; repeatable.
-    /// Quotes are part of a value. A later file overrides an earlier one, and --env overrides every file
+    /// Quotes are part of a value. A bare K is copied from your environment, and is refused if it looks like
+    /// a credential. A later file overrides an earlier one, and --env overrides every file
     #[arg(long, value_name = "FILE", value_parser = EnvFile::read, value_hint = ValueHint::FilePath)]
     env_file: Vec<EnvFile>,
     /// The user to run as: NAME, UID, NAME:GROUP or UID:GID [default: the image's user, or sandbox]
@@ -178,7 +180,14 @@ pub fn parse_variable(text: &str) -> Result<(String, String), String> {
 impl ContextFlags {
     /// Returns the variables of every `--env-file` and `--env`, in increasing order of precedence.
     pub fn variables(&self) -> Vec<(String, String)> {
-        self.env_file.iter().flat_map(|file| &file.0).chain(&self.env).cloned().collect()
+        self.env_file.iter().flat_map(|file| &file.variables).chain(&self.env).cloned().collect()
+    }
+
+    /// Prints the notes about every `--env-file`. Each command that has these flags calls this once.
+    pub fn print_notes(&self) {
+        for note in self.env_file.iter().flat_map(|file| &file.notes) {
+            print_notice(&format!("note: {note}"));
+        }
     }
 }
 
@@ -202,7 +211,13 @@ impl RunFlags {
                 defaults.workdir = project.workdir;
             }
         }
-        mounts.extend(self.mount.into_iter().chain(self.volume));
+        mounts.extend(self.mount);
+        for Volume { mount, note } in self.volume {
+            if let Some(note) = note {
+                print_notice(&format!("note: {note}"));
+            }
+            mounts.push(mount);
+        }
         let backend = match self.backend {
             None => v1::Backend::Unspecified,
             Some(Backend::Jail) => v1::Backend::Jail,

@@ -4,7 +4,7 @@
 //! modules are named after their command. `one_shot` has `run`; `call` has `exec`, `logs` and `cancel`; and
 //! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. The other modules are shared:
 //! - `flags` and `egress` have the flags that several commands take. `mount_flags`, `project`, `env_file` and
-//!   `ports` interpret some of them.
+//!   `ports` interpret some of them, and `credentials` guesses which variables hold a credential.
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
 //! - `requests` repeats requests, and `errors` explains their failures.
 //! - `lifecycle` and `hold` create, hold and destroy a Run, and `run_lookup` finds one by its name.
@@ -24,6 +24,7 @@ mod client;
 mod completion;
 mod config;
 mod copy;
+mod credentials;
 mod doctor;
 mod download;
 mod drain;

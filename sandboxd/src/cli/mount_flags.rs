@@ -4,12 +4,19 @@ use std::path::{Component, PathBuf};
 
 use sandboxd_proto::v1;
 
-use super::print_notice;
 use sandboxd_model::Mount;
 
 /// Docker's options for SELinux labels, for caching on a Mac, and for the propagation that every mount of a
 /// Run has anyway. They are accepted and change nothing.
 const IGNORED_OPTIONS: [&str; 7] = ["z", "Z", "cached", "delegated", "consistent", "private", "rprivate"];
+
+/// A value of `-v`.
+#[derive(Clone)]
+pub struct Volume {
+    pub mount: v1::Mount,
+    /// What to tell the user about the mount, once the whole command line has been accepted.
+    pub note: Option<String>,
+}
 
 /// Parses `SRC[:DST][:ro|rw|rw,commit]`.
 pub fn parse_mount(text: &str) -> Result<v1::Mount, String> {
@@ -17,9 +24,9 @@ pub fn parse_mount(text: &str) -> Result<v1::Mount, String> {
     Ok(v1::Mount { source: absolute(source)?, target: target.into(), writable, allow_commits })
 }
 
-/// Parses `SRC:DST[:OPTIONS]`. Docker makes such a mount writable by default, so this prints a note if the
+/// Parses `SRC:DST[:OPTIONS]`. Docker makes such a mount writable by default, so the result has a note if the
 /// mount is read-only without having been marked `ro`.
-pub fn parse_volume(text: &str) -> Result<v1::Mount, String> {
+pub fn parse_volume(text: &str) -> Result<Volume, String> {
     let (source, target, options) = match text.split(':').collect::<Vec<_>>()[..] {
         [source, target] if target.starts_with('/') => (source, target, Vec::new()),
         [source, target, options] if target.starts_with('/') => {
@@ -41,13 +48,15 @@ pub fn parse_volume(text: &str) -> Result<v1::Mount, String> {
     let [read_only, writable, allow_commits] = ["ro", "rw", "commit"].map(|mode| options.contains(&mode));
     if (read_only && writable) || (allow_commits && !writable) {
         return Err("write only one of ro, rw and rw,commit".into());
-    } else if !read_only && !writable {
-        print_notice(&format!(
-            "note: {target} is read-only, unlike in Docker; write -v {source}:{target}:rw to let the Run change it, \
-             or :ro to hide this note"
-        ));
     }
-    Ok(v1::Mount { source: absolute(source)?, target: target.into(), writable, allow_commits })
+    let note = (!read_only && !writable).then(|| {
+        format!(
+            "{target} is read-only, unlike in Docker; write -v {source}:{target}:rw to let the Run change it, \
+             or :ro to hide this note"
+        )
+    });
+    let mount = v1::Mount { source: absolute(source)?, target: target.into(), writable, allow_commits };
+    Ok(Volume { mount, note })
 }
 
 /// Makes a source absolute, because the daemon does not know this process's working directory.

@@ -57,6 +57,7 @@ pub async fn run(args: RunArgs) -> Result<i32> {
 }
 
 async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interrupts) -> Result<i32> {
+    args.call.context.print_notes();
     // Make `--user` the Run's default user too, so that this user owns the workspace and the mounts.
     let defaults =
         v1::CallDefaults { user: args.call.context.user.clone().unwrap_or_default(), ..Default::default() };

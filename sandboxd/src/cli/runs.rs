@@ -79,6 +79,7 @@ pub struct UpdateArgs {
 }
 
 pub async fn create(client: &Client, args: CreateArgs) -> Result<()> {
+    args.context.print_notes();
     let (idempotency_key, dry_run) = (args.request_flags.key.unwrap_or_default(), args.request_flags.dry_run);
     let request =
         v1::CreateRunRequest { idempotency_key, dry_run, ..args.run.into_request(args.context.into())? };

@@ -148,7 +148,11 @@ fn an_env_file_follows_dockers_rules_and_its_errors_show_no_value() {
     let expected = "1|x=y #z |\"q\"||mine|none|late|flag";
     let (_, stdout, stderr) = with_flags(&["run"], &["sh", "-c", script]);
     assert!(stdout == expected && stderr.contains("line 5: as in Docker, quotes"), "{stdout} {stderr}");
-    let run = with_flags(&["create"], &[]).1;
+    let (_, run, notes) = with_flags(&["create"], &[]);
+    for stderr in [stderr, notes] {
+        let note = format!("sandboxd: note: {first} copies these from your environment: MINE");
+        assert_eq!(stderr.lines().filter(|line| *line == note).count(), 1, "{stderr}");
+    }
     assert_eq!(run_cli_ok(&daemon, &["exec", &run, "sh", "-c", script]), expected);
 
     let cases: [(&[u8], &str); 8] = [
@@ -166,6 +170,32 @@ fn an_env_file_follows_dockers_rules_and_its_errors_show_no_value() {
         let (status, _, stderr) = run_to_end(daemon.cli(&["exec", "--env-file", &first, &run, "true"]));
         assert!(status == 125 && stderr.contains(problem) && stderr.contains(&first), "{problem}: {stderr}");
         assert!(!stderr.contains("hunter2"), "{stderr}");
+    }
+}
+
+#[test]
+fn an_env_file_cannot_copy_a_credential_from_the_callers_environment() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let file = host.path().join("env").display().to_string();
+    for (name, value) in [("DEPLOY_TOKEN", "hunter2"), ("DATABASE", "postgres://me:hunter2@example.com")] {
+        fs::write(&file, format!("A=1\n{name}\n")).unwrap();
+        let run = |flag: &str, argument: &str| {
+            let mut command = daemon.cli(&["run", flag, argument, "printenv", name]);
+            command.env(name, value);
+            command
+        };
+        let (status, stdout, stderr) = run_to_end(run("--env-file", &file));
+        assert!(status == 125 && stdout.is_empty() && !stderr.contains("hunter2"), "{stderr}");
+        for part in [format!("line 2 would copy {name}"), format!("--secret {name}"), format!("--env {name}")]
+        {
+            assert!(stderr.contains(&part), "{stderr}");
+        }
+        assert_eq!(run_to_end(run("--env", name)).1, value);
+
+        // If the name is not set, its line is ignored, and `printenv` exits with 1.
+        let mut unset = run("--env-file", &file);
+        unset.env_remove(name);
+        assert_eq!(run_to_end(unset).0, 1);
     }
 }
 

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use sandboxd_proto::BASE_PATH;
 
+use super::ImportArgs;
 use super::client_config::StdioServer;
 use super::container::Container;
 use super::entry::ServerEntry;
 use super::expander::Expander;
 use super::paths::{ImportingUser, mount_spec};
 use super::secret::{Secret, choose_handling};
-use super::{ImportArgs, credentials};
+use crate::cli::credentials;
 use crate::cli::images::pinned_name;
 use sandboxd_config::{Config, DEFAULT_PROFILE};
 use sandboxd_mcp::Package;

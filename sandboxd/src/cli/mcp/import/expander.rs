@@ -5,6 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use super::paths::{ImportingUser, is_script};
+use crate::cli::credentials::has_reference;
 use sandboxd_mcp::Package;
 
 /// Expands the references in the settings of one server.
@@ -62,8 +63,4 @@ impl Expander {
         }
         Ok(())
     }
-}
-
-pub fn has_reference(text: &str) -> bool {
-    ["${", "{env:", "{file:"].iter().any(|start| text.contains(start))
 }

@@ -6,14 +6,13 @@
 //! - `expander` to expand `~`, `${...}` references and relative paths;
 //! - `launcher` and `paths` to decide which host paths to mount;
 //! - `container` to read `docker run` command lines;
-//! - `credentials` and `secret` to find credentials and move them into secret files.
+//! - `secret` to move the credentials that `cli::credentials` finds into secret files.
 //!
 //! The `String` errors in these modules are clauses that complete the message "not converted, because ...".
 
 mod client_config;
 mod container;
 mod convert;
-mod credentials;
 mod entry;
 mod expander;
 mod launcher;

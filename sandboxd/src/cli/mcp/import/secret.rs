@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::{ImportArgs, credentials};
+use super::ImportArgs;
+use crate::cli::credentials;
 use crate::cli::mcp::ask;
 use sandboxd_config::Config;
 use sandboxd_model::SecretValue;

@@ -1,9 +1,7 @@
-//! Heuristics that guess which variables and arguments are credentials, for `convert`.
+//! Heuristics that guess which variables and arguments are credentials, for `mcp import` and `--env-file`.
 //!
-//! They err towards yes: a false positive only costs the user a question, but a false negative leaves a token
-//! in the config file.
-
-use super::expander::has_reference;
+//! They err towards yes: a false positive only costs the user a question or a flag, but a false negative
+//! leaves a token in the config file or gives it to a Run.
 
 /// A name suggests a credential if one of its words is in this list.
 const CREDENTIAL_WORDS: [&str; 8] =
@@ -40,6 +38,11 @@ pub fn find_in_arguments(arguments: &[String]) -> Option<usize> {
             || argument.split_once('=').is_some_and(|(name, value)| is_credential(name, value))
             || (follows_option && !argument.starts_with('-') && is_credential_name(&arguments[index - 1]))
     })
+}
+
+/// Returns whether `text` has a reference that an MCP client would expand, such as `${env:NAME}`.
+pub fn has_reference(text: &str) -> bool {
+    ["${", "{env:", "{file:"].iter().any(|start| text.contains(start))
 }
 
 fn is_credential_name(name: &str) -> bool {
