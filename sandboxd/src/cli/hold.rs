@@ -9,7 +9,6 @@ use tokio::task::JoinHandle;
 use tonic::{Code, Status};
 
 use super::client::Client;
-use super::requests::retry;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
@@ -33,19 +32,6 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         self.0.abort();
-    }
-}
-
-/// Holds a Run until it has ended, or the daemon has been unreachable for too long. Returns the error that says so.
-pub async fn wait_until_ended(client: &Client, run_id: &str) -> Status {
-    loop {
-        let open = || async { client.runs().hold_run(v1::HoldRunRequest { run_id: run_id.into() }).await };
-        let mut stream = match retry(open).await {
-            Ok(response) => response.into_inner(),
-            Err(status) => return status,
-        };
-        // However the stream ends, the next request shows whether the Run has ended or the daemon has restarted.
-        while let Ok(Some(_)) = stream.message().await {}
     }
 }
 

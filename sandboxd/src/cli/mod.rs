@@ -111,6 +111,9 @@ pub fn main() -> i32 {
             };
         }
     };
+    if matches!(command, Command::Background(_)) {
+        background::close_inherited_descriptors();
+    }
     start_logging(if matches!(command, Command::Serve(_)) { "info" } else { "off" });
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
@@ -168,7 +171,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Config(command) => config::dispatch(command).await?,
         Command::Completions { shell } => completion::print_script(shell)?,
         Command::Version { json } => version::show(json).await?,
-        Command::Background(job) => background::work(&client().await?, job).await?,
+        Command::Background(job) => background::run_job(job).await?,
     }
     Ok(0)
 }

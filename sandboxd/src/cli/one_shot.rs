@@ -33,7 +33,9 @@ pub struct RunArgs {
     run: RunFlags,
     #[command(flatten)]
     ports: PublishFlags,
-    /// Destroy the Run when the command ends, even with --detach. Without --detach, that always happens
+    /// Destroy the Run when the command ends, even with --detach. Without --detach, that always happens. With
+    /// --detach, a background process does it. If that process is killed, or the daemon is unreachable or
+    /// refuses it for a minute, the Run lives until its --ttl ends
     #[arg(long)]
     rm: bool,
     #[command(flatten)]

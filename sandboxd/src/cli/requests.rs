@@ -15,16 +15,26 @@ const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Retries an idempotent request for up to `RECONNECT_TIMEOUT` while the daemon cannot be reached.
 pub async fn retry<T, F: Future<Output = Result<T, Status>>>(
+    request: impl FnMut() -> F,
+) -> Result<T, Status> {
+    retry_if(is_interruption, Duration::from_millis(100), request).await
+}
+
+/// Retries an idempotent request for up to `RECONNECT_TIMEOUT` while its error is temporary, and waits for
+/// `delay` between attempts.
+pub async fn retry_if<T, F: Future<Output = Result<T, Status>>>(
+    is_temporary: fn(&Status) -> bool,
+    delay: Duration,
     mut request: impl FnMut() -> F,
 ) -> Result<T, Status> {
     let mut first_failure = None;
     loop {
         match request().await {
             Err(status)
-                if is_interruption(&status)
+                if is_temporary(&status)
                     && first_failure.get_or_insert_with(Instant::now).elapsed() < RECONNECT_TIMEOUT =>
             {
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                tokio::time::sleep(delay).await;
             }
             outcome => return outcome,
         }

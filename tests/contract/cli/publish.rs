@@ -1,10 +1,13 @@
 //! Tests of `-p`, and of `forward` with several ports. Each test has its own network namespace.
 
+use std::fs::File;
 use std::io::{BufRead, Read};
 use std::net::{TcpListener, TcpStream};
+use std::process::Command;
 
+use rustix::fs::{FlockOperation, flock};
 use rustix::process::{Pid, Signal, kill_process};
-use sandboxd_tests::{Daemon, eventually, isolate_network};
+use sandboxd_tests::{Daemon, eventually, isolate_network, scratch_dir};
 
 use super::{run_cli_ok, run_to_end, spawn_until_first_line};
 
@@ -71,6 +74,27 @@ async fn a_port_of_a_detached_run_stays_open_through_a_restart_until_the_run_end
     for address in ["127.0.0.1:8080", picked] {
         eventually("the port is free", async || TcpListener::bind(address).is_ok()).await;
     }
+}
+
+#[tokio::test]
+async fn the_process_that_serves_a_port_does_not_keep_its_callers_lock() {
+    isolate_network();
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let (lock, create) = (host.path().join("lock"), daemon.cli(&["create", "-p", "8080:8001"]));
+    // `flock` passes the locked descriptor on to its command.
+    let mut locked = Command::new("flock");
+    locked.arg(&lock).arg(create.get_program()).args(create.get_args());
+    locked.env("SANDBOXD_ADDRESS", daemon.path("socket"));
+    let (status, run, stderr) = run_to_end(locked);
+    assert_eq!(status, 0, "{stderr}");
+
+    let lock = File::open(lock).unwrap();
+    let can_lock = async || flock(&lock, FlockOperation::NonBlockingLockExclusive).is_ok();
+    eventually("the lock is free", can_lock).await;
+    run_cli_ok(&daemon, &["exec", "-d", &run, "python3", "-c", SERVER]);
+    eventually("the server answers", async || fetch("127.0.0.1:8080") == "8001").await;
+    run_cli_ok(&daemon, &["rm", &run]);
+    eventually("the port is free", async || TcpListener::bind("127.0.0.1:8080").is_ok()).await;
 }
 
 #[test]
