@@ -74,9 +74,17 @@ pub async fn clean_up_run(client: &Client, run: &v1::Run, interrupts: &mut Inter
         }
     };
     match interrupts.wait_for(destroy).await {
-        Ok(()) => renamed_files::report(run),
+        Ok(()) => report_renamed_files(run.clone(), interrupts).await,
         Err(error) => {
             print_notice(&format!("Run {run_id} may be left until its deadline: {}", describe_error(&error)))
         }
+    }
+}
+
+/// Searches the Run's mounts on another thread, so that a signal can end the wait for a large folder.
+async fn report_renamed_files(run: v1::Run, interrupts: &mut Interrupts) {
+    let search = tokio::task::spawn_blocking(move || renamed_files::report(&run));
+    if interrupts.wait_for(async { Ok(search.await?) }).await.is_err() {
+        print_notice("stopped looking for renamed files in the mounts; their names contain .untrusted-");
     }
 }
