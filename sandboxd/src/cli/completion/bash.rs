@@ -12,7 +12,7 @@ use clap_complete::engine::complete;
 use clap_complete::env::EnvCompleter;
 
 const SCRIPT: &str = r#"_sandboxd() {
-    local line=${COMP_LINE:0:COMP_POINT} words kept
+    local line=${COMP_LINE:0:COMP_POINT} words kept joined
     read -a words <<<"$line"
     [[ $line == *[^\\]' ' ]] && words+=('')
     mapfile -t COMPREPLY < <(VARIABLE=bash sandboxd -- "${words[@]}" 2>/dev/null)
@@ -20,8 +20,12 @@ const SCRIPT: &str = r#"_sandboxd() {
     kept=${line%"$2"}
     COMPREPLY=("${COMPREPLY[@]#"${kept##* }"}")
     if [[ ${COMPREPLY[0]-} == *[/:] ]]; then compopt -o nospace; fi
+    # This option quotes special characters. It is not always on, because it also adds a slash to a Run's
+    # name if a folder has the same name.
+    printf -v joined %s "${COMPREPLY[@]}"
+    if [[ $joined == *[^[:alnum:]_.:-]* ]]; then compopt -o filenames; fi
 }
-complete -o filenames -o bashdefault -F _sandboxd sandboxd
+complete -o bashdefault -F _sandboxd sandboxd
 "#;
 
 pub struct Bash;
