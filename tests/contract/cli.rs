@@ -133,7 +133,7 @@ fn a_run_is_created_used_listed_inspected_updated_and_removed() {
     run_cli_ok(&daemon, &["update", &run, "--ttl", "3h"]);
     let table = run_cli_ok(&daemon, &["ls"]);
     assert!(
-        table.lines().count() == 2 && table.contains("2h 5") && table.ends_with(r"note=\u{1b}[2J\nx"),
+        table.lines().count() == 2 && table.contains("2h 5") && table.ends_with(r"note=\u{1b}[2J\nx  -"),
         "{table}"
     );
     let inspected: Value = serde_json::from_str(&run_cli_ok(&daemon, &["inspect", &run])).unwrap();

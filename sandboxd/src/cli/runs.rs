@@ -107,7 +107,7 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
         return Ok(runs.iter().try_for_each(|run| print_line(&run.id))?);
     }
     let heading =
-        ["RUN", "NAME", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"];
+        ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS", "NAME"];
     Ok(table::print(heading, runs.iter().map(table_row))?)
 }
 
@@ -127,7 +127,6 @@ fn table_row(run: &v1::Run) -> [String; 10] {
     let labels: Vec<_> = run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     [
         run.id.clone(),
-        table::or_dash(&run.name),
         json::enum_name(run.state().as_str_name(), "RUN_STATE_"),
         table::caller_name(&run.owner, &run.owner_login),
         run.profile.clone(),
@@ -136,6 +135,7 @@ fn table_row(run: &v1::Run) -> [String; 10] {
         format_size(caps.disk_bytes() as u64),
         table::time_left(run.expire_time.filter(|_| run.end_time.is_none())),
         labels.join(","),
+        table::or_dash(&run.name),
     ]
 }
 

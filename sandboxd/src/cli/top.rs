@@ -63,7 +63,6 @@ pub async fn show(client: &Client, args: TopArgs) -> Result<()> {
         }
         let heading = [
             "RUN",
-            "NAME",
             "TENANT",
             "CPUS",
             "MEMORY",
@@ -72,6 +71,7 @@ pub async fn show(client: &Client, args: TopArgs) -> Result<()> {
             "CONNECTIONS",
             "OOM KILLS",
             "TIME LEFT",
+            "NAME",
         ];
         table::print(heading, rows.into_iter().map(|(cpus, run)| table_row(cpus, run)))?;
         if !is_live {
@@ -122,7 +122,6 @@ fn table_row(cpus: f64, run: &v1::Run) -> [String; 10] {
     let size = |used: i64, cap: i64| format!("{} / {}", table::size(used), format_size(cap as u64));
     [
         run.id.clone(),
-        table::or_dash(&run.name),
         if run.tenant == run.owner {
             table::caller_name(&run.owner, &run.owner_login)
         } else {
@@ -139,5 +138,6 @@ fn table_row(cpus: f64, run: &v1::Run) -> [String; 10] {
         format!("{} / {}", used.connections, run.egress.as_ref().map_or(0, v1::Egress::max_connections)),
         used.oom_kills.to_string(),
         table::time_left(run.expire_time),
+        table::or_dash(&run.name),
     ]
 }

@@ -38,7 +38,8 @@ fn every_command_takes_a_name_or_the_start_of_an_id() {
         let object: Value = serde_json::from_str(&run_cli_ok(&daemon, command)).unwrap();
         assert!(object["id"] == id[..] && object["name"] == "web", "{object}");
     }
-    assert!(run_cli_ok(&daemon, &["ps"]).contains(&format!("{id}  web ")));
+    let table = run_cli_ok(&daemon, &["ps"]);
+    assert!(table.contains(&format!("{id}  running ")) && table.ends_with("  web"), "{table}");
     assert_eq!([complete(&daemon, "exec "), complete(&daemon, "cp we")], [["web"], ["web:"]]);
 
     for name in ["web", "two words"] {

@@ -49,7 +49,7 @@ pub fn to_json(approval: &v1::Approval) -> serde_json::Value {
 pub fn describe(approval: &v1::Approval) -> String {
     let fields = to_json(approval);
     let lines = fields.as_object().into_iter().flatten().filter_map(|(name, value)| {
-        value.as_str().filter(|text| !text.is_empty()).map(|text| format!("{name:12}  {}", Escaped(text)))
+        value.as_str().filter(|text| !text.is_empty()).map(|text| format!("{name:15}  {}", Escaped(text)))
     });
     Vec::from_iter(lines).join("\n")
 }
