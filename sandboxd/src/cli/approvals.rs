@@ -3,7 +3,7 @@
 //! The doc comments on the clap variants and fields are the `--help` text.
 
 mod format;
-mod own;
+mod self_approval;
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
@@ -118,7 +118,7 @@ async fn decide(client: &Client, Decision { id, comment }: Decision, state: Appr
     if state == ApprovalState::Approved
         && client.approvals().get_approval(get).await?.get_ref().needs_password
     {
-        return own::approve(request).await;
+        return self_approval::approve(request).await;
     }
     show(&client.approvals().decide_approval(request).await?.into_inner().approval.unwrap_or_default())
 }

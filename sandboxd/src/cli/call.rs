@@ -42,7 +42,7 @@ pub enum Stage {
 
 /// What is known about a call when [`call`] returns, whether or not that function has failed.
 #[derive(Default)]
-pub struct Progress {
+pub struct CallState {
     pub stage: Stage,
     /// The call as the daemon last reported it. It is set once the call has been detached or has ended.
     pub call: Option<v1::Call>,
@@ -56,7 +56,7 @@ pub async fn exec(client: &Client, mut args: ExecArgs) -> Result<i32> {
     // The daemon binds a key to the Run as it was written, so that a repeat works after the name is gone.
     let has_key = args.call.request_flags.key.is_some();
     let run_id = if has_key { args.run } else { run_lookup::whole_id(client, args.run).await? };
-    call(client, &run_id, args.call, false, &mut Progress::default(), &mut Interrupts::catch()?).await
+    call(client, &run_id, args.call, false, &mut CallState::default(), &mut Interrupts::catch()?).await
 }
 
 pub fn to_proto_command(flags: &CallFlags) -> v1::Command {
@@ -81,7 +81,7 @@ pub async fn call(
     run_id: &str,
     flags: CallFlags,
     is_new_run: bool,
-    progress: &mut Progress,
+    state: &mut CallState,
     interrupts: &mut Interrupts,
 ) -> Result<i32> {
     let run_id = run_id.to_owned();
@@ -93,8 +93,8 @@ pub async fn call(
         let started = interrupts.wait_for(async { Ok(client.calls().start_call(request).await?) }).await?;
         let v1::StartCallResponse { call, replayed } = started.into_inner();
         let call = call.unwrap_or_default();
-        progress.stage = if call.result.is_some() { Stage::Ended } else { Stage::Started };
-        progress.call = Some(call.clone());
+        state.stage = if call.result.is_some() { Stage::Ended } else { Stage::Started };
+        state.call = Some(call.clone());
         if dry_run {
             return report_dry_run(flags.json);
         } else if is_new_run && !flags.json {
@@ -124,7 +124,7 @@ pub async fn call(
     let follower =
         interrupts.wait_for(async { Ok(Follower::start(client, request, destination).await?) }).await?;
     let replayed = follower.is_replayed;
-    progress.stage = Stage::Started;
+    state.stage = Stage::Started;
     if dry_run {
         return report_dry_run(flags.json);
     } else if let Some(signal) = interrupts.last_signal() {
@@ -139,7 +139,7 @@ pub async fn call(
     let raw_mode = (flags.tty && flags.interactive).then(terminal::RawMode::enter).transpose()?;
     let ended = follower.interact(input.as_mut(), flags.tty, interrupts).await?;
     drop(raw_mode);
-    *progress = Progress { stage: Stage::Ended, call: Some(ended.call.clone()) };
+    *state = CallState { stage: Stage::Ended, call: Some(ended.call.clone()) };
     // Compare again, because another request with the same key may have written to the call's stdin
     // meanwhile.
     let input_to_compare = input.as_mut().filter(|_| has_key && interrupts.last_signal().is_none());

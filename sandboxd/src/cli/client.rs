@@ -43,6 +43,13 @@ pub struct Client {
 
 type Transport = InterceptedService<Channel, HeaderInterceptor>;
 
+/// Who may serve a Unix socket that a client connects to.
+#[derive(Clone, Copy, PartialEq)]
+enum ServedBy {
+    Anyone,
+    Root,
+}
+
 impl Client {
     pub async fn connect() -> Result<Self> {
         Self::connect_if_running().await?.ok_or_else(|| {
@@ -53,8 +60,7 @@ impl Client {
     /// Connects to the daemon. Returns `None` if `SANDBOXD_ADDRESS` is not set and no daemon is listening on
     /// the default socket.
     pub async fn connect_if_running() -> Result<Option<Self>> {
-        let address_setting = environment::variable(ADDRESS_VARIABLE);
-        if let Some(url) = address_setting.as_ref().filter(|address| address.starts_with("https://")) {
+        if let Some(url) = remote_url() {
             let connect = async {
                 anyhow::Ok(
                     with_http2_settings(Endpoint::from_shared(url.clone())?)
@@ -67,12 +73,13 @@ impl Client {
             let transport = Transport::new(channel, HeaderInterceptor { is_remote: true });
             return Ok(Some(Self { transport, is_private: false }));
         }
-        let path = address_setting.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
+        let path = socket_path()?;
+        let is_default = environment::variable(ADDRESS_VARIABLE).is_none();
         let is_absent =
             |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
         match UnixStream::connect(&path).await {
-            Ok(_) => Ok(Some(Self::for_socket(&path, false))),
-            Err(error) if address_setting.is_none() && is_absent(&error) => Ok(None),
+            Ok(_) => Ok(Some(Self::for_socket(&path, ServedBy::Anyone))),
+            Err(error) if is_default && is_absent(&error) => Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 bail!(
                     "you may not connect to {}; use sudo, or join the daemon's socket_group",
@@ -111,23 +118,22 @@ impl Client {
     }
 
     pub fn for_private_daemon(daemon: &PrivateDaemon) -> Self {
-        Self { is_private: true, ..Self::for_socket(&daemon.socket(), false) }
+        Self { is_private: true, ..Self::for_socket(&daemon.socket(), ServedBy::Anyone) }
     }
 
     /// Connects to a local daemon that runs as root. Any program can set `SANDBOXD_ADDRESS` to a socket of
     /// its own, so a password may be sent only through such a client.
     pub async fn connect_to_root() -> Result<Self> {
         ensure!(!is_daemon_remote(), "the daemon asks for your password, which is never sent remotely");
-        let address = environment::variable(ADDRESS_VARIABLE);
-        let path = address.as_deref().map_or(Ok(DEFAULT_SOCKET.into()), socket_path)?;
-        connect_socket(path.clone(), true).await?;
-        Ok(Self::for_socket(&path, true))
+        let path = socket_path()?;
+        connect_socket(path.clone(), ServedBy::Root).await?;
+        Ok(Self::for_socket(&path, ServedBy::Root))
     }
 
     /// Creates a client for the Unix socket at `path`, which connects on its first request.
-    fn for_socket(path: &Path, must_be_root: bool) -> Self {
+    fn for_socket(path: &Path, served_by: ServedBy) -> Self {
         let path = path.to_owned();
-        let connector = tower::service_fn(move |_| connect_socket(path.clone(), must_be_root));
+        let connector = tower::service_fn(move |_| connect_socket(path.clone(), served_by));
         let channel = with_http2_settings(Endpoint::from_static("http://localhost"))
             .connect_with_connector_lazy(connector);
         Self { transport: Transport::new(channel, HeaderInterceptor { is_remote: false }), is_private: false }
@@ -178,13 +184,17 @@ impl Client {
 
 /// Returns whether the daemon is reached over the network, and so may be on another machine.
 pub fn is_daemon_remote() -> bool {
-    environment::variable(ADDRESS_VARIABLE).is_some_and(|address| address.starts_with("https://"))
+    remote_url().is_some()
 }
 
-async fn connect_socket(path: PathBuf, must_be_root: bool) -> io::Result<TokioIo<UnixStream>> {
+fn remote_url() -> Option<String> {
+    environment::variable(ADDRESS_VARIABLE).filter(|address| address.starts_with("https://"))
+}
+
+async fn connect_socket(path: PathBuf, served_by: ServedBy) -> io::Result<TokioIo<UnixStream>> {
     let stream = UnixStream::connect(&path).await?;
     let uid = stream.peer_cred()?.uid();
-    if must_be_root && uid != 0 {
+    if served_by == ServedBy::Root && uid != 0 {
         let path = path.display();
         let problem =
             format!("{path} is served by uid {uid} and not by root, so it must not get your password");
@@ -204,7 +214,9 @@ fn with_http2_settings(endpoint: Endpoint) -> Endpoint {
         .keep_alive_timeout(PING_TIMEOUT)
 }
 
-fn socket_path(address: &str) -> Result<PathBuf> {
+/// Returns the path of a local daemon's socket.
+fn socket_path() -> Result<PathBuf> {
+    let Some(address) = environment::variable(ADDRESS_VARIABLE) else { return Ok(DEFAULT_SOCKET.into()) };
     match address.strip_prefix("unix://").or(address.strip_prefix("unix:")) {
         Some(path) => Ok(path.into()),
         None if address.contains("://") => {

@@ -56,6 +56,12 @@ pub struct FileArgs {
     config: Option<PathBuf>,
 }
 
+impl FileArgs {
+    fn path(self) -> Option<PathBuf> {
+        self.file.or(self.config)
+    }
+}
+
 pub async fn dispatch(command: ConfigCommand) -> Result<()> {
     match command {
         ConfigCommand::Check { file, startup_only } => check(file, startup_only),
@@ -64,15 +70,15 @@ pub async fn dispatch(command: ConfigCommand) -> Result<()> {
     }
 }
 
-fn check(FileArgs { file, config }: FileArgs, startup_only: bool) -> Result<()> {
-    let file = file.or(config).unwrap_or(DEFAULT_FILE.into());
+fn check(file: FileArgs, startup_only: bool) -> Result<()> {
+    let file = file.path().unwrap_or(DEFAULT_FILE.into());
     let Inspection { profiles, warnings, .. } = Inspection::load(Some(&file), !startup_only)?;
     print_warnings(&warnings);
     Ok(print_line(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?)
 }
 
-fn show(FileArgs { file, config }: FileArgs, json: bool, reveal: bool) -> Result<()> {
-    let inspection = Inspection::load(file.or(config).as_deref(), false)?;
+fn show(file: FileArgs, json: bool, reveal: bool) -> Result<()> {
+    let inspection = Inspection::load(file.path().as_deref(), false)?;
     print_warnings(&inspection.warnings);
     let settings = inspection.into_settings(reveal);
     let text = if json { format!("{settings:#}") } else { toml::to_string(&settings)? };

@@ -6,6 +6,7 @@
 use std::error::Error;
 use std::iter;
 
+use anyhow::anyhow;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
@@ -88,10 +89,17 @@ pub fn is_interruption(status: &Status) -> bool {
 }
 
 /// Returns the API field that an error from the daemon is about, and what is wrong with that field.
-pub fn field_and_problem(status: &Status) -> Option<(String, &str)> {
+fn field_and_problem(status: &Status) -> Option<(String, &str)> {
     let field = status.get_details_bad_request()?.field_violations.into_iter().next()?.field;
     let problem = status.message().strip_prefix(field.as_str())?.strip_prefix(": ")?;
     Some((field, problem))
+}
+
+/// Names `flag` in an error that is about one of `fields`. This is for the fields that `FLAG_FOR_FIELD` cannot
+/// map, because other requests have fields with the same names that `flag` does not set.
+pub fn with_flag(status: Status, fields: &[&str], flag: &str) -> anyhow::Error {
+    let about_flag = field_and_problem(&status).filter(|(field, _)| fields.contains(&field.as_str()));
+    about_flag.map(|(_, problem)| anyhow!("{flag}: {problem}")).unwrap_or_else(|| status.into())
 }
 
 /// Returns the flag that sets `field`. For a variable or a label, the flag is followed by its name.

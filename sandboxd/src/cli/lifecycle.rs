@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use indicatif::ProgressBar;
 use sandboxd_proto::v1;
 use tonic::{Code, Status};
 
 use super::client::Client;
-use super::errors::{describe_error, error_reason, field_and_problem};
+use super::errors::{describe_error, error_reason, with_flag};
 use super::interrupts::Interrupts;
 use super::requests::retry;
 use super::{print_notice, renamed_files};
@@ -17,20 +17,13 @@ use sandboxd_model::Escaped;
 /// Creates a Run, shows a spinner while its image is pulled, and prints any caveats about its confinement.
 pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
     let created = with_pull_spinner(&request.image.clone(), client.runs().create_run(request)).await;
-    let created = created.map_err(name_the_flag)?.into_inner();
+    let created = created.map_err(|status| with_flag(status, &["name"], "--name"))?.into_inner();
     let live =
         created.run.iter().filter(|run| [v1::RunState::Running, v1::RunState::Paused].contains(&run.state()));
     for caveat in live.flat_map(|run| &run.enforcement).flat_map(|enforcement| &enforcement.caveats) {
         print_notice(&format!("note: {caveat}"));
     }
     Ok(created)
-}
-
-/// Names `--name` in an error about the Run's name. `errors` cannot do that, because the field `name` of other
-/// requests is not set by that flag.
-fn name_the_flag(status: Status) -> anyhow::Error {
-    let renamed = field_and_problem(&status).filter(|(field, _)| field == "name");
-    renamed.map(|(_, problem)| anyhow!("--name: {problem}")).unwrap_or_else(|| status.into())
 }
 
 /// Awaits `create`, which creates a Run. If that takes more than a second and `image` is a registry

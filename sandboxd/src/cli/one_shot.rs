@@ -14,7 +14,7 @@ use clap::Args;
 use sandboxd_proto::v1;
 
 use self::keys::AttemptKeys;
-use super::call::{Progress, Stage, call};
+use super::call::{CallState, Stage, call};
 use super::client::Client;
 use super::errors::error_reason;
 use super::flags::{CallFlags, PublishFlags, RunFlags};
@@ -66,9 +66,9 @@ async fn run_with_client(client: &Client, args: RunArgs, interrupts: &mut Interr
     let is_detached = args.call.detach;
     let request = v1::CreateRunRequest { needs_hold: !is_detached, ..args.run.into_request(defaults)? };
     hints::for_mount_of_current_folder(&request, &args.call);
-    let call = OwnCall {
-        has_chosen_root: !(request.image.is_empty() && request.snapshot.is_empty()),
-        remove: args.rm,
+    let call = RunCommand {
+        has_image_or_snapshot: !(request.image.is_empty() && request.snapshot.is_empty()),
+        remove_when_ended: args.rm,
         flags: args.call,
     };
     // The ports come first, so that no Run is created if one of them is taken.
@@ -118,7 +118,7 @@ async fn run_with_key(
     client: &Client,
     key: &str,
     request: v1::CreateRunRequest,
-    call: &OwnCall,
+    call: &RunCommand,
     interrupts: &mut Interrupts,
 ) -> Result<i32> {
     let (flags, mut attempt) = (&call.flags, 0);
@@ -150,15 +150,15 @@ async fn run_with_key(
 
 /// The command for which the Run is created.
 #[derive(Clone)]
-struct OwnCall {
+struct RunCommand {
     flags: CallFlags,
     /// Whether the user has passed `--rm`.
-    remove: bool,
+    remove_when_ended: bool,
     /// Whether the user has passed `--image` or `--snapshot`.
-    has_chosen_root: bool,
+    has_image_or_snapshot: bool,
 }
 
-impl OwnCall {
+impl RunCommand {
     /// Executes the command unless a signal has already arrived. Returns the outcome, and how far the call got.
     async fn execute(
         self,
@@ -166,19 +166,19 @@ impl OwnCall {
         run_id: &str,
         interrupts: &mut Interrupts,
     ) -> (Result<i32>, Stage) {
-        let (mut progress, remove_later) = (Progress::default(), self.remove && self.flags.detach);
+        let (mut state, remove_later) = (CallState::default(), self.remove_when_ended && self.flags.detach);
         let mut outcome = match interrupts.last_signal() {
             Some(signal) => Ok(128 + signal),
-            None => call(client, run_id, self.flags, true, &mut progress, interrupts).await,
+            None => call(client, run_id, self.flags, true, &mut state, interrupts).await,
         };
-        match &progress.call {
+        match &state.call {
             Some(call) if remove_later && matches!(outcome, Ok(0)) => {
                 outcome = background::remove_after(run_id, &call.id).map(|()| 0)
             }
-            Some(call) if !self.has_chosen_root => hints::for_image_as_command(call),
+            Some(call) if !self.has_image_or_snapshot => hints::for_image_as_command(call),
             _ => {}
         }
-        (outcome, progress.stage)
+        (outcome, state.stage)
     }
 }
 

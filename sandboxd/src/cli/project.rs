@@ -90,9 +90,11 @@ fn holds_a_home(folder: &Path) -> bool {
 /// The search stops before a home folder, which may be a checkout of its owner's settings and also holds
 /// their keys. It also stops before a folder of another owner, or one in which anyone could put a `.git`.
 fn find_root(current: &Path) -> &Path {
-    let is_private = |folder: &Path| folder.metadata().is_ok_and(|found| found.mode() & 0o002 == 0);
+    let is_not_world_writable =
+        |folder: &Path| folder.metadata().is_ok_and(|found| found.mode() & 0o002 == 0);
     let may_mount = |folder: &&Path| {
-        *folder == current || (owner(folder) == owner(current) && is_private(folder) && !holds_a_home(folder))
+        *folder == current
+            || (owner(folder) == owner(current) && is_not_world_writable(folder) && !holds_a_home(folder))
     };
     let has_git = |folder: &&Path| folder.join(".git").symlink_metadata().is_ok();
     current.ancestors().take_while(may_mount).find(has_git).unwrap_or(current)
@@ -112,9 +114,9 @@ fn outside_git_dir(root: &Path) -> Result<Option<PathBuf>, String> {
     if git_dir.starts_with(root) {
         return Ok(None);
     }
-    let needed = main_git_dir(&git_dir, root).or_else(|| is_submodule(&git_dir, root).then_some(&*git_dir));
+    let to_mount = main_git_dir(&git_dir, root).or_else(|| is_submodule(&git_dir, root).then_some(&*git_dir));
     let is_git_dir = |dir: &Path| ["HEAD", "objects", "refs"].iter().all(|name| dir.join(name).exists());
-    match needed.filter(|dir| is_git_dir(dir) && owner(dir) == owner(root)) {
+    match to_mount.filter(|dir| is_git_dir(dir) && owner(dir) == owner(root)) {
         Some(dir) => Ok(Some(dir.into())),
         None => Err(format!(
             "{dot_git:?} leads to {git_dir:?}, which does not name this project as its work tree or has another \

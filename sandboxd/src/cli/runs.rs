@@ -5,14 +5,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use sandboxd_proto::v1;
 use tonic::{Code, Status};
 
 use super::client::Client;
 use super::egress::{self, DestinationFlags};
-use super::errors::{field_and_problem, is_interruption};
+use super::errors::{is_interruption, with_flag};
 use super::flags::{ContextFlags, PublishFlags, RequestFlags, RunFlags, parse_pair, to_proto_duration};
 use super::fleet;
 use super::lifecycle::{create_run, destroy_run};
@@ -185,7 +185,9 @@ pub async fn update(client: &Client, mut args: UpdateArgs) -> Result<()> {
         client.runs().update_egress(change).await?;
     }
     for (name, value) in args.secret.into_iter().zip(values) {
-        update_secret(client, v1::UpdateSecretRequest { run_id: args.run.clone(), name, value }).await?;
+        let request = v1::UpdateSecretRequest { run_id: args.run.clone(), name, value };
+        let updated = client.runs().update_secret(request).await;
+        updated.map_err(|status| with_flag(status, &["name", "value"], "--secret"))?;
     }
     if let Some(ttl) = args.ttl {
         client
@@ -194,16 +196,6 @@ pub async fn update(client: &Client, mut args: UpdateArgs) -> Result<()> {
             .await?;
     }
     Ok(())
-}
-
-/// Updates one secret. `errors` cannot rename this request's fields, because other requests have fields with
-/// the same names that `--secret` does not set.
-async fn update_secret(client: &Client, request: v1::UpdateSecretRequest) -> Result<()> {
-    let Err(status) = client.runs().update_secret(request).await else { return Ok(()) };
-    let renamed = field_and_problem(&status)
-        .filter(|(field, _)| field == "name" || field == "value")
-        .map(|(_, problem)| anyhow!("--secret: {problem}"));
-    Err(renamed.unwrap_or_else(|| status.into()))
 }
 
 /// Destroys Runs, and returns the exit status. With `force`, a Run that does not exist is not an error.

@@ -41,11 +41,11 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"there is no backend {backend!r}; use jail or microvm")
     return v1.CreateRunRequest(
-        name=optional(to_text, "name", options.get("name")) or "",
-        profile=optional(to_text, "profile", options.get("profile")) or "",
+        name=_text(options, "name"),
+        profile=_text(options, "profile"),
         backend=BACKENDS[backend] if backend else v1.BACKEND_UNSPECIFIED,
-        image=optional(to_text, "image", options.get("image")) or "",
-        snapshot=optional(to_text, "snapshot", options.get("snapshot")) or "",
+        image=_text(options, "image"),
+        snapshot=_text(options, "snapshot"),
         caps=v1.Caps(
             cpus=optional(to_number, "cpus", options.get("cpus")),
             memory_bytes=optional(to_size, "memory", options.get("memory")),
@@ -57,10 +57,10 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
         labels=to_mapping("labels", options.get("labels")),
         defaults=v1.CallDefaults(
             env=to_mapping("env", options.get("env")),
-            user=optional(to_text, "user", options.get("user")) or "",
+            user=_text(options, "user"),
             workdir=optional(to_run_path, "workdir", options.get("workdir")) or "",
         ),
-        fallback_user=optional(to_text, "fallback_user", options.get("fallback_user")) or "",
+        fallback_user=_text(options, "fallback_user"),
         egress=v1.Egress(
             allow=to_list(to_text, "allow", options.get("allow")),
             host_ports=to_list(to_port, "host_ports", options.get("host_ports")),
@@ -81,9 +81,9 @@ def to_command(command: object, options: CallOptions) -> v1.Command:
     return v1.Command(
         argv=_to_argv(command),
         env=to_mapping("env", options.get("env")),
-        user=optional(to_text, "user", options.get("user")) or "",
+        user=_text(options, "user"),
         workdir=optional(to_run_path, "workdir", options.get("workdir")) or "",
-        session=optional(to_text, "session", options.get("session")) or "",
+        session=_text(options, "session"),
         timeout=optional(to_duration, "timeout", options.get("timeout")),
         kill_grace=optional(to_duration, "kill_grace", options.get("kill_grace")),
         open_stdin=to_flag("open_stdin", options.get("open_stdin")),
@@ -92,6 +92,11 @@ def to_command(command: object, options: CallOptions) -> v1.Command:
         kill_background=to_flag("kill_background", options.get("kill_background")),
         kept_output_bytes=optional(to_size, "kept_output", options.get("kept_output")),
     )
+
+
+def _text(options: Mapping[str, object], name: str) -> str:
+    """Returns a text option, or an empty string if it was left out."""
+    return optional(to_text, name, options.get(name)) or ""
 
 
 def _to_argv(command: object) -> list[str]:

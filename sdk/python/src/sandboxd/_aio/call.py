@@ -59,10 +59,8 @@ class AsyncCall(Resource):
         cls, connection: Connection, run_id: str, command: Command, options: CallOptions, detach: bool
     ) -> AsyncCall:
         """Starts the command, and sends in the background any stdin that does not fit in one request."""
-        message, stdin = (
-            to_command(command, options),
-            optional(to_bytes, "stdin", options.get("stdin")) or b"",
-        )
+        message = to_command(command, options)
+        stdin = optional(to_bytes, "stdin", options.get("stdin")) or b""
         message.stdin, rest = stdin[:CHUNK_BYTES], stdin[CHUNK_BYTES:]
         close_stdin = not (message.open_stdin or message.HasField("terminal"))
         message.open_stdin = message.open_stdin or bool(rest)
