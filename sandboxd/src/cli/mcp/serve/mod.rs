@@ -56,6 +56,7 @@ fn parse_page_size(text: &str) -> Result<usize, String> {
 pub async fn serve(ServeArgs { daemon, page_size, run, context }: ServeArgs) -> Result<i32> {
     // Catch signals from here on, so that they cannot end this process before it has destroyed its Run.
     let mut interrupts = Interrupts::catch()?;
+    context.print_notes();
     let request = v1::CreateRunRequest { needs_hold: true, ..run.into_request(context.into())? };
     let serve = async |client: &Client| {
         let run = interrupts.wait_for(create_run(client, request)).await?.run.unwrap_or_default();
