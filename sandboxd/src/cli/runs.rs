@@ -5,19 +5,20 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use sandboxd_proto::v1;
 use tonic::{Code, Status};
 
 use super::client::Client;
 use super::egress::{self, DestinationFlags};
-use super::errors::{field_and_problem, is_interruption};
+use super::errors::{is_interruption, with_flag};
 use super::flags::{ContextFlags, PublishFlags, RequestFlags, RunFlags, parse_pair, to_proto_duration};
 use super::fleet;
 use super::lifecycle::{create_run, destroy_run};
 use super::requests::{all_pages, remove_each, retry};
 use super::{background, json, ports, print_line, print_notice, renamed_files, run_lookup, table};
+use sandboxd_model::RunId;
 use sandboxd_model::units::{format_size, parse_duration};
 
 #[derive(Args)]
@@ -78,6 +79,7 @@ pub struct UpdateArgs {
 }
 
 pub async fn create(client: &Client, args: CreateArgs) -> Result<()> {
+    args.context.print_notes();
     let (idempotency_key, dry_run) = (args.request_flags.key.unwrap_or_default(), args.request_flags.dry_run);
     let request =
         v1::CreateRunRequest { idempotency_key, dry_run, ..args.run.into_request(args.context.into())? };
@@ -105,7 +107,7 @@ pub async fn list(client: &Client, args: ListArgs) -> Result<()> {
         return Ok(runs.iter().try_for_each(|run| print_line(&run.id))?);
     }
     let heading =
-        ["RUN", "NAME", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS"];
+        ["RUN", "STATE", "OWNER", "PROFILE", "CPUS", "MEMORY", "DISK", "TIME LEFT", "LABELS", "NAME"];
     Ok(table::print(heading, runs.iter().map(table_row))?)
 }
 
@@ -125,7 +127,6 @@ fn table_row(run: &v1::Run) -> [String; 10] {
     let labels: Vec<_> = run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     [
         run.id.clone(),
-        table::or_dash(&run.name),
         json::enum_name(run.state().as_str_name(), "RUN_STATE_"),
         table::caller_name(&run.owner, &run.owner_login),
         run.profile.clone(),
@@ -134,6 +135,7 @@ fn table_row(run: &v1::Run) -> [String; 10] {
         format_size(caps.disk_bytes() as u64),
         table::time_left(run.expire_time.filter(|_| run.end_time.is_none())),
         labels.join(","),
+        table::or_dash(&run.name),
     ]
 }
 
@@ -183,7 +185,9 @@ pub async fn update(client: &Client, mut args: UpdateArgs) -> Result<()> {
         client.runs().update_egress(change).await?;
     }
     for (name, value) in args.secret.into_iter().zip(values) {
-        update_secret(client, v1::UpdateSecretRequest { run_id: args.run.clone(), name, value }).await?;
+        let request = v1::UpdateSecretRequest { run_id: args.run.clone(), name, value };
+        let updated = client.runs().update_secret(request).await;
+        updated.map_err(|status| with_flag(status, &["name", "value"], "--secret"))?;
     }
     if let Some(ttl) = args.ttl {
         client
@@ -192,16 +196,6 @@ pub async fn update(client: &Client, mut args: UpdateArgs) -> Result<()> {
             .await?;
     }
     Ok(())
-}
-
-/// Updates one secret. `errors` cannot rename this request's fields, because other requests have fields with
-/// the same names that `--secret` does not set.
-async fn update_secret(client: &Client, request: v1::UpdateSecretRequest) -> Result<()> {
-    let Err(status) = client.runs().update_secret(request).await else { return Ok(()) };
-    let renamed = field_and_problem(&status)
-        .filter(|(field, _)| field == "name" || field == "value")
-        .map(|(_, problem)| anyhow!("--secret: {problem}"));
-    Err(renamed.unwrap_or_else(|| status.into()))
 }
 
 /// Destroys Runs, and returns the exit status. With `force`, a Run that does not exist is not an error.
@@ -218,6 +212,10 @@ async fn remove_one(client: &Client, reference: &str) -> Result<(), Status> {
         Ok(run) => destroy_run(client, &run.id).await.map(|()| renamed_files::report(&run)),
         Err(status) if status.code() == Code::NotFound || is_interruption(&status) => Err(status),
         // A rate limit can refuse the lookup, but nothing may keep an owner from destroying a Run.
-        Err(_) => destroy_run(client, reference).await,
+        Err(_) if RunId::parse(reference).is_some() => destroy_run(client, reference).await,
+        // This request is sent only once, because a retry could destroy a new Run that has taken the name.
+        Err(_) => {
+            client.runs().destroy_run(v1::DestroyRunRequest { run_id: reference.into() }).await.map(drop)
+        }
     }
 }

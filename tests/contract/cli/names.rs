@@ -38,7 +38,8 @@ fn every_command_takes_a_name_or_the_start_of_an_id() {
         let object: Value = serde_json::from_str(&run_cli_ok(&daemon, command)).unwrap();
         assert!(object["id"] == id[..] && object["name"] == "web", "{object}");
     }
-    assert!(run_cli_ok(&daemon, &["ps"]).contains(&format!("{id}  web ")));
+    let table = run_cli_ok(&daemon, &["ps"]);
+    assert!(table.contains(&format!("{id}  running ")) && table.ends_with("  web"), "{table}");
     assert_eq!([complete(&daemon, "exec "), complete(&daemon, "cp we")], [["web"], ["web:"]]);
 
     for name in ["web", "two words"] {
@@ -50,6 +51,26 @@ fn every_command_takes_a_name_or_the_start_of_an_id() {
     }
     run_cli_ok(&daemon, &["rm", "web"]);
     assert_eq!(run_cli_ok(&daemon, &["run", "--name", "web", "echo", "again"]), "again");
+}
+
+#[test]
+fn a_repeat_of_exec_with_a_key_gets_the_first_result_after_the_name_is_gone_or_reused() {
+    let daemon = Daemon::start();
+    let first = run_cli_ok(&daemon, &["create", "--name=web"]);
+    let exec_with_key = || {
+        let arguments = ["exec", "--json", "--key=once", "web", "sh", "-c", "touch ran; exit 7"];
+        let (status, stdout, stderr) = run_to_end(daemon.cli(&arguments));
+        assert_eq!(status, 7, "{stderr}");
+        let call: Value = serde_json::from_str(&stdout).unwrap();
+        assert_eq!(call["run_id"], first);
+        call["replayed"].as_bool().unwrap()
+    };
+    assert!(!exec_with_key());
+    run_cli_ok(&daemon, &["rm", "web"]);
+    assert!(exec_with_key());
+    run_cli_ok(&daemon, &["create", "--name=web"]);
+    assert!(exec_with_key());
+    run_cli_ok(&daemon, &["exec", "web", "test", "!", "-e", "ran"]);
 }
 
 #[test]
