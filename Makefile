@@ -52,7 +52,9 @@ wheel: needs-wheel
 # The Python package has its own copy of these files, so that its folder can be built alone.
 update-sdk:
 	rm -rf sdk/python/proto
-	cp --recursive --parents proto/sandboxd/v1 LICENSE sdk/python
+	mkdir -p sdk/python/proto/sandboxd
+	cp --recursive proto/sandboxd/v1 sdk/python/proto/sandboxd
+	cp LICENSE sdk/python
 
 dist: needs-dist wheel
 	scripts/build-portable
