@@ -18,7 +18,7 @@ const PRELUDE: &str = r#"
     jail() { "$SANDBOXD" run --backend jail "$@"; }
     sources() {
         run=$("$SANDBOXD" create --backend "$BACKEND" --project)
-        "$SANDBOXD" inspect "$run" | sed -n "s|.*\"source\": \"$top/\(.*\)\",|\1|p" | xargs
+        "$SANDBOXD" inspect "$run" | sed -n "s|.*\"source\": \"$top/\(.*\)\",|\1|p" | sort | xargs
         "$SANDBOXD" rm "$run"
     }
 "#;
@@ -63,7 +63,7 @@ fn git_works_in_a_worktree_and_a_submodule_whose_git_directories_stay_read_only(
         "repo p; repo lib; git -C p worktree add -q ../linked; echo private >p/untracked
         git -C p -c protocol.file.allow=always submodule -q add ../lib sub",
     );
-    assert_eq!(host.sh("cd linked/src; sources").0, "p/.git linked");
+    assert_eq!(host.sh("cd linked/src; sources").0, "linked p/.git");
     assert_eq!(host.sh("cd p/sub; sources").0, "p/.git/modules/sub p/sub");
     for folder in ["linked", "p/sub"] {
         let work = r#"echo b >>a; git status --short; git log --format=%s

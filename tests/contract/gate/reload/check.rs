@@ -71,9 +71,9 @@ async fn serve_and_reload_list_the_same_errors_as_check() {
     assert_eq!(keys(&checked), ["audit.sync", "keys.retention", "limits.rnus", "tenants.acme"]);
 
     // The daemon was given the file's path relative to its folder.
-    let checked = checked.replace(daemon.path("").to_str().unwrap(), "");
+    let relative = checked.replace(daemon.path("").to_str().unwrap(), "");
     let (status, reloaded) = cli(&daemon, &["config", "reload"]);
-    assert!(status == 1 && reloaded.ends_with(&checked), "{reloaded}");
+    assert!(status == 1 && reloaded.ends_with(&relative), "{reloaded}");
     let mut serve = daemon.cli(&["serve"]);
     for (flag, name) in [("--config", "config.toml"), ("--state-dir", "unused"), ("--socket", "unused.sock")]
     {
