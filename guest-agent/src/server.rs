@@ -143,6 +143,7 @@ async fn handle_connection(server: &Server, connection: &mut UnixStream) -> Resu
             if await_execve && let Ok(Some(failed)) = timeout(EXECVE_TIMEOUT, call.start_failure()).await {
                 return send(connection, Kind::Ended(failed)).await;
             }
+            // `DONE` only acknowledges that the call is registered. `Ended` follows with its result.
             send(connection, DONE).await?;
             Kind::Ended(unless_disconnected(connection, call.ended()).await?)
         }

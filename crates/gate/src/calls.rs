@@ -47,12 +47,12 @@ pub fn command_fingerprint(run_id: &str, encoded_command: &[u8]) -> Digest {
 }
 
 impl UnvalidatedCall {
-    /// Returns the fingerprint that the request would have with the Run's full `id`, or `None` if the request
-    /// gave that id.
+    /// Returns the request's fingerprint, computed with the Run's full `id`. Returns `None` if the request
+    /// already used that id.
     ///
-    /// An idempotency key is bound to the request as it was written, so a repeat gets the first result even
-    /// if the name now means another Run. The policy, approvals and the audit log use the fingerprint with
-    /// the full id, so another way of writing the Run does not make it a different command.
+    /// A request that uses a name or a prefix has two fingerprints. Its idempotency key uses the text as it was
+    /// sent, so a repeat gets the first result even if the name now means another Run. The policy, approvals
+    /// and the audit log use the full id, so they see the same command however the Run was named.
     fn fingerprint_with(&self, id: &RunId) -> Option<Digest> {
         let hash = || command_fingerprint(id.as_str(), &self.encoded_command);
         (id.as_str() != self.run_id).then(|| run_cpu_bound(self.encoded_command.len(), hash))

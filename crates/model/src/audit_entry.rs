@@ -76,6 +76,7 @@ pub struct AuditEntry {
     pub trace: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub target: String,
+    /// The request's fingerprint, which is a hash of its arguments.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments: Option<Digest>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -111,7 +111,8 @@ impl Call {
             }
             Report::NeverStarted => return None,
         };
-        // The agent infers a disk that was full only briefly from how much the call wrote, which includes its
+        // If the Run has a writable mount, discard a report that the disk ran out of bytes and was freed
+        // again. The agent may have inferred that from the bytes that the call wrote, and this count includes
         // writes to mounts.
         if let Some(causes) = &mut ended.causes
             && run.spec.granted.mounts.iter().any(|mount| mount.writable)

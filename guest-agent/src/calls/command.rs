@@ -118,7 +118,8 @@ impl Command {
         self.env.get(&b"PATH"[..]).map_or(BASE_PATH.as_bytes(), Vec::as_slice)
     }
 
-    /// Returns the means to check the scripts that this command can execute.
+    /// Returns a value that can explain why a script failed to execute, such as CRLF line endings or a
+    /// missing interpreter. It finds scripts with this command's user, directory and `PATH`.
     pub fn scripts(&self) -> Scripts<'_> {
         Scripts { user: &self.user, workdir: &self.workdir, search_path: self.search_path() }
     }

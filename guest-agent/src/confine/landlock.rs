@@ -64,7 +64,8 @@ pub fn restrict<'a>(cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>) -> Result
     }
 }
 
-/// Creates a ruleset that denies everything that both `abi` and the kernel know.
+/// Creates a ruleset that denies every filesystem right of `abi` by default, and enables the scopes of `abi`.
+/// The rights and scopes that the kernel lacks are skipped, except that the rights of `MIN_ABI` are required.
 fn create_ruleset(abi: ABI) -> Result<RulesetCreated, RulesetError> {
     let ruleset = Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)

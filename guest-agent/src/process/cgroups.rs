@@ -125,8 +125,9 @@ impl Cgroups {
         self.v1.as_ref().map_or(&self.workload, |v1| &v1.pids)
     }
 
-    /// Returns a marker if exactly one cgroup is in use or lingering. Two markers are equal only if no other
-    /// call or file helper ran in between.
+    /// Returns how many cgroups have been acquired so far, or `None` unless exactly one cgroup is in use or
+    /// lingering. If a call gets the same number at its start and at its end, no other call or file helper
+    /// ran meanwhile.
     pub fn running_alone_marker(&self) -> Option<u64> {
         (self.acquire_times.borrow().len() == 1).then_some(self.acquisitions.get())
     }
