@@ -75,3 +75,18 @@ fn an_empty_name_does_not_select_the_default() {
         assert!(!succeeded && message.contains(&format!("a value is required for '{flag}")), "{message}");
     }
 }
+
+#[test]
+fn dockers_words_are_refused_with_what_to_write_instead() {
+    for (line, advice) in [
+        ("stop web", "`sandboxd rm RUN`"),
+        ("kill web", "`sandboxd cancel RUN CALL`"),
+        ("ps --format json", "--json"),
+        ("run --entrypoint sh", "does not run an image's entrypoint"),
+        ("run --mount type=bind,source=/a,target=/b true", "write --mount /a:/b:rw"),
+        ("run --mount dst=/b,readonly,src=/a,type=bind true", "write --mount /a:/b:ro"),
+    ] {
+        let (succeeded, message) = sandboxd(&line.split(' ').collect::<Vec<_>>());
+        assert!(!succeeded && message.contains(advice) && !message.contains("tip:"), "{line}: {message}");
+    }
+}

@@ -40,7 +40,13 @@ impl Gate {
 
 /// Returns the error for an admin's request for an image that is not in the library.
 pub fn not_stored(images: &Images, name: &Reference) -> Error {
-    match list(stored_names(images), &name.to_string()) {
+    let text = name.to_string();
+    if text.strip_suffix(":latest") == Some(HOST_IMAGE) {
+        let problem =
+            format!("the image {HOST_IMAGE:?} is built in; only a stored image can be inspected or removed");
+        return Error::new(Reason::ImageNotFound, problem);
+    }
+    match list(stored_names(images), &text) {
         Some(list) => Error::new(
             Reason::ImageNotFound,
             format!("there is no image {name}; the stored images are {list}"),

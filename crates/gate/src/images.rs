@@ -14,7 +14,8 @@ use super::{Gate, Paging, RequestContext, image_hints, image_rules, require_admi
 use sandboxd_backend::image::Images;
 use sandboxd_ingest::{Progress, PullArgs};
 use sandboxd_model::{
-    Action, AuditEntry, Error, Image, ImageLink, ImageName, Reason, Reference, RegistryLogin, Result, RunSpec,
+    Action, AuditEntry, Error, HOST_IMAGE, Image, ImageLink, ImageName, Reason, Reference, RegistryLogin,
+    Result, RunSpec,
 };
 
 /// The reason why only an admin may manage stored images.
@@ -215,6 +216,9 @@ fn may_be_a_typo(error: &Error) -> bool {
 /// Returns the error for a single word that names no image. It suggests a reference only if that is valid.
 fn unknown_word(word: &str) -> Error {
     let advice = match word.to_ascii_lowercase().parse::<Reference>() {
+        Ok(_) if word.eq_ignore_ascii_case(HOST_IMAGE) => {
+            format!("; the built-in image is {HOST_IMAGE:?}, in lower case")
+        }
         Ok(reference) => format!("; to pull one, give its tag, as in {reference}"),
         Err(_) => String::new(),
     };

@@ -71,7 +71,10 @@ impl Gate {
 }
 
 pub(super) fn run_not_found(text: &str) -> Error {
-    let problem = format!("there is no Run \"{}\"; `sandboxd ls` lists the Runs", clip(text, 80));
+    let is_too_short = text.len() < 4 && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let note =
+        if is_too_short { "; a prefix of an id's random part needs at least 4 characters" } else { "" };
+    let problem = format!("there is no Run \"{}\"; `sandboxd ls` lists the Runs{note}", clip(text, 80));
     Error::for_field(Reason::RunNotFound, "run_id", problem)
 }
 

@@ -3,9 +3,9 @@
 //!
 //! The doc comments on the clap variants and fields are the `--help` text.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use sandboxd_config::{ConfigErrors, DEFAULT_FILE, Inspection};
 use sandboxd_proto::v1;
@@ -71,7 +71,11 @@ pub async fn dispatch(command: ConfigCommand) -> Result<()> {
 }
 
 fn check(file: FileArgs, startup_only: bool) -> Result<()> {
-    let file = file.path().unwrap_or(DEFAULT_FILE.into());
+    let file = file.path();
+    if file.is_none() && matches!(Path::new(DEFAULT_FILE).try_exists(), Ok(false)) {
+        bail!("there is no file {DEFAULT_FILE}, so the defaults apply; `sandboxd config show` prints them");
+    }
+    let file = file.unwrap_or(DEFAULT_FILE.into());
     let Inspection { profiles, warnings, .. } = Inspection::load(Some(&file), !startup_only)?;
     print_warnings(&warnings);
     Ok(print_line(format_args!("{} is valid. Profiles: {}", file.display(), profiles.join(", ")))?)

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::future::ready;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::SystemTime;
@@ -200,6 +200,8 @@ async fn list(client: &Client, flags: ListingFlags) -> Result<()> {
         return Ok(images.iter().map(json::image).try_for_each(print_line)?);
     } else if flags.quiet {
         return Ok(images.iter().try_for_each(|image| print_line(&image.name))?);
+    } else if images.is_empty() && io::stderr().is_terminal() {
+        print_notice("note: only pulled and imported images are listed; the image \"host\" is built in");
     }
     let row = |image: v1::Image| {
         let time = image.create_time.and_then(|time| SystemTime::try_from(time).ok());

@@ -7,6 +7,7 @@
 //!   `ports` interpret some of them, and `credentials` guesses which variables hold a credential.
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
 //! - `requests` repeats requests, and `errors` explains their failures.
+//! - `docker_words` explains the commands and flags of Docker that sandboxd lacks.
 //! - `lifecycle` and `hold` create, hold and destroy a Run, and `run_lookup` finds one by its name.
 //! - `background` serves a Run after the command has returned, and `renamed_files` reports on its mounts.
 //! - `follow`, `stdin`, `interrupts` and `terminal` connect a call to this process's stdio and signals.
@@ -25,6 +26,7 @@ mod completion;
 mod config;
 mod copy;
 mod credentials;
+mod docker_words;
 mod doctor;
 mod download;
 mod drain;
@@ -103,7 +105,10 @@ pub fn main() -> i32 {
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) => {
-            let _ = error.print();
+            match docker_words::explain(&error, first_args.first()) {
+                Some(message) => print_notice(&message),
+                None => _ = error.print(),
+            }
             return if forwards_exit_status && error.use_stderr() {
                 SANDBOXD_FAILED
             } else {

@@ -20,8 +20,21 @@ pub struct Volume {
 
 /// Parses `SRC[:DST][:ro|rw|rw,commit]`.
 pub fn parse_mount(text: &str) -> Result<v1::Mount, String> {
+    if let Some(equivalent) = translate_docker_mount(text) {
+        return Err(format!("that is Docker's syntax; write --mount {equivalent}"));
+    }
     let (source, target, writable, allow_commits) = Mount::split(text)?;
     Ok(v1::Mount { source: absolute(source)?, target: target.into(), writable, allow_commits })
+}
+
+/// Returns `SRC:DST:MODE` if `text` is Docker's `type=bind,source=SRC,target=DST[,readonly]`.
+fn translate_docker_mount(text: &str) -> Option<String> {
+    let fields: Vec<_> =
+        text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true"))).collect();
+    let find = |keys: &[&str]| fields.iter().find(|(key, _)| keys.contains(key)).map(|(_, value)| *value);
+    let (source, target) = (find(&["source", "src"])?, find(&["target", "destination", "dst"])?);
+    let mode = if matches!(find(&["readonly", "ro"]), None | Some("false" | "0")) { "rw" } else { "ro" };
+    fields.contains(&("type", "bind")).then(|| format!("{source}:{target}:{mode}"))
 }
 
 /// Parses `SRC:DST[:OPTIONS]`. Docker makes such a mount writable by default, so the result has a note if the

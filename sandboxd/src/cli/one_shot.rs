@@ -2,7 +2,7 @@
 //!
 //! The command is executed by `call`. Meanwhile `hold` keeps a stream open to the daemon, so that the Run is
 //! also destroyed if this process is killed. `dry_run` implements `--dry-run`, and `keys` derives the
-//! idempotency keys of `--key`. `hints` explains two common mistakes. The doc comments on the clap fields are
+//! idempotency keys of `--key`. `hints` explains common mistakes. The doc comments on the clap fields are
 //! the `--help` text.
 
 mod dry_run;
@@ -175,8 +175,8 @@ impl RunCommand {
             Some(call) if remove_later && matches!(outcome, Ok(0)) => {
                 outcome = background::remove_after(run_id, &call.id).map(|()| 0)
             }
-            Some(call) if !self.has_image_or_snapshot => hints::for_image_as_command(call),
-            _ => {}
+            Some(call) => hints::for_missing_program(call, self.has_image_or_snapshot),
+            None => {}
         }
         (outcome, state.stage)
     }

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, TcpListener};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 /// A port of this machine, and the port in the Run to which it leads. A local port of 0 picks a free one.
 #[derive(Clone, Copy)]
@@ -54,6 +54,10 @@ fn parse(text: &str) -> Result<(Option<u16>, u16), String> {
 
 /// Listens on all of the local ports, or on none of them.
 pub fn bind(pairs: &[PortPair]) -> Result<Vec<BoundPort>> {
+    for (index, &PortPair { local, .. }) in pairs.iter().enumerate() {
+        let is_new = local == 0 || pairs[..index].iter().all(|earlier| earlier.local != local);
+        ensure!(is_new, "the local port {local} is given twice");
+    }
     let bind_one = |&PortPair { local, in_run }: &PortPair| {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local));
         Ok(BoundPort { listener: listener.with_context(|| format!("listen on port {local}"))?, in_run })

@@ -97,6 +97,8 @@ def test_a_run_that_lies_about_sizes_is_stopped_at_the_bound(tool, lie, tmp_path
                 return grpc.unary_stream_rpc_method_handler(lambda *_: parts)
             if call.method.endswith("StatFile"):
                 return unary(v1.StatFileResponse(info=v1.FileInfo(type=kind, size_bytes=1, mode=0o644)))
+            if call.method.endswith("GetRun"):
+                return unary(v1.GetRunResponse(run=v1.Run(id=RUN_ID)))
             return unary(v1.GetHostResponse())
 
     server = grpc.server(ThreadPoolExecutor(2), handlers=[Liar()])

@@ -47,6 +47,7 @@ fn completion_offers_runs_images_and_snapshots() {
         ("run --image h", "host"),
         ("image rm ", "kit:13"),
         ("vers", "version"),
+        ("stat", "stats"),
         ("run --env-f", "--env-file"),
     ] {
         assert_eq!(complete(&daemon, typed), [expected], "{typed}");

@@ -1,6 +1,7 @@
 //! Tests of the commands and flags that a user of Docker expects, and of `--json` on listings.
 
 use std::fs;
+use std::process::Command;
 
 use sandboxd_tests::images::ImageWorkspace;
 use sandboxd_tests::mcp::McpKit;
@@ -58,6 +59,29 @@ fn pull_and_images_work_as_the_image_commands_do() {
     for command in [&["images"][..], &["image", "ls"]] {
         assert_eq!(listed(&daemon, command, "digest"), [json!(digest)]);
     }
+}
+
+#[test]
+fn the_built_in_image_does_not_look_missing() {
+    let daemon = Daemon::start();
+    for command in [&["image", "inspect", "host"][..], &["run", "--image", "Host", "true"]] {
+        let (status, _, stderr) = run_to_end(daemon.cli(command));
+        assert!(status != 0 && stderr.contains("built") && !stderr.contains("host:latest"), "{stderr}");
+    }
+    let (shown, _) = on_terminal(daemon.cli(&["images"]), [false, true]);
+    assert!(shown.contains("\"host\" is built in"), "{shown:?}");
+    assert_eq!(run_to_end(daemon.cli(&["images"])).2, "");
+}
+
+#[test]
+fn config_check_says_that_the_defaults_apply_without_a_file() {
+    // An empty folder hides this machine's own config, in a mount namespace that ends with the command.
+    let script =
+        r#"if [ -d /etc/sandboxd ]; then mount -t tmpfs none /etc/sandboxd; fi; exec "$0" config check"#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-ec", script]).arg(sandboxd());
+    let (status, _, stderr) = run_to_end(command);
+    assert!(status == 1 && stderr.contains("so the defaults apply"), "{stderr}");
 }
 
 #[test]
@@ -204,7 +228,7 @@ fn an_image_in_place_of_the_command_gets_a_hint() {
     let daemon = Daemon::start();
     let (status, _, stderr) = run_to_end(daemon.cli(&["run", "--rm", "ubuntu:24.04", "bash"]));
     assert!(status == 127 && stderr.contains("sandboxd run --image ubuntu:24.04 -- COMMAND"), "{stderr}");
-    for command in [&["run", "./missing"][..], &["run", "sh", "-c", "exit 127"]] {
+    for command in [&["run", "./missing"][..], &["run", "--", "pythn"], &["run", "sh", "-c", "exit 127"]] {
         let (status, _, stderr) = run_to_end(daemon.cli(command));
         assert!(status == 127 && !stderr.contains("--image"), "{stderr}");
     }

@@ -97,6 +97,7 @@ fn cp_says_which_arguments_it_took_for_a_run() {
         ("web:a", "db:b", "both \"web:a\" and \"db:b\""),
         ("./web:a", "some/db:b", "neither \"./web:a\" nor \"some/db:b\""),
         ("absent:a", "b", "there is no Run \"absent\""),
+        ("abc:a", "b", "needs at least 4 characters"),
     ] {
         let (status, _, stderr) = run_to_end(daemon.cli(&["cp", source, destination]));
         assert!(status == 1 && stderr.contains(problem), "{stderr}");

@@ -55,6 +55,8 @@ fn a_command_starts_in_the_current_folder_of_a_read_only_project() {
         run=$("$SANDBOXD" create --backend "$BACKEND" --project); test "$("$SANDBOXD" exec "$run" pwd)" = "$PWD"
         cd ../../plain; sources"#;
     assert_eq!(host.sh(script).0, "a\ntop\n/tmp\nplain");
+    let (_, stderr) = host.sh("cd p; if jail --project rw -- touch x; then exit 1; fi");
+    assert!(stderr.contains("write --project=rw") && !stderr.contains("--image"), "{stderr}");
 }
 
 #[test]
@@ -76,11 +78,20 @@ fn git_works_in_a_worktree_and_a_submodule_whose_git_directories_stay_read_only(
 #[test]
 fn the_documented_recipe_commits_in_a_worktree_whose_config_and_hooks_stay_protected() {
     let host = Host::with("repo p; git -C p worktree add -q ../linked");
+    let recipe = r#"
+        if name=$(git config user.name) && email=$(git config user.email); then
+            for role in AUTHOR COMMITTER; do
+                echo "GIT_${role}_NAME=$name"
+                echo "GIT_${role}_EMAIL=$email"
+            done >~/.git-identity.env
+        else
+            echo "First set user.name and user.email with git config --global." >&2
+        fi"#;
+    let (_, stderr) =
+        host.sh(&format!("git config --global --unset user.email{recipe}; test ! -e ~/.git-identity.env"));
+    assert!(stderr.contains("First set user.name"), "{stderr}");
+    host.sh(recipe);
     let script = r#"cd linked; echo b >>src/a
-        for role in AUTHOR COMMITTER; do
-            echo "GIT_${role}_NAME=$(git config user.name)"
-            echo "GIT_${role}_EMAIL=$(git config user.email)"
-        done >~/.git-identity.env
         jail --project=rw,commit --env-file ~/.git-identity.env git commit -qam second
         git log -1 --format='%s, %an <%ae>, %cn <%ce>'
         for file in ../p/.git/config ../p/.git/hooks/pre-commit ../p/.git/worktrees/linked/commondir .git; do

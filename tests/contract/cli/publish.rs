@@ -116,5 +116,7 @@ fn a_port_that_cannot_be_published_is_refused_before_a_run_is_created() {
             assert!(status != 0 && stderr.contains(problem), "{command:?}: {stderr}");
         }
     }
+    let (status, _, stderr) = run_to_end(daemon.cli(&["create", "-p", "8081:80", "-p", "8081:81"]));
+    assert!(status == 1 && stderr.contains("the local port 8081 is given twice"), "{stderr}");
     assert_eq!(run_cli_ok(&daemon, &["ls", "-qa"]), "");
 }

@@ -53,5 +53,10 @@ fn with_candidates(command: Command, parent: &str) -> Command {
         };
         argument.add(ArgValueCandidates::new(list))
     };
+    // clap offers only one visible name for each command, which may be an alias. It offers a hidden alias
+    // when nothing else matches. The names are leaked because clap takes only static ones.
+    let aliases: Vec<&'static str> =
+        command.get_all_aliases().map(|alias| &*alias.to_owned().leak()).collect();
+    let command = command.alias(None::<&'static str>).aliases(aliases);
     command.mut_args(add).mut_subcommands(|subcommand| with_candidates(subcommand, &name))
 }

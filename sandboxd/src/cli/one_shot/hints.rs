@@ -1,4 +1,4 @@
-//! Prints hints for two command lines that `sandboxd run` accepts, but that rarely do what the user meant.
+//! Prints hints for command lines that `sandboxd run` accepts, but that rarely do what the user meant.
 
 use std::io::{self, IsTerminal};
 use std::path::Path;
@@ -9,14 +9,17 @@ use crate::cli::flags::CallFlags;
 use crate::cli::print_notice;
 use sandboxd_model::ImageName;
 
-/// Explains `--image` if the program was not found and its name could be an image's, as in Docker's
-/// `run IMAGE COMMAND`.
-pub fn for_image_as_command(call: &v1::Call) {
+/// If the program was not found, explains what else its name could be: a mode of `--project` without the
+/// equals sign, or an image, as in Docker's `run IMAGE COMMAND`. A word after `--` is meant as a program.
+pub fn for_missing_program(call: &v1::Call, has_image_or_snapshot: bool) {
     let is_missing =
         call.result.as_ref().is_some_and(|result| result.start_failure() == StartFailure::NotFound);
-    if let Some(program) =
-        call.argv.first().filter(|program| is_missing && program.parse::<ImageName>().is_ok())
-    {
+    let Some(program) = call.argv.first().filter(|_| is_missing).map(String::as_str) else { return };
+    let words: Vec<_> = std::env::args_os().collect();
+    let follows = |word: &str| words.windows(2).any(|pair| pair[0] == word && pair[1] == program);
+    if follows("--project") && ["ro", "rw", "rw,commit"].contains(&program) {
+        print_notice(&format!("a mode needs an equals sign; write --project={program}"));
+    } else if !has_image_or_snapshot && !follows("--") && program.parse::<ImageName>().is_ok() {
         print_notice(&format!(
             "if {program:?} is an image, write `sandboxd run --image {program} -- COMMAND`"
         ));
