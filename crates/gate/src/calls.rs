@@ -50,9 +50,9 @@ impl UnvalidatedCall {
     /// Returns the request's fingerprint, computed with the Run's full `id`. Returns `None` if the request
     /// already used that id.
     ///
-    /// A request that uses a name or a prefix has two fingerprints. Its idempotency key uses the text as it was
-    /// sent, so a repeat gets the first result even if the name now means another Run. The policy, approvals
-    /// and the audit log use the full id, so they see the same command however the Run was named.
+    /// A request that uses a name or a prefix has two fingerprints. Its idempotency key uses the text as it
+    /// was sent, so a repeat gets the first result even if the name now means another Run. The policy,
+    /// approvals and the audit log use the full id, so they see the same command however the Run was named.
     fn fingerprint_with(&self, id: &RunId) -> Option<Digest> {
         let hash = || command_fingerprint(id.as_str(), &self.encoded_command);
         (id.as_str() != self.run_id).then(|| run_cpu_bound(self.encoded_command.len(), hash))
