@@ -4,7 +4,9 @@
 //! Only the Runs that the caller may see are considered, so no answer depends on the Runs of other callers.
 
 use super::{Credentials, Gate, RequestContext};
-use sandboxd_model::{Error, IdPrefix, MAX_RUN_NAME_BYTES, Reason, Result, RunId, clip, is_safe_name};
+use sandboxd_model::{
+    Error, IdPrefix, MAX_RUN_NAME_BYTES, MIN_RANDOM_CHARS, Reason, Result, RunId, clip, is_safe_name,
+};
 use sandboxd_store::RunSummary;
 
 /// The most Runs that an error lists.
@@ -71,10 +73,10 @@ impl Gate {
 }
 
 pub(super) fn run_not_found(text: &str) -> Error {
-    let is_too_short = text.len() < 4 && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    let note =
-        if is_too_short { "; a prefix of an id's random part needs at least 4 characters" } else { "" };
-    let problem = format!("there is no Run \"{}\"; `sandboxd ls` lists the Runs{note}", clip(text, 80));
+    let mut problem = format!("there is no Run \"{}\"; `sandboxd ls` lists the Runs", clip(text, 80));
+    if text.len() < MIN_RANDOM_CHARS && text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        problem += &format!("; a prefix of an id's random part needs at least {MIN_RANDOM_CHARS} characters");
+    }
     Error::for_field(Reason::RunNotFound, "run_id", problem)
 }
 

@@ -4,7 +4,7 @@
 use super::ID_ALPHABET;
 
 /// How many characters of an id's random part make a match by chance unlikely.
-const MIN_RANDOM_CHARS: usize = 4;
+pub const MIN_RANDOM_CHARS: usize = 4;
 
 /// The start of an id that reaches into its random part, or the start of the random part alone.
 #[derive(Clone, Copy)]
