@@ -94,6 +94,12 @@ impl Disks {
         }
     }
 
+    /// Allocates the disk file of a sandbox that no Run owns yet, so that its Run need not wait for that. It
+    /// does nothing unless space is ample, because pools must not take space that Runs need. This blocks.
+    pub fn allocate_ahead(&self, path: &Path) -> io::Result<()> {
+        if self.has_ample_space(&path.metadata()?) { self.allocate(path) } else { Ok(()) }
+    }
+
     /// Frees the unused space of a dead Run's disk file at once, if the next Run may need that space.
     /// Otherwise the space is freed when the file is removed in the background. This blocks.
     pub fn release(&self, file: &File) -> io::Result<()> {

@@ -274,8 +274,9 @@ impl Permit {
     /// restores its approval, audits the failure, and returns `error`.
     pub(super) async fn roll_back(mut self, error: Error) -> Error {
         tracing::debug!(reason = ?error.reason, "the operation did not start, so its admission is undone");
-        // The operation did not start, so forget its fingerprint, which `Permit::drop` would keep. A copy in
-        // the store stays, so after a restart the call still counts as seen.
+        // The operation did not start, so a retry should not count as `is_repeat`. Dropping the
+        // `FirstOccurrence` here removes its fingerprint from memory, before `Permit::drop` can keep it. A
+        // fingerprint that is already in the store stays there, and so counts again after a restart.
         self.first_occurrence = None;
         self.charged.iter().for_each(|operation| self.admission.accounts.refund(operation));
         if let Some(approval) = self.approval.take() {

@@ -19,7 +19,8 @@ pub enum Routing {
     /// The proxy takes this node for the home of the request's key. `state_id` is the id that the node's state
     /// directory had when the node became a home.
     ToHome { state_id: String },
-    /// The proxy did not see a key that the caller chose, so it picked any node.
+    /// The proxy picked any node, because it found no key of the caller's choice to route by. The request
+    /// may still have such a key where the proxy cannot see it, and is then refused.
     AwayFromHome,
 }
 

@@ -46,6 +46,13 @@ impl DiskWatch {
         })
     }
 
+    /// Allocates the disk of a pooled sandbox if space is ample. A failure is ignored, because
+    /// [`Self::allocate`] tries again when the sandbox becomes a Run.
+    pub async fn allocate_ahead(disks: &Arc<Disks>, id: &RunId) {
+        let (disks, path) = (disks.clone(), disks.path(id));
+        let _ = spawn_blocking(move || disks.allocate_ahead(&path)).await;
+    }
+
     pub fn new(disks: &Arc<Disks>, id: &RunId, is_adopted: bool) -> Self {
         let (time, path) = (Instant::now(), disks.path(id));
         let file = path.metadata().ok();
@@ -53,8 +60,8 @@ impl DiskWatch {
             time,
             modified: file.as_ref().and_then(|file| file.modified().ok()),
             was_space_guaranteed: file.is_some_and(|file| disks.is_space_guaranteed(&file)),
-            // The disk is sparse while its sandbox is being built or is waiting in a pool, so writes may have
-            // failed if the state disk has ever been full.
+            // The disk is sparse while its sandbox is being built, and may be while it waits in a pool. So
+            // writes may have failed if the state disk has ever been full.
             has_unchecked_writes: is_adopted || disks.last_full().is_some(),
         };
         Self { disks: disks.clone(), path, last: last.into() }

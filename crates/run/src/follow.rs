@@ -111,9 +111,9 @@ impl Call {
             }
             Report::NeverStarted => return None,
         };
-        // If the Run has a writable mount, discard a report that the disk ran out of bytes and was freed
-        // again. The agent may have inferred that from the bytes that the call wrote, and this count includes
-        // writes to mounts.
+        // The agent may report that the disk ran out of space during the call but had room again at the end.
+        // It can infer this from how much the call wrote, which includes writes to host mounts. So that
+        // report is ignored if the Run has a writable mount.
         if let Some(causes) = &mut ended.causes
             && run.spec.granted.mounts.iter().any(|mount| mount.writable)
         {

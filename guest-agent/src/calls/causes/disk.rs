@@ -98,7 +98,7 @@ impl History {
         let bytes = |freed| FullDisk { inodes: None, freed };
 
         // If the disk went from having room to being full while nothing else ran, this call filled it. A
-        // call that failed may have left a little space, but only a small share of what it started with.
+        // failed write can leave some space free, so the threshold for "full" is higher if the call failed.
         let full_bytes =
             if has_failed { (first.bytes / 16).clamp(FULL_BYTES, NEARLY_FULL_BYTES) } else { FULL_BYTES };
         if was_alone && first.inodes > 0 && lowest.inodes == 0 {
