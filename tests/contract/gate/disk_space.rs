@@ -1,6 +1,8 @@
 //! Tests that a Run on a small state disk either keeps the space that it was promised, or ends with a typed
 //! reason.
 
+use std::os::unix::fs::MetadataExt;
+
 use super::full_disk::{FILL_DISK, on_host};
 use super::kept_output::exec_as_sdk;
 use super::*;
@@ -127,4 +129,18 @@ async fn kept_output_leaves_room_for_runs() {
         assert_eq!(second.sh(WRITE_AND_READ_BACK).await, "same");
         second.destroy().await.unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_pooled_sandbox_takes_little_space_on_a_small_state_disk() {
+    let daemon = SmallDiskDaemon::start("profiles.default.warm = 1");
+    let ready_disk = || {
+        let (log, runs) = (daemon.0.log(), daemon.0.path("state/runs"));
+        let mut ids = std::fs::read_dir(&runs).unwrap().map(|run| run.unwrap().file_name());
+        let id = ids.find(|id| log.contains(&format!("ready sandbox={}", id.display())))?;
+        runs.join(id).join("disk").metadata().ok()
+    };
+    eventually("the pool has a sandbox", async || ready_disk().is_some()).await;
+    let disk = ready_disk().unwrap();
+    assert!(disk.blocks() * 512 < disk.len() / 2, "{disk:?}");
 }
