@@ -227,6 +227,8 @@ impl<'a> Table<'a> {
         bounds: &Bounds<T>,
         [built_in_default, built_in_max]: [T; 2],
     ) -> DefaultAndMax<T> {
+        // Keys are shown in the order in which they are first recorded, and the default should come first.
+        self.record(key, Value::Null);
         let given = (self.quantity(key, parse, bounds), max_table.quantity(max_key, parse, bounds));
         let (mut default, mut max) = (given.0.unwrap_or(built_in_default), given.1.unwrap_or(built_in_max));
         match (given, self.item(key).zip(max_table.item(max_key))) {
