@@ -58,8 +58,10 @@ async fn an_image_that_names_no_user_gets_one_keeps_its_workspace_and_shares_no_
 #[ignore = "needs the image; `make test-host` runs it"]
 async fn root_can_install_a_package_in_an_import_of_the_base_image() {
     let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    // `mount -o loop` would refuse the file while another test's daemon has a loop device for it.
     workspace.sh(&format!(
-        "mkdir root; SANDBOXD_ADDRESS={:?} unshare --mount sh -ec 'mount -o loop,ro {:?} root; {:?} image import root debian:own'",
+        "mkdir root; export SANDBOXD_ADDRESS={:?} device=$(losetup --find --show --read-only {:?})
+        unshare --mount sh -ec 'mount -o ro $device root; losetup --detach $device; {:?} image import root debian:own'",
         daemon.path("socket"), guest_dir().join("images/base.ext4"), sandboxd()
     ));
     let run = daemon.client().create(request_for_image("debian:own")).await.unwrap();
