@@ -32,7 +32,7 @@ fn summary(image: &model::Image) -> Image {
 }
 
 fn with_config(image: model::Image) -> Option<Image> {
-    let (summary, ImageConfig { defaults, entrypoint, cmd }) = (summary(&image), image.config);
+    let (summary, ImageConfig { defaults, entrypoint, cmd, .. }) = (summary(&image), image.config);
     Some(Image { defaults: to_wire::call_defaults(defaults), entrypoint, cmd, ..summary })
 }
 

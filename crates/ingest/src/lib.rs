@@ -101,7 +101,14 @@ impl Ingester {
                     name.repository.as_bytes(),
                     &own_digest.0,
                 ]);
-                let link = ImageLink { name, digest, tree, was_pulled: true, create_time: SystemTime::now() };
+                let link = ImageLink {
+                    name,
+                    tenant: None,
+                    digest,
+                    tree,
+                    was_pulled: true,
+                    create_time: SystemTime::now(),
+                };
                 let work = job.wait(claim(images, tree))??;
                 match images.library.link(&link)? {
                     Some(image) => Ok(image),
@@ -125,8 +132,14 @@ impl Ingester {
             self.run_in_job_slot(move |images| {
                 let upload = Upload::receive(&job, job.reader(archive), work.path.join("upload"))?;
                 let (plan, digest) = upload.plan(&name)?;
-                let link =
-                    ImageLink { name, digest, tree, was_pulled: false, create_time: SystemTime::now() };
+                let link = ImageLink {
+                    name,
+                    tenant: None,
+                    digest,
+                    tree,
+                    was_pulled: false,
+                    create_time: SystemTime::now(),
+                };
                 store(images, &job, &work, &upload, plan, &link)
             })
             .await

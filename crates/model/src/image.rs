@@ -1,5 +1,6 @@
 //! The types that describe an image that was pulled or imported. The `backend` crate stores the images.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,9 @@ use super::{CallDefaults, Digest, Reference, SecretValue};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ImageLink {
     pub name: Reference,
+    /// The tenant that has this name to itself, or `None` if the name is shared by all callers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
     /// The digest of the manifest or index that the name resolved to. A reference that is pinned by digest
     /// must match it.
     pub digest: Digest,
@@ -19,13 +23,39 @@ pub struct ImageLink {
     pub create_time: SystemTime,
 }
 
-/// The settings from an image's OCI config that sandboxd uses.
+/// The settings in an image's OCI config.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ImageConfig {
     /// A field is empty if the image does not set it.
     pub defaults: CallDefaults,
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
+    pub author: String,
+    pub labels: BTreeMap<String, String>,
+    /// Ports with their protocols, such as `80/tcp`.
+    pub exposed_ports: BTreeSet<String>,
+    pub volumes: BTreeSet<String>,
+    pub stop_signal: String,
+    pub healthcheck: Option<Healthcheck>,
+    /// The command with which a build runs the shell form of an instruction. Empty means `/bin/sh -c`.
+    pub shell: Vec<String>,
+    /// The instructions that run at the start of a build that is based on this image.
+    pub on_build: Vec<String>,
+}
+
+/// An image's HEALTHCHECK, with the field names of Docker's image config. The times are in nanoseconds, and
+/// zero stands for the default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Healthcheck {
+    /// `NONE`, or `CMD` and the arguments, or `CMD-SHELL` and a command line.
+    pub test: Vec<String>,
+    pub interval: u64,
+    pub timeout: u64,
+    pub start_period: u64,
+    pub start_interval: u64,
+    pub retries: u32,
 }
 
 /// A stored image, as the API lists it.

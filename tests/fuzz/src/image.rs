@@ -133,7 +133,7 @@ pub fn check_oci(input: &[u8]) {
     }
 }
 
-fn check_config(ImageConfig { defaults, entrypoint, cmd }: &ImageConfig) {
+fn check_config(ImageConfig { defaults, entrypoint, cmd, .. }: &ImageConfig) {
     let (env, workdir) = (&defaults.env, Path::new(&defaults.workdir));
     let texts = env.keys().chain(env.values()).chain(entrypoint).chain(cmd);
     assert!(texts.chain([&defaults.user, &defaults.workdir]).all(|text| !text.contains('\0')));

@@ -216,7 +216,12 @@ impl ProcessConfig {
         };
         let pairs = env.iter().filter_map(|pair| pair.split_once('=')).filter(|(name, _)| !name.is_empty());
         let env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Ok(ImageConfig { defaults: CallDefaults { env, user, workdir }, entrypoint, cmd })
+        Ok(ImageConfig {
+            defaults: CallDefaults { env, user, workdir },
+            entrypoint,
+            cmd,
+            ..Default::default()
+        })
     }
 }
 

@@ -1,0 +1,1 @@
+//! Makes, mounts and stacks read-only layers.

@@ -1,0 +1,1 @@
+//! The unprivileged process that unpacks, copies and packs the files of images.
