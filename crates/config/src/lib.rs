@@ -122,6 +122,8 @@ pub struct Profile {
     pub max_images: Option<Vec<ImageRule>>,
     pub allow_root: bool,
     pub allow_32_bit: bool,
+    /// Whether callers other than admins may build and commit images, under their tenant's names.
+    pub allow_build: bool,
     /// How many pooled sandboxes are kept ready.
     pub warm: usize,
     pub call_defaults: CallDefaults,

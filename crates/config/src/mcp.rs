@@ -146,8 +146,8 @@ fn inherit_profile<'a>(entry: &mut Table<'a>, profiles: &Table<'a>, name: Option
         .iter()
         .any(|key| entry.list_len(key).is_some_and(|len| len > 0));
     entry.inherit(&profiles.table(base.name, profile::KEYS), &|key| match key {
-        // A profile's `max` and `warm` serve callers who create Runs. Only the operator sets a server's caps.
-        "max" | "warm" => false,
+        // These keys serve callers who create Runs. Only the operator sets a server's caps.
+        "max" | "warm" | "allow_build" => false,
         "callers" if has_own_grants => false,
         _ => name.is_some() || KEYS_FROM_DEFAULT_PROFILE.contains(&key),
     });
@@ -160,6 +160,9 @@ fn entry(table: &Table, profile_name: String, definitions: &Definitions) -> McpE
         && warm.parse(&|text| number(text, &limits::WARM)).is_some_and(|size| size > 0)
     {
         warm.error("a server's Run comes from no pool; drop it");
+    }
+    if let Some(item) = table.item("allow_build") {
+        item.error("a server builds no images; drop it");
     }
 
     let launcher_mounts = table.list("launcher_mounts", &|text| match text.parse::<Mount>()? {

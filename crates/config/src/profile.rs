@@ -25,6 +25,7 @@ pub const KEYS: &[&str] = &[
     "image",
     "allow_root",
     "allow_32_bit",
+    "allow_build",
     "warm",
     "user",
     "workdir",
@@ -77,6 +78,7 @@ pub fn read_all(root: &Table, definitions: &Definitions) -> BTreeMap<String, Pro
     for table in default.into_iter().chain(tables.tables(KEYS)) {
         table.parse_name(&table_name);
         let mut profile = read(&table, definitions, false);
+        profile.allow_build = table.flag_or("allow_build", false);
         profile.warm = table.quantity_or("warm", number, &limits::WARM, 0) as usize;
         let has_copied_mounts =
             profile.backend == BackendKind::Microvm && !profile.defaults.mounts.is_empty();
@@ -90,7 +92,8 @@ pub fn read_all(root: &Table, definitions: &Definitions) -> BTreeMap<String, Pro
     profiles
 }
 
-/// Reads every key of a profile but `warm`. `allows_exposed_secrets` is true only for an MCP entry.
+/// Reads every key of a profile but `warm` and `allow_build`. `allows_exposed_secrets` is true only for an
+/// MCP entry.
 pub fn read(table: &Table, definitions: &Definitions, allows_exposed_secrets: bool) -> Profile {
     let callers = allowed_callers::read(table, definitions.directory);
     let backend = table.get_or("backend", &variant, "jail");
@@ -147,6 +150,7 @@ pub fn read(table: &Table, definitions: &Definitions, allows_exposed_secrets: bo
         max_images: max.optional_list("images", &str::parse),
         allow_root,
         allow_32_bit,
+        allow_build: false,
         warm: 0,
         call_defaults,
         defaults: Allowance {

@@ -14,7 +14,8 @@ use sandboxd_model::{Action, clip};
 
 const COUNT: Bounds<u64> = Bounds { min: 0, max: i64::MAX as u64, show: |count| count.to_string() };
 
-const KEYS: &[&str] = &["rates", "runs", "memory", "snapshots", "snapshot_size", "per_run", "per_day"];
+const KEYS: &[&str] =
+    &["rates", "runs", "memory", "snapshots", "snapshot_size", "image_size", "per_run", "per_day"];
 
 /// The limits of one tenant. `None` means no limit.
 #[derive(Clone, Debug)]
@@ -27,6 +28,8 @@ pub struct Limits {
     pub memory: Option<u64>,
     pub snapshots: u64,
     pub snapshot_size: u64,
+    /// The most bytes that the tenant's own images and cached build steps may take together.
+    pub image_size: u64,
     pub per_run: Budget,
     pub per_day: Budget,
 }
@@ -48,6 +51,7 @@ impl Default for Limits {
             memory: None,
             snapshots: 256,
             snapshot_size: 64 * GIB,
+            image_size: 64 * GIB,
             per_run: Budget::default(),
             per_day: Budget::default(),
         }
@@ -83,6 +87,7 @@ fn read_limits(table: &Table, servers: &Table) -> Limits {
         memory: table.quantity("memory", size, &limits::MEMORY),
         snapshots: table.quantity_or("snapshots", number, &COUNT, built_in.snapshots),
         snapshot_size: table.quantity_or("snapshot_size", size, &limits::TRANSFER, built_in.snapshot_size),
+        image_size: table.quantity_or("image_size", size, &limits::TRANSFER, built_in.image_size),
         per_run: budget(table, "per_run"),
         per_day: budget(table, "per_day"),
     }

@@ -14,6 +14,9 @@ use super::{Digest, Error, variant_name};
 pub enum Action {
     CreateRun,
     PullImage,
+    BuildImage,
+    CommitImage,
+    ExportImage,
     ExtendRun,
     PauseRun,
     ResumeRun,
@@ -41,9 +44,10 @@ impl Action {
 /// as its `action`.
 #[rustfmt::skip]
 pub const AUDIT_ACTIONS: &[&str] = &[
-    "approval", "audit", "call_tool", "connect", "create_run", "create_snapshot", "daemon", "end_run", "exec",
-    "extend_run", "forward", "lookup", "pause_run", "pull_image", "read_file", "resume_run", "server_run",
-    "start_server", "update_egress", "update_secret", "use_secret", "write_file",
+    "approval", "audit", "build_image", "call_tool", "commit_image", "connect", "create_run",
+    "create_snapshot", "daemon", "end_run", "exec", "export_image", "extend_run", "forward", "lookup",
+    "pause_run", "pull_image", "read_file", "resume_run", "server_run", "start_server", "update_egress",
+    "update_secret", "use_secret", "write_file",
 ];
 
 /// Every `outcome` that a record can have. A query for any other outcome is refused.

@@ -100,6 +100,11 @@ pub enum Reason {
     ImageTooLarge,
     RegistryDenied,
     RegistryUnavailable,
+    BuildNotAllowed,
+    /// A Dockerfile is malformed or uses something unsupported. The metadata has its `line`.
+    BadDockerfile,
+    /// An instruction of a Dockerfile failed. The metadata has its `line`.
+    BuildStepFailed,
     RunPaused,
     SnapshotNotFound,
     SnapshotExists,
