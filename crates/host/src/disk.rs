@@ -1,7 +1,7 @@
 //! Creates, copies and checksums disk files. A Run's disk is one sparse ext4 file whose size is the Run's
 //! disk cap.
 //!
-//! The backends use this for Runs and snapshots, and the `ingest` crate uses it for the disks of images.
+//! The backends use this for Runs and snapshots, and the `layers` crate uses it for the files of layers.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -26,7 +26,8 @@ const MAX_CACHED_SIZES: usize = 16;
 /// The non-zero blocks of an empty filesystem, as pairs of an offset and bytes.
 type EmptyFilesystem = Vec<(u64, Vec<u8>)>;
 
-/// Makes empty disks. It runs `mke2fs` once for each size, and copies the result from then on.
+/// Makes empty disks. It runs `mke2fs` once for each size, and copies the result from then on. So its disks
+/// share UUIDs, and overlayfs could not tell them apart as lower layers.
 #[derive(Default)]
 pub struct Formatter {
     /// The empty filesystems of the latest sizes, each with its size. The newest comes first.
@@ -42,7 +43,7 @@ impl Formatter {
         if let Some(blocks) = known {
             write_blocks(&blocks, &file)?;
         } else {
-            format(path)?;
+            format(path, &["-i", &BYTES_PER_INODE.to_string()])?;
             let blocks = Arc::new(read_blocks(&file)?);
             let mut cache = cache();
             cache.push_front((size, blocks));
@@ -50,6 +51,13 @@ impl Formatter {
         }
         Ok(file)
     }
+}
+
+/// Creates a sparse file at `path` that holds an empty ext4 filesystem of `size` bytes, with a UUID of its
+/// own and with at least `inodes` inodes.
+pub fn create_with_inodes(path: &Path, size: u64, inodes: u64) -> Result<File> {
+    let file = create_sparse(path, size)?;
+    format(path, &["-N", &inodes.to_string(), "-O", "large_dir"]).map(|()| file)
 }
 
 /// Copies the first `length` bytes of `source` to a new file at `path`, with a hole for each block of zeros.
@@ -130,17 +138,17 @@ pub fn find_mke2fs() -> Result<PathBuf> {
     usual.or_else(|| find_program("mke2fs")).context("mke2fs is missing; install e2fsprogs")
 }
 
-fn format(path: &Path) -> Result<()> {
+fn format(path: &Path, extra_arguments: &[&str]) -> Result<()> {
     let output = Command::new(find_mke2fs()?)
         .env_clear()
         // Ignore the host's mke2fs.conf, which could turn on any feature.
         .env("MKE2FS_CONFIG", "/dev/null")
         .args(["-q", "-F", "-b", "4096", "-I", "256", "-m", "0"])
-        .args(["-i", &BYTES_PER_INODE.to_string()])
         // Use no journal and no backup superblocks, because a disk never has to survive a crash.
         .args(["-O", "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2,large_file"])
         .args(["-O", "huge_file,uninit_bg,dir_nlink,extra_isize"])
         .args(["-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"])
+        .args(extra_arguments)
         .arg(path)
         .stdin(Stdio::null())
         .output()

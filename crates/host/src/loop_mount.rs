@@ -1,12 +1,13 @@
 //! Mounts files that hold an ext4 filesystem through loop devices, for jails' disks, microVMs' drives of
-//! mounts, and images.
+//! mounts, and layers.
 //!
 //! The host's kernel parses these filesystems, so a file that a guest's kernel has written must never be
 //! mounted here. Each mount is detached, and its loop device frees itself when the last user is gone.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -104,6 +105,15 @@ impl SharedImage {
     pub fn mount(&self) -> Result<OwnedFd> {
         self.device.mount(&["ro"])
     }
+}
+
+/// Returns the path of the loop device that holds the filesystem of `opened`. The device can be mounted again
+/// for as long as `opened` stays open.
+pub fn device_path(opened: impl AsFd) -> Result<PathBuf> {
+    let device = rustix::fs::fstat(opened)?.st_dev;
+    let link = format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
+    let folder = std::fs::read_link(link).context("find a mount's loop device")?;
+    Ok(Path::new("/dev").join(folder.file_name().unwrap_or_default()))
 }
 
 struct LoopDevice {

@@ -1,1 +1,24 @@
-//! Makes, mounts and stacks read-only layers.
+//! Makes, mounts and stacks read-only layers. Images, jails' snapshots and build steps are stacks of them.
+//!
+//! A layer is one read-only ext4 file, just large enough for its content. Its root folder holds an overlayfs
+//! layer, with whiteouts, opaque folders and redirects. Stacks are ordered lowest first.
+//!
+//! - `mounts` keeps layers mounted, and `overlay` stacks them.
+//! - `scratch` is a writable overlay, whose changes become a new layer.
+//! - `seal` makes a layer from a folder. It uses `measure` and `copy`, which both `walk` the folder.
+//!
+//! Every function blocks. Every mount is detached, so nothing appears in the daemon's mount namespace.
+
+mod attributes;
+mod copy;
+mod measure;
+mod mounts;
+mod overlay;
+mod scratch;
+mod seal;
+mod walk;
+
+pub use self::mounts::LayerMounts;
+pub use self::overlay::merged_view;
+pub use self::scratch::Scratch;
+pub use self::seal::{seal, seal_with};
