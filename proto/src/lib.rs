@@ -3,12 +3,14 @@
 //!
 //! The crate also holds what the daemon and the agent must agree on: message framing ([`frame`]), passing
 //! file descriptors ([`fd_passing`]), the layout of a Run's disk ([`ext4`]), looking up a user
-//! ([`passwd`]), a Run's uids and gids ([`ids`]), and the constants below.
+//! ([`passwd`]), a Run's uids and gids ([`ids`]), the record of the agent's own changes ([`marks`]), and the
+//! constants below.
 
 pub mod ext4;
 pub mod fd_passing;
 pub mod frame;
 pub mod ids;
+pub mod marks;
 pub mod passwd;
 
 // The modules are nested like the proto packages, because generated code refers to other packages by relative
@@ -50,6 +52,11 @@ pub const BROKER_CERTIFICATE: &str = "/etc/sandboxd/broker-ca.pem";
 /// The path, in a Run that has secrets, of a bundle that holds the image's trusted certificates followed by
 /// the broker's.
 pub const TRUSTED_CERTIFICATES: &str = "/etc/sandboxd/ca-bundle.pem";
+
+/// The common name in the broker's CA certificate, by which a commit recognizes that certificate.
+pub const BROKER_SUBJECT: &str = "sandboxd credential broker";
+/// What `openssl x509 -subject_hash` prints for that certificate.
+pub const BROKER_SUBJECT_HASH: &str = "f99750dd";
 
 /// How many ended calls an agent remembers. If an agent does not know a call, and fewer calls than this have
 /// ended since the call was sent, then the call never started.
@@ -98,7 +105,10 @@ pub mod protocol_version {
     pub const CALL_CAUSES: u32 = 2;
     /// The agent gives programs what Docker's defaults give them, such as setuid programs and `splice`.
     pub const DOCKER_PARITY: u32 = 3;
+    /// All of the Run's own files are on one overlay, the agent [marks](crate::marks) its changes to them, and
+    /// a microVM's init can pack them.
+    pub const LAYERS: u32 = 4;
 
     /// The version of the agent in this build.
-    pub const CURRENT: u32 = DOCKER_PARITY;
+    pub const CURRENT: u32 = LAYERS;
 }

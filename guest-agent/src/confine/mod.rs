@@ -99,7 +99,7 @@ pub struct Filters {
 /// force, so a filter that the daemon itself runs under would also make it true.
 ///
 /// `cgroup_dirs` are the cgroup folders that the agent must still be able to write.
-/// Without `with_32_bit`, no later setting can allow 32-bit programs.
+/// Without `with_32_bit`, a 32-bit system call kills its process.
 pub fn apply<'a>(
     cgroup_dirs: impl Iterator<Item = BorrowedFd<'a>>,
     mounts: HostMounts,
@@ -133,7 +133,7 @@ pub fn apply<'a>(
             if mounts.writable { "setuid and setgid modes, fallocate, io_setup" } else { "io_setup" };
         caveats.push(format!(
             "the daemon runs under a seccomp listener, so {refused}, OFD locks and new sockets through \
-             the 32-bit socketcall are refused"
+             the 32-bit socketcall are refused, and sync does nothing"
         ));
     }
     if mounts.any && landlock_abi < landlock::SOCKET_ABI {

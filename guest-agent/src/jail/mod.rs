@@ -10,9 +10,11 @@
 //! code from the Run executes before the sequence is complete, and every call inherits its result. Inside a
 //! microVM, read "the guest's init" for "the daemon" and "the guest" for "the host".
 //!
-//! [`namespaces`] creates the user and cgroup namespaces, [`host_mounts`] mounts host folders in the Run, and
-//! [`protected_paths`] protects parts of those mounts.
+//! [`namespaces`] creates the user and cgroup namespaces, [`customize`] applies the Run's settings to its
+//! files, [`host_mounts`] mounts host folders in the Run, and [`protected_paths`] protects parts of those
+//! mounts.
 
+mod customize;
 mod host_mounts;
 mod namespaces;
 mod protected_paths;
@@ -22,18 +24,20 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
-use sandboxd_proto::agent::{IdMap, JailMount, JailPlan, OuterCgroup, Settings, boot_event};
-use sandboxd_proto::{DEFAULT_USER, fd_passing, frame};
+use sandboxd_proto::agent::{JailPlan, OuterCgroup, boot_event};
+use sandboxd_proto::{fd_passing, frame};
 
+use self::customize::Customized;
+pub use self::customize::customize_root;
 use self::namespaces::RunNamespaces;
-use crate::launch::{self, InvalidField, report};
+use crate::launch::{self, report};
 use crate::mount_watch::{self, MountWatch};
 use crate::process::Cgroups;
-use crate::setid::OwnMounts;
-use crate::{confine, rootfs, server, users};
+use crate::sync::Filesystems;
+use crate::{confine, rootfs, server};
 
 /// The launcher: reads the plan, creates the namespaces, and starts [`run_agent`] in them.
 pub fn launch(daemon: &UnixStream) -> Result<()> {
@@ -66,11 +70,13 @@ fn run_agent(
 
     // The descriptors are received as late as possible, because the daemon creates the disk in parallel with
     // the steps above.
-    let ([listener, disk, image], trees) =
+    let ([listener, disk], mut layers) =
         fd_passing::receive(daemon).context("receive the Run's descriptors")?;
     // The daemon began counting the TTL when it sent the descriptors.
     let start_time = Instant::now();
-    let layers = rootfs::Layers { image, disk };
+    let layer_count = plan.layer_count as usize;
+    ensure!(layer_count <= layers.len(), "received {} of {layer_count} layers", layers.len());
+    let trees = layers.split_off(layer_count);
 
     // Create the file in which `mount_watch` reports a mount that the Run is filling. The file is on the host,
     // so this must precede the pivot.
@@ -78,17 +84,17 @@ fn run_agent(
         mount_watch::create_report(plan).context("create the file that reports a full mount")?;
     // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable. Files are
     //    created as the Run's uid 0, until step 7 changes the ids again.
-    set_filesystem_ids(plan.uid_base);
-    let root = rootfs::enter(plan, &settings, cgroup, &layers, namespaces.user.as_fd())?;
-    let own_mounts = mount_watch_report.as_ref().map(|_| OwnMounts::list()).transpose()?.unwrap_or_default();
+    let ids = plan.ids.as_ref().context("the plan has no ids")?;
+    set_filesystem_ids(ids.to_host(0).context("the Run has no root")?);
+    let root = rootfs::enter(plan, &settings, cgroup, &disk, layers, namespaces.user.as_fd())?;
     // 6. Add this Run's hostname, user and mounts. This resolves paths in the untrusted image, so it must
     //    follow the pivot, or else a symlink could name a path on the host. It also mounts, so it must
     //    precede step 8.
     rootfs::HostnameFiles::create()
         .and_then(|files| files.set_hostname(&settings.hostname))
         .context("set the hostname")?;
-    let ids = plan.ids.as_ref().context("the plan has no ids")?;
-    let (mut caveats, attached_mounts) =
+    let filesystems = Filesystems::open(&plan.mounts, &trees).context("open the writable filesystems")?;
+    let Customized { mut caveats, attached_mounts, own_mounts } =
         customize_root(&settings, ids, &plan.mounts, trees, &File::open("/proc")?)?;
 
     // 7. Switch to the agent's own uid, keeping the capabilities. This must precede step 8, because that uid
@@ -107,9 +113,7 @@ fn run_agent(
         any: !plan.mounts.is_empty(),
         writable: plan.mounts.iter().any(|mount| mount.writable),
     };
-    // A microVM learns its Run's settings only later, and then applies them to each call.
-    let with_32_bit = settings.allow_32_bit || plan.in_microvm;
-    let (mut ready, filters) = confine::apply(cgroups.writable_dirs(), host_mounts, with_32_bit)?;
+    let (mut ready, filters) = confine::apply(cgroups.writable_dirs(), host_mounts, settings.allow_32_bit)?;
     ready.caveats.append(&mut caveats);
     // This list is not read back from the kernel, because a failure to create or enter any of these
     // namespaces would have returned an error above.
@@ -118,13 +122,13 @@ fn run_agent(
     report(daemon, boot_event::Kind::Ready(ready))?;
 
     let parent_socket = plan.exit_with_parent.then(|| daemon.try_clone()).transpose()?;
-    drop(layers.image);
     server::run(server::Resources {
         settings,
         start_time,
         listener,
         parent_socket,
-        disk: layers.disk,
+        disk,
+        filesystems,
         cgroups,
         filters,
         mount_watch,
@@ -146,59 +150,6 @@ pub fn keep_capabilities() -> Result<()> {
 pub fn set_filesystem_ids(uid_base: u32) {
     nix::unistd::setfsuid(uid_base.into());
     nix::unistd::setfsgid(uid_base.into());
-}
-
-/// Applies one Run's settings to the current root filesystem: the default user and its folders, the broker's
-/// certificate, the mounts, and the read-only flag.
-///
-/// `trees` holds a detached mount for each of `mounts`, and `proc` is the /proc of this process's own PID
-/// namespace. Returns the Run's caveats (warnings about weaker or different behavior), and the attached
-/// mounts.
-pub fn customize_root(
-    settings: &Settings,
-    ids: &IdMap,
-    mounts: &[JailMount],
-    trees: Vec<OwnedFd>,
-    proc: &File,
-) -> Result<(Vec<String>, Vec<OwnedFd>)> {
-    let to_host = |id| ids.to_host(id).with_context(|| format!("the Run has no id {id}"));
-    let uid_base = to_host(0)?;
-    if settings.user == DEFAULT_USER && !users::is_listed(DEFAULT_USER) {
-        add_default_user(uid_base)
-            .context("add the default user to the image")
-            .context(InvalidField("image"))?;
-    }
-    let user = default_user(settings, ids).context(InvalidField("defaults.user"))?;
-    let owner = (to_host(user.uid)?, to_host(user.gid)?);
-    std::os::unix::fs::chown(rootfs::WORKSPACE, Some(owner.0), Some(owner.1))
-        .context("set the owner of the workspace")?;
-    if !settings.broker_certificate.is_empty() {
-        rootfs::install_broker_certificate(&settings.broker_certificate, &settings.image_trust_variables)
-            .context("install the broker's certificate")?;
-    }
-    let caveats_and_mounts =
-        host_mounts::attach(mounts, trees, owner, uid_base, proc).context(InvalidField("mounts"))?;
-    rootfs::make_folder(&settings.workdir, Some(owner))
-        .with_context(|| format!("make {}", settings.workdir))
-        .context(InvalidField("defaults.workdir"))?;
-    if settings.read_only_root {
-        rootfs::make_read_only().context("make the root read-only")?;
-    }
-    Ok(caveats_and_mounts)
-}
-
-fn add_default_user(uid_base: u32) -> std::io::Result<OwnedFd> {
-    let user = users::add(DEFAULT_USER)?;
-    rootfs::make_folder("/home", None)?;
-    rootfs::make_folder(user.home, Some((uid_base + user.uid, uid_base + user.gid)))
-}
-
-fn default_user(settings: &Settings, ids: &IdMap) -> Result<users::User> {
-    let user = users::look_up_in(&settings.user, ids).map_err(|message| anyhow!(message))?;
-    if user.uid == 0 && !settings.allow_root {
-        bail!("the profile forbids root; name another user, or use a profile with `allow_root = true`");
-    }
-    Ok(user)
 }
 
 /// Switches to the agent's uid and gid. The process keeps its capabilities on the host until

@@ -14,15 +14,16 @@
 //! assigned (handles Control commands until the agent exits)
 //! ```
 //!
-//! [`kernel`] sets up the guest's kernel, [`cgroup`] manages the caps and the freezer, and [`template`]
-//! builds and assigns the jail. As much as possible is done before the template is saved, because a restored
-//! guest takes a page fault for each page that it first touches.
+//! [`kernel`] sets up the guest's kernel, [`cgroup`] manages the caps and the freezer, [`template`] builds
+//! and assigns the jail, and [`pack`] sends its files for a commit. As much as possible is done before the
+//! template is saved, because a restored guest takes a page fault for each page that it first touches.
 //!
 //! This process stays root in the guest, and is not confined. Only the daemon can reach it, because processes
 //! in the jail cannot open a vsock.
 
 mod cgroup;
 mod kernel;
+mod pack;
 mod template;
 
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -93,6 +94,9 @@ fn handle_control(template: &mut Template, daemon: &UnixStream) -> Result<Kind> 
         }
         Some(Command::Reassign(assignment)) => template.assign(assignment).map(Kind::Ready),
         Some(Command::ListFreeSpace(_)) => template.free_space().map(Kind::FreeSpace),
+        Some(Command::PackRoot(_)) => {
+            pack::send_root(daemon, &template::id_map()).map(|()| Kind::Ready(Ready::default()))
+        }
         None => bail!("this guest's agent is too old for that"),
     }
 }

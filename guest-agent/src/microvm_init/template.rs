@@ -132,8 +132,8 @@ impl Template {
         .context("set the hostname")?;
         let copies =
             self.open_mount_copies(assignment.mounts.len()).context("open the copies of the mounts")?;
-        let (caveats, _) =
-            jail::customize_root(&settings, &id_map(), &assignment.mounts, copies, &self.proc)?;
+        let caveats =
+            jail::customize_root(&settings, &id_map(), &assignment.mounts, copies, &self.proc)?.caveats;
         frame::read_blocking::<Empty>(&mut self.parent_socket, 0).context("hand the agent its settings")?;
         Ok(Ready { caveats: [self.ready.caveats.clone(), caveats].concat(), ..self.ready.clone() })
     }
@@ -167,7 +167,7 @@ impl Template {
 
 /// Returns the jail's ids. A guest has only one jail, so that gets every id, whatever its image and its user
 /// are. The exception is a gap at 2^31, which makes room for the guest's own ids below [`UID_BASE`].
-fn id_map() -> IdMap {
+pub fn id_map() -> IdMap {
     let after_gap = (1 << 31) + UID_BASE;
     let ranges = vec![
         IdRange { first: 0, host_first: UID_BASE, count: 1 << 31 },
@@ -223,15 +223,18 @@ fn jail_plan(plan: &MachinePlan) -> Result<JailPlan> {
         settings: Some(Settings {
             hostname: PLACEHOLDER_HOSTNAME.into(),
             user: "65534".into(),
-            workdir: rootfs::WORKSPACE.into(),
+            workdir: "/".into(),
+            // The Run may be a build step, so nothing is added to the image until the guest is assigned.
+            use_image_as_is: true,
             allow_root: false,
+            allow_32_bit: plan.allow_32_bit,
             ttl_millis: u32::MAX.into(),
             memory_bytes: plan.memory_bytes,
             cpus: plan.cpus,
             output_budget_bytes: plan.output_budget_bytes,
             ..Settings::default()
         }),
-        uid_base: UID_BASE,
+        layer_count: 1,
         ids: Some(id_map()),
         agent_uid: AGENT_UID,
         staging_dir: staging_dir.into(),

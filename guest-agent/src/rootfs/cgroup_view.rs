@@ -17,7 +17,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use sandboxd_proto::agent::OuterCgroup;
 
-use super::{read_only_clone, sysfs};
+use super::sysfs;
+use super::trees::read_only_clone;
 
 const TOP: &str = "/sys/fs/cgroup";
 

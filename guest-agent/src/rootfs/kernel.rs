@@ -16,7 +16,7 @@ use rustix::net::{AddressFamily, SocketType};
 use sandboxd_proto::agent::{JailPlan, Settings};
 
 use super::cgroup_view::CgroupView;
-use super::make_folder;
+use super::paths::make_folder;
 use super::sysfs::{self, Disk};
 use crate::sys;
 
@@ -67,7 +67,8 @@ pub fn mount_all(
     cgroups: &CgroupView,
     disk: BorrowedFd,
 ) -> Result<OwnedFd> {
-    mount_dev(settings.memory_bytes, plan.uid_base + TTY_GID).context("build /dev")?;
+    let tty_gid = plan.ids.as_ref().and_then(|ids| ids.to_host(TTY_GID)).context("the plan has no ids")?;
+    mount_dev(settings.memory_bytes, tty_gid).context("build /dev")?;
     let disk = sysfs::mount(disk, plan.in_microvm).context("build /sys")?;
     let sysctls = mount_proc(settings.memory_bytes, &disk)?;
     cgroups.mount().context("show the Run its cgroups")?;

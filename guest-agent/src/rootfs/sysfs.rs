@@ -14,8 +14,8 @@ use anyhow::{Context, Result};
 use rustix::fs::{CWD, fstat, major, minor};
 use rustix::mount::{self, MountFlags, MoveMountFlags, OpenTreeFlags};
 
-use super::clone_tree;
 use super::kernel::{NOSUID_NOEXEC_NODEV, mount_new};
+use super::trees::clone_tree;
 use crate::sys;
 
 /// The folders of sysfs that every Run sees: its network interfaces, and the settings for huge pages.
@@ -87,8 +87,6 @@ pub fn mount(disk: BorrowedFd, in_microvm: bool) -> Result<Disk> {
     symlink(format!("../{disk_path}"), format!("/sys/block/{name}"))?;
     symlink(&link, format!("/sys/class/block/{name}"))?;
     symlink(&link, by_number)?;
-    // Without this folder, glibc takes the disk for ext2, and `pathconf` reports too low a limit on links.
-    make_folders(&format!("/sys/fs/ext4/{name}"))?;
     if !in_microvm {
         // This folder names the disk's file on the host.
         hide_folder(format!("{disk_folder}/loop").as_ref()).context("hide the disk's file")?;

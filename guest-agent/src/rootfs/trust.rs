@@ -8,14 +8,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::fs::{AtFlags, Dir, OFlags, symlinkat, unlinkat};
-use sandboxd_proto::{BROKER_CERTIFICATE, TRUSTED_CERTIFICATES};
+use sandboxd_proto::{BROKER_CERTIFICATE, BROKER_SUBJECT_HASH, TRUSTED_CERTIFICATES, marks};
 
-use super::{make_folder, open_in_run, replace_file};
+use super::paths::{make_folder, mark_folder, open_in_run, open_regular_in_run, replace_file};
 
 /// The CA bundles of distributions. In one image, several of these are often links to the same file.
 const SYSTEM_BUNDLES: [&str; 12] = [
@@ -45,8 +45,6 @@ const HASHED_FOLDERS: [&str; 4] = [
     "/etc/pki/ca-trust/extracted/pem/directory-hash",
     "/var/lib/ca-certificates/openssl",
 ];
-/// The broker's name in such a folder: what `openssl x509 -subject_hash` prints for its fixed subject.
-const HASHED_NAME: &str = "f99750dd.0";
 
 /// The folders from which `update-ca-trust` and SUSE's `update-ca-certificates` take local certificates when
 /// they rebuild the stores.
@@ -77,6 +75,8 @@ const MAX_PATHS_IN_VARIABLE: usize = 16;
 /// [`TRUSTED_CERTIFICATES`]. `image_variables` has the image's `PATH`, and its variables that name stores.
 pub fn install_broker_certificate(pem: &str, image_variables: &BTreeMap<String, String>) -> io::Result<()> {
     write_file(BROKER_CERTIFICATE, pem)?;
+    let ((folder, certificate), (_, bundle)) = (split(BROKER_CERTIFICATE), split(TRUSTED_CERTIFICATES));
+    mark_folder(folder, marks::GENERATED, format!("{certificate}/{bundle}"))?;
     let mut stores = Stores::new(pem);
     for path in SYSTEM_BUNDLES {
         stores.add_bundle(path)?;
@@ -111,7 +111,7 @@ pub fn install_broker_certificate(pem: &str, image_variables: &BTreeMap<String, 
 
     // A folder may be read-only, as /usr is in the image `host`.
     let _ = write_file(&format!("{DEBIAN_ANCHOR_FOLDER}/{ANCHOR_NAME}"), pem);
-    for folder in ANCHOR_FOLDERS.into_iter().filter(|folder| open(folder, OFlags::DIRECTORY).is_ok()) {
+    for folder in ANCHOR_FOLDERS.into_iter().filter(|folder| open_folder(folder).is_ok()) {
         let _ = write_file(&format!("{folder}/{ANCHOR_NAME}"), pem);
     }
     write_file(TRUSTED_CERTIFICATES, &(String::from_iter(stores.certificates) + pem))
@@ -137,9 +137,9 @@ impl<'a> Stores<'a> {
         if self
             .read(path)
             .is_some_and(|text| text.contains("CERTIFICATE-----") && !text.contains(self.broker))
-            && let Ok(mut file) = open(path, OFlags::WRONLY | OFlags::APPEND)
+            && let Ok(file) = open_in_run(path.as_ref(), OFlags::WRONLY | OFlags::APPEND)
         {
-            file.write_all(format!("\n{}", self.broker).as_bytes())?;
+            File::from(file).write_all(format!("\n{}", self.broker).as_bytes())?;
         }
         Ok(())
     }
@@ -153,9 +153,9 @@ impl<'a> Stores<'a> {
     /// Collects the certificates of a regular file, and returns its text. Returns `None` if the file cannot
     /// be read, or has been read before.
     fn read(&mut self, path: &str) -> Option<String> {
-        let file = open(path, OFlags::RDONLY).ok()?;
+        let file = open_regular_in_run(path.as_ref()).ok()?;
         let metadata = file.metadata().ok()?;
-        if !metadata.is_file() || !self.seen.insert((metadata.dev(), metadata.ino())) {
+        if !self.seen.insert((metadata.dev(), metadata.ino())) {
             return None;
         }
         let mut bytes = Vec::new();
@@ -196,27 +196,32 @@ fn bundles_in_prefix(prefix: &str) -> Vec<String> {
 
 /// Adds the broker's certificate to a hashed folder, if that exists and is writable.
 fn link_broker_by_hash(folder: &str) {
-    if let Ok(folder) = open(folder, OFlags::DIRECTORY) {
-        let _ = unlinkat(&folder, HASHED_NAME, AtFlags::empty());
-        let _ = symlinkat(BROKER_CERTIFICATE, &folder, HASHED_NAME);
+    if let Ok(folder) = open_folder(folder) {
+        let name = format!("{BROKER_SUBJECT_HASH}.0");
+        let _ = unlinkat(&folder, &name, AtFlags::empty());
+        let _ = symlinkat(BROKER_CERTIFICATE, &folder, &name);
     }
 }
 
 /// Returns the names in a folder, or none if it cannot be read.
 fn list(folder: &str) -> Vec<String> {
-    let entries = open(folder, OFlags::DIRECTORY).and_then(Dir::new).into_iter().flatten();
+    let entries = open_folder(folder).and_then(Dir::new).into_iter().flatten();
     let entries = entries.take(MAX_FOLDER_ENTRIES).map_while(Result::ok);
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
 }
 
-/// Opens a path that may be a FIFO or a terminal, without blocking.
-fn open(path: &str, flags: OFlags) -> rustix::io::Result<File> {
-    open_in_run(Path::new(path), flags | OFlags::NONBLOCK | OFlags::NOCTTY).map(File::from)
+fn open_folder(path: &str) -> rustix::io::Result<OwnedFd> {
+    open_in_run(path.as_ref(), OFlags::DIRECTORY)
 }
 
 fn write_file(path: &str, text: &str) -> io::Result<()> {
-    let (folder, name) = path.rsplit_once('/').unwrap_or_default();
+    let (folder, name) = split(path);
     replace_file(&make_folder(folder, None)?, name)?.write_all(text.as_bytes())
+}
+
+/// Splits a path into its folder and its name.
+fn split(path: &str) -> (&str, &str) {
+    path.rsplit_once('/').unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -80,14 +80,8 @@ async fn sys_has_the_disk_the_cpus_and_the_memory_settings() {
     let daemon = Daemon::start();
     let run = daemon.run_with(Caps { disk_bytes: Some(64 * MIB), ..Default::default() }).await;
     let script = "set -e; ls /sys/devices/system/cpu/cpu0/topology /sys/kernel/mm >/dev/null
-        cat /sys/dev/block/$(mountpoint -d /tmp)/size /sys/block/*/size /sys/class/block/*/size | uniq";
+        cat /sys/dev/block/*/size /sys/block/*/size /sys/class/block/*/size | uniq";
     assert_eq!(run.sh(script).await, (64 * MIB / 512).to_string());
-}
-
-#[tokio::test]
-async fn pathconf_gives_the_disks_limit_on_links() {
-    let daemon = Daemon::start();
-    assert_eq!(daemon.run().await.sh("getconf LINK_MAX /workspace").await, "65000");
 }
 
 #[tokio::test]

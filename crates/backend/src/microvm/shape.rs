@@ -6,14 +6,14 @@ use std::fmt;
 
 use crate::with_room_for_agent;
 use sandboxd_model::units::MIB;
-use sandboxd_model::{Allowance, Caps};
+use sandboxd_model::{Allowance, Caps, RunSpec};
 
 /// A guest's RAM is sized for one of two numbers of running calls: this one, or [`MAX_CALLS`] if the Run's
 /// cap on processes is higher. With only two sizes, each different cap does not need its own template.
 const TYPICAL_CALLS: u64 = 256;
 const MAX_CALLS: u64 = 512;
 
-/// The dimensions of a guest that a restore cannot change. Each shape needs its own template.
+/// The properties of a guest that a restore cannot change. Each shape needs its own template.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
     pub vcpus: u32,
@@ -23,9 +23,16 @@ pub struct Shape {
     pub ram: u64,
     /// The size of the Run's disk, in bytes.
     pub disk: u64,
+    /// Whether the guest's seccomp filters and its root filesystem are built for 32-bit programs.
+    pub allow_32_bit: bool,
 }
 
 impl Shape {
+    pub fn for_run(spec: &RunSpec) -> Self {
+        Self { allow_32_bit: spec.allow_32_bit, ..Self::for_caps(&spec.granted.caps) }
+    }
+
+    /// Returns the shape of a guest without 32-bit programs. That setting affects none of the sizes.
     pub fn for_caps(caps: &Caps) -> Self {
         let pids = if caps.pids <= TYPICAL_CALLS { TYPICAL_CALLS } else { MAX_CALLS };
         let jail = with_room_for_agent(&Caps { pids, ..*caps }).memory;
@@ -36,6 +43,7 @@ impl Shape {
             memory: caps.memory,
             ram: (jail + kernel).next_multiple_of(2 * MIB),
             disk: caps.disk,
+            allow_32_bit: false,
         }
     }
 
@@ -58,7 +66,8 @@ pub fn host_reservation(granted: &Allowance) -> Caps {
 
 impl fmt::Display for Shape {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}cpu-{}of{}-disk{}", self.vcpus, self.memory, self.ram, self.disk)
+        let suffix = if self.allow_32_bit { "-32bit" } else { "" };
+        write!(formatter, "{}cpu-{}of{}-disk{}{suffix}", self.vcpus, self.memory, self.ram, self.disk)
     }
 }
 

@@ -2,13 +2,14 @@
 //!
 //! 1. The main filter refuses some arguments, and then applies the lists in `syscalls.allow`.
 //! 2. The listener's filter suspends the system calls that the agent must check or perform.
-//! 3. The [`CallFilter`] blocks what only the agent may use, and 32-bit programs unless the Run allows them.
+//! 3. The [`CallFilter`] blocks what only the agent may use.
 //!
 //! The kernel runs all of them. Killing wins over an errno, an errno over the listener, and the listener over
-//! "allow". Rules for the i386 entry double the time to load a filter, so the first two have them only if the
-//! Run may need them. No rule needs a check for x32 system call numbers, because the allowlist contains none.
+//! "allow". Rules for the i386 entry double the time to load a filter, so the filters have them only if the
+//! Run allows 32-bit programs. No rule needs a check for x32 system call numbers, because the allowlist
+//! contains none.
 //!
-//! [`arguments`], [`sockets`] and [`mod@privileged_files`] have the rules, which are written with [`rule`].
+//! [`arguments`], [`sockets`] and [`privileged_files`] have the rules, which are written with [`rule`].
 //! [`program`] compiles them for each [`architecture`].
 
 mod architecture;
@@ -20,7 +21,6 @@ mod sockets;
 #[cfg(test)]
 mod tests;
 
-use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -30,7 +30,7 @@ use seccompiler::BpfProgram;
 
 use self::architecture::Architecture;
 pub use self::architecture::Syscall;
-use self::privileged_files::{privileged_files, privileged_modes};
+use self::privileged_files::{device_nodes, privileged_modes};
 use self::program::{Action, Step, compile, fail_with};
 pub use self::sockets::{SYS_SETSOCKOPT, SYS_SOCKET, SYS_SOCKETPAIR};
 use crate::sys;
@@ -39,11 +39,7 @@ use crate::sys;
 const FAKE_SUCCESS: Action = fail_with(0);
 
 /// The additional filter that a call's process or a file helper applies just before `execve`.
-pub struct CallFilter {
-    native_only: BpfProgram,
-    with_32_bit: BpfProgram,
-    allows_32_bit: Cell<bool>,
-}
+pub struct CallFilter(BpfProgram);
 
 impl CallFilter {
     fn new(architectures: &[Architecture], writable_host_mounts: bool) -> Result<Self> {
@@ -52,24 +48,11 @@ impl CallFilter {
         let unreadable = ["clone3"].into_iter().chain(writable_host_mounts.then_some("openat2")).collect();
         let steps =
             [Step::Names(unreadable, fail_with(ENOSYS)), Step::Names(vec!["pidfd_getfd"], fail_with(EPERM))];
-        Ok(Self {
-            native_only: compile(&[Architecture::Native], &steps, SECCOMP_RET_ALLOW)?,
-            with_32_bit: compile(architectures, &steps, SECCOMP_RET_ALLOW)?,
-            allows_32_bit: Cell::new(false),
-        })
-    }
-
-    /// Sets whether the processes that start from now on may make 32-bit system calls.
-    pub fn allow_32_bit(&self, is_allowed: bool) {
-        self.allows_32_bit.set(is_allowed);
+        compile(architectures, &steps, SECCOMP_RET_ALLOW).map(Self)
     }
 
     pub fn apply(&self) -> io::Result<()> {
-        sys::apply_filter(self.program())
-    }
-
-    fn program(&self) -> &BpfProgram {
-        if self.allows_32_bit.get() { &self.with_32_bit } else { &self.native_only }
+        sys::apply_filter(&self.0)
     }
 }
 
@@ -87,11 +70,10 @@ fn main_steps(writable_host_mounts: bool) -> Vec<Step> {
         Step::Rules(arguments::core_limit_changes(), FAKE_SUCCESS),
     ];
     if writable_host_mounts {
-        steps.push(Step::Rules(privileged_files(), fail_with(EPERM)));
+        steps.push(Step::Rules(device_nodes(), fail_with(EPERM)));
         steps.push(Step::Rules(arguments::space_reserving_ioctls(), fail_with(EOPNOTSUPP)));
     }
-    let lists =
-        [("[allowed]", SECCOMP_RET_ALLOW), ("[skipped]", FAKE_SUCCESS), ("[EPERM]", fail_with(EPERM))];
+    let lists = [("[allowed]", SECCOMP_RET_ALLOW), ("[EPERM]", fail_with(EPERM))];
     steps.extend(lists.map(|(heading, action)| Step::Names(names_under(heading), action)));
     steps
 }
@@ -128,6 +110,7 @@ fn listener_steps(writable_host_mounts: bool, has_listener: bool) -> Vec<Step> {
         Step::Rules(arguments::quota_syscalls(), notify_or(fail_with(EINVAL))),
         Step::Rules(arguments::core_limit_exchanges(), notify_or(FAKE_SUCCESS)),
         Step::Rules(sockets::hidden_socket_arguments(), notify_or(fail_with(ENOSYS))),
+        Step::Names(vec!["sync"], notify_or(FAKE_SUCCESS)),
     ];
     if writable_host_mounts {
         steps.extend([

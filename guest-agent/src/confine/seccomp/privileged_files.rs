@@ -32,7 +32,7 @@ pub fn privileged_modes() -> Vec<Rule> {
 }
 
 /// Matches the creation of device nodes, which is refused.
-pub fn privileged_files() -> Vec<Rule> {
+pub fn device_nodes() -> Vec<Rule> {
     // A whiteout is a character device that can be created without any capability. Block devices get no rule,
     // because creating one needs CAP_MKNOD, which no process in a Run has.
     let character_device = |mode| masked_is(mode, libc::S_IFMT, libc::S_IFCHR);

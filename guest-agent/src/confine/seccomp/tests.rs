@@ -30,7 +30,7 @@ fn filters(has_listener: bool) -> [BpfProgram; 3] {
     [
         compile(Architecture::ALL, &main_steps(true), fail_with(ENOSYS)).unwrap(),
         compile(Architecture::ALL, &listener_steps(true, has_listener), SECCOMP_RET_ALLOW).unwrap(),
-        CallFilter::new(Architecture::ALL, true).unwrap().with_32_bit,
+        CallFilter::new(Architecture::ALL, true).unwrap().0,
     ]
 }
 
@@ -51,7 +51,7 @@ fn names_with_rules() -> Vec<&'static str> {
 /// lost.
 #[test]
 fn every_name_is_a_system_call_and_is_in_one_list() {
-    let mut listed = ["[allowed]", "[skipped]", "[EPERM]"].map(names_under).concat();
+    let mut listed = ["[allowed]", "[EPERM]"].map(names_under).concat();
     for name in listed.iter().chain(&names_with_rules()) {
         let known = name.parse::<syscalls::x86_64::Sysno>().is_ok()
             || name.parse::<syscalls::aarch64::Sysno>().is_ok()
@@ -99,7 +99,7 @@ fn the_rules_give_the_same_answers_on_each_architecture() {
         ("openat2", &[], fail_with(ENOSYS), fail_with(ENOSYS)),
         ("pidfd_getfd", &[], denied, denied),
         ("mount", &[], denied, denied),
-        ("sync", &[], FAKE_SUCCESS, FAKE_SUCCESS),
+        ("sync", &[], suspended, FAKE_SUCCESS),
         ("ioctl", &[0, 1 << 32 | libc::TIOCSTI], denied, denied),
         ("ioctl", &[0, 0x402c_5828], fail_with(EOPNOTSUPP), fail_with(EOPNOTSUPP)),
         ("mknodat", &[0, 0, libc::S_IFCHR as u64], denied, denied),
@@ -138,8 +138,8 @@ fn other_architectures_are_killed() {
     for filter in filters(true) {
         assert_eq!(interpret(&filter, ARM, 1, [0; 6]), SECCOMP_RET_KILL_PROCESS);
     }
-    let by_default = CallFilter::new(Architecture::ALL, false).unwrap();
-    assert_eq!(interpret(by_default.program(), Architecture::I386.id(), 1, [0; 6]), SECCOMP_RET_KILL_PROCESS);
+    let by_default = CallFilter::new(Architecture::covered(false), false).unwrap();
+    assert_eq!(interpret(&by_default.0, Architecture::I386.id(), 1, [0; 6]), SECCOMP_RET_KILL_PROCESS);
 }
 
 #[test]
