@@ -27,7 +27,6 @@ pub struct Agent {
 impl Agent {
     /// `start_time` is the instant from which the Run's TTL is counted.
     pub fn new(spawner: Spawner, settings: &Settings, start_time: std::time::Instant) -> Self {
-        spawner.filter.allow_32_bit(settings.allow_32_bit);
         Self {
             spawner,
             quotas: Quotas::default(),
@@ -40,7 +39,6 @@ impl Agent {
     /// Applies the settings of the Run that a microVM's guest has just been assigned to.
     pub fn apply_settings(&self, settings: &Settings) {
         self.allow_root.set(settings.allow_root);
-        self.spawner.filter.allow_32_bit(settings.allow_32_bit);
         self.deadline.send_replace(Instant::now() + Duration::from_millis(settings.ttl_millis));
     }
 

@@ -46,11 +46,12 @@
 //!   keeps setuid files out of writable mounts. [`notifications`] passes them the suspended system calls.
 //! - [`delegation`] performs the suspended system calls whose arguments a seccomp filter cannot read. It
 //!   shares [`request_queue`] and [`thread_status`] with [`setid`].
+//! - [`sync`] flushes the Run's own filesystems in place of the system call of that name.
 //! - [`users`] reads the Run's user database, [`failure`] builds error replies, and [`sys`] wraps raw system
 //!   calls.
 //!
-//! The program's only threads besides the main one are in `calls::pipe_workers`. The safety of [`sys::fork`]
-//! depends on the rules that they follow.
+//! The program's only threads besides the main one are in `calls::pipe_workers` and [`sync`]. The safety of
+//! [`sys::fork`] depends on the rules that they follow.
 
 mod agent;
 mod calls;
@@ -72,6 +73,7 @@ mod request_queue;
 mod rootfs;
 mod server;
 mod setid;
+mod sync;
 mod sys;
 mod thread_status;
 mod users;

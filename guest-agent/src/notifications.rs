@@ -14,7 +14,9 @@ use crate::agent::Agent;
 use crate::confine::Syscall;
 use crate::delegation::{self, Delegation};
 use crate::mount_watch::MountWatch;
+use crate::request_queue::RequestQueue;
 use crate::setid::{Emulator, OwnMounts, Request};
+use crate::sync::{self, Filesystems};
 use crate::sys::{self, Answer};
 
 /// Answers the suspended system calls. Returns only if the listener cannot be registered with the runtime.
@@ -23,16 +25,19 @@ pub async fn serve(
     agent: &Agent,
     mount_watch: Option<&MountWatch>,
     own_mounts: OwnMounts,
+    filesystems: Filesystems,
 ) -> io::Result<()> {
     let Some(listener) = listener else { return std::future::pending().await };
     let listener = sys::register(listener)?;
     let emulator = Emulator::new(listener.as_fd(), own_mounts, &agent.landlocked_calls);
     let delegation = Delegation::new(listener.as_fd(), &agent.spawner.cgroups);
+    let syncs = RequestQueue::new();
     let dispatch = async {
         loop {
             // Receiving and answering both fail if the thread was killed meanwhile.
             if let Ok(notification) = listener.async_io(Interest::READABLE, receive).await
-                && let Some(answer) = decide(&notification, agent, mount_watch, &emulator, &delegation)
+                && let Some(answer) =
+                    decide(&notification, agent, mount_watch, &emulator, &delegation, &syncs)
             {
                 let _ = sys::answer_seccomp_notification(listener.as_fd(), notification.id, answer);
             }
@@ -43,6 +48,7 @@ pub async fn serve(
         result = dispatch => result,
         () = emulator.run() => Ok(()),
         () = delegation.run() => Ok(()),
+        () = sync::serve(listener.as_fd(), &syncs, &filesystems) => Ok(()),
     }
 }
 
@@ -61,6 +67,7 @@ fn decide(
     mount_watch: Option<&MountWatch>,
     emulator: &Emulator,
     delegation: &Delegation,
+    syncs: &RequestQueue<u64>,
 ) -> Option<Answer> {
     let syscall @ Syscall { name, args } = Syscall::of(&notification.data);
     let (thread, cgroups) = (notification.pid, &agent.spawner.cgroups);
@@ -75,6 +82,7 @@ fn decide(
         "landlock_restrict_self" => {
             allow_or(agent.landlocked_calls.add(thread, cgroups).is_ok(), libc::EPERM)
         }
+        "sync" => syncs.push(notification.id),
         "socketcall" | "prlimit64" => {
             delegation.submit(delegation::Request { id: notification.id, thread, syscall })
         }

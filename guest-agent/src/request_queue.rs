@@ -1,4 +1,4 @@
-//! The queue in which suspended system calls wait for a helper process of `setid` or `delegation`.
+//! The queue in which suspended system calls wait for `setid`, `delegation` or `sync`.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;

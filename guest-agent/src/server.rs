@@ -2,7 +2,8 @@
 //!
 //! `jail` calls [`run`] once the agent is confined. The daemon opens one connection for each operation, and
 //! `handle_connection` dispatches it to `calls`, `files`, `forward` or `host_ports`. All of that runs on
-//! the main thread, so shared state uses `Rc` and `Cell`. Only `calls::pipe_workers` has other threads.
+//! the main thread, so shared state uses `Rc` and `Cell`. Only `calls::pipe_workers` and `sync` have other
+//! threads.
 
 use std::cell::Cell;
 use std::io;
@@ -31,6 +32,7 @@ use crate::mount_watch::MountWatch;
 use crate::process::{Cgroups, Reaper, Spawner, pipe_locks, signals};
 use crate::protocol::{DONE, OperationError, receive, send};
 use crate::setid::OwnMounts;
+use crate::sync::Filesystems;
 use crate::{files, forward, notifications, sys};
 
 /// The limit on each of the two phases after the Run's deadline: first the calls end, and then the daemon
@@ -52,6 +54,7 @@ pub struct Resources {
     pub parent_socket: Option<std::os::unix::net::UnixStream>,
     /// The mount of the Run's disk, which is used to measure disk usage.
     pub disk: OwnedFd,
+    pub filesystems: Filesystems,
     pub cgroups: Cgroups,
     pub filters: Filters,
     /// Ends the Run if it is filling the filesystem behind a writable mount. It is `None` if the Run has no
@@ -80,6 +83,7 @@ pub fn run(resources: Resources) -> Result<()> {
         listener,
         parent_socket,
         disk,
+        filesystems,
         cgroups,
         filters,
         mount_watch,
@@ -112,7 +116,7 @@ pub fn run(resources: Resources) -> Result<()> {
         tokio::select! {
             result = agent.spawner.reaper.run() => result.context("reap processes"),
             result = accept(&server, sys::register(listener)?) => result,
-            result = notifications::serve(filters.listener, &agent, mount_watch.as_ref(), own_mounts) => result.context("answer suspended system calls"),
+            result = notifications::serve(filters.listener, &agent, mount_watch.as_ref(), own_mounts, filesystems) => result.context("answer suspended system calls"),
             result = server.watch_parent(parent_socket) => result.context("watch the parent socket"),
             result = server.watch_mounts(mount_watch.as_ref()) => result.context("watch the writable mounts"),
             () = server.shut_down_at_deadline() => Ok(()),

@@ -46,8 +46,8 @@ pub fn fork(flags: libc::c_int, cgroup: Option<BorrowedFd>, child: impl FnOnce()
     };
     let fork_lock = FORK_LOCK.lock();
     // SAFETY: `arguments` outlives the system call and holds no pointer. The child gets its own copy of the
-    // memory and the descriptors, as asserted above. The only other threads are `calls::pipe_workers`. They
-    // follow the rule of `FORK_LOCK`, so they hold no lock that the child needs in that copy.
+    // memory and the descriptors, as asserted above. The only other threads are in `calls::pipe_workers` and
+    // `sync`. They follow the rule of `FORK_LOCK`, so they hold no lock that the child needs in that copy.
     let pid = check(unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of::<libc::clone_args>()) })?;
     drop(fork_lock);
     if let Some(pid) = Pid::from_raw(pid as i32) {

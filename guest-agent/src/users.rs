@@ -13,9 +13,10 @@ use std::path::Path;
 use rustix::fs::OFlags;
 use sandboxd_proto::agent::IdMap;
 use sandboxd_proto::ids::{COMMON_IDS, parse_id};
+use sandboxd_proto::marks;
 use sandboxd_proto::passwd::{self, Record, UNLISTED_USER_HOME};
 
-use crate::rootfs::{open_in_run, open_regular_in_run};
+use crate::rootfs::{mark, mark_folder, open_in_run, open_regular_in_run};
 
 const FIRST_ORDINARY_ID: u32 = 1000;
 const NOBODY: u32 = 65534;
@@ -62,15 +63,16 @@ pub fn add(name: &str) -> io::Result<User> {
     let id = (FIRST_ORDINARY_ID..NOBODY)
         .find(|id| !taken.contains(id))
         .ok_or(io::Error::other("no id is free"))?;
-    let home = format!("/home/{name}");
-    let lines = [format!("{name}:x:{id}:{id}::{home}:/bin/sh\n"), format!("{name}:x:{id}:\n")];
-    for ((path, text), line) in databases.iter().zip(lines) {
+    for ((path, text), line) in databases.iter().zip(passwd::lines_for(name, id)) {
         let separator = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
         let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::NOCTTY;
-        File::from(open_in_run(Path::new(path), flags)?)
-            .write_all(format!("{separator}{line}").as_bytes())?;
+        let mut file = File::from(open_in_run(Path::new(path), flags)?);
+        file.write_all(format!("{separator}{line}\n").as_bytes())?;
+        mark(file, marks::USER, id.to_string());
     }
-    Ok(User { name: name.into(), uid: id, gid: id, groups: Vec::new(), home })
+    // Programs such as `useradd` replace the files, which then lose their marks.
+    mark_folder("/etc", marks::USER, id.to_string())?;
+    Ok(User { name: name.into(), uid: id, gid: id, groups: Vec::new(), home: format!("/home/{name}") })
 }
 
 /// Reads a user database, or returns an empty string if it is not a readable regular file. Root in the Run

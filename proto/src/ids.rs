@@ -36,4 +36,12 @@ impl IdMap {
             Some(range.host_first + offset)
         })
     }
+
+    /// Returns the Run's id for an id on the host, or `None` if the Run does not have that id.
+    pub fn to_run(&self, id: u32) -> Option<u32> {
+        self.ranges.iter().find_map(|range| {
+            let offset = id.checked_sub(range.host_first).filter(|offset| *offset < range.count)?;
+            Some(range.first + offset)
+        })
+    }
 }

@@ -21,6 +21,11 @@ pub fn decode(bytes: &[u8]) -> String {
     String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_BYTES)]).replace('\0', "")
 }
 
+/// Returns the lines of `/etc/passwd` and `/etc/group` with which the agent adds a user, without newlines.
+pub fn lines_for(name: &str, id: u32) -> [String; 2] {
+    [format!("{name}:x:{id}:{id}::/home/{name}:/bin/sh"), format!("{name}:x:{id}:")]
+}
+
 /// Returns the first valid record for `user`, which is a name or a uid.
 pub fn find<'a>(passwd: &'a str, user: &str) -> Option<Record<'a>> {
     let wanted_uid = parse_id(user);

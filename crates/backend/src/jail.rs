@@ -93,7 +93,8 @@ pub fn create(
         // 5. Start the launcher before the disk exists, so that it makes the namespaces in the meantime.
         let plan = JailPlan {
             settings: Some(agent_settings(id, spec)),
-            uid_base: lease.base(),
+            layer_count: 1,
+            keep_hard_links: false,
             ids: Some(lease.id_map(&extra_ids)),
             agent_uid: lease.agent_uid(),
             staging_dir: path_to_string(&resources.dir),

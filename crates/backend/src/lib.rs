@@ -292,6 +292,7 @@ fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
         workdir: spec.defaults.workdir.clone(),
         allow_root: spec.allow_root,
         allow_32_bit: spec.allow_32_bit,
+        use_image_as_is: spec.is_build_step,
         ttl_millis: spec.granted.ttl.as_millis() as u64,
         memory_bytes: spec.granted.caps.memory,
         cpus: spec.granted.caps.cpus.ceil() as u32,

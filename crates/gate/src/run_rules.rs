@@ -106,6 +106,7 @@ pub fn validate_with_profile(
         allow_root: profile.allow_root,
         allow_setuid: false,
         allow_32_bit: profile.allow_32_bit,
+        is_build_step: false,
         granted,
         max: max.clone(),
         labels: request.labels,

@@ -88,6 +88,8 @@ pub fn match_saved_run(spec: &mut RunSpec, saved: &RunSpec) -> Result<()> {
             let problem = "the profile lacks `allow_32_bit`, which the snapshot's processes would keep";
             return Err(Error::for_field(Reason::AboveProfileMax, "snapshot", problem));
         }
+        // The guest's filters and its root filesystem were built for this setting.
+        spec.allow_32_bit = saved.allow_32_bit;
     }
     for secret in &mut spec.secrets {
         if let Some(old) = saved.secrets.iter().find(|old| old.name == secret.name) {

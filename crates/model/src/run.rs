@@ -230,6 +230,9 @@ pub struct RunSpec {
     /// Whether programs may make i386 system calls.
     #[serde(default)]
     pub allow_32_bit: bool,
+    /// Whether the Run executes a step of a build. It then gets no user or folder that its image lacks.
+    #[serde(default)]
+    pub is_build_step: bool,
     /// The values that are in effect for this Run.
     pub granted: Allowance,
     /// The profile's maximums, which limit later requests such as calls and changes to the egress rules.

@@ -69,6 +69,7 @@ pub async fn prepare(vmm: &Vmm, shape: &Shape) -> Result<UnixStream> {
         memory_bytes: shape.memory,
         cpus: shape.vcpus,
         output_budget_bytes: limits::OUTPUT_PER_RUN,
+        allow_32_bit: shape.allow_32_bit,
     };
     frame::write(&mut init, &plan).await?;
     await_ready(&mut init).await?;

@@ -86,14 +86,7 @@ impl Microvms {
         let gather = move || {
             let artifacts = Artifacts::open(&config, &host, &spec)?;
             let mount_sources = if snapshot.is_some() { Vec::new() } else { host.open_mounts(&spec)? };
-            Ok(BuildInputs {
-                id,
-                shape: Shape::for_caps(&spec.granted.caps),
-                spec,
-                artifacts,
-                mount_sources,
-                snapshot,
-            })
+            Ok(BuildInputs { id, shape: Shape::for_run(&spec), spec, artifacts, mount_sources, snapshot })
         };
         let inputs = Arc::new(blocking(gather).await?);
         if let Some(dir) = &inputs.snapshot {
