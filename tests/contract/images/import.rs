@@ -77,7 +77,7 @@ fn an_invalid_archive_is_refused_with_its_cause_and_replaces_nothing() {
         ("b'not an archive' * 100", "not a tar archive"),
         ("layer(file('a', bytes(5000)))[:2000]", "cut short"),
         ("gzip.compress(layer(file('a', os.urandom(5000))))[:2000]", "cannot be used"),
-        ("__import__('lzma').compress(layer(file('a')))", "packed with xz"),
+        ("__import__('lzma').compress(layer(file('a', os.urandom(5000))))[:2000]", "cannot be used"),
         ("layer(file('manifest.json', b'[{'))", "manifest.json is malformed"),
         ("layer(file('oci-layout'))", "lacks \"index.json\""),
         ("layout(blob({'schemaVersion': 1}))", "schema 1"),

@@ -1,30 +1,56 @@
-//! Decompresses gzip and zstd streams, for the `ingest` crate.
+//! Decompresses gzip, zstd, bzip2 and xz streams, for the `worker` crate.
 //!
 //! The format is detected from the first bytes, because media types are often wrong and uploaded archives
 //! have none.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
+use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::MultiGzDecoder;
+use lzma_rust2::XzReader;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 pub const BUFFER_BYTES: usize = 128 << 10;
+/// How many bytes at the start of a stream tell its format.
+pub const MAGIC_BYTES: u64 = 6;
+/// The most memory that an xz stream may ask for. `xz -9` needs 65 MiB.
+const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
+
+enum Format {
+    Bzip2,
+    Gzip,
+    Xz,
+    Zstd,
+}
+
+fn detect(start: &[u8]) -> Option<Format> {
+    match start {
+        [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41, ..] => Some(Format::Bzip2),
+        [0x1f, 0x8b, 8, ..] => Some(Format::Gzip),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Format::Xz),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Format::Zstd),
+        _ => None,
+    }
+}
+
+/// Whether a stream that starts with these [`MAGIC_BYTES`] is compressed.
+pub fn is_compressed(start: &[u8]) -> bool {
+    detect(start).is_some()
+}
 
 /// Returns a reader of the decompressed `source`. A source that is not compressed is passed through.
 pub fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut start = Vec::new();
-    source.by_ref().take(6).read_to_end(&mut start)?;
-    let source = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(start.clone()).chain(source));
-    let unknown = |name| io::Error::other(format!("it is packed with {name}; use gzip, zstd or plain tar"));
-    Ok(match start[..] {
-        [0x1f, 0x8b, 8, ..] => Box::new(MultiGzDecoder::new(source)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(Zstd { source, frame: FrameDecoder::new() })
-        }
-        [0xfd, b'7', b'z', b'X', b'Z', 0] => return Err(unknown("xz")),
-        [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41] => return Err(unknown("bzip2")),
-        _ => Box::new(source),
+    source.by_ref().take(MAGIC_BYTES).read_to_end(&mut start)?;
+    let format = detect(&start);
+    let source = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(start).chain(source));
+    Ok(match format {
+        Some(Format::Bzip2) => Box::new(MultiBzDecoder::new(source)),
+        Some(Format::Gzip) => Box::new(MultiGzDecoder::new(source)),
+        Some(Format::Xz) => Box::new(XzReader::new_mem_limit(source, true, MAX_XZ_MEMORY_KIB)),
+        Some(Format::Zstd) => Box::new(Zstd { source, frame: FrameDecoder::new() }),
+        None => Box::new(source),
     })
 }
 

@@ -1,13 +1,15 @@
-//! The formats of container images. The `ingest` crate reads every pull and import through these.
+//! The formats of container images. The `ingest` and `worker` crates read every image through these.
 //!
 //! `oci` parses indexes, manifests and configs, and `challenge` parses a registry's request for credentials. A
 //! layer passes through `blob`, which checks its digest, then `compression`, and then `tarball`.
+//! `tar_writer` writes the archive of an export.
 
 pub mod blob;
 pub mod challenge;
 pub mod compression;
 mod error;
 pub mod oci;
+pub mod tar_writer;
 pub mod tarball;
 
 pub use self::error::{bad_image, read_error};

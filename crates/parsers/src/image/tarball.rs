@@ -1,4 +1,4 @@
-//! Reads the members of a tar stream, for the `ingest` crate.
+//! Reads the members of a tar stream, for the `worker` crate.
 //!
 //! The `tar` crate is used only to decode the fields of a header. Its own reader would hold an extended
 //! header of any size in memory, and it fails on an attribute whose value contains a newline.
@@ -19,6 +19,7 @@ const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// One entry of an archive, with its extended headers applied.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Member {
     pub kind: EntryType,
     pub path: Vec<u8>,
@@ -40,6 +41,24 @@ pub struct Tarball<R> {
     source: Take<R>,
     /// The position in the stream at which the current header or content ends.
     end: u64,
+}
+
+impl Member {
+    /// Returns an empty member that belongs to root, has the mode 0644, and dates from 1970.
+    pub fn new(kind: EntryType, path: &[u8]) -> Self {
+        Self {
+            kind,
+            path: path.into(),
+            link: Vec::new(),
+            mode: 0o644,
+            uid: 0,
+            gid: 0,
+            modified: Timespec { tv_sec: 0, tv_nsec: 0 },
+            attributes: Records::new(),
+            size: 0,
+            offset: 0,
+        }
+    }
 }
 
 impl<R: Read> Tarball<R> {
