@@ -10,7 +10,7 @@
 //!
 //! ```text
 //! 0x7000_0000   the low block of each slot
-//! 0x7ffd_0000   the agent of each slot
+//! 0x7ffd_0000   the agent of each slot, and at the end the workers
 //! 0x7ffe_0000   (systemd's "foreign" range)
 //! 0x7fff_0000   fixed stand-ins, see `stand_ins`
 //! 0xbff0_0000   claimed stand-ins
@@ -41,6 +41,8 @@ const HIGH_BLOCK_SIZE: u32 = 1 << 18;
 /// The most ids that a jail can have beyond [`COMMON_IDS`]. Each takes a line of the id map, and the kernel
 /// accepts less than 4 KiB of lines.
 pub const MAX_EXTRA_IDS: usize = 160;
+/// The uid and gid of the workers that unpack images. It is the last id of the agents' block.
+pub const WORKER_ID: u32 = FIRST_LOW_ID + (SLOTS + 1) * LOW_BLOCK_SIZE - 1;
 
 /// A leased range of uids, and one more uid for the Run's agent. Dropping it does not release it.
 #[derive(Clone, Copy, Debug)]

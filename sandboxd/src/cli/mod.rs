@@ -97,6 +97,12 @@ pub fn main() -> i32 {
     if first_args == [checker::COMMAND] {
         return checker::serve().map_or(1, |()| 0);
     }
+    // Another hidden argument makes it a worker, which handles the files of an image.
+    if let [command, job] = &first_args[..]
+        && command == sandboxd_worker::COMMAND
+    {
+        return sandboxd_worker::serve(&job.to_string_lossy()).map_or(1, |()| 0);
+    }
     completion::answer_if_asked();
     let forwards_exit_status = first_args == ["mcp", "run"]
         || first_args == ["mcp", "serve"]
