@@ -1,6 +1,6 @@
-//! Packs a folder as a GNU tar archive, for the CLI's uploads and the agent's downloads.
+//! Packs a folder as a GNU tar archive, for the CLI's uploads and build contexts, and the agent's downloads.
 //!
-//! Only files, folders and links are packed, and setuid, setgid and sticky bits are dropped.
+//! Only files, folders and links are packed. Setuid, setgid and sticky bits are kept only in a build context.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -24,22 +24,31 @@ pub struct Packer<W: Write> {
     archive: Builder<W>,
     /// The name under which each hard-linked file was first packed, keyed by device and inode.
     first_names: HashMap<(u64, u64), PathBuf>,
+    is_for_build: bool,
 }
 
 impl<W: Write> Packer<W> {
     pub fn new(to: W) -> Self {
-        Self { archive: Builder::new(to), first_names: HashMap::new() }
+        Self { archive: Builder::new(to), first_names: HashMap::new(), is_for_build: false }
+    }
+
+    /// Creates a packer for a build context. Its entries have their exact modes and belong to root. Holes are
+    /// written as zeros, because the daemon refuses sparse entries.
+    pub fn for_build(to: W) -> Self {
+        Self { is_for_build: true, ..Self::new(to) }
     }
 
     /// Adds an entry named `.`, which carries the modification time of the folder itself.
     pub fn add_root(&mut self, folder: &Path) -> io::Result<()> {
-        self.archive.append_data(&mut header_for(&folder.metadata()?), ".", io::empty())
+        let mut header = self.header_for(&folder.metadata()?);
+        self.archive.append_data(&mut header, ".", io::empty())
     }
 
     /// Adds the symlink at `path` under `name`, and ends the archive.
     pub fn pack_symlink(mut self, path: &Path, name: &Path) -> io::Result<()> {
-        self.archive.append_link(&mut header_for(&path.symlink_metadata()?), name, fs::read_link(path)?)?;
-        self.archive.finish()
+        let mut header = self.header_for(&path.symlink_metadata()?);
+        self.archive.append_link(&mut header, name, fs::read_link(path)?)?;
+        self.finish()
     }
 
     /// Adds the folder's contents and ends the archive. Calls `skipped` for each pipe, socket and device.
@@ -62,19 +71,24 @@ impl<W: Write> Packer<W> {
                 }
             }
         }
-        self.archive.finish().map_err(|error| PackError(PathBuf::new(), error))
+        self.finish().map_err(|error| PackError(PathBuf::new(), error))
     }
 
-    /// Adds the entry at `path` under `name`. Returns whether the entry is a folder.
-    fn add(&mut self, path: &Path, name: &Path, skipped: &mut impl FnMut(&Path)) -> io::Result<bool> {
+    pub fn finish(mut self) -> io::Result<()> {
+        self.archive.finish()
+    }
+
+    /// Adds the entry at `path` under `name`, without a folder's contents. Returns whether it is a folder.
+    pub fn add(&mut self, path: &Path, name: &Path, skipped: &mut impl FnMut(&Path)) -> io::Result<bool> {
         let metadata = match path.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             metadata => metadata?,
         };
+        let mut header = self.header_for(&metadata);
         if metadata.is_symlink() {
-            self.archive.append_link(&mut header_for(&metadata), name, fs::read_link(path)?)?;
+            self.archive.append_link(&mut header, name, fs::read_link(path)?)?;
         } else if metadata.is_dir() {
-            self.archive.append_data(&mut header_for(&metadata), name, io::empty())?;
+            self.archive.append_data(&mut header, name, io::empty())?;
         } else if metadata.is_file() {
             self.add_file(path, name)?;
         } else {
@@ -91,7 +105,7 @@ impl<W: Write> Packer<W> {
         if !metadata.is_file() {
             return Err(io::Error::other("it was replaced while it was being read"));
         }
-        let mut header = header_for(&metadata);
+        let mut header = self.header_for(&metadata);
         if metadata.nlink() > 1 {
             let inode = (metadata.dev(), metadata.ino());
             if let Some(first_name) = self.first_names.get(&inode) {
@@ -101,7 +115,9 @@ impl<W: Write> Packer<W> {
             }
             self.first_names.insert(inode, name.into());
         }
-        if let Some(extents) = data_extents(&file, metadata.len()) {
+        if !self.is_for_build
+            && let Some(extents) = data_extents(&file, metadata.len())
+        {
             return self.add_sparse(header, name, &file, extents, metadata.len());
         }
         file.rewind()?;
@@ -143,13 +159,17 @@ impl<W: Write> Packer<W> {
         }
         io::copy(&mut io::repeat(0).take(stored.next_multiple_of(TAR_BLOCK_BYTES) - stored), out).map(drop)
     }
-}
 
-fn header_for(metadata: &Metadata) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_metadata(metadata);
-    header.set_mode(metadata.mode() & 0o777);
-    header
+    fn header_for(&self, metadata: &Metadata) -> Header {
+        let mut header = Header::new_gnu();
+        header.set_metadata(metadata);
+        header.set_mode(metadata.mode() & if self.is_for_build { 0o7777 } else { 0o777 });
+        if self.is_for_build {
+            header.set_uid(0);
+            header.set_gid(0);
+        }
+        header
+    }
 }
 
 /// Fills the sparse table of one header block, and returns the extents that did not fit.
