@@ -123,6 +123,44 @@ async fn cp_names_the_pipes_that_it_skips_and_can_be_repeated_over_read_only_fol
 }
 
 #[tokio::test]
+async fn cp_keeps_the_time_of_a_single_file_both_ways() {
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let (run, host) = (daemon.run().await, host.path());
+    for seconds in ["1000000000", "-1000"] {
+        on_host(host, &format!("echo text >in; touch -d @{seconds} in"));
+        for pair in [["in", "RUN:file"], ["RUN:file", "out"]] {
+            assert_eq!(cp(&daemon, &run, host, &pair), (true, String::new()), "{pair:?}");
+        }
+        assert_eq!([run.sh("stat -c %Y file").await, on_host(host, "stat -c %Y out")], [seconds; 2]);
+    }
+}
+
+#[tokio::test]
+async fn a_user_can_download_into_its_own_read_only_folders_which_stay_read_only() {
+    const USER: u32 = 54003;
+    let (daemon, host) = (Daemon::start(), scratch_dir());
+    let (run, host) = (daemon.client_as(USER).create(Default::default()).await.unwrap(), host.path());
+    run.sh("mkdir -p t/ro; echo new >t/ro/file; head -c 1M /dev/urandom >large").await;
+    // The user may have no access to the folder in which the program was built.
+    fs::copy(sandboxd(), host.join("sandboxd")).unwrap();
+    on_host(
+        host,
+        "chmod 755 .; mkdir -p out/ro foreign; echo old >out/ro/file; chmod 555 out out/ro foreign",
+    );
+    on_host(host, &format!("chown -R {USER} out"));
+    let download = |source: &str, destination: &str| {
+        let script = format!("./sandboxd cp --max-size 64K {}:{source} {destination}", run.id);
+        let mut command = Command::new("sh");
+        command.args(["-c", &script]).current_dir(host).env("SANDBOXD_ADDRESS", daemon.path("socket"));
+        command.uid(USER).gid(SOCKET_GID).output().unwrap().status.success()
+    };
+    assert!(download("t/.", "out") && download("t/ro/file", "out"));
+    assert!(!download("large", "out") && !download("t/.", "foreign"));
+    let state = on_host(host, "stat -c %a out out/ro foreign; ls -A out; cat out/file out/ro/file");
+    assert_eq!(state, "555\n555\n555\nfile\nro\nnew\nnew");
+}
+
+#[tokio::test]
 async fn cp_refuses_a_dash_and_a_named_pipe_but_reads_a_descriptors_pipe() {
     let (daemon, host) = (Daemon::start(), scratch_dir());
     let (run, host) = (daemon.run().await, host.path());

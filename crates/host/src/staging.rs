@@ -14,7 +14,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{AtFlags, Mode, OFlags, linkat, mkdirat, openat, readlinkat, renameat, symlinkat, unlinkat};
+use rustix::fs::{
+    Access, AtFlags, Mode, OFlags, accessat, fchmod, fstat, linkat, mkdirat, openat, readlinkat, renameat,
+    symlinkat, unlinkat,
+};
 use rustix::io::Errno;
 use tempfile::TempDir;
 
@@ -58,15 +61,19 @@ pub struct Staging {
     dir: TempDir,
     opened: OwnedFd,
     count: u64,
+    /// This field comes last, so that `dir` is removed while the base folder is still writable.
+    _base_access: Option<WriteAccess>,
 }
 
 impl Staging {
     /// Creates a staging folder inside `base`, for files that will be installed in `base` or beneath it.
     pub fn new(base: &Path) -> io::Result<Self> {
+        let opened_base = File::open(base).map(OwnedFd::from);
+        let _base_access = opened_base.ok().as_ref().and_then(WriteAccess::grant);
         let private = Permissions::from_mode(0o700);
         let dir = tempfile::Builder::new().prefix(".download-").permissions(private).tempdir_in(base)?;
         let opened = rustix::fs::open(dir.path(), FOLDER_FLAGS, Mode::empty())?;
-        Ok(Self { base: base.into(), dir, opened, count: 0 })
+        Ok(Self { base: base.into(), dir, opened, count: 0, _base_access })
     }
 
     pub fn path(&self) -> &Path {
@@ -119,6 +126,7 @@ impl Staging {
         filter: &mut Filter,
     ) -> io::Result<()> {
         filter(self, path, &mut folder)?;
+        let _access = WriteAccess::grant(opened);
         for (name, node) in folder.entries {
             let path = path.join(&name);
             let with_path = |error: io::Error| io::Error::new(error.kind(), format!("{path:?}: {error}"));
@@ -176,6 +184,30 @@ impl Staging {
         )?);
         sandboxd_archive::copy_with_holes(&mut from, &to, |_| Ok(()))?;
         to.set_modified(metadata.modified()?)
+    }
+}
+
+/// Keeps a read-only folder writable for its owner. Dropping it restores the folder's mode.
+struct WriteAccess {
+    folder: OwnedFd,
+    mode: Mode,
+}
+
+impl WriteAccess {
+    /// Returns `None` if this process can write to `folder` already, or if it may not change the mode. In the
+    /// second case, the error comes from the first write.
+    fn grant(folder: &OwnedFd) -> Option<Self> {
+        accessat(folder, ".", Access::WRITE_OK, AtFlags::empty())
+            .err()
+            .filter(|errno| *errno == Errno::ACCESS)?;
+        let (mode, folder) = (Mode::from_raw_mode(fstat(folder).ok()?.st_mode), folder.try_clone().ok()?);
+        fchmod(&folder, mode | Mode::WUSR).ok().map(|()| Self { folder, mode })
+    }
+}
+
+impl Drop for WriteAccess {
+    fn drop(&mut self) {
+        let _ = fchmod(&self.folder, self.mode);
     }
 }
 

@@ -183,7 +183,8 @@ async fn upload(client: &Client, source: PathBuf, mut to: Location, follow_link:
             let mut file = if is_pipe { open_pipe(&path) } else { File::open(path) }?;
             io::copy(&mut file, &mut counter.wrap_write(out)).map(drop)
         });
-        let start = Start { location: Some(to), mode };
+        let modify_time = metadata.modified().ok().filter(|_| metadata.is_file()).map(Into::into);
+        let start = Start { location: Some(to), mode, modify_time };
         let start = if is_sparse { Part::SparseStart(start) } else { Part::Start(start) };
         let parts = stream::once(ready(start))
             .chain(content.map(|data| data.map_or(Part::Finish(Finish {}), Part::Data)));

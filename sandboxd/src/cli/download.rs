@@ -195,7 +195,10 @@ fn receive_file(
             // errors.
             let _ = std::os::unix::fs::fchown(&*file, Some(old.uid()), Some(old.gid()));
         }
-        budget.copy(&mut content, file).map(drop)
+        budget.copy(&mut content, file)?;
+        // Ignore a failure: the Run may report a time that this machine cannot store.
+        let _ = info.modify_time.and_then(|time| time.try_into().ok()).map(|time| file.set_modified(time));
+        Ok(())
     })?;
     let tree = Folder { entries: [(name.clone(), Node::File(staged))].into(), ..Folder::default() };
     install(staging, tree, &base, Some(base.join(name)))

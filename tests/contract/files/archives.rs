@@ -119,7 +119,11 @@ async fn an_upload_can_be_repeated_over_setgid_folders_in_a_writable_mount() {
         upload_archive(&run, "/data/shared", archive(&entries)).await.unwrap();
     }
     assert_eq!(["shared", "shared/plain", "shared/new/file"].map(mode), [0o2775, 0o2755, 0o755]);
-    assert_eq!(["shared/new", "shared/ro"].map(|name| mode(name) & 0o777), [0o555; 2]);
+    assert_eq!(["shared/new", "shared/ro"].map(mode), [0o2555; 2]);
+
+    run.sh("mkdir -p own/ro; chmod 2555 own/ro").await;
+    upload_archive(&run, "own", archive(&entries)).await.unwrap();
+    assert_eq!(run.sh("stat -c %a own/ro; ls own/ro").await, "2555\nfile");
 }
 
 #[tokio::test]

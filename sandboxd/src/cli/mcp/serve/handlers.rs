@@ -171,7 +171,7 @@ impl ToolHandlers {
         let report = format!("Wrote {} bytes to {path}", content.len());
         let data =
             content.as_bytes().chunks(CHUNK_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
-        let start = Part::Start(Start { location: self.location_of(path), mode: None });
+        let start = Part::Start(Start { location: self.location_of(path), ..Default::default() });
         let parts = [start].into_iter().chain(data).chain([Part::Finish(v1::Finish {})]);
         let requests = Vec::from_iter(parts.map(|part| v1::WriteFileRequest { part: Some(part) }));
         self.client.files().write_file(stream::iter(requests)).await?;
