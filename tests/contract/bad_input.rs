@@ -143,7 +143,7 @@ async fn an_oversized_message_names_the_limit_and_leaves_the_connection_usable()
     assert!(status.message().contains("4MiB"), "{status}");
 
     let parts = [
-        Part::Start(Start { location: run.location("file"), mode: None }),
+        Part::Start(Start { location: run.location("file"), ..Default::default() }),
         Part::Data(large()),
         Part::Finish(Finish {}),
     ];

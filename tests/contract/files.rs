@@ -118,7 +118,10 @@ async fn an_interrupted_upload_leaves_the_old_file_whole() {
     assert_refused(run.write("file", vec![1; 32 << 20]).await, Code::ResourceExhausted, "DISK_FULL");
     eventually("the oversized upload is gone", only_the_old_file).await;
 
-    let parts = [Part::Start(Start { location: run.location("file"), mode: None }), Part::Data("new".into())];
+    let parts = [
+        Part::Start(Start { location: run.location("file"), ..Default::default() }),
+        Part::Data("new".into()),
+    ];
     let endless =
         stream::iter(parts).map(|part| WriteFileRequest { part: Some(part) }).chain(stream::pending());
     let (sender, stop) = tokio::sync::oneshot::channel::<()>();

@@ -282,7 +282,7 @@ impl TestRun {
         finish: bool,
     ) -> Result<FileInfo, Status> {
         use write_file_request::{Part, Start};
-        let mut parts = vec![Part::Start(Start { location, mode: None })];
+        let mut parts = vec![Part::Start(Start { location, ..Default::default() })];
         parts.extend(content.chunks(1 << 20).map(|chunk| Part::Data(content.slice_ref(chunk))));
         parts.extend(finish.then_some(Part::Finish(Finish {})));
         let requests = stream::iter(parts).map(|part| WriteFileRequest { part: Some(part) });

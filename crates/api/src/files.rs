@@ -107,9 +107,10 @@ impl FileService for Api {
                 Some(Part::SparseStart(start)) => (start, true),
                 _ => return Err(out_of_order().into()),
             };
+            let modify_time = start.modify_time.map(|time| time.seconds);
             let upload = self
                 .gate
-                .write_file(&context, location(start.location)?, mode(start.mode)?, is_sparse)
+                .write_file(&context, location(start.location)?, mode(start.mode)?, is_sparse, modify_time)
                 .await?;
             let content = |request: WriteFileRequest| match request.part {
                 Some(Part::Data(data)) => Content::Data(data),

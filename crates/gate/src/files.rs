@@ -81,6 +81,7 @@ impl Gate {
         location: Location,
         mode: Option<u32>,
         is_sparse: bool,
+        modify_time: Option<i64>,
     ) -> Result<AuditedUpload> {
         let (target, permit) = self
             .admit_file_operation(
@@ -90,8 +91,7 @@ impl Gate {
                 json!({"operation": "write", "mode": mode}),
             )
             .await?;
-        let upload = if is_sparse { target.write_sparse(mode).await } else { target.write(mode).await };
-        AuditedUpload::begin(upload, permit)
+        AuditedUpload::begin(target.write_copy(mode, is_sparse, modify_time).await, permit)
     }
 
     pub async fn unpack(

@@ -2,11 +2,13 @@
 //! `make fuzz` covers each of them.
 //!
 //! - `network` parses what a Run sends: DNS queries, SYN packets, TLS ClientHellos and HTTP requests.
+//! - `dockerignore` parses and matches the patterns of a `.dockerignore` file.
 //! - `jsonrpc` parses the messages of MCP clients and servers.
 //! - `image` parses what a registry or an uploaded archive holds: OCI documents, compressed streams and tar files.
 
 #![forbid(unsafe_code)]
 
+pub mod dockerignore;
 pub mod image;
 pub mod jsonrpc;
 pub mod network;

@@ -64,12 +64,17 @@ impl FileTarget {
     }
 
     pub async fn write(self, mode: Option<u32>) -> Result<Upload> {
-        self.begin(Action::Write(Create { mode, sparse: false })).await.map(Upload)
+        self.write_copy(mode, false, None).await
     }
 
-    /// Like `write`, but blocks of zeros become holes.
-    pub async fn write_sparse(self, mode: Option<u32>) -> Result<Upload> {
-        self.begin(Action::Write(Create { mode, sparse: true })).await.map(Upload)
+    /// Like `write`. With `sparse`, blocks of zeros become holes. `modify_time` is in seconds since 1970.
+    pub async fn write_copy(
+        self,
+        mode: Option<u32>,
+        sparse: bool,
+        modify_time: Option<i64>,
+    ) -> Result<Upload> {
+        self.begin(Action::Write(Create { mode, sparse, modify_time })).await.map(Upload)
     }
 
     /// Extracts a tar archive at the path.
@@ -82,7 +87,7 @@ impl FileTarget {
     }
 
     pub async fn make_directory(self, mode: Option<u32>) -> Result<FileInfo> {
-        self.begin(Action::MakeDirectory(Create { mode, sparse: false })).await?.file_info().await
+        self.begin(Action::MakeDirectory(Create { mode, ..Create::default() })).await?.file_info().await
     }
 
     pub async fn remove(self, recursive: bool) -> Result<()> {

@@ -129,7 +129,8 @@ fn perform(path: &Path, action: Action, connection: &mut DaemonConnection) -> io
         Action::Stat(stat) => return inspect::stat(path, stat.follow_symlink).map(Kind::FileInfo),
         Action::Write(create) => {
             let zeros = if create.sparse { Zeros::AsHoles } else { Zeros::Written };
-            write::replace(path, create.mode, connection, zeros)?
+            write::replace(path, create.mode, connection, zeros)?;
+            write::set_time(path, create.modify_time, rustix::fs::AtFlags::empty());
         }
         Action::Unpack(_) => {
             let skipped = archive::unpack(path, connection)?;

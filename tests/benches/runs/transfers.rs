@@ -62,7 +62,7 @@ async fn stream_stdout(run: &TestRun) -> usize {
 
 async fn write_file(run: &TestRun) -> usize {
     use write_file_request::{Part, Start};
-    let start = Part::Start(Start { location: run.location("file"), mode: None });
+    let start = Part::Start(Start { location: run.location("file"), ..Default::default() });
     let data = std::iter::repeat_n(Part::Data(Bytes::from_static(&BLOCK)), GIB / BLOCK.len());
     let parts = [start].into_iter().chain(data).chain([Part::Finish(Finish {})]);
     let requests = stream::iter(parts).map(|part| WriteFileRequest { part: Some(part) });

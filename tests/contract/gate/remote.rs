@@ -211,7 +211,7 @@ async fn a_callers_rights_are_checked_again_when_a_late_request_body_arrives() {
     let (run, bob) = (daemon.run().await, authority.client_for("acme", "bob", ""));
     whoami(&bob, None).await.unwrap();
     let (go, location) = (Arc::new(Notify::new()), run.location("made"));
-    let (wait, start) = (go.clone(), write_file_request::Start { location, mode: None });
+    let (wait, start) = (go.clone(), write_file_request::Start { location, ..Default::default() });
     let body = stream::once(async move {
         wait.notified().await;
         WriteFileRequest { part: Some(write_file_request::Part::Start(start)) }

@@ -25,7 +25,7 @@ pub async fn disconnect_mid_request(round: Arc<Round>) {
     let parts = [
         write_file_request::Part::Start(write_file_request::Start {
             location: run.location("half"),
-            mode: None,
+            ..Default::default()
         }),
         write_file_request::Part::Data(vec![0; 1 << 20].into()),
     ];

@@ -100,7 +100,7 @@ async fn every_kind_of_open_request_ends_when_its_certificate_is_revoked() {
     let mut unread = alice.calls().stream_exec(flood).await.unwrap().into_inner();
     let start = write_file_request::Part::Start(write_file_request::Start {
         location: run.location("half"),
-        mode: None,
+        ..Default::default()
     });
     let upload = stream::iter([WriteFileRequest { part: Some(start) }]).chain(stream::pending());
     let wait = WaitCallRequest { run_id: run.id.clone(), call_id: call_id.clone(), ..Default::default() };
