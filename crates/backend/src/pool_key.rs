@@ -70,9 +70,10 @@ fn pool_key(spec: &RunSpec) -> impl PartialEq {
 /// mounts and, for a microVM, the kernel and Firecracker. It fails if a build would refuse any of those.
 pub fn host_fingerprint(host: &HostContext, microvm: &MicrovmConfig, spec: &RunSpec) -> Result<String> {
     let artifacts = match spec.backend {
-        BackendKind::Jail => host.images.version(spec)?,
-        BackendKind::Microvm => Artifacts::open(microvm, host, spec)?.fingerprint,
+        BackendKind::Jail => None,
+        BackendKind::Microvm => Some(Artifacts::open(microvm, host)?.fingerprint),
     };
+    let image = host.images.version(spec)?;
     let sources = host.open_mounts(spec)?;
     writable_mounts::check_free_space(&spec.granted.mounts, &sources, host.mount_reserve())?;
     let protections =
@@ -80,5 +81,5 @@ pub fn host_fingerprint(host: &HostContext, microvm: &MicrovmConfig, spec: &RunS
     let sources = sources.into_iter().map(|source| {
         File::from(source).metadata().map(|found| (found.dev(), found.ino(), found.uid(), found.gid()))
     });
-    Ok(fingerprint((artifacts, protections, sources.collect::<Result<Vec<_>, _>>()?)))
+    Ok(fingerprint((artifacts, image, protections, sources.collect::<Result<Vec<_>, _>>()?)))
 }

@@ -1,13 +1,15 @@
-//! The types that describe an image that was pulled or imported. The `backend` crate stores the images.
+//! The types that describe a stored image. The `backend` crate stores the images.
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::{CallDefaults, Digest, Reference, SecretValue};
 
-/// Links an image name to an unpacked filesystem tree. Several names can link to the same tree.
+/// Links an image name to a tree, which is a stack of layers with a config. Several names can link to the same tree.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ImageLink {
     pub name: Reference,
@@ -17,7 +19,7 @@ pub struct ImageLink {
     /// The digest of the manifest or index that the name resolved to. A reference that is pinned by digest
     /// must match it.
     pub digest: Digest,
-    /// Identifies the unpacked tree in the image store.
+    /// Identifies the tree in the image library.
     pub tree: Digest,
     pub was_pulled: bool,
     pub create_time: SystemTime,
@@ -63,11 +65,16 @@ pub struct Healthcheck {
 pub struct Image {
     pub link: ImageLink,
     pub config: ImageConfig,
-    /// The space that the image takes on the host's disk.
+    /// The space that the image's layers take on the host's disk. Other images may share some of it.
     pub bytes: u64,
     /// How many Runs and snapshots use the image.
     pub users: u64,
+    pub lease: ImageLease,
 }
+
+/// Keeps a stored image from being evicted until the last clone is dropped. Whoever has looked up an image keeps
+/// its lease until a Run or a job uses the image.
+pub type ImageLease = Option<Arc<dyn Any + Send + Sync>>;
 
 /// The credentials for a container registry.
 #[derive(Clone, Debug)]

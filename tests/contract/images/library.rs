@@ -90,9 +90,9 @@ fn a_record_in_a_newer_format_is_reported_and_prune_deletes_nothing() {
     workspace.import(&daemon, "a", "layer(file('a'))");
     let name = fs::read_dir(daemon.path("state/library/names")).unwrap().next().unwrap().unwrap().path();
     let record = fs::read_to_string(&name).unwrap();
-    fs::write(&name, record.replace("\"format\":1", "\"format\":2")).unwrap();
+    fs::write(&name, record.replace("\"format\":2", "\"format\":3")).unwrap();
     assert!(
-        daemon.image_error(&["prune", "--all"]).contains("has format 2")
+        daemon.image_error(&["prune", "--all"]).contains("has format 3")
             && daemon.count_library_entries("trees") == 1
     );
     fs::write(name, record).unwrap();

@@ -1,5 +1,4 @@
-//! Finds and checks what the operator has installed for microVMs: KVM, Firecracker, the guest kernel and the
-//! image.
+//! Finds and checks what the operator has installed for microVMs: KVM, Firecracker and the guest kernel.
 //!
 //! Each build calls this, and so does `sandboxd doctor`. The errors say what is missing and how to install
 //! it.
@@ -18,20 +17,18 @@ use super::unavailable;
 use crate::host_context::HostContext;
 use sandboxd_host::installed::{self, FileStamp};
 use sandboxd_host::{find_program, fingerprint};
-use sandboxd_model::MicrovmConfig;
-use sandboxd_model::{RunSpec, clip};
+use sandboxd_model::{MicrovmConfig, clip};
 
 const MIN_FIRECRACKER_VERSION: (u32, u32) = (1, 16);
 const INSTALL_HINT: &str = "`make microvm` installs it";
 
-/// The installed files that a microVM is made from. The kernel, initramfs and image are opened only once, so
+/// The installed files that a microVM is made from. The kernel and the initramfs are opened only once, so
 /// that a file which is replaced later cannot be mistaken for the one that was fingerprinted.
 pub struct Artifacts {
     pub programs: Programs,
     pub kernel: File,
     pub initramfs: Option<File>,
-    pub image: File,
-    /// Changes with anything that would make a template stale. It is part of the template's name.
+    /// Changes with anything but the image that would make a template stale.
     pub fingerprint: String,
 }
 
@@ -42,14 +39,13 @@ pub struct Programs {
 }
 
 impl Artifacts {
-    pub fn open(config: &MicrovmConfig, host: &HostContext, spec: &RunSpec) -> Result<Self> {
+    pub fn open(config: &MicrovmConfig, host: &HostContext) -> Result<Self> {
         static HOST_DESCRIPTION: LazyLock<String> = LazyLock::new(|| fingerprint(describe_host()));
         check_kvm()?;
         let programs = Programs::find(config)?;
         let (kernel, initramfs) = open_kernel(config)?;
-        let image = host.images.open_file(spec)?;
 
-        let files = [&kernel, &image].into_iter().chain(&initramfs).map(File::metadata);
+        let files = [&kernel].into_iter().chain(&initramfs).map(File::metadata);
         let stamps = files
             .chain([programs.firecracker.metadata()])
             .map(|metadata| metadata.map(FileStamp::from_metadata));
@@ -60,7 +56,7 @@ impl Artifacts {
             stamps,
             kernel_arguments(config),
         ));
-        Ok(Self { programs, kernel, initramfs, image, fingerprint })
+        Ok(Self { programs, kernel, initramfs, fingerprint })
     }
 }
 

@@ -94,7 +94,7 @@ fn start(
         let files = [
             VmmFile::read_only(vmm::KERNEL, &artifacts.kernel),
             VmmFile::read_only(vmm::INITRAMFS, &initramfs),
-            VmmFile::read_only(vmm::IMAGE, &artifacts.image),
+            VmmFile::read_only(vmm::IMAGE, &inputs.image.file),
             VmmFile::writable(vmm::DISK, &saved.disk),
             VmmFile::read_only(vmm::COPIES, &no_copies),
             VmmFile::writable(vmm::STATE, &saved.state),

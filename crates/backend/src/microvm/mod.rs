@@ -43,7 +43,9 @@ use self::templates::{SavedVm, Template, Templates};
 use self::vmm::{Vmm, VmmFile};
 use super::host_context::HostContext;
 use super::{BuiltSandbox, agent_settings, blocking, enforcement, path_to_string};
-use sandboxd_host::disk;
+use crate::image::MicrovmImage;
+use sandboxd_host::installed::FileStamp;
+use sandboxd_host::{disk, fingerprint};
 use sandboxd_model::MicrovmConfig;
 use sandboxd_model::{Enforcement, Error, Reason, RunId, RunSpec, unusable_snapshot};
 
@@ -64,6 +66,7 @@ struct BuildInputs {
     spec: RunSpec,
     shape: Shape,
     artifacts: Artifacts,
+    image: MicrovmImage,
     mount_sources: Vec<OwnedFd>,
     /// The folder of the snapshot to restore. If this is `None`, the microVM is restored from a template.
     snapshot: Option<PathBuf>,
@@ -84,9 +87,19 @@ impl Microvms {
     ) -> Result<BuiltSandbox> {
         let (host, config, id, spec) = (self.host.clone(), self.config.clone(), id.clone(), spec.clone());
         let gather = move || {
-            let artifacts = Artifacts::open(&config, &host, &spec)?;
+            let artifacts = Artifacts::open(&config, &host)?;
             let mount_sources = if snapshot.is_some() { Vec::new() } else { host.open_mounts(&spec)? };
-            Ok(BuildInputs { id, shape: Shape::for_run(&spec), spec, artifacts, mount_sources, snapshot })
+            // This comes last, because it may take long to flatten the image.
+            let image = host.images.open_for_microvm(&spec)?;
+            Ok(BuildInputs {
+                id,
+                shape: Shape::for_run(&spec),
+                spec,
+                artifacts,
+                image,
+                mount_sources,
+                snapshot,
+            })
         };
         let inputs = Arc::new(blocking(gather).await?);
         if let Some(dir) = &inputs.snapshot {
@@ -128,7 +141,10 @@ impl Microvms {
     async fn template_for(&self, inputs: &Arc<BuildInputs>) -> Result<Template> {
         // An image reference is not a valid file name. The fingerprint already tells stored images apart.
         let image = if inputs.spec.stored_image.is_some() { "stored" } else { &inputs.spec.image };
-        let name = format!("{image}-{}-{}", inputs.shape, inputs.artifacts.fingerprint);
+        // A guest has parts of the image's file in its memory. So a flattened copy that was evicted and made
+        // again needs a new template, and gets one because its stamp differs.
+        let stamp = FileStamp::from_metadata(inputs.image.file.metadata()?);
+        let name = format!("{image}-{}-{}", inputs.shape, fingerprint((&inputs.artifacts.fingerprint, stamp)));
         let make = async |files| {
             let _permit = self.boots.acquire().await?;
             boot::make_template(&self.host, &self.config, inputs, files).await
@@ -162,13 +178,13 @@ impl Microvms {
         let (host, inputs) = (self.host.clone(), inputs.clone());
         let start = move || {
             host.build(&inputs.id, |resources, lease| {
-                host.images.hold(&inputs.spec, &inputs.artifacts.image, &resources.dir)?;
+                host.images.hold_for_microvm(&inputs.spec, &inputs.image, &resources.dir)?;
                 let disk = disk::copy(&saved.disk, &host.state.disk(&inputs.id), inputs.shape.disk)
                     .context("make the disk")?;
                 host.disks.allocate_ahead(&inputs.id);
                 let (copies, caveats) = mount_copies::make_drive(&host, &inputs)?;
                 let files = [
-                    VmmFile::read_only(vmm::IMAGE, &inputs.artifacts.image),
+                    VmmFile::read_only(vmm::IMAGE, &inputs.image.file),
                     VmmFile::writable(vmm::DISK, &disk),
                     // Without mounts the guest never reads this drive, so any file of the right size will do.
                     VmmFile::read_only(vmm::COPIES, copies.as_ref().unwrap_or(&saved.disk)),

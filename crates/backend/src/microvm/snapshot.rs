@@ -25,6 +25,7 @@ use super::shape::Shape;
 use super::templates::SavedVm;
 use super::vmm::{self, Vmm};
 use crate::check_size;
+use crate::image::IMAGE_VERSION;
 use sandboxd_host::state_dir::{COPIES, DISK, IMAGE_HOLD};
 use sandboxd_host::{clone_mount, disk, on_own_thread};
 use sandboxd_model::units::{GIB, MIB};
@@ -72,7 +73,7 @@ pub async fn save(vmm: &Vmm, shape: Shape, protocol_version: u32, dir: &Path) ->
             // out.
             file.set_permissions(Permissions::from_mode(0o444))?;
         }
-        [COPIES, IMAGE_HOLD].iter().try_for_each(|name| vmm.resources.link_file(name, dir))?;
+        [COPIES, IMAGE_HOLD, IMAGE_VERSION].iter().try_for_each(|name| vmm.resources.link_file(name, dir))?;
         Ok(fs::write(dir.join(CPU_FILE), describe_cpu())?)
     };
     let copied = resume_guest(vmm, false).await.and_then(|()| block_in_place(copy_to_snapshot));
