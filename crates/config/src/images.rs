@@ -10,7 +10,7 @@ use super::secrets::{self, SecretSource};
 use super::table::Table;
 use super::values::{duration, number, size, text};
 use sandboxd_model::limits::{self, Bounds};
-use sandboxd_model::parse_registry;
+use sandboxd_model::{Reference, clip, parse_registry};
 use sandboxd_model::units::{GIB, MIB, TIB, format_size};
 
 const SIZE: Bounds<u64> = Bounds { min: MIB, max: TIB, show: format_size };
@@ -38,6 +38,16 @@ pub struct RegistryConfig {
     /// Whether to connect without TLS. By default, this is true only for a loopback registry with no
     /// `ca_file`.
     pub plain_http: Option<bool>,
+    /// The servers to ask before the registry itself, in order.
+    pub mirrors: Vec<Mirror>,
+}
+
+/// A server that has a registry's images. Its TLS settings and its login are in the table for its `host`.
+#[derive(Clone, Debug)]
+pub struct Mirror {
+    pub host: String,
+    /// What the mirror puts before the name of each repository. It is empty, or ends in a slash.
+    pub prefix: String,
 }
 
 pub fn limits(root: &Table) -> ImageLimits {
@@ -53,7 +63,7 @@ pub fn limits(root: &Table) -> ImageLimits {
 /// Reads the `[registries."HOST"]` tables, and returns them by host.
 pub fn registries(root: &Table) -> BTreeMap<String, RegistryConfig> {
     let mut registries = BTreeMap::new();
-    for table in root.map("registries").tables(&["username", "password_file", "ca_file", "plain_http"]) {
+    for table in root.map("registries").tables(&["username", "password_file", "ca_file", "plain_http", "mirrors"]) {
         let has_only = |key, other| table.has(key) && table.is_certainly_absent(other);
         if has_only("username", "password_file") || has_only("password_file", "username") {
             table.error("it needs both `username` and `password_file`, or neither");
@@ -62,6 +72,7 @@ pub fn registries(root: &Table) -> BTreeMap<String, RegistryConfig> {
             login: table.get("username", &text).zip(secrets::file_source(&table, "password_file", false)),
             ca_certificates: table.file("ca_file", &parse_certificates).unwrap_or_default().1,
             plain_http: table.flag("plain_http"),
+            mirrors: table.list("mirrors", &parse_mirror),
         };
         if let Some(host) = table.parse_name(&parse_registry)
             && registries.insert(host.clone(), config).is_some()
@@ -70,4 +81,32 @@ pub fn registries(root: &Table) -> BTreeMap<String, RegistryConfig> {
         }
     }
     registries
+}
+
+/// Parses `HOST[:PORT][/PATH]`.
+fn parse_mirror(text: &str) -> Result<Mirror, String> {
+    let (host, path) = text.split_once('/').unwrap_or((text, ""));
+    let prefix: String = path.split_terminator('/').flat_map(|part| [part, "/"]).collect();
+    match (parse_registry(host), format!("{host}/{prefix}a").parse::<Reference>()) {
+        (Ok(host), Ok(_)) => Ok(Mirror { host, prefix }),
+        _ => Err(format!(
+            "\"{}\" is not a mirror; write HOST, HOST:PORT or HOST/PATH, without https://",
+            clip(text, 200)
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mirror_is_a_host_with_an_optional_path() {
+        let parse = |text| parse_mirror(text).map(|mirror| format!("{} {}", mirror.host, mirror.prefix));
+        assert_eq!(parse("Mirror.test:5000/").unwrap(), "mirror.test:5000 ");
+        assert_eq!(parse("mirror.test/cache/hub").unwrap(), "mirror.test cache/hub/");
+        for text in ["", "mirror", "https://mirror.test", "mirror.test/../a", "mirror.test//a", "a.test/b?c"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
 }

@@ -1,197 +1,110 @@
-//! A client that reads one repository of a registry through the OCI distribution protocol, for pulls.
+//! A client that reads one repository through the OCI distribution protocol, for pulls.
 //!
-//! A password is sent only to the registry and to the token service that the registry names. A token is sent
-//! only to the registry. `transport` builds the HTTP client and checks where the registry may redirect it.
+//! Each request goes to the registry's mirrors in turn, and then to the registry. Each of those is an `endpoint`.
+//! If all of them fail and waiting may help, the request is repeated.
 
-use std::cell::RefCell;
 use std::io::{self, Read};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use futures_util::stream;
-use http::StatusCode;
-use http::header::{ACCEPT, AUTHORIZATION, LOCATION, RANGE, WWW_AUTHENTICATE};
-use reqwest::{Client, Response, Url};
-use serde_json::Value;
+use http::{HeaderMap, Method};
 
+use super::endpoint::{Endpoint, Failure, Retry};
 use super::job::{Job, StreamReader};
-use super::transport::{check_redirect, client, is_loopback};
-use sandboxd_config::{Config, EgressConfig};
-use sandboxd_model::{DOCKER_HUB, Digest, Error, Reason, Reference, RegistryLogin, Result, clip};
-use sandboxd_parsers::image::challenge::Challenge;
+use sandboxd_config::Config;
+use sandboxd_model::{Digest, Error, Reason, Reference, RegistryLogin, Result};
 use sandboxd_parsers::image::oci::{Location, Manifest, Source, read_document};
 use sandboxd_parsers::image::read_error;
 
-const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
-    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
-const MAX_REDIRECTS: usize = 5;
-/// The most times that the download of one blob is retried.
+/// The most times that the request for one manifest or blob is repeated.
 const MAX_RETRIES: u32 = 5;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// A client for the repository of one image reference. Its methods block.
+/// A client for the repository of one image reference. Its methods block, and several threads may call them.
 pub struct Registry {
     job: Job,
     name: Reference,
-    client: Client,
-    egress: EgressConfig,
-    /// The repository's URL, which ends in `/v2/REPOSITORY/`.
-    base: Url,
-    login: Option<RegistryLogin>,
-    /// The value of the `Authorization` header, once a challenge has been answered.
-    authorization: RefCell<Option<String>>,
+    /// The mirrors, and then the registry itself.
+    servers: Vec<Server>,
+    deadline: Instant,
+}
+
+struct Server {
+    endpoint: Endpoint,
+    /// How often the server has been unavailable. Those with fewer outages are asked first.
+    outages: AtomicU32,
+    has_answered: AtomicBool,
 }
 
 impl Registry {
     /// If `login` is `None`, the client uses the login that the operator has configured for the registry, if
-    /// any.
+    /// any. A mirror gets only the login in its own table.
     pub fn new(job: Job, name: Reference, login: Option<RegistryLogin>, config: &Config) -> Result<Self> {
-        let settings = config.registries.get(&name.registry).cloned().unwrap_or_default();
-        let operator_login = settings.login.clone().map(|(username, source)| {
-            let password = source.read().map_err(|problem| Error::new(Reason::SecretUnavailable, problem))?;
-            Ok::<_, Error>(RegistryLogin { username, password })
+        let mirrors = config.registries.get(&name.registry).into_iter().flat_map(|settings| &settings.mirrors);
+        let servers = mirrors.map(|mirror| (Some(mirror), None)).chain([(None, login)]).map(|(mirror, login)| {
+            let endpoint = Endpoint::new(job.clone(), name.clone(), mirror, login, config)?;
+            Ok(Server { endpoint, outages: AtomicU32::default(), has_answered: AtomicBool::default() })
         });
-        let is_plain_http =
-            settings.plain_http.unwrap_or(is_loopback(&name.registry) && settings.ca_certificates.is_empty());
-        let scheme = if is_plain_http { "http" } else { "https" };
-        let host = if name.registry == DOCKER_HUB { "registry-1.docker.io" } else { &name.registry };
-        let base = format!("{scheme}://{host}/v2/{}/", name.repository).parse();
-        Ok(Self {
-            job,
-            client: client(settings, config.egress.clone())?,
-            egress: config.egress.clone(),
-            base: base.map_err(|error| Error::invalid("image", error))?,
-            login: login.map(Ok).or(operator_login).transpose()?,
-            authorization: RefCell::default(),
-            name,
-        })
+        let servers = servers.collect::<Result<_>>()?;
+        Ok(Self { deadline: Instant::now() + job.limits.timeout, job, name, servers })
     }
 
     /// Fetches the manifest or index that the image reference names, and returns it with its digest.
     pub fn fetch_root_manifest(&self) -> Result<(Manifest, Digest)> {
         let wanted =
             self.name.digest.map(Digest::to_oci_string).or(self.name.tag.clone()).unwrap_or_default();
-        read_document("its manifest", self.get(&format!("manifests/{wanted}"), 0)?, self.name.digest)
+        self.ask(&mut 0, |server| {
+            let body = server.endpoint.get(&format!("manifests/{wanted}"), 0)?;
+            Ok(read_document("its manifest", body, self.name.digest)?)
+        })
     }
 
-    /// Returns the body at `path` from byte `offset` on, and logs in if the registry asks for that.
-    fn get(&self, path: &str, offset: u64) -> Result<StreamReader<'_>> {
-        let url = self.base.join(path).map_err(anyhow::Error::from)?;
-        let mut response = self.send(url.clone(), self.authorization.borrow().as_deref(), offset)?;
-        // This happens on the first request, and again if the token expires between two layers.
-        if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == url.origin() {
-            let headers = response.headers().get_all(WWW_AUTHENTICATE);
-            let challenge = headers.iter().find_map(|header| Challenge::parse(header.to_str().ok()?));
-            if let Some(authorization) =
-                challenge.map(|challenge| self.answer_challenge(challenge)).transpose()?.flatten()
-            {
-                response = self.send(url, Some(&authorization), offset)?;
-                self.authorization.replace(Some(authorization));
-            }
-        }
-        // A server that ignores the range sends the whole body, so skip the bytes that were already received.
-        let already_received = if response.status() == StatusCode::PARTIAL_CONTENT { 0 } else { offset };
-        let mut body = self.body(response)?;
-        io::copy(&mut body.by_ref().take(already_received), &mut io::sink()).map_err(read_error)?;
-        Ok(body)
+    /// Whether the repository would serve this blob to this login. Any refusal counts as no.
+    pub fn has_blob(&self, digest: Digest) -> Result<bool> {
+        let path = format!("blobs/{}", digest.to_oci_string());
+        let answer = self.ask(&mut 0, |server| server.endpoint.request(Method::HEAD, &path, &HeaderMap::new()));
+        self.job.check_not_canceled().map(|()| answer.is_ok())
     }
 
-    /// Returns the `Authorization` header that answers `challenge`, fetching a token if one is needed.
-    fn answer_challenge(&self, challenge: Challenge) -> Result<Option<String>> {
-        let basic = self.login.as_ref().map(|RegistryLogin { username, password }| {
-            format!("Basic {}", BASE64_STANDARD.encode(format!("{username}:{}", password.expose())))
-        });
-        let Challenge::Bearer { realm, service } = challenge else { return Ok(basic) };
-        let mut url: Url =
-            realm.parse().map_err(|_| self.unavailable("its token service has no valid URL"))?;
-        url.query_pairs_mut()
-            .extend_pairs(service.map(|service| ("service", service)))
-            .append_pair("scope", &format!("repository:{}:pull", self.name.repository));
-        let (answer, _) =
-            read_document::<Value>("a token", self.body(self.send(url, basic.as_deref(), 0)?)?, None)
-                .map_err(|error| {
-                    if error.reason == Reason::BadImage {
-                        self.unavailable("its token is malformed")
-                    } else {
-                        error
+    /// Returns the first success of `request` on any server, or else the registry's own error. `retries` counts
+    /// the pauses, each of which follows a failure of all the servers.
+    fn ask<'a, T>(&'a self, retries: &mut u32, request: impl Fn(&'a Server) -> Result<T, Failure>) -> Result<T> {
+        loop {
+            let mut servers = Vec::from_iter(&self.servers);
+            servers.sort_by_cached_key(|server| server.outages.load(Relaxed));
+            let (mut own_error, mut delay) = (None, None);
+            for server in servers {
+                let Failure { error, retry } = match request(server) {
+                    Ok(answer) => {
+                        server.has_answered.store(true, Relaxed);
+                        return Ok(answer);
                     }
-                })?;
-        Ok(answer["token"]
-            .as_str()
-            .or(answer["access_token"].as_str())
-            .map(|token| format!("Bearer {token}")))
-    }
-
-    /// Sends a GET request and follows redirects. `authorization` is sent only to the origin of the first
-    /// URL.
-    fn send(&self, mut url: Url, authorization: Option<&str>, offset: u64) -> Result<Response> {
-        let origin = url.origin();
-        for _ in 0..=MAX_REDIRECTS {
-            self.job
-                .wait(check_redirect(&self.base, &url, &self.egress))?
-                .map_err(|problem| self.unavailable(problem))?;
-            let mut request = self.client.get(url.clone()).header(ACCEPT, MANIFEST_TYPES);
-            if offset > 0 {
-                request = request.header(RANGE, format!("bytes={offset}-"));
-            }
-            if let Some(authorization) = authorization.filter(|_| url.origin() == origin) {
-                request = request.header(AUTHORIZATION, authorization);
-            }
-            let response = self
-                .job
-                .wait(async { request.send().await })?
-                .map_err(|error| self.transport_error(error))?;
-            let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
-            match location.and_then(|location| url.join(location.to_str().ok()?).ok()) {
-                Some(next) => url = next,
-                None => return Ok(response),
-            }
-        }
-        Err(self.unavailable("it redirects too often"))
-    }
-
-    /// Returns the body of a successful response. For a failure, only the status is reported and never the
-    /// body, because a redirect may have led to any server.
-    fn body(&self, response: Response) -> Result<StreamReader<'_>> {
-        let name = &self.name;
-        match response.status() {
-            status if status.is_success() => {}
-            StatusCode::NOT_FOUND => {
-                return Err(Error::new(
-                    Reason::ImageNotFound,
-                    format!("its registry has no {name}, or lacks a part of it"),
-                ));
-            }
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                let advice = match self.login {
-                    Some(_) => "check the name and the password".into(),
-                    None => format!(
-                        "check the name, or give a login in [registries.\"{}\"] or to `image pull`",
-                        name.registry
-                    ),
+                    Err(failure) => failure,
                 };
-                return Err(Error::new(
-                    Reason::RegistryDenied,
-                    format!("its registry refuses {name}; {advice}"),
-                ));
+                self.job.check_not_canceled()?;
+                server.outages.fetch_add(u32::from(error.reason == Reason::RegistryUnavailable), Relaxed);
+                delay = delay.max(match retry {
+                    Retry::Never => None,
+                    Retry::IfEverReached => server.has_answered.load(Relaxed).then_some(Duration::ZERO),
+                    Retry::After(delay) => Some(delay).filter(|delay| Instant::now() + *delay < self.deadline),
+                });
+                if server.endpoint.is_mirror {
+                    tracing::info!(mirror = server.endpoint.origin(), "a mirror has failed: {error}");
+                } else {
+                    own_error = Some(error);
+                }
             }
-            status => return Err(self.unavailable(format!("it answered {status}"))),
+            self.pause(retries, delay, own_error.expect("the registry is among the servers"))?;
         }
-        let next = async |mut response: Response| match response.chunk().await {
-            Ok(chunk) => Ok(chunk.map(|chunk| (chunk, response))),
-            Err(error) => Err(self.transport_error(error)),
-        };
-        Ok(self.job.reader(stream::try_unfold(response, next)))
     }
 
-    /// Converts a transport error. The URL is left out, because a signed URL is a credential.
-    fn transport_error(&self, error: reqwest::Error) -> Error {
-        self.unavailable(clip(&anyhow::Error::from(error.without_url()).root_cause().to_string(), 300))
-    }
-
-    fn unavailable(&self, problem: impl std::fmt::Display) -> Error {
-        let message = format!("cannot pull from {}: {problem}", self.base.origin().ascii_serialization());
-        Error::new(Reason::RegistryUnavailable, message).retry_after(Duration::from_secs(5))
+    /// Waits for at least `delay` before a retry. Returns `error` if there is no delay or no retry left.
+    fn pause(&self, retries: &mut u32, delay: Option<Duration>, error: Error) -> Result<()> {
+        let Some(delay) = delay.filter(|_| *retries < MAX_RETRIES) else { return Err(error) };
+        let delay = delay.max(FIRST_RETRY_DELAY * 2u32.pow(*retries));
+        *retries += 1;
+        tracing::info!(image = %self.name, ?delay, "retrying: {error}");
+        self.job.wait(async { tokio::time::sleep(delay).await })
     }
 }
 
@@ -210,34 +123,36 @@ impl Source for Registry {
 struct Download<'a> {
     registry: &'a Registry,
     path: String,
-    body: Option<StreamReader<'a>>,
+    body: Option<(&'a Server, StreamReader<'a>)>,
     offset: u64,
     retries: u32,
 }
 
-impl Download<'_> {
-    fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        let mut body = self.body.take().map_or_else(|| self.registry.get(&self.path, self.offset), Ok)?;
-        let count = body.read(buffer).map_err(read_error)?;
-        (self.body, self.offset) = (Some(body), self.offset + count as u64);
-        Ok(count)
+impl<'a> Download<'a> {
+    fn read_or_resume(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        loop {
+            let get = |server: &'a Server| server.endpoint.get(&self.path, self.offset).map(|body| (server, body));
+            let (server, mut body) = match self.body.take() {
+                Some(open) => open,
+                None => self.registry.ask(&mut self.retries, get)?,
+            };
+            match body.read(buffer).map_err(read_error) {
+                Ok(count) => {
+                    (self.body, self.offset) = (Some((server, body)), self.offset + count as u64);
+                    return Ok(count);
+                }
+                Err(error) => {
+                    server.outages.fetch_add(1, Relaxed);
+                    let delay = (error.reason == Reason::RegistryUnavailable).then_some(Duration::ZERO);
+                    self.registry.pause(&mut self.retries, delay, error)?;
+                }
+            }
+        }
     }
 }
 
 impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            match self.try_read(buffer) {
-                Err(error) if error.reason == Reason::RegistryUnavailable && self.retries < MAX_RETRIES => {
-                    let pause = FIRST_RETRY_DELAY * 2u32.pow(self.retries);
-                    self.registry
-                        .job
-                        .wait(async { tokio::time::sleep(pause).await })
-                        .map_err(io::Error::other)?;
-                    self.retries += 1;
-                }
-                outcome => return outcome.map_err(io::Error::other),
-            }
-        }
+        self.read_or_resume(buffer).map_err(io::Error::other)
     }
 }

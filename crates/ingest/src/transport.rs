@@ -1,4 +1,4 @@
-//! Builds the HTTP client for `registry`, and limits the addresses to which a registry may send the daemon.
+//! Builds the HTTP client for `endpoint`, and limits the addresses to which a registry may send the daemon.
 
 use std::net::IpAddr;
 use std::time::Duration;
