@@ -10,8 +10,8 @@ use super::secrets::{self, SecretSource};
 use super::table::Table;
 use super::values::{duration, number, size, text};
 use sandboxd_model::limits::{self, Bounds};
-use sandboxd_model::{Reference, clip, parse_registry};
 use sandboxd_model::units::{GIB, MIB, TIB, format_size};
+use sandboxd_model::{Reference, clip, parse_registry};
 
 const SIZE: Bounds<u64> = Bounds { min: MIB, max: TIB, show: format_size };
 const ENTRIES: Bounds<u64> = Bounds { min: 1, max: 100_000_000, show: |count| count.to_string() };
@@ -63,7 +63,9 @@ pub fn limits(root: &Table) -> ImageLimits {
 /// Reads the `[registries."HOST"]` tables, and returns them by host.
 pub fn registries(root: &Table) -> BTreeMap<String, RegistryConfig> {
     let mut registries = BTreeMap::new();
-    for table in root.map("registries").tables(&["username", "password_file", "ca_file", "plain_http", "mirrors"]) {
+    for table in
+        root.map("registries").tables(&["username", "password_file", "ca_file", "plain_http", "mirrors"])
+    {
         let has_only = |key, other| table.has(key) && table.is_certainly_absent(other);
         if has_only("username", "password_file") || has_only("password_file", "username") {
             table.error("it needs both `username` and `password_file`, or neither");
@@ -105,7 +107,8 @@ mod tests {
         let parse = |text| parse_mirror(text).map(|mirror| format!("{} {}", mirror.host, mirror.prefix));
         assert_eq!(parse("Mirror.test:5000/").unwrap(), "mirror.test:5000 ");
         assert_eq!(parse("mirror.test/cache/hub").unwrap(), "mirror.test cache/hub/");
-        for text in ["", "mirror", "https://mirror.test", "mirror.test/../a", "mirror.test//a", "a.test/b?c"] {
+        for text in ["", "mirror", "https://mirror.test", "mirror.test/../a", "mirror.test//a", "a.test/b?c"]
+        {
             assert!(parse(text).is_err(), "{text}");
         }
     }

@@ -1,7 +1,7 @@
 //! Finds the ids that a jail needs beyond those that every Run has, such as OpenShift's 1000660000.
 //!
-//! The host has too few ids to give every jail all of them. So an image's tree lists the high ids that own its
-//! files, and the jail backend maps those and the ids of the image's users and groups one by one.
+//! The host has too few ids to give every jail all of them. So an image's tree lists the high ids that own
+//! its files, and the jail backend maps those and the ids of the image's users and groups one by one.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -39,7 +39,8 @@ impl HighIds {
     /// Reads the users and groups of the image whose files are in `root`.
     pub fn read(root: &OwnedFd, recorded: BTreeSet<u32>) -> io::Result<Self> {
         let (users, groups) = (read(root, "etc/passwd")?, read(root, "etc/group")?);
-        let ids_of = |line: &str, count| Vec::from_iter(line.split(':').skip(2).take(count).filter_map(parse_id));
+        let ids_of =
+            |line: &str, count| Vec::from_iter(line.split(':').skip(2).take(count).filter_map(parse_id));
         let users = users.lines().filter(|line| ids_of(line, 2).iter().any(|id| *id >= COMMON_IDS));
         let of_users = users.clone().flat_map(|line| ids_of(line, 2));
         let listed = first_high_ids(of_users.chain(groups.lines().flat_map(|line| ids_of(line, 1))));

@@ -87,7 +87,8 @@ impl Endpoint {
             let password = source.read().map_err(|problem| Error::new(Reason::SecretUnavailable, problem))?;
             Ok::<_, Error>(RegistryLogin { username, password })
         });
-        let is_plain_http = settings.plain_http.unwrap_or(is_loopback(host) && settings.ca_certificates.is_empty());
+        let is_plain_http =
+            settings.plain_http.unwrap_or(is_loopback(host) && settings.ca_certificates.is_empty());
         let scheme = if is_plain_http { "http" } else { "https" };
         let host = if host == DOCKER_HUB { "registry-1.docker.io" } else { host };
         let repository = format!("{prefix}{}", name.repository);
@@ -157,10 +158,13 @@ impl Endpoint {
             .extend_pairs(service.map(|service| ("service", service)))
             .append_pair("scope", &format!("repository:{}:pull", self.repository));
         let response = self.send(&Method::GET, &url, &HeaderMap::new(), basic.as_deref())?;
-        let answer = match read_document::<Value>("a token", self.body(self.check_status(&url, response)?), None) {
-            Err(error) if error.reason == Reason::BadImage => return Err(self.failure("its token is malformed")),
-            answer => answer?.0,
-        };
+        let answer =
+            match read_document::<Value>("a token", self.body(self.check_status(&url, response)?), None) {
+                Err(error) if error.reason == Reason::BadImage => {
+                    return Err(self.failure("its token is malformed"));
+                }
+                answer => answer?.0,
+            };
         let token = answer["token"].as_str().or(answer["access_token"].as_str());
         Ok(token.map(|token| format!("Bearer {token}")))
     }
@@ -217,9 +221,13 @@ impl Endpoint {
             }
             408 | 429 | 500 | 502.. => {
                 let header = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
-                let delay = header.and_then(|text| parse_retry_after(text, SystemTime::now())).unwrap_or_default();
+                let delay =
+                    header.and_then(|text| parse_retry_after(text, SystemTime::now())).unwrap_or_default();
                 let error = self.failure(format!("it answered {status}")).error;
-                Failure { error: error.retry_after(delay.max(CALLER_RETRY_DELAY)), retry: Retry::After(delay) }
+                Failure {
+                    error: error.retry_after(delay.max(CALLER_RETRY_DELAY)),
+                    retry: Retry::After(delay),
+                }
             }
             _ => self.failure(format!("it answered {status}")),
         })

@@ -1,7 +1,7 @@
 //! A client that reads one repository through the OCI distribution protocol, for pulls.
 //!
-//! Each request goes to the registry's mirrors in turn, and then to the registry. Each of those is an `endpoint`.
-//! If all of them fail and waiting may help, the request is repeated.
+//! Each request goes to the registry's mirrors in turn, and then to the registry. Each of those is an
+//! `endpoint`. If all of them fail and waiting may help, the request is repeated.
 
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -40,11 +40,13 @@ impl Registry {
     /// If `login` is `None`, the client uses the login that the operator has configured for the registry, if
     /// any. A mirror gets only the login in its own table.
     pub fn new(job: Job, name: Reference, login: Option<RegistryLogin>, config: &Config) -> Result<Self> {
-        let mirrors = config.registries.get(&name.registry).into_iter().flat_map(|settings| &settings.mirrors);
-        let servers = mirrors.map(|mirror| (Some(mirror), None)).chain([(None, login)]).map(|(mirror, login)| {
-            let endpoint = Endpoint::new(job.clone(), name.clone(), mirror, login, config)?;
-            Ok(Server { endpoint, outages: AtomicU32::default(), has_answered: AtomicBool::default() })
-        });
+        let mirrors =
+            config.registries.get(&name.registry).into_iter().flat_map(|settings| &settings.mirrors);
+        let servers =
+            mirrors.map(|mirror| (Some(mirror), None)).chain([(None, login)]).map(|(mirror, login)| {
+                let endpoint = Endpoint::new(job.clone(), name.clone(), mirror, login, config)?;
+                Ok(Server { endpoint, outages: AtomicU32::default(), has_answered: AtomicBool::default() })
+            });
         let servers = servers.collect::<Result<_>>()?;
         Ok(Self { deadline: Instant::now() + job.limits.timeout, job, name, servers })
     }
@@ -62,13 +64,18 @@ impl Registry {
     /// Whether the repository would serve this blob to this login. Any refusal counts as no.
     pub fn has_blob(&self, digest: Digest) -> Result<bool> {
         let path = format!("blobs/{}", digest.to_oci_string());
-        let answer = self.ask(&mut 0, |server| server.endpoint.request(Method::HEAD, &path, &HeaderMap::new()));
+        let answer =
+            self.ask(&mut 0, |server| server.endpoint.request(Method::HEAD, &path, &HeaderMap::new()));
         self.job.check_not_canceled().map(|()| answer.is_ok())
     }
 
-    /// Returns the first success of `request` on any server, or else the registry's own error. `retries` counts
-    /// the pauses, each of which follows a failure of all the servers.
-    fn ask<'a, T>(&'a self, retries: &mut u32, request: impl Fn(&'a Server) -> Result<T, Failure>) -> Result<T> {
+    /// Returns the first success of `request` on any server, or else the registry's own error. `retries`
+    /// counts the pauses, each of which follows a failure of all the servers.
+    fn ask<'a, T>(
+        &'a self,
+        retries: &mut u32,
+        request: impl Fn(&'a Server) -> Result<T, Failure>,
+    ) -> Result<T> {
         loop {
             let mut servers = Vec::from_iter(&self.servers);
             servers.sort_by_cached_key(|server| server.outages.load(Relaxed));
@@ -86,7 +93,9 @@ impl Registry {
                 delay = delay.max(match retry {
                     Retry::Never => None,
                     Retry::IfEverReached => server.has_answered.load(Relaxed).then_some(Duration::ZERO),
-                    Retry::After(delay) => Some(delay).filter(|delay| Instant::now() + *delay < self.deadline),
+                    Retry::After(delay) => {
+                        Some(delay).filter(|delay| Instant::now() + *delay < self.deadline)
+                    }
                 });
                 if server.endpoint.is_mirror {
                     tracing::info!(mirror = server.endpoint.origin(), "a mirror has failed: {error}");
@@ -131,7 +140,8 @@ struct Download<'a> {
 impl<'a> Download<'a> {
     fn read_or_resume(&mut self, buffer: &mut [u8]) -> Result<usize> {
         loop {
-            let get = |server: &'a Server| server.endpoint.get(&self.path, self.offset).map(|body| (server, body));
+            let get =
+                |server: &'a Server| server.endpoint.get(&self.path, self.offset).map(|body| (server, body));
             let (server, mut body) = match self.body.take() {
                 Some(open) => open,
                 None => self.registry.ask(&mut self.retries, get)?,

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{CallDefaults, Digest, Reference, SecretValue};
 
-/// Links an image name to a tree, which is a stack of layers with a config. Several names can link to the same tree.
+/// Links an image name to a tree, which is a stack of layers with a config. Several names can link to the
+/// same tree.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ImageLink {
     pub name: Reference,
@@ -72,8 +73,8 @@ pub struct Image {
     pub lease: ImageLease,
 }
 
-/// Keeps a stored image from being evicted until the last clone is dropped. Whoever has looked up an image keeps
-/// its lease until a Run or a job uses the image.
+/// Keeps a stored image from being evicted until the last clone is dropped. Whoever has looked up an image
+/// keeps its lease until a Run or a job uses the image.
 pub type ImageLease = Option<Arc<dyn Any + Send + Sync>>;
 
 /// The credentials for a container registry.

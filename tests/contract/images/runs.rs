@@ -51,9 +51,20 @@ async fn an_image_that_names_no_user_gets_one_keeps_its_workspace_and_shares_no_
     first.sh_as("0", "echo changed >given; echo more >>/far").await;
     assert_eq!(first.sh(script).await, "sandbox 1001 changed 70000");
     assert_eq!(second.sh(script).await, "sandbox 1001 given 70000");
-    // Both Runs use the same image file.
+    // Both Runs use the same tree.
     assert_eq!(daemon.count_library_entries("trees"), 1);
     assert!(daemon.image(&["inspect", "own"]).contains("\"users\": 2"));
+}
+
+#[tokio::test]
+async fn the_folders_of_an_images_volumes_exist_and_keep_their_files() {
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    let files = "layer(folder('full', uid=7, mode=0o711), file('full/note', b'kept'))";
+    let volumes = "Volumes={'/data': {}, '/deep/er/': {}, '/full': {}}";
+    workspace.import(&daemon, "own", &format!("layout(image(shell(), {files}, {volumes}))"));
+    let run = daemon.client().create(request_for_image("own")).await.unwrap();
+    let script = "echo $(stat -c '%F %u %a' /data /deep/er /full) $(cat /full/note)";
+    assert_eq!(run.sh(script).await, "directory 0 755 directory 0 755 directory 7 711 kept");
 }
 
 #[tokio::test]

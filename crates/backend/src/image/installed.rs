@@ -37,7 +37,8 @@ impl Images {
         let key = Digest::sha256_parts(&[b"installed", name.as_bytes(), format!("{version:?}").as_bytes()]);
         if !self.library.keep_layer(work, key)? {
             let path = work.new_path();
-            self.library.with_disk_room(found.blocks() * 512, || Ok(disk::copy(&file, &path, found.len())?))?;
+            self.library
+                .with_disk_room(found.blocks() * 512, || Ok(disk::copy(&file, &path, found.len())?))?;
             self.library.add_layer(work, key, &path)?;
         }
         Ok(Tree { layers: vec![key], ..Tree::default() })

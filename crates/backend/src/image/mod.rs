@@ -1,5 +1,5 @@
-//! The images that Runs start from. The backends get a Run's image from [`Images`], and the `ingest` and `build`
-//! crates add images to its library. There are three kinds:
+//! The images that Runs start from. The backends get a Run's image from [`Images`], and the `ingest` and
+//! `build` crates add images to its library. There are three kinds:
 //!
 //! - The built-in image `host` is made from the host's own programs, by `host` and `host_layer`.
 //! - An `installed` image is an ext4 file that the operator has put in `image_dir`.
@@ -26,6 +26,7 @@ use sandboxd_host::image_ids::{self, HighIds};
 use sandboxd_host::installed::FileStamp;
 use sandboxd_host::state_dir::{IMAGE_HOLD, StateDir};
 use sandboxd_host::{clone_mount, fingerprint};
+use sandboxd_layers::{LayerMounts, merged_view};
 use sandboxd_model::{Digest, HOST_IMAGE, ImageLease, RunSpec, lock, unusable_snapshot};
 
 /// The file in the folder of a microVM or of its snapshot that identifies the file of its stored image.
@@ -73,20 +74,26 @@ impl Images {
         })
     }
 
-    /// Mounts the image of `spec`, and records its use by the Run in `run_dir`. That keeps a stored image from
-    /// being deleted while the folder exists. For an installed image, it can only record the file's version.
+    /// Mounts the image of `spec`, and records its use by the Run in `run_dir`. That keeps a stored image
+    /// from being deleted while the folder exists. For an installed image, it can only record the file's
+    /// version.
     pub fn mount_for_jail(&self, spec: &RunSpec, run_dir: &Path) -> Result<JailImage> {
         let (layers, binds, owners, version) = if let Some(link) = &spec.stored_image {
             let tree = self.library.hold(link, run_dir)?;
             (self.mount_layers(&tree.layers)?, Vec::new(), tree.high_ids, self.version(spec)?)
         } else if spec.image == HOST_IMAGE {
             let image = self.host.hold(run_dir)?;
-            (vec![clone_mount(File::open(&image.dir)?)?], image.binds, BTreeSet::new(), fingerprint(image.dir))
+            (
+                vec![clone_mount(File::open(&image.dir)?)?],
+                image.binds,
+                BTreeSet::new(),
+                fingerprint(image.dir),
+            )
         } else {
             let file = self.open_installed(&spec.image)?;
             fs::write(run_dir.join(IMAGE_HOLD), file_version(&file)?)?;
             let version = fingerprint(FileStamp::from_metadata(file.metadata()?));
-            let layer = self.library.mounts.mount(file);
+            let layer = self.layer_mounts().mount(file);
             let layer = layer.with_context(|| format!("mount the image {} as ext4", spec.image))?;
             (vec![layer], Vec::new(), BTreeSet::new(), version)
         };
@@ -95,14 +102,19 @@ impl Images {
     }
 
     /// Returns the high ids of an image, which are read only the first time. `owners` are those in its tree.
-    fn high_ids(&self, version: String, layers: &[OwnedFd], mut owners: BTreeSet<u32>) -> Result<Arc<HighIds>> {
+    fn high_ids(
+        &self,
+        version: String,
+        layers: &[OwnedFd],
+        mut owners: BTreeSet<u32>,
+    ) -> Result<Arc<HighIds>> {
         if let Some(known) = lock(&self.high_ids).get(&version) {
             return Ok(known.clone());
         }
         owners.extend(layers.first().map(image_ids::recorded).transpose()?.unwrap_or_default());
         let ids = Arc::new(match layers {
             [only] => HighIds::read(only, owners)?,
-            _ => HighIds::read(&sandboxd_layers::merged_view(layers)?, owners)?,
+            _ => HighIds::read(&merged_view(layers)?, owners)?,
         });
         let mut known = lock(&self.high_ids);
         if known.len() >= MAX_KNOWN_IDS {
@@ -132,8 +144,8 @@ impl Images {
         Ok(fs::write(run_dir.join(IMAGE_VERSION), version)?)
     }
 
-    /// Refuses the snapshot or the Run in `dir` if the file of its image has been replaced. Its disk holds only
-    /// the differences from that image, and a guest's memory has parts of the file itself.
+    /// Refuses the snapshot or the Run in `dir` if the file of its image has been replaced. Its disk holds
+    /// only the differences from that image, and a guest's memory has parts of the file itself.
     pub fn check_unchanged(&self, spec: &RunSpec, dir: &Path) -> Result<()> {
         let (recorded, file) = match &spec.stored_image {
             Some(link) if dir.join(IMAGE_VERSION).exists() => {
@@ -142,9 +154,14 @@ impl Images {
             None if spec.image != HOST_IMAGE => (IMAGE_HOLD, Some(self.open_installed(&spec.image)?)),
             _ => return Ok(()),
         };
-        let is_same = file.as_ref().map(file_version).transpose()? == Some(fs::read_to_string(dir.join(recorded))?);
+        let is_same =
+            file.as_ref().map(file_version).transpose()? == Some(fs::read_to_string(dir.join(recorded))?);
         ensure!(is_same, unusable_snapshot(format!("its image, {}, has been replaced", spec.image)));
         Ok(())
+    }
+
+    pub fn layer_mounts(&self) -> &LayerMounts {
+        &self.library.mounts
     }
 
     /// See [`Library::mount_layers`].

@@ -144,7 +144,8 @@ impl Microvms {
         // A guest has parts of the image's file in its memory. So a flattened copy that was evicted and made
         // again needs a new template, and gets one because its stamp differs.
         let stamp = FileStamp::from_metadata(inputs.image.file.metadata()?);
-        let name = format!("{image}-{}-{}", inputs.shape, fingerprint((&inputs.artifacts.fingerprint, stamp)));
+        let name =
+            format!("{image}-{}-{}", inputs.shape, fingerprint((&inputs.artifacts.fingerprint, stamp)));
         let make = async |files| {
             let _permit = self.boots.acquire().await?;
             boot::make_template(&self.host, &self.config, inputs, files).await

@@ -1,7 +1,7 @@
 //! Gives a microVM its image as one ext4 file, because Firecracker has too few drives for a stack of layers.
 //!
-//! A tree of one layer is such a file already. Any other tree is flattened on first use. The copy stays while the
-//! tree is held, kept or leased, and can be evicted otherwise.
+//! A tree of one layer is such a file already. Any other tree is flattened on first use. The copy stays while
+//! the tree is held, kept or leased, and can be evicted otherwise.
 
 use std::fs::File;
 use std::os::fd::AsFd;

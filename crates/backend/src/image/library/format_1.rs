@@ -1,8 +1,8 @@
 //! Opens the images that release 0.1.0 stored, each of which is one ext4 file beside a record of its config.
 //!
 //! That file becomes the tree's only layer by a single rename. The record stays as it is, because Runs and
-//! snapshots have hard links to it. The file is sparse and far larger than its content, so it is replaced with a
-//! sealed layer as soon as nothing depends on its exact bytes.
+//! snapshots have hard links to it. The file is sparse and far larger than its content, so it is replaced
+//! with a sealed layer as soon as nothing depends on its exact bytes.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -17,7 +17,8 @@ use sandboxd_model::{Digest, ImageConfig};
 const DISK: &str = "disk";
 
 impl Library {
-    /// Returns the tree for a record of format 1. Its high ids are in an attribute of the layer's root folder.
+    /// Returns the tree for a record of format 1. Its high ids are in an attribute of the layer's root
+    /// folder.
     pub(super) fn open_format_1(&self, id: Digest, config: ImageConfig) -> Result<Tree> {
         self.make_folders()?;
         ignore_missing(fs::rename(self.item(TREES, id).join(DISK), self.item(LAYERS, layer_key(id))))?;

@@ -34,7 +34,10 @@ pub fn read_with<T>(path: &Path, parse: impl FnOnce(u32, &[u8]) -> Result<T>) ->
     let attempt = || {
         let Some(json) = if_found(fs::read(path))? else { return Ok(None) };
         let Header { format } = serde_json::from_slice(&json)?;
-        ensure!(format <= FORMAT, "it has format {format}, and this sandboxd knows only {FORMAT}; upgrade it");
+        ensure!(
+            format <= FORMAT,
+            "it has format {format}, and this sandboxd knows only {FORMAT}; upgrade it"
+        );
         parse(format, &json).map(Some)
     };
     attempt().with_context(|| format!("read {}", path.display()))

@@ -30,8 +30,8 @@ impl Library {
         Ok(self.item(LAYERS, key).exists() && work.keep(key).map(|()| true)?)
     }
 
-    /// Attaches a small note to a layer that the caller keeps, unless it has one called `name` already. Notes say
-    /// what a layer contains and from where it has been pulled, and are deleted with it.
+    /// Attaches a small note to a layer that the caller keeps, unless it has one called `name` already. Notes
+    /// say what a layer contains and from where it has been pulled, and are deleted with it.
     pub fn add_layer_note(&self, layer: Digest, name: Digest, note: &impl Serialize) -> Result<()> {
         if self.layer_note::<IgnoredAny>(layer, name).is_none() {
             append_line(&self.item(NOTES, layer), &format!("{name} {}", serde_json::to_string(note)?))?;
@@ -46,12 +46,17 @@ impl Library {
     }
 
     /// Returns a new detached mount of each layer. The caller must keep or hold them.
+    ///
+    /// Overlayfs refuses a layer that occurs twice, so only the higher one is mounted. It hides all of the
+    /// lower.
     pub fn mount_layers(&self, keys: &[Digest]) -> Result<Vec<OwnedFd>> {
+        let keys = (0..keys.len()).filter(|&at| !keys[at + 1..].contains(&keys[at])).map(|at| keys[at]);
         let mount = |key| self.mounts.mount(File::open(self.item(LAYERS, key))?);
-        keys.iter().map(|&key| mount(key).with_context(|| format!("mount the layer {key}"))).collect()
+        keys.map(|key| mount(key).with_context(|| format!("mount the layer {key}"))).collect()
     }
 
-    pub(super) fn layer_bytes(&self, key: Digest) -> u64 {
+    /// Returns the space that a layer takes on the host's disk.
+    pub fn layer_bytes(&self, key: Digest) -> u64 {
         file_bytes(&self.item(LAYERS, key))
     }
 

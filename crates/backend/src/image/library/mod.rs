@@ -1,8 +1,8 @@
 //! Stores the images that were pulled, imported, built or committed. They are kept as files, and not in the
 //! store, because private daemons share them.
 //!
-//! A tree is a stack of layers with a config. A link ([`ImageLink`](sandboxd_model::ImageLink)) gives a tree a
-//! name, and a step is an entry of the build cache that refers to a tree.
+//! A tree is a stack of layers with a config. A link ([`ImageLink`](sandboxd_model::ImageLink)) gives a tree
+//! a name, and a step is an entry of the build cache that refers to a tree.
 //!
 //! ```text
 //! names/HASH         one link
@@ -16,11 +16,12 @@
 //! ```
 //!
 //! Each item is added or removed by a single rename, and reaches the disk before anything that refers to it.
-//! Reading or holding an image takes a shared lock on the whole library, and changing it takes an exclusive one.
+//! Reading or holding an image takes a shared lock on the whole library, and changing it takes an exclusive
+//! one.
 //!
-//! `names`, `steps`, `trees`, `layers` and `work` each manage one folder, and `json` is the format of links and
-//! records. `sweep` deletes what nothing refers to. `space` and `quota` enforce the limits of the host and of a
-//! tenant. `flatten` serves microVMs, and `format_1` opens the images of release 0.1.0.
+//! `names`, `steps`, `trees`, `layers` and `work` each manage one folder, and `json` is the format of links
+//! and records. `sweep` deletes what nothing refers to. `space` and `quota` enforce the limits of the host
+//! and of a tenant. `flatten` serves microVMs, and `format_1` opens the images of release 0.1.0.
 
 mod flatten;
 mod format_1;
@@ -72,7 +73,8 @@ pub struct Library {
     pub(super) mounts: LayerMounts,
     /// The bytes that this process's unfinished copies of whole images may still write.
     promised_bytes: AtomicU64,
-    /// An upper bound of what each tenant is using, if it has built something since garbage was last collected.
+    /// An upper bound of what each tenant is using, if it has built something since garbage was last
+    /// collected.
     usage_by_tenant: Mutex<HashMap<String, Tally>>,
 }
 

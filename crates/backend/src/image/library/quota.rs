@@ -17,8 +17,8 @@ use sandboxd_model::{Error, Reason, lock};
 const ENTRY_BYTES: u64 = 64 * KIB;
 
 impl Library {
-    /// Evicts the least recently used steps of `tenant` until its images and steps, together with `tree`, take
-    /// at most `max` bytes. Fails if that is not possible.
+    /// Evicts the least recently used steps of `tenant` until its images and steps, together with `tree`,
+    /// take at most `max` bytes. Fails if that is not possible.
     pub fn make_room_for_tenant(&self, tenant: &str, tree: &Tree, max: u64) -> Result<()> {
         let entry_bytes = ENTRY_BYTES.max(serde_json::to_vec(tree)?.len() as u64);
         if let Some(usage) = lock(&self.usage_by_tenant).get_mut(tenant) {
@@ -41,7 +41,13 @@ impl Library {
     }
 
     /// Adds the tenant's names and as many of its steps as fit to `usage`, and removes its other steps.
-    fn fit_tenant(&self, inventory: &mut Inventory, tenant: &str, mut usage: Tally, max: u64) -> Result<Tally> {
+    fn fit_tenant(
+        &self,
+        inventory: &mut Inventory,
+        tenant: &str,
+        mut usage: Tally,
+        max: u64,
+    ) -> Result<Tally> {
         let add = |usage: &mut Tally, id| {
             usage.add(self, inventory.layers(id));
             usage.bytes += ENTRY_BYTES.max(inventory.trees.get(&id).map_or(0, |tree| tree.record_bytes));
@@ -49,7 +55,10 @@ impl Library {
         let steps = inventory.steps.iter().filter(|(_, step)| step.belongs_to(tenant));
         let (busy, mut idle): (Vec<_>, Vec<_>) = steps.partition(|(_, step)| inventory.is_in_use(step.tree));
         let links = inventory.links.iter().filter(|link| link.tenant.as_deref() == Some(tenant));
-        links.map(|link| link.tree).chain(busy.iter().map(|(_, step)| step.tree)).for_each(|id| add(&mut usage, id));
+        links
+            .map(|link| link.tree)
+            .chain(busy.iter().map(|(_, step)| step.tree))
+            .for_each(|id| add(&mut usage, id));
         ensure!(usage.bytes <= max, over_limit(max));
 
         idle.sort_by_key(|(_, step)| Reverse(inventory.trees[&step.tree].last_use));

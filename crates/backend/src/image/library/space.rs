@@ -25,8 +25,8 @@ const TOTAL: &str = "total";
 /// The free space that images must leave on the disk. It is twice what is reserved for the store, because
 /// unpacked data may not have reached the disk yet.
 const DISK_RESERVE: u64 = 512 * MIB;
-/// An eviction may free this fraction of the library beyond what is needed, so that the next layer of the same
-/// job needs no further sweep.
+/// An eviction may free this fraction of the library beyond what is needed, so that the next layer of the
+/// same job needs no further sweep.
 const SLACK_DIVISOR: u64 = 100;
 /// How often other jobs may take the room that an addition has made, before it gives up.
 const MAX_ATTEMPTS: usize = 16;
@@ -50,14 +50,15 @@ impl Library {
     /// Evicts until `bytes` more fit on the disk.
     pub fn make_disk_room(&self, bytes: u64) -> Result<()> {
         self.make_folders()?;
-        let problem = "the disk with the daemon's state has no room for this image; prune some, or destroy a Run";
+        let problem =
+            "the disk with the daemon's state has no room for this image; prune some, or destroy a Run";
         let has_room = self.free_disk_space(|freed| self.fits_on_disk(bytes, freed))?;
         ensure!(has_room, Error::new(Reason::StateDiskFull, problem));
         Ok(())
     }
 
-    /// Evicts until `is_enough(0)` is true, and returns whether that was possible. `is_enough` must measure the
-    /// disk, and say whether it would have enough space if the given number of bytes were freed.
+    /// Evicts until `is_enough(0)` is true, and returns whether that was possible. `is_enough` must measure
+    /// the disk, and say whether it would have enough space if the given number of bytes were freed.
     pub fn free_disk_space(&self, is_enough: impl Fn(u64) -> bool) -> Result<bool> {
         if is_enough(0) {
             return Ok(true);
@@ -65,7 +66,9 @@ impl Library {
         // A layer that another process has deleted may still be mounted here.
         self.mounts.evict_deleted();
         self.remove_abandoned_work()?;
-        if !is_enough(self.read_total().min(u64::MAX >> 8)) || !self.evict_until(|_, freed| is_enough(freed))? {
+        if !is_enough(self.read_total().min(u64::MAX >> 8))
+            || !self.evict_until(|_, freed| is_enough(freed))?
+        {
             return Ok(false);
         }
         // The kernel releases the file of an unmounted layer in the background.
@@ -78,7 +81,8 @@ impl Library {
         Ok(false)
     }
 
-    /// Makes room on the disk for `write` to write `bytes`, and keeps this process's other jobs from taking it.
+    /// Makes room on the disk for `write` to write `bytes`, and keeps this process's other jobs from taking
+    /// it.
     pub fn with_disk_room<T>(&self, bytes: u64, write: impl FnOnce() -> Result<T>) -> Result<T> {
         self.promised_bytes.fetch_add(bytes, Ordering::Relaxed);
         let written = self.make_disk_room(0).and_then(|()| write());
@@ -129,8 +133,8 @@ impl Library {
         file.write_all_at(&bytes.to_le_bytes(), 0)
     }
 
-    /// Evicts until `is_enough` accepts the library's size and the bytes that were freed. If evicting everything
-    /// would not be enough, it evicts nothing and returns false.
+    /// Evicts until `is_enough` accepts the library's size and the bytes that were freed. If evicting
+    /// everything would not be enough, it evicts nothing and returns false.
     fn evict_until(&self, is_enough: impl Fn(u64, u64) -> bool) -> Result<bool> {
         let choose_and_evict = |inventory: &mut Inventory| {
             let (total, garbage) = (inventory.discard_garbage()?, inventory.freed_bytes);
@@ -140,7 +144,9 @@ impl Library {
             }
             let mut candidates = self.candidates(inventory);
             let last_needed = candidates.partition_point(|candidate| !suffices(candidate.freed_bytes));
-            let Some(needed) = candidates.get(last_needed).map(|last| last.freed_bytes) else { return Ok(false) };
+            let Some(needed) = candidates.get(last_needed).map(|last| last.freed_bytes) else {
+                return Ok(false);
+            };
             let slack = candidates[last_needed..].iter().rposition(|candidate| {
                 (needed + 1..=needed + total / SLACK_DIVISOR).contains(&candidate.freed_bytes)
             });
@@ -167,7 +173,8 @@ impl Library {
         }
         // Evicting a tree gains nothing if all of its layers stay. That covers the irreplaceable ones.
         let is_evictable = |layers: &[Digest]| layers.iter().any(|key| !staying.layers.contains(key));
-        let mut idle = Vec::from_iter(idle.into_iter().map(|(id, tree)| (id, tree, is_evictable(&tree.layers))));
+        let mut idle =
+            Vec::from_iter(idle.into_iter().map(|(id, tree)| (id, tree, is_evictable(&tree.layers))));
         idle.sort_by_key(|(_, tree, _)| tree.last_use);
 
         // A layer is freed with the most recently used tree that lists it, so the newest are counted first.

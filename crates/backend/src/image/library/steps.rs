@@ -1,7 +1,7 @@
 //! The build cache, which maps the key of a build step to the tree that the step made.
 //!
-//! A step is a symlink whose text is the tree's id, followed by a hash of the tenant if it has one. It is never
-//! synced, because a step that is torn or whose tree has gone is only a miss.
+//! A step is a symlink whose text is the tree's id, followed by a hash of the tenant if it has one. It is
+//! never synced, because a step that is torn or whose tree has gone is only a miss.
 
 use std::fs::{self, File};
 use std::io;
@@ -28,8 +28,8 @@ impl Step {
 }
 
 impl Library {
-    /// Records that the build step `key` makes `tree`, and replaces any earlier result. The step counts against
-    /// the limit of `tenant`.
+    /// Records that the build step `key` makes `tree`, and replaces any earlier result. The step counts
+    /// against the limit of `tenant`.
     pub fn cache(&self, key: Digest, tree: Digest, tenant: Option<&str>) -> Result<()> {
         let _guard = self.lock(File::lock)?;
         Ok(self.write_step(key, tree, tenant)?)

@@ -1,7 +1,7 @@
 //! Collects the library's garbage by mark and sweep, and prunes it.
 //!
-//! A tree stays if it has a name or a step, or is held or kept. A layer stays if such a tree lists it, or if it
-//! is kept. A sweep reads the whole library, so it runs once for each job, and not for each layer or step.
+//! A tree stays if it has a name or a step, or is held or kept. A layer stays if such a tree lists it, or if
+//! it is kept. A sweep reads the whole library, so it runs once for each job, and not for each layer or step.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -37,7 +37,8 @@ pub struct TreeStatus {
     pub last_use: (i64, i64),
     is_held: bool,
     version: Option<RecordVersion>,
-    /// Why the record cannot be read. Its layers are then unknown, so none may be deleted while the tree stays.
+    /// Why the record cannot be read. Its layers are then unknown, so none may be deleted while the tree
+    /// stays.
     problem: Option<String>,
 }
 
@@ -130,7 +131,8 @@ impl<'a> Inventory<'a> {
         // No Run can start while the library is locked, so the records are parsed before that.
         let known = library.read_trees(HashMap::new())?;
         let lock = library.lock(File::lock)?;
-        let (trees, links, kept) = (library.read_trees(known)?, library.links()?, library.kept_by_others(None)?);
+        let (trees, links, kept) =
+            (library.read_trees(known)?, library.links()?, library.kept_by_others(None)?);
         let mut steps = HashMap::new();
         for key in library.ids(STEPS)? {
             match library.read_step(key).filter(|step| trees.contains_key(&step.tree)) {
@@ -180,7 +182,8 @@ impl<'a> Inventory<'a> {
         for id in Vec::from_iter(self.trees.keys().copied()) {
             if !needed.contains(&id) && !self.trees[&id].is_held {
                 library.discard(&library.item(TREES, id))?;
-                self.freed_bytes += self.trees.remove(&id).map_or(0, |tree| tree.record_bytes + tree.flat_bytes);
+                self.freed_bytes +=
+                    self.trees.remove(&id).map_or(0, |tree| tree.record_bytes + tree.flat_bytes);
             }
         }
 
@@ -192,7 +195,9 @@ impl<'a> Inventory<'a> {
             marked.bytes += tree.record_bytes + tree.flat_bytes;
         }
         let unmarked = |folder| {
-            library.ids(folder).map(|keys| Vec::from_iter(keys.into_iter().filter(|key| !marked.layers.contains(key))))
+            library
+                .ids(folder)
+                .map(|keys| Vec::from_iter(keys.into_iter().filter(|key| !marked.layers.contains(key))))
         };
         let garbage = unmarked(LAYERS)?;
         if !garbage.is_empty() {

@@ -76,7 +76,9 @@ fn a_library_of_format_1_still_opens() {
     let tree = "trees/30ff2fe5a75aa542b189e6095cb9174bcea14b7c72003096636c30f984b4bf1c";
     let name = "names/aeb2deb472c4271c8c1694b969042a4f97fe7d0fc52690ea4bb42e3ad4442313";
     let contents = include_str!("format_1_sample.jsonl").lines().chain(["the disk"]);
-    for (path, content) in [name.into(), format!("{tree}/record"), format!("{tree}/disk")].iter().zip(contents) {
+    for (path, content) in
+        [name.into(), format!("{tree}/record"), format!("{tree}/disk")].iter().zip(contents)
+    {
         let path = library.dir.join(path);
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, content)).unwrap();
     }
@@ -163,11 +165,16 @@ fn a_tenant_finds_its_own_name_first_and_never_that_of_another() {
     let (_state, library) = library_for(2);
     let (shared, own) = (pull(&library, "a").unwrap(), add(&library, "b", false, Some("one")).unwrap());
     library.link(&ImageLink { name: shared.name.clone(), ..own.clone() }).unwrap();
-    let find = |name: &str, tenant| library.find(&name.parse().unwrap(), tenant).unwrap().map(|image| image.link.tree);
+    let find = |name: &str, tenant| {
+        library.find(&name.parse().unwrap(), tenant).unwrap().map(|image| image.link.tree)
+    };
     let by_digest = format!("b@{}", own.digest.to_oci_string());
     assert_eq!([find("a", Some("one")), find(&by_digest, Some("one"))], [Some(own.tree); 2]);
     for tenant in [None, Some("two")] {
-        assert_eq!([find("a", tenant), find("b", tenant), find(&by_digest, tenant)], [Some(shared.tree), None, None]);
+        assert_eq!(
+            [find("a", tenant), find("b", tenant), find(&by_digest, tenant)],
+            [Some(shared.tree), None, None]
+        );
         assert_eq!(reason(library.remove(&own.name, tenant)), Reason::ImageNotFound);
     }
 }

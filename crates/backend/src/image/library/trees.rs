@@ -111,7 +111,10 @@ impl Library {
 
     /// Whether any process has a lease on a tree. The caller must have locked the library exclusively.
     pub(super) fn is_leased(&self, id: Digest) -> bool {
-        !matches!(lock_folder(&self.item(TREES, id), File::try_lock).map(|lock| lock.map(Locked)), Ok(Some(_)))
+        !matches!(
+            lock_folder(&self.item(TREES, id), File::try_lock).map(|lock| lock.map(Locked)),
+            Ok(Some(_))
+        )
     }
 
     pub(super) fn record_path(&self, id: Digest) -> PathBuf {
