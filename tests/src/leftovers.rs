@@ -37,7 +37,7 @@ fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
     let contains =
         |path: PathBuf, text: &str| fs::read_to_string(path).is_ok_and(|content| content.contains(text));
 
-    let files = ["runs", "snapshots", "library/trees", "library/work"]
+    let files = ["runs", "snapshots", "library/trees", "library/layers", "library/steps", "library/work"]
         .into_iter()
         .flat_map(|dir| list(&state_dir.join(dir)));
     let cgroups = roots.iter().flat_map(|root| list(root)).filter(|path| path.is_dir());

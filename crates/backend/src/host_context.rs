@@ -14,7 +14,7 @@ use super::disks::Disks;
 use super::launch::AgentProgram;
 use super::resources::RunResources;
 use super::teardown::Teardown;
-use crate::image::Images;
+use crate::image::{Images, Library};
 use crate::settings::{BackendSettings, LiveSettings};
 use sandboxd_host::cgroup::Cgroup;
 use sandboxd_host::disk::Formatter;
@@ -47,12 +47,14 @@ impl HostContext {
         let programs = vm.firecracker.clone().or_else(|| find_program("firecracker"));
         let programs = programs.into_iter().flat_map(|path| [path.with_file_name("jailer"), path]);
         let files = [&settings.image_dir, &vm.template_dir, &vm.kernel].into_iter().chain(&vm.initramfs);
+        let live = settings.live.clone();
+        let library = Library::new(&settings.state_dir, move || live.max_image_bytes());
         Ok(Self {
             never_writable: files.cloned().chain(programs).collect(),
             live: settings.live.clone(),
             agent_program: AgentProgram::new(settings.agent, settings.exit_with_parent)?,
             cgroup_root: Cgroup::open_root(&state, settings.cgroup_root.as_deref())?,
-            images: Arc::new(Images::new(state.clone(), &settings.state_dir, &settings.image_dir)),
+            images: Arc::new(Images::new(state.clone(), library, &settings.image_dir)),
             formatter: Formatter::default(),
             disks: Arc::new(Disks::new(state.clone(), settings.live.clone())?),
             teardown: Teardown::default(),

@@ -83,7 +83,7 @@ pub fn create(
         // 3. Mount the image. This also records in the Run's folder that the image is in use.
         let image = host.images.mount_for_jail(spec, &resources.dir)?;
         tracing::debug!(run = %id, image = %spec.image, "mounted the image");
-        let extra_ids = image_ids::choose(&image.tree, &spec.defaults.user, snapshot, &resources.dir)
+        let extra_ids = image_ids::choose(&image.high_ids, &spec.defaults.user, snapshot, &resources.dir)
             .context("find the image's ids")?;
         // 4. Make the cgroups, and cap the outer one before any process is in it, so that the agent is
         //    limited from its start. The outer caps are higher than the Run's, to leave room for the agent.
@@ -93,7 +93,7 @@ pub fn create(
         // 5. Start the launcher before the disk exists, so that it makes the namespaces in the meantime.
         let plan = JailPlan {
             settings: Some(agent_settings(id, spec)),
-            layer_count: 1,
+            layer_count: image.layers.len() as u32,
             keep_hard_links: false,
             ids: Some(lease.id_map(&extra_ids)),
             agent_uid: lease.agent_uid(),
@@ -127,8 +127,9 @@ pub fn create(
         let dir = File::open(&resources.dir)?;
         let listener =
             UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
-        let handles = [listener.as_fd(), disk.mount.as_fd(), image.tree.as_fd()];
-        let handles: Vec<_> = handles.into_iter().chain(sources.iter().map(AsFd::as_fd)).collect();
+        let handles = [listener.as_fd(), disk.mount.as_fd()];
+        let handles: Vec<_> =
+            handles.into_iter().chain(image.layers.iter().chain(&sources).map(AsFd::as_fd)).collect();
         // 7. Wait for the agent's pid before starting the ttl. The agent starts its own count when it
         //    receives the descriptors, so nothing slow may come between reading the clock and sending them.
         launch.await_agent_pid()?;

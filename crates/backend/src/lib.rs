@@ -236,7 +236,7 @@ impl Backends {
     pub async fn prune(&self) {
         self.microvms.prune().await;
         let images = self.images();
-        if let Err(error) = blocking(move || images.collect_garbage()).await {
+        if let Err(error) = blocking(move || images.maintain()).await {
             tracing::warn!("cannot free unused images: {error:#}");
         }
     }

@@ -31,6 +31,9 @@ pub trait LiveSettings: Send + Sync {
     /// Returns the bytes that a Run must leave free on the filesystem behind a writable mount.
     fn mount_reserve(&self) -> u64;
 
+    /// Returns the most bytes that all the stored images may take together.
+    fn max_image_bytes(&self) -> u64;
+
     /// Returns the files that no Run may be able to write.
     fn access_control_files(&self) -> Vec<PathBuf>;
 

@@ -38,7 +38,7 @@ use self::callers::LocalUser;
 pub use self::callers::name as caller_name;
 pub use self::egress::{EgressConfig, Proxy};
 pub use self::findings::ConfigErrors;
-pub use self::images::{ImageLimits, RegistryConfig};
+pub use self::images::{ImageLimits, Mirror, RegistryConfig};
 pub use self::live::{ConfigSource, LiveConfig};
 pub use self::load::Inspection;
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};

@@ -65,8 +65,9 @@ impl Gate {
     }
 
     async fn find_image(&self, name: &str) -> Result<ImageLookup> {
-        let find =
-            async |name| self.with_images(move |images| Ok(images.library.find(&name)?.map(Box::new))).await;
+        let find = async |name| {
+            self.with_images(move |images| Ok(images.library.find(&name, None)?.map(Box::new))).await
+        };
         Ok(match name.parse().map_err(|problem| Error::invalid("image", problem))? {
             ImageName::Local(name) if self.images.is_installed(&name) => ImageLookup::Local(None),
             ImageName::Local(name) => match name.parse() {
@@ -141,7 +142,7 @@ impl Gate {
     pub async fn get_image(&self, context: &RequestContext, name: &str) -> Result<Image> {
         let name = parse_admin_target(context, name)?;
         self.with_images(move |images| {
-            Ok(images.library.find(&name)?.ok_or_else(|| image_hints::not_stored(images, &name))?)
+            Ok(images.library.find(&name, None)?.ok_or_else(|| image_hints::not_stored(images, &name))?)
         })
         .await
     }
@@ -168,7 +169,7 @@ impl Gate {
     /// Deletes a stored image. Like destroying a Run, this works even if the disk is full.
     pub async fn delete_image(&self, context: &RequestContext, name: &str) -> Result<()> {
         let name = parse_admin_target(context, name)?;
-        self.with_images(move |images| match images.library.remove(&name).map_err(Error::from) {
+        self.with_images(move |images| match images.library.remove(&name, None).map_err(Error::from) {
             Ok(()) => images.collect_garbage(),
             Err(error) if error.reason == Reason::ImageNotFound => {
                 Err(image_hints::not_stored(images, &name).into())
@@ -188,9 +189,7 @@ impl Gate {
     ) -> Result<(Vec<ImageLink>, u64)> {
         require_admin(context, ADMIN_ONLY_REASON)?;
         let should_keep = move |link: &ImageLink| !link.was_pulled && !imported_too;
-        let (links, freed) = self
-            .with_images(move |images| Ok((images.library.prune(should_keep)?, images.collect_garbage()?)))
-            .await?;
+        let (links, freed) = self.with_images(move |images| images.library.prune(should_keep)).await?;
         for link in &links {
             self.audit
                 .enqueue(AuditEntry { target: link.name.to_string(), ..context.audit_entry("succeeded") });

@@ -40,9 +40,11 @@ pub mod unpack;
 
 use std::hash::Hasher;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 /// The number of CPUs that the daemon may use, and the host's memory in bytes.
@@ -76,6 +78,15 @@ pub fn clone_mount(opened: impl AsFd) -> rustix::io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
     open_tree(opened, "", flags)
+}
+
+/// Opens `path` as if `root` were the root folder, so that no symlink and no mount leads out of it.
+pub fn open_in_root(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_XDEV;
+    let open = || rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve);
+    // The kernel refuses to resolve `..` if anything on the host is renamed or mounted meanwhile.
+    let opened = std::iter::repeat_with(open).take(1000).find(|opened| !matches!(opened, Err(Errno::AGAIN)));
+    opened.unwrap_or(Err(Errno::AGAIN))
 }
 
 /// Runs `work` on a new thread and waits for it. This is for work that enters a namespace, so that no shared

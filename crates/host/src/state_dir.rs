@@ -8,7 +8,7 @@
 //! fleet-id        in a fleet, a random id that shows whether this directory has been replaced
 //! audit/          the audit log
 //! images/         versions of the built-in image `host`, and the symlink `current-host`
-//! library/        pulled and imported images
+//! library/        the stored images, their layers, and the build cache
 //! runs/ID/        one Run's disk and other files
 //! snapshots/      the files of snapshots
 //! ```

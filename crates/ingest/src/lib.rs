@@ -10,6 +10,7 @@
 //! run at once and for how long. Dropping the future of a pull or an import cancels it, and leaves no files behind.
 
 mod builder;
+mod endpoint;
 mod job;
 mod registry;
 mod transport;
@@ -32,10 +33,9 @@ use self::job::Job;
 pub use self::job::{Progress, SpaceCheck};
 use self::registry::Registry;
 use self::upload::Upload;
-use sandboxd_backend::image::Images;
-use sandboxd_backend::image::library::WorkDir;
+use sandboxd_backend::image::{Images, Tree, WorkDir};
 use sandboxd_config::LiveConfig;
-use sandboxd_model::units::{format_duration, format_size};
+use sandboxd_model::units::format_duration;
 use sandboxd_model::{Digest, Error, Image, ImageLink, Reason, Reference, RegistryLogin, Result, lock};
 use sandboxd_parsers::image::oci::{self, ImagePlan, Source};
 
@@ -82,7 +82,7 @@ impl Ingester {
             // stored.
             let _name_lock = claim(&self.images, Digest::sha256(name.to_string())).await?;
             if for_tenant.is_some()
-                && let Some(image) = block_in_place(|| self.images.library.find(&name))?
+                && let Some(image) = block_in_place(|| self.images.library.find(&name, None))?
             {
                 return Ok(image);
             }
@@ -223,15 +223,12 @@ fn store(
     plan: ImagePlan,
     link: &ImageLink,
 ) -> Result<Image> {
-    let limit = job.limits.max_total;
-    if images.library.total_bytes()? >= limit {
-        let problem = format!(
-            "the stored images have reached images.max_total, which is {}; prune some",
-            format_size(limit)
-        );
-        return Err(Error::new(Reason::ImageTooLarge, problem).with("limit", "images.max_total"));
-    }
-    builder::build(job, source, &plan, &work.disk()?)?;
+    images.make_room(0, job.limits.max_total)?;
+    let (key, path) = (Digest(rand::random()), work.new_path());
+    builder::build(job, source, &plan, &path)?;
     job.check_not_canceled()?;
-    Ok(images.library.publish(work, &plan.config, link)?)
+    images.library.add_layer(work, key, &path)?;
+    let tree = Tree { layers: vec![key], config: plan.config, ..Tree::default() };
+    images.library.add_tree(work, link.tree, &tree)?;
+    Ok(images.library.link(link)?.ok_or_else(|| anyhow::anyhow!("its tree is missing"))?)
 }

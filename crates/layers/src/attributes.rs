@@ -36,7 +36,9 @@ pub fn copy_attributes(from: BorrowedFd, stat: &Statx, to: BorrowedFd, is_comple
         fs::flistxattr(from, spare_capacity(&mut names))?;
         let is_kept = |name: &&[u8]| {
             let is_in = |list: &[&str]| list.iter().any(|kept| kept.as_bytes() == *name);
-            KEPT_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes())) || is_in(&FILE_XATTRS) || (!is_complete && is_in(&OVERLAY_XATTRS))
+            KEPT_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+                || is_in(&FILE_XATTRS)
+                || (!is_complete && is_in(&OVERLAY_XATTRS))
         };
         for name in names.split(|byte| *byte == 0).filter(is_kept) {
             let mut value = Vec::with_capacity(MAX_XATTR_BYTES);

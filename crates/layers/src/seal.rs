@@ -37,7 +37,11 @@ pub fn seal(folder: BorrowedFd, path: &Path) -> Result<File> {
 
 /// Does the same as [`seal`], and calls `edit` with the copy's root folder before the copy becomes read-only.
 /// There is room for only a few more blocks.
-pub fn seal_with(folder: BorrowedFd, path: &Path, edit: impl FnOnce(BorrowedFd) -> Result<()>) -> Result<File> {
+pub fn seal_with(
+    folder: BorrowedFd,
+    path: &Path,
+    edit: impl FnOnce(BorrowedFd) -> Result<()>,
+) -> Result<File> {
     ensure!(!path.try_exists()?, "{} exists already", path.display());
     let measures = measure(folder).context("measure a layer")?;
     let write = || {
@@ -58,7 +62,9 @@ fn copy_to_new_disk(folder: BorrowedFd, measures: &Measures, path: &Path) -> Res
         let file = disk::create_with_inodes(path, blocks * BLOCK_BYTES as u64, inodes)?;
         let disk = MountedDisk::new(&file)?;
         unlinkat(&disk.mount, "lost+found", AtFlags::REMOVEDIR)?;
-        let Err(error) = copy_tree(folder, disk.mount.as_fd(), &measures.links) else { return Ok((file, disk)) };
+        let Err(error) = copy_tree(folder, disk.mount.as_fd(), &measures.links) else {
+            return Ok((file, disk));
+        };
         disk.discard_writes();
         if !is_out_of_space(&error) {
             return Err(error);

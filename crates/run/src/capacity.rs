@@ -4,11 +4,12 @@
 mod reserve;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use self::reserve::Reserve;
 use super::{Snapshots, lock};
+use sandboxd_backend::image::Images;
 use sandboxd_backend::microvm;
 use sandboxd_config::{Capacity, Config, DEFAULT_PROFILE, LiveConfig};
 use sandboxd_host::state_dir::{self, StateDir};
@@ -38,6 +39,7 @@ pub struct CapacityTracker {
     config: LiveConfig,
     host_memory: u64,
     state: Arc<StateDir>,
+    images: Arc<Images>,
     /// The sum of all reservations, except those of pooled sandboxes.
     committed: Mutex<Amounts>,
     /// Each caller's part of `committed`. To avoid deadlock, `committed` must be locked first when both are
@@ -66,9 +68,9 @@ pub struct Requester<'a> {
 }
 
 impl CapacityTracker {
-    pub fn new(config: LiveConfig, host_memory: u64, state: Arc<StateDir>) -> Self {
+    pub fn new(config: LiveConfig, host_memory: u64, state: Arc<StateDir>, images: Arc<Images>) -> Self {
         let (committed, by_owner, lent) = Default::default();
-        Self { config, host_memory, state, committed, by_owner, lent }
+        Self { config, host_memory, state, images, committed, by_owner, lent }
     }
 
     /// Reserves capacity for a new Run, or fails if the host is full.
@@ -120,16 +122,38 @@ impl CapacityTracker {
         fits(free) || (fits(u64::MAX) && fits(free + self.state.disk_bytes().unwrap_or(0)))
     }
 
+    /// Reserves `wanted`. If only disk space is lacking, it evicts stored images, provided that this helps.
     fn try_reserve(
         self: &Arc<Self>,
         wanted: Amounts,
         capacity: Capacity,
         requester: Option<Requester>,
     ) -> Result<Reservation> {
+        let check = |freed| self.check_room(wanted, capacity, requester, freed);
+        let mut committed = check(0).or_else(|error| {
+            let evict = || self.images.library.free_disk_space(|freed| check(freed).is_ok());
+            let lacks_only_disk = check(u64::MAX).is_ok();
+            match lacks_only_disk && tokio::task::block_in_place(evict).unwrap_or(false) {
+                true => check(0),
+                false => Err(error),
+            }
+        })?;
+        Ok(self.reserve(&mut committed, wanted, requester.map(|requester| requester.name)))
+    }
+
+    /// Checks that `wanted` would fit if `freed` more bytes of the disk were free. Returns the sum of the
+    /// reservations, which stays locked so that the answer stays true.
+    fn check_room(
+        &self,
+        wanted: Amounts,
+        capacity: Capacity,
+        requester: Option<Requester>,
+        freed: u64,
+    ) -> Result<MutexGuard<'_, Amounts>> {
         let limit = self.limits_by_disk_space(capacity);
         let (free, total) =
             state_dir::free_and_total_bytes(self.state.path()).map_err(anyhow::Error::from)?;
-        let mut committed = lock(&self.committed);
+        let (free, committed) = (free.saturating_add(freed).min(total), lock(&self.committed));
         let check = |disk_space| {
             check_fits(*committed, wanted, limit(disk_space), limit(total))?;
             requester.map_or(Ok(()), |requester| {
@@ -142,7 +166,7 @@ impl CapacityTracker {
             let written = self.state.disk_bytes().map_err(anyhow::Error::from)?;
             check(free + written)?;
         }
-        Ok(self.reserve(&mut committed, wanted, requester.map(|requester| requester.name)))
+        Ok(committed)
     }
 
     /// Fails if a caller that is not an admin would take capacity that must stay free for other callers and

@@ -38,6 +38,10 @@ impl LiveSettings for FromConfig {
         self.0.get().capacity.mount_reserve
     }
 
+    fn max_image_bytes(&self) -> u64 {
+        self.0.get().images.max_total
+    }
+
     fn access_control_files(&self) -> Vec<PathBuf> {
         self.0.get().access_control_files()
     }

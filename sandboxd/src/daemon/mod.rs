@@ -136,7 +136,7 @@ async fn build_gate(live_config: LiveConfig, state: StateDir, is_private: bool) 
     let egress = Egress::new(&live_config, state.path(), store.clone(), is_private)?;
     let drain = Drain::open(state.path())?;
     let snapshots = Snapshots::open(state.path())?;
-    let capacity = CapacityTracker::new(live_config.clone(), host.memory, state);
+    let capacity = CapacityTracker::new(live_config.clone(), host.memory, state, backends.images());
     let accounts = Accounts::open(live_config.clone(), store.clone(), audit.clone()).await?;
     let images = backends.images();
     let runs = Runs::recover(

@@ -3,6 +3,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use sandboxd_tests::images::{ImageWorkspace, request_for_image};
+
 use super::full_disk::{FILL_DISK, on_host};
 use super::kept_output::exec_as_sdk;
 use super::*;
@@ -50,6 +52,23 @@ impl Drop for SmallDiskDaemon {
 /// can start on a full disk.
 async fn start_writer(run: &TestRun) -> String {
     run.start(Command { open_stdin: true, ..shell(&format!("read line; {WRITE_AND_READ_BACK}")) }).await
+}
+
+#[tokio::test]
+async fn a_pulled_image_is_evicted_when_a_run_needs_its_space() {
+    let workspace = ImageWorkspace::create();
+    let _registry = workspace.mock_registry("image(layer(file('data', b'x' * (40 << 20))))");
+    let daemon = &SmallDiskDaemon::with_size("1G", "").0;
+    let pulled = daemon.client().create(request_for_image("127.0.0.1:5000/a:latest")).await.unwrap();
+    pulled.destroy().await.unwrap();
+    eventually("its disk is gone", async || daemon.path("state/runs").read_dir().unwrap().count() == 0).await;
+    // The daemon keeps 256 MiB free, so this leaves too little for a disk of 32 MiB.
+    on_host(
+        daemon,
+        "sync -f state; fallocate -l $(($(df -BM --output=avail state | tr -dc 0-9) - 264))M state/filler",
+    );
+    daemon.run().await;
+    assert_eq!(daemon.image(&["ls", "-q"]), "");
 }
 
 #[tokio::test]

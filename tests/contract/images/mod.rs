@@ -6,5 +6,6 @@ mod import;
 mod installed;
 mod library;
 mod pull;
+mod registries;
 mod runs;
 mod typos;

@@ -126,6 +126,27 @@ async fn runs_can_be_created_from_the_saved_image_and_snapshots() {
 }
 
 #[tokio::test]
+async fn the_saved_image_keeps_its_file_while_a_snapshot_needs_it_and_is_then_resealed() {
+    let mut daemon = open_saved_state();
+    let layers = daemon.path("state/library/layers");
+    let sizes = || {
+        Vec::from_iter(
+            fs::read_dir(&layers).unwrap().flatten().flat_map(|file| Some(file.metadata().ok()?.len())),
+        )
+    };
+    assert_eq!(cli(&daemon, &["image", "prune"]).0, 0);
+    assert_eq!(sizes(), [52_958_330_880]);
+
+    assert_eq!(cli(&daemon, &["snapshot", "rm", "on-image"]).0, 0);
+    daemon.stop();
+    daemon.restart();
+    eventually("the image is resealed", async || matches!(sizes()[..], [size] if size < 1 << 20)).await;
+    let run =
+        create(&daemon, CreateRunRequest { image: "example.com/notes:1".into(), ..Default::default() }).await;
+    assert_eq!(run.read("/app/note").await.unwrap(), b"from the image\n");
+}
+
+#[tokio::test]
 async fn the_saved_mcp_server_starts_as_installed_and_its_pin_still_applies() {
     let daemon = open_saved_state();
     let session = daemon.session("tiny").await;
