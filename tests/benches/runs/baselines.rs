@@ -52,6 +52,21 @@ impl Bundle {
         bundle
     }
 
+    /// Makes /workspace an overlay on its host folder, as the root filesystem of a Docker container is.
+    pub fn with_overlay(self) -> Self {
+        let mut config: Value = serde_json::from_slice(&fs::read(self.path("config.json")).unwrap()).unwrap();
+        let workspace = config["mounts"].as_array_mut().unwrap().last_mut().unwrap();
+        let mut options = vec![format!("lowerdir={}", workspace["source"].as_str().unwrap())];
+        for name in ["upperdir", "workdir"] {
+            fs::create_dir(self.path(name)).unwrap();
+            options.push(format!("{name}={}", self.path(name).display()));
+        }
+        *workspace =
+            json!({"destination": "/workspace", "type": "overlay", "source": "overlay", "options": options});
+        fs::write(self.path("config.json"), config.to_string()).unwrap();
+        self
+    }
+
     pub fn runc(&self) -> Command {
         self.command(&["runc", "--root=state", "run", &format!("bench-{}", process::id())])
     }

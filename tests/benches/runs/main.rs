@@ -5,6 +5,7 @@
 
 mod baselines;
 mod idle_runs;
+mod layers;
 mod report;
 mod startup;
 mod stress;
@@ -29,4 +30,10 @@ async fn main() {
     report::group("deadline", stress::deadline()).await;
     report::group("neighbours", stress::neighbours()).await;
     report::group("crowd", idle_runs::measure()).await;
+    // These come last, because they move this thread into a network namespace.
+    report::group("layers: forks", layers::forks()).await;
+    report::group("layers: shared base", layers::shared_base()).await;
+    report::group("layers: depth", layers::depth()).await;
+    report::group("layers: pull", layers::pull()).await;
+    report::group("layers: build", layers::build()).await;
 }

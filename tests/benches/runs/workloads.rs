@@ -1,4 +1,4 @@
-//! Measures ordinary work in /workspace, compared with the same work with no sandbox and under gVisor. Each
+//! Measures ordinary work in /workspace, compared with the same work under a [`Peer`] and under gVisor. Each
 //! script times itself, so the start of the sandbox is not counted.
 
 use std::fs;
@@ -13,19 +13,26 @@ use crate::report::{Times, show, show_target};
 
 const ROUNDS: usize = 9;
 
+#[derive(Clone, Copy)]
+enum Peer {
+    Unconfined,
+    /// This is the peer for work on files, because a Run's files are on an overlay too.
+    RuncOnOverlay,
+}
+
 pub async fn measure() {
     let daemon = crate::daemon("");
     let compile = "for file in *.c; do gcc -O2 -c $file; done";
-    compare(&daemon, "compile 20 C files", sources(), &format!("tar xof input; {}", timed(compile)), 1.1)
-        .await;
-    compare(&daemon, "unpack 10,000 files of 1 KiB", small_files(), &timed("tar xof input"), 1.25).await;
+    let compile = format!("tar xof input; {}", timed(compile));
+    compare(&daemon, "compile 20 C files", sources(), &compile, Peer::Unconfined).await;
+    compare(&daemon, "unpack 10,000 files of 1 KiB", small_files(), &timed("tar xof input"), Peer::RuncOnOverlay).await;
 }
 
-async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, target: f64) {
+async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, peer: Peer) {
     let [mut inside, mut outside, mut gvisor] = Default::default();
     // The folders are kept until the end, because ext4 is slow to create files just after others were
     // deleted.
-    let mut folders = Vec::new();
+    let (mut folders, mut bundles) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         let run = daemon.run().await;
         run.write("input", input.clone()).await.unwrap();
@@ -37,8 +44,19 @@ async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, targ
         for folder in [&plain, &sandboxed] {
             fs::write(folder.path().join("input"), &input).unwrap();
         }
-        let mut command = bare(&["sh", "-c", script]);
-        command.current_dir(&plain).env_clear().env("PATH", "/usr/bin").env("LANG", "C.UTF-8");
+        let command = match peer {
+            Peer::Unconfined => {
+                let mut command = bare(&["sh", "-c", script]);
+                command.current_dir(&plain).env_clear().env("PATH", "/usr/bin").env("LANG", "C.UTF-8");
+                command
+            }
+            Peer::RuncOnOverlay => {
+                let bundle = Bundle::new(&["sh", "-c", script], Some(plain.path())).with_overlay();
+                let command = bundle.runc();
+                bundles.push(bundle);
+                command
+            }
+        };
         push_nanos(&mut outside, &stdout_of(command));
         push_nanos(
             &mut gvisor,
@@ -49,8 +67,8 @@ async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, targ
         rustix::fs::sync();
     }
     show(work, &inside);
-    show("outside", &outside);
-    show_target("ratio", inside.median() / outside.median(), AtMost(target));
+    show(if matches!(peer, Peer::Unconfined) { "outside" } else { "under runc, on an overlay" }, &outside);
+    show_target("ratio", inside.median() / outside.median(), AtMost(1.1));
     show("under gVisor", &gvisor);
     show_target("ratio", inside.median() / gvisor.median(), AtMost(1.0));
 }

@@ -1,0 +1,13 @@
+# Options: --build-arg VERSION=2 --build-arg "SPACED=a b=c" --build-arg EMPTY=
+FROM shell
+ARG VERSION=1
+ARG SPACED
+ARG EMPTY=default
+ENV KEPT=v$VERSION FALLBACK=${EMPTY:-fallback}
+RUN echo "$VERSION $KEPT $SPACED [$EMPTY]" >/first
+ENV VERSION=from-env
+RUN echo $VERSION >/second
+ARG FOLDER=/opt/v$KEPT
+WORKDIR $FOLDER
+COPY a.txt ${KEPT}.txt
+LABEL version=$VERSION spaced="$SPACED"

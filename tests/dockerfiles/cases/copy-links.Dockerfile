@@ -1,0 +1,7 @@
+# A source that is a symlink is followed. Symlinks inside a folder are copied as they are.
+FROM shell
+COPY links /links
+COPY to-file /followed
+COPY to-folder /folder
+COPY to-folder/dev/app.ini links/up/util.py /through/
+RUN echo more >>/links/real && cat /links/twin /links/absolute >/read

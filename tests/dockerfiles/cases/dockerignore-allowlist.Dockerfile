@@ -1,0 +1,2 @@
+FROM shell
+COPY . /context/

@@ -1,0 +1,4 @@
+FROM shell
+COPY . /context
+COPY src /src
+COPY *.log *.txt /wildcards/

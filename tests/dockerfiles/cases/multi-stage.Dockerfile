@@ -1,0 +1,16 @@
+FROM shell AS Builder
+WORKDIR /build
+COPY src .
+RUN cat *.py >bundle && chown -R app:staff pkg && chmod 700 pkg/data
+
+FROM shell
+RUN echo unnamed >/result
+
+FROM builder AS tested
+RUN wc -l bundle >report
+
+FROM shell
+COPY --from=builder /build/bundle /app/
+COPY --from=0 build/pkg /app/pkg/
+COPY --from=1 /result /app/
+COPY --from=tested --chown=5:6 /build/re* /app/
