@@ -1,3 +1,4 @@
+# No script starts with #!, because buildah cannot run one with chroot isolation.
 FROM shell
 ENV WHO=shell
 RUN <<EOF
@@ -13,7 +14,3 @@ $WHO
 EOF
 $WHO
 END
-RUN <<EOF
-#!/bin/awk -f
-BEGIN { print "from awk" >"/out/awk" }
-EOF

@@ -1,4 +1,4 @@
-FROM shell AS Builder
+FROM shell AS builder
 WORKDIR /build
 COPY src .
 RUN cat *.py >bundle && chown -R app:staff pkg && chmod 700 pkg/data
