@@ -9,6 +9,7 @@
 //! - Changing a root filesystem: `tree`, with `folder`, `metadata` and `limits`.
 
 mod confine;
+mod copy;
 mod decompress;
 mod folder;
 mod index;
@@ -23,6 +24,7 @@ mod tree;
 mod unpack;
 mod volumes;
 
+pub use self::copy::{Copied, CopySource, CopySpec, copy, hash_sources, make_folders};
 pub use self::decompress::{Decompressed, decompress};
 pub use self::index::{Part, index, normalize};
 pub use self::limits::{Limits, add_high_ids};

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::confine::{confine, open_mount_root};
 use super::protocol::{Failure, Inputs};
-use super::{decompress, index, pack, sys, unpack, volumes};
+use super::{copy, decompress, index, pack, sys, unpack, volumes};
 use sandboxd_model::Result;
 use sandboxd_proto::fd_passing;
 
@@ -19,6 +19,9 @@ pub fn serve(job: &str) -> anyhow::Result<()> {
     sys::close_inherited_descriptors()?;
     let control = &UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     match job {
+        copy::COPY_JOB => answer(control, copy::copy_work),
+        copy::FOLDERS_JOB => answer(control, copy::folders_work),
+        copy::HASH_JOB => answer(control, copy::hash_work),
         decompress::JOB => answer(control, decompress::work),
         index::JOB => answer(control, index::work),
         pack::JOB => answer(control, pack::work),

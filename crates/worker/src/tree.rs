@@ -37,6 +37,8 @@ pub struct Tree<'a> {
     applies_whiteouts: bool,
     /// The uid and gid of the folders that are created because a path implies them.
     pub implied_owner: [u32; 2],
+    /// The mode of those folders.
+    pub implied_mode: u32,
     /// The owners and groups of the new files that are not among the ids that every Run has.
     pub high_ids: BTreeSet<u32>,
     /// The entries that the layer has created, which its own whiteouts must not delete. Each is stored as a
@@ -66,6 +68,7 @@ impl<'a> Tree<'a> {
             meter,
             applies_whiteouts,
             implied_owner: [0, 0],
+            implied_mode: FOLDER_MODE,
             high_ids: BTreeSet::new(),
             in_current_layer: HashSet::new(),
             copied_up: HashSet::new(),
@@ -245,7 +248,7 @@ impl<'a> Tree<'a> {
             Some((_, created)) => {
                 let (created, [uid, gid]) = (created?, self.implied_owner);
                 fs::fchown(&created, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;
-                fs::fchmod(&created, Mode::from(FOLDER_MODE))?;
+                fs::fchmod(&created, Mode::from(self.implied_mode))?;
                 parent.restore_time()?;
             }
         }
