@@ -2,7 +2,7 @@
 
 export PATH := $(PATH):$(CURDIR)/target/tools/bin:$(CURDIR)/target/registry/usr/bin:$(CURDIR)/target/prometheus/usr/bin
 export PATH := $(PATH):$(CURDIR)/target/haproxy/usr/sbin:$(CURDIR)/target/nomad/bin:$(CURDIR)/target/grpcurl/bin
-export PATH := $(PATH):$(CURDIR)/target/sshd/usr/sbin
+export PATH := $(PATH):$(CURDIR)/target/sshd/usr/sbin:$(CURDIR)/target/buildah/bin
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
 # Only the tests whose names contain this text are run.
@@ -19,16 +19,17 @@ THREADS = --test-threads=$(shell echo $$((2 * $$(nproc))))
 PYTEST = target/python/venv/bin/python -B -m pytest -c sdk/python/pyproject.toml
 on_path = $(shell PATH="$(PATH)" command -v $(1))
 # The programs that tests need and that this machine had no way to install. Those tests are skipped.
-MISSING = $(strip $(shell test -d /usr/lib/chromium || echo chromium) $(foreach name,grpcurl nomad,$(if $(call on_path,$(name)),,$(name))))
+MISSING = $(strip $(shell test -d /usr/lib/chromium || echo chromium) $(foreach name,buildah grpcurl nomad,$(if $(call on_path,$(name)),,$(name))))
 HAS_FIRECRACKER = $(call on_path,firecracker)
 NO_GRPCURL = $(filter grpcurl,$(MISSING))
+NOT_RUN_buildah = the comparison with buildah, because neither buildah nor micromamba to fetch it is on PATH
 NOT_RUN_chromium = the test of headless Chromium, because Debian's package chromium is not installed
 NOT_RUN_grpcurl = the test of the grpcurl example, because neither grpcurl nor micromamba to fetch it is on PATH
 NOT_RUN_nomad = the fleet tests, because neither nomad nor micromamba to fetch it is on PATH
 report_missing = $(foreach name,$(filter $(1),$(MISSING)),echo "Not run: $(NOT_RUN_$(name)).";) true
 NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-wheel needs-deploy needs-test-host needs-dist \
 	needs-compat needs-bench needs-fuzz needs-lint needs-firecracker
-NATIVE_SUITES = test-unit test-contract test-corpus test-load test-mcp-sdks test-sdk test-deploy test-scripts
+NATIVE_SUITES = test-unit test-contract test-corpus test-dockerfiles test-load test-mcp-sdks test-sdk test-deploy test-scripts
 
 .PHONY: run build microvm deb wheel dist update-sdk test test-all require-test-tools test-compat test-package test-host \
 	test-microvm test-arm64 test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
@@ -93,6 +94,10 @@ test-contract: needs-test build
 test-corpus: needs-test build
 	$(CARGO_AS_ROOT) test --locked --workspace --test corpus -- $(THREADS) $(ONLY)
 
+test-dockerfiles: needs-test build
+	$(if $(filter buildah,$(MISSING)),,ONLY='$(ONLY)' $(CARGO_AS_ROOT) test --locked --workspace --test dockerfiles)
+	@$(call report_missing,buildah)
+
 test-load: needs-test build
 	$(CARGO_AS_ROOT) test --locked --workspace --test load -- --nocapture --test-threads=1 $(ONLY)
 
@@ -149,7 +154,7 @@ lint: needs-lint needs-python wheel
 	shellcheck .ci/run scripts/* images/bootstrap images/make-* images/use-host-mirrors sdk/python/tests/run \
 		deploy/check-portable deploy/make-* deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service \
 		$(filter-out %.service,$(wildcard tests/host/*)) tests/fuzz/run tests/contract/images/layers.sh \
-		tests/contract/release_state/make-state tests/compat/make-image tests/compat/run
+		tests/contract/release_state/make-state tests/compat/make-image tests/compat/run tests/dockerfiles/buildah
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

@@ -65,6 +65,8 @@ def describe_files(tar):
 def describe_config(config):
     # The order of the variables has no meaning.
     config["Env"] = sorted(config.get("Env") or [])
+    # The default working directory may be stated or left out.
+    config["WorkingDir"] = config.get("WorkingDir") or "/"
     return [f"{key} {json.dumps(config[key], sort_keys=True)}" for key in CONFIG_KEYS if config.get(key)]
 
 
@@ -72,7 +74,9 @@ def build_with_sandboxd(name, options):
     run(SANDBOXD, "image", "build", "--allow=open.test:80", "-t", name, *options, name)
     run(SANDBOXD, "image", "export", name, f"{name}.oci")
     with tarfile.open(f"{name}.oci") as archive:
-        blobs = {Path(member.name).name: archive.extractfile(member).read() for member in archive if member.isreg()}
+        blobs = {
+            Path(member.name).name: archive.extractfile(member).read() for member in archive if member.isreg()
+        }
 
     def read(descriptor):
         return blobs[descriptor["digest"].removeprefix("sha256:")]
@@ -84,7 +88,12 @@ def build_with_sandboxd(name, options):
 
 def build_with_buildah(name, options):
     # Only Docker's format has ONBUILD, SHELL and HEALTHCHECK.
-    flags = ["--format=docker", "--pull=never", "--identity-label=false", f"--output=type=tar,dest={name}.tar"]
+    flags = [
+        "--format=docker",
+        "--pull=never",
+        "--identity-label=false",
+        f"--output=type=tar,dest={name}.tar",
+    ]
     run(*BUILDAH, "build", *flags, "-t", name, *options, name)
     config = json.loads(run(*BUILDAH, "inspect", "--type=image", name))["Docker"]["config"]
     return describe_config(config) + describe_files(Path(f"{name}.tar").read_bytes())
@@ -112,7 +121,9 @@ def main():
     with ThreadPoolExecutor() as pool:
         for case in cases:
             options = prepare(case)
-            builds = [pool.submit(build, case.stem, options) for build in (build_with_buildah, build_with_sandboxd)]
+            builds = [
+                pool.submit(build, case.stem, options) for build in (build_with_buildah, build_with_sandboxd)
+            ]
             errors = [str(build.exception()) for build in builds if build.exception()]
             images = [] if errors else [build.result() for build in builds]
             problems = errors or list(difflib.unified_diff(*images, "buildah", "sandboxd", n=0, lineterm=""))

@@ -102,13 +102,15 @@ pub async fn build() {
     }
     let (workspace, _registry, names) = publish(&format!("base_and_context({})", size(10)));
     let (daemon, base, context) = (crate::daemon(""), &names[0], workspace.path("context"));
-    let buildah = |arguments: &str| workspace.sh(&format!("'{BUILDAH}' --storage-driver=overlay {arguments}"));
+    let buildah =
+        |arguments: &str| workspace.sh(&format!("'{BUILDAH}' --storage-driver=overlay {arguments}"));
     daemon.image(&["pull", base]);
     buildah(&format!("pull --tls-verify=false {base}"));
 
     let [mut ours, mut peers] = <[[Times; 2]; 2]>::default();
     for round in 0..BUILD_ROUNDS {
-        fs::write(context.join("Dockerfile"), format!("FROM {base}\nENV ROUND={round}\n{BUILD_STEPS}")).unwrap();
+        fs::write(context.join("Dockerfile"), format!("FROM {base}\nENV ROUND={round}\n{BUILD_STEPS}"))
+            .unwrap();
         rustix::fs::sync();
         for times in &mut ours {
             times.time(async { daemon.image(&["build", "-t", "built", context.to_str().unwrap()]) }).await;
@@ -165,6 +167,7 @@ async fn time_starts(daemon: &Daemon, requests: [CreateRunRequest; 2], command: 
 fn used_mebibytes(daemon: &Daemon) -> f64 {
     rustix::fs::sync();
     let mut du = std::process::Command::new("du");
-    let output = assert_success(du.args(["-sx", "--block-size=1"]).arg(daemon.path("state")).output().unwrap());
+    let output =
+        assert_success(du.args(["-sx", "--block-size=1"]).arg(daemon.path("state")).output().unwrap());
     output.split_whitespace().next().unwrap().parse::<f64>().unwrap() / MIB as f64
 }

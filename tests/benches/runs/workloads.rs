@@ -25,7 +25,14 @@ pub async fn measure() {
     let compile = "for file in *.c; do gcc -O2 -c $file; done";
     let compile = format!("tar xof input; {}", timed(compile));
     compare(&daemon, "compile 20 C files", sources(), &compile, Peer::Unconfined).await;
-    compare(&daemon, "unpack 10,000 files of 1 KiB", small_files(), &timed("tar xof input"), Peer::RuncOnOverlay).await;
+    compare(
+        &daemon,
+        "unpack 10,000 files of 1 KiB",
+        small_files(),
+        &timed("tar xof input"),
+        Peer::RuncOnOverlay,
+    )
+    .await;
 }
 
 async fn compare(daemon: &Daemon, work: &str, input: Vec<u8>, script: &str, peer: Peer) {

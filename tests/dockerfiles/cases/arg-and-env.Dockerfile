@@ -4,9 +4,8 @@ ARG VERSION=1
 ARG SPACED
 ARG EMPTY=default
 ENV KEPT=v$VERSION FALLBACK=${EMPTY:-fallback}
-RUN echo "$VERSION $KEPT $SPACED [$EMPTY]" >/first
 ENV VERSION=from-env
-RUN echo $VERSION >/second
+RUN echo "$VERSION $KEPT $SPACED [$EMPTY]" >/values
 ARG FOLDER=/opt/v$KEPT
 WORKDIR $FOLDER
 COPY a.txt ${KEPT}.txt

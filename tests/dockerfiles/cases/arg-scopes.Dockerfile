@@ -3,13 +3,15 @@ ARG IMAGE=shell
 ARG GLOBAL=global
 ARG GLOBAL_GIVEN=unused
 FROM ${IMAGE} AS first
-RUN echo "[$GLOBAL] [$IMAGE] [$GIVEN]" >/before
+ENV BEFORE="[$GLOBAL] [$IMAGE] [$GIVEN]"
 ARG GLOBAL
 ARG GLOBAL_GIVEN
 ARG GIVEN=default LOCAL=local
 ARG UNSET
-RUN echo "[$GLOBAL] [$GLOBAL_GIVEN] [$GIVEN] [$LOCAL] [${UNSET-unset}]" >/after
+RUN echo "$BEFORE [$GLOBAL] [$GLOBAL_GIVEN] [$GIVEN] [$LOCAL] [${UNSET-unset}]" >/after
 
-FROM $IMAGE
-COPY --from=first /before /after /first/
-RUN echo "[$GLOBAL] [$GIVEN] [$LOCAL]" >/second
+FROM --platform=$BUILDPLATFORM $IMAGE
+ARG TARGETARCH
+ARG TARGETPLATFORM
+COPY --from=first /after /first/
+RUN echo "[$GLOBAL] [$GIVEN] [$LOCAL] $TARGETARCH $TARGETPLATFORM" >/second

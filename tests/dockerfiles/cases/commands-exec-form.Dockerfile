@@ -1,6 +1,5 @@
 FROM shell
-RUN ["touch", "/no $expansion", "/é"]
-RUN [ "/bin/sh", "-c", "echo \"$BASE\" 'quoted' > /exec" ]
+RUN ["touch", "/no $expansion", "/é \"quoted\""]
 RUN [ -d /etc ] && echo not JSON >/bracket
 ENTRYPOINT ["/bin/echo", "$BASE"]
 CMD ["first"]

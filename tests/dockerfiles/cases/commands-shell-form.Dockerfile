@@ -1,6 +1,6 @@
+# SHELL comes after ENTRYPOINT and CMD, because Docker applies it to them, and buildah does not.
 FROM shell
-RUN echo $0 >/default-shell
-SHELL ["/bin/busybox", "sh", "-eu", "-c"]
-RUN echo $- | tr -cd eu >/options
 ENTRYPOINT exec echo "$BASE"
 CMD echo one   two
+SHELL ["/bin/busybox", "sh", "-eu", "-c"]
+RUN echo $- | tr -cd eu >/options

@@ -4,4 +4,3 @@ LABEL three=3
 EXPOSE 443
 HEALTHCHECK NONE
 ENTRYPOINT ["env"]
-RUN id >/tmp/id

@@ -1,9 +1,6 @@
-# The folders exist beforehand, because Docker gives a folder that it creates the mode too, and buildah does not.
+# The folders exist already, because Docker gives the mode to those that it creates too, and buildah does not.
 FROM shell
-RUN mkdir /tree /files
-COPY --chmod=755 a.txt /files/
-COPY --chmod=0400 run.sh /files/
-COPY --chmod=4750 --chown=0:50 b.txt /files/setuid
-COPY --chmod=750 src /tree
-ARG MODE=604
-COPY --chmod=$MODE notes.md /files/
+COPY --chmod=0400 run.sh /opt/
+COPY --chmod=4750 --chown=0:50 b.txt /opt/setuid
+ARG MODE=750
+COPY --chmod=$MODE src /usr/share

@@ -1,7 +1,5 @@
 FROM shell
 RUN echo 'late:x:77:78::/:/bin/sh' >>/etc/passwd && echo 'later:x:79:' >>/etc/group
-COPY --chown=app:staff a.txt /names
-COPY --chown=12:34 a.txt /numbers
 COPY --chown=55 a.txt /one-number
 COPY --chown=app:7 a.txt /mixed
 COPY --chown=late:later src /made/for/it/

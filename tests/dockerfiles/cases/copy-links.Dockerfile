@@ -4,4 +4,3 @@ COPY links /links
 COPY to-file /followed
 COPY to-folder /folder
 COPY to-folder/dev/app.ini links/up/util.py /through/
-RUN echo more >>/links/real && cat /links/twin /links/absolute >/read

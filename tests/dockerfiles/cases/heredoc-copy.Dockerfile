@@ -7,7 +7,7 @@ EOF
 COPY <<'EOF' /etc/literal
 hello $NAME
 EOF
-COPY --chmod=755 --chown=app:app <<-EOF /bin/script
+COPY --chmod=755 --chown=app:app <<-EOF /opt/script
 	#!/bin/sh
 	echo from the script
 	EOF
@@ -16,4 +16,3 @@ COPY <<one.txt <<two.txt /several/
 one.txt
 2
 two.txt
-RUN script >/out

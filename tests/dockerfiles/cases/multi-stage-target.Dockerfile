@@ -2,7 +2,7 @@
 FROM shell AS base
 ENV STAGE=base
 WORKDIR /stage
-RUN echo base >base
+COPY b.txt .
 
 FROM base AS unused
 RUN exit 1

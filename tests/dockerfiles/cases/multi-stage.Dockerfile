@@ -4,10 +4,10 @@ COPY src .
 RUN cat *.py >bundle && chown -R app:staff pkg && chmod 700 pkg/data
 
 FROM shell
-RUN echo unnamed >/result
+COPY a.txt /result
 
 FROM builder AS tested
-RUN wc -l bundle >report
+COPY b.txt report
 
 FROM shell
 COPY --from=builder /build/bundle /app/

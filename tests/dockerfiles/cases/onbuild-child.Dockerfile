@@ -1,3 +1,3 @@
 # Options: --build-arg FLAVOR=spicy
 FROM onbuild
-RUN echo $TRIGGERED >child
+LABEL triggered=$TRIGGERED

@@ -4,4 +4,3 @@ ONBUILD WORKDIR /app
 ONBUILD COPY src/*.py ./
 ONBUILD RUN ls >/listing && echo $FLAVOR >/flavor
 ONBUILD ENV TRIGGERED=yes
-RUN touch /parent

@@ -1,3 +1,3 @@
 FROM shell
-RUN wget -q -O /data http://open.test/files/data.txt
-RUN mkdir /unpacked && wget -q -O - http://open.test/files/remote.tar | tar -xC /unpacked
+RUN wget -q -O /data http://open.test/files/data.txt && \
+    mkdir /unpacked && wget -q -O - http://open.test/files/remote.tar | tar -xC /unpacked

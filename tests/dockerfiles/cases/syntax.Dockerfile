@@ -7,8 +7,7 @@ from shell as lower
     two \
 
     three >/continued
-run echo 'a # is no comment here' >/hash
-RUN echo trailing \   
+run echo 'a # is no comment here' >/hash && echo trailing \   
   spaces >/trailing
 env	TABBED=yes
 copy   a.txt    /spaced

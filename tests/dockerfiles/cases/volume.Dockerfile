@@ -1,8 +1,7 @@
 FROM shell
-RUN mkdir /data && echo before >/data/before
+RUN mkdir /data /logs /cache && echo before >/data/before
 VOLUME /data
 ENV LOGS=/logs
-RUN mkdir /logs /cache
 VOLUME ["$LOGS", "/cache"]
 RUN echo after >/data/after
 COPY a.txt /data/

@@ -1,0 +1,3 @@
+# The triggers of the first image do not run again.
+FROM onbuild-child
+COPY a.txt /listing
