@@ -79,12 +79,14 @@ def test_tests_whose_programs_cannot_be_installed_are_named_and_fail_ci(machine,
     if micromamba:
         machine.mock("micromamba", micromamba)
     machine.run("make", "needs-test", "needs-deploy")
-    assert "grpcurl nomad" in machine.run("make", "require-test-tools", fails=True)
+    assert "buildah grpcurl nomad" in machine.run("make", "require-test-tools", fails=True)
 
     report = machine.run("make", "test", "NATIVE_SUITES=")
     assert "Not run: the test of the grpcurl example" in report and "Not run: the fleet tests" in report
+    assert "Not run: the comparison with buildah" in report
     plan = machine.run("make", "--dry-run", "test")
     assert "--skip grpcurl" in plan and "--ignore=tests/deploy/test_fleet.py" in plan
+    assert "--test dockerfiles" not in plan
 
 
 def test_nothing_is_skipped_for_a_program_that_micromamba_installs(machine):
@@ -94,6 +96,7 @@ def test_nothing_is_skipped_for_a_program_that_micromamba_installs(machine):
     machine.run("make", "needs-test", "needs-deploy")
     plan = machine.run("make", "--dry-run", "test")
     assert "tests/deploy" in plan and "--skip grpcurl" not in plan and "--ignore=" not in plan
+    assert "--test dockerfiles" in plan
 
 
 def test_only_test_all_uses_the_test_host(machine):
