@@ -1,5 +1,7 @@
-//! Reads from /proc who made a suspended system call, for `quotas`, `setid` and `delegation`.
+//! Reads a thread's status from /proc. `quotas`, `setid` and `delegation` use it to learn who made a suspended
+//! system call.
 
+use std::fmt::Display;
 use std::{fs, io};
 
 /// The fields of a thread's status file that the agent needs.
@@ -18,8 +20,7 @@ pub struct ThreadStatus {
 
 impl ThreadStatus {
     pub fn read(thread: u32) -> io::Result<Self> {
-        // The file begins with a name that the thread chose, which need not be UTF-8.
-        let status = Self::parse(&String::from_utf8_lossy(&fs::read(format!("/proc/{thread}/status"))?));
+        let status = Self::parse(&read_text(thread)?);
         // A thread that is exiting lacks some of the fields.
         status.ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
     }
@@ -39,6 +40,11 @@ impl ThreadStatus {
             capabilities: u64::from_str_radix(field("CapEff:")?.next()?, 16).ok()?,
         })
     }
+}
+
+/// Reads a thread's whole status file. It begins with a name that the thread chose, which need not be UTF-8.
+pub fn read_text(thread: impl Display) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{thread}/status"))?).into_owned())
 }
 
 #[cfg(test)]

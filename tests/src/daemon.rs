@@ -246,7 +246,7 @@ impl Daemon {
 
     /// Returns how many file descriptors the daemon has open.
     pub fn open_descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+        self.descriptor_targets().len()
     }
 
     /// Returns what each of the daemon's descriptors refers to.

@@ -24,9 +24,9 @@ const STILL_PROTECTED_HINT: &str = "A mount that allows commits still keeps git'
 /// The start of the text of `EOVERFLOW` in glibc and musl, and its name.
 const UNMAPPED_USER_SYMPTOMS: [&str; 2] = ["value too large for", "eoverflow"];
 /// The errno does not say whether the file's id or the user's is the one that the mount lacks.
-const UNMAPPED_USER_HINT: &str = "A file in a mount cannot be changed or removed if its owner or its group on \
-     the host is not that of the mounted folder (`ls -ln` in the Run shows 65534); use `chown` or `chgrp` \
-     on the host. Also, only the Run's default user and root, with their primary groups, can create or be \
+const UNMAPPED_USER_HINT: &str = "A file in a mount cannot be changed or removed if its owner on the \
+     host is not that of the mounted folder (`ls -ln` in the Run shows 65534); use `chown` on the \
+     host. Also, only the Run's default user and root, with their primary groups, can create or be \
      given files there; for another user, create a Run with it as `--user`. To unpack an archive as root, \
      use `tar --no-same-owner`.";
 

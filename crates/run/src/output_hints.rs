@@ -5,7 +5,7 @@
 
 use sandboxd_proto::ids::COMMON_IDS;
 
-use super::call_result::{NO_32_BIT, with_hint};
+use super::call_result::with_hint;
 use super::lifecycle::Run;
 use super::{mount_hint, output};
 use sandboxd_model::{BackendKind, CallRecord, CallResult, Ending, HOST_IMAGE, RunSpec};
@@ -13,9 +13,7 @@ use sandboxd_model::{BackendKind, CallRecord, CallResult, Ending, HOST_IMAGE, Ru
 /// How many bytes of each output stream are searched, from its head and its tail together.
 const SEARCHED_BYTES: u64 = 16 << 10;
 
-/// The texts with which shells and runtimes report SIGSYS. Like all texts here, they are in lower case.
-const SIGSYS_TEXTS: [&str; 2] = ["bad system call", "sigsys"];
-/// The texts with which sudo reports that it did not become root.
+/// The texts with which sudo reports that it did not become root. Like all texts here, they are in lower case.
 const SUDO_TEXTS: [&str; 3] = [
     "\"no new privileges\" flag is set",
     "must be owned by uid 0 and have the setuid bit set",
@@ -45,11 +43,9 @@ pub async fn add_hints(run: &Run, call: &CallRecord, result: CallResult) -> Call
     let [stdout, stderr] = (output::fetch(Some(run), &call, SEARCHED_BYTES).await)
         .map(|excerpt| String::from_utf8_lossy(&excerpt.data).to_ascii_lowercase());
     let text = format!("{stdout}\n{stderr}");
-    let may_blame_32_bit = !spec.allow_32_bit && !result.hint.contains(NO_32_BIT);
-    let sigsys = (may_blame_32_bit && contains_any(&text, &SIGSYS_TEXTS)).then_some(NO_32_BIT);
     let missing_id = missing_id(spec, &text);
     let in_mount = mount_hint::for_text(&spec.granted.mounts, &format!("{}\n{text}", call.argv.join(" ")));
-    let hints = [sigsys, failed_sudo(spec, &call, &text), missing_id.as_deref(), in_mount];
+    let hints = [failed_sudo(spec, &call, &text), missing_id.as_deref(), in_mount];
     hints.into_iter().flatten().fold(result, with_hint)
 }
 

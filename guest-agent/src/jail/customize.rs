@@ -52,7 +52,7 @@ pub fn customize_root(
     let has_writable_mount = mounts.iter().any(|mount| mount.writable);
     let own_mounts = if has_writable_mount { OwnMounts::list()? } else { OwnMounts::default() };
     let (caveats, attached_mounts) =
-        host_mounts::attach(mounts, trees, owner, uid_base, proc).context(InvalidField("mounts"))?;
+        host_mounts::attach(mounts, trees, owner, ids, proc).context(InvalidField("mounts"))?;
     rootfs::make_folder(&settings.workdir, Some(owner))
         .with_context(|| format!("make {}", settings.workdir))
         .context(InvalidField("defaults.workdir"))?;

@@ -13,19 +13,19 @@ use super::protected_paths::protect;
 use crate::{rootfs, sys};
 
 /// Attaches each tree at its target. The files of the source's owner appear to belong to `owner`, which is a
-/// (uid, gid) on the host. Those of the owner's stand-in appear to belong to `root`, which is the host uid
-/// and gid of the Run's root. Returns the Run's caveats, and the mounts as the Run sees them.
+/// (uid, gid) on the host. Those of the owner's stand-in appear to belong to the root of `ids`, which are the
+/// Run's ids. Returns the Run's caveats, and the mounts as the Run sees them.
 pub fn attach(
     mounts: &[JailMount],
     trees: Vec<OwnedFd>,
     owner: (u32, u32),
-    root: u32,
+    ids: &IdMap,
     proc: &File,
 ) -> Result<(Vec<String>, Vec<OwnedFd>)> {
     ensure!(mounts.len() == trees.len(), "received {} of {} mounts", trees.len(), mounts.len());
     let (mut caveats, mut attached) = (Vec::new(), Vec::new());
     for (mount, tree) in mounts.iter().zip(trees) {
-        let caveat = restrict(mount, &tree, owner, root, proc);
+        let caveat = restrict(mount, &tree, owner, ids, proc);
         caveats.extend(caveat.with_context(|| format!("mount {}", mount.target))?);
         let is_folder = FileType::from_raw_mode(fstat(&tree)?.st_mode).is_dir();
         let make = if is_folder { |path| rootfs::make_folder(path, None) } else { rootfs::make_file };
@@ -59,16 +59,17 @@ fn restrict(
     mount: &JailMount,
     tree: &OwnedFd,
     owner: (u32, u32),
-    root: u32,
+    ids: &IdMap,
     proc: &File,
 ) -> Result<Option<String>> {
     let read_only = if mount.writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
     let flags = rootfs::NOSUID_NODEV | read_only;
     let source = fstat(tree)?;
     let on_disk = mount.owner.unwrap_or(Owner { uid: source.st_uid, gid: source.st_gid });
+    let root = ids.to_host(0).context("the Run has no root")?;
     let uids = id_map((on_disk.uid, owner.0), mount.stand_in.map(|stand_in| (stand_in.uid, root)));
     let gids = id_map((on_disk.gid, owner.1), mount.stand_in.map(|stand_in| (stand_in.gid, root)));
-    let map = user_namespace(proc, &uids, &gids).context("create its id map")?;
+    let map = user_namespace(proc, &uids, &with_other_groups(gids, ids)).context("create its id map")?;
     match sys::set_mount_attributes(tree.as_fd(), flags, Some(map.as_fd())) {
         Ok(()) => Ok(None),
         // The filesystem does not support id-mapped mounts. Without a map, the Run has only the permissions
@@ -89,9 +90,41 @@ fn restrict(
 /// Returns a mount's map of uids or of gids. Each argument is an id on disk and the host id that it appears
 /// as. A map is one-to-one, so the stand-in is left out if the owner already appears as root.
 ///
-/// No other id is mapped, so no process of the Run can change the files of anyone else, such as the host's
+/// No other uid is mapped, so no process of the Run can change the files of anyone else, such as the host's
 /// root.
 fn id_map(owner: (u32, u32), stand_in: Option<(u32, u32)>) -> IdMap {
     let pairs = std::iter::once(owner).chain(stand_in.filter(|stand_in| stand_in.1 != owner.1));
     IdMap { ranges: pairs.map(|(first, host_first)| IdRange { first, host_first, count: 1 }).collect() }
+}
+
+/// Extends a mount's map of gids so that every other group keeps its id, unless that id is one of the Run's.
+///
+/// Linux refuses to change a file whose group is not mapped, even for the file's owner. The added groups do
+/// not exist in the Run, so no process can join one or give a file to one.
+fn with_other_groups(mut gids: IdMap, run_ids: &IdMap) -> IdMap {
+    let on_disk = gids.ranges.iter().map(|range| (range.first, range.count));
+    let mut taken =
+        Vec::from_iter(on_disk.chain(run_ids.ranges.iter().map(|run| (run.host_first, run.count))));
+    taken.sort_unstable();
+    let mut first = 0;
+    for (start, count) in taken.into_iter().chain([(u32::MAX, 0)]) {
+        if first < start {
+            gids.ranges.push(IdRange { first, host_first: first, count: start - first });
+        }
+        first = first.max(start + count);
+    }
+    gids
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_other_group_appears_as_one_of_the_runs() {
+        let run_ids = IdMap::parse("0 1000 100\n5000 1100 1\n6000 9000 1");
+        let gids = with_other_groups(id_map((50, 1007), Some((1001, 1000))), &run_ids);
+        let expected = "50 1007 1\n1001 1000 1\n0 0 50\n51 51 949\n1101 1101 7899\n9001 9001 4294958294\n";
+        assert_eq!(gids.to_text(), expected);
+    }
 }

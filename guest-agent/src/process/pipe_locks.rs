@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::Cgroups;
+use crate::thread_status;
 
 /// How long the agent waits for something that may need a pipe's lock, before it has the locks released.
 pub const MAX_WAIT: Duration = Duration::from_millis(500);
@@ -69,8 +70,7 @@ pub async fn unblock_start(pid: i32) -> Infallible {
 /// a process's descriptors before it reports the exit.
 pub async fn unblock_exit(pid: i32) -> Infallible {
     // An exiting process gives up its memory before it closes its descriptors.
-    unblock_while(pid, || status(&format!("/proc/{pid}")).is_some_and(|text| !text.contains("\nVmSize:")))
-        .await
+    unblock_while(pid, || thread_status::read_text(pid).is_ok_and(|text| !text.contains("\nVmSize:"))).await
 }
 
 async fn unblock_while(pid: i32, may_be_closing: impl Fn() -> bool) -> Infallible {
@@ -91,14 +91,8 @@ fn uninterruptible_sleeps(pid: i32) -> Vec<(String, String)> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let identify = |thread: fs::DirEntry| {
         let thread = thread.file_name().into_string().ok()?;
-        let text =
-            status(&format!("/proc/{pid}/task/{thread}")).filter(|text| text.contains("\nState:\tD"))?;
+        let text = thread_status::read_text(&thread).ok().filter(|text| text.contains("\nState:\tD"))?;
         Some((thread, text.lines().find(|line| line.starts_with("voluntary_ctxt_switches:"))?.into()))
     };
     threads.filter_map(identify).collect()
-}
-
-fn status(folder: &str) -> Option<String> {
-    // The file begins with a name that the thread chose, which need not be UTF-8.
-    fs::read(format!("{folder}/status")).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }

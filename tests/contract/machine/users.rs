@@ -182,15 +182,26 @@ async fn another_user_is_told_why_it_cannot_create_a_file_in_a_mount() {
 }
 
 #[tokio::test]
-async fn a_file_of_another_group_in_a_mount_gets_a_hint_whose_fix_works() {
+async fn the_owners_files_in_a_mount_can_be_changed_whatever_their_group() {
     let (daemon, host) = (Daemon::start(), folder_of(OWNER));
-    let file = host.path().join("file");
-    fs::write(&file, "").and_then(|()| chown(&file, Some(OWNER.0), Some(50))).unwrap();
+    let path = |name: &str| host.path().join(name);
+    let (own, colleagues) = ((OWNER.0, 50), (4003, 50));
+    make_folder(&path("shared"), own);
+    for (name, (uid, gid)) in [("changed", own), ("shared/removed", own), ("colleagues", colleagues)] {
+        fs::write(path(name), "old").and_then(|()| chown(path(name), Some(uid), Some(gid))).unwrap();
+        fs::set_permissions(path(name), fs::Permissions::from_mode(0o660)).unwrap();
+    }
     let run = daemon.client().create(mounting(host.path())).await.unwrap();
-    let result = run.exec(shell("rm -f file")).await.result;
-    assert!(result.hint.contains("`chgrp` on the host"), "{result:?}");
-    chown(&file, None, Some(OWNER.1)).unwrap();
-    run.sh("rm file").await;
+    run.sh("echo new >changed && chmod 600 changed && rm shared/removed && touch shared/made").await;
+    assert_eq!((fs::read_to_string(path("changed")).unwrap(), owner(path("changed"))), ("new\n".into(), own));
+
+    // Not even root can use the group's rights.
+    let as_group = "setpriv --regid 50 --groups 50,65534 --reuid sandbox";
+    run.sh_as("root", &format!("{as_group} true && ! cat colleagues && ! {as_group} cat colleagues")).await;
+    let result = run.exec(shell("rm -f colleagues")).await.result;
+    assert!(result.hint.contains("`chown` on the host"), "{result:?}");
+    chown(path("colleagues"), Some(OWNER.0), None).unwrap();
+    run.sh("rm colleagues").await;
 }
 
 #[tokio::test]

@@ -110,10 +110,10 @@ impl<'a> Watch<'a> {
         if !has_failed {
             return causes;
         }
-        // A shell reports a signal as a status above 128, and `make` by the signal's description.
+        // A shell reports a signal as a status above 128, `make` by its description, and Python by its name.
         causes.bad_system_call = call.ended.signal == Some(libc::SIGSYS)
             || call.ended.exit_code == Some(128 + libc::SIGSYS)
-            || reports(&["bad system call"]);
+            || reports(&["bad system call", "sigsys"]);
         if let (Some(program), Some(exit_code)) = (call.argv.first(), call.ended.exit_code) {
             causes.bad_script = call.scripts.explain_failure(program, exit_code, &text);
         }
