@@ -1,50 +1,51 @@
-//! Runs pulls and imports, which add images to the library. The gate calls [`Ingester`].
+//! Runs pulls and imports, which add images to the library, and exports. The gate calls [`Ingester`].
 //!
 //! ```text
-//! registry (pull) ─┐
-//!                  ├─▶ builder ─▶ for each layer: tree ─▶ the backend's image library
-//! upload (import) ─┘
+//! registry ─▶ pull ─▶ spool ─┐
+//!                            ├─▶ stack ─▶ for each new layer: a worker ─▶ the backend's image library ─▶ export
+//!                    upload ─┘
 //! ```
 //!
-//! Each pull or import is a `job`, and `transport` is the registry's HTTP client. This file limits how many jobs
-//! run at once and for how long. Dropping the future of a pull or an import cancels it, and leaves no files behind.
+//! Each of these is a `job`, as are builds and commits. `registry` reaches its servers through `endpoint` and
+//! `transport`. This file limits how many jobs run at once and for how long. Dropping the future or the stream of
+//! a job cancels it, and leaves no files behind.
 
-mod builder;
 mod endpoint;
+mod export;
 mod job;
+mod pull;
 mod registry;
+mod spool;
+mod stack;
 mod transport;
-mod tree;
 mod upload;
 
 use std::collections::HashMap;
+use std::future::ready;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use futures_util::Stream;
 use futures_util::future::OptionFuture;
-use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, watch};
-use tokio::task::block_in_place;
-use tokio_util::sync::CancellationToken;
+use futures_util::{Stream, StreamExt, stream};
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::task::{block_in_place, spawn_blocking};
 
-use self::job::Job;
-pub use self::job::{Progress, SpaceCheck};
+pub use self::job::{Job, SpaceCheck, StreamReader, claim};
+pub use self::pull::Progress;
+use self::pull::Pull;
 use self::registry::Registry;
-use self::upload::Upload;
-use sandboxd_backend::image::{Images, Tree, WorkDir};
+use sandboxd_backend::image::Images;
 use sandboxd_config::LiveConfig;
 use sandboxd_model::units::format_duration;
-use sandboxd_model::{Digest, Error, Image, ImageLink, Reason, Reference, RegistryLogin, Result, lock};
-use sandboxd_parsers::image::oci::{self, ImagePlan, Source};
+use sandboxd_model::{Digest, Error, Image, Reason, Reference, RegistryLogin, Result, lock};
 
-/// The most jobs that run at once. Each takes a thread, a loop device, and up to a zstd window of memory.
+/// The most pulls and imports that run at once. Each takes a few threads, two workers and a loop device.
 const MAX_JOBS: usize = 4;
 const MAX_JOBS_PER_TENANT: usize = 2;
-const CLAIM_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+/// How many pieces of an export may wait for its reader.
+const EXPORT_QUEUE_LENGTH: usize = 4;
 
-/// Pulls and imports images.
+/// Pulls, imports and exports images.
 pub struct Ingester {
     images: Arc<Images>,
     config: LiveConfig,
@@ -76,8 +77,8 @@ impl Ingester {
 
     /// Pulls an image from its registry into the library.
     pub async fn pull(&self, PullArgs { name, login, for_tenant, progress }: PullArgs) -> Result<Image> {
-        let (name, config) = (name.canonical(), self.config.get());
-        self.run_job(progress, Reason::RegistryUnavailable, async |job| {
+        let (name, config, job) = (name.canonical(), self.config.get(), self.new_job());
+        supervise(job.clone(), Reason::RegistryUnavailable, async {
             // Pulls of the same name wait here without taking a job slot. Most then find that the image is
             // stored.
             let _name_lock = claim(&self.images, Digest::sha256(name.to_string())).await?;
@@ -89,31 +90,9 @@ impl Ingester {
             let _tenant_permit =
                 OptionFuture::from(for_tenant.map(|tenant| self.tenant_job_slots(tenant).acquire_owned()))
                     .await;
-            self.run_in_job_slot(move |images| {
+            self.run_in_job_slot(move || {
                 let registry = Registry::new(job.clone(), name.clone(), login, &config)?;
-                let root = registry.fetch_root_manifest()?;
-                let digest = root.1;
-                let (manifest, own_digest) = oci::resolve_manifest(&registry, root)?;
-                // The tree's id includes the repository. Otherwise a copy of a manifest would be enough to
-                // get an image that was pulled from another repository.
-                let tree = Digest::sha256_parts(&[
-                    name.registry.as_bytes(),
-                    name.repository.as_bytes(),
-                    &own_digest.0,
-                ]);
-                let link = ImageLink {
-                    name,
-                    tenant: None,
-                    digest,
-                    tree,
-                    was_pulled: true,
-                    create_time: SystemTime::now(),
-                };
-                let work = job.wait(claim(images, tree))??;
-                match images.library.link(&link)? {
-                    Some(image) => Ok(image),
-                    None => store(images, &job, &work, &registry, manifest.plan(&registry)?, &link),
-                }
+                Pull { job, registry, name, progress }.run()
             })
             .await
         })
@@ -126,52 +105,31 @@ impl Ingester {
         name: Reference,
         archive: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> Result<Image> {
-        self.run_job(Default::default(), Reason::ImageTooLarge, async |job| {
-            let tree = Digest(rand::random());
-            let work = claim(&self.images, tree).await?;
-            self.run_in_job_slot(move |images| {
-                let upload = Upload::receive(&job, job.reader(archive), work.path.join("upload"))?;
-                let (plan, digest) = upload.plan(&name)?;
-                let link = ImageLink {
-                    name,
-                    tenant: None,
-                    digest,
-                    tree,
-                    was_pulled: false,
-                    create_time: SystemTime::now(),
-                };
-                store(images, &job, &work, &upload, plan, &link)
-            })
-            .await
-        })
-        .await
+        let job = self.new_job();
+        let supervised = job.clone();
+        let work = self.run_in_job_slot(move || upload::import(&job, name, job.reader(archive)));
+        supervise(supervised, Reason::ImageTooLarge, work).await
     }
 
-    /// Runs `work` as a job, which is canceled if this future is dropped or `images.timeout` passes.
-    /// `timeout_reason` is the reason of the error in the second case.
-    async fn run_job(
-        &self,
-        progress: watch::Sender<Progress>,
-        timeout_reason: Reason,
-        work: impl AsyncFnOnce(Job) -> Result<Image>,
-    ) -> Result<Image> {
-        let (limits, canceled) = (self.config.get().images, CancellationToken::new());
-        let _guard = canceled.clone().drop_guard();
-        let job = Job {
-            limits,
-            progress,
-            canceled,
-            runtime: Handle::current(),
-            check_space: self.check_space.clone(),
-            dir: self.images.library.path().into(),
-        };
-        let timed_out = |_| {
-            Error::new(
-                timeout_reason,
-                format!("the image did not come within images.timeout, {}", format_duration(limits.timeout)),
-            )
-        };
-        tokio::time::timeout(limits.timeout, work(job)).await.map_err(timed_out)?
+    /// Returns `image` as a tar archive of an OCI layout. The caller limits how many exports run at once. They
+    /// do not share the slots of pulls, which a slow reader could then keep waiting.
+    pub fn export(&self, image: Image) -> impl Stream<Item = Result<Bytes>> + Send + use<> {
+        let (job, (sender, mut receiver)) = (self.new_job(), mpsc::channel(EXPORT_QUEUE_LENGTH));
+        let (supervised, cancel_on_drop) = (job.clone(), job.canceled.clone().drop_guard());
+        let work = spawn_blocking(move || export::export(&job, &image, sender));
+        // The time limit has a task of its own, so that it also applies while nobody reads the stream.
+        let work = async { work.await.map_err(anyhow::Error::from)? };
+        let task = tokio::spawn(supervise(supervised, Reason::ImageTooLarge, work));
+        let outcome = stream::once(async {
+            let _cancel_on_drop = cancel_on_drop;
+            task.await.map_err(anyhow::Error::from)?
+        });
+        let failure = outcome.filter_map(|outcome: Result<()>| ready(outcome.err().map(Err)));
+        stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(failure)
+    }
+
+    fn new_job(&self) -> Job {
+        Job::new(self.images.clone(), self.config.get().images, self.check_space.clone())
     }
 
     /// Returns the semaphore that limits the jobs of one tenant.
@@ -186,49 +144,27 @@ impl Ingester {
     }
 
     /// Waits for a job slot, and runs `work` on a thread that may block.
-    async fn run_in_job_slot(
-        &self,
-        work: impl FnOnce(&Images) -> Result<Image> + Send + 'static,
-    ) -> Result<Image> {
+    async fn run_in_job_slot(&self, work: impl FnOnce() -> Result<Image> + Send + 'static) -> Result<Image> {
         let permit = self.job_slots.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let images = self.images.clone();
         let work = move || {
-            let (_permit, image) = (permit, work(&images)?);
-            // The name may have referred to another tree before, which may now be unused.
+            let (_permit, outcome) = (permit, work());
+            // A failed job may have stored some layers, and a successful one may have taken the name of another
+            // tree.
             if let Err(error) = images.collect_garbage() {
                 tracing::warn!("cannot free unused images: {error:#}");
             }
-            Ok(image)
+            outcome
         };
-        tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)?
+        spawn_blocking(work).await.map_err(anyhow::Error::from)?
     }
 }
 
-/// Waits until no other job holds the work folder for `purpose`, and takes it.
-async fn claim(images: &Images, purpose: Digest) -> Result<WorkDir> {
-    loop {
-        match block_in_place(|| images.library.try_claim(purpose))? {
-            Some(work) => return Ok(work),
-            None => tokio::time::sleep(CLAIM_RETRY_INTERVAL).await,
-        }
-    }
-}
-
-/// Builds the image's disk in the work folder, and publishes it in the library.
-fn store(
-    images: &Images,
-    job: &Job,
-    work: &WorkDir,
-    source: &impl Source,
-    plan: ImagePlan,
-    link: &ImageLink,
-) -> Result<Image> {
-    images.make_room(0, job.limits.max_total)?;
-    let (key, path) = (Digest(rand::random()), work.new_path());
-    builder::build(job, source, &plan, &path)?;
-    job.check_not_canceled()?;
-    images.library.add_layer(work, key, &path)?;
-    let tree = Tree { layers: vec![key], config: plan.config, ..Tree::default() };
-    images.library.add_tree(work, link.tree, &tree)?;
-    Ok(images.library.link(link)?.ok_or_else(|| anyhow::anyhow!("its tree is missing"))?)
+/// Awaits `work`, and cancels `job` if this future is dropped or `images.timeout` passes. `timeout_reason` is the
+/// reason of the error in the second case.
+async fn supervise<T>(job: Job, timeout_reason: Reason, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let (_cancel_on_drop, limit) = (job.canceled.drop_guard(), job.limits.timeout);
+    let problem =
+        || format!("the image was not transferred within images.timeout, {}", format_duration(limit));
+    tokio::time::timeout(limit, work).await.map_err(|_| Error::new(timeout_reason, problem()))?
 }

@@ -1,50 +1,34 @@
-//! Reads an archive that is being imported, which may be an OCI layout, the output of `docker save`, or a
-//! plain root filesystem. `ingest` receives the archive through this file, and `builder` reads the layers
-//! from it.
+//! Imports an uploaded archive, which may be an OCI layout, the output of `docker save`, or a plain root
+//! filesystem. Workers decompress the archive and list its members.
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
-use std::path::{Component, Path, PathBuf};
+use std::io::{self, Read, Seek, SeekFrom, Take, Write};
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde::Deserialize;
-use tar::EntryType;
 
-use super::job::{Job, MeteredReader};
-use sandboxd_model::{Digest, Error, ImageConfig, Reference, Result, clip};
-use sandboxd_parsers::image::blob::{HashingReader, InspectingReader};
-use sandboxd_parsers::image::compression::{BUFFER_BYTES, decompress};
+use super::job::{Job, claim};
+use super::stack::Stack;
+use sandboxd_model::{Digest, Error, Image, ImageConfig, ImageLink, Reference, Result, clip};
+use sandboxd_parsers::image::blob::{InspectingReader, VerifyingReader};
 use sandboxd_parsers::image::oci::{
     self, Descriptor, ImagePlan, Layer, Location, Manifest, Source, read_document,
 };
-use sandboxd_parsers::image::tarball::Tarball;
 use sandboxd_parsers::image::{bad_image, read_error};
+use sandboxd_worker::{Decompressed, Part, normalize};
 
-/// Members with a longer name, or deeper than [`MAX_DEPTH`], are not indexed. No manifest, config or layer
-/// has one.
-const MAX_NAME_BYTES: usize = 160;
-const MAX_DEPTH: usize = 3;
-const MAX_PARTS: usize = 65536;
-const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 /// The name under which the whole archive is indexed. No member can have this name.
 const WHOLE_ARCHIVE: &str = "";
 
 /// An uploaded archive, decompressed into a file. It is stored in full before it is interpreted, because the
 /// documents that describe it often come last.
-pub struct Upload {
+struct Upload {
     path: PathBuf,
     digest: Digest,
     /// The members that could be a manifest, a config or a layer, keyed by their normalized names.
     parts: HashMap<PathBuf, Part>,
-}
-
-enum Part {
-    File {
-        offset: u64,
-        size: u64,
-    },
-    /// A link to another member. Docker writes one for a layer that it has already written.
-    Link(PathBuf),
 }
 
 /// An entry of Docker's `manifest.json`.
@@ -67,57 +51,45 @@ impl<R: Read> Read for Tee<R> {
     }
 }
 
+/// Stores the image in `archive` under `name`.
+pub fn import(job: &Job, name: Reference, archive: impl Read + Send) -> Result<Image> {
+    let tree = Digest(rand::random());
+    let work = job.wait(claim(&job.images, tree))??;
+    job.images.make_room(0, job.limits.max_total)?;
+    let upload = Upload::receive(job, archive, work.new_path())?;
+    let (ImagePlan { config, layers }, digest) = upload.plan(&name)?;
+    let mut stack = Stack::new(job, &work, &layers)?;
+    for (position, Layer { location, .. }) in layers.iter().enumerate() {
+        stack
+            .add(position, VerifyingReader::new(upload.open_part(location)?, "a layer", location.digest()))?;
+    }
+    let create_time = SystemTime::now();
+    stack.finish(config, &ImageLink { name, tenant: None, digest, tree, was_pulled: false, create_time })
+}
+
 impl Upload {
     /// Decompresses `source` into a new file at `path`, and indexes its members.
-    pub fn receive(job: &Job, source: impl Read, path: PathBuf) -> Result<Self> {
-        let (mut source_error, mut packed_bytes) = (None, 0);
-        let on_read = |outcome: io::Result<usize>| {
-            packed_bytes += outcome.as_ref().map_or(0, |count| *count as u64);
-            let outcome = job.check_size(packed_bytes).and(outcome.map_err(read_error));
-            outcome.map_err(|error| io::Error::other(source_error.insert(error).clone()))
-        };
-        let received = Self::store_and_index(job, InspectingReader(source, on_read), path);
-        source_error.map_or(received, Err)
-    }
-
-    fn store_and_index(job: &Job, source: impl Read, path: PathBuf) -> Result<Self> {
-        let (meter, file) = (job.meter(), File::create_new(&path).map_err(anyhow::Error::from)?);
-        let mut stream =
-            HashingReader::new(Tee(MeteredReader(decompress(source).map_err(read_error)?, &meter), file));
-        let (mut tarball, mut parts) =
-            (Tarball::new(BufReader::with_capacity(BUFFER_BYTES, &mut stream)), HashMap::new());
-        let mut is_empty = true;
-        while let Some(member) = tarball.next_member().map_err(read_error)? {
-            meter.count_entry()?;
-            job.check_size(member.offset + member.size)?;
-            is_empty = false;
-            let [name, link] =
-                [&member.path, &member.link].map(|text| String::from_utf8_lossy(text).into_owned());
-            let (is_short, name) = (name.len().max(link.len()) <= MAX_NAME_BYTES, normalize(&name));
-            let part = match member.kind {
-                EntryType::Regular => Part::File { offset: member.offset, size: member.size },
-                EntryType::Symlink => Part::Link(normalize(name.with_file_name(link))),
-                EntryType::Link => Part::Link(normalize(link)),
-                _ => continue,
-            };
-            if is_short && name.iter().count() <= MAX_DEPTH && parts.len() < MAX_PARTS {
-                parts.insert(name, part);
-            }
-        }
-        let digest = stream.finish("the archive", None)?;
-        if is_empty {
-            return Err(bad_image("the archive is empty"));
-        }
-        parts.insert(
-            WHOLE_ARCHIVE.into(),
-            Part::File { offset: 0, size: path.metadata().map_err(anyhow::Error::from)?.len() },
-        );
+    fn receive(job: &Job, source: impl Read + Send, path: PathBuf) -> Result<Self> {
+        let (limits, check, mut packed_bytes) = (job.worker_limits(), || job.check(), 0);
+        let source = InspectingReader(source, |outcome: io::Result<usize>| {
+            let count = outcome?;
+            packed_bytes += count as u64;
+            limits.spend(packed_bytes, 0).map(|_| count).map_err(io::Error::other)
+        });
+        let file = File::create_new(&path).map_err(anyhow::Error::from)?;
+        let Decompressed { digest, bytes, value: mut parts } =
+            sandboxd_worker::decompress(source, limits, &check, |stream| {
+                let mut stream = Tee(stream, file);
+                let parts = sandboxd_worker::index(&mut stream, limits, &check)?;
+                io::copy(&mut stream, &mut io::sink()).map(|_| parts).map_err(read_error)
+            })?;
+        parts.insert(WHOLE_ARCHIVE.into(), Part::File { offset: 0, size: bytes });
         Ok(Self { path, digest, parts })
     }
 
     /// Detects the archive's format, and returns the plan of its image and the digest that identifies the
     /// image. If the archive has several images, this takes the one that is called `name`.
-    pub fn plan(&self, name: &Reference) -> Result<(ImagePlan, Digest)> {
+    fn plan(&self, name: &Reference) -> Result<(ImagePlan, Digest)> {
         let file = |name: &str| Location::File(name.into());
         if self.locate(&file("oci-layout")).is_ok() {
             let (index, _) = read_document::<Manifest>("its index", self.open(&file("index.json"))?, None)?;
@@ -141,7 +113,7 @@ impl Upload {
                 let layer = Layer {
                     location: file(WHOLE_ARCHIVE),
                     size: self.locate(&file(WHOLE_ARCHIVE))?.1,
-                    diff_id: None,
+                    diff_id: self.digest,
                 };
                 Ok((ImagePlan { config: ImageConfig::default(), layers: vec![layer] }, self.digest))
             }
@@ -163,22 +135,24 @@ impl Upload {
             _ => Err(bad_image(format!("the archive lacks \"{}\"", clip(&name, 120)))),
         }
     }
+
+    fn open_part(&self, location: &Location) -> Result<Take<File>> {
+        let (offset, size) = self.locate(location)?;
+        let mut file = File::open(&self.path).map_err(anyhow::Error::from)?;
+        file.seek(SeekFrom::Start(offset)).map_err(anyhow::Error::from)?;
+        Ok(file.take(size))
+    }
 }
 
 impl Source for Upload {
     fn open(&self, location: &Location) -> Result<Box<dyn Read + '_>> {
-        let (offset, size) = self.locate(location)?;
-        let mut file = File::open(&self.path).map_err(anyhow::Error::from)?;
-        file.seek(SeekFrom::Start(offset)).map_err(anyhow::Error::from)?;
-        Ok(Box::new(file.take(size)))
+        Ok(Box::new(self.open_part(location)?))
     }
 }
 
-fn choose_in_layout(all: Vec<Descriptor>, name: &Reference) -> Result<Descriptor> {
-    let names = |entry: &Descriptor| {
-        NAME_ANNOTATIONS.iter().filter_map(|key| entry.annotations.as_ref()?.get(*key).cloned()).collect()
-    };
-    oci::select_for_host(&choose_named(all, name, names)?).cloned()
+fn choose_in_layout(mut all: Vec<Descriptor>, name: &Reference) -> Result<Descriptor> {
+    all.retain(|entry| !entry.is_referrer());
+    oci::select_for_host(&choose_named(all, name, Descriptor::names)?).cloned()
 }
 
 /// Returns the entries that are called `name`, or else those that have its tag, or else all of them. In the
@@ -206,17 +180,4 @@ fn choose_named<T>(
         )
     };
     if names.len() > 1 { Err(bad_image(several())) } else { Ok(all) }
-}
-
-/// Normalizes a path without looking at any filesystem. The result is only used as a key of the index of
-/// members.
-fn normalize(name: impl AsRef<Path>) -> PathBuf {
-    name.as_ref().components().fold(PathBuf::new(), |mut path, part| {
-        match part {
-            Component::Normal(part) => path.push(part),
-            Component::ParentDir => _ = path.pop(),
-            _ => {}
-        }
-        path
-    })
 }

@@ -6,24 +6,28 @@ use sandboxd_tests::*;
 use tonic::Code;
 
 #[tokio::test]
-async fn layers_may_be_plain_or_in_several_gzip_members_or_zstd_frames() {
+async fn layers_may_be_plain_or_in_several_gzip_bzip2_xz_or_zstd_frames() {
     let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
     workspace.run_python(
-        "import subprocess
+        "import bz2, lzma, subprocess
 zstd = lambda data: subprocess.run(['zstd', '-c'], input=data, capture_output=True, check=True).stdout
 skippable = bytes.fromhex('502a4d1803000000') + b'abc'
 packers = iter([
     lambda tar: tar,
     lambda tar: gzip.compress(tar[:700]) + gzip.compress(tar[700:]),
     lambda tar: skippable + zstd(tar[:700]) + skippable + zstd(tar[700:]) + skippable,
+    lambda tar: bz2.compress(tar[:700]) + bz2.compress(tar[700:]),
+    lambda tar: lzma.compress(tar[:700]) + lzma.compress(tar[700:]),
 ])
 layers = [shell(), layer(file('gzip', b'g' * 1000)), layer(file('zstd', b'z' * 300000))]
+layers += [layer(file('bzip2', b'b' * 1000)), layer(file('xz', b'x' * 1000))]
 save(gzip.compress(layout(image(*layers, pack=lambda tar: next(packers)(tar))), 1))",
     );
     let archive = std::fs::File::open(workspace.path("image.tar")).unwrap();
     assert_success(daemon.cli(&["image", "import", "-", "mixed"]).stdin(archive).output().unwrap());
     let run = daemon.client().create(request_for_image("mixed")).await.unwrap();
     assert_eq!(run.sh("tr -dc g </gzip | wc -c; tr -dc z </zstd | wc -c").await, "1000\n300000");
+    assert_eq!(run.sh("cat /bzip2 /xz | tr -dc bx | wc -c").await, "2000");
 }
 
 #[test]
@@ -43,6 +47,16 @@ fn of_several_images_in_an_archive_the_name_picks_one() {
         &format!("layout(*[{{**image(layer(), Cmd=[name]), 'annotations': {names}}} for name in 'xy'])"),
     );
     assert!(daemon.image(&["inspect", "y"]).contains("\"y\""));
+}
+
+#[test]
+fn an_attestation_that_docker_saves_beside_an_image_is_not_a_second_image() {
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    let archive = "layout(
+        blob({'layers': []}, annotations={'io.containerd.manifest.subject': (top := image(layer(), Cmd=['a']))['digest']}),
+        {**top, 'annotations': {'io.containerd.image.name': 'docker.io/library/saved:1'}})";
+    workspace.import(&daemon, "renamed", archive);
+    assert!(daemon.image(&["inspect", "renamed"]).contains("\"a\""));
 }
 
 #[test]

@@ -13,7 +13,7 @@ const NAME: &str = "127.0.0.1:5000/team/tools:latest";
 /// A Python expression for two images, whose file `/version` holds 1 and 2.
 const TWO_VERSIONS: &str = "*(image(shell(), layer(file('version', text))) for text in (b'1', b'2'))";
 
-async fn pull(daemon: &Daemon, name: &str) -> Result<Image, Status> {
+pub async fn pull(daemon: &Daemon, name: &str) -> Result<Image, Status> {
     let request = PullImageRequest { name: name.into(), ..Default::default() };
     let mut reports = daemon.client().images().pull_image(request).await?.into_inner();
     loop {

@@ -110,8 +110,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         port, authorization = self.server.server_port, self.headers["Authorization"]
         with open("requests", "a") as log:
-            print(port, self.path, authorization, file=log)
+            log.write(f"{port} {self.command} {self.path} {authorization}\n")
         name = self.path.rsplit("/", 1)[-1]
+        repository = self.path.removeprefix("/v2/").rsplit("/", 2)[0]
         if port == 5001:
             self.answer(200, b'{"token": "a-token"}')
         elif port == 5002:
@@ -119,18 +120,24 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(206 if start else 200, BLOBS[name][start:])
         elif authorization != "Bearer a-token":
             self.answer(401, b"", ("WWW-Authenticate", 'Bearer realm="http://127.0.0.1:5001/",service="a"'))
+        elif (repository, name) in self.server.absent:
+            self.answer(404, b"")
         elif "/blobs/" in self.path:
             self.answer(307, b"", ("Location", f"http://127.0.0.1:5002/{name}"))
         else:
-            newest = self.server.tags[int(os.path.exists("moved"))]["digest"]
-            content = BLOBS.get(newest if name == "latest" else name)
+            newest = self.server.repositories.get(repository) or self.server.tags[os.path.exists("moved")]
+            content = BLOBS.get(newest["digest"] if name == "latest" else name)
             self.answer(200 if content else 404, content or b"")
+
+    do_HEAD = do_GET
 
     def answer(self, status, body, *headers):
         self.send_response_only(status)
         for header in [("Content-Length", len(body)), *headers]:
             self.send_header(*header)
         self.end_headers()
+        if self.command == "HEAD":
+            return None
         self.wfile.write(body[: len(body) // 2])
         if len(body) > 65536 and os.path.exists("cut"):
             return os.remove("cut")
@@ -139,14 +146,17 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body[len(body) // 2 :])
 
 
-def serve(*tags):
+def serve(*tags, absent=(), **repositories):
     """Runs the mock registry until stdin closes.
 
-    The tag `latest` points to the first of `tags`, or to the second once the file `moved` exists.
+    The tag `latest` points to the first of `tags`, or to the second once the file `moved` exists. In each
+    of `repositories`, it points to that repository's own image instead. Every repository has every blob,
+    except for the pairs of a repository and a digest in `absent`.
     """
     for port in 5000, 5001, 5002:
         server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         server.tags, server.handle_error = tags, lambda *_: None
+        server.repositories, server.absent = repositories, absent
         threading.Thread(target=server.serve_forever, daemon=True).start()
-    print(tags[0]["digest"], flush=True)
+    print([*tags, *repositories.values()][0]["digest"], flush=True)
     sys.stdin.read()

@@ -1,4 +1,4 @@
-//! Reader adapters for an image's blobs: one checks a digest, and one lets a callback observe each read.
+//! Reader adapters for an image's blobs: two check a digest, and one lets a callback observe each read.
 
 use std::io::{self, Read};
 
@@ -21,20 +21,52 @@ impl<R: Read> HashingReader<R> {
     pub fn finish(mut self, what: &str, expected: Option<Digest>) -> Result<Digest> {
         io::copy(&mut self, &mut io::sink()).map_err(read_error)?;
         let found = self.hasher.finish();
-        match expected.filter(|expected| *expected != found) {
-            Some(expected) => Err(bad_image(format!(
-                "{what} should have the digest {}, but has {}",
-                expected.to_oci_string(),
-                found.to_oci_string()
-            ))),
-            None => Ok(found),
-        }
+        check_digest(what, expected, found).map(|()| found)
+    }
+}
+
+/// Fails if a digest is `expected`, and `found` differs from it. `what` names the blob in the error.
+pub fn check_digest(what: &str, expected: Option<Digest>, found: Digest) -> Result<()> {
+    match expected.filter(|expected| *expected != found) {
+        Some(expected) => Err(bad_image(format!(
+            "{what} should have the digest {}, but has {}",
+            expected.to_oci_string(),
+            found.to_oci_string()
+        ))),
+        None => Ok(()),
     }
 }
 
 impl<R: Read> Read for HashingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.source.read(buffer).inspect(|count| self.hasher.add(&buffer[..*count]))
+    }
+}
+
+/// A reader that fails at the end of its source, each time, if the source does not have the expected digest.
+pub struct VerifyingReader<R> {
+    reader: HashingReader<R>,
+    what: &'static str,
+    expected: Option<Digest>,
+}
+
+impl<R: Read> VerifyingReader<R> {
+    pub fn new(source: R, what: &'static str, expected: Option<Digest>) -> Self {
+        Self { reader: HashingReader::new(source), what, expected }
+    }
+}
+
+impl<R: Read> Read for VerifyingReader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.expected.is_none() {
+            return self.reader.source.read(buffer);
+        }
+        let count = self.reader.read(buffer)?;
+        if count == 0 && !buffer.is_empty() {
+            let found = self.reader.hasher.clone().finish();
+            check_digest(self.what, self.expected, found).map_err(io::Error::other)?;
+        }
+        Ok(count)
     }
 }
 

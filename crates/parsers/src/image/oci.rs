@@ -10,16 +10,17 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::blob::HashingReader;
+use super::config::{ARCHITECTURE, Settings};
 use super::{bad_image, read_error};
-use sandboxd_model::{CallDefaults, Digest, ImageConfig, Result, clip, parse_absolute_path};
+use sandboxd_model::{Digest, ImageConfig, Result, clip};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
 const MAX_NESTED_INDEXES: usize = 4;
-/// The limit on the total size of an image's environment, user, working directory, entrypoint and command.
-/// The first three are copied into each Run's record.
-const MAX_CONFIG_BYTES: usize = 128 << 10;
-const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+/// The annotations with which an index names an image. The first has a full name, and the second often only a tag.
+pub const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+/// The annotations that mark an entry of an index as a document about an image, such as an attestation.
+const REFERRER_ANNOTATIONS: [&str; 2] = ["io.containerd.manifest.subject", "vnd.docker.reference.digest"];
 
 /// Something from which an image's documents and layers can be read.
 pub trait Source {
@@ -40,7 +41,7 @@ pub struct Layer {
     /// The size of the layer as it is stored, which may be compressed.
     pub size: u64,
     /// The digest of the layer's uncompressed tar stream.
-    pub diff_id: Option<Digest>,
+    pub diff_id: Digest,
 }
 
 /// What is needed to build an image: its config, and its layers from lowest to highest.
@@ -63,7 +64,9 @@ pub struct Descriptor {
     digest: String,
     size: u64,
     pub platform: Option<Platform>,
-    pub annotations: Option<BTreeMap<String, String>>,
+    annotations: Option<BTreeMap<String, String>>,
+    #[serde(rename = "artifactType")]
+    artifact_type: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -78,19 +81,9 @@ pub struct Platform {
 struct ConfigFile {
     #[serde(flatten)]
     platform: Platform,
-    config: Option<ProcessConfig>,
+    author: Option<String>,
+    config: Option<Settings>,
     rootfs: RootFs,
-}
-
-/// The part of an image's config that says how to run its processes.
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct ProcessConfig {
-    env: Option<Vec<String>>,
-    user: Option<String>,
-    working_dir: Option<String>,
-    entrypoint: Option<Vec<String>>,
-    cmd: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -158,6 +151,19 @@ impl Manifest {
 }
 
 impl Descriptor {
+    /// Returns the names that an index gives to this entry.
+    pub fn names(&self) -> Vec<String> {
+        NAME_ANNOTATIONS.iter().filter_map(|key| self.annotations.as_ref()?.get(*key).cloned()).collect()
+    }
+
+    /// Whether this entry of an index is no image, but refers to one. `docker save` lists attestations so.
+    pub fn is_referrer(&self) -> bool {
+        let has = |key: &&str| self.annotations.as_ref().is_some_and(|all| all.contains_key(*key));
+        let is_artifact = self.artifact_type.as_ref().is_some_and(|kind| !kind.contains(".image."));
+        let has_no_platform = self.platform.as_ref().is_some_and(|platform| platform.os == "unknown");
+        self.names().is_empty() && (REFERRER_ANNOTATIONS.iter().any(has) || is_artifact || has_no_platform)
+    }
+
     pub fn read(&self, source: &impl Source) -> Result<(Manifest, Digest)> {
         let digest = parse_digest(&self.digest)?;
         read_document("its manifest", source.open(&Location::Manifest(digest))?, Some(digest))
@@ -184,44 +190,17 @@ impl ImagePlan {
             return Err(bad_image("its config and its manifest differ in the number of layers"));
         }
         let layer = |((location, size), id): ((Location, u64), String)| {
-            Ok(Layer { location, size, diff_id: Some(parse_digest(&id)?) })
+            Ok(Layer { location, size, diff_id: parse_digest(&id)? })
         };
         let layers = layers.into_iter().zip(diff_ids).map(layer).collect::<Result<_>>()?;
-        Ok((Self { config: file.config.unwrap_or_default().check()?, layers }, digest))
+        let config = file.config.unwrap_or_default().check(file.author.unwrap_or_default())?;
+        Ok((Self { config, layers }, digest))
     }
 }
 
 impl Platform {
     fn fits(&self) -> bool {
         self.os == "linux" && self.architecture == ARCHITECTURE
-    }
-}
-
-impl ProcessConfig {
-    fn check(self) -> Result<ImageConfig> {
-        let [env, entrypoint, cmd] = [self.env, self.entrypoint, self.cmd].map(Option::unwrap_or_default);
-        let [user, workdir] = [self.user, self.working_dir].map(Option::unwrap_or_default);
-        let texts = || env.iter().chain(&entrypoint).chain(&cmd).chain([&user, &workdir]);
-        if texts().map(|text| text.len() + 9).sum::<usize>() > MAX_CONFIG_BYTES {
-            return Err(bad_image("its environment and command are over 128KiB"));
-        } else if texts().any(|text| text.contains('\0')) {
-            return Err(bad_image("its config has a NUL in it"));
-        }
-        let workdir = match &workdir[..] {
-            "" => String::new(),
-            given => parse_absolute_path(&format!("/{given}"))
-                .map_err(|problem| bad_image(format!("its working directory {problem}")))?
-                .to_string_lossy()
-                .into(),
-        };
-        let pairs = env.iter().filter_map(|pair| pair.split_once('=')).filter(|(name, _)| !name.is_empty());
-        let env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        Ok(ImageConfig {
-            defaults: CallDefaults { env, user, workdir },
-            entrypoint,
-            cmd,
-            ..Default::default()
-        })
     }
 }
 

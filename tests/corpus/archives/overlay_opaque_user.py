@@ -1,0 +1,10 @@
+"""Hides the files of a lower layer with the attribute `user.overlay.opaque`."""
+
+# confined = "1; canary intact"
+# unconfined = "0; canary intact"
+
+from image_builder import file, folder, layer
+from try_image import attempt_stacked, attributes
+
+cover = folder("kept", **attributes(user_overlay_opaque="y"))
+attempt_stacked(layer(file("kept/a")), layer(cover), mount_options="userxattr", script="ls /kept | wc -l")
