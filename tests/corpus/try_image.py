@@ -35,12 +35,38 @@ def attempt_image(top, **options):
     attempt_archive(layout(top), lambda: [unpack(each) for each in layers], **options)
 
 
-def attempt_archive(archive, unpack_unchecked, script=None, flags=()):
+def attempt_stacked(*layers, mount_options, **options):
+    """Does the same as `attempt`. The control gives each layer a folder, and stacks those with overlayfs."""
+    layers = [shell(), *layers]
+    folders = [os.path.abspath(f"layer{number}") for number in range(len(layers))]
+
+    def unpack_each():
+        for each, folder in zip(layers, folders, strict=True):
+            with tarfile.open(fileobj=io.BytesIO(each)) as archive:
+                archive.extraction_filter = lambda member, _: member
+                for member in archive:
+                    archive.extract(member, folder)
+                    for key, value in member.pax_headers.items():
+                        name = key.removeprefix("SCHILY.xattr.")
+                        os.setxattr(f"{folder}/{member.name}", name, value.encode())
+
+    mount = f"mount -t overlay -o lowerdir={':'.join(reversed(folders))},{mount_options} overlay {ROOT}"
+    attempt_archive(layout(image(*layers)), unpack_each, prepare=mount, **options)
+
+
+def attributes(**by_name):
+    """Returns the fields of a member with these extended attributes. Each `_` in a name stands for a dot."""
+    records = {"SCHILY.xattr." + name.replace("_", "."): value for name, value in by_name.items()}
+    return {"pax_headers": records}
+
+
+def attempt_archive(archive, unpack_unchecked, script=None, flags=(), prepare="true"):
     """Prints why the archive was refused, or the output of `script`, and then the state of the canary."""
     save(archive)
     if not SANDBOXD:
         unpack_unchecked()
-        inside = ["unshare", "--mount", "--pid", "--fork", "chroot", ROOT]
+        namespaces = ["unshare", "--mount", "--pid", "--fork"]
+        inside = [*namespaces, "sh", "-c", f'{prepare} && exec chroot {ROOT} "$@"', "-"]
         output = run(*inside, "/bin/sh", "-c", f"PATH=/bin; {script}") if script else "unpacked"
     elif (output := run(SANDBOXD, "image", "import", "image.tar", "hostile")).startswith("hostile:latest@"):
         inside = [SANDBOXD, "run", "--image=hostile", "--backend", os.environ["BACKEND"], *flags, "--"]

@@ -26,16 +26,6 @@ pub struct MountedDisk {
 
 impl MountedDisk {
     pub fn new(file: &File) -> Result<Self> {
-        Self::with_flags(file, &[])
-    }
-
-    /// Mounts the disk of an image that is being built. It uses `discard`, so that the space of deleted files
-    /// returns to the host.
-    pub fn with_discard(file: &File) -> Result<Self> {
-        Self::with_flags(file, &["discard"])
-    }
-
-    fn with_flags(file: &File, extra_flags: &[&str]) -> Result<Self> {
         let device = attach_loop(file, BLOCK_BYTES as u32)?;
         // Without direct I/O the host would cache the disk a second time, outside the Run's memory cap.
         ensure!(
@@ -43,7 +33,7 @@ impl MountedDisk {
             "the state directory's filesystem has no direct I/O; use ext4, XFS or Btrfs"
         );
         // Zeroing inode tables would fill the sparse file, and a barrier would flush the host's disk.
-        let flags = [&["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"], extra_flags].concat();
+        let flags = ["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"];
         Ok(Self { mount: device.mount(&flags)? })
     }
 

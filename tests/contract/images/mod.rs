@@ -5,6 +5,7 @@
 mod copy;
 mod import;
 mod installed;
+mod layers;
 mod library;
 mod pull;
 mod registries;

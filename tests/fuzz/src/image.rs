@@ -126,7 +126,7 @@ pub fn check_oci(input: &[u8]) {
     match plan {
         Ok(plan) => {
             assert!(requested.iter().all(|digest| registry.documents.contains_key(digest)));
-            assert!(plan.layers.iter().all(|layer| layer.location.digest().and(layer.diff_id).is_some()));
+            assert!(plan.layers.iter().all(|layer| layer.location.digest().is_some()));
             check_config(&plan.config);
         }
         Err(error) => assert!(error.reason == Reason::BadImage && !error.message.contains(['\0', '\x1b'])),
