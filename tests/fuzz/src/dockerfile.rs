@@ -24,10 +24,17 @@ pub fn check_dockerfile(input: &[u8]) {
     let lookup = |name: &str| (name.len() == 1).then(|| format!("/é.{name}*"));
     let budget = Budget::default();
     let expander = Expander::new('\\', &lookup, &budget);
-    for result in [parse_trigger(text, 1).map(|trigger| trigger.text), expander.word(text), expander.here_document(text)] {
+    for result in [
+        parse_trigger(text, 1).map(|trigger| trigger.text),
+        expander.word(text),
+        expander.here_document(text),
+    ] {
         check_shown(1, &result.err().unwrap_or_default());
     }
     if !text.contains('\'') {
-        assert_eq!(Expander::new('\\', &lookup, &Budget::default()).word(&format!("'{text}'")).unwrap(), text);
+        assert_eq!(
+            Expander::new('\\', &lookup, &Budget::default()).word(&format!("'{text}'")).unwrap(),
+            text
+        );
     }
 }

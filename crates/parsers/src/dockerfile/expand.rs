@@ -79,7 +79,9 @@ impl<'a> Expander<'a> {
             (false, false) => Ok(self.value(&name)?.unwrap_or_default()),
             (true, true) => Err("a variable's name is missing after `${`".into()),
             (true, false) if self.depth == MAX_DEPTH => Err(format!("`${{` is nested over {MAX_DEPTH} deep")),
-            (true, false) => Self { depth: self.depth + 1, keeps_escapes: false, ..self }.braced(input, &name),
+            (true, false) => {
+                Self { depth: self.depth + 1, keeps_escapes: false, ..self }.braced(input, &name)
+            }
         }
     }
 

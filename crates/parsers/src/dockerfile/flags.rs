@@ -35,7 +35,8 @@ impl Flags {
     pub fn duration(&mut self, name: &str) -> Result<u64, String> {
         let Some(text) = self.value(name)? else { return Ok(0) };
         let nanoseconds = parse_duration(unquote(&text)).filter(|&total| total == 0 || total >= 1_000_000);
-        nanoseconds.ok_or_else(|| format!("--{name} must be a duration of at least 1ms, such as 30s or 1m30s"))
+        nanoseconds
+            .ok_or_else(|| format!("--{name} must be a duration of at least 1ms, such as 30s or 1m30s"))
     }
 
     /// Refuses any flag that is left.
@@ -60,7 +61,8 @@ pub fn parse_mount(text: &str) -> Result<CacheMount, String> {
     if !kind.eq_ignore_ascii_case("cache") {
         return Err(format!("--mount=type={} is not supported; only type=cache is", clip(kind, 100)));
     }
-    let mut mount = CacheMount { target: String::new(), mode: "755".into(), uid: "0".into(), gid: "0".into() };
+    let mut mount =
+        CacheMount { target: String::new(), mode: "755".into(), uid: "0".into(), gid: "0".into() };
     for (name, value) in options {
         match &name[..] {
             "target" | "dst" | "destination" => mount.target = value.into(),
@@ -90,7 +92,8 @@ fn parse_duration(mut text: &str) -> Option<u64> {
     while !matches!(text, "" | "0") {
         let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);
         let (unit, rest) = rest.split_at(rest.find(is_numeric).unwrap_or(rest.len()));
-        let units = [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9), ("m", 6e10), ("h", 3.6e12)];
+        let units =
+            [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9), ("m", 6e10), ("h", 3.6e12)];
         total += number.parse::<f64>().ok()? * units.iter().find(|(name, _)| *name == unit)?.1;
         text = rest;
     }

@@ -23,7 +23,8 @@ pub fn parse(statement: &Statement, escape: char) -> Result<Kind, String> {
     let original = format!("{PREFIX}{} {rest}", if keyword == "ENTRYPOINT" { "CMD" } else { &keyword });
     let masked = if has_flags { mask_redirections(&original) } else { original.clone() };
     let parsed = parser::parse_iter(&masked).ok().and_then(|mut instructions| instructions.nth(1));
-    let parsed = parsed.ok_or_else(|| unknown(&keyword))?.map_err(|error| clip(&format!("{error:#}"), 200))?;
+    let parsed =
+        parsed.ok_or_else(|| unknown(&keyword))?.map_err(|error| clip(&format!("{error:#}"), 200))?;
     Ok(match parsed {
         parser::Instruction::From(from) => Kind::From(base(&from)?),
         parser::Instruction::Arg(arg) => Kind::Arg(declarations(&arg.arguments.value, escape)?),
@@ -105,7 +106,9 @@ fn base(from: &parser::FromInstruction) -> Result<Base, String> {
     };
     match name.as_ref().is_none_or(is_valid) {
         true => Ok(Base { image: from.image.value.to_string(), platform, name }),
-        false => Err("a stage's name must start with a letter, and have only letters, digits and `-_.`".into()),
+        false => {
+            Err("a stage's name must start with a letter, and have only letters, digits and `-_.`".into())
+        }
     }
 }
 

@@ -79,7 +79,10 @@ pub fn statements(text: &str, escape: char) -> impl Iterator<Item = Result<State
 }
 
 /// Returns the next instruction as one line, with the number of its first line.
-fn join_continued<'a>(lines: &mut impl Iterator<Item = (&'a str, u32)>, escape: char) -> Option<(u32, String)> {
+fn join_continued<'a>(
+    lines: &mut impl Iterator<Item = (&'a str, u32)>,
+    escape: char,
+) -> Option<(u32, String)> {
     let (mut first, mut text) = (None, String::new());
     for (line, number) in lines {
         if line.trim_start().starts_with('#') || line.trim_start().is_empty() {
@@ -99,7 +102,10 @@ fn join_continued<'a>(lines: &mut impl Iterator<Item = (&'a str, u32)>, escape: 
     Some((first?, text.trim().into()))
 }
 
-fn read_body<'a>(lines: &mut impl Iterator<Item = (&'a str, u32)>, document: &mut HereDocument) -> Option<()> {
+fn read_body<'a>(
+    lines: &mut impl Iterator<Item = (&'a str, u32)>,
+    document: &mut HereDocument,
+) -> Option<()> {
     loop {
         let (line, _) = lines.next()?;
         if document.strip(line) == document.name {
@@ -172,5 +178,6 @@ pub fn word_ranges(text: &str, escape: char) -> Vec<Range<usize>> {
 }
 
 pub fn split_first_word(text: &str) -> (&str, &str) {
-    text.split_once(|c: char| c.is_ascii_whitespace()).map_or((text, ""), |(first, rest)| (first, rest.trim_start()))
+    text.split_once(|c: char| c.is_ascii_whitespace())
+        .map_or((text, ""), |(first, rest)| (first, rest.trim_start()))
 }

@@ -59,7 +59,11 @@ impl<'a> Pattern<'a> {
 
     /// Returns the length in bytes of the shortest or longest start of `text` that matches. It follows all
     /// the ways to match at once, so it never backtracks.
-    fn match_start(&self, mut text: impl Iterator<Item = char>, longest: bool) -> Result<Option<usize>, String> {
+    fn match_start(
+        &self,
+        mut text: impl Iterator<Item = char>,
+        longest: bool,
+    ) -> Result<Option<usize>, String> {
         let count = self.tokens.len();
         // `reached[n]` says whether the first n tokens can match the text that has been read.
         let mut reached = vec![false; count + 1];

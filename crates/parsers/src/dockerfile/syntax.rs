@@ -113,13 +113,18 @@ pub struct Transfer {
 pub enum Source {
     /// A path with wildcards, or a URL.
     Path(String),
-    HereDocument { name: String, content: String, expands: bool },
+    HereDocument {
+        name: String,
+        content: String,
+        expands: bool,
+    },
 }
 
 impl Dockerfile {
     /// Returns the index of the stage with this name, in any letter case.
     pub fn find_stage(&self, name: &str) -> Option<usize> {
-        let has_name = |stage: &Stage| stage.from.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name));
+        let has_name =
+            |stage: &Stage| stage.from.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name));
         self.stages.iter().position(has_name)
     }
 }

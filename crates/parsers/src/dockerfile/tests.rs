@@ -21,11 +21,10 @@ fn expand(text: &str) -> Result<String, String> {
 
 #[test]
 fn continued_lines_are_joined_without_comments_and_blank_lines() {
-    assert_eq!(kinds("run a \\ \n  # b \\\n\n  c\\\nd # e\nRUN f\\\\\nRUN g \\"), [
-        shell("a   cd # e"),
-        shell("f\\\\"),
-        shell("g")
-    ]);
+    assert_eq!(
+        kinds("run a \\ \n  # b \\\n\n  c\\\nd # e\nRUN f\\\\\nRUN g \\"),
+        [shell("a   cd # e"), shell("f\\\\"), shell("g")]
+    );
     let file = parse(b"# syntax=docker/dockerfile:1\n#Escape = `\nFROM a\nRUN b `\n c\\\n\nRUN d").unwrap();
     let instructions = &file.stages[0].instructions;
     assert_eq!((&instructions[0].kind, instructions[1].line), (&shell("b  c\\"), 7));
@@ -33,7 +32,8 @@ fn continued_lines_are_joined_without_comments_and_blank_lines() {
 
 #[test]
 fn crlf_and_a_byte_order_mark_change_nothing() {
-    let text = "# escape=`\nFROM a AS b\nRUN c `\n d\nCOPY <<E /f\ng\nE\nRUN <<E\n#!/bin/sh\nE\nCMD [\"h\"]\n";
+    let text =
+        "# escape=`\nFROM a AS b\nRUN c `\n d\nCOPY <<E /f\ng\nE\nRUN <<E\n#!/bin/sh\nE\nCMD [\"h\"]\n";
     let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     assert_eq!(parse(saved.as_bytes()).unwrap(), parse(text.as_bytes()).unwrap());
 }
@@ -57,12 +57,15 @@ fn here_documents_are_found_where_a_shell_finds_them() {
 #[test]
 fn pairs_and_commands_have_two_forms() {
     let pair = |name: &str, value: &str| (name.to_string(), value.to_string());
-    assert_eq!(kinds("ENV a b=c  d\nLABEL \"a b\"='c d' e=f\\ g h=\nENTRYPOINT []\nCMD [a]"), [
-        Kind::Env(vec![pair("a", "b=c  d")]),
-        Kind::Label(vec![pair("\"a b\"", "'c d'"), pair("e", "f\\ g"), pair("h", "")]),
-        Kind::Entrypoint(Command::Exec(Vec::new())),
-        Kind::Cmd(Command::Shell("[a]".into())),
-    ]);
+    assert_eq!(
+        kinds("ENV a b=c  d\nLABEL \"a b\"='c d' e=f\\ g h=\nENTRYPOINT []\nCMD [a]"),
+        [
+            Kind::Env(vec![pair("a", "b=c  d")]),
+            Kind::Label(vec![pair("\"a b\"", "'c d'"), pair("e", "f\\ g"), pair("h", "")]),
+            Kind::Entrypoint(Command::Exec(Vec::new())),
+            Kind::Cmd(Command::Shell("[a]".into())),
+        ]
+    );
 }
 
 #[test]
@@ -115,7 +118,10 @@ fn variables_expand_as_in_docker() {
         (r#"$a ${a}b $ab '$a' "$a'" \$a "\$a\n" $ $1a"#, r"1 1b  $a 1' $a $a\n $ a"),
         ("${a:-x} ${empty:-x} ${empty-x} ${no-x} ${no:-${a}'}'}", "1 x  x 1}"),
         ("${a:+x} ${empty:+x} ${empty+x} ${no+x} ${a:?x} ${empty?x}", "x  x  1 "),
-        ("${path#*/} ${path##*/} ${path#x} ${path#/???}", "usr/lib/é.tar.gz é.tar.gz /usr/lib/é.tar.gz /lib/é.tar.gz"),
+        (
+            "${path#*/} ${path##*/} ${path#x} ${path#/???}",
+            "usr/lib/é.tar.gz é.tar.gz /usr/lib/é.tar.gz /lib/é.tar.gz",
+        ),
         ("${path%.*} ${path%%.*} ${path%/?.*z}", "/usr/lib/é.tar /usr/lib/é /usr/lib"),
         (r"${path/\//-} ${path//\//} ${path/l*t/$a}", "-usr/lib/é.tar.gz usrlibé.tar.gz /usr/1ar.gz"),
         (r"${star#*\*} ${star/\*/-} ${no#a}", "y x-y "),
