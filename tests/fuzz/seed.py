@@ -81,6 +81,12 @@ seeds = {
         b'Negotiate, Basic realm="a \\"b\\"", charset="UTF-8"',
     ],
     "dns": [dns_query([b"www", b"example", b"com"])],
+    "dockerfile": [
+        b"# escape=`\nARG a=1\nFROM --platform=linux b:$a AS c\nENV d='e f' `\n# g\n h=i\nCMD [\"j\"]\n",
+        b"FROM a\nRUN --mount=type=cache,target=/b cat <<-'A' <<B\n\tA\nB\nONBUILD COPY <<C d /e/\nC\n",
+        b"FROM a\nHEALTHCHECK --interval=1m30s CMD b\nADD --unpack=true c d\nVOLUME e\nEXPOSE 80\nUSER f\n",
+        b'"${a:-${no+b}}" ${a##*/} ${a%.?} ${a//\\*/$b} ${no:?c}',
+    ],
     "lines": [b"\7" + lines(*messages), b"\0" + lines(messages) + b"\r\n\n"],
     "message": [*map(lines, messages), lines(messages)],
     "oci": [lines(manifest, config), lines(index, index, manifest, config)],
