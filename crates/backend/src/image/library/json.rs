@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::{if_found, sync};
 
 const FORMAT: u32 = 2;
+/// The name of a file while it is being written.
+pub const UNFINISHED: &str = "next.new";
 
 #[derive(Deserialize)]
 struct Header {
@@ -45,7 +47,7 @@ pub fn read_with<T>(path: &Path, parse: impl FnOnce(u32, &[u8]) -> Result<T>) ->
 
 /// Writes `content` to the file `name` in `dir`, atomically and durably. Nobody else may write in `dir`.
 pub fn write(dir: &Path, name: &str, content: &impl Serialize) -> Result<()> {
-    let unfinished = dir.join("next.new");
+    let unfinished = dir.join(UNFINISHED);
     let mut file = File::create(&unfinished)?;
     file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, content })?)?;
     file.sync_all()?;

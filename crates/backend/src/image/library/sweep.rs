@@ -11,7 +11,8 @@ use anyhow::{Result, anyhow};
 
 use super::steps::Step;
 use super::trees::{RecordVersion, record_version};
-use super::{FLAT, LAYERS, Library, NOTES, STEPS, TREES, file_bytes, if_found, sync};
+use super::{FLAT, LAYERS, Library, NAMES, NOTES, STEPS, TREES, file_bytes, if_found, json, sync};
+use sandboxd_host::ignore_missing;
 use sandboxd_model::{Digest, ImageLink, lock};
 
 /// The contents of the library, which stays locked exclusively until this value is dropped.
@@ -133,6 +134,7 @@ impl<'a> Inventory<'a> {
         let lock = library.lock(File::lock)?;
         let (trees, links, kept) =
             (library.read_trees(known)?, library.links()?, library.kept_by_others(None)?);
+        ignore_missing(fs::remove_file(library.dir.join(NAMES).join(json::UNFINISHED)))?;
         let mut steps = HashMap::new();
         for key in library.ids(STEPS)? {
             match library.read_step(key).filter(|step| trees.contains_key(&step.tree)) {
