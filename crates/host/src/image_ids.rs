@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{OFlags, XattrFlags};
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 use sandboxd_proto::ids::{COMMON_IDS, parse_id};
 use sandboxd_proto::passwd;
@@ -46,14 +46,6 @@ impl HighIds {
         let listed = first_high_ids(of_users.chain(groups.lines().flat_map(|line| ids_of(line, 1))));
         Ok(Self { recorded, users: Vec::from_iter(users).join("\n"), listed })
     }
-}
-
-/// Records `ids` in the image whose root folder is `root`.
-pub fn record(root: &OwnedFd, ids: &BTreeSet<u32>) -> io::Result<()> {
-    if !ids.is_empty() {
-        rustix::fs::fsetxattr(root, ATTRIBUTE, join(ids).as_bytes(), XattrFlags::empty())?;
-    }
-    Ok(())
 }
 
 /// Returns the ids that are recorded in `layer` itself, which has some only if release 0.1.0 made it.
