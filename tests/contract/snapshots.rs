@@ -234,8 +234,9 @@ async fn snapshots_count_against_quotas_survive_a_restart_and_expire() {
     for entry in fs::read_dir(daemon.path("state/snapshots")).unwrap() {
         let path = entry.unwrap().path().join("label");
         let label = fs::read_to_string(&path).unwrap();
-        fs::write(path, label.replace(r#""format":1,"name":"brief""#, r#""format":2,"name":"brief""#))
-            .unwrap();
+        let format = if on_microvm() { 1 } else { 2 };
+        let [known, newer] = [format, 3].map(|format| format!(r#""format":{format},"name":"brief""#));
+        fs::write(path, label.replace(&known, &newer)).unwrap();
     }
     daemon.restart();
     assert_eq!(list(&daemon), "brief\nlasting");
@@ -245,7 +246,7 @@ async fn snapshots_count_against_quotas_survive_a_restart_and_expire() {
         Code::FailedPrecondition,
         "SNAPSHOT_UNUSABLE",
     );
-    assert!(status.message().contains("it has format 2"), "{status}");
+    assert!(status.message().contains("it has format 3"), "{status}");
 }
 
 /// A Python program that takes a lease on a file, and blocks the next process that opens the file for six

@@ -9,7 +9,7 @@
 //! daemon                                       launcher, then agent
 //! 1. open and check the mounts' sources
 //! 2. make the Run's folder, lease uids
-//! 3. mount the image
+//! 3. mount the layers
 //! 4. make the cgroups, cap the outer one
 //! 5. start the launcher ──────── JailPlan ───▶ make the namespaces, clone the agent as their PID 1
 //! 6. make the disk and the agent's socket
@@ -31,19 +31,19 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use sandboxd_proto::agent::{JailPlan, Measures};
-use sandboxd_proto::{FREEZE_TIMEOUT, ext4};
+use sandboxd_proto::{FREEZE_TIMEOUT, protocol_version};
 use tokio::net::UnixStream;
 
 use super::host_context::HostContext;
+use super::jail_snapshot::{self, FrozenJail, SealRequest};
 use super::launch::AgentProcess;
 use super::mount_owners;
 use super::resources::RunResources;
@@ -54,22 +54,24 @@ use super::{
 };
 use sandboxd_host::cgroup::Cgroup;
 use sandboxd_host::image_ids::{self, IDS_FILE};
-use sandboxd_host::loop_mount::MountedDisk;
+use sandboxd_host::loop_mount::{AttachedFiles, MountedDisk};
+use sandboxd_host::proc_fd_path;
 use sandboxd_host::sockets::EgressSockets;
 use sandboxd_host::state_dir::{DISK, IMAGE_HOLD};
-use sandboxd_host::{disk, proc_fd_path};
-use sandboxd_model::{Caps, Error, Reason, RunId, RunSpec, RunUsage, lock};
+use sandboxd_layers::LayerMounts;
+use sandboxd_model::{Caps, RunId, RunSpec, RunUsage, lock};
 
 /// The name of the socket on which the agent listens, in the Run's folder.
 const SOCKET: &str = "agent.sock";
 
-/// Builds a jail, and returns once its agent is confined and serving. If `snapshot` is given, the disk is a
-/// copy of the disk in that folder. This blocks.
+/// Builds a jail, and returns once its agent is confined and serving. If `snapshot` is given, the layers in
+/// that folder are stacked on the image. This blocks.
 pub fn create(
     host: &HostContext,
     id: &RunId,
     spec: &RunSpec,
     snapshot: Option<&Path>,
+    snapshot_mounts: &Arc<LayerMounts>,
 ) -> Result<BuiltSandbox> {
     let caps = &spec.granted.caps;
     // 1. Open and check the mounts first, so that a bad mount is refused before anything has been made. From
@@ -80,8 +82,11 @@ pub fn create(
     tracing::debug!(run = %id, mounts = sources.len(), "checked the mounts");
     // 2. Make the Run's folder and lease its uids. Everything that follows is removed again if a step fails.
     host.build(id, |resources, lease| {
-        // 3. Mount the image. This also records in the Run's folder that the image is in use.
-        let image = host.images.mount_for_jail(spec, &resources.dir)?;
+        // 3. Mount the layers of the image and the snapshot, and record in the Run's folder that they are in use.
+        let mut image = host.images.mount_for_jail(spec, &resources.dir)?;
+        if let Some(dir) = snapshot {
+            image.layers.extend(jail_snapshot::inherit(dir, &resources.dir, snapshot_mounts)?);
+        }
         tracing::debug!(run = %id, image = %spec.image, "mounted the image");
         let extra_ids = image_ids::choose(&image.high_ids, &spec.defaults.user, snapshot, &resources.dir)
             .context("find the image's ids")?;
@@ -94,7 +99,7 @@ pub fn create(
         let plan = JailPlan {
             settings: Some(agent_settings(id, spec)),
             layer_count: image.layers.len() as u32,
-            keep_hard_links: false,
+            keep_hard_links: snapshot.is_some(),
             ids: Some(lease.id_map(&extra_ids)),
             agent_uid: lease.agent_uid(),
             staging_dir: path_to_string(&resources.dir),
@@ -115,13 +120,7 @@ pub fn create(
 
         // 6. Make and mount the disk. The agent's socket is bound here too, because the Run's folder cannot
         //    be reached from inside the jail.
-        let file = match snapshot {
-            Some(dir) => {
-                disk::copy(&File::open(dir.join(DISK))?, &host.state.disk(id), caps.disk).map_err(Into::into)
-            }
-            None => host.formatter.create(&host.state.disk(id), caps.disk),
-        };
-        let file = file.context("make the disk")?;
+        let file = host.formatter.create(&host.state.disk(id), caps.disk).context("make the disk")?;
         let disk = MountedDisk::new(&file)?;
         tracing::debug!(run = %id, bytes = caps.disk, "made and mounted the disk");
         let dir = File::open(&resources.dir)?;
@@ -148,7 +147,8 @@ pub fn create(
         tracing::debug!(run = %id, agent = %agent.pid, "the agent is confined and serving");
 
         let git_protections = plan.mounts.iter().any(|mount| mount.writable).then_some(git_protections);
-        let sandbox = Box::new(Jail::new(resources, agent, Some(disk), git_protections));
+        let sandbox =
+            Box::new(Jail::new(resources, agent, Some(disk), git_protections, snapshot_mounts.clone()));
         Ok(BuiltSandbox { sandbox, enforcement: enforcement(ready, resources, caveat), sockets, start_time })
     })
 }
@@ -160,7 +160,7 @@ pub struct Jail(Arc<JailInner>);
 struct JailInner {
     resources: RunResources,
     agent: AgentProcess,
-    /// The mount of the Run's disk. An adopted jail has none, which only makes its teardown slower.
+    /// The mount of the Run's disk. An adopted jail has none if its loop device could not be found.
     disk: Mutex<Option<MountedDisk>>,
     /// Present if the jail has a writable mount, until [`Sandbox::prepare_for_caller`] stores the list of git
     /// directories that each mount had at the start.
@@ -168,6 +168,7 @@ struct JailInner {
     /// An open folder on the Run's disk, for detecting failed writes. It is kept open because `syncfs`
     /// reports each failed write once to every descriptor that was open when the write failed.
     disk_folder: Mutex<Option<Arc<OwnedFd>>>,
+    snapshot_mounts: Arc<LayerMounts>,
 }
 
 impl Jail {
@@ -176,68 +177,42 @@ impl Jail {
         agent: AgentProcess,
         disk: Option<MountedDisk>,
         git_protections: Option<GitProtections>,
+        snapshot_mounts: Arc<LayerMounts>,
     ) -> Self {
-        let folder = match &disk {
-            Some(disk) => disk.open_root().ok(),
-            None => find_disk_folder(resources, &agent),
-        };
-        let disk_folder = Mutex::new(folder.map(Arc::new));
+        let disk_folder = Mutex::new(disk.as_ref().and_then(|disk| disk.open_root().ok()).map(Arc::new));
         let (disk, git_protections) = (Mutex::new(disk), Mutex::new(git_protections));
-        Self(Arc::new(JailInner { resources: resources.clone(), agent, disk, git_protections, disk_folder }))
+        let resources = resources.clone();
+        Self(Arc::new(JailInner { resources, agent, disk, git_protections, disk_folder, snapshot_mounts }))
     }
 
     /// Takes over a jail that an earlier daemon built. Returns `None` if its agent is no longer alive.
-    pub fn adopt(resources: &RunResources) -> io::Result<Option<Self>> {
-        Ok(AgentProcess::find(resources)?.map(|agent| Self::new(resources, agent, None, None)))
+    pub fn adopt(
+        resources: &RunResources,
+        attached: &AttachedFiles,
+        snapshot_mounts: &Arc<LayerMounts>,
+    ) -> io::Result<Option<Self>> {
+        let Some(agent) = AgentProcess::find(resources)? else { return Ok(None) };
+        let disk = attached.mount_again(&resources.dir.join(DISK)).inspect_err(|error| {
+            tracing::warn!("the jail in {} cannot be saved: {error:#}", resources.dir.display());
+        });
+        Ok(Some(Self::new(resources, agent, disk.ok(), None, snapshot_mounts.clone())))
     }
 }
 
-/// Opens a folder on the disk of an adopted jail. It tries the folders that a jail binds directly from its
-/// disk. An image or a mount may have replaced any of them, so it checks that the folder's loop device is
-/// backed by the Run's disk file.
-fn find_disk_folder(resources: &RunResources, agent: &AgentProcess) -> Option<OwnedFd> {
-    let root = File::open(format!("/proc/{}/root", agent.pid)).ok()?;
-    let disk = Path::new(resources.dir.file_name()?).join(DISK);
-    ["var/tmp", "tmp", "workspace"].into_iter().find_map(|path| {
-        let (flags, resolve) =
-            (OFlags::DIRECTORY | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
-        let folder = rustix::fs::openat2(&root, path, flags, Mode::empty(), resolve).ok()?;
-        let device = rustix::fs::fstat(&folder).ok()?.st_dev;
-        let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
-        let backing =
-            std::fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/loop/backing_file")).ok()?;
-        Path::new(backing.trim_end()).ends_with(&disk).then_some(folder)
-    })
-}
-
 impl JailInner {
-    /// Copies the Run's disk into the snapshot folder `dir`.
-    ///
-    /// The filesystem is not frozen, because it would stay frozen if the daemon died. The workload is frozen,
-    /// but a frozen process can be killed, and its exit can change the filesystem. The host's kernel will
-    /// mount the copy, so the copy must be consistent, and it is kept only if nothing was written while it
-    /// was made.
-    fn save(&self, dir: &Path) -> Result<()> {
-        let root = File::open(format!("/proc/{}/root", self.agent.pid))?;
-        // If the agent has exited, its pid may have belonged to another process when `root` was opened.
-        ensure!(!self.agent.has_exited(), "its agent has died");
-        let file = File::open(self.resources.dir.join(DISK))?;
-        let sync_and_get_mtime =
-            || anyhow::Ok(rustix::fs::syncfs(&root).map(|()| file.metadata())??.modified()?);
-        for _ in 0..3 {
-            let last_write = sync_and_get_mtime()?;
-            // A file's modification time advances in clock ticks. Wait for one, so that a later write changes
-            // it.
-            std::thread::sleep(Duration::from_millis(11));
-            let free = ext4::free_ranges(&file).context("read the disk's block bitmaps")?;
-            disk::copy_without(&file, &dir.join(DISK), file.metadata()?.len(), free)?;
-            if sync_and_get_mtime()? == last_write {
-                self.resources.link_file(IDS_FILE, dir)?;
-                return Ok(self.resources.link_file(IMAGE_HOLD, dir)?);
-            }
-            std::fs::remove_file(dir.join(DISK))?;
+    /// Prepares to read the files of the jail, whose workload must be frozen.
+    fn as_frozen(&self) -> Result<FrozenJail<'_>> {
+        let disk = lock(&self.disk).as_ref().context("its disk is not mounted")?.mount_again()?;
+        Ok(FrozenJail { run_dir: &self.resources.dir, disk, agent_pidfd: self.agent.pidfd() })
+    }
+
+    fn save(&self, protocol_version: u32, dir: &Path) -> Result<()> {
+        let jail = self.as_frozen()?;
+        match protocol_version >= protocol_version::LAYERS {
+            true => jail.save(dir)?,
+            false => jail_snapshot::save_whole_disk(jail.run_dir, jail.disk.as_fd(), dir)?,
         }
-        Err(Error::new(Reason::RunBusy, "its disk keeps changing; try again").into())
+        Ok([IDS_FILE, IMAGE_HOLD].iter().try_for_each(|name| self.resources.link_file(name, dir))?)
     }
 }
 
@@ -314,9 +289,14 @@ impl Sandbox for Jail {
         }
     }
 
-    async fn save(&self, _: &Caps, _: u32, dir: &Path) -> Result<()> {
+    async fn save(&self, _: &Caps, protocol_version: u32, dir: &Path) -> Result<()> {
         let (inner, dir) = (self.0.clone(), dir.to_owned());
-        blocking(move || inner.save(&dir)).await
+        blocking(move || inner.save(protocol_version, &dir)).await
+    }
+
+    async fn seal_changes(&self, request: SealRequest) -> Result<Vec<PathBuf>> {
+        let inner = self.0.clone();
+        blocking(move || inner.as_frozen()?.seal_for_image(request, &inner.snapshot_mounts)).await
     }
 
     async fn destroy(&self) -> Result<()> {
@@ -332,6 +312,7 @@ impl Sandbox for Jail {
             // Dropping these last references unmounts the disk.
             let disk = (lock(&inner.disk_folder).take(), lock(&inner.disk).take());
             drop(disk);
+            jail_snapshot::release_inherited(&inner.resources.dir, &inner.snapshot_mounts);
         };
         self.0.resources.destroy(after_kill, release).await
     }

@@ -12,12 +12,14 @@
 //! - `writable_mounts` protects the host folders that a jail can write, and `mount_owners` gives root's files
 //!   in them to their owners.
 //! - `resources` lists what a Run holds on the host and removes it. `teardown` queues those removals.
+//! - `jail_snapshot` saves a jail's files as layers, and gives them to its copies.
 //! - `pool_key` decides whether a pooled sandbox can serve a new Run.
 
 mod disks;
 mod host_context;
 pub mod image;
 mod jail;
+mod jail_snapshot;
 mod launch;
 pub mod microvm;
 mod mount_owners;
@@ -41,14 +43,17 @@ use tokio::net::UnixStream;
 pub use self::disks::{Disks, WriteStatus};
 use self::host_context::HostContext;
 use self::jail::Jail;
+pub use self::jail_snapshot::{SealRequest, has_layers, is_inherited_layer};
 use self::microvm::{Microvm, Microvms};
 pub use self::pool_key::same_pool_key;
 use self::resources::RunResources;
 pub use self::settings::{BackendSettings, LiveSettings};
 use crate::image::Images;
 use sandboxd_host::cgroup::Cgroup;
+use sandboxd_host::loop_mount::AttachedFiles;
 use sandboxd_host::sockets::EgressSockets;
 use sandboxd_host::state_dir::{DISK, StateDir};
+use sandboxd_layers::LayerMounts;
 use sandboxd_model::units::{KIB, MIB};
 use sandboxd_model::{
     BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits, unusable_snapshot,
@@ -122,6 +127,12 @@ pub trait Sandbox: Send + Sync {
     /// break. `protocol_version` is the version that the agent stated.
     async fn save(&self, caps: &Caps, protocol_version: u32, dir: &Path) -> anyhow::Result<()>;
 
+    /// Writes a jail's changes to its image as layers, and returns their paths, lowest first. Those from its
+    /// snapshot may be hard links, which must not be changed. The workload must be frozen.
+    async fn seal_changes(&self, _: SealRequest) -> anyhow::Result<Vec<PathBuf>> {
+        anyhow::bail!("the host cannot read this sandbox's disk")
+    }
+
     /// Resumes a sandbox that an earlier daemon was saving when it died.
     async fn recover_interrupted_save(&self, _: &Caps) -> anyhow::Result<()> {
         Ok(())
@@ -147,12 +158,18 @@ pub struct BuiltSandbox {
 pub struct Backends {
     host: Arc<HostContext>,
     microvms: Microvms,
+    /// The mounted layers of jails' snapshots.
+    snapshot_mounts: Arc<LayerMounts>,
 }
 
 impl Backends {
     pub fn new(state: Arc<StateDir>, settings: BackendSettings) -> anyhow::Result<Self> {
         let host = Arc::new(HostContext::new(state, &settings)?);
-        Ok(Self { microvms: Microvms::new(host.clone(), settings.microvm), host })
+        Ok(Self {
+            microvms: Microvms::new(host.clone(), settings.microvm),
+            host,
+            snapshot_mounts: Arc::default(),
+        })
     }
 
     pub fn disks(&self) -> &Arc<Disks> {
@@ -179,7 +196,8 @@ impl Backends {
         Ok(match spec.backend {
             BackendKind::Jail => {
                 let (host, id, spec) = (self.host.clone(), id.clone(), spec.clone());
-                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref())).await?
+                let mounts = self.snapshot_mounts.clone();
+                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref(), &mounts)).await?
             }
             BackendKind::Microvm => self.microvms.create(id, spec, snapshot).await?,
         })
@@ -189,13 +207,27 @@ impl Backends {
     pub async fn check_snapshot(&self, spec: &RunSpec, dir: &Path) -> Result<()> {
         let (host, spec, dir) = (self.host.clone(), spec.clone(), dir.to_owned());
         let check = move || {
-            check_size(&dir, DISK, spec.granted.caps.disk)?;
-            if spec.backend == BackendKind::Microvm {
-                microvm::check_snapshot(&dir, microvm::Shape::for_caps(&spec.granted.caps))?;
+            match spec.backend {
+                BackendKind::Jail => jail_snapshot::check_sizes(&dir)?,
+                BackendKind::Microvm => {
+                    check_size(&dir, DISK, spec.granted.caps.disk)?;
+                    microvm::check_snapshot(&dir, microvm::Shape::for_caps(&spec.granted.caps))?;
+                }
             }
             host.images.check_unchanged(&spec, &dir)
         };
         Ok(blocking(check).await?)
+    }
+
+    /// Writes layers into `dir` with the files of the jail's snapshot in `old_dir`, which is a whole disk. `spec`
+    /// is that of the saved Run. This blocks.
+    pub fn convert_snapshot(&self, spec: &RunSpec, old_dir: &Path, dir: &Path) -> anyhow::Result<()> {
+        jail_snapshot::convert_whole_disk(&self.host.images, spec, old_dir, dir)
+    }
+
+    /// Unmounts the layers of deleted snapshots that no Run uses, which frees their space. This blocks.
+    pub fn release_deleted_snapshots(&self) {
+        self.snapshot_mounts.evict_deleted();
     }
 
     /// Makes the checks of [`Backends::create`] on the image, the mounts and the installed files, without
@@ -219,11 +251,13 @@ impl Backends {
         &self,
         wanted: HashMap<RunId, BackendKind>,
     ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
+        let (attached, mounts) =
+            (AttachedFiles::list().map_err(anyhow::Error::from)?, self.snapshot_mounts.clone());
         let adopt = move |id: &RunId, resources: &RunResources| {
             Ok(match wanted.get(id) {
                 None => None,
                 Some(BackendKind::Jail) => {
-                    Jail::adopt(resources)?.map(|jail| Box::new(jail) as Box<dyn Sandbox>)
+                    Jail::adopt(resources, &attached, &mounts)?.map(|jail| Box::new(jail) as Box<dyn Sandbox>)
                 }
                 Some(BackendKind::Microvm) => Microvm::adopt(resources)?.map(|vm| Box::new(vm) as _),
             })

@@ -46,7 +46,7 @@ pub fn inherit(request: RunRequest, saved: &RunSpec, caller: &Caller) -> Result<
     })
 }
 
-/// Fails if the spec changes something that a copy must keep, such as the backend or the disk size. Then it
+/// Fails if the spec changes something that a copy must keep, such as the backend or the image. Then it
 /// gives the spec the saved Run's image and secret placeholders.
 pub fn match_saved_run(spec: &mut RunSpec, saved: &RunSpec) -> Result<()> {
     let cannot_change =
@@ -54,7 +54,13 @@ pub fn match_saved_run(spec: &mut RunSpec, saved: &RunSpec) -> Result<()> {
     let (caps, old) = (spec.granted.caps, saved.granted.caps);
     if spec.backend != saved.backend {
         return cannot_change("backend", "backend; leave it out".into());
-    } else if caps.disk != old.disk {
+    } else if spec.backend == BackendKind::Jail && caps.disk < old.disk {
+        // A smaller disk might not have room for changes to the files that the copy inherits.
+        return cannot_change(
+            "caps.disk_bytes",
+            format!("disk, of {}, or has a larger one", format_size(old.disk)),
+        );
+    } else if spec.backend == BackendKind::Microvm && caps.disk != old.disk {
         return cannot_change("caps.disk_bytes", format!("disk, of {}", format_size(old.disk)));
     } else if spec.image != saved.image && !is_pinned_to(&spec.image, saved) {
         let problem = format!("the profile pins {}, which is not the snapshot's image", spec.image);

@@ -83,13 +83,13 @@ impl Gate {
 
     /// Deletes a snapshot. As with destroying a Run, no policy, limit or full disk can prevent this.
     pub async fn delete_snapshot(&self, context: &RequestContext, owner: &str, name: &str) -> Result<()> {
-        let (snapshot, snapshots) = (self.get_snapshot(context, owner, name)?, self.runs.snapshots.clone());
+        let (snapshot, runs) = (self.get_snapshot(context, owner, name)?, self.runs.clone());
         context.update_audit_entry(|entry| {
             (entry.target, entry.tenant) = (name.into(), snapshot.metadata.tenant.clone())
         });
         self.audit.enqueue(context.audit_entry("requested"));
         context.stop_auditing_refusals();
-        Ok(tokio::task::spawn_blocking(move || snapshots.remove(&snapshot))
+        Ok(tokio::task::spawn_blocking(move || runs.remove_snapshot(&snapshot))
             .await
             .map_err(anyhow::Error::from)??)
     }

@@ -4,9 +4,12 @@
 //! The host's kernel parses these filesystems, so a file that a guest's kernel has written must never be
 //! mounted here. Each mount is detached, and its loop device frees itself when the last user is gone.
 
-use std::fs::File;
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -34,7 +37,13 @@ impl MountedDisk {
         );
         // Zeroing inode tables would fill the sparse file, and a barrier would flush the host's disk.
         let flags = ["noinit_itable", "nobarrier", "no_prefetch_block_bitmaps"];
-        Ok(Self { mount: device.mount(&flags)? })
+        Ok(Self { mount: mount_device(&device.path, &flags)? })
+    }
+
+    /// Returns another mount of the same filesystem. Unlike a mount that a jail has id-mapped, it shows the
+    /// owners as they are stored.
+    pub fn mount_again(&self) -> Result<OwnedFd> {
+        mount_device(&device_path(&self.mount)?, &[])
     }
 
     /// Flushes all writes to the disk file and drops the mount. Unlike a plain unmount, this reports a failed
@@ -77,6 +86,38 @@ impl MountedDisk {
     }
 }
 
+/// The names of the loop devices that are attached on this host, by their files' [`short_path`].
+pub struct AttachedFiles(HashMap<PathBuf, String>);
+
+impl AttachedFiles {
+    pub fn list() -> io::Result<Self> {
+        let names =
+            fs::read_dir("/sys/block")?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        Ok(Self(names.filter_map(|name| Some((backing_file(&name)?, name))).collect()))
+    }
+
+    /// Returns a new mount of the disk file at `path`, which an earlier daemon mounted and which is still in use.
+    pub fn mount_again(&self, path: &Path) -> Result<MountedDisk> {
+        let path = short_path(path);
+        let name = self.0.get(&path).context("its disk has no loop device")?;
+        // While the device is open, it cannot be freed and attached to another file.
+        let _open = open_device(name)?;
+        ensure!(backing_file(name) == Some(path), "its disk has no loop device any more");
+        Ok(MountedDisk { mount: mount_device(&Path::new("/dev").join(name), &[])? })
+    }
+}
+
+fn backing_file(device: &str) -> Option<PathBuf> {
+    let path = fs::read(format!("/sys/block/{device}/loop/backing_file")).ok()?;
+    Some(short_path(OsStr::from_bytes(path.trim_ascii_end()).as_ref()))
+}
+
+/// Returns the last two parts of a path, which for a disk include its Run's id. The rest depends on the mount
+/// namespace in which the file was opened.
+fn short_path(path: &Path) -> PathBuf {
+    path.iter().skip(path.iter().count().saturating_sub(2)).collect()
+}
+
 /// A read-only image on a loop device. All of its mounts share one page cache, and this value holds one mount
 /// so that the cache survives between Runs.
 pub struct SharedImage {
@@ -88,12 +129,12 @@ impl SharedImage {
     pub fn new(file: &File) -> Result<Self> {
         // Use the smallest block size for the device, so that the filesystem can have any block size.
         let device = attach_loop(file, 512)?;
-        Ok(Self { _mount: device.mount(&["ro"])?, device })
+        Ok(Self { _mount: mount_device(&device.path, &["ro"])?, device })
     }
 
     /// Returns a new detached mount of the image.
     pub fn mount(&self) -> Result<OwnedFd> {
-        self.device.mount(&["ro"])
+        mount_device(&self.device.path, &["ro"])
     }
 }
 
@@ -102,24 +143,22 @@ impl SharedImage {
 pub fn device_path(opened: impl AsFd) -> Result<PathBuf> {
     let device = rustix::fs::fstat(opened)?.st_dev;
     let link = format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
-    let folder = std::fs::read_link(link).context("find a mount's loop device")?;
+    let folder = fs::read_link(link).context("find a mount's loop device")?;
     Ok(Path::new("/dev").join(folder.file_name().unwrap_or_default()))
 }
 
 struct LoopDevice {
-    path: String,
+    path: PathBuf,
     is_direct: bool,
     _open: File,
 }
 
-impl LoopDevice {
-    fn mount(&self, flags: &[&str]) -> Result<OwnedFd> {
-        let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
-        mount::fsconfig_set_string(&context, "source", &self.path)?;
-        flags.iter().try_for_each(|flag| mount::fsconfig_set_flag(&context, *flag))?;
-        mount::fsconfig_create(&context).with_context(|| format!("mount {}", self.path))?;
-        Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
-    }
+fn mount_device(path: &Path, flags: &[&str]) -> Result<OwnedFd> {
+    let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_set_string(&context, "source", path)?;
+    flags.iter().try_for_each(|flag| mount::fsconfig_set_flag(&context, *flag))?;
+    mount::fsconfig_create(&context).with_context(|| format!("mount {}", path.display()))?;
+    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
 fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
@@ -134,7 +173,7 @@ fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
             |device: File| Ok((sys::configure_loop(&device, file, block_bytes, udev::LOOP_MARK)?, device));
         match open_device(&name).and_then(configure) {
             Ok((is_direct, device)) => {
-                return Ok(LoopDevice { path: format!("/dev/{name}"), is_direct, _open: device });
+                return Ok(LoopDevice { path: Path::new("/dev").join(name), is_direct, _open: device });
             }
             // Another process took the device first, and may already be freeing it. Try the next one.
             Err(error)

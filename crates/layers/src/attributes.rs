@@ -1,23 +1,20 @@
 //! Copies a file's owner, mode, times and extended attributes, and decides which of the last a layer keeps.
 
-use std::ffi::OsStr;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::os::unix::ffi::OsStrExt;
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Statx, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
 use super::walk::{Entry, file_type};
-use sandboxd_host::proc_fd_path;
 
 /// The kernel's limit on an attribute's value, and on a file's list of attribute names.
 const MAX_XATTR_BYTES: usize = 64 << 10;
 
 const ACCESS_ACL: &str = "system.posix_acl_access";
 /// The attribute of a file that has only metadata, and whose data is in a lower layer.
-pub const METACOPY: &str = "trusted.overlay.metacopy";
+const METACOPY: &str = "trusted.overlay.metacopy";
 /// A Run's programs set the first kind of attribute, and its agent sets the second.
 const KEPT_PREFIXES: [&str; 2] = ["user.", "trusted.sandboxd."];
 /// The other attributes that are kept.
@@ -51,16 +48,17 @@ pub fn copy_attributes(from: BorrowedFd, stat: &Statx, to: BorrowedFd, is_comple
 
 /// Does the same for a symlink, a FIFO, a socket or a device, whose copy is in the folder `to`. Neither file
 /// is opened.
-pub fn copy_special_attributes(Entry { folder, name, stat }: &Entry, to: BorrowedFd) -> io::Result<()> {
+pub fn copy_special_attributes(entry: &Entry, to: BorrowedFd) -> io::Result<()> {
+    let Entry { name, stat, .. } = entry;
     let (uid, gid) = (Uid::from_raw(stat.stx_uid), Gid::from_raw(stat.stx_gid));
     fs::chownat(to, *name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
     if file_type(stat) != FileType::Symlink {
         fs::chmodat(to, *name, Mode::from_raw_mode(stat.stx_mode.into()), AtFlags::empty())?;
-        let path_in = |folder: BorrowedFd| proc_fd_path(&folder).join(OsStr::from_bytes(name.to_bytes()));
+        let copy = Entry { folder: to, name, stat: *stat };
         let mut acl = Vec::with_capacity(MAX_XATTR_BYTES);
-        match fs::lgetxattr(path_in(*folder), ACCESS_ACL, spare_capacity(&mut acl)) {
+        match fs::lgetxattr(entry.path(), ACCESS_ACL, spare_capacity(&mut acl)) {
             Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
-            read => read.and_then(|_| fs::lsetxattr(path_in(to), ACCESS_ACL, &acl, XattrFlags::empty()))?,
+            read => read.and_then(|_| fs::lsetxattr(copy.path(), ACCESS_ACL, &acl, XattrFlags::empty()))?,
         }
     }
     Ok(fs::utimensat(to, *name, &times(stat), AtFlags::SYMLINK_NOFOLLOW)?)
@@ -72,7 +70,6 @@ pub fn hide_whiteouts(folder: BorrowedFd) -> io::Result<()> {
     Ok(fs::fsetxattr(folder, "trusted.overlay.origin", &[], XattrFlags::empty())?)
 }
 
-#[expect(dead_code)]
 pub fn is_metacopy(file: BorrowedFd) -> io::Result<bool> {
     match fs::fgetxattr_query(file, METACOPY) {
         Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(false),

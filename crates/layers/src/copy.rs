@@ -8,26 +8,41 @@ use anyhow::{Result, ensure};
 use rustix::fs::{self, Advice, AtFlags, FileType, Mode, OFlags, SeekFrom};
 
 use super::attributes::{copy_attributes, copy_special_attributes, hide_whiteouts};
-use super::walk::{Entry, FileId, Step, file_id, file_type, next_data, open_folder, open_regular, walk};
+use super::measure::measure;
+use super::metacopy::{Fill, Filler};
+use super::walk::{
+    Changed, Entry, FileId, Step, file_id, file_type, next_data, open_folder, open_regular, walk,
+};
 
 /// The most bytes that are copied at once.
 const CHUNK_BYTES: u64 = 8 << 20;
 /// A chunk of this size is written out at once, so that the disk works while the rest is copied.
 const EARLY_WRITE_BYTES: usize = 256 << 10;
 
-/// Copies the contents and the attributes of the folder `from` to the empty folder `to`. `links` has the
-/// number of names of each file that has several.
-pub fn copy_tree(from: BorrowedFd, to: BorrowedFd, links: &HashMap<FileId, u32>) -> Result<()> {
+/// Copies the contents and the attributes of the folder `from` into the folder `to`, as `seal` does.
+pub fn copy_folder(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
+    copy_tree(from, to, &measure(from, None)?.links, None)
+}
+
+/// Does the same for a folder that has been measured. `links` is from its measures.
+pub fn copy_tree(
+    from: BorrowedFd,
+    to: BorrowedFd,
+    links: &HashMap<FileId, u32>,
+    fill: Option<Fill>,
+) -> Result<()> {
+    let mut filler = Filler::new(fill)?;
     let mut links = HardLinks::new(to, links)?;
     let mut current = open_folder(to, ".")?;
     walk(from, |step| {
+        filler.follow(&step)?;
         match step {
             Step::File(entry) => {
                 let stat = &entry.stat;
                 if file_type(stat) == FileType::CharacterDevice && stat.stx_rdev_major == 0 {
                     hide_whiteouts(current.as_fd())?;
                 }
-                links.link_or_copy(entry, current.as_fd(), || copy_file(entry, current.as_fd()))?;
+                links.link_or_copy(entry, current.as_fd(), || copy_file(entry, current.as_fd(), &filler))?;
             }
             Step::Enter(name) => {
                 fs::mkdirat(&current, name, Mode::RWXU)?;
@@ -47,15 +62,15 @@ pub fn copy_tree(from: BorrowedFd, to: BorrowedFd, links: &HashMap<FileId, u32>)
     })
 }
 
-fn copy_file(entry: &Entry, to: BorrowedFd) -> Result<()> {
+fn copy_file(entry: &Entry, to: BorrowedFd, filler: &Filler) -> Result<()> {
     let Entry { folder, name, stat } = entry;
     match file_type(stat) {
         FileType::RegularFile => {
-            let source = open_regular(*folder, name)?;
+            let (source, data) = (open_regular(*folder, name)?, filler.open_data(entry)?);
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let copy = File::from(fs::openat(to, *name, flags, Mode::RUSR)?);
-            copy_data(&source, &copy, stat.stx_size)?;
-            return Ok(copy_attributes(source.as_fd(), stat, copy.as_fd(), false)?);
+            copy_data(data.as_ref().unwrap_or(&source), &copy, stat.stx_size)?;
+            return Ok(copy_attributes(source.as_fd(), stat, copy.as_fd(), data.is_some())?);
         }
         FileType::Symlink => fs::symlinkat(fs::readlinkat(folder, *name, [])?, to, *name)?,
         other => {
@@ -76,7 +91,7 @@ fn copy_data(from: &File, to: &File, size: u64) -> Result<()> {
         while position < data.end {
             let wanted = (data.end - position).min(CHUNK_BYTES) as usize;
             let copied = fs::sendfile(to, from, Some(&mut position), wanted)?;
-            ensure!(copied > 0, "a file was truncated while it was read");
+            ensure!(copied > 0, Changed);
             if copied >= EARLY_WRITE_BYTES {
                 fs::fadvise(to, position - copied as u64, None, Advice::DontNeed)?;
             }
@@ -135,7 +150,7 @@ impl<'a> HardLinks<'a> {
     }
 
     fn remove_folder(&self, root: BorrowedFd) -> Result<()> {
-        ensure!(self.pending.is_empty(), "a hard link was changed while it was read");
+        ensure!(self.pending.is_empty(), Changed);
         Ok(fs::unlinkat(root, &self.folder_name, AtFlags::REMOVEDIR)?)
     }
 }

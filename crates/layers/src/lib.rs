@@ -6,19 +6,26 @@
 //! - `mounts` keeps layers mounted, and `overlay` stacks them.
 //! - `scratch` is a writable overlay, whose changes become a new layer.
 //! - `seal` makes a layer from a folder. It uses `measure` and `copy`, which both `walk` the folder.
+//! - `index` and `metacopy` deal with what is missing from the upper folder of a copy of a snapshot.
 //!
 //! Every function blocks. Every mount is detached, so nothing appears in the daemon's mount namespace.
 
 mod attributes;
 mod copy;
+mod index;
 mod measure;
+mod metacopy;
 mod mounts;
 mod overlay;
 mod scratch;
 mod seal;
 mod walk;
 
+pub use self::copy::copy_folder;
+pub use self::index::copy_up_hard_links;
+pub use self::metacopy::{Fill, has_metacopy};
 pub use self::mounts::LayerMounts;
-pub use self::overlay::merged_view;
+pub use self::overlay::{UPPER, merged_view};
 pub use self::scratch::Scratch;
-pub use self::seal::{seal, seal_with};
+pub use self::seal::{EditLayer, SealOptions, seal, seal_with};
+pub use self::walk::{is_out_of_space, open_folder, was_changing};

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use anyhow::Result;
 use rustix::fs::FileType;
 
+use super::metacopy::{Fill, Filler};
 use super::walk::{Entry, FileId, Step, file_id, file_type, next_data, open_regular, walk};
 use sandboxd_host::disk::BLOCK_BYTES;
 
@@ -25,16 +26,17 @@ pub struct Measures {
     pub links: HashMap<FileId, u32>,
 }
 
-pub fn measure(root: BorrowedFd) -> Result<Measures> {
-    let mut total = Measures::default();
+pub fn measure(root: BorrowedFd, fill: Option<Fill>) -> Result<Measures> {
+    let (mut total, mut filler) = (Measures::default(), Filler::new(fill)?);
     // This has the size of the entries of each folder from the root to the current one.
     let mut folder_bytes = vec![0];
     walk(root, |step| {
+        filler.follow(&step)?;
         let mut add_name = |length| folder_bytes.last_mut().map(|bytes| *bytes += entry_bytes(length));
         match step {
             Step::File(entry) => {
                 add_name(entry.name.count_bytes());
-                total.add_file(entry)?;
+                total.add_file(entry, &filler)?;
             }
             Step::Enter(name) => {
                 add_name(name.count_bytes());
@@ -51,7 +53,7 @@ pub fn measure(root: BorrowedFd) -> Result<Measures> {
 }
 
 impl Measures {
-    fn add_file(&mut self, entry: &Entry) -> Result<()> {
+    fn add_file(&mut self, entry: &Entry, filler: &Filler) -> Result<()> {
         if entry.stat.stx_nlink > 1 {
             let names = self.links.entry(file_id(&entry.stat)).or_default();
             *names += 1;
@@ -60,7 +62,7 @@ impl Measures {
             }
         }
         self.inodes += 1;
-        self.blocks += file_blocks(entry)?;
+        self.blocks += file_blocks(entry, filler)?;
         Ok(())
     }
 
@@ -76,12 +78,14 @@ fn entry_bytes(name_length: usize) -> u64 {
     8 + name_length.next_multiple_of(4) as u64
 }
 
-fn file_blocks(entry: &Entry) -> Result<u64> {
+fn file_blocks(entry: &Entry, filler: &Filler) -> Result<u64> {
     let allocated = (entry.stat.stx_blocks * 512).div_ceil(BLOCK);
-    if allocated <= MAX_UNCHECKED_BLOCKS || file_type(&entry.stat) != FileType::RegularFile {
-        return Ok(allocated);
-    }
-    let file = open_regular(entry.folder, entry.name)?;
+    let is_large = allocated > MAX_UNCHECKED_BLOCKS && file_type(&entry.stat) == FileType::RegularFile;
+    let file = match filler.open_data(entry)? {
+        Some(data) => data,
+        None if is_large => open_regular(entry.folder, entry.name)?,
+        None => return Ok(allocated),
+    };
     let (mut position, mut blocks, mut extents) = (0, 0, 0);
     while let Some(data) = next_data(&file, position..entry.stat.stx_size)? {
         blocks += (data.end - data.start).div_ceil(BLOCK);

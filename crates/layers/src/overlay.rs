@@ -19,11 +19,12 @@ use sandboxd_host::{clone_mount, loop_mount, on_own_thread};
 /// The folders at the top of a disk that hold an overlay's changes and its temporary files.
 pub const UPPER: &str = "upper";
 pub const WORK: &str = "work";
+const EXT4_ROOT_INODE: u64 = 2;
 
 /// Returns a detached, read-only mount of the files that a stack of layers adds up to.
 ///
-/// The layers must come from [`LayerMounts`](crate::LayerMounts). They stay as they are, so they can be used
-/// again.
+/// Layers from [`LayerMounts`](crate::LayerMounts) can be used again afterwards. A layer can also be a detached
+/// mount of a folder, which can be used only once.
 pub fn merged_view(layers: &[OwnedFd]) -> Result<OwnedFd> {
     mount_overlay(layers, None)
 }
@@ -71,20 +72,25 @@ fn enter_private_folder() -> Result<()> {
 /// Mounts the layers in the working directory, and returns their folders, highest first. The names are short,
 /// because all of an overlay's options must fit in one page.
 fn attach_layers(layers: &[OwnedFd]) -> Result<Vec<String>> {
-    let mut devices = Vec::new();
+    let mut distinct = Vec::new();
     for layer in layers.iter().rev() {
         // Overlayfs refuses a layer that occurs twice. The higher one hides all that the lower one has.
-        let device = loop_mount::device_path(layer)?;
-        if !devices.contains(&device) {
-            devices.push(device);
+        let stat = rustix::fs::fstat(layer)?;
+        if distinct.iter().all(|(known, _)| *known != (stat.st_dev, stat.st_ino)) {
+            distinct.push(((stat.st_dev, stat.st_ino), layer));
         }
     }
     // An overlay without an upper folder needs two layers, so empty folders make up the number.
-    let names = Vec::from_iter((0..devices.len().max(2)).map(|number| number.to_string()));
+    let names = Vec::from_iter((0..distinct.len().max(2)).map(|number| number.to_string()));
     names.iter().try_for_each(fs::create_dir)?;
-    for (device, name) in devices.iter().zip(&names) {
-        // The device is mounted again, because a detached mount can be attached only once.
-        mount::mount(device, name, "ext4", MountFlags::RDONLY, None)?;
+    for (((_, inode), layer), name) in distinct.into_iter().zip(&names) {
+        match inode {
+            // The device is mounted again, because a detached mount can be attached only once.
+            EXT4_ROOT_INODE => {
+                mount::mount(loop_mount::device_path(layer)?, name, "ext4", MountFlags::RDONLY, None)?
+            }
+            _ => mount::move_mount(layer, "", CWD, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?,
+        }
     }
     Ok(names)
 }

@@ -1,17 +1,17 @@
 //! Makes a layer from a folder: it measures the folder, formats a file of that size, and copies the folder in.
 
 use std::fs::{self, File, Permissions};
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, unlinkat};
-use rustix::io::Errno;
 
 use super::copy::copy_tree;
 use super::measure::{Measures, measure};
+use super::metacopy::Fill;
+use super::walk::is_out_of_space;
 use sandboxd_host::disk::{self, BLOCK_BYTES};
 use sandboxd_host::loop_mount::MountedDisk;
 
@@ -32,21 +32,32 @@ const MAX_ATTEMPTS: u32 = 6;
 /// layer keeps owners, modes, times, hard links, holes, special files, whiteouts, ACLs, capabilities, `user.*`
 /// attributes, and the attributes that overlayfs reads in a lower layer.
 pub fn seal(folder: BorrowedFd, path: &Path) -> Result<File> {
-    seal_with(folder, path, |_| Ok(()))
+    seal_with(folder, path, SealOptions::default())
 }
 
-/// Does the same as [`seal`], and calls `edit` with the copy's root folder before the copy becomes read-only.
-/// There is room for only a few more blocks.
-pub fn seal_with(
-    folder: BorrowedFd,
-    path: &Path,
-    edit: impl FnOnce(BorrowedFd) -> Result<()>,
-) -> Result<File> {
+#[derive(Clone, Copy, Default)]
+pub struct SealOptions<'a> {
+    pub fill: Option<Fill<'a>>,
+    /// Is called with the layer's size in bytes before it is written, and may refuse it.
+    pub check_size: Option<&'a dyn Fn(u64) -> Result<()>>,
+    /// Is called with the copy's root folder before it becomes read-only. Only a few blocks are free.
+    pub edit: Option<&'a EditLayer<'a>>,
+}
+
+pub type EditLayer<'a> = dyn Fn(BorrowedFd) -> Result<()> + Send + 'a;
+
+/// Does the same as [`seal`], with options.
+pub fn seal_with(folder: BorrowedFd, path: &Path, options: SealOptions) -> Result<File> {
     ensure!(!path.try_exists()?, "{} exists already", path.display());
-    let measures = measure(folder).context("measure a layer")?;
+    let measures = measure(folder, options.fill).context("measure a layer")?;
+    if let Some(check_size) = options.check_size {
+        check_size(filesystem_size(&measures, 0).0 * BLOCK_BYTES as u64)?;
+    }
     let write = || {
-        let (file, disk) = copy_to_new_disk(folder, &measures, path)?;
-        edit(disk.open_root()?.as_fd()).inspect_err(|_| disk.discard_writes())?;
+        let (file, disk) = copy_to_new_disk(folder, &measures, options.fill, path)?;
+        if let Some(edit) = options.edit {
+            edit(disk.open_root()?.as_fd()).inspect_err(|_| disk.discard_writes())?;
+        }
         disk.seal()?;
         // Each VMM reads the file under its own uid. The folder's mode keeps other users out.
         file.set_permissions(Permissions::from_mode(0o444))?;
@@ -56,13 +67,18 @@ pub fn seal_with(
     write().context("write a layer").inspect_err(|_| drop(fs::remove_file(path)))
 }
 
-fn copy_to_new_disk(folder: BorrowedFd, measures: &Measures, path: &Path) -> Result<(File, MountedDisk)> {
+fn copy_to_new_disk(
+    folder: BorrowedFd,
+    measures: &Measures,
+    fill: Option<Fill>,
+    path: &Path,
+) -> Result<(File, MountedDisk)> {
     for attempt in 0..MAX_ATTEMPTS {
         let (blocks, inodes) = filesystem_size(measures, attempt);
         let file = disk::create_with_inodes(path, blocks * BLOCK_BYTES as u64, inodes)?;
         let disk = MountedDisk::new(&file)?;
         unlinkat(&disk.mount, "lost+found", AtFlags::REMOVEDIR)?;
-        let Err(error) = copy_tree(folder, disk.mount.as_fd(), &measures.links) else {
+        let Err(error) = copy_tree(folder, disk.mount.as_fd(), &measures.links, fill) else {
             return Ok((file, disk));
         };
         disk.discard_writes();
@@ -86,9 +102,4 @@ fn filesystem_size(measures: &Measures, attempt: u32) -> (u64, u64) {
     let dropped = if groups > 1 { inodes / groups / INODES_PER_BLOCK + 64 } else { 0 };
     let spare = (16 + used / 256) << (2 * attempt);
     ((used + held_back + dropped + spare).max(MIN_BLOCKS), inodes)
-}
-
-fn is_out_of_space(error: &anyhow::Error) -> bool {
-    let from_io = || error.downcast_ref::<io::Error>().and_then(Errno::from_io_error);
-    error.downcast_ref::<Errno>().copied().or_else(from_io) == Some(Errno::NOSPC)
 }

@@ -4,11 +4,14 @@
 //! files are opened. A tree may have any depth, because a walk does not recurse and keeps one folder open. It
 //! holds the names of the folders that it has yet to enter in memory.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsStr};
+use std::fmt;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Statx, StatxFlags};
@@ -26,6 +29,38 @@ pub struct Entry<'a> {
     pub folder: BorrowedFd<'a>,
     pub name: &'a CStr,
     pub stat: Statx,
+}
+
+impl Entry<'_> {
+    /// Returns a path for the system calls that take no descriptor. Its last part may be a symlink.
+    pub fn path(&self) -> PathBuf {
+        proc_fd_path(&self.folder).join(OsStr::from_bytes(self.name.to_bytes()))
+    }
+}
+
+/// The error for a tree that changed while it was read.
+#[derive(Debug)]
+pub struct Changed;
+
+impl fmt::Display for Changed {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("the files changed while they were read")
+    }
+}
+
+/// Returns whether `error` means that a tree changed while it was read, so that another attempt may succeed.
+pub fn was_changing(error: &anyhow::Error) -> bool {
+    error.is::<Changed>() || matches!(errno_of(error), Some(Errno::NOENT | Errno::NOTDIR | Errno::EXIST))
+}
+
+pub fn is_out_of_space(error: &anyhow::Error) -> bool {
+    errno_of(error) == Some(Errno::NOSPC)
+}
+
+/// Returns the system call's error that caused `error`, if one did.
+fn errno_of(error: &anyhow::Error) -> Option<Errno> {
+    let from_io = || error.downcast_ref::<io::Error>().and_then(Errno::from_io_error);
+    error.downcast_ref::<Errno>().copied().or_else(from_io)
 }
 
 /// What a walk reports. A folder's files come before its subfolders.
@@ -75,7 +110,7 @@ fn walk_levels(
         levels.pop();
         if let Some(parent) = levels.last() {
             folder = open_folder(&folder, "..")?;
-            ensure!(file_id(&stat_of(&folder)?) == parent.id, "a folder was moved while it was read");
+            ensure!(file_id(&stat_of(&folder)?) == parent.id, Changed);
         }
     }
     Ok(())
@@ -115,7 +150,7 @@ pub fn open_folder(parent: impl AsFd, name: impl Arg) -> io::Result<OwnedFd> {
 pub fn open_regular(folder: BorrowedFd, name: &CStr) -> Result<File> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let handle = rustix::fs::openat(folder, name, flags, Mode::empty())?;
-    ensure!(file_type(&stat_of(&handle)?) == FileType::RegularFile, "a file was replaced while it was read");
+    ensure!(file_type(&stat_of(&handle)?) == FileType::RegularFile, Changed);
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOATIME | OFlags::CLOEXEC;
     Ok(rustix::fs::open(proc_fd_path(&handle), flags, Mode::empty())?.into())
 }

@@ -2,40 +2,30 @@
 //! gate reserves a [`SnapshotDraft`], and `Runs::snapshot` saves a Run into it.
 //!
 //! ```text
-//! snapshots/ID/label      the SnapshotMetadata
-//! snapshots/ID/spec       the Run's spec
-//! snapshots/ID/names      the host names that the Run had looked up
-//! snapshots/ID/checksums  see snapshot_checksums.rs
-//! snapshots/ID/...        the files that the backend saved
-//! snapshots/ID.new/       a snapshot that is being created or deleted
+//! snapshots/ID/      a snapshot, whose files snapshot_folder.rs describes
+//! snapshots/ID.new/  a snapshot that is being created, converted or deleted
 //! ```
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use anyhow::Context;
-use serde::de::DeserializeOwned;
+use rustix::fs::{CWD, RenameFlags};
 
-use super::snapshot_checksums::{self, Verifier};
+use super::snapshot_checksums::Checksums;
+use super::snapshot_folder::{self, DISK_FORMAT, FileSizes, file_sizes};
 use sandboxd_config::Limits;
 use sandboxd_host::ignore_missing;
 use sandboxd_host::state_dir::make_private_dir;
 use sandboxd_model::units::format_size;
 use sandboxd_model::{
-    Error, NamePin, Reason, Result, RunSpec, Snapshot, SnapshotMetadata, clip, is_random_id, lock, random_id,
-    unusable_snapshot,
+    BackendKind, Error, NamePin, Reason, Result, RunSpec, Snapshot, SnapshotMetadata, clip, is_random_id,
+    lock, random_id, unusable_snapshot,
 };
 
-/// The version of the snapshot format that this release writes and reads.
-pub const FORMAT: u32 = 1;
 const UNFINISHED_EXTENSION: &str = "new";
-const METADATA_FILE: &str = "label";
-const SPEC_FILE: &str = "spec";
-const NAMES_FILE: &str = "names";
 
 /// A snapshot's owner and name.
 type SnapshotKey = (String, String);
@@ -44,13 +34,15 @@ type SnapshotKey = (String, String);
 pub struct Snapshots {
     dir: PathBuf,
     slots: Mutex<BTreeMap<SnapshotKey, Slot>>,
-    verifier: Verifier,
+    checksums: Checksums,
+    /// Held while a snapshot is converted to layers.
+    converting: Mutex<()>,
 }
 
 enum Slot {
     /// The snapshot is being created. The string is its tenant.
     Reserved(String),
-    Complete(Arc<Snapshot>),
+    Complete(Arc<Snapshot>, FileSizes),
 }
 
 /// A snapshot that is being created. It holds a name, a share of the quota and a folder, all of which are
@@ -71,15 +63,23 @@ impl Snapshots {
             if path.extension().is_some_and(|extension| extension == UNFINISHED_EXTENSION) {
                 fs::remove_dir_all(&path)?;
             } else if path.file_name().is_some_and(|name| is_random_id(&name.to_string_lossy())) {
-                match load(path) {
-                    Ok(snapshot) => {
-                        _ = slots.insert(snapshot_key(&snapshot.metadata), Slot::Complete(snapshot.into()))
+                match snapshot_folder::load(path)
+                    .and_then(|snapshot| Ok((file_sizes(&snapshot.dir)?, snapshot)))
+                {
+                    Ok((files, snapshot)) => {
+                        slots
+                            .insert(snapshot_key(&snapshot.metadata), Slot::Complete(snapshot.into(), files));
                     }
                     Err(error) => tracing::error!("a snapshot is damaged, and is left as it is: {error:#}"),
                 }
             }
         }
-        Ok(Arc::new(Self { dir, slots: slots.into(), verifier: Verifier::default() }))
+        Ok(Arc::new(Self {
+            dir,
+            slots: slots.into(),
+            checksums: Checksums::default(),
+            converting: Mutex::default(),
+        }))
     }
 
     /// Finds a snapshot. Another caller's snapshot gives exactly the same error as one that does not exist.
@@ -90,13 +90,48 @@ impl Snapshots {
         })
     }
 
-    /// Fails if the snapshot in `dir` is damaged.
-    pub async fn verify(self: &Arc<Self>, dir: &Path) -> Result<()> {
-        let (snapshots, dir) = (self.clone(), dir.to_owned());
-        let verified = tokio::task::spawn_blocking(move || snapshots.verifier.verify(&dir)).await;
-        let damaged =
-            |problem| unusable_snapshot(format!("it is damaged: {problem}; restore it or remove it"));
-        verified.map_err(anyhow::Error::from)?.map_err(damaged)
+    /// Fails if the snapshot in `dir` is damaged. If it is a jail's whole disk, `convert` is called with it and
+    /// with a new folder, to write the same files there as layers. This function blocks.
+    pub(super) fn prepare(
+        &self,
+        dir: &Path,
+        convert: impl FnOnce(&Snapshot, &RunSpec, &Path) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let verify = || {
+            let damaged =
+                |problem| unusable_snapshot(format!("it is damaged: {problem}; restore it or remove it"));
+            anyhow::Ok(self.checksums.verify(dir).map_err(damaged)?)
+        };
+        let find_old = || lock(&self.slots).values().find_map(|slot| slot.as_old_jail(dir));
+        let _guard = find_old().map(|_| lock(&self.converting));
+        verify()?;
+        let Some(old) = find_old() else { return Ok(()) };
+        let spec = old.spec.as_ref().map_err(unusable_snapshot)?;
+
+        // The folders are exchanged in one step, and the next daemon deletes whichever has the temporary name.
+        let new_dir = self.make_unfinished_dir()?;
+        let new_dir = scopeguard::guard(new_dir, |dir| discard(&dir));
+        convert(&old, spec, &new_dir)?;
+        snapshot_folder::link_description(dir, &new_dir)?;
+        let metadata = snapshot_folder::complete(&new_dir, old.metadata.clone(), &self.checksums)?;
+        let (files, mut slots) = (file_sizes(&new_dir)?, lock(&self.slots));
+        // The exchange fails if the snapshot has been removed meanwhile.
+        rustix::fs::renameat_with(CWD, &*new_dir, CWD, dir, RenameFlags::EXCHANGE)?;
+        let snapshot = Snapshot { metadata, ..Snapshot::clone(&old) };
+        slots.insert(snapshot_key(&old.metadata), Slot::Complete(snapshot.into(), files));
+        drop(slots);
+        Ok(File::open(&self.dir)?.sync_all()?)
+    }
+
+    /// Returns the space that the snapshots of each owner take. A shared file counts once.
+    pub(super) fn bytes_by_owner(&self) -> Vec<(String, u64)> {
+        let mut by_owner = BTreeMap::<String, FileSizes>::new();
+        for ((owner, _), slot) in lock(&self.slots).iter() {
+            if let Slot::Complete(_, files) = slot {
+                by_owner.entry(owner.clone()).or_default().extend(files);
+            }
+        }
+        by_owner.into_iter().map(|(owner, files)| (owner, files.values().sum())).collect()
     }
 
     /// Returns the snapshots that have not expired, sorted by owner and name.
@@ -113,7 +148,7 @@ impl Snapshots {
                 format!("there is a snapshot {} already; remove it, or choose another name", metadata.name);
             return Err(Error::for_field(Reason::SnapshotExists, "name", problem));
         }
-        let (quota, (count, bytes)) = (limits.snapshots, usage(&slots, &metadata.tenant));
+        let (quota, (count, bytes)) = (limits.snapshots, usage(&slots, &metadata.tenant, FileSizes::new()));
         if count >= quota {
             return Err(quota_exceeded(
                 "snapshots",
@@ -122,24 +157,27 @@ impl Snapshots {
         }
         let size_quota = limits.snapshot_size;
         check_size(bytes + 1, size_quota)?;
-        let dir = self.dir.join(random_id()).with_extension(UNFINISHED_EXTENSION);
-        make_private_dir(&dir)?;
+        let dir = self.make_unfinished_dir()?;
         slots.insert(snapshot_key(&metadata), Slot::Reserved(metadata.tenant.clone()));
         Ok(SnapshotDraft { snapshots: self.clone(), metadata, size_quota, dir })
     }
 
+    fn make_unfinished_dir(&self) -> anyhow::Result<PathBuf> {
+        let dir = self.dir.join(random_id()).with_extension(UNFINISHED_EXTENSION);
+        make_private_dir(&dir).map(|()| dir)
+    }
+
     /// Deletes a snapshot. Runs that were restored from it are not affected. This function blocks.
-    pub fn remove(&self, snapshot: &Snapshot) -> anyhow::Result<()> {
+    pub(super) fn remove(&self, snapshot: &Snapshot) -> anyhow::Result<()> {
         let (key, trash_dir) =
             (snapshot_key(&snapshot.metadata), snapshot.dir.with_extension(UNFINISHED_EXTENSION));
         {
             let mut slots = lock(&self.slots);
-            if matches!(slots.get(&key), Some(Slot::Complete(known)) if known.dir == snapshot.dir) {
+            if matches!(slots.get(&key), Some(Slot::Complete(known, _)) if known.dir == snapshot.dir) {
                 fs::rename(&snapshot.dir, &trash_dir)?;
                 slots.remove(&key);
             }
         }
-        self.verifier.forget(&snapshot.dir);
         File::open(&self.dir)?.sync_all()?;
         Ok(ignore_missing(fs::remove_dir_all(trash_dir))?)
     }
@@ -147,7 +185,7 @@ impl Snapshots {
     /// Deletes the expired snapshots. This function blocks.
     pub fn remove_expired(&self) -> anyhow::Result<()> {
         let expired = |slot: &Slot| match slot {
-            Slot::Complete(snapshot) if slot.unexpired().is_none() => Some(snapshot.clone()),
+            Slot::Complete(snapshot, _) if slot.unexpired().is_none() => Some(snapshot.clone()),
             _ => None,
         };
         let expired: Vec<_> = lock(&self.slots).values().filter_map(expired).collect();
@@ -156,10 +194,19 @@ impl Snapshots {
 }
 
 impl Slot {
+    /// Returns the snapshot if it is in `dir`, and is a jail's whole disk.
+    fn as_old_jail(&self, dir: &Path) -> Option<Arc<Snapshot>> {
+        let Self::Complete(snapshot, _) = self else { return None };
+        let is_jail = snapshot.spec.as_ref().is_ok_and(|spec| spec.backend == BackendKind::Jail);
+        (is_jail && snapshot.metadata.format == DISK_FORMAT && snapshot.dir == dir).then(|| snapshot.clone())
+    }
+
     /// Returns the snapshot if it is complete and has not expired.
     fn unexpired(&self) -> Option<&Arc<Snapshot>> {
         match self {
-            Self::Complete(snapshot) if snapshot.metadata.expire_time > SystemTime::now() => Some(snapshot),
+            Self::Complete(snapshot, _) if snapshot.metadata.expire_time > SystemTime::now() => {
+                Some(snapshot)
+            }
             _ => None,
         }
     }
@@ -169,27 +216,16 @@ impl SnapshotDraft {
     /// Writes the remaining files and publishes the snapshot. This function blocks until everything is synced
     /// to disk.
     pub fn finish(self, spec: RunSpec, names: &[NamePin]) -> anyhow::Result<Arc<Snapshot>> {
-        fs::write(self.dir.join(SPEC_FILE), serde_json::to_vec(&spec)?)?;
-        fs::write(self.dir.join(NAMES_FILE), serde_json::to_vec(names)?)?;
-        snapshot_checksums::write(&self.dir)?;
-        let mut bytes = 0;
-        for entry in fs::read_dir(&self.dir)? {
-            let file = File::open(entry?.path())?;
-            file.sync_all()?;
-            bytes += file.metadata()?.blocks() * 512;
-        }
-        let metadata = SnapshotMetadata { bytes, ..self.metadata.clone() };
-        fs::write(self.dir.join(METADATA_FILE), serde_json::to_vec(&metadata)?)?;
-        [self.dir.join(METADATA_FILE), self.dir.clone()]
-            .iter()
-            .try_for_each(|path| File::open(path)?.sync_all())?;
-
+        snapshot_folder::write_description(&self.dir, &spec, names)?;
+        let metadata =
+            snapshot_folder::complete(&self.dir, self.metadata.clone(), &self.snapshots.checksums)?;
+        let files = file_sizes(&self.dir)?;
         let snapshot = Arc::new(Snapshot { metadata, spec: Ok(spec), dir: self.dir.with_extension("") });
         {
             let mut slots = lock(&self.snapshots.slots);
-            check_size(usage(&slots, &self.metadata.tenant).1 + bytes, self.size_quota)?;
+            check_size(usage(&slots, &self.metadata.tenant, files.clone()).1, self.size_quota)?;
             fs::rename(&self.dir, &snapshot.dir)?;
-            slots.insert(snapshot_key(&self.metadata), Slot::Complete(snapshot.clone()));
+            slots.insert(snapshot_key(&self.metadata), Slot::Complete(snapshot.clone(), files));
         }
         File::open(&self.snapshots.dir)?.sync_all()?;
         Ok(snapshot)
@@ -199,48 +235,38 @@ impl SnapshotDraft {
 impl Drop for SnapshotDraft {
     fn drop(&mut self) {
         if self.dir.exists() {
-            if let Err(error) = fs::remove_dir_all(&self.dir) {
-                tracing::warn!("cannot remove {}: {error}", self.dir.display());
-            }
+            discard(&self.dir);
             lock(&self.snapshots.slots).remove(&snapshot_key(&self.metadata));
         }
     }
 }
 
-/// Returns the host names that the saved Run had looked up, with the addresses that it got for them.
-pub fn read_host_names(snapshot_dir: &Path) -> anyhow::Result<Vec<NamePin>> {
-    read(&snapshot_dir.join(NAMES_FILE))
-}
-
-fn load(dir: PathBuf) -> anyhow::Result<Snapshot> {
-    let metadata: SnapshotMetadata = read(&dir.join(METADATA_FILE))?;
-    let spec = match metadata.format {
-        FORMAT => {
-            read(&dir.join(SPEC_FILE)).map_err(|error| format!("it is damaged: {}", error.root_cause()))
-        }
-        other => {
-            Err(format!("it has format {other}, and this sandboxd knows only {FORMAT}; upgrade sandboxd"))
-        }
-    };
-    Ok(Snapshot { metadata, spec, dir })
-}
-
-fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let parse = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
-    parse().with_context(|| format!("read {}", path.display()))
+/// Deletes the folder of a snapshot that is not in the index, and logs a failure.
+fn discard(dir: &Path) {
+    if let Err(error) = fs::remove_dir_all(dir) {
+        tracing::warn!("cannot remove {}: {error}", dir.display());
+    }
 }
 
 fn snapshot_key(metadata: &SnapshotMetadata) -> SnapshotKey {
     (metadata.owner.clone(), metadata.name.clone())
 }
 
-/// Returns how many snapshots a tenant has, and their total size in bytes.
-fn usage(slots: &BTreeMap<SnapshotKey, Slot>, tenant: &str) -> (u64, u64) {
-    let size = |slot: &Slot| match slot {
-        Slot::Reserved(slot_tenant) => (slot_tenant == tenant).then_some(0),
-        Slot::Complete(snapshot) => (snapshot.metadata.tenant == tenant).then_some(snapshot.metadata.bytes),
-    };
-    slots.values().filter_map(size).fold((0, 0), |(count, sum), bytes| (count + 1, sum + bytes))
+/// Returns how many snapshots a tenant has, and the bytes that they take together with `files`. A layer counts
+/// once, for as long as any snapshot has it.
+fn usage(slots: &BTreeMap<SnapshotKey, Slot>, tenant: &str, mut files: FileSizes) -> (u64, u64) {
+    let mut count = 0;
+    for slot in slots.values() {
+        match slot {
+            Slot::Reserved(slot_tenant) if slot_tenant == tenant => count += 1,
+            Slot::Complete(snapshot, its_files) if snapshot.metadata.tenant == tenant => {
+                count += 1;
+                files.extend(its_files);
+            }
+            _ => {}
+        }
+    }
+    (count, files.values().sum())
 }
 
 fn check_size(bytes: u64, quota: u64) -> Result<()> {
@@ -270,6 +296,6 @@ mod tests {
         }
         let snapshot = Snapshots::open(state.path()).unwrap().get("uid:0", "ready").unwrap();
         assert_eq!(snapshot.spec.as_ref().unwrap().secrets[0].name, "T");
-        assert_eq!(read_host_names(&dir).unwrap()[0].name.as_str(), "api.example.com");
+        assert_eq!(snapshot_folder::read_host_names(&dir).unwrap()[0].name.as_str(), "api.example.com");
     }
 }
