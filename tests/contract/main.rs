@@ -13,6 +13,7 @@ mod cli;
 mod egress;
 mod endings;
 mod files;
+mod forks;
 mod gate;
 mod host_ports;
 mod images;

@@ -19,7 +19,7 @@ pub struct SnapshotMetadata {
     pub run_id: RunId,
     pub create_time: SystemTime,
     pub expire_time: SystemTime,
-    /// The space that the snapshot takes on the host's disk.
+    /// The space that the snapshot takes on the host's disk, without the layers of earlier snapshots.
     pub bytes: u64,
 }
 

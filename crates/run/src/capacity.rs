@@ -189,11 +189,11 @@ impl CapacityTracker {
             false if is_admin(owner) => admins.add(amounts),
             false => {}
         };
-        for snapshot in
-            requester.snapshots.list().iter().filter(|snapshot| !is_admin(&snapshot.metadata.owner))
+        for (owner, disk) in
+            requester.snapshots.bytes_by_owner().into_iter().filter(|(owner, _)| !is_admin(owner))
         {
-            count(&snapshot.metadata.owner, Amounts { disk: snapshot.metadata.bytes, ..Amounts::default() });
-            snapshot_bytes += snapshot.metadata.bytes;
+            count(&owner, Amounts { disk, ..Amounts::default() });
+            snapshot_bytes += disk;
         }
         lock(&self.by_owner).iter().for_each(|(owner, amounts)| count(owner, *amounts));
 

@@ -49,6 +49,7 @@ mod port_forward;
 mod recovery;
 mod save_tracker;
 mod snapshot_checksums;
+mod snapshot_folder;
 mod snapshots;
 mod start_token;
 mod stdin;
@@ -79,7 +80,8 @@ use self::pool::Pools;
 use self::pooled_sandbox::PooledSandbox;
 pub use self::port_forward::{PortReader, PortWriter};
 pub use self::recovery::has_older_guards;
-pub use self::snapshots::{FORMAT as SNAPSHOT_FORMAT, SnapshotDraft, Snapshots};
+pub use self::snapshot_folder::LAYERS_FORMAT as SNAPSHOT_FORMAT;
+pub use self::snapshots::{SnapshotDraft, Snapshots};
 pub use self::start_token::{StartToken, StartTokenSource};
 pub use self::stdin::Stdin;
 use sandboxd_backend::{Backends, BuiltSandbox, Sandbox, host_reservation, snapshot_space_needed};
@@ -165,7 +167,7 @@ impl Runs {
     /// sandbox and holds no capacity afterwards.
     pub async fn check(&self, owner: &str, spec: &RunSpec, snapshot: Option<&Path>) -> Result<()> {
         if let Some(dir) = snapshot {
-            self.snapshots.verify(dir).await?;
+            self.prepare_snapshot(dir)?;
             self.backends.check_snapshot(spec, dir).await?;
         }
         self.egress.prepare_secrets(spec).await?;
@@ -194,14 +196,14 @@ impl Runs {
     ) -> Result<Arc<Run>> {
         let name_lease = self.names.lease(&owner, &spec.name, &id)?;
         if let Some(dir) = &snapshot {
-            self.snapshots.verify(dir).await?;
+            self.prepare_snapshot(dir)?;
         }
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.capacity.reserve_run(&host_reservation(&spec), self.requester(&owner))?;
         let account = self.accounting.open(&id, &owner, &spec).await?;
         let (is_restored, host_names) = (
             snapshot.is_some(),
-            snapshot.as_deref().map(snapshots::read_host_names).transpose()?.unwrap_or_default(),
+            snapshot.as_deref().map(snapshot_folder::read_host_names).transpose()?.unwrap_or_default(),
         );
         let is_warm = pooled.is_some();
         tracing::debug!(run = %id, is_warm, is_restored, "reserved the host's capacity for the Run");
@@ -322,6 +324,21 @@ impl Runs {
         tokio::spawn(save).await.map_err(anyhow::Error::from)?
     }
 
+    /// Fails if the snapshot in `dir` is damaged, and converts it to layers if it is a jail's whole disk.
+    fn prepare_snapshot(&self, dir: &Path) -> Result<()> {
+        let convert = |old: &Snapshot, spec: &RunSpec, new_dir: &Path| {
+            // Part of the data passes through a scratch disk.
+            let _reservation = self.capacity.reserve_disk(2 * old.metadata.bytes)?;
+            self.backends.convert_snapshot(spec, dir, new_dir)
+        };
+        Ok(tokio::task::block_in_place(|| self.snapshots.prepare(dir, convert))?)
+    }
+
+    /// Deletes a snapshot, and frees the layers that no other snapshot and no Run has. This function blocks.
+    pub fn remove_snapshot(&self, snapshot: &Snapshot) -> anyhow::Result<()> {
+        self.snapshots.remove(snapshot).map(|()| self.backends.release_deleted_snapshots())
+    }
+
     /// Returns a function that checks whether the state disk has space for data that is not part of a Run,
     /// such as an image.
     pub fn disk_space_check(&self) -> SpaceCheck {
@@ -334,6 +351,7 @@ impl Runs {
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || snapshots.remove_expired()).await {
             tracing::warn!("cannot remove expired snapshots: {error:#}");
         }
+        tokio::task::block_in_place(|| self.backends.release_deleted_snapshots());
     }
 
     pub fn get(&self, id: &RunId) -> Option<Arc<Run>> {

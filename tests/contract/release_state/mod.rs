@@ -126,6 +126,21 @@ async fn runs_can_be_created_from_the_saved_image_and_snapshots() {
 }
 
 #[tokio::test]
+async fn a_saved_snapshot_is_converted_once_for_concurrent_copies_and_survives_a_restart() {
+    let mut daemon = open_saved_state();
+    let copy_of = |name: &str| CreateRunRequest { snapshot: name.into(), ..Default::default() };
+    let (first, second) =
+        tokio::join!(create(&daemon, copy_of("on-host")), create(&daemon, copy_of("on-host")));
+    assert_eq!(first.sh("mv answer /tmp; stat -c %a /tmp /var /var/tmp").await, "1777\n755\n1777");
+    assert_eq!(second.sh("cat answer").await, "42");
+    first.snapshot("child").await.unwrap();
+    daemon.kill();
+    daemon.restart();
+    assert_eq!(create(&daemon, copy_of("on-host")).await.sh("cat answer").await, "42");
+    assert_eq!(create(&daemon, copy_of("child")).await.sh("cat /tmp/answer").await, "42");
+}
+
+#[tokio::test]
 async fn the_saved_image_keeps_its_file_while_a_snapshot_needs_it_and_is_then_resealed() {
     let mut daemon = open_saved_state();
     let layers = daemon.path("state/library/layers");

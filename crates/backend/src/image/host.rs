@@ -17,7 +17,7 @@ use sandboxd_host::state_dir::StateDir;
 
 /// The symlink in a Run's folder that points to its version of the image, and keeps that version from being
 /// removed.
-const LINK: &str = "image";
+pub const LINK: &str = "image";
 /// The symlink to the current version. Each Run's [`LINK`] is a hard link of it, which saves making an inode.
 const CURRENT_LINK: &str = "current-host";
 const HOST_PREFIX: &str = "host-";

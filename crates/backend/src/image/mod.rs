@@ -21,6 +21,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 
 use self::host::HostImages;
+pub(crate) use self::host::LINK as HOST_LINK;
 pub use self::library::{Library, Tree, WorkDir, not_found};
 use sandboxd_host::image_ids::{self, HighIds};
 use sandboxd_host::installed::FileStamp;
