@@ -137,8 +137,8 @@ fn the_least_recently_used_goes_first_and_only_if_that_frees_something() {
     library.keep_tree(&new_work(&library), used_later.tree).unwrap();
     pull(&library, "f").unwrap();
     assert_eq!((&*layers(&library), &*names(&library)), ("abdef", "a ae b d f"));
-    pull(&library, "gh").unwrap();
-    assert_eq!((&*layers(&library), &*names(&library)), ("abfgh", "a b f gh"));
+    pull(&library, "g").unwrap();
+    assert_eq!((&*layers(&library), &*names(&library)), ("abefg", "a ae b f g"));
     assert!(library.cached(&new_work(&library), Digest::sha256("c")).unwrap().is_none());
 }
 
