@@ -82,7 +82,17 @@ pub fn clone_mount(opened: impl AsFd) -> rustix::io::Result<OwnedFd> {
 
 /// Opens `path` as if `root` were the root folder, so that no symlink and no mount leads out of it.
 pub fn open_in_root(root: BorrowedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_XDEV;
+    open_in_root_with(root, path, flags, ResolveFlags::empty())
+}
+
+/// Does the same as [`open_in_root`], with the further restrictions in `resolve`.
+pub fn open_in_root_with(
+    root: BorrowedFd,
+    path: &Path,
+    flags: OFlags,
+    resolve: ResolveFlags,
+) -> rustix::io::Result<OwnedFd> {
+    let resolve = resolve | ResolveFlags::IN_ROOT | ResolveFlags::NO_XDEV;
     let open = || rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve);
     // The kernel refuses to resolve `..` if anything on the host is renamed or mounted meanwhile.
     let opened = std::iter::repeat_with(open).take(1000).find(|opened| !matches!(opened, Err(Errno::AGAIN)));

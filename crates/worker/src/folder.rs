@@ -12,6 +12,7 @@ use rustix::fs::{self, Dir, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
 use super::metadata::{modified, times};
+use sandboxd_host::open_in_root_with;
 use sandboxd_model::Error;
 use sandboxd_parsers::image::bad_image;
 use sandboxd_parsers::image::tarball::display_path;
@@ -31,14 +32,7 @@ pub struct Folder {
 impl Folder {
     /// Opens the folder at `path` in `root`. `resolve` adds restrictions.
     pub fn open(root: BorrowedFd, path: &Path, resolve: ResolveFlags) -> rustix::io::Result<Self> {
-        let (path, resolve) =
-            (Path::new(".").join(path), resolve | ResolveFlags::IN_ROOT | ResolveFlags::NO_XDEV);
-        // Retry, because the kernel refuses to resolve `..` if anything on the host is renamed or mounted
-        // meanwhile.
-        let attempts =
-            std::iter::repeat_with(|| fs::openat2(root, &path, FOLDER_FLAGS, Mode::empty(), resolve));
-        let opened = attempts.take(1000).find(|opened| !matches!(opened, Err(Errno::AGAIN)));
-        Self::new(opened.unwrap_or(Err(Errno::AGAIN))?)
+        Self::new(open_in_root_with(root, &Path::new(".").join(path), FOLDER_FLAGS, resolve)?)
     }
 
     fn new(fd: OwnedFd) -> rustix::io::Result<Self> {
