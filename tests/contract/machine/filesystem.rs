@@ -1,5 +1,5 @@
-//! Tests of what programs find in /sys, /proc, /dev and /etc: the Run's caps, its devices, its names and its
-//! trust stores.
+//! Tests of a Run's root filesystem, and of what programs find in /sys, /proc, /dev and /etc: the Run's caps,
+//! its devices, its names and its trust stores.
 
 use std::path::Path;
 
@@ -82,6 +82,60 @@ async fn sys_has_the_disk_the_cpus_and_the_memory_settings() {
     let script = "set -e; ls /sys/devices/system/cpu/cpu0/topology /sys/kernel/mm >/dev/null
         cat /sys/dev/block/*/size /sys/block/*/size /sys/class/block/*/size | uniq";
     assert_eq!(run.sh(script).await, (64 * MIB / 512).to_string());
+}
+
+#[tokio::test]
+async fn files_can_be_renamed_and_linked_between_the_writable_folders() {
+    let daemon = Daemon::start();
+    let program = "import itertools, os
+folders = ['/tmp', '/var/tmp', '/workspace', os.environ['HOME']]
+for one, other in itertools.permutations(folders, 2):
+    open(f'{one}/a', 'w').close()
+    os.link(f'{one}/a', f'{other}/b')
+    os.rename(f'{one}/a', f'{other}/c')
+    assert os.path.samefile(f'{other}/b', f'{other}/c')
+    os.remove(f'{other}/b')
+print(len({os.stat(path).st_dev for path in ['/', '/etc/passwd', '/etc/hosts', '/tmp/c', *folders]}))";
+    assert_eq!(daemon.run().await.python(program).await, "1");
+}
+
+#[tokio::test]
+async fn the_root_has_the_images_mode_and_the_writable_folders_work_on_any_image() {
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    let folders = "symlink('tmp', 'bin'), file('var/tmp/kept'), folder('workspace', mode=0o550)";
+    // A root that only its owner could enter gets the usual mode.
+    for (mode, expected) in [("0o1771", "1771"), ("0o700", "755")] {
+        let files = format!("layer(folder('.', mode={mode}, uid=7, gid=8), {folders})");
+        workspace.import(&daemon, "own", &format!("layout(image(shell(), {files}))"));
+        let run = daemon.client().create(request_for_image("own")).await.unwrap();
+        let script = "busybox stat -c '%a %u %F' / /tmp /var/tmp /workspace; ls /var/tmp";
+        let others = "1777 0 directory\n1777 0 directory\n750 1000 directory\nkept";
+        assert_eq!(run.sh(script).await, format!("{expected} 7 directory\n{others}"));
+    }
+}
+
+#[tokio::test]
+async fn sync_writes_out_the_runs_own_files_and_its_writable_mounts() {
+    let (daemon, folder) = (Daemon::start(), scratch_dir());
+    let mut request = CreateRunRequest::default();
+    if !on_microvm() {
+        std::os::unix::fs::chown(&folder, Some(1234), Some(1234)).unwrap();
+        let source = folder.path().display().to_string();
+        request.mounts =
+            vec![Mount { source, target: "/workspace".into(), writable: true, ..Default::default() }];
+    }
+    // FS_IOC_FIEMAP marks an extent as delayed until its data has been written out.
+    let program = "import concurrent.futures, fcntl, os, struct
+files = [os.open(f'{folder}/file', os.O_CREAT | os.O_RDWR) for folder in ['/tmp', '/workspace']]
+for file in files:
+    os.write(file, b'x' * 65536)
+with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    list(pool.map(lambda _: os.sync(), range(8)))
+for file in files:
+    answer = fcntl.ioctl(file, 0xc020660b, struct.pack('QQIIII', 0, 65536, 0, 0, 1, 0) + bytes(56))
+    count, flags = struct.unpack_from('I', answer, 20)[0], struct.unpack_from('I', answer, 72)[0]
+    assert count == 1 and not flags & 4, (file, count, flags)";
+    daemon.client().create(request).await.unwrap().python(program).await;
 }
 
 #[tokio::test]
