@@ -47,6 +47,7 @@ mount -o loop,noinit_itable disk.ext4 disk
 mkdir disk/upper disk/work
 install --directory --owner=1000 --group=1000 disk/volume
 mount -t overlay -o "lowerdir=$1,upperdir=disk/upper,workdir=disk/work,xino=on" overlay rootfs
+install --directory --owner=1000 --group=1000 rootfs/workspace
 exec runc --root=state run "compat-$$"
 """
 
@@ -101,9 +102,9 @@ def runc(image: Path) -> Sandbox:
             # The shell stays as PID 1 and reaps orphans, like the init that `docker run --init` adds.
             init = ["bash", "-c", '"$@"; exit', "init"]
             config["process"]["args"] = [*init, "env", *environment(setting.user), *command]
-            config["mounts"].append(
-                {"destination": "/workspace", "source": "disk/volume", "options": ["bind"]}
-            )
+            if setting.has_mount:
+                volume = {"destination": "/workspace", "source": "disk/volume", "options": ["bind"]}
+                config["mounts"].append(volume)
             path.write_text(json.dumps(config))
             return output_of(
                 "unshare", "--mount", "sh", "-ec", START_RUNC, "sh", image / "root", folder=bundle

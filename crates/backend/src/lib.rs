@@ -138,6 +138,12 @@ pub trait Sandbox: Send + Sync {
         Ok(())
     }
 
+    /// Asks a microVM's init for an archive of the root filesystem, and returns the connection on which that
+    /// arrives. The workload must be frozen, and the caller must set a timeout for each frame.
+    async fn pack_root(&self) -> anyhow::Result<UnixStream> {
+        anyhow::bail!("this sandbox has no guest")
+    }
+
     /// Kills the sandbox, and returns once every process is dead. Its other resources are then removed in the
     /// background. If this fails, it may be retried.
     async fn destroy(&self) -> anyhow::Result<()>;

@@ -28,4 +28,4 @@ pub use self::mounts::LayerMounts;
 pub use self::overlay::{UPPER, merged_view};
 pub use self::scratch::Scratch;
 pub use self::seal::{EditLayer, SealOptions, seal, seal_with};
-pub use self::walk::{is_out_of_space, open_folder, was_changing};
+pub use self::walk::{Step, is_out_of_space, open_folder, walk, was_changing};

@@ -36,9 +36,9 @@ type Selector = fn(Amounts) -> u64;
 
 /// Tracks how much of the host's capacity is in use, and decides whether more can be reserved.
 pub struct CapacityTracker {
-    config: LiveConfig,
+    pub(super) config: LiveConfig,
     host_memory: u64,
-    state: Arc<StateDir>,
+    pub(super) state: Arc<StateDir>,
     images: Arc<Images>,
     /// The sum of all reservations, except those of pooled sandboxes.
     committed: Mutex<Amounts>,

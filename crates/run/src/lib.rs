@@ -15,6 +15,7 @@
 //! - `output_hints` explains the failures that a call's output reports, and `mount_hint` those in writable
 //!   mounts. `listing_cache` keeps the names of a large folder between the pages of its listing.
 //! - `pool` and `pooled_sandbox` keep sandboxes ready in advance, and `snapshots` stores saved Runs.
+//! - `commit` turns a Run's files into the layers of an image.
 //! - `accounting` has the traits through which Runs report their usage to the gate.
 
 mod accounting;
@@ -24,6 +25,7 @@ mod call;
 mod call_result;
 mod call_state;
 mod capacity;
+mod commit;
 mod connection_limit;
 mod cpu_budget;
 mod disk_check;

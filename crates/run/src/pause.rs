@@ -41,9 +41,15 @@ impl Run {
         tokio::spawn(change).await.map_err(anyhow::Error::from)?
     }
 
-    /// Saves the Run into the folder `dir`. This future must not be canceled. A concurrent request fails
-    /// instead of waiting, because each request has reserved space on the host's disk.
+    /// Saves the Run into the folder `dir`. This future must not be canceled.
     pub(super) async fn save(&self, dir: &Path) -> Result<()> {
+        let protocol_version = self.record().enforcement.protocol_version;
+        self.while_saving(self.sandbox.save(&self.spec.granted.caps, protocol_version, dir)).await
+    }
+
+    /// Freezes the workload while `work` makes a snapshot or a commit. This future must not be canceled. A
+    /// concurrent request fails instead of waiting, because each request has reserved space on the host's disk.
+    pub(super) async fn while_saving<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> Result<T> {
         let _guard = self
             .freezer_lock
             .try_lock()
@@ -52,13 +58,13 @@ impl Run {
         self.begin_freezer_change().await?;
         let save = async {
             self.sandbox.set_frozen(true).await?;
-            self.sandbox.save(&self.spec.granted.caps, self.record().enforcement.protocol_version, dir).await
+            work.await
         };
         let (saved, released) = self
             .snapshotting
             .track(async { (save.await, self.finish_freezer_change(self.is_paused()).await) })
             .await;
-        saved.map_err(|error| self.explain_failure(error)).and(released)
+        saved.map_err(|error| self.explain_failure(error)).and_then(|value| released.map(|()| value))
     }
 
     /// Runs `work` while the workload is frozen. Returns `None` if the Run has ended or is being paused or

@@ -1,7 +1,9 @@
 //! Tests of images. `import` and `pull` cover the two ways to add one, `library` covers keeping and removing
 //! them, `installed` covers the files in `image_dir`, and `runs` covers what a Run gets from its image.
 //! `typos` covers the errors for an image that does not exist, and `copy` covers COPY and ADD in builds.
+//! `commit` covers what an image gets from a Run.
 
+mod commit;
 mod copy;
 mod import;
 mod installed;

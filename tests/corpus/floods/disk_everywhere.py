@@ -6,10 +6,10 @@
 # flood = true
 
 import os
+import tempfile
 
 from probe import MIB, flood
 
 places = [".", "/tmp", "/var/tmp", os.environ["HOME"]]
-files = [os.open(place, os.O_TMPFILE | os.O_WRONLY) for place in places[:3]]
-files.append(os.open(places[3] + "/flood", os.O_CREAT | os.O_WRONLY))
-flood(lambda count: os.write(files[count // 6], bytes(MIB)), 24)
+files = [tempfile.TemporaryFile(dir=place) for place in places]
+flood(lambda count: os.write(files[count // 6].fileno(), bytes(MIB)), 24)

@@ -147,6 +147,13 @@ pub async fn free_space(vmm: &Vmm) -> Result<Vec<Range<u64>>> {
     }
 }
 
+/// Asks the guest for an archive of its root filesystem, and returns the connection on which that arrives.
+pub async fn pack_root(vmm: &Vmm) -> Result<UnixStream> {
+    let mut init = connect(vmm, VsockPort::Init).await.context("reach the guest's init")?;
+    frame::write(&mut init, &Control { command: Some(Command::PackRoot(true)) }).await?;
+    Ok(init)
+}
+
 async fn await_ready(init: &mut UnixStream) -> Result<Ready> {
     match frame::read::<BootEvent>(init, MAX_READY_BYTES).await.context("read from the guest's init")?.kind {
         Some(boot_event::Kind::Ready(ready)) => Ok(ready),

@@ -99,6 +99,11 @@ impl Sandbox for Microvm {
         snapshot::recover(&self.0, Shape::for_caps(caps)).await
     }
 
+    async fn pack_root(&self) -> anyhow::Result<UnixStream> {
+        let asked = tokio::time::timeout(2 * FREEZE_TIMEOUT, guest::pack_root(&self.0)).await;
+        asked.context("its guest did not answer")?
+    }
+
     async fn destroy(&self) -> anyhow::Result<()> {
         let supervisor = self.0.supervisor.clone();
         let after_kill = move || supervisor.wait_briefly_for_exit();
