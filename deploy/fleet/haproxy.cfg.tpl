@@ -67,10 +67,12 @@ frontend fleet
   acl changes_one_node path /sandboxd.v1.ImageService/DeleteImage /sandboxd.v1.ImageService/PruneImages
   acl changes_one_node path /sandboxd.v1.HostService/SetDraining /sandboxd.v1.HostService/ReloadConfig
   acl changes_one_node path /sandboxd.v1.ImageService/PullImage /sandboxd.v1.ImageService/ImportImage
+  acl changes_one_node path /sandboxd.v1.ImageService/BuildImage
   acl changes_one_node path /sandboxd.v1.McpService/InstallMcpServer /sandboxd.v1.McpService/PinMcpServer
   acl reads_one_node path /sandboxd.v1.RunService/ListRuns /sandboxd.v1.SnapshotService/ListSnapshots
   acl reads_one_node path /sandboxd.v1.ApprovalService/ListApprovals /sandboxd.v1.ApprovalService/WatchApprovals
   acl reads_one_node path /sandboxd.v1.ImageService/ListImages /sandboxd.v1.AuditService/VerifyAudit
+  acl reads_one_node path /sandboxd.v1.ImageService/ExportImage
   acl names_mcp_home req.hdr(sandboxd-mcp-home) -m len 1:
 
   # An id is a node's name, a hyphen and 16 characters. It is the first string of the first message, after

@@ -16,7 +16,7 @@ use sandboxd_model::{Error, Reason, Result};
 use sandboxd_run::{Download, Uploaded};
 
 /// A message that follows `start` in the upload of a file or an archive.
-enum Content {
+pub enum Content {
     Data(Bytes),
     Finish,
     Other,

@@ -9,8 +9,10 @@ use std::time::Duration;
 use prost::Message;
 use sandboxd_proto::v1;
 
+use sandboxd_build::Recipe;
 use sandboxd_gate::{
-    CallRequest, EgressChange, EgressRequest, RequestOptions, RunRequest, SecretRequest, command_fingerprint,
+    BuildRequest, CallRequest, EgressChange, EgressRequest, RequestOptions, RunRequest, SecretRequest,
+    command_fingerprint,
 };
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::{
@@ -119,6 +121,8 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         profile: request.profile,
         backend,
         image: request.image,
+        has_own_image: false,
+        is_build_step: false,
         snapshot: request.snapshot,
         cpus: caps.cpus,
         memory: amount("caps.memory_bytes", caps.memory_bytes, &limits::MEMORY)?,
@@ -133,6 +137,21 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         secrets,
     };
     Ok((request, secret_values))
+}
+
+pub fn build_request(start: v1::build_image_request::Start) -> Result<BuildRequest> {
+    let v1::build_image_request::Start { profile, backend, caps, egress, secrets, .. } = start;
+    let (run, secret_values) =
+        run_request(v1::CreateRunRequest { profile, backend, caps, egress, secrets, ..Default::default() })?;
+    Ok(BuildRequest {
+        name: start.name,
+        recipe: Recipe { dockerfile: start.dockerfile, build_args: start.build_args, target: start.target },
+        run,
+        secret_values,
+        step_timeout: duration("step_timeout", start.step_timeout)?,
+        no_cache: start.no_cache,
+        dry_run: start.dry_run,
+    })
 }
 
 pub fn call_request(command: v1::Command) -> Result<CallRequest> {

@@ -75,6 +75,7 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
         local_images_allowed: profile.max_images.is_none(),
         root_allowed: profile.allow_root,
         allow_32_bit: profile.allow_32_bit,
+        allow_build: profile.allow_build,
         defaults: Some(allowance(&profile.defaults, &profile.secrets)),
         max: Some(allowance(&profile.max, &profile.max_secrets)),
     }

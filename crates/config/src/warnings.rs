@@ -19,10 +19,9 @@ const CODE_VARIABLE_PREFIXES: [&str; 10] = [
 
 impl Config {
     pub fn warnings(&self) -> Vec<String> {
-        let profiles = self
-            .profiles
-            .iter()
-            .map(|(name, profile)| exfiltration_warning(&format!("profile {name}"), profile));
+        let profiles = self.profiles.iter().flat_map(|(name, profile)| {
+            [exfiltration_warning(&format!("profile {name}"), profile), build_warning(name, profile)]
+        });
         let servers = self.mcp.iter().flat_map(|(name, entry)| {
             [
                 exfiltration_warning(&format!("server {name}"), &entry.profile),
@@ -70,6 +69,15 @@ fn exfiltration_warning(name: &str, Profile { max, max_secrets, .. }: &Profile) 
         "{name} combines private data ({private}) with broad egress (\"{broad}\"), so a Run could send \
          what it reads to anyone; allow hosts by name, or split it"
     ))
+}
+
+/// Warns if a profile grants builds that it then refuses.
+fn build_warning(name: &str, profile: &Profile) -> Option<String> {
+    (profile.allow_build && !profile.allow_root).then(|| {
+        format!(
+            "profile {name} has `allow_build`, but nobody can build with it, because that needs `allow_root`"
+        )
+    })
 }
 
 /// Warns if a caller may set an environment variable that changes what code the server runs.

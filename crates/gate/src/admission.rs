@@ -119,6 +119,7 @@ impl Admission {
         let Some(policy) = self.config.get().policy.clone() else {
             return Ok(Authorized { operation, requirement: None, first_occurrence: None });
         };
+        operation.in_build = context.is_in_build();
         operation.allow_setuid =
             operation.allow_setuid && policy::allows_setuid(&policy, context, &operation);
         let tracks_repeats = policy.reads_repeats
@@ -129,7 +130,7 @@ impl Admission {
             .flatten();
         let (arguments, is_repeat) = (arguments(), tracks_repeats && first_occurrence.is_none());
         let decide = || {
-            policy::decide(
+            policy::decide_with_implied(
                 &policy,
                 &PolicyInput { caller: context, operation: &operation, arguments: &arguments, is_repeat },
             )

@@ -96,6 +96,7 @@ impl Approvals {
     ) -> Result<LockedApproval> {
         let why_impossible = match () {
             () if self.is_private => Some("a private daemon cannot hold it; use `sandboxd serve`".into()),
+            () if operation.in_build => Some("a step of a build cannot be held for one".into()),
             () if !operation.can_await_approval => Some("an upload cannot be held for one".into()),
             () if arguments.len() > MAX_REQUEST_BYTES => {
                 Some(format!("an approver cannot be shown over {}", format_size(MAX_REQUEST_BYTES as u64)))

@@ -11,7 +11,7 @@ use super::call_rules::{self, CallRequest};
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::{Operation, command_arguments};
 use super::pipeline::{Attempt, Request, Work};
-use super::runs::refuse_if_server_run;
+use super::runs::refuse_if_sealed;
 use super::{Gate, Paging, RequestContext, run_cpu_bound};
 use sandboxd_model::{
     Action, CallMode, CallRecord, CallSpec, Digest, Error, Excerpt, KeyRecord, KeyedWork, Page, Reason,
@@ -192,7 +192,7 @@ impl Gate {
     /// Finds a running or ended call in a Run that the caller may see.
     pub async fn get_call(&self, context: &RequestContext, run_id: &str, call_id: &str) -> Result<Arc<Call>> {
         let (id, run) = self.find_run(context, run_id).await?.into_parts();
-        run.as_deref().map(refuse_if_server_run).transpose()?;
+        run.as_deref().map(|run| refuse_if_sealed(context, run)).transpose()?;
         context.stop_auditing_refusals();
         // Look among the active calls first. A call stays active until its result is stored, so in this order
         // a call that ends meanwhile cannot be missed.

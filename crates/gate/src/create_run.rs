@@ -10,13 +10,14 @@ use super::admission::Permit;
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
 use super::operation::{Operation, run_arguments};
 use super::pipeline::{Attempt, Request, Work};
-use super::run_rules::{self, RunRequest};
+use super::run_rules::RunRequest;
 use super::runs::FoundRun;
-use super::{Gate, RequestContext, snapshot_rules};
+use super::{Gate, RequestContext, image_rules, snapshot_rules};
 use sandboxd_model::{
-    Action, Digest, Error, KeyRecord, KeyedWork, Reason, Result, RunRecord, RunSpec, unusable_snapshot,
+    Action, Digest, Error, Image, ImageLease, KeyRecord, KeyedWork, Reason, Result, RunRecord, RunSpec,
+    unusable_snapshot,
 };
-use sandboxd_run::{NewRun, SecretValues};
+use sandboxd_run::{NewRun, Run, SecretValues};
 
 /// The outcome of [`Gate::create_run`].
 pub enum Created {
@@ -32,14 +33,18 @@ struct CreateRun {
     request: RunRequest,
     secret_values: SecretValues,
     needs_hold: bool,
+    /// The tree from which a step of a build starts.
+    step_image: Option<Image>,
 }
 
 struct ValidatedRun {
     new_run: NewRun,
     /// The variables that the caller gave, without those of the profile, the image or the snapshot.
     env: Value,
+    has_own_image: bool,
     /// Whether the Run takes over processes from a snapshot that were allowed to use setuid programs.
     inherits_setuid: bool,
+    _image_lease: ImageLease,
 }
 
 impl Gate {
@@ -52,7 +57,25 @@ impl Gate {
         options: RequestOptions,
         needs_hold: bool,
     ) -> Result<Created> {
-        self.perform(context, CreateRun { request, secret_values, needs_hold }, options).await
+        self.perform(context, CreateRun { request, secret_values, needs_hold, step_image: None }, options)
+            .await
+    }
+
+    /// Takes the Run for a step of a build through the gate, and creates it from `image`.
+    pub(super) async fn create_step_run(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        request: RunRequest,
+        secret_values: SecretValues,
+        image: Image,
+    ) -> Result<Arc<Run>> {
+        let options = RequestOptions { fingerprint: image.link.tree, ..RequestOptions::default() };
+        let request = CreateRun { request, secret_values, needs_hold: false, step_image: Some(image) };
+        let run = match self.perform(context, request, options).await? {
+            Created::New(record) => self.runs.get(&record.id),
+            _ => None,
+        };
+        run.ok_or_else(|| Error::new(Reason::RunEnded, "the step's Run ended before its command started"))
     }
 }
 
@@ -86,9 +109,10 @@ impl Request for CreateRun {
 
     async fn validate(self, attempt: &Attempt) -> Result<(ValidatedRun, Operation)> {
         let Attempt { gate, context, options, .. } = attempt;
-        let CreateRun { request, secret_values, needs_hold } = self;
+        let CreateRun { request, secret_values, needs_hold, step_image } = self;
         gate.drain.check()?;
-        let (env, fallback_user) = (json!(request.defaults.env), request.fallback_user.clone());
+        let env = json!(step_image.as_ref().map_or(&request.defaults, |image| &image.config.defaults).env);
+        let fallback_user = request.fallback_user.clone();
         let snapshot = match &request.snapshot[..] {
             "" => None,
             name => Some(gate.runs.snapshots.get(&context.name, name)?),
@@ -101,13 +125,13 @@ impl Request for CreateRun {
             Some(saved) => snapshot_rules::inherit(request, saved, context)?,
             None => request,
         };
-        let (image, profile, backend) = (request.image.clone(), request.profile.clone(), request.backend);
-        let mut spec = match run_rules::validate(request, context, &gate.config.get(), gate.host) {
-            Err(error) if error.field.as_deref() == Some("image") && saved.is_none() => {
-                return Err(gate.add_usable_images(error, context, &image, &profile, backend).await);
-            }
-            validated => validated?,
+        let own_image = match step_image {
+            None if saved.is_none() => gate.find_own_image(context, &request).await?,
+            step_image => step_image,
         };
+        let saved_tenant = saved.and_then(|saved| saved.stored_image.as_ref()?.tenant.as_ref());
+        let has_own_image = own_image.is_some() || saved_tenant.is_some();
+        let mut spec = gate.validate_run(context, RunRequest { has_own_image, ..request }).await?;
         spec.needs_hold = needs_hold;
         context.update_audit_entry(|entry| {
             entry.target = spec.profile.clone();
@@ -117,20 +141,23 @@ impl Request for CreateRun {
         });
         // The name is checked this early so that a taken name costs no pull, approval or pooled sandbox.
         gate.check_name_is_available(context, &spec.name).await?;
-        match saved {
-            Some(saved) => snapshot_rules::match_saved_run(&mut spec, saved)?,
+        let own_tree = own_image.as_ref().map(|image| image.link.tree);
+        let _image_lease = match saved {
+            Some(saved) => snapshot_rules::match_saved_run(&mut spec, saved).map(|()| None)?,
+            None if has_own_image => image_rules::apply_defaults(&mut spec, own_image, &fallback_user)?,
             None => gate.resolve_image(context, &mut spec, &fallback_user, options.dry_run).await?,
-        }
+        };
         let inherits_setuid = saved.is_some_and(snapshot_rules::keeps_setuid_processes);
         let snapshot = snapshot.map(|snapshot| snapshot.dir.clone());
         let operation = Operation {
             labels: spec.labels.clone(),
             fingerprint: options.fingerprint,
             // An approval is bound to the snapshot's folder, which is unique. Otherwise it would also be
-            // valid for a later snapshot with the same name.
+            // valid for a later snapshot with the same name. The same goes for the tree of a tenant's image.
             hidden_inputs_hash: snapshot
                 .as_ref()
                 .map(|dir| Digest::sha256(dir.as_os_str().as_encoded_bytes()))
+                .or(own_tree)
                 .unwrap_or_default(),
             allow_setuid: spec.allow_root,
             dry_run: options.dry_run,
@@ -138,7 +165,7 @@ impl Request for CreateRun {
         };
         let (id, owner) = (gate.runs.new_id(), context.name.clone());
         let new_run = NewRun { id, owner, spec, secret_values, snapshot, pooled: None };
-        Ok((ValidatedRun { new_run, env, inherits_setuid }, operation))
+        Ok((ValidatedRun { new_run, env, has_own_image, inherits_setuid, _image_lease }, operation))
     }
 }
 
@@ -149,7 +176,7 @@ impl Work for ValidatedRun {
     type Resources = ();
 
     fn arguments(&self) -> String {
-        run_arguments(&self.new_run.spec, self.env.clone()).to_string()
+        run_arguments(&self.new_run.spec, self.env.clone(), self.has_own_image).to_string()
     }
 
     /// Checks the quota without reserving it, because a request that may still be refused must hold none of

@@ -1,5 +1,5 @@
 //! Lists the images that a caller could have meant, for the error about an image that is mistyped, missing or
-//! not granted. `create_run` and `images` add these lists to their errors.
+//! not granted. `run_images` and `images` add these lists to their errors.
 
 use super::{Gate, image_rules};
 use sandboxd_backend::image::{Images, not_found};
@@ -30,23 +30,29 @@ impl Gate {
             (name != HOST_IMAGE || backend == BackendKind::Jail)
                 && image_rules::validate(name, backend, caller, profile).is_ok()
         };
-        let images = self.images.clone();
-        let all = tokio::task::spawn_blocking(move || names_of_each_image(&images)).await.unwrap_or_default();
-        let usable = all.into_iter().filter_map(|names| names.into_iter().find(is_usable));
-        let Some(list) = list(usable.collect(), requested) else { return error };
+        let is_found =
+            |name: &String| name.parse().is_ok_and(|name| !image_rules::is_reserved(&name, profile));
+        let (images, tenant) = (self.images.clone(), image_rules::own_tenant(caller));
+        let read = move || {
+            (names_of_each_image(&images, None), tenant.map(|own| names_of_each_image(&images, Some(&own))))
+        };
+        let (shared, own) = tokio::task::spawn_blocking(read).await.unwrap_or_default();
+        let shared = shared.into_iter().filter_map(|names| names.into_iter().find(is_usable));
+        let own = own.into_iter().flatten().filter_map(|names| names.into_iter().find(is_found));
+        let Some(list) = list(shared.chain(own).collect(), requested) else { return error };
         Error { message: format!("{}; the images here that you can use are {list}", error.message), ..error }
     }
 }
 
-/// Returns the error for an admin's request for an image that is not in the library.
-pub fn not_stored(images: &Images, name: &Reference) -> Error {
+/// Returns the error for an image that is not among the names of `tenant`, or among the shared names.
+pub fn not_stored(images: &Images, name: &Reference, tenant: Option<&str>) -> Error {
     let text = name.to_string();
     if text.strip_suffix(":latest") == Some(HOST_IMAGE) {
         let problem =
             format!("the image {HOST_IMAGE:?} is built in; only a stored image can be inspected or removed");
         return Error::new(Reason::ImageNotFound, problem);
     }
-    match list(stored_names(images), &text) {
+    match list(stored_names(images, tenant), &text) {
         Some(list) => Error::new(
             Reason::ImageNotFound,
             format!("there is no image {name}; the stored images are {list}"),
@@ -55,25 +61,26 @@ pub fn not_stored(images: &Images, name: &Reference) -> Error {
     }
 }
 
-/// Returns the names by which a request can ask for each image, with the shortest name first. A profile may
-/// grant one of an image's names and not the other.
-fn names_of_each_image(images: &Images) -> Vec<Vec<String>> {
+/// Returns the names by which a request can ask for each image of `tenant`, or for each shared image, with the
+/// shortest name first. A profile may grant one of an image's names and not the other.
+fn names_of_each_image(images: &Images, tenant: Option<&str>) -> Vec<Vec<String>> {
     let installed = images.installed_names().into_iter().chain([HOST_IMAGE.into()]).map(|name| vec![name]);
-    let stored = stored_names(images).into_iter().map(|name| {
+    let stored = stored_names(images, tenant).into_iter().map(|name| {
         let word = name
             .strip_suffix(":latest")
             .filter(|word| matches!(word.parse(), Ok(ImageName::Local(_))) && !images.is_installed(word));
         word.map(String::from).into_iter().chain([name]).collect()
     });
-    installed.chain(stored).collect()
+    installed.filter(|_| tenant.is_none()).chain(stored).collect()
 }
 
-/// Returns the names in the library. A failure to read it is only logged, so that it does not replace the
-/// error that the names were for.
-fn stored_names(images: &Images) -> Vec<String> {
+/// Returns the names of `tenant` in the library, or the shared ones. A failure to read it is only logged, so
+/// that it does not replace the error that the names were for.
+fn stored_names(images: &Images, tenant: Option<&str>) -> Vec<String> {
     let stored =
         images.library.list().inspect_err(|error| tracing::warn!("cannot list the images: {error:#}"));
-    stored.unwrap_or_default().iter().map(|image| image.link.name.to_string()).collect()
+    let links = stored.into_iter().flatten().map(|image| image.link);
+    links.filter(|link| link.tenant.as_deref() == tenant).map(|link| link.name.to_string()).collect()
 }
 
 /// Quotes the names that are most like `requested`, the closest first, and counts the rest. Returns `None` if

@@ -14,9 +14,10 @@
 //!   are in `create_run`, `calls` and `tool_calls`, and `relay_gate` supplies the tool calls of relayed
 //!   sessions.
 //! - The other request handlers call `admission` directly where they need it. They are `runs`, `stdin`,
-//!   `files`, `images`, `snapshots`, `servers` and `dry_run`.
-//! - `run_lookup` finds the Run that a request names, and `image_hints` lists the images that a caller could
-//!   have meant.
+//!   `files`, `images`, `builds`, `commit_image`, `export_image`, `snapshots`, `servers` and `dry_run`.
+//!   `image_slots` limits how many builds, commits and exports run at once.
+//! - `run_lookup` finds the Run that a request names, and `run_images` finds its image. `image_hints` lists the
+//!   images that a caller could have meant.
 //! - `identity` verifies credentials. The other decisions are functions that do no I/O, in `policy`, `fields`
 //!   and the `*_rules` modules.
 //! - `fleet` checks that a fleet's proxy has sent a request with a key to the right node.
@@ -27,13 +28,16 @@ mod accounts;
 mod admission;
 mod approvals;
 mod audit_queries;
+mod builds;
 mod call_rules;
 mod calls;
 mod circuit_breaker;
+mod commit_image;
 mod create_run;
 mod drain;
 mod dry_run;
 mod egress_rules;
+mod export_image;
 pub mod fields;
 mod files;
 #[cfg(test)]
@@ -43,6 +47,7 @@ mod holds;
 mod identity;
 mod image_hints;
 mod image_rules;
+mod image_slots;
 mod images;
 mod keys;
 mod maintenance;
@@ -54,6 +59,7 @@ mod rate_limited_audit;
 mod relay_gate;
 mod reload;
 mod request_context;
+mod run_images;
 mod run_lookup;
 mod run_rules;
 mod runs;
@@ -73,6 +79,7 @@ pub use self::approvals::ApprovalWatch;
 use self::approvals::Approvals;
 pub use self::audit_queries::AuditStream;
 use self::audit_queries::AuditStreamSlots;
+pub use self::builds::{Build, BuildRequest};
 pub use self::call_rules::CallRequest;
 pub use self::calls::{Started, command_fingerprint};
 use self::circuit_breaker::CircuitBreakers;
@@ -85,6 +92,7 @@ pub use self::fleet::Routing;
 use self::fleet::StateId;
 use self::holds::Holds;
 pub use self::identity::{Credentials, login_name};
+use self::image_slots::ImageSlots;
 use self::keys::Keys;
 pub use self::keys::RequestOptions;
 use self::rate_limited_audit::RateLimitedAudit;
@@ -98,7 +106,9 @@ use self::stdin::StdinTrackers;
 pub use self::tool_calls::{ToolRequest, ToolResult};
 use sandboxd_audit::Audit;
 use sandboxd_backend::image::Images;
+use sandboxd_build::Builder;
 use sandboxd_config::LiveConfig;
+use sandboxd_egress::Egress;
 use sandboxd_host::HostSize;
 use sandboxd_ingest::Ingester;
 use sandboxd_mcp::Servers;
@@ -116,6 +126,9 @@ pub struct Gate {
     pub servers: Arc<Servers>,
     images: Arc<Images>,
     ingester: Ingester,
+    builder: Builder,
+    image_slots: ImageSlots,
+    egress: Arc<Egress>,
     host: HostSize,
     store: Store,
     audit: Audit,
@@ -144,6 +157,7 @@ pub struct GateParts {
     pub runs: Arc<Runs>,
     pub servers: Arc<Servers>,
     pub images: Arc<Images>,
+    pub egress: Arc<Egress>,
     pub host: HostSize,
     pub store: Store,
     pub audit: Audit,
@@ -153,9 +167,20 @@ pub struct GateParts {
 }
 
 impl Gate {
-    pub async fn new(
-        GateParts { config, runs, servers, images, host, store, audit, accounts, drain, is_private }: GateParts,
-    ) -> Result<Arc<Self>> {
+    pub async fn new(parts: GateParts) -> Result<Arc<Self>> {
+        let GateParts {
+            config,
+            runs,
+            servers,
+            images,
+            egress,
+            host,
+            store,
+            audit,
+            accounts,
+            drain,
+            is_private,
+        } = parts;
         let start_token_source = runs.take_start_token_source();
         let start_token_source = start_token_source
             .ok_or_else(|| Error::new(Reason::Internal, "these Runs already have a gate"))?;
@@ -182,7 +207,10 @@ impl Gate {
             rate_limited_audit,
             reloading: Default::default(),
             ingester: Ingester::new(images.clone(), config.clone(), runs.disk_space_check()),
+            builder: Builder::new(images.clone(), config.clone(), runs.disk_space_check()),
+            image_slots: ImageSlots::new(host.cpus as usize),
             images,
+            egress,
             config,
             runs,
             servers,

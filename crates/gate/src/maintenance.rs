@@ -76,10 +76,15 @@ impl Gate {
         );
     }
 
-    /// Stops the MCP sessions, and saves usage and audit records before the daemon exits. Live Runs keep
-    /// running, and the next daemon adopts them.
+    /// Stops the MCP sessions and the steps of builds, and saves usage and audit records before the daemon
+    /// exits. Other Runs keep running, and the next daemon adopts them.
     pub async fn close(&self) {
         self.servers.stop_all().await;
+        for run in self.runs.all().iter().filter(|run| run.spec.is_build_step) {
+            if let Err(error) = run.destroy().await {
+                tracing::warn!(run = %run.id, "cannot destroy the Run of a build: {error}");
+            }
+        }
         if let Err(error) = self.accounts.save().await {
             tracing::warn!("cannot store what was spent: {error}");
         }

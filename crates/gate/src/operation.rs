@@ -12,6 +12,10 @@ use serde_json::{Value, json};
 use sandboxd_model::{Action, CallMode, CallSpec, Digest, Labels, Mount, RunSpec, SideEffect};
 use sandboxd_run::Run;
 
+/// What the policy sees as the `image` of a Run whose image the caller has made. No image can have this name,
+/// so the caller cannot choose a name that a rule trusts.
+const OWN_IMAGE: &str = "(own)";
+
 /// One action that a caller asks for.
 #[derive(Clone)]
 pub struct Operation {
@@ -38,6 +42,10 @@ pub struct Operation {
     /// Whether the new Run or the command may use setuid programs. A handler sets this if the profile or the
     /// Run allows them, and `admission` clears it if the policy does not.
     pub allow_setuid: bool,
+    /// Whether a build makes the request, for one of its steps. `admission` sets this for the policy.
+    pub in_build: bool,
+    /// Other requests whose effect this operation has, each with its arguments. The policy decides them too.
+    pub implied: Vec<(Action, Value)>,
     pub dry_run: bool,
 }
 
@@ -60,6 +68,8 @@ impl Operation {
             hidden_inputs_hash: Digest::default(),
             can_await_approval: true,
             allow_setuid: false,
+            in_build: false,
+            implied: Vec::new(),
             dry_run: false,
         }
     }
@@ -75,8 +85,8 @@ impl Operation {
 }
 
 /// Describes the Run that would be created, for the policy and an approver. `env` holds only the variables
-/// that the caller gave.
-pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
+/// that the caller gave. `has_own_image` says that the image is a tenant's or a build's.
+pub fn run_arguments(spec: &RunSpec, env: Value, has_own_image: bool) -> Value {
     let (granted, egress) = (&spec.granted, &spec.granted.egress);
     let mount =
         |mount: &Mount| json!({"source": mount.source, "target": mount.target, "writable": mount.writable});
@@ -107,7 +117,7 @@ pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
         "own_secrets": callers_secrets.collect::<Value>(),
         "labels": spec.labels,
         "env": env,
-        "user": spec.defaults.user,
+        "user": shown_user("", spec),
         "workdir": spec.defaults.workdir,
     });
     // A stored approval is bound to the exact JSON text. A field that is newer than some stored approvals is
@@ -118,7 +128,27 @@ pub fn run_arguments(spec: &RunSpec, env: Value) -> Value {
     if !spec.name.is_empty() {
         arguments["name"] = spec.name.clone().into();
     }
+    if has_own_image {
+        (arguments["image"], arguments["own_image"]) = (OWN_IMAGE.into(), spec.image.clone().into());
+    }
     arguments
+}
+
+/// Returns the user as the policy sees it. An empty `user` means the Run's default. A step without USER runs as
+/// uid 0, because its image may have no `/etc/passwd`, but a rule about the user `root` must apply to it.
+fn shown_user<'a>(user: &'a str, run: &'a RunSpec) -> &'a str {
+    let user = if user.is_empty() { &run.defaults.user } else { user };
+    if run.is_build_step && user == "0" { "root" } else { user }
+}
+
+/// Describes the request with which a caller could read every file of a Run.
+pub fn read_of_all_files() -> (Action, Value) {
+    (Action::ReadFile, json!({"operation": "pack", "path": "/", "user": "root"}))
+}
+
+/// Describes the request with which a caller could write any file of a Run.
+pub fn write_of_any_file() -> (Action, Value) {
+    (Action::WriteFile, json!({"operation": "unpack", "path": "/", "user": "root"}))
 }
 
 /// Describes a command with its Run's defaults applied, for the policy and an approver. A `workdir` that the
@@ -133,7 +163,7 @@ pub fn command_arguments(CallSpec { command, mode, timeout, .. }: &CallSpec, run
         // Cedar has only unordered sets, so a rule about the order of the arguments needs this string.
         "line": command.argv.join(" "),
         "env": BTreeMap::from_iter(env),
-        "user": if command.user.is_empty() { &run.defaults.user } else { &command.user },
+        "user": shown_user(&command.user, run),
         "workdir": if command.workdir.is_empty() { &run.defaults.workdir } else { &command.workdir },
         "session": command.session,
         "stdin": String::from_utf8_lossy(&command.stdin),

@@ -52,6 +52,8 @@ struct State {
     routing: Routing,
     /// Whether [`Gate::wait_until_unauthorized`] has ended the request.
     was_interrupted: AtomicBool,
+    /// Whether a build makes the request, for one of its steps.
+    is_in_build: bool,
 }
 
 impl Gate {
@@ -163,6 +165,7 @@ impl RequestContext {
             routing,
             skips_refusal_audit: false.into(),
             was_interrupted: false.into(),
+            is_in_build: false,
         }))
     }
 
@@ -179,14 +182,32 @@ impl RequestContext {
     /// Returns a context for a prerequisite of this request, such as pulling its image. The prerequisite has
     /// its own id and audit records.
     pub(super) fn for_prerequisite(&self) -> Self {
+        self.derive(self.audit_entry(""), false)
+    }
+
+    /// Returns a context for a request that this build makes. Its audit records name the build's id.
+    pub(super) fn for_build_step(&self) -> Self {
+        let AuditEntry { id, caller, tenant, step, trace, .. } = self.audit_entry("");
+        self.derive(
+            AuditEntry { caller, tenant, step, trace, ..AuditEntry::default() }.with("build", id),
+            true,
+        )
+    }
+
+    pub(super) fn is_in_build(&self) -> bool {
+        self.0.is_in_build
+    }
+
+    fn derive(&self, entry: AuditEntry, is_in_build: bool) -> Self {
         Self(Arc::new(State {
             caller: self.0.caller.clone(),
             credentials: self.credentials(),
-            entry: AuditEntry { id: random_id(), ..self.audit_entry("") }.into(),
+            entry: AuditEntry { id: random_id(), ..entry }.into(),
             arrival_time: self.0.arrival_time,
             routing: self.0.routing.clone(),
             skips_refusal_audit: false.into(),
             was_interrupted: false.into(),
+            is_in_build,
         }))
     }
 

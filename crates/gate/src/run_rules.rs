@@ -27,6 +27,10 @@ pub struct RunRequest {
     pub profile: String,
     pub backend: Option<BackendKind>,
     pub image: String,
+    /// Whether `image` is an image that the caller's tenant or a build has made, which needs no grant.
+    pub has_own_image: bool,
+    /// Whether the Run is for a step of a build.
+    pub is_build_step: bool,
     /// The name of the caller's snapshot from which the Run is copied, if any.
     pub snapshot: String,
     pub cpus: Option<f64>,
@@ -47,8 +51,21 @@ pub struct RunRequest {
 /// Checks that the caller may use the requested profile, and returns the Run's spec. The defaults that depend
 /// on the image are filled in later, by [`image_rules::apply_defaults`].
 pub fn validate(request: RunRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<RunSpec> {
+    let (name, profile) = find_profile(&request.profile, caller, config)?;
+    if !request.is_build_step {
+        return validate_with_profile(request, caller, (name, profile), config, host);
+    }
+    image_rules::check_may_build(caller, &name, profile)?;
+    // An image must depend on nothing but its Dockerfile, its context and its downloads.
+    let mut profile = profile.clone();
+    (profile.defaults.mounts, profile.call_defaults) = Default::default();
+    validate_with_profile(request, caller, (name, &profile), config, host)
+}
+
+/// Returns the name and the settings of a profile, if the caller may use it. An empty name means the default.
+pub fn find_profile<'a>(name: &str, caller: &Caller, config: &'a Config) -> Result<(String, &'a Profile)> {
     let profiles = &config.profiles;
-    let name = first_non_empty([&request.profile, DEFAULT_PROFILE]);
+    let name = first_non_empty([name, DEFAULT_PROFILE]);
     let profile = profiles.get(&name).ok_or_else(|| {
         let usable = profiles.iter().filter(|(_, profile)| config.may_use(profile, caller));
         let known = clip(&usable.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", "), 400);
@@ -57,7 +74,7 @@ pub fn validate(request: RunRequest, caller: &Caller, config: &Config, host: Hos
     config
         .check_caller(&format!("profiles.{name}"), profile, caller)
         .map_err(|problem| Error::for_field(Reason::ProfileNotAllowed, "profile", problem))?;
-    validate_with_profile(request, caller, (name, profile), config, host)
+    Ok((name, profile))
 }
 
 /// Like [`validate`], but takes the profile as an argument, and does not check whether the caller may use it.
@@ -74,7 +91,10 @@ pub fn validate_with_profile(
         let problem = "the profile asks for a microVM, and a jail is weaker; leave the backend out";
         return Err(Error::for_field(Reason::AboveProfileMax, "backend", problem));
     }
-    let image = image_rules::validate(&request.image, backend, caller, profile)?.to_string();
+    let image = match request.has_own_image {
+        true => request.image.clone(),
+        false => image_rules::validate(&request.image, backend, caller, profile)?.to_string(),
+    };
     if !request.name.is_empty() {
         check_run_name(&request.name, &config.node).map_err(|problem| Error::invalid("name", problem))?;
     }
@@ -106,13 +126,13 @@ pub fn validate_with_profile(
         allow_root: profile.allow_root,
         allow_setuid: false,
         allow_32_bit: profile.allow_32_bit,
-        is_build_step: false,
         granted,
         max: max.clone(),
         labels: request.labels,
         defaults,
         secrets,
         server: None,
+        is_build_step: request.is_build_step,
         needs_hold: false,
         broker_certificate: None,
         image_trust_variables: Default::default(),

@@ -162,10 +162,10 @@ impl Gate {
         }
     }
 
-    /// Finds a live Run in which the caller may act. Fails if the Run has ended or belongs to an MCP server.
+    /// Finds a live Run in which the caller may act. Fails if the Run has ended or is sealed.
     pub(super) async fn find_live_run(&self, context: &RequestContext, run_id: &str) -> Result<Arc<Run>> {
         match self.find_run(context, run_id).await? {
-            FoundRun::Live(run) => refuse_if_server_run(&run).map(|()| run),
+            FoundRun::Live(run) => refuse_if_sealed(context, &run).map(|()| run),
             FoundRun::Ended(record) => Err(record
                 .end
                 .map_or_else(|| run_not_found(run_id), |end| run::run_ended_error(&record.id, &end.cause))),
@@ -214,8 +214,12 @@ impl FoundRun {
 }
 
 /// Refuses access to an MCP server's Run. A caller who could act in that Run could use the server's mounts,
-/// egress and secrets for any command.
-pub(super) fn refuse_if_server_run(run: &Run) -> Result<()> {
+/// egress and secrets for any command. It also refuses access to a build's Run from outside the build, because
+/// the cached result of a step must come from its instruction alone.
+pub(super) fn refuse_if_sealed(context: &RequestContext, run: &Run) -> Result<()> {
+    if run.spec.is_build_step && !context.is_in_build() {
+        return Err(Error::for_field(Reason::RunSealed, "run_id", "it executes a step of a build"));
+    }
     let Some(server) = &run.spec.server else { return Ok(()) };
     let problem =
         format!("it belongs to the MCP server {0}; `sandboxd mcp logs {0}` shows its log", server.name);

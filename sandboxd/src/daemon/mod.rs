@@ -142,7 +142,7 @@ async fn build_gate(live_config: LiveConfig, state: StateDir, is_private: bool) 
     let runs = Runs::recover(
         config.node.clone(),
         backends,
-        egress,
+        egress.clone(),
         capacity,
         store.clone(),
         accounts.clone(),
@@ -156,6 +156,7 @@ async fn build_gate(live_config: LiveConfig, state: StateDir, is_private: bool) 
         runs,
         servers,
         images,
+        egress,
         host,
         store,
         audit,

@@ -50,8 +50,15 @@ impl AttributeUsage {
             let keys = BTreeSet::from_iter(paths.flat_map(|path| self.keys_in(&path)));
             record_type(keys.into_iter().map(|key| (key, kind.into())))
         };
-        let strings =
-            keys_of(&["context.labels", "context.arguments.labels", "context.arguments.env"], "String");
+        let strings = keys_of(
+            &[
+                "context.labels",
+                "context.arguments.labels",
+                "context.arguments.env",
+                "context.arguments.build_args",
+            ],
+            "String",
+        );
         let secrets = keys_of(&["context.arguments.own_secrets"], "SecretScope");
         let arguments = self.record_type_at(&["context".into(), "arguments".into()]);
         format!(

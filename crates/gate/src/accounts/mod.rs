@@ -172,13 +172,16 @@ impl Accounts {
     fn run_or_session(&self, name: &str) -> Arc<RunOrSession> {
         let mut runs_and_sessions = lock(&self.runs_and_sessions);
         runs_and_sessions.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let run_or_session = Arc::new(RunOrSession {
-                budget: BudgetTracker::for_run(),
-                seen_fingerprints: Mutex::default(),
-            });
+            let run_or_session = Arc::new(RunOrSession::new());
             runs_and_sessions.insert(name.into(), Arc::downgrade(&run_or_session));
             run_or_session
         })
+    }
+}
+
+impl RunOrSession {
+    fn new() -> Self {
+        Self { budget: BudgetTracker::for_run(), seen_fingerprints: Mutex::default() }
     }
 }
 

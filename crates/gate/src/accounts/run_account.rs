@@ -82,25 +82,37 @@ impl Accounting for Accounts {
 }
 
 impl Accounts {
+    /// Returns the auditor of the downloads that the daemon makes for one build. Together they have the budget
+    /// of one Run. `base_entry` identifies the build.
+    pub fn download_auditor(&self, base_entry: AuditEntry) -> Arc<dyn EgressAuditor> {
+        Arc::new(self.account_for(base_entry, Arc::new(RunOrSession::new()), None))
+    }
+
     fn account(&self, id: &RunId, owner: &str, spec: &RunSpec, quota_share: QuotaShare) -> RunAccount {
         let session = spec.server.as_ref().map(|server| server.session_id.clone()).unwrap_or_default();
+        let run_or_session = self.run_or_session(if session.is_empty() { id.as_str() } else { &session });
+        let (caller, tenant, run) = (owner.into(), spec.tenant.clone(), id.to_string());
+        let base_entry = AuditEntry { caller, tenant, run, session, ..AuditEntry::default() };
+        self.account_for(base_entry, run_or_session, Some(quota_share))
+    }
+
+    fn account_for(
+        &self,
+        base_entry: AuditEntry,
+        run_or_session: Arc<RunOrSession>,
+        quota_share: Option<QuotaShare>,
+    ) -> RunAccount {
         RunAccount {
             config: self.config.clone(),
             audit: self.audit.clone(),
-            tenant: self.tenant(&spec.tenant),
-            run_or_session: self.run_or_session(if session.is_empty() { id.as_str() } else { &session }),
-            base_entry: AuditEntry {
-                caller: owner.into(),
-                tenant: spec.tenant.clone(),
-                run: id.to_string(),
-                session,
-                ..AuditEntry::default()
-            },
-            quota_share: Some(quota_share).into(),
+            tenant: self.tenant(&base_entry.tenant),
+            run_or_session,
+            quota_share: quota_share.into(),
             counted_cpu: Mutex::default(),
             event_counter: Arc::default(),
             recording: Arc::default(),
-            metrics: COUNTERS.for_tenant(&spec.tenant),
+            metrics: COUNTERS.for_tenant(&base_entry.tenant),
+            base_entry,
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Evaluates the operator's Cedar policy for `admission`. An operation is allowed, is denied, or needs an
-//! approval. docs/policy.md describes what a rule can see, `values` converts the arguments for Cedar, and
-//! `setuid` decides whether a Run or a command may use setuid programs.
+//! approval. docs/policy.md describes what a rule can see, `values` converts the arguments for Cedar,
+//! `implied` handles operations that have the effect of other actions, and `setuid` decides whether a Run or
+//! a command may use setuid programs.
 
+mod implied;
 mod setuid;
 mod values;
 
@@ -14,6 +16,7 @@ use cedar_policy::{
     Request, RestrictedExpression as Expression,
 };
 
+pub use self::implied::decide_with_implied;
 pub use self::setuid::allows_setuid;
 use self::values::Converter;
 use super::operation::Operation;
@@ -41,7 +44,7 @@ pub struct ApprovalRequirement {
 
 /// Returns `None` if the operation is allowed, the requirement if it needs an approval, and an error if it is
 /// denied.
-pub fn decide(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalRequirement>> {
+fn decide(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalRequirement>> {
     // JSON keys that resemble one another matter only in a tool's arguments, because only those are parsed
     // again by another program.
     let no_keys = BTreeSet::new();
@@ -140,9 +143,10 @@ fn build_request(
         ("side_effect", text(&variant_name(operation.side_effect))),
         ("is_repeat", Expression::new_bool(*is_repeat)),
     ];
-    let allows_setuid = matches!(operation.action, Action::CreateRun | Action::Exec)
-        .then(|| ("allows_setuid", Expression::new_bool(operation.allow_setuid)));
-    let context = context.into_iter().chain(allows_setuid);
+    let flags = matches!(operation.action, Action::CreateRun | Action::Exec)
+        .then_some([("allows_setuid", operation.allow_setuid), ("in_build", operation.in_build)]);
+    let flags = flags.into_iter().flatten().map(|(name, value)| (name, Expression::new_bool(value)));
+    let context = context.into_iter().chain(flags);
     let context = Context::from_pairs(context.map(|(name, value)| (name.into(), value)))?;
     let request =
         Request::new(principal, uid("Action", &variant_name(operation.action))?, resource, context, None)?;

@@ -1,0 +1,84 @@
+//! Decides an operation that has the effect of other actions too. Committing a Run reads all its files, for
+//! example, so a policy that forbids reading them must not be bypassed that way. `admission` calls this file.
+
+use cedar_policy::{ActionConstraint, Authorizer};
+
+use super::values::Converter;
+use super::{ApprovalRequirement, PolicyInput, build_request, decide};
+use crate::operation::Operation;
+use sandboxd_config::Policy;
+use sandboxd_model::{Error, Result, variant_name};
+
+/// Like [`decide`], but the policy must also permit each of the operation's implied requests, unless a
+/// matching `permit` names the operation's own action.
+pub fn decide_with_implied(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalRequirement>> {
+    let mut requirement = decide(policy, input)?;
+    if input.operation.implied.is_empty() || is_permitted_by_name(policy, input) {
+        return Ok(requirement);
+    }
+    for (action, arguments) in &input.operation.implied {
+        let operation = &Operation { action: *action, ..input.operation.clone() };
+        let explain = |error: Error| {
+            let [own, implied] = [input.operation.action, *action].map(variant_name);
+            let message = format!("{own} has the effect of {implied}, and {}", error.message);
+            Error { message, ..error }
+        };
+        let implied = PolicyInput { operation, arguments: &arguments.to_string(), ..*input };
+        requirement = match (requirement, decide(policy, &implied).map_err(explain)?) {
+            (Some(one), Some(other)) if one.rules != other.rules => Some(ApprovalRequirement {
+                rules: format!("{}, {}", one.rules, other.rules),
+                reason: format!("{}; {}", one.reason, other.reason),
+            }),
+            (one, other) => one.or(other),
+        };
+    }
+    Ok(requirement)
+}
+
+fn is_permitted_by_name(policy: &Policy, input: &PolicyInput) -> bool {
+    let arguments = Converter::new(&Default::default()).convert(input.arguments);
+    let Ok((request, entities)) = build_request(input, arguments) else { return false };
+    // The policy has not denied the operation, so the rules that decide it here are all permits.
+    let response = Authorizer::new().is_authorized(&request, &policy.rules_without_asks, &entities);
+    let mut permits = response.diagnostics().reason().filter_map(|id| policy.rules.policy(id));
+    permits.any(|rule| rule.action_constraint() != ActionConstraint::Any)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::operation::read_of_all_files;
+    use sandboxd_model::{Action, Caller, Reason};
+
+    const NO_ROOT_READS: &str = r#"forbid(principal, action == Action::"read_file", resource)
+        when { context.arguments.user == "root" };"#;
+
+    /// Returns whether an export needs an approval under a policy with these rules and a general permit.
+    fn needs_approval(rules: &str) -> Result<bool, Reason> {
+        let rules = format!("permit(principal, action, resource); {rules}");
+        let policy = Policy::parse(rules.as_bytes(), &Default::default()).unwrap();
+        let operation =
+            Operation { implied: vec![read_of_all_files()], ..Operation::new(Action::ExportImage, "t", "p") };
+        let input = PolicyInput {
+            caller: &Caller::default(),
+            operation: &operation,
+            arguments: "{}",
+            is_repeat: false,
+        };
+        decide_with_implied(&policy, &input).map(|asks| asks.is_some()).map_err(|error| error.reason)
+    }
+
+    #[test]
+    fn a_rule_on_an_implied_action_applies_unless_a_permit_names_the_action() {
+        let named = r#"permit(principal, action == Action::"export_image", resource == Profile::"p");"#;
+        assert_eq!(needs_approval(""), Ok(false));
+        assert_eq!(needs_approval(NO_ROOT_READS), Err(Reason::PolicyDenied));
+        assert_eq!(needs_approval(&format!("@ask {NO_ROOT_READS}")), Ok(true));
+        assert_eq!(needs_approval(&format!("{NO_ROOT_READS} {named}")), Ok(false));
+        let for_another_profile = named.replace("\"p\"", "\"q\"");
+        assert_eq!(
+            needs_approval(&format!("{NO_ROOT_READS} {for_another_profile}")),
+            Err(Reason::PolicyDenied)
+        );
+    }
+}
