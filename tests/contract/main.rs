@@ -8,6 +8,7 @@
 mod access;
 mod bad_input;
 mod bounds;
+mod builds;
 mod calls;
 mod cli;
 mod egress;

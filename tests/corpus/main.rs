@@ -1,9 +1,10 @@
 //! Runs each payload of the hostile-payload corpus as one test. README.md explains the method.
 //!
-//! `payload.rs` loads the payloads. `archives.rs`, `egress.rs` and `mcp.rs` run those that need a special
-//! setup, and this file runs the rest against the canaries of `fixture.rs`.
+//! `payload.rs` loads the payloads. `archives.rs`, `builds.rs`, `egress.rs` and `mcp.rs` run those that need
+//! a special setup, and this file runs the rest against the canaries of `fixture.rs`.
 
 mod archives;
+mod builds;
 mod egress;
 mod fixture;
 mod mcp;
@@ -50,6 +51,9 @@ async fn check(payload: &Payload) -> Completion {
         return Completion::Completed;
     } else if payload.name.starts_with("archives::") {
         archives::check(payload);
+        return Completion::Completed;
+    } else if payload.name.starts_with("builds::") {
+        builds::check(payload);
         return Completion::Completed;
     } else if payload.name.starts_with("mcp::") {
         mcp::check(payload);

@@ -296,6 +296,7 @@ def test_a_snapshot_is_deleted_on_whichever_nodes_have_it(fleet, client):
     [
         "image pull example.com/some",
         "image import /dev/null some",
+        "image build --dry-run --tag some --file /dev/null /",
         "image prune",
         "image rm some",
         "mcp install kit",
@@ -342,6 +343,7 @@ def open_channel(fleet: Fleet) -> grpc.aio.Channel:
         "ApprovalService/ListApprovals",
         "ApprovalService/WatchApprovals",
         "ImageService/ListImages",
+        "ImageService/ExportImage",
         "AuditService/ReadAudit",
         "AuditService/VerifyAudit",
     ],

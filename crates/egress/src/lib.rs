@@ -12,6 +12,7 @@
 //! connection is going, and `proxy` connects through an upstream HTTP proxy. `meter` enforces the Run's caps,
 //! `denials` collects what was refused, and `auditor` is the interface to the gate. `vault` and `keyring`
 //! hold the Run's secrets. The inspector and the other parsers of the Run's bytes are in the `parsers` crate.
+//! `download` fetches a URL for a build, under the same rules.
 
 mod auditor;
 mod broker;
@@ -19,6 +20,7 @@ mod connection;
 mod denials;
 mod destination;
 mod dialer;
+mod download;
 mod gateway;
 mod handshake;
 mod keyring;

@@ -75,6 +75,14 @@ impl Denial {
     pub fn destination(&self) -> String {
         self.port.map_or(self.host.to_string(), |port| self.host.with_port(port))
     }
+
+    /// Describes the denial, and names the flag that would have prevented it, if there is one.
+    pub fn with_advice(&self) -> String {
+        match &self.missing_rule {
+            Some(rule) => format!("{self}; --allow {rule} would permit it"),
+            None => self.to_string(),
+        }
+    }
 }
 
 impl fmt::Display for Denial {

@@ -177,6 +177,11 @@ impl Runs {
         self.backends.check_and_fingerprint(spec).await.map(drop)
     }
 
+    /// Whether the host has the capacity for a Run with this spec now.
+    pub fn has_room_for(&self, owner: &str, spec: &RunSpec) -> bool {
+        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner)).is_ok()
+    }
+
     /// Creates a Run. If this future is dropped, the build still finishes, and the Run is then destroyed.
     pub async fn create(self: &Arc<Self>, new_run: NewRun, token: StartToken) -> Result<Arc<Run>> {
         let key = token.redeem(&new_run.spec)?.key;

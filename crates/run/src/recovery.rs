@@ -44,7 +44,9 @@ impl Runs {
             start_token_source: Mutex::new(Some(StartTokenSource(()))),
             live: Mutex::default(),
         });
-        let records = runs.store.running_runs().await?;
+        let mut records = runs.store.running_runs().await?;
+        // A build ends with its daemon, so the Run of its step is destroyed.
+        records.iter_mut().for_each(|record| record.is_being_destroyed |= record.spec.is_build_step);
         // This is read first, because `Backends::recover` removes the folders of dead Runs.
         let full_mounts = Vec::from_iter(records.iter().map(|record| {
             let mount = record.spec.granted.mounts.get(runs.backends.full_mount_index(&record.id)?)?;

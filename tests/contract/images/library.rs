@@ -102,7 +102,7 @@ async fn an_image_in_use_stays_through_a_restart_a_prune_and_its_replacement() {
     let run = daemon.client().create(request_for_image("own")).await.unwrap();
     daemon.kill();
     daemon.restart();
-    let (client, remove) = (daemon.client(), DeleteImageRequest { name: "own".into() });
+    let (client, remove) = (daemon.client(), DeleteImageRequest { name: "own".into(), ..Default::default() });
     assert_refused(
         client.images().delete_image(remove.clone()).await,
         Code::FailedPrecondition,

@@ -77,7 +77,7 @@ impl Tls {
         }
     }
 
-    pub(super) async fn connect(
+    pub(crate) async fn connect(
         &self,
         host: &Host,
         protocols: Vec<Vec<u8>>,
