@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{Gid, Mode, Uid, fchmod, fchown, fstat};
 use sandboxd_proto::marks;
 
-use super::paths::{make_real_folder, mark};
+use super::paths::{is_in_overlay, make_real_folder, mark};
 use super::trees::{attach, clone_tree};
 
 const WORKSPACE: &str = "/workspace";
@@ -23,6 +23,10 @@ pub fn prepare_writable_folders(user: (u32, u32), owner: (u32, u32), as_mounts: 
     for (path, needed_bits) in FOLDERS {
         let prepare = || -> io::Result<()> {
             let folder = make_real_folder(path)?;
+            // The copy of a microVM's snapshot has its mounts already, and one of them may be here.
+            if !is_in_overlay(&folder) {
+                return Ok(());
+            }
             let found = fstat(&folder)?;
             if path == WORKSPACE && (found.st_uid, found.st_gid) != owner {
                 fchown(&folder, Some(Uid::from_raw(owner.0)), Some(Gid::from_raw(owner.1)))?;

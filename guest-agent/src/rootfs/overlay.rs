@@ -46,11 +46,7 @@ pub fn mount_and_enter(
         attach(layer, top).context("attach a layer")?;
         top = layer;
     }
-    match make_folders(disk, top) {
-        Ok(()) | Err(Errno::EXIST) => {}
-        Err(error) => return Err(error).context("make the overlay's folders on the disk"),
-    }
-
+    make_folders(disk, top).context("make the overlay's folders on the disk")?;
     if layers.is_empty() {
         mkdirat(disk, EMPTY_LAYER, Mode::RWXU).context("make an empty layer")?;
     }

@@ -110,10 +110,14 @@ pub fn replace_file(folder: &OwnedFd, name: &str) -> io::Result<File> {
     Ok(openat(folder, name, flags, Mode::from_raw_mode(0o644))?.into())
 }
 
+pub fn is_in_overlay(file: impl AsFd) -> bool {
+    fstatfs(file).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+}
+
 /// Sets one of the [marks] on a file that was not opened with `O_PATH`. A file in a mount is the host's, and
 /// gets none.
 pub fn mark(file: impl AsFd, name: &str, value: impl AsRef<[u8]>) {
-    if fstatfs(&file).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC) {
+    if is_in_overlay(&file) {
         // The disk of a microVM's snapshot may be full, and its Run must still start.
         let _ = fsetxattr(file, name, value.as_ref(), XattrFlags::empty());
     }

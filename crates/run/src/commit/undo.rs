@@ -163,19 +163,22 @@ impl Cleaner<'_> {
 
     /// Gives a regular file shorter content. A file that had nothing else is reverted.
     fn shorten(&self, path: &Path, mut content: Vec<u8>) -> Result<()> {
+        let original = Node::find(self.image, path)?;
+        let old = original.as_ref().map(Node::read).transpose()?.flatten();
         // Before it appends, the agent ends the file's last line.
-        let old = Node::find(self.image, path)?.map(|old| old.read()).transpose()?.flatten();
         if old.as_deref().is_some_and(|old| content.strip_suffix(b"\n") == Some(old)) {
             content.pop();
         }
         let (node, length) = (self.get(path)?, content.len() as u64);
+        let original = original.filter(|_| old.as_ref() == Some(&content));
         // The rest is overwritten first, because it would otherwise stay in the layer's free blocks.
         content.resize(node.metadata.len() as usize, 0);
         let file = File::options().write(true).open(node.path())?;
         file.write_all_at(&content, 0)?;
         file.sync_data()?;
         file.set_len(length)?;
-        if length == 0 && old.is_none() { self.revert(path) } else { Ok(node.set_time(&node.metadata)?) }
+        node.set_time(&original.as_ref().unwrap_or(&node).metadata)?;
+        if length == 0 && old.is_none() { self.revert(path) } else { Ok(()) }
     }
 
     /// Puts back what the image has at `path`, which may be nothing. A folder with files in it stays.
