@@ -12,6 +12,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 use super::approvals::ApprovalsCommand;
 use super::audit::AuditArgs;
 use super::background::Job;
+use super::build::BuildArgs;
 use super::call::ExecArgs;
 use super::config::ConfigCommand;
 use super::copy::CopyArgs;
@@ -31,6 +32,7 @@ Examples:
   sandboxd run -- python3 -c 'print(6*7)'
   sandboxd run --project=rw --memory 2G --timeout 10m -- make test
   sandboxd run --image node:24 -- node --version
+  sandboxd build -t tools --allow example.com . && sandboxd run --image tools -- make
   sandboxd run --allow api.example.com --secret TOKEN@api.example.com -- python3 client.py
   sandboxd create --name dev && sandboxd exec -it dev -- bash
   sandboxd mcp run notes
@@ -148,7 +150,7 @@ pub enum Command {
         #[arg(long)]
         all_users: bool,
     },
-    /// Pull, import, list and remove images
+    /// Pull, build, import, export, list and remove images
     Image(ImageArgs),
     /// List images, as `image ls` does
     Images {
@@ -163,6 +165,13 @@ pub enum Command {
         args: PullArgs,
         #[command(flatten)]
         daemon: PrivateDaemonFlags,
+    },
+    /// Build an image from a Dockerfile, as `image build` does
+    Build {
+        #[command(flatten)]
+        daemon: PrivateDaemonFlags,
+        #[command(flatten)]
+        args: Box<BuildArgs>,
     },
     /// Run and manage stdio MCP servers, each in its own Run
     #[command(subcommand)]

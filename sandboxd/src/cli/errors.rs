@@ -20,6 +20,7 @@ pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
     ("after_seq", "--after-seq"),
     ("approval_id", "ID"),
     ("backend", "--backend"),
+    ("build_args", "--build-arg"),
     ("call_id", "CALL"),
     ("caller", "--caller"),
     ("caps.cpus", "--cpus"),
@@ -71,6 +72,8 @@ pub const FLAG_FOR_FIELD: &[(&str, &str)] = &[
     ("since_time", "--since"),
     ("snapshot", "--snapshot"),
     ("step", "SANDBOXD_STEP"),
+    ("step_timeout", "--timeout"),
+    ("target", "--target"),
     ("tenant", "--tenant"),
     ("trace_id", "--trace"),
     ("ttl", "--ttl"),
@@ -102,12 +105,12 @@ pub fn with_flag(status: Status, fields: &[&str], flag: &str) -> anyhow::Error {
     about_flag.map(|(_, problem)| anyhow!("{flag}: {problem}")).unwrap_or_else(|| status.into())
 }
 
-/// Returns the flag that sets `field`. For a variable or a label, the flag is followed by its name.
+/// Returns the flag that sets `field`. For a key of a map, the flag is followed by that key.
 fn flag_for(field: &str) -> Option<String> {
     let find = |path: &str| FLAG_FOR_FIELD.iter().find(|(known, _)| *known == path).map(|(_, flag)| *flag);
     // A map's key is the user's own text, which may contain brackets.
     if let Some((map, key)) = field.strip_suffix(']').and_then(|rest| rest.split_once('['))
-        && let Some(flag @ ("--env" | "--label")) = find(map)
+        && let Some(flag @ ("--env" | "--label" | "--build-arg")) = find(map)
     {
         return Some(format!("{flag} {key}"));
     }

@@ -45,18 +45,8 @@ pub struct RunFlags {
     /// Create the Run as a copy of one of your snapshots. The snapshot's caps and mounts become the defaults
     #[arg(long, value_name = "NAME", conflicts_with = "image", value_parser = NonEmptyStringValueParser::new())]
     pub snapshot: Option<String>,
-    /// The CPU cap, in cores, such as 0.5
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub cpus: Option<f64>,
-    /// The memory cap, such as 256M
-    #[arg(short, long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
-    pub memory: Option<u64>,
-    /// The disk cap, such as 1G
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
-    pub disk: Option<u64>,
-    /// The cap on the number of processes and threads
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub pids: Option<i64>,
+    #[command(flatten)]
+    pub caps: CapFlags,
     /// How long the Run lives before it is destroyed, such as 10m
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     pub ttl: Option<Duration>,
@@ -77,6 +67,23 @@ pub struct RunFlags {
     /// Add a label to the Run; repeatable
     #[arg(long, value_name = "K=V", value_parser = parse_pair)]
     pub label: Vec<(String, String)>,
+}
+
+/// The flags that set a Run's caps, shared by [`RunFlags`] and `image build`.
+#[derive(Args, Default)]
+pub struct CapFlags {
+    /// The CPU cap, in cores, such as 0.5
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    cpus: Option<f64>,
+    /// The memory cap, such as 256M
+    #[arg(short, long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    memory: Option<u64>,
+    /// The disk cap, such as 1G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
+    disk: Option<u64>,
+    /// The cap on the number of processes and threads
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pids: Option<i64>,
 }
 
 /// The flag that `run` and `create` have for forwarding ports into the new Run.
@@ -201,6 +208,13 @@ impl From<ContextFlags> for v1::CallDefaults {
     }
 }
 
+impl From<CapFlags> for v1::Caps {
+    fn from(CapFlags { cpus, memory, disk, pids }: CapFlags) -> Self {
+        let [memory_bytes, disk_bytes] = [memory, disk].map(|size| size.map(|bytes| bytes as i64));
+        Self { cpus, memory_bytes, disk_bytes, pids }
+    }
+}
+
 impl RunFlags {
     pub fn into_request(self, mut defaults: v1::CallDefaults) -> anyhow::Result<v1::CreateRunRequest> {
         let mut mounts = Vec::new();
@@ -218,20 +232,14 @@ impl RunFlags {
             }
             mounts.push(mount);
         }
-        let backend = match self.backend {
-            None => v1::Backend::Unspecified,
-            Some(Backend::Jail) => v1::Backend::Jail,
-            Some(Backend::Microvm) => v1::Backend::Microvm,
-        };
-        let [memory_bytes, disk_bytes] = [self.memory, self.disk].map(|size| size.map(|bytes| bytes as i64));
         let (egress, secrets) = self.egress.into_proto()?;
         Ok(v1::CreateRunRequest {
             name: self.name.unwrap_or_default(),
             profile: self.profile.unwrap_or_default(),
-            backend: backend.into(),
+            backend: to_proto_backend(self.backend).into(),
             image: self.image.unwrap_or_default(),
             snapshot: self.snapshot.unwrap_or_default(),
-            caps: Some(v1::Caps { cpus: self.cpus, memory_bytes, disk_bytes, pids: self.pids }),
+            caps: Some(self.caps.into()),
             ttl: self.ttl.map(to_proto_duration),
             mounts,
             defaults: Some(defaults),
@@ -240,6 +248,14 @@ impl RunFlags {
             secrets,
             ..Default::default()
         })
+    }
+}
+
+pub fn to_proto_backend(backend: Option<Backend>) -> v1::Backend {
+    match backend {
+        None => v1::Backend::Unspecified,
+        Some(Backend::Jail) => v1::Backend::Jail,
+        Some(Backend::Microvm) => v1::Backend::Microvm,
     }
 }
 

@@ -1,7 +1,8 @@
-//! `sandboxd image`, `images` and `pull`: pulls, imports, lists, inspects and removes images.
+//! `sandboxd image` and its short forms `images`, `pull` and `build`. The work of `image build` is in `build`,
+//! and that of `image export` in `image_export`.
 //!
-//! These commands start a private daemon if no daemon is running. The doc comments on the clap variants and
-//! fields are the `--help` text.
+//! These commands start a private daemon if no daemon is running, except `image commit`, which needs a Run.
+//! The doc comments on the clap variants and fields are the `--help` text.
 
 use std::fs::File;
 use std::future::ready;
@@ -11,16 +12,19 @@ use std::process::{Command, Stdio};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand, ValueHint};
 use futures_util::{StreamExt, stream};
 use sandboxd_proto::v1::{self, import_image_request};
 
+use super::build::{BuildArgs, build};
 use super::client::Client;
 use super::flags::ListingFlags;
+use super::image_export::export;
 use super::private_daemon::PrivateDaemonFlags;
 use super::requests::{all_pages, remove_each};
 use super::upload_stream::{finish_upload, stream_from_writer};
-use super::{json, print_line, print_notice, progress, table};
+use super::{json, print_line, print_notice, progress, run_lookup, table};
 
 #[derive(Args)]
 pub struct ImageArgs {
@@ -42,6 +46,14 @@ pub struct PullArgs {
     password_stdin: bool,
 }
 
+/// The flag with which an admin selects one of a tenant's own images.
+#[derive(Args)]
+pub struct TenantFlag {
+    /// As an admin, use this tenant's image of that name instead of the shared one
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    tenant: Option<String>,
+}
+
 #[derive(Subcommand)]
 pub enum ImageCommand {
     /// Download or update an image from a registry, and print its name and digest
@@ -55,28 +67,59 @@ pub enum ImageCommand {
         /// is imported
         name: String,
     },
-    /// List the pulled and imported images
+    /// Build an image from a Dockerfile, and print its name and digest
+    ///
+    /// Each RUN step is a call in a new Run, which has no network unless you or the profile allow a host.
+    /// Progress and the steps' output go to stderr.
+    Build(Box<BuildArgs>),
+    /// Save a Run's files as an image, and print its name and digest
+    ///
+    /// The image has the config of the Run's image, and nothing from the Run's mounts. The Run continues.
+    Commit {
+        /// The Run's name, its id, or the start of its id
+        run: String,
+        /// The name to give the image
+        name: String,
+    },
+    /// Write an image as an OCI archive, which `image import`, skopeo and podman can read
+    Export {
+        /// The image's name
+        name: String,
+        /// The tar file to write, or - for stdout. An existing file is replaced once the export is complete
+        #[arg(value_hint = ValueHint::FilePath)]
+        path: PathBuf,
+        #[command(flatten)]
+        owner: TenantFlag,
+    },
+    /// List the stored images
     Ls(ListingFlags),
     /// Print an image as JSON
     Inspect {
         /// The image's name
         name: String,
+        #[command(flatten)]
+        owner: TenantFlag,
     },
     /// Remove images that no Run, pool or snapshot uses
     Rm {
         /// The names of the images
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
+        #[command(flatten)]
+        owner: TenantFlag,
     },
-    /// Remove every pulled image that no Run, pool or snapshot uses
+    /// Remove every pulled image that no Run, pool or snapshot uses, and the cached steps of builds
     Prune {
-        /// Also remove unused imported images
+        /// Also remove the unused images that were imported, built or committed
         #[arg(short, long)]
         all: bool,
     },
 }
 
 pub async fn dispatch(command: ImageCommand, daemon: PrivateDaemonFlags) -> Result<i32> {
+    if matches!(command, ImageCommand::Commit { .. }) {
+        Client::connect().await?;
+    }
     let mut removal_status = 0;
     let work = async |client: &Client| match command {
         ImageCommand::Pull(PullArgs { name, username, password_stdin }) => {
@@ -92,17 +135,34 @@ pub async fn dispatch(command: ImageCommand, daemon: PrivateDaemonFlags) -> Resu
             )
         }
         ImageCommand::Import { path, name } => import(client, path, name).await,
+        ImageCommand::Build(args) => build(client, *args).await?.as_ref().map_or(Ok(()), print_pinned_name),
+        ImageCommand::Commit { run, name } => {
+            let request = v1::CommitImageRequest { run_id: run_lookup::whole_id(client, run).await?, name };
+            print_pinned_name(
+                &client.images().commit_image(request).await?.into_inner().image.unwrap_or_default(),
+            )
+        }
+        ImageCommand::Export { name, path, owner } => {
+            export(client, v1::ExportImageRequest { name, tenant: owner.tenant.unwrap_or_default() }, &path)
+                .await
+        }
         ImageCommand::Ls(flags) => list(client, flags).await,
-        ImageCommand::Inspect { name } => {
+        ImageCommand::Inspect { name, owner } => {
             let response = client
                 .images()
-                .get_image(v1::GetImageRequest { name, ..Default::default() })
+                .get_image(v1::GetImageRequest {
+                    name,
+                    tenant: owner.tenant.unwrap_or_default(),
+                    ..Default::default()
+                })
                 .await?
                 .into_inner();
             Ok(print_line(format_args!("{:#}", json::image(&response.image.unwrap_or_default())))?)
         }
-        ImageCommand::Rm { names } => {
-            let remove = async |name| client.images().delete_image(v1::DeleteImageRequest { name }).await;
+        ImageCommand::Rm { names, owner } => {
+            let request =
+                |name| v1::DeleteImageRequest { name, tenant: owner.tenant.clone().unwrap_or_default() };
+            let remove = async |name| client.images().delete_image(request(name)).await;
             removal_status = remove_each(names, remove).await;
             Ok(())
         }
@@ -201,8 +261,9 @@ async fn list(client: &Client, flags: ListingFlags) -> Result<()> {
     } else if flags.quiet {
         return Ok(images.iter().try_for_each(|image| print_line(&image.name))?);
     } else if images.is_empty() && io::stderr().is_terminal() {
-        print_notice("note: only pulled and imported images are listed; the image \"host\" is built in");
+        print_notice("note: only stored images are listed; the image \"host\" is built in");
     }
+    let has_tenants = images.iter().any(|image| !image.tenant.is_empty());
     let row = |image: v1::Image| {
         let time = image.create_time.and_then(|time| SystemTime::try_from(time).ok());
         let time = time.map(|time| humantime::format_rfc3339_seconds(time).to_string());
@@ -211,8 +272,11 @@ async fn list(client: &Client, flags: ListingFlags) -> Result<()> {
             image.digest.chars().take("sha256:".len() + 12).collect(),
             table::size(image.size_bytes),
             image.users.to_string(),
-            format!("{} {}", if image.pulled { "pulled" } else { "imported" }, time.unwrap_or_default()),
+            format!("{} {}", if image.pulled { "pulled" } else { "local" }, time.unwrap_or_default()),
+            if has_tenants { table::or_dash(&image.tenant) } else { String::new() },
         ]
     };
-    Ok(table::print(["IMAGE", "DIGEST", "SIZE", "USED BY", "ADDED"], images.into_iter().map(row))?)
+    // The last column stays empty on a host where all names are shared.
+    let heading = ["IMAGE", "DIGEST", "SIZE", "USED BY", "ADDED", if has_tenants { "TENANT" } else { "" }];
+    Ok(table::print(heading, images.into_iter().map(row))?)
 }

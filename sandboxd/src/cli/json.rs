@@ -96,6 +96,10 @@ pub fn image(image: &v1::Image) -> Value {
         "workdir": defaults.workdir,
         "entrypoint": image.entrypoint,
         "cmd": image.cmd,
+        "tenant": image.tenant,
+        "labels": image.labels,
+        "exposed_ports": image.exposed_ports,
+        "volumes": image.volumes,
     })
 }
 

@@ -2,7 +2,8 @@
 //!
 //! `args` defines the command line, and [`main`] parses it and calls the module for that command. Most
 //! modules are named after their command. `one_shot` has `run`; `call` has `exec`, `logs` and `cancel`; and
-//! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. The other modules are shared:
+//! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. `images` has `image`, with the help of `build` and
+//! `image_export`. The other modules are shared:
 //! - `flags` and `egress` have the flags that several commands take. `mount_flags`, `project`, `env_file` and
 //!   `ports` interpret some of them, and `credentials` guesses which variables hold a credential.
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
@@ -20,6 +21,7 @@ mod approvals;
 mod args;
 mod audit;
 mod background;
+mod build;
 mod call;
 mod client;
 mod completion;
@@ -40,6 +42,7 @@ mod follow;
 mod forward;
 mod git_filter;
 mod hold;
+mod image_export;
 mod images;
 mod interrupts;
 mod json;
@@ -160,6 +163,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Image(args) => return images::dispatch(args.command, args.daemon).await,
         Command::Images { args, daemon } => return images::dispatch(ImageCommand::Ls(args), daemon).await,
         Command::Pull { args, daemon } => return images::dispatch(ImageCommand::Pull(args), daemon).await,
+        Command::Build { args, daemon } => return images::dispatch(ImageCommand::Build(args), daemon).await,
         Command::Mcp(command) => return mcp::dispatch(command).await,
         Command::Approvals { command } => approvals::dispatch(&client().await?, command).await?,
         Command::Audit(args) => audit::dispatch(args).await?,

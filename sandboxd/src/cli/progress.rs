@@ -1,4 +1,4 @@
-//! The progress bar of `cp`, `image pull` and `image import`. It is drawn on stderr, and only on a terminal.
+//! The progress bar of `cp` and of the `image` commands. It is drawn on stderr, and only on a terminal.
 
 use std::sync::Mutex;
 

@@ -1,5 +1,5 @@
-//! Adapts code that writes to a blocking `io::Write` into an async stream of chunks, for the uploads of `cp`
-//! and `image import`.
+//! Adapts code that writes to a blocking `io::Write` into an async stream of chunks, for the uploads of `cp`,
+//! `image import` and `image build`.
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;

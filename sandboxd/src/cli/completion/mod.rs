@@ -47,7 +47,9 @@ fn with_candidates(command: Command, parent: &str) -> Command {
             }
             (_, _, "run" | "runs") => candidates::runs,
             (_, _, "image") => candidates::images_and_host,
-            ("image", "inspect" | "rm", "name" | "names") | (_, "pull", "name") => candidates::images,
+            ("image", "inspect" | "rm" | "export", "name" | "names") | (_, "pull", "name") => {
+                candidates::images
+            }
             (_, _, "snapshot") | ("snapshot", "rm", "names") => candidates::snapshots,
             _ => return argument,
         };
