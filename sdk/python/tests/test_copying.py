@@ -68,6 +68,14 @@ def test_a_tree_with_special_files_and_read_only_folders_is_copied_twice(run, to
     assert [path.stat().st_mtime for path in (out, out / "ro")] == [1e9, 1e9]
 
 
+def test_a_single_file_keeps_its_modification_time(run, tool, tmp_path):
+    (tmp_path / "in").write_text("text")
+    os.utime(tmp_path / "in", (1e9, 1e9))
+    tool(run).upload(tmp_path / "in", "file")
+    tool(run).download("file", tmp_path / "out")
+    assert (run.files.stat("file").modify_time.seconds, (tmp_path / "out").stat().st_mtime) == (1e9, 1e9)
+
+
 def test_a_sparse_file_fits_on_a_disk_that_is_smaller_than_its_length(client, tool, tmp_path):
     with (tmp_path / "sparse").open("wb") as file:
         os.pwrite(file.fileno(), b"end", 300 << 20)

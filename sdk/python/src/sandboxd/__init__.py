@@ -16,7 +16,7 @@ from sandboxd._aio.mcp import AsyncMcpSession, Tool, ToolEnding, ToolResult
 from sandboxd._aio.run import AsyncRun
 from sandboxd._blocking import Call, Client, Files, Forward, McpSession, Run
 from sandboxd._keys import stable_key, step
-from sandboxd._options import CallOptions, ClientOptions, Mount, RunOptions, Secret
+from sandboxd._options import BuildOptions, CallOptions, ClientOptions, Mount, RunOptions, Secret
 from sandboxd._results import Chunk, Ending, Output, Result
 from sandboxd.errors import Error
 
@@ -27,6 +27,7 @@ __all__ = [
     "AsyncForward",
     "AsyncMcpSession",
     "AsyncRun",
+    "BuildOptions",
     "Call",
     "CallOptions",
     "Chunk",

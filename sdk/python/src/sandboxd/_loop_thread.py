@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import concurrent.futures
+import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -59,6 +60,10 @@ def run_blocking(work: Awaitable[T], undo: Callable[[T], Awaitable[object]] | No
     raised at once. If the work finished before the cancellation reached it, `undo` is called with the result,
     which the caller will never receive.
     """
+    if asyncio._get_running_loop() is _get_loop():
+        if inspect.iscoroutine(work):
+            work.close()
+        raise RuntimeError("a `progress` callback cannot call a blocking method, which would wait forever")
     background = _BackgroundTask(work)
     try:
         task = background.finished.result()

@@ -1,9 +1,10 @@
 """The keyword arguments of the public methods. `_requests` converts them to protobuf messages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
+from sandboxd import v1
 from sandboxd._arguments import LocalPath, Port, RunPath, Seconds, Size
 
 Command = RunPath | Sequence[RunPath]
@@ -96,6 +97,36 @@ class RunOptions(TypedDict, total=False):
     workdir: RunPath | None
     key: str | None
     """An idempotency key of your own. It lasts for as long as the operator retains keys."""
+
+
+class BuildOptions(TypedDict, total=False):
+    """The keyword arguments of `Client.build_image`. Those from `profile` on apply to each RUN step."""
+
+    dockerfile: LocalPath | None
+    """The path of the Dockerfile. The default is Dockerfile or Containerfile in the context."""
+    dockerfile_text: str | bytes | None
+    """The content of the Dockerfile, instead of its path."""
+    build_args: Mapping[str, RunPath] | None
+    target: str | None
+    """The stage to build. The default is the last stage."""
+    no_cache: bool
+    progress: Callable[[v1.BuildImageResponse], object] | None
+    """A function that is called with each message that has a `step`, some `output` or a `warning`.
+
+    It runs on the client's event loop, so it must not block, but it may be async. An exception from it
+    cancels the build.
+    """
+    profile: str | None
+    backend: Literal["jail", "microvm"] | None
+    cpus: float | str | None
+    memory: Size | None
+    disk: Size | None
+    pids: int | str | None
+    timeout: Seconds | None
+    allow: Sequence[str]
+    """The hosts that a step may connect to, and from which ADD may download."""
+    host_ports: Sequence[Port]
+    secrets: Sequence[str | Secret]
 
 
 class CallOptions(TypedDict, total=False):

@@ -22,7 +22,7 @@ from sandboxd._arguments import (
     to_text,
     wrong_type,
 )
-from sandboxd._options import CallOptions, Mount, RunOptions, Secret
+from sandboxd._options import BuildOptions, CallOptions, Mount, RunOptions, Secret
 
 BACKENDS = {"jail": v1.BACKEND_JAIL, "microvm": v1.BACKEND_MICROVM}
 MOUNT_MODES = ("ro", "rw", "rw,commit")
@@ -37,21 +37,13 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
     """Builds the request. The key is only checked here, because `Connection.set_key` sets it."""
     reject_unknown_options(options, RunOptions.__annotations__)
     optional(to_text, "key", options.get("key"))
-    backend = optional(to_text, "backend", options.get("backend"))
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"there is no backend {backend!r}; use jail or microvm")
     return v1.CreateRunRequest(
         name=_text(options, "name"),
         profile=_text(options, "profile"),
-        backend=BACKENDS[backend] if backend else v1.BACKEND_UNSPECIFIED,
+        backend=_to_backend(options),
         image=_text(options, "image"),
         snapshot=_text(options, "snapshot"),
-        caps=v1.Caps(
-            cpus=optional(to_number, "cpus", options.get("cpus")),
-            memory_bytes=optional(to_size, "memory", options.get("memory")),
-            disk_bytes=optional(to_size, "disk", options.get("disk")),
-            pids=optional(to_count, "pids", options.get("pids")),
-        ),
+        caps=_to_caps(options),
         ttl=optional(to_duration, "ttl", options.get("ttl")),
         mounts=to_list(_to_mount, "mounts", options.get("mounts")),
         labels=to_mapping("labels", options.get("labels")),
@@ -61,11 +53,27 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
             workdir=optional(to_run_path, "workdir", options.get("workdir")) or "",
         ),
         fallback_user=_text(options, "fallback_user"),
-        egress=v1.Egress(
-            allow=to_list(to_text, "allow", options.get("allow")),
-            host_ports=to_list(to_port, "host_ports", options.get("host_ports")),
-        ),
+        egress=_to_egress(options),
         secrets=to_list(_to_secret, "secrets", options.get("secrets"), is_secret=True),
+    )
+
+
+def to_build_start(name: object, options: BuildOptions) -> v1.BuildImageRequest.Start:
+    """Builds the first message of a build, without the Dockerfile."""
+    reject_unknown_options(options, BuildOptions.__annotations__)
+    if (progress := options.get("progress")) is not None and not callable(progress):
+        raise wrong_type("progress", "a function", progress)
+    return v1.BuildImageRequest.Start(
+        name=to_text("name", name),
+        build_args=to_mapping("build_args", options.get("build_args")),
+        target=_text(options, "target"),
+        profile=_text(options, "profile"),
+        backend=_to_backend(options),
+        caps=_to_caps(options),
+        egress=_to_egress(options),
+        secrets=to_list(_to_secret, "secrets", options.get("secrets"), is_secret=True),
+        step_timeout=optional(to_duration, "timeout", options.get("timeout")),
+        no_cache=to_flag("no_cache", options.get("no_cache")),
     )
 
 
@@ -97,6 +105,29 @@ def to_command(command: object, options: CallOptions) -> v1.Command:
 def _text(options: Mapping[str, object], name: str) -> str:
     """Returns a text option, or an empty string if it was left out."""
     return optional(to_text, name, options.get(name)) or ""
+
+
+def _to_backend(options: Mapping[str, object]) -> "v1.Backend.ValueType":
+    backend = optional(to_text, "backend", options.get("backend"))
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"there is no backend {backend!r}; use jail or microvm")
+    return BACKENDS[backend] if backend else v1.BACKEND_UNSPECIFIED
+
+
+def _to_caps(options: Mapping[str, object]) -> v1.Caps:
+    return v1.Caps(
+        cpus=optional(to_number, "cpus", options.get("cpus")),
+        memory_bytes=optional(to_size, "memory", options.get("memory")),
+        disk_bytes=optional(to_size, "disk", options.get("disk")),
+        pids=optional(to_count, "pids", options.get("pids")),
+    )
+
+
+def _to_egress(options: Mapping[str, object]) -> v1.Egress:
+    return v1.Egress(
+        allow=to_list(to_text, "allow", options.get("allow")),
+        host_ports=to_list(to_port, "host_ports", options.get("host_ports")),
+    )
 
 
 def _to_argv(command: object) -> list[str]:

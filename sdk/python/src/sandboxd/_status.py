@@ -22,6 +22,8 @@ BY_REASON: dict[str, type[errors.Error]] = {
     "HOST_FULL": errors.HostFull,
     "RUN_ENDED": errors.RunEnded,
     "APPROVAL_REQUIRED": errors.ApprovalRequired,
+    "BAD_DOCKERFILE": errors.BadDockerfile,
+    "BUILD_STEP_FAILED": errors.BuildFailed,
     "FILE_NOT_FOUND": errors.FileNotFound,
     "FILE_EXISTS": errors.FileExists,
     "FILE_PERMISSION_DENIED": errors.FilePermissionDenied,

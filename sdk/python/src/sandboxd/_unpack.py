@@ -2,9 +2,10 @@
 
 import errno
 import os
+import stat
 import tarfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -93,6 +94,19 @@ def set_time(path: Path, seconds: float) -> None:
     """Sets a file's access and modification times. A time that this machine cannot store is ignored."""
     with suppress(OverflowError, OSError):
         os.utime(path, (seconds, seconds))
+
+
+@contextmanager
+def made_writable(folder: Path) -> Iterator[None]:
+    """Makes a read-only folder writable for its owner, until the `with` block ends."""
+    with ExitStack() as restore:
+        # If the mode cannot be changed, the error comes from the first write.
+        with suppress(OSError):
+            if not os.access(folder, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+                mode = stat.S_IMODE(folder.stat().st_mode)
+                folder.chmod(mode | stat.S_IWUSR)
+                restore.callback(folder.chmod, mode)
+        yield
 
 
 def _write_extents(

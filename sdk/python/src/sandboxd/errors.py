@@ -77,6 +77,26 @@ class ApprovalRequired(FailedPrecondition):
         return self.metadata["approval_id"]
 
 
+class BuildError(Error):
+    """The base class of the errors that a Dockerfile causes."""
+
+    @property
+    def line(self) -> int | None:
+        """The line of the Dockerfile that caused the error, or None if no single line did."""
+        return int(self.metadata["line"]) if "line" in self.metadata else None
+
+
+class BadDockerfile(BuildError, InvalidArgument):
+    """The Dockerfile is malformed, or uses something that sandboxd does not support."""
+
+
+class BuildFailed(BuildError, FailedPrecondition):
+    """A step of a build has failed."""
+
+    output: str = ""
+    """The step's stdout and stderr. If they exceed 1 MiB, a line in the middle says how much is left out."""
+
+
 class Unavailable(Error):
     """The daemon, or a service that the daemon needs, is not available."""
 

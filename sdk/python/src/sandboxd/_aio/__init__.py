@@ -3,5 +3,6 @@
 The public classes are in `client`, `run`, `call`, `files`, `forward` and `mcp`. They send their requests
 through `connection`, which owns the gRPC channel and the retry rules, and which takes the address and the
 credentials from `endpoint`. `output`, `stdin` and `upload` transfer bytes in a way that survives a broken
-connection. `tasks` makes cleanup survive cancellation, and `fleet` has what is needed only behind a proxy.
+connection. `images` and `build` do the work of the client's methods for images. `tasks` makes cleanup survive
+cancellation, and `fleet` has what is needed only behind a proxy.
 """

@@ -5,16 +5,31 @@ import os
 import random
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Unpack
 
 from sandboxd import errors, v1
+from sandboxd._aio import images
+from sandboxd._aio.build import build
 from sandboxd._aio.connection import Connection
 from sandboxd._aio.fleet import delete_snapshot, list_on_all_nodes
 from sandboxd._aio.mcp import AsyncMcpSession
 from sandboxd._aio.run import AsyncRun
 from sandboxd._aio.tasks import Resource, opening_for_with_block, returns_resource, run_shielded
-from sandboxd._arguments import RunPath, Seconds, to_flag, to_mapping, to_seconds, to_text
-from sandboxd._options import ClientOptions, RunOptions
+from sandboxd._arguments import (
+    LocalPath,
+    RunPath,
+    Seconds,
+    optional,
+    to_flag,
+    to_local_path,
+    to_mapping,
+    to_seconds,
+    to_secret_text,
+    to_text,
+)
+from sandboxd._options import BuildOptions, ClientOptions, RunOptions
 from sandboxd._requests import to_run_request
 
 # The refusals that `create_run` can wait out, because they end soon or when other Runs end. An exhausted
@@ -111,6 +126,78 @@ class AsyncClient(Resource):
         """
         await delete_snapshot(self._connection, to_text("name", name))
 
+    async def pull_image(
+        self, name: str, *, username: str | None = None, password: str | None = None
+    ) -> v1.Image:
+        """Downloads or updates an image from a registry. Only an admin may do so.
+
+        `username` and `password` default to the operator's login for that registry.
+        """
+        request = v1.PullImageRequest(
+            name=to_text("name", name),
+            username=optional(to_text, "username", username) or "",
+            password=optional(to_secret_text, "password", password) or "",
+        )
+        return await images.pull(self._connection, request)
+
+    async def import_image(self, path: LocalPath, name: str) -> v1.Image:
+        """Imports a tar file as the image `name`. Only an admin may do so.
+
+        The file is an OCI archive, the output of `docker save`, or a root filesystem. It may be compressed.
+        """
+        source = Path(to_local_path("path", path))
+        return await images.import_archive(self._connection, source, to_text("name", name))
+
+    async def build_image(
+        self, name: str, context: LocalPath | None = None, **options: Unpack[BuildOptions]
+    ) -> v1.Image:
+        """Builds the image `name` from a Dockerfile. See `BuildOptions` for the options.
+
+        `context` is the folder whose files COPY and ADD can use. Without it, the context is empty.
+
+        Raises `BadDockerfile` before the first step if the Dockerfile cannot be built, and `BuildFailed` if a
+        step fails. An interrupt cancels the build.
+        """
+        return await build(self._connection, name, context, options, dry_run=False)
+
+    async def dry_run_build(
+        self, name: str, context: LocalPath | None = None, **options: Unpack[BuildOptions]
+    ) -> None:
+        """Checks a `build_image` request and its Dockerfile, without pulling or building anything."""
+        await build(self._connection, name, context, options, dry_run=True)
+
+    async def export_image(self, name: str, path: LocalPath, *, tenant: str | None = None) -> None:
+        """Writes an image to the file `path` as an OCI archive, completely or not at all."""
+        request = v1.ExportImageRequest(name=to_text("name", name), tenant=_to_tenant(tenant))
+        await images.export(self._connection, request, Path(to_local_path("path", path)))
+
+    async def get_image(self, name: str, *, tenant: str | None = None) -> v1.Image:
+        """Returns a stored image with its config. Raises `NotFound` if there is no such image.
+
+        Here and in the other methods, an admin passes `tenant` to select one of that tenant's own images.
+        """
+        request = v1.GetImageRequest(name=to_text("name", name), tenant=_to_tenant(tenant))
+        return (await self._connection.send(self._connection.stubs.images.GetImage, request)).image
+
+    async def list_images(self) -> list[v1.Image]:
+        """Lists your tenant's images, without their configs. An admin sees all stored images.
+
+        In a fleet, the list covers every node.
+        """
+        return await list_on_all_nodes(
+            self._connection,
+            self._connection.stubs.images.ListImages,
+            v1.ListImagesRequest(),
+            lambda page: page.images,
+            lambda image: (image.name, image.tenant),
+        )
+
+    async def remove_image(self, name: str, *, tenant: str | None = None) -> None:
+        """Removes an image that no Run, pool or snapshot uses. A missing image is not an error."""
+        request = v1.DeleteImageRequest(name=to_text("name", name), tenant=_to_tenant(tenant))
+        with suppress(errors.NotFound):
+            await self._connection.send(self._connection.stubs.images.DeleteImage, request)
+
     async def list_mcp_servers(self) -> list[v1.McpServer]:
         """Lists the MCP servers that the operator has configured."""
         method = self._connection.stubs.mcp.ListMcpServers
@@ -163,3 +250,7 @@ class AsyncClient(Resource):
             # A caller who chose the key can repeat the request to get the Run, so a cancel leaves it alive.
             return await connection.retry(create, retry_until)
         return await connection.create(lambda: connection.retry(create, retry_until), AsyncRun.destroy)
+
+
+def _to_tenant(tenant: object) -> str:
+    return optional(to_text, "tenant", tenant) or ""

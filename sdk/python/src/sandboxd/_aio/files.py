@@ -86,9 +86,9 @@ class AsyncFiles:
         self, path: RunPath, data: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
         """Creates a file or replaces its whole content. Missing parent folders are created."""
-        await self._send_file(
-            self._location(path, user), io.BytesIO(to_bytes("data", data)), optional(to_int32, "mode", mode)
-        )
+        location, content = self._location(path, user), io.BytesIO(to_bytes("data", data))
+        start = v1.WriteFileRequest.Start(location=location, mode=optional(to_int32, "mode", mode))
+        await self._send_file(start, content)
 
     async def stat(
         self, path: RunPath, *, follow_symlink: bool = True, user: str | None = None
@@ -128,7 +128,7 @@ class AsyncFiles:
     async def upload(
         self, local: LocalPath, path: RunPath, *, follow_symlink: bool = False, user: str | None = None
     ) -> list[str]:
-        """Copies a local file, folder or symlink into the Run, keeping hard links and holes.
+        """Copies a local file, folder or symlink into the Run, keeping hard links, holes and times.
 
         A file is written to `path`. The contents of a folder are copied into the folder `path`. If `local` is
         a symlink, `path` becomes a symlink too, unless `follow_symlink` is set or `local` ends with "/.".
@@ -145,7 +145,9 @@ class AsyncFiles:
             with source.open("rb", buffering=0) as file:
                 status = source.stat()
                 is_sparse = data_extents(file, status.st_size) is not None
-                await self._send_file(location, file, status.st_mode & 0o777, is_sparse)
+                start = v1.WriteFileRequest.Start(location=location, mode=status.st_mode & 0o777)
+                start.modify_time.seconds = math.floor(status.st_mtime)
+                await self._send_file(start, file, is_sparse)
             return []
         with tempfile.TemporaryFile() as archive:
             if is_symlink:
@@ -196,7 +198,10 @@ class AsyncFiles:
         skipped_symlinks, special = [], v1.SkippedFiles()
         if info.type == v1.FILE_TYPE_DIRECTORY and target.exists() and any(target.iterdir()):
             raise FileExistsError(f"{target} is not empty; download a folder to a new name")
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".sandboxd-") as scratch:
+        with (
+            _unpack.made_writable(target.parent),
+            tempfile.TemporaryDirectory(dir=target.parent, prefix=".sandboxd-") as scratch,
+        ):
             copy = Path(scratch, target.name)
             if info.type == v1.FILE_TYPE_DIRECTORY:
                 with tempfile.TemporaryFile(dir=scratch) as archive:
@@ -225,6 +230,7 @@ class AsyncFiles:
                     )
                     await self._receive(method, whole_file, file, limit, with_holes=True)
                 copy.chmod(info.mode & 0o755 | 0o600)
+                _unpack.set_time(copy, info.modify_time.seconds)
             removed_for_git = await asyncio.to_thread(
                 _git_filter.filter_download, Path(scratch), target.parent
             )
@@ -295,9 +301,8 @@ class AsyncFiles:
         return await self._connection.retry(attempt, starts_over=True)
 
     async def _send_file(
-        self, location: v1.Location, source: IO[bytes], mode: int | None, is_sparse: bool = False
+        self, start: v1.WriteFileRequest.Start, source: IO[bytes], is_sparse: bool = False
     ) -> None:
-        start = v1.WriteFileRequest.Start(location=location, mode=mode)
         first = v1.WriteFileRequest(sparse_start=start) if is_sparse else v1.WriteFileRequest(start=start)
         method = v1.FileServiceStub(self._connection.upload_channel).WriteFile
         await upload(self._connection, method, v1.WriteFileRequest, first, source)

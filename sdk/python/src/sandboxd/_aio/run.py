@@ -163,6 +163,11 @@ class AsyncRun(Resource):
             await self._connection.send_once(self._connection.stubs.snapshots.CreateSnapshot, request)
         ).snapshot
 
+    async def commit(self, name: str) -> v1.Image:
+        """Saves the Run's files, without its mounts, as an image that `create_run(image=name)` can use."""
+        request = v1.CommitImageRequest(run_id=self.id, name=to_text("name", name))
+        return (await self._connection.send_once(self._connection.stubs.images.CommitImage, request)).image
+
     async def pause(self) -> None:
         """Freezes every process of the Run. Its deadline and the timeouts of its calls keep running."""
         self.info = (
@@ -199,7 +204,7 @@ class AsyncRun(Resource):
     async def get_image(self) -> v1.Image:
         """Returns a description of the Run's image, including its entrypoint.
 
-        Raises `NotFound` unless the image was pulled or imported.
+        Raises `NotFound` if the image is `host` or is installed as a file.
         """
         return (
             await self._connection.send(

@@ -1,4 +1,4 @@
-"""Streams a local file to the daemon for `AsyncFiles`.
+"""Streams a local file to the daemon for `AsyncFiles`, and for the import of an image.
 
 An upload is one `start` message, any number of `data` messages and one `finish` message. It uses the blocking
 gRPC channel, so gRPC reads the file on a thread of its own.
@@ -25,8 +25,11 @@ async def upload(
     request_type: Callable[..., object],
     start_message: object,
     source: IO[bytes],
-) -> None:
-    """Sends `start_message` and then the content of `source`. Starts over if the connection breaks."""
+) -> Any:
+    """Sends `start_message` and then the content of `source`, and returns the response.
+
+    It starts over if the connection breaks.
+    """
     # The lock is needed because the thread of a failed attempt may still be reading `source`.
     source_lock = threading.Lock()
 
@@ -47,7 +50,7 @@ async def upload(
                 return
             offset += len(data)
 
-    async def attempt() -> None:
+    async def attempt() -> Any:
         read_errors: list[Exception] = []
         call: Any = method.future(requests(read_errors), metadata=connection.endpoint.headers())
         done: concurrent.futures.Future[object] = concurrent.futures.Future()
@@ -60,7 +63,13 @@ async def upload(
         if read_errors:
             raise read_errors[0]
         if call.code() != grpc.StatusCode.OK:
-            trailers = grpc.aio.Metadata(*call.trailing_metadata() or ())
-            raise grpc.aio.AioRpcError(call.code(), grpc.aio.Metadata(), trailers, call.details(), None)
+            raise to_async_error(call)
+        return call.result()
 
-    await connection.retry(attempt, starts_over=True)
+    return await connection.retry(attempt, starts_over=True)
+
+
+def to_async_error(call: Any) -> grpc.aio.AioRpcError:
+    """Returns the error of a failed call on the blocking channel, in the form that `Connection` converts."""
+    trailers = grpc.aio.Metadata(*call.trailing_metadata() or ())
+    return grpc.aio.AioRpcError(call.code(), grpc.aio.Metadata(), trailers, call.details(), None)
