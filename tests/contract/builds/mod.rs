@@ -1,6 +1,7 @@
 //! Tests of builds, commits and exports.
 //!
 //! - `access` covers profiles, tenants' names, the policy and approvals.
+//! - `cli` covers the commands.
 //! - `language` and `cache` cover what a Dockerfile means, and when a step is reused.
 //! - `limits` covers caps, quotas, egress and downloads.
 //! - `secrets` and `crashes` cover what must not be left in an image or on the host.
@@ -9,6 +10,7 @@
 
 mod access;
 mod cache;
+mod cli;
 mod crashes;
 mod language;
 mod limits;
