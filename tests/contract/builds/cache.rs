@@ -86,9 +86,9 @@ async fn a_step_is_not_shared_across_tenants_or_egress_rules() {
 async fn concurrent_builds_execute_a_step_once_and_take_over_from_one_that_is_canceled() {
     let daemon = daemon_with_base("").await;
     let client = daemon.client();
-    let build = Build::new("FROM shell\nRUN echo started; until rm /tmp/go 2>/dev/null; do sleep 0.05; done");
+    // The step cannot end before its output is read, because no buffer on the way holds that much.
+    let build = Build::new(format!("FROM shell\n{STAMP}; dd if=/dev/zero bs=1M count=24"));
     let canceled = build.run_until_output(&client).await;
-    let canceled_run = client.list().await.remove(0).id;
     let mut waiting = Vec::new();
     for name in ["second", "third"] {
         let mut responses = build.clone().name(name).send(&client).await.unwrap();
@@ -98,13 +98,7 @@ async fn concurrent_builds_execute_a_step_once_and_take_over_from_one_that_is_ca
     assert_eq!(client.list().await.len(), 1);
     drop(canceled);
 
-    let release = eventually("another build executes the step", async || {
-        let Some(run) = client.list().await.into_iter().find(|run| run.id != canceled_run) else {
-            return false;
-        };
-        TestRun { id: run.id, client: client.clone() }.write("/tmp/go", "").await.is_ok()
-    });
-    let ((), built) = tokio::join!(release, futures_util::future::join_all(waiting));
+    let built = futures_util::future::join_all(waiting).await;
     assert_eq!(built[0].success().digest, built[1].success().digest);
     assert_eq!(cached_lines(&built[0]).len() + cached_lines(&built[1]).len(), 1);
 }

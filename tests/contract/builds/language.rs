@@ -100,12 +100,12 @@ async fn a_cache_mount_is_empty_and_leaves_the_image_as_it_was() {
 async fn a_mistake_is_refused_with_its_line_before_the_first_step() {
     let daemon = daemon_with_base("").await;
     let client = daemon.client();
-    Build::new("FROM shell\nONBUILD EXPOSE ${port:?name a port}").name("parent").run(&client).await.success();
+    Build::new("FROM shell\nONBUILD EXPOSE ${port:?required}").name("parent").run(&client).await.success();
     for (last, problem) in [
         ("RUN --mount=type=ssh true", "type=ssh is not supported"),
         ("COPY --from=host /etc /etc", "`host`"),
         ("EXPOSE $PATH", "is not a port"),
-        ("FROM parent\nCOPY --from=0 /bin /bin", "port: name a port"),
+        ("FROM parent\nCOPY --from=0 /bin /bin", "port: required"),
     ] {
         let built = Build::new(format!("FROM shell\nRUN true\n{last}")).run(&client).await;
         let status = assert_refused(built.result, Code::InvalidArgument, "BAD_DOCKERFILE");
