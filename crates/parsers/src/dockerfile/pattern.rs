@@ -3,6 +3,9 @@
 
 use super::budget::Budget;
 
+/// What comparing one token counts for in the budget. It takes longer than copying a byte.
+const COMPARISON_COST: usize = 8;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Token {
     Literal(char),
@@ -70,7 +73,7 @@ impl<'a> Pattern<'a> {
         reached[0] = true;
         let (mut length, mut found) = (0, None);
         while reached.contains(&true) {
-            self.budget.spend(reached.len())?;
+            self.budget.spend(COMPARISON_COST * reached.len())?;
             for (index, token) in self.tokens.iter().enumerate() {
                 reached[index + 1] |= reached[index] && *token == Token::AnyText;
             }
