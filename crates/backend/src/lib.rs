@@ -173,8 +173,8 @@ impl Backends {
         let host = Arc::new(HostContext::new(state, &settings)?);
         Ok(Self {
             microvms: Microvms::new(host.clone(), settings.microvm),
+            snapshot_mounts: host.images.layer_mounts().clone(),
             host,
-            snapshot_mounts: Arc::default(),
         })
     }
 

@@ -161,7 +161,8 @@ impl Images {
         Ok(())
     }
 
-    pub fn layer_mounts(&self) -> &LayerMounts {
+    /// Returns the mounted layers. Snapshots use them too, because a commit shares their files with an image.
+    pub fn layer_mounts(&self) -> &Arc<LayerMounts> {
         &self.library.mounts
     }
 

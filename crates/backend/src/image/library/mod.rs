@@ -42,8 +42,8 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
@@ -70,7 +70,7 @@ pub struct Library {
     dir: PathBuf,
     /// Returns the current value of `images.max_total`.
     max_total: Box<dyn Fn() -> u64 + Send + Sync>,
-    pub(super) mounts: LayerMounts,
+    pub(super) mounts: Arc<LayerMounts>,
     /// The bytes that this process's unfinished copies of whole images may still write.
     promised_bytes: AtomicU64,
     /// An upper bound of what each tenant is using, if it has built something since garbage was last
@@ -83,7 +83,7 @@ impl Library {
         Self {
             dir: state_dir.join("library"),
             max_total: Box::new(max_total),
-            mounts: LayerMounts::default(),
+            mounts: Arc::default(),
             promised_bytes: AtomicU64::default(),
             usage_by_tenant: Mutex::default(),
         }
