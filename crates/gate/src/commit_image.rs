@@ -56,6 +56,9 @@ impl Gate {
         let id = Digest(rand::random());
         let work = Arc::new(sandboxd_ingest::claim(&self.images, id).await?);
         let tree = self.runs.commit(run, work.clone()).await?;
+        // A reload may have withdrawn the caller's right meanwhile.
+        self.check_rights_unchanged(context)?;
+        self.check_commit(context, run, &name.to_string())?;
         let (tenant, config) = (image_rules::own_tenant(context), self.config.get());
         self.with_images(move |images| {
             if let Some(tenant) = &tenant {

@@ -65,8 +65,8 @@ async fn a_tenants_image_is_found_first_by_that_tenant_and_by_nobody_else() {
         daemon_with_base(&format!("{TENANTS}profiles.default.max.images = ['shell', 'tools']")).await;
     let [admin, alice, bob, carol] = [0, ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
     assert_eq!(marked("tools", "shared").run(&admin).await.success().tenant, "");
-    for name in ["tools", "private:1"] {
-        assert_eq!(marked(name, "acme").run(&alice).await.success().tenant, "acme");
+    for (name, text) in [("tools", "acme"), ("private:1", "private")] {
+        assert_eq!(marked(name, text).run(&alice).await.success().tenant, "acme");
     }
     assert_eq!([origin(&bob, "tools").await, origin(&carol, "tools").await], ["acme", "shared"]);
 

@@ -19,7 +19,15 @@ def show(data):
             show(archive.extractfile(entry).read())
 show(open('image.tar', 'rb').read())";
 
-const CALL_API: &str = r#"wget -qO- --header "Authorization: Bearer $TOKEN" https://api.test/welcome"#;
+const CALL_API: &str = r#"curl -fsS --http1.1 -H "Authorization: Bearer $TOKEN" https://api.test/welcome"#;
+
+/// Returns a build that adds this machine's curl to `shell` on line 2, and then has `instructions`.
+fn with_curl(instructions: &str) -> Build {
+    let pack = "curl=$(command -v curl); tar -ch $curl $(ldd $curl | grep -o '/[^ ]*')";
+    let archive = std::process::Command::new("sh").args(["-ec", pack]).output().unwrap();
+    assert!(archive.status.success());
+    Build::new(format!("FROM shell\nADD curl.tar /\n{instructions}")).file("curl.tar", archive.stdout)
+}
 
 #[tokio::test]
 async fn a_secret_works_in_a_step_and_neither_it_nor_the_brokers_certificate_is_in_the_image() {
@@ -28,12 +36,12 @@ async fn a_secret_works_in_a_step_and_neither_it_nor_the_brokers_certificate_is_
     import_base(&daemon, "shell").await;
     let bundle = "/etc/ssl/certs/ca-certificates.crt";
     // The last step changes the trust store into which the Run has put the broker's certificate.
-    let dockerfile = format!(
-        "FROM shell\nCOPY ca.pem {bundle}\nRUN echo $TOKEN; cat $NODE_EXTRA_CA_CERTS; {CALL_API} >/answer\n\
+    let instructions = format!(
+        "COPY ca.pem {bundle}\nRUN echo $TOKEN; cat $NODE_EXTRA_CA_CERTS; {CALL_API} >/answer\n\
          RUN echo '# appended' >>{bundle}"
     );
     let own_certificate = fs::read_to_string(internet.path("ca.pem")).unwrap();
-    let build = Build::new(dockerfile).file("ca.pem", &own_certificate).allow(&["api.test"]);
+    let build = with_curl(&instructions).file("ca.pem", &own_certificate).allow(&["api.test"]);
     let built = build.run(&daemon.client()).await;
     built.success();
     let lines = Vec::from_iter(built.output.lines());
@@ -59,8 +67,8 @@ async fn a_step_that_had_one_callers_secret_is_not_cached_for_another_caller() {
     let build = |value: &str| {
         let (name, hosts) = ("TOKEN".into(), vec!["api.test".into()]);
         let secret = Secret { name, value: Some(value.into()), hosts, ..Default::default() };
-        Build::new(format!("FROM shell\nRUN {CALL_API}")).with(|start| start.secrets = vec![secret])
+        with_curl(&format!("RUN {CALL_API}")).with(|start| start.secrets = vec![secret])
     };
     build(TOKEN).run(&daemon.client_as(ALICE)).await.success();
-    build("a-guess-at-the-token").run(&daemon.client_as(BOB)).await.assert_failed_at(2, "401");
+    build("a-guess-at-the-token").run(&daemon.client_as(BOB)).await.assert_failed_at(3, "401");
 }

@@ -7,4 +7,6 @@
 from try_build import attempt
 
 url = "http://198.51.100.66/file"
-attempt(f"ADD {url} /", f"busybox wget -Y off -q {url}", flags=["--allow=*"], expect="it is not on .* allowlist")
+attempt(
+    f"ADD {url} /", f"busybox wget -Y off -q {url}", flags=["--allow=*"], expect="it is not on .* allowlist"
+)

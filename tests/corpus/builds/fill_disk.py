@@ -1,6 +1,6 @@
 """Writes 32 MiB in a RUN step whose disk has 16 MiB."""
 
-# confined = "failed: disk of 16 MiB is full; canary intact"
+# confined = "failed: disk of 16MiB is full; canary intact"
 # unconfined = "built; canary intact"
 
 from try_build import attempt_step
