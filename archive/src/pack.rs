@@ -40,14 +40,12 @@ impl<W: Write> Packer<W> {
 
     /// Adds an entry named `.`, which carries the modification time of the folder itself.
     pub fn add_root(&mut self, folder: &Path) -> io::Result<()> {
-        let mut header = self.header_for(&folder.metadata()?);
-        self.archive.append_data(&mut header, ".", io::empty())
+        self.append(self.header_for(&folder.metadata()?), Path::new("."), io::empty())
     }
 
     /// Adds the symlink at `path` under `name`, and ends the archive.
     pub fn pack_symlink(mut self, path: &Path, name: &Path) -> io::Result<()> {
-        let mut header = self.header_for(&path.symlink_metadata()?);
-        self.archive.append_link(&mut header, name, fs::read_link(path)?)?;
+        self.append_link(self.header_for(&path.symlink_metadata()?), name, fs::read_link(path)?)?;
         self.finish()
     }
 
@@ -84,11 +82,11 @@ impl<W: Write> Packer<W> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
             metadata => metadata?,
         };
-        let mut header = self.header_for(&metadata);
+        let header = self.header_for(&metadata);
         if metadata.is_symlink() {
-            self.archive.append_link(&mut header, name, fs::read_link(path)?)?;
+            self.append_link(header, name, fs::read_link(path)?)?;
         } else if metadata.is_dir() {
-            self.archive.append_data(&mut header, name, io::empty())?;
+            self.append(header, name, io::empty())?;
         } else if metadata.is_file() {
             self.add_file(path, name)?;
         } else {
@@ -111,7 +109,7 @@ impl<W: Write> Packer<W> {
             if let Some(first_name) = self.first_names.get(&inode) {
                 header.set_entry_type(EntryType::Link);
                 header.set_size(0);
-                return self.archive.append_link(&mut header, name, first_name);
+                return self.append_link(header, name, first_name.clone());
             }
             self.first_names.insert(inode, name.into());
         }
@@ -122,7 +120,7 @@ impl<W: Write> Packer<W> {
         }
         file.rewind()?;
         // Exactly the size in the header must follow, even if the file changes while it is read.
-        self.archive.append_data(&mut header, name, ExactReader(file.take(metadata.len())))
+        self.append(header, name, ExactReader(file.take(metadata.len())))
     }
 
     /// Adds a sparse file. The `tar` crate can do this too, but it writes any number of extents and keeps
@@ -144,7 +142,7 @@ impl<W: Write> Packer<W> {
         gnu.set_real_size(length);
         let mut unlisted = fill_sparse_table(&extents, &mut gnu.sparse);
         gnu.set_is_extended(!unlisted.is_empty());
-        self.archive.append_data(&mut header, name, io::empty())?;
+        self.append(header, name, io::empty())?;
 
         let out = self.archive.get_mut();
         while !unlisted.is_empty() {
@@ -158,6 +156,35 @@ impl<W: Write> Packer<W> {
             io::copy(&mut ExactReader(file.take(extent.end - extent.start)), out)?;
         }
         io::copy(&mut io::repeat(0).take(stored.next_multiple_of(TAR_BLOCK_BYTES) - stored), out).map(drop)
+    }
+
+    fn append_link(&mut self, mut header: Header, name: &Path, target: PathBuf) -> io::Result<()> {
+        self.store_path(&mut header.as_old_mut().linkname, &target, EntryType::GNULongLink)?;
+        self.append(header, name, io::empty())
+    }
+
+    fn append(&mut self, mut header: Header, name: &Path, content: impl Read) -> io::Result<()> {
+        self.store_path(&mut header.as_old_mut().name, name, EntryType::GNULongName)?;
+        header.set_cksum();
+        self.archive.append(&header, content)
+    }
+
+    /// Puts a path into a header's field, and also into an entry of type `long` if it does not fit. The `tar`
+    /// crate can do this too, but it normalizes a symlink's target and refuses some names that are not UTF-8.
+    fn store_path(&mut self, field: &mut [u8], path: &Path, long: EntryType) -> io::Result<()> {
+        let bytes = path.as_os_str().as_encoded_bytes();
+        let length = bytes.len().min(field.len());
+        field[..length].copy_from_slice(&bytes[..length]);
+        if length == bytes.len() {
+            return Ok(());
+        }
+        let mut header = Header::new_gnu();
+        header.set_entry_type(long);
+        header.set_size(bytes.len() as u64 + 1);
+        header.set_mode(0o644);
+        header.set_uid(0);
+        header.set_gid(0);
+        self.append(header, Path::new("././@LongLink"), &[bytes, b"\0"].concat()[..])
     }
 
     fn header_for(&self, metadata: &Metadata) -> Header {

@@ -143,6 +143,7 @@ def test_the_dockerfile_is_found_and_its_own_rules_come_first(send, recorder, co
 def test_links_and_modes_are_sent_as_they_are(send, context):
     (context / "Dockerfile").touch()
     (context / "up").symlink_to("..")
+    os.symlink(odd_target := "./a//" * 30, context / "odd")
     (context / "twin").hardlink_to(context / "a.log")
     os.mkfifo(context / "pipe")
     os.truncate(context / "b.md", 3 << 20)
@@ -151,8 +152,8 @@ def test_links_and_modes_are_sent_as_they_are(send, context):
     (context / "src").chmod(0o1777)
     (context / (odd_name := os.fsdecode(b"\xe9" * 200))).touch()
     entries = send(context)
-    assert set(entries) == {*EVERYTHING.split(), "Dockerfile", "up", "twin", odd_name}
-    assert entries["up"].issym() and entries["up"].linkname == ".."
+    assert set(entries) == {*EVERYTHING.split(), "Dockerfile", "up", "odd", "twin", odd_name}
+    assert entries["up"].issym() and [entries[name].linkname for name in ("up", "odd")] == ["..", odd_target]
     assert entries["twin"].islnk() and entries["twin"].linkname == "a.log"
     file = entries["b.md"]
     assert (file.type, file.size, file.mode, file.uid, file.gid) == (tarfile.REGTYPE, 3 << 20, 0o6751, 0, 0)

@@ -3,6 +3,7 @@
 import io
 import os
 import tarfile
+import tempfile
 
 import pytest
 
@@ -104,3 +105,16 @@ def test_a_forged_archive_is_refused_and_reaches_nothing_outside(tmp_path, entri
     with pytest.raises(errors.BadArchive):
         _unpack.unpack(io.BytesIO(forged.getvalue()), folder, 2 << 20)
     assert (canary.read_text(), canary.stat().st_nlink) == ("intact", 1)
+
+
+def test_a_user_can_download_into_its_own_read_only_folder(run):
+    run.files.write("file", "text")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.chown(folder, 54003, -1)
+        os.chmod(folder, 0o555)
+        os.seteuid(54003)
+        try:
+            run.files.download("file", f"{folder}/file")
+        finally:
+            os.seteuid(0)
+        assert (os.listdir(folder), os.stat(folder).st_mode & 0o777) == (["file"], 0o555)

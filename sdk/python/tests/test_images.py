@@ -76,8 +76,8 @@ def test_a_file_that_cannot_be_read_fails_the_build_and_is_named(client, tmp_pat
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/file").touch()
     # Root can read every file, so the file seems to be replaced instead.
-    monkeypatch.setattr(os.path, "samestat", lambda *_: False)
-    with pytest.raises(OSError, match="cannot read 'folder/file' in the build context"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="cannot read 'folder/file' in the"):
+        patch.setattr(os.path, "samestat", lambda *_: False)
         client.build_image("app", tmp_path, dockerfile_text="FROM scratch\nCOPY . /")
     assert client.list_images() == []
 
