@@ -106,6 +106,8 @@ fn a_layer_stays_for_as_long_as_a_name_a_step_a_run_or_a_job_needs_it() {
     assert_eq!([named.digest, key('z')].map(|name| library.layer_note(key('b'), name)), [Some(7), None]);
 
     assert!(library.keep_layer(&work, key('b')).unwrap() && !library.keep_layer(&work, key('f')).unwrap());
+    // A lease stops only eviction.
+    let _lease = library.find(&named.name, None).unwrap();
     assert_eq!(library.prune(|_| false).unwrap().1 / MIB, 1);
     assert_eq!(layers(&library), "abce");
     drop(work);

@@ -1,7 +1,7 @@
 //! Adds and reads the library's trees, and protects those that are in use.
 //!
 //! A Run or a snapshot *holds* a tree, by a hard link to its record. A job *keeps* it, in its work folder.
-//! Either stops it from being deleted. A *lease* is a shared lock on the tree's folder, which only stops
+//! Either stops it from being deleted. A *lease* is a shared lock on the record, which only stops
 //! eviction. It covers the time between finding an image and holding or keeping it.
 //!
 //! The record's ctime changes with each of its links, and so is the time of the tree's last use.
@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::work::WorkDir;
 use super::{LAYERS, Library, RECORD, TREES, file_bytes, if_found, json, sync};
-use sandboxd_host::state_dir::{IMAGE_HOLD, lock_folder, make_private_dir};
+use sandboxd_host::state_dir::{IMAGE_HOLD, make_private_dir};
 use sandboxd_model::{Digest, Error, ImageConfig, ImageLease, ImageLink, Reason};
 
 /// The content of an image or of a build step.
@@ -104,17 +104,14 @@ impl Library {
 
     /// Takes a lease on a tree. The caller must have locked the library.
     pub(super) fn lease(&self, id: Digest) -> io::Result<ImageLease> {
-        let folder = File::open(self.item(TREES, id))?;
-        folder.lock_shared()?;
-        Ok(Some(Arc::new(Locked(folder))))
+        let record = File::open(self.record_path(id))?;
+        record.lock_shared()?;
+        Ok(Some(Arc::new(Locked(record))))
     }
 
     /// Whether any process has a lease on a tree. The caller must have locked the library exclusively.
     pub(super) fn is_leased(&self, id: Digest) -> bool {
-        !matches!(
-            lock_folder(&self.item(TREES, id), File::try_lock).map(|lock| lock.map(Locked)),
-            Ok(Some(_))
-        )
+        File::open(self.record_path(id)).is_ok_and(|record| Locked(record).0.try_lock().is_err())
     }
 
     pub(super) fn record_path(&self, id: Digest) -> PathBuf {
