@@ -82,7 +82,7 @@ pub fn create(
     tracing::debug!(run = %id, mounts = sources.len(), "checked the mounts");
     // 2. Make the Run's folder and lease its uids. Everything that follows is removed again if a step fails.
     host.build(id, |resources, lease| {
-        // 3. Mount the layers of the image and the snapshot, and record in the Run's folder that they are in use.
+        // 3. Mount the layers. This also records in the Run's folder that they are in use.
         let mut image = host.images.mount_for_jail(spec, &resources.dir)?;
         if let Some(dir) = snapshot {
             image.layers.extend(jail_snapshot::inherit(dir, &resources.dir, snapshot_mounts)?);

@@ -225,8 +225,8 @@ impl Backends {
         Ok(blocking(check).await?)
     }
 
-    /// Writes layers into `dir` with the files of the jail's snapshot in `old_dir`, which is a whole disk. `spec`
-    /// is that of the saved Run. This blocks.
+    /// Writes layers into `dir` with the files of the jail's snapshot in `old_dir`, which is a whole disk.
+    /// `spec` is that of the saved Run. This blocks.
     pub fn convert_snapshot(&self, spec: &RunSpec, old_dir: &Path, dir: &Path) -> anyhow::Result<()> {
         jail_snapshot::convert_whole_disk(&self.host.images, spec, old_dir, dir)
     }

@@ -96,7 +96,8 @@ impl AttachedFiles {
         Ok(Self(names.filter_map(|name| Some((backing_file(&name)?, name))).collect()))
     }
 
-    /// Returns a new mount of the disk file at `path`, which an earlier daemon mounted and which is still in use.
+    /// Returns a new mount of the disk file at `path`, which an earlier daemon mounted and which is still in
+    /// use.
     pub fn mount_again(&self, path: &Path) -> Result<MountedDisk> {
         let path = short_path(path);
         let name = self.0.get(&path).context("its disk has no loop device")?;
@@ -145,6 +146,20 @@ pub fn device_path(opened: impl AsFd) -> Result<PathBuf> {
     let link = format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
     let folder = fs::read_link(link).context("find a mount's loop device")?;
     Ok(Path::new("/dev").join(folder.file_name().unwrap_or_default()))
+}
+
+/// Calls `work` while writes to the disk of `opened` may use the blocks that ext4 holds back, which are 2% of
+/// a small disk. If sysfs is read-only, `work` has to do without them.
+pub fn with_reserved_blocks<T>(opened: impl AsFd, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let device = device_path(opened)?;
+    let setting =
+        Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default()).join("reserved_clusters");
+    let reserved = fs::read(&setting).and_then(|reserved| fs::write(&setting, "0").map(|()| reserved));
+    let outcome = work();
+    reserved
+        .map_or(Ok(()), |reserved| fs::write(&setting, reserved))
+        .context("restore the disk's reserve")?;
+    outcome
 }
 
 struct LoopDevice {

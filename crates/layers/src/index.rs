@@ -16,15 +16,16 @@ use super::attributes::times;
 use super::overlay::WORK;
 use super::walk::{Entry, Step, open_folder, walk};
 
-/// The name of an index entry is the lower file's handle in hex. This many digits come before the inode number.
+/// The name of an index entry is the lower file's handle in hex. This many digits come before the inode
+/// number.
 const HANDLE_HEADER_DIGITS: usize = 42;
 
 /// What all names of a file have in common: the low half of its inode number, its size and its modification
 /// time. A merged view may put the layer's number in the high half.
 type Signature = (u32, u64, i64, u32);
 
-/// Gives the upper folder every name of each changed file. `disk` has the overlay's work folder, and `root` is
-/// the overlay itself, with nothing mounted beneath it. This changes nothing in the merged view except the
+/// Gives the upper folder every name of each changed file. `disk` has the overlay's work folder, and `root`
+/// is the overlay itself, with nothing mounted beneath it. This changes nothing in the merged view except the
 /// change times of those files.
 pub fn copy_up_hard_links(disk: BorrowedFd, root: BorrowedFd) -> Result<()> {
     let incomplete = read_index(disk).context("read the overlay's index")?;
@@ -42,7 +43,8 @@ pub fn copy_up_hard_links(disk: BorrowedFd, root: BorrowedFd) -> Result<()> {
     })
 }
 
-/// Returns the changed files that may have names outside the upper folder, each with its number of names in it.
+/// Returns the changed files that may have names outside the upper folder, each with its number of names in
+/// it.
 fn read_index(disk: BorrowedFd) -> Result<HashMap<Signature, u32>> {
     let mut incomplete = HashMap::new();
     let index = match open_folder(disk, format!("{WORK}/index")) {
@@ -67,7 +69,8 @@ fn lower_inode(entry: &Entry) -> Option<u32> {
     Some(u32::from_ne_bytes(u32::from_str_radix(digits, 16).ok()?.to_be_bytes()))
 }
 
-/// Returns whether overlayfs has recorded that the file has no names but its upper ones, less the index entry.
+/// Returns whether overlayfs has recorded that the file has no names but its upper ones, less the index
+/// entry.
 fn is_complete(entry: &Entry) -> bool {
     let mut value = [0; 16];
     lgetxattr(entry.path(), "trusted.overlay.nlink", &mut value[..]).is_ok_and(|end| &value[..end] == b"U-1")

@@ -23,8 +23,8 @@ const EXT4_ROOT_INODE: u64 = 2;
 
 /// Returns a detached, read-only mount of the files that a stack of layers adds up to.
 ///
-/// Layers from [`LayerMounts`](crate::LayerMounts) can be used again afterwards. A layer can also be a detached
-/// mount of a folder, which can be used only once.
+/// Layers from [`LayerMounts`](crate::LayerMounts) can be used again afterwards. A layer can also be a
+/// detached mount of a folder, which can be used only once.
 pub fn merged_view(layers: &[OwnedFd]) -> Result<OwnedFd> {
     mount_overlay(layers, None)
 }
@@ -36,8 +36,8 @@ pub fn mount_overlay(layers: &[OwnedFd], disk: Option<&OwnedFd>) -> Result<Owned
         enter_private_folder()?;
         let lower = attach_layers(layers)?.join(":");
         let options = match disk {
-            // With `redirect_dir=on` or `xino=on`, overlayfs would mark every new folder as opaque, which would
-            // hide files if the layer were put on other parents.
+            // With `redirect_dir=on` or `xino=on`, overlayfs would mark every new folder as opaque, which
+            // would hide files if the layer were put on other parents.
             Some(disk) => {
                 fs::create_dir("disk")?;
                 mount::move_mount(disk, "", CWD, "disk", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;

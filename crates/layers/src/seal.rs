@@ -1,4 +1,5 @@
-//! Makes a layer from a folder: it measures the folder, formats a file of that size, and copies the folder in.
+//! Makes a layer from a folder: it measures the folder, formats a file of that size, and copies the folder
+//! in.
 
 use std::fs::{self, File, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -29,8 +30,8 @@ const MAX_ATTEMPTS: u32 = 6;
 /// synced. A failure leaves no file.
 ///
 /// `folder` is an overlay's upper folder, or a merged view to be flattened. Its contents are not trusted. The
-/// layer keeps owners, modes, times, hard links, holes, special files, whiteouts, ACLs, capabilities, `user.*`
-/// attributes, and the attributes that overlayfs reads in a lower layer.
+/// layer keeps owners, modes, times, hard links, holes, special files, whiteouts, ACLs, capabilities,
+/// `user.*` attributes, and the attributes that overlayfs reads in a lower layer.
 pub fn seal(folder: BorrowedFd, path: &Path) -> Result<File> {
     seal_with(folder, path, SealOptions::default())
 }

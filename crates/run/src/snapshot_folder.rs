@@ -40,7 +40,7 @@ pub fn load(dir: PathBuf) -> Result<Snapshot> {
             read(&dir.join(SPEC_FILE)).map_err(|error| format!("it is damaged: {}", error.root_cause()))
         }
         other => Err(format!(
-            "it has format {other}, and this sandboxd knows only formats up to {LAYERS_FORMAT}; upgrade sandboxd"
+            "it has format {other}, and this sandboxd knows only up to {LAYERS_FORMAT}; upgrade sandboxd"
         )),
     };
     Ok(Snapshot { metadata, spec, dir })

@@ -90,8 +90,8 @@ impl Snapshots {
         })
     }
 
-    /// Fails if the snapshot in `dir` is damaged. If it is a jail's whole disk, `convert` is called with it and
-    /// with a new folder, to write the same files there as layers. This function blocks.
+    /// Fails if the snapshot in `dir` is damaged. If it is a jail's whole disk, `convert` is called with it
+    /// and with a new folder, to write the same files there as layers. This function blocks.
     pub(super) fn prepare(
         &self,
         dir: &Path,
@@ -108,7 +108,8 @@ impl Snapshots {
         let Some(old) = find_old() else { return Ok(()) };
         let spec = old.spec.as_ref().map_err(unusable_snapshot)?;
 
-        // The folders are exchanged in one step, and the next daemon deletes whichever has the temporary name.
+        // The folders are exchanged in one step, and the next daemon deletes whichever has the temporary
+        // name.
         let new_dir = self.make_unfinished_dir()?;
         let new_dir = scopeguard::guard(new_dir, |dir| discard(&dir));
         convert(&old, spec, &new_dir)?;
@@ -252,8 +253,8 @@ fn snapshot_key(metadata: &SnapshotMetadata) -> SnapshotKey {
     (metadata.owner.clone(), metadata.name.clone())
 }
 
-/// Returns how many snapshots a tenant has, and the bytes that they take together with `files`. A layer counts
-/// once, for as long as any snapshot has it.
+/// Returns how many snapshots a tenant has, and the bytes that they take together with `files`. A layer
+/// counts once, for as long as any snapshot has it.
 fn usage(slots: &BTreeMap<SnapshotKey, Slot>, tenant: &str, mut files: FileSizes) -> (u64, u64) {
     let mut count = 0;
     for slot in slots.values() {

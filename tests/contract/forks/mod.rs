@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use sandboxd_tests::images::assert_success;
+use sandboxd_tests::images::*;
 use sandboxd_tests::*;
 use tonic::Code;
 
@@ -56,16 +56,20 @@ async fn a_chain_of_copies_behaves_like_one_folder_under_random_changes() {
 }
 
 #[tokio::test]
-async fn a_write_through_one_hard_link_reaches_the_others_even_after_a_restart() {
+async fn a_write_through_one_hard_link_reaches_the_others_even_after_a_restart_with_a_full_disk() {
     let mut daemon = Daemon::with_config(SMALL);
     let run = daemon.run().await;
     run.sh("mkdir -p old/deep; echo 1 >a; ln a old/deep/b; ln a /tmp/c").await;
     let copy = fork(&daemon, run).await;
     assert_eq!(copy.sh("echo 2 >>a; rm a; mv old new; cat new/deep/b").await, "1\n2");
+    copy.sh("yes >/var/tmp/fill; sync /var/tmp/fill; yes >>/var/tmp/fill; true").await;
     daemon.kill();
     daemon.restart();
     let copy = fork(&daemon, copy.with_client(daemon.client())).await;
-    assert_eq!(copy.sh("echo 3 >>/tmp/c; stat -c %h /tmp/c; cat new/deep/b; ls").await, "2\n1\n2\n3\nnew");
+    assert_eq!(
+        copy.sh("rm /var/tmp/fill; echo 3 >>/tmp/c; stat -c %h /tmp/c; cat new/deep/b; ls").await,
+        "2\n1\n2\n3\nnew"
+    );
 }
 
 #[tokio::test]
@@ -151,11 +155,30 @@ async fn a_snapshot_keeps_the_data_of_a_file_that_it_moved_out_of_the_image_host
     let copy = fork(&daemon, daemon.run().await).await;
     let before = copy.sh_as("root", "mv /etc/ld.so.cache moved; cksum moved").await;
     copy.snapshot("saved").await.unwrap();
-    // This stands for a change of the host's packages. The next daemon keeps the folder, because a Run uses it.
+    // This stands for a change of the host's packages. The next daemon keeps the folder, because a Run uses
+    // it.
     daemon.kill();
     fs::remove_file(daemon.path("state/images/current-host/etc/ld.so.cache")).unwrap();
     daemon.restart();
     assert_eq!(daemon.client().create(copy_of("saved")).await.unwrap().sh("cksum moved").await, before);
+}
+
+#[tokio::test]
+async fn an_image_of_a_copy_has_the_data_of_the_files_that_it_and_its_parent_only_moved() {
+    // Only a jail's copy moves a file without its data.
+    if on_microvm() {
+        return;
+    }
+    let daemon = Daemon::with_config(SMALL);
+    let layout = "layout(image(shell(), layer(file('a', b'one\\n'), file('b', b'two\\n'))))";
+    ImageWorkspace::create().import(&daemon, "own", layout);
+    let parent = fork(&daemon, daemon.client().create(request_for_image("own")).await.unwrap()).await;
+    parent.sh_as("0", "mv /a /first").await;
+    let copy = fork(&daemon, parent).await;
+    copy.sh_as("0", "mv /b /second").await;
+    assert_success(daemon.cli(&["image", "commit", &copy.id, "moved"]).output().unwrap());
+    let run = daemon.client().create(request_for_image("moved")).await.unwrap();
+    assert_eq!(run.sh("test ! -e /a -a ! -e /b && cat /first /second").await, "one\ntwo");
 }
 
 #[tokio::test]

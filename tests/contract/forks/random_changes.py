@@ -35,12 +35,12 @@ def append(path):
 
 
 def change():
-    paths = sorted(ROOT.rglob("*"))
-    folders = [path for path in paths if path.is_dir()]
-    files = [path for path in paths if path.is_file()]
-    new = rng.choice([ROOT, *folders]) / rng.choice("abcdefghijklmnop")
-    file, folder = rng.choice(files or [new]), rng.choice(folders or [new])
-    small = min(rng.choices(folders or [new], k=2), key=lambda path: len(list(path.rglob("*"))))
+    listing = sorted(os.walk(ROOT))
+    folders = [folder for folder, _, _ in listing[1:]]
+    files = sorted(f"{folder}/{name}" for folder, _, names in listing for name in names)
+    new = Path(rng.choice([ROOT, *folders]), rng.choice("abcdefghijklmnop"))
+    file, folder = (Path(rng.choice(paths or [new])) for paths in (files, folders))
+    deep = Path(max(rng.choices(folders or [str(new)], k=2), key=len))
     operations = [
         (4, lambda: append(new)),
         (3, new.mkdir),
@@ -54,8 +54,8 @@ def change():
         (2, lambda: folder.rename(new)),
         (2, file.unlink),
         (1, lambda: (append(file), file.unlink())),
-        (0.3, lambda: shutil.rmtree(small)),
-        (0.3, lambda: (shutil.rmtree(small), small.mkdir())),
+        (0.3, lambda: shutil.rmtree(deep)),
+        (0.3, lambda: (shutil.rmtree(deep), deep.mkdir())),
         (0.3, lambda: new.symlink_to("nowhere/at/all")),
     ]
     weights, functions = zip(*operations, strict=True)

@@ -6,8 +6,8 @@
 //! layers                 the size of each of those files, one on each line
 //! ```
 //!
-//! So each snapshot's folder is complete in itself. The folder of a copy has hard links to all of its snapshot's
-//! layers, as `layer-N`, and an empty disk of its own.
+//! So each snapshot's folder is complete in itself. The folder of a copy has hard links to all of its
+//! snapshot's layers, as `layer-N`, and an empty disk of its own.
 //!
 //! `stack` has the functions on these files, `save` makes them from a live jail, and `whole_disk` handles the
 //! format of release 0.1.0.

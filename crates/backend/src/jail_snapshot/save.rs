@@ -1,8 +1,8 @@
 //! Seals the changes of a live jail as a layer, for a snapshot or for an image.
 //!
-//! The workload is frozen, but the filesystem is not, because it would stay frozen if the daemon died. The agent
-//! may still be writing an upload. The files are copied one by one, so the layer is a sound filesystem in any
-//! case, and the copy is repeated if a file moves or vanishes under it.
+//! The workload is frozen, but the filesystem is not, because it would stay frozen if the daemon died. The
+//! agent may still be writing an upload. The files are copied one by one, so the layer is a sound filesystem
+//! in any case, and the copy is repeated if a file moves or vanishes under it.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -19,6 +19,7 @@ use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use super::stack::{inherited_name, inherited_paths, write_sizes};
 use super::whole_disk::has_old_layout;
 use crate::image::HOST_LINK;
+use sandboxd_host::loop_mount::with_reserved_blocks;
 use sandboxd_host::state_dir::DISK;
 use sandboxd_host::{clone_mount, on_own_thread};
 use sandboxd_layers::{
@@ -56,7 +57,7 @@ impl FrozenJail<'_> {
     pub fn save(&self, dir: &Path) -> Result<()> {
         let inherited = inherited_paths(self.run_dir)?;
         let too_deep = format!(
-            "it descends from {MAX_DEPTH} snapshots, which is the limit; commit it as an image, and start from that"
+            "it descends from {MAX_DEPTH} snapshots, which is the limit; commit it as an image instead"
         );
         ensure!(inherited.len() < MAX_DEPTH, Error::invalid("run_id", too_deep));
         for (index, path) in inherited.iter().enumerate() {
@@ -110,21 +111,26 @@ impl FrozenJail<'_> {
     ) -> Result<()> {
         let (root, upper) = (self.clone_root()?, open_folder(&self.disk, UPPER)?);
         let fill = needs_data.map(|is_wanted| Fill { view: root.as_fd(), is_wanted });
-        let explain = |error: anyhow::Error| match is_out_of_space(&error) {
-            true => {
-                Error::invalid("run_id", "its disk is too full to record its hard links; free some space")
-                    .into()
-            }
-            false => error,
-        };
         for _ in 0..MAX_ATTEMPTS {
-            let linked = copy_up_hard_links(self.disk.as_fd(), root.as_fd()).map_err(explain);
-            match linked.and_then(|()| seal_with(upper.as_fd(), path, SealOptions { fill, ..options })) {
+            let seal = || seal_with(upper.as_fd(), path, SealOptions { fill, ..options });
+            match self.copy_up_hard_links(root.as_fd()).and_then(|()| seal()) {
                 Err(error) if was_changing(&error) => tracing::debug!("sealing a jail again: {error:#}"),
                 outcome => return outcome.map(drop),
             }
         }
         Err(Error::new(Reason::RunBusy, "its files keep changing; try again").into())
+    }
+
+    /// Completes the upper folder. That takes a few blocks, even if the Run has filled its disk.
+    fn copy_up_hard_links(&self, root: BorrowedFd) -> Result<()> {
+        let copy_up = || copy_up_hard_links(self.disk.as_fd(), root);
+        let outcome = match copy_up() {
+            Err(error) if is_out_of_space(&error) => with_reserved_blocks(&self.disk, copy_up),
+            outcome => outcome,
+        };
+        let too_full = "its disk is too full to record its hard links; free some space";
+        ensure!(!outcome.as_ref().is_err_and(is_out_of_space), Error::invalid("run_id", too_full));
+        outcome
     }
 
     /// Returns a mount of the jail's overlay, without anything that is mounted beneath it.

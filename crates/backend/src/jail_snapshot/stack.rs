@@ -71,8 +71,8 @@ pub fn inherit(snapshot: &Path, run_dir: &Path, mounts: &LayerMounts) -> Result<
     read_sizes(snapshot)?.into_iter().enumerate().map(link_and_mount).collect()
 }
 
-/// Removes a dead copy's links, and frees the layers that only it had. The removal of the Run's folder deals with
-/// any link that is left.
+/// Removes a dead copy's links, and frees the layers that only it had. The removal of the Run's folder deals
+/// with any link that is left.
 pub fn release_inherited(run_dir: &Path, mounts: &LayerMounts) {
     let paths = inherited_paths(run_dir).unwrap_or_default();
     if paths.iter().filter(|path| fs::remove_file(path).is_ok()).count() > 0 {

@@ -1,7 +1,8 @@
 //! Handles the jails of release 0.1.0, whose snapshots are copies of their disks.
 //!
-//! Beside the overlay's upper folder, such a disk has three folders that the jail mounted over the overlay. A jail
-//! that is still alive is saved in that format too, and each such snapshot is converted before its first use.
+//! Beside the overlay's upper folder, such a disk has three folders that the jail mounted over the overlay. A
+//! jail that is still alive is saved in that format too, and each such snapshot is converted before its first
+//! use.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
