@@ -3,7 +3,6 @@
 //! A job runs on a thread that may block, and reaches async code through this file. This file also makes new
 //! layers, so that every job leaves the same room on the disk.
 
-use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -21,7 +20,7 @@ use sandboxd_config::ImageLimits;
 use sandboxd_layers::Scratch;
 use sandboxd_model::units::MIB;
 use sandboxd_model::{Digest, Error, Reason, Result};
-use sandboxd_worker::{Limits, Unpack};
+use sandboxd_worker::Limits;
 
 /// The free space that a job must leave beyond what is reserved for Runs, because the data that it has written
 /// may not have reached the disk yet.
@@ -97,19 +96,6 @@ impl Job {
             scratch.seal(&path)
         })?;
         Ok(self.images.library.add_layer(work, key, &path)?)
-    }
-
-    /// Adds a tar archive of a whole root filesystem to the library as a new layer, which `work` then keeps.
-    /// Returns its key and its high ids. No member is read as a whiteout.
-    pub fn store_archive(
-        &self,
-        work: &WorkDir,
-        archive: impl Read + Send,
-    ) -> Result<(Digest, BTreeSet<u32>)> {
-        let (key, scratch) = (Digest(rand::random()), self.scratch(work, &[])?);
-        let how = Unpack { is_layer: false, limits: self.worker_limits() };
-        let unpacked = sandboxd_worker::unpack(scratch.root(), archive, how, &|| self.check())?;
-        self.store_scratch(work, key, scratch).map(|()| (key, unpacked.high_ids))
     }
 }
 
