@@ -12,6 +12,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import image_builder
 from image_builder import ARCHITECTURE, MANIFEST, blob, digest, file, layer, shell
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -19,6 +20,19 @@ SOURCES = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
 CONTENT = b"".join(path.read_bytes() for path in [Path(sys.executable), *SOURCES]) * 2
 # The sizes of the files in about 10 MiB.
 SIZES = [n % 8 * KIB + 500 for n in range(250)] + [(n % 8 + 1) * 16 * KIB for n in range(40)] + [6 * MIB]
+
+
+class Handler(image_builder.Handler):
+    """Adapts the mock registry to skopeo and buildah, which try TLS first and need a media type."""
+
+    def answer(self, status, body, *headers):
+        super().answer(status, body, ("Content-Type", MANIFEST), *headers)
+
+    def log_message(self, *_):
+        pass
+
+
+image_builder.Handler = Handler
 
 
 def files(top, size):
