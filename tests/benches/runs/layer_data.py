@@ -66,6 +66,8 @@ def store_image(layers):
         "architecture": ARCHITECTURE,
         "config": {"Env": ["PATH=/bin"]},
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
+        # Without a history, buildah finds none of its cached steps.
+        "history": [{"created": "2020-01-01T00:00:00Z"} for _ in layers],
     }
     config = blob(config, mediaType="application/vnd.oci.image.config.v1+json")
     return blob({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": descriptors})
