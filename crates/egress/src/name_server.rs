@@ -52,6 +52,12 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
     let Some(name) = &question.name else { return Answer::NoSuchName };
     let host = Host::Name(name.clone());
     let is_allowed = gateway.rules.borrow().matches_host(&host);
+    if question.kind == QueryKind::Service && is_web_service_name(name) {
+        if !is_allowed {
+            gateway.auditor.record_denial(&Refusal::not_allowed().into_denial(&host, None));
+        }
+        return Answer::NoSuchName;
+    }
     let address = match (is_allowed, question.kind) {
         (true, QueryKind::Ipv4 | QueryKind::Ipv6) => {
             let look_up_once = || async {
@@ -84,6 +90,12 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
         Err(refusal) if refusal.is_transient => Answer::TryAgain,
         Err(_) => Answer::NoSuchName,
     }
+}
+
+/// Whether `name` is that of a web server's SRV record. apt asks for one before each download, and goes on
+/// without it, so that denial is not reported to the caller.
+fn is_web_service_name(name: &HostName) -> bool {
+    ["_http._tcp.", "_https._tcp."].iter().any(|prefix| name.as_str().starts_with(prefix))
 }
 
 /// Checks that an allowed name resolves to a permitted address, and returns the address that the Run gets.

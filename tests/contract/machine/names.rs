@@ -50,20 +50,22 @@ async fn a_name_gets_its_real_address_which_stands_for_it_even_after_a_restart()
 }
 
 #[tokio::test]
-async fn a_denied_ipv6_query_is_in_the_audit_log_but_not_in_the_result() {
+async fn a_denied_ipv6_query_or_apts_srv_query_is_in_the_audit_log_but_not_in_the_result() {
     let internet = Internet::start();
     let daemon = internet.daemon("");
     let run = internet.run(daemon.client(), request_allowing(&["open.test"])).await;
-    let program = "print(ask_name_server(dns_query([b'forbidden', b'test'], kind=28)))";
-    let outcome = run.exec_net_program(program).await;
-    assert_eq!(outcome.success(), "no such name");
-    assert_eq!(outcome.result.denials, []);
+    for query in ["[b'forbidden', b'test'], kind=28", "[b'_http', b'_tcp', b'open', b'test'], kind=33"] {
+        let outcome = run.exec_net_program(&format!("print(ask_name_server(dns_query({query})))")).await;
+        assert_eq!(outcome.success(), "no such name");
+        assert_eq!(outcome.result.denials, []);
+    }
     run.destroy().await.unwrap();
     let records = run.client.audit_records("lookup").await;
-    assert!(
-        records.iter().any(|record| record["outcome"] == "denied" && record["target"] == "forbidden.test"),
-        "{records:?}"
-    );
+    for name in ["forbidden.test", "_http._tcp.open.test"] {
+        let is_denial =
+            |record: &serde_json::Value| record["outcome"] == "denied" && record["target"] == name;
+        assert!(records.iter().any(is_denial), "{records:?}");
+    }
 }
 
 #[tokio::test]
