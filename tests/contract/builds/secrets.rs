@@ -50,7 +50,8 @@ async fn a_secret_works_in_a_step_and_neither_it_nor_the_brokers_certificate_is_
 
     let workspace = ImageWorkspace::create();
     fs::write(workspace.path("image.tar"), export(&daemon.client(), "built").await.unwrap()).unwrap();
-    let content = workspace.run_python(PRINT_EVERYTHING);
+    // The archive names the program that made it, and may have no other trace of sandboxd.
+    let content = workspace.run_python(PRINT_EVERYTHING).replace("sandboxd image export", "");
     for wanted in ["welcome HTTP/1.1", "# appended", own_certificate.lines().nth(1).unwrap()] {
         assert!(content.contains(wanted), "{wanted}");
     }
