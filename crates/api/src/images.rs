@@ -1,4 +1,5 @@
-//! Implements `ImageService`, which pulls, builds, lists and deletes images, among other things, by calling the gate.
+//! Implements `ImageService`, which pulls, builds, lists and deletes images, among other things, by calling
+//! the gate.
 
 use std::future::ready;
 use std::time::Duration;

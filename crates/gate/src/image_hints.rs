@@ -61,8 +61,8 @@ pub fn not_stored(images: &Images, name: &Reference, tenant: Option<&str>) -> Er
     }
 }
 
-/// Returns the names by which a request can ask for each image of `tenant`, or for each shared image, with the
-/// shortest name first. A profile may grant one of an image's names and not the other.
+/// Returns the names by which a request can ask for each image of `tenant`, or for each shared image, with
+/// the shortest name first. A profile may grant one of an image's names and not the other.
 fn names_of_each_image(images: &Images, tenant: Option<&str>) -> Vec<Vec<String>> {
     let installed = images.installed_names().into_iter().chain([HOST_IMAGE.into()]).map(|name| vec![name]);
     let stored = stored_names(images, tenant).into_iter().map(|name| {

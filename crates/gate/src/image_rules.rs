@@ -42,8 +42,8 @@ pub fn validate(
     Err(Error::for_field(Reason::AboveProfileMax, "image", problem))
 }
 
-/// Returns the tenant whose names the caller builds under and finds first. An admin has only the shared names,
-/// so that no ordinary caller can choose the image of an admin's Run.
+/// Returns the tenant whose names the caller builds under and finds first. An admin has only the shared
+/// names, so that no ordinary caller can choose the image of an admin's Run.
 pub fn own_tenant(caller: &Caller) -> Option<String> {
     (!caller.is_admin).then(|| caller.tenant.clone())
 }

@@ -1,7 +1,7 @@
 //! Limits how many builds, commits and exports run at once, on the host and for one tenant. Others wait.
 //!
-//! Work that holds a slot never asks for a second one, and pulls have their own slots in the `ingest` crate. So
-//! a build that pulls its base image cannot deadlock.
+//! Work that holds a slot never asks for a second one, and pulls have their own slots in the `ingest` crate.
+//! So a build that pulls its base image cannot deadlock.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};

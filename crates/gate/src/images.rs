@@ -1,5 +1,5 @@
-//! The gate's handlers for stored images, which `api/src/images.rs` calls. An admin manages the shared names, and
-//! can reach those of any tenant. A caller that may build manages only its tenant's names.
+//! The gate's handlers for stored images, which `api/src/images.rs` calls. An admin manages the shared names,
+//! and can reach those of any tenant. A caller that may build manages only its tenant's names.
 
 use std::sync::Arc;
 
@@ -145,8 +145,8 @@ impl Gate {
         found.map(|(name, _)| name.clone())
     }
 
-    /// Parses the name for a new image, and refuses one under which the image could not be found. `profile` is
-    /// the profile with which the image is made, if any.
+    /// Parses the name for a new image, and refuses one under which the image could not be found. `profile`
+    /// is the profile with which the image is made, if any.
     pub(super) fn parse_new_name(
         &self,
         context: &RequestContext,

@@ -16,8 +16,8 @@
 //! - The other request handlers call `admission` directly where they need it. They are `runs`, `stdin`,
 //!   `files`, `images`, `builds`, `commit_image`, `export_image`, `snapshots`, `servers` and `dry_run`.
 //!   `image_slots` limits how many builds, commits and exports run at once.
-//! - `run_lookup` finds the Run that a request names, and `run_images` finds its image. `image_hints` lists the
-//!   images that a caller could have meant.
+//! - `run_lookup` finds the Run that a request names, and `run_images` finds its image. `image_hints` lists
+//!   the images that a caller could have meant.
 //! - `identity` verifies credentials. The other decisions are functions that do no I/O, in `policy`, `fields`
 //!   and the `*_rules` modules.
 //! - `fleet` checks that a fleet's proxy has sent a request with a key to the right node.

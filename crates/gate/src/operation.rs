@@ -134,8 +134,8 @@ pub fn run_arguments(spec: &RunSpec, env: Value, has_own_image: bool) -> Value {
     arguments
 }
 
-/// Returns the user as the policy sees it. An empty `user` means the Run's default. A step without USER runs as
-/// uid 0, because its image may have no `/etc/passwd`, but a rule about the user `root` must apply to it.
+/// Returns the user as the policy sees it. An empty `user` means the Run's default. A step without USER runs
+/// as uid 0, because its image may have no `/etc/passwd`, but a rule about the user `root` must apply to it.
 fn shown_user<'a>(user: &'a str, run: &'a RunSpec) -> &'a str {
     let user = if user.is_empty() { &run.defaults.user } else { user };
     if run.is_build_step && user == "0" { "root" } else { user }

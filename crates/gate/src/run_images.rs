@@ -43,7 +43,8 @@ impl Gate {
         Ok(found.filter(|image| image.link.tenant.is_some()))
     }
 
-    /// Validates a request for a Run. If its image is refused, the error lists those that the caller could use.
+    /// Validates a request for a Run. If its image is refused, the error lists those that the caller could
+    /// use.
     pub(super) async fn validate_run(&self, caller: &Caller, request: RunRequest) -> Result<RunSpec> {
         let (image, profile, backend) = (request.image.clone(), request.profile.clone(), request.backend);
         let is_copy = !request.snapshot.is_empty();
@@ -56,8 +57,9 @@ impl Gate {
         }
     }
 
-    /// Completes a Run's spec from its installed or shared image, and pulls the image first if necessary. A dry
-    /// run pulls nothing. If the image cannot be had, the error lists those that the caller could use instead.
+    /// Completes a Run's spec from its installed or shared image, and pulls the image first if necessary. A
+    /// dry run pulls nothing. If the image cannot be had, the error lists those that the caller could use
+    /// instead.
     pub(super) async fn resolve_image(
         self: &Arc<Self>,
         context: &RequestContext,

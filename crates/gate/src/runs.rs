@@ -214,8 +214,8 @@ impl FoundRun {
 }
 
 /// Refuses access to an MCP server's Run. A caller who could act in that Run could use the server's mounts,
-/// egress and secrets for any command. It also refuses access to a build's Run from outside the build, because
-/// the cached result of a step must come from its instruction alone.
+/// egress and secrets for any command. It also refuses access to a build's Run from outside the build,
+/// because the cached result of a step must come from its instruction alone.
 pub(super) fn refuse_if_sealed(context: &RequestContext, run: &Run) -> Result<()> {
     if run.spec.is_build_step && !context.is_in_build() {
         return Err(Error::for_field(Reason::RunSealed, "run_id", "it executes a step of a build"));

@@ -179,7 +179,8 @@ async fn an_approval_covers_one_dockerfile_with_its_arguments_and_each_step_is_a
     let daemon = daemon_with_base(TENANTS).await;
     let (alice, admin) = (daemon.client_as(ALICE), daemon.client());
     let ask = r#"@ask forbid(principal, action == Action::"build_image", resource);
-                 @ask forbid(principal, action == Action::"exec", resource) when { context.arguments.line like "*rm *" };"#;
+                 @ask forbid(principal, action == Action::"exec", resource)
+                 when { context.arguments.line like "*rm *" };"#;
     daemon.reload(&format!("{TENANTS}{}", policy_config(&daemon, ask)));
     let hold = async |build: &Build| {
         let status =

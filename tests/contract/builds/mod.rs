@@ -41,7 +41,8 @@ async fn daemon_with_base(config: &str) -> Daemon {
     daemon
 }
 
-/// Imports an image with all of BusyBox's programs in `/bin`, a `/tmp`, and the users `root` and `app` (1500).
+/// Imports an image with all of BusyBox's programs in `/bin`, a `/tmp`, and the users `root` and `app`
+/// (1500).
 async fn import_base(daemon: &Daemon, name: &str) {
     use import_image_request::{Part, Start};
     let script = r#"mkdir bin etc root; mkdir -m 1777 tmp; cp "$(command -v busybox)" bin

@@ -5,8 +5,8 @@ use sandboxd_tests::internet::*;
 
 use super::*;
 
-/// A Python program that prints the names, link targets and contents of all that is in `image.tar`, and in the
-/// archives inside it.
+/// A Python program that prints the names, link targets and contents of all that is in `image.tar`, and in
+/// the archives inside it.
 const PRINT_EVERYTHING: &str = "
 def show(data):
     try:

@@ -82,8 +82,8 @@ impl Accounting for Accounts {
 }
 
 impl Accounts {
-    /// Returns the auditor of the downloads that the daemon makes for one build. Together they have the budget
-    /// of one Run. `base_entry` identifies the build.
+    /// Returns the auditor of the downloads that the daemon makes for one build. Together they have the
+    /// budget of one Run. `base_entry` identifies the build.
     pub fn download_auditor(&self, base_entry: AuditEntry) -> Arc<dyn EgressAuditor> {
         Arc::new(self.account_for(base_entry, Arc::new(RunOrSession::new()), None))
     }

@@ -105,7 +105,8 @@ impl Gate {
         Ok(Build::Admitted(Box::pin(async move {
             let _slot = gate.image_slots.acquire(&build.tenant).await?;
             match unless_stalled(&events, gate.builder.build(build, &steps)).await {
-                // The caller will send the build again once its pull is approved, so it keeps its own approval.
+                // The caller will send the build again once its pull is approved, so it keeps its own
+                // approval.
                 Err(error) if error.reason == Reason::ApprovalRequired && !steps.has_acted.load(Relaxed) => {
                     Err(permit.roll_back(error).await)
                 }

@@ -1,5 +1,5 @@
-//! Decides the caps and the timeout of a build's steps, which builds share cached steps, and how a failed step
-//! is described. These are pure functions.
+//! Decides the caps and the timeout of a build's steps, which builds share cached steps, and how a failed
+//! step is described. These are pure functions.
 
 use std::time::Duration;
 
@@ -24,8 +24,8 @@ pub fn step_timeout(requested: Option<Duration>, caller: &Caller, spec: &RunSpec
     within_max("step_timeout", timeout, &limits::TIMEOUT, spec.max.timeout, caller)
 }
 
-/// Returns the caps of a step. `least` has the caps that `request` names, and otherwise the profile's defaults.
-/// Those defaults are raised as far as `has_room` allows.
+/// Returns the caps of a step. `least` has the caps that `request` names, and otherwise the profile's
+/// defaults. Those defaults are raised as far as `has_room` allows.
 pub fn step_caps(
     request: &RunRequest,
     (least, max): (Caps, Caps),

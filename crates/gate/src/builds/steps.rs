@@ -1,5 +1,6 @@
-//! Does for a build what needs its caller's rights. Each base image, RUN step and download is validated against
-//! the config that is then in force, and passes the policy and the limits like a request of the caller's own.
+//! Does for a build what needs its caller's rights. Each base image, RUN step and download is validated
+//! against the config that is then in force, and passes the policy and the limits like a request of the
+//! caller's own.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -45,8 +46,8 @@ pub struct Steps {
 }
 
 impl Gate {
-    /// Checks that the caller may use `name` in a build with these settings. Returns the spec that a Run of that
-    /// image would have, and the image if it is the tenant's own.
+    /// Checks that the caller may use `name` in a build with these settings. Returns the spec that a Run of
+    /// that image would have, and the image if it is the tenant's own.
     pub(super) async fn validate_base_image(
         &self,
         context: &RequestContext,
