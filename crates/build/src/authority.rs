@@ -10,8 +10,8 @@ use crate::progress::Output;
 use sandboxd_backend::image::{Tree, WorkDir};
 use sandboxd_model::{CallDefaults, Digest, ImageName, Result};
 
-/// The operations that need the caller's rights. Dropping one of the futures must cancel it. The build adds the
-/// line of the instruction to an error, and keeps its reason.
+/// The operations that need the caller's rights. Dropping one of the futures must cancel it. The build adds
+/// the line of the instruction to an error, and keeps its reason.
 pub trait Authority: Send + Sync {
     /// Checks that the caller may use an image, pulls it if necessary, and makes `work` keep it. Every build
     /// calls this once for each of its images before its first step, even if all its steps are cached.

@@ -1,8 +1,8 @@
 //! Executes the steps of a plan, and caches those that change files.
 //!
-//! A step's key is a hash of the tenant, the previous step's key, the layers beneath the step, and all that the
-//! step reads. The layers stand for the base image. They also change each time that an earlier RUN step is
-//! executed, so a cached step is never stacked on other files than those that it saw.
+//! A step's key is a hash of the tenant, the previous step's key, the layers beneath the step, and all that
+//! the step reads. The layers stand for the base image. They also change each time that an earlier RUN step
+//! is executed, so a cached step is never stacked on other files than those that it saw.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};

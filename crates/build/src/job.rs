@@ -1,7 +1,7 @@
 //! One build's use of the library: its work folder, its cached steps, its new layers and its image.
 //!
-//! The work folder keeps every layer and tree that the build uses. Nothing else refers to a layer until its step
-//! is cached, so a build that fails or crashes leaves only garbage that the next sweep deletes.
+//! The work folder keeps every layer and tree that the build uses. Nothing else refers to a layer until its
+//! step is cached, so a build that fails or crashes leaves only garbage that the next sweep deletes.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -54,8 +54,8 @@ impl Job {
         Ok(Arc::new(Self { work, owner, ingest, config: config.clone(), sweeper }))
     }
 
-    /// Runs `work` on a thread that may block. The check that `work` gets fails if this future has been dropped,
-    /// `images.timeout` has passed, or the disk is too full.
+    /// Runs `work` on a thread that may block. The check that `work` gets fails if this future has been
+    /// dropped, `images.timeout` has passed, or the disk is too full.
     pub async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self, Check) -> Result<T> + Send + 'static,
@@ -96,8 +96,8 @@ impl Job {
         Ok(self.ingest.images.library.cache(key, self.add_tree(files)?, self.owner.name_tenant.as_deref())?)
     }
 
-    /// Stores a tree unless it exists, and returns its id. Tenants share no tree, because they could otherwise
-    /// see and block each other through its count of users.
+    /// Stores a tree unless it exists, and returns its id. Tenants share no tree, because they could
+    /// otherwise see and block each other through its count of users.
     pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
         let id = Digest::sha256_parts(&[b"built", self.owner.tenant.as_bytes(), &tree.id().0]);
         self.ingest.images.library.add_tree(&self.work, id, tree)?;

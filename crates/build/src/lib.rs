@@ -1,5 +1,5 @@
-//! Builds images from Dockerfiles. The gate calls [`check`] and [`Builder::build`], and implements [`Authority`]
-//! for the operations that need the caller's rights.
+//! Builds images from Dockerfiles. The gate calls [`check`] and [`Builder::build`], and implements
+//! [`Authority`] for the operations that need the caller's rights.
 //!
 //! ```text
 //! Dockerfile ─▶ plan ─▶ steps ─▶ engine ─┬─ RUN ────────────────▶ a Run, through the gate ─┬─▶ the library

@@ -1,8 +1,8 @@
-//! Turns a Dockerfile into the steps of the stages that its target needs. Planning does no I/O, and finds every
-//! error that does not depend on files.
+//! Turns a Dockerfile into the steps of the stages that its target needs. Planning does no I/O, and finds
+//! every error that does not depend on files.
 //!
-//! A stage's steps depend on the config of its base image, and that image's ONBUILD triggers can name more images.
-//! So a build plans, resolves the images that the plan names, and plans again until it has them all.
+//! A stage's steps depend on the config of its base image, and that image's ONBUILD triggers can name more
+//! images. So a build plans, resolves the images that the plan names, and plans again until it has them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -33,8 +33,8 @@ pub type Bases = BTreeMap<String, Tree>;
 pub struct Plan {
     /// The steps of each needed stage, by the stage's index. The last stage is the target.
     pub stages: BTreeMap<usize, Vec<PlannedStep>>,
-    /// The step that creates the folders of the image's volumes. It comes last, because VOLUME does not create
-    /// its folder for later steps.
+    /// The step that creates the folders of the image's volumes. It comes last, because VOLUME does not
+    /// create its folder for later steps.
     pub volumes: Option<PlannedStep>,
     pub config: ImageConfig,
     /// The images that FROM and `--from` name, each with the first line that does.

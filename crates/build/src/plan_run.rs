@@ -14,8 +14,8 @@ const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 const MAX_CACHE_MOUNTS: usize = 32;
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Moves what is at the target ($1) into the folder $2, and makes an empty folder with mode $3 and owner $4. Two
-/// links in $2 record the real target, and its nearest ancestor that was already there.
+/// Moves what is at the target ($1) into the folder $2, and makes an empty folder with mode $3 and owner $4.
+/// Two links in $2 record the real target, and its nearest ancestor that was already there.
 const MOUNT_CACHE: &str = r#"mkdir -m 700 "$2"
 target=$1; if [ -e "$1" ]; then cd -P "$1"; target=$PWD; cd /; mv "$target" "$2/original"; fi
 parent=$target; until [ -e "$parent/" ]; do parent=${parent%/*}; done

@@ -78,8 +78,8 @@ impl Output {
         let _ = self.events.send(Event::Warning(warning)).await;
     }
 
-    /// Returns the error for a step that ended in the way that `ending` says. It has as much of the end of the
-    /// output as fits.
+    /// Returns the error for a step that ended in the way that `ending` says. It has as much of the end of
+    /// the output as fits.
     pub(crate) fn failure(&self, step: &PlannedStep, ending: String) -> Error {
         const PREFIX: &str = "\n  | ";
         let mut error = step.locate(Error::new(Reason::BuildStepFailed, ending));

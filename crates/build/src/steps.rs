@@ -5,8 +5,8 @@ use serde::Serialize;
 use sandboxd_model::{CallDefaults, Digest, Error, ImageName, Reason};
 use sandboxd_worker::CopySpec;
 
-/// Where a step's script is written. The path is outside the Run's root filesystem, so the script does not end
-/// up in the image.
+/// Where a step's script is written. The path is outside the Run's root filesystem, so the script does not
+/// end up in the image.
 pub const SCRIPT_PATH: &str = "/dev/shm/.dockerfile-script";
 
 pub struct PlannedStep {

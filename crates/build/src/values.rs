@@ -7,7 +7,8 @@ const MAX_PATH_BYTES: usize = 4095;
 const SIGNALS: &str = "ABRT ALRM BUS CHLD CLD CONT FPE HUP ILL INT IO IOT KILL PIPE POLL PROF PWR QUIT RTMAX RTMIN \
                        SEGV STKFLT STOP SYS TERM TRAP TSTP TTIN TTOU URG USR1 USR2 VTALRM WINCH XCPU XFSZ";
 
-/// Resolves `path` against `workdir`, without looking at any file. The result has no `.`, `..` or final slash.
+/// Resolves `path` against `workdir`, without looking at any file. The result has no `.`, `..` or final
+/// slash.
 pub fn absolute_path(workdir: &str, path: &str) -> Result<String, String> {
     let start = if path.starts_with('/') { "" } else { workdir };
     let mut parts = Vec::new();

@@ -1,4 +1,5 @@
-//! The variables that a Dockerfile sees: the caller's build arguments, the predefined ones, and those of a stage.
+//! The variables that a Dockerfile sees: the caller's build arguments, the predefined ones, and those of a
+//! stage.
 
 use std::cell::Cell;
 
@@ -26,8 +27,8 @@ pub struct Scope<'a> {
     pub lookups: &'a Lookups,
 }
 
-/// What expansion has looked up. While a stage's base image is not known, a variable that is not set may turn out
-/// to be in the image's environment, so an error that involves variables is not certain.
+/// What expansion has looked up. While a stage's base image is not known, a variable that is not set may turn
+/// out to be in the image's environment, so an error that involves variables is not certain.
 #[derive(Clone, Default)]
 pub struct Lookups {
     /// Whether the current instruction has used a variable.

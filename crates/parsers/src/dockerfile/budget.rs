@@ -1,4 +1,5 @@
-//! Limits the work of expanding one Dockerfile. Without a limit, forty lines of `ARG a=$a$a` would need a terabyte.
+//! Limits the work of expanding one Dockerfile. Without a limit, forty lines of `ARG a=$a$a` would need a
+//! terabyte.
 
 use std::cell::Cell;
 

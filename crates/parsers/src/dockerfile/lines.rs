@@ -1,7 +1,8 @@
 //! Splits a Dockerfile into statements: it joins continued lines, drops comments and collects here-documents.
 //!
-//! The `parse-dockerfile` crate gets one statement at a time, because on a whole file it misses here-documents
-//! such as the one in `RUN cat <<EOF`, and leaves continuations and comments in a shell command.
+//! The `parse-dockerfile` crate gets one statement at a time, because on a whole file it misses
+//! here-documents such as the one in `RUN cat <<EOF`, and leaves continuations and comments in a shell
+//! command.
 
 use std::ops::Range;
 

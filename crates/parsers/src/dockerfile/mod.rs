@@ -1,5 +1,5 @@
-//! Parses Dockerfiles, with the meaning that Docker's BuildKit gives them. The `build` crate plans a build from
-//! the result, and uses [`Expander`] for the variables.
+//! Parses Dockerfiles, with the meaning that Docker's BuildKit gives them. The `build` crate plans a build
+//! from the result, and uses [`Expander`] for the variables.
 //!
 //! `lines` splits a file into statements, `instruction` parses one statement into the types of `syntax`, and
 //! `flags` reads its flags. `expand` substitutes variables, with the wildcards of `pattern`.

@@ -1,5 +1,5 @@
-//! The patterns of `${name#pattern}`, `${name%pattern}` and `${name/pattern/text}`. As in Docker, only `*` and `?`
-//! are wildcards, and a backslash makes the next character literal.
+//! The patterns of `${name#pattern}`, `${name%pattern}` and `${name/pattern/text}`. As in Docker, only `*`
+//! and `?` are wildcards, and a backslash makes the next character literal.
 
 use super::budget::Budget;
 
