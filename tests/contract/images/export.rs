@@ -42,10 +42,10 @@ async fn skopeo_umoci_and_an_import_get_the_files_and_the_config_of_an_exported_
         let run = daemon.client().create(request_for_image(name)).await.unwrap();
         assert_eq!(sorted(&run.exec(argv(&["/dump_tree"])).await.stdout), expected, "{name}");
     }
-    let config = workspace.sh("skopeo inspect --config --format '{{json .Config}}' oci:copied:any");
+    let config = workspace.sh("skopeo inspect --config oci:copied:any");
     let settings =
         r#"{"User":"root","ExposedPorts":{"80/tcp":{}},"Env":["A=b"],"Cmd":["c"],"Labels":{"d":"e"}}"#;
-    assert_eq!(config, settings);
+    assert!(String::from_iter(config.split_whitespace()).contains(settings), "{config}");
 }
 
 #[tokio::test]
