@@ -21,7 +21,7 @@ const RESERVED_INODES: u64 = 16;
 const INODES_PER_BLOCK: u64 = 16;
 /// A block group has at most this many blocks, and this many inodes.
 const GROUP_SIZE: u64 = 8 * BLOCK_BYTES as u64;
-/// `mke2fs` refuses to make a much smaller filesystem than this.
+/// `mke2fs` wants nearly this many blocks in a group besides its inode table.
 const MIN_BLOCKS: u64 = 64;
 /// The first size is an estimate. Each further attempt has four times as much room to spare.
 const MAX_ATTEMPTS: u32 = 6;
@@ -100,7 +100,7 @@ fn filesystem_size(measures: &Measures, attempt: u32) -> (u64, u64) {
     // The kernel holds back 2% of the blocks, up to 4096. `mke2fs` drops a last group that is too short for
     // its inode table and 50 blocks.
     let held_back = (used / 48).min(4096);
-    let dropped = if groups > 1 { inodes / groups / INODES_PER_BLOCK + 64 } else { 0 };
+    let dropped = if groups > 1 { inodes / groups / INODES_PER_BLOCK + MIN_BLOCKS } else { 0 };
     let spare = (16 + used / 256) << (2 * attempt);
-    ((used + held_back + dropped + spare).max(MIN_BLOCKS), inodes)
+    ((used + held_back + dropped + spare).max(inodes.div_ceil(INODES_PER_BLOCK) + MIN_BLOCKS), inodes)
 }

@@ -182,6 +182,14 @@ async fn an_image_of_a_copy_has_the_data_of_the_files_that_it_and_its_parent_onl
 }
 
 #[tokio::test]
+async fn a_run_with_only_empty_files_can_be_saved() {
+    let daemon = Daemon::with_config(SMALL);
+    let run = daemon.run().await;
+    run.sh("touch $(seq 1000)").await;
+    assert_eq!(fork(&daemon, run).await.sh("ls | wc -l").await, "1000");
+}
+
+#[tokio::test]
 async fn a_jail_can_descend_from_64_snapshots() {
     if on_microvm() {
         return;
