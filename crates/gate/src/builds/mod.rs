@@ -56,7 +56,8 @@ impl Gate {
     ) -> Result<Build> {
         self.drain.check()?;
         let config = self.config.get();
-        let (_, profile) = run_rules::find_profile(&request.run.profile, context, &config)?;
+        let (profile_name, profile) = run_rules::find_profile(&request.run.profile, context, &config)?;
+        image_rules::check_may_build(context, &profile_name, profile)?;
         let name = self.parse_new_name(context, &request.name, Some(profile))?;
         request.run =
             RunRequest { image: name.to_string(), has_own_image: true, is_build_step: true, ..request.run };
