@@ -20,7 +20,7 @@ use super::*;
 /// The RPCs that name no existing resource, because they create one or list what the caller may see. They
 /// must succeed. Every other RPC must fail with `NotFound`, unless it is only for admins.
 const RPCS_WITHOUT_TARGET: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ListSnapshots ReadAudit RelayMcp StartMcpSession WatchApprovals";
-const ADMIN_RPCS: &str = "DeleteImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig SetDraining VerifyAudit";
+const ADMIN_RPCS: &str = "BuildImage DeleteImage ExportImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig SetDraining VerifyAudit";
 const KEY: &str = "the-same-key";
 
 /// A gRPC codec that passes encoded messages through unchanged.
