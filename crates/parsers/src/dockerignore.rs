@@ -1,8 +1,8 @@
 //! Parses a `.dockerignore` file, and decides which paths of a build context it leaves out.
 //!
 //! The last pattern that matches a path or one of its folders decides. All patterns are compiled into one
-//! nondeterministic automaton, whose state also tells whether anything beneath a folder can still be kept. The
-//! SDK's `_dockerignore.py` does the same, and `sdk/python/tests/test_dockerignore.py` tests both.
+//! nondeterministic automaton, whose state also tells whether anything beneath a folder can still be kept.
+//! The SDK's `_dockerignore.py` does the same, and `sdk/python/tests/test_dockerignore.py` tests both.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;

@@ -1,5 +1,5 @@
-//! `sandboxd image` and its short forms `images`, `pull` and `build`. The work of `image build` is in `build`,
-//! and that of `image export` in `image_export`.
+//! `sandboxd image` and its short forms `images`, `pull` and `build`. The work of `image build` is in
+//! `build`, and that of `image export` in `image_export`.
 //!
 //! These commands start a private daemon if no daemon is running, except `image commit`, which needs a Run.
 //! The doc comments on the clap variants and fields are the `--help` text.

@@ -1,4 +1,4 @@
-//! `sandboxd image build` and `build`: sends a Dockerfile and its context to the daemon, and shows the progress.
+//! `sandboxd image build` and `build`: sends a Dockerfile and its context to the daemon, and shows progress.
 //!
 //! `context` reads and packs the local files. The doc comments on the clap fields are the `--help` text.
 
@@ -107,7 +107,7 @@ pub async fn build(client: &Client, args: BuildArgs) -> Result<Option<v1::Image>
         dry_run,
     };
     let (content, producer) = stream_from_writer(move |out| if dry_run { Ok(()) } else { context.pack(out) });
-    // The connection's own task sends the parts. It must stop when this future is dropped, to cancel the build.
+    // The connection's own task sends the parts. Dropping this future must stop it, to cancel the build.
     let dropped = CancellationToken::new();
     let _stop_sending = dropped.clone().drop_guard();
     let requests = stream::once(ready(Part::Start(start)))
