@@ -8,7 +8,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::Mutex;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -90,13 +90,16 @@ impl Worker {
         for socket in [&data, &its_data] {
             set_socket_send_buffer_size_force(socket, SOCKET_BUFFER_BYTES)?;
         }
+        // The worker's output goes to a pipe that nobody reads. It must not get the host's /dev/null, because
+        // its capabilities let it change the owner and the mode of any file that it has open.
+        let (_, nowhere) = io::pipe()?;
         let child = Command::new("/proc/self/exe")
             .arg0("sandboxd")
             .args([COMMAND, job])
             .env_clear()
             .stdin(OwnedFd::from(its_control))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
+            .stdout(nowhere.try_clone()?)
+            .stderr(nowhere)
             .spawn()?;
         let mut worker = Self { child: Mutex::new(child), control, data };
         fd_passing::send(&worker.control, &[&[its_data.as_fd()], folders].concat())?;

@@ -163,6 +163,10 @@ async fn layers_are_unpacked_by_processes_without_privileges_that_die_with_the_d
             let of_daemon = fs::read_link(format!("/proc/{}/{namespace}", daemon.pid())).unwrap();
             assert_ne!(fs::read_link(worker.join(namespace)).unwrap(), of_daemon);
         }
+        for standard in ["fd/0", "fd/1", "fd/2"] {
+            let open = fs::read_link(worker.join(standard)).unwrap();
+            assert!(!open.is_absolute(), "the worker has the host's {open:?}");
+        }
         for root in ["root", "root/.."] {
             assert!(
                 fs::read_dir(worker.join(root)).unwrap().all(|entry| entry.unwrap().file_name() == "bin")
