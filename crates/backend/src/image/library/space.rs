@@ -66,9 +66,7 @@ impl Library {
         // A layer that another process has deleted may still be mounted here.
         self.mounts.evict_deleted();
         self.remove_abandoned_work()?;
-        if !is_enough(self.read_total().min(u64::MAX >> 8))
-            || !self.evict_until(|_, freed| is_enough(freed))?
-        {
+        if !is_enough(self.most_to_free()) || !self.evict_until(|_, freed| is_enough(freed))? {
             return Ok(false);
         }
         // The kernel releases the file of an unmounted layer in the background.
@@ -79,6 +77,20 @@ impl Library {
             std::thread::sleep(Duration::from_millis(10));
         }
         Ok(false)
+    }
+
+    /// Whether [`Self::free_disk_space`] could evict enough. This evicts nothing.
+    pub fn could_free_disk_space(&self, is_enough: impl Fn(u64) -> bool) -> Result<bool> {
+        if !is_enough(self.most_to_free()) {
+            return Ok(false);
+        }
+        let candidates = self.candidates(&Inventory::take(self)?);
+        Ok(is_enough(candidates.last().map_or(0, |last| last.freed_bytes)))
+    }
+
+    /// Returns an upper bound of what eviction can free, to which other sizes can be added without overflow.
+    fn most_to_free(&self) -> u64 {
+        self.read_total().min(u64::MAX >> 8)
     }
 
     /// Makes room on the disk for `write` to write `bytes`, and keeps this process's other jobs from taking

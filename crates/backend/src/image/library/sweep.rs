@@ -128,7 +128,7 @@ impl Library {
 }
 
 impl<'a> Inventory<'a> {
-    fn take(library: &'a Library) -> Result<Self> {
+    pub fn take(library: &'a Library) -> Result<Self> {
         // No Run can start while the library is locked, so the records are parsed before that.
         let known = library.read_trees(HashMap::new())?;
         let lock = library.lock(File::lock)?;
