@@ -78,6 +78,16 @@ impl CapacityTracker {
         self.try_reserve(Amounts::for_run(caps), self.config.get().capacity, Some(requester))
     }
 
+    /// Fails if [`Self::reserve_run`] would. This reserves nothing and evicts nothing.
+    pub fn check_run(&self, caps: &Caps, requester: Requester) -> Result<()> {
+        let (wanted, capacity) = (Amounts::for_run(caps), self.config.get().capacity);
+        let check = |freed| self.check_room(wanted, capacity, Some(requester), freed).map(drop);
+        check(0).or_else(|error| {
+            let could_evict = || self.images.library.could_free_disk_space(|freed| check(freed).is_ok());
+            if tokio::task::block_in_place(could_evict).unwrap_or(false) { Ok(()) } else { Err(error) }
+        })
+    }
+
     /// Reserves disk space for work that belongs to no Run and to no single caller. Such work may use the
     /// capacity that ordinary callers must leave free (see `reserve`).
     pub fn reserve_disk(self: &Arc<Self>, disk: u64) -> Result<Reservation> {

@@ -166,20 +166,20 @@ impl Runs {
     }
 
     /// Checks whether the host could build a Run with this spec now. This is for a dry run, so it builds no
-    /// sandbox and holds no capacity afterwards.
+    /// sandbox, reserves no capacity and evicts no image.
     pub async fn check(&self, owner: &str, spec: &RunSpec, snapshot: Option<&Path>) -> Result<()> {
         if let Some(dir) = snapshot {
             self.prepare_snapshot(dir)?;
             self.backends.check_snapshot(spec, dir).await?;
         }
         self.egress.prepare_secrets(spec).await?;
-        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner))?;
+        self.capacity.check_run(&host_reservation(spec), self.requester(owner))?;
         self.backends.check_and_fingerprint(spec).await.map(drop)
     }
 
     /// Whether the host has the capacity for a Run with this spec now.
     pub fn has_room_for(&self, owner: &str, spec: &RunSpec) -> bool {
-        self.capacity.reserve_run(&host_reservation(spec), self.requester(owner)).is_ok()
+        self.capacity.check_run(&host_reservation(spec), self.requester(owner)).is_ok()
     }
 
     /// Creates a Run. If this future is dropped, the build still finishes, and the Run is then destroyed.

@@ -55,7 +55,7 @@ async fn start_writer(run: &TestRun) -> String {
 }
 
 #[tokio::test]
-async fn a_pulled_image_is_evicted_when_a_run_needs_its_space() {
+async fn a_pulled_image_is_evicted_when_a_run_needs_its_space_but_not_by_a_dry_run() {
     let workspace = ImageWorkspace::create();
     let _registry = workspace.mock_registry("image(layer(file('data', b'x' * (40 << 20))))");
     let daemon = &SmallDiskDaemon::with_size("1G", "").0;
@@ -67,6 +67,9 @@ async fn a_pulled_image_is_evicted_when_a_run_needs_its_space() {
         daemon,
         "sync -f state; fallocate -l $(($(df -BM --output=avail state | tr -dc 0-9) - 264))M state/filler",
     );
+    let dry_run = daemon.cli(&["create", "--dry-run"]).output().unwrap();
+    assert!(dry_run.status.success(), "{dry_run:?}");
+    assert_eq!(daemon.image(&["ls", "-q"]), "127.0.0.1:5000/a:latest");
     daemon.run().await;
     assert_eq!(daemon.image(&["ls", "-q"]), "");
 }
