@@ -123,6 +123,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         image: request.image,
         has_own_image: false,
         is_build_step: false,
+        is_offline_step: false,
         snapshot: request.snapshot,
         cpus: caps.cpus,
         memory: amount("caps.memory_bytes", caps.memory_bytes, &limits::MEMORY)?,

@@ -46,6 +46,8 @@ pub struct RunStep {
     pub before: Vec<Vec<String>>,
     /// Commands to execute as root in `/` after `argv` has succeeded, and before the commit.
     pub after: Vec<Vec<String>>,
+    /// Whether the Run must get none of the build's hosts and host ports.
+    pub is_offline: bool,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a step makes only one")]

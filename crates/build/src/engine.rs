@@ -1,6 +1,6 @@
 //! Executes the steps of a plan, and caches those that change files.
 //!
-//! A step's key is a hash of the tenant, the previous step's key, the layers beneath the step, and all that
+//! A step's key is a hash of its owner, the previous step's key, the layers beneath the step, and all that
 //! the step reads. The layers stand for the base image. They also change each time that an earlier RUN step
 //! is executed, so a cached step is never stacked on other files than those that it saw.
 
@@ -84,7 +84,7 @@ impl Engine<'_> {
         let (inputs, downloaded) = self.inputs(change, stages).await.map_err(locate)?;
         let State { files, key: previous } = state;
         let key = Digest::sha256(
-            json!([KEY_VERSION, self.job.owner.tenant, previous, files.layers, inputs]).to_string(),
+            json!([KEY_VERSION, self.job.owner.id(), previous, files.layers, inputs]).to_string(),
         );
         let lookup = self.look_up(step, key).await.map_err(locate)?;
         self.progress.step(step, matches!(lookup, Lookup::Cached(_))).await;
@@ -166,9 +166,10 @@ impl Engine<'_> {
 
     async fn run(&self, step: &PlannedStep, command: RunCommand, files: &Tree) -> Result<Tree> {
         let locate = |error| step.locate(error);
-        let RunCommand { argv, defaults, script, before, after } = command;
+        let RunCommand { argv, defaults, script, before, after, is_offline } = command;
         let tree_id = block_in_place(|| self.job.add_tree(files)).map_err(locate)?;
-        let run = RunStep { tree_id, work: self.job.work.clone(), argv, defaults, script, before, after };
+        let work = self.job.work.clone();
+        let run = RunStep { tree_id, work, argv, defaults, script, before, after, is_offline };
         let output = self.progress.output();
         match self.authority.run(run, &output).await.map_err(locate)? {
             RunOutcome::Committed(tree) => Ok(Tree { config: Default::default(), ..tree }),

@@ -34,7 +34,7 @@ pub struct Saved {
     pub digest: Digest,
 }
 
-/// The hashes of what recent builds have copied from their contexts, by the tenant, the archive and the copy.
+/// The hashes of what recent builds have copied from their contexts, by the owner, the archive and the copy.
 #[derive(Default)]
 pub struct ContextHashes(Mutex<HashMap<Digest, Digest>>);
 
@@ -97,7 +97,7 @@ impl Context {
         let copies: Vec<_> = plan.steps().filter_map(|step| Some((step, context_copy(step)?))).collect();
         for (step, spec) in copies {
             let id = spec_id(spec);
-            let key = Digest::sha256_parts(&[job.owner.tenant.as_bytes(), &context.archive.digest.0, &id.0]);
+            let key = Digest::sha256_parts(&[&job.owner.id().0, &context.archive.digest.0, &id.0]);
             let known = lock(&remembered.0).get(&key).copied();
             let hash = match known {
                 Some(hash) => hash,

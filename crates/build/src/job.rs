@@ -25,6 +25,14 @@ pub struct Owner {
     pub name_tenant: Option<String>,
 }
 
+impl Owner {
+    /// Identifies the builds that may share steps and trees. An admin shares none with the ordinary callers of
+    /// its tenant, because they must not influence a shared image, and they pay for their own steps.
+    pub fn id(&self) -> Digest {
+        Digest::sha256(serde_json::json!([self.tenant, self.name_tenant]).to_string())
+    }
+}
+
 pub struct Job {
     pub work: Arc<WorkDir>,
     pub owner: Owner,
@@ -96,10 +104,10 @@ impl Job {
         Ok(self.ingest.images.library.cache(key, self.add_tree(files)?, self.owner.name_tenant.as_deref())?)
     }
 
-    /// Stores a tree unless it exists, and returns its id. Tenants share no tree, because they could
+    /// Stores a tree unless it exists, and returns its id. Owners share no tree, because they could
     /// otherwise see and block each other through its count of users.
     pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
-        let id = Digest::sha256_parts(&[b"built", self.owner.tenant.as_bytes(), &tree.id().0]);
+        let id = Digest::sha256_parts(&[b"built", &self.owner.id().0, &tree.id().0]);
         self.ingest.images.library.add_tree(&self.work, id, tree)?;
         Ok(id)
     }

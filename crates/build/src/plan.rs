@@ -175,7 +175,7 @@ impl Planner<'_> {
             }
             scope.word(&stage.from.image)
         })?;
-        match self.file.find_stage(&name).filter(|found| *found < index) {
+        match self.file.find_stage_before(index, &name) {
             Some(earlier) => Ok(Origin::Stage(earlier)),
             None => self.find_image(stage.line, &name),
         }

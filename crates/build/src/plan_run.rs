@@ -60,7 +60,7 @@ pub fn plan(run: &Run, scope: &Scope, config: &ImageConfig) -> Result<RunCommand
         mounts.iter().enumerate().map(call).collect::<Vec<_>>()
     };
     let (before, after) = (calls(MOUNT_CACHE), calls(UNMOUNT_CACHE).into_iter().rev().collect());
-    let command = RunCommand { argv, defaults, script, before, after };
+    let command = RunCommand { argv, defaults, script, before, after, is_offline: run.is_offline };
     let bytes = serde_json::to_vec(&command).map_or(0, |json| json.len());
     scope.globals.budget.spend(bytes).map(|()| command)
 }

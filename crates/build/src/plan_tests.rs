@@ -50,12 +50,28 @@ fn an_arg_has_the_scope_that_docker_gives_it() {
         [
             "NO_PROXY=p no_proxy=p",
             "NO_PROXY=p b=global2 c=default d=given no_proxy=p",
-            "NO_PROXY=p b=global2 c=env d=given e=default no_proxy=p",
+            "NO_PROXY=p b=global2 c=later d=given e=default no_proxy=p",
             &format!("NO_PROXY=p TARGETARCH={ARCHITECTURE} no_proxy=p"),
         ]
     );
     assert_eq!(plan.warnings, ["no ARG uses the build argument typo"]);
     assert_eq!(Vec::from_iter(plan.config.defaults.env.keys()), ["PATH"]);
+}
+
+#[test]
+fn the_later_of_arg_and_env_decides_but_only_env_is_stored() {
+    let mut config = ImageConfig::default();
+    config.defaults.env.insert("a".into(), "base".into());
+    let text = "FROM base\nARG a\nRUN x\nARG a=arg b=arg\nENV b=env c=$a\nRUN x";
+    let plan = plan_on(config, text).unwrap();
+    assert_eq!(environments(&plan), ["a=base", "a=arg b=env c=arg"]);
+    assert_eq!(plan.config.defaults.env["a"], "base");
+}
+
+#[test]
+fn a_repeated_stage_name_means_the_latest_such_stage() {
+    let text = "FROM a AS same\nFROM b AS same\nFROM same AS same\nFROM scratch\nCOPY --from=same x y";
+    assert_eq!(Vec::from_iter(plan_text(text).unwrap().stages.into_keys()), [1, 2, 3]);
 }
 
 #[test]

@@ -16,6 +16,7 @@ pub struct StageState {
     pub config: ImageConfig,
     /// The most layers that the stage's tree can have.
     pub layers: usize,
+    /// The values of ARG instructions that no later ENV has replaced. They hide those of an earlier ENV.
     args: Environment,
     /// Whether the config lacks the settings of a base image that has not been resolved yet.
     is_incomplete: bool,
@@ -92,7 +93,10 @@ impl StageState {
             }
             Kind::Env(pairs) => {
                 let pairs = scope.pairs(pairs)?;
-                config.defaults.env.extend(pairs);
+                for (name, value) in pairs {
+                    self.args.remove(&name);
+                    config.defaults.env.insert(name, value);
+                }
             }
             Kind::Label(pairs) => config.labels.extend(scope.pairs(pairs)?),
             Kind::Cmd(command) => (config.cmd, self.has_own_cmd) = (plan_run::argv(config, command), true),

@@ -61,6 +61,7 @@ pub struct RunCommand {
     pub script: Option<String>,
     pub before: Vec<Vec<String>>,
     pub after: Vec<Vec<String>>,
+    pub is_offline: bool,
 }
 
 impl PlannedStep {

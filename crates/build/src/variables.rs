@@ -123,12 +123,12 @@ impl Scope<'_> {
         for (name, value) in self.globals.build_args.iter().filter(|(name, _)| is_proxy_arg(name)) {
             all.extend([name.to_uppercase(), name.to_lowercase()].map(|name| (name, value.clone())));
         }
-        all.extend(self.args.clone().into_iter().chain(self.env.clone()));
+        all.extend(self.env.clone().into_iter().chain(self.args.clone()));
         all
     }
 
     fn get(&self, name: &str) -> Option<String> {
-        let value = self.env.get(name).or(self.args.get(name));
+        let value = self.args.get(name).or(self.env.get(name));
         self.lookups.any_used.set(true);
         self.lookups.any_missing.update(|before| before || value.is_none());
         value.cloned()

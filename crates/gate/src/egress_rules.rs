@@ -74,6 +74,12 @@ pub fn validate_change(
     Ok(rules)
 }
 
+/// Leaves `rules` with no destination.
+pub fn remove_all(rules: &mut EgressRules) {
+    rules.allow.clear();
+    rules.host_ports.clear();
+}
+
 fn add_rules(
     field: &str,
     new: Vec<Rule>,

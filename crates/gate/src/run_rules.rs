@@ -31,6 +31,8 @@ pub struct RunRequest {
     pub has_own_image: bool,
     /// Whether the Run is for a step of a build.
     pub is_build_step: bool,
+    /// Whether that step has `--network=none`, and so gets no hosts and no host ports.
+    pub is_offline_step: bool,
     /// The name of the caller's snapshot from which the Run is copied, if any.
     pub snapshot: String,
     pub cpus: Option<f64>,
@@ -59,7 +61,12 @@ pub fn validate(request: RunRequest, caller: &Caller, config: &Config, host: Hos
     // An image must depend on nothing but its Dockerfile, its context and its downloads.
     let mut profile = profile.clone();
     (profile.defaults.mounts, profile.call_defaults) = Default::default();
-    validate_with_profile(request, caller, (name, &profile), config, host)
+    let is_offline = request.is_offline_step;
+    let mut spec = validate_with_profile(request, caller, (name, &profile), config, host)?;
+    if is_offline {
+        egress_rules::remove_all(&mut spec.granted.egress);
+    }
+    Ok(spec)
 }
 
 /// Returns the name and the settings of a profile, if the caller may use it. An empty name means the default.

@@ -69,7 +69,9 @@ async fn no_cache_executes_every_step_again_and_replaces_its_result() {
 
 #[tokio::test]
 async fn a_step_is_not_shared_across_tenants_or_egress_rules() {
-    let daemon = daemon_with_base(&format!("{TENANTS}profiles.default.max.allow = ['a.test']")).await;
+    const ADMIN_IN_ACME: u32 = 1004;
+    let config = "admins = [1004]\nusers.1004.tenant = 'acme'\nprofiles.default.max.allow = ['a.test']";
+    let daemon = daemon_with_base(&format!("{TENANTS}{config}")).await;
     let build = Build::new(format!("FROM shell\nCOPY a /\n{STAMP}")).file("a", "");
     let with_egress = build.clone().allow(&["a.test"]);
     for (uid, build, expected) in [
@@ -77,6 +79,7 @@ async fn a_step_is_not_shared_across_tenants_or_egress_rules() {
         (BOB, &with_egress, &[2, 3]),
         (BOB, &build, &[2]),
         (CAROL, &with_egress, &[]),
+        (ADMIN_IN_ACME, &with_egress, &[]),
     ] {
         assert_eq!(cached_lines(&build.run(&daemon.client_as(uid)).await), expected, "{uid}");
     }

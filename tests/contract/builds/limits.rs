@@ -130,6 +130,35 @@ async fn a_step_reaches_only_its_allowlist_and_a_denial_names_the_flag() {
 }
 
 #[tokio::test]
+async fn a_step_with_network_none_reaches_no_host_of_the_request_or_the_profile() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("profiles.default.allow = ['open.test']");
+    import_base(&daemon, "shell").await;
+    let command =
+        "for host in open.test a.wild.test; do wget -qO- http://$host/ 2>/dev/null || echo -n no; done";
+    for (flag, output) in [("--network=none", "nono"), ("", "hellohello")] {
+        let build = Build::new(format!("FROM shell\nRUN {flag} {command}")).allow(&["a.wild.test"]);
+        let built = build.run(&daemon.client()).await;
+        built.success();
+        assert_eq!(built.output, output);
+        assert_eq!(internet.take_observations().is_empty(), output == "nono");
+        assert!(built.warnings.iter().all(|warning| !warning.contains("--allow")), "{:?}", built.warnings);
+    }
+}
+
+#[tokio::test]
+async fn a_download_is_not_cached_under_egress_rules_that_a_reload_has_replaced() {
+    let internet = Internet::start();
+    let daemon = internet.daemon("");
+    import_base(&daemon, "shell").await;
+    // The step cannot end before its output is read, because no buffer on the way holds that much.
+    let build = Build::new("FROM shell\nRUN dd if=/dev/zero bs=1M count=24\nADD http://open.test/a /");
+    let responses = build.run_until_output(&daemon.client()).await;
+    daemon.reload(&internet.config("profiles.default.allow = ['open.test']"));
+    Built::read(Ok(responses)).await.assert_failed_at(3, "a reload has changed");
+}
+
+#[tokio::test]
 async fn add_downloads_under_the_egress_rules_even_after_a_redirect() {
     let internet = Internet::start();
     let daemon = internet.daemon("");

@@ -19,7 +19,7 @@ use crate::calls::{Started, command_fingerprint};
 use crate::keys::RequestOptions;
 use crate::operation::{Operation, run_arguments};
 use crate::run_rules::{self, RunRequest};
-use crate::{Gate, RequestContext, fields, image_rules};
+use crate::{Gate, RequestContext, egress_rules, fields, image_rules};
 use sandboxd_backend::image::{Tree, WorkDir};
 use sandboxd_build::{Authority, Output, RunOutcome, RunStep, SCRIPT_PATH};
 use sandboxd_egress::EgressAuditor;
@@ -38,8 +38,8 @@ pub struct Steps {
     request: RunRequest,
     secret_values: SecretValues,
     timeout: Option<Duration>,
-    /// What a step could reach when the build started. Its cached steps are filed under that.
-    access: String,
+    /// The spec of a step when the build started. Cached steps are filed under what that spec can reach.
+    first_spec: RunSpec,
     download_auditor: Arc<dyn EgressAuditor>,
     /// Whether a RUN step or a download has begun.
     pub has_acted: AtomicBool,
@@ -77,7 +77,7 @@ impl Steps {
             request,
             secret_values,
             timeout,
-            access: rules::access(spec),
+            first_spec: spec.clone(),
             download_auditor: gate.accounts.download_auditor(entry),
             has_acted: false.into(),
         }
@@ -87,6 +87,19 @@ impl Steps {
     fn current_spec(&self) -> Result<RunSpec> {
         self.gate.check_rights_unchanged(&self.context)?;
         run_rules::validate(self.request.clone(), &self.context, &self.gate.config.get(), self.gate.host)
+    }
+
+    /// Fails if `spec` can reach anything else than the build's cache keys say.
+    fn check_access_unchanged(&self, spec: &RunSpec, is_offline: bool) -> Result<()> {
+        let mut expected = self.first_spec.clone();
+        if is_offline {
+            egress_rules::remove_all(&mut expected.granted.egress);
+        }
+        if rules::access(spec) != rules::access(&expected) {
+            let problem = "a reload has changed the profile's egress or secrets; build again";
+            return Err(Error::new(Reason::BuildStepFailed, problem));
+        }
+        Ok(())
     }
 
     /// Makes one request for the build, with its own audit records.
@@ -169,13 +182,14 @@ impl Steps {
             spec.granted.caps = caps;
             gate.accounts.check_quota(&spec).is_ok() && gate.runs.has_room_for(&self.context.name, &spec)
         };
+        let settings = RunRequest { ttl, is_offline_step: step.is_offline, ..self.request.clone() };
         let mut taken = None;
         loop {
             let caps =
                 rules::step_caps(&self.request, (spec.granted.caps, spec.max.caps), gate.host, has_room);
             let Caps { cpus, memory, disk, pids } = caps;
             let [memory, disk, pids] = [memory, disk, pids].map(Some);
-            let request = RunRequest { cpus: Some(cpus), memory, disk, pids, ttl, ..self.request.clone() };
+            let request = RunRequest { cpus: Some(cpus), memory, disk, pids, ..settings.clone() };
             let (secret_values, image) = (self.secret_values.clone(), image.clone());
             let create = async |context| gate.create_step_run(&context, request, secret_values, image).await;
             match self.act(create).await {
@@ -200,10 +214,7 @@ impl Steps {
         timeout: Duration,
         output: &Output,
     ) -> Result<RunOutcome> {
-        if rules::access(&run.spec) != self.access {
-            let problem = "a reload has changed the profile's egress or secrets; build again";
-            return Err(Error::new(Reason::BuildStepFailed, problem));
-        }
+        self.check_access_unchanged(&run.spec, step.is_offline)?;
         if let Some(script) = step.script {
             let file = FileTarget { run: run.clone(), path: SCRIPT_PATH.into(), user: String::new() };
             let mut upload = file.write(Some(0o755)).await?;
@@ -214,7 +225,11 @@ impl Steps {
         let [before, after] =
             [step.before, step.after].map(|calls| Vec::from_iter(calls.into_iter().map(as_root)));
         for command in [before, vec![Command { argv: step.argv, ..Command::default() }], after].concat() {
-            let result = self.execute(run, command, timeout, output).await?;
+            let mut result = self.execute(run, command, timeout, output).await?;
+            // The advice of a denial is to allow the host, which would not help an offline step.
+            if step.is_offline {
+                result.denials.listed.clear();
+            }
             for denial in &result.denials.listed {
                 output.warn(denial.with_advice()).await;
             }
@@ -259,6 +274,7 @@ impl Steps {
     async fn download_url(&self, url: &str) -> Result<BoxStream<'static, Result<Bytes>>> {
         self.has_acted.store(true, Relaxed);
         let mut spec = self.current_spec()?;
+        self.check_access_unchanged(&spec, false)?;
         image_rules::apply_defaults(&mut spec, None, "")?;
         self.check_as_dry_run(&spec, true).await?;
         self.gate.egress.download(url, spec.granted.egress, self.download_auditor.clone()).await

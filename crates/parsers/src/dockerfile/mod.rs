@@ -39,8 +39,6 @@ pub fn parse(bytes: &[u8]) -> Result<Dockerfile, SyntaxError> {
             (Kind::From(from), _) => {
                 if file.stages.len() == MAX_STAGES {
                     return Err(refuse(format!("a Dockerfile can have at most {MAX_STAGES} stages")));
-                } else if let Some(name) = from.name.as_ref().filter(|name| file.find_stage(name).is_some()) {
-                    return Err(refuse(format!("an earlier stage is also named {}", clip(name, 100))));
                 }
                 file.stages.push(Stage { line, text, from, instructions: Vec::new() });
             }

@@ -83,6 +83,8 @@ pub struct Run {
     /// Whether the command is a lone here-document that starts with `#!`.
     pub is_script: bool,
     pub cache_mounts: Vec<CacheMount>,
+    /// Whether the instruction has `--network=none`.
+    pub is_offline: bool,
 }
 
 /// The options of `--mount=type=cache`.
@@ -121,10 +123,15 @@ pub enum Source {
 }
 
 impl Dockerfile {
-    /// Returns the index of the stage with this name, in any letter case.
+    /// Returns the index of the last stage with this name, in any letter case.
     pub fn find_stage(&self, name: &str) -> Option<usize> {
+        self.find_stage_before(self.stages.len(), name)
+    }
+
+    /// Like [`Self::find_stage`], but looks only at the stages before `index`.
+    pub fn find_stage_before(&self, index: usize, name: &str) -> Option<usize> {
         let has_name =
             |stage: &Stage| stage.from.name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name));
-        self.stages.iter().position(has_name)
+        self.stages[..index].iter().rposition(has_name)
     }
 }

@@ -10,7 +10,8 @@ fn kinds(text: &str) -> Vec<Kind> {
 }
 
 fn shell(text: &str) -> Kind {
-    Kind::Run(Run { command: Command::Shell(text.into()), is_script: false, cache_mounts: Vec::new() })
+    let command = Command::Shell(text.into());
+    Kind::Run(Run { command, is_script: false, cache_mounts: Vec::new(), is_offline: false })
 }
 
 fn expand(text: &str) -> Result<String, String> {
@@ -91,7 +92,6 @@ fn an_error_names_its_line_and_its_cause() {
         ("HEALTHCHECK --interval=5 CMD a", "--interval must be a duration"),
         ("ONBUILD FROM a", "cannot follow ONBUILD"),
         ("ONBUILD RUN --privileged a", "--privileged"),
-        ("FROM b AS FIRST", "also named first"),
         ("FROM b AS 1", "must start with a letter"),
         ("RUN \0", "NUL"),
     ] {
