@@ -15,6 +15,10 @@ use sandboxd_model::{Error, Reason, Result, lock};
 
 /// The host has one slot for each CPU, and at least this many. A tenant may take half of them.
 const MIN_SLOTS: usize = 8;
+/// How much of a tenant's work may wait before a further build is refused. The unread context of a waiting
+/// build takes 512 KiB of its connection's 64 MiB window. If the window were full, the builds that have a
+/// slot could not receive theirs.
+const MAX_WAITING: usize = 100;
 /// How long work may keep its slot while its caller reads nothing.
 const STALL_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -22,6 +26,21 @@ pub struct ImageSlots {
     host: Arc<Semaphore>,
     per_tenant: usize,
     tenants: Mutex<HashMap<String, Weak<Semaphore>>>,
+}
+
+/// A place in the queue of one tenant.
+pub struct Place {
+    tenant: Arc<Semaphore>,
+    host: Arc<Semaphore>,
+}
+
+impl Place {
+    /// Waits for a slot. It is held until the result is dropped.
+    pub async fn acquire(self) -> Result<[OwnedSemaphorePermit; 2]> {
+        // The tenant's share comes first, so that its waiting work does not queue ahead of other tenants.
+        let share = self.tenant.acquire_owned().await.map_err(anyhow::Error::from)?;
+        Ok([share, self.host.acquire_owned().await.map_err(anyhow::Error::from)?])
+    }
 }
 
 impl ImageSlots {
@@ -32,9 +51,24 @@ impl ImageSlots {
 
     /// Waits for a slot. It is held until the result is dropped.
     pub async fn acquire(&self, tenant: &str) -> Result<[OwnedSemaphorePermit; 2]> {
-        // The tenant's share comes first, so that its waiting work does not queue ahead of other tenants.
-        let share = self.of_tenant(tenant).acquire_owned().await.map_err(anyhow::Error::from)?;
-        Ok([share, self.host.clone().acquire_owned().await.map_err(anyhow::Error::from)?])
+        self.place(tenant).acquire().await
+    }
+
+    /// Returns a place for a build, unless too much of the tenant's work is waiting.
+    pub fn place_for_build(&self, tenant: &str) -> Result<Place> {
+        let place = self.place(tenant);
+        // Each place and each slot has one reference to the tenant's semaphore.
+        if Arc::strong_count(&place.tenant) > self.per_tenant + MAX_WAITING {
+            let problem = format!(
+                "{MAX_WAITING} builds, commits and exports of the tenant are waiting; send fewer at once"
+            );
+            return Err(Error::new(Reason::QuotaExceeded, problem).with("limit", "waiting_builds"));
+        }
+        Ok(place)
+    }
+
+    fn place(&self, tenant: &str) -> Place {
+        Place { tenant: self.of_tenant(tenant), host: self.host.clone() }
     }
 
     fn of_tenant(&self, tenant: &str) -> Arc<Semaphore> {
@@ -72,6 +106,16 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn a_build_is_refused_while_too_many_of_its_tenant_wait() {
+        let slots = ImageSlots::new(1);
+        let _running = slots.acquire("a").now_or_never().unwrap().unwrap();
+        let mut places = Vec::from_iter((0..1000).map_while(|_| slots.place_for_build("a").ok()));
+        assert_eq!(1 + places.len(), slots.per_tenant + MAX_WAITING);
+        places.pop();
+        assert!(slots.place_for_build("a").is_ok() && slots.place_for_build("b").is_ok());
+    }
 
     #[test]
     fn one_tenant_cannot_take_every_slot() {

@@ -88,6 +88,7 @@ impl Gate {
             self.admission.finish_dry_run(context, authorized).await?;
             return Ok(Build::DryRun(checked.warnings));
         }
+        let place = self.image_slots.place_for_build(&spec.tenant)?;
         let permit = self.admission.admit(context, authorized, async {}).await?;
 
         let BuildRequest { recipe, run, secret_values, step_timeout, no_cache, .. } = request;
@@ -104,7 +105,7 @@ impl Gate {
         };
         let gate = self.clone();
         Ok(Build::Admitted(Box::pin(async move {
-            let _slot = gate.image_slots.acquire(&build.tenant).await?;
+            let _slot = place.acquire().await?;
             match unless_stalled(&events, gate.builder.build(build, &steps)).await {
                 // The caller will send the build again once its pull is approved, so it keeps its own
                 // approval.
