@@ -19,17 +19,26 @@ const CHUNK_BYTES: u64 = 8 << 20;
 /// A chunk of this size is written out at once, so that the disk works while the rest is copied.
 const EARLY_WRITE_BYTES: usize = 256 << 10;
 
-/// Copies the contents and the attributes of the folder `from` into the folder `to`, as `seal` does.
-pub fn copy_folder(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
-    copy_tree(from, to, &measure(from, None)?.links, None)
+/// What a copy does with whiteouts, which are character devices with the number 0.
+#[derive(Clone, Copy)]
+pub enum Whiteouts {
+    Keep,
+    Skip,
 }
 
-/// Does the same for a folder that has been measured. `links` is from its measures.
+/// Copies the contents and the attributes of the folder `from` into `to`, which is a folder of an overlay.
+/// Whiteouts are left out, because an overlay cannot show them and refuses to create them.
+pub fn copy_into_overlay(from: BorrowedFd, to: BorrowedFd) -> Result<()> {
+    copy_tree(from, to, &measure(from, None)?.links, None, Whiteouts::Skip)
+}
+
+/// Copies the contents and the attributes of the folder `from` into `to`. `links` is from its measures.
 pub fn copy_tree(
     from: BorrowedFd,
     to: BorrowedFd,
     links: &HashMap<FileId, u32>,
     fill: Option<Fill>,
+    whiteouts: Whiteouts,
 ) -> Result<()> {
     let mut filler = Filler::new(fill)?;
     let mut links = HardLinks::new(to, links)?;
@@ -40,7 +49,10 @@ pub fn copy_tree(
             Step::File(entry) => {
                 let stat = &entry.stat;
                 if file_type(stat) == FileType::CharacterDevice && stat.stx_rdev_major == 0 {
-                    hide_whiteouts(current.as_fd())?;
+                    match whiteouts {
+                        Whiteouts::Keep => hide_whiteouts(current.as_fd())?,
+                        Whiteouts::Skip => return Ok(()),
+                    }
                 }
                 links.link_or_copy(entry, current.as_fd(), || copy_file(entry, current.as_fd(), &filler))?;
             }

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, unlinkat};
 
-use super::copy::copy_tree;
+use super::copy::{Whiteouts, copy_tree};
 use super::measure::{Measures, measure};
 use super::metacopy::Fill;
 use super::walk::is_out_of_space;
@@ -79,7 +79,7 @@ fn copy_to_new_disk(
         let file = disk::create_with_inodes(path, blocks * BLOCK_BYTES as u64, inodes)?;
         let disk = MountedDisk::new(&file)?;
         unlinkat(&disk.mount, "lost+found", AtFlags::REMOVEDIR)?;
-        let Err(error) = copy_tree(folder, disk.mount.as_fd(), &measures.links, fill) else {
+        let Err(error) = copy_tree(folder, disk.mount.as_fd(), &measures.links, fill, Whiteouts::Keep) else {
             return Ok((file, disk));
         };
         disk.discard_writes();

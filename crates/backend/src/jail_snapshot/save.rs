@@ -17,7 +17,6 @@ use rustix::fs::Statx;
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use super::stack::{inherited_name, inherited_paths, write_sizes};
-use super::whole_disk::has_old_layout;
 use crate::image::HOST_LINK;
 use sandboxd_host::loop_mount::with_reserved_blocks;
 use sandboxd_host::state_dir::DISK;
@@ -77,8 +76,6 @@ impl FrozenJail<'_> {
     /// Returns the paths of layers that add up to the Run's changes to its image. Each has all of its data,
     /// because only the copies of snapshots are mounted with `metacopy=on`.
     pub fn seal_for_image(&self, request: SealRequest, mounts: &LayerMounts) -> Result<Vec<PathBuf>> {
-        let too_old = "an older sandboxd started it; take a snapshot of it, and commit a copy of that";
-        ensure!(!has_old_layout(self.disk.as_fd()), Error::invalid("run_id", too_old));
         let SealRequest { dir, base: mut stack, check_size, edit } = request;
         let options = SealOptions { check_size: Some(&*check_size), ..SealOptions::default() };
         let (mut paths, always) = (Vec::new(), |_: &Statx| true);

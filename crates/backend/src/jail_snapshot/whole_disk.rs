@@ -19,15 +19,11 @@ use crate::check_size;
 use crate::image::Images;
 use sandboxd_host::state_dir::DISK;
 use sandboxd_host::{disk, open_in_root, proc_fd_path};
-use sandboxd_layers::{LayerMounts, Scratch, UPPER, copy_folder, open_folder, seal};
+use sandboxd_layers::{LayerMounts, Scratch, UPPER, copy_into_overlay, open_folder, seal};
 use sandboxd_model::{Error, Reason, RunSpec};
 
 /// Each of the three folders, with its path in the Run.
 const DISK_FOLDERS: [(&str, &str); 3] = [("workspace", "workspace"), ("tmp", "tmp"), ("var-tmp", "var/tmp")];
-
-pub fn has_old_layout(disk: BorrowedFd) -> bool {
-    open_folder(disk, DISK_FOLDERS[0].0).is_ok()
-}
 
 /// Copies the disk of the Run in `run_dir` into the snapshot folder `dir`. `mount` is a mount of that disk.
 ///
@@ -69,7 +65,7 @@ pub fn convert_whole_disk(images: &Images, spec: &RunSpec, old_dir: &Path, dir: 
         let (from, to) = (open_folder(&old, name)?, make_folder(scratch.root(), path.as_ref())?);
         // The jail did not mount the folder if the overlay had files in its place.
         if !is_empty(&from)? || is_empty(&to)? {
-            copy_folder(from.as_fd(), to.as_fd()).with_context(|| format!("copy /{path}"))?;
+            copy_into_overlay(from.as_fd(), to.as_fd()).with_context(|| format!("copy /{path}"))?;
         }
     }
     scratch.seal(&dir.join(DISK))?;
