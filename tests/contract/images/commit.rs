@@ -206,3 +206,32 @@ async fn a_run_of_the_image_host_or_over_a_limit_is_refused_and_keeps_working() 
     fixture.assert_refused(&run, "images.max_entries");
     run.sh("true").await;
 }
+
+#[tokio::test]
+async fn a_run_cannot_make_a_commit_read_far_more_than_it_wrote() {
+    let fixture = Fixture::new("images.max_size = '24M'");
+    let run = fixture.run().await;
+    as_root(&run, "busybox truncate -s 13000000 /sparse-1 /sparse-2").await;
+    fixture.assert_refused(&run, "images.max_size");
+    // The file has the mark of the default user under each of its names.
+    let script = "rm /sparse-?; busybox truncate -s 16000000 /etc/passwd
+        for number in $(busybox seq 17); do ln /etc/passwd /name-$number; done";
+    as_root(&run, script).await;
+    fixture.assert_refused(&run, "too many copies");
+}
+
+#[tokio::test]
+async fn the_layers_that_a_copy_inherited_count_against_the_size_of_its_image() {
+    // A microVM's image has only the files that its Run can see.
+    if on_microvm() {
+        return;
+    }
+    let fixture = Fixture::new("images.max_size = '16M'");
+    let run = fixture.daemon.client().create(request_for_image("own")).await.unwrap();
+    run.sh("busybox yes | head -c 17000000 >large").await;
+    run.snapshot("saved").await.unwrap();
+    let request = CreateRunRequest { snapshot: "saved".into(), ..Default::default() };
+    let copy = fixture.daemon.client().create(request).await.unwrap();
+    copy.sh("busybox rm large").await;
+    fixture.assert_refused(&copy, "images.max_size");
+}

@@ -162,7 +162,10 @@ impl Commit {
             if !is_fork {
                 return self.tree(layers, owners);
             }
-            let scratch = self.job.scratch(&self.work, &self.job.images.mount_layers(&layers)?)?;
+            // Only now are the sizes of all layers known, including those that the Run inherited.
+            let mounts = self.job.images.mount_layers(&layers)?;
+            spend_on_layers(self.job.worker_limits(), &mounts)?;
+            let scratch = self.job.scratch(&self.work, &mounts)?;
             self.finish(layers, scratch, marks::PREFIX)
         })
     }
@@ -218,7 +221,7 @@ impl Commit {
         let may_have_certificate = !spec.secrets.is_empty() || !spec.snapshot.is_empty();
         let survey = Surveyor { image, mark_prefix, may_have_certificate }.survey(root, &self.job)?;
         limits.spend(survey.bytes, survey.entries)?;
-        let cleaner = Cleaner { root, image, is_layer, mark_prefix };
+        let cleaner = Cleaner { job: &self.job, root, image, is_layer, mark_prefix };
         cleaner.undo(&survey).context("undo sandboxd's own changes")?;
         Ok(Cleaned { is_empty: is_layer && cleaner.is_empty_layer()?, owners: survey.owners })
     }

@@ -1,6 +1,6 @@
 //! Walks the files of a commit once, and finds what `undo` has to change and what the image's limits count.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::fd::BorrowedFd;
@@ -16,7 +16,7 @@ use super::certificate;
 use super::node::{Attributes, MAX_FILE_BYTES, Node, read_attributes};
 use sandboxd_host::proc_fd_path;
 use sandboxd_ingest::Job;
-use sandboxd_layers::{Step, walk};
+use sandboxd_layers::{FileId, Step, file_id, walk};
 use sandboxd_model::{Error, Reason};
 
 /// The deepest path that an image may have.
@@ -40,6 +40,30 @@ pub struct Survey {
     pub new_owners: BTreeSet<u32>,
     pub bytes: u64,
     pub entries: u64,
+    /// How much has been searched for the certificate. Unlike `bytes`, this counts holes.
+    searched_bytes: u64,
+    /// Whether the certificate is in each searched file that has several names.
+    searched: HashMap<FileId, bool>,
+}
+
+impl Survey {
+    /// Returns whether the regular file at `location` has the certificate. No file is read twice.
+    fn search(&mut self, location: &Path, stat: &Statx) -> Result<bool> {
+        if let Some(is_found) = self.searched.get(&file_id(stat)) {
+            return Ok(*is_found);
+        }
+        self.searched_bytes += stat.stx_size;
+        let is_found = certificate::is_in(&fs::read(location)?);
+        if stat.stx_nlink > 1 {
+            self.searched.insert(file_id(stat), is_found);
+        }
+        Ok(is_found)
+    }
+}
+
+pub fn too_many_copies() -> Error {
+    let problem = "it has too many copies of what sandboxd put in the Run, such as its certificate";
+    Error::new(Reason::BadImage, problem)
 }
 
 /// How the files beneath a root are to be surveyed.
@@ -73,8 +97,8 @@ impl Surveyor<'_> {
                     noted
                 }
             };
-            let problem = "it has too many copies of what sandboxd put in the Run, such as its certificate";
-            ensure!(noted_bytes <= MAX_NOTED_BYTES, Error::new(Reason::BadImage, problem));
+            ensure!(noted_bytes <= MAX_NOTED_BYTES, too_many_copies());
+            job.worker_limits().spend(survey.searched_bytes, survey.entries)?;
             Ok(())
         })?;
         Ok(survey)
@@ -120,10 +144,7 @@ impl Surveyor<'_> {
         }
         if kind.is_symlink() && certificate::is_link_target(&fs::read_link(location)?) {
             survey.certificate_links.push(note(0));
-        } else if kind.is_file()
-            && stat.stx_size <= MAX_FILE_BYTES
-            && certificate::is_in(&fs::read(location)?)
-        {
+        } else if kind.is_file() && stat.stx_size <= MAX_FILE_BYTES && survey.search(location, stat)? {
             survey.trust_stores.push(note(0));
         }
         Ok(noted_bytes)

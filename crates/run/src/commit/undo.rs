@@ -9,23 +9,29 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 use sandboxd_proto::{DEFAULT_USER, marks, passwd};
 
 use super::certificate;
-use super::node::Node;
-use super::survey::Survey;
+use super::node::{MAX_FILE_BYTES, Node};
+use super::survey::{Survey, too_many_copies};
+use sandboxd_ingest::Job;
+use sandboxd_model::units::MIB;
 use sandboxd_model::{Error, Reason, clip};
 
 /// The files in /etc that may name the default user. Those that end in a dash are the backups of `useradd`.
 const USER_DATABASES: [&str; 6] = ["passwd", "passwd-", "group", "group-", "shadow", "gshadow"];
 /// The folder for local certificates, which the agent creates, and a file of the package that creates it too.
 const ANCHOR_FOLDER: (&str, &str) = ("usr/local/share/ca-certificates", "etc/ca-certificates.conf");
+/// The most bytes that are read from the files to be changed. A Run can enlarge a marked file and give it
+/// thousands of names, under each of which it would be read and held in memory.
+const MAX_READ_BYTES: u64 = 256 * MIB;
 
 /// The copy that is being cleaned.
 pub struct Cleaner<'a> {
+    pub job: &'a Job,
     pub root: BorrowedFd<'a>,
     /// A merged view of the Run's image.
     pub image: BorrowedFd<'a>,
@@ -39,6 +45,14 @@ impl Cleaner<'_> {
     pub fn undo(&self, survey: &Survey) -> Result<()> {
         let marked =
             |mark| survey.marked.iter().filter_map(move |(path, marks)| Some((path, marks.get(mark)?)));
+        let databases = marked(marks::USER).flat_map(|(path, _)| {
+            USER_DATABASES.map(|name| path.join(name)).into_iter().chain([path.clone()])
+        });
+        let databases = BTreeSet::from_iter(databases);
+        let touched = survey.marked.keys().chain(&survey.trust_stores).chain(&survey.certificate_links);
+        let touched = BTreeSet::from_iter(touched.chain(&databases).flat_map(|path| path.ancestors()));
+        self.check_sizes(&touched)?;
+
         for (path, marks) in &survey.marked {
             let node = self.get(path)?;
             for name in marks.keys() {
@@ -66,10 +80,6 @@ impl Cleaner<'_> {
         }
 
         let added_id = marked(marks::USER).find_map(|(_, value)| str::from_utf8(value).ok()?.parse().ok());
-        let databases = marked(marks::USER).flat_map(|(path, _)| {
-            USER_DATABASES.map(|name| path.join(name)).into_iter().chain([path.clone()])
-        });
-        let databases = BTreeSet::from_iter(databases);
         let removed_id = match added_id {
             Some(id) if !survey.new_owners.contains(&id) && self.remove_user(id, &databases)? => Some(id),
             _ => None,
@@ -88,8 +98,6 @@ impl Cleaner<'_> {
                 chown(node.path(), Some(0), Some(0))?;
             }
         }
-        let touched = survey.marked.keys().chain(&survey.trust_stores).chain(&survey.certificate_links);
-        let touched = BTreeSet::from_iter(touched.chain(&databases).flat_map(|path| path.ancestors()));
         touched.into_iter().rev().try_for_each(|path| self.drop_if_unchanged(path))
     }
 
@@ -98,6 +106,16 @@ impl Cleaner<'_> {
         let (root, old) = (self.get("".as_ref())?, Node::find(self.image, "".as_ref())?);
         Ok(root.is_empty()?
             && old.is_some_and(|old| (old.owner(), old.mode()) == (root.owner(), root.mode())))
+    }
+
+    /// Fails if reading the files at `paths` would take more than [`MAX_READ_BYTES`].
+    fn check_sizes(&self, paths: &BTreeSet<&Path>) -> Result<()> {
+        let mut bytes = 0;
+        for path in paths {
+            bytes += self.find(path)?.map_or(0, |node| node.metadata.len().min(MAX_FILE_BYTES));
+            ensure!(bytes <= MAX_READ_BYTES, too_many_copies());
+        }
+        Ok(())
     }
 
     fn remove_certificate(&self, path: &Path) -> Result<()> {
@@ -149,9 +167,8 @@ impl Cleaner<'_> {
                 continue;
             };
             let lines = content.split_inclusive(|byte| *byte == b'\n');
-            let rest =
-                Vec::from_iter(lines.filter(|line| !added.iter().any(|ours| ours.as_bytes() == *line)));
-            let rest = rest.concat();
+            let kept = lines.filter(|line| !added.iter().any(|ours| ours.as_bytes() == *line));
+            let rest = Vec::from_iter(kept.flatten().copied());
             if rest.split(|byte| b":,\n".contains(byte)).any(|field| field == DEFAULT_USER.as_bytes()) {
                 return Ok(false);
             } else if rest != content {
@@ -228,7 +245,9 @@ impl Cleaner<'_> {
         Ok(true)
     }
 
+    /// Every step starts here, so this is also where a canceled commit stops.
     fn find(&self, path: &Path) -> Result<Option<Node>> {
+        self.job.check_not_canceled()?;
         Node::find(self.root, path).with_context(|| format!("open /{}", clip(&path.to_string_lossy(), 200)))
     }
 
