@@ -87,8 +87,19 @@ pub fn complete(dir: &Path, metadata: SnapshotMetadata, checksums: &Checksums) -
 }
 
 pub fn file_sizes(dir: &Path) -> io::Result<FileSizes> {
-    let size = |file: fs::Metadata| ((file.dev(), file.ino()), file.blocks() * 512);
-    fs::read_dir(dir)?.map(|entry| entry?.metadata().map(size)).collect()
+    fs::read_dir(dir)?.map(|entry| entry?.metadata().map(id_and_size)).collect()
+}
+
+/// Returns the sizes of the layers that the Run in `run_dir` has from a snapshot. If the Run is being removed,
+/// some may be missing.
+pub fn inherited_sizes(run_dir: &Path) -> FileSizes {
+    let entries = fs::read_dir(run_dir).into_iter().flatten().flatten();
+    let layers = entries.filter(|entry| is_inherited_layer(&entry.file_name().to_string_lossy()));
+    layers.filter_map(|entry| entry.metadata().ok()).map(id_and_size).collect()
+}
+
+fn id_and_size(file: fs::Metadata) -> (FileId, u64) {
+    ((file.dev(), file.ino()), file.blocks() * 512)
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -15,7 +15,7 @@ use std::time::SystemTime;
 use rustix::fs::{CWD, RenameFlags};
 
 use super::snapshot_checksums::Checksums;
-use super::snapshot_folder::{self, DISK_FORMAT, FileSizes, file_sizes};
+use super::snapshot_folder::{self, DISK_FORMAT, FileSizes, file_sizes, inherited_sizes};
 use sandboxd_config::Limits;
 use sandboxd_host::ignore_missing;
 use sandboxd_host::state_dir::make_private_dir;
@@ -216,15 +216,25 @@ impl Slot {
 impl SnapshotDraft {
     /// Writes the remaining files and publishes the snapshot. This function blocks until everything is synced
     /// to disk.
-    pub fn finish(self, spec: RunSpec, names: &[NamePin]) -> anyhow::Result<Arc<Snapshot>> {
+    ///
+    /// `copy_dirs` are the folders of the tenant's copies of snapshots. Their layers count against the quota,
+    /// because they stay on the disk after those snapshots have been removed.
+    pub fn finish(
+        self,
+        spec: RunSpec,
+        names: &[NamePin],
+        copy_dirs: &[PathBuf],
+    ) -> anyhow::Result<Arc<Snapshot>> {
         snapshot_folder::write_description(&self.dir, &spec, names)?;
         let metadata =
             snapshot_folder::complete(&self.dir, self.metadata.clone(), &self.snapshots.checksums)?;
         let files = file_sizes(&self.dir)?;
+        let mut counted = files.clone();
+        counted.extend(copy_dirs.iter().flat_map(|dir| inherited_sizes(dir)));
         let snapshot = Arc::new(Snapshot { metadata, spec: Ok(spec), dir: self.dir.with_extension("") });
         {
             let mut slots = lock(&self.snapshots.slots);
-            check_size(usage(&slots, &self.metadata.tenant, files.clone()).1, self.size_quota)?;
+            check_size(usage(&slots, &self.metadata.tenant, counted).1, self.size_quota)?;
             fs::rename(&self.dir, &snapshot.dir)?;
             slots.insert(snapshot_key(&self.metadata), Slot::Complete(snapshot.clone(), files));
         }
@@ -271,7 +281,12 @@ fn usage(slots: &BTreeMap<SnapshotKey, Slot>, tenant: &str, mut files: FileSizes
 }
 
 fn check_size(bytes: u64, quota: u64) -> Result<()> {
-    let problem = || format!("the tenant's snapshots may take {}, and would take more", format_size(quota));
+    let problem = || {
+        format!(
+            "the tenant's snapshots, with the removed ones that Runs still use, would take more than {}",
+            format_size(quota)
+        )
+    };
     if bytes > quota { Err(quota_exceeded("snapshot_size", problem())) } else { Ok(()) }
 }
 

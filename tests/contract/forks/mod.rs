@@ -138,6 +138,8 @@ async fn copies_share_their_data_and_the_quota_counts_each_retained_layer_once()
     assert_eq!(larger.sh("echo end >>moved; cp moved twice; tail -n 2 twice").await, "y\nend");
     assert_eq!(copy.sh("echo end >>moved; wc -c <moved").await, (40 * MIB + 4).to_string());
     remove_snapshot(&daemon, "child");
+    // The copies still keep the layers on the disk.
+    assert_refused(run.snapshot("again").await, Code::ResourceExhausted, "QUOTA_EXCEEDED");
     for run in [copy, larger] {
         run.destroy().await.unwrap();
     }
