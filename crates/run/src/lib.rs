@@ -320,12 +320,20 @@ impl Runs {
     pub async fn snapshot(&self, owner: &str, run: Arc<Run>, draft: SnapshotDraft) -> Result<Arc<Snapshot>> {
         let disk_reservation =
             self.capacity.reserve_disk_for(snapshot_space_needed(&run.spec), Some(self.requester(owner)))?;
+        let is_tenants_copy =
+            |other: &Arc<Run>| other.spec.tenant == run.spec.tenant && !other.spec.snapshot.is_empty();
+        let copies = self.all().into_iter().filter(is_tenants_copy);
+        let copy_dirs = Vec::from_iter(copies.map(|copy| self.capacity.state.run(&copy.id)));
         let save = async move {
             let (saved, _disk_reservation) =
                 (run.save(&draft.dir).await.and(run.ensure_disk_intact().await), disk_reservation);
             // The draft is moved into the blocking section, because dropping it also blocks.
             tokio::task::block_in_place(move || {
-                Ok(saved.map(|()| draft)?.finish(run.record().spec, &run.gateway.known_names())?)
+                Ok(saved.map(|()| draft)?.finish(
+                    run.record().spec,
+                    &run.gateway.known_names(),
+                    &copy_dirs,
+                )?)
             })
         };
         tokio::spawn(save).await.map_err(anyhow::Error::from)?

@@ -141,6 +141,20 @@ async fn a_saved_snapshot_is_converted_once_for_concurrent_copies_and_survives_a
 }
 
 #[tokio::test]
+async fn a_saved_snapshot_opens_although_its_run_made_a_whiteout() {
+    let daemon = open_saved_state();
+    // The release's /workspace was not in the overlay, so any user could make one there.
+    fs::write(daemon.path("commands"), "cd workspace\nmknod whiteout c 0 0\n").unwrap();
+    for snapshot in fs::read_dir(daemon.path("state/snapshots")).unwrap() {
+        let mut debugfs = Command::new("/sbin/debugfs");
+        debugfs.arg("-wf").arg(daemon.path("commands")).arg(snapshot.unwrap().path().join("disk"));
+        assert!(debugfs.output().unwrap().status.success());
+    }
+    let copy = create(&daemon, CreateRunRequest { snapshot: "on-host".into(), ..Default::default() }).await;
+    assert_eq!(copy.sh("test ! -e whiteout && cat answer").await, "42");
+}
+
+#[tokio::test]
 async fn the_saved_image_keeps_its_file_while_a_snapshot_needs_it_and_is_then_resealed() {
     let mut daemon = open_saved_state();
     let layers = daemon.path("state/library/layers");
