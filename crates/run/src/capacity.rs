@@ -94,6 +94,14 @@ impl CapacityTracker {
         self.reserve_disk_for(disk, None)
     }
 
+    /// Does the same as [`Self::reserve_disk`], but fails if that would have to evict.
+    pub fn reserve_free_disk(self: &Arc<Self>, disk: u64) -> Result<Reservation> {
+        let wanted = Amounts { disk, ..Amounts::default() };
+        let capacity = Capacity { max_runs: u64::MAX, ..self.config.get().capacity };
+        let mut committed = self.check_room(wanted, capacity, None, 0)?;
+        Ok(self.reserve(&mut committed, wanted, None))
+    }
+
     /// Reserves disk space, and counts it against `requester` if there is one.
     pub fn reserve_disk_for(
         self: &Arc<Self>,

@@ -169,7 +169,7 @@ impl Runs {
     /// sandbox, reserves no capacity and evicts no image.
     pub async fn check(&self, owner: &str, spec: &RunSpec, snapshot: Option<&Path>) -> Result<()> {
         if let Some(dir) = snapshot {
-            self.prepare_snapshot(dir)?;
+            self.prepare_snapshot(dir, |bytes| self.capacity.reserve_free_disk(bytes))?;
             self.backends.check_snapshot(spec, dir).await?;
         }
         self.egress.prepare_secrets(spec).await?;
@@ -203,7 +203,7 @@ impl Runs {
     ) -> Result<Arc<Run>> {
         let name_lease = self.names.lease(&owner, &spec.name, &id)?;
         if let Some(dir) = &snapshot {
-            self.prepare_snapshot(dir)?;
+            self.prepare_snapshot(dir, |bytes| self.capacity.reserve_disk(bytes))?;
         }
         spec.broker_certificate = self.egress.prepare_secrets(&spec).await?;
         let reservation = self.capacity.reserve_run(&host_reservation(&spec), self.requester(&owner))?;
@@ -340,10 +340,10 @@ impl Runs {
     }
 
     /// Fails if the snapshot in `dir` is damaged, and converts it to layers if it is a jail's whole disk.
-    fn prepare_snapshot(&self, dir: &Path) -> Result<()> {
+    fn prepare_snapshot(&self, dir: &Path, reserve: impl Fn(u64) -> Result<Reservation>) -> Result<()> {
         let convert = |old: &Snapshot, spec: &RunSpec, new_dir: &Path| {
             // Part of the data passes through a scratch disk.
-            let _reservation = self.capacity.reserve_disk(2 * old.metadata.bytes)?;
+            let _reservation = reserve(2 * old.metadata.bytes)?;
             self.backends.convert_snapshot(spec, dir, new_dir)
         };
         Ok(tokio::task::block_in_place(|| self.snapshots.prepare(dir, convert))?)
