@@ -28,7 +28,7 @@ impl Setup {
     /// Returns the command that builds the image `app` from `dockerfile`.
     fn build(&self, dockerfile: &str, flags: &[&str]) -> Command {
         fs::write(self.workspace.path("context/Dockerfile"), dockerfile).unwrap();
-        let mut command = self.daemon.cli(&["build", "--backend", &backend(), "-t", "app", "context"]);
+        let mut command = self.daemon.cli(&["build", "--backend", "jail", "-t", "app", "context"]);
         command.args(flags).current_dir(self.workspace.path("."));
         command
     }

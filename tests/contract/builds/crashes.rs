@@ -23,7 +23,7 @@ async fn a_build_whose_daemon_is_killed_or_stopped_leaves_nothing_but_its_finish
     let mut daemon = daemon_with_base("").await;
     for end in [Daemon::kill, Daemon::stop] {
         let client = daemon.client();
-        let responses = endless().run_until_output(&client).await;
+        let responses = endless().on_backend_under_test().run_until_output(&client).await;
         let run = TestRun { id: client.list().await.remove(0).id, client };
         end(&mut daemon);
         assert!(Built::read(Ok(responses)).await.result.is_err());

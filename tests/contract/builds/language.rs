@@ -29,7 +29,11 @@ async fn a_step_sees_the_user_the_folder_the_shell_and_the_variables_of_its_stag
         ENTRYPOINT ["run"]"#;
     let arguments = [("given", "arg"), ("http_proxy", "proxy"), ("unused", "")];
     let build_args = arguments.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
-    let built = Build::new(dockerfile).with(|start| start.build_args = build_args).run(&client).await;
+    let built = Build::new(dockerfile)
+        .on_backend_under_test()
+        .with(|start| start.build_args = build_args)
+        .run(&client)
+        .await;
     let image = built.success();
     let path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
     assert_eq!(

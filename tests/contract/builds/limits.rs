@@ -42,7 +42,7 @@ async fn a_step_ends_with_its_command_and_frees_its_quota_for_the_next_step() {
     let writer = "(trap '' TERM; for i in $(seq 3000); do echo $i >>/log; sleep 0.1; done) >/dev/null 2>&1";
     let build =
         Build::new(format!("FROM shell\nRUN {writer} & until test -s /log; do :; done\nRUN head -1 /log"));
-    let built = build.run(&daemon.client()).await;
+    let built = build.on_backend_under_test().run(&daemon.client()).await;
     built.success();
     assert_eq!(built.output, "1\n");
     assert!(daemon.client().list().await.is_empty());

@@ -60,7 +60,8 @@ async fn import_base(daemon: &Daemon, name: &str) {
     daemon.client().images().import_image(requests).await.unwrap();
 }
 
-/// A request to build the image `built`, on the backend under test.
+/// A request to build the image `built`. Its steps run in jails unless a test asks for the backend under test,
+/// because on a microVM each step has to boot a new template.
 #[derive(Clone)]
 struct Build {
     start: Start,
@@ -79,7 +80,7 @@ struct Built {
 impl Build {
     fn new(dockerfile: impl AsRef<[u8]>) -> Self {
         let dockerfile = Bytes::copy_from_slice(dockerfile.as_ref());
-        let backend = if on_microvm() { Backend::Microvm } else { Backend::Jail }.into();
+        let backend = Backend::Jail.into();
         // Small caps keep a microVM quick to boot, and let many tests run at once.
         let caps = Caps {
             cpus: Some(1.0),
@@ -90,6 +91,10 @@ impl Build {
         let start =
             Start { name: "built".into(), dockerfile, backend, caps: Some(caps), ..Default::default() };
         Self { start, files: Vec::new() }
+    }
+
+    fn on_backend_under_test(self) -> Self {
+        self.with(|start| start.set_backend(if on_microvm() { Backend::Microvm } else { Backend::Jail }))
     }
 
     fn name(self, name: &str) -> Self {
@@ -181,9 +186,10 @@ impl Built {
     }
 }
 
-/// Runs a script as root in a new Run of `image`, and returns its stdout.
+/// Runs a script as root in a new jail of `image`, and returns its stdout.
 async fn sh_in(client: &Client, image: &str, script: &str) -> String {
-    let run = client.create(request_for_image(image)).await.unwrap();
+    let request = CreateRunRequest { backend: Backend::Jail.into(), ..request_for_image(image) };
+    let run = client.create(request).await.unwrap();
     let output = run.sh_as("root", script).await;
     run.destroy().await.unwrap();
     output

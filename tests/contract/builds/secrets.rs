@@ -42,7 +42,7 @@ async fn a_secret_works_in_a_step_and_neither_it_nor_the_brokers_certificate_is_
     );
     let own_certificate = fs::read_to_string(internet.path("ca.pem")).unwrap();
     let build = with_curl(&instructions).file("ca.pem", &own_certificate).allow(&["api.test"]);
-    let built = build.run(&daemon.client()).await;
+    let built = build.on_backend_under_test().run(&daemon.client()).await;
     built.success();
     let lines = Vec::from_iter(built.output.lines());
     let (placeholder, certificate) = (lines[0], lines[2]);
