@@ -21,13 +21,14 @@ impl Gate {
         requested: &str,
         profile: &str,
         backend: Option<BackendKind>,
+        is_for_build: bool,
     ) -> Error {
         let config = self.config.get();
         let profile = config.profiles.get(if profile.is_empty() { DEFAULT_PROFILE } else { profile });
         let Some(profile) = profile.filter(|profile| config.may_use(profile, caller)) else { return error };
         let backend = backend.unwrap_or(profile.backend);
         let is_usable = |name: &String| {
-            (name != HOST_IMAGE || backend == BackendKind::Jail)
+            (name != HOST_IMAGE || backend == BackendKind::Jail && !is_for_build)
                 && image_rules::validate(name, backend, caller, profile).is_ok()
         };
         let is_found =

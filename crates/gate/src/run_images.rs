@@ -47,14 +47,33 @@ impl Gate {
     /// use.
     pub(super) async fn validate_run(&self, caller: &Caller, request: RunRequest) -> Result<RunSpec> {
         let (image, profile, backend) = (request.image.clone(), request.profile.clone(), request.backend);
-        let is_copy = !request.snapshot.is_empty();
+        let (is_copy, is_for_build) = (!request.snapshot.is_empty(), request.is_build_step);
         let validated = run_rules::validate(request, caller, &self.config.get(), self.host);
         match validated {
             Err(error) if error.field.as_deref() == Some("image") && !is_copy => {
-                Err(self.add_usable_images(error, caller, &image, &profile, backend).await)
+                Err(self.add_usable_images(error, caller, &image, &profile, backend, is_for_build).await)
             }
             validated => validated,
         }
+    }
+
+    /// Returns what `name` means in a Dockerfile, if the tenant has no such image. As in Docker, a single word
+    /// means `WORD:latest` and can be pulled, unless the host has that image and the profile grants the word.
+    pub(super) async fn name_in_dockerfile(
+        &self,
+        caller: &Caller,
+        request: &RunRequest,
+        name: &ImageName,
+    ) -> Result<String> {
+        let text = name.to_string();
+        let (ImageName::Local(_), Ok(reference)) = (name, text.parse::<Reference>()) else { return Ok(text) };
+        let config = self.config.get();
+        let (_, profile) = run_rules::find_profile(&request.profile, caller, &config)?;
+        let backend = request.backend.unwrap_or(profile.backend);
+        let is_local = self.is_installed(&text)
+            || image_rules::validate(&text, backend, caller, profile).is_ok()
+                && matches!(self.find_image(&text).await?, ImageLookup::Local(_));
+        Ok(if is_local { text } else { reference.to_string() })
     }
 
     /// Completes a Run's spec from its installed or shared image, and pulls the image first if necessary. A
@@ -75,7 +94,14 @@ impl Gate {
         };
         match image {
             Err(error) if may_be_a_typo(&error) => Err(self
-                .add_usable_images(error, context, &spec.image, &spec.profile, Some(spec.backend))
+                .add_usable_images(
+                    error,
+                    context,
+                    &spec.image,
+                    &spec.profile,
+                    Some(spec.backend),
+                    spec.is_build_step,
+                )
                 .await),
             image => image_rules::apply_defaults(spec, image?, fallback_user),
         }

@@ -140,6 +140,26 @@ async fn a_base_image_needs_its_grant_and_its_pull_even_if_every_step_is_cached(
 }
 
 #[tokio::test]
+async fn a_single_word_in_from_is_pulled_with_the_tag_latest_if_the_profile_grants_that() {
+    // The daemon is in the mock's network namespace, which has no route out.
+    let workspace = ImageWorkspace::create();
+    let _registry = workspace.mock_registry("image(shell())");
+    let daemon = Daemon::with_config(&format!(
+        "{TENANTS}profiles.default.max.images = ['tools:*']\nregistries.'docker.io'.mirrors = ['{REGISTRY}']"
+    ));
+    let alice = daemon.client_as(ALICE);
+    Build::new("FROM tools").run(&alice).await.success();
+    let requests = workspace.requests();
+    assert!(requests.contains("/v2/library/tools/manifests/latest"), "{requests}");
+    Build::new("FROM tools").run(&alice).await.success();
+
+    let status = assert_denied(Build::new("FROM tool").run(&alice).await.result, "ABOVE_PROFILE_MAX");
+    let (_, usable) = status.message().split_once("that you can use").unwrap();
+    assert!(usable.contains("tools:latest") && !usable.contains("host"), "{status}");
+    assert_eq!(workspace.requests(), requests);
+}
+
+#[tokio::test]
 async fn a_policy_for_runs_and_files_is_not_bypassed_through_an_image() {
     let daemon = daemon_with_base(TENANTS).await;
     let alice = daemon.client_as(ALICE);

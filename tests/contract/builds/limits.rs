@@ -49,6 +49,18 @@ async fn a_step_ends_with_its_command_and_frees_its_quota_for_the_next_step() {
 }
 
 #[tokio::test]
+async fn a_background_process_is_dead_before_its_step_is_committed() {
+    let daemon = daemon_with_base("").await;
+    // The process writes the file when it is told to end. A commit of a Run in which it lived would lack that.
+    let background =
+        "trap 'echo ended >/log; exit' TERM; for i in $(seq 3000); do : >/ready; sleep 0.1; done";
+    let step = format!("RUN ({background}) >/dev/null 2>&1 & until test -e /ready; do :; done");
+    let built = Build::new(format!("FROM shell\n{step}\nRUN cat /log")).run(&daemon.client()).await;
+    built.success();
+    assert_eq!(built.output, "ended\n");
+}
+
+#[tokio::test]
 async fn a_flood_of_output_waits_for_its_reader_and_is_not_lost() {
     let _lock = lock_for_heavy_load().await;
     let daemon = daemon_with_base("").await;

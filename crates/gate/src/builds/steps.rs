@@ -54,8 +54,11 @@ impl Gate {
         request: &RunRequest,
         name: &ImageName,
     ) -> Result<(RunSpec, Option<Image>)> {
-        let request = RunRequest { image: name.to_string(), ..request.clone() };
+        let mut request = RunRequest { image: name.to_string(), ..request.clone() };
         let own = self.find_own_image(context, &request).await?;
+        if own.is_none() {
+            request.image = self.name_in_dockerfile(context, &request, name).await?;
+        }
         Ok((self.validate_run(context, RunRequest { has_own_image: own.is_some(), ..request }).await?, own))
     }
 }
