@@ -111,7 +111,7 @@ class Handler(BaseHTTPRequestHandler):
         port, authorization = self.server.server_port, self.headers["Authorization"]
         with open("requests", "a") as log:
             log.write(f"{port} {self.command} {self.path} {authorization}\n")
-        name = self.path.rsplit("/", 1)[-1]
+        name = self.path.split("?")[0].rsplit("/", 1)[-1]
         repository = self.path.removeprefix("/v2/").rsplit("/", 2)[0]
         if port == 5001:
             self.answer(200, b'{"token": "a-token"}')
