@@ -19,7 +19,7 @@ use crate::plan::Plan;
 use crate::steps::{Action, Change, Input, PlannedStep};
 use sandboxd_layers::Scratch;
 use sandboxd_model::units::MIB;
-use sandboxd_model::{Digest, Error, Hasher, Result, lock};
+use sandboxd_model::{Digest, Error, Hasher, Reason, Result, lock};
 use sandboxd_parsers::image::tar_writer::{END_OF_ARCHIVE, write_header, write_padding};
 use sandboxd_parsers::image::tarball::Member;
 use sandboxd_worker::{Check, CopySpec, Unpack};
@@ -105,7 +105,7 @@ impl Context {
                     let (files, spec) = (context.files(job).await?, spec.clone());
                     let hash = job
                         .blocking(move |_, check| sandboxd_worker::hash_sources(files.root(), &spec, check));
-                    hash.await.map_err(|error| step.locate(as_step_failure(error)))?
+                    hash.await.map_err(|error| step.locate(as_step_failure(explain_missing(error))))?
                 }
             };
             remembered.insert(key, hash);
@@ -157,6 +157,13 @@ fn context_copy(step: &PlannedStep) -> Option<&CopySpec> {
 
 fn spec_id(spec: &CopySpec) -> Digest {
     Digest::sha256(serde_json::json!(spec).to_string())
+}
+
+fn explain_missing(mut error: Error) -> Error {
+    if error.reason == Reason::FileNotFound {
+        error.message += "; the context lacks what .dockerignore lists, and `..` cannot leave the context";
+    }
+    error
 }
 
 fn about_context(error: Error) -> Error {

@@ -38,11 +38,11 @@ pub use self::authority::{Authority, RunOutcome, RunStep};
 use self::engine::Engine;
 use self::inputs::{Context, ContextHashes};
 use self::job::{Job, Owner};
-pub use self::plan::Recipe;
 use self::plan::{Bases, Plan};
+pub use self::plan::{Recipe, about_image};
 use self::progress::Progress;
 pub use self::progress::{Event, Output, Step};
-pub use self::steps::{SCRIPT_PATH, at_line};
+pub use self::steps::SCRIPT_PATH;
 use sandboxd_backend::image::Images;
 use sandboxd_config::LiveConfig;
 use sandboxd_ingest::SpaceCheck;
@@ -119,7 +119,7 @@ async fn plan_with_bases(recipe: &Recipe, job: &Job, authority: &dyn Authority) 
         for (line, name) in &plan.images {
             if let Entry::Vacant(entry) = bases.entry(name.to_string()) {
                 let tree = authority.resolve_image(name, &job.work).await;
-                entry.insert(tree.map_err(|error| at_line(*line, error))?);
+                entry.insert(tree.map_err(|error| block_in_place(|| about_image(recipe, *line, error)))?);
             }
         }
         if bases.len() == known {

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 
 use crate::stage::StageState;
-use crate::steps::{Action, Change, Origin, PlannedStep, bad_dockerfile};
+use crate::steps::{Action, Change, Origin, PlannedStep, at_line, bad_dockerfile};
 use crate::values;
 use crate::variables::{Globals, is_proxy_arg};
 use sandboxd_backend::image::Tree;
@@ -237,13 +237,24 @@ fn find_target(file: &Dockerfile, target: &str) -> Result<usize> {
         return Ok(file.stages.len() - 1);
     }
     file.find_stage(target).ok_or_else(|| {
-        let names: Vec<_> = file.stages.iter().filter_map(|stage| stage.from.name.as_deref()).collect();
-        let known = if names.is_empty() { "none".into() } else { clip(&names.join(", "), 300) };
-        Error::invalid(
-            "target",
-            format!("there is no stage {}; the named stages are: {known}", clip(target, 100)),
-        )
+        Error::invalid("target", format!("there is no stage {}; {}", clip(target, 100), list_stages(file)))
     })
+}
+
+fn list_stages(file: &Dockerfile) -> String {
+    let names: Vec<_> = file.stages.iter().filter_map(|stage| stage.from.name.as_deref()).collect();
+    let known = if names.is_empty() { "none".into() } else { clip(&names.join(", "), 300) };
+    format!("the named stages are: {known}")
+}
+
+/// Adds `line` to an error about the image that it names. In `--from`, that may be a misspelt stage.
+pub fn about_image(recipe: &Recipe, line: u32, mut error: Error) -> Error {
+    if let Ok(file) = dockerfile::parse(&recipe.dockerfile)
+        && file.stages.iter().all(|stage| stage.line != line)
+    {
+        error.message += &format!("; if --from means a stage, {}", list_stages(&file));
+    }
+    at_line(line, error)
 }
 
 fn volume_step(stage: &Stage, config: &ImageConfig) -> Result<Option<PlannedStep>> {

@@ -1,10 +1,10 @@
 //! Tests of planning, which decides what each instruction means.
 
-use crate::plan::{Bases, Plan, Recipe, plan};
+use crate::plan::{Bases, Plan, Recipe, about_image, plan};
 use crate::steps::{Action, Change, Input, RunCommand};
 use crate::variables::ARCHITECTURE;
 use sandboxd_backend::image::Tree;
-use sandboxd_model::{ImageConfig, Result};
+use sandboxd_model::{Error, ImageConfig, Result};
 
 fn recipe(text: &str, args: &[(&str, &str)]) -> Recipe {
     let build_args = args.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
@@ -82,6 +82,9 @@ fn only_the_stages_that_the_target_needs_are_planned() {
     assert_eq!(Vec::from_iter(plan.stages.keys().copied()), [0, 2, 3]);
     let images = Vec::from_iter(plan.images.iter().map(|(line, name)| format!("{line} {name}")));
     assert_eq!(images, ["1 a", "3 c", "6 d:1"]);
+    let message = |line| about_image(&recipe(text, &[]), line, Error::invalid("image", "absent")).message;
+    assert_eq!(message(1), "line 1 of the Dockerfile: absent");
+    assert!(message(6).ends_with("the named stages are: first, third, fourth"));
 }
 
 #[test]

@@ -67,14 +67,20 @@ pub struct RunCommand {
 impl PlannedStep {
     /// Adds the step's line and instruction to an error.
     pub fn locate(&self, error: Error) -> Error {
-        let message = format!("{}: {}", self.text, error.message);
+        let message = format!("{}: {}", self.text, without_field(&error.message));
         at_line(self.line, Error { message, ..error })
     }
 }
 
+/// Removes the name of an API field that the Dockerfile has set, and not the caller.
+fn without_field(message: &str) -> &str {
+    let fields = ["image: ", "defaults.user: ", "defaults.workdir: "];
+    fields.iter().find_map(|field| message.strip_prefix(field)).unwrap_or(message)
+}
+
 /// Adds a line of the Dockerfile to an error.
 pub fn at_line(line: u32, error: Error) -> Error {
-    let message = format!("line {line} of the Dockerfile: {}", error.message);
+    let message = format!("line {line} of the Dockerfile: {}", without_field(&error.message));
     Error { message, ..error }.with("line", line.to_string())
 }
 

@@ -13,7 +13,7 @@ const OWNERS: &str = "a copy does not keep owners; `--user` chooses the user who
 const FOLDERS: &str = "`cp` always copies a folder with all that it holds";
 
 /// Pairs of a word and its advice. An entry such as `cp -a` applies to that flag of that command only.
-const ADVICE: [(&str, &str); 14] = [
+const ADVICE: [(&str, &str); 15] = [
     ("--privileged", FIXED_PRIVILEGES),
     ("--cap-add", FIXED_PRIVILEGES),
     ("cp -a", OWNERS),
@@ -26,6 +26,7 @@ const ADVICE: [(&str, &str); 14] = [
     ("commit", "`sandboxd image commit RUN NAME` saves a Run's files as an image"),
     ("save", "`sandboxd image export NAME PATH` writes an image as an archive"),
     ("--platform", "sandboxd builds and runs images only for the host's own platform"),
+    ("--progress", "a build always prints its progress as plain text, and --quiet hides it"),
     ("--format", "listings take --json, and `inspect` always prints JSON"),
     ("--entrypoint", "sandboxd does not run an image's entrypoint, so write the whole command after `--`"),
 ];

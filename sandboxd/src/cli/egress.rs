@@ -65,6 +65,12 @@ fn parse_secrets(flags: &[String]) -> Result<Vec<v1::Secret>> {
     let mut secrets: Vec<v1::Secret> = Vec::new();
     for flag in flags {
         let (name, host) = flag.split_once('@').map_or((&flag[..], None), |(name, host)| (name, Some(host)));
+        if name.split(',').any(|option| option.starts_with("id=")) {
+            bail!(
+                "--secret: Docker's id=NAME,src=FILE is not supported, because a Run never sees a secret's \
+                 value; export the value as NAME, and pass --secret NAME@HOST"
+            );
+        }
         let value = host.map(|_| read_secret_value(name)).transpose()?;
         let hosts = host.into_iter().map(String::from);
         match secrets.iter_mut().find(|secret| secret.name == name && secret.value == value) {

@@ -37,6 +37,7 @@ pub async fn export(client: &Client, request: v1::ExportImageRequest, path: &Pat
 fn stage_beside(target: &Path) -> io::Result<NamedTempFile> {
     let is_folder = target.is_dir() || target.as_os_str().as_encoded_bytes().ends_with(b"/");
     let folder = target.parent().filter(|_| !is_folder).ok_or(io::ErrorKind::IsADirectory)?;
+    fs::metadata(folder)?;
     let mode = target.metadata().map_or(0o666, |old| old.permissions().mode() & 0o777);
     let permissions = Permissions::from_mode(mode);
     // The error's own text would name the temporary file.

@@ -58,6 +58,9 @@ def test_errors_have_the_line_and_the_output(client, shell, tmp_path):
     with pytest.raises(errors.BuildFailed) as failed:
         client.build_image("app", dockerfile_text="FROM shell\nRUN echo first\n\nRUN echo why >&2; exit 3")
     assert (failed.value.line, failed.value.output) == (4, "why\n")
+    with pytest.raises(errors.BuildError) as unknown:
+        client.build_image("app", dockerfile_text="FROM shell\nUSER absent\nRUN true")
+    assert unknown.value.line == 3
 
     # The daemon refuses this build long before the context has been sent.
     with (tmp_path / "large").open("wb") as file:

@@ -98,6 +98,17 @@ fn an_error_names_the_flag_or_the_line_and_a_quiet_build_shows_only_the_failed_s
     assert!(failed.starts_with("56\nsandboxd: context/Dockerfile:4: RUN echo"), "{failed}");
     assert_eq!(failed.matches("56").count(), 1, "{failed}");
 
+    for (dockerfile, expected) in [
+        ("FROM shell\nCOPY ../outside /", ".dockerignore lists, and `..` cannot leave"),
+        ("FROM shell\nUSER absent\nRUN true", "RUN true: there is no user"),
+        ("FROM scratch\nRUN echo", "`scratch` has none"),
+    ] {
+        let error = error_of(&mut setup.build(dockerfile, &["-q"]));
+        assert!(error.contains(expected), "{error}");
+    }
+    let flag = stderr(&setup.build("FROM shell", &["--progress=plain"]).output().unwrap());
+    assert!(flag.contains("as plain text"), "{flag}");
+
     // Each of these is refused long before the context could be sent.
     setup.workspace.sh("truncate -s 1T context/large");
     for (dockerfile, flags, expected) in [
@@ -106,6 +117,7 @@ fn an_error_names_the_flag_or_the_line_and_a_quiet_build_shows_only_the_failed_s
         ("FROM shell", &["--target=absent"], "--target: "),
         ("FROM shell", &["--timeout=0"], "--timeout: "),
         ("FROM shell", &["--allow=a b"], "--allow: "),
+        ("FROM shell", &["--secret=id=a,src=b"], "--secret: Docker's "),
         ("FROM shell", &["--file=absent"], "read absent: "),
     ] {
         let error = error_of(&mut setup.build(dockerfile, flags));
@@ -203,6 +215,8 @@ async fn a_committed_run_is_exported_and_a_failed_export_loses_no_file() {
     {
         daemon.image_error(&["export", name, path]);
     }
+    let error = daemon.image_error(&["export", "saved", &format!("{path}.absent/x")]);
+    assert!(error.contains(".absent/x: No such file or directory"), "{error}");
     assert_eq!(workspace.sh("ls -A out; cat out/a.tar"), "a.tar\nold");
     daemon.image(&["export", "saved", &path]);
     assert_eq!(workspace.sh("ls -A out; stat -c %a out/a.tar"), "a.tar\n600");

@@ -46,6 +46,8 @@ async fn skopeo_umoci_and_an_import_get_the_files_and_the_config_of_an_exported_
     let settings =
         r#"{"User":"root","ExposedPorts":{"80/tcp":{}},"Env":["A=b"],"Cmd":["c"],"Labels":{"d":"e"}}"#;
     assert!(String::from_iter(config.split_whitespace()).contains(settings), "{config}");
+    assert!(config.contains(r#""created": "2"#), "{config}");
+    assert!(workspace.sh("cat layout/manifest.json").contains(r#"/tools:1.2"]"#));
 }
 
 #[tokio::test]

@@ -21,7 +21,7 @@ use super::images::record_image_result;
 use super::operation::{Operation, run_arguments, write_of_any_file};
 use super::run_rules::{self, RunRequest};
 use super::{Gate, RequestContext, image_rules, run_cpu_bound};
-use sandboxd_build::{Event, Recipe, at_line};
+use sandboxd_build::{Event, Recipe, about_image};
 use sandboxd_model::{Action, Digest, Image, Reason, Result, RunSpec};
 use sandboxd_run::SecretValues;
 
@@ -68,7 +68,7 @@ impl Gate {
         for (line, image) in &checked.images {
             self.validate_base_image(context, &request.run, image)
                 .await
-                .map_err(|error| at_line(*line, error))?;
+                .map_err(|error| tokio::task::block_in_place(|| about_image(recipe, *line, error)))?;
         }
 
         let arguments = policy_arguments(&request, &spec);

@@ -84,7 +84,11 @@ pub fn describe_failure(result: &CallResult, caps: &Caps, timeout: Duration) -> 
             format_duration(timeout)
         ),
         // The message of any other ending names its cause, and ends with the hint.
-        _ => return format!("failed. {}", result.message.trim_end_matches('.')),
+        _ => {
+            let for_calls = r#"pass a shell line as ["sh", "-c", LINE]"#;
+            let for_steps = "that the image has it; RUN's shell form needs a shell, and `scratch` has none";
+            return format!("failed. {}", result.message.trim_end_matches('.').replace(for_calls, for_steps));
+        }
     };
     if let Some(denial) = result.denials.listed.first() {
         text += &format!(". Meanwhile sandboxd {}", denial.with_advice());

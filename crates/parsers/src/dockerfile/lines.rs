@@ -45,10 +45,9 @@ impl Statement {
         [text].into_iter().chain(documents).collect()
     }
 
-    /// Returns the statement for display, with the start of its first here-document.
+    /// Returns the statement for display, without its here-documents.
     pub fn summary(&self) -> String {
-        let document = self.documents.first().map_or("", |document| &document.body);
-        let words = self.text.split_whitespace().chain(document.split_whitespace());
+        let words = self.text.split_whitespace();
         clip(&words.take(SUMMARY_CHARS).collect::<Vec<_>>().join(" "), SUMMARY_CHARS)
     }
 }
@@ -71,7 +70,10 @@ pub fn statements(text: &str, escape: char) -> impl Iterator<Item = Result<State
         let mut documents = find_documents(&text);
         for document in &mut documents {
             if read_body(&mut lines, document).is_none() {
-                let problem = format!("no line ends the here-document {}", clip(&document.name, 100));
+                let problem = format!(
+                    "no line ends the here-document {}; that line can have no space before or after the word",
+                    clip(&document.name, 100)
+                );
                 return Some(Err(SyntaxError { line, problem }));
             }
         }

@@ -26,6 +26,10 @@ const MAX_STAGES: usize = 128;
 /// Parses a whole Dockerfile, and refuses everything in it that sandboxd does not support.
 pub fn parse(bytes: &[u8]) -> Result<Dockerfile, SyntaxError> {
     let text = decode(bytes)?;
+    if text.trim().contains('\r') && !text.trim().contains('\n') {
+        let problem = "the lines end with CR alone; save the file with LF or CRLF line ends".into();
+        return Err(SyntaxError { line: 1, problem });
+    }
     let escape = read_directives(&text)?;
     let mut file = Dockerfile { escape, global_args: Vec::new(), stages: Vec::new() };
     for (count, statement) in lines::statements(&text, escape).enumerate() {

@@ -52,6 +52,7 @@ fn here_documents_are_found_where_a_shell_finds_them() {
     }
     assert_eq!(kinds("RUN <<-A\n\tb\n\t\tc\n\tA"), [shell("b\nc\n")]);
     assert_eq!(kinds("onbuild RUN <<A\nb\nA"), [Kind::OnBuild("RUN <<A\nb\nA".into())]);
+    assert_eq!(parse(b"FROM a\nRUN <<A\nb\nA").unwrap().stages[0].instructions[0].text, "RUN <<A");
     assert_eq!(parse_trigger("RUN <<A\nb\nA", 1).unwrap().kind, shell("b\n"));
 }
 
@@ -80,6 +81,7 @@ fn an_error_names_its_line_and_its_cause() {
         ("RUN --security=insecure a", "--security is not supported"),
         ("RUN", "needs a command"),
         ("RUN cat <<A\nb", "no line ends the here-document A"),
+        ("RUN cat <<A\nb\nA ", "no space before or after"),
         ("COPY a", "at least two arguments"),
         ("COPY a <<A\nA", "can only be a source"),
         ("COPY --chown a b c", "--chown=VALUE"),
@@ -100,6 +102,7 @@ fn an_error_names_its_line_and_its_cause() {
     }
     for (bytes, line, problem) in [
         (&b"# only a comment"[..], 1, "no FROM"),
+        (b"FROM a\rRUN b\r", 1, "CR alone"),
         (b"ARG a\nRUN b", 2, "before the first FROM"),
         (b"FROM a\n# caf\xe9", 2, "not UTF-8"),
         (b"# escape=`\n# syntax=example.com/frontend\nFROM a", 2, "example.com/frontend is not supported"),

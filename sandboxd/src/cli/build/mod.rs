@@ -130,7 +130,10 @@ pub async fn build(client: &Client, args: BuildArgs) -> Result<Option<v1::Image>
         }
     };
     progress.show_failure(&status).await?;
-    finish_upload(Err(status), producer, &folder).await.map_err(|error| match error.downcast() {
+    finish_upload(Err(status), producer, &folder).await.map_err(|error| match error.downcast::<Status>() {
+        Ok(status) if responses.is_ok() && error_reason(&status).is_none() => anyhow!(
+            "the daemon stopped during the build, or the connection to it broke; you can repeat the build"
+        ),
         Ok(status) => explain(status, &dockerfile.label),
         Err(error) => error,
     })

@@ -30,6 +30,12 @@ BY_REASON: dict[str, type[errors.Error]] = {
     "IS_A_DIRECTORY": errors.IsADirectory,
     "NOT_A_DIRECTORY": errors.NotADirectory,
 }
+# The classes that replace the general ones if an error names a line of a Dockerfile.
+WITH_LINE: dict[type[errors.Error], type[errors.Error]] = {
+    errors.InvalidArgument: errors.BadDockerfile,
+    errors.NotFound: errors.BaseImageNotFound,
+    errors.PermissionDenied: errors.BuildDenied,
+}
 # The response header in which a fleet's proxy lists its nodes. An error has it in its `metadata`.
 NODES_HEADER = "sandboxd-nodes"
 # The codes that gRPC reports for a closed connection or a reset stream.
@@ -57,7 +63,8 @@ def to_error(failure: grpc.aio.AioRpcError) -> errors.Error:
         # The credentials stopped being valid during the request. Treating that as a lost connection causes a
         # retry, which reads the token file again.
         return errors.ConnectionLost(failure.details())
-    error = BY_REASON.get(info.reason, BY_CODE.get(failure.code(), errors.Error))(failure.details())
+    kind = BY_REASON.get(info.reason, BY_CODE.get(failure.code(), errors.Error))
+    error = (WITH_LINE.get(kind, kind) if "line" in info.metadata else kind)(failure.details())
     error.reason, error.metadata = info.reason, dict(info.metadata)
     if isinstance(nodes := trailers.get(NODES_HEADER), str):
         error.metadata[NODES_HEADER] = nodes

@@ -90,6 +90,14 @@ class BadDockerfile(BuildError, InvalidArgument):
     """The Dockerfile is malformed, or uses something that sandboxd does not support."""
 
 
+class BaseImageNotFound(BuildError, NotFound):
+    """An image that a Dockerfile names does not exist."""
+
+
+class BuildDenied(BuildError, PermissionDenied):
+    """The profile, the policy or a registry refuses a base image or a step."""
+
+
 class BuildFailed(BuildError, FailedPrecondition):
     """A step of a build has failed."""
 
