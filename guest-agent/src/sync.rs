@@ -1,6 +1,6 @@
-//! Performs `sync` for the Run's processes. The kernel's own would flush every filesystem of the host and wait
-//! for the writes of other Runs, so seccomp suspends it. This flushes only the Run's disk and its writable
-//! mounts.
+//! Performs `sync` for the Run's processes. The kernel's own would flush every filesystem of the host and
+//! wait for the writes of other Runs, so seccomp suspends it. This flushes only the Run's disk and its
+//! writable mounts.
 //!
 //! A flush can take long, so it runs on a thread. The thread follows the rule of [`sys::FORK_LOCK`]: the main
 //! thread waits while it starts and ends, and in between it only makes system calls.

@@ -192,8 +192,8 @@ pub fn bring_up_loopback(socket: BorrowedFd) -> io::Result<()> {
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) }.into()).map(drop)
 }
 
-/// Applies a seccomp filter. Unlike `seccompiler::apply_filter`, this does not set `no_new_privs`, so it needs
-/// CAP_SYS_ADMIN.
+/// Applies a seccomp filter. Unlike `seccompiler::apply_filter`, this does not set `no_new_privs`, so it
+/// needs CAP_SYS_ADMIN.
 pub fn apply_filter(filter: &[seccompiler::sock_filter]) -> io::Result<()> {
     set_filter(filter, 0).map(drop)
 }

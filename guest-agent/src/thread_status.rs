@@ -1,5 +1,5 @@
-//! Reads a thread's status from /proc. `quotas`, `setid` and `delegation` use it to learn who made a suspended
-//! system call.
+//! Reads a thread's status from /proc. `quotas`, `setid` and `delegation` use it to learn who made a
+//! suspended system call.
 
 use std::fmt::Display;
 use std::{fs, io};

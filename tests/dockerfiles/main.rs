@@ -1,5 +1,5 @@
-//! Builds the Dockerfiles in `cases` with sandboxd and with buildah, and compares the images. This file starts
-//! the daemon and the mock internet, and `compare.py` does the rest. README.md describes the cases.
+//! Builds the Dockerfiles in `cases` with sandboxd and with buildah, and compares the images. This file
+//! starts the daemon and the mock internet, and `compare.py` does the rest. README.md describes the cases.
 
 use sandboxd_tests::images::ImageWorkspace;
 use sandboxd_tests::internet::Internet;

@@ -94,8 +94,8 @@ impl ImageService for Api {
             };
             let (sender, progress) = watch::channel(Progress::default());
             let pull = self.gate.pull_image(&context, &name, login, sender).await?;
-            // The pull runs in its own task, so that a caller that reads its progress slowly does not delay other
-            // callers that wait for the same image.
+            // The pull runs in its own task, so that a caller that reads its progress slowly does not delay
+            // other callers that wait for the same image.
             let pull = AbortOnDropHandle::new(tokio::spawn(pull));
             let report = move |image| {
                 let Progress { done_bytes, total_bytes } = *progress.borrow();

@@ -101,8 +101,8 @@ fn code(reason: Reason) -> Code {
     }
 }
 
-/// If `response` is tonic's error for an oversized message, returns the error to send instead. tonic rejects such a
-/// message before any handler sees it, and its error has no reason and does not say what to do.
+/// If `response` is tonic's error for an oversized message, returns the error to send instead. tonic rejects
+/// such a message before any handler sees it, and its error has no reason and does not say what to do.
 pub fn oversized_message_error(response: &http::Response<tonic::body::Body>) -> Option<Error> {
     let status = response.extensions().get::<Status>()?;
     if status.code() != Code::OutOfRange || !status.details().is_empty() {

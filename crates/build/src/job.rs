@@ -26,8 +26,8 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// Identifies the builds that may share steps and trees. An admin shares none with the ordinary callers of
-    /// its tenant, because they must not influence a shared image, and they pay for their own steps.
+    /// Identifies the builds that may share steps and trees. An admin shares none with the ordinary callers
+    /// of its tenant, because they must not influence a shared image, and they pay for their own steps.
     pub fn id(&self) -> Digest {
         Digest::sha256(serde_json::json!([self.tenant, self.name_tenant]).to_string())
     }

@@ -8,8 +8,8 @@
 //!                                                    └─ drop: the operation is audited as "abandoned"
 //! ```
 //!
-//! Only this file can construct a [`Permit`], and the rest of the gate needs a permit to get the [`StartToken`]
-//! that starting a Run or a call requires.
+//! Only this file can construct a [`Permit`], and the rest of the gate needs a permit to get the
+//! [`StartToken`] that starting a Run or a call requires.
 
 #[cfg(test)]
 mod tests;

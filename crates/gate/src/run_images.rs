@@ -57,8 +57,9 @@ impl Gate {
         }
     }
 
-    /// Returns what `name` means in a Dockerfile, if the tenant has no such image. As in Docker, a single word
-    /// means `WORD:latest` and can be pulled, unless the host has that image and the profile grants the word.
+    /// Returns what `name` means in a Dockerfile, if the tenant has no such image. As in Docker, a single
+    /// word means `WORD:latest` and can be pulled, unless the host has that image and the profile grants the
+    /// word.
     pub(super) async fn name_in_dockerfile(
         &self,
         caller: &Caller,

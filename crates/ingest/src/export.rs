@@ -1,11 +1,10 @@
 //! Writes an image as a tar archive of an OCI layout, whose one layer has the image's merged files.
 //!
-//! A blob's name and size come before its content. So the files are packed twice, once to measure them and once
-//! to send them, and nothing is written to the disk.
+//! A blob's name and size come before its content. So the files are packed twice, once to measure them and
+//! once to send them, and nothing is written to the disk.
 
 use std::io::{self, BufWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::SystemTime;
 
 use bytes::Bytes;
 use serde_json::{Value, json};
@@ -53,7 +52,7 @@ pub fn export(job: &Job, image: &Image, chunks: mpsc::Sender<Bytes>) -> Result<(
 
     let mut out = BufWriter::with_capacity(BUFFER_BYTES, ChannelWriter(job, chunks));
     let mut config = config::to_oci(&tree.config, layer.digest);
-    config["created"] = rfc3339(image.link.create_time).into();
+    config["created"] = humantime::format_rfc3339_seconds(image.link.create_time).to_string().into();
     write_documents(&mut out, name, config, layer).map_err(read_error)?;
     write_header(&mut out, &file_member(&layer.path(), layer.size)).map_err(read_error)?;
     if pack(job, root.as_fd(), &mut out)? != layer {
@@ -105,13 +104,6 @@ fn write_documents(out: &mut impl Write, name: &Reference, config: Value, layer:
 /// separator.
 fn is_layout_tag(tag: &str) -> bool {
     tag.replace("--", "-").split(['-', '.', '_']).all(|part| !part.is_empty())
-}
-
-/// Rearranges an HTTP date, whose fields have fixed places, as in `Sun, 06 Nov 1994 08:49:37 GMT`.
-fn rfc3339(time: SystemTime) -> String {
-    let date = httpdate::fmt_http_date(time);
-    let month = "JanFebMarAprMayJunJulAugSepOctNovDec".find(&date[8..11]).unwrap_or_default() / 3 + 1;
-    format!("{}-{month:02}-{}T{}Z", &date[12..16], &date[5..7], &date[17..25])
 }
 
 fn file_member(path: &str, size: u64) -> Member {

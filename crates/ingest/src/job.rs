@@ -22,8 +22,8 @@ use sandboxd_model::units::MIB;
 use sandboxd_model::{Digest, Error, Reason, Result};
 use sandboxd_worker::Limits;
 
-/// The free space that a job must leave beyond what is reserved for Runs, because the data that it has written
-/// may not have reached the disk yet.
+/// The free space that a job must leave beyond what is reserved for Runs, because the data that it has
+/// written may not have reached the disk yet.
 const SPACE_MARGIN_BYTES: u64 = 256 * MIB;
 const CLAIM_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -59,7 +59,8 @@ impl Job {
         if self.canceled.is_cancelled() { Err(canceled_error()) } else { Ok(()) }
     }
 
-    /// Fails if the job has been canceled or the disk is too full. Whatever writes must call this at intervals.
+    /// Fails if the job has been canceled or the disk is too full. Whatever writes must call this at
+    /// intervals.
     pub fn check(&self) -> Result<()> {
         self.check_not_canceled()?;
         self.images.make_disk_room(0)?;

@@ -7,8 +7,8 @@
 //! ```
 //!
 //! Each of these is a `job`, as are builds and commits. `registry` reaches its servers through `endpoint` and
-//! `transport`. This file limits how many jobs run at once and for how long. Dropping the future or the stream of
-//! a job cancels it, and leaves no files behind.
+//! `transport`. This file limits how many jobs run at once and for how long. Dropping the future or the
+//! stream of a job cancels it, and leaves no files behind.
 
 mod endpoint;
 mod export;
@@ -111,8 +111,8 @@ impl Ingester {
         supervise(supervised, Reason::ImageTooLarge, work).await
     }
 
-    /// Returns `image` as a tar archive of an OCI layout. The caller limits how many exports run at once. They
-    /// do not share the slots of pulls, which a slow reader could then keep waiting.
+    /// Returns `image` as a tar archive of an OCI layout. The caller limits how many exports run at once.
+    /// They do not share the slots of pulls, which a slow reader could then keep waiting.
     pub fn export(&self, image: Image) -> impl Stream<Item = Result<Bytes>> + Send + use<> {
         let (job, (sender, mut receiver)) = (self.new_job(), mpsc::channel(EXPORT_QUEUE_LENGTH));
         let (supervised, cancel_on_drop) = (job.clone(), job.canceled.clone().drop_guard());
@@ -149,8 +149,8 @@ impl Ingester {
         let images = self.images.clone();
         let work = move || {
             let (_permit, outcome) = (permit, work());
-            // A failed job may have stored some layers, and a successful one may have taken the name of another
-            // tree.
+            // A failed job may have stored some layers, and a successful one may have taken the name of
+            // another tree.
             if let Err(error) = images.collect_garbage() {
                 tracing::warn!("cannot free unused images: {error:#}");
             }
@@ -160,8 +160,8 @@ impl Ingester {
     }
 }
 
-/// Awaits `work`, and cancels `job` if this future is dropped or `images.timeout` passes. `timeout_reason` is the
-/// reason of the error in the second case.
+/// Awaits `work`, and cancels `job` if this future is dropped or `images.timeout` passes. `timeout_reason` is
+/// the reason of the error in the second case.
 async fn supervise<T>(job: Job, timeout_reason: Reason, work: impl Future<Output = Result<T>>) -> Result<T> {
     let (_cancel_on_drop, limit) = (job.canceled.drop_guard(), job.limits.timeout);
     let problem =

@@ -1,5 +1,5 @@
-//! Pulls an image from a registry. It downloads only the missing layers, several at a time, while earlier ones
-//! are unpacked.
+//! Pulls an image from a registry. It downloads only the missing layers, several at a time, while earlier
+//! ones are unpacked.
 //!
 //! A download is skipped only if a stored layer was verified from the same blob of the same registry, and the
 //! repository has that blob too. The layer's notes record the former, and a HEAD request tells the latter.
@@ -57,8 +57,8 @@ impl Pull {
         let root = self.registry.fetch_root_manifest()?;
         let digest = root.1;
         let (manifest, own_digest) = oci::resolve_manifest(&self.registry, root)?;
-        // The tree's id includes the repository. Otherwise a copy of a manifest would be enough to get an image
-        // that was pulled from another repository.
+        // The tree's id includes the repository. Otherwise a copy of a manifest would be enough to get an
+        // image that was pulled from another repository.
         let tree =
             Digest::sha256_parts(&[name.registry.as_bytes(), name.repository.as_bytes(), &own_digest.0]);
         let create_time = SystemTime::now();
@@ -158,8 +158,8 @@ impl Pull {
         Ok(VerifyingReader::new(blob, "a layer", layer.location.digest()))
     }
 
-    /// Returns the names of two notes. They say that a layer was verified from `blob` of this registry, and of
-    /// this very repository.
+    /// Returns the names of two notes. They say that a layer was verified from `blob` of this registry, and
+    /// of this very repository.
     fn source_notes(&self, blob: Digest) -> [Digest; 2] {
         ["", self.name.repository.as_str()].map(|repository| {
             Digest::sha256_parts(&[b"blob", self.name.registry.as_bytes(), repository.as_bytes(), &blob.0])

@@ -1,8 +1,8 @@
 //! Turns the layers of a pulled or imported image into a tree in the library, and reuses stored layers.
 //!
 //! A layer that is the same on any parents is keyed by its diff id alone, so images share it at any position.
-//! Any other is keyed by the diff ids of itself and all its parents. A manifest can name any diff id, so a stored
-//! layer is reused only once the image's source has proved that it has that content.
+//! Any other is keyed by the diff ids of itself and all its parents. A manifest can name any diff id, so a
+//! stored layer is reused only once the image's source has proved that it has that content.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};

@@ -1,5 +1,6 @@
 //! File operations in a Run. The agent carries out each one in a helper process. The daemon forwards paths as
-//! text, and resolves nothing in them except a leading `~`, which [`home`] expands. [`listing`] lists folders.
+//! text, and resolves nothing in them except a leading `~`, which [`home`] expands. [`listing`] lists
+//! folders.
 
 mod home;
 mod listing;

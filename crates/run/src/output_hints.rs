@@ -13,7 +13,8 @@ use sandboxd_model::{BackendKind, CallRecord, CallResult, Ending, HOST_IMAGE, Ru
 /// How many bytes of each output stream are searched, from its head and its tail together.
 const SEARCHED_BYTES: u64 = 16 << 10;
 
-/// The texts with which sudo reports that it did not become root. Like all texts here, they are in lower case.
+/// The texts with which sudo reports that it did not become root. Like all texts here, they are in lower
+/// case.
 const SUDO_TEXTS: [&str; 3] = [
     "\"no new privileges\" flag is set",
     "must be owned by uid 0 and have the setuid bit set",

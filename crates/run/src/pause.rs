@@ -48,7 +48,8 @@ impl Run {
     }
 
     /// Freezes the workload while `work` makes a snapshot or a commit. This future must not be canceled. A
-    /// concurrent request fails instead of waiting, because each request has reserved space on the host's disk.
+    /// concurrent request fails instead of waiting, because each request has reserved space on the host's
+    /// disk.
     pub(super) async fn while_saving<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> Result<T> {
         let _guard = self
             .freezer_lock

@@ -90,8 +90,8 @@ pub fn file_sizes(dir: &Path) -> io::Result<FileSizes> {
     fs::read_dir(dir)?.map(|entry| entry?.metadata().map(id_and_size)).collect()
 }
 
-/// Returns the sizes of the layers that the Run in `run_dir` has from a snapshot. If the Run is being removed,
-/// some may be missing.
+/// Returns the sizes of the layers that the Run in `run_dir` has from a snapshot. If the Run is being
+/// removed, some may be missing.
 pub fn inherited_sizes(run_dir: &Path) -> FileSizes {
     let entries = fs::read_dir(run_dir).into_iter().flatten().flatten();
     let layers = entries.filter(|entry| is_inherited_layer(&entry.file_name().to_string_lossy()));

@@ -1,7 +1,8 @@
 //! Takes the daemon's privileges away from a worker, before the worker reads any input.
 //!
 //! The worker keeps the capabilities that it needs to give files any owner and mode. They are of no use
-//! outside its job, because it can reach no other file, and can make no system call that acts on anything else.
+//! outside its job, because it can reach no other file, and can make no system call that acts on anything
+//! else.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -51,8 +52,8 @@ const SYSTEM_CALLS: &[libc::c_long] = {
     ]
 };
 
-/// Opens the root folder of a detached mount. Any other folder is refused, because its `..` would lead to files
-/// that are not part of the job.
+/// Opens the root folder of a detached mount. Any other folder is refused, because its `..` would lead to
+/// files that are not part of the job.
 pub fn open_mount_root(mount: &OwnedFd) -> Result<OwnedFd> {
     let (own, above) = (fs::fstat(mount)?, fs::statat(mount, "..", AtFlags::empty())?);
     ensure!((own.st_dev, own.st_ino) == (above.st_dev, above.st_ino), "a folder is not a detached mount");

@@ -1,7 +1,8 @@
 //! Decompresses an archive in a worker that has no files at all.
 //!
-//! The output returns to the daemon, which measures and hashes it before another worker reads it. So no worker
-//! is trusted for a digest, and input that subverts one cannot be stored under the digest of other content.
+//! The output returns to the daemon, which measures and hashes it before another worker reads it. So no
+//! worker is trusted for a digest, and input that subverts one cannot be stored under the digest of other
+//! content.
 
 use std::io::{self, Cursor, Read, Write};
 use std::net::Shutdown;

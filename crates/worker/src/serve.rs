@@ -31,8 +31,8 @@ pub fn serve(job: &str) -> anyhow::Result<()> {
     }
 }
 
-/// `work` consumes its inputs, so the data socket is closed before the answer is sent. The daemon may not read
-/// the answer until then.
+/// `work` consumes its inputs, so the data socket is closed before the answer is sent. The daemon may not
+/// read the answer until then.
 fn answer<R: DeserializeOwned, A: Serialize>(
     mut control: &UnixStream,
     work: fn(R, Inputs) -> Result<A>,

@@ -255,8 +255,8 @@ impl<'a> Tree<'a> {
         Ok(self.open(path)?)
     }
 
-    /// Opens a folder if the layer has listed it, and its path has no symlink. Where any other path leads, and
-    /// what the folder there looks like, is up to the lower layers.
+    /// Opens a folder if the layer has listed it, and its path has no symlink. Where any other path leads,
+    /// and what the folder there looks like, is up to the lower layers.
     fn open_listed(&self, path: &Path) -> Option<Folder> {
         let is_listed =
             |folder: &Folder| path.file_name().is_none() || self.listed_folders.contains(&folder.stat.st_ino);

@@ -14,7 +14,8 @@ use sandboxd_model::Result;
 
 pub const JOB: &str = "volumes";
 
-/// Makes the missing folders at `paths` in `root`, which is a detached mount. Returns whether any was missing.
+/// Makes the missing folders at `paths` in `root`, which is a detached mount. Returns whether any was
+/// missing.
 ///
 /// A file that is in the way stays. Some images declare a file as a volume, and are usable all the same.
 pub fn make_volumes(root: BorrowedFd, paths: &[&str], limits: Limits, check: Check) -> Result<bool> {

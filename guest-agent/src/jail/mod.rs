@@ -78,8 +78,8 @@ fn run_agent(
     ensure!(layer_count <= layers.len(), "received {} of {layer_count} layers", layers.len());
     let trees = layers.split_off(layer_count);
 
-    // Create the file in which `mount_watch` reports a mount that the Run is filling. The file is on the host,
-    // so this must precede the pivot.
+    // Create the file in which `mount_watch` reports a mount that the Run is filling. The file is on the
+    // host, so this must precede the pivot.
     let mount_watch_report =
         mount_watch::create_report(plan).context("create the file that reports a full mount")?;
     // 5. Build the root filesystem and pivot into it, which makes the host's files unreachable. Files are

@@ -2,8 +2,8 @@
 //! this is how the files leave the guest.
 //!
 //! Init does this itself, because it keeps running while the workload is frozen, and because only it can read
-//! the agent's [marks]. The archive has what an image can have: devices, sockets and other attributes are left
-//! out.
+//! the agent's [marks]. The archive has what an image can have: devices, sockets and other attributes are
+//! left out.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

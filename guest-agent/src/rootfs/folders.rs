@@ -1,5 +1,5 @@
-//! Prepares the folders in which every Run can write: /workspace, /tmp and /var/tmp. They are ordinary folders
-//! of the overlay, so files can be renamed and linked between them.
+//! Prepares the folders in which every Run can write: /workspace, /tmp and /var/tmp. They are ordinary
+//! folders of the overlay, so files can be renamed and linked between them.
 //!
 //! A folder that is already right is left alone, because any change would copy it to the Run's disk.
 

@@ -68,8 +68,8 @@ pub fn mount_and_enter(
     Ok(())
 }
 
-/// Creates the upper and the work folder. The upper folder becomes the root, so it gets the mode and the owner
-/// of the top layer's root.
+/// Creates the upper and the work folder. The upper folder becomes the root, so it gets the mode and the
+/// owner of the top layer's root.
 fn make_folders(disk: &OwnedFd, top_layer: &OwnedFd) -> rustix::io::Result<()> {
     let usual_mode = Mode::from_raw_mode(0o755);
     mkdirat(disk, "upper", usual_mode)?;
@@ -89,8 +89,8 @@ fn make_folders(disk: &OwnedFd, top_layer: &OwnedFd) -> rustix::io::Result<()> {
     }
 }
 
-/// Returns the overlay's options, whose paths are relative to `/proc/self/fd`. They name every feature, because
-/// the defaults depend on the kernel's configuration.
+/// Returns the overlay's options, whose paths are relative to `/proc/self/fd`. They name every feature,
+/// because the defaults depend on the kernel's configuration.
 fn options(disk: &OwnedFd, layers: &[OwnedFd], keep_hard_links: bool, with_32_bit: bool) -> String {
     let lower = Vec::from_iter(layers.iter().rev().map(|layer| layer.as_raw_fd().to_string())).join(":");
     let (disk, switch) = (disk.as_raw_fd(), |is_on| if is_on { "on" } else { "off" });

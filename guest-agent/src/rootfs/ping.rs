@@ -1,8 +1,8 @@
 //! Keeps an image's `ping` working without CAP_NET_RAW. `rootfs::enter` calls this after the pivot.
 //!
-//! Debian 12 and Ubuntu give `ping` the file capability `cap_net_raw=ep`. The kernel refuses to execute a file
-//! whose effective capabilities are not all in the bounding set, and no Run has that one. `ping` does not
-//! need it, because every user of a Run may open ping sockets.
+//! Debian 12 and Ubuntu give `ping` the file capability `cap_net_raw=ep`. The kernel refuses to execute a
+//! file whose effective capabilities are not all in the bounding set, and no Run has that one. `ping` does
+//! not need it, because every user of a Run may open ping sockets.
 
 use rustix::fs::{fgetxattr, fremovexattr};
 use sandboxd_proto::marks;

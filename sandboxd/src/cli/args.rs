@@ -141,8 +141,8 @@ pub enum Command {
     Forward {
         /// The Run's name, its id, or the start of its id
         run: String,
-        /// Each port in the Run, optionally preceded by a different local port. A local port of 0 picks a free
-        /// one
+        /// Each port in the Run, optionally preceded by a different local port. A local port of 0 picks a
+        /// free one
         #[arg(required = true, value_name = "[LOCAL:]PORT", value_parser = parse_forwarded)]
         ports: Vec<PortPair>,
         /// Accept connections from every user of this machine [default: only from you and, under sudo, from

@@ -92,8 +92,8 @@ pub async fn copy(
     download(client, &location, info, name.map(unescape_path), destination, max_size).await
 }
 
-/// Splits `RUN:PATH`. As in Docker, an argument is a local path if it starts with a dot, or has a slash before
-/// its first colon.
+/// Splits `RUN:PATH`. As in Docker, an argument is a local path if it starts with a dot, or has a slash
+/// before its first colon.
 fn split_run_path(argument: &OsStr) -> Option<(String, String)> {
     // A name that is valid text may come from a listing, and is then escaped already.
     let to_text =

@@ -39,7 +39,8 @@ const DEFAULT_EXTRA_BYTES: u64 = GIB;
 /// The maximum number of filtered paths that are reported individually.
 const MAX_REPORTED: usize = 20;
 
-/// Copies a file, a folder or a symlink from a Run to the local path `destination`, and returns the exit status.
+/// Copies a file, a folder or a symlink from a Run to the local path `destination`, and returns the exit
+/// status.
 ///
 /// `info` describes the source. `name` is the name that the copy gets if `destination` is an existing folder.
 pub async fn download(

@@ -98,8 +98,8 @@ fn field_and_problem(status: &Status) -> Option<(String, &str)> {
     Some((field, problem))
 }
 
-/// Names `flag` in an error that is about one of `fields`. This is for the fields that `FLAG_FOR_FIELD` cannot
-/// map, because other requests have fields with the same names that `flag` does not set.
+/// Names `flag` in an error that is about one of `fields`. This is for the fields that `FLAG_FOR_FIELD`
+/// cannot map, because other requests have fields with the same names that `flag` does not set.
 pub fn with_flag(status: Status, fields: &[&str], flag: &str) -> anyhow::Error {
     let about_flag = field_and_problem(&status).filter(|(field, _)| fields.contains(&field.as_str()));
     about_flag.map(|(_, problem)| anyhow!("{flag}: {problem}")).unwrap_or_else(|| status.into())

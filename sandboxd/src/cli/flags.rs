@@ -54,8 +54,8 @@ pub struct RunFlags {
     /// directories in it stay read-only unless it is marked `rw,commit`
     #[arg(long, value_name = "SRC[:DST][:ro|rw|rw,commit]", value_parser = parse_mount, value_hint = ValueHint::AnyPath)]
     pub mount: Vec<v1::Mount>,
-    /// Mount a host folder with Docker's syntax; repeatable. Unlike in Docker, the mount is read-only unless it
-    /// is marked `rw`, and SRC cannot be a named volume
+    /// Mount a host folder with Docker's syntax; repeatable. Unlike in Docker, the mount is read-only unless
+    /// it is marked `rw`, and SRC cannot be a named volume
     #[arg(short, long, value_name = "SRC:DST[:OPTIONS]", value_parser = parse_volume, value_hint = ValueHint::AnyPath)]
     pub volume: Vec<Volume>,
     /// Mount the git checkout that you are in, or else the current folder, and start commands in the current

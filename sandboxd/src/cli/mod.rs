@@ -2,8 +2,8 @@
 //!
 //! `args` defines the command line, and [`main`] parses it and calls the module for that command. Most
 //! modules are named after their command. `one_shot` has `run`; `call` has `exec`, `logs` and `cancel`; and
-//! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. `images` has `image`, with the help of `build` and
-//! `image_export`. The other modules are shared:
+//! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. `images` has `image`, with the help of `build`
+//! and `image_export`. The other modules are shared:
 //! - `flags` and `egress` have the flags that several commands take. `mount_flags`, `project`, `env_file` and
 //!   `ports` interpret some of them, and `credentials` guesses which variables hold a credential.
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
@@ -197,7 +197,8 @@ fn load_config(DaemonFlags { config, state_dir, socket, cgroup_root }: DaemonFla
 
 fn start_logging(default_level: &str) {
     let setting = std::env::var("SANDBOXD_LOG").unwrap_or(default_level.into());
-    // A bare `debug` or `trace` applies only to sandboxd's own crates. The libraries would log every HTTP/2 frame.
+    // A bare `debug` or `trace` applies only to sandboxd's own crates. The libraries would log every HTTP/2
+    // frame.
     let directives = match setting.parse() {
         Ok(level @ (LevelFilter::DEBUG | LevelFilter::TRACE)) => format!("info,sandboxd={level}"),
         _ => setting,

@@ -133,7 +133,10 @@ async fn the_daemon_installs_udev_rules_that_match_its_loop_devices() {
     // A microVM's disk is on no loop device.
     let request = CreateRunRequest { backend: Backend::Jail.into(), ..Default::default() };
     let run = daemon.client().create(request).await.unwrap();
-    let device = run.sh("mountpoint --fs-devno /workspace").await;
-    let limit = fs::read_to_string(format!("/sys/dev/block/{device}/loop/sizelimit")).unwrap();
+    let is_the_runs = |device: &std::path::PathBuf| {
+        fs::read_to_string(device.join("loop/backing_file")).is_ok_and(|file| file.contains(&run.id))
+    };
+    let device = fs::read_dir("/sys/block").unwrap().map(|entry| entry.unwrap().path()).find(is_the_runs);
+    let limit = fs::read_to_string(device.unwrap().join("loop/sizelimit")).unwrap();
     assert!(rules.contains(&format!("ATTR{{loop/sizelimit}}==\"{}\"", limit.trim_end())), "{limit}{rules}");
 }

@@ -51,7 +51,8 @@ async fn a_step_ends_with_its_command_and_frees_its_quota_for_the_next_step() {
 #[tokio::test]
 async fn a_background_process_is_dead_before_its_step_is_committed() {
     let daemon = daemon_with_base("").await;
-    // The process writes the file when it is told to end. A commit of a Run in which it lived would lack that.
+    // The process writes the file when it is told to end. A commit of a Run in which it lived would lack
+    // that.
     let background =
         "trap 'echo ended >/log; exit' TERM; for i in $(seq 3000); do : >/ready; sleep 0.1; done";
     let step = format!("RUN ({background}) >/dev/null 2>&1 & until test -e /ready; do :; done");

@@ -60,8 +60,8 @@ async fn import_base(daemon: &Daemon, name: &str) {
     daemon.client().images().import_image(requests).await.unwrap();
 }
 
-/// A request to build the image `built`. Its steps run in jails unless a test asks for the backend under test,
-/// because on a microVM each step has to boot a new template.
+/// A request to build the image `built`. Its steps run in jails unless a test asks for the backend under
+/// test, because on a microVM each step has to boot a new template.
 #[derive(Clone)]
 struct Build {
     start: Start,

@@ -7,8 +7,8 @@ use sandboxd_tests::images::*;
 use sandboxd_tests::internet::TOKEN;
 use sandboxd_tests::*;
 
-/// A Python program that describes each file of the exported image `image.tar`, on a line that starts with its
-/// path and a tab.
+/// A Python program that describes each file of the exported image `image.tar`, on a line that starts with
+/// its path and a tab.
 const DESCRIBE: &str = r"
 layout = tarfile.open('image.tar')
 read = lambda part: layout.extractfile('blobs/' + part['digest'].replace(':', '/'))

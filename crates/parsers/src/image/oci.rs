@@ -17,7 +17,8 @@ use sandboxd_model::{Digest, ImageConfig, Result, clip};
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
 const MAX_NESTED_INDEXES: usize = 4;
-/// The annotations with which an index names an image. The first has a full name, and the second often only a tag.
+/// The annotations with which an index names an image. The first has a full name, and the second often only a
+/// tag.
 pub const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 /// The annotations that mark an entry of an index as a document about an image, such as an attestation.
 const REFERRER_ANNOTATIONS: [&str; 2] = ["io.containerd.manifest.subject", "vnd.docker.reference.digest"];

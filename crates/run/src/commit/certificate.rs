@@ -123,7 +123,8 @@ fn keystore_checksum(content: &[u8]) -> Vec<u8> {
     sha1.finish().as_ref().to_vec()
 }
 
-/// Handles the store that `update-ca-trust` writes for UEFI firmware, which has one list for each certificate.
+/// Handles the store that `update-ca-trust` writes for UEFI firmware, which has one list for each
+/// certificate.
 fn remove_from_signature_lists(mut rest: &[u8]) -> Option<Vec<u8>> {
     let mut kept = Vec::new();
     while !rest.is_empty() {

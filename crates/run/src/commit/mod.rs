@@ -65,8 +65,8 @@ struct Cleaned {
 }
 
 impl Runs {
-    /// Returns the files of `run` as a tree with its image's config. `work` keeps the tree's layers, which are
-    /// in the library. If a jail has changed nothing, this is its image's tree.
+    /// Returns the files of `run` as a tree with its image's config. `work` keeps the tree's layers, which
+    /// are in the library. If a jail has changed nothing, this is its image's tree.
     ///
     /// The Run continues afterwards, even if this future is dropped.
     pub async fn commit(&self, run: &Arc<Run>, work: Arc<WorkDir>) -> Result<Tree> {
@@ -182,7 +182,8 @@ impl Commit {
         })
     }
 
-    /// Fails unless the image, which has used `limits` so far, and the disk have room for a layer of this size.
+    /// Fails unless the image, which has used `limits` so far, and the disk have room for a layer of this
+    /// size.
     fn make_room(&self, limits: Limits, bytes: u64) -> Result<()> {
         self.job.check_not_canceled()?;
         limits.spend(bytes, 0)?;

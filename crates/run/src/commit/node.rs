@@ -32,7 +32,8 @@ pub struct Node {
 }
 
 impl Node {
-    /// Finds the file at a relative path, which is empty for `root` itself. A path through a symlink has none.
+    /// Finds the file at a relative path, which is empty for `root` itself. A path through a symlink has
+    /// none.
     pub fn find(root: BorrowedFd, path: &Path) -> io::Result<Option<Self>> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let (path, resolve) = (Path::new(".").join(path), ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH);
@@ -75,8 +76,8 @@ impl Node {
         read_attributes(&self.path())
     }
 
-    /// Returns whether both are folders, or regular files with the same content, and have the same owner, mode
-    /// and attributes. The attributes that no Run can see do not count.
+    /// Returns whether both are folders, or regular files with the same content, and have the same owner,
+    /// mode and attributes. The attributes that no Run can see do not count.
     pub fn equals(&self, other: &Self) -> io::Result<bool> {
         let visible = |node: &Self| {
             let attributes = node.attributes()?.into_iter();

@@ -35,7 +35,8 @@ pub struct Cleaner<'a> {
     pub root: BorrowedFd<'a>,
     /// A merged view of the Run's image.
     pub image: BorrowedFd<'a>,
-    /// Whether `root` is a layer that will lie directly on the image. Otherwise it has all of the Run's files.
+    /// Whether `root` is a layer that will lie directly on the image. Otherwise it has all of the Run's
+    /// files.
     pub is_layer: bool,
     /// The start of the names that the marks have in `root`.
     pub mark_prefix: &'static str,
@@ -142,7 +143,8 @@ impl Cleaner<'_> {
         Ok(())
     }
 
-    /// Gives a folder the image's owner or mode, if it still has the one that the agent set, which is `value`.
+    /// Gives a folder the image's owner or mode, if it still has the one that the agent set, which is
+    /// `value`.
     fn restore_owner_or_mode(&self, path: &Path, value: &[u8]) -> Result<()> {
         let folders = self.find(path)?.zip(Node::find(self.image, path)?);
         let Some((node, old)) = folders.filter(|(node, old)| node.metadata.is_dir() && old.metadata.is_dir())

@@ -1,8 +1,8 @@
 //! The jobs behind a Dockerfile's COPY, ADD, WORKDIR and VOLUME. They behave as Docker's BuildKit does.
 //!
-//! `spec` describes an instruction, with `chmod` for its mode. `sources` finds what it names, and `walk` reads
-//! that as a series of archive members. `destination` adds those to the image, with `owners` for `--chown`.
-//! `paths` resolves symlinks on either side.
+//! `spec` describes an instruction, with `chmod` for its mode. `sources` finds what it names, and `walk`
+//! reads that as a series of archive members. `destination` adds those to the image, with `owners` for
+//! `--chown`. `paths` resolves symlinks on either side.
 
 mod chmod;
 mod destination;

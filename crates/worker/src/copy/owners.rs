@@ -13,8 +13,8 @@ use sandboxd_model::{Error, Reason, Result, clip};
 use sandboxd_proto::ids::parse_id;
 use sandboxd_proto::passwd;
 
-/// Returns the uid and the gid for `USER` or `USER:GROUP`. Without a group, a name gets its primary group, and
-/// a number is the gid too.
+/// Returns the uid and the gid for `USER` or `USER:GROUP`. Without a group, a name gets its primary group,
+/// and a number is the gid too.
 pub fn look_up(root: BorrowedFd, owner: &str) -> Result<[u32; 2]> {
     let (user, group) = owner.split_once(':').unwrap_or((owner, ""));
     let [uid, gid] = match known_id(user) {

@@ -1,4 +1,5 @@
-//! Finds the files and folders that an instruction's sources name, by expanding wildcards and following symlinks.
+//! Finds the files and folders that an instruction's sources name, by expanding wildcards and following
+//! symlinks.
 
 use std::ffi::OsString;
 use std::io;
@@ -31,7 +32,8 @@ pub enum Kind<'a> {
     Folder(PathBuf, IgnoreRules),
 }
 
-/// Returns all that `spec` names in `root`, in order. A wildcard may match nothing, but a plain path must exist.
+/// Returns all that `spec` names in `root`, in order. A wildcard may match nothing, but a plain path must
+/// exist.
 pub fn find<'a>(root: BorrowedFd, spec: &'a CopySpec) -> Result<Vec<Found<'a>>> {
     let mut found = Vec::new();
     for source in &spec.sources {

@@ -64,7 +64,8 @@ pub struct Finished<'a> {
     pub output: &'a Output,
     pub scripts: Scripts<'a>,
     pub oom_kills: u64,
-    /// How much the call wrote to the Run's disk, including files that it deleted. It is zero if that is unknown.
+    /// How much the call wrote to the Run's disk, including files that it deleted. It is zero if that is
+    /// unknown.
     pub written_bytes: u64,
 }
 
