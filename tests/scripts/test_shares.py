@@ -76,7 +76,7 @@ def test_filters_move_no_test_to_another_share(select):
 
 def test_commits_are_spread_over_all_the_shares(checkout, run, shares):
     script = checkout / "tests/host/choose-share"
-    commits = [hashlib.sha1(bytes([number])).hexdigest() for number in range(160)]
+    commits = [hashlib.sha1(b"%d" % number).hexdigest() for number in range(30 * shares)]
     chosen = Counter(run(script, commit).strip() for commit in commits)
     assert chosen.keys() == {f"{share}/{shares}" for share in range(1, shares + 1)}
     assert min(chosen.values()) >= len(commits) / shares / 2
