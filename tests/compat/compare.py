@@ -50,7 +50,7 @@ def reference_verdicts(image: Path, setting: Setting, suite: str, parts: list[st
     """Returns runc's verdicts. Those of a whole suite are kept with the image, because they take long."""
     if parts:
         return run_suite(sandboxes.runc(image), setting, suite, parts)
-    kept = image / f"{suite}-{setting.user}-{platform.release()}.json"
+    kept = image / f"{suite} {setting} {platform.release()}.json"
     scripts_changed_at = max((HERE / name).stat().st_mtime for name in ["suites.py", "sandboxes.py"])
     if not kept.exists() or kept.stat().st_mtime < scripts_changed_at:
         kept.write_text(json.dumps(run_suite(sandboxes.runc(image), setting, suite, [])))

@@ -16,7 +16,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Setting:
     user: str
-    # Whether /workspace is a writable mount of a host folder in the Run. It is always a volume under runc.
+    # Whether /workspace is a writable mount of a host folder in the Run, and a volume under runc.
     has_mount: bool = False
 
     def __str__(self) -> str:

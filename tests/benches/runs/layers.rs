@@ -56,7 +56,8 @@ pub async fn forks() {
     show("a snapshot of 1 MiB", &small);
     show_target("ratio", large.median() / small.median(), AtMost(1.2));
 
-    daemon.assert_no_leftovers();
+    let runs = daemon.path("state/runs");
+    eventually("the Runs' disks are removed", async || fs::read_dir(&runs).unwrap().next().is_none()).await;
     let before = used_mebibytes(&daemon);
     for _ in 0..32 {
         daemon.client().create(fork("large")).await.unwrap().exec(argv(&["/bin/true"])).await.success();
@@ -101,7 +102,9 @@ pub async fn build() {
         return println!("  Not run, because neither buildah nor micromamba to fetch it is on PATH.");
     }
     let (workspace, _registry, names) = publish(&format!("base_and_context({})", size(10)));
-    let (daemon, base, context) = (crate::daemon(""), &names[0], workspace.path("context"));
+    // The steps run as root, for which the example policy asks for a scope.
+    let daemon = crate::daemon("users.0.scopes = ['any-user']");
+    let (base, context) = (&names[0], workspace.path("context"));
     let buildah =
         |arguments: &str| workspace.sh(&format!("'{BUILDAH}' --storage-driver=overlay {arguments}"));
     daemon.image(&["pull", base]);
