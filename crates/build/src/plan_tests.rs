@@ -2,9 +2,9 @@
 
 use crate::plan::{Bases, Plan, Recipe, about_image, plan};
 use crate::steps::{Action, Change, Input, RunCommand};
-use crate::variables::ARCHITECTURE;
 use sandboxd_backend::image::Tree;
 use sandboxd_model::{Error, ImageConfig, Result};
+use sandboxd_parsers::image::config::ARCHITECTURE;
 
 fn recipe(text: &str, args: &[(&str, &str)]) -> Recipe {
     let build_args = args.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();

@@ -1,7 +1,7 @@
 //! Checks and normalizes the expanded arguments of instructions: paths, ports, signals and platforms.
 
-use crate::variables::ARCHITECTURE;
 use sandboxd_model::clip;
+use sandboxd_parsers::image::config::ARCHITECTURE;
 
 const MAX_PATH_BYTES: usize = 4095;
 const SIGNALS: &str = "ABRT ALRM BUS CHLD CLD CONT FPE HUP ILL INT IO IOT KILL PIPE POLL PROF PWR QUIT RTMAX RTMIN \

@@ -5,8 +5,8 @@ use std::cell::Cell;
 
 use sandboxd_model::{Environment, clip};
 use sandboxd_parsers::dockerfile::{Budget, Expander};
+use sandboxd_parsers::image::config::ARCHITECTURE;
 
-pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 /// The build arguments that RUN steps get without an ARG instruction.
 const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 

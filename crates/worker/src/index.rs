@@ -3,12 +3,13 @@
 
 use std::collections::HashMap;
 use std::io::{BufReader, Read};
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
 use super::limits::{Limits, Meter};
+use super::normalize::normalize;
 use super::process::{self, Check};
 use super::protocol::Inputs;
 use sandboxd_model::Result;
@@ -59,16 +60,4 @@ pub fn work(limits: Limits, Inputs { data, .. }: Inputs) -> Result<HashMap<PathB
         }
     }
     if meter.entries.get() == 0 { Err(bad_image("the archive is empty")) } else { Ok(parts) }
-}
-
-/// Normalizes a path without looking at any filesystem. The result is only used as a key of the index.
-pub fn normalize(name: impl AsRef<Path>) -> PathBuf {
-    name.as_ref().components().fold(PathBuf::new(), |mut path, part| {
-        match part {
-            Component::Normal(part) => path.push(part),
-            Component::ParentDir => _ = path.pop(),
-            _ => {}
-        }
-        path
-    })
 }

@@ -6,7 +6,7 @@
 //! - The jobs: `decompress`, `unpack`, `index`, `pack`, `volumes` and `copy`.
 //! - The process: `process` is the daemon's side, and `serve` is the worker's main function, which calls
 //!   `confine`. `protocol` has what passes between them.
-//! - Changing a root filesystem: `tree`, with `folder`, `metadata` and `limits`.
+//! - Changing a root filesystem: `tree`, with `folder`, `metadata`, `normalize` and `limits`.
 
 mod confine;
 mod copy;
@@ -15,6 +15,7 @@ mod folder;
 mod index;
 mod limits;
 mod metadata;
+mod normalize;
 mod pack;
 mod process;
 mod protocol;
@@ -26,8 +27,9 @@ mod volumes;
 
 pub use self::copy::{Copied, CopySource, CopySpec, copy, hash_sources, make_folders};
 pub use self::decompress::{Decompressed, decompress};
-pub use self::index::{Part, index, normalize};
+pub use self::index::{Part, index};
 pub use self::limits::{Limits, add_high_ids};
+pub use self::normalize::normalize;
 pub use self::pack::pack;
 pub use self::process::Check;
 pub use self::protocol::COMMAND;

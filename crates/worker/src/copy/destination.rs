@@ -20,6 +20,7 @@ use super::walk::{Entry, is_excluded, walk};
 use super::{owners, paths};
 use crate::folder::{Folder, error_at};
 use crate::limits::{Meter, add_high_ids};
+use crate::normalize::normalize;
 use crate::tree::Tree;
 use sandboxd_model::{Error, Reason, Result, clip};
 use sandboxd_parsers::dockerignore::IgnoreRules;
@@ -45,7 +46,7 @@ impl<'a> Destination<'a> {
     pub fn new(root: BorrowedFd<'a>, meter: &'a Meter, spec: &'a CopySpec) -> Result<Self> {
         let chown = spec.chown.as_ref().filter(|owner| !owner.is_empty());
         let chown = chown.map(|owner| owners::look_up(root, owner)).transpose()?;
-        let path = paths::resolve(root, &paths::clean(&spec.destination));
+        let path = paths::resolve(root, &normalize(&spec.destination));
         let path = path.map_err(|error| error_at(spec.destination.as_bytes(), error))?;
         let (chmod, mut tree) = (spec.mode().map_err(invalid)?, Tree::new(root, meter, false));
         // Docker gives missing parents the owner, and the mode too if that is octal.

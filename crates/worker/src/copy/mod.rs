@@ -26,6 +26,7 @@ use super::limits::{Limits, Meter, add_high_ids};
 use super::process::{self, Check};
 use super::protocol::Inputs;
 use super::tree::Tree;
+use crate::normalize::normalize;
 use sandboxd_model::{Digest, Hasher, Result};
 use sandboxd_parsers::image::compression::BUFFER_BYTES;
 
@@ -105,7 +106,7 @@ pub fn folders_work((paths, user): (Vec<String>, String), Inputs { folders, .. }
     let mut tree = Tree::new(root, &meter, false);
     let (mut owner, mut high_ids) = (None, BTreeSet::new());
     for written in &paths {
-        let path = paths::clean(written);
+        let path = normalize(written);
         if tree.open(&path).is_ok() {
             continue;
         }

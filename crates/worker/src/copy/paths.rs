@@ -16,19 +16,6 @@ use crate::folder::Folder;
 /// The kernel's limit on the symlinks in one path.
 const MAX_SYMLINKS: usize = 40;
 
-/// Removes each `.` and `..` without looking at any file, as Docker does first.
-pub fn clean(text: &str) -> PathBuf {
-    let mut path = PathBuf::new();
-    for part in Path::new(text).components() {
-        match part {
-            Component::Normal(name) => path.push(name),
-            Component::ParentDir => _ = path.pop(),
-            _ => {}
-        }
-    }
-    path
-}
-
 /// Returns the path without symlinks to which `path` leads. Nothing needs to exist there.
 pub fn resolve(root: BorrowedFd, path: &Path) -> io::Result<PathBuf> {
     let (mut resolved, mut symlinks_left) = (PathBuf::new(), MAX_SYMLINKS);
@@ -84,16 +71,4 @@ pub fn kind_at(root: BorrowedFd, path: &Path) -> io::Result<Option<FileType>> {
 
 pub fn bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_clean_path_never_climbs_above_the_root() {
-        for (text, expected) in [("/", ""), ("./a//b/.", "a/b"), ("../../a", "a"), ("a/b/../../../c/", "c")] {
-            assert_eq!(clean(text), Path::new(expected));
-        }
-    }
 }

@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::paths::{self, clean};
+use super::paths;
 use super::spec::{CopySource, CopySpec, add_pattern, has_wildcards, invalid, wildcard};
 use crate::folder::error_at;
+use crate::normalize::normalize;
 use sandboxd_model::{Error, Reason, Result};
 use sandboxd_parsers::dockerignore::IgnoreRules;
 use sandboxd_parsers::image::tarball::display_path;
@@ -39,10 +40,10 @@ pub fn find<'a>(root: BorrowedFd, spec: &'a CopySpec) -> Result<Vec<Found<'a>>> 
     for source in &spec.sources {
         match source {
             CopySource::Inline { name, content } => {
-                let name = clean(name).file_name().unwrap_or_default().into();
+                let name = normalize(name).file_name().unwrap_or_default().into();
                 found.push(Found { name, kind: Kind::Inline(content) });
             }
-            CopySource::Path(path) => found.push(locate(root, &clean(path))?),
+            CopySource::Path(path) => found.push(locate(root, &normalize(path))?),
             CopySource::Pattern(pattern) if spec.parents => found.extend(find_with_parents(root, pattern)?),
             CopySource::Pattern(pattern) => {
                 for path in expand(root, pattern)? {
@@ -57,7 +58,7 @@ pub fn find<'a>(root: BorrowedFd, spec: &'a CopySpec) -> Result<Vec<Found<'a>>> 
 /// Returns the folder before the pattern's `/./`, or else the root, with the rest of the pattern as a filter.
 fn find_with_parents<'a>(root: BorrowedFd, pattern: &str) -> Result<Vec<Found<'a>>> {
     let (top, rest) = pattern.split_once("/./").unwrap_or(("", pattern));
-    let (rest, mut all_found) = (clean(rest), Vec::new());
+    let (rest, mut all_found) = (normalize(rest), Vec::new());
     for path in expand(root, top)? {
         let mut found = locate(root, &path)?;
         if let (Kind::Folder(folder, rules), Some(_)) = (&mut found.kind, rest.file_name()) {
@@ -81,7 +82,7 @@ fn find_with_parents<'a>(root: BorrowedFd, pattern: &str) -> Result<Vec<Found<'a
 
 /// Returns the paths that match `pattern`. No symlink is followed from the first wildcard on.
 fn expand(root: BorrowedFd, pattern: &str) -> Result<Vec<PathBuf>> {
-    let path = clean(pattern);
+    let path = normalize(pattern);
     let names = Vec::from_iter(path.iter().map(|name| name.to_string_lossy()));
     let Some(first) = names.iter().position(|name| has_wildcards(name)) else {
         return Ok(vec![path.clone()]);
