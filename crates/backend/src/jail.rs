@@ -71,9 +71,8 @@ pub fn create(
     id: &RunId,
     spec: &RunSpec,
     snapshot: Option<&Path>,
-    snapshot_mounts: &Arc<LayerMounts>,
 ) -> Result<BuiltSandbox> {
-    let caps = &spec.granted.caps;
+    let (caps, layer_mounts) = (&spec.granted.caps, host.images.layer_mounts());
     // 1. Open and check the mounts first, so that a bad mount is refused before anything has been made. From
     //    here on each source is a descriptor, so a rename or a symlink cannot replace what was checked.
     let sources = host.open_mounts(spec)?;
@@ -85,7 +84,7 @@ pub fn create(
         // 3. Mount the layers. This also records in the Run's folder that they are in use.
         let mut image = host.images.mount_for_jail(spec, &resources.dir)?;
         if let Some(dir) = snapshot {
-            image.layers.extend(jail_snapshot::inherit(dir, &resources.dir, snapshot_mounts)?);
+            image.layers.extend(jail_snapshot::inherit(dir, &resources.dir, layer_mounts)?);
         }
         tracing::debug!(run = %id, image = %spec.image, "mounted the image");
         let extra_ids = image_ids::choose(&image.high_ids, &spec.defaults.user, snapshot, &resources.dir)
@@ -148,7 +147,7 @@ pub fn create(
 
         let git_protections = plan.mounts.iter().any(|mount| mount.writable).then_some(git_protections);
         let sandbox =
-            Box::new(Jail::new(resources, agent, Some(disk), git_protections, snapshot_mounts.clone()));
+            Box::new(Jail::new(resources, agent, Some(disk), git_protections, layer_mounts.clone()));
         Ok(BuiltSandbox { sandbox, enforcement: enforcement(ready, resources, caveat), sockets, start_time })
     })
 }
@@ -168,7 +167,7 @@ struct JailInner {
     /// An open folder on the Run's disk, for detecting failed writes. It is kept open because `syncfs`
     /// reports each failed write once to every descriptor that was open when the write failed.
     disk_folder: Mutex<Option<Arc<OwnedFd>>>,
-    snapshot_mounts: Arc<LayerMounts>,
+    layer_mounts: Arc<LayerMounts>,
 }
 
 impl Jail {
@@ -177,25 +176,25 @@ impl Jail {
         agent: AgentProcess,
         disk: Option<MountedDisk>,
         git_protections: Option<GitProtections>,
-        snapshot_mounts: Arc<LayerMounts>,
+        layer_mounts: Arc<LayerMounts>,
     ) -> Self {
         let disk_folder = Mutex::new(disk.as_ref().and_then(|disk| disk.open_root().ok()).map(Arc::new));
         let (disk, git_protections) = (Mutex::new(disk), Mutex::new(git_protections));
         let resources = resources.clone();
-        Self(Arc::new(JailInner { resources, agent, disk, git_protections, disk_folder, snapshot_mounts }))
+        Self(Arc::new(JailInner { resources, agent, disk, git_protections, disk_folder, layer_mounts }))
     }
 
     /// Takes over a jail that an earlier daemon built. Returns `None` if its agent is no longer alive.
     pub fn adopt(
         resources: &RunResources,
         attached: &AttachedFiles,
-        snapshot_mounts: &Arc<LayerMounts>,
+        layer_mounts: &Arc<LayerMounts>,
     ) -> io::Result<Option<Self>> {
         let Some(agent) = AgentProcess::find(resources)? else { return Ok(None) };
         let disk = attached.mount_again(&resources.dir.join(DISK)).inspect_err(|error| {
             tracing::warn!("the jail in {} cannot be saved: {error:#}", resources.dir.display());
         });
-        Ok(Some(Self::new(resources, agent, disk.ok(), None, snapshot_mounts.clone())))
+        Ok(Some(Self::new(resources, agent, disk.ok(), None, layer_mounts.clone())))
     }
 }
 
@@ -296,7 +295,7 @@ impl Sandbox for Jail {
 
     async fn seal_changes(&self, request: SealRequest) -> Result<Vec<PathBuf>> {
         let inner = self.0.clone();
-        blocking(move || inner.as_frozen()?.seal_for_image(request, &inner.snapshot_mounts)).await
+        blocking(move || inner.as_frozen()?.seal_for_image(request, &inner.layer_mounts)).await
     }
 
     async fn destroy(&self) -> Result<()> {
@@ -312,7 +311,7 @@ impl Sandbox for Jail {
             // Dropping these last references unmounts the disk.
             let disk = (lock(&inner.disk_folder).take(), lock(&inner.disk).take());
             drop(disk);
-            jail_snapshot::release_inherited(&inner.resources.dir, &inner.snapshot_mounts);
+            jail_snapshot::release_inherited(&inner.resources.dir, &inner.layer_mounts);
         };
         self.0.resources.destroy(after_kill, release).await
     }

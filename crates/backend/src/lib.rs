@@ -53,7 +53,6 @@ use sandboxd_host::cgroup::Cgroup;
 use sandboxd_host::loop_mount::AttachedFiles;
 use sandboxd_host::sockets::EgressSockets;
 use sandboxd_host::state_dir::{DISK, StateDir};
-use sandboxd_layers::LayerMounts;
 use sandboxd_model::units::{KIB, MIB};
 use sandboxd_model::{
     BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits, unusable_snapshot,
@@ -164,18 +163,12 @@ pub struct BuiltSandbox {
 pub struct Backends {
     host: Arc<HostContext>,
     microvms: Microvms,
-    /// The mounted layers of jails' snapshots.
-    snapshot_mounts: Arc<LayerMounts>,
 }
 
 impl Backends {
     pub fn new(state: Arc<StateDir>, settings: BackendSettings) -> anyhow::Result<Self> {
         let host = Arc::new(HostContext::new(state, &settings)?);
-        Ok(Self {
-            microvms: Microvms::new(host.clone(), settings.microvm),
-            snapshot_mounts: host.images.layer_mounts().clone(),
-            host,
-        })
+        Ok(Self { microvms: Microvms::new(host.clone(), settings.microvm), host })
     }
 
     pub fn disks(&self) -> &Arc<Disks> {
@@ -202,8 +195,7 @@ impl Backends {
         Ok(match spec.backend {
             BackendKind::Jail => {
                 let (host, id, spec) = (self.host.clone(), id.clone(), spec.clone());
-                let mounts = self.snapshot_mounts.clone();
-                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref(), &mounts)).await?
+                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref())).await?
             }
             BackendKind::Microvm => self.microvms.create(id, spec, snapshot).await?,
         })
@@ -233,7 +225,7 @@ impl Backends {
 
     /// Unmounts the layers of deleted snapshots that no Run uses, which frees their space. This blocks.
     pub fn release_deleted_snapshots(&self) {
-        self.snapshot_mounts.evict_deleted();
+        self.host.images.layer_mounts().evict_deleted();
     }
 
     /// Makes the checks of [`Backends::create`] on the image, the mounts and the installed files, without
@@ -258,7 +250,7 @@ impl Backends {
         wanted: HashMap<RunId, BackendKind>,
     ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
         let (attached, mounts) =
-            (AttachedFiles::list().map_err(anyhow::Error::from)?, self.snapshot_mounts.clone());
+            (AttachedFiles::list().map_err(anyhow::Error::from)?, self.host.images.layer_mounts().clone());
         let adopt = move |id: &RunId, resources: &RunResources| {
             Ok(match wanted.get(id) {
                 None => None,

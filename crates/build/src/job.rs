@@ -114,11 +114,11 @@ impl Job {
 
     /// Returns a read-only mount of the files in `layers`.
     pub fn view(&self, layers: &[Digest]) -> Result<OwnedFd> {
-        Ok(merged_view(&self.ingest.images.mount_layers(layers)?)?)
+        Ok(merged_view(&self.ingest.images.library.mount_layers(layers)?)?)
     }
 
     pub fn scratch(&self, layers: &[Digest]) -> Result<Scratch> {
-        self.ingest.scratch(&self.work, &self.ingest.images.mount_layers(layers)?)
+        self.ingest.scratch(&self.work, &self.ingest.images.library.mount_layers(layers)?)
     }
 
     /// Lets `change` modify `files` on a scratch overlay, and adds what it has changed as the layer `key`.
@@ -132,7 +132,7 @@ impl Job {
         let copied = change(scratch.root()).map_err(as_step_failure)?;
         if copied.entries > 0 {
             add_high_ids(&mut files.high_ids, copied.high_ids)?;
-            self.ingest.store_scratch(&self.work, key, scratch)?;
+            self.ingest.store_changes(&self.work, key, &scratch.into_changes())?;
             files.layers.push(key);
         }
         Ok(files)
@@ -160,7 +160,7 @@ impl Job {
     /// Fails if `tree` does not fit in the `image_size` limit of the tenant that pays for it.
     fn charge(&self, tree: &Tree) -> Result<()> {
         let Some(tenant) = &self.owner.name_tenant else { return Ok(()) };
-        Ok(self.ingest.images.make_room_for_tenant(
+        Ok(self.ingest.images.library.make_room_for_tenant(
             tenant,
             tree,
             self.config.get().limits(tenant).image_size,
@@ -171,7 +171,7 @@ impl Job {
 impl Drop for Sweeper {
     fn drop(&mut self) {
         if *self.is_needed.get_mut()
-            && let Err(error) = block_in_place(|| self.images.collect_garbage())
+            && let Err(error) = block_in_place(|| self.images.library.collect_garbage())
         {
             tracing::warn!("cannot free unused images: {error:#}");
         }

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! - Planning does no I/O. `plan` orders the stages, and `stage` applies each instruction, with `variables`,
-//!   `values`, `plan_run` and `plan_copy`. The result has the types of `steps`.
+//!   `values`, `plan_run`, `plan_mounts` and `plan_copy`. The result has the types of `steps`.
 //! - `engine` executes the steps that are not in the cache. `job` has a build's work folder and its blocking
 //!   work, `inputs` receives the context and downloads, and `progress` reports to the caller.
 
@@ -17,6 +17,7 @@ mod inputs;
 mod job;
 mod plan;
 mod plan_copy;
+mod plan_mounts;
 mod plan_run;
 #[cfg(test)]
 mod plan_tests;

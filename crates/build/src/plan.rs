@@ -9,14 +9,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 
 use crate::stage::StageState;
-use crate::steps::{Action, Change, Origin, PlannedStep, at_line, bad_dockerfile};
+use crate::steps::{Action, Change, Origin, PlannedStep, Sources, at_line, bad_dockerfile};
 use crate::values;
 use crate::variables::{Globals, is_proxy_arg};
 use sandboxd_backend::image::Tree;
-use sandboxd_model::{Environment, Error, HOST_IMAGE, ImageConfig, ImageName, Result, clip};
-use sandboxd_parsers::dockerfile::{self, Dockerfile, Instruction, Kind, MAX_INSTRUCTIONS, Stage, Transfer};
+use sandboxd_model::{Environment, Error, HOST_IMAGE, ImageConfig, ImageName, MAX_LAYERS, Result, clip};
+use sandboxd_parsers::dockerfile::{
+    self, Dockerfile, Instruction, Kind, MAX_INSTRUCTIONS, MountContent, Stage,
+};
 
-const MAX_LAYERS: usize = 256;
 const MAX_BUILD_ARG_BYTES: usize = 128 << 10;
 
 /// What to build, apart from the context.
@@ -127,9 +128,13 @@ impl Planner<'_> {
             vec![PlannedStep { line: stage.line, text: stage.text.clone(), action: Action::Start(origin) }];
         for instruction in triggers.iter().chain(&stage.instructions) {
             let actions = self.plan_instruction(index, &mut state, instruction)?;
-            let step =
-                |action| PlannedStep { line: instruction.line, text: instruction.text.clone(), action };
-            steps.extend(actions.into_iter().map(step));
+            for action in actions {
+                let text = match (&instruction.kind, &action) {
+                    (Kind::Run(_), Action::Change(Change::Copy(..))) => "copy the files of a bind mount",
+                    _ => &instruction.text,
+                };
+                steps.push(PlannedStep { line: instruction.line, text: text.into(), action });
+            }
         }
         self.stages.insert(index, steps);
         Ok(self.states.entry(index).or_insert(state))
@@ -142,16 +147,15 @@ impl Planner<'_> {
         instruction: &Instruction,
     ) -> Result<Vec<Action>> {
         let refuse = |problem| refuse(instruction, problem);
-        let from = match &instruction.kind {
-            Kind::Copy(Transfer { from: Some(name), .. }) => {
-                Some(self.find_source(index, instruction.line, name).map_err(refuse)?)
+        let mut sources = Sources::new();
+        for name in source_names(&instruction.kind) {
+            let origin = self.find_source(index, instruction.line, name).map_err(refuse)?;
+            if let Origin::Stage(earlier) = origin {
+                self.plan_stage(earlier)?;
             }
-            _ => None,
-        };
-        if let Some(Origin::Stage(earlier)) = from {
-            self.plan_stage(earlier)?;
+            sources.insert(name.clone(), origin);
         }
-        let changes = state.apply(&instruction.kind, from, &self.globals).map_err(refuse)?;
+        let changes = state.apply(&instruction.kind, &sources, &self.globals).map_err(refuse)?;
         state.layers += changes.len();
         self.step_count += changes.len().max(1);
         if state.layers + usize::from(!state.config.volumes.is_empty()) > MAX_LAYERS {
@@ -185,13 +189,13 @@ impl Planner<'_> {
     fn find_source(&mut self, index: usize, line: u32, name: &str) -> Result<Origin, String> {
         if name.contains('$') {
             return Err(
-                "--from cannot have variables; put them in a stage, such as `FROM $IMAGE AS source`".into()
+                "`from` cannot have variables; put them in a stage, such as `FROM $IMAGE AS source`".into()
             );
         }
         let name = self.globals.outside_stages(|scope| scope.word(name))?;
         match name.parse::<usize>().ok().or_else(|| self.file.find_stage(&name)) {
             Some(earlier) if earlier < index => Ok(Origin::Stage(earlier)),
-            Some(_) => Err("--from must name a stage that comes before this one".into()),
+            Some(_) => Err("`from` must name a stage that comes before this one".into()),
             None => self.find_image(line, &name),
         }
     }
@@ -252,7 +256,7 @@ pub fn about_image(recipe: &Recipe, line: u32, mut error: Error) -> Error {
     if let Ok(file) = dockerfile::parse(&recipe.dockerfile)
         && file.stages.iter().all(|stage| stage.line != line)
     {
-        error.message += &format!("; if --from means a stage, {}", list_stages(&file));
+        error.message += &format!("; if `from` means a stage, {}", list_stages(&file));
     }
     at_line(line, error)
 }
@@ -266,6 +270,18 @@ fn volume_step(stage: &Stage, config: &ImageConfig) -> Result<Option<PlannedStep
         let action = Action::Change(Change::MakeFolders { paths, user: String::new() });
         PlannedStep { line, text: "VOLUME".into(), action }
     }))
+}
+
+/// Returns the stages and images that an instruction names with `from`.
+fn source_names(kind: &Kind) -> Vec<&String> {
+    match kind {
+        Kind::Copy(transfer) => transfer.from.iter().collect(),
+        Kind::Run(run) => Vec::from_iter(run.mounts.iter().filter_map(|mount| match &mount.content {
+            MountContent::Files { from, .. } => from.as_ref(),
+            MountContent::Empty { .. } => None,
+        })),
+        _ => Vec::new(),
+    }
 }
 
 fn declarations(instruction: &Instruction) -> &[(String, Option<String>)] {

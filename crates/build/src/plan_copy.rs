@@ -1,19 +1,22 @@
 //! Plans a COPY or an ADD instruction.
 
-use crate::steps::{Change, Download, Input, Origin};
+use percent_encoding::percent_decode_str;
+
+use crate::steps::{Change, Download, Input, Origin, Sources};
 use crate::values::absolute_path;
 use crate::variables::Scope;
 use sandboxd_model::{Digest, clip};
 use sandboxd_parsers::dockerfile::{Source, Transfer};
 use sandboxd_worker::{CopySource, CopySpec};
 
-/// Returns one change for each URL, and one for each series of other sources. `from` is what `--from` names.
+/// Returns one change for each URL, and one for each series of other sources.
 pub fn plan(
     transfer: &Transfer,
-    from: Option<Origin>,
+    sources: &Sources,
     scope: &Scope,
     workdir: &str,
 ) -> Result<Vec<Change>, String> {
+    let from = transfer.from.as_ref().map(|name| &sources[name]);
     let template = CopySpec {
         destination: destination(workdir, &scope.word(&transfer.destination)?)?,
         chown: scope.flag(&transfer.chown)?,
@@ -61,7 +64,7 @@ pub fn plan(
     let change = |(download, sources): (Option<Download>, Vec<CopySource>)| {
         scope.globals.budget.spend(template_bytes)?;
         let mut spec = CopySpec { sources, ..template.clone() };
-        let input = match (download, &from) {
+        let input = match (download, from) {
             (Some(download), _) => {
                 spec.unpack_archives = transfer.unpack == Some(true);
                 Input::Url(download)
@@ -93,26 +96,16 @@ fn is_url(text: &str) -> bool {
 fn download(is_add: bool, url: String, checksum: Option<Digest>) -> Result<Download, String> {
     let (scheme, rest) = url.split_once("://").unwrap_or(("git", ""));
     let location = rest.split(['?', '#']).next().unwrap_or_default();
-    let path = percent_decode(location.split_once('/').map_or("", |(_, path)| path));
+    let path = percent_decode_str(location.split_once('/').map_or("", |(_, path)| path)).decode_utf8_lossy();
     if !is_add {
         return Err("COPY cannot download a URL; use ADD".into());
     } else if matches!(scheme, "git" | "ssh") || path.ends_with(".git") {
         return Err("a git URL is not supported; use `RUN git clone`".into());
+    } else if path.contains('\0') {
+        return Err("the URL's path has a NUL in it".into());
     } else if !matches!(&scheme.to_ascii_lowercase()[..], "http" | "https") {
         return Err(format!("a URL with {}:// is not supported; use http or https", clip(scheme, 30)));
     }
     let name = path.rsplit('/').find(|name| !name.is_empty()).filter(|name| !matches!(*name, "." | ".."));
     Ok(Download { file_name: name.unwrap_or("__unnamed__").into(), url, checksum })
-}
-
-fn percent_decode(text: &str) -> String {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-    for part in parts {
-        match part.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok()).filter(|byte| *byte != 0) {
-            Some(byte) => bytes.extend([byte].iter().chain(&part.as_bytes()[2..])),
-            None => bytes.extend(b"%".iter().chain(part.as_bytes())),
-        }
-    }
-    String::from_utf8_lossy(&bytes).into()
 }

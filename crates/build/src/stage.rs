@@ -1,7 +1,7 @@
 //! The state of one stage while it is planned, and what each instruction does to that state.
 
 use crate::plan_run::{self, DEFAULT_PATH};
-use crate::steps::{Change, Origin};
+use crate::steps::{Change, Sources};
 use crate::variables::{Globals, Lookups, Scope};
 use crate::{plan_copy, values};
 use sandboxd_model::{Environment, ImageConfig};
@@ -41,15 +41,15 @@ impl StageState {
         std::mem::take(&mut self.config.on_build)
     }
 
-    /// Applies an instruction, and returns its changes to the files. `from` is what its `--from` names.
+    /// Applies an instruction, and returns its changes to the files.
     pub fn apply(
         &mut self,
         kind: &Kind,
-        from: Option<Origin>,
+        sources: &Sources,
         globals: &Globals,
     ) -> Result<Vec<Change>, String> {
         self.lookups.any_used.set(false);
-        let result = self.interpret(kind, from, globals);
+        let result = self.interpret(kind, sources, globals);
         self.check_config(globals)?;
         let is_guess = self.is_incomplete && self.lookups.any_used.get() && self.lookups.any_missing.get();
         match result {
@@ -62,14 +62,16 @@ impl StageState {
     fn interpret(
         &mut self,
         kind: &Kind,
-        from: Option<Origin>,
+        sources: &Sources,
         globals: &Globals,
     ) -> Result<Vec<Change>, String> {
         let config = &mut self.config;
         let scope = Scope { globals, env: &config.defaults.env, args: &self.args, lookups: &self.lookups };
         match kind {
-            Kind::Run(run) => return Ok(vec![Change::Run(plan_run::plan(run, &scope, config)?)]),
-            Kind::Copy(transfer) => return plan_copy::plan(transfer, from, &scope, &config.defaults.workdir),
+            Kind::Run(run) => return plan_run::plan(run, sources, &scope, config),
+            Kind::Copy(transfer) => {
+                return plan_copy::plan(transfer, sources, &scope, &config.defaults.workdir);
+            }
             Kind::Workdir(path) => {
                 let path = values::absolute_path(&config.defaults.workdir, &scope.word(path)?)?;
                 config.defaults.workdir = path.clone();

@@ -1,5 +1,7 @@
 //! The steps of a build, with all variables expanded. `plan` makes them, and `engine` executes them.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use sandboxd_model::{CallDefaults, Digest, Error, ImageName, Reason};
@@ -40,7 +42,10 @@ pub enum Origin {
     Image(ImageName),
 }
 
-/// What COPY or ADD reads.
+/// The trees that one instruction names with `from`, by those names.
+pub type Sources = BTreeMap<String, Origin>;
+
+/// What COPY, ADD or a bind mount reads.
 pub enum Input {
     Context,
     Tree(Origin),

@@ -33,6 +33,7 @@ impl Gate {
         let _collect = scopeguard::guard(self.images.clone(), |images| {
             tokio::task::spawn_blocking(move || {
                 images
+                    .library
                     .collect_garbage()
                     .inspect_err(|error| tracing::warn!("cannot free unused images: {error:#}"))
             });
@@ -62,7 +63,7 @@ impl Gate {
         let (tenant, config) = (image_rules::own_tenant(context), self.config.get());
         self.with_images(move |images| {
             if let Some(tenant) = &tenant {
-                images.make_room_for_tenant(tenant, &tree, config.limits(tenant).image_size)?;
+                images.library.make_room_for_tenant(tenant, &tree, config.limits(tenant).image_size)?;
             }
             images.library.add_tree(&work, id, &tree)?;
             let (digest, create_time) = (tree.id(), SystemTime::now());

@@ -90,7 +90,7 @@ impl Gate {
         let (tenant, name) = (self.namespace(context, tenant)?, parse_target(context, name)?);
         self.with_images(move |images| {
             match images.library.remove(&name, tenant.as_deref()).map_err(Error::from) {
-                Ok(()) => images.collect_garbage(),
+                Ok(()) => images.library.collect_garbage(),
                 Err(error) if error.reason == Reason::ImageNotFound => {
                     Err(image_hints::not_stored(images, &name, tenant.as_deref()).into())
                 }

@@ -47,7 +47,7 @@ pub fn export(job: &Job, image: &Image, chunks: mpsc::Sender<Bytes>) -> Result<(
     let work = job.wait(claim(&job.images, Digest(rand::random())))??;
     let name = &image.link.name;
     let tree = job.images.library.keep_tree(&work, image.link.tree)?.ok_or_else(|| not_found(name))?;
-    let root = sandboxd_layers::merged_view(&job.images.mount_layers(&tree.layers)?)?;
+    let root = sandboxd_layers::merged_view(&job.images.library.mount_layers(&tree.layers)?)?;
     let layer = pack(job, root.as_fd(), io::sink())?;
 
     let mut out = BufWriter::with_capacity(BUFFER_BYTES, ChannelWriter(job, chunks));

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use sandboxd_backend::image::{Images, WorkDir};
 use sandboxd_config::ImageLimits;
-use sandboxd_layers::Scratch;
+use sandboxd_layers::{Changes, Scratch};
 use sandboxd_model::units::MIB;
 use sandboxd_model::{Digest, Error, Reason, Result};
 use sandboxd_worker::Limits;
@@ -63,8 +63,8 @@ impl Job {
     /// intervals.
     pub fn check(&self) -> Result<()> {
         self.check_not_canceled()?;
-        self.images.make_disk_room(0)?;
-        (self.check_space)(SPACE_MARGIN_BYTES)
+        self.images.library.make_disk_room(0)?;
+        (self.check_space)(SPACE_MARGIN_BYTES + self.images.library.promised_bytes())
     }
 
     /// Blocks until `work` completes. Fails if the job is canceled first.
@@ -87,14 +87,13 @@ impl Job {
         Ok(Scratch::new(&work.path, lower, self.limits.max_size, self.limits.max_entries)?)
     }
 
-    /// Adds the changes in `scratch` to the library as the layer `key`, which `work` then keeps.
-    pub fn store_scratch(&self, work: &WorkDir, key: Digest, scratch: Scratch) -> Result<()> {
-        let disk = rustix::fs::fstatvfs(scratch.upper()).map_err(anyhow::Error::from)?;
-        let (bytes, path) = (disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize, work.new_path());
+    /// Adds `changes` to the library as the layer `key`, which `work` then keeps.
+    pub fn store_changes(&self, work: &WorkDir, key: Digest, changes: &Changes) -> Result<()> {
+        let (bytes, path) = (changes.bytes()?, work.new_path());
         self.check_not_canceled()?;
         self.images.library.with_disk_room(bytes, || {
-            (self.check_space)(bytes)?;
-            scratch.seal(&path)
+            (self.check_space)(self.images.library.promised_bytes())?;
+            changes.seal(&path)
         })?;
         Ok(self.images.library.add_layer(work, key, &path)?)
     }

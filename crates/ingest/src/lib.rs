@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! registry ─▶ pull ─▶ spool ─┐
-//!                            ├─▶ stack ─▶ for each new layer: a worker ─▶ the backend's image library ─▶ export
+//!                            ├─▶ stack ─▶ for each new layer: a worker ─▶ sealer ─▶ the image library ─▶ export
 //!                    upload ─┘
 //! ```
 //!
@@ -15,6 +15,7 @@ mod export;
 mod job;
 mod pull;
 mod registry;
+mod sealer;
 mod spool;
 mod stack;
 mod transport;
@@ -39,7 +40,7 @@ use sandboxd_config::LiveConfig;
 use sandboxd_model::units::format_duration;
 use sandboxd_model::{Digest, Error, Image, Reason, Reference, RegistryLogin, Result, lock};
 
-/// The most pulls and imports that run at once. Each takes a few threads, two workers and a loop device.
+/// The most pulls and imports that run at once. Each takes two workers, and a few threads and loop devices.
 const MAX_JOBS: usize = 4;
 const MAX_JOBS_PER_TENANT: usize = 2;
 /// How many pieces of an export may wait for its reader.
@@ -151,7 +152,7 @@ impl Ingester {
             let (_permit, outcome) = (permit, work());
             // A failed job may have stored some layers, and a successful one may have taken the name of
             // another tree.
-            if let Err(error) = images.collect_garbage() {
+            if let Err(error) = images.library.collect_garbage() {
                 tracing::warn!("cannot free unused images: {error:#}");
             }
             outcome

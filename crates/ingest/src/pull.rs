@@ -25,7 +25,7 @@ use sandboxd_parsers::image::blob::{InspectingReader, VerifyingReader};
 use sandboxd_parsers::image::oci::{self, ImagePlan, Layer, Source};
 use sandboxd_parsers::image::tar_writer::END_OF_ARCHIVE;
 
-/// The most blobs that a pull has on the disk or on their way, including the one that is being unpacked.
+/// The most blobs that a pull downloads ahead, including the one that is being unpacked.
 const MAX_DOWNLOADS: usize = 4;
 
 /// How many bytes of an image's layers the host has, and how many there are.
@@ -69,10 +69,12 @@ impl Pull {
             return Ok(image);
         }
         let ImagePlan { config, layers } = manifest.plan(&self.registry)?;
-        let mut stack = Stack::new(job, &work, &layers)?;
-        let steps = self.plan_steps(&stack, &layers)?;
-        self.add_layers(&mut stack, &layers, steps)?;
-        stack.finish(config, &link)
+        thread::scope(|scope| {
+            let mut stack = Stack::new(scope, job, &work, &layers)?;
+            let steps = self.plan_steps(&stack, &layers)?;
+            self.add_layers(&mut stack, &layers, steps)?;
+            stack.finish(config, &link)
+        })
     }
 
     /// Decides where each layer comes from. It waits for other pulls that are fetching any of the same blobs.
@@ -97,7 +99,7 @@ impl Pull {
                 positions.iter().find(|&&position| matches!(steps[position], Step::Download(_)));
             missing_bytes += first_download.map_or(0, |&position| layers[position].size);
         }
-        self.job.images.make_room(missing_bytes, self.job.limits.max_total)?;
+        self.job.images.library.make_room(missing_bytes, self.job.limits.max_total)?;
         self.progress.send_replace(Progress { done_bytes: total_bytes - missing_bytes, total_bytes });
         Ok(steps)
     }
@@ -114,7 +116,7 @@ impl Pull {
         Ok(None)
     }
 
-    fn add_layers(&self, stack: &mut Stack, layers: &[Layer], steps: Vec<Step>) -> Result<()> {
+    fn add_layers<'a>(&'a self, stack: &mut Stack<'a, '_>, layers: &[Layer], steps: Vec<Step>) -> Result<()> {
         let (mut steps, mut started) = (steps.into_iter(), HashSet::new());
         thread::scope(|scope| {
             // The scope waits for its threads, so a failure must stop the other downloads.
@@ -132,13 +134,17 @@ impl Pull {
                     }
                 }
                 match steps.next() {
-                    Some(Step::Reuse(stored)) => _ = stack.push(stored)?,
+                    Some(Step::Reuse(stored)) => stack.push(stored)?,
                     Some(Step::Download(spool)) => {
-                        if let Some(key) = stack.add(position, spool.reader(&self.job))? {
-                            for name in self.source_notes(blob_of(layer)?) {
-                                self.job.images.library.add_layer_note(key, name, &())?;
-                            }
-                        }
+                        let (notes, claim) = (self.source_notes(blob_of(layer)?), spool.clone());
+                        // Other pulls wait for the claim on the blob, and must then find the notes.
+                        let add_notes = move |key| {
+                            let (library, _claim) = (&self.job.images.library, claim);
+                            Ok(notes
+                                .into_iter()
+                                .try_for_each(|name| library.add_layer_note(key, name, &()))?)
+                        };
+                        stack.add(position, spool.reader(&self.job), add_notes)?;
                     }
                     Some(Step::Skip) | None => {}
                 }

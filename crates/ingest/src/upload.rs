@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Take, Write};
 use std::path::PathBuf;
+use std::thread;
 use std::time::SystemTime;
 
 use serde::Deserialize;
@@ -55,16 +56,18 @@ impl<R: Read> Read for Tee<R> {
 pub fn import(job: &Job, name: Reference, archive: impl Read + Send) -> Result<Image> {
     let tree = Digest(rand::random());
     let work = job.wait(claim(&job.images, tree))??;
-    job.images.make_room(0, job.limits.max_total)?;
+    job.images.library.make_room(0, job.limits.max_total)?;
     let upload = Upload::receive(job, archive, work.new_path())?;
     let (ImagePlan { config, layers }, digest) = upload.plan(&name)?;
-    let mut stack = Stack::new(job, &work, &layers)?;
-    for (position, Layer { location, .. }) in layers.iter().enumerate() {
-        stack
-            .add(position, VerifyingReader::new(upload.open_part(location)?, "a layer", location.digest()))?;
-    }
-    let create_time = SystemTime::now();
-    stack.finish(config, &ImageLink { name, tenant: None, digest, tree, was_pulled: false, create_time })
+    thread::scope(|scope| {
+        let mut stack = Stack::new(scope, job, &work, &layers)?;
+        for (position, Layer { location, .. }) in layers.iter().enumerate() {
+            let blob = VerifyingReader::new(upload.open_part(location)?, "a layer", location.digest());
+            stack.add(position, blob, |_| Ok(()))?;
+        }
+        let create_time = SystemTime::now();
+        stack.finish(config, &ImageLink { name, tenant: None, digest, tree, was_pulled: false, create_time })
+    })
 }
 
 impl Upload {

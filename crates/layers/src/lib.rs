@@ -26,6 +26,6 @@ pub use self::index::copy_up_hard_links;
 pub use self::metacopy::{Fill, has_metacopy};
 pub use self::mounts::LayerMounts;
 pub use self::overlay::{UPPER, merged_view};
-pub use self::scratch::Scratch;
+pub use self::scratch::{Changes, Scratch};
 pub use self::seal::{EditLayer, SealOptions, seal, seal_with};
 pub use self::walk::{FileId, Step, file_id, is_out_of_space, open_folder, walk, was_changing};

@@ -37,11 +37,11 @@ pub fn mount_overlay(layers: &[OwnedFd], disk: Option<&OwnedFd>) -> Result<Owned
         let lower = attach_layers(layers)?.join(":");
         let options = match disk {
             // With `redirect_dir=on` or `xino=on`, overlayfs would mark every new folder as opaque, which
-            // would hide files if the layer were put on other parents.
+            // would hide files if the layer were put on other parents. Without `volatile`, unmounting would
+            // write all the changes to the host's disk.
             Some(disk) => {
-                fs::create_dir("disk")?;
-                mount::move_mount(disk, "", CWD, "disk", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-                format!("upperdir=disk/{UPPER},workdir=disk/{WORK},redirect_dir=follow,metacopy=off")
+                attach_disk(disk)?;
+                format!("upperdir=disk/{UPPER},workdir=disk/{WORK},redirect_dir=follow,metacopy=off,volatile")
             }
             // The layers of a snapshot may have files whose data is in a lower layer.
             None => "redirect_dir=on,metacopy=on".to_owned(),
@@ -54,6 +54,21 @@ pub fn mount_overlay(layers: &[OwnedFd], disk: Option<&OwnedFd>) -> Result<Owned
         Ok(clone_mount(File::open("root")?)?)
     };
     on_own_thread(mount_on_thread).context("mount an overlay of layers")
+}
+
+/// Returns a detached mount of the folder [`UPPER`] of `disk`, which is a detached mount.
+pub fn mount_upper(disk: OwnedFd) -> Result<OwnedFd> {
+    let mount_on_thread = || {
+        enter_private_folder()?;
+        attach_disk(&disk)?;
+        Ok(clone_mount(File::open(format!("disk/{UPPER}"))?)?)
+    };
+    on_own_thread(mount_on_thread).context("mount the changes of an overlay")
+}
+
+fn attach_disk(disk: &OwnedFd) -> Result<()> {
+    fs::create_dir("disk")?;
+    Ok(mount::move_mount(disk, "", CWD, "disk", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 /// Gives this thread its own mount namespace, and an empty tmpfs as its working directory.

@@ -78,6 +78,8 @@ pub enum BackendKind {
 
 /// The name of the built-in image, which consists of the host's own programs.
 pub const HOST_IMAGE: &str = "host";
+/// The most layers that an image may have.
+pub const MAX_LAYERS: usize = 256;
 /// The name of the small Debian image that `make microvm` installs.
 pub const BASE_IMAGE: &str = "base";
 

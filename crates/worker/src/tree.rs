@@ -87,13 +87,18 @@ impl<'a> Tree<'a> {
         self.add(member, content).map_err(|error| error_at(&member.path, error))
     }
 
+    /// Whether a member so far has given the root folder its mode and owner.
+    pub fn lists_root(&self) -> io::Result<bool> {
+        Ok(self.listed_folders.contains(&fs::fstat(self.root)?.st_ino))
+    }
+
     /// Whether the changes so far are right only on top of these lower layers.
     pub fn depends_on_parents(&self) -> io::Result<bool> {
         // Few layers list the root folder, so it counts only if it has inherited something unusual.
         let root = fs::fstat(self.root)?;
         let is_plain = (root.st_uid, root.st_gid, root.st_mode & 0o7777) == (0, 0, FOLDER_MODE)
             && read_attributes(self.root)?.is_empty();
-        Ok(self.uses_lower_layers.get() || !(is_plain || self.listed_folders.contains(&root.st_ino)))
+        Ok(self.uses_lower_layers.get() || !(is_plain || self.lists_root()?))
     }
 
     fn add(&mut self, member: &Member, content: &mut impl Read) -> io::Result<()> {

@@ -37,6 +37,8 @@ pub struct Unpacked {
     pub entries: u64,
     /// The owners and groups that are not among the ids that every Run has.
     pub high_ids: BTreeSet<u32>,
+    /// Whether the archive has a member for the root folder.
+    pub lists_root: bool,
     /// If this is false, the changes are the same whatever the root held before, so they can be stacked on
     /// any other layers.
     pub depends_on_parents: bool,
@@ -63,6 +65,7 @@ pub fn work(how: Unpack, Inputs { data, folders }: Inputs) -> Result<Unpacked> {
     Ok(Unpacked {
         bytes: meter.bytes.get(),
         entries: meter.entries.get(),
+        lists_root: tree.lists_root().map_err(anyhow::Error::from)?,
         depends_on_parents: tree.depends_on_parents().map_err(anyhow::Error::from)?,
         high_ids: tree.high_ids,
         ..Default::default()

@@ -96,8 +96,38 @@ async fn a_cache_mount_is_empty_and_leaves_the_image_as_it_was() {
     let built = Build::new(dockerfile).file("kept", "").run(&client).await;
     built.success();
     assert_eq!(built.output, "");
-    let script = "find /var/cache /var/new /tmp/result /.cache* 2>/dev/null | xargs stat -c '%n %u'";
+    let script = "find /var/cache /var/new /tmp/result /.run-mount* 2>/dev/null | xargs stat -c '%n %u'";
     assert_eq!(sh_in(&client, "built", script).await, "/var/cache 0\n/var/cache/kept 0\n/tmp/result 1500");
+}
+
+#[tokio::test]
+async fn a_step_with_a_bind_mount_is_cached_by_the_mounted_files_and_keeps_none_of_them() {
+    let daemon = daemon_with_base("").await;
+    let client = daemon.client();
+    let dockerfile = "FROM shell\nWORKDIR /app\n\
+        RUN --mount=source=lock,target=lock cat lock | tee installed; echo changed >lock";
+    for (lock, other, output) in [("1\n", "a", "1\n"), ("1\n", "b", ""), ("2\n", "b", "2\n")] {
+        let built = Build::new(dockerfile).file("lock", lock).file("other", other).run(&client).await;
+        built.success();
+        assert_eq!(built.output, output);
+    }
+    let script = "find /app /.run-mount* 2>/dev/null; cat /app/installed";
+    assert_eq!(sh_in(&client, "built", script).await, "/app\n/app/installed\n2");
+}
+
+#[tokio::test]
+async fn a_bind_mount_loses_no_dangling_link_and_cannot_be_moved_into_the_image() {
+    let daemon = daemon_with_base("").await;
+    let client = daemon.client();
+    let build = |command: &str| {
+        let start = "FROM shell\nRUN mkdir /app && ln -s nowhere /app/token";
+        Build::new(format!("{start}\nRUN --mount=source=token,target=/app/token {command}"))
+            .file("token", "1")
+    };
+    build("grep -q 1 /app/token").run(&client).await.success();
+    assert_eq!(sh_in(&client, "built", "readlink /app/token").await, "nowhere");
+    let moved = build("mv /app /moved").run(&client).await.result.unwrap_err();
+    assert!(moved.message().contains("must not move or remove its mount at /app/token"), "{moved}");
 }
 
 #[tokio::test]
@@ -108,6 +138,7 @@ async fn a_mistake_is_refused_with_its_line_before_the_first_step() {
     for (last, problem) in [
         ("RUN --mount=type=ssh true", "type=ssh is not supported"),
         ("COPY --from=host /etc /etc", "`host`"),
+        ("RUN --mount=from=host,target=/host true", "`host`"),
         ("EXPOSE $PATH", "is not a port"),
         ("FROM parent\nCOPY --from=0 /bin /bin", "port: required"),
     ] {

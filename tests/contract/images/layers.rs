@@ -85,6 +85,34 @@ async fn a_layer_whose_effect_depends_on_its_parents_is_not_shared_with_other_pa
 }
 
 #[tokio::test]
+async fn the_root_folder_does_not_depend_on_which_image_brought_a_shared_layer() {
+    let (plain, listed) = (("", "755 0"), ("layer(folder('.', mode=0o775, uid=7)),", "775 7"));
+    for order in [[plain, listed], [listed, plain]] {
+        let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+        for (root, expected) in order {
+            let image = format!("tool-{}", &expected[..3]);
+            workspace.import(&daemon, &image, &format!("layout(image(shell(), {root} layer(file('top'))))"));
+            assert_eq!(sh(&daemon, &image, "test -e /top && stat -c '%a %u' /").await, expected);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_layer_is_unpacked_on_parents_that_are_still_being_stored() {
+    let (daemon, workspace) = (Daemon::start(), ImageWorkspace::create());
+    // The large layers take a while to store, and each small one needs what the layer beneath it has done.
+    let layers = "layer(file('a', b'1'), symlink('link', 'real'), file('real/old'), file('x', b'x' * 2**25)), \
+                  layer(hard_link('b', 'a'), file('link/.wh.old'), file('y', b'y' * 2**24)), \
+                  layer(hard_link('link/c', 'b'), file('.wh.a'), file('.wh.x')), \
+                  layer(hard_link('d', 'real/c'), file('.wh.y'))";
+    workspace.import(&daemon, "tool", &format!("layout(image(shell(), {layers}, pack=bytes))"));
+    assert_eq!(
+        sh(&daemon, "tool", "cat /b /real/c /d; ls /real /a /x /y 2>/dev/null; true").await,
+        "111/real:\nc"
+    );
+}
+
+#[tokio::test]
 async fn an_image_may_have_256_layers_that_repeat_or_are_empty() {
     let workspace = ImageWorkspace::create();
     let layers = "shell(), *[layer(file('a', b'1')), layer(file('a', b'2'), file('b', b'2'))] * 2, \

@@ -1,9 +1,11 @@
-//! The check for the Dockerfile parser and its variable expansion.
+//! The check for the Dockerfile parser, its variable expansion, and the patterns of `.dockerignore`.
 
 use sandboxd_parsers::dockerfile::{Budget, Expander, parse, parse_trigger};
+use sandboxd_parsers::dockerignore::IgnoreRules;
 
-/// Parses the input as a Dockerfile and as an ONBUILD trigger, and expands it as a word.
+/// Parses the input as a Dockerfile, an ONBUILD trigger and a `.dockerignore`, and expands it as a word.
 pub fn check_dockerfile(input: &[u8]) {
+    check_dockerignore(input);
     let line_count = input.split(|byte| *byte == b'\n').count();
     let check_shown = |line: u32, text: &str| {
         assert!((1..=line_count).contains(&(line as usize)), "there is no line {line}");
@@ -36,5 +38,14 @@ pub fn check_dockerfile(input: &[u8]) {
             Expander::new('\\', &lookup, &Budget::default()).word(&format!("'{text}'")).unwrap(),
             text
         );
+    }
+}
+
+/// Matches the input's own lines as paths. A folder that can be skipped must have only ignored files.
+fn check_dockerignore(input: &[u8]) {
+    let Ok(rules) = IgnoreRules::parse(input) else { return };
+    for path in String::from_utf8_lossy(input).lines().take(8) {
+        let folder = rules.advance(rules.start(), &format!("{path}/"));
+        assert!(!rules.ignores_all_in(&folder) || rules.ignores(&rules.advance(&folder, "file")), "{path:?}");
     }
 }

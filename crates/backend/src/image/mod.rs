@@ -28,7 +28,7 @@ use sandboxd_host::installed::FileStamp;
 use sandboxd_host::state_dir::{IMAGE_HOLD, StateDir};
 use sandboxd_host::{clone_mount, fingerprint};
 use sandboxd_layers::{LayerMounts, merged_view};
-use sandboxd_model::{Digest, HOST_IMAGE, ImageLease, RunSpec, lock, unusable_snapshot};
+use sandboxd_model::{HOST_IMAGE, ImageLease, RunSpec, lock, unusable_snapshot};
 
 /// The file in the folder of a microVM or of its snapshot that identifies the file of its stored image.
 pub const IMAGE_VERSION: &str = "image-version";
@@ -81,7 +81,7 @@ impl Images {
     pub fn mount_for_jail(&self, spec: &RunSpec, run_dir: &Path) -> Result<JailImage> {
         let (layers, binds, owners, version) = if let Some(link) = &spec.stored_image {
             let tree = self.library.hold(link, run_dir)?;
-            (self.mount_layers(&tree.layers)?, Vec::new(), tree.high_ids, self.version(spec)?)
+            (self.library.mount_layers(&tree.layers)?, Vec::new(), tree.high_ids, self.version(spec)?)
         } else if spec.image == HOST_IMAGE {
             let image = self.host.hold(run_dir)?;
             (
@@ -166,35 +166,10 @@ impl Images {
         &self.library.mounts
     }
 
-    /// See [`Library::mount_layers`].
-    pub fn mount_layers(&self, keys: &[Digest]) -> Result<Vec<OwnedFd>> {
-        self.library.mount_layers(keys)
-    }
-
-    /// See [`Library::make_room`].
-    pub fn make_room(&self, bytes: u64, max_total: u64) -> Result<()> {
-        self.library.make_room(bytes, max_total)
-    }
-
-    /// See [`Library::make_disk_room`].
-    pub fn make_disk_room(&self, bytes: u64) -> Result<()> {
-        self.library.make_disk_room(bytes)
-    }
-
-    /// See [`Library::make_room_for_tenant`].
-    pub fn make_room_for_tenant(&self, tenant: &str, tree: &Tree, max: u64) -> Result<()> {
-        self.library.make_room_for_tenant(tenant, tree, max)
-    }
-
-    /// See [`Library::collect_garbage`].
-    pub fn collect_garbage(&self) -> Result<u64> {
-        self.library.collect_garbage()
-    }
-
     /// Frees what is unused, and starts to reseal the images of release 0.1.0. That has a thread of its own,
     /// because the daemon must not wait for it when it stops.
     pub fn maintain(self: Arc<Self>) -> Result<()> {
-        self.collect_garbage()?;
+        self.library.collect_garbage()?;
         std::thread::Builder::new().spawn(move || {
             if let Err(error) = self.library.reseal_old_images() {
                 tracing::warn!("cannot reseal old images: {error:#}");

@@ -68,7 +68,7 @@ pub fn convert_whole_disk(images: &Images, spec: &RunSpec, old_dir: &Path, dir: 
             copy_into_overlay(from.as_fd(), to.as_fd()).with_context(|| format!("copy /{path}"))?;
         }
     }
-    scratch.seal(&dir.join(DISK))?;
+    scratch.into_changes().seal(&dir.join(DISK))?;
     fs::remove_dir_all(temporary)?;
     Ok(write_sizes(dir)?)
 }

@@ -29,6 +29,10 @@ use sandboxd_model::{
 };
 use sandboxd_run::{Event, FileTarget, Run, SecretValues};
 
+/// How a step has ended if one of the commands before or after its own has failed.
+const MOUNT_FAILURE: &str =
+    "could not set up or remove a --mount, which needs /bin/sh and the tools of coreutils or BusyBox";
+
 /// One build, as the `build` crate's [`Authority`].
 pub struct Steps {
     gate: Arc<Gate>,
@@ -227,7 +231,9 @@ impl Steps {
         let as_root = |argv| Command { argv, user: "0".into(), workdir: "/".into(), ..Command::default() };
         let [before, after] =
             [step.before, step.after].map(|calls| Vec::from_iter(calls.into_iter().map(as_root)));
-        for command in [before, vec![Command { argv: step.argv, ..Command::default() }], after].concat() {
+        let own_index = before.len();
+        let commands = [before, vec![Command { argv: step.argv, ..Command::default() }], after].concat();
+        for (index, command) in commands.into_iter().enumerate() {
             let mut result = self.execute(run, command, timeout, output).await?;
             // The advice of a denial is to allow the host, which would not help an offline step.
             if step.is_offline {
@@ -236,7 +242,9 @@ impl Steps {
             for denial in &result.denials.listed {
                 output.warn(denial.with_advice()).await;
             }
-            if result.ending != Ending::Exited(0) {
+            if result.ending != Ending::Exited(0) && index != own_index {
+                return Ok(RunOutcome::Failed(MOUNT_FAILURE.into()));
+            } else if result.ending != Ending::Exited(0) {
                 return Ok(RunOutcome::Failed(rules::describe_failure(
                     &result,
                     &run.spec.granted.caps,

@@ -2,7 +2,7 @@
 
 use parse_dockerfile::Flag;
 
-use super::syntax::CacheMount;
+use super::syntax::{Mount, MountContent};
 use sandboxd_model::clip;
 
 /// The flags that have not been read yet, as names and values.
@@ -53,29 +53,48 @@ pub fn unsupported(flag: &str) -> String {
     format!("the flag --{} is not supported here", clip(flag, 100))
 }
 
-/// Parses the value of `--mount`. Only the type `cache` is supported.
-pub fn parse_mount(text: &str) -> Result<CacheMount, String> {
-    let options = unquote(text).split(',').map(|option| option.split_once('=').unwrap_or((option, "")));
+/// Parses the value of `--mount`.
+pub fn parse_mount(text: &str) -> Result<Mount, String> {
+    use MountContent::{Empty, Files};
+    // A flag ends at its first space, even if that is quoted or escaped.
+    if text.ends_with('\\') || ['"', '\''].iter().any(|&quote| text.matches(quote).count() % 2 == 1) {
+        return Err(
+            "--mount cannot have a space or a lone quote; put the path in an ARG, and use that".into()
+        );
+    }
+    let options = unquote(text).split(',').map(unquote);
+    let options = options.map(|option| option.split_once('=').unwrap_or((option, "")));
     let options: Vec<_> = options.map(|(name, value)| (name.to_lowercase(), value)).collect();
     let kind = options.iter().rfind(|(name, _)| name == "type").map_or("bind", |(_, kind)| unquote(kind));
-    if !kind.eq_ignore_ascii_case("cache") {
-        return Err(format!("--mount=type={} is not supported; only type=cache is", clip(kind, 100)));
-    }
-    let mut mount =
-        CacheMount { target: String::new(), mode: "755".into(), uid: "0".into(), gid: "0".into() };
+    let empty = |mode: &str| Empty { mode: mode.into(), uid: "0".into(), gid: "0".into() };
+    let mut content = match &kind.to_lowercase()[..] {
+        "bind" => Files { from: None, source: "/".into() },
+        "cache" => empty("755"),
+        "tmpfs" => empty("1777"),
+        _ => {
+            let kind = clip(kind, 100);
+            return Err(format!("--mount=type={kind} is not supported; only bind, cache and tmpfs are"));
+        }
+    };
+    let mut target = "";
     for (name, value) in options {
-        match &name[..] {
-            "target" | "dst" | "destination" => mount.target = value.into(),
-            "mode" => mount.mode = value.into(),
-            "uid" => mount.uid = value.into(),
-            "gid" => mount.gid = value.into(),
-            // These say how steps share a cache, and no step shares one.
-            "type" | "id" | "sharing" => {}
-            "rw" | "readwrite" if matches!(value, "" | "true") => {}
-            _ => return Err(format!("the option {} of --mount is not supported", clip(&name, 100))),
+        match (&name[..], &mut content) {
+            ("target" | "dst" | "destination", _) => target = value,
+            ("from", Files { from, .. }) => *from = Some(value.into()),
+            ("source" | "src", Files { source, .. }) => *source = value.into(),
+            ("mode", Empty { mode, .. }) => *mode = value.into(),
+            ("uid", Empty { uid, .. }) => *uid = value.into(),
+            ("gid", Empty { gid, .. }) => *gid = value.into(),
+            // No step shares a mount, each mount is on the step's disk, and all writes to it are discarded.
+            ("id" | "sharing" | "size", Empty { .. })
+            | ("type" | "ro" | "readonly" | "rw" | "readwrite", _) => {}
+            _ => return Err(format!("--mount=type={kind} has no option \"{}\" here", clip(&name, 100))),
         }
     }
-    if mount.target.is_empty() { Err("--mount needs a target".into()) } else { Ok(mount) }
+    match target {
+        "" => Err("--mount needs a target".into()),
+        target => Ok(Mount { target: target.into(), content }),
+    }
 }
 
 pub fn unquote(text: &str) -> &str {

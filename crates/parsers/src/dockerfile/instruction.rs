@@ -137,7 +137,7 @@ fn pairs(text: &str, escape: char) -> Result<Vec<(String, String)>, String> {
 
 fn run(statement: &Statement, mut flags: Flags, command: Command) -> Result<Run, String> {
     let mounts = flags.values("mount")?;
-    let cache_mounts = mounts.iter().map(|mount| flags::parse_mount(mount)).collect::<Result<_, _>>()?;
+    let mounts = mounts.iter().map(|mount| flags::parse_mount(mount)).collect::<Result<_, _>>()?;
     let is_offline = match flags.value("network")?.as_deref().map(flags::unquote) {
         None | Some("default") => false,
         Some("none") => true,
@@ -154,7 +154,7 @@ fn run(statement: &Statement, mut flags: Flags, command: Command) -> Result<Run,
         (Command::Shell(text), _) => (Command::Shell(statement.with_documents(&text)), false),
         (exec, _) => (exec, false),
     };
-    Ok(Run { command, is_script, cache_mounts, is_offline })
+    Ok(Run { command, is_script, mounts, is_offline })
 }
 
 fn sources(statement: &Statement, parsed: &[parser::Source], original: &str) -> Result<Vec<Source>, String> {

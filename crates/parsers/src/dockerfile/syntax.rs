@@ -82,18 +82,24 @@ pub struct Run {
     pub command: Command,
     /// Whether the command is a lone here-document that starts with `#!`.
     pub is_script: bool,
-    pub cache_mounts: Vec<CacheMount>,
+    pub mounts: Vec<Mount>,
     /// Whether the instruction has `--network=none`.
     pub is_offline: bool,
 }
 
-/// The options of `--mount=type=cache`.
+/// One `--mount` of a RUN instruction.
 #[derive(Debug, PartialEq)]
-pub struct CacheMount {
+pub struct Mount {
     pub target: String,
-    pub mode: String,
-    pub uid: String,
-    pub gid: String,
+    pub content: MountContent,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum MountContent {
+    /// An empty folder, for the types `cache` and `tmpfs`.
+    Empty { mode: String, uid: String, gid: String },
+    /// The path `source` in the stage or image `from`, or else in the context. This is the type `bind`.
+    Files { from: Option<String>, source: String },
 }
 
 /// The arguments of COPY or ADD.

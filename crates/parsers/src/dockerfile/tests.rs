@@ -11,7 +11,7 @@ fn kinds(text: &str) -> Vec<Kind> {
 
 fn shell(text: &str) -> Kind {
     let command = Command::Shell(text.into());
-    Kind::Run(Run { command, is_script: false, cache_mounts: Vec::new(), is_offline: false })
+    Kind::Run(Run { command, is_script: false, mounts: Vec::new(), is_offline: false })
 }
 
 fn expand(text: &str) -> Result<String, String> {
@@ -75,8 +75,11 @@ fn an_error_names_its_line_and_its_cause() {
     for (text, problem) in [
         ("FETCH\x1b a", "unknown instruction 'FETCH\\u{1b}'"),
         ("RUN --mount=type=secret,id=a b", "type=secret is not supported"),
-        ("RUN --mount=target=/a b", "type=bind is not supported"),
-        ("RUN --mount=type=cache,target=/a,from=b c", "option from"),
+        ("RUN --mount=target=\"/a b\" c", "cannot have a space"),
+        ("RUN --mount=target=/a\\ b c", "cannot have a space"),
+        ("RUN --mount=target=/a,mode=700 b", "type=bind has no option \"mode\""),
+        ("RUN --mount=source=a b", "needs a target"),
+        ("RUN --mount=type=cache,target=/a,from=b c", "type=cache has no option \"from\""),
         ("RUN --network=host a", "--network=host is not supported"),
         ("RUN --security=insecure a", "--security is not supported"),
         ("RUN", "needs a command"),

@@ -12,10 +12,9 @@ use serde::de::DeserializeOwned;
 use super::blob::HashingReader;
 use super::config::{ARCHITECTURE, Settings};
 use super::{bad_image, read_error};
-use sandboxd_model::{Digest, ImageConfig, Result, clip};
+use sandboxd_model::{Digest, ImageConfig, MAX_LAYERS, Result, clip};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
-const MAX_LAYERS: usize = 256;
 const MAX_NESTED_INDEXES: usize = 4;
 /// The annotations with which an index names an image. The first has a full name, and the second often only a
 /// tag.

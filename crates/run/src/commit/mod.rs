@@ -36,11 +36,8 @@ use sandboxd_backend::image::{Tree, WorkDir};
 use sandboxd_ingest::Job;
 use sandboxd_layers::{Scratch, merged_view};
 use sandboxd_model::units::format_duration;
-use sandboxd_model::{BackendKind, Digest, Error, HOST_IMAGE, Reason, Result, lock, random_id};
+use sandboxd_model::{BackendKind, Digest, Error, HOST_IMAGE, MAX_LAYERS, Reason, Result, lock, random_id};
 use sandboxd_worker::{Limits, add_high_ids};
-
-/// The most layers that an image may have.
-const MAX_LAYERS: usize = 256;
 
 /// One commit in progress.
 struct Commit {
@@ -123,12 +120,12 @@ impl Commit {
                 tree
             }
         };
-        let image_view = merged_view(&images.mount_layers(&image.layers)?)?;
+        let image_view = merged_view(&images.library.mount_layers(&image.layers)?)?;
         Ok(Self { run, work, job, capacity, image, image_view, reservations: Mutex::default() })
     }
 
     async fn of_jail(self: &Arc<Self>) -> Result<Tree> {
-        let base = block_in_place(|| self.job.images.mount_layers(&self.image.layers))?;
+        let base = block_in_place(|| self.job.images.library.mount_layers(&self.image.layers))?;
         let limits = spend_on_layers(self.job.worker_limits(), &base)?;
         let (is_fork, cleaned) =
             (!self.run.spec.snapshot.is_empty(), Arc::new(Mutex::new(Cleaned::default())));
@@ -163,7 +160,7 @@ impl Commit {
                 return self.tree(layers, owners);
             }
             // Only now are the sizes of all layers known, including those that the Run inherited.
-            let mounts = self.job.images.mount_layers(&layers)?;
+            let mounts = self.job.images.library.mount_layers(&layers)?;
             spend_on_layers(self.job.worker_limits(), &mounts)?;
             let scratch = self.job.scratch(&self.work, &mounts)?;
             self.finish(layers, scratch, marks::PREFIX)
@@ -187,7 +184,7 @@ impl Commit {
     fn make_room(&self, limits: Limits, bytes: u64) -> Result<()> {
         self.job.check_not_canceled()?;
         limits.spend(bytes, 0)?;
-        self.job.images.make_room(bytes, self.job.limits.max_total)?;
+        self.job.images.library.make_room(bytes, self.job.limits.max_total)?;
         lock(&self.reservations).push(self.capacity.reserve_disk(bytes)?);
         Ok(())
     }
@@ -205,7 +202,7 @@ impl Commit {
     fn finish(&self, mut layers: Vec<Digest>, scratch: Scratch, mark_prefix: &'static str) -> Result<Tree> {
         let cleaned = self.clean(scratch.root(), false, mark_prefix, self.job.worker_limits())?;
         let key = Digest::sha256(random_id());
-        self.job.store_scratch(&self.work, key, scratch)?;
+        self.job.store_changes(&self.work, key, &scratch.into_changes())?;
         layers.push(key);
         self.tree(layers, cleaned.owners)
     }

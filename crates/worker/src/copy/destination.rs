@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{self, FileType, Mode, OFlags};
+use rustix::fs::{self, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use tar::Header;
 
@@ -67,10 +67,7 @@ impl<'a> Destination<'a> {
         let spec = self.spec;
         let failed = |error| error_at(spec.destination.as_bytes(), error);
         let target = match &found.kind {
-            // Only a folder's contents are copied, and not its own owner or mode.
-            Kind::Folder(..) => {
-                make_folder(&self.tree, &self.path).map(|_| self.path.clone()).map_err(failed)?
-            }
+            Kind::Folder(path, _) => self.path_for_folder(source, path).map_err(failed)?,
             _ if is_excluded(found, exclude) => return Ok(()),
             kind => {
                 if let Kind::File(path) = kind
@@ -83,6 +80,19 @@ impl<'a> Destination<'a> {
             }
         };
         walk(source, found, exclude, &mut |entry| self.add_entry(&target, entry))
+    }
+
+    /// Makes the folder that gets the contents of the folder at `path` in `source`.
+    fn path_for_folder(&mut self, source: BorrowedFd, path: &Path) -> io::Result<PathBuf> {
+        let folder = make_folder(&self.tree, &self.path)?;
+        if self.spec.keep_top_folder {
+            let stat = paths::open(source, path)?.stat;
+            let [uid, gid] = if self.spec.keep_owners { [stat.st_uid, stat.st_gid] } else { [0, 0] };
+            add_high_ids(&mut self.tree.high_ids, [uid, gid]).map_err(io::Error::other)?;
+            fs::fchown(&folder.fd, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)))?;
+            fs::fchmod(&folder.fd, Mode::from_raw_mode(stat.st_mode))?;
+        }
+        Ok(self.path.clone())
     }
 
     fn path_for_file(&mut self, name: &OsStr) -> io::Result<PathBuf> {

@@ -18,6 +18,8 @@ pub struct CopySpec {
     pub chmod: Option<String>,
     /// Whether files keep their owners, as those from a stage do. Otherwise they belong to root.
     pub keep_owners: bool,
+    /// Whether the destination gets the mode and the owner of a source that is a folder, as a mount has them.
+    pub keep_top_folder: bool,
     /// Whether a source that is a tar archive is unpacked.
     pub unpack_archives: bool,
     /// Whether each source keeps the folders on its path, or those after a `/./` in it.

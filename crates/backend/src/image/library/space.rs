@@ -102,14 +102,19 @@ impl Library {
         written
     }
 
+    /// Returns the room that is promised to the calls of [`Self::with_disk_room`] that have not ended.
+    pub fn promised_bytes(&self) -> u64 {
+        self.promised_bytes.load(Ordering::Relaxed)
+    }
+
     /// Whether `bytes` more fit without evicting anything.
-    pub(super) fn has_room(&self, bytes: u64) -> bool {
+    pub fn has_room(&self, bytes: u64) -> bool {
         self.read_total().saturating_add(bytes) <= (self.max_total)() && self.fits_on_disk(bytes, 0)
     }
 
     fn fits_on_disk(&self, bytes: u64, freed_bytes: u64) -> bool {
         let free = free_and_total_bytes(&self.dir).map_or(0, |(free, _)| free);
-        free + freed_bytes >= bytes.saturating_add(DISK_RESERVE + self.promised_bytes.load(Ordering::Relaxed))
+        free + freed_bytes >= bytes.saturating_add(DISK_RESERVE + self.promised_bytes())
     }
 
     /// Renames `from`, which takes `bytes`, to `to`, unless that exists. `work` then keeps the item `id`.
