@@ -17,6 +17,7 @@ SANDBOXD = os.environ.get("SANDBOXD_BIN", str(CHECKOUT / "target/debug/sandboxd"
 BACKEND = os.environ.get("SANDBOXD_TEST_BACKEND", "jail")
 SLOWDOWN = int(os.environ.get("SANDBOXD_TEST_SLOWDOWN", 1))
 GUEST = os.environ.get("SANDBOXD_TEST_GUEST", "/nonexistent")
+EVALS = Path(os.environ.get("SANDBOXD_TEST_EVALS", CHECKOUT / "target/python/evals"))
 
 BASE_CONFIG = f"""
 image_dir = "{GUEST}/images"

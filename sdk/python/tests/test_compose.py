@@ -5,15 +5,18 @@ import re
 import pytest
 from inspect_ai.util import ComposeConfig, ComposeService
 
+from harness import EVALS
 from sandboxd import Mount, v1
-from sandboxd.inspect_ai._compose import make_plan
+from sandboxd._compose.file import ComposeFile
+from sandboxd._compose.service import Healthcheck
+from sandboxd.inspect_ai._config import read_service
 
 
 @pytest.fixture
 def plan(tmp_path):
     def plan(service, rest=""):
         (tmp_path / "compose.yaml").write_text(f"services: {{web: {{image: tiny, {service}}}}}\n{rest}")
-        return make_plan(str(tmp_path / "compose.yaml"), {"a b": "x", "empty": "", "up": "../x"})
+        return read_service(str(tmp_path / "compose.yaml"), {"a b": "x", "empty": "", "up": "../x"})
 
     return plan
 
@@ -21,9 +24,18 @@ def plan(tmp_path):
 @pytest.mark.parametrize(
     ("service", "named"),
     [
-        ("build: .", "services.web.build"),
-        ("privileged: true, cap_add: [SYS_ADMIN]", "services.web.privileged; services.web.cap_add"),
-        ("healthcheck: {test: x}", "services.web.healthcheck"),
+        ("build: {ssh: [default]}", "services.web.build.ssh"),
+        ("build: 'https://example.com/a.git'", "local folder"),
+        ("build: './${SAMPLE_METADATA_UP}'", "SAMPLE_METADATA_UP"),
+        ("env_file: './$SAMPLE_METADATA_UP'", "SAMPLE_METADATA_UP"),
+        ("env_file: absent.env", "absent.env does not exist"),
+        ("env_file: [{path: a, format: raw}]", "format"),
+        ("volumes: ['/var/run/docker.sock:/var/run/docker.sock']", "Docker socket"),
+        ("runtime: nvidia", "services.web.runtime (a Run has no GPU"),
+        ("privileged: true", "services.web.privileged ("),
+        ("privileged: true, cap_add: [SYS_ADMIN]", "is enough); services.web.cap_add"),
+        ("healthcheck: {test: [x]}", "healthcheck.test"),
+        ("healthcheck: {test: x, interval: soon}", "healthcheck.interval"),
         ("ports: ['80:80']", "services.web.ports"),
         ("network_mode: host", "services.web.network_mode"),
         ("deploy: {resources: {reservations: {devices: []}}}", "services.web.deploy.resources.reservations"),
@@ -53,7 +65,7 @@ def test_an_unsupported_setting_is_refused_by_name(plan, service, named):
 
 
 def test_keys_at_the_top_are_checked_too(plan):
-    assert plan("", "version: '3'\nx-notes: 1").service == "web"
+    assert plan("", "version: '3'\nx-notes: 1").name == "web"
     with pytest.raises(ValueError, match="cannot honour networks"):
         plan("", "networks: {}")
 
@@ -98,8 +110,69 @@ def test_a_compose_config_is_read_as_a_file_is():
         return ComposeConfig(services={"default": ComposeService(image="tiny:1", **keys)})
 
     assert (
-        make_plan(config(cpus=0.5, **{"x-sandboxd": {"disk": "2G"}}), {}).options.items()
+        read_service(config(cpus=0.5, **{"x-sandboxd": {"disk": "2G"}}), {}).options.items()
         >= {"cpus": 0.5, "disk": "2G"}.items()
     )
     with pytest.raises(ValueError, match="services.default.read_only"):
-        make_plan(config(read_only=True), {})
+        read_service(config(read_only=True), {})
+
+
+@pytest.mark.parametrize("save", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
+def test_env_files_are_read_in_order_however_they_were_saved(plan, tmp_path, save):
+    (tmp_path / ".env").write_bytes(save("FROM_DOTENV=dot\n"))
+    lines = ["A=1 # note", "", "export B='$A'", 'C="${A} $FROM_DOTENV"', "ABSENT_HERE", "D=first", "E=first"]
+    (tmp_path / "a.env").write_bytes(save("\n".join(lines)))
+    (tmp_path / "b.env").write_bytes(save("D=second\n"))
+    made = plan("env_file: [a.env, {path: b.env}, {path: c.env, required: false}], environment: [E=own]")
+    assert made.options["env"] == {"A": "1", "B": "$A", "C": "1 dot", "D": "second", "E": "own"}
+
+
+@pytest.mark.parametrize("content", [b'A="hunter2', b"A=$hunter2", "A=hunter2".encode("utf-16")])
+def test_a_bad_env_file_is_refused_without_showing_its_content(plan, tmp_path, content):
+    (tmp_path / "a.env").write_bytes(content)
+    with pytest.raises(ValueError, match="a.env") as refused:
+        plan("env_file: a.env")
+    assert "hunter2" not in str(refused.value)
+
+
+def test_a_healthcheck_has_dockers_defaults(plan):
+    assert plan("healthcheck: {test: a b}").healthcheck == Healthcheck(["/bin/sh", "-c", "a b"], 30, 30, 3, 0)
+    given = "test: [CMD, a], interval: 1m30s, timeout: 500ms, retries: 7, start_period: 2s"
+    assert plan(f"healthcheck: {{{given}}}").healthcheck == Healthcheck(["a"], 90, 0.5, 7, 2)
+    assert (
+        plan("healthcheck: {test: [NONE]}").healthcheck
+        is plan("healthcheck: {disable: true}").healthcheck
+        is None
+    )
+
+
+def test_the_open_network_reaches_every_build_but_no_offline_service(plan, monkeypatch):
+    def rules(service):
+        made = plan(f"build: ., {service}")
+        return made.build.options["allow"], made.options.get("allow", ())
+
+    assert rules("") == ((), ())
+    monkeypatch.setenv("SANDBOXD_OPEN_NETWORK", "1")
+    assert rules("") == (("*:*",), ("*:*",))
+    assert rules("network_mode: none") == (("*:*",), ())
+
+
+def test_the_compose_files_of_inspect_evals_pass_the_check_or_name_what_they_need():
+    root, evals, needs = EVALS / "inspect_evals", set(), {}
+    for path in sorted(root.rglob("*compose*.y*ml")):
+        evals.add(name := path.relative_to(root).parts[0])
+        try:
+            ComposeFile.load(path)
+        except ValueError as error:
+            needs[name] = needs.get(name, "") + str(error).removeprefix(str(path))
+    expected = {
+        "one service": "agentdojo cybench cybergym gdm_in_house_ctf gdm_self_proliferation "
+        "gdm_self_reasoning theagentcompany",
+        "no GPU": "compute_eval kernelbench",
+        "privileged": "core_bench livecodebench_pro",
+        "ports": "osworld",
+        "cap_add": "threecb",
+    }
+    expected = {name: need for need, names in expected.items() for name in names.split()}
+    assert (len(evals), needs.keys()) == (26, expected.keys())
+    assert [name for name, need in expected.items() if need not in needs[name]] == []

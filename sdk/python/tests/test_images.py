@@ -13,10 +13,8 @@ from pathlib import Path
 import pytest
 
 import sandboxd
-from harness import BACKEND, CHECKOUT, eventually
+from harness import BACKEND, EVALS, eventually
 from sandboxd import errors
-
-EVALS = Path(os.environ.get("SANDBOXD_TEST_EVALS", CHECKOUT / "target/python/evals"))
 
 
 @pytest.fixture

@@ -1,39 +1,18 @@
 """Runs whole Inspect evals with a scripted model. Inspect has to discover the provider by itself."""
 
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import anyio
 import pytest
-from inspect_ai import Task, eval
+from evals import MODEL, evaluate, own_folders, script, script_outputs  # noqa: F401
 from inspect_ai.dataset import Sample
-from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
-from inspect_ai.solver import generate, solver, use_tools
+from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash, bash_session, text_editor
-from inspect_ai.util import sandbox
 
 from harness import SLOWDOWN
 from sandboxd.inspect_ai import SandboxdConfig, SandboxdEnvironment
-
-MODEL = "mockllm/model"
-
-
-@pytest.fixture(autouse=True)
-def own_folders(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in "XDG_DATA_HOME", "XDG_CACHE_HOME":
-        monkeypatch.setenv(name, str(tmp_path))
-
-
-def evaluate(steps, config=None, samples=None, model=MODEL, **options):
-    task = Task(
-        samples or [Sample("go")], solver=steps, sandbox=("sandboxd", config) if config else "sandboxd"
-    )
-    [log] = eval(task, model=model, display="none", **options)
-    return read_eval_log(log.location)
 
 
 def tool_results(tools, *calls):
@@ -46,22 +25,6 @@ def tool_results(tools, *calls):
     log = evaluate([use_tools(tools), generate()], model=get_model(MODEL, custom_outputs=outputs))
     assert log.status == "success", log.error
     return [message for message in log.samples[0].messages if message.role == "tool"]
-
-
-@solver
-def script(text, pause=0):
-    async def solve(state, _):
-        await anyio.sleep(pause)
-        result = await sandbox().exec(["sh", "-c", text])
-        state.metadata["said"] = result.stdout + result.stderr
-        return state
-
-    return solve
-
-
-def script_outputs(log):
-    assert log.status == "success", log.error
-    return [sample.metadata["said"] for sample in log.samples]
 
 
 def test_inspect_finds_the_provider_by_its_name():
@@ -135,52 +98,3 @@ def test_runs_stay_when_asked_and_are_cleaned_up_later(daemon):
     anyio.run(SandboxdEnvironment.cli_cleanup, None)
     assert daemon.run_ids() == [other]
     daemon.cli("rm", other)
-
-
-COMPOSE = """
-services:
-  default:
-    image: example.com/tiny:${TAG:-1}
-    command: sh -c 'echo $$GREETING >/started; tail -f /dev/null'
-    init: true
-    working_dir: /app
-    environment: ["GREETING=hello ${SAMPLE_METADATA_NAME}"]
-    volumes: ["./data:/data:ro"]
-    network_mode: none
-    mem_limit: 0.5gb
-    deploy: {resources: {limits: {pids: 77}}}
-    stop_grace_period: 1s
-"""
-
-
-def test_a_compose_file_beside_the_task_is_honoured(start_daemon, tmp_path):
-    daemon = start_daemon("profiles.default.allow = ['example.com']")
-    for folder in "root/bin", "data":
-        Path(folder).mkdir(parents=True)
-    shutil.copy("/bin/busybox", "root/bin")
-    for program in "sh", "cat", "id", "sleep", "tail":
-        Path("root/bin", program).symlink_to("busybox")
-    daemon.cli("image", "import", str(tmp_path / "root"), "example.com/tiny:1")
-    Path("data/note").write_text("mounted\n")
-    Path("compose.yaml").write_text(COMPOSE)
-    seen = []
-
-    @solver
-    def look():
-        async def solve(state, _):
-            seen.append(await sandbox().as_type(SandboxdEnvironment).run.refresh())
-            return state
-
-        return solve
-
-    steps = [look(), script("until [ -s /started ]; do sleep 0.1; done; cat /started /data/note; id -u; pwd")]
-    assert script_outputs(evaluate(steps, samples=[Sample("go", metadata={"name": "you"})])) == [
-        "hello you\nmounted\n0\n/app\n"
-    ]
-    assert (seen[0].caps.memory_bytes, seen[0].caps.pids, list(seen[0].egress.allow)) == (512 << 20, 77, [])
-
-
-def test_a_dockerfile_beside_the_task_fails_it(daemon):
-    Path("Dockerfile").write_text("FROM example.com/tiny")
-    log = evaluate(script("true"))
-    assert log.status == "error" and "builds no image" in log.error.message

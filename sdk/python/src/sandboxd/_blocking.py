@@ -200,5 +200,6 @@ class Client(BlockingResource[AsyncClient]):
     remove_image = blocking(AsyncClient.remove_image)
     list_mcp_servers = blocking(AsyncClient.list_mcp_servers)
     start_mcp = blocking_wrapped(McpSession, AsyncClient.start_mcp, undo=AsyncMcpSession.stop)
+    list_profiles = blocking(AsyncClient.list_profiles)
     get_host = blocking(AsyncClient.get_host)
     close = blocking(AsyncClient.close)

@@ -1,62 +1,45 @@
-"""The settings that a task can give for its Runs, and the plan that `_compose` derives from them."""
+"""Converts a task's sandbox config to a compose service."""
 
-from dataclasses import dataclass
-from typing import Literal, cast
+import os
+from collections.abc import Mapping
+from pathlib import Path
 
-from pydantic import BaseModel, Field
+from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 
-from sandboxd import RunOptions, v1
+from sandboxd._compose.file import ComposeFile
+from sandboxd._compose.parse import parse_service
+from sandboxd._compose.service import SandboxdConfig, Service
 
-
-class SandboxdConfig(BaseModel, frozen=True, extra="forbid"):
-    """The settings of each sample's Run. The fields have the same meaning as in `sandboxd.RunOptions`.
-
-    A compose service accepts the same fields under `x-sandboxd`.
-    """
-
-    profile: str | None = None
-    backend: Literal["jail", "microvm"] | None = None
-    image: str | None = None
-    snapshot: str | None = None
-    cpus: float | None = None
-    memory: int | str | None = None
-    disk: int | str | None = None
-    pids: int | None = None
-    ttl: float | str | None = Field(default=None, union_mode="left_to_right")
-    """How long a Run stays alive after its eval has been killed, in seconds or as text such as "10m"."""
-    allow: tuple[str, ...] = ()
-    host_ports: tuple[int, ...] = ()
-    secrets: tuple[str, ...] = ()
-    """The names of secrets that the operator has configured.
-
-    Values cannot be given here, because Inspect writes this config to its log.
-    """
-    user: str | None = None
-    workdir: str | None = None
-
-    def to_options(self) -> RunOptions:
-        """Returns the fields that differ from their defaults, as options for `create_run`."""
-        return cast(RunOptions, self.model_dump(exclude_defaults=True))
+METADATA_PREFIX = "SAMPLE_METADATA_"
 
 
-@dataclass
-class RunPlan:
-    """How to create and set up one sample's Run."""
+def read_common_service(config: SandboxEnvironmentConfigType | None) -> Service | None:
+    """Checks the config. Returns its service if it has one that does not depend on a sample's metadata."""
+    if config is None or isinstance(config, SandboxdConfig) or METADATA_PREFIX in str(_read(config).keys):
+        return None
+    return read_service(config, {})
 
-    options: RunOptions
-    service: str = "default"
-    entrypoint: list[str] | None = None
-    command: list[str] | None = None
-    is_service: bool = False
-    """Whether the plan comes from a compose service, whose command is started and left running."""
-    has_terminal: bool = False
-    keeps_stdin_open: bool = False
-    is_offline: bool = False
-    """Whether the Run has no network access at all, even if its profile has egress rules."""
-    must_not_pull: bool = False
 
-    def argv(self, image: v1.Image) -> list[str]:
-        """Returns the command that Docker would start. A service's entrypoint drops the image's `cmd`."""
-        if self.entrypoint is not None:
-            return self.entrypoint + (self.command or [])
-        return [*image.entrypoint, *(image.cmd if self.command is None else self.command)]
+def read_service(config: SandboxEnvironmentConfigType, metadata: Mapping[str, object]) -> Service:
+    """Returns the service for one sample, with its metadata named as Inspect's Docker provider names it."""
+    # As with that provider, only a compose file can refer to the metadata.
+    variables = {
+        METADATA_PREFIX + str(key).replace(" ", "_").upper(): str(value)
+        for key, value in (metadata.items() if isinstance(config, str) else ())
+    }
+    return parse_service(_read(config), {**os.environ, **variables}, untrusted=variables.keys())
+
+
+def _read(config: SandboxEnvironmentConfigType) -> ComposeFile:
+    if isinstance(config, ComposeConfig):
+        document = config.model_dump(by_alias=True, exclude_none=True)
+        return ComposeFile.from_document(document, "the compose config", Path.cwd())
+    if not isinstance(config, str):
+        raise ValueError(f"sandboxd takes a compose file or a SandboxdConfig, not {type(config).__name__}")
+    path = Path(config)
+    if not is_dockerfile(config):
+        return ComposeFile.load(path)
+    # Inspect's Docker provider gives a bare Dockerfile these settings.
+    build = {"dockerfile": path.name.replace("$", "$$")}
+    service = {"build": build, "command": "tail -f /dev/null", "network_mode": "none"}
+    return ComposeFile.from_document({"services": {"default": service}}, config, path.absolute().parent)

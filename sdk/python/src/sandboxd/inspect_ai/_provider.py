@@ -16,10 +16,15 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from sandboxd import AsyncClient, AsyncRun, RunOptions, errors, v1
+from sandboxd import AsyncClient, AsyncRun, RunOptions, errors
 from sandboxd._aio.tasks import run_shielded
-from sandboxd.inspect_ai import _compose
-from sandboxd.inspect_ai._config import RunPlan, SandboxdConfig
+from sandboxd._compose.caps import GenerousCaps
+from sandboxd._compose.differences import Differences
+from sandboxd._compose.images import ServiceImages, remove_unless_in_use
+from sandboxd._compose.service import SandboxdConfig, Service
+from sandboxd._compose.start import start
+from sandboxd.inspect_ai._config import read_common_service, read_service
+from sandboxd.inspect_ai._report import Report
 from sandboxd.inspect_ai._translate import call_with_translated_errors, to_exec_result
 
 Config = SandboxEnvironmentConfigType | None
@@ -38,18 +43,20 @@ class SandboxdEnvironment(SandboxEnvironment):
 
     # The environments that have not been cleaned up yet, each with the config that it was created from.
     _open_environments: ClassVar[dict["SandboxdEnvironment", Config]] = {}
+    _images: ClassVar = ServiceImages("inspect-ai-", print)
+    _caps: ClassVar = GenerousCaps(print)
+    _report: ClassVar = Report()
 
-    def __init__(self, client: AsyncClient, run: AsyncRun) -> None:
+    def __init__(self, client: AsyncClient, run: AsyncRun, differences: Differences) -> None:
         super().__init__()
         self.run = run
         """The sample's Run, for features that Inspect's interface lacks, such as ports and snapshots."""
-        self._client = client
+        self._client, self._differences = client, differences
         self._max_timeout = math.inf
 
     @classmethod
     def config_files(cls) -> list[str]:
         """Returns the names of the config files that Inspect looks for beside a task."""
-        # "Dockerfile" is listed so that it can be rejected. Otherwise Inspect would silently ignore it.
         return ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 
     @classmethod
@@ -59,46 +66,51 @@ class SandboxdEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: Config) -> None:
-        """Checks that the config is valid and that the daemon answers, before any sample starts."""
-        _compose.check(config)
+        """Checks the config, and builds or pulls its image, before any sample starts."""
+        service = read_common_service(config)
         async with AsyncClient() as client:
-            await client.get_host()
+            await (cls._prepare(client, service) if service else client.get_host())
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: Config, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         """Creates a sample's Run, and waits if there is no capacity for it yet."""
-        plan, client, run = _compose.make_plan(config, metadata), AsyncClient(), None
+        if config is None or isinstance(config, SandboxdConfig):
+            service, options = None, (config or SandboxdConfig()).to_options()
+        else:
+            service = read_service(config, metadata)
+        client, run = AsyncClient(), None
         label = task_name.encode()[:MAX_LABEL_BYTES].decode(errors="ignore")
         try:
-            if plan.must_not_pull:
-                # The dry run fails if the image is missing. A lack of capacity is ignored, because the next
-                # step waits for capacity.
-                with suppress(errors.ResourceExhausted):
-                    await client.dry_run(**plan.options)
-            run = await _create_run_waiting_for_capacity(
-                client, plan.options | {"labels": {TASK_LABEL: label}}
-            )
-            environment = cls(client, run)
-            await environment._prepare(plan)
+            if service:
+                options = await cls._prepare(client, service)
+            run = await _create_run_waiting_for_capacity(client, options | {"labels": {TASK_LABEL: label}})
+            environment = cls(client, run, Differences(is_offline=bool(service and service.is_offline)))
+            await environment._keep_alive(options)
+            if service:
+                await start(run, service)
         except BaseException:
             await run_shielded(_destroy_and_close(client, run), unwinding=True)
             raise
         cls._open_environments[environment] = config
-        return {plan.service: environment}
+        return {service.name if service else "default": environment}
 
     @classmethod
     async def sample_cleanup(
         cls, task_name: str, config: Config, environments: dict[str, SandboxEnvironment], interrupted: bool
     ) -> None:
-        """Destroys a sample's Run."""
-        for environment in environments.values():
-            await environment.as_type(cls)._close(destroy=True)
+        """Reports the caps and the denials that a sample has met, and destroys its Run."""
+        for environment in (environment.as_type(cls) for environment in environments.values()):
+            try:
+                cls._report.add_sample(task_name, await environment._collect_differences())
+            finally:
+                await environment._close(destroy=True)
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: Config, cleanup: bool) -> None:
-        """Closes the task's remaining environments, and destroys their Runs if `cleanup` is set."""
+        """Closes the task's remaining environments. With `cleanup`, it removes their Runs and images."""
+        cls._report.flush()
         remaining = [
             environment for environment, own_config in cls._open_environments.items() if own_config == config
         ]
@@ -106,10 +118,14 @@ class SandboxdEnvironment(SandboxEnvironment):
         if remaining and not cleanup:
             ids = ", ".join(environment.run.id for environment in remaining)
             log.warning("These Runs stay until their ttl, or `inspect sandbox cleanup sandboxd`: %s", ids)
+        if cleanup and not cls._open_environments:
+            cls._caps.clear()
+            async with AsyncClient() as client:
+                await cls._images.remove_all(client)
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
-        """Destroys the Run `id`, or all the Runs that Inspect has created for this caller."""
+        """Destroys the Run `id`, or all the Runs and unused images that Inspect has made for this caller."""
         async with AsyncClient() as client:
             # Filter by owner, because an admin's listing includes everyone's Runs.
             caller = (await client.get_host()).caller
@@ -119,6 +135,9 @@ class SandboxdEnvironment(SandboxEnvironment):
             for run_id in [id] if id else [run.id for run in own_runs]:
                 await (await client.get_run(run_id)).destroy()
                 print(f"Destroyed {run_id}")
+            for image in [] if id else await client.list_images():
+                if image.name.startswith(cls._images.prefix):
+                    await remove_unless_in_use(client, image.name)
 
     async def exec(
         self,
@@ -150,11 +169,19 @@ class SandboxdEnvironment(SandboxEnvironment):
             if error.field.startswith("command.argv") or error.reason == "MESSAGE_TOO_LARGE":
                 return ExecResult(False, 126, "", f"sandboxd: {error}\n")
             raise
+        self._differences.add_result(result, has_profiles_timeout=seconds != timeout)
         return to_exec_result(result, user)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         """Writes a file in the Run, and creates any missing parent folders."""
-        await call_with_translated_errors(lambda: self.run.files.write(file, contents, user=user), user, file)
+        try:
+            await call_with_translated_errors(
+                lambda: self.run.files.write(file, contents, user=user), user, file
+            )
+        except OSError as error:
+            if isinstance(error.__cause__, errors.Error) and error.__cause__.reason == "DISK_FULL":
+                self._differences.caps.add("disk")
+            raise
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -188,21 +215,21 @@ class SandboxdEnvironment(SandboxEnvironment):
         """Returns the seconds between Inspect's polls of a sandbox service."""
         return 0.2
 
-    async def _prepare(self, plan: RunPlan) -> None:
-        """Keeps the Run alive, removes its egress if the plan says so, and starts the service's command."""
+    @classmethod
+    async def _prepare(cls, client: AsyncClient, service: Service) -> RunOptions:
+        """Returns the options for a Run of the service. Only the first call for a service takes long."""
+        return await cls._caps.add_to(client, await cls._images.prepare(client, service))
+
+    async def _keep_alive(self, options: RunOptions) -> None:
         profile = await self.run.get_profile()
         self._max_timeout = profile.max.timeout.ToTimedelta().total_seconds()
-        await self.run.keep_alive(plan.options.get("ttl") or profile.defaults.ttl.ToTimedelta())
-        if plan.is_offline and (self.run.info.egress.allow or self.run.info.egress.host_ports):
-            await self.run.revoke_all()
-        if plan.is_service and (argv := plan.argv(await self._image())):
-            terminal = (24, 80) if plan.has_terminal else None
-            call = await self.run.start(argv, terminal=terminal, open_stdin=plan.keeps_stdin_open)
-            if call.info.result.ending == v1.ENDING_FAILED_TO_START:
-                raise ValueError(f"the command of the service {plan.service}: {call.info.result.message}")
+        await self.run.keep_alive(options.get("ttl") or profile.defaults.ttl.ToTimedelta())
 
-    async def _image(self) -> v1.Image:
-        return await self.run.get_image() if self.run.info.image_digest else v1.Image()
+    async def _collect_differences(self) -> Differences:
+        # The Run may have ended, and what its calls have reported is then all that is known.
+        with suppress(errors.Error):
+            self._differences.add_usage((await self.run.refresh()).usage)
+        return self._differences
 
     async def _close(self, destroy: bool) -> None:
         if self in self._open_environments:

@@ -1,8 +1,7 @@
-"""Substitutes `${NAME}` and its variants in a compose file, for `_compose`."""
+"""Substitutes `${NAME}` and its variants in a compose file."""
 
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -10,20 +9,11 @@ NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 REFERENCE = re.compile(rf"\$(?:(\$)|({NAME})|\{{({NAME})(?:(:?)([-?+])([^$}}]*))?\}}|\{{)")
 
 
-def sample_variables(metadata: Mapping[str, object]) -> dict[str, str]:
-    """Returns the environment plus the sample's metadata, named as Inspect's Docker provider names it."""
-    named = {
-        f"SAMPLE_METADATA_{str(key).replace(' ', '_').upper()}": str(value) for key, value in metadata.items()
-    }
-    return {**os.environ, **named}
-
-
-def check_volume_variables(volumes: object, variables: Mapping[str, str]) -> None:
-    """Rejects metadata with which a dataset could move a mount out of the folder that the task names."""
-    for name in re.findall(r"SAMPLE_METADATA_\w+", str(volumes)):
-        value = variables.get(name, "unset")
-        if not value or ":" in value or ".." in value.split("/"):
-            raise ValueError(f"{name} is part of a volume, and cannot be {value!r}")
+def check_path_variables(paths: object, variables: Mapping[str, str], untrusted: Collection[str]) -> None:
+    """Rejects a value with which a dataset could move a path out of the folder that the task names."""
+    for name in re.findall(rf"\$\{{?({NAME})", str(paths)):
+        if name in untrusted and (not (value := variables[name]) or ":" in value or ".." in value.split("/")):
+            raise ValueError(f"{name} is part of a path, and cannot be {value!r}")
 
 
 def interpolate(node: Any, variables: Mapping[str, str]) -> Any:

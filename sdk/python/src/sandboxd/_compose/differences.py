@@ -1,0 +1,43 @@
+"""Records the caps that a Run reached and the hosts that it was denied, either of which can lower a score."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from sandboxd import Ending, Result, v1
+
+# A call's message names the field of each cap that the call reached.
+CAP_IN_MESSAGE = re.compile(r"`caps\.(memory|disk|pids)")
+# A Run can ask for any number of hosts.
+MAX_HOSTS = 1000
+
+
+@dataclass
+class Differences:
+    """What happened in one Run that would not have happened without its limits."""
+
+    is_offline: bool = False
+    """Whether the task itself asked for no network. Docker would then have denied every host too."""
+    caps: set[str] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+
+    def add_result(self, result: Result, *, has_profiles_timeout: bool) -> None:
+        """Records a call. `has_profiles_timeout` says that the profile has shortened its timeout."""
+        self.caps.update(CAP_IN_MESSAGE.findall(result.message))
+        if result.ending is Ending.OUT_OF_MEMORY:
+            self.caps.add("memory")
+        if result.ending is Ending.TIMED_OUT and has_profiles_timeout:
+            self.caps.add("timeout")
+        self._add_denials(result.call.result.denials)
+
+    def add_usage(self, usage: v1.RunUsage) -> None:
+        """Records what the Run's processes met between calls."""
+        if usage.oom_kills:
+            self.caps.add("memory")
+        self._add_denials(usage.denials)
+
+    def _add_denials(self, denials: Iterable[v1.Denial]) -> None:
+        for denial in denials:
+            if not self.is_offline and len(self.hosts) < MAX_HOSTS:
+                # The Run chose the name, so it is escaped.
+                self.hosts.add(ascii(denial.host)[1:-1])
