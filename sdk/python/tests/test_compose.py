@@ -16,7 +16,9 @@ from sandboxd.inspect_ai._config import read_service
 def plan(tmp_path):
     def plan(service, rest=""):
         (tmp_path / "compose.yaml").write_text(f"services: {{web: {{image: tiny, {service}}}}}\n{rest}")
-        return read_service(str(tmp_path / "compose.yaml"), {"a b": "x", "empty": "", "up": "../x"})
+        return read_service(
+            str(tmp_path / "compose.yaml"), {"a b": "x", "empty": "", "up": "../x", "home": "~/x"}
+        )
 
     return plan
 
@@ -28,6 +30,7 @@ def plan(tmp_path):
         ("build: 'https://example.com/a.git'", "local folder"),
         ("build: './${SAMPLE_METADATA_UP}'", "SAMPLE_METADATA_UP"),
         ("env_file: './$SAMPLE_METADATA_UP'", "SAMPLE_METADATA_UP"),
+        ("env_file: '$SAMPLE_METADATA_HOME'", "SAMPLE_METADATA_HOME"),
         ("env_file: absent.env", "absent.env does not exist"),
         ("env_file: [{path: a, format: raw}]", "format"),
         ("volumes: ['/var/run/docker.sock:/var/run/docker.sock']", "Docker socket"),
@@ -123,8 +126,10 @@ def test_env_files_are_read_in_order_however_they_were_saved(plan, tmp_path, sav
     lines = ["A=1 # note", "", "export B='$A'", 'C="${A} $FROM_DOTENV"', "ABSENT_HERE", "D=first", "E=first"]
     (tmp_path / "a.env").write_bytes(save("\n".join(lines)))
     (tmp_path / "b.env").write_bytes(save("D=second\n"))
-    made = plan("env_file: [a.env, {path: b.env}, {path: c.env, required: false}], environment: [E=own]")
-    assert made.options["env"] == {"A": "1", "B": "$A", "C": "1 dot", "D": "second", "E": "own"}
+    made = plan(
+        "env_file: [a.env, {path: b.env}, {path: c.env, required: false}], environment: [E=$FROM_DOTENV]"
+    )
+    assert made.options["env"] == {"A": "1", "B": "$A", "C": "1 dot", "D": "second", "E": "dot"}
 
 
 @pytest.mark.parametrize("content", [b'A="hunter2', b"A=$hunter2", "A=hunter2".encode("utf-16")])
@@ -133,6 +138,11 @@ def test_a_bad_env_file_is_refused_without_showing_its_content(plan, tmp_path, c
     with pytest.raises(ValueError, match="a.env") as refused:
         plan("env_file: a.env")
     assert "hunter2" not in str(refused.value)
+
+
+def test_a_dotenv_file_that_is_not_needed_is_not_read(plan, tmp_path):
+    (tmp_path / ".env").write_text("PASSWORD=ab$cd")
+    assert plan("command: echo $$HOME $SAMPLE_METADATA_A_B").command == ["echo", "$HOME", "x"]
 
 
 def test_a_healthcheck_has_dockers_defaults(plan):
@@ -152,6 +162,7 @@ def test_the_open_network_reaches_every_build_but_no_offline_service(plan, monke
         return made.build.options["allow"], made.options.get("allow", ())
 
     assert rules("") == ((), ())
+    assert rules("network_mode: none, x-sandboxd: {allow: [example.com]}") == (("example.com",), ())
     monkeypatch.setenv("SANDBOXD_OPEN_NETWORK", "1")
     assert rules("") == (("*:*",), ("*:*",))
     assert rules("network_mode: none") == (("*:*",), ())

@@ -12,6 +12,7 @@ from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
 
 import sandboxd
+from sandboxd._compose.caps import GENEROUS
 from sandboxd.inspect_ai import SandboxdEnvironment
 
 
@@ -22,7 +23,7 @@ def start_with_image(start_daemon, tmp_path_factory):
     root.chmod(0o755)
     (root / "bin").mkdir()
     shutil.copy("/bin/busybox", root / "bin")
-    for program in "sh", "cat", "id", "sleep", "tail":
+    for program in "sh", "cat", "id", "sleep", "tail", "uname":
         (root / "bin" / program).symlink_to("busybox")
 
     def start(config=""):
@@ -98,9 +99,19 @@ def test_a_dockerfile_is_built_once_for_all_samples_and_its_image_is_removed(sta
     start_with_image()
     Path("note").write_text("copied\n")
     Path("Dockerfile").write_text("FROM example.com/tiny:1\nCOPY note /\nRUN echo ran >>/note")
-    log = evaluate(script("cat /note; id -u"), samples=[Sample("go") for _ in range(3)])
+    log = evaluate(script("cat note; id -u"), samples=[Sample("go") for _ in range(3)])
     assert script_outputs(log) == ["copied\nran\n0\n"] * 3
     assert capsys.readouterr().out.count("default: [3/3] RUN echo ran") == 1
+    assert image_names() == ["example.com/tiny:1"]
+
+
+def test_a_later_eval_builds_again_and_the_cleanup_command_removes_what_was_kept(start_with_image):
+    start_with_image("profiles.default.max.disk = '1GiB'")
+    for word in "first", "second":
+        Path("Dockerfile").write_text(f"FROM example.com/tiny:1\nRUN echo {word} >/word")
+        assert script_outputs(evaluate(script("cat /word"), sandbox_cleanup=False)) == [f"{word}\n"]
+    assert len(image_names()) == 3
+    anyio.run(SandboxdEnvironment.cli_cleanup, None)
     assert image_names() == ["example.com/tiny:1"]
 
 
@@ -122,7 +133,7 @@ def test_a_build_can_depend_on_the_sample_and_leaves_the_name_in_image_alone(sta
     ("keys", "problem"),
     [
         ('build: {dockerfile_inline: "FROM example.com/tiny:1\\nRUN echo why; exit 3"}', "why"),
-        ("platform: linux/s390x", "emulates no other"),
+        ("platform: linux/s390x, build: {dockerfile_inline: 'FROM example.com/tiny:1'}", "emulates no other"),
         ("privileged: true", "services.default.privileged"),
     ],
 )
@@ -131,6 +142,7 @@ def test_a_service_that_cannot_work_fails_before_any_sample(start_with_image, ke
     write_service(keys)
     with pytest.raises((ValueError, sandboxd.Error), match=problem):
         anyio.run(SandboxdEnvironment.task_init, "task", "compose.yaml")
+    assert image_names() == ["example.com/tiny:1"]
 
 
 def test_a_sample_starts_only_when_its_service_is_healthy(start_with_image):
@@ -151,11 +163,21 @@ def test_a_service_without_limits_gets_generous_caps_within_its_profile(start_wi
     assert (caps.memory_bytes, caps.disk_bytes, caps.pids) == (1 << 30, 2 << 30, 99)
 
 
-def test_generous_caps_shrink_until_they_fit(start_with_image, capsys):
-    start_with_image("limits.memory = '3GiB'\nprofiles.default.max.disk = '1GiB'")
+def test_generous_caps_shrink_until_they_fit(start_with_image, capsys, monkeypatch):
+    monkeypatch.setitem(GENEROUS, "cpus", ("cpus", 1024))
+    start_with_image("limits.memory = '3GiB'\nprofiles.default.max = { disk = '1GiB', cpus = 1024 }")
     write_service()
-    assert caps_of_a_sample().memory_bytes == 2 << 30
+    caps = caps_of_a_sample()
+    assert caps.memory_bytes == 2 << 30 and 1 <= caps.cpus <= len(os.sched_getaffinity(0))
     assert "no room for larger caps" in capsys.readouterr().out
+
+
+def test_generous_caps_do_not_shrink_because_other_runs_are_using_the_room(start_with_image):
+    start_with_image("limits.memory = '2GiB'\nprofiles.default.max = { memory = '2GiB', disk = '1GiB' }")
+    write_service()
+    with sandboxd.Client() as client, client.create_run():
+        anyio.run(SandboxdEnvironment.task_init, "caps", "compose.yaml")
+    assert caps_of_a_sample().memory_bytes == 2 << 30
 
 
 def test_caps_and_denials_are_in_the_samples_log_and_in_a_summary(start_with_image, caplog):

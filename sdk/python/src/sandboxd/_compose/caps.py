@@ -3,7 +3,6 @@
 Docker would apply no limit at all. A profile's defaults suit a short script, and could lower an eval's score.
 """
 
-import asyncio
 import os
 from collections.abc import Callable
 from typing import cast
@@ -18,7 +17,6 @@ GENEROUS = {
     "disk": ("disk_bytes", 8 * GIB),
     "pids": ("pids", 4096),
 }
-DIVISORS = (1, 2, 4, 8, 16)
 
 
 class GenerousCaps:
@@ -43,33 +41,44 @@ class GenerousCaps:
         profile = next((profile for profile in await client.list_profiles() if profile.name == name), None)
         if profile is None:
             raise errors.NotFound(f"there is no profile {name!r} that you may use")
-        for divisor in DIVISORS:
-            caps = _missing_caps(options, profile, divisor)
-            if await _fits(client, options | caps):
-                break
-        if divisor > 1:
+        caps = generous = _missing_caps(options, profile)
+        while too_large := await _caps_to_halve(client, options | cast(RunOptions, caps)):
+            smaller = {
+                option: max(value // 2, _cap(profile.defaults, option)) if option in too_large else value
+                for option, value in caps.items()
+            }
+            if smaller == caps:
+                # Smaller caps do not help. Creating the Run will wait for room, or say what is wrong.
+                return cast(RunOptions, generous | {key: caps[key] for key in caps.keys() & {"cpus"}})
+            caps = smaller
+        if caps != generous:
             self._show(f"There is no room for larger caps, so a service without limits gets {caps}.")
-        return caps
+        return cast(RunOptions, caps)
 
 
-def _missing_caps(options: RunOptions, profile: v1.Profile, divisor: int) -> RunOptions:
-    caps = {}
-    for option, (field, value) in GENEROUS.items():
-        if options.get(option) is None:
-            # Only memory and disk space are reserved for a Run, so only they can be too large to fit.
-            wanted = min(value, getattr(profile.max.caps, field)) // (divisor if "bytes" in field else 1)
-            caps[option] = max(wanted, getattr(profile.defaults.caps, field))
-    return cast(RunOptions, caps)
+def _missing_caps(options: RunOptions, profile: v1.Profile) -> dict[str, float]:
+    return {
+        option: max(min(value, _cap(profile.max, option)), _cap(profile.defaults, option))
+        for option, (_, value) in GENEROUS.items()
+        if options.get(option) is None
+    }
 
 
-async def _fits(client: AsyncClient, options: RunOptions) -> bool:
-    while True:
-        try:
-            await client.dry_run(**options)
-            return True
-        except errors.Error as error:
-            if error.reason in ("HOST_FULL", "QUOTA_EXCEEDED") or error.field.startswith("caps."):
-                return False
-            if error.retry_after is None:
-                raise
-            await asyncio.sleep(error.retry_after)
+def _cap(allowance: v1.Allowance, option: str) -> float:
+    return cast(float, getattr(allowance.caps, GENEROUS[option][0]))
+
+
+async def _caps_to_halve(client: AsyncClient, options: RunOptions) -> set[str]:
+    """Returns the caps that may be too large. If the host is only busy, a Run can wait for room instead."""
+    try:
+        await client.dry_run(**options)
+    except errors.Error as error:
+        if named := {option for option, (field, _) in GENEROUS.items() if error.field == f"caps.{field}"}:
+            return named
+        # A full host gets no emptier by waiting, unless it has Runs that will end.
+        is_full = error.reason in ("HOST_FULL", "QUOTA_EXCEEDED")
+        if is_full and (error.retry_after is None or not await client.list_runs()):
+            return {"memory", "disk"}
+        if error.retry_after is None:
+            raise
+    return set()

@@ -38,6 +38,8 @@ class Differences:
 
     def _add_denials(self, denials: Iterable[v1.Denial]) -> None:
         for denial in denials:
-            if not self.is_offline and len(self.hosts) < MAX_HOSTS:
+            # An allowed host that does not answer would not answer in Docker either.
+            is_denied = denial.reason != v1.DENIAL_REASON_UNREACHABLE
+            if is_denied and not self.is_offline and len(self.hosts) < MAX_HOSTS:
                 # The Run chose the name, so it is escaped.
                 self.hosts.add(ascii(denial.host)[1:-1])

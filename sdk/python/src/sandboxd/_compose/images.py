@@ -1,59 +1,77 @@
 """Builds or pulls the images of services, once for all the Runs that use them."""
 
 import asyncio
-import math
+import hashlib
 import secrets
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from sandboxd import AsyncClient, RunOptions, errors, v1
 from sandboxd._compose.service import OPEN_NETWORK_VARIABLE, Build, Service
+from sandboxd._compose.start import create_run, get_image
 
 # The architectures that `platform` can name, each with the kernel's name for it.
 MACHINES = {"amd64": "x86_64", "x86_64": "x86_64", "arm64": "aarch64", "aarch64": "aarch64"}
+# A Run starts here if nothing names a working directory. Docker then uses the root folder.
+DEFAULT_WORKDIR = "/workspace"
 
 
 class ServiceImages:
-    """The images that one process has built. Their names start with `prefix`, and progress goes to `show`."""
+    """The images that one process has prepared for `framework`. Progress goes to `show`."""
 
-    def __init__(self, prefix: str, show: Callable[[str], None]) -> None:
-        self.prefix, self._show = prefix, show
+    def __init__(self, framework: str, show: Callable[[str], None]) -> None:
+        self._framework, self._show = framework, show
         # Builds are told apart by their `repr`, which has all of their settings.
         self._names: dict[str, str] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._checked_platforms: set[str] = set()
+        self._corrections: dict[tuple[object, ...], RunOptions] = {}
 
-    async def prepare(self, client: AsyncClient, service: Service) -> RunOptions:
+    async def prepare(self, client: AsyncClient, service: Service, labels: Mapping[str, str]) -> RunOptions:
         """Makes sure that the daemon has the service's image, and returns the options for a Run of it."""
-        options = service.options
+        options = service.options | {"labels": labels}
         if service.build:
-            options = options | {"image": await self._build_once(client, service.name, service.build)}
-        try:
-            # A lack of capacity does not matter, because creating a Run can wait for it.
-            with suppress(errors.ResourceExhausted):
-                await client.dry_run(**options)
-            is_missing = False
-        except errors.NotFound as error:
-            if error.reason != "IMAGE_NOT_FOUND" or service.must_not_pull or service.build:
-                raise
-            self._show(f"{service.name}: pulling {options.get('image')}")
-            is_missing = True
-        # A caller who is not an admin can pull an image only by creating a Run of it.
-        if is_missing or (service.platform and service.platform not in self._checked_platforms):
-            async with client.create_run(wait=math.inf, **options) as run:
-                if service.platform:
-                    _check_platform(service.platform, await run.files.read_text("/proc/sys/kernel/arch"))
-                    self._checked_platforms.add(service.platform)
-        return options
+            options["image"] = await self._build_once(client, service.name, service.build)
+        key = (service.platform, *(options.get(name) for name in ["image", "profile", "workdir"]))
+        if key not in self._corrections:
+            self._corrections[key] = await self._try_image(client, service, options)
+        return options | self._corrections[key]
 
-    async def remove_all(self, client: AsyncClient) -> None:
-        """Removes the images that were built. Their steps stay in the daemon's cache."""
+    async def forget(self, client: AsyncClient, *, remove: bool) -> None:
+        """Forgets every image. With `remove`, it removes the built ones, but not their cached steps."""
         names, self._names = self._names.values(), {}
         self._locks.clear()
-        self._checked_platforms.clear()
-        for name in names:
-            await remove_unless_in_use(client, name)
+        self._corrections.clear()
+        for name in names if remove else ():
+            await _remove_unless_in_use(client, name)
+
+    async def remove_leftovers(self, client: AsyncClient) -> None:
+        """Removes the unused images that any process of this caller has built for the framework."""
+        # A caller who may not list images cannot have built any.
+        with suppress(errors.PermissionDenied):
+            prefix = await self._prefix(client)
+            for image in await client.list_images():
+                if image.name.startswith(prefix):
+                    await _remove_unless_in_use(client, image.name)
+
+    async def _try_image(self, client: AsyncClient, service: Service, options: RunOptions) -> RunOptions:
+        """Creates one Run, which pulls a missing image. Returns the options that Docker would add."""
+        try:
+            await client.dry_run(**options)
+        except errors.Error as error:
+            if error.reason == "IMAGE_NOT_FOUND" and not service.must_not_pull:
+                self._show(f"{service.name}: pulling {options.get('image')}")
+            elif error.retry_after is None:
+                raise
+        async with await create_run(client, options) as run:
+            if service.platform:
+                _check_platform(service.platform, (await run.exec(["uname", "-m"])).check().stdout)
+            has_workdir = options.get("workdir") or (await get_image(run)).defaults.workdir
+            return {} if has_workdir or run.info.defaults.workdir != DEFAULT_WORKDIR else {"workdir": "/"}
+
+    async def _prefix(self, client: AsyncClient) -> str:
+        caller = hashlib.sha256((await client.get_host()).caller.encode()).hexdigest()[:8]
+        return f"{self._framework}-{caller}-"
 
     async def _build_once(self, client: AsyncClient, service_name: str, build: Build) -> str:
         key = repr(build)
@@ -71,7 +89,7 @@ class ServiceImages:
                 self._show(f"{service_name}: {event.warning}")
 
         # The name is not the service's `image`, which a build by an admin would replace for every caller.
-        name = f"{self.prefix}{secrets.token_hex(8)}:latest"
+        name = f"{await self._prefix(client)}{secrets.token_hex(8)}:latest"
         try:
             await client.build_image(name, build.context, **(build.options | {"progress": show}))
         except errors.BuildFailed as error:
@@ -80,7 +98,7 @@ class ServiceImages:
         return name
 
 
-async def remove_unless_in_use(client: AsyncClient, name: str) -> None:
+async def _remove_unless_in_use(client: AsyncClient, name: str) -> None:
     try:
         await client.remove_image(name)
     except errors.Error as error:

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,23 +11,24 @@ from sandboxd._arguments import to_seconds, to_size
 from sandboxd._compose.env_file import read_env_file
 from sandboxd._compose.file import ComposeFile
 from sandboxd._compose.service import OPEN_NETWORK_VARIABLE, Build, Healthcheck, SandboxdConfig, Service
-from sandboxd._compose.variables import check_path_variables, interpolate
+from sandboxd._compose.variables import check_path_variables, interpolate, used_names
 
 T = TypeVar("T")
 
 EVERY_PUBLIC_HOST = "*:*"
 
 
-def parse_service(
-    file: ComposeFile, variables: Mapping[str, str], untrusted: Collection[str] = ()
-) -> Service:
-    """Expands `variables` in the file's service, and converts it. `untrusted` names those from a dataset."""
-    keys, build = file.keys, file.keys.get("build")
+def parse_service(file: ComposeFile, untrusted: Mapping[str, str]) -> Service:
+    """Converts the file's service. It sees this process's variables, and a dataset's `untrusted` ones."""
+    keys, build, variables = file.keys, file.keys.get("build"), {**os.environ, **untrusted}
     build_paths = [build.get("context"), build.get("dockerfile")] if isinstance(build, dict) else build
     try:
-        if (file.folder / ".env").is_file():
-            variables = {**read_env_file(file.folder / ".env", variables), **variables}
-        check_path_variables([keys.get("volumes"), keys.get("env_file"), build_paths], variables, untrusted)
+        # That file often holds a user's keys for other programs, so it is read only if it is needed.
+        if used_names(keys) - variables.keys() and (file.folder / ".env").is_file():
+            variables = read_env_file(file.folder / ".env", variables) | variables
+        # The daemon checks a volume against the profile, but this process reads the other paths itself.
+        check_path_variables(keys.get("volumes"), untrusted, must_be_relative=False)
+        check_path_variables([keys.get("env_file"), build_paths], untrusted, must_be_relative=True)
         return _parse(file.service_name, interpolate(keys, variables), file.folder, variables)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{file.description}: services.{file.service_name}: {error}") from error
@@ -50,7 +51,7 @@ def _parse(name: str, service: dict[str, Any], folder: Path, variables: Mapping[
     is_offline, is_local = "network_mode" in service, _parse_bool(service, "x-local")
     if extension.image or extension.snapshot:
         raise ValueError("`x-sandboxd` takes no image and no snapshot beside the service's `image`")
-    if is_offline and (extension.allow or extension.host_ports):
+    if is_offline and (extension.allow or extension.host_ports) and not service.get("build"):
         raise ValueError("`network_mode: none` contradicts the hosts in `x-sandboxd`; leave one out")
     open_network = (EVERY_PUBLIC_HOST,) if _parse_bool(os.environ, OPEN_NETWORK_VARIABLE) else ()
     environment = _read_env_files(service.get("env_file") or [], folder, variables)
@@ -68,7 +69,9 @@ def _parse(name: str, service: dict[str, Any], folder: Path, variables: Mapping[
         "mounts": [_parse_mount(volume, folder) for volume in service.get("volumes") or []],
     }
     options |= extension.to_options()
-    if open_network and not is_offline:
+    if is_offline:
+        options |= {"allow": (), "host_ports": ()}
+    elif open_network:
         options["allow"] = extension.allow + open_network
     # As in Docker, `network_mode` does not apply to the build.
     grants: BuildOptions = {
@@ -136,7 +139,7 @@ def _read_env_files(entries: object, folder: Path, variables: Mapping[str, str])
         keys = entry if isinstance(entry, dict) else {"path": entry}
         if "path" not in keys or keys.keys() - {"path", "required"}:
             raise ValueError(f"`env_file` takes a `path` and `required`, and has {entry!r}")
-        path = _resolve(folder, keys["path"])
+        path = _resolve(folder, str(keys["path"]))
         if path.exists():
             environment |= read_env_file(path, variables)
         elif _parse_bool({"required": True} | keys, "required"):

@@ -1,7 +1,7 @@
 """Substitutes `${NAME}` and its variants in a compose file."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -9,10 +9,17 @@ NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 REFERENCE = re.compile(rf"\$(?:(\$)|({NAME})|\{{({NAME})(?:(:?)([-?+])([^$}}]*))?\}}|\{{)")
 
 
-def check_path_variables(paths: object, variables: Mapping[str, str], untrusted: Collection[str]) -> None:
+def used_names(node: object) -> set[str]:
+    """Returns the names of the variables to which parsed YAML refers."""
+    return {match[2] or match[3] for match in REFERENCE.finditer(str(node)) if match[2] or match[3]}
+
+
+def check_path_variables(paths: object, untrusted: Mapping[str, str], *, must_be_relative: bool) -> None:
     """Rejects a value with which a dataset could move a path out of the folder that the task names."""
-    for name in re.findall(rf"\$\{{?({NAME})", str(paths)):
-        if name in untrusted and (not (value := variables[name]) or ":" in value or ".." in value.split("/")):
+    for name in used_names(paths) & untrusted.keys():
+        value = untrusted[name]
+        is_absolute = value.startswith(("/", "~"))
+        if not value or ":" in value or ".." in value.split("/") or (must_be_relative and is_absolute):
             raise ValueError(f"{name} is part of a path, and cannot be {value!r}")
 
 

@@ -1,6 +1,5 @@
 """Converts a task's sandbox config to a compose service."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,7 +26,7 @@ def read_service(config: SandboxEnvironmentConfigType, metadata: Mapping[str, ob
         METADATA_PREFIX + str(key).replace(" ", "_").upper(): str(value)
         for key, value in (metadata.items() if isinstance(config, str) else ())
     }
-    return parse_service(_read(config), {**os.environ, **variables}, untrusted=variables.keys())
+    return parse_service(_read(config), variables)
 
 
 def _read(config: SandboxEnvironmentConfigType) -> ComposeFile:

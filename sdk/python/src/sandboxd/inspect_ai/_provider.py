@@ -20,11 +20,11 @@ from sandboxd import AsyncClient, AsyncRun, RunOptions, errors
 from sandboxd._aio.tasks import run_shielded
 from sandboxd._compose.caps import GenerousCaps
 from sandboxd._compose.differences import Differences
-from sandboxd._compose.images import ServiceImages, remove_unless_in_use
+from sandboxd._compose.images import ServiceImages
 from sandboxd._compose.service import SandboxdConfig, Service
-from sandboxd._compose.start import start
+from sandboxd._compose.start import create_run, start
 from sandboxd.inspect_ai._config import read_common_service, read_service
-from sandboxd.inspect_ai._report import Report
+from sandboxd.inspect_ai._report import Report, add_to_sample_log
 from sandboxd.inspect_ai._translate import call_with_translated_errors, to_exec_result
 
 Config = SandboxEnvironmentConfigType | None
@@ -33,8 +33,6 @@ log = getLogger(__name__)
 
 TASK_LABEL = "inspect-ai/task"
 MAX_LABEL_BYTES = 256
-# How long a sample waits for capacity before a warning is logged.
-WARN_AFTER_SECONDS = 60
 
 
 @sandboxenv(name="sandboxd")
@@ -43,7 +41,7 @@ class SandboxdEnvironment(SandboxEnvironment):
 
     # The environments that have not been cleaned up yet, each with the config that it was created from.
     _open_environments: ClassVar[dict["SandboxdEnvironment", Config]] = {}
-    _images: ClassVar = ServiceImages("inspect-ai-", print)
+    _images: ClassVar = ServiceImages("inspect-ai", print)
     _caps: ClassVar = GenerousCaps(print)
     _report: ClassVar = Report()
 
@@ -69,7 +67,12 @@ class SandboxdEnvironment(SandboxEnvironment):
         """Checks the config, and builds or pulls its image, before any sample starts."""
         service = read_common_service(config)
         async with AsyncClient() as client:
-            await (cls._prepare(client, service) if service else client.get_host())
+            try:
+                await (cls._prepare(client, service, task_name) if service else client.get_host())
+            except BaseException:
+                # Inspect does not call `task_cleanup` for a task that has failed to start.
+                await run_shielded(cls._forget_prepared(remove_images=True), unwinding=True)
+                raise
 
     @classmethod
     async def sample_init(
@@ -81,11 +84,10 @@ class SandboxdEnvironment(SandboxEnvironment):
         else:
             service = read_service(config, metadata)
         client, run = AsyncClient(), None
-        label = task_name.encode()[:MAX_LABEL_BYTES].decode(errors="ignore")
         try:
             if service:
-                options = await cls._prepare(client, service)
-            run = await _create_run_waiting_for_capacity(client, options | {"labels": {TASK_LABEL: label}})
+                options = await cls._prepare(client, service, task_name)
+            run = await create_run(client, options | {"labels": _labels(task_name)})
             environment = cls(client, run, Differences(is_offline=bool(service and service.is_offline)))
             await environment._keep_alive(options)
             if service:
@@ -103,25 +105,24 @@ class SandboxdEnvironment(SandboxEnvironment):
         """Reports the caps and the denials that a sample has met, and destroys its Run."""
         for environment in (environment.as_type(cls) for environment in environments.values()):
             try:
-                cls._report.add_sample(task_name, await environment._collect_differences())
+                await environment._count_differences()
+                add_to_sample_log(environment._differences)
             finally:
                 await environment._close(destroy=True)
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: Config, cleanup: bool) -> None:
         """Closes the task's remaining environments. With `cleanup`, it removes their Runs and images."""
-        cls._report.flush()
         remaining = [
             environment for environment, own_config in cls._open_environments.items() if own_config == config
         ]
+        await asyncio.gather(*(environment._count_differences() for environment in remaining))
         await asyncio.gather(*(environment._close(destroy=cleanup) for environment in remaining))
+        cls._report.flush()
         if remaining and not cleanup:
             ids = ", ".join(environment.run.id for environment in remaining)
             log.warning("These Runs stay until their ttl, or `inspect sandbox cleanup sandboxd`: %s", ids)
-        if cleanup and not cls._open_environments:
-            cls._caps.clear()
-            async with AsyncClient() as client:
-                await cls._images.remove_all(client)
+        await cls._forget_prepared(remove_images=cleanup)
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
@@ -135,9 +136,8 @@ class SandboxdEnvironment(SandboxEnvironment):
             for run_id in [id] if id else [run.id for run in own_runs]:
                 await (await client.get_run(run_id)).destroy()
                 print(f"Destroyed {run_id}")
-            for image in [] if id else await client.list_images():
-                if image.name.startswith(cls._images.prefix):
-                    await remove_unless_in_use(client, image.name)
+            if not id:
+                await cls._images.remove_leftovers(client)
 
     async def exec(
         self,
@@ -216,20 +216,28 @@ class SandboxdEnvironment(SandboxEnvironment):
         return 0.2
 
     @classmethod
-    async def _prepare(cls, client: AsyncClient, service: Service) -> RunOptions:
+    async def _prepare(cls, client: AsyncClient, service: Service, task_name: str) -> RunOptions:
         """Returns the options for a Run of the service. Only the first call for a service takes long."""
-        return await cls._caps.add_to(client, await cls._images.prepare(client, service))
+        return await cls._caps.add_to(client, await cls._images.prepare(client, service, _labels(task_name)))
+
+    @classmethod
+    async def _forget_prepared(cls, remove_images: bool) -> None:
+        """Makes the next eval build again, in case its files have changed, unless samples still run."""
+        if not cls._open_environments:
+            cls._caps.clear()
+            async with AsyncClient() as client:
+                await cls._images.forget(client, remove=remove_images)
 
     async def _keep_alive(self, options: RunOptions) -> None:
         profile = await self.run.get_profile()
         self._max_timeout = profile.max.timeout.ToTimedelta().total_seconds()
         await self.run.keep_alive(options.get("ttl") or profile.defaults.ttl.ToTimedelta())
 
-    async def _collect_differences(self) -> Differences:
+    async def _count_differences(self) -> None:
         # The Run may have ended, and what its calls have reported is then all that is known.
         with suppress(errors.Error):
             self._differences.add_usage((await self.run.refresh()).usage)
-        return self._differences
+        self._report.count(self.run.info.labels[TASK_LABEL], self._differences)
 
     async def _close(self, destroy: bool) -> None:
         if self in self._open_environments:
@@ -239,14 +247,8 @@ class SandboxdEnvironment(SandboxEnvironment):
             )
 
 
-async def _create_run_waiting_for_capacity(client: AsyncClient, options: RunOptions) -> AsyncRun:
-    try:
-        return await client.create_run(wait=WARN_AFTER_SECONDS, **options)
-    except errors.Error as error:
-        if error.retry_after is None:
-            raise
-        log.warning("A sample waits for room, which --no-sandbox-cleanup would never free: %s", error)
-    return await client.create_run(wait=math.inf, **options)
+def _labels(task_name: str) -> dict[str, str]:
+    return {TASK_LABEL: task_name.encode()[:MAX_LABEL_BYTES].decode(errors="ignore")}
 
 
 async def _destroy_and_close(client: AsyncClient, run: AsyncRun | None) -> None:

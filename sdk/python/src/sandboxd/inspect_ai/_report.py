@@ -20,30 +20,34 @@ class Report:
         self._caps: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._hosts: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    def add_sample(self, task_name: str, differences: Differences) -> None:
-        """Counts a sample, and adds an event to its log. It must be called in that sample's context."""
+    def count(self, task_name: str, differences: Differences) -> None:
         if differences.caps or differences.hosts:
-            caps, hosts = sorted(differences.caps), sorted(differences.hosts)
-            transcript().info({"caps_reached": [*caps], "hosts_denied": [*hosts]}, source="sandboxd")
-            self._caps[task_name].update(caps)
-            self._hosts[task_name].update(hosts)
+            self._caps[task_name].update(sorted(differences.caps))
+            self._hosts[task_name].update(sorted(differences.hosts))
 
     def flush(self) -> None:
         """Logs a warning for each task that has something to report, and forgets those tasks."""
         for task_name, caps in self._caps.items():
-            lines = [f"The task {task_name} may have scored lower than it would with Docker."]
+            lines = [f"The task {task_name} met limits that can lower its score."]
             if caps:
                 lines.append(
-                    f"Caps reached, by number of samples: {_list(caps)}. Raise them in `x-sandboxd`."
+                    f"Caps reached, by number of samples: {_list(caps)}. The sandbox's config can raise them."
                 )
             if hosts := self._hosts[task_name]:
                 lines.append(
-                    f"Hosts denied, by number of samples: {_list(hosts)}. Add them to `x-sandboxd.allow`, "
-                    f"or set {OPEN_NETWORK_VARIABLE}=1."
+                    f"Hosts denied, by number of samples: {_list(hosts)}. Add them to `allow`. For "
+                    f"a compose file, you can also set {OPEN_NETWORK_VARIABLE}=1."
                 )
             log.warning(" ".join(lines))
         self._caps.clear()
         self._hosts.clear()
+
+
+def add_to_sample_log(differences: Differences) -> None:
+    """Adds an event to the log of the current sample, if there is anything to report."""
+    if differences.caps or differences.hosts:
+        caps, hosts = sorted(differences.caps), sorted(differences.hosts)
+        transcript().info({"caps_reached": [*caps], "hosts_denied": [*hosts]}, source="sandboxd")
 
 
 def _list(counts: Counter[str]) -> str:
