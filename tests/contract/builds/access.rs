@@ -62,13 +62,13 @@ async fn making_an_image_needs_allow_build_and_allow_root() {
 #[tokio::test]
 async fn a_tenants_image_is_found_first_by_that_tenant_and_by_nobody_else() {
     let daemon =
-        daemon_with_base(&format!("{TENANTS}profiles.default.max.images = ['shell', 'tools']")).await;
+        daemon_with_base(&format!("{TENANTS}profiles.default.max.images = ['shell', 'toolbox']")).await;
     let [admin, alice, bob, carol] = [0, ALICE, BOB, CAROL].map(|uid| daemon.client_as(uid));
-    assert_eq!(marked("tools", "shared").run(&admin).await.success().tenant, "");
-    for (name, text) in [("tools", "acme"), ("private:1", "private")] {
+    assert_eq!(marked("toolbox", "shared").run(&admin).await.success().tenant, "");
+    for (name, text) in [("toolbox", "acme"), ("private:1", "private")] {
         assert_eq!(marked(name, text).run(&alice).await.success().tenant, "acme");
     }
-    assert_eq!([origin(&bob, "tools").await, origin(&carol, "tools").await], ["acme", "shared"]);
+    assert_eq!([origin(&bob, "toolbox").await, origin(&carol, "toolbox").await], ["acme", "shared"]);
 
     let run = bob.create(request_for_image("private:1")).await.unwrap();
     run.snapshot("saved").await.unwrap();
@@ -80,17 +80,17 @@ async fn a_tenants_image_is_found_first_by_that_tenant_and_by_nobody_else() {
     assert_denied(carol.create(request_for_image("private:1")).await, "ABOVE_PROFILE_MAX");
     assert_denied(Build::new("FROM private:1").run(&carol).await.result, "ABOVE_PROFILE_MAX");
 
-    assert_eq!(list(&bob).await.unwrap(), ["acme/committed:latest", "acme/private:1", "acme/tools:latest"]);
+    assert_eq!(list(&bob).await.unwrap(), ["acme/committed:latest", "acme/private:1", "acme/toolbox:latest"]);
     assert!(list(&carol).await.unwrap().is_empty() && list(&admin).await.unwrap().len() == 5);
-    assert!(!export(&bob, "tools").await.unwrap().is_empty());
-    for name in ["private:1", "tools"] {
+    assert!(!export(&bob, "toolbox").await.unwrap().is_empty());
+    for name in ["private:1", "toolbox"] {
         let status = assert_refused(export(&carol, name).await, Code::NotFound, "IMAGE_NOT_FOUND");
         assert!(!status.message().contains("committed") && !status.message().contains("shell"), "{status}");
         assert_refused(delete(&carol, name, "").await, Code::NotFound, "IMAGE_NOT_FOUND");
     }
-    assert_denied(delete(&carol, "tools", "acme").await, "ADMIN_ONLY");
-    delete(&admin, "tools", "acme").await.unwrap();
-    assert_eq!(origin(&alice, "tools").await, "shared");
+    assert_denied(delete(&carol, "toolbox", "acme").await, "ADMIN_ONLY");
+    delete(&admin, "toolbox", "acme").await.unwrap();
+    assert_eq!(origin(&alice, "toolbox").await, "shared");
 }
 
 #[tokio::test]
