@@ -134,6 +134,10 @@ def test_a_build_can_depend_on_the_sample_and_leaves_the_name_in_image_alone(sta
     [
         ('build: {dockerfile_inline: "FROM example.com/tiny:1\\nRUN echo why; exit 3"}', "why"),
         ("platform: linux/s390x, build: {dockerfile_inline: 'FROM example.com/tiny:1'}", "emulates no other"),
+        (
+            'build: {dockerfile_inline: "FROM example.com/tiny:1\\nRUN busybox nc example.com 80"}',
+            "x-sandboxd",
+        ),
         ("privileged: true", "services.default.privileged"),
     ],
 )

@@ -93,7 +93,11 @@ class ServiceImages:
         try:
             await client.build_image(name, build.context, **(build.options | {"progress": show}))
         except errors.BuildFailed as error:
-            error.add_note(f"If the step needs the network, set {OPEN_NETWORK_VARIABLE}=1.")
+            if "--allow" in str(error):
+                error.add_note(
+                    "Here, list the host under `x-sandboxd.allow` in a compose file, or set "
+                    f"{OPEN_NETWORK_VARIABLE}=1 to allow every public host."
+                )
             raise
         return name
 

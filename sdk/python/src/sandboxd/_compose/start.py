@@ -62,5 +62,8 @@ async def _wait_until_healthy(run: AsyncRun, name: str, check: Healthcheck) -> N
             return
         if is_last:
             output = (result.stdout + result.stderr)[-500:]
-            raise ValueError(f"the service {name} is unhealthy: {result.message} Its check said {output!r}")
+            raise ValueError(
+                f"the service {name} is unhealthy: its healthcheck has failed {failures} times, last with "
+                f"status {result.status} and the output {output!r}"
+            )
         await asyncio.sleep(min(check.interval, failures * POLL_STEP_SECONDS))

@@ -28,15 +28,16 @@ class Report:
     def flush(self) -> None:
         """Logs a warning for each task that has something to report, and forgets those tasks."""
         for task_name, caps in self._caps.items():
-            lines = [f"The task {task_name} met limits that can lower its score."]
+            lines = [f"The task {task_name} ran into limits that can lower its score."]
             if caps:
                 lines.append(
-                    f"Caps reached, by number of samples: {_list(caps)}. The sandbox's config can raise them."
+                    f"Caps reached, by number of samples: {_list(caps)}. Raise them with keys such as "
+                    "`mem_limit`, or under `x-sandboxd`."
                 )
             if hosts := self._hosts[task_name]:
                 lines.append(
-                    f"Hosts denied, by number of samples: {_list(hosts)}. Add them to `allow`. For "
-                    f"a compose file, you can also set {OPEN_NETWORK_VARIABLE}=1."
+                    f"Hosts denied, by number of samples: {_list(hosts)}. Add them to `x-sandboxd.allow`. "
+                    f"For a compose file, you can also set {OPEN_NETWORK_VARIABLE}=1."
                 )
             log.warning(" ".join(lines))
         self._caps.clear()
