@@ -145,17 +145,17 @@ async fn a_single_word_in_from_is_pulled_with_the_tag_latest_if_the_profile_gran
     let workspace = ImageWorkspace::create();
     let _registry = workspace.mock_registry("image(shell())");
     let daemon = Daemon::with_config(&format!(
-        "{TENANTS}profiles.default.max.images = ['tools:*']\nregistries.'docker.io'.mirrors = ['{REGISTRY}']"
+        "{TENANTS}profiles.default.max.images = ['toolbox:*']\nregistries.'docker.io'.mirrors = ['{REGISTRY}']"
     ));
     let alice = daemon.client_as(ALICE);
-    Build::new("FROM tools").run(&alice).await.success();
+    Build::new("FROM toolbox").run(&alice).await.success();
     let requests = workspace.requests();
-    assert!(requests.contains("/v2/library/tools/manifests/latest"), "{requests}");
-    Build::new("FROM tools").run(&alice).await.success();
+    assert!(requests.contains("/v2/library/toolbox/manifests/latest"), "{requests}");
+    Build::new("FROM toolbox").run(&alice).await.success();
 
-    let status = assert_denied(Build::new("FROM tool").run(&alice).await.result, "ABOVE_PROFILE_MAX");
+    let status = assert_denied(Build::new("FROM toolbo").run(&alice).await.result, "ABOVE_PROFILE_MAX");
     let (_, usable) = status.message().split_once("that you can use").unwrap();
-    assert!(usable.contains("tools:latest") && !usable.contains("host"), "{status}");
+    assert!(usable.contains("toolbox:latest") && !usable.contains("host"), "{status}");
     assert_eq!(workspace.requests(), requests);
 }
 

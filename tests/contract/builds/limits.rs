@@ -8,8 +8,8 @@ use super::*;
 async fn a_step_gets_generous_caps_and_nothing_else_of_its_profile() {
     let dir = scratch_dir();
     let profile = format!(
-        "limits.memory = '2G'\n[profiles.default]\nuser = 'app'\nworkdir = '/tmp'\nenv.LEAK = 'yes'\n\
-         mounts = ['{}:/mounted']\nmax = {{ cpus = 1, disk = '2G' }}",
+        "limits.memory = '1536M'\n[profiles.default]\nuser = 'app'\nworkdir = '/tmp'\nenv.LEAK = 'yes'\n\
+         mounts = ['{}:/mounted']\nmax = {{ cpus = 1, memory = '1536M', disk = '2G' }}",
         dir.path().display()
     );
     let daemon = daemon_with_base(&profile).await;
@@ -22,7 +22,7 @@ async fn a_step_gets_generous_caps_and_nothing_else_of_its_profile() {
     let run = client.list().await.remove(0);
     let caps = Caps {
         cpus: Some(1.0),
-        memory_bytes: Some(1024 * MIB),
+        memory_bytes: Some(768 * MIB),
         disk_bytes: Some(2048 * MIB),
         pids: Some(4096),
     };
