@@ -49,7 +49,8 @@ class GenerousCaps:
             }
             if smaller == caps:
                 # Smaller caps do not help. Creating the Run will wait for room, or say what is wrong.
-                return cast(RunOptions, generous | {key: caps[key] for key in caps.keys() & {"cpus"}})
+                # Waiting never adds CPUs, so that cap stays reduced.
+                return cast(RunOptions, generous | ({"cpus": caps["cpus"]} if "cpus" in caps else {}))
             caps = smaller
         if caps != generous:
             self._show(f"There is no room for larger caps, so a service without limits gets {caps}.")

@@ -21,12 +21,12 @@ class Differences:
     caps: set[str] = field(default_factory=set)
     hosts: set[str] = field(default_factory=set)
 
-    def add_result(self, result: Result, *, has_profiles_timeout: bool) -> None:
-        """Records a call. `has_profiles_timeout` says that the profile has shortened its timeout."""
+    def add_result(self, result: Result, *, is_timeout_capped: bool) -> None:
+        """Records a call. `is_timeout_capped` says that the profile has shortened its timeout."""
         self.caps.update(CAP_IN_MESSAGE.findall(result.message))
         if result.ending is Ending.OUT_OF_MEMORY:
             self.caps.add("memory")
-        if result.ending is Ending.TIMED_OUT and has_profiles_timeout:
+        if result.ending is Ending.TIMED_OUT and is_timeout_capped:
             self.caps.add("timeout")
         self._add_denials(result.call.result.denials)
 

@@ -25,7 +25,7 @@ class ServiceImages:
         # Builds are told apart by their `repr`, which has all of their settings.
         self._names: dict[str, str] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._corrections: dict[tuple[object, ...], RunOptions] = {}
+        self._extra_options: dict[tuple[object, ...], RunOptions] = {}
 
     async def prepare(self, client: AsyncClient, service: Service, labels: Mapping[str, str]) -> RunOptions:
         """Makes sure that the daemon has the service's image, and returns the options for a Run of it."""
@@ -33,15 +33,15 @@ class ServiceImages:
         if service.build:
             options["image"] = await self._build_once(client, service.name, service.build)
         key = (service.platform, *(options.get(name) for name in ["image", "profile", "workdir"]))
-        if key not in self._corrections:
-            self._corrections[key] = await self._try_image(client, service, options)
-        return options | self._corrections[key]
+        if key not in self._extra_options:
+            self._extra_options[key] = await self._try_image(client, service, options)
+        return options | self._extra_options[key]
 
     async def forget(self, client: AsyncClient, *, remove: bool) -> None:
         """Forgets every image. With `remove`, it removes the built ones, but not their cached steps."""
         names, self._names = self._names.values(), {}
         self._locks.clear()
-        self._corrections.clear()
+        self._extra_options.clear()
         for name in names if remove else ():
             await _remove_unless_in_use(client, name)
 
@@ -55,7 +55,7 @@ class ServiceImages:
                     await _remove_unless_in_use(client, image.name)
 
     async def _try_image(self, client: AsyncClient, service: Service, options: RunOptions) -> RunOptions:
-        """Creates one Run, which pulls a missing image. Returns the options that Docker would add."""
+        """Creates one Run, which pulls a missing image. Returns Docker's working directory, if it differs."""
         try:
             await client.dry_run(**options)
         except errors.Error as error:
@@ -95,7 +95,7 @@ class ServiceImages:
         except errors.BuildFailed as error:
             if "--allow" in str(error):
                 error.add_note(
-                    "Here, list the host under `x-sandboxd.allow` in a compose file, or set "
+                    "In an eval, list the host under `x-sandboxd.allow` in a compose file, or set "
                     f"{OPEN_NETWORK_VARIABLE}=1 to allow every public host."
                 )
             raise

@@ -169,7 +169,7 @@ class SandboxdEnvironment(SandboxEnvironment):
             if error.field.startswith("command.argv") or error.reason == "MESSAGE_TOO_LARGE":
                 return ExecResult(False, 126, "", f"sandboxd: {error}\n")
             raise
-        self._differences.add_result(result, has_profiles_timeout=seconds != timeout)
+        self._differences.add_result(result, is_timeout_capped=seconds != timeout)
         return to_exec_result(result, user)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
