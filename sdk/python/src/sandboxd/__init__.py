@@ -16,7 +16,16 @@ from sandboxd._aio.mcp import AsyncMcpSession, Tool, ToolEnding, ToolResult
 from sandboxd._aio.run import AsyncRun
 from sandboxd._blocking import Call, Client, Files, Forward, McpSession, Run
 from sandboxd._keys import stable_key, step
-from sandboxd._options import BuildOptions, CallOptions, ClientOptions, Mount, RunOptions, Secret
+from sandboxd._options import (
+    BuildOptions,
+    CallOptions,
+    ClientOptions,
+    Mount,
+    RunOptions,
+    Secret,
+    Tmpfs,
+    Volume,
+)
 from sandboxd._results import Chunk, Ending, Output, Result
 from sandboxd.errors import Error
 
@@ -44,9 +53,11 @@ __all__ = [
     "Run",
     "RunOptions",
     "Secret",
+    "Tmpfs",
     "Tool",
     "ToolEnding",
     "ToolResult",
+    "Volume",
     "errors",
     "stable_key",
     "step",

@@ -27,6 +27,32 @@ class Mount:
 
 
 @dataclass(frozen=True)
+class Tmpfs:
+    """A folder of a Run that is kept in memory. Its files count against the Run's memory cap.
+
+    `size` defaults to that cap, and `mode` to 0o1777.
+    """
+
+    target: RunPath
+    size: Size | None = None
+    mode: int | None = None
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A disk that several of your jails can share.
+
+    It is made when the first Run names it, with a copy of what that Run's image has at `target`, and is
+    deleted when the last such Run ends. `size` defaults to the Run's disk cap, and must be the same for all.
+    """
+
+    name: str
+    target: RunPath
+    read_only: bool = False
+    size: Size | None = None
+
+
+@dataclass(frozen=True)
 class Secret:
     """A credential that a Run can use without seeing it.
 
@@ -95,6 +121,22 @@ class RunOptions(TypedDict, total=False):
     fallback_user: str | None
     """The user to run as if neither `user`, the profile nor the image names one."""
     workdir: RunPath | None
+    networks: str | Sequence[str] | Mapping[str, Sequence[str]] | None
+    """The private networks to join: a name, a list of names, or a dict from each name to a list of aliases.
+
+    The members of a network reach each other by their names and aliases. Joining gives no egress.
+    """
+    hostname: str | None
+    """The Run's hostname. The default is its id."""
+    extra_hosts: Mapping[str, str] | None
+    """IP addresses to add to the Run's /etc/hosts, by host name. They grant no egress."""
+    tmpfs: Sequence[Tmpfs | RunPath]
+    """The folders to keep in memory. Each is a `Tmpfs` or a path."""
+    volumes: Sequence[Volume]
+    ulimits: Mapping[str, int | tuple[int, int]] | None
+    """Limits for each process, such as {"nofile": 1024}. A pair is the soft and the hard limit. -1 is none."""
+    pause_at_deadline: bool
+    """Whether the Run is paused at its deadline, with the deadline stopped, instead of being destroyed."""
     key: str | None
     """An idempotency key of your own. It lasts for as long as the operator retains keys."""
 
@@ -158,5 +200,7 @@ class CallOptions(TypedDict, total=False):
     """Whether the command's background processes are killed when its first process exits."""
     kept_output: Size | None
     """How much of each stream the Run keeps for later readers."""
+    labels: Mapping[str, str] | None
+    """Labels that the call's record keeps."""
     key: str | None
     """An idempotency key of your own. A repeat with the same key gets the first result. See `stable_key`."""

@@ -11,6 +11,7 @@ from sandboxd._arguments import (
     to_duration,
     to_flag,
     to_int32,
+    to_integer,
     to_list,
     to_local_path,
     to_mapping,
@@ -22,7 +23,7 @@ from sandboxd._arguments import (
     to_text,
     wrong_type,
 )
-from sandboxd._options import BuildOptions, CallOptions, Mount, RunOptions, Secret
+from sandboxd._options import BuildOptions, CallOptions, Mount, RunOptions, Secret, Tmpfs, Volume
 
 BACKENDS = {"jail": v1.BACKEND_JAIL, "microvm": v1.BACKEND_MICROVM}
 MOUNT_MODES = ("ro", "rw", "rw,commit")
@@ -55,6 +56,13 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
         fallback_user=_text(options, "fallback_user"),
         egress=_to_egress(options),
         secrets=to_list(_to_secret, "secrets", options.get("secrets"), is_secret=True),
+        networks=_to_networks(options.get("networks")),
+        hostname=_text(options, "hostname"),
+        extra_hosts=to_mapping("extra_hosts", options.get("extra_hosts")),
+        tmpfs=to_list(_to_tmpfs, "tmpfs", options.get("tmpfs")),
+        volumes=to_list(_to_volume, "volumes", options.get("volumes")),
+        ulimits=optional(_to_ulimits, "ulimits", options.get("ulimits")),
+        pause_at_deadline=to_flag("pause_at_deadline", options.get("pause_at_deadline")),
     )
 
 
@@ -99,6 +107,7 @@ def to_command(command: object, options: CallOptions) -> v1.Command:
         terminal=optional(_to_terminal_size, "terminal", options.get("terminal")),
         kill_background=to_flag("kill_background", options.get("kill_background")),
         kept_output_bytes=optional(to_size, "kept_output", options.get("kept_output")),
+        labels=to_mapping("labels", options.get("labels")),
     )
 
 
@@ -128,6 +137,58 @@ def _to_egress(options: Mapping[str, object]) -> v1.Egress:
         allow=to_list(to_text, "allow", options.get("allow")),
         host_ports=to_list(to_port, "host_ports", options.get("host_ports")),
     )
+
+
+def _to_networks(networks: object) -> list[v1.NetworkMembership]:
+    if isinstance(networks, Mapping):
+        return [
+            v1.NetworkMembership(
+                name=to_text("a key of networks", name),
+                aliases=to_list(to_text, f"networks[{name!r}]", aliases),
+            )
+            for name, aliases in networks.items()
+        ]
+    names = to_list(to_text, "networks", [networks] if isinstance(networks, str) else networks)
+    return [v1.NetworkMembership(name=name) for name in names]
+
+
+def _to_tmpfs(name: str, tmpfs: object) -> v1.Tmpfs:
+    if isinstance(tmpfs, str | os.PathLike):
+        tmpfs = Tmpfs(tmpfs)
+        if ":" in os.fspath(tmpfs.target):
+            raise ValueError(f"{name}: a path cannot carry options; write Tmpfs(target, size=..., mode=...)")
+    elif not isinstance(tmpfs, Tmpfs):
+        raise wrong_type(name, "a Tmpfs or a path", tmpfs)
+    return v1.Tmpfs(
+        target=to_run_path(f"{name}.target", tmpfs.target),
+        size_bytes=optional(to_size, f"{name}.size", tmpfs.size),
+        mode=optional(to_int32, f"{name}.mode", tmpfs.mode),
+    )
+
+
+def _to_volume(name: str, volume: object) -> v1.Volume:
+    if not isinstance(volume, Volume):
+        raise wrong_type(name, "a Volume", volume)
+    return v1.Volume(
+        name=to_text(f"{name}.name", volume.name),
+        target=to_run_path(f"{name}.target", volume.target),
+        read_only=to_flag(f"{name}.read_only", volume.read_only),
+        size_bytes=optional(to_size, f"{name}.size", volume.size),
+    )
+
+
+def _to_ulimits(name: str, ulimits: object) -> list[v1.Ulimit]:
+    if not isinstance(ulimits, Mapping):
+        raise wrong_type(name, "a dict", ulimits)
+    messages = []
+    for key, value in ulimits.items():
+        pair = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+        soft, hard = (
+            to_integer(f"{name}[{key!r}]", limit, expected="an int, or a pair of a soft and a hard limit")
+            for limit in pair
+        )
+        messages.append(v1.Ulimit(name=to_text(f"a key of {name}", key), soft=soft, hard=hard))
+    return messages
 
 
 def _to_argv(command: object) -> list[str]:

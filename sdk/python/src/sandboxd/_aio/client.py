@@ -219,8 +219,7 @@ class AsyncClient(Resource):
 
     async def list_profiles(self) -> list[v1.Profile]:
         """Lists the profiles that you may use, with their defaults and the most that can be requested."""
-        method = self._connection.stubs.host.ListProfiles
-        return await self._connection.list_all(method, v1.ListProfilesRequest(), lambda page: page.profiles)
+        return await self._connection.list_profiles()
 
     async def get_host(self) -> v1.GetHostResponse:
         """Returns information about the daemon, such as its version and the caller that it sees you as."""

@@ -84,6 +84,7 @@ class Stubs:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self.channel = channel
         self.calls = v1.CallServiceStub(channel)
+        self.code = v1.CodeServiceStub(channel)
         self.files = v1.FileServiceStub(channel)
         self.host = v1.HostServiceStub(channel)
         self.images = v1.ImageServiceStub(channel)
@@ -282,6 +283,11 @@ class Connection:
             if not page.next_page_token:
                 return items
             request.page_token = page.next_page_token
+
+    async def list_profiles(self) -> list[v1.Profile]:
+        """Lists the caller's profiles, which both a client and its Runs need."""
+        method = self.stubs.host.ListProfiles
+        return await self.list_all(method, v1.ListProfilesRequest(), lambda page: page.profiles)
 
     def spawn_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs `work` in a background task, which is canceled when the connection closes."""

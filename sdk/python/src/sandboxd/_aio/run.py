@@ -83,9 +83,9 @@ class AsyncRun(Resource):
             (await self._connection.send(self._connection.stubs.calls.GetCall, request)).call,
         )
 
-    async def list_calls(self) -> list[v1.Call]:
-        """Lists the Run's calls, oldest first."""
-        request = v1.ListCallsRequest(run_id=self.id)
+    async def list_calls(self, *, running_only: bool = False) -> list[v1.Call]:
+        """Lists the Run's calls, oldest first. `running_only` leaves out those that have ended."""
+        request = v1.ListCallsRequest(run_id=self.id, running_only=to_flag("running_only", running_only))
         return await self._connection.list_all(
             self._connection.stubs.calls.ListCalls, request, lambda page: page.calls
         )
@@ -168,13 +168,14 @@ class AsyncRun(Resource):
         request = v1.CommitImageRequest(run_id=self.id, name=to_text("name", name))
         return (await self._connection.send_once(self._connection.stubs.images.CommitImage, request)).image
 
-    async def pause(self) -> None:
-        """Freezes every process of the Run. Its deadline and the timeouts of its calls keep running."""
-        self.info = (
-            await self._connection.send(
-                self._connection.stubs.runs.PauseRun, v1.PauseRunRequest(run_id=self.id)
-            )
-        ).run
+    async def pause(self, *, stop_deadline: bool = False) -> None:
+        """Freezes every process of the Run. The timeouts of its calls keep running.
+
+        So does its deadline, unless you set `stop_deadline`. The Run can then stay paused for its profile's
+        `max.pause`.
+        """
+        request = v1.PauseRunRequest(run_id=self.id, stop_deadline=to_flag("stop_deadline", stop_deadline))
+        self.info = (await self._connection.send(self._connection.stubs.runs.PauseRun, request)).run
 
     async def resume(self) -> None:
         """Lets the processes of a paused Run continue."""
@@ -193,10 +194,7 @@ class AsyncRun(Resource):
 
     async def get_profile(self) -> v1.Profile:
         """Returns the current settings of the Run's profile, including the most that can be requested."""
-        method = self._connection.stubs.host.ListProfiles
-        for profile in await self._connection.list_all(
-            method, v1.ListProfilesRequest(), lambda page: page.profiles
-        ):
+        for profile in await self._connection.list_profiles():
             if profile.name == self.info.profile:
                 return profile
         raise errors.NotFound(f"the profile {self.info.profile!r} has been removed")
@@ -213,7 +211,7 @@ class AsyncRun(Resource):
         ).image
 
     async def extend(self, ttl: Seconds) -> None:
-        """Sets the Run's deadline to `ttl` from now."""
+        """Sets the Run's deadline to `ttl` from now, or from when it is resumed if the deadline is stopped."""
         request = v1.ExtendRunRequest(run_id=self.id, ttl=to_duration("ttl", ttl))
         self.info = (await self._connection.send(self._connection.stubs.runs.ExtendRun, request)).run
 
