@@ -3,23 +3,27 @@
     with sandboxd.Client() as client, client.create_run() as run:
         print(run.exec(["python3", "-c", "print(6*7)"]).stdout)
 
-`Client`, `Run`, `Call`, `Files`, `Forward` and `McpSession` block. Each has an asyncio version whose name
-begins with `Async`.
+`Client`, `Run`, `Call`, `CodeContexts`, `Files`, `Watch`, `Forward` and `McpSession` block. Each has an
+asyncio version whose name begins with `Async`.
 """
 
 from sandboxd import errors, v1
 from sandboxd._aio.call import AsyncCall
 from sandboxd._aio.client import AsyncClient
+from sandboxd._aio.code import AsyncCodeContexts
 from sandboxd._aio.files import AsyncFiles
 from sandboxd._aio.forward import AsyncForward
 from sandboxd._aio.mcp import AsyncMcpSession, Tool, ToolEnding, ToolResult
 from sandboxd._aio.run import AsyncRun
-from sandboxd._blocking import Call, Client, Files, Forward, McpSession, Run
+from sandboxd._aio.watch import AsyncWatch
+from sandboxd._blocking import Call, Client, CodeContexts, Files, Forward, McpSession, Run, Watch
+from sandboxd._execution import CodeError, CodeResult, Execution
 from sandboxd._keys import stable_key, step
 from sandboxd._options import (
     BuildOptions,
     CallOptions,
     ClientOptions,
+    CodeOptions,
     Mount,
     RunOptions,
     Secret,
@@ -32,18 +36,25 @@ from sandboxd.errors import Error
 __all__ = [
     "AsyncCall",
     "AsyncClient",
+    "AsyncCodeContexts",
     "AsyncFiles",
     "AsyncForward",
     "AsyncMcpSession",
     "AsyncRun",
+    "AsyncWatch",
     "BuildOptions",
     "Call",
     "CallOptions",
     "Chunk",
     "Client",
     "ClientOptions",
+    "CodeContexts",
+    "CodeError",
+    "CodeOptions",
+    "CodeResult",
     "Ending",
     "Error",
+    "Execution",
     "Files",
     "Forward",
     "McpSession",
@@ -58,6 +69,7 @@ __all__ = [
     "ToolEnding",
     "ToolResult",
     "Volume",
+    "Watch",
     "errors",
     "stable_key",
     "step",

@@ -11,11 +11,13 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 from sandboxd import v1
 from sandboxd._aio.call import AsyncCall
 from sandboxd._aio.client import AsyncClient
+from sandboxd._aio.code import AsyncCodeContexts
 from sandboxd._aio.files import AsyncFiles
 from sandboxd._aio.forward import AsyncForward
 from sandboxd._aio.mcp import AsyncMcpSession
 from sandboxd._aio.run import AsyncRun
 from sandboxd._aio.tasks import Resource
+from sandboxd._aio.watch import AsyncWatch
 from sandboxd._loop_thread import run_blocking
 from sandboxd._options import ClientOptions
 from sandboxd._results import Chunk
@@ -76,7 +78,7 @@ class Call(BlockingResource[AsyncCall]):
 
     def __init__(self, inner: AsyncCall) -> None:
         super().__init__(inner)
-        self.id, self.replayed = inner.id, inner.replayed
+        self.id, self.pid, self.labels, self.replayed = inner.id, inner.pid, inner.labels, inner.replayed
 
     @property
     def info(self) -> v1.Call:
@@ -97,6 +99,26 @@ class Call(BlockingResource[AsyncCall]):
     cancel = blocking(AsyncCall.cancel)
 
 
+class CodeContexts(Blocking[AsyncCodeContexts]):
+    __doc__ = AsyncCodeContexts.__doc__
+
+    create = blocking(AsyncCodeContexts.create)
+    list = blocking(AsyncCodeContexts.list)
+    restart = blocking(AsyncCodeContexts.restart)
+    delete = blocking(AsyncCodeContexts.delete)
+
+
+class Watch(BlockingResource[AsyncWatch]):
+    __doc__ = AsyncWatch.__doc__
+
+    def __iter__(self) -> Iterator[v1.FileEvent]:
+        while (event := self.get()) is not None:
+            yield event
+
+    get = blocking(AsyncWatch.get)
+    close = blocking(AsyncWatch.close)
+
+
 class Files(Blocking[AsyncFiles]):
     __doc__ = AsyncFiles.__doc__
 
@@ -108,6 +130,8 @@ class Files(Blocking[AsyncFiles]):
     list_dir = blocking(AsyncFiles.list_dir)
     make_dir = blocking(AsyncFiles.make_dir)
     remove = blocking(AsyncFiles.remove)
+    rename = blocking(AsyncFiles.rename)
+    watch = blocking_wrapped(Watch, AsyncFiles.watch, undo=AsyncWatch.close)
     upload = blocking(AsyncFiles.upload)
     download = blocking(AsyncFiles.download)
 
@@ -142,7 +166,11 @@ class Run(BlockingResource[AsyncRun]):
 
     def __init__(self, inner: AsyncRun) -> None:
         super().__init__(inner)
-        self.id, self.files = inner.id, Files(inner.files)
+        self.id, self.files, self.code_contexts = (
+            inner.id,
+            Files(inner.files),
+            CodeContexts(inner.code_contexts),
+        )
 
     @property
     def info(self) -> v1.Run:
@@ -152,6 +180,7 @@ class Run(BlockingResource[AsyncRun]):
     exec = blocking(AsyncRun.exec)
     stream = blocking_wrapped(Call, AsyncRun.stream)
     start = blocking_wrapped(Call, AsyncRun.start)
+    run_code = blocking(AsyncRun.run_code)
     get_call = blocking_wrapped(Call, AsyncRun.get_call)
     list_calls = blocking(AsyncRun.list_calls)
     dry_run = blocking(AsyncRun.dry_run)
@@ -159,6 +188,7 @@ class Run(BlockingResource[AsyncRun]):
     allow = blocking(AsyncRun.allow)
     revoke = blocking(AsyncRun.revoke)
     revoke_all = blocking(AsyncRun.revoke_all)
+    set_egress = blocking(AsyncRun.set_egress)
     update_secret = blocking(AsyncRun.update_secret)
     snapshot = blocking(AsyncRun.snapshot)
     commit = blocking(AsyncRun.commit)

@@ -63,7 +63,7 @@ def run_blocking(work: Awaitable[T], undo: Callable[[T], Awaitable[object]] | No
     if asyncio._get_running_loop() is _get_loop():
         if inspect.iscoroutine(work):
             work.close()
-        raise RuntimeError("a `progress` callback cannot call a blocking method, which would wait forever")
+        raise RuntimeError("a callback cannot call a blocking method, which would wait forever")
     background = _BackgroundTask(work)
     try:
         task = background.finished.result()

@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 
 from sandboxd import v1
 from sandboxd._arguments import LocalPath, Port, RunPath, Seconds, Size
+from sandboxd._execution import CodeResult
 
 Command = RunPath | Sequence[RunPath]
 """A script for `/bin/sh -c` as a str, a list of a program and its arguments, or the `Path` of a program."""
@@ -134,7 +135,7 @@ class RunOptions(TypedDict, total=False):
     """The folders to keep in memory. Each is a `Tmpfs` or a path."""
     volumes: Sequence[Volume]
     ulimits: Mapping[str, int | tuple[int, int]] | None
-    """Limits for each process, such as {"nofile": 1024}. A pair is the soft and the hard limit. -1 is none."""
+    """Limits for each process, such as {"nofile": 1024}. A pair is (soft, hard), and -1 is no limit."""
     pause_at_deadline: bool
     """Whether the Run is paused at its deadline, with the deadline stopped, instead of being destroyed."""
     key: str | None
@@ -169,6 +170,27 @@ class BuildOptions(TypedDict, total=False):
     """The hosts that a step may connect to, and from which ADD may download."""
     host_ports: Sequence[Port]
     secrets: Sequence[str | Secret]
+
+
+class CodeOptions(TypedDict, total=False):
+    """The keyword arguments of `Run.run_code`.
+
+    The callbacks get everything as it arrives, whatever `max_output` is. They run on the client's event loop,
+    so they must not block, but they may be async. An exception from one interrupts the code.
+    """
+
+    context: v1.CodeContext | str | None
+    """The context to run in, or its id. The default is the Run's default context for `language`."""
+    language: str | None
+    """The default is Python. Any other language needs its kernel in the image."""
+    env: Mapping[str, RunPath] | None
+    """Environment variables that are set while this code runs."""
+    timeout: Seconds | None
+    max_output: Size | None
+    """How much the execution keeps of each of stdout, stderr and the results. The default is 10 MiB."""
+    on_stdout: Callable[[str], object] | None
+    on_stderr: Callable[[str], object] | None
+    on_result: Callable[[CodeResult], object] | None
 
 
 class CallOptions(TypedDict, total=False):

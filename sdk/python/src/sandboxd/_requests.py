@@ -23,7 +23,7 @@ from sandboxd._arguments import (
     to_text,
     wrong_type,
 )
-from sandboxd._options import BuildOptions, CallOptions, Mount, RunOptions, Secret, Tmpfs, Volume
+from sandboxd._options import BuildOptions, CallOptions, CodeOptions, Mount, RunOptions, Secret, Tmpfs, Volume
 
 BACKENDS = {"jail": v1.BACKEND_JAIL, "microvm": v1.BACKEND_MICROVM}
 MOUNT_MODES = ("ro", "rw", "rw,commit")
@@ -69,8 +69,7 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
 def to_build_start(name: object, options: BuildOptions) -> v1.BuildImageRequest.Start:
     """Builds the first message of a build, without the Dockerfile."""
     reject_unknown_options(options, BuildOptions.__annotations__)
-    if (progress := options.get("progress")) is not None and not callable(progress):
-        raise wrong_type("progress", "a function", progress)
+    _check_callbacks(options, "progress")
     return v1.BuildImageRequest.Start(
         name=to_text("name", name),
         build_args=to_mapping("build_args", options.get("build_args")),
@@ -109,6 +108,31 @@ def to_command(command: object, options: CallOptions) -> v1.Command:
         kept_output_bytes=optional(to_size, "kept_output", options.get("kept_output")),
         labels=to_mapping("labels", options.get("labels")),
     )
+
+
+def to_code_request(run_id: str, code: object, options: CodeOptions) -> v1.RunCodeRequest:
+    reject_unknown_options(options, CodeOptions.__annotations__)
+    _check_callbacks(options, "on_stdout", "on_stderr", "on_result")
+    return v1.RunCodeRequest(
+        run_id=run_id,
+        code=to_text("code", code),
+        context_id=optional(to_context_id, "context", options.get("context")) or "",
+        language=_text(options, "language"),
+        env=to_mapping("env", options.get("env")),
+        timeout=optional(to_duration, "timeout", options.get("timeout")),
+    )
+
+
+def to_context_id(name: str, context: object) -> str:
+    if not isinstance(context, v1.CodeContext | str):
+        raise wrong_type(name, "a context or its id", context)
+    return to_text(name, context) if isinstance(context, str) else context.id
+
+
+def _check_callbacks(options: Mapping[str, object], *names: str) -> None:
+    for name in names:
+        if (callback := options.get(name)) is not None and not callable(callback):
+            raise wrong_type(name, "a function", callback)
 
 
 def _text(options: Mapping[str, object], name: str) -> str:

@@ -41,6 +41,10 @@ class AsyncCall(Resource):
     def __init__(self, connection: Connection, call: v1.Call) -> None:
         self.id = call.id
         """The id of the call, which `Run.get_call` accepts."""
+        self.pid = call.pid or None
+        """The id of the command's first process as the Run sees it, or None if the command did not start."""
+        self.labels = dict(call.labels)
+        """The labels that the call was started with."""
         self.replayed = False
         """Whether an earlier request with your own `key` started the command."""
         self._connection, self._progress = connection, OutputProgress(call)
@@ -56,7 +60,14 @@ class AsyncCall(Resource):
 
     @classmethod
     async def _start(
-        cls, connection: Connection, run_id: str, command: Command, options: CallOptions, detach: bool
+        cls,
+        connection: Connection,
+        run_id: str,
+        command: Command,
+        options: CallOptions,
+        *,
+        detach: bool,
+        needs_pid: bool = True,
     ) -> AsyncCall:
         """Starts the command, and sends in the background any stdin that does not fit in one request."""
         message = to_command(command, options)
@@ -66,7 +77,10 @@ class AsyncCall(Resource):
         message.open_stdin = message.open_stdin or bool(rest)
         start_request = v1.StartCallRequest(run_id=run_id, command=message if detach else None)
         stream_request = v1.StreamExecRequest(
-            run_id=run_id, command=None if detach else message, reader=uuid.uuid4().hex
+            run_id=run_id,
+            command=None if detach else message,
+            reader=uuid.uuid4().hex,
+            wait_for_start=needs_pid,
         )
         retry_until = connection.set_key(start_request if detach else stream_request, options.get("key"))
 

@@ -262,6 +262,18 @@ class Connection:
         await self._wait_for_daemon()
         return await self.retry(attempt, retry_until=0)
 
+    async def open_stream(
+        self, method: grpc.aio.UnaryStreamMultiCallable[Request, Response], request: Request
+    ) -> grpc.aio.UnaryStreamCall[Request, Response]:
+        """Sends a request whose stream cannot be resumed. It first waits for any current outage to end."""
+        await self._ensure_connected()
+        return method(request, metadata=self.endpoint.headers())
+
+    async def read_stream(self, stream: grpc.aio.UnaryStreamCall[Request, Response]) -> Response | None:
+        """Returns the next message of a stream from `open_stream`, or None at its end."""
+        response: Any = await self.retry(stream.read, retry_until=0)
+        return None if response is grpc.aio.EOF else response
+
     async def list_all(
         self,
         method: grpc.aio.UnaryUnaryMultiCallable[PagedRequest, PagedResponse],

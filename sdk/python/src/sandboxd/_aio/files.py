@@ -18,8 +18,9 @@ import grpc
 
 from sandboxd import _git_filter, _pack, _unpack, errors, v1
 from sandboxd._aio.connection import Connection
-from sandboxd._aio.tasks import log
+from sandboxd._aio.tasks import log, returns_resource
 from sandboxd._aio.upload import upload
+from sandboxd._aio.watch import AsyncWatch
 from sandboxd._arguments import (
     LocalPath,
     RunPath,
@@ -124,6 +125,29 @@ class AsyncFiles:
         )
         with suppress(errors.FileNotFound):
             await self._connection.send(self._connection.stubs.files.RemoveFile, request)
+
+    async def rename(self, path: RunPath, new_path: RunPath, *, user: str | None = None) -> v1.FileInfo:
+        """Renames or moves a file, a symlink or a folder, and returns information about it.
+
+        A file or an empty folder at `new_path` is replaced. Missing parent folders are created.
+        """
+        request = v1.RenameFileRequest(
+            location=self._location(path, user), new_path=_to_api_path("new_path", new_path)
+        )
+        return (await self._connection.send_once(self._connection.stubs.files.RenameFile, request)).info
+
+    @returns_resource
+    async def watch(
+        self, path: RunPath = ".", *, recursive: bool = False, user: str | None = None
+    ) -> AsyncWatch:
+        """Starts to watch a folder. The watch reports the changes that happen after this method has returned.
+
+        `recursive` includes the folders beneath it, even those that are created later.
+        """
+        request = v1.WatchDirectoryRequest(
+            location=self._location(path, user), recursive=to_flag("recursive", recursive)
+        )
+        return await AsyncWatch._start(self._connection, request)
 
     async def upload(
         self, local: LocalPath, path: RunPath, *, follow_symlink: bool = False, user: str | None = None
@@ -253,10 +277,8 @@ class AsyncFiles:
         return skipped_symlinks + left_out + special_names
 
     def _location(self, path: RunPath, user: str | None) -> v1.Location:
-        if isinstance(path, str | os.PathLike):
-            path = escape_path(path.as_posix() if isinstance(path, PurePath) else to_local_path("path", path))
         return v1.Location(
-            run_id=self._run_id, path=to_run_path("path", path), user=optional(to_text, "user", user) or ""
+            run_id=self._run_id, path=_to_api_path("path", path), user=optional(to_text, "user", user) or ""
         )
 
     async def _receive_file(self, location: v1.Location, into: IO[bytes], limit: int) -> None:
@@ -306,6 +328,12 @@ class AsyncFiles:
         first = v1.WriteFileRequest(sparse_start=start) if is_sparse else v1.WriteFileRequest(start=start)
         method = v1.FileServiceStub(self._connection.upload_channel).WriteFile
         await upload(self._connection, method, v1.WriteFileRequest, first, source)
+
+
+def _to_api_path(name: str, path: object) -> str:
+    if isinstance(path, str | os.PathLike):
+        path = escape_path(path.as_posix() if isinstance(path, PurePath) else to_local_path(name, path))
+    return to_run_path(name, path)
 
 
 def _log_left_out(transfer: str, what: str, names: list[str], count: int = 0) -> None:

@@ -7,6 +7,7 @@ from typing import Unpack
 
 from sandboxd import errors, v1
 from sandboxd._aio.call import DEFAULT_MAX_OUTPUT, AsyncCall
+from sandboxd._aio.code import AsyncCodeContexts, run_code
 from sandboxd._aio.connection import Connection
 from sandboxd._aio.files import AsyncFiles
 from sandboxd._aio.forward import AsyncForward
@@ -25,7 +26,8 @@ from sandboxd._arguments import (
     to_size,
     to_text,
 )
-from sandboxd._options import CallOptions, Command
+from sandboxd._execution import Execution
+from sandboxd._options import CallOptions, CodeOptions, Command
 from sandboxd._requests import to_command
 from sandboxd._results import Result
 
@@ -44,6 +46,8 @@ class AsyncRun(Resource):
         """The daemon's latest description of the Run. `refresh` updates it."""
         self.files = AsyncFiles(connection, info.id)
         """The methods that read, write and copy the Run's files."""
+        self.code_contexts = AsyncCodeContexts(connection, info.id)
+        """The methods that manage the kernels of `run_code`."""
         self._connection = connection
         self._forwards: list[AsyncForward] = []
         self._renew_task: asyncio.Task[None] | None = None
@@ -61,7 +65,10 @@ class AsyncRun(Resource):
         if to_flag("open_stdin", options.get("open_stdin")):
             raise ValueError("`exec` cannot keep stdin open; pass `stdin`, or use `stream`")
         limit = to_size("max_output", max_output)
-        async with self.stream(command, **options) as call:
+        call = await AsyncCall._start(
+            self._connection, self.id, command, options, detach=False, needs_pid=False
+        )
+        async with call:
             return await call.wait(max_output=limit)
 
     @returns_resource
@@ -73,6 +80,14 @@ class AsyncRun(Resource):
     async def start(self, command: Command, **options: Unpack[CallOptions]) -> AsyncCall:
         """Starts a detached command, such as a server. The command has no timeout unless you give one."""
         return await AsyncCall._start(self._connection, self.id, command, options, detach=True)
+
+    async def run_code(self, code: str, **options: Unpack[CodeOptions]) -> Execution:
+        """Runs code on a Jupyter kernel, which keeps its variables. See `CodeOptions` for the options.
+
+        The Run's image must have Python with `ipykernel`. An exception in the code gives an execution with an
+        `error`, and does not raise.
+        """
+        return await run_code(self._connection, self.id, code, options)
 
     @returns_resource
     async def get_call(self, call_id: str) -> AsyncCall:
@@ -144,7 +159,16 @@ class AsyncRun(Resource):
 
     async def revoke_all(self) -> None:
         """Removes all of the Run's egress rules and host ports."""
-        request = v1.UpdateEgressRequest(run_id=self.id, remove_all=True)
+        await self.set_egress()
+
+    async def set_egress(self, *rules: str, host_ports: Sequence[Port] = ()) -> None:
+        """Replaces the egress rules and host ports in one step. Connections that stay allowed stay open."""
+        request = v1.UpdateEgressRequest(
+            run_id=self.id,
+            remove_all=True,
+            add_rules=to_list(to_text, "rules", rules),
+            add_host_ports=to_list(to_port, "host_ports", host_ports),
+        )
         self.info = (await self._connection.send(self._connection.stubs.runs.UpdateEgress, request)).run
 
     async def update_secret(self, name: str, value: str) -> None:
@@ -211,7 +235,7 @@ class AsyncRun(Resource):
         ).image
 
     async def extend(self, ttl: Seconds) -> None:
-        """Sets the Run's deadline to `ttl` from now, or from when it is resumed if the deadline is stopped."""
+        """Sets the Run's deadline to `ttl` from now. If the deadline is stopped, `ttl` starts at `resume`."""
         request = v1.ExtendRunRequest(run_id=self.id, ttl=to_duration("ttl", ttl))
         self.info = (await self._connection.send(self._connection.stubs.runs.ExtendRun, request)).run
 
