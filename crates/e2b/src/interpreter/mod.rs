@@ -1,0 +1,176 @@
+//! Serves the API of E2B's code interpreter, which its SDKs expect on port 49999 of a sandbox. Each request
+//! becomes a request to the daemon's `CodeService`. [`result`] translates the values that code displays.
+
+mod result;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use axum::body::Body;
+use axum::extract::{DefaultBodyLimit, Path};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post};
+use axum::{Json, Router};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::header::CONTENT_TYPE;
+use sandboxd_proto::v1::run_code_response::Event;
+use sandboxd_proto::v1::{
+    CodeContext, CodeFinished, CreateCodeContextRequest, DeleteCodeContextRequest, ListCodeContextsRequest,
+    RestartCodeContextRequest, RunCodeRequest,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use crate::envd::{self, Messages, with_keepalives};
+use crate::error::{Error, Result};
+use crate::sandbox::Sandbox;
+
+/// The daemon takes no larger request.
+const MAX_REQUEST_BYTES: usize = 4 << 20;
+/// The longest silence in a response. A client that has vanished is noticed only when it is written to.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
+
+pub fn router() -> Router {
+    Router::new()
+        .route("/health", get(|sandbox| async { envd::health(sandbox).await.map(|_| Json("OK")) }))
+        .route("/execute", post(execute))
+        .route("/contexts", get(list_contexts).post(create_context))
+        .route("/contexts/{id}", delete(delete_context))
+        .route("/contexts/{id}/restart", post(restart_context))
+        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
+}
+
+#[derive(Deserialize)]
+struct ExecuteRequest {
+    code: String,
+    context_id: Option<String>,
+    language: Option<String>,
+    env_vars: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+struct ContextRequest {
+    cwd: Option<String>,
+    language: Option<String>,
+}
+
+/// Runs code, and responds with one line of JSON for each thing that happens. The SDKs enforce their timeout
+/// by disconnecting, upon which the daemon interrupts the code.
+async fn execute(sandbox: Sandbox, Json(request): Json<ExecuteRequest>) -> Result<Response> {
+    let request = RunCodeRequest {
+        run_id: sandbox.id.clone(),
+        code: request.code,
+        context_id: request.context_id.unwrap_or_default(),
+        language: language(request.language),
+        env: request.env_vars.unwrap_or_default(),
+        no_default_timeout: true,
+        ..Default::default()
+    };
+    let mut code = sandbox.client.code();
+    let responses =
+        stream::once(async move { code.run_code(request).await.map(tonic::Response::into_inner) });
+    let lines = responses.try_flatten().map_err(to_error).map_ok(|response| lines(response.event));
+    let mut lines = with_keepalives(lines.boxed(), KEEPALIVE_INTERVAL, line(json!({"type": "keepalive"})));
+    // An error that comes at once, such as a missing context, gets an HTTP status.
+    let first = lines.try_next().await?;
+    let body = stream::iter(first.map(Ok)).chain(end_at_error(lines, sandbox));
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response())
+}
+
+/// Reports an error in the middle of a response as the execution's error. If the sandbox has ended, the
+/// connection is broken off instead, because that is how the SDKs recognize it.
+fn end_at_error(lines: Messages<String>, sandbox: Sandbox) -> Messages<String> {
+    let report = move |error: Error| {
+        let sandbox = sandbox.clone();
+        async move {
+            match sandbox.run().await {
+                Err(ended) if ended.is_not_running() => Err(ended),
+                _ => Ok(error_line("UnexpectedEndOfExecution", &error.message, "")),
+            }
+        }
+    };
+    lines.or_else(report).boxed()
+}
+
+fn lines(event: Option<Event>) -> String {
+    match event {
+        Some(Event::Stdout(text)) => output_line("stdout", &text),
+        Some(Event::Stderr(text)) => output_line("stderr", &text),
+        Some(Event::Result(result)) => result::to_line(result),
+        Some(Event::Error(error)) => error_line(&error.name, &error.value, &error.traceback),
+        Some(Event::Finished(finished)) => last_lines(&finished),
+        None => String::new(),
+    }
+}
+
+fn last_lines(CodeFinished { execution_count, timed_out, state_lost, hint }: &CodeFinished) -> String {
+    let mut lines = String::new();
+    if !hint.is_empty() {
+        lines += &output_line("stderr", &format!("sandboxd: {hint}\n"));
+    }
+    if *timed_out {
+        lines += &error_line("TimeoutError", "The sandbox reached its timeout while the code ran.", "");
+    } else if *state_lost {
+        lines += &error_line("ContextRestarting", "The kernel died, and its variables are lost.", "");
+    }
+    lines += &line(json!({"type": "number_of_executions", "execution_count": execution_count}));
+    lines + &line(json!({"type": "end_of_execution"}))
+}
+
+fn output_line(stream: &str, text: &str) -> String {
+    let timestamp = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+    line(json!({"type": stream, "text": text, "timestamp": timestamp}))
+}
+
+fn error_line(name: &str, value: &str, traceback: &str) -> String {
+    line(json!({"type": "error", "name": name, "value": value, "traceback": traceback}))
+}
+
+fn line(message: Value) -> String {
+    format!("{message}\n")
+}
+
+async fn create_context(sandbox: Sandbox, Json(request): Json<ContextRequest>) -> Result<Json<Value>> {
+    let request = CreateCodeContextRequest {
+        run_id: sandbox.id,
+        language: language(request.language),
+        workdir: request.cwd.unwrap_or_default(),
+    };
+    let response = sandbox.client.code().create_code_context(request).await.map_err(to_error)?;
+    Ok(Json(describe(response.into_inner().context.unwrap_or_default())))
+}
+
+async fn list_contexts(sandbox: Sandbox) -> Result<Json<Value>> {
+    let request = ListCodeContextsRequest { run_id: sandbox.id };
+    let response = sandbox.client.code().list_code_contexts(request).await.map_err(to_error)?;
+    Ok(Json(response.into_inner().contexts.into_iter().map(describe).collect()))
+}
+
+async fn restart_context(sandbox: Sandbox, Path(context_id): Path<String>) -> Result<Json<()>> {
+    let request = RestartCodeContextRequest { run_id: sandbox.id, context_id };
+    sandbox.client.code().restart_code_context(request).await.map_err(to_error)?;
+    Ok(Json(()))
+}
+
+async fn delete_context(sandbox: Sandbox, Path(context_id): Path<String>) -> Result<Json<()>> {
+    let request = DeleteCodeContextRequest { run_id: sandbox.id, context_id };
+    sandbox.client.code().delete_code_context(request).await.map_err(to_error)?;
+    Ok(Json(()))
+}
+
+fn describe(context: CodeContext) -> Value {
+    json!({"id": context.id, "language": context.language, "cwd": context.workdir})
+}
+
+fn language(requested: Option<String>) -> String {
+    match requested.unwrap_or_default().trim().to_lowercase().as_str() {
+        "js" => "javascript".into(),
+        "ts" => "typescript".into(),
+        name => name.into(),
+    }
+}
+
+fn to_error(status: Status) -> Error {
+    Error::from(status).inside_sandbox()
+}

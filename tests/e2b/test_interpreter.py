@@ -1,0 +1,90 @@
+"""Tests `run_code` through E2B's code interpreter SDK, on the Jupyter kernel of this machine's Python."""
+
+import asyncio
+import base64
+
+import pytest
+from e2b_code_interpreter import AsyncSandbox, NotFoundException, Sandbox, SandboxException, TimeoutException
+
+
+@pytest.fixture
+def sandbox(endpoint):
+    return Sandbox.create(envs={"COLOR": "green"})
+
+
+def test_code_keeps_its_state_and_reports_output_values_and_errors(sandbox):
+    execution = sandbox.run_code("import sys; x = 41; print('out'); print('err', file=sys.stderr)")
+    assert (execution.logs.stdout, execution.logs.stderr, execution.results) == (["out\n"], ["err\n"], [])
+    execution = sandbox.run_code("x + 1")
+    assert (execution.text, execution.execution_count, execution.error) == ("42", 2, None)
+
+    error = sandbox.run_code("def divide():\n    return x / 0\ndivide()").error
+    assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
+    assert "return x / 0" in error.traceback
+
+    # Code sees the sandbox's files and variables. An execution's own variables do not outlast it.
+    sandbox.files.write("note.txt", "shared")
+    assert sandbox.run_code("open('note.txt').read()").text == "shared"
+    code = "import os; os.environ['COLOR']"
+    assert [sandbox.run_code(code, envs=envs).text for envs in ({"COLOR": "red"}, None)] == ["red", "green"]
+
+
+def test_rich_results_arrive_in_the_sdks_fields(sandbox):
+    [chart] = sandbox.run_code("import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()").results
+    assert base64.b64decode(chart.png).startswith(b"\x89PNG") and not chart.is_main_result
+
+    [table] = sandbox.run_code("import pandas; pandas.DataFrame({'z': range(200), 7: 'a'})").results
+    assert list(table.data.items()) == [("z", list(range(200))), ("7", ["a"] * 200)]
+    assert "<table" in table.html and table.is_main_result and not table.extra
+
+    assert sandbox.run_code("{'b': [1, None], 'a': 2**70}").results[0].json == {"b": [1, None], "a": 2**70}
+    formats = {"text/markdown": "# a\nb", "image/svg+xml": "<svg/>", "application/x.custom+json": {"n": 1}}
+    [shown] = sandbox.run_code(f"display({formats}, raw=True)").results
+    assert (shown.markdown, shown.svg) == ("# a\nb", "<svg/>")
+    assert shown.extra == {"application/x.custom+json": {"n": 1}}
+
+
+def test_contexts_are_separate_and_can_be_restarted_and_removed(sandbox):
+    context = sandbox.create_code_context(cwd="/tmp")
+    assert (context.language, context.cwd) == ("python", "/tmp")
+    assert sandbox.run_code("import os; x = 1; os.getcwd()", context=context).text == "/tmp"
+    assert sandbox.run_code("x").error.name == "NameError"
+    assert context.id in [listed.id for listed in sandbox.list_code_contexts()]
+    assert sandbox.commands.list() == []
+
+    sandbox.restart_code_context(context)
+    assert sandbox.run_code("x", context=context).error.name == "NameError"
+    sandbox.remove_code_context(context)
+    assert context.id not in [listed.id for listed in sandbox.list_code_contexts()]
+    with pytest.raises(NotFoundException):
+        sandbox.run_code("1", context=context)
+    with pytest.raises(SandboxException, match="cobol"):
+        sandbox.run_code("1", language="cobol")
+
+
+def test_a_context_survives_a_timeout_and_a_restart_of_the_endpoint(start_endpoint):
+    endpoint = start_endpoint()
+    sandbox = Sandbox.create()
+    sandbox.run_code("import time; x = 7")
+    with pytest.raises(TimeoutException):
+        sandbox.run_code("time.sleep(600)", timeout=1)
+    endpoint.restart()
+    assert Sandbox.connect(sandbox.sandbox_id).run_code("x", timeout=60).text == "7"
+
+
+def test_a_denial_a_dead_kernel_and_a_killed_sandbox_are_each_explained(sandbox):
+    execution = sandbox.run_code("import socket; socket.gethostbyname('denied.example.com')")
+    assert "denied.example.com" in "".join(execution.logs.stderr)
+    assert sandbox.run_code("import os; os._exit(1)").error.name == "ContextRestarting"
+    with pytest.raises(TimeoutException, match="sandbox was killed"):
+        sandbox.run_code("import time; print('running'); time.sleep(600)", on_stdout=lambda _: sandbox.kill())
+
+
+def test_the_async_sdk_gets_output_while_the_code_still_runs(endpoint):
+    async def main():
+        sandbox = await AsyncSandbox.create()
+        code = "import os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.05)\n'done'"
+        execution = await sandbox.run_code(code, on_stdout=lambda _: sandbox.files.write("go", ""))
+        assert execution.text == "done"
+
+    asyncio.run(asyncio.wait_for(main(), 120))
