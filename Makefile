@@ -17,19 +17,25 @@ CARGO_AS_ROOT = cargo --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/
 # Two tests run on each CPU, because tests spend much of their time waiting for timeouts.
 THREADS = --test-threads=$(shell echo $$((2 * $$(nproc))))
 PYTEST = target/python/venv/bin/python -B -m pytest -c sdk/python/pyproject.toml
+WITH_SDK = scripts/as-root env PYTHONPATH=sdk/python/tests:sdk/python/src
+E2B_PYTHON = scripts/as-root env PYTHONPATH=tests/e2b:sdk/python/tests:sdk/python/src target/e2b/python/bin/python -B
 on_path = $(shell PATH="$(PATH)" command -v $(1))
 # The programs that tests need and that this machine had no way to install. Those tests are skipped.
-MISSING = $(strip $(shell test -d /usr/lib/chromium || echo chromium) $(foreach name,buildah grpcurl nomad,$(if $(call on_path,$(name)),,$(name))))
+MISSING = $(strip $(shell test -d /usr/lib/chromium || echo chromium) $(foreach name,buildah grpcurl nomad,$(if $(call on_path,$(name)),,$(name))) \
+	$(shell test -e target/python/harbor/installed || echo harbor; test -x target/e2b/node/bin/node || echo node))
 HAS_FIRECRACKER = $(call on_path,firecracker)
 NO_GRPCURL = $(filter grpcurl,$(MISSING))
 NOT_RUN_buildah = the comparison with buildah, because neither buildah nor micromamba to fetch it is on PATH
 NOT_RUN_chromium = the test of headless Chromium, because Debian's package chromium is not installed
 NOT_RUN_grpcurl = the test of the grpcurl example, because neither grpcurl nor micromamba to fetch it is on PATH
+NOT_RUN_harbor = the checks of the Harbor environment, because this machine has neither Python 3.12 nor micromamba to fetch it
+NOT_RUN_node = the tests of the JavaScript SDK of E2B, because neither Node 22.19 nor micromamba to fetch it is on PATH
 NOT_RUN_nomad = the fleet tests, because neither nomad nor micromamba to fetch it is on PATH
 report_missing = $(foreach name,$(filter $(1),$(MISSING)),echo "Not run: $(NOT_RUN_$(name)).";) true
 NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-wheel needs-deploy needs-test-host needs-dist \
-	needs-compat needs-bench needs-fuzz needs-lint needs-firecracker
-NATIVE_SUITES = test-unit test-contract test-corpus test-dockerfiles test-load test-mcp-sdks test-sdk test-deploy test-scripts
+	needs-harbor needs-e2b needs-compat needs-bench needs-fuzz needs-lint needs-firecracker
+NATIVE_SUITES = test-unit test-contract test-corpus test-dockerfiles test-load test-mcp-sdks test-sdk test-harbor \
+	test-e2b test-deploy test-scripts
 
 .PHONY: run build microvm deb wheel dist update-sdk test test-all require-test-tools test-compat test-package test-host \
 	test-microvm test-arm64 test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
@@ -77,7 +83,7 @@ test-all: $(NATIVE_SUITES) test-compat test-package test-host $(if $(HAS_FIRECRA
 	@$(if $(HAS_FIRECRACKER),true,echo "Not run: the microVM suite, because Firecracker is not installed. \`make microvm\` installs it.")
 
 # This fails if `make test` would skip a test because a program is missing.
-require-test-tools: needs-test needs-deploy
+require-test-tools: needs-test needs-deploy needs-harbor needs-e2b
 	@$(if $(MISSING),echo "Tests need these programs: $(MISSING)" >&2; exit 1,true)
 
 test-unit: needs-test
@@ -107,8 +113,17 @@ test-mcp-sdks: needs-sdks build
 test-sdk: needs-python wheel build
 	sdk/python/tests/run $(if $(ONLY),-k '$(ONLY)')
 
+test-harbor: needs-harbor needs-python wheel build
+	$(if $(filter harbor,$(MISSING)),,$(WITH_SDK) $(PYTEST) -p conftest tests/harbor -k '$(ONLY)')
+	@$(call report_missing,harbor)
+
+test-e2b: needs-e2b wheel build
+	$(E2B_PYTHON) -m pytest -c sdk/python/pyproject.toml tests/e2b -k '$(ONLY)' \
+		$(if $(filter node,$(MISSING)),--ignore=tests/e2b/test_javascript.py)
+	@$(call report_missing,node)
+
 test-deploy: needs-deploy needs-python wheel build
-	scripts/as-root env PYTHONPATH=sdk/python/tests:sdk/python/src $(PYTEST) -p conftest tests/deploy -k '$(ONLY)' \
+	$(WITH_SDK) $(PYTEST) -p conftest tests/deploy -k '$(ONLY)' \
 		$(if $(filter nomad,$(MISSING)),--ignore=tests/deploy/test_fleet.py)
 	@$(call report_missing,nomad)
 
@@ -134,9 +149,10 @@ test-sdk-microvm: needs-firecracker needs-test-host needs-python wheel
 soak:
 	SANDBOXD_SOAK_SECONDS=1200 $(MAKE) test-load ONLY=soak
 
-bench: needs-bench needs-sdks
+bench: needs-bench needs-sdks needs-e2b needs-python wheel
 	cargo build --locked --release --workspace --bins --benches
 	$(CARGO_AS_ROOT) bench --locked --workspace --bench runs --bench transfer --bench relay --bench keys --bench images
+	$(E2B_PYTHON) tests/benches/e2b_sdk.py target/release/sandboxd
 
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore
@@ -144,13 +160,16 @@ bench-microvm: needs-firecracker needs-test-host
 fuzz: needs-fuzz
 	tests/fuzz/run
 
-lint: needs-lint needs-python wheel
+lint: needs-lint needs-python needs-harbor wheel
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cd proto && buf lint && buf format --diff --exit-code
 	cd proto && buf breaking --against released.binpb
 	ruff check --quiet . deploy/fleet/key-homes && ruff format --check --quiet . deploy/fleet/key-homes
-	cd sdk/python && ../../target/python/venv/bin/mypy src generate.py ../../examples
+	cd sdk/python && ../../target/python/venv/bin/mypy --exclude src/sandboxd/harbor src generate.py ../../examples
+	$(if $(filter harbor,$(MISSING)),,cd sdk/python && ../../target/python/venv/bin/mypy --python-version 3.12 \
+		--python-executable ../../target/python/harbor/bin/python src/sandboxd/harbor)
+	@$(call report_missing,harbor)
 	shellcheck .ci/run scripts/* images/bootstrap images/make-* images/use-host-mirrors sdk/python/tests/run \
 		deploy/check-portable deploy/make-* deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service \
 		$(filter-out %.service,$(wildcard tests/host/*)) tests/fuzz/run tests/contract/images/layers.sh \

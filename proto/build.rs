@@ -11,6 +11,7 @@ const PUBLIC: &[&str] = &[
     "sandboxd/v1/approval.proto",
     "sandboxd/v1/audit.proto",
     "sandboxd/v1/call.proto",
+    "sandboxd/v1/code.proto",
     "sandboxd/v1/egress.proto",
     "sandboxd/v1/file.proto",
     "sandboxd/v1/host.proto",

@@ -164,13 +164,13 @@ async fn handle_connection(server: &Server, connection: &mut UnixStream) -> Resu
     let call = |id: &str| server.calls.get(id);
     let last_reply = match receive(connection).await? {
         Operation::Start(start) => {
-            let await_execve = start.await_execve;
+            let (await_execve, report_pid) = (start.await_execve, start.report_pid);
             let call = calls::start(&server.calls, start)?;
             if await_execve && let Ok(Some(failed)) = timeout(EXECVE_TIMEOUT, call.start_failure()).await {
                 return send(connection, Kind::Ended(failed)).await;
             }
-            // `DONE` only acknowledges that the call is registered. `Ended` follows with its result.
-            send(connection, DONE).await?;
+            // This only acknowledges that the call is registered. `Ended` follows with its result.
+            send(connection, call.pid.get().filter(|_| report_pid).map_or(DONE, Kind::Pid)).await?;
             Kind::Ended(unless_disconnected(connection, call.ended()).await?)
         }
         Operation::Wait(wait) => {

@@ -12,19 +12,36 @@
 //!     saddr GATEWAY  udp sport UDP_PORT  udp sport set 53
 //! ```
 //!
+//! A member of a private network has these rules too, with one `OWN`, `SUBNET` and `ethN` for each network:
+//!
+//! ```text
+//! prerouting:
+//!     daddr OWN accept
+//!     iif != lo  saddr OWN  daddr SUBNET accept
+//! output:
+//!     oifname ethN  daddr SUBNET accept
+//!     oifname eth* drop
+//! ```
+//!
+//! The second rule forwards a guest's packets. The last keeps a program that has bound a socket to a link from
+//! filling the host's neighbour table with other addresses.
+//!
 //! The `log` rule drops a Run's SYN and gives the daemon a copy, so that the daemon can still refuse the
 //! connection. To accept it, the daemon sends the SYN again with [`RELEASED_MARK`]. The marked SYN skips the
 //! `log` rule, and `tproxy` delivers it to the daemon's listener.
 //!
 //! There is no NAT, because the kernel would track each connection in a table that all Runs share.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use libc::{NF_ACCEPT, NF_DROP, NLM_F_APPEND, NLM_F_CREATE};
 
 use crate::netlink::{Message, Socket, attribute, nested};
+use crate::private::{LINK_PREFIX, link_name};
+use crate::routes::LOOPBACK;
+use crate::subnet::Subnet;
 use crate::{DNS_PORT, GATEWAY, GATEWAY_V6, RUN, RUN_V6, family, octets};
 
 /// The ports on which the daemon listens, at the gateway's addresses.
@@ -66,9 +83,10 @@ struct Chain {
 /// One or more nftables expressions, encoded as netlink attributes.
 type Expressions = Vec<u8>;
 
-/// Installs the rules, and atomically replaces any earlier ones. Returns the netlink socket that it used, so
-/// that the caller can close it on another thread. Closing it may block for milliseconds.
-pub fn divert(ports: &Ports) -> Result<OwnedFd> {
+/// Installs the rules, and atomically replaces any earlier ones. `addresses` are the Run's on its private
+/// networks. Returns the netlink socket that it used, so that the caller can close it on another thread.
+/// Closing it may block for milliseconds.
+pub fn divert(ports: &Ports, addresses: &[Ipv4Addr]) -> Result<OwnedFd> {
     let (run, gateway, udp) = (IpAddr::V4(RUN), IpAddr::V4(GATEWAY), || is_protocol(libc::IPPROTO_UDP));
     let query = [
         is_from(run),
@@ -80,10 +98,16 @@ pub fn divert(ports: &Ports) -> Result<OwnedFd> {
     let answer = [is_from(gateway), udp(), change_port(SOURCE_PORT, ports.dns, DNS_PORT)];
     let mut changes = base_table(run, gateway, ports.tcp, ports.syn_log_group, &[127]);
     changes.extend([rule(run, &PREROUTING, &query), rule(run, &OUTPUT, &answer)]);
+    changes.extend(addresses.iter().enumerate().flat_map(|(index, own)| member_rules(index, *own)));
+    let close_links = |run| {
+        (!addresses.is_empty()).then(|| rule(run, &OUTPUT, &[leaves_through(LINK_PREFIX), verdict(NF_DROP)]))
+    };
+    changes.extend(close_links(run));
 
     if let Some(port) = ports.tcp_v6 {
         let (run, loopback) = (IpAddr::V6(RUN_V6), IpAddr::V6(Ipv6Addr::LOCALHOST));
         changes.extend(base_table(run, GATEWAY_V6.into(), port, ports.syn_log_group, &octets(loopback)));
+        changes.extend(close_links(run));
         changes.extend(
             [loopback, run]
                 .map(|local_address| rule(run, &OUTPUT, &[is_to(local_address), verdict(NF_ACCEPT)])),
@@ -134,6 +158,19 @@ fn base_table(run: IpAddr, gateway: IpAddr, tcp_port: u16, log_group: u16, loopb
     ]
 }
 
+fn member_rules(index: usize, own: Ipv4Addr) -> [Message; 3] {
+    let (subnet, own, accept) = (Subnet::of(own), IpAddr::V4(own), || verdict(NF_ACCEPT));
+    let destination = load(libc::NFT_PAYLOAD_NETWORK_HEADER, destination_offset(own), 4);
+    let to_subnet = [destination, masked(&Subnet::mask()), equals(&subnet.first().octets())].concat();
+    let not_loopback =
+        [meta(libc::NFT_META_IIF), compare(libc::NFT_CMP_NEQ, &LOOPBACK.to_ne_bytes())].concat();
+    [
+        rule(own, &PREROUTING, &[is_to(own), accept()]),
+        rule(own, &PREROUTING, &[not_loopback, is_from(own), to_subnet.clone(), accept()]),
+        rule(own, &OUTPUT, &[leaves_through(&link_name(index)), to_subnet, accept()]),
+    ]
+}
+
 /// Starts a message that changes the table for the address family of `run`.
 fn table_message(run: IpAddr, kind: libc::c_int, flags: libc::c_int) -> Message {
     Message::new((libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16, flags, &[family(run), 0, 0, 0])
@@ -159,20 +196,21 @@ fn is_from(address: IpAddr) -> Expressions {
 }
 
 fn is_protocol(protocol: libc::c_int) -> Expressions {
-    let load = expression("meta", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_META_L4PROTO)]);
-    [load, equals(&[protocol as u8])].concat()
+    [meta(libc::NFT_META_L4PROTO), equals(&[protocol as u8])].concat()
+}
+
+/// Matches the packets that leave through a device whose name starts with `prefix`.
+fn leaves_through(prefix: &str) -> Expressions {
+    [meta(libc::NFT_META_OIFNAME), equals(prefix.as_bytes())].concat()
 }
 
 fn is_new_connection() -> Expressions {
-    let registers = [number(1, libc::NFT_REG_1), number(2, libc::NFT_REG_1), number(3, 1)];
-    let mask = expression("bitwise", &[registers.concat(), data(4, &[SYN | ACK]), data(5, &[0])]);
     let flags = load(libc::NFT_PAYLOAD_TRANSPORT_HEADER, TCP_FLAGS, 1);
-    [is_protocol(libc::IPPROTO_TCP), flags, mask, equals(&[SYN])].concat()
+    [is_protocol(libc::IPPROTO_TCP), flags, masked(&[SYN | ACK]), equals(&[SYN])].concat()
 }
 
 fn has_mark(mark: u32) -> Expressions {
-    let load = expression("meta", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_META_MARK)]);
-    [load, equals(&mark.to_ne_bytes())].concat()
+    [meta(libc::NFT_META_MARK), equals(&mark.to_ne_bytes())].concat()
 }
 
 fn log_to(group: u16) -> Expressions {
@@ -222,8 +260,21 @@ fn load(base: libc::c_int, offset: u32, length: usize) -> Expressions {
     expression("payload", &[number(1, libc::NFT_REG_1), location.concat()])
 }
 
+fn meta(key: libc::c_int) -> Expressions {
+    expression("meta", &[number(1, libc::NFT_REG_1), number(2, key)])
+}
+
+fn masked(mask: &[u8]) -> Expressions {
+    let registers = [number(1, libc::NFT_REG_1), number(2, libc::NFT_REG_1), number(3, mask.len() as i32)];
+    expression("bitwise", &[registers.concat(), data(4, mask), data(5, &vec![0; mask.len()])])
+}
+
 fn equals(value: &[u8]) -> Expressions {
-    expression("cmp", &[number(1, libc::NFT_REG_1), number(2, libc::NFT_CMP_EQ), data(3, value)])
+    compare(libc::NFT_CMP_EQ, value)
+}
+
+fn compare(operator: libc::c_int, value: &[u8]) -> Expressions {
+    expression("cmp", &[number(1, libc::NFT_REG_1), number(2, operator), data(3, value)])
 }
 
 fn set_register(register: libc::c_int, value: &[u8]) -> Expressions {

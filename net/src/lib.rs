@@ -1,5 +1,6 @@
 //! Sets up a Run's network namespace. The namespace has no link to any real network. Apart from traffic that
-//! stays in the Run, only TCP and DNS have a route, and that route leads to the daemon's sockets.
+//! stays in the Run or on its private networks, only TCP and DNS have a route, and that route leads to the
+//! daemon's sockets.
 //!
 //! ```text
 //! jail:     program ─▶ lo ──────────────────┐  one namespace
@@ -9,19 +10,24 @@
 //!
 //! The daemon and a microVM's init call this crate. `routes` configures devices and routes, `divert` installs
 //! the packet rules, `syn_log` receives the SYNs that those rules hold back, and `listeners` lists listening
-//! ports. All of them use `netlink`. Each function acts on the network namespace of the calling thread.
+//! ports. `private` links the members of a private network, and `subnet` has their addresses. All of them use
+//! `netlink`. Each function acts on the network namespace of the calling thread.
 
 mod divert;
 mod listeners;
 mod netlink;
+mod private;
 mod routes;
+mod subnet;
 mod syn_log;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use self::divert::{Ports, RELEASED_MARK, divert};
 pub use self::listeners::loopback_listeners;
+pub use self::private::{MemberKind, Router, add_to_jail, add_to_vmm, replace_in_guest};
 pub use self::routes::{configure_guest, configure_jail, configure_vmm, is_own_address, move_device_to};
+pub use self::subnet::Subnet;
 pub use self::syn_log::{logged_packets, subscribe_to_syns};
 
 // 198.18.0.0/15 is reserved for benchmarks, so no real destination is in it.

@@ -13,14 +13,14 @@ use libc::{NLM_F_CREATE, RT_SCOPE_HOST, RT_SCOPE_LINK, RT_TABLE_MAIN, RTN_LOCAL,
 use crate::netlink::{Message, Socket, attribute, nested};
 use crate::{DNS_PORT, GATEWAY, MAC, RUN, RUN_V6, TAP, family, octets};
 
-const LOOPBACK: u32 = 1;
-const GUEST_DEVICE: &str = "eth0";
+pub(crate) const LOOPBACK: u32 = 1;
+pub(crate) const GUEST_DEVICE: &str = "eth0";
 /// The routing table that holds a Run's only default route. Only TCP and DNS packets are looked up in it.
 const EGRESS_TABLE: u8 = 100;
 
 // From linux/fib_rules.h and linux/if_link.h.
-const FR_ACT_TO_TBL: u8 = 1;
-const FRA_DST: u16 = 1;
+pub(crate) const FR_ACT_TO_TBL: u8 = 1;
+pub(crate) const FRA_DST: u16 = 1;
 const FRA_IP_PROTO: u16 = 22;
 const FRA_DPORT_RANGE: u16 = 24;
 const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
@@ -41,8 +41,8 @@ pub fn configure_guest() -> Result<()> {
     route_run_through(&socket, device).context("add the Run's routes")
 }
 
-/// Configures a VMM's namespace, which must already have the tap. No packet is forwarded, because every
-/// address except the guest's is routed as local.
+/// Configures a VMM's namespace, which must already have the tap. No packet leaves through these routes,
+/// because every address except the guest's is routed as local.
 pub fn configure_vmm() -> Result<()> {
     let socket = Socket::open(None)?;
     socket.request([change_link(LOOPBACK, libc::IFF_UP)]).context("bring up lo")?;
@@ -110,7 +110,7 @@ fn ignore_missing_ipv6(outcome: io::Result<Vec<u8>>) -> io::Result<()> {
 
 /// Brings a device up, and returns its index. The device generates no IPv6 address, so the kernel sends no
 /// packets of its own on it.
-fn bring_up(socket: &Socket, name: &str) -> io::Result<u32> {
+pub(crate) fn bring_up(socket: &Socket, name: &str) -> io::Result<u32> {
     let device = index_of(socket, name)?;
     let no_address = [attribute(IFLA_INET6_ADDR_GEN_MODE, [IN6_ADDR_GEN_MODE_NONE])];
     let settings = nested(libc::IFLA_AF_SPEC, &[nested(libc::AF_INET6 as u16, &no_address)]);
@@ -121,11 +121,11 @@ fn bring_up(socket: &Socket, name: &str) -> io::Result<u32> {
     Ok(device)
 }
 
-fn index_of(socket: &Socket, name: &str) -> io::Result<u32> {
+pub(crate) fn index_of(socket: &Socket, name: &str) -> io::Result<u32> {
     Ok(rustix::net::netdevice::name_to_index(&socket.0, name)?)
 }
 
-fn change_link(device: u32, set_flags: libc::c_int) -> Message {
+pub(crate) fn change_link(device: u32, set_flags: libc::c_int) -> Message {
     let flags = set_flags.to_ne_bytes();
     Message::new(libc::RTM_SETLINK, 0, &[[0; 4], device.to_ne_bytes(), flags, flags].concat())
 }

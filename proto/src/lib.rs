@@ -3,8 +3,8 @@
 //!
 //! The crate also holds what the daemon and the agent must agree on: message framing ([`frame`]), passing
 //! file descriptors ([`fd_passing`]), the layout of a Run's disk ([`ext4`]), looking up a user
-//! ([`passwd`]), a Run's uids and gids ([`ids`]), the record of the agent's own changes ([`marks`]), and the
-//! constants below.
+//! ([`passwd`]), a Run's uids and gids ([`ids`]), the record of the agent's own changes ([`marks`]), the
+//! limits of processes ([`ulimits`]), and the constants below.
 
 pub mod ext4;
 pub mod fd_passing;
@@ -12,6 +12,7 @@ pub mod frame;
 pub mod ids;
 pub mod marks;
 pub mod passwd;
+pub mod ulimits;
 
 // The modules are nested like the proto packages, because generated code refers to other packages by relative
 // path.
@@ -42,6 +43,10 @@ pub const STEP_HEADER: &str = "sandboxd-step";
 
 /// The user that calls run as when no other user is specified. It is added to an image that lacks it.
 pub const DEFAULT_USER: &str = "sandbox";
+
+/// The users that are added to an image which lacks them, if one of them is a Run's default user. Programs that
+/// were written for E2B expect the second.
+pub const ADDED_USERS: [&str; 2] = [DEFAULT_USER, "user"];
 
 /// The default `PATH` of a call.
 pub const BASE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -108,7 +113,10 @@ pub mod protocol_version {
     /// All of the Run's own files are on one overlay, the agent [marks](crate::marks) its changes to them, and
     /// a microVM's init can pack them.
     pub const LAYERS: u32 = 4;
+    /// A microVM can join private networks. The agent reports a call's pid, sets ulimits, renames files and
+    /// watches folders.
+    pub const NETWORKS: u32 = 5;
 
     /// The version of the agent in this build.
-    pub const CURRENT: u32 = LAYERS;
+    pub const CURRENT: u32 = NETWORKS;
 }

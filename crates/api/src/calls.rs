@@ -82,10 +82,13 @@ impl Api {
     ) -> Result<Started> {
         let command = from_wire::required("command", command)?;
         let encoded_command = command.encode_to_vec();
+        let WireOptions { wait_for_start, no_default_timeout, .. } = wire_options;
         let options = from_wire::call_options(&run_id, &encoded_command, wire_options)?;
         let has_keyed_stdin = !options.key.is_empty() && (command.open_stdin || command.terminal.is_some());
         let initial_stdin_len = command.stdin.len() as u64;
-        let request = from_wire::call_request(command)?;
+        let mut request = from_wire::call_request(command)?;
+        request.command.waits_for_start = wait_for_start;
+        request.command.no_default_timeout = no_default_timeout;
         let started = self.gate.start_call(context, run_id, encoded_command, request, mode, options).await?;
         if has_keyed_stdin && let Started::New(call) | Started::Replay(call) = &started {
             self.gate
@@ -107,7 +110,12 @@ impl CallService for Api {
             let ExecRequest { run_id, command, idempotency_key: key, key_ttl, dry_run, .. } = request;
             let has_key = !key.is_empty();
             let (call, replayed) = match self
-                .start(&context, (run_id, command), CallMode::Waiting, WireOptions { key, key_ttl, dry_run })
+                .start(
+                    &context,
+                    (run_id, command),
+                    CallMode::Waiting,
+                    WireOptions { key, key_ttl, dry_run, ..Default::default() },
+                )
                 .await?
             {
                 Started::New(call) => (call, false),
@@ -141,6 +149,8 @@ impl CallService for Api {
                 key_ttl,
                 dry_run,
                 reader,
+                wait_for_start,
+                no_default_timeout,
             } = request;
             fields::name("reader", &reader)?;
             let has_key = !key.is_empty();
@@ -153,7 +163,7 @@ impl CallService for Api {
                     &context,
                     (run_id, command),
                     CallMode::Streaming,
-                    WireOptions { key, key_ttl, dry_run },
+                    WireOptions { key, key_ttl, dry_run, wait_for_start, no_default_timeout },
                 )
                 .await?
             {
@@ -186,7 +196,7 @@ impl CallService for Api {
     async fn start_call(&self, request: Request<StartCallRequest>) -> Reply<StartCallResponse> {
         self.handle(request, |context, request| async move {
             let StartCallRequest { run_id, command, idempotency_key: key, key_ttl, dry_run } = request;
-            let options = WireOptions { key, key_ttl, dry_run };
+            let options = WireOptions { key, key_ttl, dry_run, ..Default::default() };
             let (record, replayed) =
                 match self.start(&context, (run_id, command), CallMode::Detached, options).await? {
                     Started::New(call) => (call.record(), false),
@@ -287,7 +297,7 @@ impl CallService for Api {
     async fn list_calls(&self, request: Request<ListCallsRequest>) -> Reply<ListCallsResponse> {
         self.handle(request, |context, request| async move {
             let paging = Paging { size: request.page_size, token: request.page_token };
-            let page = self.gate.list_calls(&context, &request.run_id, paging).await?;
+            let page = self.gate.list_calls(&context, &request.run_id, paging, request.running_only).await?;
             let calls = page.items.into_iter().map(to_wire::call).collect();
             Ok(Response::new(ListCallsResponse { calls, next_page_token: to_wire::page_token(page.next) }))
         })

@@ -9,6 +9,7 @@ use std::time::Duration;
 use prost::Message;
 use sandboxd_proto::v1;
 
+use super::run_settings;
 use sandboxd_build::Recipe;
 use sandboxd_gate::{
     BuildRequest, CallRequest, EgressChange, EgressRequest, RequestOptions, RunRequest, SecretRequest,
@@ -39,7 +40,7 @@ pub fn offset(field: &str, value: i64) -> Result<u64> {
 
 /// Converts an optional count or size, and rejects a negative one. `bounds` is used only for the error
 /// message.
-fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
+pub fn amount(field: &str, value: Option<i64>, bounds: &Bounds<u64>) -> Result<Option<u64>> {
     value
         .map(|value| value.try_into().map_err(|_| Error::invalid(field, bounds.out_of_range_message(value))))
         .transpose()
@@ -62,10 +63,12 @@ pub struct WireOptions {
     pub key: String,
     pub key_ttl: Option<prost_types::Duration>,
     pub dry_run: bool,
+    pub wait_for_start: bool,
+    pub no_default_timeout: bool,
 }
 
 fn options(
-    WireOptions { key, key_ttl, dry_run }: WireOptions,
+    WireOptions { key, key_ttl, dry_run, .. }: WireOptions,
     fingerprint: Digest,
 ) -> Result<RequestOptions> {
     Ok(RequestOptions { key, key_ttl: duration("key_ttl", key_ttl)?, dry_run, fingerprint })
@@ -80,6 +83,7 @@ pub fn run_options(request: &v1::CreateRunRequest) -> Result<RequestOptions> {
         key: take(&mut hashed.idempotency_key),
         key_ttl: hashed.key_ttl.take(),
         dry_run: take(&mut hashed.dry_run),
+        ..Default::default()
     };
     (hashed.needs_hold, hashed.dry_run_call) = (false, None);
     // Secret values are left out, so that not even a hash of one is stored.
@@ -99,6 +103,7 @@ pub fn call_options(
 
 /// Converts a `CreateRun` request. The values of the caller's secrets are returned separately.
 pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMap<String, SecretValue>)> {
+    let system = run_settings::system(&request)?;
     let backend = match v1::Backend::try_from(request.backend) {
         Ok(v1::Backend::Unspecified) => None,
         Ok(v1::Backend::Jail) => Some(BackendKind::Jail),
@@ -136,6 +141,10 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         fallback_user: request.fallback_user,
         egress: egress_request(request.egress.unwrap_or_default())?,
         secrets,
+        networks: run_settings::networks(request.networks)?,
+        volumes: run_settings::volumes(request.volumes)?,
+        system,
+        pause_at_deadline: request.pause_at_deadline,
     };
     Ok((request, secret_values))
 }
@@ -171,12 +180,14 @@ pub fn call_request(command: v1::Command) -> Result<CallRequest> {
             merge_stderr: command.merge_stderr,
             terminal: command.terminal.map(|size| terminal_size("command.terminal", size)).transpose()?,
             kill_background: command.kill_background,
+            labels: command.labels,
+            ..Command::default()
         },
     })
 }
 
 /// Parses each entry of a repeated field that may have at most `max` entries.
-fn parse_each<T>(
+pub fn parse_each<T>(
     field: &str,
     texts: &[String],
     max: usize,

@@ -43,10 +43,24 @@ fn summary(image: &model::Image) -> Image {
 
 fn with_config(image: model::Image) -> Option<Image> {
     let summary = summary(&image);
-    let ImageConfig { defaults, entrypoint, cmd, labels, exposed_ports, volumes, .. } = image.config;
+    let ImageConfig { defaults, entrypoint, cmd, labels, exposed_ports, volumes, healthcheck, .. } =
+        image.config;
     let [exposed_ports, volumes] = [exposed_ports, volumes].map(Vec::from_iter);
     let defaults = to_wire::call_defaults(defaults);
-    Some(Image { defaults, entrypoint, cmd, labels, exposed_ports, volumes, ..summary })
+    let healthcheck = healthcheck.map(wire_healthcheck);
+    Some(Image { defaults, entrypoint, cmd, labels, exposed_ports, volumes, healthcheck, ..summary })
+}
+
+fn wire_healthcheck(check: model::Healthcheck) -> Healthcheck {
+    let duration = |nanos| (nanos > 0).then(|| to_wire::duration(std::time::Duration::from_nanos(nanos)))?;
+    Healthcheck {
+        test: check.test,
+        interval: duration(check.interval),
+        timeout: duration(check.timeout),
+        start_period: duration(check.start_period),
+        start_interval: duration(check.start_interval),
+        retries: check.retries.try_into().unwrap_or(i32::MAX),
+    }
 }
 
 fn build_event(event: Event) -> build_image_response::Event {

@@ -3,13 +3,14 @@
 //!
 //! `connections` accepts local and TLS connections, and `middleware` identifies the caller of each request.
 //! The request then reaches its service, each of which has a file: `runs`, `calls`, `files` and so on.
-//! `from_wire`, `to_wire` and `status` do the conversions. `unread` limits the memory of responses
-//! that clients have not read yet, and `first_message` limits the wait for a request stream to begin. `metrics`
-//! is a separate plain HTTP server for monitoring.
+//! `from_wire`, `to_wire`, `run_settings` and `status` do the conversions. `unread` limits the memory of
+//! responses that clients have not read yet, and `first_message` limits the wait for a request stream to begin.
+//! `metrics` is a separate plain HTTP server for monitoring.
 
 mod approvals;
 mod audit;
 mod calls;
+mod code;
 mod connections;
 mod files;
 mod first_message;
@@ -20,6 +21,7 @@ mod mcp;
 mod metrics;
 mod middleware;
 mod ports;
+mod run_settings;
 mod runs;
 mod snapshots;
 mod status;
@@ -32,6 +34,7 @@ use futures_util::stream::BoxStream;
 use sandboxd_proto::v1::approval_service_server::{self, ApprovalServiceServer};
 use sandboxd_proto::v1::audit_service_server::{self, AuditServiceServer};
 use sandboxd_proto::v1::call_service_server::{self, CallServiceServer};
+use sandboxd_proto::v1::code_service_server::{self, CodeServiceServer};
 use sandboxd_proto::v1::file_service_server::{self, FileServiceServer};
 use sandboxd_proto::v1::host_service_server::{self, HostServiceServer};
 use sandboxd_proto::v1::image_service_server::{self, ImageServiceServer};
@@ -98,6 +101,7 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         approval_service_server::SERVICE_NAME,
         audit_service_server::SERVICE_NAME,
         call_service_server::SERVICE_NAME,
+        code_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
         host_service_server::SERVICE_NAME,
         image_service_server::SERVICE_NAME,
@@ -146,6 +150,7 @@ pub async fn serve(gate: Arc<Gate>, local: UnixListener, remote: Option<TcpListe
         .add_service(ApprovalServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(AuditServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(CallServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(CodeServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(FileServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(HostServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
         .add_service(ImageServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))

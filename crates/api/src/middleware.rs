@@ -27,7 +27,7 @@ use self::expiry::{Direction, Expiry};
 use super::connections::{MAX_REMOTE, Peer, RemoteConnection};
 use super::status::{oversized_message_error, to_status};
 use super::unread::Backlog;
-use sandboxd_gate::{Credentials, Gate, RequestMetadata, Routing};
+use sandboxd_gate::{Credentials, Gate, KeyRouting, RequestMetadata, Routing};
 use sandboxd_model::{Error, Reason, variant_name};
 use sandboxd_monitoring::counters::COUNTERS;
 use sandboxd_monitoring::traces::Span;
@@ -171,17 +171,17 @@ fn request_metadata(request: &Request<Body>, peer: Option<&Peer>) -> RequestMeta
             _ => String::new(),
         });
     }
-    let routing = match (header("sandboxd-away-from-home"), header("sandboxd-state-id")) {
-        (Some(_), _) => Routing::AwayFromHome,
-        (None, Some(state_id)) => Routing::ToHome { state_id },
-        (None, None) => Routing::Direct,
+    let key = match (header("sandboxd-away-from-home"), header("sandboxd-state-id")) {
+        (Some(_), _) => KeyRouting::AwayFromHome,
+        (None, Some(state_id)) => KeyRouting::ToHome { state_id },
+        (None, None) => KeyRouting::Direct,
     };
     RequestMetadata {
         credentials,
         action: snake_case(request.uri().path().rsplit('/').next().unwrap_or_default()),
         step: header(STEP_HEADER).unwrap_or_default(),
         traceparent: header("traceparent").unwrap_or_default(),
-        routing,
+        routing: Routing { key, group: header("sandboxd-group") },
     }
 }
 

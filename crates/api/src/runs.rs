@@ -104,7 +104,7 @@ impl RunService for Api {
 
     async fn pause_run(&self, request: Request<PauseRunRequest>) -> Reply<PauseRunResponse> {
         self.handle(request, |context, request| async move {
-            let record = self.gate.set_paused(&context, &request.run_id, true).await?;
+            let record = self.gate.pause_run(&context, &request.run_id, request.stop_deadline).await?;
             Ok(Response::new(PauseRunResponse { run: Some(to_wire::run(record, None)) }))
         })
         .await
@@ -112,7 +112,7 @@ impl RunService for Api {
 
     async fn resume_run(&self, request: Request<ResumeRunRequest>) -> Reply<ResumeRunResponse> {
         self.handle(request, |context, request| async move {
-            let record = self.gate.set_paused(&context, &request.run_id, false).await?;
+            let record = self.gate.resume_run(&context, &request.run_id).await?;
             Ok(Response::new(ResumeRunResponse { run: Some(to_wire::run(record, None)) }))
         })
         .await

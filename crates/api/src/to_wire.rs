@@ -23,7 +23,7 @@ pub fn int(value: u64) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
 
-fn duration(value: Duration) -> Option<prost_types::Duration> {
+pub fn duration(value: Duration) -> Option<prost_types::Duration> {
     value.try_into().ok()
 }
 
@@ -83,6 +83,7 @@ pub fn profile(name: &str, profile: &Profile) -> v1::Profile {
 
 /// Fills in the fields of a Run that are known before it is built.
 pub fn spec(spec: RunSpec) -> v1::Run {
+    let settings = super::run_settings::to_wire(&spec);
     v1::Run {
         name: spec.name,
         tenant: spec.tenant,
@@ -98,12 +99,23 @@ pub fn spec(spec: RunSpec) -> v1::Run {
         labels: spec.labels,
         mcp_server: spec.server.unwrap_or_default().name,
         defaults: call_defaults(spec.defaults),
-        ..Default::default()
+        ..settings
     }
 }
 
 pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run {
-    let RunRecord { id, owner, spec, enforcement, create_time, expire_time, end, is_paused, .. } = record;
+    let RunRecord {
+        id,
+        owner,
+        spec,
+        enforcement,
+        create_time,
+        expire_time,
+        end,
+        is_paused,
+        remaining_ttl,
+        ..
+    } = record;
     let state = match end.as_ref().map(|end| &end.cause) {
         None if is_paused => v1::RunState::Paused,
         None => v1::RunState::Running,
@@ -129,6 +141,7 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
         state: state.into(),
         create_time: Some(create_time.into()),
         expire_time: Some(expire_time.into()),
+        remaining_ttl: remaining_ttl.filter(|_| end.is_none()).and_then(duration),
         end_time: end.as_ref().map(|end| end.time.into()),
         end_cause: end_cause.into(),
         end_reason: end.map(|end| end.cause.to_string()).unwrap_or_default(),
@@ -174,6 +187,8 @@ pub fn call(record: CallRecord) -> v1::Call {
         timeout: record.timeout.and_then(duration),
         terminal: record.terminal,
         no_new_privs: !record.allow_setuid,
+        pid: record.pid.unwrap_or_default(),
+        labels: record.labels,
         result: record.result.map(result),
     }
 }

@@ -81,9 +81,10 @@ impl Disks {
 
     /// Allocates the holes of a disk file, unless the operator overcommits. This blocks.
     pub fn allocate(&self, path: &Path) -> io::Result<()> {
-        if self.settings.overcommits_disk() {
-            return Ok(());
-        }
+        if self.settings.overcommits_disk() { Ok(()) } else { self.allocate_in_full(path) }
+    }
+
+    pub(super) fn allocate_in_full(&self, path: &Path) -> io::Result<()> {
         let (file, _guard) = (File::options().write(true).open(path)?, lock(&self.allocating));
         let metadata = file.metadata()?;
         let needed = unallocated_bytes(&metadata);

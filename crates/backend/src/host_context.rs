@@ -32,7 +32,7 @@ pub struct HostContext {
     pub agent_program: AgentProgram,
     /// This daemon's node name, which is used to generate Run ids.
     pub node: String,
-    teardown: Teardown,
+    pub teardown: Teardown,
     cgroup_root: Cgroup,
     /// The paths that later Runs are made from, and that no Run may therefore write.
     never_writable: Vec<PathBuf>,

@@ -39,7 +39,7 @@ use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use sandboxd_proto::agent::{JailPlan, Measures};
-use sandboxd_proto::{FREEZE_TIMEOUT, protocol_version};
+use sandboxd_proto::{FREEZE_TIMEOUT, protocol_version, v1};
 use tokio::net::UnixStream;
 
 use super::host_context::HostContext;
@@ -49,7 +49,7 @@ use super::mount_owners;
 use super::resources::RunResources;
 use super::writable_mounts::{self, GitProtections};
 use super::{
-    BuiltSandbox, Sandbox, WriteStatus, agent_settings, blocking, enforcement, path_to_string,
+    BuiltSandbox, Sandbox, VolumeDisk, WriteStatus, agent_settings, blocking, enforcement, path_to_string,
     with_room_for_agent,
 };
 use sandboxd_host::cgroup::Cgroup;
@@ -59,7 +59,7 @@ use sandboxd_host::proc_fd_path;
 use sandboxd_host::sockets::EgressSockets;
 use sandboxd_host::state_dir::{DISK, IMAGE_HOLD};
 use sandboxd_layers::LayerMounts;
-use sandboxd_model::{Caps, RunId, RunSpec, RunUsage, lock};
+use sandboxd_model::{Caps, RunId, RunSpec, RunUsage, VolumeMount, lock};
 
 /// The name of the socket on which the agent listens, in the Run's folder.
 const SOCKET: &str = "agent.sock";
@@ -71,6 +71,7 @@ pub fn create(
     id: &RunId,
     spec: &RunSpec,
     snapshot: Option<&Path>,
+    volumes: &[Arc<VolumeDisk>],
 ) -> Result<BuiltSandbox> {
     let (caps, layer_mounts) = (&spec.granted.caps, host.images.layer_mounts());
     // 1. Open and check the mounts first, so that a bad mount is refused before anything has been made. From
@@ -89,6 +90,9 @@ pub fn create(
         tracing::debug!(run = %id, image = %spec.image, "mounted the image");
         let extra_ids = image_ids::choose(&image.high_ids, &spec.defaults.user, snapshot, &resources.dir)
             .context("find the image's ids")?;
+        let volumes =
+            spec.volumes.iter().zip(volumes).map(|(volume, disk)| disk.mount(&image.layers, &volume.target));
+        let volumes = volumes.collect::<Result<Vec<_>>>()?;
         // 4. Make the cgroups, and cap the outer one before any process is in it, so that the agent is
         //    limited from its start. The outer caps are higher than the Run's, to leave room for the agent.
         resources.cgroup.create_for_agent(lease.agent_uid())?;
@@ -109,6 +113,7 @@ pub fn create(
                 git_protections.plan(&spec.granted.mounts),
                 &resources.dir,
             )?,
+            volumes: spec.volumes.iter().map(volume_in_plan).collect(),
             mount_reserve_bytes: host.mount_reserve(),
             cgroup: Some(resources.outer_cgroup()),
             in_microvm: false,
@@ -126,8 +131,8 @@ pub fn create(
         let listener =
             UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
         let handles = [listener.as_fd(), disk.mount.as_fd()];
-        let handles: Vec<_> =
-            handles.into_iter().chain(image.layers.iter().chain(&sources).map(AsFd::as_fd)).collect();
+        let mounts = image.layers.iter().chain(&sources).chain(&volumes);
+        let handles: Vec<_> = handles.into_iter().chain(mounts.map(AsFd::as_fd)).collect();
         // 7. Wait for the agent's pid before starting the ttl. The agent starts its own count when it
         //    receives the descriptors, so nothing slow may come between reading the clock and sending them.
         launch.await_agent_pid()?;
@@ -139,7 +144,10 @@ pub fn create(
         //    `Jail` that this function returns.
         let (agent, ready, (caveat, sockets)) = launch.finish(&handles, |agent| {
             let caveat = resources.cgroup.child("workload").set_caps(caps)?;
-            let sockets = EgressSockets::open_with_setup(agent, sandboxd_net::configure_jail)?;
+            let addresses = spec.network_addresses();
+            let set_up =
+                || sandboxd_net::configure_jail().and_then(|()| sandboxd_net::add_to_jail(&addresses));
+            let sockets = EgressSockets::open_with_setup(agent, &addresses, set_up)?;
             host.disks.allocate_ahead(id);
             Ok((caveat, Some(sockets)))
         })?;
@@ -150,6 +158,10 @@ pub fn create(
             Box::new(Jail::new(resources, agent, Some(disk), git_protections, layer_mounts.clone()));
         Ok(BuiltSandbox { sandbox, enforcement: enforcement(ready, resources, caveat), sockets, start_time })
     })
+}
+
+fn volume_in_plan(volume: &VolumeMount) -> v1::Volume {
+    v1::Volume { target: path_to_string(&volume.target), read_only: volume.read_only, ..Default::default() }
 }
 
 /// A live jail.

@@ -14,6 +14,7 @@
 //! - `resources` lists what a Run holds on the host and removes it. `teardown` queues those removals.
 //! - `jail_snapshot` saves a jail's files as layers, and gives them to its copies.
 //! - `pool_key` decides whether a pooled sandbox can serve a new Run.
+//! - `volume` is a disk that several jails share.
 
 mod disks;
 mod host_context;
@@ -27,6 +28,7 @@ mod pool_key;
 mod resources;
 mod settings;
 mod teardown;
+mod volume;
 mod writable_mounts;
 
 use std::collections::HashMap;
@@ -48,6 +50,7 @@ use self::microvm::{Microvm, Microvms};
 pub use self::pool_key::same_pool_key;
 use self::resources::RunResources;
 pub use self::settings::{BackendSettings, LiveSettings};
+pub use self::volume::VolumeDisk;
 use crate::image::Images;
 use sandboxd_host::cgroup::Cgroup;
 use sandboxd_host::loop_mount::AttachedFiles;
@@ -55,7 +58,8 @@ use sandboxd_host::sockets::EgressSockets;
 use sandboxd_host::state_dir::{DISK, StateDir};
 use sandboxd_model::units::{KIB, MIB};
 use sandboxd_model::{
-    BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, limits, unusable_snapshot,
+    BackendKind, Caps, Enforcement, Result, RunId, RunSpec, RunUsage, SystemSettings, Tmpfs, limits,
+    unusable_snapshot,
 };
 
 /// A live jail or microVM. Dropping this value leaves the sandbox running, because Runs outlive the daemon.
@@ -181,12 +185,13 @@ impl Backends {
 
     /// Builds a sandbox, and returns once its agent is confined and serving. A failure leaves none of the
     /// Run's resources behind, as long as this future is not dropped. `snapshot` is the folder of a snapshot
-    /// to restore, and a restored sandbox may start out frozen.
+    /// to restore, and a restored sandbox may start out frozen. `volumes` has the disk of each volume in `spec`.
     pub async fn create(
         &self,
         id: &RunId,
         spec: &RunSpec,
         snapshot: Option<PathBuf>,
+        volumes: Vec<Arc<VolumeDisk>>,
     ) -> Result<BuiltSandbox> {
         tracing::debug!(run = %id, backend = ?spec.backend, ?snapshot, "building a sandbox");
         if let Some(dir) = &snapshot {
@@ -195,7 +200,7 @@ impl Backends {
         Ok(match spec.backend {
             BackendKind::Jail => {
                 let (host, id, spec) = (self.host.clone(), id.clone(), spec.clone());
-                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref())).await?
+                blocking(move || jail::create(&host, &id, &spec, snapshot.as_deref(), &volumes)).await?
             }
             BackendKind::Microvm => self.microvms.create(id, spec, snapshot).await?,
         })
@@ -264,6 +269,17 @@ impl Backends {
         Ok(blocking(move || host.sweep(adopt)).await?)
     }
 
+    /// Returns the disk of the volume `id`, or of a new volume if `id` is empty.
+    pub fn volume_disk(&self, id: &str, size: u64) -> VolumeDisk {
+        VolumeDisk::new(self.host.clone(), id, size)
+    }
+
+    /// Removes the volumes of an earlier daemon, except for those of the `adopted` Runs. This blocks.
+    pub fn sweep_volumes<'a>(&self, adopted: impl Iterator<Item = &'a RunSpec>) -> anyhow::Result<()> {
+        let kept = adopted.flat_map(|spec| &spec.volumes).map(|volume| volume.id.as_str());
+        volume::sweep(&self.host.state, &kept.collect())
+    }
+
     /// Removes unused templates and images.
     pub async fn prune(&self) {
         self.microvms.prune().await;
@@ -317,15 +333,27 @@ fn path_to_string(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
+pub fn wire_tmpfs(tmpfs: &Tmpfs) -> sandboxd_proto::v1::Tmpfs {
+    sandboxd_proto::v1::Tmpfs {
+        target: path_to_string(&tmpfs.target),
+        size_bytes: tmpfs.size.map(u64::cast_signed),
+        mode: Some(tmpfs.mode.cast_signed()),
+    }
+}
+
 fn agent_settings(id: &RunId, spec: &RunSpec) -> Settings {
+    let SystemSettings { hostname, extra_hosts, tmpfs, ulimits: _ } = &spec.system;
     Settings {
-        hostname: id.to_string(),
+        hostname: if hostname.is_empty() { id.to_string() } else { hostname.clone() },
+        addresses: spec.network_addresses().into_iter().map(u32::from).collect(),
+        extra_hosts: extra_hosts.iter().map(|(name, address)| (name.clone(), address.to_string())).collect(),
+        tmpfs: tmpfs.iter().map(wire_tmpfs).collect(),
         user: spec.defaults.user.clone(),
         workdir: spec.defaults.workdir.clone(),
         allow_root: spec.allow_root,
         allow_32_bit: spec.allow_32_bit,
         use_image_as_is: spec.is_build_step,
-        ttl_millis: spec.granted.ttl.as_millis() as u64,
+        ttl_millis: (spec.granted.ttl + spec.time_after_deadline()).as_millis() as u64,
         memory_bytes: spec.granted.caps.memory,
         cpus: spec.granted.caps.cpus.ceil() as u32,
         output_budget_bytes: limits::OUTPUT_PER_RUN,

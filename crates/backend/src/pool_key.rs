@@ -13,7 +13,7 @@ use super::microvm::Artifacts;
 use super::writable_mounts::{self, GitProtections};
 use sandboxd_host::fingerprint;
 use sandboxd_model::MicrovmConfig;
-use sandboxd_model::{Allowance, BackendKind, CallDefaults, RunSpec};
+use sandboxd_model::{Allowance, BackendKind, CallDefaults, RunSpec, SystemSettings};
 
 /// Whether a sandbox that was built for one spec can serve the other. The specs may differ only in settings
 /// that a sandbox receives after it is built, or does not need at all.
@@ -48,6 +48,12 @@ fn pool_key(spec: &RunSpec) -> impl PartialEq {
         profile: _,
         max: _,
         labels: _,
+        networks,
+        volumes,
+        // Each call tells the agent its ulimits.
+        system: SystemSettings { hostname, extra_hosts, tmpfs, ulimits: _ },
+        pause_at_deadline: _,
+        max_pause: _,
     } = spec;
     let image = (image, stored_image.as_ref().map(|link| link.tree), snapshot, image_trust_variables);
     let read_only_root = server.as_ref().map(|server| server.read_only_root);
@@ -63,6 +69,7 @@ fn pool_key(spec: &RunSpec) -> impl PartialEq {
         workdir,
         secrets.is_empty(),
         read_only_root,
+        (networks, volumes, hostname, extra_hosts, tmpfs),
     )
 }
 

@@ -132,6 +132,8 @@ pub struct Profile {
     /// The most that a request may ask for. Its mounts, egress rules and host ports include those of
     /// `defaults`.
     pub max: Allowance,
+    /// How long a Run may stay paused with its deadline stopped.
+    pub max_pause: std::time::Duration,
     /// The names of the secrets that a Run gets by default.
     pub secrets: Vec<String>,
     /// The names of the secrets that a request may ask for. They include `secrets`.

@@ -12,7 +12,8 @@ use super::{DEFAULT_PROFILE, Profile, SecretConfig, allowed_callers};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::units::{GIB, MIB, TIB};
 use sandboxd_model::{
-    Allowance, BackendKind, CallDefaults, Caps, EgressRules, parse_absolute_path, parse_secret_name,
+    Allowance, BackendKind, CallDefaults, Caps, EgressRules, default_max_pause, parse_absolute_path,
+    parse_secret_name,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -60,6 +61,7 @@ const MAX_KEYS: &[&str] = &[
     "connections",
     "transfer",
     "secrets",
+    "pause",
 ];
 
 /// The parts of the config that a profile refers to by name.
@@ -179,6 +181,7 @@ pub fn read(table: &Table, definitions: &Definitions, allows_exposed_secrets: bo
                 transfer: transfer.max,
             },
         },
+        max_pause: max.quantity_or("pause", duration, &limits::TTL, default_max_pause()),
         secrets: secrets.default,
         max_secrets: secrets.max,
     }

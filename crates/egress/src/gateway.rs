@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -16,7 +16,7 @@ use super::name_table::NameTable;
 use super::pins::Constraints;
 use super::query_pairs::QueryPairs;
 use super::vault::{SecretPorts, Vault};
-use super::{Egress, EgressAuditor, Refusal};
+use super::{Egress, EgressAuditor, MemberNames, Refusal};
 use sandboxd_model::{
     Denial, DenialReason, EgressRules, EgressUsage, Host, NamePin, Result, Rule, RunId, RunSpec, SecretValue,
 };
@@ -31,6 +31,7 @@ pub struct Gateway {
     pub(super) shared: Arc<Egress>,
     pub(super) rules: watch::Sender<EgressRules>,
     pub(super) names: NameTable,
+    pub(super) members: Option<Weak<dyn MemberNames>>,
     pub(super) query_pairs: QueryPairs,
     /// Whether the Run's network has IPv6. It is set when the gateway gets its sockets.
     pub(super) has_ipv6: AtomicBool,
@@ -54,6 +55,7 @@ impl Gateway {
             shared: shared.clone(),
             rules: watch::Sender::new(spec.granted.egress.clone()),
             names: NameTable::default(),
+            members: None,
             query_pairs: QueryPairs::default(),
             has_ipv6: AtomicBool::new(false),
             meter: Meter::new(&spec.granted.egress, auditor.clone()),
@@ -68,6 +70,11 @@ impl Gateway {
     /// because its processes may have cached those addresses.
     pub fn with_known_names(self, names: Vec<NamePin>) -> Self {
         Self { names: NameTable::from_pins(names), ..self }
+    }
+
+    /// Lets the Run look up the members of its networks, for as long as the caller keeps `members`.
+    pub fn with_members(self, members: Arc<dyn MemberNames>) -> Self {
+        Self { members: Some(Arc::downgrade(&members)), ..self }
     }
 
     pub fn known_names(&self) -> Vec<NamePin> {

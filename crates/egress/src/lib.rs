@@ -42,6 +42,7 @@ use self::broker::Tls;
 pub use self::denials::DenialWatch;
 use self::dialer::Dialer;
 pub use self::gateway::Gateway;
+pub use self::name_server::MemberNames;
 use self::vault::Vault;
 use sandboxd_config::LiveConfig;
 use sandboxd_model::{DenialReason, Host, Result, RunId, RunSpec};

@@ -1,7 +1,8 @@
 //! A Run's DNS server, over UDP and TCP. It never forwards a query. It asks the host's resolver only about
-//! allowed names, and answers with an address that `name_table.rs` pins for the Run.
+//! allowed names, and answers with an address that `name_table.rs` pins for the Run. It answers for
+//! the members of the Run's private networks itself.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -14,6 +15,11 @@ use sandboxd_parsers::network::dns::{self, Answer, QueryKind, Question};
 
 /// The number of UDP queries that are handled at a time. Further queries wait in the socket's buffer.
 const MAX_OPEN_QUERIES: usize = 64;
+
+/// The names of the Runs on one Run's private networks.
+pub trait MemberNames: Send + Sync {
+    fn address_of(&self, name: &HostName) -> Option<Ipv4Addr>;
+}
 
 pub async fn serve_datagrams(gateway: Arc<Gateway>, socket: UdpSocket) {
     let (socket, permits) = (Arc::new(socket), Arc::new(Semaphore::new(MAX_OPEN_QUERIES)));
@@ -50,6 +56,13 @@ async fn respond(gateway: &Gateway, packet: &[u8]) -> Option<Vec<u8>> {
 
 async fn answer(gateway: &Gateway, question: &Question) -> Answer {
     let Some(name) = &question.name else { return Answer::NoSuchName };
+    if let Some(member) = gateway.members.as_ref().and_then(|members| members.upgrade()?.address_of(name)) {
+        return if question.kind == QueryKind::Ipv4 {
+            Answer::Address(member.into())
+        } else {
+            Answer::NoRecord
+        };
+    }
     let host = Host::Name(name.clone());
     let is_allowed = gateway.rules.borrow().matches_host(&host);
     if question.kind == QueryKind::Service && is_web_service_name(name) {

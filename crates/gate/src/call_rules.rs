@@ -7,6 +7,7 @@ use super::fields::{self, within_max};
 use sandboxd_model::{CallMode, CallSpec, Caller, Command, Error, Result, RunSpec, limits};
 
 const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(1);
+const MAX_LABELS: usize = 16;
 /// The limit on a command's arguments and variables together. The kernel allows 2 MiB, and the remainder is
 /// left for the base environment and a session's variables.
 const MAX_STACK_BYTES: usize = 1856 << 10;
@@ -32,7 +33,7 @@ pub fn validate(request: CallRequest, mode: CallMode, caller: &Caller, run: &Run
         return Err(Error::invalid("command.open_stdin", problem));
     }
 
-    let open_ended = mode == CallMode::Detached || command.terminal.is_some();
+    let open_ended = mode == CallMode::Detached || command.terminal.is_some() || command.no_default_timeout;
     let timeout = request.timeout.or((!open_ended).then_some(run.granted.timeout));
     let check_timeout =
         |timeout| within_max("command.timeout", timeout, &limits::TIMEOUT, run.max.timeout, caller);
@@ -67,6 +68,7 @@ fn check_command(command: &Command, run: &RunSpec) -> Result<()> {
     fields::environment("command.env", &command.env)?;
     let stack_bytes = fields::stack_bytes(&command.argv, command.env.iter().chain(&run.defaults.env));
     fields::total_size("command.argv", stack_bytes, MAX_STACK_BYTES)?;
+    fields::labels("command.labels", &command.labels, MAX_LABELS)?;
     fields::name("command.user", &command.user)?;
     fields::name("command.session", &command.session)?;
     fields::path("command.workdir", &command.workdir)

@@ -214,15 +214,17 @@ impl Gate {
         context: &RequestContext,
         run_id: &str,
         paging: Paging,
+        running_only: bool,
     ) -> Result<Page<CallRecord>> {
         let (id, run) = self.find_run(context, run_id).await?.into_parts();
         // The active calls are read before the store. Any result that a client has already seen is then in
         // one or the other.
         let active = run.map(|run| run.active_calls()).unwrap_or_default();
-        let mut page = self.store.list_calls(&id, paging.position()?, paging.size()?).await?;
+        let mut page = self.store.list_calls(&id, running_only, paging.position()?, paging.size()?).await?;
         for record in page.items.iter_mut().filter(|record| record.result.is_none()) {
             record.result = active.get(&record.id).and_then(|call| call.record().result);
         }
+        page.items.retain(|record| !running_only || record.result.is_none());
         Ok(page)
     }
 }

@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 
 use super::admission::Permit;
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
-use super::operation::{Operation, run_arguments};
+use super::operation::{Operation, add_combined_access, run_arguments};
 use super::pipeline::{Attempt, Request, Work};
 use super::run_rules::RunRequest;
 use super::runs::FoundRun;
 use super::{Gate, RequestContext, image_rules, snapshot_rules};
 use sandboxd_model::{
-    Action, Digest, Error, Image, ImageLease, KeyRecord, KeyedWork, Reason, Result, RunRecord, RunSpec,
-    unusable_snapshot,
+    Action, CombinedAccess, Digest, Error, Image, ImageLease, KeyRecord, KeyedWork, Reason, Result,
+    RunRecord, RunSpec, unusable_snapshot,
 };
 use sandboxd_run::{NewRun, Run, SecretValues};
 
@@ -44,6 +44,8 @@ struct ValidatedRun {
     has_own_image: bool,
     /// Whether the Run takes over processes from a snapshot that were allowed to use setuid programs.
     inherits_setuid: bool,
+    /// What the Run can reach together with others, if it has a network or a volume.
+    combined_access: Option<CombinedAccess>,
     _image_lease: ImageLease,
 }
 
@@ -111,6 +113,10 @@ impl Request for CreateRun {
         let Attempt { gate, context, options, .. } = attempt;
         let CreateRun { request, secret_values, needs_hold, step_image } = self;
         gate.drain.check()?;
+        context
+            .routing()
+            .check_group("networks", request.networks.iter().map(|network| &network.name[..]))?;
+        context.routing().check_group("volumes", request.volumes.iter().map(|volume| &volume.name[..]))?;
         let env = json!(step_image.as_ref().map_or(&request.defaults, |image| &image.config.defaults).env);
         let fallback_user = request.fallback_user.clone();
         let snapshot = match &request.snapshot[..] {
@@ -138,6 +144,12 @@ impl Request for CreateRun {
             if !spec.name.is_empty() {
                 entry.detail.insert("name".into(), spec.name.clone().into());
             }
+            let networks = Vec::from_iter(spec.networks.iter().map(|network| &network.name));
+            let volumes = Vec::from_iter(spec.volumes.iter().map(|volume| &volume.name));
+            let shared = [("networks", networks), ("volumes", volumes)].into_iter();
+            entry.detail.extend(
+                shared.filter(|(_, names)| !names.is_empty()).map(|(key, names)| (key.into(), json!(names))),
+            );
         });
         // The name is checked this early so that a taken name costs no pull, approval or pooled sandbox.
         gate.check_name_is_available(context, &spec.name).await?;
@@ -164,8 +176,12 @@ impl Request for CreateRun {
             ..Operation::new(Action::CreateRun, &spec.tenant, &spec.profile)
         };
         let (id, owner) = (gate.runs.new_id(), context.name.clone());
-        let new_run = NewRun { id, owner, spec, secret_values, snapshot, pooled: None };
-        Ok((ValidatedRun { new_run, env, has_own_image, inherits_setuid, _image_lease }, operation))
+        let (combined_access, sharing_lock) = gate.runs.combined_access(&owner, &spec).await.unzip();
+        let new_run = NewRun { id, owner, spec, secret_values, snapshot, pooled: None, sharing_lock };
+        Ok((
+            ValidatedRun { new_run, env, has_own_image, inherits_setuid, combined_access, _image_lease },
+            operation,
+        ))
     }
 }
 
@@ -176,7 +192,11 @@ impl Work for ValidatedRun {
     type Resources = ();
 
     fn arguments(&self) -> String {
-        run_arguments(&self.new_run.spec, self.env.clone(), self.has_own_image).to_string()
+        let mut arguments = run_arguments(&self.new_run.spec, self.env.clone(), self.has_own_image);
+        if let Some(access) = &self.combined_access {
+            add_combined_access(&mut arguments, &self.new_run.spec, access);
+        }
+        arguments.to_string()
     }
 
     /// Checks the quota without reserving it, because a request that may still be refused must hold none of

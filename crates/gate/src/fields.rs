@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use sandboxd_model::limits::Bounds;
 use sandboxd_model::units::format_size;
-use sandboxd_model::{Caller, Environment, Error, Reason, Result, clip};
+use sandboxd_model::{Caller, Environment, Error, Labels, Reason, Result, clip};
 
 /// The kernel's limit on the length of one argument or variable, not counting its NUL.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
@@ -58,6 +58,22 @@ pub fn path(field: &str, path: &str) -> Result<()> {
 
 pub fn name(field: &str, name: &str) -> Result<()> {
     text(field, name, MAX_NAME_BYTES, "give another name")
+}
+
+pub fn labels(field: &str, labels: &Labels, max: usize) -> Result<()> {
+    if labels.len() > max {
+        return Err(Error::invalid(field, format!("there can be {max}; drop some")));
+    }
+    for (key, value) in labels {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
+        if !(1..=128).contains(&key.len()) || !key.chars().all(allowed) {
+            let problem =
+                format!("\"{}\" cannot be a key; use 1 to 128 letters, digits and `-_./`", clip(key, 60));
+            return Err(Error::invalid(field, problem));
+        }
+        name(&format!("{field}[{key}]"), value)?;
+    }
+    Ok(())
 }
 
 pub fn environment(field: &str, env: &Environment) -> Result<()> {

@@ -41,7 +41,7 @@ impl Fixture {
             caller,
             credentials,
             AuditEntry { id: random_id(), ..AuditEntry::default() },
-            Routing::Direct,
+            Routing::default(),
         )
     }
 }

@@ -1,4 +1,5 @@
-//! Checks that a fleet's proxy has sent a request with an idempotency key to the right node.
+//! Checks that a fleet's proxy has sent a request with an idempotency key, a network or a volume to the right
+//! node.
 //!
 //! In a fleet, each key that a caller chooses is stored on one node, which is called the key's home. Any other
 //! node would take a repeated key for a new key, and do the work again. So would a home that has been
@@ -12,9 +13,18 @@ use anyhow::Context;
 use sandboxd_model::{Error, Reason, Result};
 
 /// What a fleet's proxy says, in the headers of a request, about why it chose this node.
-#[derive(Clone)]
-pub enum Routing {
+#[derive(Clone, Default)]
+pub struct Routing {
+    pub key: KeyRouting,
+    /// The group of networks and volumes by which the proxy chose. A name's group is its part before the first
+    /// dot. The proxy sets this for every `CreateRun`, to text that is no name if it chose by something else.
+    pub group: Option<String>,
+}
+
+#[derive(Clone, Default)]
+pub enum KeyRouting {
     /// The request did not come through a proxy, or it names a Run or a snapshot on this node.
+    #[default]
     Direct,
     /// The proxy takes this node for the home of the request's key. `state_id` is the id that the node's state
     /// directory had when the node became a home.
@@ -44,8 +54,8 @@ impl StateId {
     /// Fails if the request was meant for an earlier state directory. The proxy refuses such a request itself
     /// once Nomad has told it of the new directory, but it may be cut off from Nomad.
     pub fn check(&self, routing: &Routing) -> Result<()> {
-        match routing {
-            Routing::ToHome { state_id } if self.0.as_ref() != Some(state_id) => Err(Error::new(
+        match &routing.key {
+            KeyRouting::ToHome { state_id } if self.0.as_ref() != Some(state_id) => Err(Error::new(
                 Reason::HomeReinstalled,
                 "the home of this key has been reinstalled and has lost its keys; the operator should run \
                  `key-homes show`, and check that the proxy can reach Nomad",
@@ -55,7 +65,22 @@ impl StateId {
     }
 }
 
-/// The error for a key that the caller chose, in a request with [`Routing::AwayFromHome`].
+impl Routing {
+    /// Fails unless the proxy chose this node for the group of each of these networks or volumes. Otherwise a
+    /// second network or volume of the same name could come to exist on this node.
+    pub fn check_group<'a>(&self, field: &str, mut names: impl Iterator<Item = &'a str>) -> Result<()> {
+        let is_direct = self.group.is_none() && matches!(self.key, KeyRouting::Direct);
+        if is_direct || names.all(|name| name.split('.').next() == self.group.as_deref()) {
+            return Ok(());
+        }
+        let problem = "in a fleet, the names of a Run's networks and volumes must be the same up to the first dot, \
+                       such as `job.front` and `job.data`. For a copy of the snapshot `RUN.ready`, they must start \
+                       with `RUN.`. The request must fit in 60 KiB";
+        Err(Error::invalid(field, problem))
+    }
+}
+
+/// The error for a key that the caller chose, in a request with [`KeyRouting::AwayFromHome`].
 pub fn away_from_home() -> Error {
     let problem = "the fleet's proxy could not send this request to the home of its key. Keep a CreateRun under \
                    60 KiB. For tool calls, start the session with `own_keys=True` or `mcp run --own-keys`";

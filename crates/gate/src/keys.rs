@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::OwnedMutexGuard;
 
-use super::fleet::{Routing, away_from_home};
+use super::fleet::{KeyRouting, away_from_home};
 use super::{RequestContext, fields};
 use sandboxd_config::LiveConfig;
 use sandboxd_model::{Digest, Error, IdempotencyKey, KeyRecord, Reason, Result, limits, lock};
@@ -113,7 +113,7 @@ impl Keys {
             // Both send `key_ttl` with it.
             is_automatic: ttl.is_some() && has_automatic_form(&options.key),
         };
-        if matches!(context.routing(), Routing::AwayFromHome) && !key.is_automatic {
+        if matches!(context.routing().key, KeyRouting::AwayFromHome) && !key.is_automatic {
             return Err(away_from_home());
         }
         let key_lock =
@@ -273,7 +273,7 @@ mod tests {
             (*home).clone(),
             home.credentials(),
             home.audit_entry(""),
-            Routing::AwayFromHome,
+            crate::Routing { key: KeyRouting::AwayFromHome, group: None },
         );
         let (automatic, ttl) = (format!("sdk-{:032x}", 7), Some(Duration::from_secs(600)));
         let with_key = |key: &str, key_ttl| RequestOptions { key: key.into(), key_ttl, ..options("a") };

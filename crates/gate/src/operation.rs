@@ -9,7 +9,9 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use sandboxd_model::{Action, CallMode, CallSpec, Digest, Labels, Mount, RunSpec, SideEffect};
+use sandboxd_model::{
+    Action, CallMode, CallSpec, CombinedAccess, Digest, Labels, Mount, RunSpec, SideEffect,
+};
 use sandboxd_run::Run;
 
 /// What the policy sees as the `image` of a Run whose image the caller has made. No image can have this name,
@@ -128,10 +130,26 @@ pub fn run_arguments(spec: &RunSpec, env: Value, has_own_image: bool) -> Value {
     if !spec.name.is_empty() {
         arguments["name"] = spec.name.clone().into();
     }
+    if spec.pause_at_deadline {
+        arguments["pause_at_deadline"] = true.into();
+    }
     if has_own_image {
         (arguments["image"], arguments["own_image"]) = (OWN_IMAGE.into(), spec.image.clone().into());
     }
     arguments
+}
+
+/// Adds a Run's networks and volumes to `arguments`, and sets the hosts and secrets there to those that the
+/// Run can use by way of others too. A rule about one Run's access thus also holds for Runs that are linked.
+pub fn add_combined_access(arguments: &mut Value, spec: &RunSpec, access: &CombinedAccess) {
+    arguments["networks"] = spec.networks.iter().map(|network| &network.name[..]).collect();
+    arguments["volumes"] = spec.volumes.iter().map(|volume| &volume.name[..]).collect();
+    arguments["allow"] = json!(access.allow);
+    arguments["host_ports"] = json!(access.host_ports);
+    arguments["secrets"] = json!(access.secrets);
+    if let Some(own_secrets) = arguments.get_mut("own_secrets") {
+        *own_secrets = json!(access.own_secrets);
+    }
 }
 
 /// Returns the user as the policy sees it. An empty `user` means the Run's default. A step without USER runs

@@ -9,12 +9,14 @@ use super::egress_rules::{self, EgressRequest};
 use super::fields::{self, within_max};
 use super::image_rules;
 use super::secret_rules::{self, SecretRequest};
+use super::system_rules;
 use sandboxd_config::{Config, DEFAULT_PROFILE, Profile};
 use sandboxd_host::HostSize;
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::{
-    Allowance, BASE_IMAGE, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount, Reason,
-    Result, RunSpec, check_run_name, clip, parse_absolute_path,
+    Allowance, BASE_IMAGE, BackendKind, CallDefaults, Caller, Caps, Error, HOST_IMAGE, Labels, Mount,
+    NetworkMembership, Reason, Result, RunSpec, SystemSettings, VolumeMount, check_run_name, clip,
+    parse_absolute_path,
 };
 
 const MAX_LABELS: usize = 64;
@@ -48,6 +50,10 @@ pub struct RunRequest {
     pub fallback_user: String,
     pub egress: EgressRequest,
     pub secrets: Vec<SecretRequest>,
+    pub networks: Vec<NetworkMembership>,
+    pub volumes: Vec<VolumeMount>,
+    pub system: SystemSettings,
+    pub pause_at_deadline: bool,
 }
 
 /// Checks that the caller may use the requested profile, and returns the Run's spec. The defaults that depend
@@ -105,7 +111,7 @@ pub fn validate_with_profile(
     if !request.name.is_empty() {
         check_run_name(&request.name, &config.node).map_err(|problem| Error::invalid("name", problem))?;
     }
-    check_labels(&request.labels)?;
+    fields::labels("labels", &request.labels, MAX_LABELS)?;
     fields::name("fallback_user", &request.fallback_user)?;
 
     let (defaults, max) = (&profile.defaults, &profile.max);
@@ -122,7 +128,7 @@ pub fn validate_with_profile(
     let secrets = secret_rules::validate(request.secrets, caller, profile, &config.secrets)?;
     let mut defaults = call_defaults(request.defaults, &profile.call_defaults)?;
     secret_rules::add_variables(&secrets, &config.secrets, &mut defaults.env)?;
-    Ok(RunSpec {
+    let spec = RunSpec {
         name: request.name,
         tenant: caller.tenant.clone(),
         profile: name,
@@ -143,7 +149,13 @@ pub fn validate_with_profile(
         needs_hold: false,
         broker_certificate: None,
         image_trust_variables: Default::default(),
-    })
+        networks: request.networks,
+        volumes: request.volumes,
+        system: request.system,
+        pause_at_deadline: request.pause_at_deadline,
+        max_pause: profile.max_pause,
+    };
+    system_rules::check(&spec, caller).map(|()| spec)
 }
 
 fn check_for_microvm(image: &str, granted: &Allowance) -> Result<()> {
@@ -239,22 +251,6 @@ fn mounts(requested: Vec<Mount>, caller: &Caller, profile: &Profile) -> Result<V
         ));
     }
     Ok(mounts.into_values().collect())
-}
-
-fn check_labels(labels: &Labels) -> Result<()> {
-    if labels.len() > MAX_LABELS {
-        return Err(Error::invalid("labels", format!("a Run can have {MAX_LABELS}; drop some")));
-    }
-    for (key, value) in labels {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
-        if !(1..=128).contains(&key.len()) || !key.chars().all(allowed) {
-            let problem =
-                format!("\"{}\" cannot be a key; use 1 to 128 letters, digits and `-_./`", clip(key, 60));
-            return Err(Error::invalid("labels", problem));
-        }
-        fields::name(&format!("labels[{key}]"), value)?;
-    }
-    Ok(())
 }
 
 fn call_defaults(requested: CallDefaults, profile: &CallDefaults) -> Result<CallDefaults> {

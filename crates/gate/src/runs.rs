@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::egress_rules::{self, EgressChange};
-use super::operation::Operation;
+use super::operation::{Operation, add_combined_access};
 use super::run_lookup::run_not_found;
 use super::{Gate, Paging, RequestContext, fields};
 use sandboxd_model::{
@@ -68,17 +68,27 @@ impl Gate {
         permit.record_result(run.clone().extend(ttl).await).map(|()| run.record())
     }
 
-    pub async fn set_paused(
+    pub async fn pause_run(
         self: &Arc<Self>,
         context: &RequestContext,
         run_id: &str,
-        is_paused: bool,
+        stop_deadline: bool,
     ) -> Result<RunRecord> {
         let run = self.find_live_run(context, run_id).await?;
-        let action = if is_paused { Action::PauseRun } else { Action::ResumeRun };
-        let permit =
-            self.admission.authorize_and_admit(context, Operation::in_run(action, &run), json!({})).await?;
-        permit.record_result(run.clone().set_paused(is_paused).await).map(|()| run.record())
+        let operation = Operation::in_run(Action::PauseRun, &run);
+        let arguments = if stop_deadline { json!({"stop_deadline": true}) } else { json!({}) };
+        let permit = self.admission.authorize_and_admit(context, operation, arguments).await?;
+        permit.record_result(run.clone().pause(stop_deadline).await).map(|()| run.record())
+    }
+
+    pub async fn resume_run(self: &Arc<Self>, context: &RequestContext, run_id: &str) -> Result<RunRecord> {
+        let run = self.find_live_run(context, run_id).await?;
+        // A Run that was paused at its deadline gets more time, so a rule against extending applies to it.
+        let new_ttl = run.record().remaining_ttl.filter(|_| run.spec.pause_at_deadline);
+        let implied = Vec::from_iter(new_ttl.map(|ttl| (Action::ExtendRun, json!({"ttl": ttl.as_secs()}))));
+        let operation = Operation { implied, ..Operation::in_run(Action::ResumeRun, &run) };
+        let permit = self.admission.authorize_and_admit(context, operation, json!({})).await?;
+        permit.record_result(run.clone().resume().await).map(|()| run.record())
     }
 
     pub async fn update_egress(
@@ -88,16 +98,22 @@ impl Gate {
         change: EgressChange,
     ) -> Result<RunRecord> {
         let run = self.find_live_run(context, run_id).await?;
-        let (caller, max, arguments) = (Caller::clone(context), run.spec.max.egress.clone(), json!(change));
+        let (caller, max, mut arguments) =
+            (Caller::clone(context), run.spec.max.egress.clone(), json!(change));
         let adds_nothing = change.add_rules.is_empty() && change.add_host_ports.is_empty();
         let decide = move |rules| egress_rules::validate_change(change, &caller, rules, &max);
         let rules = run.record().spec.granted.egress;
-        let is_change = decide.clone()(rules.clone())? != rules;
+        let new_rules = decide.clone()(rules.clone())?;
+        let is_change = new_rules != rules;
         // A change that only removes access skips admission, so that no policy or limit can prevent it.
         if adds_nothing && is_change {
             run.clone().change_egress(decide).await?;
             self.audit.enqueue(context.audit_entry("revoked"));
         } else if !adds_nothing {
+            let mut spec = run.record().spec;
+            spec.granted.egress = new_rules;
+            let (access, _sharing_lock) = self.runs.combined_access(&run.owner, &spec).await.unzip();
+            access.inspect(|access| add_combined_access(&mut arguments, &spec, access));
             let permit = self
                 .admission
                 .authorize_and_admit(context, Operation::in_run(Action::UpdateEgress, &run), arguments)

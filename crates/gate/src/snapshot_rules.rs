@@ -5,10 +5,12 @@
 use super::run_rules::RunRequest;
 use sandboxd_backend::microvm::Shape;
 use sandboxd_model::units::format_size;
-use sandboxd_model::{BackendKind, CallDefaults, Caller, Error, Mount, Reason, Result, RunSpec};
+use sandboxd_model::{
+    BackendKind, CallDefaults, Caller, Error, Mount, Reason, Result, RunSpec, SystemSettings,
+};
 
-/// Fills in the request's unset fields from the saved Run. Egress, secrets and write access to mounts are
-/// never inherited.
+/// Fills in the request's unset fields from the saved Run. Egress, secrets, networks, volumes and write access
+/// to mounts are never inherited.
 pub fn inherit(request: RunRequest, saved: &RunSpec, caller: &Caller) -> Result<RunRequest> {
     if !request.image.is_empty() {
         return Err(Error::invalid("image", "a snapshot has its own image; leave it out"));
@@ -26,7 +28,17 @@ pub fn inherit(request: RunRequest, saved: &RunSpec, caller: &Caller) -> Result<
     let kept = saved.granted.mounts.iter().filter(|mount| !is_replaced(mount));
     // All copies see the same folder of the host, so one copy's writes would change it for the others.
     let kept = kept.map(|mount| Mount { writable: false, allow_commits: false, ..mount.clone() });
-    let caps = saved.granted.caps;
+    let (caps, system) = (saved.granted.caps, saved.system.clone());
+    let kept_tmpfs = system
+        .tmpfs
+        .into_iter()
+        .filter(|old| request.system.tmpfs.iter().all(|new| new.target != old.target));
+    let system = SystemSettings {
+        tmpfs: kept_tmpfs.chain(request.system.tmpfs.iter().cloned()).collect(),
+        hostname: or_saved(request.system.hostname, &system.hostname),
+        extra_hosts: system.extra_hosts.into_iter().chain(request.system.extra_hosts).collect(),
+        ulimits: system.ulimits.into_iter().chain(request.system.ulimits).collect(),
+    };
     Ok(RunRequest {
         profile: or_saved(request.profile, &saved.profile),
         backend: request.backend.or(Some(saved.backend)),
@@ -42,6 +54,7 @@ pub fn inherit(request: RunRequest, saved: &RunSpec, caller: &Caller) -> Result<
             user: or_saved(request.defaults.user, &saved.defaults.user),
             workdir: or_saved(request.defaults.workdir, &saved.defaults.workdir),
         },
+        system,
         ..request
     })
 }
@@ -87,6 +100,8 @@ pub fn match_saved_run(spec: &mut RunSpec, saved: &RunSpec) -> Result<()> {
                 "mounts",
                 "mounts on a microVM, and can have no others, not even its profile's".into(),
             );
+        } else if spec.system.tmpfs != saved.system.tmpfs {
+            return cannot_change("tmpfs", "folders in memory on a microVM; leave them out".into());
         } else if saved.allow_root && !spec.allow_root {
             let problem = "the profile forbids root, whose processes the snapshot may have";
             return Err(Error::for_field(Reason::AboveProfileMax, "snapshot", problem));

@@ -1,5 +1,5 @@
-//! Runs code inside a Run's network namespace. `sockets` uses this to bind there, and the microVM backend to
-//! make a tap device.
+//! Runs code inside another network namespace. `sockets` uses this to bind in a Run's, the microVM backend to
+//! make a tap device, and the `run` crate to link Runs to their private networks.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -16,6 +16,14 @@ pub fn within<T: Send>(process: impl AsFd, work: impl FnOnce() -> Result<T> + Se
     on_own_thread(move || {
         move_into_thread_name_spaces(process, ThreadNameSpaceType::NETWORK)
             .context("enter the Run's network")?;
+        work()
+    })
+}
+
+/// Runs `work` in a new network namespace, which lasts as long as the sockets that `work` creates.
+pub fn within_new<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    on_own_thread(move || {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).context("make a network namespace")?;
         work()
     })
 }

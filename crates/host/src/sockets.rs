@@ -4,7 +4,7 @@
 //! crate serves them.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
@@ -28,16 +28,22 @@ pub struct EgressSockets {
 
 impl EgressSockets {
     /// Opens the sockets in the network namespace of `process`, which is a pidfd. It always binds new ports,
-    /// because the Run may have taken the ports that an earlier daemon used.
-    pub async fn open(process: OwnedFd) -> Result<Self> {
-        tokio::task::spawn_blocking(move || Self::open_with_setup(process.as_fd(), || Ok(()))).await?
+    /// because the Run may have taken the ports that an earlier daemon used. `addresses` are the Run's on its
+    /// private networks, whose traffic does not go to the daemon.
+    pub async fn open(process: OwnedFd, addresses: Vec<Ipv4Addr>) -> Result<Self> {
+        tokio::task::spawn_blocking(move || Self::open_with_setup(process.as_fd(), &addresses, || Ok(())))
+            .await?
     }
 
     /// Like [`Self::open`], but first runs `set_up` in that namespace. This blocks.
-    pub fn open_with_setup(process: BorrowedFd, set_up: fn() -> Result<()>) -> Result<Self> {
+    pub fn open_with_setup(
+        process: BorrowedFd,
+        addresses: &[Ipv4Addr],
+        set_up: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<Self> {
         let runtime = Handle::current();
         let (dns, listeners, syns, netlink) =
-            netns::within(process, || set_up().and_then(|()| bind_all(runtime)))?;
+            netns::within(process, || set_up().and_then(|()| bind_all(runtime, addresses)))?;
         // Closing a netfilter socket can block for milliseconds, which would delay the Run's start.
         tokio::task::spawn_blocking(move || drop(netlink));
         let listeners = listeners.into_iter().map(|socket| TcpListener::from_std(socket.into()));
@@ -51,7 +57,7 @@ impl EgressSockets {
 
 /// Binds the sockets and diverts the Run's traffic to them. Also returns the netlink socket that set the
 /// rules, so that the caller can close it on another thread.
-fn bind_all(runtime: Handle) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)> {
+fn bind_all(runtime: Handle, addresses: &[Ipv4Addr]) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)> {
     let failed = "listen in the Run's network";
     let (dns, dns_port) = bind(GATEWAY.into(), Type::DGRAM).context(failed)?;
     let (v4, tcp) = bind(GATEWAY.into(), Type::STREAM).context(failed)?;
@@ -63,7 +69,7 @@ fn bind_all(runtime: Handle) -> Result<(Socket, Vec<Socket>, SynSocket, OwnedFd)
     // An earlier daemon may still hold its NFLOG group, so this one needs another number. The new TCP port
     // serves as that number.
     let syns = SynSocket::open(tcp, tcp_v6.is_some(), runtime)?;
-    let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6, syn_log_group: tcp })?;
+    let netlink = sandboxd_net::divert(&Ports { dns: dns_port, tcp, tcp_v6, syn_log_group: tcp }, addresses)?;
     Ok((dns, [v4].into_iter().chain(v6).collect(), syns, netlink))
 }
 

@@ -11,6 +11,7 @@
 //! library/        the stored images, their layers, and the build cache
 //! runs/ID/        one Run's disk and other files
 //! snapshots/      the files of snapshots
+//! volumes/ID/     one volume's disk
 //! ```
 
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -95,6 +96,7 @@ impl StateDir {
         let state = Self { path, _lock: lock };
         make_private_dir(&state.runs())?;
         make_private_dir(&state.images())?;
+        make_private_dir(&state.volumes())?;
         Ok(state)
     }
 
@@ -104,6 +106,10 @@ impl StateDir {
 
     pub fn images(&self) -> PathBuf {
         self.path.join("images")
+    }
+
+    pub fn volumes(&self) -> PathBuf {
+        self.path.join("volumes")
     }
 
     pub fn runs(&self) -> PathBuf {
@@ -130,12 +136,14 @@ impl StateDir {
         Ok(names.filter_map(|name| RunId::parse(name.to_str()?)).collect())
     }
 
-    /// Returns the space that the Runs' sparse disk files really take.
+    /// Returns the space that the sparse disk files of Runs and volumes really take.
     pub fn disk_bytes(&self) -> io::Result<u64> {
+        let volumes = fs::read_dir(self.volumes())?.flatten().map(|volume| volume.path().join(DISK));
         Ok(self
             .run_ids()?
             .iter()
             .flat_map(|id| [self.disk(id), self.copies(id)])
+            .chain(volumes)
             .filter_map(|disk| disk.metadata().ok())
             .map(|disk| disk.blocks() * 512)
             .sum())

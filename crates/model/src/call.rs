@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{AuditEntry, Denials, Environment, IdempotencyKey, RunId, random_id};
+use super::{AuditEntry, Denials, Environment, IdempotencyKey, Labels, RunId, random_id};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TerminalSize {
@@ -27,6 +27,12 @@ pub struct Command {
     pub merge_stderr: bool,
     pub terminal: Option<TerminalSize>,
     pub kill_background: bool,
+    pub labels: Labels,
+    /// Whether the start waits until the program is running, and so learns its pid. That of a detached call
+    /// always does.
+    pub waits_for_start: bool,
+    /// Whether a call that sets no timeout gets none, instead of its profile's.
+    pub no_default_timeout: bool,
 }
 
 /// How the caller follows a call that it starts.
@@ -83,6 +89,11 @@ pub struct CallRecord {
     pub terminal: bool,
     #[serde(default)]
     pub allow_setuid: bool,
+    /// The id of the first process in the Run, if the start has waited for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<i32>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
     /// Absent while the call is running.
     pub result: Option<CallResult>,
     // Existing records store this field under the name "papers".

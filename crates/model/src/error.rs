@@ -109,6 +109,13 @@ pub enum Reason {
     SnapshotNotFound,
     SnapshotExists,
     SnapshotUnusable,
+    /// A private network has no free address, or its owner may have no more networks.
+    NetworkFull,
+    /// The Run's agent comes from an earlier release, which lacks what the request needs.
+    AgentTooOld,
+    CodeContextNotFound,
+    /// A Jupyter kernel could not be started, or could not be reached.
+    KernelFailed,
     Internal,
 }
 

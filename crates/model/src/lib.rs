@@ -1,10 +1,10 @@
 //! The domain types, which all other layers of the daemon use. This crate does no I/O and depends on no
 //! other layer.
 //!
-//! `run`, `call`, `call_defaults`, `snapshot` and `image` describe the things that the API manages. `caller`,
-//! `key`, `key_record`, `stdin`, `approval`, `audit_entry`, `rate` and `budget_usage` hold what the gate works
-//! with. `egress`, `rule`, `host`, `address`, `name_pin` and `secret` describe network access. This file has
-//! small shared helpers.
+//! `run`, `system`, `sharing`, `call`, `call_defaults`, `snapshot` and `image` describe the things that the API
+//! manages. `caller`, `key`, `key_record`, `stdin`, `approval`, `audit_entry`, `rate` and `budget_usage` hold
+//! what the gate works with. `egress`, `rule`, `host`, `address`, `name_pin` and `secret` describe network
+//! access. This file has small shared helpers.
 //!
 //! Types that derive `Deserialize` are stored as JSON, and data from older releases must still load. So a new
 //! field needs a default, and a renamed field needs `#[serde(rename)]` with its stored name.
@@ -35,8 +35,10 @@ mod reference;
 mod rule;
 mod run;
 mod secret;
+mod sharing;
 mod snapshot;
 mod stdin;
+mod system;
 pub mod units;
 
 use std::fmt;
@@ -64,8 +66,10 @@ pub use self::reference::*;
 pub use self::rule::*;
 pub use self::run::*;
 pub use self::secret::*;
+pub use self::sharing::*;
 pub use self::snapshot::*;
 pub use self::stdin::*;
+pub use self::system::*;
 
 /// One page of a listing.
 pub struct Page<T> {

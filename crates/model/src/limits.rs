@@ -35,6 +35,12 @@ pub const TRANSFER: Bounds<u64> = Bounds { min: 1, max: 1024 * TIB, show: format
 pub const OUTPUT_PER_RUN: u64 = GIB / 8;
 pub const MESSAGE_BYTES: usize = 4 << 20;
 pub const MOUNTS: usize = 32;
+/// The most private networks that one Run can join.
+pub const NETWORKS: usize = 8;
+/// The most aliases that a Run can have on one network.
+pub const ALIASES: usize = 64;
+pub const VOLUMES: usize = 8;
+pub const EXTRA_HOSTS: usize = 256;
 /// The most git paths that can be protected in one writable mount. Each path is a separate mount in the Run.
 pub const PROTECTED_GIT_PATHS: usize = 4096;
 pub const RULES: usize = 1024;

@@ -10,7 +10,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CallDefaults, EgressRules, IdPrefix, ImageLink, Secret, clip, is_random_id, is_safe_name, random_id,
+    CallDefaults, EgressRules, IdPrefix, ImageLink, NetworkMembership, Secret, SystemSettings, VolumeMount,
+    clip, is_random_id, is_safe_name, random_id,
 };
 
 pub type Labels = BTreeMap<String, String>;
@@ -142,11 +143,7 @@ impl Mount {
             "" => source.clone(),
             _ => parse_absolute_path(target).map_err(|problem| format!("the target {problem}"))?,
         };
-        if target == Path::new("/")
-            || ["/dev", "/proc", "/sys"].iter().any(|reserved| target.starts_with(reserved))
-        {
-            return Err(format!("nothing can be mounted at {target:?}; choose another target"));
-        }
+        check_mount_target(&target)?;
         if allow_commits && !writable {
             return Err("only a writable mount can allow commits; set `writable` too".into());
         }
@@ -185,6 +182,15 @@ impl FromStr for Mount {
         let (source, target, writable, allow_commits) = Self::split(text)?;
         Self::new(source, target, writable, allow_commits)
     }
+}
+
+pub fn check_mount_target(target: &Path) -> Result<(), String> {
+    if target == Path::new("/")
+        || ["/dev", "/proc", "/sys"].iter().any(|reserved| target.starts_with(reserved))
+    {
+        return Err(format!("nothing can be mounted at {target:?}; choose another target"));
+    }
+    Ok(())
 }
 
 /// If `path` is `~` or starts with `~/`, returns what follows the `~`.
@@ -258,6 +264,29 @@ pub struct RunSpec {
     /// `defaults.env` overrides some of them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub image_trust_variables: BTreeMap<String, String>,
+    #[serde(default)]
+    pub networks: Vec<NetworkMembership>,
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
+    #[serde(default)]
+    pub system: SystemSettings,
+    /// Whether the Run is paused at its deadline, instead of being destroyed.
+    #[serde(default)]
+    pub pause_at_deadline: bool,
+    /// How long the Run may stay paused with its deadline stopped.
+    #[serde(default = "default_max_pause")]
+    pub max_pause: Duration,
+}
+
+pub fn default_max_pause() -> Duration {
+    Duration::from_secs(24 * 3600)
+}
+
+impl RunSpec {
+    /// Returns how long after its deadline the Run is destroyed.
+    pub fn time_after_deadline(&self) -> Duration {
+        if self.pause_at_deadline { self.max_pause } else { Duration::ZERO }
+    }
 }
 
 /// The settings of a Run that hosts an MCP server.
@@ -294,6 +323,17 @@ pub struct RunRecord {
     /// the job.
     #[serde(default)]
     pub is_being_destroyed: bool,
+    /// Set while the Run is paused with its deadline stopped, to the time that it has left once it is resumed.
+    /// `expire_time` is then the end of the longest pause.
+    #[serde(default)]
+    pub remaining_ttl: Option<Duration>,
+}
+
+impl RunRecord {
+    /// Returns the time at which the agent ends the Run, even if no daemon is running.
+    pub fn destroy_time(&self) -> SystemTime {
+        self.expire_time + self.remaining_ttl.map_or(self.spec.time_after_deadline(), |_| Duration::ZERO)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -23,6 +23,7 @@ use super::lifecycle::Run;
 use super::start_token::StartToken;
 use sandboxd_model::{
     CallAdmission, CallMode, CallRecord, CallSpec, Error, Excerpt, Reason, Result, RunId, TerminalSize,
+    Ulimit,
 };
 
 const RECORDED_ARGV_BYTES: usize = 4096;
@@ -101,6 +102,8 @@ impl Call {
             kill_grace: spec.kill_grace,
             terminal: spec.command.terminal.is_some(),
             allow_setuid: spec.allow_setuid,
+            pid: None,
+            labels: spec.command.labels.clone(),
             result: None,
             admission: CallAdmission::default(),
         }
@@ -266,13 +269,20 @@ impl Call {
         // call has started, and an error if the call was refused.
         let outcome = match sent.await {
             Ok(mut connection) => match connection.receive_within(AGENT_TIMEOUT).await {
-                // Only a detached call (`await_execve`) can get `Ended` as its first reply, which means that
+                // Only a call with `await_execve` can get `Ended` as its first reply, which means that
                 // its command failed to start. `follow` fetches that result again and stores it before
                 // `start` returns, so that the caller sees it in the record.
                 Ok(Kind::Ended(_)) => {
                     self.follow(run, None, denials).await;
                     let _ = accepted.send(Ok(()));
                     return;
+                }
+                Ok(Kind::Pid(pid)) => {
+                    self.tracker.pid.get_or_init(|| pid);
+                    if let Err(error) = run.store.update_call(&self.record()).await {
+                        tracing::warn!(run = %run.id, "cannot store the pid of a call: {error:#}");
+                    }
+                    Ok(Some(connection))
                 }
                 Ok(_) => Ok(Some(connection)),
                 // The call may have started even though no reply came. `follow` finds out.
@@ -338,8 +348,15 @@ fn wire_size(size: TerminalSize) -> v1::TerminalSize {
     v1::TerminalSize { rows: size.rows.into(), columns: size.columns.into() }
 }
 
+/// Converts a ulimit. The value that means no limit becomes -1.
+pub fn wire_ulimit((name, limit): (&String, &Ulimit)) -> v1::Ulimit {
+    v1::Ulimit { name: name.clone(), soft: limit.soft.cast_signed(), hard: limit.hard.cast_signed() }
+}
+
 fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
     let command = spec.command;
+    // A detached caller does not wait for the result, so the first reply must report a failure to start.
+    let waits_for_start = spec.mode == CallMode::Detached || command.waits_for_start;
     agent::Start {
         call_id,
         argv: command.argv,
@@ -358,8 +375,9 @@ fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
         kept_output_bytes: spec.kept_output_bytes,
         // A stream attaches only after the start, so the agent must drop no output before then.
         hold_output: spec.mode == CallMode::Streaming,
-        // A detached caller does not wait for the result, so the first reply must report a failure to start.
-        await_execve: spec.mode == CallMode::Detached,
+        await_execve: waits_for_start,
+        report_pid: waits_for_start,
+        ulimits: run.spec.system.ulimits.iter().map(wire_ulimit).collect(),
         allow_setuid: spec.allow_setuid,
     }
 }

@@ -63,6 +63,8 @@ pub struct CallTracker {
     /// The call's record without its result, which is in `state`.
     record: CallRecord,
     state: watch::Sender<CallState>,
+    /// It is set once the agent has reported the pid. The record of an adopted call may have one already.
+    pub pid: OnceLock<i32>,
     pub cancel_requested: watch::Sender<bool>,
     /// Whether the caller's stream was ended because its token became invalid. The call is then canceled
     /// unless the caller attaches again in time.
@@ -79,6 +81,7 @@ impl CallTracker {
         Self {
             state: watch::Sender::new(record.result.take().map_or(CallState::Unconfirmed, settled)),
             record,
+            pid: OnceLock::new(),
             cancel_requested: watch::Sender::new(false),
             awaits_caller: AtomicBool::new(false),
             cached_excerpts: OnceLock::new(),
@@ -90,7 +93,8 @@ impl CallTracker {
     }
 
     pub fn record(&self) -> CallRecord {
-        CallRecord { result: self.state.borrow().result().cloned(), ..self.record.clone() }
+        let pid = self.pid.get().copied().or(self.record.pid);
+        CallRecord { result: self.state.borrow().result().cloned(), pid, ..self.record.clone() }
     }
 
     pub fn has_result(&self) -> bool {
@@ -136,6 +140,8 @@ pub mod tests {
             kill_grace: Duration::ZERO,
             terminal: false,
             allow_setuid: false,
+            pid: None,
+            labels: Default::default(),
             result: None,
             admission: CallAdmission::default(),
         })

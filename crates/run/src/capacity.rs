@@ -271,6 +271,11 @@ impl CapacityTracker {
         self.reserve(&mut lock(&self.committed), Amounts::for_run(caps), Some(owner))
     }
 
+    /// Reserves space for a volume that already exists, whether or not the host has enough.
+    pub fn reserve_existing_disk(self: &Arc<Self>, disk: u64, owner: &str) -> Reservation {
+        self.reserve(&mut lock(&self.committed), Amounts { disk, ..Amounts::default() }, Some(owner))
+    }
+
     fn reserve(
         self: &Arc<Self>,
         committed: &mut Amounts,

@@ -30,6 +30,7 @@ impl Run {
             self.store.put_run(&record).await?;
             *lock(&self.record) = record;
             self.gateway.set_rules(new.clone());
+            lock(&self.shared).set_egress(&new);
             // This only makes the agent stop listening on the removed ports. The gateway already blocks them,
             // whatever the agent does.
             if !opens_ports && new.host_ports != old.host_ports {

@@ -7,8 +7,10 @@
 //!   live Runs unique.
 //! - `start_token` has the proof of admission that starting a Run or a call requires, and `owned` starts the
 //!   Runs of MCP servers.
-//! - `lifecycle` has [`Run`] and its state machine. `pause`, `suspend`, `egress`, `hold` and `host_ports`
-//!   change a live Run. `watchdog`, `disk_check`, `disk_watch`, `file_locks` and `cpu_budget` watch it.
+//! - `lifecycle` has [`Run`] and its state machine. `deadline`, `pause`, `suspend`, `egress`, `hold` and
+//!   `host_ports` change a live Run. `watchdog`, `disk_check`, `disk_watch`, `file_locks` and `cpu_budget`
+//!   watch it.
+//! - `sharing` gives a Run its private `networks` and its `volumes`, which a `weak_map` finds by name.
 //! - `call` starts a [`Call`], and `call_state` has its state machine. `follow` and `agent_report` wait for
 //!   its ending, `call_result` describes the ending, and `output` reads its output. `files`, `port_forward`
 //!   and `stdin` are the other requests to the agent, and `agent` is the connection that they all use.
@@ -28,6 +30,7 @@ mod capacity;
 mod commit;
 mod connection_limit;
 mod cpu_budget;
+mod deadline;
 mod disk_check;
 mod disk_watch;
 mod egress;
@@ -41,6 +44,7 @@ mod listing_cache;
 mod metrics;
 mod mount_hint;
 mod names;
+mod networks;
 mod output;
 mod output_hints;
 mod owned;
@@ -50,13 +54,16 @@ mod pooled_sandbox;
 mod port_forward;
 mod recovery;
 mod save_tracker;
+mod sharing;
 mod snapshot_checksums;
 mod snapshot_folder;
 mod snapshots;
 mod start_token;
 mod stdin;
 mod suspend;
+mod volumes;
 mod watchdog;
+mod weak_map;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -68,7 +75,7 @@ use tokio::sync::oneshot;
 use tracing::Instrument;
 
 pub use self::accounting::{Account, Accounting, SessionUsageGuard};
-pub use self::call::{Call, CancelOnDrop};
+pub use self::call::{Call, CancelOnDrop, wire_ulimit};
 pub use self::capacity::CapacityTracker;
 use self::capacity::{Requester, Reservation};
 use self::disk_watch::DiskWatch;
@@ -82,17 +89,20 @@ use self::pool::Pools;
 use self::pooled_sandbox::PooledSandbox;
 pub use self::port_forward::{PortReader, PortWriter};
 pub use self::recovery::has_older_guards;
+use self::sharing::Shared;
+pub use self::sharing::SharingLock;
 pub use self::snapshot_folder::LAYERS_FORMAT as SNAPSHOT_FORMAT;
 pub use self::snapshots::{SnapshotDraft, Snapshots};
 pub use self::start_token::{StartToken, StartTokenSource};
 pub use self::stdin::Stdin;
+pub use sandboxd_backend::wire_tmpfs;
 use sandboxd_backend::{Backends, BuiltSandbox, Sandbox, host_reservation, snapshot_space_needed};
 use sandboxd_egress::{Egress, Gateway};
 use sandboxd_host::sockets::EgressSockets;
 use sandboxd_ingest::SpaceCheck;
 use sandboxd_model::{
-    CallRecord, EndCause, Enforcement, IdempotencyKey, Result, RunId, RunRecord, RunSpec, SecretValue,
-    Snapshot, lock,
+    CallRecord, EndCause, Enforcement, Error, IdempotencyKey, Reason, Result, RunId, RunRecord, RunSpec,
+    SecretValue, Snapshot, SystemSettings, lock,
 };
 use sandboxd_store::Store;
 
@@ -112,6 +122,7 @@ struct RunResources {
     reservation: Reservation,
     name_lease: Option<NameLease>,
     account: Arc<dyn Account>,
+    shared: Shared,
 }
 
 /// Everything that is needed to create a Run that the gate has admitted.
@@ -124,6 +135,8 @@ pub struct NewRun {
     pub snapshot: Option<PathBuf>,
     /// A pooled sandbox to use instead of building one. Its id must be the same as `id`.
     pub pooled: Option<PooledSandbox>,
+    /// The lock under which the policy saw what the Run could reach through others.
+    pub sharing_lock: Option<SharingLock>,
 }
 
 /// All live Runs of this daemon, and the services that are needed to create more.
@@ -137,6 +150,9 @@ pub struct Runs {
     store: Store,
     pools: Pools,
     names: Names,
+    networks: networks::Networks,
+    volumes: volumes::Volumes,
+    sharing: sharing::SharingRuns,
     start_token_source: Mutex<Option<StartTokenSource>>,
     live: Mutex<HashMap<RunId, Arc<Run>>>,
 }
@@ -198,10 +214,12 @@ impl Runs {
 
     async fn build(
         self: &Arc<Self>,
-        NewRun { id, owner, mut spec, secret_values, snapshot, pooled }: NewRun,
+        NewRun { id, owner, mut spec, secret_values, snapshot, pooled, sharing_lock }: NewRun,
         key: Option<IdempotencyKey>,
     ) -> Result<Arc<Run>> {
         let name_lease = self.names.lease(&owner, &spec.name, &id)?;
+        let shared = self.acquire_shared(&owner, &id, &mut spec)?;
+        drop(sharing_lock);
         if let Some(dir) = &snapshot {
             self.prepare_snapshot(dir, |bytes| self.capacity.reserve_disk(bytes))?;
         }
@@ -219,13 +237,14 @@ impl Runs {
         }
         let BuiltSandbox { sandbox, enforcement, sockets, start_time: create_time } = match pooled {
             Some(pooled) => pooled.into_built()?,
-            None => self.backends.create(&id, &spec, snapshot).await?,
+            None => self.backends.create(&id, &spec, snapshot, shared.volume_disks()).await?,
         };
 
         tracing::debug!(run = %id, "the sandbox is built");
-        if let Err(error) = sandbox.prepare_for_caller() {
+        let prepared = check_agent(&spec, &enforcement).and_then(|()| Ok(sandbox.prepare_for_caller()?));
+        if let Err(error) = prepared {
             sandbox.destroy().await?;
-            return Err(error.into());
+            return Err(error);
         }
 
         // A crash before the record is stored leaves a sandbox with no record, which the next daemon removes.
@@ -244,15 +263,17 @@ impl Runs {
             // A restored sandbox may start out frozen. `finish` below thaws it.
             is_frozen_by_daemon: is_restored,
             is_being_destroyed: false,
+            remaining_ttl: None,
         };
         let gateway = Arc::new(
             Gateway::new(&self.egress, &record.id, &record.spec, secret_values, account.clone())
-                .with_known_names(host_names.clone()),
+                .with_known_names(host_names.clone())
+                .with_members(shared.memberships.clone()),
         );
         // This may wait for space, so it comes before the record is stored and the Run appears in listings.
         let allocated = DiskWatch::allocate_reserved(self.backends.disks(), &record.id).await;
         let (opened, stored) = tokio::join!(
-            serve_egress(&gateway, &*sandbox, sockets),
+            connect_network(&gateway, &*sandbox, &record.spec, &shared, sockets),
             self.store.put_new_run(key.as_ref(), &record, &host_names)
         );
         gateway.persist_secrets();
@@ -261,7 +282,7 @@ impl Runs {
             record,
             (sandbox, disk),
             gateway,
-            RunResources { reservation, name_lease, account },
+            RunResources { reservation, name_lease, account, shared },
             Vec::new(),
         );
         let finish = async {
@@ -300,12 +321,15 @@ impl Runs {
         record: RunRecord,
         sandbox: (Box<dyn Sandbox>, DiskWatch),
         gateway: Arc<Gateway>,
-        RunResources { reservation, name_lease, account }: RunResources,
+        RunResources { reservation, name_lease, account, shared }: RunResources,
         running_calls: Vec<CallRecord>,
     ) -> Arc<Run> {
-        let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone(), account));
+        let run = Arc::new(Run::new(record, sandbox, gateway, self.store.clone(), account, shared));
         running_calls.into_iter().for_each(|call| Call::adopt(&run, call));
         lock(&self.live).insert(run.id.clone(), run.clone());
+        if run.spec.pause_at_deadline {
+            tokio::spawn(run.clone().pause_at_each_deadline());
+        }
         let (runs, id) = (self.clone(), run.id.clone());
         tokio::spawn(run.clone().supervise(move || {
             // The name is released first, so that `check_name_is_free` finds every ending Run that holds one.
@@ -413,23 +437,44 @@ impl Runs {
     }
 }
 
-/// Makes the gateway serve the sandbox's network.
-async fn serve_egress(
+/// Fails if the Run has the agent of an old snapshot, which would ignore some of its settings.
+fn check_agent(spec: &RunSpec, enforcement: &Enforcement) -> Result<()> {
+    let SystemSettings { extra_hosts, ulimits, .. } = &spec.system;
+    let needs_newer = !spec.networks.is_empty() || !extra_hosts.is_empty() || !ulimits.is_empty();
+    if needs_newer && enforcement.protocol_version < sandboxd_proto::protocol_version::NETWORKS {
+        let problem =
+            "an older sandboxd saved it, so its copies can have no networks, extra hosts or ulimits";
+        return Err(Error::for_field(Reason::AgentTooOld, "snapshot", problem));
+    }
+    Ok(())
+}
+
+/// Makes the gateway serve the sandbox's network, and links the sandbox to its private networks.
+async fn connect_network(
     gateway: &Arc<Gateway>,
     sandbox: &dyn Sandbox,
+    spec: &RunSpec,
+    shared: &Shared,
     sockets: Option<EgressSockets>,
 ) -> anyhow::Result<()> {
-    egress_sockets(sandbox, sockets).await.map(|sockets| gateway.serve(sockets))
+    gateway.serve(egress_sockets(sandbox, spec, sockets).await?);
+    if spec.networks.is_empty() {
+        return Ok(());
+    }
+    shared.memberships.connect(sandbox.netns_pidfd().try_clone_to_owned()?, spec.backend).await
 }
 
 /// Returns the gateway's sockets in the sandbox's network namespace. Opens them unless the backend already
 /// has.
 async fn egress_sockets(
     sandbox: &dyn Sandbox,
+    spec: &RunSpec,
     opened: Option<EgressSockets>,
 ) -> anyhow::Result<EgressSockets> {
     match opened {
         Some(sockets) => Ok(sockets),
-        None => EgressSockets::open(sandbox.netns_pidfd().try_clone_to_owned()?).await,
+        None => {
+            EgressSockets::open(sandbox.netns_pidfd().try_clone_to_owned()?, spec.network_addresses()).await
+        }
     }
 }

@@ -33,12 +33,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::accounting::Account;
-use super::agent::{AGENT_TIMEOUT, Connection, unexpected_reply};
+use super::agent::{AGENT_TIMEOUT, Connection};
 use super::call_state::CallTracker;
 use super::connection_limit::ConnectionLimit;
 use super::disk_watch::DiskWatch;
 use super::listing_cache::ListingCache;
 use super::save_tracker::SaveTracker;
+use super::sharing::Shared;
 use super::suspend::Suspender;
 use sandboxd_backend::Sandbox;
 use sandboxd_egress::Gateway;
@@ -100,7 +101,10 @@ pub struct Run {
     pub(super) record_lock: tokio::sync::Mutex<()>,
     /// Held while the Run is being paused, resumed or saved, or is frozen to count its file locks.
     pub(super) freezer_lock: tokio::sync::Mutex<()>,
-    expire_time: watch::Sender<SystemTime>,
+    /// The Run's networks and volumes, until it has ended.
+    pub(super) shared: Mutex<Shared>,
+    /// The time at which the agent ends the Run. `deadline` changes it.
+    pub(super) destroy_time: watch::Sender<SystemTime>,
     phase: watch::Sender<Phase>,
 }
 
@@ -117,6 +121,7 @@ impl Run {
         gateway: Arc<Gateway>,
         store: Store,
         account: Arc<dyn Account>,
+        shared: Shared,
     ) -> Self {
         let sandbox = Arc::<dyn Sandbox>::from(sandbox);
         Self {
@@ -137,7 +142,8 @@ impl Run {
             has_had_keyed_call: AtomicBool::new(false),
             start_slots: Arc::new(Semaphore::new(MAX_PENDING_STARTS)),
             calls: watch::Sender::default(),
-            expire_time: watch::Sender::new(record.expire_time),
+            shared: Mutex::new(shared),
+            destroy_time: watch::Sender::new(record.destroy_time()),
             record: Mutex::new(record),
             record_lock: tokio::sync::Mutex::default(),
             freezer_lock: tokio::sync::Mutex::default(),
@@ -160,28 +166,6 @@ impl Run {
         };
         let disk = reported.disk_used_bytes.min(self.spec.granted.caps.disk);
         (RunUsage { disk, ..self.sandbox.usage(&reported) }, self.gateway.usage())
-    }
-
-    /// Moves the Run's deadline to `ttl` from now.
-    pub async fn extend(self: Arc<Self>, ttl: Duration) -> Result<()> {
-        // This runs in its own task, so that canceling the request cannot leave the agent and the store with
-        // different deadlines.
-        let extend = async move {
-            // The wait comes before `record_lock` is taken, so that it does not block a change of the egress
-            // rules.
-            self.snapshotting.wait_until_done().await;
-            let _guard = self.record_lock.lock().await;
-            self.ensure_not_ended()?;
-            let expire_time = SystemTime::now() + ttl;
-            let Kind::Done(_) = self.query_agent(AgentRequest::SetTtlMillis(ttl.as_millis() as u64)).await?
-            else {
-                return Err(unexpected_reply());
-            };
-            self.expire_time.send_replace(expire_time);
-            lock(&self.record).expire_time = expire_time;
-            Ok(self.store.put_run(&self.record()).await?)
-        };
-        tokio::spawn(extend).await.map_err(anyhow::Error::from)?
     }
 
     /// Destroys the Run. Returns once its processes and its record are gone.
@@ -253,6 +237,7 @@ impl Run {
         Identity {
             user: if user.is_empty() { defaults.user.clone() } else { user },
             default_workdir: defaults.workdir.clone(),
+            root_permissions: false,
         }
     }
 
@@ -352,6 +337,7 @@ impl Run {
                 sleep(Duration::from_secs(60)).await;
             }
         }
+        drop(std::mem::take(&mut *lock(&self.shared)));
         unregister();
         self.phase.send_replace(Phase::Closed(cause, recorded));
     }
@@ -387,26 +373,26 @@ impl Run {
     }
 
     fn is_past_deadline(&self) -> bool {
-        *self.expire_time.borrow() <= SystemTime::now()
+        *self.destroy_time.borrow() <= SystemTime::now()
     }
 
     /// Returns whether the agent may consider the deadline to have passed. A guest's clock can run ahead by
     /// as much as NTP slows the host's clock, which is one part in 2,000.
     fn may_have_expired(&self) -> bool {
         let drift = lock(&self.record).create_time.elapsed().unwrap_or_default() / 2000;
-        *self.expire_time.borrow() <= SystemTime::now() + drift
+        *self.destroy_time.borrow() <= SystemTime::now() + drift
     }
 
     /// Completes when the deadline and the agent's grace period have both passed.
     async fn wait_until_overdue(&self) {
-        let mut expire_time = self.expire_time.subscribe();
+        let mut destroy_time = self.destroy_time.subscribe();
         loop {
-            let (deadline, now) = (*expire_time.borrow_and_update(), SystemTime::now());
+            let (deadline, now) = (*destroy_time.borrow_and_update(), SystemTime::now());
             // A suspended agent is woken at the deadline, so that it can use the grace period too.
             let awake = (deadline <= now).then(|| self.suspender.keep_awake());
             let limit = if awake.is_some() { deadline + EXPIRY_GRACE } else { deadline };
             let Ok(left) = limit.duration_since(now) else { return };
-            let _ = timeout(left, expire_time.changed()).await;
+            let _ = timeout(left, destroy_time.changed()).await;
         }
     }
 

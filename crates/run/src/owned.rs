@@ -15,7 +15,8 @@ impl Runs {
     /// Creates a Run for an MCP server. It fails unless `spec.server` is set.
     pub async fn create_owned(self: &Arc<Self>, owner: String, spec: RunSpec) -> Result<OwnedRun> {
         let (id, secret_values) = (self.new_id(), SecretValues::new());
-        let new_run = NewRun { id, owner, spec, secret_values, snapshot: None, pooled: None };
+        let new_run =
+            NewRun { id, owner, spec, secret_values, snapshot: None, pooled: None, sharing_lock: None };
         self.create(new_run, StartToken::for_mcp_server()).await.map(OwnedRun)
     }
 }

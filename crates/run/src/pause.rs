@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::agent::run_busy;
+use super::deadline::DeadlineChange;
 use super::lifecycle::Run;
 use sandboxd_model::{EndCause, Error, Reason, Result, RunRecord, lock};
 
@@ -24,21 +25,38 @@ impl Run {
         if self.is_paused() { Err(paused()) } else { Ok(()) }
     }
 
-    pub async fn set_paused(self: Arc<Self>, is_paused: bool) -> Result<()> {
+    /// Freezes the workload. With `stop_deadline`, the pause does not count against the Run's deadline.
+    pub async fn pause(self: Arc<Self>, stop_deadline: bool) -> Result<()> {
         // This runs in its own task, so that canceling the request cannot leave the sandbox and the store in
         // different states.
-        let change = async move {
-            let (_guard, _awake) = (self.freezer_lock.lock().await, self.suspender.keep_awake());
-            let was_paused = self.is_paused();
-            if was_paused == is_paused {
-                return self.ensure_not_ended();
-            }
-            self.begin_freezer_change().await?;
-            let frozen = self.sandbox.set_frozen(is_paused).await;
-            self.finish_freezer_change(if frozen.is_ok() { is_paused } else { was_paused }).await?;
-            frozen.map_err(|error| self.explain_failure(error))
+        let pause = async move {
+            let _guard = self.freezer_lock.lock().await;
+            self.freeze_or_thaw(true).await?;
+            if stop_deadline { self.change_deadline(DeadlineChange::Stop).await } else { Ok(()) }
         };
-        tokio::spawn(change).await.map_err(anyhow::Error::from)?
+        tokio::spawn(pause).await.map_err(anyhow::Error::from)?
+    }
+
+    pub async fn resume(self: Arc<Self>) -> Result<()> {
+        // The deadline comes first, so that no failure leaves the workload running with a stopped one.
+        let resume = async move {
+            let _guard = self.freezer_lock.lock().await;
+            self.change_deadline(DeadlineChange::Restart).await?;
+            self.freeze_or_thaw(false).await
+        };
+        tokio::spawn(resume).await.map_err(anyhow::Error::from)?
+    }
+
+    /// `freezer_lock` must be held, and this future must not be canceled.
+    pub(super) async fn freeze_or_thaw(&self, is_paused: bool) -> Result<()> {
+        let (was_paused, _awake) = (self.is_paused(), self.suspender.keep_awake());
+        if was_paused == is_paused {
+            return self.ensure_not_ended();
+        }
+        self.begin_freezer_change().await?;
+        let frozen = self.sandbox.set_frozen(is_paused).await;
+        self.finish_freezer_change(if frozen.is_ok() { is_paused } else { was_paused }).await?;
+        frozen.map_err(|error| self.explain_failure(error))
     }
 
     /// Saves the Run into the folder `dir`. This future must not be canceled.

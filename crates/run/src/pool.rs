@@ -138,10 +138,12 @@ impl Runs {
             lock(&pool.sandboxes).retain(|other| other.fingerprint != sandbox.fingerprint);
             return Err("stale");
         }
-        sandbox.set_ttl(spec.granted.ttl).await.map(|()| sandbox).map_err(|error| {
-            tracing::warn!(profile = spec.profile, "a sandbox has died in its pool: {error}");
-            "dead"
-        })
+        sandbox.set_ttl(spec.granted.ttl + spec.time_after_deadline()).await.map(|()| sandbox).map_err(
+            |error| {
+                tracing::warn!(profile = spec.profile, "a sandbox has died in its pool: {error}");
+                "dead"
+            },
+        )
     }
 
     fn open_pool(self: &Arc<Self>, plan: PoolPlan) -> Arc<Pool> {

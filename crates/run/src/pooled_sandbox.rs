@@ -53,13 +53,13 @@ impl PooledSandbox {
         // The fingerprint is taken first, so that a change during the build makes the sandbox stale.
         let fingerprint = runs.backends.check_and_fingerprint(&spec).await?;
         let BuiltSandbox { sandbox, enforcement, sockets, start_time } =
-            runs.backends.create(&id, &spec, None).await?;
+            runs.backends.create(&id, &spec, None, Vec::new()).await?;
         let prepared = async {
             // A microVM's warm-up runs code from the image, so it comes before the egress sockets are opened.
             // Otherwise that code could start a connection that would wait, and later be served under the
             // Run's allowlist.
             warm_up(&*sandbox, spec.backend).await?;
-            Result::<_>::Ok(egress_sockets(&*sandbox, sockets).await?)
+            Result::<_>::Ok(egress_sockets(&*sandbox, &spec, sockets).await?)
         };
         let sockets = prepared.await;
         let sandbox = DestroyOnDrop { sandbox: Some(sandbox), tasks: runs.pools.destroying.clone() };
@@ -125,7 +125,7 @@ async fn warm_up(sandbox: &dyn Sandbox, backend: BackendKind) -> Result<()> {
     let start = Start {
         call_id: random_id(),
         argv: vec![program.into()],
-        identity: Some(Identity { user: "65534".into(), default_workdir: "/".into() }),
+        identity: Some(Identity { user: "65534".into(), default_workdir: "/".into(), ..Identity::default() }),
         timeout_millis: Some(AGENT_TIMEOUT.as_millis() as u64 / 2),
         kept_output_bytes: 1,
         kill_background: true,

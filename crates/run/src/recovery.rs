@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::disk_watch::DiskWatch;
 use super::{
     Account, Accounting, CapacityTracker, RunResources, Runs, Snapshots, StartTokenSource, call_result,
-    follow, output, serve_egress,
+    connect_network, follow, output,
 };
 use sandboxd_backend::{Backends, host_reservation};
 use sandboxd_egress::{Egress, Gateway};
@@ -41,6 +41,9 @@ impl Runs {
             store,
             pools: Default::default(),
             names: Default::default(),
+            networks: Default::default(),
+            volumes: Default::default(),
+            sharing: Default::default(),
             start_token_source: Mutex::new(Some(StartTokenSource(()))),
             live: Mutex::default(),
         });
@@ -60,7 +63,9 @@ impl Runs {
             .backends
             .recover(wanted.map(|record| (record.id.clone(), record.spec.backend)).collect())
             .await?;
-        for (record, known_cause) in records.into_iter().zip(full_mounts) {
+        let adopted = records.iter().filter(|record| sandboxes.contains_key(&record.id));
+        runs.backends.sweep_volumes(adopted.map(|record| &record.spec))?;
+        for (mut record, known_cause) in records.into_iter().zip(full_mounts) {
             let calls = runs.store.running_calls(&record.id).await?;
             let account = runs.accounting.reopen(&record).await?;
             match sandboxes.remove(&record.id) {
@@ -72,16 +77,19 @@ impl Runs {
                     let reservation =
                         runs.capacity.reserve_existing(&host_reservation(&record.spec), &record.owner);
                     let name_lease = runs.names.lease(&record.owner, &record.spec.name, &record.id)?;
+                    let shared = runs.acquire_shared(&record.owner, &record.id, &mut record.spec)?;
                     let gateway = Arc::new(
-                        Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?,
+                        Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone())
+                            .await?
+                            .with_members(shared.memberships.clone()),
                     );
-                    let opened = serve_egress(&gateway, &*sandbox, None).await;
+                    let opened = connect_network(&gateway, &*sandbox, &record.spec, &shared, None).await;
                     let disk = DiskWatch::new(runs.backends.disks(), &record.id, true);
                     let run = runs.register_run(
                         record,
                         (sandbox, disk),
                         gateway,
-                        RunResources { reservation, name_lease, account },
+                        RunResources { reservation, name_lease, account, shared },
                         calls,
                     );
                     tokio::spawn(run.clone().restore_freezer_state());
@@ -118,8 +126,8 @@ impl Runs {
         let end = match known_cause {
             _ if record.is_being_destroyed => RunEnd { time: now, cause: EndCause::Destroyed },
             Some(cause) => RunEnd { time: now, cause },
-            None if record.expire_time <= now => {
-                RunEnd { time: record.expire_time, cause: EndCause::Expired }
+            None if record.destroy_time() <= now => {
+                RunEnd { time: record.destroy_time(), cause: EndCause::Expired }
             }
             None => RunEnd { time: now, cause: EndCause::Lost("it died while the daemon was down".into()) },
         };

@@ -27,6 +27,13 @@ impl Store {
         .await
     }
 
+    /// Stores what has become known about a running call since it was inserted.
+    pub async fn update_call(&self, call: &CallRecord) -> Result<()> {
+        let row = (serde_json::to_string(call)?, call.id.clone());
+        self.commit(Survives::Crash, move |db| execute(db, "UPDATE calls SET record = ? WHERE id = ?", row))
+            .await
+    }
+
     /// Stores a call's result. If the Run then has too many ended calls, it deletes the call that ended
     /// first.
     ///
@@ -91,9 +98,15 @@ impl Store {
         .await
     }
 
-    pub async fn list_calls(&self, run_id: &RunId, from: i64, size: usize) -> Result<Page<CallRecord>> {
-        let params = (run_id.to_string(), from);
-        let sql = "SELECT seq, record FROM calls WHERE run_id = ? AND seq >= ? ORDER BY seq";
+    pub async fn list_calls(
+        &self,
+        run_id: &RunId,
+        running_only: bool,
+        from: i64,
+        size: usize,
+    ) -> Result<Page<CallRecord>> {
+        let params = (run_id.to_string(), from, running_only);
+        let sql = "SELECT seq, record FROM calls WHERE run_id = ? AND seq >= ? AND (NOT ? OR ended = 0) ORDER BY seq";
         self.with_connection(move |db| page(db, sql, params, size)).await
     }
 }

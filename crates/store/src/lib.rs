@@ -326,7 +326,7 @@ mod tests {
         assert_eq!((run.spec.granted.caps.pids, run.end.unwrap().cause), (256, EndCause::Expired));
         assert_eq!((run.spec.granted.egress.allow, store.egress_bytes(&run_id).await.unwrap()), (vec![], 0));
         assert_eq!((&run.spec.tenant[..], store.spent_by_run(&run_id).await.unwrap().calls), ("uid:0", 0));
-        let calls = store.list_calls(&run_id, 0, 10).await.unwrap().items;
+        let calls = store.list_calls(&run_id, false, 0, 10).await.unwrap().items;
         assert_eq!(calls[0].result.as_ref().unwrap().ending, Ending::Exited(3));
     }
 }

@@ -28,6 +28,8 @@ const CTRL_D: u8 = 4;
 pub struct Call {
     pub id: String,
     pub output: Output,
+    /// The id of the call's first process. It stays set when the call has ended.
+    pub pid: Cell<Option<i32>>,
     state: RefCell<State>,
     /// A writer holds this lock for its whole write, so writes do not interleave.
     stdin: Mutex<StdinProgress>,
@@ -81,6 +83,7 @@ impl Call {
         Self {
             id: start.call_id.clone(),
             output: Output::new(start.kept_output_bytes, budget, changed.clone()),
+            pid: Cell::new(None),
             state: RefCell::new(State::Starting),
             stdin: Mutex::default(),
             mid_line: Cell::new(false),
@@ -103,6 +106,7 @@ impl Call {
     }
 
     pub fn set_running(&self, running: Running) {
+        self.pid.set(Some(running.process_group));
         self.state.replace(State::Running(running));
         self.changed.notify_waiters();
     }

@@ -8,6 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Resource, Rlimit};
 use sandboxd_proto::BASE_PATH;
 use sandboxd_proto::agent::{Causes, FailureCode, Start};
 use sandboxd_proto::v1::StartFailure;
@@ -17,7 +18,7 @@ use super::causes::Scripts;
 use super::recorder::Recorder;
 use super::session::{Environment, MAX_SESSIONS, SessionKey, State};
 use crate::failure::describe;
-use crate::process::{Program, StartError, Stdio, Step};
+use crate::process::{Program, StartError, Stdio, Step, ulimits};
 use crate::users::User;
 
 /// Why a call did not start.
@@ -50,6 +51,7 @@ pub struct Command {
     env: Environment,
     user: User,
     allow_setuid: bool,
+    ulimits: Vec<(Resource, Rlimit)>,
     workdir: PathBuf,
     session: Option<SessionKey>,
     /// The directory that the session has saved, unless that is the Run's own working directory.
@@ -67,6 +69,9 @@ impl Command {
             FailureCode::RootForbidden => NotStarted::new(StartFailure::RootForbidden, failure.message),
             _ => NotStarted::new(StartFailure::UnknownUser, failure.message),
         })?;
+
+        let ulimits = start.ulimits.iter().map(ulimits::resolve).collect::<Result<_, _>>();
+        let ulimits = ulimits.map_err(|problem| NotStarted::new(StartFailure::Other, problem))?;
 
         let mut argv = start.argv.clone();
         let session = (!start.session.is_empty()).then(|| (start.session.clone(), user.uid));
@@ -109,7 +114,7 @@ impl Command {
         let base_dir = session_directory.as_deref().unwrap_or(default_dir);
         let workdir = base_dir.join(&start.workdir).components().collect();
         let allow_setuid = start.allow_setuid && calls.agent.allows_root();
-        Ok(Self { argv, env, user, allow_setuid, workdir, session, session_directory, recorder })
+        Ok(Self { argv, env, user, allow_setuid, ulimits, workdir, session, session_directory, recorder })
     }
 
     fn program_name(&self) -> &str {
@@ -145,6 +150,7 @@ impl Command {
             env: c_strings(self.env.iter().map(|(name, value)| [name, &b"="[..], value].concat()))?,
             user: &self.user,
             allow_setuid: self.allow_setuid,
+            ulimits: &self.ulimits,
             workdir: self.workdir.as_os_str().as_bytes(),
             stdio,
             extra_fd: self.recorder.as_ref().map(AsFd::as_fd),

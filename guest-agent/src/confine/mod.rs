@@ -19,6 +19,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::SigSet;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_proto::agent::Ready;
+use sandboxd_proto::ulimits::{MAX_MESSAGE_QUEUE_BYTES, MAX_OPEN_FILES};
 
 pub use self::seccomp::{CallFilter, SYS_SETSOCKOPT, SYS_SOCKET, SYS_SOCKETPAIR, Syscall};
 use crate::sys;
@@ -41,7 +42,7 @@ pub fn reset_inherited_state() -> Result<()> {
 
     // Each row has a resource, its soft limit, and its hard limit or `None` to keep the inherited hard limit.
     let limits = [
-        (Resource::Nofile, 65536, Some(65536)),
+        (Resource::Nofile, MAX_OPEN_FILES, Some(MAX_OPEN_FILES)),
         (Resource::Stack, 8 << 20, None),
         // The Run's cgroup and disk limit these instead.
         (Resource::As, libc::RLIM_INFINITY, None),
@@ -51,8 +52,7 @@ pub fn reset_inherited_state() -> Result<()> {
         // A host's core_pattern may pipe core dumps to a program on the host, outside the Run's cgroup.
         // The kernel treats a limit of exactly 1 as "no dump" for pipes as well as for files.
         (Resource::Core, 1, Some(1)),
-        // POSIX message queues outlive their processes. This is the kernel's default limit on their size.
-        (Resource::Msgqueue, 819_200, Some(819_200)),
+        (Resource::Msgqueue, MAX_MESSAGE_QUEUE_BYTES, Some(MAX_MESSAGE_QUEUE_BYTES)),
         (Resource::Nice, 0, Some(0)),
         (Resource::Rtprio, 0, Some(0)),
     ];

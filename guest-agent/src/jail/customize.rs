@@ -6,10 +6,11 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, anyhow, bail};
-use sandboxd_proto::DEFAULT_USER;
+use sandboxd_proto::ADDED_USERS;
 use sandboxd_proto::agent::{IdMap, JailMount, Settings};
 
 use super::host_mounts;
+use super::own_folders::{self, OwnFolder};
 use crate::launch::InvalidField;
 use crate::setid::OwnMounts;
 use crate::{rootfs, users};
@@ -31,12 +32,16 @@ pub fn customize_root(
     ids: &IdMap,
     mounts: &[JailMount],
     trees: Vec<OwnedFd>,
+    volumes: Vec<OwnFolder>,
     proc: &File,
 ) -> Result<Customized> {
     let to_host = |id| ids.to_host(id).with_context(|| format!("the Run has no id {id}"));
     let uid_base = to_host(0)?;
-    if !settings.use_image_as_is && settings.user == DEFAULT_USER && !users::is_listed(DEFAULT_USER) {
-        add_default_user(uid_base)
+    if !settings.use_image_as_is
+        && ADDED_USERS.contains(&&*settings.user)
+        && !users::is_listed(&settings.user)
+    {
+        add_default_user(&settings.user, uid_base)
             .context("add the default user to the image")
             .context(InvalidField("image"))?;
     }
@@ -49,10 +54,14 @@ pub fn customize_root(
         rootfs::install_broker_certificate(&settings.broker_certificate, &settings.image_trust_variables)
             .context("install the broker's certificate")?;
     }
+    let folders = volumes.into_iter().chain(OwnFolder::in_memory(settings)?);
+    let (inside_mounts, outside_mounts) = folders.partition(|folder| folder.is_inside_any(mounts));
+    own_folders::attach(outside_mounts)?;
     let has_writable_mount = mounts.iter().any(|mount| mount.writable);
     let own_mounts = if has_writable_mount { OwnMounts::list()? } else { OwnMounts::default() };
     let (caveats, attached_mounts) =
         host_mounts::attach(mounts, trees, owner, ids, proc).context(InvalidField("mounts"))?;
+    own_folders::attach(inside_mounts)?;
     rootfs::make_folder(&settings.workdir, Some(owner))
         .with_context(|| format!("make {}", settings.workdir))
         .context(InvalidField("defaults.workdir"))?;
@@ -62,8 +71,8 @@ pub fn customize_root(
     Ok(Customized { caveats, attached_mounts, own_mounts })
 }
 
-fn add_default_user(uid_base: u32) -> std::io::Result<OwnedFd> {
-    let user = users::add(DEFAULT_USER)?;
+fn add_default_user(name: &str, uid_base: u32) -> std::io::Result<OwnedFd> {
+    let user = users::add(name)?;
     rootfs::make_folder("/home", None)?;
     rootfs::make_folder(user.home, Some((uid_base + user.uid, uid_base + user.gid)))
 }

@@ -12,11 +12,12 @@
 //!
 //! [`namespaces`] creates the user and cgroup namespaces, [`customize`] applies the Run's settings to its
 //! files, [`host_mounts`] mounts host folders in the Run, and [`protected_paths`] protects parts of those
-//! mounts.
+//! mounts. [`own_folders`] mounts volumes and folders in memory.
 
 mod customize;
 mod host_mounts;
 mod namespaces;
+mod own_folders;
 mod protected_paths;
 
 use std::fs::File;
@@ -33,6 +34,7 @@ use sandboxd_proto::{fd_passing, frame};
 use self::customize::Customized;
 pub use self::customize::customize_root;
 use self::namespaces::RunNamespaces;
+use self::own_folders::OwnFolder;
 use crate::launch::{self, report};
 use crate::mount_watch::{self, MountWatch};
 use crate::process::Cgroups;
@@ -76,7 +78,9 @@ fn run_agent(
     let start_time = Instant::now();
     let layer_count = plan.layer_count as usize;
     ensure!(layer_count <= layers.len(), "received {} of {layer_count} layers", layers.len());
-    let trees = layers.split_off(layer_count);
+    let mut trees = layers.split_off(layer_count);
+    let volumes = trees.split_off(plan.mounts.len().min(trees.len()));
+    let volumes = OwnFolder::volumes(&plan.volumes, volumes, namespaces.user.as_fd())?;
 
     // Create the file in which `mount_watch` reports a mount that the Run is filling. The file is on the
     // host, so this must precede the pivot.
@@ -90,12 +94,10 @@ fn run_agent(
     // 6. Add this Run's hostname, user and mounts. This resolves paths in the untrusted image, so it must
     //    follow the pivot, or else a symlink could name a path on the host. It also mounts, so it must
     //    precede step 8.
-    rootfs::HostnameFiles::create()
-        .and_then(|files| files.set_hostname(&settings.hostname))
-        .context("set the hostname")?;
+    rootfs::HostnameFiles::create().and_then(|files| files.write(&settings)).context("set the hostname")?;
     let filesystems = Filesystems::open(&plan.mounts, &trees).context("open the writable filesystems")?;
     let Customized { mut caveats, attached_mounts, own_mounts } =
-        customize_root(&settings, ids, &plan.mounts, trees, &File::open("/proc")?)?;
+        customize_root(&settings, ids, &plan.mounts, trees, volumes, &File::open("/proc")?)?;
 
     // 7. Switch to the agent's own uid, keeping the capabilities. This must precede step 8, because that uid
     //    is not mapped in the Run's user namespace.

@@ -2,6 +2,7 @@
 //! guest as a template. After each restore, [`Template::assign`] configures the jail for one Run.
 
 use std::fs::{self, File};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
@@ -51,6 +52,8 @@ pub struct Template {
     memory_bytes: u64,
     caps: Caps,
     hostname_files: Option<HostnameFiles>,
+    /// The guest's addresses on private networks.
+    addresses: Vec<Ipv4Addr>,
     random: File,
     disk: File,
     proc: File,
@@ -83,7 +86,7 @@ impl Template {
         jail::set_filesystem_ids(UID_BASE);
         rustix::process::umask(Mode::empty());
         let hostname_files = HostnameFiles::create()?;
-        hostname_files.set_hostname(PLACEHOLDER_HOSTNAME)?;
+        hostname_files.write(&Settings { hostname: PLACEHOLDER_HOSTNAME.into(), ..Settings::default() })?;
         // Flush now. Otherwise every Run that is restored from the template would write the same dirty
         // blocks.
         rustix::fs::sync();
@@ -95,6 +98,7 @@ impl Template {
             memory_bytes: plan.memory_bytes,
             caps,
             hostname_files: Some(hostname_files),
+            addresses: Vec::new(),
             freezer,
             random,
             disk,
@@ -122,18 +126,22 @@ impl Template {
         // `take` lets the files close after this write, because the root cannot be made read-only while a
         // file in it is open for writing.
         match self.hostname_files.take() {
-            Some(hostname_files) => hostname_files.set_hostname(&settings.hostname),
+            Some(hostname_files) => hostname_files.write(&settings),
             // This is a reassignment. The previous Run may have filled the disk or had a mount at these
             // paths, so if the files cannot be written, only the kernel's hostname is set.
             None => HostnameFiles::create()
-                .and_then(|hostname_files| hostname_files.set_hostname(&settings.hostname))
+                .and_then(|hostname_files| hostname_files.write(&settings))
                 .or_else(|_| Ok(rustix::system::sethostname(settings.hostname.as_bytes())?)),
         }
         .context("set the hostname")?;
+        let addresses = Vec::from_iter(settings.addresses.iter().copied().map(Ipv4Addr::from_bits));
+        sandboxd_net::replace_in_guest(&self.addresses, &addresses)?;
+        self.addresses = addresses;
         let copies =
             self.open_mount_copies(assignment.mounts.len()).context("open the copies of the mounts")?;
         let caveats =
-            jail::customize_root(&settings, &id_map(), &assignment.mounts, copies, &self.proc)?.caveats;
+            jail::customize_root(&settings, &id_map(), &assignment.mounts, copies, Vec::new(), &self.proc)?
+                .caveats;
         frame::read_blocking::<Empty>(&mut self.parent_socket, 0).context("hand the agent its settings")?;
         Ok(Ready { caveats: [self.ready.caveats.clone(), caveats].concat(), ..self.ready.clone() })
     }

@@ -113,7 +113,8 @@ fn prepare(
         // The terminal is opened after the change of user, because a terminal belongs to whoever opens it.
         open_terminal(size, status_socket)?;
     }
-    Ok(())
+    // The limits come last, so that a low one cannot make the steps above fail.
+    Ok(program.ulimits.iter().try_for_each(|(resource, limit)| process::setrlimit(*resource, *limit))?)
 }
 
 /// Restricts this process to `cpus` CPUs, so that `nproc` matches the Run's CPU limit, rounded up.

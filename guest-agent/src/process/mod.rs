@@ -9,6 +9,7 @@ mod child;
 pub mod pipe_locks;
 mod reaper;
 pub mod signals;
+pub mod ulimits;
 
 use std::ffi::CString;
 use std::io::{self, IoSliceMut};
@@ -39,6 +40,7 @@ pub struct Program<'a> {
     pub user: &'a User,
     /// Whether setuid bits and file capabilities take effect. Otherwise the process gets `no_new_privs`.
     pub allow_setuid: bool,
+    pub ulimits: &'a [(rustix::process::Resource, rustix::process::Rlimit)],
     pub workdir: &'a [u8],
     pub stdio: Stdio<'a>,
     /// An additional descriptor that the program inherits under the same number. A shell session reports its

@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::FileExt;
 
+use sandboxd_proto::agent::Settings;
 use sandboxd_proto::marks;
 
 use super::paths::{make_folder, mark_folder, replace_file};
@@ -24,15 +26,17 @@ impl HostnameFiles {
         Ok(Self([replace_file(&etc, "hostname")?, replace_file(&etc, "hosts")?]))
     }
 
-    /// Sets the hostname in the kernel and in both files. The files are not truncated, so the name must be at
-    /// least as long as any that was set before. A jail sets it once. A microVM's template sets a name of one
-    /// character, which the Run's id later replaces.
-    pub fn set_hostname(&self, hostname: &str) -> io::Result<()> {
+    /// Sets the hostname in the kernel, and writes both files. They are not truncated, so they must not get
+    /// shorter. A jail writes them once. A microVM's template writes them with a hostname of one character,
+    /// which the Run's later replaces.
+    pub fn write(&self, Settings { hostname, addresses, extra_hosts, .. }: &Settings) -> io::Result<()> {
         rustix::system::sethostname(hostname.as_bytes())?;
-        // The hostname has its own line, so that its canonical name is not `localhost`.
-        let hosts = format!(
-            "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.0.1\t{hostname}\n"
-        );
+        let mut hosts = String::from("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n");
+        hosts.extend(extra_hosts.iter().map(|(name, address)| format!("{address}\t{name}\n")));
+        // The hostname has its own line, so that its canonical name is not `localhost`. A server that listens
+        // at its hostname must be reachable from the Run's first network.
+        let own = addresses.first().map_or(Ipv4Addr::LOCALHOST, |address| Ipv4Addr::from_bits(*address));
+        hosts += &format!("{own}\t{hostname}\n");
         self.0[0].write_all_at(format!("{hostname}\n").as_bytes(), 0)?;
         self.0[1].write_all_at(hosts.as_bytes(), 0)
     }

@@ -33,7 +33,9 @@ use sandboxd_proto::agent::{JailPlan, OuterCgroup, Settings};
 use self::cgroup_view::CgroupView;
 pub use self::folders::prepare_writable_folders;
 pub use self::hostname::HostnameFiles;
-pub use self::paths::{make_file, make_folder, mark, mark_folder, open_in_run, open_regular_in_run};
+pub use self::paths::{
+    make_file, make_folder, make_mount_point, mark, mark_folder, open_in_run, open_regular_in_run,
+};
 use self::paths::{make_real_folder, replace_file};
 pub use self::trees::{NOSUID_NODEV, attach, clone_tree};
 pub use self::trust::install_broker_certificate;

@@ -92,7 +92,11 @@ async fn run_command(vmm: &Vmm, argv: &[&str]) -> io::Result<()> {
     let start = Start {
         call_id: random_id(),
         argv: argv.iter().map(ToString::to_string).collect(),
-        identity: Some(Identity { user: "65534".into(), default_workdir: "/".into() }),
+        identity: Some(Identity {
+            user: "65534".into(),
+            default_workdir: "/".into(),
+            root_permissions: false,
+        }),
         kept_output_bytes: 1,
         kill_background: true,
         ..Start::default()

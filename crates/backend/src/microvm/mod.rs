@@ -45,7 +45,7 @@ use super::host_context::HostContext;
 use super::{BuiltSandbox, agent_settings, blocking, enforcement, path_to_string};
 use crate::image::MicrovmImage;
 use sandboxd_host::installed::FileStamp;
-use sandboxd_host::{disk, fingerprint};
+use sandboxd_host::{disk, fingerprint, netns};
 use sandboxd_model::MicrovmConfig;
 use sandboxd_model::{Enforcement, Error, Reason, RunId, RunSpec, unusable_snapshot};
 
@@ -208,14 +208,20 @@ impl Microvms {
         self.within_boot_timeout(restore).await.context("restore the microVM")?;
         tracing::debug!(run = %inputs.id, "restored the guest");
 
-        let granted = &inputs.spec.granted;
+        let (granted, addresses) = (&inputs.spec.granted, inputs.spec.network_addresses());
+        if !addresses.is_empty() {
+            let add = || netns::within(vmm.supervisor.pidfd(), || sandboxd_net::add_to_vmm(&addresses));
+            tokio::task::block_in_place(add)?;
+        }
         let mounts = granted
             .mounts
             .iter()
             .filter(|_| inputs.snapshot.is_none())
             .map(|mount| JailMount { target: path_to_string(&mount.target), ..JailMount::default() });
+        let mut settings = agent_settings(&inputs.id, &inputs.spec);
+        settings.tmpfs.retain(|_| inputs.snapshot.is_none());
         let assignment = Assignment {
-            settings: Some(agent_settings(&inputs.id, &inputs.spec)),
+            settings: Some(settings),
             cpus: granted.caps.cpus,
             pids: granted.caps.pids,
             mounts: mounts.collect(),

@@ -1,0 +1,94 @@
+//! What a Run shares with other Runs of its owner, and what the Runs that are linked in this way can reach
+//! together. `networks` and `volumes` manage the shared things themselves.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::OwnedMutexGuard;
+
+use super::Runs;
+use super::networks::Memberships;
+use super::volumes::Volume;
+use super::weak_map::WeakMap;
+use sandboxd_backend::VolumeDisk;
+use sandboxd_model::{CombinedAccess, EgressRules, Result, RunId, RunSpec, lock};
+
+/// The Runs that have a network or a volume, including those that are still being built.
+#[derive(Default)]
+pub struct SharingRuns {
+    /// The spec of each Run, with its current egress rules, by owner and id.
+    specs: Mutex<WeakMap<(String, RunId), Mutex<RunSpec>>>,
+    locks: Mutex<WeakMap<String, tokio::sync::Mutex<()>>>,
+}
+
+/// While this is held, none of one owner's Runs joins others or, if it has joined any, gains access. So what
+/// the policy was shown is still true when the change takes effect.
+pub struct SharingLock {
+    _guard: OwnedMutexGuard<()>,
+}
+
+/// The networks and volumes of one Run. Dropping it releases them.
+#[derive(Default)]
+pub struct Shared {
+    pub memberships: Arc<Memberships>,
+    volumes: Vec<Arc<Volume>>,
+    spec: Option<Arc<Mutex<RunSpec>>>,
+}
+
+impl Runs {
+    /// Returns what a Run of `owner` with this spec can reach together with every Run that it is linked to,
+    /// directly or through others. Returns `None` if the Run shares nothing.
+    pub async fn combined_access(
+        &self,
+        owner: &str,
+        spec: &RunSpec,
+    ) -> Option<(CombinedAccess, SharingLock)> {
+        if !spec.has_shared_resources() {
+            return None;
+        }
+        let _guard = self.sharing.lock_of(owner).lock_owned().await;
+        let (mut others, mut unvisited) = (self.sharing.specs_of(owner), vec![spec.clone()]);
+        let mut access = CombinedAccess::default();
+        while let Some(linked) = unvisited.pop() {
+            access.add_run(&linked);
+            unvisited.extend(others.extract_if(.., |other| other.shares_with(&linked)));
+        }
+        Some((access, SharingLock { _guard }))
+    }
+
+    /// Gives a new or an adopted Run its networks and volumes, and writes their addresses and ids into `spec`.
+    pub(super) fn acquire_shared(&self, owner: &str, id: &RunId, spec: &mut RunSpec) -> Result<Shared> {
+        if !spec.has_shared_resources() {
+            return Ok(Shared::default());
+        }
+        Ok(Shared {
+            memberships: Arc::new(self.networks.join(owner, id, spec)?),
+            volumes: self.acquire_volumes(owner, spec)?,
+            spec: Some(lock(&self.sharing.specs).insert((owner.into(), id.clone()), spec.clone().into())),
+        })
+    }
+}
+
+impl SharingRuns {
+    fn lock_of(&self, owner: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let (mut locks, owner) = (lock(&self.locks), owner.to_owned());
+        locks.get(&owner).unwrap_or_else(|| locks.insert(owner, Default::default()))
+    }
+
+    /// Returns the specs in the order of their Runs' ids, because an approval is bound to the order of rules.
+    fn specs_of(&self, owner: &str) -> Vec<RunSpec> {
+        let specs = lock(&self.specs);
+        let mut owned = Vec::from_iter(specs.iter().filter(|((other, _), _)| other == owner));
+        owned.sort_by_key(|((_, id), _)| id.as_str());
+        owned.iter().map(|(_, spec)| lock(spec).clone()).collect()
+    }
+}
+
+impl Shared {
+    pub fn volume_disks(&self) -> Vec<Arc<VolumeDisk>> {
+        self.volumes.iter().map(|volume| volume.disk.clone()).collect()
+    }
+
+    pub fn set_egress(&self, rules: &EgressRules) {
+        self.spec.iter().for_each(|spec| lock(spec).granted.egress = rules.clone());
+    }
+}
