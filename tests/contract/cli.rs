@@ -1,10 +1,12 @@
 //! Tests of the `sandboxd` command line against a real daemon.
 
+mod code;
 mod completion;
 mod docker;
 mod names;
 mod project;
 mod publish;
+mod run_flags;
 mod screen;
 
 use std::fs;

@@ -14,15 +14,19 @@ use super::audit::AuditArgs;
 use super::background::Job;
 use super::build::BuildArgs;
 use super::call::ExecArgs;
+use super::code::CodeCommand;
 use super::config::ConfigCommand;
 use super::copy::CopyArgs;
+use super::e2b::E2bCommand;
+use super::files::{RenameArgs, WatchArgs};
 use super::flags::ListingFlags;
 use super::images::{ImageArgs, PullArgs};
 use super::mcp::McpCommand;
+use super::networks::NetworkCommand;
 use super::one_shot::RunArgs;
 use super::ports::{PortPair, parse_forwarded};
 use super::private_daemon::PrivateDaemonFlags;
-use super::runs::{CreateArgs, ListArgs, UpdateArgs};
+use super::runs::{CallsArgs, CreateArgs, ListArgs, UpdateArgs};
 use super::snapshots::SnapshotCommand;
 use super::top::TopArgs;
 use sandboxd_model::units::parse_duration;
@@ -74,6 +78,11 @@ pub enum Command {
     /// Run a command in an existing Run
     #[command(after_help = EXIT_STATUS)]
     Exec(ExecArgs),
+    /// Run code on a Jupyter kernel in a Run, which keeps its variables
+    ///
+    /// The Run's image must have Python with ipykernel.
+    #[command(subcommand)]
+    Code(CodeCommand),
     /// Copy a file or a folder into or out of a Run
     ///
     /// As with `cp -r`, if the destination is an existing folder, the source is copied into it. Write
@@ -81,12 +90,27 @@ pub enum Command {
     /// symlinks that point outside it are skipped. A source that is a symlink is copied as a symlink, unless
     /// you pass -L or write `LINK/.`.
     Cp(CopyArgs),
+    /// Rename or move a file or a folder within a Run
+    ///
+    /// A file or an empty folder at NEW_PATH is replaced, and missing parent folders are created.
+    Rename(RenameArgs),
+    /// Print the changes in a folder of a Run as they happen
+    ///
+    /// Each line has `created`, `written`, `removed`, `renamed` or `attributes_changed`, and a path within
+    /// the folder. A rename is `renamed` for the old path and `created` for the new one. A line on stderr
+    /// says when the watch has begun. The command ends when the folder is removed or moved.
+    Watch(WatchArgs),
     /// List Runs
     #[command(visible_alias = "ps")]
     Ls(ListArgs),
     /// Show live Runs with their resource usage and caps
     #[command(visible_alias = "stats")]
     Top(TopArgs),
+    /// List a Run's calls
+    Calls(CallsArgs),
+    /// List the private networks that Runs have joined with --network
+    #[command(subcommand)]
+    Network(NetworkCommand),
     /// Print a Run as JSON, including its usage, its confinement and its calls
     Inspect {
         /// The Run's name, its id, or the start of its id
@@ -96,8 +120,13 @@ pub enum Command {
     Update(UpdateArgs),
     /// Freeze every process of a Run until it is resumed
     ///
-    /// The Run's deadline and the timeouts of its calls keep counting down while it is paused.
+    /// The timeouts of the Run's calls keep counting down while it is paused. So does its deadline, unless
+    /// you pass --stop-deadline.
     Pause {
+        /// Do not count the pause against the Run's deadline. The Run is destroyed if it stays paused for
+        /// longer than its profile's `max.pause`
+        #[arg(long)]
+        stop_deadline: bool,
         /// The Run's name, its id, or the start of its id
         run: String,
     },
@@ -176,6 +205,9 @@ pub enum Command {
     /// Run and manage stdio MCP servers, each in its own Run
     #[command(subcommand)]
     Mcp(McpCommand),
+    /// Serve E2B's protocol, so that programs written for E2B's SDKs can use Runs
+    #[command(subcommand)]
+    E2b(E2bCommand),
     /// List, watch and decide the requests that are waiting for approval
     Approvals {
         #[command(subcommand)]

@@ -9,7 +9,7 @@ use sandboxd_proto::v1::{self, Ending, StartFailure};
 use serde_json::{Value, json};
 
 use super::client::Client;
-use super::flags::{CallFlags, to_proto_duration};
+use super::flags::{CallFlags, parse_pair, to_proto_duration};
 use super::follow::{Destination, EndedCall, Follower};
 use super::interrupts::Interrupts;
 use super::stdin::StdinForwarder;
@@ -20,6 +20,9 @@ use sandboxd_model::limits;
 pub struct ExecArgs {
     /// The Run's name, its id, or the start of its id
     run: String,
+    /// Add a label to the call; repeatable
+    #[arg(long, value_name = "K=V", value_parser = parse_pair)]
+    label: Vec<(String, String)>,
     #[command(flatten)]
     call: CallFlags,
 }
@@ -53,6 +56,7 @@ pub async fn exec(client: &Client, mut args: ExecArgs) -> Result<i32> {
         args.call.argv.remove(0);
     }
     args.call.context.print_notes();
+    args.call.labels = args.label;
     // The daemon binds a key to the Run as it was written, so that a repeat works after the name is gone.
     let has_key = args.call.request_flags.key.is_some();
     let run_id = if has_key { args.run } else { run_lookup::whole_id(client, args.run).await? };
@@ -69,6 +73,7 @@ pub fn to_proto_command(flags: &CallFlags) -> v1::Command {
         timeout: flags.timeout.map(to_proto_duration),
         open_stdin: flags.interactive,
         terminal: flags.tty.then(terminal::size),
+        labels: flags.labels.iter().cloned().collect(),
         ..Default::default()
     }
 }
@@ -112,6 +117,8 @@ pub async fn call(
         run_id,
         command,
         cancel_on_disconnect: !has_key,
+        // Only `--json` shows the pid.
+        wait_for_start: flags.json,
         idempotency_key,
         dry_run,
         ..Default::default()
@@ -227,7 +234,7 @@ pub async fn logs(client: &Client, run: String, call_id: Option<String>, follow:
     let call_id = match call_id {
         Some(call_id) => call_id,
         None => {
-            runs::list_calls(client, &run_id)
+            runs::list_calls(client, &run_id, false)
                 .await?
                 .pop()
                 .with_context(|| format!("Run {run_id} has had no call yet"))?

@@ -12,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use sandboxd_proto::v1::approval_service_client::ApprovalServiceClient;
 use sandboxd_proto::v1::audit_service_client::AuditServiceClient;
 use sandboxd_proto::v1::call_service_client::CallServiceClient;
+use sandboxd_proto::v1::code_service_client::CodeServiceClient;
 use sandboxd_proto::v1::file_service_client::FileServiceClient;
 use sandboxd_proto::v1::host_service_client::HostServiceClient;
 use sandboxd_proto::v1::image_service_client::ImageServiceClient;
@@ -21,7 +22,7 @@ use sandboxd_proto::v1::run_service_client::RunServiceClient;
 use sandboxd_proto::v1::snapshot_service_client::SnapshotServiceClient;
 use tokio::net::UnixStream;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Channel, Endpoint, Identity};
 
 use super::environment::{self, HeaderInterceptor};
 use crate::daemon::PrivateDaemon;
@@ -132,10 +133,7 @@ impl Client {
 
     /// Creates a client for the Unix socket at `path`, which connects on its first request.
     fn for_socket(path: &Path, served_by: ServedBy) -> Self {
-        let path = path.to_owned();
-        let connector = tower::service_fn(move |_| connect_socket(path.clone(), served_by));
-        let channel = with_http2_settings(Endpoint::from_static("http://localhost"))
-            .connect_with_connector_lazy(connector);
+        let channel = socket_channel(path.to_owned(), served_by);
         Self { transport: Transport::new(channel, HeaderInterceptor { is_remote: false }), is_private: false }
     }
 
@@ -165,6 +163,10 @@ impl Client {
         CallServiceClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    pub fn code(&self) -> CodeServiceClient<Transport> {
+        CodeServiceClient::new(self.transport.clone()).max_decoding_message_size(usize::MAX)
+    }
+
     pub fn files(&self) -> FileServiceClient<Transport> {
         FileServiceClient::new(self.transport.clone())
     }
@@ -180,6 +182,19 @@ impl Client {
     pub fn ports(&self) -> PortServiceClient<Transport> {
         PortServiceClient::new(self.transport.clone())
     }
+}
+
+/// Returns a channel to the daemon that connects on its first request. If `identity` is given, it replaces
+/// the client certificate that the environment names.
+pub fn lazy_channel(identity: Option<Identity>) -> Result<Channel> {
+    let Some(url) = remote_url() else { return Ok(socket_channel(socket_path()?, ServedBy::Anyone)) };
+    let tls = identity.into_iter().fold(environment::tls()?, |tls, identity| tls.identity(identity));
+    Ok(with_http2_settings(Endpoint::from_shared(url)?).tls_config(tls)?.connect_lazy())
+}
+
+fn socket_channel(path: PathBuf, served_by: ServedBy) -> Channel {
+    let connector = tower::service_fn(move |_| connect_socket(path.clone(), served_by));
+    with_http2_settings(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(connector)
 }
 
 /// Returns whether the daemon is reached over the network, and so may be on another machine.
@@ -205,10 +220,10 @@ async fn connect_socket(path: PathBuf, served_by: ServedBy) -> io::Result<TokioI
 
 fn with_http2_settings(endpoint: Endpoint) -> Endpoint {
     endpoint
-        // The connection's window is much larger than a stream's, so that one stalled stream of
-        // `sandboxd forward` does not stall the others.
+        // The connection's window is the largest that HTTP/2 allows, so that the stalled streams of
+        // `sandboxd forward` or `sandboxd e2b serve` do not stall the others.
         .initial_stream_window_size(512 << 10)
-        .initial_connection_window_size(64 << 20)
+        .initial_connection_window_size(i32::MAX as u32)
         // A request has no deadline, because a command may be silent for hours. Pings detect a hung daemon.
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)

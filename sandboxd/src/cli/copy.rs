@@ -33,6 +33,9 @@ pub struct CopyArgs {
     /// The user in the Run whose permissions apply to the copy [default: the Run's user]
     #[arg(short, long)]
     user: Option<String>,
+    /// Access the Run's files with root's permissions. What an upload creates still belongs to the user
+    #[arg(long)]
+    root_permissions: bool,
     /// If SRC is a symlink, copy what it points to instead of the symlink
     #[arg(short = 'L', long)]
     follow_link: bool,
@@ -52,7 +55,7 @@ pub struct CopyArgs {
 /// Runs `sandboxd cp`, and returns the exit status.
 pub async fn copy(
     client: &Client,
-    CopyArgs { user, follow_link, max_size, source, destination }: CopyArgs,
+    CopyArgs { user, root_permissions, follow_link, max_size, source, destination }: CopyArgs,
 ) -> Result<i32> {
     if source == "-" || destination == "-" {
         let command = if source == "-" { "-i RUN -- tar -xf - -C FOLDER" } else { "RUN -- tar -cf - PATH" };
@@ -75,6 +78,7 @@ pub async fn copy(
         run_id: run_lookup::whole_id(client, run).await?,
         path: if path.is_empty() { ".".into() } else { path },
         user: user.unwrap_or_default(),
+        root_permissions,
     };
     if is_upload {
         return upload(client, source.into(), location, follow_link).await.map(|()| 0);
@@ -95,12 +99,17 @@ pub async fn copy(
 /// Splits `RUN:PATH`. As in Docker, an argument is a local path if it starts with a dot, or has a slash
 /// before its first colon.
 fn split_run_path(argument: &OsStr) -> Option<(String, String)> {
+    let argument = to_api_path(argument);
+    let (run, path) = argument.split_once(':')?;
+    (!run.is_empty() && !run.starts_with('.') && !run.contains('/')).then(|| (run.into(), path.into()))
+}
+
+/// Converts a path on the command line to the text by which the API names it.
+pub fn to_api_path(argument: &OsStr) -> String {
     // A name that is valid text may come from a listing, and is then escaped already.
     let to_text =
         |name| str::from_utf8(name).map_or_else(|_| escape_path(OsStr::from_bytes(name)), String::from);
-    let argument = argument.as_bytes().split(|byte| *byte == b'/').map(to_text).collect::<Vec<_>>().join("/");
-    let (run, path) = argument.split_once(':')?;
-    (!run.is_empty() && !run.starts_with('.') && !run.contains('/')).then(|| (run.into(), path.into()))
+    argument.as_bytes().split(|byte| *byte == b'/').map(to_text).collect::<Vec<_>>().join("/")
 }
 
 /// Returns whether `path` names an open descriptor. Such a path is a symlink, but stands for its file.
@@ -184,7 +193,7 @@ async fn upload(client: &Client, source: PathBuf, mut to: Location, follow_link:
             io::copy(&mut file, &mut counter.wrap_write(out)).map(drop)
         });
         let modify_time = metadata.modified().ok().filter(|_| metadata.is_file()).map(Into::into);
-        let start = Start { location: Some(to), mode, modify_time };
+        let start = Start { location: Some(to), mode, modify_time, ..Default::default() };
         let start = if is_sparse { Part::SparseStart(start) } else { Part::Start(start) };
         let parts = stream::once(ready(start))
             .chain(content.map(|data| data.map_or(Part::Finish(Finish {}), Part::Data)));

@@ -11,7 +11,8 @@ use sandboxd_proto::v1;
 
 use super::egress::EgressFlags;
 use super::env_file::EnvFile;
-use super::mount_flags::{Volume, parse_mount, parse_volume};
+use super::mount_flags::{Volume, parse_mount, parse_tmpfs, parse_volume};
+use super::network_flags::NetworkFlags;
 use super::ports::{PortPair, parse_published};
 use super::print_notice;
 use super::project::{Project, ProjectMode};
@@ -50,20 +51,32 @@ pub struct RunFlags {
     /// How long the Run lives before it is destroyed, such as 10m
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
     pub ttl: Option<Duration>,
+    /// When --ttl ends, pause the Run as `pause --stop-deadline` does, instead of destroying it
+    #[arg(long)]
+    pub pause_at_deadline: bool,
+    /// Limit each process of the Run, such as nofile=1024:2048; repeatable. -1 means no limit
+    #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = parse_ulimit)]
+    pub ulimit: Vec<v1::Ulimit>,
     /// Mount a host folder in the Run; repeatable. The mount is read-only unless it is marked `rw`. Git
     /// directories in it stay read-only unless it is marked `rw,commit`
     #[arg(long, value_name = "SRC[:DST][:ro|rw|rw,commit]", value_parser = parse_mount, value_hint = ValueHint::AnyPath)]
     pub mount: Vec<v1::Mount>,
-    /// Mount a host folder with Docker's syntax; repeatable. Unlike in Docker, the mount is read-only unless
-    /// it is marked `rw`, and SRC cannot be a named volume
+    /// Mount a host folder or a named volume with Docker's syntax; repeatable. Unlike in Docker, a host
+    /// folder is read-only unless it is marked `rw`, and a volume is deleted when the last Run that uses it
+    /// ends
     #[arg(short, long, value_name = "SRC:DST[:OPTIONS]", value_parser = parse_volume, value_hint = ValueHint::AnyPath)]
     pub volume: Vec<Volume>,
+    /// Keep a folder in memory, where its files count against --memory; repeatable
+    #[arg(long, value_name = "DST[:size=SIZE,mode=MODE]", value_parser = parse_tmpfs)]
+    pub tmpfs: Vec<v1::Tmpfs>,
     /// Mount the git checkout that you are in, or else the current folder, and start commands in the current
     /// folder. Git also works in a worktree or a submodule. Without `=MODE`, the project is read-only
     #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, default_missing_value = "ro")]
     pub project: Option<ProjectMode>,
     #[command(flatten)]
     pub egress: EgressFlags,
+    #[command(flatten)]
+    pub networks: NetworkFlags,
     /// Add a label to the Run; repeatable
     #[arg(long, value_name = "K=V", value_parser = parse_pair)]
     pub label: Vec<(String, String)>,
@@ -152,6 +165,9 @@ pub struct CallFlags {
     /// that the session's last `sh -c` command left
     #[arg(long, value_name = "NAME")]
     pub session: Option<String>,
+    /// The call's labels. Only `exec` has a flag for them, because `run --label` labels the Run.
+    #[arg(skip)]
+    pub labels: Vec<(String, String)>,
     /// Forward your stdin to the command
     #[arg(short, long)]
     pub interactive: bool,
@@ -182,6 +198,14 @@ pub fn parse_variable(text: &str) -> Result<(String, String), String> {
     parse_pair(text)
         .or_else(from_environment)
         .map_err(|_| format!("{text} is not set here; write {text}=VALUE"))
+}
+
+/// Parses `NAME=SOFT[:HARD]`. The daemon knows which names and values are valid.
+fn parse_ulimit(text: &str) -> Result<v1::Ulimit, String> {
+    let (name, limits) = text.split_once('=').ok_or("write NAME=LIMIT or NAME=SOFT:HARD")?;
+    let (soft, hard) = limits.split_once(':').unwrap_or((limits, limits));
+    let parse = |limit: &str| limit.parse().map_err(|_| format!("{limit:?} is not a whole number or -1"));
+    Ok(v1::Ulimit { name: name.into(), soft: parse(soft)?, hard: parse(hard)? })
 }
 
 impl ContextFlags {
@@ -226,14 +250,18 @@ impl RunFlags {
             }
         }
         mounts.extend(self.mount);
-        for Volume { mount, note } in self.volume {
-            if let Some(note) = note {
+        let mut volumes = Vec::new();
+        for volume in self.volume {
+            if let Some(note) = volume.note() {
                 print_notice(&format!("note: {note}"));
             }
-            mounts.push(mount);
+            match volume {
+                Volume::Host { mount, .. } => mounts.push(mount),
+                Volume::Named(volume) => volumes.push(volume),
+            }
         }
         let (egress, secrets) = self.egress.into_proto()?;
-        Ok(v1::CreateRunRequest {
+        let mut request = v1::CreateRunRequest {
             name: self.name.unwrap_or_default(),
             profile: self.profile.unwrap_or_default(),
             backend: to_proto_backend(self.backend).into(),
@@ -246,8 +274,14 @@ impl RunFlags {
             labels: self.label.into_iter().collect(),
             egress: Some(egress),
             secrets,
+            tmpfs: self.tmpfs,
+            volumes,
+            ulimits: self.ulimit,
+            pause_at_deadline: self.pause_at_deadline,
             ..Default::default()
-        })
+        };
+        self.networks.add_to(&mut request)?;
+        Ok(request)
     }
 }
 

@@ -44,6 +44,8 @@ pub fn call(call: &v1::Call) -> Value {
         "run_id": call.run_id,
         "call_id": call.id,
         "argv": call.argv,
+        "pid": Some(call.pid).filter(|pid| *pid != 0),
+        "labels": call.labels,
         "no_new_privs": call.no_new_privs,
         "start_time": time(call.start_time),
         "ending": result.map(|result| enum_name(result.ending().as_str_name(), "ENDING_")),
@@ -100,6 +102,14 @@ pub fn image(image: &v1::Image) -> Value {
         "labels": image.labels,
         "exposed_ports": image.exposed_ports,
         "volumes": image.volumes,
+        "healthcheck": image.healthcheck.as_ref().map(|check| json!({
+            "test": check.test,
+            "interval_seconds": seconds(check.interval),
+            "timeout_seconds": seconds(check.timeout),
+            "start_period_seconds": seconds(check.start_period),
+            "start_interval_seconds": seconds(check.start_interval),
+            "retries": check.retries,
+        })),
     })
 }
 
@@ -139,6 +149,40 @@ fn caps(caps: v1::Caps) -> Value {
     })
 }
 
+fn tmpfs(tmpfs: &v1::Tmpfs) -> Value {
+    json!({"target": tmpfs.target, "size_bytes": tmpfs.size_bytes, "mode": tmpfs.mode})
+}
+
+fn volume(v1::Volume { name, target, read_only, size_bytes }: &v1::Volume) -> Value {
+    json!({"name": name, "target": target, "read_only": read_only, "size_bytes": size_bytes})
+}
+
+fn ulimit(ulimit: &v1::Ulimit) -> Value {
+    json!({"name": ulimit.name, "soft": ulimit.soft, "hard": ulimit.hard})
+}
+
+fn network(network: &v1::NetworkMembership) -> Value {
+    json!({"name": network.name, "aliases": network.aliases, "address": network.address})
+}
+
+fn enforcement(enforcement: &v1::Enforcement) -> Value {
+    json!({
+        "namespaces": enforcement.namespaces,
+        "landlock_abi": enforcement.landlock_abi,
+        "seccomp": enforcement.seccomp,
+        "no_new_privs": enforcement.no_new_privs,
+        "root_allowed": enforcement.root_allowed,
+        "root_capabilities": enforcement.root_capabilities,
+        "cgroups": enforcement.cgroups,
+        "host_uid_base": enforcement.host_uid_base,
+        "caveats": enforcement.caveats,
+        "guest_kernel": enforcement.guest_kernel,
+        "read_only_root": enforcement.read_only_root,
+        "exposed_secrets": enforcement.exposed_secrets,
+        "allow_32_bit": enforcement.allow_32_bit,
+    })
+}
+
 pub fn run(run: &v1::Run) -> Value {
     let mount = |mount: &v1::Mount| {
         json!({
@@ -164,6 +208,8 @@ pub fn run(run: &v1::Run) -> Value {
         "mcp_server": run.mcp_server,
         "create_time": time(run.create_time),
         "expire_time": time(run.expire_time),
+        "pause_at_deadline": run.pause_at_deadline,
+        "remaining_ttl_seconds": seconds(run.remaining_ttl),
         "end_time": time(run.end_time),
         "end_cause": run.end_time.map(|_| enum_name(run.end_cause().as_str_name(), "END_CAUSE_")),
         "end_reason": run.end_time.map(|_| &run.end_reason),
@@ -179,6 +225,12 @@ pub fn run(run: &v1::Run) -> Value {
             "denials": denials(&usage.denials),
         })),
         "mounts": run.mounts.iter().map(mount).collect::<Value>(),
+        "tmpfs": run.tmpfs.iter().map(tmpfs).collect::<Value>(),
+        "volumes": run.volumes.iter().map(volume).collect::<Value>(),
+        "ulimits": run.ulimits.iter().map(ulimit).collect::<Value>(),
+        "networks": run.networks.iter().map(network).collect::<Value>(),
+        "hostname": run.hostname,
+        "extra_hosts": run.extra_hosts,
         "egress": run.egress.as_ref().map(|egress| json!({
             "allow": egress.allow,
             "host_ports": egress.host_ports,
@@ -197,20 +249,6 @@ pub fn run(run: &v1::Run) -> Value {
             "user": defaults.user,
             "workdir": defaults.workdir,
         })),
-        "enforcement": run.enforcement.as_ref().map(|enforcement| json!({
-            "namespaces": enforcement.namespaces,
-            "landlock_abi": enforcement.landlock_abi,
-            "seccomp": enforcement.seccomp,
-            "no_new_privs": enforcement.no_new_privs,
-            "root_allowed": enforcement.root_allowed,
-            "root_capabilities": enforcement.root_capabilities,
-            "cgroups": enforcement.cgroups,
-            "host_uid_base": enforcement.host_uid_base,
-            "caveats": enforcement.caveats,
-            "guest_kernel": enforcement.guest_kernel,
-            "read_only_root": enforcement.read_only_root,
-            "exposed_secrets": enforcement.exposed_secrets,
-            "allow_32_bit": enforcement.allow_32_bit,
-        })),
+        "enforcement": run.enforcement.as_ref().map(enforcement),
     })
 }

@@ -1,11 +1,13 @@
 //! The command-line interface. Commands reach Runs only through the public gRPC API.
 //!
 //! `args` defines the command line, and [`main`] parses it and calls the module for that command. Most
-//! modules are named after their command. `one_shot` has `run`; `call` has `exec`, `logs` and `cancel`; and
-//! `runs` has `create`, `ls`, `inspect`, `update` and `rm`. `images` has `image`, with the help of `build`
-//! and `image_export`. The other modules are shared:
-//! - `flags` and `egress` have the flags that several commands take. `mount_flags`, `project`, `env_file` and
-//!   `ports` interpret some of them, and `credentials` guesses which variables hold a credential.
+//! modules are named after their command. `one_shot` has `run`; `call` has `exec`, `logs` and `cancel`;
+//! `runs` has `create`, `ls`, `calls`, `inspect`, `update` and `rm`; and `files` has `rename` and `watch`.
+//! `images` has `image`, with the help of `build` and `image_export`, and `code_output` prints for `code`.
+//! The other modules are shared:
+//! - `flags`, `egress` and `network_flags` have the flags that several commands take. `mount_flags`,
+//!   `project`, `env_file` and `ports` interpret some of them, and `credentials` guesses which variables hold
+//!   a credential.
 //! - `client`, `environment` and `private_daemon` connect to a daemon, or start a private one.
 //! - `requests` repeats requests, and `errors` explains their failures.
 //! - `docker_words` explains the commands and flags of Docker that sandboxd lacks.
@@ -24,6 +26,8 @@ mod background;
 mod build;
 mod call;
 mod client;
+mod code;
+mod code_output;
 mod completion;
 mod config;
 mod copy;
@@ -32,10 +36,12 @@ mod docker_words;
 mod doctor;
 mod download;
 mod drain;
+mod e2b;
 mod egress;
 mod env_file;
 mod environment;
 mod errors;
+mod files;
 mod flags;
 mod fleet;
 mod follow;
@@ -49,6 +55,8 @@ mod json;
 mod lifecycle;
 mod mcp;
 mod mount_flags;
+mod network_flags;
+mod networks;
 mod one_shot;
 mod output_filter;
 mod peer_user;
@@ -88,8 +96,8 @@ use sandboxd_config::{ConfigErrors, ConfigSource, LiveConfig};
 use sandboxd_mcp::checker;
 use sandboxd_model::Escaped;
 
-/// The exit status of `run`, `exec`, `mcp run` and `mcp serve` when sandboxd itself refuses or fails, as
-/// opposed to the command in the Run.
+/// The exit status of `run`, `exec`, `code run`, `mcp run` and `mcp serve` when sandboxd itself refuses or
+/// fails, as opposed to the command in the Run.
 const SANDBOXD_FAILED: i32 = 125;
 const BROKEN_PIPE: i32 = 128 + libc::SIGPIPE;
 
@@ -109,6 +117,7 @@ pub fn main() -> i32 {
     completion::answer_if_asked();
     let forwards_exit_status = first_args == ["mcp", "run"]
         || first_args == ["mcp", "serve"]
+        || first_args == ["code", "run"]
         || first_args.first().is_some_and(|name| name == "run" || name == "exec");
     let failure_status = if forwards_exit_status { SANDBOXD_FAILED } else { 1 };
     let command = match Cli::try_parse() {
@@ -128,7 +137,7 @@ pub fn main() -> i32 {
     if matches!(command, Command::Background(_)) {
         background::close_inherited_descriptors();
     }
-    start_logging(if matches!(command, Command::Serve(_)) { "info" } else { "off" });
+    start_logging(if matches!(command, Command::Serve(_) | Command::E2b(_)) { "info" } else { "off" });
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(command));
@@ -158,7 +167,12 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Doctor(flags) => return doctor::check_host(load_config(flags)).await,
         Command::Rm { runs, force } => return Ok(runs::remove(&client().await?, runs, force).await),
         Command::Snapshot(command) => return snapshots::dispatch(&client().await?, command).await,
-        Command::Pause { run } => runs::pause(&client().await?, run).await?,
+        Command::Code(command) => return code::dispatch(&client().await?, command).await,
+        Command::Network(command) => networks::dispatch(&client().await?, command).await?,
+        Command::Rename(args) => files::rename(&client().await?, args).await?,
+        Command::Watch(args) => files::watch(&client().await?, args).await?,
+        Command::Calls(args) => runs::print_calls(&client().await?, args).await?,
+        Command::Pause { run, stop_deadline } => runs::pause(&client().await?, run, stop_deadline).await?,
         Command::Resume { run } => runs::resume(&client().await?, run).await?,
         Command::Image(args) => return images::dispatch(args.command, args.daemon).await,
         Command::Images { args, daemon } => return images::dispatch(ImageCommand::Ls(args), daemon).await,
@@ -166,6 +180,7 @@ async fn dispatch(command: Command) -> Result<i32> {
         Command::Build { args, daemon } => return images::dispatch(ImageCommand::Build(args), daemon).await,
         Command::Mcp(command) => return mcp::dispatch(command).await,
         Command::Approvals { command } => approvals::dispatch(&client().await?, command).await?,
+        Command::E2b(command) => e2b::dispatch(command).await?,
         Command::Audit(args) => audit::dispatch(args).await?,
         Command::Serve(flags) => daemon::serve(load_config(flags)?).await?,
         Command::Create(args) => runs::create(&client().await?, args).await?,

@@ -1,10 +1,11 @@
-//! Parses the values of `--mount` and of `-v`, which takes Docker's syntax.
+//! Parses the values of `--mount`, and of `-v` and `--tmpfs`, which take Docker's syntax.
 
 use std::path::{Component, PathBuf};
 
 use sandboxd_proto::v1;
 
 use sandboxd_model::Mount;
+use sandboxd_model::units::parse_size;
 
 /// Docker's options for SELinux labels, for caching on a Mac, and for the propagation that every mount of a
 /// Run has anyway. They are accepted and change nothing.
@@ -12,10 +13,22 @@ const IGNORED_OPTIONS: [&str; 7] = ["z", "Z", "cached", "delegated", "consistent
 
 /// A value of `-v`.
 #[derive(Clone)]
-pub struct Volume {
-    pub mount: v1::Mount,
-    /// What to tell the user about the mount, once the whole command line has been accepted.
-    pub note: Option<String>,
+pub enum Volume {
+    Host { mount: v1::Mount, note: Option<String> },
+    Named(v1::Volume),
+}
+
+impl Volume {
+    /// Returns what to tell the user about the mount, once the whole command line has been accepted.
+    pub fn note(&self) -> Option<String> {
+        match self {
+            Self::Host { note, .. } => note.clone(),
+            Self::Named(v1::Volume { name, .. }) => Some(format!(
+                "the volume {name} is deleted when the last Run that uses it ends, unlike in Docker; to keep \
+                 files, mount a host folder such as ./{name}"
+            )),
+        }
+    }
 }
 
 /// Parses `SRC[:DST][:ro|rw|rw,commit]`.
@@ -37,8 +50,8 @@ fn translate_docker_mount(text: &str) -> Option<String> {
     fields.contains(&("type", "bind")).then(|| format!("{source}:{target}:{mode}"))
 }
 
-/// Parses `SRC:DST[:OPTIONS]`. Docker makes such a mount writable by default, so the result has a note if the
-/// mount is read-only without having been marked `ro`.
+/// Parses `SRC:DST[:OPTIONS]`. Docker makes a host folder writable by default, so the result has a note if
+/// one is read-only without having been marked `ro`.
 pub fn parse_volume(text: &str) -> Result<Volume, String> {
     let (source, target, options) = match text.split(':').collect::<Vec<_>>()[..] {
         [source, target] if target.starts_with('/') => (source, target, Vec::new()),
@@ -51,7 +64,7 @@ pub fn parse_volume(text: &str) -> Result<Volume, String> {
     if source.is_empty() {
         return Err("the host path before the colon is missing".into());
     } else if !source.starts_with('.') && !source.contains('/') {
-        return Err(format!("sandboxd has no named volumes; write ./{source} to mount a host folder"));
+        return parse_named_volume(source, target, &options).map(Volume::Named);
     }
     let is_known =
         |option: &str| ["ro", "rw", "commit"].contains(&option) || IGNORED_OPTIONS.contains(&option);
@@ -69,7 +82,41 @@ pub fn parse_volume(text: &str) -> Result<Volume, String> {
         )
     });
     let mount = v1::Mount { source: absolute(source)?, target: target.into(), writable, allow_commits };
-    Ok(Volume { mount, note })
+    Ok(Volume::Host { mount, note })
+}
+
+/// Parses the parts of `NAME:DST[:OPTIONS]`. A volume holds nothing of the host's, so it is writable by
+/// default.
+fn parse_named_volume(name: &str, target: &str, options: &[&str]) -> Result<v1::Volume, String> {
+    let read_only = options.contains(&"ro");
+    let mut volume = v1::Volume { name: name.into(), target: target.into(), read_only, size_bytes: None };
+    for &option in options {
+        match option.split_once('=') {
+            Some(("size", size)) => volume.size_bytes = Some(parse_size(size)? as i64),
+            None if option == "rw" && read_only => return Err("write only one of ro and rw".into()),
+            None if ["ro", "rw"].contains(&option) || IGNORED_OPTIONS.contains(&option) => {}
+            _ => return Err(format!("the option {option:?} is not supported; write ro, rw or size=SIZE")),
+        }
+    }
+    Ok(volume)
+}
+
+/// Parses `DST[:OPTIONS]`. The options that describe every tmpfs of a Run are accepted and change nothing.
+pub fn parse_tmpfs(text: &str) -> Result<v1::Tmpfs, String> {
+    let (target, options) = text.split_once(':').unwrap_or((text, ""));
+    let mut tmpfs = v1::Tmpfs { target: target.into(), ..Default::default() };
+    for option in options.split_terminator(',') {
+        match option.split_once('=') {
+            Some(("size", size)) => tmpfs.size_bytes = Some(parse_size(size)? as i64),
+            Some(("mode", mode)) => {
+                let parsed = i32::from_str_radix(mode, 8);
+                tmpfs.mode = Some(parsed.map_err(|_| format!("{mode:?} is not an octal mode such as 1777"))?)
+            }
+            None if ["rw", "exec", "nosuid", "nodev"].contains(&option) => {}
+            _ => return Err(format!("the option {option:?} is not supported; write size=SIZE or mode=MODE")),
+        }
+    }
+    Ok(tmpfs)
 }
 
 /// Makes a source absolute, because the daemon does not know this process's working directory.

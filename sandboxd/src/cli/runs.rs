@@ -1,4 +1,5 @@
-//! The commands that manage Runs: `sandboxd create`, `ls`, `inspect`, `update`, `pause`, `resume` and `rm`.
+//! The commands that manage Runs: `sandboxd create`, `ls`, `calls`, `inspect`, `update`, `pause`, `resume`
+//! and `rm`.
 //!
 //! Other commands reuse the functions here that list Runs and calls. The doc comments on the clap fields are
 //! the `--help` text.
@@ -54,10 +55,23 @@ pub struct ListArgs {
 }
 
 #[derive(Args)]
+pub struct CallsArgs {
+    /// List only the calls that have not ended
+    #[arg(long)]
+    running: bool,
+    /// Print one JSON object per line
+    #[arg(long)]
+    json: bool,
+    /// The Run's name, its id, or the start of its id
+    run: String,
+}
+
+#[derive(Args)]
 pub struct UpdateArgs {
     /// The Run's name, its id, or the start of its id
     run: String,
-    /// Set the Run's deadline to this long from now, such as 10m
+    /// Set the Run's deadline to this long from now, such as 10m. If the deadline is stopped, the time counts
+    /// from `resume`
     #[arg(long, value_parser = parse_duration, value_name = "DURATION")]
     ttl: Option<Duration>,
     #[command(flatten)]
@@ -142,22 +156,41 @@ fn table_row(run: &v1::Run) -> [String; 10] {
 pub async fn inspect(client: &Client, run: String) -> Result<()> {
     let run = run_lookup::find(client, &run).await?;
     let mut object = json::run(&run);
-    object["calls"] = list_calls(client, &run.id).await?.iter().map(json::call).collect();
+    object["calls"] = list_calls(client, &run.id, false).await?.iter().map(json::call).collect();
     Ok(print_line(format_args!("{object:#}"))?)
 }
 
-pub async fn pause(client: &Client, run_id: String) -> Result<()> {
-    Ok(client.runs().pause_run(v1::PauseRunRequest { run_id }).await.map(drop)?)
+pub async fn print_calls(client: &Client, args: CallsArgs) -> Result<()> {
+    let calls = list_calls(client, &run_lookup::whole_id(client, args.run).await?, args.running).await?;
+    if args.json {
+        return Ok(calls.iter().map(json::call).try_for_each(print_line)?);
+    }
+    let row = |call: v1::Call| {
+        let state = match &call.result {
+            None => "running".into(),
+            Some(result) => json::enum_name(result.ending().as_str_name(), "ENDING_"),
+        };
+        let [pid, exit_code] =
+            [Some(call.pid).filter(|pid| *pid != 0), call.result.and_then(|result| result.exit_code)]
+                .map(|number| number.map_or("-".into(), |number| number.to_string()));
+        [call.id, pid, state, exit_code, call.argv.join(" ")]
+    };
+    Ok(table::print(["CALL", "PID", "STATE", "EXIT", "COMMAND"], calls.into_iter().map(row))?)
+}
+
+pub async fn pause(client: &Client, run_id: String, stop_deadline: bool) -> Result<()> {
+    Ok(client.runs().pause_run(v1::PauseRunRequest { run_id, stop_deadline }).await.map(drop)?)
 }
 
 pub async fn resume(client: &Client, run_id: String) -> Result<()> {
     Ok(client.runs().resume_run(v1::ResumeRunRequest { run_id }).await.map(drop)?)
 }
 
-/// Returns all of a Run's calls, oldest first.
-pub async fn list_calls(client: &Client, run_id: &str) -> Result<Vec<v1::Call>> {
+/// Returns a Run's calls, oldest first.
+pub async fn list_calls(client: &Client, run_id: &str, running_only: bool) -> Result<Vec<v1::Call>> {
     all_pages(async |page_token| {
-        let request = v1::ListCallsRequest { run_id: run_id.into(), page_size: 1000, page_token };
+        let request =
+            v1::ListCallsRequest { run_id: run_id.into(), page_size: 1000, page_token, running_only };
         let page = client.calls().list_calls(request).await?.into_inner();
         Ok((page.calls, page.next_page_token))
     })

@@ -141,7 +141,7 @@ fn a_volume_is_read_only_unless_it_is_marked_rw() {
         assert_eq!(stderr.contains("unlike in Docker"), has_note, "{volume}: {stderr}");
     }
     for (volume, problem) in [
-        ("cache:/data", "no named volumes; write ./cache"),
+        ("cache:/data:nocopy", "\"nocopy\" is not supported"),
         ("/data", "no anonymous volumes"),
         (":/data", "is missing"),
         (".:data", "absolute path"),

@@ -130,7 +130,7 @@ async fn a_file_that_is_written_with_a_setuid_mode_arrives_without_the_bit() {
     use write_file_request::{Part, Start};
     let (host, daemon) = (scratch_dir(), Daemon::start());
     let run = run_with_mount(&daemon, &host).await;
-    let start = Start { location: run.location("/shared/tool"), mode: Some(0o6755), modify_time: None };
+    let start = Start { location: run.location("/shared/tool"), mode: Some(0o6755), ..Default::default() };
     let parts =
         [Part::Start(start), Part::Finish(Finish {})].map(|part| WriteFileRequest { part: Some(part) });
     daemon.client().files().write_file(futures_util::stream::iter(parts)).await.unwrap();
