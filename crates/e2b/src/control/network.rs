@@ -1,0 +1,104 @@
+//! Translates E2B's network options. E2B allows whatever is not denied, and a Run has only an allowlist.
+
+use axum::extract::Path;
+use http::{HeaderValue, StatusCode};
+use sandboxd_proto::v1::{Egress, Run, UpdateEgressRequest};
+use serde::Deserialize;
+
+use super::request::{Caller, JsonBody, OtherFields};
+use crate::error::{Error, Result};
+use crate::key::Key;
+use crate::settings::Access;
+
+/// E2B's name for all destinations.
+pub const ALL_TRAFFIC: &str = "0.0.0.0/0";
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NetworkOptions {
+    allow_public_traffic: Option<bool>,
+    expose_localhost_ports: Option<bool>,
+    mask_request_host: Option<String>,
+    #[serde(flatten)]
+    pub egress: EgressOptions,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressOptions {
+    allow_out: Option<Vec<String>>,
+    deny_out: Option<Vec<String>>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    #[serde(flatten)]
+    other: OtherFields,
+}
+
+pub struct EgressPlan {
+    pub added: Egress,
+    /// Whether the rules of the profile must be removed.
+    pub is_exclusive: bool,
+}
+
+impl NetworkOptions {
+    pub fn access(&self) -> Result<Access> {
+        if self.expose_localhost_ports == Some(false) {
+            return Err(Error::unsupported("hiding the ports that listen only on localhost"));
+        }
+        let host = self.mask_request_host.clone().filter(|host| !host.is_empty());
+        if host.as_ref().is_some_and(|host| HeaderValue::from_str(host).is_err()) {
+            return Err(Error::invalid("maskRequestHost cannot be sent as a Host header"));
+        }
+        Ok(Access { public: self.allow_public_traffic == Some(true), host, auto_resume: false })
+    }
+}
+
+impl EgressOptions {
+    pub async fn plan(self, key: &Key, allow_internet_access: Option<bool>) -> Result<EgressPlan> {
+        self.other.refuse()?;
+        let denied = self.deny_out.unwrap_or_default();
+        let is_exclusive = allow_internet_access.or(self.allow_internet_access) == Some(false)
+            || denied.iter().any(|rule| rule == ALL_TRAFFIC);
+        // In E2B, `allowOut` overrides `denyOut`. So only a rule of the profile can conflict with a denial.
+        if !is_exclusive && !denied.is_empty() && !profile_egress(key).await?.allow.is_empty() {
+            return Err(Error::unsupported(format!(
+                "denying a part of what the profile allows; deny {ALL_TRAFFIC}, and list the hosts to allow"
+            )));
+        }
+        let translate = |rule: String| if rule == ALL_TRAFFIC { "*".into() } else { rule };
+        let allow = self.allow_out.into_iter().flatten().map(translate).collect();
+        Ok(EgressPlan { added: Egress { allow, ..Default::default() }, is_exclusive })
+    }
+}
+
+pub async fn update(
+    Caller { key, .. }: Caller,
+    Path(id): Path<String>,
+    JsonBody(options): JsonBody<EgressOptions>,
+) -> Result<StatusCode> {
+    let run = key.run(&id).await?;
+    let plan = options.plan(&key, None).await?;
+    let mut egress = if plan.is_exclusive { Egress::default() } else { profile_egress(&key).await? };
+    egress.allow.extend(plan.added.allow);
+    replace_egress(&key, &run, egress).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn profile_egress(key: &Key) -> Result<Egress> {
+    Ok(key.read_profile().await?.defaults.and_then(|defaults| defaults.egress).unwrap_or_default())
+}
+
+pub async fn replace_egress(key: &Key, run: &Run, egress: Egress) -> Result<()> {
+    let is_same = |old: &Egress| old.allow == egress.allow && old.host_ports == egress.host_ports;
+    if !run.egress.as_ref().is_some_and(is_same) {
+        let request = UpdateEgressRequest {
+            run_id: run.id.clone(),
+            remove_all: true,
+            add_rules: egress.allow,
+            add_host_ports: egress.host_ports,
+            ..Default::default()
+        };
+        key.client.runs().update_egress(request).await?;
+    }
+    Ok(())
+}
