@@ -2,9 +2,17 @@
 
 import asyncio
 import base64
+from pathlib import Path
 
 import pytest
 from e2b_code_interpreter import AsyncSandbox, NotFoundException, Sandbox, SandboxException, TimeoutException
+
+CHART_FORMATTER = Path(__file__).parents[2] / "images/e2b/charts.py"
+# This stands in for E2B's package that reads a figure's data.
+E2B_CHARTS = """
+def chart_figure_to_dict(figure):
+    return {"type": "unknown", "title": figure.axes[0].get_title(), "elements": []}
+"""
 
 
 @pytest.fixture
@@ -30,8 +38,14 @@ def test_code_keeps_its_state_and_reports_output_values_and_errors(sandbox):
 
 
 def test_rich_results_arrive_in_the_sdks_fields(sandbox):
-    [chart] = sandbox.run_code("import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()").results
-    assert base64.b64decode(chart.png).startswith(b"\x89PNG") and not chart.is_main_result
+    sandbox.files.write(".ipython/profile_default/startup/charts.py", CHART_FORMATTER.read_text())
+    plot = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.title('Sales'); plt.show()"
+    [figure] = sandbox.run_code(plot).results
+    assert base64.b64decode(figure.png).startswith(b"\x89PNG")
+    assert (figure.is_main_result, figure.chart) == (False, None)
+    sandbox.files.write("e2b_charts.py", E2B_CHARTS)
+    [figure] = sandbox.run_code(f"import importlib; importlib.invalidate_caches(); {plot}").results
+    assert figure.chart.title == "Sales"
 
     [table] = sandbox.run_code("import pandas; pandas.DataFrame({'z': range(200), 7: 'a'})").results
     assert list(table.data.items()) == [("z", list(range(200))), ("7", ["a"] * 200)]

@@ -20,15 +20,11 @@ pub const METADATA_PREFIX: &str = "user.e2b.";
 pub struct Files {
     sandbox: Sandbox,
     user: String,
-    /// At E2B, the user only owns what is created, and may access any path. The same holds here, unless the
-    /// Run may not have root.
-    root_permissions: bool,
 }
 
 impl Files {
-    pub async fn new(sandbox: Sandbox, user: String) -> Result<Self> {
-        let root_permissions = sandbox.run().await?.enforcement.is_some_and(|granted| granted.root_allowed);
-        Ok(Self { sandbox, user, root_permissions })
+    pub fn new(sandbox: Sandbox, user: String) -> Self {
+        Self { sandbox, user }
     }
 
     pub fn client(&self) -> FileServiceClient<Transport> {
@@ -40,7 +36,9 @@ impl Files {
             run_id: self.sandbox.id.clone(),
             path: native_path(path)?,
             user: self.user.clone(),
-            root_permissions: self.root_permissions,
+            // At E2B, the user only owns what is created, and may access any path. The same holds here,
+            // unless the Run may not have root.
+            root_permissions: self.sandbox.root_allowed,
         }))
     }
 

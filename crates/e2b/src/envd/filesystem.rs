@@ -49,7 +49,7 @@ fn entry_response(info: Option<FileInfo>) -> Value {
 }
 
 async fn stat(rpc: Rpc, request: PathRequest) -> Result<Value> {
-    match Files::new(rpc.sandbox, rpc.user).await?.stat(&request.path).await {
+    match Files::new(rpc.sandbox, rpc.user).stat(&request.path).await {
         // Nothing exists beneath a regular file, so the SDKs' `exists` should say no.
         Err(error) if error.reason == "NOT_A_DIRECTORY" => Err(Error::not_found(error.message)),
         info => Ok(entry_response(Some(info?))),
@@ -58,7 +58,7 @@ async fn stat(rpc: Rpc, request: PathRequest) -> Result<Value> {
 
 /// Lists a tree in depth-first order, without following the symlinks in it.
 async fn list(rpc: Rpc, PathRequest { path, depth }: PathRequest) -> Result<Listing> {
-    let files = Files::new(rpc.sandbox, rpc.user).await?;
+    let files = Files::new(rpc.sandbox, rpc.user);
     let mut used_bytes = 0;
     let mut entries = Vec::new();
     // These are the entries that are still to be listed, for each folder from `path` downwards.
@@ -107,7 +107,7 @@ fn memory_bytes(info: &FileInfo) -> usize {
 }
 
 async fn make_directory(rpc: Rpc, PathRequest { path, .. }: PathRequest) -> Result<Value> {
-    let files = Files::new(rpc.sandbox, rpc.user).await?;
+    let files = Files::new(rpc.sandbox, rpc.user);
     // The SDKs tell their caller whether the folder is new, and learn that from this error.
     match files.stat(&path).await {
         Ok(info) if info.target.as_deref().unwrap_or(&info).r#type() == FileType::Directory => {
@@ -122,7 +122,7 @@ async fn make_directory(rpc: Rpc, PathRequest { path, .. }: PathRequest) -> Resu
 }
 
 async fn rename(rpc: Rpc, MoveRequest { source, destination }: MoveRequest) -> Result<Value> {
-    let files = Files::new(rpc.sandbox, rpc.user).await?;
+    let files = Files::new(rpc.sandbox, rpc.user);
     let request =
         RenameFileRequest { location: files.location(&source)?, new_path: native_path(&destination)? };
     Ok(entry_response(files.client().rename_file(request).await?.into_inner().info))
@@ -133,7 +133,7 @@ async fn remove(rpc: Rpc, PathRequest { path, .. }: PathRequest) -> Result<Value
     if path.is_empty() {
         return Err(Error::invalid("the path to remove is empty"));
     }
-    let files = Files::new(rpc.sandbox, rpc.user).await?;
+    let files = Files::new(rpc.sandbox, rpc.user);
     let request = RemoveFileRequest { location: files.location(&path)?, recursive: true };
     match files.client().remove_file(request).await.map_err(Error::from) {
         Err(error) if error.reason != "FILE_NOT_FOUND" => Err(error),

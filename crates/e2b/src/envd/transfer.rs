@@ -60,7 +60,7 @@ struct Target {
 }
 
 async fn download(sandbox: Sandbox, Query(Target { path, username }): Query<Target>) -> Result<Response> {
-    let files = Files::new(sandbox, username).await?;
+    let files = Files::new(sandbox, username);
     let request = ReadFileRequest { location: files.location(&path)?, ..Default::default() };
     let chunks = files.client().read_file(request).await?.into_inner().map_ok(|chunk| chunk.data);
     // The sandbox controls the contents, so a browser must save them, and never show them as a page.
@@ -77,10 +77,8 @@ async fn upload(
     request: Request,
 ) -> Result<Json<Vec<Value>>> {
     let request = request.map(discard_rest_on_drop);
-    let upload = Upload {
-        attributes: attributes(request.headers()),
-        files: Files::new(sandbox, target.username).await?,
-    };
+    let upload =
+        Upload { attributes: attributes(request.headers()), files: Files::new(sandbox, target.username) };
     match media_type(request.headers()).as_str() {
         "multipart/form-data" => upload.write_form(&target.path, request).await.map(Json),
         OCTET_STREAM if target.path.is_empty() => Err(Error::invalid("the query has no `path`")),

@@ -69,7 +69,7 @@ async fn stream_changes(rpc: Rpc, request: WatchRequest) -> Result<Messages> {
 
 /// Returns once the folder is being watched. Each item of the stream has the changes that arrived together.
 async fn begin(rpc: Rpc, request: WatchRequest) -> Result<Messages<Vec<Value>>> {
-    let files = Files::new(rpc.sandbox, rpc.user).await?;
+    let files = Files::new(rpc.sandbox, rpc.user);
     let folder = if request.include_entry { Some(files.stat(&request.path).await?.path) } else { None };
     let watch =
         WatchDirectoryRequest { location: files.location(&request.path)?, recursive: request.recursive };

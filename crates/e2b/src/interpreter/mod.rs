@@ -62,7 +62,7 @@ async fn execute(sandbox: Sandbox, Json(request): Json<ExecuteRequest>) -> Resul
         run_id: sandbox.id.clone(),
         code: request.code,
         context_id: request.context_id.unwrap_or_default(),
-        language: language(request.language),
+        language: request.language.unwrap_or_default(),
         env: request.env_vars.unwrap_or_default(),
         no_default_timeout: true,
         ..Default::default()
@@ -134,7 +134,7 @@ fn line(message: Value) -> String {
 async fn create_context(sandbox: Sandbox, Json(request): Json<ContextRequest>) -> Result<Json<Value>> {
     let request = CreateCodeContextRequest {
         run_id: sandbox.id,
-        language: language(request.language),
+        language: request.language.unwrap_or_default(),
         workdir: request.cwd.unwrap_or_default(),
     };
     let response = sandbox.client.code().create_code_context(request).await.map_err(to_error)?;
@@ -161,14 +161,6 @@ async fn delete_context(sandbox: Sandbox, Path(context_id): Path<String>) -> Res
 
 fn describe(context: CodeContext) -> Value {
     json!({"id": context.id, "language": context.language, "cwd": context.workdir})
-}
-
-fn language(requested: Option<String>) -> String {
-    match requested.unwrap_or_default().trim().to_lowercase().as_str() {
-        "js" => "javascript".into(),
-        "ts" => "typescript".into(),
-        name => name.into(),
-    }
 }
 
 fn to_error(status: Status) -> Error {
