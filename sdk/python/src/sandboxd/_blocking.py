@@ -122,6 +122,10 @@ class Watch(BlockingResource[AsyncWatch]):
 class Files(Blocking[AsyncFiles]):
     __doc__ = AsyncFiles.__doc__
 
+    def with_root_permissions(self) -> Self:
+        """Returns the same methods with root's permissions. What they create still belongs to `user`."""
+        return type(self)(self._inner.with_root_permissions())
+
     read = blocking(AsyncFiles.read)
     read_text = blocking(AsyncFiles.read_text)
     read_part = blocking(AsyncFiles.read_part)

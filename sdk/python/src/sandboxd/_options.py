@@ -112,6 +112,8 @@ class RunOptions(TypedDict, total=False):
     """The hosts that the Run may connect to, such as "example.com" or "*.example.com:8443"."""
     host_ports: Sequence[Port]
     """The ports of the daemon's host that the Run may connect to."""
+    omit_profile_egress: bool
+    """Whether the Run gets only `allow` and `host_ports`, and none of its profile's."""
     mounts: Sequence[Mount | LocalPath]
     """Each is a `Mount`, a text "SRC[:DST][:ro|rw|rw,commit]", or a `Path` to mount read-only."""
     secrets: Sequence[str | Secret]
@@ -186,6 +188,7 @@ class CodeOptions(TypedDict, total=False):
     env: Mapping[str, RunPath] | None
     """Environment variables that are set while this code runs."""
     timeout: Seconds | None
+    """The default is the profile's timeout. With `math.inf`, only the Run's deadline limits the code."""
     max_output: Size | None
     """How much the execution keeps of each of stdout, stderr and the results. The default is 10 MiB."""
     on_stdout: Callable[[str], object] | None
@@ -200,6 +203,7 @@ class CallOptions(TypedDict, total=False):
     """
 
     timeout: Seconds | None
+    """With `math.inf`, only the Run's deadline limits the command."""
     kill_grace: Seconds | None
     """The time between SIGTERM and SIGKILL after a timeout or a cancel. The default is 1 s."""
     env: Mapping[str, RunPath] | None

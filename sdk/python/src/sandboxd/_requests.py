@@ -1,7 +1,10 @@
 """Converts the options in `_options` to protobuf messages. `_arguments` checks the single values."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
+
+from google.protobuf.duration_pb2 import Duration
 
 from sandboxd import v1
 from sandboxd._arguments import (
@@ -56,6 +59,7 @@ def to_run_request(options: RunOptions) -> v1.CreateRunRequest:
         fallback_user=_text(options, "fallback_user"),
         egress=_to_egress(options),
         secrets=to_list(_to_secret, "secrets", options.get("secrets"), is_secret=True),
+        omit_profile_egress=to_flag("omit_profile_egress", options.get("omit_profile_egress")),
         networks=_to_networks(options.get("networks")),
         hostname=_text(options, "hostname"),
         extra_hosts=to_mapping("extra_hosts", options.get("extra_hosts")),
@@ -99,7 +103,7 @@ def to_command(command: object, options: CallOptions) -> v1.Command:
         user=_text(options, "user"),
         workdir=optional(to_run_path, "workdir", options.get("workdir")) or "",
         session=_text(options, "session"),
-        timeout=optional(to_duration, "timeout", options.get("timeout")),
+        timeout=_to_timeout(options),
         kill_grace=optional(to_duration, "kill_grace", options.get("kill_grace")),
         open_stdin=to_flag("open_stdin", options.get("open_stdin")),
         merge_stderr=to_flag("merge_stderr", options.get("merge_stderr")),
@@ -119,7 +123,8 @@ def to_code_request(run_id: str, code: object, options: CodeOptions) -> v1.RunCo
         context_id=optional(to_context_id, "context", options.get("context")) or "",
         language=_text(options, "language"),
         env=to_mapping("env", options.get("env")),
-        timeout=optional(to_duration, "timeout", options.get("timeout")),
+        timeout=_to_timeout(options),
+        no_default_timeout=has_no_timeout(options),
     )
 
 
@@ -127,6 +132,14 @@ def to_context_id(name: str, context: object) -> str:
     if not isinstance(context, v1.CodeContext | str):
         raise wrong_type(name, "a context or its id", context)
     return to_text(name, context) if isinstance(context, str) else context.id
+
+
+def has_no_timeout(options: Mapping[str, object]) -> bool:
+    return options.get("timeout") == math.inf
+
+
+def _to_timeout(options: Mapping[str, object]) -> Duration | None:
+    return None if has_no_timeout(options) else optional(to_duration, "timeout", options.get("timeout"))
 
 
 def _check_callbacks(options: Mapping[str, object], *names: str) -> None:

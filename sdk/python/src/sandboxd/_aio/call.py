@@ -19,7 +19,7 @@ from sandboxd._aio.tasks import Resource, run_shielded
 from sandboxd._arguments import Size, optional, to_bytes, to_flag, to_int32, to_size
 from sandboxd._chunks import CHUNK_BYTES
 from sandboxd._options import CallOptions, Command
-from sandboxd._requests import to_command
+from sandboxd._requests import has_no_timeout, to_command
 from sandboxd._results import Chunk, Output, OutputCollector, Result
 
 DEFAULT_MAX_OUTPUT = 10 << 20
@@ -81,6 +81,7 @@ class AsyncCall(Resource):
             command=None if detach else message,
             reader=uuid.uuid4().hex,
             wait_for_start=needs_pid,
+            no_default_timeout=has_no_timeout(options),
         )
         retry_until = connection.set_key(start_request if detach else stream_request, options.get("key"))
 

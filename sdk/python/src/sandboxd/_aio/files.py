@@ -10,6 +10,7 @@ import io
 import math
 import os
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import IO, Any
@@ -34,6 +35,7 @@ from sandboxd._arguments import (
     to_run_path,
     to_size,
     to_text,
+    wrong_type,
 )
 from sandboxd._names import escape_path, unescape_path
 from sandboxd._sparse import DownloadBudget, data_extents, write_with_holes
@@ -56,8 +58,12 @@ class AsyncFiles:
     returns it, or as `os.fsdecode` does.
     """
 
-    def __init__(self, connection: Connection, run_id: str) -> None:
-        self._connection, self._run_id = connection, run_id
+    def __init__(self, connection: Connection, run_id: str, root_permissions: bool = False) -> None:
+        self._connection, self._run_id, self._root_permissions = connection, run_id, root_permissions
+
+    def with_root_permissions(self) -> AsyncFiles:
+        """Returns the same methods with root's permissions. What they create still belongs to `user`."""
+        return AsyncFiles(self._connection, self._run_id, root_permissions=True)
 
     async def read(
         self, path: RunPath, *, max_bytes: Size = DEFAULT_MAX_READ, user: str | None = None
@@ -84,11 +90,24 @@ class AsyncFiles:
         return content.getvalue()
 
     async def write(
-        self, path: RunPath, data: bytes | str, *, mode: int | None = None, user: str | None = None
+        self,
+        path: RunPath,
+        data: bytes | str,
+        *,
+        mode: int | None = None,
+        attributes: Mapping[str, bytes | str] | None = None,
+        user: str | None = None,
     ) -> None:
-        """Creates a file or replaces its whole content. Missing parent folders are created."""
+        """Creates a file or replaces its whole content. Missing parent folders are created.
+
+        `attributes` are extended attributes, whose names start with "user.". `stat` returns them.
+        """
         location, content = self._location(path, user), io.BytesIO(to_bytes("data", data))
-        start = v1.WriteFileRequest.Start(location=location, mode=optional(to_int32, "mode", mode))
+        start = v1.WriteFileRequest.Start(
+            location=location,
+            mode=optional(to_int32, "mode", mode),
+            attributes=optional(_to_attributes, "attributes", attributes),
+        )
         await self._send_file(start, content)
 
     async def stat(
@@ -278,7 +297,10 @@ class AsyncFiles:
 
     def _location(self, path: RunPath, user: str | None) -> v1.Location:
         return v1.Location(
-            run_id=self._run_id, path=_to_api_path("path", path), user=optional(to_text, "user", user) or ""
+            run_id=self._run_id,
+            path=_to_api_path("path", path),
+            user=optional(to_text, "user", user) or "",
+            root_permissions=self._root_permissions,
         )
 
     async def _receive_file(self, location: v1.Location, into: IO[bytes], limit: int) -> None:
@@ -334,6 +356,15 @@ def _to_api_path(name: str, path: object) -> str:
     if isinstance(path, str | os.PathLike):
         path = escape_path(path.as_posix() if isinstance(path, PurePath) else to_local_path(name, path))
     return to_run_path(name, path)
+
+
+def _to_attributes(name: str, attributes: object) -> dict[str, bytes]:
+    if not isinstance(attributes, Mapping):
+        raise wrong_type(name, "a dict", attributes)
+    return {
+        to_text(f"a key of {name}", key): to_bytes(f"{name}[{key!r}]", value)
+        for key, value in attributes.items()
+    }
 
 
 def _log_left_out(transfer: str, what: str, names: list[str], count: int = 0) -> None:

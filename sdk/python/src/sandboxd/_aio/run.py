@@ -28,7 +28,7 @@ from sandboxd._arguments import (
 )
 from sandboxd._execution import Execution
 from sandboxd._options import CallOptions, CodeOptions, Command
-from sandboxd._requests import to_command
+from sandboxd._requests import has_no_timeout, to_command
 from sandboxd._results import Result
 
 
@@ -108,6 +108,7 @@ class AsyncRun(Resource):
     async def dry_run(self, command: Command, **options: Unpack[CallOptions]) -> None:
         """Checks a command without starting it. Raises the error that starting it would raise."""
         request = v1.StreamExecRequest(run_id=self.id, command=to_command(command, options), dry_run=True)
+        request.no_default_timeout = has_no_timeout(options)
         method = self._connection.stubs.calls.StreamExec
         await self._connection.retry(
             lambda: method(request, metadata=self._connection.endpoint.headers()).read()
