@@ -1,8 +1,31 @@
-"""Runs the service of a compose file in a Run, for the adapters of eval frameworks.
+"""Runs a compose project in Runs, one for each service. The adapters of eval frameworks share this package.
 
-- `file` loads a compose file, and refuses what a Run cannot honour. `variables` expands its variables.
-- `parse` turns its keys into a `service`, with the variables from each `env_file`.
-- `images` builds or pulls the service's image, and `caps` chooses the caps that the service leaves open.
-- `start` starts the service's command, and waits until it is healthy.
-- `differences` records what a Run was denied that Docker would have allowed.
+    project = load_project([Path("compose.yaml"), {"services": {"main": {"cpus": 2}}}])
+    launcher = Launcher("harbor", print)            # one for each process
+    await launcher.prepare(client, project)         # optional: builds and pulls now, and not in `start`
+    stack = await launcher.start(client, project)   # one for each sample
+    result = await stack.runs["main"].exec("make test")
+    stack.differences["main"].add_result(result, is_timeout_capped=False)
+    differences = await stack.collect_differences()
+    await stack.stop()
+    await launcher.forget(client, remove=True)
+
+`load_project` merges files and in-memory documents, and raises `ComposeError` for what a Run cannot honour.
+A bare image or Dockerfile is a document with one service. To override a service's caps or egress, merge a
+document with `x-sandboxd`, or change the `options` and `is_offline` of `project.services[name]`.
+
+- `file` reads the files, `variables` and `env_file` expand them, and `normalize` and `merge` combine them.
+- `keys` refuses what a Run cannot honour. `project`, `parse`, `networks` and `mounts` make each `service`.
+- `launcher` has `images` build or pull, `caps` fill in the missing caps, and `create` make a sample's Runs.
+- `stack` starts the services in order, and `process` checks and restarts the command of each.
+- `differences` records what may have lowered a sample's score, and `report` sums that up.
 """
+
+from sandboxd._compose.differences import Differences
+from sandboxd._compose.launcher import Launcher
+from sandboxd._compose.project import Project, load_project
+from sandboxd._compose.service import Service
+from sandboxd._compose.stack import Stack
+from sandboxd._compose.values import ComposeError
+
+__all__ = ["ComposeError", "Differences", "Launcher", "Project", "Service", "Stack", "load_project"]

@@ -4,7 +4,7 @@ Docker would apply no limit at all. A profile's defaults suit a short script, an
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import cast
 
 from sandboxd import AsyncClient, RunOptions, errors, v1
@@ -20,41 +20,64 @@ GENEROUS = {
 
 
 class GenerousCaps:
-    """Chooses caps once for each profile and set of limits, so that all of a task's samples get the same."""
+    """Chooses caps once for each set of profiles and limits, so that all of a task's samples get the same."""
 
     def __init__(self, show: Callable[[str], None]) -> None:
         self._show = show
-        self._chosen: dict[tuple[object, ...], RunOptions] = {}
+        # For each service, the caps that were chosen and the profile's defaults.
+        self._chosen: dict[object, list[tuple[dict[str, float], v1.Allowance]]] = {}
 
-    async def add_to(self, client: AsyncClient, options: RunOptions) -> RunOptions:
-        """Adds each cap that `options` lacks. None is below the profile's default, or above its maximum."""
-        key = tuple(options.get(name) for name in ["profile", "backend", *GENEROUS])
-        if key not in self._chosen:
-            self._chosen.setdefault(key, await self._choose(client, options))
-        return options | self._chosen[key]
+    async def add_to(self, client: AsyncClient, services: Mapping[str, RunOptions]) -> dict[str, RunOptions]:
+        """Adds each cap that a service lacks. None is below the profile's default, or above its maximum."""
+        if (key := _key(services)) not in self._chosen:
+            self._chosen.setdefault(key, [await self._choose(client, each) for each in services.values()])
+        return {
+            name: options | cast(RunOptions, caps)
+            for (name, options), (caps, _) in zip(services.items(), self._chosen[key], strict=True)
+        }
+
+    def halve(self, services: Mapping[str, RunOptions]) -> bool:
+        """Halves the memory and the disk that `add_to` chose. Returns False if they are at their least."""
+        has_changed = False
+        for name, (caps, defaults) in zip(services, self._chosen.get(_key(services), ()), strict=False):
+            if (smaller := _halved(caps, {"memory", "disk"}, defaults)) != caps:
+                caps.update(smaller)
+                has_changed = True
+                self._show(f"There is no room for larger caps, so the service {name} gets {caps}.")
+        return has_changed
 
     def clear(self) -> None:
         self._chosen.clear()
 
-    async def _choose(self, client: AsyncClient, options: RunOptions) -> RunOptions:
+    async def _choose(
+        self, client: AsyncClient, options: RunOptions
+    ) -> tuple[dict[str, float], v1.Allowance]:
         name = options.get("profile") or "default"
         profile = next((profile for profile in await client.list_profiles() if profile.name == name), None)
         if profile is None:
             raise errors.NotFound(f"there is no profile {name!r} that you may use")
         caps = generous = _missing_caps(options, profile)
         while too_large := await _caps_to_halve(client, options | cast(RunOptions, caps)):
-            smaller = {
-                option: max(value // 2, _cap(profile.defaults, option)) if option in too_large else value
-                for option, value in caps.items()
-            }
+            smaller = _halved(caps, too_large, profile.defaults)
             if smaller == caps:
                 # Smaller caps do not help. Creating the Run will wait for room, or say what is wrong.
                 # Waiting never adds CPUs, so that cap stays reduced.
-                return cast(RunOptions, generous | ({"cpus": caps["cpus"]} if "cpus" in caps else {}))
+                return generous | ({"cpus": caps["cpus"]} if "cpus" in caps else {}), profile.defaults
             caps = smaller
         if caps != generous:
             self._show(f"There is no room for larger caps, so a service without limits gets {caps}.")
-        return cast(RunOptions, caps)
+        return caps, profile.defaults
+
+
+def _key(services: Mapping[str, RunOptions]) -> object:
+    return tuple(each.get(name) for each in services.values() for name in ["profile", "backend", *GENEROUS])
+
+
+def _halved(caps: dict[str, float], options: set[str], defaults: v1.Allowance) -> dict[str, float]:
+    return {
+        option: max(value // 2, _cap(defaults, option)) if option in options else value
+        for option, value in caps.items()
+    }
 
 
 def _missing_caps(options: RunOptions, profile: v1.Profile) -> dict[str, float]:

@@ -1,112 +1,136 @@
-"""Loads a compose file, and checks its keys.
+"""Reads compose files into one document, with their variables, `extends` and `include` resolved."""
 
-If a Run cannot do what Docker would do for a key, the key is refused with an error that names it.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import yaml
+from sandboxd._compose.env_file import WithDefaults
+from sandboxd._compose.merge import KeyPath, merge, parse_yaml, to_document
+from sandboxd._compose.normalize import normalize, resolve
+from sandboxd._compose.values import as_list, as_mapping, as_text, as_texts, errors_in, get_text
+from sandboxd._compose.variables import check_path_variables, interpolate
 
-SUPPORTED_KEYS = {
-    "image", "command", "entrypoint", "working_dir", "user", "environment", "env_file", "volumes", "tty",
-    "stdin_open", "cpus", "mem_limit", "pids_limit", "platform", "x-local", "x-sandboxd",
-    "build", "build.context", "build.dockerfile", "build.dockerfile_inline", "build.args", "build.target",
-    "build.no_cache", "healthcheck.test", "healthcheck.disable", "healthcheck.interval",
-    "healthcheck.timeout", "healthcheck.retries", "healthcheck.start_period",
-    "deploy.resources.limits.cpus", "deploy.resources.limits.memory", "deploy.resources.limits.pids",
-}  # fmt: skip
-# These keys have no effect: a Run always has an init process, has no other service to expose a port to, and
-# is discarded with all its files. Its health is checked at short intervals in any case.
-IGNORED_KEYS = {"init", "expose", "stop_grace_period", "healthcheck.start_interval"}
-# These keys are accepted only with the value that describes a Run.
-ACCEPTED_VALUES = {"network_mode": "none", "runtime": "runc", "restart": "no", "privileged": "false"}
-NO_GPU = "a Run has no GPU; remove the key if the task can do without one, or use Docker for this task"
-ADVICE = {
-    "network_mode": "only `none` is known; list hosts in `x-sandboxd.allow`",
-    "networks": "list hosts in `x-sandboxd.allow`",
-    "privileged": "a Run has no privileges on the host; remove the key if root in the Run is enough",
-    "deploy.resources.reservations.devices": NO_GPU,
-    "gpus": NO_GPU,
-    "runtime": NO_GPU,
-    "volumes": "a Run cannot use the host's Docker socket; use Docker for this task",
-}
+Source = Path | Mapping[str, Any]
+"""A compose file, or what its YAML would give."""
+
+SECTIONS = ("services", "networks", "volumes", "secrets", "configs")
 
 
-class _TextLoader(yaml.SafeLoader):
-    """Loads scalars as strings. By default PyYAML reads the user 1000:50 as 60050, and NO as False."""
-
-    yaml_implicit_resolvers = {
-        first: [resolver for resolver in resolvers if resolver[0].endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+def describe(source: Source) -> str:
+    return str(source) if isinstance(source, Path) else "the compose config"
 
 
-@dataclass(frozen=True)
-class ComposeFile:
-    """A compose file whose one service has only supported keys. Its variables are not expanded yet."""
+def with_dotenv(variables: Mapping[str, str], folder: Path) -> Mapping[str, str]:
+    return WithDefaults(variables, [folder / ".env"]) if (folder / ".env").is_file() else variables
 
-    description: str
-    """What errors call the file."""
+
+@dataclass
+class _File:
+    """One source, with its variables expanded."""
+
+    source: Source
     folder: Path
-    """The folder that relative paths start from."""
-    service_name: str
-    keys: dict[str, Any]
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        # Pass a stream, so that a parse error names the file.
-        with path.open("rb") as stream:
-            return cls.from_document(yaml.load(stream, _TextLoader), str(path), path.resolve().parent)
-
-    @classmethod
-    def from_document(cls, document: Any, description: str, folder: Path) -> Self:
-        services = document.get("services") if isinstance(document, dict) else None
-        if not (
-            services and isinstance(services, dict) and all(isinstance(s, dict) for s in services.values())
-        ):
-            raise ValueError(f"{description}: it needs `services`, with one service")
-        if len(services) > 1:
-            names = ", ".join(map(str, services))
-            raise ValueError(f"{description}: sandboxd runs one service, and it has {names}")
-        [(name, keys)] = services.items()
-        top_keys = (key for key in document if key not in ("services", "version", "name"))
-        refused = [str(key) for key in top_keys if not _is_foreign_extension(key)]
-        for key in _refused_keys(keys):
-            refused.append(f"services.{name}.{key}" + (f" ({ADVICE[key]})" if key in ADVICE else ""))
-        if refused:
-            raise ValueError(f"{description}: sandboxd cannot honour {'; '.join(refused)}")
-        if not (keys.get("image") or keys.get("build")):
-            raise ValueError(f"{description}: services.{name} needs an `image` or a `build`")
-        return cls(description, folder, str(name), keys)
+    variables: Mapping[str, str]
+    document: dict[str, Any]
+    discarded: list[KeyPath]
 
 
-def _is_foreign_extension(key: object) -> bool:
-    """Returns whether `key` is another program's extension, which is ignored.
+@dataclass
+class Reader:
+    """Reads the files of one project. A dataset has chosen the values of the `untrusted` variables."""
 
-    An unknown key that starts with `x-sandbox` is probably a typo, so it does not count.
-    """
-    return str(key).startswith("x-") and not str(key).startswith("x-sandbox")
+    untrusted: Mapping[str, str]
+    unset_variables: set[str] = field(default_factory=set)
+
+    def read(
+        self,
+        sources: Sequence[Source],
+        folder: Path,
+        variables: Mapping[str, str],
+        outer: Sequence[Path] = (),
+    ) -> dict[str, Any]:
+        """Merges the sources. `outer` has the files that are in the middle of including them."""
+        document: dict[str, Any] = {section: {} for section in SECTIONS}
+        for source in sources:
+            with errors_in(describe(source)):
+                file = self._open(source, folder, variables)
+                services = {name: self._service(file, name, []) for name in file.document["services"]}
+                document = merge(document, file.document | {"services": services}, file.discarded)
+        with errors_in(", ".join(dict.fromkeys(map(describe, sources)))):
+            for entry in document.pop("include", []):
+                _add_included(document, self._include(entry, folder, variables, outer))
+        return document
+
+    def _open(self, source: Source, folder: Path, variables: Mapping[str, str]) -> _File:
+        discarded: list[KeyPath] = []
+        try:
+            parsed = parse_yaml(source.read_bytes()) if isinstance(source, Path) else source
+        except OSError as error:
+            raise ValueError(f"cannot read {source}: {error.strerror}") from None
+        if not isinstance(document := to_document(parsed, discarded), dict):
+            raise ValueError("it must be a mapping with `services`")
+        document |= {section: as_mapping(section, document.get(section)) for section in SECTIONS}
+        self._check_paths(document, variables)
+        document = interpolate(document, variables, self.unset_variables.add)
+        document["include"] = as_list(document.get("include"))
+        for section in SECTIONS:
+            for name, keys in document[section].items():
+                document[section][name] = keys = as_mapping(f"{section}.{name}", keys)
+                if section in ("secrets", "configs") and (path := get_text(keys, "file")):
+                    keys["file"] = str(resolve(folder, path))
+        return _File(source, folder, variables, document, discarded)
+
+    def _check_paths(self, document: dict[str, Any], variables: Mapping[str, str]) -> None:
+        # The daemon checks a mount against the profile, but this process reads the other paths itself.
+        mounts, own = [document["secrets"], document["configs"]], [document.get("include")]
+        for name, service in document["services"].items():
+            keys = as_mapping(f"services.{name}", service)
+            build = keys.get("build")
+            mounts += [keys.get("volumes")]
+            own += [keys.get("env_file"), keys.get("extends")]
+            own += [build.get("context"), build.get("dockerfile")] if isinstance(build, dict) else [build]
+        check_path_variables(mounts, variables, self.untrusted, must_be_relative=False)
+        check_path_variables(own, variables, self.untrusted, must_be_relative=True)
+
+    def _service(self, file: _File, name: str, extending: list[tuple[Source, str]]) -> dict[str, Any]:
+        """Returns a service in its long syntax, merged over the one that it extends."""
+        with errors_in(f"services.{name}"):
+            if name not in file.document["services"]:
+                raise ValueError(f"{describe(file.source)} has no such service to extend")
+            if (file.source, name) in extending:
+                raise ValueError("`extends` forms a cycle")
+            service = normalize(file.document["services"][name], file.folder, file.variables)
+            if not (extends := service.pop("extends", None)):
+                return service
+            keys = {"service": extends} if isinstance(extends, str) else as_mapping("extends", extends)
+            base_file, base_name = file, as_text("extends.service", keys.get("service"))
+            if relative := get_text(keys, "file"):
+                path = resolve(file.folder, relative)
+                base_file = self._open(path, path.parent, file.variables)
+            base = self._service(base_file, base_name, [*extending, (file.source, name)])
+            discarded = [path[2:] for path in file.discarded if path[:2] == ("services", name) and path[2:]]
+            return merge(base, service, discarded)
+
+    def _include(
+        self, entry: object, folder: Path, variables: Mapping[str, str], outer: Sequence[Path]
+    ) -> dict[str, Any]:
+        keys = {"path": entry} if isinstance(entry, str) else as_mapping("include", entry)
+        paths = [resolve(folder, path) for path in as_texts("include.path", keys.get("path"))]
+        if not paths or keys.keys() - {"path", "project_directory", "env_file"}:
+            raise ValueError("`include` takes a `path`, a `project_directory` and an `env_file`")
+        if set(paths) & set(outer):
+            raise ValueError("`include` forms a cycle")
+        own_folder = resolve(folder, get_text(keys, "project_directory") or str(paths[0].parent))
+        env_files = [resolve(folder, path) for path in as_texts("include.env_file", keys.get("env_file"))]
+        variables = WithDefaults(variables, env_files) if env_files else with_dotenv(variables, own_folder)
+        return self.read(paths, own_folder, variables, [*outer, *paths])
 
 
-def _refused_keys(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in table.items():
-        path = f"{prefix}{key}"
-        if _is_foreign_extension(key):
-            continue
-        if isinstance(value, dict) and any(
-            known.startswith(f"{path}.") for known in [*SUPPORTED_KEYS, *ADVICE]
-        ):
-            yield from _refused_keys(value, f"{path}.")
-        elif "." in str(key) or not _is_accepted(path, value):
-            yield path
-
-
-def _is_accepted(path: str, value: object) -> bool:
-    if path in ACCEPTED_VALUES:
-        return str(value).lower() == ACCEPTED_VALUES[path]
-    if path == "volumes":
-        return "docker.sock" not in str(value)
-    return path in SUPPORTED_KEYS | IGNORED_KEYS
+def _add_included(document: dict[str, Any], included: dict[str, Any]) -> None:
+    for section in SECTIONS:
+        for name, keys in included.get(section, {}).items():
+            if document.setdefault(section, {}).setdefault(name, keys) != keys:
+                raise ValueError(f"{section}.{name} is defined differently in an included file")
+    # Any other key is kept so that it is checked.
+    document |= {key: value for key, value in included.items() if key not in document}

@@ -7,14 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from sandboxd import AsyncClient, RunOptions, errors, v1
+from sandboxd import AsyncClient, AsyncRun, RunOptions, errors, v1
+from sandboxd._compose.create import create_run
 from sandboxd._compose.service import OPEN_NETWORK_VARIABLE, Build, Service
-from sandboxd._compose.start import create_run, get_image
+from sandboxd._compose.values import ComposeError
 
 # The architectures that `platform` can name, each with the kernel's name for it.
 MACHINES = {"amd64": "x86_64", "x86_64": "x86_64", "arm64": "aarch64", "aarch64": "aarch64"}
 # A Run starts here if nothing names a working directory. Docker then uses the root folder.
 DEFAULT_WORKDIR = "/workspace"
+# From the value 1, a process can trace only its descendants, unless it has a capability that no Run has.
+PTRACE_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 
 
 class ServiceImages:
@@ -25,23 +28,28 @@ class ServiceImages:
         # Builds are told apart by their `repr`, which has all of their settings.
         self._names: dict[str, str] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._extra_options: dict[tuple[object, ...], RunOptions] = {}
+        self._tried: dict[str, tuple[RunOptions, v1.Image]] = {}
 
-    async def prepare(self, client: AsyncClient, service: Service, labels: Mapping[str, str]) -> RunOptions:
-        """Makes sure that the daemon has the service's image, and returns the options for a Run of it."""
+    async def prepare(
+        self, client: AsyncClient, service: Service, labels: Mapping[str, str]
+    ) -> tuple[RunOptions, v1.Image]:
+        """Makes sure that the daemon has the service's image. Returns a Run's options, and the image."""
         options = service.options | {"labels": labels}
         if service.build:
             options["image"] = await self._build_once(client, service.name, service.build)
-        key = (service.platform, *(options.get(name) for name in ["image", "profile", "workdir"]))
-        if key not in self._extra_options:
-            self._extra_options[key] = await self._try_image(client, service, options)
-        return options | self._extra_options[key]
+        settings = [options.get(name) for name in ["image", "profile", "workdir", "ulimits"]]
+        key = repr([service.platform, service.needs_ptrace, *settings])
+        async with self._locks[key]:
+            if key not in self._tried:
+                self._tried[key] = await self._try_image(client, service, options)
+            extra_options, image = self._tried[key]
+        return options | extra_options, image
 
     async def forget(self, client: AsyncClient, *, remove: bool) -> None:
         """Forgets every image. With `remove`, it removes the built ones, but not their cached steps."""
         names, self._names = self._names.values(), {}
         self._locks.clear()
-        self._extra_options.clear()
+        self._tried.clear()
         for name in names if remove else ():
             await _remove_unless_in_use(client, name)
 
@@ -54,20 +62,38 @@ class ServiceImages:
                 if image.name.startswith(prefix):
                     await _remove_unless_in_use(client, image.name)
 
-    async def _try_image(self, client: AsyncClient, service: Service, options: RunOptions) -> RunOptions:
+    async def _try_image(
+        self, client: AsyncClient, service: Service, options: RunOptions
+    ) -> tuple[RunOptions, v1.Image]:
         """Creates one Run, which pulls a missing image. Returns Docker's working directory, if it differs."""
+        if service.pull_policy == "always" and not service.build:
+            await self._update(client, service.name, str(options.get("image")))
         try:
             await client.dry_run(**options)
         except errors.Error as error:
-            if error.reason == "IMAGE_NOT_FOUND" and not service.must_not_pull:
+            if error.reason == "IMAGE_NOT_FOUND" and service.pull_policy != "never":
                 self._show(f"{service.name}: pulling {options.get('image')}")
             elif error.retry_after is None:
                 raise
         async with await create_run(client, options) as run:
             if service.platform:
                 _check_platform(service.platform, (await run.exec(["uname", "-m"])).check().stdout)
-            has_workdir = options.get("workdir") or (await get_image(run)).defaults.workdir
-            return {} if has_workdir or run.info.defaults.workdir != DEFAULT_WORKDIR else {"workdir": "/"}
+            if options.get("ulimits"):
+                await _check_ulimits(run)
+            if service.needs_ptrace:
+                await _check_ptrace(run)
+            # The image `host` and the installed images have no config.
+            image = await run.get_image() if run.info.image_digest else v1.Image()
+            has_workdir = options.get("workdir") or image.defaults.workdir
+            keeps_workdir = has_workdir or run.info.defaults.workdir != DEFAULT_WORKDIR
+            return {} if keeps_workdir else {"workdir": "/"}, image
+
+    async def _update(self, client: AsyncClient, service_name: str, image: str) -> None:
+        self._show(f"{service_name}: updating {image}")
+        try:
+            await client.pull_image(image)
+        except errors.PermissionDenied:
+            self._show(f"{service_name}: only an admin may update an image, so the daemon's copy is used")
 
     async def _prefix(self, client: AsyncClient) -> str:
         caller = hashlib.sha256((await client.get_host()).caller.encode()).hexdigest()[:8]
@@ -113,7 +139,23 @@ async def _remove_unless_in_use(client: AsyncClient, name: str) -> None:
 def _check_platform(platform: str, machine: str) -> None:
     system, _, rest = platform.lower().partition("/")
     if system != "linux" or (rest and MACHINES.get(rest.partition("/")[0]) != machine.strip()):
-        raise ValueError(
+        raise ComposeError(
             f"sandboxd cannot honour `platform: {platform}`, because its host is {machine.strip()!r} and it "
             "emulates no other; use a host of that platform"
         )
+
+
+async def _check_ptrace(run: AsyncRun) -> None:
+    with suppress(errors.NotFound):
+        if (await run.files.read(PTRACE_SCOPE)).strip() != b"0":
+            raise ComposeError(
+                "sandboxd cannot honour `cap_add: SYS_PTRACE` while the Run's kernel restricts ptrace; set "
+                "kernel.yama.ptrace_scope to 0, or remove the key if the task traces only what it starts"
+            )
+
+
+async def _check_ulimits(run: AsyncRun) -> None:
+    """Only the start of a command shows whether a limit is above what the daemon may grant."""
+    result = await run.exec(["true"])
+    if result.call.result.start_failure not in (v1.START_FAILURE_UNSPECIFIED, v1.START_FAILURE_NOT_FOUND):
+        raise ComposeError(f"no command starts with the service's `ulimits`; lower them: {result.message}")

@@ -1,194 +1,198 @@
 """Converts the keys of a compose service to a `Service`, as the Compose specification defines them."""
 
+import math
 import os
+import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from sandboxd import BuildOptions, Mount, RunOptions
+from sandboxd import BuildOptions, RunOptions
 from sandboxd._arguments import to_seconds, to_size
-from sandboxd._compose.env_file import read_env_file
-from sandboxd._compose.file import ComposeFile
-from sandboxd._compose.service import OPEN_NETWORK_VARIABLE, Build, Healthcheck, SandboxdConfig, Service
-from sandboxd._compose.variables import check_path_variables, interpolate, used_names
+from sandboxd._compose.keys import asks_for_ptrace
+from sandboxd._compose.mounts import parse_mounts, parse_tmpfs, parse_volumes
+from sandboxd._compose.networks import parse_extra_hosts, parse_networks, parse_ports
+from sandboxd._compose.normalize import resolve
+from sandboxd._compose.service import Build, Restart, SandboxdConfig, Service, to_health_argv
+from sandboxd._compose.values import as_mapping, as_number, as_texts, get_bool, get_text
 
-T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 EVERY_PUBLIC_HOST = "*:*"
+MAX_OPEN_FILES = 65536
 
 
-def parse_service(file: ComposeFile, untrusted: Mapping[str, str]) -> Service:
-    """Converts the file's service. It sees this process's variables, and a dataset's `untrusted` ones."""
-    keys, build, variables = file.keys, file.keys.get("build"), {**os.environ, **untrusted}
-    build_paths = [build.get("context"), build.get("dockerfile")] if isinstance(build, dict) else build
-    try:
-        # That file often holds a user's keys for other programs, so it is read only if it is needed.
-        if used_names(keys) - variables.keys() and (file.folder / ".env").is_file():
-            variables = read_env_file(file.folder / ".env", variables) | variables
-        # The daemon checks a volume against the profile, but this process reads the other paths itself.
-        check_path_variables(keys.get("volumes"), untrusted, must_be_relative=False)
-        check_path_variables([keys.get("env_file"), build_paths], untrusted, must_be_relative=True)
-        return _parse(file.service_name, interpolate(keys, variables), file.folder, variables)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{file.description}: services.{file.service_name}: {error}") from error
+def parse_service(name: str, document: dict[str, Any], is_network_open: bool) -> Service:
+    """Converts one service of a document whose keys have been checked. It leaves out `depends_on`."""
+    keys, warnings = document["services"][name], list[str]()
+    extension = SandboxdConfig.model_validate(as_mapping("x-sandboxd", keys.get("x-sandboxd")))
+    if extension.image or extension.snapshot:
+        raise ValueError("`x-sandboxd` takes no image and no snapshot beside the service's `image`")
+    networks, is_offline = parse_networks(name, keys, document)
+    if is_offline and (extension.allow or extension.host_ports) and "build" not in keys:
+        cause = "having only internal networks" if networks else "`network_mode: none`"
+        raise ValueError(f"{cause} contradicts the hosts in `x-sandboxd`; leave one out")
+    allow = extension.allow + ((EVERY_PUBLIC_HOST,) if is_network_open else ())
+    options: RunOptions = {
+        "image": _parse_image(keys),
+        "user": get_text(keys, "user"),
+        "fallback_user": "0",
+        "workdir": get_text(keys, "working_dir"),
+        "env": _parse_environment(keys),
+        "mounts": parse_mounts(keys, document),
+        "tmpfs": parse_tmpfs(keys),
+        "hostname": get_text(keys, "hostname"),
+        "extra_hosts": parse_extra_hosts(keys, [] if is_offline or extension.host_ports else warnings),
+        "ulimits": _parse_ulimits(as_mapping("ulimits", keys.get("ulimits")), warnings),
+    }
+    options |= _parse_caps(keys) | extension.to_options()
+    options |= {"allow": (), "host_ports": ()} if is_offline else {"allow": allow}
+    # As in Docker, a service's networks do not apply to its build.
+    grants: BuildOptions = {
+        "profile": extension.profile,
+        "backend": extension.backend,
+        "allow": allow,
+        "host_ports": extension.host_ports,
+        "secrets": extension.secrets,
+    }
+    if asks_for_ptrace(keys):
+        warnings.append("it keeps its system call filter, and can trace only processes of the same user")
+    return Service(
+        name,
+        options,
+        build=_parse_build(keys["build"], grants) if "build" in keys else None,
+        platform=get_text(keys, "platform"),
+        pull_policy=_parse_pull_policy(keys),
+        entrypoint=_split_command(keys, "entrypoint"),
+        command=_split_command(keys, "command"),
+        healthcheck=_parse_healthcheck(keys.get("healthcheck") or {}),
+        restart=_parse_restart(get_text(keys, "restart") or "no"),
+        networks=networks,
+        volumes=parse_volumes(name, keys, document),
+        shm_size=to_size("shm_size", get_text(keys, "shm_size") or 0),
+        ports=[] if is_offline else parse_ports(keys, warnings),
+        has_terminal=get_bool(keys, "tty"),
+        keeps_stdin_open=get_bool(keys, "stdin_open"),
+        is_default=get_bool(keys, "x-default"),
+        is_offline=is_offline,
+        declares_networks=bool(keys.get("networks") or keys.get("network_mode")),
+        needs_ptrace=asks_for_ptrace(keys),
+        warnings=warnings,
+    )
 
 
-def _parse(name: str, service: dict[str, Any], folder: Path, variables: Mapping[str, str]) -> Service:
-    limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
+def _parse_image(keys: dict[str, Any]) -> str | None:
+    image = get_text(keys, "image")
+    if not (image or "build" in keys):
+        raise ValueError("it needs an `image` or a `build`")
+    # sandboxd treats a name with no tag or registry as a local image, which it never pulls.
+    return image if not image or get_bool(keys, "x-local") or set(image) & set(":/@") else f"{image}:latest"
 
-    def cap(key: str, limits_key: str, parse: Callable[[Any], T]) -> T | None:
-        """Returns a cap that may be set on the service or under `deploy.resources.limits`."""
-        values = {parse(value) for value in (service.get(key), limits.get(limits_key)) if value is not None}
+
+def _parse_pull_policy(keys: dict[str, Any]) -> Literal["missing", "always", "never"]:
+    policy = get_text(keys, "pull_policy") or "missing"
+    if policy == "never" or get_bool(keys, "x-local"):
+        return "never"
+    if policy in ("missing", "if_not_present", "build"):
+        return "missing"
+    if re.fullmatch(r"always|daily|weekly|every_\w+", policy):
+        return "always"
+    raise ValueError(f"`pull_policy` must be a policy such as missing, always or never, and is {policy!r}")
+
+
+def _parse_caps(keys: dict[str, Any]) -> RunOptions:
+    limits = ((keys.get("deploy") or {}).get("resources") or {}).get("limits") or {}
+
+    def cap(key: str, limits_key: str, parse: Callable[[str], Number]) -> Number | None:
+        """Returns a cap that may be set on the service or under `deploy`. Both 0 and -1 mean no limit."""
+        texts = (get_text(keys, key), get_text(limits, limits_key))
+        values = {as_number(key, text, parse) for text in texts if text and text != "-1"} - {0}
         if len(values) > 1:
             raise ValueError(f"`{key}` contradicts `deploy.resources.limits.{limits_key}`; leave one out")
         return next(iter(values), None)
 
-    image, extension = (
-        str(service.get("image")),
-        SandboxdConfig.model_validate(service.get("x-sandboxd") or {}),
-    )
-    is_offline, is_local = "network_mode" in service, _parse_bool(service, "x-local")
-    if extension.image or extension.snapshot:
-        raise ValueError("`x-sandboxd` takes no image and no snapshot beside the service's `image`")
-    if is_offline and (extension.allow or extension.host_ports) and not service.get("build"):
-        raise ValueError("`network_mode: none` contradicts the hosts in `x-sandboxd`; leave one out")
-    open_network = (EVERY_PUBLIC_HOST,) if _parse_bool(os.environ, OPEN_NETWORK_VARIABLE) else ()
-    environment = _read_env_files(service.get("env_file") or [], folder, variables)
-    environment |= _parse_variables("environment", service.get("environment") or {}, variables)
-    options: RunOptions = {
-        # sandboxd treats a name with no tag or registry as a local image, which it never pulls.
-        "image": image if is_local or set(image) & set(":/@") else f"{image}:latest",
-        "cpus": cap("cpus", "cpus", float),
+    cpus = cap("cpus", "cpus", float)
+    if cpuset := get_text(keys, "cpuset"):
+        cpus = min(cpus or os.cpu_count() or 1, as_number("cpuset", cpuset, _count_cpus))
+    return {
+        "cpus": cpus,
         "memory": cap("mem_limit", "memory", lambda size: to_size("mem_limit", size)),
         "pids": cap("pids_limit", "pids", int),
-        "user": service.get("user"),
-        "fallback_user": "0",
-        "workdir": service.get("working_dir"),
-        "env": environment,
-        "mounts": [_parse_mount(volume, folder) for volume in service.get("volumes") or []],
     }
-    options |= extension.to_options()
-    if is_offline:
-        options |= {"allow": (), "host_ports": ()}
-    elif open_network:
-        options["allow"] = extension.allow + open_network
-    # As in Docker, `network_mode` does not apply to the build.
-    grants: BuildOptions = {
-        "profile": extension.profile,
-        "backend": extension.backend,
-        "allow": extension.allow + open_network,
-        "host_ports": extension.host_ports,
-        "secrets": extension.secrets,
-    }
-    return Service(
-        name,
-        options,
-        build=_parse_build(service["build"], folder, variables, grants) if service.get("build") else None,
-        platform=service.get("platform"),
-        healthcheck=_parse_healthcheck(service.get("healthcheck") or {}),
-        entrypoint=_split_command(service.get("entrypoint")),
-        command=_split_command(service.get("command")),
-        has_terminal=_parse_bool(service, "tty"),
-        keeps_stdin_open=_parse_bool(service, "stdin_open"),
-        is_offline=is_offline,
-        must_not_pull=is_local,
-    )
 
 
-def _parse_build(build: Any, folder: Path, variables: Mapping[str, str], grants: BuildOptions) -> Build:
-    keys = build if isinstance(build, dict) else {"context": build}
-    context = _resolve(folder, keys.get("context") or ".")
+def _count_cpus(cpuset: str) -> int:
+    parts = (part.partition("-") for part in cpuset.split(","))
+    return sum(int(last or first) - int(first) + 1 for first, _, last in parts)
+
+
+def _parse_ulimits(ulimits: dict[str, Any], warnings: list[str]) -> dict[str, tuple[int, int]]:
+    def limit(name: str, value: object, kind: str) -> int:
+        return as_number(f"ulimits.{name}", value.get(kind) if isinstance(value, dict) else value, int)
+
+    limits = {name: (limit(name, each, "soft"), limit(name, each, "hard")) for name, each in ulimits.items()}
+    if limits.pop("core", (0, 0)) != (0, 0):
+        warnings.append("it writes no core dumps")
+    if files := limits.get("nofile"):
+        soft, hard = (MAX_OPEN_FILES if count == -1 else min(count, MAX_OPEN_FILES) for count in files)
+        limits["nofile"] = (soft, hard)
+        if files != (soft, hard):
+            warnings.append(f"a process can have only {MAX_OPEN_FILES} open files")
+    return limits
+
+
+def _parse_environment(keys: dict[str, Any]) -> dict[str, str]:
+    from_files = {name: value for read in keys.get("env_file", []) for name, value in read().items()}
+    return _without_unset(from_files | keys.get("environment", {}))
+
+
+def _without_unset(variables: dict[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _parse_build(keys: dict[str, Any], grants: BuildOptions) -> Build:
+    context = Path(keys.get("context") or keys["x-folder"])
     if not context.is_dir():
         raise ValueError(f"`build` needs a local folder as its context, and {context} is not one")
+    dockerfile = get_text(keys, "dockerfile")
     options: BuildOptions = {
-        "dockerfile": _resolve(context, keys["dockerfile"]) if keys.get("dockerfile") else None,
-        "dockerfile_text": keys.get("dockerfile_inline"),
-        "build_args": _parse_variables("build.args", keys.get("args") or {}, variables),
-        "target": keys.get("target"),
-        "no_cache": _parse_bool(keys, "no_cache"),
+        "dockerfile": resolve(context, dockerfile) if dockerfile else None,
+        "dockerfile_text": get_text(keys, "dockerfile_inline"),
+        "build_args": _without_unset(keys.get("args", {})),
+        "target": get_text(keys, "target"),
+        "no_cache": get_bool(keys, "no_cache"),
     }
     return Build(context, options | grants)
 
 
-def _parse_healthcheck(keys: dict[str, Any]) -> Healthcheck | None:
-    if not keys or _parse_bool(keys, "disable"):
-        return None
-    match keys.get("test"):
-        case ["NONE"]:
-            return None
-        case str(script) | ["CMD-SHELL", str(script)]:
-            argv = ["/bin/sh", "-c", script]
-        case ["CMD", *argv] if argv:
-            pass
-        case _:
-            raise ValueError("`healthcheck.test` must be a text, or a list that starts with CMD or CMD-SHELL")
-
-    def seconds(key: str, default: float) -> float:
-        return to_seconds(f"healthcheck.{key}", keys.get(key) or 0) or default
-
-    retries = int(keys.get("retries") or 0) or 3
-    return Healthcheck(
-        argv, seconds("interval", 30), seconds("timeout", 30), retries, seconds("start_period", 0)
-    )
+def _parse_healthcheck(keys: dict[str, Any]) -> dict[str, Any]:
+    if get_bool(keys, "disable"):
+        return {"argv": []}
+    settings: dict[str, Any] = {
+        key: to_seconds(f"healthcheck.{key}", get_text(keys, key) or 0)
+        for key in ("interval", "timeout", "start_period")
+    }
+    settings["retries"] = as_number("healthcheck.retries", keys.get("retries") or "0", int)
+    settings = {key: value for key, value in settings.items() if value}
+    return settings | ({"argv": to_health_argv(keys["test"])} if keys.get("test") else {})
 
 
-def _read_env_files(entries: object, folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
-    environment: dict[str, str] = {}
-    for entry in entries if isinstance(entries, list) else [entries]:
-        keys = entry if isinstance(entry, dict) else {"path": entry}
-        if "path" not in keys or keys.keys() - {"path", "required"}:
-            raise ValueError(f"`env_file` takes a `path` and `required`, and has {entry!r}")
-        path = _resolve(folder, str(keys["path"]))
-        if path.exists():
-            environment |= read_env_file(path, variables)
-        elif _parse_bool({"required": True} | keys, "required"):
-            raise ValueError(f"the `env_file` {path} does not exist")
-    return environment
+def _parse_restart(policy: str) -> Restart:
+    if policy in ("no", "false"):
+        return Restart()
+    if policy in ("always", "unless-stopped"):
+        return Restart(after_success=True, max_times=math.inf)
+    if match := re.fullmatch(r"on-failure(?::([0-9]+))?", policy):
+        return Restart(max_times=int(match[1] or 0) or math.inf)
+    raise ValueError(f"`restart` must be no, always, on-failure or unless-stopped, and is {policy!r}")
 
 
-def _resolve(folder: Path, path: str) -> Path:
-    return Path(os.path.normpath(folder / os.path.expanduser(path)))
-
-
-def _split_command(command: str | list[str] | None) -> list[str] | None:
-    return shlex.split(command) if isinstance(command, str) else command
-
-
-def _parse_bool(table: Mapping[Any, Any], key: str) -> bool:
-    text = str(table.get(key) or False).lower()
-    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError(f"`{key}` must be true or false, and is {table[key]!r}")
-    return text in ("true", "yes", "on", "1")
-
-
-def _parse_variables(
-    key: str, entries: dict[str, Any] | list[str], variables: Mapping[str, str]
-) -> dict[str, str]:
-    """Parses names with values. A name without a value takes it from `variables`, if it is set."""
-    if isinstance(entries, list) and all(isinstance(entry, str) for entry in entries):
-        parts = (entry.partition("=") for entry in entries)
-        entries = {name: value if equals else None for name, equals, value in parts}
-    elif not isinstance(entries, dict):
-        raise ValueError(f"`{key}` must be a mapping, or a list of NAME=VALUE")
-    values = {str(name): variables.get(name) if value is None else value for name, value in entries.items()}
-    return {name: str(value) for name, value in values.items() if value is not None}
-
-
-def _parse_mount(volume: object, folder: Path) -> Mount:
-    match volume.split(":") if isinstance(volume, str) else volume:
-        case [str(source), str(target), *mode] if source[:1] in ("/", ".", "~") and mode in (
-            [],
-            ["ro"],
-            ["rw"],
-        ):
-            writable = mode != ["ro"]
-        case {"type": "bind", "source": str(source), "target": str(target), **rest} if rest.keys() <= {
-            "read_only"
-        }:
-            writable = not _parse_bool(rest, "read_only")
-        case _:
-            raise ValueError(
-                f"sandboxd cannot honour the volume {volume!r}; it takes a host path, a target and ro or rw"
-            )
-    return Mount(str(_resolve(folder, source)), target, writable)
+def _split_command(keys: dict[str, Any], key: str) -> list[str] | None:
+    command = keys.get(key)
+    if not isinstance(command, str):
+        return None if command is None else as_texts(key, command)
+    try:
+        return shlex.split(command)
+    except ValueError:
+        raise ValueError(f"`{key}` has an unclosed quote, or ends with a backslash") from None

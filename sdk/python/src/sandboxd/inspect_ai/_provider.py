@@ -1,33 +1,32 @@
-"""Implements Inspect's `SandboxEnvironment` interface, with one Run for each sample."""
+"""Implements Inspect's `SandboxEnvironment` interface, with one Run for each service of each sample."""
 
 import asyncio
 import math
 import shlex
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from logging import getLogger
 from typing import Any, ClassVar, Literal, overload
 
+from inspect_ai._util.error import PrerequisiteError
+from inspect_ai.log import transcript
 from inspect_ai.util import (
     ExecResult,
     SandboxConnection,
     SandboxEnvironment,
-    SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
     sandboxenv,
 )
+from rich.markup import escape
 
-from sandboxd import AsyncClient, AsyncRun, RunOptions, errors
+from sandboxd import AsyncClient, errors
 from sandboxd._aio.tasks import run_shielded
-from sandboxd._compose.caps import GenerousCaps
-from sandboxd._compose.differences import Differences
-from sandboxd._compose.images import ServiceImages
-from sandboxd._compose.service import SandboxdConfig, Service
-from sandboxd._compose.start import create_run, start
-from sandboxd.inspect_ai._config import read_common_service, read_service
-from sandboxd.inspect_ai._report import Report, add_to_sample_log
+from sandboxd._compose import ComposeError, Launcher, Stack
+from sandboxd._compose.report import Report
+from sandboxd._compose.service import SandboxdConfig
+from sandboxd.inspect_ai._config import Config, default_service, read_project, uses_metadata
 from sandboxd.inspect_ai._translate import call_with_translated_errors, to_exec_result
-
-Config = SandboxEnvironmentConfigType | None
 
 log = getLogger(__name__)
 
@@ -35,22 +34,31 @@ TASK_LABEL = "inspect-ai/task"
 MAX_LABEL_BYTES = 256
 
 
+@dataclass(eq=False)
+class _Sample:
+    """What the environments of one sample share."""
+
+    task_name: str
+    config: Config
+    client: AsyncClient
+    stack: Stack
+
+
 @sandboxenv(name="sandboxd")
 class SandboxdEnvironment(SandboxEnvironment):
     """An Inspect sandbox that is backed by one Run."""
 
-    # The environments that have not been cleaned up yet, each with the config that it was created from.
-    _open_environments: ClassVar[dict["SandboxdEnvironment", Config]] = {}
-    _images: ClassVar = ServiceImages("inspect-ai", print)
-    _caps: ClassVar = GenerousCaps(print)
+    # The samples that have not been cleaned up yet.
+    _open_samples: ClassVar[set[_Sample]] = set()
+    _launcher: ClassVar = Launcher("inspect-ai", print)
     _report: ClassVar = Report()
 
-    def __init__(self, client: AsyncClient, run: AsyncRun, differences: Differences) -> None:
+    def __init__(self, sample: _Sample, service: str) -> None:
         super().__init__()
-        self.run = run
-        """The sample's Run, for features that Inspect's interface lacks, such as ports and snapshots."""
-        self._client, self._differences = client, differences
-        self._max_timeout = math.inf
+        self.run = sample.stack.runs[service]
+        """The service's Run, for features that Inspect's interface lacks, such as ports and snapshots."""
+        self._sample, self._differences = sample, sample.stack.differences[service]
+        self._max_timeout, self._ports = sample.stack.max_timeouts[service], sample.stack.ports[service]
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -63,64 +71,67 @@ class SandboxdEnvironment(SandboxEnvironment):
         return SandboxdConfig(**config)
 
     @classmethod
+    async def task_init_environment(cls, config: Config, metadata: dict[str, str]) -> dict[str, str]:
+        """Checks a config that depends on a sample's metadata. Inspect asks before any sample starts."""
+        if uses_metadata(config):
+            with _errors_as_message():
+                read_project(config, metadata)
+        return {}
+
+    @classmethod
     async def task_init(cls, task_name: str, config: Config) -> None:
-        """Checks the config, and builds or pulls its image, before any sample starts."""
-        service = read_common_service(config)
-        async with AsyncClient() as client:
-            try:
-                await (cls._prepare(client, service, task_name) if service else client.get_host())
-            except BaseException:
-                # Inspect does not call `task_cleanup` for a task that has failed to start.
-                await run_shielded(cls._forget_prepared(remove_images=True), unwinding=True)
-                raise
+        """Checks the config, and builds or pulls its images, before any sample starts."""
+        with _errors_as_message():
+            project = None if uses_metadata(config) else read_project(config, {})
+            async with AsyncClient() as client:
+                await client.get_host()
+                try:
+                    if project:
+                        await cls._launcher.prepare(client, project, _labels(task_name))
+                except BaseException:
+                    # Inspect does not call `task_cleanup` for a task that has failed to start.
+                    await run_shielded(cls._forget_prepared(remove_images=True), unwinding=True)
+                    raise
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: Config, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        """Creates a sample's Run, and waits if there is no capacity for it yet."""
-        if config is None or isinstance(config, SandboxdConfig):
-            service, options = None, (config or SandboxdConfig()).to_options()
-        else:
-            service = read_service(config, metadata)
-        client, run = AsyncClient(), None
+        """Starts a sample's services, and waits if there is no capacity for them yet."""
+        project, client = read_project(config, metadata), AsyncClient()
         try:
-            if service:
-                options = await cls._prepare(client, service, task_name)
-            run = await create_run(client, options | {"labels": _labels(task_name)})
-            environment = cls(client, run, Differences(is_offline=bool(service and service.is_offline)))
-            await environment._keep_alive(options)
-            if service:
-                await start(run, service)
+            stack = await cls._launcher.start(client, project, _labels(task_name))
         except BaseException:
-            await run_shielded(_destroy_and_close(client, run), unwinding=True)
+            await run_shielded(client.close(), unwinding=True)
             raise
-        cls._open_environments[environment] = config
-        return {service.name if service else "default": environment}
+        cls._open_samples.add(sample := _Sample(task_name, config, client, stack))
+        # Inspect takes the first environment as the default.
+        return {name: cls(sample, name) for name in dict.fromkeys([default_service(project), *stack.runs])}
 
     @classmethod
     async def sample_cleanup(
         cls, task_name: str, config: Config, environments: dict[str, SandboxEnvironment], interrupted: bool
     ) -> None:
-        """Reports the caps and the denials that a sample has met, and destroys its Run."""
-        for environment in (environment.as_type(cls) for environment in environments.values()):
+        """Reports what may have lowered a sample's score, and destroys its Runs."""
+        for sample in {environment.as_type(cls)._sample for environment in environments.values()}:
             try:
-                await environment._count_differences()
-                add_to_sample_log(environment._differences)
+                await cls._count_differences(sample)
+                for service, differences in sample.stack.differences.items():
+                    if differences:
+                        where = {"service": service} if len(sample.stack.runs) > 1 else {}
+                        transcript().info(where | differences.to_json(), source="sandboxd")
             finally:
-                await environment._close(destroy=True)
+                await cls._close(sample, destroy=True)
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: Config, cleanup: bool) -> None:
-        """Closes the task's remaining environments. With `cleanup`, it removes their Runs and images."""
-        remaining = [
-            environment for environment, own_config in cls._open_environments.items() if own_config == config
-        ]
-        await asyncio.gather(*(environment._count_differences() for environment in remaining))
-        await asyncio.gather(*(environment._close(destroy=cleanup) for environment in remaining))
+        """Closes the task's remaining samples. With `cleanup`, it removes their Runs and images."""
+        remaining = [sample for sample in cls._open_samples if sample.config == config]
+        await asyncio.gather(*map(cls._count_differences, remaining))
+        await asyncio.gather(*(cls._close(sample, destroy=cleanup) for sample in remaining))
         cls._report.flush()
         if remaining and not cleanup:
-            ids = ", ".join(environment.run.id for environment in remaining)
+            ids = ", ".join(run.id for sample in remaining for run in sample.stack.runs.values())
             log.warning("These Runs stay until their ttl, or `inspect sandbox cleanup sandboxd`: %s", ids)
         await cls._forget_prepared(remove_images=cleanup)
 
@@ -137,7 +148,7 @@ class SandboxdEnvironment(SandboxEnvironment):
                 await (await client.get_run(run_id)).destroy()
                 print(f"Destroyed {run_id}")
             if not id:
-                await cls._images.remove_leftovers(client)
+                await cls._launcher.remove_leftovers(client)
 
     async def exec(
         self,
@@ -209,49 +220,54 @@ class SandboxdEnvironment(SandboxEnvironment):
             "bash",
             "-l",
         ]
-        return SandboxConnection(type="sandboxd", command=shlex.join(argv))
+        ports = [
+            {
+                "container_port": port,
+                "protocol": "tcp",
+                "mappings": [{"host_ip": "127.0.0.1", "host_port": local}],
+            }
+            for port, local in self._ports.items()
+        ]
+        return SandboxConnection.model_validate(
+            {"type": "sandboxd", "command": shlex.join(argv), "ports": ports or None}
+        )
 
     def default_polling_interval(self) -> float:
         """Returns the seconds between Inspect's polls of a sandbox service."""
         return 0.2
 
     @classmethod
-    async def _prepare(cls, client: AsyncClient, service: Service, task_name: str) -> RunOptions:
-        """Returns the options for a Run of the service. Only the first call for a service takes long."""
-        return await cls._caps.add_to(client, await cls._images.prepare(client, service, _labels(task_name)))
-
-    @classmethod
     async def _forget_prepared(cls, remove_images: bool) -> None:
         """Makes the next eval build again, in case its files have changed, unless samples still run."""
-        if not cls._open_environments:
-            cls._caps.clear()
+        if not cls._open_samples:
             async with AsyncClient() as client:
-                await cls._images.forget(client, remove=remove_images)
+                await cls._launcher.forget(client, remove=remove_images)
 
-    async def _keep_alive(self, options: RunOptions) -> None:
-        profile = await self.run.get_profile()
-        self._max_timeout = profile.max.timeout.ToTimedelta().total_seconds()
-        await self.run.keep_alive(options.get("ttl") or profile.defaults.ttl.ToTimedelta())
+    @classmethod
+    async def _count_differences(cls, sample: _Sample) -> None:
+        if sample in cls._open_samples:
+            cls._report.count(sample.task_name, await sample.stack.collect_differences())
 
-    async def _count_differences(self) -> None:
-        # The Run may have ended, and what its calls have reported is then all that is known.
-        with suppress(errors.Error):
-            self._differences.add_usage((await self.run.refresh()).usage)
-        self._report.count(self.run.info.labels[TASK_LABEL], self._differences)
+    @classmethod
+    async def _close(cls, sample: _Sample, destroy: bool) -> None:
+        async def close() -> None:
+            async with sample.client:
+                await sample.stack.stop(destroy)
 
-    async def _close(self, destroy: bool) -> None:
-        if self in self._open_environments:
-            del self._open_environments[self]
-            await run_shielded(
-                _destroy_and_close(self._client, self.run if destroy else None), unwinding=False
-            )
+        if sample in cls._open_samples:
+            cls._open_samples.remove(sample)
+            await run_shielded(close(), unwinding=False)
+
+
+@contextmanager
+def _errors_as_message() -> Iterator[None]:
+    """Raises the type of error that Inspect prints without a traceback."""
+    try:
+        yield
+    except (ComposeError, errors.Error, OSError) as error:
+        lines = [f"ERROR: {error}", *getattr(error, "__notes__", ())]
+        raise PrerequisiteError(escape("\n".join(lines))) from error
 
 
 def _labels(task_name: str) -> dict[str, str]:
     return {TASK_LABEL: task_name.encode()[:MAX_LABEL_BYTES].decode(errors="ignore")}
-
-
-async def _destroy_and_close(client: AsyncClient, run: AsyncRun | None) -> None:
-    async with client:
-        if run:
-            await run.destroy()
