@@ -1,6 +1,7 @@
 """Tests of `sandboxd mcp serve`, through the official MCP client."""
 
 import asyncio
+import base64
 import re
 import signal
 import subprocess
@@ -37,8 +38,10 @@ async def test_a_program_is_written_run_and_read_back(daemon, mode, revision):
         tools = (await client.list_tools()).tools
         assert {tool.name for tool in tools} == {
             "run_command",
+            "run_code",
             "read_output",
             "read_file",
+            "edit_file",
             "write_file",
             "list_files",
         }
@@ -81,6 +84,51 @@ async def test_long_output_files_and_listings_come_in_pages_that_add_up(daemon):
         *first, note = (await call(client, "list_files", path="d")).splitlines()
         rest = await call(client, "list_files", path="d", page_token=note.split('"')[1])
         assert [line.split()[0] for line in first + rest.splitlines()] == [*map(str, range(10, 30)), "a\\nb"]
+
+
+async def test_code_keeps_its_variables_and_returns_charts_as_images(daemon):
+    async with serve(daemon, "--page-size=1K") as client:
+        assert "printed nothing" in await call(client, "run_code", code="x = 6")
+        assert await call(client, "run_code", code="print('a', end=''); x * 7") == "a\n42\n"
+        assert "ZeroDivisionError" in await call(client, "run_code", fails=True, code="x / 0")
+        long = await call(client, "run_code", code="print('start', '€' * 5000, 'end')")
+        assert re.fullmatch(r"start €+\n\[\d+ bytes are left out.*\]\n€+ end\n", long)
+
+        plot = "import matplotlib.pyplot as plt; plt.plot([1, x]); plt.show()"
+        _, image = (await client.call_tool("run_code", {"code": plot})).content
+        assert image.mime_type == "image/png" and base64.b64decode(image.data).startswith(b"\x89PNG")
+
+
+async def test_an_edit_changes_only_its_text_even_beside_other_edits(daemon):
+    async with serve(daemon) as client:
+        make = r"printf '\357\273\277a\r\nb\r\nc\r\nc\r\nd\351\r\n' >file; chmod 750 file"
+        await call(client, "run_command", command=make)
+        await asyncio.gather(
+            call(client, "edit_file", path="file", old_text="a\nb", new_text="x\ny\nz"),
+            call(client, "edit_file", path="file", old_text="d", new_text="e"),
+        )
+        for old_text, problem in [("c", "on lines 4 and 5"), ("absent", "does not contain"), ("", "empty")]:
+            assert problem in await call(
+                client, "edit_file", fails=True, path="file", old_text=old_text, new_text=""
+            )
+        # Only bash has this syntax.
+        check = r"cmp file <(printf '\357\273\277x\r\ny\r\nz\r\nc\r\nc\r\ne\351\r\n') && stat -c %a file"
+        assert (await call(client, "run_command", command=check)).startswith("750\n")
+
+
+async def test_lines_are_read_by_their_numbers_and_a_binary_file_is_refused(daemon):
+    async with serve(daemon, "--page-size=1K") as client:
+        await call(client, "run_command", command="seq 100000 >file")
+        for lines, ending in [
+            ({"end_line": 2}, "1\n2\n[Lines 1 to 2]\n"),
+            ({"start_line": 99999}, "99999\n100000\n[Lines 99999 to 100000, which is the end]\n"),
+            ({"start_line": 1000}, "\n1203\n[Lines 1000 to 1203. To read on: start_line 1204]\n"),
+            ({"start_line": 100001}, "[The file ends before line 100001]\n"),
+        ]:
+            text = await call(client, "read_file", path="file", **lines)
+            assert text == ending or (text.startswith("1000\n") and text.endswith(ending))
+        for lines in [{}, {"start_line": 2}]:
+            assert "binary" in await call(client, "read_file", fails=True, path="/bin/sh", **lines)
 
 
 async def test_output_that_the_run_did_not_keep_is_named_as_such(start_daemon):

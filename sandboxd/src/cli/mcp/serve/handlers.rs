@@ -1,8 +1,9 @@
 //! Implements the tools of `mcp serve` through the daemon's API, and writes the text that the model receives.
 //!
-//! `tools` calls one method here for each tool call. `execute` runs commands, and `paging` formats long
-//! results.
+//! `tools` calls one method here for each tool call. `execute` runs commands, `code` runs code,
+//! `text_files` edits text, and `paging` formats long results.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -11,9 +12,12 @@ use futures_util::stream;
 use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::write_file_request::{Part, Start};
 use sandboxd_proto::v1::{self, Ending, FileType};
+use tokio::sync::Mutex;
 
+use super::code::{CodeOutput, run_code};
 use super::execute::execute;
 use super::paging::{add_note, excerpt, page};
+use super::text_files::{LineRange, ensure_text, replace_once};
 use crate::cli::client::Client;
 use crate::cli::flags::to_proto_duration;
 use sandboxd_model::Escaped;
@@ -21,6 +25,11 @@ use sandboxd_model::units::{format_duration, format_size};
 
 /// The shell session that all commands share, which carries the working directory and variables between them.
 const SESSION: &str = "mcp";
+// The shells have absolute paths, because the model may have broken the session's PATH.
+const BASH: &str = "/bin/bash";
+const SH: &str = "/bin/sh";
+/// The largest file that can be edited. An edit holds the whole file in this process's memory.
+const MAX_EDITED_BYTES: usize = 16 << 20;
 const CHUNK_BYTES: usize = 1 << 20;
 /// The estimated length of one line of a folder listing, which converts the page size to a number of entries.
 const ENTRY_BYTES: usize = 64;
@@ -33,14 +42,21 @@ pub struct ToolHandlers {
     max_timeout: Duration,
     /// The most bytes of output or file content in one result.
     page_size: usize,
+    shell: &'static str,
+    /// Held while a file is written or edited, so that parallel tool calls do not undo each other's changes.
+    writing: Mutex<()>,
 }
 
 impl ToolHandlers {
-    pub fn new(client: Client, run: v1::Run, profile: &v1::Profile, page_size: usize) -> Self {
+    pub async fn new(client: Client, run: v1::Run, profile: &v1::Profile, page_size: usize) -> Self {
         let [default_timeout, max_timeout] = [&profile.defaults, &profile.max]
             .map(|allowance| allowance.as_ref()?.timeout?.try_into().ok())
             .map(Option::unwrap_or_default);
-        Self { client, run, default_timeout, max_timeout, page_size }
+        let location = Some(v1::Location { run_id: run.id.clone(), path: BASH.into(), ..Default::default() });
+        let has_bash =
+            client.files().stat_file(v1::StatFileRequest { location, follow_symlink: true }).await.is_ok();
+        let shell = if has_bash { BASH } else { SH };
+        Self { client, run, default_timeout, max_timeout, page_size, shell, writing: Mutex::new(()) }
     }
 
     /// Returns the MCP server's instructions, which tell the model about the sandbox's limits, network and
@@ -72,10 +88,12 @@ impl ToolHandlers {
         };
         format!(
             "These tools work in one Linux sandbox, which is deleted when this connection ends. You are the user {} \
-             there, in {}{sudo}. It has {} CPUs, {} of memory and {} of disk. {network}. A command has \
-             {} unless you give it more, up to {}. No tool can raise these limits.{mounts}",
+             there, in {}{sudo}. Commands run in {}. It has {} CPUs, {} of memory and {} of disk. \
+             {network}. A command has {} unless you give it more, up to {}. No tool can raise \
+             these limits.{mounts}",
             defaults.user,
             defaults.workdir,
+            self.shell,
             caps.cpus(),
             format_size(caps.memory_bytes() as u64),
             format_size(caps.disk_bytes() as u64),
@@ -87,16 +105,9 @@ impl ToolHandlers {
     /// Runs a shell script, and returns its output. Dropping the future cancels the command. Unless the
     /// command exits with status 0, the output is returned as the message of an error.
     pub async fn run_command(&self, script: String, timeout: Option<Duration>) -> Result<String> {
-        // Enforce the profile's maximum here, because the daemon lets an admin exceed it. The model must not
-        // get more time just because an admin started this server.
-        ensure!(
-            timeout.is_none_or(|timeout| timeout <= self.max_timeout),
-            "timeout_seconds may be at most {}; run longer work in the background",
-            self.max_timeout.as_secs()
-        );
+        self.check_timeout(timeout)?;
         let command = v1::Command {
-            // Use an absolute path, because the model may have broken the session's PATH.
-            argv: vec!["/bin/sh".into(), "-c".into(), script],
+            argv: vec![self.shell.into(), "-c".into(), script],
             session: SESSION.into(),
             timeout: timeout.map(to_proto_duration),
             merge_stderr: true,
@@ -107,6 +118,29 @@ impl ToolHandlers {
         add_note(&mut text, &describe_ending(&result));
         ensure!(result.ending() == Ending::Exited && result.exit_code() == 0, text);
         Ok(text)
+    }
+
+    pub async fn run_code(
+        &self,
+        code: String,
+        language: String,
+        timeout: Option<Duration>,
+    ) -> Result<CodeOutput> {
+        self.check_timeout(timeout)?;
+        let (run_id, timeout) = (self.run.id.clone(), timeout.map(to_proto_duration));
+        let request = v1::RunCodeRequest { run_id, code, language, timeout, ..Default::default() };
+        run_code(&self.client, request, self.page_size).await
+    }
+
+    /// Enforces the profile's maximum, because the daemon lets an admin exceed it. The model must not get
+    /// more time just because an admin started this server.
+    fn check_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        ensure!(
+            timeout.is_none_or(|timeout| timeout <= self.max_timeout),
+            "timeout_seconds may be at most {}; run longer work in the background",
+            self.max_timeout.as_secs()
+        );
+        Ok(())
     }
 
     pub async fn read_output(&self, call_id: String, offset: u64) -> Result<String> {
@@ -144,18 +178,10 @@ impl ToolHandlers {
     }
 
     pub async fn read_file(&self, path: String, offset: u64) -> Result<String> {
-        let (location, mut files) = (self.location_of(path), self.client.files());
-        // Read one extra byte to learn whether more follows, because files in /proc do not report their real
-        // size.
-        let (start, limit_bytes) = (offset.try_into()?, Some(self.page_size as i64 + 1));
-        let request = v1::ReadFileRequest { location: location.clone(), offset: start, limit_bytes };
-        let (mut parts, mut data) = (files.read_file(request).await?.into_inner(), Vec::new());
-        while data.len() <= self.page_size
-            && let Some(part) = parts.message().await?
-        {
-            data.extend(part.data);
-        }
-        let stat = files.stat_file(v1::StatFileRequest { location, follow_symlink: true }).await?;
+        let mut data = self.read_bytes(&path, offset, self.page_size).await?;
+        ensure_text(&data)?;
+        let request = v1::StatFileRequest { location: self.location_of(path), follow_symlink: true };
+        let stat = self.client.files().stat_file(request).await?;
         let (size, end) =
             (stat.into_inner().info.unwrap_or_default().size_bytes as u64, offset + data.len() as u64);
         let total = match data.len() {
@@ -167,15 +193,58 @@ impl ToolHandlers {
         Ok(page(&data, offset, total))
     }
 
+    pub async fn read_lines(&self, path: String, wanted: RangeInclusive<u64>) -> Result<String> {
+        let request = v1::ReadFileRequest { location: self.location_of(path), ..Default::default() };
+        let mut parts = self.client.files().read_file(request).await?.into_inner();
+        let mut lines = LineRange::new(wanted, self.page_size);
+        while lines.needs_more()
+            && let Some(part) = parts.message().await?
+        {
+            lines.push(&part.data)?;
+        }
+        Ok(lines.into_text())
+    }
+
+    /// Reads `max_bytes` of a file, and one more byte if there is one. That byte shows whether more follows,
+    /// because files in /proc do not report their real size.
+    async fn read_bytes(&self, path: &str, offset: u64, max_bytes: usize) -> Result<Vec<u8>> {
+        let (location, limit_bytes) = (self.location_of(path.into()), Some(max_bytes as i64 + 1));
+        let request = v1::ReadFileRequest { location, offset: offset.try_into()?, limit_bytes };
+        let (mut parts, mut data) = (self.client.files().read_file(request).await?.into_inner(), Vec::new());
+        while data.len() <= max_bytes
+            && let Some(part) = parts.message().await?
+        {
+            data.extend(part.data);
+        }
+        Ok(data)
+    }
+
     pub async fn write_file(&self, path: String, content: String) -> Result<String> {
-        let report = format!("Wrote {} bytes to {path}", content.len());
-        let data =
-            content.as_bytes().chunks(CHUNK_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
-        let start = Part::Start(Start { location: self.location_of(path), ..Default::default() });
+        let _writing = self.writing.lock().await;
+        self.write_bytes(&path, content.as_bytes()).await?;
+        Ok(format!("Wrote {} bytes to {path}", content.len()))
+    }
+
+    pub async fn edit_file(&self, path: String, old_text: String, new_text: String) -> Result<String> {
+        let _writing = self.writing.lock().await;
+        let content = self.read_bytes(&path, 0, MAX_EDITED_BYTES).await?;
+        ensure!(
+            content.len() <= MAX_EDITED_BYTES,
+            "the file is larger than {}; edit it with run_command",
+            format_size(MAX_EDITED_BYTES as u64)
+        );
+        let (edited, line) = replace_once(&content, &old_text, &new_text)?;
+        self.write_bytes(&path, &edited).await?;
+        Ok(format!("Replaced the text at line {line} of {path}"))
+    }
+
+    async fn write_bytes(&self, path: &str, content: &[u8]) -> Result<()> {
+        let data = content.chunks(CHUNK_BYTES).map(|part| Part::Data(Bytes::copy_from_slice(part)));
+        let start = Part::Start(Start { location: self.location_of(path.into()), ..Default::default() });
         let parts = [start].into_iter().chain(data).chain([Part::Finish(v1::Finish {})]);
         let requests = Vec::from_iter(parts.map(|part| v1::WriteFileRequest { part: Some(part) }));
         self.client.files().write_file(stream::iter(requests)).await?;
-        Ok(report)
+        Ok(())
     }
 
     pub async fn list_files(&self, path: String, page_token: String) -> Result<String> {
@@ -195,7 +264,7 @@ impl ToolHandlers {
     }
 
     fn location_of(&self, path: String) -> Option<v1::Location> {
-        Some(v1::Location { run_id: self.run.id.clone(), path, user: String::new() })
+        Some(v1::Location { run_id: self.run.id.clone(), path, ..Default::default() })
     }
 }
 

@@ -3,11 +3,14 @@
 //!
 //! This file creates the Run, holds it, keeps extending its deadline, and destroys it at the end. `tools`
 //! declares the MCP tools, and `handlers` implements them through the daemon's API. `execute` runs one
-//! command, and `paging` formats long results. The doc comments on the clap fields are the `--help` text.
+//! command, `code` runs code, `text_files` edits text, and `paging` formats long results. The doc comments on
+//! the clap fields are the `--help` text.
 
+mod code;
 mod execute;
 mod handlers;
 mod paging;
+mod text_files;
 mod tools;
 
 use std::time::{Duration, SystemTime};
@@ -84,7 +87,7 @@ async fn serve_tools(client: &Client, run: &v1::Run, page_size: usize) -> Result
     });
     let profile = profiles.await?.into_iter().find(|profile| profile.name == run.profile);
     let profile = profile.context("the Run's profile has been removed")?;
-    tools::serve_stdio(ToolHandlers::new(client.clone(), run.clone(), &profile, page_size)).await
+    tools::serve_stdio(ToolHandlers::new(client.clone(), run.clone(), &profile, page_size).await).await
 }
 
 /// Keeps extending the Run's deadline by its original ttl, so that the Run lasts as long as the client is

@@ -45,6 +45,57 @@ pub fn excerpt(output: &v1::Output, call_id: &str) -> String {
     text + &String::from_utf8_lossy(tail)
 }
 
+/// Keeps the beginning and the end of a text that arrives in pieces and cannot be read again.
+pub struct HeadAndTail {
+    data: Vec<u8>,
+    max_bytes: usize,
+    missing_bytes: usize,
+}
+
+impl HeadAndTail {
+    pub fn new(max_bytes: usize) -> Self {
+        Self { data: Vec::new(), max_bytes, missing_bytes: 0 }
+    }
+
+    pub fn push(&mut self, piece: &[u8]) {
+        self.data.extend(piece);
+        let (middle, excess) = (self.max_bytes / 2, self.data.len().saturating_sub(self.max_bytes));
+        if excess > 0 {
+            self.missing_bytes += self.data.drain(middle..middle + excess).len();
+        }
+    }
+
+    /// Adds `piece` on a line of its own.
+    pub fn push_line(&mut self, piece: &[u8]) {
+        if self.data.last().is_some_and(|byte| *byte != b'\n') {
+            self.push(b"\n");
+        }
+        self.push(piece.trim_ascii_end());
+        self.push(b"\n");
+    }
+
+    pub fn into_text(self) -> String {
+        if self.missing_bytes == 0 {
+            return String::from_utf8_lossy(&self.data).into();
+        }
+        let (head, tail) = self.data.split_at(self.max_bytes / 2);
+        let (head, tail) = (trim_partial_last_char(head), trim_partial_first_char(tail));
+        let missing = self.missing_bytes + self.data.len() - head.len() - tail.len();
+        let mut text = String::from_utf8_lossy(head).into_owned();
+        add_note(&mut text, &format!("{missing} bytes are left out here. Write output this long to a file"));
+        text + &String::from_utf8_lossy(tail)
+    }
+}
+
+/// Converts `data` to text, with a note if it is not all UTF-8.
+pub fn lossy_text(data: &[u8]) -> String {
+    let mut text = String::from_utf8_lossy(data).into_owned();
+    if str::from_utf8(data).is_err() {
+        add_note(&mut text, "Some bytes are not UTF-8, and are shown as \u{fffd}");
+    }
+    text
+}
+
 /// Formats one page. `data` starts at byte `offset` of content that is `total` bytes long. A `total` of
 /// `None` means that the length is unknown but more data follows.
 pub fn page(data: &[u8], offset: u64, total: Option<u64>) -> String {
@@ -52,10 +103,7 @@ pub fn page(data: &[u8], offset: u64, total: Option<u64>) -> String {
     let total = total.map_or("more".into(), |total| total.to_string());
     let shown =
         Some(trim_partial_last_char(data)).filter(|shown| !is_last && !shown.is_empty()).unwrap_or(data);
-    let (mut text, end) = (String::from_utf8_lossy(shown).into_owned(), offset + shown.len() as u64);
-    if str::from_utf8(shown).is_err() {
-        add_note(&mut text, "Some bytes are not UTF-8, and are shown as \u{fffd}");
-    }
+    let (mut text, end) = (lossy_text(shown), offset + shown.len() as u64);
     match (is_last, offset) {
         (true, 0) if data.is_empty() => add_note(&mut text, "It is empty"),
         (true, 0) => {}
