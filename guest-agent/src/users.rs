@@ -5,7 +5,7 @@
 //! image that lacks it. The Run can modify both files, so they are read as untrusted input.
 
 use std::cell::LazyCell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -21,6 +21,7 @@ use crate::rootfs::{mark, mark_folder, open_in_run, open_regular_in_run};
 const FIRST_ORDINARY_ID: u32 = 1000;
 const NOBODY: u32 = 65534;
 const MAX_GROUPS: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
 
 /// A user, with ids as they appear inside the Run.
 #[derive(Debug, PartialEq)]
@@ -49,6 +50,19 @@ pub fn look_up_in(wanted: &str, ids: &IdMap) -> Result<User, String> {
 /// Whether `/etc/passwd` has a user of this name.
 pub fn is_listed(name: &str) -> bool {
     passwd::find(&read_database("/etc/passwd"), name).is_some()
+}
+
+/// Returns the first name that `/etc/passwd` or `/etc/group` has for each id.
+pub fn names_by_id(path: &str) -> HashMap<u32, String> {
+    let mut names = HashMap::new();
+    for record in records(&read_database(path)) {
+        if let [name, _, id, ..] = record[..]
+            && let Some(id) = parse_id(id).filter(|_| name.len() <= MAX_NAME_BYTES)
+        {
+            names.entry(id).or_insert_with(|| name.into());
+        }
+    }
+    names
 }
 
 /// Adds an ordinary user and a group of the same name, with the first id that is free in both files. It does

@@ -3,6 +3,9 @@
 mod archives;
 mod home;
 mod listing;
+mod metadata;
+mod rename;
+mod watch;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};

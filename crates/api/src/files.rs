@@ -1,9 +1,11 @@
 //! Implements `FileService`, which reads and writes files and archives in a Run, by calling the gate.
 
+use std::collections::BTreeMap;
 use std::future::ready;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use sandboxd_proto::agent::file_operation::Create;
 use sandboxd_proto::v1::file_service_server::FileService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response, Streaming};
@@ -12,8 +14,11 @@ use super::first_message::first_message;
 use super::status::RpcError;
 use super::{Api, Reply, Stream, from_wire};
 use sandboxd_gate::{self as gate, AuditedUpload, Paging};
-use sandboxd_model::{Error, Reason, Result};
+use sandboxd_model::{Error, Reason, Result, clip};
 use sandboxd_run::{Download, Uploaded};
+
+const MAX_ATTRIBUTE_BYTES: usize = 4 << 10;
+const MAX_ATTRIBUTE_NAME_BYTES: usize = 255;
 
 /// A message that follows `start` in the upload of a file or an archive.
 pub enum Content {
@@ -23,12 +28,32 @@ pub enum Content {
 }
 
 fn location(location: Option<Location>) -> Result<gate::Location> {
-    let Location { run_id, path, user } = from_wire::required("location", location)?;
-    Ok(gate::Location { run_id, path, user })
+    let Location { run_id, path, user, root_permissions } = from_wire::required("location", location)?;
+    Ok(gate::Location { run_id, path, user, root_permissions })
 }
 
 fn mode(requested: Option<i32>) -> Result<Option<u32>> {
     requested.map(|mode| from_wire::in_range("mode", mode, 0, 0o7777)).transpose()
+}
+
+fn attributes(requested: BTreeMap<String, Bytes>) -> Result<BTreeMap<String, Bytes>> {
+    let is_valid = |name: &String| {
+        name.strip_prefix("user.").is_some_and(|rest| !rest.is_empty() && !rest.contains('\0'))
+            && name.len() <= MAX_ATTRIBUTE_NAME_BYTES
+    };
+    let bytes: usize = requested.iter().map(|(name, value)| name.len() + value.len()).sum();
+    let problem = match requested.keys().find(|name| !is_valid(name)) {
+        Some(name) => format!(
+            "\"{}\" cannot be a name; give one like \"user.origin\", of up to \
+             {MAX_ATTRIBUTE_NAME_BYTES} bytes",
+            clip(name, 80)
+        ),
+        None if bytes > MAX_ATTRIBUTE_BYTES => {
+            format!("they have {bytes} bytes, and the limit is {MAX_ATTRIBUTE_BYTES}")
+        }
+        None => return Ok(requested),
+    };
+    Err(Error::invalid("start.attributes", problem))
 }
 
 pub fn out_of_order() -> Error {
@@ -79,6 +104,7 @@ async fn receive<T>(
 #[tonic::async_trait]
 impl FileService for Api {
     type ReadFileStream = Stream<ReadFileResponse>;
+    type WatchDirectoryStream = Stream<WatchDirectoryResponse>;
     type DownloadArchiveStream = Stream<DownloadArchiveResponse>;
 
     async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
@@ -107,11 +133,13 @@ impl FileService for Api {
                 Some(Part::SparseStart(start)) => (start, true),
                 _ => return Err(out_of_order().into()),
             };
-            let modify_time = start.modify_time.map(|time| time.seconds);
-            let upload = self
-                .gate
-                .write_file(&context, location(start.location)?, mode(start.mode)?, is_sparse, modify_time)
-                .await?;
+            let options = Create {
+                mode: mode(start.mode)?,
+                sparse: is_sparse,
+                modify_time: start.modify_time.map(|time| time.seconds),
+                attributes: attributes(start.attributes)?,
+            };
+            let upload = self.gate.write_file(&context, location(start.location)?, options).await?;
             let content = |request: WriteFileRequest| match request.part {
                 Some(Part::Data(data)) => Content::Data(data),
                 Some(Part::Finish(_)) => Content::Finish,
@@ -162,6 +190,33 @@ impl FileService for Api {
         self.handle(request, |context, request| async move {
             self.gate.remove_file(&context, location(request.location)?, request.recursive).await?;
             Ok(Response::new(RemoveFileResponse {}))
+        })
+        .await
+    }
+
+    async fn rename_file(&self, request: Request<RenameFileRequest>) -> Reply<RenameFileResponse> {
+        self.handle(request, |context, request| async move {
+            let info = self.gate.rename_file(&context, location(request.location)?, request.new_path).await?;
+            Ok(Response::new(RenameFileResponse { info: Some(info) }))
+        })
+        .await
+    }
+
+    async fn watch_directory(
+        &self,
+        request: Request<WatchDirectoryRequest>,
+    ) -> Reply<Self::WatchDirectoryStream> {
+        self.handle(request, |context, request| async move {
+            let target =
+                self.gate.watch_directory(&context, location(request.location)?, request.recursive).await?;
+            let changes =
+                stream::try_unfold(target.watch(request.recursive).await?, |mut watch| async move {
+                    Ok::<_, RpcError>(
+                        watch.next().await?.map(|events| (WatchDirectoryResponse { events }, watch)),
+                    )
+                });
+            let begun = stream::once(ready(Ok(WatchDirectoryResponse::default())));
+            Ok(Response::new(begun.chain(changes.err_into()).boxed()))
         })
         .await
     }

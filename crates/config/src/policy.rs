@@ -46,6 +46,8 @@ pub struct Policy {
     /// A `permit` without conditions for each rule that can read the argument `user`. It matches every request
     /// in that rule's scope.
     pub user_rule_scopes: PolicySet,
+    /// The same for each rule that can read the argument `path`.
+    pub path_rule_scopes: PolicySet,
     /// The type and the name of each entity that a rule mentions.
     pub entities: BTreeSet<(String, String)>,
     /// The keys that a rule looks for, at any depth, in a tool's arguments.
@@ -138,7 +140,8 @@ impl Policy {
         }
         let (mut rules, mut entities, mut attributes) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
         let (mut warnings, mut record_keys) = (Vec::new(), Vec::<String>::new());
-        let (mut scopes, mut user_rule_scopes) = (Some(BTreeSet::new()), Vec::new());
+        let (mut scopes, mut user_rule_scopes, mut path_rule_scopes) =
+            (Some(BTreeSet::new()), Vec::new(), Vec::new());
         let mut add_rule = |rule: &cedar_policy::Policy| -> Result<(), String> {
             let position =
                 rule.id().to_string().trim_start_matches("policy").parse::<usize>().unwrap_or(0) + 1;
@@ -156,8 +159,12 @@ impl Policy {
             let (mut resolver, mut resolved) = (Resolver::new(directory), json.clone());
             resolver.resolve(&mut resolved).map_err(show)?;
             warnings.extend(resolver.warnings.into_iter().map(show));
-            if AttributeUsage::analyze(&json).can_read(&["context", "arguments", "user"]) {
-                user_rule_scopes.push(permit_scope(&name, resolved.clone()).map_err(show)?);
+            let usage = AttributeUsage::analyze(&json);
+            for (argument, rule_scopes) in [("user", &mut user_rule_scopes), ("path", &mut path_rule_scopes)]
+            {
+                if usage.can_read(&["context", "arguments", argument]) {
+                    rule_scopes.push(permit_scope(&name, resolved.clone()).map_err(show)?);
+                }
             }
             let rule = match resolved == json {
                 true => rule.clone(),
@@ -185,6 +192,8 @@ impl Policy {
             rules: set(true)?,
             rules_without_asks: set(false)?,
             user_rule_scopes: PolicySet::from_policies(user_rule_scopes)
+                .map_err(|error| [error.to_string()])?,
+            path_rule_scopes: PolicySet::from_policies(path_rule_scopes)
                 .map_err(|error| [error.to_string()])?,
             entities,
             scopes,

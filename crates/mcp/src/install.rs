@@ -98,7 +98,7 @@ async fn fetch(run: &OwnedRun, package: &Package, progress: &mpsc::Sender<Output
 }
 
 fn file(run: &Arc<Run>, path: &str) -> FileTarget {
-    FileTarget { run: run.clone(), path: path.into(), user: String::new() }
+    FileTarget::new(run.clone(), path)
 }
 
 async fn next_chunk(mut download: Download) -> io::Result<Option<(bytes::Bytes, Download)>> {

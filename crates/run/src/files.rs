@@ -1,25 +1,27 @@
 //! File operations in a Run. The agent carries out each one in a helper process. The daemon forwards paths as
 //! text, and resolves nothing in them except a leading `~`, which [`home`] expands. [`listing`] lists
-//! folders.
+//! folders, and [`watch`] streams their changes.
 
 mod home;
 mod listing;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sandboxd_proto::agent::file_operation::{Action, Create, Read, Remove, Stat};
+use sandboxd_proto::agent::file_operation::{Action, Create, Read, Remove, Rename, Stat};
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation as AgentRequest;
-use sandboxd_proto::agent::{Empty, FileOperation};
+use sandboxd_proto::agent::{Empty, FileOperation, Identity};
 use sandboxd_proto::frame::CHUNK_BYTES;
+use sandboxd_proto::protocol_version;
 use sandboxd_proto::v1::{FileInfo, SkippedFiles};
 
 use super::agent::{Connection, DONE, unexpected_reply};
 use super::lifecycle::Run;
 use super::mount_hint;
-use sandboxd_model::{Reason, Result};
+use sandboxd_model::{Error, Reason, Result};
 
 /// How long an operation may go without progress. It is long because the helper shares the Run's CPU cap and
 /// may be removing a large tree.
@@ -31,6 +33,8 @@ pub struct FileTarget {
     pub run: Arc<Run>,
     pub path: String,
     pub user: String,
+    /// Whether to act with root's permissions. What is created still belongs to `user`.
+    pub root_permissions: bool,
 }
 
 /// The connection to the agent for one file operation.
@@ -55,6 +59,11 @@ pub struct Uploaded {
 }
 
 impl FileTarget {
+    /// Returns the path as the Run's default user accesses it.
+    pub fn new(run: Arc<Run>, path: &str) -> Self {
+        Self { run, path: path.into(), user: String::new(), root_permissions: false }
+    }
+
     pub async fn read(self, offset: u64, limit_bytes: Option<u64>) -> Result<Download> {
         self.begin(Action::Read(Read { offset, limit_bytes })).await.map(Download)
     }
@@ -65,17 +74,15 @@ impl FileTarget {
     }
 
     pub async fn write(self, mode: Option<u32>) -> Result<Upload> {
-        self.write_copy(mode, false, None).await
+        self.write_with(Create { mode, ..Create::default() }).await
     }
 
-    /// Like `write`. With `sparse`, blocks of zeros become holes. `modify_time` is in seconds since 1970.
-    pub async fn write_copy(
-        self,
-        mode: Option<u32>,
-        sparse: bool,
-        modify_time: Option<i64>,
-    ) -> Result<Upload> {
-        self.begin(Action::Write(Create { mode, sparse, modify_time })).await.map(Upload)
+    /// Like `write`, with all the options that the agent has.
+    pub async fn write_with(self, options: Create) -> Result<Upload> {
+        if !options.attributes.is_empty() {
+            self.require_current_agent("set extended attributes")?;
+        }
+        self.begin(Action::Write(options)).await.map(Upload)
     }
 
     /// Extracts a tar archive at the path.
@@ -95,10 +102,30 @@ impl FileTarget {
         self.begin(Action::Remove(Remove { recursive })).await?.receive().await.map(drop)
     }
 
+    pub async fn rename(self, new_path: String) -> Result<FileInfo> {
+        self.require_current_agent("rename a file")?;
+        self.begin(Action::Rename(Rename { new_path })).await?.file_info().await
+    }
+
+    /// Fails if the Run's agent is from before [`protocol_version::NETWORKS`].
+    fn require_current_agent(&self, purpose: &str) -> Result<()> {
+        if self.run.record().enforcement.protocol_version < protocol_version::NETWORKS {
+            let message = format!(
+                "the Run's agent is from an earlier release, and cannot {purpose}; create a new Run that is \
+                 not a copy of an old microVM"
+            );
+            return Err(Error::new(Reason::AgentTooOld, message));
+        }
+        Ok(())
+    }
+
     async fn begin(self, action: Action) -> Result<FileConnection> {
         self.run.ensure_not_ended_or_paused()?;
-        let connection =
-            self.run.request(AgentRequest::StartFileHelper(self.run.identity(self.user))).await?;
+        if self.root_permissions {
+            self.require_current_agent("give a user root's permissions")?;
+        }
+        let identity = Identity { root_permissions: self.root_permissions, ..self.run.identity(self.user) };
+        let connection = self.run.request(AgentRequest::StartFileHelper(identity)).await?;
         let mut file_connection = FileConnection { run: self.run, connection, skipped: None };
         file_connection
             .send(AgentRequest::FileOperation(FileOperation { path: self.path, action: Some(action) }))

@@ -2,7 +2,7 @@
 //! and `Write` streams.
 
 use std::io::{self, BufWriter, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 use bytes::{Buf, Bytes};
@@ -55,6 +55,12 @@ impl DaemonConnection {
 
     fn receive(&mut self) -> io::Result<Option<Operation>> {
         Ok(frame::read_blocking::<Request>(&mut self.socket, frame::MAX_REQUEST_BYTES)?.operation)
+    }
+}
+
+impl AsFd for DaemonConnection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

@@ -1,24 +1,33 @@
 //! The file helper's `stat`, `list` and `list_names` operations, which describe a file and list a folder.
 //! None of them holds more than a page of names, however large the folder is.
 
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashMap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::{fs, io, mem};
 
 use sandboxd_archive::escape_path;
 use sandboxd_proto::agent::DirectoryPage;
 use sandboxd_proto::agent::file_operation::List;
 use sandboxd_proto::agent::reply::Kind;
-use sandboxd_proto::frame::{CHUNK_BYTES, MAX_REPLY_BYTES};
+use sandboxd_proto::frame::{self, CHUNK_BYTES, MAX_REPLY_BYTES};
 use sandboxd_proto::v1::{FileInfo, FileType};
 
+use super::attributes;
 use super::connection::DaemonConnection;
+use crate::users;
+
+// A helper performs only one operation, so these names cannot become stale.
+static USERS: LazyLock<HashMap<u32, String>> = LazyLock::new(|| users::names_by_id("/etc/passwd"));
+static GROUPS: LazyLock<HashMap<u32, String>> = LazyLock::new(|| users::names_by_id("/etc/group"));
 
 pub fn stat(path: &Path, follow_symlink: bool) -> io::Result<FileInfo> {
     let metadata = if follow_symlink { path.metadata() } else { path.symlink_metadata() }?;
+    // The target is described as followed, so that it has no target of its own even if it changes meanwhile.
+    let final_target = metadata.is_symlink().then(|| stat(&path.canonicalize().ok()?, true).ok()).flatten();
     let (kind, target) = match metadata.file_type() {
         kind if kind.is_file() => (FileType::Regular, None),
         kind if kind.is_dir() => (FileType::Directory, None),
@@ -34,6 +43,11 @@ pub fn stat(path: &Path, follow_symlink: bool) -> io::Result<FileInfo> {
         gid: metadata.gid().into(),
         modify_time: metadata.modified().ok().map(Into::into),
         symlink_target: escape_path(target.unwrap_or_default()),
+        user: USERS.get(&metadata.uid()).cloned().unwrap_or_default(),
+        group: GROUPS.get(&metadata.gid()).cloned().unwrap_or_default(),
+        path: escape_path(PathBuf::from_iter(path.components())),
+        target: final_target.map(Box::new),
+        attributes: if metadata.is_symlink() { Default::default() } else { attributes::read(path) },
     })
 }
 
@@ -47,15 +61,15 @@ pub fn list(path: &Path, list: &List) -> io::Result<DirectoryPage> {
         false => list.names.iter().map(|name| name.to_vec()).collect(),
     };
     let mut page = DirectoryPage::default();
-    let mut text_bytes = 0;
+    let mut page_bytes = 0;
     for (index, name) in names.iter().enumerate() {
-        if index > 0 && (index == page_size || text_bytes > MAX_REPLY_BYTES / 2) {
+        if index > 0 && (index == page_size || page_bytes > MAX_REPLY_BYTES / 2) {
             page.resume_after = names[index - 1].clone().into();
             break;
         }
         match stat(&path.join(OsStr::from_bytes(name)), false) {
             Ok(info) => {
-                text_bytes += info.name.len() + info.symlink_target.len();
+                page_bytes += frame::encode(&info).len();
                 page.entries.push(info);
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}

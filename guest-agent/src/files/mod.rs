@@ -6,12 +6,15 @@
 //!
 //! The helper starts in [`helper_main`], and talks to the daemon through [`connection`]. [`inspect`]
 //! describes and lists files, [`write`](mod@write) writes them, and [`archive`] packs and unpacks folders,
-//! whose modes and times [`folders`] sets.
+//! whose modes and times [`folders`] sets. [`watch`](mod@watch) reports the changes in a folder, and
+//! [`attributes`] handles extended attributes.
 
 mod archive;
+mod attributes;
 mod connection;
 mod folders;
 mod inspect;
+mod watch;
 mod write;
 
 use std::ffi::CString;
@@ -21,6 +24,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
+use nix::unistd::{setfsgid, setfsuid};
+use rustix::thread::{CapabilitySets, capabilities, set_capabilities};
 use sandboxd_archive::unescape_path;
 use sandboxd_proto::agent::file_operation::Action;
 use sandboxd_proto::agent::reply::Kind;
@@ -44,10 +49,15 @@ pub async fn delegate_to_helper(
     identity: &Identity,
     connection: &UnixStream,
 ) -> Result<(), OperationError> {
-    let user = agent.resolve_user(&identity.user)?;
+    let (mut user, mut arguments) =
+        (agent.resolve_user(&identity.user)?, vec![identity.default_workdir.clone()]);
+    if identity.root_permissions {
+        arguments.extend([user.uid, user.gid].map(|id| id.to_string()));
+        user = agent.resolve_user("0:0")?;
+    }
     let outcome = match agent.acquire_cgroup("") {
         Ok(cgroup) => {
-            let outcome = run_helper(agent, &user, &identity.default_workdir, connection, &cgroup).await;
+            let outcome = run_helper(agent, &user, arguments, connection, &cgroup).await;
             agent.spawner.cgroups.release(cgroup);
             outcome
         }
@@ -62,23 +72,24 @@ pub async fn delegate_to_helper(
 async fn run_helper(
     agent: &Agent,
     user: &User,
-    workdir: &str,
+    arguments: Vec<String>,
     connection: &UnixStream,
     cgroup: &CallCgroup,
 ) -> Result<(), StartError> {
     let null = File::open("/dev/null")?;
-    let argv = ["guest-agent", HELPER_ARGUMENT, workdir].map(CString::new);
+    let argv = ["guest-agent".into(), HELPER_ARGUMENT.into()].into_iter().chain(arguments);
     let program = Program {
         // No user has read permission on the executable, so the kernel lets no process in the Run trace the
         // helper.
         candidates: vec![c"/proc/self/exe".into()],
-        argv: argv.into_iter().collect::<Result<_, _>>().map_err(io::Error::from)?,
+        argv: argv.map(CString::new).collect::<Result<_, _>>().map_err(io::Error::from)?,
         env: Vec::new(),
         user,
         allow_setuid: false,
         workdir: b"/",
         stdio: Stdio::Descriptors([connection.as_fd(), null.as_fd(), null.as_fd()]),
         extra_fd: None,
+        ulimits: &[],
     };
     let mut child = agent.spawner.spawn(&program, cgroup)?;
     let started = child.started().await;
@@ -92,14 +103,29 @@ async fn run_helper(
     }
 }
 
-/// The entry point of the helper process. It performs one operation and sends the reply.
+/// Makes the files that this root process creates belong to another user. It keeps root's capabilities.
+fn create_files_as(uid: u32, gid: u32) -> anyhow::Result<()> {
+    // These calls cannot report a failure, but return the previous ids.
+    let set_ids = || (setfsuid(uid.into()), setfsgid(gid.into()));
+    set_ids();
+    anyhow::ensure!(set_ids() == (uid.into(), gid.into()), "cannot create files as {uid}:{gid}");
+    // The change has removed the capabilities that apply to files from the effective set.
+    let held = capabilities(None)?;
+    Ok(set_capabilities(None, CapabilitySets { effective: held.permitted, ..held })?)
+}
+
+/// The entry point of the helper process. It performs one operation and sends the reply. Its arguments are
+/// the working directory and, if it has root's permissions, the uid and the gid for new files.
 pub fn helper_main() -> anyhow::Result<()> {
     let workdir = std::env::args_os().nth(2).unwrap_or_default();
+    if let [uid, gid] = &Vec::from_iter(std::env::args().skip(3))[..] {
+        create_files_as(uid.parse()?, gid.parse()?)?;
+    }
     let mut connection = DaemonConnection::from_stdin()?;
     let operation = connection.operation()?;
     let path = Path::new(&workdir).join(unescape_path(&operation.path));
     let reply = match operation.action {
-        Some(action) => perform(&path, action, &mut connection)
+        Some(action) => perform(&path, Path::new(&workdir), action, &mut connection)
             .unwrap_or_else(|error| Kind::Failure(to_failure(&path, error))),
         None => Kind::Failure(failure(FailureCode::Unspecified, "this Run's agent is too old for that")),
     };
@@ -107,7 +133,12 @@ pub fn helper_main() -> anyhow::Result<()> {
 }
 
 /// Performs an action, and returns the final reply.
-fn perform(path: &Path, action: Action, connection: &mut DaemonConnection) -> io::Result<Kind> {
+fn perform(
+    path: &Path,
+    workdir: &Path,
+    action: Action,
+    connection: &mut DaemonConnection,
+) -> io::Result<Kind> {
     match action {
         Action::Read(read) => {
             let mut file = open_regular(path, OpenOptions::new().read(true))?;
@@ -127,9 +158,11 @@ fn perform(path: &Path, action: Action, connection: &mut DaemonConnection) -> io
         Action::Remove(remove) => return self::remove(path, remove.recursive).map(|()| DONE),
         Action::List(list) => return inspect::list(path, &list).map(Kind::DirectoryPage),
         Action::Stat(stat) => return inspect::stat(path, stat.follow_symlink).map(Kind::FileInfo),
+        Action::Watch(watch) => return watch::watch(path, watch.recursive, connection).map(|()| DONE),
+        Action::Rename(to) => return rename(path, &workdir.join(unescape_path(&to.new_path))),
         Action::Write(create) => {
             let zeros = if create.sparse { Zeros::AsHoles } else { Zeros::Written };
-            write::replace(path, create.mode, connection, zeros)?;
+            write::replace(path, create.mode, &create.attributes, connection, zeros)?;
             write::set_time(path, create.modify_time, rustix::fs::AtFlags::empty());
         }
         Action::Unpack(_) => {
@@ -147,6 +180,22 @@ fn make_directory(path: &Path, mode: Option<u32>) -> io::Result<()> {
     }
     rustix::process::umask(rustix::fs::Mode::empty());
     DirBuilder::new().recursive(true).mode(mode.unwrap_or(0o755)).create(path)
+}
+
+/// Renames `path`, and returns the final reply. A failure that may lie with either path names both.
+fn rename(path: &Path, new_path: &Path) -> io::Result<Kind> {
+    // No parent folder is created for a file that does not exist.
+    path.symlink_metadata()?;
+    let renamed =
+        new_path.parent().map_or(Ok(()), write::make_parents).and_then(|()| fs::rename(path, new_path));
+    let Err(error) = renamed else { return inspect::stat(new_path, false).map(Kind::FileInfo) };
+    let problem = match error.raw_os_error() {
+        Some(libc::EXDEV) => "they are on different mounts; copy it with `mv` in a command".into(),
+        Some(libc::EINVAL) => "a folder cannot be moved into itself".into(),
+        _ => describe(&error),
+    };
+    let message = format!("cannot rename {path:?} to {new_path:?}: {problem}");
+    Ok(Kind::Failure(Failure { message, ..to_failure(path, error) }))
 }
 
 fn remove(path: &Path, recursive: bool) -> io::Result<()> {
@@ -186,7 +235,8 @@ fn to_failure(path: &Path, error: io::Error) -> Failure {
         DirectoryNotEmpty => FailureCode::DirectoryNotEmpty,
         StorageFull | QuotaExceeded | FileTooLarge => FailureCode::DiskFull,
         InvalidData => FailureCode::BadArchive,
-        InvalidFilename | InvalidInput | ResourceBusy => FailureCode::BadPath,
+        InvalidFilename | InvalidInput | ResourceBusy | CrossesDevices => FailureCode::BadPath,
+        WouldBlock => FailureCode::Busy,
         _ => match error.raw_os_error() {
             Some(libc::ENXIO) => {
                 return failure(FailureCode::NotARegularFile, format!("{path:?} is not a regular file"));

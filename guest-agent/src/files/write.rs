@@ -1,6 +1,7 @@
 //! Writes uploaded files for the file helper, in such a way that a failed upload leaves the old file intact.
 //! The content goes to a temporary file first, which normally is then renamed over the target.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
@@ -13,8 +14,12 @@ use sandboxd_archive::{copy_with_holes, data_extents};
 use sandboxd_proto::frame::CHUNK_BYTES;
 use tempfile::NamedTempFile;
 
+use super::attributes::{self, Attributes};
 use super::open_regular;
 
+/// The name of an upload's temporary file is this prefix and a number of random characters.
+const STAGING_PREFIX: &str = ".upload-";
+const STAGING_RANDOM_BYTES: usize = 6;
 const MAX_SYMLINKS: usize = 40;
 const SETUID_AND_SETGID: u32 = 0o6000;
 
@@ -28,7 +33,13 @@ pub enum Zeros {
 
 /// Replaces the contents of `path` with all of `content`, or leaves the file as it was. It follows symlinks,
 /// and keeps an existing file's owner.
-pub fn replace(path: &Path, mode: Option<u32>, content: &mut impl Read, zeros: Zeros) -> io::Result<()> {
+pub fn replace(
+    path: &Path,
+    mode: Option<u32>,
+    attributes: &Attributes,
+    content: &mut impl Read,
+    zeros: Zeros,
+) -> io::Result<()> {
     if path.as_os_str().as_bytes().ends_with(b"/") {
         return Err(io::Error::from_raw_os_error(libc::EISDIR));
     }
@@ -40,9 +51,12 @@ pub fn replace(path: &Path, mode: Option<u32>, content: &mut impl Read, zeros: Z
         Err(error) if error.kind() == io::ErrorKind::NotFound => make_parents(folder).map(|()| None)?,
         Err(error) => return Err(error),
     };
-    let Some(old) = old else {
-        return rename_over(stage_in(folder)?, &path, mode.unwrap_or(0o644), content, zeros);
+    // The attributes come before the mode, which may deny the write access that setting them needs.
+    let mut rename = |staged: NamedTempFile, default_mode| {
+        attributes::replace(staged.as_file(), staged.path(), attributes)?;
+        rename_over(staged, &path, mode.unwrap_or(default_mode), content, zeros)
     };
+    let Some(old) = old else { return rename(stage_in(folder)?, 0o644) };
 
     let metadata = old.metadata()?;
     let replacement = stage_in(folder).ok().filter(|staged| {
@@ -51,8 +65,8 @@ pub fn replace(path: &Path, mode: Option<u32>, content: &mut impl Read, zeros: Z
             && fchown(staged, Some(metadata.uid()), Some(metadata.gid())).is_ok()
     });
     match replacement {
-        Some(staged) => rename_over(staged, &path, mode.unwrap_or(metadata.mode() & 0o777), content, zeros),
-        None => overwrite(old, mode, content, zeros),
+        Some(staged) => rename(staged, metadata.mode() & 0o777),
+        None => overwrite((old, &path), mode, attributes, content, zeros),
     }
 }
 
@@ -94,10 +108,22 @@ pub fn set_time(path: &Path, seconds: Option<i64>, flags: AtFlags) {
     let _ = rustix::fs::utimensat(CWD, path, &times, flags);
 }
 
+/// Whether `name` has the form of the temporary file of an upload.
+pub fn is_staging_name(name: &OsStr) -> bool {
+    let random = name.as_bytes().strip_prefix(STAGING_PREFIX.as_bytes());
+    random.is_some_and(|random| {
+        random.len() == STAGING_RANDOM_BYTES && random.iter().all(u8::is_ascii_alphanumeric)
+    })
+}
+
 fn stage_in(folder: &Path) -> io::Result<NamedTempFile> {
     // Keep only the kind of the error. Its text names the temporary file, which would mean nothing to the
     // caller.
-    tempfile::Builder::new().prefix(".upload-").tempfile_in(folder).map_err(|error| error.kind().into())
+    tempfile::Builder::new()
+        .prefix(STAGING_PREFIX)
+        .rand_bytes(STAGING_RANDOM_BYTES)
+        .tempfile_in(folder)
+        .map_err(|error| error.kind().into())
 }
 
 fn rename_over(
@@ -116,7 +142,13 @@ fn rename_over(
 /// or another owner, is a mount point, or is in a folder that the user cannot write.
 ///
 /// The file is modified only after all of the content has arrived and space for it has been reserved.
-fn overwrite(mut old: File, mode: Option<u32>, content: &mut impl Read, zeros: Zeros) -> io::Result<()> {
+fn overwrite(
+    (mut old, path): (File, &Path),
+    mode: Option<u32>,
+    attributes: &Attributes,
+    content: &mut impl Read,
+    zeros: Zeros,
+) -> io::Result<()> {
     let mut staged = tempfile::tempfile_in("/tmp")?;
     let length = fill(&staged, content, zeros)?;
     let extents = data_extents(&staged, length).filter(|_| zeros == Zeros::AsHoles);
@@ -128,6 +160,7 @@ fn overwrite(mut old: File, mode: Option<u32>, content: &mut impl Read, zeros: Z
             return Err(error.into());
         }
     }
+    attributes::replace(&old, path, attributes)?;
     if let Some(mode) = mode.filter(|mode| old.metadata().is_ok_and(|old| old.mode() & 0o7777 != *mode)) {
         set_mode(mode, |permissions| old.set_permissions(permissions))?;
     }

@@ -223,7 +223,7 @@ impl Steps {
     ) -> Result<RunOutcome> {
         self.check_access_unchanged(&run.spec, step.is_offline)?;
         if let Some(script) = step.script {
-            let file = FileTarget { run: run.clone(), path: SCRIPT_PATH.into(), user: String::new() };
+            let file = FileTarget::new(run.clone(), SCRIPT_PATH);
             let mut upload = file.write(Some(0o755)).await?;
             upload.send(script.into()).await?;
             upload.finish().await?;

@@ -1,26 +1,34 @@
 //! Decides an operation that has the effect of other actions too. Committing a Run reads all its files, for
 //! example, so a policy that forbids reading them must not be bypassed that way. `admission` calls this file.
 
-use cedar_policy::{ActionConstraint, Authorizer};
+use cedar_policy::{ActionConstraint, Authorizer, Decision, RestrictedExpression as Expression};
 
 use super::values::Converter;
 use super::{ApprovalRequirement, PolicyInput, build_request, decide};
 use crate::operation::Operation;
 use sandboxd_config::Policy;
-use sandboxd_model::{Error, Result, variant_name};
+use sandboxd_model::{Action, Caller, Error, Result, variant_name};
 
 /// Like [`decide`], but the policy must also permit each of the operation's implied requests, unless a
-/// matching `permit` names the operation's own action.
+/// matching `permit` names the operation's own action. A rename and a watch have no action of their own, so
+/// they have no such exception.
 pub fn decide_with_implied(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalRequirement>> {
     let mut requirement = decide(policy, input)?;
-    if input.operation.implied.is_empty() || is_permitted_by_name(policy, input) {
+    let is_on_file = matches!(input.operation.action, Action::ReadFile | Action::WriteFile);
+    if input.operation.implied.is_empty() || (!is_on_file && is_permitted_by_name(policy, input)) {
         return Ok(requirement);
     }
     for (action, arguments) in &input.operation.implied {
         let operation = &Operation { action: *action, ..input.operation.clone() };
         let explain = |error: Error| {
             let [own, implied] = [input.operation.action, *action].map(variant_name);
-            let message = format!("{own} has the effect of {implied}, and {}", error.message);
+            let effect = match is_on_file {
+                true => {
+                    format!("this has the effect of {implied} with the operation {}", arguments["operation"])
+                }
+                false => format!("{own} has the effect of {implied}"),
+            };
+            let message = format!("{effect}, and {}", error.message);
             Error { message, ..error }
         };
         let implied = PolicyInput { operation, arguments: &arguments.to_string(), ..*input };
@@ -33,6 +41,20 @@ pub fn decide_with_implied(policy: &Policy, input: &PolicyInput) -> Result<Optio
         };
     }
     Ok(requirement)
+}
+
+/// Returns whether a rule that reads a file's path applies to this caller's reads or writes in the Run of
+/// `operation`.
+pub fn has_rule_on_paths(policy: &Policy, caller: &Caller, operation: &Operation) -> bool {
+    let decide_scopes = |action| {
+        let operation = &Operation { action, ..operation.clone() };
+        let input = PolicyInput { caller, operation, arguments: "{}", is_repeat: false };
+        let (request, entities) = build_request(&input, Expression::new_record([]).ok()?).ok()?;
+        Some(Authorizer::new().is_authorized(&request, &policy.path_rule_scopes, &entities).decision())
+    };
+    [Action::ReadFile, Action::WriteFile]
+        .into_iter()
+        .any(|action| decide_scopes(action) != Some(Decision::Deny))
 }
 
 fn is_permitted_by_name(policy: &Policy, input: &PolicyInput) -> bool {
@@ -48,7 +70,7 @@ fn is_permitted_by_name(policy: &Policy, input: &PolicyInput) -> bool {
 mod tests {
     use super::*;
     use crate::operation::read_of_all_files;
-    use sandboxd_model::{Action, Caller, Reason};
+    use sandboxd_model::Reason;
 
     const NO_ROOT_READS: &str = r#"forbid(principal, action == Action::"read_file", resource)
         when { context.arguments.user == "root" };"#;

@@ -16,7 +16,7 @@ use cedar_policy::{
     Request, RestrictedExpression as Expression,
 };
 
-pub use self::implied::decide_with_implied;
+pub use self::implied::{decide_with_implied, has_rule_on_paths};
 pub use self::setuid::allows_setuid;
 use self::values::Converter;
 use super::operation::Operation;

@@ -51,7 +51,7 @@ impl Run {
 
     /// Reads the Run's `/etc/passwd` as `user`. The agent refuses the read if it does not know that user.
     async fn read_passwd(self: &Arc<Self>, user: &str) -> Result<String> {
-        let target = FileTarget { run: self.clone(), path: "/etc/passwd".into(), user: user.into() };
+        let target = FileTarget { user: user.into(), ..FileTarget::new(self.clone(), "/etc/passwd") };
         let mut download = target.read(0, Some(passwd::MAX_BYTES as u64)).await?;
         let mut bytes = Vec::new();
         // The length is checked here too, because the agent is not trusted to keep to the limit.
