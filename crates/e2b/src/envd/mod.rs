@@ -21,7 +21,7 @@ use http::StatusCode;
 use sandboxd_proto::v1::RunState;
 use serde_json::{Value, json};
 
-pub use self::connect::{Messages, with_keepalives};
+pub use self::connect::with_keepalives;
 use crate::error::{Error, Result};
 use crate::metrics::measure;
 use crate::sandbox::Sandbox;

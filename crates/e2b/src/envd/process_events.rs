@@ -53,7 +53,7 @@ pub async fn start(sandbox: Sandbox, request: StreamExecRequest) -> Result<Messa
     while reader.call.pid == 0 {
         if let Event::Ended(call) = reader.next().await? {
             let result = call.result.unwrap_or_default();
-            return Err(reader.error(&result).await.unwrap_or_else(|| Error::invalid(result.message)));
+            return Err(reader.error(&result).unwrap_or_else(|| Error::invalid(result.message)));
         }
     }
     Ok(reader.into_messages())
@@ -123,7 +123,7 @@ impl Reader {
             let mut reader = reader?;
             Some(match reader.next().await {
                 Ok(Event::Output(chunk)) => (reader.output(&chunk), Some(reader)),
-                Ok(Event::Ended(call)) => (reader.end(call.result.unwrap_or_default()).await, None),
+                Ok(Event::Ended(call)) => (reader.end(call.result.unwrap_or_default()), None),
                 Err(error) => (vec![Err(error)], None),
             })
         });
@@ -136,13 +136,13 @@ impl Reader {
         gap.into_iter().chain([self.data(chunk.stream(), &chunk.data)]).map(Ok).collect()
     }
 
-    async fn end(&mut self, result: CallResult) -> Vec<Result<Value>> {
-        let last = self.error(&result).await.map_or_else(|| Ok(end_event(&result)), Err);
+    fn end(&self, result: CallResult) -> Vec<Result<Value>> {
+        let last = self.error(&result).map_or_else(|| Ok(end_event(&result)), Err);
         explanations(&result).iter().map(|line| Ok(self.notice(line))).chain([last]).collect()
     }
 
     /// Returns the error for an ending that E2B does not report as an exit.
-    async fn error(&mut self, result: &CallResult) -> Option<Error> {
+    fn error(&self, result: &CallResult) -> Option<Error> {
         let status = match (result.ending(), result.start_failure()) {
             (Ending::Exited | Ending::Signaled | Ending::OutOfMemory, _) => return None,
             (Ending::FailedToStart, StartFailure::UnknownUser) => StatusCode::UNAUTHORIZED,
@@ -150,8 +150,8 @@ impl Reader {
             (Ending::FailedToStart, StartFailure::NoResources) => StatusCode::TOO_MANY_REQUESTS,
             (Ending::FailedToStart, _) => StatusCode::BAD_REQUEST,
             (Ending::TimedOut, _) if self.reached_own_timeout(result) => StatusCode::GATEWAY_TIMEOUT,
-            // Someone canceled the call through sandboxd's own API, and its Run lives on.
-            (Ending::Canceled, _) if self.sandbox.run().await.is_ok() => return None,
+            // Someone canceled the call through sandboxd's own API. The end of a Run reports no signal.
+            (Ending::Canceled, _) if result.signal.is_some() => return None,
             _ => {
                 // The SDKs choose the exception's type by the first words.
                 let cause = "the sandbox was not found: the sandbox was killed or reached its end of life";

@@ -15,7 +15,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -173,16 +173,19 @@ fn bad_form(error: MultipartError) -> Error {
 /// Keeps the form's parser from holding much of the body. The parser buffers all that is ready to be read, and
 /// all of a header, however long. `overhead` counts the bytes that it has taken since it last yielded any.
 fn limit_overhead(body: Body, overhead: Arc<AtomicUsize>) -> Body {
-    Body::from_stream(body.into_data_stream().and_then(move |chunk| {
-        let held = overhead.fetch_add(chunk.len(), Ordering::Relaxed);
-        async move {
-            if held > MAX_FORM_OVERHEAD_BYTES {
+    Body::from_stream(stream::try_unfold(
+        (body.into_data_stream(), overhead),
+        |(mut chunks, overhead)| async {
+            // This also comes before the end of the body. The parser refuses a form whose first bytes and whose
+            // end become ready between two of its reads.
+            tokio::task::yield_now().await;
+            let Some(chunk) = chunks.try_next().await? else { return Ok(None) };
+            if overhead.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_FORM_OVERHEAD_BYTES {
                 return Err(axum::Error::new("it has over 2 MiB of headers or of fields other than `file`"));
             }
-            tokio::task::yield_now().await;
-            Ok(chunk)
-        }
-    }))
+            Ok(Some((chunk, (chunks, overhead))))
+        },
+    ))
 }
 
 /// Returns a body whose rest is still read for a while after it has been dropped. Otherwise the connection

@@ -16,13 +16,13 @@ use http::header::CONTENT_TYPE;
 use sandboxd_proto::v1::run_code_response::Event;
 use sandboxd_proto::v1::{
     CodeContext, CodeFinished, CreateCodeContextRequest, DeleteCodeContextRequest, ListCodeContextsRequest,
-    RestartCodeContextRequest, RunCodeRequest,
+    Location, RestartCodeContextRequest, RunCodeRequest, StatFileRequest,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
 
-use crate::envd::{self, Messages, with_keepalives};
+use crate::envd::{self, with_keepalives};
 use crate::error::{Error, Result};
 use crate::sandbox::Sandbox;
 
@@ -70,27 +70,39 @@ async fn execute(sandbox: Sandbox, Json(request): Json<ExecuteRequest>) -> Resul
     let mut code = sandbox.client.code();
     let responses =
         stream::once(async move { code.run_code(request).await.map(tonic::Response::into_inner) });
-    let lines = responses.try_flatten().map_err(to_error).map_ok(|response| lines(response.event));
-    let mut lines = with_keepalives(lines.boxed(), KEEPALIVE_INTERVAL, line(json!({"type": "keepalive"})));
+    let events = responses.try_flatten().map_err(to_error).map_ok(|response| response.event);
+    let mut events = with_keepalives(events.boxed(), KEEPALIVE_INTERVAL, None);
     // An error that comes at once, such as a missing context, gets an HTTP status.
-    let first = lines.try_next().await?;
-    let body = stream::iter(first.map(Ok)).chain(end_at_error(lines, sandbox));
+    let first = events.try_next().await?;
+    let body = stream::iter(first.map(Ok)).chain(events).then(move |event| translate(event, sandbox.clone()));
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response())
 }
 
-/// Reports an error in the middle of a response as the execution's error. If the sandbox has ended, the
-/// connection is broken off instead, because that is how the SDKs recognize it.
-fn end_at_error(lines: Messages<String>, sandbox: Sandbox) -> Messages<String> {
-    let report = move |error: Error| {
-        let sandbox = sandbox.clone();
-        async move {
-            match sandbox.run().await {
-                Err(ended) if ended.is_not_running() => Err(ended),
-                _ => Ok(error_line("UnexpectedEndOfExecution", &error.message, "")),
-            }
+/// Returns the lines for an event or an error. It fails if the sandbox has ended. That breaks the connection,
+/// which is how the SDKs recognize it.
+async fn translate(event: Result<Option<Event>>, sandbox: Sandbox) -> Result<String> {
+    if matches!(event, Err(_) | Ok(Some(Event::Finished(CodeFinished { state_lost: true, .. })))) {
+        fail_if_ended(&sandbox).await?;
+    }
+    Ok(event.map_or_else(|error| error_line("UnexpectedEndOfExecution", &error.message, ""), lines))
+}
+
+async fn fail_if_ended(sandbox: &Sandbox) -> Result<()> {
+    // A Run that is being destroyed refuses any work, while it is still reported as running.
+    let location = Some(Location { run_id: sandbox.id.clone(), path: "/".into(), ..Default::default() });
+    match sandbox.client.files().stat_file(StatFileRequest { location, follow_symlink: false }).await {
+        Err(status) if Error::from(status.clone()).is_not_running() => {
+            // The SDKs next ask whether the sandbox is running, and must be told that it is not.
+            let reported = async {
+                while envd::health(sandbox.clone()).await.is_ok() {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            };
+            let _ = tokio::time::timeout(KEEPALIVE_INTERVAL, reported).await;
+            Err(status.into())
         }
-    };
-    lines.or_else(report).boxed()
+        _ => Ok(()),
+    }
 }
 
 fn lines(event: Option<Event>) -> String {
@@ -100,7 +112,7 @@ fn lines(event: Option<Event>) -> String {
         Some(Event::Result(result)) => result::to_line(result),
         Some(Event::Error(error)) => error_line(&error.name, &error.value, &error.traceback),
         Some(Event::Finished(finished)) => last_lines(&finished),
-        None => String::new(),
+        None => line(json!({"type": "keepalive"})),
     }
 }
 
