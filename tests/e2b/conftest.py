@@ -14,7 +14,7 @@ run as the user `nobody` and accept the two keys in `KEYS`. Each of the first fo
 | `daemon` | The shared daemon. Its Runs are removed after each test. |
 | `start_daemon` | A function that starts another daemon, with lines added to its config. |
 | `client` | A client of our own SDK, which is the shared daemon's admin. |
-| `base_image` | The name of an image with bash and busybox, for `Template().from_image`. |
+| `base_image` | The name of an image with bash, useradd and busybox, for `Template().from_image`. |
 
 Pass `api_key=KEYS["bob"]` to an SDK's method to act as another caller. `Endpoint.restart` keeps the port.
 """
