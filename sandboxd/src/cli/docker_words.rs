@@ -16,7 +16,7 @@ const NETWORKS: &str =
 
 /// Pairs of a word and its advice. An entry such as `cp -a` applies to that flag of that command only,
 /// and one such as `network rm` to that subcommand.
-const ADVICE: [(&str, &str); 21] = [
+const ADVICE: [(&str, &str); 22] = [
     ("--privileged", FIXED_PRIVILEGES),
     ("--cap-add", FIXED_PRIVILEGES),
     ("cp -a", OWNERS),
@@ -34,6 +34,7 @@ const ADVICE: [(&str, &str); 21] = [
     ("network rm", NETWORKS),
     ("network inspect", "`sandboxd network ls --json` prints each network with its members"),
     ("volume", "`-v NAME:DST` makes a volume, which is deleted when the last Run that uses it ends"),
+    ("--shm-size", "write `--tmpfs /dev/shm:size=SIZE`"),
     ("--platform", "sandboxd builds and runs images only for the host's own platform"),
     ("--progress", "a build always prints its progress as plain text, and --quiet hides it"),
     ("--format", "listings take --json, and `inspect` always prints JSON"),

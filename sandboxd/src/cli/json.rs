@@ -220,6 +220,8 @@ pub fn run(run: &v1::Run) -> Value {
             "disk_bytes": usage.disk_bytes,
             "pids": usage.pids,
             "oom_kills": usage.oom_kills,
+            "refused_processes": usage.refused_processes,
+            "disk_was_full": usage.disk_was_full,
             "connections": usage.connections,
             "transferred_bytes": usage.transferred_bytes,
             "denials": denials(&usage.denials),

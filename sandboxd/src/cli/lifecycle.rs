@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use indicatif::ProgressBar;
 use sandboxd_proto::v1;
 use tonic::{Code, Status};
@@ -10,37 +10,20 @@ use tonic::{Code, Status};
 use super::client::Client;
 use super::errors::{describe_error, error_reason, with_flag};
 use super::interrupts::Interrupts;
-use super::network_flags::{allows_anything, take_none};
 use super::requests::retry;
 use super::{print_notice, renamed_files};
 use sandboxd_model::Escaped;
 
 /// Creates a Run, shows a spinner while its image is pulled, and prints any caveats about its confinement.
-pub async fn create_run(client: &Client, mut request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
-    let has_no_network = take_none(&mut request) && !request.dry_run;
+pub async fn create_run(client: &Client, request: v1::CreateRunRequest) -> Result<v1::CreateRunResponse> {
     let created = with_pull_spinner(&request.image.clone(), client.runs().create_run(request)).await;
     let created = created.map_err(|status| with_flag(status, &["name"], "--name"))?.into_inner();
     let live =
         created.run.iter().filter(|run| [v1::RunState::Running, v1::RunState::Paused].contains(&run.state()));
-    for run in live {
-        if has_no_network && run.egress.as_ref().is_some_and(allows_anything) {
-            revoke_egress(client, &run.id).await.context("--network none")?;
-        }
-        for caveat in run.enforcement.iter().flat_map(|enforcement| &enforcement.caveats) {
-            print_notice(&format!("note: {caveat}"));
-        }
+    for caveat in live.flat_map(|run| &run.enforcement).flat_map(|enforcement| &enforcement.caveats) {
+        print_notice(&format!("note: {caveat}"));
     }
     Ok(created)
-}
-
-/// Removes the egress that a new Run has from its profile. If that fails, the Run is destroyed.
-async fn revoke_egress(client: &Client, run_id: &str) -> Result<(), Status> {
-    let request = v1::UpdateEgressRequest { run_id: run_id.into(), remove_all: true, ..Default::default() };
-    if let Err(status) = retry(|| async { client.runs().update_egress(request.clone()).await }).await {
-        destroy_run(client, run_id).await?;
-        return Err(status);
-    }
-    Ok(())
 }
 
 /// Awaits `create`, which creates a Run. If that takes more than a second and `image` is a registry

@@ -9,7 +9,7 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use sandboxd_proto::v1;
 
-/// Docker's name for having no network. The API has no such name, so [`take_none`] removes it from a request.
+/// Docker's name for having no network.
 const NONE: &str = "none";
 
 #[derive(Args, Default)]
@@ -31,16 +31,18 @@ pub struct NetworkFlags {
 
 impl NetworkFlags {
     /// Adds the flags to a request that already has its egress.
-    pub fn add_to(self, request: &mut v1::CreateRunRequest) -> Result<()> {
+    pub fn add_to(mut self, request: &mut v1::CreateRunRequest) -> Result<()> {
         if self.network.iter().any(|name| name == NONE) {
             ensure!(
                 self.network.iter().all(|name| name == NONE) && self.alias.is_empty(),
                 "--network none cannot be combined with another network or with --alias"
             );
             ensure!(
-                !request.egress.as_ref().is_some_and(allows_anything),
+                request.egress.iter().all(|egress| egress.allow.is_empty() && egress.host_ports.is_empty()),
                 "--network none cannot be combined with --allow or --host-port"
             );
+            request.omit_profile_egress = true;
+            self.network.clear();
         }
         for (name, address) in self.add_host {
             let address = address.to_string();
@@ -56,15 +58,6 @@ impl NetworkFlags {
         request.hostname = self.hostname.unwrap_or_default();
         Ok(())
     }
-}
-
-/// Removes the network `none` from a request, and returns whether it was there.
-pub fn take_none(request: &mut v1::CreateRunRequest) -> bool {
-    request.networks.extract_if(.., |network| network.name == NONE).count() > 0
-}
-
-pub fn allows_anything(egress: &v1::Egress) -> bool {
-    !(egress.allow.is_empty() && egress.host_ports.is_empty())
 }
 
 /// Refuses the names that have a special meaning in Docker, so that they do not silently mean something else.

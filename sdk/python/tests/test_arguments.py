@@ -124,11 +124,12 @@ def test_every_parameter_is_named_when_it_has_the_wrong_type(start_daemon, tmp_p
     valid = {"path": "x", "local": tmp_path, "data": "", "offset": 0, "length": 1, "command": "true"}
     valid |= {"port": 80, "name": "x", "value": "x", "ttl": 60, "rows": 1, "columns": 1, "number": 0}
     valid |= {"run_id": "x", "call_id": "x", "server": "kit", "tool": "echo"}
+    valid |= {"new_path": "y", "code": "1", "context": "x"}
     with sandboxd.Client() as client, client.create_run() as run, client.start_mcp("kit") as session:
         call, run_ids = run.start("true"), daemon.run_ids()
         methods = [
             method
-            for owner in (client, run, run.files, call, session)
+            for owner in (client, run, run.files, run.code_contexts, call, session)
             for name, method in inspect.getmembers(owner, inspect.ismethod)
             if not name.startswith("_")
         ]
@@ -146,6 +147,10 @@ def test_every_parameter_is_named_when_it_has_the_wrong_type(start_daemon, tmp_p
 
 
 RUN_MISTAKES = [
+    ({"networks": {"back": "db"}}, TypeError, "networks['back'] takes a list; write ['db']"),
+    ({"tmpfs": ["/a:size=1M"]}, ValueError, "tmpfs[0]: a path cannot carry options"),
+    ({"volumes": ["data:/data"]}, TypeError, "volumes[0] takes a Volume"),
+    ({"ulimits": {"nofile": (1, 2, 3)}}, TypeError, "ulimits['nofile'] takes an int, or a pair"),
     ({"ttl": True}, TypeError, "ttl takes a number of seconds"),
     ({"ttl": b"10m"}, TypeError, "not bytes b'10m'"),
     ({"ttl": math.inf}, ValueError, "ttl: inf is longer than"),

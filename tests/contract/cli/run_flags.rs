@@ -46,13 +46,12 @@ fn network_none_also_removes_what_the_profile_allows() {
 fn dockers_flags_for_a_runs_settings_apply() {
     let daemon = Daemon::start();
     let flags = "--hostname box --add-host db:192.0.2.7 --add-host six=[2001:db8::1] --pause-at-deadline \
-                 --tmpfs /small:rw,size=1m,mode=755 --ulimit nofile=100:200";
+                 --tmpfs /small:rw,size=1m,mode=755 --tmpfs /dev/shm:size=2m --ulimit nofile=100:200";
     let run = cli(&daemon, &format!("create {flags}"));
-    let script =
-        "uname -n; getent hosts db; stat -c %a /small; df -k --output=size /small; ulimit -Sn; ulimit -Hn";
+    let script = "uname -n; getent hosts db; stat -c %a /small; df -k --output=size /small /dev/shm; ulimit -Sn; ulimit -Hn";
     let output = run_cli_ok(&daemon, &["exec", &run, "sh", "-c", script]);
     let words: Vec<_> = output.split_whitespace().collect();
-    assert_eq!(words.join(" "), "box 192.0.2.7 db 755 1K-blocks 1024 100 200");
+    assert_eq!(words.join(" "), "box 192.0.2.7 db 755 1K-blocks 1024 2048 100 200");
 
     let call = cli_json(&daemon, &format!("exec -d --json --label role=server {run} sleep 3000"));
     assert_eq!(cli(&daemon, &format!("exec {run} cat /proc/{}/comm", call["pid"])), "sleep");

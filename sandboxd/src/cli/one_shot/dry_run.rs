@@ -16,7 +16,6 @@ use crate::cli::client::Client;
 use crate::cli::errors::error_reason;
 use crate::cli::flags::CallFlags;
 use crate::cli::lifecycle::{create_run, destroy_run};
-use crate::cli::network_flags::take_none;
 use crate::cli::{print_line, print_notice};
 
 /// Checks the creation of the Run in `request`, and the command in `flags`. Returns the exit status.
@@ -28,7 +27,7 @@ pub async fn check(client: &Client, request: v1::CreateRunRequest, flags: &CallF
         attempt += 1;
         let keys = AttemptKeys::derive(key, attempt);
         let request = v1::CreateRunRequest { idempotency_key: keys.run, ..request.clone() };
-        let Some(run_id) = find_earlier_run(client, request.clone()).await? else {
+        let Some(run_id) = find_earlier_run(client, &request).await? else {
             return check_new_run(client, request, flags).await;
         };
         let check = async |command| check_call(client, &run_id, command, &keys.call, flags.detach).await;
@@ -57,14 +56,13 @@ async fn check_new_run(client: &Client, request: v1::CreateRunRequest, flags: &C
 
 /// Returns the id of the Run that was created under the request's key, or `None` if the key is unused. Fails
 /// with `KEY_REUSED` if that Run was created by a different request.
-async fn find_earlier_run(client: &Client, mut request: v1::CreateRunRequest) -> Result<Option<String>> {
-    take_none(&mut request);
+async fn find_earlier_run(client: &Client, request: &v1::CreateRunRequest) -> Result<Option<String>> {
     let probe = v1::CreateRunRequest { dry_run: true, fallback_user: "sandbox".into(), ..request.clone() };
     if !is_key_reused(&client.runs().create_run(probe).await)? {
         return Ok(None);
     }
     // Only a real repeat returns the Run's id. It creates nothing, because the key is in use.
-    let repeat = client.runs().create_run(request).await?.into_inner();
+    let repeat = client.runs().create_run(request.clone()).await?.into_inner();
     let run_id = repeat.run.unwrap_or_default().id;
     if !repeat.replayed {
         // The key expired just after the probe, so this is a new Run.
