@@ -1,14 +1,16 @@
 //! Runs each payload of the hostile-payload corpus as one test. README.md explains the method.
 //!
-//! `payload.rs` loads the payloads. `archives.rs`, `builds.rs`, `egress.rs` and `mcp.rs` run those that need
-//! a special setup, and this file runs the rest against the canaries of `fixture.rs`.
+//! `payload.rs` loads the payloads. A folder that needs a special setup has a module of the same name, and
+//! this file runs the rest against the canaries of `fixture.rs`.
 
 mod archives;
 mod builds;
 mod egress;
 mod fixture;
 mod mcp;
+mod networks;
 mod payload;
+mod volumes;
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -57,6 +59,12 @@ async fn check(payload: &Payload) -> Completion {
         return Completion::Completed;
     } else if payload.name.starts_with("mcp::") {
         mcp::check(payload);
+        return Completion::Completed;
+    } else if payload.name.starts_with("networks::") {
+        networks::check(payload).await;
+        return Completion::Completed;
+    } else if payload.name.starts_with("volumes::") {
+        volumes::check(payload).await;
         return Completion::Completed;
     }
     if payload.header.needs_core_limit && is_core_limit_stuck_at_zero() {

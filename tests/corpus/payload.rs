@@ -45,6 +45,11 @@ pub struct Header {
     pub entry: String,
     #[serde(default)]
     pub pinned: bool,
+    pub network: Option<String>,
+    #[serde(default)]
+    pub other_tenant: bool,
+    #[serde(default)]
+    pub injects: bool,
 }
 
 pub struct Payload {

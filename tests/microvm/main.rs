@@ -4,6 +4,7 @@
 mod copies;
 mod failures;
 mod mcp;
+mod networks;
 mod restores;
 mod setup;
 mod snapshots;

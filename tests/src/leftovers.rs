@@ -37,9 +37,10 @@ fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
     let contains =
         |path: PathBuf, text: &str| fs::read_to_string(path).is_ok_and(|content| content.contains(text));
 
-    let files = ["runs", "snapshots", "library/trees", "library/layers", "library/steps", "library/work"]
-        .into_iter()
-        .flat_map(|dir| list(&state_dir.join(dir)));
+    let files =
+        ["runs", "snapshots", "volumes", "library/trees", "library/layers", "library/steps", "library/work"]
+            .into_iter()
+            .flat_map(|dir| list(&state_dir.join(dir)));
     let cgroups = roots.iter().flat_map(|root| list(root)).filter(|path| path.is_dir());
     let leases = list("/run/sandboxd/uids".as_ref())
         .filter(|link| fs::read_link(link).is_ok_and(|to| to.starts_with(state)));

@@ -1,8 +1,8 @@
 //! The test harness that all the Rust suites and benchmarks share.
 //!
 //! A test starts its own [`Daemon`], calls it through a [`Client`], and works in a Run through a [`TestRun`].
-//! The modules [`images`], [`internet`], [`mcp`] and [`remote`] provide the registries, servers and
-//! credentials that some tests need. These environment variables control the harness:
+//! The modules [`images`], [`internet`], [`mcp`], [`members`] and [`remote`] provide the registries, servers
+//! and credentials that some tests need. These environment variables control the harness:
 //!
 //! - `SANDBOXD_TEST_BACKEND`: the backend of every Run that a test creates. The default is `jail`.
 //! - `SANDBOXD_TEST_GUEST`: the folder with a microVM's kernel and images, from `tests/host/make-parts`.
@@ -17,6 +17,7 @@ pub mod internet;
 mod leftovers;
 mod load_lock;
 pub mod mcp;
+pub mod members;
 pub mod remote;
 mod run;
 mod settings;

@@ -251,7 +251,12 @@ impl TestRun {
     pub async fn set_paused(&self, is_paused: bool) -> Result<Run, Status> {
         let (mut runs, run_id) = (self.client.runs(), self.id.clone());
         Ok(match is_paused {
-            true => runs.pause_run(PauseRunRequest { run_id }).await?.into_inner().run.unwrap(),
+            true => runs
+                .pause_run(PauseRunRequest { run_id, stop_deadline: false })
+                .await?
+                .into_inner()
+                .run
+                .unwrap(),
             false => runs.resume_run(ResumeRunRequest { run_id }).await?.into_inner().run.unwrap(),
         })
     }
@@ -267,7 +272,7 @@ impl TestRun {
 
     /// Returns the `location` field of a file request for `path` in this Run.
     pub fn location(&self, path: &str) -> Option<Location> {
-        Some(Location { run_id: self.id.clone(), path: path.into(), user: String::new() })
+        Some(Location { run_id: self.id.clone(), path: path.into(), ..Default::default() })
     }
 
     pub async fn write(&self, path: &str, content: impl Into<Bytes>) -> Result<FileInfo, Status> {

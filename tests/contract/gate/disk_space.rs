@@ -190,3 +190,19 @@ async fn a_run_gets_the_space_that_a_pool_has_allocated() {
     let request = CreateRunRequest { backend: Backend::Jail.into(), caps: Some(caps), ..Default::default() };
     daemon.client().create(request).await.unwrap().sh("true").await;
 }
+
+#[tokio::test]
+async fn a_volume_counts_once_against_the_hosts_disk_until_its_last_run_ends() {
+    let SmallDiskDaemon(daemon) = &SmallDiskDaemon::with_size("1G", "");
+    let create = async |name: &str| {
+        let (name, target, size_bytes) = (name.into(), "/data".into(), Some(400 * MIB));
+        let volumes = vec![Volume { name, target, size_bytes, read_only: false }];
+        let request = CreateRunRequest { backend: Backend::Jail.into(), volumes, ..Default::default() };
+        daemon.client().create(request).await
+    };
+    for run in [create("first").await.unwrap(), create("first").await.unwrap()] {
+        assert_refused(create("second").await, Code::ResourceExhausted, "HOST_FULL");
+        run.destroy().await.unwrap();
+    }
+    eventually("the space is free again", async || create("second").await.is_ok()).await;
+}
