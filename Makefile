@@ -153,6 +153,7 @@ bench: needs-bench needs-sdks needs-e2b needs-python wheel
 	cargo build --locked --release --workspace --bins --benches
 	$(CARGO_AS_ROOT) bench --locked --workspace --bench runs --bench transfer --bench relay --bench keys --bench images
 	$(E2B_PYTHON) tests/benches/e2b_sdk.py target/release/sandboxd
+	$(WITH_SDK) SANDBOXD_BIN=$(CURDIR)/target/release/sandboxd target/python/venv/bin/python -B tests/benches/inspect_samples.py
 
 bench-microvm: needs-firecracker needs-test-host
 	tests/host/run-suites microvm restore

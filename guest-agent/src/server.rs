@@ -231,7 +231,8 @@ impl Server {
         let disk = rustix::fs::fstatvfs(&self.disk)
             .map_err(|error| failure(FailureCode::Unspecified, format!("measure the disk: {error}")))?;
         let disk_used_bytes = (disk.f_blocks - disk.f_bfree) * disk.f_frsize;
-        Ok(Measures { disk_used_bytes, ..self.agent.spawner.cgroups.usage() })
+        let disk_was_full = self.calls.disk_was_full.get();
+        Ok(Measures { disk_used_bytes, disk_was_full, ..self.agent.spawner.cgroups.usage() })
     }
 
     /// Completes when the Run has been killed for filling a mount.

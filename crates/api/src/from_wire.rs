@@ -139,7 +139,7 @@ pub fn run_request(request: v1::CreateRunRequest) -> Result<(RunRequest, BTreeMa
         labels: request.labels,
         defaults: CallDefaults { env: defaults.env, user: defaults.user, workdir: defaults.workdir },
         fallback_user: request.fallback_user,
-        egress: egress_request(request.egress.unwrap_or_default())?,
+        egress: egress_request(request.egress.unwrap_or_default(), request.omit_profile_egress)?,
         secrets,
         networks: run_settings::networks(request.networks)?,
         volumes: run_settings::volumes(request.volumes)?,
@@ -206,12 +206,13 @@ fn ports(field: &str, numbers: &[i32]) -> Result<Vec<u16>> {
     numbers.iter().map(|number| in_range(field, *number, 1, u16::MAX.into())).collect()
 }
 
-fn egress_request(egress: v1::Egress) -> Result<EgressRequest> {
+fn egress_request(egress: v1::Egress, omit_defaults: bool) -> Result<EgressRequest> {
     Ok(EgressRequest {
         allow: parse_each("egress.allow", &egress.allow, limits::RULES, str::parse)?,
         host_ports: ports("egress.host_ports", &egress.host_ports)?,
         connections: amount("egress.max_connections", egress.max_connections, &limits::CONNECTIONS)?,
         transfer: amount("egress.max_transfer_bytes", egress.max_transfer_bytes, &limits::TRANSFER)?,
+        omit_defaults,
     })
 }
 

@@ -79,6 +79,10 @@ fn ulimits(requested: &[v1::Ulimit]) -> Result<BTreeMap<String, Ulimit>> {
         let field = format!("ulimits[{index}]");
         let value = |value: i64| in_range(&field, value, -1, i64::MAX).map(i64::cast_unsigned);
         let converted = Ulimit { soft: value(limit.soft)?, hard: value(limit.hard)? };
+        if (&limit.name[..], converted) == ("core", Ulimit { soft: 0, hard: 0 }) {
+            // That is what every Run has in effect.
+            continue;
+        }
         if ulimits.insert(limit.name.clone(), converted).is_some() {
             return Err(Error::invalid(
                 &field,

@@ -170,6 +170,8 @@ pub fn run(record: RunRecord, usage: Option<(RunUsage, EgressUsage)>) -> v1::Run
             disk_bytes: int(usage.disk),
             pids: int(usage.pids),
             oom_kills: int(usage.oom_kills),
+            refused_processes: int(usage.refused_processes),
+            disk_was_full: usage.disk_was_full,
             connections: int(network.connections),
             transferred_bytes: int(network.transferred),
             denials: denials(&network.denials),

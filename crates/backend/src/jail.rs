@@ -91,7 +91,7 @@ pub fn create(
         let extra_ids = image_ids::choose(&image.high_ids, &spec.defaults.user, snapshot, &resources.dir)
             .context("find the image's ids")?;
         let volumes =
-            spec.volumes.iter().zip(volumes).map(|(volume, disk)| disk.mount(&image.layers, &volume.target));
+            spec.volumes.iter().zip(volumes).map(|(volume, disk)| disk.mount(&image, &volume.target));
         let volumes = volumes.collect::<Result<Vec<_>>>()?;
         // 4. Make the cgroups, and cap the outer one before any process is in it, so that the agent is
         //    limited from its start. The outer caps are higher than the Run's, to leave room for the agent.

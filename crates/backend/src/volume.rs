@@ -15,6 +15,7 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::host_context::HostContext;
+use super::image::JailImage;
 use sandboxd_host::loop_mount::{AttachedFiles, MountedDisk};
 use sandboxd_host::state_dir::{DISK, StateDir, make_private_dir};
 use sandboxd_host::{ignore_missing, open_in_root};
@@ -38,16 +39,16 @@ impl VolumeDisk {
         Self { id, size, host, is_adopted, disk: Mutex::default() }
     }
 
-    /// Returns a detached mount of the volume. A new volume is first filled with what `layers` have at
+    /// Returns a detached mount of the volume. A new volume is first filled with what `image` has at
     /// `target`. This blocks.
-    pub(super) fn mount(&self, layers: &[OwnedFd], target: &Path) -> Result<OwnedFd> {
+    pub(super) fn mount(&self, image: &JailImage, target: &Path) -> Result<OwnedFd> {
         let mut disk = lock(&self.disk);
         match &mut *disk {
             Some(disk) => disk,
             empty if self.is_adopted => {
                 empty.insert(AttachedFiles::list()?.mount_again(&self.dir().join(DISK))?)
             }
-            empty => empty.insert(self.create(layers, target)?),
+            empty => empty.insert(self.create(image, target)?),
         }
         .mount_again()
     }
@@ -56,7 +57,7 @@ impl VolumeDisk {
         self.host.state.volumes().join(&self.id)
     }
 
-    fn create(&self, layers: &[OwnedFd], target: &Path) -> Result<MountedDisk> {
+    fn create(&self, image: &JailImage, target: &Path) -> Result<MountedDisk> {
         let path = self.dir().join(DISK);
         // Another Run may have failed to make the volume.
         ignore_missing(fs::remove_file(&path))?;
@@ -79,7 +80,7 @@ impl VolumeDisk {
         let root = disk.open_root()?;
         // Databases refuse to use a folder that is not empty.
         rustix::fs::unlinkat(&root, "lost+found", AtFlags::REMOVEDIR).context("empty a new volume")?;
-        copy_from_image(layers, target, &root).map_err(|error| {
+        copy_from_image(image, target, &root).map_err(|error| {
             match sandboxd_layers::is_out_of_space(&error) {
                 true => {
                     let size = format_size(self.size);
@@ -98,12 +99,8 @@ impl VolumeDisk {
 
 /// Copies the folder `target` of an image, with its owner and mode, to `root`. If the image has no such folder,
 /// every user may write in `root`.
-fn copy_from_image(layers: &[OwnedFd], target: &Path, root: &OwnedFd) -> Result<()> {
-    let view = (!layers.is_empty()).then(|| sandboxd_layers::merged_view(layers)).transpose()?;
-    match view
-        .as_ref()
-        .map_or(Err(Errno::NOENT), |view| open_in_root(view.as_fd(), target, OFlags::DIRECTORY))
-    {
+fn copy_from_image(image: &JailImage, target: &Path, root: &OwnedFd) -> Result<()> {
+    match open_in_root(image.merged_view()?.as_fd(), target, OFlags::DIRECTORY) {
         Ok(folder) => sandboxd_layers::copy_into_overlay(folder.as_fd(), root.as_fd()),
         Err(Errno::NOENT | Errno::NOTDIR) => Ok(rustix::fs::fchmod(root, Mode::from_raw_mode(0o777))?),
         Err(error) => Err(error.into()),

@@ -11,6 +11,8 @@ pub struct EgressRequest {
     pub host_ports: Vec<u16>,
     pub connections: Option<u64>,
     pub transfer: Option<u64>,
+    /// Whether the Run gets none of the profile's default rules and host ports.
+    pub omit_defaults: bool,
 }
 
 /// A change to a live Run's egress. The fields are applied in order. Approvals are bound to this type's JSON,
@@ -44,6 +46,9 @@ pub fn validate(
         transfer: within_max("egress.max_transfer_bytes", transfer, &limits::TRANSFER, max.transfer, caller)?,
         ..defaults.clone()
     };
+    if request.omit_defaults {
+        remove_all(&mut rules);
+    }
     add_rules("egress.allow", request.allow, &mut rules, caller, max)?;
     add_host_ports("egress.host_ports", request.host_ports, &mut rules, caller, max)?;
     Ok(rules)

@@ -419,6 +419,8 @@ pub struct RunUsage {
     pub disk: u64,
     pub pids: u64,
     pub oom_kills: u64,
+    pub refused_processes: u64,
+    pub disk_was_full: bool,
 }
 
 #[cfg(test)]

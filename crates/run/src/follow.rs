@@ -113,9 +113,13 @@ impl Call {
         };
         let caps = &run.spec.granted.caps;
         let mut result = call_result::from_agent(&ended, record, caps);
-        if let Some(causes) = ended.causes.as_ref().filter(|causes| **causes != agent::Causes::default()) {
+        if let Some(mut causes) = ended.causes.clone().filter(|causes| *causes != agent::Causes::default()) {
+            // Unless the call has named a local port, another member of a network may have refused it.
+            causes
+                .refused_connection
+                .take_if(|refused| refused.ports.is_empty() && !run.spec.networks.is_empty());
             let egress = lock(&run.record).spec.granted.egress.clone();
-            result = call_result::with_causes(result, causes, caps, &egress, &denials.collected());
+            result = call_result::with_causes(result, &causes, caps, &egress, &denials.collected());
             if causes.bad_system_call && !run.spec.allow_32_bit {
                 result = call_result::with_hint(result, call_result::NO_32_BIT);
             }

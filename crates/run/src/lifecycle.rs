@@ -165,7 +165,11 @@ impl Run {
             _ => Measures::default(),
         };
         let disk = reported.disk_used_bytes.min(self.spec.granted.caps.disk);
-        (RunUsage { disk, ..self.sandbox.usage(&reported) }, self.gateway.usage())
+        let (refused_processes, disk_was_full) = (reported.refused_forks, reported.disk_was_full);
+        (
+            RunUsage { disk, refused_processes, disk_was_full, ..self.sandbox.usage(&reported) },
+            self.gateway.usage(),
+        )
     }
 
     /// Destroys the Run. Returns once its processes and its record are gone.

@@ -23,7 +23,7 @@ mod recorder;
 mod session;
 mod supervise;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -51,6 +51,8 @@ pub struct Calls {
     agent: Rc<Agent>,
     /// The mount of the Run's disk, whose free space is watched during each call.
     disk: OwnedFd,
+    /// Whether any call has seen `disk` full.
+    pub disk_was_full: Cell<bool>,
     /// Whether the Run has a writable mount, so that a call's writes may go elsewhere than to `disk`.
     has_writable_mount: bool,
     by_id: RefCell<HashMap<String, Rc<Call>>>,
@@ -69,6 +71,7 @@ impl Calls {
         Self {
             agent,
             disk,
+            disk_was_full: Cell::new(false),
             has_writable_mount,
             by_id: RefCell::default(),
             ended: RefCell::default(),

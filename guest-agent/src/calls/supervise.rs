@@ -113,7 +113,7 @@ async fn execute(
     }
     let (cpu_before, oom_kills_before) = (cgroup.cpu_micros(), cgroup.oom_kills());
     let command = Command::resolve(calls, &start)?;
-    let mut watch = Watch::start(&calls.agent.spawner.cgroups, calls.disk.as_fd());
+    let mut watch = Watch::start(&calls.agent.spawner.cgroups, calls.disk.as_fd(), &calls.disk_was_full);
     let (mut child, mut channels) = spawn(calls, &command, &start, cgroup)?;
     let grace = Duration::from_millis(start.kill_grace_millis);
 

@@ -96,11 +96,12 @@ impl Cgroups {
         let number =
             |name| read(&self.workload, name).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
         Measures {
-            disk_used_bytes: 0,
             removed_cgroup_oom_kills: self.removed_cgroup_oom_kills.get(),
             memory_bytes: number("memory.current"),
             pids: number("pids.current"),
             oom_kills: counter(&self.workload, "memory.events", "oom_kill").unwrap_or(0),
+            refused_forks: self.refused_forks(),
+            ..Measures::default()
         }
     }
 

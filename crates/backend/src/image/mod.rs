@@ -40,9 +40,23 @@ pub struct JailImage {
     /// A detached mount of each of the overlay's lower layers, lowest first. Their files are owned by uids as
     /// the Run sees them, not by leased uids.
     pub layers: Vec<OwnedFd>,
+    /// For the image `host`, the folder that the lowest layer is a mount of.
+    host_dir: Option<PathBuf>,
     /// The host folders to bind read-only over those layers.
     pub binds: Vec<String>,
     pub high_ids: Arc<HighIds>,
+}
+
+impl JailImage {
+    /// Returns a read-only mount of the files that the layers add up to. The jail can still use the layers.
+    pub fn merged_view(&self) -> Result<OwnedFd> {
+        let mut layers = self.layers.iter().map(OwnedFd::try_clone).collect::<std::io::Result<Vec<_>>>()?;
+        if let Some(dir) = &self.host_dir {
+            // The view would use up the jail's mount of a folder.
+            layers[0] = clone_mount(File::open(dir)?)?;
+        }
+        merged_view(&layers)
+    }
 }
 
 /// An image in the form that a microVM needs, which is one ext4 file.
@@ -79,11 +93,13 @@ impl Images {
     /// from being deleted while the folder exists. For an installed image, it can only record the file's
     /// version.
     pub fn mount_for_jail(&self, spec: &RunSpec, run_dir: &Path) -> Result<JailImage> {
+        let mut host_dir = None;
         let (layers, binds, owners, version) = if let Some(link) = &spec.stored_image {
             let tree = self.library.hold(link, run_dir)?;
             (self.library.mount_layers(&tree.layers)?, Vec::new(), tree.high_ids, self.version(spec)?)
         } else if spec.image == HOST_IMAGE {
             let image = self.host.hold(run_dir)?;
+            host_dir = Some(image.dir.clone());
             (
                 vec![clone_mount(File::open(&image.dir)?)?],
                 image.binds,
@@ -99,7 +115,7 @@ impl Images {
             (vec![layer], Vec::new(), BTreeSet::new(), version)
         };
         let high_ids = self.high_ids(version, &layers, owners).context("find the image's ids")?;
-        Ok(JailImage { layers, binds, high_ids })
+        Ok(JailImage { layers, host_dir, binds, high_ids })
     }
 
     /// Returns the high ids of an image, which are read only the first time. `owners` are those in its tree.

@@ -59,9 +59,9 @@ impl Sandbox for Microvm {
         RunUsage {
             cpu_time,
             memory: reported.memory_bytes,
-            disk: 0,
             pids: reported.pids,
             oom_kills: reported.oom_kills,
+            ..RunUsage::default()
         }
     }
 

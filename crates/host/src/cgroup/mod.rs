@@ -140,9 +140,9 @@ impl Cgroup {
                 counter(&read(&self.unified, "cpu.stat"), "usage_usec").unwrap_or(0),
             ),
             memory: number("memory", if self.is_v2() { "memory.current" } else { "memory.usage_in_bytes" }),
-            disk: 0,
             pids: number("pids", "pids.current"),
             oom_kills,
+            ..RunUsage::default()
         }
     }
 

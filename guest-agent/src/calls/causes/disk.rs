@@ -4,6 +4,7 @@
 //! So this looks at the free space at the start, at the end and at intervals in between. For a disk that
 //! filled up and was cleared between two samples, it also considers how much the call wrote.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -33,6 +34,8 @@ struct Free {
 pub struct DiskWatch<'a> {
     disk: BorrowedFd<'a>,
     history: History,
+    /// It is set for the whole Run when a sample finds the disk full, whichever call has filled it.
+    was_full: &'a Cell<bool>,
 }
 
 /// How the disk's free space changed during one call.
@@ -46,10 +49,10 @@ pub struct History {
 }
 
 impl<'a> DiskWatch<'a> {
-    pub fn start(disk: BorrowedFd<'a>) -> Option<Self> {
+    pub fn start(disk: BorrowedFd<'a>, was_full: &'a Cell<bool>) -> Option<Self> {
         let (free, total_inodes) = measure(disk)?;
         let history = History { total_inodes, first: free, lowest: free, last: free, written_bytes: 0 };
-        Some(Self { disk, history })
+        Some(Self { disk, history, was_full })
     }
 
     pub async fn keep_sampling(&mut self) -> Infallible {
@@ -75,6 +78,9 @@ impl<'a> DiskWatch<'a> {
         let History { lowest, last, .. } = &mut self.history;
         *lowest = Free { bytes: lowest.bytes.min(free.bytes), inodes: lowest.inodes.min(free.inodes) };
         *last = free;
+        // Nearly full is enough, unless the disk is so small that it started that way.
+        let full_bytes = (self.history.first.bytes / 16).clamp(FULL_BYTES, NEARLY_FULL_BYTES);
+        self.was_full.update(|was_full| was_full || free.bytes < full_bytes || free.inodes == 0);
     }
 }
 

@@ -12,7 +12,7 @@ mod disk;
 mod ports;
 mod scripts;
 
-use std::cell::LazyCell;
+use std::cell::{Cell, LazyCell};
 use std::convert::Infallible;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -71,13 +71,13 @@ pub struct Finished<'a> {
 
 impl<'a> Watch<'a> {
     /// Reads the counters. The call must already have its cgroup.
-    pub fn start(cgroups: &'a Cgroups, disk: BorrowedFd<'a>) -> Self {
+    pub fn start(cgroups: &'a Cgroups, disk: BorrowedFd<'a>, disk_was_full: &'a Cell<bool>) -> Self {
         Self {
             cgroups,
             running_alone_marker: cgroups.running_alone_marker(),
             refused_forks: cgroups.refused_forks(),
             tcp: TcpCounters::read(),
-            disk: DiskWatch::start(disk),
+            disk: DiskWatch::start(disk, disk_was_full),
         }
     }
 
