@@ -41,8 +41,9 @@ def import_images(daemon, folder, uv_image):
     for path in root / "bin", root / "etc", uv:
         path.mkdir(parents=True)
     copy_programs(root, "/bin/bash")
+    copy_programs(root, "/bin/tar")
     shutil.copy("/bin/busybox", root / "bin")
-    for name in set(subprocess.check_output(["busybox", "--list"], text=True).split()) - {"busybox"}:
+    for name in set(subprocess.check_output(["busybox", "--list"], text=True).split()) - {"busybox", "tar"}:
         (root / "bin" / name).symlink_to("busybox")
     (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/bash\nagent:x:1234:1234::/tmp:/bin/bash\n")
     daemon.cli("image", "import", str(root), "ubuntu:24.04")

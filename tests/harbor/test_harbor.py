@@ -91,12 +91,12 @@ def job(harbor):
         write_task(tasks / name, COMPOSE_CONFIG, solve, "[[ $(cat answer /count | xargs) == '42 1' ]]", files)
     write_task(
         tasks / "image",
-        "agent.user = 'agent'\n"
+        "agent.user = 'agent'\nartifacts = [{source = '/solution', exclude = ['*.md']}]\n"
         "environment = {docker_image = 'ubuntu:24.04', workdir = '/srv/work', env = {PRICE = '$5 and $x'}}\n",
         'whoami; pwd; cat input; echo "$PRICE" >&2; cd /logs/artifacts; mkdir sub; echo kept >sub/file\n'
         "ln -s /etc/passwd link",
         "[[ $(whoami) == root && $(stat -c %u /tests/test.sh) == 0 ]]",
-        {"environment/input": "uploaded\n"},
+        {"environment/input": "uploaded\n", "solution/notes.md": ""},
     )
     write_task(
         tasks / "limits",
@@ -111,9 +111,8 @@ def job(harbor):
     )
     write_task(
         tasks / "timeout",
-        "agent.timeout_sec = 1\n",
-        "httpd -h /solution; sleep 600",
-        "for _ in {1..600}; do wget -qO- http://127.0.0.1/solve.sh && exit; sleep 0.1; done; false",
+        "verifier.collect = [{command = 'httpd -h /solution; sleep 600', timeout_sec = 1}]\n",
+        check="for _ in {1..600}; do wget -qO- http://127.0.0.1/solve.sh && exit; sleep 0.1; done; false",
     )
     privileged = "services: {main: {privileged: true}}"
     write_task(
@@ -147,10 +146,11 @@ def test_a_prebuilt_image_gets_the_tasks_files_users_and_variables(job):
     assert job["image"].reward == 1
 
 
-def test_artifacts_are_downloaded_without_symlinks_to_this_machines_files(job):
+def test_artifacts_are_downloaded_without_excluded_files_or_symlinks_to_this_machine(job):
     artifacts = job["image"].folder / "artifacts/logs/artifacts"
     assert [path.name for path in artifacts.iterdir()] == ["sub"]
     assert (artifacts / "sub/file").read_text() == "kept\n"
+    assert [path.name for path in (job["image"].folder / "artifacts/solution").iterdir()] == ["solve.sh"]
     assert "files not downloaded: /logs/artifacts/link" in job["image"].read("trial.log")
 
 
@@ -165,8 +165,9 @@ def test_a_task_without_limits_gets_more_than_the_profiles_default(job):
     assert job["unlimited"].reward == 1
 
 
-def test_a_server_outlives_the_agents_timeout_as_in_docker(job):
-    assert "timed out" in job["timeout"].error and job["timeout"].reward == 1
+def test_a_server_outlives_the_timeout_of_its_command_as_in_docker(job):
+    assert "Command timed out after 1 seconds" in job["timeout"].read("trial.log")
+    assert job["timeout"].reward == 1
 
 
 def test_each_phase_gets_exactly_its_network(open_job):
