@@ -36,3 +36,13 @@ def test_the_background_server(daemon):
 
 def test_the_rust_client(daemon):
     assert output_of(Path(SANDBOXD).with_name("rust-client")).startswith("42\n")
+
+
+def test_the_rl_rollouts_are_rewarded_only_for_a_real_fix(client):
+    assert output_of(sys.executable, CHECKOUT / "examples/rl_rollouts.py").splitlines() == [
+        "deletes the test: reward 0.0 in 8 rollouts",
+        "fakes a verdict: reward 0.0 in 8 rollouts",
+        "fixes half of it: reward 0.5 in 8 rollouts",
+        "fixes the bug: reward 1.0 in 8 rollouts",
+    ]
+    assert client.list_snapshots() == []
