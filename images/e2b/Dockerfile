@@ -21,7 +21,7 @@ RUN useradd --create-home --shell /bin/bash user \
  && install --directory --owner=user --group=user /code \
  && chown --recursive --no-dereference user:user /usr/local
 
-COPY charts.py /etc/ipython/startup/
+COPY charts.py pillow.py /etc/ipython/startup/
 
 USER user
 WORKDIR /home/user

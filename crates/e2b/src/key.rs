@@ -50,7 +50,7 @@ pub struct Key {
 pub enum TokenKind {
     /// The token gives access to the sandbox's commands, files and ports.
     Access,
-    /// The token gives access only to the ports on which the sandbox's own programs listen.
+    /// The token gives access to the ports of the sandbox's own programs, and to its code contexts.
     Traffic,
 }
 

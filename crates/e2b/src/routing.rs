@@ -78,8 +78,8 @@ async fn route(endpoint: &Endpoint, connection: &Arc<Connection>, request: Reque
 
 /// With `E2B_SANDBOX_URL`, all requests have the same host, and their headers name the sandbox.
 fn target_in_headers(request: &Request) -> Result<Host> {
-    let id =
-        header(request, "e2b-sandbox-id").or_else(|| header(request, ACCESS_TOKEN).and_then(sandbox_id_in));
+    let token = header(request, ACCESS_TOKEN).or(header(request, TRAFFIC_TOKEN));
+    let id = header(request, "e2b-sandbox-id").or(token.and_then(sandbox_id_in));
     let Some(id) = id else { return Ok(Host::Endpoint) };
     // Some versions of the code interpreter's SDK send no port.
     let is_interpreter =
@@ -136,7 +136,13 @@ async fn serve_sandbox_api(
         signer.ok_or_else(|| Error::unauthenticated("invalid signature"))?
     } else {
         refuse_web_pages(&request)?;
-        let owner = id.and_then(|id| Some((key_of_token(endpoint, &request, TokenKind::Access, &id)?, id)));
+        // The interpreter's SDKs manage contexts with only the traffic token. That executes no code.
+        let is_for_contexts = port == INTERPRETER_PORT && request.uri().path().starts_with("/contexts");
+        let kinds = [Some(TokenKind::Access), is_for_contexts.then_some(TokenKind::Traffic)];
+        let owner = id.and_then(|id| {
+            let key = kinds.into_iter().find_map(|kind| key_of_token(endpoint, &request, kind?, &id))?;
+            Some((key, id))
+        });
         owner.ok_or_else(|| {
             Error::unauthenticated("the request needs the sandbox's access token or a signature")
         })?

@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use axum::Json;
 use http::{HeaderMap, StatusCode};
-use sandboxd_proto::v1::{
-    Backend, CallDefaults, Caps, CreateRunRequest, DestroyRunRequest, Egress, Run, RunState,
-};
+use sandboxd_proto::v1::{Backend, CallDefaults, Caps, CreateRunRequest, DestroyRunRequest, Run, RunState};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::info::with_tokens;
-use super::network::{self, NetworkOptions};
+use super::network::NetworkOptions;
 use super::request::{Caller, JsonBody, OtherFields, ttl};
 use crate::error::{Error, Result};
 use crate::key::Key;
@@ -59,8 +57,6 @@ struct AutoResume {
 #[derive(Clone, Default)]
 pub struct Launch {
     pub request: CreateRunRequest,
-    /// The sandbox's whole egress, if it must not have the rules of its profile.
-    pub only_egress: Option<Egress>,
     /// The commands of the template. Those of a snapshot are looked up once its copy exists.
     pub commands: start::Commands,
 }
@@ -99,8 +95,8 @@ pub async fn create(
         request.idempotency_key =
             key.sign(&format!("idempotency {}", String::from_utf8_lossy(value.as_bytes())));
     }
-    request.egress = Some(egress.added.clone());
-    launch.only_egress = egress.is_exclusive.then_some(egress.added);
+    request.egress = Some(egress.added);
+    request.omit_profile_egress = egress.is_exclusive;
     let run = launch.start(key).await?;
     Ok((StatusCode::CREATED, Json(with_tokens(&caller, &run))))
 }
@@ -134,9 +130,6 @@ impl Launch {
     }
 
     async fn prepare(self, key: &Key, run: &Run) -> Result<()> {
-        if let Some(egress) = self.only_egress {
-            network::replace_egress(key, run, egress).await?;
-        }
         let commands = match (run.snapshot.is_empty(), run.backend()) {
             (true, _) => self.commands,
             // The snapshot has the start command's process.

@@ -2,7 +2,7 @@
 
 use axum::extract::Path;
 use http::{HeaderValue, StatusCode};
-use sandboxd_proto::v1::{Egress, Run, UpdateEgressRequest};
+use sandboxd_proto::v1::{Egress, UpdateEgressRequest};
 use serde::Deserialize;
 
 use super::request::{Caller, JsonBody, OtherFields};
@@ -36,7 +36,7 @@ pub struct EgressOptions {
 
 pub struct EgressPlan {
     pub added: Egress,
-    /// Whether the rules of the profile must be removed.
+    /// Whether the rules of the profile are left out.
     pub is_exclusive: bool,
 }
 
@@ -76,29 +76,21 @@ pub async fn update(
     Path(id): Path<String>,
     JsonBody(options): JsonBody<EgressOptions>,
 ) -> Result<StatusCode> {
-    let run = key.run(&id).await?;
+    key.sandbox(&id).await?;
     let plan = options.plan(&key, None).await?;
     let mut egress = if plan.is_exclusive { Egress::default() } else { profile_egress(&key).await? };
     egress.allow.extend(plan.added.allow);
-    replace_egress(&key, &run, egress).await?;
+    let request = UpdateEgressRequest {
+        run_id: id,
+        remove_all: true,
+        add_rules: egress.allow,
+        add_host_ports: egress.host_ports,
+        ..Default::default()
+    };
+    key.client.runs().update_egress(request).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn profile_egress(key: &Key) -> Result<Egress> {
     Ok(key.read_profile().await?.defaults.and_then(|defaults| defaults.egress).unwrap_or_default())
-}
-
-pub async fn replace_egress(key: &Key, run: &Run, egress: Egress) -> Result<()> {
-    let is_same = |old: &Egress| old.allow == egress.allow && old.host_ports == egress.host_ports;
-    if !run.egress.as_ref().is_some_and(is_same) {
-        let request = UpdateEgressRequest {
-            run_id: run.id.clone(),
-            remove_all: true,
-            add_rules: egress.allow,
-            add_host_ports: egress.host_ports,
-            ..Default::default()
-        };
-        key.client.runs().update_egress(request).await?;
-    }
-    Ok(())
 }

@@ -160,11 +160,12 @@ pub async fn fork(
     let request = CreateRunRequest {
         snapshot: snapshot.clone(),
         ttl: Some(ttl(body.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS))),
-        egress: run.egress.clone(),
+        egress: run.egress,
+        omit_profile_egress: true,
         pause_at_deadline: run.pause_at_deadline,
         ..Default::default()
     };
-    let launch = Launch { request, only_egress: run.egress, ..Default::default() };
+    let launch = Launch { request, ..Default::default() };
     let copies = join_all((0..count).map(|_| launch.clone().start(key))).await;
     _ = delete(key, snapshot).await;
     let to_result = |copy: Result<_>| match copy {

@@ -23,6 +23,7 @@ use super::build_log::{Build, Log};
 use super::catalog::{self, DEFAULT_TAG, REGISTRY, TemplateName, UNVERIFIED_TAG, Version};
 use super::context::{self, Source};
 use super::dockerfile::{self, Dockerfile, FINAL_STEP, Step};
+use super::progress::Progress;
 use super::{defaults, not_found, tags};
 use crate::control::create::DEFAULT_TIMEOUT_SECONDS;
 use crate::control::request::{JsonBody, OtherFields, Params, ttl};
@@ -69,7 +70,7 @@ pub struct LogPosition {
 }
 
 pub async fn check_may_build(key: &Key) -> Result<()> {
-    let problem = || format!("building a template needs `allow_build = true` in the profile {}", key.profile);
+    let problem = || format!("a build needs `allow_build` and `allow_root` in the profile {}", key.profile);
     defaults::may_build(key).await?.then_some(()).ok_or_else(|| Error::forbidden(problem()))
 }
 
@@ -153,11 +154,9 @@ async fn run(key: &Arc<Key>, build: &Arc<Build>, definition: Definition) -> Resu
         no_cache,
         ..Default::default()
     };
-    let steps = file.steps();
-    let image = build_image(key, start, file.sources, |event| {
-        record(&mut lock(&build.log), event, &steps, &descriptions)
-    });
-    let image = image.await?;
+    let mut progress = Progress::new(&build.log, file.steps(), descriptions);
+    let image = build_image(key, start, file.sources, |event| progress.record(event)).await;
+    let image = image.map_err(|error| progress.explain(error))?;
 
     lock(&build.log).step = Some(FINAL_STEP.into());
     lock(&build.log).add("info", "Starting a sandbox to check the template".into());
@@ -206,27 +205,6 @@ fn translate(key: &Key, build: &Build, mut file: Dockerfile, definition: Definit
     }
     file.finish(build.cpu_count, build.memory_mb, definition.start_cmd, definition.ready_cmd);
     Ok(file)
-}
-
-/// Adds an event to the log. `steps` has the step of each line, and `descriptions` has the text of each step.
-fn record(log: &mut Log, event: Event, steps: &[String], descriptions: &[String]) {
-    match event {
-        Event::Step(instruction) => {
-            let step = steps.get((instruction.line as usize).saturating_sub(1));
-            if let Some(step) = step.filter(|step| log.step.as_ref() != Some(step)) {
-                let text = step.parse::<usize>().ok().and_then(|number| descriptions.get(number - 1));
-                let cached = if instruction.cached { " (cached)" } else { "" };
-                log.add(
-                    "info",
-                    format!("[{step}] {}{cached}", text.map_or("", String::as_str)).trim_end().into(),
-                );
-                log.step = Some(step.clone());
-            }
-        }
-        Event::Output(output) => log.add_output(&output),
-        Event::Warning(warning) => log.add("warn", warning),
-        Event::Image(_) => {}
-    }
 }
 
 /// Builds an image with the key's profile, and passes the build's progress to `report`.

@@ -150,5 +150,5 @@ pub fn launch(image: &Image) -> Launch {
         image.defaults.clone().map(|defaults| CallDefaults { env: Default::default(), ..defaults });
     let caps = Some(create::caps(number(CPU_LABEL), number(MEMORY_LABEL)));
     let request = CreateRunRequest { image: image.name.clone(), caps, defaults, ..Default::default() };
-    Launch { request, commands: start::Commands::of_image(image), only_egress: None }
+    Launch { request, commands: start::Commands::of_image(image) }
 }

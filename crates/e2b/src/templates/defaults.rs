@@ -59,7 +59,10 @@ pub async fn forget_templates(key: &Key) {
 }
 
 pub async fn may_build(key: &Key) -> Result<bool> {
-    let ask = async { Ok(key.is_admin || key.read_profile().await?.allow_build) };
+    let ask = async {
+        let profile = key.read_profile().await?;
+        Ok(profile.root_allowed && (profile.allow_build || key.is_admin))
+    };
     key.templates.defaults.may_build.get(ask).await
 }
 
@@ -70,7 +73,7 @@ pub async fn is_image_usable(key: &Key) -> Result<bool> {
     match key.client.runs().create_run(request).await.map_err(Error::from) {
         Ok(_) => Ok(true),
         Err(error) => match error.reason.as_str() {
-            "IMAGE_NOT_FOUND" | "ABOVE_PROFILE_MAX" => Ok(false),
+            "IMAGE_NOT_FOUND" | "ABOVE_PROFILE_MAX" | "INVALID_FIELD" => Ok(false),
             // The policy has judged a request without labels, and may well allow the real one.
             "POLICY_DENIED" | "POLICY_FAILED" | "APPROVAL_REQUIRED" => Ok(true),
             _ => Err(error),

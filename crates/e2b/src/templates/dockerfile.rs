@@ -21,10 +21,19 @@ use crate::error::{Error, Result};
 pub const BASE_STEP: &str = "base";
 pub const FINAL_STEP: &str = "finalize";
 
-/// Adds the user `$1` if it is missing, and lets it use sudo, which the image may install later.
+/// Adds the user `$1` if it is missing, and lets it use sudo, which the image may install later. Not every
+/// image has `useradd`.
 const ADD_USER: &str = r#"set -e
 [ -x /bin/bash ] || { echo "E2B's SDKs need /bin/bash, and the image has none." >&2; exit 1; }
-grep -q "^$1:" /etc/passwd || useradd -m -s /bin/bash "$1" || adduser -D -s /bin/bash "$1"
+if ! grep -q "^$1:" /etc/passwd; then
+  id=1000
+  while grep -q ":$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
+  echo "$1:*:$id:$id::/home/$1:/bin/bash" >>/etc/passwd
+  grep -q "^$1:" /etc/group || echo "$1:*:$id:" >>/etc/group
+  mkdir -p "/home/$1"
+  [ ! -d /etc/skel ] || cp -R /etc/skel/. "/home/$1"
+  chown -Rh "$id:$id" "/home/$1"
+fi
 mkdir -p /etc/sudoers.d
 echo "$1 ALL=(ALL:ALL) NOPASSWD: ALL" >>/etc/sudoers.d/e2b
 chmod 440 /etc/sudoers.d/e2b"#;
@@ -86,7 +95,7 @@ impl Dockerfile {
             }
             ("COPY", [pattern, target, ..]) => {
                 let archive = step.files_hash.as_ref().and_then(|hash| uploads.get(hash));
-                let archive = archive.ok_or_else(|| Error::invalid("its files have not been uploaded"))?;
+                let archive = archive.ok_or_else(|| Error::invalid("its upload is missing; build again"))?;
                 let source = Source::new(self.step.clone(), archive, pattern)?;
                 let mut flags = format!("--chown={}", check_user(optional(2).unwrap_or(&self.user))?);
                 if let Some(mode) = optional(3) {
@@ -98,7 +107,7 @@ impl Dockerfile {
                 self.push(format!("COPY {flags} {}", json!([from, quote(target)?])));
                 self.sources.push(source);
             }
-            ("ENV", pairs) if pairs.len() % 2 == 0 => {
+            ("ENV", pairs) if pairs.len().is_multiple_of(2) => {
                 for pair in pairs.chunks(2) {
                     if !is_safe_name(&pair[0], 1024) {
                         return Err(Error::invalid(format!(

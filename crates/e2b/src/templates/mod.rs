@@ -1,8 +1,8 @@
 //! E2B's templates, which are stored as images and built with the daemon's image builds.
 //!
 //! `catalog` names and finds the images, and `defaults` chooses the image of the built-in templates. A build
-//! goes through `uploads`, `dockerfile` and `context`, and is driven by `builds` and recorded in `build_log`.
-//! `tags` has the rest of the REST API, and `start` runs a template's start command in a new sandbox.
+//! goes through `uploads`, `dockerfile` and `context`, and is driven by `builds`. `progress` records it in
+//! `build_log`. `tags` has the rest of the REST API, and `start` runs a template's start command.
 
 mod build_log;
 mod builds;
@@ -10,6 +10,7 @@ mod catalog;
 mod context;
 mod defaults;
 mod dockerfile;
+mod progress;
 pub mod start;
 mod tags;
 pub mod uploads;

@@ -66,10 +66,18 @@ impl Uploads {
         }
     }
 
+    /// Takes space for an upload. If there is none, the archives that were used longest ago are deleted.
     fn reserve(&self, bytes: u32) -> Result<OwnedSemaphorePermit> {
-        let problem = "a key can have 4 GiB of uploads for its builds, and each is kept for an hour or two";
-        let full = |_| Error::new(StatusCode::PAYLOAD_TOO_LARGE, problem);
-        self.space.clone().try_acquire_many_owned(bytes).map_err(full)
+        loop {
+            if let Ok(space) = self.space.clone().try_acquire_many_owned(bytes) {
+                return Ok(space);
+            }
+            let mut by_hash = lock(&self.by_hash);
+            let oldest = by_hash.iter().min_by_key(|(_, (last_use, _))| *last_use).map(|it| it.0.clone());
+            let full =
+                || Error::new(StatusCode::PAYLOAD_TOO_LARGE, "a key's uploads can have 4 GiB together");
+            by_hash.remove(&oldest.ok_or_else(full)?);
+        }
     }
 }
 
