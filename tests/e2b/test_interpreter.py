@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from e2b_code_interpreter import AsyncSandbox, NotFoundException, Sandbox, SandboxException, TimeoutException
 
-CHART_FORMATTER = Path(__file__).parents[2] / "images/e2b/charts.py"
+DEFAULT_TEMPLATE = Path(__file__).parents[2] / "images/e2b"
 # This stands in for E2B's package that reads a figure's data.
 E2B_CHARTS = """
 def chart_figure_to_dict(figure):
@@ -38,7 +38,8 @@ def test_code_keeps_its_state_and_reports_output_values_and_errors(sandbox):
 
 
 def test_rich_results_arrive_in_the_sdks_fields(sandbox):
-    sandbox.files.write(".ipython/profile_default/startup/charts.py", CHART_FORMATTER.read_text())
+    for file in DEFAULT_TEMPLATE.glob("*.py"):
+        sandbox.files.write(f".ipython/profile_default/startup/{file.name}", file.read_text())
     plot = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.title('Sales'); plt.show()"
     [figure] = sandbox.run_code(plot).results
     assert base64.b64decode(figure.png).startswith(b"\x89PNG")
@@ -46,6 +47,9 @@ def test_rich_results_arrive_in_the_sdks_fields(sandbox):
     sandbox.files.write("e2b_charts.py", E2B_CHARTS)
     [figure] = sandbox.run_code(f"import importlib; importlib.invalidate_caches(); {plot}").results
     assert figure.chart.title == "Sales"
+    code = "from PIL import Image; image = Image.new('L', (2, 2)); image.show(); image.save('saved.png')"
+    assert [bool(result.png) for result in sandbox.run_code(code).results] == [True, True]
+    assert sandbox.files.read("saved.png", format="bytes").startswith(b"\x89PNG")
 
     [table] = sandbox.run_code("import pandas; pandas.DataFrame({'z': range(200), 7: 'a'})").results
     assert list(table.data.items()) == [("z", list(range(200))), ("7", ["a"] * 200)]
