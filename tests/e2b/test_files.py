@@ -203,9 +203,16 @@ def test_polled_watchers_are_bounded_and_say_when_they_are_lost(start_endpoint):
     watchers.pop().stop()
     sandbox.files.watch_dir("/var/tmp")
 
-    sandbox.commands.run("cd busy; seq -f %0250g 10000 | xargs touch")
+    def count_processes():
+        return len(sandbox.commands.run("echo /proc/[0-9]*", user="root").stdout.split())
+
+    # Each watch is a process in the sandbox. Polling before this one has ended would empty the watcher.
+    before = count_processes()
+    sandbox.commands.run("cd busy; seq -f %0250g 5000 | xargs touch")
+    eventually(lambda: count_processes() < before)
+    assert len(flooded.get_new_events()) > 3000
     with pytest.raises(SandboxException, match="too many changes"):
-        eventually(lambda: flooded.get_new_events() is None)
+        flooded.get_new_events()
 
     endpoint.restart()
     with pytest.raises(NotFoundException, match="endpoint restarted"):

@@ -15,7 +15,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -170,22 +170,20 @@ fn bad_form(error: MultipartError) -> Error {
     Error::invalid(format!("cannot read the form: {:#}", anyhow::Error::new(error)))
 }
 
-/// Keeps the form's parser from holding much of the body. The parser buffers all that is ready to be read, and
-/// all of a header, however long. `overhead` counts the bytes that it has taken since it last yielded any.
+/// Keeps the form's parser from holding much of the body. The parser buffers all that is ready to be read,
+/// and all of a header, however long. `overhead` counts the bytes that it has taken since it last gave any.
 fn limit_overhead(body: Body, overhead: Arc<AtomicUsize>) -> Body {
-    Body::from_stream(stream::try_unfold(
-        (body.into_data_stream(), overhead),
-        |(mut chunks, overhead)| async {
-            // This also comes before the end of the body. The parser refuses a form whose first bytes and whose
-            // end become ready between two of its reads.
-            tokio::task::yield_now().await;
-            let Some(chunk) = chunks.try_next().await? else { return Ok(None) };
-            if overhead.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_FORM_OVERHEAD_BYTES {
-                return Err(axum::Error::new("it has over 2 MiB of headers or of fields other than `file`"));
-            }
-            Ok(Some((chunk, (chunks, overhead))))
-        },
-    ))
+    let start = (body.into_data_stream(), overhead);
+    Body::from_stream(stream::try_unfold(start, |(mut chunks, overhead)| async {
+        // The end of the body is delayed like each chunk, because the parser refuses a form if it gets the
+        // first bytes and the end in one read.
+        tokio::task::yield_now().await;
+        let Some(chunk) = chunks.try_next().await? else { return Ok(None) };
+        if overhead.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_FORM_OVERHEAD_BYTES {
+            return Err(axum::Error::new("it has over 2 MiB of headers or of fields other than `file`"));
+        }
+        Ok(Some((chunk, (chunks, overhead))))
+    }))
 }
 
 /// Returns a body whose rest is still read for a while after it has been dropped. Otherwise the connection
@@ -194,19 +192,16 @@ fn discard_rest_on_drop(body: Body) -> Body {
     let (sender, receiver) = mpsc::channel(1);
     tokio::spawn(async move {
         let mut chunks = body.into_data_stream();
-        while let Some(chunk) = chunks.next().await {
-            let has_failed = chunk.is_err();
-            if sender.send(chunk).await.is_err() && !has_failed {
-                let discard = chunks.try_for_each(|_| async {
-                    tokio::task::yield_now().await;
-                    Ok(())
-                });
-                let _ = tokio::time::timeout(DISCARD_TIMEOUT, discard).await;
-                return;
-            } else if has_failed {
-                return;
+        loop {
+            match chunks.next().await {
+                Some(Ok(chunk)) if !sender.is_closed() => drop(sender.send(Ok(chunk)).await),
+                Some(Ok(_)) => break,
+                Some(Err(error)) => return drop(sender.send(Err(error)).await),
+                None => return,
             }
         }
+        let discard = chunks.try_for_each(|_| tokio::task::yield_now().map(Ok));
+        let _ = tokio::time::timeout(DISCARD_TIMEOUT, discard).await;
     });
     Body::from_stream(ReceiverStream::new(receiver))
 }
