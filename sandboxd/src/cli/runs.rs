@@ -22,6 +22,9 @@ use super::{background, json, ports, print_line, print_notice, renamed_files, ru
 use sandboxd_model::RunId;
 use sandboxd_model::units::{format_size, parse_duration};
 
+/// How much of a command the table of calls shows.
+const MAX_COMMAND_CHARS: usize = 60;
+
 #[derive(Args)]
 pub struct CreateArgs {
     #[command(flatten)]
@@ -59,7 +62,7 @@ pub struct CallsArgs {
     /// List only the calls that have not ended
     #[arg(long)]
     running: bool,
-    /// Print one JSON object per line
+    /// Print one JSON object per line, with the whole command
     #[arg(long)]
     json: bool,
     /// The Run's name, its id, or the start of its id
@@ -173,7 +176,11 @@ pub async fn print_calls(client: &Client, args: CallsArgs) -> Result<()> {
         let [pid, exit_code] =
             [Some(call.pid).filter(|pid| *pid != 0), call.result.and_then(|result| result.exit_code)]
                 .map(|number| number.map_or("-".into(), |number| number.to_string()));
-        [call.id, pid, state, exit_code, call.argv.join(" ")]
+        let mut command = call.argv.join(" ");
+        if let Some((end, _)) = command.char_indices().nth(MAX_COMMAND_CHARS) {
+            command.replace_range(end.., "...");
+        }
+        [call.id, pid, state, exit_code, command]
     };
     Ok(table::print(["CALL", "PID", "STATE", "EXIT", "COMMAND"], calls.into_iter().map(row))?)
 }
