@@ -7,10 +7,12 @@
   {{- end }}
 {{- end }}
 {{- /* The home nodes, which store idempotency keys. Only the script key-homes changes this list; a node that joins or leaves does not. */ -}}
-{{- $homes := sprig_dict }}{{ $identities := sprig_dict }}{{ $all := $names }}
+{{- /* A home that is marked `keys-only` was added later, and takes no group of networks and volumes from another. */ -}}
+{{- $homes := sprig_dict }}{{ $group_homes := sprig_dict }}{{ $identities := sprig_dict }}{{ $all := $names }}
 {{- if nomadVarExists "nomad/jobs/sandboxd-proxy" }}{{ with nomadVar "nomad/jobs/sandboxd-proxy" }}
   {{- range .Tuples }}{{ $words := split " " .V }}{{ $all = sprig_append $all .K }}
     {{- $homes = sprig_set $homes .K (sprig_first $words) }}{{ $identities = sprig_set $identities .K (sprig_last $words) }}
+    {{- if not (sprig_has "keys-only" $words) }}{{ $group_homes = sprig_set $group_homes .K (sprig_first $words) }}{{ end }}
   {{- end }}
 {{- end }}{{ end }}
 {{- /* A home is in both lists while Nomad still has its registration from before it was reinstalled. */ -}}
@@ -87,6 +89,21 @@ frontend fleet
   http-request set-var(txn.key) req.body,ungrpc(11) if creates
   http-request set-var(txn.later) req.body,ungrpc(13) if creates
   http-request set-var(txn.later) req.body,ungrpc(3) if audits
+
+  # Runs that share a network or a volume must be on one node. The part of its name before the first dot is its
+  # group, which chooses that node and takes precedence over a key. A group that is an id names its node, and
+  # any other group has a home. Only the first name is read here, so the node refuses a request that has a name
+  # outside the group in the header. No name is in the group `?`.
+  acl has_group var(txn.group) -m found
+  acl group_is_id var(txn.group) -m reg '^[-0-9a-z]+-[0-9a-z]{16}$'
+  acl snapshot_has_id var(txn.later) -m reg '^[-0-9a-z]+-[0-9a-z]{16}($|[.])'
+  http-request set-var(txn.group) req.body,ungrpc(27.1),field(1,.) if creates
+  http-request set-var(txn.group) req.body,ungrpc(23.1),field(1,.) if creates
+  http-request unset-var(txn.group) if !{ var(txn.group) -m reg '^[-\w]{1,63}\z' } || snapshot_has_id !group_is_id
+  http-request set-header sandboxd-group ? if creates
+  http-request set-header sandboxd-group %[var(txn.group)] if has_group
+  http-request set-var(txn.later) var(txn.group) if has_group
+
   acl names_node var(txn.first) -m reg '^((0A|12)([89A-F].)*[0-7].){1,3}(2D|3.|6.|7.)+2D(3.|6.|7.){16}($|[01].|2[^D]|3[02])'
   acl names_node var(txn.later) -m reg '^[-0-9a-z]+-[0-9a-z]{16}($|[.])'
 
@@ -99,6 +116,7 @@ frontend fleet
   # which is chosen by the server's name.
   http-request set-var(txn.home) var(txn.key) if creates !has_automatic_key !names_node { var(txn.key) -m len 1: }
   http-request set-var(txn.home) req.hdr(sandboxd-mcp-home) if names_mcp_home launches || names_mcp_home calls_tool
+  http-request set-var(txn.home) var(txn.group) if has_group !group_is_id
   acl has_home var(txn.home) -m found
   # The proxy cannot see a key in a stream or in a large message. This header makes the node refuse any such
   # key, unless the key is automatic.
@@ -115,6 +133,7 @@ frontend fleet
 
   use_backend no_homes if has_home { nbsrv(key_homes) eq 0 }
   use_backend too_many_keys if has_home { sc1_conn_cur gt 1024 }
+  use_backend group_homes if has_home has_group
   use_backend key_homes if has_home
 {{- range $names }}
   use_backend node_{{ . }} if { var(txn.node) -m str {{ . }} } { nbsrv(node_{{ . }}) gt 0 }
@@ -148,11 +167,22 @@ backend key_homes
   server {{ $name }} abns@sandboxd-key-homes no-ssl no-check proto h2 weight 100 id {{ $id }}
 {{- end }}
 
-# Receives the requests from `key_homes`. It sends each to its home if that node is up and still has its
-# keys, even while the node drains, and never to another node.
+# Picks the home of a group of networks and volumes, in the same way.
+backend group_homes
+  balance hash var(txn.home)
+  hash-type consistent sdbm avalanche
+  http-send-name-header sandboxd-home
+{{- range $name, $id := $group_homes }}
+  server {{ $name }} abns@sandboxd-key-homes no-ssl no-check proto h2 weight 100 id {{ $id }}
+{{- end }}
+
+# Receives the requests from `key_homes` and `group_homes`. It sends each to its home if that node is up and
+# still has its keys, even while the node drains, and never to another node.
 frontend to_home
   bind abns@sandboxd-key-homes proto h2
   maxconn 4096
+  http-request set-var(txn.subject) str(key)
+  http-request set-var(txn.subject) 'str(network or volume)' if { req.hdr(sandboxd-group) -m reg '^[^?]' }
   # This config may be out of date, so the node also checks that it still has the same state directory.
 {{- range $name, $identity := $identities }}
   http-request set-header sandboxd-state-id {{ split "/" $identity | sprig_last }} if { req.hdr(sandboxd-home) -m str {{ $name }} }
@@ -207,13 +237,13 @@ backend asked_node_is_down
   http-request return status 200 hdr grpc-status 14 hdr grpc-message "this request needs an answer from every node, and node %[var(txn.node)] is down"
 
 backend too_many_keys
-  http-request return status 200 hdr grpc-status 14 hdr grpc-message "this address has too many open requests with keys of its own"
+  http-request return status 200 hdr grpc-status 14 hdr grpc-message "this address has too many open requests with keys of its own, networks or volumes"
 
 backend home_was_reinstalled
-  http-request return status 200 hdr grpc-status 14 hdr grpc-message "the home of this key is node %[req.hdr(sandboxd-home)], which has been reinstalled and may have lost its keys; to give them up, the operator can run: key-homes forget %[req.hdr(sandboxd-home)] %[req.hdr(sandboxd-home)]"
+  http-request return status 200 hdr grpc-status 14 hdr grpc-message "the home of this %[var(txn.subject)] is node %[req.hdr(sandboxd-home)], which has been reinstalled and may have lost its keys; to give them up, the operator can run: key-homes forget %[req.hdr(sandboxd-home)] %[req.hdr(sandboxd-home)]"
 
 backend home_is_down
-  http-request return status 200 hdr grpc-status 14 hdr grpc-message "the home of this key is node %[req.hdr(sandboxd-home)], which is down; if it is gone for good, the operator can run: key-homes forget %[req.hdr(sandboxd-home)]"
+  http-request return status 200 hdr grpc-status 14 hdr grpc-message "the home of this %[var(txn.subject)] is node %[req.hdr(sandboxd-home)], which is down; if it is gone for good, the operator can run: key-homes forget %[req.hdr(sandboxd-home)]"
 
 backend no_homes
   http-request return status 200 hdr grpc-status 14 hdr grpc-message "this fleet has no homes for keys yet; the operator must run: key-homes init"

@@ -76,6 +76,16 @@ def assert_unavailable(results, node):
             assert status == 125 and f"the home of this key is node {node}, which is down" in output, output
 
 
+def run_with_flags(*flags, command=("hostname",)):
+    """Returns what a command printed in a new Run, or else the error."""
+    done = subprocess.run([SANDBOXD, "run", *flags, "--", *command], capture_output=True, text=True)
+    return (done.stderr if done.returncode else done.stdout).strip()
+
+
+def node_of_network(name):
+    return node_of(run_with_flags("--network", name))
+
+
 @contextmanager
 def no_call_fails(work):
     """Repeats `work` until the block ends, and once more after that."""
@@ -116,6 +126,21 @@ def results(fleet):
         assert status == 0 and len(results) < 200, results
         if all([*map(node_of, results.values())].count(node) >= 4 for node in NODES):
             return results
+
+
+@pytest.fixture(scope="module")
+def groups(fleet):
+    """Maps the names of groups to their nodes. Every node is the home of at least three of them."""
+    groups = {}
+    for group in (f"team{number}" for number in range(200)):
+        groups[group] = node_of_network(group)
+        assert groups[group] in NODES, groups
+        if all([*groups.values()].count(node) >= 3 for node in NODES):
+            return groups
+
+
+def group_on(groups, node):
+    return next(group for group, home in groups.items() if home == node)
 
 
 @pytest.fixture
@@ -206,6 +231,41 @@ def test_a_key_that_the_proxy_cannot_read_is_refused(client):
         run.exec("true").check()
     with pytest.raises(errors.FailedPrecondition, match="home"):
         client.create_run(env=env, key="large")
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_runs_that_share_a_network_or_a_volume_meet_on_one_node(client, groups, node):
+    group = group_on(groups, node)
+    network, volume = ["--network", f"{group}.back"], ["-v", f"{group}.data:/data"]
+    create = [SANDBOXD, "create", "--network", f"{group}.front", *network, "--alias", "web", *volume]
+    with client.get_run(subprocess.check_output(create, text=True).strip()) as server:
+        server.exec("echo shared >/data/file", user="root").check()
+        next(iter(server.start(["python3", "-u", "-m", "http.server", "-d", "/data", "8000"])))
+        fetch = "import urllib.request as r; print(r.urlopen('http://web:8000/file').read().decode())"
+        for key in [], ["--key", uuid.uuid4().hex]:
+            assert run_with_flags(*network, *key, command=["python3", "-c", fetch]) == "shared"
+        assert run_with_flags(*volume, command=["cat", "/data/file"]) == "shared"
+
+    [run_id] = {run_with_flags(*network, "--key", f"member-{node}") for _ in range(2)}
+    assert node_of(run_id) == node
+
+
+def test_a_group_that_is_an_id_is_on_the_node_of_that_runs_snapshots(client, groups):
+    for node in NODES:
+        with run_on(client, node) as run:
+            snapshot = ["--snapshot", run.snapshot(f"{run.id}.ready").name]
+        for flags in [], ["--key", uuid.uuid4().hex], snapshot:
+            assert node_of(run_with_flags("--network", f"{run.id}.rollout", *flags)) == node
+        # Such a copy is refused even if the group happens to be on the snapshot's node.
+        assert "first dot" in run_with_flags("--network", group_on(groups, node), *snapshot)
+        client.delete_snapshot(snapshot[1])
+
+
+def test_a_request_that_could_split_a_network_or_a_volume_is_refused(fleet):
+    large = [f"--env=V{number}={'x' * 30_000}" for number in range(6)]
+    for flags in ["--network=other"], ["-v", "other:/data"], large:
+        done = subprocess.run([SANDBOXD, "create", "--network=one", *flags], capture_output=True, text=True)
+        assert "first dot" in done.stderr, done.stdout
 
 
 def test_a_keyed_tool_call_is_made_once_whichever_session_repeats_it(client):
@@ -413,7 +473,12 @@ async def test_one_address_cannot_take_every_connection_to_the_homes(
     eventually(lambda: run_with_key(key) == (0, run_id))
 
 
-def test_a_node_is_drained_with_no_failed_call(fleet, client, results):
+def test_a_home_that_may_have_networks_is_not_forgotten(fleet):
+    done = fleet.key_homes("forget", "a")
+    assert done.returncode == 1 and "drain" in done.stderr, done.stderr
+
+
+def test_a_node_is_drained_with_no_failed_call(fleet, client, results, groups):
     def fresh_run():
         with client.create_run() as run:
             run.exec("true").check()
@@ -426,6 +491,7 @@ def test_a_node_is_drained_with_no_failed_call(fleet, client, results):
             )
             assert b"live Runs" in drain.stderr.readline()
             assert nodes_that_take_runs(client) == {"a", "c3"}
+            assert "draining" in run_with_flags("--network", group_on(groups, "a-b"))
             call.write("\n")
             assert len(call.wait().check().stdout.split()) == 100000
         assert drain.poll() is None
@@ -438,6 +504,8 @@ def test_a_node_is_drained_with_no_failed_call(fleet, client, results):
         assert nodes_that_take_runs(client) == {"a", "c3"}
     assert_unavailable(results, "a-b")
     assert_replayed(results, {"a", "c3"})
+    refusal = run_with_flags("--network", group_on(groups, "a-b"))
+    assert "the home of this network or volume is node a-b, which is down" in refusal
 
 
 def test_a_node_that_dies_gives_clear_errors_for_its_runs_and_harms_no_other(fleet, client, results):
@@ -468,7 +536,7 @@ def test_a_node_that_dies_gives_clear_errors_for_its_runs_and_harms_no_other(fle
     assert_unavailable(results, "c3")
 
 
-def test_a_node_that_joins_takes_runs_and_moves_no_key(fleet, client, results):
+def test_a_node_that_joins_takes_runs_and_moves_no_key(fleet, client, results, groups):
     fleet.boot(NEWCOMER, NEWCOMER_ADDRESS)
     eventually(lambda: NEWCOMER in fleet.members())
     eventually(lambda: nodes_that_take_runs(client) == {"a", NEWCOMER})
@@ -478,6 +546,7 @@ def test_a_node_that_joins_takes_runs_and_moves_no_key(fleet, client, results):
     assert_replayed(results, {"a"})
     assert_unavailable(results, "a-b")
     assert_unavailable(results, "c3")
+    assert all(node_of_network(group) == "a" for group, node in groups.items() if node == "a")
 
 
 def test_forgetting_a_node_frees_its_keys_and_no_others(fleet, results):
@@ -546,3 +615,27 @@ def test_a_home_keeps_its_keys_when_its_machine_restarts(fleet: Fleet) -> None:
     fleet.boot("a", NODES["a"])
     eventually(lambda: run_with_key(key) == first)
     eventually(lambda: fleet.key_homes("show").stdout == homes)
+
+
+def test_an_added_home_takes_no_network_until_the_operator_spreads_them(fleet: Fleet) -> None:
+    def change_homes(*arguments: str) -> str:
+        done = fleet.key_homes(*arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def node_of_new_network() -> str:
+        return node_of_network(uuid.uuid4().hex)
+
+    [node] = [node["ID"] for node in fleet.ask_nomad("nodes") if node["Name"] == NEWCOMER]
+    fleet.nomad("node", "eligibility", "-disable", node)
+    change_homes("forget", NEWCOMER)
+    fleet.nomad("node", "eligibility", "-enable", node)
+    eventually(lambda: f"server {NEWCOMER} abns" not in fleet.proxy_config())
+    assert f"{NEWCOMER}\thome of keys only" in change_homes("add", NEWCOMER, "--forget-moved-keys")
+    eventually(lambda: f"server {NEWCOMER} abns" in fleet.proxy_config())
+    eventually(lambda: node_of(run_with_key(uuid.uuid4().hex)[1]) == NEWCOMER)
+    assert {node_of_new_network() for _ in range(12)} == {"a"}
+
+    assert "--none-in-use" in fleet.key_homes("spread-groups").stderr
+    change_homes("spread-groups", "--none-in-use")
+    eventually(lambda: node_of_new_network() == NEWCOMER)
