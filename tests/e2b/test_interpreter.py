@@ -2,11 +2,15 @@
 
 import asyncio
 import base64
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from e2b_code_interpreter import AsyncSandbox, NotFoundException, Sandbox, SandboxException, TimeoutException
 
+from harness import eventually
+
+SLOW_START = "import time; open('/tmp/starting', 'w'); time.sleep(600)"
 DEFAULT_TEMPLATE = Path(__file__).parents[2] / "images/e2b"
 # This stands in for E2B's package that reads a figure's data.
 E2B_CHARTS = """
@@ -96,6 +100,16 @@ def test_a_denial_a_dead_kernel_and_a_killed_sandbox_are_each_explained(sandbox)
     assert sandbox.run_code("import os; os._exit(1)").error.name == "ContextRestarting"
     with pytest.raises(TimeoutException, match="sandbox was killed"):
         sandbox.run_code("import time; print('running'); time.sleep(600)", on_stdout=lambda _: sandbox.kill())
+
+
+def test_a_sandbox_that_is_killed_while_its_kernel_starts_is_reported_as_killed(sandbox):
+    sandbox.files.write(".ipython/profile_default/ipython_config.py", SLOW_START)
+    with ThreadPoolExecutor() as pool:
+        execution = pool.submit(sandbox.run_code, "1")
+        eventually(lambda: sandbox.files.exists("/tmp/starting"))
+        sandbox.kill()
+        with pytest.raises(TimeoutException):
+            execution.result()
 
 
 def test_the_async_sdk_gets_output_while_the_code_still_runs(endpoint):

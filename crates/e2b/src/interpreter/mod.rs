@@ -72,9 +72,15 @@ async fn execute(sandbox: Sandbox, Json(request): Json<ExecuteRequest>) -> Resul
         stream::once(async move { code.run_code(request).await.map(tonic::Response::into_inner) });
     let events = responses.try_flatten().map_err(to_error).map_ok(|response| response.event);
     let mut events = with_keepalives(events.boxed(), KEEPALIVE_INTERVAL, None);
-    // An error that comes at once, such as a missing context, gets an HTTP status.
-    let first = events.try_next().await?;
-    let body = stream::iter(first.map(Ok)).chain(events).then(move |event| translate(event, sandbox.clone()));
+    // An error that comes at once, such as a missing context, gets an HTTP status. The exception is a kernel
+    // that failed to start because its sandbox was killed meanwhile.
+    let first = events.next().await;
+    if let Some(Err(error)) = &first
+        && (error.is_not_running() || fail_if_ended(&sandbox).await.is_ok())
+    {
+        return Err(error.clone());
+    }
+    let body = stream::iter(first).chain(events).then(move |event| translate(event, sandbox.clone()));
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(body)).into_response())
 }
 
