@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import subprocess
 
 import pytest
 from e2b import Sandbox
 from websockets import InvalidStatus, connect
 
 from endpoint import KEYS
-from harness import eventually
+from harness import CHECKOUT, eventually
 
 # The server answers GET with the request's headers, and POST with its body. It echoes one WebSocket frame.
 SERVER = """
@@ -91,6 +92,17 @@ def test_a_public_port_needs_no_token_even_after_a_restart(start_endpoint):
     assert endpoint.request(sandbox.get_host(49983), path="/envs").status_code == 401
     sandbox.kill()
     assert endpoint.request(host).status_code == 502
+
+
+def test_an_older_sdk_makes_a_port_public_only_if_the_program_asks(endpoint):
+    script = """if True:
+        from e2b import Sandbox
+        for network in {"deny_out": ["0.0.0.0/0"]}, {"allow_public_traffic": True}:
+            print(Sandbox.create(network=network).get_host(8000))
+    """
+    hosts = subprocess.check_output([CHECKOUT / "target/e2b/agents/bin/python", "-Ic", script], text=True)
+    # Nothing listens on the public port.
+    assert [endpoint.request(host).status_code for host in hosts.split()] == [403, 502]
 
 
 def test_a_websocket_is_relayed(tls_endpoint):

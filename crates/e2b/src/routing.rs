@@ -176,7 +176,8 @@ async fn serve_port(
             _ => {
                 return Err(Error::forbidden(format!(
                     "the port is not public; send the sandbox's traffic access token in the header \
-                     {TRAFFIC_TOKEN}, or create the sandbox with allow_public_traffic"
+                     {TRAFFIC_TOKEN}, or create the sandbox with allow_public_traffic, which before \
+                     version 2.64 of the Python SDK must be its only network option"
                 )));
             }
         },

@@ -8,7 +8,7 @@ use http::{HeaderMap, StatusCode};
 use sandboxd_proto::v1::{Backend, CallDefaults, Caps, CreateRunRequest, DestroyRunRequest, Run, RunState};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::info::with_tokens;
 use super::network::NetworkOptions;
@@ -35,7 +35,7 @@ pub struct NewSandbox {
     auto_resume: Option<AutoResume>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
-    network: Option<NetworkOptions>,
+    network: Option<Map<String, Value>>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
     /// A sandbox always needs its token, and the SDKs use one whenever the response has it.
@@ -72,7 +72,7 @@ pub async fn create(
     if auto_pause && body.auto_pause_memory == Some(false) {
         return Err(Error::unsupported("a pause that drops the sandbox's memory"));
     }
-    let network = body.network.unwrap_or_default();
+    let network = NetworkOptions::parse(body.network.unwrap_or_default(), &headers)?;
     let auto_resume = body.auto_resume.is_some_and(|setting| setting.enabled);
     let access = Access { auto_resume, ..network.access()? };
     let egress = network.egress.plan(key, body.allow_internet_access).await?;

@@ -1,9 +1,11 @@
 //! Translates E2B's network options. E2B allows whatever is not denied, and a Run has only an allowlist.
 
 use axum::extract::Path;
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
+use sandboxd_model::clip;
 use sandboxd_proto::v1::{Egress, UpdateEgressRequest};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use super::request::{Caller, JsonBody, OtherFields};
 use crate::error::{Error, Result};
@@ -41,6 +43,15 @@ pub struct EgressPlan {
 }
 
 impl NetworkOptions {
+    pub fn parse(fields: Map<String, Value>, headers: &HeaderMap) -> Result<Self> {
+        // A program that asks only for less network must not get public ports.
+        let is_ambiguous = fields.len() > 1 && adds_public_traffic(headers);
+        let options: Self = serde_json::from_value(fields.into()).map_err(|error| {
+            Error::invalid(format!("bad network options: {}", clip(&error.to_string(), 300)))
+        })?;
+        Ok(if is_ambiguous { Self { allow_public_traffic: None, ..options } } else { options })
+    }
+
     pub fn access(&self) -> Result<Access> {
         if self.expose_localhost_ports == Some(false) {
             return Err(Error::unsupported("hiding the ports that listen only on localhost"));
@@ -51,6 +62,13 @@ impl NetworkOptions {
         }
         Ok(Access { public: self.allow_public_traffic == Some(true), host, auto_resume: false })
     }
+}
+
+/// Whether the request is from a Python SDK that adds `allowPublicTraffic: true` to any network options.
+fn adds_public_traffic(headers: &HeaderMap) -> bool {
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let version = header("package_version").split('.').map_while(|number| number.parse::<u32>().ok());
+    header("lang") == "python" && version.lt([2, 64])
 }
 
 impl EgressOptions {

@@ -185,7 +185,13 @@ impl Dockerfile {
 
 /// Describes a step for the build's log.
 pub fn describe(step: &Step) -> String {
-    clip(format!("{} {}", step.kind, step.args.join(" ")).trim_end(), 200)
+    // The arguments that are left out are the user and the mode.
+    let count = match step.kind.as_str() {
+        "RUN" => 1,
+        "COPY" => 2,
+        _ => step.args.len(),
+    };
+    clip(&format!("{} {}", step.kind, step.args[..count.min(step.args.len())].join(" ")), 200)
 }
 
 fn home_of(user: &str) -> String {
