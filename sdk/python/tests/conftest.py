@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import os
+import shutil
 import socket
 import struct
 
@@ -45,6 +46,24 @@ def start_daemon(monkeypatch):
     yield start
     for daemon in daemons:
         daemon.close()
+
+
+@pytest.fixture
+def start_with_image(start_daemon, tmp_path_factory):
+    """Returns a function that starts a daemon with the image example.com/tiny:1, which has only busybox."""
+    root = tmp_path_factory.mktemp("root")
+    root.chmod(0o755)
+    (root / "bin").mkdir()
+    shutil.copy("/bin/busybox", root / "bin")
+    for program in "sh cat httpd id nc sleep stat tail uname wget".split():
+        (root / "bin" / program).symlink_to("busybox")
+
+    def start(config=""):
+        daemon = start_daemon(config)
+        daemon.cli("image", "import", str(root), "example.com/tiny:1")
+        return daemon
+
+    return start
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pytest
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
 
@@ -23,7 +24,19 @@ def evaluate(steps, config=None, samples=None, model=MODEL, **options):
         samples or [Sample("go")], solver=steps, sandbox=("sandboxd", config) if config else "sandboxd"
     )
     [log] = eval(task, model=model, display="none", **options)
-    return read_eval_log(log.location)
+    return read_eval_log(log.location, resolve_attachments=True)
+
+
+def scripted_model(next_call):
+    """Returns a model that calls a tool. `next_call` maps the messages to its name and arguments."""
+
+    def respond(messages, *_):
+        output = ModelOutput.for_tool_call(MODEL, *next_call(messages))
+        # Without a usage, Inspect would download a tokenizer to count the tokens.
+        output.usage = ModelUsage(input_tokens=1, output_tokens=1, total_tokens=2)
+        return output
+
+    return get_model(MODEL, custom_outputs=respond, memoize=False)
 
 
 @solver
@@ -40,3 +53,9 @@ def script(text, pause=0):
 def script_outputs(log):
     assert log.status == "success", log.error
     return [sample.metadata["said"] for sample in log.samples]
+
+
+def reports(log):
+    """Returns what the provider has added to the logs of the samples."""
+    events = (event for sample in log.samples for event in sample.events)
+    return [event.data for event in events if event.event == "info" and event.source == "sandboxd"]

@@ -1,12 +1,12 @@
 """Runs Inspect evals whose sandbox is a compose file or a Dockerfile."""
 
 import os
-import shutil
 from pathlib import Path
 
 import anyio
 import pytest
-from evals import evaluate, own_folders, script, script_outputs  # noqa: F401
+from evals import evaluate, own_folders, reports, script, script_outputs  # noqa: F401
+from inspect_ai._util.error import PrerequisiteError
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
@@ -14,24 +14,6 @@ from inspect_ai.util import sandbox
 import sandboxd
 from sandboxd._compose.caps import GENEROUS
 from sandboxd.inspect_ai import SandboxdEnvironment
-
-
-@pytest.fixture
-def start_with_image(start_daemon, tmp_path_factory):
-    """Returns a function that starts a daemon with the image example.com/tiny:1, which has only busybox."""
-    root = tmp_path_factory.mktemp("root")
-    root.chmod(0o755)
-    (root / "bin").mkdir()
-    shutil.copy("/bin/busybox", root / "bin")
-    for program in "sh", "cat", "id", "sleep", "tail", "uname":
-        (root / "bin" / program).symlink_to("busybox")
-
-    def start(config=""):
-        daemon = start_daemon(config)
-        daemon.cli("image", "import", str(root), "example.com/tiny:1")
-        return daemon
-
-    return start
 
 
 def write_service(keys=""):
@@ -45,11 +27,6 @@ def caps_of_a_sample():
         return environments["default"].run.info.caps
 
     return anyio.run(look)
-
-
-def reports(log):
-    events = (event for sample in log.samples for event in sample.events)
-    return [event.data for event in events if event.event == "info" and event.source == "sandboxd"]
 
 
 def image_names():
@@ -144,7 +121,7 @@ def test_a_build_can_depend_on_the_sample_and_leaves_the_name_in_image_alone(sta
 def test_a_service_that_cannot_work_fails_before_any_sample(start_with_image, keys, problem):
     start_with_image()
     write_service(keys)
-    with pytest.raises((ValueError, sandboxd.Error), match=problem):
+    with pytest.raises(PrerequisiteError, match=problem):
         anyio.run(SandboxdEnvironment.task_init, "task", "compose.yaml")
     assert image_names() == ["example.com/tiny:1"]
 

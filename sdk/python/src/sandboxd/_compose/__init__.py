@@ -17,6 +17,7 @@ document with `x-sandboxd`, or change the `options` and `is_offline` of `project
 - `file` reads the files, `variables` and `env_file` expand them, and `normalize` and `merge` combine them.
 - `keys` refuses what a Run cannot honour. `project`, `parse`, `networks` and `mounts` make each `service`.
 - `launcher` has `images` build or pull, `caps` fill in the missing caps, and `create` make a sample's Runs.
+- `volumes` decides which image fills each volume.
 - `stack` starts the services in order, and `process` checks and restarts the command of each.
 - `differences` records what may have lowered a sample's score, and `report` sums that up.
 """

@@ -40,8 +40,8 @@ class Differences:
 
     def add_usage(self, usage: v1.RunUsage) -> None:
         """Records what the Run's processes met between calls."""
-        if usage.oom_kills:
-            self.caps.add("memory")
+        signs = {"memory": usage.oom_kills, "pids": usage.refused_processes, "disk": usage.disk_was_full}
+        self.caps.update(cap for cap, sign in signs.items() if sign)
         self._add_denials(usage.denials)
 
     def update(self, other: "Differences") -> None:

@@ -6,11 +6,13 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from sandboxd import AsyncClient, AsyncRun, RunOptions, errors, v1
 from sandboxd._compose.create import create_run
 from sandboxd._compose.service import OPEN_NETWORK_VARIABLE, Build, Service
 from sandboxd._compose.values import ComposeError
+from sandboxd._compose.volumes import Content, find_contents
 
 # The architectures that `platform` can name, each with the kernel's name for it.
 MACHINES = {"amd64": "x86_64", "x86_64": "x86_64", "arm64": "aarch64", "aarch64": "aarch64"}
@@ -18,6 +20,16 @@ MACHINES = {"amd64": "x86_64", "x86_64": "x86_64", "arm64": "aarch64", "aarch64"
 DEFAULT_WORKDIR = "/workspace"
 # From the value 1, a process can trace only its descendants, unless it has a capability that no Run has.
 PTRACE_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
+
+
+@dataclass
+class PreparedImage:
+    """What a first Run has shown about a service's image."""
+
+    image: v1.Image
+    options: RunOptions
+    """The options for a Run of the service."""
+    volume_contents: dict[str, Content]
 
 
 class ServiceImages:
@@ -28,22 +40,26 @@ class ServiceImages:
         # Builds are told apart by their `repr`, which has all of their settings.
         self._names: dict[str, str] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._tried: dict[str, tuple[RunOptions, v1.Image]] = {}
+        self._tried: dict[str, PreparedImage] = {}
 
     async def prepare(
         self, client: AsyncClient, service: Service, labels: Mapping[str, str]
-    ) -> tuple[RunOptions, v1.Image]:
-        """Makes sure that the daemon has the service's image. Returns a Run's options, and the image."""
+    ) -> PreparedImage:
+        """Makes sure that the daemon has the service's image."""
         options = service.options | {"labels": labels}
+        if service.is_offline:
+            options |= {"allow": (), "host_ports": ()}
+        options["omit_profile_egress"] = service.is_offline or service.has_exact_egress
         if service.build:
             options["image"] = await self._build_once(client, service.name, service.build)
         settings = [options.get(name) for name in ["image", "profile", "workdir", "ulimits"]]
-        key = repr([service.platform, service.needs_ptrace, *settings])
+        key = repr(
+            [service.platform, service.needs_ptrace, service.volumes, service.nocopy_volumes, *settings]
+        )
         async with self._locks[key]:
             if key not in self._tried:
                 self._tried[key] = await self._try_image(client, service, options)
-            extra_options, image = self._tried[key]
-        return options | extra_options, image
+            return replace(self._tried[key], options=options | self._tried[key].options)
 
     async def forget(self, client: AsyncClient, *, remove: bool) -> None:
         """Forgets every image. With `remove`, it removes the built ones, but not their cached steps."""
@@ -62,10 +78,8 @@ class ServiceImages:
                 if image.name.startswith(prefix):
                     await _remove_unless_in_use(client, image.name)
 
-    async def _try_image(
-        self, client: AsyncClient, service: Service, options: RunOptions
-    ) -> tuple[RunOptions, v1.Image]:
-        """Creates one Run, which pulls a missing image. Returns Docker's working directory, if it differs."""
+    async def _try_image(self, client: AsyncClient, service: Service, options: RunOptions) -> PreparedImage:
+        """Creates one Run, which pulls a missing image. The result has only the options to add."""
         if service.pull_policy == "always" and not service.build:
             await self._update(client, service.name, str(options.get("image")))
         try:
@@ -86,7 +100,8 @@ class ServiceImages:
             image = await run.get_image() if run.info.image_digest else v1.Image()
             has_workdir = options.get("workdir") or image.defaults.workdir
             keeps_workdir = has_workdir or run.info.defaults.workdir != DEFAULT_WORKDIR
-            return {} if keeps_workdir else {"workdir": "/"}, image
+            extra: RunOptions = {} if keeps_workdir else {"workdir": "/"}
+            return PreparedImage(image, extra, await find_contents(run, service))
 
     async def _update(self, client: AsyncClient, service_name: str, image: str) -> None:
         self._show(f"{service_name}: updating {image}")

@@ -24,7 +24,7 @@ HONOURED = (
     | _paths(SERVICE + "build.", "context dockerfile dockerfile_inline args target no_cache")
     | _paths(SERVICE + "healthcheck.", "test disable interval timeout retries start_period start_interval")
     | _paths(SERVICE + "deploy.resources.limits.", "cpus memory pids")
-    | _paths(SERVICE + "volumes.*.", "target read_only tmpfs.size tmpfs.mode")
+    | _paths(SERVICE + "volumes.*.", "target read_only volume.nocopy tmpfs.size tmpfs.mode")
     | _paths("", "networks.*.internal volumes.*.x-sandboxd.size secrets.*.file configs.*.file")
 )
 # These keys change nothing that a task can depend on. For example, a Run always has an init process, and
@@ -62,7 +62,6 @@ ACCEPTED_VALUES = {
     SERVICE + "build.network": "default|host",
     SERVICE + "volumes.*.type": "(?-i:bind|volume|tmpfs)",
     SERVICE + "volumes.*.source": r"(?!.*/docker\.sock$).*",
-    SERVICE + "volumes.*.volume.nocopy": FALSE,
     "networks.*.driver": "bridge",
     "networks.*.external": FALSE,
     "networks.*.enable_ipv6": FALSE,

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Callable, Mapping
 from logging import getLogger
 
-from sandboxd import AsyncClient, AsyncRun, RunOptions, errors, v1
+from sandboxd import AsyncClient, AsyncRun, errors, v1
 from sandboxd._aio.tasks import run_shielded
 from sandboxd._compose.caps import GenerousCaps
 from sandboxd._compose.create import create_run, create_runs, destroy_all
-from sandboxd._compose.images import ServiceImages
+from sandboxd._compose.images import PreparedImage, ServiceImages
 from sandboxd._compose.project import HEALTHY, Project
 from sandboxd._compose.stack import Stack
 from sandboxd._compose.values import ComposeError
+from sandboxd._compose.volumes import creation_order
 
 log = getLogger(__name__)
 
@@ -67,17 +68,20 @@ class Launcher:
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning(warning)
-        options: dict[str, RunOptions] = {}
-        images: dict[str, v1.Image] = {}
+        prepared: dict[str, PreparedImage] = {}
         for name, service in project.services.items():
             try:
-                options[name], images[name] = await self._images.prepare(client, service, labels)
+                prepared[name] = await self._images.prepare(client, service, labels)
             except (errors.Error, ComposeError) as error:
                 error.add_note(f"This concerns the service {name}.")
                 raise
             for other, condition in service.depends_on.items():
-                if condition == HEALTHY and not project.services[other].effective_healthcheck(images[other]):
+                healthcheck = project.services[other].effective_healthcheck(prepared[other].image)
+                if condition == HEALTHY and not healthcheck:
                     raise ComposeError(f"{name} waits for {other} to be healthy, which has no `healthcheck`")
+        order = creation_order({name: each.volume_contents for name, each in prepared.items()})
+        options = {name: prepared[name].options for name in order}
+        images = {name: each.image for name, each in prepared.items()}
         if len(options) == 1:
             return await create_runs(client, project, options, self._caps, wait), images
         # Samples take turns, because two that each got half of their Runs would both have to start over.

@@ -44,6 +44,11 @@ def parse_volumes(name: str, service: dict[str, Any], document: dict[str, Any]) 
     return volumes
 
 
+def parse_nocopy_volumes(service: dict[str, Any]) -> list[str]:
+    volumes = _of_type(service, "volume")
+    return [keys["source"] for keys in volumes if get_bool(keys.get("volume") or {}, "nocopy")]
+
+
 def parse_tmpfs(service: dict[str, Any]) -> list[Tmpfs]:
     folders = {}
     for text in service.get("tmpfs", []):

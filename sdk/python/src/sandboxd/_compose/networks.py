@@ -7,6 +7,8 @@ from sandboxd._compose.service import Service
 from sandboxd._compose.values import as_list, as_texts, get_bool, get_text
 
 LOOPBACK = "127.0.0.1"
+# Each published port takes a file descriptor of this process.
+MAX_PORTS = 256
 # [[ADDRESS:]PUBLISHED:]TARGET[/PROTOCOL], in which each port may be a range.
 PORT = re.compile(
     r"(?:(?:.*:)?(?:(?P<local>\d+)(?:-\d+)?)?:)?(?P<first>\d+)(?:-(?P<last>\d+))?(?:/(?P<protocol>\w+))?"
@@ -67,4 +69,6 @@ def parse_ports(keys: dict[str, Any], warnings: list[str]) -> list[tuple[int, in
             ports += [(first + offset, local and local + offset) for offset in range(count)]
         else:
             warnings.append(f"the port {text} is not published, because only TCP can be forwarded")
+    if len(ports) > MAX_PORTS:
+        raise ValueError(f"`ports` has {len(ports)} ports, and at most {MAX_PORTS} can be published")
     return ports

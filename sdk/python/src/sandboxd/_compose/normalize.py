@@ -9,8 +9,8 @@ from typing import Any
 from sandboxd._compose.env_file import read_env_file
 from sandboxd._compose.values import as_list, as_mapping, as_text, as_texts, get_bool, get_text
 
-# The options of a volume's short syntax. All but `ro` concern SELinux or Docker Desktop, or are the default.
-VOLUME_OPTIONS = {"ro", "rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
+# The options of a volume's short syntax. All but the first two have no effect in a Run.
+VOLUME_OPTIONS = {"ro", "nocopy", "rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
 
 
 def normalize(service: dict[str, Any], folder: Path, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -106,5 +106,6 @@ def _short_volume(text: str) -> dict[str, Any]:
             options = set(rest[0].split(",") if rest else ())
             if options <= VOLUME_OPTIONS:
                 kind = "bind" if source.startswith(("/", ".", "~")) else "volume"
-                return {"type": kind, "source": source, "target": target, "read_only": str("ro" in options)}
+                flags = {"read_only": str("ro" in options), "volume": {"nocopy": str("nocopy" in options)}}
+                return {"type": kind, "source": source, "target": target, **flags}
     raise ValueError(f"sandboxd cannot honour the volume {text!r}; it takes a source, a target and ro or rw")

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from sandboxd import BuildOptions, RunOptions
 from sandboxd._arguments import to_seconds, to_size
 from sandboxd._compose.keys import asks_for_ptrace
-from sandboxd._compose.mounts import parse_mounts, parse_tmpfs, parse_volumes
+from sandboxd._compose.mounts import parse_mounts, parse_nocopy_volumes, parse_tmpfs, parse_volumes
 from sandboxd._compose.networks import parse_extra_hosts, parse_networks, parse_ports
 from sandboxd._compose.normalize import resolve
 from sandboxd._compose.service import Build, Restart, SandboxdConfig, Service, to_health_argv
@@ -70,6 +70,7 @@ def parse_service(name: str, document: dict[str, Any], is_network_open: bool) ->
         restart=_parse_restart(get_text(keys, "restart") or "no"),
         networks=networks,
         volumes=parse_volumes(name, keys, document),
+        nocopy_volumes=parse_nocopy_volumes(keys),
         shm_size=to_size("shm_size", get_text(keys, "shm_size") or 0),
         ports=[] if is_offline else parse_ports(keys, warnings),
         has_terminal=get_bool(keys, "tty"),

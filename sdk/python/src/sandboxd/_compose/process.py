@@ -110,7 +110,9 @@ class ServiceProcess:
         self._differences.add_result(result, is_timeout_capped=False)
         if not result.ok:
             failures, name = self._differences.failures, self._service.name
-            failures[name] = summary = f"Its command ended with status {result.status}. {result.message}"
+            summary = f"Its command ended with status {result.status}. {result.message}"
+            # This stays if the output cannot be read any more.
+            failures.setdefault(name, summary)
             ended = await self._run.get_call(call.id)
             stdout, stderr = await ended.output_so_far(max_output=2 * SHOWN_OUTPUT)
             failures[name] = f"{summary} Its last output was {(stdout.text + stderr.text)[-SHOWN_OUTPUT:]!r}"

@@ -90,6 +90,8 @@ class Service:
     networks: dict[str, list[str]] = field(default_factory=dict)
     """The service's host names on each network. The networks have the names that the file gives them."""
     volumes: list[Volume] = field(default_factory=list)
+    nocopy_volumes: list[str] = field(default_factory=list)
+    """The volumes that must not get the files of this service's image."""
     shm_size: int = 0
     ports: list[tuple[int, int]] = field(default_factory=list)
     """Each published TCP port, with its local port. The local port 0 stands for any free one."""

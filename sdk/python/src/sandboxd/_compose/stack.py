@@ -12,11 +12,9 @@ from sandboxd._compose.process import ServiceProcess
 from sandboxd._compose.project import COMPLETED, HEALTHY, Project
 from sandboxd._compose.service import Service
 from sandboxd._compose.values import ComposeError
+from sandboxd._compose.volumes import is_full
 
 log = getLogger(__name__)
-
-# A filesystem refuses writes a little before its last block is used.
-MIN_FREE_BLOCKS = 256
 
 
 class Stack:
@@ -27,7 +25,7 @@ class Stack:
         names = frozenset(
             host.lower() for each in services.values() for hosts in each.networks.values() for host in hosts
         )
-        self.runs = runs
+        self.runs = {name: runs[name] for name in services}
         self.differences = {name: Differences(services[name].is_offline, names) for name in runs}
         self.max_timeouts: dict[str, float] = {}
         """The longest timeout that the Run's profile allows a call, in seconds."""
@@ -65,7 +63,6 @@ class Stack:
 
     async def start_services(self) -> None:
         """Starts each service once its dependencies are ready, and waits until all are healthy."""
-        # The members of a network can relay for each other, so nothing starts until all have their egress.
         for name, run in self.runs.items():
             await self._set_up(run, self._services[name])
         started: dict[str, asyncio.Task[None]] = {}
@@ -94,15 +91,12 @@ class Stack:
                 task.cancel()
 
     async def _set_up(self, run: AsyncRun, service: Service) -> None:
-        options, egress = service.options, run.info.egress
-        if service.is_offline:
-            if egress.allow or egress.host_ports:
-                await run.revoke_all()
-        elif service.has_exact_egress:
-            await run.set_egress(*options.get("allow", ()), host_ports=options.get("host_ports", ()))
+        # A secret of the profile can still have brought its hosts.
+        if service.is_offline and (run.info.egress.allow or run.info.egress.host_ports):
+            await run.revoke_all()
         profile = await run.get_profile()
         self.max_timeouts[service.name] = profile.max.timeout.ToTimedelta().total_seconds()
-        await run.keep_alive(options.get("ttl") or profile.defaults.ttl.ToTimedelta())
+        await run.keep_alive(service.options.get("ttl") or profile.defaults.ttl.ToTimedelta())
         for port, local_port in service.ports:
             try:
                 self.ports[service.name][port] = (await run.forward(port, local_port=local_port)).port
@@ -122,14 +116,5 @@ class Stack:
             return
         await self._processes[name].notice_failure()
         for volume in self._services[name].volumes:
-            if not volume.read_only and await _is_full(self.runs[name], str(volume.target)):
+            if not volume.read_only and await is_full(self.runs[name], str(volume.target)):
                 differences.caps.add(f"volume {volume.name}")
-
-
-async def _is_full(run: AsyncRun, folder: str) -> bool:
-    """Returns whether the folder's filesystem has no room, as far as the image's `stat` can tell."""
-    try:
-        result = await run.exec(["stat", "-f", "-c", "%a", folder], timeout=10, max_output=100)
-    except errors.Error:
-        return False
-    return result.stdout.strip().isdecimal() and int(result.stdout) < MIN_FREE_BLOCKS

@@ -98,12 +98,13 @@ class SandboxdEnvironment(SandboxEnvironment):
         cls, task_name: str, config: Config, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         """Starts a sample's services, and waits if there is no capacity for them yet."""
-        project, client = read_project(config, metadata), AsyncClient()
-        try:
-            stack = await cls._launcher.start(client, project, _labels(task_name))
-        except BaseException:
-            await run_shielded(client.close(), unwinding=True)
-            raise
+        with _errors_as_message():
+            project, client = read_project(config, metadata), AsyncClient()
+            try:
+                stack = await cls._launcher.start(client, project, _labels(task_name))
+            except BaseException:
+                await run_shielded(client.close(), unwinding=True)
+                raise
         cls._open_samples.add(sample := _Sample(task_name, config, client, stack))
         # Inspect takes the first environment as the default.
         return {name: cls(sample, name) for name in dict.fromkeys([default_service(project), *stack.runs])}
@@ -261,12 +262,14 @@ class SandboxdEnvironment(SandboxEnvironment):
 
 @contextmanager
 def _errors_as_message() -> Iterator[None]:
-    """Raises the type of error that Inspect prints without a traceback."""
+    """Raises an error about the config, the host or a service so that Inspect shows only its message."""
     try:
         yield
     except (ComposeError, errors.Error, OSError) as error:
-        lines = [f"ERROR: {error}", *getattr(error, "__notes__", ())]
-        raise PrerequisiteError(escape("\n".join(lines))) from error
+        lines = [str(error), *getattr(error, "__notes__", ())]
+        # Inspect shows errors with the library rich, which drops the frames up to one that has this variable.
+        _rich_traceback_guard = True
+        raise PrerequisiteError(escape("\n".join(lines))) from None
 
 
 def _labels(task_name: str) -> dict[str, str]:
