@@ -115,8 +115,8 @@ pub mod protocol_version {
     pub const LAYERS: u32 = 4;
     /// A microVM can join private networks. The agent reports a call's pid, sets ulimits, renames files and
     /// watches folders.
-    pub const NETWORKS: u32 = 5;
+    pub const NETWORKS_AND_WATCHES: u32 = 5;
 
     /// The version of the agent in this build.
-    pub const CURRENT: u32 = NETWORKS;
+    pub const CURRENT: u32 = NETWORKS_AND_WATCHES;
 }

@@ -8,14 +8,15 @@ use serde_json::{Value, json};
 
 use super::admission::Permit;
 use super::keys::{KeyLock, RequestOptions, key_reused_error};
-use super::operation::{Operation, add_combined_access, run_arguments};
+use super::linked_runs::LinkedRuns;
+use super::operation::{Operation, implied_by_run, run_arguments};
 use super::pipeline::{Attempt, Request, Work};
 use super::run_rules::RunRequest;
 use super::runs::FoundRun;
 use super::{Gate, RequestContext, image_rules, snapshot_rules};
 use sandboxd_model::{
-    Action, CombinedAccess, Digest, Error, Image, ImageLease, KeyRecord, KeyedWork, Reason, Result,
-    RunRecord, RunSpec, unusable_snapshot,
+    Action, Digest, Error, Image, ImageLease, KeyRecord, KeyedWork, Reason, Result, RunRecord, RunSpec,
+    unusable_snapshot,
 };
 use sandboxd_run::{NewRun, Run, SecretValues};
 
@@ -44,8 +45,8 @@ struct ValidatedRun {
     has_own_image: bool,
     /// Whether the Run takes over processes from a snapshot that were allowed to use setuid programs.
     inherits_setuid: bool,
-    /// What the Run can reach together with others, if it has a network or a volume.
-    combined_access: Option<CombinedAccess>,
+    /// It is present if the Run has a network or a volume.
+    linked_runs: Option<LinkedRuns>,
     _image_lease: ImageLease,
 }
 
@@ -161,7 +162,13 @@ impl Request for CreateRun {
         };
         let inherits_setuid = saved.is_some_and(snapshot_rules::keeps_setuid_processes);
         let snapshot = snapshot.map(|snapshot| snapshot.dir.clone());
+        let (id, owner) = (gate.runs.new_id(), context.name.clone());
+        let (others, sharing_lock) = gate.runs.linked_runs(&owner, &id, &spec).await;
+        let linked_runs =
+            spec.has_shared_resources().then(|| LinkedRuns::new("networks", &spec, others)).transpose()?;
         let operation = Operation {
+            implied: implied_by_run(&spec),
+            linked_runs: linked_runs.iter().flat_map(LinkedRuns::as_created).collect(),
             labels: spec.labels.clone(),
             fingerprint: options.fingerprint,
             // An approval is bound to the snapshot's folder, which is unique. Otherwise it would also be
@@ -175,11 +182,9 @@ impl Request for CreateRun {
             dry_run: options.dry_run,
             ..Operation::new(Action::CreateRun, &spec.tenant, &spec.profile)
         };
-        let (id, owner) = (gate.runs.new_id(), context.name.clone());
-        let (combined_access, sharing_lock) = gate.runs.combined_access(&owner, &spec).await.unzip();
         let new_run = NewRun { id, owner, spec, secret_values, snapshot, pooled: None, sharing_lock };
         Ok((
-            ValidatedRun { new_run, env, has_own_image, inherits_setuid, combined_access, _image_lease },
+            ValidatedRun { new_run, env, has_own_image, inherits_setuid, linked_runs, _image_lease },
             operation,
         ))
     }
@@ -192,11 +197,12 @@ impl Work for ValidatedRun {
     type Resources = ();
 
     fn arguments(&self) -> String {
-        let mut arguments = run_arguments(&self.new_run.spec, self.env.clone(), self.has_own_image);
-        if let Some(access) = &self.combined_access {
-            add_combined_access(&mut arguments, &self.new_run.spec, access);
+        let spec = &self.new_run.spec;
+        let arguments = run_arguments(spec, self.env.clone(), self.has_own_image);
+        match &self.linked_runs {
+            Some(linked_runs) => linked_runs.run_arguments(arguments, spec).to_string(),
+            None => arguments.to_string(),
         }
-        arguments.to_string()
     }
 
     /// Checks the quota without reserving it, because a request that may still be refused must hold none of

@@ -51,6 +51,7 @@ mod image_rules;
 mod image_slots;
 mod images;
 mod keys;
+mod linked_runs;
 mod maintenance;
 mod operation;
 mod pipeline;

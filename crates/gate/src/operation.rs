@@ -5,13 +5,12 @@
 //! approvals, so changing it invalidates them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use sandboxd_model::{
-    Action, CallMode, CallSpec, CombinedAccess, Digest, Labels, Mount, RunSpec, SideEffect,
-};
+use sandboxd_model::{Action, CallMode, CallSpec, Digest, Labels, Mount, RunSpec, SideEffect};
 use sandboxd_run::Run;
 
 /// What the policy sees as the `image` of a Run whose image the caller has made. No image can have this name,
@@ -48,7 +47,18 @@ pub struct Operation {
     pub in_build: bool,
     /// Other requests whose effect this operation has, each with its arguments. The policy decides them too.
     pub implied: Vec<(Action, Value)>,
+    /// The Runs that gain access through this operation, because they share a network or a volume with its
+    /// Run. The policy must permit the action for each of them too.
+    pub linked_runs: Vec<LinkedRun>,
     pub dry_run: bool,
+}
+
+/// An operation as it would look if it were made for another Run.
+#[derive(Clone)]
+pub struct LinkedRun {
+    pub profile: String,
+    pub labels: Labels,
+    pub arguments: Value,
 }
 
 impl Operation {
@@ -72,6 +82,7 @@ impl Operation {
             allow_setuid: false,
             in_build: false,
             implied: Vec::new(),
+            linked_runs: Vec::new(),
             dry_run: false,
         }
     }
@@ -90,11 +101,6 @@ impl Operation {
 /// that the caller gave. `has_own_image` says that the image is a tenant's or a build's.
 pub fn run_arguments(spec: &RunSpec, env: Value, has_own_image: bool) -> Value {
     let (granted, egress) = (&spec.granted, &spec.granted.egress);
-    let mount =
-        |mount: &Mount| json!({"source": mount.source, "target": mount.target, "writable": mount.writable});
-    // Mounts that allow commits are listed separately instead of having one more field, because a policy can
-    // only compare a mount as a whole.
-    let commit_mounts = granted.mounts.iter().filter(|mount| mount.allow_commits).map(mount);
     let callers_secrets = spec
         .secrets
         .iter()
@@ -107,10 +113,10 @@ pub fn run_arguments(spec: &RunSpec, env: Value, has_own_image: bool) -> Value {
         "snapshot": spec.snapshot,
         "cpus": granted.caps.cpus,
         "memory": granted.caps.memory,
-        "disk": granted.caps.disk,
+        "disk": granted.caps.disk + spec.volumes.iter().map(|volume| spec.volume_size(volume)).sum::<u64>(),
         "pids": granted.caps.pids,
         "ttl": granted.ttl.as_secs(),
-        "mounts": granted.mounts.iter().map(mount).collect::<Value>(),
+        "mounts": granted.mounts.iter().map(mount_argument).collect::<Value>(),
         "allow": egress.allow,
         "host_ports": egress.host_ports,
         "connections": egress.connections,
@@ -124,9 +130,7 @@ pub fn run_arguments(spec: &RunSpec, env: Value, has_own_image: bool) -> Value {
     });
     // A stored approval is bound to the exact JSON text. A field that is newer than some stored approvals is
     // therefore added only to the requests that use it.
-    if granted.mounts.iter().any(|mount| mount.allow_commits) {
-        arguments["commit_mounts"] = commit_mounts.collect();
-    }
+    add_commit_mounts(&mut arguments, &granted.mounts);
     if !spec.name.is_empty() {
         arguments["name"] = spec.name.clone().into();
     }
@@ -139,17 +143,36 @@ pub fn run_arguments(spec: &RunSpec, env: Value, has_own_image: bool) -> Value {
     arguments
 }
 
-/// Adds a Run's networks and volumes to `arguments`, and sets the hosts and secrets there to those that the
-/// Run can use by way of others too. A rule about one Run's access thus also holds for Runs that are linked.
-pub fn add_combined_access(arguments: &mut Value, spec: &RunSpec, access: &CombinedAccess) {
-    arguments["networks"] = spec.networks.iter().map(|network| &network.name[..]).collect();
-    arguments["volumes"] = spec.volumes.iter().map(|volume| &volume.name[..]).collect();
-    arguments["allow"] = json!(access.allow);
-    arguments["host_ports"] = json!(access.host_ports);
-    arguments["secrets"] = json!(access.secrets);
-    if let Some(own_secrets) = arguments.get_mut("own_secrets") {
-        *own_secrets = json!(access.own_secrets);
+pub fn mount_argument(mount: &Mount) -> Value {
+    json!({"source": mount.source, "target": mount.target, "writable": mount.writable})
+}
+
+/// Lists the mounts that allow commits, if there are any. They are listed separately instead of having one more
+/// field, because a policy can only compare a mount as a whole.
+pub fn add_commit_mounts(arguments: &mut Value, mounts: &[Mount]) {
+    if mounts.iter().any(|mount| mount.allow_commits) {
+        arguments["commit_mounts"] =
+            mounts.iter().filter(|mount| mount.allow_commits).map(mount_argument).collect();
     }
+}
+
+/// Describes the requests that have the same effect as some of a new Run's settings.
+pub fn implied_by_run(spec: &RunSpec) -> Vec<(Action, Value)> {
+    // A tmpfs or a volume replaces a folder of the image with one that the caller can fill.
+    let targets = spec
+        .system
+        .tmpfs
+        .iter()
+        .map(|tmpfs| &tmpfs.target)
+        .chain(spec.volumes.iter().map(|volume| &volume.target));
+    let writes =
+        targets.map(|path| (Action::WriteFile, json!({"operation": "unpack", "path": path, "user": "root"})));
+    writes.chain(spec.pause_at_deadline.then(|| extension(spec.max_pause))).collect()
+}
+
+/// Describes the request with which a caller could keep a Run for `ttl` from now.
+pub fn extension(ttl: Duration) -> (Action, Value) {
+    (Action::ExtendRun, json!({"ttl": ttl.as_secs()}))
 }
 
 /// Returns the user as the policy sees it. An empty `user` means the Run's default. A step without USER runs

@@ -7,7 +7,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::egress_rules::{self, EgressChange};
-use super::operation::{Operation, add_combined_access};
+use super::linked_runs::LinkedRuns;
+use super::operation::{Operation, extension};
 use super::run_lookup::run_not_found;
 use super::{Gate, Paging, RequestContext, fields};
 use sandboxd_model::{
@@ -75,7 +76,8 @@ impl Gate {
         stop_deadline: bool,
     ) -> Result<RunRecord> {
         let run = self.find_live_run(context, run_id).await?;
-        let operation = Operation::in_run(Action::PauseRun, &run);
+        let implied = Vec::from_iter(stop_deadline.then(|| extension(run.spec.max_pause)));
+        let operation = Operation { implied, ..Operation::in_run(Action::PauseRun, &run) };
         let arguments = if stop_deadline { json!({"stop_deadline": true}) } else { json!({}) };
         let permit = self.admission.authorize_and_admit(context, operation, arguments).await?;
         permit.record_result(run.clone().pause(stop_deadline).await).map(|()| run.record())
@@ -83,9 +85,9 @@ impl Gate {
 
     pub async fn resume_run(self: &Arc<Self>, context: &RequestContext, run_id: &str) -> Result<RunRecord> {
         let run = self.find_live_run(context, run_id).await?;
-        // A Run that was paused at its deadline gets more time, so a rule against extending applies to it.
-        let new_ttl = run.record().remaining_ttl.filter(|_| run.spec.pause_at_deadline);
-        let implied = Vec::from_iter(new_ttl.map(|ttl| (Action::ExtendRun, json!({"ttl": ttl.as_secs()}))));
+        // A Run that is paused at its deadline gets more time. That may also happen while this request waits.
+        let ttl = run.record().remaining_ttl.unwrap_or(run.spec.granted.ttl);
+        let implied = Vec::from_iter(run.spec.pause_at_deadline.then(|| extension(ttl)));
         let operation = Operation { implied, ..Operation::in_run(Action::ResumeRun, &run) };
         let permit = self.admission.authorize_and_admit(context, operation, json!({})).await?;
         permit.record_result(run.clone().resume().await).map(|()| run.record())
@@ -107,18 +109,20 @@ impl Gate {
         let is_change = new_rules != rules;
         // A change that only removes access skips admission, so that no policy or limit can prevent it.
         if adds_nothing && is_change {
-            run.clone().change_egress(decide).await?;
+            run.clone().change_egress(decide, None).await?;
             self.audit.enqueue(context.audit_entry("revoked"));
         } else if !adds_nothing {
             let mut spec = run.record().spec;
             spec.granted.egress = new_rules;
-            let (access, _sharing_lock) = self.runs.combined_access(&run.owner, &spec).await.unzip();
-            access.inspect(|access| add_combined_access(&mut arguments, &spec, access));
-            let permit = self
-                .admission
-                .authorize_and_admit(context, Operation::in_run(Action::UpdateEgress, &run), arguments)
-                .await?;
-            permit.record_result(run.clone().change_egress(decide).await)?;
+            let (others, sharing_lock) = self.runs.linked_runs(&run.owner, &run.id, &spec).await;
+            let mut operation = Operation::in_run(Action::UpdateEgress, &run);
+            if spec.has_shared_resources() || !spec.secrets.is_empty() {
+                let linked_runs = LinkedRuns::new("add_rules", &spec, others)?;
+                operation.linked_runs = linked_runs.as_changed(&arguments);
+                arguments = linked_runs.egress_arguments(arguments, &spec);
+            }
+            let permit = self.admission.authorize_and_admit(context, operation, arguments).await?;
+            permit.record_result(run.clone().change_egress(decide, sharing_lock).await)?;
         }
         Ok(run.record())
     }

@@ -1,7 +1,7 @@
 //! Validates a new Run's networks, volumes and system settings. These are pure functions, which `run_rules`
 //! applies.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::fields::within_max;
@@ -66,13 +66,28 @@ fn check_targets(spec: &RunSpec) -> Result<()> {
     check_count("tmpfs", spec.system.tmpfs.len(), limits::MOUNTS)?;
     let volumes = spec.volumes.iter().map(|volume| ("volumes", &volume.target));
     let tmpfs = spec.system.tmpfs.iter().map(|tmpfs| ("tmpfs", &tmpfs.target));
-    let mut taken = HashSet::<&Path>::from_iter(spec.granted.mounts.iter().map(|mount| &*mount.target));
+    let mut taken = BTreeSet::<&Path>::from_iter(spec.granted.mounts.iter().map(|mount| &*mount.target));
     for (field, target) in volumes.chain(tmpfs) {
         if (field, target.as_path()) != ("tmpfs", Path::new("/dev/shm")) {
             check_mount_target(target).map_err(|problem| Error::invalid(field, problem))?;
         }
-        if !taken.insert(target) {
+        if target == Path::new("/etc") {
+            return Err(Error::invalid(
+                field,
+                "/etc has the Run's users and its name server; choose another target",
+            ));
+        } else if !taken.insert(target) {
             return Err(Error::invalid(field, format!("two mounts have the target {target:?}; drop one")));
+        }
+    }
+    // Another Run that has the volume could redirect such a mount with a symlink, or remove its mount point.
+    for volume in &spec.volumes {
+        if let Some(inner) =
+            taken.iter().find(|other| **other != volume.target && other.starts_with(&volume.target))
+        {
+            let problem =
+                format!("nothing can be mounted inside a volume; move {inner:?} out of {:?}", volume.target);
+            return Err(Error::invalid("volumes", problem));
         }
     }
     Ok(())

@@ -28,8 +28,8 @@ pub struct Command {
     pub terminal: Option<TerminalSize>,
     pub kill_background: bool,
     pub labels: Labels,
-    /// Whether the start waits until the program is running, and so learns its pid. That of a detached call
-    /// always does.
+    /// Whether the start waits until the program is running, and so learns its pid. A detached call always
+    /// waits.
     pub waits_for_start: bool,
     /// Whether a call that sets no timeout gets none, instead of its profile's.
     pub no_default_timeout: bool,

@@ -121,7 +121,7 @@ impl fmt::Debug for SecretValue {
 }
 
 /// The requests that may carry a secret. An empty `methods` or `paths` allows every method or path.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SecretScope {
     pub hosts: Vec<Rule>,
     pub methods: Vec<String>,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{EgressRules, HostName, Rule, RunSpec, SecretScope};
+use super::{HostName, Mount, RunSpec, SecretScope};
 
 /// A Run's place on a private network.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,8 @@ pub struct VolumeMount {
     pub name: String,
     pub target: PathBuf,
     pub read_only: bool,
-    /// The volume's size in bytes. If it is absent, that is the Run's disk cap.
+    /// The volume's size in bytes. A request may leave it out, and then gets the size of the existing volume,
+    /// or else the Run's disk cap.
     pub size: Option<u64>,
     /// The name of the volume's folder in the state directory. It is empty until the Run has the volume.
     pub id: String,
@@ -31,31 +32,34 @@ pub struct VolumeMount {
 
 /// What a group of Runs can reach outside. Runs that share a network or a volume can relay for each other, so
 /// the policy is shown what they have together.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct CombinedAccess {
-    pub allow: Vec<Rule>,
+    pub allow: BTreeSet<String>,
     pub host_ports: BTreeSet<u16>,
-    pub secrets: Vec<String>,
+    pub secrets: BTreeSet<String>,
     /// Where the secrets that the caller supplied may be sent, by name.
     pub own_secrets: BTreeMap<String, SecretScope>,
+    pub mounts: Vec<Mount>,
 }
 
 impl CombinedAccess {
-    /// Adds what a Run with this spec can reach.
-    pub fn add_run(&mut self, spec: &RunSpec) {
-        self.add_egress(&spec.granted.egress);
-        for secret in &spec.secrets {
-            add_missing(&mut self.secrets, std::slice::from_ref(&secret.name));
-            if secret.is_caller_supplied {
-                let scope = self.own_secrets.entry(secret.name.clone());
-                widen(scope.or_insert_with(|| secret.scope.clone()), &secret.scope);
+    pub fn of<'a>(runs: impl IntoIterator<Item = &'a RunSpec>) -> Self {
+        let (mut access, mut mounts) = (Self::default(), BTreeMap::new());
+        for spec in runs {
+            access.allow.extend(spec.granted.egress.allow.iter().map(ToString::to_string));
+            access.host_ports.extend(&spec.granted.egress.host_ports);
+            for mount in &spec.granted.mounts {
+                mounts.insert((&mount.source, &mount.target, mount.writable, mount.allow_commits), mount);
+            }
+            for secret in &spec.secrets {
+                access.secrets.insert(secret.name.clone());
+                if secret.is_caller_supplied {
+                    let scope = access.own_secrets.entry(secret.name.clone());
+                    widen(scope.or_insert_with(|| secret.scope.clone()), &secret.scope);
+                }
             }
         }
-    }
-
-    pub fn add_egress(&mut self, egress: &EgressRules) {
-        add_missing(&mut self.allow, &egress.allow);
-        self.host_ports.extend(&egress.host_ports);
+        Self { mounts: mounts.into_values().cloned().collect(), ..access }
     }
 }
 
@@ -69,12 +73,9 @@ fn widen(scope: &mut SecretScope, other: &SecretScope) {
     }
 }
 
-fn add_missing<T: Clone + PartialEq>(list: &mut Vec<T>, items: &[T]) {
-    for item in items {
-        if !list.contains(item) {
-            list.push(item.clone());
-        }
-    }
+fn add_missing<T: Clone + ToString>(list: &mut Vec<T>, items: &[T]) {
+    let known = BTreeSet::from_iter(list.iter().map(T::to_string));
+    list.extend(items.iter().filter(|item| !known.contains(&item.to_string())).cloned());
 }
 
 impl RunSpec {

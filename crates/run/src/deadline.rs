@@ -43,8 +43,10 @@ impl Run {
             (DeadlineChange::Extend(ttl), None) | (DeadlineChange::Restart, Some(ttl)) => (now + ttl, None),
             (DeadlineChange::Extend(ttl), Some(_)) => (old.expire_time, Some(ttl)),
             (DeadlineChange::Stop, None) => {
-                // A Run that is past its deadline starts over with its first ttl.
-                let left = old.expire_time.duration_since(now).unwrap_or(self.spec.granted.ttl);
+                // A Run that is paused at its deadline starts over with its first ttl.
+                let when_due =
+                    if self.spec.pause_at_deadline { self.spec.granted.ttl } else { Duration::ZERO };
+                let left = old.expire_time.duration_since(now).unwrap_or(when_due);
                 (now + self.spec.max_pause, Some(left))
             }
             (DeadlineChange::Stop, Some(_)) | (DeadlineChange::Restart, None) => return Ok(()),
@@ -58,11 +60,12 @@ impl Run {
         let Kind::Done(_) = self.query_agent(AgentRequest::SetTtlMillis(millis)).await? else {
             return Err(unexpected_reply());
         };
-        self.destroy_time.send_replace(new.destroy_time());
         {
             let mut record = lock(&self.record);
             (record.expire_time, record.remaining_ttl) = (expire_time, remaining_ttl);
         }
+        // This wakes `pause_at_each_deadline`, which reads the record, so it comes after the record's change.
+        self.destroy_time.send_replace(new.destroy_time());
         Ok(self.store.put_run(&self.record()).await?)
     }
 

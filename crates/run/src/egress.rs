@@ -4,20 +4,22 @@
 use std::sync::Arc;
 
 use super::lifecycle::Run;
+use super::sharing::SharingLock;
 use sandboxd_egress::DenialWatch;
 use sandboxd_model::{Denials, EgressRules, Result, SecretValue, lock};
 
 impl Run {
     /// Replaces the Run's egress rules with the result of `decide`, which is given the current rules. No
-    /// other change can happen in between.
+    /// other change can happen in between. `sharing_lock` is held until the change has taken effect.
     pub async fn change_egress(
         self: Arc<Self>,
         decide: impl FnOnce(EgressRules) -> Result<EgressRules> + Send + 'static,
+        sharing_lock: Option<SharingLock>,
     ) -> Result<()> {
         // This runs in its own task, so that canceling the request cannot leave the gateway and the store
         // with different rules.
         let change = async move {
-            let _guard = self.record_lock.lock().await;
+            let _guards = (sharing_lock, self.record_lock.lock().await);
             self.ensure_not_ended()?;
             let old = lock(&self.record).spec.granted.egress.clone();
             let new = decide(old.clone())?;

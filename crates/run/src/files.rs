@@ -80,7 +80,7 @@ impl FileTarget {
     /// Like `write`, with all the options that the agent has.
     pub async fn write_with(self, options: Create) -> Result<Upload> {
         if !options.attributes.is_empty() {
-            self.require_current_agent("set extended attributes")?;
+            self.require_agent_support("set extended attributes")?;
         }
         self.begin(Action::Write(options)).await.map(Upload)
     }
@@ -103,13 +103,13 @@ impl FileTarget {
     }
 
     pub async fn rename(self, new_path: String) -> Result<FileInfo> {
-        self.require_current_agent("rename a file")?;
+        self.require_agent_support("rename a file")?;
         self.begin(Action::Rename(Rename { new_path })).await?.file_info().await
     }
 
-    /// Fails if the Run's agent is from before [`protocol_version::NETWORKS`].
-    fn require_current_agent(&self, purpose: &str) -> Result<()> {
-        if self.run.record().enforcement.protocol_version < protocol_version::NETWORKS {
+    /// Fails if the Run's agent is from before [`protocol_version::NETWORKS_AND_WATCHES`].
+    fn require_agent_support(&self, purpose: &str) -> Result<()> {
+        if self.run.record().enforcement.protocol_version < protocol_version::NETWORKS_AND_WATCHES {
             let message = format!(
                 "the Run's agent is from an earlier release, and cannot {purpose}; create a new Run that is \
                  not a copy of an old microVM"
@@ -122,7 +122,7 @@ impl FileTarget {
     async fn begin(self, action: Action) -> Result<FileConnection> {
         self.run.ensure_not_ended_or_paused()?;
         if self.root_permissions {
-            self.require_current_agent("give a user root's permissions")?;
+            self.require_agent_support("give a user root's permissions")?;
         }
         let identity = Identity { root_permissions: self.root_permissions, ..self.run.identity(self.user) };
         let connection = self.run.request(AgentRequest::StartFileHelper(identity)).await?;

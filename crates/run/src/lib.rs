@@ -441,7 +441,7 @@ impl Runs {
 fn check_agent(spec: &RunSpec, enforcement: &Enforcement) -> Result<()> {
     let SystemSettings { extra_hosts, ulimits, .. } = &spec.system;
     let needs_newer = !spec.networks.is_empty() || !extra_hosts.is_empty() || !ulimits.is_empty();
-    if needs_newer && enforcement.protocol_version < sandboxd_proto::protocol_version::NETWORKS {
+    if needs_newer && enforcement.protocol_version < sandboxd_proto::protocol_version::NETWORKS_AND_WATCHES {
         let problem =
             "an older sandboxd saved it, so its copies can have no networks, extra hosts or ulimits";
         return Err(Error::for_field(Reason::AgentTooOld, "snapshot", problem));

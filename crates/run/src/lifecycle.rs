@@ -21,6 +21,7 @@
 //! entry in the table and its capacity until a retry succeeds.
 
 use std::collections::HashMap;
+use std::mem::{ManuallyDrop, take};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -101,8 +102,9 @@ pub struct Run {
     pub(super) record_lock: tokio::sync::Mutex<()>,
     /// Held while the Run is being paused, resumed or saved, or is frozen to count its file locks.
     pub(super) freezer_lock: tokio::sync::Mutex<()>,
-    /// The Run's networks and volumes, until it has ended.
-    pub(super) shared: Mutex<Shared>,
+    /// The Run's networks and volumes, until it has ended. They are not released when the daemon exits, because
+    /// the Run lives on.
+    pub(super) shared: Mutex<ManuallyDrop<Shared>>,
     /// The time at which the agent ends the Run. `deadline` changes it.
     pub(super) destroy_time: watch::Sender<SystemTime>,
     phase: watch::Sender<Phase>,
@@ -142,7 +144,7 @@ impl Run {
             has_had_keyed_call: AtomicBool::new(false),
             start_slots: Arc::new(Semaphore::new(MAX_PENDING_STARTS)),
             calls: watch::Sender::default(),
-            shared: Mutex::new(shared),
+            shared: Mutex::new(ManuallyDrop::new(shared)),
             destroy_time: watch::Sender::new(record.destroy_time()),
             record: Mutex::new(record),
             record_lock: tokio::sync::Mutex::default(),
@@ -341,7 +343,7 @@ impl Run {
                 sleep(Duration::from_secs(60)).await;
             }
         }
-        drop(std::mem::take(&mut *lock(&self.shared)));
+        drop(take(&mut **lock(&self.shared)));
         unregister();
         self.phase.send_replace(Phase::Closed(cause, recorded));
     }

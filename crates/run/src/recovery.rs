@@ -77,12 +77,11 @@ impl Runs {
                     let reservation =
                         runs.capacity.reserve_existing(&host_reservation(&record.spec), &record.owner);
                     let name_lease = runs.names.lease(&record.owner, &record.spec.name, &record.id)?;
+                    let gateway =
+                        Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone()).await?;
+                    // Nothing may fail after this, because dropping `shared` would delete a live Run's volumes.
                     let shared = runs.acquire_shared(&record.owner, &record.id, &mut record.spec)?;
-                    let gateway = Arc::new(
-                        Gateway::adopt(&runs.egress, &record.id, &record.spec, account.clone())
-                            .await?
-                            .with_members(shared.memberships.clone()),
-                    );
+                    let gateway = Arc::new(gateway.with_members(shared.memberships.clone()));
                     let opened = connect_network(&gateway, &*sandbox, &record.spec, &shared, None).await;
                     let disk = DiskWatch::new(runs.backends.disks(), &record.id, true);
                     let run = runs.register_run(

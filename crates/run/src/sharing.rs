@@ -1,5 +1,5 @@
-//! What a Run shares with other Runs of its owner, and what the Runs that are linked in this way can reach
-//! together. `networks` and `volumes` manage the shared things themselves.
+//! What a Run shares with other Runs of its owner, and which Runs are linked in this way.
+//! `networks` and `volumes` manage the shared things themselves.
 
 use std::sync::{Arc, Mutex};
 
@@ -10,7 +10,7 @@ use super::networks::Memberships;
 use super::volumes::Volume;
 use super::weak_map::WeakMap;
 use sandboxd_backend::VolumeDisk;
-use sandboxd_model::{CombinedAccess, EgressRules, Result, RunId, RunSpec, lock};
+use sandboxd_model::{EgressRules, Result, RunId, RunSpec, lock};
 
 /// The Runs that have a network or a volume, including those that are still being built.
 #[derive(Default)]
@@ -35,24 +35,26 @@ pub struct Shared {
 }
 
 impl Runs {
-    /// Returns what a Run of `owner` with this spec can reach together with every Run that it is linked to,
-    /// directly or through others. Returns `None` if the Run shares nothing.
-    pub async fn combined_access(
+    /// Returns the specs of the other Runs that the Run `id` of `owner` is linked to with this spec, directly
+    /// or through others. The lock is absent if the Run shares nothing.
+    pub async fn linked_runs(
         &self,
         owner: &str,
+        id: &RunId,
         spec: &RunSpec,
-    ) -> Option<(CombinedAccess, SharingLock)> {
+    ) -> (Vec<RunSpec>, Option<SharingLock>) {
         if !spec.has_shared_resources() {
-            return None;
+            return (Vec::new(), None);
         }
         let _guard = self.sharing.lock_of(owner).lock_owned().await;
-        let (mut others, mut unvisited) = (self.sharing.specs_of(owner), vec![spec.clone()]);
-        let mut access = CombinedAccess::default();
-        while let Some(linked) = unvisited.pop() {
-            access.add_run(&linked);
-            unvisited.extend(others.extract_if(.., |other| other.shares_with(&linked)));
+        let mut others = self.sharing.specs_of_others(owner, id);
+        let mut unvisited = Vec::from_iter(others.extract_if(.., |other| other.shares_with(spec)));
+        let mut linked = Vec::new();
+        while let Some(next) = unvisited.pop() {
+            unvisited.extend(others.extract_if(.., |other| other.shares_with(&next)));
+            linked.push(next);
         }
-        Some((access, SharingLock { _guard }))
+        (linked, Some(SharingLock { _guard }))
     }
 
     /// Gives a new or an adopted Run its networks and volumes, and writes their addresses and ids into `spec`.
@@ -74,10 +76,10 @@ impl SharingRuns {
         locks.get(&owner).unwrap_or_else(|| locks.insert(owner, Default::default()))
     }
 
-    /// Returns the specs in the order of their Runs' ids, because an approval is bound to the order of rules.
-    fn specs_of(&self, owner: &str) -> Vec<RunSpec> {
+    /// Returns the specs in the order of their Runs' ids, because an approval is bound to the exact JSON.
+    fn specs_of_others(&self, owner: &str, id: &RunId) -> Vec<RunSpec> {
         let specs = lock(&self.specs);
-        let mut owned = Vec::from_iter(specs.iter().filter(|((other, _), _)| other == owner));
+        let mut owned = Vec::from_iter(specs.iter().filter(|(key, _)| key.0 == owner && key.1 != *id));
         owned.sort_by_key(|((_, id), _)| id.as_str());
         owned.iter().map(|(_, spec)| lock(spec).clone()).collect()
     }

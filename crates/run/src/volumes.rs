@@ -20,7 +20,7 @@ pub struct Volume {
 }
 
 impl Runs {
-    /// Returns the volumes that `spec` names, in its order, and writes their ids into it. The volumes of an
+    /// Returns the volumes that `spec` names, in its order, and writes their ids and sizes into it. The volumes of an
     /// adopted Run have ids already.
     pub(super) fn acquire_volumes(&self, owner: &str, spec: &mut RunSpec) -> Result<Vec<Arc<Volume>>> {
         let mut volumes = Vec::new();
@@ -32,12 +32,14 @@ impl Runs {
                 Some(volume) => volume,
                 None => existing.insert(key, self.open_volume(owner, &wanted.id, size)?),
             };
-            if volume.disk.size != size {
+            if wanted.size.is_some_and(|size| size != volume.disk.size) {
                 let (name, size) = (&wanted.name, format_size(volume.disk.size));
-                let problem = format!("the volume {name} exists with a size of {size}; give that size");
+                let problem =
+                    format!("the volume {name} exists with a size of {size}; give that size, or none");
                 return Err(Error::invalid(&format!("volumes[{index}].size_bytes"), problem));
             }
             spec.volumes[index].id.clone_from(&volume.disk.id);
+            spec.volumes[index].size = Some(volume.disk.size);
             volumes.push(volume);
         }
         Ok(volumes)

@@ -26,7 +26,7 @@ static GROUPS: LazyLock<HashMap<u32, String>> = LazyLock::new(|| users::names_by
 
 pub fn stat(path: &Path, follow_symlink: bool) -> io::Result<FileInfo> {
     let metadata = if follow_symlink { path.metadata() } else { path.symlink_metadata() }?;
-    // The target is described as followed, so that it has no target of its own even if it changes meanwhile.
+    // The second `stat` follows symlinks, so the recursion ends even if the target has just become one.
     let final_target = metadata.is_symlink().then(|| stat(&path.canonicalize().ok()?, true).ok()).flatten();
     let (kind, target) = match metadata.file_type() {
         kind if kind.is_file() => (FileType::Regular, None),

@@ -28,7 +28,7 @@ pub fn attach(
         let caveat = restrict(mount, &tree, owner, ids, proc);
         caveats.extend(caveat.with_context(|| format!("mount {}", mount.target))?);
         let is_folder = FileType::from_raw_mode(fstat(&tree)?.st_mode).is_dir();
-        let make = if is_folder { rootfs::make_mount_point } else { rootfs::make_file };
+        let make = if is_folder { |path| rootfs::make_mount_point(path, &[]) } else { rootfs::make_file };
         make(&mount.target)
             .and_then(|point| rootfs::attach(&tree, point))
             .with_context(|| format!("make the mount point {}; choose another target", mount.target))?;

@@ -52,7 +52,7 @@ impl OwnFolder {
 pub fn attach(mut folders: Vec<OwnFolder>) -> Result<()> {
     folders.sort_by_key(|folder| folder.target.len());
     folders.into_iter().try_for_each(|OwnFolder { target, tree, field }| {
-        rootfs::make_mount_point(&target)
+        rootfs::make_mount_point(&target, &["/etc"])
             .and_then(|point| rootfs::attach(&tree, point))
             .with_context(|| format!("make the mount point {target}; choose another target"))
             .context(InvalidField(field))

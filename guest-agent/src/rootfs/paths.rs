@@ -75,12 +75,15 @@ pub fn make_folder(path: impl AsRef<Path>, owner: Option<(u32, u32)>) -> io::Res
 }
 
 /// Opens a folder in the Run for use as a mount point, first creating it if it is missing. A symlink must not
-/// lead to the root or to /dev, because the agent relies on the files that it has put there.
-pub fn make_mount_point(path: &str) -> io::Result<OwnedFd> {
+/// lead to one of the `reserved` folders, the root or /dev, because the agent relies on the files there.
+pub fn make_mount_point(path: &str, reserved: &[&str]) -> io::Result<OwnedFd> {
     let folder = make_folder(path, None)?;
     let identity = |found: rustix::fs::Stat| (found.st_dev, found.st_ino);
     let found = Ok(identity(rustix::fs::fstat(&folder)?));
-    let is_reserved = ["/", "/dev"].iter().any(|reserved| rustix::fs::stat(*reserved).map(identity) == found);
+    let is_reserved = ["/", "/dev"]
+        .iter()
+        .chain(reserved)
+        .any(|reserved| rustix::fs::stat(*reserved).map(identity) == found);
     if is_reserved { Err(Errno::PERM.into()) } else { Ok(folder) }
 }
 

@@ -110,6 +110,50 @@ async fn the_policy_sees_the_hosts_and_secrets_of_every_run_that_a_member_could_
 }
 
 #[tokio::test]
+async fn a_rule_about_one_run_holds_whichever_run_joins_first_and_whatever_settings_it_has() {
+    let rules = r#"
+        permit(principal, action, resource);
+        permit(principal, action in [Action::"create_run", Action::"pause_run"], resource);
+        @id("offline") forbid(principal, action in [Action::"create_run", Action::"update_egress"], resource)
+        when { context.labels has offline && context.arguments has allow && !context.arguments.allow.isEmpty() };
+        @id("disk") forbid(principal, action == Action::"create_run", resource)
+        when { context.arguments.disk.greaterThan(decimal("1500000000.0")) };
+        @id("programs") forbid(principal, action == Action::"write_file", resource)
+        when { context.arguments.path like "/usr/*" };
+        @id("extend") forbid(principal, action == Action::"extend_run", resource);"#;
+    let dir = scratch_dir();
+    fs::write(dir.path().join("policy"), rules).unwrap();
+    let daemon = isolated_daemon(&format!("policy.file = {:?}", dir.path().join("policy")));
+    let client = daemon.client();
+    let denying_rule = |outcome: Result<(), tonic::Status>| {
+        error_detail(&assert_refused(outcome, Code::PermissionDenied, "POLICY_DENIED"), "rule")
+    };
+    let denied = async |request| denying_rule(client.create(request).await.map(drop));
+    let plain = || jail_joining(&[], &[]);
+
+    let labels = [("offline".into(), "yes".into())].into();
+    client.create(CreateRunRequest { labels, ..jail_joining(&["a"], &[]) }).await.unwrap();
+    assert_eq!(denied(jail_joining(&["a"], &["example.com"])).await, "offline");
+    let peer = client.create(jail_joining(&["a"], &[])).await.unwrap();
+    let add_rule = UpdateEgressRequest { add_rules: vec!["example.com".into()], ..Default::default() };
+    assert_eq!(denying_rule(peer.update_egress(add_rule).await.map(drop)), "offline");
+
+    let volume = |target: &str| Volume { name: "data".into(), target: target.into(), ..Default::default() };
+    let tmpfs = |target: &str| vec![Tmpfs { target: target.into(), ..Default::default() }];
+    assert_eq!(denied(CreateRunRequest { volumes: vec![volume("/data")], ..plain() }).await, "disk");
+    assert_eq!(denied(CreateRunRequest { tmpfs: tmpfs("/usr/bin"), ..plain() }).await, "programs");
+    assert_eq!(denied(CreateRunRequest { pause_at_deadline: true, ..plain() }).await, "extend");
+    let pause = PauseRunRequest { run_id: peer.id.clone(), stop_deadline: true };
+    assert_eq!(denying_rule(client.runs().pause_run(pause).await.map(drop)), "extend");
+
+    // These would let a caller choose the Run's users, and another Run redirect a mount.
+    for (tmpfs, volumes) in [(tmpfs("/etc"), vec![]), (tmpfs("/data/inner"), vec![volume("/data")])] {
+        let outcome = client.create(CreateRunRequest { tmpfs, volumes, ..plain() }).await;
+        assert_refused(outcome, Code::InvalidArgument, "INVALID_FIELD");
+    }
+}
+
+#[tokio::test]
 async fn a_full_network_refuses_a_run_until_a_member_has_ended() {
     // The limit does not depend on the backend, and the suite has checked it on jails.
     if on_microvm() {

@@ -116,7 +116,9 @@ impl CodeExecution {
     async fn hint(&self, result: &CallResult, state_lost: bool) -> String {
         let progress = &self.progress;
         let ending = match (result.ending, progress.execution_count.is_some(), state_lost) {
-            (_, false, true) => "The kernel had ended, so the code did not run; send it again.",
+            (_, false, true) => {
+                "The kernel ended before it reported that the code had begun, so the code may or may not have run."
+            }
             (Ending::TimedOut, false, false) => {
                 "The code reached its timeout before the kernel had begun it."
             }

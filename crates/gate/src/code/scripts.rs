@@ -40,6 +40,8 @@ pub fn supervisor(context_id: &str, language: Option<&str>) -> Command {
     let arguments = Vec::from_iter(["start", context_id].into_iter().chain(language));
     let mut command = python(&[], &SUPERVISOR, &arguments);
     command.env.extend([source_variable(&("ipython_setup", include_str!("python/ipython_setup.py")))]);
+    // Otherwise importing ipykernel prints a warning, which hides the reason why a kernel did not start.
+    command.env.insert("PYDEVD_DISABLE_FILE_VALIDATION".into(), "1".into());
     Command { kill_background: true, ..command }
 }
 

@@ -5,35 +5,41 @@ use cedar_policy::{ActionConstraint, Authorizer, Decision, RestrictedExpression 
 
 use super::values::Converter;
 use super::{ApprovalRequirement, PolicyInput, build_request, decide};
-use crate::operation::Operation;
+use crate::operation::{LinkedRun, Operation};
 use sandboxd_config::Policy;
 use sandboxd_model::{Action, Caller, Error, Result, variant_name};
 
-/// Like [`decide`], but the policy must also permit each of the operation's implied requests, unless a
-/// matching `permit` names the operation's own action. A rename and a watch have no action of their own, so
-/// they have no such exception.
+/// Like [`decide`], but the policy must also permit each of the operation's implied requests, and the operation
+/// for each linked Run. For an action on images, a matching `permit` that names it covers what it implies.
 pub fn decide_with_implied(policy: &Policy, input: &PolicyInput) -> Result<Option<ApprovalRequirement>> {
-    let mut requirement = decide(policy, input)?;
-    let is_on_file = matches!(input.operation.action, Action::ReadFile | Action::WriteFile);
-    if input.operation.implied.is_empty() || (!is_on_file && is_permitted_by_name(policy, input)) {
+    let (mut requirement, own) = (decide(policy, input)?, input.operation);
+    if own.implied.is_empty() && own.linked_runs.is_empty() {
         return Ok(requirement);
     }
-    for (action, arguments) in &input.operation.implied {
-        let operation = &Operation { action: *action, ..input.operation.clone() };
-        let explain = |error: Error| {
-            let [own, implied] = [input.operation.action, *action].map(variant_name);
-            let effect = match is_on_file {
-                true => {
-                    format!("this has the effect of {implied} with the operation {}", arguments["operation"])
-                }
-                false => format!("{own} has the effect of {implied}"),
-            };
-            let message = format!("{effect}, and {}", error.message);
-            Error { message, ..error }
+    let is_on_image = matches!(own.action, Action::BuildImage | Action::CommitImage | Action::ExportImage);
+    if is_on_image && is_permitted_by_name(policy, input) {
+        return Ok(requirement);
+    }
+    let base = Operation { implied: Vec::new(), linked_runs: Vec::new(), ..own.clone() };
+    let implied = own.implied.iter().map(|(action, arguments)| {
+        let [own_name, name] = [own.action, *action].map(variant_name);
+        let effect = match own.action {
+            Action::ReadFile | Action::WriteFile => {
+                format!("this has the effect of {name} with the operation {}", arguments["operation"])
+            }
+            _ => format!("{own_name} has the effect of {name}"),
         };
-        let implied = PolicyInput { operation, arguments: &arguments.to_string(), ..*input };
+        (Operation { action: *action, ..base.clone() }, arguments, effect)
+    });
+    let linked = own.linked_runs.iter().map(|LinkedRun { profile, labels, arguments }| {
+        let effect = format!("this would give a linked Run of the profile {profile} more access");
+        (Operation { profile: profile.clone(), labels: labels.clone(), ..base.clone() }, arguments, effect)
+    });
+    for (operation, arguments, effect) in implied.chain(linked) {
+        let explain = |error: Error| Error { message: format!("{effect}, and {}", error.message), ..error };
+        let implied = PolicyInput { operation: &operation, arguments: &arguments.to_string(), ..*input };
         requirement = match (requirement, decide(policy, &implied).map_err(explain)?) {
-            (Some(one), Some(other)) if one.rules != other.rules => Some(ApprovalRequirement {
+            (Some(one), Some(other)) if !has_all_rules(&one, &other) => Some(ApprovalRequirement {
                 rules: format!("{}, {}", one.rules, other.rules),
                 reason: format!("{}; {}", one.reason, other.reason),
             }),
@@ -41,6 +47,10 @@ pub fn decide_with_implied(policy: &Policy, input: &PolicyInput) -> Result<Optio
         };
     }
     Ok(requirement)
+}
+
+fn has_all_rules(one: &ApprovalRequirement, of: &ApprovalRequirement) -> bool {
+    of.rules.split(", ").all(|rule| one.rules.split(", ").any(|known| known == rule))
 }
 
 /// Returns whether a rule that reads a file's path applies to this caller's reads or writes in the Run of

@@ -19,7 +19,7 @@ pub struct Watch {
 impl FileTarget {
     /// Returns once the helper is watching, so every later change is reported.
     pub async fn watch(self, recursive: bool) -> Result<Watch> {
-        self.require_current_agent("watch a folder")?;
+        self.require_agent_support("watch a folder")?;
         let save_generation = self.run.snapshotting.wait_until_done().await;
         let helper = self.begin(Action::Watch(file_operation::Watch { recursive })).await?;
         let mut watch = Watch { helper, save_generation };
