@@ -83,6 +83,17 @@ def test_a_file_that_cannot_be_read_fails_the_build_and_is_named(client, tmp_pat
     assert client.list_images() == []
 
 
+async def test_a_progress_callback_can_use_the_client(daemon, shell):
+    names = set()
+
+    async def progress(_):
+        names.update(image.name for image in await client.list_images())
+
+    async with sandboxd.AsyncClient() as client:
+        image = await client.build_image("app", dockerfile_text="FROM shell\nENV A=1", progress=progress)
+    assert image.digest and shell.name in names
+
+
 async def test_canceling_a_build_destroys_its_run(daemon, shell):
     has_started = asyncio.Event()
 

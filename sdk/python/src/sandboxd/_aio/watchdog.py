@@ -39,9 +39,13 @@ class Watchdog:
 
     @contextmanager
     def watch(self) -> Iterator[None]:
-        """Interrupts the block with `ConnectionLost` if the daemon hangs. These blocks cannot be nested."""
+        """Interrupts the block with `ConnectionLost` if the daemon hangs."""
         task = asyncio.current_task()
         assert task is not None
+        if task in self._tasks:
+            # A callback has made a request in the middle of another. The outer block covers both.
+            yield
+            return
         earlier_cancels, self._tasks[task] = task.cancelling(), False
         self._timer = self._timer or task.get_loop().call_later(1, self._tick)
         try:
