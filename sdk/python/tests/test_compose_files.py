@@ -99,6 +99,11 @@ def test_a_file_from_windows_gives_the_same_project(load, encoding):
         ({"a.yaml": ""}, "`services`"),
         ({"a.yaml": "services: {a: {image: é}}".encode("latin-1")}, "not UTF-8"),
         ({"a.yaml": "services: &a {a: *a}"}, "contains itself"),
+        ({"a.yaml": "[" * 1000 + "]" * 1000}, "nested too deeply"),
+        (
+            {"a.yaml": f"x-a: &a [{'0,' * 110}]\nx-b: &b [{'*a,' * 110}]\nx-c: [{'*b,' * 110}]"},
+            "1,000,000 values",
+        ),
         ({"a.yaml": "include: [a.yaml]"}, "cycle"),
         (
             {"a.yaml": "include: [b]\nservices: {a: {image: a}}", "b": "services: {a: {image: b}}"},

@@ -14,6 +14,8 @@ KeyPath = tuple[str, ...]
 
 # A later file replaces these lists. It appends to all others.
 REPLACED_LISTS = {"command", "entrypoint", "test"}
+# Anchors that refer to each other let a small file expand until it fills the memory.
+MAX_VALUES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,22 @@ class _TextLoader(yaml.SafeLoader):
                 seen.add(key.value)
         return node
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _count_values(node, {}) > MAX_VALUES:
+            raise ValueError(f"it has more than {MAX_VALUES:,} values once its anchors are expanded")
+        return super().construct_document(node)
+
+
+def _count_values(node: yaml.Node, counts: dict[yaml.Node, int]) -> int:
+    if node not in counts:
+        # This also ends the count at an anchor that contains itself, which `to_document` refuses.
+        counts[node] = 1
+        if isinstance(node, yaml.MappingNode):
+            counts[node] += sum(_count_values(part, counts) for pair in node.value for part in pair)
+        elif isinstance(node, yaml.SequenceNode):
+            counts[node] += sum(_count_values(item, counts) for item in node.value)
+    return counts[node]
+
 
 def _construct_override(loader: _TextLoader, node: yaml.Node) -> _Tagged:
     if isinstance(node, yaml.MappingNode):
@@ -63,6 +81,8 @@ def parse_yaml(content: bytes) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"it is not valid YAML{line}: {error.problem}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     except yaml.YAMLError:
         raise ValueError("it is not UTF-8 text, or has a control character") from None
 
