@@ -29,11 +29,25 @@ verifier.collect = [{service = "store", command = "grep -c url:/index.html /requ
 """
 PHASES_CONFIG = """
 environment.network_mode = "allowlist"
-environment.allowed_hosts = ["listed.example.com", "2001:db8::/32"]
+environment.allowed_hosts = ["listed.example.com", "2000::/3"]
 environment.healthcheck = {command = "test -e /started", interval_sec = 0.1, retries = 3000}
 agent.network_mode = "no-network"
 verifier.network_mode = "public"
 """
+PRIVATE_CONFIG = 'environment = {network_mode = "allowlist", allowed_hosts = ["192.0.2.10"]}\n'
+REPOSITORY_CONFIG = """
+artifacts = ["/app", {source = "/other", exclude = ["*.md"]}]
+verifier.environment_mode = "separate"
+"""
+# The agent also puts an archive of its own where the environment would, with a file that is excluded.
+REPOSITORY_SOLUTION = """
+mkdir -p .git/hooks /other
+echo hook >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit
+printf '[remote "origin"]\\nurl = https://example.com/a\\n' >.git/config
+ln -s /tests/test.sh link
+touch /other/kept notes.md; tar -cf /other/.sandboxd-unfiltered.tar notes.md
+"""
+REPOSITORY_CHECK = "test -x .git/hooks/pre-commit && grep -q origin .git/config && ls -A /app /other"
 REACH_ALL = "reach listed; reach granted; reach other"
 # The entrypoint shows what a service can reach when it starts, before Harbor's first command.
 PHASES_FILES = {
@@ -114,13 +128,17 @@ def job(harbor):
         "verifier.collect = [{command = 'httpd -h /solution; sleep 600', timeout_sec = 1}]\n",
         check="for _ in {1..600}; do wget -qO- http://127.0.0.1/solve.sh && exit; sleep 0.1; done; false",
     )
-    privileged = "services: {main: {privileged: true}}"
+    files = {"environment/Dockerfile": DOCKERFILE}
+    verifier = {"tests/Dockerfile": f"{DOCKERFILE}COPY --chmod=755 . /tests/\n"}
     write_task(
-        tasks / "privileged",
-        files={"environment/Dockerfile": DOCKERFILE, "environment/docker-compose.yaml": privileged},
+        tasks / "repository", REPOSITORY_CONFIG, REPOSITORY_SOLUTION, REPOSITORY_CHECK, files | verifier
     )
+    for name, keys in ("privileged", "privileged: true"), ("greedy", "environment: [CANARY]"):
+        compose = {"environment/docker-compose.yaml": f"services: {{main: {{{keys}}}}}"}
+        write_task(tasks / name, files=files | compose)
+    write_task(tasks / "private", PRIVATE_CONFIG)
     write_phases_task(tasks / "phases")
-    return harbor.run(tasks)
+    return harbor.run(tasks, CANARY="1")
 
 
 def test_the_task_template_scores_a_right_and_a_wrong_solution(open_job):
@@ -152,6 +170,19 @@ def test_artifacts_are_downloaded_without_excluded_files_or_symlinks_to_this_mac
     assert (artifacts / "sub/file").read_text() == "kept\n"
     assert [path.name for path in (job["image"].folder / "artifacts/solution").iterdir()] == ["solve.sh"]
     assert "files not downloaded: /logs/artifacts/link" in job["image"].read("trial.log")
+
+
+def test_a_separate_verifier_gets_git_hooks_and_config_but_this_machine_does_not(job):
+    trial = job["repository"]
+    assert trial.reward == 1
+    assert trial.read("verifier/test-stdout.txt").split() == ["/app:", ".git", "notes.md", "/other:", "kept"]
+    assert not (trial.folder / "artifacts/app/.git/hooks/pre-commit").exists()
+    assert "origin" not in trial.read("artifacts/app/.git/config")
+
+
+def test_a_task_gets_no_variable_and_no_private_address_that_its_user_has_not_granted(job):
+    assert "reads the variable CANARY" in job["greedy"].error and "trust_tasks" in job["greedy"].error
+    assert "192.0.2.10, which is not a public address" in job["private"].error
 
 
 def test_limits_are_enforced_and_reported(job):
@@ -225,10 +256,11 @@ def test_a_killed_jobs_run_expires_and_the_next_job_removes_its_image(harbor, tm
     assert len(harbor.leftovers()) == 1
 
     # `run` checks that nothing is left. This job also tests the options.
-    write_task(tmp_path / "next/next", check="reach listed && reach granted && ! reach other")
-    job = harbor.run(
-        tmp_path / "next", "--ek", "allow=example.org,listed.example.com:*", "--ek", "profile=default"
-    )
+    compose = {"environment/docker-compose.yaml": "services: {main: {environment: [CANARY]}}"}
+    check = 'reach listed && reach granted && ! reach other && test -n "$CANARY"'
+    write_task(tmp_path / "next/next", check=check, files={"environment/Dockerfile": DOCKERFILE} | compose)
+    options = ["allow=example.org,listed.example.com:*", "profile=default", "trust_tasks=true"]
+    job = harbor.run(tmp_path / "next", *(f"--ek={option}" for option in options), CANARY="1")
     assert job["next"].reward == 1
 
 

@@ -248,11 +248,7 @@ class AsyncFiles:
             copy = Path(scratch, target.name)
             if info.type == v1.FILE_TYPE_DIRECTORY:
                 with tempfile.TemporaryFile(dir=scratch) as archive:
-                    request = v1.DownloadArchiveRequest(location=location)
-                    special = await self._receive(
-                        self._connection.stubs.files.DownloadArchive, request, archive, limit
-                    )
-                    archive.seek(0)
+                    special = await self._receive_archive(location, archive, limit)
                     copy.mkdir()
                     skipped_symlinks = await asyncio.to_thread(_unpack.unpack, archive, copy, limit)
                 _unpack.set_time(copy, info.modify_time.seconds)
@@ -306,6 +302,13 @@ class AsyncFiles:
     async def _receive_file(self, location: v1.Location, into: IO[bytes], limit: int) -> None:
         request = v1.ReadFileRequest(location=location, limit_bytes=limit + 1)
         await self._receive(self._connection.stubs.files.ReadFile, request, into, limit)
+
+    async def _receive_archive(self, location: v1.Location, into: IO[bytes], limit: int) -> v1.SkippedFiles:
+        """Writes a folder's unfiltered archive into `into`, and rewinds that."""
+        request = v1.DownloadArchiveRequest(location=location)
+        special = await self._receive(self._connection.stubs.files.DownloadArchive, request, into, limit)
+        into.seek(0)
+        return special
 
     async def _receive(
         self,

@@ -15,6 +15,7 @@ A bare image or Dockerfile is a document with one service. To override a service
 document with `x-sandboxd`, or change the `options` and `is_offline` of `project.services[name]`.
 
 - `file` reads the files, `variables` and `env_file` expand them, and `normalize` and `merge` combine them.
+- `third_party` keeps a file that the user does not trust away from the rest of this machine.
 - `keys` refuses what a Run cannot honour. `project`, `parse`, `networks` and `mounts` make each `service`.
 - `launcher` has `images` build or pull, `caps` fill in the missing caps, and `create` make a sample's Runs.
 - `volumes` decides which image fills each volume.

@@ -1,5 +1,6 @@
 """Reads compose files into one document, with their variables, `extends` and `include` resolved."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from sandboxd._compose.env_file import WithDefaults
 from sandboxd._compose.merge import KeyPath, merge, parse_yaml, to_document
 from sandboxd._compose.normalize import normalize, resolve
-from sandboxd._compose.values import as_list, as_mapping, as_text, as_texts, errors_in, get_text
+from sandboxd._compose.values import NotGranted, as_list, as_mapping, as_text, as_texts, errors_in, get_text
 from sandboxd._compose.variables import check_path_variables, interpolate
 
 Source = Path | Mapping[str, Any]
@@ -21,7 +22,13 @@ def describe(source: Source) -> str:
     return str(source) if isinstance(source, Path) else "the compose config"
 
 
-def with_dotenv(variables: Mapping[str, str], folder: Path) -> Mapping[str, str]:
+def check_inside(root: Path | None, path: Path) -> None:
+    if root and not Path(os.path.realpath(path)).is_relative_to(root):
+        raise NotGranted(f"uses {path}, which leads out of {root}")
+
+
+def with_dotenv(variables: Mapping[str, str], folder: Path, root: Path | None = None) -> Mapping[str, str]:
+    check_inside(root, folder / ".env")
     return WithDefaults(variables, [folder / ".env"]) if (folder / ".env").is_file() else variables
 
 
@@ -41,6 +48,8 @@ class Reader:
     """Reads the files of one project. A dataset has chosen the values of the `untrusted` variables."""
 
     untrusted: Mapping[str, str]
+    root: Path | None = None
+    """If this is set, only the files beneath it are read."""
     unset_variables: set[str] = field(default_factory=set)
 
     def read(
@@ -64,6 +73,8 @@ class Reader:
 
     def _open(self, source: Source, folder: Path, variables: Mapping[str, str]) -> _File:
         discarded: list[KeyPath] = []
+        if isinstance(source, Path):
+            check_inside(self.root, source)
         try:
             parsed = parse_yaml(source.read_bytes()) if isinstance(source, Path) else source
         except OSError as error:
@@ -123,7 +134,12 @@ class Reader:
             raise ValueError("`include` forms a cycle")
         own_folder = resolve(folder, get_text(keys, "project_directory") or str(paths[0].parent))
         env_files = [resolve(folder, path) for path in as_texts("include.env_file", keys.get("env_file"))]
-        variables = WithDefaults(variables, env_files) if env_files else with_dotenv(variables, own_folder)
+        for path in env_files:
+            check_inside(self.root, path)
+        if env_files:
+            variables = WithDefaults(variables, env_files)
+        else:
+            variables = with_dotenv(variables, own_folder, self.root)
         return self.read(paths, own_folder, variables, [*outer, *paths])
 
 

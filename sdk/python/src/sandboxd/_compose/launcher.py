@@ -16,6 +16,8 @@ from sandboxd._compose.volumes import creation_order
 
 log = getLogger(__name__)
 
+MAX_LABEL_BYTES = 256
+
 
 class Launcher:
     """Remembers the images and the caps that it has prepared for `framework`. Progress goes to `show`.
@@ -61,6 +63,9 @@ class Launcher:
     async def _create(
         self, client: AsyncClient, project: Project, labels: Mapping[str, str], wait: bool
     ) -> tuple[dict[str, AsyncRun], dict[str, v1.Image]]:
+        labels = {
+            key: text.encode()[:MAX_LABEL_BYTES].decode(errors="ignore") for key, text in labels.items()
+        }
         if _is_plain(project):
             [(name, service)] = project.services.items()
             return {name: await create_run(client, service.options | {"labels": labels})}, {name: v1.Image()}

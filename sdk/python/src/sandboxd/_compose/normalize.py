@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,20 @@ from sandboxd._compose.values import as_list, as_mapping, as_text, as_texts, get
 
 # The options of a volume's short syntax. All but the first two have no effect in a Run.
 VOLUME_OPTIONS = {"ro", "nocopy", "rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
+
+
+@dataclass(eq=False)
+class EnvFile:
+    """An entry of `env_file`. It is read later, because a service that is never started may lack its file."""
+
+    path: Path
+    is_required: bool
+    variables: Mapping[str, str]
+
+    def read(self) -> dict[str, str]:
+        if not self.path.exists() and self.is_required:
+            raise ValueError(f"the `env_file` {self.path} does not exist")
+        return read_env_file(self.path, self.variables) if self.path.exists() else {}
 
 
 def normalize(service: dict[str, Any], folder: Path, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -61,19 +76,12 @@ def _variables(key: str, entries: object, variables: Mapping[str, str]) -> dict[
     }
 
 
-def _env_file(entry: object, folder: Path, variables: Mapping[str, str]) -> Callable[[], dict[str, str]]:
-    """Returns a function that reads the file, because a service that is never started may lack its file."""
+def _env_file(entry: object, folder: Path, variables: Mapping[str, str]) -> EnvFile:
     keys = entry if isinstance(entry, dict) else {"path": entry}
     if "path" not in keys or keys.keys() - {"path", "required"}:
         raise ValueError(f"`env_file` takes a `path` and `required`, and has {entry!r}")
-    path, is_required = resolve(folder, as_text("env_file", keys["path"])), get_bool(keys, "required", True)
-
-    def read() -> dict[str, str]:
-        if not path.exists() and is_required:
-            raise ValueError(f"the `env_file` {path} does not exist")
-        return read_env_file(path, variables) if path.exists() else {}
-
-    return read
+    path = resolve(folder, as_text("env_file", keys["path"]))
+    return EnvFile(path, get_bool(keys, "required", True), variables)
 
 
 def _extra_hosts(hosts: object) -> dict[str, str]:

@@ -144,7 +144,7 @@ def _parse_ulimits(ulimits: dict[str, Any], warnings: list[str]) -> dict[str, tu
 
 
 def _parse_environment(keys: dict[str, Any]) -> dict[str, str]:
-    from_files = {name: value for read in keys.get("env_file", []) for name, value in read().items()}
+    from_files = {name: value for file in keys.get("env_file", []) for name, value in file.read().items()}
     return _without_unset(from_files | keys.get("environment", {}))
 
 

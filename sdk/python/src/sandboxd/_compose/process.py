@@ -4,17 +4,14 @@ import asyncio
 import itertools
 import re
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from sandboxd import AsyncCall, AsyncRun, Output, Result, errors, v1
 from sandboxd._aio.tasks import spawn
 from sandboxd._compose.differences import Differences
+from sandboxd._compose.retry import despite_rate_limit
 from sandboxd._compose.service import Healthcheck, Service
 from sandboxd._compose.values import ComposeError
-
-T = TypeVar("T")
 
 # The pause between health checks grows by this much each time, up to the service's interval.
 POLL_STEP_SECONDS = 0.1
@@ -71,7 +68,7 @@ class ServiceProcess:
 
     async def _start_call(self) -> AsyncCall:
         service = self._service
-        self._call = await _despite_rate_limit(
+        self._call = await despite_rate_limit(
             lambda: self._run.start(
                 self._argv,
                 terminal=(24, 80) if service.has_terminal else None,
@@ -126,7 +123,7 @@ class ServiceProcess:
             if ended and not ended.result():
                 raise self._failure()
             start = time.monotonic()
-            result = await _despite_rate_limit(lambda: self._run.exec(check.argv, timeout=check.timeout))
+            result = await despite_rate_limit(lambda: self._run.exec(check.argv, timeout=check.timeout))
             if result.ok or ended:
                 break
             allowed = check.start_period + check.retries * (check.interval + time.monotonic() - start)
@@ -153,13 +150,3 @@ class ServiceProcess:
             differences.failures.get(self._service.name),
         ]
         return " ".join(filter(None, sentences))
-
-
-async def _despite_rate_limit(request: Callable[[], Awaitable[T]]) -> T:
-    while True:
-        try:
-            return await request()
-        except errors.Error as error:
-            if error.reason != "RATE_LIMITED" or error.retry_after is None:
-                raise
-            await asyncio.sleep(error.retry_after)

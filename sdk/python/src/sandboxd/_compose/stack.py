@@ -91,7 +91,7 @@ class Stack:
                 task.cancel()
 
     async def _set_up(self, run: AsyncRun, service: Service) -> None:
-        # A secret of the profile can still have brought its hosts.
+        # A daemon that does not know `omit_profile_egress` ignores it.
         if service.is_offline and (run.info.egress.allow or run.info.egress.host_ports):
             await run.revoke_all()
         profile = await run.get_profile()

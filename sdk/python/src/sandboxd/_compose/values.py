@@ -13,6 +13,10 @@ class ComposeError(ValueError):
     """A compose project is malformed, asks for something that a Run cannot do, or has failed to start."""
 
 
+class NotGranted(Exception):
+    """A compose file from a third party reaches for something that its user has not granted."""
+
+
 @contextmanager
 def errors_in(place: str) -> Iterator[None]:
     """Raises the block's complaints about a value as a `ComposeError` whose message starts with `place`."""

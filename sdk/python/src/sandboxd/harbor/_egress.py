@@ -4,6 +4,7 @@ Under the policy `public`, a service has the rules of its profile and its own op
 policies, it has exactly the policy's hosts.
 """
 
+import ipaddress
 from collections.abc import Iterable, Sequence
 
 from harbor.constants import MAIN_SERVICE_NAME
@@ -11,9 +12,11 @@ from harbor.models.task.config import NetworkMode, NetworkPolicy
 
 from sandboxd import AsyncClient, AsyncRun, errors, v1
 from sandboxd._compose import Service
+from sandboxd.harbor._project import TRUST_ADVICE
 
 # An allowlist causes these denials in Docker too.
 POLICY_REASONS = (v1.DENIAL_REASON_NOT_ALLOWED, v1.DENIAL_REASON_NAME_MISMATCH)
+PUBLIC_IPV6 = ipaddress.IPv6Network("2000::/3")
 
 
 class ServiceEgress:
@@ -72,6 +75,27 @@ class ServiceEgress:
     @property
     def _is_public(self) -> bool:
         return self._policy.network_mode is NetworkMode.PUBLIC
+
+
+def refuse_private_addresses(policies: Iterable[NetworkPolicy], allowed: Sequence[str]) -> None:
+    """Refuses an allowlist with a private address, unless the user's own rules in `allowed` have it too."""
+    for policy in policies:
+        for host, rule in zip(policy.allowed_hosts, _to_rules(policy), strict=True):
+            if _is_private(host) and rule not in allowed:
+                raise ValueError(
+                    f"`allowed_hosts` has {host}, which is not a public address. To grant it, pass "
+                    f"--ek 'allow={rule}'. {TRUST_ADVICE}"
+                )
+
+
+def _is_private(host: str) -> bool:
+    try:
+        network = ipaddress.ip_network(host, strict=False)
+    except ValueError:
+        # The daemon checks the addresses that a name resolves to.
+        return False
+    # Some IPv6 addresses outside the public range stand for IPv4 addresses, which may be private.
+    return not network.is_global or (network.version == 6 and not network.overlaps(PUBLIC_IPV6))
 
 
 def _to_rules(policy: NetworkPolicy) -> list[str]:

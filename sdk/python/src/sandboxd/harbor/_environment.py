@@ -26,12 +26,11 @@ from sandboxd._compose import Differences, Launcher, Project, Stack
 from sandboxd._compose.caps import GenerousCaps
 from sandboxd._compose.service import OPEN_NETWORK_VARIABLE
 from sandboxd.harbor import _files, _images, _report
-from sandboxd.harbor._egress import ServiceEgress
+from sandboxd.harbor._egress import ServiceEgress, refuse_private_addresses
 from sandboxd.harbor._exec import execute, to_exec_result
 from sandboxd.harbor._project import Definition, SandboxdOptions, to_project
 
 SESSION_LABEL = "harbor/session"
-MAX_LABEL_BYTES = 256
 
 # All trials share the choice of caps, so that a task's reward does not depend on when its trial starts.
 _caps = GenerousCaps(job_logger.warning)
@@ -90,6 +89,8 @@ class SandboxdEnvironment(BaseEnvironment):
         """Builds or pulls the images, starts the services, and waits until they are healthy."""
         project = to_project(self._definition(force_build), self.options, self.logger)
         policies = [self.network_policy, *self._phase_network_policies]
+        if not self.options.trust_tasks:
+            refuse_private_addresses(policies, self.options.allow)
         self._warn_if_closed(project, policies)
         self._egress = {name: ServiceEgress(each, policies[0]) for name, each in project.services.items()}
         # Harbor calls `stop` even if this method fails, and `stop` undoes these steps in reverse.
@@ -100,8 +101,7 @@ class SandboxdEnvironment(BaseEnvironment):
         prefix = _images.new_prefix()
         self._cleanup.push_async_callback(_images.release, client, prefix)
         launcher = Launcher(prefix, functools.partial(self.logger.debug, "%s"), _caps)
-        label = self.session_id.encode()[:MAX_LABEL_BYTES].decode(errors="ignore")
-        self._stack = await launcher.start(client, project, labels={SESSION_LABEL: label})
+        self._stack = await launcher.start(client, project, labels={SESSION_LABEL: self.session_id})
         self._differences.private_names = self._stack.differences[MAIN_SERVICE_NAME].private_names
         self._cleanup.push_async_callback(self._stack.stop)
         self._cleanup.push_async_callback(self._report_differences, self._stack)
@@ -160,12 +160,32 @@ class SandboxdEnvironment(BaseEnvironment):
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
-        await _files.download_file(self.get_run(service), source_path, Path(target_path))
+        try:
+            await _files.download_file(self.get_run(service), source_path, Path(target_path))
+        except errors.PermissionDenied:
+            # Harbor goes on without the file, and shows no warning.
+            self._left_out.append(source_path)
+            raise
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        self._left_out += await _files.download_folder(self.get_run(service), source_dir, Path(target_dir))
+        run, target, trial = self.get_run(service), Path(target_dir), self.trial_paths.trial_dir
+        # Each step of a task has a folder of artifacts too.
+        is_artifact = target.is_relative_to(trial) and "artifacts" in target.relative_to(trial).parts
+        self._left_out += await _files.download_folder(run, source_dir, target, is_artifact=is_artifact)
+
+    async def service_download_dir_with_exclusions(self, *, target_dir: Path | str, **options: Any) -> None:
+        try:
+            await super().service_download_dir_with_exclusions(target_dir=target_dir, **options)
+        finally:
+            _files.remove_forged_archives(Path(target_dir))
+
+    async def download_dir_filtered(self, *, target_dir: Path | str, **options: Any) -> None:
+        try:
+            await super().download_dir_filtered(target_dir=target_dir, **options)
+        finally:
+            _files.remove_forged_archives(Path(target_dir))
 
     async def attach(self) -> None:
         """Opens a shell in the main service, with the `sandboxd` command."""

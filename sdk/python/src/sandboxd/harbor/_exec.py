@@ -7,6 +7,7 @@ from typing import Unpack
 from harbor.environments.base import ExecResult, OutputCallback
 
 from sandboxd import AsyncCall, AsyncRun, CallOptions, Ending, Result, errors
+from sandboxd._compose.retry import despite_rate_limit
 from sandboxd._results import Output, OutputCollector
 
 # Code in a Run decides how much it prints, and Harbor holds all of it in memory.
@@ -25,7 +26,7 @@ async def execute(
     The call is detached, so that a timeout or a cancellation only ends the wait, as in Docker. Killing the
     call would also kill the servers that an agent has started, which the verifier may go on to test.
     """
-    call = await _start(run, argv, options | {"merge_stderr": True})
+    call = await despite_rate_limit(lambda: run.start(argv, **(options | {"merge_stderr": True})))
     try:
         async with asyncio.timeout(timeout_sec or None) as limit:
             output = await _read(call, on_output)
@@ -46,16 +47,6 @@ def to_exec_result(result: Result) -> ExecResult:
     ending = result.call.result
     status = ending.exit_code if ending.HasField("exit_code") else result.status
     return ExecResult(stdout=output or None, stderr=None, return_code=status)
-
-
-async def _start(run: AsyncRun, argv: list[str], options: CallOptions) -> AsyncCall:
-    while True:
-        try:
-            return await run.start(argv, **options)
-        except errors.Error as error:
-            if error.reason != "RATE_LIMITED" or error.retry_after is None:
-                raise
-            await asyncio.sleep(error.retry_after)
 
 
 async def _read(call: AsyncCall, on_output: OutputCallback | None) -> Output:

@@ -19,10 +19,14 @@ from harbor.models.trial.config import ServiceVolumeConfig
 from pydantic import Field, field_validator
 
 from sandboxd import BuildOptions, RunOptions
-from sandboxd._compose import Project, load_project
+from sandboxd._compose import ComposeError, Project, load_project
+from sandboxd._compose.file import Source
+from sandboxd._compose.third_party import check_third_party
+from sandboxd._compose.values import NotGranted
 
 # A Run's deadline is extended all the time, so this is how long it outlives a job that was killed.
 TTL_SECONDS = 300
+TRUST_ADVICE = "If you trust the task, pass --ek trust_tasks=true."
 
 
 class SandboxdOptions(EnvironmentOptions):
@@ -35,6 +39,10 @@ class SandboxdOptions(EnvironmentOptions):
     )
     host_ports: list[int] = Field(
         default=[], description="Ports of the daemon's host, which are granted wherever `allow` is."
+    )
+    trust_tasks: bool = Field(
+        default=False,
+        description="Let a task use this machine's files, variables, ports and private addresses.",
     )
 
     @field_validator("allow", "host_ports", mode="before")
@@ -61,21 +69,33 @@ class Definition:
 def to_project(definition: Definition, options: SandboxdOptions, logger: logging.Logger) -> Project:
     """Returns the project. The task's compose file overrides the defaults, and the trial overrides both."""
     task_file = definition.folder / COMPOSE_FILE_NAME
-    sources: list[Path | Mapping[str, Any]] = [
-        _document(_defaults(definition)),
-        *([task_file] if task_file.exists() else []),
-        *definition.extra_files,
-        _document({"environment": dict(definition.env), "volumes": definition.mounts}),
-    ]
-    project = load_project(sources, folder=definition.folder, variables=_variables(definition, logger))
+    of_task: list[Source] = [_document(_defaults(definition)), *([task_file] if task_file.exists() else [])]
+    of_trial = _document({"environment": dict(definition.env), "volumes": definition.mounts})
+    declared = _variables(definition, logger)
+    if not options.trust_tasks:
+        _check_task(of_task, definition.folder, declared)
+    sources = [*of_task, *definition.extra_files, of_trial]
+    project = load_project(sources, folder=definition.folder, variables={**os.environ, **declared})
     if definition.storage_mb:
         project.services[MAIN_SERVICE_NAME].options.setdefault("disk", definition.storage_mb << 20)
     for service in project.services.values():
+        if service.ports and not options.trust_tasks:
+            # A task could otherwise pose as a local server that its user relies on.
+            service.ports = []
+            project.warnings.append(f"The ports of the service {service.name} stay private. {TRUST_ADVICE}")
         service.options.setdefault("ttl", TTL_SECONDS)
         service.options |= cast(RunOptions, _overrides(service.options, options))
         if service.build:
             service.build.options |= cast(BuildOptions, _overrides(service.build.options, options))
     return project
+
+
+def _check_task(sources: list[Source], folder: Path, declared: Mapping[str, str]) -> None:
+    root = next((each for each in [folder, *folder.parents] if (each / "task.toml").is_file()), folder)
+    try:
+        check_third_party(sources, folder=folder, root=root, granted=declared, withheld=os.environ)
+    except NotGranted as error:
+        raise ComposeError(f"The task's compose file {error}. {TRUST_ADVICE}") from None
 
 
 def _defaults(definition: Definition) -> dict[str, object]:
@@ -105,7 +125,7 @@ def _escape(value: object) -> object:
 
 
 def _variables(definition: Definition, logger: logging.Logger) -> dict[str, str]:
-    """Returns the variables that a task's compose file can use."""
+    """Returns Harbor's own variables, and those that task.toml and the job declare."""
     from_harbor = ComposeInfraEnvVars(
         main_image_name=f"hb__{definition.content_hash}",
         context_dir=str(definition.folder),
@@ -113,9 +133,7 @@ def _variables(definition: Definition, logger: logging.Logger) -> dict[str, str]
         cpus=definition.cpus,
         memory=f"{definition.memory_mb}M" if definition.memory_mb else None,
     ).to_env_dict() | legacy_log_mount_env_vars(definition.mounts, host_value="source")
-    return merge_compose_env(
-        base_env=os.environ, user_env=definition.env, infra_env=from_harbor, logger=logger
-    )
+    return merge_compose_env(base_env={}, user_env=definition.env, infra_env=from_harbor, logger=logger)
 
 
 def _overrides(own: RunOptions | BuildOptions, options: SandboxdOptions) -> dict[str, object]:

@@ -3,7 +3,6 @@
 Inspect shows only a few exception types to the model. Any other exception ends the sample.
 """
 
-import asyncio
 import errno
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -18,6 +17,7 @@ from inspect_ai.util import (
 )
 
 from sandboxd import Ending, Result, errors, v1
+from sandboxd._compose.retry import despite_rate_limit
 
 T = TypeVar("T")
 
@@ -56,17 +56,13 @@ def to_exec_result(result: Result, user: str | None) -> ExecResult[str]:
 async def call_with_translated_errors(
     request: Callable[[], Awaitable[T]], user: str | None, file: str | None = None
 ) -> T:
-    """Calls `request`, and translates its errors. A rate limit is not the model's fault, so it is retried."""
-    while True:
-        try:
-            return await request()
-        except errors.Error as error:
-            if error.reason == "RATE_LIMITED" and error.retry_after is not None:
-                await asyncio.sleep(error.retry_after)
-            elif translated := _translate_error(error, user, file):
-                raise translated from error
-            else:
-                raise
+    """Calls `request`, and translates its errors."""
+    try:
+        return await despite_rate_limit(request)
+    except errors.Error as error:
+        if translated := _translate_error(error, user, file):
+            raise translated from error
+        raise
 
 
 def _translate_error(error: errors.Error, user: str | None, file: str | None) -> Exception | None:
