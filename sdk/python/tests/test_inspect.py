@@ -8,8 +8,9 @@ import pytest
 from evals import MODEL, evaluate, own_folders, script, script_outputs  # noqa: F401
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
-from inspect_ai.solver import generate, use_tools
+from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import bash, bash_session, text_editor
+from inspect_ai.util import sandbox
 
 from harness import SLOWDOWN
 from sandboxd.inspect_ai import SandboxdConfig, SandboxdEnvironment
@@ -84,6 +85,18 @@ def test_a_run_lasts_as_long_as_its_sample_and_no_timeout_means_none(start_daemo
         script(f"sleep {ttl}; echo alive", pause=2), SandboxdConfig(ttl=ttl, allow=["example.com"])
     )
     assert (script_outputs(log), log.eval.sandbox.config.allow) == (["alive\n"], ("example.com",))
+
+
+def test_a_sample_reuses_the_connection_of_the_one_before(daemon):
+    connections = []
+
+    async def look(state, _):
+        connections.append(sandbox().as_type(SandboxdEnvironment).run._connection)
+        return state
+
+    log = evaluate(solver(lambda: look)(), samples=[Sample("go") for _ in range(3)], max_samples=1)
+    assert log.status == "success" and len(connections) == 3
+    assert len(set(connections)) == 1 and connections[0].is_closing
 
 
 def test_a_sample_that_is_cut_short_leaves_no_run(daemon):

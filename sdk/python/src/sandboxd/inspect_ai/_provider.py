@@ -25,13 +25,13 @@ from sandboxd._aio.tasks import run_shielded
 from sandboxd._compose import ComposeError, Launcher, Stack
 from sandboxd._compose.report import Report
 from sandboxd._compose.service import SandboxdConfig
+from sandboxd.inspect_ai._clients import ClientPool
 from sandboxd.inspect_ai._config import Config, default_service, read_project, uses_metadata
 from sandboxd.inspect_ai._translate import call_with_translated_errors, to_exec_result
 
 log = getLogger(__name__)
 
 TASK_LABEL = "inspect-ai/task"
-MAX_LABEL_BYTES = 256
 
 
 @dataclass(eq=False)
@@ -50,6 +50,7 @@ class SandboxdEnvironment(SandboxEnvironment):
 
     # The samples that have not been cleaned up yet.
     _open_samples: ClassVar[set[_Sample]] = set()
+    _clients: ClassVar = ClientPool()
     _launcher: ClassVar = Launcher("inspect-ai", print)
     _report: ClassVar = Report()
 
@@ -87,11 +88,12 @@ class SandboxdEnvironment(SandboxEnvironment):
                 await client.get_host()
                 try:
                     if project:
-                        await cls._launcher.prepare(client, project, _labels(task_name))
+                        await cls._launcher.prepare(client, project, {TASK_LABEL: task_name})
                 except BaseException:
                     # Inspect does not call `task_cleanup` for a task that has failed to start.
                     await run_shielded(cls._forget_prepared(remove_images=True), unwinding=True)
                     raise
+        cls._clients.open()
 
     @classmethod
     async def sample_init(
@@ -99,9 +101,9 @@ class SandboxdEnvironment(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         """Starts a sample's services, and waits if there is no capacity for them yet."""
         with _errors_as_message():
-            project, client = read_project(config, metadata), AsyncClient()
+            project, client = read_project(config, metadata), cls._clients.take()
             try:
-                stack = await cls._launcher.start(client, project, _labels(task_name))
+                stack = await cls._launcher.start(client, project, {TASK_LABEL: task_name})
             except BaseException:
                 await run_shielded(client.close(), unwinding=True)
                 raise
@@ -127,6 +129,7 @@ class SandboxdEnvironment(SandboxEnvironment):
     @classmethod
     async def task_cleanup(cls, task_name: str, config: Config, cleanup: bool) -> None:
         """Closes the task's remaining samples. With `cleanup`, it removes their Runs and images."""
+        await run_shielded(cls._clients.close(), unwinding=False)
         remaining = [sample for sample in cls._open_samples if sample.config == config]
         await asyncio.gather(*map(cls._count_differences, remaining))
         await asyncio.gather(*(cls._close(sample, destroy=cleanup) for sample in remaining))
@@ -252,8 +255,13 @@ class SandboxdEnvironment(SandboxEnvironment):
     @classmethod
     async def _close(cls, sample: _Sample, destroy: bool) -> None:
         async def close() -> None:
-            async with sample.client:
+            is_reusable = False
+            try:
                 await sample.stack.stop(destroy)
+                is_reusable = destroy
+            finally:
+                # Closing the client stops extending the deadlines of the Runs that remain.
+                await (cls._clients.give_back(sample.client) if is_reusable else sample.client.close())
 
         if sample in cls._open_samples:
             cls._open_samples.remove(sample)
@@ -270,7 +278,3 @@ def _errors_as_message() -> Iterator[None]:
         # Inspect shows errors with the library rich, which drops the frames up to one that has this variable.
         _rich_traceback_guard = True
         raise PrerequisiteError(escape("\n".join(lines))) from None
-
-
-def _labels(task_name: str) -> dict[str, str]:
-    return {TASK_LABEL: task_name.encode()[:MAX_LABEL_BYTES].decode(errors="ignore")}
