@@ -154,6 +154,14 @@ def test_the_timeout_kills_a_command_even_if_its_client_has_gone(sandbox):
     eventually(lambda: sandbox.commands.list() == [])
 
 
+def test_a_timeout_is_reported_after_the_process_is_dead_and_its_denials_are_explained(endpoint, sandbox):
+    start = {"process": {"cmd": "bash", "args": ["-c", "echo > /dev/tcp/denied.example.com/443; sleep 600"]}}
+    *events, outcome = stream_rpc(endpoint, sandbox, "Start", envelope(start), {"Connect-Timeout-Ms": "3000"})
+    assert outcome["error"]["code"] == "deadline_exceeded" and "were killed" in outcome["error"]["message"]
+    assert sandbox.commands.list() == []
+    assert base64.b64decode(events[-1]["event"]["data"]["stderr"]).startswith(b"sandboxd: denied")
+
+
 def test_a_timeout_of_zero_means_none_and_not_the_profiles(sandbox, client):
     for timeout in 0, 600:
         sandbox.commands.run("sleep 600", background=True, timeout=timeout)
@@ -175,6 +183,17 @@ def test_a_denied_connection_is_explained_in_stderr(sandbox):
         sandbox.commands.run("echo > /dev/tcp/denied.example.com/443")
     explanation = failed.value.stderr.splitlines()[-1]
     assert explanation.startswith("sandboxd: denied") and '"denied.example.com"' in explanation
+
+
+def test_a_hint_names_a_setting_of_the_sdk_or_the_profile(endpoint):
+    sandbox = Sandbox.create(memory_mb=64)
+    for script, advice in [
+        ("echo > /dev/tcp/127.0.0.1/5432", "`host_ports = [5432]` in the profile"),
+        ("head -c 256M /dev/zero | tail | wc -c; exit 1", "`memory_mb`, or `memory` in the profile"),
+    ]:
+        with pytest.raises(CommandExitException) as failed:
+            sandbox.commands.run(script)
+        assert advice in failed.value.stderr and "`--" not in failed.value.stderr
 
 
 def test_a_terminal_is_resized_and_connected_to_again(sandbox):

@@ -40,6 +40,11 @@ def test_code_keeps_its_state_and_reports_output_values_and_errors(sandbox):
     code = "import os; os.environ['COLOR']"
     assert [sandbox.run_code(code, envs=envs).text for envs in ({"COLOR": "red"}, None)] == ["red", "green"]
 
+    # If the variables cannot be set, the code does not run.
+    sandbox.run_code("os.putenv = None")
+    assert sandbox.run_code("x = 0", envs={"NEW": "value"}).error.name == "TypeError"
+    assert sandbox.run_code("x").text == "41"
+
 
 def test_rich_results_arrive_in_the_sdks_fields(sandbox):
     for file in DEFAULT_TEMPLATE.glob("*.py"):
@@ -84,6 +89,20 @@ def test_contexts_are_separate_and_can_be_restarted_and_removed(sandbox):
         sandbox.run_code("1", language="cobol")
 
 
+def test_the_traffic_token_can_create_only_so_many_contexts(endpoint, sandbox):
+    sandbox.create_code_context()
+    # Copies of a context's description count as contexts, and need no kernels.
+    copy = "mkdir $n; cp $first/context.json $n"
+    sandbox.commands.run(f"cd /tmp/.sandboxd-code-*; first=$(ls); for n in $(seq 30); do {copy}; done")
+    token = {"E2B-Traffic-Access-Token": sandbox.traffic_access_token}
+
+    def create(_):
+        return endpoint.request(sandbox.get_host(49999), "POST", "/contexts", token, json={}).status_code
+
+    with ThreadPoolExecutor() as pool:
+        assert sorted(pool.map(create, range(3))) == [200, 429, 429]
+
+
 def test_a_context_survives_a_timeout_and_a_restart_of_the_endpoint(start_endpoint):
     endpoint = start_endpoint()
     sandbox = Sandbox.create()
@@ -96,7 +115,7 @@ def test_a_context_survives_a_timeout_and_a_restart_of_the_endpoint(start_endpoi
 
 def test_a_denial_a_dead_kernel_and_a_killed_sandbox_are_each_explained(sandbox):
     execution = sandbox.run_code("import socket; socket.gethostbyname('denied.example.com')")
-    assert "denied.example.com" in "".join(execution.logs.stderr)
+    assert '"denied.example.com" in the profile\'s `allow`' in "".join(execution.logs.stderr)
     assert sandbox.run_code("import os; os._exit(1)").error.name == "ContextRestarting"
     with pytest.raises(TimeoutException, match="sandbox was killed"):
         sandbox.run_code("import time; print('running'); time.sleep(600)", on_stdout=lambda _: sandbox.kill())

@@ -2,7 +2,11 @@
 
 import asyncio
 import json
+import select
+import socket
 import subprocess
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox
@@ -45,6 +49,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.answer(200, {"Content-Length": len(body)}, body)
 
 http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
+"""
+# This server reads nothing. Its small segments and buffer keep the kernel from holding much of a request.
+STALLED_SERVER = """
+import socket, time
+
+listener = socket.socket()
+listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)
+listener.bind(("127.0.0.1", 8001))
+listener.listen(512)
+open("listening", "w")
+time.sleep(120)
 """
 
 
@@ -94,6 +110,32 @@ def test_a_public_port_needs_no_token_even_after_a_restart(start_endpoint):
     assert endpoint.request(host).status_code == 502
 
 
+def test_uploads_that_a_public_port_does_not_read_stall_no_other_request(start_endpoint):
+    endpoint = start_endpoint()
+    sandbox, host = start_server(endpoint, network={"allow_public_traffic": True})
+    sandbox.files.write("stalled.py", STALLED_SERVER)
+    sandbox.commands.run("python3 stalled.py", background=True)
+    eventually(lambda: sandbox.files.exists("listening"))
+    head = f"POST / HTTP/1.1\r\nHost: {sandbox.get_host(8001)}\r\nContent-Length: {1 << 30}\r\n\r\n"
+    with ExitStack() as stack:
+        # This setting of the tests' own network namespace keeps the kernel from holding whole uploads.
+        buffer_sizes = Path("/proc/sys/net/ipv4/tcp_rmem")
+        stack.callback(buffer_sizes.write_text, buffer_sizes.read_text())
+        buffer_sizes.write_text("4096 131072 131072")
+        # Each stalled upload takes 256 to 512 KiB of the 64 MiB window of a connection to the daemon.
+        unsent = {stack.enter_context(socket.socket()): 8 << 20 for _ in range(300)}
+        for upload in unsent:
+            upload.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 << 10)
+            upload.connect(("127.0.0.1", endpoint.port))
+            upload.sendall(head.encode())
+        while ready := select.select([], [upload for upload in unsent if unsent[upload] > 0], [], 1)[1]:
+            for upload in ready:
+                unsent[upload] -= upload.send(bytes(64 << 10), socket.MSG_DONTWAIT)
+        assert min(unsent.values()) > 0
+        assert sandbox.commands.run("echo alive", timeout=30).stdout == "alive\n"
+        assert endpoint.request(host, headers=token_of(sandbox)).status_code == 200
+
+
 def test_an_older_sdk_makes_a_port_public_only_if_the_program_asks(endpoint):
     script = """if True:
         from e2b import Sandbox
@@ -109,9 +151,9 @@ def test_a_websocket_is_relayed(tls_endpoint):
     sandbox, host = start_server(tls_endpoint)
 
     async def echo(headers):
-        async with connect(f"wss://{host}/", additional_headers=headers, open_timeout=60) as socket:
-            await socket.send("hello")
-            return await socket.recv()
+        async with connect(f"wss://{host}/", additional_headers=headers, open_timeout=60) as websocket:
+            await websocket.send("hello")
+            return await websocket.recv()
 
     assert asyncio.run(echo(token_of(sandbox))) == "hello"
     with pytest.raises(InvalidStatus, match="403"):
@@ -139,7 +181,8 @@ def test_a_page_from_a_sandbox_can_use_neither_the_api_nor_another_sandbox(each_
         lambda headers: endpoint.http(None).get(url, headers=headers),
         lambda headers: endpoint.request(other_host, headers=headers),
     ]:
-        assert (send({}).status_code, send(origin).status_code) == (200, 403)
+        assert [send(headers).status_code for headers in ({}, origin, {"Origin": "null"})] == [200, 403, 403]
+    assert endpoint.request(other_host, headers={"Origin": "https://example.net"}).status_code == 200
 
     preflight = endpoint.http(None).options(
         "/sandboxes", headers={**origin, "Access-Control-Request-Method": "POST"}

@@ -70,13 +70,20 @@ def test_a_paused_sandbox_keeps_its_processes(sandbox):
     assert 500 < seconds_left(sandbox) <= 1000
 
 
-def test_a_sandbox_can_pause_at_its_timeout_and_resume_on_a_request(endpoint):
+def test_a_sandbox_can_pause_at_its_timeout_and_resume_on_a_request(endpoint, daemon):
     sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
     sandbox.files.write("note", "kept")
     sandbox.set_timeout(0)
     eventually(lambda: not sandbox.is_running())
     assert sandbox.get_info().state == SandboxState.PAUSED
     assert sandbox.files.read("note") == "kept"
+
+    # A request does not undo an operator's pause.
+    sandbox.set_timeout(600)
+    daemon.cli("pause", sandbox.sandbox_id)
+    token = {"E2B-Traffic-Access-Token": sandbox.traffic_access_token}
+    assert endpoint.request(sandbox.get_host(8000), headers=token).status_code == 502
+    assert sandbox.get_info().state == SandboxState.PAUSED
 
 
 def test_snapshots_and_forks_have_the_files_of_their_moment(endpoint):
@@ -114,6 +121,17 @@ def test_network_options_become_the_rules_of_the_run(start_daemon, start_endpoin
     assert rules(sandbox) == ["b.example.com"]
     sandbox.update_network({})
     assert rules(sandbox) == ["example.org"]
+
+
+def test_a_network_update_is_refused_if_it_would_change_the_ports(endpoint):
+    path = f"/sandboxes/{Sandbox.create(network={'allow_public_traffic': True}).sandbox_id}/network"
+    for body, status in [
+        ({"allowPublicTraffic": False}, 501),
+        ({"exposeLocalhostPorts": False}, 501),
+        ({"maskRequestHost": "example.com"}, 501),
+        ({"allowPublicTraffic": True}, 204),
+    ]:
+        assert endpoint.http().put(path, json=body).status_code == status, body
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(sandbox):

@@ -1,9 +1,13 @@
 """Tests of keys, tokens and the limits on requests. `test_ports` and `test_templates` have more."""
 
+import re
+import select
 import shutil
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from urllib.parse import quote
 
 import pytest
@@ -11,6 +15,15 @@ from e2b import AuthenticationException, Sandbox, SandboxException
 
 from authority import Authority
 from endpoint import KEY_FILE, KEYS
+from harness import eventually
+
+
+def start_of_post(sandbox, path, content_type, length):
+    """Returns the start of a request to one of the sandbox's APIs, up to its body."""
+    headers = (
+        f"Host: localhost\r\nX-Access-Token: {sandbox._envd_access_token}\r\nContent-Type: {content_type}"
+    )
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\nContent-Length: {length}\r\n\r\n"
 
 
 def test_a_key_cannot_see_or_reach_the_sandboxes_of_another_key_of_the_same_caller(each_endpoint):
@@ -43,7 +56,8 @@ def test_a_key_cannot_see_or_reach_the_sandboxes_of_another_key_of_the_same_call
     assert status(hers._envd_access_token) == 200
     assert Sandbox.delete_snapshot("hers")
     assert "e2b_" not in endpoint.log() + hers.commands.run("env").stdout
-    assert "e2b_" not in endpoint.daemon.cli("audit", "--json").stdout
+    # Another test writes the file e2b_charts.py.
+    assert not re.search("e2b_(?!charts)", endpoint.daemon.cli("audit", "--json").stdout)
 
 
 def test_a_key_does_not_see_the_other_runs_of_its_caller(endpoint, daemon):
@@ -110,7 +124,41 @@ def test_a_signed_url_allows_only_what_was_signed(each_endpoint, sandbox):
     assert sandbox.files.read("other") == "replaced"
 
 
-def test_oversized_and_slow_requests_are_refused(endpoint):
+def test_searches_for_a_signer_are_bounded_and_find_a_new_sandbox(endpoint, start_endpoint, daemon):
+    other = start_endpoint()
+    http = endpoint.http(None)
+
+    def wrong_signature(_=None):
+        return http.get("/files?path=note&signature=x").status_code
+
+    with daemon.frozen(), ThreadPoolExecutor(20) as pool:
+        assert set(pool.map(wrong_signature, range(20))) == {503}
+    eventually(lambda: wrong_signature() == 401)
+    # Only the other endpoint has seen this sandbox.
+    sandbox = Sandbox.create()
+    sandbox.files.write("note", "found")
+    assert http.get(sandbox.download_url("note").replace(other.url, endpoint.url)).text == "found"
+
+
+def test_the_unfinished_messages_of_a_key_share_a_budget(endpoint, sandbox):
+    size = 15 << 20
+    head = start_of_post(sandbox, "/process.Process/List", "application/json", size + 2).encode()
+    with ExitStack() as stack:
+        connect = socket.create_connection
+        connections = [stack.enter_context(connect(("127.0.0.1", endpoint.port), 60)) for _ in range(9)]
+        for connection in connections:
+            with suppress(ConnectionError):
+                connection.sendall(head + b" " * size)
+        refused, *_ = select.select(connections, [], [], 60)[0]
+        assert refused.recv(12) == b"HTTP/1.1 429"
+        assert sandbox.commands.run("echo small").stdout == "small\n"
+    handle = sandbox.commands.run("wc -c", background=True, stdin=True)
+    handle.send_stdin(bytes(8 << 20))
+    handle.close_stdin()
+    assert handle.wait().stdout == f"{8 << 20}\n"
+
+
+def test_oversized_and_slow_requests_are_refused(endpoint, sandbox):
     api = endpoint.http()
     assert api.get("/v2/sandboxes", headers={"Padding": "x" * 70_000}).status_code == 431
     assert api.post("/sandboxes", content=b" " * ((1 << 20) + 1)).status_code == 413
@@ -120,6 +168,10 @@ def test_oversized_and_slow_requests_are_refused(endpoint):
         "silent": "",
         "headers": start + "Padding: ",
         "body": start + "Content-Length: 9999\r\n\r\n",
+        "message": start_of_post(sandbox, "/process.Process/List", "application/json", 9999),
+        "envelope": start_of_post(sandbox, "/process.Process/Start", "application/connect+json", 9999)
+        + "\0\0\0",
+        "code": start_of_post(sandbox, "/execute", "application/json", 9999),
     }
     connections = {name: socket.create_connection(("127.0.0.1", endpoint.port)) for name in beginnings}
     for name, connection in connections.items():
@@ -136,10 +188,13 @@ def test_oversized_and_slow_requests_are_refused(endpoint):
                 connections[name].send(b"" if name == "silent" else b" ")
             except ConnectionResetError:
                 answers[name] = b""
-    assert answers == {"silent": b"", "headers": b"", "body": b"HTTP/1.1 408"}
+    statuses = {name: answer[-3:].decode() for name, answer in answers.items()}
+    assert statuses == dict(silent="", headers="", body="408", message="504", envelope="200", code="408")
+    connections["envelope"].settimeout(60)
+    assert any(b"too slowly" in line for line in connections["envelope"].makefile("rb"))
     for connection in connections.values():
         connection.close()
-    assert api.get("/v2/sandboxes").json() == []
+    assert [info["sandboxID"] for info in api.get("/v2/sandboxes").json()] == [sandbox.sandbox_id]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Tests of templates, which are built with the daemon's image builds."""
 
 import io
+import shutil
+import subprocess
 import tarfile
 
 import pytest
@@ -67,8 +69,10 @@ def test_tags_move_only_when_a_build_succeeds(start_endpoint, base_image):
     eventually(lambda: Template.get_build_status(second).status == "ready")
     with pytest.raises(BuildException, match=r"(?s)step 2 \(RUN echo .*\): exited .*the step's words"):
         Template.build(with_version("three").run_cmd('echo "the step\'s" words; false'), "tagged")
-    with pytest.raises(BuildException, match="(?s)start command failed.*no such server"):
-        Template.build(with_version("four").set_start_cmd("echo no such server; false", "false"), "tagged")
+    with pytest.raises(BuildException, match="(?s)start command failed.*no such server\ufffd"):
+        Template.build(
+            with_version("four").set_start_cmd(r"printf 'no such server\e'; false", "false"), "tagged"
+        )
 
     endpoint.restart()
     assert Template.get_build_status(second).status == "ready"
@@ -96,6 +100,12 @@ def test_tags_move_only_when_a_build_succeeds(start_endpoint, base_image):
 def test_a_key_cannot_see_or_build_on_the_templates_of_another(endpoint, base_image):
     built = Template.build(Template().from_image(base_image), "private")
     bob = {"api_key": KEYS["bob"]}
+    # This image belongs to the tenant of both keys, but neither has made it.
+    cli = shutil.copy(endpoint.daemon.process.args[0], endpoint.folder / "cli")
+    as_endpoint = {"user": "nobody", "group": "nogroup", "env": endpoint.daemon.env}
+    subprocess.run(
+        [cli, "image", "commit", Sandbox.create("private").sandbox_id, "saved"], check=True, **as_endpoint
+    )
     assert Template.exists("private") and not Template.exists("private", **bob)
     assert Template.list(**bob).next_items() == [] and not Template.delete("private", **bob)
     with pytest.raises(SandboxException, match="not found"):
@@ -107,12 +117,22 @@ def test_a_key_cannot_see_or_build_on_the_templates_of_another(endpoint, base_im
         (Template().from_image(f"E2B.invalid/alice/private/{built.build_id}:default"), "holds templates"),
         (Template().from_image(base_image).set_workdir("/a\nCOPY --from=small / /"), "line break"),
         (Template().from_image(base_image).set_user("a --from=small"), "cannot be a user"),
+        (Template().from_image("saved"), "cannot build on saved"),
+        (Template().from_image("saved:latest"), "cannot build on saved:latest"),
         # The daemon's own error lists the images that the caller can use.
-        (Template().from_image("example.com/not-granted"), "not-granted"),
+        (Template().from_image("example.com/not-granted"), "not-granted.*max.images` grants$"),
     ]:
         with pytest.raises(BuildException, match=cause) as failure:
             Template.build(template, "copy", **bob)
         assert built.build_id not in str(failure.value)
+
+
+def test_a_denial_in_a_build_names_the_setting_of_the_profile(endpoint, base_image):
+    template, log = Template().from_image(base_image).run_cmd("echo > /dev/tcp/denied.example.com/443"), []
+    advice = '"denied.example.com" in the profile\'s `allow`'
+    with pytest.raises(BuildException, match=advice):
+        Template.build(template, "denied", on_build_logs=lambda entry: log.append(entry.message))
+    assert any(advice in line for line in log)
 
 
 def test_an_upload_needs_its_signature_and_cannot_leave_its_step(endpoint, base_image):

@@ -15,9 +15,25 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Request, Status};
 
-/// A connection to the daemon, with the identity of one caller. A clone shares the connection.
+/// The connections to the daemon, with the identity of one caller. A clone shares them.
+///
+/// A program that does not read from its port stalls a forward, and enough stalled forwards use up the window
+/// of their HTTP/2 connection. So each kind of [`Traffic`] has a connection of its own.
 #[derive(Clone)]
-pub struct Client(Transport);
+pub struct Client(Arc<Connections>);
+
+struct Connections {
+    api: Transport,
+    public_ports: Transport,
+    token_ports: Transport,
+}
+
+/// The kind of a request to a sandbox's port.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    Public,
+    WithToken,
+}
 
 pub type Transport = InterceptedService<Channel, AddHeaders>;
 
@@ -32,41 +48,50 @@ impl Interceptor for AddHeaders {
 }
 
 impl Client {
-    pub fn new(channel: Channel, interceptor: impl Interceptor + Clone + Send + Sync + 'static) -> Self {
-        Self(Transport::new(channel, AddHeaders(Arc::new(move |request| interceptor.clone().call(request)))))
+    /// `new_channel` must return a channel with a connection of its own each time.
+    pub fn new(
+        new_channel: impl Fn() -> anyhow::Result<Channel>,
+        interceptor: impl Interceptor + Clone + Send + Sync + 'static,
+    ) -> anyhow::Result<Self> {
+        let add_headers = AddHeaders(Arc::new(move |request| interceptor.clone().call(request)));
+        let connect = || new_channel().map(|channel| Transport::new(channel, add_headers.clone()));
+        Ok(Self(Arc::new(Connections { api: connect()?, public_ports: connect()?, token_ports: connect()? })))
     }
 
     pub fn calls(&self) -> CallServiceClient<Transport> {
-        CallServiceClient::new(self.0.clone())
+        CallServiceClient::new(self.0.api.clone())
     }
 
     /// Returns a client with no limit on the size of a response, because a result can hold a large image.
     pub fn code(&self) -> CodeServiceClient<Transport> {
-        CodeServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+        CodeServiceClient::new(self.0.api.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub fn files(&self) -> FileServiceClient<Transport> {
-        FileServiceClient::new(self.0.clone())
+        FileServiceClient::new(self.0.api.clone())
     }
 
     pub fn host(&self) -> HostServiceClient<Transport> {
-        HostServiceClient::new(self.0.clone())
+        HostServiceClient::new(self.0.api.clone())
     }
 
     pub fn images(&self) -> ImageServiceClient<Transport> {
-        ImageServiceClient::new(self.0.clone())
+        ImageServiceClient::new(self.0.api.clone())
     }
 
-    pub fn ports(&self) -> PortServiceClient<Transport> {
-        PortServiceClient::new(self.0.clone())
+    pub fn ports(&self, traffic: Traffic) -> PortServiceClient<Transport> {
+        PortServiceClient::new(match traffic {
+            Traffic::Public => self.0.public_ports.clone(),
+            Traffic::WithToken => self.0.token_ports.clone(),
+        })
     }
 
     /// Returns a client with no limit on the size of a response, because a page of Runs has their variables.
     pub fn runs(&self) -> RunServiceClient<Transport> {
-        RunServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+        RunServiceClient::new(self.0.api.clone()).max_decoding_message_size(usize::MAX)
     }
 
     pub fn snapshots(&self) -> SnapshotServiceClient<Transport> {
-        SnapshotServiceClient::new(self.0.clone())
+        SnapshotServiceClient::new(self.0.api.clone())
     }
 }

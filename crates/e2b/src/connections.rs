@@ -74,7 +74,7 @@ impl Connection {
     }
 
     /// Returns when the connection must be closed, which is never if it has been admitted in time.
-    pub async fn refused(&self) {
+    pub async fn wait_for_eviction(&self) {
         _ = tokio::time::timeout(ADMISSION_TIMEOUT, self.evicted.cancelled()).await;
         if self.is_admitted() {
             std::future::pending().await

@@ -10,7 +10,11 @@ use serde_json::json;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
+use crate::advice;
 use crate::templates::REGISTRY;
+
+const UNUSABLE_IMAGE: &str =
+    "the image does not exist, does not suit this host, or is not one that the profile's `max.images` grants";
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -22,12 +26,20 @@ pub struct Error {
     pub message: String,
     /// The daemon's reason, such as `RUN_PAUSED`. It is empty for the endpoint's own errors.
     pub reason: String,
+    /// Whether an image could not be used. The message then does not say which.
+    pub is_about_image: bool,
     retry_after: Option<Duration>,
 }
 
 impl Error {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), reason: String::new(), retry_after: None }
+        Self {
+            status,
+            message: message.into(),
+            reason: String::new(),
+            is_about_image: false,
+            retry_after: None,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -54,6 +66,29 @@ impl Error {
     /// Reports a sandbox that has ended, never existed or belongs to another key. The three look the same.
     pub fn no_sandbox() -> Self {
         Self { reason: "RUN_NOT_FOUND".into(), ..Self::not_found("The sandbox was not found") }
+    }
+
+    /// Refuses an image that is missing, or that the key may not use. The two look the same.
+    pub fn unusable_image() -> Self {
+        Self { is_about_image: true, ..Self::invalid(UNUSABLE_IMAGE) }
+    }
+
+    /// Converts the error of an RPC that may have pulled an image. The daemon's message can then list images
+    /// for two reasons that [`image_problem`] does not cover.
+    pub fn after_pull(status: Status) -> Self {
+        let metadata = status.get_details_error_info().map(|info| info.metadata).unwrap_or_default();
+        // A build pulls for its FROM, which is on the first line.
+        let is_from = metadata.get("line").is_none_or(|line| line == "1");
+        let field = field_of(&status);
+        let error = Self::from(status);
+        match (error.reason.as_str(), field.as_str()) {
+            ("POLICY_DENIED", _) => {
+                let rule = metadata.get("rule").map(|rule| format!(" ({rule})")).unwrap_or_default();
+                Self { message: format!("the policy forbids this{rule}; ask the operator"), ..error }
+            }
+            ("INVALID_FIELD", "") if is_from => Self { reason: error.reason, ..Self::unusable_image() },
+            _ => error,
+        }
     }
 
     /// Whether the sandbox is gone or paused.
@@ -95,19 +130,40 @@ impl From<Status> for Error {
             (_, Code::Unimplemented) => StatusCode::NOT_IMPLEMENTED,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        let message = if reason.is_empty() {
-            format!("the request to the sandboxd daemon failed: {}", error.message())
-        } else {
-            hide_images(error.message())
+        let about_image = image_problem(&reason, &field_of(&error));
+        let message = match about_image {
+            Some(problem) => problem.into(),
+            None if reason.is_empty() => {
+                format!("the request to the sandboxd daemon failed: {}", error.message())
+            }
+            None => advice::reword(&hide_stored_names(error.message())),
         };
         let retry_after = error.get_details_retry_info().and_then(|info| info.retry_delay);
-        Self { status, message, reason, retry_after }
+        Self { status, message, reason, is_about_image: about_image.is_some(), retry_after }
     }
 }
 
-/// Removes the images that the daemon suggests. They may be the templates of other keys of the same caller.
-fn hide_images(message: &str) -> String {
-    let message = message.split("; the images here that you can use").next().unwrap_or_default();
+/// Words an error about an image. The daemon's own message lists the caller's images, which include those of
+/// other keys, so none of it is passed on.
+fn image_problem(reason: &str, field: &str) -> Option<&'static str> {
+    match (reason, field) {
+        ("REGISTRY_DENIED", _) => {
+            Some("the registry refused the image; check its name and the daemon's login")
+        }
+        ("REGISTRY_UNAVAILABLE", _) => Some("the daemon cannot download the image from its registry"),
+        ("IMAGE_NOT_FOUND", _) | ("INVALID_FIELD" | "ABOVE_PROFILE_MAX", "image") => Some(UNUSABLE_IMAGE),
+        _ => None,
+    }
+}
+
+/// Returns the request's field that an error is about, or an empty text.
+fn field_of(status: &Status) -> String {
+    let violations = status.get_details_bad_request().map(|details| details.field_violations);
+    violations.into_iter().flatten().next().map(|violation| violation.field).unwrap_or_default()
+}
+
+/// Removes the names under which templates are stored, which mean nothing to a client.
+fn hide_stored_names(message: &str) -> String {
     let hide = |word| if str::contains(word, REGISTRY) { "(a template)" } else { word };
     Vec::from_iter(message.split(' ').map(hide)).join(" ")
 }

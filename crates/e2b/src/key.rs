@@ -10,15 +10,17 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, ensure};
 use ring::hmac;
 use sandboxd_model::lock;
-use sandboxd_proto::v1::{GetHostRequest, ListProfilesRequest, ListRunsRequest, Profile, Run, RunState};
+use sandboxd_proto::v1::{GetHostRequest, ListProfilesRequest, ListRunsRequest, Profile, Run};
 use subtle::ConstantTimeEq;
 
 use crate::client::Client;
 use crate::connections::Slots;
 use crate::error::{Error, Result};
 use crate::key_file::KeyEntry;
-use crate::sandbox::{Sandbox, live_run};
-use crate::settings::{Access, KEY_LABEL, Settings};
+use crate::messages::Budget;
+use crate::pages::{self, PAGE_SIZE};
+use crate::sandbox::{Sandbox, is_live, live_run};
+use crate::settings::{KEY_LABEL, PortSettings, Settings};
 use crate::templates;
 
 /// The start of every key and every token.
@@ -26,8 +28,6 @@ pub const KEY_PREFIX: &str = "e2b_";
 /// A token is a MAC under the key, so whoever has a token could find a short key by trial.
 const MIN_KEY_DIGITS: usize = 32;
 const MAX_CACHED_SANDBOXES: usize = 4096;
-/// The largest page that the daemon's listings return.
-pub const PAGE_SIZE: i32 = 1000;
 
 pub struct Key {
     /// The name that marks the key's Runs, snapshots and images.
@@ -39,10 +39,11 @@ pub struct Key {
     pub(crate) client: Client,
     pub(crate) slots: Slots,
     pub(crate) templates: templates::State,
+    budget: Budget,
     secret: String,
     signer: hmac::Key,
     /// What never changes about the sandboxes that were used lately. It saves an RPC in each request.
-    cache: Mutex<HashMap<String, (Sandbox, Access)>>,
+    cache: Mutex<HashMap<String, (Sandbox, PortSettings)>>,
 }
 
 /// What a sandbox's token gives access to.
@@ -74,6 +75,7 @@ impl Key {
             client,
             slots: Slots::default(),
             templates: templates::State::default(),
+            budget: Budget::default(),
             secret: entry.key,
             signer,
             cache: Mutex::default(),
@@ -83,16 +85,14 @@ impl Key {
     }
 
     pub async fn read_profile(&self) -> Result<Profile> {
-        let mut request = ListProfilesRequest { page_size: PAGE_SIZE, ..Default::default() };
-        loop {
-            let page = self.client.host().list_profiles(request.clone()).await?.into_inner();
-            if let Some(profile) = page.profiles.into_iter().find(|profile| profile.name == self.profile) {
-                return Ok(profile);
-            } else if page.next_page_token.is_empty() {
-                return Err(Error::forbidden(format!("{} may use no profile {}", self.caller, self.profile)));
-            }
-            request.page_token = page.next_page_token;
-        }
+        let profiles = pages::read_all(|page_token| async move {
+            let request = ListProfilesRequest { page_size: PAGE_SIZE, page_token };
+            let page = self.client.host().list_profiles(request).await?.into_inner();
+            Ok((page.profiles, page.next_page_token))
+        });
+        let profile = profiles.await?.into_iter().find(|profile| profile.name == self.profile);
+        profile
+            .ok_or_else(|| Error::forbidden(format!("{} may use no profile {}", self.caller, self.profile)))
     }
 
     pub(crate) fn has_secret(&self, secret: &str) -> bool {
@@ -125,36 +125,44 @@ impl Key {
 
     /// Returns all of the key's running and paused sandboxes.
     pub(crate) async fn runs(&self) -> Result<Vec<Run>> {
-        let labels = [(KEY_LABEL.into(), self.name.clone())].into();
-        let mut request = ListRunsRequest { page_size: PAGE_SIZE, labels, ..Default::default() };
-        let mut runs = Vec::new();
-        loop {
-            let page = self.client.runs().list_runs(request.clone()).await?.into_inner();
-            let is_live = |run: &Run| matches!(run.state(), RunState::Running | RunState::Paused);
-            runs.extend(page.runs.into_iter().filter(|run| self.owns(run) && is_live(run)));
-            if page.next_page_token.is_empty() {
-                return Ok(runs);
-            }
-            request.page_token = page.next_page_token;
-        }
+        let runs = pages::read_all(|page_token| async move {
+            let labels = [(KEY_LABEL.into(), self.name.clone())].into();
+            let request = ListRunsRequest { page_size: PAGE_SIZE, page_token, labels, show_ended: false };
+            let page = self.client.runs().list_runs(request).await?.into_inner();
+            Ok((page.runs, page.next_page_token))
+        });
+        Ok(runs.await?.into_iter().filter(|run| self.owns(run) && is_live(run)).collect())
     }
 
     /// Returns the handle of one of the key's sandboxes, which may have ended since it was cached.
-    pub(crate) async fn sandbox(&self, id: &str) -> Result<(Sandbox, Access)> {
+    pub(crate) async fn sandbox(&self, id: &str) -> Result<(Sandbox, PortSettings)> {
         match self.cached(id) {
             Some(found) => Ok(found),
             None => Ok(self.remember(&self.run(id).await?)),
         }
     }
 
-    pub(crate) fn cached(&self, id: &str) -> Option<(Sandbox, Access)> {
+    pub(crate) fn cached(&self, id: &str) -> Option<(Sandbox, PortSettings)> {
         lock(&self.cache).get(id).cloned()
     }
 
-    pub(crate) fn remember(&self, run: &Run) -> (Sandbox, Access) {
+    pub(crate) fn cached_ids(&self) -> Vec<String> {
+        lock(&self.cache).keys().cloned().collect()
+    }
+
+    pub(crate) fn retain_cached(&self, keep: impl Fn(&str) -> bool) {
+        lock(&self.cache).retain(|id, _| keep(id));
+    }
+
+    pub(crate) fn remember(&self, run: &Run) -> (Sandbox, PortSettings) {
         let root_allowed = run.enforcement.as_ref().is_some_and(|enforcement| enforcement.root_allowed);
-        let sandbox = Sandbox { id: run.id.clone(), client: self.client.clone(), root_allowed };
-        let entry = (sandbox, Settings::of(run).access);
+        let sandbox = Sandbox {
+            id: run.id.clone(),
+            client: self.client.clone(),
+            budget: self.budget.clone(),
+            root_allowed,
+        };
+        let entry = (sandbox, Settings::of(run).ports);
         let mut cache = lock(&self.cache);
         if cache.len() >= MAX_CACHED_SANDBOXES {
             cache.clear();

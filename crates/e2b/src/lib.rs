@@ -10,6 +10,7 @@
 //! The daemon holds all lasting state. A sandbox is a Run with the labels of `settings`, a template is a set
 //! of images, and a token is derived from a `key`, so a restart loses only the builds that are in progress.
 
+mod advice;
 mod client;
 mod connections;
 mod control;
@@ -20,10 +21,13 @@ mod host;
 mod interpreter;
 mod key;
 mod key_file;
+mod messages;
 mod metrics;
+mod pages;
 mod proxy;
 mod routing;
 mod sandbox;
+mod search;
 mod server;
 mod settings;
 mod signature;

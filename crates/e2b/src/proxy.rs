@@ -16,6 +16,7 @@ use sandboxd_proto::v1::{ForwardRequest, forward_request, forward_response};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::{ReaderStream, StreamReader};
 
+use crate::client::Traffic;
 use crate::connections::Connection;
 use crate::error::{Error, Result};
 use crate::key::KEY_PREFIX;
@@ -27,6 +28,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 pub async fn relay(
     sandbox: &Sandbox,
     port: u16,
+    traffic: Traffic,
     host: Option<String>,
     connection: Arc<Connection>,
     mut request: Request,
@@ -42,7 +44,7 @@ pub async fn relay(
 
     let failed =
         |error| Error::new(StatusCode::BAD_GATEWAY, format!("port {port} gave no HTTP response: {error}"));
-    let stream = TokioIo::new(connect(sandbox, port).await?);
+    let stream = TokioIo::new(connect(sandbox, port, traffic).await?);
     let (mut sender, driver) =
         http1::Builder::new().title_case_headers(true).handshake(stream).await.map_err(failed)?;
     tokio::spawn(driver.with_upgrades());
@@ -66,7 +68,11 @@ pub async fn relay(
     Ok(response.map(Body::new))
 }
 
-async fn connect(sandbox: &Sandbox, port: u16) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
+async fn connect(
+    sandbox: &Sandbox,
+    port: u16,
+    traffic: Traffic,
+) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
     use forward_request::{Open, Part};
     let (writer, written) = tokio::io::duplex(CHUNK_BYTES);
     let open = Part::Open(Open { run_id: sandbox.id.clone(), port: port.into() });
@@ -74,7 +80,7 @@ async fn connect(sandbox: &Sandbox, port: u16) -> Result<impl AsyncRead + AsyncW
         ReaderStream::with_capacity(written, CHUNK_BYTES).filter_map(|data| ready(data.ok().map(Part::Data)));
     let requests = stream::iter([open]).chain(data).map(|part| ForwardRequest { part: Some(part) });
     // Without the box, the compiler cannot prove that a future with a request stream is `Send`.
-    let responses = sandbox.client.ports().forward(requests).boxed().await?.into_inner();
+    let responses = sandbox.client.ports(traffic).forward(requests).boxed().await?.into_inner();
     let received = responses
         .map_err(io::Error::other)
         .try_take_while(|response| ready(Ok(matches!(response.part, Some(forward_response::Part::Data(_))))))

@@ -16,19 +16,20 @@ use http::header::{
 use http::uri::Authority;
 use http::{HeaderValue, StatusCode, Uri};
 use hyper::body::Incoming;
-use sandboxd_proto::v1::{ResumeRunRequest, RunState};
+use sandboxd_proto::v1::ResumeRunRequest;
 use tower::ServiceExt;
 use tower_http::timeout::TimeoutBody;
 
+use crate::client::Traffic;
 use crate::connections::Connection;
-use crate::control::Caller;
+use crate::control::RequestContext;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::key::{Key, TokenKind, find_key, sandbox_id_in};
 use crate::proxy;
 use crate::sandbox::Sandbox;
-use crate::settings::Access;
+use crate::settings::PortSettings;
 use crate::signature::SignedUrl;
 use crate::templates::uploads::{self, UploadUrl};
 
@@ -108,7 +109,7 @@ async fn serve_control_api(
     })?;
     connection.admit(&key.slots.authenticated)?;
     let is_https = endpoint.has_tls || header(&request, "x-forwarded-proto") == Some("https");
-    request.extensions_mut().insert(Caller {
+    request.extensions_mut().insert(RequestContext {
         key: key.clone(),
         domain: endpoint.domain.with_port(authority.port_u16()),
         base_url: format!("{}://{authority}", if is_https { "https" } else { "http" }),
@@ -130,18 +131,21 @@ async fn serve_sandbox_api(
         // This header could name another user than the one that was signed.
         request.headers_mut().remove(AUTHORIZATION);
         let signer = match id {
-            Some(id) => endpoint.keys.iter().find(|key| url.is_for(key, &id)).map(|key| (key, id)),
-            None => endpoint.find_signer(&url).await,
+            Some(id) => {
+                let is_for = url.matcher();
+                endpoint.keys.iter().find(|key| is_for(key, &id)).map(|key| (key.clone(), id))
+            }
+            None => endpoint.search.find_signer(&url).await?,
         };
         signer.ok_or_else(|| Error::unauthenticated("invalid signature"))?
     } else {
         refuse_web_pages(&request)?;
-        // The interpreter's SDKs manage contexts with only the traffic token. That executes no code.
+        // The interpreter's SDKs manage contexts with only the traffic token.
         let is_for_contexts = port == INTERPRETER_PORT && request.uri().path().starts_with("/contexts");
         let kinds = [Some(TokenKind::Access), is_for_contexts.then_some(TokenKind::Traffic)];
         let owner = id.and_then(|id| {
             let key = kinds.into_iter().find_map(|kind| key_of_token(endpoint, &request, kind?, &id))?;
-            Some((key, id))
+            Some((key.clone(), id))
         });
         owner.ok_or_else(|| {
             Error::unauthenticated("the request needs the sandbox's access token or a signature")
@@ -149,7 +153,7 @@ async fn serve_sandbox_api(
     };
     connection.admit(&key.slots.authenticated)?;
     // The SDKs' `is_running` must not resume a sandbox.
-    let (sandbox, _) = open(key, &id, request.uri().path() != "/health").await?;
+    let (sandbox, _) = find_and_resume(&key, &id, request.uri().path() != "/health").await?;
     request.extensions_mut().insert(sandbox);
     let mut response =
         call(if port == ENVD_PORT { &endpoint.envd } else { &endpoint.interpreter }, request).await;
@@ -169,39 +173,48 @@ async fn serve_port(
     refuse_other_sandboxes(endpoint, &request, Some(id))?;
     let kinds = [TokenKind::Traffic, TokenKind::Access];
     let holder = kinds.into_iter().find_map(|kind| key_of_token(endpoint, &request, kind, id));
-    let (key, slots) = match holder {
-        Some(key) => (key, &key.slots.authenticated),
-        None => match endpoint.find_owner(id).await? {
-            (key, Access { public: true, .. }) => (key, &key.slots.public),
-            _ => {
-                return Err(Error::forbidden(format!(
-                    "the port is not public; send the sandbox's traffic access token in the header \
-                     {TRAFFIC_TOKEN}, or create the sandbox with allow_public_traffic, which before \
-                     version 2.64 of the Python SDK must be its only network option"
-                )));
-            }
-        },
+    let (key, traffic) = match holder {
+        Some(key) => (key.clone(), Traffic::WithToken),
+        None => (owner_of_public_ports(endpoint, id).await?, Traffic::Public),
     };
-    connection.admit(slots)?;
+    connection.admit(if traffic == Traffic::Public {
+        &key.slots.public
+    } else {
+        &key.slots.authenticated
+    })?;
     let relay = async {
-        let (sandbox, access) = open(key, id, true).await?;
-        proxy::relay(&sandbox, port, access.host, connection.clone(), request).await
+        let (sandbox, ports) = find_and_resume(&key, id, true).await?;
+        proxy::relay(&sandbox, port, traffic, ports.host, connection.clone(), request).await
     };
     let mut response = relay.await.map_err(Error::inside_sandbox).into_response();
     // A stranger must not hold a slot with an idle connection.
-    if holder.is_none() && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+    if traffic == Traffic::Public && response.status() != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     Ok(response)
 }
 
+/// Returns the key that owns a sandbox, if the sandbox's ports are public.
+async fn owner_of_public_ports(endpoint: &Endpoint, id: &str) -> Result<Arc<Key>> {
+    let key = endpoint.search.find_owner(id).await?.ok_or_else(Error::no_sandbox)?;
+    let (_, ports) = key.sandbox(id).await?;
+    ports.public.then_some(key).ok_or_else(|| {
+        Error::forbidden(format!(
+            "the port is not public; send the sandbox's traffic access token in the header {TRAFFIC_TOKEN}, \
+             or create the sandbox with allow_public_traffic, which before version 2.64 of the Python SDK \
+             must be its only network option"
+        ))
+    })
+}
+
 /// Returns a sandbox's handle, after resuming the sandbox if it is set to resume by itself.
-async fn open(key: &Key, id: &str, may_resume: bool) -> Result<(Sandbox, Access)> {
-    let (sandbox, access) = key.sandbox(id).await?;
-    if may_resume && access.auto_resume && sandbox.run().await?.state() == RunState::Paused {
+async fn find_and_resume(key: &Key, id: &str, may_resume: bool) -> Result<(Sandbox, PortSettings)> {
+    let (sandbox, ports) = key.sandbox(id).await?;
+    // E2B's pauses stop the deadline. Any other pause is an operator's, which a request must not undo.
+    if may_resume && ports.auto_resume && sandbox.run().await?.remaining_ttl.is_some() {
         key.client.runs().resume_run(ResumeRunRequest { run_id: id.into() }).await?;
     }
-    Ok((sandbox, access))
+    Ok((sandbox, ports))
 }
 
 fn key_of_token<'a>(
@@ -228,8 +241,11 @@ fn refuse_web_pages(request: &Request) -> Result<()> {
 
 /// Refuses a request from a page of any sandbox except `own_id`.
 fn refuse_other_sandboxes(endpoint: &Endpoint, request: &Request, own_id: Option<&str>) -> Result<()> {
-    let origin = header(request, ORIGIN.as_str()).and_then(|text| text.parse::<Uri>().ok());
-    match origin.and_then(|origin| endpoint.domain.classify(origin.authority()?)) {
+    let Some(origin) = request.headers().get(ORIGIN) else { return Ok(()) };
+    // Any page can hide its origin as `null`, for example in a sandboxed frame.
+    let origin = Uri::try_from(origin.as_bytes()).ok().filter(|origin| origin.scheme().is_some());
+    let origin = origin.ok_or_else(|| Error::forbidden("the request's Origin header names no host"))?;
+    match origin.authority().and_then(|authority| endpoint.domain.classify(authority)) {
         Some(Host::Sandbox { id, .. }) if Some(id.as_str()) != own_id => {
             Err(Error::forbidden("a page from a sandbox may use only the ports of that sandbox"))
         }

@@ -6,6 +6,7 @@ use sandboxd_proto::v1::{GetRunRequest, Run, RunState};
 
 use crate::client::Client;
 use crate::error::{Error, Result};
+use crate::messages::Budget;
 
 /// The version of E2B's `envd` whose features the endpoint has. The SDKs refuse newer features by themselves.
 pub const ENVD_VERSION: &str = "0.6.4";
@@ -17,6 +18,8 @@ pub struct Sandbox {
     pub id: String,
     /// The client of the key that owns the sandbox.
     pub client: Client,
+    /// The memory for the messages of that key.
+    pub budget: Budget,
     /// Whether calls and file operations may act as root.
     pub root_allowed: bool,
 }
@@ -28,12 +31,15 @@ impl Sandbox {
     }
 }
 
+pub fn is_live(run: &Run) -> bool {
+    matches!(run.state(), RunState::Running | RunState::Paused)
+}
+
 /// Returns a Run that is running or paused.
 pub async fn live_run(client: &Client, id: &str) -> Result<Run> {
     let run = client.runs().get_run(GetRunRequest { run_id: id.into() }).await?.into_inner().run;
     // The daemon also accepts a name or a prefix, which is not a sandbox's id.
-    run.filter(|run| run.id == id && matches!(run.state(), RunState::Running | RunState::Paused))
-        .ok_or_else(Error::no_sandbox)
+    run.filter(|run| run.id == id && is_live(run)).ok_or_else(Error::no_sandbox)
 }
 
 impl<S: Sync> FromRequestParts<S> for Sandbox {

@@ -125,7 +125,7 @@ async fn serve_connection(
     };
     tokio::select! {
         outcome = serve => outcome.unwrap_or_else(|error| tracing::debug!(%error, "a connection failed")),
-        () = connection.refused() => {}
+        () = connection.wait_for_eviction() => {}
     }
 }
 

@@ -23,13 +23,13 @@ pub struct Settings {
     pub template: String,
     pub metadata: BTreeMap<String, String>,
     #[serde(flatten)]
-    pub access: Access,
+    pub ports: PortSettings,
 }
 
 /// The settings that decide how a request to one of the sandbox's ports is served.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Access {
+pub struct PortSettings {
     /// Whether the ports of the sandbox's own programs need no token.
     pub public: bool,
     /// Whether a request resumes the sandbox if it is paused.

@@ -6,7 +6,7 @@ use axum::extract::{Query, Request};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use http::Method;
-use ring::digest::{SHA256, digest};
+use ring::digest::{Context, SHA256};
 use sandboxd_model::unix_seconds;
 use serde::Deserialize;
 
@@ -49,11 +49,18 @@ impl SignedUrl {
         Ok(Some(Self { operation, ..url }))
     }
 
-    pub fn is_for(&self, key: &Key, id: &str) -> bool {
+    /// Returns a function that tells whether the URL was signed for a key's sandbox. The path, which may be
+    /// long, is hashed only once however many sandboxes are tried.
+    pub fn matcher(&self) -> impl Fn(&Key, &str) -> bool {
         let Self { path, username, operation, .. } = self;
         let expiration = self.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
-        let text = format!("{path}:{operation}:{username}:{}{expiration}", key.token(TokenKind::Access, id));
-        let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, text.as_bytes())));
-        self.signature.as_ref().is_some_and(|signature| is_same(&expected, signature))
+        let mut start = Context::new(&SHA256);
+        start.update(format!("{path}:{operation}:{username}:").as_bytes());
+        move |key, id| {
+            let mut hash = start.clone();
+            hash.update((key.token(TokenKind::Access, id) + &expiration).as_bytes());
+            let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(hash.finish()));
+            self.signature.as_ref().is_some_and(|signature| is_same(&expected, signature))
+        }
     }
 }

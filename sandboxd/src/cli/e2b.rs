@@ -59,7 +59,7 @@ pub async fn dispatch(E2bCommand::Serve(args): E2bCommand) -> Result<()> {
     let only_key = |key| vec![KeyEntry { key, profile: args.profile, ..Default::default() }];
     let (entries, source) = match (args.keys, variable(KEY_VARIABLE)) {
         (Some(path), _) => (read_key_file(&path)?, format!("a key from {}", path.display())),
-        (None, Some(key)) => (only_key(key.trim().into()), "the key that this process has in it".into()),
+        (None, Some(key)) => (only_key(key.trim().into()), "the key from this process's environment".into()),
         (None, None) => {
             let path = state_folder()?.join("e2b-key");
             let key = read_or_generate_key(&path)?;
@@ -78,7 +78,7 @@ pub async fn dispatch(E2bCommand::Serve(args): E2bCommand) -> Result<()> {
 
     print_notes(&keys).await?;
     print_notice(&format!(
-        "serving E2B's API; a client needs these variables, with {source} as {KEY_VARIABLE}"
+        "serving E2B's API; in a client, set {KEY_VARIABLE} to {source}, and set these variables"
     ));
     variables.iter().try_for_each(|(name, value)| print_line(format!("export {name}={value}")))?;
     server.serve(keys).await;
@@ -101,7 +101,7 @@ async fn connect(entry: KeyEntry) -> Result<Key> {
         None => None,
     };
     if identity.is_none() && entry.token_file.is_none() {
-        let client = Client::new(lazy_channel(None)?, HeaderInterceptor { is_remote: is_daemon_remote() });
+        let client = Client::new(|| lazy_channel(None), HeaderInterceptor { is_remote: is_daemon_remote() })?;
         return Key::connect(entry, client).await;
     }
     ensure!(is_daemon_remote(), "a token or a certificate needs an https:// URL in SANDBOXD_ADDRESS");
@@ -117,7 +117,7 @@ async fn connect(entry: KeyEntry) -> Result<Key> {
         }
         Ok(request)
     };
-    Key::connect(entry, Client::new(lazy_channel(identity)?, add_token)).await
+    Key::connect(entry, Client::new(|| lazy_channel(identity.clone()), add_token)?).await
 }
 
 /// Says what the sandboxes of each profile can reach, because E2B's have the internet by default.

@@ -5,17 +5,18 @@ use std::sync::Arc;
 
 use axum::Json;
 use http::{HeaderMap, StatusCode};
-use sandboxd_proto::v1::{Backend, CallDefaults, Caps, CreateRunRequest, DestroyRunRequest, Run, RunState};
+use sandboxd_proto::v1::{Backend, CallDefaults, Caps, CreateRunRequest, DestroyRunRequest, Run};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::info::with_tokens;
 use super::network::NetworkOptions;
-use super::request::{Caller, JsonBody, OtherFields, ttl};
+use super::request::{JsonBody, OtherFields, RequestContext, ttl};
 use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::settings::{Access, Settings};
+use crate::sandbox::is_live;
+use crate::settings::{PortSettings, Settings};
 use crate::templates::{self, start};
 
 /// E2B's default lifetime of a sandbox.
@@ -62,11 +63,11 @@ pub struct Launch {
 }
 
 pub async fn create(
-    caller: Caller,
+    context: RequestContext,
     headers: HeaderMap,
     JsonBody(body): JsonBody<NewSandbox>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let key = &caller.key;
+    let key = &context.key;
     body.other.refuse()?;
     let auto_pause = body.auto_pause == Some(true);
     if auto_pause && body.auto_pause_memory == Some(false) {
@@ -74,13 +75,13 @@ pub async fn create(
     }
     let network = NetworkOptions::parse(body.network.unwrap_or_default(), &headers)?;
     let auto_resume = body.auto_resume.is_some_and(|setting| setting.enabled);
-    let access = Access { auto_resume, ..network.access()? };
+    let ports = PortSettings { auto_resume, ..network.port_settings()? };
     let egress = network.egress.plan(key, body.allow_internet_access).await?;
 
     let (template, mut launch) = templates::resolve(key, &body.template).await?;
     let request = &mut launch.request;
     request.labels =
-        Settings { template, metadata: body.metadata.unwrap_or_default(), access }.to_labels(&key.name)?;
+        Settings { template, metadata: body.metadata.unwrap_or_default(), ports }.to_labels(&key.name)?;
     request.ttl = Some(ttl(body.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS)));
     request.pause_at_deadline = auto_pause;
     request.defaults.get_or_insert_with(CallDefaults::default).env = body.env_vars.unwrap_or_default();
@@ -98,7 +99,7 @@ pub async fn create(
     request.egress = Some(egress.added);
     request.omit_profile_egress = egress.is_exclusive;
     let run = launch.start(key).await?;
-    Ok((StatusCode::CREATED, Json(with_tokens(&caller, &run))))
+    Ok((StatusCode::CREATED, Json(with_tokens(&context, &run))))
 }
 
 pub fn caps(cpu_count: Option<u32>, memory_mb: Option<u32>) -> Caps {
@@ -115,8 +116,8 @@ impl Launch {
 
     async fn create_and_prepare(mut self, key: Arc<Key>) -> Result<Run> {
         self.request.profile = key.profile.clone();
-        let response = key.client.runs().create_run(self.request.clone()).await?.into_inner();
-        let is_live = |run: &Run| matches!(run.state(), RunState::Running | RunState::Paused);
+        let response = key.client.runs().create_run(self.request.clone()).await;
+        let response = response.map_err(Error::after_pull)?.into_inner();
         let ended = || Error::new(StatusCode::CONFLICT, "the sandbox of this idempotency key has ended");
         let run = response.run.filter(is_live).ok_or_else(ended)?;
         if !response.replayed

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::network::ALL_TRAFFIC;
-use super::request::{Caller, Paging, Params, format_time, time_order};
+use super::request::{Paging, Params, RequestContext, format_time, time_order};
 use crate::error::{Error, Result};
 use crate::key::{Key, TokenKind};
 use crate::metrics::measure;
@@ -40,22 +40,25 @@ pub struct TimeRange {
     end: Option<i64>,
 }
 
-pub async fn describe(caller: Caller, Path(id): Path<String>) -> Result<Json<Value>> {
-    Ok(Json(with_tokens(&caller, &caller.key.run(&id).await?)))
+pub async fn describe(context: RequestContext, Path(id): Path<String>) -> Result<Json<Value>> {
+    Ok(Json(with_tokens(&context, &context.key.run(&id).await?)))
 }
 
 pub async fn list(
-    caller: Caller,
+    context: RequestContext,
     Params(filter): Params<Filter>,
     Params(page): Params<Paging>,
 ) -> Result<Response> {
-    let runs = matching_runs(&caller.key, filter).await?;
+    let runs = matching_runs(&context.key, filter).await?;
     Ok(page.respond(runs.iter().map(|run| (run.create_time, run.id.clone(), to_json(run)))))
 }
 
 /// The first version of the listing, which has neither pages nor paused sandboxes.
-pub async fn list_running(caller: Caller, Params(filter): Params<Filter>) -> Result<Json<Vec<Value>>> {
-    let runs = matching_runs(&caller.key, Filter { state: Some("running".into()), ..filter }).await?;
+pub async fn list_running(
+    context: RequestContext,
+    Params(filter): Params<Filter>,
+) -> Result<Json<Vec<Value>>> {
+    let runs = matching_runs(&context.key, Filter { state: Some("running".into()), ..filter }).await?;
     Ok(Json(runs.iter().map(to_json).collect()))
 }
 
@@ -89,7 +92,7 @@ async fn matching_runs(key: &Key, filter: Filter) -> Result<Vec<Run>> {
 
 /// Returns one sample of the present, because the daemon keeps no history.
 pub async fn metrics(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     Path(id): Path<String>,
     Params(range): Params<TimeRange>,
 ) -> Result<Json<Value>> {
@@ -116,25 +119,25 @@ pub async fn metrics(
 }
 
 /// Describes a sandbox, with what a client needs to use it.
-pub fn with_tokens(caller: &Caller, run: &Run) -> Value {
+pub fn with_tokens(context: &RequestContext, run: &Run) -> Value {
     let mut sandbox = to_json(run);
-    sandbox["domain"] = caller.domain.clone().into();
-    sandbox["envdAccessToken"] = caller.key.token(TokenKind::Access, &run.id).into();
-    sandbox["trafficAccessToken"] = caller.key.token(TokenKind::Traffic, &run.id).into();
+    sandbox["domain"] = context.domain.clone().into();
+    sandbox["envdAccessToken"] = context.key.token(TokenKind::Access, &run.id).into();
+    sandbox["trafficAccessToken"] = context.key.token(TokenKind::Traffic, &run.id).into();
     sandbox
 }
 
 fn to_json(run: &Run) -> Value {
-    let Settings { template, metadata, access } = Settings::of(run);
+    let Settings { template, metadata, ports } = Settings::of(run);
     let caps = run.caps.unwrap_or_default();
     let allowed = run.egress.as_ref().map(|egress| egress.allow.clone()).unwrap_or_default();
     let has_internet = allowed.iter().any(|rule| rule == "*" || rule.starts_with("*:"));
     let mut network = json!({
         "allowOut": allowed,
         "denyOut": Vec::from_iter((!has_internet).then_some(ALL_TRAFFIC)),
-        "allowPublicTraffic": access.public,
+        "allowPublicTraffic": ports.public,
     });
-    if let Some(host) = access.host {
+    if let Some(host) = ports.host {
         network["maskRequestHost"] = host.into();
     }
     json!({
@@ -156,7 +159,7 @@ fn to_json(run: &Run) -> Value {
         "network": network,
         "lifecycle": {
             "onTimeout": if run.pause_at_deadline { "pause" } else { "kill" },
-            "autoResume": access.auto_resume,
+            "autoResume": ports.auto_resume,
         },
         "volumeMounts": [],
     })

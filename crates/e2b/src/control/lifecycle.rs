@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::create::DEFAULT_TIMEOUT_SECONDS;
 use super::info::with_tokens;
-use super::request::{Caller, JsonBody, OtherFields, time_order, ttl};
+use super::request::{JsonBody, OtherFields, RequestContext, time_order, ttl};
 use crate::error::{Error, Result};
 use crate::key::Key;
 
@@ -41,12 +41,12 @@ pub struct Pause {
 
 /// Resumes the sandbox if it is paused. A running sandbox never loses time by this.
 pub async fn connect(
-    caller: Caller,
+    context: RequestContext,
     Path(id): Path<String>,
     JsonBody(body): JsonBody<Connect>,
 ) -> Result<(StatusCode, Json<Value>)> {
     body.other.refuse()?;
-    let run = caller.key.run(&id).await?;
+    let run = context.key.run(&id).await?;
     let is_paused = run.state() == RunState::Paused;
     if is_paused && body.memory == Some(false) {
         return Err(Error::unsupported("rebooting a paused sandbox"));
@@ -54,16 +54,16 @@ pub async fn connect(
     let seconds = body.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
     let deadline = SystemTime::now() + Duration::from_secs(seconds.into());
     if is_paused || time_order(Some(deadline.into())) > time_order(run.expire_time) {
-        extend(&caller.key, &id, seconds).await?;
+        extend(&context.key, &id, seconds).await?;
     }
     if is_paused {
-        caller.key.client.runs().resume_run(ResumeRunRequest { run_id: id }).await?;
+        context.key.client.runs().resume_run(ResumeRunRequest { run_id: id }).await?;
     }
-    Ok((if is_paused { StatusCode::CREATED } else { StatusCode::OK }, Json(with_tokens(&caller, &run))))
+    Ok((if is_paused { StatusCode::CREATED } else { StatusCode::OK }, Json(with_tokens(&context, &run))))
 }
 
 pub async fn set_timeout(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     Path(id): Path<String>,
     JsonBody(body): JsonBody<Timeout>,
 ) -> Result<StatusCode> {
@@ -77,7 +77,7 @@ async fn extend(key: &Key, id: &str, seconds: u32) -> Result<()> {
 }
 
 pub async fn pause(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     Path(id): Path<String>,
     JsonBody(body): JsonBody<Pause>,
 ) -> Result<StatusCode> {
@@ -93,7 +93,7 @@ pub async fn pause(
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn kill(Caller { key, .. }: Caller, Path(id): Path<String>) -> Result<StatusCode> {
+pub async fn kill(RequestContext { key, .. }: RequestContext, Path(id): Path<String>) -> Result<StatusCode> {
     key.run(&id).await?;
     key.client.runs().destroy_run(DestroyRunRequest { run_id: id }).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -12,7 +12,7 @@ use axum::routing::{get, post, put};
 use http::{Method, Uri};
 use sandboxd_model::clip;
 
-pub use self::request::Caller;
+pub use self::request::RequestContext;
 use crate::error::Error;
 use crate::templates;
 

@@ -7,10 +7,10 @@ use sandboxd_proto::v1::{Egress, UpdateEgressRequest};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::request::{Caller, JsonBody, OtherFields};
+use super::request::{JsonBody, OtherFields, RequestContext};
 use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::settings::Access;
+use crate::settings::PortSettings;
 
 /// E2B's name for all destinations.
 pub const ALL_TRAFFIC: &str = "0.0.0.0/0";
@@ -52,7 +52,7 @@ impl NetworkOptions {
         Ok(if is_ambiguous { Self { allow_public_traffic: None, ..options } } else { options })
     }
 
-    pub fn access(&self) -> Result<Access> {
+    pub fn port_settings(&self) -> Result<PortSettings> {
         if self.expose_localhost_ports == Some(false) {
             return Err(Error::unsupported("hiding the ports that listen only on localhost"));
         }
@@ -60,7 +60,7 @@ impl NetworkOptions {
         if host.as_ref().is_some_and(|host| HeaderValue::from_str(host).is_err()) {
             return Err(Error::invalid("maskRequestHost cannot be sent as a Host header"));
         }
-        Ok(Access { public: self.allow_public_traffic == Some(true), host, auto_resume: false })
+        Ok(PortSettings { public: self.allow_public_traffic == Some(true), host, auto_resume: false })
     }
 }
 
@@ -90,12 +90,19 @@ impl EgressOptions {
 }
 
 pub async fn update(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     Path(id): Path<String>,
-    JsonBody(options): JsonBody<EgressOptions>,
+    JsonBody(options): JsonBody<NetworkOptions>,
 ) -> Result<StatusCode> {
-    key.sandbox(&id).await?;
-    let plan = options.plan(&key, None).await?;
+    let ((_, current), asked) = (key.sandbox(&id).await?, options.port_settings()?);
+    if options.allow_public_traffic.is_some() && asked.public != current.public
+        || options.mask_request_host.is_some() && asked.host != current.host
+    {
+        return Err(Error::unsupported(
+            "changing allowPublicTraffic or maskRequestHost after a sandbox's creation",
+        ));
+    }
+    let plan = options.egress.plan(&key, None).await?;
     let mut egress = if plan.is_exclusive { Egress::default() } else { profile_egress(&key).await? };
     egress.allow.extend(plan.added.allow);
     let request = UpdateEgressRequest {

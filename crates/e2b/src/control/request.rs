@@ -25,14 +25,14 @@ const DEFAULT_PAGE_SIZE: usize = 100;
 
 /// The key of an authenticated request, and the names by which the client reaches the endpoint.
 #[derive(Clone)]
-pub struct Caller {
+pub struct RequestContext {
     pub key: Arc<Key>,
     /// The domain of the sandboxes' host names, with the port if there is one.
     pub domain: String,
     pub base_url: String,
 }
 
-impl<S: Sync> FromRequestParts<S> for Caller {
+impl<S: Sync> FromRequestParts<S> for RequestContext {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {

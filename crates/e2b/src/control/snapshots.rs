@@ -20,9 +20,10 @@ use serde_json::{Value, json};
 
 use super::create::{DEFAULT_TIMEOUT_SECONDS, Launch};
 use super::info::with_tokens;
-use super::request::{Caller, JsonBody, OtherFields, Paging, Params, time_order, ttl};
+use super::request::{JsonBody, OtherFields, Paging, Params, RequestContext, time_order, ttl};
 use crate::error::{Error, Result};
-use crate::key::{Key, PAGE_SIZE};
+use crate::key::Key;
+use crate::pages::{self, PAGE_SIZE};
 use crate::templates::{self, TemplateName};
 
 const MAX_FORKS: usize = 20;
@@ -55,22 +56,18 @@ pub struct Fork {
 /// Returns the key's snapshots with the names that it gave them, newest first.
 async fn all(key: &Key) -> Result<Vec<(String, Snapshot)>> {
     let prefix = format!("e2b.{}.", key.name);
-    let mut request = ListSnapshotsRequest { page_size: PAGE_SIZE, ..Default::default() };
-    let mut snapshots = Vec::new();
-    loop {
-        let page = key.client.snapshots().list_snapshots(request.clone()).await?.into_inner();
-        snapshots.extend(page.snapshots.into_iter().filter(|it| it.owner == key.caller).filter_map(
-            |snapshot| {
-                let (name, _) = snapshot.name.strip_prefix(&prefix)?.rsplit_once('.')?;
-                Some((name.to_owned(), snapshot))
-            },
-        ));
-        if page.next_page_token.is_empty() {
-            snapshots.sort_by_key(|(_, snapshot)| Reverse(time_order(snapshot.create_time)));
-            return Ok(snapshots);
-        }
-        request.page_token = page.next_page_token;
-    }
+    let listed = pages::read_all(|page_token| async move {
+        let request = ListSnapshotsRequest { page_size: PAGE_SIZE, page_token, ..Default::default() };
+        let page = key.client.snapshots().list_snapshots(request).await?.into_inner();
+        Ok((page.snapshots, page.next_page_token))
+    });
+    let own = listed.await?.into_iter().filter(|snapshot| snapshot.owner == key.caller);
+    let mut snapshots = Vec::from_iter(own.filter_map(|snapshot| {
+        let (name, _) = snapshot.name.strip_prefix(&prefix)?.rsplit_once('.')?;
+        Some((name.to_owned(), snapshot))
+    }));
+    snapshots.sort_by_key(|(_, snapshot)| Reverse(time_order(snapshot.create_time)));
+    Ok(snapshots)
 }
 
 /// Returns the daemon's names for the snapshots that the key calls `name`, newest first.
@@ -90,7 +87,7 @@ pub async fn delete(key: &Key, stored_name: String) -> Result<()> {
 }
 
 pub async fn create(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     Path(id): Path<String>,
     JsonBody(body): JsonBody<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Value>)> {
@@ -122,13 +119,13 @@ pub async fn create(
 }
 
 pub async fn list(
-    caller: Caller,
+    context: RequestContext,
     Params(filter): Params<Filter>,
     Params(page): Params<Paging>,
 ) -> Result<Response> {
     let wanted_name = filter.name.as_deref().map(TemplateName::parse).transpose()?;
     let mut seen = HashSet::new();
-    let snapshots = all(&caller.key).await?.into_iter().filter(|(name, snapshot)| {
+    let snapshots = all(&context.key).await?.into_iter().filter(|(name, snapshot)| {
         seen.insert(name.clone())
             && filter.sandbox.as_ref().is_none_or(|id| *id == snapshot.run_id)
             && wanted_name.as_ref().is_none_or(|wanted| wanted.name == *name && wanted.has_default_tag())
@@ -142,7 +139,7 @@ fn to_json(name: &str) -> Value {
 
 /// Makes copies of a sandbox, which have its settings and its egress rules. Each copy can fail by itself.
 pub async fn fork(
-    caller: Caller,
+    context: RequestContext,
     Path(id): Path<String>,
     JsonBody(body): JsonBody<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Value>>)> {
@@ -151,7 +148,7 @@ pub async fn fork(
     if !(1..=MAX_FORKS).contains(&count) {
         return Err(Error::invalid(format!("count must be from 1 to {MAX_FORKS}")));
     }
-    let key = &caller.key;
+    let key = &context.key;
     let run = key.run(&id).await?;
     let snapshot = format!("e2b-fork.{}", random_id());
     let save =
@@ -169,7 +166,7 @@ pub async fn fork(
     let copies = join_all((0..count).map(|_| launch.clone().start(key))).await;
     _ = delete(key, snapshot).await;
     let to_result = |copy: Result<_>| match copy {
-        Ok(run) => json!({"sandbox": with_tokens(&caller, &run)}),
+        Ok(run) => json!({"sandbox": with_tokens(&context, &run)}),
         Err(error) => json!({"error": {"code": error.status.as_u16(), "message": error.message}}),
     };
     Ok((StatusCode::CREATED, Json(copies.into_iter().map(to_result).collect())))

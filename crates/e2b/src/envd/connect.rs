@@ -25,9 +25,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::io::StreamReader;
 
 use crate::error::{Error, Result};
+use crate::messages::{self, Budget, Reservation};
 use crate::sandbox::Sandbox;
 
 const MAX_MESSAGE_MIB: usize = 16;
@@ -94,10 +94,8 @@ where
         let deadline = rpc.deadline();
         let reply = before(deadline, async {
             rpc.require_content_type(UNARY_TYPE)?;
-            let message = axum::body::to_bytes(body, MAX_MESSAGE_MIB << 20).await.map_err(|error| {
-                Error::invalid(format!("cannot read a message of up to {MAX_MESSAGE_MIB} MiB: {error}"))
-            })?;
-            handler(rpc, parse(&message)?).await
+            let (request, _reservation) = rpc.sandbox.budget.read_body(body, MAX_MESSAGE_MIB).await?;
+            handler(rpc, request).await
         });
         reply.await.map(Json).map_err(|error| {
             let (status, body) = to_wire(error);
@@ -107,19 +105,23 @@ where
 }
 
 /// Serves an RPC that has one request and a stream of responses. `keepalive` is sent while there are none.
+/// The stream may outlast the RPC's timeout by `grace`, so that a handler can report the timeout itself.
 pub fn server_stream<Request, Pending>(
     handler: impl Fn(Rpc, Request) -> Pending + Clone + Send + Sync + 'static,
     keepalive: Value,
+    grace: Duration,
 ) -> MethodRouter
 where
     Request: DeserializeOwned + Send + 'static,
     Pending: Future<Output = Result<Messages>> + Send,
 {
     post(move |rpc: Rpc, body: Body| async move {
-        let (deadline, interval) = (rpc.deadline(), rpc.keepalive);
+        let (deadline, interval) = (rpc.deadline().and_then(|time| time.checked_add(grace)), rpc.keepalive);
         let opened = before(deadline, async {
             rpc.require_content_type(STREAM_TYPE)?;
-            let request = read_envelopes(body).try_next().await?;
+            // The stream holds the message's reservation until the handler has returned.
+            let mut requests = read_envelopes(rpc.sandbox.budget.clone(), body);
+            let request = requests.try_next().await?;
             handler(rpc, request.ok_or_else(|| Error::invalid("the request has no message"))?).await
         });
         match opened.await {
@@ -141,7 +143,8 @@ where
         let deadline = rpc.deadline();
         let reply = before(deadline, async {
             rpc.require_content_type(STREAM_TYPE)?;
-            handler(rpc, read_envelopes(body)).await
+            let requests = read_envelopes(rpc.sandbox.budget.clone(), body);
+            handler(rpc, requests).await
         });
         respond(stream::once(ready(reply.await)).boxed(), None)
     })
@@ -172,31 +175,19 @@ async fn before<T>(deadline: Option<Instant>, work: impl Future<Output = Result<
     timeout_at(deadline, work).await.map_err(late)?
 }
 
-fn parse<T: DeserializeOwned>(message: &[u8]) -> Result<T> {
-    serde_json::from_slice(message).map_err(|error| Error::invalid(format!("the message is wrong: {error}")))
-}
-
-fn read_envelopes<T: DeserializeOwned + Send + 'static>(body: Body) -> Messages<T> {
-    let reader = StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
-    let broken = |error: std::io::Error| Error::invalid(format!("cannot read the request: {error}"));
-    let next = stream::try_unfold(reader, move |mut reader| async move {
+/// Each message keeps its share of `budget` until the next one is asked for.
+fn read_envelopes<T: DeserializeOwned + Send + 'static>(budget: Budget, body: Body) -> Messages<T> {
+    let start = (messages::reader(body), budget, Reservation::default());
+    let next = stream::try_unfold(start, |(mut reader, budget, previous)| async move {
+        drop(previous);
         let mut flags = [0];
-        if reader.read(&mut flags).await.map_err(broken)? == 0 {
+        if reader.read(&mut flags).await.map_err(messages::unreadable)? == 0 {
             return Ok(None);
         } else if flags != [0] {
             return Err(Error::unsupported("compressed messages"));
         }
-        let length = reader.read_u32().await.map_err(broken)?;
-        if length as usize > MAX_MESSAGE_MIB << 20 {
-            return Err(Error::invalid(format!("a message may have up to {MAX_MESSAGE_MIB} MiB")));
-        }
-        // The buffer grows as the bytes arrive, so that a length alone takes no memory.
-        let mut message = Vec::new();
-        (&mut reader).take(length.into()).read_to_end(&mut message).await.map_err(broken)?;
-        if message.len() < length as usize {
-            return Err(Error::invalid("the request ends in the middle of a message"));
-        }
-        Ok(Some((parse(&message)?, reader)))
+        let (message, reservation) = budget.read_with_length(&mut reader, MAX_MESSAGE_MIB).await?;
+        Ok(Some((message, (reader, budget, reservation))))
     });
     next.boxed()
 }
@@ -234,7 +225,7 @@ fn to_wire(error: Error) -> (StatusCode, Value) {
         429 => ("resource_exhausted", status),
         501 => ("unimplemented", status),
         502 | 503 => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
-        504 => ("deadline_exceeded", status),
+        408 | 504 => ("deadline_exceeded", StatusCode::GATEWAY_TIMEOUT),
         _ => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
     };
     (status, json!({"code": code, "message": message}))

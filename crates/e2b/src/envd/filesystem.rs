@@ -1,6 +1,8 @@
 //! The RPCs of the service `filesystem.Filesystem` that describe, list, create, move and remove files.
 //! `watch` has its other RPCs.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use axum::Router;
 use http::StatusCode;
 use sandboxd_proto::v1::{
@@ -12,10 +14,10 @@ use serde_json::{Value, json};
 use super::connect::{Rpc, unary};
 use super::files::{Entry, Files, native_path};
 use crate::error::{Error, Result};
+use crate::pages::{self, PAGE_SIZE};
 
 /// The most memory that one listing may take. That is about 100,000 entries with ordinary paths.
 const MAX_LISTING_BYTES: usize = 64 << 20;
-const PAGE_SIZE: i32 = 1000;
 
 pub fn router() -> Router {
     Router::new()
@@ -59,10 +61,10 @@ async fn stat(rpc: Rpc, request: PathRequest) -> Result<Value> {
 /// Lists a tree in depth-first order, without following the symlinks in it.
 async fn list(rpc: Rpc, PathRequest { path, depth }: PathRequest) -> Result<Listing> {
     let files = Files::new(rpc.sandbox, rpc.user);
-    let mut used_bytes = 0;
+    let used_bytes = AtomicUsize::new(0);
     let mut entries = Vec::new();
     // These are the entries that are still to be listed, for each folder from `path` downwards.
-    let mut levels = vec![children(&files, &path, &mut used_bytes).await?.into_iter()];
+    let mut levels = vec![children(&files, &path, &used_bytes).await?.into_iter()];
     while let Some(level) = levels.last_mut() {
         let Some(info) = level.next() else {
             levels.pop();
@@ -70,7 +72,7 @@ async fn list(rpc: Rpc, PathRequest { path, depth }: PathRequest) -> Result<List
         };
         entries.push(Entry::from(&info));
         if info.r#type() == FileType::Directory && levels.len() < depth as usize {
-            match children(&files, &info.path, &mut used_bytes).await {
+            match children(&files, &info.path, &used_bytes).await {
                 // The folder has been removed since its parent was listed.
                 Err(error) if error.reason == "FILE_NOT_FOUND" => {}
                 children => levels.push(children?.into_iter()),
@@ -80,22 +82,18 @@ async fn list(rpc: Rpc, PathRequest { path, depth }: PathRequest) -> Result<List
     Ok(Listing { entries })
 }
 
-async fn children(files: &Files, path: &str, used_bytes: &mut usize) -> Result<Vec<FileInfo>> {
-    let mut request =
-        ListDirectoryRequest { location: files.location(path)?, page_size: PAGE_SIZE, ..Default::default() };
-    let mut children = Vec::new();
-    loop {
-        let page = files.client().list_directory(request.clone()).await?.into_inner();
-        *used_bytes += page.entries.iter().map(memory_bytes).sum::<usize>();
-        if *used_bytes > MAX_LISTING_BYTES {
+async fn children(files: &Files, path: &str, used_bytes: &AtomicUsize) -> Result<Vec<FileInfo>> {
+    let children = pages::read_all(|page_token| async move {
+        let location = files.location(path)?;
+        let request = ListDirectoryRequest { location, page_size: PAGE_SIZE, page_token };
+        let page = files.client().list_directory(request).await?.into_inner();
+        let bytes = page.entries.iter().map(memory_bytes).sum();
+        if used_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_LISTING_BYTES {
             return Err(Error::invalid("the listing is too large; ask for less depth or a smaller folder"));
         }
-        children.extend(page.entries);
-        if page.next_page_token.is_empty() {
-            return Ok(children);
-        }
-        request.page_token = page.next_page_token;
-    }
+        Ok((page.entries, page.next_page_token))
+    });
+    children.await
 }
 
 /// Estimates the memory that an entry takes until it has been sent.

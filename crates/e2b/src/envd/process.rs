@@ -2,6 +2,7 @@
 //! or its labels, so the endpoint remembers nothing about it. `process_events` streams its output.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use axum::Router;
 use base64::Engine;
@@ -13,6 +14,8 @@ use sandboxd_proto::v1::{
     TerminalSize, WaitCallRequest, WriteStdinRequest,
 };
 use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tonic::Status;
 
@@ -20,6 +23,7 @@ use super::connect::{Messages, Rpc, client_stream, server_stream, unary};
 use super::files::native_path;
 use super::process_events;
 use crate::error::{Error, Result};
+use crate::pages;
 use crate::sandbox::Sandbox;
 
 /// Marks the calls that this service started. The service does not see other calls, such as kernels.
@@ -28,14 +32,16 @@ const TAG_LABEL: &str = "e2b.tag";
 const CWD_LABEL: &str = "e2b.cwd";
 const MAX_LABEL_BYTES: usize = 256;
 const STDIN_CHUNK_BYTES: usize = 1 << 20;
+/// How long the stream of `Start` waits after its timeout for the daemon to report that the process is dead.
+const KILL_REPORT_TIME: Duration = Duration::from_secs(10);
 const SIGKILL: i32 = 9;
 const SIGTERM: i32 = 15;
 
 pub fn router() -> Router {
     let keepalive = json!({"event": {"keepalive": {}}});
     Router::new()
-        .route("/process.Process/Start", server_stream(start, keepalive.clone()))
-        .route("/process.Process/Connect", server_stream(connect, keepalive))
+        .route("/process.Process/Start", server_stream(start, keepalive.clone(), KILL_REPORT_TIME))
+        .route("/process.Process/Connect", server_stream(connect, keepalive, Duration::ZERO))
         .route("/process.Process/List", unary(list))
         .route("/process.Process/Update", unary(update))
         .route("/process.Process/SendInput", unary(send_input))
@@ -86,8 +92,8 @@ struct ProcessRequest {
     process: Selector,
     pty: Option<Pty>,
     input: Option<Input>,
-    #[serde(default)]
-    signal: Value,
+    /// The signal's name or its number.
+    signal: Option<Box<RawValue>>,
 }
 
 #[derive(Deserialize)]
@@ -151,7 +157,7 @@ async fn connect(Rpc { sandbox, .. }: Rpc, request: ProcessRequest) -> Result<Me
     process_events::connect(sandbox, call).await
 }
 
-async fn list(rpc: Rpc, _: Value) -> Result<Value> {
+async fn list(rpc: Rpc, _: IgnoredAny) -> Result<Value> {
     let describe = |call: Call| {
         let (cmd, args) = call.argv.split_first().unzip();
         let config = json!({"cmd": cmd, "args": args, "cwd": call.labels.get(CWD_LABEL)});
@@ -219,9 +225,9 @@ fn stdin_of(call: &Call) -> WriteStdinRequest {
 }
 
 async fn send_signal(Rpc { sandbox, .. }: Rpc, request: ProcessRequest) -> Result<Value> {
-    let signal = match request.signal {
-        signal if signal == "SIGNAL_SIGKILL" || signal == SIGKILL => SIGKILL,
-        signal if signal == "SIGNAL_SIGTERM" || signal == SIGTERM => SIGTERM,
+    let signal = match request.signal.as_deref().map(RawValue::get) {
+        Some(r#""SIGNAL_SIGKILL""# | "9") => SIGKILL,
+        Some(r#""SIGNAL_SIGTERM""# | "15") => SIGTERM,
         _ => return Err(Error::invalid("the signal must be SIGNAL_SIGKILL or SIGNAL_SIGTERM")),
     };
     let Call { run_id, id: call_id, .. } = find(&sandbox, &request.process).await?;
@@ -237,18 +243,14 @@ async fn send_signal(Rpc { sandbox, .. }: Rpc, request: ProcessRequest) -> Resul
 
 /// Returns the running calls that this service started.
 async fn running(sandbox: &Sandbox) -> Result<Vec<Call>> {
-    let mut request =
-        ListCallsRequest { run_id: sandbox.id.clone(), running_only: true, ..Default::default() };
-    let mut calls = Vec::new();
-    loop {
-        let page = sandbox.client.calls().list_calls(request.clone()).await?.into_inner();
-        let is_process = |call: &Call| call.pid != 0 && call.labels.contains_key(PROCESS_LABEL);
-        calls.extend(page.calls.into_iter().filter(is_process));
-        if page.next_page_token.is_empty() {
-            return Ok(calls);
-        }
-        request.page_token = page.next_page_token;
-    }
+    let calls = pages::read_all(|page_token| async move {
+        let run_id = sandbox.id.clone();
+        let request = ListCallsRequest { run_id, running_only: true, page_token, ..Default::default() };
+        let page = sandbox.client.calls().list_calls(request).await?.into_inner();
+        Ok((page.calls, page.next_page_token))
+    });
+    let is_process = |call: &Call| call.pid != 0 && call.labels.contains_key(PROCESS_LABEL);
+    Ok(calls.await?.into_iter().filter(is_process).collect())
 }
 
 async fn find(sandbox: &Sandbox, selector: &Selector) -> Result<Call> {

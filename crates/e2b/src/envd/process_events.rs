@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
 use super::connect::Messages;
+use crate::advice;
 use crate::error::{Error, Result};
 use crate::sandbox::Sandbox;
 
@@ -158,7 +159,7 @@ impl Reader {
                 return Some(Error::new(StatusCode::BAD_GATEWAY, format!("{cause} ({})", result.message)));
             }
         };
-        Some(Error::new(status, &result.message))
+        Some(Error::new(status, advice::reword(&result.message)))
     }
 
     /// Whether a call that timed out did so at its own timeout, and not at the Run's deadline.
@@ -204,10 +205,10 @@ fn end_event(result: &CallResult) -> Value {
 fn explanations(result: &CallResult) -> Vec<String> {
     // The message ends with the hint.
     let cause = if result.ending() == Ending::OutOfMemory { &result.message } else { &result.hint };
-    let mut lines: Vec<_> = [cause.clone()].into_iter().filter(|line| !line.is_empty()).collect();
+    let mut lines: Vec<_> = [advice::reword(cause)].into_iter().filter(|line| !line.is_empty()).collect();
     lines.extend(result.denials.iter().map(|denial| match denial.missing_rule.as_str() {
         "" => denial.message.clone(),
-        rule => format!("{}; \"{rule}\" in the profile's `allow` would permit it", denial.message),
+        rule => format!("{}; {}", denial.message, advice::for_missing_rule(rule)),
     }));
     if result.unlisted_denials > 0 {
         lines.push(format!("there were {} earlier denials too", result.unlisted_denials));

@@ -2,12 +2,13 @@
 //! watcher and polls it, so the endpoint has to hold a watcher's changes in between.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
+use sandboxd_model::lock;
 use sandboxd_proto::v1::{FileEvent, FileEventType, WatchDirectoryRequest};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -29,7 +30,10 @@ const ENDED_RETENTION: Duration = Duration::from_secs(600);
 pub fn router() -> Router {
     let [creating, polling, removing] = std::array::repeat(Watchers::default());
     Router::new()
-        .route("/filesystem.Filesystem/WatchDir", server_stream(stream_changes, json!({"keepalive": {}})))
+        .route(
+            "/filesystem.Filesystem/WatchDir",
+            server_stream(stream_changes, json!({"keepalive": {}}), Duration::ZERO),
+        )
         .route(
             "/filesystem.Filesystem/CreateWatcher",
             unary(move |rpc, request| creating.clone().create(rpc, request)),
@@ -128,10 +132,6 @@ struct Held {
 }
 
 impl Watchers {
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, HashMap<String, Watcher>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     async fn create(self, rpc: Rpc, request: WatchRequest) -> Result<Value> {
         let (sandbox_id, id) = (rpc.sandbox.id.clone(), format!("{:032x}", rand::random::<u128>()));
         let changes = begin(rpc, request).await?;
@@ -149,7 +149,8 @@ impl Watchers {
     }
 
     async fn poll(self, rpc: Rpc, WatcherRequest { watcher_id }: WatcherRequest) -> Result<Value> {
-        let held = self.lock().get(&rpc.sandbox.id).and_then(|all| Some(all.get(&watcher_id)?.held.clone()));
+        let held =
+            lock(&self.0).get(&rpc.sandbox.id).and_then(|all| Some(all.get(&watcher_id)?.held.clone()));
         let held = held.ok_or_else(no_watcher)?;
         let mut updates = held.subscribe();
         let news = updates.wait_for(|held| !held.events.is_empty() || held.ended.is_some());
@@ -169,7 +170,7 @@ impl Watchers {
     }
 
     fn insert(&self, sandbox_id: &str, id: &str, watcher: Watcher) -> Result<()> {
-        let mut sandboxes = self.lock();
+        let mut sandboxes = lock(&self.0);
         let watchers = sandboxes.entry(sandbox_id.into()).or_default();
         if watchers.len() >= MAX_WATCHERS_PER_SANDBOX {
             let problem = format!("the sandbox has {MAX_WATCHERS_PER_SANDBOX} watchers; stop one first");
@@ -180,7 +181,7 @@ impl Watchers {
     }
 
     fn take(&self, sandbox_id: &str, id: &str) -> Option<Watcher> {
-        let mut sandboxes = self.lock();
+        let mut sandboxes = lock(&self.0);
         let watchers = sandboxes.get_mut(sandbox_id)?;
         let watcher = watchers.remove(id);
         if watchers.is_empty() {

@@ -1,33 +1,31 @@
 //! Serves the API of E2B's code interpreter, which its SDKs expect on port 49999 of a sandbox. Each request
 //! becomes a request to the daemon's `CodeService`. [`result`] translates the values that code displays.
 
+mod contexts;
 mod result;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use axum::body::Body;
-use axum::extract::{DefaultBodyLimit, Path};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::header::CONTENT_TYPE;
 use sandboxd_proto::v1::run_code_response::Event;
-use sandboxd_proto::v1::{
-    CodeContext, CodeFinished, CreateCodeContextRequest, DeleteCodeContextRequest, ListCodeContextsRequest,
-    Location, RestartCodeContextRequest, RunCodeRequest, StatFileRequest,
-};
+use sandboxd_proto::v1::{CodeFinished, Location, RunCodeRequest, StatFileRequest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
 
+use crate::advice;
 use crate::envd::{self, with_keepalives};
 use crate::error::{Error, Result};
 use crate::sandbox::Sandbox;
 
 /// The daemon takes no larger request.
-const MAX_REQUEST_BYTES: usize = 4 << 20;
+const MAX_REQUEST_MIB: usize = 4;
 /// The longest silence in a response. A client that has vanished is noticed only when it is written to.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -35,10 +33,7 @@ pub fn router() -> Router {
     Router::new()
         .route("/health", get(|sandbox| async { envd::health(sandbox).await.map(|_| Json("OK")) }))
         .route("/execute", post(execute))
-        .route("/contexts", get(list_contexts).post(create_context))
-        .route("/contexts/{id}", delete(delete_context))
-        .route("/contexts/{id}/restart", post(restart_context))
-        .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES))
+        .merge(contexts::router())
 }
 
 #[derive(Deserialize)]
@@ -49,15 +44,10 @@ struct ExecuteRequest {
     env_vars: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Deserialize)]
-struct ContextRequest {
-    cwd: Option<String>,
-    language: Option<String>,
-}
-
 /// Runs code, and responds with one line of JSON for each thing that happens. The SDKs enforce their timeout
 /// by disconnecting, upon which the daemon interrupts the code.
-async fn execute(sandbox: Sandbox, Json(request): Json<ExecuteRequest>) -> Result<Response> {
+async fn execute(sandbox: Sandbox, body: Body) -> Result<Response> {
+    let (request, reservation): (ExecuteRequest, _) = sandbox.budget.read_body(body, MAX_REQUEST_MIB).await?;
     let request = RunCodeRequest {
         run_id: sandbox.id.clone(),
         code: request.code,
@@ -68,8 +58,10 @@ async fn execute(sandbox: Sandbox, Json(request): Json<ExecuteRequest>) -> Resul
         ..Default::default()
     };
     let mut code = sandbox.client.code();
-    let responses =
-        stream::once(async move { code.run_code(request).await.map(tonic::Response::into_inner) });
+    let responses = stream::once(async move {
+        let _reservation = reservation;
+        code.run_code(request).await.map(tonic::Response::into_inner)
+    });
     let events = responses.try_flatten().map_err(to_error).map_ok(|response| response.event);
     let mut events = with_keepalives(events.boxed(), KEEPALIVE_INTERVAL, None);
     // An error that comes at once, such as a missing context, gets an HTTP status. The exception is a kernel
@@ -125,7 +117,7 @@ fn lines(event: Option<Event>) -> String {
 fn last_lines(CodeFinished { execution_count, timed_out, state_lost, hint }: &CodeFinished) -> String {
     let mut lines = String::new();
     if !hint.is_empty() {
-        lines += &output_line("stderr", &format!("sandboxd: {hint}\n"));
+        lines += &output_line("stderr", &format!("sandboxd: {}\n", advice::reword(hint)));
     }
     if *timed_out {
         lines += &error_line("TimeoutError", "The sandbox reached its timeout while the code ran.", "");
@@ -147,38 +139,6 @@ fn error_line(name: &str, value: &str, traceback: &str) -> String {
 
 fn line(message: Value) -> String {
     format!("{message}\n")
-}
-
-async fn create_context(sandbox: Sandbox, Json(request): Json<ContextRequest>) -> Result<Json<Value>> {
-    let request = CreateCodeContextRequest {
-        run_id: sandbox.id,
-        language: request.language.unwrap_or_default(),
-        workdir: request.cwd.unwrap_or_default(),
-    };
-    let response = sandbox.client.code().create_code_context(request).await.map_err(to_error)?;
-    Ok(Json(describe(response.into_inner().context.unwrap_or_default())))
-}
-
-async fn list_contexts(sandbox: Sandbox) -> Result<Json<Value>> {
-    let request = ListCodeContextsRequest { run_id: sandbox.id };
-    let response = sandbox.client.code().list_code_contexts(request).await.map_err(to_error)?;
-    Ok(Json(response.into_inner().contexts.into_iter().map(describe).collect()))
-}
-
-async fn restart_context(sandbox: Sandbox, Path(context_id): Path<String>) -> Result<Json<()>> {
-    let request = RestartCodeContextRequest { run_id: sandbox.id, context_id };
-    sandbox.client.code().restart_code_context(request).await.map_err(to_error)?;
-    Ok(Json(()))
-}
-
-async fn delete_context(sandbox: Sandbox, Path(context_id): Path<String>) -> Result<Json<()>> {
-    let request = DeleteCodeContextRequest { run_id: sandbox.id, context_id };
-    sandbox.client.code().delete_code_context(request).await.map_err(to_error)?;
-    Ok(Json(()))
-}
-
-fn describe(context: CodeContext) -> Value {
-    json!({"id": context.id, "language": context.language, "cwd": context.workdir})
 }
 
 fn to_error(status: Status) -> Error {

@@ -102,6 +102,7 @@ impl Build {
 impl Log {
     pub fn add(&mut self, level: &'static str, message: String) {
         self.end_line();
+        let message = without_controls(&message);
         let was_full = self.bytes > MAX_LOG_BYTES;
         self.bytes += message.len() + ENTRY_OVERHEAD;
         let (level, message) = match self.bytes > MAX_LOG_BYTES {
@@ -127,16 +128,14 @@ impl Log {
     fn end_line(&mut self) {
         let line = std::mem::take(&mut self.unfinished_line);
         if !line.is_empty() {
-            // The SDKs print the log to a terminal, which a step must not control.
-            let line = String::from_utf8_lossy(&line);
-            self.add("info", line.replace(|c: char| c.is_control() && c != '\t', "\u{fffd}"));
+            self.add("info", String::from_utf8_lossy(&line).into());
         }
     }
 
     pub fn end(&mut self, outcome: Result<()>) {
         self.end_line();
         self.status = if outcome.is_ok() { Status::Ready } else { Status::Error };
-        self.failure = outcome.err().map(|error| error.message);
+        self.failure = outcome.err().map(|error| without_controls(&error.message));
     }
 
     /// Describes the build, with the log's entries from `offset` on.
@@ -155,4 +154,10 @@ impl Log {
         }
         status
     }
+}
+
+/// Replaces the control characters other than line breaks and tabs. The SDKs print logs and errors to a
+/// terminal, which a program in a sandbox must not control.
+pub fn without_controls(text: &str) -> String {
+    text.replace("\r\n", "\n").replace(|c: char| c.is_control() && !['\n', '\t'].contains(&c), "\u{fffd}")
 }

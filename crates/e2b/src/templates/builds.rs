@@ -11,10 +11,10 @@ use axum::Json;
 use axum::extract::Path;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::StatusCode;
-use sandboxd_model::{ImageName, lock};
+use sandboxd_model::{ImageName, clip, lock};
 use sandboxd_proto::v1::build_image_request::{Part, Start};
 use sandboxd_proto::v1::build_image_response::Event;
-use sandboxd_proto::v1::{BuildImageRequest, DestroyRunRequest, Finish, Image};
+use sandboxd_proto::v1::{BuildImageRequest, DestroyRunRequest, Finish, GetImageRequest, Image};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, SyncIoBridge};
@@ -27,7 +27,7 @@ use super::progress::Progress;
 use super::{defaults, not_found, tags};
 use crate::control::create::DEFAULT_TIMEOUT_SECONDS;
 use crate::control::request::{JsonBody, OtherFields, Params, ttl};
-use crate::control::{Caller, snapshots};
+use crate::control::{RequestContext, snapshots};
 use crate::error::{Error, Result};
 use crate::key::{Key, hex};
 
@@ -75,7 +75,7 @@ pub async fn check_may_build(key: &Key) -> Result<()> {
 }
 
 pub async fn register(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     JsonBody(body): JsonBody<NewBuild>,
 ) -> Result<(StatusCode, Json<Value>)> {
     body.other.refuse()?;
@@ -105,7 +105,7 @@ pub async fn register(
 }
 
 pub async fn start(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     Path((_, id)): Path<(String, String)>,
     JsonBody(definition): JsonBody<Definition>,
 ) -> Result<StatusCode> {
@@ -113,14 +113,19 @@ pub async fn start(
     definition.other.refuse()?;
     key.templates.builds.begin(&build)?;
     tokio::spawn(async move {
-        let outcome = run(&key, &build, definition).await;
+        let base = definition.from_template.as_ref().or(definition.from_image.as_ref());
+        let base = clip(base.map_or(E2B_BASE_IMAGE, String::as_str), 200);
+        let outcome = run(&key, &build, definition).await.map_err(|error| match error.is_about_image {
+            true => Error::invalid(format!("cannot build on {base}: {error}")),
+            false => error,
+        });
         lock(&build.log).end(outcome);
     });
     Ok(StatusCode::ACCEPTED)
 }
 
 pub async fn status(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     Path((name, id)): Path<(String, String)>,
     Params(position): Params<LogPosition>,
 ) -> Result<Json<Value>> {
@@ -192,8 +197,24 @@ async fn base(key: &Key, definition: &Definition) -> Result<Dockerfile> {
     if image.starts_with(REGISTRY) {
         return Err(Error::forbidden(format!("{REGISTRY} holds templates; name one with from_template")));
     }
-    let is_default = image == E2B_BASE_IMAGE && defaults::is_image_usable(key).await?;
-    Ok(Dockerfile::from_image(if is_default { defaults::IMAGE } else { &image }))
+    if image == E2B_BASE_IMAGE && defaults::is_image_usable(key).await? {
+        return Ok(Dockerfile::from_image(defaults::IMAGE));
+    } else if is_tenant_image(key, &image).await? {
+        return Err(Error::unusable_image());
+    }
+    Ok(Dockerfile::from_image(&image))
+}
+
+/// Whether the caller's tenant has an image of this name. The daemon would build on it, but it is not the
+/// key's, and may hold the files of any of the tenant's Runs.
+async fn is_tenant_image(key: &Key, name: &str) -> Result<bool> {
+    let request = GetImageRequest { name: name.into(), ..Default::default() };
+    match key.client.images().get_image(request).await.map_err(Error::from) {
+        Ok(response) => Ok(response.into_inner().image.is_some_and(|image| !image.tenant.is_empty())),
+        // A name that is not a valid reference cannot be that of a tenant's image.
+        Err(error) if ["IMAGE_NOT_FOUND", "INVALID_FIELD"].contains(&error.reason.as_str()) => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 fn translate(key: &Key, build: &Build, mut file: Dockerfile, definition: Definition) -> Result<Dockerfile> {
@@ -229,8 +250,9 @@ pub async fn build_image(
     let requests = parts.map(|part| BuildImageRequest { part: Some(part) });
     let building = async {
         // Without the box, the compiler cannot prove that a future with a request stream is `Send`.
-        let mut responses = key.client.images().build_image(requests).boxed().await?.into_inner();
-        while let Some(response) = responses.message().await? {
+        let responses = key.client.images().build_image(requests).boxed().await;
+        let mut responses = responses.map_err(Error::after_pull)?.into_inner();
+        while let Some(response) = responses.message().await.map_err(Error::after_pull)? {
             match response.event {
                 Some(Event::Image(image)) => return Ok(image),
                 event => event.into_iter().for_each(&mut report),

@@ -16,7 +16,8 @@ use super::{defaults, start};
 use crate::control::create::{self, Launch};
 use crate::control::request::time_order;
 use crate::error::{Error, Result};
-use crate::key::{Key, PAGE_SIZE};
+use crate::key::Key;
+use crate::pages::{self, PAGE_SIZE};
 
 pub const REGISTRY: &str = "e2b.invalid";
 pub const DEFAULT_TAG: &str = "default";
@@ -111,19 +112,16 @@ pub async fn read(key: &Key) -> Result<Vec<Version>> {
             create_time: image.create_time,
         })
     };
-    let mut request = ListImagesRequest { page_size: PAGE_SIZE, ..Default::default() };
-    let mut versions = Vec::new();
-    loop {
-        let page = key.client.images().list_images(request.clone()).await?.into_inner();
-        // An admin builds under the shared names, but also sees the names of every tenant.
-        let own = page.images.into_iter().filter(|image| image.tenant.is_empty() == key.is_admin);
-        versions.extend(own.filter_map(to_version));
-        if page.next_page_token.is_empty() {
-            versions.sort_by_key(|version| Reverse(time_order(version.create_time)));
-            return Ok(versions);
-        }
-        request.page_token = page.next_page_token;
-    }
+    let images = pages::read_all(|page_token| async move {
+        let request = ListImagesRequest { page_size: PAGE_SIZE, page_token };
+        let page = key.client.images().list_images(request).await?.into_inner();
+        Ok((page.images, page.next_page_token))
+    });
+    // An admin builds under the shared names, but also sees the names of every tenant.
+    let own = images.await?.into_iter().filter(|image| image.tenant.is_empty() == key.is_admin);
+    let mut versions = Vec::from_iter(own.filter_map(to_version));
+    versions.sort_by_key(|version| Reverse(time_order(version.create_time)));
+    Ok(versions)
 }
 
 /// Returns the finished builds of all of the key's templates, newest first.

@@ -19,15 +19,16 @@ const MAX_AGE: Duration = Duration::from_secs(3);
 /// The recent answers of the functions below, for one key.
 #[derive(Default)]
 pub struct Cache {
-    has_image: Answer,
-    is_replaced: Answer,
-    may_build: Answer,
+    has_image: CachedFlag,
+    is_replaced: CachedFlag,
+    may_build: CachedFlag,
 }
 
+/// The latest answer to a yes-or-no question, and when it was given.
 #[derive(Default)]
-struct Answer(Mutex<Option<(Instant, bool)>>);
+struct CachedFlag(Mutex<Option<(Instant, bool)>>);
 
-impl Answer {
+impl CachedFlag {
     async fn get(&self, ask: impl Future<Output = Result<bool>>) -> Result<bool> {
         let mut last = self.0.lock().await;
         if let Some((_, answer)) = last.filter(|(time, _)| time.elapsed() < MAX_AGE) {

@@ -6,6 +6,7 @@ use sandboxd_model::lock;
 use sandboxd_proto::v1::build_image_response::Event;
 
 use super::build_log::Log;
+use crate::advice;
 use crate::error::Error;
 
 pub struct Progress<'a> {
@@ -35,7 +36,7 @@ impl<'a> Progress<'a> {
                 self.instruction = started.instruction;
             }
             Event::Output(output) => log.add_output(&output),
-            Event::Warning(warning) => log.add("warn", warning),
+            Event::Warning(warning) => log.add("warn", advice::reword(&warning)),
             Event::Image(_) => {}
         }
     }

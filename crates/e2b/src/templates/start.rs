@@ -12,6 +12,8 @@ use sandboxd_proto::v1::{
 };
 
 use super::REGISTRY;
+use super::build_log::without_controls;
+use crate::advice;
 use crate::error::{Error, Result};
 use crate::key::Key;
 
@@ -99,8 +101,9 @@ fn check(which: &str, call: Option<Call>, output: Option<Output>) -> Result<()> 
         return Ok(());
     }
     let output = output.unwrap_or_default().data;
-    let output = String::from_utf8_lossy(&output);
-    Err(Error::invalid(format!("the template's {which} command failed: {}\n{output}", result.message)))
+    let (cause, output) =
+        (advice::reword(&result.message), without_controls(&String::from_utf8_lossy(&output)));
+    Err(Error::invalid(format!("the template's {which} command failed: {cause}\n{output}")))
 }
 
 /// Returns the arguments that run `script` in a login shell, as E2B does. Debian's /etc/profile replaces

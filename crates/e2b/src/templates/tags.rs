@@ -14,7 +14,7 @@ use super::builds::build_image;
 use super::catalog::{self, DEFAULT_TAG, TemplateName, UNVERIFIED_TAG, Version};
 use super::{defaults, not_found};
 use crate::control::request::{JsonBody, Paging, Params, format_time};
-use crate::control::{Caller, snapshots};
+use crate::control::{RequestContext, snapshots};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::sandbox::ENVD_VERSION;
@@ -74,7 +74,7 @@ pub async fn add(key: &Key, source: &Version, tags: &[String]) -> Result<()> {
 }
 
 pub async fn assign(
-    Caller { key, .. }: Caller,
+    RequestContext { key, .. }: RequestContext,
     JsonBody(body): JsonBody<Assignment>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let target = TemplateName::parse(&body.target)?;
@@ -88,7 +88,10 @@ pub async fn assign(
     Ok((StatusCode::CREATED, Json(json!({"tags": tags, "buildID": version.build}))))
 }
 
-pub async fn remove(Caller { key, .. }: Caller, JsonBody(body): JsonBody<Removal>) -> Result<StatusCode> {
+pub async fn remove(
+    RequestContext { key, .. }: RequestContext,
+    JsonBody(body): JsonBody<Removal>,
+) -> Result<StatusCode> {
     let tags = parse(&body.tags)?;
     let mut versions = existing_versions(&key, &body.name).await?;
     versions.retain(|version| tags.contains(&version.tag));
@@ -96,7 +99,10 @@ pub async fn remove(Caller { key, .. }: Caller, JsonBody(body): JsonBody<Removal
 }
 
 /// Deletes a template or a snapshot, which E2B treats as a kind of template.
-pub async fn delete_template(Caller { key, .. }: Caller, Path(text): Path<String>) -> Result<StatusCode> {
+pub async fn delete_template(
+    RequestContext { key, .. }: RequestContext,
+    Path(text): Path<String>,
+) -> Result<StatusCode> {
     let name = TemplateName::parse(&text)?;
     if !name.has_default_tag() {
         return Err(Error::invalid("this deletes a whole template; remove a single tag with remove_tags"));
@@ -133,7 +139,10 @@ async fn existing_versions(key: &Key, text: &str) -> Result<Vec<Version>> {
         .ok_or_else(|| not_found(&name))
 }
 
-pub async fn list(Caller { key, .. }: Caller, Path(name): Path<String>) -> Result<Json<Vec<Value>>> {
+pub async fn list(
+    RequestContext { key, .. }: RequestContext,
+    Path(name): Path<String>,
+) -> Result<Json<Vec<Value>>> {
     let mut seen = HashSet::new();
     let versions = existing_versions(&key, &name).await?.into_iter().filter(|it| seen.insert(it.tag.clone()));
     let to_json =
@@ -141,7 +150,10 @@ pub async fn list(Caller { key, .. }: Caller, Path(name): Path<String>) -> Resul
     Ok(Json(versions.map(to_json).collect()))
 }
 
-pub async fn find_alias(Caller { key, .. }: Caller, Path(text): Path<String>) -> Result<Json<Value>> {
+pub async fn find_alias(
+    RequestContext { key, .. }: RequestContext,
+    Path(text): Path<String>,
+) -> Result<Json<Value>> {
     let name = TemplateName::parse(&text)?;
     let exists = if name.has_default_tag() && !snapshots::find(&key, &name.name).await?.is_empty() {
         true
@@ -153,11 +165,17 @@ pub async fn find_alias(Caller { key, .. }: Caller, Path(text): Path<String>) ->
     exists.then(|| Json(json!({"templateID": name.name, "public": false}))).ok_or_else(|| not_found(&name))
 }
 
-pub async fn describe_template(Caller { key, .. }: Caller, Path(name): Path<String>) -> Result<Json<Value>> {
+pub async fn describe_template(
+    RequestContext { key, .. }: RequestContext,
+    Path(name): Path<String>,
+) -> Result<Json<Value>> {
     Ok(Json(to_json(&key, &existing_versions(&key, &name).await?).await?))
 }
 
-pub async fn list_templates(Caller { key, .. }: Caller, Params(page): Params<Paging>) -> Result<Response> {
+pub async fn list_templates(
+    RequestContext { key, .. }: RequestContext,
+    Params(page): Params<Paging>,
+) -> Result<Response> {
     let mut versions = catalog::versions(&key).await?;
     versions.sort_by(|a, b| a.name.cmp(&b.name));
     let mut templates = Vec::new();

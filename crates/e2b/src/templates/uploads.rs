@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::control::Caller;
+use crate::control::RequestContext;
 use crate::error::{Error, Result};
 use crate::key::{Key, find_key};
 
@@ -109,16 +109,16 @@ fn unsigned_path(hash: &str, expiry: i64) -> String {
 }
 
 pub async fn link(
-    caller: Caller,
+    context: RequestContext,
     Path((_, hash)): Path<(String, String)>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    super::builds::check_may_build(&caller.key).await?;
+    super::builds::check_may_build(&context.key).await?;
     if !is_safe_name(&hash, 128) {
         return Err(Error::invalid("the hash of the files is malformed"));
     }
     let path = unsigned_path(&hash, unix_seconds(SystemTime::now() + LIFETIME));
-    let url = format!("{}{path}/{}", caller.base_url, caller.key.sign(&path));
-    let is_present = caller.key.templates.uploads.get(&hash).is_some();
+    let url = format!("{}{path}/{}", context.base_url, context.key.sign(&path));
+    let is_present = context.key.templates.uploads.get(&hash).is_some();
     Ok((StatusCode::CREATED, Json(json!({"present": is_present, "url": url}))))
 }
 

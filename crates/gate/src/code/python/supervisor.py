@@ -36,8 +36,10 @@ class Execution:
         self.deadline: float | None = None
         client.setblocking(False)
 
-    def run(self, code: str, *, silent: bool) -> None:
+    def run(self, code: str, *, silent: bool) -> list[object]:
+        """Runs code until it ends. Silent code emits no events, and its errors are returned instead."""
         request = self.kernel.execute(code, silent=silent)
+        errors: list[object] = []
         has_begun = is_interrupted = False
         while True:
             # A kernel ignores an interrupt that comes before it has begun.
@@ -48,7 +50,9 @@ class Execution:
                 raise KernelDiedError("it ignored an interrupt")
             message = self.kernel.receive()
             if message and message.ends(request):
-                return
+                return errors
+            if message and silent and message.kind == "error" and message.parent == request:
+                errors += events.convert(message)
             if message and not silent:
                 if message.kind == "execute_input" and message.parent == request:
                     has_begun = True
@@ -139,11 +143,14 @@ class Supervisor:
         # Code must be able to run on a full disk, so that it can free space.
         with contextlib.suppress(OSError), open(contexts.path(self.context_id, contexts.HAS_STATE), "a"):
             pass
+        errors = execution.run(scripts[0], silent=True) if scripts else []
+        # Code must not run without the variables that it was given.
+        if not errors:
+            execution.run(code, silent=False)
         if scripts:
-            execution.run(scripts[0], silent=True)
-        execution.run(code, silent=False)
-        if scripts:
-            execution.run(scripts[1], silent=True)
+            errors += execution.run(scripts[1], silent=True)
+        if errors:
+            execution.emit(errors[0])
 
 
 def set_up_ipython(kernel: Kernel, source: str) -> None:
