@@ -155,7 +155,12 @@ pub fn build_request(start: v1::build_image_request::Start) -> Result<BuildReque
         run_request(v1::CreateRunRequest { profile, backend, caps, egress, secrets, ..Default::default() })?;
     Ok(BuildRequest {
         name: start.name,
-        recipe: Recipe { dockerfile: start.dockerfile, build_args: start.build_args, target: start.target },
+        recipe: Recipe {
+            dockerfile: start.dockerfile,
+            build_args: start.build_args,
+            target: start.target,
+            skip_triggers: start.skip_triggers,
+        },
         run,
         secret_values,
         step_timeout: duration("step_timeout", start.step_timeout)?,

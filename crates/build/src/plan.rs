@@ -26,6 +26,8 @@ pub struct Recipe {
     pub build_args: Environment,
     /// The name of the stage to build. If it is empty, the last stage is built.
     pub target: String,
+    /// Whether the ONBUILD triggers of base images and of earlier stages are ignored.
+    pub skip_triggers: bool,
 }
 
 /// The images that have been resolved, by name.
@@ -46,6 +48,7 @@ pub struct Plan {
 struct Planner<'a> {
     file: &'a Dockerfile,
     bases: &'a Bases,
+    skip_triggers: bool,
     globals: Globals<'a>,
     states: BTreeMap<usize, StageState>,
     stages: BTreeMap<usize, Vec<PlannedStep>>,
@@ -73,6 +76,7 @@ pub fn plan(recipe: &Recipe, bases: &Bases) -> Result<Plan> {
     let mut planner = Planner {
         file: &file,
         bases,
+        skip_triggers: recipe.skip_triggers,
         globals,
         states: BTreeMap::new(),
         stages: BTreeMap::new(),
@@ -118,7 +122,8 @@ impl Planner<'_> {
             let explain = |problem| format!("its trigger ONBUILD {}: {problem}", clip(trigger, 100));
             dockerfile::parse_trigger(trigger, stage.line).map_err(explain).map_err(refuse_from)
         };
-        let triggers = state.start();
+        let mut triggers = state.start();
+        triggers.retain(|_| !self.skip_triggers);
         let triggers =
             triggers.iter().take(MAX_INSTRUCTIONS).map(parse_trigger).collect::<Result<Vec<_>>>()?;
         self.declared.extend(triggers.iter().flat_map(declarations).map(|(name, _)| name.clone()));

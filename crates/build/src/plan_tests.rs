@@ -8,7 +8,7 @@ use sandboxd_parsers::image::config::ARCHITECTURE;
 
 fn recipe(text: &str, args: &[(&str, &str)]) -> Recipe {
     let build_args = args.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    Recipe { dockerfile: text.to_string().into(), build_args, target: String::new() }
+    Recipe { dockerfile: text.to_string().into(), build_args, target: String::new(), skip_triggers: false }
 }
 
 fn plan_text(text: &str) -> Result<Plan> {
@@ -124,6 +124,10 @@ fn triggers_come_first_and_can_name_more_images() {
         (environments(&plan), plan.images.len(), plan.config.on_build.len()),
         (vec!["a=1".into()], 2, 0)
     );
+    let bases =
+        [("base".into(), Tree { config: with("COPY --from=other x y"), ..Default::default() })].into();
+    let skipping = Recipe { skip_triggers: true, ..recipe("FROM base\nRUN x", &[]) };
+    assert_eq!(crate::plan::plan(&skipping, &bases).unwrap().images.len(), 1);
     let error = plan_on(with("RUN --network=host x"), "\nFROM base").err().unwrap();
     assert!(
         error.message.starts_with("line 2 ") && error.message.contains("ONBUILD RUN --network"),

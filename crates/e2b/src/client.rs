@@ -39,7 +39,9 @@ pub type Transport = InterceptedService<Channel, AddHeaders>;
 
 /// Adds the caller's token, if it has one, to each request.
 #[derive(Clone)]
-pub struct AddHeaders(Arc<dyn Fn(Request<()>) -> Result<Request<()>, Status> + Send + Sync>);
+pub struct AddHeaders(Arc<ChangeRequest>);
+
+type ChangeRequest = dyn Fn(Request<()>) -> Result<Request<()>, Status> + Send + Sync;
 
 impl Interceptor for AddHeaders {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {

@@ -1,10 +1,11 @@
-"""Tests of `run_code` on the host's Jupyter kernel."""
+"""Tests of `run_code` on a Jupyter kernel."""
 
 import pytest
 
 import sandboxd
-from harness import SLOWDOWN
+from harness import BACKEND, SLOWDOWN
 
+IMAGE = "host" if BACKEND == "jail" else "tools"
 TIMEOUT = 120 * SLOWDOWN
 RICH = """
 import sys, pandas
@@ -16,7 +17,7 @@ pandas.DataFrame({"answer": [x]})
 
 
 def test_code_keeps_its_variables_and_returns_rich_results(client):
-    with client.create_run(memory="1G") as run:
+    with client.create_run(image=IMAGE, memory="1G") as run:
         assert run.run_code("x = 6 * 7; x", timeout=TIMEOUT).text == "42"
 
         seen = []
@@ -36,7 +37,7 @@ def test_code_keeps_its_variables_and_returns_rich_results(client):
 
 
 async def test_a_context_has_its_own_variables_and_a_callback_can_interrupt_it(daemon):
-    async with sandboxd.AsyncClient() as client, client.create_run() as run:
+    async with sandboxd.AsyncClient() as client, client.create_run(image=IMAGE) as run:
         context = await run.code_contexts.create(workdir="/tmp")
         assert await run.code_contexts.list() == [context]
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use sandboxd_tests::{Daemon, scaled_secs, scratch_dir};
+use sandboxd_tests::{Daemon, scaled_secs, scratch_dir, tools_image};
 use serde_json::Value;
 
 use super::screen::on_terminal;
@@ -15,7 +15,7 @@ const SHOW_PNG: &str = "display({'image/png': 'iVBORw0KGgo='}, raw=True)";
 #[test]
 fn code_keeps_its_variables_saves_results_and_cannot_control_the_terminal() {
     let (daemon, host) = (Daemon::start(), scratch_dir());
-    let run = run_cli_ok(&daemon, &["create"]);
+    let run = run_cli_ok(&daemon, &["create", "--image", &tools_image()]);
     let timeout = format!("--timeout={}", scaled_secs(60).as_secs());
     let code = |arguments: &[&str]| {
         let mut command = daemon.cli(&[&["code", "run", &run], arguments].concat());

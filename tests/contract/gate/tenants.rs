@@ -172,6 +172,8 @@ async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller()
     let field_values = [
         ("argv", "true"),
         ("path", "."),
+        ("new_path", "renamed"),
+        ("context_id", "default-python"),
         ("server", "payments"),
         ("tool", "count"),
         ("name", "A"),
@@ -230,7 +232,7 @@ async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller()
         }
         rpc_count += 1;
     }
-    assert!(rpc_count >= 57, "{rpc_count}");
+    assert!(rpc_count >= 64, "{rpc_count}");
 
     assert!(run.calls().await[0].result.is_none() && session.text("count", "").await == "0");
     let [colleague, auditor] = ["", "audit"].map(|scope| authority.client_for("first-tenant", "bob", scope));

@@ -57,7 +57,7 @@ pub struct Fork {
 async fn all(key: &Key) -> Result<Vec<(String, Snapshot)>> {
     let prefix = format!("e2b.{}.", key.name);
     let listed = pages::read_all(|page_token| async move {
-        let request = ListSnapshotsRequest { page_size: PAGE_SIZE, page_token, ..Default::default() };
+        let request = ListSnapshotsRequest { page_size: PAGE_SIZE, page_token };
         let page = key.client.snapshots().list_snapshots(request).await?.into_inner();
         Ok((page.snapshots, page.next_page_token))
     });

@@ -244,7 +244,9 @@ pub async fn build_image(
     // Without `finish`, the daemon refuses the context as incomplete.
     let data =
         ReaderStream::with_capacity(reader, CHUNK_BYTES).filter_map(async |data| data.ok().map(Part::Data));
-    let parts = stream::iter([Part::Start(Start { profile: key.profile.clone(), ..start })])
+    // A trigger could copy from an image of the caller that is not this key's.
+    let start = Start { profile: key.profile.clone(), skip_triggers: true, ..start };
+    let parts = stream::iter([Part::Start(start)])
         .chain(data)
         .chain(stream::once(finished).filter_map(async |part| part.ok()));
     let requests = parts.map(|part| BuildImageRequest { part: Some(part) });

@@ -1,7 +1,7 @@
 //! Stores each tag of a template as the image `e2b.invalid/KEY/TEMPLATE/BUILD:TAG`.
 //!
 //! No registry can have that name, so nothing is ever pulled in its place. The build's id is random, so
-//! another key of the same caller cannot name the image, even through the ONBUILD trigger of a base image.
+//! another key of the same caller cannot name the image.
 
 use std::cmp::Reverse;
 use std::fmt;

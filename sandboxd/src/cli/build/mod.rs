@@ -105,6 +105,7 @@ pub async fn build(client: &Client, args: BuildArgs) -> Result<Option<v1::Image>
         step_timeout: step.timeout.map(to_proto_duration),
         no_cache: args.no_cache,
         dry_run,
+        skip_triggers: false,
     };
     let (content, producer) = stream_from_writer(move |out| if dry_run { Ok(()) } else { context.pack(out) });
     // The connection's own task sends the parts. Dropping this future must stop it, to cancel the build.

@@ -16,7 +16,8 @@ def scripts(language: str, env: dict[str, str]) -> tuple[str, str] | None:
         return None
     before = [assignment(language, name, value) for name, value in env.items()]
     after = [assignment(language, name, os.environ.get(name)) for name in env]
-    return "; ".join(before), "; ".join(after)
+    # In bash, only the failure of the last statement would count otherwise.
+    return (" && " if language == "bash" else "; ").join(before), "; ".join(after)
 
 
 def assignment(language: str, name: str, value: str | None) -> str:
