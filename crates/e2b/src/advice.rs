@@ -1,13 +1,15 @@
 //! Rewords the daemon's advice, which names flags of the CLI, for a program that uses E2B's SDKs.
 
 /// The daemon's phrases, each with its replacement. The steps of a template's build have no such settings.
-const PHRASES: [(&str, &str); 8] = [
+const PHRASES: [(&str, &str); 10] = [
     ("; give a larger `--memory` (`caps.memory_bytes` in the API)", ""),
     ("; give a longer `--timeout` (`step_timeout` in the API)", ""),
     ("`--memory` (`caps.memory_bytes` in the API)", "`memory_mb`, or `memory` in the profile"),
     ("create a Run with more.", "create a Run with a larger `memory_mb`, or `memory` in the profile."),
     ("`--pids` (`caps.pids` in the API)", "`pids` in the profile"),
     ("`--disk` (`caps.disk_bytes` in the API)", "`disk` in the profile"),
+    ("is paused; resume it first", "is paused; resume it with `connect`"),
+    ("sandboxd denied ", "denied "),
     ("`--user root`", "`user=\"root\"`"),
     ("create a Run with it as `--user`", "make it the template's user"),
 ];

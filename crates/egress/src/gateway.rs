@@ -74,7 +74,7 @@ impl Gateway {
 
     /// Lets the Run look up the members of its networks, for as long as the caller keeps `members`.
     pub fn with_members(self, members: Arc<dyn MemberNames>) -> Self {
-        Self { members: Some(Arc::downgrade(&members)), ..self }
+        Self { members: members.has_networks().then(|| Arc::downgrade(&members)), ..self }
     }
 
     pub fn known_names(&self) -> Vec<NamePin> {

@@ -18,6 +18,8 @@ const MAX_OPEN_QUERIES: usize = 64;
 
 /// The names of the Runs on one Run's private networks.
 pub trait MemberNames: Send + Sync {
+    fn has_networks(&self) -> bool;
+
     fn address_of(&self, name: &HostName) -> Option<Ipv4Addr>;
 }
 
@@ -89,6 +91,11 @@ async fn answer(gateway: &Gateway, question: &Question) -> Answer {
         // gets this denial. A program that needs the name sends an A query too.
         (false, QueryKind::Ipv6) => {
             gateway.auditor.record_denial(&Refusal::not_allowed().into_denial(&host, None));
+            return Answer::NoSuchName;
+        }
+        (false, _) if gateway.members.is_some() && !name.as_str().contains('.') => {
+            let why = "no Run on its networks has that name, and it is not on the Run's allowlist";
+            gateway.deny(&host, None, Refusal::new(DenialReason::NotAllowed, why));
             return Answer::NoSuchName;
         }
         (false, _) => {

@@ -107,6 +107,10 @@ impl Memberships {
 }
 
 impl MemberNames for Memberships {
+    fn has_networks(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     fn address_of(&self, name: &HostName) -> Option<Ipv4Addr> {
         self.0.iter().find_map(|(network, _)| {
             let members = lock(&network.members);

@@ -148,7 +148,8 @@ async fn run(client: &Client, args: RunCodeArgs) -> Result<i32> {
 fn read_code(path: &Path) -> Result<String> {
     let text =
         if path == Path::new("-") { io::read_to_string(io::stdin()) } else { fs::read_to_string(path) };
-    let text = text.with_context(|| format!("read the code from {path:?}"))?;
+    let text =
+        text.with_context(|| format!("read the code from the file {path:?} (use -c for the code itself)"))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 

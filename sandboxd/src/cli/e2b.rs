@@ -72,7 +72,7 @@ pub async fn dispatch(E2bCommand::Serve(args): E2bCommand) -> Result<()> {
     };
     let mut keys = Vec::new();
     for entry in entries {
-        let name = entry.name.as_ref().map_or(KEY_VARIABLE.into(), |name| format!("the key {name}"));
+        let name = entry.name.as_ref().map_or("set up the key".into(), |name| format!("the key {name}"));
         keys.push(connect(entry).await.with_context(|| name)?);
     }
 
@@ -101,6 +101,8 @@ async fn connect(entry: KeyEntry) -> Result<Key> {
         None => None,
     };
     if identity.is_none() && entry.token_file.is_none() {
+        // This explains a missing daemon better than the first request would.
+        super::client::Client::connect().await?;
         let client = Client::new(|| lazy_channel(None), HeaderInterceptor { is_remote: is_daemon_remote() })?;
         return Key::connect(entry, client).await;
     }

@@ -85,6 +85,11 @@ def test_an_unsupported_setting_is_refused_by_name(plan, service, named):
         plan(service)
 
 
+def test_a_misspelt_key_gets_a_suggestion(plan):
+    with pytest.raises(ValueError, match="did you mean `depends_on`"):
+        plan("depend_on: [db]")
+
+
 def test_keys_at_the_top_are_checked_too(plan):
     assert plan("", "version: '3'\nx-notes: 1").name == "web"
     with pytest.raises(ValueError, match="cannot honour networks.a.external"):

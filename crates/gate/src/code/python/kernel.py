@@ -70,10 +70,9 @@ def find_command(language: str, connection_file: str) -> tuple[list[str], dict[s
     matches += [found for found in installed.values() if found["spec"]["language"].lower() == language]
     if not matches:
         languages = ", ".join(sorted({found["spec"]["language"].lower() for found in installed.values()}))
-        advice = (
-            "`pip install bash_kernel && python3 -m bash_kernel.install`" if language == "bash" else "one"
-        )
-        sys.exit(f"the Run has no Jupyter kernel for {language}, only for {languages}; install {advice}")
+        for_bash = "run `pip install bash_kernel && python3 -m bash_kernel.install`"
+        advice = for_bash if language == "bash" else "install one"
+        sys.exit(f"the Run has no Jupyter kernel for {language}, only for {languages}; {advice}")
     spec, folder = matches[0]["spec"], matches[0]["resource_dir"]
     argv = [word.replace("{connection_file}", connection_file) for word in spec["argv"]]
     argv = [word.replace("{resource_dir}", folder) for word in argv]

@@ -3,6 +3,7 @@
 Each key has a path, in which `*` stands for a name that the file chooses.
 """
 
+import difflib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -113,6 +114,13 @@ def _without_debugger_idiom(service: dict[str, Any]) -> dict[str, Any]:
     return service | {"security_opt": rest}
 
 
+def _suggestion(prefix: str, key: str) -> str | None:
+    """Names the known key beneath `prefix` of which `key` seems to be a misspelling."""
+    siblings = {path.removeprefix(prefix).split(".")[0] for path in _KNOWN if path.startswith(prefix)}
+    close = difflib.get_close_matches(key, sorted(siblings), n=1, cutoff=0.85)
+    return f"did you mean `{close[0]}`?" if close else None
+
+
 def _refused_keys(table: dict[str, Any], shown_prefix: str, prefix: str) -> Iterator[str]:
     has_names = f"{prefix}*" in _PARENTS
     for key, value in table.items():
@@ -125,7 +133,7 @@ def _refused_keys(table: dict[str, Any], shown_prefix: str, prefix: str) -> Iter
                 raise ValueError(f"{shown} must be a mapping")
             yield from _refused_keys(value, f"{shown}.", f"{path}.")
         elif path not in _KNOWN:
-            yield f"{shown} ({ADVICE.get(path, OTHER_ADVICE)})"
+            yield f"{shown} ({ADVICE.get(path) or _suggestion(prefix, key) or OTHER_ADVICE})"
         elif pattern := ACCEPTED_VALUES.get(path):
             for item in value if isinstance(value, list) else [value]:
                 if not (isinstance(item, str) and re.fullmatch(pattern, item, re.IGNORECASE)):

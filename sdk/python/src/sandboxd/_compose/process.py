@@ -107,7 +107,9 @@ class ServiceProcess:
         self._differences.add_result(result, is_timeout_capped=False)
         if not result.ok:
             failures, name = self._differences.failures, self._service.name
-            summary = f"Its command ended with status {result.status}. {result.message}"
+            has_exited = call.result.ending == v1.ENDING_EXITED
+            cause = call.result.hint if has_exited else result.message
+            summary = f"Its command ended with status {result.status}. {cause}".strip()
             # This stays if the output cannot be read any more.
             failures.setdefault(name, summary)
             ended = await self._run.get_call(call.id)
