@@ -21,7 +21,7 @@ import sandboxd
 from endpoint import DAEMON_CONFIG, Endpoint, Files
 from harness import Daemon
 
-ROUNDS = int(sys.argv[2]) if len(sys.argv) > 2 else 200
+ROUNDS = int(sys.argv[2]) if len(sys.argv) > 2 else 100
 WARM_UP_ROUNDS = 5
 # This pause lets the daemon remove the last Run and refill its pool.
 PAUSE_SECONDS = 0.04
