@@ -8,6 +8,12 @@ import shutil
 import pytest
 
 TOOLS = ["bash", "cat", "cut", "dirname", "env", "grep", "ln", "make", "mkdir", "sed", "sh", "sort", "test"]
+RECORD_ENVIRONMENTS = """
+mkdir -p target/python/harbor target/e2b/node
+ln -s "$PWD/node" target/e2b/node/bin
+cat tests/harbor/{requirements,mirror}.txt >target/python/harbor/installed
+cat tests/e2b/{package.json,requirements*.txt,constraints*.txt} >target/e2b/installed
+"""
 
 
 @pytest.fixture
@@ -38,6 +44,11 @@ def machine(checkout, run, tmp_path):
     machine.mock("sudo", 'exec "$@"')
     for name in TOOLS:
         (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    # The machine has the environments of Harbor and E2B already, because it has no pip to make them.
+    for suite in ["harbor", "e2b"]:
+        shutil.copytree(checkout / "tests" / suite, tmp_path / "tests" / suite)
+    machine.mock("node", folder="node")
+    machine.run("bash", "-ec", RECORD_ENVIRONMENTS)
     return machine
 
 
