@@ -116,7 +116,8 @@ def job(harbor):
         tasks / "limits",
         "environment = {cpus = 0.5, memory_mb = 64, storage_mb = 32}\n",
         "dd if=/dev/zero of=/dev/null bs=128M count=1; echo memory $?",
-        "dd if=/dev/zero of=big bs=1M count=64; status=$?; rm big; nproc; exit $status",
+        # The agent samples the free space at least every 2 s, so the disk stays full for longer than that.
+        "dd if=/dev/zero of=big bs=1M count=64; status=$?; sleep 3; rm big; nproc; exit $status",
     )
     write_task(
         tasks / "unlimited",
