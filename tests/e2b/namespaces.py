@@ -10,17 +10,17 @@ import threading
 from pathlib import Path
 
 CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
-# Every name under this domain resolves to 127.0.0.1. No other name does, except those in /etc/hosts.
 DOMAIN = "e2b.example.com"
 
 
-def isolate():
+def isolate(domain=DOMAIN):
     """Moves this process, and all that it starts, into network and mount namespaces of its own.
 
-    The network has only loopback. Call this before any other thread is started.
+    The network has only loopback. Every name under `domain` resolves to 127.0.0.1, and no other name does,
+    except those in /etc/hosts. Call this before any other thread is started.
     """
     if ctypes.CDLL(None).unshare(CLONE_NEWNS | CLONE_NEWNET):
-        raise PermissionError("this needs root, which `make test-e2b` and `make bench` get with sudo")
+        raise PermissionError("this needs root, which the Makefile gets with sudo")
     subprocess.run(["mount", "--make-rslave", "/"], check=True)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # This setting belongs to the new network namespace. It lets the unprivileged endpoint listen on port 443.
@@ -34,7 +34,7 @@ def isolate():
     replace_file("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")
     listener = socket.socket(type=socket.SOCK_DGRAM)
     listener.bind(("127.0.0.1", 53))
-    threading.Thread(target=serve_dns, args=[listener], daemon=True).start()
+    threading.Thread(target=serve_dns, args=[listener, domain], daemon=True).start()
 
 
 def replace_file(path, text):
@@ -45,8 +45,8 @@ def replace_file(path, text):
         subprocess.run(["mount", "--bind", file.name, path], check=True)
 
 
-def serve_dns(listener):
-    suffix = b"".join(bytes([len(label)]) + label for label in DOMAIN.encode().split(b"."))
+def serve_dns(listener, domain):
+    suffix = b"".join(bytes([len(label)]) + label for label in domain.encode().split(b"."))
     # This record names the question by its offset, and gives it the address 127.0.0.1 for a minute.
     record = struct.pack("!HHHIH4B", 0xC00C, 1, 1, 60, 4, 127, 0, 0, 1)
     while True:
