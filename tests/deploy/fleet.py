@@ -219,6 +219,8 @@ class Fleet:
     def close(self):
         for name in list(self.machines):
             self.power_off(name)
+        # The next fleet makes its own bridge. This one has none if its start has failed early.
+        subprocess.run(["ip", "link", "delete", "eth0"], stderr=subprocess.DEVNULL)
         for log in sorted(
             [*self.folder.glob("*/log"), *self.folder.glob("*/nomad/alloc/*/alloc/logs/*.stderr.0")]
         ):

@@ -10,48 +10,25 @@ import subprocess
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import grpc
 import pytest
+from fleet_client import (
+    find_groups,
+    group_on,
+    node_of,
+    node_of_network,
+    nodes_that_take_runs,
+    run_on,
+    run_with_flags,
+    running_fleet,
+)
 
 import sandboxd
 from fleet import CLIENT_ADDRESS, NEWCOMER, NEWCOMER_ADDRESS, NODES, PROXY, Fleet, client_machine, disconnect
-from harness import CHECKOUT, SANDBOXD, eventually
+from harness import SANDBOXD, eventually
 from sandboxd import errors, v1
-
-CONFIG = f"""
-profiles.default = {{ disk = "16MiB", memory = "64MiB" }}
-mcp.kit.command = ["python3", "/kit.py"]
-mcp.kit.mounts = ["{CHECKOUT}/tests/src/mcp/kit.py:/kit.py"]
-mcp.kit.callers = ["*"]
-mcp.kit.pass_env = ["ACCOUNT"]
-"""
-
-
-def node_of(id):
-    return id.rpartition("-")[0]
-
-
-def nodes_that_take_runs(client):
-    nodes = set()
-    for _ in range(60):
-        with client.create_run() as run:
-            nodes.add(node_of(run.id))
-    return nodes
-
-
-def is_up():
-    with suppress(errors.Unavailable), sandboxd.Client(patience=1) as client:
-        return nodes_that_take_runs(client) == NODES.keys()
-
-
-def run_on(client, node):
-    def attempt():
-        run = client.create_run()
-        return run if node_of(run.id) == node else run.destroy()
-
-    return eventually(attempt)
 
 
 def run_with_key(key, proxy=None):
@@ -76,16 +53,6 @@ def assert_unavailable(results, node):
             assert status == 125 and f"the home of this key is node {node}, which is down" in output, output
 
 
-def run_with_flags(*flags, command=("hostname",)):
-    """Returns what a command printed in a new Run, or else the error."""
-    done = subprocess.run([SANDBOXD, "run", *flags, "--", *command], capture_output=True, text=True)
-    return (done.stderr if done.returncode else done.stdout).strip()
-
-
-def node_of_network(name):
-    return node_of(run_with_flags("--network", name))
-
-
 @contextmanager
 def no_call_fails(work):
     """Repeats `work` until the block ends, and once more after that."""
@@ -107,13 +74,7 @@ def no_call_fails(work):
 
 @pytest.fixture(scope="module")
 def fleet():
-    fleet = Fleet()
-    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        stack.callback(fleet.close)
-        for name, value in fleet.env.items():
-            patch.setenv(name, value)
-        fleet.start(CONFIG)
-        eventually(is_up)
+    with running_fleet() as fleet:
         yield fleet
 
 
@@ -130,17 +91,7 @@ def results(fleet):
 
 @pytest.fixture(scope="module")
 def groups(fleet):
-    """Maps the names of groups to their nodes. Every node is the home of at least three of them."""
-    groups = {}
-    for group in (f"team{number}" for number in range(200)):
-        groups[group] = node_of_network(group)
-        assert groups[group] in NODES, groups
-        if all([*groups.values()].count(node) >= 3 for node in NODES):
-            return groups
-
-
-def group_on(groups, node):
-    return next(group for group, home in groups.items() if home == node)
+    return find_groups()
 
 
 @pytest.fixture
@@ -231,41 +182,6 @@ def test_a_key_that_the_proxy_cannot_read_is_refused(client):
         run.exec("true").check()
     with pytest.raises(errors.FailedPrecondition, match="home"):
         client.create_run(env=env, key="large")
-
-
-@pytest.mark.parametrize("node", NODES)
-def test_runs_that_share_a_network_or_a_volume_meet_on_one_node(client, groups, node):
-    group = group_on(groups, node)
-    network, volume = ["--network", f"{group}.back"], ["-v", f"{group}.data:/data"]
-    create = [SANDBOXD, "create", "--network", f"{group}.front", *network, "--alias", "web", *volume]
-    with client.get_run(subprocess.check_output(create, text=True).strip()) as server:
-        server.exec("echo shared >/data/file", user="root").check()
-        next(iter(server.start(["python3", "-u", "-m", "http.server", "-d", "/data", "8000"])))
-        fetch = "import urllib.request as r; print(r.urlopen('http://web:8000/file').read().decode())"
-        for key in [], ["--key", uuid.uuid4().hex]:
-            assert run_with_flags(*network, *key, command=["python3", "-c", fetch]) == "shared"
-        assert run_with_flags(*volume, command=["cat", "/data/file"]) == "shared"
-
-    [run_id] = {run_with_flags(*network, "--key", f"member-{node}") for _ in range(2)}
-    assert node_of(run_id) == node
-
-
-def test_a_group_that_is_an_id_is_on_the_node_of_that_runs_snapshots(client, groups):
-    for node in NODES:
-        with run_on(client, node) as run:
-            snapshot = ["--snapshot", run.snapshot(f"{run.id}.ready").name]
-        for flags in [], ["--key", uuid.uuid4().hex], snapshot:
-            assert node_of(run_with_flags("--network", f"{run.id}.rollout", *flags)) == node
-        # Such a copy is refused even if the group happens to be on the snapshot's node.
-        assert "first dot" in run_with_flags("--network", group_on(groups, node), *snapshot)
-        client.delete_snapshot(snapshot[1])
-
-
-def test_a_request_that_could_split_a_network_or_a_volume_is_refused(fleet):
-    large = [f"--env=V{number}={'x' * 30_000}" for number in range(6)]
-    for flags in ["--network=other"], ["-v", "other:/data"], large:
-        done = subprocess.run([SANDBOXD, "create", "--network=one", *flags], capture_output=True, text=True)
-        assert "first dot" in done.stderr, done.stdout
 
 
 def test_a_keyed_tool_call_is_made_once_whichever_session_repeats_it(client):
@@ -471,11 +387,6 @@ async def test_one_address_cannot_take_every_connection_to_the_homes(
         for request in held:
             request.cancel()
     eventually(lambda: run_with_key(key) == (0, run_id))
-
-
-def test_a_home_that_may_have_networks_is_not_forgotten(fleet):
-    done = fleet.key_homes("forget", "a")
-    assert done.returncode == 1 and "drain" in done.stderr, done.stderr
 
 
 def test_a_node_is_drained_with_no_failed_call(fleet, client, results, groups):
