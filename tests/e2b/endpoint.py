@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from harness import SANDBOXD, eventually
+from harness import SANDBOXD, Service, eventually
 from namespaces import DOMAIN
 
 USER = pwd.getpwnam("nobody")
@@ -55,7 +55,7 @@ class Files:
         shutil.rmtree(self.folder)
 
 
-class Endpoint:
+class Endpoint(Service):
     """One endpoint. It serves plain HTTP on a free loopback port, or with `tls`, `DOMAIN` on port 443.
 
     `key_file` is the text of its key file, or None to start it with no such file. `arguments` and `env` are
@@ -120,19 +120,6 @@ class Endpoint:
         url = f"https://{host}" if self.tls else self.url
         headers = {"Host": host, **(headers or {})}
         return httpx.request(method, url + path, headers=headers, timeout=60, **options)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def restart(self):
-        """Kills the endpoint, and starts it again on the same port."""
-        self.kill()
-        self.start()
-
-    def log(self):
-        """Returns what the endpoint has written to stdout and stderr."""
-        return (self.folder / "log").read_text()
 
     def close(self):
         """Stops the endpoint, and fails the test if it has panicked."""

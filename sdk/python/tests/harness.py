@@ -43,7 +43,23 @@ def eventually(condition):
     return value
 
 
-class Daemon:
+class Service:
+    """A program under test. A subclass's `start` sets `process`, whose output goes to `log` in `folder`."""
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def log(self):
+        """Returns what the program has written to stdout and stderr."""
+        return (self.folder / "log").read_text()
+
+
+class Daemon(Service):
     """A daemon with its own state directory, socket and config."""
 
     def __init__(self, config=""):
@@ -60,14 +76,6 @@ class Daemon:
             self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
         eventually(lambda: self.process.poll() is not None or self.cli("ls", check=False).returncode == 0)
         assert self.process.poll() is None, self.log()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def restart(self):
-        self.kill()
-        self.start()
 
     @contextmanager
     def frozen(self):
@@ -86,9 +94,6 @@ class Daemon:
 
     def run_ids(self):
         return self.cli("ls", "-q").stdout.split()
-
-    def log(self):
-        return (self.folder / "log").read_text()
 
     def close(self):
         """Stops the daemon, and fails the test if it has left a Run behind."""
