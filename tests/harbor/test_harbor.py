@@ -36,7 +36,12 @@ verifier.network_mode = "public"
 """
 PRIVATE_CONFIG = 'environment = {network_mode = "allowlist", allowed_hosts = ["192.0.2.10"]}\n'
 REPOSITORY_CONFIG = """
-artifacts = ["/app", {source = "/other", exclude = ["*.md"]}]
+artifacts = [
+  "/app", {source = "/other", exclude = ["*.md"]},
+  "/app/.git", "/app/.git/config",
+  "/single/.git/hooks/pre-commit", "/single/.git/config",
+  "/late/.git", "/late",
+]
 verifier.environment_mode = "separate"
 """
 # The agent also puts an archive of its own where the environment would, with a file that is excluded.
@@ -45,9 +50,16 @@ mkdir -p .git/hooks /other
 echo hook >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit
 printf '[remote "origin"]\\nurl = https://example.com/a\\n' >.git/config
 ln -s /tests/test.sh link
+for folder in /single /late; do mkdir $folder; cp -r .git $folder; done
 touch /other/kept notes.md; tar -cf /other/.sandboxd-unfiltered.tar notes.md
 """
-REPOSITORY_CHECK = "test -x .git/hooks/pre-commit && grep -q origin .git/config && ls -A /app /other"
+REPOSITORY_CHECK = """
+for git in /app/.git /single/.git /late/.git; do
+  test -x $git/hooks/pre-commit && grep -qx hook $git/hooks/pre-commit && grep -q origin $git/config &&
+    [[ $(ls -A $git | xargs) == "config hooks" ]] || { echo "$git is filtered"; failed=1; }
+done
+ls -A /app /other; test -z "$failed"
+"""
 REACH_ALL = "reach listed; reach granted; reach other"
 # The entrypoint shows what a service can reach when it starts, before Harbor's first command.
 PHASES_FILES = {
@@ -116,8 +128,7 @@ def job(harbor):
         tasks / "limits",
         "environment = {cpus = 0.5, memory_mb = 64, storage_mb = 32}\n",
         "dd if=/dev/zero of=/dev/null bs=128M count=1; echo memory $?",
-        # The agent samples the free space at least every 2 s, so the disk stays full for longer than that.
-        "dd if=/dev/zero of=big bs=1M count=64; status=$?; sleep 3; rm big; nproc; exit $status",
+        "dd if=/dev/zero of=big bs=1M count=64; status=$?; rm big; nproc; exit $status",
     )
     write_task(
         tasks / "unlimited",
@@ -175,10 +186,14 @@ def test_artifacts_are_downloaded_without_excluded_files_or_symlinks_to_this_mac
 
 def test_a_separate_verifier_gets_git_hooks_and_config_but_this_machine_does_not(job):
     trial = job["repository"]
-    assert trial.reward == 1
     assert trial.read("verifier/test-stdout.txt").split() == ["/app:", ".git", "notes.md", "/other:", "kept"]
+    assert trial.reward == 1
     assert not (trial.folder / "artifacts/app/.git/hooks/pre-commit").exists()
     assert "origin" not in trial.read("artifacts/app/.git/config")
+    for name in "hooks/pre-commit", "config":
+        path = trial.folder / "artifacts/single/.git" / name
+        assert all(line.startswith("# ") for line in path.read_text().splitlines())
+        assert not path.stat().st_mode & 0o111
 
 
 def test_a_task_gets_no_variable_and_no_private_address_that_its_user_has_not_granted(job):

@@ -29,6 +29,7 @@ from sandboxd.harbor import _files, _images, _report
 from sandboxd.harbor._egress import ServiceEgress, refuse_private_addresses
 from sandboxd.harbor._exec import execute, to_exec_result
 from sandboxd.harbor._project import Definition, SandboxdOptions, to_project
+from sandboxd.harbor._unfiltered import Restorer
 
 SESSION_LABEL = "harbor/session"
 
@@ -49,6 +50,7 @@ class SandboxdEnvironment(BaseEnvironment):
         self._cleanup = AsyncExitStack()
         self._differences = Differences()
         self._left_out: list[str] = []
+        self._restorer = Restorer()
 
     @staticmethod
     def type() -> str:
@@ -146,10 +148,10 @@ class SandboxdEnvironment(BaseEnvironment):
         return await self._exec(service, ["sh", "-c", command], cwd, env, timeout_sec, user)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        await self._upload(_files.upload_file(self.get_run(), Path(source_path), target_path))
+        await self._upload(_files.upload_file(self.get_run(), Path(source_path), target_path, self._restorer))
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._upload(_files.upload_folder(self.get_run(), Path(source_dir), target_dir))
+        await self._upload(_files.upload_folder(self.get_run(), Path(source_dir), target_dir, self._restorer))
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self.service_download_file(source_path, target_path)
@@ -160,8 +162,10 @@ class SandboxdEnvironment(BaseEnvironment):
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
+        run, target = self.get_run(service), Path(target_path)
+        trial = self.trial_paths.trial_dir if self._is_artifact(target) else None
         try:
-            await _files.download_file(self.get_run(service), source_path, Path(target_path))
+            self._left_out += await _files.download_file(run, source_path, target, trial=trial)
         except errors.PermissionDenied:
             # Harbor goes on without the file, and shows no warning.
             self._left_out.append(source_path)
@@ -170,9 +174,8 @@ class SandboxdEnvironment(BaseEnvironment):
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        run, target, trial = self.get_run(service), Path(target_dir), self.trial_paths.trial_dir
-        # Each step of a task has a folder of artifacts too.
-        is_artifact = target.is_relative_to(trial) and "artifacts" in target.relative_to(trial).parts
+        run, target = self.get_run(service), Path(target_dir)
+        is_artifact = self._is_artifact(target)
         self._left_out += await _files.download_folder(run, source_dir, target, is_artifact=is_artifact)
 
     async def service_download_dir_with_exclusions(self, *, target_dir: Path | str, **options: Any) -> None:
@@ -283,6 +286,11 @@ class SandboxdEnvironment(BaseEnvironment):
         if result.raw_stdout.missing_bytes:
             self._differences.caps.add("output")
         return to_exec_result(result)
+
+    def _is_artifact(self, path: Path) -> bool:
+        trial = self.trial_paths.trial_dir
+        # Each step of a task has a folder of artifacts too.
+        return path.is_relative_to(trial) and "artifacts" in path.relative_to(trial).parts
 
     async def _upload(self, transfer: Awaitable[None]) -> None:
         try:

@@ -1,50 +1,85 @@
 """Copies files for Harbor as `docker cp` does: as root, and with paths relative to the root folder.
 
-Harbor carries artifacts to a separate verifier through a folder on this machine. That folder must not have
-what git would execute, but the verifier needs it. So the folder also gets an archive of its unfiltered
-contents, and an upload sends those contents instead.
+Downloads are filtered for git. `_unfiltered` describes how a separate verifier still gets the originals.
 """
 
 import asyncio
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from sandboxd import AsyncRun, _git_filter, _unpack, errors, v1
 from sandboxd._aio.files import DEFAULT_MAX_DOWNLOAD
 from sandboxd._names import unescape_path
+from sandboxd.harbor._unfiltered import ARCHIVE, Restorer, encode_file, is_encoded
 
-UNFILTERED_ARCHIVE = ".sandboxd-unfiltered.tar"
 ROOT = "0"
 
 
-async def upload_file(run: AsyncRun, source: Path, target: str) -> None:
+async def upload_file(run: AsyncRun, source: Path, target: str, restorer: Restorer) -> None:
     """Copies a file to `target`, or into `target` if that is a folder."""
     path, is_folder = _absolute(target), target.endswith("/")
     with suppress(errors.FileNotFound):
         is_folder = (await run.files.stat(path, user=ROOT)).type == v1.FILE_TYPE_DIRECTORY
-    await run.files.upload(source, path / source.name if is_folder else path, user=ROOT)
+    path = path / source.name if is_folder else path
+    async with _restored(run, source, path, restorer) as restored:
+        await run.files.upload(restored, path, user=ROOT)
 
 
-async def upload_folder(run: AsyncRun, source: Path, target: str) -> None:
+async def upload_folder(run: AsyncRun, source: Path, target: str, restorer: Restorer) -> None:
     """Copies the contents of a folder into `target`."""
-    with ExitStack() as cleanup:
-        if (source / UNFILTERED_ARCHIVE).is_file():
-            archive = cleanup.enter_context((source / UNFILTERED_ARCHIVE).open("rb"))
-            source = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=source.parent)))
-            # This leaves out the symlinks that lead out of the folder, as Harbor does with Docker.
-            await asyncio.to_thread(_unpack.unpack, archive, source, _max_bytes(run))
-        await run.files.upload(source, _absolute(target), follow_symlink=True, user=ROOT)
+    path = _absolute(target)
+    async with _restored(run, source.resolve(), path, restorer) as restored:
+        await run.files.upload(restored, path, user=ROOT)
 
 
-async def download_file(run: AsyncRun, source: str, target: Path) -> None:
-    """Copies a file to `target`. A symlink is not followed, because root could read more than its author."""
-    path = _absolute(source)
+@asynccontextmanager
+async def _restored(
+    run: AsyncRun, source: Path, target: PurePosixPath, restorer: Restorer
+) -> AsyncIterator[Path]:
+    if not await asyncio.to_thread(restorer.needs_restoring, source, target):
+        yield source
+        return
+    with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+        yield await asyncio.to_thread(restorer.restore, source, target, Path(scratch), _max_bytes(run))
+
+
+async def download_file(run: AsyncRun, source: str, target: Path, *, trial: Path | None) -> list[str]:
+    """Copies a file to `target`. A symlink is not followed, because root could read more than its author.
+
+    `trial` is the trial's folder if the file is an artifact. Returns the file's path if it had to be encoded.
+    """
+    path, limit = _absolute(source), _max_bytes(run)
     target = target / path.name if target.is_dir() else target
     target.parent.mkdir(parents=True, exist_ok=True)
-    await run.files.download(path, target, max_bytes=_max_bytes(run), user=ROOT)
+    if trial is None or (await run.files.stat(path, user=ROOT)).type != v1.FILE_TYPE_REGULAR:
+        await run.files.download(path, target, max_bytes=limit, user=ROOT)
+        return []
+    # The filter does not apply to this copy, because it is outside of the artifacts' git directories.
+    with tempfile.TemporaryDirectory(dir=trial, prefix=".sandboxd-") as scratch:
+        original = Path(scratch, "original")
+        await run.files.download(path, original, max_bytes=limit, user=ROOT)
+        was_encoded = await asyncio.to_thread(_move_or_encode, original, target)
+    return [str(path)] if was_encoded else []
+
+
+def _move_or_encode(original: Path, target: Path) -> bool:
+    """Moves a file, which is alone in its folder, to `target`. Returns whether it had to be encoded."""
+    if original.is_symlink() or not original.is_file():
+        raise errors.PermissionDenied(f"the source of {target} was replaced during its download")
+    copy = original.parent / "filtered" / target.name
+    copy.parent.mkdir()
+    copy.hardlink_to(original)
+    _git_filter.filter_download(copy.parent, target.parent.resolve())
+    needs_encoding = not (copy.exists() and copy.samefile(original)) or is_encoded(original)
+    if needs_encoding:
+        copy.unlink(missing_ok=True)
+        encode_file(original, copy)
+    copy.replace(target)
+    return needs_encoding
 
 
 async def download_folder(run: AsyncRun, source: str, target: Path, *, is_artifact: bool) -> list[str]:
@@ -60,9 +95,9 @@ async def download_folder(run: AsyncRun, source: str, target: Path, *, is_artifa
             symlinks = await asyncio.to_thread(_unpack.unpack, file, copy, limit)
         removed, has_changed = await asyncio.to_thread(_filter, copy, target)
         if is_artifact and has_changed:
-            archive.rename(copy / UNFILTERED_ARCHIVE)
+            archive.rename(copy / ARCHIVE)
         else:
-            _remove(target / UNFILTERED_ARCHIVE)
+            _remove(target / ARCHIVE)
         await asyncio.to_thread(_move_contents, copy, target)
     return [str(path / name) for name in [*symlinks, *removed, *map(unescape_path, special.paths)]]
 
@@ -70,7 +105,7 @@ async def download_folder(run: AsyncRun, source: str, target: Path, *, is_artifa
 def remove_forged_archives(folder: Path) -> None:
     """Removes a Run's own files that have the archive's name. They could bring back excluded files."""
     for parent, _, _ in os.walk(folder):
-        _remove(Path(parent, UNFILTERED_ARCHIVE))
+        _remove(Path(parent, ARCHIVE))
 
 
 def _filter(copy: Path, target: Path) -> tuple[list[str], bool]:

@@ -18,7 +18,7 @@ ADVICE = {
     CAPS: "Raise a cap in task.toml, or with --override-memory-mb or --override-storage-mb.",
     HOSTS: f"Allow a host with --ek allow=HOST, or every public host with {OPEN_NETWORK_VARIABLE}=1.",
     FILES: "A download leaves out special files, symlinks that lead out of it, and what git would execute. "
-    "A separate verifier still gets the git files in an artifact's folder.",
+    "A separate verifier still gets the git files of artifacts.",
 }
 
 # The findings of each trial, by kind. A trial with a separate verifier has several environments.
