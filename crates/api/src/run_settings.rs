@@ -19,13 +19,9 @@ const TMPFS_BYTES: Bounds<u64> = Bounds { min: 1, ..limits::MEMORY };
 const DEFAULT_TMPFS_MODE: i32 = 0o1777;
 
 pub fn networks(networks: Vec<v1::NetworkMembership>) -> Result<Vec<NetworkMembership>> {
-    let alias = |text: &str| {
-        let problem = || format!("\"{}\" is not a host name; use letters, digits and `-_.`", clip(text, 80));
-        HostName::from_ascii(text).ok_or_else(problem)
-    };
     let convert = |(index, network): (usize, v1::NetworkMembership)| {
-        let aliases =
-            parse_each(&format!("networks[{index}].aliases"), &network.aliases, limits::ALIASES, alias)?;
+        let field = format!("networks[{index}].aliases");
+        let aliases = parse_each(&field, &network.aliases, limits::ALIASES, HostName::parse)?;
         Ok(NetworkMembership { name: network.name, aliases, address: None })
     };
     networks.into_iter().enumerate().map(convert).collect()

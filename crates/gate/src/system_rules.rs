@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::fields::within_max;
+use sandboxd_model::limits::{self, check_count};
 use sandboxd_model::{
     BackendKind, Caller, Error, HostName, NetworkMembership, Result, RunSpec, SystemSettings, Ulimit,
-    check_mount_target, clip, is_safe_name, limits,
+    check_mount_target, clip, is_safe_name,
 };
 
 const MAX_NAME_BYTES: usize = 63;
@@ -20,11 +21,6 @@ pub fn check(spec: &RunSpec, caller: &Caller) -> Result<()> {
     check_targets(spec)?;
     check_host_names(&spec.system)?;
     spec.system.ulimits.iter().try_for_each(|(name, limit)| check_ulimit(name, limit))
-}
-
-fn check_count(field: &str, count: usize, max: usize) -> Result<()> {
-    let too_many = || Error::invalid(field, format!("it has {count} entries, and the limit is {max}"));
-    if count > max { Err(too_many()) } else { Ok(()) }
 }
 
 fn check_name(field: &str, name: &str) -> Result<()> {
@@ -94,10 +90,8 @@ fn check_targets(spec: &RunSpec) -> Result<()> {
 }
 
 fn check_host_names(SystemSettings { hostname, extra_hosts, .. }: &SystemSettings) -> Result<()> {
-    let check = |field, name: &str| {
-        let problem = || format!("\"{}\" is not a host name; use letters, digits and `-_.`", clip(name, 80));
-        HostName::from_ascii(name).map(drop).ok_or_else(|| Error::invalid(field, problem()))
-    };
+    let check =
+        |field, name: &str| HostName::parse(name).map(drop).map_err(|problem| Error::invalid(field, problem));
     if hostname.len() > MAX_HOSTNAME_BYTES {
         return Err(Error::invalid("hostname", format!("it is longer than {MAX_HOSTNAME_BYTES} bytes")));
     } else if !hostname.is_empty() {

@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use serde::{Deserialize, Serialize};
 
 use super::address::unwrap_ipv4;
+use super::clip;
 
 /// A DNS name in lower-case ASCII, with no final dot. Names that a resolver could read as an IP address are
 /// rejected.
@@ -28,6 +29,12 @@ impl HostName {
         };
         let is_valid = name.len() <= 253 && !name.starts_with('-') && name.split('.').all(is_label);
         (is_valid && !name.rsplit('.').next().is_some_and(is_number)).then_some(Self(name))
+    }
+
+    /// Does the same as [`Self::from_ascii`], with a message for the caller if `text` is not a host name.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let problem = || format!("\"{}\" is not a host name; use letters, digits and `-_.`", clip(text, 80));
+        Self::from_ascii(text).ok_or_else(problem)
     }
 
     /// Parses a name that a person typed. A name in a non-Latin script is converted to Punycode.

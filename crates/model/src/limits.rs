@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use super::Error;
 use super::units::{GIB, MIB, TIB, format_duration, format_size};
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -13,6 +14,12 @@ pub struct Bounds<T> {
     pub max: T,
     /// Formats a value for an error message.
     pub show: fn(T) -> String,
+}
+
+/// Fails if the repeated `field` of a request has more than `max` entries.
+pub fn check_count(field: &str, count: usize, max: usize) -> Result<(), Error> {
+    let too_many = || Error::invalid(field, format!("it has {count} entries, and the limit is {max}"));
+    if count > max { Err(too_many()) } else { Ok(()) }
 }
 
 pub const CPUS: Bounds<f64> = Bounds { min: 0.01, max: 1024.0, show: |cpus| cpus.to_string() };
