@@ -91,6 +91,20 @@ async fn a_full_disk_is_named_after_the_program_has_deleted_its_partial_file() {
 }
 
 #[tokio::test]
+async fn a_disk_that_is_full_for_a_moment_is_reported_although_the_output_is_redirected() {
+    let daemon = Daemon::start();
+    // The pause makes the agent's samples rare.
+    let script =
+        "sleep 1; dd if=/dev/zero of=big bs=256K count=128 2>/dev/null; status=$?; rm big; exit $status";
+    let check = async || {
+        let run = run_with_small_disk(&daemon).await;
+        assert_hint(&run.exec(shell(script)).await, &["disk of 16MiB", "full until files were deleted"]);
+        assert!(run.get().await.unwrap().usage.unwrap().disk_was_full);
+    };
+    tokio::join!(check(), check(), check());
+}
+
+#[tokio::test]
 async fn the_disk_is_not_blamed_for_another_failure() {
     let daemon = Daemon::start();
     let caps = Caps { disk_bytes: Some(16 * MIB), memory_bytes: Some(64 * MIB), ..Default::default() };
@@ -103,6 +117,24 @@ async fn the_disk_is_not_blamed_for_another_failure() {
     ] {
         assert_fails_without_hint(&run.exec(shell(script)).await);
     }
+}
+
+#[tokio::test]
+async fn a_disk_is_not_reported_as_full_because_much_was_written_and_deleted() {
+    let daemon = Daemon::start();
+    let run = run_with_small_disk(&daemon).await;
+    let write_quarters = |count, status| {
+        shell(&format!(
+            "quarter=$(($(stat -f -c '%a * %S' .) / 4))
+            for i in $(seq {count}); do head -c $quarter /dev/zero >part; rm part; done; exit {status}"
+        ))
+    };
+    // The first of these writes as much as is free.
+    for (count, status) in [(4, 0), (3, 1), (5, 1), (20, 1)] {
+        let result = run.exec(write_quarters(count, status)).await.result;
+        assert_eq!((result.exit_code, &result.hint[..]), (Some(status), ""), "{count}");
+    }
+    assert!(!run.get().await.unwrap().usage.unwrap().disk_was_full);
 }
 
 #[tokio::test]

@@ -2,7 +2,8 @@
 //!
 //! The kernel keeps no count of ENOSPC errors, and many programs delete their partial files before they exit.
 //! So this looks at the free space at the start, at the end and at intervals in between. For a disk that
-//! filled up and was cleared between two samples, it also considers how much the call wrote.
+//! filled up and was cleared between two samples, it also considers how much the call wrote: a writer that
+//! stops at ENOSPC has written just what was free.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -12,8 +13,11 @@ use std::time::Duration;
 use sandboxd_proto::agent::FullDisk;
 use tokio::time::{Instant, sleep};
 
-/// The time between samples while the free space is changing. A shorter call is never sampled.
-const MIN_INTERVAL: Duration = Duration::from_millis(10);
+/// The time between samples while the free space is changing. It is shorter if the disk could fill up sooner,
+/// at [`BYTES_PER_SECOND`], but never below [`MIN_INTERVAL`].
+const BUSY_INTERVAL: Duration = Duration::from_millis(10);
+const MIN_INTERVAL: Duration = Duration::from_millis(1);
+const BYTES_PER_SECOND: f64 = 8e9;
 /// The time between samples once the free space has not changed for a while.
 const MAX_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -34,7 +38,7 @@ struct Free {
 pub struct DiskWatch<'a> {
     disk: BorrowedFd<'a>,
     history: History,
-    /// It is set for the whole Run when a sample finds the disk full, whichever call has filled it.
+    /// It is set for the whole Run once the disk has been full, whichever call has filled it.
     was_full: &'a Cell<bool>,
 }
 
@@ -58,7 +62,9 @@ impl<'a> DiskWatch<'a> {
     pub async fn keep_sampling(&mut self) -> Infallible {
         let mut last_change = Instant::now();
         loop {
-            sleep((last_change.elapsed() / 8).clamp(MIN_INTERVAL, MAX_INTERVAL)).await;
+            let time_to_fill = Duration::from_secs_f64(self.history.last.bytes as f64 / BYTES_PER_SECOND);
+            let shortest = time_to_fill.clamp(MIN_INTERVAL, BUSY_INTERVAL);
+            sleep((last_change.elapsed() / 8).clamp(shortest, MAX_INTERVAL)).await;
             let previous = self.history.last;
             self.sample();
             if self.history.last != previous {
@@ -68,9 +74,11 @@ impl<'a> DiskWatch<'a> {
     }
 
     /// Takes the last sample. `written_bytes` is how much the call is known to have written to the disk.
-    pub fn finish(mut self, written_bytes: u64) -> History {
+    pub fn finish(mut self, written_bytes: u64, has_failed: bool) -> History {
         self.sample();
-        History { written_bytes, ..self.history }
+        let history = History { written_bytes, ..self.history };
+        self.was_full.update(|was_full| was_full || history.was_full_between_samples(has_failed));
+        history
     }
 
     fn sample(&mut self) {
@@ -78,8 +86,7 @@ impl<'a> DiskWatch<'a> {
         let History { lowest, last, .. } = &mut self.history;
         *lowest = Free { bytes: lowest.bytes.min(free.bytes), inodes: lowest.inodes.min(free.inodes) };
         *last = free;
-        // Nearly full is enough, unless the disk is so small that it started that way.
-        let full_bytes = (self.history.first.bytes / 16).clamp(FULL_BYTES, NEARLY_FULL_BYTES);
+        let full_bytes = self.history.nearly_full_bytes();
         self.was_full.update(|was_full| was_full || free.bytes < full_bytes || free.inodes == 0);
     }
 }
@@ -105,12 +112,13 @@ impl History {
 
         // If the disk went from having room to being full while nothing else ran, this call filled it. A
         // failed write can leave some space free, so the threshold for "full" is higher if the call failed.
-        let full_bytes =
-            if has_failed { (first.bytes / 16).clamp(FULL_BYTES, NEARLY_FULL_BYTES) } else { FULL_BYTES };
+        let full_bytes = if has_failed { self.nearly_full_bytes() } else { FULL_BYTES };
         if was_alone && first.inodes > 0 && lowest.inodes == 0 {
             return Some(inodes(last.inodes > 0));
         } else if was_alone && first.bytes >= full_bytes && lowest.bytes < full_bytes {
             return Some(bytes(last.bytes >= NEARLY_FULL_BYTES));
+        } else if has_failed && self.was_full_between_samples(has_failed) {
+            return Some(bytes(true));
         }
 
         // Otherwise the call's output must confirm it. A sample rarely catches the moment at which the disk
@@ -127,6 +135,23 @@ impl History {
             return None;
         };
         reports_error().then_some(suspected)
+    }
+
+    /// Returns how much space a failed write is taken to leave free. It is less than [`NEARLY_FULL_BYTES`] on a
+    /// disk that is so small that it started nearly full.
+    fn nearly_full_bytes(&self) -> u64 {
+        (self.first.bytes / 16).clamp(FULL_BYTES, NEARLY_FULL_BYTES)
+    }
+
+    /// Returns whether the call wrote just what was free at its start, and freed space again. A call that
+    /// writes and deletes in turns can reach that total by chance, so the call must also have failed, or a
+    /// sample must have found over half of that space in use.
+    fn was_full_between_samples(&self, has_failed: bool) -> bool {
+        let (Self { first, lowest, last, .. }, margin) = (self, self.nearly_full_bytes());
+        self.written_bytes > margin
+            && self.written_bytes.abs_diff(first.bytes) < margin
+            && last.bytes >= margin
+            && (has_failed || lowest.bytes < first.bytes / 2)
     }
 
     /// Returns whether the free bytes fell to a smaller share of their final value than the free inodes did.

@@ -104,7 +104,8 @@ impl<'a> Watch<'a> {
             process_cap: self.cgroups.refused_forks() > self.refused_forks
                 && (was_alone || reports(&FORK_ERRORS)),
             full_disk: self.disk.and_then(|disk| {
-                disk.finish(call.written_bytes).verdict(was_alone, has_failed, || reports(&DISK_ERRORS))
+                let history = disk.finish(call.written_bytes, has_failed);
+                history.verdict(was_alone, has_failed, || reports(&DISK_ERRORS))
             }),
             ..Causes::default()
         };
