@@ -28,6 +28,23 @@ async fn a_call_ends_with_its_first_process_and_counts_what_it_left() {
 }
 
 #[tokio::test]
+async fn wait_for_output_keeps_a_call_running_until_its_children_have_closed_its_output() {
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let waiting = |script: &str| Command { wait_for_output: true, ..shell(script) };
+    let after_exit = "while kill -0 $$ 2>/dev/null; do sleep 0.05; done";
+    let script = format!("({after_exit}; sleep 0.2; echo late; exec sleep 3000 >&- 2>&-) &");
+    let outcome = run.exec(waiting(&script)).await;
+    assert_eq!((&outcome.success()[..], outcome.result.background_processes), ("late", 1));
+
+    let call =
+        run.start(waiting(&format!("({after_exit}; touch alone; exec tail -f /dev/null) & exit 3"))).await;
+    eventually("its first process exits", async || run.read("alone").await.is_ok()).await;
+    assert_eq!(run.cancel(&call).await.exit_code, Some(3));
+    assert_eq!([count_processes(&run, "sleep").await, count_processes(&run, "tail").await], ["1", "0"]);
+}
+
+#[tokio::test]
 async fn a_timeout_kills_the_whole_tree_but_no_other_calls_and_keeps_the_output() {
     let _lock = lock_for_short_timeouts().await;
     let daemon = Daemon::start();

@@ -122,6 +122,26 @@ def test_a_background_command_is_listed_and_killed_by_its_real_pid(sandbox):
         sandbox.commands.connect(handle.pid)
 
 
+def test_a_command_ends_once_its_children_have_closed_its_output(sandbox):
+    children = "(while kill -0 $$ 2>/dev/null; do sleep 0.05; done; sleep 0.2; echo late; echo error >&2) &"
+    with pytest.raises(CommandExitException) as ended:
+        sandbox.commands.run(f"{children} echo early; exit 3")
+    assert (ended.value.stdout, ended.value.stderr, ended.value.exit_code) == ("early\nlate\n", "error\n", 3)
+    pid = sandbox.commands.run("sleep 600 &>/dev/null & echo $!").stdout
+    sandbox.commands.run(f"kill {pid}")
+    with pytest.raises(TimeoutException):
+        sandbox.commands.run("sleep 600 &", timeout=1)
+
+
+def test_kill_ends_a_command_whose_child_keeps_the_output_open_in_another_group(sandbox):
+    child = 'while kill -0 "$0" 2>/dev/null; do sleep 0.05; done; echo alone; sleep 600'
+    handle = sandbox.commands.run(f"setsid sh -c '{child}' $$ &", background=True)
+    assert read_until(handle, "\n") == "alone\n"
+    assert [process.pid for process in sandbox.commands.list()] == [handle.pid]
+    assert handle.kill()
+    assert sandbox.commands.list() == []
+
+
 def test_a_command_outlives_the_endpoint_and_a_new_reader_gets_only_new_output(start_endpoint):
     endpoint = start_endpoint()
     sandbox = Sandbox.create()

@@ -185,6 +185,7 @@ pub fn call_request(command: v1::Command) -> Result<CallRequest> {
             merge_stderr: command.merge_stderr,
             terminal: command.terminal.map(|size| terminal_size("command.terminal", size)).transpose()?,
             kill_background: command.kill_background,
+            wait_for_output: command.wait_for_output,
             labels: command.labels,
             ..Command::default()
         },
@@ -198,9 +199,7 @@ pub fn parse_each<T>(
     max: usize,
     parse: fn(&str) -> Result<T, String>,
 ) -> Result<Vec<T>> {
-    if texts.len() > max {
-        return Err(Error::invalid(field, format!("it has {} entries, and the limit is {max}", texts.len())));
-    }
+    limits::check_count(field, texts.len(), max)?;
     let parse = |(index, text): (usize, &String)| {
         parse(text).map_err(|problem| Error::invalid(&format!("{field}[{index}]"), problem))
     };

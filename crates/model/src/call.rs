@@ -27,6 +27,8 @@ pub struct Command {
     pub merge_stderr: bool,
     pub terminal: Option<TerminalSize>,
     pub kill_background: bool,
+    /// Whether the call lasts until all of its processes have closed its output.
+    pub wait_for_output: bool,
     pub labels: Labels,
     /// Whether the start waits until the program is running, and so learns its pid. A detached call always
     /// waits.

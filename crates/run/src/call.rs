@@ -372,6 +372,7 @@ fn start_request(run: &Run, call_id: String, spec: CallSpec) -> agent::Start {
         merge_stderr: command.merge_stderr,
         terminal: command.terminal.map(wire_size),
         kill_background: command.kill_background,
+        wait_for_output: command.wait_for_output,
         kept_output_bytes: spec.kept_output_bytes,
         // A stream attaches only after the start, so the agent must drop no output before then.
         hold_output: spec.mode == CallMode::Streaming,

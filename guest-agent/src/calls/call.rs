@@ -38,6 +38,10 @@ pub struct Call {
     /// Whether a write has failed because the process closed its stdin.
     stdin_write_failed: Cell<bool>,
     canceled: Cell<bool>,
+    /// Whether the first process has exited, and the call only waits for others to close its output.
+    pub awaits_output: Cell<bool>,
+    /// Whether the daemon has sent SIGTERM or SIGKILL.
+    terminated: Cell<bool>,
     /// Notified on every change to this call, including its output.
     changed: Rc<Notify>,
 }
@@ -89,6 +93,8 @@ impl Call {
             mid_line: Cell::new(false),
             stdin_write_failed: Cell::new(false),
             canceled: Cell::new(false),
+            awaits_output: Cell::new(false),
+            terminated: Cell::new(false),
             changed,
         }
     }
@@ -148,6 +154,10 @@ impl Call {
         self.wait_until(|| self.canceled.get().then_some(())).await;
     }
 
+    pub async fn canceled_or_terminated(&self) {
+        self.wait_until(|| (self.canceled.get() || self.terminated.get()).then_some(())).await;
+    }
+
     /// Waits until the call is no longer starting, and fails if it has ended.
     async fn running(&self) -> Result<Running, Failure> {
         self.wait_until(|| match &*self.state.borrow() {
@@ -159,7 +169,19 @@ impl Call {
     }
 
     pub async fn signal(&self, signal: i32) -> Result<(), Failure> {
-        sys::kill(-self.running().await?.process_group, signal).map_err(|_| call_ended_failure())
+        let group = self.running().await?.process_group;
+        if matches!(signal, libc::SIGTERM | libc::SIGKILL) {
+            self.terminated.set(true);
+            self.changed.notify_waiters();
+        }
+        if !self.awaits_output.get() {
+            return sys::kill(-group, signal).map_err(|_| call_ended_failure());
+        }
+        // The group may be empty by now. If a process has the id of its leader, that id has been reused.
+        if sys::kill(group, 0).is_err() {
+            let _ = sys::kill(-group, signal);
+        }
+        Ok(())
     }
 
     pub async fn resize(&self, size: TerminalSize) -> Result<(), Failure> {

@@ -89,6 +89,11 @@ impl Channel {
         self.poll(PollFlags::IN) == PollFlags::HUP && !self.has_data()
     }
 
+    /// Returns whether the other end is closed. There may still be data to read.
+    pub fn is_closed(&self) -> bool {
+        self.poll(PollFlags::empty()).contains(PollFlags::HUP)
+    }
+
     /// Waits until the channel can be read or written, or its other end is closed.
     ///
     /// Tokio's readiness can be out of date, so it is confirmed. Otherwise a worker would wait for the lock

@@ -20,7 +20,7 @@ use sandboxd_proto::agent::{Ended, Start};
 use sandboxd_proto::v1::{Ending, StartFailure};
 use tokio::io::Interest;
 use tokio::sync::Mutex;
-use tokio::task::{spawn_local, yield_now};
+use tokio::task::{JoinHandle, spawn_local, yield_now};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Calls;
@@ -43,6 +43,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most that a pipe can hold (the default `fs.pipe-max-size`). Background processes may refill a pipe
 /// forever, so the final drain stops after this many bytes.
 const MAX_PIPE_BYTES: usize = 1 << 20;
+/// How often [`wait_for_closed_output`] polls the output's channels.
+const CLOSED_OUTPUT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The reason why the agent stops a call before it exits by itself.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +61,8 @@ struct Channels {
     /// The channel for stdout, followed by the one for stderr unless stderr is merged into stdout. A call
     /// with a terminal has only the terminal here.
     outputs: Vec<Rc<OutputChannel>>,
+    /// The tasks that run [`copy_output`].
+    copiers: Vec<JoinHandle<()>>,
 }
 
 struct OutputChannel {
@@ -139,9 +143,20 @@ async fn execute(
         tokio::select! {
             biased;
             reaped = &mut child.exit => exit = reaped.ok(),
-            cause = next_interruption => interruption = Some(cause),
+            cause = &mut next_interruption => interruption = Some(cause),
             never = watch.sample_disk() => match never {},
             never = pipe_locks::unblock_exit(child.pid) => match never {},
+        }
+    }
+    let has_exited = interruption.is_none();
+    if has_exited && start.wait_for_output && !start.kill_background {
+        call.awaits_output.set(true);
+        tokio::select! {
+            biased;
+            () = wait_for_closed_output(&mut channels) => {}
+            () = call.canceled_or_terminated() => {}
+            cause = next_interruption => interruption = Some(cause),
+            never = watch.sample_disk() => match never {},
         }
     }
 
@@ -149,7 +164,7 @@ async fn execute(
     if kill {
         kill_tree(calls, cgroup, grace).await;
     }
-    if interruption.is_some() {
+    if !has_exited {
         // The wait is bounded, because a tracer in another call can keep the agent from reaping the process.
         // The process is dead in any case.
         exit = timeout(Duration::from_secs(1), child.exit).await.ok().and_then(Result::ok);
@@ -157,7 +172,7 @@ async fn execute(
     let drains =
         channels.outputs.iter().enumerate().map(|(stream, output)| drain(calls, call, stream, output));
     let truncated = timeout(DRAIN_TIMEOUT, join_all(drains)).await.is_err();
-    // A cancel that arrived during the drain comes too late for the result, but not for background processes.
+    // A cancel that arrived after the exit comes too late for the result, but not for background processes.
     if call.is_canceled() && !cgroup.is_empty() {
         kill = true;
         kill_tree(calls, cgroup, SHORT_GRACE).await;
@@ -216,6 +231,20 @@ async fn wait_for_interruption(calls: &Calls, call: &Call, timeout_millis: Optio
         () = call.canceled() => Interruption::Canceled,
         () = sleep(timeout_millis.map_or(Duration::MAX, Duration::from_millis)) => Interruption::TimedOut,
         () = calls.agent.expired() => Interruption::RunExpired,
+    }
+}
+
+/// Completes when no process has the call's output open any more. The copying tasks show that at once, unless
+/// they are waiting for a slow reader, so the channels are polled too.
+async fn wait_for_closed_output(Channels { outputs, copiers, .. }: &mut Channels) {
+    let poll = async {
+        while !outputs.iter().all(|output| output.channel.is_closed()) {
+            sleep(CLOSED_OUTPUT_INTERVAL).await;
+        }
+    };
+    tokio::select! {
+        _ = join_all(copiers.iter_mut()) => {}
+        () = poll => {}
     }
 }
 
@@ -335,7 +364,7 @@ fn start_io(
     let terminal = terminal.map(Channel::terminal).transpose()?;
     channels.outputs.extend(terminal.clone().map(OutputChannel::new));
     for (stream, output) in channels.outputs.iter().enumerate() {
-        spawn_local(copy_output(calls.clone(), call.clone(), stream, output.clone()));
+        channels.copiers.push(spawn_local(copy_output(calls.clone(), call.clone(), stream, output.clone())));
     }
     call.set_running(Running { process_group: child.pid, stdin: channels.stdin.take(), terminal });
     Ok(())

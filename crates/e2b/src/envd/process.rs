@@ -135,6 +135,8 @@ async fn start(rpc: Rpc, StartRequest { process, pty, tag, stdin }: StartRequest
         kill_grace: Some(prost_types::Duration::default()),
         open_stdin: stdin.unwrap_or(true),
         terminal: pty.map(Into::into),
+        // At E2B, a process ends only once its children have closed its output too.
+        wait_for_output: true,
         labels,
         ..Default::default()
     };
