@@ -133,7 +133,8 @@ def test_uploads_that_a_public_port_does_not_read_stall_no_other_request(start_e
                 unsent[upload] -= upload.send(bytes(64 << 10), socket.MSG_DONTWAIT)
         assert min(unsent.values()) > 0
         assert sandbox.commands.run("echo alive", timeout=30).stdout == "alive\n"
-        assert endpoint.request(host, headers=token_of(sandbox)).status_code == 200
+        for headers in token_of(sandbox), None:
+            assert endpoint.request(host, "POST", headers=headers, content=bytes(1 << 20)).status_code == 200
 
 
 def test_an_older_sdk_makes_a_port_public_only_if_the_program_asks(endpoint):

@@ -105,6 +105,20 @@ def test_a_key_acts_as_the_caller_and_with_the_profile_that_the_key_file_names(
         assert f'"owner": "acme/{name}"' in run and f'"profile": "{profile}"' in run
 
 
+def test_a_denial_by_the_policy_gives_its_reason_and_names_no_image(start_daemon, start_endpoint, files):
+    policy = files.folder / "deny.cedar"
+    policy.write_text("""
+        permit(principal, action, resource);
+        @reason("closed today") forbid(principal, action == Action::"create_run", resource);
+        @reason("no pulls") forbid(principal, action == Action::"pull_image", resource);
+        """)
+    daemon = start_daemon(f'policy.file = "{policy}"\nprofiles.pulled.image = "example.com/absent:1"')
+    start_endpoint(daemon, key_file=KEY_FILE.replace('"default"', '"pulled"', 1))
+    for name, reason in ("alice", "no pulls"), ("bob", "closed today"):
+        with pytest.raises(Exception, match=rf"the policy forbids this \(rule \d\): {reason}$"):
+            Sandbox.create(api_key=KEYS[name])
+
+
 def test_a_signed_url_allows_only_what_was_signed(each_endpoint, sandbox):
     sandbox.files.write_files([{"path": name, "data": name} for name in ("a b+c", "other")])
     Sandbox.create()

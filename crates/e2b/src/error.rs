@@ -15,6 +15,8 @@ use crate::templates::REGISTRY;
 
 const UNUSABLE_IMAGE: &str =
     "the image does not exist, does not suit this host, or is not one that the profile's `max.images` grants";
+/// The words with which the daemon starts a list of the caller's images at the end of a message.
+const IMAGE_LIST_START: &str = "; the images here that you can use are ";
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -83,8 +85,8 @@ impl Error {
         let error = Self::from(status);
         match (error.reason.as_str(), field.as_str()) {
             ("POLICY_DENIED", _) => {
-                let rule = metadata.get("rule").map(|rule| format!(" ({rule})")).unwrap_or_default();
-                Self { message: format!("the policy forbids this{rule}; ask the operator"), ..error }
+                let denial = error.message.split(IMAGE_LIST_START).next().unwrap_or_default();
+                Self { message: denial.into(), ..error }
             }
             ("INVALID_FIELD", "") if is_from => Self { reason: error.reason, ..Self::unusable_image() },
             _ => error,

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use http::header::{CONNECTION, EXPECT, HOST, PROXY_AUTHORIZATION, SET_COOKIE, TE, UPGRADE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, Version};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use sandboxd_proto::v1::{ForwardRequest, forward_request, forward_response};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::client::Traffic;
@@ -74,14 +75,16 @@ async fn connect(
     traffic: Traffic,
 ) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
     use forward_request::{Open, Part};
+    let (mut ports, slot) = sandbox.client.ports(traffic)?;
+    let slot = Arc::new(slot);
     let (writer, written) = tokio::io::duplex(CHUNK_BYTES);
     let open = Part::Open(Open { run_id: sandbox.id.clone(), port: port.into() });
     let data =
         ReaderStream::with_capacity(written, CHUNK_BYTES).filter_map(|data| ready(data.ok().map(Part::Data)));
     let requests = stream::iter([open]).chain(data).map(|part| ForwardRequest { part: Some(part) });
     // Without the box, the compiler cannot prove that a future with a request stream is `Send`.
-    let responses = sandbox.client.ports(traffic).forward(requests).boxed().await?.into_inner();
-    let received = responses
+    let responses = ports.forward(holding(requests, slot.clone())).boxed().await?.into_inner();
+    let received = holding(responses, slot)
         .map_err(io::Error::other)
         .try_take_while(|response| ready(Ok(matches!(response.part, Some(forward_response::Part::Data(_))))))
         .map_ok(|response| match response.part {
@@ -89,6 +92,13 @@ async fn connect(
             _ => Default::default(),
         });
     Ok(tokio::io::join(StreamReader::new(received.boxed()), writer))
+}
+
+/// Returns a stream that keeps `slot` until it is dropped.
+fn holding<S: Stream>(stream: S, slot: Arc<OwnedSemaphorePermit>) -> impl Stream<Item = S::Item> {
+    stream.inspect(move |_| {
+        let _held = &slot;
+    })
 }
 
 fn prepare_request(request: &mut Request, is_upgrade: bool) {
