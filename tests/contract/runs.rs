@@ -225,3 +225,18 @@ async fn the_api_docs_grpcurl_example_works_by_reflection_alone() {
     );
     assert!(daemon.client().list().await.is_empty());
 }
+
+#[tokio::test]
+async fn a_run_that_is_being_destroyed_is_not_shown_as_running() {
+    let daemon = Daemon::start();
+    for _ in 0..5 {
+        let run = daemon.run().await;
+        let get_once_it_refuses = async {
+            while run.extend(scaled_secs(600)).await.is_ok() {}
+            run.get().await
+        };
+        let (destroyed, shown) = tokio::join!(run.destroy(), get_once_it_refuses);
+        destroyed.unwrap();
+        assert_refused(shown, Code::NotFound, "RUN_NOT_FOUND");
+    }
+}

@@ -58,6 +58,9 @@ const EXPIRY_GRACE: Duration = Duration::from_secs(5);
 /// `StateDiskFull`.
 const DISK_SPACE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// How long a request for the state of an ending Run waits for that end.
+const ENDING_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// The most calls that the agent may have been sent but not yet acknowledged. Without this limit, a request
 /// could queue behind hundreds of starts and time out, although the agent is only busy.
 const MAX_PENDING_STARTS: usize = 16;
@@ -234,6 +237,16 @@ impl Run {
     /// Completes once the Run has reached its last phase.
     pub(super) async fn wait_until_closed(&self) {
         self.wait_for_phase(|phase| matches!(phase, Phase::Closed(..)).then_some(())).await
+    }
+
+    /// If the Run has begun to end, waits a while for its last phase, and returns true. Until that phase, its
+    /// record still says that it is running.
+    pub async fn wait_if_ending(&self) -> bool {
+        let is_ending = self.end_cause().is_some();
+        if is_ending {
+            let _ = timeout(ENDING_TIMEOUT, self.wait_until_closed()).await;
+        }
+        is_ending
     }
 
     /// Returns the user and the Run's default working directory, for a request to the agent. An empty `user`
