@@ -38,7 +38,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use sandboxd_proto::agent::{JailPlan, Measures};
+use sandboxd_proto::agent::{JailMount, JailPlan, Measures};
 use sandboxd_proto::{FREEZE_TIMEOUT, protocol_version, v1};
 use tokio::net::UnixStream;
 
@@ -53,6 +53,7 @@ use super::{
     with_room_for_agent,
 };
 use sandboxd_host::cgroup::Cgroup;
+use sandboxd_host::data_disk::DataDisk;
 use sandboxd_host::image_ids::{self, IDS_FILE};
 use sandboxd_host::loop_mount::{AttachedFiles, MountedDisk};
 use sandboxd_host::proc_fd_path;
@@ -80,6 +81,7 @@ pub fn create(
     writable_mounts::check_free_space(&spec.granted.mounts, &sources, host.mount_reserve())?;
     let git_protections = GitProtections::prepare(&spec.granted.mounts, &sources)?;
     tracing::debug!(run = %id, mounts = sources.len(), "checked the mounts");
+    let (data_mount, data_tree) = mount_data_folder(spec)?.unzip();
     // 2. Make the Run's folder and lease its uids. Everything that follows is removed again if a step fails.
     host.build(id, |resources, lease| {
         // 3. Mount the layers. This also records in the Run's folder that they are in use.
@@ -99,6 +101,10 @@ pub fn create(
         resources.cgroup.set_caps(&with_room_for_agent(caps))?;
         tracing::debug!(run = %id, cgroup = %resources.cgroup.unified.display(), "made the cgroups");
         // 5. Start the launcher before the disk exists, so that it makes the namespaces in the meantime.
+        let mut mounts =
+            mount_owners::plan(spec, &sources, git_protections.plan(&spec.granted.mounts), &resources.dir)?;
+        let has_writable_host_mount = mounts.iter().any(|mount| mount.writable);
+        mounts.extend(data_mount);
         let plan = JailPlan {
             settings: Some(agent_settings(id, spec)),
             layer_count: image.layers.len() as u32,
@@ -107,12 +113,7 @@ pub fn create(
             agent_uid: lease.agent_uid(),
             staging_dir: path_to_string(&resources.dir),
             image_binds: image.binds,
-            mounts: mount_owners::plan(
-                spec,
-                &sources,
-                git_protections.plan(&spec.granted.mounts),
-                &resources.dir,
-            )?,
+            mounts,
             volumes: spec.volumes.iter().map(volume_in_plan).collect(),
             mount_reserve_bytes: host.mount_reserve(),
             cgroup: Some(resources.outer_cgroup()),
@@ -131,7 +132,7 @@ pub fn create(
         let listener =
             UnixListener::bind(proc_fd_path(&dir).join(SOCKET)).context("make the agent's socket")?;
         let handles = [listener.as_fd(), disk.mount.as_fd()];
-        let mounts = image.layers.iter().chain(&sources).chain(&volumes);
+        let mounts = image.layers.iter().chain(&sources).chain(&data_tree).chain(&volumes);
         let handles: Vec<_> = handles.into_iter().chain(mounts.map(AsFd::as_fd)).collect();
         // 7. Wait for the agent's pid before starting the ttl. The agent starts its own count when it
         //    receives the descriptors, so nothing slow may come between reading the clock and sending them.
@@ -153,11 +154,22 @@ pub fn create(
         })?;
         tracing::debug!(run = %id, agent = %agent.pid, "the agent is confined and serving");
 
-        let git_protections = plan.mounts.iter().any(|mount| mount.writable).then_some(git_protections);
+        let git_protections = has_writable_host_mount.then_some(git_protections);
         let sandbox =
             Box::new(Jail::new(resources, agent, Some(disk), git_protections, layer_mounts.clone()));
         Ok(BuiltSandbox { sandbox, enforcement: enforcement(ready, resources, caveat), sockets, start_time })
     })
+}
+
+/// Mounts the data folder of an MCP server, if the Run has one. Its files belong to root on the disk, and
+/// appear to belong to the Run's user, so they stay usable if the entry changes its user.
+fn mount_data_folder(spec: &RunSpec) -> Result<Option<(JailMount, OwnedFd)>> {
+    let Some(folder) = spec.server.as_ref().and_then(|server| server.data_folder.as_ref()) else {
+        return Ok(None);
+    };
+    let tree = DataDisk::lock(&folder.source)?.mount().context("mount the data folder")?;
+    let target = path_to_string(&folder.target);
+    Ok(Some((JailMount { target, writable: true, may_fill: true, ..JailMount::default() }, tree)))
 }
 
 fn volume_in_plan(volume: &VolumeMount) -> v1::Volume {

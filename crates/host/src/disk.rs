@@ -123,7 +123,7 @@ pub fn checksum(file: &File) -> io::Result<u32> {
     Ok(crc.sum())
 }
 
-fn create_sparse(path: &Path, size: u64) -> io::Result<File> {
+pub(super) fn create_sparse(path: &Path, size: u64) -> io::Result<File> {
     let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
     file.set_len(size).map(|()| file)
 }
@@ -138,13 +138,13 @@ pub fn find_mke2fs() -> Result<PathBuf> {
     usual.or_else(|| find_program("mke2fs")).context("mke2fs is missing; install e2fsprogs")
 }
 
-fn format(path: &Path, extra_arguments: &[&str]) -> Result<()> {
+pub(super) fn format(path: &Path, extra_arguments: &[&str]) -> Result<()> {
     let output = Command::new(find_mke2fs()?)
         .env_clear()
         // Ignore the host's mke2fs.conf, which could turn on any feature.
         .env("MKE2FS_CONFIG", "/dev/null")
         .args(["-q", "-F", "-b", "4096", "-I", "256", "-m", "0"])
-        // Use no journal and no backup superblocks, because a disk never has to survive a crash.
+        // Use no journal and no backup superblocks, because a Run's disk never has to survive a crash.
         .args(["-O", "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2,large_file"])
         .args(["-O", "huge_file,uninit_bg,dir_nlink,extra_isize"])
         .args(["-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"])

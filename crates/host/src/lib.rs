@@ -9,12 +9,13 @@
 //!   `tree_walk`, `git` protects the repositories in them, and `tree_copy` copies them for a microVM.
 //!   `stand_ins` has the host ids of the files that a Run's root creates in them.
 //! - Files that come out of a Run: `unpack`, `staging` and `download_budget`, which the CLI uses too.
-//! - The daemon's own files: `state_dir` and `installed`.
+//! - The daemon's own files: `state_dir` and `installed`. `data_disk` holds an MCP server's data folder.
 //! - What the kernel can do: `kernel`.
 //!
 //! `sys` has the system calls that need `unsafe`, and this file has small helpers.
 
 pub mod cgroup;
+pub mod data_disk;
 mod device_node;
 pub mod disk;
 pub mod download_budget;

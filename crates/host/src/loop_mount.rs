@@ -162,21 +162,25 @@ pub fn with_reserved_blocks<T>(opened: impl AsFd, work: impl FnOnce() -> Result<
     outcome
 }
 
-struct LoopDevice {
-    path: PathBuf,
+pub(super) struct LoopDevice {
+    pub path: PathBuf,
     is_direct: bool,
     _open: File,
 }
 
 fn mount_device(path: &Path, flags: &[&str]) -> Result<OwnedFd> {
+    mount_device_with(path, flags, MountAttrFlags::empty())
+}
+
+pub(super) fn mount_device_with(path: &Path, flags: &[&str], attributes: MountAttrFlags) -> Result<OwnedFd> {
     let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "source", path)?;
     flags.iter().try_for_each(|flag| mount::fsconfig_set_flag(&context, *flag))?;
     mount::fsconfig_create(&context).with_context(|| format!("mount {}", path.display()))?;
-    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
+    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
-fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
+pub(super) fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
     /// Finding a free device and attaching it are two steps. This lock keeps the daemon's own threads from
     /// racing.
     static LOCK: Mutex<()> = Mutex::new(());
@@ -216,7 +220,7 @@ fn free_device_name(control: &File) -> Result<String> {
     Ok(format!("loop{}", sys::free_loop_number(control).context("find a loop device")?))
 }
 
-fn open_device(name: &str) -> Result<File> {
+pub(super) fn open_device(name: &str) -> Result<File> {
     // The minor number depends on the driver's parameter `max_part`, so it is not always the one in the name.
     device_node::open(name, FileType::BlockDevice, || device_node::block_numbers(name))
 }

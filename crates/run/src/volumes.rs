@@ -20,8 +20,8 @@ pub struct Volume {
 }
 
 impl Runs {
-    /// Returns the volumes that `spec` names, in its order, and writes their ids and sizes into it. The volumes of an
-    /// adopted Run have ids already.
+    /// Returns the volumes that `spec` names, in its order, and writes their ids and sizes into it. The
+    /// volumes of an adopted Run have ids already.
     pub(super) fn acquire_volumes(&self, owner: &str, spec: &mut RunSpec) -> Result<Vec<Arc<Volume>>> {
         let mut volumes = Vec::new();
         for index in 0..spec.volumes.len() {
@@ -43,6 +43,12 @@ impl Runs {
             volumes.push(volume);
         }
         Ok(volumes)
+    }
+
+    /// Reserves space on the state disk for `owner`, until the returned value is dropped. It is for a file
+    /// that is about to be allocated, and fails if the file would take space that is promised to others.
+    pub fn reserve_disk_space(&self, owner: &str, size: u64) -> Result<impl Send + use<>> {
+        self.capacity.reserve_disk_for(size, Some(self.requester(owner)))
     }
 
     fn open_volume(&self, owner: &str, id: &str, size: u64) -> Result<Volume> {

@@ -65,7 +65,8 @@ impl MountWatch {
     /// must still have its capabilities on the host, which fanotify requires.
     pub fn new(plan: &JailPlan, trees: Vec<OwnedFd>, report: File) -> Result<Self> {
         let mut mounts = Vec::new();
-        for (position, tree) in trees.into_iter().enumerate().filter(|(at, _)| plan.mounts[*at].writable) {
+        let is_watched = |position: usize| plan.mounts[position].writable && !plan.mounts[position].may_fill;
+        for (position, tree) in trees.into_iter().enumerate().filter(|(at, _)| is_watched(*at)) {
             let space = rustix::fs::fstatvfs(&tree).context("measure a writable mount")?;
             let wanted = plan.mount_reserve_bytes;
             mounts.push(WatchedMount {
