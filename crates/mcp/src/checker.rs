@@ -3,7 +3,8 @@
 //! The server writes the schema, and even a short schema can take any amount of time, memory or stack to
 //! evaluate. So the daemon does not evaluate it. For each check it sends the helper one line with the schema
 //! and one with the arguments, and reads one line that says what is wrong. `tools` uses the daemon's side,
-//! [`Checker`], and the CLI runs the helper's side, [`serve`].
+//! [`Checker`], and the CLI runs the helper's side, [`serve`]. A schema that is not quite valid goes through
+//! `schema_repair` first.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Write};
@@ -14,12 +15,14 @@ use jsonschema::{ValidationError, Validator};
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid, set_dumpable_behavior, setrlimit};
 use rustix::thread;
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::Mutex;
 
 use super::key_case::KeyCheck;
+use super::schema_repair::repair;
 use sandboxd_model::clip;
 
 /// The name of the hidden subcommand that calls [`serve`].
@@ -46,10 +49,28 @@ struct Helper {
     output: BufReader<ChildStdout>,
 }
 
+/// The helper's answer to one check.
+#[derive(Deserialize, Serialize)]
+struct Report {
+    /// What is wrong with the arguments, if anything is.
+    problem: Option<String>,
+    /// The parts of the schema that are not enforced. They are reported only for the first check of a schema.
+    skipped: Vec<String>,
+}
+
+/// A schema, as it is enforced, and its validator.
+type Compiled = (Value, Validator);
+
 impl Checker {
     /// Validates `arguments` against `schema`. Each must be JSON on one line. An error is a clause about the
-    /// tool, for use in a longer message.
-    pub async fn check(&self, schema: &str, arguments: &str) -> Result<(), String> {
+    /// tool, for use in a longer message. `on_skipped` is told of each part of the schema that is not
+    /// enforced.
+    pub async fn check(
+        &self,
+        schema: &str,
+        arguments: &str,
+        on_skipped: impl Fn(&str),
+    ) -> Result<(), String> {
         let mut slot = self.0.lock().await;
         // The helper is taken out of its slot, so that it is killed if this future is dropped halfway.
         let mut helper = match slot.take() {
@@ -57,8 +78,9 @@ impl Checker {
             None => Helper::start().map_err(|error| format!("its arguments cannot be checked: {error}"))?,
         };
         match tokio::time::timeout(CHECK_TIMEOUT, helper.check(schema, arguments)).await {
-            Ok(Ok(problem)) => {
+            Ok(Ok(Report { problem, skipped })) => {
                 *slot = Some(helper);
+                skipped.iter().for_each(|part| on_skipped(part));
                 problem.map_or(Ok(()), Err)
             }
             _ => {
@@ -87,8 +109,7 @@ impl Helper {
         Ok(Self { process, input, output: BufReader::new(output) })
     }
 
-    /// Sends one check to the helper. Returns what is wrong with the arguments, or `None` if they are valid.
-    async fn check(&mut self, schema: &str, arguments: &str) -> io::Result<Option<String>> {
+    async fn check(&mut self, schema: &str, arguments: &str) -> io::Result<Report> {
         self.input.write_all([schema, "\n", arguments, "\n"].concat().as_bytes()).await?;
         let mut answer = String::new();
         (&mut self.output).take(1 << 20).read_line(&mut answer).await?;
@@ -118,28 +139,39 @@ pub fn serve() -> io::Result<()> {
         if validators.len() == MAX_CACHED_SCHEMAS {
             validators.clear();
         }
-        let problem = match validators.entry(schema).or_insert_with_key(|schema| compile(schema)) {
+        let mut skipped = Vec::new();
+        let problem = match validators
+            .entry(schema)
+            .or_insert_with_key(|schema| compile(schema, &mut skipped))
+        {
             Ok(compiled) => problems(compiled, &arguments),
             Err(why) => Some(format!("its input schema cannot be used ({}); {OPT_OUT_HINT}", clip(why, 200))),
         };
-        writeln!(io::stdout(), "{}", Value::from(problem))?;
+        writeln!(io::stdout(), "{}", serde_json::to_string(&Report { problem, skipped })?)?;
     }
     Ok(())
 }
 
-fn compile(schema: &str) -> Result<(Value, Validator), String> {
+/// Compiles a schema, and adds the parts of it that will not be enforced to `skipped`.
+fn compile(schema: &str, skipped: &mut Vec<String>) -> Result<Compiled, String> {
     let schema: Value = serde_json::from_str(schema).map_err(|error| error.to_string())?;
     // Servers treat `format` as a hint, and a call that the server would accept must not be refused.
-    let validator = jsonschema::options()
-        .offline()
-        .should_validate_formats(false)
-        .build(&schema)
-        .map_err(|error| error.to_string())?;
-    Ok((schema, validator))
+    let build = |schema: &Value| jsonschema::options().offline().should_validate_formats(false).build(schema);
+    let repaired = repair(&schema);
+    if !repaired.would_be_misread
+        && let Ok(validator) = build(&schema)
+    {
+        return Ok((schema, validator));
+    }
+    let validator = build(&repaired.schema).map_err(|error| error.to_string())?;
+    let unlisted = repaired.skipped.len().saturating_sub(MAX_PROBLEMS);
+    skipped.extend(repaired.skipped.into_iter().take(MAX_PROBLEMS));
+    skipped.extend((unlisted > 0).then(|| format!("{unlisted} more keywords are skipped")));
+    Ok((repaired.schema, validator))
 }
 
 /// Says what is wrong with `arguments`, or returns `None` if they are valid.
-fn problems((schema, validator): &(Value, Validator), arguments: &str) -> Option<String> {
+fn problems((schema, validator): &Compiled, arguments: &str) -> Option<String> {
     let arguments = match serde_json::from_str(arguments) {
         Ok(arguments @ Value::Object(_)) => arguments,
         Ok(_) => return Some("its arguments must be an object".into()),
@@ -170,7 +202,7 @@ mod tests {
     use super::*;
 
     fn check(schema: &str, arguments: &str) -> Option<String> {
-        problems(&compile(schema).unwrap(), arguments)
+        problems(&compile(schema, &mut Vec::new()).unwrap(), arguments)
     }
 
     #[test]
@@ -187,8 +219,8 @@ mod tests {
     #[test]
     fn a_reference_is_followed_only_within_the_schema() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "{}").unwrap();
-        assert!(compile(&format!(r#"{{"$ref": "file://{}"}}"#, file.path().display())).is_err());
+        std::fs::write(&file, "false").unwrap();
+        assert_eq!(check(&format!(r#"{{"$ref": "file://{}"}}"#, file.path().display()), "{}"), None);
         assert!(check(r##"{"$defs": {"a": {"required": ["a"]}}, "$ref": "#/$defs/a"}"##, "{}").is_some());
     }
 

@@ -229,7 +229,7 @@ impl<'a> Scope<'a> {
     }
 }
 
-fn one_or_many(value: &Value) -> &[Value] {
+pub fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
@@ -238,7 +238,7 @@ fn members(value: &Value) -> impl Iterator<Item = (&str, &Value)> {
 }
 
 /// Returns `value` itself, followed by every value that is nested in it.
-fn descendants(value: &Value) -> Vec<&Value> {
+pub fn descendants(value: &Value) -> Vec<&Value> {
     let (mut found, mut next) = (vec![value], 0);
     while let Some(&value) = found.get(next) {
         found.extend(members(value).map(|(_, member)| member).chain(value.as_array().into_iter().flatten()));

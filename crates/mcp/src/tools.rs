@@ -37,7 +37,13 @@ pub async fn check_call(
         )),
         Some(Verdict::Callable(_)) if !launch.entry.check_arguments => Ok(()),
         Some(Verdict::Callable(schema)) => {
-            let problem = server.checker.check(&schema, call.arguments()).await;
+            let note = |part: &str| {
+                let name = clip(name, 128);
+                shared
+                    .log
+                    .note(format_args!("part of the input schema of \"{name}\" is not enforced: {part}"));
+            };
+            let problem = server.checker.check(&schema, call.arguments(), note).await;
             problem.map_err(|problem| refuse(Reason::InvalidArguments, &format!("was not called: {problem}")))
         }
     };

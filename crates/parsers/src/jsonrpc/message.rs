@@ -70,8 +70,9 @@ impl Message {
     }
 
     fn read(bytes: &[u8]) -> Result<Self, (i32, String)> {
-        let text =
-            str::from_utf8(bytes).map_err(|_| (code::PARSE_ERROR, "it is not UTF-8".into()))?.trim_ascii();
+        let text = str::from_utf8(bytes).map_err(|_| (code::PARSE_ERROR, "it is not UTF-8".into()))?;
+        // Some runtimes, such as .NET, begin their output with a byte order mark.
+        let text = text.trim_ascii().trim_start_matches('\u{feff}').trim_ascii();
         json::check_syntax(text).map_err(|why| (code::PARSE_ERROR, why))?;
         // In valid JSON, CR and LF can only be whitespace. Python ends a line at either, and so could find a
         // second message inside this one.
@@ -90,6 +91,21 @@ impl Message {
             json::members(&text, ["jsonrpc", "id", "method", "params", "result", "error"])?;
         if version.and_then(json::string).is_none_or(|version| version != "2.0") {
             return Err("it lacks \"jsonrpc\": \"2.0\"".into());
+        }
+        // Some peers write every member of their message type, with null for those that do not apply. Parsers
+        // disagree on what such a message is, so those members are removed. A null result by itself is valid.
+        let has_value = |member: Option<&str>| member.is_some_and(|value| value != "null");
+        let is_request = has_value(method);
+        let members_and_whether_unused = [
+            (error, is_request || result.is_some()),
+            (result, is_request || has_value(error)),
+            (method, result.is_some() || error.is_some()),
+            (params, !is_request),
+        ];
+        for (member, is_unused) in members_and_whether_unused {
+            if let Some(null) = member.filter(|value| is_unused && *value == "null") {
+                return Self::classify(without_member(&text, null));
+            }
         }
         let bad_id = || format!("its id is neither an integer nor a string of up to {MAX_ID_BYTES} bytes");
         let id = id.map(|id| Id::parse(id).ok_or_else(bad_id)).transpose()?;
@@ -198,6 +214,18 @@ impl Message {
 
     pub fn into_line(self) -> Bytes {
         line(self.text)
+    }
+}
+
+/// Returns `object` without the member whose value is the slice `value`. The member's key must contain no
+/// quote, and the object must have another member.
+fn without_member(object: &str, value: &str) -> String {
+    let value = json::range_of(value, object);
+    let key_start = object[..value.start].rmatch_indices('"').nth(1).map_or(0, |(at, _)| at);
+    let (before, after) = (object[..key_start].trim_ascii_end(), object[value.end..].trim_ascii_start());
+    match before.strip_suffix(',') {
+        Some(before) => [before, after].concat(),
+        None => [before, after.strip_prefix(',').unwrap_or(after)].concat(),
     }
 }
 

@@ -44,6 +44,8 @@ impl Outline {
                 (None, b'{' | b'[') => self.depth += 1,
                 (None, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
                 (None, _) if byte.is_ascii_whitespace() => continue,
+                // These may be a byte order mark.
+                (None, 0x80..) if self.kept.is_empty() => continue,
                 (None, _) => {}
             }
             // In a batch, the messages are one level down.

@@ -77,6 +77,28 @@ fn what_parsers_could_read_in_two_ways_is_refused_by_its_id() {
 }
 
 #[test]
+fn a_byte_order_mark_and_null_members_that_do_not_apply_are_removed() {
+    for (loose, clean) in [
+        (r#""result":{"error":null},"error":null"#, r#""result":{"error":null}"#),
+        (r#""\u0065rror" : null , "result":1"#, r#""result":1"#),
+        (r#""result":null,"error":{"code":1}"#, r#""error":{"code":1}"#),
+        (r#""result":null,"error":null"#, r#""result":null"#),
+        (r#""method":null,"params":null,"result":1,"error":null"#, r#""result":1"#),
+        (r#""method":"ping","result":null,"error":null"#, r#""method":"ping""#),
+    ] {
+        let line = parse(&format!("\u{feff}{}", request(loose))).unwrap().into_line();
+        assert_eq!(String::from_utf8_lossy(&line).replace(' ', ""), request(clean) + "\n");
+    }
+    let first = parse(r#"{ "error":null ,"jsonrpc":"2.0","result":1,"id":7}"#).unwrap();
+    assert_eq!(first.into_line(), request(r#""result":1"#) + "\n");
+    for ambiguous in
+        [r#""error":null,"error":{},"result":1"#, r#""Error":null,"result":1"#, r#""result":1,"error":0"#]
+    {
+        assert_eq!(parse(&format!("\u{feff}{}", request(ambiguous))).unwrap_err().responses.len(), 1);
+    }
+}
+
+#[test]
 fn a_carriage_return_cannot_start_a_line() {
     let line = parse(&request("\"method\":\"ping\",\"x\":\r{}\r")).unwrap().into_line();
     assert!(!line.contains(&b'\r'));
