@@ -24,7 +24,7 @@ mod syn_log;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use self::divert::{Ports, RELEASED_MARK, divert};
-pub use self::listeners::loopback_listeners;
+pub use self::listeners::{connection_owner, loopback_listeners};
 pub use self::private::{MemberKind, Router, add_to_jail, add_to_vmm, replace_in_guest};
 pub use self::routes::{configure_guest, configure_jail, configure_vmm, is_own_address, move_device_to};
 pub use self::subnet::Subnet;

@@ -3,6 +3,7 @@
 
 mod files;
 mod headers;
+mod loopback;
 mod mask;
 mod traces;
 

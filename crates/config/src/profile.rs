@@ -18,7 +18,7 @@ use sandboxd_model::{
 
 const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(86_400);
-const PORTS: Bounds<u16> = Bounds { min: 1, max: u16::MAX, show: |port| port.to_string() };
+pub const PORTS: Bounds<u16> = Bounds { min: 1, max: u16::MAX, show: |port| port.to_string() };
 
 pub const KEYS: &[&str] = &[
     "callers",

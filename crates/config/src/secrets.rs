@@ -22,6 +22,8 @@ pub struct SecretConfig {
     pub variable: String,
     /// Whether an MCP server gets the real value instead of a placeholder. An exposed secret has no scope.
     pub is_exposed: bool,
+    /// The user besides root whose server on the host's loopback may receive the secret.
+    pub server_uid: u32,
 }
 
 /// Where the value of a secret is read from.
@@ -70,7 +72,8 @@ pub fn check_hidden_from_jails(path: &Path) -> Result<(), String> {
 
 /// Reads the `[secrets.NAME]` tables, and returns the secrets that have a name and a source.
 pub fn read(root: &Table) -> BTreeMap<String, SecretConfig> {
-    let keys = ["file", "credential", "variable", "expose", "hosts", "methods", "paths", "headers"];
+    let keys =
+        ["file", "credential", "variable", "expose", "hosts", "methods", "paths", "headers", "server_user"];
     root.map("secrets").tables(&keys).iter().filter_map(secret).collect()
 }
 
@@ -116,10 +119,11 @@ fn secret(table: &Table) -> Option<(String, SecretConfig)> {
         headers: table.list("headers", &model::parse_secret_header),
     };
     let variable = table.get("variable", &model::parse_secret_name);
+    let server_uid = table.get("server_user", &super::values::uid).unwrap_or(0);
     let name = table.parse_name(&model::parse_secret_name)?;
     let variable = variable.unwrap_or(name.clone());
     table.record("variable", variable.as_str().into());
-    Some((name, SecretConfig { source: source?, scope, variable, is_exposed }))
+    Some((name, SecretConfig { source: source?, scope, variable, is_exposed, server_uid }))
 }
 
 /// Reads `key`, which names the file of a secret, and checks that the file holds a usable value. A problem

@@ -9,6 +9,7 @@ use futures_util::future::{Either, select};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
+use super::broker::loopback::{self, LoopbackServer};
 use super::destination::{Destination, Kind};
 use super::handshake::Handshake;
 use super::{ConnectionError, EgressEvent, Gateway, Refusal, broker, name_server, relay};
@@ -115,6 +116,15 @@ impl Connection {
             let client = client.take().ok_or(ConnectionError::Broken)?;
             return name_server::serve_stream(&self.gateway, client).await.map(|()| None);
         };
+        if self.to.kind == Kind::HostPort {
+            // This is absent if the server has already reset the connection, which the relay then passes on.
+            let loopback_server = LoopbackServer::of(&server).ok().map(Arc::new);
+            let to = Destination { loopback_server, ..self.to.clone() };
+            if to.loopback_server.is_some() && self.gateway.vault.has_secret_for(&to.secret_host(), to.port) {
+                let client = client.take().ok_or(ConnectionError::Broken)?;
+                return loopback::serve(&self.gateway, to, client, server).await.map(|()| None);
+            }
+        }
         let handover = self.relay(client.as_ref().ok_or(ConnectionError::Broken)?, &server, pending).await?;
         let Some(Handover::Broker { received, protocols }) = handover else { return Ok(handover) };
         self.log("handing a connection to the broker");
@@ -230,7 +240,7 @@ impl Connection {
     }
 
     async fn dial(&self) -> Result<TcpStream, ConnectionError> {
-        let (dialer, Destination { host, port, kind, address }) = (&self.gateway.shared.dialer, &self.to);
+        let (dialer, Destination { host, port, kind, address, .. }) = (&self.gateway.shared.dialer, &self.to);
         self.gateway
             .auditor
             .authorize(EgressEvent::Connection(host.with_port(*port)))

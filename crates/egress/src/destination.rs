@@ -5,9 +5,11 @@
 //! starts with the likeliest host that the rules permit, and changes to another if the client then names one.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use sandboxd_net::{DNS_PORT, GATEWAY, HOST, is_synthetic};
 
+use super::broker::loopback::LoopbackServer;
 use super::pins::Constraints;
 use super::{Gateway, Refusal};
 use sandboxd_model::{EgressRules, Host, HostName};
@@ -23,6 +25,8 @@ pub struct Destination {
     pub kind: Kind,
     /// The address in the Run's SYN.
     pub address: IpAddr,
+    /// The server that was reached, if this is a host port and the broker has the connection.
+    pub loopback_server: Option<Arc<LoopbackServer>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +43,8 @@ impl Destination {
     /// Returns the likeliest destination of a connection to `server`. It is a permitted one if there is any.
     pub fn from_address(server: SocketAddr, gateway: &Gateway) -> Self {
         let (address, port) = (server.ip(), server.port());
-        let mut to = Self { host: Host::Address(address), port, kind: Kind::External, address };
+        let mut to =
+            Self { host: Host::Address(address), port, kind: Kind::External, address, loopback_server: None };
         match address {
             IpAddr::V4(GATEWAY) if port == DNS_PORT => to.kind = Kind::NameServer,
             IpAddr::V4(HOST) => {
@@ -55,6 +60,11 @@ impl Destination {
             }
         }
         to
+    }
+
+    /// Returns the host that a secret must be bound to, in order to be sent here.
+    pub fn secret_host(&self) -> Host {
+        self.loopback_server.as_ref().map_or(self.host.clone(), |server| Host::Address(server.address.ip()))
     }
 
     pub fn is_permitted_by(&self, rules: &EgressRules) -> bool {

@@ -89,6 +89,13 @@ impl Vault {
         !self.matching(|scope| scope.is_bound_to(host, port)).is_empty()
     }
 
+    /// Returns the user besides root whose server on the host's loopback may receive the secret `name`.
+    /// Returns `None` for a caller's own secret, which any server on its port may receive.
+    pub fn server_uid(&self, name: &str) -> Option<u32> {
+        let is_callers = caller_supplied_names(&self.secrets).any(|own| own == name);
+        (!is_callers).then(|| self.config.get().secrets.get(name).map_or(0, |secret| secret.server_uid))
+    }
+
     pub fn secret_ports(&self, host: &Host) -> SecretPorts {
         if self.matching(|scope| scope.hosts.iter().any(|rule| rule.matches_host(host))).is_empty() {
             return SecretPorts::None;

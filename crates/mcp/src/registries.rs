@@ -1,10 +1,12 @@
-//! Works out which hosts the Run that installs a package may reach, if `[mcp_install]` has no `allow` list.
-//! The gate calls it when it builds that Run's spec.
+//! Works out which hosts the Run that installs a package may reach, if `[mcp_install]` has no `allow` list,
+//! and which host ports it needs. The gate calls it when it builds that Run's spec.
+
+use std::collections::BTreeSet;
 
 use reqwest::Url;
 
 use super::package::{Launcher, Package};
-use sandboxd_model::{Environment, Rule};
+use sandboxd_model::{Environment, Host, Rule};
 
 const NPM_REGISTRY: &str = "https://registry.npmjs.org";
 const PYTHON_INDEX_HOST: &str = "pypi.org";
@@ -22,6 +24,24 @@ impl Package {
     /// Returns egress rules for the launcher's public registry or its configured replacement, and for any
     /// other mirror that the launcher's options or `env` name.
     pub fn registries(&self, env: &Environment) -> Vec<Rule> {
+        let rule = |url: &Url| format!("{}:{}", url.host_str()?, url.port_or_known_default()?).parse().ok();
+        self.registry_urls(env).iter().filter_map(rule).filter(|rule: &Rule| !rule.is_broad()).collect()
+    }
+
+    /// Returns the ports of the mirrors that are on the host's loopback interface.
+    pub fn mirror_ports(&self, env: &Environment) -> BTreeSet<u16> {
+        let is_local = |url: &&Url| {
+            url.host_str().and_then(Host::from_authority).is_some_and(|host| host.is_localhost())
+        };
+        let urls = self.registry_urls(env);
+        urls.iter()
+            .filter(is_local)
+            .filter_map(Url::port_or_known_default)
+            .filter(|port| *port != 0)
+            .collect()
+    }
+
+    fn registry_urls(&self, env: &Environment) -> Vec<Url> {
         let variables = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let settings: Vec<_> = variables
             .chain(self.options())
@@ -38,8 +58,7 @@ impl Package {
         if urls.iter().any(|url| url.host_str() == Some(PYTHON_INDEX_HOST)) {
             urls.extend(Url::parse(PYTHON_FILES));
         }
-        let rule = |url: &Url| format!("{}:{}", url.host_str()?, url.port_or_known_default()?).parse().ok();
-        urls.iter().filter_map(rule).filter(|rule: &Rule| !rule.is_broad()).collect()
+        urls
     }
 
     /// Returns each of the launcher's options with its value: the text after `=`, or else the next argument.

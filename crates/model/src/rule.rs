@@ -2,7 +2,7 @@
 //! rules name the hosts that a secret may be sent to.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -33,6 +33,9 @@ enum Hosts {
     /// An address range. Unless the whole range is internal, only its public addresses match, so 0.0.0.0/0
     /// means the internet.
     Range(IpNet),
+    /// A server behind a host port, as `localhost` or as one address. Only a secret can be bound to it, and
+    /// always with one port. It permits no connection.
+    Loopback(Host),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,6 +58,20 @@ impl Rule {
         parse(&Self { hosts, ports }.to_string()).ok()
     }
 
+    /// Parses the host of a secret. Unlike an entry of an allowlist, it may be `localhost:PORT`.
+    pub fn for_secret(text: &str) -> Result<Self, String> {
+        let authority =
+            text.trim().split_once("://").map_or(text.trim(), |(_, rest)| rest.trim_end_matches('/'));
+        let Some(host) = Host::from_authority(authority.trim_end_matches('*')).filter(Host::is_localhost)
+        else {
+            return text.parse();
+        };
+        match authority.rsplit_once(':').and_then(|(_, port)| port.parse().ok()) {
+            Some(port @ 1..) => Ok(Self { hosts: Hosts::Loopback(host), ports: Ports::One(port) }),
+            _ => Err(format!("{host} has many servers; name the port of one, as in localhost:8080")),
+        }
+    }
+
     pub fn permits(&self, host: &Host, port: u16) -> bool {
         self.has_port(port) && self.matches_host(host)
     }
@@ -62,7 +79,14 @@ impl Rule {
     /// Matches a destination against a rule that names a secret's host. Unlike in [`Rule::permits`], a rule
     /// without a port matches every port.
     pub fn is_bound_to(&self, host: &Host, port: u16) -> bool {
-        (self.ports == Ports::Web || self.has_port(port)) && self.matches_host(host)
+        let matches_host = match (&self.hosts, host) {
+            // The name `localhost` stands for both addresses. A destination with that name is not a host
+            // port.
+            (Hosts::Loopback(Host::Name(_)), Host::Address(_)) => host.is_localhost(),
+            (Hosts::Loopback(own), Host::Address(_)) => own == host,
+            _ => self.matches_host(host),
+        };
+        (self.ports == Ports::Web || self.has_port(port)) && matches_host
     }
 
     /// Returns whether the rule permits `host` on at least one port.
@@ -91,14 +115,17 @@ impl Rule {
     }
 
     pub fn shares_a_host_with(&self, other: &Self) -> bool {
-        self.hosts.includes(&other.hosts) || other.hosts.includes(&self.hosts)
+        match (&self.hosts, &other.hosts) {
+            (Hosts::Loopback(_), Hosts::Loopback(_)) => self.ports == other.ports,
+            (own, other) => own.includes(other) || other.includes(own),
+        }
     }
 
     /// Returns whether the rule allows hosts on the internet that it does not name individually.
     pub fn is_broad(&self) -> bool {
         match &self.hosts {
             Hosts::Any | Hosts::Below(_) => true,
-            Hosts::Name(_) => false,
+            Hosts::Name(_) | Hosts::Loopback(_) => false,
             Hosts::Range(range) => !is_internal(*range) && range.prefix_len() < range.max_prefix_len(),
         }
     }
@@ -108,7 +135,7 @@ impl Rule {
     pub fn can_bind_a_secret(&self) -> bool {
         match &self.hosts {
             Hosts::Any => false,
-            Hosts::Name(_) | Hosts::Below(_) => true,
+            Hosts::Name(_) | Hosts::Below(_) | Hosts::Loopback(_) => true,
             Hosts::Range(range) => range.prefix_len() == range.max_prefix_len(),
         }
     }
@@ -118,6 +145,16 @@ impl Rule {
             Ports::Web => WEB_PORTS.contains(&port),
             Ports::One(own) => own == port,
             Ports::Any => true,
+        }
+    }
+}
+
+impl Host {
+    /// Returns whether this is `localhost`, `127.0.0.1` or `::1`, which are the names of a host port.
+    pub fn is_localhost(&self) -> bool {
+        match self {
+            Self::Name(name) => name.as_str() == "localhost",
+            Self::Address(address) => *address == Ipv4Addr::LOCALHOST || *address == Ipv6Addr::LOCALHOST,
         }
     }
 }
@@ -220,6 +257,7 @@ impl fmt::Display for Rule {
         let hosts = match &self.hosts {
             Hosts::Any => "*".into(),
             Hosts::Name(name) => name.to_string(),
+            Hosts::Loopback(host) => host.to_string(),
             Hosts::Below(parent) => format!("*.{parent}"),
             Hosts::Range(range) if range.prefix_len() == range.max_prefix_len() => range.addr().to_string(),
             Hosts::Range(range) => range.to_string(),
@@ -241,7 +279,7 @@ impl TryFrom<String> for Rule {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
+        Self::for_secret(&text)
     }
 }
 

@@ -195,7 +195,7 @@ pub fn parse_secret_name(text: &str) -> Result<String, String> {
 
 pub fn parse_secret_host(text: &str) -> Result<Rule, String> {
     let too_wide = || format!("\"{}\" is too wide for a secret; name its hosts", clip(text, 100));
-    Some(text.parse()?).filter(Rule::can_bind_a_secret).ok_or_else(too_wide)
+    Some(Rule::for_secret(text)?).filter(Rule::can_bind_a_secret).ok_or_else(too_wide)
 }
 
 /// Parses `NAME` or `NAME: TEMPLATE`, and returns it with the name in lower case. The error does not quote

@@ -60,12 +60,18 @@ impl Forwarder {
         // The request holds the slot too, because it may stay queued for the server after its client gives
         // up.
         head.extensions.insert(slot.clone());
-        let secrets = self.gateway.vault.values_for(&self.to.host, self.to.port).await;
+        let secrets = self.gateway.vault.values_for(&self.to.secret_host(), self.to.port).await;
         let substitutions = match substitution::prepare(&mut head, &self.to.host, &secrets) {
             Ok(substitutions) => substitutions,
             Err(refusal) => return Ok(self.refuse(StatusCode::FORBIDDEN, refusal)),
         };
         for name in &substitutions.names {
+            if let Some((server, uid)) =
+                self.to.loopback_server.as_ref().zip(self.gateway.vault.server_uid(name))
+                && let Err(refusal) = server.check_owner(name, uid).await
+            {
+                return Ok(self.refuse(StatusCode::FORBIDDEN, refusal));
+            }
             let event = EgressEvent::Secret { name, destination: self.to.host.with_port(self.to.port) };
             if let Err(error) = self.gateway.auditor.authorize(event).await {
                 return Ok(self.refuse(StatusCode::SERVICE_UNAVAILABLE, error.into()));

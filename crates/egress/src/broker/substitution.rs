@@ -135,7 +135,8 @@ fn is_overridden(head: &Parts) -> bool {
 fn check_host(head: &Parts, host: &Host) -> Result<(), Refusal> {
     let in_headers = head.headers.get_all(HOST).into_iter().map(|value| value.to_str().unwrap_or_default());
     let named: Vec<_> = in_headers.chain(head.uri.authority().map(|authority| authority.as_str())).collect();
-    let is_same_host = |text: &&str| Host::from_authority(text).is_some_and(|named| named.is_same_as(host));
+    let is_same = |named: Host| named.is_same_as(host) || (named.is_localhost() && host.is_localhost());
+    let is_same_host = |text: &&str| Host::from_authority(text).is_some_and(is_same);
     match !named.is_empty() && named.iter().all(is_same_host) && head.method != Method::CONNECT {
         true => Ok(()),
         false => Err(Refusal::new(
