@@ -1,6 +1,8 @@
 //! Implements `HostService`, which describes the daemon and its profiles, and lets an admin drain the host or
 //! reload the config.
 
+use std::path::Path;
+
 use sandboxd_proto::v1::host_service_server::HostService;
 use sandboxd_proto::v1::*;
 use tonic::{Request, Response};
@@ -12,8 +14,15 @@ use sandboxd_gate::Paging;
 impl HostService for Api {
     async fn get_host(&self, request: Request<GetHostRequest>) -> Reply<GetHostResponse> {
         self.handle(request, |context, _| async move {
+            let config = self.gate.config.get();
+            let for_admin = |path: &Path| {
+                let path = std::path::absolute(path).ok().filter(|_| context.is_admin);
+                path.unwrap_or_default().to_string_lossy().into_owned()
+            };
             Ok(Response::new(GetHostResponse {
-                node: self.gate.config.get().node.clone(),
+                config_file: config.file.as_deref().map(for_admin).unwrap_or_default(),
+                state_dir: for_admin(&config.state_dir),
+                node: config.node.clone(),
                 version: env!("CARGO_PKG_VERSION").into(),
                 caller: context.name.clone(),
                 caller_is_admin: context.is_admin,

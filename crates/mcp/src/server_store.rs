@@ -4,6 +4,9 @@
 //! mcp/NAME/pin.json
 //! mcp/NAME/installation.json    names the current `files-ID` folder
 //! mcp/NAME/files-ID/            the files of one installation
+//! mcp/NAME/logins/              the callers' tokens for a remote server
+//! mcp/NAME/data/                the callers' data folders
+//! mcp/NAME/removed-data-ID/     the `data` of a removed entry, which no server gets
 //! ```
 //!
 //! These are files and not rows in the database, because private daemons share them. A daemon holds a shared
@@ -25,8 +28,10 @@ use super::pin::Pin;
 use sandboxd_host::state_dir::{make_private_dir, make_trusted_dir};
 use sandboxd_model::{Error, Reason, Result, clip, random_id};
 
-const PIN_FILE: &str = "pin.json";
-const INSTALLATION_FILE: &str = "installation.json";
+pub const LOGINS_DIR: &str = "logins";
+pub const DATA_DIR: &str = "data";
+pub const PIN_FILE: &str = "pin.json";
+pub const INSTALLATION_FILE: &str = "installation.json";
 const FILES_PREFIX: &str = "files-";
 const FORMAT_VERSION: u32 = 1;
 
@@ -77,6 +82,11 @@ impl ServerStore {
             prune(&server.path());
         }
         Ok(Self(root))
+    }
+
+    /// Returns the path of the server's folder, which may not exist yet.
+    pub fn server_dir(&self, server: &str) -> PathBuf {
+        self.0.join(server)
     }
 
     pub fn pin_stamp(&self, server: &str) -> Result<PinStamp> {
@@ -138,12 +148,12 @@ impl ServerStore {
     }
 
     /// Runs `work` on a blocking thread, with the path of the server's folder.
-    async fn in_server_dir<T: Send + 'static>(
+    pub async fn in_server_dir<T: Send + 'static>(
         &self,
         server: &str,
         work: impl FnOnce(&Path) -> anyhow::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let dir = self.0.join(server);
+        let dir = self.server_dir(server);
         Ok(tokio::task::spawn_blocking(move || work(&dir)).await.map_err(anyhow::Error::from)??)
     }
 }
@@ -164,7 +174,7 @@ fn find_installation(dir: &Path, source: &[String], image: &str) -> anyhow::Resu
     Ok(Some(Installation { _lock: lock_shared_dir(&dir)?, dir, program: record.program }))
 }
 
-fn lock_exclusive(dir: &Path) -> io::Result<File> {
+pub fn lock_exclusive(dir: &Path) -> io::Result<File> {
     File::open(dir).and_then(|dir| dir.lock().map(|()| dir))
 }
 
@@ -174,7 +184,7 @@ fn lock_shared_dir(files: &Path) -> anyhow::Result<File> {
 }
 
 /// Removes the `files-ID` folders in `dir` that are neither current nor in use.
-fn prune(dir: &Path) {
+pub fn prune(dir: &Path) {
     let (Ok(_dir_lock), Ok(record)) =
         (lock_exclusive(dir), read::<InstallationRecord>(&dir.join(INSTALLATION_FILE)))
     else {
@@ -192,7 +202,7 @@ fn prune(dir: &Path) {
     }
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<T>> {
+pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<T>> {
     let parse = |bytes: io::Result<Vec<u8>>| {
         let bytes = bytes?;
         let Format { format } = serde_json::from_slice(&bytes)?;
@@ -209,7 +219,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<T>> {
 }
 
 /// Writes a JSON file atomically and durably.
-fn write(dir: &Path, name: &str, content: impl Serialize) -> anyhow::Result<()> {
+pub fn write(dir: &Path, name: &str, content: impl Serialize) -> anyhow::Result<()> {
     make_private_dir(dir)?;
     let mut file = tempfile::NamedTempFile::new_in(dir)?;
     file.write_all(&serde_json::to_vec(&Stored { format: FORMAT_VERSION, content })?)?;

@@ -20,7 +20,9 @@ use super::*;
 /// The RPCs that name no existing resource, because they create one or list what the caller may see. They
 /// must succeed. Every other RPC must fail with `NotFound`, unless it is only for admins.
 const RPCS_WITHOUT_TARGET: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ListSnapshots ReadAudit RelayMcp StartMcpSession WatchApprovals";
-const ADMIN_RPCS: &str = "BuildImage DeleteImage ExportImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage ReloadConfig SetDraining VerifyAudit";
+const ADMIN_RPCS: &str = "BuildImage DeleteImage ExportImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage PurgeMcpServer ReloadConfig SetDraining UnpinMcpServer VerifyAudit";
+/// The RPCs that act on the caller's own login. They must refuse the test's server, which is not a remote one.
+const LOGIN_RPCS: &str = "LoginMcpServer LogoutMcpServer";
 const KEY: &str = "the-same-key";
 
 /// A gRPC codec that passes encoded messages through unchanged.
@@ -221,7 +223,11 @@ async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller()
                 "{name}: {answer}"
             ),
             Err(status) => {
-                let expected = if is_in(ADMIN_RPCS) { Code::PermissionDenied } else { Code::NotFound };
+                let expected = match (is_in(ADMIN_RPCS), is_in(LOGIN_RPCS)) {
+                    (true, _) => Code::PermissionDenied,
+                    (_, true) => Code::InvalidArgument,
+                    _ => Code::NotFound,
+                };
                 assert!(
                     !is_in(RPCS_WITHOUT_TARGET)
                         && status.code() == expected
@@ -232,7 +238,7 @@ async fn no_rpc_reveals_another_tenants_data_or_answers_an_unidentified_caller()
         }
         rpc_count += 1;
     }
-    assert!(rpc_count >= 64, "{rpc_count}");
+    assert!(rpc_count >= 73, "{rpc_count}");
 
     assert!(run.calls().await[0].result.is_none() && session.text("count", "").await == "0");
     let [colleague, auditor] = ["", "audit"].map(|scope| authority.client_for("first-tenant", "bob", scope));

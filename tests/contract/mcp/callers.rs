@@ -140,7 +140,10 @@ async fn an_import_under_sudo_is_for_the_user_who_ran_sudo() {
     .unwrap();
     fs::write(&config, "").unwrap();
     let mut import = std::process::Command::new(sandboxd());
-    import.args(["mcp", "import", "--hosts=API_KEY=example.com", "--config"]).arg(&config).arg(&file);
+    import
+        .args(["mcp", "import", "--no-start", "--hosts=API_KEY=example.com", "--config"])
+        .arg(&config)
+        .arg(&file);
     let (status, text) =
         status_and_output(import.env("SUDO_UID", "65534").env("PATH", "/usr/bin").output().unwrap());
     assert_eq!(status, 0, "{text}");

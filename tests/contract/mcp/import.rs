@@ -20,7 +20,7 @@ fn import(home: &Path, file: &str, flags: &[&str], answers: &str) -> Output {
         .unwrap();
     let mut command = Command::new(sandboxd());
     command
-        .args(["mcp", "import", "client.json", "--config=etc/sandboxd.toml"])
+        .args(["mcp", "import", "client.json", "--config=etc/sandboxd.toml", "--no-start"])
         .args(flags)
         .current_dir(home);
     command.env_clear().env("HOME", home).env("PATH", "/usr/bin");
@@ -47,14 +47,14 @@ async fn an_imported_server_works_with_its_launcher_its_folder_and_a_placeholder
             "my kit": {"type": "stdio", "command": "kit", "args": ["${userHome}/notes", "~/.ssh",],
                        "env": {"API_KEY": "the-first-token", "LEVEL": "a\nb", "REGION": "${input:region}"}},
             "second": {"command": "kit", "env": {"API_KEY": "second-token", "SORT_KEY": "name"}},
-            "remote": {"url": "https://example.com/mcp"},
+            "remote": {"type": "sse", "url": "https://example.com/mcp"},
         },
     }"#;
     let output = import(home.path(), file, &["--plain=SORT_KEY"], "api.example.com\nexpose\n");
     let (pasted, (status, text)) =
         (serde_json::from_slice::<Value>(&output.stdout).unwrap(), status_and_output(output));
     assert!(
-        status == 0 && text.contains("remote: not converted") && text.contains(".ssh is not mounted"),
+        status == 1 && text.contains("remote: not converted") && text.contains(".ssh is not mounted"),
         "{text}"
     );
     let config = fs::read_to_string(path("etc/sandboxd.toml")).unwrap();
@@ -85,7 +85,6 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
     let (config, before) = (home.path().join("etc/sandboxd.toml"), "# Mine.\n[mcp.taken]\ncommand = ['a']\n");
     fs::create_dir(home.path().join("etc")).and_then(|()| fs::write(&config, before)).unwrap();
     let servers = [
-        ("taken", json!({"command": "sh"}), "already"),
         ("boxed", json!({"command": "docker", "args": ["run", "--privileged", "a"]}), "--privileged"),
         ("absent", json!({"command": "no-such-launcher"}), "no program"),
         ("leaky", json!({"command": "sh", "args": ["--api-key", "hunter2"]}), "credential"),
@@ -93,6 +92,7 @@ fn what_cannot_be_converted_is_listed_and_changes_nothing() {
         ("wide", json!({"command": "sh", "env": {"B_TOKEN": "hunter2"}}), "too wide"),
         ("mixed", json!({"command": "sh", "env": {"DB": "pg://a:hunter2@example.com"}}), "not a bare token"),
         ("homeless", json!({"command": "sh", "args": ["."]}), "only its client knows"),
+        ("posing", json!({"command": "./sandboxd", "args": ["mcp", "run", "taken"]}), "may not be this one"),
         ("odd", json!(7), "no command"),
     ];
     let file = json!({"mcpServers": Value::from_iter(servers.iter().map(|(name, entry, _)| (*name, entry.clone())))});

@@ -1,5 +1,5 @@
-//! `sandboxd mcp install` and `sandboxd mcp pin`. The daemon does the work; this module shows its progress
-//! and asks for confirmation.
+//! `sandboxd mcp install`, `mcp pin` and `mcp unpin`. The daemon does the work; this module shows its
+//! progress and asks for confirmation.
 
 use std::io;
 
@@ -13,7 +13,13 @@ use crate::cli::{print_line, stdio};
 use sandboxd_model::Escaped;
 
 pub async fn install(client: &Client, name: String) -> Result<()> {
-    let request = v1::InstallMcpServerRequest { server: name.clone() };
+    download(client, &name).await?;
+    Ok(print_line(format_args!("Installed {name}."))?)
+}
+
+/// Installs a server, and shows the installer's output on stderr.
+pub async fn download(client: &Client, name: &str) -> Result<()> {
+    let request = v1::InstallMcpServerRequest { server: name.into() };
     let mut progress = client.mcp().install_mcp_server(request).await?.into_inner();
     let mut output_filter = OutputFilter::for_stream(&io::stderr());
     while let Some(response) = progress.message().await? {
@@ -21,7 +27,15 @@ pub async fn install(client: &Client, name: String) -> Result<()> {
         // a user who has just run sudo.
         stdio::write_stderr(&output_filter.filter(&response.output.unwrap_or_default().data))?;
     }
-    Ok(print_line(format_args!("Installed {name}."))?)
+    Ok(())
+}
+
+pub async fn unpin(client: &Client, name: String) -> Result<()> {
+    let response = client.mcp().unpin_mcp_server(v1::UnpinMcpServerRequest { server: name.clone() }).await?;
+    Ok(match response.into_inner().was_pinned {
+        true => print_line(format_args!("Unpinned {name}.")),
+        false => print_line(format_args!("{name} has no pin.")),
+    }?)
 }
 
 /// Pins a server. If it differs from its previous pin, the user must accept the difference, unless `yes` is

@@ -31,7 +31,8 @@ impl ImportingUser {
         let found =
             found.ok_or(format!("there is no program {name:?} here; install it, or give its whole path"))?;
         let linked = link_target(&found).filter(|target| {
-            self.environment_root(&found).is_none() && self.environment_root(target).is_some()
+            let is_installed = |path| self.environment_root(path).is_some() || self.is_in_node_modules(path);
+            !is_installed(&found) && is_installed(target)
         });
         let program = linked.as_ref().unwrap_or(&found);
         let folder = program.parent().unwrap_or(program);
@@ -48,6 +49,9 @@ impl ImportingUser {
             ));
         } else if let Some(root) = self.environment_root(program) {
             vec![root.to_owned()]
+        } else if self.is_in_node_modules(program) {
+            // A package's program needs the packages beside it. `convert` mounts those.
+            vec![]
         } else {
             // uvx runs the `uv` in its own folder, and npx runs the `node` in its own folder.
             let companions =
@@ -55,7 +59,9 @@ impl ImportingUser {
             let companions = companions.map(|(_, other)| folder.join(other)).filter(|path| is_program(path));
             companions.chain([program.clone()]).collect()
         };
-        self.add_installations(program, &mut needed);
+        if !self.is_in_node_modules(program) || !needed.is_empty() {
+            self.add_installations(program, &mut needed);
+        }
         if folder.with_file_name("pyvenv.cfg").exists() {
             self.add_installations(&folder.join("python"), &mut needed);
         }

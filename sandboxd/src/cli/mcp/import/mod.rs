@@ -1,45 +1,69 @@
 //! `sandboxd mcp import`: converts the servers in an MCP client's config file to `[mcp.NAME]` entries in
-//! sandboxd's config, and prints replacement entries for the client that start them with `sandboxd mcp run`.
+//! sandboxd's config, installs and checks them, and prints replacement entries for the client that start them
+//! with `sandboxd mcp run`.
 //!
-//! `client_config` reads the client's file, `convert` converts each server, and `entry` renders the result as
-//! TOML. The conversion uses:
-//! - `expander` to expand `~`, `${...}` references and relative paths;
-//! - `launcher` and `paths` to decide which host paths to mount;
-//! - `container` to read `docker run` command lines;
-//! - `secret` to move the credentials that `cli::credentials` finds into secret files.
+//! | Step | Modules |
+//! |---|---|
+//! | Read the client's file | `client_config`, `settings`, `mcp_remote` |
+//! | Draft an `entry` | `convert`, `remote`, `container`, `uv`, `memory`, `expander` |
+//! | Decide which host paths to mount | `paths`, `launcher`, `node_modules` |
+//! | Add the entry, and ask the user what is needed | `add`, `naming`, `secret`, `grants` |
+//! | Install and check the servers | `first_start` |
 //!
 //! The `String` errors in these modules are clauses that complete the message "not converted, because ...".
 
+mod add;
 mod client_config;
 mod container;
 mod convert;
 mod entry;
 mod expander;
+mod first_start;
+mod grants;
 mod launcher;
+mod mcp_remote;
+mod memory;
+mod naming;
+mod node_modules;
 mod paths;
+mod remote;
 mod secret;
+mod settings;
+mod uv;
 
-use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use self::add::Added;
 use self::client_config::ClientConfig;
-use self::convert::{ConvertedServer, Converter};
+use self::convert::Converter;
+use self::first_start::Imported;
+use self::grants::Grants;
+use self::naming::base_name;
 use self::paths::ImportingUser;
-use crate::cli::flags::parse_pair;
+use super::config_daemon::ConfigDaemon;
+use super::config_file::ConfigFile;
+use crate::cli::client::Client;
+use crate::cli::flags::{parse_pair, parse_variable};
 use crate::cli::{print_line, print_notice};
-use sandboxd_config::{self as config, Config};
-use sandboxd_host::state_dir::make_private_dir;
+use sandboxd_config::{Config, DEFAULT_PROFILE};
 
 #[derive(Args)]
 pub struct ImportArgs {
-    /// The MCP config file of Claude, Cursor, VS Code or OpenCode. This file is not modified
+    /// The MCP config file of Claude, Codex, Cursor, Gemini CLI, OpenCode, VS Code or Zed. This file is not
+    /// modified
     file: PathBuf,
+    /// Let a server change the files in a folder. The stock git server may also commit there; repeatable
+    #[arg(long, value_name = "SERVER=FOLDER", value_parser = parse_pair)]
+    write: Vec<(String, String)>,
+    /// Let a server read a folder; repeatable
+    #[arg(long, value_name = "SERVER=FOLDER", value_parser = parse_pair)]
+    read: Vec<(String, String)>,
+    /// Let a server connect to these hosts; repeatable
+    #[arg(long, value_name = "SERVER=HOST,...", value_parser = parse_pair)]
+    allow: Vec<(String, String)>,
     /// The hosts to which the token in VARIABLE may be sent. Without this flag, you are asked; repeatable
     #[arg(long, value_name = "VARIABLE=HOST,...", value_parser = parse_pair)]
     hosts: Vec<(String, String)>,
@@ -47,112 +71,185 @@ pub struct ImportArgs {
     /// requires; repeatable
     #[arg(long, value_name = "VARIABLE")]
     expose: Vec<String>,
-    /// Treat this variable as an ordinary setting, even if it looks like a secret; repeatable
+    /// Treat this variable or header as an ordinary setting, even if it looks like a secret; repeatable
     #[arg(long, value_name = "VARIABLE")]
     plain: Vec<String>,
+    /// Fill in the file's references to this variable, such as `${VARIABLE}`, from your environment;
+    /// repeatable
+    #[arg(long, value_name = "VARIABLE", value_parser = parse_variable)]
+    from_env: Vec<(String, String)>,
+    /// Replace the entry that has this server's name. The new entry gets its pin, logins and data; repeatable
+    #[arg(long, value_name = "SERVER")]
+    replace: Vec<String>,
+    /// Start the servers without asking, even those that could send out or change what the file has named.
+    /// This grants nothing
+    #[arg(short, long)]
+    yes: bool,
+    /// Only write the config. Do not reload the daemon, and do not install or check any server
+    #[arg(long, conflicts_with = "yes")]
+    no_start: bool,
     /// The sandboxd config file to add the servers to. Secrets are written to the folder `secrets` next to it
-    #[arg(long, value_name = "FILE", default_value = config::DEFAULT_FILE)]
-    config: PathBuf,
+    /// [default: the running daemon's, or /etc/sandboxd/sandboxd.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
-/// Runs `sandboxd mcp import`. Returns the exit status, which is 1 if none of the servers could be converted.
-pub fn import(args: ImportArgs) -> Result<i32> {
-    let mut client_file =
-        ClientConfig::read(&args.file).with_context(|| format!("read {}", args.file.display()))?;
-    let (user, path) = (ImportingUser::detect()?, std::path::absolute(&args.config)?);
-    let path = path.canonicalize().unwrap_or(path);
-    let folder = path.parent().context("--config names no file")?;
-    // Create the temporary file first, so that a missing permission is reported before any question is asked.
-    let mut temp_file = fs::create_dir_all(folder)
-        .and_then(|()| tempfile::NamedTempFile::new_in(folder))
-        .with_context(|| format!("write in {}; use sudo", folder.display()))?;
-    let (mut text, mut notes) = existing_config(&path, &user)?;
+impl ImportArgs {
+    fn hosts_for(&self, variable: &str) -> Option<&str> {
+        self.hosts.iter().rfind(|(name, _)| name == variable).map(|(_, hosts)| &hosts[..])
+    }
 
-    let converter = Converter { args: &args, user, secrets_dir: folder.join("secrets") };
-    let (mut added, mut has_failures) = (Vec::new(), false);
-    for listed in client_file.servers() {
-        let key = &listed.key;
-        let current_config =
-            Config::parse(text.as_bytes()).map_err(|problem| anyhow!("{}, {problem}", path.display()))?;
-        let converted = listed
-            .server
-            .clone()
-            .and_then(|server| converter.convert(key, server, &current_config))
-            .and_then(|converted| {
-                let extended_text = format!("{text}\n{}", converted.toml);
-                Config::parse(extended_text.as_bytes())
-                    .map_err(|problem| problem.split_once(": ").unwrap_or_default().1.to_owned())?;
-                Ok((extended_text, converted))
-            });
-        match converted {
-            Ok((extended_text, converted)) => {
-                text = extended_text;
-                client_file.redirect(&listed, &converted.name, &converted.client_env)?;
-                added.push(converted);
+    /// Returns whether `--plain` names the variable, and no flag that treats it as a secret does.
+    fn is_plain(&self, variable: &String) -> bool {
+        self.plain.contains(variable) && !self.expose.contains(variable) && self.hosts_for(variable).is_none()
+    }
+}
+
+/// What an import has done so far.
+#[derive(Default)]
+struct Progress {
+    servers: Vec<Imported>,
+    /// The client's names of the servers that were not converted.
+    unsandboxed: Vec<String>,
+    /// The entries that could not be installed, or did not answer.
+    failed: Vec<String>,
+    next_steps: Vec<String>,
+}
+
+/// Runs `sandboxd mcp import`. Returns the exit status, which is 1 if a server is left unsandboxed or fails.
+pub async fn import(args: ImportArgs) -> Result<i32> {
+    let client_file =
+        ClientConfig::read(&args.file).with_context(|| format!("read {}", args.file.display()))?;
+    let daemon = ConfigDaemon::find(args.config.clone()).await?;
+    let (config, mut progress) = edit_config(&args, client_file, &daemon)?;
+    let Progress { servers, next_steps, failed, .. } = &mut progress;
+    let why_not_started = daemon.why_unavailable().or(args.no_start.then_some("of --no-start"));
+    if servers.is_empty() {
+        print_notice("nothing was changed");
+    } else if let Some(why) = why_not_started {
+        print_notice(&format!("no server was installed or checked, because {why}"));
+        next_steps
+            .insert(0, "import again with sudo and without --no-start, to install and check them".into());
+    } else {
+        let plans = first_start::plan(servers, &config, args.yes, next_steps)?;
+        let start = async |client: &Client| {
+            failed.extend(first_start::start(client, &plans, next_steps).await?);
+            Ok(0)
+        };
+        match daemon.run(start).await? {
+            0 if daemon.is_running() => {}
+            0 => next_steps.insert(0, "start the daemon, with `sudo -b sandboxd serve`".into()),
+            interrupted => return Ok(interrupted),
+        }
+    }
+    Ok(progress.report())
+}
+
+/// Adds the client's servers to sandboxd's config, saves it, and prints the client's new entries.
+fn edit_config(
+    args: &ImportArgs,
+    mut client_file: ClientConfig,
+    daemon: &ConfigDaemon,
+) -> Result<(Config, Progress)> {
+    let (user, servers, mut progress) =
+        (ImportingUser::detect()?, client_file.servers(), Progress::default());
+    let grants = Grants::from_flags(args, &user)?;
+    for name in grants.servers().chain(&args.replace) {
+        let is_listed = servers.iter().any(|listed| base_name(&listed.key) == base_name(name));
+        ensure!(is_listed, "a flag names the server {name}, which {} does not list", args.file.display());
+    }
+    let (mut file, _lock) = ConfigFile::open(&daemon.path)?;
+    let group_note = allow_users_group(&mut file, &user, daemon)?;
+    let config = file.config().map_err(anyhow::Error::msg)?;
+    let (profile, state_dir) =
+        (&config.profiles[DEFAULT_PROFILE], daemon.state_dir().unwrap_or(config.state_dir.clone()));
+    let converter = Converter {
+        args,
+        user: &user,
+        grants: &grants,
+        config_path: &daemon.path,
+        state_dir: &state_dir,
+        is_config_world_readable: file.is_world_readable(),
+        default_image: profile.image_for(profile.backend).to_string(),
+        default_backend: profile.backend,
+    };
+
+    let mut added = Vec::<Added>::new();
+    for listed in &servers {
+        let mut edited = file.clone();
+        match converter.add(listed, &mut edited, &added) {
+            Ok(None) => print_notice(&format!("{}: it is in a sandbox already", listed.key)),
+            Ok(Some(server)) => {
+                if let Some(env) = &server.client_env {
+                    client_file.redirect(listed, &server.imported.name, env)?;
+                }
+                file = edited;
+                added.push(server);
             }
             Err(reason) => {
-                has_failures = true;
-                notes.push(format!("{key}: not converted, because {reason}"));
+                print_notice(&format!("{}: not converted, because {reason}", listed.key));
+                progress.unsandboxed.push(listed.key.clone());
             }
         }
     }
-
-    if !added.is_empty() {
-        added
-            .iter()
-            .flat_map(|entry| &entry.secrets)
-            .try_for_each(|secret| write_secret(&secret.file, secret.value.as_deref().unwrap_or_default()))?;
-        temp_file.write_all(text.as_bytes()).and_then(|()| temp_file.as_file().sync_all())?;
-        if let Ok(old) = path.metadata() {
-            std::os::unix::fs::fchown(temp_file.as_file(), Some(old.uid()), Some(old.gid()))?;
-            temp_file.as_file().set_permissions(old.permissions())?;
-        }
-        temp_file.persist(&path).with_context(|| format!("write {}", path.display()))?;
-        print_line(client_file.servers_json())?;
-    }
-    report(&added, &notes, &path, &args.file);
-    Ok(i32::from(added.is_empty() && has_failures))
-}
-
-/// Returns the text of sandboxd's config file, and notes for the user. If the file does not exist, this
-/// returns the initial text for a new one.
-fn existing_config(path: &Path, user: &ImportingUser) -> Result<(String, Vec<String>)> {
-    match (fs::read_to_string(path), &user.sudo_group) {
-        (Err(error), Some(group)) if error.kind() == io::ErrorKind::NotFound => Ok((
-            format!("socket_group = {}\n", toml::Value::from(&group[..])),
-            vec![format!(
-                "a new config lets the group {group} use the daemon, so that your client needs no sudo"
-            )],
-        )),
-        (Err(error), None) if error.kind() == io::ErrorKind::NotFound => Ok(Default::default()),
-        (read, _) => Ok((read.with_context(|| format!("read {}", path.display()))?, Vec::new())),
-    }
-}
-
-fn write_secret(path: &Path, value: &str) -> Result<()> {
-    path.parent().map(make_private_dir).transpose()?;
-    let file = File::options().write(true).create_new(true).mode(0o600).open(path);
-    let written = file.and_then(|mut file| file.write_all(value.as_bytes()).and_then(|()| file.sync_all()));
-    written.with_context(|| format!("write {}", path.display()))
-}
-
-/// Prints what was added, the notes about it, and the user's next steps.
-fn report(added: &[ConvertedServer], notes: &[String], config: &Path, client_config: &Path) {
-    for ConvertedServer { name, notes, .. } in added {
-        print_notice(&format!("{name}: added to {}", config.display()));
-        notes.iter().for_each(|note| print_notice(&format!("{name}: {note}")));
-    }
-    notes.iter().for_each(|note| print_notice(note));
+    let config = file.config().map_err(anyhow::Error::msg)?;
     if added.is_empty() {
-        return print_notice("nothing was changed");
+        return Ok((config, progress));
     }
-    let to_install: BTreeSet<_> =
-        added.iter().filter(|entry| entry.needs_install).map(|entry| &entry.name).collect();
-    print_notice("a server has no network but the hosts in its `allow`. Next:");
-    print_notice("  start the daemon, or run `sandboxd config reload`");
-    to_install.iter().for_each(|name| print_notice(&format!("  sudo sandboxd mcp install {name}")));
-    print_notice(&format!(
-        "  in {}, replace each server with the one printed above",
-        client_config.display()
-    ));
+    file.save()?;
+    group_note.iter().for_each(|note| print_notice(note));
+    if added.iter().any(|server| server.client_env.is_some()) {
+        print_line(client_file.servers_text()?)?;
+        let file = args.file.display();
+        progress.next_steps.push(format!("in {file}, replace each server with the one printed above"));
+    }
+    for Added { imported, old_memory, mut notes, .. } in added {
+        match old_memory.map(|memory| memory.copy_to_data_folder(&imported.name, &user, &config, &state_dir))
+        {
+            Some(Ok(note)) => notes.push(note),
+            Some(Err(error)) => {
+                notes.push(format!("{error:#}"));
+                progress.failed.push(imported.name.clone());
+            }
+            None => {}
+        }
+        notes.iter().for_each(|note| print_notice(&format!("{}: {note}", imported.name)));
+        progress.servers.push(imported);
+    }
+    Ok((config, progress))
+}
+
+/// Opens the daemon of a new config to the group of the user who ran sudo. Returns a note for that user.
+fn allow_users_group(
+    file: &mut ConfigFile,
+    user: &ImportingUser,
+    daemon: &ConfigDaemon,
+) -> Result<Option<String>> {
+    let Some(group) = user.sudo_group.as_ref().filter(|_| file.is_new()) else { return Ok(None) };
+    let line = format!("socket_group = {}", toml::Value::from(&group[..]));
+    // A running daemon would refuse to reload a config with another group.
+    if daemon.is_running() {
+        return Ok(Some(format!(
+            "if your client may not use the daemon, set `{line}`, and restart the daemon"
+        )));
+    }
+    file.append(&format!("{line}\n"), Vec::new()).map_err(anyhow::Error::msg)?;
+    Ok(Some(format!("a new config lets the group {group} use the daemon, so that your client needs no sudo")))
+}
+
+impl Progress {
+    /// Prints the user's next steps and what has gone wrong, and returns the exit status.
+    fn report(self) -> i32 {
+        if !self.next_steps.is_empty() {
+            print_notice("next:");
+            self.next_steps.iter().for_each(|step| print_notice(&format!("  {step}")));
+        }
+        if !self.failed.is_empty() {
+            print_notice(&format!("imported, but not working: {}", self.failed.join(", ")));
+        }
+        if !self.unsandboxed.is_empty() {
+            print_notice(&format!("NOT SANDBOXED: {}", self.unsandboxed.join(", ")));
+        }
+        i32::from(!(self.failed.is_empty() && self.unsandboxed.is_empty()))
+    }
 }

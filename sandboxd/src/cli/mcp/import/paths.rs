@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::unistd::{Group, Uid, User};
+use nix::unistd::{Gid, Group, Uid, User};
 
 use crate::cli::environment;
 
@@ -18,7 +18,8 @@ const SCRIPT_EXTENSIONS: [&str; 5] = ["cjs", "js", "mjs", "py", "ts"];
 
 /// The user whose config is being imported: the user who ran sudo, or otherwise the current user.
 pub struct ImportingUser {
-    uid: u32,
+    pub uid: u32,
+    pub gid: u32,
     pub home: PathBuf,
     /// The name of the user's primary group. It is set only under sudo.
     pub sudo_group: Option<String>,
@@ -34,10 +35,22 @@ impl ImportingUser {
             User::from_uid(Uid::from_raw(own_uid))?.map_or(format!("uid:{own_uid}"), |user| user.name);
         let Some(user) = sudo_uid.map(|uid| User::from_uid(Uid::from_raw(uid))).transpose()?.flatten() else {
             let home = canonical_or_same(std::env::home_dir().context("HOME is not set")?);
-            return Ok(Self { uid: Uid::effective().as_raw(), home, sudo_group: None, caller });
+            return Ok(Self {
+                uid: Uid::effective().as_raw(),
+                gid: Gid::effective().as_raw(),
+                home,
+                sudo_group: None,
+                caller,
+            });
         };
         let sudo_group = Group::from_gid(user.gid)?.map(|group| group.name);
-        Ok(Self { uid: user.uid.as_raw(), home: canonical_or_same(user.dir), sudo_group, caller })
+        Ok(Self {
+            uid: user.uid.as_raw(),
+            gid: user.gid.as_raw(),
+            home: canonical_or_same(user.dir),
+            sudo_group,
+            caller,
+        })
     }
 
     /// Returns whether this user owns the canonical path `real`. Root owns the whole system, so for root only
@@ -97,7 +110,7 @@ pub fn is_script(path: &Path) -> bool {
 
 /// Returns whether `path` is a Unix socket or directly contains one. On some kernels, a Run could connect to
 /// a mounted socket, such as an SSH agent's.
-fn contains_socket(path: &Path) -> bool {
+pub fn contains_socket(path: &Path) -> bool {
     let inside = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
     inside
         .chain([path.into()])

@@ -1,0 +1,160 @@
+//! Installs the imported servers, and checks that each answers.
+//!
+//! Both steps run code that the client's config has chosen, on paths that it has chosen. That is harmless
+//! while nothing that the code reads can leave its Run. Otherwise the user must agree first.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use sandboxd_proto::v1;
+
+use super::grants::{Grant, is_yes};
+use super::remote::is_on_this_host;
+use crate::cli::client::Client;
+use crate::cli::errors::describe_error;
+use crate::cli::mcp::check::{Answer, check};
+use crate::cli::mcp::{ask, install_and_pin, list_servers};
+use crate::cli::print_notice;
+use sandboxd_config::{Config, McpEntry};
+use sandboxd_mcp::Package;
+use sandboxd_model::Environment;
+
+/// A server that has an entry, whether from this import or an earlier one.
+pub struct Imported {
+    pub name: String,
+    pub grants: Vec<Grant>,
+    pub is_disabled: bool,
+}
+
+/// What to do with an imported server once the daemon has its entry.
+pub struct Plan {
+    pub name: String,
+    installs: bool,
+    checks: bool,
+}
+
+/// Decides how far each server may be started, and adds what is then left for the user to `next_steps`.
+pub fn plan(
+    servers: &[Imported],
+    config: &Config,
+    agrees_to_all: bool,
+    next_steps: &mut Vec<String>,
+) -> Result<Vec<Plan>> {
+    let mut plans = Vec::<Plan>::new();
+    for Imported { name, grants, is_disabled } in servers {
+        let Some(entry) = config.mcp.get(name).filter(|_| plans.iter().all(|plan| plan.name != *name)) else {
+            continue;
+        };
+        let mut may_start = !is_disabled;
+        if *is_disabled {
+            print_notice(&format!("{name}: not started, because its client has it turned off"));
+        } else if let Some(risk) = risk(entry, grants, config).filter(|_| !agrees_to_all) {
+            may_start =
+                io::stdin().is_terminal() && is_yes(&ask(&format!("{name}: {risk}. Start it? [y/N]"))?);
+            if !may_start {
+                print_notice(&format!("{name}: not started, because {risk}"));
+                next_steps.push(format!("read [mcp.{name}], and then import again with --yes"));
+            }
+        }
+        let secrets =
+            entry.profile.secrets.iter().filter_map(|name| config.secrets.get(name)?.source.path().ok());
+        let empty: Vec<PathBuf> =
+            secrets.filter(|file| file.metadata().is_ok_and(|it| it.len() == 0)).collect();
+        for file in &empty {
+            next_steps
+                .push(format!("put the secret in {}, and run `sandboxd mcp test {name}`", file.display()));
+        }
+        plans.push(Plan { name: name.clone(), installs: may_start, checks: may_start && empty.is_empty() });
+    }
+    Ok(plans)
+}
+
+/// Says how starting the server could give away or change something that the user has not named.
+fn risk(entry: &McpEntry, grants: &[Grant], config: &Config) -> Option<String> {
+    if let Some(remote) = &entry.remote {
+        let url = remote.display_url();
+        return is_on_this_host(&remote.url).then(|| format!("{url} is a service of this machine"));
+    }
+    let granted = &entry.profile.defaults;
+    if let Ok(package) = Package::parse(&entry.command) {
+        let without_options = Package { launcher: package.launcher, source: vec![], arguments: vec![] };
+        let usual = without_options.registries(&config.mcp_install.env);
+        let env: Environment = config
+            .mcp_install
+            .env
+            .clone()
+            .into_iter()
+            .chain(entry.profile.call_defaults.env.clone())
+            .collect();
+        if let Some(host) = package.registries(&env).into_iter().find(|host| !usual.contains(host)) {
+            return Some(format!("it installs from {host}"));
+        }
+        let usual_ports = without_options.mirror_ports(&config.mcp_install.env);
+        if let Some(port) = package.mirror_ports(&env).difference(&usual_ports).next() {
+            return Some(format!("it installs from port {port} of this machine"));
+        }
+        // A launcher that is found by its name is the user's own choice.
+        if entry.command[0].contains('/')
+            && let Some(mount) = entry.launcher_mounts.first()
+        {
+            return Some(format!(
+                "its installation can read {} and reach a registry",
+                mount.source.display()
+            ));
+        }
+    }
+    let mut unnamed = granted.mounts.iter().filter(|mount| {
+        let is_own_launcher = !entry.command[0].contains('/') && entry.launcher_mounts.contains(mount);
+        !is_own_launcher && !grants.iter().any(|grant| grant.covers(&mount.source))
+    });
+    let source = unnamed.next()?.source.display();
+    let more = if unnamed.next().is_some() { " and more" } else { "" };
+    if !(granted.egress.allow.is_empty() && granted.egress.host_ports.is_empty()) {
+        return Some(format!("it can read {source}{more}, and can reach the network"));
+    }
+    let writable = granted.mounts.iter().find(|mount| mount.writable)?;
+    Some(format!("it can read {source}{more}, and can write in {}", writable.source.display()))
+}
+
+/// Carries out the plans, one server at a time. Returns the names of the servers that failed.
+pub async fn start(client: &Client, plans: &[Plan], next_steps: &mut Vec<String>) -> Result<Vec<String>> {
+    let (listed, mut failed) = (list_servers(client).await?, Vec::new());
+    for plan in plans {
+        let name = &plan.name;
+        let listing = listed.iter().find(|server| server.name == *name).cloned().unwrap_or_default();
+        match start_one(client, plan, &listing).await {
+            Ok(None) => {}
+            Ok(Some(Answer::Ready { tools, .. })) => {
+                let pin = if listing.pinned { " that its pin allows" } else { "" };
+                let noun = if tools.len() == 1 { "tool" } else { "tools" };
+                print_notice(&format!("{name}: answers, with {} {noun}{pin}", tools.len()));
+            }
+            Ok(Some(Answer::NeedsLogin)) => {
+                print_notice(&format!("{name}: answers, and asks for a login"));
+                next_steps.push(format!("run `sandboxd mcp login {name}`, without sudo"));
+            }
+            Err(error) => {
+                print_notice(&format!("{name}: does not work yet: {}", describe_error(&error)));
+                if !listing.pass_env.is_empty() {
+                    let variables = listing.pass_env.join(", ");
+                    print_notice(&format!("{name}: it was started without its client's {variables}"));
+                }
+                next_steps
+                    .push(format!("fix [mcp.{name}], and import again, or run `sandboxd mcp rm {name}`"));
+                failed.push(name.clone());
+            }
+        }
+    }
+    Ok(failed)
+}
+
+async fn start_one(client: &Client, plan: &Plan, listing: &v1::McpServer) -> Result<Option<Answer>> {
+    if plan.installs && listing.needs_install {
+        print_notice(&format!("{}: installing", plan.name));
+        install_and_pin::download(client, &plan.name).await?;
+    }
+    // The server gets no variables from this process, because the client's config has chosen their names.
+    let launch = v1::McpLaunch { server: plan.name.clone(), ..Default::default() };
+    if plan.checks { check(client, launch).await.map(Some) } else { Ok(None) }
+}
