@@ -15,7 +15,7 @@ const MAX_MOUNTS: usize = 32;
 
 /// Moves what is at the target ($1) into the folder $2. The target then gets the file `source` from that
 /// folder, or else becomes an empty folder with mode $3 and owner $4. Two links in $2 record the real target,
-/// and its nearest ancestor that was already there.
+/// and its nearest ancestor that was already there. A file there records the target's inode number.
 const MOUNT: &str = r#"mkdir -p "$2"; chmod 700 "$2"
 target=$1; if [ -e "$1" ]; then target=$(readlink -f "$1"); fi
 if [ -f "$2/source" ] && [ -d "$1" ]; then echo "a file cannot be mounted on the folder $1" >&2; exit 1; fi
@@ -23,12 +23,17 @@ if [ -e "$1" ] || [ -L "$1" ]; then mv "$target" "$2/original"; fi
 parent=$target; until [ -e "$parent/" ]; do parent=${parent%/*}; done
 mkdir -p "${target%/*}/"
 if [ $# = 2 ]; then mv "$2/source" "$target"; else mkdir "$target"; chown "$4" "$target"; chmod "$3" "$target"; fi
-ln -s "$target" "$2/target"; ln -s "$parent/" "$2/parent""#;
+ln -s "$target" "$2/target"; ln -s "$parent/" "$2/parent"; stat -c %i "$target" >"$2/inode""#;
 
-/// Undoes [`MOUNT`]. It fails if the files of a bind mount are gone, because they could be elsewhere in the
-/// image.
-const UNMOUNT: &str = r#"target=$(readlink "$2/target"); parent=$(readlink "$2/parent")
+/// Undoes [`MOUNT`]. It fails if the files of a bind mount are gone, or if any mount has moved with a folder
+/// above it, because its files would stay in the image. A step may remove a cache, and a new file may then get
+/// the same inode number. So a moved mount is recognized by that number together with its name.
+const UNMOUNT: &str = r#"target=$(readlink "$2/target"); parent=$(readlink "$2/parent"); read inode <"$2/inode"
 if [ $# = 2 ] && [ ! -e "$target" ]; then echo "the step must not move or remove its mount at $1" >&2; exit 1; fi
+if [ "$(stat -c %i "$target" 2>/dev/null)" != "$inode" ]; then
+  moved=$(find / -xdev -inum "$inode")
+  if [ "${moved##*/}" = "${target##*/}" ]; then echo "the step must not move its mount at $1" >&2; exit 1; fi
+fi
 rm -rf "$target"
 if [ -e "$2/original" ] || [ -L "$2/original" ]; then mkdir -p "${target%/*}/"; mv "$2/original" "$target"; fi
 while target=${target%/*}; [ "$target/" != "$parent" ] && rmdir "$target" 2>/dev/null; do :; done

@@ -131,6 +131,21 @@ async fn a_bind_mount_loses_no_dangling_link_and_cannot_be_moved_into_the_image(
 }
 
 #[tokio::test]
+async fn a_cache_or_a_tmpfs_can_be_removed_but_cannot_be_moved_into_the_image() {
+    let daemon = daemon_with_base("").await;
+    let client = daemon.client();
+    let build = |kind: &str, command: &str| {
+        Build::new(format!("FROM shell\nRUN --mount=type={kind},target=/app/c touch /app/c/a && {command}"))
+    };
+    for (kind, command) in [("cache", "mv /app /moved"), ("tmpfs", "mv /app /moved && mkdir -p /app/c")] {
+        let moved = build(kind, command).run(&client).await.result.unwrap_err();
+        assert!(moved.message().contains("must not move its mount at /app/c"), "{moved}");
+    }
+    build("cache", "rm -r /app/c && mkdir /app/kept").run(&client).await.success();
+    assert_eq!(sh_in(&client, "built", "ls -A /app").await, "kept");
+}
+
+#[tokio::test]
 async fn a_mistake_is_refused_with_its_line_before_the_first_step() {
     let daemon = daemon_with_base("").await;
     let client = daemon.client();
