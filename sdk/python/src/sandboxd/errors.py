@@ -40,6 +40,10 @@ class PermissionDenied(Error):
     """The profile, the policy or a file's permissions forbid the request."""
 
 
+class ContentBlocked(PermissionDenied):
+    """A content filter has blocked the arguments of a tool call, or the server's answer."""
+
+
 class NotFound(Error):
     """The object that the request names does not exist, or belongs to another caller."""
 
@@ -75,6 +79,14 @@ class ApprovalRequired(FailedPrecondition):
     def approval_id(self) -> str:
         """The id of the approval, as `sandboxd approvals ls` shows it."""
         return self.metadata["approval_id"]
+
+
+class LoginRequired(FailedPrecondition):
+    """A remote MCP server needs a login, which `sandboxd mcp login` makes."""
+
+
+class ScopeRequired(LoginRequired):
+    """A remote MCP server needs more scopes than the login has. Another login grants them."""
 
 
 class BuildError(Error):

@@ -199,20 +199,32 @@ class AsyncClient(Resource):
             await self._connection.send(self._connection.stubs.images.DeleteImage, request)
 
     async def list_mcp_servers(self) -> list[v1.McpServer]:
-        """Lists the MCP servers that the operator has configured."""
+        """Lists the MCP servers that you may use. A remote one has a `url`, and your `login_state`."""
         method = self._connection.stubs.mcp.ListMcpServers
         return await self._connection.list_all(method, v1.ListMcpServersRequest(), lambda page: page.servers)
 
     @returns_resource
     async def start_mcp(
-        self, server: str, *, env: Mapping[str, RunPath] | None = None, own_keys: bool = False
+        self,
+        server: str,
+        *,
+        env: Mapping[str, RunPath] | None = None,
+        subject: str | None = None,
+        own_keys: bool = False,
     ) -> AsyncMcpSession:
-        """Starts one of the operator's MCP servers in a new Run, and returns a session with it.
+        """Starts one of the operator's MCP servers in a new Run, or connects to a remote one.
+
+        If you act for several users, `subject` names the one that this session is for. Each subject has its
+        own data folder, logins and steps.
 
         In a fleet, `own_keys` starts the server on the node that stores the idempotency keys of its tool
         calls. You need that only if a tool call with a `key` follows one without a key.
         """
-        launch = v1.McpLaunch(server=to_text("server", server), env=to_mapping("env", env))
+        launch = v1.McpLaunch(
+            server=to_text("server", server),
+            env=to_mapping("env", env),
+            subject=optional(to_text, "subject", subject) or "",
+        )
         session = AsyncMcpSession(self._connection, launch, to_flag("own_keys", own_keys))
         await self._connection.create(session._start, lambda _: session.stop())
         return session

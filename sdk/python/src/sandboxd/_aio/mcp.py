@@ -1,4 +1,4 @@
-"""`AsyncMcpSession`, which calls the tools of a stdio MCP server that the operator has configured."""
+"""`AsyncMcpSession`, which calls the tools of an MCP server that the operator has configured."""
 
 import asyncio
 import enum
