@@ -29,13 +29,13 @@ NOT_RUN_buildah = the comparison with buildah, because neither buildah nor micro
 NOT_RUN_chromium = the test of headless Chromium, because Debian's package chromium is not installed
 NOT_RUN_grpcurl = the test of the grpcurl example, because neither grpcurl nor micromamba to fetch it is on PATH
 NOT_RUN_harbor = the checks of the Harbor environment, because this machine has neither Python 3.12 nor micromamba to fetch it
-NOT_RUN_node = the tests of the JavaScript SDK of E2B, because neither Node 22.19 nor micromamba to fetch it is on PATH
+NOT_RUN_node = the conformance suite of MCP and the tests of the JavaScript SDK of E2B, because neither Node 22.19 nor micromamba to fetch it is on PATH
 NOT_RUN_nomad = the fleet tests, because neither nomad nor micromamba to fetch it is on PATH
 report_missing = $(foreach name,$(filter $(1),$(MISSING)),echo "Not run: $(NOT_RUN_$(name)).";) true
 NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-wheel needs-deploy needs-test-host needs-dist \
-	needs-harbor needs-e2b needs-compat needs-bench needs-fuzz needs-lint needs-firecracker
+	needs-harbor needs-e2b needs-mcp needs-compat needs-bench needs-fuzz needs-lint needs-firecracker
 NATIVE_SUITES = test-unit test-contract test-corpus test-dockerfiles test-load test-mcp-sdks test-sdk test-harbor \
-	test-e2b test-deploy test-scripts
+	test-mcp test-e2b test-deploy test-scripts
 
 .PHONY: run build microvm deb wheel dist update-sdk test test-all require-test-tools test-compat test-package test-host \
 	test-microvm test-arm64 test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
@@ -110,6 +110,10 @@ test-load: needs-test build
 test-mcp-sdks: needs-sdks build
 	$(CARGO_AS_ROOT) test --locked --workspace --test sdks -- $(ONLY)
 
+test-mcp: needs-mcp needs-sdks needs-python wheel build
+	$(WITH_SDK) $(PYTEST) tests/mcp -k '$(ONLY)' $(if $(filter node,$(MISSING)),--ignore-glob='*conformance*')
+	@$(call report_missing,node)
+
 test-sdk: needs-python wheel build
 	sdk/python/tests/run $(if $(ONLY),-k '$(ONLY)')
 
@@ -124,7 +128,7 @@ test-e2b: needs-e2b wheel build
 
 test-deploy: needs-deploy needs-python wheel build
 	$(WITH_SDK) $(PYTEST) -p conftest tests/deploy -k '$(ONLY)' \
-		$(if $(filter nomad,$(MISSING)),--ignore=tests/deploy/test_fleet.py)
+		$(if $(filter nomad,$(MISSING)),--ignore=tests/deploy/test_fleet.py --ignore=tests/deploy/test_fleet_networks.py)
 	@$(call report_missing,nomad)
 
 test-compat: needs-compat build

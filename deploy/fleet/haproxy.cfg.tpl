@@ -71,6 +71,8 @@ frontend fleet
   acl changes_one_node path /sandboxd.v1.ImageService/PullImage /sandboxd.v1.ImageService/ImportImage
   acl changes_one_node path /sandboxd.v1.ImageService/BuildImage
   acl changes_one_node path /sandboxd.v1.McpService/InstallMcpServer /sandboxd.v1.McpService/PinMcpServer
+  acl changes_one_node path /sandboxd.v1.McpService/UnpinMcpServer /sandboxd.v1.McpService/PurgeMcpServer
+  acl changes_one_node path /sandboxd.v1.McpService/LoginMcpServer /sandboxd.v1.McpService/LogoutMcpServer
   acl reads_one_node path /sandboxd.v1.RunService/ListRuns /sandboxd.v1.SnapshotService/ListSnapshots
   acl reads_one_node path /sandboxd.v1.ApprovalService/ListApprovals /sandboxd.v1.ApprovalService/WatchApprovals
   acl reads_one_node path /sandboxd.v1.ImageService/ListImages /sandboxd.v1.AuditService/VerifyAudit
@@ -89,6 +91,8 @@ frontend fleet
   http-request set-var(txn.key) req.body,ungrpc(11) if creates
   http-request set-var(txn.later) req.body,ungrpc(13) if creates
   http-request set-var(txn.later) req.body,ungrpc(3) if audits
+  # A client that resumes an MCP session names it in a header, because the proxy does not wait for a stream.
+  http-request set-var(txn.later) req.hdr(sandboxd-mcp-session) if launches
 
   # Runs that share a network or a volume must be on one node. The part of its name before the first dot is its
   # group, which chooses that node and takes precedence over a key. A group that is an id names its node, and

@@ -14,7 +14,10 @@ async fn a_caller_has_1024_mcp_sessions() {
     );
     let client = daemon.client();
     let open = async || {
-        let launch = RelayMcpRequest { part: Some(relay_mcp_request::Part::Launch(launch_by_name("cat"))) };
+        let launch = RelayMcpRequest {
+            part: Some(relay_mcp_request::Part::Launch(launch_by_name("cat"))),
+            resume: None,
+        };
         client.mcp().relay_mcp(stream::iter([launch]).chain(stream::pending())).await
     };
     let mut sessions = Vec::new();

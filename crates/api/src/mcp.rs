@@ -15,11 +15,11 @@ use sandboxd_mcp::{self as mcp, Outcome, Relay, ToolCall, outcome};
 use sandboxd_model::{Error, Reason, Result};
 
 fn launch(launch: Option<McpLaunch>) -> Result<LaunchRequest> {
-    let McpLaunch { server, command, env, dry_run } = from_wire::required("launch", launch)?;
-    Ok(LaunchRequest { server, command, env, dry_run })
+    let McpLaunch { server, command, env, subject, dry_run } = from_wire::required("launch", launch)?;
+    Ok(LaunchRequest { server, command, env, subject, dry_run })
 }
 
-fn listing(ServerListing { name, entry, needs_install, is_pinned }: ServerListing) -> McpServer {
+fn listing(ServerListing { name, entry, needs_install, is_pinned, login_state }: ServerListing) -> McpServer {
     McpServer {
         name,
         command: entry.command.clone(),
@@ -27,6 +27,8 @@ fn listing(ServerListing { name, entry, needs_install, is_pinned }: ServerListin
         require_env: entry.require_env.iter().cloned().collect(),
         needs_install,
         pinned: is_pinned,
+        url: entry.remote.as_ref().map(|remote| remote.display_url().into()).unwrap_or_default(),
+        login_state: super::mcp_login::login_state(login_state).into(),
     }
 }
 
@@ -48,6 +50,8 @@ fn tool_response(
         Outcome::Canceled => (ToolEnding::Lost, "", true, "The call was withdrawn."),
         Outcome::DryRun => (ToolEnding::DryRun, "", false, outcome::DRY_RUN_MESSAGE),
         Outcome::NotKept { is_error } => (ToolEnding::NotKept, "", *is_error, outcome::NOT_KEPT_MESSAGE),
+        // `Gate::call_tool` returns these as errors.
+        Outcome::Withheld(_) | Outcome::NotRun(_) => (ToolEnding::Lost, "", true, ""),
     };
     CallToolResponse {
         server,
@@ -62,6 +66,18 @@ fn tool_response(
     }
 }
 
+fn relay_part(output: mcp::RelayOutput) -> relay_mcp_response::Part {
+    use relay_mcp_response::Part;
+    match output {
+        mcp::RelayOutput::Resumable { session_id, continued_requests } => Part::Resumable(McpResumable {
+            session_id,
+            continued_request_ids: continued_requests.iter().map(ToString::to_string).collect(),
+        }),
+        mcp::RelayOutput::Data(data) => Part::Data(data),
+        mcp::RelayOutput::Log(text) => Part::Log(text),
+    }
+}
+
 fn out_of_order() -> Error {
     Error::invalid("part", "send `launch` once and first, then `data`")
 }
@@ -69,6 +85,7 @@ fn out_of_order() -> Error {
 #[tonic::async_trait]
 impl McpService for Api {
     type RelayMcpStream = Stream<RelayMcpResponse>;
+    type LoginMcpServerStream = Stream<LoginMcpServerResponse>;
     type InstallMcpServerStream = Stream<InstallMcpServerResponse>;
 
     async fn list_mcp_servers(
@@ -94,10 +111,14 @@ impl McpService for Api {
     async fn relay_mcp(&self, request: Request<Streaming<RelayMcpRequest>>) -> Reply<Self::RelayMcpStream> {
         use relay_mcp_request::Part;
         self.handle(request, |context, mut requests| async move {
-            let Some(Part::Launch(first)) = first_message(&mut requests).await?.and_then(|first| first.part)
+            let Some(RelayMcpRequest { part: Some(Part::Launch(first)), resume }) =
+                first_message(&mut requests).await?
             else {
                 return Err(out_of_order().into());
             };
+            let resume = resume.map(|McpResume { session_id, position, open_request_ids }| {
+                mcp::ResumeRequest { session_id, position, open_request_ids }
+            });
             let input = requests.map(|request| match request.map(|request| request.part) {
                 Ok(Some(Part::Data(data))) => Ok(data),
                 Ok(_) => Err(out_of_order()),
@@ -107,13 +128,12 @@ impl McpService for Api {
                 )),
             });
             let next = async |mut relay: Relay| {
-                let part = relay.next().await?.map(|output| match output {
-                    mcp::RelayOutput::Data(data) => relay_mcp_response::Part::Data(data),
-                    mcp::RelayOutput::Log(text) => relay_mcp_response::Part::Log(text),
-                });
-                Ok::<_, RpcError>(part.map(|part| (RelayMcpResponse { part: Some(part) }, relay)))
+                let part = relay.next().await?.map(relay_part);
+                let response =
+                    part.map(|part| RelayMcpResponse { part: Some(part), position: relay.position() });
+                Ok::<_, RpcError>(response.map(|response| (response, relay)))
             };
-            let relay = self.gate.relay(&context, launch(Some(first))?, input).await?;
+            let relay = self.gate.relay(&context, launch(Some(first))?, resume, input).await?;
             Ok(Response::new(stream::try_unfold(relay, next).err_into().boxed()))
         })
         .await
@@ -216,6 +236,47 @@ impl McpService for Api {
             Ok(Response::new(output.chain(failure).boxed()))
         })
         .await
+    }
+
+    async fn unpin_mcp_server(
+        &self,
+        request: Request<UnpinMcpServerRequest>,
+    ) -> Reply<UnpinMcpServerResponse> {
+        self.handle(request, |context, request| async move {
+            let was_pinned = self.gate.unpin_server(&context, request.server).await?;
+            Ok(Response::new(UnpinMcpServerResponse { was_pinned }))
+        })
+        .await
+    }
+
+    async fn purge_mcp_server(
+        &self,
+        request: Request<PurgeMcpServerRequest>,
+    ) -> Reply<PurgeMcpServerResponse> {
+        self.handle(request, |context, request| async move {
+            let outcome = self.gate.purge_server(&context, request.server, request.delete_data).await?;
+            Ok(Response::new(PurgeMcpServerResponse {
+                kept_data_folders: outcome.kept_data_folders as i32,
+                kept_data_path: outcome.kept_data_path.unwrap_or_default().to_string_lossy().into_owned(),
+                was_pinned: outcome.was_pinned,
+                had_logins: outcome.had_logins,
+            }))
+        })
+        .await
+    }
+
+    async fn login_mcp_server(
+        &self,
+        request: Request<Streaming<LoginMcpServerRequest>>,
+    ) -> Reply<Self::LoginMcpServerStream> {
+        self.log_in(request).await
+    }
+
+    async fn logout_mcp_server(
+        &self,
+        request: Request<LogoutMcpServerRequest>,
+    ) -> Reply<LogoutMcpServerResponse> {
+        self.log_out(request).await
     }
 
     async fn pin_mcp_server(&self, request: Request<PinMcpServerRequest>) -> Reply<PinMcpServerResponse> {

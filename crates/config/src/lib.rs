@@ -15,6 +15,9 @@ mod item;
 mod live;
 mod load;
 mod mcp;
+mod mcp_data;
+mod mcp_filters;
+mod mcp_remote;
 mod microvm;
 mod monitoring;
 mod pem;
@@ -42,6 +45,9 @@ pub use self::images::{ImageLimits, Mirror, RegistryConfig};
 pub use self::live::{ConfigSource, LiveConfig};
 pub use self::load::Inspection;
 pub use self::mcp::{InstallConfig, McpEntry, OnTimeout};
+pub use self::mcp_data::DataDirConfig;
+pub use self::mcp_filters::McpFilters;
+pub use self::mcp_remote::{HeaderPart, OAuthClient, RemoteHeader, RemoteServer, parse_scope};
 pub use self::monitoring::Collector;
 use self::monitoring::Monitoring;
 pub use self::policy::{ASK_ANNOTATION, Policy};
@@ -49,6 +55,7 @@ pub use self::remote::{CRYPTO_PROVIDER, RemoteConfig, TokenConfig};
 pub use self::secrets::{SecretConfig, SecretSource};
 pub use self::storage::{KeysConfig, SnapshotsConfig};
 pub use self::tenant_limits::{Budget, Limits};
+pub use self::values::table_name;
 use sandboxd_model::{Allowance, BackendKind, CallDefaults, ImageName, ImageRule, MicrovmConfig};
 
 pub const DEFAULT_FILE: &str = "/etc/sandboxd/sandboxd.toml";
@@ -80,6 +87,10 @@ pub struct Config {
     only_user: Option<String>,
     pub remote: Option<RemoteConfig>,
     pub policy: Option<Arc<Policy>>,
+    /// How long an approval stays valid. Content filters ask for approvals even if there is no policy.
+    pub approval_ttl: std::time::Duration,
+    /// How long a step that has no label keeps its marks after its last session has ended.
+    pub step_ttl: std::time::Duration,
     /// The limits of each tenant that is not in `tenants`.
     limits: Limits,
     tenants: BTreeMap<String, Limits>,

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::mcp_filters::{self, McpFilters};
+use super::mcp_remote::{self, RemoteServer};
 use super::profile::{self, Definitions};
 use super::table::Table;
 use super::values::{duration, environment, number, size, table_name, text, variable_name, variant};
@@ -17,12 +19,16 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// The settings of one `[mcp.NAME]` table.
 #[derive(Debug)]
 pub struct McpEntry {
+    /// The command of a stdio server. It is empty for a remote one.
     pub command: Vec<String>,
+    pub remote: Option<RemoteServer>,
     pub profile_name: String,
     /// The profile `profile_name`, overridden by the entry's own keys. Its mounts include `launcher_mounts`.
     pub profile: Profile,
     /// Read-only mounts that provide the program that starts the server.
     pub launcher_mounts: Vec<Mount>,
+    /// The folder that lasts between sessions, if the server has one.
+    pub data_dir: Option<super::DataDirConfig>,
     /// The environment variables that a caller may set. They include `require_env`.
     pub pass_env: BTreeSet<String>,
     /// The environment variables that a caller must set.
@@ -41,6 +47,7 @@ pub struct McpEntry {
     pub check_arguments: bool,
     /// The prompts whose text may change, and so is left out of the server's pin.
     pub dynamic_prompts: BTreeSet<String>,
+    pub filters: McpFilters,
     /// The tools that clients may see and call. `None` means all of them.
     tools: Option<BTreeSet<String>>,
     side_effects: BTreeMap<String, SideEffect>,
@@ -60,6 +67,8 @@ pub enum OnTimeout {
 pub struct InstallConfig {
     /// The hosts that the Run may reach. `None` means only the launcher's registry or the configured mirrors.
     pub allow: Option<Vec<Rule>>,
+    /// The host ports that the Run may reach, in addition to those of mirrors on the host's loopback.
+    pub host_ports: Vec<u16>,
     pub env: Environment,
     pub memory: u64,
     pub disk: u64,
@@ -85,10 +94,13 @@ impl McpEntry {
 }
 
 /// The keys that only an entry has. Any other key in an entry must be a valid key of a profile.
-const ENTRY_KEYS: [&str; 14] = [
+const ENTRY_KEYS: [&str; 17] = [
     "command",
     "profile",
     "launcher_mounts",
+    "data_dir",
+    "data_size",
+    "max_data_dirs",
     "pass_env",
     "require_env",
     "read_only_root",
@@ -122,7 +134,10 @@ const KEYS_FROM_DEFAULT_PROFILE: [&str; 13] = [
 /// Reads the `[mcp.NAME]` tables.
 pub fn entries(root: &Table, definitions: &Definitions) -> BTreeMap<String, Arc<McpEntry>> {
     let (profiles, mut entries) = (root.map("profiles"), BTreeMap::new());
-    for mut table in root.map("mcp").tables(&[&ENTRY_KEYS[..], profile::KEYS].concat()) {
+    for mut table in root
+        .map("mcp")
+        .tables(&[&ENTRY_KEYS[..], &mcp_filters::KEYS, &mcp_remote::KEYS[..], profile::KEYS].concat())
+    {
         table.parse_name(&table_name);
         let profile_name = table.get("profile", &|name| match name != DEFAULT_PROFILE
             && profiles.is_certainly_absent(name)
@@ -192,6 +207,8 @@ fn entry(table: &Table, profile_name: String, definitions: &Definitions) -> McpE
     let side_effects =
         effects.items.iter().filter_map(|tool| Some((tool.name.into(), effects.get(tool.name, &variant)?)));
     McpEntry {
+        remote: mcp_remote::read(table, &profile, definitions),
+        data_dir: super::mcp_data::read(table, &profile, &command),
         command,
         profile_name,
         profile,
@@ -201,7 +218,11 @@ fn entry(table: &Table, profile_name: String, definitions: &Definitions) -> McpE
         variables,
         exposed_secrets,
         read_only_root: table.flag_or("read_only_root", true),
-        on_timeout: table.get_or("on_timeout", &on_timeout, "kill"),
+        on_timeout: table.get_or(
+            "on_timeout",
+            &on_timeout,
+            if table.item("url").is_some() { "cancel" } else { "kill" },
+        ),
         start_timeout: table.quantity_or("start_timeout", duration, &limits::TIMEOUT, MINUTE),
         idle_timeout: table.quantity_or("idle_timeout", duration, &limits::TIMEOUT, 30 * MINUTE),
         keeps_state: table.flag_or("keeps_state", true),
@@ -209,6 +230,7 @@ fn entry(table: &Table, profile_name: String, definitions: &Definitions) -> McpE
         dynamic_prompts: BTreeSet::from_iter(table.list("dynamic_prompts", &text)),
         tools: table.optional_list("tools", &text).map(BTreeSet::from_iter),
         side_effects: side_effects.collect(),
+        filters: mcp_filters::read(table),
     }
 }
 
@@ -221,8 +243,8 @@ fn command(table: &Table) -> Vec<String> {
             return table.list("command", &text);
         }
         item.error(&format!("give a list of strings, {example}; no shell splits it"));
-    } else if table.is_certainly_absent("command") {
-        table.error(&format!("it needs `command`; give a list, {example}"));
+    } else if table.is_certainly_absent("command") && table.is_certainly_absent("url") {
+        table.error(&format!("it needs `command`, or the `url` of a remote server; give a list, {example}"));
     }
     Vec::new()
 }
@@ -236,9 +258,10 @@ fn on_timeout(text: &str) -> Result<OnTimeout, String> {
 }
 
 pub fn install(root: &Table) -> InstallConfig {
-    let table = root.table("mcp_install", &["allow", "env", "memory", "disk", "timeout"]);
+    let table = root.table("mcp_install", &["allow", "host_ports", "env", "memory", "disk", "timeout"]);
     InstallConfig {
         allow: table.optional_list("allow", &str::parse),
+        host_ports: table.list("host_ports", &|text| number(text, &profile::PORTS)),
         env: environment(&table),
         memory: table.quantity_or("memory", size, &limits::MEMORY, GIB),
         disk: table.quantity_or("disk", size, &limits::DISK, 2 * GIB),

@@ -14,12 +14,15 @@
 //!   are in `create_run`, `calls` and `tool_calls`, and `relay_gate` supplies the tool calls of relayed
 //!   sessions.
 //! - The other request handlers call `admission` directly where they need it. They are `runs`, `stdin`,
-//!   `files`, `images`, `builds`, `commit_image`, `export_image`, `snapshots`, `servers` and `dry_run`.
+//!   `files`, `images`, `builds`, `commit_image`, `export_image`, `snapshots`, `servers`, `server_admin`
+//!   and `dry_run`.
 //!   `image_slots` limits how many builds, commits and exports run at once.
 //! - `run_lookup` finds the Run that a request names, and `run_images` finds its image. `image_hints` lists
 //!   the images that a caller could have meant.
 //! - `identity` verifies credentials. The other decisions are functions that do no I/O, in `policy`, `fields`
 //!   and the `*_rules` modules.
+//! - `steps` remembers the marks that callers have used, and `held_results` keeps the results that a content
+//!   filter holds. `server_requests` applies marks and filters to MCP requests other than tool calls.
 //! - `fleet` checks that a fleet's proxy has sent a request with a key to the right node.
 //! - `drain`, `reload` and `audit_queries` handle requests about the daemon itself.
 //! - `maintenance` runs the background tasks, including those of `holds` and `pools`.
@@ -44,6 +47,7 @@ mod files;
 #[cfg(test)]
 mod fixture;
 mod fleet;
+mod held_results;
 mod holds;
 mod identity;
 mod image_hints;
@@ -52,6 +56,7 @@ mod image_slots;
 mod images;
 mod keys;
 mod linked_runs;
+mod logins;
 mod maintenance;
 mod operation;
 mod pipeline;
@@ -66,11 +71,14 @@ mod run_lookup;
 mod run_rules;
 mod runs;
 mod secret_rules;
+mod server_admin;
+mod server_requests;
 mod server_rules;
 mod servers;
 mod snapshot_rules;
 mod snapshots;
 mod stdin;
+mod steps;
 mod system_rules;
 mod tool_calls;
 
@@ -94,6 +102,7 @@ pub use self::fields::Paging;
 pub use self::files::{AuditedUpload, Location};
 use self::fleet::StateId;
 pub use self::fleet::{KeyRouting, Routing};
+use self::held_results::HeldResults;
 use self::holds::Holds;
 pub use self::identity::{Credentials, login_name};
 use self::image_slots::ImageSlots;
@@ -107,6 +116,7 @@ pub use self::server_rules::LaunchRequest;
 pub use self::servers::{LogSource, ServerListing};
 pub use self::stdin::StdinRequest;
 use self::stdin::StdinTrackers;
+use self::steps::Steps;
 pub use self::tool_calls::{ToolRequest, ToolResult};
 use sandboxd_audit::Audit;
 use sandboxd_backend::image::Images;
@@ -147,6 +157,8 @@ pub struct Gate {
     keys: Keys,
     state_id: StateId,
     circuit_breakers: CircuitBreakers,
+    held_results: Arc<HeldResults>,
+    steps: Arc<Steps>,
     holds: Holds,
     audit_stream_slots: AuditStreamSlots,
     rate_limited_audit: Arc<RateLimitedAudit>,
@@ -191,7 +203,12 @@ impl Gate {
         let approvals =
             Arc::new(Approvals::open(config.clone(), store.clone(), audit.clone(), is_private).await?);
         let rate_limited_audit = Arc::new(RateLimitedAudit::new(audit.clone()));
+        let held_results =
+            HeldResults::open(&store, approvals.clone(), audit.clone(), rate_limited_audit.clone()).await?;
+        servers.set_filter_gate(held_results.clone());
         Ok(Arc::new(Self {
+            held_results,
+            steps: Steps::open(config.clone(), store.clone(), servers.clone()).await?,
             admission: Arc::new(Admission {
                 config: config.clone(),
                 store: store.clone(),

@@ -64,7 +64,25 @@ impl Gate {
                 }
             }
         };
+        let expire_sessions = async {
+            self.drop_unlisted_sessions();
+            if let Err(error) = self.servers.expire_suspended().await {
+                warn("delete the MCP sessions that nobody resumed", &error);
+            }
+        };
+        let expire_steps = async {
+            loop {
+                self.held_results.drop_expired().await;
+                if let Err(error) = self.steps.expire().await {
+                    warn("store the marks of steps", &error);
+                    sleep(10 * SAVE_INTERVAL).await;
+                }
+                sleep(SAVE_INTERVAL).await;
+            }
+        };
         tokio::join!(
+            expire_steps,
+            expire_sessions,
             save,
             clean_up,
             expire,
@@ -76,10 +94,10 @@ impl Gate {
         );
     }
 
-    /// Stops the MCP sessions and the steps of builds, and saves usage and audit records before the daemon
-    /// exits. Other Runs keep running, and the next daemon adopts them.
+    /// Stops the steps of builds and the MCP sessions that cannot be resumed, and saves usage and audit records
+    /// before the daemon exits. Other Runs keep running, and the next daemon adopts them.
     pub async fn close(&self) {
-        self.servers.stop_all().await;
+        self.servers.suspend_or_stop_all().await;
         for run in self.runs.all().iter().filter(|run| run.spec.is_build_step) {
             if let Err(error) = run.destroy().await {
                 tracing::warn!(run = %run.id, "cannot destroy the Run of a build: {error}");

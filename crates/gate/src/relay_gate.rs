@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 
 use super::tool_calls::{META_KEY, ToolRequest};
 use super::{Gate, RequestContext, RequestMetadata};
-use sandboxd_mcp::{NotSent, Outcome, Session, ToolCall, ToolCallGate, json};
-use sandboxd_model::{Action, Error, Result, variant_name};
+use sandboxd_mcp::{Message, NotSent, Outcome, Session, ToolCall, ToolCallGate, json};
+use sandboxd_model::{Action, AuditEntry, Error, Result, variant_name};
 
 // The names of the `_meta` fields that only a relayed call has.
 const META_DRY_RUN: &str = "sandboxd/dry-run";
@@ -22,6 +22,30 @@ pub struct RelayGate {
     pub gate: Arc<Gate>,
     /// The request that opened the session.
     pub session_context: RequestContext,
+}
+
+impl RelayGate {
+    /// Identifies the caller again for one request. `labels` are the JSON of its step and its traceparent.
+    fn request_context(&self, labels: [Option<&str>; 2]) -> Result<RequestContext> {
+        let [step, traceparent] = labels.map(|text| text.and_then(json::string));
+        let session_entry = self.session_context.audit_entry("");
+        let (credentials, step) = (self.session_context.credentials(), step.unwrap_or(session_entry.step));
+        let context = self.gate.authenticate(RequestMetadata {
+            credentials,
+            action: variant_name(Action::CallTool),
+            step,
+            traceparent: traceparent.unwrap_or_default(),
+            routing: self.session_context.routing().clone(),
+        })?;
+        context.update_audit_entry(|entry| {
+            entry.session = session_entry.session;
+            entry.detail.extend(session_entry.detail.into_iter().filter(|(name, _)| name == "subject"));
+            if entry.trace.is_empty() {
+                entry.trace = session_entry.trace;
+            }
+        });
+        Ok(context)
+    }
 }
 
 #[async_trait]
@@ -41,23 +65,7 @@ impl ToolCallGate for RelayGate {
             .ok()
             .and_then(|call| call.meta([META_STEP, META_TRACEPARENT]).ok())
             .unwrap_or_default();
-        let [step, traceparent] = labels.map(|text| text.and_then(json::string));
-        let session_entry = self.session_context.audit_entry("");
-        let (credentials, step) = (self.session_context.credentials(), step.unwrap_or(session_entry.step));
-        let context = self.gate.authenticate(RequestMetadata {
-            credentials,
-            action: variant_name(Action::CallTool),
-            step,
-            traceparent: traceparent.unwrap_or_default(),
-            routing: self.session_context.routing().clone(),
-        })?;
-        context.update_audit_entry(|entry| {
-            entry.session = session_entry.session;
-            if entry.trace.is_empty() {
-                entry.trace = session_entry.trace;
-            }
-        });
-
+        let context = self.request_context(labels)?;
         let handle = async {
             self.gate.handle_tool_call(&context, Ok(session), tool_request(call?)?, Some(order_guard)).await
         };
@@ -65,6 +73,34 @@ impl ToolCallGate for RelayGate {
             let error = Error::from(not_sent.clone());
             self.gate.record_refusal(&context, &error);
         })
+    }
+
+    async fn check_request(
+        &self,
+        session: &Session,
+        request: Message,
+    ) -> Result<(Message, Option<AuditEntry>)> {
+        if !self.gate.must_check_request(session, &request.method) {
+            return Ok((request, None));
+        }
+        let labels =
+            request.get("_meta").and_then(|meta| json::members(meta, [META_STEP, META_TRACEPARENT]).ok());
+        let context = self.request_context(labels.unwrap_or_default())?;
+        let checked = self.gate.check_server_request(&context, session, request).await;
+        let (request, entry) = checked.inspect_err(|error| self.gate.record_refusal(&context, error))?;
+        Ok((request, Some(entry)))
+    }
+
+    async fn finish_resumed_call(
+        &self,
+        _session: &Arc<Session>,
+        start: AuditEntry,
+        _tool: &str,
+        outcome: Outcome,
+    ) -> Outcome {
+        let (name, result) = outcome.audit_summary();
+        self.gate.audit.enqueue(AuditEntry { result, ..start }.with_outcome(name));
+        outcome
     }
 }
 

@@ -44,9 +44,16 @@ impl Gate {
         self.config.set(config);
         let config = self.config.get();
         self.servers.stop_where(|launch| !is_still_allowed(launch, &config)).await;
+        self.drop_unlisted_sessions();
         tracing::info!("reloaded");
         Ok(config.warnings())
             .inspect(|warnings| warnings.iter().for_each(|warning| tracing::warn!("{warning}")))
+    }
+
+    /// Ends the previous daemon's MCP sessions whose servers are no longer in the config.
+    pub(super) fn drop_unlisted_sessions(&self) {
+        let config = self.config.get();
+        self.servers.drop_suspended(|server| !config.mcp.contains_key(server));
     }
 
     pub fn record_daemon_start(&self) {
@@ -81,6 +88,7 @@ fn with_policy_digest(entry: AuditEntry, config: &Config) -> AuditEntry {
 fn is_still_allowed(Launch { name, entry: old, caller, .. }: &Launch, config: &Config) -> bool {
     config.mcp.get(name).is_some_and(|new| {
         new.command == old.command
+            && new.remote == old.remote
             && config.may_use(&new.profile, &with_current_rights(caller, config))
             && old.exposed_secrets.keys().all(|secret| new.exposed_secrets.contains_key(secret))
     })

@@ -30,7 +30,11 @@ impl Gate {
         context: &RequestContext,
         run_id: &str,
     ) -> Result<(RunRecord, Option<(RunUsage, EgressUsage)>)> {
-        Ok(match self.find_run(context, run_id).await? {
+        let found = match self.find_run(context, run_id).await? {
+            FoundRun::Live(run) if run.wait_if_ending().await => self.find_run(context, run_id).await?,
+            found => found,
+        };
+        Ok(match found {
             FoundRun::Live(run) => (run.record(), Some(run.usage().await)),
             FoundRun::Ended(record) => (*record, None),
         })
@@ -104,6 +108,9 @@ impl Gate {
             (Caller::clone(context), run.spec.max.egress.clone(), json!(change));
         let adds_nothing = change.add_rules.is_empty() && change.add_host_ports.is_empty();
         let decide = move |rules| egress_rules::validate_change(change, &caller, rules, &max);
+        // The rules are read under this lock, so that the policy sees the result of every earlier addition.
+        let egress_lock =
+            if adds_nothing { None } else { Some(self.runs.lock_egress_additions(&run.id).await) };
         let rules = run.record().spec.granted.egress;
         let new_rules = decide.clone()(rules.clone())?;
         let is_change = new_rules != rules;
@@ -122,7 +129,8 @@ impl Gate {
                 arguments = linked_runs.egress_arguments(arguments, &spec);
             }
             let permit = self.admission.authorize_and_admit(context, operation, arguments).await?;
-            permit.record_result(run.clone().change_egress(decide, sharing_lock).await)?;
+            let locks = egress_lock.map(|egress_lock| egress_lock.and(sharing_lock));
+            permit.record_result(run.clone().change_egress(decide, locks).await)?;
         }
         Ok(run.record())
     }

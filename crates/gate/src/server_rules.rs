@@ -16,6 +16,7 @@ use sandboxd_model::{
 
 /// The `HOME` of a server with a read-only root, because programs still need a place for their caches.
 const SCRATCH_HOME: &str = "/tmp";
+const MAX_SUBJECT_BYTES: usize = 256;
 /// The prefixes of the variables that tell a launcher (`npx` or `uvx`) where to look for packages.
 const LAUNCHER_VARIABLES: [&str; 2] = ["NPM_CONFIG_", "UV_"];
 
@@ -25,14 +26,17 @@ pub struct LaunchRequest {
     pub server: String,
     pub command: Vec<String>,
     pub env: Environment,
+    pub subject: String,
     pub dry_run: bool,
 }
 
 pub fn validate(request: LaunchRequest, caller: &Caller, config: &Config, host: HostSize) -> Result<Launch> {
     let (name, entry) = choose(&request, caller, config)?;
     check_variables(&request.env, name, entry)?;
+    check_subject("launch.subject", &request.subject)?;
     Ok(Launch {
         env: request.env,
+        subject: request.subject,
         dry_run: request.dry_run,
         ..launch_from_config(name, entry, config, host)?
     })
@@ -68,6 +72,7 @@ pub fn launch_from_config(
         spec,
         caller: Caller::default(),
         env: Environment::new(),
+        subject: String::new(),
         dry_run: false,
         session_id: String::new(),
         is_inspection: false,
@@ -91,9 +96,12 @@ pub fn install_spec(launch: &Launch, config: &Config, host: HostSize) -> Result<
         package.map(|package| package.registries(&profile.call_defaults.env)).unwrap_or_default()
     };
     let allow = install.allow.clone().unwrap_or_else(registries);
+    let mirror_ports =
+        Package::parse(&entry.command).map(|package| package.mirror_ports(&profile.call_defaults.env));
+    let host_ports = mirror_ports.into_iter().flatten().chain(install.host_ports.iter().copied()).collect();
     let granted = &mut profile.defaults;
     granted.mounts = entry.launcher_mounts.clone();
-    granted.egress = EgressRules { allow, ..EgressRules::default() };
+    granted.egress = EgressRules { allow, host_ports, ..EgressRules::default() };
     (granted.caps.memory, granted.caps.disk, granted.timeout) =
         (install.memory, install.disk, install.timeout);
     // The Run lives for twice the timeout, which leaves time to copy the files out.
@@ -113,12 +121,22 @@ pub fn install_spec(launch: &Launch, config: &Config, host: HostSize) -> Result<
     })
 }
 
-/// Hashes the variables that the caller gave a server. They may select the account on which the server acts,
-/// so idempotency keys and approvals are bound to this hash.
+/// Hashes the variables that the caller gave a server, and the subject. They may select the account on which
+/// the server acts, so idempotency keys and approvals are bound to this hash.
 pub fn variables_digest(launch: &Launch) -> Digest {
-    Digest::sha256_parts(&Vec::from_iter(
-        launch.env.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]),
-    ))
+    let variables = launch.env.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
+    let subject = Some(launch.subject.as_bytes()).filter(|subject| !subject.is_empty());
+    Digest::sha256_parts(&Vec::from_iter(variables.chain(subject)))
+}
+
+pub fn check_subject(field: &str, subject: &str) -> Result<()> {
+    match subject.len() <= MAX_SUBJECT_BYTES && !subject.contains(char::is_control) {
+        true => Ok(()),
+        false => Err(Error::invalid(
+            field,
+            format!("it can have {MAX_SUBJECT_BYTES} bytes, and no control characters"),
+        )),
+    }
 }
 
 /// Returns an admin caller, to whom no profile's maximum applies. That is safe because everything in the spec

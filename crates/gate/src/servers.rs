@@ -1,4 +1,4 @@
-//! The gate's handlers for MCP servers: listing, installing and pinning them, and starting and stopping
+//! The gate's handlers for MCP servers: listing them, and starting and stopping
 //! sessions. `api/src/mcp.rs` calls them, and they act through `sandboxd_mcp::Servers`. Tool calls are in
 //! `tool_calls`.
 
@@ -7,27 +7,23 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::Stream;
-use sandboxd_proto::v1::OutputChunk;
 use serde_json::json;
-use tokio::sync::mpsc;
 
 use super::admission::Permit;
 use super::operation::Operation;
 use super::relay_gate::RelayGate;
 use super::server_rules::{self, LaunchRequest};
-use super::{Gate, Paging, RequestContext, require_admin};
+use super::{Gate, Paging, RequestContext};
 use sandboxd_config::McpEntry;
-use sandboxd_mcp::{Client, Launch, PinOutcome, Relay, SessionLog};
+use sandboxd_mcp::{Client, Launch, LoginState, Relay, ResumeRequest, SessionLog, Suspended};
 use sandboxd_model::{Action, Caller, Error, Reason, Result, clip, variant_name};
-
-/// The reason why only an admin may install or pin a server.
-const ADMIN_ONLY_REASON: &str = "this changes a server for every caller";
 
 pub struct ServerListing {
     pub name: String,
     pub entry: Arc<McpEntry>,
     pub needs_install: bool,
     pub is_pinned: bool,
+    pub login_state: LoginState,
 }
 
 /// Selects a session's log, either by the session's id or by the name of its server.
@@ -48,28 +44,62 @@ impl Gate {
             // An error is ignored, so that a server that cannot start does not hide the others. Launching
             // that server reports the error.
             let readiness = async {
-                self.servers
-                    .readiness(&server_rules::launch_from_config(name, entry, &config, self.host)?)
-                    .await
+                let launch = server_rules::launch_from_config(name, entry, &config, self.host)?;
+                let launch = Launch { caller: caller.clone(), ..launch };
+                Ok::<_, Error>((
+                    self.servers.readiness(&launch).await?,
+                    self.servers.login_state(&launch).await?,
+                ))
             };
-            let (needs_install, is_pinned) = readiness.await.unwrap_or_default();
-            page.push(ServerListing { name: name.clone(), entry: entry.clone(), needs_install, is_pinned });
+            let ((needs_install, is_pinned), login_state) = readiness.await.unwrap_or_default();
+            let (name, entry) = (name.clone(), entry.clone());
+            page.push(ServerListing { name, entry, needs_install, is_pinned, login_state });
         }
         Ok((page, entries.next().is_some()))
     }
 
-    /// Starts a relayed session, in which the client speaks MCP itself and `input` carries its messages.
+    /// Starts a relayed session, in which the client speaks MCP itself and `input` carries its messages. With
+    /// `resume`, the session is a resumable one, and is new only if `resume` names none.
     pub async fn relay(
         self: &Arc<Self>,
         context: &RequestContext,
         request: LaunchRequest,
+        resume: Option<ResumeRequest>,
         input: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> Result<Relay> {
-        let (launch, permit) = self.admit_launch(context, request).await?;
         let relay_gate = Arc::new(RelayGate { gate: self.clone(), session_context: context.clone() });
-        let started =
-            self.drain.unless_draining(self.servers.relay(&context.name, launch, relay_gate, input)).await;
-        permit.record_result(started)
+        let is_resumable = resume.is_some() && !self.is_private;
+        if let Some(resume) = resume.filter(|resume| !resume.session_id.is_empty()) {
+            let (suspended, launch, permit) = self.admit_resume(context, request, &resume.session_id).await?;
+            let resumed = self.servers.resume(suspended, launch, resume, relay_gate, input).await;
+            return match permit {
+                Some(permit) => permit.record_result(resumed),
+                None => resumed.inspect(|_| self.audit.enqueue(context.audit_entry("resumed"))),
+            };
+        }
+        let (launch, permit) = self.admit_launch(context, request).await?;
+        let start = self.servers.relay(&context.name, launch, is_resumable, relay_gate, input);
+        permit.record_result(self.drain.unless_draining(start).await)
+    }
+
+    /// Finds the session that a caller wants to resume. The caller must still be allowed to use the server. The
+    /// policy has admitted the session already, so it is asked again only if the server's entry has changed.
+    async fn admit_resume(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        request: LaunchRequest,
+        session_id: &str,
+    ) -> Result<(Suspended, Launch, Option<Permit>)> {
+        context.update_audit_entry(|entry| entry.action = variant_name(Action::StartServer));
+        let launch =
+            Launch { session_id: session_id.into(), ..self.validate_launch(context, request).await? };
+        let suspended = self.servers.take_suspended(&context.name, &launch)?;
+        context.update_audit_entry(|entry| entry.session = launch.session_id.clone());
+        let permit = match suspended.has_other_settings_than(&launch) {
+            true => Some(self.authorize_launch(context, &launch).await?),
+            false => None,
+        };
+        Ok((suspended, launch, permit))
     }
 
     /// Starts a session for the typed RPCs, in which the daemon is the MCP client.
@@ -91,24 +121,36 @@ impl Gate {
     ) -> Result<(Launch, Permit)> {
         context.update_audit_entry(|entry| entry.action = variant_name(Action::StartServer));
         self.drain.check()?;
-        let mut launch = assign_to_caller(
-            context,
-            server_rules::validate(request, context, &self.config.get(), self.host)?,
-        );
-        self.resolve_image(context, &mut launch.spec, "", false).await?;
-        launch.session_id = self.runs.new_id().to_string();
+        let session_id = self.runs.new_id().to_string();
+        let launch = Launch { session_id, ..self.validate_launch(context, request).await? };
         context.update_audit_entry(|entry| entry.session = launch.session_id.clone());
+        self.accounts.check_quota(&launch.spec)?;
+        let permit = self.authorize_launch(context, &launch).await?;
+        Ok((launch, permit))
+    }
+
+    /// Checks a request against the config, and finds the server's image.
+    pub(super) async fn validate_launch(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        request: LaunchRequest,
+    ) -> Result<Launch> {
+        let launch = server_rules::validate(request, context, &self.config.get(), self.host)?;
+        let mut launch = assign_to_caller(context, launch);
+        if launch.entry.remote.is_none() {
+            self.resolve_image(context, &mut launch.spec, "", false).await?;
+        }
+        Ok(launch)
+    }
+
+    async fn authorize_launch(&self, context: &RequestContext, launch: &Launch) -> Result<Permit> {
         let operation = Operation {
             server: launch.name.clone(),
-            hidden_inputs_hash: server_rules::variables_digest(&launch),
+            hidden_inputs_hash: server_rules::variables_digest(launch),
             ..Operation::new(Action::StartServer, &launch.spec.tenant, &launch.spec.profile)
         };
-        self.accounts.check_quota(&launch.spec)?;
-        let permit = self
-            .admission
-            .authorize_and_admit(context, operation, json!({"variables": Vec::from_iter(launch.env.keys())}))
-            .await?;
-        Ok((launch, permit))
+        let arguments = json!({"variables": Vec::from_iter(launch.env.keys())});
+        self.admission.authorize_and_admit(context, operation, arguments).await
     }
 
     pub fn get_session(&self, caller: &Caller, session_id: &str) -> Result<Arc<Client>> {
@@ -146,56 +188,18 @@ impl Gate {
             ),
         })
     }
-
-    /// Admits an admin's request to install a server, and returns the future that performs the installation.
-    pub async fn install_server(
-        self: &Arc<Self>,
-        context: &RequestContext,
-        server: String,
-        progress: mpsc::Sender<OutputChunk>,
-    ) -> Result<impl Future<Output = Result<()>> + use<>> {
-        require_admin(context, ADMIN_ONLY_REASON)?;
-        let (config, request) = (self.config.get(), LaunchRequest { server, ..LaunchRequest::default() });
-        let (name, entry) = server_rules::choose(&request, context, &config)?;
-        let launch =
-            assign_to_caller(context, server_rules::launch_from_config(name, entry, &config, self.host)?);
-        let mut spec = server_rules::install_spec(&launch, &config, self.host)?;
-        self.resolve_image(context, &mut spec, "", false).await?;
-        let (permit, servers, owner) = (
-            self.admission.admit_admin_operation(context).await?,
-            self.servers.clone(),
-            context.name.clone(),
-        );
-        Ok(async move {
-            tokio::select! {
-                outcome = servers.install(&owner, &launch, spec, &progress) => permit.record_result(outcome),
-                () = progress.closed() => Ok(()),
-            }
-        })
-    }
-
-    pub async fn pin_server(
-        self: &Arc<Self>,
-        context: &RequestContext,
-        request: LaunchRequest,
-        accept_digest: &str,
-    ) -> Result<PinOutcome> {
-        require_admin(context, ADMIN_ONLY_REASON)?;
-        let mut launch = assign_to_caller(
-            context,
-            server_rules::validate(request, context, &self.config.get(), self.host)?,
-        );
-        self.resolve_image(context, &mut launch.spec, "", false).await?;
-        let permit = self.admission.admit_admin_operation(context).await?;
-        permit.record_result(self.servers.pin(&context.name, launch, accept_digest).await)
-    }
 }
 
 /// Assigns the launch to the request's caller and tenant, and makes the server the target of the audit entry.
-fn assign_to_caller(context: &RequestContext, mut launch: Launch) -> Launch {
+pub(super) fn assign_to_caller(context: &RequestContext, mut launch: Launch) -> Launch {
     context.update_audit_entry(|entry| entry.target = launch.name.clone());
     launch.spec.tenant = context.tenant.clone();
     launch.caller = Caller::clone(context);
+    if !launch.subject.is_empty() {
+        context.update_audit_entry(|entry| {
+            _ = entry.detail.insert("subject".into(), launch.subject.clone().into())
+        });
+    }
     launch
 }
 

@@ -4,9 +4,11 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use sandboxd_model::{Error, Reason, Result};
 use sandboxd_parsers::jsonrpc::{
-    DISCOVER, INITIALIZE, Id, LISTEN, Message, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE,
+    DISCOVER, INITIALIZE, Id, LISTEN, Line, Message, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE,
 };
 
 /// The most settings and open `subscriptions/listen` requests that a session may have together.
@@ -15,7 +17,8 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 const MAX_OPENING_BYTES: usize = 64 << 10;
 
 /// The requests that must be repeated to a restarted server.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(into = "StoredSetup", try_from = "StoredSetup")]
 pub struct ClientSetup {
     /// The `initialize` or `server/discover` request that succeeded. For `initialize`, it comes with the
     /// protocol version that was agreed.
@@ -27,6 +30,46 @@ pub struct ClientSetup {
     pub settings: BTreeMap<String, Message>,
     /// The `subscriptions/listen` requests that are open.
     pub listens: BTreeMap<Id, Message>,
+}
+
+/// A [`ClientSetup`] as it is stored, with the text of each request.
+#[derive(Serialize, Deserialize)]
+struct StoredSetup {
+    opening: Option<(String, Option<String>)>,
+    is_initialized: bool,
+    settings: BTreeMap<String, String>,
+    listens: Vec<(Id, String)>,
+}
+
+impl From<ClientSetup> for StoredSetup {
+    fn from(ClientSetup { opening, is_initialized, settings, listens }: ClientSetup) -> Self {
+        let text = |request: Message| String::from_utf8_lossy(&request.into_line()).into_owned();
+        Self {
+            opening: opening.map(|(request, version)| (text(request), version)),
+            is_initialized,
+            settings: settings.into_iter().map(|(key, request)| (key, text(request))).collect(),
+            listens: listens.into_iter().map(|(id, request)| (id, text(request))).collect(),
+        }
+    }
+}
+
+impl TryFrom<StoredSetup> for ClientSetup {
+    type Error = String;
+
+    fn try_from(stored: StoredSetup) -> Result<Self, String> {
+        let parse = |text: String| Message::parse(&Line::Whole(text.into())).map_err(|invalid| invalid.why);
+        let mut setup = Self { is_initialized: stored.is_initialized, ..Self::default() };
+        if let Some((text, version)) = stored.opening {
+            setup.opening = Some((parse(text)?, version));
+        }
+        for (key, text) in stored.settings {
+            setup.settings.insert(key, parse(text)?);
+        }
+        for (id, text) in stored.listens {
+            setup.listens.insert(id, parse(text)?);
+        }
+        Ok(setup)
+    }
 }
 
 impl ClientSetup {

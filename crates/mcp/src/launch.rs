@@ -1,10 +1,14 @@
 //! Describes how one session's server is started. The gate builds a [`Launch`], and the session keeps it for
 //! every instance of the server.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde_json::json;
+
+use super::pin::Pin;
 use sandboxd_config::McpEntry;
-use sandboxd_model::{Caller, Environment, Error, Reason, RunSpec, clip};
+use sandboxd_model::{Caller, Caps, Digest, Environment, Error, Reason, RunSpec, clip};
 
 /// Everything that is needed to start a server for one session, as the gate has approved it.
 #[derive(Clone)]
@@ -18,6 +22,8 @@ pub struct Launch {
     pub caller: Caller,
     /// The environment variables that the caller has passed.
     pub env: Environment,
+    /// The user for whom the caller acts. It is empty if the caller acts for itself.
+    pub subject: String,
     /// Whether every tool call of the session is a dry run.
     pub dry_run: bool,
     pub session_id: String,
@@ -27,6 +33,42 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// Identifies the caller and the subject together, in a form that can be a file's name.
+    pub fn user_key(&self) -> String {
+        Self::key_of(&self.caller.name, &self.subject)
+    }
+
+    pub(super) fn key_of(caller: &str, subject: &str) -> String {
+        Digest::sha256_parts(&[caller.as_bytes(), subject.as_bytes()]).to_string()
+    }
+
+    /// Hashes what the caller has chosen. A session is resumed only with the same choices.
+    pub(super) fn request_digest(&self) -> Digest {
+        let env = BTreeMap::from_iter(&self.env);
+        Digest::sha256(json!([env, self.subject, self.dry_run]).to_string())
+    }
+
+    /// Hashes what the operator has chosen. An instance survives a restart of the daemon only if this stays the
+    /// same, so that no server keeps what the new config has taken from it.
+    pub(super) fn settings_digest(&self) -> Digest {
+        let (entry, spec) = (&self.entry, &self.spec);
+        let mounts = spec.granted.mounts.iter().map(|mount| (&mount.source, &mount.target, mount.writable));
+        let Caps { cpus, memory, disk, pids } = spec.granted.caps;
+        let settings = json!({
+            "launch": Pin::launch_settings(self),
+            "env": BTreeMap::from_iter(&entry.profile.call_defaults.env),
+            "user": spec.defaults.user,
+            "mounts": Vec::from_iter(mounts),
+            "data_dir": entry.data_dir.as_ref().map(|data_dir| &data_dir.path),
+            "data_dir": entry.data_dir.as_ref().map(|data_dir| &data_dir.path),
+            "secrets": entry.profile.secrets,
+            "exposed_secrets": Vec::from_iter(entry.exposed_secrets.keys()),
+            "sandbox": (spec.backend, entry.read_only_root, spec.allow_root),
+            "caps": (cpus, memory, disk, pids),
+        });
+        Digest::sha256(settings.to_string())
+    }
+
     pub fn no_such_tool(&self, tool: &str) -> Error {
         self.refuse_tool(tool, Reason::ToolNotFound, "does not exist; call one that is listed")
     }

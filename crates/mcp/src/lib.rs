@@ -15,14 +15,17 @@
 //!
 //! | Job | Modules |
 //! |---|---|
-//! | Serve a client, or install or pin a server | `relay`, `responder`, `client`, `install`, `inspection` |
-//! | Keep a session going across restarts | `session`, `request`, `state_loss` |
+//! | Serve a client, or install, pin or remove a server | `removal`, `relay`, `resume`, `client`, `install`, `inspection` |
+//! | Keep a session going across restarts | `session`, `session_record`, `request`, `recent_denials`, `state_loss` |
 //! | Decide what a client may see and call | `tools`, `prompts`, `instructions`, `listing` |
-//! | Run one instance | `supervisor`, `reader`, `server`, `sandbox`, `verdict_cache` |
+//! | Reach a remote server, and log in to it | `remote`, `renewal` |
+//! | Run one instance | `supervisor`, `reader`, `server`, `transport`, `sandbox`, `verdict_cache` |
 //! | Hold what a session's instances share | `shared_state`, `services`, `client_setup`, `activity`, `log`, `queue` |
-//! | Store what a server offers (its *pin*) and its package | `server_store`, `pin`, `package`, `registries` |
-//! | Validate a tool's arguments | `checker`, `key_case` |
-//! | Define the values that the rest pass around | `launch`, `tool_call`, `outcome`, `list`, `methods` |
+//! | Store what a server offers (its *pin*) and its package | `server_store`, `pin`, `package`, `registries`, `stock_servers` |
+//! | Keep a server's data between sessions | `data_folder`, `data_files` |
+//! | Apply content filters | `filtering`, `log_filter` |
+//! | Validate a tool's arguments | `checker`, `schema_repair`, `key_case` |
+//! | Define the values that the rest pass around | `launch`, `tool_call`, `outcome`, `responder`, `position`, `list`, `methods` |
 //!
 //! The JSON-RPC messages themselves are parsed in [`sandboxd_parsers::jsonrpc`].
 
@@ -30,6 +33,9 @@ mod activity;
 pub mod checker;
 mod client;
 mod client_setup;
+mod data_files;
+mod data_folder;
+mod filtering;
 mod inspection;
 mod install;
 mod instructions;
@@ -38,53 +44,76 @@ mod launch;
 mod list;
 mod listing;
 mod log;
-mod methods;
+mod log_filter;
+pub mod methods;
 pub mod outcome;
 mod package;
 mod pin;
+mod position;
 mod prompts;
 mod queue;
 mod reader;
+mod recent_denials;
 mod registries;
 mod relay;
+mod remote;
+mod removal;
+mod renewal;
 mod request;
 mod responder;
+mod resume;
 mod sandbox;
+mod schema_repair;
 mod server;
 mod server_store;
 mod services;
 mod session;
+mod session_record;
 mod shared_state;
 mod state_loss;
+mod stock_servers;
 mod supervisor;
 mod tool_call;
 mod tools;
+mod transport;
 mod verdict_cache;
 
 use std::collections::HashMap;
-use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio_util::sync::DropGuard;
 
 pub use self::client::Client;
 use self::client::ClientOptions;
+pub use self::data_files::Skipped;
+pub use self::data_folder::{DataFolder, DataOwner};
+pub use self::filtering::{
+    AnswerSource, FilterGate, FilterMatches, FilteredArguments, HeldAnswer, RequestKind, SessionFilter,
+};
 pub use self::inspection::PinOutcome;
 pub use self::launch::Launch;
 pub use self::log::SessionLog;
 pub use self::outcome::{NotSent, Outcome};
 pub use self::package::Package;
 pub use self::relay::{Relay, RelayOutput, ToolCallGate};
+pub use self::remote::{LoginRequest, LoginState, LoginStep};
+pub use self::removal::{PurgeOutcome, has_logins_or_data};
 pub use self::request::{PreparedCall, SentRequest};
+pub use self::responder::Responder;
+pub use self::resume::{ResumeRequest, Suspended};
 use self::server_store::ServerStore;
 use self::services::Services;
 pub use self::session::Session;
+use self::shared_state::ClientLine;
+pub use self::stock_servers::StockServer;
 pub use self::tool_call::ToolCall;
+use sandboxd_config::LiveConfig;
+use sandboxd_egress::Egress;
 use sandboxd_model::{Error, Reason, Result, limits, lock};
-pub use sandboxd_parsers::jsonrpc::json;
+pub use sandboxd_parsers::jsonrpc::{CALL_TOOL, Message, json};
 use sandboxd_run::Runs;
+use sandboxd_store::Store;
 
 /// How many logs of ended sessions are kept.
 const MAX_ENDED_LOGS: usize = 64;
@@ -93,6 +122,7 @@ const MAX_ENDED_LOGS: usize = 64;
 pub struct Servers {
     services: Arc<Services>,
     table: Mutex<SessionTable>,
+    filter_gate: OnceLock<Arc<dyn FilterGate>>,
 }
 
 /// The open sessions by id, and the logs of open and recently ended ones.
@@ -101,14 +131,30 @@ struct SessionTable {
     sessions: HashMap<String, Arc<Session>>,
     /// The clients of the sessions that take typed calls.
     clients: HashMap<String, Arc<Client>>,
+    /// The sessions of the previous daemon whose clients have not returned yet.
+    suspended: HashMap<String, Suspended>,
     /// The logs, oldest first.
     logs: Vec<Arc<SessionLog>>,
 }
 
 impl Servers {
-    pub fn new(state_dir: &Path, runs: Arc<Runs>) -> anyhow::Result<Arc<Self>> {
-        let services = Arc::new(Services { runs, store: ServerStore::open(state_dir)? });
-        Ok(Arc::new(Self { services, table: Mutex::default() }))
+    /// Also takes over the resumable sessions of the previous daemon.
+    pub async fn recover(
+        config: LiveConfig,
+        runs: Arc<Runs>,
+        egress: Arc<Egress>,
+        database: Store,
+    ) -> Result<Arc<Self>> {
+        // This comes first, because opening the store removes the installed files that no server has locked.
+        let suspended = resume::load_suspended(&runs, &database).await?;
+        let store = ServerStore::open(&config.get().state_dir)?;
+        let services =
+            Arc::new(Services { runs, store, database, egress, config, pending_logins: Default::default() });
+        Ok(Arc::new(Self {
+            services,
+            filter_gate: OnceLock::new(),
+            table: SessionTable { suspended, ..SessionTable::default() }.into(),
+        }))
     }
 
     /// Opens a session for typed calls: starts the server, and connects sandboxd's own client to it.
@@ -130,6 +176,11 @@ impl Servers {
         Ok(client)
     }
 
+    pub fn is_open(&self, session_id: &str) -> bool {
+        let table = lock(&self.table);
+        table.sessions.contains_key(session_id) || table.suspended.contains_key(session_id)
+    }
+
     pub fn client(&self, session_id: &str) -> Option<Arc<Client>> {
         lock(&self.table).clients.get(session_id).cloned()
     }
@@ -139,10 +190,6 @@ impl Servers {
         let Some(session) = lock(&self.table).sessions.get(session_id).cloned() else { return false };
         self.close(&session).await;
         true
-    }
-
-    pub async fn stop_all(&self) {
-        self.stop_where(|_| true).await;
     }
 
     pub async fn stop_where(&self, is_unwanted: impl Fn(&Launch) -> bool) {
@@ -177,7 +224,7 @@ impl Servers {
         self: &Arc<Self>,
         owner: &str,
         mut launch: Launch,
-        client: Option<queue::Sender<Bytes>>,
+        client: Option<queue::Sender<ClientLine>>,
     ) -> Result<(Arc<Session>, DropGuard)> {
         let mut table = lock(&self.table);
         if table.sessions.values().filter(|session| session.shared.log.owner == owner).count()
@@ -188,7 +235,12 @@ impl Servers {
         }
         let (id, ttl) = (launch.session_id.clone(), launch.spec.granted.ttl);
         launch.spec.server.get_or_insert_default().session_id = id.clone();
-        let log = Arc::new(SessionLog::new(id.clone(), owner.into(), launch.name.clone()));
+        let log = Arc::new(SessionLog::new(
+            id.clone(),
+            owner.into(),
+            launch.name.clone(),
+            self.filter_for(&launch)?,
+        ));
         let session = Arc::new(Session::new(self.services.clone(), launch, log.clone(), client));
         table.sessions.insert(id, session.clone());
         table.logs.push(log);
@@ -206,9 +258,12 @@ impl Servers {
     }
 
     async fn close(&self, session: &Session) {
+        if session.shared.suspended.is_cancelled() {
+            return;
+        }
         session.closing.cancel();
         session.shut_down().await;
-        let SessionTable { sessions, clients, logs } = &mut *lock(&self.table);
+        let SessionTable { sessions, clients, logs, .. } = &mut *lock(&self.table);
         sessions.remove(&session.shared.log.session_id);
         clients.remove(&session.shared.log.session_id);
         if logs.len() > sessions.len() + MAX_ENDED_LOGS

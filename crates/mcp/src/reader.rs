@@ -5,7 +5,9 @@
 
 use std::time::Duration;
 
-use sandboxd_proto::v1::Stream;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use sandboxd_proto::v1::{OutputChunk, Stream};
 use serde_json::json;
 use tokio::sync::oneshot;
 
@@ -17,7 +19,6 @@ use sandboxd_model::{limits, lock};
 use sandboxd_parsers::jsonrpc::{
     CANCELLED, Id, InvalidMessage, Kind, Line, LineSplitter, Message, PING, TOOLS_CHANGED, code, json,
 };
-use sandboxd_run::{Attachment, Event};
 
 /// The reader pauses after this many bytes of noise, so that a flood costs the daemon little.
 const NOISE_BYTES_PER_PAUSE: usize = 32 << 10;
@@ -47,13 +48,22 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads and routes the output until it ends.
-    pub async fn read(&mut self, mut output: Attachment) {
-        while let Ok(Some(Event::Output(mut chunk))) = output.next().await {
+    pub async fn read(&mut self, mut output: BoxStream<'static, OutputChunk>) {
+        let mut next_offset = lock(&self.shared.position).stdout;
+        while let Some(mut chunk) = output.next().await {
+            let end = (chunk.offset as u64).saturating_add(chunk.data.len() as u64);
             if chunk.stream() == Stream::Stderr {
                 self.log_stderr(&chunk.data).await;
+                lock(&self.shared.position).stderr = end;
                 continue;
             }
+            if std::mem::replace(&mut next_offset, end) != chunk.offset as u64 {
+                self.shared.log.note("some of the server's output was lost while the daemon was down");
+                self.stdout.take_rest();
+                self.server.output_was_lost.cancel();
+            }
             while let Some(line) = self.stdout.next(&mut chunk.data) {
+                lock(&self.shared.position).stdout = end - chunk.data.len() as u64;
                 self.route(line).await;
             }
         }
@@ -66,7 +76,7 @@ impl<'a> Reader<'a> {
         if !self.stderr_line.is_empty() {
             self.shared.log.add("stderr", &self.stderr_line);
         }
-        String::from_utf8_lossy(&self.stderr_tail).trim().into()
+        self.shared.log.finish_stderr(String::from_utf8_lossy(&self.stderr_tail).trim())
     }
 
     async fn log_stderr(&mut self, data: &[u8]) {
@@ -123,14 +133,18 @@ impl<'a> Reader<'a> {
             traffic.answer_count += 1;
             traffic.waiting.remove(id)
         };
-        match waiter {
-            Some(waiter) => {
+        match (waiter, self.server.transport.take_failure(id)) {
+            (Some(waiter), Some(failure)) => {
+                drop(waiter.send(failure));
+                true
+            }
+            (Some(waiter), None) => {
                 let (order_guard, guard_dropped) = oneshot::channel();
                 drop(waiter.send(WaitResult::Answer(Answer { message, order_guard })));
                 let _ = guard_dropped.await;
                 true
             }
-            None => self.end_listen(id, message).await,
+            (None, _) => self.end_listen(id, message).await,
         }
     }
 
@@ -138,11 +152,19 @@ impl<'a> Reader<'a> {
     /// stopped, because the next instance takes the subscription over.
     async fn end_listen(&self, id: &Id, message: Message) -> bool {
         let has_ended = self.server.is_running() && lock(&self.shared.setup).listens.remove(id).is_some();
-        has_ended && self.shared.send_to_client(message.into_line()).await
+        self.shared.changed.notify_one();
+        has_ended && self.send_filtered(message).await
     }
 
     /// Forwards a request from the server to the client. If no client can take it, sandboxd answers it.
     async fn forward_request(&self, id: Id, request: Message) -> bool {
+        let request = match self.shared.filter.check_server_request(request) {
+            Ok(request) => request,
+            Err(refusal) => {
+                self.server.try_write(Message::error(Some(&id), refusal));
+                return false;
+            }
+        };
         let relayed_id = to_relayed_id(self.server, &id);
         let can_forward = {
             let server_requests = &mut lock(&self.server.traffic).server_requests;
@@ -151,6 +173,7 @@ impl<'a> Reader<'a> {
                 && server_requests.insert(relayed_id.clone())
         };
         if can_forward {
+            self.shared.changed.notify_one();
             return self.shared.send_to_client(request.with_id(relayed_id).into_line()).await;
         }
         let refusal = json!({"code": code::METHOD_NOT_FOUND, "message": "no client can take this request"});
@@ -175,6 +198,11 @@ impl<'a> Reader<'a> {
                 return self.end_listen(&id, message).await;
             }
         }
+        self.send_filtered(message).await
+    }
+
+    async fn send_filtered(&self, message: Message) -> bool {
+        let Some(message) = self.shared.filter.check_notification(message) else { return false };
         self.shared.send_to_client(message.into_line()).await
     }
 

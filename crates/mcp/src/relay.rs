@@ -15,16 +15,17 @@ use serde_json::json;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until, timeout};
-use tokio_util::task::TaskTracker;
 
 use super::launch::Launch;
 use super::outcome::{NotSent, Outcome};
+use super::position::Position;
 use super::reader::take_server_request;
 use super::responder::Responder;
 use super::session::Session;
+use super::shared_state::ClientLine;
 use super::tool_call::ToolCall;
 use super::{Servers, queue};
-use sandboxd_model::{Error, Reason, Result, lock};
+use sandboxd_model::{AuditEntry, Error, Reason, Result, lock};
 use sandboxd_parsers::jsonrpc::{
     CALL_TOOL, CANCELLED, INITIALIZED, Id, InvalidMessage, Kind, LISTEN, Line, LineSplitter, Message, PING,
 };
@@ -51,10 +52,30 @@ pub trait ToolCallGate: Send + Sync {
         call: Result<ToolCall>,
         order_guard: oneshot::Sender<()>,
     ) -> Result<Outcome, NotSent>;
+
+    /// Applies marks and argument filters to any other request. Returns the request to send, and its audit entry
+    /// if it has one.
+    async fn check_request(
+        &self,
+        session: &Session,
+        request: Message,
+    ) -> Result<(Message, Option<AuditEntry>)>;
+
+    /// Records the outcome of a tool call that an earlier daemon admitted and audited as `start`, and returns
+    /// the outcome that the client gets.
+    async fn finish_resumed_call(
+        &self,
+        session: &Arc<Session>,
+        start: AuditEntry,
+        tool: &str,
+        outcome: Outcome,
+    ) -> Outcome;
 }
 
 /// One item for a relayed client.
 pub enum RelayOutput {
+    /// The first item of a resumable session. It lists the client's open requests that will get an answer.
+    Resumable { session_id: String, continued_requests: Vec<Id> },
     /// Bytes of the JSON-RPC stream.
     Data(Bytes),
     /// Lines of the session's log.
@@ -64,7 +85,11 @@ pub enum RelayOutput {
 /// The output side of a relayed session. Dropping it closes the session, once no call holds the session open.
 pub struct Relay {
     session: Arc<Session>,
-    lines: queue::Receiver<Bytes>,
+    /// The item `Resumable`, until it has been sent.
+    first: Option<RelayOutput>,
+    lines: queue::Receiver<ClientLine>,
+    /// The position of the last line that was taken from `lines`.
+    position: Position,
     /// The rest of a line that is being sent in chunks.
     unsent: Bytes,
     log_position: usize,
@@ -86,28 +111,62 @@ impl Servers {
         self: &Arc<Self>,
         owner: &str,
         launch: Launch,
+        is_resumable: bool,
         gate: Arc<dyn ToolCallGate>,
         input: impl Stream<Item = Result<Bytes>> + Send + 'static,
     ) -> Result<Relay> {
         let (client, lines) = queue::new();
         let (session, close_guard) = self.open(owner, launch, Some(client))?;
         session.server().await?;
+        let relay =
+            Relay::start(session, lines, gate, input, is_resumable.then(Vec::new), Position::default()).await;
         close_guard.disarm();
-        let input_task = InputTask::Running(tokio::spawn(forward_input(session.clone(), gate, input)));
-        Ok(Relay {
-            session,
-            lines,
-            unsent: Bytes::new(),
-            log_position: 0,
-            next_log_time: Instant::now(),
-            input_task,
-        })
+        Ok(relay)
     }
 }
 
 impl Relay {
+    /// Begins to forward the client's input. The session is resumable if there is a list of `continued_requests`.
+    pub(super) async fn start(
+        session: Arc<Session>,
+        lines: queue::Receiver<ClientLine>,
+        gate: Arc<dyn ToolCallGate>,
+        input: impl Stream<Item = Result<Bytes>> + Send + 'static,
+        continued_requests: Option<Vec<Id>>,
+        position: Position,
+    ) -> Self {
+        let first = continued_requests.map(|continued_requests| RelayOutput::Resumable {
+            session_id: session.id().into(),
+            continued_requests,
+        });
+        if first.is_some() {
+            session.make_resumable().await;
+        }
+        let input_task = InputTask::Running(tokio::spawn(forward_input(session.clone(), gate, input)));
+        Self {
+            session,
+            first,
+            lines,
+            position,
+            unsent: Bytes::new(),
+            log_position: 0,
+            next_log_time: Instant::now(),
+            input_task,
+        }
+    }
+
+    /// Returns the position from which the client can resume once it has the last item. It is empty in the middle
+    /// of a line, and in a session that is not resumable.
+    pub fn position(&self) -> Bytes {
+        let is_wanted = self.unsent.is_empty() && self.session.is_resumable();
+        if is_wanted { self.position.encode() } else { Bytes::new() }
+    }
+
     /// Returns the next item for the client, or `None` once the session has ended.
     pub async fn next(&mut self) -> Result<Option<RelayOutput>> {
+        if self.first.is_some() {
+            return Ok(self.first.take());
+        }
         let log = &self.session.shared.log;
         while self.unsent.is_empty() {
             let running_task = match &mut self.input_task {
@@ -124,9 +183,13 @@ impl Relay {
             let (position, due) = (self.log_position, self.next_log_time);
             tokio::select! {
                 biased;
-                Some(line) = self.lines.next() => self.unsent = line,
+                Some(line) = self.lines.next() => (self.unsent, self.position) = line,
                 () = async { log.wait_for_lines(position).await; sleep_until(due).await } => {
                     self.next_log_time = Instant::now() + LOG_PAUSE;
+                    let latest = *lock(&self.session.shared.position);
+                    if latest.generation == self.position.generation {
+                        self.position.stderr = latest.stderr;
+                    }
                     return Ok(Some(RelayOutput::Log(log.read(&mut self.log_position))));
                 }
                 outcome = running_task => self.input_task = InputTask::Done(outcome.map_err(anyhow::Error::from)?),
@@ -170,7 +233,9 @@ async fn forward_input(
         Ok(())
     };
     let stopped = || Err(Error::new(Reason::SessionNotFound, "the session was stopped"));
-    let outcome = session.closing.run_until_cancelled(read_and_forward).await.unwrap_or_else(stopped);
+    let outcome =
+        session.shared.unless_suspended(session.closing.run_until_cancelled(read_and_forward)).await;
+    let outcome = outcome.unwrap_or_else(stopped);
     session.closing.cancel();
     session.shut_down().await;
     if let Some(server) = session.latest().filter(|server| !server.has_answered())
@@ -206,7 +271,9 @@ async fn route_line(session: &Session, line: Line, sender: &queue::Sender<Messag
         Some(Ok(message)) => match &message.kind {
             // An answer skips the queue, which may be blocked on a server that is waiting for this answer.
             Kind::Result(id) | Kind::Error(id) => {
-                answer_server(session, id, |id| message.with_id(id).into_line()).await
+                let filtered =
+                    |id| session.filter().check_client_answer(message.with_id(id), &session.shared.log);
+                answer_server(session, id, filtered).await
             }
             Kind::Request(_) | Kind::Notification => sender.send(message.size(), message).await,
         },
@@ -239,10 +306,9 @@ async fn forward_in_order(
     gate: &Arc<dyn ToolCallGate>,
     mut queued: queue::Receiver<Message>,
 ) {
-    let answers = TaskTracker::new();
     while let Some(message) = queued.next().await {
         match message.id().cloned() {
-            Some(id) => forward_request(session, gate, id, message, &answers).await,
+            Some(id) => forward_request(session, gate, id, message).await,
             None => forward_notification(session, message).await,
         }
     }
@@ -251,8 +317,8 @@ async fn forward_in_order(
     if let Some(server) = session.running() {
         server.close_input().await;
     }
-    answers.close();
-    answers.wait().await;
+    session.answers.close();
+    session.answers.wait().await;
 }
 
 async fn forward_notification(session: &Session, message: Message) {
@@ -262,6 +328,7 @@ async fn forward_notification(session: &Session, message: Message) {
         setup.is_initialized |= message.method == INITIALIZED;
         canceled_id.iter().for_each(|id| _ = setup.listens.remove(id));
     }
+    session.shared.changed.notify_one();
     // A notification never starts a server. It is dropped if none is running.
     if let Some(server) = session.running() {
         canceled_id.iter().for_each(|id| server.mark_canceled(id));
@@ -269,14 +336,8 @@ async fn forward_notification(session: &Session, message: Message) {
     }
 }
 
-async fn forward_request(
-    session: &Arc<Session>,
-    gate: &Arc<dyn ToolCallGate>,
-    id: Id,
-    message: Message,
-    answers: &TaskTracker,
-) {
-    let shared = &session.shared;
+async fn forward_request(session: &Arc<Session>, gate: &Arc<dyn ToolCallGate>, id: Id, message: Message) {
+    let (shared, answers) = (&session.shared, &session.answers);
     // Wait for the client to read, or answers would pile up for a client that only writes.
     shared.wait_for_client_capacity().await;
     let responder = Responder::new(id, &message);
@@ -293,7 +354,7 @@ async fn forward_request(
     } else if message.method == LISTEN {
         match forward_listen(session, &responder.id, message).await {
             Ok(()) => return,
-            Err(error) => responder.refusal(error.into()),
+            Err(error) => responder.refusal(shared.filter.redact_refusal(error.into())),
         }
     } else if message.method == CALL_TOOL {
         let (session, gate, (order_guard, guard_dropped)) =
@@ -306,7 +367,13 @@ async fn forward_request(
         });
         return drop(guard_dropped.await);
     } else {
-        match session.send(message).await {
+        let send = async {
+            let (message, audit_entry) = gate.check_request(session, message).await?;
+            let mut sent = session.send(message).await?;
+            sent.audit_entry = audit_entry;
+            Ok::<_, Error>(sent)
+        };
+        match send.await {
             Ok(sent) => {
                 let session = session.clone();
                 answers.spawn(async move {
@@ -316,7 +383,7 @@ async fn forward_request(
                 });
                 return;
             }
-            Err(error) => responder.refusal(error.into()),
+            Err(error) => responder.refusal(shared.filter.redact_refusal(error.into())),
         }
     };
     shared.send_to_client(refusal).await;
@@ -328,6 +395,7 @@ async fn forward_listen(session: &Session, id: &Id, message: Message) -> Result<
     lock(&session.shared.setup).must_record(&message)?;
     let server = session.server().await?;
     lock(&session.shared.setup).listens.insert(id.clone(), message.clone());
+    session.shared.changed.notify_one();
     server.write(message.into_line()).await;
     Ok(())
 }

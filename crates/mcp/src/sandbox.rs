@@ -1,49 +1,90 @@
 //! Creates the Run of one server instance and the call that runs the server's command, and later explains why
-//! that call ended. `supervisor` creates a [`Sandbox`] for each instance.
+//! that call ended. A [`Sandbox`] is the `Transport` of a stdio server.
 
 use std::fmt::Write;
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use sandboxd_proto::BASE_PATH;
 
 use super::launch::Launch;
 use super::package::{INSTALL_DIR, Package};
+use super::position::Position;
+use super::queue;
 use super::server_store::Installation;
-use super::services::Services;
+use super::shared_state::SharedState;
+use super::stock_servers::StockServer;
+use super::transport::{Connected, EndInfo, Transport};
+use sandboxd_egress::DenialWatch;
 use sandboxd_model::units::format_size;
 use sandboxd_model::{
-    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Reason, Result, StartFailure,
-    clip,
+    CallMode, CallSpec, Command, Denial, Denials, Ending, Environment, Error, Mount, Reason, Result, RunId,
+    StartFailure, clip,
 };
-use sandboxd_run::{Attachment, Call, OwnedRun};
+use sandboxd_run::{Attachment, Call, Event, OwnedRun};
 
 const KILL_GRACE: Duration = Duration::from_secs(1);
 
+/// The name under which a session reads its server's output. The agent holds the output for a named reader
+/// whose daemon has gone.
+const READER_NAME: &str = "session";
+
 /// The Run of one server instance, and the call in it that is the server's process.
 pub struct Sandbox {
-    pub run: OwnedRun,
-    pub call: Arc<Call>,
-    /// The installed package, if any. Holding it keeps a later installation from removing its files.
-    installation: Option<Installation>,
+    run: OwnedRun,
+    call: Arc<Call>,
+    /// The lock on the installed package, if any. It keeps a later installation from removing the files.
+    installation: Option<Box<dyn Send + Sync>>,
 }
 
-/// Why an instance has ended.
-#[derive(Clone)]
-pub struct EndInfo {
-    /// A sentence that starts with "the server".
-    pub why: String,
-    /// Whether the server ended without being stopped by sandboxd, and other than by exiting with status 0.
-    pub is_failure: bool,
+/// A server's Run from an earlier daemon, whose output nobody reads yet.
+pub struct AdoptedSandbox(Sandbox);
+
+impl AdoptedSandbox {
+    /// Returns `None`, and so destroys the Run, if the server has ended.
+    pub fn new(run: OwnedRun) -> Option<Self> {
+        let call = run.active_calls().into_values().next()?;
+        let files =
+            run.spec.granted.mounts.iter().find(|mount| Path::new(&mount.target) == Path::new(INSTALL_DIR));
+        let installation: Option<Box<dyn Send + Sync>> = match files {
+            Some(files) => Some(Box::new(
+                File::open(&files.source).and_then(|dir| dir.lock_shared().map(|()| dir)).ok()?,
+            )),
+            None => None,
+        };
+        Some(Self(Sandbox { run, call, installation }))
+    }
+
+    pub fn handle(&self) -> String {
+        self.0.handle()
+    }
+
+    pub fn detach(&self) {
+        self.0.detach();
+    }
+
+    pub async fn connect(self, position: Position) -> Result<Connected> {
+        Arc::clone(&self.0.run).extend(self.0.run.spec.granted.ttl).await?;
+        self.0.connect([position.stdout, position.stderr]).await
+    }
 }
 
 impl Sandbox {
-    pub async fn start(services: &Services, owner: &str, launch: &Launch) -> Result<Self> {
+    /// Starts the server in a new Run.
+    pub async fn start(shared: &SharedState) -> Result<Connected> {
+        let SharedState { services, launch, log, .. } = shared;
         let (mut spec, mut argv) = (launch.spec.clone(), launch.entry.command.clone());
         // These variables go in the call's environment, because the Run's environment is stored and shown.
         let mut env = launch.env.clone();
         env.extend(exposed_secrets(launch).await?);
+        for (name, value) in StockServer::detect(&argv).into_iter().flat_map(StockServer::default_variables) {
+            spec.defaults.env.entry((*name).into()).or_insert((*value).into());
+        }
 
         let package = Package::parse(&launch.entry.command).ok();
         let installation = match &package {
@@ -67,14 +108,42 @@ impl Sandbox {
             (None, _) => {}
         }
 
-        let run = services.runs.create_owned(owner.into(), spec).await?;
+        super::data_folder::prepare(shared, &mut spec, &argv, &env).await?;
+        let run = services.runs.create_owned(log.owner.clone(), spec).await?;
         let command = Command { argv, env, open_stdin: true, ..Command::default() };
         let call = run.start_server_call(streaming_call(command, None)).await?;
-        Ok(Self { run, call, installation })
+        log.note(format_args!("started in Run {}", run.id));
+        let installation = installation.map(|installation| Box::new(installation) as _);
+        Self { run, call, installation }.connect([0, 0]).await
     }
 
-    /// Keeps extending the Run's deadline for as long as this future is polled. It never returns.
-    pub async fn keep_alive(&self) {
+    /// Follows the server's stdout and stderr from these offsets.
+    async fn connect(self, offsets: [u64; 2]) -> Result<Connected> {
+        let attachment = self.call.clone().attach(offsets, true, READER_NAME.into()).await?;
+        let output = stream::unfold(attachment, async |mut attachment| match attachment.next().await {
+            Ok(Some(Event::Output(chunk))) => Some((chunk, attachment)),
+            _ => None,
+        });
+        Ok(Connected { transport: Box::new(self), output: output.boxed() })
+    }
+}
+
+#[async_trait]
+impl Transport for Sandbox {
+    fn id(&self) -> &RunId {
+        &self.run.id
+    }
+
+    async fn write_input(&self, mut queued: queue::Receiver<Option<Bytes>>) -> Result<()> {
+        let mut stdin = self.call.stream_stdin().await?;
+        while let Some(Some(line)) = queued.next().await {
+            stdin.write(line).await?;
+        }
+        stdin.close().await
+    }
+
+    /// Keeps extending the Run's deadline.
+    async fn keep_alive(&self) {
         let ttl = self.run.spec.granted.ttl;
         loop {
             tokio::time::sleep(ttl / 4).await;
@@ -83,8 +152,23 @@ impl Sandbox {
         }
     }
 
-    /// Explains why the server ended. `cause` is why sandboxd stopped it, if sandboxd did.
-    pub fn explain_end(&self, cause: Option<String>, launch: &Launch, stderr: &str) -> EndInfo {
+    fn watch_denials(&self) -> DenialWatch {
+        self.run.watch_denials()
+    }
+
+    fn denials_since(&self, start: std::time::Instant) -> Vec<Denial> {
+        self.run.denials_since(start)
+    }
+
+    fn denials(&self) -> Denials {
+        self.run.denials()
+    }
+
+    async fn terminate(&self) {
+        let _ = self.call.cancel().await;
+    }
+
+    fn explain_end(&self, cause: Option<String>, launch: &Launch, stderr: &str) -> EndInfo {
         if let Some(cause) = cause {
             return EndInfo {
                 why: format!("the server and all its processes were stopped, because {cause}"),
@@ -123,6 +207,18 @@ impl Sandbox {
             let _ = write!(why, "; its stderr ends: {}", clip(stderr, usize::MAX));
         }
         EndInfo { why, is_failure: ending != Ending::Exited(0) }
+    }
+
+    async fn destroy(&self) -> Result<()> {
+        self.run.destroy().await
+    }
+
+    fn handle(&self) -> String {
+        self.run.id.to_string()
+    }
+
+    fn detach(&self) {
+        self.run.detach();
     }
 }
 

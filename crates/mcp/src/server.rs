@@ -1,4 +1,4 @@
-//! The handle to one instance of an MCP server, which is a single start of it in a Run of its own. `session`
+//! The handle to one instance of an MCP server, which is a single start of it on its own `Transport`. `session`
 //! sends requests through the handle, and `supervisor` runs the instance until it has ended.
 //!
 //! ```text
@@ -12,16 +12,19 @@
 //! its processes is left.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::checker::Checker;
 use super::outcome::Answer;
-use super::sandbox::{EndInfo, Sandbox};
+use super::session_record::OpenCall;
+use super::transport::{EndInfo, Transport};
 use super::verdict_cache::VerdictCache;
 use super::{methods, queue};
 use sandboxd_config::{McpEntry, OnTimeout};
@@ -33,7 +36,9 @@ use sandboxd_parsers::jsonrpc::{CALL_TOOL, Id, Message};
 pub struct ServerInstance {
     /// How many instances the session has had before this one.
     pub generation: u64,
-    pub sandbox: Sandbox,
+    pub transport: Box<dyn Transport>,
+    /// Whether the client's whole setup has been replayed to this instance.
+    pub is_restored: AtomicBool,
     pub verdict_cache: VerdictCache,
     pub checker: Checker,
     pub traffic: Mutex<Traffic>,
@@ -43,6 +48,8 @@ pub struct ServerInstance {
     write_timeout: Duration,
     /// Wakes `supervisor`, which then checks that the server still answers.
     pub call_was_canceled: Notify,
+    /// Canceled if some of the output that the server wrote during a restart of the daemon is missing.
+    pub output_was_lost: CancellationToken,
     phase: watch::Sender<Phase>,
 }
 
@@ -53,6 +60,8 @@ pub struct Traffic {
     pub waiting: HashMap<Id, oneshot::Sender<WaitResult>>,
     /// The server's own requests that the client has yet to answer, by the ids that the client sees.
     pub server_requests: HashSet<Id>,
+    /// The tool calls among `waiting` that another daemon could finish.
+    pub open_calls: HashMap<Id, OpenCall>,
     /// How many answers the server has sent.
     pub answer_count: u64,
     /// Whether the server has been sent any request besides those that a client sends just to connect.
@@ -72,6 +81,8 @@ pub enum WaitResult {
     Answer(Answer),
     /// The answer was invalid, or the server has ended. The text says which.
     Lost(String),
+    /// A remote server has refused the request, or could not be reached.
+    NotRun(Error),
     /// The client has canceled the request.
     Canceled,
 }
@@ -88,20 +99,22 @@ pub struct PendingRequest {
 impl ServerInstance {
     /// Returns the handle of an instance that has just been started, and the queue of lines for its stdin.
     pub fn new(
-        sandbox: Sandbox,
+        transport: Box<dyn Transport>,
         entry: &McpEntry,
         generation: u64,
     ) -> (Arc<Self>, queue::Receiver<Option<Bytes>>) {
         let (input, queued) = queue::new();
         let server = Arc::new(Self {
             generation,
-            sandbox,
+            transport,
+            is_restored: false.into(),
             verdict_cache: VerdictCache::default(),
             checker: Checker::default(),
             traffic: Mutex::default(),
             input,
             write_timeout: entry.timeout().max(entry.start_timeout),
             call_was_canceled: Notify::new(),
+            output_was_lost: CancellationToken::new(),
             phase: watch::Sender::new(Phase::Running),
         });
         (server, queued)
@@ -110,6 +123,19 @@ impl ServerInstance {
     /// Sends a request. Fails if its id is in use, or if too many requests are open.
     pub async fn request(self: &Arc<Self>, request: Message) -> Result<PendingRequest> {
         let id = request.id().cloned().ok_or_else(|| Error::invalid("id", "it is missing"))?;
+        let pending_request = self.expect_answer(id, &request.method)?;
+        self.write(request.into_line()).await;
+        Ok(pending_request)
+    }
+
+    /// Sends a request of sandboxd's own, whose answer is read and discarded.
+    pub fn send_and_forget(&self, request: Message) {
+        lock(&self.traffic).waiting.extend(request.id().map(|id| (id.clone(), oneshot::channel().0)));
+        self.try_write(request.into_line());
+    }
+
+    /// Registers a request without sending it.
+    pub fn expect_answer(self: &Arc<Self>, id: Id, method: &str) -> Result<PendingRequest> {
         let (sender, receiver) = oneshot::channel();
         {
             let Traffic { waiting, is_used, .. } = &mut *lock(&self.traffic);
@@ -121,12 +147,9 @@ impl ServerInstance {
                 return Err(Error::new(Reason::ServerBusy, problem));
             }
             waiting.insert(id.clone(), sender);
-            *is_used |= methods::counts_as_use(&request.method);
+            *is_used |= methods::counts_as_use(method);
         }
-        let pending_request =
-            PendingRequest { server: self.clone(), id, is_tool_call: request.method == CALL_TOOL, receiver };
-        self.write(request.into_line()).await;
-        Ok(pending_request)
+        Ok(PendingRequest { server: self.clone(), id, is_tool_call: method == CALL_TOOL, receiver })
     }
 
     /// Queues a line for the server's stdin. Stops the server if the queue stays full for too long.
@@ -246,11 +269,16 @@ impl PendingRequest {
     }
 
     /// Waits for the answer to one of sandboxd's own requests. Returns `None` if the request is canceled or
-    /// `limit` passes first. An error says why the answer was lost.
-    pub async fn answer_within(&mut self, limit: Duration) -> Option<Result<Message, String>> {
+    /// `limit` passes first. If the answer was lost, `failed` turns the reason into the error.
+    pub async fn answer_within(
+        &mut self,
+        limit: Duration,
+        failed: impl FnOnce(String) -> Error,
+    ) -> Option<Result<Message>> {
         match timeout(limit, self.wait()).await.ok()? {
             WaitResult::Answer(answer) => Some(Ok(answer.message)),
-            WaitResult::Lost(why) => Some(Err(why)),
+            WaitResult::Lost(why) => Some(Err(failed(why))),
+            WaitResult::NotRun(error) => Some(Err(self.server.finish_refusal(error).await)),
             WaitResult::Canceled => None,
         }
     }
@@ -259,7 +287,8 @@ impl PendingRequest {
 impl Drop for PendingRequest {
     fn drop(&mut self) {
         self.receiver.close();
-        let waiting = &mut lock(&self.server.traffic).waiting;
+        let Traffic { waiting, open_calls, .. } = &mut *lock(&self.server.traffic);
+        open_calls.remove(&self.id);
         // Once this request has been answered, another may reuse its id. The entry is only ours if it is
         // closed.
         if waiting.get(&self.id).is_some_and(oneshot::Sender::is_closed) {

@@ -2,11 +2,19 @@
 
 use std::sync::Arc;
 
+use super::remote::PendingLogins;
 use super::server_store::ServerStore;
+use sandboxd_config::LiveConfig;
+use sandboxd_egress::Egress;
 use sandboxd_run::Runs;
+use sandboxd_store::Store;
 
-/// What is needed to create a server's Run, and to find its pin and its installed package.
+/// What is needed to start or reach a server, to find its pin and its installed package, and to store a session.
 pub struct Services {
     pub runs: Arc<Runs>,
     pub store: ServerStore,
+    pub database: Store,
+    pub egress: Arc<Egress>,
+    pub config: LiveConfig,
+    pub pending_logins: PendingLogins,
 }

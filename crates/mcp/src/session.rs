@@ -12,36 +12,37 @@
 //! Any state ────────────────────────▶ Closing ────────────────────────────▶ Closed
 //! ```
 //!
-//! No enum holds these states: they follow from `current`, `is_restored` and `closing`. A session closes when
+//! No enum holds these states: they follow from `current`, its `is_restored`, and `closing`. A session closes when
 //! it is stopped, when its relayed client leaves, when it has no such client and is idle for its `ttl`, or
 //! when a restarted server speaks another revision of MCP.
 //!
 //! A tool call takes three steps, so that the gate can act between them: [`Session::prepare`],
 //! [`PreparedCall::send`] and [`Session::wait_for_outcome`].
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use bytes::Bytes;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::filtering::SessionFilter;
 use super::launch::Launch;
 use super::list::ListItem;
 use super::log::SessionLog;
-use super::outcome::{NotSent, Outcome};
+use super::outcome::NotSent;
 use super::request::{PreparedCall, SentRequest};
 use super::server::ServerInstance;
 use super::services::Services;
-use super::shared_state::SharedState;
+use super::shared_state::{ClientLine, SharedState};
 use super::state_loss::StateTracker;
 use super::tool_call::ToolCall;
 use super::{prompts, queue, supervisor, tools};
 use sandboxd_model::units::format_duration;
-use sandboxd_model::{Denials, Error, Reason, Result, RunId, SideEffect, clip, limits, lock};
+use sandboxd_model::{Error, Reason, Result, RunId, SideEffect, clip, limits, lock};
 use sandboxd_parsers::jsonrpc::{GET_PROMPT, INITIALIZED, Id, Message, PING};
 use sandboxd_run::SessionUsageGuard;
 
@@ -56,12 +57,19 @@ pub struct Session {
     pub(super) closing: CancellationToken,
     /// The instance that was started last. It may have ended.
     current: Mutex<Option<Arc<ServerInstance>>>,
-    /// Whether the client's whole setup has been replayed to `current`. A task must hold this lock in order
-    /// to start an instance.
-    is_restored: tokio::sync::Mutex<bool>,
+    /// A task must hold this lock in order to start an instance.
+    start_lock: tokio::sync::Mutex<()>,
     /// One permit for each byte of [`MAX_QUEUED_BYTES`].
     queue_space: Arc<Semaphore>,
-    state: StateTracker,
+    pub(super) state: StateTracker,
+    /// How many instances the session has had, including those of earlier daemons.
+    instance_count: AtomicU64,
+    /// Whether the session has a record in the store.
+    is_resumable: AtomicBool,
+    /// Held while the session's record is written, so that the newest record is written last.
+    pub(super) save_lock: tokio::sync::Mutex<()>,
+    /// Tracks the tasks that wait for the answers to a relayed client's requests.
+    pub(super) answers: TaskTracker,
     /// Tracks the calls that must finish even if the client leaves.
     pub(super) keep_open: TaskTracker,
     /// Keeps the record of what the session has spent, so that one budget covers all its instances.
@@ -73,7 +81,7 @@ impl Session {
         services: Arc<Services>,
         launch: Launch,
         log: Arc<SessionLog>,
-        client: Option<queue::Sender<Bytes>>,
+        client: Option<queue::Sender<ClientLine>>,
     ) -> Self {
         let keep_open = TaskTracker::new();
         keep_open.close();
@@ -82,15 +90,23 @@ impl Session {
             _usage_guard: services.runs.accounting.retain_session_usage(&log.session_id),
             queue_space: Semaphore::new(MAX_QUEUED_BYTES).into(),
             state: StateTracker::default(),
+            instance_count: 0.into(),
+            is_resumable: false.into(),
+            save_lock: tokio::sync::Mutex::default(),
+            answers: TaskTracker::new(),
             shared: Arc::new(SharedState::new(services, launch, log, client)),
             closing: CancellationToken::new(),
             current: Mutex::default(),
-            is_restored: tokio::sync::Mutex::default(),
+            start_lock: tokio::sync::Mutex::default(),
         }
     }
 
     pub fn id(&self) -> &str {
         &self.shared.log.session_id
+    }
+
+    pub fn filter(&self) -> &SessionFilter {
+        &self.shared.filter
     }
 
     pub fn launch(&self) -> &Launch {
@@ -106,7 +122,7 @@ impl Session {
     }
 
     /// Starts the server if necessary, and checks the call against the server's tools.
-    pub async fn prepare(&self, call: &ToolCall) -> Result<PreparedCall, NotSent> {
+    pub(super) async fn prepare_once(&self, call: &ToolCall) -> Result<PreparedCall, NotSent> {
         let busy = self.shared.activity.begin();
         let launch = self.launch();
         if !launch.entry.exposes(&call.tool) {
@@ -141,7 +157,7 @@ impl Session {
 
     /// Whether the server instance that was started in `run` is no longer running.
     pub fn instance_has_ended(&self, run: &RunId) -> bool {
-        self.running().is_none_or(|server| server.sandbox.run.id != *run)
+        self.running().is_none_or(|server| server.transport.id() != run)
     }
 
     /// Sends any request other than a tool call, and starts the server first if necessary.
@@ -157,15 +173,6 @@ impl Session {
         SentRequest::send(&server, request, to_record, busy, pinned_text).await
     }
 
-    /// Waits for the answer to a request, and removes from it whatever the client may not see. Also returns
-    /// the egress denials that occurred meanwhile.
-    ///
-    /// Only a tool call times out after `limit`. Once the server has answered something, any other request
-    /// may take as long as the server runs, but in time it stops counting as a use of the session.
-    pub async fn wait_for_outcome(&self, sent: SentRequest, limit: Duration) -> (Outcome, Denials) {
-        sent.wait_for_outcome(&self.shared, &self.state, limit).await
-    }
-
     /// Returns the instance that was started last, even if it has ended.
     pub(super) fn latest(&self) -> Option<Arc<ServerInstance>> {
         lock(&self.current).clone()
@@ -175,68 +182,101 @@ impl Session {
         self.latest().filter(|server| server.is_running())
     }
 
+    /// Returns the running instance, if the client's whole setup has been replayed to it.
+    pub(super) fn serving(&self) -> Option<Arc<ServerInstance>> {
+        self.running().filter(|server| server.is_restored.load(SeqCst))
+    }
+
+    pub(super) fn instance_count(&self) -> u64 {
+        self.instance_count.load(SeqCst)
+    }
+
+    pub(super) fn is_resumable(&self) -> bool {
+        self.is_resumable.load(SeqCst)
+    }
+
+    /// Stores the session, and keeps its record up to date until it closes.
+    pub(super) async fn make_resumable(self: &Arc<Self>) {
+        self.is_resumable.store(true, SeqCst);
+        self.save().await;
+        tokio::spawn(self.clone().keep_saved());
+    }
+
+    /// Continues from the instances of an earlier daemon. `survivor` is the last of them, if it still runs.
+    pub(super) fn continue_with(&self, instance_count: u64, survivor: Option<Arc<ServerInstance>>) {
+        survivor.iter().for_each(|server| server.is_restored.store(true, SeqCst));
+        self.instance_count.store(instance_count, SeqCst);
+        *lock(&self.current) = survivor;
+    }
+
     /// Returns the running instance. If there is none, starts one and replays the client's setup to it.
     pub(super) async fn server(&self) -> Result<Arc<ServerInstance>> {
         let get_or_start = async {
-            let mut is_restored = self.is_restored.lock().await;
-            if let Some(server) = self.running().filter(|_| *is_restored) {
+            let _start_lock = self.start_lock.lock().await;
+            if let Some(server) = self.serving() {
                 return Ok(server);
             }
-            *is_restored = false;
             let _busy = self.shared.activity.begin();
-            let generation =
-                self.stop_server("its session could not be restored").await.map_or(0, |last| last + 1);
-            let server = supervisor::start(&self.shared, generation).await?;
+            self.stop_server("its session could not be restored").await;
+            let server = supervisor::start(&self.shared, self.instance_count()).await?;
+            self.instance_count.fetch_add(1, SeqCst);
             *lock(&self.current) = Some(server.clone());
-            if let Err(why) = self.restore(&server).await {
-                server.stop("its session could not be restored");
-                return Err(Error::new(
-                    Reason::ServerFailed,
-                    format!("the session could not be restored: {why}"),
-                ));
-            }
-            *is_restored = true;
+            self.restore(&server).await.inspect_err(|_| server.stop("its session could not be restored"))?;
+            server.is_restored.store(true, SeqCst);
+            self.shared.changed.notify_one();
             Ok(server)
         };
         let ended = || Error::new(Reason::SessionNotFound, "the session has ended");
-        self.closing.run_until_cancelled(get_or_start).await.ok_or_else(ended)?
+        self.closing
+            .run_until_cancelled(self.shared.unless_suspended(get_or_start))
+            .await
+            .ok_or_else(ended)?
     }
 
     /// Stops the server and waits until it has ended. Call this only for a session that is closing.
     pub(super) async fn shut_down(&self) {
-        let _start_lock = self.is_restored.lock().await;
+        let _start_lock = self.start_lock.lock().await;
         self.stop_server("its session ended").await;
     }
 
-    /// Stops the latest instance, waits until it has ended, and returns its generation.
-    async fn stop_server(&self, cause: &str) -> Option<u64> {
-        let server = self.latest()?;
-        server.stop(cause);
-        server.ended().await;
-        Some(server.generation)
+    /// Stops the latest instance, and waits until it has ended.
+    async fn stop_server(&self, cause: &str) {
+        if let Some(server) = self.latest() {
+            server.stop(cause);
+            server.ended().await;
+        }
     }
 
     /// Replays the client's setup to a new instance.
-    async fn restore(&self, server: &Arc<ServerInstance>) -> Result<(), String> {
+    async fn restore(&self, server: &Arc<ServerInstance>) -> Result<()> {
         let setup = lock(&self.shared.setup).clone();
         let limit = self.shared.launch.entry.start_timeout;
+        let failed =
+            |why| Error::new(Reason::ServerFailed, format!("the session could not be restored: {why}"));
         let replay = async |request: &Message| {
-            let mut pending_request =
-                server.request(request.with_id(Id::random())).await.map_err(|error| error.message)?;
-            pending_request.answer_within(limit).await.unwrap_or_else(|| {
-                Err(format!("the server did not answer {} within {}", request.method, format_duration(limit)))
+            let mut pending_request = server.request(request.with_id(Id::random())).await?;
+            pending_request.answer_within(limit, failed).await.unwrap_or_else(|| {
+                Err(failed(format!(
+                    "the server did not answer {} within {}",
+                    request.method,
+                    format_duration(limit)
+                )))
             })
         };
         if let Some((opening, version)) = &setup.opening {
             let answer = replay(opening).await?;
             if !answer.is_result() {
-                return Err(format!("the server refused {}: {}", opening.method, clip(answer.body(), 200)));
+                return Err(failed(format!(
+                    "the server refused {}: {}",
+                    opening.method,
+                    clip(&self.filter().redact_json("error", answer.body().into()), 200)
+                )));
             } else if version.is_some() && answer.get("protocolVersion") != version.as_deref() {
                 // Another restart would get the same answer, so close the session.
                 self.closing.cancel();
                 let why = "the server speaks another revision of MCP now; connect again";
                 self.shared.log.note(why);
-                return Err(why.into());
+                return Err(failed(why.into()));
             }
         }
         if setup.is_initialized {

@@ -25,16 +25,43 @@ struct LossRecords {
 #[derive(Default)]
 struct LossRecord {
     /// The instance that holds state, until its loss has been reported.
-    server: Option<Arc<ServerInstance>>,
+    server: Option<StateHolder>,
     /// The last instance whose state was lost, and when the client was first told.
-    last_loss: Option<(Arc<ServerInstance>, Instant)>,
+    last_loss: Option<(StateHolder, Instant)>,
+}
+
+/// An instance in which the client has left state.
+#[derive(Clone)]
+enum StateHolder {
+    Instance(Arc<ServerInstance>),
+    /// An instance that did not survive a restart of the daemon. `why` starts with "the server".
+    Gone {
+        generation: u64,
+        why: &'static str,
+    },
+}
+
+impl StateHolder {
+    fn generation(&self) -> u64 {
+        match self {
+            Self::Instance(server) => server.generation,
+            Self::Gone { generation, .. } => *generation,
+        }
+    }
+
+    async fn why_it_ended(&self) -> String {
+        match self {
+            Self::Instance(server) => server.ended().await.why,
+            Self::Gone { why, .. } => (*why).into(),
+        }
+    }
 }
 
 impl LossRecord {
     /// Returns the ended instance whose state `request` relies on, if any. A client may send several requests
     /// at once, so every request that arrived before the first refusal is taken to rely on that state too.
-    fn lost_instance(&mut self, request: &Message, current: &ServerInstance) -> Option<Arc<ServerInstance>> {
-        if let Some(lost) = self.server.take_if(|server| server.generation < current.generation) {
+    fn lost_instance(&mut self, request: &Message, current: &ServerInstance) -> Option<StateHolder> {
+        if let Some(lost) = self.server.take_if(|server| server.generation() < current.generation) {
             self.last_loss = Some((lost, Instant::now()));
         }
         self.last_loss
@@ -47,9 +74,33 @@ impl LossRecord {
 impl StateTracker {
     /// Records that `server` has answered a request that may have left state in it.
     pub fn record(&self, server: &Arc<ServerInstance>) {
+        self.record_holder(StateHolder::Instance(server.clone()));
+    }
+
+    fn record_holder(&self, holder: StateHolder) {
         let mut records = lock(&self.0);
-        records.for_tool_calls.server.get_or_insert_with(|| server.clone());
-        records.for_other_requests.server.get_or_insert_with(|| server.clone());
+        records.for_tool_calls.server.get_or_insert_with(|| holder.clone());
+        records.for_other_requests.server.get_or_insert(holder);
+    }
+
+    /// Returns the generation of the instance whose state the next tool call relies on, if any.
+    pub fn stateful_generation(&self) -> Option<u64> {
+        lock(&self.0).for_tool_calls.server.as_ref().map(StateHolder::generation)
+    }
+
+    /// Restores what [`Self::stateful_generation`] returned in an earlier daemon. `survivor` is the instance
+    /// that this daemon has taken over, and `why` explains the end of any other.
+    pub fn restore(
+        &self,
+        generation: Option<u64>,
+        survivor: Option<&Arc<ServerInstance>>,
+        why: &'static str,
+    ) {
+        let Some(generation) = generation else { return };
+        match survivor.filter(|server| server.generation == generation) {
+            Some(server) => self.record(server),
+            None => self.record_holder(StateHolder::Gone { generation, why }),
+        }
     }
 
     /// Whether the next tool call has to be refused if the server ends now.
@@ -75,7 +126,7 @@ impl StateTracker {
         let problem = format!(
             "The server was restarted, and has lost what earlier calls left in its memory and its temporary \
              files. This request was not sent. Set up again what you need, and repeat it. What happened: {}",
-            lost.ended().await.why
+            lost.why_it_ended().await
         );
         Err(Error::new(Reason::StateLost, problem))
     }

@@ -7,44 +7,73 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use sandboxd_proto::v1::OutputChunk;
 use tokio::time::{sleep, timeout};
 
+use super::position::Position;
 use super::queue;
 use super::reader::Reader;
-use super::sandbox::{Sandbox, follow_output};
+use super::remote::Remote;
+use super::sandbox::{AdoptedSandbox, Sandbox};
 use super::server::ServerInstance;
 use super::shared_state::SharedState;
+use super::transport::Connected;
 use sandboxd_config::{McpEntry, OnTimeout};
 use sandboxd_model::units::format_duration;
 use sandboxd_model::{Reason, Result, lock};
 use sandboxd_parsers::jsonrpc::{Message, PING};
-use sandboxd_run::{Attachment, Stdin};
 
 /// How long a stopped server's remaining output is still read, in case the client is slow to accept it.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Starts the server in a new Run. `generation` is the number of instances that the session has had so far.
+/// Starts a new instance. `generation` is the number of instances that the session has had so far.
 pub async fn start(shared: &Arc<SharedState>, generation: u64) -> Result<Arc<ServerInstance>> {
-    let sandbox = Sandbox::start(&shared.services, &shared.log.owner, &shared.launch).await?;
-    shared.log.note(format_args!("started in Run {}", sandbox.run.id));
-    let (output, stdin) = (follow_output(&sandbox.call).await?, sandbox.call.stream_stdin().await);
-    let (server, queued) = ServerInstance::new(sandbox, &shared.launch.entry, generation);
-    tokio::spawn(supervise(server.clone(), shared.clone(), output, stdin, queued));
+    let connected = match shared.launch.entry.remote {
+        Some(_) => Remote::start(shared).await?,
+        None => Sandbox::start(shared).await?,
+    };
+    let (server, supervision) = prepare(shared, connected, Position::start_of(generation));
+    tokio::spawn(supervision);
     Ok(server)
+}
+
+/// Connects to an instance that an earlier daemon started. Returns `None` if the instance is gone.
+pub async fn reconnect(
+    shared: &Arc<SharedState>,
+    sandbox: Option<AdoptedSandbox>,
+    handle: &str,
+    position: Position,
+) -> Option<Connected> {
+    let connected = match shared.launch.entry.remote {
+        Some(_) => Remote::reconnect(shared, handle, position).await,
+        None => sandbox?.connect(position).await,
+    };
+    connected.inspect_err(|error| shared.log.note(format_args!("cannot take the server over: {error}"))).ok()
+}
+
+/// Returns the handle of an instance whose output begins at `position`, and the task that must be spawned for it.
+pub fn prepare(
+    shared: &Arc<SharedState>,
+    Connected { transport, output }: Connected,
+    position: Position,
+) -> (Arc<ServerInstance>, impl Future<Output = ()> + use<>) {
+    *lock(&shared.position) = position;
+    let (server, queued) = ServerInstance::new(transport, &shared.launch.entry, position.generation);
+    (server.clone(), supervise(server, shared.clone(), output, queued))
 }
 
 /// Moves the server's input and output until it exits or is stopped, and then destroys its Run.
 async fn supervise(
     server: Arc<ServerInstance>,
     shared: Arc<SharedState>,
-    output: Attachment,
-    stdin: Result<Stdin>,
+    output: BoxStream<'static, OutputChunk>,
     queued: queue::Receiver<Option<Bytes>>,
 ) {
     let mut reader = Reader::new(&server, &shared);
     let handle_stop = async {
-        server.stop_requested().await;
-        let _ = server.sandbox.call.cancel().await;
+        shared.unless_suspended(server.stop_requested()).await;
+        server.transport.terminate().await;
         sleep(DRAIN_TIMEOUT).await;
     };
     let background = async {
@@ -55,21 +84,21 @@ async fn supervise(
         // the end of the output or a timeout will reveal either.
         let _ = tokio::join!(
             idle,
-            write_stdin(stdin, queued),
-            server.sandbox.keep_alive(),
+            server.transport.write_input(queued),
+            server.transport.keep_alive(),
             stop_if_stuck(&server, &shared.launch.entry)
         );
         pending().await
     };
     tokio::select! {
-        () = reader.read(output) => {}
+        () = shared.unless_suspended(reader.read(output)) => {}
         () = handle_stop => {}
         () = background => {}
     }
 
     let cause = server.mark_call_over();
-    let mut end = server.sandbox.explain_end(cause, &shared.launch, &reader.finish());
-    if let Err(error) = server.sandbox.run.destroy().await
+    let mut end = server.transport.explain_end(cause, &shared.launch, &reader.finish());
+    if let Err(error) = server.transport.destroy().await
         && error.reason != Reason::StateDiskFull
     {
         end.why = format!("the server may still be running, because its Run cannot be destroyed: {error}");
@@ -81,6 +110,7 @@ async fn supervise(
         .iter()
         .for_each(|id| shared.try_send_to_client(Message::cancellation(id, "the server has ended")));
     server.mark_ended(end);
+    shared.changed.notify_one();
 }
 
 /// Stops an idle server, unless it keeps state and has been used. Stopping such a server would lose its
@@ -112,13 +142,4 @@ async fn stop_if_stuck(server: &Arc<ServerInstance>, entry: &McpEntry) {
             server.stop(&format!("it did not answer for {limit} after a tool call was canceled"));
         }
     }
-}
-
-/// Writes the queued lines to the server's stdin, and then closes it.
-async fn write_stdin(stdin: Result<Stdin>, mut queued: queue::Receiver<Option<Bytes>>) -> Result<()> {
-    let mut stdin = stdin?;
-    while let Some(Some(line)) = queued.next().await {
-        stdin.write(line).await?;
-    }
-    stdin.close().await
 }

@@ -75,6 +75,10 @@ pub enum Reason {
     ServerDown,
     StateLost,
     PromptWithheld,
+    LoginRequired,
+    ScopeRequired,
+    LoginFailed,
+    ContentBlocked,
     KeyReused,
     /// A fleet's proxy sent a request with an idempotency key to this node without routing it by that key.
     KeyAwayFromHome,

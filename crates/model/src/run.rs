@@ -296,6 +296,9 @@ pub struct ServerRun {
     pub read_only_root: bool,
     /// The names of the secrets whose real values the server gets, instead of placeholders.
     pub exposed_secrets: Vec<String>,
+    /// The server's data folder. Its source is the folder in the state directory that holds the disk.
+    #[serde(default)]
+    pub data_folder: Option<Mount>,
     /// The id of the MCP session. It is empty for the Run that installs the server.
     #[serde(default)]
     pub session_id: String,

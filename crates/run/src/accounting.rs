@@ -24,6 +24,9 @@ pub trait Accounting: Send + Sync {
     async fn reopen(&self, record: &RunRecord) -> Result<Arc<dyn Account>>;
 
     fn retain_session_usage(&self, session_id: &str) -> SessionUsageGuard;
+
+    /// Does the same for a session of an earlier daemon, and loads what that session has spent.
+    async fn reopen_session_usage(&self, session_id: &str) -> Result<SessionUsageGuard>;
 }
 
 /// The account of one Run. The Run counts against its tenant's quota until the account is closed or dropped.

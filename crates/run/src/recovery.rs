@@ -55,10 +55,12 @@ impl Runs {
             let mount = record.spec.granted.mounts.get(runs.backends.full_mount_index(&record.id)?)?;
             Some(EndCause::MountFull(mount.target.clone()))
         }));
-        // The Run of an MCP server is not adopted. Its session ended with the previous daemon, so nobody
-        // could reach it.
-        let wanted =
-            records.iter().filter(|record| record.spec.server.is_none() && !record.is_being_destroyed);
+        // The Run of an MCP server is adopted only if its session can be resumed. Nobody could reach any other.
+        let sessions = runs.store.mcp_sessions().await?;
+        let wanted = records.iter().filter(|record| {
+            !record.is_being_destroyed
+                && record.spec.server.as_ref().is_none_or(|server| sessions.contains_key(&server.session_id))
+        });
         let mut sandboxes = runs
             .backends
             .recover(wanted.map(|record| (record.id.clone(), record.spec.backend)).collect())

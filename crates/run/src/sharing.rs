@@ -23,7 +23,15 @@ pub struct SharingRuns {
 /// While this is held, none of one owner's Runs joins others or, if it has joined any, gains access. So what
 /// the policy was shown is still true when the change takes effect.
 pub struct SharingLock {
-    _guard: OwnedMutexGuard<()>,
+    guards: Vec<OwnedMutexGuard<()>>,
+}
+
+impl SharingLock {
+    /// Returns a value that holds both locks.
+    pub fn and(mut self, other: Option<Self>) -> Self {
+        self.guards.extend(other.into_iter().flat_map(|other| other.guards));
+        self
+    }
 }
 
 /// The networks and volumes of one Run. Dropping it releases them.
@@ -35,6 +43,12 @@ pub struct Shared {
 }
 
 impl Runs {
+    /// Keeps other requests from adding to one Run's egress rules. Take it before the lock of [`Self::linked_runs`].
+    pub async fn lock_egress_additions(&self, id: &RunId) -> SharingLock {
+        // No owner's name has a space.
+        SharingLock { guards: vec![self.sharing.lock_of(&format!("run {id}")).lock_owned().await] }
+    }
+
     /// Returns the specs of the other Runs that the Run `id` of `owner` is linked to with this spec, directly
     /// or through others. The lock is absent if the Run shares nothing.
     pub async fn linked_runs(
@@ -46,7 +60,7 @@ impl Runs {
         if !spec.has_shared_resources() {
             return (Vec::new(), None);
         }
-        let _guard = self.sharing.lock_of(owner).lock_owned().await;
+        let guard = self.sharing.lock_of(owner).lock_owned().await;
         let mut others = self.sharing.specs_of_others(owner, id);
         let mut unvisited = Vec::from_iter(others.extract_if(.., |other| other.shares_with(spec)));
         let mut linked = Vec::new();
@@ -54,7 +68,7 @@ impl Runs {
             unvisited.extend(others.extract_if(.., |other| other.shares_with(&next)));
             linked.push(next);
         }
-        (linked, Some(SharingLock { _guard }))
+        (linked, Some(SharingLock { guards: vec![guard] }))
     }
 
     /// Gives a new or an adopted Run its networks and volumes, and writes their addresses and ids into `spec`.

@@ -1,9 +1,9 @@
 //! The daemon's SQLite database, which the gate, `run` and `egress` use through [`Store`].
 //!
 //! This file opens and migrates the database, and runs its transactions. `runs`, `calls`, `keys`, `stdin`,
-//! `approvals`, `spending` and `egress` hold the queries for each kind of record. `erase` removes stored
-//! output, and `space` limits and reclaims disk space. `loss_check` detects lost records at startup, with the
-//! help of `sync_mark` and `wal`.
+//! `approvals`, `spending`, `egress` and the `mcp_*` modules hold the queries for each kind of record. `erase`
+//! removes stored output, and `space` limits and reclaims disk space. `loss_check` detects lost records at
+//! startup, with the help of `sync_mark` and `wal`.
 
 mod approvals;
 mod calls;
@@ -11,10 +11,12 @@ mod egress;
 mod erase;
 mod keys;
 mod loss_check;
+mod mcp_sessions;
 mod runs;
 mod space;
 mod spending;
 mod stdin;
+mod steps;
 mod sync_mark;
 mod wal;
 
@@ -44,6 +46,8 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/004_state_disk.sql"),
     include_str!("migrations/005_key_stdin.sql"),
     include_str!("migrations/006_run_names.sql"),
+    include_str!("migrations/007_mcp_sessions.sql"),
+    include_str!("migrations/008_steps.sql"),
 ];
 
 // The store's files in a state directory. The sync mark's name does not begin with the database's name, so
@@ -325,7 +329,10 @@ mod tests {
         let run = store.run(&run_id).await.unwrap().unwrap();
         assert_eq!((run.spec.granted.caps.pids, run.end.unwrap().cause), (256, EndCause::Expired));
         assert_eq!((run.spec.granted.egress.allow, store.egress_bytes(&run_id).await.unwrap()), (vec![], 0));
-        assert_eq!((&run.spec.tenant[..], store.spent_by_run(&run_id).await.unwrap().calls), ("uid:0", 0));
+        assert_eq!(
+            (&run.spec.tenant[..], store.spent_by(run_id.as_str()).await.unwrap().calls),
+            ("uid:0", 0)
+        );
         let calls = store.list_calls(&run_id, false, 0, 10).await.unwrap().items;
         assert_eq!(calls[0].result.as_ref().unwrap().ending, Ending::Exited(3));
     }

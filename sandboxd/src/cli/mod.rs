@@ -114,6 +114,12 @@ pub fn main() -> i32 {
     {
         return sandboxd_worker::serve(&job.to_string_lossy()).map_or(1, |()| 0);
     }
+    // A third makes it the helper that talks to a remote MCP server.
+    if let [command, memory] = &first_args[..]
+        && command == sandboxd_mcp_remote::COMMAND
+    {
+        return sandboxd_mcp_remote::serve(&memory.to_string_lossy()).map_or(1, |()| 0);
+    }
     completion::answer_if_asked();
     let forwards_exit_status = first_args == ["mcp", "run"]
         || first_args == ["mcp", "serve"]
@@ -137,7 +143,9 @@ pub fn main() -> i32 {
     if matches!(command, Command::Background(_)) {
         background::close_inherited_descriptors();
     }
-    start_logging(if matches!(command, Command::Serve(_) | Command::E2b(_)) { "info" } else { "off" });
+    let is_service =
+        matches!(command, Command::Serve(_) | Command::E2b(_) | Command::Mcp(mcp::McpCommand::Gateway(_)));
+    start_logging(if is_service { "info" } else { "off" });
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(command));

@@ -11,7 +11,7 @@ use super::print_notice;
 
 /// How long to keep trying to reach the daemon. This equals the time for which the guest agent retains a
 /// call's output after the daemon has died.
-const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Retries an idempotent request for up to `RECONNECT_TIMEOUT` while the daemon cannot be reached.
 pub async fn retry<T, F: Future<Output = Result<T, Status>>>(
@@ -43,7 +43,9 @@ pub async fn retry_if<T, F: Future<Output = Result<T, Status>>>(
 
 /// Collects every page of a listing. `fetch` takes a page token, and returns that page's items and the next
 /// page's token.
-pub async fn all_pages<T>(fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
+pub async fn all_pages<T, F: Future<Output = Result<(Vec<T>, String)>>>(
+    fetch: impl Fn(String) -> F,
+) -> Result<Vec<T>> {
     let (mut all, mut token) = fetch(String::new()).await?;
     while !token.is_empty() {
         let page;

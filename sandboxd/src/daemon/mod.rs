@@ -149,7 +149,7 @@ async fn build_gate(live_config: LiveConfig, state: StateDir, is_private: bool) 
         snapshots,
     )
     .await?;
-    let servers = Servers::new(&config.state_dir, runs.clone())?;
+    let servers = Servers::recover(live_config.clone(), runs.clone(), egress.clone(), store.clone()).await?;
     Ok(Gate::new(GateParts {
         drain,
         config: live_config,

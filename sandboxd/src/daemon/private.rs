@@ -60,7 +60,7 @@ impl PrivateDaemon {
     }
 
     pub async fn stop(self) -> Result<()> {
-        self.gate.servers.stop_all().await;
+        self.gate.servers.suspend_or_stop_all().await;
         self.gate.runs.destroy_all().await?;
         self.gate.runs.close().await;
         // If a Run is left, keep the state directory, because a later sweep needs it to find that Run.

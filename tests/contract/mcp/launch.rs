@@ -151,14 +151,12 @@ async fn a_missing_program_is_named_by_both_the_rpc_and_the_relay() {
 }
 
 #[tokio::test]
-async fn no_server_outlives_its_daemon_for_long() {
+async fn the_server_of_a_typed_session_does_not_outlive_its_daemon_for_long() {
     let kit = McpKit::create();
     let mut daemon = kit.daemon("");
     for end in [Daemon::kill, Daemon::stop] {
-        let mut client = daemon.relay("kit").await;
+        daemon.session("kit").await;
         end(&mut daemon);
-        assert_eq!(client.read_line().await, None);
-        assert_eq!(client.process.wait().await.unwrap().code(), Some(125));
         daemon.restart();
         daemon.assert_no_leftovers();
     }

@@ -1,17 +1,23 @@
 //! Tests of MCP servers that run in sandboxes.
 //!
-//! `relay` and `typed` cover the two interfaces to a server, and `state` covers its restarts. `launch`,
+//! `relay` and `typed` cover the two interfaces to a server, `state` covers its restarts, and `resume` those
+//! of the daemon. `launch`,
 //! `callers`, `tools`, `pins` and `key_case` cover what may be started and called. `import` and `install`
 //! cover the set-up commands. The corpus tests hostile servers, and `tests/sdks` tests the official clients.
 
 mod callers;
+mod data;
 mod import;
 mod install;
 mod key_case;
 mod launch;
+mod loose;
+mod mirrors;
 mod pins;
 mod relay;
+mod resume;
 mod state;
+mod timeouts;
 mod tools;
 mod typed;
 

@@ -110,6 +110,22 @@ async fn the_policy_sees_the_hosts_and_secrets_of_every_run_that_a_member_could_
 }
 
 #[tokio::test]
+async fn of_two_additions_at_once_the_policy_sees_the_second_together_with_the_first() {
+    let rules = r#"
+        permit(principal, action, resource);
+        forbid(principal, action == Action::"update_egress", resource)
+        when { context.arguments.allow.containsAll(["a.example.com", "b.example.com"]) };"#;
+    let dir = scratch_dir();
+    fs::write(dir.path().join("policy"), rules).unwrap();
+    let daemon = isolated_daemon(&format!("policy.file = {:?}", dir.path().join("policy")));
+    let run = daemon.client().create(jail_joining(&["a"], &[])).await.unwrap();
+    let add = |host: &str| UpdateEgressRequest { add_rules: vec![host.into()], ..Default::default() };
+    let (first, second) =
+        tokio::join!(run.update_egress(add("a.example.com")), run.update_egress(add("b.example.com")));
+    assert!(first.is_ok() != second.is_ok());
+}
+
+#[tokio::test]
 async fn a_rule_about_one_run_holds_whichever_run_joins_first_and_whatever_settings_it_has() {
     let rules = r#"
         permit(principal, action, resource);

@@ -15,7 +15,8 @@ use sandboxd_audit::Audit;
 use sandboxd_config::{Budget, LiveConfig};
 use sandboxd_egress::{EgressAuditor, EgressEvent};
 use sandboxd_model::{
-    AuditEntry, Denial, EndCause, Error, Reason, Result, RunId, RunRecord, RunSpec, lock, variant_name,
+    AuditEntry, BudgetUsage, Denial, EndCause, Error, Reason, Result, RunId, RunRecord, RunSpec, lock,
+    variant_name,
 };
 use sandboxd_monitoring::counters::{COUNTERS, TenantCounters};
 use sandboxd_run::{Account, Accounting, SessionUsageGuard};
@@ -31,8 +32,9 @@ struct RunAccount {
     run_or_session: Arc<RunOrSession>,
     /// The Run's share of its tenant's quotas. It is released when the account is closed.
     quota_share: Mutex<Option<QuotaShare>>,
-    /// The CPU time that has already been charged.
-    counted_cpu: Mutex<Duration>,
+    /// The CPU time that has already been charged. It is unknown at first for the adopted Run of an MCP session,
+    /// because only the session's total is stored.
+    counted_cpu: Mutex<Option<Duration>>,
     event_counter: Arc<Mutex<EventCounter>>,
     /// Held from looking up an egress event until its audit record has been written.
     recording: Arc<tokio::sync::Mutex<()>>,
@@ -67,21 +69,39 @@ impl Accounting for Accounts {
     async fn reopen(&self, RunRecord { id, owner, spec, .. }: &RunRecord) -> Result<Arc<dyn Account>> {
         let quota_share = self.tenant(&spec.tenant).reserve(spec, None)?;
         let account = self.account(id, owner, spec, quota_share);
-        let (spent, seen_fingerprints) =
-            (self.store.spent_by_run(id).await?, self.store.seen_fingerprints(id).await?);
-        account.run_or_session.budget.update(|current| *current = spent);
-        account.run_or_session.budget.mark_saved(spent);
-        lock(&account.run_or_session.seen_fingerprints).extend(seen_fingerprints);
-        *lock(&account.counted_cpu) = spent.cpu;
+        let spent = self.load(budget_name(id, spec), &account.run_or_session).await?;
+        *lock(&account.counted_cpu) = spec.server.is_none().then_some(spent.cpu);
         Ok(Arc::new(account))
     }
 
     fn retain_session_usage(&self, session_id: &str) -> SessionUsageGuard {
         self.run_or_session(session_id)
     }
+
+    async fn reopen_session_usage(&self, session_id: &str) -> Result<SessionUsageGuard> {
+        let session = self.run_or_session(session_id);
+        self.load(session_id, &session).await?;
+        Ok(session)
+    }
+}
+
+/// Returns the id under which a Run's usage is counted. The Runs of an MCP session share the session's budget.
+fn budget_name<'a>(id: &'a RunId, spec: &'a RunSpec) -> &'a str {
+    let session = spec.server.as_ref().map(|server| server.session_id.as_str());
+    session.filter(|session| !session.is_empty()).unwrap_or(id.as_str())
 }
 
 impl Accounts {
+    /// Restores what an earlier daemon stored for the Run or session `name`, and returns what that has spent.
+    async fn load(&self, name: &str, run_or_session: &RunOrSession) -> Result<BudgetUsage> {
+        let (spent, seen_fingerprints) =
+            (self.store.spent_by(name).await?, self.store.seen_fingerprints(name).await?);
+        run_or_session.budget.update(|current| *current = spent);
+        run_or_session.budget.mark_saved(spent);
+        lock(&run_or_session.seen_fingerprints).extend(seen_fingerprints);
+        Ok(spent)
+    }
+
     /// Returns the auditor of the downloads that the daemon makes for one build. Together they have the
     /// budget of one Run. `base_entry` identifies the build.
     pub fn download_auditor(&self, base_entry: AuditEntry) -> Arc<dyn EgressAuditor> {
@@ -90,7 +110,7 @@ impl Accounts {
 
     fn account(&self, id: &RunId, owner: &str, spec: &RunSpec, quota_share: QuotaShare) -> RunAccount {
         let session = spec.server.as_ref().map(|server| server.session_id.clone()).unwrap_or_default();
-        let run_or_session = self.run_or_session(if session.is_empty() { id.as_str() } else { &session });
+        let run_or_session = self.run_or_session(budget_name(id, spec));
         let (caller, tenant, run) = (owner.into(), spec.tenant.clone(), id.to_string());
         let base_entry = AuditEntry { caller, tenant, run, session, ..AuditEntry::default() };
         self.account_for(base_entry, run_or_session, Some(quota_share))
@@ -108,7 +128,7 @@ impl Accounts {
             tenant: self.tenant(&base_entry.tenant),
             run_or_session,
             quota_share: quota_share.into(),
-            counted_cpu: Mutex::default(),
+            counted_cpu: Some(Duration::ZERO).into(),
             event_counter: Arc::default(),
             recording: Arc::default(),
             metrics: COUNTERS.for_tenant(&base_entry.tenant),
@@ -159,6 +179,7 @@ impl Account for RunAccount {
 
     fn count_cpu(&self, total: Duration) -> Duration {
         let mut counted = lock(&self.counted_cpu);
+        let counted = counted.get_or_insert(total);
         let new = total.saturating_sub(*counted);
         *counted += new;
         self.metrics.cpu_seconds.inc_by(new.as_secs_f64());
@@ -188,7 +209,7 @@ impl Account for RunAccount {
             | EndCause::TooManyFileLocks => "lost",
         };
         COUNTERS.record_ended_run(outcome);
-        let cpu_ms = lock(&self.counted_cpu).as_millis() as u64;
+        let cpu_ms = lock(&self.counted_cpu).unwrap_or_default().as_millis() as u64;
         self.audit.enqueue_and_flush(self.entry("end_run", outcome).with("cpu_ms", cpu_ms)).await;
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::json;
@@ -10,7 +11,7 @@ use sandboxd_model::random_id;
 pub const MAX_ID_BYTES: usize = 512;
 
 /// A JSON-RPC id, as normalized JSON text, so that equal ids compare equal.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Id(String);
 
 impl Id {

@@ -2,13 +2,22 @@
 //!
 //! `relay` is `mcp run`, which connects an MCP client to a configured server that runs in a Run. `serve` is
 //! sandboxd's own MCP server, whose tools execute commands in a Run. `import` converts a client's config
-//! file, and `install_and_pin` has those two commands. `mcp ls` and `mcp logs` are in this file.
+//! file, `check` is `mcp test` and `remove` is `mcp rm`. They edit the config through `config_file` and
+//! `config_daemon`. `install_and_pin` has `mcp install`, `mcp pin` and `mcp unpin`.
+//! `login` has `mcp login` and `mcp logout`. `mcp ls` and `mcp logs` are in this file.
 //!
 //! The doc comments on the clap variants and fields are the `--help` text.
 
+mod check;
+mod config_daemon;
+mod config_file;
+mod data;
+mod gateway;
 mod import;
 mod install_and_pin;
+mod login;
 mod relay;
+mod remove;
 mod serve;
 
 use std::io::{self, Write};
@@ -19,6 +28,7 @@ use sandboxd_proto::v1;
 use sandboxd_proto::v1::read_mcp_log_request::Source;
 
 use self::import::ImportArgs;
+use self::remove::RemoveArgs;
 use self::serve::ServeArgs;
 use super::client::Client;
 use super::flags::parse_variable;
@@ -59,10 +69,31 @@ pub enum McpCommand {
     /// the flags given here decide what the Run may do, and the model cannot change that. Exits with 125 if
     /// the Run is refused.
     Serve(Box<ServeArgs>),
+    /// Serve the configured servers and the tools of `mcp serve` over HTTP, and print their URLs
+    ///
+    /// Every request needs an OAuth access token for its URL, from --issuer or else from `sandboxd mcp token`.
+    /// The gateway is a client of the daemon, and does not run as root.
+    Gateway(Box<gateway::GatewayArgs>),
+    /// Print a token for one URL of a gateway that has no --issuer
+    ///
+    /// Run this as the gateway's user. The two share the key in ~/.local/state/sandboxd/mcp-gateway-key.
+    Token(gateway::TokenArgs),
     /// Add the servers in an MCP client's config file to sandboxd's config
     ///
-    /// Prints the server entries to paste back into the client's config file.
-    Import(ImportArgs),
+    /// Installs the servers, checks that each answers, and prints the entries to paste back into the client's
+    /// config file. Exits with 1 if a server is left unsandboxed, or does not work.
+    Import(Box<ImportArgs>),
+    /// Start a server, and list its tools
+    Test {
+        /// The server's name in the operator's config
+        name: String,
+        #[command(flatten)]
+        flags: LaunchFlags,
+    },
+    /// Remove a server's entry, with its imported secrets, its installation, its pin and its logins
+    ///
+    /// Its callers' data folders are kept, but a later server with the same name does not get them.
+    Rm(RemoveArgs),
     /// Download or update an npx or uvx server, so that it can start offline
     Install {
         /// The server's name in the operator's config
@@ -83,6 +114,22 @@ pub enum McpCommand {
         #[command(flatten)]
         flags: LaunchFlags,
     },
+    /// List, fill or back up the folders in which a server keeps its data
+    Data(data::DataArgs),
+    /// Remove a server's pin, so that clients see everything that it offers
+    Unpin {
+        /// The server's name in the operator's config
+        name: String,
+        #[command(flatten)]
+        daemon: PrivateDaemonFlags,
+    },
+    /// Log in to a remote server with OAuth
+    ///
+    /// Prints a page to open in a browser. The daemon keeps the tokens, and your sessions use them at once. Run it
+    /// again when a server asks for more scopes.
+    Login(login::LoginArgs),
+    /// Delete your tokens for a remote server
+    Logout(login::LoginName),
     /// List the servers that you may start
     Ls {
         /// Print one JSON object per line
@@ -98,7 +145,7 @@ pub enum McpCommand {
     },
 }
 
-/// The flags shared by `mcp run` and `mcp pin`, both of which start a server.
+/// The flags shared by the commands that start a server.
 #[derive(Args)]
 pub struct LaunchFlags {
     /// Set one of the environment variables that the server's `pass_env` lists; repeatable [default: their
@@ -111,11 +158,24 @@ pub struct LaunchFlags {
 
 pub async fn dispatch(command: McpCommand) -> Result<i32> {
     match command {
-        McpCommand::Import(args) => import::import(args),
+        McpCommand::Import(args) => import::import(*args).await,
+        McpCommand::Rm(args) => remove::remove(args).await,
+        McpCommand::Test { name, flags } => {
+            let test = async |client: &Client| {
+                check::test(client, build_launch(client, Some(name), vec![], flags.env).await?).await
+            };
+            flags.daemon.run_until_interrupted(test).await
+        }
+        McpCommand::Unpin { name, daemon } => {
+            daemon.run_until_interrupted(async |client| install_and_pin::unpin(client, name).await).await
+        }
+        McpCommand::Data(args) => data::run(args),
+        McpCommand::Gateway(args) => gateway::serve(*args).await,
+        McpCommand::Token(args) => gateway::print_token(args),
         McpCommand::Serve(args) => serve::serve(*args).await,
         McpCommand::Run { name, flags, dry_run, own_keys, command } => {
             let run = async |client: &Client| {
-                relay::run(
+                relay::stdio::run(
                     client,
                     v1::McpLaunch { dry_run, ..build_launch(client, name, command, flags.env).await? },
                     own_keys,
@@ -134,6 +194,8 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
             };
             flags.daemon.run_until_interrupted(pin).await
         }
+        McpCommand::Login(args) => login::login(args).await,
+        McpCommand::Logout(args) => login::logout(args).await,
         McpCommand::Ls { json, daemon } => {
             daemon.run_until_interrupted(async |client| list(client, json).await).await
         }
@@ -176,7 +238,7 @@ async fn build_launch(
         server: name.unwrap_or_default(),
         command,
         env: inherited.chain(given).collect(),
-        dry_run: false,
+        ..v1::McpLaunch::default()
     })
 }
 
@@ -191,9 +253,16 @@ async fn list(client: &Client, as_json: bool) -> Result<()> {
         );
     }
     let row = |server: v1::McpServer| {
-        let state = if server.needs_install { "not installed" } else { "ready" };
+        let state = match server.login_state() {
+            _ if server.needs_install => "not installed",
+            v1::McpLoginState::Required => "needs login",
+            v1::McpLoginState::NeedsScopes => "needs scopes",
+            v1::McpLoginState::LoggedIn => "logged in",
+            v1::McpLoginState::Unspecified => "ready",
+        };
+        let source = if server.url.is_empty() { server.command.join(" ") } else { server.url };
         let pinned = if server.pinned { "yes" } else { "no" };
-        [server.name, state.into(), pinned.into(), server.command.join(" ")]
+        [server.name, state.into(), pinned.into(), source]
     };
     // The heading is padded to the longest state, so that the columns stay put when a server is installed.
     Ok(table::print(["NAME", "STATE        ", "PINNED", "COMMAND"], servers.into_iter().map(row))?)
