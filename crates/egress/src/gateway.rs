@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -121,6 +121,10 @@ impl Gateway {
     /// Returns a watch that collects each later denial until it is dropped.
     pub fn watch_denials(&self) -> DenialWatch {
         self.denials.watch()
+    }
+
+    pub fn denials_since(&self, start: Instant) -> Vec<Denial> {
+        self.denials.since(start)
     }
 
     pub fn usage(&self) -> EgressUsage {

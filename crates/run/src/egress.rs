@@ -2,11 +2,12 @@
 //! the Run's gateway, its stored record and its agent consistent.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::lifecycle::Run;
 use super::sharing::SharingLock;
 use sandboxd_egress::DenialWatch;
-use sandboxd_model::{Denials, EgressRules, Result, SecretValue, lock};
+use sandboxd_model::{Denial, Denials, EgressRules, Result, SecretValue, lock};
 
 impl Run {
     /// Replaces the Run's egress rules with the result of `decide`, which is given the current rules. No
@@ -51,6 +52,11 @@ impl Run {
     /// Collects the Run's denials from now on, until the returned value is dropped.
     pub fn watch_denials(&self) -> DenialWatch {
         self.gateway.watch_denials()
+    }
+
+    /// Returns the last denial of each destination that was denied after `start`, the newest first.
+    pub fn denials_since(&self, start: Instant) -> Vec<Denial> {
+        self.gateway.denials_since(start)
     }
 
     pub fn denials(&self) -> Denials {
