@@ -166,10 +166,13 @@ def test_a_server_that_could_give_away_what_its_file_names_needs_consent(user, d
     assert has_started(daemon, "copies")
 
 
-def test_a_remote_server_that_asks_for_a_login_is_imported(user, daemon):
+def test_a_remote_server_that_asks_for_a_login_is_imported_and_a_token_is_sent(user, daemon):
+    seen = set()
+
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            seen.add((self.path, self.headers["Authorization"]))
             self.send_response(401)
             self.send_header("WWW-Authenticate", "Bearer")
             self.send_header("Content-Length", "0")
@@ -181,7 +184,13 @@ def test_a_remote_server_that_asks_for_a_login_is_imported(user, daemon):
             daemon, {"far": {"url": f"http://localhost:{server.server_port}/mcp"}}, "-y"
         )
         tested = daemon.cli("mcp", "test", "far", check=False)
+        keyed = {
+            "url": f"http://127.0.0.1:{server.server_port}/keyed",
+            "headers": {"Authorization": f"Bearer {TOKEN}"},
+        }
+        user.import_servers(daemon, {"keyed": keyed}, "-y", status=1)
         server.shutdown()
+    assert seen == {("/mcp", None), ("/keyed", f"Bearer {TOKEN}")}
     assert "`sandboxd mcp login far`" in result.stderr
     assert tested.returncode != 0 and "`sandboxd mcp login far`" in tested.stderr
 

@@ -46,9 +46,16 @@ def public_site():
 
 
 @pytest.fixture
-def mirror_config():
+def daemon(start_daemon):
     with mirror() as config:
-        yield config
+        # The site's address is the host's own, so it needs a grant although it is public.
+        daemon = start_daemon(f"{DAEMON_CONFIG}{config}egress.internal_networks = ['{PUBLIC_ADDRESS}/128']\n")
+        # Syncing and deleting the installed files on a disk would take a third of the test's time.
+        store = daemon.folder / "state/mcp"
+        store.mkdir(exist_ok=True)
+        subprocess.run(["mount", "--types=tmpfs", "--options=mode=700", "none", store], check=True)
+        yield daemon
+        subprocess.run(["umount", "--lazy", store], check=True)
 
 
 class OfficialClient(StdioClient):
@@ -98,9 +105,7 @@ def work(client, word, notes, repository, git):
 
 
 @pytest.mark.skipif(BACKEND != "jail", reason="only a jail has data folders and writable mounts")
-def test_each_does_real_work_after_one_import_and_through_a_restart(
-    user, public_site, mirror_config, start_daemon
-):
+def test_each_does_real_work_after_one_import_and_through_a_restart(user, public_site, daemon):
     def git(*arguments):
         command = user.command("git", "-C", repository, *arguments)
         return subprocess.check_output(command, env={"HOME": str(user.home), "PATH": "/usr/bin"}, text=True)
@@ -112,10 +117,6 @@ def test_each_does_real_work_after_one_import_and_through_a_restart(
     git("commit", "--quiet", "--allow-empty", "--message=first")
     package = ".npm/_npx/0123/node_modules/@modelcontextprotocol/server-memory"
     user.write(f"{package}/dist/memory.jsonl", json.dumps(OLD_MEMORY))
-    # The site's address is the host's own, so it needs a grant although it is public.
-    daemon = start_daemon(
-        f"{DAEMON_CONFIG}{mirror_config}egress.internal_networks = ['{PUBLIC_ADDRESS}/128']\n"
-    )
 
     # The offers are for the folder of filesystem, the hosts of fetch and the repository of git.
     result = user.import_servers(daemon, client_config(notes, repository), answers=["y", "public.test", "y"])

@@ -70,7 +70,7 @@ impl ClientConfig {
         let sections: Vec<_> = sections.filter(|section| has_servers(&document, section)).collect();
         ensure!(
             !sections.is_empty(),
-            "it has no servers under \"mcpServers\", \"servers\", \"context_servers\", \"mcp_servers\" or \"mcp\""
+            "it has no servers under mcpServers, servers, context_servers, mcp_servers or mcp"
         );
         Ok(Self { document, is_toml, sections })
     }
@@ -105,7 +105,8 @@ impl ClientConfig {
         let mut launch = if is_opencode {
             json!({"command": [program, "mcp", "run", name]})
         } else {
-            json!({(if has_nested_command { "path" } else { "command" }): program, "args": ["mcp", "run", name]})
+            let key = if has_nested_command { "path" } else { "command" };
+            json!({key: program, "args": ["mcp", "run", name]})
         };
         if !env.is_empty() {
             launch[if is_opencode { "environment" } else { "env" }] = json!(env);

@@ -81,7 +81,7 @@ impl Grant {
         matches!(self, Self::Folder { mount, .. } if path.starts_with(&mount.source))
     }
 
-    /// Returns whether this grant's own mount will show everything that the mount `spec` shows, at the same path.
+    /// Returns whether this grant's mount shows all that the mount `spec` shows, at the same path.
     pub fn contains_mount(&self, spec: &str) -> bool {
         let (Self::Folder { mount: outer, .. }, Ok(inner)) = (self, spec.parse::<Mount>()) else {
             return false;

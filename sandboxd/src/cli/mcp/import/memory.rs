@@ -29,8 +29,8 @@ pub struct OldMemory {
 }
 
 impl OldMemory {
-    /// Copies the file to the user's data folder for the entry `name`, unless that has a copy already. Returns
-    /// a note for the user.
+    /// Copies the file to the user's data folder for the entry `name`, unless that has a copy already.
+    /// Returns a note for the user.
     pub fn copy_to_data_folder(
         &self,
         name: &str,

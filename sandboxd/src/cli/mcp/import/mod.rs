@@ -129,7 +129,7 @@ pub async fn import(args: ImportArgs) -> Result<i32> {
     } else if let Some(why) = why_not_started {
         print_notice(&format!("no server was installed or checked, because {why}"));
         next_steps
-            .insert(0, "import again with sudo and without --no-start, to install and check them".into());
+            .insert(0, "to install and check them, import again where a daemon can use the config".into());
     } else {
         let plans = first_start::plan(servers, &config, args.yes, next_steps)?;
         let start = async |client: &Client| {

@@ -66,8 +66,8 @@ pub fn choose(
     let note = (name != base).then(|| match config.mcp.contains_key(base) {
         true => format!("[mcp.{base}] is a different server, or not yours; --replace {base} replaces it"),
         false => format!(
-            "an earlier entry named {base} has left logins or data; --replace {base} gives them to this server, \
-             and `sandboxd mcp rm {base}` clears the name"
+            "an earlier entry named {base} has left logins or data; --replace {base} gives them to this \
+             server, and `sandboxd mcp rm {base}` clears the name"
         ),
     });
     Ok(Naming::New { name, note })

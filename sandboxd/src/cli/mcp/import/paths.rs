@@ -76,13 +76,16 @@ impl ImportingUser {
             .find(is_project)
             .unwrap_or(path);
         let real = path.canonicalize().map_err(|_| {
-            format!("{} does not exist; if the server is to make it, mount its folder `:rw`", path.display())
+            format!(
+                "{} does not exist; if the server is to make it, grant its folder with --write",
+                path.display()
+            )
         })?;
 
         // Mount only a path that clearly belongs to this user and is not likely to be private.
         if !self.is_specific(&real) || self.is_hidden(path) || self.is_hidden(&real) || !self.owns(&real) {
             return Err(format!(
-                "{} is not mounted, because it is too wide, hidden or not yours; to mount it, add it to `mounts`",
+                "{} is not mounted, because it is too wide, hidden or not yours; see --read",
                 path.display()
             ));
         }

@@ -195,7 +195,10 @@ impl Secret {
             }
             _ => None,
         };
-        let is_local = matches!(&self.handling, Handling::Broker(hosts) if hosts.iter().any(|host| loopback_port(host).is_some()));
+        let is_local = match &self.handling {
+            Handling::Broker(hosts) => hosts.iter().any(|host| loopback_port(host).is_some()),
+            Handling::Expose => false,
+        };
         let server_user = is_local.then(|| ("server_user", self.uid.into()));
         [file, handling]
             .into_iter()

@@ -12,8 +12,8 @@ use sandboxd_model::Environment;
 #[rustfmt::skip]
 pub const CONNECTION_KEYS: &[&str] = &[
     "command", "args", "cwd", "env", "environment", "env_vars", "url", "httpUrl", "serverUrl", "headers",
-    "http_headers", "env_http_headers", "bearer_token", "bearer_token_env_var", "oauth", "oauth_resource", "auth",
-    "authProviderType", "scopes",
+    "http_headers", "env_http_headers", "bearer_token", "bearer_token_env_var", "oauth", "oauth_resource",
+    "auth", "authProviderType", "scopes",
 ];
 
 #[derive(Clone)]

@@ -12,8 +12,8 @@ use super::expander::Expander;
 /// These flags say only when and how uv updates an environment, or how much it prints.
 #[rustfmt::skip]
 const IGNORED_SWITCHES: &[&str] = &[
-    "--", "-q", "-s", "-v", "--all-extras", "--frozen", "--locked", "--native-tls", "--no-dev", "--no-progress",
-    "--no-sync", "--offline", "--quiet", "--script", "--verbose",
+    "--", "-q", "-s", "-v", "--all-extras", "--frozen", "--locked", "--native-tls", "--no-dev",
+    "--no-progress", "--no-sync", "--offline", "--quiet", "--script", "--verbose",
 ];
 
 /// A command that replaces `uv run`.
