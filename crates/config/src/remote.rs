@@ -8,15 +8,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Once};
 use std::time::SystemTime;
 
-use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
-use jsonwebtoken::{Algorithm, DecodingKey};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{RootCertStore, ServerConfig};
-use serde::Deserialize;
+use sandboxd_jwt::{SigningKey, signing_keys};
 
 use self::revocation::Revocations;
 use super::pem;
@@ -70,15 +68,6 @@ pub struct TokenConfig {
     /// The name of the claim that holds the caller's tenant.
     pub tenant_claim: String,
     pub keys: Vec<SigningKey>,
-}
-
-/// One public key from the issuer's JWK set.
-#[derive(Debug)]
-pub struct SigningKey {
-    pub id: Option<String>,
-    /// The only algorithm that the key may be used with, if the JWK names one.
-    pub algorithm: Option<Algorithm>,
-    pub key: DecodingKey,
 }
 
 /// Reads the table. Returns `None` if it is absent, or if a part of it is missing because of an error.
@@ -167,21 +156,4 @@ fn tokens(remote: &Table) -> Option<(PathBuf, TokenConfig)> {
     let tenant_claim = table.get_or("tenant_claim", &non_empty, "tenant");
     let (file, keys) = table.file("jwks", &signing_keys)?;
     Some((file, TokenConfig { issuer: issuer?, audience: audience?, tenant_claim, keys }))
-}
-
-/// Parses a JWK set. Keys that are not for signing, and keys of unknown types, are skipped.
-fn signing_keys(json: &[u8]) -> Result<Vec<SigningKey>, String> {
-    let set: serde_json::Value = serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))
-        .map_err(|error| format!("it is not JSON: {error}"))?;
-    let usable = |value: &serde_json::Value| {
-        let jwk = Jwk::deserialize(value).ok()?;
-        let is_shared_secret = matches!(jwk.algorithm, AlgorithmParameters::OctetKey(_));
-        let is_for_signing =
-            jwk.common.public_key_use.as_ref().is_none_or(|usage| *usage == PublicKeyUse::Signature);
-        let algorithm = value["alg"].as_str().map(str::parse).transpose().ok()?;
-        let key = DecodingKey::from_jwk(&jwk).ok().filter(|_| is_for_signing && !is_shared_secret)?;
-        Some(SigningKey { id: jwk.common.key_id, algorithm, key })
-    };
-    let keys: Vec<_> = set["keys"].as_array().into_iter().flatten().filter_map(usable).collect();
-    if keys.is_empty() { Err("it is not a JWK set with a public key for signing".into()) } else { Ok(keys) }
 }

@@ -1,12 +1,10 @@
 //! The two files that hold API keys: a team's key file, and the file with a generated key.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, DirBuilder};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use sandboxd_http_server::secret_file::{read_or_create, read_private};
 use sandboxd_model::clip;
 use serde::Deserialize;
 
@@ -76,27 +74,6 @@ fn parse(text: &str, folder: &Path) -> Result<Vec<KeyEntry>> {
 
 /// Returns the key in the file at `path`, which is first created with a random key if it does not exist.
 pub fn read_or_generate_key(path: &Path) -> Result<String> {
-    let generate = || {
-        let folder = path.parent().unwrap_or(path);
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        writeln!(file, "{KEY_PREFIX}{}", hex(&rand::random::<[u8; 20]>()))?;
-        file.as_file().sync_all()?;
-        match file.persist_noclobber(path) {
-            Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
-            _ => Ok(()),
-        }
-    };
-    if !path.exists() {
-        generate().with_context(|| format!("save a new key in {}; or set E2B_API_KEY", path.display()))?;
-    }
-    Ok(read_private(path)?.trim().into())
-}
-
-fn read_private(path: &Path) -> Result<String> {
-    let context = || format!("read {}", path.display());
-    let mode = fs::metadata(path).with_context(context)?.permissions().mode();
-    ensure!(mode & 0o007 == 0, "every user has access to the keys in {}; run chmod o= on it", path.display());
-    let text = fs::read_to_string(path).with_context(context)?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    let new_key = format!("{KEY_PREFIX}{}", hex(&rand::random::<[u8; 20]>()));
+    read_or_create(path, &new_key).context("E2B_API_KEY is not set, so the endpoint needs a key of its own")
 }

@@ -49,9 +49,7 @@ pub struct ServeArgs {
 }
 
 pub async fn dispatch(E2bCommand::Serve(args): E2bCommand) -> Result<()> {
-    // Each connection takes a file descriptor, and the usual soft limit is 1,024.
-    let hard = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
+    raise_file_limit()?;
     let tls = args.tls_certificate.zip(args.tls_key).map(|(certificate, key)| TlsFiles { certificate, key });
     let server = Server::bind(args.listen, args.domain.as_deref(), tls)?;
 
@@ -61,7 +59,9 @@ pub async fn dispatch(E2bCommand::Serve(args): E2bCommand) -> Result<()> {
         (Some(path), _) => (read_key_file(&path)?, format!("a key from {}", path.display())),
         (None, Some(key)) => (only_key(key.trim().into()), "the key from this process's environment".into()),
         (None, None) => {
-            let path = state_folder()?.join("e2b-key");
+            let path = state_folder()
+                .with_context(|| format!("there is no folder for a new key; set HOME or {KEY_VARIABLE}"))?
+                .join("e2b-key");
             let key = read_or_generate_key(&path)?;
             // Under systemd, the output is a log.
             if variable("STATE_DIRECTORY").is_none() {
@@ -85,12 +85,17 @@ pub async fn dispatch(E2bCommand::Serve(args): E2bCommand) -> Result<()> {
     Ok(())
 }
 
-fn state_folder() -> Result<PathBuf> {
+/// Each connection takes a file descriptor, and the usual soft limit is 1,024.
+pub fn raise_file_limit() -> Result<()> {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?)
+}
+
+/// Returns the folder for a key that this process generates.
+pub fn state_folder() -> Option<PathBuf> {
     let beneath = |name, path| variable(name).map(|folder| Path::new(&folder).join(path));
     let folder = variable("STATE_DIRECTORY").map(PathBuf::from);
-    let folder =
-        folder.or(beneath("XDG_STATE_HOME", "sandboxd")).or(beneath("HOME", ".local/state/sandboxd"));
-    folder.with_context(|| format!("there is no folder for a new key; set HOME or {KEY_VARIABLE}"))
+    folder.or(beneath("XDG_STATE_HOME", "sandboxd")).or(beneath("HOME", ".local/state/sandboxd"))
 }
 
 /// Connects to the daemon as the key's own caller, or else as this process.
@@ -119,7 +124,7 @@ async fn connect(entry: KeyEntry) -> Result<Key> {
         }
         Ok(request)
     };
-    Key::connect(entry, Client::new(|| lazy_channel(identity.clone()), add_token)?).await
+    Key::connect(entry, Client::new(move || lazy_channel(identity.clone()), add_token)?).await
 }
 
 /// Says what the sandboxes of each profile can reach, because E2B's have the internet by default.

@@ -1,13 +1,11 @@
 //! Turns a request's credentials into a [`Caller`]. This is the gate's first step, which `request_context`
 //! calls.
 //!
-//! A local caller is identified by its uid. A remote caller is identified by a JWT (`token`, with
-//! `signatures`) or by a client certificate (`certificate`). `logins` finds the login name of a uid for
-//! display.
+//! A local caller is identified by its uid. A remote caller is identified by a JWT (`token`) or by a client
+//! certificate (`certificate`). `logins` finds the login name of a uid for display.
 
 mod certificate;
 mod logins;
-mod signatures;
 mod token;
 
 use std::sync::Arc;
@@ -63,7 +61,7 @@ fn with_admin_right(caller: Caller, config: &Config) -> Caller {
 pub fn next_expiry(credentials: &Credentials, config: &Config, after: SystemTime) -> Option<SystemTime> {
     let times = match credentials {
         Credentials::Local(_) => Vec::new(),
-        Credentials::Remote { token: Some(token), .. } => Vec::from_iter(token::expiry(token)),
+        Credentials::Remote { token: Some(token), .. } => Vec::from_iter(sandboxd_jwt::expiry(token)),
         Credentials::Remote { certificates, token: None } => {
             let lists = config.remote.iter().flat_map(|remote| remote.revocation_expiries.iter().copied());
             certificates.iter().filter_map(certificate::expiry).chain(lists).collect()

@@ -1,4 +1,4 @@
-//! Makes the `jsonwebtoken` crate verify signatures with ring, which TLS already uses. `token` installs this
+//! Makes the `jsonwebtoken` crate verify signatures with ring, which TLS already uses. `verify` installs this
 //! provider. It supports only public-key algorithms, and none that uses a shared secret.
 
 use jsonwebtoken::crypto::{CryptoProvider, JwtVerifier, KeyUtils};
