@@ -7,9 +7,11 @@ mod archives;
 mod builds;
 mod egress;
 mod fixture;
+mod gateway;
 mod mcp;
 mod networks;
 mod payload;
+mod remote;
 mod volumes;
 
 use std::cell::Cell;
@@ -57,11 +59,17 @@ async fn check(payload: &Payload) -> Completion {
     } else if payload.name.starts_with("builds::") {
         builds::check(payload);
         return Completion::Completed;
+    } else if payload.name.starts_with("gateway::") {
+        gateway::check(payload);
+        return Completion::Completed;
     } else if payload.name.starts_with("mcp::") {
         mcp::check(payload);
         return Completion::Completed;
     } else if payload.name.starts_with("networks::") {
         networks::check(payload).await;
+        return Completion::Completed;
+    } else if payload.name.starts_with("remote::") {
+        remote::check(payload);
         return Completion::Completed;
     } else if payload.name.starts_with("volumes::") {
         volumes::check(payload).await;

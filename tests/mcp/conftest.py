@@ -25,6 +25,8 @@ import namespaces
 from harness import SANDBOXD, Daemon
 from stdio_client import StdioClient
 
+pytest_plugins = ["gateway_fixtures", "remote_fixtures"]
+
 
 def pytest_configure():
     namespaces.isolate("example.com")

@@ -3,12 +3,13 @@
 //!
 //! This file creates the Run, holds it, keeps extending its deadline, and destroys it at the end. `tools`
 //! declares the MCP tools, and `handlers` implements them through the daemon's API. `execute` runs one
-//! command, `code` runs code, `text_files` edits text, and `paging` formats long results. The doc comments on
-//! the clap fields are the `--help` text.
+//! command, `code` runs code, `text_files` edits text, and `paging` formats long results. `in_memory`
+//! serves the same tools to `mcp gateway`. The doc comments on the clap fields are the `--help` text.
 
 mod code;
 mod execute;
 mod handlers;
+pub mod in_memory;
 mod paging;
 mod text_files;
 mod tools;
@@ -27,9 +28,9 @@ use crate::cli::flags::{ContextFlags, RunFlags, to_proto_duration};
 use crate::cli::hold::Hold;
 use crate::cli::interrupts::Interrupts;
 use crate::cli::lifecycle::{clean_up_run, create_run};
-use crate::cli::print_notice;
 use crate::cli::private_daemon::PrivateDaemonFlags;
 use crate::cli::requests::all_pages;
+use crate::cli::{output_filter, print_notice};
 use sandboxd_model::units::{KIB, MIB, parse_size};
 
 /// The longest time between two extensions of the Run's deadline. A failed extension is how this process
@@ -51,7 +52,7 @@ pub struct ServeArgs {
     context: ContextFlags,
 }
 
-fn parse_page_size(text: &str) -> Result<usize, String> {
+pub fn parse_page_size(text: &str) -> Result<usize, String> {
     let size = Some(parse_size(text)?).filter(|size| (KIB..=MIB).contains(size));
     size.map(|size| size as usize).ok_or("give 1K to 1M".into())
 }
@@ -80,6 +81,11 @@ pub async fn serve(ServeArgs { daemon, page_size, run, context }: ServeArgs) -> 
 
 /// Answers MCP requests on stdio until the client disconnects.
 async fn serve_tools(client: &Client, run: &v1::Run, page_size: usize) -> Result<()> {
+    let handlers = tool_handlers(client, run, page_size).await?;
+    tools::serve(handlers, tokio::io::stdin(), output_filter::Stdout::default()).await
+}
+
+async fn tool_handlers(client: &Client, run: &v1::Run, page_size: usize) -> Result<ToolHandlers> {
     let profiles = all_pages(async |page_token| {
         let request = v1::ListProfilesRequest { page_size: 0, page_token };
         let page = client.host().list_profiles(request).await?.into_inner();
@@ -87,7 +93,7 @@ async fn serve_tools(client: &Client, run: &v1::Run, page_size: usize) -> Result
     });
     let profile = profiles.await?.into_iter().find(|profile| profile.name == run.profile);
     let profile = profile.context("the Run's profile has been removed")?;
-    tools::serve_stdio(ToolHandlers::new(client.clone(), run.clone(), &profile, page_size).await).await
+    Ok(ToolHandlers::new(client.clone(), run.clone(), &profile, page_size).await)
 }
 
 /// Keeps extending the Run's deadline by its original ttl, so that the Run lasts as long as the client is

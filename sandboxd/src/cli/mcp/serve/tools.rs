@@ -13,12 +13,12 @@ use rmcp::schemars::{self, JsonSchema};
 use rmcp::service::ServerInitializeError;
 use rmcp::{ServerHandler, ServiceExt, tool, tool_handler, tool_router};
 use serde::Deserialize;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use super::code::CodeOutput;
 use super::handlers::ToolHandlers;
 use crate::cli::errors::describe_error;
-use crate::cli::output_filter;
 
 struct Tools(ToolHandlers);
 
@@ -220,9 +220,13 @@ fn to_tool_result(outcome: Result<String>) -> CallToolResult {
     }
 }
 
-/// Serves the tools on stdin and stdout until the client disconnects.
-pub async fn serve_stdio(handlers: ToolHandlers) -> Result<()> {
-    match Tools(handlers).serve((tokio::io::stdin(), output_filter::Stdout::default())).await {
+/// Serves the tools until the client disconnects.
+pub async fn serve(
+    handlers: ToolHandlers,
+    input: impl AsyncRead + Send + Unpin + 'static,
+    output: impl AsyncWrite + Send + Unpin + 'static,
+) -> Result<()> {
+    match Tools(handlers).serve((input, output)).await {
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         service => Ok(service?.waiting().await.map(drop)?),
     }

@@ -1,0 +1,266 @@
+//! One instance of a server, and the task that passes its messages to and from HTTP requests.
+//!
+//! A session belongs to one client that has sent `initialize`, or is shared by all the stateless clients that
+//! one user has for one resource.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::StatusCode;
+use sandboxd_model::lock;
+use sandboxd_parsers::jsonrpc::{CALL_TOOL, CANCELLED, INITIALIZE, Id, Line, Message};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::refusal::{Refusal, Result};
+use crate::servers::{Channels, ConnectError, Servers};
+use crate::sessions::Owner;
+use crate::stateless::ServerFacts;
+use crate::streams::{Action, Event, Streams};
+
+/// The session stops reading from its server while this many bytes wait for its clients.
+const MAX_OUTPUT_BYTES: usize = 4 << 20;
+/// The memory that a waiting message takes in addition to its text.
+const MESSAGE_OVERHEAD_BYTES: usize = 256;
+/// How long a server has to finish after its input has been closed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub struct Session {
+    pub owner: Owner,
+    pub facts: ServerFacts,
+    is_shared: bool,
+    input: mpsc::Sender<Bytes>,
+    ending: CancellationToken,
+    state: Mutex<State>,
+}
+
+struct State {
+    streams: Streams,
+    usage: Usage,
+    /// What a request gets once the session has ended.
+    ended: Option<Refusal>,
+}
+
+impl State {
+    fn refusal_after_end(&self) -> Refusal {
+        self.ended.clone().unwrap_or_else(|| Refusal::outcome_unknown("the session has ended"))
+    }
+}
+
+/// What `sessions` needs to know to decide which sessions end.
+#[derive(Clone, Copy)]
+pub struct Usage {
+    pub open_exchanges: usize,
+    pub last_used: Instant,
+    pub has_called_tool: bool,
+    pub had_standalone_stream: bool,
+}
+
+/// The receiving end of one stream.
+pub struct Exchange {
+    session: Arc<Session>,
+    number: u64,
+    events: mpsc::UnboundedReceiver<Event>,
+    /// The client's id of the request. This is `None` for the standalone stream.
+    pub client_id: Option<Id>,
+    /// Whether the request is canceled if the exchange ends first. Only the stateless revision says that a
+    /// client cancels by disconnecting.
+    pub cancels_on_drop: bool,
+    is_handshake: bool,
+}
+
+impl Session {
+    /// Starts the server in the background. If that fails, the session's requests get the error.
+    pub fn start(servers: Arc<dyn Servers>, owner: Owner, is_shared: bool) -> Arc<Self> {
+        let (input, lines) = mpsc::channel(1);
+        let last_used = Instant::now();
+        let usage =
+            Usage { open_exchanges: 0, last_used, has_called_tool: false, had_standalone_stream: false };
+        let state = State { streams: Streams::new(is_shared), usage, ended: None }.into();
+        let (facts, ending) = Default::default();
+        let session = Arc::new(Self { owner, facts, is_shared, input, ending, state });
+        tokio::spawn(session.clone().run(servers, lines));
+        session
+    }
+
+    async fn run(self: Arc<Self>, servers: Arc<dyn Servers>, mut lines: mpsc::Receiver<Bytes>) {
+        let Owner { subject, resource } = &self.owner;
+        let Channels { input, mut output } = match servers.connect(resource, subject).await {
+            Ok(channels) => channels,
+            Err(error) => return self.end_with(connect_refusal(error)),
+        };
+        tracing::info!(subject, path = resource.path(), "a session has started");
+        let write = async {
+            while let Some(line) = lines.recv().await {
+                _ = input.send(line).await;
+            }
+        };
+        let read = async {
+            let budget = Arc::new(Semaphore::new(MAX_OUTPUT_BYTES));
+            while let Some(line) = output.next().await.transpose()? {
+                self.receive(line, &budget).await;
+            }
+            Ok::<_, String>(())
+        };
+        tokio::select! {
+            outcome = read => self.end(&outcome.err().unwrap_or("the server has ended".into())),
+            () = write => {}
+            () = self.ending.cancelled() => {}
+        }
+        drop((input, lines));
+        _ = timeout(EXIT_TIMEOUT, output.count()).await;
+    }
+
+    async fn receive(&self, line: Bytes, budget: &Arc<Semaphore>) {
+        let cost = (line.len() + MESSAGE_OVERHEAD_BYTES).min(MAX_OUTPUT_BYTES);
+        let Ok(permit) = budget.clone().acquire_many_owned(cost as u32).await else { return };
+        // The daemon has refused every invalid line of the server's. An error with no id has no stream.
+        let Ok(message) = Message::parse(&Line::Whole(line.into())) else { return };
+        let mut state = lock(&self.state);
+        match state.streams.deliver(message, permit) {
+            Action::None => {}
+            Action::AnswerServer(line) => self.send_later(line),
+            Action::End => self.end_locked(&mut state, Refusal::outcome_unknown("the handshake has failed")),
+        }
+    }
+
+    /// Sends a request to the server. Dropping the future before it is ready sends nothing.
+    pub async fn request(self: &Arc<Self>, request: Message) -> Result<Exchange> {
+        let client_id = request.id().cloned().ok_or_else(|| Refusal::invalid("the message has no id"))?;
+        let slot = self.input.reserve().await;
+        let (mut state, (sender, events)) = (lock(&self.state), mpsc::unbounded_channel());
+        let (Ok(slot), None) = (slot, &state.ended) else { return Err(state.refusal_after_end()) };
+        let (number, request) = state.streams.open_for(request, client_id.clone(), sender)?;
+        state.usage.has_called_tool |= request.method == CALL_TOOL;
+        let mut exchange = self.exchange(&mut state, number, events);
+        (exchange.client_id, exchange.is_handshake) = (Some(client_id), request.method == INITIALIZE);
+        slot.send(request.into_line());
+        Ok(exchange)
+    }
+
+    /// Sends a notification or a response to the server.
+    pub async fn tell(&self, message: Message) -> Result<()> {
+        let slot = self.input.reserve().await;
+        let mut state = lock(&self.state);
+        let (Ok(slot), None) = (slot, &state.ended) else { return Err(state.refusal_after_end()) };
+        if message.method == CANCELLED {
+            state.streams.close_canceled(&message);
+        }
+        slot.send(message.into_line());
+        Ok(())
+    }
+
+    pub fn open_standalone_stream(self: &Arc<Self>) -> Result<Exchange> {
+        let (mut state, (sender, events)) = (lock(&self.state), mpsc::unbounded_channel());
+        if state.ended.is_some() {
+            return Err(state.refusal_after_end());
+        }
+        state.usage.had_standalone_stream = true;
+        let number = state.streams.open_standalone(sender);
+        Ok(self.exchange(&mut state, number, events))
+    }
+
+    fn exchange(
+        self: &Arc<Self>,
+        state: &mut State,
+        number: u64,
+        events: mpsc::UnboundedReceiver<Event>,
+    ) -> Exchange {
+        state.usage.open_exchanges += 1;
+        let (session, cancels_on_drop) = (self.clone(), self.is_shared);
+        Exchange { session, number, events, client_id: None, cancels_on_drop, is_handshake: false }
+    }
+
+    fn send_later(&self, line: Bytes) {
+        let input = self.input.clone();
+        tokio::spawn(async move { input.send(line).await });
+    }
+
+    pub fn usage(&self) -> Usage {
+        lock(&self.state).usage
+    }
+
+    pub fn mark_used(&self) {
+        lock(&self.state).usage.last_used = Instant::now();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending.is_cancelled()
+    }
+
+    /// Stops the server, and fails the open requests. `why` is a clause for their error.
+    pub fn end(&self, why: &str) {
+        self.end_with(Refusal::outcome_unknown(why));
+    }
+
+    pub fn end_with(&self, refusal: Refusal) {
+        self.end_locked(&mut lock(&self.state), refusal);
+    }
+
+    fn end_locked(&self, state: &mut State, refusal: Refusal) {
+        if state.ended.is_none() {
+            let Owner { subject, resource } = &self.owner;
+            let why = refusal.cause();
+            tracing::info!(subject, path = resource.path(), why, "a session has ended");
+            self.ending.cancel();
+            state.streams.fail_all(&refusal);
+            state.ended = Some(refusal);
+        }
+    }
+}
+
+fn connect_refusal(error: ConnectError) -> Refusal {
+    let (status, why) = match error {
+        ConnectError::NotFound => (StatusCode::NOT_FOUND, "the gateway may use no entry of that name".into()),
+        ConnectError::Unavailable(why) => (StatusCode::SERVICE_UNAVAILABLE, why),
+        ConnectError::Failed(why) => (StatusCode::BAD_GATEWAY, why),
+    };
+    Refusal::new(status, format!("the server cannot start: {why}"))
+}
+
+impl Exchange {
+    pub async fn next(&mut self) -> Event {
+        self.events.recv().await.unwrap_or(Event::Closed)
+    }
+
+    /// Waits for the answer to one of the gateway's own requests.
+    pub async fn answer(mut self) -> Result<Message> {
+        let no_answer = || Refusal::new(StatusCode::BAD_GATEWAY, "the server gave no answer");
+        loop {
+            match self.next().await {
+                Event::Message(_) => {}
+                Event::Answer { line, .. } => {
+                    return Message::parse(&Line::Whole(line.into())).map_err(|_| no_answer());
+                }
+                Event::Failed(refusal) => return Err(refusal),
+                Event::Closed => return Err(no_answer()),
+            }
+        }
+    }
+
+    pub fn has_session_ended(&self) -> bool {
+        // The lock waits for the delivery that may be ending the session.
+        lock(&self.session.state).ended.is_some()
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let mut state = lock(&self.session.state);
+        state.usage.open_exchanges -= 1;
+        state.usage.last_used = Instant::now();
+        match state.streams.close(self.number) {
+            Some(_) if self.is_handshake => {
+                let refusal = Refusal::outcome_unknown("the client has left during the handshake");
+                self.session.end_locked(&mut state, refusal);
+            }
+            Some(id) if self.cancels_on_drop => {
+                self.session.send_later(Message::cancellation(&id, "the client's stream has ended"));
+            }
+            _ => {}
+        }
+    }
+}
