@@ -20,9 +20,8 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use url::{Position, Url};
 
-use super::meter::Meter;
-use super::{Egress, EgressAuditor, EgressEvent, Refusal};
-use sandboxd_model::address::unwrap_ipv4;
+use super::outbound::{Outbound, is_loopback};
+use super::{Egress, EgressAuditor, Refusal};
 use sandboxd_model::{DenialReason, EgressRules, Error, Host, Reason, Result, clip};
 
 const MAX_REDIRECTS: usize = 10;
@@ -30,12 +29,7 @@ const MAX_REDIRECTS: usize = 10;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One download, with all its redirects.
-struct Download {
-    shared: Arc<Egress>,
-    rules: EgressRules,
-    auditor: Arc<dyn EgressAuditor>,
-    meter: Meter,
-}
+struct Download(Outbound);
 
 /// A server's response, together with the task that drives its connection.
 struct Exchange {
@@ -54,8 +48,7 @@ impl Egress {
         rules: EgressRules,
         auditor: Arc<dyn EgressAuditor>,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let meter = Meter::new(&rules, auditor.clone());
-        let download = Download { shared: self.clone(), rules, auditor, meter };
+        let download = Download(Outbound::new(self, rules, auditor));
         let mut url = Url::parse(url).map_err(|error| failed(format!("the URL is not valid: {error}")))?;
         for _ in 0..=MAX_REDIRECTS {
             let exchange = download.get(&url).await?;
@@ -85,12 +78,12 @@ impl Download {
         let request = request_for(url).map_err(|error| failed(format!("the URL is not valid: {error}")))?;
         let exchange = async {
             let server = self.dial(&host, port).await?;
-            self.meter.charge(url.as_str().len() as u64)?;
+            self.0.meter.charge(url.as_str().len() as u64)?;
             let answer = async {
                 if url.scheme() == "http" {
                     return send(server, request).await;
                 }
-                let server = self.shared.tls.connect(&host, Vec::new(), BufReader::new(server)).await;
+                let server = self.0.shared.tls.connect(&host, Vec::new(), BufReader::new(server)).await;
                 send(server.map_err(broken)?, request).await
             };
             timeout(READ_TIMEOUT, answer).await.map_err(broken)?
@@ -100,22 +93,16 @@ impl Download {
     }
 
     async fn dial(&self, host: &Host, port: u16) -> Result<TcpStream, Refusal> {
-        let dialer = &self.shared.dialer;
+        let rules = &self.0.rules;
         // A Run reaches the host's loopback only through a host port, whatever its allowlist says.
         let is_host_port = is_loopback(host);
-        if is_host_port && !self.rules.host_ports.contains(&port) {
+        if is_host_port && !rules.host_ports.contains(&port) {
             let why = format!("it is a port of the host; --host-port {port} would permit it");
             return Err(Refusal::new(DenialReason::InternalAddress, why));
-        } else if !is_host_port && !self.rules.permits(host, port) {
+        } else if !is_host_port && !rules.permits(host, port) {
             return Err(Refusal::new(DenialReason::NotAllowed, "it is not on the build's allowlist"));
         }
-        self.auditor.authorize(EgressEvent::Connection(host.with_port(port))).await?;
-        let addresses = match host {
-            _ if is_host_port => return dialer.dial_loopback(port).await,
-            Host::Name(name) => dialer.resolve(name, ()).await?,
-            Host::Address(address) => dialer.check_address(*address)?,
-        };
-        dialer.dial(host, port, addresses).await
+        self.0.dial(host, port, |_| Ok(())).await
     }
 
     fn into_content(self, exchange: Exchange) -> BoxStream<'static, Result<Bytes>> {
@@ -133,24 +120,12 @@ impl Download {
     async fn read(&self, body: &mut Incoming) -> Result<Option<Bytes>, Refusal> {
         let Some(frame) = timeout(READ_TIMEOUT, body.frame()).await.map_err(broken)? else { return Ok(None) };
         let data = frame.map_err(broken)?.into_data().unwrap_or_default();
-        self.meter.charge(data.len() as u64).map(|()| Some(data))
+        self.0.meter.charge(data.len() as u64).map(|()| Some(data))
     }
 
     /// Audits a denial, and returns it as the download's error.
     fn deny(&self, host: &Host, port: u16, refusal: Refusal) -> Error {
-        let denial = refusal.into_denial(host, Some(port));
-        self.auditor.record_denial(&denial);
-        failed(format!("sandboxd {}", denial.with_advice()))
-    }
-}
-
-fn is_loopback(host: &Host) -> bool {
-    match host {
-        Host::Name(name) => name.as_str() == "localhost",
-        Host::Address(address) => {
-            let address = unwrap_ipv4(*address);
-            address.is_loopback() || address.is_unspecified()
-        }
+        failed(format!("sandboxd {}", self.0.deny(host, port, refusal).with_advice()))
     }
 }
 
@@ -183,20 +158,4 @@ fn broken(error: impl Display) -> Refusal {
 
 fn failed(problem: String) -> Error {
     Error::new(Reason::BuildStepFailed, problem)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_spelling_of_the_hosts_loopback_needs_a_host_port() {
-        let needs_host_port = |url: &str| {
-            is_loopback(&Host::from_authority(Url::parse(url).unwrap().host_str().unwrap()).unwrap())
-        };
-        for host in ["LocalHost", "127.1", "0x7f000002", "0", "[::]", "[::1]", "[::ffff:127.0.0.1]"] {
-            assert!(needs_host_port(&format!("http://{host}:81/")), "{host}");
-        }
-        assert!(!needs_host_port("http://localhost@example.com/"));
-    }
 }

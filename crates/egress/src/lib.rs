@@ -12,7 +12,8 @@
 //! connection is going, and `proxy` connects through an upstream HTTP proxy. `meter` enforces the Run's caps,
 //! `denials` collects what was refused, and `auditor` is the interface to the gate. `vault` and `keyring`
 //! hold the Run's secrets. The inspector and the other parsers of the Run's bytes are in the `parsers` crate.
-//! `download` fetches a URL for a build, under the same rules.
+//! `download` fetches a URL for a build, and `tunnel` connects to remote MCP servers. Both use `outbound`,
+//! which applies the same rules.
 
 mod auditor;
 mod broker;
@@ -27,22 +28,26 @@ mod keyring;
 mod meter;
 mod name_server;
 mod name_table;
+mod outbound;
 mod pins;
 mod proxy;
 mod query_pairs;
 mod relay;
 mod serve;
+mod tunnel;
 mod vault;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub use self::auditor::{EgressAuditor, EgressEvent};
+pub use self::broker::Mask;
 use self::broker::Tls;
 pub use self::denials::DenialWatch;
 use self::dialer::Dialer;
 pub use self::gateway::Gateway;
 pub use self::name_server::MemberNames;
+pub use self::tunnel::{Tunnel, Tunnels};
 use self::vault::Vault;
 use sandboxd_config::LiveConfig;
 use sandboxd_model::{DenialReason, Host, Result, RunId, RunSpec};

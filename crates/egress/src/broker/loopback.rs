@@ -54,7 +54,7 @@ impl LoopbackServer {
         Err(Refusal::new(DenialReason::SecretRefused, why))
     }
 
-    async fn find_owner(&self) -> Result<u32, String> {
+    pub(crate) async fn find_owner(&self) -> Result<u32, String> {
         let deadline = Instant::now() + ACCEPT_TIMEOUT;
         while Instant::now() < deadline {
             match sandboxd_net::connection_owner(self.address, self.daemon_address) {

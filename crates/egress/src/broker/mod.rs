@@ -7,12 +7,13 @@
 //! This file sets up those connections, using `tls`, `client_stream` and `server_stream`. `exchange` forwards
 //! each request. `substitution` and `credential` put the secrets from the Run's `Vault` into requests. `mask`
 //! and `patterns` hide them in responses, for `masked_body` and `websocket`. `range`, `request_body` and
-//! `grpc_framing` each handle one feature of HTTP.
+//! `grpc_framing` each handle one feature of HTTP. `loopback` covers a server behind a host port.
 
 mod client_stream;
 mod credential;
 mod exchange;
 mod grpc_framing;
+pub mod loopback;
 mod mask;
 mod masked_body;
 mod patterns;
@@ -40,6 +41,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::client_stream::ClientStream;
 use self::exchange::{Forwarder, Sender};
+pub use self::mask::Mask;
 pub use self::tls::Tls;
 use super::destination::Destination;
 use super::{ConnectionError, Gateway, Refusal};
@@ -106,50 +108,60 @@ impl Upstream {
             }
             _ => ConnectionError::Broken,
         })?);
-        let (server, broken) =
-            (TokioIo::new(server_stream::ignore_missing_close_notify(stream)), |_| ConnectionError::Broken);
+        let server = TokioIo::new(server_stream::ignore_missing_close_notify(stream));
+        forward_requests(gateway, to, client, server, is_http_2).await
+    }
+}
 
-        if is_http_2 {
-            let executor = CancelableExecutor(CancellationToken::new());
-            let _cancel_on_drop = executor.0.clone().drop_guard();
-            let mut client_builder = client::conn::http2::Builder::new(executor.clone());
-            client_builder
-                .initial_stream_window_size(STREAM_WINDOW)
-                .initial_connection_window_size(CONNECTION_WINDOW);
-            let (sender, upstream) =
-                client_builder.max_send_buf_size(BUFFER_BYTES).handshake(server).await.map_err(broken)?;
-            let forwarder = Arc::new(Forwarder::new(gateway, to, Sender::Http2(sender)));
-            let mut server_builder = server::conn::http2::Builder::new(executor);
-            server_builder
-                .max_concurrent_streams(MAX_STREAMS)
-                .max_send_buf_size(BUFFER_BYTES)
-                .auto_date_header(false);
-            server_builder.max_header_list_size(BUFFER_BYTES as u32);
-            let downstream = server_builder
-                .serve_connection(client, service_fn(|request| forwarder.clone().forward(request)));
-            return drive(downstream, upstream, |downstream| downstream.graceful_shutdown()).await;
-        }
-
-        let mut client_builder = client::conn::http1::Builder::new();
+/// Forwards the client's requests to the server until either connection ends.
+async fn forward_requests(
+    gateway: Arc<Gateway>,
+    to: Destination,
+    client: impl hyper::rt::Read + hyper::rt::Write + Unpin + Send + 'static,
+    server: impl hyper::rt::Read + hyper::rt::Write + Unpin + Send + 'static,
+    is_http_2: bool,
+) -> Result<(), ConnectionError> {
+    let broken = |_| ConnectionError::Broken;
+    if is_http_2 {
+        let executor = CancelableExecutor(CancellationToken::new());
+        let _cancel_on_drop = executor.0.clone().drop_guard();
+        let mut client_builder = client::conn::http2::Builder::new(executor.clone());
+        client_builder
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
         let (sender, upstream) =
-            client_builder.max_buf_size(4 * BUFFER_BYTES).handshake(server).await.map_err(broken)?;
-        let forwarder = Arc::new(Forwarder::new(gateway, to, Sender::Http1(sender.into())));
-        let mut server_builder = server::conn::http1::Builder::new();
+            client_builder.max_send_buf_size(BUFFER_BYTES).handshake(server).await.map_err(broken)?;
+        let forwarder = Arc::new(Forwarder::new(gateway, to, Sender::Http2(sender)));
+        let mut server_builder = server::conn::http2::Builder::new(executor);
         server_builder
-            .max_buf_size(4 * BUFFER_BYTES)
-            .preserve_header_case(true)
-            .title_case_headers(true)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_send_buf_size(BUFFER_BYTES)
             .auto_date_header(false);
+        server_builder.max_header_list_size(BUFFER_BYTES as u32);
         let downstream =
             server_builder.serve_connection(client, service_fn(|request| forwarder.clone().forward(request)));
-        let shut_down = |downstream: Pin<&mut server::conn::http1::UpgradeableConnection<_, _>>| {
-            if !forwarder.is_upgrading() {
-                downstream.graceful_shutdown();
-            }
-        };
-        drive(downstream.with_upgrades(), upstream.with_upgrades(), shut_down).await?;
-        forwarder.relay_websocket().await
+        return drive(downstream, upstream, |downstream| downstream.graceful_shutdown()).await;
     }
+
+    let mut client_builder = client::conn::http1::Builder::new();
+    let (sender, upstream) =
+        client_builder.max_buf_size(4 * BUFFER_BYTES).handshake(server).await.map_err(broken)?;
+    let forwarder = Arc::new(Forwarder::new(gateway, to, Sender::Http1(sender.into())));
+    let mut server_builder = server::conn::http1::Builder::new();
+    server_builder
+        .max_buf_size(4 * BUFFER_BYTES)
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .auto_date_header(false);
+    let downstream =
+        server_builder.serve_connection(client, service_fn(|request| forwarder.clone().forward(request)));
+    let shut_down = |downstream: Pin<&mut server::conn::http1::UpgradeableConnection<_, _>>| {
+        if !forwarder.is_upgrading() {
+            downstream.graceful_shutdown();
+        }
+    };
+    drive(downstream.with_upgrades(), upstream.with_upgrades(), shut_down).await?;
+    forwarder.relay_websocket().await
 }
 
 /// Drives both HTTP connections until the client's ends. If the server's ends first, `shut_down` closes the

@@ -32,7 +32,13 @@ const LEAF_VALIDITY: Duration = Duration::from_secs(7 * 24 * 3600);
 pub struct Tls {
     key_file: PathBuf,
     authority: Mutex<Option<Arc<Authority>>>,
-    client_config: LazyLock<ClientConfig, Box<dyn FnOnce() -> ClientConfig + Send>>,
+    client: LazyLock<Client, Box<dyn FnOnce() -> Client + Send>>,
+}
+
+/// What is needed to connect to real servers.
+struct Client {
+    config: ClientConfig,
+    roots: Arc<RootCertStore>,
 }
 
 /// The broker's certificate authority.
@@ -51,18 +57,23 @@ impl Tls {
         }
         let builder = ClientConfig::builder_with_provider(CRYPTO_PROVIDER.clone())
             .with_safe_default_protocol_versions()?;
-        let client_config = move || {
+        let client = move || {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+            let roots = Arc::new(roots);
+            let mut config = builder.with_root_certificates(roots.clone()).with_no_client_auth();
             // A resumed TLS session would link one Run's connection to another Run's.
             config.resumption = rustls::client::Resumption::disabled();
-            config
+            Client { config, roots }
         };
         Ok(Self {
             key_file: state_dir.join(KEY_FILE),
             authority: Mutex::default(),
-            client_config: LazyLock::new(Box::new(client_config)),
+            client: LazyLock::new(Box::new(client)),
         })
+    }
+
+    pub fn roots(&self) -> Arc<RootCertStore> {
+        self.client.roots.clone()
     }
 
     pub fn authority(&self) -> Result<Arc<Authority>> {
@@ -83,7 +94,7 @@ impl Tls {
         protocols: Vec<Vec<u8>>,
         server: BufReader<TcpStream>,
     ) -> io::Result<client::TlsStream<BufReader<TcpStream>>> {
-        let mut config = self.client_config.clone();
+        let mut config = self.client.config.clone();
         config.alpn_protocols = protocols;
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, server).await
