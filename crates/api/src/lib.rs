@@ -18,6 +18,7 @@ mod from_wire;
 mod host;
 mod images;
 mod mcp;
+mod mcp_login;
 mod metrics;
 mod middleware;
 mod ports;

@@ -10,7 +10,7 @@ use toml::de::DeTable;
 
 use super::findings::{ConfigErrors, Report, Severity, line_at};
 use super::item::HIDDEN;
-use super::{Config, DEFAULT_FILE, file};
+use super::{Config, DEFAULT_FILE, file, mcp_remote};
 use sandboxd_model::Escaped;
 
 /// A daemon must not run without a file that the config names, such as the policy.
@@ -56,6 +56,9 @@ impl Inspection {
     /// password or the contents of a file. Nothing tells whether an environment variable or an argument of a
     /// command is a secret, so all of those are hidden unless `reveals` is set.
     pub fn into_settings(mut self, reveals: bool) -> Value {
+        if let Some(Value::Object(entries)) = self.settings.get_mut("mcp") {
+            entries.values_mut().for_each(|entry| mcp_remote::prepare_for_show(entry, reveals));
+        }
         if !reveals {
             for section in ["profiles", "mcp"] {
                 let tables = self.settings.get_mut(section).and_then(Value::as_object_mut);

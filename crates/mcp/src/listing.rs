@@ -34,8 +34,8 @@ pub async fn fetch_list(
         let request = Message::request(kind.method, &format!("{{{}}}", members.join(","))).map_err(failed)?;
         let mut pending_request = server.request(request).await?;
         let remaining = deadline.saturating_duration_since(Instant::now());
-        let page = match pending_request.answer_within(remaining).await {
-            Some(answer) => answer.map_err(failed)?,
+        let page = match pending_request.answer_within(remaining, failed).await {
+            Some(answer) => answer?,
             None if server.stop_if_never_answered(limit) => {
                 return Err(failed(server.ended().await.why).into());
             }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::launch::Launch;
 use super::list::ListItem;
-use sandboxd_model::{Escaped, limits};
+use sandboxd_model::{Digest, Escaped, limits};
 
 /// What the operator has accepted from one server. Pins are stored on disk, so a new field needs a default.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -38,6 +38,12 @@ pub struct LaunchSettings {
     variables: BTreeSet<String>,
     allow: BTreeSet<String>,
     host_ports: BTreeSet<u16>,
+    /// A remote server's URL. A hash stands for its query, which may hold a key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    url: Option<String>,
+    /// The names of the headers that a remote server is sent.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    headers: BTreeSet<String>,
 }
 
 impl Pin {
@@ -53,13 +59,23 @@ impl Pin {
     }
 
     pub fn launch_settings(Launch { entry, spec, .. }: &Launch) -> LaunchSettings {
-        let egress = &spec.granted.egress;
+        let (egress, remote) = (&spec.granted.egress, entry.remote.as_ref());
+        let url = remote.map(|remote| match remote.url.query() {
+            Some(query) => format!("{}?{}", remote.display_url(), Digest::sha256(query)),
+            None => remote.display_url().into(),
+        });
         LaunchSettings {
             command: entry.command.clone(),
-            image: spec.image.clone(),
+            image: if remote.is_some() { String::new() } else { spec.image.clone() },
             variables: entry.variables.clone(),
             allow: egress.allow.iter().map(ToString::to_string).collect(),
             host_ports: egress.host_ports.clone(),
+            url,
+            headers: remote
+                .iter()
+                .flat_map(|remote| &remote.headers)
+                .map(|header| header.name.clone())
+                .collect(),
         }
     }
 

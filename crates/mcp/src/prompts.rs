@@ -120,8 +120,8 @@ pub async fn fetch_samples(
         let params = format!(r#"{{"name":{},"arguments":{arguments}{meta}}}"#, json::quote(&prompt.name));
         let mut pending_request =
             server.request(Message::request(GET_PROMPT, &params).map_err(failed)?).await?;
-        let timed_out = || Err("the server did not answer within its timeout".into());
-        let answer = pending_request.answer_within(limit).await.unwrap_or_else(timed_out).map_err(failed)?;
+        let timed_out = || Err(failed("the server did not answer within its timeout".into()));
+        let answer = pending_request.answer_within(limit, failed).await.unwrap_or_else(timed_out)?;
         let cannot_pin = || failed("it is too large, or not plain JSON".into());
         let seen = sample(&arguments, &answer).ok_or_else(cannot_pin)?;
         if seen["messages"].as_array().is_none_or(Vec::is_empty) {

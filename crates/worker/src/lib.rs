@@ -25,6 +25,7 @@ mod tree;
 mod unpack;
 mod volumes;
 
+pub use self::confine::confine_to_sockets;
 pub use self::copy::{Copied, CopySource, CopySpec, copy, hash_sources, make_folders};
 pub use self::decompress::{Decompressed, decompress};
 pub use self::index::{Part, index};
@@ -34,5 +35,6 @@ pub use self::pack::pack;
 pub use self::process::Check;
 pub use self::protocol::COMMAND;
 pub use self::serve::serve;
+pub use self::sys::close_inherited_descriptors;
 pub use self::unpack::{Unpack, Unpacked, unpack};
 pub use self::volumes::make_volumes;

@@ -137,6 +137,13 @@ pub fn mcp_server(server: &v1::McpServer) -> Value {
         "require_env": server.require_env,
         "needs_install": server.needs_install,
         "pinned": server.pinned,
+        "url": Some(&server.url).filter(|url| !url.is_empty()),
+        "login": match server.login_state() {
+            v1::McpLoginState::Unspecified => None,
+            v1::McpLoginState::Required => Some("required"),
+            v1::McpLoginState::LoggedIn => Some("logged_in"),
+            v1::McpLoginState::NeedsScopes => Some("needs_scopes"),
+        },
     })
 }
 
