@@ -63,6 +63,7 @@ pub fn read<'a>(report: &'a Report, document: &'a DeTable<'a>, path: Option<&Pat
     let admins = root.list("admins", &callers::name).into_iter().collect();
 
     let (users, directory) = callers::users(root);
+    let [approval_ttl, step_ttl] = policy::lifetimes(root);
     let policy = policy::read(root, &directory);
     // The policy defines the operator's own scopes, so they are unknown if it could not be loaded.
     match &policy {
@@ -89,6 +90,8 @@ pub fn read<'a>(report: &'a Report, document: &'a DeTable<'a>, path: Option<&Pat
         only_user: only_user(socket_gid).filter(|_| !directory.has_remote),
         remote: remote::read(root),
         policy: policy.map(Into::into),
+        approval_ttl,
+        step_ttl,
         limits,
         tenants,
         capacity: capacity(root),

@@ -29,7 +29,8 @@ use sandboxd_model::{Action, Digest, limits};
 /// The annotation that makes a `forbid` rule ask for approval instead of denying the request.
 pub const ASK_ANNOTATION: &str = "ask";
 const APPROVAL_TTL: Duration = Duration::from_secs(3600);
-const KEYS: &[&str] = &["file", "approval_ttl"];
+const STEP_TTL: Duration = Duration::from_secs(3600);
+const KEYS: &[&str] = &["file", "approval_ttl", "step_ttl"];
 const ENTITY_TYPES: [&str; 7] = ["Action", "Json", "Profile", "Server", "Tenant", "Tool", "User"];
 
 /// A validated Cedar policy, with what the gate needs to know about its rules.
@@ -38,7 +39,6 @@ pub struct Policy {
     pub file: PathBuf,
     /// The hash of the file's contents.
     pub digest: Digest,
-    pub approval_ttl: Duration,
     /// All the rules. A rule's id is its `@id` annotation, or else `rule N` for its position in the file.
     pub rules: PolicySet,
     /// The rules that have no `@ask` annotation. They decide a request once it has been approved.
@@ -57,6 +57,8 @@ pub struct Policy {
     pub compares_records: bool,
     /// Whether any rule reads `context.is_repeat`.
     pub reads_repeats: bool,
+    /// Whether any rule reads `context.marks` or `context.step_marks`.
+    pub reads_marks: bool,
     /// The scopes that the rules test for. It is `None` if a rule may test for a scope that it does not name.
     pub(crate) scopes: Option<BTreeSet<String>>,
     /// The warnings about the rules. Each starts with a line number.
@@ -104,15 +106,21 @@ impl Finding {
 /// Reads the table and the file that it names. Returns `None` if there is no file, or if it has an error.
 pub fn read(root: &Table, directory: &CallerDirectory) -> Option<Policy> {
     let table = root.table("policy", KEYS);
-    let approval_ttl = table.quantity_or("approval_ttl", duration, &limits::TTL, APPROVAL_TTL);
     let ((file, bytes), item) = (table.file_contents("file")?, table.item("file")?);
     match Policy::parse(&bytes, directory) {
-        Ok(policy) => Some(Policy { file, approval_ttl, ..policy }),
+        Ok(policy) => Some(Policy { file, ..policy }),
         Err(errors) => {
             errors.iter().for_each(|error| item.error(&format!("{}: {error}", file.display())));
             None
         }
     }
+}
+
+/// Reads `approval_ttl` and `step_ttl`, which apply even if the table names no file.
+pub fn lifetimes(root: &Table) -> [Duration; 2] {
+    let table = root.table("policy", KEYS);
+    [("approval_ttl", APPROVAL_TTL), ("step_ttl", STEP_TTL)]
+        .map(|(key, default)| table.quantity_or(key, duration, &limits::TTL, default))
 }
 
 /// Whether the config certainly names no policy.
@@ -188,7 +196,6 @@ impl Policy {
         Ok(Self {
             file: PathBuf::new(),
             digest: Digest::sha256(bytes),
-            approval_ttl: APPROVAL_TTL,
             rules: set(true)?,
             rules_without_asks: set(false)?,
             user_rule_scopes: PolicySet::from_policies(user_rule_scopes)
@@ -199,6 +206,7 @@ impl Policy {
             scopes,
             warnings,
             reads_repeats: attributes.iter().any(|(name, _)| name == "is_repeat"),
+            reads_marks: attributes.iter().any(|(name, _)| name == "marks" || name == "step_marks"),
             compares_records: !record_keys.is_empty(),
             argument_keys: attributes
                 .into_iter()

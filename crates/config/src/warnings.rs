@@ -26,6 +26,7 @@ impl Config {
             [
                 exfiltration_warning(&format!("server {name}"), &entry.profile),
                 code_injection_warning(name, entry),
+                self.unused_marks_warning(name, entry),
             ]
         });
         let rules = self.policy.iter().flat_map(|policy| &policy.warnings);
@@ -37,6 +38,17 @@ impl Config {
             .chain(self.unknown_entity_warnings())
             .chain(rules.map(|warning| format!("the policy, {warning}")))
             .collect()
+    }
+
+    /// Warns if an entry has marks that protect nothing, because only the policy acts on them.
+    fn unused_marks_warning(&self, name: &str, entry: &McpEntry) -> Option<String> {
+        let is_read = self.policy.as_ref().is_some_and(|policy| policy.reads_marks);
+        (entry.filters.has_marks() && !is_read).then(|| {
+            format!(
+                "server {name} has marks, but no rule of the policy reads them; add the rule \"third-mark\" \
+                 from the example policy"
+            )
+        })
     }
 
     /// Warns about each profile, server and tool that the policy names and the config lacks. A `forbid` with

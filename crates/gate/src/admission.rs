@@ -117,7 +117,8 @@ impl Admission {
         });
         context.check_rights_unchanged(&self.config)?;
         let Some(policy) = self.config.get().policy.clone() else {
-            return Ok(Authorized { operation, requirement: None, first_occurrence: None });
+            let requirement = add_filter_matches(&mut operation, None, String::new());
+            return Ok(Authorized { operation, requirement, first_occurrence: None });
         };
         operation.in_build = context.is_in_build();
         operation.allow_setuid =
@@ -135,8 +136,8 @@ impl Admission {
                 &PolicyInput { caller: context, operation: &operation, arguments: &arguments, is_repeat },
             )
         };
-        let requirement =
-            super::run_cpu_bound(arguments.len(), decide)?.map(|requirement| (requirement, arguments));
+        let requirement = super::run_cpu_bound(arguments.len(), decide)?;
+        let requirement = add_filter_matches(&mut operation, requirement, arguments);
         tracing::debug!(needs_approval = requirement.is_some(), "the policy permits the operation");
         Ok(Authorized { operation, requirement, first_occurrence })
     }
@@ -217,6 +218,24 @@ impl Admission {
         let mut permit = Permit::new(self);
         permit.record_start(context).await.map(|()| permit)
     }
+}
+
+/// Joins what the policy and the content filters require into one approval, and chooses the JSON that its
+/// approver sees.
+fn add_filter_matches(
+    operation: &mut Operation,
+    by_policy: Option<ApprovalRequirement>,
+    arguments: String,
+) -> Option<(ApprovalRequirement, String)> {
+    let by_filters = operation.filter_matches.take().map(|matches| ApprovalRequirement {
+        rules: matches.rules,
+        reason: format!("The arguments have {}", matches.description),
+    });
+    let requirement = by_policy.into_iter().chain(by_filters).reduce(|one, other| ApprovalRequirement {
+        rules: format!("{}, {}", one.rules, other.rules),
+        reason: format!("{}; {}", one.reason, other.reason),
+    });
+    requirement.zip(operation.shown_arguments.take().or(Some(arguments)))
 }
 
 impl Permit {

@@ -1,4 +1,4 @@
-//! Approvals, for the requests that the policy allows only after a person has agreed.
+//! Approvals, for the requests that the policy or a content filter allows only after a person has agreed.
 //!
 //! No connection stays open meanwhile. `admission` refuses the request with an approval's id, and the caller
 //! sends the same request again once it is approved. This file also lists, watches and decides approvals.
@@ -11,39 +11,30 @@
 //!
 //! A `Pending` or `Approved` approval expires at its `expire_time`.
 //!
-//! `own` has the rules for approving one's own request, and `password` checks a login password.
+//! `requests` creates and uses approvals. `own` has the rules for approving one's own request, and `password`
+//! checks a login password.
 
 mod own;
 mod password;
+mod requests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use self::own::{Authenticator, check_may_decide_own};
-use super::operation::Operation;
-use super::policy::ApprovalRequirement;
+pub use self::requests::{ApprovalRequest, Decision, result_not_approved};
 use super::{Gate, Paging, RequestContext, fields};
 use sandboxd_audit::Audit;
 use sandboxd_config::LiveConfig;
-use sandboxd_model::units::format_size;
 use sandboxd_model::{
-    APPROVE_SCOPE, Approval, ApprovalState, AuditEntry, Caller, Digest, Error, Page, Reason, Result, RunId,
-    clip, variant_name,
+    APPROVE_SCOPE, Approval, ApprovalState, AuditEntry, Caller, Error, Page, Reason, Result, clip,
+    variant_name,
 };
 use sandboxd_store::Store;
 
-/// The size of the largest request that an approver can be shown.
-const MAX_REQUEST_BYTES: usize = 256 << 10;
-/// The most approvals that one requester may have that are neither expired nor used.
-const MAX_OPEN: u32 = 256;
-/// How much of the policy's reason an error quotes. The API truncates a long message, and the command that
-/// follows the reason must survive that.
-const MAX_REASON_BYTES: usize = 600;
-const RETRY_HINT: Duration = Duration::from_secs(5);
 /// The `action` of an approval's audit records.
 const ACTION: &str = "approval";
 
@@ -83,111 +74,6 @@ impl Approvals {
         let changes = watch::Sender::new(store.last_approval_change().await?);
         let authenticator = Authenticator::new(audit.clone());
         Ok(Self { config, store, audit, authenticator, is_private, lock: Arc::default(), changes })
-    }
-
-    /// Returns the approval for this exact request if it has been approved. Otherwise this fails, after it
-    /// has created a pending approval if there was none.
-    pub async fn require_approval(
-        &self,
-        context: &RequestContext,
-        operation: &Operation,
-        requirement: ApprovalRequirement,
-        arguments: String,
-    ) -> Result<LockedApproval> {
-        let why_impossible = match () {
-            () if self.is_private => Some("a private daemon cannot hold it; use `sandboxd serve`".into()),
-            () if operation.in_build => Some("a step of a build cannot be held for one".into()),
-            () if !operation.can_await_approval => Some("an upload cannot be held for one".into()),
-            () if arguments.len() > MAX_REQUEST_BYTES => {
-                Some(format!("an approver cannot be shown over {}", format_size(MAX_REQUEST_BYTES as u64)))
-            }
-            () => None::<String>,
-        };
-        if let Some(why_impossible) = why_impossible {
-            let problem = format!("this needs an approval ({}), and {why_impossible}", requirement.reason);
-            return Err(Error::new(Reason::PolicyDenied, problem).with("rule", requirement.rules));
-        }
-        // An approval is not bound to an MCP session's id, because the approval survives a restart of the
-        // daemon and the session does not.
-        let run_id = if operation.server.is_empty() { &operation.run_or_session_id[..] } else { "" };
-        let action = variant_name(operation.action);
-        let texts = [&action, run_id, &operation.server, &arguments, &requirement.rules].map(str::as_bytes);
-        let fingerprint = Digest::sha256_parts(
-            &[&texts[..], &[&operation.fingerprint.0, &operation.hidden_inputs_hash.0]].concat(),
-        );
-
-        let guard = self.lock.clone().lock_owned().await;
-        let approval = match self.store.open_approval(&context.name, fingerprint).await? {
-            Some(approval) => approval,
-            None if operation.dry_run => {
-                let problem = format!("this would need an approval: {}", requirement.reason);
-                return Err(Error::new(Reason::ApprovalRequired, problem).with("rule", requirement.rules));
-            }
-            None => {
-                let (now, ttl) =
-                    (SystemTime::now(), self.config.get().policy.as_ref().map(|policy| policy.approval_ttl));
-                let approval = Approval {
-                    id: RunId::generate(&self.config.get().node).to_string(),
-                    state: ApprovalState::Pending,
-                    requester: context.name.clone(),
-                    tenant: operation.tenant.clone(),
-                    fingerprint,
-                    action: operation.action,
-                    target: context.audit_entry("").target,
-                    run_id: run_id.into(),
-                    request: arguments,
-                    reason: requirement.reason,
-                    create_time: now,
-                    expire_time: now + ttl.unwrap_or_default(),
-                    decider: String::new(),
-                    comment: String::new(),
-                };
-                self.request_approval(guard, context, &approval).await?;
-                return Err(not_approved(context, approval, requirement.rules));
-            }
-        };
-        match approval.state {
-            ApprovalState::Approved => Ok(LockedApproval(approval, guard)),
-            _ => Err(not_approved(context, approval, requirement.rules)),
-        }
-    }
-
-    async fn request_approval(
-        &self,
-        guard: ApprovalsGuard,
-        context: &RequestContext,
-        approval: &Approval,
-    ) -> Result<()> {
-        if self.store.count_open_approvals(&approval.requester).await? >= MAX_OPEN {
-            let problem = format!(
-                "a caller can have {MAX_OPEN} approvals that are neither used nor expired; try again later"
-            );
-            return Err(Error::new(Reason::QuotaExceeded, problem)
-                .with("limit", "approvals")
-                .retry_after(RETRY_HINT));
-        }
-        self.audit
-            .write_required(
-                AuditEntry { action: ACTION.into(), ..context.audit_entry("requested") }
-                    .with("approval_id", approval.id.clone()),
-            )
-            .await?;
-        self.store.trim_expired_approvals(&approval.requester, MAX_OPEN).await?;
-        self.put_approval(guard, approval).await
-    }
-
-    /// Marks the approval as used. Returns its earlier value, for [`Approvals::restore_approval`].
-    pub async fn use_approval(&self, LockedApproval(approval, guard): LockedApproval) -> Result<Approval> {
-        self.put_approval(guard, &Approval { state: ApprovalState::Used, ..approval.clone() })
-            .await
-            .map(|()| approval)
-    }
-
-    /// Makes a used approval usable again. `approval` is its value from before it was used. If the write
-    /// fails, the requester has to ask for a new approval.
-    pub async fn restore_approval(&self, approval: Approval) {
-        let guard = self.lock.clone().lock_owned().await;
-        let _ = self.put_approval(guard, &approval).await;
     }
 
     async fn put_approval(&self, guard: ApprovalsGuard, approval: &Approval) -> Result<()> {
@@ -348,26 +234,4 @@ impl ApprovalWatch {
             (self.ready, self.next_change) = (page.items.into(), page.next.unwrap_or(latest + 1));
         }
     }
-}
-
-fn not_approved(context: &RequestContext, approval: Approval, rules: String) -> Error {
-    let Approval { id, state, reason, decider, comment, .. } = approval;
-    let error = if state == ApprovalState::Denied {
-        let comment = if comment.is_empty() { comment } else { format!(": {}", clip(&comment, 256)) };
-        Error::new(Reason::ApprovalDenied, format!("{decider} has denied this request ({id}){comment}"))
-    } else {
-        let reason = &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)];
-        // A model may read this message, and must not be led to ask for the password.
-        let (who, place) = match check_may_decide_own(context) {
-            Ok(()) => ("the user", " in their own terminal"),
-            Err(_) => ("an approver", ""),
-        };
-        let next = format!(
-            "Nothing was done. Once {who} has run `sandboxd approvals approve {id}`{place}, send the same \
-             request again"
-        );
-        Error::new(Reason::ApprovalRequired, format!("this needs an approval: {reason}. {next}"))
-            .retry_after(RETRY_HINT)
-    };
-    error.with("approval_id", id).with("rule", rules)
 }

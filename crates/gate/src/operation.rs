@@ -10,7 +10,8 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use sandboxd_model::{Action, CallMode, CallSpec, Digest, Labels, Mount, RunSpec, SideEffect};
+use sandboxd_mcp::FilterMatches;
+use sandboxd_model::{Action, CallMode, CallSpec, Digest, Labels, Marks, Mount, RunSpec, SideEffect};
 use sandboxd_run::Run;
 
 /// What the policy sees as the `image` of a Run whose image the caller has made. No image can have this name,
@@ -50,6 +51,14 @@ pub struct Operation {
     /// The Runs that gain access through this operation, because they share a network or a volume with its
     /// Run. The policy must permit the action for each of them too.
     pub linked_runs: Vec<LinkedRun>,
+    /// The marks of the tool that is called.
+    pub marks: Marks,
+    /// The marks that the caller's step has used before this call.
+    pub step_marks: Marks,
+    /// The matches of the content filters that ask for an approval, whatever the policy decides.
+    pub filter_matches: Option<FilterMatches>,
+    /// The JSON that an approver sees in place of the arguments, if a content filter has matched those.
+    pub shown_arguments: Option<String>,
     pub dry_run: bool,
 }
 
@@ -83,6 +92,10 @@ impl Operation {
             in_build: false,
             implied: Vec::new(),
             linked_runs: Vec::new(),
+            marks: Marks::new(),
+            step_marks: Marks::new(),
+            filter_matches: None,
+            shown_arguments: None,
             dry_run: false,
         }
     }

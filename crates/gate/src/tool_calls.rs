@@ -1,6 +1,9 @@
 //! Takes an MCP tool call through the gate, sends it to the server, retries it where that is safe, and
 //! records its outcome. A call comes either from the typed RPC in `api/src/mcp.rs` or from a relayed session,
-//! via `relay_gate`.
+//! via `relay_gate`. `task` has the steps of a new call, and `repeats` answers a call that has already run.
+
+mod repeats;
+mod task;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,22 +11,20 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
-use tokio::time::{sleep, timeout};
 
+use self::task::ToolCallTask;
 use super::admission::Permit;
 use super::circuit_breaker::CircuitBreaker;
-use super::keys::{KeyLock, RequestOptions, key_reused_error};
+use super::keys::{KeyLock, RequestOptions};
 use super::operation::Operation;
 use super::pipeline::{Attempt, Request, Work};
-use super::server_rules::variables_digest;
+use super::steps::Reservation;
 use super::{Gate, RequestContext, run_cpu_bound};
-use sandboxd_mcp::{NotSent, Outcome, PreparedCall, SentRequest, Session, ToolCall, json};
+use sandboxd_mcp::{NotSent, Outcome, PreparedCall, Session, ToolCall, json};
 use sandboxd_model::limits::{self, Bounds};
 use sandboxd_model::{
-    Action, AuditEntry, Denials, Digest, EndCause, Error, KeyRecord, KeyedWork, Reason, Result, RunId,
-    SideEffect, StoredToolEnding, ToolRecord, clip, variant_name,
+    Action, AuditEntry, Denials, Digest, EndCause, Error, KeyRecord, Result, SideEffect, clip, variant_name,
 };
-use sandboxd_monitoring::counters::COUNTERS;
 
 /// The `_meta` field that holds a call's idempotency key.
 pub const META_KEY: &str = "sandboxd/idempotency-key";
@@ -32,9 +33,6 @@ const META_CALLER: &str = "sandboxd/caller";
 /// Arguments up to this size are converted to canonical JSON before they are hashed. Larger arguments are
 /// hashed exactly as they were written.
 const MAX_CANONICAL_BYTES: usize = 1 << 20;
-const MAX_ATTEMPTS: u32 = 3;
-/// The longest wait before the first retry. It doubles for each further retry.
-const BACKOFF: Duration = Duration::from_millis(200);
 
 pub struct ToolRequest {
     pub call: ToolCall,
@@ -57,7 +55,8 @@ struct CallTool {
     call: ToolCall,
     timeout: Option<Duration>,
     session: Result<Arc<Session>>,
-    /// Separates the stored records of a call's round trips. It is empty for the first round trip.
+    /// Separates the stored records of a call's round trips. It is empty for the first round trip,
+    /// unless the call is relayed for a subject.
     discriminator: Vec<u8>,
     queue_permit: Option<OwnedSemaphorePermit>,
     order_guard: Option<oneshot::Sender<()>>,
@@ -66,22 +65,9 @@ struct CallTool {
 struct ValidatedToolCall {
     call: ToolCall,
     side_effect: SideEffect,
+    /// The marks that the call adds to its step once it is admitted.
+    marks: Option<Reservation>,
     task: ToolCallTask,
-}
-
-/// The state of a tool call that is not a repeat, from its validation to its recorded outcome.
-struct ToolCallTask {
-    gate: Arc<Gate>,
-    context: RequestContext,
-    session: Arc<Session>,
-    /// The call's timeout, which covers all of its attempts.
-    time_limit: Duration,
-    /// The call's space in the session's queue, which it holds until it has been sent for the last time.
-    queue_permit: Option<OwnedSemaphorePermit>,
-    /// In a relayed session, the client's later messages wait until this is dropped.
-    order_guard: Option<oneshot::Sender<()>>,
-    /// Keeps the session open for a call that has a key, even if the client leaves.
-    _session_hold: Option<Box<dyn Send + Sync>>,
 }
 
 impl Gate {
@@ -96,7 +82,10 @@ impl Gate {
             Ok(client) => (Ok(client.session.clone()), client.add_envelope(request.call)?),
             Err(error) => (Err(error), request.call),
         };
-        Ok(self.handle_tool_call(context, session, ToolRequest { call, ..request }, None).await?)
+        match self.handle_tool_call(context, session, ToolRequest { call, ..request }, None).await? {
+            ToolResult { outcome: Outcome::Withheld(error), .. } => Err(error),
+            result => Ok(result),
+        }
     }
 
     /// Handles a tool call from either source. `session` may be an error, because a repeat is answered from
@@ -139,8 +128,18 @@ impl Gate {
         };
         // If a tool asks for more input, all round trips of the call have the same key, but each needs its
         // own stored record.
-        let discriminator =
+        let mut discriminator =
             if call.follow_up_input() == ["", ""] { Vec::new() } else { follow_up_hash.0.to_vec() };
+        if let Ok(session) = &session {
+            // Two users of one gateway may choose the same key.
+            let subject = &session.launch().subject;
+            if order_guard.is_some() && !subject.is_empty() {
+                discriminator.extend(Digest::sha256(subject).0.into_iter().chain(*b"subject"));
+            }
+            if let Some(result) = self.release_held_call(context, session, &call.tool, &options).await? {
+                return Ok(result);
+            }
+        }
         let request = CallTool { call, timeout, session, discriminator, queue_permit, order_guard };
         self.perform(context, request, options).await
     }
@@ -165,23 +164,8 @@ impl Request for CallTool {
         key_lock: &KeyLock,
         stored: KeyRecord,
     ) -> Result<Option<ToolResult>> {
-        let KeyRecord { work: KeyedWork::Tool(original), output: [answer, _], .. } = stored else {
-            return Err(key_reused_error());
-        };
-        if self.session.as_ref().map(|session| session.launch()).is_ok_and(|launch| {
-            launch.name != original.server || variables_digest(launch) != original.variables
-        }) {
-            return Err(key_reused_error());
-        }
-        gate.record_replay(context, &original.id);
-        let outcome = Outcome::from_stored(original.ending, key_lock.guard.clone().unwrap_or(answer));
-        Ok(Some(ToolResult {
-            server: original.server,
-            outcome,
-            denials: original.denials,
-            attempts: 0,
-            is_replayed: true,
-        }))
+        let session = self.session.as_deref().ok();
+        gate.replay_tool_call(context, session, &self.call.tool, key_lock, stored).await.map(Some)
     }
 
     async fn validate(self, attempt: &Attempt) -> Result<(ValidatedToolCall, Operation)> {
@@ -203,8 +187,19 @@ impl Request for CallTool {
             queue_permit,
             order_guard,
         };
-        let operation = task.describe_operation(&call, &attempt.options)?;
-        Ok((ValidatedToolCall { call, side_effect: operation.side_effect, task }, operation))
+        let mut operation = task.describe_operation(&call, &attempt.options)?;
+        let ToolCallTask { gate, context, session, .. } = &task;
+        // The filters come first, so that the policy and the schema judge the arguments that the server gets.
+        let entry = || AuditEntry { arguments: Some(attempt.options.fingerprint), ..context.audit_entry("") };
+        let (call, filtered) = session.filter().check_call(call, entry)?;
+        context.update_audit_entry(|entry| entry.detail.extend(filtered.details));
+        (operation.filter_matches, operation.shown_arguments) = (filtered.to_approve, filtered.shown);
+        let mut marks = None;
+        if !operation.marks.is_empty() || gate.config.get().policy.as_ref().is_some_and(|it| it.reads_marks) {
+            (operation.step_marks, marks) =
+                gate.steps.reserve(&context.audit_entry(""), &session.launch().subject, &operation.marks)?;
+        }
+        Ok((ValidatedToolCall { call, side_effect: operation.side_effect, marks, task }, operation))
     }
 }
 
@@ -219,7 +214,7 @@ impl Work for ValidatedToolCall {
     }
 
     async fn check(self, attempt: &Attempt, operation: &Operation) -> Result<(Self, PreparedCall), NotSent> {
-        let ValidatedToolCall { mut call, side_effect, task } = self;
+        let ValidatedToolCall { mut call, side_effect, marks, task } = self;
         // The limits are checked early with a dry run, because starting the server and validating the
         // arguments already cost resources.
         task.gate.accounts.charge(&Operation { dry_run: true, ..operation.clone() }).await?;
@@ -235,7 +230,7 @@ impl Work for ValidatedToolCall {
         } else if has_caller_meta {
             call = call.with_meta(&json!({META_CALLER: task.context.name}).to_string())?;
         }
-        Ok((ValidatedToolCall { call, side_effect, task }, prepared))
+        Ok((ValidatedToolCall { call, side_effect, marks, task }, prepared))
     }
 
     fn into_dry_run(self) -> ToolResult {
@@ -248,24 +243,46 @@ impl Work for ValidatedToolCall {
         attempt: &mut Attempt,
         permit: Permit,
     ) -> Result<ToolResult, NotSent> {
-        let ValidatedToolCall { call, side_effect, mut task } = self;
+        let ValidatedToolCall { call, side_effect, marks, mut task } = self;
         let retry_copy = (side_effect != SideEffect::NonIdempotentWrite).then(|| call.clone());
         let mut run = prepared.run_id();
-        let sent = task.claim_and_send(attempt.key_lock.as_ref(), prepared, call).await;
-        let (permit, sent) = permit.roll_back_on_error(sent).await?;
+        let send = async {
+            if let Some(marks) = marks {
+                marks.confirm().await?;
+            }
+            task.claim_and_send(attempt.key_lock.as_ref(), prepared, call).await
+        };
+        let (permit, sent) = permit.roll_back_on_error(send.await).await?;
+        if attempt.key_lock.is_none() {
+            sent.set_audit_entry(permit.start_entry());
+        }
         tracing::debug!(%run, "sent the tool call to its server");
         task.with_breaker(CircuitBreaker::count_call);
         (task.order_guard, task.queue_permit) =
             (None, task.queue_permit.take().filter(|_| retry_copy.is_some()));
         let (deadline, mut attempts) = (Instant::now() + task.time_limit, 1);
-        let (mut outcome, mut denials) = task.session.wait_for_outcome(sent, task.time_limit).await;
+        let (mut outcome, mut denials) = task.wait(sent, &permit, task.time_limit).await;
+        if let Outcome::NotRun(error) = outcome {
+            // The caller must be able to repeat the call with the same key and approval, such as after a login.
+            let error = permit.roll_back(error).await;
+            if let Some(key_lock) = &attempt.key_lock {
+                task.gate.store.release_key(&key_lock.key).await.map_err(Error::from)?;
+            }
+            return Err(error.into());
+        }
         while task.report_to_breaker(&outcome, &run)
             && let Some(call) = &retry_copy
             && let Some((sent, next_run)) = task.retry(call, attempts, deadline).await
         {
             (run, attempts) = (next_run, attempts + 1);
+            if attempt.key_lock.is_none() {
+                sent.set_audit_entry(permit.start_entry());
+            }
             (outcome, denials) =
-                task.session.wait_for_outcome(sent, deadline.saturating_duration_since(Instant::now())).await;
+                task.wait(sent, &permit, deadline.saturating_duration_since(Instant::now())).await;
+            if let Outcome::NotRun(error) = &outcome {
+                outcome = Outcome::lost(&format!("its answer was lost, and then {}", error.message));
+            }
         }
         if let (Outcome::Answer(_), Some(run)) = (&outcome, task.gate.runs.get(&run))
             && !run.check_disk_or_end().await
@@ -278,181 +295,7 @@ impl Work for ValidatedToolCall {
     }
 }
 
-impl ToolCallTask {
-    fn result(&self, outcome: Outcome, denials: Denials, attempts: u32) -> ToolResult {
-        ToolResult {
-            server: self.session.launch().name.clone(),
-            outcome,
-            denials,
-            attempts,
-            is_replayed: false,
-        }
-    }
-
-    /// Describes the call for admission. It uses the server's entry in the current config, so that a reload
-    /// also affects open sessions.
-    fn describe_operation(&self, call: &ToolCall, options: &RequestOptions) -> Result<Operation> {
-        let (config, launch) = (self.gate.config.get(), self.session.launch());
-        let entry = config.mcp.get(&launch.name).filter(|entry| entry.exposes(&call.tool));
-        let side_effect = entry.ok_or_else(|| launch.no_such_tool(&call.tool))?.side_effect(&call.tool);
-        Ok(Operation {
-            run_or_session_id: self.session.id().into(),
-            server: launch.name.clone(),
-            tool: Some(call.tool.clone()),
-            side_effect,
-            fingerprint: options.fingerprint,
-            hidden_inputs_hash: variables_digest(launch),
-            // A read-only tool is really called even in a dry run.
-            dry_run: options.dry_run && side_effect != SideEffect::ReadOnly,
-            ..Operation::new(Action::CallTool, &launch.spec.tenant, &launch.spec.profile)
-        })
-    }
-
-    /// Starts the server if necessary, and validates the call. A failed start counts against the breaker.
-    async fn prepare(&self, call: &ToolCall) -> Result<PreparedCall, NotSent> {
-        let prepared = self.session.prepare(call).await;
-        match &prepared {
-            Ok(prepared) => {
-                self.context.update_audit_entry(|entry| entry.run = prepared.run_id().to_string())
-            }
-            Err(NotSent::Refused(error)) if error.reason == Reason::ServerFailed => {
-                self.with_breaker(|breaker| breaker.record_failure(None, Instant::now()))
-            }
-            Err(_) => {}
-        }
-        prepared
-    }
-
-    /// Stores the call's key, if it has one, and sends the call. The key is released if the call is not sent.
-    async fn claim_and_send(
-        &self,
-        key_lock: Option<&KeyLock>,
-        prepared: PreparedCall,
-        call: ToolCall,
-    ) -> Result<SentRequest> {
-        let Some(KeyLock { key, .. }) = key_lock else { return prepared.send(call).await };
-        let send = async {
-            self.gate
-                .store
-                .claim_tool_key(key, &self.tool_record(StoredToolEnding::Unknown, Denials::default()))
-                .await?;
-            if self.session.instance_has_ended(&prepared.run_id()) {
-                return Err(Error::new(
-                    Reason::ServerFailed,
-                    "the server ended before it was sent the call; send it again",
-                ));
-            }
-            prepared.send(call).await
-        };
-        let sent = send.await;
-        if sent.is_err() {
-            self.gate.store.release_key(key).await?;
-        }
-        sent
-    }
-
-    /// Reports the outcome to the circuit breaker. Returns whether the outcome is a transient failure, which
-    /// is the case only if the server died.
-    fn report_to_breaker(&self, outcome: &Outcome, run: &RunId) -> bool {
-        let dead_run = self.session.instance_has_ended(run).then(|| run.clone());
-        let is_transient = matches!(outcome, Outcome::Lost(_)) && dead_run.is_some();
-        match outcome {
-            Outcome::Answer(_) => self.with_breaker(CircuitBreaker::record_success),
-            // A timeout that the caller shortened is no evidence that the server is unhealthy.
-            Outcome::TimedOut(_) if self.time_limit < self.session.launch().entry.timeout() => {}
-            Outcome::TimedOut(_) => {
-                self.with_breaker(|breaker| breaker.record_failure(dead_run, Instant::now()))
-            }
-            _ if is_transient && !self.session.is_closing() => {
-                self.with_breaker(|breaker| breaker.record_failure(dead_run, Instant::now()))
-            }
-            _ => {}
-        }
-        is_transient
-    }
-
-    /// Waits for the backoff and sends the call again. Returns `None` if a retry is not allowed or cannot be
-    /// sent, in which case the previous outcome is final.
-    async fn retry(&self, call: &ToolCall, attempts: u32, deadline: Instant) -> Option<(SentRequest, RunId)> {
-        let wait = (BACKOFF * (1 << (attempts - 1))).mul_f64(rand::random_range(0.25..1.0));
-        if attempts == MAX_ATTEMPTS
-            || Instant::now() + wait >= deadline
-            || self.session.is_closing()
-            // A restarted server would answer without the state that the caller relies on.
-            || self.session.has_state()
-            || !self.with_breaker(CircuitBreaker::take_retry)
-        {
-            return None;
-        }
-        sleep(wait).await;
-        let prepared = timeout(deadline.saturating_duration_since(Instant::now()), self.prepare(call))
-            .await
-            .ok()?
-            .ok()?;
-        self.gate.audit.write_required(self.context.audit_entry("retried")).await.ok()?;
-        let run = prepared.run_id();
-        Some((prepared.send(call.clone()).await.ok()?, run))
-    }
-
-    /// Records the outcome in the metrics, in the audit log, and under the call's key if it has one.
-    async fn record_outcome(
-        &self,
-        key_lock: Option<KeyLock>,
-        permit: Permit,
-        outcome: &mut Outcome,
-        denials: &Denials,
-        run: &RunId,
-    ) {
-        let (name, result) = run_cpu_bound(
-            if let Outcome::Answer(answer) = &outcome { answer.json().len() } else { 0 },
-            || outcome.audit_summary(),
-        );
-        tracing::debug!(outcome = name, "the tool call has ended");
-        COUNTERS.record_tool_call(name);
-        COUNTERS.for_tenant(&self.session.launch().spec.tenant).calls.inc();
-        let entry = permit
-            .start_entry()
-            .map(|entry| AuditEntry { result, run: run.to_string(), ..entry }.with_outcome(name));
-        permit.hand_over();
-        let Some(mut key_lock) = key_lock else {
-            return entry.into_iter().for_each(|entry| self.gate.audit.enqueue(entry));
-        };
-        outcome.unblock_reader();
-        // The audit record and the stored answer are both written before the caller receives the outcome.
-        if let Some(entry) = entry {
-            self.gate.audit.enqueue_and_flush(entry).await;
-        }
-        let ((ending, answer), store) = (outcome.to_stored(), &self.gate.store);
-        let record = self.tool_record(ending, denials.clone());
-        if let Err(error) = store
-            .retry_while_disk_full(|| {
-                store.complete_tool_key(&key_lock.key, &record, &answer, self.session.id())
-            })
-            .await
-        {
-            tracing::error!(session = self.session.id(), "cannot store a tool's answer: {error:#}");
-        }
-        *key_lock.guard = Some(answer);
-    }
-
-    fn tool_record(&self, ending: StoredToolEnding, denials: Denials) -> ToolRecord {
-        let launch = self.session.launch();
-        ToolRecord {
-            id: self.context.audit_entry("").id,
-            server: launch.name.clone(),
-            variables: variables_digest(launch),
-            ending,
-            denials,
-        }
-    }
-
-    fn with_breaker<T>(&self, act: impl FnOnce(&mut CircuitBreaker) -> T) -> T {
-        let launch = self.session.launch();
-        self.gate.circuit_breakers.with(&launch.spec.tenant, &launch.name, act)
-    }
-}
-
-fn canonical_json(text: &str) -> String {
+pub(super) fn canonical_json(text: &str) -> String {
     Some(text)
         .filter(|text| text.len() <= MAX_CANONICAL_BYTES)
         .and_then(json::canonical)

@@ -158,7 +158,13 @@ impl Client {
 
     pub async fn list_tools(&self) -> Result<Vec<ListItem>> {
         let _busy = self.session.shared.activity.begin();
-        self.session.list_callable(self.envelope.as_deref()).await
+        let filter = self.session.filter();
+        let tools = self.session.list_callable(self.envelope.as_deref()).await;
+        let redact = |ListItem { name, definition }| ListItem {
+            name: filter.redact_text("result", name),
+            definition: filter.redact_json("result", definition),
+        };
+        Ok(tools.map_err(|error| filter.redact_refusal(error.into()))?.into_iter().map(redact).collect())
     }
 
     /// Adds the envelope to the call's `_meta`, if the session's revision requires one.
@@ -176,6 +182,11 @@ async fn send_and_wait(session: &Session, method: &str, params: Value) -> Result
     Ok(match session.wait_for_outcome(sent, Duration::ZERO).await.0 {
         Outcome::Answer(answer) => Ok(answer.message),
         Outcome::TimedOut(why) | Outcome::Lost(why) => Err(why),
+        // A remote server of an earlier revision may refuse the probe with a plain HTTP error.
+        Outcome::NotRun(error) if method == DISCOVER && error.reason == Reason::ServerFailed => {
+            Err(error.message)
+        }
+        Outcome::NotRun(error) => return Err(error),
         _ => Err("the request was withdrawn".into()),
     })
 }

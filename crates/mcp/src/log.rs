@@ -4,10 +4,13 @@
 
 use std::collections::VecDeque;
 use std::fmt::{Display, Write};
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
 
-use sandboxd_model::Escaped;
+use super::filtering::SessionFilter;
+use super::log_filter::LogFilter;
+use sandboxd_model::{Escaped, lock};
 
 const MAX_BYTES: usize = 256 << 10;
 pub const MAX_LINE_BYTES: usize = 4 << 10;
@@ -19,6 +22,8 @@ pub struct SessionLog {
     pub session_id: String,
     pub owner: String,
     pub server: String,
+    pub(super) filter: Arc<SessionFilter>,
+    filter_state: Mutex<LogFilter>,
     buffer: watch::Sender<Buffer>,
 }
 
@@ -32,8 +37,15 @@ struct Buffer {
 }
 
 impl SessionLog {
-    pub fn new(session_id: String, owner: String, server: String) -> Self {
-        Self { session_id, owner, server, buffer: watch::Sender::default() }
+    pub fn new(session_id: String, owner: String, server: String, filter: Arc<SessionFilter>) -> Self {
+        Self {
+            session_id,
+            owner,
+            server,
+            filter,
+            filter_state: Mutex::default(),
+            buffer: watch::Sender::default(),
+        }
     }
 
     /// Adds a line from sandboxd itself.
@@ -41,8 +53,41 @@ impl SessionLog {
         self.add("sandboxd", text.to_string().as_bytes());
     }
 
+    /// Adds a line, after the content filters. A piece of stderr without a newline is continued by the next.
     pub fn add(&self, source: &'static str, line: &[u8]) {
-        let line = line[..line.len().min(MAX_LINE_BYTES)].trim_ascii_end();
+        if !self.filter.filters_results() {
+            return self.push(source, &line[..line.len().min(MAX_LINE_BYTES)]);
+        }
+        let text = lock(&self.filter_state).redact(&self.filter, source, line);
+        if source != "stderr" {
+            self.push(source, &text.as_bytes()[..text.len().min(MAX_LINE_BYTES)]);
+        } else if !text.is_empty() {
+            self.push(source, text.as_bytes());
+        }
+    }
+
+    /// Ends the stderr of one instance, and returns `tail`, its last bytes, as a client may see them. With
+    /// content filters they come from the log, because `tail` may begin in the middle of a match.
+    pub(super) fn finish_stderr(&self, tail: &str) -> String {
+        if lock(&self.filter_state).has_unfinished_line() {
+            self.add("stderr", b"\n");
+        }
+        *lock(&self.filter_state) = LogFilter::default();
+        if !self.filter.filters_results() {
+            return tail.into();
+        }
+        let (buffer, mut text) = (self.buffer.borrow(), String::new());
+        let lines = buffer.lines.iter().rev().filter(|(source, _)| *source == "stderr");
+        for (_, line) in lines.take(tail.lines().count()) {
+            text = format!("{}\n{text}", String::from_utf8_lossy(line));
+        }
+        // A placeholder can be longer than what it replaces.
+        let start = text.ceil_char_boundary(text.len().saturating_sub(tail.len() + 100));
+        self.filter.redact_text("error", text[start..].trim().into())
+    }
+
+    fn push(&self, source: &'static str, line: &[u8]) {
+        let line = line.trim_ascii_end();
         self.buffer.send_modify(|buffer| {
             buffer.lines.push_back((source, line.into()));
             buffer.bytes += line.len() + LINE_OVERHEAD_BYTES;

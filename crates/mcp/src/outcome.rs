@@ -26,6 +26,10 @@ pub enum Outcome {
     DryRun,
     /// An earlier request with the same idempotency key made the call, and its answer is not stored.
     NotKept { is_error: bool },
+    /// The server answered, and a content filter has blocked the answer, or holds it for an approval.
+    Withheld(Error),
+    /// A remote server has refused the request without carrying it out, or could not be reached.
+    NotRun(Error),
 }
 
 /// The server's JSON-RPC response to a request: a result or an error.
@@ -71,6 +75,11 @@ impl Answer {
 }
 
 impl Outcome {
+    /// Returns the outcome for an answer that does not come straight from the server.
+    pub fn answered(message: Message) -> Self {
+        Self::Answer(Answer { message, order_guard: oneshot::channel().0 })
+    }
+
     /// Returns the outcome of a tool call whose answer was lost.
     pub fn lost(why: &str) -> Self {
         Self::Lost(unknown_outcome_message(why))
@@ -89,6 +98,8 @@ impl Outcome {
             }
             Self::TimedOut(_) => ("timed_out", None),
             Self::Canceled => ("canceled", None),
+            Self::Withheld(_) => ("withheld", None),
+            Self::NotRun(_) => ("failed", None),
             Self::Lost(_) | Self::DryRun | Self::NotKept { .. } => ("lost", None),
         }
     }
@@ -109,6 +120,12 @@ impl Outcome {
             ),
             Self::TimedOut(why) => (StoredToolEnding::TimedOut(why.clone()), Bytes::new()),
             Self::Lost(why) => (StoredToolEnding::Lost(why.clone()), Bytes::new()),
+            Self::NotRun(error) => (StoredToolEnding::Lost(error.message.clone()), Bytes::new()),
+            Self::Withheld(error) if error.reason == Reason::ContentBlocked => {
+                (StoredToolEnding::Blocked(error.message.clone()), Bytes::new())
+            }
+            // A held answer is stored only once it has been approved.
+            Self::Withheld(_) => (StoredToolEnding::Answered { is_error: false }, Bytes::new()),
             Self::Canceled | Self::DryRun | Self::NotKept { .. } => (StoredToolEnding::Unknown, Bytes::new()),
         }
     }
@@ -116,10 +133,13 @@ impl Outcome {
     /// Rebuilds an outcome from what [`Self::to_stored`] returned.
     pub fn from_stored(ending: StoredToolEnding, answer: Bytes) -> Self {
         match ending {
-            StoredToolEnding::Answered { is_error } => match Message::parse(&Line::Whole(answer.into())) {
-                Ok(message) => Self::Answer(Answer { message, order_guard: oneshot::channel().0 }),
-                Err(_) => Self::NotKept { is_error },
-            },
+            StoredToolEnding::Blocked(why) => Self::Withheld(Error::new(Reason::ContentBlocked, why)),
+            StoredToolEnding::Answered { is_error } | StoredToolEnding::Released { is_error } => {
+                match Message::parse(&Line::Whole(answer.into())) {
+                    Ok(message) => Self::answered(message),
+                    Err(_) => Self::NotKept { is_error },
+                }
+            }
             StoredToolEnding::TimedOut(why) => Self::TimedOut(why),
             StoredToolEnding::Lost(why) => Self::Lost(why),
             StoredToolEnding::Unknown => Self::lost("the daemon stopped before it had the server's answer"),

@@ -2,6 +2,7 @@
 //! one, or else an error from sandboxd in the form that the client expects. `relay` is the only user.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::outcome::{DRY_RUN_MESSAGE, NOT_KEPT_MESSAGE, NotSent, Outcome};
@@ -13,6 +14,7 @@ use sandboxd_parsers::jsonrpc::{CALL_TOOL, Id, Message, code};
 const REASON_KEY: &str = "sandboxd/reason";
 
 /// What must be remembered of a client's request in order to respond to it.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Responder {
     pub id: Id,
     /// Whether a failure is reported as a tool result with `isError`. Clients show such a result to the
@@ -40,14 +42,20 @@ impl Responder {
                 (answer.message.with_id(self.id.clone()).into_line(), Some(answer.order_guard))
             }
             Outcome::TimedOut(why) => (failure_for("TIMED_OUT", &why), None),
-            Outcome::Lost(why) => (failure_for("LOST", &why), None),
+            Outcome::Lost(why) => (self.lost(&why), None),
             // These are sent as errors, because a client checks a successful result against the tool's output
             // schema.
             Outcome::DryRun => (failure_for("DRY_RUN", DRY_RUN_MESSAGE), None),
             Outcome::NotKept { .. } => (failure_for("NOT_KEPT", NOT_KEPT_MESSAGE), None),
+            Outcome::Withheld(error) | Outcome::NotRun(error) => (self.refusal(error.into()), None),
             Outcome::Canceled => return,
         };
         session.shared.send_to_client(line).await;
+    }
+
+    /// Returns the response to a request whose answer was lost.
+    pub fn lost(&self, why: &str) -> Bytes {
+        self.failure(code::INTERNAL_ERROR, json!({REASON_KEY: "LOST"}), why)
     }
 
     /// Returns the response to a request that was not sent to the server.

@@ -30,6 +30,9 @@ pub struct Approval {
     /// The request as JSON, which is shown to the approver.
     pub request: String,
     pub reason: String,
+    /// Whether the request has already run, and the approval releases a result that a content filter holds.
+    #[serde(default)]
+    pub is_for_result: bool,
     pub create_time: SystemTime,
     pub expire_time: SystemTime,
     pub decider: String,

@@ -45,18 +45,19 @@ impl Action {
 #[rustfmt::skip]
 pub const AUDIT_ACTIONS: &[&str] = &[
     "approval", "audit", "build_image", "call_tool", "commit_image", "connect", "create_run",
-    "create_snapshot", "daemon", "end_run", "exec", "export_image", "extend_run", "forward", "lookup",
-    "pause_run", "pull_image", "read_file", "resume_run", "server_run", "start_server", "update_egress",
-    "update_secret", "use_secret", "write_file",
+    "create_snapshot", "daemon", "end_run", "exec", "export_image", "extend_run", "filter", "forward",
+    "lookup", "pause_run", "pull_image", "read_file", "resume_run", "server_run", "start_server",
+    "update_egress", "update_secret", "use_secret", "write_file",
 ];
 
 /// Every `outcome` that a record can have. A query for any other outcome is refused.
 #[rustfmt::skip]
 pub const AUDIT_OUTCOMES: &[&str] = &[
-    "abandoned", "allowed", "approved", "canceled", "counted", "denied", "destroyed", "dropped", "dry_run",
-    "error", "exited", "expired", "exposed", "failed", "failed_to_start", "held", "interrupted", "lost",
-    "mended", "never_started", "out_of_memory", "refused", "replayed", "requested", "result", "retried",
-    "revoked", "signaled", "started", "stopped", "succeeded", "timed_out",
+    "abandoned", "allowed", "approved", "blocked", "canceled", "counted", "denied", "destroyed", "dropped",
+    "dry_run", "error", "exited", "expired", "exposed", "failed", "failed_to_start", "held", "interrupted",
+    "lost", "mended", "never_started", "out_of_memory", "redacted", "refused", "released", "replayed",
+    "requested", "result", "resumed", "retried", "revoked", "signaled", "started", "stopped", "succeeded",
+    "timed_out", "withheld",
 ];
 
 /// One event in the audit log. Empty fields other than `action` and `outcome` are omitted from the JSON.

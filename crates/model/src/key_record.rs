@@ -49,6 +49,10 @@ pub enum StoredToolEnding {
     Unknown,
     /// The server answered. The answer itself may have been too large to store.
     Answered { is_error: bool },
+    /// The server answered, a content filter held the answer, and a person approved it.
+    Released { is_error: bool },
+    /// A content filter blocked the answer. The string explains that to a language model.
+    Blocked(String),
     /// The tool call timed out. The string explains that to a language model.
     TimedOut(String),
     /// The outcome of the tool call cannot be known. The string explains that to a language model.

@@ -48,6 +48,13 @@ impl Store {
         Ok(found.into_iter().find(|approval| approval.expire_time > now))
     }
 
+    /// Returns the approvals of held results that are neither expired nor used.
+    pub async fn open_result_approvals(&self) -> Result<Vec<Approval>> {
+        let sql = "SELECT record FROM approvals
+                   WHERE expire_time >= ? AND state != 'used' AND record ->> '$.is_for_result'";
+        self.with_connection(move |db| records(db, sql, [now()])).await
+    }
+
     /// Whether a request in this Run waits for a decision, or has been approved and not yet sent again.
     pub async fn has_open_approval_in(&self, requester: &str, run_id: &str) -> Result<bool> {
         let params = (requester.to_owned(), now(), run_id.to_owned());

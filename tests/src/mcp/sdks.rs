@@ -65,11 +65,16 @@ impl RealServer {
     /// Starts a daemon that has this server configured as `real`. The prompt `resource-prompt` is marked as
     /// dynamic, because `server-everything` rejects the sample arguments with which pinning would fetch it.
     pub fn daemon(&self) -> Daemon {
+        self.daemon_with("")
+    }
+
+    /// Like [`Self::daemon`], with `settings` added to the server's entry.
+    pub fn daemon_with(&self, settings: &str) -> Daemon {
         let (command, mounts, timeout) =
             (json!(self.command), json!(self.mounts), scaled_secs(120).as_secs());
         Daemon::with_config(&format!(
             "[mcp.real]\ncommand = {command}\nmounts = {mounts}\nbackend = '{}'\nimage = '{}'\n\
-             timeout = {timeout}\nstart_timeout = {timeout}\ndynamic_prompts = ['resource-prompt']",
+             timeout = {timeout}\nstart_timeout = {timeout}\ndynamic_prompts = ['resource-prompt']\n{settings}",
             backend(),
             tools_image()
         ))

@@ -21,7 +21,7 @@ pub use self::setuid::allows_setuid;
 use self::values::Converter;
 use super::operation::Operation;
 use sandboxd_config::{ASK_ANNOTATION, Policy};
-use sandboxd_model::{Action, Caller, Error, Reason, Result, clip, variant_name};
+use sandboxd_model::{Action, Caller, Error, Marks, Reason, Result, clip, variant_name};
 
 /// Everything that the policy is told about an operation.
 pub struct PolicyInput<'a> {
@@ -146,7 +146,11 @@ fn build_request(
     let flags = matches!(operation.action, Action::CreateRun | Action::Exec)
         .then_some([("allows_setuid", operation.allow_setuid), ("in_build", operation.in_build)]);
     let flags = flags.into_iter().flatten().map(|(name, value)| (name, Expression::new_bool(value)));
-    let context = context.into_iter().chain(flags);
+    let marks = (operation.action == Action::CallTool)
+        .then_some([("marks", &operation.marks), ("step_marks", &operation.step_marks)]);
+    let to_set = |marks: &Marks| Expression::new_set(marks.iter().map(|mark| text(&variant_name(mark))));
+    let marks = marks.into_iter().flatten().map(|(name, marks)| (name, to_set(marks)));
+    let context = context.into_iter().chain(flags).chain(marks);
     let context = Context::from_pairs(context.map(|(name, value)| (name.into(), value)))?;
     let request =
         Request::new(principal, uid("Action", &variant_name(operation.action))?, resource, context, None)?;
