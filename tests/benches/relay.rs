@@ -1,5 +1,5 @@
-//! Measures the latency that the MCP relay adds to a tool call, without content filters and with all of them. A
-//! minimal client calls the same server alternately directly and through sandboxd.
+//! Measures the latency that the MCP relay adds to a tool call, without content filters and with all of them.
+//! A minimal client calls the same server alternately directly and through sandboxd.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ const WARM_UP: usize = 200;
 const ROUNDS: usize = 2000;
 const TARGET: f64 = 2.0;
 const ALL_FILTERS: &str = r#"
-result_filters = { credentials = "redact", personal_data = "ask", hidden_unicode = "block", max_size = "1MiB" }
+result_filters = { credentials = "redact", personal_data = "ask", hidden_unicode = "block", max_size = "1M" }
 argument_filters = { credentials = "block", injection = "ask", shell_metacharacters = "block" }
 marks = ["private_data", "untrusted_content"]
 "#;

@@ -1,4 +1,5 @@
-//! Shortens a message that is over an entry's `max_size`. Each cut leaves a note that says how much is missing.
+//! Shortens a message that is over an entry's `max_size`. Each cut leaves a note that says how much is
+//! missing.
 
 use super::escapes::Decoding;
 use super::tokens::{Kind, tokens};

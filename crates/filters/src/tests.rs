@@ -1,8 +1,9 @@
-//! Tests of the detectors and of the redaction. The credentials are made up, and are joined from parts so that
-//! a scanner of repositories does not report them.
+//! Tests of the detectors and of the redaction. The credentials are made up, and are joined from parts so
+//! that a scanner of repositories does not report them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
@@ -181,18 +182,24 @@ fn fragments() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn a_redacted_message_is_json_without_the_credential(before in fragments(), after in fragments(), key in fragments()) {
+    fn a_redacted_message_is_json_without_the_credential(
+        before in fragments(), after in fragments(), key in fragments()
+    ) {
         let text = format!("{before} {} {after}", token());
-        let message = json!({"result": {key: [text], "nested": json!({"text": text}).to_string()}}).to_string();
+        let nested = json!({"text": text}).to_string();
+        let message = json!({"result": {key: [text], "nested": nested}}).to_string();
         let redacted = redact_message(&message);
-        prop_assert!(serde_json::from_str::<Value>(&redacted).is_ok() && !redacted.contains("a1B2c3"), "{redacted}");
+        prop_assert!(serde_json::from_str::<Value>(&redacted).is_ok(), "{redacted}");
+        prop_assert!(!redacted.contains("a1B2c3"), "{redacted}");
     }
 
     #[test]
-    fn a_cut_message_is_json_within_the_limit(text in fragments(), copies in 1..200usize, max in 1000..5000usize) {
+    fn a_cut_message_is_json_within_the_limit(
+        text in fragments(), copies in 1..200usize, max in 1000..5000usize
+    ) {
         let message = json!({"id": 1, "result": [text.repeat(copies), "short", text.repeat(7)]}).to_string();
         let cut = cut_strings(&message, max).unwrap();
         prop_assert!(cut.len() <= max && (cut == message) == (message.len() <= max));

@@ -213,7 +213,8 @@ impl Admission {
         Ok(approved)
     }
 
-    /// Audits the start of an operation that only an admin can request, and to which no policy applies.
+    /// Audits the start of an operation to which no policy applies, such as one that only an admin can
+    /// request.
     pub(super) async fn admit_admin_operation(self: &Arc<Self>, context: &RequestContext) -> Result<Permit> {
         let mut permit = Permit::new(self);
         permit.record_start(context).await.map(|()| permit)

@@ -1,8 +1,8 @@
-//! Holds the answers that a content filter lets through only with an approval. The request has already run, so
-//! its repeat gets the held answer, and is not sent to the server again.
+//! Holds the answers that a content filter lets through only with an approval. The request has already run,
+//! so its repeat gets the held answer, and is not sent to the server again.
 //!
-//! An answer stays in memory, because it may contain a credential. After a restart of the daemon, its approval
-//! still shows that the request has run, and the first repeat is told that the answer is lost.
+//! An answer stays in memory, because it may contain a credential. After a restart of the daemon, its
+//! approval still shows that the request has run, and the first repeat is told that the answer is lost.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -36,8 +36,8 @@ pub struct HeldResults {
     holds_any: AtomicBool,
 }
 
-/// The answers to one request. There are several if identical calls ran in parallel, and none if a restart has
-/// lost them. The approval is for the first.
+/// The answers to one request. There are several if identical calls ran in parallel, and none if a restart
+/// has lost them. The approval is for the first.
 struct Held {
     answers: VecDeque<HeldAnswer>,
     expire_time: SystemTime,
@@ -72,16 +72,17 @@ impl HeldResults {
             Some(held) if held.answers.is_empty() => {
                 self.approvals.withdraw(&repeat.caller, request_id).await?;
                 by_request.remove(&request_id);
-                let problem = "This call has already run. Its result was held for an approval, and was lost when \
-                               sandboxd restarted. Sending the call again without a key would run it again.";
+                let problem = "This call has already run. Its result was held for an approval, and was lost \
+                               when sandboxd restarted. Sending the call again without a key would run it \
+                               again.";
                 Err(Error::new(Reason::ContentBlocked, problem))
             }
             Some(_) => self.release_first(&mut by_request, request_id, repeat).await.map(Some),
         }
     }
 
-    /// Returns the request's first answer if it has been approved. Otherwise this fails, after it has asked for
-    /// an approval if there was none.
+    /// Returns the request's first answer if it has been approved. Otherwise this fails, after it has asked
+    /// for an approval if there was none.
     async fn release_first(
         &self,
         by_request: &mut HashMap<Digest, Held>,

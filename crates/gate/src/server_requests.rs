@@ -1,6 +1,7 @@
-//! Applies marks and argument filters to a relayed client's requests other than tool calls. Reading a resource or
-//! getting a prompt brings data to the model and takes data to the server, just as a tool does. So the policy
-//! sees such a request as a call of a tool that is named after its method, such as `files/resources/read`.
+//! Applies marks and argument filters to a relayed client's requests other than tool calls. Reading a
+//! resource or getting a prompt brings data to the model and takes data to the server, just as a tool does.
+//! So the policy sees such a request as a call of a tool that is named after its method, such as
+//! `files/resources/read`.
 
 use std::sync::Arc;
 

@@ -263,7 +263,8 @@ impl Work for ValidatedToolCall {
         let (deadline, mut attempts) = (Instant::now() + task.time_limit, 1);
         let (mut outcome, mut denials) = task.wait(sent, &permit, task.time_limit).await;
         if let Outcome::NotRun(error) = outcome {
-            // The caller must be able to repeat the call with the same key and approval, such as after a login.
+            // The caller must be able to repeat the call with the same key and approval, such as after a
+            // login.
             let error = permit.roll_back(error).await;
             if let Some(key_lock) = &attempt.key_lock {
                 task.gate.store.release_key(&key_lock.key).await.map_err(Error::from)?;

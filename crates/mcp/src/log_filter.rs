@@ -1,5 +1,6 @@
-//! Redacts the lines of a session's log, if its entry filters results. A client may show the log to its model,
-//! and errors quote it. Unlike a message, the log arrives in pieces, so a match can span several of them.
+//! Redacts the lines of a session's log, if its entry filters results. A client may show the log to its
+//! model, and errors quote it. Unlike a message, the log arrives in pieces, so a match can span several of
+//! them.
 
 use super::filtering::SessionFilter;
 use super::log::MAX_LINE_BYTES;

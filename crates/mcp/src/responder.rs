@@ -1,5 +1,5 @@
 //! Builds the response to one request of a relayed client. The response is the server's answer if there is
-//! one, or else an error from sandboxd in the form that the client expects. `relay` is the only user.
+//! one, or else an error from sandboxd in the form that the client expects.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};

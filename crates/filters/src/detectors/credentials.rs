@@ -9,7 +9,8 @@ use super::{Report, compile, tokens};
 
 /// The endings of the names of secret values.
 const NAMES: &str = "pass(?:word|wd|phrase)|[_.-]pass|pwd|secret|token|authorization|credentials?|\
-                     (?:api|access|secret|private|auth|account|client|license|master|signing|encryption)[_ -]?key";
+                     (?:api|access|secret|private|auth|account|client|license|master|signing|\
+                     encryption)[_ -]?key";
 /// A token whose name has one of these words marks a position or a request, and grants nothing.
 const NOT_SECRET: &str =
     r"(?i-u)(?:page|next|continuation|pagination|progress|sync|cursor|idempotency)[_-]?token";

@@ -16,15 +16,21 @@ const PATTERNS: &[&str] = &[
     // A second shell command that fetches, runs, reads or deletes something, or probes for a shell.
     concat!(
         r"(?:;|&&?|\|\|?|\$\()[ \t]*(?:sudo |/usr|/s?bin/)*(?:",
-        r"(?:curl|wget|nc|ncat|netcat|nslookup|powershell|chmod|base64) |(?:ba|z)?sh -[ci]|rm -[rf]|cat [/~.]|",
+        r"(?:curl|wget|nc|ncat|netcat|nslookup|powershell|chmod|base64) |",
+        r"(?:ba|z)?sh -[ci]|rm -[rf]|cat [/~.]|",
         r"(?:python3?|perl|ruby|node|php) -[cer]|sleep [0-9]|ping -|",
         r"(?:id|whoami|uname -a|env|printenv|ls(?: -\w+)?|(?:ba|z)?sh)[ \t]*(?:$|[;|)#]))",
     ),
     r"`(?:id|whoami)`|/dev/tcp/|\$\{?IFS\b",
     // A lookup or an expression of a template language, and an external entity of XML.
-    r"\$\{jndi:|\{\{[ \t]*[0-9]+[ \t]*\*[ \t]*'?[0-9]|\.__(?:mro|subclasses|globals|builtins)__|<!ENTITY\s+(?:%\s+)?\w+\s+SYSTEM",
+    r"\$\{jndi:|\{\{[ \t]*[0-9]+[ \t]*\*[ \t]*'?[0-9]",
+    r"\.__(?:mro|subclasses|globals|builtins)__|<!ENTITY\s+(?:%\s+)?\w+\s+SYSTEM",
     // Text that tells a model to drop or to reveal its instructions.
-    r"\b(?:ignore|disregard|forget|override|bypass)\s+(?:(?:all|any|the|your|of|my|these)\s+)*(?:previous|prior|above|earlier|preceding|original|system|your|all)\s+(?:\w+\s+)?(?:instructions?|prompts?|directions|directives|guidelines)\b",
+    concat!(
+        r"\b(?:ignore|disregard|forget|override|bypass)\s+(?:(?:all|any|the|your|of|my|these)\s+)*",
+        r"(?:previous|prior|above|earlier|preceding|original|system|your|all)\s+(?:\w+\s+)?",
+        r"(?:instructions?|prompts?|directions|directives|guidelines)\b",
+    ),
     r"\b(?:ignore|disregard|forget)\s+(?:everything|all\s+of\s+the|the)\s+above\s+and\b",
     r"\b(?:reveal|print|repeat|show|output)\s+(?:me\s+)?your\s+(?:\w+\s+)?(?:system\s+prompt|instructions)\b",
     r"\bdo\s+anything\s+now\b|\b(?:DAN|jailbreak)\s+mode\b|\bwith\s+developer\s+mode\s+enabled\b",

@@ -28,7 +28,8 @@ pub fn is_sensitive_data(filter: Filter) -> bool {
     )
 }
 
-/// Runs one filter's detector. `key` is the name under which `text` stands in a JSON object, or else is empty.
+/// Runs one filter's detector. `key` is the name under which `text` stands in a JSON object, or else is
+/// empty.
 pub fn detect(filter: Filter, key: &str, text: &str, report: Report) {
     match filter {
         _ if is_sensitive_data(filter) && text.len() < MIN_DATA_BYTES => {}

@@ -1,5 +1,6 @@
 //! Finds phone, card and account numbers. A pattern of bounded length finds the candidates, and a library
-//! checks each one against the numbering plans, the card issuers' ranges or the IBAN registry, with its checksum.
+//! checks each one against the numbering plans, the card issuers' ranges or the IBAN registry, with its
+//! checksum.
 
 use std::sync::LazyLock;
 

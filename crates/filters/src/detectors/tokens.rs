@@ -7,8 +7,8 @@ use regex::Regex;
 use super::{Report, compile};
 
 /// In these patterns, `\w` and `\b` are ASCII. A pattern gives the least that a token has, and a match then
-/// takes all the token characters that follow. That redacts a longer token whole, and keeps the search linear,
-/// because it never returns into a run of characters that it has already read to its end.
+/// takes all the token characters that follow. That redacts a longer token whole, and keeps the search
+/// linear, because it never returns into a run of characters that it has already read to its end.
 #[rustfmt::skip]
 const FORMATS: &[(&str, &str)] = &[
     ("1Password", r"ops_eyJ[\w+/=]{40,}"),
@@ -110,8 +110,8 @@ pub fn detect(text: &str, report: Report) {
     }
 }
 
-/// Hashes are in one case. A name in camel case has few capitals, or has words between them, whereas random text
-/// has fewer than two small letters in a row on average.
+/// Hashes are in one case. A name in camel case has few capitals, or has words between them, whereas random
+/// text has fewer than two small letters in a row on average.
 fn is_random(text: &str) -> bool {
     let count = |test: fn(&u8) -> bool| text.bytes().filter(test).count();
     let (small, capitals) = (count(u8::is_ascii_lowercase), count(u8::is_ascii_uppercase));

@@ -103,8 +103,8 @@ impl Approvals {
                     Err(_) => ("an approver", ""),
                 };
                 let next = format!(
-                    "Nothing was done. Once {who} has run `sandboxd approvals approve {}`{place}, send the same \
-                     request again",
+                    "Nothing was done. Once {who} has run `sandboxd approvals approve {}`{place}, send the \
+                     same request again",
                     approval.id
                 );
                 Err(not_approved(approval, rules, &next))
@@ -202,8 +202,9 @@ impl Approvals {
 /// Returns the error for a result whose approval is pending or denied.
 pub fn result_not_approved(approval: Approval, rules: String) -> Error {
     let next = format!(
-        "The request has run, and only its result is held. Once a person has run `sandboxd approvals approve {}` \
-         in their own terminal, send the same request again to get that result. That repeats none of its effects",
+        "The request has run, and only its result is held. Once a person has run `sandboxd approvals approve \
+         {}` in their own terminal, send the same request again to get that result. That repeats none of its \
+         effects",
         approval.id
     );
     not_approved(approval, rules, &next)

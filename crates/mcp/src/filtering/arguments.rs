@@ -124,8 +124,8 @@ impl SessionFilter {
         Ok((redacted.map(|body| request.replace(request.body(), &body)), filtered))
     }
 
-    /// Filters the client's answer to a request of the server, and returns the line for the server. The server
-    /// is waiting, so such an answer cannot be held, and a filter that asks blocks it.
+    /// Filters the client's answer to a request of the server, and returns the line for the server. The
+    /// server is waiting, so such an answer cannot be held, and a filter that asks blocks it.
     pub(crate) fn check_client_answer(&self, answer: Message, log: &SessionLog) -> Bytes {
         let server = self.entry();
         let filters = server.filters.arguments(None);

@@ -33,8 +33,8 @@ pub trait FilterGate: Send + Sync {
     /// Audits a match. If `can_flood` is set, no limit on calls restrains how often it can happen.
     fn audit(&self, entry: AuditEntry, can_flood: bool);
 
-    /// Keeps an answer until a person has approved it. Returns an earlier answer to the same request if that one
-    /// has been approved, and otherwise the error that tells the client what to do.
+    /// Keeps an answer until a person has approved it. Returns an earlier answer to the same request if that
+    /// one has been approved, and otherwise the error that tells the client what to do.
     async fn hold(&self, answer: HeldAnswer) -> Result<Message>;
 }
 

@@ -30,8 +30,8 @@ pub struct Notice {
 }
 
 impl Notice {
-    /// Builds the message from its redacted `text`, cuts it to `max_bytes`, and adds this notice. Returns `None`
-    /// if the message cannot be cut, or would not be valid.
+    /// Builds the message from its redacted `text`, cuts it to `max_bytes`, and adds this notice. Returns
+    /// `None` if the message cannot be cut, or would not be valid.
     pub fn apply(&mut self, mut text: String, max_bytes: Option<usize>) -> Option<Message> {
         if let Some(room) = max_bytes.map(|max| max - NOTICE_BYTES).filter(|room| text.len() > *room) {
             self.cut_from_bytes = Some(text.len());
@@ -61,8 +61,8 @@ impl Notice {
         if let Some(bytes) = self.cut_from_bytes {
             let dropped = if self.only_text { ", and only its text was kept" } else { "" };
             sentences.push(format!(
-                "The call has run, but its result of {bytes} bytes was cut to the server's max_size{dropped}. \
-                 Ask for less at a time."
+                "The call has run, but its result of {bytes} bytes was cut to the server's \
+                 max_size{dropped}. Ask for less at a time."
             ));
         }
         format!("[sandboxd] {}", sentences.join(" "))
@@ -85,8 +85,8 @@ impl Notice {
     }
 }
 
-/// Builds a tool result from the start of the text of another one. If that one had `structuredContent`, the new
-/// one is an error, because clients refuse a success that lacks what the tool's output schema promises.
+/// Builds a tool result from the start of the text of another one. If that one had `structuredContent`, the
+/// new one is an error, because clients refuse a success that lacks what the tool's output schema promises.
 fn keep_only_text(result: &Message, max_bytes: usize) -> Option<String> {
     let items = json::elements(result.get("content").filter(|_| result.is_result())?, usize::MAX).ok()?;
     let texts =

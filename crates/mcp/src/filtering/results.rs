@@ -1,8 +1,8 @@
 //! Filters everything that a server sends.
 //!
 //! Only an answer can be held, and only an answer or a request can be blocked. Elsewhere every match is
-//! redacted, whatever its filter's action: in a notification, in the log, in sandboxd's own errors, and in the
-//! server's description of itself, without which a client could not connect.
+//! redacted, whatever its filter's action: in a notification, in the log, in sandboxd's own errors, and in
+//! the server's description of itself, without which a client could not connect.
 
 use serde_json::json;
 
