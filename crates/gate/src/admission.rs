@@ -293,6 +293,13 @@ impl Permit {
         }
     }
 
+    /// Does the same as [`Self::roll_back`] for a call that its server has refused, but refunds nothing. A
+    /// budget must limit what is sent to a server, whatever that server answers.
+    pub(super) async fn roll_back_refused(mut self, error: Error) -> Error {
+        self.charged = None;
+        self.roll_back(error).await
+    }
+
     /// Undoes the admission of an operation that failed before it had any effect. Refunds it to the budgets,
     /// restores its approval, audits the failure, and returns `error`.
     pub(super) async fn roll_back(mut self, error: Error) -> Error {

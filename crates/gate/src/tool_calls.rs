@@ -263,7 +263,7 @@ impl Work for ValidatedToolCall {
         if let Outcome::NotRun(error) = outcome {
             // The caller must be able to repeat the call with the same key and approval, such as after a
             // login.
-            let error = permit.roll_back(error).await;
+            let error = permit.roll_back_refused(error).await;
             if let Some(key_lock) = &attempt.key_lock {
                 task.gate.store.release_key(&key_lock.key).await.map_err(Error::from)?;
             }

@@ -221,7 +221,6 @@ impl ToolCallTask {
     }
 
     pub fn with_breaker<T>(&self, act: impl FnOnce(&mut CircuitBreaker) -> T) -> T {
-        let launch = self.session.launch();
-        self.gate.circuit_breakers.with(&launch.spec.tenant, &launch.name, act)
+        self.gate.circuit_breakers.with_breaker_of(self.session.launch(), act)
     }
 }
