@@ -1,6 +1,5 @@
-//! A circuit breaker and a retry budget for each pair of a tenant and an MCP server. `tool_calls` consults
-//! the breaker before each tool call, and reports each outcome to it. Every "call" in this file is a tool
-//! call.
+//! A circuit breaker and a retry budget for each tenant, subject and MCP server. `tool_calls` consults the
+//! breaker before each tool call, and reports each outcome to it. Every "call" in this file is a tool call.
 //!
 //! ```text
 //! closed ── FAILURES_TO_OPEN failures in a row ──▶ open (refuses all but one call in each OPEN_PERIOD)
@@ -12,6 +11,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use sandboxd_mcp::Launch;
 use sandboxd_model::units::format_duration;
 use sandboxd_model::{Error, Reason, Result, RunId, lock};
 
@@ -23,10 +23,13 @@ const RETRY_COST: u32 = 10;
 /// The most tokens that can be saved up. A breaker starts with this many, so that calls to a server that is
 /// rarely used can be retried too.
 const MAX_TOKENS: u32 = 5 * RETRY_COST;
+/// A caller chooses its subjects freely, so the subjects' breakers are reset when there are this many.
+const MAX_BREAKERS: usize = 65_536;
 
-/// The breakers by tenant and server, so that one tenant's failures cannot block another tenant.
+/// The breakers by tenant, subject and server, so that the failures of one tenant, or of one user of a
+/// gateway, cannot block another.
 #[derive(Default)]
-pub struct CircuitBreakers(Mutex<HashMap<(String, String), CircuitBreaker>>);
+pub struct CircuitBreakers(Mutex<HashMap<[String; 3], CircuitBreaker>>);
 
 pub struct CircuitBreaker {
     /// The number of consecutive failures.
@@ -39,8 +42,14 @@ pub struct CircuitBreaker {
 }
 
 impl CircuitBreakers {
-    pub fn with<T>(&self, tenant: &str, server: &str, act: impl FnOnce(&mut CircuitBreaker) -> T) -> T {
-        act(lock(&self.0).entry((tenant.into(), server.into())).or_default())
+    pub fn with_breaker_of<T>(&self, launch: &Launch, act: impl FnOnce(&mut CircuitBreaker) -> T) -> T {
+        let mut breakers = lock(&self.0);
+        if breakers.len() >= MAX_BREAKERS {
+            breakers.retain(|[_, subject, _], _| subject.is_empty());
+        }
+        act(breakers
+            .entry([&launch.spec.tenant, &launch.subject, &launch.name].map(String::clone))
+            .or_default())
     }
 }
 
