@@ -6,13 +6,14 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures_util::stream;
 use sandboxd_proto::v1::attach_call_response::Event;
 use sandboxd_proto::v1::write_file_request::{Part, Start};
 use sandboxd_proto::v1::{self, Ending, FileType};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
+use tokio_util::sync::CancellationToken;
 
 use super::code::{CodeOutput, run_code};
 use super::execute::execute;
@@ -219,14 +220,25 @@ impl ToolHandlers {
         Ok(data)
     }
 
-    pub async fn write_file(&self, path: String, content: String) -> Result<String> {
-        let _writing = self.writing.lock().await;
+    pub async fn write_file(
+        &self,
+        path: String,
+        content: String,
+        canceled: &CancellationToken,
+    ) -> Result<String> {
+        let _writing = self.wait_for_other_writes(canceled).await?;
         self.write_bytes(&path, content.as_bytes()).await?;
         Ok(format!("Wrote {} bytes to {path}", content.len()))
     }
 
-    pub async fn edit_file(&self, path: String, old_text: String, new_text: String) -> Result<String> {
-        let _writing = self.writing.lock().await;
+    pub async fn edit_file(
+        &self,
+        path: String,
+        old_text: String,
+        new_text: String,
+        canceled: &CancellationToken,
+    ) -> Result<String> {
+        let _writing = self.wait_for_other_writes(canceled).await?;
         let content = self.read_bytes(&path, 0, MAX_EDITED_BYTES).await?;
         ensure!(
             content.len() <= MAX_EDITED_BYTES,
@@ -236,6 +248,11 @@ impl ToolHandlers {
         let (edited, line) = replace_once(&content, &old_text, &new_text)?;
         self.write_bytes(&path, &edited).await?;
         Ok(format!("Replaced the text at line {line} of {path}"))
+    }
+
+    /// A canceled call leaves the queue, so that it changes no file later and its content is not kept.
+    async fn wait_for_other_writes(&self, canceled: &CancellationToken) -> Result<MutexGuard<'_, ()>> {
+        canceled.run_until_cancelled(self.writing.lock()).await.context("the call was canceled")
     }
 
     async fn write_bytes(&self, path: &str, content: &[u8]) -> Result<()> {

@@ -178,8 +178,9 @@ impl Tools {
     async fn edit_file(
         &self,
         Parameters(EditFile { path, old_text, new_text }): Parameters<EditFile>,
+        canceled: CancellationToken,
     ) -> CallToolResult {
-        to_tool_result(self.0.edit_file(path, old_text, new_text).await)
+        to_tool_result(self.0.edit_file(path, old_text, new_text, &canceled).await)
     }
 
     /// Create or replace a text file in the sandbox. Missing parent folders are created.
@@ -187,8 +188,9 @@ impl Tools {
     async fn write_file(
         &self,
         Parameters(WriteFile { path, content }): Parameters<WriteFile>,
+        canceled: CancellationToken,
     ) -> CallToolResult {
-        to_tool_result(self.0.write_file(path, content).await)
+        to_tool_result(self.0.write_file(path, content, &canceled).await)
     }
 
     /// List the entries of one folder in the sandbox, sorted by name, with the size of each file. Folder
