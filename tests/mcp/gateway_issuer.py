@@ -1,6 +1,7 @@
 """A mock authorization server for the gateway. It grants Alice whatever a client requests."""
 
 import json
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,11 +9,18 @@ from urllib.parse import parse_qsl, urlsplit
 
 
 class MockIssuer(ThreadingHTTPServer):
-    """`metadata` and `keys` can be changed. `requests` has each path, and `logins` each login's query."""
+    """`metadata` and `keys` can be changed. `requests` has each path, and `logins` each login's query.
 
-    def __init__(self, key):
+    With `tls`, which is the folder of an `Authority`, it serves https.
+    """
+
+    def __init__(self, key, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/realm"
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls / "server.pem", tls / "server.key")
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/realm"
         self.key, self.keys, self.requests, self.logins = key, [key.jwk], [], []
         self.metadata = {
             "issuer": self.url,
@@ -56,10 +64,12 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"access_token": token, "token_type": "Bearer", "scope": login["scope"]})
 
     def reply(self, document):
+        body = json.dumps(document).encode()
         self.send_response(200 if document else 404)
+        self.send_header("Content-Length", str(len(body)))
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps(document).encode())
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -171,8 +171,21 @@ class HttpClient:
         """Returns the messages that the fixture server has received."""
         return [json.loads(line) for line in json.loads(self.call("received"))["lines"]]
 
+    def cancellations(self):
+        """Returns the ids of the requests whose cancellation the fixture server has received."""
+        return [
+            it["params"]["requestId"]
+            for it in self.received()
+            if it.get("method") == "notifications/cancelled"
+        ]
+
     def delete(self):
         return self.http.delete(self.url, headers=self.headers)
+
+
+def wait_call(**arguments):
+    """Returns a call that reports progress at once, and then waits for a call of `release`."""
+    return "tools/call", {"name": "wait", "arguments": arguments, "_meta": {"progressToken": "token"}}
 
 
 def read_messages(response):

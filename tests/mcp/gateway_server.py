@@ -7,6 +7,7 @@ tests. It speaks both kinds of revision, unless its argument is one of these:
 - `silent`: it never answers `server/discover`.
 """
 
+import atexit
 import hashlib
 import hmac
 import itertools
@@ -181,6 +182,11 @@ def flood(params):
     return say("done")
 
 
+def delay_exit(params):
+    atexit.register(time.sleep, params["arguments"]["seconds"])
+    return say("done")
+
+
 def append(params):
     with open("/data/notes", "a+") as notes:
         notes.write(params["arguments"]["text"])
@@ -251,6 +257,8 @@ tool("append", append)
 tool("wait", wait)
 tool("release", lambda _: released.set() or say("done"))
 tool("flood", flood)
+tool("delay_exit", delay_exit)
+tool("crash", lambda _: os._exit(1))
 
 prompt("test_simple_prompt", lambda _: messages(text("text")))
 prompt("test_prompt_with_arguments", lambda params: messages(text(params["arguments"])), "arg1", "arg2")

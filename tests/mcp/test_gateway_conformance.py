@@ -20,9 +20,10 @@ EXTRA = {
 
 @pytest.mark.parametrize(("revision", "count"), [("2026-07-28", 37), ("2025-11-25", 30)])
 def test_every_required_server_scenario_passes(gateway, user, tmp_path, revision, count):
-    # Some scenarios wait for only half a second, so the server that their requests share must be running.
-    gateway.client(sub=user).call("echo")
-    command = [NODE, "--require", Path(__file__).with_name("add_token.cjs"), CONFORMANCE, "server"]
+    preloads = [
+        f"--require={Path(__file__).with_name(name)}" for name in ("add_token.cjs", "patient_timers.cjs")
+    ]
+    command = [NODE, *preloads, CONFORMANCE, "server"]
     options = ["--url", f"{gateway.url}/mcp/both", "--requirements", revision, "--output-dir", tmp_path]
     env = {**os.environ, "TOKEN": gateway.token("/mcp/both", sub=user)}
     suite = subprocess.run([*command, *options], env=env, capture_output=True, text=True, timeout=600)

@@ -159,4 +159,9 @@ def test_the_arguments_that_a_tool_marks_must_be_in_headers_too(gateway, user):
     assert status({"region": "north"}) == status({}, Region="north") == 400
     assert status({"region": "north"}, Region="south") == status({"limits": {"rows": 5}}, Rows="6") == 400
     assert status({"region": "é", "limits": {"rows": 5}}, Region="=?base64?w6k=?=", Rows="5") == 200
+    assert (
+        status({"limits": {"rows": 42}}, Rows="42.0") == status({"limits": {"rows": 42.0}}, Rows="42") == 200
+    )
+    assert status({"limits": {"rows": 42}}, Rows="42.5") == status({"region": "42"}, Region="42.0") == 400
+    assert status({"region": "north", "REGION": "north"}) == 400
     assert status({}, Other="ignored") == 200

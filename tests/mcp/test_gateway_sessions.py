@@ -5,25 +5,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from gateway_process import AS_USER, DAEMON_CONFIG, ISSUER, USER, error_of
-from harness import eventually
+from gateway_process import AS_USER, DAEMON_CONFIG, ISSUER, USER, error_of, wait_call
+from harness import SLOWDOWN, eventually
 from remote_fixtures import remote
 
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 
 
-def wait_call(**arguments):
-    return "tools/call", {"name": "wait", "arguments": arguments, "_meta": {"progressToken": "token"}}
-
-
 def listen(kind):
     return "subscriptions/listen", {"notifications": {f"{kind}ListChanged": True}}
-
-
-def cancellations(client):
-    return [
-        it["params"]["requestId"] for it in client.received() if it.get("method") == "notifications/cancelled"
-    ]
 
 
 def test_each_user_and_each_session_has_its_own_run(gateway, gateway_daemon, user):
@@ -92,14 +82,14 @@ def test_stateless_clients_with_the_same_ids_each_get_their_own_messages(gateway
             _, changed = next(messages), next(messages)
             assert changed["method"] == f"notifications/{kind}/list_changed"
             assert changed["params"]["_meta"] == {SUBSCRIPTION_ID: 1}
-        assert cancellations(client) == []
+        assert client.cancellations() == []
 
 
 def test_a_stateless_client_cancels_by_disconnecting(gateway, user):
     client = gateway.client(sub=user)
     with client.stream(*wait_call()) as messages:
         next(messages)
-    canceled = eventually(lambda: cancellations(client))
+    canceled = eventually(client.cancellations)
     assert canceled == [it["id"] for it in client.received() if it["params"].get("name") == "wait"]
 
 
@@ -111,7 +101,7 @@ def test_in_a_session_only_a_notification_cancels(gateway, user):
         assert "still open" in client.post("ping", request_id="kept").text
         client.send({"method": "notifications/cancelled", "params": {"requestId": "kept"}})
         assert [message["method"] for message in messages] == ["notifications/progress"]
-    assert cancellations(client) == ["kept"]
+    assert client.cancellations() == ["kept"]
 
 
 def test_a_stateless_request_gets_log_lines_only_if_they_are_clearly_its_own(gateway, user):
@@ -182,7 +172,7 @@ def test_sessions_are_limited_for_each_user_and_in_all(start_gateway):
 
 
 def test_an_idle_session_ends_and_a_stateless_client_is_told_of_the_loss(start_gateway, gateway_daemon):
-    gateway = start_gateway("--idle-timeout=2s")
+    gateway = start_gateway(f"--idle-timeout={4 * SLOWDOWN}s")
     connected = gateway.client().initialize()
     with connected.stream():
         stateless, session = gateway.client(), gateway.client().initialize()

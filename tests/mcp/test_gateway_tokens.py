@@ -3,14 +3,15 @@
 import json
 import subprocess
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import jwt
 import pytest
 
+from authority import Authority
 from gateway_issuer import MockIssuer
-from gateway_process import ISSUER, SigningKey, challenge_of, error_of
-from harness import SANDBOXD, SLOWDOWN, eventually
+from gateway_process import ISSUER, SigningKey, challenge_of, error_of, wait_call
+from harness import SANDBOXD, eventually
 
 LISTEN = ("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
 
@@ -148,19 +149,29 @@ def test_the_token_reaches_neither_the_server_nor_a_log(gateway, gateway_daemon,
     assert signature not in seen + gateway.log() + gateway_daemon.log()
 
 
-def test_open_streams_and_calls_end_when_their_token_expires(gateway, user):
+def test_at_a_tokens_expiry_its_streams_end_and_its_open_call_continues(gateway, user):
     lasting, session = gateway.client(sub=user), gateway.client(sub=user).initialize()
     lasting.call("echo")
-    token = gateway.token("/mcp/both", sub=user, exp=int(time.time()) + 1 + 3 * SLOWDOWN)
-    client = gateway.client(token=token)
-    session.headers["Authorization"] = client.headers["Authorization"]
-    with session.stream() as standalone, client.stream(*LISTEN) as notifications:
-        with client.stream(*call("wait")) as messages:
-            assert "the token has expired" in next(messages)["error"]["message"]
-        assert [message.get("error", {}).get("code") for message in notifications] == [None, -32603]
+    with ExitStack() as stack:
+        # On a slow machine, a token can expire before all three are open. A longer one is then tried.
+        for seconds in 2, 8, 32, 128:
+            client = gateway.client(sub=user, exp=int(time.time()) + seconds)
+            session.headers["Authorization"] = client.headers["Authorization"]
+            try:
+                standalone = stack.enter_context(session.stream())
+                notifications = stack.enter_context(client.stream(*LISTEN))
+                messages = stack.enter_context(client.stream(*wait_call(work="kept")))
+                break
+            except AssertionError as error:
+                assert "has expired" in str(error)
+                stack.close()
+        assert "the token has expired" in list(notifications)[-1]["error"]["message"]
         assert list(standalone) == []
-    assert client.post("tools/list").status_code == 401
-    eventually(lambda: [it["method"] for it in lasting.received()].count("notifications/cancelled") == 2)
+        eventually(lambda: client.post("tools/list").status_code == 401)
+        lasting.call("release")
+        assert "kept" in list(messages)[-1]["result"]["content"][0]["text"]
+    listen_id = [it["id"] for it in lasting.received() if it["method"] == LISTEN[0]][-1]
+    eventually(lambda: listen_id in lasting.cancellations())
     session.headers["Authorization"] = lasting.headers["Authorization"]
     assert session.result("ping") == {}
 
@@ -175,10 +186,14 @@ def test_changes_to_the_key_file_apply_without_a_restart(start_gateway):
     eventually(lambda: status_of(new) == 503)
 
 
-def test_the_keys_come_from_the_issuers_metadata_and_can_rotate(start_gateway):
+def test_the_keys_come_from_the_issuers_metadata_and_can_rotate(start_gateway, folder):
     first, second = SigningKey("first"), SigningKey("second")
-    with closing(MockIssuer(first)) as issuer:
-        gateway = start_gateway(issuer=issuer.url)
+    Authority(folder, ["127.0.0.1"])
+    (folder / "ca.pem").chmod(0o644)
+    with closing(MockIssuer(first, tls=folder)) as issuer:
+        with pytest.raises(ChildProcessError, match="certificate"):
+            start_gateway(issuer=issuer.url)
+        gateway = start_gateway(issuer=issuer.url, env={"SSL_CERT_FILE": str(folder / "ca.pem")})
         assert status_of(gateway.client(key=first)) == 405
         issuer.keys[:] = [second.jwk]
         started = time.monotonic()

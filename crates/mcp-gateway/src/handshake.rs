@@ -25,9 +25,9 @@ pub async fn send(
     // These revisions need no such headers, but a proxy may have acted on those that are there.
     headers::check_standard(headers, &message, false)?;
     if message.method == INITIALIZE {
-        let permit = slots.open_request()?;
+        let (permit, memory) = (slots.open_request()?, slots.reserve_memory(&message)?);
         let (id, session) = sessions.start(owner)?;
-        return Ok(Reply::awaited(session.request(message).await?, permit, Some(id)));
+        return Ok(Reply::awaited(session.request(message, Some(memory)).await?, permit, Some(id)));
     }
     let missing = || Refusal::invalid("the request has no Mcp-Session-Id; send `initialize` first");
     let session = find(sessions, owner, headers)?.ok_or_else(missing)?;
@@ -35,8 +35,8 @@ pub async fn send(
         // This takes no slot, because a user who has none left must still be able to cancel and to answer.
         return session.tell(message).await.map(|()| Reply::Empty(StatusCode::ACCEPTED));
     }
-    let permit = slots.open_request()?;
-    Ok(Reply::awaited(session.request(message).await?, permit, None))
+    let (permit, memory) = (slots.open_request()?, slots.reserve_memory(&message)?);
+    Ok(Reply::awaited(session.request(message, Some(memory)).await?, permit, None))
 }
 
 /// Handles a GET request.

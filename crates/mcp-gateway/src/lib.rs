@@ -7,11 +7,12 @@
 //! 3. `subjects` applies the limits of the token's user, and `body` reads the message.
 //! 4. `scopes` checks that the token allows the message.
 //! 5. `stateless` handles the 2026-07-28 revision, and `handshake` the earlier ones. Both find a `session` in
-//!    `sessions`, and send it the message.
+//!    `sessions`, and send it the message. `capacity` starts the server of a new session.
 //! 6. `streams` passes each message from the server to its request, and `response` sends it to the client.
 
 mod address;
 mod body;
+mod capacity;
 mod handshake;
 mod headers;
 mod issuer;

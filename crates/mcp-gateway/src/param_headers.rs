@@ -75,10 +75,6 @@ async fn list(session: &Arc<Session>) -> Result<Option<ParamsByTool>> {
 }
 
 fn compare(params: &ParamHeaders, headers: &HeaderMap, call: &Message) -> Result<()> {
-    for (name, value) in params.values(call.get("arguments").unwrap_or("{}")) {
-        if headers::decoded(headers, name.as_str())? != value {
-            return Err(headers::mismatch(name.as_str()));
-        }
-    }
-    Ok(())
+    let mismatch = params.find_mismatch(headers, call.get("arguments").unwrap_or("{}"));
+    mismatch.map_or(Ok(()), |name| Err(headers::mismatch(name.as_str())))
 }

@@ -22,6 +22,9 @@ pub const JSON: &str = "application/json";
 pub const EVENT_STREAM: &str = "text/event-stream";
 /// A silent stream gets a comment this often, so that proxies keep it open and a dead client is noticed.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(15);
+/// A request that began with a valid token can wait this much longer for its answer. No client can renew the
+/// token of an open request, so a call that began shortly before the expiry would otherwise lose its work.
+const ANSWER_GRACE: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a request gets once it has passed every check.
 pub enum Reply {
@@ -45,7 +48,7 @@ impl Reply {
         Self::Awaited(Awaited { exchange, new_session_id, _permit: permit })
     }
 
-    /// Waits for the first message, and returns the response. A stream ends when the token `expires`.
+    /// Waits for the first message, and returns the response. `expires` is the end of the token.
     pub async fn into_response(self, expires: Instant) -> Result<Response> {
         match self {
             Self::Empty(status) => Ok(empty(status)),
@@ -56,7 +59,10 @@ impl Reply {
 }
 
 impl Awaited {
-    async fn into_response(mut self, expires: Instant) -> Result<Response> {
+    async fn into_response(mut self, mut expires: Instant) -> Result<Response> {
+        if !self.exchange.is_endless {
+            expires += ANSWER_GRACE;
+        }
         let first = if self.exchange.client_id.is_some() { self.next(expires).await } else { None };
         let session_id = self.new_session_id.take().filter(|_| !self.exchange.has_session_ended());
         let mut response = match first {

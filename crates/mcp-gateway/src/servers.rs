@@ -19,12 +19,16 @@ pub struct Channels {
     pub input: mpsc::Sender<Bytes>,
     /// An error is the last item, and says why the server has ended.
     pub output: BoxStream<'static, Result<Bytes, String>>,
+    /// Whether the server takes some of the host's capacity. A remote one does not.
+    pub has_run: bool,
 }
 
 pub enum ConnectError {
     /// The server does not exist, or the gateway may not use it.
     NotFound,
-    /// A limit or an outage prevents the start for now.
+    /// The server cannot start until another Run has ended.
+    Full(String),
+    /// Another limit or an outage prevents the start for now.
     Unavailable(String),
     Failed(String),
 }

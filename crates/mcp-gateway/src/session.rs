@@ -10,13 +10,14 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use http::StatusCode;
 use sandboxd_model::lock;
-use sandboxd_parsers::jsonrpc::{CALL_TOOL, CANCELLED, INITIALIZE, Id, Line, Message};
-use tokio::sync::{Semaphore, mpsc};
+use sandboxd_parsers::jsonrpc::{CALL_TOOL, CANCELLED, INITIALIZE, Id, LISTEN, Line, Message};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::capacity::Capacity;
 use crate::refusal::{Refusal, Result};
-use crate::servers::{Channels, ConnectError, Servers};
+use crate::servers::Channels;
 use crate::sessions::Owner;
 use crate::stateless::ServerFacts;
 use crate::streams::{Action, Event, Streams};
@@ -31,9 +32,10 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Session {
     pub owner: Owner,
     pub facts: ServerFacts,
+    /// This is canceled when the session ends.
+    pub ending: CancellationToken,
     is_shared: bool,
     input: mpsc::Sender<Bytes>,
-    ending: CancellationToken,
     state: Mutex<State>,
 }
 
@@ -69,12 +71,14 @@ pub struct Exchange {
     /// Whether the request is canceled if the exchange ends first. Only the stateless revision says that a
     /// client cancels by disconnecting.
     pub cancels_on_drop: bool,
+    /// Whether the stream only delivers notifications, and has no answer to wait for.
+    pub is_endless: bool,
     is_handshake: bool,
 }
 
 impl Session {
     /// Starts the server in the background. If that fails, the session's requests get the error.
-    pub fn start(servers: Arc<dyn Servers>, owner: Owner, is_shared: bool) -> Arc<Self> {
+    pub fn start(capacity: Arc<Capacity>, owner: Owner, is_shared: bool) -> Arc<Self> {
         let (input, lines) = mpsc::channel(1);
         let last_used = Instant::now();
         let usage =
@@ -82,15 +86,15 @@ impl Session {
         let state = State { streams: Streams::new(is_shared), usage, ended: None }.into();
         let (facts, ending) = Default::default();
         let session = Arc::new(Self { owner, facts, is_shared, input, ending, state });
-        tokio::spawn(session.clone().run(servers, lines));
+        tokio::spawn(session.clone().run(capacity, lines));
         session
     }
 
-    async fn run(self: Arc<Self>, servers: Arc<dyn Servers>, mut lines: mpsc::Receiver<Bytes>) {
+    async fn run(self: Arc<Self>, capacity: Arc<Capacity>, mut lines: mpsc::Receiver<Bytes>) {
         let Owner { subject, resource } = &self.owner;
-        let Channels { input, mut output } = match servers.connect(resource, subject).await {
-            Ok(channels) => channels,
-            Err(error) => return self.end_with(connect_refusal(error)),
+        let (Channels { input, mut output, .. }, _slot) = match capacity.connect(&self).await {
+            Ok(connected) => connected,
+            Err(refusal) => return self.end_with(refusal),
         };
         tracing::info!(subject, path = resource.path(), "a session has started");
         let write = async {
@@ -127,16 +131,22 @@ impl Session {
         }
     }
 
-    /// Sends a request to the server. Dropping the future before it is ready sends nothing.
-    pub async fn request(self: &Arc<Self>, request: Message) -> Result<Exchange> {
+    /// Sends a request to the server. Dropping the future before it is ready sends nothing. `memory` is
+    /// held until the request has been answered or canceled.
+    pub async fn request(
+        self: &Arc<Self>,
+        request: Message,
+        memory: Option<OwnedSemaphorePermit>,
+    ) -> Result<Exchange> {
         let client_id = request.id().cloned().ok_or_else(|| Refusal::invalid("the message has no id"))?;
         let slot = self.input.reserve().await;
         let (mut state, (sender, events)) = (lock(&self.state), mpsc::unbounded_channel());
         let (Ok(slot), None) = (slot, &state.ended) else { return Err(state.refusal_after_end()) };
-        let (number, request) = state.streams.open_for(request, client_id.clone(), sender)?;
+        let (number, request) = state.streams.open_for(request, client_id.clone(), sender, memory)?;
         state.usage.has_called_tool |= request.method == CALL_TOOL;
         let mut exchange = self.exchange(&mut state, number, events);
         (exchange.client_id, exchange.is_handshake) = (Some(client_id), request.method == INITIALIZE);
+        exchange.is_endless = request.method == LISTEN;
         slot.send(request.into_line());
         Ok(exchange)
     }
@@ -171,7 +181,15 @@ impl Session {
     ) -> Exchange {
         state.usage.open_exchanges += 1;
         let (session, cancels_on_drop) = (self.clone(), self.is_shared);
-        Exchange { session, number, events, client_id: None, cancels_on_drop, is_handshake: false }
+        Exchange {
+            session,
+            number,
+            events,
+            client_id: None,
+            cancels_on_drop,
+            is_endless: true,
+            is_handshake: false,
+        }
     }
 
     fn send_later(&self, line: Bytes) {
@@ -212,15 +230,6 @@ impl Session {
     }
 }
 
-fn connect_refusal(error: ConnectError) -> Refusal {
-    let (status, why) = match error {
-        ConnectError::NotFound => (StatusCode::NOT_FOUND, "the gateway may use no entry of that name".into()),
-        ConnectError::Unavailable(why) => (StatusCode::SERVICE_UNAVAILABLE, why),
-        ConnectError::Failed(why) => (StatusCode::BAD_GATEWAY, why),
-    };
-    Refusal::new(status, format!("the server cannot start: {why}"))
-}
-
 impl Exchange {
     pub async fn next(&mut self) -> Event {
         self.events.recv().await.unwrap_or(Event::Closed)
@@ -252,15 +261,18 @@ impl Drop for Exchange {
         let mut state = lock(&self.session.state);
         state.usage.open_exchanges -= 1;
         state.usage.last_used = Instant::now();
+        if !self.is_handshake && !self.cancels_on_drop {
+            return state.streams.abandon(self.number);
+        }
         match state.streams.close(self.number) {
             Some(_) if self.is_handshake => {
                 let refusal = Refusal::outcome_unknown("the client has left during the handshake");
                 self.session.end_locked(&mut state, refusal);
             }
-            Some(id) if self.cancels_on_drop => {
+            Some(id) => {
                 self.session.send_later(Message::cancellation(&id, "the client's stream has ended"));
             }
-            _ => {}
+            None => {}
         }
     }
 }

@@ -9,6 +9,7 @@ use http::StatusCode;
 use sandboxd_model::lock;
 use tokio::time::Instant;
 
+use crate::capacity::Capacity;
 use crate::refusal::{Refusal, Result};
 use crate::resource::Resource;
 use crate::servers::Servers;
@@ -35,7 +36,7 @@ pub struct Owner {
 }
 
 pub struct Sessions {
-    servers: Arc<dyn Servers>,
+    capacity: Arc<Capacity>,
     limits: SessionLimits,
     table: Mutex<Table>,
 }
@@ -51,7 +52,11 @@ struct Table {
 
 impl Sessions {
     pub fn new(servers: Arc<dyn Servers>, limits: SessionLimits) -> Self {
-        Self { servers, limits, table: Mutex::default() }
+        Self {
+            capacity: Capacity::new(servers, limits.max_per_subject).into(),
+            limits,
+            table: Mutex::default(),
+        }
     }
 
     /// Starts a session for one client, and returns it with its id.
@@ -98,12 +103,13 @@ impl Sessions {
             oldest.end("a new session has replaced this one");
             table.remove_ended();
         }
-        let session = Session::start(self.servers.clone(), owner.clone(), id.is_none());
+        let session = Session::start(self.capacity.clone(), owner.clone(), id.is_none());
         table.open.insert((owner.clone(), id), session.clone());
         Ok(session)
     }
 
     pub fn sweep(&self) {
+        self.capacity.sweep();
         let mut table = lock(&self.table);
         let idle = table.open.values().filter(|session| is_idle(session.usage(), self.limits.idle_timeout));
         idle.for_each(|session| session.end("the session was idle"));

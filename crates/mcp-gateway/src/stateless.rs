@@ -73,7 +73,7 @@ pub async fn send(
         return Err(Refusal::new(StatusCode::NOT_FOUND, text).with_code(code::METHOD_NOT_FOUND));
     }
 
-    let permit = slots.open_request()?;
+    let (permit, memory) = (slots.open_request()?, slots.reserve_memory(&message)?);
     let session = sessions.shared(owner)?;
     session.facts.is_stateless.get_or_try_init(|| probe(&session)).await?;
     if message.method == CALL_TOOL {
@@ -82,7 +82,7 @@ pub async fn send(
             return Ok(Reply::Ready(state_lost(id)));
         }
     }
-    Ok(Reply::awaited(session.request(message).await?, permit, None))
+    Ok(Reply::awaited(session.request(message, Some(memory)).await?, permit, None))
 }
 
 fn check_envelope(headers: &HeaderMap, request: &Message) -> Result<()> {
@@ -111,7 +111,8 @@ pub async fn ask(session: &Arc<Session>, method: &str, cursor: Option<&str>) -> 
     let envelope = Value::from_iter(ENVELOPE.into_iter().zip([REVISION.into(), json!({}), client]));
     let cursor = cursor.map(|cursor| format!(",\"cursor\":{cursor}")).unwrap_or_default();
     let request = Message::request(method, &format!("{{\"_meta\":{envelope}{cursor}}}"));
-    session.request(request.map_err(|why| Refusal::new(StatusCode::BAD_GATEWAY, why))?).await?.answer().await
+    let request = request.map_err(|why| Refusal::new(StatusCode::BAD_GATEWAY, why))?;
+    session.request(request, None).await?.answer().await
 }
 
 /// Fails, and ends the session, unless the server speaks this revision. An older server could otherwise

@@ -7,7 +7,7 @@
 //! number of a request's stream as its id, progress token and subscription id, and the client's own values
 //! are put back here.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -53,6 +53,8 @@ pub struct Streams {
     is_shared: bool,
     /// The open streams, by the order in which they were opened.
     open: BTreeMap<u64, Stream>,
+    /// The requests that continue although their clients have disconnected, by `server_id`.
+    abandoned: HashMap<Id, OpenRequest>,
     last_number: u64,
     backlog: VecDeque<Bytes>,
     backlog_bytes: usize,
@@ -72,6 +74,7 @@ struct OpenRequest {
     /// The client's progress token.
     progress_token: Option<Id>,
     wants_logs: bool,
+    _memory: Option<OwnedSemaphorePermit>,
 }
 
 /// A line that counts against its session's output budget until the connection has sent it.
@@ -97,6 +100,7 @@ impl Streams {
         mut request: Message,
         client_id: Id,
         events: mpsc::UnboundedSender<Event>,
+        memory: Option<OwnedSemaphorePermit>,
     ) -> Result<(u64, Message)> {
         let (number, mut server_id) = (self.last_number + 1, client_id.clone());
         let progress_token = meta(&request, PROGRESS_TOKEN).and_then(Id::parse);
@@ -106,11 +110,13 @@ impl Streams {
             if let Some(token) = meta(&request, PROGRESS_TOKEN).filter(|_| progress_token.is_some()) {
                 request = request.replace(token, server_id.as_json());
             }
-        } else if self.find(|open| open.server_id == server_id).is_some() {
+        } else if self.abandoned.contains_key(&server_id)
+            || self.find(|open| open.server_id == server_id).is_some()
+        {
             return Err(Refusal::invalid("a request with that id is still open; use another"));
         }
         let (method, wants_logs) = (request.method.clone(), meta(&request, LOG_LEVEL).is_some());
-        let open = OpenRequest { method, client_id, server_id, progress_token, wants_logs };
+        let open = OpenRequest { method, client_id, server_id, progress_token, wants_logs, _memory: memory };
         Ok((self.insert(Stream { events, request: Some(open) }), request))
     }
 
@@ -133,15 +139,24 @@ impl Streams {
         Some(self.open.remove(&number)?.request?.server_id)
     }
 
+    /// Closes a stream whose request continues.
+    pub fn abandon(&mut self, number: u64) {
+        if let Some(request) = self.open.remove(&number).and_then(|stream| stream.request) {
+            self.abandoned.insert(request.server_id.clone(), request);
+        }
+    }
+
     /// Closes the stream of the request that a `notifications/cancelled` names. No answer will come for it.
     pub fn close_canceled(&mut self, cancellation: &Message) {
-        let id = cancellation.get("requestId").and_then(Id::parse);
-        if let Some(number) = self.find(|open| Some(&open.server_id) == id.as_ref()) {
+        let Some(id) = cancellation.get("requestId").and_then(Id::parse) else { return };
+        self.abandoned.remove(&id);
+        if let Some(number) = self.find(|open| open.server_id == id) {
             self.close(number);
         }
     }
 
     pub fn fail_all(&mut self, refusal: &Refusal) {
+        self.abandoned.clear();
         for stream in std::mem::take(&mut self.open).into_values() {
             _ = stream.events.send(Event::Failed(refusal.clone()));
         }
@@ -153,6 +168,7 @@ impl Streams {
             |message: Message| Bytes::from_owner(Counted { line: message.into_line(), _permit: permit });
         let request_id = match &message.kind {
             Kind::Result(id) | Kind::Error(id) => {
+                self.abandoned.remove(id);
                 let stream = self.find(|open| open.server_id == *id).and_then(|it| self.open.remove(&it));
                 let Some(Stream { events, request: Some(request) }) = stream else { return Action::None };
                 let ends_session = request.method == INITIALIZE && !message.is_result();

@@ -3,7 +3,7 @@
 //! `x-mcp-header`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::HeaderName;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
 
 use sandboxd_parsers::jsonrpc::{CALL_TOOL, GET_PROMPT, SUBSCRIBE, UNSUBSCRIBE, json};
@@ -82,6 +82,26 @@ impl ParamHeaders {
         self.0.iter().map(move |(name, path)| (name, find(path).and_then(to_text)))
     }
 
+    /// Returns the first header of a request that does not agree with the JSON `arguments`.
+    pub fn find_mismatch(&self, headers: &HeaderMap, arguments: &str) -> Option<&HeaderName> {
+        let is_wrong = |name: &HeaderName, path: &[String]| {
+            let argument = path.iter().try_fold(Some(arguments), |parent, key| match parent {
+                Some(object) if object.starts_with('{') => {
+                    json::members(object, [key.as_str()]).map(|[it]| it)
+                }
+                _ => Ok(None),
+            });
+            // If a key differs from the argument's only in case, the server could read either value.
+            let Ok(argument) = argument else { return true };
+            match Vec::from_iter(headers.get_all(name))[..] {
+                [] => argument.and_then(to_text).is_some(),
+                [header] => !argument.is_some_and(|argument| carries(header, argument)),
+                _ => true,
+            }
+        };
+        self.0.iter().find(|(name, path)| is_wrong(name, path)).map(|(name, _)| name)
+    }
+
     /// Adds the annotations in `schema`. `path` is `None` unless only `properties` keywords lead to it.
     fn collect(&mut self, schema: &Value, path: Option<&[String]>) -> Result<(), String> {
         for item in schema.as_array().into_iter().flatten() {
@@ -123,6 +143,13 @@ impl ParamHeaders {
         self.0.push((name, path.into()));
         Ok(())
     }
+}
+
+/// Returns whether a header has the value of the JSON `argument`. Numbers are compared by their values.
+fn carries(header: &HeaderValue, argument: &str) -> bool {
+    let Some(text) = header.to_str().ok().and_then(decode_value) else { return false };
+    let is_number = |text: &str| serde_json::from_str::<serde_json::Number>(text).is_ok();
+    to_text(argument) == if is_number(argument) && is_number(&text) { to_text(&text) } else { Some(text) }
 }
 
 /// Converts the JSON of a string, a number or a boolean to text.

@@ -20,6 +20,7 @@ use sandboxd_model::units::{KIB, parse_duration, parse_size};
 use sandboxd_proto::v1;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
+use tonic_types::StatusExt;
 
 use super::relay::{Relay, RelayEvent};
 use super::serve::{self, parse_page_size};
@@ -172,10 +173,8 @@ impl Servers for DaemonServers {
             Resource::Entry(name) => {
                 // The daemon's own error for an unknown name could list other entries.
                 let servers = list_servers(&self.client).await.map_err(|error| classify(&error))?;
-                if servers.iter().all(|server| server.name != *name) {
-                    return Err(ConnectError::NotFound);
-                }
-                self.relay(name.clone(), subject.into()).await
+                let server = servers.into_iter().find(|server| server.name == *name);
+                self.relay(server.ok_or(ConnectError::NotFound)?, subject.into()).await
             }
             Resource::Sandbox => {
                 let labels = [("mcp.subject".into(), subject.into())].into();
@@ -189,7 +188,8 @@ impl Servers for DaemonServers {
 }
 
 impl DaemonServers {
-    async fn relay(&self, name: String, subject: String) -> Result<Channels> {
+    async fn relay(&self, server: v1::McpServer, subject: String) -> Result<Channels> {
+        let (name, has_run) = (server.name, server.url.is_empty());
         let launch =
             v1::McpLaunch { subject, ..build_launch(&self.client, Some(name), vec![], vec![]).await? };
         let (input, events) = Relay::start(&self.client, launch, false).await?;
@@ -199,7 +199,7 @@ impl DaemonServers {
             Ok(RelayEvent::Log(_)) => None,
             Err(error) => Some(Err(describe_error(&error))),
         });
-        Ok(Channels { input, output: output.boxed() })
+        Ok(Channels { input, output: output.boxed(), has_run })
     }
 }
 
@@ -209,7 +209,15 @@ fn classify(error: &Error) -> ConnectError {
     };
     match (error_reason(status), status.code()) {
         (None, _) => ConnectError::Unavailable("the gateway cannot reach the sandboxd daemon".into()),
+        (Some(reason), _) if needs_room(&reason, status) => ConnectError::Full(describe_error(error)),
         (_, Code::ResourceExhausted | Code::Unavailable) => ConnectError::Unavailable(describe_error(error)),
         _ => ConnectError::Failed(describe_error(error)),
     }
+}
+
+/// Returns whether the daemon has refused a Run that could start once another has ended.
+fn needs_room(reason: &str, status: &Status) -> bool {
+    let limit = status.get_details_error_info().and_then(|mut info| info.metadata.remove("limit"));
+    matches!((reason, limit.as_deref()), ("HOST_FULL", _) | ("QUOTA_EXCEEDED", Some("runs" | "memory")))
+        && status.get_details_retry_info().is_some()
 }
