@@ -65,6 +65,28 @@ def value(rng, depth=2):
     return rng.choice([0, 2, "a", "b", None])
 
 
+def check(cases):
+    """Returns the helper's report on each case, which begins with a schema and the arguments."""
+    lines = "".join(f"{json.dumps(schema)}\n{json.dumps(arguments)}\n" for schema, arguments, _ in cases)
+    reports = subprocess.check_output([SANDBOXD, "check-arguments"], input=lines, text=True)
+    return [json.loads(report) for report in reports.splitlines()]
+
+
+def test_a_schema_with_lone_surrogates_is_enforced():
+    schema = {
+        "description": "cut \ud83d",
+        "properties": {
+            "a": {"enum": ["\U0001f600", "\\ud83d", "\ude00\ud83d"]},
+            "b": {"type": "string", "pattern": "^[\ud800-\udbff][\udc00-\udfff]$"},
+        },
+    }
+    passing, failing = [{"a": "\U0001f600"}, {"a": "\\ud83d"}, {"b": "\U0001f600"}], [{"a": "x"}, {"b": 1}]
+    cases = [(schema, arguments, arguments in passing) for arguments in passing + failing]
+    reports = check(cases)
+    assert [report["problem"] is None for report in reports] == [case[2] for case in cases], reports
+    assert reports[0]["skipped"] == ["#/properties/b/pattern cannot be understood"]
+
+
 @pytest.mark.parametrize("breakage", [0, 0.3])
 def test_valid_arguments_always_pass_and_an_unbroken_schema_is_enforced_exactly(breakage):
     rng, cases = random.Random(1), []
@@ -79,10 +101,8 @@ def test_valid_arguments_always_pass_and_an_unbroken_schema_is_enforced_exactly(
         loose["$schema"] = "https://example.com/dialect"
         for arguments in ({"x": value(rng)} for _ in range(8)):
             cases.append((loose, arguments, Draft202012Validator(valid).is_valid(arguments)))
-    lines = "".join(f"{json.dumps(schema)}\n{json.dumps(arguments)}\n" for schema, arguments, _ in cases)
-    reports = subprocess.check_output([SANDBOXD, "check-arguments"], input=lines, text=True).splitlines()
     refused = 0
-    for (schema, arguments, is_valid), report in zip(cases, map(json.loads, reports), strict=True):
+    for (schema, arguments, is_valid), report in zip(cases, check(cases), strict=True):
         refused += report["problem"] is not None
         if is_valid or not breakage:
             assert (report["problem"] is None) == is_valid, json.dumps([schema, arguments, report])

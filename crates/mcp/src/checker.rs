@@ -22,7 +22,7 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::Mutex;
 
 use super::key_case::KeyCheck;
-use super::schema_repair::repair;
+use super::schema_repair::{repair, replace_lone_surrogates};
 use sandboxd_model::clip;
 
 /// The name of the hidden subcommand that calls [`serve`].
@@ -154,7 +154,8 @@ pub fn serve() -> io::Result<()> {
 
 /// Compiles a schema, and adds the parts of it that will not be enforced to `skipped`.
 fn compile(schema: &str, skipped: &mut Vec<String>) -> Result<Compiled, String> {
-    let schema: Value = serde_json::from_str(schema).map_err(|error| error.to_string())?;
+    let schema: Value =
+        serde_json::from_str(&replace_lone_surrogates(schema)).map_err(|error| error.to_string())?;
     // Servers treat `format` as a hint, and a call that the server would accept must not be refused.
     let build = |schema: &Value| jsonschema::options().offline().should_validate_formats(false).build(schema);
     let repaired = repair(&schema);

@@ -6,11 +6,12 @@
 //! the translation tracks which subschemas are *weakened*, and relaxes each keyword that depends on one.
 //!
 //! `loose_forms` reads the simple keywords, `pattern` reads regular expressions, and `references` follows
-//! `$ref`.
+//! `$ref`. `surrogates` prepares the schema's text for parsing.
 
 mod loose_forms;
 mod pattern;
 mod references;
+mod surrogates;
 
 use std::collections::{BTreeSet, HashSet};
 use std::ptr;
@@ -18,6 +19,7 @@ use std::ptr;
 use serde_json::{Map, Value, json};
 
 use self::references::Target;
+pub use self::surrogates::replace_lone_surrogates;
 use sandboxd_model::clip;
 
 /// The keywords whose subschemas apply to parts of a value. If such a subschema is weakened, that does not

@@ -3,12 +3,17 @@
 
 use serde_json::json;
 
+use super::surrogates::SUBSTITUTE;
+
 /// Returns the pattern as the validator needs it, or `None` if its meaning is unknown or depends on the
 /// engine.
 pub fn repair(pattern: &str) -> Option<String> {
     // Only some engines have POSIX classes. A pattern in slashes is a JavaScript literal that was copied
-    // whole.
-    if pattern.starts_with("/^") || pattern.split("[:").skip(1).any(begins_posix_class) {
+    // whole. A lone surrogate matches half of an emoji in JavaScript, and nothing in most other engines.
+    if pattern.starts_with("/^")
+        || pattern.contains(SUBSTITUTE)
+        || pattern.split("[:").skip(1).any(begins_posix_class)
+    {
         return None;
     }
     let repaired = rewrite(pattern);
