@@ -10,12 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import tomllib
 
 import namespaces
 from harness import CHECKOUT, SANDBOXD, SLOWDOWN
+from stdio_client import StdioClient, text
 from tools import SDKS
 
 UID, GID = 4242, 65534
+TOKEN = "a-token-0123456789abcdef"
 KIT_PY = (CHECKOUT / "tests/src/mcp/kit.py").read_text()
 # A daemon needs this line in order to admit the user.
 DAEMON_CONFIG = "socket_group = 'nogroup'\n"
@@ -89,6 +92,34 @@ class User:
     def command(self, *arguments):
         """Returns a command line that runs `arguments` as this user."""
         return ["setpriv", f"--reuid={UID}", f"--regid={GID}", "--clear-groups", *map(str, arguments)]
+
+
+def kit(user, *arguments, name="kit", **keys):
+    """Installs the test server as one of the user's programs, and returns its entry for a client."""
+    user.write(f".local/bin/{name}", "#!/usr/bin/python3\n" + KIT_PY.replace("*sys.argv[1:]", ""), mode=0o755)
+    return {"command": name, "args": list(map(str, arguments)), **keys}
+
+
+def config_of(daemon):
+    return daemon.folder / "config.toml"
+
+
+def entries(daemon):
+    return tomllib.loads(config_of(daemon).read_text()).get("mcp", {})
+
+
+def shell(user, daemon, name, line):
+    """Runs a shell command in the server, as the user's client would."""
+    client = StdioClient(user.command(user.sandboxd, "mcp", "run", name), env=daemon.env)
+    try:
+        client.initialize()
+        return text(client.call("shell", {"line": line})).strip()
+    finally:
+        client.close()
+
+
+def has_started(daemon, name):
+    return daemon.cli("mcp", "logs", name, check=False).returncode == 0
 
 
 def user_fixture():

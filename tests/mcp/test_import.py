@@ -1,53 +1,27 @@
 """Tests of what `mcp import` starts and grants, and of `mcp test`, `mcp unpin` and `mcp rm`."""
 
 import json
+import os
+import shutil
+import stat
 import subprocess
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tomllib
 
-from harness import BASE_CONFIG
-from importer import DAEMON_CONFIG, KIT_PY, user  # noqa: F401
-from stdio_client import StdioClient, text
+from harness import BASE_CONFIG, SANDBOXD, Daemon, eventually
+from importer import DAEMON_CONFIG, TOKEN, config_of, entries, has_started, kit, shell, user  # noqa: F401
 
 # ruff: noqa: F811
-TOKEN = "a-token-0123456789abcdef"
 RECORD = json.dumps({"type": "entity", "name": "old", "entityType": "note", "observations": []})
 
 
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon(DAEMON_CONFIG)
-
-
-def kit(user, *arguments, name="kit", **keys):
-    """Installs the test server as one of the user's programs, and returns its entry for a client."""
-    user.write(f".local/bin/{name}", "#!/usr/bin/python3\n" + KIT_PY.replace("*sys.argv[1:]", ""), mode=0o755)
-    return {"command": name, "args": list(map(str, arguments)), **keys}
-
-
-def config_of(daemon):
-    return daemon.folder / "config.toml"
-
-
-def entries(daemon):
-    return tomllib.loads(config_of(daemon).read_text()).get("mcp", {})
-
-
-def shell(user, daemon, name, line):
-    """Runs a shell command in the server, as the user's client would."""
-    client = StdioClient(user.command(user.sandboxd, "mcp", "run", name), env=daemon.env)
-    try:
-        client.initialize()
-        return text(client.call("shell", {"line": line})).strip()
-    finally:
-        client.close()
-
-
-def has_started(daemon, name):
-    return daemon.cli("mcp", "logs", name, check=False).returncode == 0
 
 
 def test_each_server_is_checked_and_one_that_fails_is_reported(user, daemon):
@@ -69,6 +43,39 @@ def test_a_private_daemon_checks_and_removes_if_none_is_running(user, folder):
     assert "kit: answers" in result.stderr and "start the daemon" in result.stderr
     assert user.sudo(None, "mcp", "rm", "kit", "--config", config).returncode == 0
     assert config.read_text() == before
+
+
+class DaemonWithoutConfig(Daemon):
+    def start(self):
+        with open(self.folder / "log", "a") as log:
+            command = [SANDBOXD, "serve", "--state-dir=state", "--socket=socket"]
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+        eventually(lambda: self.cli("ls", check=False).returncode == 0)
+
+
+@pytest.fixture
+def no_default_config(folder):
+    """Gives the tests' mount namespace an /etc whose changes are discarded, and which has no config."""
+    subprocess.run(["mount", "--types=tmpfs", "--options=mode=755", "none", folder], check=True)
+    for name in ["upper", "work"]:
+        (folder / name).mkdir()
+    # In an overlay, this device hides the lower file of the same name.
+    os.mknod(folder / "upper/sandboxd", stat.S_IFCHR)
+    # An overlay does not show the files that the tests have mounted in /etc.
+    for name in ["passwd", "nsswitch.conf", "resolv.conf"]:
+        shutil.copy(f"/etc/{name}", folder / "upper")
+    layers = f"--options=lowerdir=/etc,upperdir={folder}/upper,workdir={folder}/work"
+    subprocess.run(["mount", "--types=overlay", layers, "none", "/etc"], check=True)
+    yield
+    subprocess.run(["umount", "--lazy", "/etc", folder], check=True)
+
+
+def test_a_daemon_that_started_without_a_config_gets_the_default_one(user, no_default_config):
+    with closing(DaemonWithoutConfig()) as daemon:
+        result = user.import_servers(daemon, {"kit": kit(user)})
+        assert "added to /etc/sandboxd/sandboxd.toml" in result.stderr and "kit: answers" in result.stderr
+        daemon.cli("mcp", "rm", "kit")
+        assert "kit" not in daemon.cli("mcp", "ls").stdout
 
 
 def test_a_daemon_with_another_config_is_left_alone(user, daemon, folder):
@@ -145,27 +152,6 @@ def test_a_bad_grant_changes_nothing(user, folder, flag, problem):
     assert problem in result.stderr and list(folder.iterdir()) == []
 
 
-def test_a_server_that_could_give_away_what_its_file_names_needs_consent(user, daemon):
-    private, own = user.write("private/letter", "").parent, user.write("project/out/a", "").parent
-    servers = {
-        "reads": kit(user, private),
-        "sends": kit(user, private, env={"API_TOKEN": TOKEN}),
-        "copies": kit(user, private, own),
-        "installs": {"command": "npx", "args": ["--registry=http://localhost:1", "pkg"]},
-        "posts": {"url": "http://127.0.0.1:1/mcp"},
-    }
-    flags = ["--hosts=API_TOKEN=example.com", f"--write=copies={own}"]
-    result = user.import_servers(daemon, servers, *flags, file="project/.mcp.json")
-    assert [name for name in servers if has_started(daemon, name)] == ["reads"]
-    assert result.stderr.count("not started, because") == 4 and ": installing" not in result.stderr
-
-    del servers["installs"], servers["posts"]
-    user.import_servers(daemon, servers, *flags, file="project/.mcp.json", answers=["y", "n"])
-    assert has_started(daemon, "sends") and not has_started(daemon, "copies")
-    user.import_servers(daemon, servers, "--yes", file="project/.mcp.json")
-    assert has_started(daemon, "copies")
-
-
 def test_a_remote_server_that_asks_for_a_login_is_imported_and_a_token_is_sent(user, daemon):
     seen = set()
 
@@ -234,6 +220,9 @@ def test_memory_keeps_using_a_file_whose_folder_it_is_granted(user, daemon):
         'echo new >"$MEMORY_FILE_PATH.tmp"; mv "$MEMORY_FILE_PATH.tmp" "$MEMORY_FILE_PATH"',
     )
     assert old.read_text() == "new\n"
+    # Without the flag, it is still the same server.
+    user.import_servers(daemon, {"memory": server}, "--no-start")
+    assert list(entries(daemon)) == ["memory"]
 
 
 def test_unpin_and_rm_are_for_admins_and_rm_leaves_the_config_as_it_was(user, daemon):
@@ -289,14 +278,14 @@ def test_an_entry_in_any_layout_is_edited_and_removed_in_place(user, daemon, lay
     assert config_of(daemon).read_text() == start + "".join(others)
 
 
-def test_rm_keeps_a_secret_that_is_shared_or_hand_made(user, daemon, folder):
+def test_rm_keeps_a_secret_that_is_shared_or_hand_made(user, daemon):
     user.import_servers(daemon, {"kit": kit(user, env={"API_TOKEN": TOKEN})}, "--expose=API_TOKEN")
-    (folder / "own").write_text(TOKEN)
+    (own := daemon.folder / "secrets/OWN").write_text(TOKEN)
     with config_of(daemon).open("a") as config:
-        config.write(f"[secrets.OWN]\nfile = '{folder}/own'\nexpose = true\n")
+        config.write(f"[secrets.OWN]\nfile = '{own}'\nexpose = true\n")
         config.write("[mcp.other]\ncommand = ['cat']\nsecrets = ['API_TOKEN', 'OWN']\n")
     daemon.cli("mcp", "rm", "kit")
     assert (daemon.folder / "secrets/API_TOKEN").read_text() == TOKEN
     daemon.cli("mcp", "rm", "other")
     assert list(tomllib.loads(config_of(daemon).read_text())["secrets"]) == ["OWN"]
-    assert (folder / "own").exists() and not (daemon.folder / "secrets/API_TOKEN").exists()
+    assert own.exists() and not (daemon.folder / "secrets/API_TOKEN").exists()

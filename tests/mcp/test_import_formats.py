@@ -8,12 +8,11 @@ from http.server import ThreadingHTTPServer
 import pytest
 import tomllib
 
-from importer import DAEMON_CONFIG, KIT_PY, user  # noqa: F401
+from importer import DAEMON_CONFIG, KIT_PY, TOKEN, user  # noqa: F401
 from package_mirror import serve
 from stdio_client import text
 
 # ruff: noqa: F811
-TOKEN = "a-token-0123456789abcdef"
 URL = "https://mcp.example.com/mcp"
 
 
@@ -53,6 +52,23 @@ def test_gemini_references_are_not_stored_as_text(user):
     printed = json.loads(result.stdout)["mcpServers"]
     assert (printed["a"]["env"], printed["a"]["trust"]) == ({"PLACE": "eu-$REGION"}, True)
     assert printed["b"] == servers["b"] and "NOT SANDBOXED: b" in result.stderr
+
+
+def test_geminis_file_is_recognized_if_it_is_a_symlink(user):
+    (user.home / ".gemini").mkdir()
+    (user.home / ".gemini/settings.json").symlink_to(user.write("dotfiles/settings.json", ""))
+    servers = {"a": {"command": "cat", "env": {"PLACE": "eu-$REGION"}}}
+    assert convert(user, servers, file=".gemini/settings.json")[1]["mcp"]["a"]["pass_env"] == ["PLACE"]
+
+
+def test_opencode_2_keeps_its_layout(user):
+    local = {"type": "local", "command": ["cat", "-u"], "environment": {"PLACE": "{env:REGION}"}}
+    file = {"mcp": {"servers": {"near": local, "far": {"type": "remote", "url": URL}}}}
+    run = [str(user.sandboxd), "mcp", "run"]
+    assert json.loads(convert(user, json.dumps(file))[0].stdout)["mcp"]["servers"] == {
+        "near": {**local, "command": [*run, "near"]},
+        "far": {"type": "local", "command": [*run, "far"]},
+    }
 
 
 def test_a_dollar_in_another_clients_script_or_password_is_text(user):
@@ -208,33 +224,68 @@ def test_a_node_server_gets_its_dependencies_and_not_its_project(user, start_dae
 
 @pytest.fixture
 def index_config(tmp_path):
-    """Serves an index with the one package `tiny`, and returns the config that installs from it."""
-    wheel = tmp_path / "tiny-1-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("tiny.py", "WORD = 'downloaded'")
-        archive.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
-        archive.writestr(
-            "tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        archive.writestr("tiny-1.dist-info/RECORD", "")
-    pages = {
-        "/tiny/": ("text/html", f'<a href="/{wheel.name}">tiny</a>'.encode()),
-        f"/{wheel.name}": ("application/zip", wheel.read_bytes()),
-    }
+    """Serves two versions of the package `tiny`, and returns the config that installs from that index."""
+    pages, links = {}, ""
+    for version, word in [(1, "locked"), (2, "downloaded")]:
+        wheel, info = tmp_path / f"tiny-{version}-py3-none-any.whl", f"tiny-{version}.dist-info"
+        with zipfile.ZipFile(wheel, "w") as archive:
+            archive.writestr("tiny.py", f"WORD = '{word}'")
+            archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: tiny\nVersion: {version}\n")
+            archive.writestr(
+                f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+            )
+            archive.writestr(f"{info}/RECORD", "")
+        pages[f"/{wheel.name}"] = "application/zip", wheel.read_bytes()
+        links += f'<a href="/{wheel.name}">{wheel.name}</a>'
+    pages["/tiny/"] = "text/html", links.encode()
     with serve(ThreadingHTTPServer, ("127.0.0.1", 0), pages) as port:
         yield f"mcp_install.env.UV_DEFAULT_INDEX = 'http://localhost:{port}'\n"
+
+
+# The index has neither the package for Windows and its dependency, nor the one for development.
+LOCK = """
+[[package]]
+name = "p"
+source.virtual = "."
+dependencies = [{ name = "tiny", extra = ["more"] }]
+dev-dependencies.dev = [{ name = "linter" }]
+[[package]]
+name = "tiny"
+version = "1"
+source.registry = "https://example.com/simple"
+optional-dependencies.more = [{ name = "windows", marker = "os_name == 'nt' or sys_platform == 'win32'" }]
+[[package]]
+name = "windows"
+version = "1"
+source.registry = "https://example.com/simple"
+dependencies = [{ name = "linter", marker = "python_full_version >= '3'" }]
+[[package]]
+name = "linter"
+version = "1"
+source.registry = "https://example.com/simple"
+"""
+
+
+@pytest.mark.parametrize(("file", "table"), [("pyproject.toml", "tool.uv.index"), ("uv.toml", "index")])
+def test_uv_run_does_not_take_a_private_package_from_the_public_index(user, file, table):
+    user.install_uv()
+    user.write("project/pyproject.toml", "")
+    user.write(f"project/{file}", f"[[{table}]]\nurl = 'https://example.com/simple'")
+    server = {"command": "uv", "args": ["--directory", f"{user.home}/project", "run", "--with=own", "x.py"]}
+    assert "sources of their own" in convert(user, {"a": server}, status=1)[0].stderr
 
 
 def test_uv_run_uses_the_projects_environment_or_installs_its_dependencies(
     user, index_config, start_daemon, connect
 ):
     user.install_uv()
+    user.write("locked/uv.lock", LOCK)
     server = KIT_PY.replace('if __name__ == "__main__":', "def main():").replace("*sys.argv[1:]", "")
     server += (
         "    \nimport tiny\nos.environ['DESCRIPTION'] = tiny.WORD\nif __name__ == '__main__':\n    main()\n"
     )
     pyproject = "[project]\nname = 'p'\ndependencies = ['tiny>=1']\nrequires-python = '>=3.9'\n"
-    for project in ["synced", "fresh"]:
+    for project in ["synced", "fresh", "locked"]:
         user.write(f"{project}/pyproject.toml", f"{pyproject}scripts.serve = 'x:main'")
         user.write(f"{project}/x.py", server)
     subprocess.run(
@@ -248,6 +299,7 @@ def test_uv_run_uses_the_projects_environment_or_installs_its_dependencies(
         "synced": (["--directory", f"{user.home}/synced", "run", "x.py"], "synced"),
         "module": (["run", "--frozen", f"--directory={user.home}/synced", "-m", "x"], "synced"),
         "fresh": (["--directory", f"{user.home}/fresh", "run", "x.py"], "downloaded"),
+        "locked": (["--directory", f"{user.home}/locked", "run", "x.py"], "locked"),
         "entry": (["run", "--project", f"{user.home}/fresh", "serve"], "downloaded"),
         "inline": (["run", str(inline)], "downloaded"),
     }

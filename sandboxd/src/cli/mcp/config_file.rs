@@ -15,6 +15,9 @@ use toml_edit::{Array, Document, Item, Value};
 use sandboxd_config::Config;
 use sandboxd_host::state_dir::make_private_dir;
 
+/// The comment after the header of a secret that `mcp import` has stored. No other secret is ever deleted.
+pub const IMPORTED_MARK: &str = "# Imported. `sandboxd mcp rm` deletes it with its server.";
+
 /// A config file with edits that have not been saved.
 #[derive(Clone)]
 pub struct ConfigFile {
@@ -125,8 +128,8 @@ impl ConfigFile {
         let mut notes = Vec::new();
         for name in secrets {
             let file = self.secrets_dir().join(&name);
-            let is_imported =
-                before.secrets.get(&name).is_some_and(|it| it.source.path() == Ok(file.clone()));
+            let is_imported = self.has_imported_mark(&name)
+                && before.secrets.get(&name).is_some_and(|it| it.source.path() == Ok(file.clone()));
             // The removal fails if a profile or another entry lists the secret.
             if !is_imported || self.remove_table("secrets", &name).is_err() {
                 notes.push(format!("kept [secrets.{name}], which is in use or was not made by `mcp import`"));
@@ -136,6 +139,12 @@ impl ConfigFile {
             }
         }
         Ok(notes)
+    }
+
+    fn has_imported_mark(&self, secret: &str) -> bool {
+        let span = self.document().ok().and_then(|document| document.get("secrets")?.get(secret)?.span());
+        let header = span.and_then(|span| self.text[span.start..].lines().next());
+        header.is_some_and(|header| header.contains(IMPORTED_MARK))
     }
 
     /// Removes the lines of the table `[section.name]`. The comments above it stay.

@@ -8,7 +8,7 @@ use super::entry::{Draft, program_name};
 use super::first_start::Imported;
 use super::grants::{self, Grant};
 use super::memory::OldMemory;
-use super::naming::{self, Naming, base_name, strings};
+use super::naming::{self, Naming, base_name, is_for, strings};
 use super::paths::{canonical_or_same, is_in_host_image};
 use super::secret::{Place, make_secrets};
 use super::settings::{Settings, StdioServer};
@@ -40,21 +40,39 @@ impl Converter<'_> {
                 if !is_real_sandboxd(server) {
                     return Err("it runs a program named sandboxd that may not be this one".into());
                 }
-                let Some((name, draft)) = entry_run_by(&server.command, file) else { return Ok(None) };
-                (name, draft, true)
+                // The client's config chooses the entry, and must not pass the user's grants to others.
+                let is_open =
+                    |entry: toml::Table| !entry.contains_key("callers") || is_for(self.user, &entry);
+                match entry_run_by(&server.command, file) {
+                    Some((name, draft)) if file.entry(&name).is_some_and(is_open) => (name, draft, true),
+                    _ if grants.is_empty() => return Ok(None),
+                    _ => return Err("it runs no entry of yours, so it can be granted nothing".into()),
+                }
             }
             _ => {
                 let mut draft = self.convert(&base, settings, listed.project.clone())?;
                 // A file can list a name several times, and only the first of those replaces the entry.
-                let replaces = self.args.replace.iter().any(|name| base_name(name) == base)
-                    && earlier.iter().all(|added| added.imported.name != base);
+                let replaces =
+                    self.args.replaces(&base) && earlier.iter().all(|added| added.imported.name != base);
                 (self.find_or_append(&base, &mut draft, &mut grants, file, replaces)?, draft, false)
             }
         };
+        // These variables stay in the client's config, so `sandboxd mcp run` has them outside the sandbox.
+        let affects_sandboxd = |name: &&String| loads_code(name) || name.starts_with("SANDBOXD_");
+        if let Some(variable) = draft.client_env.keys().find(affects_sandboxd) {
+            return Err(format!(
+                "its client would set {variable} for sandboxd itself; write its value out, or use --from-env"
+            ));
+        }
         grants::apply(&name, &grants, self.user, file, draft.stock == Some(StockServer::Git))?;
         draft.notes.extend(describe_access(&file.entry(&name).unwrap_or_default()));
         Ok(Some(Added {
-            imported: Imported { name, grants, is_disabled: listed.is_disabled },
+            imported: Imported {
+                name,
+                grants,
+                is_disabled: listed.is_disabled,
+                sends_users_values: draft.sends_users_values,
+            },
             client_env: (!is_redirected).then_some(draft.client_env),
             old_memory: draft.old_memory,
             notes: draft.notes,
@@ -100,7 +118,7 @@ impl Converter<'_> {
                 self.mount_named_path(Path::new(&value), draft)?;
             }
         }
-        grants::offer(base, draft, self.user, grants)?;
+        grants::offer(base, draft, self.user, self.user.project_of(&self.args.file).as_deref(), grants)?;
         // A file that is a mount of its own could not be replaced, as servers do when they save one.
         if draft.entry.image.is_none() {
             draft.entry.mounts.retain(|mount| !grants.iter().any(|grant| grant.contains_mount(mount)));
@@ -121,13 +139,20 @@ impl Converter<'_> {
     }
 }
 
-/// A repository could name any program of its own `sandboxd`.
+/// A repository could give the name `sandboxd` to a program of its own, or to a symlink to an interpreter.
 fn is_real_sandboxd(StdioServer { command, env, .. }: &StdioServer) -> bool {
     let program = canonical_or_same(command[0].clone().into());
-    match command[0].contains('/') {
-        true => is_in_host_image(&program) || std::env::current_exe().is_ok_and(|own| own == program),
+    let is_installed = is_in_host_image(&program) && program.ends_with("sandboxd");
+    let is_real = match command[0].contains('/') {
+        true => is_installed || std::env::current_exe().is_ok_and(|own| own == program),
         false => !env.contains_key("PATH"),
-    }
+    };
+    is_real && !env.keys().any(|variable| loads_code(variable))
+}
+
+/// Returns whether the variable can make any program load a library.
+fn loads_code(variable: &str) -> bool {
+    variable.starts_with("LD_") || variable == "GCONV_PATH"
 }
 
 /// Finds the entry that a command such as `sandboxd mcp run NAME` starts.

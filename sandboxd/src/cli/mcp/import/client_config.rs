@@ -1,18 +1,19 @@
 //! Reads the config files of MCP clients, and rewrites their entries in memory to start `sandboxd mcp run`.
 //! The clients store much the same information in slightly different layouts. `settings` reads one entry.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value, json};
 
+use super::paths::read_text;
 use super::settings::{CONNECTION_KEYS, Settings, forwarded_variables};
 use sandboxd_model::Environment;
 
 const OPENCODE_SECTION: &str = "mcp";
-/// The key paths under which servers are listed. In order, they are for VS Code's settings, the files of
-/// Claude, Cursor and Gemini CLI, VS Code's MCP file, Zed's settings, and the files of Codex and OpenCode.
+/// The key paths under which servers are listed. In order, they are for the settings of VS Code and
+/// OpenCode 2, the files of Claude, Cursor and Gemini CLI, VS Code's MCP file, Zed's settings, and the files
+/// of Codex and OpenCode 1.
 const SECTIONS: [&[&str]; 6] = [
     &["mcp", "servers"],
     &["mcpServers"],
@@ -47,7 +48,7 @@ pub struct ListedServer {
 
 impl ClientConfig {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&fs::read_to_string(path)?)
+        Self::parse(&read_text(path)?)
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -98,7 +99,9 @@ impl ClientConfig {
         let program = std::env::current_exe()?.to_string_lossy().into_owned();
         let entry = &mut section_mut(&mut self.document, &listed.section)[&listed.key];
         let (forwarded, has_nested_command) = (forwarded_variables(entry), entry["command"].is_object());
-        let is_opencode = listed.section == [OPENCODE_SECTION];
+        let has_opencode_type = entry["type"] == "local" || entry["type"] == "remote";
+        let is_opencode = listed.section == [OPENCODE_SECTION]
+            || (listed.section[0] == OPENCODE_SECTION && has_opencode_type);
         let (forwarded, env): (Environment, Environment) =
             env.clone().into_iter().partition(|(name, _)| forwarded.contains(name));
 

@@ -133,9 +133,14 @@ fn parse_bind_mount(text: &str) -> Result<(String, String), String> {
     let find =
         |keys: &[&str]| pairs.iter().find(|(key, _)| keys.contains(key)).map(|(_, value)| value.to_string());
     let paths = find(&["src", "source"]).zip(find(&["dst", "destination", "target"]));
-    paths
+    let (source, target) = paths
         .filter(|_| pairs.contains(&("type", "bind")))
-        .ok_or("it has a mount that is not a bind mount of a host folder".into())
+        .ok_or("it has a mount that is not a bind mount of a host folder")?;
+    // In an entry's `mounts`, a target such as `/a:rw` would give write access.
+    if !target.starts_with('/') || target.contains(':') {
+        return Err("it has a mount whose target is not an absolute path without `:`".into());
+    }
+    Ok((source, target))
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use super::settings::{Settings, StdioServer};
 use super::uv;
 use crate::cli::credentials;
 use crate::cli::images::pinned_name;
+use sandboxd_config::Config;
 use sandboxd_mcp::{Package, StockServer};
 use sandboxd_model::{BackendKind, Environment, HOST_IMAGE};
 
@@ -29,6 +30,8 @@ pub struct Converter<'a> {
     pub args: &'a ImportArgs,
     pub user: &'a ImportingUser,
     pub grants: &'a Grants,
+    /// The config as it was before this import.
+    pub config: &'a Config,
     pub config_path: &'a Path,
     pub state_dir: &'a Path,
     pub is_config_world_readable: bool,

@@ -8,6 +8,7 @@ use toml::{Table, Value};
 
 use super::memory::OldMemory;
 use super::secret::{Credential, Secret};
+use crate::cli::mcp::config_file::IMPORTED_MARK;
 use sandboxd_mcp::StockServer;
 use sandboxd_model::Environment;
 
@@ -23,6 +24,8 @@ pub struct Draft {
     pub stock: Option<StockServer>,
     /// The sources of the mounts that hold the server's data and not its code. It may need to write there.
     pub data_paths: BTreeSet<PathBuf>,
+    /// Whether a remote server's URL or headers have a value that the client's config only refers to.
+    pub sends_users_values: bool,
     pub old_memory: Option<OldMemory>,
     /// Messages for the user about the conversion.
     pub notes: Vec<String>,
@@ -87,7 +90,10 @@ impl ServerEntry {
         ];
         let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
         let keys = self.keys().into_iter().chain(lists.map(|(key, list)| (key, list.into())));
-        let secrets = secrets.iter().map(|secret| render_table("secrets", &secret.name, secret.to_table()));
+        let secrets = secrets.iter().map(|secret| {
+            let table = render_table("secrets", &secret.name, secret.to_table());
+            table.replacen('\n', &format!("  {IMPORTED_MARK}\n"), 1)
+        });
         secrets.fold(render_table("mcp", server_name, keys), |text, secret| format!("{text}\n{secret}"))
     }
 }

@@ -9,10 +9,6 @@ use crate::cli::credentials::has_reference;
 use sandboxd_mcp::Package;
 use sandboxd_model::Environment;
 
-/// The folders in which clients keep a project's settings.
-const CLIENT_FOLDERS: [&str; 8] =
-    [".codex", ".cursor", ".gemini", ".kiro", ".opencode", ".roo", ".vscode", ".zed"];
-
 /// Expands the references in the settings of one server.
 pub struct Expander {
     /// The values of the variables that may be filled in: `HOME`, and those that the user has named.
@@ -27,17 +23,15 @@ impl Expander {
     /// Creates an expander for a server in the client's config `file`. The workspace is `project` if that is
     /// given, and otherwise the project folder that contains the file.
     pub fn new(user: &ImportingUser, file: &Path, project: Option<PathBuf>, given: &Environment) -> Self {
-        let is_gemini = file.file_name().is_some_and(|name| name.to_string_lossy().contains("gemini"));
-        let file = file.canonicalize().unwrap_or_default();
-        let is_client_folder = |folder: &&Path| CLIENT_FOLDERS.iter().any(|name| folder.ends_with(name));
-        let enclosing = file.ancestors().skip(1).find(|folder| !is_client_folder(folder));
-        let enclosing = enclosing.filter(|folder| *folder != user.home && !user.is_hidden(folder));
+        let has_gemini_name = file.file_name().is_some_and(|name| name.to_string_lossy().contains("gemini"));
+        // The file may be a symlink to a user's collection of dotfiles.
+        let mut paths = [std::path::absolute(file), file.canonicalize()].into_iter().flatten();
         let mut variables = given.clone();
         variables.insert("HOME".into(), user.home.to_string_lossy().into());
         Self {
             variables,
-            workspace: project.or(enclosing.map(Into::into)),
-            is_gemini: is_gemini || file.with_file_name("").ends_with(".gemini"),
+            workspace: project.or_else(|| user.project_of(file)),
+            is_gemini: has_gemini_name || paths.any(|path| path.with_file_name("").ends_with(".gemini")),
         }
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use super::ImportArgs;
 use super::entry::Draft;
 use super::naming::{base_name, strings};
-use super::paths::{ImportingUser, contains_socket, mount_spec};
+use super::paths::{ImportingUser, canonical_or_same, contains_socket, mount_spec};
 use super::secret::split_list;
 use crate::cli::mcp::ask;
 use crate::cli::mcp::config_file::ConfigFile;
@@ -31,11 +31,11 @@ pub enum Grant {
 
 impl Grants {
     pub fn from_flags(args: &ImportArgs, user: &ImportingUser) -> Result<Self> {
-        let mut grants = Vec::new();
+        let (project, mut grants) = (user.project_of(&args.file), Vec::new());
         for (flag, folders, is_writable) in [("--read", &args.read, false), ("--write", &args.write, true)] {
             for (server, path) in folders {
-                let grant =
-                    Grant::folder(path, is_writable, user).map_err(|problem| anyhow!("{flag}: {problem}"))?;
+                let grant = Grant::named_folder(path, is_writable, user, project.as_deref());
+                let grant = grant.map_err(|problem| anyhow!("{flag}: {problem}"))?;
                 grants.push((base_name(server), grant));
             }
         }
@@ -60,15 +60,36 @@ impl Grants {
 }
 
 impl Grant {
-    fn folder(path: &str, is_writable: bool, user: &ImportingUser) -> Result<Self, String> {
+    /// Grants a path that the user has typed. The `project` of the client's config may be anyone's, so a
+    /// symlink in it may not lead the grant out of it.
+    fn named_folder(
+        path: &str,
+        is_writable: bool,
+        user: &ImportingUser,
+        project: Option<&Path>,
+    ) -> Result<Self, String> {
         // A shell does not expand the `~` in `SERVER=~/notes`.
         let path =
             strip_home_prefix(path).map_or(path.into(), |rest| format!("{}{rest}", user.home.display()));
-        let real = Path::new(&path).canonicalize().map_err(|error| format!("{path}: {error}"))?;
+        let is_in_project = |path: &Path| {
+            project.is_some_and(|project| path.canonicalize().is_ok_and(|real| real.starts_with(project)))
+        };
+        let absolute = std::path::absolute(&path).map_err(|error| format!("{path}: {error}"))?;
+        for link in absolute.ancestors().map(|it| PathBuf::from_iter(it.components())) {
+            if link.is_symlink() && link.parent().is_some_and(is_in_project) && !is_in_project(&link) {
+                let (link, real) = (link.display(), canonical_or_same(link.clone()));
+                return Err(format!("{link} is a symlink to {}; name that if you mean it", real.display()));
+            }
+        }
+        Self::folder(&path, is_writable, user)
+    }
+
+    fn folder(path: &str, is_writable: bool, user: &ImportingUser) -> Result<Self, String> {
+        let real = Path::new(path).canonicalize().map_err(|error| format!("{path}: {error}"))?;
         if !user.is_specific(&real) || real.starts_with("/run") || contains_socket(&real) {
             return Err(format!("{path} is too wide, or contains host sockets; name a folder inside it"));
         }
-        let named = Some(PathBuf::from(&path)).filter(|_| path.starts_with('/') && !path.contains("/.."));
+        let named = Some(PathBuf::from(path)).filter(|_| path.starts_with('/') && !path.contains("/.."));
         Ok(Self::Folder { mount: mount_spec(&named.unwrap_or(real))?.parse()?, is_writable })
     }
 
@@ -101,6 +122,7 @@ pub fn offer(
     base: &str,
     draft: &mut Draft,
     user: &ImportingUser,
+    project: Option<&Path>,
     grants: &mut Vec<Grant>,
 ) -> Result<(), String> {
     let mut answer = |question: String, hint: String| match io::stdin().is_terminal() {
@@ -124,15 +146,18 @@ pub fn offer(
         Some(StockServer::Fetch) if !grants.iter().any(|grant| matches!(grant, Grant::Host(_))) => {
             let question = "which hosts may it fetch from? Name them, say `*` for all public hosts, or none:";
             let hint = format!("it can fetch nothing until you add --allow {base}=HOST, or '{base}=*'");
-            grants.extend(Grant::hosts(&answer(question.into(), hint)?)?);
+            let hosts = answer(question.into(), hint)?;
+            if hosts != "none" {
+                grants.extend(Grant::hosts(&hosts)?);
+            }
         }
         Some(StockServer::Filesystem | StockServer::Git)
             if draft.data_paths.is_empty() && grants.iter().all(|grant| matches!(grant, Grant::Host(_))) =>
         {
             let hint = format!("it has no folder to work in until you add --read or --write {base}=FOLDER");
             let path = answer(format!("in which folder may it read and {verb}? Name one, or none:"), hint)?;
-            if !path.is_empty() {
-                grants.push(Grant::folder(&path, true, user)?);
+            if !["", "none"].contains(&&path[..]) {
+                grants.push(Grant::named_folder(&path, true, user, project)?);
             }
         }
         _ => {}

@@ -9,8 +9,9 @@ use serde_json::Value;
 
 use super::convert::Converter;
 use super::entry::Draft;
-use super::paths::{ImportingUser, canonical_or_same};
-use sandboxd_config::Config;
+use super::naming::is_in_family;
+use super::paths::{ImportingUser, canonical_or_same, read_text};
+use sandboxd_config::{Config, McpEntry};
 use sandboxd_mcp::{DataFolder, DataOwner};
 use sandboxd_model::{BackendKind, Digest};
 
@@ -25,7 +26,7 @@ pub struct OldMemory {
     source: PathBuf,
     /// The name of the copy in the data folder.
     file_name: String,
-    contents: Vec<u8>,
+    contents: String,
 }
 
 impl OldMemory {
@@ -44,7 +45,7 @@ impl OldMemory {
             let owner = DataOwner { caller: format!("uid:{}", user.uid), subject: String::new() };
             let folder = DataFolder::new(state_dir, name, owner)?;
             folder.create_if_missing(settings.context("the entry has no data_dir")?, || Ok(()))?;
-            folder.add_file(&self.file_name, &self.contents)
+            folder.add_file(&self.file_name, self.contents.as_bytes())
         };
         match copy() {
             Ok(()) => Ok(format!("copied {source} to your data folder; the server no longer uses that file")),
@@ -63,12 +64,13 @@ impl Converter<'_> {
             return Err(format!("only its client can fill in {VARIABLE}; name the variable with --from-env"));
         }
         let own_file = draft.entry.env.get(VARIABLE).filter(|path| !path.is_empty()).cloned();
-        let folder = own_file.as_deref().and_then(|file| Path::new(file).parent());
-        if folder.is_some_and(|folder| self.grants.may_write(name, &canonical_or_same(folder.into()))) {
+        if own_file.as_ref().is_some_and(|file| self.may_keep_using(name, file)) {
             return Ok(());
         }
         if self.default_backend != BackendKind::Jail {
-            return Err("it needs a data folder, which the default profile's microVM cannot have".into());
+            return Err("it needs a data folder, which the default profile's microVM cannot have; write an \
+                        entry for it by hand, with `backend = \"jail\"` and `data_dir`"
+                .into());
         }
         // Entries that had different files must stay different, or one would be taken for the other.
         let suffix = own_file.as_ref().map(|path| format!("-{}", &Digest::sha256(path).to_string()[..8]));
@@ -91,7 +93,7 @@ impl Converter<'_> {
             return Ok(());
         };
         // The client's config can name any file, so only one that really is this server's is copied.
-        let contents = self.user.owns(&canonical_or_same(source.clone())).then(|| fs::read(&source).ok());
+        let contents = self.user.owns(&canonical_or_same(source.clone())).then(|| read_text(&source).ok());
         let contents = contents.flatten().filter(|contents| is_knowledge_graph(contents)).ok_or(format!(
             "{} is not a memory file of yours, so it cannot be copied; to let the server keep using it, give \
              --write {name}=FOLDER",
@@ -100,6 +102,21 @@ impl Converter<'_> {
         draft.notes.extend(files.iter().map(|file| format!("the older {} is not copied", file.display())));
         draft.old_memory = Some(OldMemory { source, file_name, contents });
         Ok(())
+    }
+
+    /// Returns whether a flag, or the entry from an earlier import, lets the server write beside `file`.
+    fn may_keep_using(&self, name: &str, file: &String) -> bool {
+        let Some(folder) = Path::new(file).parent().filter(|folder| folder.is_absolute()) else {
+            return false;
+        };
+        let folder = canonical_or_same(folder.into());
+        let writes_there = |McpEntry { profile, .. }: &McpEntry| {
+            profile.call_defaults.env.get(VARIABLE) == Some(file)
+                && profile.defaults.mounts.iter().any(|it| it.writable && folder.starts_with(&it.source))
+        };
+        let mut earlier = self.config.mcp.iter().filter(|(other, _)| is_in_family(other, name));
+        self.grants.may_write(name, &folder)
+            || (!self.args.replaces(name) && earlier.any(|(_, entry)| writes_there(entry)))
     }
 
     /// Returns the folders from which the server may have run: those of its command, or of npx's cache.
@@ -112,10 +129,10 @@ impl Converter<'_> {
     }
 }
 
-fn is_knowledge_graph(contents: &[u8]) -> bool {
-    let is_record = |line: &[u8]| {
-        let record: Value = serde_json::from_slice(line).unwrap_or_default();
+fn is_knowledge_graph(contents: &str) -> bool {
+    let is_record = |line: &str| {
+        let record: Value = serde_json::from_str(line).unwrap_or_default();
         record["type"] == "entity" || record["type"] == "relation"
     };
-    contents.split(|byte| *byte == b'\n').all(|line| line.trim_ascii().is_empty() || is_record(line))
+    contents.lines().all(|line| line.trim().is_empty() || is_record(line))
 }

@@ -5,7 +5,7 @@
 //! | Step | Modules |
 //! |---|---|
 //! | Read the client's file | `client_config`, `settings`, `mcp_remote` |
-//! | Draft an `entry` | `convert`, `remote`, `container`, `uv`, `memory`, `expander` |
+//! | Draft an `entry` | `convert`, `remote`, `container`, `uv`, `uv_lock`, `memory`, `expander` |
 //! | Decide which host paths to mount | `paths`, `launcher`, `node_modules` |
 //! | Add the entry, and ask the user what is needed | `add`, `naming`, `secret`, `grants` |
 //! | Install and check the servers | `first_start` |
@@ -30,6 +30,7 @@ mod remote;
 mod secret;
 mod settings;
 mod uv;
+mod uv_lock;
 
 use std::path::PathBuf;
 
@@ -99,6 +100,11 @@ impl ImportArgs {
         self.hosts.iter().rfind(|(name, _)| name == variable).map(|(_, hosts)| &hosts[..])
     }
 
+    /// Returns whether `--replace` names the server with this base name.
+    fn replaces(&self, base: &str) -> bool {
+        self.replace.iter().any(|name| base_name(name) == base)
+    }
+
     /// Returns whether `--plain` names the variable, and no flag that treats it as a secret does.
     fn is_plain(&self, variable: &String) -> bool {
         self.plain.contains(variable) && !self.expose.contains(variable) && self.hosts_for(variable).is_none()
@@ -131,7 +137,7 @@ pub async fn import(args: ImportArgs) -> Result<i32> {
         next_steps
             .insert(0, "to install and check them, import again where a daemon can use the config".into());
     } else {
-        let plans = first_start::plan(servers, &config, args.yes, next_steps)?;
+        let plans = first_start::plan(servers, &config, &args, next_steps)?;
         let start = async |client: &Client| {
             failed.extend(first_start::start(client, &plans, next_steps).await?);
             Ok(0)
@@ -167,6 +173,7 @@ fn edit_config(
         args,
         user: &user,
         grants: &grants,
+        config: &config,
         config_path: &daemon.path,
         state_dir: &state_dir,
         is_config_world_readable: file.is_world_readable(),

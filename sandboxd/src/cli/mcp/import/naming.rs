@@ -41,6 +41,12 @@ pub fn base_name(key: &str) -> String {
     if name.is_empty() { "server".into() } else { name }
 }
 
+/// Returns whether `name` is `base`, or `base` with a number.
+pub fn is_in_family(name: &str, base: &str) -> bool {
+    let number = name.strip_prefix(base).and_then(|rest| rest.strip_prefix('-'));
+    name == base || number.is_some_and(|number| number.parse::<u32>().is_ok())
+}
+
 pub fn choose(
     base: &str,
     draft: &Draft,
@@ -49,15 +55,11 @@ pub fn choose(
     state_dir: &Path,
 ) -> Result<Naming, String> {
     let config = file.config()?;
-    let is_in_family = |name: &&String| {
-        let number = name.strip_prefix(base).and_then(|rest| rest.strip_prefix('-'));
-        *name == base || number.is_some_and(|number| number.parse::<u32>().is_ok())
-    };
     let is_same = |name: &&String| {
         file.entry(name)
             .is_some_and(|entry| is_for(user, &entry) && is_same_server(draft, &entry, file, &config))
     };
-    if let Some(name) = config.mcp.keys().filter(is_in_family).find(is_same) {
+    if let Some(name) = config.mcp.keys().filter(|name| is_in_family(name, base)).find(is_same) {
         return Ok(Naming::Existing(name.clone()));
     }
     let is_free = |name: &String| !config.mcp.contains_key(name) && !has_logins_or_data(state_dir, name);
@@ -74,7 +76,7 @@ pub fn choose(
 }
 
 /// Returns whether the entry is open to the user, and is not another user's.
-fn is_for(user: &ImportingUser, entry: &Table) -> bool {
+pub fn is_for(user: &ImportingUser, entry: &Table) -> bool {
     let Some(callers) = entry.get("callers").and_then(Value::as_array) else {
         return user.uid == 0
             || ["secrets", "mounts", "launcher_mounts"].iter().all(|key| !entry.contains_key(*key));

@@ -1,7 +1,8 @@
 //! Identifies the user whose config is being imported, and decides which of the host paths in that config may
 //! be mounted automatically. `convert` and `launcher` use these checks.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,11 @@ use crate::cli::environment;
 const HOST_IMAGE_FOLDERS: [&str; 4] = ["/usr", "/bin", "/sbin", "/lib"];
 /// The files that mark a folder as the root of a project.
 const PROJECT_FILES: [&str; 3] = ["package.json", "pyproject.toml", "deno.json"];
+/// The folders in which clients keep a project's settings.
+const CLIENT_FOLDERS: [&str; 8] =
+    [".codex", ".cursor", ".gemini", ".kiro", ".opencode", ".roo", ".vscode", ".zed"];
+/// The size of the largest file that an import reads.
+const MAX_FILE_MIB: u64 = 256;
 const SCRIPT_EXTENSIONS: [&str; 5] = ["cjs", "js", "mjs", "py", "ts"];
 
 /// The user whose config is being imported: the user who ran sudo, or otherwise the current user.
@@ -95,6 +101,15 @@ impl ImportingUser {
         Ok(Some(path.into()))
     }
 
+    /// Returns the folder of the project to which a client's config `file` belongs. A global config belongs
+    /// to none.
+    pub fn project_of(&self, file: &Path) -> Option<PathBuf> {
+        let file = file.canonicalize().ok()?;
+        let is_client_folder = |folder: &&Path| CLIENT_FOLDERS.iter().any(|name| folder.ends_with(name));
+        let enclosing = file.ancestors().skip(1).find(|folder| !is_client_folder(folder));
+        enclosing.filter(|folder| *folder != self.home && !self.is_hidden(folder)).map(Into::into)
+    }
+
     /// Returns whether `path` is, or is inside, a dotfile or dot-folder directly in the user's home.
     pub fn is_hidden(&self, path: &Path) -> bool {
         path.strip_prefix(&self.home).is_ok_and(|rest| rest.to_string_lossy().starts_with('.'))
@@ -118,6 +133,17 @@ pub fn contains_socket(path: &Path) -> bool {
     inside
         .chain([path.into()])
         .any(|path| path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket()))
+}
+
+/// Reads a text file, up to a limit, because a repository's file can be a symlink to one that never ends.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    let mut file = File::open(path)?.take(MAX_FILE_MIB << 20);
+    let text = io::read_to_string(&mut file);
+    if file.limit() == 0 {
+        Err(io::Error::other(format!("it is not under {MAX_FILE_MIB} MiB")))
+    } else {
+        text
+    }
 }
 
 pub fn canonical_or_same(path: PathBuf) -> PathBuf {

@@ -7,7 +7,7 @@ use super::entry::Draft;
 use super::expander::Expander;
 use super::secret::{Credential, Place};
 use super::settings::{OAuthSettings, RemoteServer};
-use crate::cli::credentials::is_credential;
+use crate::cli::credentials::{has_reference, is_credential};
 use sandboxd_model::address::is_loopback;
 use sandboxd_model::{Host, SecretScope};
 
@@ -26,7 +26,9 @@ impl Converter<'_> {
                         `chmod o-r` that file, or send the credential in a header"
                 .into());
         }
-        let mut draft = Draft::default();
+        let sends_users_values =
+            server.headers.values().chain([&server.url]).any(|it| has_reference(&expander.with_braces(it)));
+        let mut draft = Draft { sends_users_values, ..Draft::default() };
         draft.entry.url = Some(url);
         draft.notes.push(format!("it is remote, at {host}"));
 

@@ -13,7 +13,7 @@ use sandboxd_model::Environment;
 pub const CONNECTION_KEYS: &[&str] = &[
     "command", "args", "cwd", "env", "environment", "env_vars", "url", "httpUrl", "serverUrl", "headers",
     "http_headers", "env_http_headers", "bearer_token", "bearer_token_env_var", "oauth", "oauth_resource",
-    "auth", "authProviderType", "scopes",
+    "auth", "authProviderType", "scopes", "envFile",
 ];
 
 #[derive(Clone)]

@@ -2,12 +2,13 @@
 //! A Run can do neither. The new command uses the project's virtual environment if there is one, and is
 //! otherwise a `uvx` command with the same dependencies, which `mcp install` can download.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
 use super::expander::Expander;
+use super::paths::read_text;
+use super::uv_lock::locked_requirements;
 
 /// These flags say only when and how uv updates an environment, or how much it prints.
 #[rustfmt::skip]
@@ -15,6 +16,10 @@ const IGNORED_SWITCHES: &[&str] = &[
     "--", "-q", "-s", "-v", "--all-extras", "--frozen", "--locked", "--native-tls", "--no-dev",
     "--no-progress", "--no-sync", "--offline", "--quiet", "--script", "--verbose",
 ];
+
+/// The settings that say where packages come from. `uvx` would not see them, and would install whatever has
+/// the same name on the public index.
+const SOURCE_SETTINGS: [&str; 5] = ["sources", "index", "index-url", "extra-index-url", "find-links"];
 
 /// A command that replaces `uv run`.
 pub struct Rewritten {
@@ -81,9 +86,13 @@ pub fn rewrite(command: &[String], cwd: Option<String>, expander: &Expander) -> 
         return Ok(Rewritten { command, cwd, project, python_path: None, note });
     }
 
-    let pyproject = project.as_deref().map(read_pyproject).transpose()?;
-    let metadata = inline.or(pyproject.clone()).unwrap_or_default();
-    if lookup(&metadata, &["tool", "uv", "sources"]).is_some() {
+    let pyproject = project.as_deref().map(|project| read_toml(project, "pyproject.toml")).transpose()?;
+    let metadata = inline.or(pyproject).unwrap_or_default();
+    let settings = project.as_deref().map(|project| read_toml(project, "uv.toml")).transpose()?;
+    let is_set = |key: &&str| {
+        lookup(&metadata, &["tool", "uv", key]).is_some() || settings.iter().any(|it| it.contains_key(*key))
+    };
+    if SOURCE_SETTINGS.iter().any(is_set) {
         return Err(
             "it has dependencies with sources of their own; run `uv sync` in its project first".into()
         );
@@ -98,7 +107,9 @@ pub fn rewrite(command: &[String], cwd: Option<String>, expander: &Expander) -> 
     let optional = extras.iter().map(|extra| lookup(metadata, &["optional-dependencies", extra]));
     let lists = [metadata.get("dependencies")].into_iter().chain(optional).flatten();
     let listed = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str).map(String::from);
-    let requirements: Vec<_> = listed.chain(with).collect();
+    let lock = project.as_ref().and_then(|project| read_regular_file(&project.join("uv.lock")));
+    let locked = lock.as_ref().map(|lock| locked_requirements(lock, &extras)).transpose()?;
+    let requirements: Vec<_> = listed.chain(with).chain(locked.into_iter().flatten()).collect();
     let python = python.or(metadata.get("requires-python").and_then(Value::as_str).map(Into::into));
 
     // uvx needs one package to name its environment after. One with a marker may not be installed at all.
@@ -116,14 +127,14 @@ pub fn rewrite(command: &[String], cwd: Option<String>, expander: &Expander) -> 
     };
     let options = requirements.iter().filter(|other| *other != main).map(|other| format!("--with={other}"));
     let options = options.chain(python.map(|python| format!("--python={python}")));
-    let note = "uvx installs its dependencies, in the newest versions that it accepts; to use those of a \
-                uv.lock, run `uv sync` there, and import it again with --replace";
+    let versions = if lock.is_some() { "versions that its uv.lock has now" } else { "newest versions" };
+    let note = format!("uvx installs its dependencies, in the {versions}");
     Ok(Rewritten {
         command: [uvx, format!("--from={main}")].into_iter().chain(options).chain(command).collect(),
         cwd,
         python_path: project.as_deref().map(python_path),
         project,
-        note: Some(note.into()),
+        note: Some(note),
     })
 }
 
@@ -167,14 +178,15 @@ fn inline_metadata(script: &str) -> Result<Option<Table>, String> {
     table.map(Some).map_err(|error| format!("the metadata in {script} is not TOML: {}", error.message()))
 }
 
-fn read_pyproject(project: &Path) -> Result<Table, String> {
-    let path = project.join("pyproject.toml");
+/// Reads one of a project's files. A missing file counts as empty.
+fn read_toml(project: &Path, name: &str) -> Result<Table, String> {
+    let path = project.join(name);
     let table = read_regular_file(&path).unwrap_or_default().parse::<Table>();
     table.map_err(|error| format!("{} is not TOML: {}", path.display(), error.message()))
 }
 
 fn read_regular_file(path: &Path) -> Option<String> {
-    path.is_file().then(|| fs::read_to_string(path).ok()).flatten()
+    path.is_file().then(|| read_text(path).ok()).flatten()
 }
 
 fn lookup<'a>(table: &'a Table, keys: &[&str]) -> Option<&'a Value> {
