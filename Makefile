@@ -37,7 +37,7 @@ NEEDS = needs-build needs-images needs-test needs-sdks needs-python needs-wheel 
 NATIVE_SUITES = test-unit test-contract test-corpus test-dockerfiles test-load test-mcp-sdks test-sdk test-harbor \
 	test-mcp test-e2b test-deploy test-scripts
 
-.PHONY: run build microvm deb wheel dist update-sdk test test-all require-test-tools test-compat test-package test-host \
+.PHONY: measure-filters run build microvm deb wheel dist update-sdk test test-all require-test-tools test-compat test-package test-host \
 	test-microvm test-arm64 test-sdk-microvm soak bench bench-microvm fuzz lint $(NATIVE_SUITES) $(NEEDS)
 .NOTPARALLEL:
 
@@ -134,6 +134,9 @@ test-deploy: needs-deploy needs-python wheel build
 test-compat: needs-compat build
 	tests/compat/run $(if $(QUICK),--quick)
 
+measure-filters: needs-python build
+	tests/filters/run
+
 test-package: needs-test-host build
 	tests/deploy/run
 	scripts/as-root tests/host/run-udev-test target/debug/sandboxd
@@ -178,7 +181,7 @@ lint: needs-lint needs-python needs-harbor wheel
 	shellcheck .ci/run scripts/* images/bootstrap images/make-* images/use-host-mirrors sdk/python/tests/run \
 		deploy/check-portable deploy/make-* deploy/fleet/start-daemon deploy/debian/p* tests/deploy/run tests/deploy/service \
 		$(filter-out %.service,$(wildcard tests/host/*)) tests/fuzz/run tests/contract/images/layers.sh \
-		tests/contract/release_state/make-state tests/compat/make-image tests/compat/run tests/dockerfiles/buildah
+		tests/contract/release_state/make-state tests/compat/make-image tests/compat/run tests/filters/run tests/dockerfiles/buildah
 
 $(NEEDS):
 	@scripts/install-needs $(@:needs-%=%)

@@ -69,6 +69,9 @@ impl Gate {
             if let Err(error) = self.servers.expire_suspended().await {
                 warn("delete the MCP sessions that nobody resumed", &error);
             }
+            for entry in self.servers.take_unfinished_calls() {
+                self.audit.enqueue(entry.with_outcome("lost"));
+            }
         };
         let expire_steps = async {
             loop {

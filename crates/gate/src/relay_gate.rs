@@ -91,16 +91,9 @@ impl ToolCallGate for RelayGate {
         Ok((request, Some(entry)))
     }
 
-    async fn finish_resumed_call(
-        &self,
-        _session: &Arc<Session>,
-        start: AuditEntry,
-        _tool: &str,
-        outcome: Outcome,
-    ) -> Outcome {
+    fn audit_resumed_call(&self, start: AuditEntry, outcome: &Outcome) {
         let (name, result) = outcome.audit_summary();
         self.gate.audit.enqueue(AuditEntry { result, ..start }.with_outcome(name));
-        outcome
     }
 }
 

@@ -93,7 +93,7 @@ impl Gate {
         context.update_audit_entry(|entry| entry.action = variant_name(Action::StartServer));
         let launch =
             Launch { session_id: session_id.into(), ..self.validate_launch(context, request).await? };
-        let suspended = self.servers.take_suspended(&context.name, &launch)?;
+        let suspended = self.servers.take_suspended(&context.name, &launch).await?;
         context.update_audit_entry(|entry| entry.session = launch.session_id.clone());
         let permit = match suspended.has_other_settings_than(&launch) {
             true => Some(self.authorize_launch(context, &launch).await?),

@@ -52,19 +52,22 @@ impl Launch {
     /// same, so that no server keeps what the new config has taken from it.
     pub(super) fn settings_digest(&self) -> Digest {
         let (entry, spec) = (&self.entry, &self.spec);
-        let mounts = spec.granted.mounts.iter().map(|mount| (&mount.source, &mount.target, mount.writable));
+        let mounts = spec.granted.mounts.iter();
+        let mounts = mounts.map(|mount| (&mount.source, &mount.target, mount.writable, mount.allow_commits));
         let Caps { cpus, memory, disk, pids } = spec.granted.caps;
         let settings = json!({
             "launch": Pin::launch_settings(self),
+            "tenant": spec.tenant,
             "env": BTreeMap::from_iter(&entry.profile.call_defaults.env),
             "user": spec.defaults.user,
+            "workdir": spec.defaults.workdir,
             "mounts": Vec::from_iter(mounts),
-            "data_dir": entry.data_dir.as_ref().map(|data_dir| &data_dir.path),
             "data_dir": entry.data_dir.as_ref().map(|data_dir| &data_dir.path),
             "secrets": entry.profile.secrets,
             "exposed_secrets": Vec::from_iter(entry.exposed_secrets.keys()),
-            "sandbox": (spec.backend, entry.read_only_root, spec.allow_root),
+            "sandbox": (spec.backend, entry.read_only_root, spec.allow_root, spec.allow_32_bit),
             "caps": (cpus, memory, disk, pids),
+            "egress_caps": (spec.granted.egress.connections, spec.granted.egress.transfer),
         });
         Digest::sha256(settings.to_string())
     }

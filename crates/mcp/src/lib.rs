@@ -15,7 +15,7 @@
 //!
 //! | Job | Modules |
 //! |---|---|
-//! | Serve a client, or install, pin or remove a server | `removal`, `relay`, `resume`, `client`, `install`, `inspection` |
+//! | Serve a client, or install, pin or remove a server | `removal`, `relay`, `relay_input`, `resume`, `client`, `install`, `inspection` |
 //! | Keep a session going across restarts | `session`, `session_record`, `request`, `recent_denials`, `state_loss` |
 //! | Decide what a client may see and call | `tools`, `prompts`, `instructions`, `listing` |
 //! | Reach a remote server, and log in to it | `remote`, `renewal` |
@@ -56,6 +56,7 @@ mod reader;
 mod recent_denials;
 mod registries;
 mod relay;
+mod relay_input;
 mod remote;
 mod removal;
 mod renewal;
@@ -96,7 +97,8 @@ pub use self::launch::Launch;
 pub use self::log::SessionLog;
 pub use self::outcome::{NotSent, Outcome};
 pub use self::package::Package;
-pub use self::relay::{Relay, RelayOutput, ToolCallGate};
+pub use self::relay::{Relay, RelayOutput};
+pub use self::relay_input::ToolCallGate;
 pub use self::remote::{LoginRequest, LoginState, LoginStep};
 pub use self::removal::{PurgeOutcome, has_logins_or_data};
 pub use self::request::{PreparedCall, SentRequest};
@@ -110,7 +112,7 @@ pub use self::stock_servers::StockServer;
 pub use self::tool_call::ToolCall;
 use sandboxd_config::LiveConfig;
 use sandboxd_egress::Egress;
-use sandboxd_model::{Error, Reason, Result, limits, lock};
+use sandboxd_model::{AuditEntry, Error, Reason, Result, limits, lock};
 pub use sandboxd_parsers::jsonrpc::{CALL_TOOL, Message, json};
 use sandboxd_run::Runs;
 use sandboxd_store::Store;
@@ -133,6 +135,8 @@ struct SessionTable {
     clients: HashMap<String, Arc<Client>>,
     /// The sessions of the previous daemon whose clients have not returned yet.
     suspended: HashMap<String, Suspended>,
+    /// The audit entries of the tool calls that the previous daemon left open, and that nobody has resumed.
+    unfinished_calls: Vec<AuditEntry>,
     /// The logs, oldest first.
     logs: Vec<Arc<SessionLog>>,
 }
@@ -147,13 +151,14 @@ impl Servers {
     ) -> Result<Arc<Self>> {
         // This comes first, because opening the store removes the installed files that no server has locked.
         let suspended = resume::load_suspended(&runs, &database).await?;
+        let unfinished_calls = suspended.values().flat_map(Suspended::unfinished_calls).collect();
         let store = ServerStore::open(&config.get().state_dir)?;
         let services =
             Arc::new(Services { runs, store, database, egress, config, pending_logins: Default::default() });
         Ok(Arc::new(Self {
             services,
             filter_gate: OnceLock::new(),
-            table: SessionTable { suspended, ..SessionTable::default() }.into(),
+            table: SessionTable { suspended, unfinished_calls, ..SessionTable::default() }.into(),
         }))
     }
 

@@ -46,8 +46,8 @@ pub struct SentRequest {
     may_leave_state: bool,
     /// The text that the answer must match, if the request is for a prompt whose text is pinned.
     pinned_text: Option<PinnedText>,
-    /// The name of the tool and the means to answer the client, if the request is a tool call.
-    call: Option<(String, Responder)>,
+    /// The means to answer the client, if the request is a new tool call.
+    responder: Option<Responder>,
     /// How long ago an earlier daemon sent the request, if one did.
     resumed_after: Option<Duration>,
     /// The request's audit entry, if it has one. The content filters identify the request by it.
@@ -66,10 +66,10 @@ impl PreparedCall {
     }
 
     pub async fn send(self, call: ToolCall) -> Result<SentRequest> {
-        let ToolCall { tool, message, .. } = call;
-        let call = message.id().map(|id| (tool, Responder::new(id.clone(), &message)));
+        let message = call.message;
+        let responder = message.id().map(|id| Responder::new(id.clone(), &message));
         let sent = SentRequest::send(&self.server, message, None, Some(self.busy), None).await?;
-        Ok(SentRequest { may_leave_state: self.may_leave_state, call, ..sent })
+        Ok(SentRequest { may_leave_state: self.may_leave_state, responder, ..sent })
     }
 }
 
@@ -86,7 +86,6 @@ impl SentRequest {
         let copy = can_repeat.then(|| request.clone());
         let (pending_request, may_leave_state) =
             (server.request(request).await?, methods::may_leave_state(&method));
-        let (call, resumed_after) = (None, None);
         Ok(Self {
             pending_request,
             method,
@@ -95,8 +94,8 @@ impl SentRequest {
             busy,
             may_leave_state,
             pinned_text,
-            call,
-            resumed_after,
+            responder: None,
+            resumed_after: None,
             audit_entry: None,
             copy,
         })
@@ -114,7 +113,7 @@ impl SentRequest {
             busy: Some(busy),
             may_leave_state: call.may_leave_state,
             pinned_text: None,
-            call: Some((call.tool.clone(), call.responder.clone())),
+            responder: None,
             audit_entry: Some(call.audit_entry.clone()),
             copy: None,
             resumed_after: Some(call.start_time.elapsed().unwrap_or_default()),
@@ -123,9 +122,9 @@ impl SentRequest {
 
     /// Lets the next daemon deliver and audit the answer to this tool call. `entry` is that of the call's start.
     pub fn set_audit_entry(&self, entry: Option<AuditEntry>) {
-        let Some(((tool, responder), audit_entry)) = self.call.clone().zip(entry) else { return };
+        let Some((responder, audit_entry)) = self.responder.clone().zip(entry) else { return };
         let (start_time, may_leave_state) = (SystemTime::now(), self.may_leave_state);
-        let call = OpenCall { tool, responder, audit_entry, start_time, may_leave_state };
+        let call = OpenCall { responder, audit_entry, start_time, may_leave_state };
         lock(&self.pending_request.server.traffic).open_calls.insert(call.responder.id.clone(), call);
     }
 

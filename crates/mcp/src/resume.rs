@@ -19,7 +19,8 @@ use futures_util::Stream;
 
 use super::launch::Launch;
 use super::position::Position;
-use super::relay::{Relay, ToolCallGate};
+use super::relay::Relay;
+use super::relay_input::ToolCallGate;
 use super::request::SentRequest;
 use super::sandbox::AdoptedSandbox;
 use super::server::ServerInstance;
@@ -27,7 +28,7 @@ use super::session::Session;
 use super::session_record::{InstanceRecord, OpenCall, SessionRecord};
 use super::transport::Connected;
 use super::{Servers, queue, supervisor};
-use sandboxd_model::{Error, Reason, Result, clip, limits, lock};
+use sandboxd_model::{AuditEntry, Error, Reason, Result, clip, limits, lock};
 use sandboxd_parsers::jsonrpc::{Id, Message, PING};
 use sandboxd_run::{Runs, SessionUsageGuard};
 use sandboxd_store::Store;
@@ -54,6 +55,12 @@ impl Suspended {
     /// Whether the operator has changed what the server is or may do. If so, the old instance is replaced.
     pub fn has_other_settings_than(&self, launch: &Launch) -> bool {
         self.record.settings != launch.settings_digest()
+    }
+
+    /// Returns the audit entries of the tool calls that are known to have no ending yet.
+    pub(super) fn unfinished_calls(&self) -> impl Iterator<Item = AuditEntry> {
+        let instance = self.record.instance.iter().filter(|_| self.record.is_final);
+        instance.flat_map(|instance| &instance.open_calls).map(|call| call.audit_entry.clone())
     }
 }
 
@@ -90,6 +97,7 @@ impl Servers {
             }
         };
         futures_util::future::join_all(sessions.into_iter().map(suspend_or_stop)).await;
+        self.finish_refreshes().await;
         let suspended = &lock(&self.table).suspended;
         suspended.values().flat_map(|suspended| &suspended.sandbox).for_each(AdoptedSandbox::detach);
     }
@@ -107,13 +115,25 @@ impl Servers {
         Ok(())
     }
 
+    /// Returns the audit entries of the previous daemon's tool calls that no session has resumed.
+    pub fn take_unfinished_calls(&self) -> Vec<AuditEntry> {
+        std::mem::take(&mut lock(&self.table).unfinished_calls)
+    }
+
     /// Ends the suspended sessions that `is_unwanted` selects by their server's name.
     pub fn drop_suspended(&self, is_unwanted: impl Fn(&str) -> bool) {
         lock(&self.table).suspended.retain(|_, suspended| !is_unwanted(&suspended.record.server));
     }
 
     /// Takes the suspended session `launch.session_id`, if `owner` began it with the same request.
-    pub fn take_suspended(&self, owner: &str, launch: &Launch) -> Result<Suspended> {
+    ///
+    /// If this daemon is stopping and has suspended the session itself, this never returns. The client tries
+    /// again once the daemon's exit has closed its connection.
+    pub async fn take_suspended(&self, owner: &str, launch: &Launch) -> Result<Suspended> {
+        let open = lock(&self.table).sessions.get(&launch.session_id).cloned();
+        if open.is_some_and(|session| session.shared.suspended.is_cancelled()) {
+            return std::future::pending().await;
+        }
         let (suspended, id) = (&mut lock(&self.table).suspended, &launch.session_id);
         let is_same = suspended.get(id).is_some_and(|Suspended { record, .. }| {
             record.owner == owner && record.server == launch.name && record.request == launch.request_digest()
@@ -155,6 +175,9 @@ impl Servers {
         let server = connected.zip(record.instance).map(|(connected, mut instance)| {
             instance.open_calls.retain(|call| open_ids.contains(&call.responder.id));
             continued.extend(instance.open_calls.iter().map(|call| call.responder.id.clone()));
+            let is_resumed =
+                |entry: &AuditEntry| instance.open_calls.iter().any(|call| call.audit_entry.id == entry.id);
+            lock(&self.table).unfinished_calls.retain(|entry| !is_resumed(entry));
             take_over(&session, &gate, connected, instance, position)
         });
         let why = match has_other_settings {
@@ -205,6 +228,6 @@ fn take_over(
 
 async fn finish_call(session: Arc<Session>, gate: Arc<dyn ToolCallGate>, sent: SentRequest, call: OpenCall) {
     let (outcome, _) = session.wait_for_outcome(sent, session.launch().entry.timeout()).await;
-    let outcome = gate.finish_resumed_call(&session, call.audit_entry, &call.tool, outcome).await;
+    gate.audit_resumed_call(call.audit_entry, &outcome);
     call.responder.send_outcome(&session, outcome).await;
 }

@@ -23,7 +23,7 @@ use super::transport::{Connected, EndInfo, Transport};
 use sandboxd_egress::DenialWatch;
 use sandboxd_model::units::format_size;
 use sandboxd_model::{
-    CallMode, CallSpec, Command, Denial, Denials, Ending, Environment, Error, Mount, Reason, Result, RunId,
+    CallMode, CallSpec, Command, Denial, Ending, Environment, Error, Mount, Reason, Result, RunId,
     StartFailure, clip,
 };
 use sandboxd_run::{Attachment, Call, Event, OwnedRun};
@@ -158,10 +158,6 @@ impl Transport for Sandbox {
 
     fn denials_since(&self, start: std::time::Instant) -> Vec<Denial> {
         self.run.denials_since(start)
-    }
-
-    fn denials(&self) -> Denials {
-        self.run.denials()
     }
 
     async fn terminate(&self) {

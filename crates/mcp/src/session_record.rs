@@ -35,6 +35,8 @@ pub struct SessionRecord {
     pub instance_count: u64,
     /// The last instance, if it is serving.
     pub instance: Option<InstanceRecord>,
+    /// Whether the daemon wrote this record while it was stopping. An earlier one may list calls that have ended.
+    pub is_final: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +51,6 @@ pub struct InstanceRecord {
 /// A tool call that has been sent, and whose answer the next daemon can deliver.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenCall {
-    pub tool: String,
     pub responder: Responder,
     /// The audit entry of the call's start.
     pub audit_entry: AuditEntry,
@@ -107,6 +108,7 @@ impl Session {
             stateful_generation: self.state.stateful_generation(),
             instance_count: self.instance_count(),
             instance,
+            is_final: self.shared.suspended.is_cancelled(),
         }
     }
 }

@@ -10,7 +10,7 @@ use super::launch::Launch;
 use super::queue;
 use super::server::WaitResult;
 use sandboxd_egress::DenialWatch;
-use sandboxd_model::{Denials, Result, RunId};
+use sandboxd_model::{Result, RunId};
 use sandboxd_parsers::jsonrpc::Id;
 
 /// A transport that has just been started or taken over, and the stream of its stdout and stderr.
@@ -42,9 +42,6 @@ pub trait Transport: Send + Sync {
 
     /// Collects the egress denials from now on.
     fn watch_denials(&self) -> DenialWatch;
-
-    /// Returns the latest egress denials.
-    fn denials(&self) -> Denials;
 
     /// Returns the egress denials after `start`, the newest first, if the server could have hidden them.
     fn denials_since(&self, _start: std::time::Instant) -> Vec<sandboxd_model::Denial> {

@@ -17,6 +17,7 @@
 //! - `output_hints` explains the failures that a call's output reports, and `mount_hint` those in writable
 //!   mounts. `listing_cache` keeps the names of a large folder between the pages of its listing.
 //! - `pool` and `pooled_sandbox` keep sandboxes ready in advance, and `snapshots` stores saved Runs.
+//! - `helper_group` caps and charges the helpers of a remote MCP server as if they were a Run.
 //! - `commit` turns a Run's files into the layers of an image.
 //! - `accounting` has the traits through which Runs report their usage to the gate.
 
@@ -37,6 +38,7 @@ mod egress;
 mod file_locks;
 mod files;
 mod follow;
+mod helper_group;
 mod hold;
 mod host_ports;
 mod lifecycle;
@@ -80,6 +82,7 @@ pub use self::capacity::CapacityTracker;
 use self::capacity::{Requester, Reservation};
 use self::disk_watch::DiskWatch;
 pub use self::files::{Download, FileTarget, Upload, Uploaded};
+pub use self::helper_group::HelperGroup;
 pub use self::lifecycle::{Run, run_ended_error};
 use self::names::{NameLease, Names, name_not_released, name_taken};
 pub use self::output::{Attachment, Event};

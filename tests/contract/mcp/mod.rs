@@ -1,9 +1,9 @@
 //! Tests of MCP servers that run in sandboxes.
 //!
 //! `relay` and `typed` cover the two interfaces to a server, `state` covers its restarts, and `resume` those
-//! of the daemon. `launch`,
-//! `callers`, `tools`, `pins` and `key_case` cover what may be started and called. `import` and `install`
-//! cover the set-up commands. The corpus tests hostile servers, and `tests/sdks` tests the official clients.
+//! of the daemon. `launch`, `callers`, `tools`, `pins` and `key_case` cover what may be started and called.
+//! `import` and `install` cover the set-up commands. The corpus tests hostile servers, and `tests/sdks` tests
+//! the official clients.
 
 mod callers;
 mod data;

@@ -1,8 +1,10 @@
 //! Tests that a relayed session survives a restart of the daemon, and that nobody else can take it over.
 
 use std::fs;
+use std::process::Command;
 
 use futures_util::{StreamExt, stream};
+use rustix::process::{Pid, Signal, kill_process};
 use sandboxd_proto::v1::*;
 use sandboxd_tests::mcp::*;
 use sandboxd_tests::*;
@@ -39,7 +41,7 @@ async fn a_server_keeps_its_state_and_an_open_call_gets_its_result() {
         client.text("store", json!({"note": "a"})).await;
         let open =
             client.send("tools/call", json!({"name": "shell", "arguments": {"line": WAIT_FOR_GO}})).await;
-        wait_until_stored(&daemon, r#""tool":"shell""#).await;
+        wait_until_stored(&daemon, r#""target":"notes/shell""#).await;
         end(&mut daemon);
         daemon.restart();
 
@@ -93,6 +95,45 @@ async fn the_client_gets_each_message_of_the_server_once() {
                 daemon.restart();
             }
         }
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_is_sent_while_the_daemon_stops_waits_for_the_next_daemon() {
+    let kit = McpKit::create();
+    let mut daemon = kit.daemon("");
+    let (mut command, stderr) = (Command::new("sh"), daemon.path("stderr"));
+    command.args(["-c", r#"exec "$0" mcp run kit 2>"$1""#]).args([&sandboxd(), &stderr]);
+    command.env("SANDBOXD_ADDRESS", daemon.path("socket"));
+    let mut client = StdioClient::start(command);
+    client.initialize().await;
+    client.ask("ping", json!({})).await;
+    // This session makes the daemon slow to stop, because one of its processes ignores SIGTERM.
+    let slow = daemon.session("kit").await;
+    slow.sh("trap '' TERM; sleep 60 >/dev/null 2>&1 &").await;
+
+    kill_process(Pid::from_raw(daemon.pid() as i32).unwrap(), Signal::TERM).unwrap();
+    let is_told = async || fs::read_to_string(&stderr).unwrap().contains("the daemon is stopping");
+    eventually("the client knows that the daemon is stopping", is_told).await;
+    client.send("tools/call", json!({"name": "echo", "arguments": {"text": "hi"}})).await;
+    daemon.stop();
+    daemon.restart();
+    assert_eq!(result_text(&client.read().await["result"]), "hi");
+    assert_eq!(client.seen().await.iter().filter(|method| *method == "initialize").count(), 1);
+}
+
+#[tokio::test]
+async fn a_server_does_not_keep_a_lowered_cap_or_its_old_working_directory() {
+    let kit = McpKit::create();
+    let mut daemon = kit.daemon("");
+    let mut client = daemon.relay("kit").await;
+    for keys in ["workdir = '/tmp'", "workdir = '/tmp'\ntransfer = '1M'"] {
+        client.text("echo", json!({"text": "hi"})).await;
+        daemon.stop();
+        daemon.configure(&kit.config_entry("kit", "handshake", keys));
+        daemon.restart();
+        client.ask("ping", json!({})).await;
+        assert_eq!(reason(&call(&mut client, "seen").await), "STATE_LOST", "{keys}");
     }
 }
 
@@ -200,8 +241,11 @@ async fn only_its_own_client_can_resume_a_session_and_an_abandoned_one_ends() {
     let entries = ["kit", "other"].map(|name| kit.config_entry(name, "handshake", "callers = ['*']"));
     let mut daemon = Daemon::with_config(&entries.concat());
     let (id, _stream) = open_stream(daemon.client_as(1001), launch_by_name("kit"), "").await.unwrap();
-    let _abandoned = open_stream(daemon.client_as(1001), launch_by_name("kit"), "").await.unwrap();
-    daemon.kill();
+    let mut abandoned = daemon.relay("kit").await;
+    abandoned.begin_call("hang").await;
+    assert_eq!(abandoned.read().await["params"]["data"], "hanging");
+    daemon.stop();
+    abandoned.process.kill().await.unwrap();
     daemon.restart();
     assert_eq!(daemon.client().list().await.len(), 2);
 
@@ -223,4 +267,8 @@ async fn only_its_own_client_can_resume_a_session_and_an_abandoned_one_ends() {
     assert_eq!(resumed_id, id);
     assert_refused(resume().await, Code::NotFound, "SESSION_NOT_FOUND");
     eventually("the abandoned server is gone", async || daemon.client().list().await.len() == 1).await;
+    let is_audited = async || {
+        daemon.client().audit_records("call_tool").await.iter().any(|record| record["outcome"] == "lost")
+    };
+    eventually("the abandoned call has an ending", is_audited).await;
 }

@@ -130,8 +130,9 @@ impl Relay {
                 Ok(None) => return Err(interruption),
                 Err(status) => {
                     self.fail_open_requests(UNREACHABLE).await;
-                    // If the daemon itself ended the stream, its reason explains why the session is gone.
-                    return Err(if error_reason(&interruption).is_some() { interruption } else { status });
+                    // If a daemon that keeps running ended the stream, its reason explains why the session is gone.
+                    let is_cause = error_reason(&interruption).is_some_and(|reason| reason != "DRAINING");
+                    return Err(if is_cause { interruption } else { status });
                 }
             };
         }
@@ -143,6 +144,8 @@ impl Relay {
         if !self.session_id.is_empty() {
             let first = responses.message().await?.and_then(|response| response.part);
             let Some(relay_mcp_response::Part::Resumable(resumable)) = first else {
+                // Another attempt would get the same answer.
+                self.session_id.clear();
                 return Err(Status::failed_precondition("the daemon did not resume the session"));
             };
             let remedies =
