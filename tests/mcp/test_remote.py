@@ -1,6 +1,5 @@
 """Tests sessions with a remote server: the transport, its failures, and the gate's checks."""
 
-import json
 import os
 import signal
 import socket
@@ -142,6 +141,15 @@ def test_a_failed_http_request_fails_only_its_own_call(open_session, server, fai
     assert (reason(failure), part in text(failure)) == (expected, True), failure
     assert outcome(client.call("echo")) == "echo"
     assert (server.calls.count("fail"), len(server.sessions)) == (1, 1)
+
+
+@pytest.mark.parametrize(("status", "sent"), [(429, 2), (408, 1), (409, 1), (499, 1), (303, 1)])
+def test_only_a_clear_refusal_leaves_the_key_unused(open_session, server, status, sent):
+    server.tools["write"] = lambda request: request.reply(status, Location="/result")
+    client, key = open_session(), {"sandboxd/idempotency-key": f"key-{status}"}
+    for _ in range(2):
+        assert client.call("write", _meta=key)["isError"]
+    assert len(server.calls) == sent
 
 
 def test_a_lost_answer_of_a_read_only_tool_is_retried(open_session, server):
@@ -289,7 +297,7 @@ def test_the_helper_is_confined_and_its_crash_is_survived(start_daemon, connect,
 def test_the_session_at_the_server_survives_a_crash_of_the_daemon(start_daemon, connect, server):
     own = Remotes(start_daemon())
     started, _ = hang(server)
-    client = connect(own.daemon, "mcp", "run", own.add(server.url))
+    client = connect(own.daemon, "mcp", "run", name := own.add(server.url))
     client.initialize()
     assert outcome(client.call("write")) == "written"
     call, sessions, [pid] = (
@@ -299,7 +307,8 @@ def test_the_session_at_the_server_survives_a_crash_of_the_daemon(start_daemon, 
     )
     assert started.wait(60)
     database = own.daemon.folder / "state"
-    eventually(lambda: any(b'"tool":"hang"' in file.read_bytes() for file in database.glob("*.db*")))
+    target = f'"{name}/hang"'.encode()
+    eventually(lambda: any(target in file.read_bytes() for file in database.glob("*.db*")))
     own.daemon.restart()
     assert reason(client.response(call)) == "LOST"
     assert outcome(client.call("echo")) == "echo"
@@ -335,12 +344,3 @@ def test_the_reference_server_works_through_its_own_restart(remotes, connect):
         assert [message["method"] for message in client.skipped].count("notifications/progress") == 2
     with running():
         assert [outcome(client.call("echo", {"message": "a"})) for _ in range(2)] == ["STATE_LOST", "Echo: a"]
-
-
-def test_the_transfer_cap_and_the_tenants_quota_apply(start_daemon, connect, server):
-    own = Remotes(start_daemon("limits.runs = 1"))
-    client = connect(own.daemon, "mcp", "run", name := own.add(server.url, "transfer = '1M'"))
-    client.initialize()
-    assert "may have 1 live Runs" in own.daemon.cli("mcp", "run", name, check=False).stderr
-    assert reason(client.call("echo", {"text": "x" * 600_000})) == "LOST"
-    assert "has transferred the 1MiB" in json.dumps(client.call("echo"))

@@ -194,8 +194,6 @@ def test_every_required_client_scenario_passes(remotes, connect, tmp_path, revis
         for scenario in required
         for check in checks[scenario]
         if check["status"] in ("FAILURE", "WARNING")
-        # This warning only says that the machine was busy: the client reconnected 200 to 500 ms late.
-        and (check["id"], check["status"]) != ("client-sse-retry-timing", "WARNING")
     ]
     assert problems == []
     assert all(any(check["status"] == "SUCCESS" for check in checks[scenario]) for scenario in required)

@@ -4,11 +4,13 @@ import json
 import shutil
 import subprocess
 import threading
+import time
 import urllib.error
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+from filter_harness import APPROVER_CONFIG, decide
 from harness import SANDBOXD, eventually
 from remote_fixtures import Remotes, give_to_nobody, outcome, reason, remote
 from stdio_client import META, text
@@ -97,6 +99,22 @@ def test_a_step_up_keeps_the_scopes_and_the_same_key_then_makes_the_call(
     assert server.calls == ["echo", "write"]
 
 
+def test_an_approval_survives_a_step_up_and_serves_one_call(start_daemon, connect, server, issuer, folder):
+    (policy := folder / "policy.cedar").write_text(
+        'permit (principal, action, resource);\n@id("calls") @ask("Is this call right?")\n'
+        'forbid (principal, action == Action::"call_tool", resource);'
+    )
+    own = Remotes(start_daemon(f"{APPROVER_CONFIG}policy.file = '{policy}'"))
+    assert own.log_in(name := own.add(server.url, ports=[issuer.port])).returncode == 0
+    client = connect(own.daemon, "mcp", "run", name)
+    client.initialize()
+    decide(own.daemon, client.call("write"))
+    assert reason(client.call("write")) == "SCOPE_REQUIRED"
+    assert own.log_in(name).returncode == 0
+    assert [outcome(client.call("write")) for _ in range(2)] == ["written", "APPROVAL_REQUIRED"]
+    assert server.calls == ["write"]
+
+
 def test_a_login_belongs_to_one_caller_and_subject(start_daemon, connect, server, issuer, folder):
     own = Remotes(start_daemon(f"socket_group = {NOBODY}"))
     name, closed = own.add(server.url, ports=[issuer.port]), own.add(server.url, "callers = ['root']")
@@ -125,7 +143,22 @@ def test_an_entry_that_is_pointed_elsewhere_gets_no_token(remotes, connect, logg
     assert "Bearer" not in text(connect(remotes.daemon, "mcp", "run", name).call("headers", _meta=META))
 
 
-def test_a_token_is_not_sent_to_a_port_that_another_user_has_taken(remotes, connect, name, server):
+def test_an_entry_that_is_removed_and_added_again_gets_no_token(start_daemon, connect, server, issuer):
+    own = Remotes(start_daemon())
+    name = own.add(server.url, ports=[issuer.port])
+    config = own.config.read_text()
+    assert [own.log_in(name, *flags).returncode for flags in ([], ["--subject", "ann"])] == [0, 0]
+    assert len(stored_logins(own.daemon, name)) == 2
+    own.daemon.cli("mcp", "rm", name)
+    assert stored_logins(own.daemon, name) == []
+    own.replace(own.config.read_text(), config)
+    assert reason(connect(own.daemon, "mcp", "run", name).call("echo", _meta=META)) == "LOGIN_REQUIRED"
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.2"])
+def test_a_token_is_not_sent_to_a_port_that_another_user_has_taken(remotes, connect, server, issuer, host):
+    server.origin, server.url = (url.replace("localhost", host) for url in (server.origin, server.url))
+    name = remotes.add(server.url, ports=[issuer.port])
     assert remotes.log_in(name).returncode == 0
     give_to_nobody(server)
     client = connect(remotes.daemon, "mcp", "run", name)
@@ -176,6 +209,71 @@ def test_a_rotated_token_survives_the_end_of_its_session_and_a_crash(start_daemo
     issuer.access_tokens.clear()
     assert outcome(connect(own.daemon, "mcp", "run", name).call("echo", _meta=META)) == "echo"
     assert issuer.refreshes == 2
+
+
+def test_a_daemon_that_stops_first_stores_the_rotated_token(start_daemon, connect, server, issuer):
+    own = Remotes(start_daemon())
+    assert own.log_in(name := own.add(server.url, ports=[issuer.port])).returncode == 0
+    started, may_answer = threading.Event(), threading.Event()
+    issuer.before_refresh = lambda: (started.set(), may_answer.wait(60))
+    issuer.access_tokens.clear()
+    connect(own.daemon, "mcp", "run", name).start("ping", {"_meta": META})
+    assert started.wait(60)
+    own.daemon.process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        own.daemon.process.wait(1)
+    may_answer.set()
+    assert own.daemon.process.wait(60) == 0
+    own.daemon.start()
+    assert outcome(connect(own.daemon, "mcp", "run", name).call("echo", _meta=META)) == "echo"
+    assert issuer.refreshes == 1
+
+
+def test_a_write_that_a_crash_interrupted_is_finished_if_it_is_whole(remotes, logged_in, name, issuer):
+    [file] = stored_logins(remotes.daemon, name)
+    before = file.read_text()
+    file.with_suffix(".new").write_text(before[:-1])
+    issuer.access_tokens.clear()
+    assert outcome(logged_in.call("echo")) == "echo"
+    # This is what a daemon leaves if it dies while it waits for the disk.
+    file.rename(file.with_suffix(".new"))
+    file.write_text(before)
+    assert (outcome(logged_in.call("echo")), issuer.refreshes) == ("echo", 1)
+    assert list(file.parent.iterdir()) == [file]
+
+
+def test_a_token_that_may_be_spent_is_not_sent_again_while_the_login_works(remotes, connect, name, issuer):
+    def lose_the_answer(request):
+        request.reply = lambda *_: request.connection.shutdown(2)
+        issuer.issue_tokens(request)
+
+    def call_when_the_token_has(seconds_left):
+        login, now = json.loads(file.read_text()), int(time.time())
+        login["grant"]["validity"] = [now - 3600, now + seconds_left]
+        file.write_text(json.dumps(login))
+        return outcome(client.call("echo", _meta=META))
+
+    assert remotes.log_in(name).returncode == 0
+    [file], client = stored_logins(remotes.daemon, name), connect(remotes.daemon, "mcp", "run", name)
+    issuer.routes["/token"] = lose_the_answer
+    assert ([call_when_the_token_has(60) for _ in range(2)], issuer.refreshes) == (["echo"] * 2, 1)
+    issuer.routes["/token"] = issuer.issue_tokens
+    assert (call_when_the_token_has(0), issuer.refreshes) == ("LOGIN_REQUIRED", 2)
+
+
+def test_an_answer_to_the_server_is_sent_again_with_a_renewed_token(logged_in, server, issuer):
+    def ask(request):
+        issuer.access_tokens.clear()
+        request.start_stream()
+        request.send_event({"id": 7, "method": "elicitation/create", "params": {}})
+        eventually(lambda: sum('"decline"' in received for received in server.received) == 2)
+        request.send_event(remote.answer(request, remote.tool_result("asked")))
+
+    server.tools["echo"] = ask
+    call = logged_in.start("tools/call", {"name": "echo"})
+    assert logged_in.receive()["method"] == "elicitation/create"
+    logged_in.send({"id": 7, "result": {"action": "decline"}})
+    assert (text(logged_in.response(call)["result"]), issuer.refreshes) == ("asked", 1)
 
 
 def test_an_issuer_that_is_down_costs_no_login_and_one_that_refuses_does(remotes, logged_in, name, issuer):

@@ -6,9 +6,12 @@ that count as public and one that is private, and it has no route out.
 
 import ctypes
 import os
+import select
 import socket
+import socketserver
 import ssl
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -77,11 +80,15 @@ def trusting(start_shared_daemon, certificates):
     return Remotes(start_shared_daemon(config))
 
 
-@pytest.fixture
-def log_in(trusting, certificates):
+def browser(certificates):
     context = ssl.create_default_context(cafile=certificates / "ca.pem")
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return lambda name: trusting.log_in(name, browser=lambda page, _: remote.visit(page, context=context))
+    return lambda page, _: remote.visit(page, context=context)
+
+
+@pytest.fixture
+def log_in(trusting, certificates):
+    return lambda name: trusting.log_in(name, browser=browser(certificates))
 
 
 @pytest.fixture
@@ -99,6 +106,38 @@ def test_an_issuer_on_another_public_host_needs_no_setting(start, trusting, log_
     server.issuer.access_tokens.clear()
     assert outcome(connect(trusting.daemon, "mcp", "run", name).call("echo", _meta=META)) == "echo"
     assert server.issuer.refreshes == 1
+
+
+class ProxyRequest(socketserver.StreamRequestHandler):
+    def handle(self):
+        target = self.rfile.readline().split()[1].decode()
+        while self.rfile.readline().strip():
+            pass
+        self.server.targets.add(target)
+        with socket.create_connection(tuple(target.split(":"))) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            peers = {far: self.connection, self.connection: far}
+            while data := (source := select.select(peers, [], [])[0][0]).recv(1 << 16):
+                peers[source].sendall(data)
+
+
+def test_the_server_and_its_issuer_are_reached_through_the_proxy(start, start_daemon, certificates, connect):
+    server = start(remote.RemoteServer, "mcp.far.test")
+    server.issuer = start(remote.Issuer, "auth.far.test")
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), ProxyRequest) as proxy:
+        proxy.targets, proxy.daemon_threads = set(), True
+        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
+        address = f"http://127.0.0.1:{proxy.server_address[1]}"
+        own = Remotes(start_daemon(f"egress = {{ ca_file = '{certificates}/ca.pem', proxy = '{address}' }}"))
+        assert own.log_in(name := own.add(server.url), browser=browser(certificates)).returncode == 0
+        assert proxy.targets == {"mcp.far.test:443", "auth.far.test:443"}
+        proxy.targets.clear()
+        server.issuer.access_tokens.clear()
+        assert outcome(connect(own.daemon, "mcp", "run", name).call("echo", _meta=META)) == "echo"
+        assert proxy.targets == {"mcp.far.test:443", "auth.far.test:443"}
+        proxy.shutdown()
+    assert "upstream proxy failed" in str(connect(own.daemon, "mcp", "run", name).call("echo", _meta=META))
+    assert server.calls == ["echo"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -22,6 +23,9 @@ use sandboxd_host::state_dir::StateDir;
 use sandboxd_host::uids::UidLease;
 use sandboxd_host::{find_program, mount_source, udev};
 use sandboxd_model::{RunId, RunSpec};
+
+const HELPER_CGROUP_PREFIX: &str = "helper-";
+const HELPER_KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What all the sandboxes of one daemon share on the host.
 pub struct HostContext {
@@ -110,6 +114,7 @@ impl HostContext {
         &self,
         adopt: impl Fn(&RunId, &RunResources) -> io::Result<Option<Box<dyn Sandbox>>>,
     ) -> Result<HashMap<RunId, Box<dyn Sandbox>>> {
+        self.remove_helper_cgroups();
         let leases = UidLease::all().context("read the uid leases")?;
         let mut adopted = HashMap::new();
         for id in self.state.run_ids()? {
@@ -128,8 +133,26 @@ impl HostContext {
     }
 
     pub async fn close(&self) {
+        tokio::task::block_in_place(|| self.remove_helper_cgroups());
         self.teardown.finished().await;
         self.cgroup_root.remove_if_unused();
+    }
+
+    pub fn helper_cgroup(&self, id: &RunId) -> Cgroup {
+        self.cgroup_root.child(&format!("{HELPER_CGROUP_PREFIX}{id}"))
+    }
+
+    /// Removes the cgroups of all helpers. Unlike a Run, a helper never outlives its daemon.
+    fn remove_helper_cgroups(&self) {
+        let trees = self.cgroup_root.legacy.values().chain([&self.cgroup_root.unified]);
+        for entry in trees.flat_map(fs::read_dir).flatten().flatten() {
+            if let Some(name) = entry.file_name().to_str()
+                && name.starts_with(HELPER_CGROUP_PREFIX)
+                && let Err(error) = self.cgroup_root.child(name).destroy(HELPER_KILL_TIMEOUT)
+            {
+                tracing::error!("cannot remove a helper's cgroup: {error:#}");
+            }
+        }
     }
 
     fn resources(&self, id: &RunId, lease: Option<UidLease>) -> RunResources {

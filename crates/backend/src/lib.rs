@@ -179,6 +179,12 @@ impl Backends {
         &self.host.disks
     }
 
+    /// Names a cgroup for processes that the daemon runs outside any sandbox. The caller creates it. If it is
+    /// still there when the daemon stops or starts, it is destroyed.
+    pub fn helper_cgroup(&self, id: &RunId) -> Cgroup {
+        self.host.helper_cgroup(id)
+    }
+
     pub fn images(&self) -> Arc<Images> {
         self.host.images.clone()
     }

@@ -21,7 +21,7 @@ pub const KEYS: [&str; 3] = ["url", "headers", "oauth"];
 #[rustfmt::skip]
 const LOCAL_KEYS: &[&str] = &[
     "command", "launcher_mounts", "pass_env", "require_env", "read_only_root", "backend", "image",
-    "allow_root", "allow_32_bit", "user", "workdir", "env", "cpus", "disk", "pids", "mounts", "output",
+    "allow_root", "allow_32_bit", "user", "workdir", "env", "disk", "pids", "mounts", "output",
     "data_dir", "data_size", "max_data_dirs",
 ];
 /// The headers that HTTP or MCP needs for itself, besides those whose names start with `mcp-`.

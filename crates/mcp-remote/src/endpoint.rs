@@ -14,6 +14,7 @@ use super::client::Client;
 use super::protocol::{Challenge, Credentials, EndpointSettings, Failure, Question};
 
 const MAX_REDIRECTS: usize = 5;
+const INVALID_URL: &str = "a URL that is not valid";
 const MAX_CHALLENGE_BYTES: usize = 8 << 10;
 
 pub struct Endpoint {
@@ -27,13 +28,9 @@ impl Endpoint {
         Ok(Self { client, url: settings.url.parse()?, follows_redirects: settings.follows_redirects })
     }
 
-    /// Posts a JSON-RPC request. If the server refuses its token, the daemon may renew that for a second
+    /// Posts a JSON-RPC message. If the server refuses its token, the daemon may renew that for a second
     /// attempt.
-    pub async fn post_request(
-        &self,
-        headers: &HeaderMap,
-        body: &Bytes,
-    ) -> Result<Response<Incoming>, Failure> {
+    pub async fn post(&self, headers: &HeaderMap, body: &Bytes) -> Result<Response<Incoming>, Failure> {
         for _ in 0..2 {
             let (response, access_token) = self.send(Method::POST, headers, body).await?;
             let Some(challenge) = self.challenge(&response) else { return Ok(response) };
@@ -59,7 +56,8 @@ impl Endpoint {
         for _ in 0..=MAX_REDIRECTS {
             let mut request = Request::new(body.clone());
             (*request.method_mut(), *request.headers_mut()) = (method.clone(), headers.clone());
-            *request.uri_mut() = url.as_str().parse().map_err(|_| bad_redirect("a URL that is not valid"))?;
+            *request.uri_mut() =
+                url.as_str().parse().map_err(|_| Failure::NotRun(bad_redirect(INVALID_URL)))?;
             let response = self.client.send(request).await?;
             if !response.status().is_redirection() {
                 return Ok((response, credentials.access_token));
@@ -89,13 +87,18 @@ impl Endpoint {
     fn redirect_target(&self, from: &Url, response: &Response<Incoming>) -> Result<Url, Failure> {
         let location =
             response.headers().get(LOCATION).and_then(|value| from.join(value.to_str().ok()?).ok());
-        let target = location.ok_or_else(|| bad_redirect("a URL that is not valid"))?;
+        let failure = |target: &str| match response.status() {
+            // These two may lead to the result of a request that has been carried out.
+            StatusCode::FOUND | StatusCode::SEE_OTHER => Failure::Lost(bad_redirect(target)),
+            _ => Failure::NotRun(bad_redirect(target)),
+        };
+        let target = location.ok_or_else(|| failure(INVALID_URL))?;
         // The other redirects turn a POST into a GET.
         let keeps_method = [StatusCode::TEMPORARY_REDIRECT, StatusCode::PERMANENT_REDIRECT];
         let has_same_origin = target[..Position::AfterPort] == self.url[..Position::AfterPort];
         match self.follows_redirects && has_same_origin && keeps_method.contains(&response.status()) {
             true => Ok(target),
-            false => Err(bad_redirect(&target[..Position::AfterPath])),
+            false => Err(failure(&target[..Position::AfterPath])),
         }
     }
 }
@@ -117,9 +120,9 @@ fn add_headers(headers: &mut HeaderMap, method: &Method, credentials: &Credentia
     Ok(())
 }
 
-fn bad_redirect(target: &str) -> Failure {
-    Failure::NotRun(format!(
+fn bad_redirect(target: &str) -> String {
+    format!(
         "sandboxd did not follow the server's redirect; if the server has moved, the operator must change \
          the entry's `url`. The redirect leads to {target}"
-    ))
+    )
 }

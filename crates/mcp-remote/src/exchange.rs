@@ -19,6 +19,9 @@ use sandboxd_parsers::jsonrpc::{CALL_TOOL, INITIALIZE, Id, LIST_TOOLS, LISTEN, P
 
 /// The JSON-RPC error for a request whose headers do not match its body.
 const HEADER_MISMATCH: i32 = -32020;
+/// The statuses which say that a request was refused before it was carried out. Others in the 400s, such as
+/// 408, 409 and 499, are also sent after the work has begun.
+const REFUSALS: [u16; 15] = [400, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431];
 const MAX_ERROR_BODY_BYTES: usize = 16 << 10;
 const MAX_SESSION_ID_BYTES: usize = 4 << 10;
 const FIRST_LISTEN_PAUSE: Duration = Duration::from_secs(1);
@@ -99,7 +102,7 @@ impl Relay {
             return Err(Failure::SessionLost);
         }
         let headers = self.headers_for(request);
-        let response = self.endpoint.post_request(&headers, &request.body).await?;
+        let response = self.endpoint.post(&headers, &request.body).await?;
         let status = response.status();
         if !status.is_success() {
             return self.read_refusal(id, request, &headers, response).await.map(Some);
@@ -159,7 +162,7 @@ impl Relay {
             _ if !body.is_empty() => why += &format!(": {body}"),
             _ => {}
         }
-        Err(if status.is_client_error() { Failure::NotRun(why) } else { Failure::Lost(why) })
+        Err(if REFUSALS.contains(&status.as_u16()) { Failure::NotRun(why) } else { Failure::Lost(why) })
     }
 
     async fn refuses_ping(&self) -> bool {

@@ -178,15 +178,12 @@ impl Relay {
     /// Posts a notification or an answer. A failure is only logged, because nobody waits for a response.
     async fn post(&self, message: &Outgoing) {
         let headers = self.headers_for(message);
-        let why =
-            match timeout(NOTIFICATION_TIMEOUT, self.endpoint.send(Method::POST, &headers, &message.body))
-                .await
-            {
-                Ok(Ok((response, _))) if response.status().is_success() => return,
-                Ok(Ok((response, _))) => format!("the server answered {}", response.status()),
-                Ok(Err(failure)) => failure.to_string(),
-                Err(_) => "the server did not answer".into(),
-            };
+        let why = match timeout(NOTIFICATION_TIMEOUT, self.endpoint.post(&headers, &message.body)).await {
+            Ok(Ok(response)) if response.status().is_success() => return,
+            Ok(Ok(response)) => format!("the server answered {}", response.status()),
+            Ok(Err(failure)) => failure.to_string(),
+            Err(_) => "the server did not answer".into(),
+        };
         let what = if message.method.is_empty() { "an answer" } else { &message.method };
         self.log(&format!("{what} was not delivered: {why}")).await;
     }

@@ -218,11 +218,16 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<T>> {
     }
 }
 
+/// Returns the contents of a file that [`read`] accepts.
+pub fn encode(content: impl Serialize) -> serde_json::Result<Vec<u8>> {
+    serde_json::to_vec(&Stored { format: FORMAT_VERSION, content })
+}
+
 /// Writes a JSON file atomically and durably.
 pub fn write(dir: &Path, name: &str, content: impl Serialize) -> anyhow::Result<()> {
     make_private_dir(dir)?;
     let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    file.write_all(&serde_json::to_vec(&Stored { format: FORMAT_VERSION, content })?)?;
+    file.write_all(&encode(content)?)?;
     file.as_file().sync_all()?;
     file.persist(dir.join(name))?;
     Ok(File::open(dir)?.sync_all()?)

@@ -5,19 +5,20 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use tokio_util::task::TaskTracker;
 use url::Url;
 
 use super::errors::login_command;
 use super::login_store::LoginStore;
+use super::tokens::Refreshes;
 use crate::launch::Launch;
 use crate::sandbox::explain_denial;
 use crate::services::Services;
 use sandboxd_config::{HeaderPart, RemoteServer};
 use sandboxd_egress::{EgressEvent, Mask, Tunnel, Tunnels};
 use sandboxd_mcp_remote::protocol::{EndpointSettings, Failure, TrustedRoot};
-use sandboxd_model::{EndCause, Error, Host, Reason, Result, RunId, SecretValue, clip, lock};
-use sandboxd_run::Account;
+use sandboxd_model::address::is_loopback;
+use sandboxd_model::{Error, Host, Reason, Result, SecretValue, clip, lock};
+use sandboxd_run::HelperGroup;
 
 /// How many credentials are masked. A token that has been replaced this often no longer works.
 const MAX_MASKED: usize = 32;
@@ -25,18 +26,16 @@ const MAX_MASKED: usize = 32;
 const MAX_QUOTED_CHARS: usize = 500;
 
 pub struct Access {
-    /// The id under which the audit log has the connections.
-    pub id: RunId,
+    pub group: HelperGroup,
     pub launch: Launch,
     pub server: RemoteServer,
     pub logins: LoginStore,
     pub tunnels: Arc<Tunnels>,
-    /// Tracks the refreshes, which must finish even if the session ends.
-    pub refreshes: TaskTracker,
+    /// The refreshes, which must finish even if the session ends.
+    pub refreshes: Refreshes,
     /// The users whose loopback ports a login has reached without TLS, by port. It is `None` in a session.
     pub port_owners: Option<Mutex<BTreeMap<u16, u32>>>,
-    services: Arc<Services>,
-    account: Arc<dyn Account>,
+    pub services: Arc<Services>,
     masking: Mutex<Masking>,
 }
 
@@ -54,30 +53,27 @@ pub fn remote_server(launch: &Launch) -> Result<&RemoteServer> {
 }
 
 impl Access {
-    /// Opens an account for the helpers, if the tenant's quota has room for them.
+    /// Opens a group for the helpers, if the host and the tenant's quota have room for it.
     pub async fn open(services: &Arc<Services>, launch: &Launch, is_login: bool) -> Result<Arc<Self>> {
-        let (id, server) = (services.runs.new_id(), remote_server(launch)?.clone());
-        let account = services.runs.accounting.open(&id, &launch.caller.name, &launch.spec).await?;
+        let server = remote_server(launch)?.clone();
+        let group = services.runs.open_helper_group(&launch.caller.name, &launch.spec).await?;
         let (destination, rules) = ((server.host.clone(), server.port), launch.spec.granted.egress.clone());
-        let refreshes = TaskTracker::new();
-        refreshes.close();
         Ok(Arc::new(Self {
-            tunnels: services.egress.tunnels(&id, destination, rules, account.clone()),
+            tunnels: services.egress.tunnels(&group.id, destination, rules, group.account.clone()),
             logins: LoginStore::new(&services.store, launch, &server),
             launch: launch.clone(),
             services: services.clone(),
             masking: Mutex::default(),
             port_owners: is_login.then(Mutex::default),
-            id,
+            group,
             server,
-            refreshes,
-            account,
+            refreshes: Refreshes::default(),
         }))
     }
 
     pub async fn close(&self) {
-        self.refreshes.wait().await;
-        self.account.close(&EndCause::Destroyed).await;
+        self.refreshes.close().await;
+        self.group.close().await;
     }
 
     pub fn endpoint_settings(&self) -> EndpointSettings {
@@ -91,18 +87,20 @@ impl Access {
     pub async fn connect(&self, host: Host, port: u16, has_tls: bool) -> Result<Tunnel, Failure> {
         let denied = |denial| Failure::NotRun(format!("sandboxd {}", explain_denial(&denial)));
         let tunnel = self.tunnels.open(host.clone(), port, has_tls).await.map_err(denied)?;
+        // The daemon makes every connection to a loopback address, such as 127.0.0.2, to localhost.
+        let is_local = host.is_localhost() || matches!(host, Host::Address(address) if is_loopback(address));
         // Any local user can listen on a free port, so a secret goes only to the user that it is meant for.
         let (config, mut names) = (self.services.config.get(), self.server.header_secrets());
         names.extend(self.server.oauth.client_secret.as_deref());
         for name in names {
             if let Some(secret) = config.secrets.get(name)
-                && host.is_localhost()
+                && is_local
                 && secret.is_bound_to(&host, port)
             {
                 tunnel.check_owner(name, secret.server_uid).await.map_err(denied)?;
             }
         }
-        if host.is_localhost() && !has_tls {
+        if is_local && !has_tls {
             self.check_port_owner(&tunnel, port).await?;
         }
         Ok(tunnel)
@@ -189,7 +187,7 @@ impl Access {
                 format!("{name} is unavailable: {problem}; tell the operator"),
             )
         })?;
-        self.account.authorize(EgressEvent::Secret { name, destination: destination(url) }).await?;
+        self.group.account.authorize(EgressEvent::Secret { name, destination: destination(url) }).await?;
         self.start_masking(value.expose());
         Ok(value)
     }

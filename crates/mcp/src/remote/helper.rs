@@ -73,7 +73,7 @@ impl Helper {
         descriptors.set_nonblocking(true)?;
         fd_passing::send(&descriptors, &[its_control.as_fd(), its_data.as_fd()])?;
         drop((its_control, its_data));
-        let process = Process::spawn(stdin.into(), access.launch.spec.granted.caps.memory).await?;
+        let process = Process::spawn(stdin.into(), access.clone()).await?;
         let (reader, writer) = control.into_split();
         let mut reader = BufReader::new(reader);
         read_line::<Result<(), String>>(&mut reader).await?.map_err(|why| anyhow!(clip(&why, 300)))?;
@@ -124,32 +124,38 @@ impl Replier {
 impl Process {
     /// The kernel kills a helper when the thread that started it ends, and a thread of the runtime may end at
     /// any time. So each helper has a thread of its own, which starts it and waits for it.
-    async fn spawn(stdin: OwnedFd, memory: u64) -> anyhow::Result<Self> {
-        let ((sender, started), exited) = (oneshot::channel::<io::Result<Self>>(), CancellationToken::new());
+    async fn spawn(stdin: OwnedFd, access: Arc<Access>) -> anyhow::Result<Self> {
+        let ((sender, started), exited) =
+            (oneshot::channel::<anyhow::Result<Self>>(), CancellationToken::new());
+        let memory = access.launch.spec.granted.caps.memory;
         let spawn_and_wait = move || {
             let _exit_guard = exited.clone().drop_guard();
             let spawned = Command::new("/proc/self/exe")
                 .arg0("sandboxd")
                 .args([COMMAND, &memory.to_string()])
                 .env_clear()
+                // A Ctrl-C that stops the daemon must not end a refresh halfway.
+                .process_group(0)
                 .stdin(stdin)
                 .stdout(Stdio::null())
                 .stderr(Stdio::null())
                 .spawn();
             let mut child = match spawned {
                 Ok(child) => child,
-                Err(error) => return drop(sender.send(Err(error))),
+                Err(error) => return drop(sender.send(Err(error.into()))),
             };
-            let pidfd =
-                pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).inspect_err(|_| _ = child.kill());
-            drop(sender.send(pidfd.map(|pidfd| Self { pidfd, exited }).map_err(Into::into)));
+            // The helper gets its job only after this, so it reads nothing from a server without its caps.
+            let pidfd = access.group.add(child.id());
+            let pidfd = pidfd.and_then(|()| Ok(pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?));
+            drop(access);
+            drop(sender.send(pidfd.inspect_err(|_| _ = child.kill()).map(|pidfd| Self { pidfd, exited })));
             let _ = child.wait();
         };
         std::thread::Builder::new()
             .name(COMMAND.into())
             .stack_size(WAITER_STACK_BYTES)
             .spawn(spawn_and_wait)?;
-        Ok(started.await??)
+        started.await?
     }
 
     fn kill(&self) {

@@ -17,7 +17,7 @@ use super::access::{Access, remote_server};
 use super::errors::login_command;
 use super::helper::{Helper, Questions, Replier};
 use super::login_store::{Grant, Login, LoginState, LoginStore};
-use super::tokens::{MAX_SCOPES, valid_scopes};
+use super::tokens::{MAX_SCOPES, Refreshes, valid_scopes};
 use crate::Servers;
 use crate::launch::Launch;
 use sandboxd_config::parse_scope;
@@ -51,14 +51,18 @@ pub struct LoginStep {
     pub new_scopes: BTreeSet<String>,
 }
 
-/// Counts each caller's logins that have not finished, since each of them has a process.
+/// A daemon's logins and refreshes that have not finished.
 #[derive(Default)]
-pub struct PendingLogins(Mutex<HashMap<String, Arc<()>>>);
+pub struct PendingLogins {
+    /// Counts each caller's logins, since each of them has a process.
+    by_caller: Mutex<HashMap<String, Arc<()>>>,
+    pub(super) refreshes: Refreshes,
+}
 
 impl PendingLogins {
     /// Counts a login for as long as the returned value exists.
     fn admit(&self, caller: &str) -> Result<Arc<()>> {
-        let mut callers = lock(&self.0);
+        let mut callers = lock(&self.by_caller);
         callers.retain(|_, counter| Arc::strong_count(counter) > 1);
         let counter = callers.entry(caller.into()).or_default();
         if Arc::strong_count(counter) > MAX_PENDING_LOGINS {
@@ -118,6 +122,12 @@ impl Servers {
     /// Deletes the caller's tokens. Returns whether it had any.
     pub async fn log_out(&self, launch: &Launch) -> Result<bool> {
         LoginStore::new(&self.services.store, launch, remote_server(launch)?).remove().await
+    }
+
+    /// Waits until the refreshes under way are on the disk, and allows no more. A daemon that exits without
+    /// this may lose a refresh token that its issuer has already replaced.
+    pub async fn finish_refreshes(&self) {
+        self.services.pending_logins.refreshes.close().await;
     }
 
     pub async fn login_state(&self, launch: &Launch) -> Result<LoginState> {
@@ -188,16 +198,16 @@ async fn log_in(
     (step.authorization_url, step.scopes) = (String::new(), granted_scopes.clone());
     step.new_scopes.retain(|scope| granted_scopes.contains(scope));
     let port_owners = access.port_owners.as_ref().map(|owners| lock(owners).clone()).unwrap_or_default();
-    let (access_token, refresh_token, validity) = Default::default();
     let mut grant = Grant {
         issuer,
         client,
         requested_scopes,
         granted_scopes,
-        access_token,
-        refresh_token,
-        validity,
         port_owners,
+        access_token: String::new(),
+        refresh_token: None,
+        may_be_spent: false,
+        validity: None,
     };
     grant.set_tokens(tokens);
     access.logins.update(|login| *login = Login { grant: Some(grant), ..Login::default() }).await?;

@@ -9,10 +9,14 @@
 //!
 //! These are files because private daemons share them. They are read for every request, so a login and a
 //! logout take effect at once. A daemon changes a file only while it holds the lock on the `USER` folder.
+//!
+//! A change is first written to `SETTINGS.new`, which is synced and then renamed. If a daemon dies before the
+//! rename, the next holder of the lock finishes it, because that file may have the only valid refresh token.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -22,7 +26,7 @@ use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::launch::Launch;
-use crate::server_store::{LOGINS_DIR, ServerStore, read, write};
+use crate::server_store::{LOGINS_DIR, ServerStore, encode, read};
 use sandboxd_config::RemoteServer;
 use sandboxd_host::state_dir::{lock_folder, make_private_dir};
 use sandboxd_mcp_remote::protocol::{OAuthClient, Tokens};
@@ -69,6 +73,8 @@ pub struct Grant {
     pub granted_scopes: BTreeSet<String>,
     pub access_token: String,
     pub refresh_token: Option<String>,
+    /// Whether the refresh token has been sent without a result, so that the issuer may have replaced it.
+    pub may_be_spent: bool,
     /// When the access token was received and when it expires, in seconds since 1970.
     pub validity: Option<(i64, i64)>,
     /// The users who had the loopback ports that the login reached without TLS, by port.
@@ -89,9 +95,9 @@ impl Login {
     /// Returns the grant and its refresh token, if the access token should be renewed now.
     pub fn due_for_refresh(&self) -> Option<(&Grant, &str)> {
         let grant = self.grant.as_ref()?;
-        let is_due = grant
-            .validity
-            .is_some_and(|(start, end)| now() >= end - RENEWAL_MARGIN_SECONDS.min((end - start) / 2));
+        // An issuer that sees a spent token may revoke the access token too, so that one is used up first.
+        let margin = if grant.may_be_spent { 0 } else { RENEWAL_MARGIN_SECONDS };
+        let is_due = grant.validity.is_some_and(|(start, end)| now() >= end - margin.min((end - start) / 2));
         Some((grant, grant.refresh_token.as_deref().filter(|_| is_due || self.is_refused)?))
     }
 }
@@ -108,7 +114,7 @@ impl Grant {
         let lifetime = tokens.lifetime_seconds.filter(|seconds| *seconds > 0);
         let start = now();
         self.validity = lifetime.map(|seconds| (start, start.saturating_add_unsigned(seconds)));
-        self.access_token = tokens.access_token;
+        (self.access_token, self.may_be_spent) = (tokens.access_token, false);
         self.refresh_token =
             tokens.refresh_token.filter(|token| !token.is_empty()).or(self.refresh_token.take());
     }
@@ -142,8 +148,16 @@ impl LoginStore {
     }
 
     pub async fn read(&self) -> Result<Login> {
-        let path = self.dir.join(&self.file_name);
+        let path = self.path();
         blocking(move || Ok(read(&path)?.unwrap_or_default())).await
+    }
+
+    fn path(&self) -> PathBuf {
+        self.dir.join(&self.file_name)
+    }
+
+    fn new_path(&self) -> PathBuf {
+        self.path().with_extension("new")
     }
 
     /// Waits for the lock. Returns `None` if nothing is stored for the caller and subject.
@@ -151,7 +165,8 @@ impl LoginStore {
         let poll = async {
             while self.dir.try_exists().context("find the login")? {
                 if let Some(folder) = lock_folder(&self.dir, File::try_lock).context("lock the login")? {
-                    return Ok(Some(LoginLock { store: self.clone(), folder }));
+                    let lock = LoginLock { store: self.clone(), folder };
+                    return blocking(move || lock.finish_interrupted_write().map(|()| Some(lock))).await;
                 }
                 sleep(LOCK_POLL_INTERVAL).await;
             }
@@ -205,11 +220,29 @@ impl LoginLock {
     pub async fn write(&self, login: Login) -> Result<()> {
         // The copy of the descriptor keeps the lock until the write is over, even if this future is dropped.
         let (store, folder) = (self.store.clone(), self.folder.try_clone().context("lock the login")?);
-        blocking(move || {
-            ensure!(folder.metadata()?.nlink() > 0, "the server's logins have been removed");
-            write(&store.dir, &store.file_name, login).context("store the login")
-        })
-        .await
+        let lock = Self { store, folder };
+        let write = move || {
+            ensure!(lock.folder.metadata()?.nlink() > 0, "the server's logins have been removed");
+            let mut options = File::options();
+            options.write(true).create(true).truncate(true).mode(0o600);
+            options.open(lock.store.new_path())?.write_all(&encode(login)?)?;
+            lock.commit()
+        };
+        blocking(move || write().context("store the login")).await
+    }
+
+    /// Commits a new file that is whole. One that was cut short is ignored, and the next write replaces it.
+    fn finish_interrupted_write(&self) -> anyhow::Result<()> {
+        match read::<Login>(&self.store.new_path()) {
+            Ok(Some(_)) => self.commit().context("store the login"),
+            _ => Ok(()),
+        }
+    }
+
+    fn commit(&self) -> anyhow::Result<()> {
+        File::open(self.store.new_path())?.sync_all()?;
+        fs::rename(self.store.new_path(), self.store.path())?;
+        Ok(File::open(&self.store.dir)?.sync_all()?)
     }
 }
 

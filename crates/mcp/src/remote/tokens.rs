@@ -3,11 +3,14 @@
 //!
 //! An issuer may accept each refresh token only once, and may revoke the whole login if it sees one again. So
 //! a refresh holds the login's lock, cannot be canceled, and is on the disk before its access token is used.
+//! A daemon that stops waits for it. If its result never arrives, the token is sent again only when the login
+//! would be useless otherwise.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::time::timeout;
 
 use super::access::Access;
@@ -24,6 +27,24 @@ pub const MAX_SCOPES: usize = 256;
 /// This only matters if the helper is stuck, because its own timeout is shorter.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(45);
 
+/// The refreshes under way in one session or one daemon. The flag says whether that is ending.
+#[derive(Default)]
+pub struct Refreshes(RwLock<bool>);
+
+impl Refreshes {
+    /// Counts a refresh for as long as the returned guard exists.
+    async fn begin(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        let problem = "the login was not renewed, because the session or the daemon is ending";
+        let guard = Some(self.0.read().await).filter(|is_closed| !**is_closed);
+        guard.ok_or_else(|| Error::new(Reason::ServerFailed, problem))
+    }
+
+    /// Waits for the refreshes under way, and refuses later ones.
+    pub async fn close(&self) {
+        *self.0.write().await = true;
+    }
+}
+
 /// Returns the valid scopes in a list from the far side.
 pub fn valid_scopes(scopes: &[String]) -> BTreeSet<String> {
     scopes.iter().filter_map(|scope| parse_scope(scope).ok()).take(MAX_SCOPES).collect()
@@ -34,7 +55,7 @@ impl Access {
     pub async fn credentials(self: &Arc<Self>) -> Result<Credentials> {
         let mut login = self.logins.read().await?;
         if login.due_for_refresh().is_some() && !self.sets_authorization() {
-            login = self.refreshes.spawn(self.clone().refresh()).await.map_err(anyhow::Error::from)??;
+            login = tokio::spawn(self.clone().refresh()).await.map_err(anyhow::Error::from)??;
         }
         // A token that the server has refused is still sent. Without it, the server might answer as it does
         // to an anonymous user, and the model would take that answer for the caller's.
@@ -64,11 +85,15 @@ impl Access {
         let Some(lock) = self.logins.lock_if_stored().await? else { return Ok(Login::default()) };
         let mut login = self.logins.read().await?;
         let Some((grant, refresh_token)) = login.due_for_refresh() else { return Ok(login) };
-        // If the disk is full, this fails before the refresh token is spent.
-        lock.write(login.clone()).await?;
-        let mut grant = grant.clone();
+        let _guards = (self.refreshes.begin().await?, self.services.pending_logins.refreshes.begin().await?);
+        let mut grant = Grant { may_be_spent: true, ..grant.clone() };
+        // If the disk is full, this also fails before the refresh token is spent.
+        lock.write(Login { grant: Some(grant.clone()), ..login.clone() }).await?;
         match self.exchange(&grant, refresh_token).await? {
             Ok(tokens) => {
+                if let Some(scopes) = &tokens.scopes {
+                    grant.granted_scopes = valid_scopes(scopes);
+                }
                 grant.set_tokens(tokens);
                 login.is_refused = false;
             }
@@ -103,13 +128,11 @@ impl Access {
             .chain([refresh_token])
             .for_each(|secret| self.start_masking(secret));
         let job = Job::Refresh(RefreshJob { client, refresh_token: refresh_token.into() });
-        let (helper, mut questions, _data) = Helper::start(self, job).await?;
-        let result = match timeout(REFRESH_TIMEOUT, questions.recv()).await {
+        let (_helper, mut questions, _data) = Helper::start(self, job).await?;
+        Ok(match timeout(REFRESH_TIMEOUT, questions.recv()).await {
             Ok(Some((Question::Refreshed(result), _))) => result,
             _ => Err(RefreshError { why: "the process that renews it has failed".into(), is_final: false }),
-        };
-        helper.kill().await;
-        Ok(result)
+        })
     }
 }
 

@@ -197,7 +197,7 @@ fn chunk(stream: Stream, offset: u64, data: Bytes) -> OutputChunk {
 #[async_trait]
 impl Transport for Remote {
     fn id(&self) -> &RunId {
-        &self.access.id
+        &self.access.group.id
     }
 
     async fn write_input(&self, mut queued: queue::Receiver<Option<Bytes>>) -> Result<()> {
@@ -209,7 +209,10 @@ impl Transport for Remote {
         Ok(())
     }
 
-    async fn keep_alive(&self) {}
+    async fn keep_alive(&self) {
+        self.access.group.out_of_cpu.cancelled().await;
+        self.terminate().await;
+    }
 
     fn watch_denials(&self) -> DenialWatch {
         self.access.tunnels.watch_denials()
@@ -233,6 +236,8 @@ impl Transport for Remote {
 
     fn explain_end(&self, cause: Option<String>, _: &Launch, _: &str) -> EndInfo {
         let was_session_lost = lock(&self.reports).was_session_lost;
+        let is_out_of_cpu = self.access.group.out_of_cpu.is_cancelled();
+        let cause = cause.or_else(|| is_out_of_cpu.then(|| "a CPU budget is spent".into()));
         let (why, is_failure) = match (was_session_lost, cause) {
             (Some(true), _) => ("the server has ended its session, or has been restarted".into(), false),
             (_, Some(cause)) => (
