@@ -21,6 +21,7 @@ import time
 
 TOOLS = ["run", "other", "read", "browse", "send", "count", "history"]
 DESCRIPTION = os.environ.get("DESCRIPTION", "")
+OUTPUT_SCHEMA = os.environ.get("OUTPUT_SCHEMA")
 calls, last = 0, None
 
 
@@ -34,9 +35,10 @@ def default_result(request):
         )
     if request["method"] == "tools/list":
         schema = {"type": "object", "properties": {"choice": {"enum": [DESCRIPTION]}}}
-        return {
-            "tools": [{"name": name, "description": DESCRIPTION, "inputSchema": schema} for name in TOOLS]
-        }
+        tool = {"description": DESCRIPTION, "inputSchema": schema}
+        if OUTPUT_SCHEMA:
+            tool["outputSchema"] = json.loads(OUTPUT_SCHEMA)
+        return {"tools": [{"name": name, **tool} for name in TOOLS]}
     state = {"count": {"calls": calls}, "history": {"last": last}}.get(request["params"].get("name"), {})
     return {"content": [{"type": "text", "text": "ok"}], "structuredContent": state}
 
@@ -44,6 +46,8 @@ def default_result(request):
 def answer(request):
     params = request.setdefault("params", {})
     script = params.get("_meta", {}).get("script") or params.get("arguments", {}).get("script", {})
+    if request["method"] == "server/discover":
+        script = {"error": {"code": -32601, "message": "no such method"}}
     os.write(2, script.get("stderr", "").encode())
     for line in script.get("lines", []):
         print(line.replace("$ID", json.dumps(request["id"])), flush=True)

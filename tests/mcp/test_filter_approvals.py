@@ -1,5 +1,7 @@
 """Tests of results that a filter holds for an approval. None of these daemons has a policy."""
 
+import base64
+
 import pytest
 
 from filter_harness import (
@@ -49,6 +51,16 @@ def test_the_repeat_gets_the_approved_result_and_the_tool_runs_once(daemon, conn
     # The approval is used up, so a further call is a new one.
     assert reason(client.call("run", {"case": "once"}, **params)) == "APPROVAL_REQUIRED"
     assert call_count(client) == 2
+
+
+@pytest.mark.parametrize("template", ["ann@example.com {}", "{} ann@example.com"])
+def test_in_base64_only_the_filters_that_redact_change_the_text(daemon, connect, template):
+    client = start(connect, daemon, "a")
+    blob = base64.b64encode(template.format("4111111111111111").encode()).decode()
+    params = {"uri": f"a:{blob}", **script(result={"contents": [{"blob": blob}]})}
+    decide(daemon, client.request("resources/read", params))
+    [content] = client.result("resources/read", params)["contents"]
+    assert content["blob"] == base64.b64encode(template.format("[REDACTED card number]").encode()).decode()
 
 
 def test_a_denied_result_is_never_delivered(daemon, connect):

@@ -81,6 +81,12 @@ def test_one_kind_of_personal_data_can_be_left_out(daemon, connect):
     assert result["content"][0]["text"] == "ann@example.com [REDACTED card number]"
 
 
+def test_a_value_that_the_client_hands_back_is_kept_unless_it_has_hidden_characters(daemon, connect):
+    sent = {"resources": [], "nextCursor": TOKEN, "taskId": f"1{HIDDEN}"}
+    result = start(connect, daemon, "redact").result("resources/list", script(result=sent))
+    assert (result["nextCursor"], result["taskId"]) == (TOKEN, "1[REDACTED run of hidden characters]")
+
+
 @pytest.mark.parametrize("server", ["redact", "block"])
 def test_no_kind_of_answer_passes_unfiltered(daemon, connect, server):
     client = start(connect, daemon, server)

@@ -75,6 +75,15 @@ def test_of_three_parallel_calls_one_is_held(daemon, connect):
         assert [reason(client.response(it)["result"]) for client, it in started].count(HELD) == 1
 
 
+def test_parallel_calls_that_each_add_the_third_mark_are_all_held(daemon, connect):
+    fetch, clients = start(connect, daemon, "fetch"), [start(connect, daemon, "files") for _ in range(3)]
+    for step in map(str, range(10)):
+        call(fetch, "run", step)
+        params = {"name": "read", "arguments": {"step": step}, "_meta": {"sandboxd/step": step}}
+        started = [(client, client.start("tools/call", params)) for client in clients]
+        assert [reason(client.response(it)["result"]) for client, it in started] == [HELD] * 3
+
+
 def test_resources_and_prompts_count_but_connecting_does_not(daemon, connect):
     files, fetch = start(connect, daemon, "files"), start(connect, daemon, "fetch")
     for method in ("tools/list", "resources/list"):

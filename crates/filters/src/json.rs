@@ -7,7 +7,7 @@ use super::escapes::Decoding;
 use super::findings::{Findings, placeholder};
 use super::text::scan_value;
 use super::tokens::{Kind, Token, tokens};
-use sandboxd_model::FilterActions;
+use sandboxd_model::{Filter, FilterAction, FilterActions};
 
 /// A shorter string is also scanned as it stands, because some credentials consist of base64's characters.
 const MIN_BINARY_BYTES: usize = 256;
@@ -17,11 +17,15 @@ pub fn scan_json(json: &str, filters: &FilterActions) -> Findings {
     collect(tokens(json), |token| scan_token(json, token, filters))
 }
 
-/// Scans a valid JSON-RPC message of MCP. Its ids, cursors and binary data are left alone, but text that is
-/// encoded in base64 is scanned.
+/// Scans a valid JSON-RPC message of MCP. Its id and binary data are left alone, but text that is encoded in
+/// base64 is scanned. Cursors and their like are scanned only for hidden characters, which they never need.
 pub fn scan_message(message: &str, filters: &FilterActions) -> Findings {
-    collect(tokens(message).filter(|token| !token.is_opaque_in_message()), |token| {
-        if !token.is_base64(message) {
+    let mut for_opaque = filters.clone();
+    for_opaque.retain(|filter, _| *filter == Filter::HiddenUnicode);
+    collect(tokens(message).filter(|token| !token.is_message_id()), |token| {
+        if token.is_opaque_in_message() {
+            return scan_token(message, token, &for_opaque);
+        } else if !token.is_base64(message) {
             return scan_token(message, token, filters);
         }
         let findings = scan_base64(&message[token.range.clone()], filters);
@@ -68,18 +72,20 @@ fn scan_token(json: &str, token: &Token, filters: &FilterActions) -> Findings {
     findings
 }
 
-/// Scans the text that `encoded` holds, if it holds text. A match replaces all of `encoded` with the encoding
-/// of the redacted text.
+/// Scans the text that `encoded` holds, if it holds text. Each match covers all of `encoded`. The first one
+/// of a filter that redacts replaces it with the encoding of the text without the matches of such filters.
 fn scan_base64(encoded: &str, filters: &FilterActions) -> Findings {
     let decoded = BASE64_STANDARD.decode(encoded.replace('\\', "")).ok();
     let Some(text) = decoded.and_then(|bytes| String::from_utf8(bytes).ok()) else {
         return Findings::default();
     };
     let mut findings = scan_value("", &text, filters);
+    let is_redacted = |filter: Filter| filters.get(&filter) == Some(&FilterAction::Redact);
     let mut replacement =
-        (!findings.is_empty()).then(|| BASE64_STANDARD.encode(findings.redact(&text, |_| true)));
+        (!findings.is_empty()).then(|| BASE64_STANDARD.encode(findings.redact(&text, is_redacted)));
     for found in &mut findings.matches {
-        (found.range, found.replacement) = (0..encoded.len(), replacement.take());
+        found.replacement = replacement.take_if(|_| is_redacted(found.filter));
+        found.range = 0..encoded.len();
     }
     findings
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// The members of a message's body that a client hands back to the server, or matches with its own request.
-/// No model sees them, and the protocol would break if they were changed.
+/// The protocol would break if they were changed.
 const OPAQUE_MEMBERS: [&str; 5] = ["requestState", "nextCursor", "progressToken", "requestId", "taskId"];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,13 +24,14 @@ pub struct Token<'a> {
 }
 
 impl Token<'_> {
+    /// Whether the token is the id or the version, if the document is a JSON-RPC message.
+    pub fn is_message_id(&self) -> bool {
+        self.depth == 1 && matches!(self.key, "id" | "jsonrpc")
+    }
+
     /// Whether the token belongs to the protocol, if the document is a JSON-RPC message.
     pub fn is_opaque_in_message(&self) -> bool {
-        match self.depth {
-            1 => matches!(self.key, "id" | "jsonrpc"),
-            2 => OPAQUE_MEMBERS.contains(&self.key),
-            _ => false,
-        }
+        self.is_message_id() || (self.depth == 2 && OPAQUE_MEMBERS.contains(&self.key))
     }
 
     /// Whether MCP uses the token's key for base64, and its text has only the characters of base64.

@@ -24,6 +24,8 @@ use sandboxd_store::Store;
 
 /// The most bytes of answers that are held for one caller.
 const MAX_BYTES_PER_CALLER: usize = 64 << 20;
+/// The bytes that each answer counts for in addition to its text, which also limits the number of answers.
+const ANSWER_OVERHEAD_BYTES: usize = 4 << 10;
 
 /// The held answers of all callers. It is also how the filters reach the audit log.
 pub struct HeldResults {
@@ -156,9 +158,8 @@ impl FilterGate for HeldResults {
                 .values()
                 .flat_map(|held| &held.answers)
                 .filter(|it| it.entry.caller == entry.caller);
-            if own.chain([&answer]).map(|it| it.message.size() + it.shown.len()).sum::<usize>()
-                > MAX_BYTES_PER_CALLER
-            {
+            let size = |it: &HeldAnswer| it.message.size() + it.shown.len() + ANSWER_OVERHEAD_BYTES;
+            if own.chain([&answer]).map(size).sum::<usize>() > MAX_BYTES_PER_CALLER {
                 let limit = format_size(MAX_BYTES_PER_CALLER as u64);
                 return Err(cannot_hold(&format!(
                     "no more than {limit} of results can be held for one caller"

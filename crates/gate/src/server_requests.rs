@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::operation::Operation;
 use super::server_rules::variables_digest;
 use super::tool_calls::canonical_json;
-use super::{Gate, RequestContext};
+use super::{Gate, RequestContext, run_cpu_bound};
 use sandboxd_mcp::{Message, RequestKind, Session};
 use sandboxd_model::{Action, AuditEntry, Digest, Marks, Result, SideEffect, clip};
 
@@ -32,7 +32,9 @@ impl Gate {
     ) -> Result<(Message, AuditEntry)> {
         let (launch, method, kind) =
             (session.launch(), request.method.clone(), RequestKind::of(&request.method));
-        let fingerprint = Digest::sha256_parts(&[method.as_bytes(), params(&request).as_bytes()]);
+        let fingerprint = run_cpu_bound(request.size(), || {
+            Digest::sha256_parts(&[method.as_bytes(), params(&request).as_bytes()])
+        });
         context.update_audit_entry(|entry| {
             (entry.tenant, entry.arguments) = (launch.spec.tenant.clone(), Some(fingerprint));
             entry.target = format!("{}/{}", launch.name, clip(&method, 128));
@@ -70,7 +72,8 @@ impl Gate {
             shown_arguments: filtered.shown,
             ..Operation::new(Action::CallTool, &launch.spec.tenant, &launch.spec.profile)
         };
-        let authorized = self.admission.authorize(context, operation, || params(&request))?;
+        let arguments = || run_cpu_bound(request.size(), || params(&request));
+        let authorized = self.admission.authorize(context, operation, arguments)?;
         let mut permit = self.admission.admit(context, authorized, async {}).await?;
         if let Some(reservation) = reservation {
             (permit, ()) = permit.roll_back_on_error(reservation.confirm().await).await?;

@@ -83,6 +83,9 @@ impl Steps {
     }
 
     /// Returns the marks that the step of `request` has used, and adds `marks` to them if there are any.
+    ///
+    /// A mark that another request has only reserved counts as used, unless this request has it too. The
+    /// other request may yet be refused, and this one would then be the first with that mark.
     pub fn reserve(
         self: &Arc<Self>,
         request: &AuditEntry,
@@ -93,11 +96,10 @@ impl Steps {
         let id = Digest::sha256_parts(&[caller, subject, label].map(str::as_bytes));
         let mut by_caller = lock(&self.by_caller);
         let known = by_caller.get(caller).and_then(|steps| steps.get(&id));
-        let used = known
-            .iter()
-            .flat_map(|step| step.record.marks.iter().chain(step.reserved.keys()))
-            .copied()
-            .collect();
+        let mut used = Marks::new();
+        if let Some(Step { record, reserved, .. }) = known {
+            used.extend(record.marks.iter().chain(reserved.keys().filter(|mark| !marks.contains(*mark))));
+        }
         if marks.is_empty() {
             return Ok((used, None));
         }

@@ -3,10 +3,13 @@
 //!
 //! `results` filters what the server sends, and `arguments` what the client sends. `notice` tells the client
 //! what was changed. Every check reads the current config, so that a reload applies to open sessions.
+//! `output_schemas` keeps clients from refusing a redacted result, and `scan_limit` slows a flood down.
 
 mod arguments;
 mod notice;
+mod output_schemas;
 mod results;
+mod scan_limit;
 
 use std::sync::Arc;
 
@@ -15,6 +18,7 @@ use serde_json::json;
 
 pub use self::arguments::{FilteredArguments, RequestKind};
 pub use self::results::AnswerSource;
+use self::scan_limit::ScanLimit;
 use super::Servers;
 use super::launch::Launch;
 use sandboxd_config::{LiveConfig, McpEntry};
@@ -25,7 +29,7 @@ use sandboxd_model::{
 use sandboxd_parsers::jsonrpc::Message;
 
 /// A longer text is scanned in `block_in_place`, because the scan would hold up the thread's other tasks.
-const MAX_INLINE_BYTES: usize = 32 << 10;
+const MAX_INLINE_BYTES: usize = 8 << 10;
 
 /// What the filters need from the gate.
 #[async_trait]
@@ -75,6 +79,7 @@ pub struct SessionFilter {
     launch_digest: Digest,
     /// What the audit records say if no request of the client caused them.
     session_entry: AuditEntry,
+    scan_limit: ScanLimit,
 }
 
 impl SessionFilter {
@@ -97,6 +102,7 @@ impl SessionFilter {
             is_off: launch.is_inspection,
             launch_digest: launch.request_digest(),
             session_entry,
+            scan_limit: ScanLimit::default(),
         }
     }
 
@@ -112,6 +118,7 @@ impl SessionFilter {
             is_off: false,
             launch_digest,
             session_entry,
+            scan_limit: ScanLimit::default(),
         })
     }
 
@@ -127,6 +134,11 @@ impl SessionFilter {
 
     pub(super) fn filters_results(&self) -> bool {
         self.entry_with_result_filters().is_some()
+    }
+
+    /// Waits until more of the server's output may be read, if its scans have taken too much time.
+    pub(super) async fn wait_for_scan_limit(&self) {
+        self.scan_limit.wait().await;
     }
 
     /// Identifies a request and its repeats, given its audit entry, whose `arguments` is its fingerprint.

@@ -13,6 +13,8 @@ use sandboxd_parsers::jsonrpc::{Kind, Line, Message, json};
 const META_KEY: &str = "sandboxd/filtered";
 /// The most that a notice adds to a message.
 const NOTICE_BYTES: usize = 1024;
+/// A result with more items in its `content` cannot be cut. That bounds the memory for the list of them.
+const MAX_ITEMS: usize = 100_000;
 
 /// What the filters have changed. It is the value of [`META_KEY`].
 #[derive(Default, Serialize)]
@@ -88,7 +90,7 @@ impl Notice {
 /// Builds a tool result from the start of the text of another one. If that one had `structuredContent`, the
 /// new one is an error, because clients refuse a success that lacks what the tool's output schema promises.
 fn keep_only_text(result: &Message, max_bytes: usize) -> Option<String> {
-    let items = json::elements(result.get("content").filter(|_| result.is_result())?, usize::MAX).ok()?;
+    let items = json::elements(result.get("content").filter(|_| result.is_result())?, MAX_ITEMS).ok()?;
     let texts =
         items.iter().filter_map(|item| json::member(item, "text")?.strip_prefix('"')?.strip_suffix('"'));
     let is_error = result.get("structuredContent").is_some() || result.get("isError") == Some("true");

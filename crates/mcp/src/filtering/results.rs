@@ -7,7 +7,7 @@
 use serde_json::json;
 
 use super::notice::{Notice, message_text};
-use super::{FilterMatches, HeldAnswer, SessionFilter, run_cpu_bound, with_action};
+use super::{FilterMatches, HeldAnswer, SessionFilter, output_schemas, run_cpu_bound, with_action};
 use crate::outcome::{Answer, NotSent, Outcome};
 use sandboxd_config::McpFilters;
 use sandboxd_filters::{Counts, Findings, cut_text, scan_json, scan_message, scan_text};
@@ -76,6 +76,12 @@ impl SessionFilter {
         if self.is_off || (entry.filters.results.is_empty() && redacted_arguments.is_none()) {
             return Ok(message);
         }
+        let may_redact =
+            entry.filters.results.iter().any(|(filter, own)| *own == Redact && *filter != Filter::Oversize);
+        let message = match method == LIST_TOOLS && may_redact {
+            true => run_cpu_bound(message.size(), || output_schemas::loosen(message)),
+            false => message,
+        };
         let is_definition = [INITIALIZE, DISCOVER, LIST_TOOLS, LIST_PROMPTS].contains(&method);
         let filters = remap(&entry.filters, |filter, action| match action {
             _ if is_definition => Some(Redact).filter(|_| filter != Filter::Oversize),
@@ -139,7 +145,8 @@ impl SessionFilter {
         let Some(entry) = self.entry_with_result_filters() else { return Ok(message) };
         let (filters, max_bytes) =
             (remap(&entry.filters, |_, own| Some(action(own))), entry.filters.max_result_bytes);
-        Ok(self.filter_message(None, place, message, &filters, max_bytes, Notice::default())?.message)
+        let filter = || self.filter_message(None, place, message, &filters, max_bytes, Notice::default());
+        Ok(self.scan_limit.measure(filter)?.message)
     }
 
     /// Scans a message, and applies the filters that block or redact. The error says why it is blocked.
@@ -216,7 +223,8 @@ impl SessionFilter {
         scan: fn(&str, &FilterActions) -> Findings,
     ) -> Option<String> {
         let Some(entry) = self.entry_with_result_filters() else { return Some(text) };
-        let findings = run_cpu_bound(text.len(), || scan(&text, &entry.filters.results));
+        let findings =
+            self.scan_limit.measure(|| run_cpu_bound(text.len(), || scan(&text, &entry.filters.results)));
         if findings.is_empty() {
             return Some(text);
         }
