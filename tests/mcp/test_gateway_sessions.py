@@ -207,6 +207,14 @@ def test_a_client_that_does_not_read_holds_back_only_its_own_server(gateway, use
     assert peak_mib() - before < 40
 
 
+def test_a_gateway_that_is_stopped_destroys_its_runs_first(start_gateway, gateway_daemon, user):
+    gateway = start_gateway()
+    run_id = gateway.client("/sandbox", sub=user).call("run_command", command="hostname").split()[0]
+    assert run_id in gateway_daemon.run_ids()
+    gateway.process.terminate()
+    assert gateway.process.wait() == 0 and run_id not in gateway_daemon.run_ids()
+
+
 def test_each_user_has_a_sandbox_of_their_own(gateway, gateway_daemon, user):
     alice, bob = gateway.client("/sandbox", sub=user), gateway.client("/sandbox", sub=f"not-{user}")
     session = gateway.client("/sandbox", sub=user).initialize()

@@ -49,6 +49,17 @@ def test_a_person_is_asked_before_the_third_mark_and_before_each_later_send(daem
     ]
 
 
+def test_a_misspelt_name_withholds_the_tool_that_it_was_meant_for(start_daemon, folder, connect):
+    typos = entry(
+        "typos", "tool_marks.sned = ['sends_data']\nargument_filters.tools.Browse.injection = 'block'"
+    )
+    client = start(connect, start_daemon(config(folder) + typos), "typos")
+    for tool, name in [("send", "sned"), ("browse", "Browse")]:
+        error = client.request("tools/call", {"name": tool, "arguments": {}})["error"]
+        assert error["data"]["sandboxd/reason"] == "TOOL_WITHHELD" and f'"{name}"' in error["message"]
+    assert reason(call(client, "read")) is None
+
+
 def test_labelled_steps_are_separate_and_only_what_ran_leaves_a_mark(daemon, connect):
     files, web, fetch = (start(connect, daemon, name) for name in ("files", "web", "fetch"))
     assert reason(call(files, "read", "a")) is None

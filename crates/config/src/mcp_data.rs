@@ -152,8 +152,9 @@ fn code_arguments(command: &[String]) -> impl Iterator<Item = &str> {
     command.iter().map(String::as_str).filter(move |word| {
         let is_code = expects_code;
         let is_option = word.starts_with('-');
-        let is_script = !(is_option || may_be_value || is_interpreter(word) || word.contains('='))
-            && !["run", "exec", "tool"].contains(word);
+        let is_subcommand = ["run", "exec", "tool"].contains(word);
+        let is_script =
+            !(is_option || may_be_value || is_subcommand || is_interpreter(word) || word.contains('='));
         expects_code &= !(is_script || (!is_option && has_code_extension(word)));
         may_be_value = is_option && !word.contains('=') && !ends_options(word);
         is_code || paths_in(word).any(has_code_extension)

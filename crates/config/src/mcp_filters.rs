@@ -54,6 +54,14 @@ impl McpFilters {
         self.tool_marks.get(tool).unwrap_or(&self.marks)
     }
 
+    /// Returns each key that has settings for single tools, with the names of those tools.
+    pub fn named_tools(&self) -> [(&'static str, Vec<&str>); 2] {
+        [
+            ("tool_marks", self.tool_marks.keys().map(String::as_str).collect()),
+            ("argument_filters.tools", self.tool_arguments.keys().map(String::as_str).collect()),
+        ]
+    }
+
     pub fn has_marks(&self) -> bool {
         !self.marks.is_empty() || self.tool_marks.values().any(|marks| !marks.is_empty())
     }

@@ -102,6 +102,11 @@ impl Capacity {
         act(lock(&self.users).entry(subject.into()).or_insert_with(new))
     }
 
+    pub fn has_servers(&self) -> bool {
+        self.sweep();
+        !lock(&self.users).is_empty()
+    }
+
     /// Forgets the users who have no server. Each permit holds a reference to its semaphore.
     pub fn sweep(&self) {
         lock(&self.users).retain(|_, user| {

@@ -35,6 +35,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use sandboxd_http_server::{Listener, TlsFiles};
+use tokio::signal::unix::{SignalKind, signal};
 pub use url::Url;
 
 pub use self::address::{Address, parse_origin};
@@ -48,6 +49,7 @@ use self::subjects::Subjects;
 
 /// A connection is closed if its client accepts no data for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Settings {
@@ -65,8 +67,9 @@ struct Gateway {
     sessions: Sessions,
 }
 
-/// Serves requests until the process ends.
+/// Serves requests until SIGTERM or SIGINT, and then ends every session.
 pub async fn serve(listener: Listener, settings: Settings, servers: Arc<dyn Servers>) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     listener.set_stall_timeout(STALL_TIMEOUT)?;
     let sessions = Sessions::new(servers, settings.sessions);
     let gateway = Arc::new(Gateway { settings, subjects: Subjects::default(), sessions });
@@ -78,8 +81,13 @@ pub async fn serve(listener: Listener, settings: Settings, servers: Arc<dyn Serv
         }
     };
     tokio::select! {
-        () = listener.serve(gateway.clone()) => Ok(()),
-        () = gateway.settings.issuer.keep_keys_current() => Ok(()),
-        () = sweep => Ok(()),
+        () = listener.serve(gateway.clone()) => {}
+        () = gateway.settings.issuer.keep_keys_current() => {}
+        () = sweep => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
     }
+    // If this takes too long, the daemon destroys what is left once it notices that the gateway has gone.
+    _ = tokio::time::timeout(STOP_TIMEOUT, gateway.sessions.end_all()).await;
+    Ok(())
 }

@@ -108,6 +108,14 @@ impl Sessions {
         Ok(session)
     }
 
+    /// Ends every session, and returns once their servers have stopped.
+    pub async fn end_all(&self) {
+        while self.capacity.has_servers() {
+            lock(&self.table).open.values().for_each(|session| session.end("the gateway is stopping"));
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
     pub fn sweep(&self) {
         self.capacity.sweep();
         let mut table = lock(&self.table);

@@ -17,7 +17,7 @@
 //! |---|---|
 //! | Serve a client, or install, pin or remove a server | `removal`, `relay`, `relay_input`, `resume`, `client`, `install`, `inspection` |
 //! | Keep a session going across restarts | `session`, `session_record`, `request`, `recent_denials`, `state_loss` |
-//! | Decide what a client may see and call | `tools`, `prompts`, `instructions`, `listing` |
+//! | Decide what a client may see and call | `tools`, `misspelt_tools`, `prompts`, `instructions`, `listing` |
 //! | Reach a remote server, and log in to it | `remote`, `renewal` |
 //! | Run one instance | `supervisor`, `reader`, `server`, `transport`, `sandbox`, `verdict_cache` |
 //! | Hold what a session's instances share | `shared_state`, `services`, `client_setup`, `activity`, `log`, `queue` |
@@ -46,6 +46,7 @@ mod listing;
 mod log;
 mod log_filter;
 pub mod methods;
+mod misspelt_tools;
 pub mod outcome;
 mod package;
 mod pin;
@@ -154,7 +155,7 @@ impl Servers {
         let unfinished_calls = suspended.values().flat_map(Suspended::unfinished_calls).collect();
         let store = ServerStore::open(&config.get().state_dir)?;
         let services =
-            Arc::new(Services { runs, store, database, egress, config, pending_logins: Default::default() });
+            Arc::new(Services { runs, store, database, egress, config, oauth_exchanges: Default::default() });
         Ok(Arc::new(Self {
             services,
             filter_gate: OnceLock::new(),

@@ -58,13 +58,17 @@ impl<'a> Reader<'a> {
                 continue;
             }
             if std::mem::replace(&mut next_offset, end) != chunk.offset as u64 {
-                self.shared.log.note("some of the server's output was lost while the daemon was down");
+                // A remote server has no output while the daemon is down. Its transport marks the gap with no data.
+                if !chunk.data.is_empty() {
+                    self.shared.log.note("some of the server's output was lost while the daemon was down");
+                }
                 self.stdout.take_rest();
                 self.server.output_was_lost.cancel();
             }
             while let Some(line) = self.stdout.next(&mut chunk.data) {
                 lock(&self.shared.position).stdout = end - chunk.data.len() as u64;
                 self.route(line).await;
+                self.shared.filter.wait_for_scan_limit().await;
             }
         }
         let last = self.stdout.take_rest();
@@ -92,6 +96,7 @@ impl<'a> Reader<'a> {
                 self.shared.log.add("stderr", &std::mem::take(&mut self.stderr_line));
             }
             self.count_noise(piece.len()).await;
+            self.shared.filter.wait_for_scan_limit().await;
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::remote::PendingLogins;
+use super::remote::OAuthExchanges;
 use super::server_store::ServerStore;
 use sandboxd_config::LiveConfig;
 use sandboxd_egress::Egress;
@@ -16,5 +16,5 @@ pub struct Services {
     pub database: Store,
     pub egress: Arc<Egress>,
     pub config: LiveConfig,
-    pub pending_logins: PendingLogins,
+    pub oauth_exchanges: OAuthExchanges,
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::list::{ListItem, TOOLS};
 use super::listing::fetch_list;
+use super::misspelt_tools;
 use super::outcome::NotSent;
 use super::pin::Pin;
 use super::server::ServerInstance;
@@ -24,6 +25,7 @@ pub async fn check_call(
     pin: PinStamp,
 ) -> Result<(), NotSent> {
     let (launch, name) = (&shared.launch, &call.tool);
+    misspelt_tools::check(shared, server, call, pin).await?;
     if !launch.entry.check_arguments && pin.is_none() {
         return Ok(());
     }

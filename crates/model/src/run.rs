@@ -249,8 +249,8 @@ pub struct RunSpec {
     pub defaults: CallDefaults,
     #[serde(default)]
     pub secrets: Vec<Secret>,
-    /// Present if the Run hosts or installs an MCP server. No caller can act in such a Run, and it ends when
-    /// the daemon does.
+    /// Present if the Run hosts or installs an MCP server. No caller can act in such a Run. It ends when the
+    /// daemon does, unless its session can be resumed.
     #[serde(default)]
     pub server: Option<ServerRun>,
     /// Whether the Run is destroyed once it has had no open `HoldRun` stream for a grace period.

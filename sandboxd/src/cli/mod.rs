@@ -145,7 +145,7 @@ pub fn main() -> i32 {
     }
     let is_service =
         matches!(command, Command::Serve(_) | Command::E2b(_) | Command::Mcp(mcp::McpCommand::Gateway(_)));
-    start_logging(if is_service { "info" } else { "off" });
+    start_logging(if is_service { "info,rmcp=warn" } else { "off" });
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(command));

@@ -53,13 +53,13 @@ pub struct LoginStep {
 
 /// A daemon's logins and refreshes that have not finished.
 #[derive(Default)]
-pub struct PendingLogins {
+pub struct OAuthExchanges {
     /// Counts each caller's logins, since each of them has a process.
     by_caller: Mutex<HashMap<String, Arc<()>>>,
     pub(super) refreshes: Refreshes,
 }
 
-impl PendingLogins {
+impl OAuthExchanges {
     /// Counts a login for as long as the returned value exists.
     fn admit(&self, caller: &str) -> Result<Arc<()>> {
         let mut callers = lock(&self.by_caller);
@@ -107,7 +107,7 @@ impl Servers {
         steps: &mpsc::Sender<LoginStep>,
         redirect: impl Future<Output = Result<String>>,
     ) -> Result<LoginStep> {
-        let _pending = self.services.pending_logins.admit(&launch.caller.name)?;
+        let _pending = self.services.oauth_exchanges.admit(&launch.caller.name)?;
         let access = Access::open(&self.services, launch, true).await?;
         let too_slow = |_| failed(format!("nobody approved it within {}", format_duration(LOGIN_TIMEOUT)));
         let login = timeout(LOGIN_TIMEOUT, log_in(&access, request, steps, redirect));
@@ -127,7 +127,7 @@ impl Servers {
     /// Waits until the refreshes under way are on the disk, and allows no more. A daemon that exits without
     /// this may lose a refresh token that its issuer has already replaced.
     pub async fn finish_refreshes(&self) {
-        self.services.pending_logins.refreshes.close().await;
+        self.services.oauth_exchanges.refreshes.close().await;
     }
 
     pub async fn login_state(&self, launch: &Launch) -> Result<LoginState> {

@@ -21,6 +21,6 @@ mod tokens;
 mod transport;
 
 pub use self::errors::is_lost_session;
-pub use self::login::{LoginRequest, LoginStep, PendingLogins};
+pub use self::login::{LoginRequest, LoginStep, OAuthExchanges};
 pub use self::login_store::LoginState;
 pub use self::transport::Remote;

@@ -85,7 +85,7 @@ impl Access {
         let Some(lock) = self.logins.lock_if_stored().await? else { return Ok(Login::default()) };
         let mut login = self.logins.read().await?;
         let Some((grant, refresh_token)) = login.due_for_refresh() else { return Ok(login) };
-        let _guards = (self.refreshes.begin().await?, self.services.pending_logins.refreshes.begin().await?);
+        let _guards = (self.refreshes.begin().await?, self.services.oauth_exchanges.refreshes.begin().await?);
         let mut grant = Grant { may_be_spent: true, ..grant.clone() };
         // If the disk is full, this also fails before the refresh token is spent.
         lock.write(Login { grant: Some(grant.clone()), ..login.clone() }).await?;

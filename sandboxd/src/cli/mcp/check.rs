@@ -1,6 +1,6 @@
 //! `sandboxd mcp test`, which starts a server and lists its tools. `mcp import` makes the same check.
 
-use anyhow::{Result, bail};
+use anyhow::{Error, Result, anyhow};
 use sandboxd_proto::v1;
 use serde_json::Value;
 
@@ -21,10 +21,20 @@ pub enum Answer {
 pub async fn test(client: &Client, launch: v1::McpLaunch) -> Result<()> {
     let name = launch.server.clone();
     let Answer::Ready { revision, tools } = check(client, launch).await? else {
-        bail!("{name} asks you to log in; run `sandboxd mcp login {name}`");
+        return Err(login_error(&name));
     };
     let tools = if tools.is_empty() { "no tools".into() } else { tools.join(", ") };
     Ok(print_line(Escaped(&format!("{name} answers (MCP {revision}): {tools}")))?)
+}
+
+/// Returns the error for a server that asks this command's user to log in.
+pub fn login_error(name: &str) -> Error {
+    match crate::cli::environment::sudo_uid() {
+        Some(_) => {
+            anyhow!("{name} asks for a login, and root has its own; run `sudo sandboxd mcp login {name}`")
+        }
+        None => anyhow!("{name} asks you to log in; run `sandboxd mcp login {name}`"),
+    }
 }
 
 /// Starts the server in a session of its own, lists its tools, and stops it. No tool is called.

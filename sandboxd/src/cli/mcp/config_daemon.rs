@@ -1,4 +1,4 @@
-//! Finds the config file that `mcp import` and `mcp rm` edit, and the daemon that applies the edit.
+//! Finds the config file that `mcp import`, `mcp rm` and `mcp data` work on, and the daemon that uses it.
 
 use std::path::PathBuf;
 

@@ -2,11 +2,13 @@
 //!
 //! These commands work on the state directory, so they need root but no daemon.
 
+use std::io;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 
+use super::config_daemon::ConfigDaemon;
 use crate::cli::{print_notice, table};
 use sandboxd_config::{Config, ConfigSource, DataDirConfig, LiveConfig, caller_name};
 use sandboxd_mcp::{DataFolder, DataOwner, Skipped};
@@ -17,10 +19,10 @@ use sandboxd_model::units::format_size;
 pub struct DataArgs {
     #[command(subcommand)]
     command: DataCommand,
-    /// The daemon's config file [default: /etc/sandboxd/sandboxd.toml]
+    /// The daemon's config file [default: the running daemon's, or /etc/sandboxd/sandboxd.toml]
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
-    /// The state directory, if the daemon was started with this flag
+    /// The state directory [default: the running daemon's, or that of the config]
     #[arg(long, value_name = "DIR", global = true)]
     state_dir: Option<PathBuf>,
 }
@@ -63,9 +65,12 @@ struct FolderArgs {
     subject: String,
 }
 
-pub fn run(DataArgs { command, config, state_dir }: DataArgs) -> Result<i32> {
+pub async fn run(DataArgs { command, config, state_dir }: DataArgs) -> Result<i32> {
     ensure!(rustix::process::geteuid().is_root(), "only root can reach the data folders; use sudo");
-    let config = LiveConfig::load(ConfigSource { file: config, state_dir, ..ConfigSource::default() })?.get();
+    let daemon = ConfigDaemon::find(config.clone()).await?;
+    let file = config.or_else(|| Some(daemon.path.clone()).filter(|path| path.exists()));
+    let state_dir = state_dir.or(daemon.state_dir());
+    let config = LiveConfig::load(ConfigSource { file, state_dir, ..ConfigSource::default() })?.get();
     let state_dir = &config.state_dir;
     let open = |FolderArgs { name, caller, subject }| {
         let invoking_user = || format!("uid:{}", std::env::var("SUDO_UID").unwrap_or("0".into()));
@@ -82,7 +87,7 @@ pub fn run(DataArgs { command, config, state_dir }: DataArgs) -> Result<i32> {
             };
             let mut rows = Vec::from_iter(DataFolder::list(state_dir, &name)?.into_iter().map(row));
             rows.sort();
-            table::print(["CALLER", "SUBJECT", "SIZE", "DISK"], rows.into_iter())?;
+            table::print(["CALLER", "SUBJECT", "SIZE", "DISK"], rows)?;
             Ok(0)
         }
         DataCommand::Get { folder, destination } => Ok(report(&open(folder)?.1.get(&destination)?)),
@@ -90,7 +95,15 @@ pub fn run(DataArgs { command, config, state_dir }: DataArgs) -> Result<i32> {
             let (settings, folder) = open(folder)?;
             source.metadata().with_context(|| format!("open {}", source.display()))?;
             folder.create_if_missing(settings, || Ok(()))?;
-            Ok(report(&folder.put(&source, replace)?))
+            let exists = |error: &anyhow::Error| {
+                error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
+            };
+            match folder.put(&source, replace) {
+                Err(error) if exists(&error) => bail!("{error:#}; --replace overwrites it"),
+                skipped => Ok(report(&skipped?)),
+            }
         }
     }
 }

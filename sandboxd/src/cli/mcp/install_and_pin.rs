@@ -8,6 +8,7 @@ use sandboxd_proto::v1;
 
 use super::ask;
 use crate::cli::client::Client;
+use crate::cli::errors::error_reason;
 use crate::cli::output_filter::OutputFilter;
 use crate::cli::{print_line, stdio};
 use sandboxd_model::Escaped;
@@ -45,7 +46,12 @@ pub async fn pin(client: &Client, launch: v1::McpLaunch, yes: bool) -> Result<()
         let request = v1::PinMcpServerRequest { launch: Some(launch.clone()), accept_digest };
         client.mcp().pin_mcp_server(request).await.map(tonic::Response::into_inner)
     };
-    let response = attempt(String::new()).await?;
+    let response = match attempt(String::new()).await {
+        Err(status) if error_reason(&status).as_deref() == Some("LOGIN_REQUIRED") => {
+            return Err(super::check::login_error(&launch.server));
+        }
+        response => response?,
+    };
     stdio::write_stdout(response.difference.as_bytes())?;
     if !response.pinned {
         let is_accepted = yes

@@ -169,7 +169,7 @@ pub async fn dispatch(command: McpCommand) -> Result<i32> {
         McpCommand::Unpin { name, daemon } => {
             daemon.run_until_interrupted(async |client| install_and_pin::unpin(client, name).await).await
         }
-        McpCommand::Data(args) => data::run(args),
+        McpCommand::Data(args) => data::run(args).await,
         McpCommand::Gateway(args) => gateway::serve(*args).await,
         McpCommand::Token(args) => gateway::print_token(args),
         McpCommand::Serve(args) => serve::serve(*args).await,

@@ -54,7 +54,9 @@ pub async fn remove(RemoveArgs { name, delete_data, config }: RemoveArgs) -> Res
         {
             print_notice(&format!("deleted its {what}"));
         }
-        if purged.kept_data_folders > 0 {
+        if delete_data {
+            print_notice("deleted any data folders that it had");
+        } else if purged.kept_data_folders > 0 {
             print_notice(&format!(
                 "kept its callers' data in {}; `sandboxd mcp rm --delete-data {name}` deletes it",
                 purged.kept_data_path

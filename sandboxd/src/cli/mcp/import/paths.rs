@@ -14,7 +14,8 @@ use crate::cli::environment;
 /// The host folders that the `host` image already contains, and that therefore need no mount.
 const HOST_IMAGE_FOLDERS: [&str; 4] = ["/usr", "/bin", "/sbin", "/lib"];
 /// The files that mark a folder as the root of a project.
-const PROJECT_FILES: [&str; 3] = ["package.json", "pyproject.toml", "deno.json"];
+const PROJECT_FILES: [&str; 5] =
+    ["package.json", "pyproject.toml", "requirements.txt", "setup.py", "deno.json"];
 /// The folders in which clients keep a project's settings.
 const CLIENT_FOLDERS: [&str; 8] =
     [".codex", ".cursor", ".gemini", ".kiro", ".opencode", ".roo", ".vscode", ".zed"];
