@@ -177,8 +177,9 @@ def wait(params):
 
 
 def flood(params):
+    data = "x" * params["arguments"].get("bytes", 1 << 16)
     for _ in range(params["arguments"]["count"]):
-        send(method="notifications/message", params={"level": "info", "data": "x" * (1 << 16)})
+        send(method="notifications/message", params={"level": "info", "data": data})
     return say("done")
 
 

@@ -1,6 +1,8 @@
 """Tests how the gateway maps HTTP requests to instances of servers, in both kinds of revision."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -194,17 +196,48 @@ def test_one_users_open_requests_are_limited_and_do_not_affect_another(gateway, 
     eventually(lambda: client.post("tools/list").status_code == 200)
 
 
-def test_a_client_that_does_not_read_holds_back_only_its_own_server(gateway, user):
-    def peak_mib():
-        with open(f"/proc/{gateway.process.pid}/status") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) >> 10
+def peak_mib(gateway):
+    with open(f"/proc/{gateway.process.pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) >> 10
 
-    client, before = gateway.client(sub=user).initialize(), peak_mib()
+
+def test_one_users_large_messages_wait_for_each_other_and_all_arrive(start_gateway, gateway_daemon, user):
+    # With this setting, the allocator gives each large block back at once.
+    gateway = start_gateway(env={"MALLOC_MMAP_THRESHOLD_": str(1 << 20)})
+    clients, before = [gateway.client(sub=user).initialize() for _ in range(12)], peak_mib(gateway)
+    flood = {"name": "flood", "arguments": {"count": 3, "bytes": 6 << 20}}
+    start_reading = threading.Event()
+
+    def ended_calls():
+        records = gateway_daemon.cli("audit", "--json", "--action=call_tool", "--outcome=result")
+        return sum(user in record for record in records.stdout.splitlines())
+
+    def read(client):
+        with client.stream("tools/call", flood) as messages:
+            start_reading.wait()
+            return sum(1 for _ in messages)
+
+    with ThreadPoolExecutor(len(clients)) as pool:
+        counts = pool.map(read, clients)
+        try:
+            # The daemon has room for all the messages, so each call ends although nobody reads.
+            eventually(lambda: ended_calls() == len(clients))
+            for _ in range(5):
+                assert gateway.client(sub=f"not-{user}").initialize().call("echo") == "{}"
+        finally:
+            start_reading.set()
+        assert list(counts) == [4] * 12
+    # Two messages exist in up to four copies each, and each other session holds the start of one.
+    assert peak_mib(gateway) - before < 110
+
+
+def test_a_client_that_does_not_read_holds_back_only_its_own_server(gateway, user):
+    client, before = gateway.client(sub=user).initialize(), peak_mib(gateway)
     with client.stream("tools/call", {"name": "flood", "arguments": {"count": 1600}}) as messages:
         for _ in range(5):
             assert gateway.client(sub=user).initialize().call("echo") == "{}"
         assert sum(1 for _ in messages) == 1601
-    assert peak_mib() - before < 40
+    assert peak_mib(gateway) - before < 40
 
 
 def test_a_gateway_that_is_stopped_destroys_its_runs_first(start_gateway, gateway_daemon, user):

@@ -97,8 +97,8 @@ impl Gate {
         );
     }
 
-    /// Stops the steps of builds and the MCP sessions that cannot be resumed, and saves usage and audit records
-    /// before the daemon exits. Other Runs keep running, and the next daemon adopts them.
+    /// Stops the steps of builds and the MCP sessions that cannot be resumed, and saves usage and audit
+    /// records before the daemon exits. Other Runs keep running, and the next daemon adopts them.
     pub async fn close(&self) {
         self.servers.suspend_or_stop_all().await;
         for run in self.runs.all().iter().filter(|run| run.spec.is_build_step) {

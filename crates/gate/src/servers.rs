@@ -82,8 +82,9 @@ impl Gate {
         permit.record_result(self.drain.unless_draining(start).await)
     }
 
-    /// Finds the session that a caller wants to resume. The caller must still be allowed to use the server. The
-    /// policy has admitted the session already, so it is asked again only if the server's entry has changed.
+    /// Finds the session that a caller wants to resume. The caller must still be allowed to use the server.
+    /// The policy has admitted the session already, so it is asked again only if the server's entry has
+    /// changed.
     async fn admit_resume(
         self: &Arc<Self>,
         context: &RequestContext,

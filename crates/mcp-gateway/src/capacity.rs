@@ -16,6 +16,7 @@ use crate::refusal::{Refusal, Result};
 use crate::servers::{Channels, ConnectError, Servers};
 use crate::session::Session;
 
+const MAX_LARGE_LINES: usize = 2;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 /// These attempts last longer than a server can take to stop.
 const MAX_ATTEMPTS: u32 = 20;
@@ -29,7 +30,9 @@ pub struct Capacity {
 struct User {
     /// Each server holds a permit until it has stopped, which can be well after its session has ended.
     slots: Arc<Semaphore>,
-    /// The sessions whose servers have a Run.
+    /// Each large message from the user's servers holds a permit until it has been sent.
+    large_lines: Arc<Semaphore>,
+    /// The sessions whose servers have started.
     sessions: Vec<Weak<Session>>,
     /// Another user holds a clone while waiting for the room that one of this user's sessions has given up.
     waiters: Arc<()>,
@@ -49,7 +52,8 @@ impl Capacity {
     /// Starts the server of `session`. The permit must be kept until the server has stopped.
     pub async fn connect(&self, session: &Arc<Session>) -> Result<(Channels, OwnedSemaphorePermit)> {
         let (subject, resource) = (&session.owner.subject, &session.owner.resource);
-        let slots = self.with_user(subject, |user| user.slots.clone());
+        let (slots, large_lines) =
+            self.with_user(subject, |user| (user.slots.clone(), user.large_lines.clone()));
         let slot = session.ending.run_until_cancelled(slots.acquire_owned()).await.and_then(Result::ok);
         let slot = slot.ok_or_else(|| Refusal::outcome_unknown("the session has ended"))?;
         let (mut attempts, mut waiter) = (0, None);
@@ -59,10 +63,9 @@ impl Capacity {
                 return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, message));
             }
             attempts += 1;
-            let error = match self.servers.connect(resource, subject).await {
+            let error = match self.servers.connect(resource, subject, large_lines.clone()).await {
                 Ok(channels) => {
-                    let with_run = channels.has_run.then(|| Arc::downgrade(session));
-                    self.with_user(subject, |user| user.sessions.extend(with_run));
+                    self.with_user(subject, |user| user.sessions.push(Arc::downgrade(session)));
                     return Ok((channels, slot));
                 }
                 Err(error) => error,
@@ -96,6 +99,7 @@ impl Capacity {
     fn with_user<T>(&self, subject: &str, act: impl FnOnce(&mut User) -> T) -> T {
         let new = || User {
             slots: Semaphore::new(self.max_per_subject).into(),
+            large_lines: Semaphore::new(MAX_LARGE_LINES).into(),
             sessions: Vec::new(),
             waiters: Arc::default(),
         };

@@ -42,7 +42,7 @@ pub use self::address::{Address, parse_origin};
 pub use self::issuer::Issuer;
 pub use self::own_key::OwnKey;
 pub use self::resource::Resource;
-pub use self::servers::{Channels, ConnectError, Servers};
+pub use self::servers::{Channels, ConnectError, LARGE_LINE_BYTES, Servers};
 pub use self::sessions::SessionLimits;
 use self::sessions::Sessions;
 use self::subjects::Subjects;

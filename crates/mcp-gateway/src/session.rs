@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::capacity::Capacity;
 use crate::refusal::{Refusal, Result};
-use crate::servers::Channels;
+use crate::servers::{Channels, LARGE_LINE_BYTES};
 use crate::sessions::Owner;
 use crate::stateless::ServerFacts;
 use crate::streams::{Action, Event, Streams};
@@ -92,7 +92,7 @@ impl Session {
 
     async fn run(self: Arc<Self>, capacity: Arc<Capacity>, mut lines: mpsc::Receiver<Bytes>) {
         let Owner { subject, resource } = &self.owner;
-        let (Channels { input, mut output, .. }, _slot) = match capacity.connect(&self).await {
+        let (Channels { input, mut output }, _slot) = match capacity.connect(&self).await {
             Ok(connected) => connected,
             Err(refusal) => return self.end_with(refusal),
         };
@@ -105,7 +105,11 @@ impl Session {
         let read = async {
             let budget = Arc::new(Semaphore::new(MAX_OUTPUT_BYTES));
             while let Some(line) = output.next().await.transpose()? {
-                self.receive(line, &budget).await;
+                self.receive(&line, &budget).await;
+                // A large line counts against its user for as long as it exists, so keep it until it is sent.
+                if line.len() > LARGE_LINE_BYTES {
+                    drop(budget.acquire_many(MAX_OUTPUT_BYTES as u32).await);
+                }
             }
             Ok::<_, String>(())
         };
@@ -118,7 +122,7 @@ impl Session {
         _ = timeout(EXIT_TIMEOUT, output.count()).await;
     }
 
-    async fn receive(&self, line: Bytes, budget: &Arc<Semaphore>) {
+    async fn receive(&self, line: &[u8], budget: &Arc<Semaphore>) {
         let cost = (line.len() + MESSAGE_OVERHEAD_BYTES).min(MAX_OUTPUT_BYTES);
         let Ok(permit) = budget.clone().acquire_many_owned(cost as u32).await else { return };
         // The daemon has refused every invalid line of the server's. An error with no id has no stream.

@@ -1,9 +1,10 @@
-//! Runs stdio MCP servers in sandboxes, and checks what passes between them and their clients.
+//! Runs stdio MCP servers in sandboxes, reaches remote ones, and checks what passes between them and their
+//! clients.
 //!
 //! A *session* is one client's use of one server. It outlives crashes and restarts: each start of the server
-//! is a new *instance*, in a Run of its own. The gate opens sessions through [`Servers`]. A caller either
-//! brings its own MCP client, whose messages `relay` forwards, or uses the typed RPCs, for which `client`
-//! speaks MCP.
+//! is a new *instance*, with its own Run or helper process. The gate opens sessions through [`Servers`]. A
+//! caller either brings its own MCP client, whose messages `relay` forwards, or uses the typed RPCs, for
+//! which `client` speaks MCP.
 //!
 //! ```text
 //! an MCP client ─▶ relay ──┐                                          ┌─▶ sandbox (the server's stdin)
@@ -11,21 +12,23 @@
 //! typed RPCs ────▶ client ─┘   (tool calls only)                      └◀─ reader (its stdout and stderr)
 //! ```
 //!
-//! A module imports only from its own row and from the rows below it.
+//! A module imports only from its own row and from the rows below it, except that `services` holds the state
+//! that `remote` shares between sessions.
 //!
 //! | Job | Modules |
 //! |---|---|
-//! | Serve a client, or install, pin or remove a server | `removal`, `relay`, `relay_input`, `resume`, `client`, `install`, `inspection` |
-//! | Keep a session going across restarts | `session`, `session_record`, `request`, `recent_denials`, `state_loss` |
+//! | Serve a client | `relay`, `relay_input`, `resume` |
+//! | Be the client, or install, pin or remove a server | `client`, `install`, `inspection`, `removal` |
+//! | Keep a session going | `session`, `session_record`, `renewal`, `request`, `recent_denials`, `state_loss` |
 //! | Decide what a client may see and call | `tools`, `misspelt_tools`, `prompts`, `instructions`, `listing` |
-//! | Reach a remote server, and log in to it | `remote`, `renewal` |
-//! | Run one instance | `supervisor`, `reader`, `server`, `transport`, `sandbox`, `verdict_cache` |
-//! | Hold what a session's instances share | `shared_state`, `services`, `client_setup`, `activity`, `log`, `queue` |
-//! | Store what a server offers (its *pin*) and its package | `server_store`, `pin`, `package`, `registries`, `stock_servers` |
+//! | Run one instance | `supervisor`, `reader`, `server`, `transport`, `sandbox`, `remote`, `verdict_cache` |
 //! | Keep a server's data between sessions | `data_folder`, `data_files` |
-//! | Apply content filters | `filtering`, `log_filter` |
+//! | Answer a relayed request | `responder`, `open_call` |
+//! | Hold what a session's instances share | `shared_state`, `services`, `client_setup`, `activity`, `queue` |
+//! | Filter and log what a server sends | `filtering`, `log`, `log_filter` |
+//! | Store a server's *pin* and package | `server_store`, `pin`, `package`, `registries`, `stock_servers` |
 //! | Validate a tool's arguments | `checker`, `schema_repair`, `key_case` |
-//! | Define the values that the rest pass around | `launch`, `tool_call`, `outcome`, `responder`, `position`, `list`, `methods` |
+//! | Define the values that the rest pass around | `launch`, `tool_call`, `outcome`, `position`, `list`, `methods` |
 //!
 //! The JSON-RPC messages themselves are parsed in [`sandboxd_parsers::jsonrpc`].
 
@@ -47,6 +50,7 @@ mod log;
 mod log_filter;
 pub mod methods;
 mod misspelt_tools;
+mod open_call;
 pub mod outcome;
 mod package;
 mod pin;

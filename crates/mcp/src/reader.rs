@@ -58,7 +58,8 @@ impl<'a> Reader<'a> {
                 continue;
             }
             if std::mem::replace(&mut next_offset, end) != chunk.offset as u64 {
-                // A remote server has no output while the daemon is down. Its transport marks the gap with no data.
+                // A remote server has no output while the daemon is down. Its transport marks the gap with no
+                // data.
                 if !chunk.data.is_empty() {
                     self.shared.log.note("some of the server's output was lost while the daemon was down");
                 }

@@ -78,7 +78,8 @@ impl Servers {
 }
 
 impl Relay {
-    /// Begins to forward the client's input. The session is resumable if there is a list of `continued_requests`.
+    /// Begins to forward the client's input. The session is resumable if there is a list of
+    /// `continued_requests`.
     pub(super) async fn start(
         session: Arc<Session>,
         lines: queue::Receiver<ClientLine>,
@@ -107,8 +108,8 @@ impl Relay {
         }
     }
 
-    /// Returns the position from which the client can resume once it has the last item. It is empty in the middle
-    /// of a line, and in a session that is not resumable.
+    /// Returns the position from which the client can resume once it has the last item. It is empty in the
+    /// middle of a line, and in a session that is not resumable.
     pub fn position(&self) -> Bytes {
         let is_wanted = self.unsent.is_empty() && self.session.is_resumable();
         if is_wanted { self.position.encode() } else { Bytes::new() }

@@ -43,8 +43,8 @@ pub trait ToolCallGate: Send + Sync {
         order_guard: oneshot::Sender<()>,
     ) -> Result<Outcome, NotSent>;
 
-    /// Applies marks and argument filters to any other request. Returns the request to send, and its audit entry
-    /// if it has one.
+    /// Applies marks and argument filters to any other request. Returns the request to send, and its audit
+    /// entry if it has one.
     async fn check_request(
         &self,
         session: &Session,
@@ -207,7 +207,7 @@ async fn forward_request(session: &Arc<Session>, gate: &Arc<dyn ToolCallGate>, i
             (session.clone(), gate.clone(), oneshot::channel());
         answers.spawn(async move {
             match gate.call_tool(session.clone(), ToolCall::read(message), order_guard).await {
-                Ok(outcome) => responder.send_outcome(&session, outcome).await,
+                Ok(outcome) => responder.send_outcome(&session.shared, outcome).await,
                 Err(not_sent) => _ = session.shared.send_to_client(responder.refusal(not_sent)).await,
             }
         });
@@ -225,7 +225,7 @@ async fn forward_request(session: &Arc<Session>, gate: &Arc<dyn ToolCallGate>, i
                 answers.spawn(async move {
                     let (outcome, _) =
                         session.wait_for_outcome(sent, session.shared.launch.entry.timeout()).await;
-                    responder.send_outcome(&session, outcome).await;
+                    responder.send_outcome(&session.shared, outcome).await;
                 });
                 return;
             }

@@ -9,13 +9,13 @@ use tokio::time::timeout;
 
 use super::activity::BusyGuard;
 use super::filtering::AnswerSource;
+use super::open_call::OpenCall;
 use super::outcome::{Answer, Outcome};
 use super::prompts::{self, PinnedText};
 use super::renewal::MAX_REPEATED_BYTES;
 use super::responder::Responder;
 use super::sandbox::explain_denial;
 use super::server::{PendingRequest, ServerInstance, WaitResult};
-use super::session_record::OpenCall;
 use super::shared_state::SharedState;
 use super::state_loss::StateTracker;
 use super::tool_call::ToolCall;
@@ -24,8 +24,8 @@ use sandboxd_egress::DenialWatch;
 use sandboxd_model::{AuditEntry, Denials, Result, RunId, lock};
 use sandboxd_parsers::jsonrpc::{CALL_TOOL, DISCOVER, INITIALIZE, LIST_PROMPTS, LIST_TOOLS, Message};
 
-/// How long a call still waits if its time ran out while the daemon was down. Its answer may be among the output
-/// that has yet to be read.
+/// How long a call still waits if its time ran out while the daemon was down. Its answer may be among the
+/// output that has yet to be read.
 const MIN_RESUMED_WAIT: Duration = Duration::from_secs(5);
 
 /// Shows that a tool call has passed the session's checks, and holds the instance that it may be sent to.
@@ -120,7 +120,8 @@ impl SentRequest {
         })
     }
 
-    /// Lets the next daemon deliver and audit the answer to this tool call. `entry` is that of the call's start.
+    /// Lets the next daemon deliver and audit the answer to this tool call. `entry` is that of the call's
+    /// start.
     pub fn set_audit_entry(&self, entry: Option<AuditEntry>) {
         let Some((responder, audit_entry)) = self.responder.clone().zip(entry) else { return };
         let (start_time, may_leave_state) = (SystemTime::now(), self.may_leave_state);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::outcome::{DRY_RUN_MESSAGE, NOT_KEPT_MESSAGE, NotSent, Outcome};
-use super::session::Session;
+use super::shared_state::SharedState;
 use sandboxd_model::Reason;
 use sandboxd_parsers::jsonrpc::{CALL_TOOL, Id, Message, code};
 
@@ -31,7 +31,7 @@ impl Responder {
     }
 
     /// Sends the outcome to the client. A canceled request gets no response.
-    pub async fn send_outcome(&self, session: &Session, outcome: Outcome) {
+    pub async fn send_outcome(&self, shared: &SharedState, outcome: Outcome) {
         let failure_for =
             |reason: &str, text: &str| self.failure(code::INTERNAL_ERROR, json!({REASON_KEY: reason}), text);
         let (line, _order_guard) = match outcome {
@@ -50,7 +50,7 @@ impl Responder {
             Outcome::Withheld(error) | Outcome::NotRun(error) => (self.refusal(error.into()), None),
             Outcome::Canceled => return,
         };
-        session.shared.send_to_client(line).await;
+        shared.send_to_client(line).await;
     }
 
     /// Returns the response to a request whose answer was lost.

@@ -18,6 +18,7 @@ use bytes::Bytes;
 use futures_util::Stream;
 
 use super::launch::Launch;
+use super::open_call::OpenCall;
 use super::position::Position;
 use super::relay::Relay;
 use super::relay_input::ToolCallGate;
@@ -25,7 +26,7 @@ use super::request::SentRequest;
 use super::sandbox::AdoptedSandbox;
 use super::server::ServerInstance;
 use super::session::Session;
-use super::session_record::{InstanceRecord, OpenCall, SessionRecord};
+use super::session_record::{InstanceRecord, SessionRecord};
 use super::transport::Connected;
 use super::{Servers, queue, supervisor};
 use sandboxd_model::{AuditEntry, Error, Reason, Result, clip, limits, lock};
@@ -84,7 +85,8 @@ pub(super) async fn load_suspended(runs: &Runs, database: &Store) -> Result<Hash
 }
 
 impl Servers {
-    /// Prepares for the daemon's exit. It leaves the servers of resumable sessions running, and stops the rest.
+    /// Prepares for the daemon's exit. It leaves the servers of resumable sessions running, and stops the
+    /// rest.
     pub async fn suspend_or_stop_all(&self) {
         let sessions = Vec::from_iter(lock(&self.table).sessions.values().cloned());
         let suspend_or_stop = async |session: Arc<Session>| {
@@ -215,8 +217,9 @@ fn take_over(
             session.answers.spawn(finish_call(session.clone(), gate.clone(), sent, call));
         }
     }
-    // The previous daemon may have died in the middle of a line. The newline of this ping ends such a line, so
-    // that it spoils no real request. An empty line would do so too, but many servers report one as an error.
+    // The previous daemon may have died in the middle of a line. The newline of this ping ends such a line,
+    // so that it spoils no real request. An empty line would do so too, but many servers report one as an
+    // error.
     if let Ok(ping) = Message::request(PING, "{}") {
         server.send_and_forget(ping);
     }
@@ -229,5 +232,5 @@ fn take_over(
 async fn finish_call(session: Arc<Session>, gate: Arc<dyn ToolCallGate>, sent: SentRequest, call: OpenCall) {
     let (outcome, _) = session.wait_for_outcome(sent, session.launch().entry.timeout()).await;
     gate.audit_resumed_call(call.audit_entry, &outcome);
-    call.responder.send_outcome(&session, outcome).await;
+    call.responder.send_outcome(&session.shared, outcome).await;
 }

@@ -1,5 +1,5 @@
-//! The handle to one instance of an MCP server, which is a single start of it on its own `Transport`. `session`
-//! sends requests through the handle, and `supervisor` runs the instance until it has ended.
+//! The handle to one instance of an MCP server, which is a single start of it on its own `Transport`.
+//! `session` sends requests through the handle, and `supervisor` runs the instance until it has ended.
 //!
 //! ```text
 //!           its output ends (it exited or crashed),
@@ -22,8 +22,8 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::checker::Checker;
+use super::open_call::OpenCall;
 use super::outcome::Answer;
-use super::session_record::OpenCall;
 use super::transport::{EndInfo, Transport};
 use super::verdict_cache::VerdictCache;
 use super::{methods, queue};

@@ -9,7 +9,8 @@ use sandboxd_egress::Egress;
 use sandboxd_run::Runs;
 use sandboxd_store::Store;
 
-/// What is needed to start or reach a server, to find its pin and its installed package, and to store a session.
+/// What is needed to start or reach a server, to find its pin and its installed package, and to store a
+/// session.
 pub struct Services {
     pub runs: Arc<Runs>,
     pub store: ServerStore,

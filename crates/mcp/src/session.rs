@@ -12,9 +12,9 @@
 //! Any state ────────────────────────▶ Closing ────────────────────────────▶ Closed
 //! ```
 //!
-//! No enum holds these states: they follow from `current`, its `is_restored`, and `closing`. A session closes when
-//! it is stopped, when its relayed client leaves, when it has no such client and is idle for its `ttl`, or
-//! when a restarted server speaks another revision of MCP.
+//! No enum holds these states: they follow from `current`, its `is_restored`, and `closing`. A session closes
+//! when it is stopped, when its relayed client leaves, when it has no such client and is idle for its `ttl`,
+//! or when a restarted server speaks another revision of MCP.
 //!
 //! A tool call takes three steps, so that the gate can act between them: [`Session::prepare`],
 //! [`PreparedCall::send`] and [`Session::wait_for_outcome`].

@@ -4,15 +4,19 @@
 //! No request waits for a write. So after a crash, a record may lack what happened in the last moments, and a
 //! tool call that it lacks gets an error.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::client_setup::ClientSetup;
-use super::responder::Responder;
+use super::launch::Launch;
+use super::open_call::OpenCall;
+use super::pin::Pin;
 use super::session::Session;
-use sandboxd_model::{AuditEntry, Digest, lock};
+use sandboxd_model::{Caps, Digest, lock};
 use sandboxd_parsers::jsonrpc::Id;
 
 /// The shortest time between two writes of one record.
@@ -35,7 +39,8 @@ pub struct SessionRecord {
     pub instance_count: u64,
     /// The last instance, if it is serving.
     pub instance: Option<InstanceRecord>,
-    /// Whether the daemon wrote this record while it was stopping. An earlier one may list calls that have ended.
+    /// Whether the daemon wrote this record while it was stopping. An earlier one may list calls that have
+    /// ended.
     pub is_final: bool,
 }
 
@@ -46,16 +51,6 @@ pub struct InstanceRecord {
     pub is_used: bool,
     pub server_requests: Vec<Id>,
     pub open_calls: Vec<OpenCall>,
-}
-
-/// A tool call that has been sent, and whose answer the next daemon can deliver.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct OpenCall {
-    pub responder: Responder,
-    /// The audit entry of the call's start.
-    pub audit_entry: AuditEntry,
-    pub start_time: SystemTime,
-    pub may_leave_state: bool,
 }
 
 impl Session {
@@ -110,5 +105,37 @@ impl Session {
             instance,
             is_final: self.shared.suspended.is_cancelled(),
         }
+    }
+}
+
+impl Launch {
+    /// Hashes what the caller has chosen. A session is resumed only with the same choices.
+    pub(super) fn request_digest(&self) -> Digest {
+        let env = BTreeMap::from_iter(&self.env);
+        Digest::sha256(json!([env, self.subject, self.dry_run]).to_string())
+    }
+
+    /// Hashes what the operator has chosen. An instance survives a restart of the daemon only if this stays
+    /// the same, so that no server keeps what the new config has taken from it.
+    pub(super) fn settings_digest(&self) -> Digest {
+        let (entry, spec) = (&self.entry, &self.spec);
+        let mounts = spec.granted.mounts.iter();
+        let mounts = mounts.map(|mount| (&mount.source, &mount.target, mount.writable, mount.allow_commits));
+        let Caps { cpus, memory, disk, pids } = spec.granted.caps;
+        let settings = json!({
+            "launch": Pin::launch_settings(self),
+            "tenant": spec.tenant,
+            "env": BTreeMap::from_iter(&entry.profile.call_defaults.env),
+            "user": spec.defaults.user,
+            "workdir": spec.defaults.workdir,
+            "mounts": Vec::from_iter(mounts),
+            "data_dir": entry.data_dir.as_ref().map(|data_dir| &data_dir.path),
+            "secrets": entry.profile.secrets,
+            "exposed_secrets": Vec::from_iter(entry.exposed_secrets.keys()),
+            "sandbox": (spec.backend, entry.read_only_root, spec.allow_root, spec.allow_32_bit),
+            "caps": (cpus, memory, disk, pids),
+            "egress_caps": (spec.granted.egress.connections, spec.granted.egress.transfer),
+        });
+        Digest::sha256(settings.to_string())
     }
 }

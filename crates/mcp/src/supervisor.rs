@@ -52,7 +52,8 @@ pub async fn reconnect(
     connected.inspect_err(|error| shared.log.note(format_args!("cannot take the server over: {error}"))).ok()
 }
 
-/// Returns the handle of an instance whose output begins at `position`, and the task that must be spawned for it.
+/// Returns the handle of an instance whose output begins at `position`, and the task that must be spawned for
+/// it.
 pub fn prepare(
     shared: &Arc<SharedState>,
     Connected { transport, output }: Connected,

@@ -53,7 +53,8 @@ pub trait Transport: Send + Sync {
         false
     }
 
-    /// Returns the failure for which the answer that was just read stands, if the server did not write that answer.
+    /// Returns the failure for which the answer that was just read stands, if the server did not write that
+    /// answer.
     fn take_failure(&self, _id: &Id) -> Option<WaitResult> {
         None
     }

@@ -21,7 +21,8 @@ use super::*;
 /// must succeed. Every other RPC must fail with `NotFound`, unless it is only for admins.
 const RPCS_WITHOUT_TARGET: &str = "CreateRun GetHost ListApprovals ListMcpServers ListProfiles ListRuns ListSnapshots ReadAudit RelayMcp StartMcpSession WatchApprovals";
 const ADMIN_RPCS: &str = "BuildImage DeleteImage ExportImage GetImage ImportImage InstallMcpServer ListImages PinMcpServer PruneImages PullImage PurgeMcpServer ReloadConfig SetDraining UnpinMcpServer VerifyAudit";
-/// The RPCs that act on the caller's own login. They must refuse the test's server, which is not a remote one.
+/// The RPCs that act on the caller's own login. They must refuse the test's server, which is not a remote
+/// one.
 const LOGIN_RPCS: &str = "LoginMcpServer LogoutMcpServer";
 const KEY: &str = "the-same-key";
 

@@ -32,8 +32,8 @@ struct RunAccount {
     run_or_session: Arc<RunOrSession>,
     /// The Run's share of its tenant's quotas. It is released when the account is closed.
     quota_share: Mutex<Option<QuotaShare>>,
-    /// The CPU time that has already been charged. It is unknown at first for the adopted Run of an MCP session,
-    /// because only the session's total is stored.
+    /// The CPU time that has already been charged. It is unknown at first for the adopted Run of an MCP
+    /// session, because only the session's total is stored.
     counted_cpu: Mutex<Option<Duration>>,
     event_counter: Arc<Mutex<EventCounter>>,
     /// Held from looking up an egress event until its audit record has been written.
@@ -85,7 +85,8 @@ impl Accounting for Accounts {
     }
 }
 
-/// Returns the id under which a Run's usage is counted. The Runs of an MCP session share the session's budget.
+/// Returns the id under which a Run's usage is counted. The Runs of an MCP session share the session's
+/// budget.
 fn budget_name<'a>(id: &'a RunId, spec: &'a RunSpec) -> &'a str {
     let session = spec.server.as_ref().map(|server| server.session_id.as_str());
     session.filter(|session| !session.is_empty()).unwrap_or(id.as_str())

@@ -1,5 +1,5 @@
-//! Makes a schema with lone surrogates readable. JavaScript writes one when it cuts a description in the middle
-//! of an emoji. JSON allows that, but a Rust string cannot hold it.
+//! Makes a schema with lone surrogates readable. JavaScript writes one when it cuts a description in the
+//! middle of an emoji. JSON allows that, but a Rust string cannot hold it.
 
 /// Takes the place of each lone surrogate. It is a noncharacter, which ordinary text never has.
 pub const SUBSTITUTE: char = '\u{fdd1}';

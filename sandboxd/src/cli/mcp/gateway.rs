@@ -18,6 +18,7 @@ use sandboxd_mcp_gateway::{
 use sandboxd_model::limits::MCP_MESSAGE_BYTES;
 use sandboxd_model::units::{KIB, parse_duration, parse_size};
 use sandboxd_proto::v1;
+use tokio::sync::Semaphore;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
@@ -168,13 +169,18 @@ struct DaemonServers {
 
 #[async_trait]
 impl Servers for DaemonServers {
-    async fn connect(&self, resource: &Resource, subject: &str) -> Result<Channels, ConnectError> {
+    async fn connect(
+        &self,
+        resource: &Resource,
+        subject: &str,
+        large_lines: Arc<Semaphore>,
+    ) -> Result<Channels, ConnectError> {
         let channels = match resource {
             Resource::Entry(name) => {
                 // The daemon's own error for an unknown name could list other entries.
                 let servers = list_servers(&self.client).await.map_err(|error| classify(&error))?;
                 let server = servers.into_iter().find(|server| server.name == *name);
-                self.relay(server.ok_or(ConnectError::NotFound)?, subject.into()).await
+                self.relay(server.ok_or(ConnectError::NotFound)?, subject.into(), large_lines).await
             }
             Resource::Sandbox => {
                 let labels = [("mcp.subject".into(), subject.into())].into();
@@ -188,18 +194,22 @@ impl Servers for DaemonServers {
 }
 
 impl DaemonServers {
-    async fn relay(&self, server: v1::McpServer, subject: String) -> Result<Channels> {
-        let (name, has_run) = (server.name, server.url.is_empty());
+    async fn relay(
+        &self,
+        server: v1::McpServer,
+        subject: String,
+        large_lines: Arc<Semaphore>,
+    ) -> Result<Channels> {
         let launch =
-            v1::McpLaunch { subject, ..build_launch(&self.client, Some(name), vec![], vec![]).await? };
-        let (input, events) = Relay::start(&self.client, launch, false).await?;
+            v1::McpLaunch { subject, ..build_launch(&self.client, Some(server.name), vec![], vec![]).await? };
+        let (input, events) = Relay::start(&self.client, launch, false, Some(large_lines)).await?;
         // The log is for the operator, who reads it with `mcp logs`.
         let output = ReceiverStream::new(events).filter_map(async |event| match event {
             Ok(RelayEvent::Line(line)) => Some(Ok(line)),
             Ok(RelayEvent::Log(_)) => None,
             Err(error) => Some(Err(describe_error(&error))),
         });
-        Ok(Channels { input, output: output.boxed(), has_run })
+        Ok(Channels { input, output: output.boxed() })
     }
 }
 

@@ -71,8 +71,8 @@ pub enum McpCommand {
     Serve(Box<ServeArgs>),
     /// Serve the configured servers and the tools of `mcp serve` over HTTP, and print their URLs
     ///
-    /// Every request needs an OAuth access token for its URL, from --issuer or else from `sandboxd mcp token`.
-    /// The gateway is a client of the daemon, and does not run as root.
+    /// Every request needs an OAuth access token for its URL, from --issuer or else from
+    /// `sandboxd mcp token`. The gateway is a client of the daemon, and does not run as root.
     Gateway(Box<gateway::GatewayArgs>),
     /// Print a token for one URL of a gateway that has no --issuer
     ///
@@ -125,8 +125,8 @@ pub enum McpCommand {
     },
     /// Log in to a remote server with OAuth
     ///
-    /// Prints a page to open in a browser. The daemon keeps the tokens, and your sessions use them at once. Run it
-    /// again when a server asks for more scopes.
+    /// Prints a page to open in a browser. The daemon keeps the tokens, and your sessions use them at once.
+    /// Run it again when a server asks for more scopes.
     Login(login::LoginArgs),
     /// Delete your tokens for a remote server
     Logout(login::LoginName),

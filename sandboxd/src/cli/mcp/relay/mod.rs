@@ -1,25 +1,27 @@
 //! The client's end of a relayed MCP session, for `mcp run` and `mcp gateway`. It passes lines to and from a
 //! `RelayMcp` stream, and resumes the session if the daemon restarts.
 //!
-//! The daemon makes every decision about a message. This module only looks at ids, in `open_requests`, so that
-//! each request gets an answer even if the daemon does not give one. `stdio` is `mcp run` itself.
+//! The daemon makes every decision about a message. This module only looks at ids, in `open_requests`, so
+//! that each request gets an answer even if the daemon does not give one. `stdio` is `mcp run` itself.
 
+mod line_buffer;
 mod open_requests;
 pub mod stdio;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use sandboxd_proto::v1::{self, relay_mcp_request, relay_mcp_response};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
+use self::line_buffer::LineBuffer;
 use self::open_requests::{OpenRequests, Remedy};
 use crate::cli::client::Client;
 use crate::cli::errors::{describe_status, error_reason, is_interruption};
@@ -49,6 +51,8 @@ pub struct Relay {
     client: Client,
     launch: v1::McpLaunch,
     own_keys: bool,
+    /// Limits the large lines that this session and others have in memory together.
+    large_lines: Option<Arc<Semaphore>>,
     /// It is empty if the session cannot be resumed, as with a private daemon.
     session_id: String,
     position: Bytes,
@@ -72,12 +76,14 @@ impl Relay {
         client: &Client,
         launch: v1::McpLaunch,
         own_keys: bool,
+        large_lines: Option<Arc<Semaphore>>,
     ) -> Result<(mpsc::Sender<Bytes>, mpsc::Receiver<Result<RelayEvent>>)> {
         let ((lines, input), (events, receiver)) = (mpsc::channel(1), mpsc::channel(1));
         let relay = Self {
             client: client.clone(),
             launch,
             own_keys,
+            large_lines,
             session_id: String::new(),
             position: Bytes::new(),
             open_requests: Mutex::default(),
@@ -130,7 +136,7 @@ impl Relay {
                 Ok(None) => return Err(interruption),
                 Err(status) => {
                     self.fail_open_requests(UNREACHABLE).await;
-                    // If a daemon that keeps running ended the stream, its reason explains why the session is gone.
+                    // If a daemon ended the stream and kept running, its reason says why the session is gone.
                     let is_cause = error_reason(&interruption).is_some_and(|reason| reason != "DRAINING");
                     return Err(if is_cause { interruption } else { status });
                 }
@@ -158,7 +164,7 @@ impl Relay {
             }
             repeats.iter().for_each(|line| lock(&self.open_requests).note_sent(line));
         }
-        let Self { input, open_requests, events, session_id, position, .. } = self;
+        let Self { input, open_requests, events, session_id, position, large_lines, .. } = self;
         let send = async {
             let requests = requests;
             for line in repeats {
@@ -178,7 +184,7 @@ impl Relay {
         };
         let receive = async {
             // A line that a broken stream leaves unfinished never reaches the client.
-            let mut line = BytesMut::new();
+            let mut buffer = LineBuffer::default();
             while let Some(response) = responses.message().await? {
                 match response.part {
                     Some(relay_mcp_response::Part::Resumable(resumable)) => {
@@ -189,12 +195,9 @@ impl Relay {
                     }
                     Some(relay_mcp_response::Part::Data(data)) => {
                         for piece in data.split_inclusive(|byte| *byte == b'\n') {
-                            line.extend_from_slice(piece);
-                            if piece.ends_with(b"\n") {
+                            if let Some(line) = buffer.push(piece, large_lines.as_ref()).await {
                                 lock(open_requests).note_received(&line);
-                                let _ = events
-                                    .send(Ok(RelayEvent::Line(std::mem::take(&mut line).freeze())))
-                                    .await;
+                                let _ = events.send(Ok(RelayEvent::Line(line))).await;
                             }
                         }
                     }

@@ -26,7 +26,7 @@ const LOG_BACKLOG: usize = 16;
 const LOG_FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub async fn run(client: &Client, launch: McpLaunch, own_keys: bool) -> Result<()> {
-    let (lines, events) = Relay::start(client, launch, own_keys).await?;
+    let (lines, events) = Relay::start(client, launch, own_keys, None).await?;
     // Use blocking threads, because stdin and stdout may be any kind of file and must stay in blocking mode.
     thread::spawn(move || send_stdin(&lines));
     spawn_blocking(move || print_events(events)).await?

@@ -49,5 +49,5 @@ pub async fn start(client: Client, request: v1::CreateRunRequest, page_size: usi
         Some((Ok(Bytes::from(line)), stdout))
     });
     let failure = stream::once(task).filter_map(async |failure| failure.ok().flatten().map(Err));
-    Ok(Channels { input, output: lines.chain(failure).boxed(), has_run: true })
+    Ok(Channels { input, output: lines.chain(failure).boxed() })
 }
