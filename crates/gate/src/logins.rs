@@ -56,11 +56,6 @@ impl Gate {
         let (config, request) = (self.config.get(), LaunchRequest { server, ..LaunchRequest::default() });
         let (name, entry) = server_rules::choose(&request, context, &config)?;
         let launch = server_rules::launch_from_config(name, entry, &config, self.host)?;
-        if !subject.is_empty() {
-            context.update_audit_entry(|entry| {
-                _ = entry.detail.insert("subject".into(), subject.clone().into())
-            });
-        }
         Ok(assign_to_caller(context, Launch { subject, ..launch }))
     }
 }

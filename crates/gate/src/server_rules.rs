@@ -16,7 +16,6 @@ use sandboxd_model::{
 
 /// The `HOME` of a server with a read-only root, because programs still need a place for their caches.
 const SCRATCH_HOME: &str = "/tmp";
-const MAX_SUBJECT_BYTES: usize = 256;
 /// The prefixes of the variables that tell a launcher (`npx` or `uvx`) where to look for packages.
 const LAUNCHER_VARIABLES: [&str; 2] = ["NPM_CONFIG_", "UV_"];
 
@@ -130,11 +129,11 @@ pub fn variables_digest(launch: &Launch) -> Digest {
 }
 
 pub fn check_subject(field: &str, subject: &str) -> Result<()> {
-    match subject.len() <= MAX_SUBJECT_BYTES && !subject.contains(char::is_control) {
+    match subject.len() <= limits::MCP_SUBJECT_BYTES && !subject.contains(char::is_control) {
         true => Ok(()),
         false => Err(Error::invalid(
             field,
-            format!("it can have {MAX_SUBJECT_BYTES} bytes, and no control characters"),
+            format!("it can have {} bytes, and no control characters", limits::MCP_SUBJECT_BYTES),
         )),
     }
 }

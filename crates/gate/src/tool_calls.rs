@@ -253,7 +253,6 @@ impl Work for ValidatedToolCall {
             task.claim_and_send(attempt.key_lock.as_ref(), prepared, call).await
         };
         let (permit, sent) = permit.roll_back_on_error(send.await).await?;
-        sent.set_audit_entry(permit.start_entry());
         tracing::debug!(%run, "sent the tool call to its server");
         task.with_breaker(CircuitBreaker::count_call);
         (task.order_guard, task.queue_permit) =
@@ -274,7 +273,6 @@ impl Work for ValidatedToolCall {
             && let Some((sent, next_run)) = task.retry(call, attempts, deadline).await
         {
             (run, attempts) = (next_run, attempts + 1);
-            sent.set_audit_entry(permit.start_entry());
             (outcome, denials) =
                 task.wait(sent, &permit, deadline.saturating_duration_since(Instant::now())).await;
             if let Outcome::NotRun(error) = &outcome {

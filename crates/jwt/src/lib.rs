@@ -76,9 +76,13 @@ pub fn verify(token: &str, issuer: &str, audience: &str, keys: &[SigningKey]) ->
 }
 
 /// Returns the token's expiry without checking its signature. Use it only to decide when to call [`verify`]
-/// again, or on a token that has passed it.
+/// again.
 pub fn expiry(token: &str) -> Option<SystemTime> {
-    let claims = jsonwebtoken::dangerous::insecure_decode::<Value>(token).ok()?.claims;
+    expiry_in(&jsonwebtoken::dangerous::insecure_decode::<Value>(token).ok()?.claims)
+}
+
+/// Returns the time in the claim `exp`.
+pub fn expiry_in(claims: &Value) -> Option<SystemTime> {
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(claims["exp"].as_f64()? as u64))
 }
 

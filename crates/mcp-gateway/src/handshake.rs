@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
-use sandboxd_parsers::jsonrpc::{INITIALIZE, Kind, Message};
+use sandboxd_parsers::jsonrpc::{HANDSHAKE_REVISIONS, INITIALIZE, Kind, Message};
 
 use crate::headers::{self, PROTOCOL_VERSION, SESSION_ID};
 use crate::refusal::{Refusal, Result};
@@ -11,8 +11,6 @@ use crate::response::Reply;
 use crate::session::Session;
 use crate::sessions::{Owner, Sessions};
 use crate::subjects::Slots;
-
-pub const REVISIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
 
 /// Passes on the message of a POST request.
 pub async fn send(
@@ -55,8 +53,10 @@ pub fn end_session(sessions: &Sessions, owner: &Owner, headers: &HeaderMap) -> R
 /// Returns the session that the request names, or `None` if it names none.
 fn find(sessions: &Sessions, owner: &Owner, headers: &HeaderMap) -> Result<Option<Arc<Session>>> {
     let Some(id) = headers::single(headers, SESSION_ID)? else { return Ok(None) };
-    if headers::single(headers, PROTOCOL_VERSION)?.is_some_and(|version| !REVISIONS.contains(&version)) {
-        let revisions = REVISIONS.join(", ");
+    if headers::single(headers, PROTOCOL_VERSION)?
+        .is_some_and(|version| !HANDSHAKE_REVISIONS.contains(&version))
+    {
+        let revisions = HANDSHAKE_REVISIONS.join(", ");
         return Err(Refusal::invalid(format!(
             "in a session, MCP-Protocol-Version must be one of {revisions}"
         )));

@@ -4,9 +4,9 @@
 use http::header::{ACCEPT, AUTHORIZATION};
 use http::{HeaderMap, StatusCode};
 use sandboxd_mcp_remote::headers::{decode_value, name_of};
-use sandboxd_parsers::jsonrpc::{CALL_TOOL, GET_PROMPT, Message};
+use sandboxd_parsers::jsonrpc::{CALL_TOOL, GET_PROMPT, Message, code};
 
-use crate::refusal::{HEADER_MISMATCH, Refusal, Result};
+use crate::refusal::{Refusal, Result};
 
 pub const PROTOCOL_VERSION: &str = "mcp-protocol-version";
 pub const SESSION_ID: &str = "mcp-session-id";
@@ -18,7 +18,7 @@ pub fn single<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>>
         (Ok(value), None) => Ok(value),
         _ => {
             let refusal = Refusal::invalid(format!("the header {name} must have one value, in ASCII"));
-            Err(if name == AUTHORIZATION { refusal } else { refusal.with_code(HEADER_MISMATCH) })
+            Err(if name == AUTHORIZATION { refusal } else { refusal.with_code(code::HEADER_MISMATCH) })
         }
     }
 }
@@ -30,7 +30,7 @@ pub fn decoded(headers: &HeaderMap, name: &str) -> Result<Option<String>> {
 
 pub fn mismatch(name: &str) -> Refusal {
     Refusal::invalid(format!("the header {name} is missing, or does not match the body"))
-        .with_code(HEADER_MISMATCH)
+        .with_code(code::HEADER_MISMATCH)
 }
 
 /// Checks `Mcp-Method` and `Mcp-Name`.

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Error, ensure};
 use sandboxd_jwt::{Refusal, SigningKey};
-use sandboxd_model::{Digest, lock};
+use sandboxd_model::{Digest, limits, lock};
 use tokio::time::Instant;
 use url::Url;
 
@@ -20,8 +20,6 @@ const FETCH_INTERVAL: Duration = Duration::from_secs(5 * 60);
 const EARLY_FETCH_INTERVAL: Duration = Duration::from_secs(5);
 /// How long the keys stay in use while the issuer cannot be reached.
 const MAX_KEY_AGE: Duration = Duration::from_secs(60 * 60);
-/// The daemon's limit on `McpLaunch.subject`.
-const MAX_SUBJECT_BYTES: usize = 256;
 /// A stream ends after this long even if its token lasts longer.
 const MAX_STREAM_AGE: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
@@ -103,11 +101,11 @@ impl Issuer {
         let claims = claims.map_err(TokenError::Refused)?;
         let bad_claim = |name: &str| TokenError::Refused(Refusal::BadClaim(name.into()));
         let user = claims["sub"].as_str().filter(|user| !user.is_empty()).ok_or_else(|| bad_claim("sub"))?;
-        let expiry = sandboxd_jwt::expiry(token).ok_or_else(|| bad_claim("exp"))?;
+        let expiry = sandboxd_jwt::expiry_in(&claims).ok_or_else(|| bad_claim("exp"))?;
         let remaining = expiry.duration_since(SystemTime::now()).unwrap_or_default();
 
         let mut subject = format!("{}#{user}", self.name);
-        if subject.len() > MAX_SUBJECT_BYTES || subject.contains(char::is_control) {
+        if subject.len() > limits::MCP_SUBJECT_BYTES || subject.contains(char::is_control) {
             subject = Digest::sha256(subject).to_oci_string();
         }
         let expires = Instant::now() + remaining.min(MAX_STREAM_AGE);

@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use crate::response;
 
-pub const HEADER_MISMATCH: i32 = -32020;
 const OUTCOME_UNKNOWN: &str = ", so the request's outcome is unknown";
 const RETRY_AFTER_SECONDS: &str = "5";
 

@@ -11,14 +11,13 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use sandboxd_model::clip;
 use sandboxd_parsers::jsonrpc::{
-    CALL_TOOL, DISCOVER, ENVELOPE, INITIALIZE, Id, Kind, Message, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE,
-    code, json,
+    CALL_TOOL, DISCOVER, ENVELOPE, HANDSHAKE_REVISIONS, INITIALIZE, Id, Kind, Message, PING, SET_LEVEL,
+    STATELESS_REVISION, SUBSCRIBE, UNSUBSCRIBE, code, json,
 };
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 
-use crate::handshake;
 use crate::headers::{self, PROTOCOL_VERSION, SESSION_ID};
 use crate::param_headers::ToolHeaders;
 use crate::refusal::{Refusal, Result};
@@ -27,7 +26,6 @@ use crate::session::Session;
 use crate::sessions::{Owner, Sessions};
 use crate::subjects::Slots;
 
-const REVISION: &str = "2026-07-28";
 /// This revision has removed these methods. Each would change the session for all the clients that share it.
 const REMOVED_METHODS: [&str; 5] = [INITIALIZE, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE];
 /// How long a running server has to answer `server/discover`. Some older servers never do.
@@ -47,7 +45,7 @@ pub struct ServerFacts {
 /// Returns whether a message is in this revision, or claims to be in a later one.
 pub fn is_stateless(headers: &HeaderMap, message: &Message) -> Result<bool> {
     let is_later =
-        headers::single(headers, PROTOCOL_VERSION)?.is_some_and(|it| !handshake::REVISIONS.contains(&it));
+        headers::single(headers, PROTOCOL_VERSION)?.is_some_and(|it| !HANDSHAKE_REVISIONS.contains(&it));
     Ok((matches!(message.kind, Kind::Request(_)) && message.envelope().is_some())
         || (is_later && message.method != INITIALIZE && !headers.contains_key(SESSION_ID)))
 }
@@ -69,7 +67,7 @@ pub async fn send(
     check_envelope(headers, &message)?;
     headers::check_standard(headers, &message, true)?;
     if REMOVED_METHODS.contains(&&message.method[..]) {
-        let text = format!("the {REVISION} revision has no method {}", message.method);
+        let text = format!("the {STATELESS_REVISION} revision has no method {}", message.method);
         return Err(Refusal::new(StatusCode::NOT_FOUND, text).with_code(code::METHOD_NOT_FOUND));
     }
 
@@ -95,8 +93,8 @@ fn check_envelope(headers: &HeaderMap, request: &Message) -> Result<()> {
     let version = version.and_then(json::string).ok_or_else(|| missing(version_key))?;
     if headers::single(headers, PROTOCOL_VERSION)? != Some(&version) {
         return Err(headers::mismatch("MCP-Protocol-Version"));
-    } else if version != REVISION {
-        let data = json!({"supported": [REVISION], "requested": clip(&version, 100)});
+    } else if version != STATELESS_REVISION {
+        let data = json!({"supported": [STATELESS_REVISION], "requested": clip(&version, 100)});
         let refusal = Refusal::invalid("the gateway does not support that revision without `initialize`");
         return Err(refusal.with_code(code::UNSUPPORTED_VERSION).with_data(data));
     } else if progress_token.is_some_and(|token| token != "null" && Id::parse(token).is_none()) {
@@ -108,7 +106,7 @@ fn check_envelope(headers: &HeaderMap, request: &Message) -> Result<()> {
 /// Sends a request of the gateway's own, and returns the answer. `cursor` is JSON text.
 pub async fn ask(session: &Arc<Session>, method: &str, cursor: Option<&str>) -> Result<Message> {
     let client = json!({"name": "sandboxd", "version": env!("CARGO_PKG_VERSION")});
-    let envelope = Value::from_iter(ENVELOPE.into_iter().zip([REVISION.into(), json!({}), client]));
+    let envelope = Value::from_iter(ENVELOPE.into_iter().zip([STATELESS_REVISION.into(), json!({}), client]));
     let cursor = cursor.map(|cursor| format!(",\"cursor\":{cursor}")).unwrap_or_default();
     let request = Message::request(method, &format!("{{\"_meta\":{envelope}{cursor}}}"));
     let request = request.map_err(|why| Refusal::new(StatusCode::BAD_GATEWAY, why))?;
@@ -131,14 +129,15 @@ async fn probe(session: &Arc<Session>) -> Result<()> {
     };
     let revisions =
         answer.as_ref().and_then(|answer| json::elements(answer.get("supportedVersions")?, 100).ok());
-    if revisions.is_some_and(|list| list.into_iter().any(|it| json::string(it).as_deref() == Some(REVISION)))
-    {
+    if revisions.is_some_and(|list| {
+        list.into_iter().any(|it| json::string(it).as_deref() == Some(STATELESS_REVISION))
+    }) {
         return Ok(());
     }
     let error = answer.as_ref().and_then(|answer| json::string(answer.get("message")?));
     let detail = error.map(|error| format!(" ({})", clip(&error, 1000))).unwrap_or_default();
     let refusal = Refusal::invalid(format!(
-        "the server has not accepted the {REVISION} revision{detail}; send `initialize`"
+        "the server has not accepted the {STATELESS_REVISION} revision{detail}; send `initialize`"
     ));
     session.end_with(refusal.clone());
     Err(refusal)

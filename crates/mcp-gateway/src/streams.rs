@@ -17,14 +17,13 @@ use sandboxd_parsers::jsonrpc::{
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use crate::refusal::{HEADER_MISMATCH, Refusal, Result};
+use crate::refusal::{Refusal, Result};
 
 const PROGRESS: &str = "notifications/progress";
 const LOG: &str = "notifications/message";
 const PROGRESS_TOKEN: &str = "progressToken";
 const SUBSCRIPTION_ID: &str = "io.modelcontextprotocol/subscriptionId";
 const LOG_LEVEL: &str = "io.modelcontextprotocol/logLevel";
-const MISSING_CAPABILITY: i32 = -32021;
 /// The most bytes of messages that wait for a client to open a stream.
 const MAX_BACKLOG_BYTES: usize = 1 << 20;
 
@@ -270,7 +269,9 @@ fn stateless_status(answer: &Message) -> StatusCode {
     let code = (!answer.is_result()).then(|| answer.get("code")?.parse().ok()).flatten();
     match code {
         Some(code::METHOD_NOT_FOUND) => StatusCode::NOT_FOUND,
-        Some(HEADER_MISMATCH | MISSING_CAPABILITY | code::UNSUPPORTED_VERSION) => StatusCode::BAD_REQUEST,
+        Some(code::HEADER_MISMATCH | code::MISSING_CAPABILITY | code::UNSUPPORTED_VERSION) => {
+            StatusCode::BAD_REQUEST
+        }
         _ => StatusCode::OK,
     }
 }

@@ -17,8 +17,6 @@ use super::relay::{Outgoing, Relay};
 use sandboxd_model::{limits, lock};
 use sandboxd_parsers::jsonrpc::{CALL_TOOL, INITIALIZE, Id, LIST_TOOLS, LISTEN, PING, code, json};
 
-/// The JSON-RPC error for a request whose headers do not match its body.
-const HEADER_MISMATCH: i32 = -32020;
 /// The statuses which say that a request was refused before it was carried out. Others in the 400s, such as
 /// 408, 409 and 499, are also sent after the work has begun.
 const REFUSALS: [u16; 15] = [400, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431];
@@ -41,7 +39,7 @@ impl Relay {
         let is_stateless = request.revision.is_some();
         let mut outcome = self.exchange(id, request, answer).await;
         let error = outcome.as_ref().ok().and_then(|answer| error_code(answer.as_deref()?));
-        if is_stateless && request.method == CALL_TOOL && error == Some(HEADER_MISMATCH) {
+        if is_stateless && request.method == CALL_TOOL && error == Some(code::HEADER_MISMATCH) {
             // The server has not run the tool, whose headers are unknown or have changed.
             let answer = self.expect_answer(id);
             self.reload_tools(request).await;

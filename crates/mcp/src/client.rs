@@ -19,11 +19,10 @@ use super::session::Session;
 use super::tool_call::ToolCall;
 use sandboxd_model::units::format_duration;
 use sandboxd_model::{Error, Reason, Result, clip, lock};
-use sandboxd_parsers::jsonrpc::{DISCOVER, ENVELOPE, INITIALIZE, INITIALIZED, Message, code, json};
+use sandboxd_parsers::jsonrpc::{
+    DISCOVER, ENVELOPE, HANDSHAKE_REVISIONS, INITIALIZE, INITIALIZED, Message, STATELESS_REVISION, code, json,
+};
 
-const STATELESS_REVISION: &str = "2026-07-28";
-/// The supported revisions that use the `initialize` handshake, newest first.
-const HANDSHAKE_REVISIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
 /// How long to wait for an answer to the probe before `initialize` is sent as well. Some servers never answer
 /// the probe.
 const PROBE_HEAD_START: Duration = Duration::from_secs(2);

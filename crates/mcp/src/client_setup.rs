@@ -43,7 +43,7 @@ struct StoredSetup {
 
 impl From<ClientSetup> for StoredSetup {
     fn from(ClientSetup { opening, is_initialized, settings, listens }: ClientSetup) -> Self {
-        let text = |request: Message| String::from_utf8_lossy(&request.into_line()).into_owned();
+        let text = |request: Message| request.text().to_owned();
         Self {
             opening: opening.map(|(request, version)| (text(request), version)),
             is_initialized,

@@ -120,9 +120,10 @@ impl SentRequest {
         })
     }
 
-    /// Lets the next daemon deliver and audit the answer to this tool call. `entry` is that of the call's
-    /// start.
-    pub fn set_audit_entry(&self, entry: Option<AuditEntry>) {
+    /// Identifies this tool call to the content filters, and lets the next daemon deliver and audit its
+    /// answer. `entry` is that of the call's start.
+    pub fn set_audit_entry(&mut self, entry: Option<AuditEntry>) {
+        self.audit_entry.clone_from(&entry);
         let Some((responder, audit_entry)) = self.responder.clone().zip(entry) else { return };
         let (start_time, may_leave_state) = (SystemTime::now(), self.may_leave_state);
         let call = OpenCall { responder, audit_entry, start_time, may_leave_state };

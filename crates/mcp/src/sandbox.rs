@@ -16,7 +16,7 @@ use super::launch::Launch;
 use super::package::{INSTALL_DIR, Package};
 use super::position::Position;
 use super::queue;
-use super::server_store::Installation;
+use super::server_store::{Installation, lock_shared_dir};
 use super::shared_state::SharedState;
 use super::stock_servers::StockServer;
 use super::transport::{Connected, EndInfo, Transport};
@@ -39,7 +39,7 @@ pub struct Sandbox {
     run: OwnedRun,
     call: Arc<Call>,
     /// The lock on the installed package, if any. It keeps a later installation from removing the files.
-    installation: Option<Box<dyn Send + Sync>>,
+    installation: Option<File>,
 }
 
 /// A server's Run from an earlier daemon, whose output nobody reads yet.
@@ -51,12 +51,7 @@ impl AdoptedSandbox {
         let call = run.active_calls().into_values().next()?;
         let files =
             run.spec.granted.mounts.iter().find(|mount| Path::new(&mount.target) == Path::new(INSTALL_DIR));
-        let installation: Option<Box<dyn Send + Sync>> = match files {
-            Some(files) => Some(Box::new(
-                File::open(&files.source).and_then(|dir| dir.lock_shared().map(|()| dir)).ok()?,
-            )),
-            None => None,
-        };
+        let installation = files.map(|files| lock_shared_dir(&files.source)).transpose().ok()?;
         Some(Self(Sandbox { run, call, installation }))
     }
 
@@ -113,7 +108,7 @@ impl Sandbox {
         let command = Command { argv, env, open_stdin: true, ..Command::default() };
         let call = run.start_server_call(streaming_call(command, None)).await?;
         log.note(format_args!("started in Run {}", run.id));
-        let installation = installation.map(|installation| Box::new(installation) as _);
+        let installation = installation.map(|installation| installation.lock);
         Self { run, call, installation }.connect([0, 0]).await
     }
 

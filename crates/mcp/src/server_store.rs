@@ -48,7 +48,8 @@ pub struct Installation {
     pub dir: PathBuf,
     /// The path of the server's program inside a Run.
     pub program: String,
-    _lock: File,
+    /// The shared lock on `dir`.
+    pub lock: File,
 }
 
 /// The contents of `installation.json`.
@@ -171,14 +172,14 @@ fn find_installation(dir: &Path, source: &[String], image: &str) -> anyhow::Resu
         return Ok(None);
     };
     let dir = dir.join(record.folder);
-    Ok(Some(Installation { _lock: lock_shared_dir(&dir)?, dir, program: record.program }))
+    Ok(Some(Installation { lock: lock_shared_dir(&dir)?, dir, program: record.program }))
 }
 
 pub fn lock_exclusive(dir: &Path) -> io::Result<File> {
     File::open(dir).and_then(|dir| dir.lock().map(|()| dir))
 }
 
-fn lock_shared_dir(files: &Path) -> anyhow::Result<File> {
+pub fn lock_shared_dir(files: &Path) -> anyhow::Result<File> {
     let files_lock = File::open(files).and_then(|dir| dir.lock_shared().map(|()| dir));
     files_lock.with_context(|| format!("open {}; install the server again", files.display()))
 }

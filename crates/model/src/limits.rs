@@ -62,6 +62,7 @@ pub const MCP_OPEN_REQUESTS: usize = 1024;
 pub const MCP_TOOLS: usize = 4096;
 /// The most MCP sessions of one caller.
 pub const MCP_SESSIONS: usize = 1024;
+pub const MCP_SUBJECT_BYTES: usize = 256;
 pub const MCP_PINNED_TOOL_BYTES: usize = 256 << 10;
 pub const MCP_PIN_BYTES: usize = 2 << 20;
 /// How many bytes of each output stream of a command, taken from the head and the tail, are hashed for the

@@ -115,7 +115,7 @@ impl ToolCallTask {
 
     /// Waits for the outcome of one attempt, which the content filters audit as a part of this call.
     pub async fn wait(&self, mut sent: SentRequest, permit: &Permit, limit: Duration) -> (Outcome, Denials) {
-        sent.audit_entry = permit.start_entry();
+        sent.set_audit_entry(permit.start_entry());
         self.session.wait_for_outcome(sent, limit).await
     }
 

@@ -50,7 +50,7 @@ impl Notice {
             let item = json!({"type": "text", "text": self.for_model()});
             message = message.replace(content, &format!("{content}{separator}{item}"));
         }
-        parse(message_text(self.add_to_meta(message)?))
+        parse(self.add_to_meta(message)?.text().into())
     }
 
     fn for_model(&self) -> String {
@@ -102,12 +102,6 @@ fn keep_only_text(result: &Message, max_bytes: usize) -> Option<String> {
     let item = |text: &str| format!(r#"{{"type":"text","text":"{text}"}}"#);
     let text = cut_text(&texts.collect::<Vec<_>>().join("\\n"), max_bytes - build(&item("")).len());
     Some(build(&if text.is_empty() { text } else { item(&text) }))
-}
-
-pub fn message_text(message: Message) -> String {
-    let mut text = String::from_utf8(message.into_line().into()).expect("a message is UTF-8");
-    text.pop();
-    text
 }
 
 fn parse(text: String) -> Option<Message> {

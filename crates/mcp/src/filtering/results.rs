@@ -6,7 +6,7 @@
 
 use serde_json::json;
 
-use super::notice::{Notice, message_text};
+use super::notice::Notice;
 use super::{FilterMatches, HeldAnswer, SessionFilter, output_schemas, run_cpu_bound, with_action};
 use crate::outcome::{Answer, NotSent, Outcome};
 use sandboxd_config::McpFilters;
@@ -164,8 +164,8 @@ impl SessionFilter {
             FilterMatches::new(counts)
         };
         run_cpu_bound(message.size(), || {
-            let text = message_text(message.clone());
-            let findings = scan_message(&text, filters);
+            let text = message.text();
+            let findings = scan_message(text, filters);
             let mut counts = findings.counts();
             if filters.contains_key(&Filter::Oversize) && max_bytes.is_some_and(|max| text.len() > max) {
                 counts.insert(Filter::Oversize, 1);
@@ -181,7 +181,7 @@ impl SessionFilter {
             notice.redacted = to_redact.clone();
             let is_redacted = |filter: Filter| filters.get(&filter) == Some(&Redact);
             let message = notice.apply(
-                findings.redact(&text, is_redacted),
+                findings.redact(text, is_redacted),
                 max_bytes.filter(|_| is_redacted(Filter::Oversize)),
             );
             to_redact.extend(notice.cut_from_bytes.map(|_| (Filter::Oversize, 1)));

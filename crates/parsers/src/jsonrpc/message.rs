@@ -170,6 +170,10 @@ impl Message {
         matches!(self.kind, Kind::Result(_))
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     pub fn size(&self) -> usize {
         self.text.len()
     }

@@ -35,6 +35,10 @@ pub const SET_LEVEL: &str = "logging/setLevel";
 pub const SUBSCRIBE: &str = "resources/subscribe";
 pub const UNSUBSCRIBE: &str = "resources/unsubscribe";
 
+pub const STATELESS_REVISION: &str = "2026-07-28";
+/// The supported revisions that use the `initialize` handshake, newest first.
+pub const HANDSHAKE_REVISIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
+
 /// The keys of the envelope. A stateless revision has no handshake, so every request describes its client
 /// with these members of its `_meta`.
 pub const ENVELOPE: [&str; 3] = [
@@ -50,5 +54,8 @@ pub mod code {
     pub const METHOD_NOT_FOUND: i32 = -32601;
     pub const INVALID_PARAMS: i32 = -32602;
     pub const INTERNAL_ERROR: i32 = -32603;
+    /// The HTTP headers of a request do not match its body.
+    pub const HEADER_MISMATCH: i32 = -32020;
+    pub const MISSING_CAPABILITY: i32 = -32021;
     pub const UNSUPPORTED_VERSION: i32 = -32022;
 }

@@ -15,7 +15,7 @@ use sandboxd_mcp_gateway::{
     Address, Channels, ConnectError, Issuer, Listener, OwnKey, Resource, Servers, SessionLimits, Settings,
     TlsFiles, Url, parse_origin,
 };
-use sandboxd_model::limits::MCP_MESSAGE_BYTES;
+use sandboxd_model::limits::{MCP_MESSAGE_BYTES, MCP_SESSIONS};
 use sandboxd_model::units::{KIB, parse_duration, parse_size};
 use sandboxd_proto::v1;
 use tokio::sync::Semaphore;
@@ -110,9 +110,9 @@ fn parse_seconds(text: &str) -> Result<Duration, String> {
     Some(parse_duration(text)?).filter(|time| time.as_secs() > 0).ok_or("give at least 1s".into())
 }
 
-/// The daemon allows one caller 1,024 sessions.
+/// The daemon sees the gateway as one caller.
 fn session_count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=1024)
+    RangedU64ValueParser::new().range(1..=MCP_SESSIONS as u64)
 }
 
 pub async fn serve(args: GatewayArgs) -> Result<i32> {
