@@ -91,6 +91,8 @@ async fn code_keeps_its_variables_and_reports_its_output_values_and_errors() {
         execute(&run, "print(0); os.system('seq 30000'); print('last'); os.system('echo end >&2');").await;
     let numbers: String = (0..=30000).map(|number| format!("{number}\n")).collect();
     assert!(children.stdout == numbers + "last\n" && children.stderr == "end\n", "{}", children.stderr);
+    let in_turn = "for i in range(0, 40, 2): print(i); os.system(f'echo {i + 1}; sleep 0.02')";
+    assert_eq!(execute(&run, in_turn).await.stdout, String::from_iter((0..40).map(|i| format!("{i}\n"))));
 
     let show =
         "os.environ.get('A'), os.environ.get('B'), [name for name in os.environ if 'SANDBOXD_S' in name]";

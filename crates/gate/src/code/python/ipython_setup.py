@@ -3,6 +3,7 @@ child processes."""
 
 from __future__ import annotations
 
+import _thread
 import codecs
 import json
 import os
@@ -73,7 +74,9 @@ class Capture:
         self.lock, self.pid = threading.RLock(), os.getpid()
         self.write_to_stream = stream.write
         stream.write, stream.fileno = self.write, lambda: descriptor
-        threading.Thread(target=self.copy_forever, daemon=True).start()
+        # ipykernel ties a `threading.Thread` to the execution that started it, and buffers its output
+        # separately. That output could then appear after what the current execution printed later.
+        _thread.start_new_thread(self.copy_forever, ())
 
     def write(self, text: str) -> object:
         self.copy()
