@@ -65,7 +65,10 @@ pub struct Cli {
     pub command: Command,
 }
 
+// With `defer`, a process builds the flags of only the command that it runs. A doc comment on a struct of flags
+// would then replace its command's description, so those structs have plain comments.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run one command in a new Run, and destroy the Run afterwards
     ///
@@ -262,7 +265,7 @@ pub enum Command {
     },
 }
 
-/// The flags of `serve` and `doctor`, which select the config file and override some of its settings.
+// The flags of `serve` and `doctor`, which select the config file and override some of its settings.
 #[derive(Args)]
 pub struct DaemonFlags {
     /// The config file [default: /etc/sandboxd/sandboxd.toml, if it exists]

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::FutureExt;
 use hyper_util::rt::TokioIo;
 use sandboxd_proto::v1::approval_service_client::ApprovalServiceClient;
 use sandboxd_proto::v1::audit_service_client::AuditServiceClient;
@@ -79,7 +80,7 @@ impl Client {
         let is_absent =
             |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused);
         match UnixStream::connect(&path).await {
-            Ok(_) => Ok(Some(Self::for_socket(&path, ServedBy::Anyone))),
+            Ok(stream) => Ok(Some(Self::local(socket_channel(path, ServedBy::Anyone, Some(stream))))),
             Err(error) if is_default && is_absent(&error) => Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 bail!(
@@ -119,7 +120,7 @@ impl Client {
     }
 
     pub fn for_private_daemon(daemon: &PrivateDaemon) -> Self {
-        Self { is_private: true, ..Self::for_socket(&daemon.socket(), ServedBy::Anyone) }
+        Self { is_private: true, ..Self::local(socket_channel(daemon.socket(), ServedBy::Anyone, None)) }
     }
 
     /// Connects to a local daemon that runs as root. Any program can set `SANDBOXD_ADDRESS` to a socket of
@@ -128,12 +129,10 @@ impl Client {
         ensure!(!is_daemon_remote(), "the daemon asks for your password, which is never sent remotely");
         let path = socket_path()?;
         connect_socket(path.clone(), ServedBy::Root).await?;
-        Ok(Self::for_socket(&path, ServedBy::Root))
+        Ok(Self::local(socket_channel(path, ServedBy::Root, None)))
     }
 
-    /// Creates a client for the Unix socket at `path`, which connects on its first request.
-    fn for_socket(path: &Path, served_by: ServedBy) -> Self {
-        let channel = socket_channel(path.to_owned(), served_by);
+    fn local(channel: Channel) -> Self {
         Self { transport: Transport::new(channel, HeaderInterceptor { is_remote: false }), is_private: false }
     }
 
@@ -187,13 +186,17 @@ impl Client {
 /// Returns a channel to the daemon that connects on its first request. If `identity` is given, it replaces
 /// the client certificate that the environment names.
 pub fn lazy_channel(identity: Option<Identity>) -> Result<Channel> {
-    let Some(url) = remote_url() else { return Ok(socket_channel(socket_path()?, ServedBy::Anyone)) };
+    let Some(url) = remote_url() else { return Ok(socket_channel(socket_path()?, ServedBy::Anyone, None)) };
     let tls = identity.into_iter().fold(environment::tls()?, |tls, identity| tls.identity(identity));
     Ok(with_http2_settings(Endpoint::from_shared(url)?).tls_config(tls)?.connect_lazy())
 }
 
-fn socket_channel(path: PathBuf, served_by: ServedBy) -> Channel {
-    let connector = tower::service_fn(move |_| connect_socket(path.clone(), served_by));
+/// Returns a channel to the Unix socket at `path`. It uses `connected` first, and connects whenever it has to.
+fn socket_channel(path: PathBuf, served_by: ServedBy, mut connected: Option<UnixStream>) -> Channel {
+    let connector = tower::service_fn(move |_| match connected.take() {
+        Some(stream) => std::future::ready(Ok(TokioIo::new(stream))).left_future(),
+        None => connect_socket(path.clone(), served_by).right_future(),
+    });
     with_http2_settings(Endpoint::from_static("http://localhost")).connect_with_connector_lazy(connector)
 }
 

@@ -12,7 +12,7 @@ use super::print_notice;
 use sandboxd_model::parse_secret_name;
 use sandboxd_model::units::parse_size;
 
-/// The flags that add to what a Run may connect to. `update` shares them with the commands that create a Run.
+// The flags that add to what a Run may connect to. `update` shares them with the commands that create a Run.
 #[derive(Args, Default)]
 pub struct DestinationFlags {
     /// Allow connections to a host; repeatable. HOST is a name such as example.com, a wildcard such as
@@ -24,7 +24,7 @@ pub struct DestinationFlags {
     pub host_port: Vec<i32>,
 }
 
-/// The flags for a new Run's network access and secrets.
+// The flags for a new Run's network access and secrets.
 #[derive(Args, Default)]
 pub struct EgressFlags {
     #[command(flatten)]

@@ -26,7 +26,7 @@ pub enum Backend {
     Microvm,
 }
 
-/// The flags that describe a new Run, shared by `run`, `create` and `mcp serve`.
+// The flags that describe a new Run, shared by `run`, `create` and `mcp serve`.
 #[derive(Args, Default)]
 #[command(next_help_heading = "The Run (defaults come from its profile)")]
 pub struct RunFlags {
@@ -82,7 +82,7 @@ pub struct RunFlags {
     pub label: Vec<(String, String)>,
 }
 
-/// The flags that set a Run's caps, shared by [`RunFlags`] and `image build`.
+// The flags that set a Run's caps, shared by [`RunFlags`] and `image build`.
 #[derive(Args, Default)]
 pub struct CapFlags {
     /// The CPU cap, in cores, such as 0.5
@@ -99,7 +99,7 @@ pub struct CapFlags {
     pids: Option<i64>,
 }
 
-/// The flag that `run` and `create` have for forwarding ports into the new Run.
+// The flag that `run` and `create` have for forwarding ports into the new Run.
 #[derive(Args)]
 pub struct PublishFlags {
     /// Forward a port on this machine's loopback address into the Run until the Run ends; repeatable. Without
@@ -108,7 +108,7 @@ pub struct PublishFlags {
     pub publish: Vec<PortPair>,
 }
 
-/// The flags that choose the output of a listing of images or snapshots.
+// The flags that choose the output of a listing of images or snapshots.
 #[derive(Args)]
 pub struct ListingFlags {
     /// Print only the names
@@ -119,7 +119,7 @@ pub struct ListingFlags {
     pub json: bool,
 }
 
-/// The flags that control whether a request is really executed: its idempotency key, and dry runs.
+// The flags that control whether a request is really executed: its idempotency key, and dry runs.
 #[derive(Args, Clone, Default)]
 pub struct RequestFlags {
     /// An idempotency key. Repeating the request with the same key returns the first result instead of doing
@@ -131,7 +131,7 @@ pub struct RequestFlags {
     pub dry_run: bool,
 }
 
-/// The flags that set a command's execution context: its environment, user and working directory.
+// The flags that set a command's execution context: its environment, user and working directory.
 #[derive(Args, Clone)]
 pub struct ContextFlags {
     /// Set an environment variable. Without `=V`, the value comes from your own environment; repeatable
@@ -151,7 +151,7 @@ pub struct ContextFlags {
     pub workdir: Option<String>,
 }
 
-/// The flags that describe a call, shared by `run` and `exec`.
+// The flags that describe a call, shared by `run` and `exec`.
 #[derive(Args, Clone)]
 #[command(next_help_heading = "The call")]
 pub struct CallFlags {

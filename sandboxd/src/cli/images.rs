@@ -46,7 +46,7 @@ pub struct PullArgs {
     password_stdin: bool,
 }
 
-/// The flag with which an admin selects one of a tenant's own images.
+// The flag with which an admin selects one of a tenant's own images.
 #[derive(Args)]
 pub struct TenantFlag {
     /// As an admin, use this tenant's image of that name instead of the shared one

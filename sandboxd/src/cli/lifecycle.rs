@@ -67,6 +67,7 @@ pub async fn clean_up_run(client: &Client, run: &v1::Run, interrupts: &mut Inter
         }
     };
     match interrupts.wait_for(destroy).await {
+        Ok(()) if run.mounts.is_empty() => {}
         Ok(()) => report_renamed_files(run.clone(), interrupts).await,
         Err(error) => {
             print_notice(&format!("Run {run_id} may be left until its deadline: {}", describe_error(&error)))

@@ -100,6 +100,8 @@ use sandboxd_model::Escaped;
 /// fails, as opposed to the command in the Run.
 const SANDBOXD_FAILED: i32 = 125;
 const BROKEN_PIPE: i32 = 128 + libc::SIGPIPE;
+/// A service has one thread for each CPU. Starting that many would delay a short command on a large host.
+const CLIENT_THREADS: usize = 2;
 
 /// Runs the command on this process's command line, and returns the exit status.
 pub fn main() -> i32 {
@@ -147,7 +149,11 @@ pub fn main() -> i32 {
         matches!(command, Command::Serve(_) | Command::E2b(_) | Command::Mcp(mcp::McpCommand::Gateway(_)));
     start_logging(if is_service { "info,rmcp=warn" } else { "off" });
 
-    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if !is_service {
+        runtime.worker_threads(CLIENT_THREADS);
+    }
+    let outcome = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(command));
         // Leak the runtime. In the daemon, dropping its tasks would look as if every caller had disconnected,
         // which would cancel calls that must keep running.

@@ -65,7 +65,7 @@ pub struct BuildArgs {
     step: StepFlags,
 }
 
-/// The flags that describe the Run of each RUN step.
+// The flags that describe the Run of each RUN step.
 #[derive(Args)]
 #[command(next_help_heading = "Each RUN step")]
 struct StepFlags {

@@ -23,7 +23,13 @@ const ZSH_FIRST_USE: &str = "[[ $funcstack[1] != _sandboxd ]] || _clap_dynamic_c
 
 /// If a completion script has started this process, prints the candidates and exits.
 pub fn answer_if_asked() {
-    CompleteEnv::with_factory(|| with_candidates(Cli::command(), "")).var(VARIABLE).shells(SHELLS).complete();
+    let definition = || {
+        // A command has no arguments until it is built.
+        let mut root = Cli::command();
+        root.build();
+        with_candidates(root, "")
+    };
+    CompleteEnv::with_factory(definition).var(VARIABLE).shells(SHELLS).complete();
 }
 
 pub fn print_script(shell: Shell) -> Result<()> {

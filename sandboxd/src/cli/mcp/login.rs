@@ -49,7 +49,7 @@ pub struct LoginArgs {
     accept_issuer: Option<String>,
 }
 
-/// The arguments that say which login is meant.
+// The arguments that say which login is meant.
 #[derive(Args)]
 pub struct LoginName {
     /// The server's name in the operator's config

@@ -145,7 +145,7 @@ pub enum McpCommand {
     },
 }
 
-/// The flags shared by the commands that start a server.
+// The flags shared by the commands that start a server.
 #[derive(Args)]
 pub struct LaunchFlags {
     /// Set one of the environment variables that the server's `pass_env` lists; repeatable [default: their
