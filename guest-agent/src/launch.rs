@@ -1,7 +1,7 @@
 //! The launcher code that `jail` and `vmm_supervisor` share.
 //!
-//! A launcher is a short-lived process. It reads a plan from a socket, starts a process that is PID 1 of new
-//! namespaces, and exits. The launcher and the new process both send `BootEvent`s on that socket.
+//! A launcher is a short-lived child of the fork server or of a microVM's init. It starts a process that is
+//! PID 1 of new namespaces, and exits. The launcher and the new process both send `BootEvent`s on one socket.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -26,12 +26,6 @@ impl fmt::Display for InvalidField {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(self.0)
     }
-}
-
-/// Runs `launch` with the socket that the daemon passed as stdin, and reports any error on that socket.
-pub fn from_stdin(launch: fn(&UnixStream) -> Result<()>) -> Result<()> {
-    let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    launch(&daemon).inspect_err(|error| report_failure(&daemon, error))
 }
 
 /// Starts a new POSIX session and joins the Run's v1 cgroups, if the host has any. The launcher's children

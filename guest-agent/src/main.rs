@@ -4,14 +4,16 @@
 //!
 //! # Roles
 //!
-//! One executable has four roles, and `main` selects one:
+//! One executable has three roles, and `main` selects one:
 //!
 //! | Started as | Role | Module |
 //! |---|---|---|
-//! | argument `jail` | Builds a jail, and then serves the daemon as that jail's agent | [`jail`] |
+//! | argument `launch` | Forks a launcher for each sandbox that the daemon builds | [`fork_server`] |
 //! | argument `files` | Performs one file operation inside a Run | [`files`] |
-//! | argument `keeper` | The VMM supervisor: supervises a microVM's Firecracker, on the host | [`vmm_supervisor`] |
 //! | `/init`, as PID 1 | Acts as a microVM's init, and builds a jail in the guest | [`microvm_init`] |
+//!
+//! A launcher starts either the agent of a [`jail`], or the [`vmm_supervisor`] that watches a microVM's
+//! Firecracker on the host.
 //!
 //! # How a jail is confined
 //!
@@ -59,6 +61,7 @@ mod confine;
 mod delegation;
 mod failure;
 mod files;
+mod fork_server;
 mod forward;
 mod host_ports;
 mod jail;
@@ -93,8 +96,7 @@ fn main() -> ExitCode {
     let _ = rustix::thread::set_name(c"guest-agent");
     let result = match std::env::args().nth(1).as_deref() {
         _ if microvm_init::is_init() => microvm_init::run(),
-        Some("jail") => launch::from_stdin(jail::launch),
-        Some("keeper") => launch::from_stdin(vmm_supervisor::launch),
+        Some(fork_server::ARGUMENT) => fork_server::run(),
         Some(files::HELPER_ARGUMENT) => files::helper_main(),
         _ => Err(anyhow::anyhow!("this program is started by sandboxd")),
     };

@@ -1,5 +1,5 @@
 //! The supervisor of a microVM's virtual machine monitor (VMM), Firecracker. It runs on the host as the VMM's
-//! parent, and the daemon starts it with the argument `keeper`.
+//! parent.
 //!
 //! The supervisor starts Firecracker's jailer in new namespaces, with a root that holds only the Run's files,
 //! and records the tail of the console output. It is PID 1 of those namespaces, so the VMM dies when it
@@ -22,7 +22,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
 use rustix::thread;
 use sandboxd_proto::agent::{OuterCgroup, Ready, VmmSupervisorPlan, boot_event};
-use sandboxd_proto::{fd_passing, frame};
+use sandboxd_proto::fd_passing;
 
 use crate::{confine, launch, rootfs, sys};
 
@@ -32,12 +32,11 @@ const CONSOLE_BYTES: usize = 16 << 10;
 /// accumulate. The VMM drops any output that does not fit in the pipe.
 const CONSOLE_READ_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The launcher: reads the plan, and starts the supervisor in new namespaces.
-pub fn launch(daemon: &UnixStream) -> Result<()> {
-    let plan: VmmSupervisorPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
+/// The launcher: starts the supervisor in new namespaces.
+pub fn launch(daemon: &UnixStream, plan: &VmmSupervisorPlan) -> Result<()> {
     let cgroup = plan.cgroup.as_ref().context("the plan has no cgroup")?;
     launch::detach_from_daemon(cgroup)?;
-    launch::start_pid_1(daemon, cgroup, || supervise(daemon, &plan, cgroup))
+    launch::start_pid_1(daemon, cgroup, || supervise(daemon, plan, cgroup))
 }
 
 /// Starts the VMM, drops root, and records the console until the VMM or the parent socket is gone.

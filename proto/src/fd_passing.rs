@@ -1,7 +1,7 @@
 //! Passes file descriptors over a Unix socket with `SCM_RIGHTS`.
 //!
-//! The daemon sends a sandbox's descriptors this way after its `JailPlan` or `VmmSupervisorPlan`. A
-//! stream socket cannot carry descriptors without data, so each batch of them is attached to one byte. That
+//! The daemon sends a sandbox's descriptors this way after its `LaunchPlan`, and a launcher's to the fork server.
+//! A stream socket cannot carry descriptors without data, so each batch of them is attached to one byte. That
 //! byte is 1 if another batch follows, and otherwise 0.
 
 use std::io::{self, IoSlice, IoSliceMut};

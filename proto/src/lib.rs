@@ -96,6 +96,11 @@ pub fn mount_reserve_floor(configured: u64, total: u64) -> u64 {
     configured.min(total / 20)
 }
 
+/// Returns the limit on socket buffers under a memory cap, for cgroup v1, which counts them separately.
+pub const fn v1_socket_buffer_bytes(memory_cap: u64) -> u64 {
+    memory_cap / 4
+}
+
 /// The versions of the agent's private protocol.
 ///
 /// An agent states its version once, when its sandbox is ready, and the daemon stores that with the Run. A live Run
@@ -113,8 +118,8 @@ pub mod protocol_version {
     /// All of the Run's own files are on one overlay, the agent [marks](crate::marks) its changes to them, and
     /// a microVM's init can pack them.
     pub const LAYERS: u32 = 4;
-    /// A microVM can join private networks. The agent reports a call's pid, sets ulimits, renames files and
-    /// watches folders.
+    /// A microVM can join private networks. The agent reports a call's pid and its short output, sets ulimits,
+    /// renames files and watches folders.
     pub const NETWORKS_AND_WATCHES: u32 = 5;
 
     /// The version of the agent in this build.

@@ -88,3 +88,29 @@ print(*db.execute('select count(*) from t').fetchone())";
     neighbour.write_stdin(&database_call.received.call_id, "\n", None, true).await.unwrap();
     assert_eq!(database_call.finish().await.success(), "open\n200");
 }
+
+/// Cgroup v1 counts a socket's buffers only if the very cgroup of its process has a limit on them.
+#[tokio::test]
+async fn the_tcp_buffers_of_every_call_count_against_the_run() {
+    let program = r#"
+import contextlib, pathlib, socket
+listener, connections = socket.create_server(("127.0.0.1", 0)), []
+for _ in range(8):
+    client = socket.create_connection(listener.getsockname())
+    connections += [client, listener.accept()]
+    client.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
+        for _ in range(16):
+            client.send(bytes(65536))
+v1 = pathlib.Path("/sys/fs/cgroup/memory/workload/memory.kmem.tcp.usage_in_bytes")
+v2 = pathlib.Path("/sys/fs/cgroup/workload/memory.stat")
+print(v1.read_text() if v1.exists() else v2.read_text().split("\nsock ")[1].split()[0])
+"#;
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let alone = run.python(program).await;
+    run.start(argv(&["sleep", "600"])).await;
+    for counted in [alone, run.python(program).await] {
+        assert!(counted.trim().parse::<i64>().unwrap() > MIB, "{counted}");
+    }
+}

@@ -32,6 +32,7 @@ mod programs;
 mod recovery;
 mod release_state;
 mod restarts;
+mod reuse;
 mod rlimits;
 mod runs;
 mod secrets;

@@ -267,3 +267,22 @@ print(len(os.fdopen(stdin).read()))";
     assert_eq!(written.unwrap(), 100_000);
     assert_eq!(run.wait(&call).await.success(), "100000");
 }
+
+/// A stream of up to 64 KiB comes with the call's ending, and a longer one is fetched afterwards.
+#[tokio::test]
+async fn output_is_whole_on_both_sides_of_the_size_that_comes_with_the_ending() {
+    const SHORT: usize = 64 << 10;
+    let daemon = Daemon::start();
+    let run = daemon.run().await;
+    let numbers = String::from_iter((1..20_000).map(|number| format!("{number}\n")));
+    for (out, err) in [(1, 0), (0, 1), (SHORT, SHORT), (SHORT + 1, 1), (1, SHORT + 1)] {
+        let command = shell(&format!("seq 19999 >all; head -c {out} all; head -c {err} all >&2"));
+        let key = format!("key-{out}-{err}");
+        let first = run.exec_with_key(&key, command.clone()).await.unwrap().0;
+        let replayed = run.exec_with_key(&key, command.clone()).await.unwrap().0;
+        for outcome in [run.exec(command).await, first, replayed] {
+            let expected = [out, err].map(|length| &numbers.as_bytes()[..length]);
+            assert!([&outcome.stdout[..], &outcome.stderr[..]] == expected, "{out} and {err} bytes");
+        }
+    }
+}

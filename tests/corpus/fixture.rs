@@ -132,6 +132,7 @@ impl Fixture {
             ("CANARY_SHM_KEY", SHM_KEY.into()),
             ("CANARY_SOCKET", text(self.path("socket"))),
             ("CGROUPS", cgroup_path(with_caps)),
+            ("FORK_SERVER_PID", self.daemon.fork_server_pid().to_string()),
             ("HOST_PID", host_pid),
             ("NEIGHBOUR_DISK", text(self.daemon.path("state/runs").join(&self.neighbour.id).join("disk"))),
             ("NEIGHBOUR_PID", self.daemon.host_pids(&self.neighbour, "workload/call-1")[0].to_string()),

@@ -12,6 +12,7 @@ mod mcp;
 mod networks;
 mod payload;
 mod remote;
+mod reuse;
 mod volumes;
 
 use std::cell::Cell;
@@ -71,6 +72,8 @@ async fn check(payload: &Payload) -> Completion {
     } else if payload.name.starts_with("remote::") {
         remote::check(payload);
         return Completion::Completed;
+    } else if payload.name.starts_with("reuse::") {
+        return reuse::check(payload).await;
     } else if payload.name.starts_with("volumes::") {
         volumes::check(payload).await;
         return Completion::Completed;

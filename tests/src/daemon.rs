@@ -239,6 +239,20 @@ impl Daemon {
         Pid::from_raw(pids[0]).unwrap()
     }
 
+    /// Returns the pid of the daemon's fork server. Call this only after the daemon has built a sandbox.
+    pub fn fork_server_pid(&self) -> Pid {
+        let folder = leftovers::fork_server(self.pid()).unwrap();
+        Pid::from_raw(folder.file_name().unwrap().to_str().unwrap().parse().unwrap()).unwrap()
+    }
+
+    /// Returns whether the state disk is one on which the daemon keeps dead jails' disk files for reuse. The free
+    /// space has a margin for the disks of other tests.
+    pub fn keeps_spare_disks(&self) -> bool {
+        const EXT4_AND_XFS: [rustix::fs::FsWord; 2] = [0xef53, 0x5846_5342];
+        let disk = rustix::fs::statfs(self.path("state")).unwrap();
+        EXT4_AND_XFS.contains(&disk.f_type) && disk.f_bavail * disk.f_bsize as u64 > 24 << 30
+    }
+
     /// Asserts that the host has no process, mount, loop device, cgroup, lease or file of any Run.
     pub fn assert_no_leftovers(&self) {
         leftovers::assert_none(&self.path("state"), self.pid());
@@ -308,5 +322,7 @@ impl Drop for Daemon {
         let has_panicked = self.log().replace("Firecracker panicked", "").contains("panicked");
         assert!(checked.is_ok() && !has_panicked, "{}", self.log());
         assert!(!self.cgroups().iter().any(|root| root.exists()), "the daemon left its root cgroup");
+        let spare_disks = self.path("state/spare-disks").read_dir().into_iter().flatten();
+        assert_eq!(spare_disks.count(), 0, "the daemon left spare disks");
     }
 }

@@ -49,14 +49,26 @@ fn find(state_dir: &Path, daemon_pid: u32) -> Vec<PathBuf> {
     let mounts = [PathBuf::from(format!("/proc/{daemon_pid}/mountinfo"))]
         .into_iter()
         .filter(|table| contains(table.clone(), state));
-    // A child of the daemon is a leftover even as a zombie. Other zombies are not: an agent that outlived an
-    // earlier daemon is a child of init, which has to reap it.
+    // Apart from its one fork server, a child of the daemon is a leftover even as a zombie. Other zombies are not:
+    // an agent that outlived an earlier daemon is a child of init, which has to reap it.
+    let fork_server = fork_server(daemon_pid);
     let processes = list("/proc".as_ref()).filter(|process| {
-        contains(process.join("status"), &format!("\nPPid:\t{daemon_pid}\n"))
+        (contains(process.join("status"), &format!("\nPPid:\t{daemon_pid}\n"))
+            && Some(process) != fork_server.as_ref())
             || (contains(process.join("cgroup"), root_name)
                 && !contains(process.join("status"), "\nState:\tZ"))
     });
     files.chain(cgroups).chain(leases).chain(loop_devices).chain(mounts).chain(processes).collect()
+}
+
+/// Returns the folder in /proc of the daemon's fork server, if that is alive.
+pub fn fork_server(daemon_pid: u32) -> Option<PathBuf> {
+    list("/proc".as_ref()).find(|process| {
+        let status = fs::read_to_string(process.join("status")).unwrap_or_default();
+        status.starts_with("Name:\tfork-server\n")
+            && status.contains(&format!("\nPPid:\t{daemon_pid}\n"))
+            && !status.contains("\nState:\tZ")
+    })
 }
 
 fn list(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -16,6 +16,8 @@ use rustix::fs::{FallocateFlags, SeekFrom, fallocate};
 use rustix::io::Errno;
 
 use crate::settings::LiveSettings;
+use crate::spare_disks::SpareDisks;
+use sandboxd_host::disk::create_sparse;
 use sandboxd_host::state_dir::{self, StateDir};
 use sandboxd_model::units::{GIB, MIB};
 use sandboxd_model::{RunId, lock};
@@ -43,6 +45,7 @@ pub struct Disks {
     /// Held from measuring the free space until the allocation is done, so that no space is counted twice.
     allocating: Mutex<()>,
     last_full: Mutex<Option<Instant>>,
+    spares: Arc<SpareDisks>,
 }
 
 impl Disks {
@@ -50,6 +53,7 @@ impl Disks {
         let filesystem = rustix::fs::statfs(state.path())?.f_type;
         let overwrites_in_place = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC].contains(&filesystem);
         Ok(Self {
+            spares: SpareDisks::open(state.spare_disks()),
             state,
             settings,
             overwrites_in_place,
@@ -60,6 +64,28 @@ impl Disks {
 
     pub fn path(&self, id: &RunId) -> PathBuf {
         self.state.disk(id)
+    }
+
+    /// Creates a jail's disk file, which holds only zeros. It has the lock that `spare_disks` describes.
+    pub(super) fn create(&self, id: &RunId, size: u64) -> io::Result<File> {
+        let path = self.path(id);
+        let file = self.spares.take(&path, size)?.map_or_else(|| create_sparse(&path, size), Ok)?;
+        file.lock_shared().map(|()| file)
+    }
+
+    /// Keeps a file from [`Self::create`] for a later jail, if it is allocated and the state disk has ample
+    /// space. Otherwise the file stays at `path`. Its jail must be dead. This blocks.
+    pub(super) fn keep_as_spare(&self, path: &Path) {
+        if path.metadata().is_ok_and(|file| self.is_space_guaranteed(&file) && self.has_ample_space(&file))
+            && let Err(error) = self.spares.add(path)
+        {
+            tracing::debug!(%error, "a disk file will not be used again");
+        }
+    }
+
+    /// Frees the space of the disk files that are kept for later jails. This blocks.
+    pub(super) fn remove_spares(&self) {
+        self.spares.clear();
     }
 
     /// Whether writes to this disk file succeed even when the state disk is full.
@@ -88,10 +114,16 @@ impl Disks {
         let (file, _guard) = (File::options().write(true).open(path)?, lock(&self.allocating));
         let metadata = file.metadata()?;
         let needed = unallocated_bytes(&metadata);
+        let fits = || {
+            state_dir::free_and_total_bytes(self.state.path())
+                .map(|(free, _)| needed + RESERVED_BYTES <= free)
+        };
         if needed == 0 {
             return Ok(());
-        } else if needed + RESERVED_BYTES > state_dir::free_and_total_bytes(self.state.path())?.0 {
-            return Err(io::ErrorKind::StorageFull.into());
+        } else if !fits()? {
+            // The capacity counts the spares as free space.
+            self.spares.clear();
+            fits()?.then_some(()).ok_or(io::ErrorKind::StorageFull)?;
         }
         match fallocate(&file, FallocateFlags::KEEP_SIZE, 0, metadata.len()) {
             // The file stays sparse, so it is watched for failed writes, as it would be under overcommit.
@@ -110,13 +142,20 @@ impl Disks {
         }
     }
 
-    /// Frees the unused space of a dead Run's disk file at once, if the next Run may need that space.
-    /// Otherwise the space is freed when the file is removed in the background. This blocks.
-    pub fn release(&self, file: &File) -> io::Result<()> {
-        let length = file.metadata()?.len();
-        if state_dir::free_and_total_bytes(self.state.path())?.0 > GIB.max(16 * length) {
-            return Ok(());
+    /// Opens the disk file of a Run that is about to be destroyed, if the next Run may need its space sooner than
+    /// the removal in the background would free it. The file is for [`Self::release`].
+    pub fn open_if_space_is_short(&self, path: &Path) -> io::Result<Option<File>> {
+        if state_dir::free_and_total_bytes(self.state.path())?.0 > GIB.max(16 * path.metadata()?.len()) {
+            return Ok(None);
         }
+        // The lock keeps the file from becoming another Run's disk while holes are punched in it.
+        let file = File::options().write(true).open(path)?;
+        Ok(file.try_lock_shared().map(|()| Some(file))?)
+    }
+
+    /// Frees the unused space of a dead Run's disk file. This blocks.
+    pub fn release(file: &File) -> io::Result<()> {
+        let length = file.metadata()?.len();
         // Blocks that are allocated but were never written count as holes.
         let mut position = 0;
         while position < length {

@@ -53,11 +53,13 @@ impl HostContext {
         let files = [&settings.image_dir, &vm.template_dir, &vm.kernel].into_iter().chain(&vm.initramfs);
         let live = settings.live.clone();
         let library = Library::new(&settings.state_dir, move || live.max_image_bytes());
+        // This comes before the fork server starts, because it checks whether the daemon is alone in its cgroup.
+        let cgroup_root = Cgroup::open_root(&state, settings.cgroup_root.as_deref())?;
         Ok(Self {
             never_writable: files.cloned().chain(programs).collect(),
             live: settings.live.clone(),
             agent_program: AgentProgram::new(settings.agent, settings.exit_with_parent)?,
-            cgroup_root: Cgroup::open_root(&state, settings.cgroup_root.as_deref())?,
+            cgroup_root,
             images: Arc::new(Images::new(state.clone(), library, &settings.image_dir)),
             formatter: Formatter::default(),
             disks: Arc::new(Disks::new(state.clone(), settings.live.clone())?),
@@ -135,6 +137,7 @@ impl HostContext {
     pub async fn close(&self) {
         tokio::task::block_in_place(|| self.remove_helper_cgroups());
         self.teardown.finished().await;
+        tokio::task::block_in_place(|| self.disks.remove_spares());
         self.cgroup_root.remove_if_unused();
     }
 

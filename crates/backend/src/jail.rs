@@ -38,7 +38,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use sandboxd_proto::agent::{JailMount, JailPlan, Measures};
+use sandboxd_proto::agent::{JailMount, JailPlan, Measures, launch_plan};
 use sandboxd_proto::{FREEZE_TIMEOUT, protocol_version, v1};
 use tokio::net::UnixStream;
 
@@ -49,8 +49,8 @@ use super::mount_owners;
 use super::resources::RunResources;
 use super::writable_mounts::{self, GitProtections};
 use super::{
-    BuiltSandbox, Sandbox, VolumeDisk, WriteStatus, agent_settings, blocking, enforcement, path_to_string,
-    with_room_for_agent,
+    BuiltSandbox, Disks, Sandbox, VolumeDisk, WriteStatus, agent_settings, blocking, enforcement,
+    path_to_string, with_room_for_agent,
 };
 use sandboxd_host::cgroup::Cgroup;
 use sandboxd_host::data_disk::DataDisk;
@@ -120,13 +120,12 @@ pub fn create(
             in_microvm: false,
             exit_with_parent: host.agent_program.exit_with_parent,
         };
-        let mut launch = host.agent_program.begin("jail", &plan)?;
+        let mut launch = host.agent_program.begin(launch_plan::Sandbox::Jail(plan))?;
         tracing::debug!(run = %id, "started the launcher");
 
         // 6. Make and mount the disk. The agent's socket is bound here too, because the Run's folder cannot
         //    be reached from inside the jail.
-        let file = host.formatter.create(&host.state.disk(id), caps.disk).context("make the disk")?;
-        let disk = MountedDisk::new(&file)?;
+        let disk = make_disk(host, id, caps.disk).context("make the disk")?;
         tracing::debug!(run = %id, bytes = caps.disk, "made and mounted the disk");
         let dir = File::open(&resources.dir)?;
         let listener =
@@ -155,10 +154,19 @@ pub fn create(
         tracing::debug!(run = %id, agent = %agent.pid, "the agent is confined and serving");
 
         let git_protections = has_writable_host_mount.then_some(git_protections);
-        let sandbox =
-            Box::new(Jail::new(resources, agent, Some(disk), git_protections, layer_mounts.clone()));
+        let jail = JailInner {
+            git_protections: git_protections.into(),
+            disks: Some(host.disks.clone()),
+            ..JailInner::new(resources, agent, Some(disk), layer_mounts)
+        };
+        let sandbox = Box::new(Jail(jail.into()));
         Ok(BuiltSandbox { sandbox, enforcement: enforcement(ready, resources, caveat), sockets, start_time })
     })
+}
+
+fn make_disk(host: &HostContext, id: &RunId, size: u64) -> Result<MountedDisk> {
+    let filesystem = host.formatter.empty_filesystem(&host.state.disk(id), size)?;
+    MountedDisk::format(&host.disks.create(id, size)?, &filesystem)
 }
 
 /// Mounts the data folder of an MCP server, if the Run has one. Its files belong to root on the disk, and
@@ -192,22 +200,12 @@ struct JailInner {
     /// reports each failed write once to every descriptor that was open when the write failed.
     disk_folder: Mutex<Option<Arc<OwnedFd>>>,
     layer_mounts: Arc<LayerMounts>,
+    /// Where the disk's file is offered for reuse. That of an adopted jail is not, because an earlier release did
+    /// not lock it.
+    disks: Option<Arc<Disks>>,
 }
 
 impl Jail {
-    fn new(
-        resources: &RunResources,
-        agent: AgentProcess,
-        disk: Option<MountedDisk>,
-        git_protections: Option<GitProtections>,
-        layer_mounts: Arc<LayerMounts>,
-    ) -> Self {
-        let disk_folder = Mutex::new(disk.as_ref().and_then(|disk| disk.open_root().ok()).map(Arc::new));
-        let (disk, git_protections) = (Mutex::new(disk), Mutex::new(git_protections));
-        let resources = resources.clone();
-        Self(Arc::new(JailInner { resources, agent, disk, git_protections, disk_folder, layer_mounts }))
-    }
-
     /// Takes over a jail that an earlier daemon built. Returns `None` if its agent is no longer alive.
     pub fn adopt(
         resources: &RunResources,
@@ -218,11 +216,28 @@ impl Jail {
         let disk = attached.mount_again(&resources.dir.join(DISK)).inspect_err(|error| {
             tracing::warn!("the jail in {} cannot be saved: {error:#}", resources.dir.display());
         });
-        Ok(Some(Self::new(resources, agent, disk.ok(), None, layer_mounts.clone())))
+        Ok(Some(Self(JailInner::new(resources, agent, disk.ok(), layer_mounts).into())))
     }
 }
 
 impl JailInner {
+    fn new(
+        resources: &RunResources,
+        agent: AgentProcess,
+        disk: Option<MountedDisk>,
+        layer_mounts: &Arc<LayerMounts>,
+    ) -> Self {
+        Self {
+            resources: resources.clone(),
+            agent,
+            disk_folder: disk.as_ref().and_then(|disk| disk.open_root().ok()).map(Arc::new).into(),
+            disk: disk.into(),
+            git_protections: Mutex::default(),
+            layer_mounts: layer_mounts.clone(),
+            disks: None,
+        }
+    }
+
     /// Prepares to read the files of the jail, whose workload must be frozen.
     fn as_frozen(&self) -> Result<FrozenJail<'_>> {
         let disk = lock(&self.disk).as_ref().context("its disk is not mounted")?.mount_again()?;
@@ -281,6 +296,10 @@ impl Sandbox for Jail {
         }
     }
 
+    fn cpu_time(&self) -> Duration {
+        self.0.resources.cgroup.child("workload").cpu_time()
+    }
+
     fn host_memory(&self) -> u64 {
         self.0.resources.cgroup.usage().memory
     }
@@ -335,6 +354,7 @@ impl Sandbox for Jail {
             // Dropping these last references unmounts the disk.
             let disk = (lock(&inner.disk_folder).take(), lock(&inner.disk).take());
             drop(disk);
+            inner.disks.iter().for_each(|disks| disks.keep_as_spare(&inner.resources.dir.join(DISK)));
             jail_snapshot::release_inherited(&inner.resources.dir, &inner.layer_mounts);
         };
         self.0.resources.destroy(after_kill, release).await

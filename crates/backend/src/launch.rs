@@ -3,18 +3,16 @@
 //! The agent runs either as PID 1 of a jail (see `jail`) or as a VMM supervisor, which starts and
 //! watches a microVM's Firecracker (see `microvm::vmm`). The steps are the same for both:
 //!
-//! 1. [`AgentProgram::begin`] executes the program as a short-lived launcher process, and sends it a plan.
+//! 1. [`AgentProgram::begin`] gets a short-lived launcher process from the `fork_server`, and sends it a plan.
 //! 2. The launcher clones the agent into new namespaces as a child of the daemon, reports its pid, and exits.
 //! 3. [`Launch::finish`] sends the agent its descriptors, and waits until it reports success or failure.
 
 use std::fs::{File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -24,12 +22,13 @@ use rustix::fs::{MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 use sandboxd_proto::agent::boot_event::Kind;
-use sandboxd_proto::agent::{BootEvent, BootFailure, Ready};
+use sandboxd_proto::agent::{BootEvent, BootFailure, LaunchPlan, Ready, launch_plan};
 use sandboxd_proto::{fd_passing, frame};
 use tokio::io::unix::AsyncFd;
 
+use super::fork_server::{ForkServer, Launcher};
 use super::resources::RunResources;
-use sandboxd_host::{fingerprint, proc_fd_path, sys};
+use sandboxd_host::{fingerprint, sys};
 use sandboxd_model::{Error, clip};
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -38,8 +37,8 @@ const BRIEF_EXIT_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 
 
 /// Holds the agent's executable in a sealed memory file, and starts processes from it.
 pub struct AgentProgram {
-    program: File,
-    /// The same executable, for a microVM's initramfs.
+    fork_server: ForkServer,
+    /// The executable's bytes, for a microVM's initramfs.
     pub agent: &'static [u8],
     /// A hash of `agent`, which is computed when a microVM first needs it.
     agent_fingerprint: OnceLock<String>,
@@ -65,46 +64,42 @@ impl AgentProgram {
             SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE,
         )?;
         file.set_permissions(Permissions::from_mode(0o111))?;
-        Ok(Self { program: file, agent, agent_fingerprint: OnceLock::new(), exit_with_parent })
+        let fork_server = ForkServer::start(file)?;
+        Ok(Self { fork_server, agent, agent_fingerprint: OnceLock::new(), exit_with_parent })
     }
 
     pub fn agent_fingerprint(&self) -> &str {
         self.agent_fingerprint.get_or_init(|| fingerprint(self.agent))
     }
 
-    /// Starts a launcher in `role` ("jail", or "keeper" for a VMM supervisor) and sends it `plan`. This
-    /// returns at once, so that the caller can do other work while the namespaces are made.
-    pub fn begin(&self, role: &str, plan: &impl prost::Message) -> Result<Launch> {
-        let (socket, child_socket) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(BOOT_TIMEOUT))?;
-        socket.set_write_timeout(Some(BOOT_TIMEOUT))?;
-        let launcher = Command::new(proc_fd_path(&self.program))
-            .arg0("guest-agent")
-            .arg(role)
-            .env_clear()
-            .stdin(OwnedFd::from(child_socket))
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .context("start the agent")?;
+    /// Starts a launcher and sends it its plan. This returns at once, so that the caller can do other work while
+    /// the namespaces are made.
+    pub fn begin(&self, sandbox: launch_plan::Sandbox) -> Result<Launch> {
+        let Launcher { pid, socket, stderr } = self.fork_server.fork_launcher()?;
         let mut launch = Launch {
-            launcher,
+            launcher_pid: pid,
             socket,
+            stderr: Some(stderr),
             exit_with_parent: self.exit_with_parent,
             agent_pid: None,
             outcome: None,
             handles_sent: false,
         };
-        frame::write_blocking(&mut launch.socket, plan).context("send the agent its plan")?;
+        launch.socket.set_read_timeout(Some(BOOT_TIMEOUT))?;
+        launch.socket.set_write_timeout(Some(BOOT_TIMEOUT))?;
+        frame::write_blocking(&mut launch.socket, &LaunchPlan { sandbox: Some(sandbox) })
+            .context("send the agent its plan")?;
         Ok(launch)
     }
 }
 
 /// A launch that is in progress. Dropping it before it has succeeded kills and reaps its processes.
 pub struct Launch {
-    launcher: Child,
+    launcher_pid: Pid,
     /// Carries the plan and the descriptors to the launcher and the agent, and their reports back.
     socket: UnixStream,
+    /// The stderr of the launcher and the agent, until an [`AgentProcess`] takes it.
+    stderr: Option<PipeReader>,
     exit_with_parent: bool,
     /// The agent's pid, from when the launcher reports it until an [`AgentProcess`] takes charge of the
     /// agent.
@@ -133,8 +128,7 @@ impl Launch {
         // `meanwhile`.
         let (ready, result) = (self.await_ready()?, result?);
 
-        let stderr =
-            File::from(OwnedFd::from(self.launcher.stderr.take().context("the agent has no stderr")?));
+        let stderr = self.stderr.take().context("the agent has no stderr")?;
         rustix::fs::fcntl_setfl(&stderr, OFlags::NONBLOCK)?;
         agent.stderr = Some(stderr);
         agent._parent_socket = self.exit_with_parent.then(|| self.socket.try_clone()).transpose()?;
@@ -189,10 +183,9 @@ impl Drop for Launch {
             let _ = self.socket.shutdown(Shutdown::Write);
             let _ = self.await_agent_pid();
         }
-        let _ = self.launcher.kill().and_then(|()| self.launcher.wait());
-        if let Some(agent_pid) = self.agent_pid {
-            let _ = process::kill_process(agent_pid, Signal::KILL);
-            let _ = process::waitpid(Some(agent_pid), WaitOptions::empty());
+        for pid in [self.launcher_pid].into_iter().chain(self.agent_pid) {
+            let _ = process::kill_process(pid, Signal::KILL);
+            let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(pid), WaitOptions::empty()));
         }
     }
 }
@@ -210,7 +203,7 @@ pub struct AgentProcess {
     pub pid: Pid,
     pidfd: AsyncFd<OwnedFd>,
     /// The pipe that is the process's stderr. An adopted process has none.
-    stderr: Option<File>,
+    stderr: Option<PipeReader>,
     /// Present if the process must die with the daemon. The process exits when this socket is closed.
     _parent_socket: Option<UnixStream>,
 }

@@ -8,7 +8,8 @@
 //!
 //! - `settings` is what the daemon passes in from its config, and `host_context` has the daemon-wide state
 //!   that a build needs.
-//! - `image` supplies root filesystems, `disks` allocates disk space, and `launch` starts the agent.
+//! - `image` supplies root filesystems, `disks` allocates disk space, and `spare_disks` reuses that space.
+//! - `launch` starts the agent, with the help of the `fork_server`.
 //! - `writable_mounts` protects the host folders that a jail can write, and `mount_owners` gives root's files
 //!   in them to their owners.
 //! - `resources` lists what a Run holds on the host and removes it. `teardown` queues those removals.
@@ -17,6 +18,7 @@
 //! - `volume` is a disk that several jails share.
 
 mod disks;
+mod fork_server;
 mod host_context;
 pub mod image;
 mod jail;
@@ -27,6 +29,7 @@ mod mount_owners;
 mod pool_key;
 mod resources;
 mod settings;
+mod spare_disks;
 mod teardown;
 mod volume;
 mod writable_mounts;
@@ -36,7 +39,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use sandboxd_proto::agent::{Measures, Ready, Settings};
@@ -99,6 +102,9 @@ pub trait Sandbox: Send + Sync {
     /// Returns the workload's usage. The figures that the host cannot measure are taken from `reported`,
     /// which the agent sent. The disk usage is left at zero.
     fn usage(&self, reported: &Measures) -> RunUsage;
+
+    /// Returns the CPU time in [`Self::usage`], which is cheaper to read than the whole.
+    fn cpu_time(&self) -> Duration;
 
     /// Returns how many bytes of the host's memory the sandbox uses, including its agent or its VMM.
     fn host_memory(&self) -> u64;

@@ -10,12 +10,13 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{FallocateFlags, SeekFrom};
 
 use super::find_program;
+use sandboxd_model::lock;
 
 pub const BLOCK_BYTES: usize = 4096;
 /// The ratio of bytes to inodes on the disks that sandboxd formats. It is half of ext4's default, which
@@ -24,7 +25,14 @@ pub const BYTES_PER_INODE: u64 = 8192;
 const MAX_CACHED_SIZES: usize = 16;
 
 /// The non-zero blocks of an empty filesystem, as pairs of an offset and bytes.
-type EmptyFilesystem = Vec<(u64, Vec<u8>)>;
+pub struct EmptyFilesystem(Vec<(u64, Vec<u8>)>);
+
+impl EmptyFilesystem {
+    /// Writes the filesystem to a file or a device that holds only zeros.
+    pub(super) fn write_to(&self, file: &File) -> io::Result<()> {
+        self.0.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
+    }
+}
 
 /// Makes empty disks. It runs `mke2fs` once for each size, and copies the result from then on. So its disks
 /// share UUIDs, and overlayfs could not tell them apart as lower layers.
@@ -37,19 +45,24 @@ pub struct Formatter {
 impl Formatter {
     /// Creates a sparse file at `path` that holds an empty ext4 filesystem of `size` bytes.
     pub fn create(&self, path: &Path, size: u64) -> Result<File> {
+        let filesystem = self.empty_filesystem(path, size)?;
         let file = create_sparse(path, size)?;
-        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = cache().iter().find(|(known, _)| *known == size).map(|(_, blocks)| blocks.clone());
-        if let Some(blocks) = known {
-            write_blocks(&blocks, &file)?;
-        } else {
-            format(path, &["-i", &BYTES_PER_INODE.to_string()])?;
-            let blocks = Arc::new(read_blocks(&file)?);
-            let mut cache = cache();
-            cache.push_front((size, blocks));
-            cache.truncate(MAX_CACHED_SIZES);
+        Ok(filesystem.write_to(&file).map(|()| file)?)
+    }
+
+    /// Returns an empty ext4 filesystem of `size` bytes. It may briefly use a new file at `scratch`.
+    pub fn empty_filesystem(&self, scratch: &Path, size: u64) -> Result<Arc<EmptyFilesystem>> {
+        if let Some((_, known)) = lock(&self.cache).iter().find(|(known, _)| *known == size) {
+            return Ok(known.clone());
         }
-        Ok(file)
+        let file = create_sparse(scratch, size)?;
+        format(scratch, &["-i", &BYTES_PER_INODE.to_string()])?;
+        let filesystem = Arc::new(read_blocks(&file)?);
+        std::fs::remove_file(scratch)?;
+        let mut cache = lock(&self.cache);
+        cache.push_front((size, filesystem.clone()));
+        cache.truncate(MAX_CACHED_SIZES);
+        Ok(filesystem)
     }
 }
 
@@ -123,13 +136,9 @@ pub fn checksum(file: &File) -> io::Result<u32> {
     Ok(crc.sum())
 }
 
-pub(super) fn create_sparse(path: &Path, size: u64) -> io::Result<File> {
+pub fn create_sparse(path: &Path, size: u64) -> io::Result<File> {
     let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
     file.set_len(size).map(|()| file)
-}
-
-fn write_blocks(blocks: &EmptyFilesystem, file: &File) -> io::Result<()> {
-    blocks.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
 }
 
 pub fn find_mke2fs() -> Result<PathBuf> {
@@ -158,12 +167,12 @@ pub(super) fn format(path: &Path, extra_arguments: &[&str]) -> Result<()> {
 }
 
 fn read_blocks(file: &File) -> io::Result<EmptyFilesystem> {
-    let mut blocks = EmptyFilesystem::new();
+    let mut blocks = Vec::new();
     let keep = |offset, bytes: &[u8]| {
         blocks.push((offset, bytes.into()));
         Ok(())
     };
-    for_each_extent(file, 0..file.metadata()?.len(), keep).map(|()| blocks)
+    for_each_extent(file, 0..file.metadata()?.len(), keep).map(|()| EmptyFilesystem(blocks))
 }
 
 /// Calls `visit` with the offset and the bytes of each run of non-zero blocks in `range`, in order.

@@ -19,7 +19,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
 
-use super::disk::BLOCK_BYTES;
+use super::disk::{BLOCK_BYTES, EmptyFilesystem};
 use super::{device_node, sys, udev};
 
 /// A writable detached mount of a disk file. Its loop device frees itself once nothing uses the mount.
@@ -29,7 +29,18 @@ pub struct MountedDisk {
 
 impl MountedDisk {
     pub fn new(file: &File) -> Result<Self> {
+        Self::from_device(&attach_loop(file, BLOCK_BYTES as u32)?)
+    }
+
+    /// Mounts a new `filesystem` in a file that holds only zeros. It is written to the loop device's cache and not
+    /// to the file, so the mount need not wait for the host's disk to store those blocks and read them back.
+    pub fn format(file: &File, filesystem: &EmptyFilesystem) -> Result<Self> {
         let device = attach_loop(file, BLOCK_BYTES as u32)?;
+        filesystem.write_to(&device.file).context("format the disk")?;
+        Self::from_device(&device)
+    }
+
+    fn from_device(device: &LoopDevice) -> Result<Self> {
         // Without direct I/O the host would cache the disk a second time, outside the Run's memory cap.
         ensure!(
             device.is_direct,
@@ -165,7 +176,8 @@ pub fn with_reserved_blocks<T>(opened: impl AsFd, work: impl FnOnce() -> Result<
 pub(super) struct LoopDevice {
     pub path: PathBuf,
     is_direct: bool,
-    _open: File,
+    /// The open device, which stays attached at least as long as this is open.
+    file: File,
 }
 
 fn mount_device(path: &Path, flags: &[&str]) -> Result<OwnedFd> {
@@ -192,7 +204,7 @@ pub(super) fn attach_loop(file: &File, block_bytes: u32) -> Result<LoopDevice> {
             |device: File| Ok((sys::configure_loop(&device, file, block_bytes, udev::LOOP_MARK)?, device));
         match open_device(&name).and_then(configure) {
             Ok((is_direct, device)) => {
-                return Ok(LoopDevice { path: Path::new("/dev").join(name), is_direct, _open: device });
+                return Ok(LoopDevice { path: Path::new("/dev").join(name), is_direct, file: device });
             }
             // Another process took the device first, and may already be freeing it. Try the next one.
             Err(error)

@@ -11,6 +11,7 @@
 //! library/        the stored images, their layers, and the build cache
 //! runs/ID/        one Run's disk and other files
 //! snapshots/      the files of snapshots
+//! spare-disks/    the erased disk files of jails that have just ended
 //! volumes/ID/     one volume's disk
 //! ```
 
@@ -97,6 +98,7 @@ impl StateDir {
         make_private_dir(&state.runs())?;
         make_private_dir(&state.images())?;
         make_private_dir(&state.volumes())?;
+        make_private_dir(&state.spare_disks())?;
         Ok(state)
     }
 
@@ -110,6 +112,10 @@ impl StateDir {
 
     pub fn volumes(&self) -> PathBuf {
         self.path.join("volumes")
+    }
+
+    pub fn spare_disks(&self) -> PathBuf {
+        self.path.join("spare-disks")
     }
 
     pub fn runs(&self) -> PathBuf {
@@ -136,14 +142,16 @@ impl StateDir {
         Ok(names.filter_map(|name| RunId::parse(name.to_str()?)).collect())
     }
 
-    /// Returns the space that the sparse disk files of Runs and volumes really take.
+    /// Returns the space that the sparse disk files of Runs and volumes, and the spare ones, really take.
     pub fn disk_bytes(&self) -> io::Result<u64> {
         let volumes = fs::read_dir(self.volumes())?.flatten().map(|volume| volume.path().join(DISK));
+        let spares = fs::read_dir(self.spare_disks())?.flatten().map(|spare| spare.path());
         Ok(self
             .run_ids()?
             .iter()
             .flat_map(|id| [self.disk(id), self.copies(id)])
             .chain(volumes)
+            .chain(spares)
             .filter_map(|disk| disk.metadata().ok())
             .map(|disk| disk.blocks() * 512)
             .sum())

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use sandboxd_proto::agent::Empty;
 use sandboxd_proto::agent::request::Operation as AgentRequest;
-use sandboxd_proto::agent::{Empty, Measures};
 
 use super::{Run, Runs};
 use sandboxd_model::lock;
@@ -40,7 +40,7 @@ impl Runs {
 impl Run {
     /// Charges the Run's CPU time to its account. Returns how much the Run has used since the previous count.
     pub(super) fn count_cpu(&self) -> Duration {
-        self.account.count_cpu(self.sandbox.usage(&Measures::default()).cpu_time)
+        self.account.count_cpu(self.sandbox.cpu_time())
     }
 
     /// Brings the account up to date if the Run has a CPU budget. The gate does this before each call, so

@@ -1,7 +1,6 @@
 //! [`DiskWatch`], which remembers what the last check of a Run's disk file saw, and so can tell cheaply whether
 //! a write may have failed since. `disk_check` makes the checks.
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -87,9 +86,11 @@ impl DiskWatch {
     /// if the state disk is short of space.
     pub async fn release_after<T>(&self, destroy: impl Future<Output = T>) -> T {
         // The file is opened first, because destroying the sandbox starts to remove it.
-        let (file, disks) = (File::options().write(true).open(&self.path), self.disks.clone());
+        let file = self.disks.open_if_space_is_short(&self.path);
         let outcome = destroy.await;
-        if let Ok(Err(error)) = spawn_blocking(move || disks.release(&file?)).await {
+        if let Some(file) = file.transpose()
+            && let Ok(Err(error)) = spawn_blocking(move || Disks::release(&file?)).await
+        {
             tracing::debug!(%error, "a disk keeps its space until it is deleted");
         }
         outcome

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use sandboxd_proto::agent;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation as AgentRequest;
@@ -44,9 +45,10 @@ impl Call {
             Some(_) => Duration::ZERO,
             None => record.start_time.elapsed().unwrap_or_default(),
         };
+        let mut short_output = Default::default();
         let outcome = tokio::select! {
             biased;
-            outcome = self.wait_for_ending(&run, &record, connection, &denials) => outcome,
+            outcome = self.wait_for_ending(&run, &record, connection, &denials, &mut short_output) => outcome,
             cause = run.wait_until_dead() => Some(call_result::from_run_end(&cause, &record)),
             result = self.forward_cancel_and_await_kill(&run, &record, elapsed) => Some(result),
         };
@@ -79,7 +81,12 @@ impl Call {
             Some(key) => key.max_output,
             None => record.admission.entry.as_ref().map_or(0, |_| HASHED_OUTPUT),
         };
-        let output = output::fetch(Some(&run), &record, output_limit).await;
+        let short_limit = record.admission.key.as_ref().map_or(HASHED_OUTPUT, |key| key.max_output);
+        let missing = output::missing_output(&record);
+        let output = match output::if_complete(short_output, missing, short_limit) {
+            Some(output) => output,
+            None => output::fetch(Some(&run), &record, output_limit).await,
+        };
         let output = self.tracker.cached_excerpts.get_or_init(|| output);
         // Without a key, the caller does not have to wait for the store, because after a crash the agent
         // would report the ending again.
@@ -97,12 +104,14 @@ impl Call {
     }
 
     /// Waits for the agent to report the call's ending. Returns `None` if the call certainly never started.
+    /// `short_output` gets the stdout and stderr that came with the report.
     async fn wait_for_ending(
         &self,
         run: &Run,
         record: &CallRecord,
         connection: Option<Connection>,
         denials: &DenialWatch,
+        short_output: &mut [Bytes; 2],
     ) -> Option<CallResult> {
         let ended = match wait_for_report(run, &self.tracker, connection).await {
             Report::Ended(ended) => ended,
@@ -111,6 +120,7 @@ impl Call {
             }
             Report::NeverStarted => return None,
         };
+        *short_output = [ended.short_stdout.clone(), ended.short_stderr.clone()];
         let caps = &run.spec.granted.caps;
         let mut result = call_result::from_agent(&ended, record, caps);
         if let Some(mut causes) = ended.causes.clone().filter(|causes| *causes != agent::Causes::default()) {

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use sandboxd_proto::agent::reply::Kind;
 use sandboxd_proto::agent::request::Operation as AgentRequest;
 use sandboxd_proto::agent::{self, Empty};
@@ -78,6 +79,15 @@ pub fn missing_output(call: &CallRecord) -> [Excerpt; 2] {
         cut_at: (total > 0 || is_lost).then_some(0),
         ..Excerpt::default()
     })
+}
+
+/// Returns excerpts of the `streams` that came with a call's ending, if they hold all that is `missing`.
+pub fn if_complete(streams: [Bytes; 2], missing: [Excerpt; 2], limit: u64) -> Option<[Excerpt; 2]> {
+    let totals = missing.map(|excerpt| excerpt.total);
+    // Totals of zero may also mean that the output was lost, which an excerpt must show.
+    let is_complete = totals != [0, 0] && totals == streams.each_ref().map(|data| data.len() as u64);
+    let excerpt = |data: Bytes| Excerpt { total: data.len() as u64, data, cut_at: None }.truncated_to(limit);
+    is_complete.then(|| streams.map(excerpt))
 }
 
 /// Fetches up to `limit` bytes each of an ended call's stdout and stderr from the agent. Bytes that cannot be

@@ -126,12 +126,15 @@ impl Call {
         matches!(*self.state.borrow(), State::Ended(_))
     }
 
+    /// Waits for the call's result, and adds its output if that is short.
     pub async fn ended(&self) -> Ended {
-        self.wait_until(|| match &*self.state.borrow() {
+        let result = || match &*self.state.borrow() {
             State::Ended(ended) => Some(Ended::clone(ended)),
             _ => None,
-        })
-        .await
+        };
+        let ended = self.wait_until(result).await;
+        let [short_stdout, short_stderr] = self.output.short_streams();
+        Ended { short_stdout, short_stderr, ..ended }
     }
 
     /// Waits until the call is no longer starting. Returns its result if it failed to start.

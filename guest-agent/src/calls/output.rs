@@ -9,6 +9,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use sandboxd_proto::frame::CHUNK_BYTES;
 use sandboxd_proto::v1::{OutputChunk, Stream};
 use tokio::sync::Notify;
@@ -25,6 +26,9 @@ const WINDOW_BYTES: u64 = 64 << 10;
 /// that has been sent may not have reached the client yet, and the client would request it again after a
 /// disconnect.
 const IN_FLIGHT_BYTES: u64 = 4 << 20;
+
+/// The longest stream that is sent together with the call's ending.
+const SHORT_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReaderId(u64);
@@ -67,6 +71,14 @@ impl Output {
             tail.map(|(_, data)| data).unwrap_or_default()
         });
         String::from_utf8_lossy(&tails.join(&b'\n')).into_owned()
+    }
+
+    /// Returns each stream that is short, as far as it is stored without a gap. Any other is returned empty.
+    pub fn short_streams(&self) -> [Bytes; 2] {
+        self.logs.borrow().each_ref().map(|log| {
+            let start = (log.total() <= SHORT_BYTES as u64).then(|| log.read(0, log.total(), SHORT_BYTES));
+            start.flatten().filter(|(offset, _)| *offset == 0).map(|(_, data)| data).unwrap_or_default()
+        })
     }
 
     pub fn is_small(&self) -> bool {

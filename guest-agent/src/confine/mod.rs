@@ -21,6 +21,7 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
 use sandboxd_proto::agent::Ready;
 use sandboxd_proto::ulimits::{MAX_MESSAGE_QUEUE_BYTES, MAX_OPEN_FILES};
 
+use self::seccomp::Programs;
 pub use self::seccomp::{CallFilter, SYS_SETSOCKOPT, SYS_SOCKET, SYS_SOCKETPAIR, Syscall};
 use crate::sys;
 
@@ -88,10 +89,15 @@ fn check_no_piped_core_dumps() -> Result<()> {
 
 /// The parts of the seccomp setup that the server needs later.
 pub struct Filters {
-    pub for_calls: CallFilter,
-    /// The listener from `seccomp::install_listener`, if one could be installed.
+    pub for_calls: &'static CallFilter,
+    /// The listener from `Programs::install_listener`, if one could be installed.
     /// `notifications::serve` answers the system calls that it reports.
     pub listener: Option<OwnedFd>,
+}
+
+/// Compiles the seccomp filters that most Runs use, so that the children of this process need not do so.
+pub fn compile_default_filters() -> Result<()> {
+    Programs::get(false, false).map(drop)
 }
 
 /// Confines this process. The returned `Ready` describes the protections that are in force. Its
@@ -117,9 +123,9 @@ pub fn apply<'a>(
     )?;
     // Restrict system calls. This comes last, because from here on the agent itself can use only those in the
     // allowlist.
-    let for_calls = seccomp::restrict(mounts.writable, with_32_bit).context("apply seccomp")?;
-    let listener =
-        seccomp::install_listener(mounts.writable, with_32_bit).context("install the seccomp listener")?;
+    let programs = Programs::get(mounts.writable, with_32_bit).context("compile the seccomp filters")?;
+    programs.restrict().context("apply seccomp")?;
+    let listener = programs.install_listener().context("install the seccomp listener")?;
     capabilities::suspend_agent_only().context("suspend the agent's own capabilities")?;
 
     let mut caveats = Vec::new();
@@ -149,5 +155,5 @@ pub fn apply<'a>(
         protocol_version: sandboxd_proto::protocol_version::CURRENT,
         ..Ready::default()
     };
-    Ok((ready, Filters { for_calls, listener }))
+    Ok((ready, Filters { for_calls: &programs.for_calls, listener }))
 }

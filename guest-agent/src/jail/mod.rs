@@ -1,8 +1,8 @@
 //! Builds a jail, on the host or inside a microVM, and then runs the agent's server in it.
 //!
 //! ```text
-//! daemon ─execve─▶ launcher ─clone─▶ agent: root filesystem ─▶ confinement ─▶ server
-//!                  (exits)           (PID 1 of the Run, and a child of the daemon)
+//! fork server ─fork─▶ launcher ─clone─▶ agent: root filesystem ─▶ confinement ─▶ server
+//!                     (exits)           (PID 1 of the Run, and a child of the daemon)
 //! ```
 //!
 //! [`launch()`] and [`run_agent`] are the steps by which the agent confines itself, in order. It starts as
@@ -29,7 +29,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Gid, Mode, OFlags, Uid, openat};
 use rustix::thread::{self, CapabilitiesSecureBits, LinkNameSpaceType};
 use sandboxd_proto::agent::{JailPlan, OuterCgroup, boot_event};
-use sandboxd_proto::{fd_passing, frame};
+use sandboxd_proto::fd_passing;
 
 use self::customize::Customized;
 pub use self::customize::customize_root;
@@ -41,9 +41,8 @@ use crate::process::Cgroups;
 use crate::sync::Filesystems;
 use crate::{confine, rootfs, server};
 
-/// The launcher: reads the plan, creates the namespaces, and starts [`run_agent`] in them.
-pub fn launch(daemon: &UnixStream) -> Result<()> {
-    let plan: JailPlan = frame::read_blocking(&mut &*daemon, frame::MAX_REQUEST_BYTES)?;
+/// The launcher: creates the namespaces, and starts [`run_agent`] in them.
+pub fn launch(daemon: &UnixStream, plan: &JailPlan) -> Result<()> {
     let cgroup = plan.cgroup.as_ref().context("the plan has no cgroup")?;
     // 1. Leave the daemon's POSIX session and v1 cgroups first, so that every later process inherits the
     //    change.
@@ -51,10 +50,10 @@ pub fn launch(daemon: &UnixStream) -> Result<()> {
     // 2. Create the user and cgroup namespaces, but do not enter them yet: the steps up to 7 need root on the
     //    host. Creating them changes the uid briefly, which must not clear the capabilities.
     keep_capabilities()?;
-    let namespaces = RunNamespaces::create(&plan, cgroup)?;
+    let namespaces = RunNamespaces::create(plan, cgroup)?;
     // 3. Start PID 1 of new mount, PID, network, IPC and UTS namespaces. It has to be a new process, because
     //    a process cannot change its own PID namespace.
-    launch::start_pid_1(daemon, cgroup, || run_agent(daemon, &plan, cgroup, namespaces))
+    launch::start_pid_1(daemon, cgroup, || run_agent(daemon, plan, cgroup, namespaces))
 }
 
 /// Runs as PID 1 of the Run. It builds the root filesystem, confines itself, and then serves the daemon.

@@ -192,9 +192,9 @@ fn enter_namespace(namespace: &File) -> Result<()> {
 /// it.
 fn start_jail(plan: &MachinePlan) -> Result<(Pid, Ready, UnixStream)> {
     let (mut parent_socket, theirs) = UnixStream::pair()?;
-    let launcher = sys::fork(0, None, || launch_jail(&theirs))?;
+    let plan = jail_plan(plan)?;
+    let launcher = sys::fork(0, None, || launch_jail(&theirs, &plan))?;
     drop(theirs);
-    frame::write_blocking(&mut parent_socket, &jail_plan(plan)?)?;
     let listener = listen(VsockPort::Agent)?;
     let (disk, image) = (kernel::mount_drive(DISK, true)?, kernel::mount_drive(IMAGE, false)?);
     fd_passing::send(&parent_socket, &[listener.as_fd(), disk.as_fd(), image.as_fd()])?;
@@ -214,12 +214,12 @@ fn start_jail(plan: &MachinePlan) -> Result<(Pid, Ready, UnixStream)> {
 }
 
 /// Acts as the jail's launcher, in a forked child of init. Returns the child's exit status.
-fn launch_jail(init: &UnixStream) -> i32 {
+fn launch_jail(init: &UnixStream, plan: &JailPlan) -> i32 {
     #[allow(unsafe_code)]
     // SAFETY: Apart from stdio, this process uses no inherited descriptor except `init`. It ends in `_exit`,
     // so it never drops the values that own the others.
     let closed = unsafe { sys::close_other_fds(&mut [init.as_raw_fd()]) };
-    let launched = closed.map_err(Into::into).and_then(|()| jail::launch(init));
+    let launched = closed.map_err(Into::into).and_then(|()| jail::launch(init, plan));
     launched.inspect_err(|error| report_failure(init, error)).map_or(1, |()| 0)
 }
 

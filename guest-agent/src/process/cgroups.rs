@@ -3,7 +3,7 @@
 //!
 //! On every host, the v2 hierarchy is used to kill a call, to check that it has no processes, and to read its
 //! CPU time. Where the controllers are v1, a call also has a v1 memory cgroup, which shows whether an OOM
-//! kill hit one of its processes.
+//! kill hit one of its processes. A memory cgroup is expensive, so one call uses that of `workload` itself.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
 use sandboxd_proto::agent::{Measures, OuterCgroup};
+use sandboxd_proto::v1_socket_buffer_bytes;
 
 /// How many empty cgroups are kept for reuse. Creating a cgroup is slow, and the kernel is slow to free a
 /// removed one.
@@ -45,6 +46,29 @@ struct V1Workload {
     cpu: OwnedFd,
     memory: OwnedFd,
     pids: OwnedFd,
+    /// The number of the call cgroup that uses `memory` itself instead of a child, if there is one.
+    memory_user: Cell<Option<u64>>,
+}
+
+impl V1Workload {
+    fn open_memory_of(&self, number: u64) -> io::Result<OwnedFd> {
+        match self.memory_user.get() == Some(number) {
+            true => self.memory.try_clone(),
+            false => open_child(&self.memory, number),
+        }
+    }
+
+    /// Returns a memory cgroup for a new call cgroup.
+    fn create_memory_for(&self, number: u64, memory_bytes: u64) -> io::Result<OwnedFd> {
+        if self.memory_user.get().is_none() {
+            return self.memory.try_clone().inspect(|_| self.memory_user.set(Some(number)));
+        }
+        let memory = create_child(&self.memory, number)?;
+        write(&memory, "memory.limit_in_bytes", &memory_bytes.to_string())?;
+        // The kernel counts a socket's buffers only if the cgroup that made the socket has this limit itself.
+        write(&memory, "memory.kmem.tcp.limit_in_bytes", &v1_socket_buffer_bytes(memory_bytes).to_string())?;
+        Ok(memory)
+    }
 }
 
 /// The cgroup of one call or file helper.
@@ -70,7 +94,12 @@ impl Cgroups {
         let tree = |name| workload(v1.get(name).with_context(|| format!("no {name} cgroup"))?);
         let v1 = match v1.is_empty() {
             true => None,
-            false => Some(V1Workload { cpu: tree("cpu")?, memory: tree("memory")?, pids: tree("pids")? }),
+            false => Some(V1Workload {
+                cpu: tree("cpu")?,
+                memory: tree("memory")?,
+                pids: tree("pids")?,
+                memory_user: Cell::new(None),
+            }),
         };
         Ok(Self {
             workload: workload(outer)?,
@@ -183,11 +212,8 @@ impl Cgroups {
     /// Opens the call cgroup that contains `thread`, so that a helper can join it. It must not be released.
     pub fn open_call_of(&self, thread: u32) -> io::Result<CallCgroup> {
         let number = Self::number_of(thread)?;
-        let open = |parent| {
-            openat(parent, format!("call-{number}"), OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
-        };
-        let (dir, v1_memory) =
-            (open(&self.workload)?, self.v1.as_ref().map(|v1| open(&v1.memory)).transpose()?);
+        let dir = open_child(&self.workload, number)?;
+        let v1_memory = self.v1.as_ref().map(|v1| v1.open_memory_of(number)).transpose()?;
         Ok(CallCgroup { number, call_id: String::new(), dir, v1_memory, retired: Cell::new(false) })
     }
 
@@ -230,35 +256,29 @@ impl Cgroups {
         }
         self.acquire_times.borrow_mut().remove(&cgroup.number);
         if !cgroup.retired.get() && self.idle.borrow().len() < MAX_IDLE {
-            self.idle.borrow_mut().push(cgroup);
-        } else {
-            if self.v1.is_some() {
-                self.removed_cgroup_oom_kills.update(|kills| kills + cgroup.oom_kills());
-            }
-            for parent in self.v1.iter().map(|v1| &v1.memory).chain([&self.workload]) {
-                // If the removal fails, the cgroup is removed with the Run.
-                let _ = unlinkat(parent, format!("call-{}", cgroup.number), AtFlags::REMOVEDIR);
-            }
+            return self.idle.borrow_mut().push(cgroup);
         }
+        match &self.v1 {
+            Some(v1) if v1.memory_user.get() == Some(cgroup.number) => v1.memory_user.set(None),
+            Some(v1) => {
+                self.removed_cgroup_oom_kills.update(|kills| kills + cgroup.oom_kills());
+                remove_child(&v1.memory, cgroup.number);
+            }
+            None => {}
+        }
+        remove_child(&self.workload, cgroup.number);
     }
 
     fn create(&self) -> io::Result<CallCgroup> {
         let number = self.next_number.replace(self.next_number.get() + 1);
-        let make = |parent: &OwnedFd| -> io::Result<OwnedFd> {
-            let name = format!("call-{number}");
-            mkdirat(parent, &name, Mode::from_raw_mode(0o755))?;
-            Ok(openat(parent, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
-        };
-        let dir = make(&self.workload)?;
-        let v1_memory = self.v1.as_ref().map(|v1| make(&v1.memory)).transpose()?;
-        // The caps are enforced on an ancestor cgroup. The same limits are set here for language runtimes,
-        // which size their heap and their thread pools from their own cgroup.
-        match &v1_memory {
-            Some(memory) => write(memory, "memory.limit_in_bytes", &self.memory_bytes.to_string())?,
-            None => {
-                write(&dir, "memory.max", &self.memory_bytes.to_string())?;
-                write(&dir, "cpu.max", &read(&self.workload, "cpu.max")?)?;
-            }
+        let dir = create_child(&self.workload, number)?;
+        // The caps are enforced on an ancestor cgroup. The same limits are set for the call because language
+        // runtimes size their heap and their thread pools from their own cgroup.
+        let v1_memory =
+            self.v1.as_ref().map(|v1| v1.create_memory_for(number, self.memory_bytes)).transpose()?;
+        if v1_memory.is_none() {
+            write(&dir, "memory.max", &self.memory_bytes.to_string())?;
+            write(&dir, "cpu.max", &read(&self.workload, "cpu.max")?)?;
         }
         Ok(CallCgroup { number, call_id: String::new(), dir, v1_memory, retired: Cell::new(false) })
     }
@@ -323,6 +343,20 @@ impl AsFd for CallCgroup {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.dir.as_fd()
     }
+}
+
+fn open_child(parent: &OwnedFd, number: u64) -> io::Result<OwnedFd> {
+    Ok(openat(parent, format!("call-{number}"), OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+fn create_child(parent: &OwnedFd, number: u64) -> io::Result<OwnedFd> {
+    mkdirat(parent, format!("call-{number}"), Mode::from_raw_mode(0o755))?;
+    open_child(parent, number)
+}
+
+fn remove_child(parent: &OwnedFd, number: u64) {
+    // If the removal fails, the cgroup is removed with the Run.
+    let _ = unlinkat(parent, format!("call-{number}"), AtFlags::REMOVEDIR);
 }
 
 fn read(dir: &OwnedFd, name: &str) -> io::Result<String> {

@@ -71,7 +71,7 @@ impl From<io::Error> for StartError {
 pub struct Spawner {
     pub cgroups: Cgroups,
     pub reaper: Reaper,
-    pub filter: CallFilter,
+    pub filter: &'static CallFilter,
     /// How many CPUs a process may run on.
     pub cpus: usize,
 }

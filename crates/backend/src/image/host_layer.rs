@@ -40,7 +40,7 @@ const FOLDERS: &[&str] = &[
     "opt",
     "proc",
     "root",
-    LOCK_FOLDER,
+    "run/lock",
     "srv",
     "sys",
     "tmp",
@@ -54,8 +54,11 @@ const FOLDERS: &[&str] = &[
     "var/tmp",
     "workspace",
 ];
-/// The folder for lock files, in which every user may write.
-const LOCK_FOLDER: &str = "run/lock";
+/// The folders in which every user may write, and those that belong to the default user. If a mode or an owner
+/// were not right already, each Run would have to copy the folder to its disk to change that.
+const PUBLIC_FOLDERS: [&str; 3] = ["run/lock", "tmp", "var/tmp"];
+const USER_FOLDERS: [&str; 2] = ["home/sandbox", "workspace"];
+const USER_ID: u32 = 1000;
 const LINKS: &[(&str, &str)] = &[
     ("etc/localtime", "../usr/share/zoneinfo/Etc/UTC"),
     ("etc/mtab", "../proc/self/mounts"),
@@ -69,7 +72,6 @@ const LINKS: &[(&str, &str)] = &[
 const R_ENVIRONMENT: (&str, &str) = ("etc/R/Renviron", "usr/lib/R/etc/Renviron.ucf");
 /// The folders that hold programs. On most hosts, all of them except `usr` are symlinks into /usr.
 const PROGRAM_FOLDERS: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
-const USER_HOME: (&str, u32) = ("home/sandbox", 1000);
 
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
@@ -180,7 +182,7 @@ impl HostLayer {
     }
 
     pub fn fingerprint(&self) -> String {
-        fingerprint(&self.0)
+        fingerprint((&self.0, PUBLIC_FOLDERS, USER_FOLDERS))
     }
 
     /// Returns the host's program folders that are real folders, which a jail must bind over the layer.
@@ -203,8 +205,10 @@ impl HostLayer {
                 Entry::Link(target) => symlink(target, &path)?,
             }
         }
-        fs::set_permissions(root.join(LOCK_FOLDER), Permissions::from_mode(0o1777))?;
-        lchown(root.join(USER_HOME.0), Some(USER_HOME.1), Some(USER_HOME.1))
+        for folder in PUBLIC_FOLDERS {
+            fs::set_permissions(root.join(folder), Permissions::from_mode(0o1777))?;
+        }
+        USER_FOLDERS.iter().try_for_each(|folder| lchown(root.join(folder), Some(USER_ID), Some(USER_ID)))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -55,14 +56,17 @@ impl Sandbox for Microvm {
     }
 
     fn usage(&self, reported: &Measures) -> RunUsage {
-        let cpu_time = self.0.resources.cgroup.usage().cpu_time;
         RunUsage {
-            cpu_time,
+            cpu_time: self.cpu_time(),
             memory: reported.memory_bytes,
             pids: reported.pids,
             oom_kills: reported.oom_kills,
             ..RunUsage::default()
         }
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.0.resources.cgroup.cpu_time()
     }
 
     fn host_memory(&self) -> u64 {

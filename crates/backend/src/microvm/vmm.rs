@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate, openat};
-use sandboxd_proto::agent::{JailMount, VmmSupervisorPlan};
+use sandboxd_proto::agent::{JailMount, VmmSupervisorPlan, launch_plan};
 use tokio::net::UnixStream;
 
 use super::artifacts::Programs;
@@ -109,7 +109,7 @@ impl Vmm {
             cgroup: Some(resources.outer_cgroup()),
             exit_with_parent: host.agent_program.exit_with_parent,
         };
-        let launch = host.agent_program.begin("keeper", &plan)?;
+        let launch = host.agent_program.begin(launch_plan::Sandbox::VmmSupervisor(plan))?;
 
         let console = File::create(resources.dir.join(CONSOLE))?;
         // Allocate the console's space now, so that it can still report errors when the state disk is full.

@@ -79,7 +79,11 @@ impl Cgroup {
         self.verify("memory", memory_file, bytes)?;
         // Cgroup v1 counts socket buffers separately from other memory, and only once they have a limit.
         if !self.is_v2() {
-            self.write("memory", "memory.kmem.tcp.limit_in_bytes", bytes / 4)?;
+            self.write(
+                "memory",
+                "memory.kmem.tcp.limit_in_bytes",
+                sandboxd_proto::v1_socket_buffer_bytes(bytes),
+            )?;
         }
 
         if !self.dir("memory").join(swap_file).exists() {

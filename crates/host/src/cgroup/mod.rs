@@ -84,11 +84,8 @@ impl Cgroup {
         // common ancestor of the two cgroups.
         let mut delegated = vec![self.unified.join("cgroup.procs"), workload.unified.clone()];
         if !self.is_v2() {
-            delegated.extend([
-                workload.dir("memory").into(),
-                workload.dir("cpu").join("tasks"),
-                workload.dir("pids").join("tasks"),
-            ]);
+            delegated.push(workload.dir("memory").into());
+            delegated.extend(CONTROLLERS.map(|controller| workload.dir(controller).join("tasks")));
         }
         let delegate = |path: &PathBuf| {
             chown(path, Some(agent_uid), None).with_context(|| format!("chown {}", path.display()))
@@ -131,19 +128,25 @@ impl Cgroup {
         let oom_kills = if self.is_v2() {
             counter(&read(&self.unified, "memory.events"), "oom_kill").unwrap_or(0)
         } else {
-            // Cgroup v1 counts an OOM kill only in the victim's own cgroup, so sum over the children.
+            // Cgroup v1 counts an OOM kill only in the victim's own cgroup, so add those of the children.
             let kills = |dir: PathBuf| counter(&read(&dir, "memory.oom_control"), "oom_kill");
-            children(self.dir("memory")).into_iter().filter_map(kills).sum()
+            children(self.dir("memory"))
+                .into_iter()
+                .chain([self.dir("memory").into()])
+                .filter_map(kills)
+                .sum()
         };
         RunUsage {
-            cpu_time: Duration::from_micros(
-                counter(&read(&self.unified, "cpu.stat"), "usage_usec").unwrap_or(0),
-            ),
+            cpu_time: self.cpu_time(),
             memory: number("memory", if self.is_v2() { "memory.current" } else { "memory.usage_in_bytes" }),
             pids: number("pids", "pids.current"),
             oom_kills,
             ..RunUsage::default()
         }
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        Duration::from_micros(counter(&read(&self.unified, "cpu.stat"), "usage_usec").unwrap_or(0))
     }
 
     /// Asks the kernel to freeze or thaw the cgroup, and does not wait. A frozen process can still be killed.

@@ -1,7 +1,7 @@
 //! The kernel's entries for system calls. Each has its own numbers, so the rules are written by name and are
 //! compiled once for each entry. [`Syscall`] translates in the other direction, for the seccomp listener.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use syscalls::{Sysno, x86};
@@ -35,9 +35,10 @@ impl Architecture {
     /// Returns the numbers of the system calls that a name stands for. There are none if this entry lacks
     /// the system call.
     pub fn numbers(self, name: &str) -> impl Iterator<Item = u32> + use<> {
-        static NATIVE: LazyLock<HashMap<&str, i32>> =
+        // A `HashMap` would choose its random keys in the fork server, and all its agents would inherit them.
+        static NATIVE: LazyLock<BTreeMap<&str, i32>> =
             LazyLock::new(|| Sysno::iter().map(|syscall| (syscall.name(), syscall.id())).collect());
-        static I386: LazyLock<HashMap<&str, i32>> =
+        static I386: LazyLock<BTreeMap<&str, i32>> =
             LazyLock::new(|| x86::Sysno::iter().map(|syscall| (syscall.name(), syscall.id())).collect());
         let table = if self == Self::Native { &NATIVE } else { &I386 };
         // Of the system calls that have rules, only `fcntl` has a second form on i386.

@@ -23,6 +23,7 @@ mod tests;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use libc::{EAFNOSUPPORT, EINVAL, ENOSYS, EOPNOTSUPP, EPERM, SECCOMP_RET_ALLOW, SECCOMP_RET_USER_NOTIF};
@@ -38,29 +39,72 @@ use crate::sys;
 /// With this action, the kernel skips the system call and reports success.
 const FAKE_SUCCESS: Action = fail_with(0);
 
+/// The compiled filters of one kind of Run.
+pub struct Programs {
+    main: BpfProgram,
+    listener: BpfProgram,
+    /// The filter that takes the place of `listener` if no listener can be installed.
+    without_listener: BpfProgram,
+    pub for_calls: CallFilter,
+}
+
 /// The additional filter that a call's process or a file helper applies just before `execve`.
 pub struct CallFilter(BpfProgram);
 
-impl CallFilter {
-    fn new(architectures: &[Architecture], writable_host_mounts: bool) -> Result<Self> {
-        // `clone3` and `openat2` take their arguments in a structure that a filter cannot read, so they would
-        // bypass the rules on `clone` and `open`. Only a Run with a writable mount has rules on `open`.
-        let unreadable = ["clone3"].into_iter().chain(writable_host_mounts.then_some("openat2")).collect();
-        let steps =
-            [Step::Names(unreadable, fail_with(ENOSYS)), Step::Names(vec!["pidfd_getfd"], fail_with(EPERM))];
-        compile(architectures, &steps, SECCOMP_RET_ALLOW).map(Self)
+impl Programs {
+    /// Returns the filters for a Run with these settings. A process compiles each kind only once, and its
+    /// children inherit the result.
+    pub fn get(writable_host_mounts: bool, with_32_bit: bool) -> Result<&'static Self> {
+        static KINDS: [[OnceLock<Programs>; 2]; 2] = [const { [const { OnceLock::new() }; 2] }; 2];
+        let kind = &KINDS[usize::from(writable_host_mounts)][usize::from(with_32_bit)];
+        match kind.get() {
+            Some(programs) => Ok(programs),
+            None => Self::compile(writable_host_mounts, with_32_bit).map(|new| kind.get_or_init(|| new)),
+        }
     }
 
+    fn compile(writable_host_mounts: bool, with_32_bit: bool) -> Result<Self> {
+        let architectures = Architecture::covered(with_32_bit);
+        let allow_except = |steps: Vec<Step>| compile(architectures, &steps, SECCOMP_RET_ALLOW);
+        Ok(Self {
+            main: compile(architectures, &main_steps(writable_host_mounts), fail_with(ENOSYS))?,
+            listener: allow_except(listener_steps(writable_host_mounts, true))?,
+            without_listener: allow_except(listener_steps(writable_host_mounts, false))?,
+            for_calls: CallFilter(allow_except(call_steps(writable_host_mounts))?),
+        })
+    }
+
+    /// Applies the main filter to this process.
+    pub fn restrict(&self) -> io::Result<()> {
+        sys::apply_filter(&self.main)
+    }
+
+    /// Makes the kernel notify the agent before each system call that the agent must check or perform. Returns
+    /// the listener on which the notifications arrive.
+    ///
+    /// A process can have only one seccomp listener. If the daemon already runs under one, as it does with some
+    /// container managers, those system calls are refused instead and this returns `None`.
+    pub fn install_listener(&self) -> io::Result<Option<OwnedFd>> {
+        match sys::apply_filter_with_listener(&self.listener) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+                sys::apply_filter(&self.without_listener).map(|()| None)
+            }
+            listener => listener.map(Some),
+        }
+    }
+}
+
+impl CallFilter {
     pub fn apply(&self) -> io::Result<()> {
         sys::apply_filter(&self.0)
     }
 }
 
-/// Applies the main filter to this process. Returns the [`CallFilter`], which it does not apply.
-pub fn restrict(writable_host_mounts: bool, with_32_bit: bool) -> Result<CallFilter> {
-    let architectures = Architecture::covered(with_32_bit);
-    sys::apply_filter(&compile(architectures, &main_steps(writable_host_mounts), fail_with(ENOSYS))?)?;
-    CallFilter::new(architectures, writable_host_mounts)
+fn call_steps(writable_host_mounts: bool) -> Vec<Step> {
+    // `clone3` and `openat2` take their arguments in a structure that a filter cannot read, so they would
+    // bypass the rules on `clone` and `open`. Only a Run with a writable mount has rules on `open`.
+    let unreadable = ["clone3"].into_iter().chain(writable_host_mounts.then_some("openat2")).collect();
+    vec![Step::Names(unreadable, fail_with(ENOSYS)), Step::Names(vec!["pidfd_getfd"], fail_with(EPERM))]
 }
 
 fn main_steps(writable_host_mounts: bool) -> Vec<Step> {
@@ -83,25 +127,6 @@ fn names_under(heading: &str) -> Vec<&'static str> {
     let lines = include_str!("../syscalls.allow").lines().filter(|line| !line.starts_with('#'));
     let list = lines.skip_while(|line| *line != heading).skip(1).take_while(|line| !line.starts_with('['));
     list.flat_map(str::split_whitespace).collect()
-}
-
-/// Makes the kernel notify the agent before each system call that the agent must check or perform. Returns
-/// the listener on which the notifications arrive.
-///
-/// A process can have only one seccomp listener. If the daemon already runs under one, as it does with some
-/// container managers, those system calls are refused instead and this returns `None`.
-pub fn install_listener(writable_host_mounts: bool, with_32_bit: bool) -> Result<Option<OwnedFd>> {
-    let filter = |has_listener| {
-        let steps = listener_steps(writable_host_mounts, has_listener);
-        compile(Architecture::covered(with_32_bit), &steps, SECCOMP_RET_ALLOW)
-    };
-    match sys::apply_filter_with_listener(&filter(true)?) {
-        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
-            sys::apply_filter(&filter(false)?)?;
-            Ok(None)
-        }
-        listener => Ok(Some(listener?)),
-    }
 }
 
 fn listener_steps(writable_host_mounts: bool, has_listener: bool) -> Vec<Step> {

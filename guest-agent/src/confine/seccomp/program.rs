@@ -1,12 +1,13 @@
 //! Compiles rules and lists of names into the BPF program of a seccomp filter.
 //!
-//! A program has one part for each [`Architecture`]. A part is a sequence of steps, each of which either
-//! returns an action or continues with the next step. So the first step that matches decides.
+//! A program has one part for each [`Architecture`]. A part is a binary search for the system call's number,
+//! which ends in the code for that system call. While the kernel loads a filter, it runs the filter once for
+//! every number, so a short search makes a Run start sooner.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, sock_filter};
 
 use super::architecture::Architecture;
@@ -26,53 +27,67 @@ pub enum Step {
     Names(Vec<&'static str>, Action),
 }
 
-/// Compiles a filter that takes the action `otherwise` if no step matches. It kills a process that uses an
-/// entry other than `architectures`.
+/// Compiles a filter in which the first step that matches decides, and that takes the action `otherwise` if none
+/// does. It kills a process that uses an entry other than `architectures`.
 pub fn compile(architectures: &[Architecture], steps: &[Step], otherwise: Action) -> Result<BpfProgram> {
     let mut program = vec![load(std::mem::offset_of!(libc::seccomp_data, arch))];
     for &architecture in architectures {
-        let mut part = Vec::new();
-        for step in steps {
-            part.extend(match step {
-                Step::Rules(rules, action) => match_rules(architecture, rules, *action)?,
-                Step::Names(names, action) => match_names(architecture, names, *action)?,
-            });
-        }
-        part.push(answer(otherwise));
-        program.extend([jump_if(BPF_JEQ, architecture.id(), 1, 0), skip(part.len())]);
+        let part = search(&ranges(architecture, steps, otherwise)?);
+        program.extend([jump_if(BPF_JEQ, architecture.id(), 1, 0), skip(1 + part.len())]);
+        program.push(load(std::mem::offset_of!(libc::seccomp_data, nr)));
         program.extend(part);
     }
     program.push(answer(libc::SECCOMP_RET_KILL_PROCESS));
     Ok(program)
 }
 
-/// Tests ranges of consecutive numbers. seccompiler would test each number separately, and the kernel would
-/// then take longer to load the allowlist than to create all of a Run's namespaces.
-fn match_names(architecture: Architecture, names: &[&str], action: Action) -> Result<BpfProgram> {
-    let mut numbers: Vec<_> = names.iter().flat_map(|name| architecture.numbers(name)).collect();
-    numbers.sort_unstable();
-    let ranges: Vec<_> = numbers.chunk_by(|number, next| number + 1 == *next).collect();
-    let mut step = vec![load(std::mem::offset_of!(libc::seccomp_data, nr))];
-    for (later_ranges, range) in ranges.iter().rev().enumerate().rev() {
-        // A number below this range is in no later range either, so it leaves the step.
-        let (to_end, to_answer) = (2 * later_ranges + 3, 2 * later_ranges + 1);
-        step.push(jump_if(BPF_JGE, range[0], 0, to_end.try_into()?));
-        step.push(jump_if(BPF_JGT, range[range.len() - 1], 0, to_answer.try_into()?));
+/// Divides all numbers into ranges that get the same answer. Returns the first number and the code of each.
+fn ranges(architecture: Architecture, steps: &[Step], otherwise: Action) -> Result<Vec<(u32, BpfProgram)>> {
+    let mut by_number: BTreeMap<u32, BpfProgram> = BTreeMap::new();
+    // The steps are taken last to first. So a list replaces the code that it makes unreachable, and a rule goes
+    // before the code that applies if it does not match.
+    for step in steps.iter().rev() {
+        match step {
+            Step::Names(names, action) => {
+                let numbers = names.iter().flat_map(|name| architecture.numbers(name));
+                by_number.extend(numbers.map(|number| (number, vec![answer(*action)])));
+            }
+            Step::Rules(rules, action) => {
+                for (number, alternatives) in rules_by_number(architecture, rules)? {
+                    let code = by_number.entry(number).or_insert_with(|| vec![answer(otherwise)]);
+                    code.splice(..0, match_rules(number, alternatives, *action)?);
+                }
+            }
+        }
     }
-    step.extend([skip(1), answer(action)]);
-    Ok(step)
+    let after_last = by_number.last_key_value().map_or(0, |(number, _)| number + 1);
+    let code = |number| by_number.remove(&number).unwrap_or_else(|| vec![answer(otherwise)]);
+    let mut ranges = Vec::from_iter((0..).zip((0..=after_last).map(code)));
+    ranges.dedup_by(|(_, later), (_, earlier)| later == earlier);
+    Ok(ranges)
 }
 
-/// Compiles the rules with seccompiler, and turns its filter into a step. seccompiler itself supports neither
-/// i386, nor a listener, nor several actions in one filter.
-fn match_rules(architecture: Architecture, rules: &[Rule], action: Action) -> Result<BpfProgram> {
-    /// The length of the check of the architecture with which each of seccompiler's filters begins.
-    const ARCHITECTURE_CHECK: usize = 3;
+/// Returns code that finds the range of the loaded number, and continues with that range's code.
+fn search(ranges: &[(u32, BpfProgram)]) -> BpfProgram {
+    if let [(_, code)] = ranges {
+        return code.clone();
+    }
+    let (lower, upper) = ranges.split_at(ranges.len() / 2);
+    let (middle, lower) = (upper[0].0, search(lower));
+    // A conditional jump can skip at most 255 instructions.
+    let branch = match u8::try_from(lower.len()) {
+        Ok(length) => vec![jump_if(BPF_JGE, middle, length, 0)],
+        Err(_) => vec![jump_if(BPF_JGE, middle, 0, 1), skip(lower.len())],
+    };
+    [branch, lower, search(upper)].concat()
+}
 
-    let mut by_number: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
+/// Groups the rules by system call. For seccompiler, an empty list of rules matches any arguments.
+fn rules_by_number(architecture: Architecture, rules: &[Rule]) -> Result<BTreeMap<u32, Vec<SeccompRule>>> {
+    let mut by_number: BTreeMap<u32, Vec<SeccompRule>> = BTreeMap::new();
     for (name, conditions) in rules {
         for number in architecture.numbers(name) {
-            let alternatives = by_number.entry(number.into()).or_default();
+            let alternatives = by_number.entry(number).or_default();
             if !conditions.is_empty() {
                 let conditions = conditions
                     .iter()
@@ -82,8 +97,19 @@ fn match_rules(architecture: Architecture, rules: &[Rule], action: Action) -> Re
             }
         }
     }
-    let (otherwise, matched) = (SeccompAction::Allow, SeccompAction::Trap);
-    let filter = SeccompFilter::new(by_number, otherwise, matched, std::env::consts::ARCH.try_into()?)?;
+    Ok(by_number)
+}
+
+/// Returns code that takes the action if any of a system call's rules matches, and otherwise continues after its
+/// own end. It is cut from a filter of seccompiler, which itself supports neither i386, nor a listener, nor
+/// several actions in one filter.
+fn match_rules(number: u32, alternatives: Vec<SeccompRule>, action: Action) -> Result<BpfProgram> {
+    /// The length of the check of the architecture with which each of seccompiler's filters begins.
+    const ARCHITECTURE_CHECK: usize = 3;
+
+    let (rules, otherwise, matched) =
+        ([(number.into(), alternatives)], SeccompAction::Allow, SeccompAction::Trap);
+    let filter = SeccompFilter::new(rules.into(), otherwise, matched, std::env::consts::ARCH.try_into()?)?;
     let mut step = BpfProgram::try_from(filter)?.split_off(ARCHITECTURE_CHECK);
     for (remaining, instruction) in step.iter_mut().rev().enumerate() {
         if u32::from(instruction.code) == BPF_RET {

@@ -27,11 +27,9 @@ fn interpret(program: &BpfProgram, architecture: u32, number: u32, args: [u64; 6
 
 /// Returns the three filters of a Run that has a writable mount and allows 32-bit programs.
 fn filters(has_listener: bool) -> [BpfProgram; 3] {
-    [
-        compile(Architecture::ALL, &main_steps(true), fail_with(ENOSYS)).unwrap(),
-        compile(Architecture::ALL, &listener_steps(true, has_listener), SECCOMP_RET_ALLOW).unwrap(),
-        CallFilter::new(Architecture::ALL, true).unwrap().0,
-    ]
+    let programs = Programs::compile(true, true).unwrap();
+    let listener = if has_listener { programs.listener } else { programs.without_listener };
+    [programs.main, listener, programs.for_calls.0]
 }
 
 /// Returns the action that the kernel would take, which is the one with the lowest signed value.
@@ -138,7 +136,7 @@ fn other_architectures_are_killed() {
     for filter in filters(true) {
         assert_eq!(interpret(&filter, ARM, 1, [0; 6]), SECCOMP_RET_KILL_PROCESS);
     }
-    let by_default = CallFilter::new(Architecture::covered(false), false).unwrap();
+    let by_default = Programs::compile(false, false).unwrap().for_calls;
     assert_eq!(interpret(&by_default.0, Architecture::I386.id(), 1, [0; 6]), SECCOMP_RET_KILL_PROCESS);
 }
 
