@@ -1,13 +1,15 @@
 //! The soak test, which runs a mix of workloads on one daemon for `SANDBOXD_SOAK_SECONDS`.
 //!
 //! In the first rounds the daemon is killed repeatedly. In the later rounds it keeps running, so that a leak
-//! has time to show. `workloads.rs` and `misbehaving.rs` have the workloads, and `round.rs` has what they
-//! share.
+//! has time to show. `workloads.rs`, `programs.rs` and `misbehaving.rs` have the workloads, and `round.rs` has
+//! what they share. `kills.rs` is a second test, with fewer workloads and many more kills.
 
+mod kills;
 mod misbehaving;
 #[expect(dead_code, reason = "the flood payloads use only a few of the header's keys")]
 #[path = "../../corpus/payload.rs"]
 mod payload;
+mod programs;
 mod round;
 mod workloads;
 
@@ -33,11 +35,12 @@ async fn under_mixed_load_no_result_is_wrong_or_lost_and_nothing_piles_up() {
     let (internet, kit) = (Internet::start(), McpKit::create());
     let config = |warm| format!("profiles.warm.warm = {warm}\n{}", kit.config_entry("kit", "handshake", ""));
     let mut daemon = internet.daemon(&config(0));
+    let e2b_endpoint = programs::start_e2b_endpoint(&daemon).await;
     let (mut totals, mut levels) = (BTreeMap::new(), Vec::new());
     for number in 0..ROUNDS {
         daemon.reload(&internet.config(&config(4)));
         let round = Arc::new(Round::new(&daemon, Duration::from_secs(seconds) / ROUNDS));
-        let workers = workloads::start_all(&round);
+        let workers = workloads::start_all(&round, e2b_endpoint.id().unwrap());
         while number < ROUNDS_WITH_KILLS && !round.is_over() {
             sleep(Duration::from_millis(rand::random_range(200..4000))).await;
             round.while_down(|| {

@@ -1,6 +1,7 @@
 //! The state that the workers of one soak round share, and requests that survive a kill of the daemon.
 
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -11,7 +12,8 @@ use tonic_types::StatusExt;
 
 pub struct Round {
     socket: PathBuf,
-    end: Instant,
+    start: Instant,
+    length: Mutex<Duration>,
     /// Incremented before each kill and after each restart, so it is odd while the daemon is down.
     epoch: AtomicU64,
 }
@@ -22,11 +24,22 @@ pub fn random_token() -> String {
 
 impl Round {
     pub fn new(daemon: &Daemon, length: Duration) -> Self {
-        Self { socket: daemon.path("socket"), end: Instant::now() + length, epoch: 0.into() }
+        Self { socket: daemon.path("socket"), start: Instant::now(), length: length.into(), epoch: 0.into() }
     }
 
     pub fn is_over(&self) -> bool {
-        self.end <= Instant::now()
+        self.start.elapsed() >= *self.length.lock().unwrap()
+    }
+
+    /// Ends the round now.
+    pub fn end(&self) {
+        *self.length.lock().unwrap() = Duration::ZERO;
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> tokio::process::Command {
+        let mut command = tokio::process::Command::new(sandboxd());
+        command.args(arguments).env("SANDBOXD_ADDRESS", &self.socket);
+        command
     }
 
     /// Returns a client with a new connection.

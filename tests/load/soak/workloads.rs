@@ -7,17 +7,18 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use sandboxd_tests::internet::{NET_PY, net_program, request_allowing};
 use sandboxd_tests::mcp::{launch_by_name, result_text};
+use sandboxd_tests::members::request_joining;
 use sandboxd_tests::*;
 use serde_json::json;
 use tokio::task::JoinHandle;
 use tonic::Status;
 
-use super::misbehaving;
 use super::payload::{self, PROBE, Payload};
 use super::round::{Round, create, destroy, exec, random_token, retry_on_disconnect, start, wait};
+use super::{misbehaving, programs};
 
 /// Starts one named worker for each workload. A worker returns how many times it completed its workload.
-pub fn start_all(round: &Arc<Round>) -> Vec<(&'static str, JoinHandle<u64>)> {
+pub fn start_all(round: &Arc<Round>, e2b_endpoint_pid: u32) -> Vec<(&'static str, JoinHandle<u64>)> {
     vec![
         ("short Runs", repeat(round, |round| short_run(round, "default"))),
         ("short Runs from a pool", repeat(round, |round| short_run(round, "warm"))),
@@ -25,14 +26,17 @@ pub fn start_all(round: &Arc<Round>) -> Vec<(&'static str, JoinHandle<u64>)> {
         ("floods", repeat(round, flood)),
         ("egress Runs", repeat(round, egress)),
         ("MCP sessions", repeat(round, mcp)),
+        ("networks", repeat(round, network)),
+        ("builds", repeat(round, programs::build)),
+        ("E2B sandboxes", repeat(round, move |round| programs::e2b_sandbox(round, e2b_endpoint_pid))),
         ("clients that vanish", repeat(round, misbehaving::disconnect_mid_request)),
         ("clients that never read", repeat(round, misbehaving::never_read)),
     ]
 }
 
-fn repeat<F: Future<Output = ()> + Send + 'static>(
+pub fn repeat<F: Future<Output = ()> + Send + 'static>(
     round: &Arc<Round>,
-    workload: fn(Arc<Round>) -> F,
+    workload: impl Fn(Arc<Round>) -> F + Send + 'static,
 ) -> JoinHandle<u64> {
     let round = round.clone();
     tokio::spawn(async move {
@@ -46,7 +50,7 @@ fn repeat<F: Future<Output = ()> + Send + 'static>(
 }
 
 /// Appends to a file in a new Run. An extra line would reveal a call that ran twice or a reused sandbox.
-async fn short_run(round: Arc<Round>, profile: &str) {
+pub async fn short_run(round: Arc<Round>, profile: &str) {
     let run =
         create(&round.client(), CreateRunRequest { profile: profile.into(), ..Default::default() }).await;
     let token = random_token();
@@ -129,6 +133,22 @@ async fn egress(round: Arc<Round>) {
     };
     round.retry_if_killed(try_egress).await;
     destroy(run).await;
+}
+
+/// Sends a message between two members of a new private network.
+async fn network(round: Arc<Round>) {
+    let (client, token) = (round.client(), random_token());
+    let server = create(&client, request_joining(&[&format!("n{token} server")])).await;
+    let sender = create(&client, request_joining(&[&format!("n{token}")])).await;
+    let listen = "import socket; print(socket.create_server(('', 7000)).accept()[0].makefile().read())";
+    let call_id = start(&server, argv(&["python3", "-Sc", listen])).await;
+    // The server may not be listening yet, and the network is down while the daemon is.
+    let send = format!("until echo {token} >/dev/tcp/server/7000; do sleep 0.1; done");
+    assert_eq!(exec(&sender, argv(&["bash", "-c", &send])).await.result.exit_code, Some(0));
+    let received = wait(&server, &call_id).await.stdout.unwrap().data;
+    assert_eq!(String::from_utf8_lossy(&received).trim(), token);
+    destroy(sender).await;
+    destroy(server).await;
 }
 
 async fn mcp(round: Arc<Round>) {
