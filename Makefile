@@ -153,12 +153,15 @@ test-microvm: needs-firecracker needs-test needs-sdks needs-test-host
 test-sdk-microvm: needs-firecracker needs-test-host needs-python wheel
 	ONLY=$(ONLY) tests/host/run-suites microvm python
 
-soak:
-	SANDBOXD_SOAK_SECONDS=1200 $(MAKE) test-load ONLY=soak
+soak: needs-build
+	cargo build --locked --release --package sandboxd
+	SANDBOXD_BIN=$(CURDIR)/target/release/sandboxd SANDBOXD_SOAK_SECONDS=$${SANDBOXD_SOAK_SECONDS:-7200} \
+		SANDBOXD_SOAK_KILLS=$${SANDBOXD_SOAK_KILLS:-1000} $(MAKE) test-load ONLY=soak
 
 bench: needs-bench needs-sdks needs-e2b needs-python wheel
 	cargo build --locked --release --workspace --bins --benches
 	$(CARGO_AS_ROOT) bench --locked --workspace --bench runs --bench transfer --bench relay --bench keys --bench images
+	$(WITH_SDK) SANDBOXD_BIN=$(CURDIR)/target/release/sandboxd target/python/venv/bin/python -B tests/benches/python_sdk.py
 	$(E2B_PYTHON) tests/benches/e2b_sdk.py target/release/sandboxd
 	$(WITH_SDK) SANDBOXD_BIN=$(CURDIR)/target/release/sandboxd target/python/venv/bin/python -B tests/benches/inspect_samples.py
 

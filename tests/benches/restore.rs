@@ -68,8 +68,8 @@ async fn main() {
     let (speedup, overhead) = (boot / result, result / jailed);
     println!("cold boot / restore         {speedup:5.2}    target at least 5: {}", verdict(speedup >= 5.0));
     println!(
-        "restore / bare restore      {overhead:5.2}    target at most 1.5: {}",
-        verdict(overhead <= 1.5)
+        "restore / bare restore      {overhead:5.2}    target at most 1.25: {}",
+        verdict(overhead <= 1.25)
     );
     println!("the same with no jailer     {:5.2}", result / unjailed);
     println!(

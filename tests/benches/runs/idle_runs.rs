@@ -43,7 +43,7 @@ pub async fn measure() {
     resize(&client, &mut runs, FEW).await;
     sample(&client, &runs[0], &mut few).await;
 
-    show_target("memory of an idle Run, MiB", each, AtMost(2.0));
+    show_target("memory of an idle Run, MiB", each, AtMost(1.0));
     for (work, many, few, target) in
         [("create", &many.create, &few.create, 2.0), ("a call", &many.call, &few.call, 1.5)]
     {

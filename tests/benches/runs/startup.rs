@@ -33,12 +33,17 @@ async fn first_result(client: &Client, profile: &str) -> TestRun {
 pub async fn one_at_a_time() {
     let (daemon, bundle) = (crate::daemon("profiles.warm.warm = 4"), Bundle::new(&["/bin/true"], None));
     let (client, live) = (daemon.client(), daemon.run().await);
-    let mut times: [Times; 6] = Default::default();
+    let whole_process = || {
+        let mut command = daemon.cli(&["run", "--profile=warm", "--", "/bin/true"]);
+        command.env_remove("LD_LIBRARY_PATH");
+        command
+    };
+    let mut times: [Times; 7] = Default::default();
     for round in 0..WARM_UP_ROUNDS + ROUNDS {
         if round == WARM_UP_ROUNDS {
             times = Default::default();
         }
-        let [warm, bubblewrap, cold, runc, calls, bare] = &mut times;
+        let [warm, bubblewrap, cold, runc, calls, bare, cli] = &mut times;
         for (times, profile) in [(warm, "warm"), (cold, "default")] {
             std::thread::sleep(PAUSE);
             times.time(first_result(&client, profile)).await.destroy().await.unwrap();
@@ -46,6 +51,7 @@ pub async fn one_at_a_time() {
         std::thread::sleep(PAUSE);
         calls.time(call(&live)).await;
         for (times, command) in [
+            (cli, whole_process()),
             (bubblewrap, baselines::bubblewrap()),
             (runc, bundle.runc()),
             (bare, baselines::bare(&["/bin/true"])),
@@ -55,11 +61,13 @@ pub async fn one_at_a_time() {
         }
     }
 
-    let [warm, bubblewrap, cold, runc, calls, bare] = &times;
+    let [warm, bubblewrap, cold, runc, calls, bare, cli] = &times;
     for (subject, measured, name, baseline, target) in [
-        ("create, /bin/true, result; warm pool", warm, "bwrap --unshare-all", bubblewrap, 0.6),
+        ("create, /bin/true, result; warm pool", warm, "bwrap --unshare-all", bubblewrap, 0.5),
+        ("the same with no pool", cold, "bwrap --unshare-all", bubblewrap, 1.25),
         ("the same with no pool", cold, "runc run", runc, 0.33),
-        ("/bin/true in a live Run", calls, "bare spawn", bare, 3.0),
+        ("/bin/true in a live Run", calls, "bare spawn", bare, 2.2),
+        ("sandboxd run -- /bin/true; warm pool", cli, "bwrap --unshare-all", bubblewrap, 1.25),
     ] {
         show(subject, measured);
         show(name, baseline);
