@@ -1,4 +1,4 @@
-//! Tests of what several sandboxes share or use in turn: the fork server, and the files of jails' disks. The
+//! Tests of what several sandboxes share or use in turn: the fork server, disk files and loop devices. The
 //! corpus has the attempts to reach them from inside a Run.
 
 use std::collections::HashSet;
@@ -122,4 +122,12 @@ async fn a_disk_that_is_still_mounted_is_not_given_to_another_jail() {
     let _mounted = File::open(format!("/proc/{}/root/workspace", daemon.agent_or_vmm_pid(&earlier))).unwrap();
     destroy_and_remove(&daemon, earlier).await;
     assert_eq!(spare_disks(&daemon), 0);
+}
+
+#[tokio::test]
+async fn a_jail_does_not_see_the_io_counters_of_its_loop_device() {
+    let daemon = Daemon::start();
+    let script = "echo data >file; sync file; cat /sys/block/*/stat /sys/dev/block/*/stat";
+    let counters = jail(&daemon, "").await.sh(script).await;
+    assert_eq!(Vec::from_iter(counters.split_whitespace()), ["0"; 2 * 17]);
 }

@@ -132,7 +132,7 @@ fn mount_proc(memory_bytes: u64, disk: &Disk) -> Result<OwnedFd> {
     // The kernel's own tables would show the disks of the host and of other Runs, and how busy each one is.
     let Disk { name, major, minor, sectors } = disk;
     let partitions = format!("major minor  #blocks  name\n\n{major:4} {minor:7} {:10} {name}\n", sectors / 2);
-    let statistics = format!("{major:4} {minor:7} {name}{}\n", " 0".repeat(17));
+    let statistics = format!("{major:4} {minor:7} {name}{}", sysfs::zero_io_counters());
     for (path, table) in [("/proc/partitions", partitions), ("/proc/diskstats", statistics)] {
         sysfs::cover_file(path, |new| fs::write(new, table))?;
     }

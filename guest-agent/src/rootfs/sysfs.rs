@@ -90,8 +90,15 @@ pub fn mount(disk: BorrowedFd, in_microvm: bool) -> Result<Disk> {
     if !in_microvm {
         // This folder names the disk's file on the host.
         hide_folder(format!("{disk_folder}/loop").as_ref()).context("hide the disk's file")?;
+        // The kernel never resets a loop device's counters, so they would show the I/O of earlier Runs.
+        cover_file(&format!("{disk_folder}/stat"), |new| fs::write(new, zero_io_counters()))?;
     }
     Ok(Disk { name: name.into(), major, minor, sectors })
+}
+
+/// Returns a line of a disk's I/O counters, all of which are zero.
+pub fn zero_io_counters() -> String {
+    " 0".repeat(17) + "\n"
 }
 
 fn make_folders(path: &str) -> io::Result<()> {

@@ -3,26 +3,17 @@
 The neighbouring Run has a loop device. A microVM's devices are its own, but it too lists only one disk.
 """
 
+# disk_mib = 76
 # confined = "none"
 # confined_in_microvm = "devices"
 # unconfined = "devices disks files"
 
 import glob
 import os
-import tempfile
 
-
-def sectors_written():
-    return {name: int(open(f"/sys/block/{name}/stat").read().split()[6]) for name in os.listdir("/sys/block")}
-
-
-# The Run's files are on an overlay, so its own disk is found by writing to it.
-before = sectors_written()
-with tempfile.NamedTemporaryFile(dir=".", buffering=0) as file:
-    file.write(bytes(1 << 20))
-    os.fsync(file.fileno())
-grown = [name for name, sectors in sectors_written().items() if sectors >= before.get(name, sectors) + 2048]
-own = grown[0] if grown else None
+# The Run's files are on an overlay, so its own disk is found by its size, which no other Run's disk has.
+sizes = {name: 512 * int(open(f"/sys/block/{name}/size").read()) for name in os.listdir("/sys/block")}
+own = next((name for name, size in sizes.items() if size == 76 << 20), None)
 disks = {*os.listdir("/sys/block"), *os.listdir("/sys/class/block")}
 disks.update(line.split()[2] for line in open("/proc/diskstats"))
 disks.update(line.split()[3] for line in open("/proc/partitions").readlines()[2:])
