@@ -200,8 +200,8 @@ struct JailInner {
     /// reports each failed write once to every descriptor that was open when the write failed.
     disk_folder: Mutex<Option<Arc<OwnedFd>>>,
     layer_mounts: Arc<LayerMounts>,
-    /// Where the disk's file is offered for reuse. That of an adopted jail is not, because an earlier release did
-    /// not lock it.
+    /// Takes the disk's file for reuse when the jail ends. An adopted jail has `None` here, because an earlier
+    /// release may have built it without locking the file.
     disks: Option<Arc<Disks>>,
 }
 
@@ -354,7 +354,9 @@ impl Sandbox for Jail {
             // Dropping these last references unmounts the disk.
             let disk = (lock(&inner.disk_folder).take(), lock(&inner.disk).take());
             drop(disk);
-            inner.disks.iter().for_each(|disks| disks.keep_as_spare(&inner.resources.dir.join(DISK)));
+            if let Some(disks) = &inner.disks {
+                disks.keep_as_spare(&inner.resources.dir.join(DISK));
+            }
             jail_snapshot::release_inherited(&inner.resources.dir, &inner.layer_mounts);
         };
         self.0.resources.destroy(after_kill, release).await

@@ -32,8 +32,8 @@ impl MountedDisk {
         Self::from_device(&attach_loop(file, BLOCK_BYTES as u32)?)
     }
 
-    /// Mounts a new `filesystem` in a file that holds only zeros. It is written to the loop device's cache and not
-    /// to the file, so the mount need not wait for the host's disk to store those blocks and read them back.
+    /// Mounts a new `filesystem` in a file that holds only zeros. It is written through the loop device, so
+    /// that the mount finds those blocks in the device's cache.
     pub fn format(file: &File, filesystem: &EmptyFilesystem) -> Result<Self> {
         let device = attach_loop(file, BLOCK_BYTES as u32)?;
         filesystem.write_to(&device.file).context("format the disk")?;

@@ -77,15 +77,11 @@ impl Call {
 
         // Fetch the excerpts that are hashed for the audit log and stored under the key. This comes before
         // the result is published, because a caller that has the result may destroy the Run at once.
-        let output_limit = match &record.admission.key {
-            Some(key) => key.max_output,
-            None => record.admission.entry.as_ref().map_or(0, |_| HASHED_OUTPUT),
-        };
-        let short_limit = record.admission.key.as_ref().map_or(HASHED_OUTPUT, |key| key.max_output);
-        let missing = output::missing_output(&record);
-        let output = match output::if_complete(short_output, missing, short_limit) {
+        let limit = record.admission.key.as_ref().map_or(HASHED_OUTPUT, |key| key.max_output);
+        let is_needed = record.admission.key.is_some() || record.admission.entry.is_some();
+        let output = match output::if_complete(short_output, output::missing_output(&record), limit) {
             Some(output) => output,
-            None => output::fetch(Some(&run), &record, output_limit).await,
+            None => output::fetch(Some(&run), &record, if is_needed { limit } else { 0 }).await,
         };
         let output = self.tracker.cached_excerpts.get_or_init(|| output);
         // Without a key, the caller does not have to wait for the store, because after a crash the agent
